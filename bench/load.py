@@ -1,0 +1,82 @@
+"""A closed-loop HTTP load: each connection sends its next request when the last is answered."""
+
+import asyncio
+import json
+import time
+from urllib.parse import urlsplit
+
+import httptools
+import uvloop
+
+
+def chat_request(url, model, size, stream):
+    """The bytes of a chat request whose conversation is about `size` bytes of JSON."""
+    turn = 'A line of the "conversation", long enough to matter.\n' * 17
+    roles = ["user", "assistant"] * (size // 2000) + ["user"]
+    body = {"messages": [{"role": role, "content": turn} for role in roles[1:]], "model": model}
+    if stream:
+        body["stream"] = True
+    content = json.dumps(body, separators=(",", ":")).encode()
+    target = urlsplit(url)
+    head = (
+        f"POST {target.path} HTTP/1.1\r\nhost: {target.netloc}\r\naccept: application/json\r\n"
+        "authorization: Bearer sk-bench\r\ncontent-type: application/json\r\nuser-agent: bench\r\n"
+        f"x-tokenbook-feature: bench\r\ncontent-length: {len(content)}\r\n\r\n"
+    )
+    return head.encode() + content
+
+
+class Caller(asyncio.Protocol):
+    def __init__(self, request, deadline, latencies):
+        self.request, self.deadline, self.latencies = request, deadline, latencies
+        self.done = asyncio.get_running_loop().create_future()
+        self.parser = httptools.HttpResponseParser(self)
+
+    def connection_made(self, transport):
+        self.transport = transport
+        self.send()
+
+    def send(self):
+        self.sent_at = time.perf_counter()
+        self.transport.write(self.request)
+
+    def data_received(self, data):
+        self.last_data = data
+        self.parser.feed_data(data)
+
+    def on_message_complete(self):
+        now = time.perf_counter()
+        self.latencies.append(now - self.sent_at)
+        if self.parser.get_status_code() != 200:
+            self.done.set_exception(RuntimeError(f"The call failed: {self.last_data[:500]!r}"))
+        elif now < self.deadline:
+            self.send()
+        else:
+            self.done.set_result(None)
+
+    def connection_lost(self, error):
+        if not self.done.done():
+            self.done.set_exception(RuntimeError("The server closed a connection."))
+
+
+def run_load(url, request, connections, seconds):
+    """Keep `connections` busy for `seconds`, and return the latency of every call."""
+    latencies = []
+
+    async def connection(index):
+        # Staggered, or every stream's chunks would arrive in the same instant.
+        await asyncio.sleep(index * 0.0013)
+        deadline = time.perf_counter() + seconds
+        transport, caller = await asyncio.get_running_loop().create_connection(
+            lambda: Caller(request, deadline, latencies), "127.0.0.1", urlsplit(url).port
+        )
+        try:
+            await caller.done
+        finally:
+            transport.close()
+
+    async def connect_all():
+        await asyncio.gather(*map(connection, range(connections)))
+
+    uvloop.run(connect_all())
+    return latencies

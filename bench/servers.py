@@ -1,0 +1,143 @@
+"""Starts each proxy under test against the stand-in provider, on loopback only."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import venv
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+PEER_ENVIRONMENTS = Path(".bench").absolute()
+MODEL = "gpt-5.4-mini"
+
+TENSORZERO_CONFIG = """
+[gateway]
+observability.enabled = false
+[models.m]
+routing = ["loopback"]
+[models.m.providers.loopback]
+type = "openai"
+model_name = "{model}"
+api_base = "{upstream}/v1"
+api_key_location = "none"
+"""
+TENSORZERO_PROGRAM = """
+import pathlib, sys, threading, tensorzero
+gateway = tensorzero._start_http_gateway(
+    config_file=sys.argv[1], clickhouse_url=None, postgres_url=None, valkey_url=None,
+    async_setup=False,
+)
+pathlib.Path(sys.argv[2]).write_text(gateway.base_url)
+threading.Event().wait()
+"""
+LITELLM_OFFLINE = {"LITELLM_TELEMETRY_DISABLED": "True"} | {
+    f"LITELLM_LOCAL_{name}": "True"
+    for name in (
+        "MODEL_COST_MAP",
+        "ANTHROPIC_BETA_HEADERS",
+        "AUTOROUTER_PRESETS",
+        "BLOG_POSTS",
+        "POLICY_TEMPLATES",
+    )
+}
+
+
+class Server:
+    def __init__(self, process, url, model):
+        self.process, self.url, self.model = process, url, model
+
+    def cpu_seconds(self):
+        tree = [self.process, *self.process.children(recursive=True)]
+        return sum(sum(member.cpu_times()[:2]) for member in tree)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(ready, what):
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if answer := ready():
+                return answer
+        time.sleep(0.1)
+    raise TimeoutError(f"{what} did not start.")
+
+
+def wait_for_port(port):
+    wait_for(lambda: socket.create_connection(("127.0.0.1", port)).close() or True, f"Port {port}")
+
+
+@contextmanager
+def running(command, folder, **environment):
+    with (folder / "servers.log").open("a") as log:
+        process = psutil.Popen(
+            list(map(str, command)), env=os.environ | environment, stdout=log, stderr=log
+        )
+        try:
+            yield process
+        finally:
+            process.terminate()
+            process.wait(60)
+
+
+def peer_programs(name):
+    """The folder of a peer's programs, installed in an environment of its own on first use."""
+    pins = Path(__file__).with_name("peers.txt").read_text().split()
+    (pin,) = (line for line in pins if line.startswith(name))
+    folder = PEER_ENVIRONMENTS / name
+    installed = folder / "installed"
+    if not installed.exists() or installed.read_text() != pin:
+        print(f"Installing {pin}", file=sys.stderr)
+        venv.create(folder, with_pip=True)
+        subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", pin], check=True)
+        installed.write_text(pin)
+    return folder / "bin"
+
+
+@contextmanager
+def provider(folder):
+    port = free_port()
+    with running([sys.executable, "-m", "bench.upstream", port], folder):
+        wait_for_port(port)
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def tokenbook(folder, upstream):
+    port = free_port()
+    (folder / "tokenbook.toml").write_text(f'[providers.openai]\nbase_url = "{upstream}"\n')
+    command = [sys.executable, "-m", "tokenbook", "serve", "--port", port]
+    with running(command, folder, TOKENBOOK_HOME=str(folder)) as process:
+        wait_for_port(port)
+        yield Server(process, f"http://127.0.0.1:{port}/openai/v1/chat/completions", MODEL)
+
+
+@contextmanager
+def tensorzero(folder, upstream):
+    config, address = folder / "tensorzero.toml", folder / "tensorzero.url"
+    config.write_text(TENSORZERO_CONFIG.format(model=MODEL, upstream=upstream))
+    command = [peer_programs("tensorzero") / "python", "-c", TENSORZERO_PROGRAM, config, address]
+    with running(command, folder, TENSORZERO_DISABLE_PSEUDONYMOUS_USAGE_ANALYTICS="1") as process:
+        url = wait_for(address.read_text, "TensorZero").rstrip("/")
+        yield Server(process, f"{url}/chat/completions", "tensorzero::model_name::m")
+
+
+@contextmanager
+def litellm(folder, upstream):
+    port, config = free_port(), folder / "litellm.yaml"
+    route = {"model": f"openai/{MODEL}", "api_base": f"{upstream}/v1", "api_key": "none"}
+    models = [{"model_name": "m", "litellm_params": route}]
+    config.write_text(json.dumps({"model_list": models}))
+    command = [peer_programs("litellm") / "litellm", "--config", config, "--host", "127.0.0.1"]
+    environment = LITELLM_OFFLINE | {"LITELLM_MASTER_KEY": "sk-bench"}
+    with running([*command, "--port", port], folder, **environment) as process:
+        wait_for_port(port)
+        yield Server(process, f"http://127.0.0.1:{port}/v1/chat/completions", "m")

@@ -1,0 +1,1 @@
+"""The life of one call, and the doors that calls come in by."""

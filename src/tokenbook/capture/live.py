@@ -1,0 +1,88 @@
+"""A call in flight: journalled before it is sent, and again before its end is passed on."""
+
+import logging
+import os
+from time import perf_counter
+
+from tokenbook.capture.capture import Capture
+from tokenbook.core.call import FIRST_RESULT, Call
+from tokenbook.ledger.journal import Journal
+from tokenbook.wire.reply import Reading
+
+log = logging.getLogger(__name__)
+
+
+def new_call_id(time_ms: int) -> str:
+    # The time comes first so that ids sort by it, which keeps their index cheap to add to.
+    return f"{time_ms:011x}{os.urandom(7).hex()[:13]}"
+
+
+class LiveCall:
+    def __init__(self, journal: Journal, start: Call, capture: Capture) -> None:
+        """Raises LedgerError if the start cannot be written. The request must not be sent then."""
+        self.id = start.id
+        self.capture = capture
+        self._journal = journal
+        self._start = start
+        self._revision = FIRST_RESULT
+        self._recorded: tuple[Reading, str | None] | None = None
+        self._events_seen = 0
+        self._first_token_ms: int | None = None
+        self._finished = False
+        if start.creates:
+            journal.append(start)
+        self._sent_at = perf_counter()
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether a stream's last word has come, so that the rest is only its closing bytes."""
+        return self._recorded is not None and self._recorded[0].usage_status == "final"
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Read the next bytes of the reply, and return the ones that may now be passed on."""
+        reader = self.capture.reader
+        if reader is None:
+            return chunk
+        chunk = reader.feed(chunk)
+        if reader.events_read != self._events_seen:
+            self._events_seen = reader.events_read
+            if self._first_token_ms is None and reader.format.has_output:
+                self._first_token_ms = self._elapsed_ms()
+            # An SDK stops reading at the terminal event, so the stream's close is too late.
+            if reader.format.ended or reader.format.complete:
+                self._record()
+        return chunk
+
+    def finish(self, failure: str | None = None) -> bytes:
+        """End the call, with the name of what cut it if anything did. Returns held-back bytes."""
+        if self._finished:
+            return b""
+        self._finished = True
+        self.capture.failure = failure
+        reader = self.capture.reader
+        rest = reader.close(cut=failure is not None) if reader else b""
+        self._record()
+        return rest
+
+    def _elapsed_ms(self) -> int:
+        return round((perf_counter() - self._sent_at) * 1000)
+
+    def _record(self) -> None:
+        try:
+            self._write(self.capture.reading())
+        except Exception:
+            # A fault of ours must not cost the caller a reply that has been paid for.
+            log.exception("A call could not be metered; its row is marked.")
+            self._write(Reading("missing", "tokenbook failed to meter the reply"))
+
+    def _write(self, reading: Reading) -> None:
+        failure = None if reading.usage_status == "final" else self.capture.failure
+        if (reading, failure) == self._recorded:
+            return
+        record = self.capture.result(
+            self._start, reading, self._revision, self._elapsed_ms(), self._first_token_ms
+        )
+        self._recorded = reading, failure
+        self._revision += 1
+        if record:
+            self._journal.append_or_keep(record)

@@ -1,0 +1,208 @@
+"""The proxy's request handler: finds the provider, admits the request and starts its relay."""
+
+import asyncio
+import logging
+from typing import Any
+
+from aiohttp import HttpVersion11, web
+from multidict import CIMultiDict
+
+from tokenbook.capture.capture import Capture, start_record
+from tokenbook.capture.live import LiveCall, new_call_id
+from tokenbook.capture.proxy.headers import (
+    attempt_number,
+    credential,
+    split_request_headers,
+    storable,
+)
+from tokenbook.capture.proxy.relay import Relay, error_response
+from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Target, Upstream, targets
+from tokenbook.capture.tags import Tags
+from tokenbook.core.call import DEFAULT_ACCOUNT
+from tokenbook.core.errors import InputError, LedgerError, suggest
+from tokenbook.core.periods import now_ms
+from tokenbook.core.settings import Settings
+from tokenbook.ledger.journal import Journal
+from tokenbook.pricing.book import PriceBook
+from tokenbook.wire.decoding import short_name
+from tokenbook.wire.request import (
+    Request,
+    decompressed,
+    key_fingerprint,
+    read_request,
+    with_usage_requested,
+)
+from tokenbook.wire.routes import Endpoint, endpoint_for
+
+log = logging.getLogger(__name__)
+
+
+class _Refusal(Exception):
+    """The request is answered here and never sent. Its arguments are status, code and message."""
+
+
+class Proxy(web.Server):
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        super().__init__(
+            self._handle,
+            access_log=None,
+            # aiohttp's own log of a malformed request quotes its lines, and so perhaps a key.
+            logger=logging.Logger("silent", logging.CRITICAL),
+            auto_decompress=False,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        self._settings = settings.proxy
+        self._max_request_bytes = settings.proxy.max_request_mb * 2**20
+        self._targets = targets(settings)
+        self._book = PriceBook(settings.prices)
+        self._journal = journal
+        self._upstream = Upstream()
+        self._relays: dict[web.RequestHandler, Relay] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._draining = False
+
+    def connection_lost(
+        self, handler: web.RequestHandler, exc: BaseException | None = None
+    ) -> None:
+        super().connection_lost(handler, exc)
+        if relay := self._relays.get(handler):
+            relay.caller_left()
+
+    async def drain(self) -> None:
+        """Let the calls in hand finish, those whose caller has left too, and take no more."""
+        self._draining = True
+        try:
+            while self._tasks:
+                await asyncio.wait(self._tasks)
+            # A reply that is written may still be waiting for a slow caller to take it.
+            while any(
+                c.transport and c.transport.get_write_buffer_size() for c in self.connections
+            ):
+                await asyncio.sleep(0.05)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            self.pre_shutdown()
+            await self.shutdown(timeout=1)
+            await self._upstream.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        name, slash, rest = request.raw_path[1:].partition("/")
+        target = self._targets.get(name)
+        shape = target.provider.error_shape if target else "openai"
+        task = asyncio.current_task()
+        assert task is not None
+        self._tasks.add(task)
+        try:
+            if self._draining:
+                raise _Refusal(503, "shutting_down", "the proxy is shutting down.")
+            if target is None:
+                return self._handle_own_path(request.path, name)
+            response = await self._forward(request, target, slash + rest)
+        except _Refusal as refusal:
+            response = error_response(shape, *refusal.args)
+        except ConnectionError:
+            raise  # The caller left before its request had arrived.
+        except Exception:
+            log.exception("The proxy failed on a request.")
+            raise
+        finally:
+            self._tasks.discard(task)
+        if self._draining:
+            response.force_close()
+        return response
+
+    def _handle_own_path(self, path: str, name: str) -> web.Response:
+        if path != "/healthz":
+            fix = suggest(name.partition("?")[0], self._targets)
+            message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
+            raise _Refusal(404, "unknown_provider", message)
+        if self._journal.is_behind:
+            raise _Refusal(503, "journal_unwritable", "the journal cannot be written.")
+        return web.json_response({"status": "ok"})
+
+    async def _forward(
+        self, request: web.BaseRequest, target: Target, path_and_query: str
+    ) -> web.StreamResponse:
+        try:
+            headers, tags = split_request_headers(request.headers)
+        except InputError as error:
+            raise _Refusal(400, "bad_tag", f"{error}.") from None
+        if request.headers.get("upgrade", "").lower() == "websocket":
+            raise _Refusal(501, "websocket", "WebSocket calls cannot go through the proxy.")
+        body = await self._read_body(request)
+        path, _, query = path_and_query.partition("?")
+        endpoint = endpoint_for(target.provider.name, request.method, path)
+        call = None
+        withhold_usage = outlives_caller = False
+        if endpoint:
+            encoding = headers.get("content-encoding")
+            content = decompressed(body, encoding) if encoding else body
+            asked = read_request(content)
+            wants_usage = target.requests_usage and endpoint.needs_usage_requested
+            if wants_usage and asked.streams_without_usage:
+                amended = with_usage_requested(content, asked)
+                if amended:
+                    body, withhold_usage = amended, True
+                    headers.popall("content-encoding", None)
+            streams = endpoint.streams or asked.stream is True
+            finishes = not streams or self._settings.abandoned_streams == "finish"
+            outlives_caller = finishes and endpoint.creates
+            call = self._begin_call(target, endpoint, asked, headers, query, tags)
+        relay = self._relays[request.protocol] = Relay(
+            request, call, withhold_usage, outlives_caller
+        )
+        try:
+            return await relay.run(self._upstream, target, path_and_query, headers, body)
+        finally:
+            del self._relays[request.protocol]
+
+    async def _read_body(self, request: web.BaseRequest) -> bytes:
+        size = request.content_length or 0
+        content = request.content
+        chunks = []
+        if size <= self._max_request_bytes:
+            expects = request.headers.get("expect", "").lower() == "100-continue"
+            if expects and request.version >= HttpVersion11 and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            size = 0
+            while size <= self._max_request_bytes and not content.at_eof():
+                chunks.append(await content.readany())
+                size += len(chunks[-1])
+        if size > self._max_request_bytes:
+            limit = f"{self._settings.max_request_mb} MB (max_request_mb under [proxy])"
+            raise _Refusal(413, "request_too_large", f"the request is larger than {limit}.")
+        if request.transport is None:
+            raise ConnectionResetError
+        return b"".join(chunks)
+
+    def _begin_call(
+        self,
+        target: Target,
+        endpoint: Endpoint,
+        asked: Request,
+        headers: CIMultiDict[str],
+        query: str,
+        tags: Tags,
+    ) -> LiveCall:
+        time_ms = now_ms()
+        start = start_record(
+            new_call_id(time_ms),
+            time_ms,
+            "proxy",
+            target.provider.name,
+            endpoint,
+            asked,
+            tags,
+            account=DEFAULT_ACCOUNT,
+            region=target.region,
+            key=key_fingerprint(credential(headers), query),
+            client=short_name(storable(headers.get("user-agent", ""))),
+            attempt=attempt_number(headers),
+            writer=self._journal.writer,
+        )
+        try:
+            return LiveCall(self._journal, start, Capture(self._book, endpoint, asked))
+        except LedgerError as error:
+            raise _Refusal(503, "journal_unwritable", f"{error} The call was not sent.") from None

@@ -1,0 +1,75 @@
+"""Which headers cross the proxy, and what is read from a caller's."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from tokenbook.capture.tags import UNTAGGED, Tags, tags_from
+from tokenbook.core.errors import InputError
+from tokenbook.wire.request import KEY_HEADERS
+
+OUR_PREFIX = "x-tokenbook-"
+CALL_ID_HEADER = "x-tokenbook-call-id"
+
+# These describe one connection, not the message.
+_HOP_BY_HOP = frozenset({
+    "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection",
+    "te", "trailer", "transfer-encoding", "upgrade",
+})  # fmt: skip
+_NOT_FORWARDED = _HOP_BY_HOP | {"host", "content-length", "expect"}
+_TAG_HEADER = re.compile(r"x-tokenbook-(?:(feature|user|session)|tag-(.+))")
+
+
+def split_request_headers(headers: CIMultiDictProxy[str]) -> tuple[CIMultiDict[str], Tags]:
+    """The headers to forward, and the tags that were taken out of them."""
+    forwarded = headers.copy()
+    tags = {}
+    for name in map(str.lower, headers):
+        if name in _NOT_FORWARDED:
+            forwarded.popall(name, None)
+        elif name.startswith(OUR_PREFIX):
+            forwarded.popall(name, None)
+            found = _TAG_HEADER.fullmatch(name)
+            if not found:
+                # Passing over a misspelt tag would book the call as untagged, unnoticed.
+                raise InputError(
+                    f"{name} is not a header of ours. Use x-tokenbook-feature, -user, -session "
+                    "or -tag-NAME"
+                )
+            tags[found[1] or unquote(found[2])] = unquote(storable(headers[name]))
+    _drop_named_by_connection(headers, forwarded)
+    return forwarded, tags_from(tags) if tags else UNTAGGED
+
+
+def reply_headers(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    forwarded = headers.copy()
+    for name in _HOP_BY_HOP.intersection(map(str.lower, headers)):
+        del forwarded[name]
+    _drop_named_by_connection(headers, forwarded)
+    return forwarded
+
+
+def _drop_named_by_connection(headers: CIMultiDictProxy[str], forwarded: CIMultiDict[str]) -> None:
+    for name in headers.get("connection", "").split(","):
+        forwarded.popall(name.strip(), None)
+
+
+def storable(value: str) -> str:
+    """A header's text with any bytes that are not UTF-8 replaced."""
+    if value.isascii():
+        return value
+    return value.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def credential(headers: Mapping[str, str]) -> str | None:
+    for name in KEY_HEADERS:
+        if value := headers.get(name):
+            return value
+    return None
+
+
+def attempt_number(headers: Mapping[str, str]) -> int | None:
+    retries = headers.get("x-stainless-retry-count", "")
+    return int(retries) + 1 if retries.isdecimal() and len(retries) < 6 else None

@@ -1,0 +1,134 @@
+"""Carries one request to its provider and the reply back, past the meter."""
+
+import asyncio
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+
+from tokenbook.capture.live import LiveCall
+from tokenbook.capture.proxy import upstream
+from tokenbook.capture.proxy.headers import CALL_ID_HEADER, reply_headers
+from tokenbook.capture.proxy.upstream import Target, Upstream
+from tokenbook.wire.compression import Undecodable
+from tokenbook.wire.error_shapes import error_body
+
+# How long a reply is waited for once its caller has gone.
+ABANDONED_CALL_SECONDS = 3600
+
+
+def error_response(shape: str, status: int, code: str, message: str) -> web.Response:
+    body = error_body(shape, status, code, message)
+    return web.Response(status=status, body=body, content_type="application/json")
+
+
+class Relay:
+    def __init__(
+        self,
+        request: web.BaseRequest,
+        call: LiveCall | None,
+        withhold_usage: bool,
+        outlives_caller: bool,
+    ) -> None:
+        self._request = request
+        self._call = call
+        self._withhold_usage = withhold_usage
+        self._outlives_caller = outlives_caller
+        self._task = asyncio.current_task()
+        self._caller_left = False
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def caller_left(self) -> None:
+        self._caller_left = True
+        if self._task is None:
+            return
+        if self._outlives_caller:
+            self._deadline = asyncio.get_running_loop().call_later(
+                ABANDONED_CALL_SECONDS, self._task.cancel
+            )
+        elif self._call and self._call.is_answered:
+            # Only the closing bytes remain, and reading them saves the connection for reuse.
+            self._deadline = asyncio.get_running_loop().call_later(1, self._task.cancel)
+        else:
+            self._task.cancel()
+
+    async def run(
+        self, client: Upstream, target: Target, path: str, headers: CIMultiDict[str], body: bytes
+    ) -> web.StreamResponse:
+        try:
+            try:
+                reply = await client.send(target, self._request.method, path, headers, body)
+            except upstream.FAILURES as error:
+                return self._unanswered(target, error)
+            try:
+                return await self._pass_on(reply)
+            finally:
+                if not reply.content.is_eof():
+                    reply.close()
+        finally:
+            if self._deadline:
+                self._deadline.cancel()
+            if self._call:  # Does nothing unless the relay was cancelled.
+                self._call.finish("caller_left" if self._caller_left else "proxy_stopped")
+
+    def _unanswered(self, target: Target, error: BaseException) -> web.Response:
+        was_sent = not isinstance(error, upstream.NEVER_SENT)
+        code = "upstream_broke" if was_sent else "upstream_unreachable"
+        outcome = "did not answer, and may have billed the call" if was_sent else "is unreachable"
+        message = f"{target.host} {outcome}: {upstream.describe(error)}."
+        response = error_response(target.provider.error_shape, 502, code, message)
+        if call := self._call:
+            call.capture.was_sent = was_sent
+            call.finish(code)
+            response.headers[CALL_ID_HEADER] = call.id
+        return response
+
+    async def _pass_on(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
+        call, content = self._call, reply.content
+        headers = reply_headers(reply.headers)
+        if call:
+            headers[CALL_ID_HEADER] = call.id
+            call.capture.begin_reply(reply.status, reply.headers, self._withhold_usage)
+            if call.capture.reader and call.capture.reader.rewrites:
+                headers.popall("content-length", None)
+                headers.popall("content-encoding", None)
+        if content.is_eof() and "content-length" in headers and not content.exception():
+            # The whole reply came with its headers, so it can leave with them in one write.
+            body = content.read_nowait()
+            if call:
+                call.feed(body)
+                call.finish()
+            return web.Response(
+                status=reply.status, reason=reply.reason, headers=headers, body=body
+            )
+        response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
+        try:
+            await response.prepare(self._request)
+        except ConnectionError:
+            self._caller_left = True
+        await self._pump(content)
+        return response
+
+    async def _pump(self, content: aiohttp.StreamReader) -> None:
+        call, write = self._call, self._request.writer.write
+        failure = None
+        ended = False
+        while not ended:
+            try:
+                chunk = await content.readany()
+                ended = content.at_eof()
+                if call:
+                    chunk = call.feed(chunk)
+            except (*upstream.FAILURES, Undecodable):
+                chunk, ended, failure = b"", True, "upstream_broke"
+            if ended and call:
+                chunk += call.finish(failure)
+            if chunk and not self._caller_left:
+                try:
+                    # Waits while the caller's socket is full, which in turn stops the upstream.
+                    await write(chunk)
+                except ConnectionError:
+                    self._caller_left = True
+        if failure:
+            # Closed with no last chunk, so that the caller sees the break too.
+            self._request.protocol.force_close()

@@ -1,0 +1,164 @@
+"""The main process of `serve`: owns the port, keeps the workers alive and fills the store.
+
+SQLite is written from here so that a slow disk or a locked database never stalls a stream.
+"""
+
+import gc
+import ipaddress
+import logging
+import multiprocessing
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tokenbook.core.errors import InputError, LedgerError, TokenbookError
+from tokenbook.core.logs import Complaint
+from tokenbook.core.settings import Settings
+from tokenbook.ledger.ledger import catch_up, open_ledger
+from tokenbook.ledger.store import Store
+from tokenbook.pricing.book import PriceBook
+
+FOLD_SECONDS = 0.5
+WANTED_DESCRIPTORS = 65_536
+
+log = logging.getLogger(__name__)
+
+
+def _start_worker(*arguments: Path | Settings | socket.socket | Connection) -> None:
+    from tokenbook.capture.proxy.worker import run_worker  # Only workers need the HTTP stack.
+
+    run_worker(*arguments)  # type: ignore[arg-type]
+
+
+class _Worker:
+    def __init__(self, home: Path, settings: Settings, listener: socket.socket) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._orders, theirs = context.Pipe()
+        self.process = context.Process(
+            target=_start_worker, args=(home, settings, listener, theirs)
+        )
+        self.process.start()
+        theirs.close()
+
+    def wait_until_ready(self) -> None:
+        try:
+            problem = self._orders.recv()
+        except (EOFError, OSError):
+            problem = "A worker failed as it started."
+        if problem:
+            raise TokenbookError(problem)
+
+    def stop(self) -> None:
+        self._orders.close()
+
+
+class Supervisor:
+    def __init__(self, home: Path, settings: Settings, host: str, port: int, workers: int) -> None:
+        if workers > 1 and sys.platform == "win32":
+            raise InputError("Windows cannot share a port between workers. Leave out --workers.")
+        self._home, self._settings, self._worker_count = home, settings, workers
+        self._listener = _listen(host, port)
+        self._workers: list[_Worker] = []
+        self._signals = 0
+        self._complaint = Complaint(log)
+
+    @property
+    def url(self) -> str:
+        host, port = self._listener.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        """Serve until a signal, then let calls finish. A second signal stops at once."""
+        _raise_descriptor_limit()
+        for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), self._count_signal)
+        price = PriceBook(self._settings.prices).reprice
+        with open_ledger(self._home, self._settings.zone, price) as store:
+            try:
+                self._workers = [self._new_worker() for _ in range(self._worker_count)]
+                for worker in self._workers:
+                    worker.wait_until_ready()
+                on_ready()
+                gc.freeze()
+                while not self._signals:
+                    time.sleep(FOLD_SECONDS)
+                    self._fold(store)
+                    self._replace_dead_workers()
+            finally:
+                self._stop_workers(store)
+
+    def _count_signal(self, *_: object) -> None:
+        self._signals += 1
+        # Acted on here, since the main loop may be waiting for a locked database.
+        self._listener.close()
+        for worker in self._workers:
+            worker.stop()
+            if self._signals > 1:
+                worker.process.kill()
+
+    def _new_worker(self) -> _Worker:
+        return _Worker(self._home, self._settings, self._listener)
+
+    def _fold(self, store: Store) -> None:
+        # Calls wait safely in the journal for as long as this fails.
+        with self._complaint.about(LedgerError):
+            catch_up(self._home, store)
+
+    def _replace_dead_workers(self) -> None:
+        for index, worker in enumerate(self._workers):
+            if not worker.process.is_alive() and not self._signals:
+                log.warning("A worker ended with status %s.", worker.process.exitcode)
+                worker.stop()
+                self._workers[index] = self._new_worker()
+
+    def _stop_workers(self, store: Store) -> None:
+        self._listener.close()
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.process.join(FOLD_SECONDS)
+            if worker.process.is_alive():
+                log.warning("Waiting for calls to finish. Interrupt again to stop at once.")
+            while worker.process.is_alive():
+                self._fold(store)
+                worker.process.join(FOLD_SECONDS)
+        self._fold(store)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    address = "127.0.0.1" if host == "localhost" else host.strip("[]")
+    is_loopback = False
+    with suppress(ValueError):
+        is_loopback = ipaddress.ip_address(address).is_loopback
+    if not is_loopback:
+        raise InputError(
+            f"{host!r} is not a loopback address. The proxy has no keys of its own to tell who is "
+            "calling, so it listens only on 127.0.0.1 or ::1."
+        )
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        return socket.create_server((address, port), family=family)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise InputError(
+            f"Cannot listen on port {port} of {host}: {cause}. Is tokenbook already running? "
+            "Choose another port with --port."
+        ) from None
+
+
+def _raise_descriptor_limit() -> None:
+    """Each stream takes two, and macOS allows 256 until it is asked for more."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in (WANTED_DESCRIPTORS, 10_240, hard):
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+                return

@@ -1,0 +1,1 @@
+"""Presentation only: one module for each command."""

@@ -1,0 +1,71 @@
+"""`tokenbook calls`"""
+
+from datetime import tzinfo
+from typing import Annotated, Literal
+
+import typer
+
+from tokenbook.cli import tables
+from tokenbook.cli.first_call import print_no_calls
+from tokenbook.cli.machine_output import print_csv, print_json_lines
+from tokenbook.cli.options import Since, Until, Where, Zone, open_query
+from tokenbook.cli.report import certainty_mark
+from tokenbook.cli.tables import Column
+from tokenbook.core.call import PUBLIC_FIELDS, Call
+
+TABLE_ROWS = 25
+_LIMIT_HELP = f"Only this many, the latest. [default: {TABLE_ROWS} in a table, otherwise all]"
+
+
+def calls(
+    since: Since = None,
+    until: Until = None,
+    where: Where = None,
+    zone: Zone = None,
+    limit: Annotated[int | None, typer.Option(min=1, max=10**9, help=_LIMIT_HELP)] = None,
+    form: Annotated[Literal["table", "jsonl", "csv"], typer.Option("--format")] = "table",
+) -> None:
+    """List calls, oldest first."""
+    with open_query(None, where, since, until, zone) as (store, query):
+        if form == "jsonl":
+            print_json_lines(call.to_json() for call in store.calls(query, limit))
+        elif form == "csv":
+            print_csv(PUBLIC_FIELDS, (call.to_json() for call in store.calls(query, limit)))
+        elif latest := list(store.calls(query, limit or TABLE_ROWS)):
+            _print_calls(latest, query.zone)
+            matching = store.totals(query)[()].calls
+            if matching > len(latest):
+                print(f"\nThe latest {len(latest):,} of {matching:,}. --limit shows more.")
+        else:
+            print_no_calls(store)
+
+
+def _remark(call: Call) -> str:
+    if call.usage_status == "pending":
+        return call.usage_note or "in flight"
+    error = call.error and " ".join(str(part) for part in (call.status, call.error) if part)
+    return "; ".join(filter(None, (error, call.usage_note, call.cost_note)))
+
+
+def _print_calls(found: list[Call], zone: tzinfo) -> None:
+    def text(title: str, values: list[str | None], expendable: int = 0) -> Column:
+        cells = [tables.printable(value or "") for value in values]
+        return Column(title, cells, numeric=False, expendable=expendable, shrinks=True)
+
+    costs = tables.amounts([call.cost_nanos for call in found])
+    marks = [
+        certainty_mark(c.cost_status == "partial", c.cost_status == "estimated") for c in found
+    ]
+    times = [f"{call.time.astimezone(zone):%Y-%m-%d %H:%M:%S}" for call in found]
+    columns = [
+        Column("id", [call.id for call in found], numeric=False),
+        Column("time", times, numeric=False, expendable=1),
+        text("model", [call.model for call in found]),
+        text("feature", [call.feature for call in found], 2),
+        text("user", [call.user for call in found], 4),
+        Column("input", [tables.count(call.input_tokens) for call in found], expendable=3),
+        Column("output", [tables.count(call.output_tokens) for call in found], expendable=3),
+        Column("cost ", [cost + mark for cost, mark in zip(costs, marks, strict=True)]),
+        text("note", [_remark(call) for call in found]),
+    ]
+    tables.print_table(column for column in columns if any(column.cells))

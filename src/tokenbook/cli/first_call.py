@@ -1,0 +1,28 @@
+"""What to tell someone who has no calls to look at."""
+
+from tokenbook.core.home import default_home
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.store import Store
+
+DEFAULT_PORT = 4100
+
+
+def base_urls(proxy_url: str) -> str:
+    return (
+        f"  OpenAI     OPENAI_BASE_URL={proxy_url}/openai/v1\n"
+        f"  Anthropic  ANTHROPIC_BASE_URL={proxy_url}/anthropic\n"
+        f"  Gemini     GOOGLE_GEMINI_BASE_URL={proxy_url}/gemini\n"
+        f'  Upstage    base_url="{proxy_url}/upstage/v1"'
+    )
+
+
+def print_no_calls(store: Store) -> None:
+    if store.totals(Query()):
+        print("No call matches. Leave out --since, --until or --where to see more.")
+        return
+    print(
+        f"The ledger in {default_home()} is empty.\n\n"
+        "To record a first call, run `tokenbook serve` and give your program one of these:\n\n"
+        f"{base_urls(f'http://127.0.0.1:{DEFAULT_PORT}')}\n\n"
+        "Your API key stays as it is. `tokenbook demo` shows reports on made-up calls."
+    )

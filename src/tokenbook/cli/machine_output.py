@@ -1,0 +1,36 @@
+"""Output for other programs: JSON, JSON Lines and CSV."""
+
+import csv
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def print_json(document: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(document), indent=2).decode())
+
+
+def print_json_lines(documents: Iterable[object]) -> None:
+    encode = msgspec.json.Encoder().encode
+    sys.stdout.writelines(f"{encode(document).decode()}\n" for document in documents)
+
+
+def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        # A spreadsheet would run a tag that looks like a formula.
+        text = f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+        return text.replace("\r", "\n") if "\r" in text else text
+    if isinstance(value, datetime):
+        return msgspec.to_builtins(value)
+    return msgspec.json.encode(value).decode() if isinstance(value, dict) else value

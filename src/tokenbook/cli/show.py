@@ -1,0 +1,74 @@
+"""`tokenbook show`"""
+
+from datetime import datetime, tzinfo
+from typing import Annotated, Literal
+
+import msgspec
+import typer
+
+from tokenbook.cli import tables
+from tokenbook.cli.machine_output import print_json
+from tokenbook.cli.options import Zone, open_query
+from tokenbook.cli.tables import Column, printable
+from tokenbook.core.call import PUBLIC_FIELDS, Call, Charge
+from tokenbook.core.errors import InputError
+
+
+def show(
+    identifier: Annotated[
+        str,
+        typer.Argument(metavar="ID", help="A call's id, or the provider's reply or request id."),
+    ],
+    zone: Zone = None,
+    form: Annotated[Literal["table", "json"], typer.Option("--format")] = "table",
+) -> None:
+    """Show one call, down to its rates and raw usage."""
+    with open_query(zone=zone) as (store, query):
+        found = store.find(identifier.strip())
+    if not found:
+        raise InputError(f"No call has the id {identifier!r}. `tokenbook calls` lists them.")
+    if len(found) > 1:
+        ids = ", ".join(call.id for call in found[:10])
+        raise InputError(f"{len(found)} calls have that id. Show one of: {ids}")
+    if form == "json":
+        print_json(found[0].to_json())
+    else:
+        print_call(found[0], query.zone)
+
+
+def print_call(call: Call, zone: tzinfo) -> None:
+    document = call.to_json()
+    fields = {name: document[name] for name in PUBLIC_FIELDS if name != "tags"}
+    fields |= {f"tag:{name}": value for name, value in call.tags.items()}
+    fields["cost_usd"] = fields["cost_usd"] or "unknown"
+    for name, value in fields.items():
+        if isinstance(value, datetime):
+            print(f"{name:<20}{value.astimezone(zone).isoformat(' ', 'seconds')}")
+        elif value is not None:
+            print(f"{printable(name):<19} {printable(value)}")
+    if call.charges:
+        print()
+        _print_charges(call.charges)
+    if call.raw_usage_json:
+        lines = msgspec.json.format(call.raw_usage_json, indent=2).split("\n")
+        print("\nThe provider's usage:", *map(printable, lines), sep="\n")
+
+
+def _rate(charge: Charge) -> str:
+    if charge.rate is None:
+        return "no rate"
+    return f"${charge.rate:f} {'each' if charge.per == 1 else 'per 1M'}"
+
+
+def _print_charges(charges: tuple[Charge, ...]) -> None:
+    costs = ["unknown" if c.cost_usd is None else f"${c.cost_usd:.9f}" for c in charges]
+    tables.print_table(
+        [
+            Column("model", [printable(c.model or "") for c in charges], False, shrinks=True),
+            Column("kind", [c.kind for c in charges], numeric=False),
+            Column("quantity", [tables.count(c.quantity) for c in charges]),
+            Column("rate", [_rate(c) for c in charges]),
+            Column("cost", costs),
+            Column("source", [printable(c.source or "") for c in charges], False, shrinks=True),
+        ]
+    )

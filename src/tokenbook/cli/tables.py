@@ -1,0 +1,105 @@
+"""Output for people: aligned tables in which users' text stays text."""
+
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+import msgspec
+from rich.cells import cell_len, set_cell_size
+
+from tokenbook.core.money import usd
+
+NOT_KNOWN = "-"
+BAR_WIDTH = 12
+_GAP = "  "
+_NARROWEST_TEXT = 12
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+class Column(msgspec.Struct):
+    title: str
+    cells: list[str]
+    numeric: bool = True
+    # In a narrow terminal the highest is left out first. With 0 a column always stays.
+    expendable: int = 0
+    # Whether its text may be cut to fit.
+    shrinks: bool = False
+
+
+def printable(text: object) -> str:
+    """Users' text, with anything that could steer a terminal spelled out."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def count(number: int | None) -> str:
+    return NOT_KNOWN if number is None else f"{number:,}"
+
+
+def short_count(number: int | None) -> str:
+    for size, letter in ((10**9, "B"), (10**6, "M")):
+        if number is not None and number >= size:
+            return f"{number / size:,.2f}{letter}"
+    return count(number)
+
+
+def duration(ms: int | None) -> str:
+    if ms is None:
+        return NOT_KNOWN
+    return f"{ms} ms" if ms < 1000 else f"{ms / 1000:,.1f} s"
+
+
+def amounts(column: Sequence[int | None]) -> list[str]:
+    """Nano-dollars as dollars, with enough places that the smallest shows two digits."""
+    smallest = min((abs(nanos) for nanos in column if nanos), default=10**9)
+    places = min(max(11 - len(str(smallest)), 2), 9)
+    step = Decimal(1).scaleb(-places)
+    return ["unknown" if n is None else f"${usd(n).quantize(step):,f}" for n in column]
+
+
+def bars(values: Sequence[int]) -> list[str]:
+    greatest = max(values, default=0) or 1
+    eighths = [max(value * BAR_WIDTH * 8 // greatest, value > 0) for value in values]
+    return [("█" * (length // 8) + _EIGHTHS[length % 8]).rstrip() for length in eighths]
+
+
+def print_table(columns: Iterable[Column], has_total: bool = False) -> None:
+    """With `has_total`, the last row is set apart. Piped output is never narrowed."""
+    sized = [(c, max(map(cell_len, [c.title, *c.cells]))) for c in columns]
+    if sys.stdout.isatty():
+        sized = _fit(sized, shutil.get_terminal_size().columns)
+    texts = [[_pad(text, width, c.numeric) for text in (c.title, *c.cells)] for c, width in sized]
+    lines = [_GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
+    rule = _GAP.join("-" * width for column, width in sized if column.title)
+    if has_total:
+        lines.insert(-1, rule)
+    lines.insert(1, rule)
+    print("\n".join(lines))
+
+
+def _fit(sized: list[tuple[Column, int]], room: int) -> list[tuple[Column, int]]:
+    while (excess := sum(width + len(_GAP) for _, width in sized) - len(_GAP) - room) > 0:
+        spare = max(sized, key=lambda entry: entry[0].expendable)
+        widest = max(sized, key=lambda entry: entry[1] * entry[0].shrinks)
+        column, width = widest
+        can_shrink = column.shrinks and width > _NARROWEST_TEXT
+        if spare[0].expendable and not (can_shrink and width > room // 3):
+            sized.remove(spare)
+        elif can_shrink:
+            sized[sized.index(widest)] = (
+                column,
+                max(width - excess, width * 3 // 4, _NARROWEST_TEXT),
+            )
+        else:
+            break
+    return sized
+
+
+def _pad(text: str, width: int, numeric: bool) -> str:
+    room = width - cell_len(text)
+    if room < 0:
+        return set_cell_size(text, width - 1) + "…"
+    return " " * room + text if numeric else text + " " * room

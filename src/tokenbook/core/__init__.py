@@ -1,0 +1,1 @@
+"""Frozen records, money, periods, settings and errors. Imports nothing else of ours."""

@@ -1,0 +1,28 @@
+"""Failures that users see. Each message names the cause and, where there is one, the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TokenbookError(Exception):
+    """A failure whose message is written for the user."""
+
+
+class SettingsError(TokenbookError):
+    """The settings cannot be used as they are."""
+
+
+class InputError(TokenbookError, ValueError):
+    """An argument, a file or a line of one cannot be understood."""
+
+
+class LedgerError(TokenbookError):
+    """The journal or the database cannot be read or written."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the closest choice, or else all of them."""
+    names = list(choices)
+    if closest := difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0.7):
+        return f"Did you mean {closest[0]!r}?"
+    return f"Choose from: {', '.join(names)}."

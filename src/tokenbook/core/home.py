@@ -1,0 +1,19 @@
+"""Where a user's settings, ledger and journal live."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+OWNER_ONLY_FOLDER = 0o700
+OWNER_ONLY_FILE = 0o600
+
+
+def default_home() -> Path:
+    if chosen := os.environ.get("TOKENBOOK_HOME"):
+        return Path(chosen).expanduser().absolute()
+    return platformdirs.user_data_path("tokenbook", appauthor=False)
+
+
+def make_private_folder(folder: Path) -> None:
+    folder.mkdir(mode=OWNER_ONLY_FOLDER, parents=True, exist_ok=True)

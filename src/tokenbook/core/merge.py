@@ -1,0 +1,127 @@
+"""One reply, one row: the pure function from records to rows.
+
+Every choice is a maximum or a minimum under a total order, so the rows depend on the set of
+records alone, not on the order that they came in or on how often.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.core.call import DEFAULT_ACCOUNT, TOKEN_FIELDS, Call
+
+Pricer = Callable[[Call], Call]
+
+_USAGE_RANK = {"none": 0, "pending": 1, "missing": 2, "invalid": 3, "partial": 4, "final": 5}
+# What a row takes from the request that caused the reply, whichever record has its figures.
+# fmt: off
+_FROM_ORIGIN = (
+    "id", "time_ms", "recorded_ms", "source", "api", "endpoint", "client", "key", "attempt",
+    "billing", "feature", "user", "session", "tags", "request_id", "latency_ms", "first_token_ms",
+    "creates",
+)
+# fmt: on
+
+
+class Row(msgspec.Struct, frozen=True, gc=False):
+    call: Call
+    # What it was merged from; empty when the call is its own only record.
+    records: tuple[Call, ...] = ()
+
+
+def merge(records: Iterable[Call], price: Pricer) -> list[Row]:
+    """`price` is used only where the figures were priced for another moment than the request's."""
+    latest: dict[str, Call] = {}
+    for record in records:
+        known = latest.get(record.id)
+        if known is None or _supersedes(record, known):
+            latest[record.id] = record
+
+    by_reply: dict[object, list[Call]] = {}
+    for record in latest.values():
+        reply = (record.provider, record.response_id) if record.response_id else record.id
+        by_reply.setdefault(reply, []).append(record)
+
+    rows = []
+    for group in by_reply.values():
+        if len(group) == 1 and group[0].account:
+            rows.append(Row(group[0]))
+        else:
+            rows.extend(_row(same_reply, price) for same_reply in _split_replies(group))
+    return rows
+
+
+def _supersedes(record: Call, known: Call) -> bool:
+    if record.revision != known.revision:
+        return record.revision > known.revision
+    # A reprice outranks a replay, and of two replays the first one stands.
+    return _replay_rank(record) > _replay_rank(known)
+
+
+def _replay_rank(record: Call) -> tuple[int, int, bytes]:
+    return record.repriced, -record.recorded_ms, msgspec.json.encode(record)
+
+
+def _counts(record: Call) -> tuple[object, ...]:
+    tokens = tuple(getattr(record, field) for field in TOKEN_FIELDS[:4])
+    return tokens if record.input_tokens is not None else tuple(c.quantity for c in record.charges)
+
+
+def _split_replies(group: list[Call]) -> Iterator[list[Call]]:
+    """Records that share an id can still be different replies: by account, or by final counts."""
+    by_account: dict[str, list[Call]] = {}
+    for record in group:
+        if record.account:
+            by_account.setdefault(record.account, []).append(record)
+    known = {account: list(records) for account, records in by_account.items()}
+    for record in group:
+        if not record.account:
+            matches = [account for account, held in known.items() if _could_join(record, held)]
+            account = matches[0] if len(matches) == 1 else DEFAULT_ACCOUNT
+            by_account.setdefault(account, []).append(record)
+
+    for records in by_account.values():
+        by_counts: dict[object, list[Call]] = {}
+        for record in records:
+            counts = _counts(record) if record.usage_status == "final" else None
+            by_counts.setdefault(counts, []).append(record)
+        if len(by_counts.keys() - {None}) == 1:
+            yield records
+        else:
+            yield from by_counts.values()
+
+
+def _could_join(record: Call, held: list[Call]) -> bool:
+    finals = {_counts(other) for other in held if other.usage_status == "final"}
+    return record.usage_status != "final" or not finals or _counts(record) in finals
+
+
+def _origin_order(record: Call) -> tuple[Any, ...]:
+    seen_secondhand = record.source == "import"
+    undated = record.price_time_ms is None
+    return not record.creates, seen_secondhand, undated, record.time_ms, record.id
+
+
+def _figure_rank(record: Call) -> tuple[int, int, int]:
+    tokens_seen = (record.input_tokens or 0) + (record.output_tokens or 0)
+    return _USAGE_RANK[record.usage_status], tokens_seen, record.repriced
+
+
+def _row(records: list[Call], price: Pricer) -> Row:
+    records = sorted(records, key=_origin_order)
+    origin = records[0]
+    best = max(records, key=_figure_rank)
+    terms = origin.price_time_ms, origin.completion_window
+    if (best.price_time_ms, best.completion_window) != terms:
+        # Kept among the records, so that a later merge does not price it at later rates.
+        position = records.index(best)
+        best = records[position] = price(
+            replace(
+                best, price_time_ms=terms[0], completion_window=terms[1], repriced=best.repriced + 1
+            )
+        )
+    account = next((record.account for record in records if record.account), DEFAULT_ACCOUNT)
+    kept = {field: getattr(origin, field) for field in _FROM_ORIGIN} if best is not origin else {}
+    return Row(replace(best, account=account, **kept), tuple(records))

@@ -1,0 +1,22 @@
+"""Money is a whole number of nano-dollars inside, and a Decimal or its string outside."""
+
+from decimal import Decimal
+
+NANOS_PER_USD = 10**9
+
+
+def usd_text(nanos: int) -> str:
+    """Plain decimal digits, with no exponent and no trailing zeros."""
+    dollars, fraction = divmod(abs(nanos), NANOS_PER_USD)
+    digits = f"{dollars}.{fraction:09d}".rstrip("0").rstrip(".")
+    return f"-{digits}" if nanos < 0 else digits
+
+
+def usd(nanos: int) -> Decimal:
+    # Built from text, so the precision of the caller's decimal context cannot round it.
+    return Decimal(usd_text(nanos))
+
+
+def divide_half_even(numerator: int, denominator: int) -> int:
+    quotient, remainder = divmod(numerator, denominator)
+    return quotient + (2 * remainder + quotient % 2 > denominator)

@@ -1,0 +1,74 @@
+"""A `[[prices]]` entry: the form of a price that someone wrote down."""
+
+from datetime import date
+from decimal import Decimal
+from typing import Annotated
+
+import msgspec
+
+MAX_RATE = 1_000_000
+MAX_RATE_DECIMALS = 18
+
+
+def check_rate(key: str, rate: Decimal) -> None:
+    if not rate.is_finite() or not 0 <= rate <= MAX_RATE:
+        raise ValueError(f"`{key}` is {rate}. Write a number from 0 to {MAX_RATE:,}")
+    if rate != round(rate, MAX_RATE_DECIMALS):
+        raise ValueError(f"`{key}` is {rate}. Write at most {MAX_RATE_DECIMALS} decimal places")
+
+
+class Rates(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """USD per million tokens, and from `web_search` down USD each."""
+
+    input: Decimal | None = None
+    input_audio: Decimal | None = None
+    input_image: Decimal | None = None
+    input_video: Decimal | None = None
+    cache_read: Decimal | None = None
+    cache_read_audio: Decimal | None = None
+    cache_read_image: Decimal | None = None
+    cache_write: Decimal | None = None
+    cache_write_1h: Decimal | None = None
+    cache_write_12h: Decimal | None = None
+    output: Decimal | None = None
+    output_audio: Decimal | None = None
+    output_image: Decimal | None = None
+    output_video: Decimal | None = None
+    web_search: Decimal | None = None
+    grounded_prompt: Decimal | None = None
+    file_search: Decimal | None = None
+    image_generation: Decimal | None = None
+    container: Decimal | None = None
+    page: Decimal | None = None
+    page_enhanced: Decimal | None = None
+
+    def __post_init__(self) -> None:
+        if not self.by_kind():
+            raise ValueError("there is no rate. Add one, such as `input = 2`")
+        for kind, rate in self.by_kind().items():
+            check_rate(kind, rate)
+
+    def by_kind(self) -> dict[str, Decimal]:
+        rates = {kind: getattr(self, kind) for kind in Rates.__struct_fields__}
+        return {kind: rate for kind, rate in rates.items() if rate is not None}
+
+
+class LongContext(Rates, frozen=True, kw_only=True):
+    above: Annotated[int, msgspec.Meta(gt=0)]
+
+
+class PriceEntry(Rates, frozen=True, kw_only=True):
+    provider: str
+    model: Annotated[str, msgspec.Meta(min_length=1)]
+    since: date | None = msgspec.field(name="from", default=None)
+    until: date | None = None
+    tiers: dict[str, Decimal] = {}
+    long_context: LongContext | None = None
+    source: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for tier, multiplier in self.tiers.items():
+            check_rate(f"tiers.{tier}", multiplier)
+        if self.since and self.until and self.until < self.since:
+            raise ValueError("`until` is before `from`. Swap them")

@@ -1,0 +1,134 @@
+"""Reads `tokenbook.toml`, and explains what is wrong with one that cannot be used."""
+
+import re
+import tomllib
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenbook.core.errors import InputError, SettingsError, suggest
+from tokenbook.core.periods import zone_named
+from tokenbook.core.price_entry import LongContext, PriceEntry
+from tokenbook.core.providers import PROVIDERS
+from tokenbook.core.settings import ProviderSettings, ProxySettings, Settings
+
+SETTINGS_FILE = "tokenbook.toml"
+TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "provisioned")
+
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "": Settings,
+    "proxy": ProxySettings,
+    "providers": ProviderSettings,
+    "prices": PriceEntry,
+    "long_context": LongContext,
+}
+_EXAMPLES = {
+    "timezone": 'timezone = "Asia/Seoul"',
+    "proxy": "a table headed [proxy]",
+    "abandoned_streams": 'abandoned_streams = "close" or "finish"',
+    "max_request_mb": "max_request_mb = 600",
+    "providers": "a table headed [providers.openai]",
+    "base_url": 'base_url = "http://127.0.0.1:9000"',
+    "include_usage": "include_usage = false",
+    "prices": "a table headed [[prices]], with two brackets",
+    "provider": 'provider = "openai", or "*" for any',
+    "model": 'model = "my-finetune"',
+    "from": "from = 2026-12-15",
+    "until": "until = 2026-12-31",
+    "tiers": "tiers = { flex = 0.5 }",
+    "long_context": "long_context = { above = 200_000, input = 4 }",
+    "above": "above = 200_000",
+    "source": 'source = "our contract"',
+}
+
+
+def load_settings(home: Path) -> Settings:
+    """The settings in a home folder; the defaults if it has none."""
+    path = home / SETTINGS_FILE
+    try:
+        return parse_settings(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return Settings()
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
+def parse_settings(text: str) -> Settings:
+    try:
+        document = tomllib.loads(text, parse_float=Decimal)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SettingsError(
+            f"this is not valid TOML: {error}. Text needs straight quotes, and numbers a point."
+        ) from None
+    providers = document.get("providers")
+    if isinstance(providers, dict):
+        # One by one, since msgspec's errors do not name the keys of a mapping.
+        for name, table in providers.items():
+            if name not in PROVIDERS:
+                raise SettingsError(
+                    f"providers.{name}: no such provider. {suggest(name, PROVIDERS)}"
+                )
+            _convert(table, ProviderSettings, f"providers.{name}")
+    settings: Settings = _convert(document, Settings, "")
+    if settings.timezone is not None:
+        try:
+            zone_named(settings.timezone)
+        except InputError as error:
+            raise SettingsError(f"timezone: {error}") from None
+    _check_prices(settings)
+    return settings
+
+
+def _convert(table: object, shape: type[msgspec.Struct], prefix: str) -> Any:
+    try:
+        return msgspec.convert(table, shape)
+    except msgspec.ValidationError as error:
+        problem, _, location = str(error).partition(" - at `$")
+        raise SettingsError(_explain(problem, prefix + location.rstrip("`"))) from None
+
+
+def _explain(problem: str, location: str) -> str:
+    names = re.findall(r"[a-z_]\w*", location)
+    # People count entries from one.
+    key = re.sub(r"\[(\d+)]", lambda index: f" #{int(index[1]) + 1}", location).strip(".")
+    key = key.replace("[...]", "")
+    if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        table = _TABLES[next((name for name in reversed(names) if name in _TABLES), "")]
+        fix = suggest(unknown[1], table.__struct_encode_fields__)
+        if table is not Settings and unknown[1] in Settings.__struct_fields__:
+            fix = "Move it above the first table."
+        return f"{f'{key}.{unknown[1]}'.lstrip('.')}: no such setting. {fix}"
+    if missing := re.match(r"Object missing required field `(.*)`", problem):
+        return f"{key}.{missing[1]}: this is missing. Add {_EXAMPLES[missing[1]]}."
+    if ". " in problem:  # One of our own checks, which gives its fix.
+        return f"{key}: {problem}."
+    name = next((name for name in reversed(names) if name not in PROVIDERS), "")
+    return f"{key}: {problem}. Write {_EXAMPLES.get(name, f'a plain number, as in {name} = 2.5')}."
+
+
+def _check_prices(settings: Settings) -> None:
+    providers = [*PROVIDERS, "*"]
+    seen: dict[tuple[object, ...], int] = {}
+    for number, entry in enumerate(settings.prices, 1):
+        # An imported call to a host that we do not know has that host as its provider.
+        if entry.provider not in providers and "." not in entry.provider:
+            raise SettingsError(
+                f"prices #{number}.provider: there is no provider {entry.provider!r}. "
+                + suggest(entry.provider, providers)
+            )
+        for tier in entry.tiers.keys() - TIERS:
+            raise SettingsError(
+                f"prices #{number}.tiers.{tier}: no such tier. {suggest(tier, TIERS)}"
+            )
+        first = seen.setdefault((entry.provider, entry.model.lower(), entry.since), number)
+        if first != number:
+            raise SettingsError(
+                f"prices #{number}: #{first} already prices {entry.model!r} from the same day. "
+                "Remove one, or give it a later `from`."
+            )

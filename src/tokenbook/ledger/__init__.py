@@ -1,0 +1,1 @@
+"""The journal, the SQLite store and the one query type."""

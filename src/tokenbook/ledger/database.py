@@ -1,0 +1,71 @@
+"""Opens the SQLite file and brings its schema up to date."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.home import OWNER_ONLY_FILE
+
+MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("[0-9]*.sql"))
+LOCK_WAIT_SECONDS = 60
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    if not path.exists():
+        # SQLite gives its side files the mode of the main one. An existing file is left alone:
+        # closing any handle to it would drop this process's locks on it.
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, OWNER_ONLY_FILE))
+    connection = sqlite3.connect(path, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
+    try:
+        _use_write_ahead_log(connection)
+        # Journal files are deleted once they are in here, so a commit must survive a power cut.
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA cache_size = -32768")
+        connection.execute("PRAGMA wal_autocheckpoint = 8192")
+        _migrate(connection, path)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    """Holds the write lock, so that what is read inside stays true until the commit."""
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:
+        yield
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            # When two processes create the file at once, SQLite does not wait for this lock.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _migrate(connection: sqlite3.Connection, path: Path) -> None:
+    if _version(connection) > len(MIGRATIONS):
+        raise LedgerError(f"{path} was written by a newer tokenbook. Upgrade tokenbook to open it.")
+    if _version(connection) == len(MIGRATIONS):
+        return
+    with transaction(connection):
+        for migration in MIGRATIONS[_version(connection) :]:
+            # Not executescript, which commits first and would let go of the lock.
+            for statement in migration.read_text("utf-8").split(";\n"):
+                connection.execute(statement)
+        connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

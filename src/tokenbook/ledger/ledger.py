@@ -1,0 +1,50 @@
+"""The ledger of one home folder: its store, kept level with its journals."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import tzinfo
+from pathlib import Path
+
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.home import make_private_folder
+from tokenbook.core.merge import Pricer
+from tokenbook.ledger.journal import JOURNAL_FOLDER
+from tokenbook.ledger.recovery import fold_journals
+from tokenbook.ledger.store import Store
+
+LEDGER_FILE = "ledger.db"
+
+
+@contextmanager
+def explained_failures(home: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise LedgerError(f"The ledger {home / LEDGER_FILE} cannot be used: {error}.") from error
+
+
+def catch_up(home: Path, store: Store) -> None:
+    with explained_failures(home):
+        try:
+            fold_journals(home / JOURNAL_FOLDER, store)
+        except OSError as error:
+            raise LedgerError(f"{error.filename} cannot be used: {error.strerror}.") from error
+
+
+@contextmanager
+def open_ledger(home: Path, zone: tzinfo, price: Pricer) -> Iterator[Store]:
+    """The store, holding every call that any process, alive or dead, has journalled."""
+    with explained_failures(home):
+        try:
+            make_private_folder(home)
+            store = Store(home / LEDGER_FILE, price)
+        except OSError as error:
+            raise LedgerError(
+                f"The ledger in {home} cannot be opened: {error.strerror}. "
+                "Set TOKENBOOK_HOME to a folder that you can write to."
+            ) from error
+        with closing(store):
+            store.keep_rollups_in(str(zone))
+            catch_up(home, store)
+            yield store

@@ -1,0 +1,181 @@
+"""Calls in SQLite: merges records into rows, and answers queries."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenbook.core.call import Call, Charge
+from tokenbook.core.merge import Pricer, Row, merge
+from tokenbook.ledger import rollups
+from tokenbook.ledger.database import connect, transaction
+from tokenbook.ledger.query import Group, Query, Totals
+from tokenbook.ledger.sql import Statement, add_functions, totals_statement
+
+# How a row's records are found again; the migration describes the `lineage` column.
+_OWN_RECORD, _OWN_RECORD_WITHOUT_ACCOUNT, _MERGED = range(3)
+
+_FIELDS = Call.__struct_fields__
+_TAGS, _CHARGES, _CREATES = map(_FIELDS.index, ("tags", "charges", "creates"))
+_COLUMNS = ", ".join([*_FIELDS, "lineage"])
+_INSERT = f"INSERT INTO call_rows ({_COLUMNS}) VALUES ({', '.join('?' * (len(_FIELDS) + 1))})"
+_IN_LIST = "IN (SELECT value FROM json_each(:value))"
+
+_encode = msgspec.json.Encoder().encode
+_RECORD = msgspec.json.Decoder(Call)
+_CHARGE_LINES = msgspec.json.Decoder(tuple[Charge, ...])
+
+
+def _json_list(values: Iterable[str | None]) -> str:
+    return _encode(list(filter(None, values))).decode()
+
+
+def _to_columns(row: Row) -> list[Any]:
+    call = row.call
+    columns = list(msgspec.structs.astuple(call))
+    columns[_TAGS] = _encode(call.tags).decode() if call.tags else "{}"
+    columns[_CHARGES] = _encode(call.charges).decode()
+    columns[_CREATES] = int(call.creates)
+    lineage = _OWN_RECORD if not row.records else _OWN_RECORD_WITHOUT_ACCOUNT
+    columns.append(_MERGED if len(row.records) > 1 else lineage)
+    return columns
+
+
+def _from_columns(columns: tuple[Any, ...]) -> Call:
+    fields = dict(zip(_FIELDS, columns, strict=False))
+    fields["tags"] = msgspec.json.decode(columns[_TAGS])
+    fields["charges"] = _CHARGE_LINES.decode(columns[_CHARGES])
+    fields["creates"] = bool(columns[_CREATES])
+    return Call(**fields)
+
+
+class Changes(msgspec.Struct):
+    added: int = 0
+    updated: int = 0
+
+
+class Store:
+    def __init__(self, path: Path, price: Pricer) -> None:
+        self._db = connect(path)
+        self._price = price
+        add_functions(self._db)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def writing(self) -> AbstractContextManager[None]:
+        return transaction(self._db)
+
+    def add(self, records: Iterable[Call]) -> Changes:
+        """Merge records into the rows. Call it inside `writing`."""
+        records = list(records)
+        if not records:
+            return Changes()
+        before = self._rows_touched_by(records)
+        earlier = [record for row in before.values() for record in row.records or (row.call,)]
+        rows = merge(earlier + records, self._price)
+        if not before:
+            self._insert(rows)
+            return Changes(added=len(rows))
+        after = {row.call.id: row for row in rows}
+        self._delete([row for key, row in before.items() if after.get(key) != row])
+        self._insert([row for key, row in after.items() if before.get(key) != row])
+        changed = sum(
+            key not in before or before[key].call != row.call for key, row in after.items()
+        )
+        added = max(len(after) - len(before), 0)
+        return Changes(added, changed - added)
+
+    def _rows_touched_by(self, records: list[Call]) -> dict[str, Row]:
+        ids = _json_list({record.id for record in records})
+        owners = f"SELECT call_id FROM merged_records WHERE id {_IN_LIST}"
+        rows = self._rows(f"id {_IN_LIST} OR id IN ({owners})", ids)
+        # A record that is replaced may leave one reply and join another: both are merged again.
+        calls = [*records, *(row.call for row in rows.values())]
+        replies = _json_list({call.response_id for call in calls})
+        return rows | self._rows(f"response_id {_IN_LIST}", replies)
+
+    def _rows(self, condition: str, value: str) -> dict[str, Row]:
+        rows = {}
+        sql = f"SELECT {_COLUMNS} FROM call_rows WHERE {condition}"
+        for columns in self._db.execute(sql, {"value": value}).fetchall():
+            call, lineage = _from_columns(columns), columns[-1]
+            records: tuple[Call, ...] = ()
+            if lineage == _OWN_RECORD_WITHOUT_ACCOUNT:
+                records = (msgspec.structs.replace(call, account=None),)
+            elif lineage == _MERGED:
+                sql = "SELECT record FROM merged_records WHERE call_id = ? ORDER BY rowid"
+                records = tuple(_RECORD.decode(r) for (r,) in self._db.execute(sql, (call.id,)))
+            rows[call.id] = Row(call, records)
+        return rows
+
+    def _delete(self, rows: list[Row]) -> None:
+        if not rows:
+            return
+        ids = _json_list(row.call.id for row in rows)
+        rollups.count_rows(self._db, -1, f"id {_IN_LIST}", ids)
+        rollups.count_charges(self._db, -1, (row.call for row in rows))
+        self._db.execute(f"DELETE FROM call_rows WHERE id {_IN_LIST}", {"value": ids})
+        self._db.execute(f"DELETE FROM merged_records WHERE call_id {_IN_LIST}", {"value": ids})
+
+    def _insert(self, rows: list[Row]) -> None:
+        if not rows:
+            return
+        (last,) = self._db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
+        self._db.executemany(_INSERT, map(_to_columns, rows))
+        self._db.executemany(
+            "INSERT INTO merged_records VALUES (?, ?, ?)",
+            [
+                (record.id, row.call.id, _encode(record))
+                for row in rows
+                if len(row.records) > 1
+                for record in row.records
+            ],
+        )
+        rollups.count_rows(self._db, 1, "rowid > :value", last)
+        rollups.count_charges(self._db, 1, (row.call for row in rows))
+
+    def in_flight(self, writer: str) -> list[Call]:
+        return [row.call for row in self._rows("writer = :value", writer).values()]
+
+    def journal_offset(self, file: str) -> int:
+        sql = "SELECT bytes_read FROM journal_offsets WHERE file = ?"
+        found = self._db.execute(sql, (file,)).fetchone()
+        return int(found[0]) if found else 0
+
+    def set_journal_offset(self, file: str, offset: int | None) -> None:
+        if offset is None:
+            self._db.execute("DELETE FROM journal_offsets WHERE file = ?", (file,))
+        else:
+            self._db.execute("REPLACE INTO journal_offsets VALUES (?, ?)", (file, offset))
+
+    def keep_rollups_in(self, zone: str) -> None:
+        if rollups.zone_name(self._db) != zone:
+            with self.writing():
+                rollups.rebuild(self._db, zone)
+
+    def totals(self, query: Query, scan: bool = False) -> dict[Group, Totals]:
+        rollup = None if scan else rollups.rollup_for(self._db, query)
+        width = len(query.by)
+        found = self._db.execute(*totals_statement(query, rollup))
+        # A rollup keeps a line of zeros where its last call was taken out.
+        return {row[:width]: Totals(*row[width:]) for row in found if row[width]}
+
+    def calls(self, query: Query, newest: int | None = None) -> Iterator[Call]:
+        """The calls in order of time; with `newest`, only that many from the end."""
+        statement = Statement(query.zone)
+        sql = f"SELECT {_COLUMNS} FROM call_rows WHERE {statement.where(query)}"
+        if newest is not None:
+            sql = f"SELECT * FROM ({sql} ORDER BY time_ms DESC, id DESC LIMIT {newest:d})"
+        found = self._db.execute(f"{sql} ORDER BY time_ms, id", statement.parameters)
+        return map(_from_columns, found)
+
+    def find(self, identifier: str) -> list[Call]:
+        """The calls with this id, be it ours, that of a request merged into one, or the reply's."""
+        owner = "SELECT call_id FROM merged_records WHERE id = :value"
+        rows = self._rows(f"id = :value OR id IN ({owner}) OR response_id = :value", identifier)
+        return [
+            row.call for row in (rows or self._rows("request_id = :value", identifier)).values()
+        ]

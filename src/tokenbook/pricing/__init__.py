@@ -1,0 +1,1 @@
+"""Usage to charges, and the price book behind them."""

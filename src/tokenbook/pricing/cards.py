@@ -1,0 +1,106 @@
+"""The shape of the price book: each model has dated cards, and each card has rates."""
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+
+import msgspec
+
+from tokenbook.core.periods import DAY_MS, day_start_ms
+from tokenbook.core.price_entry import PriceEntry
+
+Rates = dict[str, Decimal]
+
+
+class Band(msgspec.Struct, frozen=True, array_like=True):
+    """The rates for a whole request whose prompt has more than `above` tokens."""
+
+    above: int
+    rates: Rates
+
+
+class Card(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
+    source: str
+    bands: tuple[Band, ...]
+    since_ms: int | None = None
+    until_ms: int | None = None
+    # A tier has rates of its own, or a multiplier of the standard ones.
+    tier_bands: dict[str, tuple[Band, ...]] = {}
+    tier_multipliers: dict[str, Decimal] = {}
+    # Written by the user, so our rules about list prices are only a guess for it.
+    configured: bool = False
+
+    def covers(self, time_ms: int) -> bool:
+        return (self.since_ms is None or self.since_ms <= time_ms) and (
+            self.until_ms is None or time_ms < self.until_ms
+        )
+
+
+class Match(msgspec.Struct, frozen=True, array_like=True):
+    """A rule of genai-prices for which names are a model's."""
+
+    operator: str
+    text: str = ""
+    clauses: tuple["Match", ...] = ()
+
+    def accepts(self, name: str) -> bool:
+        match self.operator:
+            case "or":
+                return any(clause.accepts(name) for clause in self.clauses)
+            case "and":
+                return all(clause.accepts(name) for clause in self.clauses)
+            case "starts_with":
+                return name.startswith(self.text)
+            case "ends_with":
+                return name.endswith(self.text)
+            case "contains":
+                return self.text in name
+            case "regex":
+                return re.search(self.text, name) is not None
+        return name == self.text
+
+    def spells_out(self, name: str) -> bool:
+        """Whether the rule names this very model, as opposed to letting it through."""
+        if self.clauses:
+            return any(clause.spells_out(name) for clause in self.clauses)
+        if self.operator == "regex":
+            return self.text.endswith("$") and self.accepts(name)
+        return name == self.text.strip("/@-")
+
+
+class Listing(msgspec.Struct, frozen=True, array_like=True):
+    model: str
+    match: Match
+    # Of those that cover a moment, the last one applies.
+    cards: tuple[Card, ...]
+
+
+_SNAPSHOT_SUFFIX = re.compile(
+    r"""(?:
+        [-@] (?: \d{4}-\d\d-\d\d | \d{8} | \d{6} | \d\d-\d\d | \d\d-\d{4} | 0\d{2,3} | latest )
+        | -\d+\.\d+\.\d+
+    )$""",
+    re.VERBOSE,
+)
+
+
+def stems(name: str) -> Iterator[str]:
+    """A model's name, and then the name that it is a dated snapshot of."""
+    yield name
+    stem = _SNAPSHOT_SUFFIX.sub("", name)
+    if stem != name:
+        yield stem
+
+
+def card_of(entry: PriceEntry, source: str, configured: bool) -> Card:
+    bands = [Band(0, entry.by_kind())]
+    if entry.long_context:
+        bands.append(Band(entry.long_context.above, entry.long_context.by_kind()))
+    return Card(
+        source=entry.source or source,
+        bands=tuple(bands),
+        since_ms=day_start_ms(entry.since) if entry.since else None,
+        until_ms=day_start_ms(entry.until) + DAY_MS if entry.until else None,
+        tier_multipliers=entry.tiers,
+        configured=configured,
+    )

@@ -1,0 +1,84 @@
+"""A query as people type it."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date, datetime, timedelta, tzinfo
+from typing import get_args
+
+from tokenbook.core.errors import InputError, suggest
+from tokenbook.core.usage import CostStatus, UsageStatus
+from tokenbook.ledger.query import Filter, Query, dimension_named
+
+UNTAGGED_LABEL = "(untagged)"
+
+_CHOICES = {"usage_status": get_args(UsageStatus), "cost_status": get_args(CostStatus)}
+_PERIOD_FORMS = {
+    "hour": "2026-12-20 09:00",
+    "day": "2026-12-20",
+    "week": "2026-12-14",
+    "month": "2026-12",
+}
+
+
+def parse_query(
+    zone: tzinfo,
+    by: Iterable[str] = (),
+    where: Iterable[str] = (),
+    since: str | None = None,
+    until: str | None = None,
+) -> Query:
+    names = [name for given in by for name in given.split(",") if name.strip()]
+    return Query(
+        by=tuple(dict.fromkeys(map(dimension_named, names))),
+        where=_filters(where),
+        since=_days(since, zone)[0] if since else None,
+        until=_days(until, zone)[1] if until else None,
+        zone=zone,
+    )
+
+
+def _filters(conditions: Iterable[str]) -> tuple[Filter, ...]:
+    values: dict[tuple[str, bool], list[str]] = {}
+    for condition in conditions:
+        name, equals, value = condition.partition("=")
+        if not equals:
+            raise InputError(f"{condition!r} is not a condition. Write it like feature=chat.")
+        dimension = dimension_named(name.removesuffix("!"))
+        value = "" if value.strip() == UNTAGGED_LABEL else value.strip()
+        _check_value(dimension, value)
+        values.setdefault((dimension, name.endswith("!")), []).append(value)
+    return tuple(Filter(name, tuple(given), exclude) for (name, exclude), given in values.items())
+
+
+def _check_value(dimension: str, value: str) -> None:
+    """A value that can never match is refused: an empty report would read as no spend."""
+    if dimension in _CHOICES and value not in _CHOICES[dimension]:
+        raise InputError(f"{value!r} is not a {dimension}. {suggest(value, _CHOICES[dimension])}")
+    form = _PERIOD_FORMS.get(dimension)
+    if form and not re.fullmatch(re.sub(r"\d", r"\\d", form), value):
+        raise InputError(f"{value!r} is not a {dimension}. Write it like {form}.")
+    if dimension == "week" and (weekday := _days(value, None)[0].weekday()):
+        monday = date.fromisoformat(value) - timedelta(weekday)
+        raise InputError(f"A week is named by its Monday. Write week={monday}.")
+
+
+def _days(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
+    """The first and last day of what is named."""
+    text = spelling.strip().lower()
+    today = datetime.now(zone).date()
+    if text in ("today", "yesterday"):
+        day = today - timedelta(days=text == "yesterday")
+        return day, day
+    if ago := re.fullmatch(r"(\d{1,4})d", text):
+        day = today - timedelta(days=int(ago[1]))
+        return day, day
+    # Only with the year first: 01/02/2027 is two different days.
+    if parts := re.fullmatch(r"(2\d{3})[-/.] ?(\d\d?)(?:[-/.] ?(\d\d?)\.?)?", text):
+        with suppress(ValueError):
+            first = date(int(parts[1]), int(parts[2]), int(parts[3] or 1))
+            month_end = (first.replace(day=28) + timedelta(4)).replace(day=1) - timedelta(1)
+            return first, first if parts[3] else month_end
+    raise InputError(
+        f"{spelling!r} is not a date. Write 2026-12-20, 2026-12, today, yesterday or 7d."
+    )

@@ -1,0 +1,70 @@
+"""Totals by any grouping, each saying how sure it is."""
+
+from typing import Any, get_args
+
+import msgspec
+
+from tokenbook.core.money import usd_text
+from tokenbook.core.usage import CostStatus
+from tokenbook.ledger.query import PERIODS, Group, Query, Totals
+from tokenbook.ledger.store import Store
+
+
+class Line(msgspec.Struct, frozen=True):
+    group: Group
+    totals: Totals
+
+    @property
+    def cost_nanos(self) -> int | None:
+        """None when no call's cost is known: that is not the same as nothing."""
+        totals = self.totals
+        return None if totals.calls and totals.unknown == totals.calls else totals.cost_nanos
+
+    def figures(self) -> dict[str, Any]:
+        totals, cost = self.totals, self.cost_nanos
+
+        def known(total: int, count: int) -> int | None:
+            return total if count or not totals.calls else None
+
+        def mean(total: int, count: int) -> int | None:
+            return round(total / count) if count else None
+
+        return {
+            "calls": totals.calls,
+            "input_tokens": known(totals.input_tokens, totals.input_known),
+            "cache_read_tokens": known(totals.cache_read_tokens, totals.input_known),
+            "cache_write_tokens": known(totals.cache_write_tokens, totals.input_known),
+            "output_tokens": known(totals.output_tokens, totals.output_known),
+            "reasoning_tokens": totals.reasoning_tokens if totals.reasoning_known else None,
+            "cost_usd": None if cost is None else usd_text(cost),
+            "cost_status": {status: getattr(totals, status) for status in get_args(CostStatus)},
+            "errors": totals.errors,
+            "mean_latency_ms": mean(totals.latency_ms, totals.latency_known),
+            "mean_first_token_ms": mean(totals.first_token_ms, totals.first_token_known),
+        }
+
+
+class Report(msgspec.Struct, frozen=True):
+    query: Query
+    lines: list[Line]
+    total: Line
+
+    def to_json(self) -> dict[str, Any]:
+        by = self.query.by
+        rows = [dict(zip(by, line.group, strict=True)) for line in self.lines]
+        # Grouped by cost_status, the field holds the group, and `calls` is its only count.
+        rows = [row | line.figures() | row for row, line in zip(rows, self.lines, strict=True)]
+        return {"rows": rows, "total": self.total.figures(), "timezone": str(self.query.zone)}
+
+
+def build_report(store: Store, query: Query) -> Report:
+    """Periods come in order of time, and everything else dearest first."""
+    periods = [index for index, name in enumerate(query.by) if name in PERIODS]
+
+    def order(line: Line) -> tuple[object, ...]:
+        when = [line.group[index] for index in periods]
+        return when, -line.totals.cost_nanos, -line.totals.calls, str(line.group)
+
+    lines = sorted((Line(*found) for found in store.totals(query).items()), key=order)
+    columns = zip(*(msgspec.structs.astuple(line.totals) for line in lines), strict=True)
+    return Report(query, lines, Line((), Totals(*map(sum, columns))))

@@ -1,0 +1,1 @@
+"""Bytes to usage, with no I/O."""

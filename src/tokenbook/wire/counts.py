@@ -1,0 +1,90 @@
+"""The arithmetic that every format shares: checking counts and splitting them into items."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+
+from tokenbook.core.usage import Item, Usage
+
+MAX_COUNT = 10**9
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+Parts = Mapping[str, int | None]
+
+
+class InvalidCounts(Exception):
+    """The counts cannot all be true."""
+
+
+class NoCounts(Exception):
+    """There is a usage object, but nothing in it to bill by."""
+
+
+def split(kind: str, total: int, parts: Parts, context: int, model: str | None) -> list[Item]:
+    """An item for each part of `total`, and one of `kind` for what they leave."""
+    items = []
+    rest = total
+    for name, count in parts.items():
+        if count:
+            rest -= count
+            items.append(Item(name, count, context, model))
+    if rest < 0:
+        named = " + ".join(f"{item.quantity} {item.kind}" for item in items)
+        raise InvalidCounts(f"{named} tokens cannot be part of {total} {kind} tokens")
+    if rest:
+        items.insert(0, Item(kind, rest, context, model))
+    return items
+
+
+def token_usage(
+    input_tokens: int | None,
+    input_parts: Parts,
+    output_tokens: int | None,
+    output_parts: Parts,
+    reasoning_tokens: int | None,
+    *,
+    fees: Parts | None = None,
+    model: str | None = None,
+    unproved: str | None = None,
+    assumption: str | None = None,
+) -> Usage:
+    """Usage from totals that include their parts. The parts must not overlap each other."""
+    if input_tokens is None and output_tokens is None:
+        raise NoCounts
+    items = []
+    context = input_tokens or 0
+    cache_read = cache_write = None
+    if input_tokens is None:
+        unproved = "the reply has no input count"
+    else:
+        items = split("input", input_tokens, input_parts, context, model)
+        cache_read = cache_write = 0
+        for item in items:
+            if item.kind.startswith("cache_read"):
+                cache_read += item.quantity
+            elif item.kind.startswith("cache_write"):
+                cache_write += item.quantity
+    if output_tokens is None:
+        unproved = "the reply has no output count"
+    elif reasoning_tokens and reasoning_tokens > output_tokens:
+        raise InvalidCounts(
+            f"{reasoning_tokens} reasoning tokens cannot be part of {output_tokens} output tokens"
+        )
+    else:
+        items += split("output", output_tokens, output_parts, context, model)
+    if fees:
+        items += [Item(kind, count, 0, model) for kind, count in fees.items() if count]
+    counts = input_tokens, cache_read, cache_write, output_tokens, reasoning_tokens
+    return Usage(tuple(items), *counts, unproved, assumption)
+
+
+def check_total(total: int | None, *counts: int | None) -> str | None:
+    """Compare the counts with the reply's own total. Returns why they are unproved, if so."""
+    if not total:
+        return None
+    counted = sum(filter(None, counts))
+    if total < counted:
+        raise InvalidCounts(f"the counts add up to {counted}, more than the stated total {total}")
+    return (
+        f"{total - counted} tokens of the stated total are unexplained" if total > counted else None
+    )

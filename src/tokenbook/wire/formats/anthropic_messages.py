@@ -1,0 +1,217 @@
+"""Anthropic's Messages, where cache counts are outside the input and a reply can have parts."""
+
+import re
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.core.usage import Item, Usage
+from tokenbook.wire.counts import Count, InvalidCounts, token_usage
+from tokenbook.wire.decoding import ABSENT, decode, present
+from tokenbook.wire.format import Format, error_name, tier_named
+
+# A refusal before any output reports its tokens, but is billed only in these categories.
+_BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
+_ATTEMPTS = ("message", "fallback_message")
+
+
+class _Refusal(msgspec.Struct, gc=False):
+    category: Any = None
+
+
+class _Block(msgspec.Struct, gc=False):
+    type: Any = None
+    trigger: _Refusal | None = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    id: Any = None
+    model: Any = None
+    content: list[_Block] | None = None
+    stop_reason: str | None = None
+    stop_details: _Refusal | None = None
+    usage: dict[str, msgspec.Raw] | None = None
+    error: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str = ""
+    message: _Message | None = None
+    delta: _Message | None = None
+    content_block: _Block | None = None
+    usage: dict[str, msgspec.Raw] | None = None
+    error: Any = None
+
+
+class _Details(msgspec.Struct, frozen=True, gc=False):
+    ephemeral_5m_input_tokens: Count | None = None
+    ephemeral_1h_input_tokens: Count | None = None
+    thinking_tokens: Count | None = None
+    web_search_requests: Count | None = None
+
+
+class _Part(msgspec.Struct, gc=False):
+    type: str = "message"
+    model: str | None = None
+    input_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
+    cache_creation: _Details | None = None
+    output_tokens: Count | None = None
+
+
+class _Counts(_Part):
+    output_tokens_details: _Details | None = None
+    server_tool_use: _Details | None = None
+    iterations: list[_Part] | None = None
+
+
+_MESSAGE = msgspec.json.Decoder(_Message)
+_EVENT = msgspec.json.Decoder(_Event)
+_find_marker = re.compile(rb'"(?:message_(?:start|delta|stop)|fallback|error)"').search
+_COUNTS = msgspec.json.Decoder(_Counts, strict=False)
+_NO_DETAILS = _Details()
+
+
+def _part_usage(part: _Part, billed: bool) -> Usage:
+    lifetimes = part.cache_creation or _NO_DETAILS
+    long_writes = lifetimes.ephemeral_1h_input_tokens or 0
+    known_writes = long_writes + (lifetimes.ephemeral_5m_input_tokens or 0)
+    reads, writes = part.cache_read_input_tokens or 0, part.cache_creation_input_tokens
+    if writes is None:
+        writes = known_writes
+    if known_writes > writes:
+        raise InvalidCounts(f"{known_writes} writes by lifetime cannot be part of {writes} writes")
+    grew = part.cache_creation is not None and writes > known_writes
+    usage = token_usage(
+        None if part.input_tokens is None else part.input_tokens + reads + writes,
+        {"cache_read": reads, "cache_write": writes - long_writes, "cache_write_1h": long_writes},
+        part.output_tokens,
+        {},
+        None,
+        model=part.model,
+        assumption="cache writes of unstated lifetime are taken as 5-minute ones" if grew else None,
+    )
+    if billed:
+        return usage
+    return replace(usage, items=(Item("input_refused", usage.input_tokens or 0, 0, part.model),))
+
+
+def _add(first: int | None, second: int | None) -> int | None:
+    return first if second is None else second + (first or 0)
+
+
+def _combine(first: Usage, second: Usage) -> Usage:
+    return Usage(
+        items=first.items + second.items,
+        input_tokens=_add(first.input_tokens, second.input_tokens),
+        cache_read_tokens=_add(first.cache_read_tokens, second.cache_read_tokens),
+        cache_write_tokens=_add(first.cache_write_tokens, second.cache_write_tokens),
+        output_tokens=_add(first.output_tokens, second.output_tokens),
+        unproved=first.unproved or second.unproved,
+        assumption=first.assumption or second.assumption,
+    )
+
+
+class Messages(Format):
+    _has_closing_counts = False
+    _refusal_category: Any = None
+
+    def __init__(self) -> None:
+        self._fields: dict[str, msgspec.Raw] = {}
+        # Why each declined attempt was declined, in order.
+        self._fallback_categories: list[Any] = []
+
+    def matters(self, block: bytes) -> object:
+        return not self.has_output or _find_marker(block)
+
+    def read_whole(self, body: bytes) -> None:
+        self._read_message(decode(_MESSAGE, body))
+        self.complete = True
+
+    def read_event(self, data: bytes) -> None:
+        if data == b"[DONE]":
+            return
+        event = decode(_EVENT, data)
+        if event.type == "message_start" and event.message:
+            self._read_message(event.message)
+        elif event.type == "message_delta":
+            self._read_message(event.delta or _Message())
+            self._read_usage(event.usage)
+            self._has_closing_counts = bool(event.usage)
+        elif event.type == "message_stop":
+            self.ended = True
+            self.complete = self._has_closing_counts
+        elif event.type == "content_block_delta":
+            self.has_output = True
+        elif event.type == "content_block_start" and event.content_block:
+            self._read_block(event.content_block)
+        elif event.type == "error":
+            self.error = error_name(event.error)
+            self.ended = True
+
+    def _read_message(self, message: _Message) -> None:
+        self.response_id = message.id or self.response_id
+        self.model = message.model or self.model
+        self.finish_reason = message.stop_reason or self.finish_reason
+        if message.stop_details:
+            self._refusal_category = message.stop_details.category
+        for block in message.content or ():
+            self._read_block(block)
+        if message.error:
+            self.error = error_name(message.error)
+        self._read_usage(message.usage)
+
+    def _read_block(self, block: _Block) -> None:
+        if block.type == "fallback":
+            self._fallback_categories.append(block.trigger and block.trigger.category)
+
+    def _read_usage(self, fields: dict[str, msgspec.Raw] | None) -> None:
+        if not fields:
+            return
+        # A stream's counts are running totals, and it repeats only some of the fields.
+        for name, value in fields.items():
+            if value != ABSENT or name not in self._fields:
+                self._fields[name] = value
+        self.raw_usage = msgspec.json.encode(self._fields)
+        tier = tier_named(self._text("service_tier"))
+        self.tier = "fast" if self._text("speed") == "fast" else tier
+        self.region = "us" if self._text("inference_geo") == "us" else None
+
+    def _text(self, name: str) -> Any:
+        value = present(self._fields.get(name, ABSENT))
+        return value and msgspec.json.decode(value)
+
+    def usage(self, raw_usage: bytes) -> Usage:
+        counts = _COUNTS.decode(raw_usage)
+        # The top-level counts leave out compaction, advisors and declined attempts.
+        parts: Sequence[_Part] = counts.iterations or [counts]
+        usage = reduce(
+            _combine,
+            [
+                _part_usage(part, part.output_tokens != 0 or self._is_billed(parts, index))
+                for index, part in enumerate(parts)
+            ],
+        )
+        thinking = (counts.output_tokens_details or _NO_DETAILS).thinking_tokens
+        if thinking and usage.output_tokens is not None and thinking > usage.output_tokens:
+            raise InvalidCounts(
+                f"{thinking} thinking tokens cannot be part of {usage.output_tokens} output tokens"
+            )
+        searches = (counts.server_tool_use or _NO_DETAILS).web_search_requests
+        fees = (Item("web_search", searches),) if searches else ()
+        return replace(usage, items=usage.items + fees, reasoning_tokens=thinking)
+
+    def _is_billed(self, parts: Sequence[_Part], index: int) -> bool:
+        """Whether a part with no output is billed."""
+        attempts = [at for at, part in enumerate(parts) if part.type in _ATTEMPTS]
+        if index not in attempts:
+            return True
+        if index == attempts[-1]:
+            return self.finish_reason != "refusal" or self._refusal_category in _BILLED_REFUSALS
+        categories = self._fallback_categories
+        position = min(attempts.index(index), len(categories) - 1)
+        return not categories or categories[position] in _BILLED_REFUSALS

@@ -1,0 +1,25 @@
+"""A reply with an error status, in any provider's shape. It has a kind and no usage."""
+
+from typing import Any
+
+import msgspec
+
+from tokenbook.core.usage import Usage
+from tokenbook.wire.counts import NoCounts
+from tokenbook.wire.decoding import decode
+from tokenbook.wire.format import Format, error_name
+
+
+class _Reply(msgspec.Struct, gc=False):
+    error: Any = None
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
+
+
+class Failure(Format):
+    def read_whole(self, body: bytes) -> None:
+        self.error = error_name(decode(_REPLY, body).error)
+
+    def usage(self, raw_usage: bytes) -> Usage:
+        raise NoCounts

@@ -1,0 +1,124 @@
+"""Finds whole events in a stream that may be cut anywhere. Knows nothing of what they mean."""
+
+import re
+from collections.abc import Iterator
+from typing import Protocol
+
+from tokenbook.wire.compression import Undecodable
+
+MAX_EVENT_BYTES = 64 * 2**20
+
+
+class Framing(Protocol):
+    def feed(self, chunk: bytes) -> bytes:
+        """A block of the whole events that this chunk completes; often the chunk itself."""
+
+    def rest(self) -> bytes:
+        """What is held back because its end has not come."""
+
+    def events(self, block: bytes) -> Iterator[bytes]:
+        """The events of a block, each with its framing."""
+
+    def payload(self, event: bytes) -> bytes:
+        """The JSON text of an event."""
+
+
+def _hold(held: bytearray, data: bytes) -> None:
+    if len(held) + len(data) > MAX_EVENT_BYTES:
+        raise Undecodable("an event of the stream is too large to read")
+    held += data
+
+
+class ServerSentEvents:
+    _ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
+    _ENDING = re.compile(b"|".join(_ENDINGS))
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def feed(self, chunk: bytes) -> bytes:
+        held = self._held
+        if not held and chunk.endswith(self._ENDINGS):
+            return chunk
+        # An ending may begin in the held bytes; the rest of them has been searched already.
+        overlap = bytes(held[-2:])
+        window = overlap + chunk
+        ends = [at + len(end) for end in self._ENDINGS if (at := window.rfind(end)) >= 0]
+        if not ends:
+            _hold(held, chunk)
+            return b""
+        cut = max(ends) - len(overlap)
+        self._held = bytearray(chunk[cut:])
+        return bytes(held) + chunk[:cut]
+
+    def rest(self) -> bytes:
+        rest, self._held = bytes(self._held), bytearray()
+        return rest
+
+    def events(self, block: bytes) -> Iterator[bytes]:
+        start = 0
+        for ending in self._ENDING.finditer(block):
+            yield block[start : ending.end()]
+            start = ending.end()
+        if start < len(block):
+            yield block[start:]
+
+    def payload(self, event: bytes) -> bytes:
+        lines = [line[5:] for line in event.splitlines() if line.startswith(b"data:")]
+        return b"\n".join(lines).strip()
+
+
+class JsonArray:
+    """One JSON array of objects, as Gemini streams without `alt=sse`."""
+
+    # JSON text cannot hold this byte, so it can part the objects of a block.
+    _SEPARATOR = b"\x00"
+    _STRING_BODY = rb'[^"\\]*(?:\\.[^"\\]*)*'
+    _TO_END_OF_STRING = re.compile(_STRING_BODY, re.DOTALL)
+    _TO_NEXT_BRACE = re.compile(rb'[^"{}]*(?:"' + _STRING_BODY + rb'"[^"{}]*)*', re.DOTALL)
+    # The patterns keep state for each repetition, so they are run on a bounded window.
+    _WINDOW = 65_536
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+        self._scanned = 0
+        self._depth = 0
+        self._in_string = False
+
+    def feed(self, chunk: bytes) -> bytes:
+        held = self._held
+        _hold(held, chunk)
+        objects = []
+        start, at = 0, self._scanned
+        while at < len(held):
+            pattern = self._TO_END_OF_STRING if self._in_string else self._TO_NEXT_BRACE
+            skipped = pattern.match(held, at, at + self._WINDOW)
+            if skipped and skipped.end() > at:
+                at = skipped.end()
+                continue
+            mark = held[at : at + 1]
+            if mark == b"\\":  # The escaped character is in the next chunk.
+                break
+            at += 1
+            if mark == b'"':
+                self._in_string = not self._in_string
+            elif mark == b"{":
+                start = start if self._depth else at - 1
+                self._depth += 1
+            elif self._depth:
+                self._depth -= 1
+                if not self._depth:
+                    objects.append(held[start:at])
+        done = start if self._depth else at
+        del held[:done]
+        self._scanned = at - done
+        return self._SEPARATOR.join(objects)
+
+    def rest(self) -> bytes:
+        return b""  # An object that never closed cannot be read.
+
+    def events(self, block: bytes) -> Iterator[bytes]:
+        return iter(block.split(self._SEPARATOR))
+
+    def payload(self, event: bytes) -> bytes:
+        return event
