@@ -38,6 +38,13 @@ class LiveCall:
         """Whether a stream's last word has come, so that the rest is only its closing bytes."""
         return self._recorded is not None and self._recorded[0].usage_status == "final"
 
+    @property
+    def awaits_terminal_event(self) -> bool:
+        reader = self.capture.reader
+        return bool(
+            reader and reader.is_stream and not (reader.format.ended or reader.format.complete)
+        )
+
     def feed(self, chunk: bytes) -> bytes:
         """Read the next bytes of the reply, and return the ones that may now be passed on."""
         reader = self.capture.reader
@@ -53,12 +60,12 @@ class LiveCall:
                 self._record()
         return chunk
 
-    def finish(self, failure: str | None = None) -> bytes:
+    def finish(self, failure: str | None = None, was_sent: bool = True) -> bytes:
         """End the call, with the name of what cut it if anything did. Returns held-back bytes."""
         if self._finished:
             return b""
         self._finished = True
-        self.capture.failure = failure
+        self.capture.failure, self.capture.was_sent = failure, was_sent
         reader = self.capture.reader
         rest = reader.close(cut=failure is not None) if reader else b""
         self._record()

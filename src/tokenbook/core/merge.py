@@ -46,10 +46,8 @@ def merge(records: Iterable[Call], price: Pricer) -> list[Row]:
 
     rows = []
     for group in by_reply.values():
-        if len(group) == 1 and group[0].account:
-            rows.append(Row(group[0]))
-        else:
-            rows.extend(_row(same_reply, price) for same_reply in _split_replies(group))
+        for same_reply in _split_replies(group) if len(group) > 1 else (group,):
+            rows.append(_row(same_reply, price))
     return rows
 
 
@@ -110,6 +108,9 @@ def _figure_rank(record: Call) -> tuple[int, int, int]:
 
 
 def _row(records: list[Call], price: Pricer) -> Row:
+    if len(records) == 1:
+        (only,) = records
+        return Row(only) if only.account else Row(replace(only, account=DEFAULT_ACCOUNT), (only,))
     records = sorted(records, key=_origin_order)
     origin = records[0]
     best = max(records, key=_figure_rank)

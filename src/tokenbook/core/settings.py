@@ -11,6 +11,15 @@ from tokenbook.core.price_entry import PriceEntry
 from tokenbook.core.providers import PROVIDERS
 
 
+def _is_base_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        is_plain = not (url.query or url.fragment or url.username or url.port == 0 or " " in text)
+    except ValueError:
+        return False
+    return url.scheme in ("http", "https") and bool(url.hostname) and is_plain
+
+
 class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     base_url: str | None = None
     # Whether chat streams are asked for their usage. The default depends on the provider.
@@ -19,9 +28,7 @@ class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.base_url is None:
             return
-        url = urlsplit(self.base_url)
-        is_plain = not (url.query or url.fragment or url.username or url.port == 0)
-        if url.scheme not in ("http", "https") or not url.hostname or not is_plain:
+        if not _is_base_url(self.base_url):
             # The value is not repeated: a wrong one may hold a key.
             raise ValueError(
                 "`base_url` must start with http:// or https:// and have no query or password. "

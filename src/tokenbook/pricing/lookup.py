@@ -37,7 +37,7 @@ class Offer(msgspec.Struct, frozen=True):
 
 def offers(provider: str, model: str, configured: Iterable[PriceEntry]) -> list[Offer]:
     """The first of these that covers a call's time prices it."""
-    name = model.lower()
+    name = model.lower().removeprefix("models/")
     found = _written(provider, name, configured, configured=True)
     if provider == "upstage":
         found += _written(provider, _upstage_name(name), _own_entries(), configured=False)

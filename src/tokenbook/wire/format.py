@@ -36,6 +36,8 @@ def error_name(error: Any) -> str:
 class Format(ABC):
     """The state of one reply. The attributes are what has been learned of it so far."""
 
+    # False where there is no terminal event to wait for.
+    streams: ClassVar[bool] = True
     # The sign of an event with running counts: of those in a row, only the last is decoded.
     running_counts: ClassVar[bytes | None] = None
 

@@ -56,6 +56,10 @@ class ReplyReader:
         # If set, what `feed` returns is the decompressed reply, less its usage-only event.
         self.rewrites = withhold_usage and not self._gave_up
 
+    @property
+    def is_stream(self) -> bool:
+        return self._framing is not None and self.format.streams
+
     def feed(self, chunk: bytes) -> bytes:
         """Read the next bytes, and return the ones to pass on.
 

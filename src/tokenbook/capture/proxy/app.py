@@ -13,10 +13,10 @@ from tokenbook.capture.proxy.headers import (
     attempt_number,
     credential,
     split_request_headers,
-    storable,
 )
 from tokenbook.capture.proxy.relay import Relay, error_response
-from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Target, Upstream, targets
+from tokenbook.capture.proxy.targets import Target, targets
+from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
 from tokenbook.capture.tags import Tags
 from tokenbook.core.call import DEFAULT_ACCOUNT
 from tokenbook.core.errors import InputError, LedgerError, suggest
@@ -54,10 +54,10 @@ class Proxy(web.Server):
         )
         self._settings = settings.proxy
         self._max_request_bytes = settings.proxy.max_request_mb * 2**20
-        self._targets = targets(settings)
+        self._pool = new_pool()
+        self._upstreams = {name: Upstream(self._pool, to) for name, to in targets(settings).items()}
         self._book = PriceBook(settings.prices)
         self._journal = journal
-        self._upstream = Upstream()
         self._relays: dict[web.RequestHandler, Relay] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._draining = False
@@ -85,22 +85,22 @@ class Proxy(web.Server):
                 task.cancel()
             self.pre_shutdown()
             await self.shutdown(timeout=1)
-            await self._upstream.close()
+            await self._pool.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        name, slash, rest = request.raw_path[1:].partition("/")
-        target = self._targets.get(name)
-        shape = target.provider.error_shape if target else "openai"
+        name, _, rest = request.raw_path[1:].partition("/")
+        upstream = self._upstreams.get(name)
         task = asyncio.current_task()
         assert task is not None
         self._tasks.add(task)
         try:
             if self._draining:
                 raise _Refusal(503, "shutting_down", "the proxy is shutting down.")
-            if target is None:
+            if upstream is None:
                 return self._handle_own_path(request.path, name)
-            response = await self._forward(request, target, slash + rest)
+            response = await self._forward(request, upstream, f"/{rest}")
         except _Refusal as refusal:
+            shape = upstream.target.provider.error_shape if upstream else "openai"
             response = error_response(shape, *refusal.args)
         except ConnectionError:
             raise  # The caller left before its request had arrived.
@@ -115,7 +115,7 @@ class Proxy(web.Server):
 
     def _handle_own_path(self, path: str, name: str) -> web.Response:
         if path != "/healthz":
-            fix = suggest(name.partition("?")[0], self._targets)
+            fix = suggest(name.partition("?")[0], self._upstreams)
             message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
             raise _Refusal(404, "unknown_provider", message)
         if self._journal.is_behind:
@@ -123,7 +123,7 @@ class Proxy(web.Server):
         return web.json_response({"status": "ok"})
 
     async def _forward(
-        self, request: web.BaseRequest, target: Target, path_and_query: str
+        self, request: web.BaseRequest, upstream: Upstream, path_and_query: str
     ) -> web.StreamResponse:
         try:
             headers, tags = split_request_headers(request.headers)
@@ -132,6 +132,7 @@ class Proxy(web.Server):
         if request.headers.get("upgrade", "").lower() == "websocket":
             raise _Refusal(501, "websocket", "WebSocket calls cannot go through the proxy.")
         body = await self._read_body(request)
+        target = upstream.target
         path, _, query = path_and_query.partition("?")
         endpoint = endpoint_for(target.provider.name, request.method, path)
         call = None
@@ -154,7 +155,7 @@ class Proxy(web.Server):
             request, call, withhold_usage, outlives_caller
         )
         try:
-            return await relay.run(self._upstream, target, path_and_query, headers, body)
+            return await relay.run(upstream, path_and_query, headers, body)
         finally:
             del self._relays[request.protocol]
 
@@ -198,7 +199,7 @@ class Proxy(web.Server):
             account=DEFAULT_ACCOUNT,
             region=target.region,
             key=key_fingerprint(credential(headers), query),
-            client=short_name(storable(headers.get("user-agent", ""))),
+            client=short_name(headers.get("user-agent")),
             attempt=attempt_number(headers),
             writer=self._journal.writer,
         )

@@ -38,29 +38,35 @@ def split_request_headers(headers: CIMultiDictProxy[str]) -> tuple[CIMultiDict[s
                     f"{name} is not a header of ours. Use x-tokenbook-feature, -user, -session "
                     "or -tag-NAME"
                 )
-            tags[found[1] or unquote(found[2])] = unquote(storable(headers[name]))
-    _drop_named_by_connection(headers, forwarded)
-    return forwarded, tags_from(tags) if tags else UNTAGGED
+            tags[found[1] or unquote(found[2])] = unquote(_text(headers[name]))
+    return _ready_to_send(forwarded, headers), tags_from(tags) if tags else UNTAGGED
 
 
 def reply_headers(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
     forwarded = headers.copy()
     for name in _HOP_BY_HOP.intersection(map(str.lower, headers)):
         del forwarded[name]
-    _drop_named_by_connection(headers, forwarded)
-    return forwarded
+    return _ready_to_send(forwarded, headers)
 
 
-def _drop_named_by_connection(headers: CIMultiDictProxy[str], forwarded: CIMultiDict[str]) -> None:
-    for name in headers.get("connection", "").split(","):
-        forwarded.popall(name.strip(), None)
+def _ready_to_send(
+    forwarded: CIMultiDict[str], received: CIMultiDictProxy[str]
+) -> CIMultiDict[str]:
+    if "connection" in received:
+        for name in received["connection"].split(","):
+            forwarded.popall(name.strip(), None)
+    if "".join(forwarded.values()).isascii():
+        return forwarded
+    return CIMultiDict((name, _text(value)) for name, value in forwarded.items())
 
 
-def storable(value: str) -> str:
-    """A header's text with any bytes that are not UTF-8 replaced."""
-    if value.isascii():
-        return value
-    return value.encode(errors="surrogateescape").decode(errors="replace")
+def _text(value: str) -> str:
+    """Bytes that are not UTF-8 are read as Latin-1: aiohttp cannot send them as they came."""
+    sent = value.encode(errors="surrogateescape")
+    try:
+        return sent.decode()
+    except UnicodeDecodeError:
+        return sent.decode("latin-1")
 
 
 def credential(headers: Mapping[str, str]) -> str | None:

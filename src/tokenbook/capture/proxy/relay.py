@@ -4,12 +4,14 @@ import asyncio
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import RawResponseMessage
 from multidict import CIMultiDict
 
 from tokenbook.capture.live import LiveCall
 from tokenbook.capture.proxy import upstream
 from tokenbook.capture.proxy.headers import CALL_ID_HEADER, reply_headers
-from tokenbook.capture.proxy.upstream import Target, Upstream
+from tokenbook.capture.proxy.targets import Target
+from tokenbook.capture.proxy.upstream import Upstream
 from tokenbook.wire.compression import Undecodable
 from tokenbook.wire.error_shapes import error_body
 
@@ -53,42 +55,44 @@ class Relay:
             self._task.cancel()
 
     async def run(
-        self, client: Upstream, target: Target, path: str, headers: CIMultiDict[str], body: bytes
+        self, provider: Upstream, path: str, headers: CIMultiDict[str], body: bytes
     ) -> web.StreamResponse:
+        connection = content = None
         try:
             try:
-                reply = await client.send(target, self._request.method, path, headers, body)
+                connection = await provider.connect()
+                method = self._request.method
+                head, content = await provider.send(connection, method, path, headers, body)
             except upstream.FAILURES as error:
-                return self._unanswered(target, error)
-            try:
-                return await self._pass_on(reply)
-            finally:
-                if not reply.content.is_eof():
-                    reply.close()
+                return self._unanswered(provider.target, error, was_sent=connection is not None)
+            return await self._pass_on(head, content)
         finally:
+            if connection:
+                upstream.let_go(connection, content is not None and content.is_eof())
             if self._deadline:
                 self._deadline.cancel()
             if self._call:  # Does nothing unless the relay was cancelled.
-                self._call.finish("caller_left" if self._caller_left else "proxy_stopped")
+                failure = "caller_left" if self._caller_left else "proxy_stopped"
+                self._call.finish(failure, was_sent=connection is not None)
 
-    def _unanswered(self, target: Target, error: BaseException) -> web.Response:
-        was_sent = not isinstance(error, upstream.NEVER_SENT)
+    def _unanswered(self, target: Target, error: BaseException, was_sent: bool) -> web.Response:
         code = "upstream_broke" if was_sent else "upstream_unreachable"
         outcome = "did not answer, and may have billed the call" if was_sent else "is unreachable"
-        message = f"{target.host} {outcome}: {upstream.describe(error)}."
+        message = f"{target.url.host} {outcome}: {upstream.describe(error)}."
         response = error_response(target.provider.error_shape, 502, code, message)
         if call := self._call:
-            call.capture.was_sent = was_sent
-            call.finish(code)
+            call.finish(code, was_sent)
             response.headers[CALL_ID_HEADER] = call.id
         return response
 
-    async def _pass_on(self, reply: aiohttp.ClientResponse) -> web.StreamResponse:
-        call, content = self._call, reply.content
-        headers = reply_headers(reply.headers)
+    async def _pass_on(
+        self, head: RawResponseMessage, content: aiohttp.StreamReader
+    ) -> web.StreamResponse:
+        call = self._call
+        headers = reply_headers(head.headers)
         if call:
             headers[CALL_ID_HEADER] = call.id
-            call.capture.begin_reply(reply.status, reply.headers, self._withhold_usage)
+            call.capture.begin_reply(head.code, headers, self._withhold_usage)
             if call.capture.reader and call.capture.reader.rewrites:
                 headers.popall("content-length", None)
                 headers.popall("content-encoding", None)
@@ -98,18 +102,16 @@ class Relay:
             if call:
                 call.feed(body)
                 call.finish()
-            return web.Response(
-                status=reply.status, reason=reply.reason, headers=headers, body=body
-            )
-        response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
+            return web.Response(status=head.code, reason=head.reason, headers=headers, body=body)
+        response = web.StreamResponse(status=head.code, reason=head.reason, headers=headers)
         try:
             await response.prepare(self._request)
         except ConnectionError:
             self._caller_left = True
-        await self._pump(content)
+        await self._pump(content, head.chunked or "content-length" in head.headers)
         return response
 
-    async def _pump(self, content: aiohttp.StreamReader) -> None:
+    async def _pump(self, content: aiohttp.StreamReader, marks_its_end: bool) -> None:
         call, write = self._call, self._request.writer.write
         failure = None
         ended = False
@@ -122,6 +124,9 @@ class Relay:
             except (*upstream.FAILURES, Undecodable):
                 chunk, ended, failure = b"", True, "upstream_broke"
             if ended and call:
+                # A reply that ends by closing its connection ends no differently when it breaks.
+                if not marks_its_end and call.awaits_terminal_event:
+                    failure = "upstream_broke"
                 chunk += call.finish(failure)
             if chunk and not self._caller_left:
                 try:

@@ -1,74 +1,30 @@
-"""The HTTP client that reaches the providers."""
+"""The HTTP client that reaches the providers.
 
+It uses aiohttp's connection pool, writer and parser, but not its session. The session adds
+headers, cookies and retries that a proxy must not have, and costs a third of a call's CPU.
+"""
+
+import asyncio
 import socket
 import ssl
-import urllib.request
-from contextlib import suppress
+from functools import partial
 
 import aiohttp
-import msgspec
 import truststore
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
-from yarl import URL
 
-from tokenbook.core.errors import SettingsError
-from tokenbook.core.providers import PROVIDERS, Provider, identify_host
-from tokenbook.core.settings import Settings
+from tokenbook.capture.proxy.targets import Target
 
-CONNECT_SECONDS = 30
+CONNECT_TIMEOUT = aiohttp.ClientTimeout(connect=30)
 # Below any server's own, or a request could be sent on a connection that it is closing.
 IDLE_CONNECTION_SECONDS = 4
 READ_BUFFER_BYTES = 2**16
 MAX_HEADER_BYTES = 2**16
 
-# With these, no connection to the provider was made. With any other it may have the request.
-NEVER_SENT = (
-    aiohttp.ClientConnectorError,
-    aiohttp.ConnectionTimeoutError,
-    aiohttp.ClientHttpProxyError,
-    aiohttp.InvalidURL,
-)
-FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-
-
-class Target(msgspec.Struct, frozen=True):
-    """Where one provider's calls go."""
-
-    provider: Provider
-    base_url: str
-    host: str
-    region: str | None
-    via: URL | None
-    requests_usage: bool
-
-
-def targets(settings: Settings) -> dict[str, Target]:
-    found = {}
-    for name, provider in PROVIDERS.items():
-        url = URL(settings.base_url(name))
-        host = url.host or ""
-        region = identify_host(host)[1]
-        wanted = settings.providers[name].include_usage if name in settings.providers else None
-        requests_usage = provider.accepts_include_usage if wanted is None else wanted
-        base_url = str(url).rstrip("/")
-        found[name] = Target(provider, base_url, host, region, _outbound_proxy(url), requests_usage)
-    return found
-
-
-def _outbound_proxy(url: URL) -> URL | None:
-    # Looked up once: aiohttp's trust_env would do it in a thread for every call, and read .netrc.
-    proxies = urllib.request.getproxies()
-    address = proxies.get(url.scheme) or (proxies.get("all") if url.scheme == "https" else None)
-    if not address or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
-        return None
-    with suppress(ValueError):
-        via = URL(address if "://" in address else f"http://{address}")
-        if via.scheme in ("http", "https") and via.host:
-            return via
-    raise SettingsError(
-        f"The proxy set for {url.scheme} in the environment is not an http:// or https:// address. "
-        f"Correct {url.scheme.upper()}_PROXY, or add {url.host} to NO_PROXY."
-    )
+FAILURES = (aiohttp.ClientError, HttpProcessingError, aiohttp.EofStream, OSError)
 
 
 def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -80,46 +36,78 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
+class _ReplyHandler(ResponseHandler):
+    def set_exception(self, exc: BaseException, *cause: BaseException) -> None:
+        # aiohttp does not tell a body's reader that its framing broke, and leaves it waiting.
+        body = self._payload
+        if isinstance(exc, HttpProcessingError) and body is not None and not body.is_eof():
+            body.set_exception(exc)
+        super().set_exception(exc, *cause)
+
+
+def new_pool() -> aiohttp.TCPConnector:
+    pool = aiohttp.TCPConnector(
+        limit=0,
+        keepalive_timeout=IDLE_CONNECTION_SECONDS,
+        ssl=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        socket_factory=_probing_socket,
+    )
+    pool._factory = partial(_ReplyHandler, loop=asyncio.get_running_loop())  # type: ignore[assignment]
+    return pool
+
+
 class Upstream:
-    def __init__(self) -> None:
-        connector = aiohttp.TCPConnector(
-            limit=0,
-            keepalive_timeout=IDLE_CONNECTION_SECONDS,
-            ssl=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            socket_factory=_probing_socket,
-        )
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
+    """One provider. Connecting is apart from sending, which is what proves a request unsent."""
+
+    def __init__(self, pool: aiohttp.TCPConnector, target: Target) -> None:
+        self.target = target
+        self._pool = pool
+        self._loop = asyncio.get_running_loop()
+        self._route = aiohttp.ClientRequest("GET", target.url, proxy=target.via, loop=self._loop)
+        self._host = self._route.headers["host"]
+        # With no TLS there is no tunnel, and the outbound proxy is given the whole URL.
+        self._is_forwarded = target.via is not None and target.url.scheme == "http"
+        self._prefix = (str(target.url) if self._is_forwarded else target.url.raw_path).rstrip("/")
+
+    async def connect(self) -> Connection:
+        return await self._pool.connect(self._route, [], CONNECT_TIMEOUT)
+
+    async def send(
+        self, connection: Connection, method: str, path: str, headers: CIMultiDict[str], body: bytes
+    ) -> tuple[RawResponseMessage, aiohttp.StreamReader]:
+        protocol = connection.protocol
+        assert protocol is not None
+        protocol.set_response_params(
+            skip_payload=method == "HEAD",
+            read_until_eof=True,
             auto_decompress=False,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
             read_bufsize=READ_BUFFER_BYTES,
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
         )
-        # aiohttp would send a GET, PUT or DELETE again after a dropped connection.
-        self._session._retry_connection = False
+        headers["Host"] = self._host
+        if body or method in ("POST", "PUT", "PATCH"):
+            headers["Content-Length"] = str(len(body))
+        if self._is_forwarded and (login := self._route.headers.get("proxy-authorization")):
+            headers["Proxy-Authorization"] = login
+        writer = StreamWriter(protocol, self._loop)
+        await writer.write_headers(f"{method} {self._prefix}{path} HTTP/1.1", headers)
+        # Not drained: a provider may refuse a large body before it has read it.
+        await writer.write(body, drain=False)
+        while True:
+            head, content = await protocol.read()
+            if head.code >= 200:
+                return head, content
 
-    async def send(
-        self,
-        target: Target,
-        method: str,
-        path_and_query: str,
-        headers: CIMultiDict[str],
-        body: bytes,
-    ) -> aiohttp.ClientResponse:
-        return await self._session.request(
-            method,
-            URL(target.base_url + path_and_query, encoded=True),
-            headers=headers,
-            data=body or None,
-            allow_redirects=False,
-            proxy=target.via,
-        )
 
-    async def close(self) -> None:
-        await self._session.close()
+def let_go(connection: Connection, is_finished: bool) -> None:
+    """Return a connection to the pool, or drop it so that the provider stops."""
+    transport = connection.transport
+    if transport and (not is_finished or transport.get_write_buffer_size()):
+        transport.abort()
+        connection.close()
+    else:
+        connection.release()
 
 
 def describe(error: BaseException) -> str:

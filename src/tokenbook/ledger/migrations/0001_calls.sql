@@ -1,4 +1,4 @@
--- One row for each call. The columns are the fields of `Call`; '{}' and '[]' hold JSON.
+-- One row for each call. The columns are the fields of `Call`; tags and charges hold JSON.
 CREATE TABLE call_rows (
     id TEXT NOT NULL UNIQUE,
     time_ms INTEGER NOT NULL,
@@ -104,7 +104,7 @@ SELECT
     endpoint, client, status, error, finish_reason, tier, region, completion_window,
     latency_ms, first_token_ms, feature, user, session, tags,
     input_tokens, cache_read_tokens, cache_write_tokens, output_tokens, reasoning_tokens,
-    cost_nanos, cost_nanos / 1000000000 || printf('.%09d', cost_nanos % 1000000000) AS cost_usd,
+    cost_nanos, (cost_nanos / 1000000000) || printf('.%09d', cost_nanos % 1000000000) AS cost_usd,
     usage_status, usage_note, cost_status, cost_note, raw_usage_json AS raw_usage
 FROM call_rows;
 

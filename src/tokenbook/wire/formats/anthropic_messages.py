@@ -27,12 +27,15 @@ class _Block(msgspec.Struct, gc=False):
     trigger: _Refusal | None = None
 
 
-class _Message(msgspec.Struct, gc=False):
+class _Ending(msgspec.Struct, gc=False):
+    stop_reason: str | None = None
+    stop_details: _Refusal | None = None
+
+
+class _Message(_Ending):
     id: Any = None
     model: Any = None
     content: list[_Block] | None = None
-    stop_reason: str | None = None
-    stop_details: _Refusal | None = None
     usage: dict[str, msgspec.Raw] | None = None
     error: Any = None
 
@@ -40,7 +43,7 @@ class _Message(msgspec.Struct, gc=False):
 class _Event(msgspec.Struct, gc=False):
     type: str = ""
     message: _Message | None = None
-    delta: _Message | None = None
+    delta: _Ending | None = None
     content_block: _Block | None = None
     usage: dict[str, msgspec.Raw] | None = None
     error: Any = None
@@ -139,7 +142,7 @@ class Messages(Format):
         if event.type == "message_start" and event.message:
             self._read_message(event.message)
         elif event.type == "message_delta":
-            self._read_message(event.delta or _Message())
+            self._read_ending(event.delta or _Ending())
             self._read_usage(event.usage)
             self._has_closing_counts = bool(event.usage)
         elif event.type == "message_stop":
@@ -156,14 +159,17 @@ class Messages(Format):
     def _read_message(self, message: _Message) -> None:
         self.response_id = message.id or self.response_id
         self.model = message.model or self.model
-        self.finish_reason = message.stop_reason or self.finish_reason
-        if message.stop_details:
-            self._refusal_category = message.stop_details.category
+        self._read_ending(message)
         for block in message.content or ():
             self._read_block(block)
         if message.error:
             self.error = error_name(message.error)
         self._read_usage(message.usage)
+
+    def _read_ending(self, ending: _Ending) -> None:
+        self.finish_reason = ending.stop_reason or self.finish_reason
+        if ending.stop_details:
+            self._refusal_category = ending.stop_details.category
 
     def _read_block(self, block: _Block) -> None:
         if block.type == "fallback":

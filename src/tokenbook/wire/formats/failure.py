@@ -18,6 +18,8 @@ _REPLY = msgspec.json.Decoder(_Reply)
 
 
 class Failure(Format):
+    streams = False
+
     def read_whole(self, body: bytes) -> None:
         self.error = error_name(decode(_REPLY, body).error)
 

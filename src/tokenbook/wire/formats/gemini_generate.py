@@ -121,8 +121,7 @@ class GenerateContent(Format):
         reply = decode(_REPLY, data)
         self.response_id = reply.response_id or self.response_id
         self.created = reply.create_time or self.created
-        if reply.model_version:
-            self.model = reply.model_version.removeprefix("models/")
+        self.model = reply.model_version or self.model
         if reply.candidates:
             self._read_candidates(reply.candidates)
         elif reply.prompt_feedback and reply.prompt_feedback.block_reason:

@@ -30,6 +30,8 @@ _PAGES = msgspec.json.Decoder(_Pages, strict=False)
 
 
 class Documents(Format):
+    streams = False
+
     def read_whole(self, body: bytes) -> None:
         reply = decode(_REPLY, body)
         self.model = reply.model or reply.model_version

@@ -1,0 +1,46 @@
+"""Where each provider's calls go. It comes from the settings, never from a request."""
+
+import urllib.request
+from contextlib import suppress
+
+import msgspec
+from yarl import URL
+
+from tokenbook.core.errors import SettingsError
+from tokenbook.core.providers import PROVIDERS, Provider, identify_host
+from tokenbook.core.settings import Settings
+
+
+class Target(msgspec.Struct, frozen=True):
+    provider: Provider
+    url: URL
+    region: str | None
+    # The outbound proxy, if the environment names one.
+    via: URL | None
+    requests_usage: bool
+
+
+def targets(settings: Settings) -> dict[str, Target]:
+    found = {}
+    for name, provider in PROVIDERS.items():
+        url = URL(settings.base_url(name))
+        region = identify_host(url.host or "")[1]
+        wanted = settings.providers[name].include_usage if name in settings.providers else None
+        requests_usage = provider.accepts_include_usage if wanted is None else wanted
+        found[name] = Target(provider, url, region, _outbound_proxy(url), requests_usage)
+    return found
+
+
+def _outbound_proxy(url: URL) -> URL | None:
+    proxies = urllib.request.getproxies()
+    address = proxies.get(url.scheme) or (proxies.get("all") if url.scheme == "https" else None)
+    if not address or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
+        return None
+    with suppress(ValueError):
+        via = URL(address if "://" in address else f"http://{address}")
+        if via.scheme in ("http", "https") and via.host:
+            return via
+    raise SettingsError(
+        f"The proxy set for {url.scheme} in the environment is not an http:// or https:// address. "
+        f"Correct {url.scheme.upper()}_PROXY, or add {url.host} to NO_PROXY."
+    )

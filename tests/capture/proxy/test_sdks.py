@@ -1,0 +1,216 @@
+"""The official SDKs get the same objects through the proxy as without it, and the right rows."""
+
+import asyncio
+import inspect
+import json
+import uuid
+from decimal import Decimal
+from urllib.parse import urlsplit
+
+import anthropic
+import openai
+import pytest
+from google import genai
+
+from tests.support import replies
+from tests.support.corpus import needs_corpus, recordings
+from tests.support.replies import MODEL, sse
+
+PROMPT = [{"role": "user", "content": "안녕"}]
+
+
+def openai_client(base_url, headers, is_async):
+    kind = openai.AsyncOpenAI if is_async else openai.OpenAI
+    return kind(base_url=f"{base_url}/v1", api_key="sk-secret", default_headers=headers)
+
+
+def anthropic_client(base_url, headers, is_async):
+    kind = anthropic.AsyncAnthropic if is_async else anthropic.Anthropic
+    return kind(base_url=base_url, api_key="sk-secret", default_headers=headers)
+
+
+def gemini_client(base_url, headers, is_async):
+    client = genai.Client(
+        api_key="sk-secret", http_options={"base_url": base_url, "headers": headers}
+    )
+    return client.aio if is_async else client
+
+
+def ask_chat(client, stream):
+    return client.chat.completions.create(model=MODEL, messages=PROMPT, stream=stream)
+
+
+def ask_responses(client, stream):
+    return client.responses.create(model=MODEL, input="안녕", stream=stream)
+
+
+def ask_messages(client, stream):
+    return client.messages.create(model=MODEL, messages=PROMPT, max_tokens=100, stream=stream)
+
+
+def ask_gemini(client, stream):
+    ask = client.models.generate_content_stream if stream else client.models.generate_content
+    return ask(model=MODEL, contents="안녕")
+
+
+def answer_chat(visit, reply_id, stream):
+    with_usage = visit.json().get("stream_options", {}).get("include_usage")
+    return sse(replies.chat_events(reply_id, with_usage)) if stream else replies.chat(reply_id)
+
+
+def answer_with(whole, events, named):
+    return lambda _, reply_id, stream: sse(events(reply_id), named) if stream else whole(reply_id)
+
+
+APIS = {
+    "openai-chat": ("openai", openai_client, ask_chat, answer_chat),
+    "upstage-chat": ("upstage", openai_client, ask_chat, answer_chat),
+    "openai-responses": (
+        "openai",
+        openai_client,
+        ask_responses,
+        answer_with(replies.response, replies.response_events, named=True),
+    ),
+    "anthropic-messages": (
+        "anthropic",
+        anthropic_client,
+        ask_messages,
+        answer_with(replies.message, replies.message_events, named=True),
+    ),
+    "gemini-generate": (
+        "gemini",
+        gemini_client,
+        ask_gemini,
+        answer_with(replies.generated, replies.generated_events, named=False),
+    ),
+}
+
+
+def received(make_client, ask, base_url, headers, is_async, stream):
+    """What the SDK hands to its caller."""
+
+    async def collect():
+        async with make_client(base_url, headers, is_async) as client:
+            answer = ask(client, stream)
+            answer = await answer if inspect.isawaitable(answer) else answer
+            return [item async for item in answer] if stream else [answer]
+
+    if is_async:
+        objects = asyncio.run(collect())
+    else:
+        with make_client(base_url, headers, is_async) as client:
+            objects = list(ask(client, stream)) if stream else [ask(client, stream)]
+    return [(type(o), o.model_dump(exclude={"sdk_http_response"}, warnings=False)) for o in objects]
+
+
+every_mode = pytest.mark.parametrize(
+    ("is_async", "stream"),
+    [(False, False), (False, True), (True, False), (True, True)],
+    ids=["sync", "sync-stream", "async", "async-stream"],
+)
+
+
+@every_mode
+@pytest.mark.parametrize("api", APIS)
+def test_same_objects_and_the_right_row(server, upstream, api, is_async, stream):
+    provider, make_client, ask, answer = APIS[api]
+    reply_id = uuid.uuid4().hex
+    upstream.answer = lambda visit: (visit.stream if stream else visit.reply)(
+        answer(visit, reply_id, stream), headers=[("x-request-id", "req-1")]
+    )
+    tags = {"x-tokenbook-feature": reply_id}
+    direct = received(make_client, ask, upstream.url, {}, is_async, stream)
+    proxied = received(make_client, ask, f"{server.url}/{provider}", tags, is_async, stream)
+    assert proxied == direct != []
+    assert upstream.visits[0].path == upstream.visits[1].path
+    (row,) = server.product.calls("--where", f"feature={reply_id}")
+    assert (row["provider"], row["model"], row["response_id"]) == (provider, MODEL, reply_id)
+    assert (row["input_tokens"], row["output_tokens"], row["cost_usd"]) == (1000, 100, "0.003")
+    assert (row["usage_status"], row["cost_status"], row["error"]) == ("final", "priced", None)
+    assert (row["request_id"], row["first_token_ms"] is not None) == ("req-1", stream)
+
+
+@needs_corpus
+@every_mode
+@pytest.mark.parametrize("api", sorted(APIS.keys() - {"upstage-chat"}))
+def test_recordings_replayed(server, upstream, api, is_async, stream):
+    provider, make_client, ask, _ = APIS[api]
+    if api == "openai-chat" and stream:
+
+        def ask(client, stream):
+            options = {"stream": True, "stream_options": {"include_usage": True}}
+            return client.chat.completions.create(model=MODEL, messages=PROMPT, **options)
+
+    fitting = [
+        recording
+        for recording in recordings(api)
+        if recording["expect"]
+        and recording["method"] == "POST"
+        and "REDACTED" not in recording["body"]  # Such ids repeat, and would merge.
+        and not urlsplit(recording["url"]).path.endswith(("/v1/completions", "/compact"))
+        and ("event-stream" in recording["headers"]["content-type"]) == stream
+        and not recording["body"].startswith("[")
+    ]
+    chosen = fitting[is_async :: len(fitting) // 6 * 2]
+    feature = uuid.uuid4().hex
+    for recording in chosen:
+        body = recording["body"]
+        upstream.answer = lambda visit, body=body: (
+            visit.stream(body, 700) if stream else visit.reply(body)
+        )
+        tags = {"x-tokenbook-feature": feature, "x-tokenbook-user": recording["id"]}
+        direct = received(make_client, ask, upstream.url, {}, is_async, stream)
+        assert (
+            received(make_client, ask, f"{server.url}/{provider}", tags, is_async, stream) == direct
+        )
+    rows = {row["user"]: row for row in server.product.calls("--where", f"feature={feature}")}
+    assert len(rows) == len(chosen) >= 3
+    for recording in chosen:
+        assert recording["expect"].items() <= rows[recording["id"]].items()
+
+
+def test_each_retry_is_a_row(server, upstream):
+    def fail_once(visit):
+        if len(upstream.visits) == 1:
+            visit.reply({"error": {"type": "slow_down"}}, 429, [("retry-after-ms", "1")])
+        else:
+            visit.reply(replies.chat("retried"))
+
+    upstream.answer = fail_once
+    with openai_client(f"{server.url}/openai", {"x-tokenbook-feature": "retry"}, False) as client:
+        ask_chat(client, stream=False)
+    rows = server.product.calls("--where", "feature=retry")
+    assert sorted((row["attempt"], row["status"], row["cost_usd"]) for row in rows) == [
+        (1, 429, "0"),
+        (2, 200, "0.003"),
+    ]
+
+
+def test_a_background_response_is_billed_once_on_its_own_terms(server, upstream):
+    queued = replies.response("resp_bg", status="queued", usage=None)
+    answers = iter([queued, queued, replies.response("resp_bg"), replies.response("resp_bg")])
+    upstream.answer = lambda visit: visit.reply(next(answers))
+    options = {"background_options": {"completion_window": "8h"}}
+    with openai_client(f"{server.url}/openai", {}, False) as client:
+        tags = {"x-tokenbook-feature": "background"}
+        client.responses.create(
+            model=MODEL, input="a", background=True, extra_body=options, extra_headers=tags
+        )
+        assert server.product.show("resp_bg")["usage_status"] == "pending"
+        polls = [client.responses.with_raw_response.retrieve("resp_bg") for _ in range(3)]
+    row = server.product.show(polls[-1].headers["x-tokenbook-call-id"])
+    assert row == server.product.show("resp_bg")
+    assert (row["feature"], Decimal(row["cost_usd"])) == ("background", Decimal("0.003") * 6 / 10)
+
+
+def test_embeddings(server, upstream):
+    data = [{"object": "embedding", "index": 0, "embedding": [0.5]}]
+    usage = {"prompt_tokens": 500, "total_tokens": 500}
+    upstream.answer = lambda visit: visit.reply({"data": data, "model": MODEL, "usage": usage})
+    with openai_client(f"{server.url}/upstage", {"x-tokenbook-feature": "embed"}, False) as client:
+        vectors = [client.embeddings.create(model=MODEL, input="a").data[0].embedding for _ in "ab"]
+    assert vectors == [[0.5], [0.5]]
+    assert json.loads(upstream.visits[0].body)["input"] == "a"
+    assert [row["cost_usd"] for row in server.product.calls("--where", "feature=embed")] == [
+        "0.001"
+    ] * 2

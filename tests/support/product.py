@@ -1,0 +1,139 @@
+"""tokenbook as its users run it: a command, and a server."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from tokenbook.core.providers import PROVIDERS
+
+CASES = Path(__file__).parents[1] / "cases"
+COMMAND = [sys.executable, "-m", "tokenbook"]
+
+
+def eventually(found, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (value := found()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Product:
+    def __init__(self, home, command=COMMAND):
+        self.home, self.command = home, command
+        self.environment = os.environ | {"TOKENBOOK_HOME": str(home)}
+
+    def run(self, *arguments, status=0, **options):
+        done = subprocess.run(
+            [*self.command, *map(str, arguments)],
+            env=self.environment,
+            capture_output=True,
+            encoding="utf-8",
+            check=False,
+            **options,
+        )
+        assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
+        return done
+
+    def add(self, *exchanges):
+        return self.run("import", "-", input="".join(json.dumps(e) + "\n" for e in exchanges))
+
+    def report(self, *arguments):
+        return json.loads(self.run("report", "--format", "json", *arguments).stdout)
+
+    def calls(self, *arguments):
+        lines = self.run("calls", "--format", "jsonl", *arguments).stdout.split("\n")
+        return [json.loads(line) for line in lines if line]
+
+    def show(self, call_id):
+        return json.loads(self.run("show", call_id, "--format", "json").stdout)
+
+    @contextmanager
+    def serving(self, upstream_url, *arguments, settings="", **options):
+        """A server whose every provider is at `upstream_url`."""
+        tables = "".join(f'[providers.{name}]\nbase_url = "{upstream_url}"\n' for name in PROVIDERS)
+        card = (CASES / "tokenbook.toml").read_text()
+        (self.home / "tokenbook.toml").write_text(f"{card}\n{tables}\n{settings}")
+        with (self.home.parent / "serve.log").open("w+") as log:
+            process = psutil.Popen(
+                [*self.command, "serve", "--port", "0", *arguments],
+                env=self.environment,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                **options,
+            )
+            server = Server(self, process, Path(log.name))
+            try:
+                server.wait_until_ready()
+                yield server
+            finally:
+                server.kill()
+                process.stdout.close()
+            assert "Traceback" not in server.log.read_text()
+
+
+class Server:
+    def __init__(self, product, process, log):
+        self.product, self.process, self.log = product, process, log
+        self._family = {process}
+
+    def wait_until_ready(self):
+        announced = re.search(r"http://\S+:(\d+)", self.process.stdout.readline())
+        assert announced, self.log.read_text()
+        self.url, self.port = announced[0], int(announced[1])
+        self.workers()
+
+    def workers(self):
+        children = [child for child in self.process.children() if not has_ended(child)]
+        self._family.update(children)
+        return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+
+    def kill(self):
+        """kill -9 of the whole server."""
+        if self.process.poll() is None:
+            self.process.suspend()  # Or it would replace its workers.
+            self.workers()
+        for member in self._family:
+            if not has_ended(member):
+                member.kill()
+        self.process.wait()
+        eventually(lambda: all(map(has_ended, self._family)))
+
+    def send(self, path, body=None, headers=None, method="POST"):
+        """Send a request, and return its connection without waiting for the reply."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request(method, path, data, headers or {})
+        return connection
+
+    def request(self, path, body=None, headers=None, method="POST"):
+        connection = self.send(path, body, headers, method)
+        reply = connection.getresponse()
+        reply.body = reply.read()
+        connection.close()
+        return reply
+
+    def row(self, reply):
+        return self.product.show(reply.getheader("x-tokenbook-call-id"))
+
+    def settled_row(self, feature):
+        """The one call with this feature, once it is no longer in flight."""
+        where = "--where", f"feature={feature}", "--where", "usage_status!=pending"
+        (call,) = eventually(lambda: self.product.calls(*where))
+        return call
