@@ -4,14 +4,22 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import proxies
+from bench import in_process, proxies
 
 parser = argparse.ArgumentParser(prog="python -m bench")
-parser.add_argument("--proxies", nargs="*", choices=proxies.PROXIES, default=list(proxies.PROXIES))
+parser.add_argument("--only", choices=["meter", "proxy", "commands"])
+parser.add_argument("--proxies", nargs="+", choices=proxies.PROXIES, default=list(proxies.PROXIES))
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--seconds", type=float, default=3)
+parser.add_argument("--calls", type=int, default=200_000)
 options = parser.parse_args()
 
-if options.proxies:
-    with tempfile.TemporaryDirectory() as folder:
-        proxies.run(Path(folder), options.proxies, options.rounds, options.seconds)
+PARTS = {
+    "meter": in_process.meter,
+    "proxy": lambda folder: proxies.run(folder, options.proxies, options.rounds, options.seconds),
+    "commands": lambda folder: in_process.commands(folder, options.calls),
+}
+for name, run in PARTS.items():
+    if options.only in (None, name):
+        with tempfile.TemporaryDirectory() as folder:
+            run(Path(folder))

@@ -50,7 +50,7 @@ def check_ledger(folder, calls):
     total = json.loads(report.stdout)["total"]
     if (total["calls"], Decimal(total["cost_usd"])) != (calls, calls * COST_OF_A_CALL):
         raise SystemExit(f"{calls} calls were made, but the ledger says {total}")
-    print(f"\nThe ledger holds all {calls:,} calls, at the right cost.")
+    print(f"\nThe ledger holds all {calls:,} calls, at the right cost.\n")
 
 
 def run(folder, names, rounds, seconds):

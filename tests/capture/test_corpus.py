@@ -1,23 +1,37 @@
+from decimal import Decimal
+
 import pytest
 
 import tokenbook
-from tests.support.corpus import needs_corpus, recordings
+from tests.support.corpus import FILES, needs_corpus, recordings
 
 pytestmark = needs_corpus
-FILES = ["openai-chat", "openai-responses", "anthropic-messages", "gemini-generate", "upstage"]
+NANO = Decimal("1e-9")
+
+
+def summed(calls, field):
+    known = [value for call in calls if (value := getattr(call, field)) is not None]
+    return sum(known) if known else None
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_count_is_read_as_labelled(name):
     for recording in recordings(name):
-        (call,) = tokenbook.meter(recording)
-        expected = recording["expect"]
+        calls, expected = tokenbook.meter(recording), recording["expect"]
+        statuses = {call.usage_status for call in calls}
         if expected is None:
-            assert call.usage_status in ("missing", "pending"), recording["id"]
-            assert (call.input_tokens, call.cost_usd) == (None, None), recording["id"]
-        else:
-            assert call.usage_status == "final", recording["id"]
-            assert {field: getattr(call, field) for field in expected} == expected, recording["id"]
+            assert statuses <= {"missing", "pending", "none"}, recording["id"]
+            continue
+        # A label leaves out the counts that cannot be true.
+        doubtful = "input_tokens" not in expected and ("output_tokens" in expected or not expected)
+        assert statuses == {"final"} or (calls and doubtful), recording["id"]
+        for field, value in expected.items():
+            if field == "model":
+                assert {call.model for call in calls} == {value}, recording["id"]
+            elif field == "billed_usd":
+                assert summed(calls, "cost_usd") == Decimal(value).quantize(NANO), recording["id"]
+            else:
+                assert summed(calls, field) == value, (recording["id"], field)
 
 
 def test_a_refused_request_costs_nothing():

@@ -14,7 +14,8 @@ from tokenbook.core.money import usd
 from tokenbook.core.periods import to_ms
 from tokenbook.core.settings_file import parse_settings
 from tokenbook.core.usage import Item
-from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.book import Bill, PriceBook
+from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.tariff import Terms
 
 MILLION = 1_000_000
@@ -24,8 +25,8 @@ def cost(name, quantities, day="2026-12-20", context=1000, settings="", **terms)
     provider, model = name.split("/", 1)
     items = [Item(kind, quantity, context) for kind, quantity in quantities.items()]
     time_ms = to_ms(datetime.fromisoformat(day).replace(tzinfo=UTC))
-    book = PriceBook(parse_settings(settings).prices)
-    found = book.cost(items, "final", model, time_ms, Terms(provider, **terms))
+    book = PriceBook(parse_settings(settings), Catalog())
+    found = book.cost(Bill(items, "final", model, time_ms, Terms(provider, **terms)))
     return None if found.cost_nanos is None else usd(found.cost_nanos), found.cost_status
 
 
@@ -135,7 +136,9 @@ def test_the_users_price_is_above_the_list_on_its_days(day, rate):
 
 def test_what_the_users_price_leaves_out_is_marked():
     name, tokens = "openai/gpt-5.4", {"input": MILLION}
-    assert cost(name, tokens | {"output": 1}, settings=CONTRACT) == (1, "partial")
+    assert cost(name, tokens | {"output": MILLION}, settings=CONTRACT) == (16, "estimated")
+    assert cost(name, tokens | {"web_search": 100}, settings=CONTRACT) == (2, "priced")
+    assert cost("openai/tiny", tokens | {"cache_read": 1}, settings=CONTRACT)[1] == "partial"
     assert cost(name, tokens, settings=CONTRACT, tier="flex") == (Decimal("0.5"), "estimated")
     long_write = cost(name, {"cache_write": MILLION}, context=6000, settings=CONTRACT)
     assert long_write == (Decimal("3.75"), "estimated")
@@ -177,8 +180,8 @@ def test_our_copy_of_the_rates_agrees_with_genai_prices(ours, theirs):
 
 def test_cached_rates_spare_the_import_of_genai_prices():
     program = (
-        "import sys; from tokenbook.pricing.catalog import listings;"
-        "print(len(listings('openai')) > 0, 'genai_prices' in sys.modules)"
+        "import sys; from tokenbook.pricing.catalog import Catalog;"
+        "print(len(Catalog().listings('openai')) > 0, 'genai_prices' in sys.modules)"
     )
     runs = [subprocess.check_output([sys.executable, "-c", program], text=True) for _ in range(2)]
     assert runs[1].split() == ["True", "False"]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
+FILES = sorted(file.name.partition(".")[0] for file in CORPUS.glob("*.jsonl.gz"))
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="../shared/corpus is not there")
 
 

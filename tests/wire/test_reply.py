@@ -177,8 +177,6 @@ def test_a_long_stream_is_neither_kept_nor_decoded(wire_format, events):
 def test_recordings_read_the_same_in_pieces(name):
     dice = random.Random(4)
     for recording in recordings(name):
-        wire_format = endpoint_for(
-            "any", recording["method"], urlsplit(recording["url"]).path
-        ).format
+        wire_format = endpoint_for(recording["method"], urlsplit(recording["url"]).path).format
         body = recording["body"].encode()
         assert read(wire_format, pieces(body, dice)) == read(wire_format, [body]), recording["id"]

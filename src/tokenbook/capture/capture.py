@@ -1,94 +1,121 @@
 """The life of one call, from its request to its priced record. Every door goes through here."""
 
+import hashlib
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from tokenbook.capture.tags import Tags
 from tokenbook.core.call import FIRST_RESULT, Call
-from tokenbook.core.periods import now_ms
+from tokenbook.core.periods import call_time_ms, now_ms
+from tokenbook.core.providers import Provider
 from tokenbook.core.usage import STANDARD_TIER, UsageStatus
-from tokenbook.pricing.book import UNDATED, PriceBook
-from tokenbook.pricing.tariff import Terms
-from tokenbook.wire.decoding import short_name
-from tokenbook.wire.format import tier_named
+from tokenbook.pricing.book import Bill, PriceBook, terms_of
+from tokenbook.wire.format import ENDS_NOW, Scene
 from tokenbook.wire.formats.failure import Failure
-from tokenbook.wire.reply import Reading, ReplyReader
+from tokenbook.wire.framing import Framing
+from tokenbook.wire.names import short_name, tier_named
+from tokenbook.wire.reading import Reading
+from tokenbook.wire.reply import ReplyReader
 from tokenbook.wire.request import Request
 from tokenbook.wire.routes import Endpoint
 
 # With these the provider may have done the work, and billed it, though no reply came.
 _UNANSWERED_STATUSES = (408, 502, 504)
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id")
-
-
-def start_record(
-    call_id: str,
-    time_ms: int,
-    source: str,
-    provider: str,
-    endpoint: Endpoint,
-    request: Request,
-    tags: Tags,
-    *,
-    account: str | None = None,
-    region: str | None = None,
-    key: str | None = None,
-    client: str | None = None,
-    attempt: int | None = None,
-    writer: str | None = None,
-) -> Call:
-    """All that is known of a call before it is sent."""
-    return Call(
-        id=call_id,
-        time_ms=time_ms,
-        recorded_ms=time_ms if writer else now_ms(),
-        price_time_ms=time_ms,
-        source=source,
-        provider=provider,
-        account=account,
-        api=endpoint.api,
-        endpoint=endpoint.path,
-        creates=endpoint.creates,
-        model=endpoint.model or request.model_name,
-        region=endpoint.region or region,
-        completion_window=request.completion_window,
-        key=key,
-        client=client,
-        attempt=attempt,
-        feature=tags.feature,
-        user=tags.user,
-        session=tags.session,
-        tags=tags.others,
-        writer=writer,
-    )
+_REQUEST_ID_HEADERS = (
+    "x-request-id",
+    "request-id",
+    "x-amzn-requestid",
+    "apim-request-id",
+    "mistral-correlation-id",
+)
 
 
 class Capture:
     """Follows one reply. Nothing in a reply makes it raise; the record is marked instead."""
 
-    def __init__(self, book: PriceBook, endpoint: Endpoint, request: Request) -> None:
+    reader: ReplyReader | None = None
+    status: int | None = None
+    # Why the reply is incomplete, as a name for the row's `error`.
+    failure: str | None = None
+    was_sent = True
+    # Whether a fetched reply is dated by its own timestamp, not by the request that fetched it.
+    trusts_reply_time = True
+    _request_id: str | None = None
+    _header_tier: str | None = None
+
+    def __init__(
+        self, book: PriceBook, provider: Provider, endpoint: Endpoint, request: Request
+    ) -> None:
         self._book = book
+        self._provider = provider
         self._endpoint = endpoint
         self._request = request
-        self.reader: ReplyReader | None = None
-        self.status: int | None = None
-        # Why the reply is incomplete, as a name for the row's `error`.
-        self.failure: str | None = None
-        self.was_sent = True
-        self._request_id: str | None = None
-        self._header_tier: str | None = None
 
-    def begin_reply(self, status: int, headers: Mapping[str, str], withhold_usage: bool) -> None:
+    def start_record(
+        self,
+        call_id: str,
+        time_ms: int,
+        source: str,
+        tags: Tags,
+        *,
+        account: str | None = None,
+        region: str | None = None,
+        key: str | None = None,
+        client: str | None = None,
+        attempt: int | None = None,
+        writer: str | None = None,
+    ) -> Call:
+        """All that is known of a call before it is sent."""
+        endpoint, request = self._endpoint, self._request
+        return Call(
+            id=call_id,
+            time_ms=time_ms,
+            recorded_ms=time_ms if writer else now_ms(),
+            price_time_ms=time_ms,
+            source=source,
+            provider=self._provider.name,
+            account=account,
+            api=endpoint.api,
+            endpoint=endpoint.path,
+            creates=endpoint.creates,
+            model=endpoint.model or request.model_name,
+            region=endpoint.region or region,
+            completion_window=request.completion_window,
+            mode=request.mode,
+            key=key,
+            client=client,
+            attempt=attempt,
+            feature=tags.feature,
+            user=tags.user,
+            session=tags.session,
+            tags=tags.others,
+            writer=writer,
+        )
+
+    def begin_reply(
+        self,
+        status: int,
+        headers: Mapping[str, str],
+        withhold_usage: bool = False,
+        framing: type[Framing] | None = None,
+    ) -> None:
         """`headers` must answer to lower-case names."""
         self.status = status
         for name in _REQUEST_ID_HEADERS:
-            self._request_id = self._request_id or short_name(headers.get(name))
+            if name in headers:
+                self._request_id = short_name(headers[name])
+                break
         self._header_tier = headers.get("x-gemini-service-tier")
         succeeded = 200 <= status < 300
-        if wire_format := self._endpoint.format if succeeded else Failure:
+        if format_type := self._endpoint.format if succeeded else Failure:
+            wire_format = format_type(
+                Scene(self._provider.name, self._endpoint.path, self._request, headers)
+            )
+            if framing:
+                wire_format.framing = framing
             encoding = headers.get("content-encoding")
-            self.reader = ReplyReader(wire_format(), encoding, withhold_usage and succeeded)
+            self.reader = ReplyReader(wire_format, encoding, withhold_usage and succeeded)
 
     def reading(self) -> Reading:
         status = self.status
@@ -105,6 +132,28 @@ class Capture:
         note = f"the answer was {status}, and the call may have run" if unanswered else None
         return Reading(usage_status, note, error=self.reader.format.error or "error")
 
+    def take_parts(self, start: Call) -> list[Call]:
+        """Records for the replies that have been found inside this one since the last time."""
+        found = self.reader.format.parts if self.reader else None
+        if not found:
+            return []
+        records = []
+        for part in found:
+            reading = part.reading
+            # The same on every download, so that a second one is a replay of the first.
+            identity = (
+                start.provider,
+                start.account,
+                reading.response_id,
+                reading.usage_status,
+                reading.raw_usage,
+            )
+            part_id = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+            part_start = replace(start, id=part_id, api=part.api, creates=False, model=None)
+            records.append(self.result(part_start, reading))
+        found.clear()
+        return [record for record in records if record]
+
     def result(
         self,
         start: Call,
@@ -114,30 +163,39 @@ class Capture:
         first_token_ms: int | None = None,
     ) -> Call | None:
         """The priced record; None for a fetch that showed no reply, since it is not billed."""
-        if not (start.creates or reading.response_id):
-            return None
+        if not start.creates:
+            if not reading.response_id:
+                return None
+            if self.trusts_reply_time and (created_ms := call_time_ms(reading.created)):
+                start = replace(start, time_ms=created_ms, price_time_ms=created_ms)
         usage = reading.usage
         model = reading.model or start.model
         region = reading.region or start.region
-        tier = reading.tier or short_name(tier_named(self._header_tier))
-        assumption = usage.assumption
-        if tier is None and usage.items and self._request.tier not in (None, STANDARD_TIER):
-            tier = self._request.tier
-            assumption = "the reply names no tier, so the one that was asked for is taken"
-        cost = self._book.cost(
+        tier = reading.tier or (tier_named(self._header_tier) if self._header_tier else None)
+        assumption = reading.assumption
+        if tier is None and usage.items and reading.stated_nanos is None:
+            asked = self._request.tier
+            if asked and asked != STANDARD_TIER:
+                tier, assumption = asked, "the reply names no tier, so the one asked for is taken"
+        bill = Bill(
             usage.items,
             reading.usage_status,
-            model,
+            # On Bedrock only the URL tells a global model from a dearer regional one.
+            self._endpoint.model if start.api == "invoke_model" else model,
             start.time_ms,
-            Terms(start.provider, tier, region, start.completion_window),
-            (assumption, UNDATED if start.price_time_ms is None else None),
+            terms_of(start, tier, region),
+            start.key,
+            reading.stated_nanos,
+            assumption,
+            start.price_time_ms is None,
         )
+        cost = self._book.cost(bill)
         return replace(
             start,
             revision=revision,
             writer=None,
             model=model,
-            response_id=reading.response_id,
+            response_id=reading.response_id if self._provider.has_unique_ids else None,
             request_id=self._request_id,
             status=self.status,
             error=reading.error or (None if reading.usage_status == "final" else self.failure),
@@ -155,8 +213,12 @@ class Capture:
             usage_note=reading.note,
             raw_usage_json=reading.raw_usage,
             assumption=assumption,
+            stated_nanos=reading.stated_nanos,
+            expires_ms=start.time_ms if reading.expires_ms == ENDS_NOW else reading.expires_ms,
             cost_nanos=cost.cost_nanos,
             cost_status=cost.cost_status,
             cost_note=cost.cost_note,
             charges=cost.charges,
+            billing=cost.billing,
+            list_nanos=cost.list_nanos,
         )

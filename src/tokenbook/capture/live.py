@@ -7,7 +7,7 @@ from time import perf_counter
 from tokenbook.capture.capture import Capture
 from tokenbook.core.call import FIRST_RESULT, Call
 from tokenbook.ledger.journal import Journal
-from tokenbook.wire.reply import Reading
+from tokenbook.wire.reading import Reading
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def new_call_id(time_ms: int) -> str:
 
 
 class LiveCall:
-    def __init__(self, journal: Journal, start: Call, capture: Capture) -> None:
+    def __init__(self, journal: Journal, start: Call, capture: Capture, is_under_way: bool) -> None:
         """Raises LedgerError if the start cannot be written. The request must not be sent then."""
         self.id = start.id
         self.capture = capture
@@ -29,7 +29,9 @@ class LiveCall:
         self._events_seen = 0
         self._first_token_ms: int | None = None
         self._finished = False
-        if start.creates:
+        if is_under_way:
+            journal.append_or_keep(start)
+        elif start.creates:
             journal.append(start)
         self._sent_at = perf_counter()
 
@@ -56,7 +58,7 @@ class LiveCall:
             if self._first_token_ms is None and reader.format.has_output:
                 self._first_token_ms = self._elapsed_ms()
             # An SDK stops reading at the terminal event, so the stream's close is too late.
-            if reader.format.ended or reader.format.complete:
+            if reader.format.ended or reader.format.complete or reader.format.parts:
                 self._record()
         return chunk
 
@@ -76,6 +78,8 @@ class LiveCall:
 
     def _record(self) -> None:
         try:
+            for part in self.capture.take_parts(self._start):
+                self._journal.append_or_keep(part)
             self._write(self.capture.reading())
         except Exception:
             # A fault of ours must not cost the caller a reply that has been paid for.

@@ -9,8 +9,7 @@ from tokenbook.cli import tables
 from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_csv, print_json_lines
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
-from tokenbook.cli.report import certainty_mark
-from tokenbook.cli.tables import Column
+from tokenbook.cli.tables import Column, certainty_mark
 from tokenbook.core.call import PUBLIC_FIELDS, Call
 
 TABLE_ROWS = 25
@@ -26,7 +25,8 @@ def calls(
     form: Annotated[Literal["table", "jsonl", "csv"], typer.Option("--format")] = "table",
 ) -> None:
     """List calls, oldest first."""
-    with open_query(None, where, since, until, zone) as (store, query):
+    with open_query(None, where, since, until, zone) as (books, query):
+        store = books.store
         if form == "jsonl":
             print_json_lines(call.to_json() for call in store.calls(query, limit))
         elif form == "csv":

@@ -1,10 +1,25 @@
 """What to tell someone who has no calls to look at."""
 
+import os
+import shutil
+import sys
+from pathlib import Path
+
 from tokenbook.core.home import default_home
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 
 DEFAULT_PORT = 4100
+
+
+def command() -> str:
+    """How to run tokenbook from here. After `make`, it is not on the PATH."""
+    program = Path(sys.argv[0])
+    return (
+        os.path.relpath(program)
+        if program.stem == "tokenbook" and not shutil.which("tokenbook") and os.name != "nt"
+        else "tokenbook"
+    )
 
 
 def base_urls(proxy_url: str) -> str:

@@ -8,7 +8,6 @@ import typer
 
 from tokenbook.cli.tables import printable
 from tokenbook.core.home import default_home
-from tokenbook.core.settings_file import load_settings
 from tokenbook.operations.books import open_books
 
 
@@ -24,10 +23,8 @@ def import_files(
     from tokenbook.capture.importers.exchange import ExchangeMeter
     from tokenbook.capture.importers.files import FileImporter
 
-    home = default_home()
-    settings = load_settings(home)
-    with open_books(home, settings) as store:
-        importer = FileImporter(store, ExchangeMeter(settings), print_rejection)
+    with open_books(default_home()) as books:
+        importer = FileImporter(books.store, ExchangeMeter(books.prices), print_rejection)
         for path in paths:
             importer.import_path(path)
     outcome = importer.outcome

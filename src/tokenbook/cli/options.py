@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from tokenbook.core.home import default_home
 from tokenbook.core.periods import zone_named
-from tokenbook.core.settings_file import load_settings
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.store import Store
-from tokenbook.operations.books import open_books
+from tokenbook.operations.books import Books, open_books
 from tokenbook.reports.arguments import parse_query
 
 _DATES = "2026-12-20, 2026-12, today, yesterday, or 7d for seven days ago"
@@ -27,6 +25,7 @@ Where = Annotated[
 Zone = Annotated[
     str | None, typer.Option("--tz", metavar="ZONE", help="Whose midnight cuts the days.")
 ]
+TableOrJson = Annotated[Literal["table", "json"], typer.Option("--format")]
 
 
 @contextmanager
@@ -36,9 +35,7 @@ def open_query(
     since: Since = None,
     until: Until = None,
     zone: Zone = None,
-) -> Iterator[tuple[Store, Query]]:
-    home = default_home()
-    settings = load_settings(home)
-    query = parse_query(zone_named(zone or settings.timezone), by or (), where or (), since, until)
-    with open_books(home, settings) as store:
-        yield store, query
+) -> Iterator[tuple[Books, Query]]:
+    with open_books(default_home()) as books:
+        days_in = zone_named(zone or books.prices.settings.timezone)
+        yield books, parse_query(days_in, by or (), where or (), since, until)

@@ -1,5 +1,6 @@
 """`tokenbook report`"""
 
+import sys
 from typing import Annotated, Any, Literal
 
 import typer
@@ -8,7 +9,7 @@ from tokenbook.cli import tables
 from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_csv, print_json
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
-from tokenbook.cli.tables import Column
+from tokenbook.cli.tables import Column, certainty_mark
 from tokenbook.ledger.query import FIELDS, PERIODS, TAG_PREFIX, Totals
 from tokenbook.reports.arguments import UNTAGGED_LABEL
 from tokenbook.reports.report import Report, build_report
@@ -35,16 +36,18 @@ def report(
     form: Annotated[Literal["table", "json", "csv"], typer.Option("--format")] = "table",
 ) -> None:
     """Total the calls, grouped as you choose."""
-    with open_query(by or ["day,model"], where, since, until, zone) as (store, query):
-        found = build_report(store, query)
+    with open_query(by or ["day,model"], where, since, until, zone) as (books, query):
+        found = build_report(books.store, query, books.prices.catalog)
         if form == "json":
             print_json(found.to_json())
         elif form == "csv":
             _print_as_csv(found)
+            for note in found.notes:
+                print(note, file=sys.stderr)
         elif found.lines:
             print_report(found)
         else:
-            print_no_calls(store)
+            print_no_calls(books.store)
 
 
 def _flat(figures: dict[str, Any]) -> dict[str, Any]:
@@ -63,10 +66,6 @@ def _label(dimension: str, value: object) -> str:
         return tables.printable(value)
     is_tag = dimension in ("feature", "user", "session") or dimension.startswith(TAG_PREFIX)
     return UNTAGGED_LABEL if is_tag else "(none)"
-
-
-def certainty_mark(lower_bound: object, estimated: object) -> str:
-    return "+" if lower_bound else "~" if estimated else " "
 
 
 def print_report(found: Report) -> None:
@@ -99,19 +98,16 @@ def print_report(found: Report) -> None:
     print(f"\n{_certainty(found.total.totals)}")
     if found.query.since or found.query.until or set(found.query.by) & set(PERIODS):
         print(f"Times are in {found.query.zone}.")
+    for note in found.notes:
+        print(note)
 
 
 def _certainty(total: Totals) -> str:
     if total.priced == total.calls:
         return "Every call is priced."
-    meanings = {
-        "unknown": total.unknown,
-        "partial": total.partial,
-        "estimated": total.estimated,
-    }
+    meanings = {"unknown": total.unknown, "partial": total.partial, "estimated": total.estimated}
     counts = ", ".join(f"{number:,} {status}" for status, number in meanings.items() if number)
     return (
         f"Not priced: {total.calls - total.priced:,} of {total.calls:,} calls ({counts}).\n"
-        "+ marks a lower bound and ~ an estimate. For the reasons:\n"
-        "  tokenbook calls --where 'cost_status!=priced'"
+        "+ marks a lower bound and ~ an estimate. `tokenbook doctor` gives the reasons."
     )

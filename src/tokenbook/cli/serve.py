@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.cli.first_call import DEFAULT_PORT, base_urls
+from tokenbook.cli.first_call import DEFAULT_PORT, base_urls, command
 from tokenbook.core.home import default_home
 from tokenbook.core.settings_file import load_settings
 
@@ -28,7 +28,7 @@ def serve(
             f"The ledger is in {home}\n\n"
             f"Give your program one of these, and keep its API key:\n\n"
             f"{base_urls(supervisor.url)}\n\n"
-            "Then run `tokenbook report`.",
+            f"Then run `{command()} report`.",
             flush=True,
         )
 

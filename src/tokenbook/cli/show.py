@@ -1,17 +1,20 @@
 """`tokenbook show`"""
 
 from datetime import datetime, tzinfo
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 import typer
 
 from tokenbook.cli import tables
 from tokenbook.cli.machine_output import print_json
-from tokenbook.cli.options import Zone, open_query
+from tokenbook.cli.options import TableOrJson, Zone, open_query
 from tokenbook.cli.tables import Column, printable
 from tokenbook.core.call import PUBLIC_FIELDS, Call, Charge
 from tokenbook.core.errors import InputError
+from tokenbook.core.money import usd_text
+from tokenbook.core.periods import from_ms
+from tokenbook.core.usage import unit_of
 
 
 def show(
@@ -20,11 +23,12 @@ def show(
         typer.Argument(metavar="ID", help="A call's id, or the provider's reply or request id."),
     ],
     zone: Zone = None,
-    form: Annotated[Literal["table", "json"], typer.Option("--format")] = "table",
+    form: TableOrJson = "table",
 ) -> None:
     """Show one call, down to its rates and raw usage."""
-    with open_query(zone=zone) as (store, query):
-        found = store.find(identifier.strip())
+    with open_query(zone=zone) as (books, query):
+        found = books.store.find(identifier.strip())
+        changes = books.store.cost_changes(found[0].id) if found else []
     if not found:
         raise InputError(f"No call has the id {identifier!r}. `tokenbook calls` lists them.")
     if len(found) > 1:
@@ -34,6 +38,13 @@ def show(
         print_json(found[0].to_json())
     else:
         print_call(found[0], query.zone)
+        for change in changes:
+            old, new = (
+                "unknown" if n is None else f"${usd_text(n)}"
+                for n in (change.old_nanos, change.new_nanos)
+            )
+            when = from_ms(change.changed_ms).astimezone(query.zone)
+            print(f"\nRepriced from {old} to {new} on {when:%Y-%m-%d at %H:%M}.")
 
 
 def print_call(call: Call, zone: tzinfo) -> None:
@@ -57,7 +68,7 @@ def print_call(call: Call, zone: tzinfo) -> None:
 def _rate(charge: Charge) -> str:
     if charge.rate is None:
         return "no rate"
-    return f"${charge.rate:f} {'each' if charge.per == 1 else 'per 1M'}"
+    return f"${charge.rate:f} {unit_of(charge.kind)[1]}"
 
 
 def _print_charges(charges: tuple[Charge, ...]) -> None:

@@ -60,6 +60,10 @@ def amounts(column: Sequence[int | None]) -> list[str]:
     return ["unknown" if n is None else f"${usd(n).quantize(step):,f}" for n in column]
 
 
+def certainty_mark(lower_bound: object, estimated: object) -> str:
+    return "+" if lower_bound else "~" if estimated else " "
+
+
 def bars(values: Sequence[int]) -> list[str]:
     greatest = max(values, default=0) or 1
     eighths = [max(value * BAR_WIDTH * 8 // greatest, value > 0) for value in values]

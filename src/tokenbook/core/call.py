@@ -8,7 +8,7 @@ import msgspec
 
 from tokenbook.core.money import usd, usd_text
 from tokenbook.core.periods import from_ms
-from tokenbook.core.usage import TOKENS_PER_RATE, CostStatus, UsageStatus, is_token_kind
+from tokenbook.core.usage import CostStatus, UsageStatus, unit_of
 
 DEFAULT_ACCOUNT = "default"
 
@@ -32,7 +32,7 @@ class Charge(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @property
     def per(self) -> int:
         """The quantity that `rate` is the price of."""
-        return TOKENS_PER_RATE if is_token_kind(self.kind) else 1
+        return unit_of(self.kind)[0]
 
     @property
     def cost_usd(self) -> Decimal | None:
@@ -67,7 +67,6 @@ class Call(
     client: str | None = None
     key: str | None = None
     attempt: int | None = None
-    billing: str = "billed"
     feature: str | None = None
     user: str | None = None
     session: str | None = None
@@ -94,11 +93,18 @@ class Call(
     raw_usage_json: str | None = None
     # What reading the reply had to assume. Pricing repeats it in `cost_note`.
     assumption: str | None = None
+    # The price that the host's reply states.
+    stated_nanos: int | None = None
+    # Until when a cache is kept, as far as this record knows.
+    expires_ms: int | None = None
 
     cost_nanos: int | None = None
     cost_status: CostStatus = "unknown"
     cost_note: str | None = None
     charges: tuple[Charge, ...] = ()
+    billing: str = "billed"
+    # Our own price, where the cost is something else: nothing, or what the host stated.
+    list_nanos: int | None = None
 
     # The rest serves the merge and recovery.
     revision: int = STARTED
@@ -107,6 +113,7 @@ class Call(
     # The moment whose rates apply; None if the call came with no time at all.
     price_time_ms: int | None = None
     completion_window: str | None = None
+    mode: str | None = None
     repriced: int = 0
     # The journal that owes this call a result, while it is in flight.
     writer: str | None = None
@@ -124,6 +131,10 @@ class Call(
         return None if self.cost_nanos is None else usd(self.cost_nanos)
 
     @property
+    def list_usd(self) -> Decimal | None:
+        return None if self.list_nanos is None else usd(self.list_nanos)
+
+    @property
     def raw_usage(self) -> Any:
         """The provider's usage object as it was sent."""
         return None if self.raw_usage_json is None else _EXACT_JSON.decode(self.raw_usage_json)
@@ -132,11 +143,13 @@ class Call(
         """The public fields, ready for `msgspec.json.encode`."""
         fields = {name: getattr(self, name) for name in PUBLIC_FIELDS}
         fields["cost_usd"] = None if self.cost_nanos is None else usd_text(self.cost_nanos)
+        fields["list_usd"] = None if self.list_nanos is None else usd_text(self.list_nanos)
         fields["charges"] = [charge.to_json() for charge in self.charges]
         fields["raw_usage"] = self.raw_usage_json and msgspec.Raw(self.raw_usage_json)
         return fields
 
 
+COST_FIELDS = ("cost_nanos", "cost_status", "cost_note", "charges", "billing", "list_nanos")
 TOKEN_FIELDS = (
     "input_tokens",
     "cache_read_tokens",
@@ -148,8 +161,8 @@ TOKEN_FIELDS = (
 PUBLIC_FIELDS = (
     "id", "time", "provider", "account", "api", "model", "response_id", "request_id", "attempt",
     "source", "key", "billing", "recorded_at", "endpoint", "client", "status", "error",
-    "finish_reason", "tier", "region", "completion_window", "latency_ms", "first_token_ms",
-    "feature", "user", "session", "tags", *TOKEN_FIELDS, "cost_usd", "usage_status", "usage_note",
-    "cost_status", "cost_note",
+    "finish_reason", "tier", "region", "completion_window", "mode", "latency_ms", "first_token_ms",
+    "feature", "user", "session", "tags", *TOKEN_FIELDS, "cost_usd", "list_usd", "usage_status",
+    "usage_note", "cost_status", "cost_note",
 )
 # fmt: on

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import platformdirs
 
+HOME_VARIABLE = "TOKENBOOK_HOME"
 OWNER_ONLY_FOLDER = 0o700
 OWNER_ONLY_FILE = 0o600
 
 
 def default_home() -> Path:
-    if chosen := os.environ.get("TOKENBOOK_HOME"):
+    if chosen := os.environ.get(HOME_VARIABLE):
         return Path(chosen).expanduser().absolute()
     return platformdirs.user_data_path("tokenbook", appauthor=False)
 

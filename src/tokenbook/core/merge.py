@@ -10,16 +10,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.call import DEFAULT_ACCOUNT, TOKEN_FIELDS, Call
+from tokenbook.core.call import COST_FIELDS, DEFAULT_ACCOUNT, TOKEN_FIELDS, Call
 
 Pricer = Callable[[Call], Call]
 
-_USAGE_RANK = {"none": 0, "pending": 1, "missing": 2, "invalid": 3, "partial": 4, "final": 5}
+_WORST_FIRST = ("none", "pending", "missing", "invalid", "partial", "final", "settled")
+# What only the request that caused the reply can tell of its price.
+_PRICE_TERMS = ("price_time_ms", "completion_window", "mode")
 # What a row takes from the request that caused the reply, whichever record has its figures.
 # fmt: off
 _FROM_ORIGIN = (
     "id", "time_ms", "recorded_ms", "source", "api", "endpoint", "client", "key", "attempt",
-    "billing", "feature", "user", "session", "tags", "request_id", "latency_ms", "first_token_ms",
+    "feature", "user", "session", "tags", "request_id", "latency_ms", "first_token_ms",
     "creates",
 )
 # fmt: on
@@ -64,7 +66,11 @@ def _replay_rank(record: Call) -> tuple[int, int, bytes]:
 
 def _counts(record: Call) -> tuple[object, ...]:
     tokens = tuple(getattr(record, field) for field in TOKEN_FIELDS[:4])
-    return tokens if record.input_tokens is not None else tuple(c.quantity for c in record.charges)
+    return (
+        tokens
+        if record.input_tokens is not None
+        else tuple(c.context_tokens or c.quantity for c in record.charges)
+    )
 
 
 def _split_replies(group: list[Call]) -> Iterator[list[Call]]:
@@ -104,7 +110,7 @@ def _origin_order(record: Call) -> tuple[Any, ...]:
 
 def _figure_rank(record: Call) -> tuple[int, int, int]:
     tokens_seen = (record.input_tokens or 0) + (record.output_tokens or 0)
-    return _USAGE_RANK[record.usage_status], tokens_seen, record.repriced
+    return _WORST_FIRST.index(record.usage_status), tokens_seen, record.repriced
 
 
 def _row(records: list[Call], price: Pricer) -> Row:
@@ -114,15 +120,39 @@ def _row(records: list[Call], price: Pricer) -> Row:
     records = sorted(records, key=_origin_order)
     origin = records[0]
     best = max(records, key=_figure_rank)
-    terms = origin.price_time_ms, origin.completion_window
-    if (best.price_time_ms, best.completion_window) != terms:
+    account = next((record.account for record in records if record.account), DEFAULT_ACCOUNT)
+    terms = {field: getattr(origin, field) for field in _PRICE_TERMS}
+    on_its_terms = _kept_until(replace(best, model=best.model or origin.model, **terms), records)
+    if on_its_terms != best:
         # Kept among the records, so that a later merge does not price it at later rates.
         position = records.index(best)
-        best = records[position] = price(
-            replace(
-                best, price_time_ms=terms[0], completion_window=terms[1], repriced=best.repriced + 1
-            )
-        )
-    account = next((record.account for record in records if record.account), DEFAULT_ACCOUNT)
+        priced = price(replace(on_its_terms, account=account, key=origin.key))
+        best = records[position] = _with_cost_of(on_its_terms, priced)
     kept = {field: getattr(origin, field) for field in _FROM_ORIGIN} if best is not origin else {}
     return Row(replace(best, account=account, **kept), tuple(records))
+
+
+def _kept_until(cache: Call, records: list[Call]) -> Call:
+    """A cache's storage, up to the end that the latest request about it gave."""
+    ends = [(record.time_ms, record.id, record.expires_ms) for record in records]
+    end = max((entry for entry in ends if entry[2]), default=(None,))[-1]
+    if not end or not cache.expires_ms:
+        return cache
+    seconds = end // 1000 - cache.expires_ms // 1000
+    charges = tuple(
+        replace(charge, quantity=max(charge.quantity + charge.context_tokens * seconds, 0))
+        if charge.kind == "storage"
+        else charge
+        for charge in cache.charges
+    )
+    return replace(cache, expires_ms=end, charges=charges)
+
+
+def _with_cost_of(record: Call, priced: Call) -> Call:
+    cost = {field: getattr(priced, field) for field in COST_FIELDS}
+    return replace(record, repriced=record.repriced + 1, **cost)
+
+
+def correction(row: Row, priced: Call) -> Call:
+    """The record that gives a row the cost of `priced`, whatever is replayed afterwards."""
+    return _with_cost_of(max(row.records or (row.call,), key=_figure_rank), priced)

@@ -17,6 +17,11 @@ def usd(nanos: int) -> Decimal:
     return Decimal(usd_text(nanos))
 
 
+def to_nanos(amount: Decimal, per_usd: int = 1) -> int:
+    numerator, denominator = amount.as_integer_ratio()
+    return divide_half_even(numerator * NANOS_PER_USD, denominator * per_usd)
+
+
 def divide_half_even(numerator: int, denominator: int) -> int:
     quotient, remainder = divmod(numerator, denominator)
     return quotient + (2 * remainder + quotient % 2 > denominator)

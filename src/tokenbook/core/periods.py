@@ -1,6 +1,7 @@
 """Time is whole milliseconds since the epoch inside, and days in a named zone outside."""
 
 import time
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -12,6 +13,7 @@ DAY_MS = 24 * HOUR_MS
 SLOT_MS = HOUR_MS // 4
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
+_EARLIEST_MS, _LATEST_MS = 45 * 365 * DAY_MS, 230 * 365 * DAY_MS  # About 2015 and 2200.
 
 
 def now_ms() -> int:
@@ -28,6 +30,20 @@ def from_ms(ms: int) -> datetime:
 
 def day_start_ms(day: date, zone: tzinfo = UTC) -> int:
     return to_ms(datetime(day.year, day.month, day.day, tzinfo=zone))
+
+
+def call_time_ms(value: object) -> int | None:
+    """ISO text with a zone, a datetime or Unix time, if it can be the time of a call."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = datetime.fromisoformat(value.strip())
+    time_ms = 0
+    if isinstance(value, datetime) and value.tzinfo:
+        time_ms = to_ms(value)
+    elif isinstance(value, int | float) and 0 < value < _LATEST_MS:
+        # No time in range is valid both as seconds and as milliseconds.
+        time_ms = round(value if value >= _EARLIEST_MS else value * 1000)
+    return time_ms if _EARLIEST_MS <= time_ms < _LATEST_MS else None
 
 
 def zone_named(name: str | None) -> tzinfo:

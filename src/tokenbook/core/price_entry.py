@@ -18,7 +18,7 @@ def check_rate(key: str, rate: Decimal) -> None:
 
 
 class Rates(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """USD per million tokens, and from `web_search` down USD each."""
+    """USD for the unit that `usage.unit_of` gives each kind."""
 
     input: Decimal | None = None
     input_audio: Decimal | None = None
@@ -41,6 +41,12 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     container: Decimal | None = None
     page: Decimal | None = None
     page_enhanced: Decimal | None = None
+    maps_search: Decimal | None = None
+    audio: Decimal | None = None
+    paused_audio: Decimal | None = None
+    video: Decimal | None = None
+    characters: Decimal | None = None
+    storage: Decimal | None = None
 
     def __post_init__(self) -> None:
         if not self.by_kind():

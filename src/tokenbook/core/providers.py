@@ -8,39 +8,71 @@ import msgspec
 class Provider(msgspec.Struct, frozen=True):
     name: str
     # Where the proxy sends `/<name>/...` unless the settings say otherwise.
-    base_url: str
-    # Matches its host names. A group named `region` captures a region that may cost more.
-    hosts: str
+    base_url: str | None = None
+    # Matches its host names, if more than that URL's. A group named `region` captures a region.
+    hosts: str | None = None
+    # The tables of genai-prices that hold its models, in the order that they are searched.
+    price_tables: tuple[str, ...] = ()
     # Whose errors its SDKs can read: openai, anthropic or gemini.
     error_shape: str = "openai"
     accepts_include_usage: bool = True
+    # False where ids are short and repeat, so that they cannot tell replies apart.
+    has_unique_ids: bool = True
+
+    def match_host(self, host: str) -> re.Match[str] | None:
+        own = re.escape((self.base_url or "").partition("//")[2])
+        return re.fullmatch(self.hosts or own, host)
 
 
-PROVIDERS = {
-    provider.name: provider
-    for provider in (
-        Provider("openai", "https://api.openai.com", r"((?P<region>\w\w)\.)?api\.openai\.com"),
-        Provider("anthropic", "https://api.anthropic.com", r"api\.anthropic\.com", "anthropic"),
-        Provider(
-            "gemini",
-            "https://generativelanguage.googleapis.com",
-            r"generativelanguage\.googleapis\.com",
-            "gemini",
-        ),
-        Provider(
-            "vertex",
-            "https://aiplatform.googleapis.com",
-            r"([\w-]+-)?aiplatform(\.\w+\.rep)?\.googleapis\.com",
-            "gemini",
-        ),
-        Provider("upstage", "https://api.upstage.ai", r"(kr\.)?api\.upstage\.ai"),
-    )
-}
+_AZURE_HOSTS = (
+    r"[\w-]+\.((openai|cognitiveservices|(services|models)\.ai)\.azure\.com|azure-api\.net)"
+)
+# fmt: off
+PROVIDERS = {provider.name: provider for provider in (
+    Provider("openai", "https://api.openai.com", r"((?P<region>\w\w)\.)?api\.openai\.com",
+             ("openai",)),
+    Provider("anthropic", "https://api.anthropic.com",
+             r"api\.anthropic\.com|claude\.googleapis\.com|aws-external-anthropic\..+\.api\.aws",
+             ("anthropic",), "anthropic"),
+    Provider("gemini", "https://generativelanguage.googleapis.com", None, ("google",), "gemini"),
+    Provider("vertex", "https://aiplatform.googleapis.com",
+             r"((?P<region>[\w-]+)-)?aiplatform(\.\w+\.rep)?\.googleapis\.com",
+             ("google", "anthropic"), "gemini"),
+    Provider("upstage", "https://api.upstage.ai", r"(kr\.)?api\.upstage\.ai"),
+    Provider("azure", None, _AZURE_HOSTS,
+             ("azure", "openai", "anthropic", "deepseek", "x-ai", "moonshotai")),
+    Provider("bedrock", None, r"bedrock-(runtime(-fips)?\..+\.amazonaws\.com|mantle\..+\.api\.aws)",
+             ("aws",)),
+    Provider("openrouter", "https://openrouter.ai", r"(\w+\.)?openrouter\.ai", ("openrouter",)),
+    Provider("xai", "https://api.x.ai", r"([\w-]+\.)?api\.x\.ai", ("x-ai",)),
+    Provider("deepseek", "https://api.deepseek.com", None, ("deepseek",)),
+    Provider("groq", "https://api.groq.com", None, ("groq",)),
+    Provider("mistral", "https://api.mistral.ai", r"(api|codestral)\.mistral\.ai", ("mistral",),
+             accepts_include_usage=False),
+    Provider("ollama", "http://127.0.0.1:11434", r"(localhost|127\.0\.0\.1):11434",
+             has_unique_ids=False),
+    Provider("ollama-cloud", "https://ollama.com", has_unique_ids=False),
+    Provider("perplexity", "https://api.perplexity.ai", None, ("perplexity",),
+             accepts_include_usage=False),
+    Provider("venice", "https://api.venice.ai"),
+    Provider("cerebras", "https://api.cerebras.ai", None, ("cerebras",)),
+    Provider("doubleword", "https://api.doubleword.ai", None, ("doubleword",)),
+    Provider("fireworks", "https://api.fireworks.ai", None, ("fireworks",)),
+    Provider("together", "https://api.together.xyz", r"api\.together\.(xyz|ai)", ("together",)),
+    Provider("voyage", "https://api.voyageai.com", None, ("voyageai",)),
+    Provider("zai", "https://api.z.ai", None, ("zai",)),
+)}
+# fmt: on
 
 
-def identify_host(host: str) -> tuple[Provider | None, str | None]:
+def provider_named(name: str) -> Provider:
+    """Any other name is a host that is taken to follow OpenAI's shapes."""
+    return PROVIDERS.get(name) or Provider(name)
+
+
+def identify_host(host: str, port: int | None = None) -> tuple[Provider | None, str | None]:
     """The provider at a host name, and the region that the name implies."""
     for provider in PROVIDERS.values():
-        if found := re.fullmatch(provider.hosts, host):
+        if found := provider.match_host(host) or provider.match_host(f"{host}:{port}"):
             return provider, found.groupdict().get("region")
     return None, None

@@ -1,5 +1,6 @@
 """Reads `tokenbook.toml`, and explains what is wrong with one that cannot be used."""
 
+import difflib
 import re
 import tomllib
 from decimal import Decimal
@@ -8,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from tokenbook.core.deals import Deal, Discount
 from tokenbook.core.errors import InputError, SettingsError, suggest
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import LongContext, PriceEntry
@@ -17,12 +19,15 @@ from tokenbook.core.settings import ProviderSettings, ProxySettings, Settings
 SETTINGS_FILE = "tokenbook.toml"
 TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "provisioned")
 
+_RESERVED_NAMES = ("healthz", "v1", "default")
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "": Settings,
     "proxy": ProxySettings,
     "providers": ProviderSettings,
     "prices": PriceEntry,
     "long_context": LongContext,
+    "discounts": Discount,
+    "free": Deal,
 }
 _EXAMPLES = {
     "timezone": 'timezone = "Asia/Seoul"',
@@ -40,6 +45,14 @@ _EXAMPLES = {
     "tiers": "tiers = { flex = 0.5 }",
     "long_context": "long_context = { above = 200_000, input = 4 }",
     "above": "above = 200_000",
+    "region": 'region = "global"',
+    "deployments": 'deployments = { my-deployment = "gpt-5.4" }',
+    "aliases": 'a table headed [aliases], with names in quotes: "my-name" = "gpt-5.4"',
+    "discounts": "a table headed [[discounts]], with two brackets",
+    "percent": "percent = 15",
+    "free": "a table headed [[free]], with two brackets",
+    "account": 'account = "research"',
+    "key": 'key = "0123456789ab"',
     "source": 'source = "our contract"',
 }
 
@@ -70,10 +83,6 @@ def parse_settings(text: str) -> Settings:
     if isinstance(providers, dict):
         # One by one, since msgspec's errors do not name the keys of a mapping.
         for name, table in providers.items():
-            if name not in PROVIDERS:
-                raise SettingsError(
-                    f"providers.{name}: no such provider. {suggest(name, PROVIDERS)}"
-                )
             _convert(table, ProviderSettings, f"providers.{name}")
     settings: Settings = _convert(document, Settings, "")
     if settings.timezone is not None:
@@ -81,6 +90,8 @@ def parse_settings(text: str) -> Settings:
             zone_named(settings.timezone)
         except InputError as error:
             raise SettingsError(f"timezone: {error}") from None
+    _check_providers(settings)
+    _check_scopes(settings)
     _check_prices(settings)
     return settings
 
@@ -108,20 +119,60 @@ def _explain(problem: str, location: str) -> str:
         return f"{key}.{missing[1]}: this is missing. Add {_EXAMPLES[missing[1]]}."
     if ". " in problem:  # One of our own checks, which gives its fix.
         return f"{key}: {problem}."
-    name = next((name for name in reversed(names) if name not in PROVIDERS), "")
+    name = "providers" if len(names) > 1 and location == f"providers.{names[1]}" else names[-1]
     return f"{key}: {problem}. Write {_EXAMPLES.get(name, f'a plain number, as in {name} = 2.5')}."
 
 
+def _check_providers(settings: Settings) -> None:
+    hosts = [
+        *PROVIDERS,
+        *(name for name, table in settings.providers.items() if not table.provider),
+    ]
+    for name, table in settings.providers.items():
+        key = f"providers.{name}"
+        if not re.fullmatch("[a-z0-9][a-z0-9_.-]*", name) or name in _RESERVED_NAMES:
+            raise SettingsError(f"{key}: choose another name, of lower-case letters and digits.")
+        if table.provider not in (None, name):
+            if name in PROVIDERS:
+                raise SettingsError(f"{key}.provider: {name} is a provider. Rename the table.")
+            if table.provider not in hosts:
+                fix = suggest(table.provider or "", hosts)
+                raise SettingsError(f"{key}.provider: there is no such provider. {fix}")
+        elif name not in PROVIDERS:
+            # Taken as a new host, a misspelt name would leave the real provider as it was.
+            alike = [known for known in PROVIDERS if known in name.split("-")]
+            alike += difflib.get_close_matches(name, PROVIDERS, n=1, cutoff=0.8)
+            if alike and not table.provider:
+                raise SettingsError(
+                    f"{key}: no such provider. Did you mean {alike[0]!r}? For an account of it add "
+                    f'provider = "{alike[0]}"; for a new host add provider = "{name}".'
+                )
+            if not table.base_url:
+                raise SettingsError(
+                    f"{key}.base_url: this is missing. Add {_EXAMPLES['base_url']}."
+                )
+
+
+def _check_scopes(settings: Settings) -> None:
+    accounts = settings.accounts()
+    providers = [*dict.fromkeys(account.provider.name for account in accounts), "*"]
+    for section in ("prices", "discounts", "free"):
+        for number, entry in enumerate(getattr(settings, section), 1):
+            # An imported call to a host that we do not know has that host as its provider.
+            if entry.provider not in providers and "." not in entry.provider:
+                raise SettingsError(
+                    f"{section} #{number}.provider: there is no provider {entry.provider!r}. "
+                    + suggest(entry.provider, providers)
+                )
+            names = dict.fromkeys(account.name for account in accounts)
+            if (account := getattr(entry, "account", None)) and account not in names:
+                fix = suggest(account, names)
+                raise SettingsError(f"{section} #{number}.account: no such account. {fix}")
+
+
 def _check_prices(settings: Settings) -> None:
-    providers = [*PROVIDERS, "*"]
     seen: dict[tuple[object, ...], int] = {}
     for number, entry in enumerate(settings.prices, 1):
-        # An imported call to a host that we do not know has that host as its provider.
-        if entry.provider not in providers and "." not in entry.provider:
-            raise SettingsError(
-                f"prices #{number}.provider: there is no provider {entry.provider!r}. "
-                + suggest(entry.provider, providers)
-            )
         for tier in entry.tiers.keys() - TIERS:
             raise SettingsError(
                 f"prices #{number}.tiers.{tier}: no such tier. {suggest(tier, TIERS)}"

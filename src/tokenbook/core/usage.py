@@ -1,20 +1,34 @@
 """What a call used, in terms that are the same for every provider."""
 
-from typing import Literal
+from typing import Final, Literal
 
 import msgspec
 
-UsageStatus = Literal["final", "partial", "pending", "missing", "invalid", "none"]
+UsageStatus = Literal["final", "partial", "pending", "missing", "invalid", "none", "settled"]
 CostStatus = Literal["priced", "estimated", "partial", "unknown"]
 
 STANDARD_TIER = "standard"
-TOKENS_PER_RATE = 1_000_000
+# The status of a batch job whose results are rows of their own. It is never shown or counted.
+SETTLED: Final = "settled"
+
 _TOKEN_KINDS = ("input", "cache_", "output")
+# For the other kinds that are not sold singly: the quantity that a rate is for, and its name.
+_UNITS = {
+    "audio": (3600, "per hour"),
+    "paused_audio": (3600, "per hour"),
+    "video": (1, "per second"),
+    "characters": (1_000_000, "per 1M"),
+    "storage": (3600 * 1_000_000, "per 1M token-hours"),
+}
 
 
 def is_token_kind(kind: str) -> bool:
-    """Token kinds are quoted per million and follow tiers. The rest are flat fees per use."""
+    """Tiers and regions multiply the rates of tokens, and leave fees alone."""
     return kind.startswith(_TOKEN_KINDS)
+
+
+def unit_of(kind: str) -> tuple[int, str]:
+    return (1_000_000, "per 1M") if is_token_kind(kind) else _UNITS.get(kind, (1, "each"))
 
 
 class Item(msgspec.Struct, frozen=True, gc=False):
@@ -22,7 +36,8 @@ class Item(msgspec.Struct, frozen=True, gc=False):
 
     kind: str
     quantity: int
-    # The size of the prompt that this belongs to, which decides long-context rates.
+    # The size of the prompt that this belongs to, which decides long-context rates. For
+    # storage, whose quantity is in token-seconds, it is the tokens stored.
     context_tokens: int = 0
     # Set only where this part ran on another model than the call's.
     model: str | None = None

@@ -24,6 +24,9 @@ def connect(path: Path) -> sqlite3.Connection:
         _use_write_ahead_log(connection)
         # Journal files are deleted once they are in here, so a commit must survive a power cut.
         connection.execute("PRAGMA synchronous = FULL")
+        connection.execute(
+            "PRAGMA fullfsync = ON"
+        )  # macOS's plain fsync stops at the drive's cache.
         connection.execute("PRAGMA cache_size = -32768")
         connection.execute("PRAGMA wal_autocheckpoint = 8192")
         _migrate(connection, path)

@@ -73,6 +73,8 @@ class Journal:
                     self._liveness.release()
                     self._next_segment()
                 self._write_backlog()
+                if self._torn:
+                    self._write(b"\n")  # Finds out whether there is room again.
                 if not self._unsynced:
                     return
                 self._unsynced = False

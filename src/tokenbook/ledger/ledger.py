@@ -27,6 +27,7 @@ def explained_failures(home: Path) -> Iterator[None]:
 def catch_up(home: Path, store: Store) -> None:
     with explained_failures(home):
         try:
+            store.follow_file()
             fold_journals(home / JOURNAL_FOLDER, store)
         except OSError as error:
             raise LedgerError(f"{error.filename} cannot be used: {error.strerror}.") from error

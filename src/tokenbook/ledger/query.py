@@ -66,6 +66,9 @@ class Totals(msgspec.Struct, frozen=True):
     unknown: int = 0
     errors: int = 0
     cost_nanos: int = 0
+    # Calls that cost nothing, and what they would have cost.
+    free_calls: int = 0
+    free_nanos: int = 0
     input_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0

@@ -76,6 +76,8 @@ def _fold_segment(segment: Path, store: Store) -> None:
 
 def _decode(lines: list[bytes], segment: Path) -> Iterable[Call]:
     for line in lines:
+        if line == b"\n":
+            continue
         try:
             yield _RECORD.decode(line)
         except (msgspec.DecodeError, UnicodeError) as error:

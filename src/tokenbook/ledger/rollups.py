@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from tokenbook.core.call import Call
 from tokenbook.core.periods import HOUR_MS
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.sql import MEASURES, Statement
+from tokenbook.ledger.sql import COUNTED, MEASURES, Statement
 
 # fmt: off
-_DAILY = {
+DAILY = {
     "daily_totals": (
         "day", "provider", "account", "api", "model", "feature", "tier", "status",
         "finish_reason", "billing", "source",
@@ -17,6 +17,12 @@ _DAILY = {
     "daily_user_totals": ("day", "user", "billing"),
 }
 # fmt: on
+# What hourly_charge_totals should hold, from the calls themselves.
+CHARGES_BY_SCAN = f"""
+    SELECT time_ms / {HOUR_MS}, provider, account, billing, ifnull(tier, ''),
+        ifnull(charges.model, ''), kind, count(*), count(*) - count(charges.cost_nanos),
+        sum(quantity), ifnull(sum(charges.cost_nanos), 0)
+    FROM call_rows JOIN charges ON call_id = id GROUP BY 1, 2, 3, 4, 5, 6, 7"""
 _CHARGE_MEASURES = ("lines", "unpriced_lines", "quantity", "cost_nanos")
 
 
@@ -35,22 +41,28 @@ def rollup_for(connection: sqlite3.Connection, query: Query) -> str | None:
     has_days = "day" in needed or query.since or query.until
     if has_days and str(query.zone) != zone_name(connection):
         return None
-    return next((table for table, keys in _DAILY.items() if needed.issubset(keys)), None)
+    return next((table for table, keys in DAILY.items() if needed.issubset(keys)), None)
 
 
 def count_rows(connection: sqlite3.Connection, sign: int, condition: str, value: str | int) -> None:
     """Add to the daily rollups, or take from them, the rows where `condition` holds of :value."""
-    statement = Statement(zone_name(connection))
-    measures = ", ".join(f"{sign} * {aggregate}" for aggregate in MEASURES.values())
-    for table, keys in _DAILY.items():
-        columns = [statement.column(key) for key in keys]
-        stored = ", ".join(f"ifnull({column}, '')" for column in columns)
+    for table, keys in DAILY.items():
         connection.execute(
             f"INSERT INTO {table} ({', '.join([*keys, *MEASURES])}) "
-            f"SELECT {stored}, {measures} FROM call_rows WHERE {condition} "
-            f"GROUP BY {', '.join(columns)} {_accumulate(MEASURES)}",
-            statement.parameters | {"value": value},
+            f"{daily_by_scan(table, sign, condition)} {_accumulate(MEASURES)}",
+            {"zone": zone_name(connection), "value": value},
         )
+
+
+def daily_by_scan(table: str, sign: int = 1, condition: str = "1") -> str:
+    """A SELECT of what a daily rollup should hold, in the zone that :zone names."""
+    columns = [Statement("").column(key) for key in DAILY[table]]
+    stored = ", ".join(f"ifnull({column}, '')" for column in columns)
+    measures = ", ".join(f"{sign} * {aggregate}" for aggregate in MEASURES.values())
+    return (
+        f"SELECT {stored}, {measures} FROM call_rows WHERE {COUNTED} AND {condition} "
+        f"GROUP BY {', '.join(columns)}"
+    )
 
 
 def count_charges(connection: sqlite3.Connection, sign: int, calls: Iterable[Call]) -> None:
@@ -76,6 +88,11 @@ def count_charges(connection: sqlite3.Connection, sign: int, calls: Iterable[Cal
 def rebuild(connection: sqlite3.Connection, zone: str) -> None:
     """Cut the daily rollups again, at another zone's midnight."""
     connection.execute("UPDATE rollup_zone SET name = ?", (zone,))
-    for table in _DAILY:
+    for table in DAILY:
         connection.execute(f"DELETE FROM {table}")
     count_rows(connection, 1, "rowid > :value", 0)
+
+
+def rebuild_charges(connection: sqlite3.Connection) -> None:
+    connection.execute("DELETE FROM hourly_charge_totals")
+    connection.execute(f"INSERT INTO hourly_charge_totals {CHARGES_BY_SCAN}")

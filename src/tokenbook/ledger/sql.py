@@ -5,11 +5,14 @@ from datetime import timedelta, tzinfo
 from functools import lru_cache
 
 from tokenbook.core.periods import SLOT_MS, day_start_ms, from_ms, zone_named
+from tokenbook.core.usage import SETTLED
 from tokenbook.ledger.query import TAG_PREFIX, Query, Totals
 
 _SPECIAL_MEASURES = {
     "calls": "count(*)",
     "errors": "count(error)",
+    "free_calls": "sum(billing = 'free')",
+    "free_nanos": "ifnull(sum(list_nanos) FILTER (WHERE billing = 'free'), 0)",
     "input_known": "count(input_tokens)",
     "output_known": "count(output_tokens)",
     "reasoning_known": "count(reasoning_tokens)",
@@ -24,6 +27,7 @@ MEASURES = {
     name: _SPECIAL_MEASURES.get(name, f"ifnull(sum({name}), 0)")
     for name in Totals.__struct_fields__
 }
+COUNTED = f"usage_status != '{SETTLED}'"
 _FROM_DAY = {"day": "{}", "week": "date({}, '-6 days', 'weekday 1')", "month": "substr({}, 1, 7)"}
 
 
@@ -64,7 +68,7 @@ class Statement:
         return dimension
 
     def where(self, query: Query) -> str:
-        conditions = ["1"]
+        conditions = ["1" if self._on_rollup else COUNTED]
         if self._on_rollup:
             if query.since:
                 conditions.append(f"day >= {self.bind(query.since.isoformat())}")

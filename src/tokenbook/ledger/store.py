@@ -1,6 +1,7 @@
 """Calls in SQLite: merges records into rows, and answers queries."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,12 @@ from typing import Any
 import msgspec
 
 from tokenbook.core.call import Call, Charge
+from tokenbook.core.home import make_private_folder
 from tokenbook.core.merge import Pricer, Row, merge
+from tokenbook.core.usage import SETTLED
 from tokenbook.ledger import rollups
 from tokenbook.ledger.database import connect, transaction
+from tokenbook.ledger.integrity import find_faults
 from tokenbook.ledger.query import Group, Query, Totals
 from tokenbook.ledger.sql import Statement, add_functions, totals_statement
 
@@ -56,11 +60,28 @@ class Changes(msgspec.Struct):
     updated: int = 0
 
 
+class CostChange(msgspec.Struct, frozen=True):
+    changed_ms: int
+    old_nanos: int | None
+    new_nanos: int | None
+
+
 class Store:
     def __init__(self, path: Path, price: Pricer) -> None:
-        self._db = connect(path)
-        self._price = price
+        self._path, self._price = path, price
+        self._connect()
+
+    def _connect(self) -> None:
+        self._db = connect(self._path)
+        self._opened_as = self._path.stat()
         add_functions(self._db)
+
+    def follow_file(self) -> None:
+        """If the file has been deleted or replaced, go on in the one that is there now."""
+        if not (self._path.exists() and os.path.samestat(self._path.stat(), self._opened_as)):
+            self._db.close()
+            make_private_folder(self._path.parent)
+            self._connect()
 
     def close(self) -> None:
         self._db.close()
@@ -78,14 +99,15 @@ class Store:
         rows = merge(earlier + records, self._price)
         if not before:
             self._insert(rows)
-            return Changes(added=len(rows))
+            return Changes(added=sum(row.call.usage_status != SETTLED for row in rows))
         after = {row.call.id: row for row in rows}
         self._delete([row for key, row in before.items() if after.get(key) != row])
         self._insert([row for key, row in after.items() if before.get(key) != row])
+        counted = {key: row.call for key, row in after.items() if row.call.usage_status != SETTLED}
         changed = sum(
-            key not in before or before[key].call != row.call for key, row in after.items()
+            key not in before or before[key].call != call for key, call in counted.items()
         )
-        added = max(len(after) - len(before), 0)
+        added = min(max(len(after) - len(before), 0), changed)
         return Changes(added, changed - added)
 
     def _rows_touched_by(self, records: list[Call]) -> dict[str, Row]:
@@ -98,9 +120,12 @@ class Store:
         return rows | self._rows(f"response_id {_IN_LIST}", replies)
 
     def _rows(self, condition: str, value: str) -> dict[str, Row]:
+        return self._select(condition, {"value": value})
+
+    def _select(self, condition: str, parameters: Mapping[str, str | int]) -> dict[str, Row]:
         rows = {}
         sql = f"SELECT {_COLUMNS} FROM call_rows WHERE {condition}"
-        for columns in self._db.execute(sql, {"value": value}).fetchall():
+        for columns in self._db.execute(sql, parameters).fetchall():
             call, lineage = _from_columns(columns), columns[-1]
             records: tuple[Call, ...] = ()
             if lineage == _OWN_RECORD_WITHOUT_ACCOUNT:
@@ -176,6 +201,48 @@ class Store:
         """The calls with this id, be it ours, that of a request merged into one, or the reply's."""
         owner = "SELECT call_id FROM merged_records WHERE id = :value"
         rows = self._rows(f"id = :value OR id IN ({owner}) OR response_id = :value", identifier)
-        return [
-            row.call for row in (rows or self._rows("request_id = :value", identifier)).values()
-        ]
+        found = (rows or self._rows("request_id = :value", identifier)).values()
+        return [row.call for row in found if row.call.usage_status != SETTLED]
+
+    def rows_after(self, query: Query, last: Call | None, limit: int) -> list[Row]:
+        """The next rows in order of time, with their records."""
+        statement = Statement(query.zone)
+        condition = statement.where(query)
+        if last:
+            condition += (
+                f" AND (time_ms, id) > ({statement.bind(last.time_ms)}, {statement.bind(last.id)})"
+            )
+        condition += f" ORDER BY time_ms, id LIMIT {limit:d}"
+        return list(self._select(condition, statement.parameters).values())
+
+    def log_cost_changes(self, changed_ms: int, changes: Iterable[tuple[Call, Call]]) -> None:
+        self._db.executemany(
+            "INSERT INTO cost_changes VALUES (?, ?, ?, ?, ?, ?, ?)",
+            [
+                (
+                    changed_ms,
+                    old.id,
+                    old.cost_nanos,
+                    new.cost_nanos,
+                    old.cost_status,
+                    new.cost_status,
+                    _encode(old.charges).decode(),
+                )
+                for old, new in changes
+            ],
+        )
+
+    def cost_changes(self, call_id: str) -> list[CostChange]:
+        sql = (
+            "SELECT changed_ms, old_cost_nanos, new_cost_nanos FROM cost_changes WHERE call_id = ?"
+        )
+        return [CostChange(*row) for row in self._db.execute(f"{sql} ORDER BY rowid", (call_id,))]
+
+    def faults(self) -> list[str]:
+        """What is wrong with the file, in words; nothing if it is sound."""
+        return find_faults(self._db)
+
+    def rebuild_rollups(self) -> None:
+        with self.writing():
+            rollups.rebuild(self._db, rollups.zone_name(self._db))
+            rollups.rebuild_charges(self._db)

@@ -2,25 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tokenbook.core.settings import Settings
+import msgspec
+
+from tokenbook.core.settings_file import load_settings
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.store import Store
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.catalog import Catalog
 
-if TYPE_CHECKING:
-    from tokenbook.pricing.book import PriceBook
+
+class Books(msgspec.Struct, frozen=True):
+    home: Path
+    prices: PriceBook
+    store: Store
+
+
+def load_prices(home: Path) -> PriceBook:
+    return PriceBook(load_settings(home), Catalog(home))
 
 
 @contextmanager
-def open_books(home: Path, settings: Settings) -> Iterator[Store]:
-    @cache
-    def book() -> "PriceBook":
-        from tokenbook.pricing.book import PriceBook  # Few merges need a price.
-
-        return PriceBook(settings.prices)
-
-    with open_ledger(home, settings.zone, lambda call: book().reprice(call)) as store:
-        yield store
+def open_books(home: Path) -> Iterator[Books]:
+    prices = load_prices(home)
+    with open_ledger(home, prices.settings.zone, prices.reprice) as store:
+        yield Books(home, prices, store)

@@ -1,21 +1,27 @@
 """Turns usage into charge lines, each rounded once to a nano-dollar."""
 
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.core.call import Call, Charge
-from tokenbook.core.money import NANOS_PER_USD, divide_half_even
-from tokenbook.core.price_entry import PriceEntry
-from tokenbook.core.usage import CostStatus, Item, UsageStatus
-from tokenbook.pricing.lookup import Offer, offers
-from tokenbook.pricing.tariff import Tariff, Terms, build_tariff
+from tokenbook.core.call import DEFAULT_ACCOUNT, Call, Charge
+from tokenbook.core.money import NANOS_PER_USD, divide_half_even, usd
+from tokenbook.core.settings import Settings
+from tokenbook.core.usage import CostStatus, Item, UsageStatus, is_token_kind
+from tokenbook.pricing.catalog import Catalog
+from tokenbook.pricing.lookup import Lookup, Offer
+from tokenbook.pricing.tariff import Rate, Tariff, Terms, build_tariff
 
 # No single request costs this much; the limit also keeps sums within the store's integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
+STATED = "stated"
 UNDATED = "the call has no time, and is priced at the rates of the day it was recorded"
+# Ollama runs on the user's own machine, but passes the models named so on to its cloud.
+_CLOUD_SUFFIXES = (":cloud", "-cloud")
 
 
 class Cost(msgspec.Struct, frozen=True, gc=False):
@@ -25,103 +31,183 @@ class Cost(msgspec.Struct, frozen=True, gc=False):
     cost_status: CostStatus
     cost_note: str | None = None
     charges: tuple[Charge, ...] = ()
+    billing: str = "billed"
+    list_nanos: int | None = None
 
 
-FREE = Cost(0, "priced")
+NOTHING = Cost(0, "priced")
 UNKNOWN = Cost(None, "unknown")
 
 
-class _Priced:
+class Bill(msgspec.Struct, frozen=True, gc=False):
+    """All that pricing needs to know of a call."""
+
+    items: Sequence[Item]
+    usage_status: UsageStatus
+    model: str | None
+    time_ms: int
+    terms: Terms
+    key: str | None = None
+    stated_nanos: int | None = None
+    assumption: str | None = None
+    is_undated: bool = False
+
+
+class _Tariffs:
     """An offer, with the tariffs that have been built from it."""
 
     def __init__(self, offer: Offer) -> None:
         self.offer = offer
-        self.covers = offer.card.covers
-        self.tariffs: dict[Terms, Tariff] = {}
+        self.built: dict[tuple[Terms, Decimal | None], Tariff] = {}
 
 
 class PriceBook:
-    def __init__(self, configured: Iterable[PriceEntry] = ()) -> None:
-        entries = tuple(configured)
+    def __init__(self, settings: Settings, catalog: Catalog) -> None:
+        self.settings, self.catalog = settings, catalog
+        self.lookup = Lookup(settings, catalog)
 
         @lru_cache(maxsize=2048)
-        def priced(provider: str, model: str) -> list[_Priced]:
-            return [_Priced(offer) for offer in offers(provider, model, entries)]
+        def offers(provider: str, account: str, api: str | None, model: str) -> list[_Tariffs]:
+            return list(map(_Tariffs, self.lookup.offers(provider, account, api, model)))
 
-        self._priced = priced
+        self._offers = offers
 
-    def cost(
-        self,
-        items: Sequence[Item],
-        usage_status: UsageStatus,
-        model: str | None,
-        time_ms: int,
-        terms: Terms,
-        assumptions: Iterable[str | None] = (),
-    ) -> Cost:
-        if usage_status not in ("final", "partial"):
-            return FREE if usage_status == "none" else UNKNOWN
-        charges = []
-        total = 0
-        gaps: list[str] = []
-        assumed = list(filter(None, assumptions))
-        source, tariff = own = self._tariff(model, time_ms, terms)
-        for item in items:
-            name = item.model or model
-            source, tariff = own if name == model else self._tariff(name, time_ms, terms)
-            kind, quantity, context = item.kind, item.quantity, item.context_tokens
-            rate = None
-            for above, rates in tariff:
-                if context > above or not above:
-                    rate = rates.get(kind)
-                    break
-            nanos = divide_half_even(quantity * rate.numerator, rate.denominator) if rate else 0
-            if rate is None or nanos > MAX_LINE_NANOS:
-                charges.append(Charge(name, kind, quantity, context, None, None, None))
-                gaps.append(f"no {kind} rate for {name}" if tariff else _no_price(name))
-                continue
-            charges.append(Charge(name, kind, quantity, context, rate.usd, source, nanos))
-            total += nanos
-            if rate.assumption:
-                assumed.append(rate.assumption)
-        if not items and not own[1]:
-            gaps.append(_no_price(model))
-        elif source and _has_hidden_fee(model, terms):
-            assumed.append("a fee for each search is billed too, and no reply shows it")
-            usage_status = "partial"
-        if not (gaps or assumed) and usage_status == "final":
-            return Cost(total, "priced", None, tuple(charges))
-        note = "; ".join(dict.fromkeys(gaps + assumed)) or None
-        if gaps and all(charge.rate is None for charge in charges):
-            return Cost(None, "unknown", note, tuple(charges))
-        status: CostStatus = "partial" if gaps or usage_status == "partial" else "estimated"
-        return Cost(total, status, note, tuple(charges))
+    def cost(self, bill: Bill) -> Cost:
+        if bill.usage_status in ("final", "partial"):
+            cost = self._list_cost(bill)
+        else:
+            cost = NOTHING if bill.usage_status in ("none", "settled") else UNKNOWN
+        if self._is_free(bill):
+            lines = _at_no_charge(cost.charges, "free")
+            return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
+        return cost if bill.stated_nanos is None else _as_stated(cost, bill, bill.stated_nanos)
 
     def reprice(self, call: Call) -> Call:
         """The same call with its lines priced again, at the rates of its own time."""
-        items = [Item(c.kind, c.quantity, c.context_tokens, c.model) for c in call.charges]
-        terms = Terms(call.provider, call.tier, call.region, call.completion_window)
-        undated = UNDATED if call.price_time_ms is None else None
-        time_ms = call.price_time_ms or call.time_ms
-        cost = self.cost(
-            items, call.usage_status, call.model, time_ms, terms, (call.assumption, undated)
+        lines = [line for line in call.charges if line.kind != STATED]
+        bill = Bill(
+            [Item(line.kind, line.quantity, line.context_tokens, line.model) for line in lines],
+            call.usage_status,
+            call.model,
+            call.price_time_ms or call.time_ms,
+            terms_of(call, call.tier, call.region),
+            call.key,
+            call.stated_nanos,
+            call.assumption,
+            call.price_time_ms is None,
         )
-        fields: dict[str, Any] = msgspec.structs.asdict(cost)
-        return msgspec.structs.replace(call, **fields)
+        fields: dict[str, Any] = msgspec.structs.asdict(self.cost(bill))
+        return replace(call, **fields)
 
-    def _tariff(self, model: str | None, time_ms: int, terms: Terms) -> tuple[str | None, Tariff]:
-        for priced in self._priced(terms.provider, model) if model else ():
-            if priced.covers(time_ms):
-                tariff = priced.tariffs.get(terms)
-                if tariff is None:
-                    tariff = priced.tariffs[terms] = build_tariff(priced.offer, terms)
-                return priced.offer.card.source, tariff
-        return None, []
+    def tariffs(self, model: str | None, bill: Bill) -> list[Tariff]:
+        """The user's tariff and then the listed one, of those that there are for that time."""
+        found: list[Tariff] = []
+        terms = bill.terms
+        for tariffs in (
+            self._offers(terms.provider, terms.account, terms.api, model) if model else ()
+        ):
+            card = tariffs.offer.card
+            if (found and card.configured) or not card.covers(bill.time_ms):
+                continue
+            # A price that the user wrote is already the one that they pay.
+            key = terms, None if card.configured else self._discount(model, bill)
+            if key not in tariffs.built:
+                tariffs.built[key] = build_tariff(tariffs.offer, *key)
+            found.append(tariffs.built[key])
+            if not card.configured:
+                break
+        return found
+
+    def _discount(self, model: str | None, bill: Bill) -> Decimal | None:
+        for discount in self.settings.discounts:
+            if discount.covers(
+                bill.terms.provider, bill.terms.account, model, bill.key, bill.time_ms
+            ):
+                return discount.percent
+        return None
+
+    def _is_free(self, bill: Bill) -> bool:
+        terms = bill.terms
+        if terms.provider == "ollama":
+            return not (bill.model or "").endswith(_CLOUD_SUFFIXES)
+        for deal in self.settings.free:
+            if deal.covers(terms.provider, terms.account, bill.model, bill.key, bill.time_ms):
+                return True
+        return False
+
+    def _list_cost(self, bill: Bill) -> Cost:
+        charges = []
+        total = 0
+        gaps: list[str] = []
+        assumed = [bill.assumption] if bill.assumption else []
+        model = bill.model
+        own = self.tariffs(model, bill)
+        for item in bill.items:
+            name = item.model or model
+            tariffs = own if name == model else self.tariffs(name, bill)
+            kind, quantity, context = item.kind, item.quantity, item.context_tokens
+            rate = rate_in(tariffs, kind, context)
+            nanos = divide_half_even(quantity * rate.numerator, rate.denominator) if rate else 0
+            if rate is None or nanos > MAX_LINE_NANOS:
+                charges.append(Charge(name, kind, quantity, context, None, None, None))
+                gaps.append(f"no {kind} rate for {name}" if tariffs else _no_price(name))
+                continue
+            charges.append(Charge(name, kind, quantity, context, rate.usd, rate.source, nanos))
+            total += nanos
+            if rate.assumption:
+                assumed.append(rate.assumption)
+        if not own and not charges:
+            gaps.append(_no_price(model))
+        is_unknown = bool(gaps) and all(charge.rate is None for charge in charges)
+        if own and own[0].has_hidden_fee:
+            gaps.append("a fee for each request or search is billed too, and has no rate")
+        if bill.is_undated and not is_unknown:
+            assumed.append(UNDATED)
+        if not (gaps or assumed) and bill.usage_status == "final":
+            return Cost(total, "priced", None, tuple(charges))
+        note = "; ".join(dict.fromkeys(gaps + assumed)) or None
+        if is_unknown:
+            return Cost(None, "unknown", note, tuple(charges))
+        status: CostStatus = "partial" if gaps or bill.usage_status == "partial" else "estimated"
+        return Cost(total, status, note, tuple(charges))
+
+
+def terms_of(call: Call, tier: str | None, region: str | None) -> Terms:
+    account = call.account or DEFAULT_ACCOUNT
+    return Terms(call.provider, tier, region, call.completion_window, call.mode, account, call.api)
+
+
+def rate_in(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | None:
+    """What the user's price leaves out is taken from the list."""
+    for tariff in tariffs:
+        for above, rates in tariff.bands:
+            if context_tokens > above or not above:
+                if rate := rates.get(kind):
+                    # Whoever has their own rates for some tokens has them for the rest too.
+                    if tariff is not tariffs[0] and tariffs[0].sets_input and is_token_kind(kind):
+                        return replace(
+                            rate, assumption=f"your price has no {kind}; the list's is used"
+                        )
+                    return rate
+                break
+    return None
+
+
+def _at_no_charge(charges: Iterable[Charge], source: str) -> tuple[Charge, ...]:
+    return tuple(replace(line, rate=Decimal(0), source=source, cost_nanos=0) for line in charges)
+
+
+def _as_stated(ours: Cost, bill: Bill, nanos: int) -> Cost:
+    """The host's price is the cost. The usage keeps its lines, at no charge of their own."""
+    stated = Charge(bill.model, STATED, 1, 0, usd(nanos), "the host's reply", nanos)
+    lines = (*_at_no_charge(ours.charges, "in the stated price"), stated)
+    status: CostStatus = "estimated" if bill.assumption else "priced"
+    status = "partial" if bill.usage_status == "partial" else status
+    list_nanos = (
+        ours.cost_nanos if ours.cost_status in ("priced", "estimated") and ours.charges else None
+    )
+    return Cost(nanos, status, bill.assumption, lines, "billed", list_nanos)
 
 
 def _no_price(model: str | None) -> str:
     return f"no price for {model} on that day" if model else "the model is not known"
-
-
-def _has_hidden_fee(model: str | None, terms: Terms) -> bool:
-    return terms.provider == "openai" and "-search-" in (model or "")

@@ -17,6 +17,8 @@ class Band(msgspec.Struct, frozen=True, array_like=True):
 
     above: int
     rates: Rates
+    # The kinds that a tier does not list, and for which it has the standard rate.
+    inherited: tuple[str, ...] = ()
 
 
 class Card(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
@@ -24,6 +26,10 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
     bands: tuple[Band, ...]
     since_ms: int | None = None
     until_ms: int | None = None
+    # The part of each UTC day that it is for, in milliseconds: from, and up to.
+    hours: tuple[int, int] | None = None
+    # Something is billed that we cannot count, such as a fee for each request.
+    has_hidden_fee: bool = False
     # A tier has rates of its own, or a multiplier of the standard ones.
     tier_bands: dict[str, tuple[Band, ...]] = {}
     tier_multipliers: dict[str, Decimal] = {}
@@ -31,8 +37,10 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
     configured: bool = False
 
     def covers(self, time_ms: int) -> bool:
-        return (self.since_ms is None or self.since_ms <= time_ms) and (
-            self.until_ms is None or time_ms < self.until_ms
+        return (
+            (self.since_ms is None or self.since_ms <= time_ms)
+            and (self.until_ms is None or time_ms < self.until_ms)
+            and (self.hours is None or self.hours[0] <= time_ms % DAY_MS < self.hours[1])
         )
 
 
@@ -58,6 +66,13 @@ class Match(msgspec.Struct, frozen=True, array_like=True):
             case "regex":
                 return re.search(self.text, name) is not None
         return name == self.text
+
+    def check(self) -> None:
+        """Raise re.error now, not when a call comes, if a pattern is wrong."""
+        if self.operator == "regex":
+            re.compile(self.text)
+        for clause in self.clauses:
+            clause.check()
 
     def spells_out(self, name: str) -> bool:
         """Whether the rule names this very model, as opposed to letting it through."""

@@ -1,8 +1,12 @@
-"""The list prices of genai-prices, from a cached file: importing it takes most of a second."""
+"""The list prices of genai-prices: the installed ones, or newer ones that the user fetched.
+
+The installed ones are read from a cached file, since importing them takes most of a second.
+"""
 
 import hashlib
 import os
 from contextlib import suppress
+from datetime import UTC, date, datetime
 from decimal import Context, localcontext
 from functools import cache
 from importlib.util import find_spec
@@ -11,24 +15,81 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from tokenbook.core.home import make_private_folder
+from tokenbook.core.errors import SettingsError
+from tokenbook.core.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.pricing.cards import Listing
 
+UPDATE_FILE = "prices.json"
+OLD_AFTER_DAYS = 30
+# The last day on which the genai-prices that we require was known to be the newest.
+INSTALLED_AS_OF = date(2027, 1, 2)
 
-class _CacheFile(msgspec.Struct):
-    stamp: str
-    # Left encoded, so that only the providers in use are decoded.
-    providers: dict[str, msgspec.Raw]
+
+class CatalogFile(msgspec.Struct):
+    as_of: date
+    # Left encoded, so that only the tables in use are decoded.
+    tables: dict[str, msgspec.Raw]
+    # In the cache: what the file was made from.
+    stamp: str = ""
+
+    @classmethod
+    def of(cls, as_of: date, tables: dict[str, list[Listing]], stamp: str = "") -> "CatalogFile":
+        encoded = {name: msgspec.Raw(msgspec.json.encode(rows)) for name, rows in tables.items()}
+        return cls(as_of, encoded, stamp)
+
+    def save(self, path: Path) -> None:
+        """A reader sees the old file or the new one, never a part."""
+        make_private_folder(path.parent)
+        draft = path.with_suffix(f".{os.getpid()}.tmp")
+        try:
+            draft.touch(OWNER_ONLY_FILE)
+            with draft.open("wb") as file:
+                file.write(msgspec.json.encode(self))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+class Catalog:
+    def __init__(self, home: Path | None = None) -> None:
+        self._fetched = _fetched(home / UPDATE_FILE) if home else None
+        self._decoded: dict[str, list[Listing]] = {}
+
+    @property
+    def as_of(self) -> date:
+        return self._fetched.as_of if self._fetched else INSTALLED_AS_OF
+
+    @property
+    def age_warning(self) -> str | None:
+        days = (datetime.now(UTC).date() - self.as_of).days
+        if days <= OLD_AFTER_DAYS:
+            return None
+        return f"The list prices are {days} days old. Run `tokenbook prices update`."
+
+    def listings(self, table: str) -> list[Listing]:
+        if table not in self._decoded:
+            encoded = (self._fetched or _installed()).tables.get(table, msgspec.Raw(b"[]"))
+            self._decoded[table] = msgspec.json.decode(encoded, type=list[Listing])
+        return self._decoded[table]
+
+
+def _fetched(path: Path) -> CatalogFile | None:
+    try:
+        fetched = msgspec.json.decode(path.read_bytes(), type=CatalogFile)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise SettingsError(
+            f"{path} cannot be read ({error}). Delete it, or run `tokenbook prices update`."
+        ) from None
+    # An upgrade of tokenbook can bring newer prices than the last fetch.
+    return fetched if fetched.as_of >= INSTALLED_AS_OF else None
 
 
 @cache
-def listings(catalog_provider: str) -> list[Listing]:
-    encoded = _catalog().get(catalog_provider)
-    return msgspec.json.decode(encoded, type=list[Listing]) if encoded else []
-
-
-@cache
-def _catalog() -> dict[str, msgspec.Raw]:
+def _installed() -> CatalogFile:
     here = Path(__file__).parent
     spec = find_spec("genai_prices")
     rates = Path(spec.origin if spec and spec.origin else "").with_name("data.py")
@@ -37,18 +98,14 @@ def _catalog() -> dict[str, msgspec.Raw]:
     installation = hashlib.sha256(os.fsencode(rates)).hexdigest()[:12]
     path = platformdirs.user_cache_path("tokenbook", False) / f"prices-{installation}.json"
     with suppress(OSError, msgspec.DecodeError):
-        cached = msgspec.json.decode(path.read_bytes(), type=_CacheFile)
+        cached = msgspec.json.decode(path.read_bytes(), type=CatalogFile)
         if cached.stamp == stamp:
-            return cached.providers
+            return cached
 
     with localcontext(Context()):  # Not the calling program's, whose precision may be low.
-        from tokenbook.pricing.compile import compile_catalog
+        from tokenbook.pricing.compile import compile_installed
 
-        compiled = compile_catalog()
-    providers = {name: msgspec.Raw(msgspec.json.encode(rows)) for name, rows in compiled.items()}
+        compiled = CatalogFile.of(INSTALLED_AS_OF, compile_installed(), stamp)
     with suppress(OSError):  # Without a cache, the next start is only slower.
-        make_private_folder(path.parent)
-        draft = path.with_suffix(f".{os.getpid()}.tmp")
-        draft.write_bytes(msgspec.json.encode(_CacheFile(stamp, providers)))
-        draft.replace(path)
-    return providers
+        compiled.save(path)
+    return compiled

@@ -3,11 +3,12 @@
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from importlib.metadata import version
+from itertools import pairwise
 from typing import Any
 
 from genai_prices import data, types
 
-from tokenbook.core.periods import day_start_ms
+from tokenbook.core.periods import DAY_MS, EPOCH, day_start_ms, from_ms, to_ms
 from tokenbook.core.usage import is_token_kind
 from tokenbook.pricing.cards import Band, Card, Listing, Match
 
@@ -29,44 +30,65 @@ _KINDS = {
     "web_searches_kcount": ("web_search", 1000),
     "storage_searches_kcount": ("file_search", 1000),
     "input_document_kpages": ("page", 1000),
+    "audio_hours": ("audio", 1),
+    "input_mchars": ("characters", 1),
 }
+_UNCOUNTED = ("requests_kcount", "output_citation_mtok", "input_text_messages_kcount")
 _TIER_SELECTORS = ("processing", "service_tier", "speed")
 _LONG_AGO = date(2000, 1, 1)
 
 
-def compile_catalog() -> dict[str, list[Listing]]:
-    source = f"genai-prices {version('genai-prices')}"
+def compile_installed() -> dict[str, list[Listing]]:
+    return compile_providers(data.providers, f"genai-prices {version('genai-prices')}")
+
+
+def compile_providers(providers: list[types.Provider], source: str) -> dict[str, list[Listing]]:
     return {
         provider.id: [_listing(model, source) for model in provider.models]
-        for provider in data.providers
+        for provider in providers
     }
 
 
 def _listing(model: types.ModelInfo, source: str) -> Listing:
     dated: list[Any] = [] if isinstance(model.prices, types.ModelPrice) else model.prices
-    changes = {
-        entry.constraint.start_date
-        for entry in [*dated, *(model.price_variants or ())]
-        if isinstance(entry.constraint, types.StartDateConstraint)
+    constraints = [entry.constraint for entry in [*dated, *(model.price_variants or ())]]
+    days = {c.start_date for c in constraints if isinstance(c, types.StartDateConstraint)}
+    edges = {
+        to_ms(datetime.combine(EPOCH, edge, edge.tzinfo or UTC)) % DAY_MS
+        for constraint in constraints
+        if isinstance(constraint, types.TimeOfDateConstraint)
+        for edge in (constraint.start_time, constraint.end_time)
     }
-    cards = tuple(_card(model, since, source) for since in [None, *sorted(changes)])
-    return Listing(model.id.lower(), _match(model.match), cards)
+    spans = list(pairwise(sorted(edges | {0, DAY_MS}))) if edges else [None]
+    cards = [
+        _card(model, since, hours, source) for since in [None, *sorted(days)] for hours in spans
+    ]
+    return Listing(model.id.lower(), _match(model.match), tuple(cards))
 
 
-def _card(model: types.ModelInfo, since: date | None, source: str) -> Card:
-    moment = datetime.combine(since or _LONG_AGO, datetime.min.time(), UTC)
+def _card(
+    model: types.ModelInfo, since: date | None, hours: tuple[int, int] | None, source: str
+) -> Card:
+    moment = from_ms(day_start_ms(since or _LONG_AGO) + (hours[0] if hours else 0))
     standard = _prices(model.get_prices(moment))
-    tier_bands = {}
+    tier_bands: dict[str, tuple[Band, ...]] = {}
     for variant in model.price_variants or ():
-        tiers = [variant.when[key] for key in _TIER_SELECTORS if key in variant.when]
+        tiers = [str(variant.when[key]) for key in _TIER_SELECTORS if key in variant.when]
         active = variant.constraint is None or variant.constraint.active(moment)
-        if tiers and active and _prices(variant.prices):
+        if tiers and active and _prices(variant.prices) and tiers[0] not in tier_bands:
             prices = _prices(model.get_prices(moment, variant.when))
-            tier_bands[str(tiers[0])] = _bands(prices, standard)
+            # A batch that lists no cache rate does keep the standard one.
+            kept = [k for k in standard.keys() & _KINDS.keys() if prices[k] is standard[k]]
+            inherited = () if tiers[0] == "batch" else tuple(sorted(_KINDS[key][0] for key in kept))
+            tier_bands[tiers[0]] = tuple(
+                Band(band.above, band.rates, inherited) for band in _bands(prices, standard)
+            )
     return Card(
         source=source,
         bands=_bands(standard, standard),
         since_ms=day_start_ms(since) if since else None,
+        hours=hours,
+        has_hidden_fee=not standard.keys().isdisjoint(_UNCOUNTED),
         tier_bands=tier_bands,
     )
 

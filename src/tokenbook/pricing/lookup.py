@@ -7,41 +7,73 @@ from functools import cache
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.core.periods import day_start_ms
 from tokenbook.core.price_entry import PriceEntry
+from tokenbook.core.providers import PROVIDERS, provider_named
+from tokenbook.core.settings import Settings
 from tokenbook.core.settings_file import SETTINGS_FILE, parse_settings
 from tokenbook.pricing.cards import Card, Listing, card_of, stems
-from tokenbook.pricing.catalog import listings
+from tokenbook.pricing.catalog import Catalog
 
-_CATALOG_PROVIDERS = {
-    "openai": ("openai",),
-    "anthropic": ("anthropic",),
-    "gemini": ("google",),
-    "vertex": ("google", "anthropic"),
-}
 # genai-prices has one table for both of Google's hosts. From this day the Gemini API serves these
 # models with newer ones, at those models' prices; Vertex does not.
 _REROUTED = ("gemini-2.5-pro", "gemini-2.5-flash")
 _REROUTED_MS = day_start_ms(date(2026, 12, 1))
+_VERTEX_WRITE_FEES_MS = day_start_ms(date(2027, 1, 12))
+_VERTEX_WRITE_FEES = (
+    "Vertex may charge this model for cache writes, which no reply is known to show"
+)
 
 
 class Offer(msgspec.Struct, frozen=True):
     """A card that may price a model, and what taking it assumes."""
 
     card: Card
-    # The name that the card is listed under.
+    # The name that the card is listed under, and by whom.
     model: str
+    provider: str
+    # The name that was looked up.
+    asked: str
     assumption: str | None = None
+    is_for_any_provider: bool = False
 
 
-def offers(provider: str, model: str, configured: Iterable[PriceEntry]) -> list[Offer]:
-    """The first of these that covers a call's time prices it."""
-    name = model.lower().removeprefix("models/")
-    found = _written(provider, name, configured, configured=True)
-    if provider == "upstage":
-        found += _written(provider, _upstage_name(name), _own_entries(), configured=False)
-    return found + _listed(provider, name)
+class Lookup:
+    def __init__(self, settings: Settings, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._entries = settings.prices
+        self._aliases = {name.lower(): model for name, model in settings.aliases.items()}
+        self._deployments = {
+            (account.provider.name, account.name, name.lower()): model
+            for account in settings.accounts()
+            for name, model in account.settings.deployments.items()
+        }
+
+    def offers(self, provider: str, account: str, api: str | None, model: str) -> list[Offer]:
+        """In order of precedence, whatever their dates."""
+        # Google's names can be whole resource paths.
+        name = (
+            model.lower().rpartition("models/")[2]
+            if provider in ("gemini", "vertex")
+            else model.lower()
+        )
+        meant = self._deployments.get((provider, account, name)) or self._aliases.get(name)
+        if not meant:
+            return self._offers(provider, api, name)
+        found = _written(provider, name, self._entries, configured=True)
+        found += self._offers(provider, api, meant.lower())
+        other, _, other_name = meant.lower().partition("/")
+        return found + (self._offers(other, api, other_name) if other in PROVIDERS else [])
+
+    def _offers(self, provider: str, api: str | None, name: str) -> list[Offer]:
+        found = _written(provider, name, self._entries, configured=True)
+        if provider == "upstage":
+            found += _written(provider, _upstage_name(name), own_entries(), configured=False)
+        is_decision = (provider, api) == ("openai", "decisions")
+        tables = ("openai-decisions",) if is_decision else provider_named(provider).price_tables
+        return found + _listed(provider, name, map(self._catalog.listings, tables))
 
 
 def _written(
@@ -49,16 +81,16 @@ def _written(
 ) -> list[Offer]:
     latest_first = sorted(entries, key=lambda entry: entry.since or date.min, reverse=True)
     return [
-        Offer(card_of(entry, SETTINGS_FILE, configured), stem)
+        Offer(card_of(entry, SETTINGS_FILE, configured), stem, provider, name, None, wanted == "*")
         for stem in stems(name)
         for wanted in (provider, "*")
         for entry in latest_first
-        if entry.provider == wanted and entry.model.lower() == stem
+        if entry.provider == wanted and entry.model.lower().removeprefix("models/") == stem
     ]
 
 
 @cache
-def _own_entries() -> tuple[PriceEntry, ...]:
+def own_entries() -> tuple[PriceEntry, ...]:
     return parse_settings(Path(__file__).with_name("upstage.toml").read_text("utf-8")).prices
 
 
@@ -68,33 +100,43 @@ def _upstage_name(name: str) -> str:
     return re.sub(r"-(query|passage)\b", "", name)
 
 
-def _listed(provider: str, name: str) -> list[Offer]:
-    candidates = [row for table in _CATALOG_PROVIDERS.get(provider, ()) for row in listings(table)]
+def _listed(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[Offer]:
+    candidates = [listing for table in tables for listing in table]
     for stem in stems(name):
         for listing in candidates:
             if listing.match.accepts(stem):
                 exact = stem == name and _is_spelled_out(listing, name)
                 guess = None if exact else f"{name} is not listed, and is priced as {listing.model}"
-                return [Offer(card, listing.model, guess) for card in _cards(provider, listing)]
+                found = [
+                    Offer(card, listing.model, provider, name, guess)
+                    for card in listing.cards[::-1]
+                ]
+                return _on_vertex(found) if provider == "vertex" else found
     return []
 
 
 def _is_spelled_out(listing: Listing, name: str) -> bool:
     # A fine-tune is named after its base model, then its owner: ft:gpt-4o-2024-08-06:acme::id
     name = ":".join(name.split(":")[:2]) if name.startswith("ft:") else name
-    names = [*stems(name), *(stem.removesuffix("-preview") for stem in stems(name))]
+    # Bedrock wraps a name in a resource, a geography, a maker and a version.
+    bare = re.sub(r"-(v\d+(:\w+)*|\d:\d)$", "", name.rpartition("/")[2])
+    unwrapped = [name, bare, *(bare.split(".", depth)[-1] for depth in (1, 2))]
+    names = {
+        stem.removesuffix(end)
+        for each in unwrapped
+        for stem in stems(each)
+        for end in ("", "-preview")
+    }
     return any(stem == listing.model or listing.match.spells_out(stem) for stem in names)
 
 
-def _cards(provider: str, listing: Listing) -> list[Card]:
-    cards = list(reversed(listing.cards))
-    if provider == "vertex" and listing.model in _REROUTED:
-        return [card for card in cards if (card.since_ms or 0) < _REROUTED_MS]
-    return cards
-
-
-def preload() -> None:
-    """Read the list prices now, so that no call has to wait for them."""
-    for tables in _CATALOG_PROVIDERS.values():
-        for table in tables:
-            listings(table)
+def _on_vertex(offers: list[Offer]) -> list[Offer]:
+    latest = offers[0]
+    if latest.model in _REROUTED:
+        return [offer for offer in offers if (offer.card.since_ms or 0) < _REROUTED_MS]
+    if latest.model.startswith("gemini-4"):
+        since_ms = max(latest.card.since_ms or 0, _VERTEX_WRITE_FEES_MS)
+        card = replace(latest.card, since_ms=since_ms)
+        return [replace(latest, card=card, assumption=_VERTEX_WRITE_FEES), *offers]
+    # What the Gemini API gives away, Vertex does not.
+    return [offer for offer in offers if any(offer.card.bands[0].rates.values())]

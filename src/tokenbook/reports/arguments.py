@@ -7,12 +7,15 @@ from datetime import date, datetime, timedelta, tzinfo
 from typing import get_args
 
 from tokenbook.core.errors import InputError, suggest
-from tokenbook.core.usage import CostStatus, UsageStatus
+from tokenbook.core.usage import SETTLED, CostStatus, UsageStatus
 from tokenbook.ledger.query import Filter, Query, dimension_named
 
 UNTAGGED_LABEL = "(untagged)"
 
-_CHOICES = {"usage_status": get_args(UsageStatus), "cost_status": get_args(CostStatus)}
+_CHOICES = {
+    "usage_status": [s for s in get_args(UsageStatus) if s != SETTLED],
+    "cost_status": get_args(CostStatus),
+}
 _PERIOD_FORMS = {
     "hour": "2026-12-20 09:00",
     "day": "2026-12-20",
@@ -32,8 +35,8 @@ def parse_query(
     return Query(
         by=tuple(dict.fromkeys(map(dimension_named, names))),
         where=_filters(where),
-        since=_days(since, zone)[0] if since else None,
-        until=_days(until, zone)[1] if until else None,
+        since=days_named(since, zone)[0] if since else None,
+        until=days_named(until, zone)[1] if until else None,
         zone=zone,
     )
 
@@ -58,12 +61,12 @@ def _check_value(dimension: str, value: str) -> None:
     form = _PERIOD_FORMS.get(dimension)
     if form and not re.fullmatch(re.sub(r"\d", r"\\d", form), value):
         raise InputError(f"{value!r} is not a {dimension}. Write it like {form}.")
-    if dimension == "week" and (weekday := _days(value, None)[0].weekday()):
+    if dimension == "week" and (weekday := days_named(value, None)[0].weekday()):
         monday = date.fromisoformat(value) - timedelta(weekday)
         raise InputError(f"A week is named by its Monday. Write week={monday}.")
 
 
-def _days(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
+def days_named(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
     """The first and last day of what is named."""
     text = spelling.strip().lower()
     today = datetime.now(zone).date()

@@ -1,5 +1,6 @@
 """Totals by any grouping, each saying how sure it is."""
 
+from collections.abc import Iterator
 from typing import Any, get_args
 
 import msgspec
@@ -8,6 +9,7 @@ from tokenbook.core.money import usd_text
 from tokenbook.core.usage import CostStatus
 from tokenbook.ledger.query import PERIODS, Group, Query, Totals
 from tokenbook.ledger.store import Store
+from tokenbook.pricing.catalog import Catalog
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -37,6 +39,7 @@ class Line(msgspec.Struct, frozen=True):
             "output_tokens": known(totals.output_tokens, totals.output_known),
             "reasoning_tokens": totals.reasoning_tokens if totals.reasoning_known else None,
             "cost_usd": None if cost is None else usd_text(cost),
+            "free_list_usd": usd_text(totals.free_nanos),
             "cost_status": {status: getattr(totals, status) for status in get_args(CostStatus)},
             "errors": totals.errors,
             "mean_latency_ms": mean(totals.latency_ms, totals.latency_known),
@@ -48,16 +51,23 @@ class Report(msgspec.Struct, frozen=True):
     query: Query
     lines: list[Line]
     total: Line
+    # What a reader should know beside the figures.
+    notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
         by = self.query.by
         rows = [dict(zip(by, line.group, strict=True)) for line in self.lines]
         # Grouped by cost_status, the field holds the group, and `calls` is its only count.
         rows = [row | line.figures() | row for row, line in zip(rows, self.lines, strict=True)]
-        return {"rows": rows, "total": self.total.figures(), "timezone": str(self.query.zone)}
+        return {
+            "rows": rows,
+            "total": self.total.figures(),
+            "timezone": str(self.query.zone),
+            "notes": self.notes,
+        }
 
 
-def build_report(store: Store, query: Query) -> Report:
+def build_report(store: Store, query: Query, catalog: Catalog) -> Report:
     """Periods come in order of time, and everything else dearest first."""
     periods = [index for index, name in enumerate(query.by) if name in PERIODS]
 
@@ -67,4 +77,16 @@ def build_report(store: Store, query: Query) -> Report:
 
     lines = sorted((Line(*found) for found in store.totals(query).items()), key=order)
     columns = zip(*(msgspec.structs.astuple(line.totals) for line in lines), strict=True)
-    return Report(query, lines, Line((), Totals(*map(sum, columns))))
+    total = Totals(*map(sum, columns))
+    notes = [*_free_notes(store, query, total), catalog.age_warning]
+    return Report(query, lines, Line((), total), list(filter(None, notes)))
+
+
+def _free_notes(store: Store, query: Query, total: Totals) -> Iterator[str]:
+    if not total.free_calls:
+        return
+    worth = f", worth ${usd_text(total.free_nanos)} at list prices" if total.free_nanos else ""
+    yield f"Free, and not in the cost: {total.free_calls:,} calls{worth}."
+    by_provider = store.totals(msgspec.structs.replace(query, by=("provider",)))
+    if by_provider.get(("gemini",), Totals()).free_calls:
+        yield "Google may train on what is sent with a free-tier key."

@@ -3,8 +3,7 @@
 import sys
 import zlib
 from collections.abc import Callable
-
-Inflate = Callable[[bytes, int], bytes]
+from typing import Protocol
 
 _GZIP_OR_ZLIB_HEADER = zlib.MAX_WBITS | 32
 
@@ -13,44 +12,75 @@ class Undecodable(Exception):
     """The body cannot be read. The message is fit for a row's note."""
 
 
-def _zlib() -> Inflate:
-    return zlib.decompressobj(_GZIP_OR_ZLIB_HEADER).decompress
+class _Codec(Protocol):
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes: ...
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
 
 
-def _brotli() -> Inflate:
-    import brotli
+class _Brotli:
+    # Unlike the others, it never has a second frame.
+    eof = False
+    unused_data = b""
 
-    decompressor = brotli.Decompressor()
-    return lambda data, limit: decompressor.process(data, output_buffer_limit=limit)
+    def __init__(self) -> None:
+        import brotli
+
+        self._process = brotli.Decompressor().process
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes:
+        return bytes(self._process(data, output_buffer_limit=max_length))
 
 
-def _zstd() -> Inflate:
+def _zlib() -> _Codec:
+    return zlib.decompressobj(_GZIP_OR_ZLIB_HEADER)
+
+
+def _zstd() -> _Codec:
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
         from backports import zstd
 
-    return zstd.ZstdDecompressor().decompress
+    return zstd.ZstdDecompressor()
 
 
-CODECS = {"gzip": _zlib, "x-gzip": _zlib, "deflate": _zlib, "br": _brotli, "zstd": _zstd}
+_CODECS: dict[str, Callable[[], _Codec]] = {
+    "gzip": _zlib,
+    "x-gzip": _zlib,
+    "deflate": _zlib,
+    "br": _Brotli,
+    "zstd": _zstd,
+}
 
 
 class Decompressor:
     def __init__(self, encoding: str, limit: int) -> None:
-        if encoding not in CODECS:
+        if encoding not in _CODECS:
             raise Undecodable("the body's compression is not one that tokenbook reads")
-        self._inflate = CODECS[encoding]()
+        self._new_codec = _CODECS[encoding]
+        self._codec = self._new_codec()
         self._limit = limit
 
     def feed(self, chunk: bytes) -> bytes:
-        try:
-            data = self._inflate(chunk, self._limit + 1)
-        except Exception as error:  # The three libraries share no narrower base.
-            raise Undecodable("the compressed body is damaged") from error
-        if len(data) > self._limit:
-            raise Undecodable("the compressed body is too large to read")
-        return data
+        pieces = []
+        room = self._limit
+        while chunk:
+            if self._codec.eof:  # A stream may be compressed as one frame for each event.
+                self._codec = self._new_codec()
+            try:
+                pieces.append(self._codec.decompress(chunk, room + 1))
+            except Exception as error:  # The three libraries share no narrower base.
+                raise Undecodable("the compressed body is damaged") from error
+            room -= len(pieces[-1])
+            if room < 0:
+                raise Undecodable("the compressed body is too large to read")
+            chunk = self._codec.unused_data
+        return b"".join(pieces)
 
 
 def decompressor_for(content_encoding: str | None, limit: int) -> Decompressor | None:

@@ -1,19 +1,24 @@
 """The arithmetic that every format shares: checking counts and splitting them into items."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated
 
 import msgspec
 
+from tokenbook.core.call import TOKEN_FIELDS
 from tokenbook.core.usage import Item, Usage
 
 MAX_COUNT = 10**9
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_COUNT)]
 Parts = Mapping[str, int | None]
 
 
 class InvalidCounts(Exception):
-    """The counts cannot all be true."""
+    """The counts cannot all be true. `unaffected` has any that the doubt does not touch."""
+
+    unaffected = Usage()
 
 
 class NoCounts(Exception):
@@ -57,7 +62,13 @@ def token_usage(
     if input_tokens is None:
         unproved = "the reply has no input count"
     else:
-        items = split("input", input_tokens, input_parts, context, model)
+        try:
+            items = split("input", input_tokens, input_parts, context, model)
+        except InvalidCounts as error:
+            has_writes = any(n for kind, n in input_parts.items() if kind.startswith("cache_write"))
+            writes = None if has_writes else 0
+            error.unaffected = Usage((), None, None, writes, output_tokens, reasoning_tokens)
+            raise
         cache_read = cache_write = 0
         for item in items:
             if item.kind.startswith("cache_read"):
@@ -76,6 +87,26 @@ def token_usage(
         items += [Item(kind, count, 0, model) for kind, count in fees.items() if count]
     counts = input_tokens, cache_read, cache_write, output_tokens, reasoning_tokens
     return Usage(tuple(items), *counts, unproved, assumption)
+
+
+def whole_seconds(seconds: float) -> int:
+    """Time is billed by the second begun."""
+    return math.ceil(seconds)
+
+
+def combine(first: Usage, second: Usage) -> Usage:
+    """The usage of a call that has two parts."""
+
+    def add(field: str) -> int | None:
+        counts = [getattr(first, field), getattr(second, field)]
+        return None if counts == [None, None] else sum(filter(None, counts))
+
+    return Usage(
+        items=first.items + second.items,
+        unproved=first.unproved or second.unproved,
+        assumption=first.assumption or second.assumption,
+        **{field: add(field) for field in TOKEN_FIELDS},
+    )
 
 
 def check_total(total: int | None, *counts: int | None) -> str | None:

@@ -1,41 +1,40 @@
 """What a wire format must do: say which events matter, read them, and do its own sums."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, ClassVar
 
-from tokenbook.core.usage import STANDARD_TIER, Usage
+import msgspec
 
-_TIERS = {
-    "auto": None,
-    "unspecified": None,
-    "default": STANDARD_TIER,
-    "on_demand": STANDARD_TIER,
-    "provisioned_throughput": "provisioned",
-}
+from tokenbook.core.usage import Usage
+from tokenbook.wire.counts import NoCounts
+from tokenbook.wire.framing import Framing
+from tokenbook.wire.request import UNREAD, Request
 
-
-def tier_named(spelling: object) -> str | None:
-    """One name for a tier, whichever way the provider spells it."""
-    if not spelling or not isinstance(spelling, str):
-        return None
-    name = spelling.lower()
-    for prefix in ("service_tier_", "traffic_type_", "on_demand_"):
-        name = name.removeprefix(prefix)
-    return _TIERS.get(name, name)
+if TYPE_CHECKING:
+    from tokenbook.wire.reading import Part
 
 
-def error_name(error: Any) -> str:
-    """The kind of an error. Never its message, which can quote a key or a prompt."""
-    for field in ("status", "code", "type"):
-        name = error.get(field) if isinstance(error, dict) else None
-        if isinstance(name, str) and name.isidentifier() and len(name) <= 40:
-            return name
-    return "error"
+class Scene(msgspec.Struct, frozen=True, gc=False):
+    """What is known of a reply apart from its body."""
+
+    provider: str = "openai"
+    path: str = ""
+    request: Request = UNREAD
+    # Must answer to lower-case names.
+    headers: Mapping[str, str] = {}
+
+
+_NO_SCENE = Scene()
+# As `expires_ms`: at the time of this request, which a reader does not know.
+ENDS_NOW = -1
 
 
 class Format(ABC):
     """The state of one reply. The attributes are what has been learned of it so far."""
 
+    # Set where the reply's first byte does not tell.
+    framing: type[Framing] | None = None
     # False where there is no terminal event to wait for.
     streams: ClassVar[bool] = True
     # The sign of an event with running counts: of those in a row, only the last is decoded.
@@ -49,6 +48,9 @@ class Format(ABC):
     finish_reason: str | None = None
     error: str | None = None
     raw_usage: bytes | None = None
+    # A price that the host states outside its usage object.
+    raw_cost: bytes | None = None
+    expires_ms: int | None = None
     has_output = False
     # The counts are the provider's last word.
     complete = False
@@ -58,6 +60,18 @@ class Format(ABC):
     running = False
     # The event just read holds usage and nothing for the caller.
     usage_only = False
+    # Why there is no usage, if the reply is whole and has none.
+    no_usage_note = "the reply has no usage"
+    pending_note = "the job has not finished"
+    # Other replies found inside this one and not yet taken, as in a batch's results.
+    parts: "list[Part] | None" = None
+
+    def __init__(self, scene: Scene = _NO_SCENE) -> None:
+        self.scene = scene
+        self.prepare()
+
+    def prepare(self) -> None:  # noqa: B027
+        """Set up whatever the format keeps besides."""
 
     def matters(self, block: bytes) -> object:
         """Whether any of these events can change what is known. Runs on every chunk."""
@@ -74,6 +88,6 @@ class Format(ABC):
     def read_end(self) -> None:  # noqa: B027
         """Learn that the stream was not cut."""
 
-    @abstractmethod
     def usage(self, raw_usage: bytes) -> Usage:
         """Do the sums. May raise InvalidCounts, NoCounts or msgspec's ValidationError."""
+        raise NoCounts

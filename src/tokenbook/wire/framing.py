@@ -1,8 +1,11 @@
 """Finds whole events in a stream that may be cut anywhere. Knows nothing of what they mean."""
 
+import base64
 import re
 from collections.abc import Iterator
 from typing import Protocol
+
+import msgspec
 
 from tokenbook.wire.compression import Undecodable
 
@@ -68,11 +71,56 @@ class ServerSentEvents:
         return b"\n".join(lines).strip()
 
 
-class JsonArray:
-    """One JSON array of objects, as Gemini streams without `alt=sse`."""
+class _Payloads:
+    """A framing whose events are passed on bare, with a separator between them."""
 
-    # JSON text cannot hold this byte, so it can part the objects of a block.
+    # JSON text cannot hold this byte.
     _SEPARATOR = b"\x00"
+
+    def rest(self) -> bytes:
+        return b""
+
+    def events(self, block: bytes) -> Iterator[bytes]:
+        return iter(block.split(self._SEPARATOR))
+
+    def payload(self, event: bytes) -> bytes:
+        return event
+
+
+class WholeMessages(_Payloads):
+    """For a WebSocket, which has framed its messages already."""
+
+    def feed(self, chunk: bytes) -> bytes:
+        return chunk
+
+
+class NoEvents(_Payloads):
+    """For a body with nothing to read in it, such as audio."""
+
+    def feed(self, chunk: bytes) -> bytes:
+        return b""
+
+
+class JsonLines(_Payloads):
+    _SEPARATOR = b"\n"
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def feed(self, chunk: bytes) -> bytes:
+        lines, newline, rest = chunk.rpartition(b"\n")
+        block = self.rest() + lines if newline else b""
+        _hold(self._held, rest)
+        return block
+
+    def rest(self) -> bytes:
+        rest, self._held = bytes(self._held), bytearray()
+        return rest
+
+
+class JsonObjects(_Payloads):
+    """Objects one after another, as in the array that Gemini streams without `alt=sse`."""
+
     _STRING_BODY = rb'[^"\\]*(?:\\.[^"\\]*)*'
     _TO_END_OF_STRING = re.compile(_STRING_BODY, re.DOTALL)
     _TO_NEXT_BRACE = re.compile(rb'[^"{}]*(?:"' + _STRING_BODY + rb'"[^"{}]*)*', re.DOTALL)
@@ -114,11 +162,35 @@ class JsonArray:
         self._scanned = at - done
         return self._SEPARATOR.join(objects)
 
-    def rest(self) -> bytes:
-        return b""  # An object that never closed cannot be read.
 
-    def events(self, block: bytes) -> Iterator[bytes]:
-        return iter(block.split(self._SEPARATOR))
+class AwsEventStream(_Payloads):
+    """Bedrock's binary frames. Each event becomes `{"<its type>": <its JSON>}`."""
 
-    def payload(self, event: bytes) -> bytes:
-        return event
+    def __init__(self) -> None:
+        from botocore.eventstream import EventStreamBuffer  # Only Bedrock's users pay for this.
+
+        self._buffer: EventStreamBuffer | None = EventStreamBuffer()
+
+    def feed(self, chunk: bytes) -> bytes:
+        if self._buffer is None:
+            return b""
+        self._buffer.add_data(chunk)
+        events = []
+        try:
+            for message in self._buffer:
+                events.append(self._as_json(message.headers, message.payload))
+        except Exception:  # botocore's parser has no one base for what damage raises.
+            # Nothing after a bad frame can be found. This event fails to decode, and so marks it.
+            self._buffer = None
+            events.append(b'{"error"')
+        return self._SEPARATOR.join(events)
+
+    @staticmethod
+    def _as_json(headers: dict[str, str], payload: bytes) -> bytes:
+        kind = headers.get(":event-type")
+        if kind == "chunk":  # InvokeModel wraps the model's own event.
+            return base64.b64decode(msgspec.json.decode(payload)["bytes"])
+        if kind:
+            return b"{%b:%b}" % (msgspec.json.encode(kind), payload)
+        failure = headers.get(":exception-type") or headers.get(":error-code")
+        return msgspec.json.encode({"type": "error", "error": {"type": failure}})

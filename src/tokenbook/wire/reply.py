@@ -2,35 +2,17 @@
 
 import logging
 
-import msgspec
-
-from tokenbook.core.usage import Usage, UsageStatus
 from tokenbook.wire.compression import Decompressor, Undecodable, decompressor_for
-from tokenbook.wire.counts import InvalidCounts, NoCounts
-from tokenbook.wire.decoding import BAD_JSON, short_name
+from tokenbook.wire.decoding import BAD_JSON
 from tokenbook.wire.format import Format
-from tokenbook.wire.framing import Framing, JsonArray, ServerSentEvents
+from tokenbook.wire.framing import AwsEventStream, Framing, JsonObjects, ServerSentEvents
+from tokenbook.wire.reading import Reading, reading_of
 
 MAX_BODY_BYTES = 256 * 2**20
-MAX_USAGE_BYTES = 2**20
-NO_USAGE = Usage()
+# Told by its first byte, as replies are often recorded without their content type.
+_FRAMINGS: dict[bytes, type[Framing]] = {b"[": JsonObjects, b"\0": AwsEventStream}
 
 log = logging.getLogger(__name__)
-
-
-class Reading(msgspec.Struct, frozen=True, gc=False):
-    """What a reply has said so far."""
-
-    usage_status: UsageStatus
-    note: str | None = None
-    usage: Usage = NO_USAGE
-    raw_usage: str | None = None
-    model: str | None = None
-    response_id: str | None = None
-    tier: str | None = None
-    region: str | None = None
-    finish_reason: str | None = None
-    error: str | None = None
 
 
 class ReplyReader:
@@ -42,7 +24,7 @@ class ReplyReader:
         self.format = wire_format
         # Counts the events that may have changed the reading.
         self.events_read = 0
-        self._framing: Framing | None = None
+        self._framing = wire_format.framing() if wire_format.framing else None
         self._document: bytearray | None = None
         self._unread_counts: bytes | None = None
         self._damage: str | None = None
@@ -94,17 +76,17 @@ class ReplyReader:
             rest = self._read_block(self._framing, self._framing.rest())
             if not cut:
                 self.format.read_end()
+                self.events_read += 1
         return rest if self.rewrites else b""
 
     def _begin(self, data: bytes) -> bytes:
         """Until the reply turns out to be a stream, collect it as one document."""
         if self._document is None:
-            # Told by content, as replies are often recorded without their content type.
             first = data[:1] if data[:1].strip() else data.lstrip()[:1]
             if not first:
                 return data
             if first != b"{":
-                framing = self._framing = JsonArray() if first == b"[" else ServerSentEvents()
+                framing = self._framing = _FRAMINGS.get(first, ServerSentEvents)()
                 return self._read_block(framing, framing.feed(data))
             self._document = bytearray()
         if len(self._document) + len(data) > MAX_BODY_BYTES:
@@ -158,40 +140,4 @@ class ReplyReader:
 
     def reading(self) -> Reading:
         self._read_latest_counts()
-        known = self.format
-        status, note, usage, raw_usage = self._judge()
-        return Reading(
-            status,
-            note,
-            usage,
-            raw_usage,
-            short_name(known.model),
-            short_name(known.response_id),
-            short_name(known.tier),
-            known.region,
-            short_name(known.finish_reason),
-            known.error,
-        )
-
-    def _judge(self) -> tuple[UsageStatus, str | None, Usage, str | None]:
-        known = self.format
-        if known.running:
-            return "pending", "the job has not finished", NO_USAGE, None
-        absent = self._damage or (
-            "the reply has no usage" if known.complete else "the stream ended before its usage"
-        )
-        if known.raw_usage is None:
-            return "missing", absent, NO_USAGE, None
-        if len(known.raw_usage) > MAX_USAGE_BYTES:
-            return "invalid", "the usage object is too large to be true", NO_USAGE, None
-        raw_usage = None
-        try:
-            raw_usage = msgspec.json.format(known.raw_usage, indent=-1).decode()
-            usage = known.usage(known.raw_usage)
-        except NoCounts:
-            return "missing", absent, NO_USAGE, raw_usage
-        except (InvalidCounts, *BAD_JSON) as error:
-            return "invalid", str(error), NO_USAGE, raw_usage
-        unfinished = None if known.complete else "the stream ended before its last counts"
-        doubt = self._damage or unfinished or usage.unproved
-        return "partial" if doubt else "final", doubt, usage, raw_usage
+        return reading_of(self.format, self._damage)

@@ -1,14 +1,16 @@
 """The little that is read from a request, and the one change that is ever made to one."""
 
 import hashlib
+import json
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
 
 from tokenbook.wire.compression import Undecodable, decompressor_for
-from tokenbook.wire.decoding import BAD_JSON, decode, short_name
-from tokenbook.wire.format import tier_named
+from tokenbook.wire.decoding import BAD_JSON, decode
+from tokenbook.wire.names import short_name, tier_named
 
 MAX_DECOMPRESSED_BYTES = 128 * 2**20
 KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key", "authorization")
@@ -22,6 +24,12 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     stream_options: Any = None
     service_tier: Any = None
     background_options: Any = None
+    speed: Any = None
+    gemini_tier: Any = msgspec.field(default=None, name="serviceTier")
+    # Worked out by us, so named as no provider's field is.
+    characters: int | None = msgspec.field(default=None, name="tokenbook characters")
+    pages: int | None = msgspec.field(default=None, name="tokenbook pages")
+    mode: str | None = msgspec.field(default=None, name="tokenbook mode")
 
     @property
     def model_name(self) -> str | None:
@@ -29,7 +37,9 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def tier(self) -> str | None:
-        return short_name(tier_named(self.service_tier))
+        asked = "fast" if self.speed == "fast" else self.service_tier or self.gemini_tier
+        # Anthropic's way to decline its priority tier.
+        return None if asked == "standard_only" else tier_named(asked)
 
     @property
     def completion_window(self) -> str | None:
@@ -46,8 +56,8 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 
 
 UNREAD = Request()
+_SENT_FIELDS = [name for name in Request.__struct_encode_fields__ if " " not in name]
 _REQUEST = msgspec.json.Decoder(Request)
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def decompressed(body: bytes, content_encoding: str | None) -> bytes:
@@ -66,16 +76,21 @@ def read_request(body: bytes) -> Request:
         return UNREAD
 
 
+def request_from(fields: Mapping[str, Any]) -> Request:
+    return Request(*map(fields.get, _SENT_FIELDS))
+
+
 def with_usage_requested(body: bytes, request: Request) -> bytes | None:
     """The body with `include_usage` on and every other value as it was, if that can be done."""
     if b'"stream_options"' not in body:
         return body.replace(b"{", b'{"stream_options":{"include_usage":true},', 1)
+    # The standard library's JSON, since it keeps half an emoji as it was.
     try:
-        fields: dict[str, Any] = _FIELDS.decode(body)
-    except BAD_JSON:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
         return None
     fields["stream_options"] = {**(request.stream_options or {}), "include_usage": True}
-    return msgspec.json.encode(fields)
+    return json.dumps(fields).encode()
 
 
 def key_fingerprint(credential: str | None, query: str) -> str | None:

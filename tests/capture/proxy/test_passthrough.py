@@ -26,7 +26,7 @@ def new_chat():
 @pytest.mark.parametrize("method", ["GET", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"])
 def test_any_method_path_and_query_passes_and_a_free_one_leaves_no_row(server, upstream, method):
     upstream.answer = lambda visit: visit.reply(b"\x00\xff", 418, content_type="x/y")
-    path = "/v1/a%2Fb/../c%3Ad//e?x=1&x=%20+2&y"
+    path = "/v1/files/a%2Fb/../c%3Ad//e?x=1&x=%20+2&y"
     body = b"\x01\x02" if method in ("PUT", "PATCH") else None
     reply = server.request(f"/openai{path}", body, method=method)
     (seen,) = upstream.visits

@@ -2,35 +2,37 @@
 
 import base64
 import hashlib
+import os
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
-from pathlib import Path
+from functools import lru_cache, partial
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.capture.capture import Capture, start_record
+from tokenbook.capture.capture import Capture
+from tokenbook.capture.importers.targets import find_target
 from tokenbook.capture.tags import UNTAGGED, tags_from
 from tokenbook.core.call import DEFAULT_ACCOUNT, Call
 from tokenbook.core.errors import InputError
-from tokenbook.core.home import default_home
-from tokenbook.core.periods import now_ms, to_ms
-from tokenbook.core.providers import PROVIDERS, identify_host
+from tokenbook.core.home import HOME_VARIABLE, default_home
+from tokenbook.core.periods import call_time_ms, now_ms
 from tokenbook.core.settings import Settings
-from tokenbook.core.settings_file import SETTINGS_FILE, load_settings
+from tokenbook.core.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.current import CurrentPrices
 from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.request import UNREAD, Request, key_fingerprint, read_request
-from tokenbook.wire.routes import Endpoint, endpoint_for
-
-_EARLIEST_MS, _LATEST_MS = (to_ms(datetime(year, 1, 1, tzinfo=UTC)) for year in (2015, 2200))
-_REQUEST_FIELDS = Request.__struct_fields__
+from tokenbook.wire.request import UNREAD, Request, key_fingerprint, request_from
+from tokenbook.wire.request_details import (
+    DETAILED_APIS,
+    detailed_request,
+    page_count,
+    read_detailed_request,
+)
 
 
 class Exchange(msgspec.Struct, gc=False):
@@ -43,6 +45,7 @@ class Exchange(msgspec.Struct, gc=False):
     body_base64: str | None = None
     time: Any = None
     tags: dict[str, Any] | None = None
+    pages: Any = None
 
 
 _EXCHANGE = msgspec.json.Decoder(Exchange, strict=False)
@@ -62,79 +65,83 @@ def parse_exchange(given: str | bytes | Mapping[str, Any]) -> Exchange:
 
 
 class ExchangeMeter:
-    def __init__(self, settings: Settings) -> None:
-        self.book = PriceBook(settings.prices)
-        self._base_urls = {name: settings.base_url(name) + "/" for name in settings.providers}
-        self._locate = lru_cache(maxsize=1024)(self._find_target)
+    def __init__(self, book: PriceBook) -> None:
+        self.book = book
+        self._locate = lru_cache(maxsize=1024)(partial(find_target, book.settings.accounts()))
 
     def records(self, exchange: Exchange, occurrences: Counter[str] | None = None) -> list[Call]:
         """`occurrences` tells apart equal lines of one file that have no reply id."""
         address, _, query = exchange.url.strip().partition("?")
-        provider, region, endpoint = self._locate(exchange.method.strip().upper(), address)
+        target = self._locate(exchange.method.strip().upper(), address)
+        endpoint = target.endpoint
         if endpoint is None:
             return []
-        request = _request(exchange.request)
         headers = {name.lower(): str(value) for name, value in (exchange.headers or {}).items()}
         body = _body(exchange)
         if exchange.body is not None:
             headers.pop("content-encoding", None)  # Text has been decompressed already.
-        capture = Capture(self.book, endpoint, request)
-        capture.begin_reply(exchange.status, headers, withhold_usage=False)
-        created = None
+        capture = Capture(self.book, target.provider, endpoint, _request(exchange, endpoint.api))
+        capture.begin_reply(exchange.status, headers)
         if reader := capture.reader:
             reader.feed(body)
             reader.close(cut=False)
-            created = reader.format.created
         reading = capture.reading()
 
-        time_ms = _time_ms(exchange.time, headers.get("date"), created)
+        has_time = exchange.time is not None and exchange.time != ""
+        capture.trusts_reply_time = not has_time
+        time_ms = _stated_time(exchange.time) if has_time else _header_time(headers.get("date"))
+        time_ms = time_ms or call_time_ms(reading.created)
         tags = tags_from(exchange.tags) if exchange.tags else UNTAGGED
-        identity: list[object] = [provider, endpoint.path, exchange.status, time_ms, tags]
-        if not reading.response_id:
-            identity += [exchange.request, headers]
-        digest = _digest(identity, body)
-        if not reading.response_id and occurrences is not None:
-            occurrences[digest] += 1
-            digest = (
-                digest if occurrences[digest] == 1 else _digest([digest, occurrences[digest]], b"")
+        identity: list[object] = [
+            target.provider.name,
+            endpoint.path,
+            exchange.status,
+            time_ms,
+            tags,
+        ]
+        if reading.response_id and target.provider.has_unique_ids:
+            # The merge finds a reply that has an id; this need only differ for another record.
+            digest = _digest(
+                [
+                    *identity,
+                    reading.response_id,
+                    reading.raw_usage,
+                    reading.usage_status,
+                    reading.expires_ms,
+                ],
+                b"",
             )
-        call_id = digest if time_ms is None else f"{time_ms:011x}{digest[:13]}"
-
-        key = key_fingerprint(None, query) if query else None
-        when = time_ms or now_ms()
-        start = start_record(
-            call_id, when, "import", provider, endpoint, request, tags, region=region, key=key
-        )
-        record = capture.result(start if time_ms else replace(start, price_time_ms=None), reading)
-        return [record] if record else []
-
-    def _find_target(self, method: str, address: str) -> tuple[str, str | None, Endpoint | None]:
-        try:
-            url = urlsplit(address)
-            host = url.hostname
-        except ValueError:
-            host = None
-        if not host:
-            raise InputError("`url` has no host; write it like https://api.openai.com/v1/responses")
-        known, region = identify_host(host)
-        path = url.path
-        configured = [name for name, base in self._base_urls.items() if address.startswith(base)]
-        first, _, rest = path.lstrip("/").partition("/")
-        if known:
-            provider = known.name
-        elif len(configured) == 1:
-            provider = configured[0]
-        elif host in ("localhost", "127.0.0.1", "::1") and first in PROVIDERS:
-            provider, path = first, f"/{rest}"  # Recorded on its way to our own proxy.
         else:
-            provider = host
-        return provider, region, endpoint_for(provider, method, path)
+            digest = _digest([*identity, exchange.request, headers], body)
+            if occurrences is not None:
+                occurrences[digest] += 1
+                if occurrences[digest] > 1:
+                    digest = _digest([digest, occurrences[digest]], b"")
+        start = capture.start_record(
+            digest if time_ms is None else f"{time_ms:011x}{digest[:13]}",
+            time_ms or now_ms(),
+            "import",
+            tags,
+            account=target.account,
+            region=target.region,
+            key=key_fingerprint(None, query) if query else None,
+        )
+        if time_ms is None:
+            start = replace(start, price_time_ms=None)
+        record = capture.result(start, reading)
+        parts = capture.take_parts(start)
+        return [record, *parts] if record else parts
 
 
-def _request(given: object) -> Request:
+def _request(exchange: Exchange, api: str) -> Request:
+    given = exchange.request
     if isinstance(given, dict):
-        return Request(*map(given.get, _REQUEST_FIELDS))
-    return read_request(given.encode(errors="replace")) if isinstance(given, str) else UNREAD
+        request = detailed_request(api, given) if api in DETAILED_APIS else request_from(given)
+    elif isinstance(given, str):
+        request = read_detailed_request(api, given.encode(errors="replace"))
+    else:
+        request = UNREAD
+    return request if exchange.pages is None else replace(request, pages=page_count(exchange.pages))
 
 
 def _body(exchange: Exchange) -> bytes:
@@ -142,6 +149,8 @@ def _body(exchange: Exchange) -> bytes:
         return exchange.body.encode(errors="replace")
     if exchange.body is not None:
         return _encode(exchange.body)
+    if exchange.body_base64 is None and exchange.status < 300:
+        raise InputError('there is no `body` or `body_base64`; write an empty one as ""')
     try:
         return base64.b64decode(exchange.body_base64 or "")
     except ValueError:
@@ -160,43 +169,32 @@ def _digest(identity: list[object], body: bytes) -> str:
     return hashlib.sha256(_encode(identity, "deterministic") + body).hexdigest()[:24]
 
 
-def _time_ms(stated: object, date_header: str | None, created: object) -> int | None:
-    if stated is not None and stated != "":
-        return _parse_time(stated)
+def _header_time(date_header: str | None) -> int | None:
     if date_header:
-        with suppress(ValueError):
+        with suppress(ValueError, OverflowError):
             moment = parsedate_to_datetime(date_header)
-            return _parse_time(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
-    if created:
-        with suppress(InputError):
-            return _parse_time(created)
+            return call_time_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
     return None
 
 
-def _parse_time(value: object) -> int:
-    moment = value
-    if isinstance(value, str):
-        with suppress(ValueError):
-            moment = datetime.fromisoformat(value.strip())
-    time_ms = None
-    if isinstance(moment, datetime):
-        if moment.tzinfo is None:
-            raise InputError(f"`time` {value!r} has no time zone; add Z for UTC, or such as +09:00")
-        time_ms = to_ms(moment)
-    elif isinstance(moment, int | float) and 0 < moment < _LATEST_MS:
-        # No time in range is valid both as seconds and as milliseconds.
-        time_ms = round(moment if moment >= _EARLIEST_MS else moment * 1000)
-    if time_ms is None or not _EARLIEST_MS <= time_ms < _LATEST_MS:
-        shown = repr(value)[:40]
+def _stated_time(value: object) -> int:
+    time_ms = call_time_ms(value)
+    if time_ms is None:
         raise InputError(
-            f"`time` {shown} is not a time of a call; write it like 2026-12-20T12:00:00Z"
+            f"`time` {repr(value)[:40]} is not a call's time with its time zone; "
+            "write it like 2026-12-20T12:00:00Z or 2026-12-20T21:00:00+09:00"
         )
     return time_ms
 
 
 @lru_cache(maxsize=4)
-def _meter_of(home: Path, settings_stamp: tuple[int, int] | None) -> ExchangeMeter:
-    return ExchangeMeter(load_settings(home))
+def _prices_in(home_variable: str | None) -> CurrentPrices:
+    return CurrentPrices(default_home(), Settings())
+
+
+@lru_cache(maxsize=4)
+def _meter_with(book: PriceBook) -> ExchangeMeter:
+    return ExchangeMeter(book)
 
 
 def meter(exchange: str | bytes | Mapping[str, Any]) -> list[Call]:
@@ -205,11 +203,10 @@ def meter(exchange: str | bytes | Mapping[str, Any]) -> list[Call]:
     The list is empty for a request that is never billed. Raises TokenbookError for input that is
     not an exchange; a reply that cannot be read gives a call that says so.
     """
-    home = default_home()
-    try:
-        stat = (home / SETTINGS_FILE).stat()
-        stamp = stat.st_mtime_ns, stat.st_size
-    except OSError:
-        stamp = None
-    records = _meter_of(home, stamp).records(parse_exchange(exchange))
-    return [replace(record, account=DEFAULT_ACCOUNT) for record in records]
+    book = _prices_in(os.environ.get(HOME_VARIABLE)).refresh()
+    records = _meter_with(book).records(parse_exchange(exchange))
+    return [
+        replace(record, account=record.account or DEFAULT_ACCOUNT)
+        for record in records
+        if record.usage_status != SETTLED
+    ]

@@ -8,12 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
 from tokenbook.capture.importers.exchange import ExchangeMeter, parse_exchange
 from tokenbook.core.call import Call
 from tokenbook.core.errors import InputError
+from tokenbook.core.usage import SETTLED
 from tokenbook.ledger.store import Store
 
 BATCH_RECORDS = 5000
@@ -22,7 +24,7 @@ STANDARD_INPUT = Path("-")
 
 
 class Outcome(msgspec.Struct):
-    """Counts of lines, by what became of them."""
+    """Counts of calls by what became of them, and of lines that gave none."""
 
     added: int = 0
     updated: int = 0
@@ -57,6 +59,8 @@ class FileImporter:
             if not line or line.isspace():
                 continue
             try:
+                if len(line) >= MAX_LINE_BYTES:
+                    raise InputError(f"it is longer than {MAX_LINE_BYTES // 2**20} MB")
                 records = self._meter.records(parse_exchange(line), occurrences)
             except InputError as error:
                 self._reject(f"{name}, line {number}: {error}")
@@ -75,12 +79,7 @@ class FileImporter:
                 if path == STANDARD_INPUT
                 else opener(path, "rb") as file
             ):
-                while line := file.readline(MAX_LINE_BYTES):
-                    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                        raise OSError("it is UTF-16 text; save it again as UTF-8")
-                    if len(line) == MAX_LINE_BYTES:
-                        raise OSError(f"a line is longer than {MAX_LINE_BYTES // 2**20} MB")
-                    yield line
+                yield from _bounded_lines(file)
         except (OSError, EOFError, zlib.error) as error:
             self._reject(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}")
 
@@ -89,9 +88,22 @@ class FileImporter:
             changes = self._store.add(batch)
         self.outcome.added += changes.added
         self.outcome.updated += changes.updated
-        self.outcome.duplicate += len(batch) - changes.added - changes.updated
+        calls = sum(record.usage_status != SETTLED for record in batch)
+        self.outcome.duplicate += max(calls - changes.added - changes.updated, 0)
         batch.clear()
 
     def _reject(self, message: str) -> None:
         self.outcome.rejected += 1
         self._report(message)
+
+
+def _bounded_lines(file: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
+    """Of a line past the limit only the start is given, so that it can be refused by number."""
+    is_first = True
+    while line := file.readline(MAX_LINE_BYTES):
+        if is_first and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise OSError("it is UTF-16 text; save it again as UTF-8")
+        is_first = False
+        yield line
+        while line and not line.endswith(b"\n"):
+            line = file.readline(2**20)

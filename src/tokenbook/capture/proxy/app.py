@@ -5,34 +5,19 @@ import logging
 from typing import Any
 
 from aiohttp import HttpVersion11, web
-from multidict import CIMultiDict
 
-from tokenbook.capture.capture import Capture, start_record
-from tokenbook.capture.live import LiveCall, new_call_id
-from tokenbook.capture.proxy.headers import (
-    attempt_number,
-    credential,
-    split_request_headers,
-)
+from tokenbook.capture.proxy.door import Door
+from tokenbook.capture.proxy.headers import split_request_headers, with_header_facts
 from tokenbook.capture.proxy.relay import Relay, error_response
-from tokenbook.capture.proxy.targets import Target, targets
+from tokenbook.capture.proxy.socket_relay import SocketRelay
+from tokenbook.capture.proxy.targets import targets
 from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
-from tokenbook.capture.tags import Tags
-from tokenbook.core.call import DEFAULT_ACCOUNT
 from tokenbook.core.errors import InputError, LedgerError, suggest
-from tokenbook.core.periods import now_ms
+from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import Settings
-from tokenbook.ledger.journal import Journal
-from tokenbook.pricing.book import PriceBook
-from tokenbook.wire.decoding import short_name
-from tokenbook.wire.request import (
-    Request,
-    decompressed,
-    key_fingerprint,
-    read_request,
-    with_usage_requested,
-)
-from tokenbook.wire.routes import Endpoint, endpoint_for
+from tokenbook.wire.request import decompressed, read_request, with_usage_requested
+from tokenbook.wire.request_details import DETAILED_APIS, read_detailed_request
+from tokenbook.wire.routes import endpoint_for
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +26,17 @@ class _Refusal(Exception):
     """The request is answered here and never sent. Its arguments are status, code and message."""
 
 
+def _explain(refusal: Exception) -> tuple[int, str, str]:
+    if isinstance(refusal, InputError):
+        return 400, "bad_header", f"{refusal}."
+    if isinstance(refusal, LedgerError):
+        return 503, "journal_unwritable", f"{refusal} The call was not sent."
+    status, code, message = refusal.args
+    return status, code, message
+
+
 class Proxy(web.Server):
-    def __init__(self, settings: Settings, journal: Journal) -> None:
+    def __init__(self, settings: Settings, door: Door) -> None:
         super().__init__(
             self._handle,
             access_log=None,
@@ -56,8 +50,8 @@ class Proxy(web.Server):
         self._max_request_bytes = settings.proxy.max_request_mb * 2**20
         self._pool = new_pool()
         self._upstreams = {name: Upstream(self._pool, to) for name, to in targets(settings).items()}
-        self._book = PriceBook(settings.prices)
-        self._journal = journal
+        self._door = door
+        self._sockets: set[SocketRelay] = set()
         self._relays: dict[web.RequestHandler, Relay] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._draining = False
@@ -72,6 +66,8 @@ class Proxy(web.Server):
     async def drain(self) -> None:
         """Let the calls in hand finish, those whose caller has left too, and take no more."""
         self._draining = True
+        for socket in self._sockets:
+            socket.stop_when_idle()
         try:
             while self._tasks:
                 await asyncio.wait(self._tasks)
@@ -99,9 +95,9 @@ class Proxy(web.Server):
             if upstream is None:
                 return self._handle_own_path(request.path, name)
             response = await self._forward(request, upstream, f"/{rest}")
-        except _Refusal as refusal:
+        except (_Refusal, InputError, LedgerError) as refusal:
             shape = upstream.target.provider.error_shape if upstream else "openai"
-            response = error_response(shape, *refusal.args)
+            response = error_response(shape, *_explain(refusal))
         except ConnectionError:
             raise  # The caller left before its request had arrived.
         except Exception:
@@ -114,33 +110,41 @@ class Proxy(web.Server):
         return response
 
     def _handle_own_path(self, path: str, name: str) -> web.Response:
+        if name in PROVIDERS:
+            message = f"{name} has no address. Give it a base_url under [providers.{name}]."
+            raise _Refusal(404, "unknown_provider", message)
         if path != "/healthz":
             fix = suggest(name.partition("?")[0], self._upstreams)
             message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
             raise _Refusal(404, "unknown_provider", message)
-        if self._journal.is_behind:
-            raise _Refusal(503, "journal_unwritable", "the journal cannot be written.")
+        self._check_journal()
         return web.json_response({"status": "ok"})
+
+    def _check_journal(self) -> None:
+        if self._door.journal.is_behind:
+            raise _Refusal(503, "journal_unwritable", "the journal cannot be written.")
 
     async def _forward(
         self, request: web.BaseRequest, upstream: Upstream, path_and_query: str
     ) -> web.StreamResponse:
-        try:
-            headers, tags = split_request_headers(request.headers)
-        except InputError as error:
-            raise _Refusal(400, "bad_tag", f"{error}.") from None
-        if request.headers.get("upgrade", "").lower() == "websocket":
-            raise _Refusal(501, "websocket", "WebSocket calls cannot go through the proxy.")
-        body = await self._read_body(request)
+        headers, tags = split_request_headers(request.headers)
         target = upstream.target
+        if request.headers.get("upgrade", "").lower() == "websocket":
+            return await self._forward_socket(
+                request, SocketRelay(self._door, target, path_and_query, headers, tags)
+            )
+        body = await self._read_body(request)
         path, _, query = path_and_query.partition("?")
-        endpoint = endpoint_for(target.provider.name, request.method, path)
+        endpoint = endpoint_for(request.method, path)
         call = None
         withhold_usage = outlives_caller = False
         if endpoint:
             encoding = headers.get("content-encoding")
             content = decompressed(body, encoding) if encoding else body
-            asked = read_request(content)
+            if endpoint.api in DETAILED_APIS:  # Counting a PDF's pages would stall every stream.
+                asked = await asyncio.to_thread(read_detailed_request, endpoint.api, content)
+            else:
+                asked = read_request(content)
             wants_usage = target.requests_usage and endpoint.needs_usage_requested
             if wants_usage and asked.streams_without_usage:
                 amended = with_usage_requested(content, asked)
@@ -150,7 +154,8 @@ class Proxy(web.Server):
             streams = endpoint.streams or asked.stream is True
             finishes = not streams or self._settings.abandoned_streams == "finish"
             outlives_caller = finishes and endpoint.creates
-            call = self._begin_call(target, endpoint, asked, headers, query, tags)
+            asked = with_header_facts(asked, request.headers)
+            call = self._door.begin_call(target, endpoint, asked, headers, query, tags)
         relay = self._relays[request.protocol] = Relay(
             request, call, withhold_usage, outlives_caller
         )
@@ -158,6 +163,16 @@ class Proxy(web.Server):
             return await relay.run(upstream, path_and_query, headers, body)
         finally:
             del self._relays[request.protocol]
+
+    async def _forward_socket(
+        self, request: web.BaseRequest, relay: SocketRelay
+    ) -> web.StreamResponse:
+        self._check_journal()
+        self._sockets.add(relay)
+        try:
+            return await relay.run(request, self._pool)
+        finally:
+            self._sockets.discard(relay)
 
     async def _read_body(self, request: web.BaseRequest) -> bytes:
         size = request.content_length or 0
@@ -177,33 +192,3 @@ class Proxy(web.Server):
         if request.transport is None:
             raise ConnectionResetError
         return b"".join(chunks)
-
-    def _begin_call(
-        self,
-        target: Target,
-        endpoint: Endpoint,
-        asked: Request,
-        headers: CIMultiDict[str],
-        query: str,
-        tags: Tags,
-    ) -> LiveCall:
-        time_ms = now_ms()
-        start = start_record(
-            new_call_id(time_ms),
-            time_ms,
-            "proxy",
-            target.provider.name,
-            endpoint,
-            asked,
-            tags,
-            account=DEFAULT_ACCOUNT,
-            region=target.region,
-            key=key_fingerprint(credential(headers), query),
-            client=short_name(headers.get("user-agent")),
-            attempt=attempt_number(headers),
-            writer=self._journal.writer,
-        )
-        try:
-            return LiveCall(self._journal, start, Capture(self._book, endpoint, asked))
-        except LedgerError as error:
-            raise _Refusal(503, "journal_unwritable", f"{error} The call was not sent.") from None

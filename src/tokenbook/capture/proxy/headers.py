@@ -4,13 +4,16 @@ import re
 from collections.abc import Mapping
 from urllib.parse import unquote
 
+from msgspec.structs import replace
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from tokenbook.capture.tags import UNTAGGED, Tags, tags_from
 from tokenbook.core.errors import InputError
-from tokenbook.wire.request import KEY_HEADERS
+from tokenbook.wire.request import KEY_HEADERS, Request
+from tokenbook.wire.request_details import page_count
 
 OUR_PREFIX = "x-tokenbook-"
+PAGES_HEADER = "x-tokenbook-pages"
 CALL_ID_HEADER = "x-tokenbook-call-id"
 
 # These describe one connection, not the message.
@@ -18,7 +21,8 @@ _HOP_BY_HOP = frozenset({
     "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection",
     "te", "trailer", "transfer-encoding", "upgrade",
 })  # fmt: skip
-_NOT_FORWARDED = _HOP_BY_HOP | {"host", "content-length", "expect"}
+_NOT_FORWARDED = _HOP_BY_HOP | {"host", "content-length", "expect", PAGES_HEADER}
+_KEY_AS_SUBPROTOCOL = re.compile(r"openai-insecure-api-key\.([^,\s]+)")
 _TAG_HEADER = re.compile(r"x-tokenbook-(?:(feature|user|session)|tag-(.+))")
 
 
@@ -73,7 +77,18 @@ def credential(headers: Mapping[str, str]) -> str | None:
     for name in KEY_HEADERS:
         if value := headers.get(name):
             return value
-    return None
+    # A browser can give a WebSocket its key in no other way.
+    offered = _KEY_AS_SUBPROTOCOL.search(headers.get("sec-websocket-protocol", ""))
+    return offered[1] if offered else None
+
+
+def with_header_facts(request: Request, headers: Mapping[str, str]) -> Request:
+    """Adds what a caller says of the price in headers: the pages, and Vertex's tier."""
+    if (pages := headers.get(PAGES_HEADER)) is not None:
+        request = replace(request, pages=page_count(pages))
+    if tier := headers.get("x-vertex-ai-llm-shared-request-type"):
+        request = replace(request, service_tier=tier)
+    return request
 
 
 def attempt_number(headers: Mapping[str, str]) -> int | None:

@@ -111,6 +111,13 @@ class Relay:
         await self._pump(content, head.chunked or "content-length" in head.headers)
         return response
 
+    def _last_bytes(self, content: aiohttp.StreamReader) -> bytes:
+        chunk = upstream.received_before_break(content)
+        try:
+            return self._call.feed(chunk) if self._call else chunk
+        except Undecodable:
+            return b""
+
     async def _pump(self, content: aiohttp.StreamReader, marks_its_end: bool) -> None:
         call, write = self._call, self._request.writer.write
         failure = None
@@ -122,7 +129,7 @@ class Relay:
                 if call:
                     chunk = call.feed(chunk)
             except (*upstream.FAILURES, Undecodable):
-                chunk, ended, failure = b"", True, "upstream_broke"
+                chunk, ended, failure = self._last_bytes(content), True, "upstream_broke"
             if ended and call:
                 # A reply that ends by closing its connection ends no differently when it breaks.
                 if not marks_its_end and call.awaits_terminal_event:

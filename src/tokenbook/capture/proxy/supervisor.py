@@ -16,12 +16,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tokenbook.core.errors import InputError, LedgerError, TokenbookError
+from tokenbook.core.errors import InputError, LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.settings import Settings
 from tokenbook.ledger.ledger import catch_up, open_ledger
 from tokenbook.ledger.store import Store
-from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.current import CurrentPrices
 
 FOLD_SECONDS = 0.5
 WANTED_DESCRIPTORS = 65_536
@@ -62,6 +62,7 @@ class Supervisor:
         if workers > 1 and sys.platform == "win32":
             raise InputError("Windows cannot share a port between workers. Leave out --workers.")
         self._home, self._settings, self._worker_count = home, settings, workers
+        self._prices = CurrentPrices(home, settings)
         self._listener = _listen(host, port)
         self._workers: list[_Worker] = []
         self._signals = 0
@@ -78,8 +79,7 @@ class Supervisor:
         for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), self._count_signal)
-        price = PriceBook(self._settings.prices).reprice
-        with open_ledger(self._home, self._settings.zone, price) as store:
+        with open_ledger(self._home, self._settings.zone, self._prices.reprice) as store:
             try:
                 self._workers = [self._new_worker() for _ in range(self._worker_count)]
                 for worker in self._workers:
@@ -106,6 +106,8 @@ class Supervisor:
         return _Worker(self._home, self._settings, self._listener)
 
     def _fold(self, store: Store) -> None:
+        with suppress(SettingsError):  # The workers report it.
+            self._prices.refresh()
         # Calls wait safely in the journal for as long as this fails.
         with self._complaint.about(LedgerError):
             catch_up(self._home, store)
@@ -116,6 +118,8 @@ class Supervisor:
                 log.warning("A worker ended with status %s.", worker.process.exitcode)
                 worker.stop()
                 self._workers[index] = self._new_worker()
+                # One that cannot start ends the server: callers would wait on the port for ever.
+                self._workers[index].wait_until_ready()
 
     def _stop_workers(self, store: Store) -> None:
         self._listener.close()

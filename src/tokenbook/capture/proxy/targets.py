@@ -7,12 +7,13 @@ import msgspec
 from yarl import URL
 
 from tokenbook.core.errors import SettingsError
-from tokenbook.core.providers import PROVIDERS, Provider, identify_host
-from tokenbook.core.settings import Settings
+from tokenbook.core.providers import Provider, identify_host
+from tokenbook.core.settings import Account, Settings
 
 
 class Target(msgspec.Struct, frozen=True):
     provider: Provider
+    account: str
     url: URL
     region: str | None
     # The outbound proxy, if the environment names one.
@@ -21,14 +22,15 @@ class Target(msgspec.Struct, frozen=True):
 
 
 def targets(settings: Settings) -> dict[str, Target]:
-    found = {}
-    for name, provider in PROVIDERS.items():
-        url = URL(settings.base_url(name))
-        region = identify_host(url.host or "")[1]
-        wanted = settings.providers[name].include_usage if name in settings.providers else None
-        requests_usage = provider.accepts_include_usage if wanted is None else wanted
-        found[name] = Target(provider, url, region, _outbound_proxy(url), requests_usage)
-    return found
+    """By the name that starts a path. A provider whose host only the user knows may have none."""
+    return {a.path_name: _target(a, URL(a.base_url)) for a in settings.accounts() if a.base_url}
+
+
+def _target(account: Account, url: URL) -> Target:
+    provider, wanted = account.provider, account.settings.include_usage
+    region = account.settings.region or identify_host(url.host or "")[1]
+    requests_usage = provider.accepts_include_usage if wanted is None else wanted
+    return Target(provider, account.name, url, region, _outbound_proxy(url), requests_usage)
 
 
 def _outbound_proxy(url: URL) -> URL | None:

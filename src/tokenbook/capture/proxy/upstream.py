@@ -100,6 +100,11 @@ class Upstream:
                 return head, content
 
 
+def received_before_break(content: aiohttp.StreamReader) -> bytes:
+    """aiohttp raises a break ahead of the bytes that came before it."""
+    return content._read_nowait(-1)
+
+
 def let_go(connection: Connection, is_finished: bool) -> None:
     """Return a connection to the pool, or drop it so that the provider stops."""
     transport = connection.transport

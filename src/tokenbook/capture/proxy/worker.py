@@ -13,11 +13,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tokenbook.capture.proxy.app import Proxy
-from tokenbook.core.errors import LedgerError, TokenbookError
+from tokenbook.capture.proxy.door import Door
+from tokenbook.core.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint, log_to_stderr
 from tokenbook.core.settings import Settings
 from tokenbook.ledger.journal import Journal
-from tokenbook.pricing.lookup import preload
+from tokenbook.pricing.current import CurrentPrices
 
 SYNC_SECONDS = 1
 BACKLOG = 4096
@@ -28,11 +29,13 @@ log = logging.getLogger(__name__)
 def run_worker(home: Path, settings: Settings, listener: socket.socket, orders: Connection) -> None:
     """Sends None on `orders` when ready, or else why it cannot start."""
     # Ctrl-C reaches every process of the group, and the supervisor decides what it means.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for name in ("SIGINT", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     log_to_stderr()
     try:
         with closing(Journal(home)) as journal, asyncio.Runner(loop_factory=_new_loop) as runner:
-            runner.run(_serve(settings, journal, listener, orders))
+            runner.run(_serve(settings, journal, CurrentPrices(home, settings), listener, orders))
     except TokenbookError as error:
         orders.send(str(error))
 
@@ -46,17 +49,21 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
 
 async def _serve(
-    settings: Settings, journal: Journal, listener: socket.socket, orders: Connection
+    settings: Settings,
+    journal: Journal,
+    prices: CurrentPrices,
+    listener: socket.socket,
+    orders: Connection,
 ) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
-    proxy = Proxy(settings, journal)
-    preload()
+    proxy = Proxy(settings, Door(journal, prices))
+    await _refresh(prices, Complaint(log))
     # Nearly all that a call allocates is freed by reference counts; the collector only costs time.
     gc.freeze()
     gc.set_threshold(20_000)
     server = await loop.create_server(proxy, sock=listener, backlog=BACKLOG)
-    syncing = asyncio.create_task(_keep_syncing(journal))
+    syncing = asyncio.create_task(_keep_house(journal, prices))
     with suppress(NotImplementedError):
         loop.add_signal_handler(signal.SIGTERM, stop.set)
     _when_closed(orders, lambda: loop.call_soon_threadsafe(stop.set))
@@ -80,9 +87,15 @@ def _when_closed(orders: Connection, then: Callable[[], object]) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-async def _keep_syncing(journal: Journal) -> None:
-    complaint = Complaint(log)
+async def _refresh(prices: CurrentPrices, complaint: Complaint) -> None:
+    with complaint.about(SettingsError):  # The last good prices stay in force.
+        await asyncio.to_thread(prices.refresh, preload=True)
+
+
+async def _keep_house(journal: Journal, prices: CurrentPrices) -> None:
+    complaint, price_complaint = Complaint(log), Complaint(log)
     while True:
         await asyncio.sleep(SYNC_SECONDS)
         with complaint.about(LedgerError):
             await asyncio.to_thread(journal.sync)
+        await _refresh(prices, price_complaint)

@@ -11,7 +11,6 @@ CREATE TABLE call_rows (
     client TEXT,
     key TEXT,
     attempt INTEGER,
-    billing TEXT NOT NULL,
     feature TEXT,
     user TEXT,
     session TEXT,
@@ -35,14 +34,19 @@ CREATE TABLE call_rows (
     usage_note TEXT,
     raw_usage_json TEXT,
     assumption TEXT,
+    stated_nanos INTEGER,
+    expires_ms INTEGER,
     cost_nanos INTEGER,
     cost_status TEXT NOT NULL,
     cost_note TEXT,
     charges TEXT NOT NULL DEFAULT '[]',
+    billing TEXT NOT NULL,
+    list_nanos INTEGER,
     revision INTEGER NOT NULL,
     creates INTEGER NOT NULL,
     price_time_ms INTEGER,
     completion_window TEXT,
+    mode TEXT,
     repriced INTEGER NOT NULL,
     writer TEXT,
     -- 0: the row is its own record. 1: the same, but the record did not know its account.
@@ -60,6 +64,18 @@ CREATE TABLE merged_records (
 );
 CREATE INDEX merged_records_by_call ON merged_records (call_id);
 
+-- What each run of `reprice` changed.
+CREATE TABLE cost_changes (
+    changed_ms INTEGER NOT NULL,
+    call_id TEXT NOT NULL,
+    old_cost_nanos INTEGER,
+    new_cost_nanos INTEGER,
+    old_cost_status TEXT NOT NULL,
+    new_cost_status TEXT NOT NULL,
+    old_charges TEXT NOT NULL
+);
+CREATE INDEX cost_changes_by_call ON cost_changes (call_id);
+
 -- How much of each journal file is in the tables above.
 CREATE TABLE journal_offsets (file TEXT PRIMARY KEY, bytes_read INTEGER NOT NULL) WITHOUT ROWID;
 
@@ -70,7 +86,7 @@ INSERT INTO rollup_zone VALUES ('UTC');
 -- A rollup's key holds '' for null.
 CREATE TABLE daily_totals (
     day, provider, account, api, model, feature, tier, status, finish_reason, billing, source,
-    calls, priced, estimated, partial, unknown, errors, cost_nanos,
+    calls, priced, estimated, partial, unknown, errors, cost_nanos, free_calls, free_nanos,
     input_tokens, cache_read_tokens, cache_write_tokens, input_known,
     output_tokens, output_known, reasoning_tokens, reasoning_known,
     latency_ms, latency_known, first_token_ms, first_token_known,
@@ -81,7 +97,7 @@ CREATE TABLE daily_totals (
 
 CREATE TABLE daily_user_totals (
     user, day, billing,
-    calls, priced, estimated, partial, unknown, errors, cost_nanos,
+    calls, priced, estimated, partial, unknown, errors, cost_nanos, free_calls, free_nanos,
     input_tokens, cache_read_tokens, cache_write_tokens, input_known,
     output_tokens, output_known, reasoning_tokens, reasoning_known,
     latency_ms, latency_known, first_token_ms, first_token_known,
@@ -101,12 +117,19 @@ SELECT
     id, strftime('%Y-%m-%dT%H:%M:%fZ', time_ms / 1000.0, 'unixepoch') AS time, time_ms,
     provider, account, api, model, response_id, request_id, attempt, source, key, billing,
     strftime('%Y-%m-%dT%H:%M:%fZ', recorded_ms / 1000.0, 'unixepoch') AS recorded_at,
-    endpoint, client, status, error, finish_reason, tier, region, completion_window,
+    endpoint, client, status, error, finish_reason, tier, region, completion_window, mode,
     latency_ms, first_token_ms, feature, user, session, tags,
     input_tokens, cache_read_tokens, cache_write_tokens, output_tokens, reasoning_tokens,
     cost_nanos, (cost_nanos / 1000000000) || printf('.%09d', cost_nanos % 1000000000) AS cost_usd,
-    usage_status, usage_note, cost_status, cost_note, raw_usage_json AS raw_usage
-FROM call_rows;
+    list_nanos, usage_status, usage_note, cost_status, cost_note, raw_usage_json AS raw_usage
+FROM call_rows
+WHERE usage_status != 'settled';
+
+CREATE VIEW reprices AS
+SELECT
+    strftime('%Y-%m-%dT%H:%M:%fZ', changed_ms / 1000.0, 'unixepoch') AS time,
+    call_id, old_cost_nanos, new_cost_nanos, old_cost_status, new_cost_status
+FROM cost_changes;
 
 CREATE VIEW charges AS
 SELECT

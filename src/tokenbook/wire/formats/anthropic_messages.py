@@ -9,9 +9,10 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.core.usage import Item, Usage
-from tokenbook.wire.counts import Count, InvalidCounts, token_usage
+from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, error_name, tier_named
+from tokenbook.wire.format import Format
+from tokenbook.wire.names import error_name, tier_named
 
 # A refusal before any output reports its tokens, but is billed only in these categories.
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
@@ -69,6 +70,7 @@ class _Part(msgspec.Struct, gc=False):
 class _Counts(_Part):
     output_tokens_details: _Details | None = None
     server_tool_use: _Details | None = None
+    fallback_credit: msgspec.Raw = ABSENT
     iterations: list[_Part] | None = None
 
 
@@ -103,27 +105,11 @@ def _part_usage(part: _Part, billed: bool) -> Usage:
     return replace(usage, items=(Item("input_refused", usage.input_tokens or 0, 0, part.model),))
 
 
-def _add(first: int | None, second: int | None) -> int | None:
-    return first if second is None else second + (first or 0)
-
-
-def _combine(first: Usage, second: Usage) -> Usage:
-    return Usage(
-        items=first.items + second.items,
-        input_tokens=_add(first.input_tokens, second.input_tokens),
-        cache_read_tokens=_add(first.cache_read_tokens, second.cache_read_tokens),
-        cache_write_tokens=_add(first.cache_write_tokens, second.cache_write_tokens),
-        output_tokens=_add(first.output_tokens, second.output_tokens),
-        unproved=first.unproved or second.unproved,
-        assumption=first.assumption or second.assumption,
-    )
-
-
 class Messages(Format):
     _has_closing_counts = False
     _refusal_category: Any = None
 
-    def __init__(self) -> None:
+    def prepare(self) -> None:
         self._fields: dict[str, msgspec.Raw] = {}
         # Why each declined attempt was declined, in order.
         self._fallback_categories: list[Any] = []
@@ -196,7 +182,7 @@ class Messages(Format):
         # The top-level counts leave out compaction, advisors and declined attempts.
         parts: Sequence[_Part] = counts.iterations or [counts]
         usage = reduce(
-            _combine,
+            combine,
             [
                 _part_usage(part, part.output_tokens != 0 or self._is_billed(parts, index))
                 for index, part in enumerate(parts)
@@ -209,6 +195,8 @@ class Messages(Format):
             )
         searches = (counts.server_tool_use or _NO_DETAILS).web_search_requests
         fees = (Item("web_search", searches),) if searches else ()
+        if b'"redeemed"' in bytes(counts.fallback_credit):
+            usage = replace(usage, assumption="the counts are taken to reflect the fallback credit")
         return replace(usage, items=usage.items + fees, reasoning_tokens=thinking)
 
     def _is_billed(self, parts: Sequence[_Part], index: int) -> bool:

@@ -4,10 +4,9 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.usage import Usage
-from tokenbook.wire.counts import NoCounts
 from tokenbook.wire.decoding import decode
-from tokenbook.wire.format import Format, error_name
+from tokenbook.wire.format import Format
+from tokenbook.wire.names import error_name
 
 
 class _Reply(msgspec.Struct, gc=False):
@@ -22,6 +21,3 @@ class Failure(Format):
 
     def read_whole(self, body: bytes) -> None:
         self.error = error_name(decode(_REPLY, body).error)
-
-    def usage(self, raw_usage: bytes) -> Usage:
-        raise NoCounts

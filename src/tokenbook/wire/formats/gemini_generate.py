@@ -1,4 +1,4 @@
-"""Gemini's generateContent, where thoughts and tool prompts are outside the main counts."""
+"""Gemini's generateContent: one document, SSE or a JSON array."""
 
 import re
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from tokenbook.core.usage import Usage
-from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, check_total, token_usage
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, error_name, tier_named
+from tokenbook.wire.format import Format
+from tokenbook.wire.formats.gemini_counts import COUNTS, gemini_usage
+from tokenbook.wire.names import error_name, tier_named
 
 
 class _Part(msgspec.Struct, rename="camel", gc=False):
@@ -19,8 +20,14 @@ class _Content(msgspec.Struct, gc=False):
     parts: list[_Part] | None = None
 
 
+class _Source(msgspec.Struct, gc=False):
+    maps: msgspec.Raw = ABSENT
+
+
 class _Grounding(msgspec.Struct, rename="camel", gc=False):
     web_search_queries: list[str] | None = None
+    image_search_queries: list[str] | None = None
+    grounding_chunks: list[_Source] | None = None
 
 
 class _Candidate(msgspec.Struct, rename="camel", gc=False):
@@ -54,59 +61,17 @@ class _Tier(msgspec.Struct, rename="camel", gc=False):
     traffic_type: Any = None
 
 
-class _Share(msgspec.Struct, rename="camel", gc=False):
-    modality: str = "TEXT"
-    token_count: Count = 0
-
-
-class _Counts(msgspec.Struct, rename="camel", gc=False):
-    prompt_token_count: Count | None = None
-    cached_content_token_count: Count | None = None
-    tool_use_prompt_token_count: Count | None = None
-    candidates_token_count: Count | None = None
-    thoughts_token_count: Count | None = None
-    total_token_count: Count | None = None
-    prompt_tokens_details: list[_Share] | None = None
-    cache_tokens_details: list[_Share] | None = None
-    candidates_tokens_details: list[_Share] | None = None
-
-
 _REPLY = msgspec.json.Decoder(_Reply)
 _TIER = msgspec.json.Decoder(_Tier)
-_find_marker = re.compile(rb'"(?:finishReason|webSearchQueries|blockReason|error)"').search
-_COUNTS = msgspec.json.Decoder(_Counts, strict=False)
-_MEDIA = {"AUDIO": "audio", "IMAGE": "image", "VIDEO": "video"}
-
-
-def _media(shares: list[_Share] | None) -> dict[str, int]:
-    """Tokens by medium. The lists need not add up to their totals; the rest is text."""
-    tokens: dict[str, int] = {}
-    for share in shares or ():
-        if medium := _MEDIA.get(share.modality):
-            tokens[medium] = tokens.get(medium, 0) + share.token_count
-    return tokens
-
-
-def _prompt_parts(counts: _Counts) -> dict[str, int]:
-    prompt, cached = counts.prompt_token_count or 0, counts.cached_content_token_count or 0
-    cached_media = _media(counts.cache_tokens_details)
-    if cached > prompt or sum(cached_media.values()) > cached:
-        raise InvalidCounts(f"the cache counts cannot be part of {prompt} prompt tokens")
-    parts = {"cache_read": cached - sum(cached_media.values())}
-    parts |= {f"cache_read_{medium}": tokens for medium, tokens in cached_media.items()}
-    # The prompt's list includes what was cached, whether or not the cache has a list of its own.
-    uncached = prompt - cached
-    for medium, tokens in _media(counts.prompt_tokens_details).items():
-        fresh = max(tokens - cached_media.get(medium, 0), 0)
-        parts[f"input_{medium}"] = fresh = min(fresh, uncached) if cached else fresh
-        uncached -= fresh
-    return parts
+_find_marker = re.compile(rb'"(?:finishReason|groundingMetadata|blockReason|error)"').search
 
 
 class GenerateContent(Format):
     running_counts = b'"promptTokenCount"'
 
-    def __init__(self) -> None:
+    _used_maps = False
+
+    def prepare(self) -> None:
         self._queries: set[str] = set()
 
     def matters(self, block: bytes) -> object:
@@ -145,30 +110,10 @@ class GenerateContent(Format):
         self.ended = all(candidate.is_finished() for candidate in candidates)
         self.finish_reason = candidates[0].finish_reason
         for candidate in candidates:
-            if candidate.grounding_metadata:
-                self._queries.update(candidate.grounding_metadata.web_search_queries or ())
+            if grounding := candidate.grounding_metadata:
+                self._queries.update(grounding.web_search_queries or ())
+                self._queries.update(grounding.image_search_queries or ())
+                self._used_maps |= any(s.maps != ABSENT for s in grounding.grounding_chunks or ())
 
     def usage(self, raw_usage: bytes) -> Usage:
-        counts = _COUNTS.decode(raw_usage)
-        if counts.prompt_token_count is None:
-            raise NoCounts
-        tool_prompt = counts.tool_use_prompt_token_count or 0
-        input_tokens = counts.prompt_token_count + tool_prompt
-        # A count of zero is left out, so only the total can prove that an absent one is zero.
-        output_tokens = (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0)
-        unproved = check_total(counts.total_token_count, input_tokens, output_tokens)
-        unstated = counts.thoughts_token_count is None or counts.candidates_token_count is None
-        if unstated and not counts.total_token_count:
-            unproved = "with no total, the counts that are left out are not proved to be zero"
-        searches = len(self._queries - {""})
-        output_media = _media(counts.candidates_tokens_details)
-        return token_usage(
-            input_tokens,
-            _prompt_parts(counts) | {"input_search" if searches else "input_tool": tool_prompt},
-            output_tokens,
-            {f"output_{medium}": tokens for medium, tokens in output_media.items()},
-            counts.thoughts_token_count,
-            # Some models are billed by the query and some by the prompt; the price book knows.
-            fees={"web_search": searches, "grounded_prompt": min(searches, 1)},
-            unproved=unproved,
-        )
+        return gemini_usage(COUNTS.decode(raw_usage), len(self._queries - {""}), self._used_maps)

@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from tokenbook.core.usage import Usage
-from tokenbook.wire.counts import Count, check_total, token_usage
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, error_name, tier_named
+from tokenbook.wire.format import Format
+from tokenbook.wire.formats.chat_counts import chat_usage, embedding_usage
+from tokenbook.wire.names import error_name, tier_named
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -21,6 +22,10 @@ class _Choice(msgspec.Struct, gc=False):
         return bool(self.text) or any(value for name, value in delta.items() if name != "role")
 
 
+class _Groq(msgspec.Struct, gc=False):
+    usage: msgspec.Raw = ABSENT
+
+
 class _Reply(msgspec.Struct, gc=False):
     id: Any = None
     model: Any = None
@@ -28,29 +33,16 @@ class _Reply(msgspec.Struct, gc=False):
     service_tier: Any = None
     choices: list[_Choice] | None = None
     usage: msgspec.Raw = ABSENT
+    x_groq: _Groq | None = None
+    cost: msgspec.Raw = ABSENT
     error: Any = None
 
-
-class _Details(msgspec.Struct, frozen=True, gc=False):
-    cached_tokens: Count | None = None
-    cache_write_tokens: Count | None = None
-    audio_tokens: Count | None = None
-    image_tokens: Count | None = None
-    reasoning_tokens: Count | None = None
-
-
-class _Counts(msgspec.Struct, gc=False):
-    prompt_tokens: Count | None = None
-    completion_tokens: Count | None = None
-    total_tokens: Count | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    def raw_usage(self) -> bytes | None:
+        return present(self.usage) or (present(self.x_groq.usage) if self.x_groq else None)
 
 
 _REPLY = msgspec.json.Decoder(_Reply)
 _find_marker = re.compile(rb'"(?:usage|finish_reason|error)"\s*:\s*[^n\s]').search
-_COUNTS = msgspec.json.Decoder(_Counts, strict=False)
-_NO_DETAILS = _Details()
 
 
 class Chat(Format):
@@ -75,7 +67,7 @@ class Chat(Format):
         self._read(chunk)
         if chunk.choices and not self.has_output:
             self.has_output = any(choice.has_output() for choice in chunk.choices)
-        if chunk.usage != ABSENT:
+        if chunk.raw_usage():
             self._usage_is_closing = bool(self.finish_reason or self.error)
             self.usage_only = not chunk.choices and not chunk.error
             self.complete = self.usage_only and self._usage_is_closing
@@ -89,59 +81,17 @@ class Chat(Format):
         self.model = reply.model or self.model
         self.created = self.created or reply.created
         self.tier = tier_named(reply.service_tier) or self.tier
-        self.raw_usage = present(reply.usage) or self.raw_usage
+        self.raw_usage = reply.raw_usage() or self.raw_usage
+        self.raw_cost = present(reply.cost) or self.raw_cost
         for choice in reply.choices or ():
             self.finish_reason = self.finish_reason or choice.finish_reason
         if reply.error:
             self.error = error_name(reply.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
-        counts = _COUNTS.decode(raw_usage)
-        prompt = counts.prompt_tokens_details or _NO_DETAILS
-        completion = counts.completion_tokens_details or _NO_DETAILS
-        input_tokens, output_tokens = self._totals(counts)
-        overlap_unknown = prompt.cached_tokens and prompt.audio_tokens
-        # Cached audio is counted both as cached and as audio; take the least that it can be.
-        uncached = max((input_tokens or 0) - (prompt.cached_tokens or 0), 0)
-        audio = min(prompt.audio_tokens or 0, uncached) if overlap_unknown else prompt.audio_tokens
-        return token_usage(
-            input_tokens,
-            {
-                "cache_read": prompt.cached_tokens,
-                "cache_write": prompt.cache_write_tokens,
-                "input_audio": audio,
-            },
-            output_tokens,
-            {"output_audio": completion.audio_tokens, "output_image": completion.image_tokens},
-            completion.reasoning_tokens,
-            unproved=check_total(counts.total_tokens, input_tokens, output_tokens),
-            assumption="the cached tokens are taken to be text" if overlap_unknown else None,
-        )
-
-    def _totals(self, counts: _Counts) -> tuple[int | None, int | None]:
-        prompt, completion = counts.prompt_tokens, counts.completion_tokens
-        if completion is None and prompt is not None and prompt == counts.total_tokens:
-            return prompt, 0
-        return prompt, completion
-
-
-class GoogleChat(Chat):
-    """Google's copy of the format, where thinking shows only in the total."""
-
-    def _totals(self, counts: _Counts) -> tuple[int | None, int | None]:
-        if counts.prompt_tokens is None or counts.total_tokens is None:
-            return super()._totals(counts)
-        beyond_prompt = counts.total_tokens - counts.prompt_tokens
-        return counts.prompt_tokens, max(counts.completion_tokens or 0, beyond_prompt)
-
-    def usage(self, raw_usage: bytes) -> Usage:
-        usage = super().usage(raw_usage)
-        if _COUNTS.decode(raw_usage).total_tokens is None:
-            return msgspec.structs.replace(usage, unproved="with no total, thinking is not counted")
-        return usage
+        return chat_usage(raw_usage, self.scene.provider)
 
 
 class Embeddings(Chat):
-    def _totals(self, counts: _Counts) -> tuple[int | None, int | None]:
-        prompt = counts.total_tokens if counts.prompt_tokens is None else counts.prompt_tokens
-        return prompt, None if prompt is None else 0
+    def usage(self, raw_usage: bytes) -> Usage:
+        return embedding_usage(raw_usage)

@@ -7,9 +7,12 @@ from typing import Any
 import msgspec
 
 from tokenbook.core.usage import Usage
-from tokenbook.wire.counts import Count, InvalidCounts, check_total, token_usage
+from tokenbook.wire.counts import Count, InvalidCounts, check_total, combine, token_usage
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, error_name, tier_named
+from tokenbook.wire.format import Format
+from tokenbook.wire.formats.chat_counts import usable_reasoning
+from tokenbook.wire.formats.media_counts import MediaCounts, media_usage
+from tokenbook.wire.names import error_name, short_name, tier_named
 
 
 class _Typed(msgspec.Struct, gc=False):
@@ -19,6 +22,7 @@ class _Typed(msgspec.Struct, gc=False):
 class _OutputItem(_Typed):
     action: _Typed | str | None = None
     container_id: Any = None
+    environment: _Typed | None = None
 
 
 class _Searches(msgspec.Struct, gc=False):
@@ -27,6 +31,11 @@ class _Searches(msgspec.Struct, gc=False):
 
 class _ToolUsage(msgspec.Struct, gc=False):
     web_search: _Searches | None = None
+    image_gen: MediaCounts | None = None
+
+
+class _Tool(_Typed):
+    model: Any = None
 
 
 class _Incomplete(msgspec.Struct, gc=False):
@@ -42,7 +51,7 @@ class _Response(msgspec.Struct, gc=False):
     service_tier: Any = None
     incomplete_details: _Incomplete | None = None
     output: list[_OutputItem] | None = None
-    tools: list[_Typed] | None = None
+    tools: list[_Tool] | None = None
     tool_usage: _ToolUsage | None = None
     usage: msgspec.Raw = ABSENT
     error: Any = None
@@ -79,7 +88,7 @@ _EVENT = msgspec.json.Decoder(_Event)
 _find_marker = re.compile(rb'"(?:response\.(?:completed|incomplete|failed)|error)"').search
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
 _NO_DETAILS = _Details()
-_TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _FEE_OF_ITEM = {"file_search_call": "file_search", "image_generation_call": "image_generation"}
 
 
@@ -93,6 +102,8 @@ def _tool_fees(response: _Response) -> Counter[str]:
             searches += not isinstance(item.action, _Typed) or item.action.type == "search"
         elif item.type == "code_interpreter_call":
             containers.add(str(item.container_id))
+        elif item.environment and item.environment.type == "container_reference":
+            containers.add("shell")
         elif fee := _FEE_OF_ITEM.get(str(item.type)):
             fees[fee] += 1
     stated = response.tool_usage and response.tool_usage.web_search
@@ -107,8 +118,21 @@ def _tool_fees(response: _Response) -> Counter[str]:
     return fees
 
 
+def _image_usage(response: _Response) -> Usage | None:
+    """The image tool's tokens, which are another model's and outside `usage`."""
+    counts = response.tool_usage.image_gen if response.tool_usage else None
+    if not counts or not counts.output_tokens:
+        return None
+    tools = [tool for tool in response.tools or () if tool.type == "image_generation"]
+    model = short_name(tools[0].model) if tools else None
+    # The default model changes, so one that the reply does not name stays unpriced.
+    usage = media_usage(counts, "image", model or "image_generation")
+    # The call's token totals stay those of its own model, as the provider reports them.
+    return Usage(usage.items, unproved=usage.unproved, assumption=usage.assumption)
+
+
 class Responses(Format):
-    _fees: Counter[str] | None = None
+    _response = _Response()
 
     def matters(self, block: bytes) -> object:
         return not self.has_output or _find_marker(block)
@@ -125,7 +149,7 @@ class Responses(Format):
         event = decode(_EVENT, data)
         if event.response is not None:
             self._read(event.response)
-            self.ended = self.complete = event.type in _TERMINAL_EVENTS
+            self.ended = self.complete = event.type in TERMINAL_EVENTS
             self.running = event.response.background is True and not self.ended
         elif event.type == "error":
             self.error = error_name(event.error or {"code": event.code})
@@ -139,7 +163,7 @@ class Responses(Format):
         self.created = response.created_at
         self.tier = tier_named(response.service_tier)
         self.raw_usage = present(response.usage)
-        self._fees = _tool_fees(response)
+        self._response = response
         if response.status not in ("queued", "in_progress"):
             details = response.incomplete_details
             self.finish_reason = (details.reason if details else None) or response.status
@@ -154,7 +178,11 @@ class Responses(Format):
         long_writes = (lifetimes.ttl_12h_tokens if lifetimes else None) or 0
         if long_writes > writes:
             raise InvalidCounts(f"{long_writes} 12-hour writes cannot be part of {writes} writes")
-        return token_usage(
+        reasoning = (counts.output_tokens_details or _NO_DETAILS).reasoning_tokens
+        fees, images = _tool_fees(self._response), _image_usage(self._response)
+        if images:
+            del fees["image_generation"]
+        usage = token_usage(
             counts.input_tokens,
             {
                 "cache_read": details.cached_tokens,
@@ -163,7 +191,8 @@ class Responses(Format):
             },
             counts.output_tokens,
             {},
-            (counts.output_tokens_details or _NO_DETAILS).reasoning_tokens,
-            fees=self._fees,
+            usable_reasoning(reasoning, counts.output_tokens, self.scene.provider),
+            fees=fees,
             unproved=check_total(counts.total_tokens, counts.input_tokens, counts.output_tokens),
         )
+        return combine(usage, images) if images else usage

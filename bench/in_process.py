@@ -1,0 +1,87 @@
+"""`tokenbook.meter` beside genai-prices, and the commands on a large ledger."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from datetime import UTC, datetime, timedelta
+from random import Random
+
+import genai_prices
+
+import tokenbook
+from bench.upstream import MODEL, REPLY, USAGE
+
+URL = "https://api.openai.com/v1/chat/completions"
+
+
+def meter(folder):
+    os.environ["TOKENBOOK_HOME"] = str(folder)
+    text = (REPLY % 1).decode()
+    parsed = json.loads(text)
+    exchange = {"method": "POST", "url": URL, "request": {"model": MODEL}, "status": 200}
+    exchange |= {"headers": {"content-type": "application/json"}, "body": text}
+
+    def ours():
+        return tokenbook.meter(exchange)[0].cost_usd
+
+    def theirs():
+        usage = genai_prices.extract_usage(parsed, provider_id="openai", api_flavor="chat")
+        return usage.calc_price().total_price
+
+    if ours() != theirs():
+        raise SystemExit(f"The two disagree: {ours()} and {theirs()}")
+    rounds = [
+        [timeit.timeit(each, number=2000) / 2000 for each in (ours, theirs)] for _ in range(9)
+    ]
+    mine, peer = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
+    print(f"A {len(text):,}-byte reply: meter {mine:.1f} µs from text, ", end="")
+    print(f"genai-prices {peer:.1f} µs from the parsed body ({mine / peer:.2f} of it)\n")
+
+
+def write_exchanges(path, calls):
+    dice, start = Random(1), datetime(2026, 10, 1, tzinfo=UTC)
+    with path.open("w") as file:
+        for number in range(calls):
+            model = dice.choice(["gpt-5.4", "gpt-5.4-mini", "gpt-5.5", "unlisted"])
+            body = {"id": f"chatcmpl-{dice.getrandbits(96):x}", "model": model, "usage": USAGE}
+            tags = {"feature": f"f{dice.randrange(8)}", "user": f"u{dice.randrange(1000)}"}
+            moment = start + timedelta(days=90 * number / calls)
+            line = {"url": URL, "status": 200, "time": moment.isoformat(), "tags": tags}
+            print(json.dumps(line | {"body": json.dumps(body)}), file=file)
+
+
+def commands(folder, calls):
+    exchanges = folder / "exchanges.jsonl"
+    write_exchanges(exchanges, calls)
+
+    def timed(command):
+        began = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "tokenbook", *command.split()],
+            env=os.environ | {"TOKENBOOK_HOME": str(folder)},
+            cwd=folder,
+            stdout=subprocess.DEVNULL,
+            check=True,
+        )
+        print(f"| `{command}` | {time.perf_counter() - began:.2f} s |", flush=True)
+
+    print(f"| Whole process, {calls:,} calls | |\n| --- | ---: |")
+    for command in (
+        f"import {exchanges.name}",
+        "report",
+        "report --by user",
+        "report --by user,model",
+        "calls",
+        "calls --format jsonl",
+        "prices gpt-5",
+        "doctor",
+        "reprice",
+    ):
+        timed(command)
+    price = '[[prices]]\nprovider = "openai"\nmodel = "unlisted"\ninput = 1\noutput = 2\n'
+    (folder / "tokenbook.toml").write_text(price)
+    timed("reprice --apply")

@@ -1,0 +1,227 @@
+"""Carries a WebSocket conversation, message by message, past the meter."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+from urllib.parse import parse_qs
+
+import aiohttp
+from aiohttp import WSCloseCode, WSMsgType, web
+from multidict import CIMultiDict
+from yarl import URL
+
+from tokenbook.capture.live import LiveCall
+from tokenbook.capture.proxy import upstream
+from tokenbook.capture.proxy.door import Door
+from tokenbook.capture.proxy.headers import reply_headers
+from tokenbook.capture.proxy.relay import error_response
+from tokenbook.capture.proxy.targets import Target
+from tokenbook.capture.tags import Tags
+from tokenbook.core.errors import LedgerError
+from tokenbook.wire.format import Format
+from tokenbook.wire.framing import MAX_EVENT_BYTES, WholeMessages
+from tokenbook.wire.request import Request
+from tokenbook.wire.routes import Endpoint, clean_path
+from tokenbook.wire.sockets import conversation_for
+
+_Socket: TypeAlias = "web.WebSocketResponse[Any] | aiohttp.ClientWebSocketResponse[Any]"
+_MAX_REFUSAL_BYTES = 2**20
+
+# It logs the subprotocols that a caller offers, and a browser sends its key as one.
+logging.getLogger("aiohttp.websocket").disabled = True
+
+
+class _Declined(Exception):
+    """The provider answered the handshake with an ordinary reply, which is the one argument."""
+
+
+class _Turn:
+    def __init__(self, call: LiveCall, on_end: Callable[["_Turn"], None]) -> None:
+        self._call, self._on_end = call, on_end
+        call.capture.begin_reply(200, {}, framing=WholeMessages)
+
+    def read(self, message: bytes) -> None:
+        self._call.feed(message)
+
+    def end(self, failure: str | None = None) -> None:
+        self._call.finish(failure)
+        self._on_end(self)
+
+    def decline(self, status: int, message: bytes) -> None:
+        self._call.capture.begin_reply(status, {}, framing=WholeMessages)
+        self.read(message)
+        self.end()
+
+
+class SocketRelay:
+    def __init__(
+        self, door: Door, target: Target, path: str, headers: CIMultiDict[str], tags: Tags
+    ) -> None:
+        self._door, self._target, self._headers, self._tags = door, target, headers, tags
+        self._url = URL(str(target.url).rstrip("/") + path, encoded=True)
+        raw_path, _, self._query = path.partition("?")
+        self._path = clean_path(raw_path)
+        asked = parse_qs(self._query)
+        model = next(iter(asked.get("model") or asked.get("deployment") or ()), None)
+        self._conversation = conversation_for(self._path)(self._begin_turn, model)
+        self._turns: set[_Turn] = set()
+        self._hearing_caller = False
+        self._reply_headers: CIMultiDict[str] = CIMultiDict()
+        self._stopping = False
+        self._stop = asyncio.Event()
+
+    def stop_when_idle(self) -> None:
+        """A socket can stay open for hours, so a shutdown waits only for its calls."""
+        self._stopping = True
+        if not self._turns:
+            self._stop.set()
+
+    async def run(self, request: web.BaseRequest, pool: aiohttp.TCPConnector) -> web.StreamResponse:
+        async with aiohttp.ClientSession(
+            connector=pool,
+            connector_owner=False,
+            timeout=upstream.CONNECT_TIMEOUT,
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+            middlewares=[self._watch_handshake],
+        ) as session:
+            return await self._relay(request, session)
+
+    async def _relay(
+        self, request: web.BaseRequest, session: aiohttp.ClientSession
+    ) -> web.StreamResponse:
+        shape = self._target.provider.error_shape
+        if not web.WebSocketResponse().can_prepare(request):
+            return error_response(shape, 400, "bad_handshake", "this is no WebSocket handshake.")
+        try:
+            provider = await self._connect(session)
+        except _Declined as declined:
+            refusal: web.Response = declined.args[0]
+            return refusal
+        except upstream.FAILURES as error:
+            message = f"{self._target.url.host} is unreachable: {upstream.describe(error)}."
+            return error_response(shape, 502, "upstream_unreachable", message)
+        protocols = [provider.protocol] if provider.protocol else []
+        caller = web.WebSocketResponse(
+            protocols=protocols, compress=False, max_msg_size=MAX_EVENT_BYTES, decode_text=False
+        )
+        caller.headers.extend(self._reply_headers)
+        failure = "proxy_stopped"
+        try:
+            self._conversation.opened()
+            await caller.prepare(request)
+            failure = await self._converse(caller, provider)
+        finally:
+            for turn in list(self._turns):
+                turn.end(failure)
+            await provider.close()
+        return caller
+
+    async def _connect(
+        self, session: aiohttp.ClientSession
+    ) -> "aiohttp.ClientWebSocketResponse[Any]":
+        offered = ",".join(self._headers.getall("sec-websocket-protocol", ()))
+        return await session.ws_connect(
+            self._url,
+            headers=_without_handshake(self._headers),
+            protocols=[name.strip() for name in offered.split(",") if name.strip()],
+            proxy=self._target.via,
+            max_msg_size=MAX_EVENT_BYTES,
+            decode_text=False,
+        )
+
+    async def _watch_handshake(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """aiohttp would follow a redirect, retry a dropped handshake, and drop a refusal's body."""
+        try:
+            reply = await send(request)
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+            if isinstance(error, aiohttp.ClientConnectorError):
+                raise
+            raise aiohttp.ClientConnectionError from error
+        headers = reply_headers(reply.headers)
+        if reply.status != 101:
+            async with reply:
+                body = b""
+                while len(body) < _MAX_REFUSAL_BYTES and (chunk := await reply.content.readany()):
+                    body += chunk
+            headers.popall("content-length", None)
+            raise _Declined(web.Response(status=reply.status, headers=headers, body=body))
+        self._reply_headers = _without_handshake(headers)
+        return reply
+
+    async def _converse(self, caller: _Socket, provider: _Socket) -> str:
+        """Relay until one side ends, close the other as it did, and name what cut open calls."""
+        sending = asyncio.create_task(self._pump(caller, provider, self._hear_caller))
+        receiving = asyncio.create_task(
+            self._pump(provider, caller, self._conversation.from_provider)
+        )
+        stopping = asyncio.create_task(self._stop.wait())
+        tasks: list[asyncio.Task[object]] = [sending, receiving, stopping]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if receiving in done:
+            await _close_as(caller, *receiving.result())
+            return "upstream_broke"
+        code, reason = sending.result() if sending in done else (WSCloseCode.GOING_AWAY, "")
+        await asyncio.gather(_close_as(caller, code, reason), _close_as(provider, code, reason))
+        return "caller_left"
+
+    async def _pump(
+        self, source: _Socket, sink: _Socket, hear: Callable[[bytes], None]
+    ) -> tuple[int, str]:
+        while True:
+            message = await source.receive()
+            if message.type == WSMsgType.CLOSE:
+                return message.data or WSCloseCode.OK, message.extra or ""
+            if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
+                return WSCloseCode.ABNORMAL_CLOSURE, ""
+            try:
+                hear(message.data)
+            except LedgerError:
+                return WSCloseCode.TRY_AGAIN_LATER, "tokenbook: the journal cannot be written"
+            with suppress(ConnectionError):  # The other pump notices that its source has gone.
+                await sink.send_frame(message.data, message.type)
+            if self._stopping:
+                self.stop_when_idle()
+
+    def _hear_caller(self, message: bytes) -> None:
+        self._hearing_caller = True
+        try:
+            self._conversation.from_caller(message)
+        finally:
+            self._hearing_caller = False
+
+    def _begin_turn(self, api: str, wire_format: type[Format] | None, request: Request) -> _Turn:
+        endpoint = Endpoint(api, self._path, wire_format)
+        call = self._door.begin_call(
+            self._target,
+            endpoint,
+            request,
+            self._headers,
+            self._query,
+            self._tags,
+            not self._hearing_caller,
+        )
+        turn = _Turn(call, self._turns.discard)
+        self._turns.add(turn)
+        return turn
+
+
+def _without_handshake(headers: CIMultiDict[str]) -> CIMultiDict[str]:
+    return CIMultiDict(
+        (k, v) for k, v in headers.items() if not k.lower().startswith("sec-websocket-")
+    )
+
+
+async def _close_as(socket: _Socket, code: int, reason: str) -> None:
+    # 1006 means that there was no close frame, and may not be sent in one.
+    sendable = WSCloseCode.INTERNAL_ERROR if code == WSCloseCode.ABNORMAL_CLOSURE else code
+    await socket.close(code=sendable, message=reason.encode())

@@ -1,0 +1,81 @@
+"""`tokenbook doctor`"""
+
+import json
+from typing import Annotated
+
+import typer
+
+from tokenbook.cli import tables
+from tokenbook.cli.machine_output import print_json
+from tokenbook.cli.options import TableOrJson
+from tokenbook.cli.tables import Column, printable
+from tokenbook.core.home import default_home
+from tokenbook.core.settings_file import SETTINGS_FILE
+from tokenbook.core.usage import unit_of
+from tokenbook.ledger.integrity import ROLLUP_FAULT
+from tokenbook.operations.books import open_books
+from tokenbook.operations.doctor import Cause, Findings, Unpriced, examine
+
+
+def doctor(
+    repair: Annotated[bool, typer.Option("--repair", help="Sum the totals again first.")] = False,
+    form: TableOrJson = "table",
+) -> None:
+    """Say why calls are not priced and how to fix it, and check the ledger's integrity."""
+    with open_books(default_home()) as books:
+        if repair:
+            books.store.rebuild_rollups()
+        findings = examine(books)
+    if form == "json":
+        print_json(findings)
+    else:
+        _print_findings(findings)
+    if findings.faults:
+        raise typer.Exit(1)
+
+
+def _print_findings(findings: Findings) -> None:
+    if findings.unpriced:
+        print(f"Models with no price. Put their rates in {default_home() / SETTINGS_FILE},")
+        print("then run `tokenbook reprice --apply`:\n")
+        for entry in findings.unpriced:
+            print(_settings_lines(entry), end="\n\n")
+    if findings.repriceable:
+        print(
+            f"{findings.repriceable:,} calls have a price now. Run `tokenbook reprice --apply`.\n"
+        )
+    _print_causes("Usage that is not final", findings.usage)
+    _print_causes("Other costs that are not sure", findings.estimates)
+    if not (findings.unpriced or findings.repriceable or findings.usage or findings.estimates):
+        print("No call lacks a price or its usage.")
+    for line in [*findings.notes, *(findings.faults or ["The ledger is sound."])]:
+        print(line)
+    if any(ROLLUP_FAULT in fault for fault in findings.faults):
+        print("`tokenbook doctor --repair` sums the totals again.")
+
+
+def _settings_lines(entry: Unpriced) -> str:
+    # A JSON string is a TOML string too. The rates are left open: a 0 would book the calls as free.
+    provider, model = (
+        printable(json.dumps(name, ensure_ascii=False)) for name in (entry.provider, entry.model)
+    )
+    lines = [f"[[prices]]  # {entry.calls:,} calls", f"provider = {provider}", f"model = {model}"]
+    return "\n".join(
+        lines + [f"{kind} = ?  # USD {unit_of(kind)[1]}" for kind in sorted(entry.kinds)]
+    )
+
+
+def _print_causes(title: str, causes: list[Cause]) -> None:
+    if not causes:
+        return
+    print(f"{title}:\n")
+    tables.print_table(
+        [
+            Column("calls", [tables.count(cause.calls) for cause in causes]),
+            Column("provider", [printable(cause.provider) for cause in causes], numeric=False),
+            Column("api", [cause.api for cause in causes], numeric=False),
+            Column("status", [cause.status for cause in causes], numeric=False),
+            Column("cause", [printable(cause.note) for cause in causes], numeric=False),
+        ]
+    )
+    print()

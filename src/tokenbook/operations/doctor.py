@@ -1,0 +1,92 @@
+"""Finds what keeps calls from being priced, and checks the ledger's integrity."""
+
+import re
+from collections import Counter
+
+import msgspec
+
+from tokenbook.core.price_entry import Rates
+from tokenbook.ledger.journal import JOURNAL_FOLDER
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.recovery import UNREADABLE_FILE
+from tokenbook.operations.books import Books
+from tokenbook.pricing.kinds import BILLED_AS
+
+# Calls by provider, API, status and cause.
+_Tally = Counter[tuple[str, str, str, str]]
+# The setting that prices a kind which has no setting of its own.
+_SETTING_FOR = BILLED_AS | {"page_any_mode": "page"}
+
+
+class Unpriced(msgspec.Struct):
+    provider: str
+    model: str
+    calls: int = 0
+    # The settings that its `[[prices]]` entry needs.
+    kinds: set[str] = set()
+
+
+class Cause(msgspec.Struct, frozen=True):
+    provider: str
+    api: str
+    status: str
+    note: str
+    calls: int
+
+
+class Findings(msgspec.Struct, frozen=True):
+    unpriced: list[Unpriced]
+    # Calls with unpriced lines that today's prices would fill in.
+    repriceable: int
+    usage: list[Cause]
+    estimates: list[Cause]
+    faults: list[str]
+    notes: list[str]
+
+
+def examine(books: Books) -> Findings:
+    unpriced: dict[tuple[str, str], Unpriced] = {}
+    repriceable = 0
+    usage: _Tally = Counter()
+    estimates: _Tally = Counter()
+    for call in books.store.calls(Query(where=(Filter("cost_status", ("priced",), exclude=True),))):
+        has_gaps = any(line.rate is None for line in call.charges)
+        if call.usage_status != "final" and not call.writer:
+            cause = "; ".join(filter(None, (call.error, _without_counts(call.usage_note))))
+            usage[call.provider, call.api, call.usage_status, cause] += 1
+        elif call.cost_note and not (has_gaps and call.model):
+            estimates[call.provider, call.api, call.cost_status, call.cost_note] += 1
+        if has_gaps:
+            now = books.prices.reprice(call)
+            repriceable += now.cost_nanos != call.cost_nanos
+            gaps = {(line.model, _setting(line.kind)) for line in now.charges if line.rate is None}
+            for model in {model for model, kind in gaps if model and kind}:
+                entry = unpriced.setdefault((call.provider, model), Unpriced(call.provider, model))
+                entry.calls += 1
+                entry.kinds.update(kind for each, kind in gaps if each == model and kind)
+
+    def ranked(found: _Tally) -> list[Cause]:
+        return [Cause(*cause, calls) for cause, calls in found.most_common()]
+
+    faults = books.store.faults()
+    unreadable = books.home / JOURNAL_FOLDER / UNREADABLE_FILE
+    if unreadable.exists():
+        faults.append(f"Journal lines that could not be read are in {unreadable}.")
+    return Findings(
+        sorted(unpriced.values(), key=lambda entry: -entry.calls),
+        repriceable,
+        ranked(usage),
+        ranked(estimates),
+        faults,
+        list(filter(None, [books.prices.catalog.age_warning])),
+    )
+
+
+def _setting(kind: str) -> str | None:
+    name = kind if kind in Rates.__struct_fields__ else _SETTING_FOR.get(kind)
+    return name if name in Rates.__struct_fields__ else None
+
+
+def _without_counts(note: str | None) -> str | None:
+    """Notes that differ only in their numbers have one cause."""
+    return note if not note or note.startswith("the answer was") else re.sub(r"\b\d+\b", "N", note)

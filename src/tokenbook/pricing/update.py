@@ -1,0 +1,59 @@
+"""Fetches newer list prices. Nothing else in tokenbook reaches out for them."""
+
+import warnings
+from datetime import UTC, date, datetime
+from pathlib import Path
+
+import msgspec
+from genai_prices import UpdatePrices
+
+from tokenbook.core.errors import TokenbookError
+from tokenbook.core.price_entry import MAX_RATE
+from tokenbook.pricing.cards import Listing
+from tokenbook.pricing.catalog import UPDATE_FILE, Catalog, CatalogFile
+from tokenbook.pricing.compile import compile_providers
+
+DEFAULT_URL = UpdatePrices.url
+_ESSENTIAL_TABLES = ("openai", "anthropic", "google")
+
+
+class Update(msgspec.Struct, frozen=True):
+    as_of: date
+    models: int
+
+
+def update_prices(home: Path, url: str = DEFAULT_URL) -> Update:
+    today = datetime.now(UTC).date()
+    try:
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # About parts of the feed that we do not use.
+            snapshot = UpdatePrices(url=url).fetch()
+        tables = compile_providers(snapshot.providers if snapshot else [], f"genai-prices {today}")
+        _check(tables)
+        CatalogFile.of(today, tables).save(home / UPDATE_FILE)
+    except Exception as error:  # A feed can be wrong in any way, and the outcome is the same.
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise TokenbookError(
+            f"The prices were not updated, and the old ones stay: {cause}"
+        ) from error
+    return Update(today, sum(map(len, tables.values())))
+
+
+def _check(tables: dict[str, list[Listing]]) -> None:
+    installed = Catalog()
+    for name in _ESSENTIAL_TABLES:
+        priced = [listing for listing in tables.get(name, ()) if _has_a_price(listing)]
+        if len(priced) < len(installed.listings(name)) // 2:
+            raise ValueError(f"the feed prices only {len(priced)} models of {name}")
+    for listing in (listing for table in tables.values() for listing in table):
+        listing.match.check()
+        for card in listing.cards:
+            bands = [*card.bands, *(band for tier in card.tier_bands.values() for band in tier)]
+            for rate in (rate for band in bands for rate in band.rates.values()):
+                if not rate.is_finite() or not 0 <= rate <= MAX_RATE:
+                    raise ValueError(f"the feed gives {listing.model} a rate of {rate}")
+
+
+def _has_a_price(listing: Listing) -> bool:
+    return any(any(card.bands[0].rates.values()) for card in listing.cards)

@@ -1,0 +1,145 @@
+"""The price book as people ask about it: a model's rates, and what a workload would cost."""
+
+from collections.abc import Iterator
+from datetime import date
+from decimal import Decimal
+
+import msgspec
+
+from tokenbook.core.call import DEFAULT_ACCOUNT
+from tokenbook.core.errors import InputError
+from tokenbook.core.periods import DAY_MS, day_start_ms, from_ms
+from tokenbook.core.providers import PROVIDERS, provider_named
+from tokenbook.core.usage import Item
+from tokenbook.pricing.book import Bill, Cost, PriceBook
+from tokenbook.pricing.cards import Card
+from tokenbook.pricing.lookup import Offer, own_entries
+from tokenbook.pricing.tariff import Terms
+
+# Where a model is looked for when no provider is named: its maker, not a reseller.
+_MAKERS = ("openai", "anthropic", "gemini", "upstage", "xai", "deepseek", "mistral")
+
+
+class Price(msgspec.Struct, frozen=True):
+    provider: str
+    model: str
+    since: date | None
+    until: date | None
+    # The UTC hours of each day that it is for, as "01:00-04:00".
+    hours: str | None
+    rates: dict[str, Decimal]
+    # By the number of prompt tokens above which they apply.
+    long_context: dict[int, dict[str, Decimal]]
+    tiers: list[str]
+    source: str
+    note: str | None
+
+
+def search_prices(
+    book: PriceBook, text: str, provider: str | None, day: date | None
+) -> list[Price]:
+    """The prices in force on a day; with no day, those of every day."""
+    providers = [provider] if provider else _providers(book)
+    wanted = text.lower()
+    found: list[Price] = []
+    for name in providers:
+        models = [model for model in dict.fromkeys(_models(book, name)) if wanted in model]
+        # A name as a reply spells it, a dated snapshot or an alias, is no part of any listed name.
+        for model in models or ([wanted] if wanted else []):
+            offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, model)
+            found += _prices(name, model, offers, day, is_listed=bool(models))
+    return found
+
+
+def _providers(book: PriceBook) -> list[str]:
+    named = [entry.provider for entry in book.settings.prices]
+    return list(dict.fromkeys([*PROVIDERS, *named]))
+
+
+def _models(book: PriceBook, provider: str) -> Iterator[str]:
+    for entry in (*book.settings.prices, *own_entries()):
+        if entry.provider == provider:
+            yield entry.model.lower()
+    for table in provider_named(provider).price_tables[:1]:
+        for listing in book.catalog.listings(table):
+            if provider != "gemini" or listing.model.startswith(("gemini", "gemma")):
+                yield listing.model
+
+
+def _prices(
+    provider: str, model: str, offers: list[Offer], day: date | None, is_listed: bool
+) -> list[Price]:
+    """A card ends where the next one that takes precedence begins."""
+    if not is_listed and provider != "*":
+        offers = [offer for offer in offers if not offer.is_for_any_provider]
+    prices = []
+    for index, offer in enumerate(offers):
+        card = offer.card
+        above = [
+            o.card
+            for o in offers[:index]
+            if o.card.hours in (None, card.hours) and not o.card.until_ms
+        ]
+        ends = [other.since_ms or 0 for other in above] + ([card.until_ms] if card.until_ms else [])
+        until_ms = min(ends, default=None)
+        if until_ms is not None and until_ms <= (card.since_ms or 0):
+            continue
+        moment_ms = day and day_start_ms(day) + (card.hours[0] if card.hours else 0)
+        if not moment_ms or offer is next((o for o in offers if o.card.covers(moment_ms)), None):
+            prices.append(_price(provider, model, offer, until_ms))
+    return prices[::-1]
+
+
+def _price(provider: str, model: str, offer: Offer, until_ms: int | None) -> Price:
+    card: Card = offer.card
+    hours = card.hours and "-".join(
+        f"{ms // 3_600_000:02d}:{ms // 60_000 % 60:02d}" for ms in card.hours
+    )
+    return Price(
+        provider,
+        model,
+        from_ms(card.since_ms).date() if card.since_ms else None,
+        from_ms(until_ms - DAY_MS).date() if until_ms else None,
+        hours or None,
+        card.bands[0].rates,
+        {band.above: band.rates for band in card.bands[1:]},
+        sorted([*card.tier_bands, *card.tier_multipliers]),
+        card.source,
+        offer.assumption,
+    )
+
+
+class Workload(msgspec.Struct, frozen=True):
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    tier: str | None = None
+
+    def items(self) -> list[Item]:
+        if self.cached_tokens > self.input_tokens:
+            raise InputError("--cached is part of --input, so it cannot be larger.")
+        counts = {
+            "input": self.input_tokens - self.cached_tokens,
+            "cache_read": self.cached_tokens,
+            "output": self.output_tokens,
+        }
+        return [Item(kind, count, self.input_tokens) for kind, count in counts.items() if count]
+
+
+def cost_of_one_call(
+    book: PriceBook, name: str, workload: Workload, time_ms: int
+) -> tuple[str, str, Cost]:
+    """`name` is a model, or provider/model. Returns the provider and model that were meant."""
+    provider, _, model = name.partition("/")
+    known = {account.provider.name for account in book.settings.accounts()}
+    candidates = (
+        [(provider, model)] if model and provider in known else [(p, name) for p in _MAKERS]
+    )
+    for provider, model in candidates:
+        bill = Bill(workload.items(), "final", model, time_ms, Terms(provider, workload.tier))
+        if book.tariffs(model, bill):
+            return provider, model, book.cost(bill)
+    raise InputError(
+        f"There is no price for {name!r} on that day. Name its host, as in groq/{name}, "
+        "or look for it with `tokenbook prices TEXT`."
+    )

@@ -1,0 +1,196 @@
+"""Bedrock's Converse, and InvokeModel, which wraps each model's own format."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from tokenbook.core.usage import Usage
+from tokenbook.wire.counts import Count, InvalidCounts, check_total, token_usage
+from tokenbook.wire.decoding import ABSENT, decode, present
+from tokenbook.wire.format import Format
+from tokenbook.wire.formats.anthropic_messages import Messages
+from tokenbook.wire.names import error_name, tier_named
+
+
+class _Setting(msgspec.Struct, gc=False):
+    type: Any = None
+    latency: Any = None
+
+
+class _Reply(msgspec.Struct, rename="camel", gc=False):
+    stop_reason: Any = None
+    usage: msgspec.Raw = ABSENT
+    service_tier: _Setting | None = None
+    performance_config: _Setting | None = None
+    message_stop: "_Reply | None" = None
+    metadata: "_Reply | None" = None
+    content_block_delta: msgspec.Raw = ABSENT
+    error: Any = None
+
+
+class _Invocation(msgspec.Struct, gc=False):
+    type: Any = None
+    model: Any = None
+    error: Any = None
+    metrics: msgspec.Raw = msgspec.field(default=ABSENT, name="amazon-bedrock-invocationMetrics")
+
+
+class _Result(msgspec.Struct, rename="camel", gc=False):
+    token_count: float | None = None
+
+
+class _OwnCounts(msgspec.Struct, gc=False):
+    """Where Titan, Llama and Nova put their counts, for a recording that has lost its headers."""
+
+    titan_input: Any = msgspec.field(default=None, name="inputTextTokenCount")
+    results: list[_Result] | None = None
+    prompt_token_count: Any = None
+    generation_token_count: Any = None
+    usage: msgspec.Raw = ABSENT
+
+    def raw_usage(self) -> bytes | None:
+        if self.titan_input is not None:
+            outputs = [result.token_count for result in self.results or ()]
+            counts = self.titan_input, None if None in outputs else sum(filter(None, outputs))
+        elif self.prompt_token_count is not None:
+            counts = self.prompt_token_count, self.generation_token_count
+        else:
+            return present(self.usage)
+        return msgspec.json.encode({"inputTokens": counts[0], "outputTokens": counts[1]})
+
+
+class _Write(msgspec.Struct, rename="camel", gc=False):
+    ttl: str = "5m"
+    input_tokens: Count = 0
+
+
+class _Counts(msgspec.Struct, rename="camel", gc=False):
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    total_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_write_input_tokens: Count | None = None
+    cache_details: list[_Write] | None = None
+    # InvokeModel's names for the same.
+    input_token_count: Count | None = None
+    output_token_count: Count | None = None
+    cache_read_input_token_count: Count | None = None
+    cache_write_input_token_count: Count | None = None
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
+_INVOCATION = msgspec.json.Decoder(_Invocation)
+_OWN_COUNTS = msgspec.json.Decoder(_OwnCounts)
+_COUNTS = msgspec.json.Decoder(_Counts, strict=False)
+_find_converse_marker = re.compile(rb'"(?:messageStop|metadata|error)"').search
+_find_invoke_marker = re.compile(rb'"(?:amazon-bedrock-invocationMetrics|error)"').search
+_COUNT_HEADERS = {
+    "x-amzn-bedrock-input-token-count": "inputTokenCount",
+    "x-amzn-bedrock-output-token-count": "outputTokenCount",
+    "x-amzn-bedrock-cache-read-input-token-count": "cacheReadInputTokenCount",
+    "x-amzn-bedrock-cache-write-input-token-count": "cacheWriteInputTokenCount",
+}
+
+
+def _bedrock_usage(raw_usage: bytes, has_no_output: bool = False) -> Usage:
+    counts = _COUNTS.decode(raw_usage)
+    fresh = counts.input_token_count if counts.input_tokens is None else counts.input_tokens
+    output = counts.output_token_count if counts.output_tokens is None else counts.output_tokens
+    reads = counts.cache_read_input_tokens or counts.cache_read_input_token_count or 0
+    writes = counts.cache_write_input_tokens or counts.cache_write_input_token_count or 0
+    long_writes = sum(
+        write.input_tokens for write in counts.cache_details or () if write.ttl == "1h"
+    )
+    if long_writes > writes:
+        raise InvalidCounts(f"{long_writes} 1-hour writes cannot be part of {writes} writes")
+    input_tokens = None if fresh is None else fresh + reads + writes
+    # Some models' totals leave the cache out.
+    without_cache = counts.total_tokens == (fresh or 0) + (output or 0)
+    return token_usage(
+        input_tokens,
+        {"cache_read": reads, "cache_write": writes - long_writes, "cache_write_1h": long_writes},
+        0 if output is None and has_no_output else output,
+        {},
+        None,
+        unproved=None if without_cache else check_total(counts.total_tokens, input_tokens, output),
+    )
+
+
+def _tier(service_tier: object, latency: object) -> str | None:
+    return "optimized" if latency == "optimized" else tier_named(service_tier)
+
+
+class Converse(Format):
+    def matters(self, block: bytes) -> object:
+        return not self.has_output or _find_converse_marker(block)
+
+    def read_whole(self, body: bytes) -> None:
+        self._read(decode(_REPLY, body))
+        self.complete = True
+
+    def read_event(self, data: bytes) -> None:
+        event = decode(_REPLY, data)
+        self.has_output = self.has_output or event.content_block_delta != ABSENT
+        self._read(event.message_stop or event.metadata or event)
+        # The usage comes after messageStop.
+        self.complete = self.complete or event.metadata is not None
+        self.ended = self.complete or bool(self.error)
+
+    def _read(self, reply: _Reply) -> None:
+        self.finish_reason = reply.stop_reason or self.finish_reason
+        self.raw_usage = present(reply.usage) or self.raw_usage
+        served, speed = reply.service_tier or _Setting(), reply.performance_config or _Setting()
+        self.tier = _tier(served.type, speed.latency) or self.tier
+        if reply.error:
+            self.error = error_name(reply.error)
+
+    def usage(self, raw_usage: bytes) -> Usage:
+        return _bedrock_usage(raw_usage)
+
+
+class InvokeModel(Messages):
+    """Claude's messages are read as Anthropic's. For the rest, Bedrock's own counts are enough."""
+
+    _is_claude = False
+    _has_header_counts = False
+
+    def prepare(self) -> None:
+        super().prepare()
+        headers = self.scene.headers
+        latency = headers.get("x-amzn-bedrock-performanceconfig-latency")
+        self._served_tier = self.tier = _tier(headers.get("x-amzn-bedrock-service-tier"), latency)
+        counts = {
+            name: headers[header] for header, name in _COUNT_HEADERS.items() if header in headers
+        }
+        self.raw_usage = msgspec.json.encode(counts) if counts else None
+
+    def matters(self, block: bytes) -> object:
+        return super().matters(block) or _find_invoke_marker(block)
+
+    def read_whole(self, body: bytes) -> None:
+        reply = decode(_INVOCATION, body)
+        self._is_claude = reply.type == "message"
+        if self._is_claude:
+            super().read_whole(body)
+        self._has_header_counts = self.raw_usage is not None
+        self.raw_usage = self.raw_usage or decode(_OWN_COUNTS, body).raw_usage()
+        self.model, self.tier = reply.model, self._served_tier or self.tier
+        self.complete = True
+
+    def read_event(self, data: bytes) -> None:
+        event = decode(_INVOCATION, data)
+        self._is_claude = self._is_claude or event.type == "message_start"
+        if self._is_claude or event.type == "error":
+            super().read_event(data)
+            self.tier = self._served_tier or self.tier
+        else:
+            self.has_output = True
+            if metrics := present(event.metrics):
+                self.raw_usage, self.ended, self.complete = metrics, True, True
+
+    def usage(self, raw_usage: bytes) -> Usage:
+        if self._is_claude and self._fields:
+            return super().usage(raw_usage)
+        # An embedding's reply has no header for its output.
+        return _bedrock_usage(raw_usage, has_no_output=self._has_header_counts)
