@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+import trustme
 
 from tests.support.product import CASES, Product
 from tests.support.provider import Provider
@@ -13,7 +14,7 @@ def isolated_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.upper().endswith("_PROXY") or name.startswith(
-                ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_")
+                ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "AWS_", "AZURE_")
             ):
                 patch.delenv(name)
         patch.setenv("TOKENBOOK_HOME", str(tmp_path_factory.mktemp("home")))
@@ -34,6 +35,15 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def product(home):
     return Product(home)
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """The options that make `serve` use TLS, and the file of the authority that vouches for it."""
+    authority, certificate = trustme.CA(), tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    return ("--tls-cert", str(certificate)), str(tmp_path / "authority.pem")
 
 
 @pytest.fixture

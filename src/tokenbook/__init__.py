@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tokenbook.capture.importers.exchange import meter
+    from tokenbook.capture.importers.meter import meter
     from tokenbook.core.call import Call, Charge
     from tokenbook.core.errors import TokenbookError
 
@@ -15,7 +15,7 @@ _HOMES = {
     "Call": "tokenbook.core.call",
     "Charge": "tokenbook.core.call",
     "TokenbookError": "tokenbook.core.errors",
-    "meter": "tokenbook.capture.importers.exchange",
+    "meter": "tokenbook.capture.importers.meter",
 }
 
 if not TYPE_CHECKING:

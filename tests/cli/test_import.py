@@ -1,4 +1,3 @@
-import base64
 import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +39,7 @@ def test_a_bad_line_is_named_and_the_rest_go_in(product, tmp_path):
         exchange(CHAT_URL, chat("c"), time="01/02/2027"),
         exchange("/v1/chat/completions", chat("d")),
         exchange(CHAT_URL, chat("e"), tags={"team": ["a"]}),
-        exchange(CHAT_URL, chat("f")),
+        exchange(CHAT_URL, chat("f"), time=None, headers={"date": f"1 Jan {10**20} 00:00 GMT"}),
     ]
     file = tmp_path / "some.jsonl"
     text = "".join(json.dumps(line) + "\n" for line in lines)
@@ -54,6 +53,18 @@ def test_a_bad_line_is_named_and_the_rest_go_in(product, tmp_path):
         assert cause in message
     assert "absent.jsonl cannot be read" in last
     assert sorted(call["response_id"] for call in product.calls()) == ["a", "f"]
+
+
+def test_half_an_emoji_spoils_nothing_else_in_its_line(product):
+    product.add(
+        exchange(CHAT_URL, chat(note="😢"), request={"input": "\ud83d"}, tags={"user": "🚀"})
+    )
+    assert [(call["user"], call["cost_usd"]) for call in product.calls()] == [("🚀", "0.003")]
+
+
+def test_a_reply_with_no_body_is_refused(home):
+    with pytest.raises(tokenbook.TokenbookError, match="`body`"):
+        tokenbook.meter({"url": CHAT_URL, "status": 200, "response": "{}"})
 
 
 def test_a_poll_on_a_cheaper_day_is_priced_at_the_day_of_its_request(product):
@@ -97,9 +108,9 @@ def test_with_no_time_the_cost_is_an_estimate(home):
 
 
 def test_meter_takes_text_and_base64_and_stores_nothing(home):
-    body = base64.b64encode(gzip.compress(json.dumps(chat()).encode())).decode()
-    packed = exchange(CHAT_URL, "", headers={"content-encoding": "gzip"}, body_base64=body)
-    (call,) = tokenbook.meter(json.dumps(packed | {"body": None}))
+    body = gzip.compress(json.dumps(chat()).encode())
+    packed = exchange(CHAT_URL, body, headers={"content-encoding": "gzip"})
+    (call,) = tokenbook.meter(json.dumps(packed))
     assert (call.account, call.cost_usd) == ("default", Decimal("0.003"))
     assert [charge.cost_usd for charge in call.charges] == [Decimal("0.002"), Decimal("0.001")]
     assert [path.name for path in home.iterdir()] == ["tokenbook.toml"]

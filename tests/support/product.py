@@ -94,7 +94,7 @@ class Server:
         self._family = {process}
 
     def wait_until_ready(self):
-        announced = re.search(r"http://\S+:(\d+)", self.process.stdout.readline())
+        announced = re.search(r"https?://\S+:(\d+)", self.process.stdout.readline())
         assert announced, self.log.read_text()
         self.url, self.port = announced[0], int(announced[1])
         self.workers()

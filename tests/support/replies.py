@@ -1,6 +1,9 @@
 """Replies in each provider's form. The invented card prices them at $2 in and $10 out."""
 
+import base64
 import json
+import struct
+import zlib
 
 MODEL = "case-model"
 TIME = "2026-12-20T12:00:00Z"
@@ -16,9 +19,13 @@ def gemini_url(model=MODEL, action="generateContent"):
 
 
 def exchange(url, body, model=MODEL, **fields):
-    text = body if isinstance(body, str) else json.dumps(body)
+    content = (
+        {"body_base64": base64.b64encode(body).decode()}
+        if isinstance(body, bytes)
+        else {"body": body if isinstance(body, str) else json.dumps(body)}
+    )
     base = {"time": TIME, "method": "POST", "url": url, "request": {"model": model}, "status": 200}
-    return base | {"headers": {}, "body": text} | fields
+    return base | {"headers": {}} | content | fields
 
 
 def sse(events, named=False, newline="\n"):
@@ -134,3 +141,23 @@ def generated_events(reply_id="g1"):
         for index, word in enumerate(WORDS)
     ]
     return [*running, generated(reply_id, part={"text": "."})]
+
+
+def aws_events(*events):
+    """AWS's framing: lengths and their checksum, headers, the payload, and a checksum of all."""
+    stream = b""
+    for name, kind, content in events:
+        header = bytes([len(name)]) + name + struct.pack(">BH", 7, len(kind)) + kind
+        payload = json.dumps(content).encode()
+        message = struct.pack(">II", 16 + len(header) + len(payload), len(header))
+        message += struct.pack(">I", zlib.crc32(message)) + header + payload
+        stream += message + struct.pack(">I", zlib.crc32(message))
+    return stream
+
+
+CONVERSE_USAGE = {"inputTokens": 1000, "outputTokens": 100, "totalTokens": 1100}
+CONVERSE_EVENTS = [
+    (b":event-type", b"contentBlockDelta", {"delta": {"text": "a"}}),
+    (b":event-type", b"messageStop", {"stopReason": "end_turn"}),
+    (b":event-type", b"metadata", {"usage": CONVERSE_USAGE}),
+]

@@ -1,5 +1,6 @@
 """What holds for every stream, however its bytes arrive."""
 
+import base64
 import gzip
 import json
 import random
@@ -11,12 +12,17 @@ import brotli
 import pytest
 
 from tests.support import replies
-from tests.support.corpus import needs_corpus, recordings
+from tests.support.corpus import FILES, needs_corpus, recordings
 from tests.support.replies import sse
 from tokenbook.wire import framing, reply
+from tokenbook.wire.format import Scene
 from tokenbook.wire.formats.anthropic_messages import Messages
+from tokenbook.wire.formats.bedrock import Converse
 from tokenbook.wire.formats.gemini_generate import GenerateContent
+from tokenbook.wire.formats.gemini_interactions import Interactions
+from tokenbook.wire.formats.ollama import Ollama
 from tokenbook.wire.formats.openai_chat import Chat
+from tokenbook.wire.formats.openai_media import Images
 from tokenbook.wire.formats.openai_responses import Responses
 from tokenbook.wire.reply import ReplyReader
 from tokenbook.wire.routes import endpoint_for
@@ -25,6 +31,18 @@ try:
     from compression import zstd
 except ImportError:
     from backports import zstd
+
+INTERACTION_USAGE = {"total_input_tokens": 1000, "total_output_tokens": 100, "total_tokens": 1100}
+INTERACTION_EVENTS = [
+    {"event_type": "step.delta"},
+    {"event_type": "step.stop", "usage": {"total_input_tokens": 900}},
+    {"event_type": "interaction.completed", "interaction": {"usage": INTERACTION_USAGE}},
+]
+IMAGE_EVENTS = [
+    {"type": "image_generation.partial_image"},
+    {"type": "image_generation.completed", "usage": {"input_tokens": 1000, "output_tokens": 100}},
+]
+OLLAMA_LINES = [{"done": False}, {"done": True, "prompt_eval_count": 1000, "eval_count": 100}]
 
 # The format, a reply of 1,000 tokens in and 100 out, and the last thing that it must have sent.
 REPLIES = {
@@ -35,15 +53,21 @@ REPLIES = {
     "responses": (Responses, sse(replies.response_events(), named=True), '"total_tokens"'),
     "messages": (Messages, sse(replies.message_events(), named=True), '"message_stop"'),
     "gemini": (GenerateContent, sse(replies.generated_events(), newline="\r\n"), '"STOP"'),
+    "interactions": (Interactions, sse(INTERACTION_EVENTS), '"total_tokens"'),
+    "images": (Images, sse(IMAGE_EVENTS), '"output_tokens"'),
+    "ollama": (Ollama, "".join(json.dumps(line) + "\n" for line in OLLAMA_LINES), '"eval_count"'),
+    "converse": (Converse, replies.aws_events(*replies.CONVERSE_EVENTS), '"totalTokens"'),
     "gemini-array": (GenerateContent, json.dumps(replies.generated_events(), indent=1), '"STOP"'),
 }
 every_reply = pytest.mark.parametrize(
-    ("wire_format", "text", "last_word"), REPLIES.values(), ids=REPLIES
+    ("wire_format", "body", "last_word"),
+    [(kind, b if isinstance(b, bytes) else b.encode(), word) for kind, b, word in REPLIES.values()],
+    ids=REPLIES,
 )
 
 
 def read(wire_format, chunks, cut=False, encoding=None):
-    reader = ReplyReader(wire_format(), encoding)
+    reader = ReplyReader(wire_format(Scene()), encoding)
     for chunk in chunks:
         assert reader.feed(chunk) == chunk
     assert reader.close(cut) == b""
@@ -63,8 +87,7 @@ def counts(reading):
 
 
 @every_reply
-def test_the_same_wherever_the_bytes_are_cut(wire_format, text, last_word):
-    body = text.encode()
+def test_the_same_wherever_the_bytes_are_cut(wire_format, body, last_word):
     whole = read(wire_format, [body])
     assert counts(whole) == ("final", 1000, 100)
     assert read(wire_format, [bytes([byte]) for byte in body]) == whole
@@ -74,8 +97,8 @@ def test_the_same_wherever_the_bytes_are_cut(wire_format, text, last_word):
 
 @every_reply
 @pytest.mark.parametrize("cut", [True, False])
-def test_a_truncated_reply_is_never_final_without_its_last_word(wire_format, text, last_word, cut):
-    body, dice = text.encode(), random.Random(1)
+def test_a_truncated_reply_is_never_final_without_its_last_word(wire_format, body, last_word, cut):
+    dice = random.Random(1)
     needed = body.rindex(last_word.encode())
     for at in range(len(body)):
         reading = read(wire_format, [body[:at]], cut)
@@ -87,15 +110,18 @@ def test_a_truncated_reply_is_never_final_without_its_last_word(wire_format, tex
 
 @every_reply
 def test_corruption_raises_nothing_and_reads_the_same_in_pieces(
-    wire_format, text, last_word, caplog
+    wire_format, body, last_word, caplog
 ):
     dice = random.Random(2)
+    closing = body.rindex(last_word.encode())
     for _ in range(400):
-        body = bytearray(text.encode())
         at = dice.randrange(len(body))
-        body[at : at + dice.randint(0, 20)] = dice.choice([b"", b"\xff", b'"', b"}", b"[", b"\n\n"])
-        reading = read(wire_format, pieces(bytes(body), dice))
-        assert reading == read(wire_format, [bytes(body)]), bytes(body)
+        patch = dice.choice([b"", b"\xff", b'"', b"}", b"[", b"\n\n"])
+        damaged = body[:at] + patch + body[at + dice.randint(0, 20) :]
+        reading = read(wire_format, pieces(damaged, dice))
+        assert reading == read(wire_format, [damaged]), damaged
+        if at < closing:  # With its last word lost as well, it cannot be final.
+            assert read(wire_format, [damaged[: closing - 20]]).usage_status != "final", damaged
     assert not caplog.records
 
 
@@ -109,8 +135,9 @@ def test_corruption_raises_nothing_and_reads_the_same_in_pieces(
         ("zstd", zstd.compress),
     ],
 )
-def test_compressed_replies(wire_format, text, last_word, encoding, compress):
-    chunks = pieces(compress(text.encode()), random.Random(3), 20)
+def test_compressed_replies(wire_format, body, last_word, encoding, compress):
+    frames = [body] if encoding == "br" else [body[:50], body[50:]]
+    chunks = [*pieces(b"".join(map(compress, frames)), random.Random(3), 20), b""]
     assert counts(read(wire_format, chunks, encoding=encoding)) == ("final", 1000, 100)
 
 
@@ -140,7 +167,7 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
     expected = body.replace(sse(replies.chat_events()[-2:-1], newline=newline).encode(), b"")
     assert len(expected) < len(body)
     for at in range(len(body) + 1):
-        reader = ReplyReader(Chat(), withhold_usage=True)
+        reader = ReplyReader(Chat(Scene()), withhold_usage=True)
         assert reader.feed(body[:at]) + reader.feed(body[at:]) + reader.close(False) == expected
         assert counts(reader.reading()) == ("final", 1000, 100)
 
@@ -155,7 +182,7 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
     ],
 )
 def test_a_long_stream_is_neither_kept_nor_decoded(wire_format, events):
-    reader = ReplyReader(wire_format())
+    reader = ReplyReader(wire_format(Scene()))
     reader.feed(sse(events[:3]).encode())
     text_event = sse(events[2:3]).encode()
     tracemalloc.start()
@@ -171,12 +198,17 @@ def test_a_long_stream_is_neither_kept_nor_decoded(wire_format, events):
 
 
 @needs_corpus
-@pytest.mark.parametrize(
-    "name", ["openai-chat", "openai-responses", "anthropic-messages", "gemini-generate"]
-)
-def test_recordings_read_the_same_in_pieces(name):
+@pytest.mark.parametrize("name", FILES)
+def test_recordings_read_the_same_in_pieces_and_are_not_final_when_cut_early(name, caplog):
     dice = random.Random(4)
     for recording in recordings(name):
-        wire_format = endpoint_for(recording["method"], urlsplit(recording["url"]).path).format
-        body = recording["body"].encode()
-        assert read(wire_format, pieces(body, dice)) == read(wire_format, [body]), recording["id"]
+        endpoint = endpoint_for(recording["method"], urlsplit(recording["url"]).path)
+        if not (endpoint and endpoint.format):
+            continue
+        body = recording.get("body", "").encode() or base64.b64decode(recording["body_base64"])
+        whole = read(endpoint.format, [body])
+        assert read(endpoint.format, pieces(body, dice)) == whole, recording["id"]
+        for _ in range(3):
+            cut = read(endpoint.format, [body[: dice.randrange(len(body))]], cut=True)
+            assert cut.usage_status != "final" or cut.usage == whole.usage, recording["id"]
+    assert not caplog.records

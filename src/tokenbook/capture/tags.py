@@ -28,7 +28,7 @@ def tags_from(given: Mapping[str, object]) -> Tags:
     for name, value in given.items():
         if value is None or value == "":
             continue
-        if not isinstance(value, str | int):
+        if not isinstance(value, (str, int)):
             raise InputError(f"the tag {name[:40]!r} must be text or a whole number")
         text = str(value).lower() if isinstance(value, bool) else str(value)
         if len(text) > MAX_TAG_LENGTH or len(name) > MAX_TAG_LENGTH:

@@ -1,8 +1,10 @@
 """Money is a whole number of nano-dollars inside, and a Decimal or its string outside."""
 
-from decimal import Decimal
+from decimal import Context, Decimal
 
 NANOS_PER_USD = 10**9
+# Our own, so that the precision of the caller's context cannot round an amount.
+_EXACT = Context(prec=50)
 
 
 def usd_text(nanos: int) -> str:
@@ -13,8 +15,7 @@ def usd_text(nanos: int) -> str:
 
 
 def usd(nanos: int) -> Decimal:
-    # Built from text, so the precision of the caller's decimal context cannot round it.
-    return Decimal(usd_text(nanos))
+    return _EXACT.divide(nanos, NANOS_PER_USD)
 
 
 def to_nanos(amount: Decimal, per_usd: int = 1) -> int:

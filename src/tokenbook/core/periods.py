@@ -34,13 +34,15 @@ def day_start_ms(day: date, zone: tzinfo = UTC) -> int:
 
 def call_time_ms(value: object) -> int | None:
     """ISO text with a zone, a datetime or Unix time, if it can be the time of a call."""
+    if type(value) is int and _EARLIEST_MS <= value * 1000 < _LATEST_MS:
+        return value * 1000
     if isinstance(value, str):
         with suppress(ValueError):
             value = datetime.fromisoformat(value.strip())
     time_ms = 0
     if isinstance(value, datetime) and value.tzinfo:
         time_ms = to_ms(value)
-    elif isinstance(value, int | float) and 0 < value < _LATEST_MS:
+    elif isinstance(value, (int, float)) and 0 < value < _LATEST_MS:
         # No time in range is valid both as seconds and as milliseconds.
         time_ms = round(value if value >= _EARLIEST_MS else value * 1000)
     return time_ms if _EARLIEST_MS <= time_ms < _LATEST_MS else None

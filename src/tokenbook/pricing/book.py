@@ -77,7 +77,7 @@ class PriceBook:
             cost = self._list_cost(bill)
         else:
             cost = NOTHING if bill.usage_status in ("none", "settled") else UNKNOWN
-        if self._is_free(bill):
+        if (self.settings.free or bill.terms.provider == "ollama") and self._is_free(bill):
             lines = _at_no_charge(cost.charges, "free")
             return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
         return cost if bill.stated_nanos is None else _as_stated(cost, bill, bill.stated_nanos)
@@ -110,10 +110,12 @@ class PriceBook:
             if (found and card.configured) or not card.covers(bill.time_ms):
                 continue
             # A price that the user wrote is already the one that they pay.
-            key = terms, None if card.configured else self._discount(model, bill)
-            if key not in tariffs.built:
-                tariffs.built[key] = build_tariff(tariffs.offer, *key)
-            found.append(tariffs.built[key])
+            discounted = self.settings.discounts and not card.configured
+            key = terms, self._discount(model, bill) if discounted else None
+            tariff = tariffs.built.get(key)
+            if tariff is None:
+                tariff = tariffs.built[key] = build_tariff(tariffs.offer, *key)
+            found.append(tariff)
             if not card.configured:
                 break
         return found
@@ -147,7 +149,9 @@ class PriceBook:
             tariffs = own if name == model else self.tariffs(name, bill)
             kind, quantity, context = item.kind, item.quantity, item.context_tokens
             rate = rate_in(tariffs, kind, context)
-            nanos = divide_half_even(quantity * rate.numerator, rate.denominator) if rate else 0
+            nanos = quantity * rate.numerator if rate else 0
+            if rate and rate.denominator != 1:
+                nanos = divide_half_even(nanos, rate.denominator)
             if rate is None or nanos > MAX_LINE_NANOS:
                 charges.append(Charge(name, kind, quantity, context, None, None, None))
                 gaps.append(f"no {kind} rate for {name}" if tariffs else _no_price(name))

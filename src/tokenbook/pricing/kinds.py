@@ -42,7 +42,9 @@ def derive_kinds(draft: Draft, offer: Offer, mode: str | None, api: str | None) 
     for kind, parent in BILLED_AS.items():
         # OpenAI's audio always costs many times its text; elsewhere a model has one rate for both.
         if not (provider in _OPENAI and kind.endswith("audio")):
-            draft.derive(kind, parent)
+            # Only the makers' lists are known to leave out a medium because it has no own rate.
+            is_sure = offer.card.configured or provider in _OPENAI + _GOOGLE
+            draft.derive(kind, parent, 1, None if is_sure else f"{kind} is priced as {parent}")
     if "grounded_prompt" in draft.rates:
         draft.derive("web_search", "grounded_prompt", 0)
     draft.derive("grounded_prompt", "web_search", 0)

@@ -27,6 +27,8 @@ class NoCounts(Exception):
 
 def split(kind: str, total: int, parts: Parts, context: int, model: str | None) -> list[Item]:
     """An item for each part of `total`, and one of `kind` for what they leave."""
+    if not any(parts.values()):
+        return [Item(kind, total, context, model)] if total else []
     items = []
     rest = total
     for name, count in parts.items():
@@ -71,9 +73,9 @@ def token_usage(
             raise
         cache_read = cache_write = 0
         for item in items:
-            if item.kind.startswith("cache_read"):
+            if "cache_read" in item.kind:
                 cache_read += item.quantity
-            elif item.kind.startswith("cache_write"):
+            elif "cache_write" in item.kind:
                 cache_write += item.quantity
     if output_tokens is None:
         unproved = "the reply has no output count"
@@ -109,11 +111,13 @@ def combine(first: Usage, second: Usage) -> Usage:
     )
 
 
-def check_total(total: int | None, *counts: int | None) -> str | None:
+def check_total(
+    total: int | None, input_tokens: int | None, output_tokens: int | None = 0
+) -> str | None:
     """Compare the counts with the reply's own total. Returns why they are unproved, if so."""
     if not total:
         return None
-    counted = sum(filter(None, counts))
+    counted = (input_tokens or 0) + (output_tokens or 0)
     if total < counted:
         raise InvalidCounts(f"the counts add up to {counted}, more than the stated total {total}")
     return (

@@ -28,4 +28,4 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
 
 def present(raw: msgspec.Raw) -> bytes | None:
     """The JSON text of a field, unless it was null or left out."""
-    return None if raw == ABSENT else bytes(raw)
+    return None if raw is ABSENT or raw == ABSENT else bytes(raw)

@@ -25,7 +25,6 @@ class Scene(msgspec.Struct, frozen=True, gc=False):
     headers: Mapping[str, str] = {}
 
 
-_NO_SCENE = Scene()
 # As `expires_ms`: at the time of this request, which a reader does not know.
 ENDS_NOW = -1
 
@@ -66,12 +65,8 @@ class Format(ABC):
     # Other replies found inside this one and not yet taken, as in a batch's results.
     parts: "list[Part] | None" = None
 
-    def __init__(self, scene: Scene = _NO_SCENE) -> None:
+    def __init__(self, scene: Scene) -> None:
         self.scene = scene
-        self.prepare()
-
-    def prepare(self) -> None:  # noqa: B027
-        """Set up whatever the format keeps besides."""
 
     def matters(self, block: bytes) -> object:
         """Whether any of these events can change what is known. Runs on every chunk."""

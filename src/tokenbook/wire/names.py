@@ -1,5 +1,6 @@
 """Providers' words, made into ones that can be stored and compared."""
 
+from functools import lru_cache
 from typing import Any
 
 from tokenbook.core.usage import STANDARD_TIER
@@ -24,7 +25,12 @@ def tier_named(spelling: object) -> str | None:
     """One name for a tier, whichever way the provider spells it."""
     if not spelling or not isinstance(spelling, str):
         return None
-    name = spelling[:MAX_NAME_LENGTH].lower()
+    return _tier_spelled(spelling[:MAX_NAME_LENGTH])
+
+
+@lru_cache(maxsize=256)
+def _tier_spelled(spelling: str) -> str | None:
+    name = spelling.lower()
     for prefix in ("service_tier_", "traffic_type_", "on_demand_"):
         name = name.removeprefix(prefix)
     return _TIERS.get(name, name)

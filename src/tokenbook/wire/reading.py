@@ -68,14 +68,15 @@ def reading_of(known: Format, damage: str | None = None) -> Reading:
     )
 
 
+def _why_absent(known: Format) -> str:
+    return known.no_usage_note if known.complete else "the stream ended before its usage"
+
+
 def _judge(known: Format, damage: str | None) -> tuple[UsageStatus, str | None, Usage, str | None]:
     if known.running:
         return "pending", known.pending_note, NO_USAGE, None
-    absent = damage or (
-        known.no_usage_note if known.complete else "the stream ended before its usage"
-    )
     if known.raw_usage is None:
-        return "missing", absent, NO_USAGE, None
+        return "missing", damage or _why_absent(known), NO_USAGE, None
     if len(known.raw_usage) > MAX_USAGE_BYTES:
         return "invalid", "the usage object is too large to be true", NO_USAGE, None
     raw_usage = None
@@ -83,7 +84,7 @@ def _judge(known: Format, damage: str | None) -> tuple[UsageStatus, str | None, 
         raw_usage = msgspec.json.format(known.raw_usage, indent=-1).decode()
         usage = known.usage(known.raw_usage)
     except NoCounts:
-        return "missing", absent, NO_USAGE, raw_usage
+        return "missing", damage or _why_absent(known), NO_USAGE, raw_usage
     except InvalidCounts as error:
         return "invalid", str(error), error.unaffected, raw_usage
     except BAD_JSON as error:

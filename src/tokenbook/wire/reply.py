@@ -82,7 +82,7 @@ class ReplyReader:
     def _begin(self, data: bytes) -> bytes:
         """Until the reply turns out to be a stream, collect it as one document."""
         if self._document is None:
-            first = data[:1] if data[:1].strip() else data.lstrip()[:1]
+            first = data.lstrip()[:1]
             if not first:
                 return data
             if first != b"{":
@@ -139,5 +139,6 @@ class ReplyReader:
         return held
 
     def reading(self) -> Reading:
-        self._read_latest_counts()
+        if self._unread_counts:
+            self._read_latest_counts()
         return reading_of(self.format, self._damage)

@@ -44,6 +44,8 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     @property
     def completion_window(self) -> str | None:
         options = self.background_options
+        if not options:
+            return None
         window = options.get("completion_window") if isinstance(options, dict) else None
         return None if window == "soonest" else short_name(window)
 

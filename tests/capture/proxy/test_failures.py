@@ -109,6 +109,25 @@ def test_a_broken_stream_does_not_look_finished(server, upstream):
     assert (row["usage_status"], row["error"]) == ("partial", "upstream_broke")
 
 
+@pytest.mark.parametrize("padding", [0, 50, 62, 70, 90])
+def test_what_came_before_a_break_reaches_a_slow_caller(server, upstream, padding):
+    events = replies.message_events(f"slow-{padding}")
+    sent = sse([*events[:3], *[{"type": "ping", "text": "x" * 65_000}] * padding, *events[3:]])
+
+    def answer(visit):
+        visit.begin_stream()
+        visit.chunk(sent)
+        visit.hang_up()
+
+    upstream.answer = answer
+    with closing(server.send(MESSAGES, STREAM)) as connection:
+        reply = connection.getresponse()
+        time.sleep(0.2)
+        with pytest.raises(http.client.IncompleteRead) as raised:
+            reply.read()
+    assert (raised.value.partial.decode() == sent, server.row(reply)["cost_usd"]) == (True, "0.003")
+
+
 def test_a_stream_that_turns_to_garbage_is_broken_off(server, upstream):
     def answer(visit):
         visit.begin_stream()

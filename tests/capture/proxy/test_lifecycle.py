@@ -149,6 +149,7 @@ def test_nothing_is_sent_while_the_journal_cannot_be_written(product, provider):
         release.set()
         assert in_flight.getresponse().status == 200
         worker.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
+        eventually(lambda: server.request("/healthz", method="GET").status == 200)
         assert call_as(server, "later").getresponse().status == 200
     assert len(provider.visits) == 2
     found = [(call["user"], call["usage_status"]) for call in product.calls()]

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,14 +16,10 @@ from msgspec.structs import replace
 from tokenbook.capture.capture import Capture
 from tokenbook.capture.importers.targets import find_target
 from tokenbook.capture.tags import UNTAGGED, tags_from
-from tokenbook.core.call import DEFAULT_ACCOUNT, Call
+from tokenbook.core.call import Call
 from tokenbook.core.errors import InputError
-from tokenbook.core.home import HOME_VARIABLE, default_home
 from tokenbook.core.periods import call_time_ms, now_ms
-from tokenbook.core.settings import Settings
-from tokenbook.core.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
-from tokenbook.pricing.current import CurrentPrices
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.request import UNREAD, Request, key_fingerprint, request_from
 from tokenbook.wire.request_details import (
@@ -53,7 +48,7 @@ _EXCHANGE = msgspec.json.Decoder(Exchange, strict=False)
 
 def parse_exchange(given: str | bytes | Mapping[str, Any]) -> Exchange:
     try:
-        if isinstance(given, str | bytes):
+        if isinstance(given, (str, bytes)):
             return decode(_EXCHANGE, given.encode() if isinstance(given, str) else given)
         return msgspec.convert(given, Exchange, strict=False)
     except msgspec.ValidationError as error:
@@ -65,14 +60,15 @@ def parse_exchange(given: str | bytes | Mapping[str, Any]) -> Exchange:
 
 
 class ExchangeMeter:
-    def __init__(self, book: PriceBook) -> None:
-        self.book = book
+    def __init__(self, book: PriceBook, fallback_account: str | None = None) -> None:
+        """With no `fallback_account`, a record that cannot know its account says so."""
+        self.book, self._fallback_account = book, fallback_account
         self._locate = lru_cache(maxsize=1024)(partial(find_target, book.settings.accounts()))
 
     def records(self, exchange: Exchange, occurrences: Counter[str] | None = None) -> list[Call]:
         """`occurrences` tells apart equal lines of one file that have no reply id."""
-        address, _, query = exchange.url.strip().partition("?")
-        target = self._locate(exchange.method.strip().upper(), address)
+        address, _, query = exchange.url.partition("?")
+        target = self._locate(exchange.method, address)
         endpoint = target.endpoint
         if endpoint is None:
             return []
@@ -87,49 +83,35 @@ class ExchangeMeter:
             reader.close(cut=False)
         reading = capture.reading()
 
-        has_time = exchange.time is not None and exchange.time != ""
-        capture.trusts_reply_time = not has_time
-        time_ms = _stated_time(exchange.time) if has_time else _header_time(headers.get("date"))
-        time_ms = time_ms or call_time_ms(reading.created)
+        time_ms: int | None
+        if exchange.time is not None and exchange.time != "":
+            time_ms, capture.trusts_reply_time = _stated_time(exchange.time), False
+        else:
+            time_ms = _header_time(headers["date"]) if "date" in headers else None
+            time_ms = time_ms or call_time_ms(reading.created)
         tags = tags_from(exchange.tags) if exchange.tags else UNTAGGED
-        identity: list[object] = [
-            target.provider.name,
-            endpoint.path,
-            exchange.status,
-            time_ms,
-            tags,
-        ]
+        # Of the content, not the line, so that a file saved again by another tool adds nothing.
+        identity = target.provider.name, endpoint.path, exchange.status, time_ms, tags
         if reading.response_id and target.provider.has_unique_ids:
             # The merge finds a reply that has an id; this need only differ for another record.
-            digest = _digest(
-                [
-                    *identity,
-                    reading.response_id,
-                    reading.raw_usage,
-                    reading.usage_status,
-                    reading.expires_ms,
-                ],
-                b"",
-            )
+            said = reading.response_id, reading.raw_usage, reading.usage_status, reading.expires_ms
+            digest = _digest(_encode((identity, said)))
         else:
-            digest = _digest([*identity, exchange.request, headers], body)
-            if occurrences is not None:
-                occurrences[digest] += 1
-                if occurrences[digest] > 1:
-                    digest = _digest([digest, occurrences[digest]], b"")
+            content = _encode((identity, exchange.request, headers), "deterministic")
+            digest = _numbered(_digest(content + body), occurrences)
         start = capture.start_record(
             digest if time_ms is None else f"{time_ms:011x}{digest[:13]}",
             time_ms or now_ms(),
             "import",
             tags,
-            account=target.account,
+            account=target.account or self._fallback_account,
             region=target.region,
             key=key_fingerprint(None, query) if query else None,
         )
         if time_ms is None:
             start = replace(start, price_time_ms=None)
         record = capture.result(start, reading)
-        parts = capture.take_parts(start)
+        parts = capture.take_parts(start) if endpoint.api == "batch" else []
         return [record, *parts] if record else parts
 
 
@@ -164,16 +146,23 @@ def _encode(value: object, order: Any = None) -> bytes:
         raise InputError(f"the exchange holds something that is not JSON: {error}") from None
 
 
-def _digest(identity: list[object], body: bytes) -> str:
-    # Of the content, not the line, so that a file saved again by another tool adds nothing.
-    return hashlib.sha256(_encode(identity, "deterministic") + body).hexdigest()[:24]
+def _digest(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=12).hexdigest()
 
 
-def _header_time(date_header: str | None) -> int | None:
-    if date_header:
-        with suppress(ValueError, OverflowError):
-            moment = parsedate_to_datetime(date_header)
-            return call_time_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+def _numbered(digest: str, occurrences: Counter[str] | None) -> str:
+    if occurrences is None:
+        return digest
+    occurrences[digest] += 1
+    return (
+        digest if occurrences[digest] == 1 else _digest(f"{digest} {occurrences[digest]}".encode())
+    )
+
+
+def _header_time(date_header: str) -> int | None:
+    with suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(date_header)
+        return call_time_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
     return None
 
 
@@ -185,28 +174,3 @@ def _stated_time(value: object) -> int:
             "write it like 2026-12-20T12:00:00Z or 2026-12-20T21:00:00+09:00"
         )
     return time_ms
-
-
-@lru_cache(maxsize=4)
-def _prices_in(home_variable: str | None) -> CurrentPrices:
-    return CurrentPrices(default_home(), Settings())
-
-
-@lru_cache(maxsize=4)
-def _meter_with(book: PriceBook) -> ExchangeMeter:
-    return ExchangeMeter(book)
-
-
-def meter(exchange: str | bytes | Mapping[str, Any]) -> list[Call]:
-    """Price one exchange, given as a mapping or as JSON text, and store nothing.
-
-    The list is empty for a request that is never billed. Raises TokenbookError for input that is
-    not an exchange; a reply that cannot be read gives a call that says so.
-    """
-    book = _prices_in(os.environ.get(HOME_VARIABLE)).refresh()
-    records = _meter_with(book).records(parse_exchange(exchange))
-    return [
-        replace(record, account=record.account or DEFAULT_ACCOUNT)
-        for record in records
-        if record.usage_status != SETTLED
-    ]

@@ -21,6 +21,7 @@ class Target(msgspec.Struct, frozen=True):
 
 
 def find_target(accounts: list[Account], method: str, address: str) -> Target:
+    method, address = method.strip().upper(), address.strip()
     try:
         url = urlsplit(address)
         host, port = url.hostname, url.port

@@ -4,18 +4,17 @@ SQLite is written from here so that a slow disk or a locked database never stall
 """
 
 import gc
-import ipaddress
 import logging
 import multiprocessing
 import signal
-import socket
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
+from tokenbook.capture.proxy.listening import Certificate, listen
 from tokenbook.core.errors import InputError, LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.settings import Settings
@@ -29,19 +28,17 @@ WANTED_DESCRIPTORS = 65_536
 log = logging.getLogger(__name__)
 
 
-def _start_worker(*arguments: Path | Settings | socket.socket | Connection) -> None:
+def _start_worker(*arguments: Any) -> None:
     from tokenbook.capture.proxy.worker import run_worker  # Only workers need the HTTP stack.
 
-    run_worker(*arguments)  # type: ignore[arg-type]
+    run_worker(*arguments)
 
 
 class _Worker:
-    def __init__(self, home: Path, settings: Settings, listener: socket.socket) -> None:
+    def __init__(self, *arguments: object) -> None:
         context = multiprocessing.get_context("spawn")
         self._orders, theirs = context.Pipe()
-        self.process = context.Process(
-            target=_start_worker, args=(home, settings, listener, theirs)
-        )
+        self.process = context.Process(target=_start_worker, args=(*arguments, theirs))
         self.process.start()
         theirs.close()
 
@@ -58,12 +55,21 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, home: Path, settings: Settings, host: str, port: int, workers: int) -> None:
+    def __init__(
+        self,
+        home: Path,
+        settings: Settings,
+        host: str,
+        port: int,
+        workers: int,
+        certificate: Certificate | None,
+    ) -> None:
         if workers > 1 and sys.platform == "win32":
             raise InputError("Windows cannot share a port between workers. Leave out --workers.")
         self._home, self._settings, self._worker_count = home, settings, workers
         self._prices = CurrentPrices(home, settings)
-        self._listener = _listen(host, port)
+        self._certificate = certificate
+        self._listener = listen(host, port)
         self._workers: list[_Worker] = []
         self._signals = 0
         self._complaint = Complaint(log)
@@ -71,7 +77,8 @@ class Supervisor:
     @property
     def url(self) -> str:
         host, port = self._listener.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "https" if self._certificate else "http"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     def run(self, on_ready: Callable[[], None]) -> None:
         """Serve until a signal, then let calls finish. A second signal stops at once."""
@@ -103,7 +110,7 @@ class Supervisor:
                 worker.process.kill()
 
     def _new_worker(self) -> _Worker:
-        return _Worker(self._home, self._settings, self._listener)
+        return _Worker(self._home, self._settings, self._listener, self._certificate)
 
     def _fold(self, store: Store) -> None:
         with suppress(SettingsError):  # The workers report it.
@@ -133,27 +140,6 @@ class Supervisor:
                 self._fold(store)
                 worker.process.join(FOLD_SECONDS)
         self._fold(store)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    address = "127.0.0.1" if host == "localhost" else host.strip("[]")
-    is_loopback = False
-    with suppress(ValueError):
-        is_loopback = ipaddress.ip_address(address).is_loopback
-    if not is_loopback:
-        raise InputError(
-            f"{host!r} is not a loopback address. The proxy has no keys of its own to tell who is "
-            "calling, so it listens only on 127.0.0.1 or ::1."
-        )
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    try:
-        return socket.create_server((address, port), family=family)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
-        raise InputError(
-            f"Cannot listen on port {port} of {host}: {cause}. Is tokenbook already running? "
-            "Choose another port with --port."
-        ) from None
 
 
 def _raise_descriptor_limit() -> None:

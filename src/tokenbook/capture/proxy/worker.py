@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from tokenbook.capture.proxy.app import Proxy
 from tokenbook.capture.proxy.door import Door
+from tokenbook.capture.proxy.listening import Certificate
 from tokenbook.core.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint, log_to_stderr
 from tokenbook.core.settings import Settings
@@ -26,7 +28,13 @@ BACKLOG = 4096
 log = logging.getLogger(__name__)
 
 
-def run_worker(home: Path, settings: Settings, listener: socket.socket, orders: Connection) -> None:
+def run_worker(
+    home: Path,
+    settings: Settings,
+    listener: socket.socket,
+    certificate: Certificate | None,
+    orders: Connection,
+) -> None:
     """Sends None on `orders` when ready, or else why it cannot start."""
     # Ctrl-C reaches every process of the group, and the supervisor decides what it means.
     for name in ("SIGINT", "SIGBREAK"):
@@ -34,8 +42,11 @@ def run_worker(home: Path, settings: Settings, listener: socket.socket, orders: 
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     log_to_stderr()
     try:
+        tls = certificate.context() if certificate else None
         with closing(Journal(home)) as journal, asyncio.Runner(loop_factory=_new_loop) as runner:
-            runner.run(_serve(settings, journal, CurrentPrices(home, settings), listener, orders))
+            runner.run(
+                _serve(settings, journal, CurrentPrices(home, settings), listener, tls, orders)
+            )
     except TokenbookError as error:
         orders.send(str(error))
 
@@ -53,6 +64,7 @@ async def _serve(
     journal: Journal,
     prices: CurrentPrices,
     listener: socket.socket,
+    tls: ssl.SSLContext | None,
     orders: Connection,
 ) -> None:
     loop = asyncio.get_running_loop()
@@ -62,7 +74,7 @@ async def _serve(
     # Nearly all that a call allocates is freed by reference counts; the collector only costs time.
     gc.freeze()
     gc.set_threshold(20_000)
-    server = await loop.create_server(proxy, sock=listener, backlog=BACKLOG)
+    server = await loop.create_server(proxy, sock=listener, backlog=BACKLOG, ssl=tls)
     syncing = asyncio.create_task(_keep_house(journal, prices))
     with suppress(NotImplementedError):
         loop.add_signal_handler(signal.SIGTERM, stop.set)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tokenbook.core.usage import SETTLED
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode, present
-from tokenbook.wire.format import Format
+from tokenbook.wire.format import Format, Scene
 from tokenbook.wire.formats.anthropic_messages import Messages
 from tokenbook.wire.formats.gemini_generate import GenerateContent
 from tokenbook.wire.formats.gemini_other import GeminiEmbeddings
@@ -102,7 +102,8 @@ def _last_name(path: object) -> str | None:
 class _Results(Format):
     streams = False
 
-    def prepare(self) -> None:
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
         self.parts = []
         self._is_google = self.scene.provider in ("gemini", "vertex")
         self._results_seen = 0

@@ -8,7 +8,7 @@ import msgspec
 from tokenbook.core.usage import Usage
 from tokenbook.wire.counts import Count, InvalidCounts, check_total, token_usage
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format
+from tokenbook.wire.format import Format, Scene
 from tokenbook.wire.formats.anthropic_messages import Messages
 from tokenbook.wire.names import error_name, tier_named
 
@@ -155,8 +155,8 @@ class InvokeModel(Messages):
     _is_claude = False
     _has_header_counts = False
 
-    def prepare(self) -> None:
-        super().prepare()
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
         headers = self.scene.headers
         latency = headers.get("x-amzn-bedrock-performanceconfig-latency")
         self._served_tier = self.tier = _tier(headers.get("x-amzn-bedrock-service-tier"), latency)

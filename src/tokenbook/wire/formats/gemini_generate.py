@@ -7,7 +7,7 @@ import msgspec
 
 from tokenbook.core.usage import Usage
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format
+from tokenbook.wire.format import Format, Scene
 from tokenbook.wire.formats.gemini_counts import COUNTS, gemini_usage
 from tokenbook.wire.names import error_name, tier_named
 
@@ -71,7 +71,8 @@ class GenerateContent(Format):
 
     _used_maps = False
 
-    def prepare(self) -> None:
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
         self._queries: set[str] = set()
 
     def matters(self, block: bytes) -> object:

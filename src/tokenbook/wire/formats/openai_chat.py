@@ -82,7 +82,8 @@ class Chat(Format):
         self.created = self.created or reply.created
         self.tier = tier_named(reply.service_tier) or self.tier
         self.raw_usage = reply.raw_usage() or self.raw_usage
-        self.raw_cost = present(reply.cost) or self.raw_cost
+        if reply.cost is not ABSENT:
+            self.raw_cost = present(reply.cost) or self.raw_cost
         for choice in reply.choices or ():
             self.finish_reason = self.finish_reason or choice.finish_reason
         if reply.error:

@@ -1,0 +1,114 @@
+import json
+import uuid
+from datetime import UTC, date, datetime, timedelta
+
+import pytest
+
+from tests.support import replies
+from tests.support.product import eventually
+from tests.support.provider import Provider
+from tokenbook.ledger.query import Query
+from tokenbook.operations.books import open_books
+from tokenbook.pricing import catalog
+from tokenbook.pricing.catalog import Catalog
+from tokenbook.reports.report import build_report
+
+
+def found(product, *arguments):
+    return json.loads(product.run("prices", *arguments, "--format", "json").stdout)
+
+
+def test_rates_come_with_their_dates_and_sources(product):
+    prices = found(product, "solar-pro4", "--provider", "upstage", "--history")["prices"]
+    assert [(p["since"], p["until"], p["rates"]["input"]) for p in prices] == [
+        (None, "2026-08-10", "0.30"),
+        ("2026-08-11", "2026-09-10", "0.03"),
+        ("2026-09-11", "2026-10-19", "0.09"),
+        ("2026-10-20", None, "0.15"),
+    ]
+    (price,) = found(product, "gpt-5.6-sol", "--provider", "openai", "--on", "2026-09-01")["prices"]
+    assert (price["rates"]["output"], price["source"][:12]) == ("20", "genai-prices")
+    assert price["long_context"]["272000"]["output"] == "30"
+
+
+def test_a_snapshot_and_the_users_own_prices_are_found(product):
+    assert "claude-haiku-4-5-20251001" in product.run("prices", "claude-haiku-4-5-20251001").stdout
+    assert [price["source"] for price in found(product, "case-dear")["prices"]] == [
+        "tokenbook.toml"
+    ]
+    assert "No price matches" in product.run("prices", "no-such-model").stdout
+
+
+def test_models_are_compared_cheapest_first(product):
+    workload = (
+        "--input",
+        10_000,
+        "--cached",
+        8000,
+        "--output",
+        500,
+        "--calls",
+        1000,
+        "--on",
+        "2026-12-20",
+    )
+    rows = found(product, "compare", "claude-sonnet-4-6", "openai/gpt-5.4-mini", *workload)
+    # 2,000 fresh, 8,000 cached and 500 out: at 0.75, 0.075 and 4.50, and at 3, 0.30 and 15.
+    assert [(row["model"], row["cost_usd"]) for row in rows] == [
+        ("gpt-5.4-mini", "4.35"),
+        ("claude-sonnet-4-6", "15.9"),
+    ]
+    assert "$15.90" in product.run("prices", "compare", "claude-sonnet-4-6", *workload).stdout
+    assert "no price" in product.run("prices", "compare", "gpt-9", *workload, status=1).stderr
+
+
+def feed(rate=7, models=200, pattern="^x$"):
+    def model(name):
+        match = {"or": [{"equals": name}, {"regex": pattern}]}
+        return {"id": name, "match": match, "prices": {"input_mtok": rate, "output_mtok": 0.1}}
+
+    listed = [model(f"next-{number}") for number in range(models)]
+    return [
+        {"id": name, "name": name, "api_pattern": name, "models": listed}
+        for name in ("openai", "anthropic", "google")
+    ]
+
+
+def test_an_update_reaches_a_running_server_and_a_failed_one_changes_nothing(product, provider):
+    provider.answer = lambda visit: visit.reply(replies.chat(uuid.uuid4().hex, "next-1"))
+    with Provider() as source, product.serving(provider.url) as server:
+
+        def cost():
+            return server.row(server.request("/openai/v1/chat/completions", {}))["cost_usd"]
+
+        assert cost() is None
+        source.answer = lambda visit: visit.reply(feed())
+        assert "600 models" in product.run("prices", "update", "--url", source.url).stdout
+        eventually(lambda: cost() == "0.00701")
+        good = (product.home / "prices.json").read_bytes()
+        bad = [
+            (feed(), 500),
+            ("<html>", 200),
+            (feed(models=3), 200),
+            (feed(-1), 200),
+            (feed(pattern="("), 200),
+        ]
+        for body, status in bad:
+            source.answer = lambda visit, body=body, status=status: visit.reply(body, status)
+            done = product.run("prices", "update", "--url", source.url, status=1)
+            assert "the old ones stay" in done.stderr
+        assert (product.home / "prices.json").read_bytes() == good
+        assert len(source.visits) == 1 + len(bad)
+
+
+@pytest.mark.parametrize(("days", "is_old"), [(30, False), (31, True)])
+def test_reports_say_when_the_prices_are_old(home, monkeypatch, days, is_old):
+    monkeypatch.setattr(catalog, "INSTALLED_AS_OF", datetime.now(UTC).date() - timedelta(days))
+    with open_books(home) as books:
+        notes = build_report(books.store, Query(), books.prices.catalog).notes
+    assert ["prices update" in note for note in notes] == [True] * is_old
+
+
+def test_installed_prices_that_are_newer_than_the_fetched_ones_win(home):
+    catalog.CatalogFile.of(date(2020, 1, 1), {}).save(home / "prices.json")
+    assert Catalog(home).listings("openai") != []
