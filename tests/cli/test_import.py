@@ -62,6 +62,16 @@ def test_half_an_emoji_spoils_nothing_else_in_its_line(product):
     assert [(call["user"], call["cost_usd"]) for call in product.calls()] == [("🚀", "0.003")]
 
 
+def test_a_misspelt_method_is_not_taken_for_a_free_request(home):
+    with pytest.raises(tokenbook.TokenbookError, match="`method`"):
+        tokenbook.meter(exchange(CHAT_URL, chat(), method="POST."))
+
+
+def test_a_json_array_is_refused_once_with_the_fix(product):
+    done = product.run("import", "-", input=json.dumps([EMBEDDING], indent=1), status=1)
+    assert (done.stderr.count("\n"), "one exchange on each line" in done.stderr) == (1, True)
+
+
 def test_a_reply_with_no_body_is_refused(home):
     with pytest.raises(tokenbook.TokenbookError, match="`body`"):
         tokenbook.meter({"url": CHAT_URL, "status": 200, "response": "{}"})

@@ -28,6 +28,7 @@ def test_rates_come_with_their_dates_and_sources(product):
     ]
     (price,) = found(product, "gpt-5.6-sol", "--provider", "openai", "--on", "2026-09-01")["prices"]
     assert (price["rates"]["output"], price["source"][:12]) == ("20", "genai-prices")
+    assert (price["since"], price["until"]) == ("2026-08-21", "2026-11-30")
     assert price["long_context"]["272000"]["output"] == "30"
 
 

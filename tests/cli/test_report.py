@@ -106,11 +106,15 @@ def test_the_table_is_aligned_and_says_how_sure_it_is(books):
     rows = {line.split()[0]: line for line in text.splitlines() if "$" in line}
     assert len({cell_len(line[: line.index("$")]) for line in rows.values()}) == 1
     assert {"회의록", "(untagged)"} < rows.keys()
-    assert "$0.0000020" in rows["tiny"]
-    assert "$0.0210020+" in rows["total"]
+    assert "$0.000002" in rows["tiny"]
+    assert "$0.021002+" in rows["total"]
     assert "Not priced: 1 of 6 calls (1 unknown)" in text
     assert "█" * 12 in text
     assert ("\x1b" in text, "[bold]" in text) == (False, True)
+
+
+def test_a_tiny_amount_is_never_shown_as_nothing():
+    assert tables.amounts([3, 0, 1_234_500_000_000]) == ["<$0.000001", "$0.000000", "$1,234.500000"]
 
 
 def test_a_narrow_terminal_loses_detail_but_never_money(monkeypatch, capsys):

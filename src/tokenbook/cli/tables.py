@@ -12,6 +12,7 @@ from tokenbook.core.money import usd
 
 NOT_KNOWN = "-"
 BAR_WIDTH = 12
+_MOST_PLACES = 6
 _GAP = "  "
 _NARROWEST_TEXT = 12
 _EIGHTHS = " ▏▎▍▌▋▊▉"
@@ -53,11 +54,15 @@ def duration(ms: int | None) -> str:
 
 
 def amounts(column: Sequence[int | None]) -> list[str]:
-    """Nano-dollars as dollars, with enough places that the smallest shows two digits."""
+    """Nano-dollars as dollars, with places for the smallest to show. Nothing is rounded to $0."""
     smallest = min((abs(nanos) for nanos in column if nanos), default=10**9)
-    places = min(max(11 - len(str(smallest)), 2), 9)
-    step = Decimal(1).scaleb(-places)
-    return ["unknown" if n is None else f"${usd(n).quantize(step):,f}" for n in column]
+    step = Decimal(1).scaleb(-min(max(11 - len(str(smallest)), 2), _MOST_PLACES))
+
+    def amount(nanos: int) -> str:
+        rounded = usd(nanos).quantize(step)
+        return f"<${step:f}" if nanos and not rounded else f"${rounded:,f}"
+
+    return ["unknown" if nanos is None else amount(nanos) for nanos in column]
 
 
 def certainty_mark(lower_bound: object, estimated: object) -> str:

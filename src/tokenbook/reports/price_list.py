@@ -5,6 +5,7 @@ from datetime import date
 from decimal import Decimal
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.core.call import DEFAULT_ACCOUNT
 from tokenbook.core.errors import InputError
@@ -39,15 +40,19 @@ def search_prices(
     book: PriceBook, text: str, provider: str | None, day: date | None
 ) -> list[Price]:
     """The prices in force on a day; with no day, those of every day."""
-    providers = [provider] if provider else _providers(book)
     wanted = text.lower()
     found: list[Price] = []
-    for name in providers:
-        models = [model for model in dict.fromkeys(_models(book, name)) if wanted in model]
-        # A name as a reply spells it, a dated snapshot or an alias, is no part of any listed name.
-        for model in models or ([wanted] if wanted else []):
-            offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, model)
-            found += _prices(name, model, offers, day, is_listed=bool(models))
+    for name in [provider] if provider else _providers(book):
+        models = {model: cards for model, cards in _models(book, name) if wanted in model}
+        for model, cards in models.items():
+            # Some names in the list are labels that no reply uses, and so find nothing.
+            listed = [Offer(card, model, name, model) for card in reversed(cards)]
+            offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, model) or listed
+            found += _prices(name, model, offers, day)
+        if wanted and not models:  # A dated snapshot or an alias is no part of any listed name.
+            offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, wanted)
+            offers = [offer for offer in offers if name == "*" or not offer.is_for_any_provider]
+            found += _prices(name, wanted, offers, day)
     return found
 
 
@@ -56,42 +61,45 @@ def _providers(book: PriceBook) -> list[str]:
     return list(dict.fromkeys([*PROVIDERS, *named]))
 
 
-def _models(book: PriceBook, provider: str) -> Iterator[str]:
+def _models(book: PriceBook, provider: str) -> Iterator[tuple[str, tuple[Card, ...]]]:
     for entry in (*book.settings.prices, *own_entries()):
         if entry.provider == provider:
-            yield entry.model.lower()
+            yield entry.model.lower(), ()
     for table in provider_named(provider).price_tables[:1]:
         for listing in book.catalog.listings(table):
-            if provider != "gemini" or listing.model.startswith(("gemini", "gemma")):
-                yield listing.model
+            if provider == "gemini" and not listing.model.startswith(("gemini", "gemma")):
+                continue  # Google's one table also has what only Vertex sells.
+            yield listing.model, () if provider == "vertex" else listing.cards
 
 
-def _prices(
-    provider: str, model: str, offers: list[Offer], day: date | None, is_listed: bool
-) -> list[Price]:
+def _prices(provider: str, model: str, offers: list[Offer], day: date | None) -> list[Price]:
     """A card ends where the next one that takes precedence begins."""
-    if not is_listed and provider != "*":
-        offers = [offer for offer in offers if not offer.is_for_any_provider]
-    prices = []
+    periods: list[tuple[Price, list[Offer]]] = []
     for index, offer in enumerate(offers):
         card = offer.card
-        above = [
-            o.card
-            for o in offers[:index]
-            if o.card.hours in (None, card.hours) and not o.card.until_ms
-        ]
-        ends = [other.since_ms or 0 for other in above] + ([card.until_ms] if card.until_ms else [])
-        until_ms = min(ends, default=None)
+        above = [o.card for o in offers[:index] if o.card.hours in (None, card.hours)]
+        ends = [other.since_ms or 0 for other in above if not other.until_ms]
+        until_ms = min([*ends, card.until_ms] if card.until_ms else ends, default=None)
         if until_ms is not None and until_ms <= (card.since_ms or 0):
             continue
-        moment_ms = day and day_start_ms(day) + (card.hours[0] if card.hours else 0)
-        if not moment_ms or offer is next((o for o in offers if o.card.covers(moment_ms)), None):
-            prices.append(_price(provider, model, offer, until_ms))
-    return prices[::-1]
+        price = _price(provider, model, offer, until_ms)
+        later = periods[-1][0] if periods else None
+        if later and price == replace(
+            later, since=price.since, until=price.until, tiers=price.tiers
+        ):
+            # Only a tier's rates changed, which is no new price.
+            periods[-1] = replace(later, since=price.since), [*periods[-1][1], offer]
+        else:
+            periods.append((price, [offer]))
+    if day:
+        moments = {day_start_ms(day) + (offer.card.hours or (0,))[0] for offer in offers}
+        in_force = [next((o for o in offers if o.card.covers(ms)), None) for ms in moments]
+        periods = [period for period in periods if any(offer in in_force for offer in period[1])]
+    return [price for price, _ in reversed(periods)]
 
 
 def _price(provider: str, model: str, offer: Offer, until_ms: int | None) -> Price:
-    card: Card = offer.card
+    card = offer.card
     hours = card.hours and "-".join(
         f"{ms // 3_600_000:02d}:{ms // 60_000 % 60:02d}" for ms in card.hours
     )

@@ -103,6 +103,8 @@ def _bounded_lines(file: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
     while line := file.readline(MAX_LINE_BYTES):
         if is_first and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise OSError("it is UTF-16 text; save it again as UTF-8")
+        if is_first and line.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+            raise OSError("it is a JSON array; put one exchange on each line, as jq -c '.[]' does")
         is_first = False
         yield line
         while line and not line.endswith(b"\n"):

@@ -1,5 +1,6 @@
 """Tells from a recorded URL whose call it was."""
 
+from http import HTTPMethod
 from urllib.parse import urlsplit
 
 import msgspec
@@ -22,6 +23,8 @@ class Target(msgspec.Struct, frozen=True):
 
 def find_target(accounts: list[Account], method: str, address: str) -> Target:
     method, address = method.strip().upper(), address.strip()
+    if method not in HTTPMethod.__members__:
+        raise InputError(f"`method` {method[:20]!r} is not an HTTP method; write POST or GET")
     try:
         url = urlsplit(address)
         host, port = url.hostname, url.port

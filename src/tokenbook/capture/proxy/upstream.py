@@ -44,6 +44,11 @@ class _ReplyHandler(ResponseHandler):
             body.set_exception(exc)
         super().set_exception(exc, *cause)
 
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        # Called after every chunk is read, where it would run the parser again for nothing.
+        if self._reading_paused:
+            super().resume_reading(resume_parser)
+
 
 def new_pool() -> aiohttp.TCPConnector:
     pool = aiohttp.TCPConnector(
