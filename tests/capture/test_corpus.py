@@ -40,3 +40,11 @@ def test_a_refused_request_costs_nothing():
         counts_tokens = "count" in recording["url"].rpartition("/")[2].lower()
         expected = [] if counts_tokens else [("none", 0, recording["status"])]
         assert [(c.usage_status, c.cost_usd, c.status) for c in calls] == expected, recording["id"]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_no_price_is_taken_from_a_reply_that_states_none(name):
+    for recording in recordings(name):
+        if "billed_usd" not in (recording["expect"] or {}):
+            stated = [call for call in tokenbook.meter(recording) if call.stated_nanos is not None]
+            assert all("is_byok" in call.raw_usage_json for call in stated), recording["id"]

@@ -111,10 +111,32 @@ def test_a_batch_is_pending_until_its_results_count_once_at_half_price(home, nam
         assert found == [("batch", Decimal("0.0015"), "priced")] * 2
 
 
-def test_a_download_that_is_damaged_keeps_its_job_pending(home):
+@pytest.mark.parametrize("submission_was_seen", [True, False])
+def test_a_download_that_is_cut_leaves_its_job_pending(home, submission_was_seen):
     *steps, download = BATCHES["anthropic"]
-    calls = ledger_after(home, [*steps, download | {"body": download["body"][:500]}])
-    assert sorted(call.usage_status for call in calls) == ["final", "pending"]
+    steps = steps if submission_was_seen else []
+    first_line = download["body"].index("\n") + 1
+    for size, whole_results in [(0, 0), (first_line + 4, 1), (first_line + 100, 1)]:
+        cut = [*steps, download | {"body": download["body"][:size]}]
+        statuses = sorted(call.usage_status for call in ledger_after(home, cut))
+        assert statuses == ["final"] * whole_results + ["pending"]
+        assert [call.usage_status for call in ledger_after(home, [*cut, download])] == ["final"] * 2
+
+
+def test_inline_results_are_dated_by_their_job(home):
+    job = GEMINI_JOB | {"output": INLINE, "createTime": "2026-11-30T23:00:00Z"}
+    calls = ledger_after(home, [get(f"{GEMINI_HOST}/v1/batches/b1", {"metadata": job}, time=None)])
+    assert [f"{call.time:%F}" for call in calls] == ["2026-11-30"] * 2
+
+
+@pytest.mark.parametrize(("day", "status"), [("5 Jan", "estimated"), ("12 Feb", "priced")])
+def test_an_undated_result_is_estimated_just_after_a_change_of_price(home, day, status):
+    with (home / "tokenbook.toml").open("a") as file:
+        file.write(f'[[prices]]\nprovider = "anthropic"\nmodel = "{replies.MODEL}"\n')
+        file.write("from = 2027-01-01\ninput = 4\noutput = 20\ntiers = { batch = 0.5 }\n")
+    fetched = {"time": None, "headers": {"date": f"{day} 2027 00:00:00 GMT"}}
+    calls = ledger_after(home, [BATCHES["anthropic"][-1] | fetched])
+    assert [(c.cost_usd, c.cost_status) for c in calls] == [(Decimal("0.003"), status)] * 2
 
 
 def test_a_failed_batch_and_an_ordinary_file_leave_no_row(home):
@@ -144,6 +166,8 @@ def test_a_cache_is_billed_until_its_last_known_end(home):
         for order in itertools.permutations(steps[:count]):
             (call,) = ledger_after(home, [*order, *order])
             assert (call.cost_usd, call.cost_status) == (Decimal(usd), "estimated")
+    (call,) = ledger_after(home, [steps[0], steps[2] | {"time": None}])
+    assert call.cost_usd == Decimal("0.5")
 
 
 @pytest.mark.parametrize(

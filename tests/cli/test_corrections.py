@@ -115,7 +115,7 @@ def test_doctors_lines_price_the_calls_once_they_are_filled_in(product):
     assert "2 calls have a price now" in product.run("doctor").stdout
     product.run("reprice", "--apply")
     assert sorted(call["cost_usd"] for call in product.calls()) == ["0.0011", "1.004"]
-    assert "No call lacks" in product.run("doctor").stdout
+    assert "[[prices]]" not in product.run("doctor").stdout
 
 
 def test_doctor_counts_bad_usage_by_cause(product):

@@ -86,6 +86,8 @@ def test_an_update_reaches_a_running_server_and_a_failed_one_changes_nothing(pro
         source.answer = lambda visit: visit.reply(feed())
         assert "600 models" in product.run("prices", "update", "--url", source.url).stdout
         eventually(lambda: cost() == "0.00701")
+        dropped = product.run("prices", "gpt-5.4-mini", "--provider", "openai").stdout
+        assert "0.75" in dropped
         good = (product.home / "prices.json").read_bytes()
         bad = [
             (feed(), 500),

@@ -96,3 +96,13 @@ def test_meter_sees_an_edit_at_once(home):
     assert metered(CHAT_URL, chat()).cost_usd == Decimal("0.003")
     (home / "tokenbook.toml").unlink()
     assert metered(CHAT_URL, chat()).cost_usd is None
+
+
+def test_a_free_model_does_not_make_its_advisor_free(home):
+    with (home / "tokenbook.toml").open("a") as file:
+        file.write('[[free]]\nprovider = "anthropic"\nmodel = "promo-*"')
+    counts = {"input_tokens": 1000, "output_tokens": 100}
+    steps = [{"type": "message"}, {"type": "advisor_message", "model": "case-model"}]
+    usage = counts | {"iterations": [step | counts for step in steps]}
+    call = metered(MESSAGES_URL, message(model="promo-1", usage=usage))
+    assert (call.cost_usd, call.cost_status, call.billing) == (Decimal("0.003"), "priced", "billed")

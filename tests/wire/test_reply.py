@@ -202,7 +202,7 @@ def test_a_long_stream_is_neither_kept_nor_decoded(wire_format, events):
 def test_recordings_read_the_same_in_pieces_and_are_not_final_when_cut_early(name, caplog):
     dice = random.Random(4)
     for recording in recordings(name):
-        endpoint = endpoint_for(recording["method"], urlsplit(recording["url"]).path)
+        endpoint = endpoint_for("openai", recording["method"], urlsplit(recording["url"]).path)
         if not (endpoint and endpoint.format):
             continue
         body = recording.get("body", "").encode() or base64.b64decode(recording["body_base64"])

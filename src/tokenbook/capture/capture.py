@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenbook.capture.tags import Tags
 from tokenbook.core.call import FIRST_RESULT, Call
-from tokenbook.core.periods import call_time_ms, now_ms
+from tokenbook.core.periods import DAY_MS, call_time_ms, now_ms
 from tokenbook.core.providers import Provider
 from tokenbook.core.usage import STANDARD_TIER, UsageStatus
 from tokenbook.pricing.book import Bill, PriceBook, terms_of
@@ -22,6 +22,9 @@ from tokenbook.wire.routes import Endpoint
 
 # With these the provider may have done the work, and billed it, though no reply came.
 _UNANSWERED_STATUSES = (408, 502, 504)
+# The longest that a provider keeps a batch's results.
+_RESULTS_KEPT_MS = 42 * DAY_MS
+_PRICED_AS_FETCHED = "the result has no date, and the price changed shortly before its download"
 _REQUEST_ID_HEADERS = (
     "x-request-id",
     "request-id",
@@ -150,9 +153,18 @@ class Capture:
             )
             part_id = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
             part_start = replace(start, id=part_id, api=part.api, creates=False, model=None)
-            records.append(self.result(part_start, reading))
+            record = self.result(part_start, reading)
+            if record and not reading.created and self._had_another_price(record):
+                record = self.result(part_start, replace(reading, assumption=_PRICED_AS_FETCHED))
+            records.append(record)
         found.clear()
         return [record for record in records if record]
+
+    def _had_another_price(self, result: Call) -> bool:
+        if not (self.trusts_reply_time and result.price_time_ms and result.cost_nanos):
+            return False
+        oldest = replace(result, price_time_ms=result.price_time_ms - _RESULTS_KEPT_MS)
+        return self._book.reprice(oldest).cost_nanos not in (None, result.cost_nanos)
 
     def result(
         self,
@@ -195,7 +207,9 @@ class Capture:
             revision=revision,
             writer=None,
             model=model,
-            response_id=reading.response_id if self._provider.has_unique_ids else None,
+            response_id=self._provider.unique_id(
+                reading.response_id, is_live=start.source != "import"
+            ),
             request_id=self._request_id,
             status=self.status,
             error=reading.error or (None if reading.usage_status == "final" else self.failure),
@@ -214,7 +228,9 @@ class Capture:
             raw_usage_json=reading.raw_usage,
             assumption=assumption,
             stated_nanos=reading.stated_nanos,
-            expires_ms=start.time_ms if reading.expires_ms == ENDS_NOW else reading.expires_ms,
+            expires_ms=start.price_time_ms
+            if reading.expires_ms == ENDS_NOW
+            else reading.expires_ms,
             cost_nanos=cost.cost_nanos,
             cost_status=cost.cost_status,
             cost_note=cost.cost_note,

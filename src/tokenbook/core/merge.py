@@ -122,7 +122,8 @@ def _row(records: list[Call], price: Pricer) -> Row:
     best = max(records, key=_figure_rank)
     account = next((record.account for record in records if record.account), DEFAULT_ACCOUNT)
     terms = {field: getattr(origin, field) for field in _PRICE_TERMS}
-    on_its_terms = _kept_until(replace(best, model=best.model or origin.model, **terms), records)
+    terms |= {"model": best.model or origin.model, "region": best.region or origin.region}
+    on_its_terms = _kept_until(replace(best, **terms), records)
     if on_its_terms != best:
         # Kept among the records, so that a later merge does not price it at later rates.
         position = records.index(best)

@@ -41,6 +41,7 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     container: Decimal | None = None
     page: Decimal | None = None
     page_enhanced: Decimal | None = None
+    page_annotated: Decimal | None = None
     maps_search: Decimal | None = None
     audio: Decimal | None = None
     paused_audio: Decimal | None = None

@@ -4,6 +4,9 @@ import re
 
 import msgspec
 
+# As Ollama and other self-hosted servers make them, whatever name the user gives the host.
+_SMALL_NUMBER_ID = re.compile(r"(chat)?cmpl-\d{1,6}")
+
 
 class Provider(msgspec.Struct, frozen=True):
     name: str
@@ -18,6 +21,12 @@ class Provider(msgspec.Struct, frozen=True):
     accepts_include_usage: bool = True
     # False where ids are short and repeat, so that they cannot tell replies apart.
     has_unique_ids: bool = True
+
+    def unique_id(self, reply_id: str | None, is_live: bool) -> str | None:
+        """A reply's id, if it can be trusted to be that reply's alone."""
+        if is_live and self.name not in PROVIDERS and _SMALL_NUMBER_ID.fullmatch(reply_id or ""):
+            return None
+        return reply_id if self.has_unique_ids else None
 
     def match_host(self, host: str) -> re.Match[str] | None:
         own = re.escape((self.base_url or "").partition("//")[2])

@@ -14,7 +14,7 @@ from tokenbook.core.settings import Settings
 from tokenbook.core.usage import CostStatus, Item, UsageStatus, is_token_kind
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import Lookup, Offer
-from tokenbook.pricing.tariff import Rate, Tariff, Terms, build_tariff
+from tokenbook.pricing.tariff import Rate, Tariff, Terms, build_tariff, rate_in
 
 # No single request costs this much; the limit also keeps sums within the store's integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
@@ -65,6 +65,7 @@ class PriceBook:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self.settings, self.catalog = settings, catalog
         self.lookup = Lookup(settings, catalog)
+        self._regions = {(a.provider.name, a.name): a.settings.region for a in settings.accounts()}
 
         @lru_cache(maxsize=2048)
         def offers(provider: str, account: str, api: str | None, model: str) -> list[_Tariffs]:
@@ -77,20 +78,27 @@ class PriceBook:
             cost = self._list_cost(bill)
         else:
             cost = NOTHING if bill.usage_status in ("none", "settled") else UNKNOWN
-        if (self.settings.free or bill.terms.provider == "ollama") and self._is_free(bill):
-            lines = _at_no_charge(cost.charges, "free")
-            return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
+        if self.settings.free or bill.terms.provider == "ollama":
+            free = [item for item in bill.items if self._is_free(item.model or bill.model, bill)]
+            if len(free) == len(bill.items) and self._is_free(bill.model, bill):
+                lines = _at_no_charge(cost.charges, "free")
+                return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
+            if free and cost.charges:
+                cost = self._partly_free(bill, free)
         return cost if bill.stated_nanos is None else _as_stated(cost, bill, bill.stated_nanos)
 
     def reprice(self, call: Call) -> Call:
         """The same call with its lines priced again, at the rates of its own time."""
         lines = [line for line in call.charges if line.kind != STATED]
+        # A region may be set only after the calls that it is for.
+        region = call.region or self._regions.get((call.provider, call.account or DEFAULT_ACCOUNT))
         bill = Bill(
             [Item(line.kind, line.quantity, line.context_tokens, line.model) for line in lines],
             call.usage_status,
-            call.model,
+            # On Bedrock the lines keep the URL's model, which is the one that has a price.
+            lines[0].model if lines and call.api == "invoke_model" else call.model,
             call.price_time_ms or call.time_ms,
-            terms_of(call, call.tier, call.region),
+            terms_of(call, call.tier, region),
             call.key,
             call.stated_nanos,
             call.assumption,
@@ -128,14 +136,19 @@ class PriceBook:
                 return discount.percent
         return None
 
-    def _is_free(self, bill: Bill) -> bool:
+    def _is_free(self, model: str | None, bill: Bill) -> bool:
         terms = bill.terms
-        if terms.provider == "ollama":
-            return not (bill.model or "").endswith(_CLOUD_SUFFIXES)
         for deal in self.settings.free:
-            if deal.covers(terms.provider, terms.account, bill.model, bill.key, bill.time_ms):
+            if deal.covers(terms.provider, terms.account, model, bill.key, bill.time_ms):
                 return True
-        return False
+        runs_locally = terms.provider == "ollama" and not (model or "").endswith(_CLOUD_SUFFIXES)
+        return runs_locally and not self.tariffs(model, bill)
+
+    def _partly_free(self, bill: Bill, free: list[Item]) -> Cost:
+        """One call can use several models, of which a deal covers only some."""
+        paid = self._list_cost(replace(bill, items=[i for i in bill.items if i not in free]))
+        lines = _at_no_charge(self._list_cost(replace(bill, items=free)).charges, "free")
+        return replace(paid, charges=lines + paid.charges)
 
     def _list_cost(self, bill: Bill) -> Cost:
         charges = []
@@ -148,7 +161,7 @@ class PriceBook:
             name = item.model or model
             tariffs = own if name == model else self.tariffs(name, bill)
             kind, quantity, context = item.kind, item.quantity, item.context_tokens
-            rate = rate_in(tariffs, kind, context)
+            rate = rate_in(tariffs, kind, context) or _rate_of_unbilled_tokens(tariffs, kind, bill)
             nanos = quantity * rate.numerator if rate else 0
             if rate and rate.denominator != 1:
                 nanos = divide_half_even(nanos, rate.denominator)
@@ -181,20 +194,12 @@ def terms_of(call: Call, tier: str | None, region: str | None) -> Terms:
     return Terms(call.provider, tier, region, call.completion_window, call.mode, account, call.api)
 
 
-def rate_in(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | None:
-    """What the user's price leaves out is taken from the list."""
-    for tariff in tariffs:
-        for above, rates in tariff.bands:
-            if context_tokens > above or not above:
-                if rate := rates.get(kind):
-                    # Whoever has their own rates for some tokens has them for the rest too.
-                    if tariff is not tariffs[0] and tariffs[0].sets_input and is_token_kind(kind):
-                        return replace(
-                            rate, assumption=f"your price has no {kind}; the list's is used"
-                        )
-                    return rate
-                break
-    return None
+def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, bill: Bill) -> Rate | None:
+    """A model that is billed by time may count its tokens too. They are free beside the time."""
+    if not is_token_kind(kind) or not any(item.kind == "audio" for item in bill.items):
+        return None
+    by_time = None if any(t.sets_input for t in tariffs) else rate_in(tariffs, "audio", 0)
+    return by_time and replace(by_time, usd=Decimal(0), numerator=0)
 
 
 def _at_no_charge(charges: Iterable[Charge], source: str) -> tuple[Charge, ...]:

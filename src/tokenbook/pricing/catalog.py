@@ -68,6 +68,10 @@ class Catalog:
             return None
         return f"The list prices are {days} days old. Run `tokenbook prices update`."
 
+    @property
+    def table_names(self) -> list[str]:
+        return list((self._fetched or _installed()).tables)
+
     def listings(self, table: str) -> list[Listing]:
         if table not in self._decoded:
             encoded = (self._fetched or _installed()).tables.get(table, msgspec.Raw(b"[]"))

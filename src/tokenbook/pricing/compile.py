@@ -1,5 +1,6 @@
 """Copies the rates of genai-prices into our cards. The only module that imports it."""
 
+import re
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from importlib.metadata import version
@@ -30,12 +31,16 @@ _KINDS = {
     "web_searches_kcount": ("web_search", 1000),
     "storage_searches_kcount": ("file_search", 1000),
     "input_document_kpages": ("page", 1000),
+    "input_annotated_document_kpages": ("page_annotated", 1000),
     "audio_hours": ("audio", 1),
     "input_mchars": ("characters", 1),
 }
 _UNCOUNTED = ("requests_kcount", "output_citation_mtok", "input_text_messages_kcount")
 _TIER_SELECTORS = ("processing", "service_tier", "speed")
 _LONG_AGO = date(2000, 1, 1)
+# They list no price both for a free model and for one whose price they do not know.
+_FREE_MODELS = re.compile(r":free$|^gemma|moderation")
+_NO_CHARGE = (Band(0, dict.fromkeys(("input", "cache_read", "output"), Decimal(0))),)
 
 
 def compile_installed() -> dict[str, list[Listing]]:
@@ -83,9 +88,10 @@ def _card(
             tier_bands[tiers[0]] = tuple(
                 Band(band.above, band.rates, inherited) for band in _bands(prices, standard)
             )
+    is_free = not standard and _FREE_MODELS.search(model.id)
     return Card(
         source=source,
-        bands=_bands(standard, standard),
+        bands=_NO_CHARGE if is_free else _bands(standard, standard),
         since_ms=day_start_ms(since) if since else None,
         hours=hours,
         has_hidden_fee=not standard.keys().isdisjoint(_UNCOUNTED),
@@ -108,11 +114,9 @@ def _rate_above(price: Any, threshold: int) -> Decimal:
 
 
 def _bands(prices: dict[str, Any], standard: dict[str, Any]) -> tuple[Band, ...]:
-    if not prices:  # Their way of listing a free model.
-        return (Band(0, {"input": Decimal(0), "cache_read": Decimal(0), "output": Decimal(0)}),)
     thresholds = {start for p in [*prices.values(), *standard.values()] for start, _ in _steps(p)}
     bands = []
-    for threshold in sorted(thresholds):
+    for threshold in sorted(thresholds | {0}):
         rates = {}
         for key in prices.keys() & _KINDS.keys():
             kind, units = _KINDS[key]

@@ -11,6 +11,8 @@ class Draft:
     def __init__(self, rates: dict[str, Decimal]) -> None:
         self.rates = dict(rates)
         self.assumptions: dict[str, str] = {}
+        # The kinds that have no rate of their own, and take that of a plainer kind.
+        self.fallbacks: set[str] = set()
 
     def put(self, kind: str, rate: Decimal, assumption: str | None = None) -> None:
         self.rates[kind] = rate

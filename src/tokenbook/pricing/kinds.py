@@ -35,10 +35,7 @@ def derive_kinds(draft: Draft, offer: Offer, mode: str | None, api: str | None) 
             _derive_openai_kinds(draft, offer.model, api)
         elif provider in _GOOGLE and offer.model.startswith("gemini-"):
             _derive_google_kinds(draft, offer.model)
-        if "audio" in draft.rates and "input" not in draft.rates:
-            # A model that is billed by time may count its tokens all the same.
-            for kind in ("input", "input_audio", "cache_read", "output"):
-                draft.put(kind, _ZERO)
+    draft.fallbacks = BILLED_AS.keys() - draft.rates.keys()
     for kind, parent in BILLED_AS.items():
         # OpenAI's audio always costs many times its text; elsewhere a model has one rate for both.
         if not (provider in _OPENAI and kind.endswith("audio")):

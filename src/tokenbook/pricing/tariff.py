@@ -8,6 +8,7 @@ from decimal import Context, Decimal, localcontext
 from fractions import Fraction
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.core.call import DEFAULT_ACCOUNT
 from tokenbook.core.money import NANOS_PER_USD
@@ -49,6 +50,7 @@ _REGION_FEES = {
     "openai": re.compile(r"(ft:)?(gpt-[34]|gpt-5(\.[1-3])?(-|$)|o\d|text-)"),
     "vertex": re.compile(r"gemini-[12]|claude-3|claude-4-(opus|sonnet)$"),
     "azure": re.compile("(?!)"),
+    "anthropic": re.compile(r"claude-3|claude-[a-z]+-4(-[0-5])?(-\d{8})?$"),
 }
 
 
@@ -59,6 +61,7 @@ class Rate(msgspec.Struct, frozen=True, gc=False):
     denominator: int
     source: str
     assumption: str | None
+    is_fallback: bool = False
 
 
 class Terms(msgspec.Struct, frozen=True, gc=False):
@@ -79,6 +82,12 @@ class Tariff(msgspec.Struct, frozen=True):
     sets_input: bool
     has_hidden_fee: bool
 
+    def rates_at(self, context_tokens: int) -> dict[str, Rate]:
+        for above, rates in self.bands:
+            if context_tokens > above:
+                return rates
+        return self.bands[-1][1]
+
 
 def build_tariff(offer: Offer, terms: Terms, discount: Decimal | None = None) -> Tariff:
     card = offer.card
@@ -94,9 +103,7 @@ def build_tariff(offer: Offer, terms: Terms, discount: Decimal | None = None) ->
             _apply_region(draft, offer, terms)
             derive_kinds(draft, offer, terms.mode, terms.api)
             rates = {
-                kind: _rate(
-                    kind, usd * share, source, draft.assumptions.get(kind) or offer.assumption
-                )
+                kind: _rate(kind, usd * share, source, draft, offer)
                 for kind, usd in draft.rates.items()
             }
             bands.append((band.above, rates))
@@ -105,9 +112,29 @@ def build_tariff(offer: Offer, terms: Terms, discount: Decimal | None = None) ->
     return Tariff(bands, "input" in listed[0].rates, card.has_hidden_fee or searches)
 
 
-def _rate(kind: str, usd: Decimal, source: str, assumption: str | None) -> Rate:
+def rate_in(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | None:
+    """Given the user's tariff and the listed one, what the first leaves out is the second's."""
+    if len(tariffs) < 2:
+        return tariffs[0].rates_at(context_tokens).get(kind) if tariffs else None
+    own, listed = tariffs
+    rate = own.rates_at(context_tokens).get(kind)
+    listed_rate = listed.rates_at(context_tokens).get(kind)
+    if not is_token_kind(kind):
+        return rate or listed_rate
+    if listed_rate and (rate is None or (rate.is_fallback and not listed_rate.is_fallback)):
+        # Whoever has their own rates for some tokens has them for the rest too.
+        guess = f"your price has no {kind}; the list's is used"
+        return replace(listed_rate, assumption=guess) if own.sets_input else listed_rate
+    if rate and len(own.bands) == 1 and 0 < listed.bands[0][0] < context_tokens:
+        return replace(rate, assumption="the list has a long-context rate, and your price has none")
+    return rate
+
+
+def _rate(kind: str, usd: Decimal, source: str, draft: Draft, offer: Offer) -> Rate:
     numerator, denominator = (Fraction(usd) * NANOS_PER_USD / unit_of(kind)[0]).as_integer_ratio()
-    return Rate(Decimal(f"{usd.normalize():f}"), numerator, denominator, source, assumption)
+    assumption = draft.assumptions.get(kind) or offer.assumption
+    plain = Decimal(f"{usd.normalize():f}")
+    return Rate(plain, numerator, denominator, source, assumption, kind in draft.fallbacks)
 
 
 def _complete_band(band: Band, base: Band) -> Draft:
@@ -153,11 +180,14 @@ def _apply_region(draft: Draft, offer: Offer, terms: Terms) -> None:
     provider, region = terms.provider, terms.region
     if region == "global":
         return
-    if provider == "anthropic" and region:
+    costs_more = (
+        region and provider in _REGION_FEES and not _REGION_FEES[provider].match(offer.model)
+    )
+    if costs_more and (provider, region) == ("anthropic", "us"):
         draft.scale_tokens(_TENTH_MORE)
     elif offer.card.configured:
         return  # The user's price is for where they call it.
     elif provider == "azure" and not region:
         draft.scale_tokens(Decimal(1), "the deployment is taken to be global; set its `region`")
-    elif region and provider in _REGION_FEES and not _REGION_FEES[provider].match(offer.model):
+    elif costs_more:
         draft.scale_tokens(_TENTH_MORE, f"region {region} is taken to cost 10% more")

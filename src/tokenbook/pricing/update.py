@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from genai_prices import UpdatePrices
 
-from tokenbook.core.errors import TokenbookError
+from tokenbook.core.errors import SettingsError, TokenbookError
 from tokenbook.core.price_entry import MAX_RATE
 from tokenbook.pricing.cards import Listing
 from tokenbook.pricing.catalog import UPDATE_FILE, Catalog, CatalogFile
@@ -25,19 +25,32 @@ class Update(msgspec.Struct, frozen=True):
 def update_prices(home: Path, url: str = DEFAULT_URL) -> Update:
     today = datetime.now(UTC).date()
     try:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # About parts of the feed that we do not use.
+        # Its warnings are about parts of the feed that we do not use.
+        with warnings.catch_warnings(action="ignore"):
             snapshot = UpdatePrices(url=url).fetch()
         tables = compile_providers(snapshot.providers if snapshot else [], f"genai-prices {today}")
         _check(tables)
-        CatalogFile.of(today, tables).save(home / UPDATE_FILE)
+        CatalogFile.of(today, _with_dropped_models(tables, home)).save(home / UPDATE_FILE)
     except Exception as error:  # A feed can be wrong in any way, and the outcome is the same.
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise TokenbookError(
             f"The prices were not updated, and the old ones stay: {cause}"
         ) from error
     return Update(today, sum(map(len, tables.values())))
+
+
+def _with_dropped_models(tables: dict[str, list[Listing]], home: Path) -> dict[str, list[Listing]]:
+    """Old calls still need the price of a model that the feed no longer lists."""
+    try:
+        known = Catalog(home)
+    except SettingsError:  # An update is how a damaged file is repaired.
+        known = Catalog()
+    whole = dict(tables)
+    for name in known.table_names:
+        fresh = tables.get(name, [])
+        listed = {listing.model for listing in fresh}
+        whole[name] = fresh + [old for old in known.listings(name) if old.model not in listed]
+    return whole
 
 
 def _check(tables: dict[str, list[Listing]]) -> None:

@@ -51,7 +51,8 @@ def search_prices(
             found += _prices(name, model, offers, day)
         if wanted and not models:  # A dated snapshot or an alias is no part of any listed name.
             offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, wanted)
-            offers = [offer for offer in offers if name == "*" or not offer.is_for_any_provider]
+            if name != "*":
+                offers = [o for o in offers if o.provider == name and not o.is_for_any_provider]
             found += _prices(name, wanted, offers, day)
     return found
 

@@ -80,8 +80,8 @@ class Format(ABC):
         """Read one event of a stream."""
         self.read_whole(data)
 
-    def read_end(self) -> None:  # noqa: B027
-        """Learn that the stream was not cut."""
+    def read_end(self, cut: bool) -> None:  # noqa: B027
+        """Learn that no more will come, and whether that is because the reply was cut."""
 
     def usage(self, raw_usage: bytes) -> Usage:
         """Do the sums. May raise InvalidCounts, NoCounts or msgspec's ValidationError."""

@@ -74,9 +74,7 @@ class ReplyReader:
         elif self._framing:
             # A last event may lack its blank line; one that was cut short will not decode.
             rest = self._read_block(self._framing, self._framing.rest())
-            if not cut:
-                self.format.read_end()
-                self.events_read += 1
+        self.format.read_end(cut or self._gave_up)
         return rest if self.rewrites else b""
 
     def _begin(self, data: bytes) -> bytes:

@@ -51,6 +51,8 @@ def detailed_request(api: str, fields: Mapping[str, Any]) -> Request:
         return replace(request, characters=len(text))
     if api in ("documents", "extraction"):
         mode = fields.get("mode") if fields.get("mode") in ("enhanced", "auto") else "standard"
+        if fields.get("document_annotation_format") or fields.get("bbox_annotation_format"):
+            mode = "annotated"  # Mistral
         pages = _pages(fields.get("messages")) if api == "extraction" else None
         return replace(request, mode=mode, pages=pages)
     return request

@@ -93,11 +93,18 @@ _FETCHING: _Routes = (
 _FREE = re.compile(
     r"""
     [:/](count_?-?[tT]okens|computeTokens|input_tokens|tokenize(-text)?)(:rawPredict)?$
-    | [:/](cancel|moderations|client_secrets)$
+    | [:/]cancel$ | /files$ | /batches/[^/]+/requests$
+    | ^/api/(show|pull|push|copy|create)$
+    """,
+    re.VERBOSE,
+)
+# At other hosts the same words can name what is billed, as Mistral's conversations are.
+_MAKERS = ("openai", "azure", "anthropic", "gemini", "vertex")
+_FREE_AT_MAKERS = re.compile(
+    r"""
+    /(moderations|client_secrets|chat/completions/[^/]+)$
     | /(files|uploads|vector_stores|conversations|assistants|skills|organizations?)(/|:|$)
     | /threads(/[^/]+(?<!/runs)(/messages)?)?$
-    | /(chat/completions/[^/]+|batches/[^/]+/requests)$
-    | ^/api/(show|pull|push|copy|create)$
     """,
     re.VERBOSE,
 )
@@ -113,7 +120,7 @@ def clean_path(raw_path: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def endpoint_for(method: str, raw_path: str) -> Endpoint | None:
+def endpoint_for(provider: str, method: str, raw_path: str) -> Endpoint | None:
     """What a request is for; None if it is never billed."""
     path = clean_path(raw_path)
     for routes in (_CREATING, _FETCHING):
@@ -131,6 +138,8 @@ def endpoint_for(method: str, raw_path: str) -> Endpoint | None:
                     streams=bool(_STREAMS.search(path)),
                 )
     if method not in ("POST", "PUT", "PATCH") or _FREE.search(path):
+        return None
+    if provider in _MAKERS and _FREE_AT_MAKERS.search(path):
         return None
     named = re.search(rf"{_MODEL}:\w+$", path)
     return Endpoint("unknown", path, None, model=short_name(named and named["model"]))

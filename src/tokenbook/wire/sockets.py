@@ -37,6 +37,9 @@ class _Event(msgspec.Struct, gc=False):
     type: str = ""
     stream_id: str | None = None
     response_id: Any = None
+    event_id: Any = None
+    item_id: Any = None
+    error: Any = None
     status: Any = None
     response: _Named | None = None
     session: dict[str, Any] | None = None
@@ -88,7 +91,8 @@ class ResponsesSocket(Conversation):
 
     def __init__(self, begin: Opener, model: str | None) -> None:
         super().__init__(begin, model)
-        self._asked: defaultdict[str | None, deque[Turn]] = defaultdict(deque)
+        # Each lane's requests that have no response yet, with the caller's ids for them.
+        self._asked: defaultdict[str | None, deque[tuple[object, Turn]]] = defaultdict(deque)
         self._running: dict[str, Turn] = {}
         self._latest_in_lane: dict[str | None, str] = {}
 
@@ -97,7 +101,7 @@ class ResponsesSocket(Conversation):
             b'"response.create"' in message
             and (event := decode(_EVENT, message)).type == "response.create"
         ):
-            self._asked[event.stream_id].append(self._open(read_request(message)))
+            self._asked[event.stream_id].append((event.event_id, self._open(read_request(message))))
 
     def _open(self, request: Request) -> Turn:
         request = msgspec.structs.replace(request, model=request.model or self._model)
@@ -107,20 +111,32 @@ class ResponsesSocket(Conversation):
         self._route(decode(_EVENT, message), message)
 
     def _route(self, event: _Event, message: bytes) -> None:
-        asked = self._asked.get(event.stream_id)
-        if event.type == "error" and asked:
-            asked.popleft().decline(event.status if isinstance(event.status, int) else 400, message)
+        if event.type == "error":
+            self._fail(event, message)
             return
+        asked = self._asked.get(event.stream_id)
         named = event.response.id if event.response else event.response_id
         reply_id = str(named or self._latest_in_lane.get(event.stream_id))
         if event.response and reply_id not in self._running:
             # In Realtime the server starts responses of its own, when the caller stops speaking.
-            self._running[reply_id] = asked.popleft() if asked else self._open(Request())
+            self._running[reply_id] = asked.popleft()[1] if asked else self._open(Request())
             self._latest_in_lane[event.stream_id] = reply_id
         if turn := self._running.get(reply_id):
             turn.read(message)
             if event.type in self._terminal_events:
                 self._running.pop(reply_id).end()
+
+    def _fail(self, event: _Event, message: bytes) -> None:
+        """An error names no response. It turns down a request, or ends the lane's running one."""
+        asked = self._asked.get(event.stream_id)
+        running = self._latest_in_lane.get(event.stream_id)
+        status = event.status if isinstance(event.status, int) else None
+        if asked and (running not in self._running or (status or 500) < 500):
+            asked.popleft()[1].decline(status or 400, message)
+        elif running in self._running:
+            turn = self._running.pop(running)
+            turn.read(message)
+            turn.end()
 
 
 def _dig(value: Any, *keys: str) -> Any:
@@ -133,7 +149,11 @@ class RealtimeSocket(ResponsesSocket):
     _api = "realtime"
     _format = RealtimeResponse
     _terminal_events = ("response.done",)
-    _transcriber: Any = None
+
+    def __init__(self, begin: Opener, model: str | None) -> None:
+        super().__init__(begin, model)
+        self._transcriber: Any = None
+        self._transcribing: dict[str, Turn] = {}
 
     def _route(self, event: _Event, message: bytes) -> None:
         if session := event.session:
@@ -141,12 +161,32 @@ class RealtimeSocket(ResponsesSocket):
             self._transcriber = _dig(session, "audio", "input", "transcription", "model") or _dig(
                 session, "input_audio_transcription", "model"
             )
+        elif event.type == "input_audio_buffer.committed" and self._transcriber:
+            self._transcribing[str(event.item_id)] = self._open_transcription()
         elif event.type.endswith("input_audio_transcription.completed"):
-            turn = self._begin("transcription", RealtimeResponse, Request(self._transcriber))
+            turn = self._transcribing.pop(str(event.item_id), None) or self._open_transcription()
             turn.read(message)
             turn.end()
+        elif event.type.endswith("input_audio_transcription.failed"):
+            if failed := self._transcribing.pop(str(event.item_id), None):
+                failed.decline(400, message)
         else:
             super()._route(event, message)
+
+    def _open_transcription(self) -> Turn:
+        return self._begin("transcription", RealtimeResponse, Request(self._transcriber))
+
+    def _fail(self, event: _Event, message: bytes) -> None:
+        """Here an error can answer any event of the caller's, and never ends a response."""
+        cause = _dig(event.error, "event_id")
+        subject = f"{_dig(event.error, 'code')} {_dig(event.error, 'param')}"
+        is_about_a_request = "has_active_response" in subject or " response" in subject
+        asked = self._asked[event.stream_id]
+        for request in asked:
+            if request[0] == cause and (cause or is_about_a_request):
+                asked.remove(request)
+                request[1].decline(400, message)
+                return
 
 
 class LiveSocket(ResponsesSocket):
@@ -203,11 +243,13 @@ class GeminiLiveSocket(Conversation):
         return self._turn
 
 
-def conversation_for(path: str) -> type[Conversation]:
+def conversation_for(provider: str, path: str) -> type[Conversation]:
     if path.endswith("/responses"):
         return ResponsesSocket
-    if path.endswith("/realtime"):
-        return RealtimeSocket
-    if "/live/sessions" in path:
-        return LiveSocket
+    # Other hosts copy these two protocols, but bill by what no event shows, such as minutes.
+    if provider in ("openai", "azure"):
+        if path.endswith("/realtime"):
+            return RealtimeSocket
+        if "/live/sessions" in path:
+            return LiveSocket
     return GeminiLiveSocket if "BidiGenerateContent" in path else UnknownSocket

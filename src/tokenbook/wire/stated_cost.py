@@ -19,8 +19,8 @@ def stated_cost(
     """Nano-dollars, and what they assume. A cost whose unit is not certain is passed over."""
     usage = _object(raw_usage)
     cost = usage.get("cost")
-    if (ticks := _amount(usage.get("cost_in_usd_ticks"), _TICKS_PER_USD)) is not None:  # xAI
-        return ticks, None
+    if provider == "xai":  # Hosts that resell its models pass the field on as 0.
+        return _amount(usage.get("cost_in_usd_ticks"), _TICKS_PER_USD), None
     if isinstance(cost, dict):  # Perplexity
         in_dollars = cost.get("currency", "USD" if provider == "perplexity" else None) == "USD"
         return _amount(cost.get("total_cost")) if in_dollars else None, None

@@ -38,6 +38,15 @@ def test_accounts_and_a_new_host(product, provider):
     ]
 
 
+def test_a_new_hosts_small_ids_do_not_merge_its_calls(product, provider):
+    provider.answer = lambda visit: visit.reply(replies.chat("chatcmpl-417"))
+    settings = f'[providers.lab]\nbase_url = "{provider.url}"'
+    with product.serving(provider.url, settings=settings) as server:
+        for _ in range(2):
+            server.request(f"/lab{CHAT}", {})
+    assert [call["cost_usd"] for call in product.calls()] == ["0.003"] * 2
+
+
 def test_mistral_is_not_asked_for_usage(server, upstream):
     upstream.answer = lambda visit: visit.stream(replies.sse(replies.chat_events(uuid.uuid4().hex)))
     assert server.row(server.request(f"/mistral{CHAT}", {"stream": True}))["cost_usd"] == "0.003"

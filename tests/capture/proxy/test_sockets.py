@@ -107,6 +107,21 @@ def test_responses_interleaved_across_lanes(scene):
     assert "x-tokenbook-feature" not in scene.provider.request.headers
 
 
+def test_a_server_error_ends_the_running_response_not_the_one_that_waits(scene):
+    begun = replies.response_events("ws-broken")[:1]
+    failure = {"type": "error", "status": 500, "error": {"type": "server_error"}}
+    after = [failure, *replies.response_events("ws-next")]
+    scene.script(begun, after)
+    with scene.connect("/openai/v1/responses") as socket:
+        for events in (begun, after):
+            socket.send(json.dumps({"type": "response.create", "model": MODEL}))
+            assert [json.loads(socket.recv()) for _ in events] == events
+    assert scene.rows("response_id", "usage_status") == [
+        ("ws-broken", "missing"),
+        ("ws-next", "final"),
+    ]
+
+
 def realtime_response(reply_id):
     cached = {
         "cached_tokens": 500,
@@ -144,6 +159,24 @@ def test_realtime_responses_add_up_and_transcription_is_apart(scene):
         *[("gpt-realtime", "0.041", "priced")] * 2,
         ("whisper-1", "0.001", "priced"),
     ]
+
+
+def test_realtime_errors_and_a_transcription_that_never_comes(scene):
+    session = {"input_audio_transcription": {"model": "whisper-1"}}
+    events = [
+        {"type": "session.updated", "session": session},
+        {"type": "input_audio_buffer.committed", "item_id": "i1"},
+        {"type": "error", "error": {"code": "input_audio_buffer_commit_empty"}},
+        *realtime_response("rt-3"),
+    ]
+    refusal = {"type": "error", "error": {"code": "conversation_already_has_active_response"}}
+    scene.script(events, [refusal])
+    with scene.connect("/openai/v1/realtime?model=gpt-realtime") as socket:
+        for expected in (events, [refusal]):
+            socket.send(json.dumps({"type": "response.create"}))
+            assert [json.loads(socket.recv()) for _ in expected] == expected
+    wanted = [("realtime", "final"), ("realtime", "none"), ("transcription", "missing")]
+    eventually(lambda: scene.rows("api", "usage_status") == wanted)
 
 
 def test_a_live_session_is_billed_by_its_last_running_total(scene):

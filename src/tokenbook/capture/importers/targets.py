@@ -45,4 +45,5 @@ def find_target(accounts: list[Account], method: str, address: str) -> Target:
     named = matching[0] if len(matching) == 1 and matching[0].path_name != provider.name else None
     account = named or next((a for a in accounts if a.path_name == provider.name), None)
     region = (account.settings.region if account else None) or region
-    return Target(provider, named.name if named else None, region, endpoint_for(method, path))
+    endpoint = endpoint_for(provider.name, method, path)
+    return Target(provider, named.name if named else None, region, endpoint)

@@ -135,7 +135,7 @@ class Proxy(web.Server):
             )
         body = await self._read_body(request)
         path, _, query = path_and_query.partition("?")
-        endpoint = endpoint_for(request.method, path)
+        endpoint = endpoint_for(target.provider.name, request.method, path)
         call = None
         withhold_usage = outlives_caller = False
         if endpoint:

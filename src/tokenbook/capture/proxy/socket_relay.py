@@ -65,7 +65,8 @@ class SocketRelay:
         self._path = clean_path(raw_path)
         asked = parse_qs(self._query)
         model = next(iter(asked.get("model") or asked.get("deployment") or ()), None)
-        self._conversation = conversation_for(self._path)(self._begin_turn, model)
+        protocol = conversation_for(target.provider.name, self._path)
+        self._conversation = protocol(self._begin_turn, model)
         self._turns: set[_Turn] = set()
         self._hearing_caller = False
         self._reply_headers: CIMultiDict[str] = CIMultiDict()

@@ -75,6 +75,7 @@ class _Job(msgspec.Struct, gc=False):
     outputs: list[_Wrapper] | None = None
     results: list[_Wrapper] | None = None
     pagination_token: Any = None
+    create_time: Any = msgspec.field(default=None, name="createTime")
 
 
 class _Operation(msgspec.Struct, gc=False):
@@ -88,6 +89,7 @@ _WRAPPER = msgspec.json.Decoder(_Wrapper)
 _SHAPE = msgspec.json.Decoder(_Shape)
 _JOB = msgspec.json.Decoder(_Job)
 _OPERATION = msgspec.json.Decoder(_Operation)
+_NO_JOB = _Job()
 _ENDED_STATES = ("completed", "succeeded", "success", "failed", "expired", "cancelled")
 
 
@@ -107,6 +109,7 @@ class _Results(Format):
         self.parts = []
         self._is_google = self.scene.provider in ("gemini", "vertex")
         self._results_seen = 0
+        self._has_billed_results = False
 
     def _add(self, api: str, reading: Reading) -> None:
         if self.parts is not None:
@@ -115,10 +118,14 @@ class _Results(Format):
     def _settle(self, job: object) -> None:
         self._add("batch", Reading(SETTLED, response_id=_last_name(job)))
 
-    def _read_result(self, wrapper: _Wrapper, model: object = None) -> None:
+    def _await(self, job: object) -> None:
+        self._add("batch", Reading("pending", AWAITING_RESULTS, response_id=_last_name(job)))
+
+    def _read_result(self, wrapper: _Wrapper, job: _Job = _NO_JOB) -> None:
         self._results_seen += 1
         if not (body := self._unwrap(wrapper)):
             return  # It failed, and is not billed.
+        self._has_billed_results = True
         api, wire_format = self._format_of(decode(_SHAPE, body))
         reply, damage = wire_format(self.scene), None
         try:
@@ -129,9 +136,10 @@ class _Results(Format):
         label = wrapper.custom_id or wrapper.key or wrapper.batch_request_id or self._results_seen
         own_id = short_name(wrapper.id) or short_name(f"{_last_name(self.scene.path)}/{label}")
         # The body can name the standard tier, though it is billed as a batch.
-        known = {
+        known: dict[str, Any] = {
             "response_id": reading.response_id or own_id,
-            "model": reading.model or short_name(model),
+            "model": reading.model or short_name(job.model),
+            "created": reading.created or job.create_time,
         }
         self._add(api, replace(reading, tier="batch", **known))
 
@@ -166,8 +174,12 @@ class ResultLines(_Results):
     framing = JsonLines
     _lost_lines = False
 
+    @property
+    def _holds_results(self) -> bool:
+        return self._has_billed_results or self.scene.path.endswith("/results")
+
     def matters(self, block: bytes) -> object:
-        return b'"response"' in block or b'"result"' in block
+        return self._holds_results or b'"response"' in block or b'"result"' in block
 
     def read_whole(self, body: bytes) -> None:
         try:
@@ -175,9 +187,11 @@ class ResultLines(_Results):
         except BAD_JSON:
             self._lost_lines = True
 
-    def read_end(self) -> None:
-        if not self._lost_lines:
+    def read_end(self, cut: bool) -> None:
+        if self._results_seen and not (cut or self._lost_lines):
             self._settle(self.scene.path)
+        elif self._holds_results:
+            self._await(self.scene.path)
 
 
 class Submission(_Results):
@@ -199,10 +213,10 @@ class JobStatus(_Results):
         inlined = job.output or operation.response or _Inlined()
         results = job.outputs or job.results or inlined.results()
         for wrapper in results:
-            self._read_result(wrapper, job.model)
+            self._read_result(wrapper, job)
         file = _last_name(job.output_file_id or job.output_file or inlined.responses_file)
         if file and not results:
-            self._add("batch", Reading("pending", AWAITING_RESULTS, response_id=file))
+            self._await(file)
         elif file:
             self._settle(file)
         has_ended = str(job.status or job.state).lower().endswith(_ENDED_STATES)

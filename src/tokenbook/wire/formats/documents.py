@@ -76,7 +76,8 @@ class Documents(Format):
         # Replies from before there were modes list none.
         has_modes = listed or (counts.pages and self.scene.request.mode in ("enhanced", "auto"))
         if not has_modes:
-            return Usage(_items({"page": pages}))
+            is_annotated = self.scene.request.mode == "annotated"
+            return Usage(_items({"page_annotated" if is_annotated else "page": pages}))
         return Usage(
             _items({"page": standard, "page_enhanced": enhanced, _ANY_MODE: pages - listed})
         )

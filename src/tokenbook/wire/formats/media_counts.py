@@ -14,6 +14,7 @@ from tokenbook.wire.counts import (
 
 
 class _ByMedium(msgspec.Struct, frozen=True, gc=False):
+    text_tokens: Count | None = None
     audio_tokens: Count | None = None
     image_tokens: Count | None = None
     cached_image_tokens: Count | None = None
@@ -63,7 +64,7 @@ def media_usage(
     if min(input_parts.values()) < 0:
         raise InvalidCounts("the cached tokens of a medium are more than its tokens")
     output_parts = {f"output_{output_medium}": counts.output_tokens} if output_medium else {}
-    if made:
+    if made and (made.text_tokens or made.audio_tokens or made.image_tokens):
         output_parts = {"output_audio": made.audio_tokens, "output_image": made.image_tokens}
     unsplit = cached and not by_medium and (given.audio_tokens or given.image_tokens)
     return token_usage(

@@ -73,8 +73,8 @@ class Chat(Format):
             self.complete = self.usage_only and self._usage_is_closing
         self.ended = self.ended or bool(chunk.error)
 
-    def read_end(self) -> None:
-        self.complete = self.complete or self._usage_is_closing
+    def read_end(self, cut: bool) -> None:
+        self.complete = self.complete or (self._usage_is_closing and not cut)
 
     def _read(self, reply: _Reply) -> None:
         self.response_id = reply.id or self.response_id

@@ -194,5 +194,6 @@ class Responses(Format):
             usable_reasoning(reasoning, counts.output_tokens, self.scene.provider),
             fees=fees,
             unproved=check_total(counts.total_tokens, counts.input_tokens, counts.output_tokens),
+            assumption="each container is taken to be new" if "container" in fees else None,
         )
         return combine(usage, images) if images else usage
