@@ -71,7 +71,7 @@ class Capture:
     ) -> Call:
         """All that is known of a call before it is sent."""
         endpoint, request = self._endpoint, self._request
-        return Call(
+        asked = Call(
             id=call_id,
             time_ms=time_ms,
             recorded_ms=time_ms if writer else now_ms(),
@@ -86,6 +86,9 @@ class Capture:
             region=endpoint.region or region,
             completion_window=request.completion_window,
             mode=request.mode,
+        )
+        return replace(
+            asked,
             key=key,
             client=client,
             attempt=attempt,
@@ -202,14 +205,13 @@ class Capture:
             start.price_time_ms is None,
         )
         cost = self._book.cost(bill)
-        return replace(
+        # In steps, as Python takes a slow path for a call with 15 keywords or more.
+        answered = replace(
             start,
             revision=revision,
             writer=None,
             model=model,
-            response_id=self._provider.unique_id(
-                reading.response_id, is_live=start.source != "import"
-            ),
+            response_id=self._provider.unique_id(reading.response_id, start.source != "import"),
             request_id=self._request_id,
             status=self.status,
             error=reading.error or (None if reading.usage_status == "final" else self.failure),
@@ -218,6 +220,10 @@ class Capture:
             region=region,
             latency_ms=latency_ms,
             first_token_ms=first_token_ms,
+        )
+        expires_ms = reading.expires_ms
+        counted = replace(
+            answered,
             input_tokens=usage.input_tokens,
             cache_read_tokens=usage.cache_read_tokens,
             cache_write_tokens=usage.cache_write_tokens,
@@ -228,9 +234,10 @@ class Capture:
             raw_usage_json=reading.raw_usage,
             assumption=assumption,
             stated_nanos=reading.stated_nanos,
-            expires_ms=start.price_time_ms
-            if reading.expires_ms == ENDS_NOW
-            else reading.expires_ms,
+            expires_ms=start.price_time_ms if expires_ms == ENDS_NOW else expires_ms,
+        )
+        return replace(
+            counted,
             cost_nanos=cost.cost_nanos,
             cost_status=cost.cost_status,
             cost_note=cost.cost_note,

@@ -82,11 +82,11 @@ class Tariff(msgspec.Struct, frozen=True):
     sets_input: bool
     has_hidden_fee: bool
 
-    def rates_at(self, context_tokens: int) -> dict[str, Rate]:
+    def rate(self, kind: str, context_tokens: int) -> Rate | None:
         for above, rates in self.bands:
-            if context_tokens > above:
-                return rates
-        return self.bands[-1][1]
+            if context_tokens > above or not above:
+                return rates.get(kind)
+        return None
 
 
 def build_tariff(offer: Offer, terms: Terms, discount: Decimal | None = None) -> Tariff:
@@ -115,10 +115,9 @@ def build_tariff(offer: Offer, terms: Terms, discount: Decimal | None = None) ->
 def rate_in(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | None:
     """Given the user's tariff and the listed one, what the first leaves out is the second's."""
     if len(tariffs) < 2:
-        return tariffs[0].rates_at(context_tokens).get(kind) if tariffs else None
+        return tariffs[0].rate(kind, context_tokens) if tariffs else None
     own, listed = tariffs
-    rate = own.rates_at(context_tokens).get(kind)
-    listed_rate = listed.rates_at(context_tokens).get(kind)
+    rate, listed_rate = own.rate(kind, context_tokens), listed.rate(kind, context_tokens)
     if not is_token_kind(kind):
         return rate or listed_rate
     if listed_rate and (rate is None or (rate.is_fallback and not listed_rate.is_fallback)):
