@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.money import usd, usd_text
+from tokenbook.core.money import EXACT_JSON, usd, usd_text
 from tokenbook.core.periods import from_ms
 from tokenbook.core.usage import CostStatus, UsageStatus, unit_of
 
@@ -14,8 +14,6 @@ DEFAULT_ACCOUNT = "default"
 
 # A request's later record replaces its earlier one. Results count up from FIRST_RESULT.
 STARTED, LOST, FIRST_RESULT = 0, 1, 2
-
-_EXACT_JSON = msgspec.json.Decoder(float_hook=Decimal)
 
 
 class Charge(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -137,7 +135,7 @@ class Call(
     @property
     def raw_usage(self) -> Any:
         """The provider's usage object as it was sent."""
-        return None if self.raw_usage_json is None else _EXACT_JSON.decode(self.raw_usage_json)
+        return None if self.raw_usage_json is None else EXACT_JSON.decode(self.raw_usage_json)
 
     def to_json(self) -> dict[str, Any]:
         """The public fields, ready for `msgspec.json.encode`."""

@@ -2,9 +2,13 @@
 
 from decimal import Context, Decimal
 
+import msgspec
+
 NANOS_PER_USD = 10**9
 # Our own, so that the precision of the caller's context cannot round an amount.
 _EXACT = Context(prec=50)
+# For JSON that may hold an amount, which must never pass through a float.
+EXACT_JSON = msgspec.json.Decoder(float_hook=Decimal)
 
 
 def usd_text(nanos: int) -> str:

@@ -72,6 +72,9 @@ PROVIDERS = {provider.name: provider for provider in (
     Provider("zai", "https://api.z.ai", None, ("zai",)),
 )}
 # fmt: on
+# The providers that serve one maker's own APIs, and so share its rules.
+OPENAI_HOSTS = ("openai", "azure")
+GOOGLE_HOSTS = ("gemini", "vertex")
 
 
 def provider_named(name: str) -> Provider:

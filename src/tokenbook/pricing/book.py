@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenbook.core.call import DEFAULT_ACCOUNT, Call, Charge
 from tokenbook.core.money import NANOS_PER_USD, divide_half_even, usd
 from tokenbook.core.settings import Settings
-from tokenbook.core.usage import CostStatus, Item, UsageStatus, is_token_kind
+from tokenbook.core.usage import SETTLED, CostStatus, Item, UsageStatus, is_token_kind
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import Lookup, Offer
 from tokenbook.pricing.tariff import Rate, Tariff, Terms, build_tariff, rate_in
@@ -77,7 +77,7 @@ class PriceBook:
         if bill.usage_status in ("final", "partial"):
             cost = self._list_cost(bill)
         else:
-            cost = NOTHING if bill.usage_status in ("none", "settled") else UNKNOWN
+            cost = NOTHING if bill.usage_status in ("none", SETTLED) else UNKNOWN
         if self.settings.free or bill.terms.provider == "ollama":
             free = [item for item in bill.items if self._is_free(item.model or bill.model, bill)]
             if len(free) == len(bill.items) and self._is_free(bill.model, bill):

@@ -3,11 +3,10 @@
 import re
 from decimal import Decimal
 
+from tokenbook.core.providers import GOOGLE_HOSTS, OPENAI_HOSTS
 from tokenbook.pricing.draft import Draft
 from tokenbook.pricing.lookup import Offer
 
-_OPENAI = ("openai", "azure")
-_GOOGLE = ("gemini", "vertex")
 _ZERO = Decimal(0)
 
 # A kind with no rate of its own is billed as this one.
@@ -31,16 +30,16 @@ _OPENAI_BEFORE_WRITE_FEES = re.compile(r"(ft:)?(gpt-[34]|gpt-5(\.[1-5])?(-|$)|o\
 def derive_kinds(draft: Draft, offer: Offer, mode: str | None, api: str | None) -> None:
     provider = offer.provider
     if not offer.card.configured:
-        if provider in _OPENAI:
+        if provider in OPENAI_HOSTS:
             _derive_openai_kinds(draft, offer.model, api)
-        elif provider in _GOOGLE and offer.model.startswith("gemini-"):
+        elif provider in GOOGLE_HOSTS and offer.model.startswith("gemini-"):
             _derive_google_kinds(draft, offer.model)
     draft.fallbacks = BILLED_AS.keys() - draft.rates.keys()
     for kind, parent in BILLED_AS.items():
         # OpenAI's audio always costs many times its text; elsewhere a model has one rate for both.
-        if not (provider in _OPENAI and kind.endswith("audio")):
+        if not (provider in OPENAI_HOSTS and kind.endswith("audio")):
             # Only the makers' lists are known to leave out a medium because it has no own rate.
-            is_sure = offer.card.configured or provider in _OPENAI + _GOOGLE
+            is_sure = offer.card.configured or provider in OPENAI_HOSTS + GOOGLE_HOSTS
             draft.derive(kind, parent, 1, None if is_sure else f"{kind} is priced as {parent}")
     if "grounded_prompt" in draft.rates:
         draft.derive("web_search", "grounded_prompt", 0)

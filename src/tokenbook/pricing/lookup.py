@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tokenbook.core.periods import day_start_ms
 from tokenbook.core.price_entry import PriceEntry
-from tokenbook.core.providers import PROVIDERS, provider_named
+from tokenbook.core.providers import GOOGLE_HOSTS, PROVIDERS, provider_named
 from tokenbook.core.settings import Settings
 from tokenbook.core.settings_file import SETTINGS_FILE, parse_settings
 from tokenbook.pricing.cards import Card, Listing, card_of, stems
@@ -54,11 +54,7 @@ class Lookup:
     def offers(self, provider: str, account: str, api: str | None, model: str) -> list[Offer]:
         """In order of precedence, whatever their dates."""
         # Google's names can be whole resource paths.
-        name = (
-            model.lower().rpartition("models/")[2]
-            if provider in ("gemini", "vertex")
-            else model.lower()
-        )
+        name = model.lower().rpartition("models/")[2] if provider in GOOGLE_HOSTS else model.lower()
         meant = self._deployments.get((provider, account, name)) or self._aliases.get(name)
         if not meant:
             return self._offers(provider, api, name)

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from tokenbook.core.providers import GOOGLE_HOSTS, OPENAI_HOSTS
 from tokenbook.wire.format import Format
 from tokenbook.wire.formats.anthropic_messages import Messages
 from tokenbook.wire.formats.batches import JobStatus, ResultLines, Submission
@@ -99,7 +100,7 @@ _FREE = re.compile(
     re.VERBOSE,
 )
 # At other hosts the same words can name what is billed, as Mistral's conversations are.
-_MAKERS = ("openai", "azure", "anthropic", "gemini", "vertex")
+_MAKERS = (*OPENAI_HOSTS, *GOOGLE_HOSTS, "anthropic")
 _FREE_AT_MAKERS = re.compile(
     r"""
     /(moderations|client_secrets|chat/completions/[^/]+)$

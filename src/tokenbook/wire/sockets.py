@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from tokenbook.core.providers import OPENAI_HOSTS
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
 from tokenbook.wire.format import Format
 from tokenbook.wire.formats.gemini_other import LiveTurn
@@ -247,7 +248,7 @@ def conversation_for(provider: str, path: str) -> type[Conversation]:
     if path.endswith("/responses"):
         return ResponsesSocket
     # Other hosts copy these two protocols, but bill by what no event shows, such as minutes.
-    if provider in ("openai", "azure"):
+    if provider in OPENAI_HOSTS:
         if path.endswith("/realtime"):
             return RealtimeSocket
         if "/live/sessions" in path:

@@ -3,11 +3,8 @@
 from decimal import Decimal
 from typing import Any
 
-import msgspec
+from tokenbook.core.money import EXACT_JSON, to_nanos
 
-from tokenbook.core.money import to_nanos
-
-_EXACT_JSON = msgspec.json.Decoder(float_hook=Decimal)
 _TICKS_PER_USD = 10**10
 _MAX_USD = 1_000_000
 _OWN_KEY = "the provider is taken to bill your own key what OpenRouter says it costs"
@@ -39,7 +36,7 @@ def stated_cost(
 
 
 def _object(raw: bytes | None) -> dict[str, Any]:
-    value = _EXACT_JSON.decode(raw) if raw else None
+    value = EXACT_JSON.decode(raw) if raw else None
     return value if isinstance(value, dict) else {}
 
 

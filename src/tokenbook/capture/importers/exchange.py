@@ -92,7 +92,7 @@ class ExchangeMeter:
         tags = tags_from(exchange.tags) if exchange.tags else UNTAGGED
         # Of the content, not the line, so that a file saved again by another tool adds nothing.
         identity = target.provider.name, endpoint.path, exchange.status, time_ms, tags
-        if reading.response_id and target.provider.has_unique_ids:
+        if target.provider.unique_id(reading.response_id, is_live=False):
             # The merge finds a reply that has an id; this need only differ for another record.
             said = reading.response_id, reading.raw_usage, reading.usage_status, reading.expires_ms
             digest = _digest(_encode((identity, said)))

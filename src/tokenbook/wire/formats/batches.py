@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.core.providers import GOOGLE_HOSTS
 from tokenbook.core.usage import SETTLED
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode, present
 from tokenbook.wire.format import Format, Scene
@@ -107,7 +108,7 @@ class _Results(Format):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self.parts = []
-        self._is_google = self.scene.provider in ("gemini", "vertex")
+        self._is_google = self.scene.provider in GOOGLE_HOSTS
         self._results_seen = 0
         self._has_billed_results = False
 

@@ -3,13 +3,12 @@
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.core.providers import GOOGLE_HOSTS
 from tokenbook.core.usage import Item, Usage
 from tokenbook.wire.counts import Count, Seconds, check_total, token_usage, whole_seconds
 
 # Their reasoning count is exact. Other hosts estimate it, at times above the whole output.
 _EXACT_REASONING = ("openai", "azure", "upstage")
-# Thinking is outside `completion_tokens`, and shows only in the total.
-_GOOGLE = ("gemini", "vertex")
 
 
 class _Details(msgspec.Struct, frozen=True, gc=False):
@@ -54,7 +53,7 @@ def chat_usage(raw_usage: bytes, provider: str) -> Usage:
     reasoning = counts.reasoning_tokens if reasoning is None else reasoning
     input_tokens, output_tokens, assumption = _totals(counts, prompt, reasoning, provider)
     unproved = check_total(counts.total_tokens, input_tokens, output_tokens)
-    if provider in _GOOGLE and not counts.total_tokens:
+    if provider in GOOGLE_HOSTS and not counts.total_tokens:
         unproved = "with no total, thinking is not counted"
 
     cached = (
@@ -95,7 +94,8 @@ def _totals(
     prompt, completion, total = counts.prompt_tokens, counts.completion_tokens, counts.total_tokens
     if prompt is None:
         return None, completion, None
-    if provider in _GOOGLE and total:
+    if provider in GOOGLE_HOSTS and total:
+        # Thinking is outside `completion_tokens`, and shows only in the total.
         return prompt, max(completion or 0, total - prompt), None
     if completion is None:
         return prompt, 0 if prompt == total else None, None
