@@ -3,10 +3,10 @@
 import logging
 import os
 from time import perf_counter
+from typing import Protocol
 
 from tokenbook.capture.capture import Capture
 from tokenbook.core.call import FIRST_RESULT, Call
-from tokenbook.ledger.journal import Journal
 from tokenbook.wire.reading import Reading
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,24 @@ def new_call_id(time_ms: int) -> str:
     return f"{time_ms:011x}{os.urandom(7).hex()[:13]}"
 
 
+class RecordSink(Protocol):
+    """A journal, or something in front of one."""
+
+    @property
+    def writer(self) -> str | None: ...
+
+    @property
+    def is_behind(self) -> bool: ...
+
+    def append(self, record: Call) -> None: ...
+
+    def append_or_keep(self, record: Call) -> None: ...
+
+
 class LiveCall:
-    def __init__(self, journal: Journal, start: Call, capture: Capture, is_under_way: bool) -> None:
+    def __init__(
+        self, journal: RecordSink, start: Call, capture: Capture, is_under_way: bool
+    ) -> None:
         """Raises LedgerError if the start cannot be written. The request must not be sent then."""
         self.id = start.id
         self.capture = capture

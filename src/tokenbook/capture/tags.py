@@ -16,6 +16,17 @@ class Tags(msgspec.Struct, frozen=True, gc=False):
     session: str | None = None
     others: dict[str, str] = {}
 
+    def as_dict(self) -> dict[str, str]:
+        named = {"feature": self.feature, "user": self.user, "session": self.session}
+        return {name: value for name, value in named.items() if value} | self.others
+
+    def over(self, defaults: "Tags") -> "Tags":
+        if defaults is UNTAGGED or self is UNTAGGED:
+            return self if defaults is UNTAGGED else defaults
+        others = dict(sorted((defaults.others | self.others).items()))
+        feature, user = self.feature or defaults.feature, self.user or defaults.user
+        return Tags(feature, user, self.session or defaults.session, others)
+
 
 UNTAGGED = Tags()
 

@@ -72,22 +72,23 @@ class Store:
         self._connect()
 
     def _connect(self) -> None:
-        self._db = connect(self._path)
+        # For the other modules of this package. It is replaced when the file is.
+        self.db = connect(self._path)
         self._opened_as = self._path.stat()
-        add_functions(self._db)
+        add_functions(self.db)
 
     def follow_file(self) -> None:
         """If the file has been deleted or replaced, go on in the one that is there now."""
         if not (self._path.exists() and os.path.samestat(self._path.stat(), self._opened_as)):
-            self._db.close()
+            self.db.close()
             make_private_folder(self._path.parent)
             self._connect()
 
     def close(self) -> None:
-        self._db.close()
+        self.db.close()
 
     def writing(self) -> AbstractContextManager[None]:
-        return transaction(self._db)
+        return transaction(self.db)
 
     def add(self, records: Iterable[Call]) -> Changes:
         """Merge records into the rows. Call it inside `writing`."""
@@ -120,19 +121,19 @@ class Store:
         return rows | self._rows(f"response_id {_IN_LIST}", replies)
 
     def _rows(self, condition: str, value: str) -> dict[str, Row]:
-        return self._select(condition, {"value": value})
+        return self.select(condition, {"value": value})
 
-    def _select(self, condition: str, parameters: Mapping[str, str | int]) -> dict[str, Row]:
+    def select(self, condition: str, parameters: Mapping[str, str | int]) -> dict[str, Row]:
         rows = {}
         sql = f"SELECT {_COLUMNS} FROM call_rows WHERE {condition}"
-        for columns in self._db.execute(sql, parameters).fetchall():
+        for columns in self.db.execute(sql, parameters).fetchall():
             call, lineage = _from_columns(columns), columns[-1]
             records: tuple[Call, ...] = ()
             if lineage == _OWN_RECORD_WITHOUT_ACCOUNT:
                 records = (msgspec.structs.replace(call, account=None),)
             elif lineage == _MERGED:
                 sql = "SELECT record FROM merged_records WHERE call_id = ? ORDER BY rowid"
-                records = tuple(_RECORD.decode(r) for (r,) in self._db.execute(sql, (call.id,)))
+                records = tuple(_RECORD.decode(r) for (r,) in self.db.execute(sql, (call.id,)))
             rows[call.id] = Row(call, records)
         return rows
 
@@ -140,17 +141,17 @@ class Store:
         if not rows:
             return
         ids = _json_list(row.call.id for row in rows)
-        rollups.count_rows(self._db, -1, f"id {_IN_LIST}", ids)
-        rollups.count_charges(self._db, -1, (row.call for row in rows))
-        self._db.execute(f"DELETE FROM call_rows WHERE id {_IN_LIST}", {"value": ids})
-        self._db.execute(f"DELETE FROM merged_records WHERE call_id {_IN_LIST}", {"value": ids})
+        rollups.count_rows(self.db, -1, f"id {_IN_LIST}", ids)
+        rollups.count_charges(self.db, -1, (row.call for row in rows))
+        self.db.execute(f"DELETE FROM call_rows WHERE id {_IN_LIST}", {"value": ids})
+        self.db.execute(f"DELETE FROM merged_records WHERE call_id {_IN_LIST}", {"value": ids})
 
     def _insert(self, rows: list[Row]) -> None:
         if not rows:
             return
-        (last,) = self._db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
-        self._db.executemany(_INSERT, map(_to_columns, rows))
-        self._db.executemany(
+        (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
+        self.db.executemany(_INSERT, map(_to_columns, rows))
+        self.db.executemany(
             "INSERT INTO merged_records VALUES (?, ?, ?)",
             [
                 (record.id, row.call.id, _encode(record))
@@ -159,32 +160,32 @@ class Store:
                 for record in row.records
             ],
         )
-        rollups.count_rows(self._db, 1, "rowid > :value", last)
-        rollups.count_charges(self._db, 1, (row.call for row in rows))
+        rollups.count_rows(self.db, 1, "rowid > :value", last)
+        rollups.count_charges(self.db, 1, (row.call for row in rows))
 
     def in_flight(self, writer: str) -> list[Call]:
         return [row.call for row in self._rows("writer = :value", writer).values()]
 
     def journal_offset(self, file: str) -> int:
         sql = "SELECT bytes_read FROM journal_offsets WHERE file = ?"
-        found = self._db.execute(sql, (file,)).fetchone()
+        found = self.db.execute(sql, (file,)).fetchone()
         return int(found[0]) if found else 0
 
     def set_journal_offset(self, file: str, offset: int | None) -> None:
         if offset is None:
-            self._db.execute("DELETE FROM journal_offsets WHERE file = ?", (file,))
+            self.db.execute("DELETE FROM journal_offsets WHERE file = ?", (file,))
         else:
-            self._db.execute("REPLACE INTO journal_offsets VALUES (?, ?)", (file, offset))
+            self.db.execute("REPLACE INTO journal_offsets VALUES (?, ?)", (file, offset))
 
     def keep_rollups_in(self, zone: str) -> None:
-        if rollups.zone_name(self._db) != zone:
+        if rollups.zone_name(self.db) != zone:
             with self.writing():
-                rollups.rebuild(self._db, zone)
+                rollups.rebuild(self.db, zone)
 
     def totals(self, query: Query, scan: bool = False) -> dict[Group, Totals]:
-        rollup = None if scan else rollups.rollup_for(self._db, query)
+        rollup = None if scan else rollups.rollup_for(self.db, query)
         width = len(query.by)
-        found = self._db.execute(*totals_statement(query, rollup))
+        found = self.db.execute(*totals_statement(query, rollup))
         # A rollup keeps a line of zeros where its last call was taken out.
         return {row[:width]: Totals(*row[width:]) for row in found if row[width]}
 
@@ -194,7 +195,7 @@ class Store:
         sql = f"SELECT {_COLUMNS} FROM call_rows WHERE {statement.where(query)}"
         if newest is not None:
             sql = f"SELECT * FROM ({sql} ORDER BY time_ms DESC, id DESC LIMIT {newest:d})"
-        found = self._db.execute(f"{sql} ORDER BY time_ms, id", statement.parameters)
+        found = self.db.execute(f"{sql} ORDER BY time_ms, id", statement.parameters)
         return map(_from_columns, found)
 
     def find(self, identifier: str) -> list[Call]:
@@ -213,10 +214,10 @@ class Store:
                 f" AND (time_ms, id) > ({statement.bind(last.time_ms)}, {statement.bind(last.id)})"
             )
         condition += f" ORDER BY time_ms, id LIMIT {limit:d}"
-        return list(self._select(condition, statement.parameters).values())
+        return list(self.select(condition, statement.parameters).values())
 
     def log_cost_changes(self, changed_ms: int, changes: Iterable[tuple[Call, Call]]) -> None:
-        self._db.executemany(
+        self.db.executemany(
             "INSERT INTO cost_changes VALUES (?, ?, ?, ?, ?, ?, ?)",
             [
                 (
@@ -236,13 +237,13 @@ class Store:
         sql = (
             "SELECT changed_ms, old_cost_nanos, new_cost_nanos FROM cost_changes WHERE call_id = ?"
         )
-        return [CostChange(*row) for row in self._db.execute(f"{sql} ORDER BY rowid", (call_id,))]
+        return [CostChange(*row) for row in self.db.execute(f"{sql} ORDER BY rowid", (call_id,))]
 
     def faults(self) -> list[str]:
         """What is wrong with the file, in words; nothing if it is sound."""
-        return find_faults(self._db)
+        return find_faults(self.db)
 
     def rebuild_rollups(self) -> None:
         with self.writing():
-            rollups.rebuild(self._db, rollups.zone_name(self._db))
-            rollups.rebuild_charges(self._db)
+            rollups.rebuild(self.db, rollups.zone_name(self.db))
+            rollups.rebuild_charges(self.db)

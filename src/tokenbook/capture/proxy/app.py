@@ -6,8 +6,8 @@ from typing import Any
 
 from aiohttp import HttpVersion11, web
 
-from tokenbook.capture.proxy.door import Door
-from tokenbook.capture.proxy.headers import split_request_headers, with_header_facts
+from tokenbook.capture.door import Door, examine
+from tokenbook.capture.proxy.headers import split_request_headers
 from tokenbook.capture.proxy.relay import Relay, error_response
 from tokenbook.capture.proxy.socket_relay import SocketRelay
 from tokenbook.capture.proxy.targets import targets
@@ -15,8 +15,7 @@ from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_poo
 from tokenbook.core.errors import InputError, LedgerError, suggest
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import Settings
-from tokenbook.wire.request import decompressed, read_request, with_usage_requested
-from tokenbook.wire.request_details import DETAILED_APIS, read_detailed_request
+from tokenbook.wire.request_details import DETAILED_APIS
 from tokenbook.wire.routes import endpoint_for
 
 log = logging.getLogger(__name__)
@@ -139,22 +138,17 @@ class Proxy(web.Server):
         call = None
         withhold_usage = outlives_caller = False
         if endpoint:
-            encoding = headers.get("content-encoding")
-            content = decompressed(body, encoding) if encoding else body
+            sent = target, endpoint, body, request.headers
             if endpoint.api in DETAILED_APIS:  # Counting a PDF's pages would stall every stream.
-                asked = await asyncio.to_thread(read_detailed_request, endpoint.api, content)
+                asked, amended = await asyncio.to_thread(examine, *sent)
             else:
-                asked = read_request(content)
-            wants_usage = target.requests_usage and endpoint.needs_usage_requested
-            if wants_usage and asked.streams_without_usage:
-                amended = with_usage_requested(content, asked)
-                if amended:
-                    body, withhold_usage = amended, True
-                    headers.popall("content-encoding", None)
+                asked, amended = examine(*sent)
+            if amended:
+                body, withhold_usage = amended, True
+                headers.popall("content-encoding", None)
             streams = endpoint.streams or asked.stream is True
             finishes = not streams or self._settings.abandoned_streams == "finish"
             outlives_caller = finishes and endpoint.creates
-            asked = with_header_facts(asked, request.headers)
             call = self._door.begin_call(target, endpoint, asked, headers, query, tags)
         relay = self._relays[request.protocol] = Relay(
             request, call, withhold_usage, outlives_caller

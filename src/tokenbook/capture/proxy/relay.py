@@ -7,9 +7,10 @@ from aiohttp import web
 from aiohttp.http import RawResponseMessage
 from multidict import CIMultiDict
 
+from tokenbook.capture.headers import CALL_ID_HEADER
 from tokenbook.capture.live import LiveCall
 from tokenbook.capture.proxy import upstream
-from tokenbook.capture.proxy.headers import CALL_ID_HEADER, reply_headers
+from tokenbook.capture.proxy.headers import reply_headers
 from tokenbook.capture.proxy.targets import Target
 from tokenbook.capture.proxy.upstream import Upstream
 from tokenbook.wire.compression import Undecodable

@@ -12,9 +12,9 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
+from tokenbook.capture.door import Door
 from tokenbook.capture.live import LiveCall
 from tokenbook.capture.proxy import upstream
-from tokenbook.capture.proxy.door import Door
 from tokenbook.capture.proxy.headers import reply_headers
 from tokenbook.capture.proxy.relay import error_response
 from tokenbook.capture.proxy.targets import Target

@@ -3,22 +3,18 @@
 import urllib.request
 from contextlib import suppress
 
-import msgspec
 from yarl import URL
 
+from tokenbook.capture.door import Destination
 from tokenbook.core.errors import SettingsError
-from tokenbook.core.providers import Provider, identify_host
+from tokenbook.core.providers import identify_host
 from tokenbook.core.settings import Account, Settings
 
 
-class Target(msgspec.Struct, frozen=True):
-    provider: Provider
-    account: str
+class Target(Destination, frozen=True, kw_only=True):
     url: URL
-    region: str | None
     # The outbound proxy, if the environment names one.
     via: URL | None
-    requests_usage: bool
 
 
 def targets(settings: Settings) -> dict[str, Target]:
@@ -27,10 +23,7 @@ def targets(settings: Settings) -> dict[str, Target]:
 
 
 def _target(account: Account, url: URL) -> Target:
-    provider, wanted = account.provider, account.settings.include_usage
-    region = account.settings.region or identify_host(url.host or "")[1]
-    requests_usage = provider.accepts_include_usage if wanted is None else wanted
-    return Target(provider, account.name, url, region, _outbound_proxy(url), requests_usage)
+    return Target.of(account, identify_host(url.host or "")[1], url=url, via=_outbound_proxy(url))
 
 
 def _outbound_proxy(url: URL) -> URL | None:

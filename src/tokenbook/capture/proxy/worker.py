@@ -13,8 +13,8 @@ from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from tokenbook.capture.door import Door
 from tokenbook.capture.proxy.app import Proxy
-from tokenbook.capture.proxy.door import Door
 from tokenbook.capture.proxy.listening import Certificate
 from tokenbook.core.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint, log_to_stderr
@@ -69,7 +69,7 @@ async def _serve(
 ) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
-    proxy = Proxy(settings, Door(journal, prices))
+    proxy = Proxy(settings, Door("proxy", journal, prices))
     await _refresh(prices, Complaint(log))
     # Nearly all that a call allocates is freed by reference counts; the collector only costs time.
     gc.freeze()

@@ -1,0 +1,95 @@
+"""Opens the record of a call that is about to be sent, from the proxy or from the process."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+
+from tokenbook.capture.capture import Capture
+from tokenbook.capture.headers import attempt_number, credential, with_header_facts
+from tokenbook.capture.live import LiveCall, RecordSink, new_call_id
+from tokenbook.capture.tags import UNTAGGED, Tags
+from tokenbook.core.periods import now_ms
+from tokenbook.core.providers import Provider
+from tokenbook.core.settings import Account
+from tokenbook.pricing.current import CurrentPrices
+from tokenbook.wire.names import short_name
+from tokenbook.wire.request import (
+    Request,
+    decompressed,
+    key_fingerprint,
+    read_request,
+    with_usage_requested,
+)
+from tokenbook.wire.request_details import DETAILED_APIS, read_detailed_request
+from tokenbook.wire.routes import Endpoint
+
+
+class Destination(msgspec.Struct, frozen=True, kw_only=True):
+    provider: Provider
+    account: str | None
+    region: str | None
+    requests_usage: bool
+
+    @classmethod
+    def of(cls, account: Account, host_region: str | None, **more: Any) -> Self:
+        wanted = account.settings.include_usage
+        return cls(
+            provider=account.provider,
+            account=account.name,
+            region=account.settings.region or host_region,
+            requests_usage=account.provider.accepts_include_usage if wanted is None else wanted,
+            **more,
+        )
+
+
+def examine(
+    to: Destination, endpoint: Endpoint, body: bytes, headers: Mapping[str, str]
+) -> tuple[Request, bytes | None]:
+    """What a request asks for, and the uncompressed body to send instead if usage must be added."""
+    encoding = headers.get("content-encoding")
+    content = decompressed(body, encoding) if encoding else body
+    if endpoint.api in DETAILED_APIS:
+        asked = read_detailed_request(endpoint.api, content)
+    else:
+        asked = read_request(content)
+    amended = None
+    if asked.streams_without_usage and to.requests_usage and endpoint.needs_usage_requested:
+        amended = with_usage_requested(content, asked)
+    return with_header_facts(asked, headers), amended
+
+
+class Door:
+    def __init__(
+        self, source: str, journal: RecordSink, prices: CurrentPrices, tags: Tags = UNTAGGED
+    ) -> None:
+        """`tags` go on every call that does not have its own of the same name."""
+        self.journal, self.prices = journal, prices
+        self._source, self._tags = source, tags
+
+    def begin_call(
+        self,
+        to: Destination,
+        endpoint: Endpoint,
+        asked: Request,
+        headers: Mapping[str, str],
+        query: str,
+        tags: Tags,
+        is_under_way: bool = False,
+    ) -> LiveCall:
+        """Raises LedgerError if it cannot be written, unless the call `is_under_way` already."""
+        time_ms = now_ms()
+        capture = Capture(self.prices.book, to.provider, endpoint, asked)
+        start = capture.start_record(
+            new_call_id(time_ms),
+            time_ms,
+            self._source,
+            tags.over(self._tags),
+            account=to.account,
+            region=to.region,
+            key=key_fingerprint(credential(headers), query),
+            client=short_name(headers.get("user-agent")),
+            attempt=attempt_number(headers),
+            writer=self.journal.writer,
+        )
+        return LiveCall(self.journal, start, capture, is_under_way)
