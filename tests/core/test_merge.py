@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from msgspec.structs import replace
 
 from tests.support.records import NOON, finished, random_records, started, unchanged
@@ -67,3 +68,65 @@ def test_order_and_repetition_do_not_matter():
         records = random_records(dice, 8)
         shuffled = dice.sample(records * 2, len(records) * 2)
         assert rows(*shuffled) == rows(*records)
+
+
+def retold(call_id, tokens, **fields):
+    told = {"retold": True, "source": "import", "account": None, "time_ms": NOON - 9}
+    return finished(call_id, "r", tokens, **told | fields)
+
+
+def on_subscription(record):
+    return replace(record, billing="subscription", cost_nanos=0, list_nanos=record.input_tokens)
+
+
+def by_billing(call):
+    """A nano-dollar a token, as `finished` has it."""
+    billed = replace(call, cost_nanos=call.input_tokens, list_nanos=None)
+    return on_subscription(call) if call.billing == "subscription" else billed
+
+
+@pytest.mark.parametrize(
+    ("status", "seen", "told", "expected"),
+    [
+        ("final", 100, 900, ("final", 100, False)),
+        ("partial", 100, 900, ("final", 900, True)),
+        pytest.param("partial", 100, 100, ("partial", 100, False), id="a-copy-of-the-same-cut"),
+        ("partial", 100, 1, ("partial", 100, False)),
+        ("missing", None, 900, ("final", 900, True)),
+    ],
+)
+def test_a_retold_record_joins_the_reply_that_was_seen(status, seen, told, expected):
+    live = finished("a", "r", seen, usage_status=status, account="one", feature="live", status=200)
+    (row,) = rows(on_subscription(retold("b", told, feature="log")), live, price=by_billing)
+    assert (row.usage_status, row.input_tokens, row.retold) == expected
+    assert (row.id, row.account, row.feature, row.status) == ("a", "one", "live", 200)
+    assert (row.billing, row.cost_nanos) == ("billed", expected[1])
+
+
+def test_of_retold_records_the_largest_wins():
+    (row,) = rows(retold("a", 5), retold("b", 70), retold("c", 6, account="other"))
+    assert row.input_tokens == 70
+
+
+def test_a_retold_record_adds_no_row_where_an_id_has_two_replies():
+    seen = finished("a", "r", 100), finished("b", "r", 200)
+    assert rows(*seen, retold("c", 200), retold("d", 300)) == list(seen)
+
+
+def test_what_was_once_billed_stays_billed_in_any_order_and_batches():
+    dice = random.Random(8)
+    for _ in range(300):
+        told = [
+            retold(dice.choice("ab"), tokens, revision=tokens, recorded_ms=NOON + number)
+            for number, tokens in enumerate(dice.choices([5, 6, 7], k=4))
+        ]
+        records = [on_subscription(r) if dice.random() < 0.8 else r for r in told]
+        held = []
+        for record in dice.sample(records * 2, 8):
+            (row,) = merge([*held, record], by_billing)
+            held = row.records or [row.call]
+        largest = max(record.input_tokens for record in records)
+        is_billed = any(record.billing == "billed" for record in records)
+        for call in (row.call, *rows(*records, price=by_billing)):
+            worth = (largest, None) if is_billed else (0, largest)
+            assert (call.cost_nanos, call.list_nanos) == worth

@@ -10,6 +10,7 @@ import pytest
 from tests.support.records import finished, random_records, unchanged
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.merge import merge
+from tokenbook.ledger.database import MIGRATIONS
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import Filter, Query
 
@@ -90,3 +91,21 @@ def test_a_file_that_is_no_ledger_is_named_and_left_alone(tmp_path):
     with pytest.raises(LedgerError, match=r"ledger\.db"), open_ledger(tmp_path, UTC, unchanged):
         pass
     assert (tmp_path / "ledger.db").read_text() == "my notes " * 100
+
+
+def test_a_ledger_of_the_first_version_opens_whole(filled, tmp_path):
+    with filled.writing():
+        filled.db.execute("UPDATE call_rows SET retold = 0")
+    (tmp_path / "old").mkdir()
+    with closing(sqlite3.connect(tmp_path / "old/ledger.db")) as old:
+        old.executescript(MIGRATIONS[0].read_text() + "DELETE FROM rollup_zone;")
+        old.execute("ATTACH ? AS new", (str(tmp_path / "ledger.db"),))
+        tables = old.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        for (table,) in tables:
+            names = ", ".join(row[1] for row in old.execute(f"PRAGMA main.table_info({table})"))
+            old.execute(f"INSERT INTO main.{table} SELECT {names} FROM new.{table}")
+        old.executescript("PRAGMA main.user_version = 1")
+    with open_ledger(tmp_path / "old", KATHMANDU, unchanged) as opened:
+        assert list(opened.calls(Query())) == list(filled.calls(Query())) != []
+        assert opened.totals(Query(("model",))) == filled.totals(Query(("model",)), scan=True)
+        assert opened.faults() == []

@@ -40,6 +40,7 @@ def random_records(dice, requests):
             "feature": dice.choice(["a", "b", None]),
             "user": dice.choice(["u", "v", None]),
             "creates": dice.random() < 0.7,
+            "retold": dice.random() < 0.3,
         }
         records.append(started(f"c{number}", **request))
         for revision in range(FIRST_RESULT, FIRST_RESULT + dice.randrange(3)):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from tokenbook.capture.tags import Tags
-from tokenbook.core.call import FIRST_RESULT, Call
+from tokenbook.core.call import FIRST_RESULT, SUBSCRIPTION, Call
 from tokenbook.core.periods import DAY_MS, call_time_ms, now_ms
 from tokenbook.core.providers import Provider
 from tokenbook.core.usage import STANDARD_TIER, UsageStatus
@@ -203,6 +203,7 @@ class Capture:
             reading.stated_nanos,
             assumption,
             start.price_time_ms is None,
+            start.billing == SUBSCRIPTION,
         )
         cost = self._book.cost(bill)
         # In steps, as Python takes a slow path for a call with 15 keywords or more.
@@ -244,4 +245,5 @@ class Capture:
             charges=cost.charges,
             billing=cost.billing,
             list_nanos=cost.list_nanos,
+            list_status=cost.list_status,
         )

@@ -11,6 +11,8 @@ from tokenbook.core.periods import from_ms
 from tokenbook.core.usage import CostStatus, UsageStatus, unit_of
 
 DEFAULT_ACCOUNT = "default"
+# Values of `billing`. Subscription use costs nothing here; `list_nanos` holds its worth.
+BILLED, SUBSCRIPTION = "billed", "subscription"
 
 # A request's later record replaces its earlier one. Results count up from FIRST_RESULT.
 STARTED, LOST, FIRST_RESULT = 0, 1, 2
@@ -89,6 +91,8 @@ class Call(
     usage_status: UsageStatus = "pending"
     usage_note: str | None = None
     raw_usage_json: str | None = None
+    # The counts were copied by another program, not read from the provider's reply.
+    retold: bool = False
     # What reading the reply had to assume. Pricing repeats it in `cost_note`.
     assumption: str | None = None
     # The price that the host's reply states.
@@ -100,9 +104,11 @@ class Call(
     cost_status: CostStatus = "unknown"
     cost_note: str | None = None
     charges: tuple[Charge, ...] = ()
-    billing: str = "billed"
+    billing: str = BILLED
     # Our own price, where the cost is something else: nothing, or what the host stated.
     list_nanos: int | None = None
+    # How sure the worth of subscription use is; `cost_note` says why.
+    list_status: CostStatus | None = None
 
     # The rest serves the merge and recovery.
     revision: int = STARTED
@@ -147,7 +153,6 @@ class Call(
         return fields
 
 
-COST_FIELDS = ("cost_nanos", "cost_status", "cost_note", "charges", "billing", "list_nanos")
 TOKEN_FIELDS = (
     "input_tokens",
     "cache_read_tokens",
@@ -156,11 +161,14 @@ TOKEN_FIELDS = (
     "reasoning_tokens",
 )
 # fmt: off
+COST_FIELDS = (
+    "cost_nanos", "cost_status", "cost_note", "charges", "billing", "list_nanos", "list_status",
+)
 PUBLIC_FIELDS = (
     "id", "time", "provider", "account", "api", "model", "response_id", "request_id", "attempt",
     "source", "key", "billing", "recorded_at", "endpoint", "client", "status", "error",
     "finish_reason", "tier", "region", "completion_window", "mode", "latency_ms", "first_token_ms",
     "feature", "user", "session", "tags", *TOKEN_FIELDS, "cost_usd", "list_usd", "usage_status",
-    "usage_note", "cost_status", "cost_note",
+    "usage_note", "cost_status", "cost_note", "list_status", "retold",
 )
 # fmt: on

@@ -10,11 +10,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.call import COST_FIELDS, DEFAULT_ACCOUNT, TOKEN_FIELDS, Call
+from tokenbook.core.call import (
+    BILLED,
+    COST_FIELDS,
+    DEFAULT_ACCOUNT,
+    SUBSCRIPTION,
+    TOKEN_FIELDS,
+    Call,
+)
 
 Pricer = Callable[[Call], Call]
 
 _WORST_FIRST = ("none", "pending", "missing", "invalid", "partial", "final", "settled")
+_PARTIAL = _WORST_FIRST.index("partial")
+_NO_STATUS = 1000
 # What only the request that caused the reply can tell of its price.
 _PRICE_TERMS = ("price_time_ms", "completion_window", "mode")
 # What a row takes from the request that caused the reply, whichever record has its figures.
@@ -34,15 +43,9 @@ class Row(msgspec.Struct, frozen=True, gc=False):
 
 
 def merge(records: Iterable[Call], price: Pricer) -> list[Row]:
-    """`price` is used only where the figures were priced for another moment than the request's."""
-    latest: dict[str, Call] = {}
-    for record in records:
-        known = latest.get(record.id)
-        if known is None or _supersedes(record, known):
-            latest[record.id] = record
-
+    """`price` is used only where the figures were priced on other terms than the request's."""
     by_reply: dict[object, list[Call]] = {}
-    for record in latest.values():
+    for record in _latest(records, price):
         reply = (record.provider, record.response_id) if record.response_id else record.id
         by_reply.setdefault(reply, []).append(record)
 
@@ -53,6 +56,23 @@ def merge(records: Iterable[Call], price: Pricer) -> list[Row]:
     return rows
 
 
+def _latest(records: Iterable[Call], price: Pricer) -> Iterable[Call]:
+    """The last word of each request. Once one has been called billed, it stays so."""
+    latest: dict[str, Call] = {}
+    disputed = set()
+    for record in records:
+        known = latest.setdefault(record.id, record)
+        if known is not record:
+            if (known.billing == SUBSCRIPTION) != (record.billing == SUBSCRIPTION):
+                disputed.add(record.id)
+            if _supersedes(record, known):
+                latest[record.id] = record
+    for call_id in disputed:
+        if latest[call_id].billing == SUBSCRIPTION:
+            latest[call_id] = price(replace(latest[call_id], billing=BILLED))
+    return latest.values()
+
+
 def _supersedes(record: Call, known: Call) -> bool:
     if record.revision != known.revision:
         return record.revision > known.revision
@@ -60,8 +80,11 @@ def _supersedes(record: Call, known: Call) -> bool:
     return _replay_rank(record) > _replay_rank(known)
 
 
-def _replay_rank(record: Call) -> tuple[int, int, bytes]:
-    return record.repriced, -record.recorded_ms, msgspec.json.encode(record)
+def _replay_rank(record: Call) -> tuple[Any, ...]:
+    # Logs copy their lines from each other, and may give the copy a later time.
+    told_ms = record.time_ms if record.retold else 0
+    is_billed = record.billing != SUBSCRIPTION
+    return record.repriced, -told_ms, -record.recorded_ms, is_billed, msgspec.json.encode(record)
 
 
 def _counts(record: Call) -> tuple[object, ...]:
@@ -73,7 +96,21 @@ def _counts(record: Call) -> tuple[object, ...]:
     )
 
 
-def _split_replies(group: list[Call]) -> Iterator[list[Call]]:
+def _split_replies(group: list[Call]) -> list[list[Call]]:
+    """A retold record never makes a reply of its own beside another, whatever its counts."""
+    first_hand = sorted((record for record in group if not record.retold), key=_origin_order)
+    replies = sorted(_first_hand_replies(first_hand), key=lambda held: _origin_order(held[0]))
+    if len(replies) <= 1:
+        return [group]
+    joined = [list(held) for held in replies]
+    for record in group:
+        if record.retold:
+            matches = (at for at, held in enumerate(replies) if _could_join(record, held))
+            joined[next(matches, 0)].append(record)
+    return joined
+
+
+def _first_hand_replies(group: list[Call]) -> Iterator[list[Call]]:
     """Records that share an id can still be different replies: by account, or by final counts."""
     by_account: dict[str, list[Call]] = {}
     for record in group:
@@ -105,12 +142,17 @@ def _could_join(record: Call, held: list[Call]) -> bool:
 def _origin_order(record: Call) -> tuple[Any, ...]:
     seen_secondhand = record.source == "import"
     undated = record.price_time_ms is None
-    return not record.creates, seen_secondhand, undated, record.time_ms, record.id
+    return record.retold, not record.creates, seen_secondhand, undated, record.time_ms, record.id
 
 
-def _figure_rank(record: Call) -> tuple[int, int, int]:
+def _figure_rank(record: Call) -> tuple[int, ...]:
     tokens_seen = (record.input_tokens or 0) + (record.output_tokens or 0)
-    return _WORST_FIRST.index(record.usage_status), tokens_seen, record.repriced
+    status = _WORST_FIRST.index(record.usage_status)
+    # A copy of a stream that was cut may call itself final, so it beats a cut only by seeing more.
+    trust = min(status, _PARTIAL) if record.retold else status
+    # Before `repriced`, which an earlier merge may have raised for the record that came first.
+    success = -(record.status or _NO_STATUS)
+    return trust, tokens_seen, not record.retold, status, success, record.repriced
 
 
 def _row(records: list[Call], price: Pricer) -> Row:
@@ -121,16 +163,29 @@ def _row(records: list[Call], price: Pricer) -> Row:
     origin = records[0]
     best = max(records, key=_figure_rank)
     account = next((record.account for record in records if record.account), DEFAULT_ACCOUNT)
-    terms = {field: getattr(origin, field) for field in _PRICE_TERMS}
-    terms |= {"model": best.model or origin.model, "region": best.region or origin.region}
-    on_its_terms = _kept_until(replace(best, **terms), records)
+    on_its_terms = _kept_until(replace(best, **_terms(best, records)), records)
     if on_its_terms != best:
         # Kept among the records, so that a later merge does not price it at later rates.
         position = records.index(best)
         priced = price(replace(on_its_terms, account=account, key=origin.key))
         best = records[position] = _with_cost_of(on_its_terms, priced)
     kept = {field: getattr(origin, field) for field in _FROM_ORIGIN} if best is not origin else {}
+    if best.retold and not origin.retold:
+        kept |= {"status": origin.status, "error": origin.error}
     return Row(replace(best, account=account, **kept), tuple(records))
+
+
+def _terms(best: Call, records: list[Call]) -> dict[str, Any]:
+    """What the best figures are to be priced on. The first of `records` is the origin."""
+    origin = records[0]
+    terms = {field: getattr(origin, field) for field in _PRICE_TERMS}
+    terms |= {"model": best.model or origin.model, "region": best.region or origin.region}
+    if best.retold and not origin.retold:
+        terms |= {"model": origin.model or best.model, "tier": origin.tier or best.tier}
+        terms["key"] = origin.key
+    if best.billing == SUBSCRIPTION and any(other.billing != SUBSCRIPTION for other in records):
+        terms["billing"] = BILLED
+    return terms
 
 
 def _kept_until(cache: Call, records: list[Call]) -> Call:

@@ -69,6 +69,12 @@ class Totals(msgspec.Struct, frozen=True):
     # Calls that cost nothing, and what they would have cost.
     free_calls: int = 0
     free_nanos: int = 0
+    # Subscription use, its worth at list prices, and the calls whose worth is not sure.
+    subscription_calls: int = 0
+    subscription_nanos: int = 0
+    subscription_estimated: int = 0
+    subscription_partial: int = 0
+    subscription_unknown: int = 0
     input_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0

@@ -22,7 +22,7 @@ from tokenbook.ledger.sql import Statement, add_functions, totals_statement
 _OWN_RECORD, _OWN_RECORD_WITHOUT_ACCOUNT, _MERGED = range(3)
 
 _FIELDS = Call.__struct_fields__
-_TAGS, _CHARGES, _CREATES = map(_FIELDS.index, ("tags", "charges", "creates"))
+_TAGS, _CHARGES, _CREATES, _RETOLD = map(_FIELDS.index, ("tags", "charges", "creates", "retold"))
 _COLUMNS = ", ".join([*_FIELDS, "lineage"])
 _INSERT = f"INSERT INTO call_rows ({_COLUMNS}) VALUES ({', '.join('?' * (len(_FIELDS) + 1))})"
 _IN_LIST = "IN (SELECT value FROM json_each(:value))"
@@ -41,7 +41,7 @@ def _to_columns(row: Row) -> list[Any]:
     columns = list(msgspec.structs.astuple(call))
     columns[_TAGS] = _encode(call.tags).decode() if call.tags else "{}"
     columns[_CHARGES] = _encode(call.charges).decode()
-    columns[_CREATES] = int(call.creates)
+    columns[_CREATES], columns[_RETOLD] = int(call.creates), int(call.retold)
     lineage = _OWN_RECORD if not row.records else _OWN_RECORD_WITHOUT_ACCOUNT
     columns.append(_MERGED if len(row.records) > 1 else lineage)
     return columns
@@ -51,7 +51,7 @@ def _from_columns(columns: tuple[Any, ...]) -> Call:
     fields = dict(zip(_FIELDS, columns, strict=False))
     fields["tags"] = msgspec.json.decode(columns[_TAGS])
     fields["charges"] = _CHARGE_LINES.decode(columns[_CHARGES])
-    fields["creates"] = bool(columns[_CREATES])
+    fields["creates"], fields["retold"] = bool(columns[_CREATES]), bool(columns[_RETOLD])
     return Call(**fields)
 
 

@@ -57,7 +57,7 @@ def _changed(books: Books, rows: list[Row]) -> list[tuple[Row, Call]]:
 def _substance(call: Call) -> tuple[object, ...]:
     """The cost, less the name of its source: a newer list with the same rates changes nothing."""
     lines = [line.cost_nanos for line in call.charges]
-    return call.cost_nanos, call.cost_status, call.billing, call.list_nanos, lines
+    return call.cost_nanos, call.cost_status, call.billing, call.list_nanos, call.list_status, lines
 
 
 def _count(change: Change, old: Call, new: Call) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.call import DEFAULT_ACCOUNT, Call, Charge
+from tokenbook.core.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge
 from tokenbook.core.money import NANOS_PER_USD, divide_half_even, usd
 from tokenbook.core.settings import Settings
 from tokenbook.core.usage import SETTLED, CostStatus, Item, UsageStatus, is_token_kind
@@ -31,8 +31,9 @@ class Cost(msgspec.Struct, frozen=True, gc=False):
     cost_status: CostStatus
     cost_note: str | None = None
     charges: tuple[Charge, ...] = ()
-    billing: str = "billed"
+    billing: str = BILLED
     list_nanos: int | None = None
+    list_status: CostStatus | None = None
 
 
 NOTHING = Cost(0, "priced")
@@ -51,6 +52,7 @@ class Bill(msgspec.Struct, frozen=True, gc=False):
     stated_nanos: int | None = None
     assumption: str | None = None
     is_undated: bool = False
+    is_subscription: bool = False
 
 
 class _Tariffs:
@@ -78,6 +80,10 @@ class PriceBook:
             cost = self._list_cost(bill)
         else:
             cost = NOTHING if bill.usage_status in ("none", SETTLED) else UNKNOWN
+        if bill.is_subscription:
+            lines = _at_no_charge(cost.charges, SUBSCRIPTION)
+            worth = cost.cost_nanos, cost.cost_status
+            return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *worth)
         if self.settings.free or bill.terms.provider == "ollama":
             free = [item for item in bill.items if self._is_free(item.model or bill.model, bill)]
             if len(free) == len(bill.items) and self._is_free(bill.model, bill):
@@ -103,6 +109,7 @@ class PriceBook:
             call.stated_nanos,
             call.assumption,
             call.price_time_ms is None,
+            call.billing == SUBSCRIPTION,
         )
         fields: dict[str, Any] = msgspec.structs.asdict(self.cost(bill))
         return replace(call, **fields)
@@ -215,7 +222,7 @@ def _as_stated(ours: Cost, bill: Bill, nanos: int) -> Cost:
     list_nanos = (
         ours.cost_nanos if ours.cost_status in ("priced", "estimated") and ours.charges else None
     )
-    return Cost(nanos, status, bill.assumption, lines, "billed", list_nanos)
+    return Cost(nanos, status, bill.assumption, lines, BILLED, list_nanos)
 
 
 def _no_price(model: str | None) -> str:
