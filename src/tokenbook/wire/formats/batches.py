@@ -4,6 +4,7 @@ Each result is an ordinary reply in a wrapper, and becomes a call of its own at 
 is `pending` until its results have been seen, so that spend which nobody downloads is not hidden.
 """
 
+import re
 from typing import Any
 
 import msgspec
@@ -13,15 +14,11 @@ from tokenbook.core.providers import GOOGLE_HOSTS
 from tokenbook.core.usage import SETTLED
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode, present
 from tokenbook.wire.format import Format, Scene
-from tokenbook.wire.formats.anthropic_messages import Messages
-from tokenbook.wire.formats.gemini_generate import GenerateContent
-from tokenbook.wire.formats.gemini_other import GeminiEmbeddings
-from tokenbook.wire.formats.openai_chat import Chat, Embeddings
-from tokenbook.wire.formats.openai_media import Images
-from tokenbook.wire.formats.openai_responses import Responses
 from tokenbook.wire.framing import JsonLines
 from tokenbook.wire.names import short_name
 from tokenbook.wire.reading import Part, Reading, reading_of
+from tokenbook.wire.reply_kinds import GENERATED, IMAGES, kind_of
+from tokenbook.wire.shape import Shape
 
 AWAITING_RESULTS = "the batch's results have not been downloaded through tokenbook or imported"
 
@@ -42,18 +39,9 @@ class _Wrapper(msgspec.Struct, gc=False):
     batch_result: "_Wrapper | None" = None
 
 
-class _Shape(msgspec.Struct, gc=False):
-    """Enough of a reply to tell which API gave it."""
-
-    object: Any = None
-    type: Any = None
-    choices: msgspec.Raw = ABSENT
-    embedding: msgspec.Raw = ABSENT
-
-
 class _Inlined(msgspec.Struct, rename="camel", gc=False):
     inlined_responses: "list[_Wrapper] | _Inlined | None" = None
-    inlined_embed_content_responses: "_Inlined | None" = None
+    inlined_embed_content_responses: "list[_Wrapper] | _Inlined | None" = None
     responses_file: Any = None
 
     def results(self) -> list[_Wrapper]:
@@ -72,6 +60,7 @@ class _Job(msgspec.Struct, gc=False):
     output_file: Any = None
     output: _Inlined | None = None
     response: _Inlined | None = None
+    dest: _Inlined | None = None  # google-genai's name for the output.
     metadata: Any = None
     outputs: list[_Wrapper] | None = None
     results: list[_Wrapper] | None = None
@@ -87,10 +76,10 @@ class _Operation(msgspec.Struct, gc=False):
 
 
 _WRAPPER = msgspec.json.Decoder(_Wrapper)
-_SHAPE = msgspec.json.Decoder(_Shape)
 _JOB = msgspec.json.Decoder(_Job)
 _OPERATION = msgspec.json.Decoder(_Operation)
 _NO_JOB = _Job()
+_OUTCOMES = ("succeeded", "errored", "canceled", "expired")
 _ENDED_STATES = ("completed", "succeeded", "success", "failed", "expired", "cancelled")
 
 
@@ -100,6 +89,28 @@ def _last_name(path: object) -> str | None:
         return None
     resource = path.removesuffix("/results").removesuffix("/content").removesuffix(":download")
     return short_name(resource.rpartition("/")[2])
+
+
+def _unwrap(wrapper: _Wrapper, is_google: bool) -> bytes | None:
+    if wrapper.result:
+        return present(wrapper.result.message)
+    response = present((wrapper.batch_result or wrapper).response)
+    if response is None or not response.startswith(b"{"):
+        return None
+    inner = decode(_WRAPPER, response)
+    if inner.status_code is not None:
+        return present(inner.body) if inner.status_code == 200 else None
+    return present(inner.chat_get_completion) or (response if is_google else None)
+
+
+def _read_job(body: bytes, is_google: bool) -> tuple[_Job, list[_Wrapper], str | None]:
+    """A job, the results that it holds, and the file that it names for them."""
+    operation = decode(_OPERATION, body) if is_google else _Operation()
+    job = operation.metadata or decode(_JOB, body)
+    # Gemini lists the same results in both places.
+    inlined = job.output or operation.response or job.dest or _Inlined()
+    file = _last_name(job.output_file_id or job.output_file or inlined.responses_file)
+    return job, job.outputs or job.results or inlined.results(), file
 
 
 class _Results(Format):
@@ -124,49 +135,26 @@ class _Results(Format):
 
     def _read_result(self, wrapper: _Wrapper, job: _Job = _NO_JOB) -> None:
         self._results_seen += 1
-        if not (body := self._unwrap(wrapper)):
+        if not (body := _unwrap(wrapper, self._is_google)):
             return  # It failed, and is not billed.
         self._has_billed_results = True
-        api, wire_format = self._format_of(decode(_SHAPE, body))
-        reply, damage = wire_format(self.scene), None
+        kind = kind_of(Shape(body)) or (GENERATED if self._is_google else IMAGES)
+        reply, damage = kind.format(self.scene), None
         try:
             reply.read_whole(body)
         except BAD_JSON:
             damage = "the result is damaged"
         reading = reading_of(reply, damage)
         label = wrapper.custom_id or wrapper.key or wrapper.batch_request_id or self._results_seen
-        own_id = short_name(wrapper.id) or short_name(f"{_last_name(self.scene.path)}/{label}")
+        source = _last_name(self.scene.path)
+        own_id = short_name(wrapper.id) or short_name(source and f"{source}/{label}")
         # The body can name the standard tier, though it is billed as a batch.
         known: dict[str, Any] = {
             "response_id": reading.response_id or own_id,
             "model": reading.model or short_name(job.model),
             "created": reading.created or job.create_time,
         }
-        self._add(api, replace(reading, tier="batch", **known))
-
-    def _unwrap(self, wrapper: _Wrapper) -> bytes | None:
-        if wrapper.result:
-            return present(wrapper.result.message)
-        response = present((wrapper.batch_result or wrapper).response)
-        if response is None or not response.startswith(b"{"):
-            return None
-        inner = decode(_WRAPPER, response)
-        if inner.status_code is not None:
-            return present(inner.body) if inner.status_code == 200 else None
-        return present(inner.chat_get_completion) or (response if self._is_google else None)
-
-    def _format_of(self, shape: _Shape) -> tuple[str, type[Format]]:
-        if shape.type == "message":
-            return "messages", Messages
-        if shape.choices != ABSENT:
-            return "chat", Chat
-        if str(shape.object).startswith("response"):
-            return "responses", Responses
-        if shape.object == "list":
-            return "embeddings", Embeddings
-        if shape.embedding != ABSENT:
-            return "embeddings", GeminiEmbeddings
-        return ("generate_content", GenerateContent) if self._is_google else ("images", Images)
+        self._add(kind.api, replace(reading, tier="batch", **known))
 
 
 class ResultLines(_Results):
@@ -208,14 +196,9 @@ class JobStatus(_Results):
     """A poll of a job. Some providers give the results in it; others name their file."""
 
     def read_whole(self, body: bytes) -> None:
-        operation = decode(_OPERATION, body) if self._is_google else _Operation()
-        job = operation.metadata or decode(_JOB, body)
-        # Gemini lists the same results in both places.
-        inlined = job.output or operation.response or _Inlined()
-        results = job.outputs or job.results or inlined.results()
+        job, results, file = _read_job(body, self._is_google)
         for wrapper in results:
             self._read_result(wrapper, job)
-        file = _last_name(job.output_file_id or job.output_file or inlined.responses_file)
         if file and not results:
             self._await(file)
         elif file:
@@ -223,3 +206,64 @@ class JobStatus(_Results):
         has_ended = str(job.status or job.state).lower().endswith(_ENDED_STATES)
         if has_ended or (results and not job.pagination_token):
             self._settle(self.scene.path)
+
+
+class OneResult(_Results):
+    """A line of a results file, met on its own."""
+
+    def read_whole(self, body: bytes) -> None:
+        self._read_result(decode(_WRAPPER, body))
+
+
+class Held(msgspec.Struct, frozen=True, gc=False):
+    """What an object that came with no URL holds of a batch."""
+
+    format: type[Format]
+    # The first billed reply, to tell the provider by. None if there is none.
+    reply: bytes | None
+    path: str = ""
+
+
+def is_result(line: Shape) -> bool:
+    """People wrap replies in logs of their own too, so only a batch's own labels count."""
+    if line.has("batch_result") or line.inner("result").text("type") in _OUTCOMES:
+        return True
+    is_labelled = line.has("custom_id", "key", "processed_time", "processedTime")
+    is_labelled = is_labelled or line.text("id").startswith("batch_req_")
+    if line.has("response"):
+        return is_labelled and line.raw("response").startswith(b"{")
+    # A call of ours has a `key` and an `error` too.
+    return is_labelled and line.has("error", "status") and not line.has("time")
+
+
+def _google_name(job: Shape) -> str:
+    return job.text("name") or job.inner("metadata").text("name")
+
+
+def is_job(line: Shape) -> bool:
+    return (
+        line.text("object") == "batch"
+        or line.text("type") == "message_batch"
+        or _google_name(line).startswith("batches/")
+        or b'"batch_result"' in line.raw("results")
+    )
+
+
+def held_in(line: Shape) -> Held | None:
+    """None for anything but a result or a job. May raise one of BAD_JSON."""
+    if is_job(line):
+        is_google = _google_name(line).startswith("batches/")
+        job, results, _ = _read_job(line.json, is_google)
+        first = next(filter(None, (_unwrap(each, is_google) for each in results)), None)
+        return Held(JobStatus, first, f"/batches/{_last_name(job.id or job.name) or ''}")
+    if is_result(line):
+        return Held(OneResult, _unwrap(decode(_WRAPPER, line.json), is_google=True))
+    return None
+
+
+def is_named_in(file_name: str, path_or_id: str | None) -> bool:
+    """Whether a file is named after a job or its output, as providers' consoles name it."""
+    name = _last_name(path_or_id)
+    if not name or name.isalpha():  # The end of a path such as /v1/batches is no id.
+        return False
+    return bool(re.search(rf"(?<![a-zA-Z0-9]){re.escape(name)}(?![a-zA-Z0-9])", file_name))

@@ -1,0 +1,44 @@
+"""google-genai's dumps of a reply, in snake_case and full of nulls, as the API itself sent it."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from tokenbook.wire.decoding import decode
+from tokenbook.wire.shape import Shape
+
+_ANY = msgspec.json.Decoder(Any)
+_OWN_FIELDS = ("usage_metadata", "sdk_http_response", "prompt_token_count", "dest")
+_find_own_count = re.compile(rb'"(?:total_token_count|token_count|sdk_http_response)"').search
+
+
+def as_sent(reply: Shape) -> Shape:
+    """Any other reply is returned as it is."""
+    is_dumped = any(reply.lists(name) for name in _OWN_FIELDS)
+    if not (is_dumped or reply.inner("response").lists("usage_metadata")):
+        return reply
+    if not _find_own_count(reply.json):  # LangChain and Llama use some of the same names.
+        return reply
+    fields = _respelled(decode(_ANY, reply.json))
+    # For Vertex, the SDK moves the counts of `predictions` to `embeddings`.
+    counts = [each.get("statistics") for each in _objects(fields.get("embeddings"))]
+    if counts and all(isinstance(each, dict) for each in counts) and "usageMetadata" not in fields:
+        statistics = [{"token_count": each.get("tokenCount")} for each in counts if each]
+        fields["predictions"] = [{"embeddings": {"statistics": each}} for each in statistics]
+    return Shape(msgspec.json.encode(fields))
+
+
+def _objects(values: object) -> list[dict[str, Any]]:
+    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+
+
+def _respelled(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_camel(name): _respelled(each) for name, each in value.items() if each is not None}
+    return [_respelled(each) for each in value] if isinstance(value, list) else value
+
+
+def _camel(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(map(str.capitalize, rest))

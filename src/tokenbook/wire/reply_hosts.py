@@ -1,0 +1,73 @@
+"""Tells from a reply's shape whose it is, where the evidence leaves no doubt.
+
+Many hosts copy OpenAI's and Anthropic's shapes. A reply is taken to be the maker's own only if it
+has no other host's mark, and its model or its id is spelled as the maker spells them.
+"""
+
+import re
+from collections.abc import Callable
+
+from tokenbook.core.providers import GOOGLE_HOSTS
+from tokenbook.wire.reply_kinds import DOCUMENTS, MESSAGES, Kind
+from tokenbook.wire.shape import Shape
+
+# The host, and the fields of the reply and of its usage that it alone adds. Resellers come first,
+# as they pass on the marks of those behind them. None stands for a mark that several hosts share.
+_MARKS: tuple[tuple[str | None, tuple[str, ...], tuple[str, ...]], ...] = (
+    ("openrouter", (), ("is_byok",)),
+    ("azure", ("prompt_filter_results",), ("audio_prompt_tokens", "latency_checkpoint")),
+    ("venice", ("venice_parameters",), ()),
+    ("groq", ("x_groq",), ()),
+    ("perplexity", (), ("search_context_size",)),
+    (None, ("provider", "time_info", "kv_transfer_params", "cost"), ("cost",)),
+    ("xai", (), ("cost_in_usd_ticks",)),
+    (None, ("content_filters",), ("num_sources_used", "prompt_cache_miss_tokens")),
+)
+_BY_ID = (("gen-", "openrouter"), ("msg_bdrk_", "bedrock"), ("msg_vrtx_", "vertex"))
+_UPSTAGE_MODELS = re.compile(r"solar-[\w.-]+|embedding-(query|passage)")
+_OPENAI_MODELS = re.compile(
+    r"(ft:)?(gpt-(?!oss)|o\d(-|$)|chatgpt-|codex-|text-embedding-(3|ada)|dall-e|whisper-1|sora-"
+    r"|computer-use-|davinci-|babbage-)"
+)
+_OPENAI_IDS = re.compile(r"(chat)?cmpl-[0-9A-Za-z]{29}|resp_[0-9a-f]{48,50}")
+_ANTHROPIC_MODELS = re.compile(r"claude-[\w-]+")
+
+
+def host_of(
+    kind: Kind, reply: Shape, model: str, is_own_price: Callable[[str], bool]
+) -> str | None:
+    """`is_own_price` says whether the user has given this model a price at a provider."""
+    if kind.hosts:
+        return _among_its_hosts(kind, reply)
+    reply_id, usage = reply.text("id"), reply.inner("usage")
+    for prefix, name in _BY_ID:
+        if reply_id.startswith(prefix):
+            return name
+    for host, fields, counts in _MARKS:
+        if reply.has(*fields) or usage.has(*counts):
+            return host
+    if kind is MESSAGES:
+        is_its_model = _ANTHROPIC_MODELS.fullmatch(model) or is_own_price("anthropic")
+        return "anthropic" if is_its_model else None
+    if _UPSTAGE_MODELS.fullmatch(model):
+        return "upstage"
+    if _OPENAI_MODELS.match(model) or _OPENAI_IDS.fullmatch(reply_id):
+        return "openai"
+    has_its_id = not reply_id or reply_id.startswith(("chatcmpl-", "cmpl-", "resp_", "video_"))
+    return "openai" if has_its_id and is_own_price("openai") else None
+
+
+def _among_its_hosts(kind: Kind, reply: Shape) -> str | None:
+    if kind.hosts == GOOGLE_HOSTS:
+        on_vertex = (
+            reply.inner("usageMetadata").has("trafficType")
+            or reply.has("predictions")
+            or (reply.has("createTime") and not reply.has("expireTime"))
+            or reply.text("name").startswith("projects/")
+        )
+        return "vertex" if on_vertex else "gemini"
+    if kind is DOCUMENTS:
+        return "mistral" if reply.has("usage_info") else "upstage"
+    if kind.api == "ollama":  # Only a model on the user's own machine has to be loaded.
+        return "ollama" if reply.has("load_duration") else None
+    return kind.hosts[0]
