@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.cli import calls, demo, doctor, import_, prices, report, reprice, serve, show
+from tokenbook.cli import calls, demo, doctor, export, import_, prices, report, reprice, serve, show
 from tokenbook.core.errors import TokenbookError
 from tokenbook.core.logs import log_to_stderr
 
@@ -23,6 +23,7 @@ app.command("import")(import_.import_files)
 app.command("report")(report.report)
 app.command("calls")(calls.calls)
 app.command("show")(show.show)
+app.command("export")(export.export)
 app.add_typer(prices.app, name="prices")
 app.command("reprice")(reprice.reprice)
 app.command("doctor")(doctor.doctor)

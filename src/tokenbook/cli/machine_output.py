@@ -4,7 +4,7 @@ import csv
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 
@@ -15,15 +15,23 @@ def print_json(document: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(document), indent=2).decode())
 
 
-def print_json_lines(documents: Iterable[object]) -> None:
+def print_json_lines(documents: Iterable[object], file: TextIO | None = None) -> None:
     encode = msgspec.json.Encoder().encode
-    sys.stdout.writelines(f"{encode(document).decode()}\n" for document in documents)
+    (file or sys.stdout).writelines(f"{encode(document).decode()}\n" for document in documents)
 
 
-def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+def print_csv(
+    columns: Sequence[str], rows: Iterable[Mapping[str, Any]], file: TextIO | None = None
+) -> None:
+    print_csv_values(columns, (map(row.get, columns) for row in rows), file)
+
+
+def print_csv_values(
+    columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO | None = None
+) -> None:
+    writer = csv.writer(file or sys.stdout, lineterminator="\n")
     writer.writerow(map(_cell, columns))
-    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    writer.writerows(map(_cell, row) for row in rows)
 
 
 def _cell(value: object) -> object:
@@ -33,4 +41,4 @@ def _cell(value: object) -> object:
         return text.replace("\r", "\n") if "\r" in text else text
     if isinstance(value, datetime):
         return msgspec.to_builtins(value)
-    return msgspec.json.encode(value).decode() if isinstance(value, dict) else value
+    return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value
