@@ -12,6 +12,10 @@ class Undecodable(Exception):
     """The body cannot be read. The message is fit for a row's note."""
 
 
+class Oversized(Undecodable):
+    """The body would be past the limit once decompressed."""
+
+
 class _Codec(Protocol):
     @property
     def eof(self) -> bool: ...
@@ -66,6 +70,11 @@ class Decompressor:
         self._codec = self._new_codec()
         self._limit = limit
 
+    @property
+    def is_at_end(self) -> bool:
+        """Whether a frame has just ended. Brotli's end is not told."""
+        return self._codec.eof
+
     def feed(self, chunk: bytes) -> bytes:
         pieces = []
         room = self._limit
@@ -78,7 +87,7 @@ class Decompressor:
                 raise Undecodable("the compressed body is damaged") from error
             room -= len(pieces[-1])
             if room < 0:
-                raise Undecodable("the compressed body is too large to read")
+                raise Oversized("the compressed body is too large to read")
             chunk = self._codec.unused_data
         return b"".join(pieces)
 

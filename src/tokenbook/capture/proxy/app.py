@@ -4,13 +4,15 @@ import asyncio
 import logging
 from typing import Any
 
-from aiohttp import HttpVersion11, web
+from aiohttp import web
 
 from tokenbook.capture.door import Door, examine
 from tokenbook.capture.proxy.headers import split_request_headers
 from tokenbook.capture.proxy.relay import Relay, error_response
+from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.proxy.socket_relay import SocketRelay
 from tokenbook.capture.proxy.targets import targets
+from tokenbook.capture.proxy.traces import TraceReceiver
 from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
 from tokenbook.core.errors import InputError, LedgerError, suggest
 from tokenbook.core.providers import PROVIDERS
@@ -50,6 +52,7 @@ class Proxy(web.Server):
         self._pool = new_pool()
         self._upstreams = {name: Upstream(self._pool, to) for name, to in targets(settings).items()}
         self._door = door
+        self._traces = TraceReceiver(settings, door)
         self._sockets: set[SocketRelay] = set()
         self._relays: dict[web.RequestHandler, Relay] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -91,9 +94,12 @@ class Proxy(web.Server):
         try:
             if self._draining:
                 raise _Refusal(503, "shutting_down", "the proxy is shutting down.")
-            if upstream is None:
-                return self._handle_own_path(request.path, name)
-            response = await self._forward(request, upstream, f"/{rest}")
+            if upstream:
+                response = await self._forward(request, upstream, f"/{rest}")
+            elif request.path == "/v1/traces":
+                response = await self._traces.handle(request)
+            else:
+                response = self._handle_own_path(request.path, name)
         except (_Refusal, InputError, LedgerError) as refusal:
             shape = upstream.target.provider.error_shape if upstream else "openai"
             response = error_response(shape, *_explain(refusal))
@@ -132,7 +138,12 @@ class Proxy(web.Server):
             return await self._forward_socket(
                 request, SocketRelay(self._door, target, path_and_query, headers, tags)
             )
-        body = await self._read_body(request)
+        try:
+            body = await read_body(request, self._max_request_bytes)
+        except TooLarge:
+            limit = f"{self._settings.max_request_mb} MB (max_request_mb under [proxy])"
+            message = f"the request is larger than {limit}."
+            raise _Refusal(413, "request_too_large", message) from None
         path, _, query = path_and_query.partition("?")
         endpoint = endpoint_for(target.provider.name, request.method, path)
         call = None
@@ -167,22 +178,3 @@ class Proxy(web.Server):
             return await relay.run(request, self._pool)
         finally:
             self._sockets.discard(relay)
-
-    async def _read_body(self, request: web.BaseRequest) -> bytes:
-        size = request.content_length or 0
-        content = request.content
-        chunks = []
-        if size <= self._max_request_bytes:
-            expects = request.headers.get("expect", "").lower() == "100-continue"
-            if expects and request.version >= HttpVersion11 and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            size = 0
-            while size <= self._max_request_bytes and not content.at_eof():
-                chunks.append(await content.readany())
-                size += len(chunks[-1])
-        if size > self._max_request_bytes:
-            limit = f"{self._settings.max_request_mb} MB (max_request_mb under [proxy])"
-            raise _Refusal(413, "request_too_large", f"the request is larger than {limit}.")
-        if request.transport is None:
-            raise ConnectionResetError
-        return b"".join(chunks)

@@ -1,0 +1,93 @@
+"""POST /v1/traces: an OTLP/HTTP receiver that journals the model calls among its spans."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiohttp import web
+
+from tokenbook.capture.door import Door
+from tokenbook.capture.proxy.request_body import TooLarge, read_body
+from tokenbook.capture.spans.attributes import is_wanted
+from tokenbook.capture.spans.meter import Complaints, SpanMeter
+from tokenbook.core.errors import InputError, LedgerError
+from tokenbook.core.settings import Settings
+from tokenbook.wire.compression import Oversized, Undecodable, decompressor_for
+from tokenbook.wire.otlp import JSON, PROTOBUF, failure_body, read_spans, success_body
+
+MAX_EXPORT_MB = 64
+_ENCODINGS = ("", "identity", "gzip", "deflate", "zstd")
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class TraceReceiver:
+    def __init__(self, settings: Settings, door: Door) -> None:
+        self._door = door
+        self._meter = SpanMeter(settings)
+        self._max_mb = min(MAX_EXPORT_MB, settings.proxy.max_request_mb)
+        self._turn = asyncio.Lock()
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        form = PROTOBUF if request.content_type == PROTOBUF else JSON
+        status, message = _refusal(request) or await self._receive(request, form)
+        if isinstance(message, str):
+            body = await asyncio.to_thread(failure_body, form, f"tokenbook: {message}.")
+        else:
+            body = success_body(form, message.rejected, message.message)
+        headers = {"allow": "POST"} if status == 405 else None
+        return web.Response(status=status, body=body, content_type=form, headers=headers)
+
+    async def _receive(self, request: web.BaseRequest, form: str) -> tuple[int, str | Complaints]:
+        encoding = request.headers.get("content-encoding")
+        try:
+            body = await read_body(request, self._max_mb * 2**20)
+            async with self._turn:
+                sent = body, encoding, form, _is_server_of(request)
+                return 200, await asyncio.to_thread(self._journal, *sent)
+        except (TooLarge, Oversized):
+            return 413, f"the export is larger than {self._max_mb} MB; send fewer spans at a time"
+        except (InputError, Undecodable) as error:
+            return 400, str(error)
+        except LedgerError as error:  # An exporter sends again after this status.
+            return 503, str(error).rstrip(".")
+
+    def _journal(
+        self,
+        body: bytes,
+        encoding: str | None,
+        form: str,
+        is_this_server: Callable[[str, int | None], bool],
+    ) -> Complaints:
+        if decompressor := decompressor_for(encoding, self._max_mb * 2**20):
+            body = decompressor.feed(body)
+            if not decompressor.is_at_end:  # What came may still decode, as fewer spans.
+                raise Undecodable("the compressed body is cut short")
+        complaints, spans = Complaints(), read_spans(body, form, is_wanted)
+        for record in self._meter.records(
+            self._door.prices.book, spans, is_this_server, complaints
+        ):
+            self._door.journal.append(record)
+        return complaints
+
+
+def _refusal(request: web.BaseRequest) -> tuple[int, str] | None:
+    # Any page that the user opens can post to loopback, and a browser always names the page.
+    if "origin" in request.headers:
+        return 403, "spans are not taken from web pages"
+    if request.method != "POST":
+        return 405, "send spans with POST"
+    if request.content_type not in (PROTOBUF, JSON):
+        return 415, f"the content type must be {PROTOBUF} or {JSON}"
+    if request.headers.get("content-encoding", "").lower() not in _ENCODINGS:
+        return 415, "compress spans with gzip, deflate or zstd, or not at all"
+    return None
+
+
+def _is_server_of(request: web.BaseRequest) -> Callable[[str, int | None], bool]:
+    """A test of whether an address is the one that this request was sent to."""
+    host, _, port = request.host.lower().rpartition(":")
+    if not port.isdecimal():
+        host, port = request.host.lower(), ""
+    host = host.strip("[]")
+    hosts = _LOOPBACK if host in _LOOPBACK else (host,)
+    ports = (port,) if port else ("None", "80", "443")
+    return lambda other, other_port: bool(other) and other in hosts and str(other_port) in ports

@@ -1,0 +1,174 @@
+"""The usage attributes of an OpenTelemetry GenAI span, which each library spells its own way."""
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.core.providers import GOOGLE_HOSTS, OPENAI_HOSTS
+from tokenbook.core.usage import Item, Usage
+from tokenbook.wire.counts import (
+    Count,
+    InvalidCounts,
+    Seconds,
+    check_total,
+    token_usage,
+    whole_seconds,
+)
+from tokenbook.wire.format import Format, Scene
+
+
+def _usage(*names: str) -> tuple[str, ...]:
+    return tuple(f"gen_ai.usage.{name}" for name in names)
+
+
+# Each count's spellings, the newest first.
+# fmt: off
+_SPELLINGS = {
+    "input": _usage("input_tokens", "prompt_tokens"),
+    "output": _usage("output_tokens", "completion_tokens"),
+    "total": (*_usage("total_tokens"), "llm.usage.total_tokens"),
+    "reads": _usage("cache_read.input_tokens", "cache_read_input_tokens", "input_tokens.cached",
+                    "cached_tokens", "details.cache_read_tokens"),
+    "writes": _usage("cache_write.input_tokens", "cache_creation.input_tokens",
+                     "cache_creation_input_tokens", "cache_write_input_tokens",
+                     "details.cache_write_tokens"),
+    "short_writes": ("anthropic.usage.cache_creation.ephemeral_5m_input_tokens",),
+    "long_writes": ("anthropic.usage.cache_creation.ephemeral_1h_input_tokens",
+                    *_usage("details.ephemeral_1h_input_tokens")),
+    "reasoning": (*_usage("reasoning.output_tokens", "reasoning_tokens", "output_tokens.reasoning",
+                          "details.reasoning_tokens", "details.thoughts_tokens"),
+                  "llm.usage.reasoning_tokens"),
+    "input_audio": _usage("details.input_audio_tokens"),
+    "cached_audio": _usage("details.cache_audio_read_tokens"),
+    "output_audio": _usage("details.output_audio_tokens"),
+    "seconds": _usage("details.audio_seconds"),
+    "searches": _usage("details.web_search_requests"),
+}
+# fmt: on
+USAGE_ATTRIBUTES = frozenset(name for names in _SPELLINGS.values() for name in names)
+# Their input is known to include the cache, and their output the reasoning.
+_INCLUSIVE_LIBRARIES = ("com.anthropic.sdk.python", "pydantic-ai")
+_MAX_DIGITS = 20
+
+
+class _Counts(msgspec.Struct, gc=False):
+    input: Count | None = None
+    output: Count | None = None
+    total: Count | None = None
+    reads: Count = 0
+    writes: Count = 0
+    short_writes: Count | None = None
+    long_writes: Count | None = None
+    reasoning: Count | None = None
+    input_audio: Count = 0
+    cached_audio: Count = 0
+    output_audio: Count = 0
+    seconds: Seconds | None = None
+    searches: Count = 0
+
+
+def usage_json(attributes: Mapping[str, object]) -> bytes | None:
+    """The usage attributes as they came. Of a long text, which is no count, only the start."""
+    given = {
+        name: value[:_MAX_DIGITS] if isinstance(value, str) else value
+        for name, value in attributes.items()
+        if name in USAGE_ATTRIBUTES and value is not None
+    }
+    return msgspec.json.encode(given) if given else None
+
+
+class SpanUsage(Format):
+    """Reads what `usage_json` gives."""
+
+    streams = False
+    no_usage_note = "the span has no usage"
+
+    def __init__(self, scene: Scene, api: str = "chat", library: str = "") -> None:
+        super().__init__(scene)
+        self._api, self._library = api, library
+        self.complete = True
+
+    def read_whole(self, body: bytes) -> None:
+        self.raw_usage = body
+
+    def usage(self, raw_usage: bytes) -> Usage:
+        given = msgspec.json.decode(raw_usage)
+        spelled = {
+            count: given[name]
+            for count, names in _SPELLINGS.items()
+            for name in reversed(names)
+            if name in given
+        }
+        counts = msgspec.convert(spelled, _Counts, strict=False)
+        if counts.seconds is not None and not counts.input:
+            return Usage((Item("audio", whole_seconds(counts.seconds)),))
+        assumed: list[str] = []
+        input_tokens, output_tokens = self._input(counts, assumed), self._output(counts, assumed)
+        makes_images = self._api == "images"
+        usage = token_usage(
+            input_tokens,
+            _input_parts(counts, assumed),
+            output_tokens,
+            {"output_image": output_tokens}
+            if makes_images
+            else {"output_audio": counts.output_audio},
+            counts.reasoning,
+            fees={"web_search": counts.searches},
+            unproved=check_total(counts.total, input_tokens, output_tokens)
+            if counts.total != (counts.input or 0) + (counts.output or 0)
+            else None,
+        )
+        if self.error:
+            usage = replace(usage, unproved="the span ended in an error")
+        return replace(usage, assumption="; ".join(assumed) or None)
+
+    def _input(self, counts: _Counts, assumed: list[str]) -> int | None:
+        cached = counts.reads + counts.writes
+        always_includes_cache = self.scene.provider in (*OPENAI_HOSTS, "gemini")
+        if counts.input is None or not cached or always_includes_cache:
+            return counts.input
+        if counts.input < cached or counts.total == counts.input + cached + (counts.output or 0):
+            return counts.input + cached
+        if self._library not in _INCLUSIVE_LIBRARIES:
+            assumed.append("the span's input count is taken to include the cache")
+        return counts.input
+
+    def _output(self, counts: _Counts, assumed: list[str]) -> int | None:
+        if counts.output is None:
+            # Pydantic AI leaves out a count of zero.
+            is_zero = self._library == "pydantic-ai" and self.finish_reason
+            return (
+                0 if counts.input is not None and (is_zero or self._api == "embeddings") else None
+            )
+        if (
+            self.scene.provider not in (*GOOGLE_HOSTS, "xai")
+            or self._library in _INCLUSIVE_LIBRARIES
+        ):
+            return counts.output
+        # These hosts' own replies leave reasoning out of the output, and a span may copy that.
+        reasoning = counts.reasoning or 0
+        if counts.total and counts.input is not None:
+            is_outside = counts.total == counts.input + counts.output + reasoning
+            return counts.output + reasoning * is_outside
+        if reasoning > counts.output:
+            return counts.output + reasoning
+        if self._api != "embeddings":
+            assumed.append("the span's output count is taken to include reasoning")
+        return counts.output
+
+
+def _input_parts(counts: _Counts, assumed: list[str]) -> dict[str, int]:
+    long_writes = counts.long_writes or 0
+    if counts.writes > long_writes + (counts.short_writes or 0):
+        assumed.append("cache writes of unstated lifetime are taken as the shortest")
+    parts = {
+        "cache_read": counts.reads - counts.cached_audio,
+        "cache_read_audio": counts.cached_audio,
+        "cache_write": counts.writes - long_writes,
+        "cache_write_1h": long_writes,
+        "input_audio": counts.input_audio - counts.cached_audio,
+    }
+    if min(parts.values()) < 0:
+        raise InvalidCounts("a part of the cached tokens is more than the whole")
+    return parts

@@ -1,0 +1,188 @@
+"""OTLP/HTTP trace exports and their answers, in protobuf and in JSON."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from tokenbook.core.errors import InputError
+from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
+
+PROTOBUF, JSON = "application/x-protobuf", "application/json"
+_STATUS_ERROR = (2, "STATUS_CODE_ERROR")
+
+Attributes = dict[str, Any]
+Wanted = Callable[[str], bool]
+
+
+class Span(msgspec.Struct, frozen=True, gc=False):
+    trace_id: str
+    span_id: str
+    parent_id: str
+    start_ns: int
+    end_ns: int
+    has_failed: bool
+    # The name of the library that made it.
+    scope: str
+    # A list stands here as its first value.
+    attributes: Attributes
+    resource: Attributes
+
+
+def read_spans(body: bytes, content_type: str, is_wanted: Wanted) -> list[Span]:
+    """Only the wanted attributes are read, so prompts stay in `body`. Raises InputError."""
+    read = _from_protobuf if content_type == PROTOBUF else _from_json
+    return list(read(body, is_wanted))
+
+
+def success_body(content_type: str, rejected: int, message: str) -> bytes:
+    if content_type == PROTOBUF:
+        return bytes(_protobuf_answer(rejected, message).SerializeToString()) if message else b""
+    partly = {"rejectedSpans": str(rejected), "errorMessage": message}
+    return msgspec.json.encode({"partialSuccess": partly} if message else {})
+
+
+def failure_body(content_type: str, message: str) -> bytes:
+    """A google.rpc.Status, whose code OTLP leaves unused."""
+    if content_type == PROTOBUF:
+        # On the wire a partial success is the same: a number, then a message.
+        return bytes(_protobuf_answer(0, message).partial_success.SerializeToString())
+    return msgspec.json.encode({"message": message})
+
+
+def _messages() -> Any:
+    # Slow to import, and most servers are never sent a span.
+    from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
+
+    return trace_service_pb2
+
+
+def _protobuf_answer(number: int, message: str) -> Any:
+    partly = {"rejected_spans": number, "error_message": message}
+    return _messages().ExportTraceServiceResponse(partial_success=partly)
+
+
+def _from_protobuf(body: bytes, is_wanted: Wanted) -> Iterator[Span]:
+    def attributes(pairs: Iterable[Any]) -> Attributes:
+        return {pair.key: _protobuf_value(pair.value) for pair in pairs if is_wanted(pair.key)}
+
+    parse = _messages().ExportTraceServiceRequest.FromString
+    try:
+        request = parse(body)
+    except Exception:  # Which error it is depends on protobuf's build.
+        raise InputError("the body is not an OTLP trace export in protobuf") from None
+    for source in request.resource_spans:
+        resource = attributes(source.resource.attributes)
+        for library in source.scope_spans:
+            for span in library.spans:
+                yield Span(
+                    span.trace_id.hex(),
+                    span.span_id.hex(),
+                    span.parent_span_id.hex(),
+                    span.start_time_unix_nano,
+                    span.end_time_unix_nano,
+                    span.status.code in _STATUS_ERROR,
+                    library.scope.name,
+                    attributes(span.attributes),
+                    resource,
+                )
+
+
+def _protobuf_value(value: Any) -> object:
+    kind = value.WhichOneof("value")
+    if kind == "array_value":
+        return next(map(_protobuf_value, value.array_value.values), None)
+    is_plain = kind in ("string_value", "int_value", "double_value", "bool_value")
+    return getattr(value, kind) if is_plain else None
+
+
+class _Json(msgspec.Struct, frozen=True, rename="camel", gc=False):
+    """Any field may be left out, and OTLP allows null for that too."""
+
+
+class _Array(_Json, frozen=True):
+    values: "list[_Value] | None" = None
+
+
+class _Value(_Json, frozen=True):
+    string_value: str | None = None
+    int_value: int | str | None = None
+    double_value: float | str | None = None
+    bool_value: bool | None = None
+    array_value: _Array | None = None
+
+    def plain(self) -> object:
+        if self.array_value:
+            return next((each.plain() for each in self.array_value.values or ()), None)
+        if isinstance(digits := self.int_value, str) and digits[:20].isdecimal():
+            return int(digits) if digits == digits[:20] else digits
+        values = self.string_value, self.int_value, self.double_value, self.bool_value
+        return next((each for each in values if each is not None), None)
+
+
+class _Pair(_Json, frozen=True):
+    key: str = ""
+    value: msgspec.Raw = ABSENT
+
+
+class _Described(_Json, frozen=True):
+    name: str | None = None
+    code: int | str | None = None
+    attributes: list[_Pair] | None = None
+
+
+class _Span(_Described, frozen=True):
+    trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None
+    start_time_unix_nano: int | None = None
+    end_time_unix_nano: int | None = None
+    status: _Described | None = None
+
+
+class _Library(_Json, frozen=True):
+    scope: _Described | None = None
+    spans: list[_Span] | None = None
+
+
+class _Source(_Json, frozen=True):
+    resource: _Described | None = None
+    scope_spans: list[_Library] | None = None
+
+
+class _Export(_Json, frozen=True):
+    resource_spans: list[_Source] | None = None
+    misspelt: msgspec.Raw = msgspec.field(default=ABSENT, name="resource_spans")
+
+
+_EXPORT = msgspec.json.Decoder(_Export, strict=False)
+_VALUE = msgspec.json.Decoder(_Value | None)
+_NOTHING = _Described()
+
+
+def _from_json(body: bytes, is_wanted: Wanted) -> Iterator[Span]:
+    def attributes(owner: _Described | None) -> Attributes:
+        pairs = (pair for pair in (owner or _NOTHING).attributes or () if is_wanted(pair.key))
+        return {pair.key: (_VALUE.decode(pair.value) or _Value()).plain() for pair in pairs}
+
+    try:
+        export = decode(_EXPORT, body)
+        if export.misspelt is not ABSENT:  # Or every span would be passed over in silence.
+            raise InputError("OTLP's JSON spells its fields in camelCase, as in resourceSpans")
+        for source in export.resource_spans or ():
+            resource = attributes(source.resource)
+            for library in source.scope_spans or ():
+                for span in library.spans or ():
+                    yield Span(
+                        (span.trace_id or "").lower(),
+                        (span.span_id or "").lower(),
+                        (span.parent_span_id or "").lower(),
+                        span.start_time_unix_nano or 0,
+                        span.end_time_unix_nano or 0,
+                        (span.status or _NOTHING).code in _STATUS_ERROR,
+                        (library.scope or _NOTHING).name or "",
+                        attributes(span),
+                        resource,
+                    )
+    except BAD_JSON as error:
+        raise InputError(f"the body is not an OTLP trace export in JSON: {error}") from None
