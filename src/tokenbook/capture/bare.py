@@ -41,6 +41,10 @@ _RESELLERS = ("azure", "bedrock", "vertex", "openrouter")
 _NO_WINDOW = "a background reply does not name its completion window, so the soonest is taken"
 
 
+class UnknownReply(InputError):
+    """It has the shape of no reply."""
+
+
 class Told(msgspec.Struct, frozen=True):
     """What the user says that a reply cannot. A model that the reply names is not replaced."""
 
@@ -85,7 +89,7 @@ class BareMeter:
             return [self.record(kind, reply, occasion)]
         if held := held_in(reply):
             return self._batch_records(held, reply, occasion)
-        raise InputError("this is not a reply of any API that tokenbook reads")
+        raise UnknownReply("this is not a reply of any API that tokenbook reads")
 
     def record(self, kind: Kind, reply: Shape, occasion: Occasion) -> Call:
         account = self.account_of(kind, reply)

@@ -9,16 +9,25 @@ from tokenbook.wire.decoding import decode
 from tokenbook.wire.shape import Shape
 
 _ANY = msgspec.json.Decoder(Any)
-_OWN_FIELDS = ("usage_metadata", "sdk_http_response", "prompt_token_count", "dest")
-_find_own_count = re.compile(rb'"(?:total_token_count|token_count|sdk_http_response)"').search
+_OWN_FIELDS = (
+    "usage_metadata",
+    "prompt_token_count",
+    "dest",
+    "sdk_http_response",
+    "sdkHttpResponse",
+)
+_find_own_name = re.compile(
+    rb'"(?:(?:prompt_|total_)?token_count|sdk_?[hH]ttp_?[rR]esponse)"'
+).search
 
 
 def as_sent(reply: Shape) -> Shape:
     """Any other reply is returned as it is."""
-    is_dumped = any(reply.lists(name) for name in _OWN_FIELDS)
+    is_dumped = any(map(reply.lists, _OWN_FIELDS)) or b'"statistics"' in reply.raw("embeddings")
     if not (is_dumped or reply.inner("response").lists("usage_metadata")):
         return reply
-    if not _find_own_count(reply.json):  # LangChain and Llama use some of the same names.
+    # LangChain and Llama use some of the same names.
+    if not _find_own_name(reply.json) or reply.lists("generation_token_count"):
         return reply
     fields = _respelled(decode(_ANY, reply.json))
     # For Vertex, the SDK moves the counts of `predictions` to `embeddings`.

@@ -30,6 +30,7 @@ _OPENAI_MODELS = re.compile(
     r"|computer-use-|davinci-|babbage-)"
 )
 _OPENAI_IDS = re.compile(r"(chat)?cmpl-[0-9A-Za-z]{29}|resp_[0-9a-f]{48,50}")
+_OPENAI_PREFIXES = ("chatcmpl-", "cmpl-", "resp_", "video_")
 _ANTHROPIC_MODELS = re.compile(r"claude-[\w-]+")
 
 
@@ -53,7 +54,7 @@ def host_of(
         return "upstage"
     if _OPENAI_MODELS.match(model) or _OPENAI_IDS.fullmatch(reply_id):
         return "openai"
-    has_its_id = not reply_id or reply_id.startswith(("chatcmpl-", "cmpl-", "resp_", "video_"))
+    has_its_id = reply_id.startswith(_OPENAI_PREFIXES) if reply_id else reply.has("object", "data")
     return "openai" if has_its_id and is_own_price("openai") else None
 
 

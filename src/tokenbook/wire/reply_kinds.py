@@ -37,6 +37,7 @@ CHAT = Kind("chat", Chat)
 COMPLETIONS = Kind("completions", Chat)
 EMBEDDINGS = Kind("embeddings", Embeddings)
 RESPONSES = Kind("responses", Responses)
+DECISION = Kind("decisions", Responses)
 REALTIME = Kind("realtime", RealtimeResponse)
 IMAGES = Kind("images", Images)
 TRANSCRIPTION = Kind("transcription", Transcription)
@@ -94,6 +95,8 @@ def _kind_with_usage(reply: Shape) -> Kind | None:
         return CONVERSE
     if usage.has("total_input_tokens") and reply.has("status"):
         return INTERACTION
+    if reply.has("answers"):
+        return DECISION
     if usage.has("pages", "standard", "enhanced"):
         return DOCUMENTS
     if (reply.has("data") and not reply.has("object")) or label.startswith("image_"):
