@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import msgspec
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_RISKY_STARTS = frozenset((" ", *_FORMULA_STARTS))
 
 
 def print_json(document: object) -> None:
@@ -31,7 +32,18 @@ def print_csv_values(
 ) -> None:
     writer = csv.writer(file or sys.stdout, lineterminator="\n")
     writer.writerow(map(_cell, columns))
-    writer.writerows(map(_cell, row) for row in rows)
+    # Most cells need nothing done, and a call for each would take a third of the time.
+    writer.writerows(
+        [
+            value
+            if value is None
+            or type(value) is int
+            or (type(value) is str and value[:1] not in _RISKY_STARTS and "\r" not in value)
+            else _cell(value)
+            for value in row
+        ]
+        for row in rows
+    )
 
 
 def _cell(value: object) -> object:

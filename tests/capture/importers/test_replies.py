@@ -208,7 +208,10 @@ def test_a_file_named_after_its_job_settles_it(books, steps, file_name, pending)
 
 def test_a_file_of_failures_or_of_another_provider_settles_nothing(books):
     see_traffic(books, BATCHES["anthropic"][:1])
-    import_file(books, "b1_error.jsonl", ['{"custom_id":"a","result":{"type":"errored"}}'])
+    on_vertex = '{"status":"Bad request","processed_time":"2026-12-20","response":{}}'
+    import_file(
+        books, "b1_error.jsonl", ['{"custom_id":"a","result":{"type":"errored"}}', on_vertex]
+    )
     calls = import_file(books, "b1.jsonl", [json.dumps(openai_result("a", chat()))])
     assert sorted(call.usage_status for call in calls) == ["final", "pending"]
 

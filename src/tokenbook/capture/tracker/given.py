@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 import msgspec
@@ -99,7 +100,10 @@ def _plain(value: Any) -> object:
         return dict(value)
     if hasattr(value, "model_dump") and not isinstance(value, type):
         return value.model_dump(exclude_unset=True, warnings=False)
-    return None
+    # google-genai gives a name that it does not know as a subclass of str; numpy has its own ints.
+    if isinstance(value, str):
+        return str.__str__(value)
+    return int(value) if isinstance(value, Integral) else None
 
 
 _ENCODER = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number")

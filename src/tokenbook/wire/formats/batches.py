@@ -257,7 +257,8 @@ def held_in(line: Shape) -> Held | None:
         first = next(filter(None, (_unwrap(each, is_google) for each in results)), None)
         return Held(JobStatus, first, f"/batches/{_last_name(job.id or job.name) or ''}")
     if is_result(line):
-        return Held(OneResult, _unwrap(decode(_WRAPPER, line.json), is_google=True))
+        reply = _unwrap(decode(_WRAPPER, line.json), is_google=True)
+        return Held(OneResult, None if reply == b"{}" else reply)  # Vertex's for one that failed.
     return None
 
 
