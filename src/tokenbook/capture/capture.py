@@ -44,7 +44,7 @@ class Capture:
     was_sent = True
     # Whether a fetched reply is dated by its own timestamp, not by the request that fetched it.
     trusts_reply_time = True
-    _request_id: str | None = None
+    request_id: str | None = None
     _header_tier: str | None = None
 
     def __init__(
@@ -110,7 +110,7 @@ class Capture:
         self.status = status
         for name in _REQUEST_ID_HEADERS:
             if name in headers:
-                self._request_id = short_name(headers[name])
+                self.request_id = short_name(headers[name])
                 break
         self._header_tier = headers.get("x-gemini-service-tier")
         succeeded = 200 <= status < 300
@@ -213,7 +213,7 @@ class Capture:
             writer=None,
             model=model,
             response_id=self._provider.unique_id(reading.response_id, start.source != "import"),
-            request_id=self._request_id,
+            request_id=self.request_id,
             status=self.status,
             error=reading.error or (None if reading.usage_status == "final" else self.failure),
             finish_reason=reading.finish_reason,

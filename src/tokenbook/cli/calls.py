@@ -10,7 +10,7 @@ from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_csv, print_json_lines
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.cli.tables import Column, certainty_mark
-from tokenbook.core.call import PUBLIC_FIELDS, Call
+from tokenbook.core.call import PUBLIC_FIELDS, SUBSCRIPTION, Call
 
 TABLE_ROWS = 25
 _LIMIT_HELP = f"Only this many, the latest. [default: {TABLE_ROWS} in a table, otherwise all]"
@@ -44,7 +44,14 @@ def _remark(call: Call) -> str:
     if call.usage_status == "pending":
         return call.usage_note or "in flight"
     error = call.error and " ".join(str(part) for part in (call.status, call.error) if part)
-    return "; ".join(filter(None, (error, call.usage_note, call.cost_note)))
+    return "; ".join(filter(None, (_worth(call), error, call.usage_note, call.cost_note)))
+
+
+def _worth(call: Call) -> str | None:
+    if call.billing != SUBSCRIPTION:
+        return None
+    mark = certainty_mark(call.list_status == "partial", call.list_status == "estimated")
+    return f"subscription, worth {tables.amounts([call.list_nanos])[0]}{mark}".rstrip()
 
 
 def _print_calls(found: list[Call], zone: tzinfo) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tokenbook.cli.first_call import command
-from tokenbook.cli.import_ import print_rejection
+from tokenbook.cli.import_progress import Terminal
 from tokenbook.cli.report import print_report
 from tokenbook.cli.show import print_call
 from tokenbook.core.errors import InputError
@@ -25,15 +25,14 @@ def demo(
     ] = None,
 ) -> None:
     """Show reports on made-up calls. Needs no key or network, and leaves your ledger alone."""
-    from tokenbook.capture.importers.exchange import ExchangeMeter
-    from tokenbook.capture.importers.files import FileImporter
+    from tokenbook.capture.importers.files import FileImporter, Options
     from tokenbook.operations.demo_traffic import DAYS, demo_exchanges
 
     if keep and (keep.exists() or keep.resolve() == default_home().resolve()):
         raise InputError(f"{keep} exists, or is your own ledger's place. Name a new folder.")
     folder = nullcontext(keep) if keep else tempfile.TemporaryDirectory(prefix="tokenbook-demo-")
     with folder as home, open_books(Path(home)) as books:
-        importer = FileImporter(books.store, ExchangeMeter(books.prices), print_rejection)
+        importer = FileImporter(books.home, books.store, books.prices, Options(), Terminal())
         importer.import_lines(demo_exchanges(datetime.now(UTC)), "demo")
         print(f"{importer.outcome.added:,} made-up calls to four providers over {DAYS} days.")
         _tour(books)

@@ -2,40 +2,90 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenbook.cli.tables import printable
+from tokenbook.cli.import_progress import Terminal
+from tokenbook.core.errors import InputError
 from tokenbook.core.home import default_home
 from tokenbook.operations.books import open_books
 
+if TYPE_CHECKING:
+    from tokenbook.capture.importers.batch import Outcome
+
+_INTERRUPTED = 130
+_PATHS_HELP = "Files, compressed or not; folders; or - for standard input."
+_AGENTS_HELP = "Find the logs of Claude Code, Codex CLI and Gemini CLI."
+_BILLED_HELP = "Count agent logs as spend, earlier imports of them too. This cannot be undone."
+_AGAIN_HELP = "Read every file from its start, not only what is new."
+
 
 def import_files(
-    paths: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="PATH...", help="JSON Lines files (.gz too), folders, or - for stdin."
-        ),
-    ],
+    paths: Annotated[list[Path] | None, typer.Argument(metavar="PATH...", help=_PATHS_HELP)] = None,
+    agents: Annotated[bool, typer.Option("--agents", help=_AGENTS_HELP)] = False,
+    billed: Annotated[bool, typer.Option("--billed", help=_BILLED_HELP)] = False,
+    again: Annotated[bool, typer.Option("--again", help=_AGAIN_HELP)] = False,
+    provider: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For bare replies: whose they are.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For bare replies that name no model.")
+    ] = None,
+    batch: Annotated[
+        bool, typer.Option("--batch", help="For bare replies: they are a batch's results.")
+    ] = False,
+    pages: Annotated[
+        int | None, typer.Option(metavar="N", help="For bare replies: the pages that each is for.")
+    ] = None,
 ) -> None:
-    """Add recorded exchanges to the ledger. Importing a file again adds nothing."""
-    from tokenbook.capture.importers.exchange import ExchangeMeter
-    from tokenbook.capture.importers.files import FileImporter
+    """Add exchanges, replies, batch results, exports and agent logs. Nothing is added twice."""
+    from tokenbook.capture.importers.agents.folders import log_folders
+    from tokenbook.capture.importers.files import FileImporter, Options
 
-    with open_books(default_home()) as books:
-        importer = FileImporter(books.store, ExchangeMeter(books.prices), print_rejection)
-        for path in paths:
-            importer.import_path(path)
-    outcome = importer.outcome
+    if not (paths or agents):
+        raise InputError("Name the files or folders to import, or pass --agents.")
+    paths = paths or []
+    agent_folders = log_folders() if agents else []
+    options = Options(billed, provider, model, batch, pages)
+    with open_books(default_home()) as books, Terminal() as terminal:
+        importer = FileImporter(books.home, books.store, books.prices, options, terminal)
+        status = 0
+        try:
+            for folder in importer.import_paths([*paths, *agent_folders], again):
+                if folder in paths:
+                    importer.reject(f"{folder}: no file in this folder is of a kind to import")
+        except KeyboardInterrupt:
+            terminal.tell("Interrupted. The same command goes on from here.")
+            status = _INTERRUPTED
+    _print_outcome(importer.outcome, billed)
+    raise typer.Exit(status or bool(importer.outcome.rejected))
+
+
+def _print_outcome(outcome: "Outcome", billed: bool) -> None:
+    if outcome.passed_over:
+        more = ", ..." if outcome.passed_over > len(outcome.passed_examples) else ""
+        examples = ", ".join(outcome.passed_examples)
+        Terminal().tell(
+            f"Files with no usage, passed over: {outcome.passed_over:,} ({examples}{more})"
+        )
+    if outcome.read_before:
+        print(
+            f"Of the duplicates, {outcome.read_before:,} were read by an earlier import and "
+            "skipped. --again reads them too.",
+            file=sys.stderr,
+        )
+    if outcome.has_agent_calls and billed:
+        print("The agent logs count as billed: their calls are spend.")
+    elif outcome.has_agent_calls:
+        print(
+            "The agent logs count as subscription use, apart from spend; --billed says otherwise.\n"
+            "`tokenbook report --where billing=subscription --by model` shows their worth."
+        )
+        if outcome.some_stay_billed:
+            print("Some of their calls stay spend: those were seen live, or imported as billed.")
     free = f", {outcome.free:,} never billed" if outcome.free else ""
     print(
         f"{outcome.added:,} added, {outcome.updated:,} updated, {outcome.duplicate:,} duplicate"
         f"{free}, {outcome.rejected:,} rejected."
     )
-    if outcome.rejected:
-        raise typer.Exit(1)
-
-
-def print_rejection(message: str) -> None:
-    print(printable(message), file=sys.stderr)

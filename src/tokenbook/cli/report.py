@@ -12,7 +12,7 @@ from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.cli.tables import Column, certainty_mark
 from tokenbook.ledger.query import FIELDS, PERIODS, TAG_PREFIX, Totals
 from tokenbook.reports.arguments import UNTAGGED_LABEL
-from tokenbook.reports.report import Report, build_report
+from tokenbook.reports.report import Line, Report, build_report
 
 _BY_HELP = f"Any of {', '.join([*PERIODS, *FIELDS])} and tag:NAME. [default: day,model]"
 # The title, the figure, how to write it, and how readily it gives way in a narrow terminal.
@@ -51,8 +51,10 @@ def report(
 
 
 def _flat(figures: dict[str, Any]) -> dict[str, Any]:
-    counts = figures.pop("cost_status")
-    return figures | {f"{status}_calls": number for status, number in counts.items()}
+    for field, prefix in (("cost_status", ""), ("subscription_status", "subscription_")):
+        counts = figures.pop(field)
+        figures |= {f"{prefix}{status}_calls": number for status, number in counts.items()}
+    return figures
 
 
 def _print_as_csv(found: Report) -> None:
@@ -84,27 +86,46 @@ def print_report(found: Report) -> None:
     if found.total.totals.priced < found.total.totals.calls:
         unsure = [line.totals.calls - line.totals.priced for line in lines]
         columns.append(Column("not priced", [f"{n:,}" if n else "" for n in unsure], True, 3))
-    costs = tables.amounts([line.cost_nanos for line in lines])
-    marks = [
-        certainty_mark(line.cost_nanos is not None and t.partial + t.unknown, t.estimated)
-        for line in lines
-        for t in [line.totals]
-    ]
-    columns.append(Column("cost ", [cost + mark for cost, mark in zip(costs, marks, strict=True)]))
+    total = found.total.totals
+    has_spend = not 0 < total.calls == total.subscription_calls
+    if total.subscription_calls:
+        columns += _subscription_columns(lines, has_spend)
+    if has_spend:
+        statuses = [row["cost_status"] for row in figures]
+        columns.append(Column("cost ", _marked([line.cost_nanos for line in lines], statuses)))
     if len(found.lines) > 1:
-        bars = tables.bars([line.totals.cost_nanos for line in found.lines])
+        sums = [line.totals for line in found.lines]
+        bars = tables.bars([t.cost_nanos if has_spend else t.subscription_nanos for t in sums])
         columns.append(Column("", [*bars, ""], numeric=False, expendable=1))
     tables.print_table(columns, has_total=len(lines) > 1)
-    print(f"\n{_certainty(found.total.totals)}")
+    print(f"\n{_certainty(total) if has_spend else 'None of this is spend.'}")
     if found.query.since or found.query.until or set(found.query.by) & set(PERIODS):
         print(f"Times are in {found.query.zone}.")
     for note in found.notes:
         print(note)
 
 
+def _marked(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[str]:
+    """Each amount, with a mark for how sure the calls in it are."""
+    return [
+        text + certainty_mark(nanos is not None and n["partial"] + n["unknown"], n["estimated"])
+        for text, nanos, n in zip(tables.amounts(amounts), amounts, statuses, strict=True)
+    ]
+
+
+def _subscription_columns(lines: list[Line], has_spend: bool) -> list[Column]:
+    calls = [line.totals.subscription_calls for line in lines]
+    worths = _marked(
+        [line.subscription_nanos for line in lines], [line.subscription_status for line in lines]
+    )
+    worth = Column("worth ", [text if n else "" for text, n in zip(worths, calls, strict=True)])
+    count = Column("subscription", [f"{n:,}" if n else "" for n in calls], expendable=3)
+    return [count, worth] if has_spend else [worth]
+
+
 def _certainty(total: Totals) -> str:
     if total.priced == total.calls:
-        return "Every call is priced."
+        return f"Every {'billed ' if total.subscription_calls else ''}call is priced."
     meanings = {"unknown": total.unknown, "partial": total.partial, "estimated": total.estimated}
     counts = ", ".join(f"{number:,} {status}" for status, number in meanings.items() if number)
     return (

@@ -10,7 +10,7 @@ from tokenbook.cli import tables
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson, Zone, open_query
 from tokenbook.cli.tables import Column, printable
-from tokenbook.core.call import PUBLIC_FIELDS, Call, Charge
+from tokenbook.core.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
 from tokenbook.core.errors import InputError
 from tokenbook.core.money import usd_text
 from tokenbook.core.periods import from_ms
@@ -44,7 +44,12 @@ def show(
                 for n in (change.old_nanos, change.new_nanos)
             )
             when = from_ms(change.changed_ms).astimezone(query.zone)
-            print(f"\nRepriced from {old} to {new} on {when:%Y-%m-%d at %H:%M}.")
+            what = (
+                "Its worth was repriced"
+                if found[0].billing == SUBSCRIPTION
+                else f"Repriced from {old} to {new}"
+            )
+            print(f"\n{what} on {when:%Y-%m-%d at %H:%M}.")
 
 
 def print_call(call: Call, zone: tzinfo) -> None:
@@ -52,6 +57,8 @@ def print_call(call: Call, zone: tzinfo) -> None:
     fields = {name: document[name] for name in PUBLIC_FIELDS if name != "tags"}
     fields |= {f"tag:{name}": value for name, value in call.tags.items()}
     fields["cost_usd"] = fields["cost_usd"] or "unknown"
+    fields["list_usd"] = "unknown" if call.list_status == "unknown" else fields["list_usd"]
+    fields["retold"] = "yes: another program copied the counts" if call.retold else None
     for name, value in fields.items():
         if isinstance(value, datetime):
             print(f"{name:<20}{value.astimezone(zone).isoformat(' ', 'seconds')}")

@@ -11,7 +11,7 @@ PERIODS = ("hour", "day", "week", "month")
 # fmt: off
 FIELDS = (
     "provider", "account", "model", "feature", "user", "session", "tier", "key", "api", "status",
-    "finish_reason", "error", "source", "billing", "usage_status", "cost_status",
+    "finish_reason", "error", "source", "billing", "usage_status", "cost_status", "list_status",
 )
 # fmt: on
 

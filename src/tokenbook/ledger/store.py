@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.call import Call, Charge
+from tokenbook.core.call import SUBSCRIPTION, Call, Charge
 from tokenbook.core.home import make_private_folder
 from tokenbook.core.merge import Pricer, Row, merge
 from tokenbook.core.usage import SETTLED
@@ -55,9 +55,17 @@ def _from_columns(columns: tuple[Any, ...]) -> Call:
     return Call(**fields)
 
 
+def _some_stay_billed(records: list[Call], rows: list[Row]) -> bool:
+    offered = {record.id for record in records if record.billing == SUBSCRIPTION}
+    billed = (row for row in rows if row.call.billing != SUBSCRIPTION) if offered else ()
+    return any(record.id in offered for row in billed for record in row.records or (row.call,))
+
+
 class Changes(msgspec.Struct):
     added: int = 0
     updated: int = 0
+    # Whether a record of subscription use belongs to a row that is not.
+    some_stay_billed: bool = False
 
 
 class CostChange(msgspec.Struct, frozen=True):
@@ -98,9 +106,10 @@ class Store:
         before = self._rows_touched_by(records)
         earlier = [record for row in before.values() for record in row.records or (row.call,)]
         rows = merge(earlier + records, self._price)
+        stay_billed = _some_stay_billed(records, rows)
         if not before:
             self._insert(rows)
-            return Changes(added=sum(row.call.usage_status != SETTLED for row in rows))
+            return Changes(sum(row.call.usage_status != SETTLED for row in rows), 0, stay_billed)
         after = {row.call.id: row for row in rows}
         self._delete([row for key, row in before.items() if after.get(key) != row])
         self._insert([row for key, row in after.items() if before.get(key) != row])
@@ -109,7 +118,7 @@ class Store:
             key not in before or before[key].call != call for key, call in counted.items()
         )
         added = min(max(len(after) - len(before), 0), changed)
-        return Changes(added, changed - added)
+        return Changes(added, changed - added, stay_billed)
 
     def _rows_touched_by(self, records: list[Call]) -> dict[str, Row]:
         ids = _json_list({record.id for record in records})

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
+from itertools import chain
 
 import msgspec
 
+from tokenbook.core.call import SUBSCRIPTION, Call
 from tokenbook.core.price_entry import Rates
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.query import Filter, Query
@@ -16,6 +18,11 @@ from tokenbook.pricing.kinds import BILLED_AS
 _Tally = Counter[tuple[str, str, str, str]]
 # The setting that prices a kind which has no setting of its own.
 _SETTING_FOR = BILLED_AS | {"page_any_mode": "page"}
+# The calls whose cost is not sure, and the subscription use whose worth is not.
+_UNSURE = [
+    Query(where=(Filter(status, ("estimated", "partial", "unknown")),))
+    for status in ("cost_status", "list_status")
+]
 
 
 class Unpriced(msgspec.Struct):
@@ -49,16 +56,17 @@ def examine(books: Books) -> Findings:
     repriceable = 0
     usage: _Tally = Counter()
     estimates: _Tally = Counter()
-    for call in books.store.calls(Query(where=(Filter("cost_status", ("priced",), exclude=True),))):
+    for call in chain.from_iterable(map(books.store.calls, _UNSURE)):
         has_gaps = any(line.rate is None for line in call.charges)
         if call.usage_status != "final" and not call.writer:
             cause = "; ".join(filter(None, (call.error, _without_counts(call.usage_note))))
             usage[call.provider, call.api, call.usage_status, cause] += 1
         elif call.cost_note and not (has_gaps and call.model):
-            estimates[call.provider, call.api, call.cost_status, call.cost_note] += 1
+            status = call.list_status or call.cost_status
+            estimates[call.provider, call.api, status, call.cost_note] += 1
         if has_gaps:
             now = books.prices.reprice(call)
-            repriceable += now.cost_nanos != call.cost_nanos
+            repriceable += _amount(now) != _amount(call)
             gaps = {(line.model, _setting(line.kind)) for line in now.charges if line.rate is None}
             for model in {model for model, kind in gaps if model and kind}:
                 entry = unpriced.setdefault((call.provider, model), Unpriced(call.provider, model))
@@ -80,6 +88,10 @@ def examine(books: Books) -> Findings:
         faults,
         list(filter(None, [books.prices.catalog.age_warning])),
     )
+
+
+def _amount(call: Call) -> int | None:
+    return call.list_nanos if call.billing == SUBSCRIPTION else call.cost_nanos
 
 
 def _setting(kind: str) -> str | None:

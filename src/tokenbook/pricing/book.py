@@ -81,7 +81,8 @@ class PriceBook:
         else:
             cost = NOTHING if bill.usage_status in ("none", SETTLED) else UNKNOWN
         if bill.is_subscription:
-            lines = _at_no_charge(cost.charges, SUBSCRIPTION)
+            # The lines keep their rates, which are what the worth rests on.
+            lines = tuple([_at_no_cost(line) for line in cost.charges])
             worth = cost.cost_nanos, cost.cost_status
             return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *worth)
         if self.settings.free or bill.terms.provider == "ollama":
@@ -211,6 +212,12 @@ def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, bill: Bill) -> Ra
 
 def _at_no_charge(charges: Iterable[Charge], source: str) -> tuple[Charge, ...]:
     return tuple(replace(line, rate=Decimal(0), source=source, cost_nanos=0) for line in charges)
+
+
+def _at_no_cost(line: Charge) -> Charge:
+    return Charge(
+        line.model, line.kind, line.quantity, line.context_tokens, line.rate, line.source, 0
+    )
 
 
 def _as_stated(ours: Cost, bill: Bill, nanos: int) -> Cost:

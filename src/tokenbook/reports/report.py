@@ -20,10 +20,28 @@ class Line(msgspec.Struct, frozen=True):
     def cost_nanos(self) -> int | None:
         """None when no call's cost is known: that is not the same as nothing."""
         totals = self.totals
-        return None if totals.calls and totals.unknown == totals.calls else totals.cost_nanos
+        others = totals.calls - totals.subscription_calls
+        return None if others and totals.unknown == others else totals.cost_nanos
+
+    @property
+    def subscription_nanos(self) -> int | None:
+        """What the subscription use would have cost; None when that is known of none of it."""
+        totals = self.totals
+        is_unknown = 0 < totals.subscription_calls == totals.subscription_unknown
+        return None if is_unknown else totals.subscription_nanos
+
+    @property
+    def subscription_status(self) -> dict[str, int]:
+        """The subscription calls, by how sure their worth is."""
+        unsure = {
+            status: getattr(self.totals, f"subscription_{status}")
+            for status in get_args(CostStatus)
+            if status != "priced"
+        }
+        return {"priced": self.totals.subscription_calls - sum(unsure.values())} | unsure
 
     def figures(self) -> dict[str, Any]:
-        totals, cost = self.totals, self.cost_nanos
+        totals, cost, worth = self.totals, self.cost_nanos, self.subscription_nanos
 
         def known(total: int, count: int) -> int | None:
             return total if count or not totals.calls else None
@@ -41,6 +59,9 @@ class Line(msgspec.Struct, frozen=True):
             "cost_usd": None if cost is None else usd_text(cost),
             "free_list_usd": usd_text(totals.free_nanos),
             "cost_status": {status: getattr(totals, status) for status in get_args(CostStatus)},
+            "subscription_calls": totals.subscription_calls,
+            "subscription_list_usd": None if worth is None else usd_text(worth),
+            "subscription_status": self.subscription_status,
             "errors": totals.errors,
             "mean_latency_ms": mean(totals.latency_ms, totals.latency_known),
             "mean_first_token_ms": mean(totals.first_token_ms, totals.first_token_known),
@@ -73,13 +94,29 @@ def build_report(store: Store, query: Query, catalog: Catalog) -> Report:
 
     def order(line: Line) -> tuple[object, ...]:
         when = [line.group[index] for index in periods]
-        return when, -line.totals.cost_nanos, -line.totals.calls, str(line.group)
+        totals = line.totals
+        return when, -totals.cost_nanos, -totals.subscription_nanos, -totals.calls, str(line.group)
 
     lines = sorted((Line(*found) for found in store.totals(query).items()), key=order)
     columns = zip(*(msgspec.structs.astuple(line.totals) for line in lines), strict=True)
-    total = Totals(*map(sum, columns))
-    notes = [*_free_notes(store, query, total), catalog.age_warning]
-    return Report(query, lines, Line((), total), list(filter(None, notes)))
+    total = Line((), Totals(*map(sum, columns)))
+    notes = [*_free_notes(store, query, total.totals), *_subscription_notes(total)]
+    return Report(query, lines, total, list(filter(None, [*notes, catalog.age_warning])))
+
+
+def _subscription_notes(total: Line) -> Iterator[str]:
+    calls = total.totals.subscription_calls
+    if not calls:
+        return
+    nanos, unsure = total.subscription_nanos, total.subscription_status
+    del unsure["priced"]
+    bound = "at least " if unsure["partial"] or unsure["unknown"] else ""
+    worth = (
+        "of unknown worth" if nanos is None else f"worth {bound}${usd_text(nanos)} at list prices"
+    )
+    yield f"On a subscription, and not in the cost: {calls:,} calls, {worth}."
+    if counts := ", ".join(f"{number:,} {status}" for status, number in unsure.items() if number):
+        yield f"The worth of some is not sure ({counts}). `tokenbook doctor` gives the reasons."
 
 
 def _free_notes(store: Store, query: Query, total: Totals) -> Iterator[str]:

@@ -98,7 +98,7 @@ class ExchangeMeter:
             digest = _digest(_encode((identity, said)))
         else:
             content = _encode((identity, exchange.request, headers), "deterministic")
-            digest = _numbered(_digest(content + body), occurrences)
+            digest = _numbered(_digest(content + body), time_ms, occurrences)
         start = capture.start_record(
             digest if time_ms is None else f"{time_ms:011x}{digest[:13]}",
             time_ms or now_ms(),
@@ -150,13 +150,13 @@ def _digest(content: bytes) -> str:
     return hashlib.blake2b(content, digest_size=12).hexdigest()
 
 
-def _numbered(digest: str, occurrences: Counter[str] | None) -> str:
+def _numbered(digest: str, time_ms: int | None, occurrences: Counter[str] | None) -> str:
     if occurrences is None:
         return digest
-    occurrences[digest] += 1
-    return (
-        digest if occurrences[digest] == 1 else _digest(f"{digest} {occurrences[digest]}".encode())
-    )
+    # Led by the time, so that the counts of one batch lie together on disk.
+    content = f"{time_ms or 0:x}{digest}"
+    times = occurrences[content] = occurrences[content] + 1
+    return digest if times == 1 else _digest(f"{digest} {times}".encode())
 
 
 def _header_time(date_header: str) -> int | None:

@@ -1,0 +1,113 @@
+"""What the logs of all agents share: a call as a log tells it, and its way into a record."""
+
+import hashlib
+from pathlib import PureWindowsPath
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.capture.capture import Capture
+from tokenbook.capture.tags import UNTAGGED, Tags, tags_from
+from tokenbook.core.call import FIRST_RESULT, Call
+from tokenbook.core.errors import InputError
+from tokenbook.core.periods import call_time_ms
+from tokenbook.core.providers import PROVIDERS
+from tokenbook.pricing.book import PriceBook
+from tokenbook.wire.counts import MAX_COUNT
+from tokenbook.wire.decoding import BAD_JSON, decode
+from tokenbook.wire.format import Format, Scene
+from tokenbook.wire.names import short_name
+from tokenbook.wire.reading import reading_of
+from tokenbook.wire.request import UNREAD
+from tokenbook.wire.routes import Endpoint
+
+
+class Logged(msgspec.Struct, frozen=True, gc=False):
+    """One telling of a call. Logs tell most calls several times, so it is not priced yet."""
+
+    # The same in every telling, in any file.
+    key: str
+    # Of two tellings the higher rank is kept, and then the earlier time.
+    rank: int
+    time_ms: int
+    tags: Tags
+    provider: str
+    endpoint: Endpoint
+    # What the endpoint's format reads.
+    body: bytes
+    model: str | None = None
+    response_id: str | None = None
+    request_id: str | None = None
+    tier: str | None = None
+    # Why the counts are only a lower bound.
+    doubt: str | None = None
+
+    def outranks(self, other: "Logged") -> bool:
+        return (self.rank, other.time_ms) > (other.rank, self.time_ms)
+
+    def record(self, book: PriceBook, billing: str) -> Call:
+        endpoint, doubt = self.endpoint, self.doubt
+        assert endpoint.format
+        reply = endpoint.format(Scene(self.provider, endpoint.path))
+        reply.model, reply.response_id, reply.tier = self.model, self.response_id, self.tier
+        try:
+            reply.read_whole(self.body)
+        except BAD_JSON:
+            doubt = "the log's copy of the reply is damaged"
+        capture = Capture(book, PROVIDERS[self.provider], endpoint, UNREAD)
+        capture.request_id = self.request_id
+        call_id = hashlib.blake2b(self.key.encode(), digest_size=12).hexdigest()
+        start = capture.start_record(call_id, self.time_ms, "import", self.tags)
+        start = replace(start, retold=True, billing=billing)
+        record = capture.result(start, reading_of(reply, doubt), FIRST_RESULT + self.rank)
+        assert record
+        return record
+
+
+class CountsAlone(Format):
+    """For a log that keeps a reply's counts under names of its own, and nothing else of it."""
+
+    def read_whole(self, body: bytes) -> None:
+        self.raw_usage, self.complete = body, True
+
+
+class AgentLog(msgspec.Struct, omit_defaults=True):
+    """Reads one file's lines in order. Its fields are all that it needs to go on later."""
+
+    agent: ClassVar[str]
+    decoder: ClassVar[msgspec.json.Decoder[Any]]
+
+    tags: Tags = UNTAGGED
+
+    def read(self, line: bytes) -> tuple[Logged, ...] | None:
+        """None for a line that is not this agent's."""
+        try:
+            entry = decode(self.decoder, line)
+        except BAD_JSON:
+            return None
+        try:
+            return self.read_entry(entry)
+        except BAD_JSON as error:
+            raise InputError(f"this is not usage as {self.agent} logs it: {error}") from None
+
+    def read_entry(self, entry: Any) -> tuple[Logged, ...] | None:
+        raise NotImplementedError
+
+    def begin_session(self, session: object, folder: object) -> None:
+        # A Windows path takes either separator.
+        project = PureWindowsPath(folder).name if isinstance(folder, str) else None
+        names = {"agent": self.agent, "session": session, "project": project}
+        self.tags = tags_from({name: short_name(value) for name, value in names.items()})
+
+
+def logged_time(timestamp: object) -> int:
+    time_ms = call_time_ms(timestamp)
+    if time_ms is None:
+        raise InputError("the call has no `timestamp` with a time zone")
+    return time_ms
+
+
+def size_of(*counts: object) -> int:
+    """For a rank alone: a count that cannot be true is judged when the call is read."""
+    return sum([count for count in counts if type(count) is int and 0 < count <= MAX_COUNT])

@@ -1,0 +1,82 @@
+"""What has been read and not stored yet, and the counts of what became of the rest."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from tokenbook.capture.importers.agents.log import Logged
+from tokenbook.capture.importers.exported import Restored
+from tokenbook.capture.importers.lines import Found
+from tokenbook.core.call import Call
+from tokenbook.core.usage import SETTLED
+from tokenbook.ledger.dump import Reprice, add_reprices
+from tokenbook.ledger.store import Store
+
+BATCH_RECORDS = 5000
+
+
+class Outcome(msgspec.Struct):
+    """Counts of calls by what became of them, and of lines and files that gave none."""
+
+    added: int = 0
+    updated: int = 0
+    duplicate: int = 0
+    free: int = 0
+    rejected: int = 0
+    # The duplicates that an earlier import read, and this one did not have to.
+    read_before: int = 0
+    # Files in folders that hold no usage, and the first few of them.
+    passed_over: int = 0
+    passed_examples: list[str] = []
+    has_agent_calls: bool = False
+    # Whether some of an agent's calls were in the ledger as spend, and so remain.
+    some_stay_billed: bool = False
+
+
+class Batch:
+    def __init__(self, store: Store, price: Callable[[Logged], Call], outcome: Outcome) -> None:
+        self._store, self._price, self._outcome = store, price, outcome
+        self._empty()
+
+    def _empty(self) -> None:
+        self._records: list[Call] = []
+        self._logged: dict[str, Logged] = {}
+        self._reprices: list[Reprice] = []
+        self._calls = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._records) + len(self._logged) >= BATCH_RECORDS
+
+    def add(self, found: Found) -> int:
+        """Returns the number of calls that were told."""
+        if isinstance(found, list):
+            self._records += found
+            calls = sum([record.usage_status != SETTLED for record in found])
+        elif isinstance(found, Restored):
+            self._records += [*found.records, *found.settled]
+            self._reprices += found.reprices
+            calls = 1
+        else:
+            for logged in found:
+                known = self._logged.get(logged.key)
+                if known is None or logged.outranks(known):
+                    self._logged[logged.key] = logged
+            calls = len(found)
+        self._calls += calls
+        return calls
+
+    def store(self, alongside: Callable[[], None]) -> None:
+        """`alongside` writes what must be committed with the rows or not at all."""
+        # Priced before the lock is taken, so that other writers get their turn.
+        records = self._records + list(map(self._price, self._logged.values()))
+        with self._store.writing():
+            changes = self._store.add(records)
+            add_reprices(self._store, self._reprices)
+            alongside()
+        outcome = self._outcome
+        outcome.added += changes.added
+        outcome.updated += changes.updated
+        outcome.duplicate += max(self._calls - changes.added - changes.updated, 0)
+        outcome.some_stay_billed |= changes.some_stay_billed
+        self._empty()
