@@ -100,6 +100,7 @@ def in_record(**fields):
         (lambda line: line.update(feature="other"), "`feature` differs"),
         (lambda line: line.pop("ledger"), "missing required field `ledger`"),
         (lambda line: line["ledger"].update(records=[]), "no records"),
+        (in_record(id=""), "no usable id"),
         (in_record(cost_nanos=1), "not the sum of its charges"),
         (in_record(latency_ms=2**63), "out of range"),
         (in_record(price_time_ms=5), "time cannot be"),
@@ -118,7 +119,8 @@ def test_a_line_may_be_formatted_anew_but_not_cut(books):
     call = finished("a", feature="검색", raw_usage_json='{"b":1e-5,"a":2}')
     add(books.store, [call])
     (line,) = export(books.store)
-    assert restore(json.dumps(json.loads(line), sort_keys=True).encode()).records == [call]
+    anew = json.loads(line) | {"time": "2026-12-20 21:00:00+09:00"}
+    assert restore(json.dumps(anew, sort_keys=True).encode()).records == [call]
     assert is_exported(line[:-9])
     with pytest.raises(InputError, match="damaged"):
         restore(line[:-9])

@@ -1,6 +1,7 @@
 """`tokenbook export`"""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Literal, TextIO
 
@@ -45,7 +46,8 @@ def _write(store: Store, query: Query, form: Form, file: TextIO) -> list[str]:
     from tokenbook.operations.export import export_lines
 
     if form == "jsonl":
-        print_json_lines(export_lines(store, query), file)
+        with closing(export_lines(store, query)) as lines:  # Before the store, if a pipe breaks.
+            print_json_lines(lines, file)
         return []
     if form == "csv":
         file.write("\ufeff")  # Without it, Excel takes the text for the system's old encoding.

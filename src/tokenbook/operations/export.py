@@ -1,6 +1,6 @@
 """The ledger as the lines of an export, one for each call."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 from tokenbook.capture.importers.exported import exported
@@ -11,7 +11,7 @@ from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 
 
-def export_lines(store: Store, query: Query) -> Iterator[dict[str, Any]]:
+def export_lines(store: Store, query: Query) -> Generator[dict[str, Any], None, None]:
     # A line is held back until the next is in sight, to take the settled jobs that follow it.
     held = None
     settled: list[Call] = []

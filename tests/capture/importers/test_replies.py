@@ -90,6 +90,7 @@ def see_traffic(books, exchanges):
         (replies.chat_events()[-2], {}, "openai", "chat", "0.003"),
         (response(), {}, "openai", "responses", "0.003"),
         (replies.response_events()[-1], {}, "openai", "responses", "0.003"),
+        (openai_result("a", chat(), "200"), {}, "openai", "chat", "0.0015"),
         (EMBEDDING, {}, "openai", "embeddings", "0.003"),
         (message(), {}, "anthropic", "messages", "0.003"),
         (message("msg_vrtx_1"), {}, "vertex", "messages", "0.003"),
@@ -123,6 +124,7 @@ def test_a_reply_is_priced_by_its_shape_and_host(books, reply, told, provider, a
         (generated(), {"provider": "openai"}, "from gemini, not from openai"),
         ({"id": "batch_1", "object": "batch"}, {}, "without its results"),
         ({"custom_id": "a", "response": chat()}, {}, "not a line of any provider's batch"),
+        (openai_result("a", None), {}, "not a reply of any API"),
         (generated(None, finish=None), {}, "piece of a stream"),
     ],
 )

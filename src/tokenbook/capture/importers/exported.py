@@ -89,6 +89,8 @@ def _check_version(version: object) -> None:
 
 
 def _check_record(record: Call) -> None:
+    if not (record.id and record.id.isprintable()):
+        raise _edited("a record has no usable id")
     _check_numbers(record)
     times = record.time_ms, record.recorded_ms, record.price_time_ms or record.time_ms
     if any(call_time_ms(time_ms) != time_ms for time_ms in times):
@@ -118,9 +120,16 @@ def _check_agreement(stated: dict[str, Any], records: Sequence[Call]) -> None:
     for record in records:
         fields = record.to_json() | {"account": record.account or DEFAULT_ACCOUNT}
         own = _FIELDS.decode(_encode(fields))
-        unexplained = [name for name in unexplained if stated[name] != own[name]]
+        unexplained = [name for name in unexplained if _differ(name, stated[name], own[name])]
     if unexplained:
         raise _edited(f"`{unexplained[0]}` differs from the records under `ledger`")
+
+
+def _differ(name: str, stated: object, own: object) -> bool:
+    if stated == own:
+        return False
+    # Tools that read a time write it again in their own way.
+    return name not in ("time", "recorded_at") or call_time_ms(stated) != call_time_ms(own)
 
 
 def _edited(fault: str) -> InputError:

@@ -99,7 +99,7 @@ def _unwrap(wrapper: _Wrapper, is_google: bool) -> bytes | None:
         return None
     inner = decode(_WRAPPER, response)
     if inner.status_code is not None:
-        return present(inner.body) if inner.status_code == 200 else None
+        return present(inner.body) if inner.status_code in (200, "200") else None
     return present(inner.chat_get_completion) or (response if is_google else None)
 
 
@@ -249,6 +249,11 @@ def is_job(line: Shape) -> bool:
     )
 
 
+def _says_it_succeeded(result: Shape) -> bool:
+    status = result.inner("response").raw("status_code")
+    return status == b"200" or result.inner("result").text("type") == "succeeded"
+
+
 def held_in(line: Shape) -> Held | None:
     """None for anything but a result or a job. May raise one of BAD_JSON."""
     if is_job(line):
@@ -258,6 +263,8 @@ def held_in(line: Shape) -> Held | None:
         return Held(JobStatus, first, f"/batches/{_last_name(job.id or job.name) or ''}")
     if is_result(line):
         reply = _unwrap(decode(_WRAPPER, line.json), is_google=True)
+        if reply is None and _says_it_succeeded(line):
+            return Held(OneResult, b"{}")  # It was billed, and its reply has been taken out.
         return Held(OneResult, None if reply == b"{}" else reply)  # Vertex's for one that failed.
     return None
 
