@@ -25,7 +25,8 @@ def demo(
     ] = None,
 ) -> None:
     """Show reports on made-up calls. Needs no key or network, and leaves your ledger alone."""
-    from tokenbook.capture.importers.files import FileImporter, Options
+    from tokenbook.capture.importers.bookmark import Options
+    from tokenbook.capture.importers.files import FileImporter
     from tokenbook.operations.demo_traffic import DAYS, demo_exchanges
 
     if keep and (keep.exists() or keep.resolve() == default_home().resolve()):

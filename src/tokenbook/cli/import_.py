@@ -41,22 +41,22 @@ def import_files(
 ) -> None:
     """Add exchanges, replies, batch results, exports and agent logs. Nothing is added twice."""
     from tokenbook.capture.importers.agents.folders import log_folders
-    from tokenbook.capture.importers.files import FileImporter, Options
+    from tokenbook.capture.importers.bookmark import Options
+    from tokenbook.capture.importers.files import FileImporter
 
     if not (paths or agents):
         raise InputError("Name the files or folders to import, or pass --agents.")
-    paths = paths or []
     agent_folders = log_folders() if agents else []
     options = Options(billed, provider, model, batch, pages)
     with open_books(default_home()) as books, Terminal() as terminal:
         importer = FileImporter(books.home, books.store, books.prices, options, terminal)
         status = 0
         try:
-            for folder in importer.import_paths([*paths, *agent_folders], again):
-                if folder in paths:
-                    importer.reject(f"{folder}: no file in this folder is of a kind to import")
+            importer.import_paths(paths or [], agent_folders, again)
         except KeyboardInterrupt:
-            terminal.tell("Interrupted. The same command goes on from here.")
+            terminal.tell(
+                "Interrupted. What is counted below is stored; import again for the rest."
+            )
             status = _INTERRUPTED
     _print_outcome(importer.outcome, billed)
     raise typer.Exit(status or bool(importer.outcome.rejected))

@@ -23,8 +23,8 @@ _OWN_RECORD, _OWN_RECORD_WITHOUT_ACCOUNT, _MERGED = range(3)
 
 _FIELDS = Call.__struct_fields__
 _TAGS, _CHARGES, _CREATES, _RETOLD = map(_FIELDS.index, ("tags", "charges", "creates", "retold"))
-_COLUMNS = ", ".join([*_FIELDS, "lineage"])
-_INSERT = f"INSERT INTO call_rows ({_COLUMNS}) VALUES ({', '.join('?' * (len(_FIELDS) + 1))})"
+_NAMES = (*_FIELDS, "lineage")
+_COLUMNS = ", ".join(_NAMES)
 _IN_LIST = "IN (SELECT value FROM json_each(:value))"
 
 _encode = msgspec.json.Encoder().encode
@@ -159,7 +159,13 @@ class Store:
         if not rows:
             return
         (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
-        self.db.executemany(_INSERT, map(_to_columns, rows))
+        # Binding a null is slow in Python, so the columns that hold nothing else are left out.
+        columns = zip(_NAMES, zip(*map(_to_columns, rows), strict=True), strict=True)
+        filled = {name: values for name, values in columns if values.count(None) < len(rows)}
+        self.db.executemany(
+            f"INSERT INTO call_rows ({', '.join(filled)}) VALUES ({', '.join('?' * len(filled))})",
+            zip(*filled.values(), strict=True),
+        )
         self.db.executemany(
             "INSERT INTO merged_records VALUES (?, ?, ?)",
             [

@@ -13,6 +13,7 @@ from tokenbook.ledger.dump import Reprice, add_reprices
 from tokenbook.ledger.store import Store
 
 BATCH_RECORDS = 5000
+_EXAMPLES = 3
 
 
 class Outcome(msgspec.Struct):
@@ -31,6 +32,11 @@ class Outcome(msgspec.Struct):
     has_agent_calls: bool = False
     # Whether some of an agent's calls were in the ledger as spend, and so remain.
     some_stay_billed: bool = False
+
+    def pass_over(self, name: str) -> None:
+        self.passed_over += 1
+        if self.passed_over <= _EXAMPLES:
+            self.passed_examples.append(name)
 
 
 class Batch:

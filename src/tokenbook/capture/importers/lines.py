@@ -51,6 +51,8 @@ class LineReader:
 
     def read(self, line: bytes) -> Found:
         """Raises InputError, whose message never quotes a prompt or an answer."""
+        if line.isspace():
+            return ()
         for place, reader in enumerate(self._readers):
             found = reader(line)
             if found is not None:
@@ -60,10 +62,8 @@ class LineReader:
                 return found
         # Files that were joined have a mark at the start of each.
         if line.startswith(codecs.BOM_UTF8):
-            return self.read(without_mark(line))
-        if not line.strip():
-            return ()
-        shape = shape_of(line)
+            return self.read(_without_mark(line) or b"\n")
+        shape = _shape_of(line)
         if shape is EMPTY or shape.has("url", "status"):
             parse_exchange(line)  # It has been tried, and raises with the cause.
         if self._logs.are_open:  # Agents keep adding kinds of entry that are no calls.
@@ -88,11 +88,11 @@ def _exported(line: bytes) -> Restored | None:
     return restore(line) if is_exported(line) else None
 
 
-def without_mark(line: bytes) -> bytes:
+def _without_mark(line: bytes) -> bytes:
     return line.lstrip(codecs.BOM_UTF8)
 
 
-def shape_of(line: bytes) -> Shape:
+def _shape_of(line: bytes) -> Shape:
     """EMPTY for anything but one whole JSON object."""
     try:
         return Shape(line)
@@ -100,18 +100,28 @@ def shape_of(line: bytes) -> Shape:
         return EMPTY
 
 
-def has_usage(lines: Sequence[bytes]) -> bool:
+def is_unfinished(line: bytes) -> bool:
+    text = _without_mark(line).strip()
+    return bool(text) and _shape_of(text) is EMPTY
+
+
+def has_usage(lines: Sequence[bytes], only_logs: bool) -> bool:
     """Whether a file that begins with these lines is of a kind that can be imported."""
-    return any(_is_known(without_mark(line)) for line in lines[:_LINES_TO_TELL])
+    return any(
+        _is_logged(line) or (not only_logs and _is_traffic(line))
+        for line in map(_without_mark, lines[:_LINES_TO_TELL])
+    )
 
 
-def _is_known(line: bytes) -> bool:
+def _is_logged(line: bytes) -> bool:
     try:
-        if any(read(line) is not None for read in Logs().readers()):
-            return True
+        return any(read(line) is not None for read in Logs().readers())
     except InputError:  # Only a reader that knows a line finds fault with it.
         return True
-    shape = shape_of(line)
+
+
+def _is_traffic(line: bytes) -> bool:
+    shape = _shape_of(line)
     # A web server's log has a URL and a status too.
     is_exchange = shape.has("url") and shape.has("status") and shape.has("body", "body_base64")
     return is_exchange or is_exported(line) or is_reply(line)

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import re
 import stat
 import sys
 import zlib
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
+
+import msgspec
 
 from tokenbook.core.errors import InputError
 
@@ -20,21 +23,34 @@ _BLOCK_BYTES = 2**18
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
-def files_in(folder: Path, home: Path, fail: Callable[[OSError], None]) -> list[Path]:
+class Source(msgspec.Struct, frozen=True):
+    path: Path
+    # None for a pipe, and for a file whose fault opening it will tell.
+    size: int | None
+    # False for one that was found in a folder.
+    is_named: bool
+
+
+def sources_at(path: Path, home: Path, fail: Callable[[OSError], None]) -> list[Source]:
+    if path == STANDARD_INPUT or not path.is_dir():
+        return [Source(path, _size_of(path), True)]
+    found = (Source(file, _size_of(file), False) for file in _files_in(path, home, fail))
+    return [source for source in found if source.size is not None]
+
+
+def _files_in(folder: Path, home: Path, fail: Callable[[OSError], None]) -> list[Path]:
     """In order of name: Codex's names begin with their time, so a fork comes after its parent."""
     found = []
     for parent, folders, names in os.walk(folder, onerror=fail):
         if Path(parent).samefile(home):
             # Closing a handle to the ledger would drop this process's locks on it.
             folders[:] = [name for name in folders if name != "journal"]
-            names[:] = [name for name in names if not name.startswith("ledger.db")]
+            names[:] = [name for name in names if not name.startswith(("ledger.db", "import.lock"))]
         found += [(name, parent) for name in names]
-    paths = (Path(parent, name) for name, parent in sorted(found))
-    return [path for path in paths if path.is_file()]
+    return [Path(parent, name) for name, parent in sorted(found)]
 
 
-def size_of(path: Path) -> int | None:
-    """None for a pipe, and for a file whose fault opening it will tell."""
+def _size_of(path: Path) -> int | None:
     with suppress(OSError):
         if path != STANDARD_INPUT and stat.S_ISREG((facts := path.stat()).st_mode):
             return facts.st_size
@@ -61,12 +77,15 @@ def decompressed(file: io.BufferedReader) -> Iterator[io.BufferedIOBase]:
         raise InputError(getattr(error, "strerror", None) or str(error)) from None
 
 
-def begins_with(text: io.BufferedIOBase, size: int, checksum: int) -> bool:
-    """Reads that many bytes, to see whether they are still the ones that were read before."""
+def skip_if_same(text: io.BufferedIOBase, size: int, checksum: int) -> bool:
+    """Moves past that many bytes, if they are still the ones that were read before."""
     found = 0
     while size and (data := text.read(min(size, _BLOCK_BYTES))):
         size, found = size - len(data), zlib.crc32(data, found)
-    return not size and found == checksum
+    is_same = not size and found == checksum
+    if not is_same:
+        text.seek(0)
+    return is_same
 
 
 def blocks(text: io.BufferedIOBase) -> Iterator[bytes]:
@@ -119,6 +138,10 @@ def is_document(head: bytes) -> bool:
 
 def is_array(head: bytes) -> bool:
     return _start(head).startswith(b"[")
+
+
+def may_hold_objects(head: bytes) -> bool:
+    return _start(head)[:1] in b"{" or bool(re.search(rb"\n[ \t]*{", head))
 
 
 def utf16_start(head: bytes) -> str:

@@ -1,0 +1,148 @@
+"""`tokenbook import`: its speed and memory on exchanges, and agent logs beside ccusage."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from bench.agent_logs import CALLS_A_SESSION, write_logs
+from bench.in_process import write_exchanges
+from bench.servers import PEER_ENVIRONMENTS
+
+CCUSAGE = "ccusage@20.0.24"
+EXCHANGES = 100_000
+SESSIONS = {"claude": 300, "codex": 100, "gemini": 100}
+ROUNDS = 3
+TOKENBOOK = [sys.executable, "-m", "tokenbook"]
+# A child's peak memory starts at that of the process that forked it, so a small one does.
+_MEASURE = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+megabytes = used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+print("\\n", time.perf_counter() - began, used.ru_utime + used.ru_stime, megabytes)
+"""
+
+
+class Run(NamedTuple):
+    output: str
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
+def measured(command, home, ledger=None):
+    """With an environment of its own, so that no real log or ledger can be found."""
+    environment = {"PATH": os.environ["PATH"], "HOME": str(home), "TZ": "UTC"}
+    environment["TOKENBOOK_HOME"] = str(ledger or home / "ledger")
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURE, *map(str, command)],
+        env=environment,
+        cwd=home,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise SystemExit(f"{command} failed:\n{done.stderr}")
+    output, _, figures = done.stdout.rstrip().rpartition("\n")
+    return Run(output, *map(float, figures.split()))
+
+
+def write_embeddings(path, calls):
+    """Their replies have no id."""
+    start = datetime(2026, 10, 1, tzinfo=UTC)
+    with path.open("w") as file:
+        for number in range(calls):
+            usage = {"prompt_tokens": 100 + number % 900, "total_tokens": 100 + number % 900}
+            body = {"object": "list", "model": "text-embedding-3-small", "usage": usage}
+            moment = start + timedelta(days=90 * number / calls)
+            line = {"url": "https://api.openai.com/v1/embeddings", "status": 200}
+            print(
+                json.dumps(line | {"time": moment.isoformat(), "body": json.dumps(body)}), file=file
+            )
+
+
+def _warm_prices(home):
+    """The first use compiles the price list, once for each installation."""
+    measured([*TOKENBOOK, "prices", "gpt-5.4"], home, home / "warm")
+
+
+def exchanges(folder):
+    _warm_prices(folder)
+    print("| Exchanges | Lines | A second | CPU a line | Peak memory | Second run |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    file, ledger = folder / "exchanges.jsonl", folder / "ledger"
+    for title, write in (("With reply ids", write_exchanges), ("With none", write_embeddings)):
+        for lines in (EXCHANGES, 10 * EXCHANGES):
+            write(file, lines)
+            first, second = (measured([*TOKENBOOK, "import", file], folder) for _ in range(2))
+            if not (first.output.startswith(f"{lines:,} added") and second.output[0] == "0"):
+                raise SystemExit(f"Wrong counts: {first.output} and then {second.output}")
+            print(
+                f"| {title} | {lines:,} | {lines / first.seconds:,.0f} "
+                f"| {first.cpu_seconds / lines * 1e6:.0f} µs | {first.megabytes:.0f} MB "
+                f"| {second.seconds:.2f} s |",
+                flush=True,
+            )
+            shutil.rmtree(ledger)
+    print()
+
+
+def _ccusage():
+    prefix = PEER_ENVIRONMENTS / CCUSAGE
+    command = prefix / "node_modules/.bin/ccusage"
+    if not command.exists():
+        install = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", prefix, CCUSAGE]
+        subprocess.run(install, check=True)
+    return command
+
+
+def _check_tokens(agent, ours, theirs):
+    total, peer = json.loads(ours.output)["total"], json.loads(theirs.output)["totals"]
+    counted = total["input_tokens"] + total["output_tokens"], total["cache_read_tokens"]
+    if counted != (peer["totalTokens"], peer["cacheReadTokens"]):
+        raise SystemExit(f"The two disagree on {agent}: {total} and {peer}")
+
+
+def agents(folder):
+    if not shutil.which("npm"):
+        print("Agent logs are not timed: npm, which installs ccusage, is not on the PATH.\n")
+        return
+    ccusage = _ccusage()
+    print(f"| Logs | Calls | Size | First import | Second import | `report` | {CCUSAGE} |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
+    for agent, sessions in SESSIONS.items():
+        home = folder / agent
+        size = write_logs(home, agent, sessions)
+        _warm_prices(home)
+        commands = [
+            [*TOKENBOOK, "import", "--agents"],
+            [*TOKENBOOK, "import", "--agents"],
+            [*TOKENBOOK, "report", "--format", "json"],
+            [ccusage, agent, "daily", "--offline", "--json"],
+        ]
+        rounds = []
+        for _ in range(ROUNDS):
+            rounds.append([measured(command, home) for command in commands])
+            _check_tokens(agent, *rounds[-1][2:])
+            shutil.rmtree(home / "ledger")
+        cells = [
+            f"{statistics.median(run.seconds for run in runs):.2f} s "
+            f"({statistics.median(run.cpu_seconds for run in runs):.2f})"
+            for runs in zip(*rounds, strict=True)
+        ]
+        sizes = f"{sessions * CALLS_A_SESSION:,} | {size / 1e6:.0f} MB"
+        print(f"| {agent} | {sizes} | {' | '.join(cells)} |", flush=True)
+        shutil.rmtree(home)
+    print("\nWhole processes, with CPU seconds in brackets. Both count the same tokens.\n")
+
+
+def run(folder):
+    exchanges(folder)
+    agents(folder)
