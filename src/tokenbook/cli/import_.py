@@ -77,6 +77,8 @@ def _print_outcome(outcome: "Outcome", billed: bool) -> None:
         )
     if outcome.has_agent_calls and billed:
         print("The agent logs count as billed: their calls are spend.")
+        if outcome.some_lack_ids:
+            print("Some have no reply id: if the proxy saw those too, they now count twice.")
     elif outcome.has_agent_calls:
         print(
             "The agent logs count as subscription use, apart from spend; --billed says otherwise.\n"

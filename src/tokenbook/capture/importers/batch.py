@@ -30,7 +30,9 @@ class Outcome(msgspec.Struct):
     passed_over: int = 0
     passed_examples: list[str] = []
     has_agent_calls: bool = False
-    # Whether some of an agent's calls were in the ledger as spend, and so remain.
+    # Whether some of them have no reply id, and so cannot be matched to a call seen live.
+    some_lack_ids: bool = False
+    # Whether some of them were in the ledger as spend, and so remain.
     some_stay_billed: bool = False
 
     def pass_over(self, name: str) -> None:
@@ -75,14 +77,15 @@ class Batch:
     def store(self, alongside: Callable[[], None]) -> None:
         """`alongside` writes what must be committed with the rows or not at all."""
         # Priced before the lock is taken, so that other writers get their turn.
-        records = self._records + list(map(self._price, self._logged.values()))
+        retold = list(map(self._price, self._logged.values()))
         with self._store.writing():
-            changes = self._store.add(records)
+            changes = self._store.add(self._records + retold)
             add_reprices(self._store, self._reprices)
             alongside()
         outcome = self._outcome
         outcome.added += changes.added
         outcome.updated += changes.updated
         outcome.duplicate += max(self._calls - changes.added - changes.updated, 0)
+        outcome.some_lack_ids |= not all(record.response_id for record in retold)
         outcome.some_stay_billed |= changes.some_stay_billed
         self._empty()
