@@ -10,7 +10,7 @@ serve: .venv/.product
 demo: .venv/.product
 	$(BIN)/tokenbook demo $(ARGS)
 
-test: .venv/.dev
+test: .venv/.dev examples/node/node_modules
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/.dev
@@ -26,6 +26,12 @@ pins: .venv/.product
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header \
 		--no-annotate pyproject.toml -o constraints.txt $(ARGS)
+
+# Without npm, the one test that needs it is skipped.
+examples/node/node_modules: examples/node/package.json
+	@if command -v npm >/dev/null; then \
+		cd examples/node && npm install --silent --no-package-lock --no-audit --no-fund && touch node_modules; \
+	fi
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tokenbook needs Python 3.11 or later. Name one: make PYTHON=python3.12")'

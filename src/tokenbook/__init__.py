@@ -5,17 +5,34 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenbook.capture.importers.meter import meter
+    from tokenbook.capture.tracker.record import record
+    from tokenbook.capture.tracker.spent import Spent
+    from tokenbook.capture.tracker.switch import track, untrack
+    from tokenbook.capture.tracker.tagging import TagMiddleware, tags
     from tokenbook.core.call import Call, Charge
     from tokenbook.core.errors import TokenbookError
+    from tokenbook.operations.program_report import report
 
-__all__ = ["Call", "Charge", "TokenbookError", "meter"]
+# fmt: off
+__all__ = [
+    "Call", "Charge", "Spent", "TagMiddleware", "TokenbookError", "meter", "record", "report",
+    "tags", "track", "untrack",
+]
+# fmt: on
 
-# Loaded on first use, so that a command pays only for the parts that it needs.
+# Loaded on first use, so that a program pays only for the parts that it needs.
 _HOMES = {
-    "Call": "tokenbook.core.call",
-    "Charge": "tokenbook.core.call",
-    "TokenbookError": "tokenbook.core.errors",
-    "meter": "tokenbook.capture.importers.meter",
+    "Call": "core.call",
+    "Charge": "core.call",
+    "Spent": "capture.tracker.spent",
+    "TagMiddleware": "capture.tracker.tagging",
+    "TokenbookError": "core.errors",
+    "meter": "capture.importers.meter",
+    "record": "capture.tracker.record",
+    "report": "operations.program_report",
+    "tags": "capture.tracker.tagging",
+    "track": "capture.tracker.switch",
+    "untrack": "capture.tracker.switch",
 }
 
 if not TYPE_CHECKING:
@@ -23,5 +40,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'tokenbook' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+        value = globals()[name] = getattr(import_module(f"tokenbook.{_HOMES[name]}"), name)
         return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,8 @@ from pathlib import Path
 import psutil
 
 from tokenbook.core.providers import PROVIDERS
+from tokenbook.ledger.query import Query
+from tokenbook.operations.books import open_books
 
 CASES = Path(__file__).parents[1] / "cases"
 COMMAND = [sys.executable, "-m", "tokenbook"]
@@ -63,12 +66,29 @@ class Product:
     def show(self, call_id):
         return json.loads(self.run("show", call_id, "--format", "json").stdout)
 
-    @contextmanager
-    def serving(self, upstream_url, *arguments, settings="", **options):
-        """A server whose every provider is at `upstream_url`."""
+    def point_at(self, upstream_url, settings=""):
         tables = "".join(f'[providers.{name}]\nbase_url = "{upstream_url}"\n' for name in PROVIDERS)
         card = (CASES / "tokenbook.toml").read_text()
         (self.home / "tokenbook.toml").write_text(f"{card}\n{tables}\n{settings}")
+
+    def python(self, program, *arguments, status=0):
+        """Run a program of the user's, under this home folder."""
+        command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
+        done = subprocess.run(
+            command, env=self.environment, capture_output=True, encoding="utf-8", check=False
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    def rows(self):
+        """The ledger's calls, without the time that a command takes to start."""
+        with open_books(self.home) as books:
+            return list(books.store.calls(Query()))
+
+    @contextmanager
+    def serving(self, upstream_url, *arguments, settings="", **options):
+        """A server whose every provider is at `upstream_url`."""
+        self.point_at(upstream_url, settings)
         with (self.home.parent / "serve.log").open("w+") as log:
             process = psutil.Popen(
                 [*self.command, "serve", "--port", "0", *arguments],

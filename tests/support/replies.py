@@ -3,6 +3,7 @@
 import base64
 import json
 import struct
+import uuid
 import zlib
 
 MODEL = "case-model"
@@ -54,11 +55,11 @@ def chat(reply_id="chatcmpl-1", model=MODEL, usage=None, **more):
     } | more
 
 
-def chat_events(reply_id="chatcmpl-1", with_usage=True):
+def chat_events(reply_id="chatcmpl-1", with_usage=True, model=MODEL):
     def chunk(delta, finish_reason=None):
         choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
         head = {"id": reply_id, "object": "chat.completion.chunk", "created": 1797768000}
-        return head | {"model": MODEL, "choices": [choice]}
+        return head | {"model": model, "choices": [choice]}
 
     events = [chunk({"role": "assistant", "content": ""}), *(chunk({"content": w}) for w in WORDS)]
     events.append(chunk({}, "stop"))
@@ -161,3 +162,14 @@ CONVERSE_EVENTS = [
     (b":event-type", b"messageStop", {"stopReason": "end_turn"}),
     (b":event-type", b"metadata", {"usage": CONVERSE_USAGE}),
 ]
+
+
+def answer_chats(visit):
+    """Each reply has its own id, and a stream has usage only if it asked."""
+    asked, reply_id = visit.json(), uuid.uuid4().hex
+    model = asked.get("model", MODEL)
+    if asked.get("stream"):
+        with_usage = asked.get("stream_options", {}).get("include_usage")
+        visit.stream(sse(chat_events(reply_id, with_usage, model)))
+    else:
+        visit.reply(chat(reply_id, model))

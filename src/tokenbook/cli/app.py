@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.cli import calls, demo, doctor, export, import_, prices, report, reprice, serve, show
+from tokenbook.cli import (
+    calls,
+    demo,
+    doctor,
+    export,
+    import_,
+    prices,
+    report,
+    reprice,
+    run,
+    serve,
+    show,
+)
 from tokenbook.core.errors import TokenbookError
 from tokenbook.core.logs import log_to_stderr
 
@@ -18,6 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("serve")(serve.serve)
+app.command("run", context_settings=run.CONTEXT)(run.run)
 app.command("demo")(demo.demo)
 app.command("import")(import_.import_files)
 app.command("report")(report.report)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime
 from decimal import Context, localcontext
 from functools import cache
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -95,7 +96,8 @@ def _fetched(path: Path) -> CatalogFile | None:
 @cache
 def _installed() -> CatalogFile:
     here = Path(__file__).parent
-    spec = find_spec("genai_prices")
+    # Ours first: a program under `run` may have another version for its own use.
+    spec = PathFinder.find_spec("genai_prices", [str(here.parents[1])]) or find_spec("genai_prices")
     rates = Path(spec.origin if spec and spec.origin else "").with_name("data.py")
     inputs = [path.stat() for path in (rates, here / "compile.py", here / "cards.py")]
     stamp = " ".join(f"{stat.st_size}@{stat.st_mtime_ns}" for stat in inputs)

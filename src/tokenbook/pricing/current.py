@@ -12,12 +12,12 @@ from tokenbook.pricing.catalog import UPDATE_FILE, Catalog
 
 
 class CurrentPrices:
-    def __init__(self, home: Path, settings: Settings) -> None:
-        """`settings` are in force until a refresh has read the file."""
+    def __init__(self, home: Path, settings: Settings | None = None) -> None:
+        """`settings`, or with none the list prices alone, hold until a refresh has succeeded."""
         self._home = home
         self._files = [str(home / name) for name in (SETTINGS_FILE, UPDATE_FILE)]
         self._stamp: list[tuple[str, int, int]] | None = None
-        self.book = PriceBook(settings, Catalog(home))
+        self.book = PriceBook(settings or Settings(), Catalog(home if settings else None))
 
     def refresh(self, preload: bool = False) -> PriceBook:
         """Take up any change. A wrong file raises, and `book` stays the last good one."""

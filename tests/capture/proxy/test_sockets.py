@@ -4,7 +4,6 @@ import asyncio
 import json
 import ssl
 import sys
-import threading
 import uuid
 
 import openai
@@ -12,35 +11,11 @@ import pytest
 from google import genai
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
-from websockets.sync.server import serve
 
 from tests.support import replies
 from tests.support.product import Product, eventually
 from tests.support.replies import MODEL
-
-
-class SocketProvider:
-    def __enter__(self):
-        self._server = serve(
-            self._handle,
-            "127.0.0.1",
-            0,
-            process_request=self._check,
-            select_subprotocol=lambda _, offered: offered[0] if offered else None,
-        )
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
-        self.url = f"http://127.0.0.1:{self._server.socket.getsockname()[1]}"
-        return self
-
-    def __exit__(self, *details):
-        self._server.shutdown()
-
-    def _handle(self, socket):
-        self.talk(socket)
-
-    def _check(self, socket, request):
-        self.request = request
-        return socket.respond(401, "A wrong key.") if "refuse" in request.path else None
+from tests.support.socket_provider import SocketProvider
 
 
 @pytest.fixture(scope="module")

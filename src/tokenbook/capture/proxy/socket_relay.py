@@ -5,26 +5,21 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
-from urllib.parse import parse_qs
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
+from tokenbook.capture.conversation import SocketCalls
 from tokenbook.capture.door import Door
-from tokenbook.capture.live import LiveCall
 from tokenbook.capture.proxy import upstream
 from tokenbook.capture.proxy.headers import reply_headers
 from tokenbook.capture.proxy.relay import error_response
 from tokenbook.capture.proxy.targets import Target
 from tokenbook.capture.tags import Tags
 from tokenbook.core.errors import LedgerError
-from tokenbook.wire.format import Format
-from tokenbook.wire.framing import MAX_EVENT_BYTES, WholeMessages
-from tokenbook.wire.request import Request
-from tokenbook.wire.routes import Endpoint, clean_path
-from tokenbook.wire.sockets import conversation_for
+from tokenbook.wire.framing import MAX_EVENT_BYTES
 
 _Socket: TypeAlias = "web.WebSocketResponse[Any] | aiohttp.ClientWebSocketResponse[Any]"
 _MAX_REFUSAL_BYTES = 2**20
@@ -37,38 +32,13 @@ class _Declined(Exception):
     """The provider answered the handshake with an ordinary reply, which is the one argument."""
 
 
-class _Turn:
-    def __init__(self, call: LiveCall, on_end: Callable[["_Turn"], None]) -> None:
-        self._call, self._on_end = call, on_end
-        call.capture.begin_reply(200, {}, framing=WholeMessages)
-
-    def read(self, message: bytes) -> None:
-        self._call.feed(message)
-
-    def end(self, failure: str | None = None) -> None:
-        self._call.finish(failure)
-        self._on_end(self)
-
-    def decline(self, status: int, message: bytes) -> None:
-        self._call.capture.begin_reply(status, {}, framing=WholeMessages)
-        self.read(message)
-        self.end()
-
-
 class SocketRelay:
     def __init__(
         self, door: Door, target: Target, path: str, headers: CIMultiDict[str], tags: Tags
     ) -> None:
-        self._door, self._target, self._headers, self._tags = door, target, headers, tags
+        self._target, self._headers = target, headers
         self._url = URL(str(target.url).rstrip("/") + path, encoded=True)
-        raw_path, _, self._query = path.partition("?")
-        self._path = clean_path(raw_path)
-        asked = parse_qs(self._query)
-        model = next(iter(asked.get("model") or asked.get("deployment") or ()), None)
-        protocol = conversation_for(target.provider.name, self._path)
-        self._conversation = protocol(self._begin_turn, model)
-        self._turns: set[_Turn] = set()
-        self._hearing_caller = False
+        self._calls = SocketCalls(door, target, path, headers, tags)
         self._reply_headers: CIMultiDict[str] = CIMultiDict()
         self._stopping = False
         self._stop = asyncio.Event()
@@ -76,7 +46,7 @@ class SocketRelay:
     def stop_when_idle(self) -> None:
         """A socket can stay open for hours, so a shutdown waits only for its calls."""
         self._stopping = True
-        if not self._turns:
+        if self._calls.is_idle:
             self._stop.set()
 
     async def run(self, request: web.BaseRequest, pool: aiohttp.TCPConnector) -> web.StreamResponse:
@@ -111,12 +81,11 @@ class SocketRelay:
         caller.headers.extend(self._reply_headers)
         failure = "proxy_stopped"
         try:
-            self._conversation.opened()
+            self._calls.opened()
             await caller.prepare(request)
             failure = await self._converse(caller, provider)
         finally:
-            for turn in list(self._turns):
-                turn.end(failure)
+            self._calls.end(failure)
             await provider.close()
         return caller
 
@@ -156,10 +125,8 @@ class SocketRelay:
 
     async def _converse(self, caller: _Socket, provider: _Socket) -> str:
         """Relay until one side ends, close the other as it did, and name what cut open calls."""
-        sending = asyncio.create_task(self._pump(caller, provider, self._hear_caller))
-        receiving = asyncio.create_task(
-            self._pump(provider, caller, self._conversation.from_provider)
-        )
+        sending = asyncio.create_task(self._pump(caller, provider, self._calls.from_caller))
+        receiving = asyncio.create_task(self._pump(provider, caller, self._calls.from_provider))
         stopping = asyncio.create_task(self._stop.wait())
         tasks: list[asyncio.Task[object]] = [sending, receiving, stopping]
         try:
@@ -192,28 +159,6 @@ class SocketRelay:
                 await sink.send_frame(message.data, message.type)
             if self._stopping:
                 self.stop_when_idle()
-
-    def _hear_caller(self, message: bytes) -> None:
-        self._hearing_caller = True
-        try:
-            self._conversation.from_caller(message)
-        finally:
-            self._hearing_caller = False
-
-    def _begin_turn(self, api: str, wire_format: type[Format] | None, request: Request) -> _Turn:
-        endpoint = Endpoint(api, self._path, wire_format)
-        call = self._door.begin_call(
-            self._target,
-            endpoint,
-            request,
-            self._headers,
-            self._query,
-            self._tags,
-            not self._hearing_caller,
-        )
-        turn = _Turn(call, self._turns.discard)
-        self._turns.add(turn)
-        return turn
 
 
 def _without_handshake(headers: CIMultiDict[str]) -> CIMultiDict[str]:

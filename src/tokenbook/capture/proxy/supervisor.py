@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tokenbook.capture.own_proxies import announced
 from tokenbook.capture.proxy.listening import Certificate, listen
 from tokenbook.core.errors import InputError, LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint
@@ -86,7 +87,10 @@ class Supervisor:
         for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), self._count_signal)
-        with open_ledger(self._home, self._settings.zone, self._prices.reprice) as store:
+        with (
+            open_ledger(self._home, self._settings.zone, self._prices.reprice) as store,
+            announced(self._home, *self._listener.getsockname()[:2]),
+        ):
             try:
                 self._workers = [self._new_worker() for _ in range(self._worker_count)]
                 for worker in self._workers:

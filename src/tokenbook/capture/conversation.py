@@ -1,0 +1,81 @@
+"""The calls inside one WebSocket: opens a record for each turn that the wire finds."""
+
+from collections.abc import Callable, Mapping
+from urllib.parse import parse_qs
+
+from tokenbook.capture.door import Destination, Door
+from tokenbook.capture.live import LiveCall
+from tokenbook.capture.tags import Tags
+from tokenbook.wire.format import Format
+from tokenbook.wire.framing import WholeMessages
+from tokenbook.wire.request import Request
+from tokenbook.wire.routes import Endpoint, clean_path
+from tokenbook.wire.sockets import conversation_for
+
+
+class _Turn:
+    def __init__(self, call: LiveCall, on_end: Callable[["_Turn"], None]) -> None:
+        self._call, self._on_end = call, on_end
+        call.capture.begin_reply(200, {}, framing=WholeMessages)
+
+    def read(self, message: bytes) -> None:
+        self._call.feed(message)
+
+    def end(self, failure: str | None = None) -> None:
+        self._call.finish(failure)
+        self._on_end(self)
+
+    def decline(self, status: int, message: bytes) -> None:
+        self._call.capture.begin_reply(status, {}, framing=WholeMessages)
+        self.read(message)
+        self.end()
+
+
+class SocketCalls:
+    def __init__(
+        self, door: Door, to: Destination, path: str, headers: Mapping[str, str], tags: Tags
+    ) -> None:
+        self._door, self._to, self._headers, self._tags = door, to, headers, tags
+        raw_path, _, self._query = path.partition("?")
+        self._path = clean_path(raw_path)
+        asked = parse_qs(self._query)
+        model = next(iter(asked.get("model") or asked.get("deployment") or ()), None)
+        self._conversation = conversation_for(to.provider.name, self._path)(self._begin_turn, model)
+        self._turns: set[_Turn] = set()
+        self._hearing_caller = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._turns
+
+    def opened(self) -> None:
+        self._conversation.opened()
+
+    def from_caller(self, message: bytes) -> None:
+        """Raises LedgerError if a call that it begins cannot be written. Do not send it then."""
+        self._hearing_caller = True
+        try:
+            self._conversation.from_caller(message)
+        finally:
+            self._hearing_caller = False
+
+    def from_provider(self, message: bytes) -> None:
+        self._conversation.from_provider(message)
+
+    def end(self, failure: str) -> None:
+        for turn in list(self._turns):
+            turn.end(failure)
+
+    def _begin_turn(self, api: str, wire_format: type[Format] | None, request: Request) -> _Turn:
+        call = self._door.begin_call(
+            self._to,
+            Endpoint(api, self._path, wire_format),
+            request,
+            self._headers,
+            self._query,
+            self._tags,
+            not self._hearing_caller,
+        )
+        turn = _Turn(call, self._turns.discard)
+        self._turns.add(turn)
+        return turn

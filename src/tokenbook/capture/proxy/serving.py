@@ -1,0 +1,72 @@
+"""A proxy on an event loop, with the housekeeping that it needs."""
+
+import asyncio
+import gc
+import logging
+import socket
+import ssl
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from tokenbook.capture.door import Door
+from tokenbook.capture.proxy.app import Proxy
+from tokenbook.capture.tags import UNTAGGED, Tags
+from tokenbook.core.errors import LedgerError, SettingsError
+from tokenbook.core.logs import Complaint
+from tokenbook.core.settings import Settings
+from tokenbook.ledger.journal import Journal
+from tokenbook.pricing.current import CurrentPrices
+
+SYNC_SECONDS = 1
+BACKLOG = 4096
+
+log = logging.getLogger(__name__)
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+@asynccontextmanager
+async def serving(
+    settings: Settings,
+    journal: Journal,
+    prices: CurrentPrices,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None = None,
+    tags: Tags = UNTAGGED,
+) -> AsyncIterator[None]:
+    """Takes calls until the block ends, and then lets those in hand finish."""
+    proxy = Proxy(settings, Door("proxy", journal, prices, tags))
+    await _refresh(prices, Complaint(log))
+    # Nearly all that a call allocates is freed by reference counts; the collector only costs time.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    loop = asyncio.get_running_loop()
+    server = await loop.create_server(proxy, sock=listener, backlog=BACKLOG, ssl=tls)
+    syncing = asyncio.create_task(_keep_house(journal, prices))
+    try:
+        yield
+        server.close()
+        await proxy.drain()
+    finally:
+        syncing.cancel()
+
+
+async def _refresh(prices: CurrentPrices, complaint: Complaint) -> None:
+    with complaint.about(SettingsError):  # The last good prices stay in force.
+        await asyncio.to_thread(prices.refresh, preload=True)
+
+
+async def _keep_house(journal: Journal, prices: CurrentPrices) -> None:
+    complaint, price_complaint = Complaint(log), Complaint(log)
+    while True:
+        await asyncio.sleep(SYNC_SECONDS)
+        with complaint.about(LedgerError):
+            await asyncio.to_thread(journal.sync)
+        await _refresh(prices, price_complaint)

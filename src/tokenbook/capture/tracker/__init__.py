@@ -1,0 +1,1 @@
+"""The door for the calls that this process makes itself."""

@@ -1,0 +1,113 @@
+"""The `tags` blocks that are in force for the code that is running.
+
+A context variable alone follows tasks, but not generators: a block inside one would leak to its
+consumer at each `yield`, and be lost where each step runs in a new context, as in Starlette. So
+such a block is tied to its generator's frame, and is in force while that frame is on the stack.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from tokenbook.capture.tags import Tags
+
+if TYPE_CHECKING:
+    from tokenbook.capture.tracker.spent import Spent
+
+# These drive a generator as a context manager, whose block is meant for the code that it yields to.
+_YIELDS_TO_ITS_BODY = ("contextlib", "_pytest.")
+
+
+class Block:
+    def __init__(self, tags: Tags, spent: "Spent | None", opened_in: FrameType | None) -> None:
+        self.tags = tags
+        # Weak, so that a block around a whole server collects nothing unless someone will read it.
+        self.spent = weakref.ref(spent) if spent else None
+        self.is_open = True
+        self.generator = _generator_of(opened_in)
+        self.runner = _runner() if self.generator else None
+        self.inside = [block for block in in_force() if block.generator] if _in_generators else []
+        if self.generator:
+            _in_generators.setdefault(self.generator, []).append(self)
+        _entered.set((*filter(_still_matters, _entered.get()), self))
+
+    def close(self) -> None:
+        self.is_open = False
+        if self.generator:
+            others = [block for block in _in_generators.pop(self.generator) if block is not self]
+            if others:
+                _in_generators[self.generator] = others
+        # Not by a token, as generators end out of order and in other contexts.
+        _entered.set(tuple(block for block in _entered.get() if block is not self))
+
+
+_entered: ContextVar[tuple[Block, ...]] = ContextVar("tokenbook_blocks", default=())
+# From the thread that started this one. They lapse, since a worker may outlive its first job.
+_lent: ContextVar[tuple[Block, ...]] = ContextVar("tokenbook_lent_blocks", default=())
+# By the id of the frame: a reference to it would keep an abandoned generator alive.
+_in_generators: dict[int, list[Block]] = {}
+
+
+def in_force() -> list[Block]:
+    """The outermost first."""
+    lent = [block for block in _lent.get() if block.is_open]
+    # A task that was started inside a generator's block keeps it while the generator waits.
+    blocks = [b for b in _entered.get() if not b.generator or b.runner != _runner()]
+    for running in _of_running_generators() if _in_generators else ():
+        outer = [b for b in blocks if b is not running and running not in b.inside]
+        blocks = [*outer, running, *(b for b in blocks if running in b.inside)]
+    return lent + blocks
+
+
+def lend(blocks: list[Block]) -> None:
+    _lent.set(tuple(blocks))
+
+
+@contextmanager
+def only(blocks: list[Block]) -> Iterator[None]:
+    entered, lent = _entered.set(tuple(blocks)), _lent.set(())
+    try:
+        yield
+    finally:
+        _entered.reset(entered)
+        _lent.reset(lent)
+
+
+def _still_matters(block: Block) -> bool:
+    """False for a generator's block that began here and was closed from another context."""
+    return block.is_open or block.runner != _runner()
+
+
+def _of_running_generators() -> list[Block]:
+    found: list[Block] = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        found[:0] = _in_generators.get(id(frame), ())
+        frame = frame.f_back
+    return found
+
+
+def _generator_of(frame: FrameType | None) -> int | None:
+    while frame:
+        is_generator = frame.f_code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)
+        if not _drives_context_managers(frame.f_back if is_generator else frame):
+            return id(frame) if is_generator else None
+        frame = frame.f_back
+    return None
+
+
+def _drives_context_managers(frame: FrameType | None) -> bool:
+    return bool(frame and frame.f_globals.get("__name__", "").startswith(_YIELDS_TO_ITS_BODY))
+
+
+def _runner() -> object:
+    """The task that is running, or else the thread."""
+    asyncio = sys.modules.get("asyncio")
+    task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
+    return weakref.ref(task or threading.current_thread())

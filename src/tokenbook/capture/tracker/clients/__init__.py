@@ -1,0 +1,1 @@
+"""One module for each library that is hooked. Each is imported only after its library is."""

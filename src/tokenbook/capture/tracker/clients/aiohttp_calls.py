@@ -1,0 +1,169 @@
+"""Hooks aiohttp's client, which google-genai uses for async calls wherever it is installed."""
+
+import sys
+from collections import deque
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tokenbook.capture.tracker.clients.guard import attempt_for
+from tokenbook.capture.tracker.patches import Method, Patches
+
+if TYPE_CHECKING:
+    from tokenbook.capture.tracker.attempt import Attempt
+
+_REDIRECTS_WITH_BODY = (307, 308)
+
+
+def was_sent(error: BaseException) -> bool:
+    aiohttp = sys.modules["aiohttp"]
+    unsent = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL
+    return not isinstance(error, (*unsent, aiohttp.ClientHttpProxyError))
+
+
+class _Holder:
+    """A reader has no room for attributes, so its attempt rides first among its callbacks."""
+
+    def __init__(self, attempt: "Attempt") -> None:
+        self.attempt = attempt
+
+    def __call__(self) -> None:
+        """The reader calls this at its end, by when the attempt has ended."""
+
+
+def _tapped_reader_type(aiohttp: ModuleType) -> type:
+    plain: Any = aiohttp.StreamReader
+
+    def attempt_of(reader: Any, is_last_use: bool = False) -> "Attempt":
+        if is_last_use:
+            reader.__class__ = plain
+        holder: _Holder = reader._eof_callbacks[0]
+        return holder.attempt
+
+    def feed_data(reader: Any, data: bytes, *more: Any) -> Any:
+        try:
+            data = attempt_of(reader).feed(bytes(data))
+        except Exception as error:
+            return reader.set_exception(aiohttp.ClientPayloadError(str(error)))
+        return plain.feed_data(reader, data, *more)
+
+    def feed_eof(reader: Any) -> None:
+        reader_attempt = attempt_of(reader, is_last_use=True)
+        reader.feed_data(reader_attempt.end())
+        reader.feed_eof()
+
+    def set_exception(reader: Any, error: BaseException, *more: Any) -> None:
+        attempt = attempt_of(reader, is_last_use=True)
+        if type(error) is aiohttp.ClientConnectionError:  # The program let the reply go.
+            attempt.abandon()
+        else:
+            attempt.interrupted(error)
+        reader.set_exception(error, *more)
+
+    methods = {"feed_data": feed_data, "feed_eof": feed_eof, "set_exception": set_exception}
+    return type("StreamReader", (plain,), {"__slots__": (), **methods})
+
+
+def hook(aiohttp: ModuleType, patches: Patches) -> None:
+    if not hasattr(aiohttp, "ClientMiddlewareType"):
+        raise ImportError("3.12 or later is needed")
+    tapped_type = _tapped_reader_type(aiohttp)
+
+    async def meter(is_decoded: bool, request: Any, send: Method) -> Any:
+        attempt = attempt_for(patches, _begin, request)
+        if attempt is None:
+            return await send(request)
+        own_body = request.body
+        try:
+            await _amend(request, attempt)
+            response = await send(request)
+        except BaseException as error:
+            attempt.interrupted(error, was_sent(error))
+            raise
+        if attempt.body is not None and response.status in _REDIRECTS_WITH_BODY:
+            await request.update_body(own_body)
+        if attempt.is_metered:
+            _tap(response, attempt, is_decoded, tapped_type)
+        return response
+
+    def around(request: Method) -> Method:
+        async def tracked(session: Any, *arguments: Any, **options: Any) -> Any:
+            theirs, decodes = options.get("middlewares"), options.get("auto_decompress")
+            ours = partial(meter, session.auto_decompress if decodes is None else decodes)
+            # The last is the innermost, and sees each redirect and each retry.
+            options["middlewares"] = (*(session._middlewares if theirs is None else theirs), ours)
+            return await request(session, *arguments, **options)
+
+        return tracked
+
+    patches.wrap(aiohttp.ClientSession, "_request", around)
+
+
+def _begin(request: Any) -> "Attempt | None":
+    from tokenbook.capture.tracker.attempt import begin
+    from tokenbook.capture.tracker.outgoing import origin_of
+
+    url = request.url
+    origin = origin_of(url.scheme, url.host, url.port)
+    headers, body = partial(_headers, request), partial(_body, request.body)
+    return begin(request.method, origin, url.raw_path_qs, headers, body)
+
+
+def _headers(message: Any) -> dict[str, str]:
+    return {name.lower(): value for name, value in message.headers.items()}
+
+
+def _body(payload: Any) -> bytes:
+    from tokenbook.capture.tracker.outgoing import as_json_request
+
+    if not isinstance(payload, sys.modules["aiohttp"].MultipartWriter):
+        value = getattr(payload, "_value", None)
+        return bytes(value) if isinstance(value, (bytes, bytearray, memoryview)) else b""
+    from aiohttp.multipart import parse_content_disposition
+
+    fields = {}
+    for part, *_ in payload:
+        named = parse_content_disposition(part.headers.get("content-disposition"))[1]
+        if "name" in named and "filename" not in named:
+            fields[named["name"]] = _body(part)
+    return as_json_request(fields)
+
+
+async def _amend(request: Any, attempt: "Attempt") -> None:
+    if attempt.body is not None:
+        await request.update_body(attempt.body)
+    for name, value in attempt.header_edits.items():
+        if name != "content-length":  # aiohttp has set that, unless it sends in chunks.
+            request.headers.popall(name, None)
+            if value is not None:
+                request.headers[name] = value
+
+
+def _tap(response: Any, attempt: "Attempt", is_decoded: bool, tapped_type: type) -> None:
+    """Bytes are metered as they arrive, so a reply that is never read is booked too."""
+    headers, reader = _headers(response), response.content
+    if is_decoded:
+        headers.pop("content-encoding", None)
+    attempt.answered(response.status, headers)
+    arrived = attempt.feed(b"".join(getattr(reader, "_buffer", ())))
+    if error := reader.exception():
+        attempt.interrupted(error)
+    elif reader.is_eof():
+        arrived += attempt.end()
+    else:
+        reader._eof_callbacks.insert(0, _Holder(attempt))
+        reader.__class__ = tapped_type
+    if attempt.rewrites:
+        kept = response.headers.copy()
+        for name in attempt.REWRITTEN_HEADERS:
+            kept.popall(name, None)
+        response._headers = response._cache["headers"] = type(response.headers)(kept)
+        if reader.total_bytes:
+            _replace_buffer(reader, arrived)
+
+
+def _replace_buffer(reader: Any, data: bytes) -> None:
+    reader._buffer = deque([data] if data else ())
+    reader._size = reader.total_bytes = len(data)
+    if reader._http_chunk_splits:
+        reader._http_chunk_splits = deque([len(data)] if data else ())

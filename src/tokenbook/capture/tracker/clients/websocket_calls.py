@@ -1,0 +1,122 @@
+"""Hooks the protocol that both of the websockets library's clients share: Realtime and Live."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tokenbook.capture.tracker.patches import Method, Patches
+from tokenbook.capture.tracker.trouble import report
+
+if TYPE_CHECKING:
+    from tokenbook.capture.conversation import SocketCalls
+
+_CONTINUATION, _TEXT, _BINARY, _CLOSE = 0, 1, 2, 8
+_SWITCHING_PROTOCOLS = 101
+
+
+class _Socket:
+    def __init__(self, calls: "SocketCalls") -> None:
+        self._calls = calls
+        self._sent: list[bytes] = []
+        self._received: list[bytes] = []
+
+    def sent(self, frame: Any) -> None:
+        self._hear(frame, self._sent, self._calls.from_caller, "caller_left")
+
+    def received(self, events: list[Any]) -> None:
+        for event in events:
+            if hasattr(event, "opcode"):
+                self._hear(event, self._received, self._calls.from_provider, "upstream_broke")
+            elif event.status_code == _SWITCHING_PROTOCOLS:
+                self._calls.opened()
+
+    def _hear(
+        self, frame: Any, parts: list[bytes], read: Callable[[bytes], None], cut: str
+    ) -> None:
+        if frame.opcode == _CLOSE:
+            self._calls.end(cut)
+        elif frame.opcode in (_CONTINUATION, _TEXT, _BINARY):
+            parts.append(bytes(frame.data))
+            if frame.fin:
+                message = b"".join(parts)
+                parts.clear()
+                read(message)
+
+    def broke(self) -> None:
+        self._calls.end("upstream_broke")
+
+    def abandon(self) -> None:
+        self._calls.end("caller_left")
+
+    __del__ = abandon
+
+
+def hook(client: ModuleType, patches: Patches) -> None:
+    def tell(protocol: Any, event: str, *details: Any) -> None:
+        if socket := vars(protocol).get("_tokenbook_socket"):
+            try:
+                getattr(socket, event)(*details)
+            except Exception as error:
+                report(error)
+
+    def around_handshake(send: Method) -> Method:
+        def tracked(protocol: Any, request: Any) -> None:
+            try:
+                if patches.are_active:
+                    protocol._tokenbook_socket = _begin(protocol.uri, request)
+            except Exception as error:
+                report(error)
+            send(protocol, request)
+
+        return tracked
+
+    def around_frame(send: Method) -> Method:
+        def tracked(protocol: Any, frame: Any) -> None:
+            tell(protocol, "sent", frame)
+            send(protocol, frame)
+
+        return tracked
+
+    def around_events(take: Method) -> Method:
+        def tracked(protocol: Any) -> Any:
+            events = take(protocol)
+            tell(protocol, "received", events)
+            return events
+
+        return tracked
+
+    def around_eof(receive: Method) -> Method:
+        def tracked(protocol: Any) -> None:
+            receive(protocol)
+            tell(protocol, "broke")
+
+        return tracked
+
+    patches.wrap(client.ClientProtocol, "send_request", around_handshake)
+    patches.wrap(client.ClientProtocol, "send_frame", around_frame)
+    patches.wrap(client.ClientProtocol, "events_received", around_events)
+    patches.wrap(client.ClientProtocol, "receive_eof", around_eof)
+
+
+def _begin(uri: Any, request: Any) -> _Socket | None:
+    from tokenbook.capture.conversation import SocketCalls
+    from tokenbook.capture.tracker.outgoing import origin_of, recognise
+    from tokenbook.capture.tracker.process import unfinished
+
+    origin = origin_of("https" if uri.secure else "http", uri.host, uri.port)
+    headers = {name.lower(): value for name, value in request.headers.raw_items()}
+    # As a POST, since any POST to a provider has a route, and a socket is as likely to be billed.
+    outgoing = recognise("POST", origin, uri.path or "/", lambda: headers, is_socket=True)
+    if outgoing is None:
+        return None
+    for name, value in outgoing.header_edits.items():
+        if name in request.headers:
+            del request.headers[name]
+        if value is not None:
+            request.headers[name] = value
+    if not (outgoing.route.endpoint and outgoing.needs_metering):
+        return None
+    door, to = outgoing.keeper.door, outgoing.route.to
+    socket = _Socket(SocketCalls(door, to, request.path, headers, outgoing.tags))
+    unfinished.add(socket)
+    return socket

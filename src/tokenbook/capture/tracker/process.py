@@ -1,0 +1,119 @@
+"""What this process holds of a home folder: its prices, its routes and a journal of its own."""
+
+import atexit
+import os
+import weakref
+from pathlib import Path
+from time import monotonic
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from tokenbook.capture.door import Door
+from tokenbook.capture.tags import UNTAGGED, Tags
+from tokenbook.capture.tracker import blocks, switch
+from tokenbook.capture.tracker.quiet_journal import QuietJournal
+from tokenbook.capture.tracker.routing import Router
+from tokenbook.capture.tracker.spent import Spent
+from tokenbook.capture.tracker.trouble import say_once
+from tokenbook.core.call import Call
+from tokenbook.core.errors import SettingsError
+from tokenbook.core.settings import Settings
+from tokenbook.pricing.current import CurrentPrices
+
+SOURCE = "track"
+LOOK_AGAIN_SECONDS = 1
+UNREAD_SETTINGS = "the settings could not be read, so list prices were used; run reprice"
+
+
+class Unfinished(Protocol):
+    def abandon(self) -> None: ...
+
+
+class ProcessBooks:
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.journal = QuietJournal(home)
+        self.prices = CurrentPrices(home)
+        self.router = Router(Settings())
+        self.has_settings = False
+        self._looked_at = float("-inf")
+
+    def refresh(self) -> None:
+        if monotonic() - self._looked_at < LOOK_AGAIN_SECONDS:
+            return
+        before = self.prices.book
+        try:
+            if self.prices.refresh() is not before or not self.has_settings:
+                self.router = Router(self.prices.book.settings)
+            self.has_settings = True
+        except SettingsError as error:
+            say_once(str(error))
+        self._looked_at = monotonic()  # Last, so that no other thread goes on without them.
+
+
+class Bookkeeper:
+    """Takes one call's records to the journal, and to the blocks that it was made in."""
+
+    def __init__(self, books: ProcessBooks, is_booked_by_proxy: bool = False) -> None:
+        self._books = books
+        self._journal = None if is_booked_by_proxy else books.journal
+        self.writer = books.journal.writer
+        self.is_behind = False
+        # The fields that the proxy's row has in place of ours.
+        self.known_as: dict[str, str] = {}
+        self.tags: Tags = switch.tracking.tags if switch.tracking else UNTAGGED
+        self.listeners: list[Spent] = []
+        for block in blocks.in_force():
+            self.tags = block.tags.over(self.tags)
+            if spent := block.spent and block.spent():
+                self.listeners.append(spent)
+
+    @property
+    def door(self) -> Door:
+        return Door(SOURCE, self, self._books.prices, self.tags)
+
+    def append(self, record: Call) -> None:
+        books = self._books
+        if not books.has_settings and record.cost_status == "priced" and record.charges:
+            record = replace(record, cost_status="estimated", cost_note=UNREAD_SETTINGS)
+        if self._journal:
+            self._journal.append(record)
+        for spent in self.listeners:
+            shown = replace(record, **self.known_as) if record.creates else record
+            spent.note(record.id, shown, books.prices.reprice)
+
+    append_or_keep = append
+
+
+_books: dict[Path, ProcessBooks] = {}
+unfinished: weakref.WeakSet[Unfinished] = weakref.WeakSet()
+
+
+def books_of(home: Path) -> ProcessBooks:
+    books = _books.get(home) or _books.setdefault(home, ProcessBooks(home))
+    books.refresh()
+    return books
+
+
+def flush_journals() -> None:
+    for books in list(_books.values()):
+        books.journal.flush()
+
+
+def _start_afresh_in_child() -> None:
+    for books in _books.values():
+        books.journal.disown()
+        books.journal = QuietJournal(books.home)
+
+
+@atexit.register
+def _end_open_calls() -> None:
+    """Keeps what open streams have shown. Without this they are `missing`, as after a crash."""
+    for call in list(unfinished):
+        call.abandon()
+    flush_journals()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,0 +1,95 @@
+"""A journal that is safe to write from anywhere in someone else's program."""
+
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokenbook.capture.tracker.trouble import say_once
+from tokenbook.core.call import Call
+from tokenbook.core.errors import LedgerError
+from tokenbook.ledger.journal import Journal
+
+MAX_WAITING_RECORDS = 10_000
+SYNC_SECONDS = 1
+# Stands for the writer in a start record that is made before the journal is open.
+UNOPENED = "unopened"
+
+
+class QuietJournal:
+    """Never raises. What cannot be written now waits in memory for the next try."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._journal: Journal | None = None
+        self._waiting: deque[Call] = deque(maxlen=MAX_WAITING_RECORDS)
+        self._mutex = threading.Lock()
+        # A finalizer or a signal handler can end a call while its thread is writing another.
+        self._writing: set[int] = set()
+        self._is_syncing = self._is_unsynced = self._is_disowned = False
+
+    @property
+    def writer(self) -> str | None:
+        return self._journal.writer if self._journal else UNOPENED
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._waiting)
+
+    def append(self, record: Call) -> None:
+        if self._is_disowned:
+            return
+        self._waiting.append(record)
+        self.flush()
+        self._is_unsynced = True
+        if not self._is_syncing:
+            self._is_syncing = True
+            with suppress(RuntimeError):  # No thread can start while the interpreter exits.
+                threading.Thread(
+                    target=self._sync_while_busy, name="tokenbook", daemon=True
+                ).start()
+
+    def flush(self, to_disk: bool = False) -> None:
+        thread = threading.get_ident()
+        if thread in self._writing or self._is_disowned:
+            return
+        self._writing.add(thread)
+        try:
+            if to_disk and self._journal:
+                self._journal.sync()
+            with self._mutex:
+                self._write_waiting()
+        except LedgerError:
+            say_once(
+                f"the journal in {self._home} cannot be written. Calls go on, and the latest are "
+                "booked when it can be. Free some space, or set TOKENBOOK_HOME to another folder."
+            )
+        finally:
+            self._writing.discard(thread)
+
+    def disown(self) -> None:
+        """In a forked child: the files, and the calls in flight, are the parent's."""
+        self._is_disowned = True
+
+    def _write_waiting(self) -> None:
+        while self._waiting:
+            self._journal = self._journal or Journal(self._home)
+            record = self._waiting.popleft()
+            if record.writer == UNOPENED:
+                record = replace(record, writer=self._journal.writer)
+            try:
+                self._journal.append(record)
+            except LedgerError:
+                self._waiting.appendleft(record)
+                raise
+
+    def _sync_while_busy(self) -> None:
+        """Ends when calls do, so that a program which then forks has no thread of ours."""
+        while self._is_unsynced or self._waiting:
+            self._is_unsynced = False
+            time.sleep(SYNC_SECONDS)
+            self.flush(to_disk=True)
+        self._is_syncing = False

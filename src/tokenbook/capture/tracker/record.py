@@ -1,0 +1,46 @@
+"""`tokenbook.record`: books a reply that the program already has."""
+
+from datetime import datetime
+
+from tokenbook.capture.tags import tags_of_program
+from tokenbook.capture.tracker import switch
+from tokenbook.capture.tracker.given import records_of
+from tokenbook.capture.tracker.process import Bookkeeper, books_of
+from tokenbook.core.call import Call
+from tokenbook.core.errors import InputError
+from tokenbook.core.merge import merge
+
+
+def record(
+    response: object,
+    *,
+    provider: str | None = None,
+    model: str | None = None,
+    batch: bool = False,
+    pages: int | None = None,
+    time: datetime | str | None = None,
+    **tags: object,
+) -> Call | None:
+    """Book an SDK's response, its usage object, or a dict of either. Other keywords are tags.
+
+    Returns None only for a failed result of a batch, which is not billed.
+    Raises TokenbookError, naming the keyword to pass, if something cannot be known without it.
+    """
+    books = books_of(switch.home_in_use())
+    keeper = Bookkeeper(books)
+    records = records_of(
+        books.prices.book,
+        response,
+        tags_of_program(tags).over(keeper.tags),
+        provider=provider,
+        model=model,
+        batch=batch,
+        pages=pages,
+        time=time,
+    )
+    if len(records) > 1:
+        raise InputError("this is a whole batch job; record each of its results, with batch=True")
+    if not records:
+        return None
+    keeper.append(records[0])
+    return merge(records, books.prices.reprice)[0].call

@@ -1,0 +1,56 @@
+"""What the calls inside a `tags` block cost."""
+
+from decimal import Decimal
+
+from tokenbook.capture.tracker import switch
+from tokenbook.capture.tracker.trouble import say_once
+from tokenbook.core.call import Call
+from tokenbook.core.merge import Pricer, merge
+from tokenbook.core.money import usd, usd_text
+from tokenbook.core.usage import SETTLED
+
+
+class Spent:
+    """Can be read at any time. It follows a call that ends after its block does."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, Call] = {}
+        self._price: Pricer | None = None
+        self._was_tracking = switch.tracking is not None
+
+    def note(self, call_id: str, record: Call, price: Pricer) -> None:
+        self._price = price
+        self._records[call_id] = record
+
+    @property
+    def calls(self) -> list[Call]:
+        """Oldest first, as the ledger has them: polls of one reply are one call."""
+        if self._price is None:
+            if not (self._was_tracking or switch.tracking):
+                say_once("a block's cost was read, but nothing is tracked. Call tokenbook.track().")
+            return []
+        rows = merge(self._records.copy().values(), self._price)
+        found = (row.call for row in rows if row.call.usage_status != SETTLED)
+        return sorted(found, key=lambda call: call.time_ms)
+
+    @property
+    def cost_usd(self) -> Decimal | None:
+        """The sum of what is known; None if there are calls and no cost is known."""
+        nanos = self._nanos()
+        return None if nanos is None else usd(nanos)
+
+    @property
+    def not_priced(self) -> int:
+        """The number of calls whose cost is unknown, a lower bound or an estimate."""
+        return sum(call.cost_status != "priced" for call in self.calls)
+
+    def _nanos(self) -> int | None:
+        costs = [call.cost_nanos for call in self.calls]
+        known = [nanos for nanos in costs if nanos is not None]
+        return sum(known) if known or not costs else None
+
+    def __repr__(self) -> str:
+        calls, nanos = len(self.calls), self._nanos()
+        cost = "an unknown cost" if nanos is None else f"${usd_text(nanos)}"
+        doubt = f", {self.not_priced:,} not priced" if self.not_priced else ""
+        return f"{cost} in {calls:,} call{'s' * (calls != 1)}{doubt}"

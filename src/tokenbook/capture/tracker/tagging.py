@@ -1,0 +1,142 @@
+"""`tokenbook.tags`, as a block and as a decorator, and the same for a whole ASGI request."""
+
+import inspect
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from tokenbook.capture.tags import UNTAGGED, Tags, tags_of_program
+from tokenbook.capture.tracker import blocks
+from tokenbook.capture.tracker.blocks import Block
+from tokenbook.capture.tracker.spent import Spent
+from tokenbook.capture.tracker.trouble import say_once
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Tagged:
+    """One of these can be entered again, and by several threads or tasks at once."""
+
+    def __init__(self, given: Tags) -> None:
+        self._tags = given
+        self._open: list[Block] = []
+
+    def __enter__(self) -> Spent:
+        spent = Spent()
+        self._open.append(Block(self._tags, spent, sys._getframe(1)))
+        return spent
+
+    def __exit__(self, *details: object) -> None:
+        ours = self._open
+        if len(ours) > 1:
+            ours = [block for block in blocks.in_force() if block in ours] or ours
+        block = ours[-1]
+        self._open.remove(block)
+        block.close()
+
+    def __call__(self, function: Function) -> Function:
+        given = self._tags
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            with _block(given):
+                result = function(*arguments, **keywords)
+            # As when the function is itself another decorator's wrapper, or returns a lazy stream.
+            if inspect.iscoroutine(result):
+                return _awaited(given, result)
+            if inspect.isgenerator(result):
+                return _stepped(given, result)
+            return _stepping(given, lambda: result)() if inspect.isasyncgen(result) else result
+
+        # Frameworks choose how to run a function by its kind, so the wrapper keeps it.
+        async def coroutine(*arguments: Any, **keywords: Any) -> Any:
+            return await _awaited(given, function(*arguments, **keywords))
+
+        def generator(*arguments: Any, **keywords: Any) -> Generator[Any, Any, Any]:
+            return (yield from _stepped(given, function(*arguments, **keywords)))
+
+        wrapper: Callable[..., Any] = call
+        if inspect.iscoroutinefunction(function):
+            wrapper = coroutine
+        elif inspect.isgeneratorfunction(function):
+            wrapper = generator
+        elif inspect.isasyncgenfunction(function):
+            wrapper = _stepping(given, function)
+        elif inspect.isclass(function) or not callable(function):
+            raise TypeError("tokenbook.tags decorates functions; put it right above the `def`.")
+        return cast(Function, wraps(function)(wrapper))
+
+
+def tags(**given: object) -> Tagged:
+    """Tag the calls inside a `with` block or a decorated function. Inner tags win."""
+    return Tagged(tags_of_program(given))
+
+
+@contextmanager
+def _block(given: Tags) -> Iterator[None]:
+    block = Block(given, None, sys._getframe())
+    try:
+        yield
+    finally:
+        block.close()
+
+
+async def _awaited(given: Tags, awaitable: Awaitable[Any]) -> Any:
+    with _block(given):
+        result = await awaitable
+    return _stepping(given, lambda: result)() if inspect.isasyncgen(result) else result
+
+
+def _stepped(given: Tags, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    with _block(given):
+        return (yield from steps)
+
+
+def _stepping(given: Tags, function: Callable[..., Any]) -> Callable[..., Any]:
+    async def steps(*arguments: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
+        with _block(given):
+            async with aclosing(function(*arguments, **keywords)) as inner:
+                step = inner.asend(None)
+                while True:
+                    try:
+                        value = await step
+                    except StopAsyncIteration:
+                        return
+                    try:
+                        step = inner.asend((yield value))
+                    except GeneratorExit:
+                        raise
+                    except BaseException as thrown:
+                        step = inner.athrow(thrown)
+
+    return steps
+
+
+class TagMiddleware:
+    """ASGI middleware that tags all of a request's calls, those of its streamed reply included.
+
+    Each tag is a value, or a function from the request's ASGI scope to one.
+    """
+
+    def __init__(self, app: Callable[..., Awaitable[None]], **given: Any) -> None:
+        self._app = app
+        self._readers = {name: read for name, read in given.items() if callable(read)}
+        self._fixed = tags_of_program({n: v for n, v in given.items() if n not in self._readers})
+
+    async def __call__(self, scope: Mapping[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] not in ("http", "websocket"):
+            return await self._app(scope, receive, send)
+        given = self._fixed
+        for name, read in self._readers.items():
+            given = _read_tag(name, read, scope).over(given)
+        with _block(given):
+            return await self._app(scope, receive, send)
+
+
+def _read_tag(name: str, read: Callable[..., object], scope: Mapping[str, Any]) -> Tags:
+    try:
+        return tags_of_program({name: read(scope)})
+    except Exception as error:
+        say_once(f"a request has no tag {name!r}, as reading it raised {type(error).__name__}.")
+        return UNTAGGED

@@ -1,0 +1,74 @@
+"""`tokenbook run`"""
+
+import sys
+from contextlib import redirect_stdout
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenbook.cli.report import print_report
+from tokenbook.cli.tables import printable
+from tokenbook.core.errors import InputError, TokenbookError
+from tokenbook.core.home import default_home
+from tokenbook.operations.books import open_books
+
+if TYPE_CHECKING:
+    from tokenbook.operations.run.job import Finished
+
+# What follows the command's name is the command's, with or without `--`.
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGUMENT]...")],
+    feature: Annotated[str | None, typer.Option(help="For calls that name none.")] = None,
+    user: Annotated[str | None, typer.Option(help="For calls that name none.")] = None,
+    session: Annotated[str | None, typer.Option(help="For calls that name none.")] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other tag. Repeatable.")
+    ] = None,
+) -> None:
+    """Run a program in any language, and print on stderr what its calls cost."""
+    from tokenbook.capture.tags import tags_from
+    from tokenbook.operations.run import job
+    from tokenbook.operations.run.command import NotStarted
+
+    named = tags_from({"feature": feature, "user": user, "session": session})
+    tags, began = named.over(tags_from(dict(map(_tag, tag or ())))), datetime.now(UTC)
+    try:
+        finished = job.run(default_home(), command, tags)
+    except NotStarted as error:
+        print(f"tokenbook: {printable(error)}", file=sys.stderr)
+        raise typer.Exit(error.status) from None
+    with redirect_stdout(sys.stderr):
+        try:
+            _print_summary(finished, began)
+        except TokenbookError as error:  # The status must still be the command's.
+            print(f"tokenbook: {error}")
+    raise typer.Exit(finished.status)
+
+
+def _tag(given: str) -> tuple[str, str]:
+    name, equals, value = given.partition("=")
+    if not (name.strip() and equals):
+        raise InputError(f"{given!r} is not a tag. Write it like --tag team=search.")
+    return name.strip(), value
+
+
+def _print_summary(finished: "Finished", began: datetime) -> None:
+    from tokenbook.operations.run.job import RUN_TAG, cost_of
+
+    with open_books(default_home()) as books:
+        found = cost_of(books, finished.run_id, began)
+    if found.lines:
+        print()
+        print_report(found)
+        print(f"List them with `tokenbook calls --where tag:{RUN_TAG}={finished.run_id}`.")
+    else:
+        print(
+            "tokenbook: no calls were seen. A program must take its base URL from the environment, "
+            "or be in Python."
+        )
+    for python in finished.untracked:
+        print(f"Calls to a hard-coded base URL were not seen from {printable(python)}.")

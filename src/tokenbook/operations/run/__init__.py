@@ -1,0 +1,1 @@
+"""`tokenbook run`: one command behind a proxy of its own."""

@@ -1,0 +1,96 @@
+"""One run: starts the proxy, runs the command, and totals the calls that carry the run's tag."""
+
+import asyncio
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.capture.own_proxies import announced
+from tokenbook.capture.proxy.listening import listen
+from tokenbook.capture.proxy.serving import new_loop, serving
+from tokenbook.capture.tags import Tags, tags_from
+from tokenbook.core.settings_file import load_settings
+from tokenbook.ledger.journal import Journal
+from tokenbook.ledger.query import TAG_PREFIX, Filter, Query
+from tokenbook.operations.books import Books
+from tokenbook.operations.run.command import run_command
+from tokenbook.operations.run.environment import (
+    Redirection,
+    RunNotice,
+    command_environment,
+    outer_run,
+)
+from tokenbook.pricing.current import CurrentPrices
+from tokenbook.reports.report import Report, build_report
+
+RUN_TAG = "tokenbook_run"
+# How long replies are waited for that the command left behind, which are billed all the same.
+LAST_REPLIES_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class Finished(msgspec.Struct):
+    run_id: str
+    status: int = 0
+    # Each Python that could not load the tracker, and why.
+    untracked: list[str] = []
+
+
+def run(home: Path, command: Sequence[str], tags: Tags) -> Finished:
+    outer = outer_run().tags
+    # A run inside another has an id that begins with that one's, and so counts in its total.
+    run_id = ".".join(filter(None, (outer.get(RUN_TAG), os.urandom(5).hex())))
+    tags = tags_from({RUN_TAG: run_id}).over(tags.over(tags_from(outer)))
+    finished = Finished(run_id)
+    with tempfile.TemporaryDirectory(prefix="tokenbook-run-") as folder:
+        untracked = Path(folder, "untracked")
+        untracked.touch()
+        notice = RunNotice(tags.as_dict(), untracked=str(untracked))
+        with asyncio.Runner(loop_factory=new_loop) as runner, suppress(TimeoutError):
+            runner.run(_behind_proxy(home, command, notice, finished))
+        finished.untracked = sorted(set(untracked.read_text("utf-8").splitlines()))
+    return finished
+
+
+async def _behind_proxy(
+    home: Path, command: Sequence[str], notice: RunNotice, finished: Finished
+) -> None:
+    settings, loop = load_settings(home), asyncio.get_running_loop()
+    listener = listen("127.0.0.1", 0)
+    host, port = listener.getsockname()
+    redirection = Redirection(home, settings, f"http://{host}:{port}")
+    environment = command_environment(home, replace(notice, redirected=redirection.variables))
+    prices, tags = CurrentPrices(home, settings), tags_from(notice.tags)
+    with closing(Journal(home)) as journal, announced(home, host, port):
+        async with (
+            asyncio.timeout(None) as patience,
+            serving(redirection.settings, journal, prices, listener, tags=tags),
+        ):
+
+            def stop_waiting() -> None:
+                with suppress(RuntimeError):  # It has stopped already.
+                    patience.reschedule(loop.time())
+
+            finished.status = await run_command(command, environment, stop_waiting)
+            patience.reschedule(loop.time() + LAST_REPLIES_SECONDS)
+            message = "Waiting for replies that the command left. Interrupt to stop at once."
+            loop.call_later(1, log.warning, message)
+
+
+def cost_of(books: Books, run_id: str, began: datetime) -> Report:
+    tag = TAG_PREFIX + RUN_TAG
+    # The day before too, for a clock that was set back meanwhile.
+    recent = Query(by=(tag,), since=began.astimezone(UTC).date() - timedelta(1))
+    found = (str(name) for (name,) in books.store.totals(recent))
+    ids = tuple(name for name in found if f"{name}.".startswith(f"{run_id}."))
+    query = replace(recent, by=("model",), where=(Filter(tag, ids),))
+    found_report = build_report(books.store, query, books.prices.catalog)
+    return replace(found_report, query=replace(query, since=None))

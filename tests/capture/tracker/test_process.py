@@ -1,0 +1,195 @@
+"""The tracker through a process's life: imports, undoing, forks, exits and a ledger in trouble."""
+
+import re
+import signal
+import socket
+import sys
+import textwrap
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import httpx2
+import openai
+import psutil
+import pytest
+import requests
+
+import tokenbook
+from tests.support import replies
+from tests.support.replies import answer_chats, sse
+from tests.support.sdks import ask_chat
+
+ONE_CALL = Decimal("0.003")
+PRELUDE = """
+import os, sys, tokenbook
+tokenbook.track()
+import httpx2
+
+def ask(url=None):
+    return httpx2.post(f"{url or sys.argv[1]}/v1/chat/completions", json={}).status_code
+
+def open_stream():
+    client = httpx2.Client()
+    request = client.build_request("POST", f"{sys.argv[1]}/v1/messages", json={})
+    chunks = client.send(request, stream=True).iter_bytes()
+    next(chunks)
+    return chunks
+"""
+forks = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+
+
+@pytest.fixture
+def program(product, provider):
+    def answer(visit):
+        if "messages" not in visit.path:
+            return answer_chats(visit)
+        events = replies.message_events()
+        visit.begin_stream()
+        visit.chunk(sse(events[:1], named=True))
+        if not visit.is_hung_up_on(within=1):
+            visit.chunk(sse(events[1:], named=True))
+            visit.chunk(b"")
+        return None
+
+    product.point_at(provider.url)
+    provider.answer = answer
+    return lambda text, **options: product.python(
+        PRELUDE + textwrap.dedent(text), provider.url, **options
+    )
+
+
+def outcomes(product):
+    return [(call.usage_status, call.cost_usd) for call in product.rows()]
+
+
+def test_tracking_imports_no_library_and_writes_nothing(product):
+    loaded = product.python("import sys, tokenbook; tokenbook.track(); print(*sys.modules)").stdout
+    assert not {"httpx2", "aiohttp", "urllib3", "asyncio", "sqlite3"} & set(loaded.split())
+    assert [file.name for file in product.home.iterdir()] == ["tokenbook.toml"]
+
+
+def test_twice_is_once_and_it_can_be_undone(product, provider):
+    provider.answer = answer_chats
+    client = openai.OpenAI(base_url=provider.url, api_key="k")
+    methods, finders = dict(vars(httpx2.Client)), list(sys.meta_path)
+    tokenbook.track(feature="a")
+    tokenbook.track()
+    ask_chat(client, False)
+    tokenbook.untrack()
+    ask_chat(client, False)
+    assert (vars(httpx2.Client), sys.meta_path) == (methods, finders)
+    assert [call.feature for call in product.rows()] == ["a"]
+
+
+def test_two_names_for_one_library_make_one_row(product, program):
+    program("httpx2.alias_httpx(); import httpx; tokenbook.untrack(); tokenbook.track(); ask()")
+    assert outcomes(product) == [("final", ONE_CALL)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "open_stream"),
+    [
+        ("", 0, ("partial", Decimal("0.00201"))),
+        ("os._exit(3)", 3, ("missing", None)),
+        ("os.kill(os.getpid(), 9)", -9, ("missing", None)),
+    ],
+)
+def test_every_call_has_a_row_however_it_exits(product, program, ending, status, open_stream):
+    assert program(f"ask(); stream = open_stream(); {ending}", status=status).stderr == ""
+    assert outcomes(product) == [("final", ONE_CALL), open_stream]
+
+
+@forks
+def test_forked_children_book_their_own_calls_and_not_their_parents(product, program):
+    program("""
+        import multiprocessing
+        ask()
+        stream = open_stream()
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        with tokenbook.tags(feature="pool"), multiprocessing.get_context("fork").Pool(3) as pool:
+            pool.map(ask, [sys.argv[1]] * 12)
+        list(stream)
+    """)
+    assert outcomes(product) == [("final", ONE_CALL)] * 14
+    assert sum(call.feature == "pool" for call in product.rows()) == 12
+
+
+@forks
+def test_gunicorn_with_a_preloaded_app(product, provider, program, tmp_path):
+    (tmp_path / "site_app.py").write_text(
+        f"{PRELUDE}\nask({provider.url!r})\n"
+        "def app(environ, start):\n"
+        f"    start(str(ask({provider.url!r})) + ' OK', [])\n"
+        "    return []\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = ["--preload", "-w", "3", "--no-control-socket", "-b", f"fd://{listener.fileno()}"]
+        server = psutil.Popen(
+            [sys.executable, "-m", "gunicorn", *options, "site_app:app"],
+            cwd=tmp_path,
+            env=product.environment,
+            pass_fds=[listener.fileno()],
+        )
+        urls = [f"http://127.0.0.1:{listener.getsockname()[1]}"] * 30
+    try:
+        with ThreadPoolExecutor(6) as pool:
+            assert {reply.status_code for reply in pool.map(requests.get, urls)} == {200}
+    finally:
+        server.send_signal(signal.SIGTERM)
+        server.wait()
+    assert outcomes(product) == [("final", ONE_CALL)] * 31
+
+
+def test_a_journal_that_cannot_be_written_is_said_once_and_calls_wait(product, program):
+    (product.home / "journal").touch()
+    done = program("""
+        assert [ask(), ask(), ask()] == [200] * 3
+        os.remove(os.environ["TOKENBOOK_HOME"] + "/journal")
+    """)
+    assert re.fullmatch(r"tokenbook: the journal in \S+ cannot be written\..*\n", done.stderr)
+    assert outcomes(product) == [("final", ONE_CALL)] * 3
+
+
+def test_with_broken_settings_no_cost_passes_for_certain(product, provider):
+    provider.answer = lambda visit: visit.reply(replies.chat(uuid.uuid4().hex, "gpt-5.4"))
+    settings = product.home / "tokenbook.toml"
+    settings.write_text("[[prices")
+    product.environment["OPENAI_BASE_URL"] = f"{provider.url}/v1"
+    done = product.python(f"{PRELUDE}\nask(), ask()", provider.url)
+    assert done.stderr.count("not valid TOML") == 1
+    settings.write_text("")
+    assert [call.cost_status for call in product.rows()] == ["estimated"] * 2
+    product.run("reprice", "--apply")
+    assert [call.cost_status for call in product.rows()] == ["priced"] * 2
+
+
+def test_with_the_proxy_a_call_is_one_row_that_has_the_blocks_tags(product, provider):
+    embedding = {"model": replies.MODEL, "data": [], "usage": {"prompt_tokens": 1000}}
+    with product.serving(provider.url) as server, tokenbook.track(team="검색"):
+        client = openai.OpenAI(base_url=f"{server.url}/openai/v1", api_key="k")
+        provider.answer = lambda visit: visit.reply(embedding)  # It has no id to merge by.
+        httpx2.post(f"{server.url}/openai/v1/embeddings", json={"model": replies.MODEL})
+        provider.answer = answer_chats
+        with tokenbook.tags(user="u") as spent:
+            assert all(chunk.choices for chunk in ask_chat(client, True))
+        rows = product.rows()
+    assert [(call.source, call.user, call.tags, call.cost_usd) for call in rows] == [
+        ("proxy", None, {"team": "검색"}, Decimal("0.002")),
+        ("proxy", "u", {"team": "검색"}, ONE_CALL),
+    ]
+    assert [(call.id, call.cost_usd) for call in spent.calls] == [(rows[1].id, ONE_CALL)]
+    assert not any("tokenbook" in str(visit.headers) for visit in provider.visits)
+
+
+def test_a_server_on_a_killed_proxys_port_is_sent_no_tags(product, provider):
+    sign = product.home / "proxies" / f"127.0.0.1-{provider.server_port}.lock"
+    sign.parent.mkdir()
+    sign.touch()
+    provider.answer = answer_chats
+    with tokenbook.track(user="u"):
+        ask_chat(openai.OpenAI(base_url=f"{provider.url}/openai/v1", api_key="k"), False)
+    assert "tokenbook" not in str(provider.visits[0].headers)
+    assert [(call.source, call.user) for call in product.rows()] == [("track", "u")]
