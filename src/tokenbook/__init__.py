@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tokenbook.capture.tracker.tagging import TagMiddleware, tags
     from tokenbook.core.call import Call, Charge
     from tokenbook.core.errors import TokenbookError
-    from tokenbook.operations.program_report import report
+    from tokenbook.views.python_report import report
 
 # fmt: off
 __all__ = [
@@ -29,7 +29,7 @@ _HOMES = {
     "TokenbookError": "core.errors",
     "meter": "capture.importers.meter",
     "record": "capture.tracker.record",
-    "report": "operations.program_report",
+    "report": "views.python_report",
     "tags": "capture.tracker.tagging",
     "track": "capture.tracker.switch",
     "untrack": "capture.tracker.switch",

@@ -55,16 +55,16 @@ def tags_from(given: Mapping[str, object]) -> Tags:
 
 def tags_of_program(given: Mapping[str, object]) -> Tags:
     """In a program, a tag can be any object with a text of its own, such as a UUID."""
-    return tags_from({name: _as_text(name, value) for name, value in given.items()})
+    return tags_from({name: as_tag_text(name, value) for name, value in given.items()})
 
 
-def _as_text(name: str, value: object) -> object:
+def as_tag_text(name: str, value: object) -> str | None:
     if isinstance(value, Enum):
         value = value.value
-    if value is None or isinstance(value, (str, int)):
-        return value
+    if value is None or isinstance(value, str):
+        return value and str.__str__(value)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    if type(value).__str__ is object.__str__ and not isinstance(value, float):
+    if type(value).__str__ is object.__str__ and not isinstance(value, (int, float)):
         raise InputError(f"the tag {name[:40]!r} is a {type(value).__name__}; give it as text")
-    return str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)

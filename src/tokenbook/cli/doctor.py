@@ -5,16 +5,16 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.cli import tables
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
-from tokenbook.cli.tables import Column, printable
 from tokenbook.core.home import default_home
 from tokenbook.core.settings_file import SETTINGS_FILE
 from tokenbook.core.usage import unit_of
 from tokenbook.ledger.integrity import ROLLUP_FAULT
 from tokenbook.operations.books import open_books
 from tokenbook.operations.doctor import Cause, Findings, Unpriced, examine
+from tokenbook.views import tables
+from tokenbook.views.tables import Column, printable
 
 
 def doctor(

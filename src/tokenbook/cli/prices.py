@@ -7,10 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperGroup
 
-from tokenbook.cli import tables
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
-from tokenbook.cli.tables import Column, certainty_mark, printable
 from tokenbook.core.errors import InputError, suggest
 from tokenbook.core.home import default_home
 from tokenbook.core.money import usd_text
@@ -19,6 +17,8 @@ from tokenbook.core.usage import unit_of
 from tokenbook.operations.books import load_prices
 from tokenbook.reports.arguments import days_named
 from tokenbook.reports.price_list import Price, Workload, cost_of_one_call, search_prices
+from tokenbook.views import tables
+from tokenbook.views.tables import Column, certainty_mark, printable
 
 _MAIN_KINDS = ("input", "cache_read", "cache_write", "output")
 _On = Annotated[str | None, typer.Option(metavar="DATE", help="The day. [default: today]")]

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.cli import tables
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone, open_query
-from tokenbook.cli.tables import Column, printable
 from tokenbook.core.money import usd_text
 from tokenbook.operations import reprice as repricing
 from tokenbook.operations.reprice import Changes
+from tokenbook.views import tables
+from tokenbook.views.tables import Column, printable
 
 
 def reprice(

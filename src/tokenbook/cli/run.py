@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.report import print_report
-from tokenbook.cli.tables import printable
 from tokenbook.core.errors import InputError, TokenbookError
 from tokenbook.core.home import default_home
 from tokenbook.operations.books import open_books
+from tokenbook.views.tables import printable
 
 if TYPE_CHECKING:
     from tokenbook.operations.run.job import Finished

@@ -6,15 +6,15 @@ from typing import Annotated
 import msgspec
 import typer
 
-from tokenbook.cli import tables
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson, Zone, open_query
-from tokenbook.cli.tables import Column, printable
 from tokenbook.core.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
 from tokenbook.core.errors import InputError
 from tokenbook.core.money import usd_text
 from tokenbook.core.periods import from_ms
 from tokenbook.core.usage import unit_of
+from tokenbook.views import tables
+from tokenbook.views.tables import Column, printable
 
 
 def show(

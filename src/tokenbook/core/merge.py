@@ -140,7 +140,7 @@ def _could_join(record: Call, held: list[Call]) -> bool:
 
 
 def _origin_order(record: Call) -> tuple[Any, ...]:
-    seen_secondhand = record.source == "import"
+    seen_secondhand = record.source in ("import", "record")
     undated = record.price_time_ms is None
     return record.retold, not record.creates, seen_secondhand, undated, record.time_ms, record.id
 

@@ -10,6 +10,7 @@ from tokenbook.core.errors import InputError, suggest
 from tokenbook.core.usage import SETTLED, CostStatus, UsageStatus
 from tokenbook.ledger.query import Filter, Query, dimension_named
 
+DEFAULT_GROUPING = "day,model"
 UNTAGGED_LABEL = "(untagged)"
 
 _CHOICES = {

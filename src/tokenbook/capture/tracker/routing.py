@@ -94,7 +94,7 @@ class Router:
 
     def _from_environment(self) -> list[Account]:
         return [
-            replace(account, base_url=url.rstrip("/"))
+            replace(account, base_url=url.rstrip("/").removesuffix("/v1"))
             for variable in BASE_URL_VARIABLES
             if (url := os.environ.get(variable.name))
             for account in self._accounts

@@ -75,18 +75,27 @@ def bars(values: Sequence[int]) -> list[str]:
     return [("█" * (length // 8) + _EIGHTHS[length % 8]).rstrip() for length in eighths]
 
 
+def terminal_width() -> int | None:
+    """None for piped output, which is never narrowed."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
 def print_table(columns: Iterable[Column], has_total: bool = False) -> None:
-    """With `has_total`, the last row is set apart. Piped output is never narrowed."""
+    print(table_text(columns, has_total, terminal_width()))
+
+
+def table_text(columns: Iterable[Column], has_total: bool, room: int | None) -> str:
+    """With `has_total`, the last row is set apart."""
     sized = [(c, max(map(cell_len, [c.title, *c.cells]))) for c in columns]
-    if sys.stdout.isatty():
-        sized = _fit(sized, shutil.get_terminal_size().columns)
+    if room:
+        sized = _fit(sized, room)
     texts = [[_pad(text, width, c.numeric) for text in (c.title, *c.cells)] for c, width in sized]
     lines = [_GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
     rule = _GAP.join("-" * width for column, width in sized if column.title)
     if has_total:
         lines.insert(-1, rule)
     lines.insert(1, rule)
-    print("\n".join(lines))
+    return "\n".join(lines)
 
 
 def _fit(sized: list[tuple[Column, int]], room: int) -> list[tuple[Column, int]]:

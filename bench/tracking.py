@@ -1,0 +1,104 @@
+"""What `tokenbook.track()` adds to a program: at its start, and to each call of an SDK."""
+
+import asyncio
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import openai
+import requests
+
+import tokenbook
+from bench import servers
+from bench.upstream import MODEL
+
+ROUNDS, CALLS = 41, 100
+
+
+def start_up():
+    def wall_ms(*command):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, *command], check=True, stderr=subprocess.DEVNULL)
+        return (time.perf_counter() - began) * 1000
+
+    tracked = "import tokenbook; tokenbook.track()"
+    loaded = f"{tracked}; import tokenbook.capture.tracker.attempt"
+    print("| Whole process | Wall time |\n| --- | ---: |")
+    for title, command in (
+        ("Python alone", ("-c", "pass")),
+        (f"`{tracked}`", ("-c", tracked)),
+        ("The same, and what the first request loads", ("-c", loaded)),
+        ("`tokenbook run -- true`", ("-m", "tokenbook", "run", "true")),
+    ):
+        print(f"| {title} | {statistics.median(wall_ms(*command) for _ in range(15)):.0f} ms |")
+
+
+def cpu_us(make_calls, count):
+    began = time.process_time()
+    make_calls(count)
+    return (time.process_time() - began) / count * 1e6
+
+
+def compare(title, make_calls, count=CALLS):
+    """Rounds take turns, and the figure is the median difference between neighbours."""
+    plain, added = [], []
+    for _ in range(ROUNDS):
+        plain.append(cpu_us(make_calls, count))
+        with tokenbook.track(), tokenbook.tags(feature="bench"):
+            added.append(cpu_us(make_calls, count) - plain[-1])
+    low, middle, high = statistics.quantiles(added)
+    print(
+        f"| {title} | {statistics.median(plain):,.0f} | {middle:,.0f} ({low:,.0f} to {high:,.0f}) |"
+    )
+    return ROUNDS * count
+
+
+def per_call(folder, url):
+    (folder / "tokenbook.toml").write_text(f'[providers.openai]\nbase_url = "{url}"\n')
+    options = {"base_url": f"{url}/v1", "api_key": "sk-bench"}
+    client, async_client, session = (
+        openai.OpenAI(**options),
+        openai.AsyncOpenAI(**options),
+        requests.Session(),
+    )
+    session.trust_env = False
+
+    def chat(size):
+        return {"model": MODEL, "messages": [{"role": "user", "content": "word " * (size // 5)}]}
+
+    def each(call):
+        return lambda count: [call() for _ in range(count)]
+
+    async def ask_async(count):
+        for _ in range(count):
+            await async_client.chat.completions.create(**small)
+
+    def stream():
+        return list(client.chat.completions.create(**small, stream=True))
+
+    async def streams(count):
+        await asyncio.gather(*(asyncio.to_thread(stream) for _ in range(count)))
+
+    small, large, ask = chat(2000), chat(200_000), client.chat.completions.create
+    print("\n| µs of CPU per call | Untracked | Added (quartiles) |\n| --- | ---: | ---: |")
+    with asyncio.Runner() as runner:
+        made = compare("`openai`, 2 KB", each(lambda: ask(**small)))
+        made += compare("`openai`, async, 2 KB", lambda count: runner.run(ask_async(count)))
+        made += compare("`openai`, 200 KB", each(lambda: ask(**large)))
+        post = each(lambda: session.post(f"{url}/v1/chat/completions", json=small))
+        made += compare("`requests`, 2 KB", post)
+        made += compare("`openai`, 200-chunk stream", lambda n: runner.run(streams(n)), 4)
+        runner.run(async_client.close())
+    total = tokenbook.report().total
+    if (total["calls"], total["cost_status"]["priced"]) != (made, made):
+        raise SystemExit(f"The ledger should hold {made:,} priced calls: {total}")
+    print(f"\nThe ledger holds all {made:,} tracked calls, priced.\n")
+
+
+def run(folder):
+    os.environ["TOKENBOOK_HOME"] = str(folder)
+    start_up()
+    with servers.provider(folder) as url:
+        per_call(folder, url)

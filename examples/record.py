@@ -1,0 +1,11 @@
+"""No hook: hand tokenbook the responses that you want booked."""
+
+from google import genai
+
+import tokenbook
+
+with genai.Client() as client:
+    response = client.models.generate_content(model="gemini-2.5-flash-lite", contents="Say hello.")
+
+call = tokenbook.record(response, feature="greeting")
+print(call.model, call.cost_usd, call.cost_status)

@@ -1,0 +1,1 @@
+"""OpenAI Chat to and from Gemini and Anthropic, with no I/O."""

@@ -1,0 +1,1 @@
+"""Figures as people read them, shared by the commands and by Python."""
