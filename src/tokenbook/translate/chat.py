@@ -1,0 +1,181 @@
+"""The fields of a Chat Completions request. One that is not listed here is refused."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from tokenbook.wire.decoding import ABSENT
+
+Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Closed(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    pass
+
+
+class CacheControl(_Closed):
+    type: Literal["ephemeral"]
+    ttl: Literal["5m", "1h"] | None = None
+
+
+class Breakpoint(_Closed):
+    mode: Literal["explicit"]
+    ttl: str | None = None
+
+
+class ImageUrl(_Closed):
+    url: str
+    detail: str | None = None
+
+
+class Audio(_Closed):
+    data: str
+    format: str
+
+
+class File(_Closed):
+    file_data: str | None = None
+    file_id: str | None = None
+    filename: str | None = None
+
+
+class Part(_Closed):
+    type: Literal["text", "refusal", "image_url", "input_audio", "file"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+    input_audio: Audio | None = None
+    file: File | None = None
+    cache_control: CacheControl | None = None
+    prompt_cache_breakpoint: Breakpoint | None = None
+    # Left behind by a stream's accumulator.
+    index: int | None = None
+
+
+class Invocation(_Closed):
+    name: str
+    arguments: str | None = None
+    # The SDK's decoded copy of `arguments`.
+    parsed_arguments: msgspec.Raw = ABSENT
+
+
+class _GoogleState(_Closed):
+    thought_signature: str | None = None
+
+
+class _ExtraContent(_Closed):
+    google: _GoogleState | None = None
+
+
+class ToolCall(_Closed):
+    id: str
+    function: Invocation
+    type: Literal["function"] | None = None
+    index: int | None = None
+    extra_content: _ExtraContent | None = None
+
+
+class Message(_Closed):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    refusal: str | None = None
+    images: list[Part] | None = None
+    cache_control: CacheControl | None = None
+    annotations: list[Any] | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    reasoning_details: Any = None
+    audio: Any = None
+    function_call: Any = None
+    prefix: bool | None = None
+    # The SDK's decoded copy of `content`.
+    parsed: Any = None
+
+
+class Function(_Closed):
+    name: str
+    description: str | None = None
+    parameters: msgspec.Raw = ABSENT
+    strict: bool | None = None
+
+
+class Tool(_Closed):
+    type: Literal["function"] = "function"
+    function: Function | None = None
+    cache_control: CacheControl | None = None
+
+
+class _Allowed(_Closed):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolChoice(_Closed):
+    type: Literal["function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: _Allowed | None = None
+
+
+class OutputSchema(_Closed):
+    name: str | None = None
+    description: str | None = None
+    schema: msgspec.Raw = ABSENT
+    strict: bool | None = None
+
+
+class ResponseFormat(_Closed):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: OutputSchema | None = None
+
+
+class StreamOptions(_Closed):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+
+class Chat(_Closed):
+    model: str
+    messages: list[Message]
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["auto", "none", "required", "any"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
+    max_completion_tokens: _Positive | None = None
+    max_tokens: _Positive | None = None
+    stop: str | list[str] | None = None
+    n: _Positive | None = None
+    modalities: list[Literal["text", "image", "audio"]] | None = None
+    service_tier: Literal["auto", "default", "flex", "scale", "priority", "fast"] | None = None
+    cache_control: CacheControl | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    # No target takes the rest; `options.py` says which are dropped and which refused.
+    logit_bias: Any = None
+    metadata: Any = None
+    store: Any = None
+    prediction: Any = None
+    verbosity: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+    logprobs: Any = None
+    top_logprobs: Any = None
+    audio: Any = None
+    functions: Any = None
+    function_call: Any = None
+    moderation: Any = None
+    web_search_options: Any = None

@@ -1,0 +1,224 @@
+"""Walks a message list once, pairing calls with results, for a target that writes the turns."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import msgspec
+
+from tokenbook.translate import call_ids
+from tokenbook.translate.chat import CacheControl, ImageUrl, Json, Message, Part, ToolCall
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.media import Media, read_media
+from tokenbook.wire.decoding import BAD_JSON, decode
+
+# The name under which thinking or a signature that could not be sent back is reported.
+LOST_STATE = "tool_call_state"
+
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_EPHEMERAL = CacheControl("ephemeral")
+_PAYLOADS = ("text", "refusal", "image_url", "input_audio", "file")
+_ASIDES = ("annotations", "reasoning_content", "reasoning", "reasoning_details")
+_REFUSED = {
+    "audio": "refers to audio kept at OpenAI. Send its transcript as `content`.",
+    "function_call": "is the old form of a call. Use `tool_calls`.",
+    "prefix": "is not a field that can be translated. Remove it.",
+}
+_ONLY_FOR = {"tool_calls": "assistant", "tool_call_id": "tool"}
+
+
+class Call(msgspec.Struct, gc=False):
+    # Valid for any provider, and unique in the conversation.
+    id: str
+    name: str
+    arguments: msgspec.Raw
+    rider: str
+    sent: ToolCall
+    # The message, and the place in its `tool_calls`.
+    place: tuple[int, int]
+    result: list[Json] | None = None
+
+
+class Conversation(ABC):
+    """No turn depends on the turns after it, so a prefix is written the same way every time."""
+
+    ASSISTANT: ClassVar[str]
+
+    def __init__(self, dropped: list[str]) -> None:
+        self.dropped = dropped
+        self.system: list[Json] = []
+        self.turns: list[Json] = []
+        # How many turns came before the last system message.
+        self.turns_before_system = 0
+        self._calls: list[Call] = []
+        self._unanswered: dict[str, list[Call]] = {}
+        self._answering = False
+        self._uses: dict[str, int] = {}
+
+    @abstractmethod
+    def text(self, text: str) -> list[Json]:
+        """The block for some text, or none if the target would refuse it as empty."""
+
+    @abstractmethod
+    def media(self, media: Media) -> Json: ...
+
+    @abstractmethod
+    def mark(self, blocks: list[Json], marker: CacheControl) -> None:
+        """Put a cache marker after these blocks."""
+
+    @abstractmethod
+    def add(self, role: str, blocks: list[Json]) -> None: ...
+
+    @abstractmethod
+    def add_calls(self, blocks: list[Json], calls: list[Call]) -> list[Json]:
+        """Add an assistant's message that makes calls, and return its blocks."""
+
+    @abstractmethod
+    def add_results(self, calls: list[Call]) -> None:
+        """Add the one turn that answers all these calls."""
+
+    def read(self, messages: list[Message]) -> None:
+        roles = {"user": "user", "assistant": self.ASSISTANT}
+        text, add = self.text, self.add
+        for at, message in enumerate(messages):
+            role, content = message.role, message.content
+            if (
+                type(content) is str
+                and role in roles
+                and not self._calls
+                and message == Message(role, content)
+                and (blocks := text(content))
+            ):
+                add(roles[role], blocks)
+                continue
+            if self._calls and (role == "user" or (role == "assistant" and self._answering)):
+                raise self._missing_result()
+            try:
+                self._read_message(message, at)
+            except Untranslatable as error:
+                raise error.inside(f"messages[{at}]") from None
+        if self._calls:
+            raise self._missing_result()
+        if not self.turns:
+            raise Untranslatable("messages", "has nothing to answer. Add a user message.")
+
+    def _read_message(self, message: Message, at: int) -> None:
+        role, content = message.role, message.content
+        blocks = self.text(content) if isinstance(content, str) else self._parts(content, role)
+        tool_calls = message.tool_calls if role == "assistant" else None
+        answered = message.tool_call_id if role == "tool" else None
+        if message != Message(role, content, tool_calls, answered):
+            blocks = self._with_extras(message, blocks)
+        if tool_calls:
+            calls = [self._call(sent, (at, index)) for index, sent in enumerate(tool_calls)]
+            self._calls += calls
+            blocks = self.add_calls(blocks, calls)
+        if message.cache_control:
+            self.mark(blocks, message.cache_control)
+        if role == "tool":
+            self._answer(answered, blocks)
+        elif role == "user":
+            if not blocks:
+                raise Untranslatable("content", "is empty. Give it some text, or remove it.")
+            self.add(role, blocks)
+        elif role != "assistant":
+            self.system += blocks
+            self.turns_before_system = len(self.turns)
+        elif blocks and not tool_calls:
+            self.add(self.ASSISTANT, blocks)
+
+    def _with_extras(self, message: Message, blocks: list[Json]) -> list[Json]:
+        for name, problem in _REFUSED.items():
+            if getattr(message, name):
+                raise Untranslatable(name, problem)
+        for name, role in _ONLY_FOR.items():
+            if getattr(message, name) and message.role != role:
+                raise Untranslatable(name, f"belongs on a message whose role is {role}.")
+        self.dropped += [f"messages.{name}" for name in _ASIDES if getattr(message, name)]
+        blocks += self.text(message.refusal or "")
+        blocks += self._parts(message.images, message.role, "images")
+        if message.name and message.role == "assistant":
+            # Written into its own turns, a name would teach the model to sign its answers.
+            self.dropped.append("messages.name")
+        elif message.name and message.role != "tool" and blocks:
+            return self.text(f"{message.name}:") + blocks
+        return blocks
+
+    def _parts(self, parts: list[Part] | None, role: str, field: str = "content") -> list[Json]:
+        blocks: list[Json] = []
+        for at, part in enumerate(parts or ()):
+            if part.text is not None and part == Part("text", part.text):
+                blocks += self.text(part.text)
+                continue
+            try:
+                blocks += self._part(part, role)
+            except Untranslatable as error:
+                raise error.inside(f"{field}[{at}]") from None
+            if point := part.prompt_cache_breakpoint:
+                self.dropped += ["prompt_cache_breakpoint.ttl"] if point.ttl else []
+            if part.cache_control or point:
+                self.mark(blocks, part.cache_control or _EPHEMERAL)
+        return blocks
+
+    def _part(self, part: Part, role: str) -> list[Json]:
+        for name in _PAYLOADS:
+            if name != part.type and getattr(part, name):
+                raise Untranslatable(name, f"is in a part of type {part.type}. Give it its own.")
+        payload = getattr(part, part.type)
+        if payload is None:
+            raise Untranslatable(part.type, "is required in a part of this type. Add it.")
+        if part.type in ("text", "refusal"):
+            return self.text(payload)
+        if role in ("system", "developer"):
+            raise Untranslatable(part.type, "cannot be in a system message. Move it to a user's.")
+        if isinstance(payload, str):
+            payload = ImageUrl(payload)
+        if isinstance(payload, ImageUrl) and payload.detail not in (None, "auto"):
+            self.dropped.append("image_url.detail")
+        try:
+            self.check_media_from(role)
+            return [self.media(read_media(payload))]
+        except Untranslatable as error:
+            raise error.inside(part.type) from None
+
+    def check_media_from(self, role: str) -> None:  # noqa: B027
+        """Refuse media in a message of this role, if the target would."""
+
+    def _call(self, sent: ToolCall, place: tuple[int, int]) -> Call:
+        function = sent.function
+        if not function.name:
+            raise Untranslatable(f"tool_calls[{place[1]}].function.name", "is empty. Name it.")
+        arguments = (function.arguments or "").strip().encode() or b"{}"
+        try:
+            decode(_OBJECT, arguments)
+        except BAD_JSON:
+            path = f"tool_calls[{place[1]}].function.arguments"
+            raise Untranslatable(path, "must be the JSON text of an object.") from None
+        plain, rider = call_ids.split(sent.id)
+        call_id = call_ids.portable(plain)
+        # Some hosts number their calls afresh in each turn, and Anthropic refuses a repeat.
+        while uses := self._uses.get(call_id):
+            self._uses[call_id] = uses + 1
+            call_id = call_ids.portable(f"{call_id}:{uses}")
+        self._uses[call_id] = 1
+        call = Call(call_id, function.name, msgspec.Raw(arguments), rider, sent, place)
+        self._unanswered.setdefault(plain, []).append(call)
+        return call
+
+    def _answer(self, call_id: str | None, blocks: list[Json]) -> None:
+        plain = call_ids.split(call_id or "")[0]
+        waiting = self._unanswered.get(plain)
+        if not waiting:
+            problem = "matches no unanswered call of the assistant message before it."
+            raise Untranslatable("tool_call_id", f"{problem} Send each call's id back once.")
+        waiting.pop(0).result = blocks
+        if not waiting:
+            del self._unanswered[plain]
+        self._answering = bool(self._unanswered)
+        if not self._answering:
+            self.add_results(self._calls)
+            self._calls = []
+
+    def _missing_result(self) -> Untranslatable:
+        at, index = next(call.place for call in self._calls if call.result is None)
+        problem = "has no result. Answer it with a tool message before the next turn."
+        return Untranslatable(f"messages[{at}].tool_calls[{index}]", problem)

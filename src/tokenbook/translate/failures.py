@@ -1,0 +1,91 @@
+"""Providers' errors in OpenAI's shape."""
+
+import math
+import re
+from typing import Any
+
+import msgspec
+
+from tokenbook.translate.errors import FailedReply
+from tokenbook.translate.reading import ANY_JSON
+from tokenbook.wire.decoding import BAD_JSON, decode
+
+# What reading a reply of the wrong shape can raise.
+MISSHAPEN = (*BAD_JSON, TypeError, LookupError, AttributeError)
+
+_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+_STATUSES = {kind: status for status, kind in _TYPES.items()} | {
+    "invalid_request_error": 400,
+    "request_too_large": 413,
+    "api_error": 500,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+}
+# Agents shorten their history when they see OpenAI's code for this.
+_is_overflow = re.compile(r"prompt is too long|The input token count .{0,20}exceeds").match
+_RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"(\d{1,9}(?:\.\d{1,9})?)s"')
+
+
+def unreadable(why: str) -> FailedReply:
+    return FailedReply(f"tokenbook: the provider's reply {why}.", 502, "bad_upstream_reply")
+
+
+def cut_short() -> FailedReply:
+    message = "tokenbook: the provider's stream ended before the reply was complete."
+    return FailedReply(message, 502, "incomplete_stream")
+
+
+def stated_failure(error: Any, status: int | None = None) -> FailedReply:
+    """From the `error` of either provider. Inside a 200, only it can tell the status."""
+    fields = error if isinstance(error, dict) else {"message": error}
+    name = fields.get("status") or fields.get("type")
+    name = name if isinstance(name, str) else None
+    if status is None:
+        code = fields.get("code")
+        status = code if isinstance(code, int) and 400 <= code < 600 else None
+        status = status or _STATUSES.get(name or "", 502)
+    message = fields.get("message")
+    if not isinstance(message, str) or not message:
+        message = f"tokenbook: the provider failed with status {status}, and gave no message."
+    return FailedReply(
+        message, status, "context_length_exceeded" if _is_overflow(message) else name
+    )
+
+
+def failure_in(body: bytes, status: int | None = None) -> FailedReply | None:
+    try:
+        document = decode(ANY_JSON, body)
+    except BAD_JSON:
+        return None
+    # Gemini wraps an error in an array where it would have streamed one.
+    if isinstance(document, list) and document:
+        document = document[0]
+    if not isinstance(document, dict) or not (status or document.get("error")):
+        return None
+    return stated_failure(document.get("error") or document, status)
+
+
+def failure_of(status: int, body: bytes) -> FailedReply:
+    if not 400 <= status < 600:
+        return unreadable(f"has the unexpected status {status}")
+    # A gateway's page is not quoted, since it can echo the request's headers.
+    return failure_in(body, status) or stated_failure(None, status)
+
+
+def error_json(failure: FailedReply) -> bytes:
+    usual = "invalid_request_error" if failure.status < 500 else "server_error"
+    kind = _TYPES.get(failure.status, usual)
+    error = {"message": failure.message, "type": kind, "param": None, "code": failure.code}
+    return msgspec.json.encode({"error": error})
+
+
+def retry_after(body: bytes) -> str | None:
+    """A `Retry-After` value from a Gemini error, which states its delay in the body."""
+    found = _RETRY_DELAY.search(body)
+    return str(math.ceil(float(found[1]))) if found else None

@@ -1,0 +1,154 @@
+"""Reads Gemini's reply, whole or chunk by chunk."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from tokenbook.translate import call_ids
+from tokenbook.translate.chat import Json
+from tokenbook.translate.completion import Reader, Writer, chat_usage, made_id
+from tokenbook.translate.failures import stated_failure, unreadable
+from tokenbook.wire.decoding import ABSENT, decode
+from tokenbook.wire.formats.gemini_counts import COUNTS, gemini_usage
+
+_FILTERED = (
+    "SAFETY",
+    "RECITATION",
+    "BLOCKLIST",
+    "PROHIBITED_CONTENT",
+    "SPII",
+    "IMAGE_SAFETY",
+    "IMAGE_PROHIBITED_CONTENT",
+    "IMAGE_RECITATION",
+    "MODEL_ARMOR",
+)
+_REASONS = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "length"}
+_REASONS |= dict.fromkeys(_FILTERED, "content_filter")
+_NOT_CONTENT = {"text", "thought", "thoughtSignature"}
+
+
+class _Content(msgspec.Struct, gc=False):
+    parts: list[Json] | None = None
+
+
+class _Candidate(msgspec.Struct, rename="camel", gc=False):
+    index: Annotated[int, msgspec.Meta(ge=0, lt=128)] | None = None
+    content: _Content | None = None
+    finish_reason: str | None = None
+    grounding_metadata: Json | None = None
+    citation_metadata: Json | None = None
+
+
+class _Feedback(msgspec.Struct, rename="camel", gc=False):
+    block_reason: str | None = None
+
+
+class _Reply(msgspec.Struct, rename="camel", gc=False):
+    response_id: str | None = None
+    model_version: str | None = None
+    candidates: list[_Candidate] | None = None
+    prompt_feedback: _Feedback | None = None
+    usage_metadata: msgspec.Raw = ABSENT
+    error: Any = None
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
+
+
+class GeminiReader(Reader):
+    def __init__(self, writer: Writer) -> None:
+        super().__init__(writer)
+        self._reasons: dict[int, str | None] = {}
+        self._calling: set[int] = set()
+        self._awaiting_code: set[int] = set()
+        # Only counts that came with the end, or after it, are the totals.
+        self._counts: bytes | None = None
+
+    def read_whole(self, body: bytes) -> None:
+        self.read_event(body)
+        self._awaiting_code.clear()
+
+    def read_event(self, data: bytes) -> None:
+        reply = decode(_REPLY, data)
+        if reply.error:
+            raise stated_failure(reply.error)
+        writer = self.writer
+        if not writer.head:
+            writer.begin(reply.response_id, (reply.model_version or "").removeprefix("models/"))
+        may_be_last = not reply.candidates
+        for candidate in reply.candidates or ():
+            choice = candidate.index or 0
+            parts = candidate.content.parts if candidate.content else None
+            for part in parts or ():
+                if len(part) == 1 and (text := part.get("text")):
+                    writer.say(choice, "content", text)
+                else:
+                    self._read_part(choice, part)
+            if candidate.grounding_metadata:
+                writer.keep(choice, {"groundingMetadata": candidate.grounding_metadata})
+            if candidate.citation_metadata:
+                writer.keep(choice, {"citationMetadata": candidate.citation_metadata})
+            if candidate.finish_reason or not self._reasons.get(choice) or _says_more(parts):
+                self._reasons[choice] = candidate.finish_reason
+                self._counts = None
+            if self._reasons[choice]:
+                may_be_last = True
+                # Gemini says STOP after code that it is about to run, and then goes on.
+                if parts and "executableCode" in parts[-1] and candidate.finish_reason == "STOP":
+                    self._awaiting_code.add(choice)
+                elif candidate.finish_reason:
+                    self._awaiting_code.discard(choice)
+        if may_be_last:
+            if not self._reasons and reply.prompt_feedback and reply.prompt_feedback.block_reason:
+                self._reasons[0] = "SAFETY"
+            if b'TokenCount"' in (counts := bytes(reply.usage_metadata)):
+                self._counts = counts
+
+    def _read_part(self, choice: int, part: Json) -> None:
+        writer = self.writer
+        if text := part.get("text"):
+            writer.say(choice, "reasoning_content" if part.get("thought") else "content", text)
+        if call := part.get("functionCall"):
+            if call.get("willContinue") or call.get("partialArgs"):
+                raise unreadable("streams a call's arguments in pieces, which is not supported")
+            call_id = call_ids.portable(call["id"]) if call.get("id") else made_id("call_")
+            if signature := part.get("thoughtSignature"):
+                call_id = call_ids.with_signature(call_id, signature)
+            arguments = msgspec.json.encode(call.get("args") or {}).decode()
+            writer.call(choice, call_id, call["name"], arguments)
+            self._calling.add(choice)
+        elif _is_picture(part):
+            url = "data:{mimeType};base64,{data}".format_map(part["inlineData"])
+            writer.append(choice, "images", {"type": "image_url", "image_url": {"url": url}})
+        elif any(part[key] is not None for key in part.keys() - _NOT_CONTENT):
+            writer.keep(choice, part)
+
+    def reasons(self) -> dict[int, str] | None:
+        reasons = {}
+        for choice in range(max(self._reasons, default=0) + 1):
+            reason = self._reasons.get(choice)
+            if not reason or choice in self._awaiting_code:
+                return None
+            is_call = reason == "STOP" and choice in self._calling
+            reasons[choice] = "tool_calls" if is_call else _REASONS.get(reason, reason)
+        return reasons
+
+    def usage(self) -> Json | None:
+        if self._counts is None:
+            return None
+        counts = COUNTS.decode(self._counts)
+        if counts.candidates_token_count is None and not counts.total_token_count:
+            return None  # Only a total can prove that a count left out is zero.
+        usage = chat_usage(gemini_usage(counts))
+        if usage and counts.total_token_count:
+            usage["total_tokens"] = counts.total_token_count
+        return usage
+
+
+def _says_more(parts: list[Json] | None) -> bool:
+    return any(part.get("text") or part.keys() - _NOT_CONTENT for part in parts or ())
+
+
+def _is_picture(part: Json) -> bool:
+    kind: str = (part.get("inlineData") or {}).get("mimeType", "")
+    return kind.startswith("image/") and not part.get("thought")

@@ -1,0 +1,189 @@
+"""A Chat request as the body of Gemini's generateContent."""
+
+import re
+
+from tokenbook.translate import call_ids, options, schemas
+from tokenbook.translate.chat import CacheControl, Chat, Json
+from tokenbook.translate.conversation import LOST_STATE, Call, Conversation
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.generations import Gemini, gemini_named
+from tokenbook.translate.media import Media
+from tokenbook.wire.decoding import present
+
+# Google's documented stand-in, for a call that Gemini did not make.
+_NO_SIGNATURE = "skip_thought_signature_validator"
+_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_SAMPLING = {"temperature": "temperature", "top_p": "topP", "top_k": "topK", "seed": "seed"}
+_PENALTIES = {"presence_penalty": "presencePenalty", "frequency_penalty": "frequencyPenalty"}
+_TIERS = {"default": "standard", "flex": "flex", "priority": "priority", "fast": "priority"}
+_is_function_name = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}").fullmatch
+
+
+class _Contents(Conversation):
+    ASSISTANT = "model"
+
+    def __init__(self, dropped: list[str], model: Gemini) -> None:
+        super().__init__(dropped)
+        self._is_recent = model.version >= (3, 0)
+        # The role of the last turn, if more may join it.
+        self._open_role = ""
+
+    def text(self, text: str) -> list[Json]:
+        return [{"text": text}] if text else []
+
+    def media(self, media: Media) -> Json:
+        if media.filename:
+            self.dropped.append("file.filename")
+        if not media.url:
+            return {"inlineData": {"mimeType": media.type, "data": media.data}}
+        typed = {"mimeType": media.type} if media.type else {}
+        return {"fileData": {**typed, "fileUri": media.url}}
+
+    def mark(self, blocks: list[Json], marker: CacheControl) -> None:
+        self.dropped.append("cache_control")
+
+    def add(self, role: str, blocks: list[Json]) -> None:
+        if role == self._open_role:
+            self.turns[-1]["parts"] += blocks
+        else:
+            self._open_role = role
+            self.turns.append({"role": role, "parts": blocks})
+
+    def add_calls(self, blocks: list[Json], calls: list[Call]) -> list[Json]:
+        for call in calls:
+            part: Json = {
+                "functionCall": {"id": call.id, "name": call.name, "args": call.arguments}
+            }
+            if signature := self._signature(call):
+                part["thoughtSignature"] = signature
+            elif self._is_recent and call is self._calls[0]:
+                part["thoughtSignature"] = _NO_SIGNATURE
+            blocks.append(part)
+        self.add("model", blocks)
+        return blocks
+
+    def _signature(self, call: Call) -> str | None:
+        if (extra := call.sent.extra_content) and extra.google and extra.google.thought_signature:
+            return extra.google.thought_signature
+        try:
+            return call_ids.signature_in(call.rider) if call.rider else None
+        except call_ids.Damaged:
+            self.dropped.append(LOST_STATE)
+            return None
+
+    def add_results(self, calls: list[Call]) -> None:
+        parts: list[Json] = []
+        attached: list[Json] = []
+        for call in calls:
+            result = call.result or []
+            texts = [block["text"] for block in result if "text" in block]
+            output = texts if len(texts) > 1 else "".join(texts)
+            response: Json = {"id": call.id, "name": call.name, "response": {"output": output}}
+            if len(texts) < len(result):
+                media = [block for block in result if "text" not in block]
+                if self._is_recent and all(map(_fits_in_response, media)):
+                    response["parts"] = media
+                else:
+                    attached += [{"text": f"From {call.name} ({call.id}):"}, *media]
+            parts.append({"functionResponse": response})
+        # The turn must have as many parts as there were calls, so nothing else may join it.
+        self.turns.append({"role": "user", "parts": parts})
+        self._open_role = ""
+        if attached:
+            self.add("user", attached)
+
+
+def _fits_in_response(part: Json) -> bool:
+    kind: str = part.get("inlineData", {}).get("mimeType", "")
+    return kind in ("image/png", "image/jpeg", "image/webp", "application/pdf", "text/plain")
+
+
+def gemini_body(chat: Chat, name: str) -> tuple[Json, list[str]]:
+    """The body, and the hints that were dropped."""
+    model = gemini_named(name)
+    dropped = options.check_options(chat)
+    conversation = _Contents(dropped, model)
+    conversation.read(chat.messages)
+    body: Json = {"contents": conversation.turns}
+    if conversation.system:
+        body["systemInstruction"] = {"parts": conversation.system}
+    if tools := options.read_tools(chat):
+        _add_tools(body, tools, model, dropped)
+        if chat.parallel_tool_calls is False and tools.mode != "none":
+            dropped.append("parallel_tool_calls")
+    if config := _sampling(chat, model, dropped) | _output(chat, model, dropped):
+        body["generationConfig"] = config
+    if chat.service_tier in _TIERS:
+        body["serviceTier"] = _TIERS[chat.service_tier]
+    elif chat.service_tier == "scale":
+        dropped.append("service_tier")
+    dropped += options.given(chat, ("user", "safety_identifier", "cache_control"))
+    return body, dropped
+
+
+def _add_tools(body: Json, tools: options.Tools, model: Gemini, dropped: list[str]) -> None:
+    declarations = []
+    is_strict = False
+    for offer in tools.offers:
+        function = offer.function
+        if not _is_function_name(function.name):
+            problem = "must start with a letter or _, and be up to 128 letters, digits or _.:-"
+            raise Untranslatable(f"tools[{offer.at}].function.name", f"{problem} for Gemini.")
+        declaration: Json = {"name": function.name}
+        if function.description:
+            declaration["description"] = function.description
+        if present(function.parameters):
+            path = f"tools[{offer.at}].function.parameters"
+            schema = schemas.fitted(function.parameters, schemas.gemini_tool, path, dropped)
+            declaration["parametersJsonSchema"] = schema
+        if offer.cache_control:
+            dropped.append("cache_control")
+        is_strict = is_strict or bool(function.strict)
+        declarations.append(declaration)
+    body["tools"] = [{"functionDeclarations": declarations}]
+    mode = tools.mode and _MODES[tools.mode]
+    if is_strict and mode in (None, "AUTO"):
+        if model.version >= (2, 5):
+            mode = "VALIDATED"
+        else:
+            dropped.append("tools.strict")
+    if mode:
+        names = {"allowedFunctionNames": [tools.forced]} if tools.forced else {}
+        body["toolConfig"] = {"functionCallingConfig": {"mode": mode, **names}}
+
+
+def _sampling(chat: Chat, model: Gemini, dropped: list[str]) -> Json:
+    config = {_SAMPLING[name]: getattr(chat, name) for name in options.given(chat, _SAMPLING)}
+    for name, native in _PENALTIES.items():
+        if penalty := getattr(chat, name):
+            if model.version < (3, 0):
+                config[native] = penalty
+            else:
+                dropped.append(name)
+    return config
+
+
+def _output(chat: Chat, model: Gemini, dropped: list[str]) -> Json:
+    config: Json = {}
+    if limit := chat.max_completion_tokens or chat.max_tokens:
+        config["maxOutputTokens"] = limit
+    if chat.stop:
+        config["stopSequences"] = options.stop_sequences(chat)
+    if chat.n and chat.n > 1:
+        config["candidateCount"] = chat.n
+    if chat.modalities:
+        config["responseModalities"] = [name.upper() for name in chat.modalities]
+    if wanted := options.output_schema(chat):
+        config["responseMimeType"] = "application/json"
+        if present(wanted.schema):
+            path = "response_format.json_schema.schema"
+            config["responseJsonSchema"] = schemas.fitted(
+                wanted.schema, schemas.gemini_output, path, dropped, wanted.description
+            )
+    if effort := chat.reasoning_effort:
+        thinking = model.thinking(effort)
+        if thinking:
+            config["thinkingConfig"] = thinking
+        if (effort == "none") != (thinking in (None, {"thinkingBudget": 0})):
+            dropped.append("reasoning_effort")
+    return config

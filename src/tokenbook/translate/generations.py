@@ -1,0 +1,69 @@
+"""What each generation of model takes, told from its name. An unknown name is taken as new."""
+
+import re
+from functools import lru_cache
+
+import msgspec
+
+from tokenbook.translate.chat import Effort, Json
+
+_NEWEST = (99, 0)
+_GEMINI_VERSION = re.compile(r"gemini-(\d{1,2})(?:\.(\d{1,2}))?(?!\d)")
+_CLAUDE_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!\d)")
+_GEMINI_BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
+_GEMINI_MAX_BUDGET = 24_576
+_GEMINI_MIN_PRO_BUDGET = 128
+
+
+class Gemini(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    version: tuple[int, int]
+
+    def thinking(self, effort: Effort) -> Json | None:
+        """The nearest `thinkingConfig`, or None for a model that does not think."""
+        name, version = self.name, self.version
+        if version < (2, 5) or (version < (3, 0) and "image" in name):
+            return None
+        if version < (3, 0):
+            budget = _GEMINI_BUDGETS.get(effort, _GEMINI_MAX_BUDGET)
+            return {"thinkingBudget": max(budget, _GEMINI_MIN_PRO_BUDGET if "pro" in name else 0)}
+        if effort in ("none", "minimal"):
+            return {"thinkingLevel": "MINIMAL" if "flash" in name and version < (3, 7) else "LOW"}
+        if effort == "low" or (effort == "medium" and not name.startswith("gemini-3-pro")):
+            return {"thinkingLevel": effort.upper()}
+        has_xhigh = name.startswith(("gemini-4-neon", "gemini-4-hydrogen"))
+        return {"thinkingLevel": "XHIGH" if has_xhigh and effort in ("xhigh", "max") else "HIGH"}
+
+
+class Claude(msgspec.Struct, frozen=True, gc=False):
+    version: tuple[int, int]
+    max_output: int
+    takes_forced_tools: bool
+    # The `thinking` type that turns it off, if there is one.
+    thinking_off: str | None
+
+
+@lru_cache(maxsize=256)
+def gemini_named(model: str) -> Gemini:
+    is_old_gemma = model.startswith(("gemma-2", "gemma-3"))
+    return Gemini(model, (2, 0) if is_old_gemma else _version(_GEMINI_VERSION, model))
+
+
+@lru_cache(maxsize=256)
+def claude_named(model: str) -> Claude:
+    version = _version(_CLAUDE_VERSION, model)
+    if version < (3, 7):
+        max_output = 8192 if version >= (3, 5) else 4096
+    else:
+        max_output = 32_000 if "opus" in model and version < (4, 5) else 64_000
+    is_lenient = version <= (5, 0) or ("haiku" in model and version <= (5, 5))
+    off = "disabled" if is_lenient and "fable" not in model and "mythos" not in model else None
+    if "sonnet" in model and version == (5, 5):
+        off = "between_tools"
+    # For a name that tells nothing, Anthropic is left to say whether it can force a call.
+    return Claude(version, max_output, is_lenient or version == _NEWEST, off)
+
+
+def _version(pattern: re.Pattern[str], model: str) -> tuple[int, int]:
+    found = pattern.search(model)
+    return (int(found[1]), int(found[2] or 0)) if found else _NEWEST

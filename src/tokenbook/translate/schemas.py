@@ -1,0 +1,195 @@
+"""Fits a JSON Schema to a target's subset. A limit that it cannot enforce is told in words."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+import msgspec
+
+from tokenbook.translate.chat import Json
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.reading import ANY_JSON
+from tokenbook.wire.decoding import BAD_JSON, decode, present
+
+MAX_DEPTH = 64
+_MAX_CACHED_BYTES = 32_768
+
+_SHARED = {"type", "title", "description", "enum", "items", "anyOf", "properties", "required"}
+_SHARED |= {"additionalProperties", "$defs", "$ref", "format", "minItems"}
+_GEMINI = _SHARED | {"prefixItems", "maxItems", "minimum", "maximum", "oneOf", "$id", "$anchor"}
+_GEMINI |= {"propertyOrdering"}
+_ANTHROPIC = _SHARED | {"const", "allOf"}
+_ANTHROPIC_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri")
+_ANTHROPIC_FORMATS_TOO = ("ipv4", "ipv6", "uuid")
+_TYPING = {"type", "anyOf", "allOf", "enum", "const", "$ref"}
+# These say nothing of the value that the rest of the schema does not.
+_REDUNDANT = ("$schema", "$comment", "discriminator")
+_NOTES = ("default", "examples", "deprecated", "readOnly", "writeOnly")
+_is_keyword = re.compile(r"[$A-Za-z_-]{1,32}").fullmatch
+
+# Changes one node, whose children are fitted already, and adds to the keywords left unenforced.
+Rule = Callable[[Json, set[str]], None]
+
+
+def fitted(
+    raw: msgspec.Raw, rule: Rule, path: str, dropped: list[str], description: str | None = None
+) -> msgspec.Raw:
+    text = present(raw) or b"{}"
+    fit = _fit_cached if len(text) + len(description or "") <= _MAX_CACHED_BYTES else _fit
+    try:
+        schema, unenforced = fit(text, rule, description)
+    except Untranslatable as error:
+        raise error.inside(path) from None
+    dropped += unenforced
+    return schema
+
+
+def _fit(text: bytes, rule: Rule, description: str | None) -> tuple[msgspec.Raw, tuple[str, ...]]:
+    try:
+        root = decode(ANY_JSON, text)
+    except BAD_JSON:
+        raise Untranslatable("", "cannot be read as JSON. Simplify it.") from None
+    if not isinstance(root, dict):
+        raise Untranslatable("", "must be a JSON Schema object.")
+    if description:
+        _describe(root, description)
+    if rule in (gemini_tool, anthropic_tool, anthropic_strict_tool):
+        _make_arguments(root)
+    unenforced: set[str] = set()
+    if rule is not anthropic_tool:
+        _walk(root, rule, unenforced, 0)
+    if rule in (anthropic_output, anthropic_strict_tool):
+        _refuse_cycles(root)
+    names = {f"schema.{name if _is_keyword(name) else 'other'}" for name in unenforced}
+    return msgspec.Raw(msgspec.json.encode(root)), tuple(sorted(names))
+
+
+# An agent sends the same schemas with every turn.
+_fit_cached = lru_cache(maxsize=512)(_fit)
+
+
+def _make_arguments(root: Json) -> None:
+    if root.setdefault("type", "object") != "object":
+        raise Untranslatable("type", "must be object, since a function takes named arguments.")
+    if len(root) == 1:
+        root["properties"] = {}
+
+
+def _children(node: Json) -> list[tuple[str, Any]]:
+    children = [(key, node[key]) for key in ("items", "additionalProperties") if key in node]
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(named := node.get(key), dict):
+            children += [(f"{key}.{name[:64]}", child) for name, child in named.items()]
+    for key in ("anyOf", "oneOf", "allOf", "prefixItems"):
+        if isinstance(listed := node.get(key), list):
+            children += [(f"{key}[{at}]", child) for at, child in enumerate(listed)]
+    return [(path, child) for path, child in children if isinstance(child, dict)]
+
+
+def _walk(node: Json, rule: Rule, unenforced: set[str], depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise Untranslatable("", f"is nested more than {MAX_DEPTH} deep. Flatten it.")
+    for path, child in _children(node):
+        try:
+            _walk(child, rule, unenforced, depth + 1)
+        except Untranslatable as error:
+            raise error.inside(path) from None
+    # Pydantic 1 writes the older name.
+    if isinstance(node.get("definitions"), dict) and "$defs" not in node:
+        node["$defs"] = node.pop("definitions")
+    if isinstance(node.get("$ref"), str):
+        node["$ref"] = node["$ref"].replace("#/definitions/", "#/$defs/")
+    rule(node, unenforced)
+
+
+def _describe(node: Json, words: str) -> None:
+    before = node.get("description")
+    node["description"] = f"{before}\n\n{words}" if before else words
+
+
+def _tell(node: Json, keywords: list[str], unenforced: set[str]) -> None:
+    told = {key: node.pop(key) for key in keywords}
+    if told := {key: value for key, value in told.items() if key not in _REDUNDANT}:
+        _describe(node, msgspec.json.encode(told).decode())
+        unenforced.update(key for key in told if key not in _NOTES)
+
+
+def _isolate_reference(node: Json) -> None:
+    """Gemini allows nothing plain beside a `$ref`."""
+    if "$ref" in node and "anyOf" not in node and any(not key.startswith("$") for key in node):
+        node["anyOf"] = [{"$ref": node.pop("$ref")}]
+
+
+def gemini_tool(node: Json, unenforced: set[str]) -> None:
+    """A declaration may hold other keywords too, so only what Gemini would misread is changed."""
+    if type(node.get("const")) in (str, int, float):
+        node["enum"] = [node.pop("const")]
+    if isinstance(node.get("allOf"), list) and len(node["allOf"]) == 1 and "anyOf" not in node:
+        node["anyOf"] = node.pop("allOf")
+    _isolate_reference(node)
+
+
+def gemini_output(node: Json, unenforced: set[str]) -> None:
+    gemini_tool(node, unenforced)
+    if "allOf" in node:
+        raise Untranslatable("allOf", "is not supported by Gemini. Merge its schemas into one.")
+    _tell(node, [key for key in node if key not in _GEMINI], unenforced)
+    _isolate_reference(node)
+
+
+def anthropic_tool(node: Json, unenforced: set[str]) -> None:
+    """A tool that is not strict takes any schema."""
+
+
+def anthropic_output(node: Json, unenforced: set[str]) -> None:
+    if "oneOf" in node and "anyOf" not in node:
+        node["anyOf"] = node.pop("oneOf")
+    if not node.keys() & _TYPING and "properties" not in node:
+        raise Untranslatable("", "allows any value, which Anthropic cannot enforce. Give a type.")
+    kinds = node.get("type")
+    if "properties" in node or "object" in (kinds if isinstance(kinds, list) else [kinds]):
+        _close(node)
+    if isinstance(node.get("prefixItems"), list) and "items" not in node:
+        node["items"] = {"anyOf": node["prefixItems"]}
+    beyond = [key for key in node if key not in _ANTHROPIC]
+    if node.get("minItems", 0) not in (0, 1):
+        beyond.append("minItems")
+    if node.get("format", "uri") not in _ANTHROPIC_FORMATS + _ANTHROPIC_FORMATS_TOO:
+        beyond.append("format")
+    _tell(node, beyond, unenforced)
+
+
+def anthropic_strict_tool(node: Json, unenforced: set[str]) -> None:
+    anthropic_output(node, unenforced)
+
+
+def _close(node: Json) -> None:
+    # Closing a dictionary would make the model answer {} every time, with no error.
+    others = node.get("additionalProperties")
+    is_dictionary = others is not False and "properties" not in node
+    if is_dictionary or isinstance(others, dict) or (others and not node["properties"]):
+        problem = "is an object with free keys, which Anthropic cannot enforce."
+        raise Untranslatable("", f"{problem} List its properties, or use an array of pairs.")
+    node.setdefault("type", "object")
+    node.setdefault("properties", {})
+    node["additionalProperties"] = False
+
+
+def _references(node: Json) -> set[str]:
+    found = {node["$ref"]} if isinstance(node.get("$ref"), str) else set()
+    inner = [child for path, child in _children(node) if not path.startswith("$defs.")]
+    return found.union(*map(_references, inner))
+
+
+def _refuse_cycles(root: Json) -> None:
+    graph = {"#": _references(root)}
+    for path, child in _children(root):
+        if path.startswith("$defs."):
+            graph[f"#/$defs/{path.partition('.')[2]}"] = _references(child)
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError:
+        problem = "refers to itself, which Anthropic cannot enforce. Unroll it to a fixed depth."
+        raise Untranslatable("", problem) from None
