@@ -29,7 +29,7 @@ def start_up():
     for title, command in (
         ("Python alone", ("-c", "pass")),
         (f"`{tracked}`", ("-c", tracked)),
-        ("The same, and what the first request loads", ("-c", loaded)),
+        ("The same, and the readers that load with the first HTTP library", ("-c", loaded)),
         ("`tokenbook run -- true`", ("-m", "tokenbook", "run", "true")),
     ):
         print(f"| {title} | {statistics.median(wall_ms(*command) for _ in range(15)):.0f} ms |")

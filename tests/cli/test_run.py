@@ -183,3 +183,24 @@ def test_the_commands_options_are_its_own(product):
     done = product.run("run", sys.executable, "-c", program, "--feature", "--", "a b")
     assert json.loads(done.stdout) == ["--feature", "--", "a b"]
     assert "no calls were seen" in done.stderr
+
+
+def test_a_base_url_in_an_env_file_is_left_for_the_program_to_load(product, tmp_path):
+    (tmp_path / ".env").write_text(
+        '# ANTHROPIC_BASE_URL=x\nexport OPENAI_BASE_URL="http://[::1]"\n'
+    )
+    program = (
+        "import os; print([n in os.environ for n in ('OPENAI_BASE_URL', 'ANTHROPIC_BASE_URL')])"
+    )
+    done = product.run("run", *python(program), cwd=tmp_path)
+    assert done.stdout == "[False, True]\n"
+    assert "OPENAI_BASE_URL was left alone" in done.stderr
+
+
+@pytest.mark.parametrize(("script", "status"), [("exit 7", 7), ("kill -INT $$", -signal.SIGINT)])
+def test_the_status_is_the_commands_even_with_nowhere_to_print(product, script, status):
+    unread, stderr = os.pipe()
+    os.close(unread)
+    command = [*product.command, "run", "sh", "-c", script]
+    assert subprocess.call(command, env=product.environment, stderr=stderr) == status
+    os.close(stderr)

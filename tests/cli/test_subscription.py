@@ -1,4 +1,5 @@
 import csv
+import json
 
 import pytest
 
@@ -44,7 +45,12 @@ def test_doctor_names_the_model_and_reprice_fills_in_its_worth_alone(product):
     with (product.home / "tokenbook.toml").open("a") as settings:
         settings.write('\n[[prices]]\nprovider = "*"\nmodel = "new"\ninput = 1\noutput = 10\n')
     assert "1 calls have a price now" in product.run("doctor").stdout
-    product.run("reprice", "--apply")
+    shown = json.loads(product.run("reprice", "--format", "json").stdout)
+    (worth,) = shown["subscription_rows"]
+    assert (shown["rows"], worth["old_usd"], worth["new_usd"]) == ([], None, "0.002")
+    table = product.run("reprice", "--apply").stdout
+    assert "Its worth at list prices" in table
+    assert table.splitlines()[3].split()[-3:] == ["unknown", "$0.0020", "+$0.0020"]
     product.add(*LOG)
     assert spend_and_worth(product) == ("0", 3, "0.02")
 

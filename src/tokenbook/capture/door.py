@@ -1,6 +1,7 @@
 """Opens the record of a call that is about to be sent, from the proxy or from the process."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Self
 
 import msgspec
@@ -59,6 +60,11 @@ def examine(
     return with_header_facts(asked, headers), amended
 
 
+@lru_cache(maxsize=64)
+def _caller(key: str | None, query: str, user_agent: str | None) -> tuple[str | None, str | None]:
+    return key_fingerprint(key, query), short_name(user_agent)
+
+
 class Door:
     def __init__(
         self, source: str, journal: RecordSink, prices: CurrentPrices, tags: Tags = UNTAGGED
@@ -80,15 +86,16 @@ class Door:
         """Raises LedgerError if it cannot be written, unless the call `is_under_way` already."""
         time_ms = now_ms()
         capture = Capture(self.prices.book, to.provider, endpoint, asked)
+        key, client = _caller(credential(headers), query, headers.get("user-agent"))
         start = capture.start_record(
             new_call_id(time_ms),
             time_ms,
             self._source,
-            tags.over(self._tags),
+            self._tags if tags is UNTAGGED else tags.over(self._tags),
             account=to.account,
             region=to.region,
-            key=key_fingerprint(credential(headers), query),
-            client=short_name(headers.get("user-agent")),
+            key=key,
+            client=client,
             attempt=attempt_number(headers),
             writer=self.journal.writer,
         )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from itertools import count
 from time import perf_counter
 from typing import Protocol
 
@@ -12,9 +13,24 @@ from tokenbook.wire.reading import Reading
 log = logging.getLogger(__name__)
 
 
+class _Serials:
+    """Counts on from a random start, which a forked child draws again."""
+
+    def __init__(self) -> None:
+        self.draw()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.draw)
+
+    def draw(self) -> None:
+        self.take = count(int.from_bytes(os.urandom(7)) >> 5).__next__
+
+
+_serials = _Serials()
+
+
 def new_call_id(time_ms: int) -> str:
     # The time comes first so that ids sort by it, which keeps their index cheap to add to.
-    return f"{time_ms:011x}{os.urandom(7).hex()[:13]}"
+    return f"{time_ms:011x}{_serials.take():013x}"
 
 
 class RecordSink(Protocol):

@@ -1,7 +1,6 @@
 """Tags as callers give them, made fit to store."""
 
 from collections.abc import Mapping
-from enum import Enum
 
 import msgspec
 
@@ -49,22 +48,7 @@ def tags_from(given: Mapping[str, object]) -> Tags:
             text = text.encode(errors="replace").decode()
         # SQLite's JSON functions end a text at a NUL.
         tags[name.lower()] = text.replace("\0", "\ufffd")
+    if not tags:
+        return UNTAGGED
     named = tags.pop("feature", None), tags.pop("user", None), tags.pop("session", None)
     return Tags(*named, dict(sorted(tags.items())) if tags else tags)
-
-
-def tags_of_program(given: Mapping[str, object]) -> Tags:
-    """In a program, a tag can be any object with a text of its own, such as a UUID."""
-    return tags_from({name: as_tag_text(name, value) for name, value in given.items()})
-
-
-def as_tag_text(name: str, value: object) -> str | None:
-    if isinstance(value, Enum):
-        value = value.value
-    if value is None or isinstance(value, str):
-        return value and str.__str__(value)
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if type(value).__str__ is object.__str__ and not isinstance(value, (int, float)):
-        raise InputError(f"the tag {name[:40]!r} is a {type(value).__name__}; give it as text")
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -37,7 +37,9 @@ def print_no_calls(store: Store) -> None:
         return
     print(
         f"The ledger in {default_home()} is empty.\n\n"
-        "To record a first call, run `tokenbook serve` and give your program one of these:\n\n"
+        "To record a first call, start your program with `tokenbook run -- COMMAND`, or put\n"
+        "`import tokenbook; tokenbook.track()` in it.\n"
+        "Or run `tokenbook serve`, and give it one of these:\n\n"
         f"{base_urls(f'http://127.0.0.1:{DEFAULT_PORT}')}\n\n"
         "Your API key stays as it is. `tokenbook demo` shows reports on made-up calls."
     )

@@ -1,5 +1,7 @@
 """`tokenbook run`"""
 
+import os
+import signal
 import sys
 from contextlib import redirect_stdout
 from datetime import UTC, datetime
@@ -41,12 +43,20 @@ def run(
     except NotStarted as error:
         print(f"tokenbook: {printable(error)}", file=sys.stderr)
         raise typer.Exit(error.status) from None
-    with redirect_stdout(sys.stderr):
-        try:
-            _print_summary(finished, began)
-        except TokenbookError as error:  # The status must still be the command's.
-            print(f"tokenbook: {error}")
-    raise typer.Exit(finished.status)
+    # Whatever becomes of the summary, the status must be the command's.
+    try:
+        with redirect_stdout(sys.stderr):
+            try:
+                _print_summary(finished, began)
+            except TokenbookError as error:
+                print(f"tokenbook: {error}")
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    if finished.status == -signal.SIGINT:
+        # A shell stops its script only if its child has died of the signal itself.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    raise typer.Exit(finished.status if finished.status >= 0 else 128 - finished.status)
 
 
 def _tag(given: str) -> tuple[str, str]:
@@ -69,6 +79,11 @@ def _print_summary(finished: "Finished", began: datetime) -> None:
         print(
             "tokenbook: no calls were seen. A program must take its base URL from the environment, "
             "or be in Python."
+        )
+    for name, file in finished.left_alone.items():
+        print(
+            f"{name} was left alone, as {printable(file)} sets it, so only Python's calls to it "
+            "were seen. Export it to have every program's seen."
         )
     for python in finished.untracked:
         print(f"Calls to a hard-coded base URL were not seen from {printable(python)}.")

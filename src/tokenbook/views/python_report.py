@@ -8,7 +8,7 @@ from html import escape
 from importlib import import_module
 from typing import Any
 
-from tokenbook.capture.tags import as_tag_text
+from tokenbook.capture.tracker.program_tags import as_tag_text
 from tokenbook.capture.tracker.switch import home_in_use
 from tokenbook.core.errors import InputError, TokenbookError
 from tokenbook.core.periods import zone_named

@@ -1,5 +1,6 @@
 """The tracker through a process's life: imports, undoing, forks, exits and a ledger in trouble."""
 
+import multiprocessing
 import re
 import signal
 import socket
@@ -193,3 +194,19 @@ def test_a_server_on_a_killed_proxys_port_is_sent_no_tags(product, provider):
         ask_chat(openai.OpenAI(base_url=f"{provider.url}/openai/v1", api_key="k"), False)
     assert "tokenbook" not in str(provider.visits[0].headers)
     assert [(call.source, call.user) for call in product.rows()] == [("track", "u")]
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_each_job_of_a_process_pool_has_its_own_tags(product, program, method):
+    done = program(f"""
+        import concurrent.futures, functools, multiprocessing, requests
+        post = functools.partial(requests.post, sys.argv[1] + "/v1/chat/completions", json={{}})
+        context = multiprocessing.get_context("{method}")
+        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+            for user in "ab":
+                with tokenbook.tags(user=user) as spent:
+                    pool.submit(post).result()
+        print(spent)
+    """)
+    assert [call.user for call in product.rows()] == ["a", "b"]
+    assert "and any in other processes" in done.stdout

@@ -5,8 +5,9 @@ import inspect
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from decimal import Decimal
+from multiprocessing.pool import ThreadPool
 
 import openai
 import pytest
@@ -19,6 +20,8 @@ from tests.support import replies
 from tests.support.replies import answer_chats
 from tests.support.sdks import PROMPT, ask_chat
 from tokenbook import tags
+from tokenbook.capture.proxy.serving import new_loop
+from tokenbook.capture.tracker import blocks
 
 ONE_CALL = Decimal("0.003")
 
@@ -220,3 +223,56 @@ def test_asgi_requests_and_their_streamed_replies(tracked, ask, caplog):
         "two-streamed": (None, "stream", {"team": "web"}),
     }
     assert "no tag 'user'" in caplog.text
+
+
+@pytest.mark.parametrize("loop", [asyncio.new_event_loop, new_loop])
+@pytest.mark.parametrize("decorated", [False, True])
+def test_tasks_belong_to_the_side_of_a_generator_that_starts_them(ask, users, loop, decorated):
+    async def apart(name):
+        async def in_a_task():
+            ask(f"{name}-task")
+
+        await asyncio.gather(in_a_task(), asyncio.to_thread(ask, f"{name}-thread"))
+
+    async def drafts():
+        with nullcontext() if decorated else tags(user="draft"):
+            for number in "12":
+                await apart(f"draft{number}")
+                yield
+
+    async def main():
+        steps = (tags(user="draft")(drafts) if decorated else drafts)()
+        with tags(user="review"):
+            await anext(steps)
+            await apart("review")
+            await asyncio.ensure_future(anext(steps))
+            await steps.aclose()
+
+    with asyncio.Runner(loop_factory=loop) as runner:
+        runner.run(main())
+    sides = {"draft1": "draft", "draft2": "draft", "review": "review"}
+    assert users() == {f"{n}-{by}": user for n, user in sides.items() for by in ("task", "thread")}
+
+
+def test_a_pool_that_one_block_starts_serves_others(ask, users):
+    with tags(user="a"), ThreadPool(1) as pool:
+        pool.map(ask, ["a"])
+        with tags(user="b"):
+            pool.apply(ask, ["b"])
+    assert users() == {"a": "a", "b": "b"}
+
+
+def test_a_task_that_starts_its_successor_piles_up_no_blocks():
+    async def rounds(left):
+        with tags(round=left):
+            following = asyncio.create_task(rounds(left - 1)) if left else None
+            in_force = len(blocks.in_force())
+        return await following if following else in_force
+
+    assert asyncio.run(rounds(50)) == 1
+
+
+def test_an_end_users_long_text_is_cut(ask, users):
+    with tags(user="u" * 2000):
+        ask("long")
+    assert users() == {"long": "u" * 1024}

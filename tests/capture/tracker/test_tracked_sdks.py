@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from decimal import Decimal
 
 import boto3
@@ -184,3 +185,36 @@ def test_realtime_over_a_websocket(product, is_async):
         asyncio.run(converse_async(options)) if is_async else converse(options)
     rows = {c.response_id: (c.feature, c.usage_status, c.cost_usd) for c in product.rows()}
     assert rows == {"resp_0": ("voice", "final", ONE_CALL), "resp_1": ("voice", "missing", None)}
+
+
+def test_each_try_of_a_transport_that_retries_is_a_row(tracked, provider):
+    class Persistent(httpx2.HTTPTransport):
+        def handle_request(self, request):
+            while True:
+                with suppress(httpx2.TransportError):
+                    if (response := super().handle_request(request)).status_code == 200:
+                        return response
+                    response.close()
+
+    def answer(visit):
+        if len(provider.visits) == 1:
+            return visit.hang_up()
+        return visit.reply({}, 429) if len(provider.visits) == 2 else answer_chats(visit)
+
+    provider.answer = answer
+    own = httpx2.Client(transport=Persistent())
+    ask_chat(openai.OpenAI(base_url=provider.url, api_key="k", http_client=own), False)
+    rows = [(call.status, call.usage_status) for call in tracked.rows()]
+    assert rows == [(None, "missing"), (429, "none"), (200, "final")]
+
+
+def test_calls_that_a_transport_makes_of_its_own_are_seen(tracked, provider):
+    def gateway(request):
+        client = openai.OpenAI(base_url=provider.url, api_key="k")
+        ask_chat(client, False)
+        return httpx2.Response(200, json=ask_chat(client, False).to_dict())
+
+    provider.answer = answer_chats
+    own = httpx2.Client(transport=httpx2.MockTransport(gateway))
+    ask_chat(openai.OpenAI(base_url=provider.url, api_key="k", http_client=own), False)
+    assert [call.cost_usd for call in tracked.rows()] == [ONE_CALL] * 2

@@ -1,15 +1,34 @@
 """One HTTP request of the program and its reply. Nothing here raises on account of the book."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import msgspec
 
 from tokenbook.capture.door import examine
 from tokenbook.capture.headers import CALL_ID_HEADER, PAGES_HEADER
 from tokenbook.capture.live import LiveCall
 from tokenbook.capture.tracker.outgoing import Headers, Outgoing, recognise
+from tokenbook.capture.tracker.patches import Patches
 from tokenbook.capture.tracker.process import unfinished
+from tokenbook.capture.tracker.routing import Origin
 from tokenbook.capture.tracker.trouble import report, say_once
 from tokenbook.core.errors import InputError
 from tokenbook.wire.compression import Undecodable
+
+# The attempt whose transport is running. Another library may be that transport.
+sending: ContextVar["Attempt | None"] = ContextVar("tokenbook_sending", default=None)
+
+
+class RequestReaders(NamedTuple):
+    """How to read one library's request. The last two are used only if it may be a call."""
+
+    # Its method, its origin, and its path with the query.
+    line: Callable[[Any], tuple[str, Origin, str]]
+    headers: Callable[[Any], Headers]
+    # Its bytes, or the text fields of a form whose parts have not been joined yet.
+    body: Callable[[Any], bytes | dict[str, Any]]
 
 
 class Attempt:
@@ -21,14 +40,18 @@ class Attempt:
     body: bytes | None = None
     # Whether `feed` returns other bytes than it is given.
     rewrites = False
+    is_metered = False
+    # How the transport's latest try ended: its status, or its error and whether it was sent.
+    latest_try: int | tuple[BaseException, bool] | None = None
+    _has_tried = False
 
-    def __init__(self, outgoing: Outgoing, query: str, read_body: Callable[[], bytes]) -> None:
+    def __init__(self, outgoing: Outgoing, path: str, query: str, body: bytes | None) -> None:
         self.header_edits, self._keeper = outgoing.header_edits, outgoing.keeper
+        self._path = path
         self._is_for_own_proxy = outgoing.is_for_own_proxy
         to, endpoint, headers = outgoing.route.to, outgoing.route.endpoint, outgoing.headers
-        if endpoint is None or not outgoing.needs_metering:
+        if endpoint is None or body is None:
             return
-        body = read_body()
         try:
             asked, amended = examine(to, endpoint, body, headers)
         except InputError as error:
@@ -38,17 +61,30 @@ class Attempt:
         if amended and not outgoing.is_signed:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
-        self._call = self._keeper.door.begin_call(
-            to, endpoint, asked, headers, query, outgoing.tags
-        )
-        unfinished.add(self)
+        self._asked = to, endpoint, asked, headers, query, outgoing.tags
+        self._call = self._keeper.door().begin_call(*self._asked)
+        self.is_metered = True
+        if asked.stream or endpoint.streams:
+            unfinished.add(self)
 
-    @property
-    def is_metered(self) -> bool:
-        return self._call is not None
+    def begins_try(self, path: str) -> bool:
+        """Whether a transport is sending this request. If it has before, that try is a row."""
+        if path != self._path:
+            return False
+        if self._has_tried and (call := self._call):
+            ended, self.latest_try = self.latest_try, None
+            if isinstance(ended, tuple):
+                self.interrupted(*ended)
+            elif ended:
+                call.capture.begin_reply(ended, {})
+            self.abandon()
+            self._call = self._keeper.door().begin_call(*self._asked)
+        self._has_tried = True
+        return True
 
-    def answered(self, status: int, headers: Headers) -> None:
+    def answered(self, status: int, headers: Headers, damaged: type[Exception]) -> None:
         """`headers` must name the encoding of the bytes that will be fed."""
+        self._damaged = damaged
         if self._is_for_own_proxy and CALL_ID_HEADER in headers:
             self._keeper.known_as = {"id": headers[CALL_ID_HEADER], "source": "proxy"}
         if call := self._call:
@@ -59,58 +95,67 @@ class Attempt:
                 report(error)
 
     def feed(self, chunk: bytes) -> bytes:
-        """The bytes to pass on. Raises Undecodable only where the library itself would fail."""
+        """The bytes to pass on. Raises `damaged` only where the library itself would fail."""
         try:
             return self._call.feed(chunk) if self._call else chunk
-        except Undecodable:
-            self.fail("upstream_broke")
-            raise
+        except Undecodable as error:
+            self.end("upstream_broke")
+            raise self._damaged(str(error)) from None
         except Exception as error:
             report(error)
             return chunk
 
-    def end(self) -> bytes:
-        """The reply has come whole. Returns any bytes that were held back."""
-        return self._finish(None)
-
-    def abandon(self) -> None:
-        """The program will read no more. An SDK stops so at a stream's terminal event."""
-        if call := self._call:
-            reader = call.capture.reader
-            self._finish(None if reader and reader.format.ended else "caller_left")
-
-    def fail(self, failure: str, was_sent: bool = True) -> None:
-        self._finish(failure, was_sent)
-
-    def interrupted(self, error: BaseException, was_sent: bool = True) -> None:
-        if not was_sent:
-            self.fail("upstream_unreachable", was_sent)
-        elif not isinstance(error, Exception):  # Cancelled, closed or interrupted.
-            self.abandon()
-        else:
-            timed_out = isinstance(error, TimeoutError) or "Timeout" in type(error).__name__
-            self.fail("timeout" if timed_out else "upstream_broke")
-
-    def _finish(self, failure: str | None, was_sent: bool = True) -> bytes:
-        call, self._call = self._call, None
+    def end(self, failure: str | None = None, was_sent: bool = True) -> bytes:
+        """With no `failure`, the reply has come whole. Returns any bytes that were held back."""
+        call, self._call, self.latest_try = self._call, None, None
         try:
             return call.finish(failure, was_sent) if call else b""
         except Exception as error:
             report(error)
             return b""
 
-    def __del__(self) -> None:
-        self.abandon()
+    def abandon(self) -> None:
+        """The program will read no more. An SDK stops so at a stream's terminal event."""
+        if call := self._call:
+            reader = call.capture.reader
+            self.end(None if reader and reader.format.ended else "caller_left")
+
+    def interrupted(self, error: BaseException, was_sent: bool = True) -> None:
+        if not was_sent:
+            self.end("upstream_unreachable", was_sent)
+        elif not isinstance(error, Exception):  # Cancelled, closed or interrupted.
+            self.abandon()
+        else:
+            timed_out = isinstance(error, TimeoutError) or "Timeout" in type(error).__name__
+            self.end("timeout" if timed_out else "upstream_broke")
+
+    __del__ = abandon
 
 
-def begin(
-    method: str,
-    origin: str,
-    target: str,
-    read_headers: Callable[[], Headers],
-    read_body: Callable[[], bytes],
+def _as_json(form: dict[str, Any]) -> bytes:
+    fields = {
+        name: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for name, value in form.items()
+    }
+    return msgspec.json.encode(fields | {"stream": str(fields.get("stream")).lower() == "true"})
+
+
+def attempt_for(
+    patches: Patches, read: RequestReaders, request: Any, outer: Attempt | None = None
 ) -> Attempt | None:
-    """Books the start of a request, if it is a call. `target` is its path and query."""
-    path, _, query = target.partition("?")
-    outgoing = recognise(method, origin, path, read_headers)
-    return Attempt(outgoing, query, read_body) if outgoing else None
+    """Books a call's start. None for other traffic, and for what `outer` is metering already."""
+    if not patches.are_active:
+        return None
+    try:
+        method, origin, target = read.line(request)
+        path, _, query = target.partition("?")
+        if outer and outer.begins_try(path):
+            return None
+        outgoing = recognise(method, origin, path, read.headers, request)
+        if outgoing is None:
+            return None
+        body = read.body(request) if outgoing.needs_metering else None
+        return Attempt(outgoing, path, query, _as_json(body) if isinstance(body, dict) else body)
+    except Exception as error:
+        report(error)
+        return None

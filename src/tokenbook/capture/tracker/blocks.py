@@ -8,14 +8,15 @@ such a block is tied to its generator's frame, and is in force while that frame 
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import Context, ContextVar
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from tokenbook.capture.tags import Tags
+from tokenbook.capture.tracker.trouble import say_once
 
 if TYPE_CHECKING:
     from tokenbook.capture.tracker.spent import Spent
@@ -34,8 +35,17 @@ class Block:
         self.runner = _runner() if self.generator else None
         self.inside = [block for block in in_force() if block.generator] if _in_generators else []
         if self.generator:
+            global _has_had_generators  # noqa: PLW0603
+            _has_had_generators = True
             _in_generators.setdefault(self.generator, []).append(self)
-        _entered.set((*filter(_still_matters, _entered.get()), self))
+        _entered.set((*(b for b in _entered.get() if b.is_open or self._needs(b)), self))
+
+    def _needs(self, closed: "Block") -> bool:
+        """A task keeps the blocks that it began in, but a chain of tasks must not pile them up."""
+        if closed.generator and closed.runner == _runner():
+            return False
+        is_read = closed.spent and closed.spent()
+        return bool(is_read or closed.tags.as_dict().keys() - self.tags.as_dict().keys())
 
     def close(self) -> None:
         self.is_open = False
@@ -43,6 +53,11 @@ class Block:
             others = [block for block in _in_generators.pop(self.generator) if block is not self]
             if others:
                 _in_generators[self.generator] = others
+        elif self not in _entered.get():
+            say_once(
+                "a tags block ended in another context than it began in, so it may have tagged "
+                "nothing. In FastAPI, make the dependency `async def`, or use TagMiddleware."
+            )
         # Not by a token, as generators end out of order and in other contexts.
         _entered.set(tuple(block for block in _entered.get() if block is not self))
 
@@ -52,10 +67,13 @@ _entered: ContextVar[tuple[Block, ...]] = ContextVar("tokenbook_blocks", default
 _lent: ContextVar[tuple[Block, ...]] = ContextVar("tokenbook_lent_blocks", default=())
 # By the id of the frame: a reference to it would keep an abandoned generator alive.
 _in_generators: dict[int, list[Block]] = {}
+_has_had_generators = False
 
 
-def in_force() -> list[Block]:
+def in_force() -> Sequence[Block]:
     """The outermost first."""
+    if not (_has_had_generators or _lent.get()):
+        return _entered.get()
     lent = [block for block in _lent.get() if block.is_open]
     # A task that was started inside a generator's block keeps it while the generator waits.
     blocks = [b for b in _entered.get() if not b.generator or b.runner != _runner()]
@@ -65,12 +83,12 @@ def in_force() -> list[Block]:
     return lent + blocks
 
 
-def lend(blocks: list[Block]) -> None:
+def lend(blocks: Sequence[Block]) -> None:
     _lent.set(tuple(blocks))
 
 
 @contextmanager
-def only(blocks: list[Block]) -> Iterator[None]:
+def only(blocks: Sequence[Block]) -> Iterator[None]:
     entered, lent = _entered.set(tuple(blocks)), _lent.set(())
     try:
         yield
@@ -79,9 +97,18 @@ def only(blocks: list[Block]) -> Iterator[None]:
         _lent.reset(lent)
 
 
-def _still_matters(block: Block) -> bool:
-    """False for a generator's block that began here and was closed from another context."""
-    return block.is_open or block.runner != _runner()
+def has_had_generators() -> bool:
+    return _has_had_generators
+
+
+def settle(context: Context) -> None:
+    """Give a context that is about to run apart the blocks of just the generators running now."""
+    here, theirs = in_force(), context.get(_entered, ())
+    kept = [block for block in theirs if not block.generator or block in here]
+    kept += [block for block in here if block.generator and block not in kept]
+    if kept != list(theirs):
+        with suppress(RuntimeError):  # It is running already.
+            context.run(_entered.set, tuple(kept))
 
 
 def _of_running_generators() -> list[Block]:

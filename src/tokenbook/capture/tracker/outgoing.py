@@ -1,7 +1,7 @@
 """One request that is about to leave the program, in terms that are the same for every library."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -10,12 +10,11 @@ from tokenbook.capture.own_proxies import is_own_proxy
 from tokenbook.capture.tags import UNTAGGED, Tags, tags_from
 from tokenbook.capture.tracker import switch
 from tokenbook.capture.tracker.process import Bookkeeper, books_of
-from tokenbook.capture.tracker.routing import Route
+from tokenbook.capture.tracker.routing import Origin, Route
 from tokenbook.capture.tracker.trouble import say_once
 from tokenbook.core.errors import InputError
 
 Headers = dict[str, str]  # With lower-case names.
-_DEFAULT_PORTS = {"https": 443, "http": 80}
 
 
 class Outgoing(msgspec.Struct):
@@ -35,19 +34,16 @@ class Outgoing(msgspec.Struct):
 
     @property
     def needs_metering(self) -> bool:
-        return not self.is_for_own_proxy or bool(self.keeper.listeners)
-
-
-def origin_of(scheme: str, host: str, port: int | None) -> str:
-    name = f"[{host}]" if ":" in host and "[" not in host else host
-    return f"{scheme}://{name}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}")
+        is_ours = not self.is_for_own_proxy or bool(self.keeper.listeners)
+        return is_ours and self.route.endpoint is not None
 
 
 def recognise(
     method: str,
-    origin: str,
+    origin: Origin,
     path: str,
-    read_headers: Callable[[], Headers],
+    read_headers: Callable[[Any], Headers],
+    request: Any,
     is_socket: bool = False,
 ) -> Outgoing | None:
     """None for a request that is none of our business."""
@@ -57,20 +53,21 @@ def recognise(
     books = books_of(tracking.home)
     try:
         route = books.router.route(method, origin, path)
-    except (InputError, ValueError):  # A method or a host that no provider has.
+    except ValueError:  # A method or a host that no provider has.
         return None
     if not (route.endpoint or route.is_known):
         return None
-    headers = read_headers()
+    headers = read_headers(request)
     is_call = route.is_socket_call(path, headers) if is_socket else route.is_call(headers)
-    ours = [name for name in headers if name.startswith(OUR_PREFIX)]
-    if not (is_call or (ours and route.is_known)):
+    has_ours = OUR_PREFIX in "".join(headers)
+    if not (is_call or (has_ours and route.is_known)):
         return None
     is_for_own_proxy = route.proxy is not None and is_own_proxy(books.home, *route.proxy)
     if not is_call:  # It is never billed, and only has to lose its tags.
         route = msgspec.structs.replace(route, endpoint=None)
     outgoing = Outgoing(route, headers, Bookkeeper(books, is_for_own_proxy), is_for_own_proxy)
-    if ours:
+    if has_ours:
+        ours = [name for name in headers if name.startswith(OUR_PREFIX)]
         outgoing.tags = _tags_in(ours, headers)
         if is_for_own_proxy or not (route.proxy or outgoing.is_signed):
             is_kept = PAGES_HEADER if is_for_own_proxy else None
@@ -89,12 +86,3 @@ def _tags_in(names: list[str], headers: Mapping[str, str]) -> Tags:
         except InputError as error:
             say_once(f"{error}.")
     return tags
-
-
-def as_json_request(form_fields: Mapping[str, object]) -> bytes:
-    """A form's text fields, for a library that has not joined them to its files yet."""
-    fields: dict[str, object] = {}
-    for name, value in form_fields.items():
-        with suppress(UnicodeError):
-            fields[name] = value.decode() if isinstance(value, bytes) else value
-    return msgspec.json.encode(fields | {"stream": str(fields.get("stream")).lower() == "true"})

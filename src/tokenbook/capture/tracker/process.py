@@ -37,11 +37,9 @@ class ProcessBooks:
         self.prices = CurrentPrices(home)
         self.router = Router(Settings())
         self.has_settings = False
-        self._looked_at = float("-inf")
+        self.fresh_until = float("-inf")
 
     def refresh(self) -> None:
-        if monotonic() - self._looked_at < LOOK_AGAIN_SECONDS:
-            return
         before = self.prices.book
         try:
             if self.prices.refresh() is not before or not self.has_settings:
@@ -49,27 +47,29 @@ class ProcessBooks:
             self.has_settings = True
         except SettingsError as error:
             say_once(str(error))
-        self._looked_at = monotonic()  # Last, so that no other thread goes on without them.
+        # Last, so that no other thread goes on without them.
+        self.fresh_until = monotonic() + LOOK_AGAIN_SECONDS
 
 
 class Bookkeeper:
     """Takes one call's records to the journal, and to the blocks that it was made in."""
 
+    is_behind = False
+    # The fields that the proxy's row has in place of ours.
+    known_as: dict[str, str] = {}
+    listeners: tuple[Spent, ...] = ()
+
     def __init__(self, books: ProcessBooks, is_booked_by_proxy: bool = False) -> None:
         self._books = books
         self._journal = None if is_booked_by_proxy else books.journal
         self.writer = books.journal.writer
-        self.is_behind = False
-        # The fields that the proxy's row has in place of ours.
-        self.known_as: dict[str, str] = {}
-        self.tags: Tags = switch.tracking.tags if switch.tracking else UNTAGGED
-        self.listeners: list[Spent] = []
+        tags = switch.tracking.tags if switch.tracking else UNTAGGED
         for block in blocks.in_force():
-            self.tags = block.tags.over(self.tags)
+            tags = block.tags if tags is UNTAGGED else block.tags.over(tags)
             if spent := block.spent and block.spent():
-                self.listeners.append(spent)
+                self.listeners += (spent,)
+        self.tags: Tags = tags
 
-    @property
     def door(self) -> Door:
         return Door(SOURCE, self, self._books.prices, self.tags)
 
@@ -92,7 +92,8 @@ unfinished: weakref.WeakSet[Unfinished] = weakref.WeakSet()
 
 def books_of(home: Path) -> ProcessBooks:
     books = _books.get(home) or _books.setdefault(home, ProcessBooks(home))
-    books.refresh()
+    if monotonic() > books.fresh_until:
+        books.refresh()
     return books
 
 

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from threading import get_ident
 
 from msgspec.structs import replace
 
@@ -23,6 +24,7 @@ class QuietJournal:
     """Never raises. What cannot be written now waits in memory for the next try."""
 
     def __init__(self, home: Path) -> None:
+        self.writer = UNOPENED
         self._home = home
         self._journal: Journal | None = None
         self._waiting: deque[Call] = deque(maxlen=MAX_WAITING_RECORDS)
@@ -32,18 +34,13 @@ class QuietJournal:
         self._is_syncing = self._is_unsynced = self._is_disowned = False
 
     @property
-    def writer(self) -> str | None:
-        return self._journal.writer if self._journal else UNOPENED
-
-    @property
     def is_behind(self) -> bool:
         return bool(self._waiting)
 
     def append(self, record: Call) -> None:
         if self._is_disowned:
             return
-        self._waiting.append(record)
-        self.flush()
+        self._write(record)
         self._is_unsynced = True
         if not self._is_syncing:
             self._is_syncing = True
@@ -52,17 +49,28 @@ class QuietJournal:
                     target=self._sync_while_busy, name="tokenbook", daemon=True
                 ).start()
 
-    def flush(self, to_disk: bool = False) -> None:
-        thread = threading.get_ident()
-        if thread in self._writing or self._is_disowned:
+    def flush(self) -> None:
+        if not self._is_disowned:
+            self._write(None)
+
+    def _write(self, record: Call | None, to_disk: bool = False) -> None:
+        """Whatever waits goes first. A record that cannot be written joins it."""
+        thread = get_ident()
+        if thread in self._writing:
+            self._keep(record)
             return
         self._writing.add(thread)
         try:
+            if self._waiting or not self._journal or (record and record.writer == UNOPENED):
+                self._keep(record)
+                record = None
+                self._write_waiting()
+            elif record:
+                self._journal.append(record)
             if to_disk and self._journal:
                 self._journal.sync()
-            with self._mutex:
-                self._write_waiting()
         except LedgerError:
+            self._keep(record)
             say_once(
                 f"the journal in {self._home} cannot be written. Calls go on, and the latest are "
                 "booked when it can be. Free some space, or set TOKENBOOK_HOME to another folder."
@@ -74,22 +82,26 @@ class QuietJournal:
         """In a forked child: the files, and the calls in flight, are the parent's."""
         self._is_disowned = True
 
+    def _keep(self, record: Call | None) -> None:
+        if record:
+            self._waiting.append(record)
+
     def _write_waiting(self) -> None:
-        while self._waiting:
-            self._journal = self._journal or Journal(self._home)
-            record = self._waiting.popleft()
-            if record.writer == UNOPENED:
-                record = replace(record, writer=self._journal.writer)
-            try:
-                self._journal.append(record)
-            except LedgerError:
-                self._waiting.appendleft(record)
-                raise
+        with self._mutex:
+            while self._waiting:
+                self._journal = self._journal or Journal(self._home)
+                self.writer = self._journal.writer
+                record = self._waiting.popleft()
+                try:
+                    self._journal.append(replace(record, writer=record.writer and self.writer))
+                except LedgerError:
+                    self._waiting.appendleft(record)
+                    raise
 
     def _sync_while_busy(self) -> None:
         """Ends when calls do, so that a program which then forks has no thread of ours."""
         while self._is_unsynced or self._waiting:
             self._is_unsynced = False
             time.sleep(SYNC_SECONDS)
-            self.flush(to_disk=True)
+            self._write(None, to_disk=True)
         self._is_syncing = False

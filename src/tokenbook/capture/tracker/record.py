@@ -2,10 +2,10 @@
 
 from datetime import datetime
 
-from tokenbook.capture.tags import tags_of_program
 from tokenbook.capture.tracker import switch
 from tokenbook.capture.tracker.given import records_of
 from tokenbook.capture.tracker.process import Bookkeeper, books_of
+from tokenbook.capture.tracker.program_tags import tags_of_program
 from tokenbook.core.call import Call
 from tokenbook.core.errors import InputError
 from tokenbook.core.merge import merge
@@ -26,6 +26,11 @@ def record(
     Returns None only for a failed result of a batch, which is not billed.
     Raises TokenbookError, naming the keyword to pass, if something cannot be known without it.
     """
+    for name in tags.keys() & {"tier", "service_tier"}:
+        raise InputError(
+            f"{name}= would only be a tag, and would not change the price. Pass the whole "
+            f"response, which names its tier, or use tokenbook.tags({name}=...) for a tag"
+        )
     books = books_of(switch.home_in_use())
     keeper = Bookkeeper(books)
     records = records_of(

@@ -18,7 +18,10 @@ from tokenbook.core.settings import Account, ProviderSettings, Settings
 from tokenbook.wire.routes import Endpoint, endpoint_for
 from tokenbook.wire.sockets import UnknownSocket, conversation_for
 
+Origin = tuple[str, str, int | None]  # Scheme, host and port.
+
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_DEFAULT_PORTS = {"https": 443, "http": 80}
 _SDK_NAMES = re.compile("OpenAI|Anthropic|google-genai")
 _BEDROCK_APIS = ("converse", "invoke_model")
 # Whose call it is, where several providers are set to one address. Any other API is OpenAI's.
@@ -67,7 +70,8 @@ class Router:
         self._accounts = settings.accounts()
         self.route = lru_cache(maxsize=1024)(self._route)
 
-    def _route(self, method: str, origin: str, path: str) -> Route:
+    def _route(self, method: str, parts: Origin, path: str) -> Route:
+        origin = _origin_text(*parts)
         url = urlsplit(origin)
         host, address = url.hostname or "", origin + path
         is_known = identify_host(host, url.port)[0] is not None
@@ -100,6 +104,11 @@ class Router:
             for account in self._accounts
             if account.path_name == variable.provider
         ]
+
+
+def _origin_text(scheme: str, host: str, port: int | None) -> str:
+    name = f"[{host}]" if ":" in host and "[" not in host else host
+    return f"{scheme}://{name}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}")
 
 
 def _at(address: str, accounts: list[Account]) -> list[Account]:

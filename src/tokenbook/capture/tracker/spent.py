@@ -17,6 +17,8 @@ class Spent:
         self._records: dict[str, Call] = {}
         self._price: Pricer | None = None
         self._was_tracking = switch.tracking is not None
+        # Set when some of the block's work has gone to another process.
+        self.has_left_process = False
 
     def note(self, call_id: str, record: Call, price: Pricer) -> None:
         self._price = price
@@ -25,6 +27,8 @@ class Spent:
     @property
     def calls(self) -> list[Call]:
         """Oldest first, as the ledger has them: polls of one reply are one call."""
+        if self.has_left_process:
+            say_once("a block's cost leaves out calls in other processes. report() has them all.")
         if self._price is None:
             if not (self._was_tracking or switch.tracking):
                 say_once("a block's cost was read, but nothing is tracked. Call tokenbook.track().")
@@ -35,7 +39,7 @@ class Spent:
 
     @property
     def cost_usd(self) -> Decimal | None:
-        """The sum of what is known; None if there are calls and no cost is known."""
+        """The sum of what is known; None if there may be calls and no cost is known."""
         nanos = self._nanos()
         return None if nanos is None else usd(nanos)
 
@@ -47,10 +51,11 @@ class Spent:
     def _nanos(self) -> int | None:
         costs = [call.cost_nanos for call in self.calls]
         known = [nanos for nanos in costs if nanos is not None]
-        return sum(known) if known or not costs else None
+        return sum(known) if known or not (costs or self.has_left_process) else None
 
     def __repr__(self) -> str:
         calls, nanos = len(self.calls), self._nanos()
         cost = "an unknown cost" if nanos is None else f"${usd_text(nanos)}"
         doubt = f", {self.not_priced:,} not priced" if self.not_priced else ""
+        doubt += ", and any in other processes" if self.has_left_process else ""
         return f"{cost} in {calls:,} call{'s' * (calls != 1)}{doubt}"

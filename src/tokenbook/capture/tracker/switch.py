@@ -1,13 +1,14 @@
-"""`tokenbook.track` and `untrack`. The readers and prices load with the first request."""
+"""`tokenbook.track` and `untrack`. The readers and prices load with the first HTTP library."""
 
 import threading
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from tokenbook.capture.tags import UNTAGGED, Tags, tags_of_program
+from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.capture.tracker.after_import import ImportWatcher
 from tokenbook.capture.tracker.patches import Patches
+from tokenbook.capture.tracker.program_tags import tags_of_program
 from tokenbook.capture.tracker.trouble import say_once
 from tokenbook.core.home import default_home
 
@@ -18,8 +19,12 @@ _HOOKS = {
     "aiohttp": "aiohttp_calls",
     "urllib3": "urllib3_calls",
     "websockets.client": "websocket_calls",
-    "threading": "thread_tags",
-    "concurrent.futures.thread": "thread_tags",
+    "threading": "carried_tags",
+    "concurrent.futures.thread": "carried_tags",
+    "concurrent.futures.process": "carried_tags",
+    "multiprocessing.pool": "carried_tags",
+    "asyncio.base_events": "carried_tags",
+    "uvloop": "carried_tags",
 }
 
 

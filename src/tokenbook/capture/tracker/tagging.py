@@ -3,13 +3,14 @@
 import inspect
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
-from functools import wraps
+from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from tokenbook.capture.tags import UNTAGGED, Tags, tags_of_program
+from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.capture.tracker import blocks
 from tokenbook.capture.tracker.blocks import Block
+from tokenbook.capture.tracker.program_tags import tags_of_program
 from tokenbook.capture.tracker.spent import Spent
 from tokenbook.capture.tracker.trouble import say_once
 
@@ -75,7 +76,7 @@ def tags(**given: object) -> Tagged:
 
 @contextmanager
 def _block(given: Tags) -> Iterator[None]:
-    block = Block(given, None, sys._getframe())
+    block = Block(given, None, None)
     try:
         yield
     finally:
@@ -89,28 +90,44 @@ async def _awaited(given: Tags, awaitable: Awaitable[Any]) -> Any:
 
 
 def _stepped(given: Tags, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    with _block(given):
-        return (yield from steps)
+    """The tags are in force for each step, and not between them."""
+    step: Callable[[], Any] = partial(steps.send, None)
+    while True:
+        try:
+            with _block(given):
+                value = step()
+        except StopIteration as end:
+            return end.value
+        try:
+            step = partial(steps.send, (yield value))
+        except GeneratorExit:
+            with _block(given):
+                steps.close()
+            raise
+        except BaseException as thrown:
+            step = partial(steps.throw, thrown)
 
 
 def _stepping(given: Tags, function: Callable[..., Any]) -> Callable[..., Any]:
-    async def steps(*arguments: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
-        with _block(given):
-            async with aclosing(function(*arguments, **keywords)) as inner:
-                step = inner.asend(None)
-                while True:
-                    try:
-                        value = await step
-                    except StopAsyncIteration:
-                        return
-                    try:
-                        step = inner.asend((yield value))
-                    except GeneratorExit:
-                        raise
-                    except BaseException as thrown:
-                        step = inner.athrow(thrown)
+    async def stepped(*arguments: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
+        steps = function(*arguments, **keywords)
+        step = steps.asend(None)
+        while True:
+            try:
+                with _block(given):
+                    value = await step
+            except StopAsyncIteration:
+                return
+            try:
+                step = steps.asend((yield value))
+            except GeneratorExit:
+                with _block(given):
+                    await steps.aclose()
+                raise
+            except BaseException as thrown:
+                step = steps.athrow(thrown)
 
-    return steps
+    return stepped
 
 
 class TagMiddleware:

@@ -23,7 +23,7 @@ class NotStarted(TokenbookError):
 async def run_command(
     command: Sequence[str], environment: Mapping[str, str], on_late_signal: Callable[[], object]
 ) -> int:
-    """Its exit status: 128 and the number, if a signal ended it."""
+    """Its exit status, which is minus the number of a signal that ended it."""
     loop = asyncio.get_running_loop()
     started: list[subprocess.Popen[bytes]] = []
 
@@ -47,8 +47,7 @@ async def run_command(
         started.append(subprocess.Popen(command, env=environment, close_fds=False))
     except OSError as error:
         raise NotStarted(command[0], error) from None
-    status = await asyncio.to_thread(started[0].wait)
-    return status if status >= 0 else 128 - status
+    return await asyncio.to_thread(started[0].wait)
 
 
 def _has_the_keyboard() -> bool:

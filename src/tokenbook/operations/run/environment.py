@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
@@ -50,7 +50,9 @@ def outer_run() -> RunNotice:
 class Redirection:
     """The private proxy's settings, and the variables that lead to it."""
 
-    def __init__(self, home: Path, settings: Settings, proxy_url: str) -> None:
+    def __init__(
+        self, home: Path, settings: Settings, proxy_url: str, left_alone: Container[str]
+    ) -> None:
         self.settings = settings
         self.variables: dict[str, tuple[str, str]] = {}
         self._home = home
@@ -65,7 +67,7 @@ class Redirection:
         for variable, value in given.items():
             if value:
                 self.variables[variable.name] = value, proxy_url + self._path_to(variable, value)
-            elif variable.path is not None:
+            elif variable.path is not None and variable.name not in left_alone:
                 path = f"/{self._name_for(variable, variable.provider, None)}{variable.path}"
                 self.variables[variable.name] = "", proxy_url + path
 

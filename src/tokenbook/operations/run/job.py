@@ -21,6 +21,7 @@ from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import TAG_PREFIX, Filter, Query
 from tokenbook.operations.books import Books
 from tokenbook.operations.run.command import run_command
+from tokenbook.operations.run.env_files import set_by_env_files
 from tokenbook.operations.run.environment import (
     Redirection,
     RunNotice,
@@ -42,6 +43,7 @@ class Finished(msgspec.Struct):
     status: int = 0
     # Each Python that could not load the tracker, and why.
     untracked: list[str] = []
+    left_alone: dict[str, Path] = {}
 
 
 def run(home: Path, command: Sequence[str], tags: Tags) -> Finished:
@@ -49,7 +51,7 @@ def run(home: Path, command: Sequence[str], tags: Tags) -> Finished:
     # A run inside another has an id that begins with that one's, and so counts in its total.
     run_id = ".".join(filter(None, (outer.get(RUN_TAG), os.urandom(5).hex())))
     tags = tags_from({RUN_TAG: run_id}).over(tags.over(tags_from(outer)))
-    finished = Finished(run_id)
+    finished = Finished(run_id, left_alone=set_by_env_files(command))
     with tempfile.TemporaryDirectory(prefix="tokenbook-run-") as folder:
         untracked = Path(folder, "untracked")
         untracked.touch()
@@ -66,7 +68,7 @@ async def _behind_proxy(
     settings, loop = load_settings(home), asyncio.get_running_loop()
     listener = listen("127.0.0.1", 0)
     host, port = listener.getsockname()
-    redirection = Redirection(home, settings, f"http://{host}:{port}")
+    redirection = Redirection(home, settings, f"http://{host}:{port}", finished.left_alone)
     environment = command_environment(home, replace(notice, redirected=redirection.variables))
     prices, tags = CurrentPrices(home, settings), tags_from(notice.tags)
     with closing(Journal(home)) as journal, announced(home, host, port):

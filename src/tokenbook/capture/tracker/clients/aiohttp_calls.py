@@ -4,13 +4,11 @@ import sys
 from collections import deque
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tokenbook.capture.tracker.clients.guard import attempt_for
+from tokenbook.capture.tracker.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.capture.tracker.patches import Method, Patches
-
-if TYPE_CHECKING:
-    from tokenbook.capture.tracker.attempt import Attempt
+from tokenbook.capture.tracker.routing import Origin
 
 _REDIRECTS_WITH_BODY = (307, 308)
 
@@ -24,7 +22,7 @@ def was_sent(error: BaseException) -> bool:
 class _Holder:
     """A reader has no room for attributes, so its attempt rides first among its callbacks."""
 
-    def __init__(self, attempt: "Attempt") -> None:
+    def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
 
     def __call__(self) -> None:
@@ -34,7 +32,7 @@ class _Holder:
 def _tapped_reader_type(aiohttp: ModuleType) -> type:
     plain: Any = aiohttp.StreamReader
 
-    def attempt_of(reader: Any, is_last_use: bool = False) -> "Attempt":
+    def attempt_of(reader: Any, is_last_use: bool = False) -> Attempt:
         if is_last_use:
             reader.__class__ = plain
         holder: _Holder = reader._eof_callbacks[0]
@@ -43,8 +41,8 @@ def _tapped_reader_type(aiohttp: ModuleType) -> type:
     def feed_data(reader: Any, data: bytes, *more: Any) -> Any:
         try:
             data = attempt_of(reader).feed(bytes(data))
-        except Exception as error:
-            return reader.set_exception(aiohttp.ClientPayloadError(str(error)))
+        except aiohttp.ClientPayloadError as error:
+            return reader.set_exception(error)
         return plain.feed_data(reader, data, *more)
 
     def feed_eof(reader: Any) -> None:
@@ -70,7 +68,7 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
     tapped_type = _tapped_reader_type(aiohttp)
 
     async def meter(is_decoded: bool, request: Any, send: Method) -> Any:
-        attempt = attempt_for(patches, _begin, request)
+        attempt = attempt_for(patches, _READERS, request, sending.get())
         if attempt is None:
             return await send(request)
         own_body = request.body
@@ -99,37 +97,37 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
     patches.wrap(aiohttp.ClientSession, "_request", around)
 
 
-def _begin(request: Any) -> "Attempt | None":
-    from tokenbook.capture.tracker.attempt import begin
-    from tokenbook.capture.tracker.outgoing import origin_of
-
+def _line(request: Any) -> tuple[str, Origin, str]:
     url = request.url
-    origin = origin_of(url.scheme, url.host, url.port)
-    headers, body = partial(_headers, request), partial(_body, request.body)
-    return begin(request.method, origin, url.raw_path_qs, headers, body)
+    return request.method, (url.scheme, url.host, url.port), url.raw_path_qs
 
 
 def _headers(message: Any) -> dict[str, str]:
     return {name.lower(): value for name, value in message.headers.items()}
 
 
-def _body(payload: Any) -> bytes:
-    from tokenbook.capture.tracker.outgoing import as_json_request
+def _bytes_in(payload: Any) -> bytes:
+    value = getattr(payload, "_value", None)
+    return bytes(value) if isinstance(value, (bytes, bytearray, memoryview)) else b""
 
-    if not isinstance(payload, sys.modules["aiohttp"].MultipartWriter):
-        value = getattr(payload, "_value", None)
-        return bytes(value) if isinstance(value, (bytes, bytearray, memoryview)) else b""
-    from aiohttp.multipart import parse_content_disposition
 
+def _body(request: Any) -> bytes | dict[str, Any]:
+    from aiohttp.multipart import MultipartWriter, parse_content_disposition
+
+    if not isinstance(request.body, MultipartWriter):
+        return _bytes_in(request.body)
     fields = {}
-    for part, *_ in payload:
+    for part, *_ in request.body:
         named = parse_content_disposition(part.headers.get("content-disposition"))[1]
         if "name" in named and "filename" not in named:
-            fields[named["name"]] = _body(part)
-    return as_json_request(fields)
+            fields[named["name"]] = _bytes_in(part)
+    return fields
 
 
-async def _amend(request: Any, attempt: "Attempt") -> None:
+_READERS = RequestReaders(_line, _headers, _body)
+
+
+async def _amend(request: Any, attempt: Attempt) -> None:
     if attempt.body is not None:
         await request.update_body(attempt.body)
     for name, value in attempt.header_edits.items():
@@ -139,12 +137,12 @@ async def _amend(request: Any, attempt: "Attempt") -> None:
                 request.headers[name] = value
 
 
-def _tap(response: Any, attempt: "Attempt", is_decoded: bool, tapped_type: type) -> None:
+def _tap(response: Any, attempt: Attempt, is_decoded: bool, tapped_type: type) -> None:
     """Bytes are metered as they arrive, so a reply that is never read is booked too."""
     headers, reader = _headers(response), response.content
     if is_decoded:
         headers.pop("content-encoding", None)
-    attempt.answered(response.status, headers)
+    attempt.answered(response.status, headers, sys.modules["aiohttp"].ClientPayloadError)
     arrived = attempt.feed(b"".join(getattr(reader, "_buffer", ())))
     if error := reader.exception():
         attempt.interrupted(error)

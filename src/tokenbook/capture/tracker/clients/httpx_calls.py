@@ -1,21 +1,19 @@
 """Hooks httpx2 and httpx, and so the OpenAI, Anthropic and Google SDKs.
 
 The hook is on the step that sends one request. `send` is too high: it follows redirects and
-answers challenges. A transport is too low: programs bring their own.
+answers challenges. A transport is too low, as programs bring their own; the stock ones are only
+watched, to find the retries that such a transport makes.
 """
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
-from functools import partial
+from itertools import chain
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tokenbook.capture.tracker.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.capture.tracker.clients.aiohttp_calls import was_sent as aiohttp_was_sent
-from tokenbook.capture.tracker.clients.guard import attempt_for, is_sending
 from tokenbook.capture.tracker.patches import Method, Patches
-
-if TYPE_CHECKING:
-    from tokenbook.capture.tracker.attempt import Attempt
+from tokenbook.capture.tracker.routing import Origin
 
 _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
 
@@ -23,24 +21,18 @@ _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "U
 class _Tap:
     """A reply's stream, with the meter in it."""
 
-    def __init__(self, stream: Any, attempt: "Attempt", damaged: type[Exception]) -> None:
-        self._stream, self._attempt, self._damaged = stream, attempt, damaged
+    def __init__(self, stream: Any, attempt: Attempt) -> None:
+        self._stream, self._attempt = stream, attempt
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-    def _passed(self, chunk: bytes) -> bytes:
-        try:
-            return self._attempt.feed(chunk)
-        except Exception as error:
-            raise self._damaged(str(error)) from error
 
 
 class _SyncTap(_Tap):
     def __iter__(self) -> Iterator[bytes]:
         try:
             for chunk in self._stream:
-                if passed := self._passed(chunk):
+                if passed := self._attempt.feed(chunk):
                     yield passed
         except BaseException as error:
             self._attempt.interrupted(error)
@@ -58,7 +50,7 @@ class _AsyncTap(_Tap):
         chunks = aiter(self._stream)
         try:
             async for chunk in chunks:
-                if passed := self._passed(chunk):
+                if passed := self._attempt.feed(chunk):
                     yield passed
         except BaseException as error:
             self._attempt.interrupted(error)
@@ -80,10 +72,10 @@ def hook(httpx: ModuleType, patches: Patches) -> None:
 
     def around_sync(send: Method) -> Method:
         def tracked(client: Any, request: Any) -> Any:
-            attempt = attempt_for(patches, _begin, request)
+            attempt = attempt_for(patches, _READERS, request)
             if attempt is None:
                 return send(client, request)
-            with _sending(attempt):
+            with _Sending(attempt):
                 response = send(client, _amended(httpx, request, attempt))
             return _tapped(httpx, request, response, attempt, sync_tap)
 
@@ -91,44 +83,74 @@ def hook(httpx: ModuleType, patches: Patches) -> None:
 
     def around_async(send: Method) -> Method:
         async def tracked(client: Any, request: Any) -> Any:
-            attempt = attempt_for(patches, _begin, request)
+            attempt = attempt_for(patches, _READERS, request)
             if attempt is None:
                 return await send(client, request)
-            with _sending(attempt):
+            with _Sending(attempt):
                 response = await send(client, _amended(httpx, request, attempt))
             return _tapped(httpx, request, response, attempt, async_tap)
 
         return tracked
 
+    def around_transport(handle: Method) -> Method:
+        def watched(transport: Any, request: Any) -> Any:
+            attempt = sending.get()
+            if not (attempt and attempt.begins_try(request.url._uri_reference.path)):
+                return handle(transport, request)
+            try:
+                response = handle(transport, request)
+            except Exception as error:
+                attempt.latest_try = error, _was_sent(error)
+                raise
+            attempt.latest_try = response.status_code
+            return response
+
+        return watched
+
+    def around_async_transport(handle: Method) -> Method:
+        async def watched(transport: Any, request: Any) -> Any:
+            attempt = sending.get()
+            if not (attempt and attempt.begins_try(request.url._uri_reference.path)):
+                return await handle(transport, request)
+            try:
+                response = await handle(transport, request)
+            except Exception as error:
+                attempt.latest_try = error, _was_sent(error)
+                raise
+            attempt.latest_try = response.status_code
+            return response
+
+        return watched
+
+    patches.wrap(httpx.HTTPTransport, "handle_request", around_transport)
+    patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", around_async_transport)
     patches.wrap(httpx.Client, "_send_single_request", around_sync)
     patches.wrap(httpx.AsyncClient, "_send_single_request", around_async)
 
 
-def _begin(request: Any) -> "Attempt | None":
-    from tokenbook.capture.tracker.attempt import begin
-    from tokenbook.capture.tracker.outgoing import origin_of
-
-    url = request.url
-    origin, target = origin_of(url.scheme, url.host, url.port), url.raw_path.decode()
-    headers, body = partial(_headers, request), partial(_body, request)
-    return begin(request.method, origin, target, headers, body)
+def _line(request: Any) -> tuple[str, Origin, str]:
+    url = request.url._uri_reference
+    return request.method, (url.scheme, url.host, url.port), f"{url.path}?{url.query or ''}"
 
 
 def _headers(message: Any) -> dict[str, str]:
-    return {name.decode().lower(): value.decode("latin-1") for name, value in message.headers.raw}
+    # Each entry is a name, the same in lower case, and a value. One decoding is four times faster.
+    texts = b"\0".join(chain.from_iterable(message.headers._list)).decode("latin-1").split("\0")
+    return dict(zip(texts[1::3], texts[2::3], strict=False))
 
 
-def _body(request: Any) -> bytes:
+def _body(request: Any) -> bytes | dict[str, Any]:
     """A body that is a stream is left unread: reading it would use it up."""
     if type(request.stream).__name__ == "ByteStream":
         return b"".join(request.stream)
-    from tokenbook.capture.tracker.outgoing import as_json_request
-
     form = getattr(request.stream, "fields", ())
-    return as_json_request({field.name: field.value for field in form if hasattr(field, "value")})
+    return {field.name: field.value for field in form if hasattr(field, "value")}
 
 
-def _amended(httpx: ModuleType, request: Any, attempt: "Attempt") -> Any:
+_READERS = RequestReaders(_line, _headers, _body)
+
+
+def _amended(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:
     """A copy, since a retry or a redirect begins again from the program's own."""
     if not attempt.header_edits:
         return request
@@ -144,16 +166,18 @@ def _amended(httpx: ModuleType, request: Any, attempt: "Attempt") -> Any:
     return amended
 
 
-@contextmanager
-def _sending(attempt: "Attempt") -> Iterator[None]:
-    token = is_sending.set(True)
-    try:
-        yield
-    except BaseException as error:
-        attempt.interrupted(error, _was_sent(error))
-        raise
-    finally:
-        is_sending.reset(token)
+class _Sending:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    def __enter__(self) -> None:
+        self._token = sending.set(self._attempt)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._attempt.interrupted(error, _was_sent(error))
+        if kind is not GeneratorExit:  # A coroutine that is collected ends in another context.
+            sending.reset(self._token)
 
 
 def _was_sent(error: BaseException) -> bool:
@@ -163,7 +187,7 @@ def _was_sent(error: BaseException) -> bool:
     return type(error).__name__ not in _NEVER_SENT
 
 
-def _tapped(httpx: ModuleType, request: Any, response: Any, attempt: "Attempt", tap: type) -> Any:
+def _tapped(httpx: ModuleType, request: Any, response: Any, attempt: Attempt, tap: type) -> Any:
     response.request = request
     if not attempt.is_metered:
         return response
@@ -171,12 +195,12 @@ def _tapped(httpx: ModuleType, request: Any, response: Any, attempt: "Attempt", 
     is_read = hasattr(response, "_content")  # As from a cache, or a transport for tests.
     if is_read:
         headers.pop("content-encoding", None)
-    attempt.answered(response.status_code, headers)
+    attempt.answered(response.status_code, headers, httpx.DecodingError)
     if attempt.rewrites:
         for name in attempt.REWRITTEN_HEADERS:
             response.headers.pop(name, None)
     if is_read:
         response._content = attempt.feed(response.content) + attempt.end()
     else:
-        response.stream = tap(response.stream, attempt, httpx.DecodingError)
+        response.stream = tap(response.stream, attempt)
     return response

@@ -2,21 +2,23 @@
 
 import io
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from urllib.parse import urlsplit
 
-from tokenbook.capture.tracker.clients.guard import attempt_for
+from tokenbook.capture.tracker.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.capture.tracker.patches import Method, Patches
+from tokenbook.capture.tracker.routing import Origin
 
-if TYPE_CHECKING:
-    from tokenbook.capture.tracker.attempt import Attempt
+# The pool, the method, the URL and the other arguments.
+_Request = tuple[Any, str, str, dict[str, Any]]
 
 
 class _Tap:
     """The meter of one response, which the program may read decoded or as it came."""
 
-    def __init__(self, attempt: "Attempt", response: Any, damaged: type[Exception]) -> None:
+    def __init__(self, attempt: Attempt, response: Any, damaged: type[Exception]) -> None:
         self.attempt, self._damaged = attempt, damaged
         self._head: tuple[int, dict[str, str]] | None = response.status, _headers(response.headers)
         # What a rewritten read gave beyond the amount that was asked for.
@@ -32,7 +34,7 @@ class _Tap:
             (status, headers), self._head = self._head, None
             if is_decoded:
                 headers.pop("content-encoding", None)
-            self.attempt.answered(status, headers)
+            self.attempt.answered(status, headers, self._damaged)
 
     def passed(self, read: Callable[[], bytes]) -> bytes | None:
         """The next bytes for the program, which may be none; None at the reply's end."""
@@ -44,10 +46,7 @@ class _Tap:
             raise
         finally:
             self._is_reading = False
-        try:
-            return self.attempt.feed(chunk) if chunk else None
-        except Exception as error:
-            raise self._damaged(str(error)) from error
+        return self.attempt.feed(chunk) if chunk else None
 
     def abandon(self) -> None:
         if not self._is_reading:  # urllib3 closes a reply that breaks before it raises.
@@ -55,6 +54,7 @@ class _Tap:
             self.attempt.abandon()
 
 
+@cache
 def _tapped_response_type(plain: Any) -> type:
     def tap_of(response: Any, decode_content: bool | None) -> _Tap:
         tap: _Tap = response._tokenbook_tap
@@ -131,7 +131,6 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
     if urllib3.__version__.startswith("1."):
         raise ImportError("2.0 or later is needed")
     errors = urllib3.exceptions
-    tapped_type = _tapped_response_type(urllib3.HTTPResponse)
 
     def was_sent(error: BaseException) -> bool:
         # Only a certificate that is not trusted is both.
@@ -140,7 +139,7 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
 
     def around(send: Method) -> Method:
         def tracked(pool: Any, connection: Any, method: str, url: str, **options: Any) -> Any:
-            attempt = attempt_for(patches, _begin, pool, method, url, options)
+            attempt = attempt_for(patches, _READERS, (pool, method, url, options), sending.get())
             if attempt is None:
                 return send(pool, connection, method, url, **options)
             preloads = options.get("preload_content", True)
@@ -150,9 +149,13 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
             except BaseException as error:
                 attempt.interrupted(error, was_sent(error))
                 raise
+            if not isinstance(response, urllib3.HTTPResponse):  # A recording's stand-in.
+                attempt.end("unreadable_reply")
+                return response
             if attempt.is_metered:
+                own_type: Any = type(response)
                 response._tokenbook_tap = _Tap(attempt, response, errors.DecodeError)
-                response.__class__ = tapped_type
+                response.__class__ = _tapped_response_type(own_type)
             if preloads:
                 response.read(cache_content=True)
             return response
@@ -162,18 +165,13 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
     patches.wrap(urllib3.HTTPConnectionPool, "_make_request", around)
 
 
-def _begin(pool: Any, method: str, url: str, options: dict[str, Any]) -> "Attempt | None":
-    from tokenbook.capture.tracker.attempt import begin
-    from tokenbook.capture.tracker.outgoing import origin_of
-
+def _line(request: _Request) -> tuple[str, Origin, str]:
+    pool, method, url, _ = request
     if url.startswith("/"):
-        origin = origin_of(pool.scheme, pool.host, pool.port)
-    else:  # The pool is an outbound proxy's.
-        scheme, _, rest = url.partition("://")
-        host, _, path = rest.partition("/")
-        origin, url = f"{scheme}://{host}", f"/{path}"
-    headers, body = partial(_headers, options.get("headers")), partial(_body, options.get("body"))
-    return begin(method.upper(), origin, url, headers, body)
+        return method.upper(), (pool.scheme, pool.host, pool.port), url
+    whole = urlsplit(url)  # The pool is an outbound proxy's.
+    origin = whole.scheme, whole.hostname or "", whole.port
+    return method.upper(), origin, f"{whole.path}?{whole.query}"
 
 
 def _text(value: object) -> str:
@@ -184,7 +182,8 @@ def _headers(headers: Any) -> dict[str, str]:
     return {_text(name).lower(): _text(value) for name, value in (headers or {}).items()}
 
 
-def _body(body: object) -> bytes:
+def _body(request: _Request) -> bytes:
+    body = request[3].get("body")
     if isinstance(body, io.BytesIO):  # As boto3 gives InvokeModel's.
         return body.getvalue()
     if isinstance(body, str):
@@ -192,7 +191,10 @@ def _body(body: object) -> bytes:
     return bytes(body) if isinstance(body, (bytes, bytearray)) else b""
 
 
-def _amended(options: dict[str, Any], attempt: "Attempt") -> dict[str, Any]:
+_READERS = RequestReaders(_line, lambda request: _headers(request[3].get("headers")), _body)
+
+
+def _amended(options: dict[str, Any], attempt: Attempt) -> dict[str, Any]:
     edits = attempt.header_edits
     if not edits:
         return options

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tokenbook.capture.conversation import SocketCalls
+from tokenbook.capture.tracker.outgoing import recognise
 from tokenbook.capture.tracker.patches import Method, Patches
+from tokenbook.capture.tracker.process import unfinished
 from tokenbook.capture.tracker.trouble import report
-
-if TYPE_CHECKING:
-    from tokenbook.capture.conversation import SocketCalls
 
 _CONTINUATION, _TEXT, _BINARY, _CLOSE = 0, 1, 2, 8
 _SWITCHING_PROTOCOLS = 101
 
 
 class _Socket:
-    def __init__(self, calls: "SocketCalls") -> None:
+    def __init__(self, calls: SocketCalls) -> None:
         self._calls = calls
         self._sent: list[bytes] = []
         self._received: list[bytes] = []
@@ -99,14 +99,11 @@ def hook(client: ModuleType, patches: Patches) -> None:
 
 
 def _begin(uri: Any, request: Any) -> _Socket | None:
-    from tokenbook.capture.conversation import SocketCalls
-    from tokenbook.capture.tracker.outgoing import origin_of, recognise
-    from tokenbook.capture.tracker.process import unfinished
 
-    origin = origin_of("https" if uri.secure else "http", uri.host, uri.port)
+    origin = "https" if uri.secure else "http", uri.host, uri.port
     headers = {name.lower(): value for name, value in request.headers.raw_items()}
     # As a POST, since any POST to a provider has a route, and a socket is as likely to be billed.
-    outgoing = recognise("POST", origin, uri.path or "/", lambda: headers, is_socket=True)
+    outgoing = recognise("POST", origin, uri.path or "/", dict, headers, is_socket=True)
     if outgoing is None:
         return None
     for name, value in outgoing.header_edits.items():
@@ -114,9 +111,9 @@ def _begin(uri: Any, request: Any) -> _Socket | None:
             del request.headers[name]
         if value is not None:
             request.headers[name] = value
-    if not (outgoing.route.endpoint and outgoing.needs_metering):
+    if not outgoing.needs_metering:
         return None
-    door, to = outgoing.keeper.door, outgoing.route.to
+    door, to = outgoing.keeper.door(), outgoing.route.to
     socket = _Socket(SocketCalls(door, to, request.path, headers, outgoing.tags))
     unfinished.add(socket)
     return socket

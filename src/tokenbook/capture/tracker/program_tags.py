@@ -1,0 +1,25 @@
+"""In a program, a tag can be any object with a text of its own, such as a UUID."""
+
+from collections.abc import Mapping
+from enum import Enum
+
+from tokenbook.capture.tags import MAX_TAG_LENGTH, Tags, tags_from
+from tokenbook.capture.tracker.trouble import say_once
+from tokenbook.core.errors import InputError
+
+
+def tags_of_program(given: Mapping[str, object]) -> Tags:
+    return tags_from({name: as_tag_text(name, value) for name, value in given.items()})
+
+
+def as_tag_text(name: str, value: object) -> str | None:
+    if isinstance(value, Enum):
+        value = value.value
+    if value is None:
+        return None
+    if type(value).__str__ is object.__str__ and not isinstance(value, (int, float)):
+        raise InputError(f"the tag {name[:40]!r} is a {type(value).__name__}; give it as text")
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    if len(text) > MAX_TAG_LENGTH:  # It may be an end user's, who must not break the program.
+        say_once(f"the tag {name[:40]!r} is cut to {MAX_TAG_LENGTH} characters.")
+    return text.lower() if isinstance(value, bool) else text[:MAX_TAG_LENGTH]
