@@ -18,6 +18,7 @@ from tests.support.agent_logs import (
 )
 from tests.support.replies import TIME, chat
 
+NO_TOKENS = {"input_tokens": 0, "output_tokens": 0}
 LATER = "2026-12-25T09:00:00Z"
 
 
@@ -124,6 +125,49 @@ def test_codex_totals_alone_count_by_their_growth_from_what_a_fork_inherits(prod
         (2000, 200, "0.006", tags),
         (4000, 400, "0.024", tags),
     ]
+
+
+def test_codex_on_a_host_whose_ids_repeat_counts_each_call_once(product):
+    product.add(
+        *codex_opening(model_provider="ollama"),
+        codex_record("resp_7", (1000, 100)),
+        codex_count((1000, 100), (1000, 100)),
+        codex_record("resp_7", (2000, 200)),
+        codex_count((2000, 200), (3000, 300)),
+    )
+    assert figures(product, "provider") == [(1000, 100, "ollama"), (2000, 200, "ollama")]
+
+
+def test_a_codex_count_is_not_taken_for_the_record_of_an_earlier_turn(product):
+    opening = codex_opening()
+    count = codex_count((1000, 100), (1000, 100))
+    product.add(*opening, codex_record("resp_compaction", (500, 50)), opening[1], count)
+    assert figures(product) == [(500, 50), (1000, 100)]
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [claude_reply("msg_2"), claude_reply(type="model_turn")],
+        [codex_opening()[0], codex_record("resp_1", (1000, 100)) | {"type": "usage"}],
+        [GEMINI_HEADER, gemini_reply() | {"type": "model"}],
+    ],
+)
+def test_a_call_under_a_new_kind_of_entry_is_rejected(product, entries):
+    said = product.run("import", "-", input=jsonl(*entries), status=1).stderr
+    assert said.startswith("-, line 2: this entry counts tokens")
+
+
+def test_a_log_that_counts_tokens_and_gives_no_call_is_named_every_time(product, tmp_path):
+    renamed = codex("event_msg", type="usage", info=codex_count((9, 1), (9, 1))["payload"])
+    write(tmp_path / "logs/a.jsonl", *codex_opening(), renamed)
+    write(tmp_path / "logs/b.jsonl", gemini_reply() | {"type": "model"})
+    quoted = claude_user() | {"toolUseResult": '{"input_tokens": 5}'}
+    write(tmp_path / "logs/c.jsonl", quoted, claude_reply(model="<synthetic>", usage=NO_TOKENS))
+    for _ in range(2):
+        assert (
+            "count tokens but gave no call: 2 (" in product.run("import", tmp_path / "logs").stderr
+        )
 
 
 def test_gemini_messages_count_once_in_both_forms(product, tmp_path):

@@ -1,4 +1,5 @@
 import random
+from itertools import permutations
 
 import pytest
 from msgspec.structs import replace
@@ -130,3 +131,29 @@ def test_what_was_once_billed_stays_billed_in_any_order_and_batches():
         for call in (row.call, *rows(*records, price=by_billing)):
             worth = (largest, None) if is_billed else (0, largest)
             assert (call.cost_nanos, call.list_nanos) == worth
+
+
+def test_records_that_guess_their_host_join_the_reply_that_was_seen_at_another():
+    reply = "chatcmpl-" + "a" * 29
+    seen = finished("a", reply, 10, provider="azure", usage_status="partial")
+    bare = finished("b", reply, source="import", endpoint="", account=None)
+    span = finished("c", reply, 900, retold=True, endpoint="")
+
+    def price(call):
+        return replace(call, cost_nanos={"azure": 110, "openai": 100}[call.provider])
+
+    for order in permutations([seen, bare, span]):
+        held = []
+        for record in order:
+            merged = merge([*held, record], price)
+            held = [each for row in merged for each in row.records or [row.call]]
+        (row,) = merged
+        assert (row.call.provider, row.call.input_tokens, row.call.cost_nanos) == (
+            "azure",
+            100,
+            110,
+        )
+
+
+def test_a_short_id_joins_nothing_at_another_host():
+    assert len(rows(finished("a", "r", provider="groq"), retold("b", 100))) == 2

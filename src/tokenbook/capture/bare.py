@@ -1,6 +1,5 @@
 """Prices a reply that comes with no request: a line of a log, or an object from an SDK."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 
@@ -8,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.capture.capture import Capture
+from tokenbook.capture.digests import digest
 from tokenbook.capture.doubts import with_unknown_region_marked
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.core.call import DEFAULT_ACCOUNT, FIRST_RESULT, Call
@@ -18,6 +18,7 @@ from tokenbook.core.settings import Account, ProviderSettings
 from tokenbook.core.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import Offer
+from tokenbook.wire.bare_usage import cache_count_in
 from tokenbook.wire.formats.batches import Held, held_in
 from tokenbook.wire.google_spelling import as_sent
 from tokenbook.wire.names import short_name
@@ -80,7 +81,12 @@ class BareMeter:
         def offers(provider: str, account: str, model: str) -> list[Offer]:
             return book.lookup.offers(provider, account, None, model)
 
-        self._offers = offers
+        @lru_cache(maxsize=256)
+        def is_listed(model: str) -> bool:
+            found = (book.lookup.offers(name, DEFAULT_ACCOUNT, None, model) for name in PROVIDERS)
+            return not all(each.card.configured for offers in found for each in offers)
+
+        self._offers, self._is_listed = offers, is_listed
 
     def records(self, given: Shape, occasion: Occasion) -> list[Call]:
         """Raises InputError for what it cannot know, and one of BAD_JSON for a damaged reply."""
@@ -93,6 +99,7 @@ class BareMeter:
 
     def record(self, kind: Kind, reply: Shape, occasion: Occasion) -> Call:
         account = self.account_of(kind, reply)
+        form = kind.api, reply.text("model")
         if kind is MESSAGES and account.provider.name == "bedrock":
             kind = INVOKED
         if kind.hosts == ("bedrock",) and not self._model:
@@ -111,10 +118,12 @@ class BareMeter:
             reading = replace(reading, usage_status=status, note=why)
         if reply.raw("background") == b"true" and account.provider.name == "openai":
             reading = replace(reading, assumption=reading.assumption or _NO_WINDOW)
-        start = self._start(capture, account, reading, occasion)
+        start = self._start(capture, account, reading, occasion, form)
         # Given again as a batch's, a reply replaces what it was first taken for.
         record = capture.result(start, reading, FIRST_RESULT + self._told.batch)
         assert record is not None
+        if not reply.has("choices", "object", "type"):
+            refuse_unread_cache(record, reply.inner("usage"))
         return with_unknown_region_marked(self._book, record)
 
     def account_of(self, kind: Kind, reply: Shape) -> Account:
@@ -171,9 +180,15 @@ class BareMeter:
         start = self._start(capture, account, None, occasion)
         records = capture.take_parts(replace(start, endpoint=""))
         return [
-            each if each.usage_status == SETTLED else with_unknown_region_marked(self._book, each)
+            each if each.usage_status == SETTLED else self._as_result(account, each)
             for each in records
         ]
+
+    def _as_result(self, account: Account, part: Call) -> Call:
+        if part.response_id:
+            said = part.api, part.raw_usage_json
+            part = replace(part, id=self._name(account, part.response_id, said))
+        return with_unknown_region_marked(self._book, part)
 
     def _capture(
         self, account: Account, endpoint: Endpoint, reply: Shape, occasion: Occasion
@@ -193,12 +208,17 @@ class BareMeter:
         return replace(reading, model=model, tier="batch" if self._told.batch else reading.tier)
 
     def _start(
-        self, capture: Capture, account: Account, reading: Reading | None, occasion: Occasion
+        self,
+        capture: Capture,
+        account: Account,
+        reading: Reading | None,
+        occasion: Occasion,
+        form: object = None,
     ) -> Call:
         own_ms = call_time_ms(reading.created) if reading else None
         time_ms = occasion.time_ms or own_ms or occasion.fallback_ms
         start = capture.start_record(
-            self._call_id(account, reading, occasion, own_ms) if reading else "",
+            self._call_id(account, reading, occasion, own_ms, form) if reading else "",
             time_ms or now_ms(),
             self._source,
             occasion.tags,
@@ -209,16 +229,26 @@ class BareMeter:
         return start if time_ms else replace(start, price_time_ms=None)
 
     def _call_id(
-        self, account: Account, reading: Reading, occasion: Occasion, own_ms: int | None
+        self,
+        account: Account,
+        reading: Reading,
+        occasion: Occasion,
+        own_ms: int | None,
+        form: object,
     ) -> str:
         provider = account.provider
         if provider.unique_id(reading.response_id, is_live=self._source != "import"):
-            # The merge finds a reply that has an id; this need only differ for another record.
-            said = reading.response_id, reading.usage_status, reading.usage.items
-            name = digest(repr((self._source, account.path_name, said)).encode())
+            said = form, reading.usage_status, reading.raw_usage, reading.finish_reason
+            name = self._name(account, reading.response_id, said)
         else:
             name = occasion.name()
         return name if own_ms is None else f"{own_ms:011x}{name[:13]}"
+
+    def _name(self, account: Account, reply_id: str | None, said: object) -> str:
+        """The merge finds a reply that has an id; this need only differ for another record."""
+        # Options are left out, so that a file imported again under others corrects its calls.
+        told = None if self._source == "import" else (account.path_name, self._told.pages)
+        return digest(repr((self._source, told, reply_id, said)).encode())
 
     def _account_named(self, given: str) -> Account:
         name = str(given).strip()
@@ -230,11 +260,18 @@ class BareMeter:
         return Account(name, provider_named(name), DEFAULT_ACCOUNT, None, ProviderSettings())
 
     def _has_own_price(self, model: str, provider: str) -> bool:
-        return any(each.card.configured for each in self._offers(provider, DEFAULT_ACCOUNT, model))
+        offers = self._offers(provider, DEFAULT_ACCOUNT, model)
+        own = [each for each in offers if each.card.configured]
+        if len(own) < len(offers) or not all(each.is_for_any_provider for each in own):
+            return bool(own)
+        # A price for any provider says nothing of a model that another is known to sell.
+        return bool(own) and not self._is_listed(model)
 
     def _ask(self, option: str, reason: str) -> InputError:
         return InputError(f"{reason}; pass {self._option(option)}")
 
 
-def digest(content: bytes) -> str:
-    return hashlib.blake2b(content, digest_size=12).hexdigest()
+def refuse_unread_cache(call: Call, usage: Shape) -> None:
+    """Frameworks copy counts under names of their own, which would pass for fresh input."""
+    if call.cache_read_tokens == call.cache_write_tokens == 0 and (name := cache_count_in(usage)):
+        raise InputError(f"{name[:40]!r} is no provider's own count; pass the provider's response")

@@ -63,11 +63,12 @@ def import_files(
 
 
 def _print_outcome(outcome: "Outcome", billed: bool) -> None:
-    if outcome.passed_over:
-        more = ", ..." if outcome.passed_over > len(outcome.passed_examples) else ""
-        examples = ", ".join(outcome.passed_examples)
+    if outcome.passed_over.count:
+        Terminal().tell(f"Files with no usage, passed over: {outcome.passed_over}")
+    if outcome.unread.count:
         Terminal().tell(
-            f"Files with no usage, passed over: {outcome.passed_over:,} ({examples}{more})"
+            f"Files that count tokens but gave no call: {outcome.unread}. Their usage is not in "
+            "the ledger. If an agent has changed its log, upgrade tokenbook and pass --again."
         )
     if outcome.read_before:
         print(

@@ -24,10 +24,18 @@ def reprice(
     """Show what today's price book would change in stored calls, each at its own date."""
     with open_query(None, where, since, until, zone) as (books, query):
         changes = repricing.reprice(books, query, apply)
+    costs = {group: change for group, change in changes.items() if not group[-1]}
+    worths = {group: change for group, change in changes.items() if group[-1]}
     if form == "json":
-        print_json({"applied": apply, "rows": _as_rows(changes)})
+        # Apart, so that nobody adds a worth to a cost.
+        worth_rows = {"subscription_rows": _as_rows(worths)} if worths else {}
+        print_json({"applied": apply, "rows": _as_rows(costs), **worth_rows})
     elif changes:
-        _print_changes(changes)
+        if costs:
+            _print_changes(costs)
+        if worths:
+            print("\n" * bool(costs) + "Subscription use, in no cost. Its worth at list prices:")
+            _print_changes(worths)
         print(
             "\nApplied. `tokenbook show ID` gives a call's earlier cost."
             if apply
@@ -51,7 +59,7 @@ def _as_rows(changes: Changes) -> list[dict[str, object]]:
             "was_unknown": change.was_unknown,
             "becomes_unknown": change.becomes_unknown,
         }
-        for (month, provider, model), change in changes.items()
+        for (month, provider, model, _), change in changes.items()
     ]
 
 
@@ -69,9 +77,11 @@ def _print_changes(changes: Changes) -> None:
     ]
     sizes = tables.amounts([abs(difference) for difference in differences])
     columns = [
-        Column("month", [*(month for month, _, _ in changes), "total"], numeric=False),
-        Column("provider", [*(printable(name) for _, name, _ in changes), ""], False, 2),
-        Column("model", [*(printable(model or "") for _, _, model in changes), ""], False, 0, True),
+        Column("month", [*(month for month, *_ in changes), "total"], numeric=False),
+        Column("provider", [*(printable(name) for _, name, *_ in changes), ""], False, 2),
+        Column(
+            "model", [*(printable(model or "") for _, _, model, _ in changes), ""], False, 0, True
+        ),
         Column("calls", list(map(tables.count, summed("calls")))),
         Column("before", money("old_nanos", "was_unknown")),
         Column("after", money("new_nanos", "becomes_unknown")),

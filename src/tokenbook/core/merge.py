@@ -24,6 +24,8 @@ Pricer = Callable[[Call], Call]
 _WORST_FIRST = ("none", "pending", "missing", "invalid", "partial", "final", "settled")
 _PARTIAL = _WORST_FIRST.index("partial")
 _NO_STATUS = 1000
+# An id this long is no other reply's, at any host.
+_UNIQUE_ID_LENGTH = 20
 # What only the request that caused the reply can tell of its price.
 _PRICE_TERMS = ("price_time_ms", "completion_window", "mode")
 # What a row takes from the request that caused the reply, whichever record has its figures.
@@ -46,13 +48,16 @@ def merge(records: Iterable[Call], price: Pricer) -> list[Row]:
     """`price` is used only where the figures were priced on other terms than the request's."""
     by_reply: dict[object, list[Call]] = {}
     for record in _latest(records, price):
-        reply = (record.provider, record.response_id) if record.response_id else record.id
+        reply = (record.response_id,) if record.response_id else record.id
         by_reply.setdefault(reply, []).append(record)
 
     rows = []
     for group in by_reply.values():
-        for same_reply in _split_replies(group) if len(group) > 1 else (group,):
-            rows.append(_row(same_reply, price))
+        if len(group) == 1:
+            rows.append(_row(group, price))
+            continue
+        for same_provider in _split_providers(group):
+            rows += [_row(same_reply, price) for same_reply in _split_replies(same_provider)]
     return rows
 
 
@@ -94,6 +99,30 @@ def _counts(record: Call) -> tuple[object, ...]:
         if record.input_tokens is not None
         else tuple(c.context_tokens or c.quantity for c in record.charges)
     )
+
+
+def _host_doubt(record: Call) -> int:
+    """A request shows its host. A bare reply, a log or a span may only name the model's maker."""
+    return 2 if record.retold else not record.endpoint
+
+
+def _split_providers(group: list[Call]) -> Iterable[list[Call]]:
+    """A record that is unsure of its host joins the one host at which the reply was better seen."""
+    if all(record.provider == group[0].provider for record in group):
+        return (group,)
+    may_move = len(group[0].response_id or "") >= _UNIQUE_ID_LENGTH
+    placed: list[tuple[str, Call]] = []
+    for record in sorted(group, key=_host_doubt):
+        surer = [
+            (host, other) for host, other in placed if _host_doubt(other) < _host_doubt(record)
+        ]
+        hosts = {host for host, other in surer if record.retold or _could_join(record, [other])}
+        moves = may_move and len(hosts) == 1 and all(host != record.provider for host, _ in surer)
+        placed.append((hosts.pop() if moves else record.provider, record))
+    by_provider: dict[str, list[Call]] = {}
+    for host, record in placed:
+        by_provider.setdefault(host, []).append(record)
+    return by_provider.values()
 
 
 def _split_replies(group: list[Call]) -> list[list[Call]]:
@@ -142,7 +171,9 @@ def _could_join(record: Call, held: list[Call]) -> bool:
 def _origin_order(record: Call) -> tuple[Any, ...]:
     seen_secondhand = record.source in ("import", "record")
     undated = record.price_time_ms is None
-    return record.retold, not record.creates, seen_secondhand, undated, record.time_ms, record.id
+    # A bare reply has the provider's clock, and none of the request's tags.
+    knowledge = record.retold, not record.creates, seen_secondhand, undated, not record.endpoint
+    return *knowledge, record.time_ms, record.id
 
 
 def _figure_rank(record: Call) -> tuple[int, ...]:
@@ -152,7 +183,9 @@ def _figure_rank(record: Call) -> tuple[int, ...]:
     trust = min(status, _PARTIAL) if record.retold else status
     # Before `repriced`, which an earlier merge may have raised for the record that came first.
     success = -(record.status or _NO_STATUS)
-    return trust, tokens_seen, not record.retold, status, success, record.repriced
+    # Out of its wrapper, a batch's reply looks like one at the standard price.
+    is_result = record.tier == "batch" and not record.creates
+    return trust, tokens_seen, not record.retold, status, success, is_result, record.repriced
 
 
 def _row(records: list[Call], price: Pricer) -> Row:
@@ -180,6 +213,7 @@ def _terms(best: Call, records: list[Call]) -> dict[str, Any]:
     origin = records[0]
     terms = {field: getattr(origin, field) for field in _PRICE_TERMS}
     terms |= {"model": best.model or origin.model, "region": best.region or origin.region}
+    terms["provider"] = min(records, key=_host_doubt).provider
     if best.retold and not origin.retold:
         terms |= {"model": origin.model or best.model, "tier": origin.tier or best.tier}
         terms["key"] = origin.key

@@ -120,10 +120,17 @@ class Store:
         added = min(max(len(after) - len(before), 0), changed)
         return Changes(added, changed - added, stay_billed)
 
-    def _rows_touched_by(self, records: list[Call]) -> dict[str, Row]:
-        ids = _json_list({record.id for record in records})
+    def records(self, ids: Iterable[str]) -> dict[str, Call]:
+        """The stored records with these ids, and those that share a row with them."""
+        rows = self._rows_holding(ids).values()
+        return {record.id: record for row in rows for record in row.records or (row.call,)}
+
+    def _rows_holding(self, ids: Iterable[str]) -> dict[str, Row]:
         owners = f"SELECT call_id FROM merged_records WHERE id {_IN_LIST}"
-        rows = self._rows(f"id {_IN_LIST} OR id IN ({owners})", ids)
+        return self._rows(f"id {_IN_LIST} OR id IN ({owners})", _json_list(ids))
+
+    def _rows_touched_by(self, records: list[Call]) -> dict[str, Row]:
+        rows = self._rows_holding({record.id for record in records})
         # A record that is replaced may leave one reply and join another: both are merged again.
         calls = [*records, *(row.call for row in rows.values())]
         replies = _json_list({call.response_id for call in calls})

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import msgspec
 
-from tokenbook.core.call import Call
+from tokenbook.core.call import SUBSCRIPTION, Call
 from tokenbook.core.merge import Row, correction
 from tokenbook.core.periods import now_ms
 from tokenbook.ledger.query import Query
@@ -15,7 +15,7 @@ BATCH_ROWS = 2000
 
 
 class Change(msgspec.Struct):
-    """Sums over the calls of one model and month whose cost changes."""
+    """Sums over the calls of one model and month whose cost, or else whose worth, changes."""
 
     calls: int = 0
     old_nanos: int = 0
@@ -24,8 +24,8 @@ class Change(msgspec.Struct):
     becomes_unknown: int = 0
 
 
-# By month, provider and model.
-Changes = dict[tuple[str, str, str | None], Change]
+# By month, provider, model, and whether the amounts are the worth of subscription use.
+Changes = dict[tuple[str, str, str | None, bool], Change]
 
 
 def reprice(books: Books, query: Query, apply: bool) -> Changes:
@@ -42,7 +42,12 @@ def reprice(books: Books, query: Query, apply: bool) -> Changes:
                 store.log_cost_changes(changed_ms, ((row.call, priced) for row, priced in changed))
         for row, priced in changed:
             month = f"{priced.time.astimezone(query.zone):%Y-%m}"
-            _count(changes[month, priced.provider, priced.model], row.call, priced)
+            if priced.billing == SUBSCRIPTION:
+                amounts = row.call.list_nanos, priced.list_nanos
+            else:
+                amounts = row.call.cost_nanos, priced.cost_nanos
+            group = month, priced.provider, priced.model, priced.billing == SUBSCRIPTION
+            _count(changes[group], *amounts)
         if len(rows) < BATCH_ROWS:
             return dict(sorted(changes.items(), key=lambda entry: str(entry[0])))
         last = rows[-1].call
@@ -60,9 +65,9 @@ def _substance(call: Call) -> tuple[object, ...]:
     return call.cost_nanos, call.cost_status, call.billing, call.list_nanos, call.list_status, lines
 
 
-def _count(change: Change, old: Call, new: Call) -> None:
+def _count(change: Change, old_nanos: int | None, new_nanos: int | None) -> None:
     change.calls += 1
-    change.old_nanos += old.cost_nanos or 0
-    change.new_nanos += new.cost_nanos or 0
-    change.was_unknown += old.cost_nanos is None
-    change.becomes_unknown += new.cost_nanos is None
+    change.old_nanos += old_nanos or 0
+    change.new_nanos += new_nanos or 0
+    change.was_unknown += old_nanos is None
+    change.becomes_unknown += new_nanos is None

@@ -6,12 +6,6 @@ from tokenbook.wire import reply_kinds as kinds
 from tokenbook.wire.reply_kinds import Kind
 from tokenbook.wire.shape import Shape
 
-# fmt: off
-_ANTHROPIC_ONLY = (
-    "cache_read_input_tokens", "cache_creation_input_tokens", "cache_creation", "server_tool_use",
-    "inference_geo", "iterations", "speed",
-)
-# fmt: on
 _WRAPPERS = {
     kinds.MESSAGES: b'{"type":"message","usage":%b}',
     kinds.GENERATED: b'{"usageMetadata":%b}',
@@ -55,4 +49,6 @@ def _kind_of_usage(usage: Shape, is_anthropics: bool) -> Kind | None:
         return kinds.REALTIME
     if usage.has("input_tokens_details"):
         return kinds.RESPONSES
-    return kinds.MESSAGES if is_anthropics or usage.has(*_ANTHROPIC_ONLY) else kinds.RESPONSES
+    return (
+        kinds.MESSAGES if is_anthropics or usage.has(*kinds.ANTHROPIC_COUNTS) else kinds.RESPONSES
+    )

@@ -31,6 +31,8 @@ _OPENAI_MODELS = re.compile(
 )
 _OPENAI_IDS = re.compile(r"(chat)?cmpl-[0-9A-Za-z]{29}|resp_[0-9a-f]{48,50}")
 _OPENAI_PREFIXES = ("chatcmpl-", "cmpl-", "resp_", "video_")
+_PARTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
+_COUNT = re.compile(rb'"?(\d{1,18})(\.0*)?"?')
 _ANTHROPIC_MODELS = re.compile(r"claude-[\w-]+")
 
 
@@ -41,9 +43,8 @@ def host_of(
     if kind.hosts:
         return _among_its_hosts(kind, reply)
     reply_id, usage = reply.text("id"), reply.inner("usage")
-    for prefix, name in _BY_ID:
-        if reply_id.startswith(prefix):
-            return name
+    if named := host_of_id(reply_id):
+        return named
     for host, fields, counts in _MARKS:
         if reply.has(*fields) or usage.has(*counts):
             return host
@@ -55,7 +56,31 @@ def host_of(
     if _OPENAI_MODELS.match(model) or _OPENAI_IDS.fullmatch(reply_id):
         return "openai"
     has_its_id = reply_id.startswith(_OPENAI_PREFIXES) if reply_id else reply.has("object", "data")
-    return "openai" if has_its_id and is_own_price("openai") else None
+    is_as_its_own = has_its_id or _reads_alike_anywhere(reply, usage)
+    return "openai" if is_as_its_own and is_own_price("openai") else None
+
+
+def host_of_id(reply_id: str) -> str | None:
+    """The reseller that an id names, if it names one."""
+    for prefix, name in _BY_ID:
+        if reply_id.startswith(prefix):
+            return name
+    return None
+
+
+def _reads_alike_anywhere(reply: Shape, usage: Shape) -> bool:
+    """Whether it has OpenAI's shape, and no total that shows counts outside the other two."""
+    is_chat = usage.has("prompt_tokens") and reply.has("model")
+    if not (is_chat or reply.has("choices", "object", "output")):
+        return False
+    parts = sum(_count(usage, name) or 0 for name in _PARTS)
+    return _count(usage, "total_tokens") in (None, parts)
+
+
+def _count(usage: Shape, name: str) -> int | None:
+    """Its reader is the one to judge a count that is no number."""
+    found = _COUNT.fullmatch(usage.raw(name))
+    return int(found[1]) if found else None
 
 
 def _among_its_hosts(kind: Kind, reply: Shape) -> str | None:

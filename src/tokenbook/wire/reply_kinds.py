@@ -62,6 +62,12 @@ _BY_OBJECT = {
     "interaction": INTERACTION,
     "video": VIDEO,
 }
+# fmt: off
+ANTHROPIC_COUNTS = (
+    "cache_read_input_tokens", "cache_creation_input_tokens", "cache_creation", "server_tool_use",
+    "inference_geo", "iterations", "speed",
+)
+# fmt: on
 # Upstage answers for these in chat's shape, and bills by the page.
 _BY_THE_PAGE = ("information-extract", "document-classif")
 
@@ -89,7 +95,7 @@ def _kind_with_usage(reply: Shape) -> Kind | None:
     label, usage = reply.text("type"), reply.inner("usage")
     if label == "message":
         return MESSAGES
-    if reply.text("object") == "list":
+    if reply.text("object") == "list" or (reply.has("data") and usage.has("prompt_tokens")):
         return EMBEDDINGS
     if reply.has("stopReason") or (reply.has("output", "metrics") and usage.has("inputTokens")):
         return CONVERSE
@@ -103,7 +109,25 @@ def _kind_with_usage(reply: Shape) -> Kind | None:
         return IMAGES
     if reply.has("text") and usage.has("type", "seconds", "prompt_audio_seconds"):
         return TRANSCRIPTION
-    return None
+    # An event, such as the end of an agent's turn, may add up calls that are told elsewhere.
+    return _kind_of_trimmed(reply, usage) if reply.has("model", "object") and not label else None
+
+
+def _kind_of_trimmed(reply: Shape, usage: Shape) -> Kind | None:
+    """People keep a reply without its text, and write one by hand without its labels."""
+    if usage.has("prompt_tokens") and usage.has("completion_tokens"):
+        return CHAT
+    if not (usage.has("input_tokens") and usage.has("output_tokens")):
+        return None
+    if usage.has("input_tokens_details"):
+        return RESPONSES
+    is_anthropics = (
+        usage.has(*ANTHROPIC_COUNTS)
+        or reply.has("role", "stop_reason")
+        or reply.text("id").startswith("msg_")
+        or "claude" in reply.text("model")
+    )
+    return MESSAGES if is_anthropics else RESPONSES
 
 
 def _kind_without_usage(reply: Shape) -> Kind | None:
@@ -145,4 +169,4 @@ def unfinished_because(reply: Shape) -> str | None:
         is_piece = not all(choice.finish_reason for choice in choices)
     else:
         is_piece = reply.lists("stop_reason") and not reply.has("stop_reason", "stopReason")
-    return "this is a piece of a stream, from before its end" if is_piece else None
+    return "with no finish reason, this is a piece of a stream" if is_piece else None

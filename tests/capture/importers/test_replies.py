@@ -17,6 +17,7 @@ from tokenbook.ledger.query import Query
 from tokenbook.operations.books import open_books
 
 CONVERSED = {"output": {}, "stopReason": "end_turn", "usage": replies.CONVERSE_USAGE}
+PLAIN = {"input_tokens": 1000, "output_tokens": 100}
 # 1,000 in, 40 out and 60 of reasoning that only the total includes.
 REASONING_OUTSIDE = chat_usage(1000, 40, completion_tokens_details={"reasoning_tokens": 60}) | {
     "total_tokens": 1100
@@ -77,6 +78,14 @@ def see_traffic(books, exchanges):
     ("reply", "told", "provider", "api", "usd"),
     [
         (chat(), {}, "openai", "chat", "0.003"),
+        (chat("c1"), {}, "openai", "chat", "0.003"),
+        (chat("c1", usage=chat_usage(1000.0)), {}, "openai", "chat", "0.003"),
+        (response() | {"id": "r1"}, {}, "openai", "responses", "0.003"),
+        ({"model": MODEL, "usage": chat_usage()}, {}, "openai", "chat", "0.003"),
+        ({"model": MODEL, "output": [], "usage": PLAIN}, {}, "openai", "responses", "0.003"),
+        ({"id": "msg_1", "model": MODEL, "usage": PLAIN}, {}, "anthropic", "messages", "0.003"),
+        (EMBEDDING | {"object": None, "data": []}, {}, "openai", "embeddings", "0.003"),
+        ({"custom_id": "a", "response": {"body": chat()}}, {}, "openai", "chat", "0.0015"),
         (chat(), {"batch": True}, "openai", "chat", "0.0015"),
         (chat(prompt_filter_results=[]), {}, "azure", "chat", "0.003"),
         (chat(usage=REASONING_OUTSIDE), {"provider": "xai"}, "xai", "chat", "0.003"),
@@ -115,6 +124,9 @@ def test_a_reply_is_priced_by_its_shape_and_host(books, reply, told, provider, a
         (chat(model="gpt-oss-120b"), {}, "pass --provider"),
         (chat(model="gpt-4o", time_info={}), {}, "pass --provider"),
         (message("7f3a", "deepseek-chat"), {}, "pass --provider"),
+        (chat("c1", usage=REASONING_OUTSIDE), {}, "pass --provider"),
+        ({"model": MODEL, "usage": PLAIN}, {}, "pass --provider"),
+        ({"model": "gpt-4o", "usage": PLAIN | {"cache_read_tokens": 9}}, {}, "no provider's own"),
         (CONVERSED, {}, "pass --model"),
         (message("msg_bdrk_1"), {}, "pass --model"),
         ({"created": 1797768000, "data": []}, {}, "pass --model"),
@@ -142,11 +154,20 @@ def test_what_cannot_be_known_is_asked_for(books, reply, told, words):
         {"type": "message", "role": "user", "content": []},
         {"prompt": "hello", "response": generated()},
         {"content": "", "usage_metadata": {"input_tokens": 5, "output_tokens": 1}},
+        {"type": "result", "model": MODEL, "usage": PLAIN},
+        {"key": "k1", "status": "ok", "tokens_used": 1100},
         [chat()],
     ],
 )
 def test_other_lines_are_not_taken_for_replies(line):
     assert not is_reply(json.dumps(line).encode())
+
+
+def test_a_price_for_any_provider_does_not_give_openai_another_makers_model(home):
+    with (home / "tokenbook.toml").open("a") as settings:
+        settings.write('\n[[prices]]\nprovider = "*"\nmodel = "grok-4"\ninput = 1\noutput = 1\n')
+    with open_books(home) as books, pytest.raises(InputError, match="pass --provider"):
+        read(books, chat("c1", "grok-4"))
 
 
 def test_a_reply_is_dated_by_itself_or_else_estimated(books):

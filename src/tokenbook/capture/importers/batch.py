@@ -1,12 +1,13 @@
 """What has been read and not stored yet, and the counts of what became of the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
 from tokenbook.capture.importers.agents.log import Logged
 from tokenbook.capture.importers.exported import Restored
 from tokenbook.capture.importers.lines import Found
+from tokenbook.capture.importers.restating import restated
 from tokenbook.core.call import Call
 from tokenbook.core.usage import SETTLED
 from tokenbook.ledger.dump import Reprice, add_reprices
@@ -14,6 +15,22 @@ from tokenbook.ledger.store import Store
 
 BATCH_RECORDS = 5000
 _EXAMPLES = 3
+
+
+class Files(msgspec.Struct):
+    """A count of files, and the first few of them."""
+
+    count: int = 0
+    examples: list[str] = []
+
+    def add(self, name: str) -> None:
+        self.count += 1
+        if self.count <= _EXAMPLES:
+            self.examples.append(name)
+
+    def __str__(self) -> str:
+        more = ", ..." if self.count > len(self.examples) else ""
+        return f"{self.count:,} ({', '.join(self.examples)}{more})"
 
 
 class Outcome(msgspec.Struct):
@@ -26,35 +43,39 @@ class Outcome(msgspec.Struct):
     rejected: int = 0
     # The duplicates that an earlier import read, and this one did not have to.
     read_before: int = 0
-    # Files in folders that hold no usage, and the first few of them.
-    passed_over: int = 0
-    passed_examples: list[str] = []
+    # Files in folders that hold no usage.
+    passed_over: Files = msgspec.field(default_factory=Files)
+    # Files that count tokens, and yet gave no call.
+    unread: Files = msgspec.field(default_factory=Files)
     has_agent_calls: bool = False
     # Whether some of them have no reply id, and so cannot be matched to a call seen live.
     some_lack_ids: bool = False
     # Whether some of them were in the ledger as spend, and so remain.
     some_stay_billed: bool = False
 
-    def pass_over(self, name: str) -> None:
-        self.passed_over += 1
-        if self.passed_over <= _EXAMPLES:
-            self.passed_examples.append(name)
-
 
 class Batch:
-    def __init__(self, store: Store, price: Callable[[Logged], Call], outcome: Outcome) -> None:
-        self._store, self._price, self._outcome = store, price, outcome
+    def __init__(
+        self,
+        store: Store,
+        price: Callable[[Iterable[Logged]], list[Call]],
+        outcome: Outcome,
+        restates: bool,
+    ) -> None:
+        """`restates` is whether options describe the bare replies."""
+        self._store, self._price, self._outcome, self._restates = store, price, outcome, restates
         self._empty()
 
     def _empty(self) -> None:
         self._records: list[Call] = []
+        self._restored: list[Call] = []
         self._logged: dict[str, Logged] = {}
         self._reprices: list[Reprice] = []
         self._calls = 0
 
     @property
     def is_full(self) -> bool:
-        return len(self._records) + len(self._logged) >= BATCH_RECORDS
+        return len(self._records) + len(self._restored) + len(self._logged) >= BATCH_RECORDS
 
     def add(self, found: Found) -> int:
         """Returns the number of calls that were told."""
@@ -62,7 +83,7 @@ class Batch:
             self._records += found
             calls = sum([record.usage_status != SETTLED for record in found])
         elif isinstance(found, Restored):
-            self._records += [*found.records, *found.settled]
+            self._restored += [*found.records, *found.settled]
             self._reprices += found.reprices
             calls = 1
         else:
@@ -77,9 +98,10 @@ class Batch:
     def store(self, alongside: Callable[[], None]) -> None:
         """`alongside` writes what must be committed with the rows or not at all."""
         # Priced before the lock is taken, so that other writers get their turn.
-        retold = list(map(self._price, self._logged.values()))
+        retold = self._price(self._logged.values())
         with self._store.writing():
-            changes = self._store.add(self._records + retold)
+            records = restated(self._store, self._records) if self._restates else self._records
+            changes = self._store.add(records + self._restored + retold)
             add_reprices(self._store, self._reprices)
             alongside()
         outcome = self._outcome

@@ -19,6 +19,10 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
     batch: bool = False
     pages: int | None = None
 
+    @property
+    def describe_replies(self) -> bool:
+        return bool(self.provider or self.model or self.batch or self.pages)
+
 
 class Bookmark(msgspec.Struct, omit_defaults=True):
     options: Options
@@ -35,6 +39,13 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
     # Each follows the file's name in a message.
     rejections: list[str] = []
     has_agent_calls: bool = False
+    # Whether a line before the first call counted tokens.
+    has_counts: bool = False
+
+    @property
+    def hides_calls(self) -> bool:
+        """As a log does when its agent has begun to write them in another way."""
+        return self.has_counts and not self.calls
 
     def move_past(self, text: memoryview, lines: int) -> None:
         self.size += len(text)

@@ -1,7 +1,6 @@
 """An exchange is one recorded request and its reply. This turns one into calls."""
 
 import base64
-import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.capture.capture import Capture
+from tokenbook.capture.digests import digest, numbered
 from tokenbook.capture.importers.targets import find_target
 from tokenbook.capture.tags import UNTAGGED, tags_from
 from tokenbook.core.call import Call
@@ -95,12 +95,12 @@ class ExchangeMeter:
         if target.provider.unique_id(reading.response_id, is_live=False):
             # The merge finds a reply that has an id; this need only differ for another record.
             said = reading.response_id, reading.raw_usage, reading.usage_status, reading.expires_ms
-            digest = _digest(_encode((identity, said)))
+            name = digest(_encode((identity, said)))
         else:
             content = _encode((identity, exchange.request, headers), "deterministic")
-            digest = _numbered(_digest(content + body), time_ms, occurrences)
+            name = numbered(digest(content + body), occurrences, time_ms)
         start = capture.start_record(
-            digest if time_ms is None else f"{time_ms:011x}{digest[:13]}",
+            name if time_ms is None else f"{time_ms:011x}{name[:13]}",
             time_ms or now_ms(),
             "import",
             tags,
@@ -144,19 +144,6 @@ def _encode(value: object, order: Any = None) -> bytes:
         return msgspec.json.encode(value, order=order)
     except (TypeError, UnicodeError, RecursionError) as error:
         raise InputError(f"the exchange holds something that is not JSON: {error}") from None
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.blake2b(content, digest_size=12).hexdigest()
-
-
-def _numbered(digest: str, time_ms: int | None, occurrences: Counter[str] | None) -> str:
-    if occurrences is None:
-        return digest
-    # Led by the time, so that the counts of one batch lie together on disk.
-    content = f"{time_ms or 0:x}{digest}"
-    times = occurrences[content] = occurrences[content] + 1
-    return digest if times == 1 else _digest(f"{digest} {times}".encode())
 
 
 def _header_time(date_header: str) -> int | None:

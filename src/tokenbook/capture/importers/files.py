@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -13,6 +14,7 @@ import msgspec
 
 from tokenbook.capture.importers import sources
 from tokenbook.capture.importers.agents.gemini_cli import GeminiCliLog
+from tokenbook.capture.importers.agents.log import has_counts, records_of
 from tokenbook.capture.importers.batch import Batch, Outcome
 from tokenbook.capture.importers.bookmark import Bookmark, Options, usable_bookmark, version_of
 from tokenbook.capture.importers.exchange import ExchangeMeter
@@ -61,9 +63,14 @@ class FileImporter:
             pages=options.pages,
         )
         billing = BILLED if options.billed else SUBSCRIPTION
-        self._batch = Batch(store, lambda logged: logged.record(book, billing), self.outcome)
+        self._batch = Batch(
+            store,
+            partial(records_of, book, billing),
+            self.outcome,
+            options.describe_replies,
+        )
         self._unsaved: dict[bytes | None, _Reading] = {}
-        self._done_bytes = 0
+        self._done_bytes = self._passed_over = 0
         self._total_bytes: int | None = None
 
     def import_paths(
@@ -78,12 +85,12 @@ class FileImporter:
         self._total_bytes = None if None in sizes else sum(filter(None, sizes))
         with self._turn() if any(sizes) else nullcontext():
             for path, group in groups.items():
-                passed_over = self.outcome.passed_over
+                passed_over = self._passed_over
                 for source in group:
                     self._import(source, again, only_logs=path not in paths)
                     self._done_bytes += source.size or 0
                     self._listener.advance(self._done_bytes, self._total_bytes)
-                if path in paths and self.outcome.passed_over - passed_over == len(group):
+                if path in paths and self._passed_over - passed_over == len(group):
                     self._reject(f"{path}: no file in this folder is of a kind to import")
             self._commit()
 
@@ -112,6 +119,7 @@ class FileImporter:
                 known = None if again else self._known(key)
             if known and known.version == version:
                 self._recall(name, known)
+                self._warn_if_unread(name, known)
                 return
             piped = nullcontext(cast(io.BufferedReader, sys.stdin.buffer))
             with (
@@ -124,7 +132,7 @@ class FileImporter:
                 else:
                     known, (head, blocks) = None, sources.opening(text)
                     if not _is_wanted(source, head, only_logs):
-                        self.outcome.pass_over(name)
+                        self._pass_over(path, head, only_logs)
                         return
                 reading = self._begin(name, key, known)
                 blocks = self._followed(blocks, file)
@@ -135,10 +143,21 @@ class FileImporter:
             where = f" past line {lines}" if lines else ""
             cause = getattr(error, "strerror", None) or error
             self._reject(f"{name} cannot be read{where}: {cause}")
+        if reading:
+            self._warn_if_unread(name, reading.bookmark)
         if reading and reading.has_batch_results:
             self._commit(reading)
         elif len(self._unsaved) >= _MOST_UNSAVED_FILES or not key:
             self._commit()
+
+    def _pass_over(self, path: Path, head: bytes, only_logs: bool) -> None:
+        self._passed_over += 1
+        is_unread = (not only_logs or ".jsonl" in path.suffixes) and has_counts(head)
+        (self.outcome.unread if is_unread else self.outcome.passed_over).add(str(path))
+
+    def _warn_if_unread(self, name: str, bookmark: Bookmark) -> None:
+        if bookmark.hides_calls:
+            self.outcome.unread.add(name)
 
     def _known(self, key: bytes) -> Bookmark | None:
         if key in self._unsaved:  # It has been named twice.
@@ -214,6 +233,8 @@ class FileImporter:
             elif type(found) is list:
                 bookmark.free += 1
                 outcome.free += 1
+            elif not (bookmark.calls or bookmark.has_counts):
+                bookmark.has_counts = has_counts(line)
 
     def _commit(self, finished: _Reading | None = None) -> None:
         """A `finished` file of results ends the jobs that it is named after."""

@@ -9,7 +9,7 @@ import msgspec
 from tokenbook.capture.importers.agents.claude_code import ClaudeCodeLog
 from tokenbook.capture.importers.agents.codex import CodexLog
 from tokenbook.capture.importers.agents.gemini_cli import GeminiCliLog
-from tokenbook.capture.importers.agents.log import Logged
+from tokenbook.capture.importers.agents.log import Logged, has_counts
 from tokenbook.capture.importers.exchange import ExchangeMeter, parse_exchange
 from tokenbook.capture.importers.exported import Restored, is_exported, restore
 from tokenbook.capture.importers.replies import ReplyMeter, is_reply
@@ -66,8 +66,10 @@ class LineReader:
         shape = _shape_of(line)
         if shape is EMPTY or shape.has("url", "status"):
             parse_exchange(line)  # It has been tried, and raises with the cause.
-        if self._logs.are_open:  # Agents keep adding kinds of entry that are no calls.
-            return ()
+        if self._logs.are_open:
+            if has_counts(line):
+                raise InputError("this entry counts tokens, but is of no kind that tokenbook reads")
+            return ()  # Agents keep adding kinds of entry that are no calls.
         raise InputError(
             "this is not an exchange (it has no `url`), a provider's reply, a batch result, "
             "an export or an agent's log"

@@ -13,7 +13,8 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.capture.bare import BareMeter, Occasion, Told, digest
+from tokenbook.capture.bare import BareMeter, Occasion, Told
+from tokenbook.capture.digests import digest, numbered
 from tokenbook.core.call import Call
 from tokenbook.core.errors import InputError
 from tokenbook.core.usage import SETTLED
@@ -109,7 +110,4 @@ class ReplyMeter:
 def _content_id(line: bytes, occurrences: Counter[str] | None) -> str:
     """Of the content, not the line, so that a file saved again by another tool adds nothing."""
     content = digest(msgspec.json.encode(decode(_ANY, line), order="deterministic"))
-    if occurrences is None:
-        return content
-    occurrences[content] += 1
-    return digest(f"{content} {occurrences[content]}".encode())
+    return numbered(content, occurrences)

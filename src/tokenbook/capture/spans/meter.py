@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 from yarl import URL
 
-from tokenbook.capture.bare import digest
 from tokenbook.capture.capture import Capture
+from tokenbook.capture.digests import digest
 from tokenbook.capture.spans import attributes as named
 from tokenbook.capture.spans.attributes import number, text
 from tokenbook.capture.spans.nesting import Nesting, inner_first

@@ -10,14 +10,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.capture.bare import BareMeter, Occasion, Told, UnknownReply
+from tokenbook.capture.bare import BareMeter, Occasion, Told, UnknownReply, refuse_unread_cache
 from tokenbook.capture.doubts import assuming
 from tokenbook.capture.tags import Tags
 from tokenbook.core.call import Call
 from tokenbook.core.errors import InputError
 from tokenbook.core.periods import call_time_ms, now_ms
 from tokenbook.pricing.book import PriceBook
-from tokenbook.wire.bare_usage import cache_count_in, reply_around
+from tokenbook.wire.bare_usage import reply_around
 from tokenbook.wire.decoding import BAD_JSON
 from tokenbook.wire.google_spelling import as_sent
 from tokenbook.wire.reply_kinds import CONVERSE, INVOKED
@@ -77,10 +77,7 @@ def _record_of_usage(
     if found is None:
         raise _unreadable(response)
     call = meter.record(*found, occasion)
-    # Frameworks copy counts under names of their own, which would pass for fresh input.
-    is_uncached = call.cache_read_tokens == call.cache_write_tokens == 0
-    if is_uncached and (name := cache_count_in(usage)):
-        raise InputError(f"{name[:40]!r} is no provider's own count; pass the provider's response")
+    refuse_unread_cache(call, usage)
     return replace(call, usage_note=call.usage_note or _ONLY_USAGE)
 
 

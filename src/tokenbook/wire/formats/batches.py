@@ -100,6 +100,8 @@ def _unwrap(wrapper: _Wrapper, is_google: bool) -> bytes | None:
     inner = decode(_WRAPPER, response)
     if inner.status_code is not None:
         return present(inner.body) if inner.status_code in (200, "200") else None
+    if (body := present(inner.body)) and b'"usage"' in body:
+        return body
     return present(inner.chat_get_completion) or (response if is_google else None)
 
 
@@ -233,7 +235,9 @@ def is_result(line: Shape) -> bool:
     if line.has("response"):
         return is_labelled and line.raw("response").startswith(b"{")
     # A call of ours has a `key` and an `error` too.
-    return is_labelled and line.has("error", "status") and not line.has("time")
+    has_failed = line.has("error") or line.raw("status").startswith(b"{")
+    has_failed = has_failed or (line.has("status") and line.has("processed_time", "processedTime"))
+    return is_labelled and has_failed and not line.has("time")
 
 
 def _google_name(job: Shape) -> str:

@@ -4,18 +4,24 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.capture.importers.agents.log import AgentLog, Logged, logged_time, size_of
+from tokenbook.capture.importers.agents.log import (
+    AgentLog,
+    Logged,
+    has_counts,
+    logged_time,
+    size_of,
+)
 from tokenbook.core.errors import InputError
 from tokenbook.wire.decoding import ABSENT, decode
 from tokenbook.wire.formats.anthropic_messages import Messages
 from tokenbook.wire.names import short_name
+from tokenbook.wire.reply_hosts import host_of_id
 from tokenbook.wire.routes import Endpoint
 
 _ENDPOINT = Endpoint(api="messages", path="/v1/messages", format=Messages)
 _WITHOUT_SESSION = ("user", "assistant", "summary", "file-history-snapshot")
 # Claude Code's own words, such as an error message, in the form of a reply.
 _NO_CALL = "<synthetic>"
-_HOST_OF_ID = {"msg_bdrk_": "bedrock", "msg_vrtx_": "vertex"}
 _UNFINISHED = "the log has the reply only from before its end"
 
 
@@ -71,7 +77,10 @@ class ClaudeCodeLog(AgentLog):
             progress = decode(_PROGRESS, bytes(entry.data))
             if progress and isinstance(progress.message, _Entry):
                 entry = progress.message
-        return self._reply(entry) if entry.type == "assistant" else ()
+        if entry.type == "assistant":
+            return self._reply(entry)
+        # A reply under a name that is not known must not pass for an entry that is no call.
+        return None if entry.type != "user" and has_counts(bytes(entry.message)) else ()
 
     def _reply(self, entry: _Entry) -> tuple[Logged, ...]:
         message = bytes(entry.message)
@@ -89,7 +98,7 @@ class ClaudeCodeLog(AgentLog):
             2 * size + has_ended,
             logged_time(entry.timestamp),
             self.tags,
-            _HOST_OF_ID.get(key[:9], "anthropic"),
+            host_of_id(key) or "anthropic",
             _ENDPOINT,
             message,
             request_id=short_name(entry.request_id),

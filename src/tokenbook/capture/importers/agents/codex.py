@@ -121,6 +121,7 @@ class CodexLog(AgentLog):
     total: _Figures | None = None
     last_count: _Telling | None = None
     unpaired: list[_Telling] = []
+    turn_has_record: bool = False
 
     def read_entry(self, entry: _Entry) -> tuple[Logged, ...] | None:
         kind, payload = entry.type, entry.payload
@@ -133,7 +134,7 @@ class CodexLog(AgentLog):
         if kind == "token_usage_record":
             return self._read_record(entry.timestamp, payload)
         if kind == "turn_context":
-            self.model = short_name(payload.model) or self.model
+            self.model, self.turn_has_record = short_name(payload.model) or self.model, False
         elif kind == "session_meta":
             self._read_opening(payload)
         elif payload.type == "thread_settings_applied":
@@ -160,7 +161,10 @@ class CodexLog(AgentLog):
         usage, response_id = present(payload.usage), short_name(payload.response_id)
         if not (usage and response_id):
             return ()  # Its count tells the call.
-        record = _Telling(_FIGURES.decode(usage), logged_time(timestamp), response_id)
+        figures, self.turn_has_record = _FIGURES.decode(usage), True
+        if not PROVIDERS[self.provider].has_unique_ids:
+            response_id = f"{response_id}/{figures.input_tokens}/{figures.output_tokens}"
+        record = _Telling(figures, logged_time(timestamp), response_id)
         count = self._pair(record)
         tellings = [record, replace(count, response_id=response_id)] if count else [record]
         return tuple(self._logged(telling, usage) for telling in tellings)
@@ -182,7 +186,7 @@ class CodexLog(AgentLog):
         time_ms = logged_time(timestamp)
         key = f"{astuple(figures)} {astuple(total) if total else time_ms}"
         count = _Telling(figures, time_ms, key=key)
-        latest = self.unpaired[-1] if self.unpaired else None
+        latest = self.unpaired[-1] if self.unpaired and self.turn_has_record else None
         record = self._pair(count)
         if not record and latest and latest.response_id:  # They disagree, and the record stands.
             del self.unpaired[-2:]

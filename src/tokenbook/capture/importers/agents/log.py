@@ -1,6 +1,7 @@
 """What the logs of all agents share: a call as a log tells it, and its way into a record."""
 
-import hashlib
+import re
+from collections.abc import Iterable
 from pathlib import PureWindowsPath
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.capture.capture import Capture
+from tokenbook.capture.digests import digest
 from tokenbook.capture.tags import UNTAGGED, Tags, tags_from
 from tokenbook.core.call import FIRST_RESULT, Call
 from tokenbook.core.errors import InputError
@@ -21,6 +23,10 @@ from tokenbook.wire.names import short_name
 from tokenbook.wire.reading import reading_of
 from tokenbook.wire.request import UNREAD
 from tokenbook.wire.routes import Endpoint
+
+# A field, not text that quotes one: there the closing quote would be escaped.
+_COUNT = re.compile(rb'okens?(?:Count)?"\s*:\s*(?:[1-9]|\{\s*"\w+"\s*:\s*[1-9])')
+_KIND_OF_COUNT = re.compile(rb'"(?:(?:input|output|prompt|completion)_?[tT]|t)$')
 
 
 class Logged(msgspec.Struct, frozen=True, gc=False):
@@ -46,6 +52,13 @@ class Logged(msgspec.Struct, frozen=True, gc=False):
     def outranks(self, other: "Logged") -> bool:
         return (self.rank, other.time_ms) > (other.rank, self.time_ms)
 
+    def echoes(self, earlier: "Logged") -> bool:
+        return (
+            self.response_id is not None
+            and self.time_ms >= earlier.time_ms
+            and replace(self, key=earlier.key, time_ms=earlier.time_ms) == earlier
+        )
+
     def record(self, book: PriceBook, billing: str) -> Call:
         endpoint, doubt = self.endpoint, self.doubt
         assert endpoint.format
@@ -57,12 +70,28 @@ class Logged(msgspec.Struct, frozen=True, gc=False):
             doubt = "the log's copy of the reply is damaged"
         capture = Capture(book, PROVIDERS[self.provider], endpoint, UNREAD)
         capture.request_id = self.request_id
-        call_id = hashlib.blake2b(self.key.encode(), digest_size=12).hexdigest()
+        call_id = digest(self.key.encode())
         start = capture.start_record(call_id, self.time_ms, "import", self.tags)
         start = replace(start, retold=True, billing=billing)
         record = capture.result(start, reading_of(reply, doubt), FIRST_RESULT + self.rank)
         assert record
+        if self.response_id and not record.response_id:  # It is what joins the two tellings.
+            return replace(record, response_id=self.response_id)
         return record
+
+
+def records_of(book: PriceBook, billing: str, tellings: Iterable[Logged]) -> list[Call]:
+    """A call that is told under two keys in a row, as Codex does, is priced once."""
+    records: list[Call] = []
+    last = None
+    for logged in tellings:
+        if last and logged.echoes(last):
+            call_id = digest(logged.key.encode())
+            records.append(replace(records[-1], id=call_id, time_ms=logged.time_ms))
+        else:
+            records.append(logged.record(book, billing))
+        last = logged
+    return records
 
 
 class CountsAlone(Format):
@@ -99,6 +128,15 @@ class AgentLog(msgspec.Struct, omit_defaults=True):
         project = PureWindowsPath(folder).name if isinstance(folder, str) else None
         names = {"agent": self.agent, "session": session, "project": project}
         self.tags = tags_from({name: short_name(value) for name, value in names.items()})
+
+
+def has_counts(text: bytes) -> bool:
+    """Whether this JSON counts a call's tokens, under any entry's name."""
+    # The literal start makes the search fast; what precedes it is checked only at a hit.
+    return any(
+        _KIND_OF_COUNT.search(text, max(found.start() - 16, 0), found.start())
+        for found in _COUNT.finditer(text)
+    )
 
 
 def logged_time(timestamp: object) -> int:
