@@ -1,1 +1,28 @@
 """OpenAI Chat to and from Gemini and Anthropic, with no I/O."""
+
+from tokenbook.translate.errors import FailedReply, Untranslatable
+from tokenbook.translate.functions import (
+    GeminiContents,
+    NativeBody,
+    from_anthropic,
+    from_anthropic_stream,
+    from_gemini,
+    from_gemini_stream,
+    gemini_contents,
+    to_anthropic,
+    to_gemini,
+)
+
+__all__ = [
+    "FailedReply",
+    "GeminiContents",
+    "NativeBody",
+    "Untranslatable",
+    "from_anthropic",
+    "from_anthropic_stream",
+    "from_gemini",
+    "from_gemini_stream",
+    "gemini_contents",
+    "to_anthropic",
+    "to_gemini",
+]

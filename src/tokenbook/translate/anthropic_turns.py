@@ -61,7 +61,7 @@ class Turns(Conversation):
                 {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
             )
         try:
-            leads = [call.rider and call_ids.lead_in(call.rider) or [] for call in calls]
+            leads = [call_ids.lead_in(call.rider) for call in calls]
         except call_ids.Damaged:
             # Some of a turn's thinking would count as an edit; none of it does not.
             self.dropped.append(LOST_STATE)

@@ -72,10 +72,10 @@ def signature_in(rider: str) -> str | None:
     return None
 
 
-def lead_in(rider: str) -> Lead | None:
-    """None if the state is another provider's."""
+def lead_in(rider: str) -> Lead:
+    """Empty if the state is another provider's."""
     if not rider.startswith(_BLOCKS):
-        return None
+        return []
     try:
         return _LEAD.decode(base64.b64decode(_state(rider)))
     except (ValueError, *BAD_JSON):

@@ -118,7 +118,9 @@ class GeminiReader(Reader):
             writer.call(choice, call_id, call["name"], arguments)
             self._calling.add(choice)
         elif _is_picture(part):
-            url = "data:{mimeType};base64,{data}".format_map(part["inlineData"])
+            # google-genai's dumps use the alphabet for URLs, which a data: URL does not.
+            data = part["inlineData"]["data"].replace("-", "+").replace("_", "/")
+            url = f"data:{part['inlineData']['mimeType']};base64,{data}"
             writer.append(choice, "images", {"type": "image_url", "image_url": {"url": url}})
         elif any(part[key] is not None for key in part.keys() - _NOT_CONTENT):
             writer.keep(choice, part)

@@ -21,8 +21,8 @@ _SHARED |= {"additionalProperties", "$defs", "$ref", "format", "minItems"}
 _GEMINI = _SHARED | {"prefixItems", "maxItems", "minimum", "maximum", "oneOf", "$id", "$anchor"}
 _GEMINI |= {"propertyOrdering"}
 _ANTHROPIC = _SHARED | {"const", "allOf"}
-_ANTHROPIC_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri")
-_ANTHROPIC_FORMATS_TOO = ("ipv4", "ipv6", "uuid")
+_ANTHROPIC_FORMATS = ["date-time", "time", "date", "duration", "email", "hostname", "uri"]
+_ANTHROPIC_FORMATS += ["ipv4", "ipv6", "uuid"]
 _TYPING = {"type", "anyOf", "allOf", "enum", "const", "$ref"}
 # These say nothing of the value that the rest of the schema does not.
 _REDUNDANT = ("$schema", "$comment", "discriminator")
@@ -78,6 +78,7 @@ def _make_arguments(root: Json) -> None:
 
 
 def _children(node: Json) -> list[tuple[str, Any]]:
+    children: list[tuple[str, Any]]
     children = [(key, node[key]) for key in ("items", "additionalProperties") if key in node]
     for key in ("properties", "$defs", "definitions"):
         if isinstance(named := node.get(key), dict):
@@ -156,7 +157,7 @@ def anthropic_output(node: Json, unenforced: set[str]) -> None:
     beyond = [key for key in node if key not in _ANTHROPIC]
     if node.get("minItems", 0) not in (0, 1):
         beyond.append("minItems")
-    if node.get("format", "uri") not in _ANTHROPIC_FORMATS + _ANTHROPIC_FORMATS_TOO:
+    if node.get("format", "uri") not in _ANTHROPIC_FORMATS:
         beyond.append("format")
     _tell(node, beyond, unenforced)
 

@@ -1,0 +1,156 @@
+"""The translation for Python values: dicts or the SDKs' objects in, dicts out."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokenbook.translate.anthropic_reply import AnthropicReader
+from tokenbook.translate.chat import Json
+from tokenbook.translate.completion import Chunks, Reader
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.exchange import Target, translated
+from tokenbook.translate.failures import MISSHAPEN, cut_short, unreadable
+from tokenbook.translate.gemini_reply import GeminiReader
+from tokenbook.translate.reading import ANY_JSON, read_request
+from tokenbook.translate.replies import NOT_A_REPLY, completion_of, finish
+from tokenbook.wire.decoding import BAD_JSON, decode
+
+_UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
+# The keys inside these are the user's own.
+_OPAQUE = ("args", "response")
+_SNAKE = re.compile(r"_([a-z])")
+
+
+class NativeBody(dict[str, Any]):
+    """A request body in the provider's own shape. `dropped` names the hints left out of it."""
+
+    dropped: tuple[str, ...] = ()
+
+
+class GeminiContents(NamedTuple):
+    contents: list[Any]
+    system_instruction: Any
+
+
+def to_gemini(request: Mapping[str, Any]) -> NativeBody:
+    """The body for `generateContent`. Its URL, not the body, has the model and the streaming."""
+    return _native(request, "gemini")
+
+
+def to_anthropic(request: Mapping[str, Any]) -> NativeBody:
+    """The body for `/v1/messages`."""
+    return _native(request, "anthropic")
+
+
+def gemini_contents(messages: Iterable[Any], model: str = "gemini") -> GeminiContents:
+    """The `contents` and `system_instruction` for a google-genai client."""
+    body = to_gemini({"model": model, "messages": messages})
+    return GeminiContents(body["contents"], body.get("systemInstruction"))
+
+
+def from_gemini(reply: Any) -> Json:
+    """A chat completion. Raises FailedReply for an error, or for what is not a reply."""
+    return completion_of(GeminiReader, _gemini_json(reply), "gemini")
+
+
+def from_anthropic(reply: Any) -> Json:
+    """A chat completion. Raises FailedReply for an error, or for what is not a reply."""
+    return completion_of(AnthropicReader, _reply_json(reply), "claude")
+
+
+def from_gemini_stream(chunks: Iterable[Any], include_usage: bool = True) -> Iterator[Json]:
+    """Completion chunks. Raises FailedReply where the stream fails or ends early."""
+    return _chunks(GeminiReader, chunks, _gemini_json, Chunks("gemini", include_usage))
+
+
+def from_anthropic_stream(events: Iterable[Any], include_usage: bool = True) -> Iterator[Json]:
+    """Completion chunks. Raises FailedReply where the stream fails or ends early."""
+    return _chunks(AnthropicReader, events, _reply_json, Chunks("claude", include_usage))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        return value.model_dump(by_alias=True, exclude_none=True, warnings=False)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def _native(request: Mapping[str, Any], target: Target) -> NativeBody:
+    if not isinstance(request, Mapping):
+        raise Untranslatable("body", "must be a dict with `model` and `messages`.")
+    chat = read_request(_encode({name: _field(name, value) for name, value in request.items()}))
+    translation = translated(chat, target, chat.model.removeprefix(f"{target}/"))
+    try:
+        body = NativeBody(decode(ANY_JSON, translation.body))
+    except BAD_JSON:
+        raise Untranslatable("messages", "has call arguments that Python cannot hold.") from None
+    body.dropped = translation.dropped
+    return body
+
+
+def _field(name: str, value: Any) -> msgspec.Raw:
+    try:
+        return msgspec.Raw(_encode(value))
+    except _UNENCODABLE as error:
+        why = f": {error}" if isinstance(error, TypeError) else ""
+        raise Untranslatable(name, f"cannot be written as JSON{why}. Use plain values.") from None
+
+
+def _reply_json(reply: Any) -> bytes:
+    try:
+        return _encode(reply)
+    except _UNENCODABLE:
+        raise unreadable("is neither a dict nor an object of its SDK") from None
+
+
+def _gemini_json(reply: Any) -> bytes:
+    """google-genai dumps its objects in snake_case unless told otherwise."""
+    try:
+        return _reply_json(_camel_cased(reply) if isinstance(reply, dict) else reply)
+    except RecursionError:
+        raise unreadable("is nested too deeply") from None
+
+
+def _camel_cased(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_camel_cased(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        _SNAKE.sub(lambda found: found[1].upper(), str(name)): (
+            item if name in _OPAQUE else _camel_cased(item)
+        )
+        for name, item in value.items()
+        if item is not None
+    }
+
+
+def _chunks(
+    kind: type[Reader], events: Iterable[Any], as_json: Callable[[Any], bytes], writer: Chunks
+) -> Iterator[Json]:
+    reader = kind(writer)
+    for event in events:
+        try:
+            reader.read_event(as_json(event))
+        except MISSHAPEN:
+            raise unreadable(NOT_A_REPLY) from None
+        yield from _taken(writer)
+    if not finish(reader):
+        raise cut_short()
+    yield from _taken(writer)
+
+
+def _taken(writer: Chunks) -> list[Json]:
+    chunks = [ANY_JSON.decode(frame.removeprefix(b"data: ")) for frame in writer.frames]
+    writer.frames.clear()
+    return chunks
