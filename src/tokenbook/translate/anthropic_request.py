@@ -1,5 +1,6 @@
 """A Chat request as the body of Anthropic's Messages."""
 
+import hashlib
 import re
 
 from tokenbook.translate import options, schemas
@@ -13,6 +14,7 @@ API_VERSION = "2026-10-21"
 
 # Anthropic's SDKs refuse to wait for much more than this without a stream.
 _UNSTREAMED_MAX_TOKENS = 16_384
+_MAX_USER_LENGTH = 256
 _MIN_BUDGET = 1024
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
 _MAX_BUDGET = 32_768
@@ -66,6 +68,9 @@ def _add_settings(body: Json, chat: Chat, dropped: list[str]) -> None:
     if chat.stop:
         body["stop_sequences"] = options.stop_sequences(chat)
     if user := chat.safety_identifier or chat.user:
+        # Anthropic wants an opaque id, and never an e-mail address.
+        if "@" in user or len(user) > _MAX_USER_LENGTH:
+            user = hashlib.sha256(user.encode()).hexdigest()
         body["metadata"] = {"user_id": user}
     if chat.cache_control:
         body["cache_control"] = chat.cache_control

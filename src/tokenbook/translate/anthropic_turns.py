@@ -55,17 +55,26 @@ class Turns(Conversation):
 
     def add_calls(self, blocks: list[Json], calls: list[Call]) -> list[Json]:
         uses: list[Json] = []
-        leads = []
+        leads: list[call_ids.Lead] = []
         for call in calls:
             uses.append(
                 {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
             )
         try:
-            leads = [call_ids.lead_in(call.rider) for call in calls]
+            for call in calls:
+                leads.append(call_ids.lead_in(call.rider) if call.rider else [])
         except call_ids.Damaged:
-            # Some of a turn's thinking would count as an edit; none of it does not.
+            # Anthropic takes a turn with no thinking, but counts a part of it as an edit.
             self.dropped.append(LOST_STATE)
-        blocks = self._interleaved(blocks, leads, uses) if any(leads) else blocks + uses
+            leads = []
+        if not any(leads):
+            blocks += uses
+        else:
+            if self._last_role == "assistant" and calls[0] is self._calls[0]:
+                # Some clients keep the text as a message of its own, but thinking must lead.
+                blocks = self.turns.pop()["content"] + blocks
+                self._last_role = ""
+            blocks = self._interleaved(blocks, leads, uses)
         self.add("assistant", blocks)
         return blocks
 

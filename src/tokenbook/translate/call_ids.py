@@ -25,6 +25,8 @@ Lead = list[dict[str, Any] | int]
 _LEAD = msgspec.json.Decoder(Lead)
 # OpenAI's length and Anthropic's alphabet.
 _is_portable = re.compile(r"[A-Za-z0-9_-]{1,40}").fullmatch
+# One that was cut short inside its checksum counts too.
+_is_rider = re.compile(r"[gsa](?:[0-9a-f]{8}|[0-9a-f]{0,7}\Z)").match
 _TO_ID, _FROM_ID = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
 _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
 
@@ -43,9 +45,7 @@ def portable(call_id: str) -> str:
 def split(call_id: str) -> tuple[str, str]:
     """The plain id, and what rides on it."""
     plain, _, rider = call_id.partition(MARK)
-    if rider.startswith((_SIGNATURE, _ODD_SIGNATURE, _BLOCKS)):
-        return plain, rider
-    return call_id, ""
+    return (plain, rider) if rider and _is_rider(rider) else (call_id, "")
 
 
 def with_signature(call_id: str, signature: str) -> str:

@@ -77,6 +77,11 @@ class ToolCall(_Closed):
     extra_content: _ExtraContent | None = None
 
 
+class NativePart(_Closed):
+    part: Json
+    index: int | None = None
+
+
 class Message(_Closed):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
@@ -85,6 +90,7 @@ class Message(_Closed):
     name: str | None = None
     refusal: str | None = None
     images: list[Part] | None = None
+    native_parts: list[NativePart] | None = None
     cache_control: CacheControl | None = None
     annotations: list[Any] | None = None
     reasoning_content: Any = None

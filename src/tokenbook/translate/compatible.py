@@ -5,6 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from tokenbook.translate import call_ids
+from tokenbook.translate.chat import Chat
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.reading import ChatRequest
 from tokenbook.wire.decoding import BAD_JSON, decode
@@ -16,28 +17,42 @@ _FIELDS = msgspec.json.Decoder(_Fields)
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _TEXT = msgspec.json.Decoder(str)
 _MARK = call_ids.MARK.encode()
-_CACHE = b'"cache_control"'
 
 
 def for_compatible_host(request: ChatRequest, model: str, cache_markers: bool = False) -> bytes:
     """`cache_markers` keeps `cache_control`, for a host that passes it on to Anthropic."""
     body = request.body
-    has_markers = not cache_markers and _CACHE in body
-    has_ours = has_markers or _MARK in body or b'"native_parts"' in body
-    if not has_ours and model == request.model:
+    # Searching a large body costs more than looking through what is decoded already.
+    may_have_ours = request.decoded is None or _has_ours(request.decoded)
+    has_markers = may_have_ours and not cache_markers and b'"cache_control"' in body
+    has_state = may_have_ours and (_MARK in body or b'"native_parts"' in body)
+    if not has_markers and not has_state and model == request.model:
         return body
     try:
         fields = decode(_FIELDS, body)
     except BAD_JSON:
         raise Untranslatable("body", "is not JSON in UTF-8. Send one JSON object.") from None
     fields["model"] = _raw(model)
-    if has_ours:
+    if has_state:
         _edit_each(fields, "messages", _clean_message)
     if has_markers:
         _edit_each(fields, "messages", _unmark_message)
         _edit_each(fields, "tools", _unmark)
         _unmark(fields)
     return msgspec.json.encode(fields)
+
+
+def _has_ours(chat: Chat) -> bool:
+    for message in chat.messages:
+        if message.cache_control or message.native_parts:
+            return True
+        if message.tool_call_id and call_ids.MARK in message.tool_call_id:
+            return True
+        if message.tool_calls and any(call_ids.MARK in call.id for call in message.tool_calls):
+            return True
+        if type(message.content) is list and any(part.cache_control for part in message.content):
+            return True
+    return bool(chat.cache_control) or any(tool.cache_control for tool in chat.tools or ())
 
 
 def _raw(value: object) -> msgspec.Raw:

@@ -102,6 +102,10 @@ class Whole(Writer):
         self._messages[choice]["tool_calls"][call]["function"]["arguments"] += text
 
     def end(self, reasons: dict[int, str], usage: Json | None) -> None:
+        for choice in reasons:
+            # As with OpenAI, only a message that makes calls has null content.
+            if "tool_calls" not in self._message(choice):
+                self.say(choice, "content", "")
         self.head["choices"] = [
             {"index": at, "message": self._message(at), "finish_reason": reason, "logprobs": None}
             for at, reason in sorted(reasons.items())
@@ -159,7 +163,8 @@ class Chunks(Writer):
 
     def end(self, reasons: dict[int, str], usage: Json | None) -> None:
         for choice, reason in sorted(reasons.items()):
-            self._delta(choice, {}, b',"finish_reason":%b}]}\n\n' % _encode(reason))
+            delta = {} if (choice, "tool_calls") in self._lengths else {"content": ""}
+            self._delta(choice, delta, b',"finish_reason":%b}]}\n\n' % _encode(reason))
         if usage and self._include_usage:
             self.frames.append(b'%b,"choices":[],"usage":%b}\n\n' % (self._opening, _encode(usage)))
 

@@ -17,7 +17,8 @@ LOST_STATE = "tool_call_state"
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _EPHEMERAL = CacheControl("ephemeral")
 _PAYLOADS = ("text", "refusal", "image_url", "input_audio", "file")
-_ASIDES = ("annotations", "reasoning_content", "reasoning", "reasoning_details")
+_ASIDES = ("annotations", "reasoning_content", "reasoning", "reasoning_details", "native_parts")
+_SOURCE_LISTS = {"citations", "citationMetadata", "groundingMetadata"}
 _REFUSED = {
     "audio": "refers to audio kept at OpenAI. Send its transcript as `content`.",
     "function_call": "is the old form of a call. Use `tool_calls`.",
@@ -103,7 +104,10 @@ class Conversation(ABC):
 
     def _read_message(self, message: Message, at: int) -> None:
         role, content = message.role, message.content
-        blocks = self.text(content) if isinstance(content, str) else self._parts(content, role)
+        if isinstance(content, str):
+            blocks = self.text(content)
+        else:
+            blocks = self._parts(content, role) if content else []
         tool_calls = message.tool_calls if role == "assistant" else None
         answered = message.tool_call_id if role == "tool" else None
         if message != Message(role, content, tool_calls, answered):
@@ -133,6 +137,10 @@ class Conversation(ABC):
         for name, role in _ONLY_FOR.items():
             if getattr(message, name) and message.role != role:
                 raise Untranslatable(name, f"belongs on a message whose role is {role}.")
+        for at, native in enumerate(message.native_parts or ()):
+            if not native.part.keys() <= _SOURCE_LISTS:
+                problem = "is in one provider's own shape. Put what matters of it in `content`."
+                raise Untranslatable(f"native_parts[{at}]", problem)
         self.dropped += [f"messages.{name}" for name in _ASIDES if getattr(message, name)]
         blocks += self.text(message.refusal or "")
         blocks += self._parts(message.images, message.role, "images")
@@ -147,7 +155,10 @@ class Conversation(ABC):
         blocks: list[Json] = []
         for at, part in enumerate(parts or ()):
             if part.text is not None and part == Part("text", part.text):
-                blocks += self.text(part.text)
+                if made := self.text(part.text):
+                    blocks += made
+                elif blocks and "text" in blocks[-1]:
+                    blocks[-1]["text"] += part.text  # White space cannot be a block of its own.
                 continue
             try:
                 blocks += self._part(part, role)
@@ -187,7 +198,9 @@ class Conversation(ABC):
         function = sent.function
         if not function.name:
             raise Untranslatable(f"tool_calls[{place[1]}].function.name", "is empty. Name it.")
-        arguments = (function.arguments or "").strip().encode() or b"{}"
+        arguments = (function.arguments or "").encode().strip()
+        if arguments in (b"", b"null"):
+            arguments = b"{}"
         try:
             decode(_OBJECT, arguments)
         except BAD_JSON:

@@ -11,7 +11,7 @@ from tokenbook.translate.anthropic_request import API_VERSION, anthropic_body
 from tokenbook.translate.compatible import for_compatible_host
 from tokenbook.translate.completion import Reader
 from tokenbook.translate.errors import FailedReply, Untranslatable
-from tokenbook.translate.failures import error_json, failure_of, retry_after
+from tokenbook.translate.failures import error_json, failure_of, retry_after, unreadable
 from tokenbook.translate.gemini_reply import GeminiReader
 from tokenbook.translate.gemini_request import gemini_body
 from tokenbook.translate.reading import ChatRequest, read_request
@@ -55,6 +55,8 @@ class Translation(msgspec.Struct, frozen=True, gc=False):
             return 200, _encode(completion_of(self._reader, body, self._model))
         except FailedReply as failure:
             return failure.status, error_json(failure)
+        except RecursionError:
+            return 502, error_json(unreadable("is nested too deeply"))
 
     def stream(self) -> Stream:
         return Stream(self._reader, self._model, self._include_usage)

@@ -75,12 +75,16 @@ class _Contents(Conversation):
         parts: list[Json] = []
         attached: list[Json] = []
         for call in calls:
-            result = call.result or []
-            texts = [block["text"] for block in result if "text" in block]
+            texts: list[str] = []
+            media: list[Json] = []
+            for block in call.result or ():
+                if "text" in block:
+                    texts.append(block["text"])
+                else:
+                    media.append(block)
             output = texts if len(texts) > 1 else "".join(texts)
             response: Json = {"id": call.id, "name": call.name, "response": {"output": output}}
-            if len(texts) < len(result):
-                media = [block for block in result if "text" not in block]
+            if media:
                 if self._is_recent and all(map(_fits_in_response, media)):
                     response["parts"] = media
                 else:

@@ -31,11 +31,12 @@ class ChatRequest(msgspec.Struct, frozen=True, gc=False):
     body: bytes
     model: str
     stream: bool
-    _chat: Chat | None
+    # None if some field is not one that we know.
+    decoded: Chat | None
 
     def chat(self) -> Chat:
-        if self._chat is not None:
-            return self._chat
+        if self.decoded is not None:
+            return self.decoded
         try:
             # Clients write null for what is unset, even in fields that we do not know.
             return _CHAT.decode(msgspec.json.encode(_without_nulls(decode(ANY_JSON, self.body))))

@@ -74,19 +74,19 @@ class Stream:
 
     def _read(self, block: bytes, misshapen: FailedReply | None = None) -> None:
         reader = self._reader
-        data = b""
+        data: list[bytes] = []
         try:
-            # A loop over lines takes half the time of finding events and then their payloads.
+            # One pass over the lines, since this runs for every chunk.
             for line in block.splitlines():
                 if line[:5] == b"data:":
-                    data = data + b"\n" + line[5:] if data else line[5:]
+                    data.append(line[5:])
                 elif line:
                     if line[:6] != b"event:":
                         self._note_stray(line)
                 elif data:
-                    if not data.isspace():
-                        reader.read_event(data)
-                    data = b""
+                    if payload := b"\n".join(data).strip():
+                        reader.read_event(payload)
+                    data = []
                     if reader.ended:
                         self._finish()
                         return

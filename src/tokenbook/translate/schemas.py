@@ -42,15 +42,14 @@ def fitted(
         schema, unenforced = fit(text, rule, description)
     except Untranslatable as error:
         raise error.inside(path) from None
+    except BAD_JSON:
+        raise Untranslatable(path, "is too deep, or has too large a number. Simplify it.") from None
     dropped += unenforced
     return schema
 
 
 def _fit(text: bytes, rule: Rule, description: str | None) -> tuple[msgspec.Raw, tuple[str, ...]]:
-    try:
-        root = decode(ANY_JSON, text)
-    except BAD_JSON:
-        raise Untranslatable("", "cannot be read as JSON. Simplify it.") from None
+    root = decode(ANY_JSON, text)
     if not isinstance(root, dict):
         raise Untranslatable("", "must be a JSON Schema object.")
     if description:

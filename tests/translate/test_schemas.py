@@ -1,0 +1,134 @@
+"""The schemas that Pydantic generates, fitted to what each provider can enforce."""
+
+from typing import Any, Literal
+
+import openai
+import pytest
+from pydantic import BaseModel, Field, create_model
+
+from tests.translate.helpers import both_targets, native, refusal, tool
+from tests.translate.sdk_types import validate
+
+PATH = "response_format.json_schema.schema"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+
+
+class Owner(BaseModel):
+    # Named like keywords, which they must not be taken for.
+    pattern: str = Field(pattern="^a", description="A code")
+    default: int = Field(ge=1)
+    first: Cat = Field(description="The first pet")
+    pet: Cat | Dog = Field(discriminator="kind")
+    spot: tuple[int, str]
+    note: str | None = None
+
+
+class Tree(BaseModel):
+    children: list["Tree"] = []
+
+
+def wanting(schema, **fields):
+    described = {"name": "answer", "schema": schema, **fields}
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
+
+
+def test_for_gemini():
+    body = native("gemini", **wanting(Owner.model_json_schema(), description="An owner"))
+    validate("gemini", body)
+    assert body["generationConfig"]["responseMimeType"] == "application/json"
+    schema = body["generationConfig"]["responseJsonSchema"]
+    fields = schema["properties"]
+    assert list(fields) == list(Owner.model_fields)
+    assert schema["description"] == "An owner"
+    assert schema["$defs"]["Cat"]["properties"]["kind"]["enum"] == ["cat"]
+    assert fields["pattern"]["description"] == 'A code\n\n{"pattern":"^a"}'
+    assert fields["default"]["minimum"] == 1
+    assert fields["first"] == {"anyOf": [{"$ref": "#/$defs/Cat"}], "description": "The first pet"}
+    assert fields["pet"].keys() == {"oneOf", "title"}
+    assert body.dropped == ("schema.pattern",)
+
+
+def test_for_anthropic():
+    body = native("anthropic", **wanting(Owner.model_json_schema()), reasoning_effort="low")
+    validate("anthropic", body)
+    assert body["output_config"]["effort"] == "low"
+    schema = body["output_config"]["format"]["schema"]
+    fields = schema["properties"]
+    assert list(fields) == list(Owner.model_fields)
+    assert all(
+        each["additionalProperties"] is False for each in (schema, *schema["$defs"].values())
+    )
+    assert fields["default"] == {
+        "type": "integer",
+        "title": "Default",
+        "description": '{"minimum":1}',
+    }
+    assert fields["pet"]["anyOf"] == [{"$ref": "#/$defs/Cat"}, {"$ref": "#/$defs/Dog"}]
+    assert fields["spot"]["items"] == {"anyOf": [{"type": "integer"}, {"type": "string"}]}
+    unenforced = ("maxItems", "minItems", "minimum", "pattern", "prefixItems")
+    assert body.dropped == tuple(f"schema.{name}" for name in unenforced)
+
+
+def test_json_with_no_schema_on_gemini():
+    config = native("gemini", response_format={"type": "json_object"})["generationConfig"]
+    assert config == {"responseMimeType": "application/json"}
+
+
+def test_strict_tools():
+    tools = [openai.pydantic_function_tool(Owner)]
+    body = native("anthropic", tools=tools)
+    assert body["tools"][0]["strict"] is True
+    assert "minimum" not in body["tools"][0]["input_schema"]["properties"]["default"]
+    config = native("gemini", tools=tools)["toolConfig"]
+    assert config == {"functionCallingConfig": {"mode": "VALIDATED"}}
+
+
+def test_other_tools_keep_their_whole_schema():
+    schema = create_model("Search", code=(str, Field("a", pattern="^a")), tags=(dict[str, Any], {}))
+    schema = schema.model_json_schema()
+    tools = [tool(parameters=schema)]
+    assert native("anthropic", tools=tools)["tools"][0]["input_schema"] == schema
+    declared = native("gemini", tools=tools)["tools"][0]["functionDeclarations"][0]
+    assert declared["parametersJsonSchema"] == schema
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [
+        (dict[str, int], ".properties.x"),
+        (dict[str, Any], ".properties.x"),
+        (list[Any], ".properties.x.items"),
+        (Tree, ""),
+    ],
+)
+def test_what_anthropic_cannot_enforce_is_refused_not_narrowed(kind, path):
+    wanted = wanting(create_model("Holder", x=(kind, ...)).model_json_schema())
+    assert refusal("anthropic", **wanted).param == PATH + path
+    validate("gemini", native("gemini", **wanted))
+
+
+def test_older_references():
+    schema = {"allOf": [{"$ref": "#/definitions/A"}], "definitions": {"A": {"type": "string"}}}
+    fitted = native("gemini", **wanting(schema))["generationConfig"]["responseJsonSchema"]
+    assert fitted == {"anyOf": [{"$ref": "#/$defs/A"}], "$defs": {"A": {"type": "string"}}}
+
+
+@both_targets
+def test_an_odd_keyword_cannot_reach_a_header(target):
+    body = native(target, **wanting({"type": "string", "a\r\nb: 한": 1}))
+    assert body.dropped == ("schema.other",)
+
+
+@both_targets
+def test_depth_is_limited(target):
+    schema = {"type": "string"}
+    for _ in range(65):
+        schema = {"type": "array", "items": schema}
+    assert "more than 64 deep" in str(refusal(target, **wanting(schema)))
