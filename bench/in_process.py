@@ -13,14 +13,14 @@ from random import Random
 import genai_prices
 
 import tokenbook
-from bench.upstream import MODEL, REPLY, USAGE
+from bench.wire_forms import MODEL, OPENAI, USAGE
 
 URL = "https://api.openai.com/v1/chat/completions"
 
 
 def meter(folder):
     os.environ["TOKENBOOK_HOME"] = str(folder)
-    text = (REPLY % 1).decode()
+    text = (OPENAI.whole % 1).decode()
     parsed = json.loads(text)
     exchange = {"method": "POST", "url": URL, "request": {"model": MODEL}, "status": 200}
     exchange |= {"headers": {"content-type": "application/json"}, "body": text}

@@ -39,7 +39,7 @@ def measure(server, workload, seconds):
     return len(latencies), (server.cpu_seconds() - before) / len(latencies), latencies
 
 
-def check_ledger(folder, calls):
+def check_ledger(folder, calls, cost):
     """The figures count only if every call was stored and priced."""
     report = subprocess.run(
         [sys.executable, "-m", "tokenbook", "report", "--format", "json"],
@@ -48,7 +48,7 @@ def check_ledger(folder, calls):
         check=True,
     )
     total = json.loads(report.stdout)["total"]
-    if (total["calls"], Decimal(total["cost_usd"])) != (calls, calls * COST_OF_A_CALL):
+    if (total["calls"], Decimal(total["cost_usd"])) != (calls, cost):
         raise SystemExit(f"{calls} calls were made, but the ledger says {total}")
     print(f"\nThe ledger holds all {calls:,} calls, at the right cost.\n")
 
@@ -69,7 +69,7 @@ def run(folder, names, rounds, seconds):
             cells = [summary(results[name][1:]) for name in names]  # The first round warms up.
             print(f"| {title} | " + " | ".join(cells) + " |", flush=True)
     if booked:
-        check_ledger(folder, booked)
+        check_ledger(folder, booked, booked * COST_OF_A_CALL)
 
 
 def summary(results):

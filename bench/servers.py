@@ -14,6 +14,10 @@ import psutil
 
 PEER_ENVIRONMENTS = Path(".bench").absolute()
 MODEL = "gpt-5.4-mini"
+TRANSLATED_MODELS = {
+    "Gemini": "gemini/gemini-2.5-flash-lite",
+    "Claude": "anthropic/claude-sonnet-4-6",
+}
 
 TENSORZERO_CONFIG = """
 [gateway]
@@ -110,10 +114,16 @@ def provider(folder):
         yield f"http://127.0.0.1:{port}"
 
 
+def point_at(home, upstream):
+    names = "openai", "gemini", "anthropic"
+    tables = (f'[providers.{name}]\nbase_url = "{upstream}"\n' for name in names)
+    (home / "tokenbook.toml").write_text("".join(tables))
+
+
 @contextmanager
 def tokenbook(folder, upstream):
     port = free_port()
-    (folder / "tokenbook.toml").write_text(f'[providers.openai]\nbase_url = "{upstream}"\n')
+    point_at(folder, upstream)
     command = [sys.executable, "-m", "tokenbook", "serve", "--port", port]
     with running(command, folder, TOKENBOOK_HOME=str(folder)) as process:
         wait_for_port(port)
@@ -135,6 +145,9 @@ def litellm(folder, upstream):
     port, config = free_port(), folder / "litellm.yaml"
     route = {"model": f"openai/{MODEL}", "api_base": f"{upstream}/v1", "api_key": "none"}
     models = [{"model_name": "m", "litellm_params": route}]
+    for name in TRANSLATED_MODELS.values():
+        translated = {"model": name, "api_base": upstream, "api_key": "none"}
+        models.append({"model_name": name, "litellm_params": translated})
     config.write_text(json.dumps({"model_list": models}))
     command = [peer_programs("litellm") / "litellm", "--config", config, "--host", "127.0.0.1"]
     environment = LITELLM_OFFLINE | {"LITELLM_MASTER_KEY": "sk-bench"}

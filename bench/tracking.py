@@ -12,7 +12,7 @@ import requests
 
 import tokenbook
 from bench import servers
-from bench.upstream import MODEL
+from bench.wire_forms import MODEL
 
 ROUNDS, CALLS = 41, 100
 
@@ -56,7 +56,7 @@ def compare(title, make_calls, count=CALLS):
 
 
 def per_call(folder, url):
-    (folder / "tokenbook.toml").write_text(f'[providers.openai]\nbase_url = "{url}"\n')
+    servers.point_at(folder, url)
     options = {"base_url": f"{url}/v1", "api_key": "sk-bench"}
     client, async_client, session = (
         openai.OpenAI(**options),

@@ -1,85 +1,61 @@
-"""A stand-in for OpenAI's chat endpoint, cheap enough not to starve the proxy under test."""
+"""A stand-in for the providers' chat endpoints, cheap enough not to starve the proxy under test."""
 
 import asyncio
-import json
 import random
 import sys
 
 import httptools
 import uvloop
 
-STREAM_CHUNKS = 200
+from bench.wire_forms import ANTHROPIC, GEMINI, OPENAI, STREAM_CHUNKS
+
 CHUNK_GAP_SECONDS = 0.005
-PROMPT_TOKENS = 500
-MODEL = "gpt-5.4-mini-2026-03-17"
-USAGE = {
-    "prompt_tokens": PROMPT_TOKENS,
-    "completion_tokens": STREAM_CHUNKS,
-    "total_tokens": PROMPT_TOKENS + STREAM_CHUNKS,
-    "prompt_tokens_details": {"cached_tokens": 128, "audio_tokens": 0},
-    "completion_tokens_details": {"reasoning_tokens": 0, "audio_tokens": 0},
-}
-HEAD = b"HTTP/1.1 200 OK\r\nx-request-id: req_%x\r\nopenai-processing-ms: 1\r\ncontent-type: %s\r\n"
-
-
-def template(kind, choices, usage):
-    reply = {"id": "chatcmpl-%x", "object": kind, "created": 1798848000, "model": MODEL}
-    reply |= {"service_tier": "default", "choices": choices, "usage": usage}
-    return json.dumps(reply, separators=(",", ":")).encode()
-
-
-def event(delta, finish_reason=None, usage=None):
-    choices = [] if usage else [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
-    return b"data: " + template("chat.completion.chunk", choices, usage) + b"\n\n"
-
-
-MESSAGE = {"role": "assistant", "content": "A sentence of the answer. " * 24}
-REPLY = template(
-    "chat.completion", [{"index": 0, "message": MESSAGE, "finish_reason": "stop"}], USAGE
-)
-TEXT_EVENT = event({"content": " word"})
-CLOSING_EVENTS = [event({}, finish_reason="stop"), event({}, usage=USAGE)]
+HEAD = b"HTTP/1.1 200 OK\r\nx-request-id: req_%s\r\nopenai-processing-ms: 1\r\ncontent-type: %s\r\n"
 
 
 def chunked(data):
-    return b"%x\r\n%s\r\n" % (len(data), data)
+    return b"%x\r\n%s\r\n" % (len(data), data) if data else b""
 
 
 class Provider(asyncio.Protocol):
     def connection_made(self, transport):
         self.transport = transport
         self.parser = httptools.HttpRequestParser(self)
-        self.body = []
+        self.url, self.body = b"", []
 
     def data_received(self, data):
         self.parser.feed_data(data)
+
+    def on_url(self, url):
+        self.url += url
 
     def on_body(self, data):
         self.body.append(data)
 
     def on_message_complete(self):
-        body, self.body = b"".join(self.body), []
-        serial = random.getrandbits(96)  # Unordered ids are the hard case for an index.
-        if b'"stream":true' in body:
+        url, body, self.url, self.body = self.url, b"".join(self.body), b"", []
+        form = GEMINI if b"/models/" in url else ANTHROPIC if b"/messages" in url else OPENAI
+        serial = b"%x" % random.getrandbits(96)  # Unordered ids are the hard case for an index.
+        if b":stream" in url or b'"stream":true' in body or b'"stream": true' in body:
+            opening, text, closing = (chunked(part.replace(b"%x", serial)) for part in form[1:])
             head = HEAD % (serial, b"text/event-stream") + b"transfer-encoding: chunked\r\n\r\n"
-            self.transport.write(head)
-            self.send_chunk(serial, chunked(TEXT_EVENT % serial), STREAM_CHUNKS)
+            self.transport.write(head + opening)
+            self.send_chunk(text, closing, STREAM_CHUNKS)
         else:
-            reply = REPLY % serial
+            reply = form.whole.replace(b"%x", serial)
             head = HEAD % (serial, b"application/json") + b"content-length: %d\r\n\r\n" % len(reply)
             self.transport.write(head + reply)
 
-    def send_chunk(self, serial, chunk, left):
+    def send_chunk(self, chunk, closing, left):
         # Paced like a model, so that a proxy pays for each chunk and cannot batch them.
         if self.transport.is_closing():
             return
         if left:
             self.transport.write(chunk)
             loop = asyncio.get_running_loop()
-            loop.call_later(CHUNK_GAP_SECONDS, self.send_chunk, serial, chunk, left - 1)
+            loop.call_later(CHUNK_GAP_SECONDS, self.send_chunk, chunk, closing, left - 1)
         else:
-            events = [closing % serial for closing in CLOSING_EVENTS] + [b"data: [DONE]\n\n", b""]
-            self.transport.write(b"".join(map(chunked, events)))
+            self.transport.write(closing + b"0\r\n\r\n")
 
 
 async def serve(port):

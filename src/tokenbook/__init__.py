@@ -4,7 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tokenbook import translate
     from tokenbook.capture.importers.meter import meter
+    from tokenbook.capture.tracker.chat_client import async_http_client, http_client
     from tokenbook.capture.tracker.record import record
     from tokenbook.capture.tracker.spent import Spent
     from tokenbook.capture.tracker.switch import track, untrack
@@ -15,8 +17,8 @@ if TYPE_CHECKING:
 
 # fmt: off
 __all__ = [
-    "Call", "Charge", "Spent", "TagMiddleware", "TokenbookError", "meter", "record", "report",
-    "tags", "track", "untrack",
+    "Call", "Charge", "Spent", "TagMiddleware", "TokenbookError", "async_http_client",
+    "http_client", "meter", "record", "report", "tags", "track", "translate", "untrack",
 ]
 # fmt: on
 
@@ -27,6 +29,8 @@ _HOMES = {
     "Spent": "capture.tracker.spent",
     "TagMiddleware": "capture.tracker.tagging",
     "TokenbookError": "core.errors",
+    "async_http_client": "capture.tracker.chat_client",
+    "http_client": "capture.tracker.chat_client",
     "meter": "capture.importers.meter",
     "record": "capture.tracker.record",
     "report": "views.python_report",
@@ -38,6 +42,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "translate":
+            return import_module("tokenbook.translate")
         if name not in _HOMES:
             raise AttributeError(f"module 'tokenbook' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"tokenbook.{_HOMES[name]}"), name)

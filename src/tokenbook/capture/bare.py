@@ -18,7 +18,7 @@ from tokenbook.core.settings import Account, ProviderSettings
 from tokenbook.core.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import Offer
-from tokenbook.wire.bare_usage import cache_count_in
+from tokenbook.wire.bare_usage import cache_count_in, framework_detail_in
 from tokenbook.wire.formats.batches import Held, held_in
 from tokenbook.wire.google_spelling import as_sent
 from tokenbook.wire.names import short_name
@@ -273,5 +273,6 @@ class BareMeter:
 
 def refuse_unread_cache(call: Call, usage: Shape) -> None:
     """Frameworks copy counts under names of their own, which would pass for fresh input."""
-    if call.cache_read_tokens == call.cache_write_tokens == 0 and (name := cache_count_in(usage)):
+    is_uncached = call.cache_read_tokens == call.cache_write_tokens == 0
+    if name := framework_detail_in(usage) or (cache_count_in(usage) if is_uncached else None):
         raise InputError(f"{name[:40]!r} is no provider's own count; pass the provider's response")

@@ -45,10 +45,13 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def examine(
-    to: Destination, endpoint: Endpoint, body: bytes, headers: Mapping[str, str]
+    to: Destination,
+    endpoint: Endpoint,
+    body: bytes,
+    encoding: str | None,
+    headers: Mapping[str, str],
 ) -> tuple[Request, bytes | None]:
     """What a request asks for, and the uncompressed body to send instead if usage must be added."""
-    encoding = headers.get("content-encoding")
     content = decompressed(body, encoding) if encoding else body
     if endpoint.api in DETAILED_APIS:
         asked = read_detailed_request(endpoint.api, content)

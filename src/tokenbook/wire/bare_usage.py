@@ -13,12 +13,19 @@ _WRAPPERS = {
     kinds.REALTIME: b'{"type":"response.done","response":{"usage":%b}}',
 }
 _CACHE_COUNT = re.compile(rb'"((?!\w*miss)\w*[cC]ache\w*)":\s*"?[1-9]')
+_FRAMEWORK_DETAIL = re.compile(rb'"(audio|image|video|(?:priority|flex)\w*)":\s*[1-9]')
 
 
 def reply_around(usage: Shape, is_anthropics: bool) -> tuple[Kind, Shape] | None:
     """`is_anthropics` decides for counts that Anthropic and OpenAI name, and add up, alike."""
     kind = _kind_of_usage(usage, is_anthropics)
     return (kind, Shape(_WRAPPERS.get(kind, b'{"usage":%b}') % usage.json)) if kind else None
+
+
+def framework_detail_in(usage: Shape) -> str | None:
+    """The name of a count that changes the price, as LangChain spells it and no provider does."""
+    found = _FRAMEWORK_DETAIL.search(usage.json)
+    return found[1].decode() if found else None
 
 
 def cache_count_in(usage: Shape) -> str | None:
@@ -29,7 +36,8 @@ def cache_count_in(usage: Shape) -> str | None:
 
 def _kind_of_usage(usage: Shape, is_anthropics: bool) -> Kind | None:
     if usage.has("prompt_tokens"):
-        return kinds.CHAT if usage.has("completion_tokens") else kinds.EMBEDDINGS
+        # A null count is one that is not known; only embeddings have none at all.
+        return kinds.CHAT if b'"completion_tokens"' in usage.json else kinds.EMBEDDINGS
     if usage.has("promptTokenCount"):
         return kinds.LIVE_TURN if usage.has("responseTokenCount") else kinds.GENERATED
     if usage.has("total_input_tokens"):

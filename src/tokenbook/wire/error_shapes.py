@@ -6,7 +6,7 @@ _ANTHROPIC_TYPES = {400: "invalid_request_error", 404: "not_found_error", 413: "
 _GOOGLE_STATUSES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 413: "INVALID_ARGUMENT"}
 
 
-def error_body(shape: str, status: int, code: str, message: str) -> bytes:
+def error_body(shape: str, status: int, code: str, message: str, param: str | None = None) -> bytes:
     message = f"tokenbook: {message}"
     body: dict[str, object]
     if shape == "anthropic":
@@ -17,5 +17,5 @@ def error_body(shape: str, status: int, code: str, message: str) -> bytes:
         body = {"error": {"code": status, "message": message, "status": kind}}
     else:
         kind = "invalid_request_error" if status < 500 else "server_error"
-        body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
     return msgspec.json.encode(body)

@@ -7,7 +7,7 @@ has no other host's mark, and its model or its id is spelled as the maker spells
 import re
 from collections.abc import Callable
 
-from tokenbook.core.providers import GOOGLE_HOSTS
+from tokenbook.core.providers import GOOGLE_HOSTS, PROVIDERS
 from tokenbook.wire.reply_kinds import DOCUMENTS, MESSAGES, Kind
 from tokenbook.wire.shape import Shape
 
@@ -25,10 +25,6 @@ _MARKS: tuple[tuple[str | None, tuple[str, ...], tuple[str, ...]], ...] = (
 )
 _BY_ID = (("gen-", "openrouter"), ("msg_bdrk_", "bedrock"), ("msg_vrtx_", "vertex"))
 _UPSTAGE_MODELS = re.compile(r"solar-[\w.-]+|embedding-(query|passage)")
-_OPENAI_MODELS = re.compile(
-    r"(ft:)?(gpt-(?!oss)|o\d(-|$)|chatgpt-|codex-|text-embedding-(3|ada)|dall-e|whisper-1|sora-"
-    r"|computer-use-|davinci-|babbage-)"
-)
 _OPENAI_IDS = re.compile(r"(chat)?cmpl-[0-9A-Za-z]{29}|resp_[0-9a-f]{48,50}")
 _OPENAI_PREFIXES = ("chatcmpl-", "cmpl-", "resp_", "video_")
 _PARTS = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
@@ -53,7 +49,7 @@ def host_of(
         return "anthropic" if is_its_model else None
     if _UPSTAGE_MODELS.fullmatch(model):
         return "upstage"
-    if _OPENAI_MODELS.match(model) or _OPENAI_IDS.fullmatch(reply_id):
+    if PROVIDERS["openai"].makes(model) or _OPENAI_IDS.fullmatch(reply_id):
         return "openai"
     has_its_id = reply_id.startswith(_OPENAI_PREFIXES) if reply_id else reply.has("object", "data")
     is_as_its_own = has_its_id or _reads_alike_anywhere(reply, usage)

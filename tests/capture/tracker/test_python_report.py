@@ -56,3 +56,14 @@ def test_a_recorded_reply_counts_in_its_block_and_joins_the_tracked_one(tracked,
         assert tokenbook.record(reply, provider="openai").cost_usd == Decimal("0.003")
     assert [(call.source, call.feature) for call in tracked.rows()] == [("track", "seen")]
     assert spent.calls == tracked.rows()
+
+
+def test_counts_that_would_be_underpriced_are_not_taken_as_they_are(product):
+    told = {"provider": "openai", "model": replies.MODEL}
+    langchains = {"input_tokens": 100, "output_tokens": 10, "input_token_details": {"audio": 100}}
+    with pytest.raises(tokenbook.TokenbookError, match="'audio' is no provider's own count"):
+        tokenbook.record(langchains, **told)
+    with pytest.raises(tokenbook.TokenbookError, match="service_tier= would only be a tag"):
+        tokenbook.record(replies.chat_usage(), service_tier="flex", **told)
+    call = tokenbook.record({"prompt_tokens": 1000, "completion_tokens": None}, **told)
+    assert (call.output_tokens, call.cost_status) == (None, "partial")

@@ -2,21 +2,29 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
+from multidict import CIMultiDict
 
+from tokenbook.capture.chat.dispatch import Refused, bearer_key, dispatch, read_chat
+from tokenbook.capture.chat.models import ModelRoutes
 from tokenbook.capture.door import Door, examine
 from tokenbook.capture.proxy.headers import split_request_headers
-from tokenbook.capture.proxy.relay import Relay, error_response
+from tokenbook.capture.proxy.relay import Relay, error_response, json_response
 from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.proxy.socket_relay import SocketRelay
 from tokenbook.capture.proxy.targets import targets
 from tokenbook.capture.proxy.traces import TraceReceiver
+from tokenbook.capture.proxy.translating_relay import TranslatingRelay
 from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
+from tokenbook.capture.tags import Tags
 from tokenbook.core.errors import InputError, LedgerError, suggest
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import Settings
+from tokenbook.wire.request import decompressed
 from tokenbook.wire.request_details import DETAILED_APIS
 from tokenbook.wire.routes import endpoint_for
 
@@ -52,6 +60,8 @@ class Proxy(web.Server):
         self._pool = new_pool()
         self._upstreams = {name: Upstream(self._pool, to) for name, to in targets(settings).items()}
         self._door = door
+        self._accounts = settings.accounts()
+        self._routes = ModelRoutes(door.prices.book, self._accounts)
         self._traces = TraceReceiver(settings, door)
         self._sockets: set[SocketRelay] = set()
         self._relays: dict[web.RequestHandler, Relay] = {}
@@ -96,10 +106,14 @@ class Proxy(web.Server):
                 raise _Refusal(503, "shutting_down", "the proxy is shutting down.")
             if upstream:
                 response = await self._forward(request, upstream, f"/{rest}")
+            elif request.path == "/v1/chat/completions":
+                response = await self._forward_chat(request)
             elif request.path == "/v1/traces":
                 response = await self._traces.handle(request)
             else:
                 response = self._handle_own_path(request.path, name)
+        except Refused as refusal:
+            response = json_response(refusal.status, refusal.body)
         except (_Refusal, InputError, LedgerError) as refusal:
             shape = upstream.target.provider.error_shape if upstream else "openai"
             response = error_response(shape, *_explain(refusal))
@@ -118,6 +132,8 @@ class Proxy(web.Server):
         if name in PROVIDERS:
             message = f"{name} has no address. Give it a base_url under [providers.{name}]."
             raise _Refusal(404, "unknown_provider", message)
+        if path == "/v1/models":
+            return web.json_response(self._model_routes().listing())
         if path != "/healthz":
             fix = suggest(name.partition("?")[0], self._upstreams)
             message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
@@ -133,23 +149,58 @@ class Proxy(web.Server):
         self, request: web.BaseRequest, upstream: Upstream, path_and_query: str
     ) -> web.StreamResponse:
         headers, tags = split_request_headers(request.headers)
-        target = upstream.target
         if request.headers.get("upgrade", "").lower() == "websocket":
             return await self._forward_socket(
-                request, SocketRelay(self._door, target, path_and_query, headers, tags)
+                request, SocketRelay(self._door, upstream.target, path_and_query, headers, tags)
             )
+        body = await self._read_body(request)
+        return await self._relay(request, upstream, path_and_query, headers, body, tags)
+
+    async def _forward_chat(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.method != "POST":
+            raise _Refusal(405, "method_not_allowed", f"{request.path} takes a POST.")
+        callers, tags = split_request_headers(request.headers)
+        body = await self._read_body(request)
+        if encoding := callers.get("content-encoding"):
+            body = decompressed(body, encoding)
+        plan = dispatch(self._model_routes(), read_chat(body))
+        headers = CIMultiDict(plan.headers(callers.items(), bearer_key(callers.get)))
+        upstream = self._upstreams[plan.account.path_name]
+        relay = (
+            partial(TranslatingRelay, plan.translation, plan.streams) if plan.translation else Relay
+        )
+        return await self._relay(request, upstream, plan.path, headers, plan.body, tags, relay)
+
+    def _model_routes(self) -> ModelRoutes:
+        if self._routes.book is not self._door.prices.book:
+            self._routes = ModelRoutes(self._door.prices.book, self._accounts)
+        return self._routes
+
+    async def _read_body(self, request: web.BaseRequest) -> bytes:
         try:
-            body = await read_body(request, self._max_request_bytes)
+            return await read_body(request, self._max_request_bytes)
         except TooLarge:
             limit = f"{self._settings.max_request_mb} MB (max_request_mb under [proxy])"
             message = f"the request is larger than {limit}."
             raise _Refusal(413, "request_too_large", message) from None
+
+    async def _relay(
+        self,
+        request: web.BaseRequest,
+        upstream: Upstream,
+        path_and_query: str,
+        headers: CIMultiDict[str],
+        body: bytes,
+        tags: Tags,
+        new_relay: Callable[..., Relay] = Relay,
+    ) -> web.StreamResponse:
+        target = upstream.target
         path, _, query = path_and_query.partition("?")
         endpoint = endpoint_for(target.provider.name, request.method, path)
         call = None
         withhold_usage = outlives_caller = False
         if endpoint:
-            sent = target, endpoint, body, request.headers
+            sent = target, endpoint, body, headers.get("content-encoding"), request.headers
             if endpoint.api in DETAILED_APIS:  # Counting a PDF's pages would stall every stream.
                 asked, amended = await asyncio.to_thread(examine, *sent)
             else:
@@ -161,7 +212,7 @@ class Proxy(web.Server):
             finishes = not streams or self._settings.abandoned_streams == "finish"
             outlives_caller = finishes and endpoint.creates
             call = self._door.begin_call(target, endpoint, asked, headers, query, tags)
-        relay = self._relays[request.protocol] = Relay(
+        relay = self._relays[request.protocol] = new_relay(
             request, call, withhold_usage, outlives_caller
         )
         try:

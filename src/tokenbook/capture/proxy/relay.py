@@ -1,6 +1,7 @@
 """Carries one request to its provider and the reply back, past the meter."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 from aiohttp import web
@@ -20,12 +21,18 @@ from tokenbook.wire.error_shapes import error_body
 ABANDONED_CALL_SECONDS = 3600
 
 
-def error_response(shape: str, status: int, code: str, message: str) -> web.Response:
-    body = error_body(shape, status, code, message)
+def json_response(status: int, body: bytes) -> web.Response:
     return web.Response(status=status, body=body, content_type="application/json")
 
 
+def error_response(shape: str, status: int, code: str, message: str) -> web.Response:
+    return json_response(status, error_body(shape, status, code, message))
+
+
 class Relay:
+    # Whose errors the caller reads, if not the provider's.
+    error_shape: str | None = None
+
     def __init__(
         self,
         request: web.BaseRequest,
@@ -80,7 +87,9 @@ class Relay:
         code = "upstream_broke" if was_sent else "upstream_unreachable"
         outcome = "did not answer, and may have billed the call" if was_sent else "is unreachable"
         message = f"{target.url.host} {outcome}: {upstream.describe(error)}."
-        response = error_response(target.provider.error_shape, 502, code, message)
+        response = error_response(
+            self.error_shape or target.provider.error_shape, 502, code, message
+        )
         if call := self._call:
             call.finish(code, was_sent)
             response.headers[CALL_ID_HEADER] = call.id
@@ -105,12 +114,17 @@ class Relay:
                 call.finish()
             return web.Response(status=head.code, reason=head.reason, headers=headers, body=body)
         response = web.StreamResponse(status=head.code, reason=head.reason, headers=headers)
+        await self._begin(response)
+        if await self._pump(head, content, self._request.writer.write):
+            # Closed with no last chunk, so that the caller sees the break too.
+            self._request.protocol.force_close()
+        return response
+
+    async def _begin(self, response: web.StreamResponse) -> None:
         try:
             await response.prepare(self._request)
         except ConnectionError:
             self._caller_left = True
-        await self._pump(content, head.chunked or "content-length" in head.headers)
-        return response
 
     def _last_bytes(self, content: aiohttp.StreamReader) -> bytes:
         chunk = upstream.received_before_break(content)
@@ -119,8 +133,14 @@ class Relay:
         except Undecodable:
             return b""
 
-    async def _pump(self, content: aiohttp.StreamReader, marks_its_end: bool) -> None:
-        call, write = self._call, self._request.writer.write
+    async def _pump(
+        self,
+        head: RawResponseMessage,
+        content: aiohttp.StreamReader,
+        write: Callable[[bytes], Awaitable[None]],
+    ) -> str | None:
+        """Returns the name of what broke the reply, if anything did."""
+        call, marks_its_end = self._call, head.chunked or "content-length" in head.headers
         failure = None
         ended = False
         while not ended:
@@ -142,6 +162,4 @@ class Relay:
                     await write(chunk)
                 except ConnectionError:
                     self._caller_left = True
-        if failure:
-            # Closed with no last chunk, so that the caller sees the break too.
-            self._request.protocol.force_close()
+        return failure

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,11 +11,11 @@ from tokenbook.capture.door import examine
 from tokenbook.capture.headers import CALL_ID_HEADER, PAGES_HEADER
 from tokenbook.capture.live import LiveCall
 from tokenbook.capture.tracker.outgoing import Headers, Outgoing, recognise
-from tokenbook.capture.tracker.patches import Patches
 from tokenbook.capture.tracker.process import unfinished
 from tokenbook.capture.tracker.routing import Origin
 from tokenbook.capture.tracker.trouble import report, say_once
 from tokenbook.core.errors import InputError
+from tokenbook.core.settings import Account
 from tokenbook.wire.compression import Undecodable
 
 # The attempt whose transport is running. Another library may be that transport.
@@ -40,6 +41,7 @@ class Attempt:
     body: bytes | None = None
     # Whether `feed` returns other bytes than it is given.
     rewrites = False
+    # Whether its reply is wanted: for its usage, or for the id that the proxy gives it.
     is_metered = False
     # How the transport's latest try ended: its status, or its error and whether it was sent.
     latest_try: int | tuple[BaseException, bool] | None = None
@@ -51,13 +53,15 @@ class Attempt:
         self._is_for_own_proxy = outgoing.is_for_own_proxy
         to, endpoint, headers = outgoing.route.to, outgoing.route.endpoint, outgoing.headers
         if endpoint is None or body is None:
+            self.is_metered = outgoing.is_for_own_proxy and bool(self._keeper.listeners)
             return
+        encoding = headers.get("content-encoding")
         try:
-            asked, amended = examine(to, endpoint, body, headers)
+            asked, amended = examine(to, endpoint, body, encoding, headers)
         except InputError as error:
             say_once(f"{PAGES_HEADER}: {error}.")
             del headers[PAGES_HEADER]
-            asked, amended = examine(to, endpoint, body, headers)
+            asked, amended = examine(to, endpoint, body, encoding, headers)
         if amended and not outgoing.is_signed:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
@@ -86,7 +90,7 @@ class Attempt:
         """`headers` must name the encoding of the bytes that will be fed."""
         self._damaged = damaged
         if self._is_for_own_proxy and CALL_ID_HEADER in headers:
-            self._keeper.known_as = {"id": headers[CALL_ID_HEADER], "source": "proxy"}
+            self._keeper.follow(headers[CALL_ID_HEADER])
         if call := self._call:
             try:
                 call.capture.begin_reply(status, headers, self.body is not None)
@@ -141,20 +145,24 @@ def _as_json(form: dict[str, Any]) -> bytes:
 
 
 def attempt_for(
-    patches: Patches, read: RequestReaders, request: Any, outer: Attempt | None = None
+    home: Path | None,
+    read: RequestReaders,
+    request: Any,
+    outer: Attempt | None = None,
+    account: Account | None = None,
 ) -> Attempt | None:
     """Books a call's start. None for other traffic, and for what `outer` is metering already."""
-    if not patches.are_active:
+    if home is None:
         return None
     try:
         method, origin, target = read.line(request)
         path, _, query = target.partition("?")
         if outer and outer.begins_try(path):
             return None
-        outgoing = recognise(method, origin, path, read.headers, request)
+        outgoing = recognise(home, method, origin, path, read.headers, request, account)
         if outgoing is None:
             return None
-        body = read.body(request) if outgoing.needs_metering else None
+        body = read.body(request) if outgoing.route.endpoint else None
         return Attempt(outgoing, path, query, _as_json(body) if isinstance(body, dict) else body)
     except Exception as error:
         report(error)

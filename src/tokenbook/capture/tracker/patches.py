@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 Method = Callable[..., Any]
 
 
 class Patches:
-    def __init__(self) -> None:
-        # A wrapper that another library has wrapped in turn has to stay, and does nothing then.
-        self.are_active = True
+    def __init__(self, home: Path) -> None:
+        # Where calls are booked. None once undone: a wrapper that another library has wrapped in
+        # turn has to stay, and does nothing then.
+        self.home: Path | None = home
         self._made: dict[tuple[type, str], tuple[Method | None, Method]] = {}
 
     def wrap(self, owner: type, name: str, around: Callable[[Method], Method]) -> None:
@@ -22,7 +24,7 @@ class Patches:
         setattr(owner, name, wrapper)
 
     def undo(self) -> None:
-        self.are_active = False
+        self.home = None
         for (owner, name), (own_original, wrapper) in self._made.items():
             if vars(owner).get(name) is not wrapper:
                 continue

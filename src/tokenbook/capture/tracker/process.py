@@ -17,7 +17,7 @@ from tokenbook.capture.tracker.routing import Router
 from tokenbook.capture.tracker.spent import Spent
 from tokenbook.capture.tracker.trouble import say_once
 from tokenbook.core.call import Call
-from tokenbook.core.errors import SettingsError
+from tokenbook.core.errors import SettingsError, TokenbookError
 from tokenbook.core.settings import Settings
 from tokenbook.pricing.current import CurrentPrices
 
@@ -50,18 +50,29 @@ class ProcessBooks:
         # Last, so that no other thread goes on without them.
         self.fresh_until = monotonic() + LOOK_AGAIN_SECONDS
 
+    def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
+        from tokenbook.ledger.ledger import open_ledger  # Most programs never need SQLite.
+
+        try:
+            with open_ledger(
+                self.home, self.prices.book.settings.zone, self.prices.reprice
+            ) as store:
+                return {call_id: store.find(call_id) for call_id in call_ids}
+        except TokenbookError as error:
+            say_once(str(error))
+            return {}
+
 
 class Bookkeeper:
     """Takes one call's records to the journal, and to the blocks that it was made in."""
 
     is_behind = False
-    # The fields that the proxy's row has in place of ours.
-    known_as: dict[str, str] = {}
     listeners: tuple[Spent, ...] = ()
 
-    def __init__(self, books: ProcessBooks, is_booked_by_proxy: bool = False) -> None:
+    def __init__(self, books: ProcessBooks) -> None:
         self._books = books
-        self._journal = None if is_booked_by_proxy else books.journal
+        # The one of this moment: in a forked child it is disowned, and the call with it.
+        self._journal = books.journal
         self.writer = books.journal.writer
         tags = switch.tracking.tags if switch.tracking else UNTAGGED
         for block in blocks.in_force():
@@ -77,13 +88,16 @@ class Bookkeeper:
         books = self._books
         if not books.has_settings and record.cost_status == "priced" and record.charges:
             record = replace(record, cost_status="estimated", cost_note=UNREAD_SETTINGS)
-        if self._journal:
-            self._journal.append(record)
+        self._journal.append(record)
         for spent in self.listeners:
-            shown = replace(record, **self.known_as) if record.creates else record
-            spent.note(record.id, shown, books.prices.reprice)
+            spent.note(record, books)
 
     append_or_keep = append
+
+    def follow(self, call_id: str) -> None:
+        """The call is a row of the proxy's, which alone has seen the provider's own usage."""
+        for spent in self.listeners:
+            spent.follow(call_id, self._books)
 
 
 _books: dict[Path, ProcessBooks] = {}

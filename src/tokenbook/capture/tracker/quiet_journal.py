@@ -1,5 +1,6 @@
 """A journal that is safe to write from anywhere in someone else's program."""
 
+import sys
 import threading
 import time
 from collections import deque
@@ -42,9 +43,10 @@ class QuietJournal:
             return
         self._write(record)
         self._is_unsynced = True
-        if not self._is_syncing:
+        # Starting a thread while the interpreter exits raises or, before Python 3.12, hangs.
+        if not (self._is_syncing or sys.is_finalizing()):
             self._is_syncing = True
-            with suppress(RuntimeError):  # No thread can start while the interpreter exits.
+            with suppress(RuntimeError):
                 threading.Thread(
                     target=self._sync_while_busy, name="tokenbook", daemon=True
                 ).start()

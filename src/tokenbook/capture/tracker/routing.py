@@ -39,8 +39,10 @@ class Route(msgspec.Struct, frozen=True):
     endpoint: Endpoint | None
     # False for a host that only its being called by an SDK makes a provider.
     is_known: bool
-    # The host and port, if the URL has the form of a tokenbook proxy's.
+    # The host and port, if a tokenbook proxy could be there.
     proxy: tuple[str, int] | None
+    # Whether the path begins with an account's name, as no provider's own does.
+    is_proxys_path: bool
 
     def is_call(self, headers: Mapping[str, str]) -> bool:
         if self.endpoint is None:
@@ -78,7 +80,9 @@ class Router:
         accounts = self._accounts
         matching = _at(address, accounts)
         names_an_account = any(path.startswith(f"/{a.path_name}/") for a in accounts)
-        proxy = (host, url.port) if names_an_account and host in _LOOPBACK and url.port else None
+        loopback = (host, url.port) if host in _LOOPBACK and url.port else None
+        proxy = loopback if names_an_account else None
+        could_be_proxy = proxy or (path == "/v1/chat/completions" and not matching)
         if not (matching or is_known or proxy):
             matching = _at(address, self._from_environment())
         endpoint = endpoint_for("", method, path)
@@ -94,7 +98,13 @@ class Router:
         unlisted = Account(name, target.provider, DEFAULT_ACCOUNT, None, ProviderSettings())
         account = next((a for a in accounts if a.path_name == name), unlisted)
         to = replace(Destination.of(account, target.region), account=target.account)
-        return Route(to, target.endpoint, bool(matching or is_known or proxy), proxy)
+        return Route(
+            to,
+            target.endpoint,
+            bool(matching or is_known or proxy),
+            loopback if could_be_proxy else None,
+            bool(proxy),
+        )
 
     def _from_environment(self) -> list[Account]:
         return [

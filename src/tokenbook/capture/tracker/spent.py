@@ -1,13 +1,17 @@
 """What the calls inside a `tags` block cost."""
 
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 from tokenbook.capture.tracker import switch
 from tokenbook.capture.tracker.trouble import say_once
 from tokenbook.core.call import Call
-from tokenbook.core.merge import Pricer, merge
+from tokenbook.core.merge import merge
 from tokenbook.core.money import usd, usd_text
 from tokenbook.core.usage import SETTLED
+
+if TYPE_CHECKING:
+    from tokenbook.capture.tracker.process import ProcessBooks
 
 
 class Spent:
@@ -15,27 +19,39 @@ class Spent:
 
     def __init__(self) -> None:
         self._records: dict[str, Call] = {}
-        self._price: Pricer | None = None
+        # The ids of the proxy's rows that have to be looked up, until their last word has come.
+        self._followed: set[str] = set()
+        self._books: ProcessBooks | None = None
         self._was_tracking = switch.tracking is not None
         # Set when some of the block's work has gone to another process.
         self.has_left_process = False
 
-    def note(self, call_id: str, record: Call, price: Pricer) -> None:
-        self._price = price
-        self._records[call_id] = record
+    def note(self, record: Call, books: "ProcessBooks") -> None:
+        self._books = books
+        self._records[record.id] = record
+
+    def follow(self, call_id: str, books: "ProcessBooks") -> None:
+        self._books = books
+        self._followed.add(call_id)
 
     @property
     def calls(self) -> list[Call]:
         """Oldest first, as the ledger has them: polls of one reply are one call."""
         if self.has_left_process:
             say_once("a block's cost leaves out calls in other processes. report() has them all.")
-        if self._price is None:
+        if self._books is None:
             if not (self._was_tracking or switch.tracking):
                 say_once("a block's cost was read, but nothing is tracked. Call tokenbook.track().")
             return []
-        rows = merge(self._records.copy().values(), self._price)
-        found = (row.call for row in rows if row.call.usage_status != SETTLED)
-        return sorted(found, key=lambda call: call.time_ms)
+        for call_id, found in (
+            self._books.find(list(self._followed)).items() if self._followed else ()
+        ):
+            self._records.update((call.id, call) for call in found)
+            if all(call.usage_status != "pending" for call in found):
+                self._followed.discard(call_id)
+        rows = merge(self._records.copy().values(), self._books.prices.reprice)
+        calls = (row.call for row in rows if row.call.usage_status != SETTLED)
+        return sorted(calls, key=lambda call: call.time_ms)
 
     @property
     def cost_usd(self) -> Decimal | None:

@@ -29,19 +29,19 @@ _HOOKS = {
 
 
 class _Hooks:
-    def __init__(self) -> None:
-        self._patches = Patches()
+    def __init__(self, home: Path) -> None:
+        self.patches = Patches(home)
         self._watcher = ImportWatcher(tuple(_HOOKS), self._hook)
         self._watcher.start()
 
     def remove(self) -> None:
         self._watcher.stop()
-        self._patches.undo()
+        self.patches.undo()
 
     def _hook(self, library: ModuleType) -> None:
         try:
             ours = import_module(f"{__package__}.clients.{_HOOKS[library.__name__]}")
-            ours.hook(library, self._patches)
+            ours.hook(library, self.patches)
         except Exception as error:
             name = library.__name__
             say_once(f"calls through this version of {name} are not tracked ({error}). Upgrade it.")
@@ -78,9 +78,10 @@ def _switch_to(wanted: Tracking | None) -> None:
     global tracking, _hooks  # noqa: PLW0603
     with _switching:
         tracking = wanted
-        if wanted and not _hooks:
-            _hooks = _Hooks()
-        elif _hooks and not wanted:
+        if wanted:
+            _hooks = _hooks or _Hooks(wanted.home)
+            _hooks.patches.home = wanted.home
+        elif _hooks:
             _hooks.remove()
             _hooks = None
 

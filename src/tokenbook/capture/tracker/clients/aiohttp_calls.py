@@ -68,7 +68,7 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
     tapped_type = _tapped_reader_type(aiohttp)
 
     async def meter(is_decoded: bool, request: Any, send: Method) -> Any:
-        attempt = attempt_for(patches, _READERS, request, sending.get())
+        attempt = attempt_for(patches.home, _READERS, request, sending.get())
         if attempt is None:
             return await send(request)
         own_body = request.body

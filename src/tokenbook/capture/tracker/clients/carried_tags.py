@@ -50,7 +50,7 @@ if hasattr(os, "register_at_fork"):
 def hook(library: ModuleType, patches: Patches) -> None:
     def around_start(start: Method) -> Method:
         def tracked(thread: Any) -> None:
-            if patches.are_active and (lent := blocks.in_force()):
+            if patches.home and (lent := blocks.in_force()):
                 run = thread.run
 
                 def run_with_tags() -> None:
@@ -65,13 +65,13 @@ def hook(library: ModuleType, patches: Patches) -> None:
 
     def around_submit(submit: Method) -> Method:
         def tracked(pool: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if patches.are_active and arguments:
+            if patches.home and arguments:
                 # As asyncio.to_thread gives it: a function that runs in a copy of the context.
                 context = getattr(getattr(arguments[0], "func", arguments[0]), "__self__", None)
                 if isinstance(context, Context) and blocks.has_had_generators():
                     blocks.settle(context)
                 arguments = _Job(arguments[0], blocks.in_force()), *arguments[1:]
-            elif patches.are_active and "func" in keywords:
+            elif patches.home and "func" in keywords:
                 keywords["func"] = _Job(keywords["func"], blocks.in_force())
             return submit(pool, *arguments, **keywords)
 
@@ -79,7 +79,7 @@ def hook(library: ModuleType, patches: Patches) -> None:
 
     def around_create_task(create: Method) -> Method:
         def tracked(loop: Any, /, *arguments: Any, **options: Any) -> Any:
-            if patches.are_active and blocks.has_had_generators():
+            if patches.home and blocks.has_had_generators():
                 if options.get("context") is None:
                     options["context"] = copy_context()
                 blocks.settle(options["context"])

@@ -6,6 +6,7 @@ watched, to find the retries that such a transport makes.
 """
 
 from collections.abc import AsyncIterator, Iterator
+from functools import cache, partial
 from itertools import chain
 from types import ModuleType
 from typing import Any
@@ -66,29 +67,40 @@ class _AsyncTap(_Tap):
         await self._stream.aclose()
 
 
+@cache
+def _tap_type(tap: type, stream: type) -> type:
+    """httpx takes only streams of its own types."""
+    return type(tap.__name__, (tap, stream), {})
+
+
+def metered_sync(
+    httpx: ModuleType, send: Method, client: Any, request: Any, attempt: Attempt | None
+) -> Any:
+    if attempt is None:
+        return send(client, request)
+    with _Sending(attempt):
+        response = send(client, _amended(httpx, request, attempt))
+    return _tapped(httpx, request, response, attempt, _tap_type(_SyncTap, httpx.SyncByteStream))
+
+
+async def metered_async(
+    httpx: ModuleType, send: Method, client: Any, request: Any, attempt: Attempt | None
+) -> Any:
+    if attempt is None:
+        return await send(client, request)
+    with _Sending(attempt):
+        response = await send(client, _amended(httpx, request, attempt))
+    return _tapped(httpx, request, response, attempt, _tap_type(_AsyncTap, httpx.AsyncByteStream))
+
+
 def hook(httpx: ModuleType, patches: Patches) -> None:
-    sync_tap = type("SyncTap", (_SyncTap, httpx.SyncByteStream), {})
-    async_tap = type("AsyncTap", (_AsyncTap, httpx.AsyncByteStream), {})
-
-    def around_sync(send: Method) -> Method:
+    def around_send(metered: Method, send: Method) -> Method:
         def tracked(client: Any, request: Any) -> Any:
-            attempt = attempt_for(patches, _READERS, request)
-            if attempt is None:
+            if hasattr(client, "tokenbook_requests"):  # Our own client books what it sends.
                 return send(client, request)
-            with _Sending(attempt):
-                response = send(client, _amended(httpx, request, attempt))
-            return _tapped(httpx, request, response, attempt, sync_tap)
-
-        return tracked
-
-    def around_async(send: Method) -> Method:
-        async def tracked(client: Any, request: Any) -> Any:
-            attempt = attempt_for(patches, _READERS, request)
-            if attempt is None:
-                return await send(client, request)
-            with _Sending(attempt):
-                response = await send(client, _amended(httpx, request, attempt))
-            return _tapped(httpx, request, response, attempt, async_tap)
+            return metered(
+                httpx, send, client, request, attempt_for(patches.home, READERS, request)
+            )
 
         return tracked
 
@@ -124,8 +136,8 @@ def hook(httpx: ModuleType, patches: Patches) -> None:
 
     patches.wrap(httpx.HTTPTransport, "handle_request", around_transport)
     patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", around_async_transport)
-    patches.wrap(httpx.Client, "_send_single_request", around_sync)
-    patches.wrap(httpx.AsyncClient, "_send_single_request", around_async)
+    patches.wrap(httpx.Client, "_send_single_request", partial(around_send, metered_sync))
+    patches.wrap(httpx.AsyncClient, "_send_single_request", partial(around_send, metered_async))
 
 
 def _line(request: Any) -> tuple[str, Origin, str]:
@@ -147,7 +159,7 @@ def _body(request: Any) -> bytes | dict[str, Any]:
     return {field.name: field.value for field in form if hasattr(field, "value")}
 
 
-_READERS = RequestReaders(_line, _headers, _body)
+READERS = RequestReaders(_line, _headers, _body)
 
 
 def _amended(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:

@@ -139,7 +139,9 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
 
     def around(send: Method) -> Method:
         def tracked(pool: Any, connection: Any, method: str, url: str, **options: Any) -> Any:
-            attempt = attempt_for(patches, _READERS, (pool, method, url, options), sending.get())
+            attempt = attempt_for(
+                patches.home, _READERS, (pool, method, url, options), sending.get()
+            )
             if attempt is None:
                 return send(pool, connection, method, url, **options)
             preloads = options.get("preload_content", True)

@@ -1,6 +1,7 @@
 """Hooks the protocol that both of the websockets library's clients share: Realtime and Live."""
 
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -62,8 +63,8 @@ def hook(client: ModuleType, patches: Patches) -> None:
     def around_handshake(send: Method) -> Method:
         def tracked(protocol: Any, request: Any) -> None:
             try:
-                if patches.are_active:
-                    protocol._tokenbook_socket = _begin(protocol.uri, request)
+                if patches.home:
+                    protocol._tokenbook_socket = _begin(patches.home, protocol.uri, request)
             except Exception as error:
                 report(error)
             send(protocol, request)
@@ -98,12 +99,12 @@ def hook(client: ModuleType, patches: Patches) -> None:
     patches.wrap(client.ClientProtocol, "receive_eof", around_eof)
 
 
-def _begin(uri: Any, request: Any) -> _Socket | None:
+def _begin(home: Path, uri: Any, request: Any) -> _Socket | None:
 
     origin = "https" if uri.secure else "http", uri.host, uri.port
     headers = {name.lower(): value for name, value in request.headers.raw_items()}
     # As a POST, since any POST to a provider has a route, and a socket is as likely to be billed.
-    outgoing = recognise("POST", origin, uri.path or "/", dict, headers, is_socket=True)
+    outgoing = recognise(home, "POST", origin, uri.path or "/", dict, headers, is_socket=True)
     if outgoing is None:
         return None
     for name, value in outgoing.header_edits.items():
@@ -111,7 +112,9 @@ def _begin(uri: Any, request: Any) -> _Socket | None:
             del request.headers[name]
         if value is not None:
             request.headers[name] = value
-    if not outgoing.needs_metering:
+    if outgoing.route.endpoint is None:
+        for spent in outgoing.keeper.listeners if outgoing.is_for_own_proxy else ():
+            spent.has_left_process = True  # A socket's calls have no header to tell their ids.
         return None
     door, to = outgoing.keeper.door(), outgoing.route.to
     socket = _Socket(SocketCalls(door, to, request.path, headers, outgoing.tags))

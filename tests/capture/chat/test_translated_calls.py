@@ -1,0 +1,295 @@
+"""OpenAI's SDK calls Gemini and Claude, through the proxy and through the in-process client."""
+
+import asyncio
+import gzip
+import json
+import threading
+import uuid
+from decimal import Decimal
+
+import openai
+import pytest
+
+import tokenbook
+from tests.support import replies, strict_providers
+from tests.support.product import Product, eventually
+from tests.support.provider import Provider
+from tests.support.replies import MODEL, answer_chats, sse
+from tests.support.sdks import PROMPT
+from tests.support.strict_providers import FINAL_TEXT, KEY, TOOLS, run_tool
+
+# 600 fresh, 400 cached and 80 output tokens at $2, $0.20 and $10 a million.
+ONE_TURN = Decimal("0.00208")
+SETTINGS = """
+[providers.research]
+provider = "anthropic"
+
+[providers.lab]
+base_url = "{url}/v1"
+deployments = {{ house-model = "case-model" }}
+"""
+both_targets = pytest.mark.parametrize("target", ["gemini", "anthropic"])
+streamed_and_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "stream"])
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    home = tmp_path_factory.mktemp("chat") / "home"
+    home.mkdir()
+    with Provider() as upstream:
+        settings = SETTINGS.format(url=upstream.url)
+        with Product(home).serving(upstream.url, "--workers", "2", settings=settings) as server:
+            yield server, upstream
+
+
+class Door:
+    """One of the two ways in. Its calls are known by a tag of their own."""
+
+    def __init__(self, kind, server, provider):
+        self.kind, self.server, self.provider = kind, server, provider
+        self.feature = uuid.uuid4().hex
+
+    def client(self, is_async=False, **options):
+        """A new one each time, as after a restart."""
+        options |= {"api_key": KEY, "default_headers": {"x-tokenbook-feature": self.feature}}
+        if self.kind == "proxy":
+            options["base_url"] = f"{self.server.url}/v1"
+        else:
+            make = tokenbook.async_http_client if is_async else tokenbook.http_client
+            options["http_client"] = make()
+        return (openai.AsyncOpenAI if is_async else openai.OpenAI)(max_retries=0, **options)
+
+    def ask(self, model, **more):
+        return self.client().chat.completions.create(model=model, messages=PROMPT, **more)
+
+    def rows(self):
+        return [call for call in self.server.product.rows() if call.feature == self.feature]
+
+
+@pytest.fixture(params=["proxy", "in-process"])
+def door(request, running, monkeypatch):
+    server, provider = running
+    monkeypatch.setenv("TOKENBOOK_HOME", str(server.product.home))
+    provider.visits.clear()
+    monkeypatch.setattr(strict_providers, "reply_id", lambda _: uuid.uuid4().hex)
+    provider.answer = strict_providers.either
+    return Door(request.param, server, provider)
+
+
+def completion(door, is_async, stream, **request):
+    if stream:
+        request["stream_options"] = {"include_usage": True}
+
+    async def ask():
+        async with door.client(is_async) as client:
+            if not stream:
+                return await client.chat.completions.create(**request)
+            async with client.chat.completions.stream(**request) as events:
+                return await events.get_final_completion()
+
+    if is_async:
+        return asyncio.run(ask())
+    with door.client() as client:
+        if not stream:
+            return client.chat.completions.create(**request)
+        with client.chat.completions.stream(**request) as events:
+            return events.get_final_completion()
+
+
+def take_turn(messages, choice):
+    """As a client that keeps only the fields that it knows."""
+    calls = [
+        {
+            "id": c.id,
+            "type": "function",
+            "function": c.function.model_dump(include={"name", "arguments"}),
+        }
+        for c in choice.message.tool_calls
+    ]
+    messages.append({"role": "assistant", "content": choice.message.content, "tool_calls": calls})
+    for call in calls:
+        result = run_tool(call["function"]["name"], json.loads(call["function"]["arguments"]))
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+
+
+@both_targets
+@streamed_and_not
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+def test_three_turns_of_parallel_tools(door, target, stream, is_async):
+    messages, finishes = [{"role": "system", "content": "Be brief."}, *PROMPT], []
+    for _ in range(3):
+        asked = {"model": f"{target}/{MODEL}", "messages": messages, "tools": TOOLS}
+        reply = completion(door, is_async, stream, **asked)
+        (choice,) = reply.choices
+        finishes.append(choice.finish_reason)
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (1000, 80)
+        if choice.message.tool_calls:
+            take_turn(messages, choice)
+    assert (finishes, choice.message.content) == (["tool_calls", "tool_calls", "stop"], FINAL_TEXT)
+    rows = [(c.provider, c.cost_usd, c.cost_status, c.error) for c in door.rows()]
+    assert rows == [(target, ONE_TURN, "priced", None)] * 3
+    assert not any("tokenbook" in str(visit.headers) for visit in door.provider.visits)
+
+
+@both_targets
+def test_a_history_goes_on_at_other_providers(door, target):
+    messages = list(PROMPT)
+    request = {"messages": messages, "tools": TOOLS}
+    take_turn(
+        messages, completion(door, False, False, model=f"{target}/{MODEL}", **request).choices[0]
+    )
+    other = "anthropic" if target == "gemini" else "gemini"
+    assert completion(door, False, False, model=f"{other}/{MODEL}", **request).choices
+    door.provider.answer = answer_chats
+    completion(door, False, False, model=f"openai/{MODEL}", **request)
+    sent = json.loads(door.provider.visits[-1].body)["messages"]
+    ids = [call["id"] for call in sent[1]["tool_calls"]]
+    assert ids == [message["tool_call_id"] for message in sent[2:]]
+    assert max(map(len, ids)) <= 40
+
+
+@pytest.mark.parametrize(
+    ("model", "path", "key_header", "booked"),
+    [
+        (
+            "gemini-2.5-flash",
+            "/v1beta/models/gemini-2.5-flash:generateContent",
+            "x-goog-api-key",
+            "gemini",
+        ),
+        ("claude-sonnet-4-6", "/v1/messages", "x-api-key", "anthropic"),
+        ("research/claude-sonnet-4-6", "/v1/messages", "x-api-key", "anthropic research"),
+        ("gpt-5.4", "/v1/chat/completions", "authorization", "openai"),
+        ("solar-pro4", "/v1/chat/completions", "authorization", "upstage"),
+        ("groq/openai/gpt-oss-20b", "/openai/v1/chat/completions", "authorization", "groq"),
+        ("house-model", "/v1/chat/completions", "authorization", "lab"),
+    ],
+)
+def test_the_model_chooses_the_provider(door, model, path, key_header, booked):
+    door.provider.answer = answer_chats if "chat" in path else strict_providers.either
+    door.ask(model)
+    (visit,) = door.provider.visits
+    assert visit.path == path
+    assert [name for name, value in visit.headers.items() if KEY in value] == [key_header]
+    assert json.loads(visit.body).get("model", model).endswith(model.partition("/")[2] or model)
+    (call,) = door.rows()
+    assert f"{call.provider} {call.account}".removesuffix(" default") == booked
+
+
+def test_a_compatible_hosts_stream_is_asked_for_its_usage(door):
+    door.provider.answer = answer_chats
+    assert all(chunk.choices for chunk in door.ask(f"upstage/{MODEL}", stream=True))
+    assert [call.cost_usd for call in door.rows()] == [Decimal("0.003")]
+
+
+def test_the_listed_models_can_be_asked_for(door):
+    listed = {model.id for model in door.client().models.list()}
+    assert {"anthropic/claude-sonnet-4-6", "openai/gpt-5.4", "lab/house-model"} <= listed
+    assert any(name.startswith("gemini/gemini-") for name in listed)
+    assert any(name.startswith("upstage/solar-") for name in listed)
+    assert not any("embedding" in name or name.startswith("gemini/claude") for name in listed)
+    assert door.provider.visits == []
+
+
+@pytest.mark.parametrize(
+    ("model", "more", "status", "param"),
+    [
+        ("gemni/flash", {}, 404, "model"),
+        ("nobodys-model", {}, 404, "model"),
+        (f"anthropic/{MODEL}", {"n": 2}, 400, "n"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name_and_not_sent(door, model, more, status, param):
+    with pytest.raises(openai.APIStatusError) as refusal:
+        door.ask(model, **more)
+    assert (refusal.value.status_code, refusal.value.param) == (status, param)
+    assert (door.provider.visits, door.rows()) == ([], [])
+
+
+@streamed_and_not
+def test_a_dropped_hint_is_named_in_a_header(door, stream):
+    ask = door.client().chat.completions.with_raw_response.create
+    reply = ask(model=f"anthropic/{MODEL}", messages=PROMPT, temperature=0.2, stream=stream)
+    assert reply.headers["x-tokenbook-dropped"] == "temperature"
+    assert list(reply.parse())
+
+
+@streamed_and_not
+@pytest.mark.parametrize(
+    ("target", "error", "headers"),
+    [
+        ("anthropic", {"type": "rate_limit_error", "message": "Slow."}, [("retry-after", "7")]),
+        ("gemini", {"code": 429, "message": "Slow.", "details": [{"retryDelay": "6.2s"}]}, []),
+    ],
+)
+def test_an_error_keeps_its_status_and_delay(door, stream, target, error, headers):
+    door.provider.answer = lambda visit: visit.reply({"error": error}, 429, headers)
+    with pytest.raises(openai.RateLimitError) as failure:
+        door.ask(f"{target}/{MODEL}", stream=stream)
+    assert failure.value.body["message"] == "Slow."
+    assert failure.value.response.headers["retry-after"] == "7"
+    assert [(call.status, call.cost_usd) for call in door.rows()] == [(429, 0)]
+
+
+@pytest.mark.parametrize("ending", ["error", "cut", "early"])
+def test_a_stream_that_fails_raises_and_is_booked_as_partial(door, ending):
+    overloaded = {"type": "error", "error": {"type": "overloaded_error", "message": "Busy."}}
+
+    def answer(visit):
+        visit.begin_stream()
+        visit.chunk(
+            sse(replies.message_events(door.feature)[:3] + [overloaded] * (ending == "error"), True)
+        )
+        visit.hang_up() if ending == "cut" else visit.chunk(b"")
+
+    door.provider.answer = answer
+    words = []
+    with pytest.raises(openai.APIError, match="Busy" if ending == "error" else None):
+        for chunk in door.ask(f"anthropic/{MODEL}", stream=True):
+            words.append(chunk.choices[0].delta.content or "")
+    assert "".join(words) == replies.WORDS[0]
+    assert [(call.usage_status, call.input_tokens) for call in door.rows()] == [("partial", 1000)]
+
+
+def test_a_cut_reply_is_an_error(door):
+    def answer(visit):
+        visit.head(200, [("content-length", 900)])
+        visit.wfile.write(b'{"candidates": [')
+        visit.hang_up()
+
+    door.provider.answer = answer
+    with pytest.raises(openai.APIError):
+        door.ask(f"gemini/{MODEL}")
+    assert [(call.usage_status, call.cost_usd) for call in door.rows()] == [("missing", None)]
+
+
+@streamed_and_not
+def test_a_reply_that_a_gateway_has_compressed(door, stream):
+    body = sse(replies.generated_events()) if stream else json.dumps(replies.generated("zipped"))
+    packed = gzip.compress(body.encode())
+    door.provider.answer = lambda visit: visit.stream(packed, 40, [("content-encoding", "gzip")])
+    reply = completion(door, False, stream, model=f"gemini/{MODEL}", messages=PROMPT)
+    assert reply.choices[0].message.content.startswith("".join(replies.WORDS))
+
+
+def test_text_comes_at_once_and_leaving_stops_the_provider(door):
+    hung_up = threading.Event()
+
+    def answer(visit):
+        visit.begin_stream()
+        visit.chunk(sse(replies.generated_events(door.feature)[:1]))
+        if visit.is_hung_up_on(within=20):
+            hung_up.set()
+
+    door.provider.answer = answer
+    with door.ask(f"gemini/{MODEL}", stream=True) as chunks:
+        assert next(filter(None, (c.choices[0].delta.content for c in chunks))) == replies.WORDS[0]
+    assert hung_up.wait(20)
+    eventually(lambda: [call.error for call in door.rows()] == ["caller_left"])
+
+
+def test_under_track_a_translated_call_is_still_one_row(door):
+    with tokenbook.track(), tokenbook.tags(user="u") as spent:
+        door.ask(f"gemini/{MODEL}")
+    assert [(c.provider, c.user, c.cost_usd) for c in door.rows()] == [("gemini", "u", ONE_TURN)]
+    assert [(call.id, call.cost_usd) for call in spent.calls] == [(door.rows()[0].id, ONE_TURN)]
