@@ -9,6 +9,7 @@ import base64
 import hashlib
 import json
 import re
+import uuid
 
 KEY = "sk-strict-secret"
 ROUNDS = [
@@ -93,7 +94,7 @@ def gemini(visit):
         parts = [{"text": PREAMBLE}, *calls]
     else:
         parts = [{"text": word} for word in re.findall(r"\S+\s*", final_text(results))]
-    head = {"responseId": reply_id(visit), "modelVersion": route[1]}
+    head = {"responseId": uuid.uuid4().hex, "modelVersion": route[1]}
     chunks = [parts] if route[2] == "generateContent" else [[part] for part in parts]
     replies = [
         {
@@ -179,7 +180,7 @@ def anthropic(visit):
     for at, (name, args) in enumerate(ROUNDS[done] if is_calling else ()):
         blocks.append({"type": "tool_use", "id": f"toolu_{done}_{at}", "name": name, "input": args})
     message = {
-        "id": f"msg_{reply_id(visit)}",
+        "id": f"msg_{uuid.uuid4().hex}",
         "type": "message",
         "role": "assistant",
         "model": request["model"],
@@ -263,10 +264,6 @@ def anthropic_events(message):
 
 def pieces(kind, field, text):
     return [{"type": kind, field: text[at : at + 7]} for at in range(0, len(text) + 1, 7)]
-
-
-def reply_id(visit):
-    return f"strict-{visit.server.server_port}-{len(visit.server.visits)}"
 
 
 def dumps(value):

@@ -71,7 +71,6 @@ def door(request, running, monkeypatch):
     server, provider = running
     monkeypatch.setenv("TOKENBOOK_HOME", str(server.product.home))
     provider.visits.clear()
-    monkeypatch.setattr(strict_providers, "reply_id", lambda _: uuid.uuid4().hex)
     provider.answer = strict_providers.either
     return Door(request.param, server, provider)
 

@@ -99,7 +99,7 @@ def dispatch(routes: ModelRoutes, request: ChatRequest) -> Dispatch:
         if name in ("gemini", "anthropic"):
             native = translated(request, "gemini" if name == "gemini" else "anthropic", model)
             return Dispatch(account, native.path, native.body, request.stream, native)
-        body = for_compatible_host(request, model)
+        body = for_compatible_host(request, model, cache_markers=name == "openrouter")
     except NoSuchModel as error:
         raise Refused(404, "model_not_found", str(error), "model") from None
     except Untranslatable as error:
