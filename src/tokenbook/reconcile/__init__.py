@@ -1,0 +1,1 @@
+"""Providers' bills, and how the ledger differs from them."""
