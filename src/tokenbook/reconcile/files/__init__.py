@@ -1,0 +1,1 @@
+"""Bills read from the files that consoles export and people keep."""
