@@ -1,12 +1,13 @@
 """A provider's bill, in terms that are the same wherever it came from."""
 
-from datetime import UTC, tzinfo
+from datetime import UTC, date, timedelta, tzinfo
 from decimal import Decimal
 from typing import Literal
 from zoneinfo import ZoneInfo
 
 import msgspec
 
+from tokenbook.core.periods import day_start_ms, from_ms
 from tokenbook.core.providers import GOOGLE_HOSTS
 
 # `usage` is what replies show and the ledger prices. `other` is what they do not: storage,
@@ -19,6 +20,27 @@ def billing_zone(provider: str) -> tzinfo:
     if provider in GOOGLE_HOSTS:
         return ZoneInfo("America/Los_Angeles")
     return ZoneInfo("Asia/Seoul") if provider == "upstage" else UTC
+
+
+def billing_day(provider: str, time_ms: int) -> date:
+    return from_ms(time_ms).astimezone(billing_zone(provider)).date()
+
+
+def billing_period(provider: str, since: date, until: date) -> tuple[int, int]:
+    """The start and the end of the provider's days from `since` to `until`, both included."""
+    zone = billing_zone(provider)
+    return day_start_ms(since, zone), day_start_ms(until + timedelta(days=1), zone)
+
+
+def days_text(provider: str, start_ms: int, end_ms: int) -> str:
+    first, last = billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
+    return str(first) if first == last else f"{first} to {last}"
+
+
+def open_from(provider: str, settled_ms: int, start_ms: int, end_ms: int) -> int | None:
+    """A period's `open_from_ms`, if the provider has told all that happened before `settled_ms`."""
+    first_open = day_start_ms(billing_day(provider, settled_ms), billing_zone(provider))
+    return None if first_open >= end_ms else max(first_open, start_ms)
 
 
 class BillLine(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

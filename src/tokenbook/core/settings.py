@@ -1,6 +1,8 @@
 """What `tokenbook.toml` can say."""
 
+import re
 from datetime import tzinfo
+from decimal import Decimal
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -11,6 +13,9 @@ from tokenbook.core.deals import Deal, Discount
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import PriceEntry
 from tokenbook.core.providers import PROVIDERS, Provider, provider_named
+
+# It becomes part of a query, since BigQuery takes no parameter for a table.
+BIGQUERY_TABLE = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*\.\w+\.[\w-]+", re.ASCII)
 
 
 def _is_base_url(text: str) -> bool:
@@ -32,15 +37,53 @@ class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     region: str | None = None
     # The model behind each of the user's own names.
     deployments: dict[str, str] = {}
+    # Where bills are fetched from, and the environment variable that holds the key for that.
+    bills_url: str | None = None
+    admin_key_env: str | None = None
+    # The ids of the projects, or Anthropic's workspaces, that this account covers. Empty is all.
+    projects: tuple[str, ...] = ()
+    # Which of Anthropic's two generations of reports is read.
+    bills_api: Literal["legacy", "analytics"] | None = None
+    # Google's billing export, and the project that runs queries on it if not the table's own.
+    bigquery_table: str | None = None
+    bigquery_project: str | None = None
 
     def __post_init__(self) -> None:
-        if self.base_url is None:
-            return
-        if not _is_base_url(self.base_url):
-            # The value is not repeated: a wrong one may hold a key.
+        # No value is repeated: a wrong one may hold a key.
+        for name, url in (("base_url", self.base_url), ("bills_url", self.bills_url)):
+            if url is not None and not _is_base_url(url):
+                raise ValueError(
+                    f"`{name}` must start with http:// or https:// and have no query or password. "
+                    'Write it like "http://127.0.0.1:9000"'
+                )
+        variable = self.admin_key_env
+        if variable is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", variable):
             raise ValueError(
-                "`base_url` must start with http:// or https:// and have no query or password. "
-                'Write it like "http://127.0.0.1:9000"'
+                "`admin_key_env` is the name of an environment variable, in capitals, and never "
+                'the key itself. Write it like "RESEARCH_ADMIN_KEY"'
+            )
+        if self.bigquery_table is not None and not BIGQUERY_TABLE.fullmatch(self.bigquery_table):
+            raise ValueError(
+                "`bigquery_table` must name a project, a dataset and a table. "
+                'Write it like "my-project.billing.gcp_billing_export_v1_0123AB_4567CD_89EF01"'
+            )
+
+
+class BillSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    # How often `serve` fetches bills. None is never.
+    refresh_hours: Decimal | None = None
+    # A gap is tolerated if it is within either.
+    tolerance_usd: Decimal = Decimal("0.01")
+    tolerance_percent: Decimal = Decimal(1)
+
+    def __post_init__(self) -> None:
+        for name in ("tolerance_usd", "tolerance_percent"):
+            if not (value := getattr(self, name)).is_finite() or value < 0:
+                raise ValueError(f"`{name}` must be 0 or more. Write it like {name} = 0.5")
+        hours = self.refresh_hours
+        if hours is not None and not (hours.is_finite() and Decimal("0.1") <= hours <= 744):
+            raise ValueError(
+                "`refresh_hours` must be from 0.1 to 744. Leave it out to turn refreshing off"
             )
 
 
@@ -63,6 +106,7 @@ class Account(msgspec.Struct, frozen=True):
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     timezone: str | None = None
     proxy: ProxySettings = ProxySettings()
+    bills: BillSettings = BillSettings()
     providers: dict[str, ProviderSettings] = {}
     prices: tuple[PriceEntry, ...] = ()
     aliases: dict[str, str] = {}

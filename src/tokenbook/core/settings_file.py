@@ -14,7 +14,7 @@ from tokenbook.core.errors import InputError, SettingsError, suggest
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import LongContext, PriceEntry
 from tokenbook.core.providers import PROVIDERS
-from tokenbook.core.settings import ProviderSettings, ProxySettings, Settings
+from tokenbook.core.settings import BillSettings, ProviderSettings, ProxySettings, Settings
 
 SETTINGS_FILE = "tokenbook.toml"
 TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "provisioned")
@@ -23,6 +23,7 @@ _RESERVED_NAMES = ("healthz", "v1", "default")
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "": Settings,
     "proxy": ProxySettings,
+    "bills": BillSettings,
     "providers": ProviderSettings,
     "prices": PriceEntry,
     "long_context": LongContext,
@@ -36,6 +37,13 @@ _EXAMPLES = {
     "max_request_mb": "max_request_mb = 600",
     "providers": "a table headed [providers.openai]",
     "base_url": 'base_url = "http://127.0.0.1:9000"',
+    "bills": "a table headed [bills]",
+    "bills_url": 'bills_url = "http://127.0.0.1:9000"',
+    "admin_key_env": 'admin_key_env = "RESEARCH_ADMIN_KEY"',
+    "projects": 'projects = ["proj_abc"], in brackets',
+    "bills_api": 'bills_api = "legacy" or "analytics"',
+    "bigquery_table": 'bigquery_table = "project.dataset.table"',
+    "bigquery_project": 'bigquery_project = "my-project"',
     "include_usage": "include_usage = false",
     "prices": "a table headed [[prices]], with two brackets",
     "provider": 'provider = "openai", or "*" for any',
