@@ -32,9 +32,10 @@ def serve(
         raise InputError("--tls-key needs --tls-cert.")
     certificate = Certificate(tls_cert, tls_key) if tls_cert else None
     home = default_home()
-    supervisor = Supervisor(home, load_settings(home), host, port, workers, certificate)
+    settings = load_settings(home)
+    supervisor = Supervisor(home, settings, host, port, workers, certificate)
 
-    def announce() -> None:
+    def on_ready() -> None:
         print(
             f"tokenbook is listening on {supervisor.url}\n"
             f"The ledger is in {home}\n\n"
@@ -43,5 +44,9 @@ def serve(
             f"Then run `{command()} report`.",
             flush=True,
         )
+        if hours := settings.bills.refresh_hours:
+            from tokenbook.operations.bill_refresh import BillRefresher
 
-    supervisor.run(announce)
+            BillRefresher(home, settings).start(float(hours) * 3600)
+
+    supervisor.run(on_ready)

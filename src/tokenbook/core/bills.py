@@ -1,5 +1,6 @@
 """A provider's bill, in terms that are the same wherever it came from."""
 
+from collections.abc import Collection
 from datetime import UTC, date, timedelta, tzinfo
 from decimal import Decimal
 from typing import Literal
@@ -13,6 +14,8 @@ from tokenbook.core.providers import GOOGLE_HOSTS
 # `usage` is what replies show and the ledger prices. `other` is what they do not: storage,
 # containers, adjustments. A credit is negative. Prepaid top-ups are not lines at all.
 Category = Literal["usage", "other", "tax", "credit"]
+# How the settings name what belongs to no project, such as Anthropic's default workspace.
+NO_PROJECT = "default"
 
 
 def billing_zone(provider: str) -> tzinfo:
@@ -41,6 +44,12 @@ def open_from(provider: str, settled_ms: int, start_ms: int, end_ms: int) -> int
     """A period's `open_from_ms`, if the provider has told all that happened before `settled_ms`."""
     first_open = day_start_ms(billing_day(provider, settled_ms), billing_zone(provider))
     return None if first_open >= end_ms else max(first_open, start_ms)
+
+
+def is_covered(project: str | None, own: Collection[str], others: Collection[str] = ()) -> bool:
+    """An account covers the projects that it names, or else all that no other account names."""
+    name = project or NO_PROJECT
+    return name in own if own else name not in others
 
 
 class BillLine(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):

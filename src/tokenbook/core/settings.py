@@ -1,6 +1,8 @@
 """What `tokenbook.toml` can say."""
 
+import ipaddress
 import re
+from contextlib import suppress
 from datetime import tzinfo
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -16,6 +18,13 @@ from tokenbook.core.providers import PROVIDERS, Provider, provider_named
 
 # It becomes part of a query, since BigQuery takes no parameter for a table.
 BIGQUERY_TABLE = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*\.\w+\.[\w-]+", re.ASCII)
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _is_base_url(text: str) -> bool:
@@ -56,6 +65,11 @@ class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     f"`{name}` must start with http:// or https:// and have no query or password. "
                     'Write it like "http://127.0.0.1:9000"'
                 )
+        url = self.bills_url
+        if url and urlsplit(url).scheme == "http" and not is_loopback(url):
+            raise ValueError(
+                "`bills_url` would carry an admin key in the clear to another machine. Use https://"
+            )
         variable = self.admin_key_env
         if variable is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", variable):
             raise ValueError(
@@ -130,3 +144,12 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 Account(path_name, provider, name, base_url and base_url.rstrip("/"), table)
             )
         return found
+
+    def projects_of_others(self, account: Account) -> frozenset[str]:
+        """What an account that names no projects leaves to its provider's other accounts."""
+        return frozenset(
+            project
+            for other in self.accounts()
+            if other.provider.name == account.provider.name and other.name != account.name
+            for project in other.settings.projects
+        )

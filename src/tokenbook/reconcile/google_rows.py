@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.bills import Bill, BillLine, billing_day, billing_period, open_from
+from tokenbook.core.bills import Bill, BillLine, billing_day, billing_period, is_covered, open_from
 from tokenbook.core.errors import InputError
 from tokenbook.core.money import EXACT_JSON, NANOS_PER_USD, usd
 from tokenbook.core.periods import DAY_MS, call_time_ms, now_ms
@@ -52,6 +52,7 @@ def google_bill(
     account: str,
     source: str,
     projects: Collection[str] = (),
+    except_projects: Collection[str] = (),
     days: tuple[date, date] | None = None,
     obtained_ms: int | None = None,
 ) -> Bill:
@@ -69,7 +70,7 @@ def google_bill(
             if days and not days[0] <= day <= days[1]:
                 continue
             seen.add(day)
-            if reason := _why_left_out(row, provider, projects):
+            if reason := _why_left_out(row, provider, projects, except_projects):
                 remarks[f"Rows {reason} were left out"] += 1
             else:
                 _add(sums, row, day)
@@ -131,12 +132,15 @@ def _start_ms(row: Row) -> int:
     return time_ms
 
 
-def _why_left_out(row: Row, provider: str, projects: Collection[str]) -> str | None:
+def _why_left_out(
+    row: Row, provider: str, projects: Collection[str], except_projects: Collection[str]
+) -> str | None:
     service_id = _field(row, "service.id")
     service = (_field if service_id else _required)(row, "service.description")
     if google_provider(service, service_id) != provider:
         return "of other services"
-    if not projects or (project := _field(row, "project.id")) in projects:
+    project = _field(row, "project.id")
+    if is_covered(project, projects, except_projects):
         return None
     return "of other projects" if project else "that name no project"
 

@@ -61,6 +61,11 @@ _TIERS = {
     "flex_discount": "flex",
     "priority_on_demand": "priority",
 }
+# Each one's id, and a pattern for its names. A Claude model on Vertex is a service of its own.
+GOOGLE_SERVICES = {
+    "gemini": ("AEFD-7695-64FA", "^(gemini|generative language) api$"),
+    "vertex": ("C7E2-9256-1C43", "^(vertex ai$|claude )"),
+}
 _TIER_WORD = re.compile(r"\b(batch|flex|priority|ultrafast|fast)\b")
 _MEDIUM = re.compile(r"\b(text|audio|image|video)\b")
 _OPENAI_MODEL = re.compile(
@@ -169,12 +174,10 @@ def anthropic_item(
 
 def google_provider(service: str | None, service_id: str | None = None) -> str | None:
     """Which of our providers a service of Google Cloud is, if either."""
-    name = _words(service)
-    if service_id == "AEFD-7695-64FA" or name in ("gemini api", "generative language api"):
-        return "gemini"
-    # Each Claude model on Vertex is billed as a service of its own.
-    is_vertex = service_id == "C7E2-9256-1C43" or name == "vertex ai" or name.startswith("claude ")
-    return "vertex" if is_vertex else None
+    for provider, (known_id, name) in GOOGLE_SERVICES.items():
+        if service_id == known_id or re.search(name, _words(service)):
+            return provider
+    return None
 
 
 def google_item(sku: str, cost_type: str | None = None, service: str | None = None) -> Meaning:

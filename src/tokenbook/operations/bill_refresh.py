@@ -1,0 +1,102 @@
+"""Keeps the stored bills up to date while `serve` runs."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import date, timedelta
+from itertools import groupby
+from pathlib import Path
+
+from tokenbook.core.bills import billing_day, billing_period
+from tokenbook.core.logs import Complaint
+from tokenbook.core.periods import now_ms
+from tokenbook.core.settings import Account, Settings
+from tokenbook.ledger.bills import store_bills, stored_bills
+from tokenbook.ledger.ledger import LEDGER_FILE, explained_failures
+from tokenbook.ledger.store import Store
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.catalog import Catalog
+from tokenbook.reconcile.fetch import NoBillSource, fetch_bills
+
+_NOTHING_TO_REFRESH = (
+    "`refresh_hours` is set, but no account has an admin key or a `bigquery_table`. "
+    "No bills will be fetched."
+)
+
+log = logging.getLogger(__name__)
+
+
+class BillRefresher:
+    def __init__(self, home: Path, settings: Settings) -> None:
+        self._home, self._settings = home, settings
+        self._price = PriceBook(settings, Catalog(home)).reprice
+        self._complaints: defaultdict[str, Complaint] = defaultdict(lambda: Complaint(log))
+
+    def start(self, seconds: float) -> None:
+        """In a thread and on a connection of its own, so that a slow provider delays nothing.
+
+        It may end with the process at any point, since a bill is stored in one transaction.
+        """
+        threading.Thread(target=self._run, args=(seconds,), name="bills", daemon=True).start()
+
+    def _run(self, seconds: float) -> None:
+        while self.refresh():
+            time.sleep(seconds)
+        log.warning(_NOTHING_TO_REFRESH)
+
+    def refresh(self) -> bool:
+        """Fetch and store each account's recent bills. False if none has a source."""
+        has_source = False
+        for account in self._settings.accounts():
+            # Whatever goes wrong with one account, the others and the next round still run.
+            with self._complaints[account.path_name].about(Exception):
+                try:
+                    self._refresh(account)
+                except NoBillSource:
+                    if account.settings.admin_key_env:
+                        raise
+                    continue
+            has_source = True
+        return has_source
+
+    def _refresh(self, account: Account) -> None:
+        with (
+            explained_failures(self._home),
+            closing(Store(self._home / LEDGER_FILE, self._price)) as store,
+        ):
+            bills = [
+                bill
+                for since, until in _days_to_refresh(store, account)
+                for bill in fetch_bills(self._settings, account, since, until)
+            ]
+            store.follow_file()
+            store_bills(store, bills)
+
+
+def _days_to_refresh(store: Store, account: Account) -> Iterator[tuple[date, date]]:
+    """Last month and this, which providers still revise, less the days of any invoice total.
+
+    Someone entered such a total, and may want its tax and currency: a schedule never replaces it.
+    """
+    provider = account.provider.name
+    today = billing_day(provider, now_ms())
+    first = (today.replace(day=1) - timedelta(days=1)).replace(day=1)
+    totals = {
+        (billing_day(provider, line.start_ms), billing_day(provider, line.end_ms - 1))
+        for bill in stored_bills(
+            store, provider, account.name, *billing_period(provider, first, today)
+        )
+        for line in bill.lines
+    }
+
+    def is_in_a_total(day: date) -> bool:
+        return any(since <= day <= until for since, until in totals if since < until)
+
+    days = (first + timedelta(days=number) for number in range((today - first).days + 1))
+    for is_kept, run in groupby(days, is_in_a_total):
+        if not is_kept:
+            span = list(run)
+            yield span[0], span[-1]

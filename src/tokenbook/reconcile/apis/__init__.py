@@ -1,0 +1,1 @@
+"""Clients of the reports that providers give of their own bills."""

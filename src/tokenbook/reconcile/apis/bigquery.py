@@ -1,0 +1,95 @@
+"""Google Cloud's billing export, read from BigQuery with Google's own client."""
+
+from contextlib import closing
+from typing import Any
+
+from tokenbook.core.bills import Bill
+from tokenbook.core.periods import from_ms
+from tokenbook.core.settings import is_loopback
+from tokenbook.reconcile.apis.order import FetchFailed, Order
+from tokenbook.reconcile.google_rows import google_bill
+from tokenbook.reconcile.items import GOOGLE_SERVICES
+
+_REQUEST_SECONDS, _RETRY_SECONDS, _QUERY_SECONDS = 60, 30, 300
+# The export's amounts are floats, so they are made exact before they are added up.
+_QUERY = """
+SELECT
+    service.id AS service_id, service.description AS service_description,
+    sku.description AS sku_description, project.id AS project_id,
+    TIMESTAMP_TRUNC(usage_start_time, DAY, 'America/Los_Angeles') AS usage_start_time,
+    cost_type, currency, invoice.month AS invoice_month,
+    CAST(currency_conversion_rate AS NUMERIC) AS currency_conversion_rate,
+    SUM(CAST(cost AS NUMERIC)) AS cost,
+    SUM(CAST(usage.amount AS BIGNUMERIC)) AS usage_amount,
+    SUM((SELECT SUM(CAST(credit.amount AS NUMERIC)) FROM UNNEST(credits) AS credit)) AS credits
+FROM `{table}` AS billed
+WHERE billed.usage_start_time >= @start_time AND billed.usage_start_time < @end_time
+    AND (service.id = @service_id OR REGEXP_CONTAINS(LOWER(service.description), @service_name))
+GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9
+"""
+
+
+def fetch(order: Order, table: str, job_project: str | None, url: str | None) -> list[Bill]:
+    """`table` has passed the settings' check, so it holds nothing but a name."""
+    account = order.account
+    rows = _query(order, table, job_project or table.rsplit(".", 2)[0], url)
+    bill = google_bill(
+        rows,
+        provider=account.provider.name,
+        account=account.name,
+        source="Google's billing export",
+        projects=account.settings.projects,
+        except_projects=order.other_projects,
+        days=(order.since, order.until),
+        obtained_ms=order.asked_ms,
+    )
+    return [bill]
+
+
+def _query(order: Order, table: str, project: str, url: str | None) -> list[dict[str, Any]]:
+    try:
+        from google.api_core.exceptions import GoogleAPIError
+        from google.auth.credentials import AnonymousCredentials
+        from google.auth.exceptions import GoogleAuthError
+        from google.cloud import bigquery
+        from google.cloud.bigquery.retry import DEFAULT_JOB_RETRY
+    except ImportError:
+        raise FetchFailed(
+            "BigQuery's client is not installed. Install tokenbook with its `bigquery` extra, "
+            "or export the table's rows and give them with --file"
+        ) from None
+
+    start_ms, end_ms = order.period
+    service_id, service_name = GOOGLE_SERVICES[order.account.provider.name]
+    parameters = [
+        bigquery.ScalarQueryParameter("start_time", "TIMESTAMP", from_ms(start_ms)),
+        bigquery.ScalarQueryParameter("end_time", "TIMESTAMP", from_ms(end_ms)),
+        bigquery.ScalarQueryParameter("service_id", "STRING", service_id),
+        bigquery.ScalarQueryParameter("service_name", "STRING", service_name),
+    ]
+    # An emulator on this machine needs no credentials, so none are looked for or sent.
+    anonymous: Any = AnonymousCredentials
+    credentials = anonymous() if url and is_loopback(url) else None
+    try:
+        client = bigquery.Client(project, credentials, client_options={"api_endpoint": url})
+        with closing(client):
+            rows = client.query_and_wait(
+                _QUERY.format(table=table),
+                job_config=bigquery.QueryJobConfig(query_parameters=parameters),
+                api_timeout=_REQUEST_SECONDS,
+                wait_timeout=_QUERY_SECONDS,
+                retry=bigquery.DEFAULT_RETRY.with_timeout(_RETRY_SECONDS),
+                job_retry=DEFAULT_JOB_RETRY.with_timeout(_RETRY_SECONDS),
+            )
+            found = [dict(row.items()) for row in rows]
+    except GoogleAuthError as error:
+        raise FetchFailed(
+            f"Google's credentials are missing or out of date ({type(error).__name__}). "
+            "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+        ) from None
+    except (GoogleAPIError, OSError) as error:
+        cause = str(error).partition("\n")[0][:400].rstrip(".") or type(error).__name__
+        raise FetchFailed(f"BigQuery did not give the rows of {table}: {cause}") from None
+    if len(found) != rows.total_rows:
+        raise FetchFailed(f"BigQuery gave {len(found)} of {rows.total_rows} rows")
+    return found

@@ -1,0 +1,156 @@
+"""A fetch is whole or fails, and an admin key goes only where it was meant to."""
+
+from datetime import UTC, date, datetime, timedelta
+from email.utils import format_datetime
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.bill_servers import Billed
+from tokenbook.core.errors import TokenbookError
+from tokenbook.core.settings_file import parse_settings
+from tokenbook.reconcile.apis import client
+from tokenbook.reconcile.fetch import NoBillSource, bills_url
+
+MARCH = [Billed(date(2026, 3, day), "m", "input", 1, "1") for day in range(1, 32)]
+
+
+@pytest.fixture(autouse=True)
+def waits(server, monkeypatch):
+    server.openai, server.anthropic, server.page_size = MARCH, MARCH, 10
+    asked = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=asked.append))
+    return asked
+
+
+@pytest.mark.parametrize("name", ["openai", "anthropic"])
+def test_a_wrong_key_is_named_by_its_variable_alone(server, fetch, monkeypatch, name):
+    monkeypatch.setenv("OUR_KEY", "wrong-secret")
+    with pytest.raises(TokenbookError, match="401. OUR_KEY must hold an admin key") as raised:
+        fetch(name, 'admin_key_env = "OUR_KEY"')
+    assert "secret" not in str(raised.value)
+    assert len(server.visits) == 1
+
+
+def test_a_key_that_an_error_quotes_is_taken_out(server, fetch):
+    server.answer = lambda visit: visit.reply(
+        {"error": {"message": f"No access for {visit.headers['x-api-key']} here."}}, 400
+    )
+    with pytest.raises(TokenbookError, match=r"400: No access for \[key\] here\.$"):
+        fetch("anthropic")
+
+
+def test_a_key_that_cannot_be_a_header_is_not_repeated(fetch, monkeypatch):
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", "secret\nsecret")
+    with pytest.raises(TokenbookError, match="OPENAI_ADMIN_KEY has characters") as raised:
+        fetch("openai")
+    assert "secret" not in str(raised.value)
+
+
+def test_retry_after_is_waited_for(server, fetch, waits):
+    server.fail(429, "costs", page=2, times=2, retry_after="7")
+    assert len(fetch("openai")[0].lines) == 31
+    assert waits == [7, 7]
+
+
+@pytest.mark.parametrize("retry_after", ["3600", format_datetime(datetime.now(UTC) + timedelta(1))])
+def test_a_long_wait_is_refused(server, fetch, waits, retry_after):
+    server.fail(429, retry_after=retry_after)
+    with pytest.raises(TokenbookError, match=r"429.*try again later"):
+        fetch("openai")
+    assert waits == []
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [("openai", "costs"), ("openai", "embeddings"), ("anthropic", "usage_report/messages")],
+)
+def test_a_failure_on_page_two_fails_the_whole(server, fetch, waits, name, path):
+    server.fail(500, path, page=2, retry_after=None)
+    with pytest.raises(TokenbookError, match=f"not fetched: page 2 of .*{path}.*500"):
+        fetch(name)
+    assert waits == [0.5, 1, 2]
+
+
+def test_an_expired_cursor_starts_the_report_again(server, fetch):
+    server.fail(410, "analytics/cost", page=2, times=1)
+    assert len(fetch("anthropic", 'bills_api = "analytics"')[0].lines) == 31
+    server.fail(410, "analytics/cost", page=2)
+    with pytest.raises(TokenbookError, match="410"):
+        fetch("anthropic", 'bills_api = "analytics"')
+
+
+def test_a_lesser_report_that_is_not_there_is_noted(server, fetch):
+    server.fail(404, "decisions")
+    counts = fetch("openai")[1]
+    assert (len(counts.lines), "decisions" in counts.notes[0]) == (31, True)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("<html>Sign in</html>", "not a report"),
+        ({"data": []}, "has_more"),
+        ({"data": [], "has_more": True, "next_page": None}, "no new cursor"),
+        ({"data": [], "has_more": True, "next_page": "same"}, "no new cursor"),
+        (
+            {"data": [{"start_time": 0, "end_time": 200_000, "results": []}], "has_more": False},
+            "one UTC day",
+        ),
+    ],
+)
+def test_a_reply_that_is_no_whole_report_is_not_an_empty_bill(server, fetch, body, cause):
+    server.answer = lambda visit: visit.reply(body)
+    with pytest.raises(TokenbookError, match=cause):
+        fetch("openai")
+
+
+def test_a_dropped_connection_is_tried_again_and_then_named(server, fetch):
+    server.answer = lambda visit: visit.hang_up()
+    with pytest.raises(TokenbookError, match="no whole reply"):
+        fetch("openai")
+    assert len(server.visits) == 4
+
+
+def test_a_redirect_is_not_followed(server, fetch, provider):
+    server.answer = lambda visit: visit.reply({}, 307, [("location", provider.url + visit.path)])
+    with pytest.raises(TokenbookError, match="redirect"):
+        fetch("anthropic")
+    assert provider.visits == []
+
+
+@pytest.mark.parametrize(
+    ("table", "url"),
+    [
+        ("", None),
+        ('base_url = "https://gateway.example"', None),
+        ('base_url = "http://127.0.0.1.example"', None),
+        ('base_url = "http://127.0.0.1:9000/"', "http://127.0.0.1:9000"),
+        ('base_url = "http://[::1]:9000"', "http://[::1]:9000"),
+        ('base_url = "http://localhost"\nbills_url = "https://b.example"', "https://b.example"),
+    ],
+)
+def test_an_admin_key_follows_base_url_only_to_loopback(table, url):
+    settings = parse_settings(f"[providers.openai]\n{table}")
+    assert bills_url(settings, settings.accounts()[0]) == url
+
+
+@pytest.mark.parametrize(
+    ("name", "account", "words"),
+    [
+        ("openai", None, "OPENAI_ADMIN_KEY.*--file.*OpenAI's console"),
+        ("anthropic", None, "ANTHROPIC_ADMIN_KEY.*--file.*Cost page"),
+        ("gemini", None, "bigquery_table.*--file.*Reports"),
+        ("upstage", None, "--file.*console.upstage.ai"),
+        ("openai", "lab", r"\[providers.lab\] set `admin_key_env`, or `projects`"),
+    ],
+)
+def test_with_no_source_the_message_says_what_to_do(
+    server, fetch, monkeypatch, name, account, words
+):
+    if not account:
+        monkeypatch.delenv("OPENAI_ADMIN_KEY")
+        monkeypatch.setenv("ANTHROPIC_ADMIN_KEY", " ")
+    with pytest.raises(NoBillSource, match=words):
+        fetch(name, '[providers.lab]\nprovider = "openai"', account=account)
+    assert server.visits == []
