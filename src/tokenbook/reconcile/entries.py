@@ -8,11 +8,13 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, BillLine, billing_zone
+from tokenbook.core.bills import Bill, BillLine, billing_zone, open_from
 from tokenbook.core.errors import InputError
-from tokenbook.core.periods import day_start_ms, from_ms
+from tokenbook.core.periods import day_start_ms
+from tokenbook.core.providers import GOOGLE_HOSTS
 from tokenbook.core.settings import Account
 from tokenbook.reconcile.currencies import USD, minor_places, nanos_of, rounded, units_per_usd
+from tokenbook.reconcile.google_rows import LAG_MS
 from tokenbook.reconcile.hints import Days, Hints
 
 _KOREAN_VAT_PERCENT = Decimal(10)
@@ -83,11 +85,10 @@ def bill_of(
     obtained_ms: int,
     notes: Iterable[str],
 ) -> Bill:
-    zone = billing_zone(account.provider.name)
-    # Nothing can hold the whole of the day on which it was made.
-    open_ms = day_start_ms(from_ms(obtained_ms).astimezone(zone).date(), zone)
+    provider = account.provider.name
+    settled_ms = obtained_ms - (LAG_MS if provider in GOOGLE_HOSTS else 0)
     return Bill(
-        provider=account.provider.name,
+        provider=provider,
         account=account.name,
         holds=holds,
         source=source,
@@ -95,6 +96,6 @@ def bill_of(
         end_ms=span[1],
         lines=tuple(lines),
         obtained_ms=obtained_ms,
-        open_from_ms=max(open_ms, span[0]) if open_ms < span[1] else None,
+        open_from_ms=open_from(provider, settled_ms, *span),
         notes=tuple(notes),
     )

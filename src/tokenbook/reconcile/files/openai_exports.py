@@ -1,0 +1,141 @@
+"""The cost and usage exports of OpenAI's console."""
+
+from collections.abc import Sequence
+from datetime import UTC
+from decimal import Decimal
+
+from tokenbook.core.periods import DAY_MS, call_time_ms, from_ms
+from tokenbook.core.settings import Account
+from tokenbook.core.usage import is_token_kind
+from tokenbook.reconcile.entries import Entry, span_ms
+from tokenbook.reconcile.files.contents import Contents, covered, listed
+from tokenbook.reconcile.files.exports import cost_rows, count_rows
+from tokenbook.reconcile.files.grid import Row
+from tokenbook.reconcile.files.table import Table
+from tokenbook.reconcile.hints import Days
+from tokenbook.reconcile.items import Meaning, is_top_up, openai_item, tier_of
+
+_TOKENS_IN_UNIT = {"tokens": 1, "1000_tokens": 1000}
+# fmt: off
+_COUNTS = (
+    "input_tokens", "input_cached_tokens", "input_cache_write_tokens",
+    "input_cache_write_12h_tokens", "output_tokens", "num_model_requests",
+)
+# fmt: on
+
+
+def read_costs(table: Table, account: Account) -> Contents:
+    column, codes = table.keys.index("amountvalue"), table.column("amount_currency")
+    starts = table.column("start_time", "start_time_iso")
+    rows, values, currency = cost_rows(table, column, starts, codes)
+    days = _days(table, rows)
+    items = table.texts(rows, "line_item")
+    # A day with no spend has its times and nothing else.
+    used = [i for i, row in enumerate(rows) if items[i] or row.at(column) or row.at(codes)]
+    rows = [rows[i] for i in used]
+    amounts = table.filled(rows, [values[i] for i in used], column)
+    quantities = table.numbers(rows, table.column("quantity"), whole=True)
+    units, projects = table.texts(rows, "quantity_unit"), table.texts(rows, "project_id")
+    models, token_types = table.texts(rows, "model"), table.texts(rows, "token_type")
+    keeps, notes = covered(account, projects, table.texts(rows, "project_name"))
+    entries, paid_in = [], set()
+    for i, index in enumerate(used):
+        item = items[index] or "Usage"
+        if is_top_up(item):
+            paid_in.add(item)
+        elif keeps[i]:
+            meaning = openai_item(item, models[i], token_types[i])
+            start_ms, end_ms = span_ms(days[index], account)
+            tokens = _tokens(quantities[i], units[i]) if is_token_kind(meaning.kind or "") else None
+            line = meaning.line(
+                start_ms=start_ms, end_ms=end_ms, item=item, quantity=tokens, project=projects[i]
+            )
+            entries.append(Entry(line, amounts[i]))
+    if paid_in:
+        notes.append(f"Top-ups are not usage, and were left out: {listed(paid_in)}.")
+    return Contents(holds="costs", entries=entries, days=days, currency=currency, notes=notes)
+
+
+def _tokens(quantity: Decimal | None, unit: str | None) -> int | None:
+    size = _TOKENS_IN_UNIT.get((unit or "").lower())
+    return None if quantity is None or not size or quantity * size % 1 else int(quantity * size)
+
+
+def read_usage(table: Table, account: Account) -> Contents:
+    starts = table.column("start_time", "start_time_iso")
+    rows, counts = count_rows(table, {name: name for name in _COUNTS}, starts)
+    days = _days(table, rows)
+    models, projects = table.texts(rows, "model"), table.texts(rows, "project_id")
+    tiers, batches = table.texts(rows, "service_tier"), table.texts(rows, "batch")
+    keeps, notes = covered(account, projects, table.texts(rows, "project_name"))
+    entries = []
+    for i, row in enumerate(rows):
+        if not (keeps[i] and (counts[i] or models[i])):
+            continue
+        start_ms, end_ms = span_ms(days[i], account)
+        tier = tier_of(tiers[i], (batches[i] or "").lower() in ("true", "1", "yes"))
+        requests = counts[i].get("num_model_requests")
+        for kind, quantity in _by_kind(table, row, counts[i]).items():
+            if quantity or requests:
+                line = Meaning("usage", models[i], kind, tier).line(
+                    start_ms=start_ms,
+                    end_ms=end_ms,
+                    item=f"{models[i] or 'All models'}, {kind}",
+                    quantity=quantity,
+                    requests=requests,
+                    project=projects[i],
+                )
+                entries.append(Entry(line))
+                requests = None  # They are the row's, and are counted once.
+    return Contents(holds="counts", entries=entries, days=days, notes=notes)
+
+
+def _by_kind(table: Table, row: Row, counts: dict[str, int]) -> dict[str, int]:
+    """`input_tokens` includes the cache's, which are priced apart."""
+    if not counts.keys() >= {"input_tokens", "output_tokens"}:
+        raise table.error(row, "its input or output tokens are missing. Export the file again.")
+    read, written, long_lived = (counts.get(name, 0) for name in _COUNTS[1:4])
+    kinds = {
+        "input": counts["input_tokens"] - read - written,
+        "cache_read": read,
+        "cache_write": written - long_lived,
+        "cache_write_12h": long_lived,
+        "output": counts["output_tokens"],
+    }
+    if min(kinds.values()) < 0:
+        raise table.error(row, "it has more cached tokens than input. Export the file again.")
+    return kinds
+
+
+def _days(table: Table, rows: Sequence[Row]) -> list[Days]:
+    """From the Unix times if they are there, as no spreadsheet respells those."""
+    starts, ends = table.column("start_time"), table.column("end_time")
+    if starts is None or ends is None:
+        starts, ends = table.column("start_time_iso", "start_time"), table.column("end_time_iso")
+        firsts = table.filled(rows, table.days(rows, starts, UTC), starts)
+        afters = table.days(rows, ends, UTC)
+        return [(a[0], max(a[1], (b or a)[0])) for a, b in zip(firsts, afters, strict=True)]
+    start_ms, end_ms = (_times_ms(table, rows, column) for column in (starts, ends))
+    for edge, times in ((min, start_ms), (max, end_ms)):
+        if rows and (time_ms := edge(times)) % DAY_MS:
+            raise table.error(
+                rows[times.index(time_ms)],
+                f"the export is cut at {from_ms(time_ms):%Y-%m-%d %H:%M} UTC, within one of "
+                "OpenAI's days. Export whole UTC days.",
+            )
+    return [
+        (from_ms(start).date(), from_ms(max(end - 1, start) + DAY_MS).date())
+        for start, end in zip(start_ms, end_ms, strict=True)
+    ]
+
+
+def _times_ms(table: Table, rows: Sequence[Row], column: int) -> list[int]:
+    times = []
+    for row, seconds in zip(rows, table.counts(rows, column), strict=True):
+        # A narrow column is saved as 1.8E+09.
+        is_rounded = "e" in row.at(column).lower() and len(row.at(column)) < 14
+        if is_rounded or (time_ms := call_time_ms(seconds)) is None:
+            problem = f"{row.at(column)!r} is not an exact Unix time. Use the file as exported."
+            raise table.error(row, problem, column)
+        times.append(time_ms)
+    return times

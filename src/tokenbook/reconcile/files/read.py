@@ -1,0 +1,79 @@
+"""A file of any known layout as a bill."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenbook.core.bills import Bill, days_text
+from tokenbook.core.errors import InputError
+from tokenbook.core.periods import now_ms
+from tokenbook.core.settings import Account
+from tokenbook.reconcile.entries import bill_of, in_dollars, rate_notes, span_ms
+from tokenbook.reconcile.files.google_export import json_rows, table_rows
+from tokenbook.reconcile.files.grid import file_content
+from tokenbook.reconcile.files.layouts import GOOGLE_EXPORT, PLAIN, Layout, find_table
+from tokenbook.reconcile.google_rows import Row, google_bill
+from tokenbook.reconcile.hints import Hints
+
+
+def read_bill_file(path: Path, account: Account, hints: Hints) -> list[Bill]:
+    try:
+        bill = _read(path, account, hints)
+        return [_for_whole_period(bill, account, hints) if hints.whole_period else bill]
+    except InputError as error:
+        if str(error).startswith(path.name):
+            raise
+        raise InputError(f"{path.name}: {error}") from None
+
+
+def _read(path: Path, account: Account, hints: Hints) -> Bill:
+    content = file_content(path)
+    # What the provider had finished is judged by when the file was saved.
+    saved_ms = min(path.stat().st_mtime_ns // 10**6, now_ms())
+    if isinstance(content, str) and re.match(r"\s*(\[\s*[{\]]|{)", content):
+        rows = json_rows(content)
+        _check_fit(GOOGLE_EXPORT, account, hints)
+        return _google_bill(rows, path, account, saved_ms)
+    layout, table = find_table(content, hints)
+    _check_fit(layout, account, hints)
+    if not layout.read:
+        return _google_bill(table_rows(table), path, account, saved_ms)
+    found = layout.read(table, account)
+    if not found.days:
+        raise InputError(" ".join(["It has no rows of usage.", *found.notes]))
+    days = min(found.days)[0], max(after for _, after in found.days)
+    lines = in_dollars(found.entries, found.currency, hints)
+    notes = found.notes + rate_notes(found.currency, hints)
+    return bill_of(account, found.holds, path.name, span_ms(days, account), lines, saved_ms, notes)
+
+
+def _check_fit(layout: Layout, account: Account, hints: Hints) -> None:
+    if layout.providers and account.provider.name not in layout.providers:
+        raise InputError(
+            f"It is {layout.name}, and was given for {account.provider.name}. "
+            f"Give it to `tokenbook reconcile {layout.providers[0]}`."
+        )
+    if hints.vat == "included" and layout is not PLAIN:
+        raise InputError(f"It is {layout.name}, whose amounts are before VAT. Leave out --vat.")
+    if layout is GOOGLE_EXPORT and (hints.rate or hints.currency):
+        raise InputError("Its rows state their currency and rate. Leave out --currency and --rate.")
+
+
+def _google_bill(rows: Iterable[Row], path: Path, account: Account, saved_ms: int) -> Bill:
+    return google_bill(
+        rows,
+        provider=account.provider.name,
+        account=account.name,
+        source=path.name,
+        projects=account.settings.projects,
+        obtained_ms=saved_ms,
+    )
+
+
+def _for_whole_period(bill: Bill, account: Account, hints: Hints) -> Bill:
+    start_ms, end_ms = span_ms(hints.period("--whole-period needs a period"), account)
+    if bill.end_ms <= start_ms or bill.start_ms >= end_ms:
+        own = days_text(bill.provider, bill.start_ms, bill.end_ms)
+        raise InputError(f"Its rows are for {own}, which is outside --since and --until.")
+    span = min(start_ms, bill.start_ms), max(end_ms, bill.end_ms)
+    return bill_of(account, bill.holds, bill.source, span, bill.lines, bill.obtained_ms, bill.notes)
