@@ -1,4 +1,4 @@
-"""BigQuery's REST API, as far as one query on a billing export needs it.
+"""BigQuery's REST API, as far as reading a billing export needs it.
 
 It runs no SQL. It filters its rows by the query's parameters, and gives them unsummed.
 """
@@ -40,9 +40,23 @@ def _time(value):
     )
 
 
+def _microseconds(time):
+    return str(int(_time(time).timestamp()) * 1_000_000)
+
+
+def _result(columns, rows, total):
+    return {
+        "jobReference": JOB,
+        "jobComplete": True,
+        "schema": {"fields": [{"name": name, "type": kind} for name, kind in columns.items()]},
+        "totalRows": str(total),
+        "rows": [{"f": [{"v": value} for value in row]} for row in rows],
+    }
+
+
 def _cell(row, column):
     if column == "usage_start_time":
-        return str(int(_time(row[column]).timestamp()) * 1_000_000)
+        return _microseconds(row[column])
     if column == "credits":
         amounts = [Decimal(str(credit["amount"])) for credit in row["credits"]]
         return str(sum(amounts)) if amounts else None
@@ -54,6 +68,8 @@ def _cell(row, column):
 class BigQuery:
     def __init__(self, rows):
         self.rows, self._found = list(rows), []
+        # The first and last times in the table, which has other services' rows too.
+        self.extent = ("2025-01-01 00:00:00 UTC", "2100-01-01 00:00:00 UTC")
 
     def answer(self, visit, query, page_size):
         """The reply, or None if the table is not there."""
@@ -63,19 +79,15 @@ class BigQuery:
         if visit.command == "POST":
             if f"`{TABLE}`" not in visit.json()["query"]:
                 return None
+            if "MIN(usage_start_time)" in visit.json()["query"]:
+                columns = dict.fromkeys(("earliest", "latest"), "TIMESTAMP")
+                return _result(columns, [[time and _microseconds(time) for time in self.extent]], 1)
             self._run(visit.json()["queryParameters"])
         start = int(query.get("pageToken", [0])[0])
         end = start + int(query.get("maxResults", [page_size])[0])
-        return {
-            "jobReference": JOB,
-            "jobComplete": True,
-            "schema": {"fields": [{"name": name, "type": kind} for name, kind in COLUMNS.items()]},
-            "totalRows": str(len(self._found)),
-            "rows": [
-                {"f": [{"v": _cell(row, column)} for column in COLUMNS]}
-                for row in self._found[start:end]
-            ],
-        } | ({"pageToken": str(end)} if end < len(self._found) else {})
+        rows = [[_cell(row, column) for column in COLUMNS] for row in self._found[start:end]]
+        more = {"pageToken": str(end)} if end < len(self._found) else {}
+        return _result(COLUMNS, rows, len(self._found)) | more
 
     def _run(self, parameters):
         given = {entry["name"]: entry["parameterValue"]["value"] for entry in parameters}

@@ -9,49 +9,28 @@ Nothing here uses tokenbook.
 
 import json
 import re
-from collections import defaultdict
-from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
-from decimal import Decimal
+from datetime import UTC, datetime
 from urllib.parse import parse_qs, urlsplit
 
 from tests.support.bigquery_server import TABLE, BigQuery, google_row
+from tests.support.bill_rows import (
+    DAY,
+    Billed,
+    anthropic_fields,
+    anthropic_usage,
+    by_day,
+    cents,
+    day_span,
+    grouped,
+    is_counted,
+    openai_costs,
+    openai_usage,
+)
 from tests.support.provider import Provider
 
 __all__ = ["ADMIN_KEYS", "TABLE", "BillServer", "Billed", "google_row"]
 
 ADMIN_KEYS = {"OPENAI_ADMIN_KEY": "sk-admin-made-up", "ANTHROPIC_ADMIN_KEY": "sk-ant-admin-made-up"}
-DAY = timedelta(days=1)
-# For each kind of token: OpenAI's token type and line item, and Anthropic's token type.
-TOKENS = {
-    "input": ("input", "input", "uncached_input_tokens"),
-    "cache_read": ("input_cached", "cached input", "cache_read_input_tokens"),
-    "cache_write": (
-        "input_cache_write_30m",
-        "cache writes",
-        "cache_creation.ephemeral_5m_input_tokens",
-    ),
-    "cache_write_12h": ("input_cache_write_12h", "cache writes 12h", None),
-    "cache_write_1h": (None, None, "cache_creation.ephemeral_1h_input_tokens"),
-    "output": ("output", "output", "output_tokens"),
-}
-
-
-@dataclass(frozen=True)
-class Billed:
-    """What OpenAI or Anthropic billed on one UTC day for one thing."""
-
-    day: date
-    model: str | None
-    # A key of TOKENS, `web_search`, or the provider's name for anything else (`code_execution`).
-    kind: str
-    quantity: int
-    usd: Decimal | str
-    tier: str = "standard"
-    project: str | None = None
-    requests: int = 0
-    list_usd: Decimal | str | None = None
-    product: str | None = "messages_api"
 
 
 class Refusal(Exception):
@@ -140,29 +119,29 @@ class BillServer(Provider):
             {
                 "start_time": int(day.timestamp()),
                 "end_time": int((day + DAY).timestamp()),
-                "results": _openai_costs(billed, by)
+                "results": openai_costs(billed, by)
                 if report == "costs"
-                else _openai_usage(report, billed, by),
+                else openai_usage(report, billed, by),
             }
-            for day, billed in _days(self.openai, start, end)
+            for day, billed in by_day(self.openai, start, end)
         ]
         return self._page(buckets, query, 7, 180 if report == "costs" else 31)
 
     def _legacy(self, report, query, start, end):
         by, buckets = query.get("group_by[]", []), []
-        for day, everything in _days(self.anthropic, start, end):
+        for day, everything in by_day(self.anthropic, start, end):
             billed = [item for item in everything if item.product != "chat"]
             if report == "cost_report":
                 _require({*by} <= {"description", "workspace_id"}, 400, "Invalid group_by")
                 parts = ["model", "cost_type", "token_type", "service_tier"] * ("description" in by)
-                groups = _grouped(
-                    [i for i in billed if i.tier != "priority"], _anthropic_fields, by + parts
+                groups = grouped(
+                    [i for i in billed if i.tier != "priority"], anthropic_fields, by + parts
                 )
-                results = [fields | _cents(items, "amount") for fields, items in groups]
+                results = [fields | cents(items, "amount") for fields, items in groups]
             else:
-                groups = _grouped(filter(_is_counted, billed), _anthropic_fields, by)
-                results = [fields | _anthropic_usage(items) for fields, items in groups]
-            buckets.append(_span(day) | {"results": results})
+                groups = grouped(filter(is_counted, billed), anthropic_fields, by)
+                results = [fields | anthropic_usage(items) for fields, items in groups]
+            buckets.append(day_span(day) | {"results": results})
         return self._page(buckets, query, 7, 31)
 
     def _analytics(self, report, query, start, end):
@@ -170,13 +149,13 @@ class BillServer(Provider):
         _require(start.year >= 2026 and end - start <= 31 * DAY, 400, "The range is not allowed")
         _require(len({*by} - {"cost_type", "token_type"}) <= 5, 400, "Too many dimensions")
         _require(query.get("time_bucket_width") == ["1d"], 400, "This server has only days")
-        for day, everything in _days(self.anthropic, start, end):
+        for day, everything in by_day(self.anthropic, start, end):
             billed = [item for item in everything if not products or item.product in products]
-            for fields, items in _grouped(billed, _anthropic_fields, by):
-                usage = _anthropic_usage(items) | {"requests": sum(i.requests for i in items)}
-                cost = _cents(items, "amount") | _cents(items, "list_amount")
+            for fields, items in grouped(billed, anthropic_fields, by):
+                usage = anthropic_usage(items) | {"requests": sum(i.requests for i in items)}
+                cost = cents(items, "amount") | cents(items, "list_amount")
                 figures = {"cost": cost} if report == "analytics/cost" else {"usage": usage}
-                rows.append(_span(day) | {"group": fields} | figures)
+                rows.append(day_span(day) | {"group": fields} | figures)
         refreshed = {"data_refreshed_at": self.refreshed_at.isoformat()}
         return self._page(rows[::-1], query, 20, 1000) | refreshed
 
@@ -190,126 +169,3 @@ def _require(value, status, message):
 def _with_plain_numbers(reply):
     """JSON in which a Decimal is a number with all of its digits."""
     return re.sub(r'"<(\S+?)>"', r"\1", json.dumps(reply, default=lambda number: f"<{number}>"))
-
-
-def _days(billed, start, end):
-    days = (start + number * DAY for number in range((end - start).days))
-    return [(day, [item for item in billed if item.day == day.date()]) for day in days]
-
-
-def _grouped(billed, fields_of, by):
-    """What was not grouped by is null."""
-    groups = defaultdict(list)
-    for item in billed:
-        fields = fields_of(item).items()
-        groups[tuple((name, value if name in by else None) for name, value in fields)].append(item)
-    return [(dict(fields), items) for fields, items in groups.items()]
-
-
-def _total(items, kind):
-    return sum(item.quantity for item in items if item.kind == kind)
-
-
-def _dollars(items, is_list=False):
-    return sum(Decimal(item.list_usd if is_list and item.list_usd else item.usd) for item in items)
-
-
-def _is_counted(item):
-    return item.kind in TOKENS or item.kind == "web_search"
-
-
-def _openai_fields(item):
-    line_item, token_type = item.kind.replace("web_search", "web search tool calls"), None
-    if item.kind in TOKENS:
-        prefix = "" if item.tier == "standard" else f"{item.tier} | "
-        token_type, line_item = (
-            TOKENS[item.kind][0],
-            f"{prefix}{item.model}, {TOKENS[item.kind][1]}",
-        )
-    return {
-        "line_item": line_item,
-        "model": item.model,
-        "token_type": token_type,
-        "project_id": item.project,
-        "batch": item.tier == "batch",
-        "service_tier": "default" if item.tier in ("standard", "batch") else item.tier,
-    }
-
-
-def _openai_costs(billed, by):
-    parts = ["model", "token_type"] * ("line_item" in by)
-    return [
-        fields
-        | {
-            "amount": {"value": _dollars(items), "currency": "usd"},
-            "list_amount": {"value": _dollars(items, is_list=True), "currency": "usd"},
-            "quantity": sum(item.quantity for item in items) if parts else None,
-            "quantity_unit": "tokens" if fields["token_type"] else None,
-        }
-        for fields, items in _grouped(billed, _openai_fields, by + parts)
-    ]
-
-
-def _openai_usage(report, billed, by):
-    def report_of(item):
-        if item.kind == "web_search":
-            return "usage/web_search_calls"
-        return "usage/embeddings" if "embedding" in item.model else "usage/completions"
-
-    rows, counted = [], [item for item in billed if _is_counted(item) and report_of(item) == report]
-    for fields, items in _grouped(counted, _openai_fields, by):
-        short, long = _total(items, "cache_write"), _total(items, "cache_write_12h")
-        fresh, cached = _total(items, "input"), _total(items, "cache_read")
-        counts = {
-            "usage/web_search_calls": {"num_requests": _total(items, "web_search")},
-            "usage/embeddings": {"input_tokens": fresh},
-            "usage/completions": {
-                "input_tokens": fresh + cached + short + long,
-                "input_uncached_tokens": fresh,
-                "input_cached_tokens": cached,
-                "input_cache_write_tokens": short + long,
-                "input_cache_write_30m_tokens": short,
-                "input_cache_write_12h_tokens": long,
-                "output_tokens": _total(items, "output"),
-            },
-        }[report]
-        rows.append(fields | counts | {"num_model_requests": sum(item.requests for item in items)})
-    return rows
-
-
-def _span(day):
-    return {
-        "starting_at": f"{day:%Y-%m-%d}T00:00:00Z",
-        "ending_at": f"{day + DAY:%Y-%m-%d}T00:00:00Z",
-    }
-
-
-def _anthropic_fields(item):
-    token_type = TOKENS[item.kind][2] if item.kind in TOKENS else None
-    return {
-        "description": f"{item.model} Usage - {token_type}" if token_type else f"{item.kind} Usage",
-        "model": item.model,
-        "cost_type": "tokens" if token_type else item.kind,
-        "token_type": token_type,
-        "service_tier": "standard" if item.tier == "fast" else item.tier,
-        "speed": "fast" if item.tier == "fast" else "standard",
-        "workspace_id": item.project,
-        "product": None if item.kind == "code_execution" else item.product,
-    }
-
-
-def _cents(items, name):
-    return {name: f"{_dollars(items, name == 'list_amount') * 100:f}", "currency": "USD"}
-
-
-def _anthropic_usage(items):
-    return {
-        "uncached_input_tokens": _total(items, "input"),
-        "cache_read_input_tokens": _total(items, "cache_read"),
-        "cache_creation": {
-            "ephemeral_5m_input_tokens": _total(items, "cache_write"),
-            "ephemeral_1h_input_tokens": _total(items, "cache_write_1h"),
-        },
-        "output_tokens": _total(items, "output"),
-        "server_tool_use": {"web_search_requests": _total(items, "web_search")},
-    }

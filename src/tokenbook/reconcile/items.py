@@ -33,6 +33,12 @@ _CATEGORIES: dict[Category, str] = {
     r"|adjustments?|rounding|scale tier|provisioned throughput|subscription|seats?"
     r"|session (usage|runtime)|node hours?|workbench)\b|스토리지|조정",
 }
+# Words that qualify an amount, as in "Solar Pro (VAT included)", and do not say what it is for.
+_ASIDES = (
+    r"\b(incl?|excl?|ex|including|excluding|before|after|with|without|net of|pre)\.? "
+    r"(\d+ ?% )?(tax(es)?|vat|gst|credits?|discounts?)\b|\b(credit card|flex discount)\b"
+    r"|(tax(es)?|vat|gst|부가(가치)?세|세금) ?(incl|excl|포함|미포함|별도|제외)"
+)
 _TOP_UP = (
     r"\b(top ?ups?|(auto ?)?(recharge|reload)|prepayment|credits? (purchased?|top ?up)"
     r"|(purchased?( of)?|buy|add(ed)?) (prepaid |api )?credits?)\b|^prepaid( \w+)? credits?$"
@@ -92,7 +98,7 @@ def is_top_up(text: str) -> bool:
 
 
 def category_of(text: str | None) -> Category:
-    return _first(_CATEGORIES, _words(text)) or "usage"
+    return _first(_CATEGORIES, re.sub(_ASIDES, "", _words(text))) or "usage"
 
 
 def tier_of(spelling: str | None, is_batch: bool = False, speed: str | None = None) -> str | None:

@@ -30,7 +30,7 @@ def test_the_rows_of_the_pacific_month_come_over_every_page(server, fetch, page_
     assert sum(line.cost_nanos for line in bill.lines if line.category == "credit") == -500_000_000
     assert (bill.open_from_ms, bill.notes) == (None, ())
     assert not any("authorization" in visit.headers for visit in server.visits)
-    assert b"2026" not in server.visits[0].body.partition(b"SELECT")[2].partition(b"GROUP BY")[0]
+    assert b"2026" not in server.visits[1].body.partition(b"SELECT")[2].partition(b"GROUP BY")[0]
 
 
 def test_a_month_with_no_rows_cost_nothing(fetch):
@@ -44,6 +44,17 @@ def test_a_refusal_on_any_page_fails_the_whole(server, fetch, status, page):
     server.fail(status, page=page)
     with pytest.raises(TokenbookError, match="gemini was not fetched"):
         fetch("gemini", SETTINGS)
+
+
+def test_days_before_the_export_began_are_unknown_and_not_free(server, fetch):
+    server.bigquery.extent = ("2026-03-05 08:00:00 UTC", "2026-03-20 08:00:00 UTC")
+    (bill,) = fetch("gemini", SETTINGS)
+    assert bill.start_ms == 1_772_697_600_000
+    assert "begins on 2026-03-05" in bill.notes[0]
+    assert "no rows after 2026-03-20" in bill.notes[1]
+    for server.bigquery.extent in ((None, None), ("2026-04-01 07:00:00 UTC",) * 2):
+        with pytest.raises(TokenbookError, match="no rows up to 2026-03-31"):
+            fetch("gemini", SETTINGS)
 
 
 def test_a_table_that_is_not_there_is_named(fetch):

@@ -26,7 +26,7 @@ def waits(server, monkeypatch):
 @pytest.mark.parametrize("name", ["openai", "anthropic"])
 def test_a_wrong_key_is_named_by_its_variable_alone(server, fetch, monkeypatch, name):
     monkeypatch.setenv("OUR_KEY", "wrong-secret")
-    with pytest.raises(TokenbookError, match="401. OUR_KEY must hold an admin key") as raised:
+    with pytest.raises(TokenbookError, match=r"401\. OUR_KEY must hold an admin key") as raised:
         fetch(name, 'admin_key_env = "OUR_KEY"')
     assert "secret" not in str(raised.value)
     assert len(server.visits) == 1

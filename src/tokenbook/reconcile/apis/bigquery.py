@@ -1,10 +1,14 @@
 """Google Cloud's billing export, read from BigQuery with Google's own client."""
 
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime
 from typing import Any
 
-from tokenbook.core.bills import Bill
-from tokenbook.core.periods import from_ms
+from msgspec.structs import replace
+
+from tokenbook.core.bills import Bill, billing_day
+from tokenbook.core.periods import from_ms, to_ms
 from tokenbook.core.settings import is_loopback
 from tokenbook.reconcile.apis.order import FetchFailed, Order
 from tokenbook.reconcile.google_rows import google_bill
@@ -12,7 +16,7 @@ from tokenbook.reconcile.items import GOOGLE_SERVICES
 
 _REQUEST_SECONDS, _RETRY_SECONDS, _QUERY_SECONDS = 60, 30, 300
 # The export's amounts are floats, so they are made exact before they are added up.
-_QUERY = """
+_ROWS = """
 SELECT
     service.id AS service_id, service.description AS service_description,
     sku.description AS sku_description, project.id AS project_id,
@@ -27,26 +31,44 @@ WHERE billed.usage_start_time >= @start_time AND billed.usage_start_time < @end_
     AND (service.id = @service_id OR REGEXP_CONTAINS(LOWER(service.description), @service_name))
 GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9
 """
+_EXTENT = "SELECT MIN(usage_start_time) AS earliest, MAX(usage_start_time) AS latest FROM `{table}`"
+
+_Run = Callable[[str, dict[str, str | datetime]], list[dict[str, Any]]]
 
 
 def fetch(order: Order, table: str, job_project: str | None, url: str | None) -> list[Bill]:
     """`table` has passed the settings' check, so it holds nothing but a name."""
-    account = order.account
-    rows = _query(order, table, job_project or table.rsplit(".", 2)[0], url)
+    account, provider = order.account, order.account.provider.name
+    service_id, service_name = GOOGLE_SERVICES[provider]
+    start, end = map(from_ms, order.period)
+    with _queries(table, job_project or table.rsplit(".", 2)[0], url) as run:
+        # An export has nothing from before it was turned on, and those days were not free.
+        (extent,) = run(_EXTENT, {})
+        if extent["earliest"] is None or extent["earliest"] >= end:
+            raise FetchFailed(f"{table} has no rows up to {order.until}. Use --file for those days")
+        service = {"service_id": service_id, "service_name": service_name}
+        rows = run(_ROWS, {"start_time": start, "end_time": end, **service})
+    first, last = (billing_day(provider, to_ms(extent[edge])) for edge in ("earliest", "latest"))
     bill = google_bill(
         rows,
-        provider=account.provider.name,
+        provider=provider,
         account=account.name,
         source="Google's billing export",
         projects=account.settings.projects,
         except_projects=order.other_projects,
-        days=(order.since, order.until),
+        days=(max(order.since, first), order.until),
         obtained_ms=order.asked_ms,
     )
-    return [bill]
+    notes = list(bill.notes)
+    if first > order.since:
+        notes.append(f"The export begins on {first}, and says nothing of earlier days.")
+    if last < billing_day(provider, (bill.open_from_ms or bill.end_ms) - 1):
+        notes.append(f"The export has no rows after {last}: nothing was used, or it has stopped.")
+    return [replace(bill, notes=tuple(notes))]
 
 
-def _query(order: Order, table: str, project: str, url: str | None) -> list[dict[str, Any]]:
+@contextmanager
+def _queries(table: str, project: str, url: str | None) -> Iterator[_Run]:
     try:
         from google.api_core.exceptions import GoogleAPIError
         from google.auth.credentials import AnonymousCredentials
@@ -59,29 +81,33 @@ def _query(order: Order, table: str, project: str, url: str | None) -> list[dict
             "or export the table's rows and give them with --file"
         ) from None
 
-    start_ms, end_ms = order.period
-    service_id, service_name = GOOGLE_SERVICES[order.account.provider.name]
-    parameters = [
-        bigquery.ScalarQueryParameter("start_time", "TIMESTAMP", from_ms(start_ms)),
-        bigquery.ScalarQueryParameter("end_time", "TIMESTAMP", from_ms(end_ms)),
-        bigquery.ScalarQueryParameter("service_id", "STRING", service_id),
-        bigquery.ScalarQueryParameter("service_name", "STRING", service_name),
-    ]
+    def run(sql: str, values: dict[str, str | datetime]) -> list[dict[str, Any]]:
+        parameters = [
+            bigquery.ScalarQueryParameter(
+                name, "STRING" if isinstance(value, str) else "TIMESTAMP", value
+            )
+            for name, value in values.items()
+        ]
+        rows = client.query_and_wait(
+            sql.format(table=table),
+            job_config=bigquery.QueryJobConfig(query_parameters=parameters),
+            api_timeout=_REQUEST_SECONDS,
+            wait_timeout=_QUERY_SECONDS,
+            retry=bigquery.DEFAULT_RETRY.with_timeout(_RETRY_SECONDS),
+            job_retry=DEFAULT_JOB_RETRY.with_timeout(_RETRY_SECONDS),
+        )
+        found = [dict(row.items()) for row in rows]
+        if len(found) != rows.total_rows:
+            raise FetchFailed(f"BigQuery gave {len(found)} of {rows.total_rows} rows")
+        return found
+
     # An emulator on this machine needs no credentials, so none are looked for or sent.
     anonymous: Any = AnonymousCredentials
     credentials = anonymous() if url and is_loopback(url) else None
     try:
         client = bigquery.Client(project, credentials, client_options={"api_endpoint": url})
         with closing(client):
-            rows = client.query_and_wait(
-                _QUERY.format(table=table),
-                job_config=bigquery.QueryJobConfig(query_parameters=parameters),
-                api_timeout=_REQUEST_SECONDS,
-                wait_timeout=_QUERY_SECONDS,
-                retry=bigquery.DEFAULT_RETRY.with_timeout(_RETRY_SECONDS),
-                job_retry=DEFAULT_JOB_RETRY.with_timeout(_RETRY_SECONDS),
-            )
-            found = [dict(row.items()) for row in rows]
+            yield run
     except GoogleAuthError as error:
         raise FetchFailed(
             f"Google's credentials are missing or out of date ({type(error).__name__}). "
@@ -90,6 +116,3 @@ def _query(order: Order, table: str, project: str, url: str | None) -> list[dict
     except (GoogleAPIError, OSError) as error:
         cause = str(error).partition("\n")[0][:400].rstrip(".") or type(error).__name__
         raise FetchFailed(f"BigQuery did not give the rows of {table}: {cause}") from None
-    if len(found) != rows.total_rows:
-        raise FetchFailed(f"BigQuery gave {len(found)} of {rows.total_rows} rows")
-    return found

@@ -1,0 +1,89 @@
+from contextlib import closing
+from decimal import Decimal
+
+import pytest
+from msgspec.structs import replace
+
+from tokenbook.core.bills import Bill, BillLine
+from tokenbook.core.errors import InputError
+from tokenbook.ledger.bills import store_bills, stored_bills
+from tokenbook.ledger.store import Store
+
+MARCH_MS, DAY_MS = 1_772_323_200_000, 86_400_000
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store(tmp_path / "ledger.db", lambda call: call)) as opened:
+        yield opened
+
+
+def at(day):
+    return MARCH_MS + (day - 1) * DAY_MS
+
+
+def line(first, last, nanos, **fields):
+    return BillLine(start_ms=at(first), end_ms=at(last + 1), item="x", cost_nanos=nanos, **fields)
+
+
+def bill(first, last, daily=None, **fields):
+    lines = tuple(line(day, day, daily) for day in range(first, last + 1) if daily)
+    own = {"provider": "openai", "account": "default", "holds": "costs", "lines": lines}
+    return Bill(
+        source="a.csv", start_ms=at(first), end_ms=at(last + 1), obtained_ms=1, **own | fields
+    )
+
+
+def everything(store):
+    return stored_bills(store, None, None, at(1), at(32))
+
+
+def test_a_bill_comes_back_as_it_was(store):
+    won = line(2, 2, -5, category="credit", currency="KRW", amount=Decimal("-0.10"), project="p")
+    counted = line(1, 1, None, model="m", kind="input", tier="batch", quantity=0, requests=2)
+    given = bill(1, 3, lines=(won, counted), notes=("메모",), open_from_ms=at(2))
+    store_bills(store, [given])
+    assert everything(store) == [given]
+    view = "SELECT start_time, cost_nanos, amount, finished FROM bill_lines ORDER BY 1"
+    assert store.db.execute(view).fetchall() == [
+        ("2026-03-01T00:00:00Z", None, None, 1),
+        ("2026-03-02T00:00:00Z", -5, "-0.10", 0),
+    ]
+
+
+def test_a_new_bill_takes_its_days_and_leaves_the_rest(store):
+    store_bills(store, [bill(1, 10, daily=1, open_from_ms=at(5))])
+    store_bills(store, [bill(4, 6), bill(20, 21, daily=7), bill(20, 21, daily=8)])
+    assert everything(store) == [
+        bill(1, 3, daily=1),
+        bill(4, 6),
+        bill(7, 10, daily=1, open_from_ms=at(7)),
+        bill(20, 21, daily=8),
+    ]
+    assert stored_bills(store, "openai", "default", at(11), at(20)) == []
+
+
+@pytest.mark.parametrize("other", [{"holds": "counts"}, {"account": "lab"}, {"provider": "xai"}])
+def test_other_bills_of_the_same_days_stay(store, other):
+    store_bills(store, [bill(1, 2, daily=1, **other), bill(1, 2, daily=2)])
+    assert sorted(found.lines[0].cost_nanos for found in everything(store)) == [1, 2]
+
+
+@pytest.mark.parametrize("days", [(1, 30), (2, 31), (10, 12), (-3, 1)])
+def test_a_month_total_is_replaced_whole_or_not_at_all(store, days):
+    total = bill(1, 31, lines=(line(1, 31, 100),))
+    store_bills(store, [total])
+    with pytest.raises(InputError, match="2026-03-01 to 2026-03-31"):
+        store_bills(store, [bill(*days, holds="counts"), bill(*days, daily=1)])
+    assert everything(store) == [total]
+    store_bills(store, [bill(1, 31, daily=1)])
+    assert everything(store) == [bill(1, 31, daily=1)]
+
+
+@pytest.mark.parametrize("wrong", [line(3, 3, 1), line(1, 1, 10**19)])
+def test_a_line_that_cannot_be_kept_stores_nothing(store, wrong):
+    good = bill(1, 2, daily=1)
+    store_bills(store, [good])
+    with pytest.raises(InputError, match="Nothing was stored"):
+        store_bills(store, [replace(good, lines=(wrong,))])
+    assert everything(store) == [good]
