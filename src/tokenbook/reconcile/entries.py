@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenbook.core.bills import Bill, BillLine, billing_zone, open_from
 from tokenbook.core.errors import InputError
-from tokenbook.core.periods import day_start_ms
+from tokenbook.core.periods import HOUR_MS, day_start_ms
 from tokenbook.core.providers import GOOGLE_HOSTS
 from tokenbook.core.settings import Account
 from tokenbook.reconcile.currencies import USD, minor_places, nanos_of, rounded, units_per_usd
@@ -18,6 +18,8 @@ from tokenbook.reconcile.google_rows import LAG_MS
 from tokenbook.reconcile.hints import Days, Hints
 
 _KOREAN_VAT_PERCENT = Decimal(10)
+# How long usage may take to reach a console.
+_USUAL_LAG_MS = 12 * HOUR_MS
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
@@ -86,7 +88,7 @@ def bill_of(
     notes: Iterable[str],
 ) -> Bill:
     provider = account.provider.name
-    settled_ms = obtained_ms - (LAG_MS if provider in GOOGLE_HOSTS else 0)
+    settled_ms = obtained_ms - (LAG_MS if provider in GOOGLE_HOSTS else _USUAL_LAG_MS)
     return Bill(
         provider=provider,
         account=account.name,

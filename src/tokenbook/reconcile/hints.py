@@ -30,6 +30,8 @@ class Hints(msgspec.Struct, frozen=True, kw_only=True):
     decimal: DecimalMark | None = None
     sheet: str | None = None
     amount_column: str | None = None
+    # Those that the provider's other accounts cover.
+    other_projects: frozenset[str] = frozenset()
 
     def period(self, why: str) -> Days:
         if not (self.since and self.until):

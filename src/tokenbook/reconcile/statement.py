@@ -126,6 +126,13 @@ def build_statement(store: Store, terms: Terms) -> Statement:
             section = _section(store, terms, provider, account, invoice_of(own, provider, span))
             if section.shares or section.bridge or section.basis != "no bill":
                 sections.append(section)
+    billed = {section.provider for section in sections if section.basis != "no bill"}
+    for section in sections:
+        if section.basis == "no bill" and section.provider in billed:
+            section.notes.append(
+                "If this account is on another's invoice, it is in that remainder too. "
+                "`projects` in the settings divides one invoice between accounts."
+            )
     return Statement(terms, sections)
 
 

@@ -1,4 +1,4 @@
-"""A statement for spreadsheets. Totals have a column of their own, so that a sum is never double."""
+"""A statement for spreadsheets. Totals have their own column, so that no sum is doubled."""
 
 import io
 from collections.abc import Iterator, Sequence

@@ -58,7 +58,7 @@ def _lines(
     dates = table.column("usage_date_utc")
     days = table.filled(rows, table.days(rows, dates, UTC), dates)
     workspaces = table.texts(rows, "workspace")
-    keeps, notes = covered(account, workspaces, table.texts(rows, "workspace_id"))
+    keeps, notes = covered(account, table.hints, workspaces, table.texts(rows, "workspace_id"))
     words = zip(
         table.texts(rows, "model", "model_version"),
         *(table.texts(rows, name) for name in ("cost_type", "token_type", "usage_type", "speed")),

@@ -5,11 +5,12 @@ from typing import Literal
 
 import msgspec
 
+from tokenbook.core.bills import NO_PROJECT, is_covered
 from tokenbook.core.errors import InputError
 from tokenbook.core.settings import Account
 from tokenbook.reconcile.currencies import USD
 from tokenbook.reconcile.entries import Entry
-from tokenbook.reconcile.hints import Days
+from tokenbook.reconcile.hints import Days, Hints
 
 _MOST_NAMED = 5
 
@@ -28,21 +29,27 @@ def listed(names: set[str]) -> str:
     return ", ".join(map(repr, sorted(names)[:_MOST_NAMED])) + more
 
 
-def covered(account: Account, *columns: Sequence[str | None]) -> tuple[list[bool], list[str]]:
-    """Which rows are the account's, by any of the columns that name their project; and notes."""
-    wanted = {name.casefold() for name in account.settings.projects}
+def covered(
+    account: Account, hints: Hints, *columns: Sequence[str | None]
+) -> tuple[list[bool], list[str]]:
+    """Which rows are the account's, by the columns that name their project; and notes."""
+    own = {name.casefold() for name in account.settings.projects}
+    taken = {name.casefold() for name in hints.other_projects}
     projects = [[name for name in names if name] for names in zip(*columns, strict=True)]
-    if not (wanted and projects):
+    if not (projects and (own or taken)):
         return [True] * len(projects), []
-    setting = f"`projects` under [providers.{account.path_name}]"
     if not any(projects):
-        note = f"The file names no projects, so all of it is counted in spite of {setting}."
+        note = "The file names no projects, so all of it is counted as this account's."
         return [True] * len(projects), [note]
-    keeps = [any(name.casefold() in wanted for name in names) for names in projects]
-    others = {(n or ["(none)"])[0] for n, keep in zip(projects, keeps, strict=True) if not keep}
+    # A project is claimed by its id or by its name.
+    keeps = [
+        (any if own else all)(is_covered(name.casefold(), own, taken) for name in names or [""])
+        for names in projects
+    ]
+    others = {(n or [NO_PROJECT])[-1] for n, keep in zip(projects, keeps, strict=True) if not keep}
     if not any(keeps):
         raise InputError(
-            f"No row is of this account's projects or workspaces: it has {listed(others)}. "
-            f"Add the account's own to {setting}, spelled as in the file."
+            f"No row is of this account's projects or workspaces: it has {listed(others)}. Add "
+            f"its own to `projects` under [providers.{account.path_name}], spelled as in the file."
         )
     return keeps, [f"Rows of other projects were left out: {listed(others)}."] if others else []

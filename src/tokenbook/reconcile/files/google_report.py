@@ -44,7 +44,7 @@ def read_report(table: Table, account: Account) -> Contents:
     if rows and others == set(services):
         raise InputError(f"It has no rows for {provider}, only for {listed(others)}.")
     projects = table.texts(rows, "Project ID")
-    keeps, notes = covered(account, projects, table.texts(rows, "Project name"))
+    keeps, notes = covered(account, table.hints, projects, table.texts(rows, "Project name"))
     if others:
         notes.append(f"Rows of other services were left out: {listed(others)}.")
 

@@ -1,5 +1,6 @@
 """The cost and usage exports of OpenAI's console."""
 
+import re
 from collections.abc import Sequence
 from datetime import UTC
 from decimal import Decimal
@@ -7,6 +8,7 @@ from decimal import Decimal
 from tokenbook.core.periods import DAY_MS, call_time_ms, from_ms
 from tokenbook.core.settings import Account
 from tokenbook.core.usage import is_token_kind
+from tokenbook.reconcile.counts import openai_counts
 from tokenbook.reconcile.entries import Entry, span_ms
 from tokenbook.reconcile.files.contents import Contents, covered, listed
 from tokenbook.reconcile.files.exports import cost_rows, count_rows
@@ -16,12 +18,7 @@ from tokenbook.reconcile.hints import Days
 from tokenbook.reconcile.items import Meaning, is_top_up, openai_item, tier_of
 
 _TOKENS_IN_UNIT = {"tokens": 1, "1000_tokens": 1000}
-# fmt: off
-_COUNTS = (
-    "input_tokens", "input_cached_tokens", "input_cache_write_tokens",
-    "input_cache_write_12h_tokens", "output_tokens", "num_model_requests",
-)
-# fmt: on
+_COUNT_TITLE = re.compile(r"(in|out)put_(\w+_)?tokens|num_model_requests")
 
 
 def read_costs(table: Table, account: Account) -> Contents:
@@ -37,7 +34,7 @@ def read_costs(table: Table, account: Account) -> Contents:
     quantities = table.numbers(rows, table.column("quantity"), whole=True)
     units, projects = table.texts(rows, "quantity_unit"), table.texts(rows, "project_id")
     models, token_types = table.texts(rows, "model"), table.texts(rows, "token_type")
-    keeps, notes = covered(account, projects, table.texts(rows, "project_name"))
+    keeps, notes = covered(account, table.hints, projects, table.texts(rows, "project_name"))
     entries, paid_in = [], set()
     for i, index in enumerate(used):
         item = items[index] or "Usage"
@@ -63,11 +60,13 @@ def _tokens(quantity: Decimal | None, unit: str | None) -> int | None:
 
 def read_usage(table: Table, account: Account) -> Contents:
     starts = table.column("start_time", "start_time_iso")
-    rows, counts = count_rows(table, {name: name for name in _COUNTS}, starts)
+    names = {title: re.sub(r"\W+", "_", title.lower()) for title in table.header.cells}
+    titles = {title: name for title, name in names.items() if _COUNT_TITLE.fullmatch(name)}
+    rows, counts = count_rows(table, titles, starts)
     days = _days(table, rows)
     models, projects = table.texts(rows, "model"), table.texts(rows, "project_id")
     tiers, batches = table.texts(rows, "service_tier"), table.texts(rows, "batch")
-    keeps, notes = covered(account, projects, table.texts(rows, "project_name"))
+    keeps, notes = covered(account, table.hints, projects, table.texts(rows, "project_name"))
     entries = []
     for i, row in enumerate(rows):
         if not (keeps[i] and (counts[i] or models[i])):
@@ -91,20 +90,10 @@ def read_usage(table: Table, account: Account) -> Contents:
 
 
 def _by_kind(table: Table, row: Row, counts: dict[str, int]) -> dict[str, int]:
-    """`input_tokens` includes the cache's, which are priced apart."""
-    if not counts.keys() >= {"input_tokens", "output_tokens"}:
-        raise table.error(row, "its input or output tokens are missing. Export the file again.")
-    read, written, long_lived = (counts.get(name, 0) for name in _COUNTS[1:4])
-    kinds = {
-        "input": counts["input_tokens"] - read - written,
-        "cache_read": read,
-        "cache_write": written - long_lived,
-        "cache_write_12h": long_lived,
-        "output": counts["output_tokens"],
-    }
-    if min(kinds.values()) < 0:
-        raise table.error(row, "it has more cached tokens than input. Export the file again.")
-    return kinds
+    try:
+        return openai_counts(counts)
+    except ValueError as error:
+        raise table.error(row, f"{error}. Use the file as it was exported.") from None
 
 
 def _days(table: Table, rows: Sequence[Row]) -> list[Days]:

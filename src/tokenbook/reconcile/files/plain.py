@@ -19,7 +19,7 @@ from tokenbook.reconcile.hints import Days
 from tokenbook.reconcile.items import Meaning, anthropic_model, category_of, is_top_up, token_kind
 
 _TAX = r"(vat|tax(es)?|gst|부가(가치)?세|세금)"
-_WITH_VAT = re.compile(rf"(?i)\b(incl\w*\.?|with) (\d+% )?{_TAX}|{_TAX} ?(incl\w*|포함)")
+_WITH_VAT = re.compile(rf"(?i)\b(incl?\w*\.?|with|after) (\d+% )?{_TAX}|{_TAX} ?(incl\w*|포함)")
 _WITHOUT_VAT = re.compile(
     rf"(?i)\b(excl?\w*\.?|ex\.?|before|without|pre)[- ]{_TAX}|{_TAX} ?(excl\w*|별도|제외|미포함)"
 )
@@ -36,17 +36,20 @@ def read_plain(table: Table, account: Account) -> Contents:
     currency, notes = _currency(table, stated, values)
     items = [_item(row, columns) for row in rows]
     roles = [_role(item) for item in items]
-    kept = without_totals(table, rows, values, columns.date, minor_places(currency), roles)
+    places = minor_places(currency)
+    kept = without_totals(table, rows, values, columns.date, places, roles, items)
     if paid_in := {items[i] for i in kept if roles[i] == "top-up"}:
         notes.append(f"Top-ups and payments are not usage, and were left out: {listed(paid_in)}.")
     kept = [i for i in kept if roles[i] != "top-up"]
     rows = [rows[i] for i in kept]
+    if len(sellers := {row.at(columns.provider).lower() for row in rows} - {""}) > 1:
+        raise InputError(f"It has rows of {listed(sellers)}. Keep to one provider in a file.")
     amounts = table.filled(rows, [values[i] for i in kept], columns.amount)
     meanings = [_meaning(table, row, columns, account) for row in rows]
     days = _days(table, rows, columns, meanings, account)
     taxes = table.numbers(rows, columns.vat, currency)
     projects = [row.at(columns.project) or None for row in rows]
-    keeps, narrowing = covered(account, projects)
+    keeps, narrowing = covered(account, table.hints, projects)
     entries = []
     for i, row in enumerate(rows):
         if meanings[i].category == "credit" and amounts[i] > 0:
@@ -58,7 +61,9 @@ def read_plain(table: Table, account: Account) -> Contents:
         if keeps[i]:
             start_ms, end_ms = span_ms(days[i], account)
             where = {"start_ms": start_ms, "end_ms": end_ms, "project": projects[i]}
-            entries.append(Entry(meanings[i].line(item=items[kept[i]], **where), amounts[i]))
+            entries.append(
+                Entry(meanings[i].line(item=items[kept[i]] or "Usage", **where), amounts[i])
+            )
             if taxes[i]:
                 entries.append(Entry(Meaning("tax").line(item="VAT", **where), taxes[i]))
     if _has_vat_inside(table, columns, entries):
@@ -79,7 +84,7 @@ def _is_remark(row: Row, columns: PlainColumns) -> bool:
 def _item(row: Row, columns: PlainColumns) -> str:
     """Below the rows, a label such as VAT often stands where the date would."""
     words = " ".join(dict.fromkeys(filter(None, map(row.at, columns.items))))
-    return words or (row.at(columns.date) if _is_label(row.at(columns.date)) else "Usage")
+    return words or (row.at(columns.date) if _is_label(row.at(columns.date)) else "")
 
 
 def _is_label(text: str) -> bool:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tokenbook.core.bills import Bill, days_text
 from tokenbook.core.errors import InputError
 from tokenbook.core.periods import now_ms
@@ -33,17 +35,18 @@ def _read(path: Path, account: Account, hints: Hints) -> Bill:
     if isinstance(content, str) and re.match(r"\s*(\[\s*[{\]]|{)", content):
         rows = json_rows(content)
         _check_fit(GOOGLE_EXPORT, account, hints)
-        return _google_bill(rows, path, account, saved_ms)
+        return _google_bill(rows, path, account, hints, saved_ms)
     layout, table = find_table(content, hints)
     _check_fit(layout, account, hints)
     if not layout.read:
-        return _google_bill(table_rows(table), path, account, saved_ms)
+        bill = _google_bill(table_rows(table), path, account, hints, saved_ms)
+        return replace(bill, notes=(*table.notes, *bill.notes))
     found = layout.read(table, account)
     if not found.days:
         raise InputError(" ".join(["It has no rows of usage.", *found.notes]))
     days = min(found.days)[0], max(after for _, after in found.days)
-    lines = in_dollars(found.entries, found.currency, hints)
-    notes = found.notes + rate_notes(found.currency, hints)
+    lines = list(in_dollars(found.entries, found.currency, hints))
+    notes = table.notes + found.notes + rate_notes(found.currency, hints)
     return bill_of(account, found.holds, path.name, span_ms(days, account), lines, saved_ms, notes)
 
 
@@ -59,13 +62,16 @@ def _check_fit(layout: Layout, account: Account, hints: Hints) -> None:
         raise InputError("Its rows state their currency and rate. Leave out --currency and --rate.")
 
 
-def _google_bill(rows: Iterable[Row], path: Path, account: Account, saved_ms: int) -> Bill:
+def _google_bill(
+    rows: Iterable[Row], path: Path, account: Account, hints: Hints, saved_ms: int
+) -> Bill:
     return google_bill(
         rows,
         provider=account.provider.name,
         account=account.name,
         source=path.name,
         projects=account.settings.projects,
+        except_projects=hints.other_projects,
         obtained_ms=saved_ms,
     )
 

@@ -42,6 +42,7 @@ class Table:
         self.width = max(index for index, title in enumerate(header.cells) if title) + 1
         # The decimal mark of the layout, or else the one that another column has shown.
         self.usual_mark: DecimalMark | None = None
+        self.notes: list[str] = []
 
     @cached_property
     def rows(self) -> list[Row]:

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from tokenbook.reconcile.files.grid import Row
-from tokenbook.reconcile.files.table import Table, column_key
+from tokenbook.reconcile.files.table import Table
 
+# OpenAI's `gpt-5.4, total` is a type of token.
 _WORD = re.compile(
-    r"(?i)\b(sub-?)?totals?\b|\bsum(me)?\b|[합소총누] ?계|총액|^계$|공급가액|청구 ?금액"
+    r"(?im)(?<!, )\b(sub-?)?totals?\b(?! tokens)|\bsum(me)?\b|\b(amount|balance) due"
+    r"|[합소총누] ?계|총액|^계$|공급가액|청구 ?금액"
 )
-_ONLY_A_TOTAL = re.compile(
-    r"(grand|filtered|daily|day|monthly|month|invoice|net)?(sub)?totals?"
-    r"(due|amount|cost|(in|ex)cl[a-z]*(vat|tax))?|sum|amountdue|balancedue"
-    r"|(총|일|월|일별|월별)?(합계|소계|총계|누계|총액|계)(금액)?|공급가액|총?청구금액"
-)
+_LETTERS = re.compile(r"[a-zA-Z]{2}|[가-힣]")
+_NOTE = "Its totals agree with its rows, and are not counted."
 
 
 class Sums:
@@ -44,6 +43,7 @@ def without_totals(
     dates: int | None,
     places: int | None,
     roles: Sequence[str] | None = None,
+    items: Sequence[str] | None = None,
 ) -> list[int]:
     """The indexes of the rows that are not totals.
 
@@ -51,7 +51,11 @@ def without_totals(
     is usage, credit, tax or top-up.
     """
     roles = roles or ["usage"] * len(rows)
-    kinds = [_kind(row, dates) for row in rows]
+    kinds = [_kind(row, dates, items[i] if items else None) for i, row in enumerate(rows)]
+    days = [row.at(dates) for row in rows if _is_dated(row, dates)]
+    if all(kinds) and len(days) == len(set(days)):
+        # A table of daily or monthly totals has no other rows.
+        kinds = [None if _is_dated(r, dates) else k for r, k in zip(rows, kinds, strict=True)]
     everything = Sums()
     # The rows between one total and the next. A total may stand above its rows, or below them.
     runs, above, kept = [Sums()], Sums(), []
@@ -67,8 +71,8 @@ def without_totals(
         kept.append(index)
         for tally in (everything, above, runs[-1]):
             tally.add(value or Decimal(0), roles[index])
-    for row, value, next_run, sums, count in claims:
-        sums = [*sums, *runs[next_run].candidates(), *everything.candidates()]
+    for row, value, next_run, earlier, count in claims:
+        sums = [*earlier, *runs[next_run].candidates(), *everything.candidates()]
         shown = max(step, _rounding_step([value], places))
         slack = (step * (count or everything.rows) + shown) / 2
         if not any(abs(value - total) <= slack for total in sums):
@@ -78,19 +82,25 @@ def without_totals(
                 f"{sum(everything.sums.values(), Decimal(0)):,f}. Rows may be missing or changed. "
                 "Correct the file, or remove that row.",
             )
+    if claims and _NOTE not in table.notes:
+        table.notes.append(_NOTE)
     return kept
 
 
-def _kind(row: Row, dates: int | None) -> str | None:
-    """A `total`, a row that may be one if it equals the sum, or None."""
-    labels = [cell for cell in row.cells if cell and not cell[0].isdigit()]
-    if any(_ONLY_A_TOTAL.fullmatch(column_key(label)) for label in labels[:2]):
-        return "total"
-    day = row.at(dates)
-    if _WORD.search(" ".join(row.cells)):
-        is_dated = dates is None or (day and not _WORD.search(day))
-        return "possible" if is_dated else "total"
-    return None if day or any(re.search(r"[^\W\d]{4}", label) for label in labels) else "possible"
+def _is_dated(row: Row, dates: int | None) -> bool:
+    return dates is None or bool(row.at(dates) and not _WORD.search(row.at(dates)))
+
+
+def _kind(row: Row, dates: int | None, item: str | None) -> str | None:
+    """`total`; `possible` for a row that is one only if it equals the sum; or None."""
+    words = [cell for cell in row.cells if _LETTERS.search(cell)]
+    is_named = bool(_WORD.search("\n".join(words)))
+    if dates is not None and not _is_dated(row, dates):
+        return "total" if is_named else None if item or words[1:] else "possible"
+    # Further along a dated row, the word may be part of a workspace's name or a memo.
+    if is_named:
+        return "total" if _WORD.search(item or words[0]) else "possible"
+    return None if dates is not None or words else "possible"
 
 
 def _rounding_step(values: Sequence[Decimal | None], places: int | None) -> Decimal:

@@ -1,0 +1,211 @@
+"""The chargeback statement. Records made by hand cost what they are given."""
+
+import csv
+import io
+import random
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+import openpyxl
+import pytest
+
+from tests.reconcile.files.reading import account
+from tests.support.records import finished, started
+from tokenbook.core.bills import Bill, BillLine, billing_period
+from tokenbook.core.periods import to_ms
+from tokenbook.ledger.bills import store_bills
+from tokenbook.operations.books import open_books
+from tokenbook.reconcile.hints import Hints
+from tokenbook.reconcile.statement import Terms, build_statement
+from tokenbook.reconcile.statement_figures import Denomination
+from tokenbook.reconcile.typed import typed_bill
+
+FIRST, LAST = date(2026, 12, 1), date(2026, 12, 31)
+WON = Denomination("KRW", Decimal("1387.45"))
+
+
+@pytest.fixture
+def store(home):
+    with open_books(home) as books:
+        yield books.store
+
+
+def spend(store, *calls):
+    """Each is a time in UTC, dollars or None, and other fields."""
+    records = []
+    for number, (when, dollars, fields) in enumerate(calls):
+        fields["time_ms"] = to_ms(datetime.fromisoformat(f"{when}+00:00"))
+        if dollars is None:
+            records.append(started(f"c{number}", **fields))
+        else:
+            records.append(finished(f"c{number}", tokens=int(Decimal(dollars) * 10**9), **fields))
+    with store.writing():
+        store.add(records)
+
+
+def bill(store, since=FIRST, until=LAST, provider="openai", open_from_ms=None, **dollars):
+    start_ms, end_ms = billing_period(provider, since, until)
+    span = {"start_ms": start_ms, "end_ms": end_ms}
+    lines = tuple(
+        BillLine(item=name, category=name, cost_nanos=int(Decimal(amount) * 10**9), **span)
+        for name, amount in dollars.items()
+    )
+    whose = {"provider": provider, "account": "default", "holds": "costs", "source": "a file"}
+    made = Bill(lines=lines, obtained_ms=end_ms, open_from_ms=open_from_ms, **span, **whose)
+    store_bills(store, [made])
+
+
+def statement(store, by="feature", zone=UTC, **terms):
+    return build_statement(store, Terms(first=FIRST, last=LAST, by=(by,), zone=zone, **terms))
+
+
+def test_shares_and_remainder_make_the_invoice(store):
+    spend(
+        store,
+        ("2026-12-05 10:00", "6", {"feature": "chat"}),
+        ("2026-12-05 11:00", None, {"feature": "chat"}),
+        ("2026-12-06 10:00", "2.5", {}),
+        ("2026-12-06 11:00", None, {"feature": "lost"}),
+        ("2026-12-07 10:00", "0", {"feature": "trial", "billing": "free"}),
+        ("2026-12-07 11:00", "0", {"feature": "agent", "billing": "subscription"}),
+    )
+    bill(store, usage="9", other="2", credit="-1", tax="1")
+    (found,) = statement(store).sections
+    assert [(*s.group, s.spend.calls, s.spend.not_priced, s.amount) for s in found.shares] == [
+        ("chat", 2, 1, 6),
+        (None, 1, 0, Decimal("2.5")),
+        ("lost", 1, 1, None),
+    ]
+    assert (found.remainder, found.before_vat, found.vat, found.total) == (1.5, 10, 1, 11)
+    assert found.basis == "invoice"
+    assert "The remainder includes credits: -1.00 USD." in found.notes
+
+
+@pytest.mark.parametrize(
+    ("money", "total", "ledger"), [(Denomination(), "13.58", "1.00"), (WON, "18841", "1387")]
+)
+def test_rounding_loses_nothing(store, money, total, ledger):
+    cuts = sorted(random.Random(1).sample(range(1, 10**9), 299))
+    parts = [Decimal(b - a) / 10**9 for a, b in zip([0, *cuts], [*cuts, 10**9], strict=True)]
+    spend(store, *(("2026-12-05 10:00", part, {"user": f"u{n}"}) for n, part in enumerate(parts)))
+    bill(store, usage="12.345", tax="1.2345")  # 13.5795 dollars are 18,840.88 won.
+    (found,) = statement(store, "user", money=money).sections
+    shares = sum(share.amount for share in found.shares)
+    assert (shares, shares + found.remainder + found.vat) == (Decimal(ledger), Decimal(total))
+    for share in found.shares:
+        exact = parts[int(share.group[0][1:])] * money.per_usd
+        assert abs(share.amount - exact) < Decimal(10) ** -money.places
+
+
+def test_an_invoice_in_won_is_met_to_the_won_at_any_rate(store):
+    spend(store, ("2026-12-05 10:00", "10", {"provider": "upstage"}))
+    hints = Hints(since=FIRST, until=LAST, rate=Decimal(1400), vat="included")
+    store_bills(store, [typed_bill(account("upstage"), "₩100,000", hints)])
+    (found,) = statement(store, money=Denomination("KRW", Decimal(1300))).sections
+    assert (found.ledger, found.remainder, found.vat) == (13_000, 77_909, 9091)
+    assert any("a rate other than 1,300" in note for note in found.notes)
+
+
+def test_a_missing_or_partial_bill_is_never_zero(store):
+    spend(
+        store,
+        ("2026-12-05 10:00", "4", {}),
+        ("2026-12-20 10:00", "3", {}),
+        ("2026-12-20 10:00", "5", {"provider": "anthropic"}),
+        ("2026-12-20 10:00", "7", {"account": "research"}),
+    )
+    bill(store, until=date(2026, 12, 10), usage="4.25")
+    bill(store, provider="gemini", open_from_ms=1798704000_000, usage="2")
+    found = statement(store, vat_percent=Decimal(10))
+    assert [(s.basis, s.remainder, s.before_vat, str(s.vat)) for s in found.sections] == [
+        ("no bill", None, 5, "0.50"),
+        ("unfinished bill", 2, 2, "0.20"),
+        ("part of a bill", 0.25, 7.25, "0.73"),
+        ("no bill", None, 7, "0.70"),
+    ]
+    assert any("No bill covers 2026-12-11 to 2026-12-31" in n for n in found.sections[2].notes)
+    assert not found.is_invoiced
+
+
+def test_a_total_across_two_months_is_not_shared_out(store):
+    spend(store, ("2026-12-05 10:00", "4", {}))
+    bill(store, date(2026, 11, 15), date(2026, 12, 14), usage="50")
+    (found,) = statement(store).sections
+    assert (found.basis, found.total) == ("no bill", 4)
+    assert "one figure for 2026-11-15 to 2026-12-14" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("provider", "zone", "figures"),
+    [
+        ("openai", "Asia/Seoul", [60, 3, -48, 15]),
+        ("openai", "Asia/Kolkata", [60, 2, -32, 30]),
+        ("openai", "America/New_York", [60, -4, 64, 120]),
+        ("gemini", "UTC", [120, 4, -64, 60]),
+        ("upstage", "Asia/Seoul", [15, 15]),
+    ],
+)
+def test_the_bridge_leads_to_the_local_month(store, provider, zone, figures):
+    times = "11-30 18:29", "11-30 18:30", "12-01 00:00", "12-15 00:00", "12-31 15:00", "12-31 23:59"
+    moments = [*(f"2026-{time}" for time in times), "2027-01-01 00:00"]
+    spend(store, *((when, 2**n, {"provider": provider}) for n, when in enumerate(moments)))
+    (found,) = statement(store, zone=ZoneInfo(zone)).sections
+    assert [found.ledger, *(step.amount for step in found.bridge), found.local_ledger] == figures
+
+
+@pytest.fixture
+def month(store, product):
+    spend(
+        store,
+        ("2026-12-05 10:00", "6", {"tags": {"team": "=1+1"}}),
+        ("2026-12-31 20:00", "4", {"tags": {"team": "검색\x07"}}),
+        ("2026-12-05 10:00", "1", {"provider": "anthropic"}),
+    )
+    bill(store, usage="9", tax="0.9")
+    options = "--by", "tag:team", "--currency", "KRW", "--rate", "1400", "--tz", "Asia/Seoul"
+    return lambda *more: product.run("statement", "2026-12", *options, *more).stdout
+
+
+def test_the_table(month):
+    text = " ".join(month().split())
+    for expected in (
+        "Statement for 2026-12, by tag:team, in KRW at 1,400 to the US dollar",
+        "2026-12-01 00:00 to 2027-01-01 00:00 UTC, which is 2026-12-01 09:00 to 2027-01-01 09:00",
+        "검색\\x07 1 0 5,600 Remainder of the bill -1,400 Before VAT 2 0 12,600 VAT 1,260",
+        "Invoice total 13,860",
+        "Less 2027-01-01 00:00 to 2027-01-01 09:00 Asia/Seoul 1 0 -5,600",
+        "Total (ledger only, no bill) 1,400",
+        "Total (not all invoiced) 15,260",
+    ):
+        assert expected in text
+
+
+def test_the_csvs_amounts_sum_to_the_invoice(month):
+    text = month("--format", "csv", "--provider", "openai")
+    rows = list(csv.DictReader(io.StringIO(text.removeprefix("\ufeff"))))
+    assert text.startswith("\ufeff")
+    assert [row["tag:team"] for row in rows[:2]] == ["'=1+1", "검색\x07"]
+    assert [row["amount"] for row in rows if row["amount"]] == ["8400", "5600", "-1400"]
+    assert [row["vat"] for row in rows if row["vat"]] == ["1260"]
+
+
+def test_the_workbook_has_numbers_and_no_formula(month, tmp_path):
+    month("--output", tmp_path / "december.xlsx")
+    header, *rows = openpyxl.load_workbook(tmp_path / "december.xlsx")["2026-12"].rows
+    titles = [cell.value for cell in header]
+    amounts = [row[titles.index("amount")].value for row in rows]
+    assert list(filter(None, amounts)) == [1400, 8400, 5600, -1400]
+    assert {cell.data_type for row in rows for cell in row if cell.value == "=1+1"} == {"s"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("2026-12-05",), "not a month"),
+        (("2026-12", "--currency", "KRW"), "Pass --rate"),
+        (("2026-12",), "no billed calls and no bills"),
+    ],
+)
+def test_refusals(product, arguments, message):
+    assert message in product.run("statement", *arguments, status=1).stderr
