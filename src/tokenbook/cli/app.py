@@ -13,11 +13,13 @@ from tokenbook.cli import (
     export,
     import_,
     prices,
+    reconcile,
     report,
     reprice,
     run,
     serve,
     show,
+    statement,
 )
 from tokenbook.core.errors import TokenbookError
 from tokenbook.core.logs import log_to_stderr
@@ -39,6 +41,8 @@ app.command("show")(show.show)
 app.command("export")(export.export)
 app.add_typer(prices.app, name="prices")
 app.command("reprice")(reprice.reprice)
+app.command("reconcile")(reconcile.reconcile)
+app.command("statement")(statement.statement)
 app.command("doctor")(doctor.doctor)
 
 

@@ -1,0 +1,169 @@
+"""What the ledger holds of one account's billed calls, in the terms that bills use."""
+
+from collections.abc import Iterable, Iterator
+from datetime import date, timedelta
+
+import msgspec
+
+from tokenbook.core.call import BILLED, Call
+from tokenbook.core.periods import HOUR_MS, day_start_ms, from_ms, zone_named
+from tokenbook.core.usage import STANDARD_TIER
+from tokenbook.ledger.rollups import zone_name
+from tokenbook.ledger.store import Store
+
+_OWN = f"provider = :provider AND account = :account AND billing = '{BILLED}'"
+_CALLS = f"{_OWN} AND time_ms >= :start AND time_ms < :end"
+_TIER = f"ifnull(nullif(tier, ''), '{STANDARD_TIER}')"
+_MODEL, _KIND, _QUANTITY, _CONTEXT, _COST = (
+    f"json_extract(line.value, '$[{place}]')" for place in (0, 1, 2, 3, 6)
+)
+_LINES = "call_rows, json_each(call_rows.charges) AS line"
+
+
+class ChargeTotal(msgspec.Struct, frozen=True, gc=False):
+    """A sum of charge lines. `unpriced` is the part of the quantity that has no rate."""
+
+    time_ms: int
+    model: str | None
+    kind: str
+    tier: str
+    lines: int
+    quantity: int
+    unpriced: int
+    cost_nanos: int
+
+
+class IncompleteCall(msgspec.Struct, frozen=True, gc=False):
+    time_ms: int
+    model: str | None
+    knows_input: bool
+
+
+class CallSizes(msgspec.Struct, frozen=True):
+    """The costs of one model's complete calls."""
+
+    mean_nanos: int
+    dearest_nanos: int
+
+
+class BandTotal(msgspec.Struct, frozen=True):
+    kind: str
+    tier: str
+    region: str | None
+    completion_window: str | None
+    is_long: bool
+    quantity: int
+    cost_nanos: int
+
+
+def charges_of(call: Call) -> Iterator[ChargeTotal]:
+    for line in call.charges:
+        unpriced = line.quantity if line.cost_nanos is None else 0
+        names = line.model, line.kind, call.tier or STANDARD_TIER
+        yield ChargeTotal(call.time_ms, *names, 1, line.quantity, unpriced, line.cost_nanos or 0)
+
+
+def accounts_with_spend(store: Store, since: date, until: date) -> list[tuple[str, str]]:
+    """Providers and accounts. A day is added at each end, for any zone's midnight."""
+    sql = (
+        f"SELECT DISTINCT provider, account FROM daily_totals WHERE billing = '{BILLED}' "
+        "AND day BETWEEN ? AND ? AND (cost_nanos > 0 OR calls > priced)"
+    )
+    days = str(since - timedelta(1)), str(until + timedelta(1))
+    return store.db.execute(sql, days).fetchall()
+
+
+class AccountLedger:
+    """Every span of time is in milliseconds, with its end excluded."""
+
+    def __init__(self, store: Store, provider: str, account: str) -> None:
+        self._store = store
+        self.provider, self.account = provider, account
+
+    def _values(self, start_ms: int, end_ms: int, **more: str | int) -> dict[str, str | int]:
+        span = {"start": start_ms, "end": end_ms}
+        return {"provider": self.provider, "account": self.account, **span, **more}
+
+    def hourly_charges(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
+        sql = (
+            f"SELECT hour * {HOUR_MS}, nullif(model, ''), kind, tier, lines, quantity, "
+            f"unpriced_lines, cost_nanos FROM hourly_charge_totals WHERE {_OWN} AND lines > 0 "
+            f"AND hour >= :start / {HOUR_MS} AND hour < :end / {HOUR_MS}"
+        )
+        totals = []
+        found = self._store.db.execute(sql, self._values(start_ms, end_ms)).fetchall()
+        for time_ms, model, kind, tier, lines, quantity, unpriced_lines, nanos in found:
+            unpriced = quantity if unpriced_lines else 0
+            if 0 < unpriced_lines < lines:
+                unpriced = self._unpriced_quantity(time_ms, model, kind, tier)
+            names = model, kind, tier or STANDARD_TIER
+            totals.append(ChargeTotal(time_ms, *names, lines, quantity, unpriced, nanos))
+        return totals
+
+    def _unpriced_quantity(self, hour_ms: int, model: str | None, kind: str, tier: str) -> int:
+        sql = (
+            f"SELECT ifnull(sum({_QUANTITY}), 0) FROM {_LINES} WHERE {_CALLS} AND {_COST} IS NULL "
+            f"AND ifnull({_MODEL}, '') = :model AND {_KIND} = :kind AND ifnull(tier, '') = :tier"
+        )
+        values = self._values(hour_ms, hour_ms + HOUR_MS, model=model or "", kind=kind, tier=tier)
+        return int(self._store.db.execute(sql, values).fetchone()[0])
+
+    def incomplete_calls(self, start_ms: int, end_ms: int) -> list[IncompleteCall]:
+        sql = (
+            "SELECT time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL "
+            f"FROM call_rows WHERE {_CALLS} "
+            "AND usage_status IN ('partial', 'pending', 'missing', 'invalid')"
+        )
+        return [
+            IncompleteCall(time_ms, model, bool(knows_input))
+            for span in self._days_with_unsure_calls(start_ms, end_ms)
+            for time_ms, model, knows_input in self._store.db.execute(sql, self._values(*span))
+        ]
+
+    def _days_with_unsure_calls(self, start_ms: int, end_ms: int) -> Iterable[tuple[int, int]]:
+        """The daily totals spare a scan of the other days."""
+        zone = zone_named(zone_name(self._store.db))
+        first, last = (str(from_ms(ms).astimezone(zone).date()) for ms in (start_ms, end_ms))
+        sql = (
+            f"SELECT DISTINCT day FROM daily_totals WHERE {_OWN} "
+            "AND day BETWEEN :first AND :last AND partial + unknown > 0"
+        )
+        values = self._values(start_ms, end_ms, first=first, last=last)
+        for (text,) in self._store.db.execute(sql, values).fetchall():
+            day = date.fromisoformat(text)
+            begins, ends = day_start_ms(day, zone), day_start_ms(day + timedelta(1), zone)
+            yield max(begins, start_ms), min(ends, end_ms)
+
+    def call_sizes(self, start_ms: int, end_ms: int) -> dict[str | None, CallSizes]:
+        sql = (
+            "SELECT model, sum(cost_nanos) / count(*), max(cost_nanos) FROM call_rows "
+            f"WHERE {_CALLS} AND usage_status = 'final' AND cost_nanos > 0 GROUP BY model"
+        )
+        found = self._store.db.execute(sql, self._values(start_ms, end_ms))
+        return {model: CallSizes(mean, dearest) for model, mean, dearest in found}
+
+    def calls_around(
+        self, moment_ms: int, untimed_ms: int, longest_ms: int, skew_ms: int
+    ) -> list[Call]:
+        """The calls in flight at a moment, give or take the skew; if not timed, those near it."""
+        condition = (
+            f"{_CALLS} AND CASE WHEN latency_ms IS NULL THEN time_ms >= :moment - :untimed "
+            "ELSE :moment BETWEEN time_ms - :skew AND time_ms + latency_ms + :skew END"
+        )
+        more = {"moment": moment_ms, "untimed": untimed_ms, "skew": skew_ms}
+        values = self._values(moment_ms - longest_ms, moment_ms + untimed_ms, **more)
+        return [row.call for row in self._store.select(condition, values).values()]
+
+    def band_totals(self, model: str, start_ms: int, end_ms: int, above: int) -> list[BandTotal]:
+        """A model's priced lines, with those of prompts longer than `above` apart."""
+        sql = (
+            f"SELECT {_KIND}, {_TIER}, region, completion_window, {_CONTEXT} > :above, "
+            f"sum({_QUANTITY}), sum({_COST}) "
+            f"FROM {_LINES} WHERE {_CALLS} AND instr(charges, json_quote(:model)) "
+            f"AND {_MODEL} = :model AND {_COST} IS NOT NULL AND {_QUANTITY} > 0 "
+            "GROUP BY 1, 2, 3, 4, 5"
+        )
+        found = self._store.db.execute(
+            sql, self._values(start_ms, end_ms, model=model, above=above)
+        )
+        return [BandTotal(*row) for row in found]

@@ -1,0 +1,1 @@
+"""The difference between a bill and the ledger, and where it comes from."""

@@ -1,0 +1,90 @@
+"""Splits one cell's gap into causes. Each takes what it has evidence for, and the rest is left."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from tokenbook.core.usage import is_token_kind
+from tokenbook.reconcile.gap.cells import Cell
+from tokenbook.reconcile.gap.ratios import SAME, Ratio, fits, is_lagging
+
+Cause = Literal[
+    "untracked_traffic",
+    "incomplete_calls",
+    "unpriced_calls",
+    "price_difference",
+    "other_charges",
+    "not_yet_billed",
+    "unexplained",
+]
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+# The most that a token, or anything sold singly, is believed to cost where the bill has no count.
+_DEAREST_TOKEN_NANOS, _DEAREST_ITEM_NANOS = 200_000, 10**9
+# We can price these, and bills put them among their other charges.
+_OTHER_KINDS = ("storage", "container")
+
+
+class Split(msgspec.Struct):
+    nanos: dict[Cause, int] = {}
+    inferred: set[Cause] = set()
+    # The part of `unexplained` that is only the rounding of the bill's lines.
+    rounding_nanos: int = 0
+    # What the bill has too much of, and no count says why. It is a part of `unexplained` too.
+    uncounted_nanos: int = 0
+
+    def add(self, cause: Cause, nanos: int, is_inferred: bool = False) -> None:
+        if total := self.nanos.pop(cause, 0) + nanos:
+            self.nanos[cause] = total
+        if nanos and is_inferred:
+            self.inferred.add(cause)
+
+
+def split_gap(cell: Cell, ratio: Ratio | None, has_other_charges: bool) -> Split:
+    split = Split()
+    if not (cell.unpriced and cell.gap_nanos > 0) and fits(cell, SAME) and cell.period.bill:
+        split.rounding_nanos = cell.gap_nanos
+    elif is_lagging(cell) or not cell.period.bill:
+        split.add("not_yet_billed", cell.gap_nanos)
+    elif not cell.costs:
+        if has_other_charges and cell.kind in _OTHER_KINDS:
+            split.add("other_charges", cell.gap_nanos, is_inferred=True)
+    else:
+        if ratio:
+            difference = round(cell.ledger_nanos * (ratio.value - 1))
+            split.add("price_difference", difference, ratio.is_inferred)
+        rest = cell.gap_nanos - sum(split.nanos.values())
+        if abs(rest) <= 2 * cell.slack_nanos and split.nanos and not cell.unpriced:
+            split.rounding_nanos = rest
+        elif rest > 0:
+            _split_excess(split, cell, rest, ratio)
+    split.add("unexplained", cell.gap_nanos - sum(split.nanos.values()))
+    return split
+
+
+def _split_excess(split: Split, cell: Cell, excess: int, ratio: Ratio | None) -> None:
+    """What is billed beyond the usage that we priced, at the provider's rate."""
+    counted = cell.billed_quantity
+    if counted is not None:
+        beyond = counted - (cell.quantity - cell.unpriced)
+        if beyond > 0:
+            unpriced = excess * min(cell.unpriced, beyond) // beyond
+            split.add("unpriced_calls", unpriced)
+            split.add("untracked_traffic", excess - unpriced, bool(ratio and ratio.is_inferred))
+        elif not cell.ledger_nanos and counted:  # Our rate was 0.
+            split.add("price_difference", excess)
+    elif cell.unpriced and excess <= _most_for_unpriced(cell):
+        split.add("unpriced_calls", excess, is_inferred=True)
+    elif not cell.quantity:
+        split.add("untracked_traffic", excess)
+    elif ratio and not cell.unpriced:  # Other days show the rate, so this is more usage.
+        split.add("untracked_traffic", excess, is_inferred=True)
+    else:
+        split.uncounted_nanos = excess
+
+
+def _most_for_unpriced(cell: Cell) -> int:
+    return sum(
+        charge.unpriced
+        * (_DEAREST_TOKEN_NANOS if is_token_kind(charge.kind) else _DEAREST_ITEM_NANOS)
+        for charge in cell.charges
+    )

@@ -1,0 +1,68 @@
+"""Lets the bill's and the replies' names for one model, or one kind of token, meet."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from tokenbook.core.providers import PROVIDERS
+from tokenbook.pricing.cards import stems
+from tokenbook.pricing.kinds import BILLED_AS
+
+# Where a bill has no line for a kind, it is inside this one.
+_PART_OF = BILLED_AS | {
+    "cache_write_1h": "cache_write",
+    "cache_write_12h": "cache_write",
+    "cache_write": "input",
+    "cache_read": "input",
+    "grounded_prompt": "web_search",
+    "page_any_mode": "page",
+    "page_enhanced": "page",
+    "page_annotated": "page",
+}
+# Two names are taken for one model if their totals are within a fiftieth of each other.
+_CLOSE = 50
+
+
+def wider_kinds(kind: str) -> Iterator[str]:
+    """The kind itself, and then those that a bill may count it in."""
+    yield kind
+    if kind in _PART_OF:
+        yield from wider_kinds(_PART_OF[kind])
+
+
+class Families:
+    """A family is a model with its snapshots and aliases, however they are punctuated."""
+
+    def __init__(self, aliases: Mapping[str, str]) -> None:
+        self._aliases = {name.lower(): model.lower() for name, model in aliases.items()}
+        self._known: dict[str, str] = {}
+        self._renamed: dict[str, str] = {}
+        # The first spelling that was met of each family.
+        self.spelling: dict[str, str] = {}
+
+    def of(self, model: str | None) -> str | None:
+        if model is None:
+            return None
+        if model not in self._known:
+            self._known[model] = self._family(model)
+            self.spelling.setdefault(self._known[model], model)
+        return self._renamed.get(self._known[model], self._known[model])
+
+    def _family(self, model: str) -> str:
+        name = model.lower().rpartition("models/")[2]
+        name = self._aliases.get(name, name)
+        provider, _, rest = name.partition("/")
+        stem = list(stems(rest if rest and provider in PROVIDERS else name))[-1]
+        return re.sub(r"-(preview|query|passage)$|[\W_]", "", stem)
+
+    def pair_strangers(
+        self, billed: Counter[str | None], ours: Counter[str | None]
+    ) -> Iterator[tuple[str, str]]:
+        """Join a model that only we name to one that only the bill does, if they cost the same."""
+        theirs = [family for family in billed if family and family not in ours]
+        for family in [family for family in ours if family and family not in billed]:
+            close = [o for o in theirs if abs(billed[o] - ours[family]) * _CLOSE < ours[family]]
+            if len(close) == 1:
+                theirs.remove(close[0])
+                self._renamed[family] = close[0]
+                yield self.spelling[family], self.spelling[close[0]]

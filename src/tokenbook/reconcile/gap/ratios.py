@@ -1,0 +1,130 @@
+"""How the provider's rate stands to ours, as far as the days of one heading show it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from fractions import Fraction
+
+import msgspec
+
+from tokenbook.reconcile.gap.cells import Cell
+
+# Without counts, it takes this many days at one ratio to call it a price.
+_RUN = 3
+# A ratio can be read only from an amount this many times larger than its rounding.
+_LEGIBLE = 20
+SAME = Fraction(1)
+
+
+class Ratio(msgspec.Struct, frozen=True):
+    """What the provider charges for the usage that we priced, over what we did."""
+
+    value: Fraction
+    is_inferred: bool
+
+
+def series_of(cells: Iterable[Cell]) -> list[list[Cell]]:
+    """The cells of each heading, in order of time."""
+    series: dict[tuple[str | None, ...], list[Cell]] = defaultdict(list)
+    for cell in sorted(cells, key=lambda cell: cell.period.start_ms):
+        series[cell.family, cell.kind, cell.tier].append(cell)
+    return list(series.values())
+
+
+def fits(cell: Cell, ratio: Fraction) -> bool:
+    return abs(cell.billed_nanos - cell.ledger_nanos * ratio) <= cell.slack_nanos
+
+
+def find_ratios(cells: Iterable[Cell]) -> dict[Cell, Ratio]:
+    """A cell is left out if nothing shows its rate."""
+    ratios: dict[Cell, Ratio] = {}
+    for whole in series_of(cell for cell in cells if cell.costs and cell.ledger_nanos > 0):
+        shown = _shown_by_counts(whole) | _shown_by_amounts(whole)
+        for place, cell in enumerate(whole):
+            if ratio := shown.get(cell) or _estimate(cell, _around(whole, place, shown)):
+                ratios[cell] = ratio
+    return ratios
+
+
+def _own_ratio(cell: Cell) -> Fraction:
+    return SAME if fits(cell, SAME) else Fraction(cell.billed_nanos, cell.ledger_nanos)
+
+
+def _is_legible(cell: Cell) -> bool:
+    return cell.ledger_nanos > _LEGIBLE * cell.slack_nanos
+
+
+def _shown_by_counts(series: list[Cell]) -> dict[Cell, Ratio]:
+    return {
+        cell: Ratio(_own_ratio(cell), is_inferred=False)
+        for cell in series
+        if cell.billed_quantity == cell.quantity and not cell.unpriced and not is_lagging(cell)
+    }
+
+
+def is_lagging(cell: Cell) -> bool:
+    """Whether the bill is short, on an unfinished day, and may only be behind."""
+    stated = sum(line.quantity or 0 for line in cell.costs) if cell.kind else 0
+    return cell.period.is_open and cell.gap_nanos < -cell.slack_nanos and stated < cell.quantity
+
+
+def _shown_by_amounts(series: list[Cell]) -> dict[Cell, Ratio]:
+    cells = [
+        cell
+        for cell in series
+        if cell.billed_quantity is None and _is_legible(cell) and not is_lagging(cell)
+    ]
+    shown = {cell: Ratio(SAME, is_inferred=True) for cell in cells if fits(cell, SAME)}
+    for model in sorted(cells, key=lambda cell: -cell.ledger_nanos):
+        if model in shown:
+            continue
+        ratio = _own_ratio(model)
+        alike = [
+            cell
+            for cell in cells
+            if cell not in shown
+            and abs(cell.billed_nanos - cell.ledger_nanos * ratio) <= 2 * cell.slack_nanos
+        ]
+        gaps = [cell.gap_nanos for cell in alike]
+        # The same gap each day is as likely a daily job that we do not see.
+        if len(alike) >= _RUN and max(gaps) - min(gaps) > 4 * model.slack_nanos:
+            billed = sum(cell.billed_nanos for cell in alike)
+            ratio = Fraction(billed, sum(cell.ledger_nanos for cell in alike))
+            shown |= dict.fromkeys(alike, Ratio(ratio, is_inferred=True))
+    return shown
+
+
+def _around(series: list[Cell], place: int, shown: dict[Cell, Ratio]) -> list[Fraction]:
+    """The ratios of the nearest earlier and later days that show one."""
+    sides = (series[:place][::-1], series[place + 1 :])
+    nearest = (next((c for c in side if c in shown and _is_legible(c)), None) for side in sides)
+    found = [cell for cell in nearest if cell]
+    if len(found) == 1 and series[place].billed_quantity is None:
+        # Many days that all differ, up to the end of the bill, may as well be a new price.
+        other = series.index(found[0])
+        if (other if place < other else len(series) - 1 - other) > _RUN:
+            return []
+    return [shown[cell].value for cell in found]
+
+
+def _estimate(cell: Cell, around: list[Fraction]) -> Ratio | None:
+    counted, priced = cell.billed_quantity, cell.quantity - cell.unpriced
+    # Where the rate changed about this day, the ratio that leaves the least to explain.
+    usual = min(around, key=lambda r: abs(cell.billed_nanos - cell.ledger_nanos * r), default=None)
+    if not counted or priced <= 0 or is_lagging(cell):
+        return None if usual is None else Ratio(usual, is_inferred=True)
+
+    def is_borne_out(ratio: Fraction) -> bool:
+        expected = cell.ledger_nanos * ratio * counted / priced
+        return abs(cell.billed_nanos - expected) <= cell.slack_nanos * (1 + counted // priced)
+
+    for ratio in (SAME, *around):
+        if is_borne_out(ratio):
+            return Ratio(ratio, is_inferred=False)
+    # The calls that one side lacks may be of another tier or context size, which moves the mean.
+    if usual is None and len({line.item for line in cell.costs}) > 1:
+        usual = SAME
+    if usual is not None:
+        rest = cell.billed_nanos - cell.ledger_nanos * usual
+        if rest * (counted - priced) > 0:
+            return Ratio(usual, is_inferred=True)
+    return Ratio(Fraction(cell.billed_nanos * priced, counted * cell.ledger_nanos), True)

@@ -1,0 +1,175 @@
+"""What a reconciliation found."""
+
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from tokenbook.core.bills import Category, billing_zone
+from tokenbook.core.money import usd_text
+from tokenbook.core.settings import BillSettings
+from tokenbook.reconcile.gap.causes import CAUSES, Cause
+
+
+def _text(nanos: int | None) -> str | None:
+    return None if nanos is None else usd_text(nanos)
+
+
+def _causes_json(nanos: dict[Cause, int], inferred: set[Cause]) -> list[dict[str, Any]]:
+    return [
+        {"cause": cause, "usd": usd_text(amount), "inferred": cause in inferred}
+        for cause, amount in nanos.items()
+    ]
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True):
+    """One heading of the bill in one period. What the bill does not tell apart is None."""
+
+    since: date
+    until: date
+    category: Category = "usage"
+    item: str | None = None
+    model: str | None = None
+    kind: str | None = None
+    tier: str | None = None
+    # None on a recent day that has no bill yet.
+    billed_nanos: int | None
+    ledger_nanos: int = 0
+    billed_quantity: int | None = None
+    ledger_quantity: int | None = None
+    # In the unit of the kind's `[[prices]]` key.
+    ledger_rate: Decimal | None = None
+    implied_rate: Decimal | None = None
+    causes: dict[Cause, int]
+    inferred: set[Cause] = set()
+    rounding_nanos: int = 0
+
+    @property
+    def gap_nanos(self) -> int:
+        return (self.billed_nanos or 0) - self.ledger_nanos
+
+    def to_json(self) -> dict[str, Any]:
+        plain = ("category", "item", "model", "kind", "tier", "billed_quantity", "ledger_quantity")
+        rates = {"ledger_rate": self.ledger_rate, "implied_rate": self.implied_rate}
+        return {
+            "day": self.since,
+            "last_day": self.until,
+            **{name: getattr(self, name) for name in plain},
+            "billed_usd": _text(self.billed_nanos),
+            "ledger_usd": usd_text(self.ledger_nanos),
+            "gap_usd": usd_text(self.gap_nanos),
+            **{name: None if rate is None else f"{rate:f}" for name, rate in rates.items()},
+            "causes": _causes_json(self.causes, self.inferred),
+        }
+
+
+class Uncovered(msgspec.Struct, frozen=True):
+    """Days that no bill covers, and that are left out of the comparison."""
+
+    since: date
+    until: date
+    ledger_nanos: int
+    has_calls: bool
+
+
+class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
+    provider: str
+    account: str
+    since: date
+    until: date
+    tolerance: BillSettings
+    # Empty if no bill covers any of the days.
+    sources: list[str]
+    rows: list[Row]
+    uncovered: list[Uncovered]
+    # What calls at the period's ends, which the provider booked a day apart, add to the ledger.
+    straddling_nanos: int
+    # Calls whose cost is not known, or only in part.
+    incomplete_calls: int
+    has_unpriced: bool
+    price_lines: list[str]
+    notes: list[str]
+
+    @property
+    def billed_nanos(self) -> int:
+        return sum(row.billed_nanos or 0 for row in self.rows)
+
+    @property
+    def ledger_nanos(self) -> int:
+        return sum(row.ledger_nanos for row in self.rows)
+
+    @property
+    def uncovered_nanos(self) -> int:
+        return sum(days.ledger_nanos for days in self.uncovered)
+
+    @property
+    def gap_nanos(self) -> int:
+        return self.billed_nanos - self.ledger_nanos
+
+    @property
+    def rounding_nanos(self) -> int:
+        return sum(row.rounding_nanos for row in self.rows)
+
+    @property
+    def causes(self) -> dict[Cause, int]:
+        return {cause: sum(row.causes.get(cause, 0) for row in self.rows) for cause in CAUSES}
+
+    @property
+    def inferred(self) -> set[Cause]:
+        return {cause for row in self.rows for cause in row.inferred}
+
+    @property
+    def disputed_nanos(self) -> int:
+        """The part of the gap that calls for a look. No part of it cancels another."""
+        return sum(
+            abs(nanos - (row.rounding_nanos if cause == "unexplained" else 0))
+            for row in self.rows
+            if row.category in ("usage", "other")
+            for cause, nanos in row.causes.items()
+            if cause != "not_yet_billed"
+        )
+
+    @property
+    def tolerated_nanos(self) -> int:
+        usage = sum(row.billed_nanos or 0 for row in self.rows if row.category == "usage")
+        share = self.tolerance.tolerance_percent * abs(usage) / 100
+        return int(max(self.tolerance.tolerance_usd.scaleb(9), share))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every day with calls has met a bill, or is too recent to."""
+        return bool(self.sources) and not any(days.has_calls for days in self.uncovered)
+
+    @property
+    def is_within_tolerance(self) -> bool:
+        return self.is_whole and self.disputed_nanos <= self.tolerated_nanos
+
+    def to_json(self) -> dict[str, Any]:
+        """With no bill, the ledger's figure is for all the days, and nothing is compared."""
+        has_bill = bool(self.sources)
+        return {
+            "provider": self.provider,
+            "account": self.account,
+            "since": self.since,
+            "until": self.until,
+            "timezone": str(billing_zone(self.provider)),
+            "sources": self.sources,
+            "billed_usd": usd_text(self.billed_nanos) if has_bill else None,
+            "ledger_usd": usd_text(self.ledger_nanos if has_bill else self.uncovered_nanos),
+            "gap_usd": usd_text(self.gap_nanos) if has_bill else None,
+            "causes": _causes_json(self.causes, self.inferred) if has_bill else [],
+            "rounding_usd": usd_text(self.rounding_nanos),
+            "straddling_usd": usd_text(self.straddling_nanos),
+            "disputed_usd": usd_text(self.disputed_nanos),
+            "tolerance_usd": usd_text(self.tolerated_nanos),
+            "within_tolerance": self.is_within_tolerance,
+            "incomplete_calls": self.incomplete_calls,
+            "uncovered": [
+                {"since": d.since, "until": d.until, "ledger_usd": usd_text(d.ledger_nanos)}
+                for d in self.uncovered
+            ],
+            "price_lines": self.price_lines,
+            "notes": self.notes,
+            "rows": [row.to_json() for row in self.rows],
+        }
