@@ -115,13 +115,16 @@ def reconcile_everywhere(
     books: Books, since: date | None, until: date | None, fetch: bool = True
 ) -> list[Outcome]:
     """Each account that has calls, a bill, or a source of bills that failed."""
+    # One month for all, though for some hours it is not the month at every provider.
+    today = from_ms(now_ms()).astimezone(books.prices.settings.zone).date()
+    since = since or (until or today).replace(day=1)
     accounts = {(a.provider.name, a.name): a for a in books.prices.settings.accounts()}
-    for key in accounts_with_spend(books.store, since or date(2000, 1, 2), date(2999, 1, 1)):
+    for key in accounts_with_spend(books.store, since, until or max(since, today)):
         accounts.setdefault(key, _unlisted(*key))
-    outcomes = [
-        reconcile_account(books, account, chosen_days(provider, since, until), fetch=fetch)
-        for (provider, _), account in accounts.items()
-    ]
+    outcomes = []
+    for (provider, _), account in accounts.items():
+        days = chosen_days(provider, since, until or max(since, billing_day(provider, now_ms())))
+        outcomes.append(reconcile_account(books, account, days, fetch=fetch))
     return [
         outcome
         for outcome in outcomes

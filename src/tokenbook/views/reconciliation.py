@@ -12,10 +12,12 @@ from tokenbook.core.settings_file import SETTINGS_FILE
 from tokenbook.core.usage import unit_of
 from tokenbook.operations.reconcile import Outcome
 from tokenbook.reconcile.gap.causes import Cause
+from tokenbook.reconcile.gap.periods import CENT_NANOS
 from tokenbook.reconcile.gap.result import Reconciliation, Row
 from tokenbook.views.tables import NOT_KNOWN, Column, printable, table_text
 
 _CENT = Decimal("0.01")
+_HALF_CENT_NANOS = CENT_NANOS // 2
 _MOST_ROWS = 10
 _MEANINGS: dict[Cause, str] = {
     "untracked_traffic": "usage that the ledger did not see",
@@ -52,13 +54,11 @@ def _name(found: Reconciliation) -> str:
     return printable(found.provider if is_default else f"{found.provider} ({found.account})")
 
 
-def _real(row: Row, cause: Cause) -> int:
-    return row.causes.get(cause, 0) - (row.rounding_nanos if cause == "unexplained" else 0)
-
-
 def _sizes(found: Reconciliation) -> Counter[Cause]:
     """How much each cause holds, in either direction, rounding aside."""
-    sizes = {cause: sum(abs(_real(row, cause)) for row in found.rows) for cause in found.causes}
+    sizes = {
+        cause: sum(abs(row.beyond_rounding(cause)) for row in found.rows) for cause in found.causes
+    }
     return +Counter(sizes)
 
 
@@ -80,14 +80,14 @@ def _answer(found: Reconciliation) -> Iterator[str]:
     yield f"{amounts}: a gap of {money(found.gap_nanos, signed=True)}."
     verdict = "within" if found.disputed_nanos <= found.tolerated_nanos else "beyond"
     yield (
-        f"{money(found.disputed_nanos)} is in question, which is {verdict} the tolerance of "
-        f"{money(found.tolerated_nanos)}."
+        f"Without tax, credits and unfinished days, the differences add up to "
+        f"{money(found.disputed_nanos)}, {verdict} the tolerance of {money(found.tolerated_nanos)}."
     )
 
 
 def _causes_table(found: Reconciliation, room: int | None) -> str:
     sizes, causes, inferred = _sizes(found), found.causes, found.inferred
-    shown = [cause for cause in causes if sizes[cause] or abs(causes[cause]) * 200 >= 10**9]
+    shown = [cause for cause in causes if sizes[cause] or abs(causes[cause]) > _HALF_CENT_NANOS]
     meanings = [
         (_MEANINGS[cause] if sizes[cause] else "the rounding of the bill's lines")
         + (" (inferred)" if cause in inferred else "")
@@ -137,9 +137,9 @@ def _rows_table(found: Reconciliation, room: int | None) -> str:
     groups: dict[tuple[str, Cause], list[Row]] = {}
     for row in found.rows:
         for cause in row.causes:
-            if _real(row, cause):
+            if row.beyond_rounding(cause):
                 groups.setdefault((_what(row), cause), []).append(row)
-    totals = {key: sum(_real(row, key[1]) for row in rows) for key, rows in groups.items()}
+    totals = {key: sum(row.beyond_rounding(key[1]) for row in rows) for key, rows in groups.items()}
     shown = sorted(totals, key=lambda key: -abs(totals[key]))[:_MOST_ROWS]
     spans = [_days(groups[key][0].since, groups[key][-1].until) for key in shown]
     columns = [
@@ -149,7 +149,7 @@ def _rows_table(found: Reconciliation, room: int | None) -> str:
         Column("usd", [money(totals[key], signed=True) for key in shown]),
     ]
     more = len(totals) - len(shown)
-    rest = f"\n{more:,} smaller ones are not shown. --format json has every row." if more else ""
+    rest = f"\nAnd {more:,} more. --format json has every row." if more else ""
     return table_text(columns, has_total=False, room=room) + rest
 
 
@@ -166,7 +166,7 @@ def _notes(found: Reconciliation) -> Iterator[str]:
             f"The ledger's figure includes {money(found.straddling_nanos, signed=True)} for calls "
             "at the period's ends that were billed on the other side of midnight."
         )
-    if abs(found.rounding_nanos) * 200 >= 10**9:
+    if abs(found.rounding_nanos) > _HALF_CENT_NANOS:
         yield f"The rounding of the bill's lines comes to {money(found.rounding_nanos, True)}."
     yield from map(printable, found.notes)
     yield printable(f"From {' and '.join(found.sources)}.")
@@ -203,8 +203,8 @@ def everywhere_text(outcomes: Sequence[Outcome], room: int | None) -> str:
         Column("gap", of_bills("gap_nanos", signed=True)),
         Column("status", [*map(_status, outcomes), left_out], numeric=False, shrinks=True),
     ]
-    days = dict.fromkeys(_days(found.since, found.until) for found in results)
-    lines = [f"{' or '.join(days)}, in each provider's own days", ""]
+    days = _days(results[0].since, max(found.until for found in results))
+    lines = [f"{days}, in each provider's own days", ""]
     lines += [table_text(columns, has_total=True, room=room), ""]
     if any(is_unsure):
         lines.append("+ marks a lower bound: some calls have no price, or no final usage.")

@@ -1,5 +1,6 @@
 """Splits one cell's gap into causes. Each takes what it has evidence for, and the rest is left."""
 
+from fractions import Fraction
 from typing import Literal, get_args
 
 import msgspec
@@ -18,8 +19,9 @@ Cause = Literal[
     "unexplained",
 ]
 CAUSES: tuple[Cause, ...] = get_args(Cause)
-# The most that a token, or anything sold singly, is believed to cost where the bill has no count.
-_DEAREST_TOKEN_NANOS, _DEAREST_ITEM_NANOS = 200_000, 10**9
+# The most that one of each is believed to cost, where the bill has no count: $200 and $30 for a
+# million tokens, and $1 for anything else.
+_DEAREST_OUTPUT_NANOS, _DEAREST_INPUT_NANOS, _DEAREST_ITEM_NANOS = 200_000, 30_000, 10**9
 # We can price these, and bills put them among their other charges.
 _OTHER_KINDS = ("storage", "container")
 
@@ -50,7 +52,7 @@ def split_gap(cell: Cell, ratio: Ratio | None, has_other_charges: bool) -> Split
             split.add("other_charges", cell.gap_nanos, is_inferred=True)
     else:
         if ratio:
-            difference = round(cell.ledger_nanos * (ratio.value - 1))
+            difference = round(cell.ledger_nanos * _share_counted(cell) * (ratio.value - 1))
             split.add("price_difference", difference, ratio.is_inferred)
         rest = cell.gap_nanos - sum(split.nanos.values())
         if abs(rest) <= 2 * cell.slack_nanos and split.nanos and not cell.unpriced:
@@ -59,6 +61,12 @@ def split_gap(cell: Cell, ratio: Ratio | None, has_other_charges: bool) -> Split
             _split_excess(split, cell, rest, ratio)
     split.add("unexplained", cell.gap_nanos - sum(split.nanos.values()))
     return split
+
+
+def _share_counted(cell: Cell) -> Fraction:
+    """Of the usage that we priced, the part that the provider counted too."""
+    counted, priced = cell.billed_quantity, cell.quantity - cell.unpriced
+    return Fraction(counted, priced) if counted is not None and 0 <= counted < priced else SAME
 
 
 def _split_excess(split: Split, cell: Cell, excess: int, ratio: Ratio | None) -> None:
@@ -83,8 +91,9 @@ def _split_excess(split: Split, cell: Cell, excess: int, ratio: Ratio | None) ->
 
 
 def _most_for_unpriced(cell: Cell) -> int:
-    return sum(
-        charge.unpriced
-        * (_DEAREST_TOKEN_NANOS if is_token_kind(charge.kind) else _DEAREST_ITEM_NANOS)
-        for charge in cell.charges
-    )
+    def dearest(kind: str) -> int:
+        if not is_token_kind(kind):
+            return _DEAREST_ITEM_NANOS
+        return _DEAREST_OUTPUT_NANOS if kind.startswith("output") else _DEAREST_INPUT_NANOS
+
+    return sum(charge.unpriced * dearest(charge.kind) for charge in cell.charges)

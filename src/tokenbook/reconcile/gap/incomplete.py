@@ -87,6 +87,8 @@ def _credit(
     claim = excess
     if has_other_traffic or excess > times * sum(size.dearest_nanos for size in sizes):
         claim = min(excess, sum(size.mean_nanos for size in sizes))
+    if unseen and unseen > 0:  # The requests that we never saw cost something too.
+        claim = min(claim, excess * len(cut) // (len(cut) + unseen))
     is_shared = claim < excess or has_other_traffic
     for split in open_to:
         if not (own := _excess(split)):

@@ -3,14 +3,16 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from datetime import date, timedelta
 from decimal import Context, Decimal
 from fractions import Fraction
+from itertools import pairwise
 
 import msgspec
 
 from tokenbook.core.money import NANOS_PER_USD
-from tokenbook.core.periods import from_ms
-from tokenbook.core.price_entry import Rates
+from tokenbook.core.periods import DAY_MS, from_ms
+from tokenbook.core.price_entry import MAX_RATE_DECIMALS, Rates
 from tokenbook.core.usage import STANDARD_TIER, is_token_kind, unit_of
 from tokenbook.ledger.charge_totals import AccountLedger, BandTotal
 from tokenbook.pricing.book import Bill, PriceBook
@@ -70,7 +72,8 @@ def shortest(value: Fraction, error: Fraction) -> Decimal:
         number = Context(prec=digits).divide(value.numerator, value.denominator)
         if abs(Fraction(number) - value) <= error:
             break
-    return Decimal(f"{round(number, 18).normalize():f}")
+    plain = round(number, MAX_RATE_DECIMALS) if number < 1 else number
+    return Decimal(f"{plain.normalize():f}")
 
 
 def price_lines(ratios: Mapping[Cell, Ratio], ledger: AccountLedger, book: PriceBook) -> list[str]:
@@ -85,10 +88,20 @@ def price_lines(ratios: Mapping[Cell, Ratio], ledger: AccountLedger, book: Price
     for model, periods in sorted(days.items()):
         runs = _runs(periods)
         if len(runs) <= _MOST_CHANGES + 1:
-            for run in runs:
+            for run, dates in zip(runs, _dates(runs), strict=True):
                 if any(mean.value != SAME for mean in run.ratios.values()):
-                    entries.append("\n".join(_entry(model, run, run is runs[-1], ledger, book)))
+                    entries.append("\n".join(_entry(model, run, dates, ledger, book)))
     return entries
+
+
+def _dates(runs: list[_Run]) -> Iterator[dict[str, date]]:
+    """Prices change at midnight in UTC, so a change takes the one nearest the provider's."""
+    first, *changes = [from_ms(runs[0].start_ms).date()] + [
+        from_ms(run.start_ms + DAY_MS // 2).date() for run in runs[1:]
+    ]
+    for since, following in pairwise([first, *changes]):
+        yield {"from": since, "until": following - timedelta(1)}
+    yield {"from": changes[-1] if changes else first}
 
 
 def _runs(periods: Mapping[Period, dict[KindAndTier, _Mean]]) -> list[_Run]:
@@ -103,7 +116,7 @@ def _runs(periods: Mapping[Period, dict[KindAndTier, _Mean]]) -> list[_Run]:
 
 
 def _entry(
-    model: str, run: _Run, is_last: bool, ledger: AccountLedger, book: PriceBook
+    model: str, run: _Run, dates: Mapping[str, date], ledger: AccountLedger, book: PriceBook
 ) -> Iterator[str]:
     def listed(tier: str) -> list[tuple[int, Decimal]]:
         """Each band's threshold and input rate, as the model is priced now."""
@@ -136,9 +149,7 @@ def _entry(
     del tiers[STANDARD_TIER]
     # A JSON string is a TOML string too.
     yield f"[[prices]]\nprovider = {json.dumps(ledger.provider)}\nmodel = {json.dumps(model)}"
-    yield f"from = {from_ms(run.start_ms).date()}"
-    if not is_last:
-        yield f"until = {from_ms(run.end_ms - 1).date()}"
+    yield from (f"{name} = {day}" for name, day in dates.items())
     yield from _pairs(rates[False] or rates[True])
     if tiers:
         yield f"tiers = {{ {', '.join(_pairs(tiers))} }}"

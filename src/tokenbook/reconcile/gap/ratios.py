@@ -22,7 +22,7 @@ class Ratio(msgspec.Struct, frozen=True):
     is_inferred: bool
 
 
-def series_of(cells: Iterable[Cell]) -> list[list[Cell]]:
+def _series_of(cells: Iterable[Cell]) -> list[list[Cell]]:
     """The cells of each heading, in order of time."""
     series: dict[tuple[str | None, ...], list[Cell]] = defaultdict(list)
     for cell in sorted(cells, key=lambda cell: cell.period.start_ms):
@@ -37,8 +37,9 @@ def fits(cell: Cell, ratio: Fraction) -> bool:
 def find_ratios(cells: Iterable[Cell]) -> dict[Cell, Ratio]:
     """A cell is left out if nothing shows its rate."""
     ratios: dict[Cell, Ratio] = {}
-    for whole in series_of(cell for cell in cells if cell.costs and cell.ledger_nanos > 0):
-        shown = _shown_by_counts(whole) | _shown_by_amounts(whole)
+    priced = (c for c in cells if c.costs and c.ledger_nanos > 0 and c.billed_nanos >= 0)
+    for whole in _series_of(priced):
+        shown = _shown_by_counts(whole) | shown_by_amounts(whole)
         for place, cell in enumerate(whole):
             if ratio := shown.get(cell) or _estimate(cell, _around(whole, place, shown)):
                 ratios[cell] = ratio
@@ -67,7 +68,7 @@ def is_lagging(cell: Cell) -> bool:
     return cell.period.is_open and cell.gap_nanos < -cell.slack_nanos and stated < cell.quantity
 
 
-def _shown_by_amounts(series: list[Cell]) -> dict[Cell, Ratio]:
+def shown_by_amounts(series: list[Cell]) -> dict[Cell, Ratio]:
     cells = [
         cell
         for cell in series

@@ -49,6 +49,9 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     def gap_nanos(self) -> int:
         return (self.billed_nanos or 0) - self.ledger_nanos
 
+    def beyond_rounding(self, cause: Cause) -> int:
+        return self.causes.get(cause, 0) - (self.rounding_nanos if cause == "unexplained" else 0)
+
     def to_json(self) -> dict[str, Any]:
         plain = ("category", "item", "model", "kind", "tier", "billed_quantity", "ledger_quantity")
         rates = {"ledger_rate": self.ledger_rate, "implied_rate": self.implied_rate}
@@ -123,10 +126,10 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
     def disputed_nanos(self) -> int:
         """The part of the gap that calls for a look. No part of it cancels another."""
         return sum(
-            abs(nanos - (row.rounding_nanos if cause == "unexplained" else 0))
+            abs(row.beyond_rounding(cause))
             for row in self.rows
             if row.category in ("usage", "other")
-            for cause, nanos in row.causes.items()
+            for cause in row.causes
             if cause != "not_yet_billed"
         )
 

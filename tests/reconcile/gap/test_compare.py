@@ -1,0 +1,334 @@
+"""What each kind of evidence proves. Our rate is $2 a million for every kind of token."""
+
+import tomllib
+from datetime import date
+from decimal import Decimal
+from itertools import count
+from random import Random
+
+import pytest
+
+from tests.support.records import finished, started, unchanged
+from tokenbook.core.bills import Bill, BillLine
+from tokenbook.core.call import Charge
+from tokenbook.core.settings import Settings
+from tokenbook.ledger.charge_totals import AccountLedger
+from tokenbook.ledger.store import Store
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.catalog import Catalog
+from tokenbook.reconcile.gap.compare import compare
+
+DAY, USD, MILLION = 86_400_000, 10**9, 10**6
+NOON, LATE = DAY // 2, DAY - 5_000
+DECEMBER = 1796083200_000  # 2026-12-01T00:00:00Z
+ids = count()
+
+
+def midnight(day):
+    return DECEMBER + (day - 1) * DAY
+
+
+def call(day, tokens=MILLION, at=NOON, model="m", kind="input", rate=2000, **fields):
+    nanos = None if rate is None else tokens * rate
+    figures = {"cost_nanos": nanos, "cost_status": "unknown" if rate is None else "priced"}
+    figures["charges"] = (Charge(model, kind, tokens, tokens, None, None, nanos),)
+    when = {"time_ms": midnight(day) + at, "model": model}
+    return finished(f"c{next(ids)}", None, tokens, **when | figures | fields)
+
+
+def cut(day, model="m"):
+    return started(f"c{next(ids)}", midnight(day) + NOON, usage_status="missing", model=model)
+
+
+def line(day, usd, tokens=None, model="m", kind="input", days=1, item="item", **fields):
+    nanos = None if usd is None else int(Decimal(str(usd)) * USD)
+    span = {"start_ms": midnight(day), "end_ms": midnight(day + days)}
+    names = {"item": item, "model": model, "kind": kind}
+    return BillLine(**span, **names, quantity=tokens, cost_nanos=nanos, **fields)
+
+
+def bill(lines, first=1, last=10, holds="costs", open_from=None):
+    return Bill(
+        provider="openai",
+        account="default",
+        holds=holds,
+        source=holds,
+        start_ms=midnight(first),
+        end_ms=midnight(last + 1),
+        lines=tuple(lines),
+        obtained_ms=midnight(40),
+        open_from_ms=open_from and midnight(open_from),
+    )
+
+
+@pytest.fixture
+def reconcile(tmp_path):
+    def run(calls, *bills, first=1, last=10, today=40, provider="openai", **settings):
+        store = Store(tmp_path / f"{next(ids)}.db", unchanged)
+        with store.writing():
+            store.add(calls)
+        book = PriceBook(Settings(**settings), Catalog(None))
+        days = date(2026, 12, first), date(2026, 12, last)
+        ledger = AccountLedger(store, provider, "default")
+        found = compare(bills, ledger, book, *days, midnight(today) + NOON)
+        store.close()
+        assert sum(found.causes.values()) == found.billed_nanos - found.ledger_nanos
+        return found
+
+    return run
+
+
+def dollars(found):
+    return {cause: Decimal(nanos) / USD for cause, nanos in found.causes.items() if nanos}
+
+
+def test_one_gap_holds_a_new_price_and_more_tokens(reconcile):
+    found = reconcile([call(2)], bill([line(2, 9, 3 * MILLION)]))
+    assert dollars(found) == {"price_difference": 1, "untracked_traffic": 6}
+    assert [(row.ledger_rate, row.implied_rate) for row in found.rows] == [(2, 3)]
+    assert tomllib.loads(found.price_lines[0])["prices"][0]["input"] == 3
+
+
+def test_what_only_we_counted_is_unexplained_at_our_rate(reconcile):
+    found = reconcile([call(2), call(2), call(3)], bill([line(2, 3, MILLION)]))
+    assert dollars(found) == {"price_difference": 1, "unexplained": -4}
+
+
+def test_untracked_long_prompts_are_not_a_new_price(reconcile):
+    lines = [line(2, 2, MILLION), line(2, 4, MILLION, item="long")]
+    found = reconcile([call(2)], bill(lines))
+    assert (dollars(found), found.price_lines) == ({"untracked_traffic": 4}, [])
+
+
+def test_untracked_batches_are_not_a_new_price(reconcile):
+    lines = [line(2, 2, MILLION), line(2, 1, MILLION, tier="batch")]
+    found = reconcile([call(2)], bill(lines))
+    assert (dollars(found), found.inferred) == ({"untracked_traffic": 1}, set())
+
+
+def test_a_price_that_ends_has_an_until(reconcile):
+    lines = [line(day, 1 if day in (3, 4) else 2, MILLION) for day in range(2, 7)]
+    (entry,) = reconcile([call(day) for day in range(2, 7)], bill(lines)).price_lines
+    dates = {"from": date(2026, 12, 3), "until": date(2026, 12, 4)}
+    assert tomllib.loads(entry)["prices"] == [
+        {"provider": "openai", "model": "m", "input": 1, **dates}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("gpt-5.4-2026-03-05", "gpt-5.4"),
+        ("claude-opus-4-6", "claude-opus-4-6-20260205"),
+        ("models/gemini-3.1-pro-preview-03-25", "gemini-3.1-pro"),
+        ("solar-pro4", "solar-pro-4"),
+        ("house", "gpt-5.4"),
+    ],
+)
+def test_spellings_of_one_model_meet(reconcile, ours, theirs):
+    lines = [line(2, 6, 3 * MILLION, theirs)]
+    found = reconcile([call(2, model=ours)], bill(lines), aliases={"house": "openai/gpt-5.4"})
+    assert dollars(found) == {"untracked_traffic": 4}
+
+
+def test_a_sibling_is_another_model_unless_the_amounts_show_otherwise(reconcile):
+    calls = [call(2, model="gpt-5.4")]
+    apart = reconcile(calls, bill([line(2, 3, MILLION, "gpt-5.4-mini")]))
+    assert dollars(apart) == {"untracked_traffic": 3, "unexplained": -2}
+    renamed = reconcile(calls, bill([line(2, 2, MILLION, "gpt-5.4-mini")]))
+    assert dollars(renamed) == {}
+    assert "inferred" in renamed.notes[0]
+
+
+def test_our_finer_kinds_roll_up_to_the_bills(reconcile):
+    calls = [call(2, kind=kind) for kind in ("input", "input_image", "input_tool")]
+    (row,) = reconcile(calls, bill([line(2, 6, 3 * MILLION)])).rows
+    assert (row.kind, row.ledger_quantity, row.causes) == ("input", 3 * MILLION, {})
+
+
+def test_only_the_accounts_billed_calls_count(reconcile):
+    others = [{"billing": "free"}, {"billing": "subscription"}, {"account": "a"}, {"provider": "x"}]
+    found = reconcile([call(2), *(call(2, **other) for other in others)], bill([line(2, 2)]))
+    assert (found.ledger_nanos, dollars(found)) == (2 * USD, {})
+
+
+def test_an_hour_with_priced_and_unpriced_lines(reconcile):
+    calls = [call(2), call(2, 3 * MILLION, rate=None)]
+    found = reconcile(calls, bill([line(2, 10, 5 * MILLION)]))
+    assert dollars(found) == {"unpriced_calls": 6, "untracked_traffic": 2}
+
+
+@pytest.mark.parametrize(
+    ("lost", "extra_usd", "causes"),
+    [
+        pytest.param(cut(2), 3, {"incomplete_calls": 3}, id="a-plausible-amount"),
+        pytest.param(cut(2), 500, {"incomplete_calls": 2, "untracked_traffic": 498}, id="too-much"),
+        pytest.param(cut(3), 3, {"untracked_traffic": 3}, id="another-day"),
+        pytest.param(cut(2, "n"), 3, {"untracked_traffic": 3}, id="another-model"),
+    ],
+)
+def test_a_cut_call_explains_only_its_own(reconcile, lost, extra_usd, causes):
+    usd = 2 + extra_usd
+    found = reconcile([call(2), lost], bill([line(2, usd, usd * MILLION // 2)]))
+    assert dollars(found) == causes
+    assert ("incomplete_calls" in found.inferred) == ("incomplete_calls" in causes)
+
+
+@pytest.mark.parametrize(
+    ("requests", "causes"),
+    [(2, {"incomplete_calls": 20}), (21, {"incomplete_calls": 1, "untracked_traffic": 19})],
+)
+def test_a_count_of_requests_tells_cut_calls_from_untracked_ones(reconcile, requests, causes):
+    counts = bill([line(2, None, 11 * MILLION, requests=requests)], holds="counts")
+    assert dollars(reconcile([call(2), cut(2)], bill([line(2, 22)]), counts)) == causes
+
+
+def test_a_stream_cut_after_its_input_count_hides_only_output(reconcile):
+    partial = call(2, usage_status="partial", cost_status="partial")
+    lines = [line(2, 6, 3 * MILLION), line(2, 1, MILLION // 2, kind="output")]
+    found = reconcile([call(2), partial], bill(lines))
+    assert dollars(found) == {"incomplete_calls": 1, "untracked_traffic": 2}
+
+
+@pytest.mark.parametrize(
+    ("timing", "causes"),
+    [
+        pytest.param({"at": LATE, "latency_ms": 9_000}, {}, id="in-flight"),
+        pytest.param({"at": DAY - 1_800_000, "latency_ms": 1_900_000}, {}, id="long"),
+        pytest.param({"at": DAY - 300_000}, {}, id="not-timed"),
+        pytest.param(
+            {"at": DAY - 300_000, "latency_ms": 2_000},
+            {"untracked_traffic": 2, "unexplained": -2},
+            id="over-before-midnight",
+        ),
+    ],
+)
+def test_only_a_call_near_midnight_can_be_billed_the_next_day(reconcile, timing, causes):
+    assert dollars(reconcile([call(2, **timing)], bill([line(3, 2, MILLION)]))) == causes
+
+
+def test_calls_straddle_the_ends_of_the_period(reconcile):
+    calls = [call(0, 3 * MILLION, at=LATE), call(10, at=LATE)]
+    found = reconcile(calls, bill([line(1, 6, 3 * MILLION)]))
+    assert (dollars(found), found.straddling_nanos) == ({}, 4 * USD)
+
+
+def test_equal_calls_straddle_every_night(reconcile):
+    calls = [call(day, at=LATE) for day in range(1, 10)]
+    found = reconcile(calls, bill(line(day, 2, MILLION) for day in range(2, 11)))
+    assert found.disputed_nanos == 0
+
+
+def busy_nights(dice):
+    """Forty calls in the last minutes of each day, as (day, tokens, time)."""
+    return [
+        (day, dice.randrange(1000, 90_000), DAY - dice.randrange(1, 500_000))
+        for day in range(11)
+        for _ in range(40)
+    ]
+
+
+def daily_lines(days_and_tokens):
+    totals = {day: sum(n for its, n in days_and_tokens if its == day) for day in range(1, 11)}
+    return [line(day, Decimal(n) / 500_000, n) for day, n in totals.items()]
+
+
+def test_many_calls_straddle_each_midnight(reconcile):
+    dice = Random(1)
+    made = busy_nights(dice)
+    booked = [(day + (dice.random() < 0.3), tokens) for day, tokens, _ in made]
+    found = reconcile([call(*each) for each in made], bill(daily_lines(booked)))
+    assert (found.gap_nanos, found.disputed_nanos) == (0, 0)
+
+
+@pytest.mark.parametrize("day", [1, 5, 10])
+def test_busy_midnights_do_not_swallow_a_small_gap(reconcile, day):
+    made = busy_nights(Random(2))
+    booked = [(day, 500), *((its, tokens) for its, tokens, _ in made)]
+    found = reconcile([call(*each) for each in made], bill(daily_lines(booked)))
+    assert dollars(found) == {"untracked_traffic": Decimal("0.001")}
+
+
+def test_days_with_no_bill_are_not_compared(reconcile):
+    found = reconcile([call(2), call(7)], bill([line(2, 2)], last=5))
+    assert (found.ledger_nanos, found.gap_nanos, found.uncovered_nanos) == (2 * USD, 0, 2 * USD)
+    assert not found.is_within_tolerance
+
+
+def test_unfinished_days_are_not_yet_billed(reconcile):
+    calls = [call(8), call(9), call(10)]
+    found = reconcile(calls, bill([line(8, 2), line(9, 0.5)], last=9, open_from=9), today=10)
+    assert dollars(found) == {"not_yet_billed": Decimal("-3.5")}
+    assert found.is_within_tolerance
+
+
+def test_a_total_is_compared_whole_and_proves_no_cause(reconcile):
+    total = bill([line(1, 5, model=None, kind=None, days=10)])
+    assert dollars(reconcile([call(2), call(7)], total)) == {"unexplained": 1}
+    part = reconcile([call(2), call(7)], total, last=5)
+    assert (part.sources, part.rows) == ([], [])
+    assert "2026-12-01 to 2026-12-10" in part.notes[0]
+
+
+def test_the_same_gap_each_day_is_not_taken_for_a_price(reconcile):
+    days = range(1, 11)
+    found = reconcile([call(day) for day in days], bill(line(day, 3, kind=None) for day in days))
+    assert dollars(found) == {"unexplained": 10}
+
+
+def test_prepaid_capacity_that_costs_leave_out_is_not_a_discount(reconcile):
+    counts = [line(2, None, MILLION), line(2, None, MILLION, tier="scale")]
+    calls = [call(2), call(2, tier="scale")]
+    found = reconcile(calls, bill([line(2, 2)]), bill(counts, holds="counts"))
+    assert dollars(found) == {"unexplained": -2}
+
+
+def test_causes_that_cancel_out_are_not_tolerated_and_tax_is(reconcile):
+    cancelling = reconcile([call(2)], bill([line(5, 2, MILLION)]))
+    assert (cancelling.gap_nanos, cancelling.is_within_tolerance) == (0, False)
+    taxed = reconcile([call(2)], bill([line(2, 2), line(2, 1, category="tax")]))
+    assert (dollars(taxed), taxed.is_within_tolerance) == ({"other_charges": 1}, True)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_causes_add_up_to_the_gap_whatever_the_two_sides_hold(reconcile, seed):
+    dice = Random(seed)
+    pick, models, kinds = dice.choice, ["m", "m-2026-01-01", "n"], ["input", "output", "cache_read"]
+
+    def tokens():
+        return pick([0, 1, MILLION, 2 * MILLION, dice.randrange(3 * MILLION)])
+
+    def lines(has_costs):
+        for _ in range(dice.randrange(40)):
+            usd = pick([0, 2, 4, -1, Decimal(dice.randrange(9 * USD)) / USD])
+            names = pick([*models, None]), pick([*kinds, None])
+            more = {"tier": pick([None, "batch"]), "requests": pick([None, 0, 3])}
+            more |= {"days": pick([1] * 20 + [2]), "item": pick("ab")}
+            more["category"] = pick(["usage"] * 8 + ["tax", "other"])
+            counted = tokens() if seed % 3 or not has_costs else None
+            yield line(dice.randrange(1, 10), usd if has_costs else None, counted, *names, **more)
+
+    calls = [
+        call(
+            dice.randrange(12),
+            tokens(),
+            pick([NOON, LATE, 5_000]),
+            pick(models),
+            pick(kinds),
+            pick([2000, 2000, 7, 0, None]),
+            tier=pick([None, "batch"]),
+        )
+        for _ in range(dice.randrange(200))
+    ]
+    lost = [cut(dice.randrange(12), pick([*models, None])) for _ in range(dice.randrange(9))]
+    costs = bill(lines(True), open_from=pick([None, 8]))
+    found = reconcile(calls + lost, costs, bill(lines(False), holds="counts"))
+    within = [each for each in calls if midnight(1) <= each.time_ms < midnight(11)]
+    assert found.billed_nanos == sum(each.cost_nanos for each in costs.lines)
+    assert found.ledger_nanos - found.straddling_nanos == sum(c.cost_nanos or 0 for c in within)
+    for row in found.rows:
+        assert sum(row.causes.values()) == row.gap_nanos
+        for cause in ("untracked_traffic", "incomplete_calls", "unpriced_calls"):
+            assert row.causes.get(cause, 0) >= 0
+        assert row.causes.get("not_yet_billed", 0) <= 0
+    tomllib.loads("\n".join(found.price_lines))

@@ -1,0 +1,114 @@
+"""A month at each provider, through the command and that provider's own form of bill."""
+
+import json
+import time
+from decimal import Decimal
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.support.bill_servers import ADMIN_KEYS, BillServer
+from tests.support.simulated_month import MODELS, Month
+from tokenbook.cli.app import app
+
+CAUSES = (
+    "untracked_traffic",
+    "incomplete_calls",
+    "unpriced_calls",
+    "price_difference",
+    "other_charges",
+    "not_yet_billed",
+    "unexplained",
+)
+HALF_A_CENT = Decimal("0.005")
+CHANGEOVER = {"gemini": "2026-11-09", "upstage": "2026-11-10"}
+NOVEMBER = "--since", "2026-11", "--until", "2026-11"
+
+
+def run(*arguments):
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
+def reconciled(provider, *arguments):
+    return json.loads(run("reconcile", provider, *NOVEMBER, "--format", "json", *arguments))
+
+
+def causes_of(found):
+    return {entry["cause"]: Decimal(entry["usd"]) for entry in found["causes"]}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with BillServer() as running:
+        yield running
+
+
+@pytest.fixture
+def live_through(home, server, monkeypatch):
+    """Import a month's calls, then reconcile them with its bill."""
+
+    def live(month, **table):
+        monkeypatch.setattr(time, "time_ns", lambda: int(month.now.timestamp()) * 10**9)
+        for name, key in ADMIN_KEYS.items():
+            monkeypatch.setenv(name, key)
+        urls = (f'[providers.{name}]\nbase_url = "{server.url}"\n' for name in MODELS)
+        (home / "tokenbook.toml").write_text('timezone = "Europe/Berlin"\n' + "".join(urls))
+        calls, bill = home.parent / "calls.jsonl", home.parent / "bill"
+        calls.write_text("".join(json.dumps(each) + "\n" for each in month.exchanges()))
+        run("import", calls)
+        if month.provider == "gemini":
+            month.write_google_export(bill)
+        elif month.provider == "upstage":
+            month.write_table(bill, **table)
+        else:
+            setattr(server, month.provider, month.admin_api_bill())
+            return reconciled(month.provider)
+        return reconciled(month.provider, "--file", bill)
+
+    return live
+
+
+@pytest.mark.parametrize("provider", MODELS)
+@pytest.mark.parametrize(
+    "planted",
+    [(), *((cause,) for cause in CAUSES), CAUSES],
+    ids=["clean", *CAUSES, "together"],
+)
+def test_each_planted_amount_is_recovered_to_the_cent(live_through, provider, planted):
+    month = Month(provider, planted)
+    found = live_through(month)
+    causes = causes_of(found)
+    assert all(abs(month.planted[cause]) > Decimal("0.05") for cause in planted)
+    assert causes == pytest.approx({c: month.planted[c] for c in CAUSES}, abs=HALF_A_CENT)
+    billed, ledger, gap = (Decimal(found[f"{name}_usd"]) for name in ("billed", "ledger", "gap"))
+    assert abs(billed - month.billed_usd) < HALF_A_CENT
+    assert sum(causes.values()) == gap == billed - ledger
+    if not planted:
+        assert abs(gap) < HALF_A_CENT
+        assert (found["disputed_usd"], found["within_tolerance"]) == ("0", True)
+
+
+@pytest.mark.parametrize("provider", MODELS)
+def test_pasting_the_price_lines_and_repricing_closes_the_gap(live_through, home, provider):
+    month = Month(provider, ["price_difference"])
+    found = live_through(month)
+    with (home / "tokenbook.toml").open("a") as settings:
+        settings.write("\n".join(found["price_lines"]))
+    # Until the calls are priced again, the advice stays the same.
+    assert reconciled(provider, "--no-fetch")["price_lines"] == found["price_lines"]
+    run("reprice", "--apply")
+    after = reconciled(provider, "--no-fetch")
+    # Our prices change at midnight in UTC, so the hours between two midnights keep their gap.
+    rest = [row for row in after["rows"] if row["day"] != CHANGEOVER.get(provider)]
+    assert abs(sum(Decimal(row["gap_usd"]) for row in rest)) < HALF_A_CENT
+    if provider in ("openai", "anthropic"):
+        assert abs(Decimal(after["gap_usd"])) < HALF_A_CENT
+        assert after["price_lines"] == []
+
+
+def test_a_table_in_whole_cents_has_rounding_and_no_cause(live_through):
+    found = live_through(Month("upstage"), step="0.01")
+    assert found["rounding_usd"] == found["gap_usd"] != "0"
+    assert (found["disputed_usd"], found["price_lines"]) == ("0", [])
