@@ -97,7 +97,8 @@ def _compared(
     ledger = AccountLedger(books.store, account.provider.name, account.name)
     found = compare(bills, ledger, books.prices, *days, now_ms())
     new = {bill.obtained_ms for bill in fresh}
-    if old := [b.obtained_ms for b in bills if b.holds == "costs" and b.obtained_ms not in new]:
+    old = [b.obtained_ms for b in bills if b.holds == "costs" and b.obtained_ms not in new]
+    if old and found.sources:
         notes.append(
             f"A stored bill is used, as it stood on {from_ms(min(old)):%Y-%m-%d %H:%M} UTC."
         )

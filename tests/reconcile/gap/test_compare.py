@@ -140,6 +140,27 @@ def test_a_sibling_is_another_model_unless_the_amounts_show_otherwise(reconcile)
     assert "inferred" in renamed.notes[0]
 
 
+def test_an_item_in_words_meets_its_model(reconcile):
+    items = {"Solar Pro 4 input": 1, "Solar Pro 4 (output tokens)": 1, "Solar Pro 4.5": 7}
+    lines = [line(2, usd, None, None, None, item=item) for item, usd in items.items()]
+    found = reconcile([call(2, model="solar-pro4")], bill(lines))
+    assert {row.model: row.gap_nanos for row in found.rows} == {"solar-pro4": 0, None: 7 * USD}
+
+
+def test_free_tokens_in_the_counts_are_not_a_lower_price(reconcile):
+    lines = [line(2, 2, 2 * MILLION), line(2, 3, MILLION, "n")]
+    found = reconcile([call(2), call(2, billing="free"), call(2, model="n")], bill(lines))
+    assert dollars(found) == {"price_difference": 1}
+    assert [tomllib.loads(entry)["prices"][0]["model"] for entry in found.price_lines] == ["n"]
+
+
+def test_price_lines_keep_tiers_and_leave_surcharges_to_the_price_book(reconcile):
+    calls = [call(2), call(2, rate=1000, tier="flex"), call(3, rate=1400, completion_window="2h")]
+    lines = [line(2, 3, MILLION), line(2, 1.5, MILLION, tier="flex"), line(3, 2.1, MILLION)]
+    (entry,) = tomllib.loads("".join(reconcile(calls, bill(lines)).price_lines))["prices"]
+    assert (entry["input"], entry["tiers"]) == (3, {"flex": 0.5})
+
+
 def test_our_finer_kinds_roll_up_to_the_bills(reconcile):
     calls = [call(2, kind=kind) for kind in ("input", "input_image", "input_tool")]
     (row,) = reconcile(calls, bill([line(2, 6, 3 * MILLION)])).rows

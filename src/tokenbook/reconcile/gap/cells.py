@@ -79,7 +79,7 @@ class Grid:
         self._found: dict[tuple[str | None, str | None, str | None], Key] = {}
         for period in calendar.periods:
             for line in period.costs:
-                key = families.of(line.model), line.kind
+                key = families.of_line(line), line.kind
                 self._keys[_source(period)].add(key)
                 self.cell(period, key).costs.append(line)
         for period in calendar.periods:

@@ -35,7 +35,7 @@ def compare(
     span = billing_period(provider, since, until)
     calendar = cut_periods(bills, span, provider, now_ms)
     charges, cut = ledger.hourly_charges(*span), ledger.incomplete_calls(*span)
-    families = Families(_aliases(book.settings, ledger))
+    families = Families(_aliases(book.settings, ledger), (charge.model for charge in charges))
     notes = list(_join_strangers(families, calendar, charges))
     grid = Grid(calendar, families)
     grid.add(charges)
@@ -55,7 +55,8 @@ def compare(
     rows = [_row(cell, splits[cell], ratios.get(cell), families, provider) for cell in cells]
     has_new_prices = any("price_difference" in row.causes for row in rows)
     used = [period.bill for period in calendar.periods if period.bill]
-    used += [bill for bill in bills if bill.holds == "counts" and used]
+    if any(cell.counts and cell.kind for cell in cells):
+        used += [bill for bill in bills if bill.holds == "counts"]
     notes += [note for bill in used for note in bill.notes]
     notes += _too_long(bills, calendar, span)
     return Reconciliation(
@@ -91,7 +92,7 @@ def _join_strangers(
     ours: Counter[str | None] = Counter()
     for period in calendar.periods:
         for line in period.costs:
-            billed[families.of(line.model)] += line.cost_nanos or 0
+            billed[families.of_line(line)] += line.cost_nanos or 0
     for charge in charges:
         if (found := calendar.at(charge.time_ms)) and found.bill:
             ours[families.of(charge.model)] += charge.cost_nanos
@@ -164,8 +165,8 @@ def _too_long(bills: Sequence[Bill], calendar: Calendar, span: Span) -> Iterator
                 days = days_text(bill.provider, line.start_ms, line.end_ms)
                 what = "usage" if line.category == "usage" else repr(line.item)
                 yield (
-                    f"{bill.source} has one amount of {what} for all of {days}, which is left out. "
-                    "Ask for all of those days to include it."
+                    f"The amount for {what} in {bill.source} is left out, since it is for all of "
+                    f"{days}. Ask for all of those days to include it."
                 )
 
 

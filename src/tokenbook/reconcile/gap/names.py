@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+from tokenbook.core.bills import BillLine
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.pricing.cards import stems
 from tokenbook.pricing.kinds import BILLED_AS
@@ -19,6 +20,7 @@ _PART_OF = BILLED_AS | {
     "page_enhanced": "page",
     "page_annotated": "page",
 }
+_NOT_A_NAME = re.compile(r"\b(input|output|cached?|tokens?|usage|api|pages?)\b|입력|출력|토큰")
 # Two names are taken for one model if their totals are within a fiftieth of each other.
 _CLOSE = 50
 
@@ -33,12 +35,20 @@ def wider_kinds(kind: str) -> Iterator[str]:
 class Families:
     """A family is a model with its snapshots and aliases, however they are punctuated."""
 
-    def __init__(self, aliases: Mapping[str, str]) -> None:
+    def __init__(self, aliases: Mapping[str, str], our_models: Iterable[str | None]) -> None:
         self._aliases = {name.lower(): model.lower() for name, model in aliases.items()}
         self._known: dict[str, str] = {}
         self._renamed: dict[str, str] = {}
         # The first spelling that was met of each family.
         self.spelling: dict[str, str] = {}
+        self._ours = set(map(self.of, our_models))
+
+    def of_line(self, line: BillLine) -> str | None:
+        """A line that has no model may still be one of ours in words, such as `Solar Pro 4`."""
+        if line.model:
+            return self.of(line.model)
+        family = self._family(_NOT_A_NAME.sub("", line.item.lower()).strip())
+        return family if family in self._ours else None
 
     def of(self, model: str | None) -> str | None:
         if model is None:

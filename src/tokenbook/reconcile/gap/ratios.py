@@ -108,6 +108,8 @@ def _around(series: list[Cell], place: int, shown: dict[Cell, Ratio]) -> list[Fr
 
 
 def _estimate(cell: Cell, around: list[Fraction]) -> Ratio | None:
+    if fits(cell, SAME):  # The counts may differ by calls that are free.
+        return Ratio(SAME, is_inferred=True)
     counted, priced = cell.billed_quantity, cell.quantity - cell.unpriced
     # Where the rate changed about this day, the ratio that leaves the least to explain.
     usual = min(around, key=lambda r: abs(cell.billed_nanos - cell.ledger_nanos * r), default=None)
