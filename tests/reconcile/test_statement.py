@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import openpyxl
 import pytest
 
-from tests.reconcile.files.reading import account
+from tests.reconcile.files.reading import SAMPLES, account
 from tests.support.records import finished, started
 from tokenbook.core.bills import Bill, BillLine, billing_period
 from tokenbook.core.periods import to_ms
@@ -197,6 +197,12 @@ def test_the_workbook_has_numbers_and_no_formula(month, tmp_path):
     amounts = [row[titles.index("amount")].value for row in rows]
     assert list(filter(None, amounts)) == [1400, 8400, 5600, -1400]
     assert {cell.data_type for row in rows for cell in row if cell.value == "=1+1"} == {"s"}
+
+
+def test_a_reconciled_file_is_the_statements_invoice(product):
+    product.run("reconcile", "upstage", "--file", SAMPLES / "plain-korean.csv", "--rate", "1400")
+    text = product.run("statement", "2026-12", "--currency", "KRW", "--rate", "1400").stdout
+    assert "Before VAT 0 0 1,421,000 VAT 142,100" in " ".join(text.split())
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,10 @@ from tokenbook.reconcile.hints import DecimalMark
 
 _LARGEST = Decimal(10) ** 15
 _DIGITS = re.compile(r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?)(?P<exponent>[eE][-+]?\d{1,4})?")
-_SAME_SIGNS = str.maketrans("\u2212\u2013\u2019", "--'")
+# Full-width forms, and typographers' signs and spaces. NFKC would make a digit of a footnote's ².
+_PLAIN_FORMS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
+    "\uffe6\uffe5\u2212\u2019\xa0\u2009\u202f\u3000", "₩¥-'    "
+)
 _NEGATIVE = ("-", "()")
 
 
@@ -58,8 +61,14 @@ class Numeral(msgspec.Struct, frozen=True, gc=False):
         return "point" if currency in ("KRW", "JPY") and "," in self.text else None
 
 
+def plain_text(text: str) -> str:
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).translate(_PLAIN_FORMS).strip("\ufeff\u200b")
+    return text.strip()
+
+
 def numeral(text: str) -> Numeral:
-    plain = unicodedata.normalize("NFKC", text).translate(_SAME_SIGNS).strip().removeprefix("'")
+    plain = plain_text(text).replace("\u2013", "-").removeprefix("'")
     found = _DIGITS.search(plain)
     around = plain[: found.start()] + plain[found.end() :] if found else ""
     signs, word = re.sub(r"[^-+()]", "", around), re.sub(r"[-+()\s]", "", around)

@@ -1,6 +1,8 @@
 """The consoles' exports, and Google's billing export."""
 
+import csv
 import os
+import re
 from datetime import date
 from decimal import Decimal
 
@@ -144,6 +146,36 @@ def test_projects_are_known_by_id_or_name():
 def test_a_damaged_export_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(saved(tmp_path, text), "openai")
+
+
+@pytest.mark.parametrize("unit", ["Count", "count.", "\uff43\uff4f\uff55\uff4e\uff54"])
+def test_a_unit_spelled_another_way(tmp_path, unit):
+    bill = read(saved(tmp_path, REPORT.replace(",count,", f",{unit},")), "gemini")
+    assert bill.lines[0].quantity == 10**9
+
+
+@pytest.mark.parametrize(
+    ("encoding", "delimiter", "mark"),
+    [("utf-8-sig", ",", "."), ("cp949", ",", "."), ("utf-16", "\t", "."), ("utf-8", ";", ",")],
+)
+@pytest.mark.parametrize("sample", sorted(path.name for path in SAMPLES.glob("*-*.csv")))
+def test_saving_a_file_again_changes_nothing(tmp_path, sample, encoding, delimiter, mark):
+    provider = sample.partition("-")[0].replace("google", "gemini").replace("plain", "upstage")
+    hints = {"rate": Decimal(1400)} if provider == "upstage" else {}
+    marks = str.maketrans(".,", ",." if mark == "," else ".,")
+    rows = [
+        [cell.translate(marks) if re.fullmatch(r"-?[\d.,]+", cell) else cell for cell in row]
+        for row in csv.reader((SAMPLES / sample).read_text("utf-8").splitlines())
+    ]
+    with (tmp_path / sample).open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([["12월 내역"], [], *rows, []])
+    assert read(tmp_path / sample, provider, **hints).lines == read(sample, provider, **hints).lines
+
+
+def test_a_lost_count_is_not_zero(tmp_path):
+    text = (SAMPLES / "anthropic-tokens.csv").read_text("utf-8").replace("1000000", "")
+    with pytest.raises(InputError, match="Line 2, usage_input_tokens_no_cache: it is empty"):
+        read(saved(tmp_path, text), "anthropic")
 
 
 def test_the_day_on_which_a_file_was_saved_is_not_finished(tmp_path):

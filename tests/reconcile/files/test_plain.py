@@ -1,5 +1,6 @@
 """Plain tables, as people save them."""
 
+import unicodedata
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -77,6 +78,7 @@ REFUSED = [
     (f'{HEAD}2026-12-01,a,1.50\n2026-12-01,b,"2,50"', "Line 3, amount: '2,50' .* decimal point"),
     (f"{HEAD}2026-12-01,a,1,234.50", "Line 2: it has more cells"),
     (f"{HEAD}2026-12-01,a,1.5k", "'1.5k' is not a number"),
+    (f"{HEAD}2026-12-01,a,100²", "'100²' is not a number"),
     (f"{HEAD}2026-12-01,a,#REF!", "'#REF!' is not a number"),
     (f"{HEAD}{ROWS}2026-12-15,c,", "Line 4, amount: it is empty"),
     (f"{HEAD}{ROWS}2026-12-1", "Line 4, amount: it is empty"),
@@ -106,6 +108,11 @@ REFUSED = [
 def test_what_is_in_doubt_is_refused_with_its_cause(table, content, message):
     with pytest.raises(InputError, match=f"^bill: .*{message}"):
         table(content)
+
+
+def test_korean_as_a_mac_composes_it(table):
+    text = unicodedata.normalize("NFD", (SAMPLES / "plain-korean.csv").read_text("utf-8"))
+    assert by_category(table(text, **WON)) == decimals(usage="1020", credit="-5", tax="101.5")
 
 
 def test_a_type_of_token_is_no_total(table):

@@ -41,6 +41,9 @@ def read_costs(table: Table, account: Account) -> Contents:
 
 def read_tokens(table: Table, account: Account) -> Contents:
     rows, counts = count_rows(table, _KINDS, table.column("usage_date_utc"))
+    # The console writes `--` for none. An empty cell is a count that has been lost.
+    for column in map(table.column, ("usage_input_tokens_no_cache", "usage_output_tokens")):
+        table.filled(rows, [row.at(column) or None for row in rows], column)
     days, lines, notes = _lines(table, rows, account)
     entries = [
         Entry(replace(line, item=f"{line.item} {kind}", kind=kind, quantity=quantity))
@@ -61,7 +64,7 @@ def _lines(
     keeps, notes = covered(account, table.hints, workspaces, table.texts(rows, "workspace_id"))
     words = zip(
         table.texts(rows, "model", "model_version"),
-        *(table.texts(rows, name) for name in ("cost_type", "token_type", "usage_type", "speed")),
+        *(table.words(rows, name) for name in ("cost_type", "token_type", "usage_type", "speed")),
         strict=True,
     )
     lines: list[BillLine | None] = []

@@ -1,7 +1,6 @@
 """Dates as people and spreadsheets write them, with every way that each can be read."""
 
 import re
-import unicodedata
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from typing import get_args
@@ -28,7 +27,7 @@ def date_readings(text: str, zone: tzinfo, is_utc_time: bool = False) -> Reading
 
     With `is_utc_time` it must have a time of day, which is UTC's unless it says otherwise.
     """
-    plain = " ".join(unicodedata.normalize("NFKC", text).lower().removeprefix("'").split())
+    plain = " ".join(text.lower().removeprefix("'").split())
     ends = [_readings(part, zone, is_utc_time) for part in _RANGE.split(plain, maxsplit=1)]
     found = {
         order: (ends[0][order][0], ends[-1][order][1])

@@ -52,7 +52,7 @@ def read_report(table: Table, account: Account) -> Contents:
     savings = table.numbers(rows, table.column("Other savings", "Promotions and others"), currency)
     used, units = (
         table.numbers(rows, table.column("Usage amount"), whole=True),
-        table.texts(rows, "Usage unit"),
+        table.words(rows, "Usage unit"),
     )
     entries = []
     for i, service in enumerate(services):

@@ -16,6 +16,7 @@ import msgspec
 
 from tokenbook.core.errors import InputError
 from tokenbook.reconcile.currencies import currencies_in
+from tokenbook.reconcile.numbers import plain_text
 
 MOST_BYTES = 50 * 2**20
 MOST_ROWS = 200_000
@@ -65,7 +66,7 @@ def file_content(path: Path) -> str | bytes:
         except UnicodeError:
             continue
         if "\0" not in text:
-            return text
+            return text.removesuffix("\x1a")
     raise InputError(f"It is not text in UTF-8, UTF-16 or CP949, nor an .xlsx file. {_SAVE_AS}")
 
 
@@ -103,7 +104,7 @@ def _text_rows(text: str, delimiter: str) -> Iterator[Row]:
                 for cell in cells
             ):
                 raise InputError(f"Line {number} opens a quotation mark and does not close it.")
-            yield Row(number, [cell.strip().strip("\ufeff\u200b\x1a") for cell in cells])
+            yield Row(number, list(map(plain_text, cells)))
             number = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"Line {number} is not CSV: {error}.") from error
@@ -139,10 +140,10 @@ def _cell_text(cell: Any) -> str:
         shown = re.sub(r'\[.*?]|".*?"', "", cell.number_format.lower())
         return f"{value:%Y-%m}" if "d" not in shown and value.day == 1 else value.isoformat()
     if type(value) not in (int, float):
-        return "" if value is None else str(value).strip()
+        return "" if value is None else plain_text(str(value))
     # Excel keeps 15 digits. Whatever a float has beyond them is error.
     figure = Figure(f"{Decimal(f'{value:.15g}'):f}")
     # In [$€-407] the dollar sign only introduces the symbol.
-    named = currencies_in(re.sub(r"\[\$([^\]-]*)[^\]]*]", r" \1 ", cell.number_format))
+    named = currencies_in(re.sub(r"\[\$([^\]-]*)[^\]]*]", r" \1 ", plain_text(cell.number_format)))
     figure.currency = max(named, default=None)
     return figure

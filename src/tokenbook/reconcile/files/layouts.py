@@ -63,9 +63,9 @@ def find_table(content: str | bytes, hints: Hints) -> tuple[Layout, Table]:
     found = [table for grid in candidates if (table := _below_header(grid, hints))]
     if not found:
         raise InputError(
-            "No header was found. It should be a console's export as it was downloaded, or a "
-            "table with columns called date, item and amount (날짜, 항목, 금액). "
-            "If the amounts have another title, pass it with --amount-column."
+            "No header was found, and it does not begin as JSON does. It should be an export as "
+            "it was downloaded, or a table with columns called date, item and amount "
+            "(날짜, 항목, 금액). If the amounts have another title, pass it with --amount-column."
         )
     if len(sheets := {table.grid.sheet for _, table in found if table.grid.sheet}) > 1:
         raise InputError(f"Several sheets hold a bill: {listed(sheets)}. Name one with --sheet.")

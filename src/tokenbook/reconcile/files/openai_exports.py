@@ -32,7 +32,7 @@ def read_costs(table: Table, account: Account) -> Contents:
     rows = [rows[i] for i in used]
     amounts = table.filled(rows, [values[i] for i in used], column)
     quantities = table.numbers(rows, table.column("quantity"), whole=True)
-    units, projects = table.texts(rows, "quantity_unit"), table.texts(rows, "project_id")
+    units, projects = table.words(rows, "quantity_unit"), table.texts(rows, "project_id")
     models, token_types = table.texts(rows, "model"), table.texts(rows, "token_type")
     keeps, notes = covered(account, table.hints, projects, table.texts(rows, "project_name"))
     entries, paid_in = [], set()
@@ -54,7 +54,7 @@ def read_costs(table: Table, account: Account) -> Contents:
 
 
 def _tokens(quantity: Decimal | None, unit: str | None) -> int | None:
-    size = _TOKENS_IN_UNIT.get((unit or "").lower())
+    size = _TOKENS_IN_UNIT.get(unit or "")
     return None if quantity is None or not size or quantity * size % 1 else int(quantity * size)
 
 
@@ -65,14 +65,14 @@ def read_usage(table: Table, account: Account) -> Contents:
     rows, counts = count_rows(table, titles, starts)
     days = _days(table, rows)
     models, projects = table.texts(rows, "model"), table.texts(rows, "project_id")
-    tiers, batches = table.texts(rows, "service_tier"), table.texts(rows, "batch")
+    tiers, batches = table.words(rows, "service_tier"), table.words(rows, "batch")
     keeps, notes = covered(account, table.hints, projects, table.texts(rows, "project_name"))
     entries = []
     for i, row in enumerate(rows):
         if not (keeps[i] and (counts[i] or models[i])):
             continue
         start_ms, end_ms = span_ms(days[i], account)
-        tier = tier_of(tiers[i], (batches[i] or "").lower() in ("true", "1", "yes"))
+        tier = tier_of(tiers[i], batches[i] in ("true", "1", "yes"))
         requests = counts[i].get("num_model_requests")
         for kind, quantity in _by_kind(table, row, counts[i]).items():
             if quantity or requests:

@@ -1,7 +1,6 @@
 """Rows under a header, read a column at a time: one cell may need the others to be understood."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from datetime import tzinfo
 from decimal import Decimal
@@ -31,7 +30,7 @@ _remembered_numeral = lru_cache(maxsize=2**16)(numeral)
 @lru_cache(maxsize=2**12)
 def column_key(title: str) -> str:
     """A column's title without case, spacing, or the unit in brackets."""
-    return re.sub(r"[\W_]", "", _BRACKETED.sub("", unicodedata.normalize("NFKC", title).lower()))
+    return re.sub(r"[\W_]", "", _BRACKETED.sub("", title.lower()))
 
 
 class Table:
@@ -74,6 +73,10 @@ class Table:
     def texts(self, rows: Iterable[Row], *titles: str) -> list[str | None]:
         column = self.column(*titles)
         return [None if (text := row.at(column)) in BLANKS else str(text) for row in rows]
+
+    def words(self, rows: Iterable[Row], title: str) -> list[str | None]:
+        """For a column of fixed terms, such as units or tiers."""
+        return [text and text.lower().rstrip(".") for text in self.texts(rows, title)]
 
     def filled(
         self, rows: Sequence[Row], values: Sequence[T | None], column: int | None
