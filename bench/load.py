@@ -27,6 +27,8 @@ def chat_request(url, model, size, stream):
 
 
 class Caller(asyncio.Protocol):
+    has_failed = False
+
     def __init__(self, request, deadline, latencies):
         self.request, self.deadline, self.latencies = request, deadline, latencies
         self.done = asyncio.get_running_loop().create_future()
@@ -44,10 +46,13 @@ class Caller(asyncio.Protocol):
         self.last_data = data
         self.parser.feed_data(data)
 
+    def on_body(self, data):
+        self.has_failed = self.has_failed or b'{"error"' in data
+
     def on_message_complete(self):
         now = time.perf_counter()
         self.latencies.append(now - self.sent_at)
-        if self.parser.get_status_code() != 200:
+        if self.has_failed or self.parser.get_status_code() != 200:
             self.done.set_exception(RuntimeError(f"The call failed: {self.last_data[:500]!r}"))
         elif now < self.deadline:
             self.send()

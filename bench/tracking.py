@@ -6,6 +6,8 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
+from functools import partial
 
 import openai
 import requests
@@ -41,12 +43,12 @@ def cpu_us(make_calls, count):
     return (time.process_time() - began) / count * 1e6
 
 
-def compare(title, make_calls, count=CALLS):
+def compare(title, make_calls, count=CALLS, block=nullcontext):
     """Rounds take turns, and the figure is the median difference between neighbours."""
     plain, added = [], []
     for _ in range(ROUNDS):
         plain.append(cpu_us(make_calls, count))
-        with tokenbook.track(), tokenbook.tags(feature="bench"):
+        with tokenbook.track(), block():
             added.append(cpu_us(make_calls, count) - plain[-1])
     low, middle, high = statistics.quantiles(added)
     print(
@@ -85,6 +87,8 @@ def per_call(folder, url):
     print("\n| µs of CPU per call | Untracked | Added (quartiles) |\n| --- | ---: | ---: |")
     with asyncio.Runner() as runner:
         made = compare("`openai`, 2 KB", each(lambda: ask(**small)))
+        tagged = partial(tokenbook.tags, feature="bench", user="u-1")
+        made += compare("The same, in a `tags` block", each(lambda: ask(**small)), block=tagged)
         made += compare("`openai`, async, 2 KB", lambda count: runner.run(ask_async(count)))
         made += compare("`openai`, 200 KB", each(lambda: ask(**large)))
         post = each(lambda: session.post(f"{url}/v1/chat/completions", json=small))

@@ -40,20 +40,21 @@ class Provider(asyncio.Protocol):
             opening, text, closing = (chunked(part.replace(b"%x", serial)) for part in form[1:])
             head = HEAD % (serial, b"text/event-stream") + b"transfer-encoding: chunked\r\n\r\n"
             self.transport.write(head + opening)
-            self.send_chunk(text, closing, STREAM_CHUNKS)
+            # Two in turn: LiteLLM ends a stream whose chunks are all the same.
+            self.send_chunk((text, text.replace(b"word", b"text")), closing, STREAM_CHUNKS)
         else:
             reply = form.whole.replace(b"%x", serial)
             head = HEAD % (serial, b"application/json") + b"content-length: %d\r\n\r\n" % len(reply)
             self.transport.write(head + reply)
 
-    def send_chunk(self, chunk, closing, left):
+    def send_chunk(self, chunks, closing, left):
         # Paced like a model, so that a proxy pays for each chunk and cannot batch them.
         if self.transport.is_closing():
             return
         if left:
-            self.transport.write(chunk)
+            self.transport.write(chunks[left % 2])
             loop = asyncio.get_running_loop()
-            loop.call_later(CHUNK_GAP_SECONDS, self.send_chunk, chunk, closing, left - 1)
+            loop.call_later(CHUNK_GAP_SECONDS, self.send_chunk, chunks, closing, left - 1)
         else:
             self.transport.write(closing + b"0\r\n\r\n")
 

@@ -5,11 +5,12 @@ answers challenges. A transport is too low, as programs bring their own; the sto
 watched, to find the retries that such a transport makes.
 """
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import chain
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from tokenbook.capture.tracker.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.capture.tracker.clients.aiohttp_calls import was_sent as aiohttp_was_sent
@@ -47,23 +48,33 @@ class _SyncTap(_Tap):
 
 
 class _AsyncTap(_Tap):
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        chunks = aiter(self._stream)
-        try:
-            async for chunk in chunks:
-                if passed := self._attempt.feed(chunk):
-                    yield passed
-        except BaseException as error:
-            self._attempt.interrupted(error)
-            raise
-        finally:
-            if hasattr(chunks, "aclose"):
-                await chunks.aclose()
-        if rest := self._attempt.end():
-            yield rest
+    """Not a generator, which the event loop would have to keep a list of."""
+
+    _chunks: Any = None
+    _has_ended = False
+
+    def __aiter__(self) -> Self:
+        self._chunks = aiter(self._stream)
+        return self
+
+    async def __anext__(self) -> bytes:
+        while not self._has_ended:
+            try:
+                passed = self._attempt.feed(await anext(self._chunks))
+            except StopAsyncIteration:
+                passed, self._has_ended = self._attempt.end(), True
+            except BaseException as error:
+                self._attempt.interrupted(error)
+                raise
+            if passed:
+                return passed
+        raise StopAsyncIteration
 
     async def aclose(self) -> None:
-        self._attempt.abandon()
+        if not self._has_ended:
+            self._attempt.abandon()
+            if hasattr(self._chunks, "aclose") and not self._chunks.ag_running:
+                await self._chunks.aclose()
         await self._stream.aclose()
 
 
@@ -78,8 +89,17 @@ def metered_sync(
 ) -> Any:
     if attempt is None:
         return send(client, request)
-    with _Sending(attempt):
-        response = send(client, _amended(httpx, request, attempt))
+    sent = _amended(httpx, request, attempt) if attempt.header_edits else request
+    is_stock = type(client._transport) is httpx.HTTPTransport and not client._mounts
+    token = None if is_stock and not sending.get() else sending.set(attempt)
+    try:
+        response = send(client, sent)
+    except BaseException as error:
+        attempt.interrupted(error, _was_sent(error))
+        raise
+    finally:
+        if token:
+            sending.reset(token)
     return _tapped(httpx, request, response, attempt, _tap_type(_SyncTap, httpx.SyncByteStream))
 
 
@@ -88,9 +108,57 @@ async def metered_async(
 ) -> Any:
     if attempt is None:
         return await send(client, request)
-    with _Sending(attempt):
-        response = await send(client, _amended(httpx, request, attempt))
+    sent = _amended(httpx, request, attempt) if attempt.header_edits else request
+    is_stock = type(client._transport) is httpx.AsyncHTTPTransport and not client._mounts
+    token = None if is_stock and not sending.get() else sending.set(attempt)
+    try:
+        response = await send(client, sent)
+    except BaseException as error:
+        attempt.interrupted(error, _was_sent(error))
+        raise
+    finally:
+        if token:
+            with suppress(ValueError):  # A coroutine that is collected ends in another context.
+                sending.reset(token)
     return _tapped(httpx, request, response, attempt, _tap_type(_AsyncTap, httpx.AsyncByteStream))
+
+
+def _around_transport(handle: Method) -> Method:
+    def watched(transport: Any, request: Any) -> Any:
+        if not (attempt := _attempt_trying(request)):
+            return handle(transport, request)
+        with _noting_failure(attempt):
+            response = handle(transport, request)
+        attempt.latest_try = response.status_code
+        return response
+
+    return watched
+
+
+def _around_async_transport(handle: Method) -> Method:
+    async def watched(transport: Any, request: Any) -> Any:
+        if not (attempt := _attempt_trying(request)):
+            return await handle(transport, request)
+        with _noting_failure(attempt):
+            response = await handle(transport, request)
+        attempt.latest_try = response.status_code
+        return response
+
+    return watched
+
+
+def _attempt_trying(request: Any) -> Attempt | None:
+    attempt = sending.get()
+    return attempt if attempt and attempt.begins_try(request.url._uri_reference.path) else None
+
+
+@contextmanager
+def _noting_failure(attempt: Attempt) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        attempt.latest_try = error, _was_sent(error)
+        raise
 
 
 def hook(httpx: ModuleType, patches: Patches) -> None:
@@ -104,38 +172,8 @@ def hook(httpx: ModuleType, patches: Patches) -> None:
 
         return tracked
 
-    def around_transport(handle: Method) -> Method:
-        def watched(transport: Any, request: Any) -> Any:
-            attempt = sending.get()
-            if not (attempt and attempt.begins_try(request.url._uri_reference.path)):
-                return handle(transport, request)
-            try:
-                response = handle(transport, request)
-            except Exception as error:
-                attempt.latest_try = error, _was_sent(error)
-                raise
-            attempt.latest_try = response.status_code
-            return response
-
-        return watched
-
-    def around_async_transport(handle: Method) -> Method:
-        async def watched(transport: Any, request: Any) -> Any:
-            attempt = sending.get()
-            if not (attempt and attempt.begins_try(request.url._uri_reference.path)):
-                return await handle(transport, request)
-            try:
-                response = await handle(transport, request)
-            except Exception as error:
-                attempt.latest_try = error, _was_sent(error)
-                raise
-            attempt.latest_try = response.status_code
-            return response
-
-        return watched
-
-    patches.wrap(httpx.HTTPTransport, "handle_request", around_transport)
-    patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", around_async_transport)
+    patches.wrap(httpx.HTTPTransport, "handle_request", _around_transport)
+    patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", _around_async_transport)
     patches.wrap(httpx.Client, "_send_single_request", partial(around_send, metered_sync))
     patches.wrap(httpx.AsyncClient, "_send_single_request", partial(around_send, metered_async))
 
@@ -164,8 +202,6 @@ READERS = RequestReaders(_line, _headers, _body)
 
 def _amended(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:
     """A copy, since a retry or a redirect begins again from the program's own."""
-    if not attempt.header_edits:
-        return request
     amended = object.__new__(type(request))
     vars(amended).update(vars(request))
     amended.headers = request.headers.copy()
@@ -176,20 +212,6 @@ def _amended(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:
     if attempt.body is not None:
         amended.stream, amended._content = httpx.ByteStream(attempt.body), attempt.body
     return amended
-
-
-class _Sending:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-
-    def __enter__(self) -> None:
-        self._token = sending.set(self._attempt)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self._attempt.interrupted(error, _was_sent(error))
-        if kind is not GeneratorExit:  # A coroutine that is collected ends in another context.
-            sending.reset(self._token)
 
 
 def _was_sent(error: BaseException) -> bool:
