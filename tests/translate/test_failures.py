@@ -1,5 +1,6 @@
 """A failure is an error in OpenAI's shape: never an answer, and never a traceback."""
 
+import asyncio
 import copy
 import json
 import random
@@ -142,6 +143,30 @@ def test_the_functions_raise(target):
         with pytest.raises(translate.FailedReply) as raised:
             fail()
         assert raised.value.status == status
+
+
+@both_targets
+def test_an_async_stream_gives_what_a_plain_one_does(target):
+    stream = getattr(translate, f"from_{target}_stream")
+
+    async def collect(events):
+        async def arriving():
+            for event in events:
+                yield event
+
+        return [(chunk["choices"], chunk["usage"]) async for chunk in stream(arriving())]
+
+    plain = [(chunk["choices"], chunk["usage"]) for chunk in stream(EVENTS[target])]
+    assert asyncio.run(collect(EVENTS[target])) == plain
+    with pytest.raises(translate.FailedReply, match="ended before"):
+        asyncio.run(collect(EVENTS[target][:-1]))
+
+
+def test_a_key_that_google_quotes_is_left_out():
+    error = {"code": 403, "message": "Consumer 'api_key:AIza-1_x' has been suspended."}
+    with pytest.raises(translate.FailedReply) as raised:
+        translate.from_gemini({"error": error})
+    assert str(raised.value) == "Consumer 'api_key:...' has been suspended."
 
 
 def places(value):

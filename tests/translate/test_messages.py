@@ -282,3 +282,10 @@ def test_refusals_name_the_field(target, messages, param):
 def test_what_only_anthropic_refuses(message, param):
     assert refusal("anthropic", HELLO, message).param == f"messages{param}"
     validate("gemini", native("gemini", HELLO, message))
+
+
+@both_targets
+def test_langchains_blocks_have_ids(target):
+    parts = [text("a"), text("\n"), text("b"), PICTURE]
+    with_ids = [part | {"id": f"lc_{at}"} for at, part in enumerate(parts)]
+    assert native(target, user(*with_ids)) == native(target, user(*parts))

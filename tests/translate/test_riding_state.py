@@ -177,3 +177,11 @@ def test_other_values_reach_a_compatible_host_byte_for_byte():
     body = b'{"model":"openai/m",%b}' % values
     assert for_compatible_host(read_request(body), "openai/m").count(values) == 1
     assert for_compatible_host(read_request(body), "m") == b'{"model":"m",%b}' % values
+
+
+def test_a_frameworks_stand_in_does_not_replace_the_signature():
+    message, answer = step_from("gemini")
+    extra = {"google": {"thought_signature": strict.SKIP_SIGNATURE}}
+    message["tool_calls"][0]["extra_content"] = extra
+    turns = native("gemini", HELLO, message, answer)["contents"]
+    assert turns[1]["parts"][0]["thoughtSignature"] == strict.signature(0)

@@ -90,6 +90,38 @@ def test_strict_tools():
     assert config == {"functionCallingConfig": {"mode": "VALIDATED"}}
 
 
+def strict_flags(schemas, **fields):
+    tools = [tool(f"f{at}", parameters=each, strict=True) for at, each in enumerate(schemas)]
+    body = native("anthropic", tools=tools, **fields)
+    flags = [each.get("strict", False) for each in body["tools"]]
+    assert ("tools.strict" in body.dropped) != all(flags)
+    for sent, schema, is_strict in zip(body["tools"], schemas, flags, strict=True):
+        assert is_strict or sent["input_schema"] == schema
+    return flags
+
+
+def having(count, kind, default=...):
+    fields = {f"p{at}": (kind, default) for at in range(count)}
+    return create_model("Arguments", **fields).model_json_schema()
+
+
+def test_a_tool_that_anthropic_cannot_enforce_is_sent_whole_and_not_strict():
+    schemas = [having(1, Tree), having(1, dict[str, int]), having(1, str)]
+    assert strict_flags(schemas) == [False, False, True]
+    assert strict_flags([having(1, str)], model="claude-sonnet-4-20250514") == [False]
+
+
+def test_strict_tools_stay_within_anthropics_limits():
+    """A request may have 20 of them, 24 optional parameters and 16 that are unions."""
+    assert strict_flags([having(1, str)] * 21) == [True] * 20 + [False]
+    assert strict_flags([having(1, str)] * 21, model="claude-opus-5-6") == [True] * 21
+    assert strict_flags([having(n, str, "") for n in (20, 5, 4)]) == [True, False, True]
+    assert strict_flags([having(n, str | None) for n in (10, 7, 6)]) == [True, False, True]
+    assert strict_flags([having(7, str | None)], **wanting(having(10, str | None))) == [False]
+    inner = create_model("Inner", value=(str | None, ...))
+    assert strict_flags([having(17, inner), having(16, inner)]) == [False, True]
+
+
 def test_other_tools_keep_their_whole_schema():
     schema = create_model("Search", code=(str, Field("a", pattern="^a")), tags=(dict[str, Any], {}))
     schema = schema.model_json_schema()
@@ -112,6 +144,11 @@ def test_what_anthropic_cannot_enforce_is_refused_not_narrowed(kind, path):
     wanted = wanting(create_model("Holder", x=(kind, ...)).model_json_schema())
     assert refusal("anthropic", **wanted).param == PATH + path
     validate("gemini", native("gemini", **wanted))
+
+
+def test_a_dictionary_whose_keys_have_a_pattern_is_not_closed_to_nothing():
+    keyed = {"patternProperties": {"^a": {"type": "integer"}}, "additionalProperties": False}
+    assert "free keys" in str(refusal("anthropic", **wanting({"type": "object", **keyed})))
 
 
 def test_older_references():

@@ -1,9 +1,11 @@
 """A Chat request as the body of Anthropic's Messages."""
 
 import hashlib
-import re
+
+import msgspec
 
 from tokenbook.translate import options, schemas
+from tokenbook.translate.anthropic_tools import Declarations
 from tokenbook.translate.anthropic_turns import Turns
 from tokenbook.translate.chat import Chat, Json
 from tokenbook.translate.errors import Untranslatable
@@ -19,7 +21,6 @@ _MIN_BUDGET = 1024
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
 _MAX_BUDGET = 32_768
 _CHOICES = {None: "auto", "auto": "auto", "none": "none", "required": "any"}
-_is_function_name = re.compile(r"[A-Za-z0-9_-]{1,128}").fullmatch
 
 
 def anthropic_body(chat: Chat, name: str) -> tuple[Json, list[str]]:
@@ -39,11 +40,12 @@ def anthropic_body(chat: Chat, name: str) -> tuple[Json, list[str]]:
     body: Json = {"model": name, "max_tokens": limit, "messages": conversation.turns}
     if conversation.system:
         body["system"] = conversation.system
+    if output := _output_schema(chat, dropped):
+        body["output_config"] = {"format": {"type": "json_schema", "schema": output}}
     if tools := options.read_tools(chat):
-        body["tools"] = [_tool(offer, dropped) for offer in tools.offers]
+        body["tools"] = list(map(Declarations(model, output, dropped).declare, tools.offers))
         if tools.mode or chat.parallel_tool_calls is False:
             body["tool_choice"] = _tool_choice(tools, chat, model)
-    _add_format(body, chat, dropped)
     if chat.reasoning_effort:
         is_forced = tools is not None and tools.mode == "required"
         if not _add_thinking(body, chat.reasoning_effort, model, is_forced):
@@ -82,24 +84,6 @@ def _add_settings(body: Json, chat: Chat, dropped: list[str]) -> None:
     dropped += [name for name in ("presence_penalty", "frequency_penalty") if getattr(chat, name)]
 
 
-def _tool(offer: options.Offer, dropped: list[str]) -> Json:
-    function = offer.function
-    if not _is_function_name(function.name):
-        problem = "must be 1 to 128 letters, digits, _ or - for Anthropic."
-        raise Untranslatable(f"tools[{offer.at}].function.name", problem)
-    rule = schemas.anthropic_strict_tool if function.strict else schemas.anthropic_tool
-    path = f"tools[{offer.at}].function.parameters"
-    tool: Json = {"name": function.name}
-    if function.description:
-        tool["description"] = function.description
-    tool["input_schema"] = schemas.fitted(function.parameters, rule, path, dropped)
-    if function.strict:
-        tool["strict"] = True
-    if offer.cache_control:
-        tool["cache_control"] = offer.cache_control
-    return tool
-
-
 def _tool_choice(tools: options.Tools, chat: Chat, model: Claude) -> Json:
     if tools.mode == "required" and not model.takes_forced_tools:
         problem = "forces a call, which this model refuses. Use auto, or `response_format`."
@@ -112,17 +96,16 @@ def _tool_choice(tools: options.Tools, chat: Chat, model: Claude) -> Json:
     return choice
 
 
-def _add_format(body: Json, chat: Chat, dropped: list[str]) -> None:
+def _output_schema(chat: Chat, dropped: list[str]) -> msgspec.Raw | None:
     wanted = options.output_schema(chat)
     if wanted is None:
-        return
+        return None
     if not present(wanted.schema):
         problem = "asks for JSON with no schema, which Anthropic cannot enforce."
         raise Untranslatable("response_format", f"{problem} Use json_schema, with a schema.")
     path = "response_format.json_schema.schema"
     rule = schemas.anthropic_output
-    schema = schemas.fitted(wanted.schema, rule, path, dropped, wanted.description)
-    body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+    return schemas.fitted(wanted.schema, rule, path, dropped, wanted.description)
 
 
 def _add_thinking(body: Json, effort: str, model: Claude, is_forced: bool) -> bool:

@@ -50,8 +50,9 @@ class Part(_Closed):
     file: File | None = None
     cache_control: CacheControl | None = None
     prompt_cache_breakpoint: Breakpoint | None = None
-    # Left behind by a stream's accumulator.
+    # Left behind by a stream's accumulator, and by LangChain's content blocks.
     index: int | None = None
+    id: str | None = None
 
 
 class Invocation(_Closed):

@@ -154,16 +154,15 @@ class Conversation(ABC):
     def _parts(self, parts: list[Part] | None, role: str, field: str = "content") -> list[Json]:
         blocks: list[Json] = []
         for at, part in enumerate(parts or ()):
-            if part.text is not None and part == Part("text", part.text):
-                if made := self.text(part.text):
-                    blocks += made
-                elif blocks and "text" in blocks[-1]:
-                    blocks[-1]["text"] += part.text  # White space cannot be a block of its own.
-                continue
+            is_plain = part.text is not None and part == Part("text", part.text)
             try:
-                blocks += self._part(part, role)
+                made = self.text(part.text or "") if is_plain else self._part(part, role)
             except Untranslatable as error:
                 raise error.inside(f"{field}[{at}]") from None
+            if made:
+                blocks += made
+            elif part.text and blocks and "text" in blocks[-1]:
+                blocks[-1]["text"] += part.text  # White space cannot be a block of its own.
             if point := part.prompt_cache_breakpoint:
                 self.dropped += ["prompt_cache_breakpoint.ttl"] if point.ttl else []
             if part.cache_control or point:

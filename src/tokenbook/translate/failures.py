@@ -29,6 +29,8 @@ _STATUSES = {kind: status for status, kind in _TYPES.items()} | {
 }
 # Agents shorten their history when they see OpenAI's code for this.
 _is_overflow = re.compile(r"prompt is too long|The input token count .{0,20}exceeds").match
+# Google quotes a suspended key in full, and the message ends up in logs.
+_QUOTED_KEY = re.compile(r"(?<=api_key:)[\w.-]+")
 _RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"(\d{1,9}(?:\.\d{1,9})?)s"')
 
 
@@ -53,6 +55,7 @@ def stated_failure(error: Any, status: int | None = None) -> FailedReply:
     message = fields.get("message")
     if not isinstance(message, str) or not message:
         message = f"tokenbook: the provider failed with status {status}, and gave no message."
+    message = _QUOTED_KEY.sub("...", message)
     return FailedReply(
         message, status, "context_length_exceeded" if _is_overflow(message) else name
     )

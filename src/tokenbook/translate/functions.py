@@ -1,8 +1,8 @@
 """The translation for Python values: dicts or the SDKs' objects in, dicts out."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, overload
 
 import msgspec
 
@@ -21,6 +21,9 @@ _UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
 # The keys inside these are the user's own.
 _OPAQUE = ("args", "response")
 _SNAKE = re.compile(r"_([a-z])")
+
+_Events = Iterable[Any] | AsyncIterable[Any]
+_Chunks = Iterator[Json] | AsyncIterator[Json]
 
 
 class NativeBody(dict[str, Any]):
@@ -60,14 +63,26 @@ def from_anthropic(reply: Any) -> Json:
     return completion_of(AnthropicReader, _reply_json(reply), "claude")
 
 
-def from_gemini_stream(chunks: Iterable[Any], include_usage: bool = True) -> Iterator[Json]:
-    """Completion chunks. Raises FailedReply where the stream fails or ends early."""
-    return _chunks(GeminiReader, chunks, _gemini_json, Chunks("gemini", include_usage))
+@overload
+def from_gemini_stream(chunks: Iterable[Any], include_usage: bool = True) -> Iterator[Json]: ...
+@overload
+def from_gemini_stream(
+    chunks: AsyncIterable[Any], include_usage: bool = True
+) -> AsyncIterator[Json]: ...
+def from_gemini_stream(chunks: _Events, include_usage: bool = True) -> _Chunks:
+    """Completion chunks, async if `chunks` is. Raises FailedReply for a failure or an early end."""
+    return _Chunker(GeminiReader, _gemini_json, Chunks("gemini", include_usage)).over(chunks)
 
 
-def from_anthropic_stream(events: Iterable[Any], include_usage: bool = True) -> Iterator[Json]:
-    """Completion chunks. Raises FailedReply where the stream fails or ends early."""
-    return _chunks(AnthropicReader, events, _reply_json, Chunks("claude", include_usage))
+@overload
+def from_anthropic_stream(events: Iterable[Any], include_usage: bool = True) -> Iterator[Json]: ...
+@overload
+def from_anthropic_stream(
+    events: AsyncIterable[Any], include_usage: bool = True
+) -> AsyncIterator[Json]: ...
+def from_anthropic_stream(events: _Events, include_usage: bool = True) -> _Chunks:
+    """Completion chunks, async if `events` is. Raises FailedReply for a failure or an early end."""
+    return _Chunker(AnthropicReader, _reply_json, Chunks("claude", include_usage)).over(events)
 
 
 def _plain(value: Any) -> Any:
@@ -135,22 +150,38 @@ def _camel_cased(value: Any) -> Any:
     }
 
 
-def _chunks(
-    kind: type[Reader], events: Iterable[Any], as_json: Callable[[Any], bytes], writer: Chunks
-) -> Iterator[Json]:
-    reader = kind(writer)
-    for event in events:
+class _Chunker:
+    def __init__(self, kind: type[Reader], as_json: Callable[[Any], bytes], writer: Chunks) -> None:
+        self._reader, self._as_json, self._frames = kind(writer), as_json, writer.frames
+
+    def over(self, events: _Events) -> _Chunks:
+        return self._async(events) if isinstance(events, AsyncIterable) else self._sync(events)
+
+    def _sync(self, events: Iterable[Any]) -> Iterator[Json]:
+        for event in events:
+            yield from self._read(event)
+        yield from self._end()
+
+    async def _async(self, events: AsyncIterable[Any]) -> AsyncIterator[Json]:
+        async for event in events:
+            for chunk in self._read(event):
+                yield chunk
+        for chunk in self._end():
+            yield chunk
+
+    def _read(self, event: Any) -> list[Json]:
         try:
-            reader.read_event(as_json(event))
+            self._reader.read_event(self._as_json(event))
         except MISSHAPEN:
             raise unreadable(NOT_A_REPLY) from None
-        yield from _taken(writer)
-    if not finish(reader):
-        raise cut_short()
-    yield from _taken(writer)
+        return self._take()
 
+    def _end(self) -> list[Json]:
+        if not finish(self._reader):
+            raise cut_short()
+        return self._take()
 
-def _taken(writer: Chunks) -> list[Json]:
-    chunks = [ANY_JSON.decode(frame.removeprefix(b"data: ")) for frame in writer.frames]
-    writer.frames.clear()
-    return chunks
+    def _take(self) -> list[Json]:
+        chunks = [ANY_JSON.decode(frame.removeprefix(b"data: ")) for frame in self._frames]
+        self._frames.clear()
+        return chunks

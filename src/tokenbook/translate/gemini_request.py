@@ -63,13 +63,16 @@ class _Contents(Conversation):
         return blocks
 
     def _signature(self, call: Call) -> str | None:
-        if (extra := call.sent.extra_content) and extra.google and extra.google.thought_signature:
-            return extra.google.thought_signature
+        extra = call.sent.extra_content
+        stated = extra.google.thought_signature if extra and extra.google else None
+        # A framework that finds no signature where Google puts one may write the stand-in there.
+        if not call.rider or (stated and stated != _NO_SIGNATURE):
+            return stated
         try:
-            return call_ids.signature_in(call.rider) if call.rider else None
+            return call_ids.signature_in(call.rider) or stated
         except call_ids.Damaged:
             self.dropped.append(LOST_STATE)
-            return None
+            return stated
 
     def add_results(self, calls: list[Call]) -> None:
         parts: list[Json] = []

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from math import inf
 
 import msgspec
 
@@ -41,6 +42,8 @@ class Claude(msgspec.Struct, frozen=True, gc=False):
     takes_forced_tools: bool
     # The `thinking` type that turns it off, if there is one.
     thinking_off: str | None
+    # The most strict tools, optional parameters and union parameters in one request.
+    strict_limits: tuple[float, float, float]
 
 
 @lru_cache(maxsize=256)
@@ -61,7 +64,15 @@ def claude_named(model: str) -> Claude:
     if "sonnet" in model and version == (5, 5):
         off = "between_tools"
     # For a name that tells nothing, Anthropic is left to say whether it can force a call.
-    return Claude(version, max_output, is_lenient or version == _NEWEST, off)
+    takes_forced_tools = is_lenient or version == _NEWEST
+    return Claude(version, max_output, takes_forced_tools, off, _strict_limits(model, version))
+
+
+def _strict_limits(model: str, version: tuple[int, int]) -> tuple[float, float, float]:
+    if version < (4, 1):
+        return 0, 0, 0
+    is_raised = version == (5, 6) and ("opus" in model or "sonnet" in model)
+    return (256, inf, inf) if is_raised else (20, 24, 16)
 
 
 def _version(pattern: re.Pattern[str], model: str) -> tuple[int, int]:

@@ -83,6 +83,9 @@ class Stream:
                 elif line:
                     if line[:6] != b"event:":
                         self._note_stray(line)
+                    elif line == b"event: ping":
+                        # While Claude thinks unseen, only these keep the caller from timing out.
+                        self._frames.append(b": ping\n\n")
                 elif data:
                     if payload := b"\n".join(data).strip():
                         reader.read_event(payload)

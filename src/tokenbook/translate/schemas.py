@@ -168,7 +168,7 @@ def anthropic_strict_tool(node: Json, unenforced: set[str]) -> None:
 def _close(node: Json) -> None:
     # Closing a dictionary would make the model answer {} every time, with no error.
     others = node.get("additionalProperties")
-    is_dictionary = others is not False and "properties" not in node
+    is_dictionary = "patternProperties" in node or not (others is False or "properties" in node)
     if is_dictionary or isinstance(others, dict) or (others and not node["properties"]):
         problem = "is an object with free keys, which Anthropic cannot enforce."
         raise Untranslatable("", f"{problem} List its properties, or use an array of pairs.")
@@ -183,13 +183,52 @@ def _references(node: Json) -> set[str]:
     return found.union(*map(_references, inner))
 
 
+def _definitions(root: Json) -> dict[str, Json]:
+    """By the `$ref` that names each."""
+    named = root["$defs"].items() if isinstance(root.get("$defs"), dict) else ()
+    return {"#": root} | {f"#/$defs/{name}": each for name, each in named if isinstance(each, dict)}
+
+
+def _used_first(definitions: dict[str, Json]) -> list[str]:
+    graph = {name: _references(node) for name, node in definitions.items()}
+    return list(TopologicalSorter(graph).static_order())
+
+
 def _refuse_cycles(root: Json) -> None:
-    graph = {"#": _references(root)}
-    for path, child in _children(root):
-        if path.startswith("$defs."):
-            graph[f"#/$defs/{path.partition('.')[2]}"] = _references(child)
     try:
-        TopologicalSorter(graph).prepare()
+        _used_first(_definitions(root))
     except CycleError:
         problem = "refers to itself, which Anthropic cannot enforce. Unroll it to a fixed depth."
         raise Untranslatable("", problem) from None
+
+
+def complexity(schema: msgspec.Raw) -> tuple[int, int]:
+    """The optional and the union parameters of a fitted schema, which Anthropic limits."""
+    text = bytes(schema)
+    return (_complexity_cached if len(text) <= _MAX_CACHED_BYTES else _complexity)(text)
+
+
+def _complexity(text: bytes) -> tuple[int, int]:
+    definitions = _definitions(ANY_JSON.decode(text))
+    counted: dict[str, tuple[int, int]] = {}
+
+    def count(node: Json) -> tuple[int, int]:
+        # A definition counts each time that it is used.
+        optional, unions = counted.get(str(node.get("$ref")), (0, 0))
+        if isinstance(properties := node.get("properties"), dict):
+            required = node["required"] if isinstance(node.get("required"), list) else []
+            optional += len(properties.keys() - set(map(str, required)))
+        for path, child in _children(node):
+            if not path.startswith("$defs."):
+                inner = count(child)
+                is_union = "anyOf" in child or isinstance(child.get("type"), list)
+                optional += inner[0]
+                unions += inner[1] + (is_union and path.startswith("properties."))
+        return optional, unions
+
+    for name in _used_first(definitions):
+        counted[name] = count(definitions.get(name, {}))
+    return counted["#"]
+
+
+_complexity_cached = lru_cache(maxsize=512)(_complexity)
