@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import threading
+import time
 import uuid
 from decimal import Decimal
 
@@ -195,6 +196,9 @@ def test_the_listed_models_can_be_asked_for(door):
     [
         ("gemni/flash", {}, 404, "model"),
         ("nobodys-model", {}, 404, "model"),
+        ("gemini/../../files", {}, 404, "model"),
+        ("gemini/a/files/b", {}, 404, "model"),
+        ("gemini/a?b\r\n", {}, 404, "model"),
         (f"anthropic/{MODEL}", {"n": 2}, 400, "n"),
     ],
 )
@@ -211,6 +215,14 @@ def test_a_dropped_hint_is_named_in_a_header(door, stream):
     reply = ask(model=f"anthropic/{MODEL}", messages=PROMPT, temperature=0.2, stream=stream)
     assert reply.headers["x-tokenbook-dropped"] == "temperature"
     assert list(reply.parse())
+    assert reply.elapsed.total_seconds() > 0
+
+
+def test_a_reply_header_that_is_not_ascii(door):
+    door.provider.answer = lambda visit: visit.reply({}, 429, [("request-id", "é")])
+    with pytest.raises(openai.RateLimitError):
+        door.ask(f"anthropic/{MODEL}")
+    assert [call.status for call in door.rows()] == [429]
 
 
 @streamed_and_not
@@ -285,6 +297,23 @@ def test_text_comes_at_once_and_leaving_stops_the_provider(door):
         assert next(filter(None, (c.choices[0].delta.content for c in chunks))) == replies.WORDS[0]
     assert hung_up.wait(20)
     eventually(lambda: [call.error for call in door.rows()] == ["caller_left"])
+
+
+def test_pings_keep_a_silent_stream_from_timing_out(door):
+    events = replies.message_events(door.feature)
+
+    def answer(visit):
+        visit.begin_stream()
+        visit.chunk(sse(events[:1], True))
+        for _ in range(15):
+            time.sleep(0.1)
+            visit.chunk(sse([{"type": "ping"}], True))
+        visit.chunk(sse(events[1:], True))
+        visit.chunk(b"")
+
+    door.provider.answer = answer
+    chunks = list(door.ask(f"anthropic/{MODEL}", stream=True, timeout=1))
+    assert chunks[-1].choices[0].finish_reason == "stop"
 
 
 def test_under_track_a_translated_call_is_still_one_row(door):

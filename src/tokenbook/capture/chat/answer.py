@@ -23,7 +23,11 @@ Headers = dict[str, str]
 
 
 def _headers(translation: Translation, native: Mapping[str, str], content_type: str) -> Headers:
-    headers = {ours: native[name] for name, ours in _KEPT.items() if name in native}
+    headers = {
+        ours: native[name]
+        for name, ours in _KEPT.items()
+        if name in native and native[name].isascii()  # httpx takes no other text.
+    }
     headers["content-type"] = content_type
     if translation.dropped:
         headers[DROPPED_HEADER] = ", ".join(translation.dropped)

@@ -16,6 +16,8 @@ _ALWAYS_LISTED = ("openai", "anthropic", "gemini", "upstage")
 _NOT_FOR_CHAT = re.compile(
     r"embed|moderation|tts|whisper|transcribe|realtime|live|dall-e|gpt-image|imagen|sora|veo|decide"
 )
+# Gemini takes the name in its URL, where a slash could make a call look like a free request.
+_is_gemini_name = re.compile(r"(models/)?[A-Za-z0-9_.@-]+").fullmatch
 
 
 class NoSuchModel(Exception):
@@ -28,18 +30,22 @@ class ModelRoutes:
     ) -> None:
         """`default` is the account for a name that belongs to no one provider."""
         self.book, self._default = book, default
-        self._accounts = {account.path_name: account for account in accounts}
+        self.accounts = {account.path_name: account for account in accounts}
         self.route = lru_cache(maxsize=1024)(self._route)
 
     def _route(self, model: str) -> tuple[Account, str]:
         """The account, and the provider's own name for the model."""
         prefix, slash, rest = model.partition("/")
-        account = self._accounts.get(prefix.lower()) if slash else None
+        account = self.accounts.get(prefix.lower()) if slash else None
         if account is None:
-            account, rest = self._accounts[self._owner_of(model)], model
+            account, rest = self.accounts[self._owner_of(model)], model
         name = account.path_name
         if not rest:
             raise NoSuchModel(f"{model!r} names no model. Add one after the slash.")
+        if account.provider.name == "gemini" and not _is_gemini_name(rest):
+            raise NoSuchModel(
+                f"a Gemini model's name has only letters, digits and _.@- after {name}/."
+            )
         if account.provider.chat_path is None:
             raise NoSuchModel(f"{name} has no chat endpoint that a model's name alone can reach.")
         if not account.base_url:
@@ -54,12 +60,12 @@ class ModelRoutes:
         settings = self.book.settings
         named = {
             account.path_name
-            for account in self._accounts.values()
+            for account in self.accounts.values()
             if name in map(str.lower, account.settings.deployments)
         }
         makers = {p.name for p in PROVIDERS.values() if p.makes(name.removeprefix("models/"))}
         priced = {entry.provider for entry in settings.prices if entry.model.lower() == name}
-        owners = sorted(named or makers or priced & self._accounts.keys())
+        owners = sorted(named or makers or priced & self.accounts.keys())
         if len(owners) == 1:
             return owners[0]
         if self._default:
@@ -69,7 +75,7 @@ class ModelRoutes:
         if owners:
             fix = f"Put one of these before it: {', '.join(f'{owner}/' for owner in owners)}."
         elif slash:
-            fix = f"No provider is named {prefix[:40]!r}. {suggest(prefix[:40], self._accounts)}"
+            fix = f"No provider is named {prefix[:40]!r}. {suggest(prefix[:40], self.accounts)}"
         raise NoSuchModel(f"the model {model[:100]!r} belongs to no one provider. {fix}")
 
     def listing(self) -> dict[str, object]:
@@ -77,7 +83,7 @@ class ModelRoutes:
         configured = self.book.settings.providers
         data = [
             {"id": f"{name}/{model}", "object": "model", "created": 0, "owned_by": a.provider.name}
-            for name, a in self._accounts.items()
+            for name, a in self.accounts.items()
             if a.base_url
             and a.provider.chat_path
             and (name in _ALWAYS_LISTED or name in configured)

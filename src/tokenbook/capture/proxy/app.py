@@ -3,28 +3,25 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from aiohttp import web
 from multidict import CIMultiDict
 
-from tokenbook.capture.chat.dispatch import Refused, bearer_key, dispatch, read_chat
-from tokenbook.capture.chat.models import ModelRoutes
+from tokenbook.capture.chat.refused import Refused
 from tokenbook.capture.door import Door, examine
+from tokenbook.capture.proxy.chat_endpoint import ChatEndpoint
 from tokenbook.capture.proxy.headers import split_request_headers
 from tokenbook.capture.proxy.relay import Relay, error_response, json_response
 from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.proxy.socket_relay import SocketRelay
 from tokenbook.capture.proxy.targets import targets
 from tokenbook.capture.proxy.traces import TraceReceiver
-from tokenbook.capture.proxy.translating_relay import TranslatingRelay
 from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
 from tokenbook.capture.tags import Tags
 from tokenbook.core.errors import InputError, LedgerError, suggest
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import Settings
-from tokenbook.wire.request import decompressed
 from tokenbook.wire.request_details import DETAILED_APIS
 from tokenbook.wire.routes import endpoint_for
 
@@ -60,8 +57,7 @@ class Proxy(web.Server):
         self._pool = new_pool()
         self._upstreams = {name: Upstream(self._pool, to) for name, to in targets(settings).items()}
         self._door = door
-        self._accounts = settings.accounts()
-        self._routes = ModelRoutes(door.prices.book, self._accounts)
+        self._chat = ChatEndpoint(settings, door)
         self._traces = TraceReceiver(settings, door)
         self._sockets: set[SocketRelay] = set()
         self._relays: dict[web.RequestHandler, Relay] = {}
@@ -133,7 +129,7 @@ class Proxy(web.Server):
             message = f"{name} has no address. Give it a base_url under [providers.{name}]."
             raise _Refusal(404, "unknown_provider", message)
         if path == "/v1/models":
-            return web.json_response(self._model_routes().listing())
+            return web.json_response(self._chat.models())
         if path != "/healthz":
             fix = suggest(name.partition("?")[0], self._upstreams)
             message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
@@ -160,21 +156,11 @@ class Proxy(web.Server):
         if request.method != "POST":
             raise _Refusal(405, "method_not_allowed", f"{request.path} takes a POST.")
         callers, tags = split_request_headers(request.headers)
-        body = await self._read_body(request)
-        if encoding := callers.get("content-encoding"):
-            body = decompressed(body, encoding)
-        plan = dispatch(self._model_routes(), read_chat(body))
-        headers = CIMultiDict(plan.headers(callers.items(), bearer_key(callers.get)))
-        upstream = self._upstreams[plan.account.path_name]
-        relay = (
-            partial(TranslatingRelay, plan.translation, plan.streams) if plan.translation else Relay
+        account, path, headers, body, relay = self._chat.onward(
+            callers, await self._read_body(request)
         )
-        return await self._relay(request, upstream, plan.path, headers, plan.body, tags, relay)
-
-    def _model_routes(self) -> ModelRoutes:
-        if self._routes.book is not self._door.prices.book:
-            self._routes = ModelRoutes(self._door.prices.book, self._accounts)
-        return self._routes
+        upstream = self._upstreams[account]
+        return await self._relay(request, upstream, path, headers, body, tags, relay)
 
     async def _read_body(self, request: web.BaseRequest) -> bytes:
         try:

@@ -8,6 +8,7 @@ from aiohttp.http import RawResponseMessage
 
 from tokenbook.capture.chat.answer import stream_headers, whole_answer
 from tokenbook.capture.headers import CALL_ID_HEADER
+from tokenbook.capture.proxy.headers import reply_headers
 from tokenbook.capture.proxy.relay import Relay
 from tokenbook.translate.exchange import Translation
 from tokenbook.wire.compression import Undecodable, decompressor_for
@@ -26,7 +27,7 @@ class TranslatingRelay(Relay):
     async def _pass_on(
         self, head: RawResponseMessage, content: aiohttp.StreamReader
     ) -> web.StreamResponse:
-        native, call, translation = head.headers, self._call, self._translation
+        native, call, translation = reply_headers(head.headers), self._call, self._translation
         assert call is not None
         call.capture.begin_reply(head.code, native)
         body = _Body(native.get("content-encoding"))
