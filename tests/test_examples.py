@@ -93,3 +93,8 @@ def test_a_node_client_under_run(product, example):
     done = product.run("run", "--feature", "node", "--", "node", EXAMPLES / "node/ask.mjs")
     assert (done.stdout, "$0.0040" in done.stderr) == ("".join(replies.WORDS), True)
     assert booked(product) == [("proxy", "node", GPT)]
+
+
+def test_translate(product, example):
+    assert example("translate.py").count("".join(replies.WORDS)) == 2
+    assert booked(product) == [("track", "comparison", cost) for cost in (GEMINI, CLAUDE)]

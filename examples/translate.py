@@ -1,0 +1,16 @@
+"""OpenAI's SDK asks Gemini and Claude, with no server. Each call is booked."""
+
+import os
+
+import openai
+
+import tokenbook
+
+keys = {"gemini": os.environ["GEMINI_API_KEY"], "anthropic": os.environ["ANTHROPIC_API_KEY"]}
+client = openai.OpenAI(api_key="unused", http_client=tokenbook.http_client(keys=keys))
+
+question = [{"role": "user", "content": "What is a ledger?"}]
+for model in ("gemini-2.5-flash-lite", "claude-sonnet-4-6"):
+    with tokenbook.tags(feature="comparison") as spent:
+        reply = client.chat.completions.create(model=model, messages=question)
+    print(f"{model}, {spent}: {reply.choices[0].message.content}")
