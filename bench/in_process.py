@@ -16,6 +16,7 @@ import tokenbook
 from bench.wire_forms import MODEL, OPENAI, USAGE
 
 URL = "https://api.openai.com/v1/chat/completions"
+MODELS = ["gpt-5.4", "gpt-5.4-mini", "gpt-5.5", "unlisted"]
 
 
 def meter(folder):
@@ -46,7 +47,7 @@ def write_exchanges(path, calls):
     dice, start = Random(1), datetime(2026, 10, 1, tzinfo=UTC)
     with path.open("w") as file:
         for number in range(calls):
-            model = dice.choice(["gpt-5.4", "gpt-5.4-mini", "gpt-5.5", "unlisted"])
+            model = dice.choice(MODELS)
             body = {"id": f"chatcmpl-{dice.getrandbits(96):x}", "model": model, "usage": USAGE}
             tags = {"feature": f"f{dice.randrange(8)}", "user": f"u{dice.randrange(1000)}"}
             moment = start + timedelta(days=90 * number / calls)
@@ -57,6 +58,9 @@ def write_exchanges(path, calls):
 def commands(folder, calls):
     exchanges = folder / "exchanges.jsonl"
     write_exchanges(exchanges, calls)
+    days = (datetime(2026, 10, 1, tzinfo=UTC) + timedelta(number) for number in range(90))
+    lines = (f"{day:%Y-%m-%d},{model},1.25\n" for day in days for model in MODELS)
+    (folder / "bill.csv").write_text("date,item,amount\n" + "".join(lines))
 
     def timed(command):
         began = time.perf_counter()
@@ -78,6 +82,10 @@ def commands(folder, calls):
         "calls",
         "calls --format jsonl",
         "prices gpt-5",
+        "export --format jsonl",
+        "export --format focus",
+        "reconcile openai --file bill.csv",
+        "statement 2026-11 --by user",
         "doctor",
         "reprice",
     ):

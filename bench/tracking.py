@@ -57,6 +57,23 @@ def compare(title, make_calls, count=CALLS, block=nullcontext):
     return ROUNDS * count
 
 
+def translated(*requests):
+    """Returns how many calls it has made."""
+    client = openai.OpenAI(api_key="sk-bench", http_client=tokenbook.http_client())
+    print("\n| µs of CPU per call through `http_client()` | 2 KB | 200 KB |\n| --- | ---: | ---: |")
+    for target, model in servers.TRANSLATED_MODELS.items():
+        asks = [
+            each(partial(client.chat.completions.create, **r | {"model": model})) for r in requests
+        ]
+        costs = (statistics.median(cpu_us(ask, CALLS) for _ in range(9)) for ask in asks)
+        print(f"| {target} | " + " | ".join(f"{cost:,.0f}" for cost in costs) + " |")
+    return len(servers.TRANSLATED_MODELS) * len(requests) * 9 * CALLS
+
+
+def each(call):
+    return lambda count: [call() for _ in range(count)]
+
+
 def per_call(folder, url):
     servers.point_at(folder, url)
     options = {"base_url": f"{url}/v1", "api_key": "sk-bench"}
@@ -69,9 +86,6 @@ def per_call(folder, url):
 
     def chat(size):
         return {"model": MODEL, "messages": [{"role": "user", "content": "word " * (size // 5)}]}
-
-    def each(call):
-        return lambda count: [call() for _ in range(count)]
 
     async def ask_async(count):
         for _ in range(count):
@@ -95,6 +109,7 @@ def per_call(folder, url):
         made += compare("`requests`, 2 KB", post)
         made += compare("`openai`, 200-chunk stream", lambda n: runner.run(streams(n)), 4)
         runner.run(async_client.close())
+    made += translated(small, large)
     total = tokenbook.report().total
     if (total["calls"], total["cost_status"]["priced"]) != (made, made):
         raise SystemExit(f"The ledger should hold {made:,} priced calls: {total}")
