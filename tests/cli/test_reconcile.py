@@ -7,6 +7,9 @@ import pytest
 
 from tests.support import replies
 from tests.support.bill_servers import ADMIN_KEYS, Billed, BillServer
+from tokenbook.core.bills import Bill, BillLine, billing_period
+from tokenbook.ledger.bills import store_bills
+from tokenbook.operations.books import open_books
 
 DAY = date(2026, 12, 20)
 DECEMBER = "--since", "2026-12", "--until", "2026-12"
@@ -74,6 +77,66 @@ def test_a_typed_total_in_won_with_vat(product):
     assert {c["cause"]: c["usd"] for c in found["causes"] if c["usd"] != "0"} == {
         "other_charges": "1"
     }
+
+
+def reconciled(product, *arguments):
+    return json.loads(product.run("reconcile", *arguments, "--format", "json").stdout)
+
+
+def test_a_typed_total_and_a_fetch_both_stay(product, server):
+    product.add(chat())
+    typed = "--total", "16.50", "--vat", "included", "--vat-percent", "10"
+    one_day = "--since", str(DAY), "--until", str(DAY)
+    steps = [
+        (DECEMBER, "15"),
+        ((*DECEMBER, *typed), "16.5"),
+        ((*one_day, "--no-fetch"), "15"),
+        (one_day, "15"),
+        (DECEMBER, "15"),
+    ]
+    for arguments, billed in steps:
+        found = reconciled(product, "openai", *arguments)
+        assert found["billed_usd"] == billed
+    assert "$16.50 ($1.50 of it tax) from a typed total, and $15.00 by day" in found["notes"][0]
+    assert "16.50" in product.run("statement", "2026-12").stdout
+
+
+def test_a_fetch_says_what_it_replaces(product, server, tmp_path):
+    table = tmp_path / "mine.csv"
+    table.write_text(f"date,item,amount\n{DAY},Usage,15\n{DAY},VAT,1.50\n")
+    product.run("reconcile", "openai", "--file", str(table))
+    said = f"replaces the $16.50 ($1.50 of it tax) that was stored for {DAY} from mine.csv"
+    assert said in product.run("reconcile", *DECEMBER).stdout
+    assert "replaces" not in product.run("reconcile", *DECEMBER).stdout
+
+
+def test_a_fetch_that_would_cut_a_stored_figure_is_compared_and_not_stored(product, server, home):
+    start, end = billing_period("openai", date(2026, 12, 1), date(2026, 12, 31))
+    month = {"start_ms": start, "end_ms": end}
+    lines = (BillLine(item="Seats", category="other", cost_nanos=7 * 10**9, **month),)
+    own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
+    with open_books(home) as books:
+        store_bills(books.store, [Bill(lines=lines, obtained_ms=end, **own, **month)])
+    found = reconciled(product, "openai", "--since", str(DAY), "--until", str(DAY))
+    assert (found["billed_usd"], "Nothing was stored" in found["notes"][0]) == ("15", True)
+    assert reconciled(product, "openai", *DECEMBER, "--no-fetch")["billed_usd"] == "7"
+
+
+def test_a_stored_bill_says_why_it_was_not_fetched_again(product, server):
+    product.run("reconcile", "openai", *DECEMBER)
+    del product.environment["OPENAI_ADMIN_KEY"]
+    assert "Set OPENAI_ADMIN_KEY" in product.run("reconcile", "openai", *DECEMBER).stdout
+
+
+def test_one_export_is_shared_between_two_accounts(product, server, tmp_path):
+    product.point_at(server.url, '[providers.lab]\nprovider = "openai"\nprojects = ["proj_lab"]')
+    export, day = tmp_path / "cost.csv", "1797724800,1797811200"
+    export.write_text(
+        "start_time,end_time,amount_value,amount_currency,line_item,project_id\n"
+        f'{day},3,usd,"gpt-5.4, input",proj_lab\n{day},4,usd,"gpt-5.4, input",proj_shop\n'
+    )
+    shares = [reconciled(product, name, "--file", str(export)) for name in ("lab", "openai")]
+    assert [found["billed_usd"] for found in shares] == ["3", "4"]
 
 
 @pytest.mark.parametrize(

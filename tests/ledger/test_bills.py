@@ -69,15 +69,35 @@ def test_other_bills_of_the_same_days_stay(store, other):
     assert sorted(found.lines[0].cost_nanos for found in everything(store)) == [1, 2]
 
 
+TOTAL = bill(1, 31, lines=(line(1, 31, 100),))
+
+
 @pytest.mark.parametrize("days", [(1, 30), (2, 31), (10, 12), (-3, 1)])
 def test_a_month_total_is_replaced_whole_or_not_at_all(store, days):
-    total = bill(1, 31, lines=(line(1, 31, 100),))
-    store_bills(store, [total])
+    store_bills(store, [TOTAL])
     with pytest.raises(InputError, match="2026-03-01 to 2026-03-31"):
-        store_bills(store, [bill(*days, holds="counts"), bill(*days, daily=1)])
-    assert everything(store) == [total]
-    store_bills(store, [bill(1, 31, daily=1)])
-    assert everything(store) == [bill(1, 31, daily=1)]
+        store_bills(store, [bill(*days, holds="counts"), bill(*days, lines=(line(*days, 1),))])
+    assert everything(store) == [TOTAL]
+    corrected = replace(TOTAL, lines=(line(1, 31, 90),))
+    assert store_bills(store, [corrected]) == [TOTAL]
+    assert everything(store) == [corrected]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_total_and_its_days_are_both_kept_and_never_added_up(store, step):
+    days = bill(20, 33, daily=1)
+    for each in [TOTAL, days][::step]:
+        assert store_bills(store, [each]) == []
+    assert stored_bills(store, None, None, at(1), at(40)) == [TOTAL, bill(32, 33, daily=1)]
+    assert stored_bills(store, None, None, at(20), at(22)) == [days]
+    sums = "SELECT holds, sum(cost_nanos) FROM bill_lines GROUP BY 1 ORDER BY 1"
+    assert store.db.execute(sums).fetchall() == [("costs", 14), ("totals", 100)]
+
+
+def test_a_total_of_an_unfinished_month_gives_way_to_later_days(store):
+    days = replace(bill(1, 31, daily=9), obtained_ms=2)
+    store_bills(store, [replace(TOTAL, open_from_ms=at(15)), days])
+    assert everything(store) == [days]
 
 
 @pytest.mark.parametrize("wrong", [line(3, 3, 1), line(1, 1, 10**19)])

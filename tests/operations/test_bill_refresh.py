@@ -60,6 +60,20 @@ def test_a_typed_total_is_left_alone(home, refresher):
     assert stored_dollars(home) == [50, 3]
 
 
+def test_a_day_that_a_file_gave_with_its_tax_is_left_alone(home, refresher):
+    start, end = billing_period("openai", LAST_MONTH_ENDED, LAST_MONTH_ENDED)
+    period = {"start_ms": start, "end_ms": end}
+    lines = (
+        BillLine(item="Usage", cost_nanos=10 * 10**9, **period),
+        BillLine(item="VAT", category="tax", cost_nanos=10**9, **period),
+    )
+    own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
+    with open_books(home) as books:
+        store_bills(books.store, [Bill(lines=lines, obtained_ms=end, **own, **period)])
+    refresher.refresh()
+    assert stored_dollars(home) == [10, 1, 3]
+
+
 def test_with_no_source_there_is_nothing_to_refresh(server, refresher, monkeypatch):
     monkeypatch.delenv("OPENAI_ADMIN_KEY")
     assert (refresher.refresh(), server.visits) == (False, [])

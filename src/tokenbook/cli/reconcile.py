@@ -93,7 +93,8 @@ def reconcile(
         else:
             account = account_named(books.prices.settings, provider, account_name)
             first, last = _days(since, until, billing_zone(account.provider.name))
-            hints = replace(hints, since=first, until=last)
+            others = books.prices.settings.projects_of_others(account)
+            hints = replace(hints, since=first, until=last, other_projects=others)
             bills = _given_bills(account, files or [], total, hints)
             outcomes = [_one(books, account, hints, bills, not no_fetch, form)]
     failures = [outcome.failure for outcome in outcomes if outcome.failure]
@@ -123,8 +124,7 @@ def _given_bills(
     bills = [bill for path in files for bill in read_bill_file(path, account, hints)]
     for place, bill in enumerate(bills):
         for other in bills[:place]:
-            overlap = other.start_ms < bill.end_ms and bill.start_ms < other.end_ms
-            if overlap and other.holds == bill.holds:
+            if bill.overlaps(other) and other.holds == bill.holds:
                 raise InputError(
                     f"{other.source} and {bill.source} have {bill.holds} for some of the same "
                     "days, so one would replace the other. Give one, or join them in one file."

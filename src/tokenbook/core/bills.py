@@ -83,7 +83,7 @@ class Bill(msgspec.Struct, frozen=True, kw_only=True):
     """All that one source says of a period. A day in it with no line cost nothing.
 
     Costs and counts are kept apart, since they come from different reports and files. A line of
-    `costs` may have a quantity too; `counts` is then the better witness of tokens where it exists.
+    `costs` may have a quantity too; where the two differ, that is what the amount is for.
     """
 
     provider: str
@@ -99,3 +99,19 @@ class Bill(msgspec.Struct, frozen=True, kw_only=True):
     open_from_ms: int | None = None
     # What a reader should know: rows that were left out, or something that had to be assumed.
     notes: tuple[str, ...] = ()
+
+    def overlaps(self, other: "Bill") -> bool:
+        return other.start_ms < self.end_ms and self.start_ms < other.end_ms
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it has amounts for usage, and none of them for a single day."""
+        spans = {(line.start_ms, line.end_ms) for line in self.lines if line.category == "usage"}
+        return (
+            self.holds == "costs"
+            and bool(spans)
+            and all(
+                billing_day(self.provider, start_ms) < billing_day(self.provider, end_ms - 1)
+                for start_ms, end_ms in spans
+            )
+        )

@@ -13,8 +13,9 @@ from pathlib import Path
 from tokenbook.core.bills import billing_day, billing_period
 from tokenbook.core.logs import Complaint
 from tokenbook.core.periods import now_ms
+from tokenbook.core.providers import GOOGLE_HOSTS
 from tokenbook.core.settings import Account, Settings
-from tokenbook.ledger.bills import store_bills, stored_bills
+from tokenbook.ledger.bills import store_bills, totals_and_days
 from tokenbook.ledger.ledger import LEDGER_FILE, explained_failures
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.book import PriceBook
@@ -77,26 +78,27 @@ class BillRefresher:
 
 
 def _days_to_refresh(store: Store, account: Account) -> Iterator[tuple[date, date]]:
-    """Last month and this, which providers still revise, less the days of any invoice total.
+    """Last month and this, which providers still revise, less the days of a file that has more.
 
-    Someone entered such a total, and may want its tax and currency: a schedule never replaces it.
+    That is tax, or a figure for several days. Someone gave it, and a schedule never replaces it.
     """
     provider = account.provider.name
     today = billing_day(provider, now_ms())
     first = (today.replace(day=1) - timedelta(days=1)).replace(day=1)
-    totals = {
-        (billing_day(provider, line.start_ms), billing_day(provider, line.end_ms - 1))
-        for bill in stored_bills(
-            store, provider, account.name, *billing_period(provider, first, today)
-        )
-        for line in bill.lines
-    }
+    period = billing_period(provider, first, today)
+    kept = set()
+    for bill in totals_and_days(store, provider, account.name, *period)[1]:
+        for line in bill.lines:
+            since, until = (billing_day(provider, ms) for ms in (line.start_ms, line.end_ms - 1))
+            # Google's export has tax of its own, and the admin APIs have none.
+            if since < until or (line.category == "tax" and provider not in GOOGLE_HOSTS):
+                kept.add((since, until))
 
-    def is_in_a_total(day: date) -> bool:
-        return any(since <= day <= until for since, until in totals if since < until)
+    def is_given(day: date) -> bool:
+        return any(since <= day <= until for since, until in kept)
 
     days = (first + timedelta(days=number) for number in range((today - first).days + 1))
-    for is_kept, run in groupby(days, is_in_a_total):
+    for is_kept, run in groupby(days, is_given):
         if not is_kept:
             span = list(run)
             yield span[0], span[-1]

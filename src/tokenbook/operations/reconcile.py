@@ -6,14 +6,15 @@ from datetime import date
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, billing_day, billing_period
+from tokenbook.core.bills import Bill, billing_day
 from tokenbook.core.call import DEFAULT_ACCOUNT
 from tokenbook.core.errors import InputError, TokenbookError, suggest
 from tokenbook.core.periods import from_ms, now_ms
 from tokenbook.core.providers import provider_named
 from tokenbook.core.settings import Account, ProviderSettings, Settings
-from tokenbook.ledger.bills import WouldSplitLine, store_bills, stored_bills
+from tokenbook.ledger.bills import WouldSplitLine, store_bills
 from tokenbook.ledger.charge_totals import AccountLedger, accounts_with_spend
+from tokenbook.operations.bill_choice import bills_to_compare, replacement_notes
 from tokenbook.operations.books import Books
 from tokenbook.reconcile.fetch import NoBillSource, fetch_bills
 from tokenbook.reconcile.gap.compare import compare
@@ -27,6 +28,8 @@ class Outcome(msgspec.Struct, frozen=True):
     # Why no bill was fetched: one went wrong, or nothing is set up to fetch from.
     failure: str | None = None
     no_source: str | None = None
+    # What storing the bill took from the ledger. These are among the notes too.
+    replaced: list[str] = []
 
 
 def account_named(settings: Settings, provider: str, name: str | None) -> Account:
@@ -67,23 +70,26 @@ def reconcile_account(
     books: Books, account: Account, days: Days, given: Sequence[Bill] = (), fetch: bool = True
 ) -> Outcome:
     failure = no_source = None
-    notes, fresh = [], list(given)
+    replaced: list[str] = []
+    fresh = list(given)
     if given:
-        store_bills(books.store, given)
+        replaced += replacement_notes(store_bills(books.store, given), given)
     elif fetch:
         try:
             fresh = fetch_bills(books.prices.settings, account, *days)
-            store_bills(books.store, fresh)
+            replaced += replacement_notes(store_bills(books.store, fresh), fresh)
         except NoBillSource as missing:
             no_source = str(missing)
         except WouldSplitLine as refusal:
-            notes.append(str(refusal))
+            notes = [f"The fetched bill is compared. {refusal}"]
             return Outcome(_compared(books, account, days, fresh, fresh, notes))
         except TokenbookError as error:
             failure, fresh = str(error), []
-    provider = account.provider.name
-    bills = stored_bills(books.store, provider, account.name, *billing_period(provider, *days))
-    return Outcome(_compared(books, account, days, bills, fresh, notes), failure, no_source)
+    bills, choices = bills_to_compare(books.store, account, days, fresh)
+    found = _compared(books, account, days, bills, fresh, replaced + choices)
+    if no_source and found.sources:
+        found = replace(found, notes=[no_source, *found.notes])
+    return Outcome(found, failure, no_source, replaced)
 
 
 def _compared(

@@ -42,6 +42,8 @@ def openai_counts(row: Mapping[str, Any]) -> dict[str, int]:
 
 def anthropic_counts(row: Mapping[str, Any]) -> dict[str, int]:
     writes, tools = row.get("cache_creation") or {}, row.get("server_tool_use") or {}
+    if not (isinstance(writes, Mapping) and isinstance(tools, Mapping)):
+        raise ValueError("`cache_creation` and `server_tool_use` must hold counts")
     return {
         "input": count(row, "uncached_input_tokens"),
         "cache_read": count(row, "cache_read_input_tokens", 0),

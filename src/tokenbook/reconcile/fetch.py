@@ -1,7 +1,8 @@
 """Fetches an account's bills from its provider. It decides where an admin key may go."""
 
 import os
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from datetime import date
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from tokenbook.core.errors import InputError, TokenbookError
 from tokenbook.core.periods import now_ms
 from tokenbook.core.providers import GOOGLE_HOSTS
 from tokenbook.core.settings import Account, ProviderSettings, Settings, is_loopback
-from tokenbook.reconcile.apis.order import FetchFailed, Order
+from tokenbook.reconcile.apis.order import FetchFailed, NoSuchReport, Order
 
 _KEY_VARIABLES = {"openai": "OPENAI_ADMIN_KEY", "anthropic": "ANTHROPIC_ADMIN_KEY"}
 _GOOGLE_EXPORT = "the CSV of Billing > Reports in the Google Cloud console, grouped by date and SKU"
@@ -100,14 +101,23 @@ def _from_admin_api(order: Order, source: ProviderSettings, url: str | None) -> 
     from tokenbook.reconcile.apis import anthropic, openai
     from tokenbook.reconcile.apis.client import Client
 
+    def read(fetch: Callable[[Client, Order], list[Bill]], headers: dict[str, str]) -> list[Bill]:
+        address = url or str(account.provider.base_url)
+        with closing(Client(address, key, variable, headers)) as client:
+            return fetch(client, order)
+
     if account.provider.name == "openai":
-        headers, fetch = openai.headers(key), openai.fetch
-    else:
-        is_analytics = source.bills_api == "analytics"
-        headers = anthropic.headers(key, is_analytics)
-        fetch = anthropic.fetch_analytics if is_analytics else anthropic.fetch_legacy
-    with closing(Client(url or str(account.provider.base_url), key, variable, headers)) as client:
-        return fetch(client, order)
+        return read(openai.fetch, openai.headers(key))
+    analytics = anthropic.fetch_analytics, anthropic.headers(key, is_analytics=True)
+    if source.bills_api == "analytics":
+        return read(*analytics)
+    try:
+        return read(anthropic.fetch_legacy, anthropic.headers(key, is_analytics=False))
+    except NoSuchReport:
+        if source.bills_api is None and order.since >= anthropic.ANALYTICS_BEGIN:
+            with suppress(NoSuchReport):
+                return read(*analytics)
+        raise
 
 
 def _admin_key(account: Account, source: ProviderSettings) -> tuple[str, str]:

@@ -34,6 +34,7 @@ _NEXT_STEPS: dict[Cause, str] = {
     "unpriced_calls": "`tokenbook doctor` gives the settings lines for the models with no price.",
     "price_difference": "Check the rates below against the provider's price page or your contract.",
     "other_charges": "See whether you expect the other charges below.",
+    "not_yet_billed": "Fetch or export the bill again once the provider has finished those days.",
     "unexplained": "Check that the bill and the ledger are for the same account and projects. "
     "A bill with token counts can say more.",
 }
@@ -80,7 +81,7 @@ def _answer(found: Reconciliation) -> Iterator[str]:
     yield f"{amounts}: a gap of {money(found.gap_nanos, signed=True)}."
     verdict = "within" if found.disputed_nanos <= found.tolerated_nanos else "beyond"
     yield (
-        f"Without tax, credits and unfinished days, the differences add up to "
+        f"Without tax, credits and the last unfinished days, the differences add up to "
         f"{money(found.disputed_nanos)}, {verdict} the tolerance of {money(found.tolerated_nanos)}."
     )
 
@@ -210,7 +211,8 @@ def everywhere_text(outcomes: Sequence[Outcome], room: int | None) -> str:
         lines.append("+ marks a lower bound: some calls have no price, or no final usage.")
     for outcome in outcomes:
         if outcome.found.sources:
-            lines += [f"{_name(outcome.found)}: {text}" for text in _uncovered(outcome.found)]
+            remarks = [*_uncovered(outcome.found), *map(printable, outcome.replaced)]
+            lines += [f"{_name(outcome.found)}: {text}" for text in remarks]
         elif outcome.no_source:
             lines.append(printable(outcome.no_source))
     lines.append("`tokenbook reconcile PROVIDER` explains a gap.")

@@ -87,6 +87,70 @@ def test_a_lesser_report_that_is_not_there_is_noted(server, fetch):
 
 
 @pytest.mark.parametrize(
+    ("name", "absent", "source"),
+    [
+        ("openai", ["completions"], "OpenAI's costs API"),
+        ("anthropic", ["usage_report/messages"], "Anthropic's cost report"),
+        ("anthropic", ["cost_report", "analytics/usage"], "Anthropic's cost analytics"),
+    ],
+)
+def test_a_host_with_only_costs_still_gives_a_bill(server, fetch, name, absent, source):
+    for path in absent:
+        server.fail(404, path)
+    (costs,) = fetch(name)
+    assert (costs.source, sum(line.cost_nanos for line in costs.lines)) == (source, 31 * 10**9)
+    assert "no usage report" in costs.notes[-1]
+
+
+def test_the_api_that_the_settings_name_has_no_stand_in(server, fetch):
+    server.fail(404, "cost_report")
+    with pytest.raises(TokenbookError, match=r"cost_report.*404"):
+        fetch("anthropic", 'bills_api = "legacy"')
+
+
+def test_a_report_that_is_lost_on_page_two_is_not_taken_for_absent(server, fetch):
+    server.fail(404, "completions", page=2)
+    with pytest.raises(TokenbookError, match=r"page 2.*404"):
+        fetch("openai")
+
+
+def one_day(row, **paging):
+    """A page of 1 March, with the times of both providers."""
+    times = {"start_time": 1772323200, "end_time": 1772409600}
+    times |= {"starting_at": "2026-03-01T00:00:00Z", "ending_at": "2026-03-02T00:00:00Z"}
+    return {"data": [times | {"results": [row]}], "has_more": False} | paging
+
+
+def test_a_day_that_comes_on_two_pages_is_not_counted_twice(server, fetch):
+    server.answer = lambda visit: visit.reply(
+        one_day({"amount": {"value": 1}}, has_more="page=" not in visit.path, next_page="next")
+    )
+    with pytest.raises(TokenbookError, match=r"page 2 .* repeats rows"):
+        fetch("openai")
+
+
+@pytest.mark.parametrize(("name", "amount"), [("openai", {"value": 3}), ("anthropic", "300")])
+def test_a_row_with_only_an_amount_is_in_dollars_or_their_cents(server, fetch, name, amount):
+    server.answer = lambda visit: (
+        visit.reply(one_day({"amount": amount})) if "cost" in visit.path else visit.reply({}, 404)
+    )
+    assert [line.cost_nanos for line in fetch(name)[0].lines] == [3 * 10**9]
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("openai", {"amount": {"value": 1}, "input_tokens": 1, "service_tier": 3}),
+        ("anthropic", {"amount": "1", "uncached_input_tokens": 1, "cache_creation": 3}),
+    ],
+)
+def test_a_usage_row_of_the_wrong_shape_is_a_failure_with_a_message(server, fetch, name, row):
+    server.answer = lambda visit: visit.reply(one_day(row | {"output_tokens": 1}))
+    with pytest.raises(TokenbookError, match="cannot be understood"):
+        fetch(name)
+
+
+@pytest.mark.parametrize(
     ("body", "cause"),
     [
         ("<html>Sign in</html>", "not a report"),

@@ -47,7 +47,7 @@ def line(day, usd, tokens=None, model="m", kind="input", days=1, item="item", **
     return BillLine(**span, **names, quantity=tokens, cost_nanos=nanos, **fields)
 
 
-def bill(lines, first=1, last=10, holds="costs", open_from=None):
+def bill(lines, first=1, last=10, holds="costs", open_from=None, obtained=40):
     return Bill(
         provider="openai",
         account="default",
@@ -56,7 +56,7 @@ def bill(lines, first=1, last=10, holds="costs", open_from=None):
         start_ms=midnight(first),
         end_ms=midnight(last + 1),
         lines=tuple(lines),
-        obtained_ms=midnight(40),
+        obtained_ms=midnight(obtained),
         open_from_ms=open_from and midnight(open_from),
     )
 
@@ -309,6 +309,92 @@ def test_causes_that_cancel_out_are_not_tolerated_and_tax_is(reconcile):
     assert (cancelling.gap_nanos, cancelling.is_within_tolerance) == (0, False)
     taxed = reconcile([call(2)], bill([line(2, 2), line(2, 1, category="tax")]))
     assert (dollars(taxed), taxed.is_within_tolerance) == ({"other_charges": 1}, True)
+
+
+def lump(day, usd, model=None):
+    return line(day, usd, model=model, kind=None)
+
+
+@pytest.mark.parametrize("model", ["m", None])
+@pytest.mark.parametrize(
+    ("usd", "millions", "causes"),
+    [
+        (6, 3, {"untracked_traffic": 4}),
+        (7, 3, {"untracked_traffic": 4, "unexplained": 1}),
+        (3, 1, {"price_difference": 1}),
+    ],
+)
+def test_counts_explain_an_amount_that_is_not_split_by_kind(
+    reconcile, model, usd, millions, causes
+):
+    counts = bill([line(2, None, millions * MILLION, model)], holds="counts")
+    assert dollars(reconcile([call(2)], bill([lump(2, usd)]), counts)) == causes
+
+
+def test_an_unpriced_call_does_not_take_what_the_counts_show_to_be_untracked(reconcile):
+    counts = bill([line(2, None, 3 * MILLION), line(2, None, MILLION, "n")], holds="counts")
+    found = reconcile([call(2), call(2, model="n", rate=None)], bill([lump(2, 9)]), counts)
+    assert dollars(found) == {"untracked_traffic": 4, "unpriced_calls": 3}
+
+
+def test_a_total_beyond_equal_counts_is_not_a_price(reconcile):
+    total = bill([line(1, 3, model=None, kind=None, days=10)])
+    found = reconcile([call(2)], total, bill([line(2, None, MILLION)], holds="counts"))
+    assert dollars(found) == {"unexplained": 1}
+
+
+@pytest.mark.parametrize("counted", [MILLION, 5 * MILLION], ids=["behind", "with-free-tokens"])
+def test_an_amount_is_for_the_quantity_on_its_own_line(reconcile, counted):
+    counts = bill([line(2, None, counted)], holds="counts")
+    found = reconcile([call(2)], bill([line(2, 4, 2 * MILLION)]), counts)
+    assert (dollars(found), found.price_lines) == ({"untracked_traffic": 2}, [])
+
+
+def test_a_list_amount_that_equals_the_ledger_shows_a_discount(reconcile):
+    found = reconcile([call(2)], bill([line(2, 1.5, list_nanos=2 * USD)]))
+    assert dollars(found) == {"price_difference": Decimal("-0.5")}
+
+
+def test_a_lost_call_may_be_far_larger_than_the_rest_if_no_other_was_counted(reconcile):
+    counts = bill([line(2, None, 501_000, requests=2)], holds="counts")
+    found = reconcile([call(2, 1000), cut(2)], bill([line(2, "1.002")]), counts)
+    assert (dollars(found), found.inferred) == ({"incomplete_calls": 1}, set())
+
+
+def test_output_with_no_input_beyond_ours_is_the_cut_streams(reconcile):
+    partial = call(2, 1000, usage_status="partial", cost_status="partial")
+    lines = [line(2, "0.004", 2000), line(2, 1, 100_000, kind="output")]
+    assert dollars(reconcile([call(2, 1000), partial], bill(lines))) == {"incomplete_calls": 1}
+
+
+@pytest.mark.parametrize(("millions", "cause"), [(1, "incomplete_calls"), (9, "untracked_traffic")])
+def test_a_lost_call_with_none_to_go_by_explains_what_one_call_can_hold(reconcile, millions, cause):
+    found = reconcile([cut(2)], bill([line(2, 2 * millions, millions * MILLION)]))
+    assert (dollars(found), found.inferred) == ({cause: 2 * millions}, {cause})
+
+
+@pytest.mark.parametrize("theirs", [line(2, 2, 5 * MILLION, "n"), line(7, 2, None, "n")])
+def test_models_that_only_happen_to_cost_the_same_stay_apart(reconcile, theirs):
+    found = reconcile([call(2)], bill([theirs]))
+    assert (dollars(found), found.notes) == ({"untracked_traffic": 2, "unexplained": -2}, [])
+
+
+def test_an_empty_bill_does_not_excuse_untimed_calls_at_the_periods_ends(reconcile):
+    found = reconcile([call(1, at=0), call(10, at=LATE)], bill([]))
+    assert dollars(found) == {"unexplained": -4}
+
+
+def test_only_the_unfinished_days_of_a_total_are_not_yet_billed(reconcile):
+    total = bill([line(1, 1, model=None, kind=None, days=10)], open_from=10)
+    found = reconcile([call(2), call(3), call(10)], total, today=10)
+    assert dollars(found) == {"not_yet_billed": -2, "unexplained": -3}
+
+
+@pytest.mark.parametrize(("today", "passes"), [(4, True), (40, False)])
+def test_an_unfinished_bill_goes_out_of_date(reconcile, today, passes):
+    early = bill([line(2, 2)], open_from=3, obtained=3)
+    found = reconcile([call(2), call(3)], early, today=today)
+    assert (found.is_within_tolerance, found.notes == []) == (passes, passes)
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -1,12 +1,16 @@
 """A month at each provider, through the command and that provider's own form of bill."""
 
+import csv
 import json
+import os
 import time
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
 from typer.testing import CliRunner
 
+from tests.support.bill_rows import DAY, by_day, openai_costs
 from tests.support.bill_servers import ADMIN_KEYS, BillServer
 from tests.support.simulated_month import MODELS, Month
 from tokenbook.cli.app import app
@@ -39,6 +43,23 @@ def causes_of(found):
     return {entry["cause"]: Decimal(entry["usd"]) for entry in found["causes"]}
 
 
+def write_openai_export(month, path):
+    """The console's cost CSV, saved at the month's `now`. A day with no use has a blank row."""
+    billed = month.admin_api_bill()
+    columns = "start_time end_time amount_value amount_currency line_item quantity quantity_unit"
+    start = datetime(2026, 11, 1, tzinfo=UTC)
+    with path.open("w", newline="") as file:
+        rows = csv.DictWriter(file, columns.split(), extrasaction="ignore")
+        rows.writeheader()
+        for day, items in by_day(billed, start, start + 30 * DAY):
+            times = {"start_time": int(day.timestamp()), "end_time": int((day + DAY).timestamp())}
+            rows.writerows(
+                times | row | {f"amount_{name}": cell for name, cell in row["amount"].items()}
+                for row in openai_costs(items, ["line_item"]) or [{"amount": {}}]
+            )
+    os.utime(path, (month.now.timestamp(),) * 2)
+
+
 @pytest.fixture(scope="module")
 def server():
     with BillServer() as running:
@@ -49,12 +70,16 @@ def server():
 def live_through(home, server, monkeypatch):
     """Import a month's calls, then reconcile them with its bill."""
 
-    def live(month, **table):
+    def live(month, source=None, **table):
         monkeypatch.setattr(time, "time_ns", lambda: int(month.now.timestamp()) * 10**9)
         for name, key in ADMIN_KEYS.items():
             monkeypatch.setenv(name, key)
         urls = (f'[providers.{name}]\nbase_url = "{server.url}"\n' for name in MODELS)
-        (home / "tokenbook.toml").write_text('timezone = "Europe/Berlin"\n' + "".join(urls))
+        settings = 'timezone = "Europe/Berlin"\n' + "".join(urls)
+        if source == "analytics":
+            settings = settings.replace("anthropic]\n", 'anthropic]\nbills_api = "analytics"\n')
+            server.refreshed_at = month.now - timedelta(hours=1)
+        (home / "tokenbook.toml").write_text(settings)
         calls, bill = home.parent / "calls.jsonl", home.parent / "bill"
         calls.write_text("".join(json.dumps(each) + "\n" for each in month.exchanges()))
         run("import", calls)
@@ -62,6 +87,8 @@ def live_through(home, server, monkeypatch):
             month.write_google_export(bill)
         elif month.provider == "upstage":
             month.write_table(bill, **table)
+        elif source == "console":
+            write_openai_export(month, bill)
         else:
             setattr(server, month.provider, month.admin_api_bill())
             return reconciled(month.provider)
@@ -70,15 +97,18 @@ def live_through(home, server, monkeypatch):
     return live
 
 
-@pytest.mark.parametrize("provider", MODELS)
+@pytest.mark.parametrize(
+    ("provider", "source"),
+    [*((name, None) for name in MODELS), ("anthropic", "analytics"), ("openai", "console")],
+)
 @pytest.mark.parametrize(
     "planted",
     [(), *((cause,) for cause in CAUSES), CAUSES],
     ids=["clean", *CAUSES, "together"],
 )
-def test_each_planted_amount_is_recovered_to_the_cent(live_through, provider, planted):
+def test_each_planted_amount_is_recovered_to_the_cent(live_through, provider, source, planted):
     month = Month(provider, planted)
-    found = live_through(month)
+    found = live_through(month, source)
     causes = causes_of(found)
     assert all(abs(month.planted[cause]) > Decimal("0.05") for cause in planted)
     assert causes == pytest.approx({c: month.planted[c] for c in CAUSES}, abs=HALF_A_CENT)

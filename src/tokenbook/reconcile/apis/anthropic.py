@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Generic, TypeVar
@@ -12,7 +13,14 @@ from msgspec.structs import replace
 from tokenbook.core.bills import Bill, BillLine
 from tokenbook.core.periods import DAY_MS, HOUR_MS, call_time_ms, from_ms, to_ms
 from tokenbook.reconcile.apis.client import Client, Item, Page
-from tokenbook.reconcile.apis.order import FetchFailed, Order, bucket_day, count_lines, dollar_nanos
+from tokenbook.reconcile.apis.order import (
+    FetchFailed,
+    NoSuchReport,
+    Order,
+    bucket_day,
+    count_lines,
+    dollar_nanos,
+)
 from tokenbook.reconcile.counts import anthropic_counts, count
 from tokenbook.reconcile.items import Meaning, anthropic_item, tier_of
 
@@ -32,6 +40,7 @@ _NO_PRIORITY_COST = (
     "Priority Tier was used, and the legacy cost report leaves its cost out. "
     'Set bills_api = "analytics" to have it.'
 )
+_NO_COUNTS = "There is no usage report, so only amounts are compared."
 _REVISED = "Anthropic may revise these costs until about seven days after their month ends."
 
 _Time = Annotated[datetime, msgspec.Meta(tz=True)]
@@ -50,7 +59,7 @@ class _Group(msgspec.Struct, kw_only=True):
 
 class _Cost(_Group, kw_only=True):
     amount: Decimal
-    currency: str
+    currency: str | None = None
     list_amount: Decimal | None = None
 
 
@@ -67,13 +76,13 @@ class _Bucket(_Timed, Generic[Item]):
 
 
 class _CostRow(_Timed):
-    group: _Group
     cost: _Cost
+    group: _Group = msgspec.field(default_factory=_Group)
 
 
 class _UsageRow(_Timed):
-    group: _Group
     usage: dict[str, Any]
+    group: _Group = msgspec.field(default_factory=_Group)
 
 
 def headers(key: str, is_analytics: bool) -> dict[str, str]:
@@ -91,19 +100,22 @@ def fetch_legacy(client: Client, order: Order) -> list[Bill]:
         for row in bucket.results
     ]
     usage = reports.read("usage_report/messages", _USAGE_BY, Page[_Bucket[dict[str, Any]]])
-    counts = [
-        line
-        for day_ms, bucket in usage
-        for row in bucket.results
-        for line in _count_lines(day_ms, msgspec.convert(row, _Group), row)
-    ]
+    settled_ms = order.asked_ms - LEGACY_LAG_MS
+    try:
+        counts = [
+            line
+            for day_ms, bucket in usage
+            for row in bucket.results
+            for line in _count_lines(day_ms, msgspec.convert(row, _Group), row)
+        ]
+    except NoSuchReport:
+        return [order.bill("costs", "Anthropic's cost report", costs, settled_ms, [_NO_COUNTS])]
     # This cost report has no speed, so its standard tier may hold what fast mode cost.
     fast = {(line.start_ms, line.model, "standard") for line in counts if line.tier == "fast"}
     costs = [
         replace(line, tier=None) if (line.start_ms, line.model, line.tier) in fast else line
         for line in costs
     ]
-    settled_ms = order.asked_ms - LEGACY_LAG_MS
     has_priority = any(line.tier == "priority" and order.covers(line.project) for line in counts)
     notes = [_NO_PRIORITY_COST] if has_priority else []
     return [
@@ -127,16 +139,21 @@ def fetch_analytics(client: Client, order: Order) -> list[Bill]:
             costs.append(line)
         elif order.covers(line.project):
             seats[str(row.group.product)] += line.cost_nanos or 0
-    counts = [
-        line
-        for day_ms, row in reports.read("analytics/usage", by, Page[_UsageRow])
-        if row.group.product in _API_PRODUCTS
-        for line in _count_lines(day_ms, row.group, row.usage)
-    ]
+    counts = None
+    with suppress(NoSuchReport):
+        counts = [
+            line
+            for day_ms, row in reports.read("analytics/usage", by, Page[_UsageRow])
+            if row.group.product in _API_PRODUCTS
+            for line in _count_lines(day_ms, row.group, row.usage)
+        ]
     settled_ms = min(reports.refreshed_ms, default=order.asked_ms - ANALYTICS_LAG_MS)
     notes = order.left_out_note("products other than the API", seats)
     if order.until >= from_ms(order.asked_ms - 7 * DAY_MS).date().replace(day=1):
         notes.append(_REVISED)
+    if counts is None:
+        notes.append(_NO_COUNTS)
+        return [order.bill("costs", "Anthropic's cost analytics", costs, settled_ms, notes)]
     return [
         order.bill("costs", "Anthropic's cost analytics", costs, settled_ms, notes),
         order.bill("counts", "Anthropic's usage analytics", counts, settled_ms),
@@ -166,7 +183,7 @@ class _Reports:
 
 def _cost_line(day_ms: int, group: _Group, cost: _Cost) -> BillLine:
     def nanos(cents: Decimal) -> int:
-        return dollar_nanos(cents, cost.currency, _CENTS_PER_USD)
+        return dollar_nanos(cents, cost.currency or "USD", _CENTS_PER_USD)
 
     words = ", ".join(filter(None, (group.model, group.token_type or group.cost_type)))
     meaning = anthropic_item(

@@ -14,7 +14,7 @@ import truststore
 import urllib3
 
 from tokenbook.core.settings import is_loopback
-from tokenbook.reconcile.apis.order import FetchFailed
+from tokenbook.reconcile.apis.order import FetchFailed, NoSuchReport
 
 ATTEMPTS = 4
 FIRST_WAIT_SECONDS = 0.5
@@ -52,6 +52,7 @@ class Client:
     def __init__(self, url: str, key: str, variable: str, headers: Mapping[str, str]) -> None:
         self._url, self._key, self._variable, self._headers = url, key, variable, dict(headers)
         self._pool = _pool(url)
+        self._answered: set[str] = set()
 
     def close(self) -> None:
         self._pool.clear()
@@ -62,6 +63,8 @@ class Client:
             try:
                 return self._pages(path, query, shape)
             except FetchFailed as failure:
+                if failure.status == 404 and path not in self._answered:
+                    raise NoSuchReport(str(failure), failure.status) from None
                 if failure.status != _CURSOR_EXPIRED:
                     raise
         return self._pages(path, query, shape)
@@ -69,13 +72,19 @@ class Client:
     def _pages(self, path: str, query: Query, shape: type[Page[Item]]) -> list[Page[Item]]:
         pages: list[Page[Item]] = []
         cursors: set[str] = set()
+        earlier: set[bytes] = set()
         while len(pages) < MAX_PAGES:
             where = f"page {len(pages) + 1} of {path}"
             body = self._get(f"{self._url}{path}?{urlencode(query, doseq=True)}", where)
+            self._answered.add(path)
             try:
                 pages.append(page := msgspec.json.decode(body, type=shape, strict=False))
             except (msgspec.DecodeError, UnicodeError) as error:
                 raise FetchFailed(f"{where} is not a report: {self._scrub(str(error))}") from None
+            rows = {msgspec.json.encode(row) for row in page.data if getattr(row, "results", True)}
+            if rows & earlier:
+                raise FetchFailed(f"{where} repeats rows, which would be counted twice. Try again")
+            earlier |= rows
             if not page.has_more:
                 return pages
             if not page.next_page or page.next_page in cursors:

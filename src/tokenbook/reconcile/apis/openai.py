@@ -11,7 +11,7 @@ from tokenbook.core.periods import DAY_MS, HOUR_MS
 from tokenbook.core.usage import is_token_kind
 from tokenbook.reconcile.apis.client import Client, Item, Page
 from tokenbook.reconcile.apis.order import (
-    FetchFailed,
+    NoSuchReport,
     Order,
     bucket_day,
     checked,
@@ -42,10 +42,10 @@ class _Bucket(msgspec.Struct, Generic[Item]):
 
 class _Amount(msgspec.Struct):
     value: Decimal
-    currency: str
+    currency: str | None = None
 
     def nanos(self) -> int:
-        return dollar_nanos(self.value, self.currency)
+        return dollar_nanos(self.value, self.currency or "usd")
 
 
 class _Cost(msgspec.Struct):
@@ -59,6 +59,12 @@ class _Cost(msgspec.Struct):
     project_id: str | None = None
 
 
+class _Group(msgspec.Struct):
+    model: str | None = None
+    service_tier: str | None = None
+    project_id: str | None = None
+
+
 def headers(key: str) -> dict[str, str]:
     return {"authorization": f"Bearer {key}"}
 
@@ -68,16 +74,17 @@ def fetch(client: Client, order: Order) -> list[Bill]:
     rows = _rows(client, order, "costs", _COST_DAYS, by, Page[_Bucket[_Cost]])
     costs = [_cost_line(day_ms, row) for day_ms, row in rows]
     counts: list[BillLine] = []
-    notes = []
+    absent = []
     for report in _USAGE_REPORTS:
         try:
             counts += list(_count_lines(client, order, report))
-        except FetchFailed as failure:
-            # Not every organisation or gateway has the lesser reports, and no money is in them.
-            if failure.status != 404 or report == "completions":
-                raise
-            notes.append(f"There is no usage report for {report}, so those are not counted.")
-    settled_ms = order.asked_ms - LAG_MS
+        except NoSuchReport:
+            # Not every organisation or gateway has every report, and no money is in them.
+            absent.append(report)
+    notes = [f"There is no usage report for {', '.join(absent)}, so those are not counted."]
+    notes, settled_ms = notes if absent else [], order.asked_ms - LAG_MS
+    if "completions" in absent:
+        return [order.bill("costs", "OpenAI's costs API", costs, settled_ms, notes)]
     return [
         order.bill("costs", "OpenAI's costs API", costs, settled_ms),
         order.bill("counts", "OpenAI's usage API", counts, settled_ms, notes),
@@ -136,6 +143,7 @@ def _count_lines(client: Client, order: Order, report: str) -> Iterator[BillLine
             counts = openai_counts(row | {"output_tokens": 0} if report == "embeddings" else row)
             if row.get("num_model_requests") is not None:
                 requests = count(row, "num_model_requests")
-        tier = tier_of(row.get("service_tier"), is_batch=row.get("batch") is True)
-        meaning = Meaning(model=row.get("model"), tier=tier)
-        yield from count_lines(day_ms, report, meaning, counts, requests, row.get("project_id"))
+        group = msgspec.convert(row, _Group)
+        tier = tier_of(group.service_tier, is_batch=row.get("batch") is True)
+        meaning = Meaning(model=group.model, tier=tier)
+        yield from count_lines(day_ms, report, meaning, counts, requests, group.project_id)

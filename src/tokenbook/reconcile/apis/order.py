@@ -24,6 +24,10 @@ class FetchFailed(TokenbookError):
         self.status = status
 
 
+class NoSuchReport(FetchFailed):
+    """The host does not have a report at all, as against losing it half way."""
+
+
 class Order(msgspec.Struct, frozen=True):
     account: Account
     other_projects: frozenset[str]

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import msgspec
 
 from tokenbook.core.usage import is_token_kind
-from tokenbook.reconcile.gap.cells import Cell
+from tokenbook.reconcile.gap.cells import Cell, Tally
 from tokenbook.reconcile.gap.ratios import SAME, Ratio, fits, is_lagging
 
 Cause = Literal[
@@ -46,7 +46,7 @@ def split_gap(cell: Cell, ratio: Ratio | None, has_other_charges: bool) -> Split
     if not (cell.unpriced and cell.gap_nanos > 0) and fits(cell, SAME) and cell.period.bill:
         split.rounding_nanos = cell.gap_nanos
     elif is_lagging(cell) or not cell.period.bill:
-        split.add("not_yet_billed", cell.gap_nanos)
+        split.add("not_yet_billed", max(cell.gap_nanos, -_unfinished_nanos(cell)))
     elif not cell.costs:
         if has_other_charges and cell.kind in _OTHER_KINDS:
             split.add("other_charges", cell.gap_nanos, is_inferred=True)
@@ -57,10 +57,20 @@ def split_gap(cell: Cell, ratio: Ratio | None, has_other_charges: bool) -> Split
         rest = cell.gap_nanos - sum(split.nanos.values())
         if abs(rest) <= 2 * cell.slack_nanos and split.nanos and not cell.unpriced:
             split.rounding_nanos = rest
+        elif rest > 0 and cell.tally:
+            _split_lump(split, cell, cell.tally, rest, ratio)
         elif rest > 0:
             _split_excess(split, cell, rest, ratio)
     split.add("unexplained", cell.gap_nanos - sum(split.nanos.values()))
     return split
+
+
+def _unfinished_nanos(cell: Cell) -> int:
+    """Our cost on the unfinished days. An amount for many days may have only one such day."""
+    opens = cell.period.bill.open_from_ms if cell.period.bill else None
+    if opens is None or opens <= cell.period.start_ms:
+        return abs(cell.gap_nanos)
+    return sum(charge.cost_nanos for charge in cell.charges if charge.time_ms >= opens)
 
 
 def _share_counted(cell: Cell) -> Fraction:
@@ -88,6 +98,20 @@ def _split_excess(split: Split, cell: Cell, excess: int, ratio: Ratio | None) ->
         split.add("untracked_traffic", excess, is_inferred=True)
     else:
         split.uncounted_nanos = excess
+
+
+def _split_lump(split: Split, cell: Cell, tally: Tally, excess: int, ratio: Ratio | None) -> None:
+    """An excess in an amount for several kinds is untracked as far as the counts go beyond ours."""
+    worth = round(tally.more_nanos * (ratio.value if ratio else SAME))
+    if abs(excess - worth) <= cell.slack_nanos and worth:
+        split.add("untracked_traffic", excess, bool(ratio and ratio.value != SAME))
+        return
+    split.add("untracked_traffic", min(excess, worth), is_inferred=True)
+    rest = max(excess - worth, 0)
+    if cell.unpriced and rest <= _most_for_unpriced(cell):
+        split.add("unpriced_calls", rest, is_inferred=True)
+    elif tally.has_more_without_rate:
+        split.add("untracked_traffic", rest, is_inferred=bool(cell.quantity))
 
 
 def _most_for_unpriced(cell: Cell) -> int:

@@ -21,6 +21,17 @@ _PREPAID_TIERS = {
 }
 # Tokens that replies show and that providers neither bill nor count.
 _FREE_KINDS = ("input_refused", "input_search")
+# A cost line may give its quantity in thousands.
+_COARSEST_COUNT = 1000
+
+
+class Tally(msgspec.Struct, frozen=True):
+    """How the provider's counts stand to ours, for an amount that holds several kinds."""
+
+    agrees: bool
+    # What it counted beyond ours, at our mean rate for each model and kind.
+    more_nanos: int
+    has_more_without_rate: bool
 
 
 class Cell(msgspec.Struct, eq=False):
@@ -31,6 +42,7 @@ class Cell(msgspec.Struct, eq=False):
     costs: list[BillLine] = []
     counts: list[BillLine] = []
     charges: list[ChargeTotal] = []
+    tally: Tally | None = None
 
     @property
     def billed_nanos(self) -> int:
@@ -57,18 +69,24 @@ class Cell(msgspec.Struct, eq=False):
         """None if the provider does not say, or if unlike kinds are billed as one amount."""
         if self.kind is None:
             return None
-        # Counts run ahead of costs, so on an unfinished day they may be for different calls.
-        sources = (self.costs, self.counts) if self.period.is_open else (self.counts, self.costs)
-        for lines in sources:
-            if lines and all(line.quantity is not None for line in lines):
-                return sum(line.quantity or 0 for line in lines)
-        return None
+        charged, counted = _stated(self.costs), _stated(self.counts)
+        if charged is None or counted is None:
+            return counted if charged is None else charged
+        # Counts hold free tokens too, and run ahead of costs. They are only the more exact.
+        is_close = abs(charged - counted) < _COARSEST_COUNT * len(self.costs)
+        return counted if is_close and not self.period.is_open else charged
 
     @property
     def slack_nanos(self) -> int:
         """How far rounding alone can set the two sides apart."""
         ours = FINEST_NANOS + abs(sum(charge.lines for charge in self.charges))
         return max(len(self.costs), 1) * self.period.step_nanos // 2 + ours
+
+
+def _stated(lines: list[BillLine]) -> int | None:
+    if lines and all(line.quantity is not None for line in lines):
+        return sum(line.quantity or 0 for line in lines)
+    return None
 
 
 class Grid:

@@ -1,6 +1,6 @@
 """Compares one account's bills with its ledger."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
@@ -15,8 +15,9 @@ from tokenbook.pricing.book import PriceBook
 from tokenbook.reconcile.gap.causes import Split, split_gap
 from tokenbook.reconcile.gap.cells import Cell, Grid, by_tier
 from tokenbook.reconcile.gap.incomplete import credit_incomplete_calls
+from tokenbook.reconcile.gap.lumps import add_tallies
 from tokenbook.reconcile.gap.midnight import move_straddlers
-from tokenbook.reconcile.gap.names import Families
+from tokenbook.reconcile.gap.names import Families, Outline
 from tokenbook.reconcile.gap.periods import Calendar, Span, cut_periods, days_in, joined
 from tokenbook.reconcile.gap.price_lines import price_lines, shortest
 from tokenbook.reconcile.gap.ratios import Ratio, find_ratios
@@ -47,6 +48,7 @@ def compare(
         for part in by_tier(cell, provider)
         if part.costs or part.quantity or part.ledger_nanos
     ]
+    add_tallies(cells, families)
     ratios = find_ratios(cells)
     others = list(_other_rows(bills, calendar, provider))
     has_others = any(row.category == "other" for row in others)
@@ -55,10 +57,15 @@ def compare(
     rows = [_row(cell, splits[cell], ratios.get(cell), families, provider) for cell in cells]
     has_new_prices = any("price_difference" in row.causes for row in rows)
     used = [period.bill for period in calendar.periods if period.bill]
-    if any(cell.counts and cell.kind for cell in cells):
+    if any(cell.counts for cell in cells):
         used += [bill for bill in bills if bill.holds == "counts"]
     notes += [note for bill in used for note in bill.notes]
     notes += _too_long(bills, calendar, span)
+    if behind := [row for row in rows if row.is_outdated and "not_yet_billed" in row.causes]:
+        notes.append(
+            f"The bill was taken before {min(row.since for row in behind)} was finished, and is "
+            "out of date. What it lacks counts against the tolerance. Fetch or export it again."
+        )
     return Reconciliation(
         provider=provider,
         account=ledger.account,
@@ -88,14 +95,19 @@ def _aliases(settings: Settings, ledger: AccountLedger) -> dict[str, str]:
 def _join_strangers(
     families: Families, calendar: Calendar, charges: list[ChargeTotal]
 ) -> Iterator[str]:
-    billed: Counter[str | None] = Counter()
-    ours: Counter[str | None] = Counter()
+    billed: dict[str | None, Outline] = defaultdict(Outline)
+    ours: dict[str | None, Outline] = defaultdict(Outline)
     for period in calendar.periods:
         for line in period.costs:
-            billed[families.of_line(line)] += line.cost_nanos or 0
+            family = families.of_line(line)
+            billed[family].nanos[period.start_ms] += line.cost_nanos or 0
+        for line in period.counts or period.costs:
+            if (family := families.of_line(line)) in billed:
+                billed[family].quantity += line.quantity or 0
     for charge in charges:
         if (found := calendar.at(charge.time_ms)) and found.bill:
-            ours[families.of(charge.model)] += charge.cost_nanos
+            ours[families.of(charge.model)].nanos[found.start_ms] += charge.cost_nanos
+            ours[families.of(charge.model)].quantity += charge.quantity
     for our_name, their_name in families.pair_strangers(billed, ours):
         yield f"{our_name} is inferred to be the bill's {their_name}, since they cost the same."
 
@@ -135,6 +147,7 @@ def _row(cell: Cell, split: Split, ratio: Ratio | None, families: Families, prov
         causes=split.nanos,
         inferred=split.inferred & split.nanos.keys(),
         rounding_nanos=split.rounding_nanos,
+        is_outdated=cell.period.is_outdated,
     )
 
 

@@ -1,9 +1,10 @@
 """Gives our incomplete calls the part of a day's excess that they could have cost."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tokenbook.core.money import NANOS_PER_USD
+from tokenbook.core.usage import is_token_kind
 from tokenbook.ledger.charge_totals import AccountLedger, CallSizes, IncompleteCall
 from tokenbook.reconcile.gap.causes import Split
 from tokenbook.reconcile.gap.cells import Cell, Grid
@@ -14,6 +15,8 @@ _PLAUSIBLE = 4
 # ...or this many, where the provider's count of requests leaves no other call that it could be.
 _PLAUSIBLE_IF_COUNTED = 50
 _WITH_NO_PRECEDENT = CallSizes(mean_nanos=0, dearest_nanos=NANOS_PER_USD // 4)
+# The most tokens that one call takes in, and gives out.
+_MOST_IN, _MOST_OUT = 1_050_000, 128_000
 
 Group = tuple[Period, str | None]
 
@@ -61,7 +64,9 @@ def _unseen_requests(
         if line.requests is not None and grid.families.of(line.model) == family
     ]
     if not stated:
-        return None
+        # Every call has input, so if the provider counted none beyond ours there was no other.
+        inputs = [cell for cell in cells if _is_input(cell)]
+        return 0 if inputs and all(c.billed_quantity == c.quantity for c in inputs) else None
     lines: Counter[str] = Counter()
     for cell in cells:
         for charge in cell.charges:
@@ -69,6 +74,17 @@ def _unseen_requests(
     # A call has one line of a kind, and nearly every call has one of the commonest kind.
     ours = max(lines.values(), default=0) + sum(not call.knows_input for call in cut)
     return sum(stated) - ours
+
+
+def _could_hold(cells: Collection[Cell], calls: int) -> bool:
+    """Whether so many calls have room for all the tokens that were counted beyond ours."""
+    room = {True: calls * _MOST_IN, False: calls * _MOST_OUT}
+    for cell in cells:
+        if cell.billed_quantity is None:
+            return False
+        if is_token_kind(cell.kind or ""):
+            room[_is_input(cell)] -= cell.billed_quantity - cell.quantity
+    return min(room.values()) >= 0
 
 
 def _credit(
@@ -84,8 +100,12 @@ def _credit(
     has_other_traffic = (unseen or 0) > 0 or sum(map(_excess, splits.values())) > excess
     is_counted = unseen is not None and not has_other_traffic
     times = _PLAUSIBLE_IF_COUNTED if is_counted else _PLAUSIBLE
+    is_plausible = excess <= times * sum(size.dearest_nanos for size in sizes)
+    # Where no other call shows, or no complete one to go by, only a call's own limits count.
+    if is_counted or _WITH_NO_PRECEDENT in sizes:
+        is_plausible |= _could_hold([cell for cell in splits if _excess(splits[cell])], len(cut))
     claim = excess
-    if has_other_traffic or excess > times * sum(size.dearest_nanos for size in sizes):
+    if has_other_traffic or not is_plausible:
         claim = min(excess, sum(size.mean_nanos for size in sizes))
     if unseen and unseen > 0:  # The requests that we never saw cost something too.
         claim = min(claim, excess * len(cut) // (len(cut) + unseen))
@@ -98,5 +118,7 @@ def _credit(
         if split.uncounted_nanos:
             split.add("unexplained", -part)
         else:
-            split.add("untracked_traffic", -part, is_shared)
+            split.add("untracked_traffic", -part)
+            if is_shared:
+                split.inferred.add("untracked_traffic")
         split.add("incomplete_calls", part, is_shared or not is_counted)

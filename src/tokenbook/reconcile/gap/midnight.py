@@ -31,8 +31,10 @@ def move_straddlers(grid: Grid, ledger: AccountLedger) -> None:
     # For each heading and midnight, the calls that could have crossed it.
     near: dict[Key, dict[int, list[Charges]]] = defaultdict(lambda: defaultdict(list))
     midnights = {ms: p for p in periods if p.bill for ms in (p.start_ms, p.end_ms)}
+    # An empty bill may be the wrong one, so it takes more than a guess to excuse a call from it.
+    untimed_ms = _UNTIMED_MS if any(period.costs for period in periods) else 0
     for midnight, period in midnights.items():
-        calls = ledger.calls_around(midnight, _UNTIMED_MS, _LONGEST_MS, _SKEW_MS)
+        calls = ledger.calls_around(midnight, untimed_ms, _LONGEST_MS, _SKEW_MS)
         for call in sorted(calls, key=lambda call: abs(call.time_ms - midnight)):
             parts: dict[Key, Charges] = defaultdict(list)
             for charge in filter(is_billable, charges_of(call)):

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+import msgspec
+
 from tokenbook.core.bills import BillLine
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.pricing.cards import stems
@@ -30,6 +32,13 @@ def wider_kinds(kind: str) -> Iterator[str]:
     yield kind
     if kind in _PART_OF:
         yield from wider_kinds(_PART_OF[kind])
+
+
+class Outline(msgspec.Struct):
+    """One side's figures for a model: its cost by the start of each period, and its count."""
+
+    nanos: Counter[int] = msgspec.field(default_factory=Counter)
+    quantity: int = 0
 
 
 class Families:
@@ -66,13 +75,23 @@ class Families:
         return re.sub(r"-(preview|query|passage)$|[\W_]", "", stem)
 
     def pair_strangers(
-        self, billed: Counter[str | None], ours: Counter[str | None]
+        self, billed: Mapping[str | None, Outline], ours: Mapping[str | None, Outline]
     ) -> Iterator[tuple[str, str]]:
-        """Join a model that only we name to one that only the bill does, if they cost the same."""
+        """Join a model that only we name to one that only the bill does, if they look the same."""
         theirs = [family for family in billed if family and family not in ours]
         for family in [family for family in ours if family and family not in billed]:
-            close = [o for o in theirs if abs(billed[o] - ours[family]) * _CLOSE < ours[family]]
+            close = [other for other in theirs if _is_alike(ours[family], billed[other])]
             if len(close) == 1:
                 theirs.remove(close[0])
                 self._renamed[family] = close[0]
                 yield self.spelling[family], self.spelling[close[0]]
+
+
+def _is_alike(ours: Outline, theirs: Outline) -> bool:
+    total, shared = ours.nanos.total(), (ours.nanos & theirs.nanos).total()
+    counted = theirs.quantity
+    return (
+        abs(theirs.nanos.total() - total) * _CLOSE < total
+        and 2 * shared > total  # Mostly on the same days.
+        and (not counted or abs(counted - ours.quantity) * _CLOSE < ours.quantity)
+    )

@@ -24,6 +24,8 @@ class Period(msgspec.Struct, eq=False):
     # None for a recent day that no bill covers yet.
     bill: Bill | None
     is_open: bool
+    # It was unfinished when its bill was taken, and the provider must have finished it since.
+    is_outdated: bool = False
     costs: list[BillLine] = []
     counts: list[BillLine] = []
     # The step that the bill's amounts are rounded to.
@@ -56,6 +58,9 @@ def cut_periods(bills: Sequence[Bill], span: Span, provider: str, now_ms: int) -
         if bill.holds == "costs"
         for period in _periods(bill, span, provider)
     ]
+    for period in periods:
+        if period.bill and period.is_open:
+            period.is_outdated = max(period.end_ms, period.bill.obtained_ms) <= now_ms - _LAG_MS
     billed = Calendar(periods)
     # With no bill at all, there is nothing for the last days to be behind.
     for start_ms, end_ms in days_in(span, provider) if periods else ():

@@ -39,7 +39,7 @@ def find_ratios(cells: Iterable[Cell]) -> dict[Cell, Ratio]:
     ratios: dict[Cell, Ratio] = {}
     priced = (c for c in cells if c.costs and c.ledger_nanos > 0 and c.billed_nanos >= 0)
     for whole in _series_of(priced):
-        shown = _shown_by_counts(whole) | shown_by_amounts(whole)
+        shown = _shown_by_counts(whole) | shown_by_amounts(whole) | _shown_by_list_prices(whole)
         for place, cell in enumerate(whole):
             if ratio := shown.get(cell) or _estimate(cell, _around(whole, place, shown)):
                 ratios[cell] = ratio
@@ -56,9 +56,29 @@ def _is_legible(cell: Cell) -> bool:
 
 def _shown_by_counts(series: list[Cell]) -> dict[Cell, Ratio]:
     return {
-        cell: Ratio(_own_ratio(cell), is_inferred=False)
+        cell: Ratio(_own_ratio(cell), is_inferred=cell.kind is None)
         for cell in series
-        if cell.billed_quantity == cell.quantity and not cell.unpriced and not is_lagging(cell)
+        if _has_our_counts(cell) and not cell.unpriced and not is_lagging(cell)
+    }
+
+
+def _has_our_counts(cell: Cell) -> bool:
+    if not cell.tally:
+        return cell.billed_quantity == cell.quantity
+    # An invoice's total, or an item that we cannot name, may well be for more than tokens.
+    bill, is_all = cell.period.bill, len(cell.period.costs) == len(cell.costs) == 1
+    return cell.tally.agrees and bool(cell.family or (is_all and bill and not bill.is_total))
+
+
+def _shown_by_list_prices(series: list[Cell]) -> dict[Cell, Ratio]:
+    """With no counts, a bill that equals the ledger before its discount is for the same usage."""
+    return {
+        cell: Ratio(_own_ratio(cell), is_inferred=True)
+        for cell in series
+        if cell.billed_quantity is None
+        and all(line.list_nanos is not None for line in cell.costs)
+        and abs(sum(line.list_nanos or 0 for line in cell.costs) - cell.ledger_nanos)
+        <= cell.slack_nanos
     }
 
 

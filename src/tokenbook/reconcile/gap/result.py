@@ -44,6 +44,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     causes: dict[Cause, int]
     inferred: set[Cause] = set()
     rounding_nanos: int = 0
+    is_outdated: bool = False
 
     @property
     def gap_nanos(self) -> int:
@@ -130,7 +131,7 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
             for row in self.rows
             if row.category in ("usage", "other")
             for cause in row.causes
-            if cause != "not_yet_billed"
+            if cause != "not_yet_billed" or row.is_outdated
         )
 
     @property
