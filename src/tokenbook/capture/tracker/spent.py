@@ -67,7 +67,8 @@ class Spent:
     def _nanos(self) -> int | None:
         costs = [call.cost_nanos for call in self.calls]
         known = [nanos for nanos in costs if nanos is not None]
-        return sum(known) if known or not (costs or self.has_left_process) else None
+        may_have_calls = costs or self._followed or self.has_left_process
+        return sum(known) if known or not may_have_calls else None
 
     def __repr__(self) -> str:
         calls, nanos = len(self.calls), self._nanos()
