@@ -83,13 +83,13 @@ def test_shares_and_remainder_make_the_invoice(store):
 
 
 @pytest.mark.parametrize(
-    ("money", "total", "ledger"), [(Denomination(), "13.58", "1.00"), (WON, "18841", "1387")]
+    ("money", "total", "ledger"), [(Denomination(), "13.58", "1.00"), (WON, "18842", "1387")]
 )
 def test_rounding_loses_nothing(store, money, total, ledger):
     cuts = sorted(random.Random(1).sample(range(1, 10**9), 299))
     parts = [Decimal(b - a) / 10**9 for a, b in zip([0, *cuts], [*cuts, 10**9], strict=True)]
     spend(store, *(("2026-12-05 10:00", part, {"user": f"u{n}"}) for n, part in enumerate(parts)))
-    bill(store, usage="12.345", tax="1.2345")  # 13.5795 dollars are 18,840.88 won.
+    bill(store, usage="12.345", tax="1.2345")  # An invoice of $13.58: 18,841.57 won.
     (found,) = statement(store, "user", money=money).sections
     shares = sum(share.amount for share in found.shares)
     assert (shares, shares + found.remainder + found.vat) == (Decimal(ledger), Decimal(total))
@@ -179,6 +179,12 @@ def test_the_table(month):
         "Total (not all invoiced) 15,260",
     ):
         assert expected in text
+
+
+def test_vat_that_was_computed_is_not_called_the_invoices(month):
+    text = " ".join(month("--vat-percent", "10").split())
+    assert "Total (ledger only, no bill), plus computed VAT 1,540" in text
+    assert "Invoice total 13,860" in text
 
 
 def test_the_csvs_amounts_sum_to_the_invoice(month):

@@ -71,6 +71,7 @@ class Section(msgspec.Struct, frozen=True, kw_only=True):
     before_vat: Decimal | None
     # None if no tax is stated.
     vat: Decimal | None
+    is_vat_computed: bool
     bridge: list[Step]
     local_ledger: Decimal | None
     notes: list[str]
@@ -121,8 +122,9 @@ def build_statement(store: Store, terms: Terms) -> Statement:
     sections = []
     for provider, account in sorted(accounts):
         if provider in (terms.providers or (provider,)):
-            own = [bill for bill in bills if (bill.provider, bill.account) == (provider, account)]
             span = billing_period(provider, terms.first, terms.last)
+            # Whether a total stands for its days depends on the exact period.
+            own = stored_bills(store, provider, account, *span)
             section = _section(store, terms, provider, account, invoice_of(own, provider, span))
             if section.shares or section.bridge or section.basis != "no bill":
                 sections.append(section)
@@ -159,6 +161,7 @@ def _section(store: Store, terms: Terms, provider: str, account: str, invoice: I
         if unbilled.calls:
             worth = money.text(money.of(unbilled.nanos) if unbilled.is_known else None)
             notes.append(f"The days with no bill have {unbilled.calls:,} of the calls: {worth}.")
+    stated_vat = vat
     if vat is None and terms.vat_percent is not None and before_vat is not None:
         vat = money.rounded(Fraction(before_vat) * Fraction(terms.vat_percent) / 100)
         notes.append(f"VAT is computed at {terms.vat_percent}%, and is not from a bill.")
@@ -175,6 +178,7 @@ def _section(store: Store, terms: Terms, provider: str, account: str, invoice: I
         remainder=remainder,
         before_vat=before_vat,
         vat=vat,
+        is_vat_computed=vat is not stated_vat,
         bridge=bridge,
         local_ledger=money.of(local.nanos) if local.is_known else None,
         notes=notes,

@@ -42,13 +42,17 @@ class Invoice(msgspec.Struct, frozen=True):
 
 def _sum(lines: Iterable[BillLine], money: Denomination) -> Decimal:
     """What was billed in the statement's currency is taken as billed, and never converted."""
-    amounts = (
-        Fraction(line.amount)
-        if line.currency == money.currency and line.amount is not None
-        else money.exact(line.cost_nanos or 0)
-        for line in lines
-    )
-    return money.rounded(sum(amounts, Fraction(0)))
+    total, dollar_nanos = Fraction(0), 0
+    for line in lines:
+        if line.currency is None:
+            dollar_nanos += line.cost_nanos or 0
+        elif line.currency == money.currency and line.amount is not None:
+            total += Fraction(line.amount)
+        else:
+            total += money.exact(line.cost_nanos or 0)
+    # An invoice in dollars is for whole cents, and that is the figure which finance converts.
+    dollars = Denomination().of(dollar_nanos)
+    return money.rounded(total + Fraction(dollars) * Fraction(money.per_usd))
 
 
 def invoice_of(stored: Sequence[Bill], provider: str, span: Span) -> Invoice:
@@ -85,7 +89,8 @@ def invoice_of(stored: Sequence[Bill], provider: str, span: Span) -> Invoice:
         days = ", ".join(days_text(provider, *gap) for gap in gaps)
         notes.append(
             f"No bill covers {days}. Those days are at the ledger's figures, so the total is not "
-            "an invoice's."
+            "an invoice's. If a file was the whole month's bill, give it to `tokenbook reconcile` "
+            "again with --since, --until and --whole-period."
         )
     opens = [b.open_from_ms for b in bills if b.open_from_ms and b.open_from_ms < end_ms]
     if opens:

@@ -60,13 +60,18 @@ def _share_lines(shares: Iterable[Share]) -> Iterator[Line]:
         yield Line("spend", label, share.amount, share.spend, share.group)
 
 
+def _total_label(label: str, sections: Iterable[Section]) -> str:
+    """With VAT that no bill states, the total is more than the invoice."""
+    return f"{label}, plus computed VAT" if any(s.is_vat_computed for s in sections) else label
+
+
 def section_lines(section: Section) -> list[Line]:
     return [
         *_share_lines(section.shares),
         Line("remainder", "Remainder of the bill", section.remainder),
         Line("subtotal", "Before VAT", section.before_vat, section.spend),
         Line("vat", "VAT", section.vat),
-        Line("total", _TOTALS[section.basis], section.total),
+        Line("total", _total_label(_TOTALS[section.basis], [section]), section.total),
     ]
 
 
@@ -79,7 +84,7 @@ def summary_lines(statement: Statement) -> list[Line]:
         Line("remainder", "Remainder of the bills", known_sum(s.remainder for s in sections)),
         Line("subtotal", "Before VAT", known_sum(s.before_vat for s in sections), spend),
         Line("vat", "VAT", known_sum(s.vat for s in sections)),
-        Line("total", label, known_sum(s.total for s in sections)),
+        Line("total", _total_label(label, sections), known_sum(s.total for s in sections)),
     ]
 
 

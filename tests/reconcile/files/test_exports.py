@@ -185,3 +185,22 @@ def test_the_day_on_which_a_file_was_saved_is_not_finished(tmp_path):
     assert read(path, "openai").open_from_ms == last_day * 1000
     os.utime(path, (last_day + 48 * 3600,) * 2)
     assert read(path, "openai").open_from_ms is None
+
+
+def test_a_workspace_may_be_called_total(tmp_path):
+    text = (
+        "usage_date_utc,model,workspace,token_type,cost_usd\n"
+        "2026-12-01,Claude Opus 4.6,Default,output,0.50\n"
+        "2026-12-01,Claude Opus 4.6,Total Rewards,output,0.50\n2026-12-01,Day's total,,,1.00"
+    )
+    assert by_category(read(saved(tmp_path, text), "anthropic")) == decimals(usage="1")
+
+
+def test_joined_exports_that_overlap_are_not_doubled(tmp_path):
+    with pytest.raises(InputError, match="it repeats row 2"):
+        read(saved(tmp_path, RAW + RAW), "openai")
+
+
+def test_googles_export_of_a_utc_month_is_questioned(tmp_path):
+    text = (SAMPLES / "google-export.csv").read_text("utf-8").replace("12-13 03", "12-01 03")
+    assert "begins on 2026-11-30 in Pacific" in read(saved(tmp_path, text), "gemini").notes[-1]

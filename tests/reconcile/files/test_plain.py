@@ -15,6 +15,7 @@ HEAD = "date,item,amount\n"
 ROWS = "2026-12-01,a,1234.50\n2026-12-14,b,-20.25\n"
 READ = [("2026-12-01", "usage", Decimal("1234.5")), ("2026-12-14", "usage", Decimal("-20.25"))]
 WON = {"rate": Decimal(1400)}
+MONTH = {"since": date(2026, 12, 1), "until": date(2026, 12, 31)}
 
 
 @pytest.fixture
@@ -60,6 +61,20 @@ SAME = {
     "instants": f"{HEAD}2026-11-30T15:30:00Z,a,1234.5\n2026-12-14T00:00:00Z,b,-20.25\n",
     "daily totals alone": f"{HEAD}2026-12-01,Total,1234.5\n2026-12-14,Total,-20.25\nSum,,1214.25",
     "a rate of VAT": "date,amount,VAT (%)\n2026-12-01,1234.5,10\n2026-12-14,-20.25,10",
+    "a dated total in Korean": f"{HEAD}{ROWS}2026-12-31,월계,1214.25\n2026-12-31,총 사용료,1214.25",
+    "an amount to pay": f"{HEAD}{ROWS}2026-12-31,결제금액,1214.25",
+    "payments": f"{HEAD}2026-12-01,전월 이월,5\n2026-12-01,Brought forward,5\n{ROWS}"
+    "2026-12-31,카드 결제,-1214.25\n2026-12-31,Amount paid,-1214.25",
+    "a top-up under another title": f"date,name,amount\n{ROWS}2026-12-15,Top-up,50",
+    "dates under another title": f"Created,item,amount\n{ROWS}",
+    "ends that are the next day": "start,end,amount\n2026-12-01,2026-12-02,1234.5\n"
+    "2026-12-14,2026-12-15,-20.25",
+    "a period beside the dates": "date,amount,period\n2026-12-01,1234.5,2026-12\n"
+    "2026-12-14,-20.25,2026-12",
+    "a margin and a footnote": ",date,amount\n,2026-12-01,1234.5\n,2026-12-14,-20.25\n,By Kim,",
+    "an exchange rate": f"환율 1400원\n{HEAD.replace('amount', 'amount ($)')}{ROWS}",
+    "VAT denied": f"Amounts do not include VAT\n{HEAD}{ROWS}부가세가 포함되지 않은 금액입니다",
+    "documents": f"{HEAD}2026-12-01,세금계산서 OCR,1234.5\n2026-12-14,Balance sheet OCR,-20.25",
     "other columns": ",Cost (USD),Memo,Usage date\n0,1234.5,,2026/12/01\n1,-20.25,x,2026/12/14\n",
 }
 
@@ -96,6 +111,19 @@ REFUSED = [
     ("date,amount,total\n2026-12-01,1000,2.50", "both 'amount' and 'total'"),
     (f"{HEAD}{ROWS}2026-12-31,December total,1300", "Line 4: its total is 1,300"),
     ("date,vendor,cost\n2026-12-01,Upstage,1\n2026-12-01,Google,2", "one provider in a file"),
+    (f"{HEAD}{ROWS}(단위: 천원)", "the amounts are in '천원'"),
+    (f"{HEAD}{ROWS}All amounts in EUR", "EUR need an exchange rate"),
+    ("date,AmountEUR\n2026-12-01,1.50", "EUR need an exchange rate"),
+    ("date,amount,unit\n2026-12-01,1.50,EUR", "EUR need an exchange rate"),
+    ("date,amount (USD),VAT (KRW)\n2026-12-01,30.00,4200", "in KRW and in USD"),
+    ("date,amount,VAT\n2026-12-01,$30.00,₩4200", "in KRW and in USD"),
+    ("date,amount,VAT\n2026-12-01,30.00,\nTotal,30.00,3.00", "Line 3, VAT: only this total"),
+    ("date,amount_usd,discount_usd\n2026-12-01,10,2", "both 'amount_usd' and 'discount_usd'"),
+    (f"VAT included\n{HEAD}{ROWS}VAT excluded", "Pass --vat included or --vat excluded"),
+    ("date,amount,status\n2026-12-01,1.50,Void", "Line 2: it is 'Void'"),
+    ("date,item,amount,비고\n2026-12-01,Upstage,1.50,크레딧 충전", "Line 2: its memo says"),
+    (f"{HEAD}2026-12-01,Top-up,50\n2026-12-02,a,-1.50", "All of its usage is below zero"),
+    (f"{HEAD}12월 01일,a,1.50", "has no year. Pass --since and --until"),
     (HEAD, "no rows of usage"),
     ("", "No header was found"),
     (b"%PDF-1.7", "--total"),
@@ -133,17 +161,77 @@ def test_options_settle_what_is_ambiguous(table):
         '날짜,품목,공급가액,세액,합계\n2026-12-01,a,"14,000원","1,400원","15,400원"',
         "(단위: 원)\n날짜,항목,금액(부가세 포함)\n2026-12-01,a,15400",
         "날짜,항목,금액\n2026-12-01,a (VAT 별도),\\14000\n소계,,14000\n부가세,,1400\n합계,,15400",
+        "날짜,금액(원),부가세액\n2026-12-01,14000,1400",
+        "date,amount_krw,tax_krw\n2026-12-01,14000,1400",
+        "date,amount,VAT 10%,total\n2026-12-01,₩14000,1400,15400",
+        "날짜,금액(원)\n2026-12-01,15400\n* 상기 금액은 부가세가 포함된 금액입니다",
+        "VAT(10%) 포함\n날짜,금액(원)\n2026-12-01,15400",
+        "날짜,금액(원)\n2026-12-01,15400\n합계(VAT 포함),15400",
+        "날짜,항목,금액(원),비고\n2026-12-01,a,15400,VAT 포함",
+        "날짜,항목,금액(원)\n2026-12-01,a,14000\n2026-12-01,부가세(별도),1400",
     ],
-    ids=["a column", "included", "a row with no date"],
 )
 def test_vat_is_kept_apart(table, text):
     assert by_category(table(text, **WON)) == decimals(usage="10", tax="1")
 
 
+def test_vat_comes_only_out_of_the_rows_that_hold_it(table):
+    text = f"{HEAD}2026-12-01,a (VAT 포함),$11.00\n2026-12-02,b (VAT 별도),$10.00"
+    assert by_category(table(text)) == decimals(usage="20", tax="1")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "date,period,item,amount\n2027-01-02,2026-12,a,30.00",
+        "start,end,amount\n2026-12-01,2027-01-01,30.00",
+        "period,amount\n1 Dec 2026 - 1 Jan 2027,30.00",
+        "item,amount\n2026년 12월 사용료,30.00",
+        "item,amount\nSubtotal,30.00\nVAT,3.00\nTotal,33.00",
+    ],
+)
+def test_an_invoice_for_december(table, text):
+    assert costs(table(text, **MONTH))[0] == ("2026-12-01 to 2026-12-31", "usage", 30)
+
+
+def test_as_korean_excel_saves_dates_and_zero(table):
+    text = "날짜,항목,금액\n12월 01일,a, ₩1400 \n12월 02일,b, ₩- \n12월 03일,c, - "
+    assert costs(table(text, **MONTH, **WON)) == [
+        (f"2026-12-0{day}", "usage", dollars) for day, dollars in ((1, 1), (2, 0), (3, 0))
+    ]
+
+
+def test_an_exchange_rate_is_not_the_tables_currency(table):
+    assert costs(table(f"적용 환율: 1400원\n{HEAD}{ROWS}", currency="USD")) == READ
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        (f"{HEAD}{ROWS}2026-12-31,December,1214.25", "'December' equals the sum of the rows"),
+        ("invoice date,amount\n2026-12-01,1.50", "add a column called period"),
+        (HEAD + ROWS, "has rows for 2026-12-01 to 2026-12-14 only. If it is all that was billed"),
+    ],
+)
+def test_what_may_mislead_is_said(table, text, note):
+    assert note in " ".join(table(text, **MONTH).notes)
+
+
+def test_a_memo_does_not_make_a_total(table):
+    text = "date,item,amount,memo\n2026-12-01,a,5.00,\n2026-12-02,a,5.00,total of 3 jobs"
+    assert by_category(table(text)) == decimals(usage="10")
+
+
+def test_a_table_from_google_cloud_is_after_credits_and_for_one_service(table):
+    text = "날짜,서비스 설명,비용(₩),기타 절감액(₩),소계(₩)\n2026-12-12,Gemini API,2100,-700,1400\n"
+    assert by_category(table(text, "gemini", **WON)) == decimals(usage="1")
+    with pytest.raises(InputError, match="other services too: 'Compute Engine'"):
+        table(text + "2026-12-12,Compute Engine,2100,0,2100", "gemini", **WON)
+
+
 def test_a_file_covers_only_its_own_days_unless_told(table):
-    month = {"since": date(2026, 12, 1), "until": date(2026, 12, 31)}
-    assert period(table(HEAD + ROWS, **month)) == "2026-12-01 to 2026-12-14"
-    assert period(table(HEAD + ROWS, whole_period=True, **month)) == "2026-12-01 to 2026-12-31"
+    assert period(table(HEAD + ROWS, **MONTH)) == "2026-12-01 to 2026-12-14"
+    assert period(table(HEAD + ROWS, whole_period=True, **MONTH)) == "2026-12-01 to 2026-12-31"
     assert period(table(f"{HEAD}2026년 12월,a,1.50")) == "2026-12-01 to 2026-12-31"
 
 
@@ -176,6 +264,11 @@ def test_no_float_error_comes_out_of_a_workbook(tmp_path):
 def test_a_cells_format_names_its_currency(tmp_path, number_format):
     path = workbook(tmp_path, [["2026-12-01", "a", 700.7]], number_format=number_format)
     assert by_category(read(path, **WON)) == decimals(usage="0.5005")
+
+
+def test_a_percentage_is_no_amount(tmp_path):
+    with pytest.raises(InputError, match="'10%' is not a number"):
+        read(workbook(tmp_path, [["2026-12-01", "VAT", 0.1]], number_format="0%"))
 
 
 def test_one_of_several_sheets_must_be_named(tmp_path):

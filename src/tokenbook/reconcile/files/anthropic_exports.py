@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import UTC
+from functools import cache
 
 from msgspec.structs import replace
 
 from tokenbook.core.bills import BillLine
 from tokenbook.core.settings import Account
-from tokenbook.reconcile.entries import Entry, span_ms
-from tokenbook.reconcile.files.contents import Contents, covered
+from tokenbook.reconcile.entries import Entry
+from tokenbook.reconcile.files.contents import Contents, covered, spans_ms
 from tokenbook.reconcile.files.exports import cost_rows, count_rows
 from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.table import Table
@@ -68,10 +69,11 @@ def _lines(
         strict=True,
     )
     lines: list[BillLine | None] = []
+    meaning_of, spans = cache(anthropic_item), spans_ms(days, account)
     for i, (model, cost_type, token_type, tier, speed) in enumerate(words):
-        start_ms, end_ms = span_ms(days[i], account)
+        start_ms, end_ms = spans[i]
         item = " ".join(filter(None, (model, token_type or cost_type))) or "Usage"
-        meaning = anthropic_item(None, model, cost_type, token_type, tier, speed)
+        meaning = meaning_of(None, model, cost_type, token_type, tier, speed)
         line = meaning.line(start_ms=start_ms, end_ms=end_ms, item=item, project=workspaces[i])
         lines.append(line if keeps[i] else None)
     return days, lines, notes

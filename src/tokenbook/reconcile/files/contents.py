@@ -9,7 +9,7 @@ from tokenbook.core.bills import NO_PROJECT, is_covered
 from tokenbook.core.errors import InputError
 from tokenbook.core.settings import Account
 from tokenbook.reconcile.currencies import USD
-from tokenbook.reconcile.entries import Entry
+from tokenbook.reconcile.entries import Entry, span_ms
 from tokenbook.reconcile.hints import Days, Hints
 
 _MOST_NAMED = 5
@@ -27,6 +27,11 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
 def listed(names: set[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(map(repr, sorted(names)[:_MOST_NAMED])) + more
+
+
+def spans_ms(days: Sequence[Days], account: Account) -> list[tuple[int, int]]:
+    spans = {found: span_ms(found, account) for found in set(days)}
+    return [spans[found] for found in days]
 
 
 def covered(

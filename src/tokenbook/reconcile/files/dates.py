@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from typing import get_args
 
 from tokenbook.core.errors import InputError
@@ -30,7 +30,7 @@ def date_readings(text: str, zone: tzinfo, is_utc_time: bool = False) -> Reading
     plain = " ".join(text.lower().removeprefix("'").split())
     ends = [_readings(part, zone, is_utc_time) for part in _RANGE.split(plain, maxsplit=1)]
     found = {
-        order: (ends[0][order][0], ends[-1][order][1])
+        order: days_between(ends[0][order], ends[-1][order])
         for order in ORDERS
         if all(order in end for end in ends) and ends[0][order][0] < ends[-1][order][1]
     }
@@ -38,6 +38,26 @@ def date_readings(text: str, zone: tzinfo, is_utc_time: bool = False) -> Reading
         what, like = ("time", "2026-12-20 03:00:00 UTC") if is_utc_time else ("date", "2026-12-20")
         raise InputError(f"{text!r} is not a {what}. Write it like {like}.")
     return found
+
+
+def is_date(text: str) -> bool:
+    """Beyond doubt: Excel's serials and 20261201 may be amounts, and so may 2026.12."""
+    return not re.fullmatch(r"\d*\.?\d*", text) and bool(_readings(text.lower(), UTC, False))
+
+
+def days_between(start: Days, end: Days) -> Days:
+    """Both are included, except that 1 December to 1 January is how invoices write December."""
+    is_to_a_first = end[0].day == 1 and end[1].day == 2 and start[0] < end[0]
+    return start[0], end[0] if is_to_a_first and start[0].day == 1 else end[1]
+
+
+def with_year(text: str, since: date | None, until: date | None) -> str:
+    """Korean Excel saves a date without its year. A period within one year supplies it."""
+    if not re.fullmatch(r"\d\d?월 ?\d\d?일", text):
+        return text
+    if not (since and until and since.year == until.year):
+        raise InputError(f"{text!r} has no year. Pass --since and --until, both in its year.")
+    return f"{since.year}년 {text}"
 
 
 def _readings(text: str, zone: tzinfo, is_utc_time: bool) -> Readings:

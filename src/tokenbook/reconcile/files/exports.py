@@ -13,11 +13,26 @@ def export_rows(table: Table) -> list[Row]:
     """Without footnotes. A row that stops short of a figure is then known by its empty cell."""
     if table.grid.delimiter == ",":
         table.usual_mark = "point"
+    if len(table.parts) > 1:
+        _check_joins(table)
     return [
         row
         for row in table.rows
         if row.cells[0][:1].isdigit() or any(cell not in BLANKS for cell in row.cells[1:])
     ]
+
+
+def _check_joins(table: Table) -> None:
+    # The empty days of two projects' exports are alike, and double nothing.
+    others = [i for i, key in enumerate(table.keys) if not key.startswith(("start", "end"))]
+    seen: dict[tuple[str, ...], int] = {}
+    for part in table.parts:
+        rows = {tuple(row.cells): row for row in part if any(map(row.at, others))}
+        for cells, row in rows.items():
+            if cells in seen:
+                problem = f"it repeats row {seen[cells]}. Join only exports that do not overlap."
+                raise table.error(row, problem)
+            seen[cells] = row.number
 
 
 def cost_rows(

@@ -1,6 +1,7 @@
 """The CSV of the Reports page in Google Cloud's billing console."""
 
 from decimal import Decimal
+from functools import cache
 
 from tokenbook.core.bills import billing_zone
 from tokenbook.core.errors import InputError
@@ -8,7 +9,7 @@ from tokenbook.core.settings import Account
 from tokenbook.core.usage import is_token_kind
 from tokenbook.reconcile.currencies import USD, minor_places
 from tokenbook.reconcile.entries import Entry, span_ms
-from tokenbook.reconcile.files.contents import Contents, covered, listed
+from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms
 from tokenbook.reconcile.files.exports import export_rows
 from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.table import Table, column_key
@@ -54,14 +55,14 @@ def read_report(table: Table, account: Account) -> Contents:
         table.numbers(rows, table.column("Usage amount"), whole=True),
         table.words(rows, "Usage unit"),
     )
-    entries = []
+    entries, meaning_of, spans = [], cache(google_item), spans_ms(days, account)
     for i, service in enumerate(services):
         if not keeps[i] or service in others:
             continue
-        start_ms, end_ms = span_ms(days[i], account)
+        start_ms, end_ms = spans[i]
         where = {"start_ms": start_ms, "end_ms": end_ms, "project": projects[i]}
         item, count = skus[i] or service, used[i]
-        meaning = google_item(item, None, service)
+        meaning = meaning_of(item, None, service)
         is_counted = is_token_kind(meaning.kind or "") and units[i] in _SINGLE_UNITS
         quantity = int(count) if is_counted and count is not None and not count % 1 else None
         # The subtotal is after credits, which get a line of their own.

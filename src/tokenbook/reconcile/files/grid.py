@@ -141,6 +141,8 @@ def _cell_text(cell: Any) -> str:
         return f"{value:%Y-%m}" if "d" not in shown and value.day == 1 else value.isoformat()
     if type(value) not in (int, float):
         return "" if value is None else plain_text(str(value))
+    if re.search(r"[0#]%", cell.number_format):
+        return f"{value * 100:g}%"  # A rate, which must not pass for an amount.
     # Excel keeps 15 digits. Whatever a float has beyond them is error.
     figure = Figure(f"{Decimal(f'{value:.15g}'):f}")
     # In [$€-407] the dollar sign only introduces the symbol.

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from datetime import UTC
 from decimal import Decimal
+from functools import cache
 
 from tokenbook.core.periods import DAY_MS, call_time_ms, from_ms
 from tokenbook.core.settings import Account
 from tokenbook.core.usage import is_token_kind
 from tokenbook.reconcile.counts import openai_counts
-from tokenbook.reconcile.entries import Entry, span_ms
-from tokenbook.reconcile.files.contents import Contents, covered, listed
+from tokenbook.reconcile.entries import Entry
+from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms
 from tokenbook.reconcile.files.exports import cost_rows, count_rows
 from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.table import Table
@@ -35,14 +36,13 @@ def read_costs(table: Table, account: Account) -> Contents:
     units, projects = table.words(rows, "quantity_unit"), table.texts(rows, "project_id")
     models, token_types = table.texts(rows, "model"), table.texts(rows, "token_type")
     keeps, notes = covered(account, table.hints, projects, table.texts(rows, "project_name"))
-    entries, paid_in = [], set()
+    entries, paid_in = [], set(filter(is_top_up, filter(None, set(items))))
+    meaning_of, spans = cache(openai_item), spans_ms(days, account)
     for i, index in enumerate(used):
         item = items[index] or "Usage"
-        if is_top_up(item):
-            paid_in.add(item)
-        elif keeps[i]:
-            meaning = openai_item(item, models[i], token_types[i])
-            start_ms, end_ms = span_ms(days[index], account)
+        if keeps[i] and item not in paid_in:
+            meaning = meaning_of(item, models[i], token_types[i])
+            start_ms, end_ms = spans[index]
             tokens = _tokens(quantities[i], units[i]) if is_token_kind(meaning.kind or "") else None
             line = meaning.line(
                 start_ms=start_ms, end_ms=end_ms, item=item, quantity=tokens, project=projects[i]
@@ -67,11 +67,11 @@ def read_usage(table: Table, account: Account) -> Contents:
     models, projects = table.texts(rows, "model"), table.texts(rows, "project_id")
     tiers, batches = table.words(rows, "service_tier"), table.words(rows, "batch")
     keeps, notes = covered(account, table.hints, projects, table.texts(rows, "project_name"))
-    entries = []
+    entries, spans = [], spans_ms(days, account)
     for i, row in enumerate(rows):
         if not (keeps[i] and (counts[i] or models[i])):
             continue
-        start_ms, end_ms = span_ms(days[i], account)
+        start_ms, end_ms = spans[i]
         tier = tier_of(tiers[i], batches[i] in ("true", "1", "yes"))
         requests = counts[i].get("num_model_requests")
         for kind, quantity in _by_kind(table, row, counts[i]).items():

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from datetime import timedelta
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, days_text
+from tokenbook.core.bills import Bill, billing_day, billing_period, days_text
 from tokenbook.core.errors import InputError
 from tokenbook.core.periods import now_ms
 from tokenbook.core.settings import Account
@@ -21,7 +22,7 @@ from tokenbook.reconcile.hints import Hints
 def read_bill_file(path: Path, account: Account, hints: Hints) -> list[Bill]:
     try:
         bill = _read(path, account, hints)
-        return [_for_whole_period(bill, account, hints) if hints.whole_period else bill]
+        return [(_for_whole_period if hints.whole_period else _for_own_days)(bill, account, hints)]
     except InputError as error:
         if str(error).startswith(path.name):
             raise
@@ -65,7 +66,7 @@ def _check_fit(layout: Layout, account: Account, hints: Hints) -> None:
 def _google_bill(
     rows: Iterable[Row], path: Path, account: Account, hints: Hints, saved_ms: int
 ) -> Bill:
-    return google_bill(
+    bill = google_bill(
         rows,
         provider=account.provider.name,
         account=account.name,
@@ -74,6 +75,28 @@ def _google_bill(
         except_projects=hints.other_projects,
         obtained_ms=saved_ms,
     )
+    # An export of a UTC month begins in the afternoon of Google's day before it.
+    first = billing_day(bill.provider, bill.start_ms)
+    if (first + timedelta(1)).day == 1 and first < billing_day(bill.provider, bill.end_ms - 1):
+        note = (
+            f"It begins on {first} in Pacific time. If it was cut at midnight UTC, its first and "
+            "last days are incomplete: export whole Pacific days."
+        )
+        return replace(bill, notes=(*bill.notes, note))
+    return bill
+
+
+def _for_own_days(bill: Bill, account: Account, hints: Hints) -> Bill:
+    if not (hints.since and hints.until):
+        return bill
+    start_ms, end_ms = billing_period(account.provider.name, hints.since, hints.until)
+    if bill.start_ms <= start_ms and end_ms <= bill.end_ms:
+        return bill
+    note = (
+        f"{bill.source} has rows for {days_text(bill.provider, bill.start_ms, bill.end_ms)} only. "
+        f"If it is all that was billed from {hints.since} to {hints.until}, pass --whole-period."
+    )
+    return replace(bill, notes=(*bill.notes, note))
 
 
 def _for_whole_period(bill: Bill, account: Account, hints: Hints) -> Bill:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import tzinfo
 from decimal import Decimal
 from functools import cache, cached_property, lru_cache
+from itertools import groupby
 from typing import TypeVar
 
 from tokenbook.core.errors import InputError
 from tokenbook.reconcile.currencies import currencies_in, currency_code, one_currency
-from tokenbook.reconcile.files.dates import ORDERS, date_readings
+from tokenbook.reconcile.files.dates import ORDERS, date_readings, with_year
 from tokenbook.reconcile.files.grid import Figure, Grid, Row
 from tokenbook.reconcile.hints import Days, DecimalMark, Hints
 from tokenbook.reconcile.numbers import Numeral, numeral
@@ -21,10 +22,8 @@ _OTHER_UNIT = re.compile(
     r"(?<![a-z])(cents?|thousands?|millions?|micros|000s|k(?=\W*[$₩)]))(?![a-z])"
     r"|[천만억] ?(원|달러)|센트"
 )
-
-
-# Each cell is asked for its currency, its mark and its value.
-_remembered_numeral = lru_cache(maxsize=2**16)(numeral)
+# A line that gives an exchange rate names a currency that the amounts may not be in.
+_EXCHANGE_RATE = re.compile(r"(?im)^.*(환율|exchange|\bfx\b|=).*$")
 
 
 @lru_cache(maxsize=2**12)
@@ -36,17 +35,25 @@ def column_key(title: str) -> str:
 class Table:
     def __init__(self, grid: Grid, above: Sequence[Row], header: Row, hints: Hints) -> None:
         self.grid, self.header, self.hints = grid, header, hints
-        self.title = "\n".join(" ".join(row.cells) for row in above)
+        # The title, and any footnotes that a layout adds.
+        self.remarks = "\n".join(" ".join(row.cells) for row in above)
         self.keys = [column_key(title) for title in header.cells]
         self.width = max(index for index, title in enumerate(header.cells) if title) + 1
         # The decimal mark of the layout, or else the one that another column has shown.
         self.usual_mark: DecimalMark | None = None
         self.notes: list[str] = []
+        # Each cell is asked for its currency, its mark and its value.
+        self._typed_numeral = cache(numeral)
+
+    @cached_property
+    def parts(self) -> list[list[Row]]:
+        """Several where the header comes again, as when files were joined."""
+        runs = groupby(self.grid.rows, lambda row: row.cells == self.header.cells)
+        return [list(run) for is_header, run in runs if not is_header]
 
     @cached_property
     def rows(self) -> list[Row]:
-        """Without the header again, as where files were joined."""
-        rows = [row for row in self.grid.rows if row.cells != self.header.cells]
+        rows = [row for part in self.parts for row in part]
         for row in rows:
             if self.grid.delimiter and any(row.cells[self.width :]):
                 raise self.error(
@@ -90,6 +97,8 @@ class Table:
     def _each(
         self, rows: Iterable[Row], column: int | None, read: Callable[[str], T]
     ) -> list[T | None]:
+        if column is None:
+            return [None for _ in rows]
         values: list[T | None] = []
         for row in rows:
             try:
@@ -106,7 +115,7 @@ class Table:
         whole: bool = False,
     ) -> list[Decimal | None]:
         """With `whole`, 1,234 is no fraction unless something shows that it is."""
-        found = self._each(rows, column, _numeral)
+        found = self._each(rows, column, self._numeral)
         typed = [n for n in found if n and not isinstance(n.text, Figure)]
         mark = self.hints.decimal or next((n.proves for n in typed if n.proves), None)
         if not whole:
@@ -114,7 +123,7 @@ class Table:
         mark = mark or self.usual_mark
 
         def value(text: str) -> Decimal:
-            number = _numeral(text)
+            number = self._numeral(text)
             if isinstance(text, Figure):
                 return number.value("point")
             if whole and not mark:
@@ -137,9 +146,11 @@ class Table:
     def days(
         self, rows: Sequence[Row], column: int | None, zone: tzinfo, is_utc_time: bool = False
     ) -> list[Days | None]:
-        readings = cache(lambda text: date_readings(text, zone, is_utc_time))
+        period = self.hints.since, self.hints.until
+        readings = cache(lambda text: date_readings(with_year(text, *period), zone, is_utc_time))
         orders = {self.hints.date_order} if self.hints.date_order else set(ORDERS)
 
+        @cache
         def narrow(text: str) -> None:
             if not orders & readings(text).keys():
                 raise InputError(
@@ -148,6 +159,7 @@ class Table:
                 )
             orders.intersection_update(readings(text))
 
+        @cache
         def settle(text: str) -> Days:
             possible = {order: readings(text)[order] for order in sorted(orders)}
             if len(set(possible.values())) > 1:
@@ -159,22 +171,29 @@ class Table:
         return self._each(rows, column, settle)
 
     def currency(self, rows: Sequence[Row], amounts: int, codes: int | None = None) -> str | None:
-        """What the amounts, their heading and --currency say; failing those, the title."""
-        heading = self.header.at(amounts)
-        units = [heading, *re.findall(r"(?im)(?:단위|\bunits?:|\bamounts? in|\(in ).*", self.title)]
-        if unit := _OTHER_UNIT.search(" ".join(units).lower()):
+        """What the amounts, their heading and --currency say; failing those, the remarks."""
+        units = re.findall(r"(?im)(?:단위|\bunits?:|\bamounts? (?:are )?in|\(in ).*", self.remarks)
+        if unit := _OTHER_UNIT.search(" ".join([self._heading(amounts), *units]).lower()):
             raise self.error(
                 self.header, f"the amounts are in {unit[0]!r}. Write them in whole currency units."
             )
-        stated = currencies_in(heading)
-        stated.update(filter(None, self._each(rows, amounts, lambda t: _numeral(t).currency)))
-        stated.update(filter(None, self._each(rows, codes, currency_code)))
-        if not stated and len(in_title := currencies_in(self.title)) == 1:
-            stated = in_title
+        stated = self.currencies(rows, amounts)
+        stated.update(filter(None, self._each(rows, codes, cache(currency_code))))
+        if not stated and len(named := currencies_in(_EXCHANGE_RATE.sub("", self.remarks))) == 1:
+            stated = named
         return one_currency(stated, self.hints.currency)
 
+    def currencies(self, rows: Sequence[Row], column: int) -> set[str]:
+        """Those that a column's heading and its numbers name."""
+        named = self._each(rows, column, lambda text: self._numeral(text).currency)
+        return currencies_in(self._heading(column)).union(filter(None, named))
 
-def _numeral(text: str) -> Numeral:
-    if isinstance(text, Figure):
-        return Numeral(text, {"point": numeral(text).readings["point"]}, text.currency)
-    return _remembered_numeral(text)
+    def _heading(self, column: int) -> str:
+        """With the words of `amountEUR` or `금액KRW` apart."""
+        return re.sub(r"(?<=[a-z가-힣])(?=[A-Z])", " ", self.header.at(column))
+
+    def _numeral(self, text: str) -> Numeral:
+        if isinstance(text, Figure):
+            readings = self._typed_numeral(str(text)).readings
+            return Numeral(text, {"point": readings["point"]}, text.currency)
+        return self._typed_numeral(text)

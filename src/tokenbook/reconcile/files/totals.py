@@ -11,8 +11,10 @@ from tokenbook.reconcile.files.table import Table
 # OpenAI's `gpt-5.4, total` is a type of token.
 _WORD = re.compile(
     r"(?im)(?<!, )\b(sub-?)?totals?\b(?! tokens)|\bsum(me)?\b|\b(amount|balance) due"
-    r"|[합소총누] ?계|총액|^계$|공급가액|청구 ?금액"
+    r"|[합소총누] ?계|총액|^[일월]?계$|공급가액|(청구|결제) ?금액|총합"
+    r"|^총 ?(사용|이용)? ?(금액|[료액]|비용|요금)"
 )
+_BEFORE_TAX = re.compile(r"(?i)sub-?total|공급가액")
 _LETTERS = re.compile(r"[a-zA-Z]{2}|[가-힣]")
 _NOTE = "Its totals agree with its rows, and are not counted."
 
@@ -56,6 +58,9 @@ def without_totals(
     if all(kinds) and len(days) == len(set(days)):
         # A table of daily or monthly totals has no other rows.
         kinds = [None if _is_dated(r, dates) else k for r, k in zip(rows, kinds, strict=True)]
+    used = [i for i, role in enumerate(roles) if role == "usage"]
+    if items and used and all(kinds[i] for i in used) and _BEFORE_TAX.search(items[used[0]]):
+        kinds[used[0]] = None  # The foot of an invoice, copied without its rows.
     everything = Sums()
     # The rows between one total and the next. A total may stand above its rows, or below them.
     runs, above, kept = [Sums()], Sums(), []
@@ -97,10 +102,17 @@ def _kind(row: Row, dates: int | None, item: str | None) -> str | None:
     is_named = bool(_WORD.search("\n".join(words)))
     if dates is not None and not _is_dated(row, dates):
         return "total" if is_named else None if item or words[1:] else "possible"
-    # Further along a dated row, the word may be part of a workspace's name or a memo.
     if is_named:
-        return "total" if _WORD.search(item or words[0]) else "possible"
+        is_bare = dates is None or (not item and len(words) <= 2)
+        if _WORD.search(item or (words[0] if is_bare or _is_only_the_word(words[0]) else "")):
+            return "total"
+        # In a dated row that is filled in, the word may be part of a workspace's name or a memo.
+        return "possible" if is_bare or any(map(_is_only_the_word, words)) else None
     return None if dates is not None or words else "possible"
+
+
+def _is_only_the_word(cell: str) -> bool:
+    return not _LETTERS.search(re.sub(r"(?i)grand|daily|monthly", "", _WORD.sub("", cell)))
 
 
 def _rounding_step(values: Sequence[Decimal | None], places: int | None) -> Decimal:
