@@ -38,7 +38,7 @@ def test_credits_tax_and_adjustments_are_lines_of_their_own():
         "tax": Decimal("0.99"),
         "other": -2,
     }
-    assert "invoice 202604" in bill.notes[0]
+    assert "invoice 2026-04" in bill.notes[0]
 
 
 def test_rows_are_narrowed_to_the_service_and_the_projects():

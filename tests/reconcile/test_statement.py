@@ -11,11 +11,13 @@ import openpyxl
 import pytest
 
 from tests.reconcile.files.reading import SAMPLES, account
+from tests.support.bigquery_server import google_row
 from tests.support.records import finished, started
 from tokenbook.core.bills import Bill, BillLine, billing_period
 from tokenbook.core.periods import to_ms
 from tokenbook.ledger.bills import store_bills
 from tokenbook.operations.books import open_books
+from tokenbook.reconcile.google_rows import google_bill
 from tokenbook.reconcile.hints import Hints
 from tokenbook.reconcile.statement import Terms, build_statement
 from tokenbook.reconcile.statement_figures import Denomination
@@ -221,3 +223,19 @@ def test_a_reconciled_file_is_the_statements_invoice(product):
 )
 def test_refusals(product, arguments, message):
     assert message in product.run("statement", *arguments, status=1).stderr
+
+
+def test_late_usage_is_on_the_invoice_that_google_names(store):
+    rows = [
+        google_row(f"{day} 20:00:00 UTC", "input", cost, invoice={"month": month})
+        for day, cost, month in [
+            ("2026-11-30", "1", "202611"),
+            ("2026-11-30", "2", "202612"),
+            ("2026-12-15", "4", "202612"),
+            ("2026-12-31", "8", "202701"),
+        ]
+    ]
+    whose = {"provider": "gemini", "account": "default", "source": "an export"}
+    store_bills(store, [google_bill(rows, **whose)])
+    (found,) = statement(store).sections
+    assert found.total == 2 + 4

@@ -77,6 +77,8 @@ class BillLine(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc
     amount: Decimal | None = None
     # A project or a workspace.
     project: str | None = None
+    # As in 2026-12, where the line is on another month's invoice than that of its day.
+    invoice_month: str | None = None
 
 
 class Bill(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Rows of Google Cloud's billing export, from BigQuery or a file, as a bill in Pacific days."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, date, datetime
@@ -28,6 +29,7 @@ class _Key(msgspec.Struct, frozen=True):
     meaning: Meaning
     project: str | None
     currency: str
+    invoice_month: str | None
 
 
 class _Sum(msgspec.Struct):
@@ -174,20 +176,34 @@ def _add(sums: defaultdict[_Key, _Sum], row: Row, day: date) -> None:
     meaning = google_item(item, _field(row, "cost_type"), service)
     currency, project = str(_required(row, "currency")).upper(), _field(row, "project.id")
     rate, used = _rate(row, currency), _field(row, "usage.amount")
+    month = _other_invoice_month(row, day)
     is_counted = used is not None and is_token_kind(meaning.kind or "")
-    sums[_Key(day, item, meaning, project, currency)].add(
+    sums[_Key(day, item, meaning, project, currency, month)].add(
         _number(_required(row, "cost"), "cost"),
         rate,
         _number(used, "usage.amount") if is_counted else None,
     )
     for name, amount in _credits(row):
         if amount:
-            sums[_Key(day, name, Meaning("credit"), project, currency)].add(amount, rate, None)
+            sums[_Key(day, name, Meaning("credit"), project, currency, month)].add(
+                amount, rate, None
+            )
+
+
+def _other_invoice_month(row: Row, day: date) -> str | None:
+    """Usage that is reported late goes on the next invoice."""
+    written = _field(row, "invoice.month")
+    if written is None:
+        return None
+    if not (found := re.fullmatch(r"(2\d{3})-?(0[1-9]|1[0-2])(\.0)?", str(written).strip())):
+        raise ValueError(f"`invoice.month` is {written!r}, not like 202612")
+    month = f"{found[1]}-{found[2]}"
+    return None if month == f"{day:%Y-%m}" else month
 
 
 def _remarks(row: Row, day: date) -> list[str]:
     remarks = [] if "credits" in row else ["Rows with no `credits` are taken before any credits"]
-    if (month := _field(row, "invoice.month")) and str(month) != f"{day:%Y%m}":
+    if month := _other_invoice_month(row, day):
         remarks.append(f"Rows used in {day:%Y-%m} are counted there, but are on invoice {month}")
     return remarks
 
@@ -205,4 +221,5 @@ def _line(provider: str, key: _Key, total: _Sum) -> BillLine:
         currency=key.currency if is_foreign else None,
         amount=usd(round(total.amount * NANOS_PER_USD)) if is_foreign else None,
         project=key.project,
+        invoice_month=key.invoice_month,
     )

@@ -11,14 +11,16 @@ from msgspec.structs import replace
 
 from tokenbook.core.bills import billing_day, billing_period, billing_zone
 from tokenbook.core.call import DEFAULT_ACCOUNT
-from tokenbook.core.periods import day_start_ms, from_ms
+from tokenbook.core.periods import DAY_MS, day_start_ms, from_ms
 from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.store import Store
 from tokenbook.reconcile.statement_figures import Denomination, Spend, apportioned
-from tokenbook.reconcile.statement_invoice import Basis, Invoice, Span, invoice_of
+from tokenbook.reconcile.statement_invoice import Basis, Invoice, Span, invoice_of, with_late_lines
 
 _BILLED = Filter("billing", ("billed",))
+# How far from its invoice's month a line is looked for.
+_LATE_MS = 366 * DAY_MS
 
 
 class Terms(msgspec.Struct, frozen=True, kw_only=True):
@@ -125,7 +127,12 @@ def build_statement(store: Store, terms: Terms) -> Statement:
             span = billing_period(provider, terms.first, terms.last)
             # Whether a total stands for its days depends on the exact period.
             own = stored_bills(store, provider, account, *span)
-            section = _section(store, terms, provider, account, invoice_of(own, provider, span))
+            invoice = invoice_of(own, provider, span)
+            if not any(bill.is_total for bill in own):  # A total is the invoice as it stands.
+                around = span[0] - _LATE_MS, span[1] + _LATE_MS
+                others = stored_bills(store, provider, account, *around)
+                invoice = with_late_lines(invoice, others, f"{terms.first:%Y-%m}")
+            section = _section(store, terms, provider, account, invoice)
             if section.shares or section.bridge or section.basis != "no bill":
                 sections.append(section)
     billed = {section.provider for section in sections if section.basis != "no bill"}

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.core.bills import Bill, BillLine, billing_day, days_text
 from tokenbook.reconcile.statement_figures import Denomination
@@ -98,6 +99,18 @@ def invoice_of(stored: Sequence[Bill], provider: str, span: Span) -> Invoice:
         notes.append(f"The provider had not finished the days from {day}, so the bill may grow.")
     basis: Basis = "unfinished bill" if opens else "invoice"
     return Invoice(span, "part of a bill" if gaps or not is_whole else basis, lines, gaps, notes)
+
+
+def with_late_lines(invoice: Invoice, others: Iterable[Bill], month: str) -> Invoice:
+    """Moves lines between months, where the provider has invoiced them in another than their own."""
+    kept = [line for line in invoice.lines if line.invoice_month is None]
+    late = [line for bill in others for line in bill.lines if line.invoice_month == month]
+    if invoice.basis == "no bill" or (len(kept) == len(invoice.lines) and not late):
+        return invoice
+    note = (
+        "The remainder follows the invoice in which the provider put usage that it reported late."
+    )
+    return replace(invoice, lines=kept + late, notes=[*invoice.notes, note])
 
 
 def _gaps(bills: Iterable[Bill], span: Span) -> list[Span]:

@@ -218,3 +218,10 @@ def test_with_no_source_the_message_says_what_to_do(
     with pytest.raises(NoBillSource, match=words):
         fetch(name, '[providers.lab]\nprovider = "openai"', account=account)
     assert server.visits == []
+
+
+def test_a_day_that_one_page_has_twice_is_refused(server, fetch):
+    page = one_day({"amount": {"value": 1}})
+    server.answer = lambda visit: visit.reply(page | {"data": page["data"] * 2})
+    with pytest.raises(TokenbookError, match=r"page 1 .* repeats rows"):
+        fetch("openai")

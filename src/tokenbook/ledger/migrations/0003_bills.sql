@@ -28,7 +28,8 @@ CREATE TABLE bill_rows (
     list_nanos INTEGER,
     currency TEXT,
     amount TEXT,
-    project TEXT
+    project TEXT,
+    invoice_month TEXT
 );
 CREATE INDEX bill_rows_by_piece ON bill_rows (piece);
 
@@ -38,7 +39,7 @@ SELECT
     strftime('%Y-%m-%dT%H:%M:%SZ', line.start_ms / 1000, 'unixepoch') AS start_time,
     strftime('%Y-%m-%dT%H:%M:%SZ', line.end_ms / 1000, 'unixepoch') AS end_time,
     item, category, model, kind, tier, quantity, requests, cost_nanos, list_nanos,
-    currency, amount, project,
+    currency, amount, project, invoice_month,
     ifnull(line.end_ms <= open_from_ms, 1) AS finished,
     strftime('%Y-%m-%dT%H:%M:%SZ', obtained_ms / 1000, 'unixepoch') AS obtained_at
 FROM bill_rows AS line JOIN bill_pieces ON bill_pieces.id = line.piece;

@@ -81,8 +81,11 @@ class Client:
                 pages.append(page := msgspec.json.decode(body, type=shape, strict=False))
             except (msgspec.DecodeError, UnicodeError) as error:
                 raise FetchFailed(f"{where} is not a report: {self._scrub(str(error))}") from None
-            rows = {msgspec.json.encode(row) for row in page.data if getattr(row, "results", True)}
-            if rows & earlier:
+            filled = [row for row in page.data if getattr(row, "results", True)]
+            rows = set(map(msgspec.json.encode, filled))
+            # Flat rows can be equal where a host groups by more than it shows; buckets cannot.
+            has_twins = len(rows) < len(filled) and hasattr(filled[0], "results")
+            if has_twins or rows & earlier:
                 raise FetchFailed(f"{where} repeats rows, which would be counted twice. Try again")
             earlier |= rows
             if not page.has_more:
