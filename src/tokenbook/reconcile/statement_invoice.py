@@ -102,7 +102,7 @@ def invoice_of(stored: Sequence[Bill], provider: str, span: Span) -> Invoice:
 
 
 def with_late_lines(invoice: Invoice, others: Iterable[Bill], month: str) -> Invoice:
-    """Moves lines between months, where the provider has invoiced them in another than their own."""
+    """Each line goes to the month whose invoice the provider has put it on."""
     kept = [line for line in invoice.lines if line.invoice_month is None]
     late = [line for bill in others for line in bill.lines if line.invoice_month == month]
     if invoice.basis == "no bill" or (len(kept) == len(invoice.lines) and not late):
