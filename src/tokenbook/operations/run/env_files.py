@@ -35,5 +35,5 @@ def _candidates(command: Sequence[str]) -> list[Path]:
     named = [Path(word).absolute() for word in words if os.path.isfile(word)]  # noqa: PTH113
     folders = {Path.cwd(), *Path.cwd().parents, *(up for file in named for up in file.parents)}
     files = [file for folder in sorted(folders) for file in folder.glob(".env*")]
-    files += [file for file in named if file.suffix == ".env"]
+    files += [file for file in named if file.suffix.lower() == ".env"]
     return [file for file in files if file.suffix not in _NEVER_LOADED and file.is_file()]
