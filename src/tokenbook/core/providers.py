@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 # As Ollama and other self-hosted servers make them, whatever name the user gives the host.
 _SMALL_NUMBER_ID = re.compile(r"(chat)?cmpl-\d{1,6}")
 

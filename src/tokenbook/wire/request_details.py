@@ -68,6 +68,11 @@ def _form_fields(body: bytes) -> dict[str, Any]:
         if field := _SHORT_FORM_FIELD.match(body, at):
             fields[field[1].decode()] = field[2].decode(errors="replace")
         at = body.find(boundary, at)
+    return typed_form(fields)
+
+
+def typed_form(fields: dict[str, Any]) -> dict[str, Any]:
+    """A form's text fields, as the same request would have them in JSON."""
     return fields | {"stream": str(fields.get("stream")).lower() == "true"}
 
 

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from tokenbook.capture.capture import Capture
 from tokenbook.capture.digests import digest, numbered
-from tokenbook.capture.importers.targets import find_target
 from tokenbook.capture.tags import UNTAGGED, tags_from
+from tokenbook.capture.targets import find_target
 from tokenbook.core.call import Call
 from tokenbook.core.errors import InputError
 from tokenbook.core.periods import call_time_ms, now_ms

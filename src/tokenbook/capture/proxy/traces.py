@@ -10,13 +10,13 @@ from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.spans.attributes import is_wanted
 from tokenbook.capture.spans.meter import Complaints, SpanMeter
 from tokenbook.core.errors import InputError, LedgerError
+from tokenbook.core.providers import LOOPBACK_HOSTS
 from tokenbook.core.settings import Settings
 from tokenbook.wire.compression import Oversized, Undecodable, decompressor_for
 from tokenbook.wire.otlp import JSON, PROTOBUF, failure_body, read_spans, success_body
 
 MAX_EXPORT_MB = 64
 _ENCODINGS = ("", "identity", "gzip", "deflate", "zstd")
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class TraceReceiver:
@@ -88,6 +88,6 @@ def _is_server_of(request: web.BaseRequest) -> Callable[[str, int | None], bool]
     if not port.isdecimal():
         host, port = request.host.lower(), ""
     host = host.strip("[]")
-    hosts = _LOOPBACK if host in _LOOPBACK else (host,)
+    hosts = LOOPBACK_HOSTS if host in LOOPBACK_HOSTS else (host,)
     ports = (port,) if port else ("None", "80", "443")
     return lambda other, other_port: bool(other) and other in hosts and str(other_port) in ports

@@ -17,6 +17,7 @@ from tokenbook.capture.tracker.trouble import report, say_once
 from tokenbook.core.errors import InputError
 from tokenbook.core.settings import Account
 from tokenbook.wire.compression import Undecodable
+from tokenbook.wire.request_details import typed_form
 
 # The attempt whose transport is running. Another library may be that transport.
 sending: ContextVar["Attempt | None"] = ContextVar("tokenbook_sending", default=None)
@@ -141,7 +142,7 @@ def _as_json(form: dict[str, Any]) -> bytes:
         name: value.decode(errors="replace") if isinstance(value, bytes) else value
         for name, value in form.items()
     }
-    return msgspec.json.encode(fields | {"stream": str(fields.get("stream")).lower() == "true"})
+    return msgspec.json.encode(typed_form(fields))
 
 
 def attempt_for(

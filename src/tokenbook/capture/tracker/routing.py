@@ -11,16 +11,15 @@ from msgspec.structs import replace
 
 from tokenbook.capture.base_urls import BASE_URL_VARIABLES
 from tokenbook.capture.door import Destination
-from tokenbook.capture.importers.targets import find_target
+from tokenbook.capture.targets import find_target
 from tokenbook.core.call import DEFAULT_ACCOUNT
-from tokenbook.core.providers import identify_host
+from tokenbook.core.providers import LOOPBACK_HOSTS, identify_host
 from tokenbook.core.settings import Account, ProviderSettings, Settings
 from tokenbook.wire.routes import Endpoint, endpoint_for
 from tokenbook.wire.sockets import UnknownSocket, conversation_for
 
 Origin = tuple[str, str, int | None]  # Scheme, host and port.
 
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DEFAULT_PORTS = {"https": 443, "http": 80}
 _SDK_NAMES = re.compile("OpenAI|Anthropic|google-genai")
 _BEDROCK_APIS = ("converse", "invoke_model")
@@ -80,7 +79,7 @@ class Router:
         accounts = self._accounts
         matching = _at(address, accounts)
         names_an_account = any(path.startswith(f"/{a.path_name}/") for a in accounts)
-        loopback = (host, url.port) if host in _LOOPBACK and url.port else None
+        loopback = (host, url.port) if host in LOOPBACK_HOSTS and url.port else None
         proxy = loopback if names_an_account else None
         could_be_proxy = proxy or (path == "/v1/chat/completions" and not matching)
         if not (matching or is_known or proxy):

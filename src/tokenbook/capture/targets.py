@@ -6,11 +6,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tokenbook.core.errors import InputError
-from tokenbook.core.providers import Provider, identify_host, provider_named
+from tokenbook.core.providers import LOOPBACK_HOSTS, Provider, identify_host, provider_named
 from tokenbook.core.settings import Account
 from tokenbook.wire.routes import Endpoint, endpoint_for
-
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -35,7 +33,8 @@ def find_target(accounts: list[Account], method: str, address: str) -> Target:
     known, region = identify_host(host, port)
     path = url.path
     matching = [a for a in accounts if a.base_url and address.startswith(f"{a.base_url}/")]
-    if not matching and not known and host in _LOOPBACK:  # Recorded on its way to our own proxy.
+    if not matching and not known and host in LOOPBACK_HOSTS:
+        # Recorded on its way to our own proxy.
         first, _, rest = path.lstrip("/").partition("/")
         matching = [account for account in accounts if account.path_name == first]
         path = f"/{rest}" if matching else path
