@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from tests.support.product import CASES, Product
 from tests.support.replies import CHAT_URL, MESSAGES_URL, chat, chat_usage, exchange, message
-from tokenbook.ledger.query import FIELDS, PERIODS
+from tokenbook.core.dimensions import FIELDS, PERIODS
 from tokenbook.views import tables
 
 HOSTILE = '=HYPERLINK("x")\'; DROP TABLE calls;--\x1b[2J[bold]\n'

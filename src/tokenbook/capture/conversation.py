@@ -74,6 +74,7 @@ class SocketCalls:
             self._headers,
             self._query,
             self._tags,
+            b"",
             not self._hearing_caller,
         )
         turn = _Turn(call, self._turns.discard)

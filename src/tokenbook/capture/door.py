@@ -84,6 +84,7 @@ class Door:
         headers: Mapping[str, str],
         query: str,
         tags: Tags,
+        body: bytes,
         is_under_way: bool = False,
     ) -> LiveCall:
         """Raises LedgerError if it cannot be written, unless the call `is_under_way` already."""

@@ -7,16 +7,22 @@ from typing import Annotated
 import typer
 
 from tokenbook.cli import (
+    alerts,
+    budgets,
     calls,
+    dashboard,
     demo,
     doctor,
+    explain,
     export,
     import_,
+    keys,
     prices,
     reconcile,
     report,
     reprice,
     run,
+    savings,
     serve,
     show,
     statement,
@@ -32,12 +38,18 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("serve")(serve.serve)
+app.command("dashboard")(dashboard.dashboard)
 app.command("run", context_settings=run.CONTEXT)(run.run)
 app.command("demo")(demo.demo)
 app.command("import")(import_.import_files)
 app.command("report")(report.report)
 app.command("calls")(calls.calls)
 app.command("show")(show.show)
+app.command("explain")(explain.explain)
+app.command("savings")(savings.savings)
+app.add_typer(budgets.app, name="budgets")
+app.add_typer(alerts.app, name="alerts")
+app.add_typer(keys.app, name="keys")
 app.command("export")(export.export)
 app.add_typer(prices.app, name="prices")
 app.command("reprice")(reprice.reprice)

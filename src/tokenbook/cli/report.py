@@ -8,7 +8,7 @@ import typer
 from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_csv, print_json
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
-from tokenbook.ledger.query import FIELDS, PERIODS
+from tokenbook.core.dimensions import FIELDS, PERIODS
 from tokenbook.reports.arguments import DEFAULT_GROUPING
 from tokenbook.reports.report import Report, build_report
 from tokenbook.views import tables

@@ -27,6 +27,7 @@ def serve(
     """Run the proxy. Calls sent through it are metered, priced and stored."""
     from tokenbook.capture.proxy.listening import Certificate
     from tokenbook.capture.proxy.supervisor import Supervisor
+    from tokenbook.operations.background import start_background_jobs
 
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs --tls-cert.")
@@ -44,9 +45,6 @@ def serve(
             f"Then run `{command()} report`.",
             flush=True,
         )
-        if hours := settings.bills.refresh_hours:
-            from tokenbook.operations.bill_refresh import BillRefresher
-
-            BillRefresher(home, settings).start(float(hours) * 3600)
+        start_background_jobs(home, settings)
 
     supervisor.run(on_ready)

@@ -11,8 +11,8 @@ from tokenbook.cli.bill_options import Rate, parse_percent, parse_rate
 from tokenbook.cli.machine_output import print_csv
 from tokenbook.cli.options import open_query
 from tokenbook.cli.output_file import output_file
+from tokenbook.core.dimensions import PERIODS
 from tokenbook.core.errors import InputError
-from tokenbook.ledger.query import PERIODS
 from tokenbook.reconcile.currencies import USD, currency_code, units_per_usd
 from tokenbook.reports.arguments import days_named
 from tokenbook.views.tables import terminal_width

@@ -109,6 +109,9 @@ class Call(
     list_nanos: int | None = None
     # How sure the worth of subscription use is; `cost_note` says why.
     list_status: CostStatus | None = None
+    # What was set aside for it under a limit, and the model that this was for if not `model`.
+    held_nanos: int | None = None
+    asked_model: str | None = None
 
     # The rest serves the merge and recovery.
     revision: int = STARTED
@@ -137,6 +140,13 @@ class Call(
     @property
     def list_usd(self) -> Decimal | None:
         return None if self.list_nanos is None else usd(self.list_nanos)
+
+    @property
+    def assumed_nanos(self) -> int:
+        """What budgets count beyond its cost: a call that may have cost more counts at its hold."""
+        if not self.held_nanos or self.writer or self.cost_status in ("priced", "estimated"):
+            return 0
+        return max(self.held_nanos - (self.cost_nanos or 0), 0)
 
     @property
     def raw_usage(self) -> Any:

@@ -20,6 +20,19 @@ class LedgerError(TokenbookError):
     """The journal or the database cannot be read or written."""
 
 
+class Denied(TokenbookError):
+    """A request is answered by us, in its provider's error shape, and never sent."""
+
+    # The row that records it, if one does.
+    call_id: str | None = None
+
+    def __init__(
+        self, status: int, code: str, message: str, retry_seconds: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.retry_seconds = status, code, retry_seconds
+
+
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence that offers the closest choice, or else all of them."""
     names = list(choices)

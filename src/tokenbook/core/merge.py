@@ -33,7 +33,7 @@ _PRICE_TERMS = ("price_time_ms", "completion_window", "mode")
 _FROM_ORIGIN = (
     "id", "time_ms", "recorded_ms", "source", "api", "endpoint", "client", "key", "attempt",
     "feature", "user", "session", "tags", "request_id", "latency_ms", "first_token_ms",
-    "creates",
+    "creates", "held_nanos", "asked_model",
 )
 # fmt: on
 
@@ -246,3 +246,9 @@ def _with_cost_of(record: Call, priced: Call) -> Call:
 def correction(row: Row, priced: Call) -> Call:
     """The record that gives a row the cost of `priced`, whatever is replayed afterwards."""
     return _with_cost_of(max(row.records or (row.call,), key=_figure_rank), priced)
+
+
+def release(row: Row) -> Call:
+    """The record that takes a row's hold away, whatever is replayed afterwards."""
+    origin = min(row.records or (row.call,), key=_origin_order)
+    return replace(origin, held_nanos=None, repriced=origin.repriced + 1)

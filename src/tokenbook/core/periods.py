@@ -1,6 +1,7 @@
 """Time is whole milliseconds since the epoch inside, and days in a named zone outside."""
 
 import time
+from calendar import monthrange
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
@@ -71,3 +72,13 @@ def _machine_zone() -> tzinfo:
             f"This machine's time zone has no name that can be used ({error}). "
             'Put a line such as timezone = "Asia/Seoul" at the top of tokenbook.toml.'
         ) from None
+
+
+def days_of(period: str, day: date) -> tuple[date, date]:
+    """The first and last day of the day, the week from Monday, or the month that `day` is in."""
+    if period == "week":
+        monday = day - timedelta(day.weekday())
+        return monday, monday + timedelta(6)
+    if period == "month":
+        return day.replace(day=1), day.replace(day=monthrange(day.year, day.month)[1])
+    return day, day

@@ -17,7 +17,7 @@ class Provider(msgspec.Struct, frozen=True):
     hosts: str | None = None
     # The tables of genai-prices that hold its models, in the order that they are searched.
     price_tables: tuple[str, ...] = ()
-    # Whose errors its SDKs can read: openai, anthropic or gemini.
+    # Whose errors its SDKs can read: openai, anthropic, gemini or bedrock.
     error_shape: str = "openai"
     accepts_include_usage: bool = True
     # False where ids are short and repeat, so that they cannot tell replies apart.
@@ -71,7 +71,7 @@ PROVIDERS = {provider.name: provider for provider in (
              ("azure", "openai", "anthropic", "deepseek", "x-ai", "moonshotai"),
              chat_path="/openai/v1/chat/completions"),
     Provider("bedrock", None, r"bedrock-(runtime(-fips)?\..+\.amazonaws\.com|mantle\..+\.api\.aws)",
-             ("aws",), chat_path="/openai/v1/chat/completions"),
+             ("aws",), "bedrock", chat_path="/openai/v1/chat/completions"),
     Provider("openrouter", "https://openrouter.ai", r"(\w+\.)?openrouter\.ai", ("openrouter",),
              chat_path="/api/v1/chat/completions", key_prefixes=("sk-or-",)),
     Provider("xai", "https://api.x.ai", r"([\w-]+\.)?api\.x\.ai", ("x-ai",), models="grok-",

@@ -10,7 +10,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from tokenbook.core.alert_settings import AlertSettings
+from tokenbook.core.body_settings import BodySettings
+from tokenbook.core.budget import Budget, HoldSettings
 from tokenbook.core.call import DEFAULT_ACCOUNT
+from tokenbook.core.dashboard_settings import DashboardSettings
 from tokenbook.core.deals import Deal, Discount
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import PriceEntry
@@ -126,6 +130,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     aliases: dict[str, str] = {}
     discounts: tuple[Discount, ...] = ()
     free: tuple[Deal, ...] = ()
+    budgets: tuple[Budget, ...] = ()
+    holds: HoldSettings = HoldSettings()
+    alerts: AlertSettings = AlertSettings()
+    dashboard: DashboardSettings = DashboardSettings()
+    bodies: BodySettings = BodySettings()
 
     @property
     def zone(self) -> tzinfo:

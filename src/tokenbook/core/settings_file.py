@@ -9,6 +9,10 @@ from typing import Any
 
 import msgspec
 
+from tokenbook.core.alert_settings import AlertSettings
+from tokenbook.core.body_settings import BodySettings
+from tokenbook.core.budget import Budget, HoldSettings
+from tokenbook.core.dashboard_settings import DashboardSettings
 from tokenbook.core.deals import Deal, Discount
 from tokenbook.core.errors import InputError, SettingsError, suggest
 from tokenbook.core.periods import zone_named
@@ -29,6 +33,11 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "long_context": LongContext,
     "discounts": Discount,
     "free": Deal,
+    "budgets": Budget,
+    "holds": HoldSettings,
+    "alerts": AlertSettings,
+    "dashboard": DashboardSettings,
+    "bodies": BodySettings,
 }
 _EXAMPLES = {
     "timezone": 'timezone = "Asia/Seoul"',
@@ -62,6 +71,9 @@ _EXAMPLES = {
     "account": 'account = "research"',
     "key": 'key = "0123456789ab"',
     "source": 'source = "our contract"',
+    "holds": "a table headed [holds]",
+    "output_tokens": "output_tokens = 8192",
+    "unseen_input_tokens": "unseen_input_tokens = 32_000",
 }
 
 
@@ -101,6 +113,7 @@ def parse_settings(text: str) -> Settings:
     _check_providers(settings)
     _check_scopes(settings)
     _check_prices(settings)
+    _check_budgets(settings)
     return settings
 
 
@@ -117,18 +130,19 @@ def _explain(problem: str, location: str) -> str:
     # People count entries from one.
     key = re.sub(r"\[(\d+)]", lambda index: f" #{int(index[1]) + 1}", location).strip(".")
     key = key.replace("[...]", "")
+    table = _TABLES[next((name for name in reversed(names) if name in _TABLES), "")]
+    examples = _EXAMPLES | getattr(table, "EXAMPLES", {})
     if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-        table = _TABLES[next((name for name in reversed(names) if name in _TABLES), "")]
         fix = suggest(unknown[1], table.__struct_encode_fields__)
         if table is not Settings and unknown[1] in Settings.__struct_fields__:
             fix = "Move it above the first table."
         return f"{f'{key}.{unknown[1]}'.lstrip('.')}: no such setting. {fix}"
     if missing := re.match(r"Object missing required field `(.*)`", problem):
-        return f"{key}.{missing[1]}: this is missing. Add {_EXAMPLES[missing[1]]}."
+        return f"{key}.{missing[1]}: this is missing. Add {examples[missing[1]]}."
     if ". " in problem:  # One of our own checks, which gives its fix.
-        return f"{key}: {problem}."
+        return f"{key}: {problem}" + ("" if problem.endswith("?") else ".")
     name = "providers" if len(names) > 1 and location == f"providers.{names[1]}" else names[-1]
-    return f"{key}: {problem}. Write {_EXAMPLES.get(name, f'a plain number, as in {name} = 2.5')}."
+    return f"{key}: {problem}. Write {examples.get(name, f'a plain number, as in {name} = 2.5')}."
 
 
 def _check_providers(settings: Settings) -> None:
@@ -191,3 +205,21 @@ def _check_prices(settings: Settings) -> None:
                 f"prices #{number}: #{first} already prices {entry.model!r} from the same day. "
                 "Remove one, or give it a later `from`."
             )
+
+
+def _check_budgets(settings: Settings) -> None:
+    accounts = settings.accounts()
+    choices = {
+        "provider": dict.fromkeys(account.provider.name for account in accounts),
+        "account": dict.fromkeys(account.name for account in accounts),
+    }
+    seen: dict[str, int] = {}
+    for number, budget in enumerate(settings.budgets, 1):
+        if (first := seen.setdefault(budget.name, number)) != number:
+            raise SettingsError(f"budgets #{number}.name: #{first} has this name too. Change one.")
+        # A misspelt value would make a budget that never counts a call.
+        for name, values, _ in budget.conditions():
+            for value in values if name in choices else ():
+                if value not in choices[name] and "." not in value:
+                    fix = suggest(value, choices[name])
+                    raise SettingsError(f"budgets #{number}: there is no {name} {value!r}. {fix}")

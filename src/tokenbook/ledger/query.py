@@ -4,31 +4,7 @@ from datetime import UTC, date, tzinfo
 
 import msgspec
 
-from tokenbook.core.errors import InputError, suggest
-
-TAG_PREFIX = "tag:"
-PERIODS = ("hour", "day", "week", "month")
-# fmt: off
-FIELDS = (
-    "provider", "account", "model", "feature", "user", "session", "tier", "key", "api", "status",
-    "finish_reason", "error", "source", "billing", "usage_status", "cost_status", "list_status",
-)
-# fmt: on
-
-
-def dimension_named(spelling: str) -> str:
-    name = spelling.strip().lower()
-    if name.startswith((TAG_PREFIX, "tag.")) and name[len(TAG_PREFIX) :]:
-        tag = name[len(TAG_PREFIX) :]
-        return tag if tag in ("feature", "user", "session") else TAG_PREFIX + tag
-    name = name.replace("-", "_").replace(" ", "_")
-    if name in PERIODS or name in FIELDS:
-        return name
-    if name in ("tag", "tags", TAG_PREFIX):
-        raise InputError("Name the tag, as in tag:team.")
-    raise InputError(
-        f"{spelling!r} is not a field. {suggest(name, [*PERIODS, *FIELDS, 'tag:NAME'])}"
-    )
+from tokenbook.core.errors import InputError
 
 
 class Filter(msgspec.Struct, frozen=True):
@@ -66,6 +42,8 @@ class Totals(msgspec.Struct, frozen=True):
     unknown: int = 0
     errors: int = 0
     cost_nanos: int = 0
+    # No cost, but counted by budgets: the rest of the holds of calls that may have cost more.
+    assumed_nanos: int = 0
     # Calls that cost nothing, and what they would have cost.
     free_calls: int = 0
     free_nanos: int = 0

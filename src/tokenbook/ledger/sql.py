@@ -4,9 +4,10 @@ import sqlite3
 from datetime import timedelta, tzinfo
 from functools import lru_cache
 
+from tokenbook.core.dimensions import TAG_PREFIX
 from tokenbook.core.periods import SLOT_MS, day_start_ms, from_ms, zone_named
 from tokenbook.core.usage import SETTLED
-from tokenbook.ledger.query import TAG_PREFIX, Query, Totals
+from tokenbook.ledger.query import Query, Totals
 
 _SPECIAL_MEASURES = {
     "calls": "count(*)",

@@ -12,7 +12,7 @@ from tokenbook.core.call import SUBSCRIPTION, Call, Charge
 from tokenbook.core.home import make_private_folder
 from tokenbook.core.merge import Pricer, Row, merge
 from tokenbook.core.usage import SETTLED
-from tokenbook.ledger import rollups
+from tokenbook.ledger import rollups, spend_changes
 from tokenbook.ledger.database import connect, transaction
 from tokenbook.ledger.integrity import find_faults
 from tokenbook.ledger.query import Group, Query, Totals
@@ -23,7 +23,7 @@ _OWN_RECORD, _OWN_RECORD_WITHOUT_ACCOUNT, _MERGED = range(3)
 
 _FIELDS = Call.__struct_fields__
 _TAGS, _CHARGES, _CREATES, _RETOLD = map(_FIELDS.index, ("tags", "charges", "creates", "retold"))
-_NAMES = (*_FIELDS, "lineage")
+_NAMES = (*_FIELDS, "assumed_nanos", "lineage")
 _COLUMNS = ", ".join(_NAMES)
 _IN_LIST = "IN (SELECT value FROM json_each(:value))"
 
@@ -43,6 +43,7 @@ def _to_columns(row: Row) -> list[Any]:
     columns[_CHARGES] = _encode(call.charges).decode()
     columns[_CREATES], columns[_RETOLD] = int(call.creates), int(call.retold)
     lineage = _OWN_RECORD if not row.records else _OWN_RECORD_WITHOUT_ACCOUNT
+    columns.append(call.assumed_nanos or None)
     columns.append(_MERGED if len(row.records) > 1 else lineage)
     return columns
 
@@ -159,6 +160,7 @@ class Store:
         ids = _json_list(row.call.id for row in rows)
         rollups.count_rows(self.db, -1, f"id {_IN_LIST}", ids)
         rollups.count_charges(self.db, -1, (row.call for row in rows))
+        spend_changes.note(self.db, -1, f"id {_IN_LIST}", ids)
         self.db.execute(f"DELETE FROM call_rows WHERE id {_IN_LIST}", {"value": ids})
         self.db.execute(f"DELETE FROM merged_records WHERE call_id {_IN_LIST}", {"value": ids})
 
@@ -184,9 +186,23 @@ class Store:
         )
         rollups.count_rows(self.db, 1, "rowid > :value", last)
         rollups.count_charges(self.db, 1, (row.call for row in rows))
+        spend_changes.note(self.db, 1, "rowid > :value", last)
 
     def in_flight(self, writer: str) -> list[Call]:
         return [row.call for row in self._rows("writer = :value", writer).values()]
+
+    def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
+        """Of the requests with these ids that are stored, whether each is no longer in flight."""
+        sql = (
+            f"SELECT id, writer IS NULL FROM call_rows WHERE id {_IN_LIST} "
+            f"UNION ALL SELECT id, 1 FROM merged_records WHERE id {_IN_LIST}"
+        )
+        return dict(self.db.execute(sql, {"value": _json_list(ids)}))
+
+    def with_assumed_spend(self, query: Query) -> list[Row]:
+        statement = Statement(query.zone)
+        condition = f"assumed_nanos IS NOT NULL AND {statement.where(query)}"
+        return list(self.select(condition, statement.parameters).values())
 
     def journal_offset(self, file: str) -> int:
         sql = "SELECT bytes_read FROM journal_offsets WHERE file = ?"

@@ -1,7 +1,6 @@
 """The shape of the price book: each model has dated cards, and each card has rates."""
 
 import re
-from collections.abc import Iterator
 from decimal import Decimal
 
 import msgspec
@@ -88,23 +87,6 @@ class Listing(msgspec.Struct, frozen=True, array_like=True):
     match: Match
     # Of those that cover a moment, the last one applies.
     cards: tuple[Card, ...]
-
-
-_SNAPSHOT_SUFFIX = re.compile(
-    r"""(?:
-        [-@] (?: \d{4}-\d\d-\d\d | \d{8} | \d{6} | \d\d-\d\d | \d\d-\d{4} | 0\d{2,3} | latest )
-        | -\d+\.\d+\.\d+
-    )$""",
-    re.VERBOSE,
-)
-
-
-def stems(name: str) -> Iterator[str]:
-    """A model's name, and then the name that it is a dated snapshot of."""
-    yield name
-    stem = _SNAPSHOT_SUFFIX.sub("", name)
-    if stem != name:
-        yield stem
 
 
 def card_of(entry: PriceEntry, source: str, configured: bool) -> Card:

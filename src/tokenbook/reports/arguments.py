@@ -6,9 +6,11 @@ from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
 from typing import get_args
 
+from tokenbook.core.dimensions import dimension_named
 from tokenbook.core.errors import InputError, suggest
+from tokenbook.core.periods import days_of
 from tokenbook.core.usage import SETTLED, CostStatus, UsageStatus
-from tokenbook.ledger.query import Filter, Query, dimension_named
+from tokenbook.ledger.query import Filter, Query
 
 DEFAULT_GROUPING = "day,model"
 UNTAGGED_LABEL = "(untagged)"
@@ -81,8 +83,7 @@ def days_named(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
     if parts := re.fullmatch(r"(2\d{3})[-/.] ?(\d\d?)(?:[-/.] ?(\d\d?)\.?)?", text):
         with suppress(ValueError):
             first = date(int(parts[1]), int(parts[2]), int(parts[3] or 1))
-            month_end = (first.replace(day=28) + timedelta(4)).replace(day=1) - timedelta(1)
-            return first, first if parts[3] else month_end
+            return days_of("day" if parts[3] else "month", first)
     raise InputError(
         f"{spelling!r} is not a date. Write 2026-12-20, 2026-12, today, yesterday or 7d."
     )

@@ -5,9 +5,10 @@ from typing import Any, get_args
 
 import msgspec
 
+from tokenbook.core.dimensions import PERIODS
 from tokenbook.core.money import usd_text
 from tokenbook.core.usage import CostStatus
-from tokenbook.ledger.query import PERIODS, Group, Query, Totals
+from tokenbook.ledger.query import Group, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.catalog import Catalog
 

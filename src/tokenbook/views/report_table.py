@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tokenbook.ledger.query import PERIODS, TAG_PREFIX, Totals
+from tokenbook.core.dimensions import PERIODS, TAG_PREFIX
+from tokenbook.ledger.query import Totals
 from tokenbook.reports.arguments import UNTAGGED_LABEL
 from tokenbook.reports.report import Line, Report
 from tokenbook.views import tables

@@ -2,20 +2,29 @@
 
 import msgspec
 
-_ANTHROPIC_TYPES = {400: "invalid_request_error", 404: "not_found_error", 413: "request_too_large"}
-_GOOGLE_STATUSES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 413: "INVALID_ARGUMENT"}
+# Each status as Anthropic, Google and OpenAI name it.
+_KINDS = {
+    400: ("invalid_request_error", "INVALID_ARGUMENT", "invalid_request_error"),
+    401: ("authentication_error", "UNAUTHENTICATED", "invalid_request_error"),
+    402: ("billing_error", "FAILED_PRECONDITION", "insufficient_quota"),
+    403: ("permission_error", "PERMISSION_DENIED", "invalid_request_error"),
+    404: ("not_found_error", "NOT_FOUND", "invalid_request_error"),
+    413: ("request_too_large", "INVALID_ARGUMENT", "invalid_request_error"),
+    429: ("rate_limit_error", "RESOURCE_EXHAUSTED", "rate_limit_error"),
+}
+_OUR_FAULT = ("api_error", "UNAVAILABLE", "server_error")
 
 
 def error_body(shape: str, status: int, code: str, message: str, param: str | None = None) -> bytes:
     message = f"tokenbook: {message}"
+    anthropic, google, openai = _KINDS.get(status, _KINDS[400] if status < 500 else _OUR_FAULT)
     body: dict[str, object]
     if shape == "anthropic":
-        kind = _ANTHROPIC_TYPES.get(status, "api_error")
-        body = {"type": "error", "error": {"type": kind, "message": message}}
+        body = {"type": "error", "error": {"type": anthropic, "message": message}}
     elif shape == "gemini":
-        kind = _GOOGLE_STATUSES.get(status, "UNAVAILABLE")
-        body = {"error": {"code": status, "message": message, "status": kind}}
+        body = {"error": {"code": status, "message": message, "status": google}}
     else:
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        body = {"error": {"message": message, "type": openai, "param": param, "code": code}}
+        if shape == "bedrock":  # It serves OpenAI's SDK, and boto3, which looks only here.
+            body |= {"code": code, "message": message}
     return msgspec.json.encode(body)

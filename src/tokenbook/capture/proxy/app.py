@@ -9,17 +9,18 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from tokenbook.capture.chat.refused import Refused
+from tokenbook.capture.denial import denial_of
 from tokenbook.capture.door import Door, examine
 from tokenbook.capture.proxy.chat_endpoint import ChatEndpoint
 from tokenbook.capture.proxy.headers import split_request_headers
-from tokenbook.capture.proxy.relay import Relay, error_response, json_response
+from tokenbook.capture.proxy.relay import Relay, json_response
 from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.proxy.socket_relay import SocketRelay
 from tokenbook.capture.proxy.targets import targets
 from tokenbook.capture.proxy.traces import TraceReceiver
 from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
 from tokenbook.capture.tags import Tags
-from tokenbook.core.errors import InputError, LedgerError, suggest
+from tokenbook.core.errors import Denied, InputError, LedgerError, suggest
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import Settings
 from tokenbook.wire.request_details import DETAILED_APIS
@@ -28,17 +29,12 @@ from tokenbook.wire.routes import endpoint_for
 log = logging.getLogger(__name__)
 
 
-class _Refusal(Exception):
-    """The request is answered here and never sent. Its arguments are status, code and message."""
-
-
-def _explain(refusal: Exception) -> tuple[int, str, str]:
-    if isinstance(refusal, InputError):
-        return 400, "bad_header", f"{refusal}."
+def _as_denied(refusal: Exception) -> Denied:
+    if isinstance(refusal, Denied):
+        return refusal
     if isinstance(refusal, LedgerError):
-        return 503, "journal_unwritable", f"{refusal} The call was not sent."
-    status, code, message = refusal.args
-    return status, code, message
+        return Denied(503, "journal_unwritable", f"{refusal} The call was not sent.")
+    return Denied(400, "bad_header", f"{refusal}.")
 
 
 class Proxy(web.Server):
@@ -99,7 +95,7 @@ class Proxy(web.Server):
         self._tasks.add(task)
         try:
             if self._draining:
-                raise _Refusal(503, "shutting_down", "the proxy is shutting down.")
+                raise Denied(503, "shutting_down", "the proxy is shutting down.")
             if upstream:
                 response = await self._forward(request, upstream, f"/{rest}")
             elif request.path == "/v1/chat/completions":
@@ -110,9 +106,10 @@ class Proxy(web.Server):
                 response = self._handle_own_path(request.path, name)
         except Refused as refusal:
             response = json_response(refusal.status, refusal.body)
-        except (_Refusal, InputError, LedgerError) as refusal:
+        except (Denied, InputError, LedgerError) as refusal:
             shape = upstream.target.provider.error_shape if upstream else "openai"
-            response = error_response(shape, *_explain(refusal))
+            status, headers, body = denial_of(_as_denied(refusal), shape)
+            response = web.Response(status=status, headers=headers, body=body)
         except ConnectionError:
             raise  # The caller left before its request had arrived.
         except Exception:
@@ -127,19 +124,19 @@ class Proxy(web.Server):
     def _handle_own_path(self, path: str, name: str) -> web.Response:
         if name in PROVIDERS:
             message = f"{name} has no address. Give it a base_url under [providers.{name}]."
-            raise _Refusal(404, "unknown_provider", message)
+            raise Denied(404, "unknown_provider", message)
         if path == "/v1/models":
             return web.json_response(self._chat.models())
         if path != "/healthz":
             fix = suggest(name.partition("?")[0], self._upstreams)
             message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
-            raise _Refusal(404, "unknown_provider", message)
+            raise Denied(404, "unknown_provider", message)
         self._check_journal()
         return web.json_response({"status": "ok"})
 
     def _check_journal(self) -> None:
         if self._door.journal.is_behind:
-            raise _Refusal(503, "journal_unwritable", "the journal cannot be written.")
+            raise Denied(503, "journal_unwritable", "the journal cannot be written.")
 
     async def _forward(
         self, request: web.BaseRequest, upstream: Upstream, path_and_query: str
@@ -154,7 +151,7 @@ class Proxy(web.Server):
 
     async def _forward_chat(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.method != "POST":
-            raise _Refusal(405, "method_not_allowed", f"{request.path} takes a POST.")
+            raise Denied(405, "method_not_allowed", f"{request.path} takes a POST.")
         callers, tags = split_request_headers(request.headers)
         account, path, headers, body, relay = self._chat.onward(
             callers, await self._read_body(request)
@@ -168,7 +165,7 @@ class Proxy(web.Server):
         except TooLarge:
             limit = f"{self._settings.max_request_mb} MB (max_request_mb under [proxy])"
             message = f"the request is larger than {limit}."
-            raise _Refusal(413, "request_too_large", message) from None
+            raise Denied(413, "request_too_large", message) from None
 
     async def _relay(
         self,
@@ -197,7 +194,7 @@ class Proxy(web.Server):
             streams = endpoint.streams or asked.stream is True
             finishes = not streams or self._settings.abandoned_streams == "finish"
             outlives_caller = finishes and endpoint.creates
-            call = self._door.begin_call(target, endpoint, asked, headers, query, tags)
+            call = self._door.begin_call(target, endpoint, asked, headers, query, tags, body)
         relay = self._relays[request.protocol] = new_relay(
             request, call, withhold_usage, outlives_caller
         )

@@ -66,7 +66,7 @@ class Attempt:
         if amended and not outgoing.is_signed:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
-        self._asked = to, endpoint, asked, headers, query, outgoing.tags
+        self._asked = to, endpoint, asked, headers, query, outgoing.tags, body
         self._call = self._keeper.door().begin_call(*self._asked)
         self.is_metered = True
         if asked.stream or endpoint.streams:

@@ -16,9 +16,10 @@ from tokenbook.capture.own_proxies import announced
 from tokenbook.capture.proxy.listening import listen
 from tokenbook.capture.proxy.serving import new_loop, serving
 from tokenbook.capture.tags import Tags, tags_from
+from tokenbook.core.dimensions import TAG_PREFIX
 from tokenbook.core.settings_file import load_settings
 from tokenbook.ledger.journal import Journal
-from tokenbook.ledger.query import TAG_PREFIX, Filter, Query
+from tokenbook.ledger.query import Filter, Query
 from tokenbook.operations.books import Books
 from tokenbook.operations.run.command import run_command
 from tokenbook.operations.run.env_files import set_by_env_files

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import msgspec
 
 from tokenbook.core.bills import BillLine
+from tokenbook.core.model_names import undated
 from tokenbook.core.providers import PROVIDERS
-from tokenbook.pricing.cards import stems
 from tokenbook.pricing.kinds import BILLED_AS
 
 # Where a bill has no line for a kind, it is inside this one.
@@ -71,7 +71,7 @@ class Families:
         name = model.lower().rpartition("models/")[2]
         name = self._aliases.get(name, name)
         provider, _, rest = name.partition("/")
-        stem = list(stems(rest if rest and provider in PROVIDERS else name))[-1]
+        stem = undated(rest if rest and provider in PROVIDERS else name)
         return re.sub(r"-(preview|query|passage)$|[\W_]", "", stem)
 
     def pair_strangers(

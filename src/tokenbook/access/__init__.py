@@ -1,0 +1,1 @@
+"""The keys that tokenbook issues, and what each may do."""

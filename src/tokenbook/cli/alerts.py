@@ -1,0 +1,5 @@
+"""`tokenbook alerts`"""
+
+import typer
+
+app = typer.Typer(rich_markup_mode=None)

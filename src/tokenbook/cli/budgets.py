@@ -1,0 +1,5 @@
+"""`tokenbook budgets`"""
+
+import typer
+
+app = typer.Typer(rich_markup_mode=None)

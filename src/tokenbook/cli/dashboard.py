@@ -1,0 +1,5 @@
+"""`tokenbook dashboard`"""
+
+
+def dashboard() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`tokenbook explain`"""
+
+
+def explain() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`tokenbook savings`"""
+
+
+def savings() -> None:
+    raise NotImplementedError

@@ -1,0 +1,26 @@
+"""A model's name, with and without the date of its snapshot."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+_SNAPSHOT_SUFFIX = re.compile(
+    r"""(?:
+        [-@] (?: \d{4}-\d\d-\d\d | \d{8} | \d{6} | \d\d-\d\d | \d\d-\d{4} | 0\d{2,3} | latest )
+        | -\d+\.\d+\.\d+
+    )$""",
+    re.VERBOSE,
+)
+
+
+def stems(name: str) -> Iterator[str]:
+    """A model's name, and then the name that it is a dated snapshot of."""
+    yield name
+    stem = _SNAPSHOT_SUFFIX.sub("", name)
+    if stem != name:
+        yield stem
+
+
+@lru_cache(maxsize=1024)
+def undated(name: str) -> str:
+    return list(stems(name))[-1]
