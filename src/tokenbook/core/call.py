@@ -112,6 +112,8 @@ class Call(
     # What was set aside for it under a limit, and the model that this was for if not `model`.
     held_nanos: int | None = None
     asked_model: str | None = None
+    # Keyed marks of the prompt's beginnings, which `core.prefixes` makes and reads.
+    prefixes: bytes | None = None
 
     # The rest serves the merge and recovery.
     revision: int = STARTED

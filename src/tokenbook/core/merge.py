@@ -33,7 +33,7 @@ _PRICE_TERMS = ("price_time_ms", "completion_window", "mode")
 _FROM_ORIGIN = (
     "id", "time_ms", "recorded_ms", "source", "api", "endpoint", "client", "key", "attempt",
     "feature", "user", "session", "tags", "request_id", "latency_ms", "first_token_ms",
-    "creates", "held_nanos", "asked_model",
+    "creates", "held_nanos", "asked_model", "prefixes",
 )
 # fmt: on
 

@@ -1,0 +1,2 @@
+-- Keyed marks of the prompt's beginnings; core/prefixes.py has the layout.
+ALTER TABLE call_rows ADD COLUMN prefixes BLOB;
