@@ -1,5 +1,38 @@
 """`tokenbook dashboard`"""
 
+import sys
+from typing import Annotated
 
-def dashboard() -> None:
-    raise NotImplementedError
+import typer
+
+from tokenbook.cli import server_options as given
+from tokenbook.core.home import default_home
+from tokenbook.operations.books import open_books
+
+
+def dashboard(
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Off loopback, it asks for a sign-in.")
+    ] = "127.0.0.1",
+    port: given.Port = given.DASHBOARD_PORT,
+    public_url: Annotated[
+        str | None, typer.Option(metavar="URL", help=given.PUBLIC_URL_HELP)
+    ] = None,
+    tls_cert: given.TlsCert = None,
+    tls_key: given.TlsKey = None,
+) -> None:
+    """Serve the dashboard, its JSON API and metrics, without the proxy."""
+    from tokenbook.capture.proxy.listening import listen
+    from tokenbook.web.server.serving import Server
+    from tokenbook.web.server.site import Site, origin_of
+
+    home, certificate = default_home(), given.certificate_from(tls_cert, tls_key)
+    origin = None if public_url is None else origin_of(public_url)
+    with open_books(home):  # Broken settings or a broken ledger are told here, not on every page.
+        site = Site(home, listen(host, port), certificate, origin)
+    server = Server(site)
+    server.stop_on_signals()
+    print(f"{given.dashboard_lines(site)}\nThe ledger is in {home}", flush=True)
+    if not (site.is_loopback or certificate):
+        print(f"tokenbook: {given.CLEAR_TEXT}", file=sys.stderr)
+    server.run_until_stopped()

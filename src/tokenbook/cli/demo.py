@@ -1,56 +1,120 @@
 """`tokenbook demo`"""
 
+import os
+import signal
+import sys
 import tempfile
-from contextlib import nullcontext
+import threading
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tokenbook.cli.first_call import command
-from tokenbook.cli.import_progress import Terminal
 from tokenbook.cli.report import print_report
-from tokenbook.cli.show import print_call
 from tokenbook.core.errors import InputError
-from tokenbook.core.home import default_home
-from tokenbook.operations.books import Books, open_books
+from tokenbook.core.home import HOME_VARIABLE, default_home
+from tokenbook.operations.books import open_books
 from tokenbook.reports.arguments import parse_query
 from tokenbook.reports.report import build_report
 
+if TYPE_CHECKING:
+    from socket import socket
+
+# Not the real dashboard's, where a bookmark or a scraper would meet made-up figures.
+DEMO_PORT = 4102
+_HOST = "127.0.0.1"
+
 
 def demo(
+    serve: Annotated[
+        bool | None,
+        typer.Option(
+            "--serve/--no-serve",
+            help="Serve the dashboard until Ctrl-C, or only print. "
+            "[default: serve in a terminal, or if --port is given]",
+            show_default=False,
+        ),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help=f"[default: {DEMO_PORT}, or any free port]"),
+    ] = None,
+    browser: Annotated[bool, typer.Option(help="From a terminal, open the dashboard.")] = True,
     keep: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Keep the ledger in this new folder.")
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Keep the ledger in this new folder, to try commands."),
     ] = None,
 ) -> None:
-    """Show reports on made-up calls. Needs no key or network, and leaves your ledger alone."""
-    from tokenbook.capture.importers.bookmark import Options
-    from tokenbook.capture.importers.files import FileImporter
-    from tokenbook.operations.demo_traffic import DAYS, demo_exchanges
+    """Open the dashboard on made-up calls. Needs no key or network, and spares your ledger."""
+    from tokenbook.capture.proxy.listening import listen
+    from tokenbook.operations.demo.home import fill_home
+    from tokenbook.web.server.site import listen_near
 
-    if keep and (keep.exists() or keep.resolve() == default_home().resolve()):
-        raise InputError(f"{keep} exists, or is your own ledger's place. Name a new folder.")
-    folder = nullcontext(keep) if keep else tempfile.TemporaryDirectory(prefix="tokenbook-demo-")
-    with folder as home, open_books(Path(home)) as books:
-        importer = FileImporter(books.home, books.store, books.prices, Options(), Terminal())
-        importer.import_lines(demo_exchanges(datetime.now(UTC)), "demo")
-        print(f"{importer.outcome.added:,} made-up calls to four providers over {DAYS} days.")
-        _tour(books)
-    if keep:
-        print(f"\nSet TOKENBOOK_HOME={keep} to run any command on these calls.")
-    else:
-        print(
-            f"\nTo explore these calls, add --keep FOLDER. For your own, run `{command()} serve`."
-        )
+    if keep and not _is_free(keep):
+        raise InputError(f"{keep} is in use, or is your own ledger's place. Name a new folder.")
+    listener = None
+    if serve or (serve is None and (port is not None or sys.stdout.isatty())):
+        listener = listen_near(_HOST, DEMO_PORT) if port is None else listen(_HOST, port)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the folder is removed.
+    with (
+        nullcontext(keep) if keep else tempfile.TemporaryDirectory(None, "tokenbook-demo-") as path
+    ):
+        home = Path(path).absolute()
+        fill_home(home, datetime.now(UTC))
+        _print_report(home)
+        if keep:
+            print(f"\nSet {HOME_VARIABLE}={home} to run any command on these calls.")
+        else:
+            print("\nTo try the commands on these calls, add --keep FOLDER.")
+        print(f"For your own calls, run `{command()} serve`.")
+        if listener:
+            _serve(home, listener, browser and _has_browser())
+        else:
+            print(f"To see all this in the dashboard, run `{command()} demo --serve`.")
 
 
-def _tour(books: Books) -> None:
-    store, settings = books.store, books.prices.settings
-    for by in ("provider,model", "feature", "day"):
-        print(f"\n$ tokenbook report --by {by}\n")
-        print_report(build_report(store, parse_query(settings.zone, [by]), books.prices.catalog))
-    cached_review = parse_query(settings.zone, where=["provider=anthropic", "usage_status=final"])
-    call = next(store.calls(cached_review, newest=1))
-    print(f"\n$ tokenbook show {call.id}\n")
-    print_call(call, settings.zone)
+def _is_free(folder: Path) -> bool:
+    if folder.resolve() == default_home().resolve():
+        return False
+    with suppress(OSError):
+        return not folder.exists() or not any(folder.iterdir())
+    return False
+
+
+def _print_report(home: Path) -> None:
+    from tokenbook.operations.demo.tour import things_to_find
+    from tokenbook.operations.demo.traffic import DAYS
+
+    with open_books(home) as books:
+        zone = books.prices.settings.zone
+        print(f"{DAYS} days of a made-up company's calls to four providers.\n")
+        print("$ tokenbook report --by feature --since 30d\n")
+        query = parse_query(zone, ["feature"], since="30d")
+        print_report(build_report(books.store, query, books.prices.catalog))
+    print("\nThings to find:\n")
+    for find in things_to_find(datetime.now(zone).date()):
+        print(f"  {find.what}\n    {find.page} page, or `tokenbook {find.command}`")
+
+
+def _serve(home: Path, listener: "socket", opens_browser: bool) -> None:
+    import webbrowser
+
+    from tokenbook.web.server.serving import Server
+    from tokenbook.web.server.site import Site
+
+    site = Site(home, listener)
+    server = Server(site)
+    server.stop_on_signals()
+    print(f"\nThe dashboard is on {site.url}\nCtrl-C stops it.", flush=True)
+    if opens_browser:  # Some browsers are waited for until they close.
+        threading.Thread(target=webbrowser.open, args=(site.url,), daemon=True).start()
+    server.run_until_stopped()
+
+
+def _has_browser() -> bool:
+    """With no screen, `webbrowser` would start a text browser on top of the report."""
+    has_screen = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+    return sys.stdout.isatty() and (has_screen or sys.platform in ("darwin", "win32"))

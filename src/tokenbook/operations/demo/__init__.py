@@ -1,0 +1,1 @@
+"""A made-up company's ledger, with things to find in it."""

@@ -1,0 +1,48 @@
+"""Budgets sized to the traffic, so that they have something to show on any date."""
+
+from collections.abc import Sequence
+
+from tokenbook.core.call import Call
+from tokenbook.core.money import NANOS_PER_USD
+from tokenbook.core.periods import DAY_MS
+
+PILOT_FEATURE = "contract-analysis"
+
+_SETTINGS = """\
+[[budgets]]
+name = "company"
+limit_usd = {company}
+period = "month"
+
+[[budgets]]
+name = "contracts pilot"
+limit_usd = {pilot}
+period = "total"
+where = {{ feature = "{pilot_feature}" }}
+action = "block"
+
+[[budgets]]
+name = "code review"
+limit_usd = 45
+period = "week"
+where = {{ feature = "code-review" }}
+thresholds = [80, 100]
+
+[[budgets]]
+name = "each user"
+limit_usd = 5
+period = "day"
+per = "user"
+unless = {{ user = "" }}
+thresholds = [100]
+"""
+
+
+def budget_settings(calls: Sequence[Call], now_ms: int) -> str:
+    recent = sum(call.cost_nanos or 0 for call in calls if call.time_ms > now_ms - 30 * DAY_MS)
+    pilot = sum(call.cost_nanos or 0 for call in calls if call.feature == PILOT_FEATURE)
+    return _SETTINGS.format(
+        company=round(recent // NANOS_PER_USD, -2),
+        pilot=(pilot // NANOS_PER_USD // 5 + 2) * 5,
+        pilot_feature=PILOT_FEATURE,
+    )

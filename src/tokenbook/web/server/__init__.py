@@ -1,0 +1,1 @@
+"""What is around the pages: the process, the guards, the sign-in and the metrics."""

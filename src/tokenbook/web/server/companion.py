@@ -1,0 +1,99 @@
+"""The dashboard in a process beside the proxy, so that a slow page never stalls a stream."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from multiprocessing.process import BaseProcess
+
+from tokenbook.core.errors import TokenbookError
+from tokenbook.core.logs import log_to_stderr
+from tokenbook.web.server.site import Site
+
+NICENESS = 10
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30
+_BELOW_NORMAL_PRIORITY_CLASS = 0x4000
+
+log = logging.getLogger(__name__)
+
+
+class Companion:
+    """The port stays open here, so requests wait while the process starts or is replaced."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._process: BaseProcess | None = None
+        self._stopped, self._starting = threading.Event(), threading.Lock()
+        self._keeper = threading.Thread(target=self._keep_alive, daemon=True)
+
+    def start(self) -> None:
+        self._keeper.start()
+
+    def stop(self) -> None:
+        with self._starting:
+            self._stopped.set()
+        if self._process:
+            self._process.kill()  # It holds nothing that is not in the ledger.
+            self._keeper.join()
+
+    def _keep_alive(self) -> None:
+        if sys.platform != "win32":
+            # Inherited, so that a Ctrl-C cannot reach the process even while it starts.
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        pause = FIRST_PAUSE_SECONDS
+        while True:
+            began = time.monotonic()
+            ending = self._run_once()
+            if time.monotonic() - began > LONGEST_PAUSE_SECONDS:
+                pause = FIRST_PAUSE_SECONDS
+            if self._stopped.wait(pause):
+                return
+            log.warning("The dashboard ended (%s). Starting it again.", ending)
+            pause = min(pause * 2, LONGEST_PAUSE_SECONDS)
+
+    def _run_once(self) -> str:
+        process = multiprocessing.get_context("spawn").Process(target=_serve, args=(self._site,))
+        with self._starting:
+            if self._stopped.is_set():
+                return "stopped"
+            try:
+                process.start()
+            except OSError as error:
+                return str(error.strerror)
+            self._process = process
+        process.join()
+        return f"status {process.exitcode}"
+
+
+def _serve(site: Site) -> None:
+    _lower_priority()
+    for name in ("SIGINT", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    log_to_stderr()
+    from tokenbook.web.server.serving import Server  # Only this process needs the web stack.
+
+    try:
+        Server(site).run_until_stopped()
+    except TokenbookError as error:
+        sys.exit(f"tokenbook: {error}")
+
+
+def _lower_priority() -> None:
+    if sys.platform == "win32":
+        import ctypes
+
+        this_process = ctypes.c_void_p(-1)
+        ctypes.windll.kernel32.SetPriorityClass(this_process, _BELOW_NORMAL_PRIORITY_CLASS)
+    else:
+        os.nice(NICENESS)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)

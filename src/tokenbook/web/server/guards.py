@@ -1,0 +1,72 @@
+"""Keeps other sites from reading or driving the dashboard through someone's browser."""
+
+from contextlib import suppress
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenbook.core.settings import is_loopback
+from tokenbook.web.server.site import Site
+
+STATIC = "/static/"
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+    ),
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+    "permissions-policy": "camera=(), geolocation=(), microphone=()",
+    # With no-referrer, browsers would send our own forms with `Origin: null`.
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "x-frame-options": "DENY",
+}
+_FOREIGN_HOST = (
+    "This dashboard answers only to localhost. Behind a reverse proxy, give it its address: "
+    "`tokenbook dashboard --public-url URL`, or `tokenbook serve --dashboard-url URL`.\n"
+)
+_FOREIGN_SITE = "Another site cannot make requests to this dashboard.\n"
+
+
+class Guards:
+    """Outside the whole app, so that error pages have the headers too."""
+
+    def __init__(self, app: ASGIApp, site: Site) -> None:
+        self._app, self._public_url = app, site.public_url
+        # A name that was rebound to us gets no cookie, so a sign-in makes this check needless.
+        self._checks_host = not site.needs_sign_in
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                is_static = scope["path"].startswith(STATIC)
+                headers["cache-control"] = "no-cache" if is_static else "no-store"
+            await send(message)
+
+        answer, headers = self._app, Headers(scope=scope)
+        if self._checks_host and not _names_this_machine(headers.get("host", "")):
+            answer = PlainTextResponse(_FOREIGN_HOST, 403)
+        elif self._is_from_another_site(scope, headers):
+            answer = PlainTextResponse(_FOREIGN_SITE, 403)
+        await answer(scope, receive, send_guarded)
+
+    def _is_from_another_site(self, scope: Scope, headers: Headers) -> bool:
+        site, origin = headers.get("sec-fetch-site"), headers.get("origin")
+        if site == "same-origin":  # The browser's word, whatever a proxy has made of Host.
+            return False
+        own = f"{scope['scheme']}://{headers.get('host', '').lower()}"
+        if origin is not None and origin not in (own, self._public_url):
+            return True
+        # A link, as in an alert, opens a page that the site behind it cannot see.
+        opens = scope["method"], headers.get("sec-fetch-mode"), headers.get("sec-fetch-dest")
+        return site not in (None, "none") and opens != ("GET", "navigate", "document")
+
+
+def _names_this_machine(host: str) -> bool:
+    with suppress(ValueError):
+        return not set(host) & set("@/?#") and is_loopback(f"//{host}")
+    return False

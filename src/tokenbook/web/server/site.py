@@ -1,0 +1,63 @@
+"""Where the dashboard is served. Light to import, since `serve` does so before it is ready."""
+
+import ipaddress
+import socket
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from tokenbook.capture.proxy.listening import Certificate, listen
+from tokenbook.core.errors import InputError
+
+
+class Site(msgspec.Struct, frozen=True):
+    home: Path
+    listener: socket.socket
+    certificate: Certificate | None = None
+    # The address that a reverse proxy gives it, with no path.
+    public_url: str | None = None
+    proxy_url: str | None = None
+
+    @property
+    def port(self) -> int:
+        return int(self.listener.getsockname()[1])
+
+    @property
+    def url(self) -> str:
+        host = self.listener.getsockname()[0]
+        scheme = "https" if self.certificate else "http"
+        return (
+            f"{scheme}://[{host}]:{self.port}" if ":" in host else f"{scheme}://{host}:{self.port}"
+        )
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.listener.getsockname()[0]).is_loopback
+
+    @property
+    def needs_sign_in(self) -> bool:
+        return bool(self.public_url) or not self.is_loopback
+
+
+def listen_near(host: str, port: int) -> socket.socket:
+    """On this port, or on any free one if it is taken."""
+    try:
+        return listen(host, port)
+    except InputError:
+        return listen(host, 0)
+
+
+def origin_of(public_url: str) -> str:
+    """As a browser spells it in `Origin`."""
+    try:
+        url = urlsplit(public_url.lower().removesuffix("/"))
+        usual_port = {"http": 80, "https": 443}[url.scheme]
+        if url.hostname and url.port != 0 and not (url.username or any(url[2:])):
+            return f"{url.scheme}://{url.netloc.removesuffix(f':{usual_port}')}"
+    except (ValueError, KeyError):
+        pass
+    raise InputError(
+        "The dashboard's public URL is a scheme and a host, with no path. "
+        "Write it like https://spend.example.com"
+    )
