@@ -33,7 +33,7 @@ def calls(
             print_csv(PUBLIC_FIELDS, (call.to_json() for call in store.calls(query, limit)))
         elif latest := list(store.calls(query, limit or TABLE_ROWS)):
             _print_calls(latest, query.zone)
-            matching = store.totals(query)[()].calls
+            (matching,) = store.sums(query, ("calls",))[()]
             if matching > len(latest):
                 print(f"\nThe latest {len(latest):,} of {matching:,}. --limit shows more.")
         else:

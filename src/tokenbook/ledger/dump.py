@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 import msgspec
 
@@ -39,20 +38,13 @@ def dump(store: Store, query: Query) -> Iterator[tuple[Row, list[Reprice]]]:
     statement = Statement(query.zone)
     condition = statement.where(query).replace(COUNTED, "1", 1)
     sql = f"SELECT rowid, id FROM call_rows WHERE {condition} ORDER BY time_ms, id"
-    with _snapshot(store):
+    with store.reading():
         order = store.db.execute(sql, statement.parameters)
         while page := dict(order.fetchmany(PAGE_ROWS)):
             rows = store.select(f"rowid {_IN_LIST}", _listed(page))
             history = _reprices(store, rows.values())
             for call_id in page.values():
                 yield rows[call_id], history.get(call_id, [])
-
-
-@contextmanager
-def _snapshot(store: Store) -> Iterator[None]:
-    store.db.execute("BEGIN")
-    with store.db:
-        yield
 
 
 def _listed(values: Iterable[object]) -> dict[str, str]:

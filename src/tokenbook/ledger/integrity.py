@@ -2,7 +2,7 @@
 
 import sqlite3
 
-from tokenbook.ledger import rollups
+from tokenbook.ledger import rollups, slots
 from tokenbook.ledger.sql import MEASURES
 
 ROLLUP_FAULT = "do not agree with the calls"
@@ -16,13 +16,9 @@ _STRAY_RECORDS = (
 
 
 def find_faults(connection: sqlite3.Connection) -> list[str]:
-    # One read transaction, so that calls which arrive meanwhile cannot look like a fault.
-    connection.execute("BEGIN")
-    with connection:
-        damage = [
-            text for (text,) in connection.execute("PRAGMA integrity_check(5)") if text != "ok"
-        ]
-        return [f"SQLite finds damage: {text}" for text in damage] or _disagreements(connection)
+    """Call it in one snapshot, so that calls which arrive meanwhile cannot look like a fault."""
+    damage = [text for (text,) in connection.execute("PRAGMA integrity_check(5)") if text != "ok"]
+    return [f"SQLite finds damage: {text}" for text in damage] or _disagreements(connection)
 
 
 def _disagreements(connection: sqlite3.Connection) -> list[str]:
@@ -41,6 +37,8 @@ def _disagreements(connection: sqlite3.Connection) -> list[str]:
             faults.append(f"The totals in {table} {ROLLUP_FAULT}.")
     if differ("SELECT * FROM hourly_charge_totals WHERE lines != 0", rollups.CHARGES_BY_SCAN):
         faults.append(f"The totals in hourly_charge_totals {ROLLUP_FAULT}.")
+    if differ("SELECT slot, calls FROM call_slots WHERE calls != 0", slots.BY_SCAN):
+        faults.append(f"The totals in call_slots {ROLLUP_FAULT}.")
     if unbalanced := connection.execute(_UNBALANCED_CALLS).fetchone()[0]:
         faults.append(f"The cost of {unbalanced:,} calls is not the sum of their charge lines.")
     if stray := connection.execute(_STRAY_RECORDS).fetchone()[0]:

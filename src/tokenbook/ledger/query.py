@@ -1,10 +1,14 @@
 """The one way to ask the ledger a question, and the totals that come back."""
 
-from datetime import UTC, date, tzinfo
+from datetime import UTC, date, timedelta, tzinfo
+from typing import Literal
 
 import msgspec
 
 from tokenbook.core.errors import InputError
+from tokenbook.core.periods import day_start_ms
+
+_END_OF_TIME_MS = 2**53
 
 
 class Filter(msgspec.Struct, frozen=True):
@@ -22,17 +26,26 @@ class Query(msgspec.Struct, frozen=True):
     since: date | None = None
     until: date | None = None
     zone: tzinfo = UTC
+    # Ends the period at a moment, which is excluded, if that is before the end of `until`.
+    end_ms: int | None = None
 
     def __post_init__(self) -> None:
         if self.since and self.until and self.until < self.since:
             raise InputError(f"The period ends ({self.until}) before it begins ({self.since}).")
 
     @property
+    def span_ms(self) -> tuple[int, int]:
+        """The period's start, and its end, which is excluded."""
+        start = day_start_ms(self.since, self.zone) if self.since else 0
+        end = day_start_ms(self.until + timedelta(1), self.zone) if self.until else _END_OF_TIME_MS
+        return start, max(start, end if self.end_ms is None else min(end, self.end_ms))
+
+    @property
     def dimensions(self) -> set[str]:
         return {*self.by, *(condition.dimension for condition in self.where)}
 
 
-class Totals(msgspec.Struct, frozen=True):
+class Totals(msgspec.Struct, frozen=True, gc=False):
     """Sums over some calls. A `_known` field counts the calls that reported that figure."""
 
     calls: int = 0
@@ -67,4 +80,39 @@ class Totals(msgspec.Struct, frozen=True):
     first_token_known: int = 0
 
 
+TOTALS = Totals.__struct_fields__
 Group = tuple[str | int | None, ...]
+SessionOrder = Literal["recent", "cost"]
+# What a line's cost rests on. A `stated` line costs 0: its call has a line of the kind `stated`.
+Basis = Literal["rate", "free", "stated", "unpriced"]
+
+
+class Timings(msgspec.Struct, frozen=True, gc=False):
+    """Milliseconds by percentile rank. Empty where no call was timed."""
+
+    latency_ms: dict[int, int]
+    first_token_ms: dict[int, int]
+
+
+class Session(msgspec.Struct, frozen=True):
+    """`user` and `feature` are those of its latest call."""
+
+    name: str
+    first_ms: int
+    last_ms: int
+    user: str | None
+    feature: str | None
+    totals: Totals
+
+
+class ChargeSum(msgspec.Struct, frozen=True, gc=False):
+    group: Group
+    model: str | None
+    tier: str
+    kind: str
+    basis: Basis
+    # The highest of the thresholds asked for that the prompts exceed, or 0.
+    above: int
+    lines: int
+    quantity: int
+    cost_nanos: int

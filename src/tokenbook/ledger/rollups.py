@@ -17,6 +17,7 @@ DAILY = {
     "daily_user_totals": ("day", "user", "billing"),
 }
 # fmt: on
+SMALLEST = "daily_totals"
 # What hourly_charge_totals should hold, from the calls themselves.
 CHARGES_BY_SCAN = f"""
     SELECT time_ms / {HOUR_MS}, provider, account, billing, ifnull(tier, ''),
@@ -39,7 +40,7 @@ def rollup_for(connection: sqlite3.Connection, query: Query) -> str | None:
     """The table that can answer the query without a scan, if there is one."""
     needed = {"day" if name in ("week", "month") else name for name in query.dimensions}
     has_days = "day" in needed or query.since or query.until
-    if has_days and str(query.zone) != zone_name(connection):
+    if query.end_ms is not None or (has_days and str(query.zone) != zone_name(connection)):
         return None
     return next((table for table, keys in DAILY.items() if needed.issubset(keys)), None)
 

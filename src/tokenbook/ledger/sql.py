@@ -1,40 +1,48 @@
 """A query as SQL, on the calls themselves or on a rollup of them."""
 
 import sqlite3
-from datetime import timedelta, tzinfo
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date, tzinfo
 from functools import lru_cache
 
 from tokenbook.core.dimensions import TAG_PREFIX
-from tokenbook.core.periods import SLOT_MS, day_start_ms, from_ms, zone_named
+from tokenbook.core.periods import SLOT_MS, days_of, from_ms, zone_named
 from tokenbook.core.usage import SETTLED
-from tokenbook.ledger.query import Query, Totals
+from tokenbook.ledger.query import TOTALS, Query
 
-_SPECIAL_MEASURES = {
-    "calls": "count(*)",
-    "errors": "count(error)",
-    "free_calls": "sum(billing = 'free')",
-    "free_nanos": "ifnull(sum(list_nanos) FILTER (WHERE billing = 'free'), 0)",
-    "subscription_calls": "sum(billing = 'subscription')",
-    "subscription_nanos": "ifnull(sum(list_nanos) FILTER (WHERE billing = 'subscription'), 0)",
-    "subscription_estimated": "sum(list_status IS 'estimated')",
-    "subscription_partial": "sum(list_status IS 'partial')",
-    "subscription_unknown": "sum(list_status IS 'unknown')",
-    "input_known": "count(input_tokens)",
-    "output_known": "count(output_tokens)",
-    "reasoning_known": "count(reasoning_tokens)",
-    "latency_known": "count(latency_ms)",
-    "first_token_known": "count(first_token_ms)",
-} | {
-    status: f"sum(cost_status = '{status}')"
-    for status in ("priced", "estimated", "partial", "unknown")
-}
-# Each field of Totals, as an aggregate over calls.
-MEASURES = {
-    name: _SPECIAL_MEASURES.get(name, f"ifnull(sum({name}), 0)")
-    for name in Totals.__struct_fields__
-}
+_UNSURE = ("estimated", "partial", "unknown")
+_SPECIAL_MEASURES = (
+    {
+        "calls": "1",
+        "errors": "error IS NOT NULL",
+        "free_calls": "billing = 'free'",
+        "free_nanos": "iif(billing = 'free', ifnull(list_nanos, 0), 0)",
+        "subscription_calls": "billing = 'subscription'",
+        "subscription_nanos": "iif(billing = 'subscription', ifnull(list_nanos, 0), 0)",
+        "latency_known": "latency_ms IS NOT NULL",
+        "first_token_known": "first_token_ms IS NOT NULL",
+    }
+    | {f"{side}_known": f"{side}_tokens IS NOT NULL" for side in ("input", "output", "reasoning")}
+    | {f"subscription_{status}": f"list_status IS '{status}'" for status in _UNSURE}
+    | {status: f"cost_status = '{status}'" for status in ("priced", *_UNSURE)}
+)
+# What one call adds to each field of Totals.
+PER_CALL = {name: _SPECIAL_MEASURES.get(name, f"ifnull({name}, 0)") for name in TOTALS}
+MEASURES = {name: f"sum({value})" for name, value in PER_CALL.items()}
 COUNTED = f"usage_status != '{SETTLED}'"
 _FROM_DAY = {"day": "{}", "week": "date({}, '-6 days', 'weekday 1')", "month": "substr({}, 1, 7)"}
+
+
+@contextmanager
+def snapshot(connection: sqlite3.Connection) -> Iterator[None]:
+    """What is read inside is all of one moment. Inside a transaction, that is so already."""
+    if connection.in_transaction:
+        yield
+        return
+    connection.execute("BEGIN")
+    with connection:
+        yield
 
 
 def add_functions(connection: sqlite3.Connection) -> None:
@@ -44,6 +52,15 @@ def add_functions(connection: sqlite3.Connection) -> None:
 @lru_cache(maxsize=2**16)
 def _local_hour(slot: int, zone_name: str) -> str:
     return from_ms(slot * SLOT_MS).astimezone(zone_named(zone_name)).isoformat(" ")[:13] + ":00"
+
+
+@lru_cache(maxsize=2**16)
+def period_label(period: str, slot: int, zone_name: str) -> str:
+    """What `Statement.column` gives for the period."""
+    hour = _local_hour(slot, zone_name)
+    if period == "week":
+        return str(days_of(period, date.fromisoformat(hour[:10]))[0])
+    return hour[: {"month": 7, "day": 10}.get(period)]
 
 
 class Statement:
@@ -80,12 +97,9 @@ class Statement:
                 conditions.append(f"day >= {self.bind(query.since.isoformat())}")
             if query.until:
                 conditions.append(f"day <= {self.bind(query.until.isoformat())}")
-        else:
-            if query.since:
-                conditions.append(f"time_ms >= {self.bind(day_start_ms(query.since, query.zone))}")
-            if query.until:
-                end = day_start_ms(query.until + timedelta(days=1), query.zone)
-                conditions.append(f"time_ms < {self.bind(end)}")
+        elif query.since or query.until or query.end_ms is not None:
+            start, end = map(self.bind, query.span_ms)
+            conditions.append(f"time_ms >= {start} AND time_ms < {end}")
         for condition in query.where:
             text = f"CAST(ifnull({self.column(condition.dimension)}, '') AS TEXT)"
             values = ", ".join(map(self.bind, condition.values))
@@ -93,12 +107,17 @@ class Statement:
         return " AND ".join(conditions)
 
 
-def totals_statement(query: Query, rollup: str | None) -> tuple[str, dict[str, str | int]]:
+def sums_statement(
+    query: Query, measures: Sequence[str], rollup: str | None
+) -> tuple[str, dict[str, str | int]]:
+    """Selects the group, the number of calls, and then the measures."""
     statement = Statement(query.zone, on_rollup=rollup is not None)
-    groups = [statement.column(dimension) for dimension in query.by]
-    measures = [f"sum({name})" for name in MEASURES] if rollup else list(MEASURES.values())
-    columns = [f"nullif({group}, '')" for group in groups] + measures
-    sql = f"SELECT {', '.join(columns)} FROM {rollup or 'call_rows'} WHERE {statement.where(query)}"
+    groups = [f"nullif({statement.column(dimension)}, '')" for dimension in query.by]
+    sums = {name: f"sum({name})" for name in MEASURES} if rollup else MEASURES
+    columns = ", ".join([*groups, *(sums[name] for name in ("calls", *measures))])
+    sql = f"SELECT {columns} FROM {rollup or 'call_rows'} WHERE {statement.where(query)}"
     if groups:
-        sql += f" GROUP BY {', '.join(groups)}"
+        # A rollup has no nulls, and its bare keys can be read in order.
+        keys = [statement.column(dimension) for dimension in query.by] if rollup else groups
+        sql += f" GROUP BY {', '.join(keys)}"
     return sql, statement.parameters

@@ -1,0 +1,155 @@
+"""A believable ledger, built through the real store: `python -m bench.ledgers HOME N`."""
+
+import random
+import sys
+import time
+from collections.abc import Iterator
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokenbook.core.call import FIRST_RESULT, Call
+from tokenbook.core.periods import DAY_MS, HOUR_MS, from_ms, now_ms
+from tokenbook.core.usage import Item, UsageStatus
+from tokenbook.operations.books import open_books
+from tokenbook.pricing.book import Bill, PriceBook
+from tokenbook.pricing.tariff import Terms
+
+DAYS, USERS, BATCH = 90, 5000, 2000
+_APIS = {
+    "openai": ("chat", "/v1/chat/completions", "stop"),
+    "anthropic": ("messages", "/v1/messages", "end_turn"),
+    "gemini": ("generate_content", "/v1beta/models/m:generateContent", "STOP"),
+    "upstage": ("chat", "/v1/chat/completions", "stop"),
+}
+
+
+class Feature(NamedTuple):
+    weight: int
+    provider: str
+    # The first is the usual one.
+    models: tuple[str, ...]
+    prompt: int
+    answer: int
+    cached: int = 0
+    turns: int = 1
+    tier: str | None = None
+
+
+FEATURES = {
+    "support-chat": Feature(8, "openai", ("gpt-5.4-mini", "gpt-5.4"), 900, 250, 4096, 8),
+    "agent": Feature(
+        1, "anthropic", ("claude-sonnet-4-6", "claude-opus-4-6"), 3000, 600, 20000, 20
+    ),
+    "code-review": Feature(3, "anthropic", ("claude-sonnet-4-6",), 6000, 1200, 12000, 2),
+    "research": Feature(3, "gemini", ("gemini-3.5-flash", "gemini-2.5-pro"), 40000, 1800, 0, 3),
+    "search": Feature(14, "gemini", ("gemini-2.5-flash", "gemini-2.5-flash-lite"), 1500, 150),
+    "classify": Feature(16, "openai", ("gpt-4o-mini", "gpt-4.1-mini"), 400, 10),
+    "summarize": Feature(6, "upstage", ("solar-pro4-260806",), 3000, 400),
+    "translate": Feature(6, "anthropic", ("claude-haiku-4-5",), 700, 700),
+    "nightly-eval": Feature(4, "openai", ("gpt-5.4",), 2500, 500, tier="flex"),
+    "experiment": Feature(1, "openai", ("gpt-5.4-mini", "ft:next-model:bench"), 1200, 300),
+}
+
+
+def made_up_calls(prices: PriceBook, calls: int, seed: int = 1) -> Iterator[Call]:
+    """Hour by hour up to now, busier by day, on weekdays and of late."""
+    dice, end = random.Random(seed), now_ms() - HOUR_MS // 6
+    hours = range(end - DAYS * DAY_MS, end, HOUR_MS)
+    busy = list(
+        accumulate(
+            (1 + place / len(hours))
+            * (0.5 if from_ms(hour).weekday() >= 5 else 1)
+            * (2 if 8 <= from_ms(hour).hour < 20 else 1)
+            for place, hour in enumerate(hours)
+        )
+    )
+    names, weights = list(FEATURES), list(accumulate(f.weight for f in FEATURES.values()))
+    made = 0
+    for hour, so_far in zip(hours, busy, strict=True):
+        while made < round(calls * so_far / busy[-1]):
+            name = dice.choices(names, cum_weights=weights)[0]
+            for call in islice(_session(prices, dice, name, hour), calls - made):
+                made += 1
+                yield call
+
+
+def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> Iterator[Call]:
+    feature = FEATURES[name]
+    provider, user = feature.provider, int(USERS * dice.random() ** 2)
+    api, endpoint, finish = _APIS[provider]
+    model = feature.models[-1 if dice.random() < 0.2 else 0]
+    terms, time_ms = Terms(provider, feature.tier, api=api), hour + dice.randrange(HOUR_MS)
+    shared: dict[str, Any] = {
+        "source": "proxy",
+        "provider": provider,
+        "account": "default",
+        "api": api,
+        "endpoint": endpoint,
+        "key": f"{provider}-{user % 3}",
+        "feature": name,
+        "user": f"user-{user:04d}",
+        "session": f"s-{dice.getrandbits(48):012x}" if feature.turns > 1 else None,
+        "tags": {"team": ("growth", "platform", "support", "data")[user % 4]},
+        "model": model,
+        "tier": feature.tier,
+        "revision": FIRST_RESULT,
+    }
+    for turn in range(dice.randint(1, feature.turns)):
+        fresh = int(feature.prompt * dice.lognormvariate(0, 0.6) * (1 + turn / 4)) + 1
+        output = int(feature.answer * dice.lognormvariate(0, 0.5)) + 1
+        read = feature.cached if turn else 0
+        written = feature.cached - read if provider == "anthropic" else 0
+        first_token = int(400 * dice.lognormvariate(0, 0.5))
+        prompt, luck = fresh + read + written, dice.random()
+        counts = {"input": fresh, "cache_read": read, "cache_write": written, "output": output}
+        items = [Item(kind, count, prompt) for kind, count in counts.items() if count]
+        status: UsageStatus = "none" if luck < 0.015 else "missing" if luck < 0.018 else "final"
+        outcome: dict[str, Any] = {"status": 429, "error": "rate_limit", "latency_ms": 80}
+        if status == "missing":
+            outcome = {"status": 504, "error": "timeout", "latency_ms": 60_000}
+        elif status == "final":
+            outcome = {
+                "status": 200,
+                "response_id": f"reply-{dice.getrandbits(96):024x}",
+                "finish_reason": "length" if luck > 0.99 else finish,
+                "latency_ms": first_token + output * 12,
+                "first_token_ms": first_token if feature.turns > 1 else None,
+                "input_tokens": prompt,
+                "cache_read_tokens": read,
+                "cache_write_tokens": written,
+                "output_tokens": output,
+                "reasoning_tokens": output // 2 if name == "research" else None,
+                "raw_usage_json": f'{{"input_tokens":{prompt},"output_tokens":{output}}}',
+            }
+        cost = prices.cost(Bill(items if status == "final" else (), status, model, time_ms, terms))
+        yield Call(
+            id=f"{time_ms:012x}{dice.getrandbits(48):012x}",
+            time_ms=time_ms,
+            recorded_ms=time_ms,
+            price_time_ms=time_ms,
+            usage_status=status,
+            **shared,
+            **outcome,
+            **msgspec.structs.asdict(cost),
+        )
+        time_ms += dice.randrange(2000, 30_000)
+
+
+def build(home: Path, calls: int, seed: int = 1) -> float:
+    """Returns the CPU microseconds that storing took for each call."""
+    spent = 0.0
+    with open_books(home) as books:
+        made = made_up_calls(books.prices, calls, seed)
+        while batch := list(islice(made, BATCH)):
+            began = time.process_time()
+            with books.store.writing():
+                books.store.add(batch)
+            spent += time.process_time() - began
+    return spent / calls * 1e6
+
+
+if __name__ == "__main__":
+    print(f"{build(Path(sys.argv[1]), int(sys.argv[2])):.1f} µs of CPU to store a call")

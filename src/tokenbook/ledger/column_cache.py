@@ -1,0 +1,161 @@
+"""The calls again, a column at a time, in a file that is built as questions need it.
+
+A block of a column is used only while its stamp is the ledger's, so no answer is ever stale. The
+file is apart from the ledger so that filling it never holds up a writer, and it may be deleted.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenbook.core.errors import LedgerError
+from tokenbook.ledger.column_source import holds_words, read_block
+from tokenbook.ledger.database import connect, transaction
+from tokenbook.ledger.slots import Block
+
+Numbers = NDArray[Any]
+
+_MIGRATIONS = sorted((Path(__file__).with_name("migrations") / "columns").glob("*.sql"))
+_IN_BLOCKS = "FROM blocks WHERE name = ? AND start_ms BETWEEN ? AND ? ORDER BY start_ms"
+_TYPES = ("u1", "<u2", "<u4", "<i8")
+_WORDS_AT_ONCE = 500
+
+
+def _packed(values: Sequence[int]) -> tuple[int, str, bytes]:
+    """In the narrowest type that holds them. Zeros alone take no room."""
+    numbers = np.array(values, np.int64)
+    low, high = numbers.min(initial=0), numbers.max(initial=0)
+    kind = next(kind for kind in _TYPES if np.iinfo(kind).min <= low <= high <= np.iinfo(kind).max)
+    return len(numbers), kind, numbers.astype(kind).tobytes() if low or high else b""
+
+
+class ColumnCache:
+    """A column of text holds codes: 0 for null, and the others as the table `words` has them."""
+
+    def __init__(self, path: Path, ledger: sqlite3.Connection) -> None:
+        self._path, self._ledger = path, ledger
+        with self._explained_failures():
+            self._db = connect(path, _MIGRATIONS)
+            self._db.execute("PRAGMA synchronous = NORMAL")
+
+    @contextmanager
+    def _explained_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise LedgerError(
+                f"{self._path} cannot be brought up to date: {error}. "
+                "It is only a cache, and may be deleted while tokenbook is not running."
+            ) from error
+
+    def close(self) -> None:
+        self._db.close()
+
+    def clear(self) -> None:
+        with self._explained_failures(), transaction(self._db):
+            self._db.execute("DELETE FROM blocks")
+            self._db.execute("DELETE FROM words")
+
+    @contextmanager
+    def holding(self, blocks: list[Block], names: Iterable[str]) -> Iterator[None]:
+        """Inside, these columns can be read, and stay as they are. The ledger must too."""
+        with self._explained_failures():
+            while True:
+                self._db.execute("BEGIN")
+                with self._db:
+                    missing = self.missing(blocks, names)
+                    if not missing:
+                        yield
+                        return
+                for block, absent in missing.items():
+                    self._fill(block, absent)
+
+    def missing(self, blocks: list[Block], names: Iterable[str]) -> dict[Block, list[str]]:
+        found: dict[Block, list[str]] = {}
+        for name in names if blocks else ():
+            span = name, blocks[0].start_ms, blocks[-1].start_ms
+            stamps = dict(self._db.execute(f"SELECT start_ms, stamp {_IN_BLOCKS}", span))
+            for block in blocks:
+                if stamps.get(block.start_ms) != block.stamp:
+                    found.setdefault(block, []).append(name)
+        return found
+
+    def _fill(self, block: Block, names: list[str]) -> None:
+        # Another process may have built it meanwhile.
+        columns = read_block(self._ledger, block, self.missing([block], names).get(block, []))
+        with transaction(self._db):
+            for name, values in columns.items():
+                numbers = self._coded(name, values) if holds_words(name) else values
+                self._db.execute(
+                    "DELETE FROM blocks WHERE name = ? AND start_ms >= ? AND start_ms < ?",
+                    (name, block.start_ms, block.end_ms),
+                )
+                self._db.execute(
+                    "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?)",
+                    (name, block.start_ms, block.stamp, *_packed(numbers)),
+                )
+
+    def _coded(self, name: str, values: list[Any]) -> list[int]:
+        distinct = [word for word in dict.fromkeys(values) if word is not None]
+        codes = self.codes(name, distinct)
+        sql = "SELECT ifnull(max(code), 0) FROM words WHERE name = ?"
+        (last,) = self._db.execute(sql, (name,)).fetchone()
+        new = {word: code for code, word in enumerate(set(distinct) - codes.keys(), last + 1)}
+        self._db.executemany(
+            "INSERT INTO words VALUES (?, ?, ?)", [(name, code, word) for word, code in new.items()]
+        )
+        return list(map({None: 0, **codes, **new}.__getitem__, values))
+
+    def codes(self, name: str, words: Sequence[Any]) -> dict[Any, int]:
+        """Of the words that have one."""
+        found: dict[Any, int] = {}
+        for start in range(0, len(words), _WORDS_AT_ONCE):
+            some = words[start : start + _WORDS_AT_ONCE]
+            places = ", ".join("?" * len(some))
+            sql = f"SELECT word, code FROM words WHERE name = ? AND word IN ({places})"
+            found.update(self._db.execute(sql, (name, *some)))
+        return found
+
+    def words(self, name: str, codes: list[int]) -> list[Any]:
+        sql = (
+            "SELECT code, word FROM words "
+            "WHERE name = ? AND code IN (SELECT value FROM json_each(?))"
+        )
+        wanted = msgspec.json.encode(sorted(set(codes))).decode()
+        found = {0: None, **dict(self._db.execute(sql, (name, wanted)))}
+        return list(map(found.__getitem__, codes))
+
+    def parts(self, name: str, blocks: list[Block]) -> list[Numbers]:
+        """The column, block by block."""
+        if not blocks:
+            return []
+        span = name, blocks[0].start_ms, blocks[-1].start_ms
+        sql = f"SELECT start_ms, length, type, data {_IN_BLOCKS}"
+        found = {
+            start_ms: np.frombuffer(data, kind) if data else np.zeros(length, kind)
+            for start_ms, length, kind, data in self._db.execute(sql, span)
+        }
+        return [found[block.start_ms] for block in blocks]
+
+    def agrees_with_ledger(self, blocks: list[Block]) -> bool:
+        """Whether all that would be used is what the calls give now."""
+        with self.holding([], []):
+            names = [name for (name,) in self._db.execute("SELECT DISTINCT name FROM blocks")]
+            missing = self.missing(blocks, names)
+            for block in blocks:
+                held = set(names).difference(missing.get(block, ()))
+                for name, values in read_block(self._ledger, block, held).items():
+                    if name in held and not self._holds(name, block, values):
+                        return False
+        return True
+
+    def _holds(self, name: str, block: Block, values: list[Any]) -> bool:
+        if holds_words(name):
+            values = list(map({None: 0, **self.codes(name, list(set(values)))}.get, values))
+        return bool(self.parts(name, [block])[0].tolist() == values)

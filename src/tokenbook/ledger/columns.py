@@ -1,0 +1,163 @@
+"""Answers from the column cache, for the questions that no rollup or index can serve."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import add
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from tokenbook.core.usage import STANDARD_TIER
+from tokenbook.ledger import slots
+from tokenbook.ledger.column_cache import ColumnCache, Numbers
+from tokenbook.ledger.column_source import LINE_COLUMNS, LINE_COUNT, LINE_NAME
+from tokenbook.ledger.query import (
+    TOTALS,
+    ChargeSum,
+    Filter,
+    Group,
+    Query,
+    Session,
+    SessionOrder,
+    Timings,
+    Totals,
+)
+from tokenbook.ledger.selection import Grouping, Selection, columns_for, combined, summed
+from tokenbook.ledger.sql import snapshot
+
+_TIMED = {"latency_ms": "latency_known", "first_token_ms": "first_token_known"}
+
+
+class Columns:
+    """`Store` has the methods of the same names, and says what they answer."""
+
+    def __init__(self, path: Path, ledger: sqlite3.Connection) -> None:
+        self.cache, self._ledger = ColumnCache(path, ledger), ledger
+
+    @contextmanager
+    def _selected(self, query: Query, more: Iterable[str] = ()) -> Iterator[Selection]:
+        with snapshot(self._ledger):
+            blocks = slots.blocks(self._ledger, query)
+            with self.cache.holding(blocks, columns_for(query, more)):
+                yield Selection(self.cache, blocks, query)
+
+    def build(self, names: Iterable[str]) -> None:
+        with self._selected(Query(), [*names, *TOTALS, *LINE_COLUMNS]):
+            pass
+
+    def calls_to_build(self, query: Query, measures: Sequence[str]) -> int:
+        blocks = slots.blocks(self._ledger, query)
+        with self.cache.holding([], []):
+            return sum(b.calls for b in self.cache.missing(blocks, columns_for(query, measures)))
+
+    def sums(self, query: Query, measures: Sequence[str]) -> dict[Group, tuple[int, ...]]:
+        with self._selected(query, measures) as selection:
+            grouping = Grouping(selection, query.by)
+            return dict(zip(grouping.labels(), grouping.sums(measures), strict=True))
+
+    def top(self, query: Query, limit: int, order: str) -> dict[Group, Totals]:
+        with self._selected(query, TOTALS) as selection:
+            grouping = Grouping(selection, query.by)
+            return _ranked(grouping, grouping.sum(order), limit)[1]
+
+    def percentiles(self, query: Query, ranks: Sequence[int]) -> dict[Group, Timings]:
+        with self._selected(query, [*_TIMED, *_TIMED.values()]) as selection:
+            grouping = Grouping(selection, query.by)
+            found = (
+                _percentiles(grouping, selection.column(name), selection.column(known), ranks)
+                for name, known in _TIMED.items()
+            )
+            return dict(zip(grouping.labels(), map(Timings, *found), strict=True))
+
+    def times(self, query: Query) -> Numbers:
+        with self._selected(replace(query, by=())) as selection:
+            return selection.times
+
+    def sessions(self, query: Query, limit: int, order: SessionOrder) -> list[Session]:
+        tagged = (*query.where, Filter("session", ("",), exclude=True))
+        query = replace(query, by=("session",), where=tagged)
+        with self._selected(query, [*TOTALS, "user", "feature"]) as selection:
+            grouping, times = Grouping(selection, query.by), selection.times
+            first, last = np.full(grouping.size, len(times)), np.zeros(grouping.size, np.intp)
+            np.minimum.at(first, grouping.of_calls, np.arange(len(times)))
+            np.maximum.at(last, grouping.of_calls, np.arange(len(times)))
+            scores = times[last] if order == "recent" else grouping.sum("cost_nanos")
+            chosen, totals = _ranked(grouping, scores, limit)
+            first, last = first[chosen], last[chosen]
+            tags = (selection.words(n, selection.column(n)[last]) for n in ("user", "feature"))
+            names = [str(name) for (name,) in totals]
+            ends = times[first].tolist(), times[last].tolist()
+            return list(map(Session, names, *ends, *tags, totals.values()))
+
+    def charge_sums(self, query: Query, thresholds: Sequence[int]) -> list[ChargeSum]:
+        edges = sorted({0, *thresholds})
+        with self._selected(query, ["tier", *LINE_COLUMNS]) as selection:
+            grouping = Grouping(selection, (*query.by, "tier"))
+            counts, span = selection.whole(LINE_COUNT), selection.span
+            lines = slice(int(counts[: span.start].sum()), int(counts[: span.stop].sum()))
+            names, quantities, contexts, costs = (
+                selection.whole(name)[lines] for name in LINE_COLUMNS[1:]
+            )
+            # The calls that are left out go into one more group, which is cheaper than a copy.
+            owners = np.full(span.stop - span.start, grouping.size, np.int32)
+            owners[selection.kept] = grouping.of_calls
+            bands = np.zeros(len(names), np.min_scalar_type(len(edges)))
+            for edge in edges[1:]:
+                bands += contexts > edge
+            cells, (owner, name, band) = combined([np.repeat(owners, counts[span]), names, bands])
+            figures = (
+                np.bincount(cells),
+                *(summed(c, cells, len(owner)) for c in (quantities, costs)),
+            )
+            labels, words = grouping.labels(), selection.words(LINE_NAME, name)
+        parsed = {word: msgspec.json.decode(word) for word in set(words)}
+        sums: dict[tuple[Any, ...], list[Any]] = {}
+        rows = zip(
+            owner.tolist(), words, band.tolist(), *(f.tolist() for f in figures), strict=True
+        )
+        for place, word, edge, *amounts in rows:
+            if place < grouping.size:
+                group, tier = labels[place][:-1], str(labels[place][-1] or STANDARD_TIER)
+                model, kind, basis = parsed[word]
+                key = group, model, tier, kind, basis, edges[edge]
+                # A call that names no tier is on the standard one.
+                sums[key] = list(map(add, sums[key], amounts)) if key in sums else amounts
+        return [ChargeSum(*key, *amounts) for key, amounts in sums.items()]
+
+
+def _ranked(grouping: Grouping, scores: Numbers, limit: int) -> tuple[Numbers, dict[Group, Totals]]:
+    """The groups with the highest scores. Ties go by name, since codes depend on history."""
+    cut = np.partition(scores, -limit)[-limit] if 0 < limit < len(scores) else None
+    near = np.arange(len(scores)) if cut is None else np.flatnonzero(scores >= cut)
+    labels, losses = grouping.labels(near), (-scores[near]).tolist()
+    order = sorted(range(len(near)), key=lambda at: (losses[at], str(labels[at])))[:limit]
+    chosen = near[order]
+    sums = grouping.sums(TOTALS, chosen)
+    return chosen, {labels[at]: Totals(*row) for at, row in zip(order, sums, strict=True)}
+
+
+def _percentiles(
+    grouping: Grouping, values: Numbers, known: Numbers, ranks: Sequence[int]
+) -> list[dict[int, int]]:
+    # One sort of group and value together. A call that was not timed sorts last in its group.
+    low, high = int(values.min(initial=0)), int(values.max(initial=0))
+    untimed = high - low + 1
+    kind: Any = np.uint32 if grouping.size * (untimed + 1) < 2**32 and untimed < 2**31 else np.int64
+    bases = np.arange(grouping.size, dtype=kind) * kind(untimed + 1)
+    keys = np.where(known, (values - low).astype(kind), kind(untimed))
+    keys += bases.take(grouping.of_calls)
+    keys.sort()
+    starts = np.searchsorted(keys, bases)
+    counts = np.searchsorted(keys, bases + kind(untimed)) - starts
+    places = [starts + np.maximum(-(-counts * rank // 100) - 1, 0) for rank in ranks]
+    found = zip(
+        *(((keys[at] - bases).astype(np.int64) + low).tolist() for at in places), strict=True
+    )
+    return [
+        dict(zip(ranks, row, strict=True)) if count else {}
+        for count, row in zip(counts.tolist(), found, strict=True)
+    ]
