@@ -45,6 +45,7 @@ class Capture:
     # Whether a fetched reply is dated by its own timestamp, not by the request that fetched it.
     trusts_reply_time = True
     request_id: str | None = None
+    reply_encoding: str | None = None
     _header_tier: str | None = None
 
     def __init__(
@@ -68,6 +69,7 @@ class Capture:
         client: str | None = None,
         attempt: int | None = None,
         writer: str | None = None,
+        prefixes: bytes | None = None,
     ) -> Call:
         """All that is known of a call before it is sent."""
         endpoint, request = self._endpoint, self._request
@@ -97,6 +99,7 @@ class Capture:
             session=tags.session,
             tags=tags.others,
             writer=writer,
+            prefixes=prefixes,
         )
 
     def begin_reply(
@@ -120,7 +123,7 @@ class Capture:
             )
             if framing:
                 wire_format.framing = framing
-            encoding = headers.get("content-encoding")
+            encoding = self.reply_encoding = headers.get("content-encoding")
             self.reader = ReplyReader(wire_format, encoding, withhold_usage and succeeded)
 
     def reading(self) -> Reading:

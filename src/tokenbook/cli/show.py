@@ -12,6 +12,7 @@ from tokenbook.core.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
 from tokenbook.core.errors import InputError
 from tokenbook.core.money import usd_text
 from tokenbook.core.periods import from_ms
+from tokenbook.core.transcript import Transcript
 from tokenbook.core.usage import unit_of
 from tokenbook.views import tables
 from tokenbook.views.tables import Column, printable
@@ -25,17 +26,21 @@ def show(
     zone: Zone = None,
     form: TableOrJson = "table",
 ) -> None:
-    """Show one call, down to its rates and raw usage."""
+    """Show one call, down to its rates and raw usage, and its prompt and answer if stored."""
+    from tokenbook.operations.bodies import stored_transcript
+
     with open_query(zone=zone) as (books, query):
         found = books.store.find(identifier.strip())
         changes = books.store.cost_changes(found[0].id) if found else []
+        transcript = stored_transcript(books, found[0]) if found else None
     if not found:
         raise InputError(f"No call has the id {identifier!r}. `tokenbook calls` lists them.")
     if len(found) > 1:
         ids = ", ".join(call.id for call in found[:10])
         raise InputError(f"{len(found)} calls have that id. Show one of: {ids}")
     if form == "json":
-        print_json(found[0].to_json())
+        stored = {"transcript": transcript} if transcript else {}
+        print_json(found[0].to_json() | _held(found[0]) | stored)
     else:
         print_call(found[0], query.zone)
         for change in changes:
@@ -50,6 +55,25 @@ def show(
                 else f"Repriced from {old} to {new}"
             )
             print(f"\n{what} on {when:%Y-%m-%d at %H:%M}.")
+        if transcript:
+            _print_transcript(transcript)
+
+
+def _held(call: Call) -> dict[str, str]:
+    amounts = {"held_usd": call.held_nanos, "assumed_usd": call.assumed_nanos}
+    return {name: usd_text(nanos) for name, nanos in amounts.items() if nanos}
+
+
+def _print_transcript(transcript: Transcript) -> None:
+    for title, turns in (("prompt", transcript.prompt), ("answer", transcript.answer)):
+        print(f"\nThe {title}:" if turns else f"\nNo {title} was seen.")
+        for turn in turns:
+            print(f"  {printable(turn.heading)}")
+            # Behind a bar, so that no text can pass for a heading or a field.
+            for line in turn.text.replace("\r\n", "\n").split("\n"):
+                print(f"  | {printable(line.expandtabs(4))}")
+    for note in transcript.notes:
+        print(f"\n{note}")
 
 
 def print_call(call: Call, zone: tzinfo) -> None:
@@ -58,6 +82,7 @@ def print_call(call: Call, zone: tzinfo) -> None:
     fields |= {f"tag:{name}": value for name, value in call.tags.items()}
     fields["cost_usd"] = fields["cost_usd"] or "unknown"
     fields["list_usd"] = "unknown" if call.list_status == "unknown" else fields["list_usd"]
+    fields |= _held(call)
     fields["retold"] = "yes: another program copied the counts" if call.retold else None
     for name, value in fields.items():
         if isinstance(value, datetime):

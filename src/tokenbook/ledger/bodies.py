@@ -5,6 +5,7 @@ shorter of its folder's period and the one that is set now, so no change of sett
 """
 
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -115,6 +116,14 @@ class Bodies:
 
     def _failure(self, what: str, error: OSError) -> LedgerError:
         return LedgerError(f"Bodies cannot be {what} {self._root}: {error.strerror}.")
+
+
+def delete_expired(home: Path, settings: BodySettings) -> None:
+    """For a command, which has other work and goes on with it."""
+    try:
+        Bodies(home, settings).delete_expired()
+    except LedgerError as error:
+        logging.getLogger(__name__).error("%s", error)
 
 
 def _files(folder: Path | str) -> list[os.DirEntry[str]]:

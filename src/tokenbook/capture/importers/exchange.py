@@ -1,12 +1,15 @@
 """An exchange is one recorded request and its reply. This turns one into calls."""
 
 import base64
+import json
+import logging
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -14,13 +17,17 @@ from msgspec.structs import replace
 
 from tokenbook.capture.capture import Capture
 from tokenbook.capture.digests import digest, numbered
+from tokenbook.capture.prompts import prompts_of
 from tokenbook.capture.tags import UNTAGGED, tags_from
 from tokenbook.capture.targets import find_target
 from tokenbook.core.call import Call
-from tokenbook.core.errors import InputError
+from tokenbook.core.errors import InputError, LedgerError
+from tokenbook.core.logs import Complaint
 from tokenbook.core.periods import call_time_ms, now_ms
+from tokenbook.core.prefixes import SHORTEST
 from tokenbook.pricing.book import PriceBook
 from tokenbook.wire.decoding import BAD_JSON, decode
+from tokenbook.wire.prompt import PROMPTED_APIS, read_with_prompt
 from tokenbook.wire.request import UNREAD, Request, key_fingerprint, request_from
 from tokenbook.wire.request_details import (
     DETAILED_APIS,
@@ -60,9 +67,15 @@ def parse_exchange(given: str | bytes | Mapping[str, Any]) -> Exchange:
 
 
 class ExchangeMeter:
-    def __init__(self, book: PriceBook, fallback_account: str | None = None) -> None:
-        """With no `fallback_account`, a record that cannot know its account says so."""
-        self.book, self._fallback_account = book, fallback_account
+    def __init__(
+        self, book: PriceBook, fallback_account: str | None = None, home: Path | None = None
+    ) -> None:
+        """With no `fallback_account`, a record that cannot know its account says so.
+
+        With no `home`, nothing is kept of a prompt.
+        """
+        self.book, self._fallback_account, self._home = book, fallback_account, home
+        self._complaint = Complaint(logging.getLogger(__name__))
         self._locate = lru_cache(maxsize=1024)(partial(find_target, book.settings.accounts()))
 
     def records(self, exchange: Exchange, occurrences: Counter[str] | None = None) -> list[Call]:
@@ -110,6 +123,18 @@ class ExchangeMeter:
         )
         if time_ms is None:
             start = replace(start, price_time_ms=None)
+        if (home := self._home) and endpoint.creates and endpoint.api in PROMPTED_APIS:
+            sent, settings = _as_sent(exchange.request, endpoint.api), self.book.settings.bodies
+            if len(sent) >= SHORTEST:
+                asked = read_with_prompt(endpoint.api, sent)
+                start = replace(start, prefixes=prompts_of(home).prefixes(asked, settings))
+            if settings.stores(start.feature):
+                from tokenbook.capture.transcripts import Recording
+
+                recording = Recording(home, settings, endpoint, sent, {}, query)
+                recording.add(body)
+                with self._complaint.about(LedgerError):  # The call is booked all the same.
+                    recording.store(start, capture)
         record = capture.result(start, reading)
         parts = capture.take_parts(start) if endpoint.api == "batch" else []
         return [record, *parts] if record else parts
@@ -124,6 +149,18 @@ def _request(exchange: Exchange, api: str) -> Request:
     else:
         request = UNREAD
     return request if exchange.pages is None else replace(request, pages=page_count(exchange.pages))
+
+
+def _as_sent(request: Any, api: str) -> bytes:
+    """An object has lost its spelling. It gets that of the provider's own Python SDK."""
+    if isinstance(request, str):
+        return request.encode(errors="replace")
+    if not isinstance(request, dict):
+        return b""
+    if api in ("generate_content", "converse"):
+        with suppress(RecursionError):
+            return json.dumps(request).encode()
+    return _encode(request)
 
 
 def _body(exchange: Exchange) -> bytes:

@@ -54,7 +54,7 @@ class FileImporter:
     ) -> None:
         self.outcome = Outcome()
         self._home, self._store, self._options, self._listener = home, store, options, listener
-        self._exchanges = ExchangeMeter(book)
+        self._exchanges = ExchangeMeter(book, home=home)
         self._replies = ReplyMeter(
             book,
             provider=options.provider,

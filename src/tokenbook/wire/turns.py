@@ -1,0 +1,168 @@
+"""Any provider's messages as turns to display. Their shapes do not clash, so one reader serves.
+
+Only what is named here is kept. A field or a kind of block that is new is never copied, since
+nobody knows what it holds.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.core.transcript import Kind, Turn
+
+_ROLES = {
+    "system": "system", "developer": "system", "user": "user", "tool": "tool", "function": "tool",
+    "assistant": "assistant", "model": "assistant", "user_input": "user",
+    "model_output": "assistant",
+}  # fmt: skip
+_SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
+_MESSAGE_FIELDS = ("messages", "input", "contents", "prompt", "inputText")
+_REASONING = re.compile(r"reasoning|thinking|thought")
+_CALL = re.compile(r"(_call|tool_use|approval_request)$")
+_RESULT = re.compile(r"(_output|_result)$")
+_MEDIA = re.compile(r"image|audio|video|document|file")
+# Gemini and Bedrock tell a block's type by its one key.
+_TYPE_OF_KEY = {
+    "functionCall": "tool_use", "function_call": "tool_use", "toolUse": "tool_use",
+    "toolCall": "tool_use", "executableCode": "tool_use",
+    "functionResponse": "tool_result", "function_response": "tool_result",
+    "toolResult": "tool_result", "toolResponse": "tool_result",
+    "codeExecutionResult": "tool_result", "reasoningContent": "reasoning",
+    "inlineData": "file", "inline_data": "file", "fileData": "file", "file_data": "file",
+    "image": "image", "document": "document", "video": "video", "audio": "audio",
+    "citationsContent": "text", "guardContent": "text", "searchResult": "text",
+}  # fmt: skip
+_ARGUMENTS = ("arguments", "input", "args", "action", "code", "queries", "revised_prompt")
+_FINDINGS = ("title", "url", "stdout", "stderr", "logs", "error_code", "error_message")
+_MOST_NAME_CHARACTERS = 80
+
+
+def fields(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def first(block: Any, *names: str) -> Any:
+    return next(filter(None, map(fields(block).get, names)), None)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode() if value else ""
+
+
+def _name(value: Any) -> str | None:
+    return value[:_MOST_NAME_CHARACTERS] if isinstance(value, str) and value else None
+
+
+def prompt_turns(request: dict[str, Any]) -> list[Turn]:
+    tools = first(request, "tools", "functions") or first(request.get("toolConfig"), "tools")
+    turns = [*_offered(tools), *turns_of(first(request, *_SYSTEM_FIELDS), "system", fixed=True)]
+    return [*turns, *turns_of(first(request, *_MESSAGE_FIELDS), "user")]
+
+
+def _offered(tools: Any) -> Iterator[Turn]:
+    """Names alone: a definition can carry a server's address, headers and token."""
+    names = []
+    for tool in items(tools):
+        declared = first(tool, "function", "custom", "toolSpec")
+        for each in items(declared or first(tool, "functionDeclarations", "function_declarations")):
+            names.append(first(each, "name"))
+            declared = each
+        if not declared:
+            names.append(
+                first(tool, "name", "server_label", "type") or next(iter(fields(tool)), "")
+            )
+    if text := ", ".join(filter(None, map(_name, names))):
+        yield Turn("system", "tools", text)
+
+
+def turns_of(content: Any, role: str, fixed: bool = False) -> Iterator[Turn]:
+    """`content` is text, a message, a block or a list of those. A `fixed` role replaces theirs."""
+    for each in items(content):
+        if isinstance(each, str) and each:
+            yield Turn(role, "text", each)
+        elif isinstance(each, dict):
+            kind = _name(each.get("type")) or ""
+            if kind in ("message", "user_input", "model_output") or ("role" in each and not kind):
+                own = None if fixed else _ROLES.get(_name(each.get("role")) or kind)
+                yield from message_turns(each, own or role)
+            elif "parts" in each:
+                yield from message_turns(each, role)
+            else:
+                yield from _block_turns(each, kind, role)
+
+
+def message_turns(message: dict[str, Any], role: str) -> Iterator[Turn]:
+    content = first(message, "content", "parts")
+    if role == "tool":
+        yield from _result(content, _name(message.get("name")))
+        return
+    thought = first(message, "reasoning_content", "reasoning", "reasoning_details", "thinking")
+    yield from _retyped(thought, "assistant", "reasoning")
+    yield from turns_of(content, role)
+    yield from turns_of(
+        first(message, "refusal") or first(message.get("audio"), "transcript"), role
+    )
+    for _ in items(message.get("images")):
+        yield Turn(role, "media", "[image]")
+    for call in items(first(message, "tool_calls", "function_call")):
+        yield call_turn(first(call, "function", "custom") or call)
+
+
+def call_turn(call: Any, kind: str | None = None) -> Turn:
+    name = _name(first(call, "name")) or kind
+    return Turn("assistant", "tool_call", as_text(first(call, *_ARGUMENTS)), name)
+
+
+def _block_turns(block: dict[str, Any], kind: str, role: str) -> Iterator[Turn]:
+    if not kind and (key := next((k for k in _TYPE_OF_KEY if block.get(k)), None)):
+        block, kind = fields(block[key]), _TYPE_OF_KEY[key]
+    if _REASONING.search(kind) or block.get("thought") is True:
+        thought = first(block, "text", "thinking", "reasoningText", "content", "summary")
+        yield from _retyped(thought, "assistant", "reasoning")
+    elif _CALL.search(kind):
+        yield call_turn(block, kind)
+        if kind == "image_generation_call" and block.get("result"):
+            yield Turn("assistant", "media", "[image]")
+        elif outcome := first(block, "output", "outputs", "results"):
+            yield from _result(outcome, _name(block.get("name")))
+    elif _RESULT.search(kind) and role != "tool" and "tools" not in block:
+        name = _name(block.get("name"))
+        outcome = as_text(block.get("response")) or first(block, "content", "output", "result")
+        yield from _result(outcome, name)
+    elif "tools" in block:
+        yield from _offered(block["tools"])
+    elif media := _MEDIA.search(kind):
+        yield Turn(role, "media", _placeholder(media[0], block))
+    elif said := first(block, "text", "refusal", "content") or as_text(block.get("json")):
+        yield from turns_of(said, role)
+    elif role == "tool" and kind and any(name in block for name in _FINDINGS):
+        yield from turns_of("\n".join(as_text(block[n]) for n in _FINDINGS if block.get(n)), role)
+    elif kind and not kind.endswith("text"):
+        yield Turn(role, "media", f"[{kind}]")
+
+
+def _result(content: Any, name: str | None) -> list[Turn]:
+    # What a tool returned as plain JSON is not made of blocks.
+    if isinstance(content, dict) and "type" not in content:
+        content = as_text(content)
+    return list(_retyped(content, "tool", "tool_result", name)) or [
+        Turn("tool", "tool_result", "", name)
+    ]
+
+
+def _retyped(content: Any, role: str, kind: Kind, name: str | None = None) -> Iterator[Turn]:
+    for turn in turns_of(content, role, fixed=True):
+        yield replace(turn, kind=kind, name=name) if turn.kind == "text" else turn
+
+
+def _placeholder(what: str, block: dict[str, Any]) -> str:
+    """Never its address, which may be signed."""
+    form = first(block, "mimeType", "mime_type") or first(block.get("source"), "media_type")
+    return f"[{_name(form) or what}]"

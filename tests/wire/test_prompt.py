@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from tokenbook.wire.prompt import read_with_prompt
+
+LONG = "rule " * 1000
+TOOLS, TURNS = [{"name": "find"}], [{"role": "user", "content": "hi"}]
+SHAPES = {
+    "chat": {"tools": TOOLS, "messages": [LONG, *TURNS]},
+    "responses": {"tools": TOOLS, "instructions": LONG, "input": TURNS},
+    "messages": {"tools": TOOLS, "system": LONG, "messages": TURNS},
+    "generate_content": {"tools": TOOLS, "systemInstruction": LONG, "contents": TURNS},
+}
+
+
+def read(api, fields):
+    return read_with_prompt(api, json.dumps(fields).encode())
+
+
+@pytest.mark.parametrize("api", SHAPES)
+def test_the_prompt_is_in_cache_order_whatever_else_is_sent(api):
+    shape = SHAPES[api]
+    expected = "".join(map(json.dumps, shape.values())).encode()
+    others = {"model": "m", "toolConfig": {"functionCallingConfig": {}}, "functions": None}
+    asked = read(api, others | dict(reversed(shape.items())) | {"stream": True})
+    assert asked.whole_prompt() == read(api, shape).whole_prompt() == expected
+    assert (asked.model, asked.stream) == ("m", True)
+
+
+def test_bedrocks_choice_of_tool_is_no_part_of_the_prompt():
+    config = {"toolChoice": {"any": {}}, "tools": TOOLS}
+    asked = read("converse", {"messages": TURNS, "system": LONG, "toolConfig": config})
+    assert asked.whole_prompt() == "".join(map(json.dumps, (TOOLS, LONG, TURNS))).encode()
+
+
+@pytest.mark.parametrize("name", ["previous_response_id", "conversation", "cachedContent"])
+def test_a_prompt_that_the_provider_holds_a_part_of_is_not_measured(name):
+    assert read("responses", SHAPES["responses"] | {name: "earlier"}).whole_prompt() == b""
+
+
+@pytest.mark.parametrize("odd", [1, 2**70, 0.5, "x", [1], True, None, {"tools": 3}])
+def test_an_odd_value_does_not_hide_the_model(odd):
+    assert read("chat", {"model": "m", "messages": LONG, "toolConfig": odd}).model == "m"
