@@ -1,5 +1,90 @@
 """`tokenbook alerts`"""
 
+from typing import Annotated
+
 import typer
 
+from tokenbook.cli.machine_output import print_json
+from tokenbook.cli.options import TableOrJson
+from tokenbook.core.errors import SettingsError, TokenbookError
+from tokenbook.core.home import default_home
+from tokenbook.core.periods import now_ms
+from tokenbook.core.settings_file import SETTINGS_FILE, load_settings
+from tokenbook.operations.books import open_books
+
+_ADD_A_CHANNEL = f'Add one to {SETTINGS_FILE}, under [alerts]: notify = ["slack://..."].'
+
 app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def history(
+    context: typer.Context,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many of the latest.")] = 20,
+    form: TableOrJson = "table",
+) -> None:
+    """Show the latest alerts, check for new ones, or try the channels."""
+    if context.invoked_subcommand:
+        return
+    from tokenbook.alerts.state import alert_history
+    from tokenbook.views.alert_list import alert_json, alerts_text
+
+    home = default_home()
+    settings, alerts = load_settings(home), alert_history(home, limit)
+    if form == "json":
+        print_json({"alerts": [alert_json(alert) for alert in alerts]})
+        return
+    nothing = "No alerts so far. `serve` checks for them, and so does `tokenbook alerts check`."
+    print(alerts_text(reversed(alerts), settings.zone) or nothing)
+    if not settings.alerts.notify:
+        print(f"\nThere is no channel to send alerts to. {_ADD_A_CHANNEL}")
+
+
+@app.command()
+def check(form: TableOrJson = "table") -> None:
+    """Run every rule once, print what is new, and send all that is owed.
+
+    With nothing new it prints nothing. It exits with 1 if a rule or a channel failed.
+    """
+    from tokenbook.alerts.channels import channels_of
+    from tokenbook.alerts.delivery import Courier
+    from tokenbook.alerts.state import alert_history
+    from tokenbook.operations.alert_check import raise_alerts
+    from tokenbook.views.alert_list import alert_json, alerts_text
+
+    with open_books(default_home()) as books:
+        found = raise_alerts(books, now_ms())
+    settings, courier = books.prices.settings, Courier(books.home)
+    courier.dispatch(channels_of(settings.alerts))
+    is_delivered = courier.wait()
+    raised = found.raised
+    if raised:  # Again, for what became of them. Another process may have raised some since.
+        ids = {alert.id for alert in raised}
+        raised = [a for a in alert_history(books.home, len(ids) + 100)[::-1] if a.id in ids]
+    if form == "json":
+        print_json({"alerts": [alert_json(alert) for alert in raised]})
+    elif raised:
+        print(alerts_text(raised, settings.zone))
+    if found.failures:
+        raise TokenbookError(" ".join(found.failures))
+    if not is_delivered:
+        raise typer.Exit(1)
+
+
+@app.command()
+def test() -> None:
+    """Send a test message to each channel. It exits with 1 if one fails."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tokenbook.alerts.channels import channels_of
+
+    channels = channels_of(load_settings(default_home()).alerts)
+    if not channels:
+        raise SettingsError(f"There is no channel to try. {_ADD_A_CHANNEL}")
+    message = "A test from tokenbook", "Alerts will arrive here."
+    with ThreadPoolExecutor(len(channels)) as pool:
+        failures = list(pool.map(lambda channel: channel.send("info", *message), channels))
+    for channel, failure in zip(channels, failures, strict=True):
+        print(f"{channel.label}: {f'failed, {failure}' if failure else 'delivered'}")
+    if any(failures):
+        raise typer.Exit(1)

@@ -1,12 +1,97 @@
-"""The jobs that `serve` runs beside the proxy."""
+"""The jobs that `serve` runs beside the proxy.
 
+Each has a thread and a connection of its own in the main process, where no call is relayed. It may
+end with the process at any point, since whatever it stores is stored in one transaction.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+from tokenbook.alerts.channels import channels_of
+from tokenbook.alerts.delivery import Courier
+from tokenbook.core.alert_settings import RuleName
+from tokenbook.core.errors import SettingsError, TokenbookError
+from tokenbook.core.logs import Complaint
+from tokenbook.core.periods import HOUR_MS, now_ms
 from tokenbook.core.settings import Settings
+from tokenbook.ledger.ledger import open_ledger
+from tokenbook.operations.alert_check import raise_alerts
+from tokenbook.operations.bill_refresh import BillRefresher
+from tokenbook.operations.books import Books
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.current import CurrentPrices
+
+ROUND_SECONDS = 15
+# These read weeks of the ledger, and their news is hours old in any case.
+_SLOW_RULES: tuple[RuleName, ...] = ("gap", "silence")
+_SLOW_RULES_MS = 10 * 60_000
+_NOTHING_TO_REFRESH = (
+    "`refresh_hours` is set, but no account has an admin key or a `bigquery_table`. "
+    "No bills will be fetched."
+)
+
+log = logging.getLogger(__name__)
 
 
 def start_background_jobs(home: Path, settings: Settings) -> None:
-    if hours := settings.bills.refresh_hours:
-        from tokenbook.operations.bill_refresh import BillRefresher
+    for name, job in (("alerts", AlertJob(home)), ("bills", BillJob(home))):
+        arguments = job, CurrentPrices(home, settings)
+        threading.Thread(target=_repeat, args=arguments, name=name, daemon=True).start()
 
-        BillRefresher(home, settings).start(float(hours) * 3600)
+
+def _repeat(job: Callable[[PriceBook], None], prices: CurrentPrices) -> None:
+    complaint = Complaint(log)
+    while True:
+        with complaint.about(Exception):
+            with suppress(SettingsError):  # The workers report it, and the last good ones hold.
+                prices.refresh()
+            job(prices.book)
+        time.sleep(ROUND_SECONDS)
+
+
+class AlertJob:
+    def __init__(self, home: Path) -> None:
+        self._home, self._courier = home, Courier(home)
+        self._settings: Settings | None = None
+        self._slow_due_ms = 0
+
+    def __call__(self, prices: PriceBook) -> None:
+        settings, skip = prices.settings, _SLOW_RULES
+        if settings != self._settings or now_ms() >= self._slow_due_ms:
+            self._settings, self._slow_due_ms, skip = settings, now_ms() + _SLOW_RULES_MS, ()
+        try:
+            with open_ledger(self._home, settings.zone, prices.reprice) as store:
+                check = raise_alerts(Books(self._home, prices, store), now_ms(), skip)
+        finally:  # What is owed goes out even while the ledger cannot be read.
+            self._courier.dispatch(channels_of(settings.alerts))
+        for alert in check.raised:
+            log.warning("Alert: %s", alert.title)
+        if check.failures:
+            raise TokenbookError(" ".join(check.failures))
+
+
+class BillJob:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._refresher: BillRefresher | None = None
+        self._sources: object = None
+        self._due_ms: int | None = None
+
+    def __call__(self, prices: PriceBook) -> None:
+        settings = prices.settings
+        if not (hours := settings.bills.refresh_hours):
+            return
+        if not self._refresher or (hours, settings.providers) != self._sources:
+            self._refresher, self._due_ms = BillRefresher(self._home, settings), 0
+            self._sources = hours, settings.providers
+        if self._due_ms is None or now_ms() < self._due_ms:
+            return
+        if self._refresher.refresh():
+            self._due_ms = now_ms() + int(hours * HOUR_MS)
+        else:
+            self._due_ms = None
+            log.warning(_NOTHING_TO_REFRESH)

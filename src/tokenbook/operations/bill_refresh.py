@@ -1,8 +1,6 @@
 """Keeps the stored bills up to date while `serve` runs."""
 
 import logging
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -22,11 +20,6 @@ from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.reconcile.fetch import NoBillSource, fetch_bills
 
-_NOTHING_TO_REFRESH = (
-    "`refresh_hours` is set, but no account has an admin key or a `bigquery_table`. "
-    "No bills will be fetched."
-)
-
 log = logging.getLogger(__name__)
 
 
@@ -35,18 +28,6 @@ class BillRefresher:
         self._home, self._settings = home, settings
         self._price = PriceBook(settings, Catalog(home)).reprice
         self._complaints: defaultdict[str, Complaint] = defaultdict(lambda: Complaint(log))
-
-    def start(self, seconds: float) -> None:
-        """In a thread and on a connection of its own, so that a slow provider delays nothing.
-
-        It may end with the process at any point, since a bill is stored in one transaction.
-        """
-        threading.Thread(target=self._run, args=(seconds,), name="bills", daemon=True).start()
-
-    def _run(self, seconds: float) -> None:
-        while self.refresh():
-            time.sleep(seconds)
-        log.warning(_NOTHING_TO_REFRESH)
 
     def refresh(self) -> bool:
         """Fetch and store each account's recent bills. False if none has a source."""

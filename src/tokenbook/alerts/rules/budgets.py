@@ -1,0 +1,163 @@
+"""Budgets that pass a threshold, refuse a call, or are on course to run over."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
+from tokenbook.alerts.rules.moment import Moment, fact
+from tokenbook.alerts.text import MOST_LISTED, counted, doubts, listed, money, quoted
+from tokenbook.budgets.standing import Allowance, Standing
+from tokenbook.core.budget import Budget
+from tokenbook.core.dimensions import TAG_PREFIX
+from tokenbook.core.periods import from_ms
+from tokenbook.core.refusal_note import refusal_note
+from tokenbook.ledger.query import Filter
+from tokenbook.ledger.recent import Span
+
+# One person's week says little of their month.
+_TOO_ERRATIC_TO_FORECAST = ("user", "session")
+
+
+def thresholds(moment: Moment) -> Iterator[Finding]:
+    for standing in moment.standings:
+        budget, limit = standing.budget, standing.budget.limit_nanos
+        prefix, percents = _identity("threshold", standing), sorted(set(budget.thresholds))
+        reached = {
+            f"{prefix}{percent}{allowance.value!r}": (allowance, percent)
+            for allowance in standing.allowances
+            for percent in percents
+            if allowance.used_nanos > 0 and allowance.used_nanos * 100 >= percent * limit
+        }
+        if not (new := moment.untold(reached)):
+            continue
+        # Fullest first, and of the thresholds that one allowance has passed, the highest.
+        highest = {found[0].value: found for name, found in reached.items() if name in new}
+        allowances = [allowance for allowance, _ in highest.values()]
+        at = Counter(percent for _, percent in highest.values())
+        if len(at) > 1:
+            title = f"{_who(budget, allowances)} reached {min(at)}% or more"
+            parts = (f"{at[percent]:,} at {percent}%" for percent in sorted(at)[::-1][:MOST_LISTED])
+            summary = [f"{', '.join(parts)}."]
+        else:
+            title, summary = f"{_who(budget, allowances)} reached {max(at)}%", []
+        yield _finding(
+            standing,
+            Finding(
+                rule="threshold",
+                level="critical" if max(at) >= 100 else "warning",
+                title=title,
+                lines=summary + _use(moment, standing, allowances),
+                facts=list(new),
+            ),
+        )
+
+
+def refusals(moment: Moment) -> Iterator[Finding]:
+    """A block budget stops short of its limit, so it may never reach 100%."""
+    for standing in moment.standings:
+        budget = standing.budget
+        if budget.action != "block":
+            continue
+        start_ms, end_ms = moment.news_from_ms, moment.now_ms + 1
+        if standing.first_day and standing.resets_ms:
+            start_ms = max(start_ms, moment.start_ms(standing.first_day))
+            end_ms = min(end_ms, standing.resets_ms)
+        own = Filter("error", ("budget_exceeded",)), Filter("usage_note", (refusal_note(budget),))
+        found = Span(moment.store, start_ms, end_ms, *own).counts([budget.per or "error"])
+        prefix = _identity("refusal", standing)
+        refused = {
+            f"{prefix}{value!r}": (str(value) if budget.per and value else None, calls)
+            for (value,), calls in found.items()
+        }
+        if not (new := moment.untold(refused)):
+            continue
+        calls = dict(refused[name] for name in sorted(new))
+        allowances = [allowance for allowance in standing.allowances if allowance.value in calls]
+        title = f"Budget {quoted(budget.name)} is refusing calls"
+        if budget.per:
+            title += f" for {_values(budget, list(calls))}"
+        lines = [
+            f"{counted(sum(calls.values()), 'call')} could have cost more than was left.",
+            *_use(moment, standing, allowances),
+        ]
+        yield _finding(
+            standing,
+            Finding(rule="refusal", level="critical", title=title, lines=lines, facts=list(new)),
+        )
+
+
+def forecasts(moment: Moment) -> Iterator[Finding]:
+    for standing in moment.standings:
+        budget, limit = standing.budget, standing.budget.limit_nanos
+        if (
+            budget.period not in ("week", "month")
+            or budget.per in _TOO_ERRATIC_TO_FORECAST
+            or _has_ended(moment, standing)
+            or not moment.has_norm(moment.today)
+        ):
+            continue
+        prefix = _identity("forecast", standing)
+        over = {
+            f"{prefix}{allowance.value!r}": allowance
+            for allowance in standing.allowances
+            if allowance.used_nanos < limit
+            and (allowance.forecast_nanos or 0) * 100 > moment.tuning.forecast_percent * limit
+        }
+        if not (new := moment.untold(over)):
+            continue
+        allowances = [allowance for name, allowance in over.items() if name in new]
+        most = max(allowance.forecast_nanos or 0 for allowance in allowances)
+        title = (
+            f"{_who(budget, allowances)} on course for {'up to ' * (len(new) > 1)}{money(most)} "
+            f"of {money(limit)}"
+        )
+        lines = ["That is at the pace of the last seven days.", *_use(moment, standing, allowances)]
+        yield _finding(
+            standing, Finding(rule="forecast", title=title, lines=lines, facts=list(new))
+        )
+
+
+def _identity(rule: str, standing: Standing) -> str:
+    """With the limit in it, so that another limit arms the rule again."""
+    budget = standing.budget
+    return fact(rule, budget.name, budget.period, standing.period, budget.per, budget.limit_nanos)
+
+
+def _finding(standing: Standing, found: Finding) -> Finding:
+    if standing.budget.per:
+        found = replace(found, subject=fact(found.rule, standing.budget.name, standing.period))
+    return found if standing.resets_ms else replace(found, quiet_ms=FOR_GOOD_MS)
+
+
+def _has_ended(moment: Moment, standing: Standing) -> bool:
+    return standing.resets_ms is not None and standing.resets_ms <= moment.now_ms
+
+
+def _values(budget: Budget, values: list[str | None]) -> str:
+    per = budget.per or ""
+    noun = f"{quoted(per.removeprefix(TAG_PREFIX))} tag" if per.startswith(TAG_PREFIX) else per
+    if len(values) > 1:
+        return counted(len(values), noun)
+    return f"{noun} {quoted(values[0])}" if values[0] else f"calls with no {noun}"
+
+
+def _who(budget: Budget, allowances: list[Allowance]) -> str:
+    name = f"Budget {quoted(budget.name)}"
+    return f"{name}: {_values(budget, [a.value for a in allowances])}" if budget.per else name
+
+
+def _use(moment: Moment, standing: Standing, allowances: list[Allowance]) -> list[str]:
+    budget, lines = standing.budget, []
+    for allowance in allowances[:MOST_LISTED]:
+        line = f"{money(allowance.used_nanos)} of {money(budget.limit_nanos)} used"
+        if allowance.assumed_nanos:
+            line += f", {money(allowance.assumed_nanos)} of it assumed"
+        lines.append(f"{quoted(allowance.value)}: {line}." if budget.per else f"{line}.")
+    lines = listed(lines, len(allowances)) + doubts(sum(a.not_priced for a in allowances))
+    if standing.resets_ms is None:
+        return [*lines, "It never resets."]
+    resets = from_ms(standing.resets_ms).astimezone(moment.zone)
+    verb = "ended" if _has_ended(moment, standing) else "resets"
+    return [*lines, f"The period {standing.period} {verb} at {resets:%Y-%m-%d %H:%M %Z}."]

@@ -1,0 +1,51 @@
+"""A provider that fails many of its calls."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tokenbook.alerts.alert import Finding
+from tokenbook.alerts.rules.moment import Moment, fact
+from tokenbook.alerts.text import counted, listed, quoted
+from tokenbook.core.periods import HOUR_MS
+from tokenbook.ledger.query import Filter
+from tokenbook.ledger.recent import Span
+
+# These say nothing of the provider, for better or worse.
+_OUR_OWN = ("budget_exceeded", "budget_busy", "budget_unpriced", "caller_left", "proxy_stopped")
+_SAMPLE = 20_000
+_QUIET_MS = 6 * HOUR_MS
+
+
+def error_rates(moment: Moment) -> Iterator[Finding]:
+    tuning = moment.tuning
+    span = Span(
+        moment.store,
+        moment.now_ms - tuning.errors_minutes * 60_000,
+        moment.now_ms + 1,
+        Filter("error", _OUR_OWN, exclude=True),
+        Filter("usage_status", ("pending",), exclude=True),
+    )
+    calls: Counter[object] = Counter()
+    failures: defaultdict[object, Counter[str]] = defaultdict(Counter)
+    found = span.counts(["provider", "model", "status", "error"], _SAMPLE)
+    for (provider, model, status, error), count in found.items():
+        calls[provider] += count
+        if error:
+            kind = f"{quoted(error)}{f' ({status})' if status else ''} on model {quoted(model)}"
+            failures[provider][kind] += count
+    for provider, kinds in failures.items():
+        failed, ended = kinds.total(), calls[provider]
+        if failed >= tuning.errors_min_calls and failed * 100 >= tuning.errors_percent * ended:
+            yield Finding(
+                rule="errors",
+                level="critical",
+                title=f"Error rate of {failed * 100 // ended}% at {quoted(provider)}",
+                lines=[
+                    f"{failed:,} of the last {counted(ended, 'call')} failed, within "
+                    f"{counted(tuning.errors_minutes, 'minute')}.",
+                    *listed([f"{kind}: {count:,}." for kind, count in kinds.most_common()]),
+                ],
+                facts=[fact("errors", provider)],
+                quiet_ms=_QUIET_MS,
+                subject="errors",
+            )
