@@ -46,3 +46,8 @@ def test_no_mark_can_be_made_without_the_secret():
 def test_a_prompt_that_is_mostly_media_claims_no_tokens():
     field = mark(TEXT)
     assert shared_tokens(field, len(marks(field)), 1500) == 0
+
+
+def test_input_that_the_provider_added_is_not_claimed_as_shared():
+    field = mark(TEXT[:8000])
+    assert shared_tokens(field, len(marks(field)), 50_000) == pytest.approx(2000, rel=0.12)

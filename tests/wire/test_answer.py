@@ -150,6 +150,15 @@ def test_calls_that_share_an_index_are_told_apart_by_their_ids():
     assert answer_turns([body.encode()], None)[0] == [ANSWER[2], ANSWER[2]]
 
 
+def test_text_that_comes_both_as_a_delta_and_whole_is_kept_once():
+    def event(delta, so_far):
+        return {"choices": [{"delta": {"content": delta}, "message": {"content": so_far}}]}
+
+    stream = sse([event(TEXT[:4], TEXT[:4]), event(TEXT[4:], TEXT), event("", TEXT)])
+    for reply in (stream, event("", TEXT)):
+        assert answer_turns([encoded(reply)], None)[0] == [ANSWER[1]]
+
+
 def test_ollamas_lines_are_joined():
     lines = halves(TEXT, lambda text: json.dumps({"message": {"content": text}}).encode() + b"\n")
     assert answer_turns(lines, None, JsonLines)[0] == [ANSWER[1]]
@@ -252,9 +261,10 @@ def test_real_responses_read_as_their_last_event_or_if_cut_as_their_deltas():
         events = events_of(exchange["body"])
         if exchange["method"] == "POST" and events and events[-1]["type"] == "response.completed":
             parts = [p for o in events[-1]["response"]["output"] for p in o.get("content") or ()]
-            text = "".join(p["text"] for p in parts if p["type"] == "output_text")
+            text = "".join(p.get("text") or p.get("refusal", "") for p in parts)
             deltas = sse(e for e in events[:-1] if not e["type"].endswith(".done"))
-            streamed = "".join(e["delta"] for e in events if "output_text.delta" in e["type"])
+            adding = ("response.output_text.delta", "response.refusal.delta")
+            streamed = "".join(e["delta"] for e in events if e["type"] in adding)
             assert said(recorded_answer({"id": "", "body": deltas})) == streamed, exchange["id"]
             assert said(recorded_answer(exchange)) == text, exchange["id"]
 

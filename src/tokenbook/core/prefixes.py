@@ -19,6 +19,9 @@ SHORTEST = EDGES[0]
 _STRETCHES = tuple(slice(*ends) for ends in pairwise((0, *EDGES)))
 # Past this a prompt is mostly inline media, whose bytes say nothing of its tokens.
 _MOST_BYTES_PER_TOKEN = 12
+# Below this the provider has added input of its own, such as search results or a linked file.
+_FEWEST_BYTES_PER_TOKEN = 2
+_USUAL_BYTES_PER_TOKEN = 4
 
 
 class PrefixMarker:
@@ -54,6 +57,8 @@ def shared_tokens(field: bytes, shared_marks: int, input_tokens: int) -> int:
     size = prompt_size(field)
     if not shared_marks or not SHORTEST <= size <= input_tokens * _MOST_BYTES_PER_TOKEN:
         return 0
+    if size < input_tokens * _FEWEST_BYTES_PER_TOKEN:
+        input_tokens = size // _USUAL_BYTES_PER_TOKEN
     least = min(EDGES[shared_marks - 1], size)
     most = min((*EDGES[shared_marks : shared_marks + 1], size))
     # The harmonic mean is as far, in proportion, from either end.

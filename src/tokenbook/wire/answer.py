@@ -38,7 +38,7 @@ def answer_turns(
 
 
 class _Answer(Format):
-    is_damaged = False
+    is_damaged = _has_deltas = False
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
@@ -97,7 +97,9 @@ class _Answer(Format):
             self._add(0, message_turns(message, _ROLE))
         elif text := first(event, "response", "completion", "generation", "outputText"):
             self._add(0, turns_of(text, _ROLE))
-        elif output := first(event, "output", "content", "steps", "outputs", "results"):
+        elif output := first(
+            event, "output", "content", "steps", "outputs", "results", "generations"
+        ):
             self._add(0, turns_of(first(output, "message") or output, _ROLE))
         elif not error and (message := first(event, "message", "Message", "detail")):
             self._add_error(message)
@@ -108,12 +110,13 @@ class _Answer(Format):
 
     def _read_choice(self, choice: dict[str, Any]) -> None:
         index = choice.get("index") or 0
-        if not isinstance(delta := choice.get("delta"), dict) or (
-            not delta and "message" in choice
-        ):
-            whole = fields(choice.get("message")) or {"content": choice.get("text")}
+        delta, whole = fields(choice.get("delta")), fields(choice.get("message"))
+        # Perplexity sends both: an empty delta in a whole reply, and the text so far in a stream.
+        if whole and not first(delta, "content", "tool_calls") and not self._has_deltas:
             self._add(index, message_turns(whole, _ROLE))
             return
+        self._has_deltas |= bool(first(delta, "content", "tool_calls"))
+        delta = delta or {"content": choice.get("text")}
         for turn in message_turns(delta | {"tool_calls": None}, _ROLE):
             self._add((index, turn.kind), [turn])
         for call in map(fields, items(delta.get("tool_calls"))):
