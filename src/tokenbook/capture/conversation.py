@@ -6,6 +6,7 @@ from urllib.parse import parse_qs
 from tokenbook.capture.door import Destination, Door
 from tokenbook.capture.live import LiveCall
 from tokenbook.capture.tags import Tags
+from tokenbook.core.errors import Denied
 from tokenbook.wire.format import Format
 from tokenbook.wire.framing import WholeMessages
 from tokenbook.wire.request import Request
@@ -43,6 +44,8 @@ class SocketCalls:
         self._conversation = conversation_for(to.provider.name, self._path)(self._begin_turn, model)
         self._turns: set[_Turn] = set()
         self._hearing_caller = False
+        self._message = b""
+        self._denied: Denied | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -52,12 +55,15 @@ class SocketCalls:
         self._conversation.opened()
 
     def from_caller(self, message: bytes) -> None:
-        """Raises LedgerError if a call that it begins cannot be written. Do not send it then."""
-        self._hearing_caller = True
+        """Raises LedgerError or Denied if the message must not be sent."""
+        # The provider starts turns of its own, which only an end to the caller's input can stop.
+        if self._denied:
+            raise self._denied
+        self._hearing_caller, self._message = True, message
         try:
             self._conversation.from_caller(message)
         finally:
-            self._hearing_caller = False
+            self._hearing_caller, self._message = False, b""
 
     def from_provider(self, message: bytes) -> None:
         self._conversation.from_provider(message)
@@ -74,9 +80,11 @@ class SocketCalls:
             self._headers,
             self._query,
             self._tags,
-            b"",
+            self._message,
             not self._hearing_caller,
         )
+        if call.denied and call.denied.retry_seconds is None:
+            self._denied = call.denied
         turn = _Turn(call, self._turns.discard)
         self._turns.add(turn)
         return turn

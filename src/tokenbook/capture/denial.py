@@ -1,8 +1,11 @@
-"""The reply to a request that we turn down."""
+"""The reply to a request that we turn down, and its record."""
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tokenbook.capture.headers import CALL_ID_HEADER
+from tokenbook.core.call import FIRST_RESULT, Call
 from tokenbook.core.errors import Denied
 from tokenbook.wire.error_shapes import error_body
 
@@ -21,3 +24,19 @@ def denial_of(denied: Denied, shape: str) -> Denial:
         headers[CALL_ID_HEADER] = denied.call_id
     body = error_body(shape, denied.status, denied.code, str(denied))
     return Denial(denied.status, headers, body)
+
+
+def turned_down(start: Call, denied: Denied) -> Call:
+    """The result of a call that a limit did not let through."""
+    return replace(
+        start,
+        revision=FIRST_RESULT,
+        writer=None,
+        held_nanos=None,
+        status=denied.status,
+        error=denied.code,
+        usage_status="none",
+        usage_note=str(denied),
+        cost_nanos=0,
+        cost_status="priced",
+    )

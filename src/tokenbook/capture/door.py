@@ -7,13 +7,16 @@ from typing import Any, Self
 import msgspec
 
 from tokenbook.capture.capture import Capture
+from tokenbook.capture.denial import turned_down
 from tokenbook.capture.headers import attempt_number, credential, with_header_facts
+from tokenbook.capture.limits import Limits
 from tokenbook.capture.live import LiveCall, RecordSink, new_call_id
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.core.periods import now_ms
 from tokenbook.core.providers import Provider
 from tokenbook.core.settings import Account
 from tokenbook.pricing.current import CurrentPrices
+from tokenbook.wire.ceiling import ceiling_of
 from tokenbook.wire.names import short_name
 from tokenbook.wire.request import (
     Request,
@@ -70,10 +73,15 @@ def _caller(key: str | None, query: str, user_agent: str | None) -> tuple[str | 
 
 class Door:
     def __init__(
-        self, source: str, journal: RecordSink, prices: CurrentPrices, tags: Tags = UNTAGGED
+        self,
+        source: str,
+        journal: RecordSink,
+        prices: CurrentPrices,
+        limits: Limits,
+        tags: Tags = UNTAGGED,
     ) -> None:
         """`tags` go on every call that does not have its own of the same name."""
-        self.journal, self.prices = journal, prices
+        self.journal, self.prices, self.limits = journal, prices, limits
         self._source, self._tags = source, tags
 
     def begin_call(
@@ -86,21 +94,42 @@ class Door:
         tags: Tags,
         body: bytes,
         is_under_way: bool = False,
+        key: str | None = None,
     ) -> LiveCall:
-        """Raises LedgerError if it cannot be written, unless the call `is_under_way` already."""
-        time_ms = now_ms()
-        capture = Capture(self.prices.book, to.provider, endpoint, asked)
-        key, client = _caller(credential(headers), query, headers.get("user-agent"))
+        """Unless the call `is_under_way`, raises LedgerError or Denied if it must not be sent.
+
+        `key` is the name of the tokenbook key that it came with.
+        """
+        time_ms, journal, book = now_ms(), self.journal, self.prices.book
+        capture = Capture(book, to.provider, endpoint, asked)
+        fingerprint, client = _caller(credential(headers), query, headers.get("user-agent"))
+        tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
         start = capture.start_record(
             new_call_id(time_ms),
             time_ms,
             self._source,
-            self._tags if tags is UNTAGGED else tags.over(self._tags),
+            tags,
             account=to.account,
             region=to.region,
-            key=key,
+            key=key or fingerprint,
             client=client,
             attempt=attempt_number(headers),
-            writer=self.journal.writer,
+            writer=journal.writer,
         )
-        return LiveCall(self.journal, start, capture, is_under_way)
+        write = journal.append_or_keep if is_under_way else journal.append
+        if not start.creates:
+            return LiveCall(journal, start, capture)
+        if not (self.limits.covers(start, asked.tier) or tags.limits):
+            write(start)
+            return LiveCall(journal, start, capture)
+        if encoding := headers.get("content-encoding"):
+            body = decompressed(body, encoding)
+        ceiling = ceiling_of(to.provider.name, endpoint.api, asked, body, book.settings.holds)
+        start, denied = self.limits.admit(start, ceiling, tags.limits, write, is_under_way)
+        if denied and not is_under_way:
+            journal.append_or_keep(turned_down(start, denied))
+            denied.call_id = start.id
+            raise denied
+        call = LiveCall(journal, start, capture, self.limits.settle if start.held_nanos else None)
+        call.denied = denied
+        return call

@@ -2,12 +2,14 @@
 
 import logging
 import os
+from collections.abc import Callable
 from itertools import count
 from time import perf_counter
 from typing import Protocol
 
 from tokenbook.capture.capture import Capture
 from tokenbook.core.call import FIRST_RESULT, Call
+from tokenbook.core.errors import Denied
 from tokenbook.wire.reading import Reading
 
 log = logging.getLogger(__name__)
@@ -48,10 +50,17 @@ class RecordSink(Protocol):
 
 
 class LiveCall:
+    # For a call that was under way already: why a limit would have turned it down.
+    denied: Denied | None = None
+
     def __init__(
-        self, journal: RecordSink, start: Call, capture: Capture, is_under_way: bool
+        self,
+        journal: RecordSink,
+        start: Call,
+        capture: Capture,
+        settle: Callable[[Call], None] | None = None,
     ) -> None:
-        """Raises LedgerError if the start cannot be written. The request must not be sent then."""
+        """The start record has been written. `settle` is told of each result."""
         self.id = start.id
         self.capture = capture
         self._journal = journal
@@ -61,10 +70,7 @@ class LiveCall:
         self._events_seen = 0
         self._first_token_ms: int | None = None
         self._finished = False
-        if is_under_way:
-            journal.append_or_keep(start)
-        elif start.creates:
-            journal.append(start)
+        self._settle = settle
         self._sent_at = perf_counter()
 
     @property
@@ -128,4 +134,6 @@ class LiveCall:
         self._recorded = reading, failure
         self._revision += 1
         if record:
+            if self._settle:  # First: once the ledger has the result, the hold may be gone.
+                self._settle(record)
             self._journal.append_or_keep(record)

@@ -1,5 +1,90 @@
 """`tokenbook budgets`"""
 
+from typing import Annotated
+
 import typer
 
+from tokenbook.cli.machine_output import print_json
+from tokenbook.cli.options import TableOrJson
+from tokenbook.core.errors import InputError, suggest
+from tokenbook.core.home import default_home
+from tokenbook.core.money import usd_text
+from tokenbook.core.periods import now_ms
+from tokenbook.core.settings_file import SETTINGS_FILE
+from tokenbook.operations.books import open_books
+from tokenbook.reports.arguments import UNTAGGED_LABEL
+
+FULLEST = 10
+_EXAMPLE = """[[budgets]]
+name = "monthly"
+limit_usd = 100
+period = "month"
+action = "block"
+"""
+
 app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def budgets(
+    context: typer.Context,
+    every: Annotated[
+        bool, typer.Option("--all", help=f"Every allowance, not only the {FULLEST} fullest.")
+    ] = False,
+    output: TableOrJson = "table",
+) -> None:
+    """What each budget has spent, holds and has left, and its forecast."""
+    if context.invoked_subcommand:
+        return
+    from tokenbook.operations.budgets import current_standings
+    from tokenbook.views.budget_table import print_standing
+
+    with open_books(default_home()) as books:
+        found = current_standings(books)
+    if output == "json":
+        print_json({"budgets": [standing.to_json() for standing in found]})
+        return
+    if not found:
+        print(
+            f"There are no budgets. Add one to {books.home / SETTINGS_FILE}:\n\n{_EXAMPLE}", end=""
+        )
+    for number, standing in enumerate(found):
+        print("\n" if number else "", end="")
+        print_standing(standing, None if every else FULLEST)
+    if any(allowance.assumed_nanos for standing in found for allowance in standing.allowances):
+        print(
+            "\nAssumed: calls that were cut or showed no usage count at their hold. "
+            "`tokenbook budgets release NAME` takes that back."
+        )
+
+
+@app.command()
+def release(
+    name: Annotated[str, typer.Argument(help="The budget.")],
+    value: Annotated[
+        str | None, typer.Option("--for", metavar="VALUE", help="Only this user's, or the like.")
+    ] = None,
+    call: Annotated[str | None, typer.Option(metavar="ID", help="Only this call's.")] = None,
+) -> None:
+    """Take back this period's assumed spend. Those calls then count at their known cost."""
+    from tokenbook.budgets.release import assumed_under, release_holds
+    from tokenbook.budgets.scope import SHARED, Scope
+
+    with open_books(default_home()) as books, books.store.writing():
+        settings = books.prices.settings
+        known = {budget.name: budget for budget in settings.budgets}
+        if name not in known:
+            raise InputError(
+                f"There is no budget {name!r}. {suggest(name, known) if known else ''}"
+            )
+        if value is not None and not known[name].per:
+            raise InputError(f"The budget {name!r} has no `per`. Leave out --for.")
+        scope, value = (
+            Scope(known[name], settings.zone),
+            SHARED if value == UNTAGGED_LABEL else value,
+        )
+        rows = assumed_under(books.store, scope, value, now_ms())
+        calls = release_holds(books.store, (row for row in rows if call in (None, row.call.id)))
+    nanos = sum(released.assumed_nanos for released in calls)
+    told = f"Released ${usd_text(nanos)}, assumed for {len(calls):,} call{'s' * (len(calls) != 1)}."
+    print(told if calls else "There is no such assumed spend in this period.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.report import print_report
+from tokenbook.core.budget import limit_written
 from tokenbook.core.errors import InputError, TokenbookError
 from tokenbook.core.home import default_home
 from tokenbook.operations.books import open_books
@@ -30,6 +31,9 @@ def run(
     tag: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other tag. Repeatable.")
     ] = None,
+    limit: Annotated[
+        str | None, typer.Option(metavar="USD", help="Turn down calls that would spend more.")
+    ] = None,
 ) -> None:
     """Run a program in any language, and print on stderr what its calls cost."""
     from tokenbook.capture.tags import tags_from
@@ -38,6 +42,8 @@ def run(
 
     named = tags_from({"feature": feature, "user": user, "session": session})
     tags, began = named.over(tags_from(dict(map(_tag, tag or ())))), datetime.now(UTC)
+    if limit is not None:
+        tags = tags.with_limit(limit_written(limit))
     try:
         finished = job.run(default_home(), command, tags)
     except NotStarted as error:
@@ -67,10 +73,11 @@ def _tag(given: str) -> tuple[str, str]:
 
 
 def _print_summary(finished: "Finished", began: datetime) -> None:
-    from tokenbook.operations.run.job import RUN_TAG, cost_of
+    from tokenbook.operations.run.job import RUN_TAG, cost_of, turned_down
 
     with open_books(default_home()) as books:
         found = cost_of(books, finished.run_id, began)
+        refusals = turned_down(books, found.query, began)
     if found.lines:
         print()
         print_report(found)
@@ -80,6 +87,8 @@ def _print_summary(finished: "Finished", began: datetime) -> None:
             "tokenbook: no calls were seen. A program must take its base URL from the environment, "
             "or be in Python."
         )
+    if refusals:
+        print(f"A limit turned down {len(refusals):,} of them: {printable(refusals[-1])}")
     for name, file in finished.left_alone.items():
         print(
             f"{name} was left alone, as {printable(file)} sets it, so only Python's calls to it "

@@ -1,6 +1,6 @@
 """A budget as the settings give it."""
 
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from typing import Annotated, ClassVar, Literal, cast
 
 import msgspec
@@ -24,6 +24,13 @@ def limit_nanos(limit_usd: Decimal) -> int:
     if not (limit_usd.is_finite() and 0 <= limit_usd <= MAX_LIMIT_USD):
         raise InputError(f"a limit must be from 0 to {MAX_LIMIT_USD:,} dollars. Write it like 2.5")
     return to_nanos(limit_usd)
+
+
+def limit_written(text: str) -> int:
+    try:
+        return limit_nanos(Decimal(text.strip().removeprefix("$")))
+    except InvalidOperation:
+        raise InputError(f"the limit {text[:40]!r} is no amount. Write it like 2.5") from None
 
 
 class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,8 +1,10 @@
 """Reads `tokenbook.toml`, and explains what is wrong with one that cannot be used."""
 
 import difflib
+import os
 import re
 import tomllib
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,14 @@ from tokenbook.core.budget import Budget, HoldSettings
 from tokenbook.core.dashboard_settings import DashboardSettings
 from tokenbook.core.deals import Deal, Discount
 from tokenbook.core.errors import InputError, SettingsError, suggest
+from tokenbook.core.home import OWNER_ONLY_FILE
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import LongContext, PriceEntry
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import BillSettings, ProviderSettings, ProxySettings, Settings
 
 SETTINGS_FILE = "tokenbook.toml"
+LAST_GOOD_FILE = "last-good-settings"
 TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "provisioned")
 
 _RESERVED_NAMES = ("healthz", "v1", "default")
@@ -79,11 +83,35 @@ _EXAMPLES = {
 
 def load_settings(home: Path) -> Settings:
     """The settings in a home folder; the defaults if it has none."""
-    path = home / SETTINGS_FILE
+    text, settings = _read(home / SETTINGS_FILE)
+    blocks = any(budget.action == "block" for budget in settings.budgets)
+    with suppress(OSError):
+        _keep_copy(home / LAST_GOOD_FILE, text.encode() if blocks else None)
+    return settings
+
+
+def last_good_settings(home: Path) -> Settings | None:
+    """Kept while a budget blocks, so that a broken edit does not lift it for a new process."""
+    text, settings = _read(home / LAST_GOOD_FILE)
+    return settings if text else None
+
+
+def _keep_copy(path: Path, content: bytes | None) -> None:
+    if content is None:
+        path.unlink(missing_ok=True)
+    elif not path.exists() or path.read_bytes() != content:
+        draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
+        draft.touch(OWNER_ONLY_FILE)
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
+def _read(path: Path) -> tuple[str, Settings]:
     try:
-        return parse_settings(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return text, parse_settings(text)
     except FileNotFoundError:
-        return Settings()
+        return "", Settings()
     except OSError as error:
         raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:

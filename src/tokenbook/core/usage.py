@@ -1,5 +1,6 @@
 """What a call used, in terms that are the same for every provider."""
 
+from collections.abc import Sequence
 from typing import Final, Literal
 
 import msgspec
@@ -56,3 +57,27 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     unproved: str | None = None
     # What had to be assumed to split them into items.
     assumption: str | None = None
+
+
+class Bound(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The most that a call is likely to use of something, told from its request."""
+
+    # It will be billed as one of these, and the dearest is taken.
+    kinds: tuple[str, ...]
+    quantity: int
+    # The size of the prompt, which decides long-context rates.
+    context_tokens: int = 0
+    # True where the request sets no limit to it.
+    is_guess: bool = False
+    # Whether a call cannot be priced without a rate for it.
+    is_essential: bool = False
+    # Set only in a batch, whose requests each name their own.
+    model: str | None = None
+
+
+class Ceiling(msgspec.Struct, frozen=True, gc=False):
+    """A request's bounds, and the terms that it asks for. With no bounds, nothing can be told."""
+
+    bounds: Sequence[Bound]
+    tier: str | None = None
+    region: str | None = None

@@ -1,39 +1,52 @@
-"""Opens the SQLite file and brings its schema up to date."""
+"""Opens a SQLite file and brings its schema up to date."""
 
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.home import OWNER_ONLY_FILE
 
-MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("[0-9]*.sql"))
 LOCK_WAIT_SECONDS = 60
 
 
-def connect(path: Path) -> sqlite3.Connection:
+def migrations_beside(module_file: str) -> list[Path]:
+    return sorted(Path(module_file).with_name("migrations").glob("[0-9]*.sql"))
+
+
+MIGRATIONS = migrations_beside(__file__)
+
+
+def connect(
+    path: Path, migrations: Sequence[Path] = MIGRATIONS, any_thread: bool = False
+) -> sqlite3.Connection:
     if not path.exists():
         # SQLite gives its side files the mode of the main one. An existing file is left alone:
         # closing any handle to it would drop this process's locks on it.
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY, OWNER_ONLY_FILE))
-    connection = sqlite3.connect(path, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
+    connection = sqlite3.connect(
+        path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=not any_thread
+    )
     try:
         _use_write_ahead_log(connection)
         # Journal files are deleted once they are in here, so a commit must survive a power cut.
         connection.execute("PRAGMA synchronous = FULL")
-        connection.execute(
-            "PRAGMA fullfsync = ON"
-        )  # macOS's plain fsync stops at the drive's cache.
+        # macOS's plain fsync stops at the drive's cache.
+        connection.execute("PRAGMA fullfsync = ON")
         connection.execute("PRAGMA cache_size = -32768")
         connection.execute("PRAGMA wal_autocheckpoint = 8192")
-        _migrate(connection, path)
+        _migrate(connection, path, migrations)
     except BaseException:
         connection.close()
         raise
     return connection
+
+
+def wait_for_locks(connection: sqlite3.Connection, seconds: float) -> None:
+    connection.execute(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
 
 
 @contextmanager
@@ -61,14 +74,14 @@ def _version(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _migrate(connection: sqlite3.Connection, path: Path) -> None:
-    if _version(connection) > len(MIGRATIONS):
+def _migrate(connection: sqlite3.Connection, path: Path, migrations: Sequence[Path]) -> None:
+    if _version(connection) > len(migrations):
         raise LedgerError(f"{path} was written by a newer tokenbook. Upgrade tokenbook to open it.")
-    if _version(connection) == len(MIGRATIONS):
+    if _version(connection) == len(migrations):
         return
     with transaction(connection):
-        for migration in MIGRATIONS[_version(connection) :]:
+        for migration in migrations[_version(connection) :]:
             # Not executescript, which commits first and would let go of the lock.
             for statement in migration.read_text("utf-8").split(";\n"):
                 connection.execute(statement)
-        connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        connection.execute(f"PRAGMA user_version = {len(migrations)}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.home import make_private_folder
 from tokenbook.core.merge import Pricer
+from tokenbook.ledger.database import LOCK_WAIT_SECONDS, wait_for_locks
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.recovery import fold_journals
 from tokenbook.ledger.store import Store
@@ -34,7 +35,9 @@ def catch_up(home: Path, store: Store) -> None:
 
 
 @contextmanager
-def open_ledger(home: Path, zone: tzinfo, price: Pricer) -> Iterator[Store]:
+def open_ledger(
+    home: Path, zone: tzinfo, price: Pricer, wait_seconds: float = LOCK_WAIT_SECONDS
+) -> Iterator[Store]:
     """The store, holding every call that any process, alive or dead, has journalled."""
     with explained_failures(home):
         try:
@@ -46,6 +49,7 @@ def open_ledger(home: Path, zone: tzinfo, price: Pricer) -> Iterator[Store]:
                 "Set TOKENBOOK_HOME to a folder that you can write to."
             ) from error
         with closing(store):
+            wait_for_locks(store.db, wait_seconds)
             store.keep_rollups_in(str(zone))
             catch_up(home, store)
             yield store

@@ -1,13 +1,16 @@
 """Puts together a home folder's settings, prices and ledger."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.settings import Settings
 from tokenbook.core.settings_file import load_settings
-from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger import spend_changes
+from tokenbook.ledger.ledger import explained_failures, open_ledger
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
@@ -28,3 +31,15 @@ def open_books(home: Path) -> Iterator[Books]:
     prices = load_prices(home)
     with open_ledger(home, prices.settings.zone, prices.reprice) as store:
         yield Books(home, prices, store)
+        if spend_changes.are_waiting(store.db):
+            _tell_limits(home, prices.settings, store)
+
+
+def _tell_limits(home: Path, settings: Settings, store: Store) -> None:
+    """So that what a command has imported or released counts from the very next call."""
+    from tokenbook.budgets.counters import Counters
+    from tokenbook.budgets.follow import follow_ledger
+
+    # If this fails, the next process to hold a call does it.
+    with closing(Counters(home)) as counters, suppress(LedgerError), explained_failures(home):
+        follow_ledger(store, counters, settings.budgets, settings.zone)

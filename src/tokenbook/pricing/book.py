@@ -86,8 +86,8 @@ class PriceBook:
             worth = cost.cost_nanos, cost.cost_status
             return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *worth)
         if self.settings.free or bill.terms.provider == "ollama":
-            free = [item for item in bill.items if self._is_free(item.model or bill.model, bill)]
-            if len(free) == len(bill.items) and self._is_free(bill.model, bill):
+            free = [item for item in bill.items if self.is_free(item.model or bill.model, bill)]
+            if len(free) == len(bill.items) and self.is_free(bill.model, bill):
                 lines = _at_no_charge(cost.charges, "free")
                 return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
             if free and cost.charges:
@@ -136,6 +136,11 @@ class PriceBook:
                 break
         return found
 
+    def offers(self, terms: Terms, model: str) -> list[Offer]:
+        return [
+            found.offer for found in self._offers(terms.provider, terms.account, terms.api, model)
+        ]
+
     def _discount(self, model: str | None, bill: Bill) -> Decimal | None:
         for discount in self.settings.discounts:
             if discount.covers(
@@ -144,7 +149,7 @@ class PriceBook:
                 return discount.percent
         return None
 
-    def _is_free(self, model: str | None, bill: Bill) -> bool:
+    def is_free(self, model: str | None, bill: Bill) -> bool:
         terms = bill.terms
         for deal in self.settings.free:
             if deal.covers(terms.provider, terms.account, model, bill.key, bill.time_ms):

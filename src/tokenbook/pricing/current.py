@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenbook.core.call import Call
+from tokenbook.core.errors import SettingsError
 from tokenbook.core.settings import Settings
-from tokenbook.core.settings_file import SETTINGS_FILE, load_settings
+from tokenbook.core.settings_file import SETTINGS_FILE, last_good_settings, load_settings
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import UPDATE_FILE, Catalog
 
@@ -14,15 +15,19 @@ from tokenbook.pricing.catalog import UPDATE_FILE, Catalog
 class CurrentPrices:
     def __init__(self, home: Path, settings: Settings | None = None) -> None:
         """`settings`, or with none the list prices alone, hold until a refresh has succeeded."""
-        self._home = home
+        self.home = home
         self._files = [str(home / name) for name in (SETTINGS_FILE, UPDATE_FILE)]
         self._stamp: list[tuple[str, int, int]] | None = None
+        self._doubted = self._stamp
         self.book = PriceBook(settings or Settings(), Catalog(home if settings else None))
 
     def refresh(self, preload: bool = False) -> PriceBook:
         """Take up any change. A wrong file raises, and `book` stays the last good one."""
         stamp = self._stamp_now()
-        book = self.book if stamp == self._stamp else self._load()
+        is_unchanged = stamp == self._stamp
+        if not is_unchanged and self._may_be_half_saved(stamp):
+            return self.book
+        book = self.book if is_unchanged else self._load()
         if preload:  # So that no call has to wait for them.
             for table in ("openai", "anthropic", "google"):
                 book.catalog.listings(table)
@@ -32,8 +37,22 @@ class CurrentPrices:
     def reprice(self, call: Call) -> Call:
         return self.book.reprice(call)
 
+    def fall_back(self) -> bool:
+        """For a process that finds the settings broken as it starts. False if none were kept."""
+        with suppress(SettingsError):
+            if settings := last_good_settings(self.home):
+                self.book = PriceBook(settings, Catalog(self.home))
+                return True
+        return False
+
+    def _may_be_half_saved(self, stamp: list[tuple[str, int, int]]) -> bool:
+        """An editor empties or moves the file first, which for a moment would lift every budget."""
+        has_text = any(file == self._files[0] and size for file, _, size in stamp)
+        is_new, self._doubted = stamp != self._doubted, stamp
+        return bool(self.book.settings.budgets) and not has_text and is_new
+
     def _load(self) -> PriceBook:
-        return PriceBook(load_settings(self._home), Catalog(self._home))
+        return PriceBook(load_settings(self.home), Catalog(self.home))
 
     def _stamp_now(self) -> list[tuple[str, int, int]]:
         stamp = []

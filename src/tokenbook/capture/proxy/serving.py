@@ -9,10 +9,11 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from tokenbook.budgets.gate import Gate
 from tokenbook.capture.door import Door
 from tokenbook.capture.proxy.app import Proxy
 from tokenbook.capture.tags import UNTAGGED, Tags
-from tokenbook.core.errors import LedgerError, SettingsError
+from tokenbook.core.errors import LedgerError, TokenbookError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.settings import Settings
 from tokenbook.ledger.journal import Journal
@@ -42,31 +43,46 @@ async def serving(
     tags: Tags = UNTAGGED,
 ) -> AsyncIterator[None]:
     """Takes calls until the block ends, and then lets those in hand finish."""
-    proxy = Proxy(settings, Door("proxy", journal, prices, tags))
-    await _refresh(prices, Complaint(log))
+    gate = Gate(prices, is_tended=True)
+    proxy = Proxy(settings, Door("proxy", journal, prices, gate, tags))
+    await _refresh(prices, gate, Complaint(log))
     # Nearly all that a call allocates is freed by reference counts; the collector only costs time.
     gc.freeze()
     gc.set_threshold(20_000)
     loop = asyncio.get_running_loop()
     server = await loop.create_server(proxy, sock=listener, backlog=BACKLOG, ssl=tls)
-    syncing = asyncio.create_task(_keep_house(journal, prices))
+    # Apart, since counting a new budget may take long and the journal must not wait for that.
+    chores = [loop.create_task(_sync(journal)), loop.create_task(_keep_current(prices, gate))]
     try:
         yield
         server.close()
         await proxy.drain()
     finally:
-        syncing.cancel()
+        for chore in chores:
+            chore.cancel()
 
 
-async def _refresh(prices: CurrentPrices, complaint: Complaint) -> None:
-    with complaint.about(SettingsError):  # The last good prices stay in force.
-        await asyncio.to_thread(prices.refresh, preload=True)
+async def _refresh(prices: CurrentPrices, gate: Gate, complaint: Complaint) -> None:
+    def refresh() -> None:
+        try:
+            prices.refresh(preload=True)
+        finally:
+            gate.catch_up()
+
+    with complaint.about(TokenbookError):  # The last good settings stay in force.
+        await asyncio.to_thread(refresh)
 
 
-async def _keep_house(journal: Journal, prices: CurrentPrices) -> None:
-    complaint, price_complaint = Complaint(log), Complaint(log)
+async def _keep_current(prices: CurrentPrices, gate: Gate) -> None:
+    complaint = Complaint(log)
+    while True:
+        await asyncio.sleep(SYNC_SECONDS)
+        await _refresh(prices, gate, complaint)
+
+
+async def _sync(journal: Journal) -> None:
+    complaint = Complaint(log)
     while True:
         await asyncio.sleep(SYNC_SECONDS)
         with complaint.about(LedgerError):
             await asyncio.to_thread(journal.sync)
-        await _refresh(prices, price_complaint)

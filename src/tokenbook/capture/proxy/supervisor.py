@@ -14,12 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tokenbook.budgets.counters import Counters
+from tokenbook.budgets.follow import follow_ledger
 from tokenbook.capture.own_proxies import announced
 from tokenbook.capture.proxy.listening import Certificate, listen
 from tokenbook.core.errors import InputError, LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.settings import Settings
-from tokenbook.ledger.ledger import catch_up, open_ledger
+from tokenbook.ledger.ledger import catch_up, explained_failures, open_ledger
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.current import CurrentPrices
 
@@ -69,6 +71,7 @@ class Supervisor:
             raise InputError("Windows cannot share a port between workers. Leave out --workers.")
         self._home, self._settings, self._worker_count = home, settings, workers
         self._prices = CurrentPrices(home, settings)
+        self._counters = Counters(home)
         self._certificate = certificate
         self._listener = listen(host, port)
         self._workers: list[_Worker] = []
@@ -121,7 +124,11 @@ class Supervisor:
             self._prices.refresh()
         # Calls wait safely in the journal for as long as this fails.
         with self._complaint.about(LedgerError):
-            catch_up(self._home, store)
+            settings = self._prices.book.settings
+            with explained_failures(self._home):
+                store.keep_rollups_in(str(settings.zone))
+                catch_up(self._home, store)
+                follow_ledger(store, self._counters, settings.budgets, settings.zone)
 
     def _replace_dead_workers(self) -> None:
         for index, worker in enumerate(self._workers):

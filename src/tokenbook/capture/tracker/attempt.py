@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tokenbook.capture.denial import Denial, denial_of
 from tokenbook.capture.door import examine
 from tokenbook.capture.headers import CALL_ID_HEADER, PAGES_HEADER
 from tokenbook.capture.live import LiveCall
@@ -14,7 +15,7 @@ from tokenbook.capture.tracker.outgoing import Headers, Outgoing, recognise
 from tokenbook.capture.tracker.process import unfinished
 from tokenbook.capture.tracker.routing import Origin
 from tokenbook.capture.tracker.trouble import report, say_once
-from tokenbook.core.errors import InputError
+from tokenbook.core.errors import Denied, InputError
 from tokenbook.core.settings import Account
 from tokenbook.wire.compression import Undecodable
 from tokenbook.wire.request_details import typed_form
@@ -40,6 +41,8 @@ class Attempt:
     _call: LiveCall | None = None
     # To be sent in place of the request's own, if usage had to be asked for.
     body: bytes | None = None
+    # Set when a limit turns the request down. It is then answered with this, and not sent.
+    denial: Denial | None = None
     # Whether `feed` returns other bytes than it is given.
     rewrites = False
     # Whether its reply is wanted: for its usage, or for the id that the proxy gives it.
@@ -67,10 +70,16 @@ class Attempt:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
         self._asked = to, endpoint, asked, headers, query, outgoing.tags, body
-        self._call = self._keeper.door().begin_call(*self._asked)
+        self._begin()
         self.is_metered = True
         if asked.stream or endpoint.streams:
             unfinished.add(self)
+
+    def _begin(self) -> None:
+        try:
+            self._call = self._keeper.door().begin_call(*self._asked)
+        except Denied as denied:
+            self.denial = denial_of(denied, self._asked[0].provider.error_shape)
 
     def begins_try(self, path: str) -> bool:
         """Whether a transport is sending this request. If it has before, that try is a row."""
@@ -83,7 +92,7 @@ class Attempt:
             elif ended:
                 call.capture.begin_reply(ended, {})
             self.abandon()
-            self._call = self._keeper.door().begin_call(*self._asked)
+            self._begin()
         self._has_tried = True
         return True
 
@@ -159,7 +168,7 @@ def attempt_for(
         method, origin, target = read.line(request)
         path, _, query = target.partition("?")
         if outer and outer.begins_try(path):
-            return None
+            return outer if outer.denial else None
         outgoing = recognise(home, method, origin, path, read.headers, request, account)
         if outgoing is None:
             return None

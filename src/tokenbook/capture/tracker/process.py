@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from tokenbook.capture.door import Door
+from tokenbook.capture.limits import Limits, LimitsOnDemand
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.capture.tracker import blocks, switch
 from tokenbook.capture.tracker.quiet_journal import QuietJournal
@@ -35,6 +36,7 @@ class ProcessBooks:
         self.home = home
         self.journal = QuietJournal(home)
         self.prices = CurrentPrices(home)
+        self.limits: Limits = LimitsOnDemand(self.prices)
         self.router = Router(Settings())
         self.has_settings = False
         self.fresh_until = float("-inf")
@@ -47,6 +49,8 @@ class ProcessBooks:
             self.has_settings = True
         except SettingsError as error:
             say_once(str(error))
+            if not self.has_settings and self.prices.fall_back():
+                self.router, self.has_settings = Router(self.prices.book.settings), True
         # Last, so that no other thread goes on without them.
         self.fresh_until = monotonic() + LOOK_AGAIN_SECONDS
 
@@ -82,7 +86,7 @@ class Bookkeeper:
         self.tags: Tags = tags
 
     def door(self) -> Door:
-        return Door(SOURCE, self, self._books.prices, self.tags)
+        return Door(SOURCE, self, self._books.prices, self._books.limits, self.tags)
 
     def append(self, record: Call) -> None:
         books = self._books
@@ -120,6 +124,7 @@ def _start_afresh_in_child() -> None:
     for books in _books.values():
         books.journal.disown()
         books.journal = QuietJournal(books.home)
+        books.limits = LimitsOnDemand(books.prices)  # Another thread may have held its lock.
 
 
 @atexit.register

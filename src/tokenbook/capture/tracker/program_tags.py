@@ -7,9 +7,21 @@ from tokenbook.capture.tags import MAX_TAG_LENGTH, Tags, tags_from
 from tokenbook.capture.tracker.trouble import say_once
 from tokenbook.core.errors import InputError
 
+LIMIT = "limit_usd"
+
 
 def tags_of_program(given: Mapping[str, object]) -> Tags:
-    return tags_from({name: as_tag_text(name, value) for name, value in given.items()})
+    """With `limit_usd` among them, they are those of a new job."""
+    named = {name: as_tag_text(name, value) for name, value in given.items() if name != LIMIT}
+    return tags_from(named).with_limit(limit_in(given))
+
+
+def limit_in(given: Mapping[str, object]) -> int | None:
+    if (limit := given.get(LIMIT)) is None:
+        return None
+    from tokenbook.core.budget import limit_written
+
+    return limit_written(str(limit))
 
 
 def as_tag_text(name: str, value: object) -> str | None:

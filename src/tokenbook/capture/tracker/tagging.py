@@ -8,11 +8,12 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 from tokenbook.capture.tags import UNTAGGED, Tags
-from tokenbook.capture.tracker import blocks
+from tokenbook.capture.tracker import blocks, switch
 from tokenbook.capture.tracker.blocks import Block
 from tokenbook.capture.tracker.program_tags import tags_of_program
 from tokenbook.capture.tracker.spent import Spent
 from tokenbook.capture.tracker.trouble import say_once
+from tokenbook.core.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,7 +27,7 @@ class Tagged:
 
     def __enter__(self) -> Spent:
         spent = Spent()
-        self._open.append(Block(self._tags, spent, sys._getframe(1)))
+        self._open.append(Block(_for_one_run(self._tags), spent, sys._getframe(1)))
         return spent
 
     def __exit__(self, *details: object) -> None:
@@ -38,9 +39,11 @@ class Tagged:
         block.close()
 
     def __call__(self, function: Function) -> Function:
-        given = self._tags
+        def run_tags() -> Tags:
+            return _for_one_run(self._tags)
 
         def call(*arguments: Any, **keywords: Any) -> Any:
+            given = run_tags()
             with _block(given):
                 result = function(*arguments, **keywords)
             # As when the function is itself another decorator's wrapper, or returns a lazy stream.
@@ -48,14 +51,16 @@ class Tagged:
                 return _awaited(given, result)
             if inspect.isgenerator(result):
                 return _stepped(given, result)
-            return _stepping(given, lambda: result)() if inspect.isasyncgen(result) else result
+            return (
+                _stepping(lambda: given, lambda: result)() if inspect.isasyncgen(result) else result
+            )
 
         # Frameworks choose how to run a function by its kind, so the wrapper keeps it.
         async def coroutine(*arguments: Any, **keywords: Any) -> Any:
-            return await _awaited(given, function(*arguments, **keywords))
+            return await _awaited(run_tags(), function(*arguments, **keywords))
 
         def generator(*arguments: Any, **keywords: Any) -> Generator[Any, Any, Any]:
-            return (yield from _stepped(given, function(*arguments, **keywords)))
+            return (yield from _stepped(run_tags(), function(*arguments, **keywords)))
 
         wrapper: Callable[..., Any] = call
         if inspect.iscoroutinefunction(function):
@@ -63,15 +68,24 @@ class Tagged:
         elif inspect.isgeneratorfunction(function):
             wrapper = generator
         elif inspect.isasyncgenfunction(function):
-            wrapper = _stepping(given, function)
+            wrapper = _stepping(run_tags, function)
         elif inspect.isclass(function) or not callable(function):
             raise TypeError("tokenbook.tags decorates functions; put it right above the `def`.")
         return cast(Function, wraps(function)(wrapper))
 
 
 def tags(**given: object) -> Tagged:
-    """Tag the calls inside a `with` block or a decorated function. Inner tags win."""
+    """Tag the calls inside a `with` block or a decorated function. Inner tags win.
+
+    With `limit_usd`, each run of it may spend that much, and further calls are turned down.
+    """
     return Tagged(tags_of_program(given))
+
+
+def _for_one_run(given: Tags) -> Tags:
+    if given.limits and not switch.tracking:
+        raise InputError("limit_usd can only stop calls that are tracked. Call tokenbook.track()")
+    return given.renewed()
 
 
 @contextmanager
@@ -86,7 +100,7 @@ def _block(given: Tags) -> Iterator[None]:
 async def _awaited(given: Tags, awaitable: Awaitable[Any]) -> Any:
     with _block(given):
         result = await awaitable
-    return _stepping(given, lambda: result)() if inspect.isasyncgen(result) else result
+    return _stepping(lambda: given, lambda: result)() if inspect.isasyncgen(result) else result
 
 
 def _stepped(given: Tags, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
@@ -108,9 +122,9 @@ def _stepped(given: Tags, steps: Generator[Any, Any, Any]) -> Generator[Any, Any
             step = partial(steps.throw, thrown)
 
 
-def _stepping(given: Tags, function: Callable[..., Any]) -> Callable[..., Any]:
+def _stepping(run_tags: Callable[[], Tags], function: Callable[..., Any]) -> Callable[..., Any]:
     async def stepped(*arguments: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
-        steps = function(*arguments, **keywords)
+        given, steps = run_tags(), function(*arguments, **keywords)
         step = steps.asend(None)
         while True:
             try:
@@ -144,7 +158,7 @@ class TagMiddleware:
     async def __call__(self, scope: Mapping[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] not in ("http", "websocket"):
             return await self._app(scope, receive, send)
-        given = self._fixed
+        given = _for_one_run(self._fixed)
         for name, read in self._readers.items():
             given = _read_tag(name, read, scope).over(given)
         with _block(given):

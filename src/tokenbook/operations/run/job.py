@@ -6,12 +6,13 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.budgets.refusals import EXCEEDED, UNPRICED
 from tokenbook.capture.own_proxies import announced
 from tokenbook.capture.proxy.listening import listen
 from tokenbook.capture.proxy.serving import new_loop, serving
@@ -90,10 +91,21 @@ async def _behind_proxy(
 
 def cost_of(books: Books, run_id: str, began: datetime) -> Report:
     tag = TAG_PREFIX + RUN_TAG
-    # The day before too, for a clock that was set back meanwhile.
-    recent = Query(by=(tag,), since=began.astimezone(UTC).date() - timedelta(1))
+    recent = Query(by=(tag,), since=_day_before(began))
     found = (str(name) for (name,) in books.store.totals(recent))
     ids = tuple(name for name in found if f"{name}.".startswith(f"{run_id}."))
     query = replace(recent, by=("model",), where=(Filter(tag, ids),))
     found_report = build_report(books.store, query, books.prices.catalog)
     return replace(found_report, query=replace(query, since=None))
+
+
+def turned_down(books: Books, calls: Query, began: datetime) -> list[str | None]:
+    """What the command was told each time that a limit stopped one of these calls."""
+    where = (*calls.where, Filter("error", (EXCEEDED, UNPRICED)))
+    query = Query(where=where, since=_day_before(began))
+    return [call.usage_note for call in books.store.calls(query)]
+
+
+def _day_before(began: datetime) -> date:
+    """For a clock that was set back meanwhile."""
+    return began.astimezone(UTC).date() - timedelta(1)

@@ -1,11 +1,14 @@
 """Hooks aiohttp's client, which google-genai uses for async calls wherever it is installed."""
 
+import inspect
 import sys
 from collections import deque
 from functools import partial
+from http import HTTPStatus
 from types import ModuleType
 from typing import Any
 
+from tokenbook.capture.denial import Denial
 from tokenbook.capture.tracker.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.capture.tracker.patches import Method, Patches
 from tokenbook.capture.tracker.routing import Origin
@@ -71,6 +74,8 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
         attempt = attempt_for(patches.home, _READERS, request, sending.get())
         if attempt is None:
             return await send(request)
+        if attempt.denial:
+            return _denied(aiohttp, request, attempt.denial)
         own_body = request.body
         try:
             await _amend(request, attempt)
@@ -95,6 +100,32 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
         return tracked
 
     patches.wrap(aiohttp.ClientSession, "_request", around)
+
+
+def _denied(aiohttp: ModuleType, request: Any, denial: Denial) -> Any:
+    from multidict import CIMultiDict, CIMultiDictProxy
+
+    loop, protocol = request.loop, aiohttp.base_protocol.BaseProtocol(request.loop)
+    known = {
+        "timer": aiohttp.helpers.TimerNoop(),
+        "request_info": request.request_info,
+        "traces": [],
+        "loop": loop,
+        "stream_writer": aiohttp.http.StreamWriter(protocol, loop),
+    }
+    # What it asks for differs between releases, and the rest may be None.
+    names = list(inspect.signature(aiohttp.ClientResponse).parameters)[2:]
+    response = request.response_class(
+        request.method, request.original_url, **{name: known.get(name) for name in names}
+    )
+    response.version, response.status = request.version, denial.status
+    response.reason = HTTPStatus(denial.status).phrase
+    response._headers = CIMultiDictProxy(CIMultiDict(denial.headers))
+    response._raw_headers = tuple((k.encode(), v.encode()) for k, v in denial.headers.items())
+    response.content = aiohttp.StreamReader(protocol, 2**16, loop=loop)
+    response.content.feed_data(denial.body)
+    response.content._eof = True  # `feed_eof` would wake a connection, and there is none.
+    return response
 
 
 def _line(request: Any) -> tuple[str, Origin, str]:

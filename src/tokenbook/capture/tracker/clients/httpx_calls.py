@@ -7,11 +7,13 @@ watched, to find the retries that such a transport makes.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import cache, partial
 from itertools import chain
 from types import ModuleType
 from typing import Any, Self
 
+from tokenbook.capture.denial import Denial
 from tokenbook.capture.tracker.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.capture.tracker.clients.aiohttp_calls import was_sent as aiohttp_was_sent
 from tokenbook.capture.tracker.patches import Method, Patches
@@ -89,6 +91,8 @@ def metered_sync(
 ) -> Any:
     if attempt is None:
         return send(client, request)
+    if attempt.denial:
+        return _denied(httpx, request, attempt.denial)
     sent = _amended(httpx, request, attempt) if attempt.header_edits else request
     is_stock = type(client._transport) is httpx.HTTPTransport and not client._mounts
     token = None if is_stock and not sending.get() else sending.set(attempt)
@@ -108,6 +112,8 @@ async def metered_async(
 ) -> Any:
     if attempt is None:
         return await send(client, request)
+    if attempt.denial:
+        return _denied(httpx, request, attempt.denial)
     sent = _amended(httpx, request, attempt) if attempt.header_edits else request
     is_stock = type(client._transport) is httpx.AsyncHTTPTransport and not client._mounts
     token = None if is_stock and not sending.get() else sending.set(attempt)
@@ -123,10 +129,19 @@ async def metered_async(
     return _tapped(httpx, request, response, attempt, _tap_type(_AsyncTap, httpx.AsyncByteStream))
 
 
-def _around_transport(handle: Method) -> Method:
+def _denied(httpx: ModuleType, request: Any, denial: Denial) -> Any:
+    status, headers, body = denial
+    response = httpx.Response(status, headers=headers, content=body, request=request)
+    response.elapsed = timedelta(0)
+    return response
+
+
+def _around_transport(httpx: ModuleType, handle: Method) -> Method:
     def watched(transport: Any, request: Any) -> Any:
         if not (attempt := _attempt_trying(request)):
             return handle(transport, request)
+        if attempt.denial:
+            return _denied(httpx, request, attempt.denial)
         with _noting_failure(attempt):
             response = handle(transport, request)
         attempt.latest_try = response.status_code
@@ -135,10 +150,12 @@ def _around_transport(handle: Method) -> Method:
     return watched
 
 
-def _around_async_transport(handle: Method) -> Method:
+def _around_async_transport(httpx: ModuleType, handle: Method) -> Method:
     async def watched(transport: Any, request: Any) -> Any:
         if not (attempt := _attempt_trying(request)):
             return await handle(transport, request)
+        if attempt.denial:
+            return _denied(httpx, request, attempt.denial)
         with _noting_failure(attempt):
             response = await handle(transport, request)
         attempt.latest_try = response.status_code
@@ -172,8 +189,10 @@ def hook(httpx: ModuleType, patches: Patches) -> None:
 
         return tracked
 
-    patches.wrap(httpx.HTTPTransport, "handle_request", _around_transport)
-    patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", _around_async_transport)
+    patches.wrap(httpx.HTTPTransport, "handle_request", partial(_around_transport, httpx))
+    patches.wrap(
+        httpx.AsyncHTTPTransport, "handle_async_request", partial(_around_async_transport, httpx)
+    )
     patches.wrap(httpx.Client, "_send_single_request", partial(around_send, metered_sync))
     patches.wrap(httpx.AsyncClient, "_send_single_request", partial(around_send, metered_async))
 

@@ -3,10 +3,12 @@
 import io
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from http import HTTPStatus
 from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
+from tokenbook.capture.denial import Denial
 from tokenbook.capture.tracker.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.capture.tracker.patches import Method, Patches
 from tokenbook.capture.tracker.routing import Origin
@@ -144,6 +146,8 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
             )
             if attempt is None:
                 return send(pool, connection, method, url, **options)
+            if attempt.denial:
+                return _denied(urllib3, attempt.denial, (pool, method, url, options))
             preloads = options.get("preload_content", True)
             options = _amended(options, attempt) | {"preload_content": False}
             try:
@@ -165,6 +169,24 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
         return tracked
 
     patches.wrap(urllib3.HTTPConnectionPool, "_make_request", around)
+
+
+def _denied(urllib3: ModuleType, denial: Denial, request: _Request) -> Any:
+    pool, method, url, options = request
+    response = urllib3.HTTPResponse(
+        io.BytesIO(denial.body),
+        denial.headers | {"content-length": str(len(denial.body))},
+        denial.status,
+        reason=HTTPStatus(denial.status).phrase,
+        preload_content=options.get("preload_content", True),
+        retries=options.get("retries"),
+        request_method=method,
+        request_url=url,
+    )
+    # Where the reply would have given the connection back once it was read.
+    if connection := options.get("response_conn"):
+        pool._put_conn(connection)
+    return response
 
 
 def _line(request: _Request) -> tuple[str, Origin, str]:

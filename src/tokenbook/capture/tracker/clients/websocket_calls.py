@@ -10,6 +10,7 @@ from tokenbook.capture.tracker.outgoing import recognise
 from tokenbook.capture.tracker.patches import Method, Patches
 from tokenbook.capture.tracker.process import unfinished
 from tokenbook.capture.tracker.trouble import report
+from tokenbook.core.errors import Denied
 
 _CONTINUATION, _TEXT, _BINARY, _CLOSE = 0, 1, 2, 8
 _SWITCHING_PROTOCOLS = 101
@@ -57,6 +58,8 @@ def hook(client: ModuleType, patches: Patches) -> None:
         if socket := vars(protocol).get("_tokenbook_socket"):
             try:
                 getattr(socket, event)(*details)
+            except Denied:
+                raise  # The library closes the connection, and gives this as the cause.
             except Exception as error:
                 report(error)
 

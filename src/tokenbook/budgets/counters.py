@@ -1,0 +1,187 @@
+"""The holds and allowances that every process of a home folder shares, in a file of their own.
+
+The ledger's lock can be held for seconds and its commits wait for the disk, so it cannot serve.
+Nothing here has to outlive a power cut: the ledger has each hold too, and is counted again.
+"""
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from tokenbook.budgets.claims import JOB_PREFIX, Claim, Hold, Progress, Shortfall, shortfall
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.home import make_private_folder
+from tokenbook.core.periods import HOUR_MS
+from tokenbook.ledger.database import connect, migrations_beside, wait_for_locks
+
+COUNTERS_FILE = "holds.db"
+LOCK_WAIT_SECONDS = 5
+_MIGRATIONS = migrations_beside(__file__)
+_THESE_CALLS = "call_id IN (SELECT value FROM json_each(?))"
+_IS_JOB = f"key GLOB '{JOB_PREFIX}*'"
+
+
+class Counters:
+    """Any thread may use it. Each method raises LedgerError if the file cannot be used."""
+
+    def __init__(self, home: Path) -> None:
+        self._path = home / COUNTERS_FILE
+        self._db: sqlite3.Connection | None = None
+        self._mutex = threading.RLock()
+        _instances.add(self)
+
+    @property
+    def are_in_use(self) -> bool:
+        return self._path.exists()
+
+    def __enter__(self) -> sqlite3.Connection:
+        self._mutex.acquire()
+        try:
+            return self._db or self._open()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._mutex.release()
+        if isinstance(error, (sqlite3.Error, OSError)):
+            raise LedgerError(f"The holds in {self._path} cannot be used: {error}.") from error
+
+    def _open(self) -> sqlite3.Connection:
+        make_private_folder(self._path.parent)
+        db = connect(self._path, _MIGRATIONS, any_thread=True)
+        db.execute("PRAGMA synchronous = NORMAL")
+        wait_for_locks(db, LOCK_WAIT_SECONDS)
+        self._db, self._opened_as = db, self._path.stat()
+        return db
+
+    def close(self) -> None:
+        with self._mutex:
+            if self._db:
+                self._db.close()
+            self._db = None
+
+    def hold(
+        self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, anyway: bool
+    ) -> Shortfall | None:
+        """Grant every claim or, unless `anyway`, none. Being out of money is told before all."""
+        worst = None
+        with self as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            for claim in claims:
+                found = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
+                short = shortfall(claim, hold, *(found.fetchone() or (0, 0)))
+                if short and (worst is None or worst.reason == "busy"):
+                    worst = short
+            for claim in claims if anyway or not worst else ():
+                db.execute(
+                    "INSERT OR IGNORE INTO holds VALUES (?, ?, 0, ?, ?, ?)",
+                    (call_id, claim.key, hold.nanos, time_ms, claim.expires_ms),
+                )
+        return worst
+
+    def settle(self, call_id: str, nanos: int) -> None:
+        with self as db:
+            # A finalizer can end a call while its thread is in here. The ledger settles that one.
+            if not db.in_transaction:
+                db.execute(
+                    "UPDATE holds SET held = 0, spent = ? WHERE call_id = ?", (nanos, call_id)
+                )
+
+    def progress(self) -> Progress:
+        with self._mutex:
+            if self._db and not (
+                self.are_in_use and os.path.samestat(self._path.stat(), self._opened_as)
+            ):
+                self.close()  # It has been deleted, and other processes are on a new one.
+            with self as db:
+                (json,) = db.execute("SELECT json FROM progress").fetchone()
+        return msgspec.json.decode(json, type=Progress)
+
+    def calls(self) -> dict[str, int]:
+        """The id of each call that has a hold, and when that was taken."""
+        with self as db:
+            return dict(db.execute("SELECT call_id, taken_ms FROM holds"))
+
+    def held(self, but: Collection[str]) -> dict[str, int]:
+        """What is held of each allowance for calls in flight, but for those with these ids."""
+        sql = f"SELECT key, sum(held) FROM holds WHERE held AND NOT {_THESE_CALLS} GROUP BY key"
+        with self as db:
+            return dict(db.execute(sql, _as_list(but)))
+
+    def follow(
+        self,
+        before: Progress,
+        after: Progress,
+        kept_scope_ids: Collection[str],
+        spend: Mapping[str, tuple[int, int | None]],
+        ended: Collection[str],
+    ) -> None:
+        """In one step, add the ledger's new spend and take away the holds that it replaces.
+
+        `spend` has an amount and an expiry for each key. A scope that is not kept starts from zero.
+        One that has gone is left as it is, since another process may not have heard yet.
+        """
+        ids = _as_list(ended)
+        with self as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            # The ledger knows nothing of a job's limit, so what its calls counted for stays.
+            counted = f"iif({_IS_JOB}, spent + held, 0)"
+            db.execute(f"UPDATE holds SET held = 0, spent = {counted} WHERE {_THESE_CALLS}", ids)
+            db.execute(f"DELETE FROM holds WHERE {_THESE_CALLS}", ids)
+            for scope_id in after.scope_ids.difference(kept_scope_ids):
+                _forget_ledgers_spend(db, scope_id)
+            db.executemany(
+                "INSERT INTO allowances VALUES (?, ?, 0, ?) "
+                "ON CONFLICT DO UPDATE SET spent = spent + excluded.spent",
+                [(key, *figures) for key, figures in spend.items()],
+            )
+            if before.time_ms // HOUR_MS != after.time_ms // HOUR_MS:
+                db.execute(
+                    "DELETE FROM allowances WHERE expires_ms < ? "
+                    "AND key NOT IN (SELECT key FROM holds)",
+                    (after.time_ms,),
+                )
+            db.execute("UPDATE progress SET json = ?", (msgspec.json.encode(after),))
+
+
+def _as_list(call_ids: Collection[str]) -> tuple[str]:
+    return (msgspec.json.encode(list(call_ids)).decode(),)
+
+
+def _forget_ledgers_spend(db: sqlite3.Connection, scope_id: str) -> None:
+    keys = (f"{scope_id} *",)
+    db.execute("DELETE FROM allowances WHERE key GLOB ?", keys)
+    db.execute(
+        "INSERT INTO allowances SELECT key, sum(spent), sum(held), max(expires_ms) FROM holds "
+        "WHERE key GLOB ? GROUP BY key",
+        keys,
+    )
+
+
+_instances: weakref.WeakSet[Counters] = weakref.WeakSet()
+_paused: list[Counters] = []
+
+
+def _close_for_fork() -> None:
+    """A child that inherited a connection would take its parent's locks for its own."""
+    for counters in list(_instances):
+        counters._mutex.acquire()
+        _paused.append(counters)
+        with suppress(sqlite3.Error):
+            counters.close()
+
+
+def _go_on() -> None:
+    while _paused:
+        _paused.pop()._mutex.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_close_for_fork, after_in_parent=_go_on, after_in_child=_go_on)

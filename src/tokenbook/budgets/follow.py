@@ -1,0 +1,81 @@
+"""Keeps the counters level with the ledger, which has all spend, whichever way it came in."""
+
+from collections.abc import Iterable, Iterator
+from datetime import date, tzinfo
+
+from tokenbook.budgets.claims import Progress
+from tokenbook.budgets.counters import Counters
+from tokenbook.budgets.scope import Scope, blocking_scopes
+from tokenbook.core.budget import Budget
+from tokenbook.core.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms
+from tokenbook.ledger import spend_changes
+from tokenbook.ledger.query import Group, Query
+from tokenbook.ledger.store import Store
+
+# A call's start is journalled before its hold, so a hold with no row has lost it to a power cut.
+_ORPHAN_MS = HOUR_MS // 6
+
+
+def follow_ledger(
+    store: Store, counters: Counters, budgets: Iterable[Budget], zone: tzinfo
+) -> None:
+    """The store must have caught up with the journals."""
+    scopes = {scope.id: scope for scope in blocking_scopes(budgets, zone)}
+    if not (scopes or counters.are_in_use or spend_changes.mark(store.db)):
+        return
+    # Under the ledger's lock: no call can end, and no other process follow, meanwhile.
+    with store.writing():
+        before, mark, time_ms = counters.progress(), spend_changes.mark(store.db), now_ms()
+        is_in_step = mark and (before.mark, before.zone) == (mark, str(zone))
+        kept = before.scope_ids & scopes.keys() if is_in_step else frozenset()
+        spend: dict[str, tuple[int, int | None]] = {}
+        for scope in scopes.values():
+            found = _changes(store, scope) if scope.id in kept else _totals(store, scope, time_ms)
+            for key, nanos, expires_ms in _by_key(scope, found):
+                spend[key] = spend.get(key, (0,))[0] + nanos, expires_ms
+        calls = counters.calls()
+        known = store.have_ended(calls)
+        ended = [
+            id_ for id_, taken in calls.items() if known.get(id_, taken < time_ms - _ORPHAN_MS)
+        ]
+        if not scopes:
+            spend_changes.stop(store.db)
+            mark = None
+        elif not mark or spend_changes.are_waiting(store.db):
+            mark = spend_changes.start_afresh(store.db)
+        # If the ledger's commit then fails, the marks differ and all is counted again.
+        after = Progress(mark, str(zone), frozenset(scopes), time_ms)
+        counters.follow(before, after, kept, spend, ended)
+
+
+def _grouping(scope: Scope) -> tuple[str, ...]:
+    period = scope.budget.period
+    return scope.dimensions if period == "total" else (*scope.dimensions, period)
+
+
+def _changes(store: Store, scope: Scope) -> Iterable[tuple[Group, int]]:
+    return spend_changes.totals(store.db, _grouping(scope), scope.zone).items()
+
+
+def _totals(store: Store, scope: Scope, time_ms: int) -> Iterable[tuple[Group, int]]:
+    # From a minute ago, for a call that began just before the period did.
+    since = scope.period_at(time_ms - 60_000).first_day
+    found = store.totals(Query(_grouping(scope), since=since, zone=scope.zone))
+    return ((group, totals.cost_nanos + totals.assumed_nanos) for group, totals in found.items())
+
+
+def _by_key(
+    scope: Scope, found: Iterable[tuple[Group, int]]
+) -> Iterator[tuple[str, int, int | None]]:
+    expiries: dict[Group, int | None] = {(): None}
+    for value, period, nanos in scope.allowances_in(found):
+        if period not in expiries:
+            first_day = date.fromisoformat(f"{period[0]}-01"[:10])
+            expiries[period] = expiry_of(scope, day_start_ms(first_day, scope.zone))
+        if nanos:
+            yield scope.key(period[0] if period else "total", value), nanos, expiries[period]
+
+
+def expiry_of(scope: Scope, time_ms: int) -> int | None:
+    resets_ms = scope.period_at(time_ms).resets_ms
+    return resets_ms and resets_ms + DAY_MS

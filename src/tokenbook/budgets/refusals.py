@@ -1,0 +1,66 @@
+"""What a caller is told when a limit turns its call down."""
+
+from tokenbook.budgets.claims import Hold, Shortfall
+from tokenbook.budgets.scope import Scope
+from tokenbook.core.call import Call
+from tokenbook.core.errors import Denied
+from tokenbook.core.money import usd_text
+from tokenbook.core.periods import from_ms
+
+EXCEEDED, BUSY, UNPRICED, UNAVAILABLE = (
+    f"budget_{reason}" for reason in ("exceeded", "busy", "unpriced", "unavailable")
+)
+RETRY_SECONDS = 2
+
+
+def _named(scope: Scope | None, value: str = "") -> str:
+    if scope is None:
+        return "this job's limit"
+    name, per = f"the budget {scope.budget.name!r}", scope.budget.per
+    if not per:
+        return name
+    return f"{name} for {per} {value[:100]!r}" if value else f"{name} for calls with no {per}"
+
+
+def for_shortfall(short: Shortfall, hold: Hold, scope: Scope | None, time_ms: int) -> Denied:
+    name = _named(scope, short.claim.key.split(" ", 2)[-1])
+    spent = f"${usd_text(short.spent_nanos)} of ${usd_text(short.claim.limit_nanos)} is spent"
+    if short.reason == "busy":
+        message = (
+            f"{name} is taken up by calls in flight: {spent}, ${usd_text(short.held_nanos)} is "
+            f"held for them, and this call may cost ${usd_text(hold.nanos)}. Try again shortly."
+        )
+        return Denied(429, BUSY, message, RETRY_SECONDS)
+    message = f"{name} is used up: {spent}."
+    if short.spent_nanos < short.claim.limit_nanos:
+        message = (
+            f"{name} has too little left: {spent}, and this call may cost "
+            f"${usd_text(hold.bounded_nanos)}. A lower output cap or a shorter prompt may fit."
+        )
+    if scope and (resets_ms := scope.period_at(time_ms).resets_ms):
+        resets = from_ms(resets_ms).astimezone(scope.zone).isoformat(timespec="minutes")
+        return Denied(402, EXCEEDED, f"{message} It resets at {resets}.")
+    return Denied(402, EXCEEDED, f"{message} It does not reset.")
+
+
+def for_no_price(start: Call, scope: Scope | None, has_bounds: bool) -> Denied:
+    if start.model and has_bounds:
+        cause = f"{start.provider}'s model {start.model!r} has no price"
+        fix = "Run `tokenbook prices update`, or give it one under [[prices]] in tokenbook.toml"
+    else:
+        cause = "the request does not tell what it can cost"
+        if start.api == "batch":
+            cause = "a batch from a file does not tell what it can cost"
+        elif start.api != "unknown":
+            cause = "no priced model could be read from the request"
+        fix = (
+            f'To let such calls through, add unless = {{ api = "{start.api}" }} to the budget'
+            if scope
+            else "Make the call outside the limit"
+        )
+    return Denied(402, UNPRICED, f"{cause}, so it cannot be held under {_named(scope)}. {fix}.")
+
+
+def for_failure(cause: object) -> Denied:
+    message = f"a limit applies to this call, and cannot be checked. {cause} It was not sent."
+    return Denied(503, UNAVAILABLE, message, RETRY_SECONDS)

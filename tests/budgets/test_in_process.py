@@ -1,0 +1,178 @@
+"""Limits as a tracked program meets them."""
+
+import asyncio
+import json
+import multiprocessing
+import urllib.parse
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from decimal import Decimal
+
+import aiohttp
+import anthropic
+import boto3
+import botocore.exceptions
+import httpx
+import openai
+import pytest
+import requests
+from google.genai import errors as google_errors
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+import tokenbook
+from tests.support import sdks
+from tests.support.budgets import FULL_COST, answer_in_full, budget, capped
+from tests.support.replies import MODEL
+from tests.support.socket_provider import SocketProvider
+
+
+@pytest.fixture
+def under(product, provider):
+    def track(settings=""):
+        product.point_at(provider.url, settings)
+        provider.answer = answer_in_full
+        tokenbook.track()
+        return sdks.openai_client(provider.url, {}, False)
+
+    yield track
+    tokenbook.untrack()
+
+
+def calls_until_refused(client):
+    for made in range(100):
+        try:
+            client.chat.completions.create(**capped())
+        except openai.APIStatusError as error:
+            assert error.status_code == 402
+            return made
+    raise AssertionError("nothing was turned down")
+
+
+@sdks.every_mode
+@pytest.mark.parametrize("api", ["openai-chat", "anthropic-messages", "gemini-generate"])
+def test_each_sdk_raises_its_own_error_and_does_not_retry(
+    under, product, provider, api, is_async, stream
+):
+    under(budget(limit=0))
+    _, make_client, ask, _ = sdks.APIS[api]
+    usual = openai.APIStatusError, anthropic.APIStatusError, google_errors.ClientError
+    with pytest.raises(usual, match=r"the budget .?'cap.?' is used up: \$0 of \$0 is spent"):
+        sdks.received(make_client, ask, provider.url, {}, is_async, stream)
+    (row,) = product.rows()
+    assert (row.status, row.usage_status, row.cost_nanos) == (402, "none", 0)
+    assert not provider.visits
+
+
+def test_other_libraries_get_a_402(under, provider):
+    under(budget(limit=0))
+    url = f"{provider.url}/v1/chat/completions"
+
+    async def by_aiohttp():
+        async with aiohttp.ClientSession() as session, session.post(url, json=capped()) as reply:
+            return reply.status, await reply.json()
+
+    with requests.Session() as session:
+        # With one connection that is waited for, a refusal that kept it would hang the next.
+        session.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=1, pool_block=True))
+        got = [session.post(url, json=capped()) for _ in range(2)]
+    got.append(httpx.post(url, json=capped()))
+    for status, body in [*((r.status_code, r.json()) for r in got), asyncio.run(by_aiohttp())]:
+        assert (status, body["error"]["code"]) == (402, "budget_exceeded")
+    bedrock = boto3.client(
+        "bedrock-runtime",
+        "us-east-1",
+        endpoint_url=provider.url,
+        aws_access_key_id="id",
+        aws_secret_access_key="secret",
+    )
+    with pytest.raises(botocore.exceptions.ClientError, match=r"budget_exceeded.*is used up"):
+        bedrock.converse(modelId=MODEL, messages=[{"role": "user", "content": [{"text": "a"}]}])
+    assert not provider.visits
+
+
+def test_a_transports_own_retries_are_held_too(under, provider):
+    under(budget(limit="0.025"))
+    provider.answer = lambda visit: visit.reply({}, 504)
+
+    class Insisting(httpx.HTTPTransport):
+        def handle_request(self, request):
+            while (reply := super().handle_request(request)).status_code == 504:
+                reply.close()
+            return reply
+
+    with httpx.Client(transport=Insisting()) as client:
+        reply = client.post(f"{provider.url}/v1/chat/completions", json=capped())
+    # Each 504 may have been billed, and so counts at its hold of a little over a cent.
+    assert (reply.status_code, len(provider.visits)) == (402, 2)
+
+
+def test_the_translating_client_is_held(under, provider):
+    under(budget(limit=0))
+    client = openai.OpenAI(api_key="x", http_client=tokenbook.http_client(keys={"anthropic": "k"}))
+    with pytest.raises(openai.APIStatusError, match="is used up") as raised:
+        client.chat.completions.create(**capped(model=f"anthropic/{MODEL}"))
+    assert (raised.value.status_code, provider.visits) == (402, [])
+
+
+def test_a_socket_is_closed_before_a_request_that_does_not_fit(product):
+    with SocketProvider() as upstream:
+        upstream.talk = list
+        product.point_at(upstream.url, budget(limit=0))
+        address = f"ws://{urllib.parse.urlsplit(upstream.url).netloc}/v1/responses"
+        with tokenbook.track(), connect(address) as socket, pytest.raises(ConnectionClosed) as e:
+            socket.send(json.dumps({"type": "response.create", "model": MODEL}))
+    assert "is used up" in str(e.value.__cause__)
+    assert [row.error for row in product.rows()] == ["budget_exceeded"]
+
+
+def test_a_jobs_limit_stops_that_job_alone(under, product):
+    client = under()
+    with tokenbook.tags(limit_usd=0.035, feature="agent") as spent:
+        assert calls_until_refused(client) == 3
+    assert spent.cost_usd == 3 * FULL_COST
+    client.chat.completions.create(**capped())
+    assert [row.tags for row in product.rows()] == [{}] * 5
+
+
+def test_each_run_of_a_decorated_function_has_its_own_limit(under):
+    job = tokenbook.tags(limit_usd="0.025")(calls_until_refused)
+    client = under()
+    assert [job(client), job(client)] == [2, 2]
+
+
+def test_an_inner_limit_cannot_raise_an_outer_one_and_threads_share_it(under):
+    client = under()
+    with tokenbook.tags(limit_usd=Decimal("0.035")), ThreadPoolExecutor(1) as pool:
+        with tokenbook.tags(limit_usd="0.015"):
+            assert calls_until_refused(client) == 1
+        with tokenbook.tags(limit_usd=100):
+            assert pool.submit(calls_until_refused, client).result() == 2
+
+
+def in_another_process(url):
+    return calls_until_refused(openai.OpenAI(base_url=f"{url}/v1", api_key="x"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_shares_its_parents_limit(under, provider):
+    client = under()
+    with tokenbook.tags(limit_usd="0.045"):
+        client.chat.completions.create(**capped())
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            assert pool.submit(in_another_process, provider.url).result() == 3
+        assert calls_until_refused(client) == 0
+
+
+def test_a_limit_that_could_stop_nothing_is_an_error(home):
+    with pytest.raises(tokenbook.TokenbookError, match="track"), tokenbook.tags(limit_usd=1):
+        pass
+    for wrong in ("lots", -1, float("nan")):
+        with pytest.raises(tokenbook.TokenbookError, match=r"like 2\.5"):
+            tokenbook.tags(limit_usd=wrong)
+
+
+def test_a_new_process_keeps_the_last_good_budgets(under, product, provider):
+    product.point_at(provider.url, budget(limit=0))
+    product.run("budgets")
+    client = under(budget(limit="oops"))
+    assert (calls_until_refused(client), provider.visits) == (0, [])

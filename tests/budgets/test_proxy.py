@@ -1,0 +1,237 @@
+"""Budgets as callers of the proxy meet them."""
+
+import json
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+from tests.support import replies, sdks
+from tests.support.budgets import CHAT, FULL_COST, allowances, answer_in_full, budget, capped
+from tests.support.product import Product, eventually
+from tests.support.provider import Provider
+from tests.support.replies import MODEL
+
+PER_USER = budget(limit="0.025", period="total", per='"user"', where='{ feature = "chat" }')
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    home = tmp_path_factory.mktemp("budgets") / "home"
+    home.mkdir()
+    settings = PER_USER + budget("closed", 0, where='{ feature = "closed" }')
+    with Provider() as upstream, Product(home).serving(upstream.url, settings=settings) as server:
+        yield server, upstream
+
+
+@pytest.fixture
+def server(shared):
+    shared[1].answer = answer_in_full
+    shared[1].visits.clear()
+    return shared[0]
+
+
+@pytest.fixture
+def upstream(shared, server):
+    return shared[1]
+
+
+def tagged(user, feature="chat"):
+    return {"x-tokenbook-feature": feature} | ({"x-tokenbook-user": user} if user else {})
+
+
+def statuses(server, user, times, body=None, **more):
+    return [
+        server.request(CHAT, body or capped(), tagged(user, **more)).status for _ in range(times)
+    ]
+
+
+def test_each_user_has_an_allowance_and_the_untagged_share_one(server):
+    assert statuses(server, "a", 3) == statuses(server, None, 3) == [200, 200, 402]
+    assert statuses(server, "a", 1, feature="other") == [200]
+    found = allowances(server.product)
+    assert found["a"]["spent"] == found[None]["spent"] == 2 * FULL_COST
+    assert found["a"]["remaining"] == Decimal("0.025") - 2 * FULL_COST
+
+
+@pytest.mark.parametrize("api", ["openai-chat", "anthropic-messages", "gemini-generate"])
+def test_no_sdk_retries_a_402_and_each_reads_its_message(server, upstream, api):
+    name, make_client, ask, _ = sdks.APIS[api]
+    with pytest.raises(Exception, match=r"budget .?'closed.?' is used up") as raised:
+        sdks.received(make_client, ask, f"{server.url}/{name}", tagged(api, "closed"), False, False)
+    next_month = (datetime.now(UTC).replace(day=1) + timedelta(32)).replace(day=1)
+    assert f"It resets at {next_month:%Y-%m-%d}T00:00+00:00" in str(raised.value)
+    assert [row.status for row in server.product.rows() if row.user == api] == [402]
+    assert not upstream.visits
+
+
+def test_short_only_because_of_holds_is_a_429(server, upstream):
+    go_on = threading.Event()
+
+    def answer_briefly(visit):
+        go_on.wait()
+        visit.reply(replies.chat("brief", usage=replies.chat_usage(10, 1)))
+
+    upstream.answer = answer_briefly
+    with closing(server.send(CHAT, capped(2000), tagged("busy"))) as first:
+        eventually(lambda: upstream.visits)
+        second = server.request(CHAT, capped(), tagged("busy"))
+        held = allowances(server.product)["busy"]["held"]
+        go_on.set()
+        first.getresponse().read()
+    assert (second.status, second.getheader("retry-after")) == (429, "2")
+    assert Decimal("0.02") < held < Decimal("0.0202")
+    upstream.answer = answer_in_full
+    assert statuses(server, "busy", 1) == [200]
+
+
+def test_a_call_with_no_usage_counts_at_its_hold_until_it_is_released(server, upstream):
+    upstream.answer = lambda visit: visit.reply({"id": "", "choices": []})
+    assert statuses(server, "blind", 3) == [200, 200, 402]
+    found = allowances(server.product)["blind"]
+    assert found["spent"] == 0
+    assert Decimal("0.02") < found["assumed"] < Decimal("0.0204")
+    said = server.product.run("budgets", "release", "cap", "--for", "blind").stdout
+    assert f"${found['assumed']}, assumed for 2 calls" in said
+    assert statuses(server, "blind", 3) == [200, 200, 402]
+
+
+def test_a_call_that_the_provider_turns_down_frees_its_hold(server, upstream):
+    upstream.answer = lambda visit: visit.reply({"error": {"type": "overloaded"}}, 500)
+    assert statuses(server, "unlucky", 5) == [500] * 5
+
+
+def test_what_cannot_be_priced_is_refused_with_the_fix(server, upstream):
+    def refusal(path, body):
+        reply = server.request(path, body, tagged("new"))
+        assert reply.status == 402
+        return json.loads(reply.body)["error"]["message"]
+
+    assert "[[prices]]" in refusal(CHAT, capped(model="brand-new"))
+    assert 'unless = { api = "batch" }' in refusal("/openai/v1/batches", {"input_file_id": "f"})
+    assert "no priced model" in refusal(CHAT, b"{")
+    assert not upstream.visits
+
+
+def test_imported_spend_counts(server):
+    tags = {"user": "importer", "feature": "chat"}
+    reply = replies.chat("imported", usage=replies.chat_usage(0, 2000))
+    server.product.add(replies.exchange(replies.CHAT_URL, reply, tags=tags))
+    assert statuses(server, "importer", 1) == [402]
+
+
+def test_a_call_with_no_cap_can_use_the_last_of_an_allowance(server):
+    uncapped = {"model": MODEL, "messages": []}
+    assert statuses(server, "uncapped", 4, uncapped) == [200, 200, 200, 402]
+
+
+def test_the_translating_endpoint_is_held(server, upstream):
+    body = capped(model=f"anthropic/{MODEL}")
+    reply = server.request("/v1/chat/completions", body, tagged("t", "closed"))
+    assert (reply.status, json.loads(reply.body)["error"]["code"]) == (402, "budget_exceeded")
+
+
+def test_settings_reload_and_a_broken_edit_changes_nothing(product, provider):
+    provider.answer = answer_in_full
+    with product.serving(provider.url) as server:
+        assert statuses(server, "a", 1) == [200]
+        # Only the spend from before the budget leaves no room, and the probe itself is free.
+        provider.answer = lambda visit: visit.reply({}, 500)
+        product.point_at(provider.url, budget(limit="0.015"))
+        eventually(lambda: statuses(server, "a", 1) == [402])
+        product.point_at(provider.url, budget(limit="lots"))
+        eventually(lambda: "not valid TOML" in server.log.read_text())
+        assert statuses(server, "a", 1) == [402]
+        product.point_at(provider.url, budget(limit="1"))
+        eventually(lambda: statuses(server, "a", 1) == [500])
+
+
+def test_holds_that_are_open_at_kill_9_count_as_spent(product, provider):
+    provider.answer = lambda visit: visit.is_hung_up_on(60)
+    settings = budget(limit="0.035")
+    with product.serving(provider.url, "--workers", "2", settings=settings) as server:
+        waiting = [server.send(CHAT, capped()) for _ in range(2)]
+        eventually(lambda: len(provider.visits) == 2)
+    for connection in waiting:
+        connection.close()
+    provider.answer = answer_in_full
+    with product.serving(provider.url, settings=settings) as server:
+        assert statuses(server, None, 2) == [200, 402]
+    found = allowances(product)[None]
+    assert (found["spent"], found["held"]) == (FULL_COST, 0)
+    assert Decimal("0.02") < found["assumed"] < Decimal("0.0204")
+
+
+TRACKED_CALLERS = """
+    import json, sys, time, requests, tokenbook
+    from concurrent.futures import ThreadPoolExecutor
+
+    def until_decided(_):
+        while (status := requests.post(sys.argv[1], json=json.loads(sys.argv[2])).status_code) == 429:
+            time.sleep(0.1)
+        return status
+
+    tokenbook.track()
+    requests.get(sys.argv[3])
+    with ThreadPoolExecutor(70) as pool:
+        print(json.dumps(list(pool.map(until_decided, range(70)))))
+"""
+
+
+def test_200_concurrent_calls_never_pass_the_limit_and_use_nine_tenths_of_it(product, provider):
+    limit, together = Decimal("0.5"), threading.Barrier(2)
+    billed = []
+
+    def answer(visit):
+        if visit.path == "/ready":
+            together.wait()
+            return visit.reply({})
+        time.sleep(0.2)
+        # Some run to their cap and some stop early, which frees room for others.
+        tokens = (1000, 300, 50)[len(billed) % 3]
+        billed.append(Decimal(10 * 2 + tokens * 10) / 10**6)
+        usage = replies.chat_usage(10, tokens)
+        return visit.reply(
+            replies.chat(f"reply-{threading.get_ident()}-{time.time()}", usage=usage)
+        )
+
+    def until_decided(_):
+        while (status := server.request(CHAT, capped()).status) == 429:
+            time.sleep(0.1)
+        return status
+
+    provider.answer = answer
+    urls = f"{provider.url}/v1/chat/completions", json.dumps(capped()), f"{provider.url}/ready"
+    with (
+        product.serving(provider.url, "--workers", "2", settings=budget(limit=limit)) as server,
+        ThreadPoolExecutor(131) as pool,
+    ):
+        tracked = pool.submit(product.python, TRACKED_CALLERS, *urls)
+        together.wait(60)
+        ends = [*pool.map(until_decided, range(130)), *json.loads(tracked.result().stdout)]
+    assert (len(ends), ends.count(200), set(ends)) == (200, len(billed), {200, 402})
+    assert limit * Decimal("0.9") <= sum(billed) <= limit
+    assert allowances(product)[None]["spent"] == sum(billed)
+    assert {row.source for row in product.rows() if row.status == 200} == {"proxy", "track"}
+
+
+RUNAWAY = """
+import json, os, sys, requests
+urls = [os.environ["OPENAI_BASE_URL"], sys.argv[1]]
+posts = (requests.post(f"{urls[n % 2]}/chat/completions", data=sys.argv[2]) for n in range(5))
+print(*(reply.status_code for reply in posts))
+"""
+
+
+def test_run_has_one_limit_for_its_proxy_and_its_pythons(product, provider):
+    product.point_at(provider.url)
+    provider.answer = answer_in_full
+    command = sys.executable, "-c", RUNAWAY, f"{provider.url}/v1", json.dumps(capped())
+    done = product.run("run", "--limit", "0.035", "--", *command)
+    assert done.stdout.split() == ["200", "200", "200", "402", "402"]
+    assert "A limit turned down 2 of them: this job's limit has too little left" in done.stderr
