@@ -10,6 +10,7 @@ from tokenbook.core.errors import LedgerError
 from tokenbook.core.settings import Settings
 from tokenbook.core.settings_file import load_settings
 from tokenbook.ledger import spend_changes
+from tokenbook.ledger.bodies import delete_expired
 from tokenbook.ledger.ledger import explained_failures, open_ledger
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.book import PriceBook
@@ -29,6 +30,7 @@ def load_prices(home: Path) -> PriceBook:
 @contextmanager
 def open_books(home: Path) -> Iterator[Books]:
     prices = load_prices(home)
+    delete_expired(home, prices.settings.bodies)
     with open_ledger(home, prices.settings.zone, prices.reprice) as store:
         yield Books(home, prices, store)
         if spend_changes.are_waiting(store.db):

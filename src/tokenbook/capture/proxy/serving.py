@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 
 from tokenbook.budgets.gate import Gate
 from tokenbook.capture.door import Door
+from tokenbook.capture.prompts import prompts_of
 from tokenbook.capture.proxy.app import Proxy
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.core.errors import LedgerError, TokenbookError
@@ -67,6 +68,7 @@ async def _refresh(prices: CurrentPrices, gate: Gate, complaint: Complaint) -> N
         try:
             prices.refresh(preload=True)
         finally:
+            prompts_of(prices.home).tidy(prices.book.settings.bodies)
             gate.catch_up()
 
     with complaint.about(TokenbookError):  # The last good settings stay in force.

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tokenbook.capture.door import Door
 from tokenbook.capture.limits import Limits, LimitsOnDemand
+from tokenbook.capture.prompts import prompts_of
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.capture.tracker import blocks, switch
 from tokenbook.capture.tracker.quiet_journal import QuietJournal
@@ -47,6 +48,7 @@ class ProcessBooks:
             if self.prices.refresh() is not before or not self.has_settings:
                 self.router = Router(self.prices.book.settings)
             self.has_settings = True
+            prompts_of(self.home).tidy(self.prices.book.settings.bodies)
         except SettingsError as error:
             say_once(str(error))
             if not self.has_settings and self.prices.fall_back():
