@@ -10,8 +10,9 @@ from tests.support.product import Product, eventually
 from tokenbook.core.bills import Bill, BillLine, billing_period
 from tokenbook.core.settings_file import parse_settings
 from tokenbook.ledger.bills import store_bills, stored_bills
+from tokenbook.operations.background import BillJob
 from tokenbook.operations.bill_refresh import BillRefresher
-from tokenbook.operations.books import open_books
+from tokenbook.operations.books import load_prices, open_books
 
 THIS_MONTH = datetime.now(UTC).date().replace(day=1)
 LAST_MONTH_ENDED = THIS_MONTH - timedelta(1)
@@ -77,6 +78,18 @@ def test_a_day_that_a_file_gave_with_its_tax_is_left_alone(home, refresher):
 def test_with_no_source_there_is_nothing_to_refresh(server, refresher, monkeypatch):
     monkeypatch.delenv("OPENAI_ADMIN_KEY")
     assert (refresher.refresh(), server.visits) == (False, [])
+
+
+def test_the_schedule_follows_the_settings(home, server):
+    job, source = BillJob(home), f'[providers.openai]\nbills_url = "{server.url}"\n'
+    (home / "tokenbook.toml").write_text(source)
+    job(load_prices(home))
+    assert server.visits == []
+    (home / "tokenbook.toml").write_text(f"{source}[bills]\nrefresh_hours = 6")
+    job(load_prices(home))
+    visits = len(server.visits)
+    job(load_prices(home))
+    assert (stored_dollars(home), len(server.visits)) == ([2, 3], visits)
 
 
 def test_serve_relays_calls_while_a_fetch_hangs(home, server):

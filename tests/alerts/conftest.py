@@ -1,0 +1,58 @@
+import uuid
+from datetime import datetime
+from decimal import Decimal
+
+import pytest
+
+from tests.support.notifiers import Webhook
+from tests.support.records import finished
+from tokenbook.core.periods import to_ms
+from tokenbook.operations.alert_check import raise_alerts
+from tokenbook.operations.books import open_books
+
+
+def ms(time):
+    """Takes milliseconds, or a time in UTC as text."""
+    return time if isinstance(time, int) else to_ms(datetime.fromisoformat(f"{time}Z"))
+
+
+class Book:
+    """A home folder whose rules are run at chosen moments."""
+
+    def __init__(self, home):
+        self.home = home
+        self.configure("")
+
+    def configure(self, settings, zone="UTC"):
+        (self.home / "tokenbook.toml").write_text(f'timezone = "{zone}"\n{settings}')
+
+    def call(self, time, usd="0", **fields):
+        nanos = int(Decimal(usd).scaleb(9))
+        return finished(uuid.uuid4().hex, tokens=nanos, time_ms=ms(time), **fields)
+
+    def add(self, calls):
+        with open_books(self.home) as books, books.store.writing():
+            books.store.add(calls)
+
+    def spend(self, time, usd="0", count=1, **fields):
+        self.add(self.call(time, usd, **fields) for _ in range(count))
+
+    def check(self, time):
+        with open_books(self.home) as books:
+            check = raise_alerts(books, ms(time))
+        assert check.failures == []
+        return check.raised
+
+    def titles(self, time):
+        return [alert.title for alert in self.check(time)]
+
+
+@pytest.fixture
+def book(home):
+    return Book(home)
+
+
+@pytest.fixture
+def hook():
+    with Webhook() as running:
+        yield running
