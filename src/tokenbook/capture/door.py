@@ -1,7 +1,7 @@
 """Opens the record of a call that is about to be sent, from the proxy or from the process."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import msgspec
@@ -11,6 +11,7 @@ from tokenbook.capture.denial import turned_down
 from tokenbook.capture.headers import attempt_number, credential, with_header_facts
 from tokenbook.capture.limits import Limits
 from tokenbook.capture.live import LiveCall, RecordSink, new_call_id
+from tokenbook.capture.prompts import prompts_of
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.core.periods import now_ms
 from tokenbook.core.providers import Provider
@@ -18,11 +19,11 @@ from tokenbook.core.settings import Account
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.wire.ceiling import ceiling_of
 from tokenbook.wire.names import short_name
+from tokenbook.wire.prompt import PROMPTED_APIS, PromptedRequest, read_with_prompt
 from tokenbook.wire.request import (
     Request,
     decompressed,
     key_fingerprint,
-    read_request,
     with_usage_requested,
 )
 from tokenbook.wire.request_details import DETAILED_APIS, read_detailed_request
@@ -59,7 +60,7 @@ def examine(
     if endpoint.api in DETAILED_APIS:
         asked = read_detailed_request(endpoint.api, content)
     else:
-        asked = read_request(content)
+        asked = read_with_prompt(endpoint.api, content)
     amended = None
     if asked.streams_without_usage and to.requests_usage and endpoint.needs_usage_requested:
         amended = with_usage_requested(content, asked)
@@ -104,6 +105,9 @@ class Door:
         capture = Capture(book, to.provider, endpoint, asked)
         fingerprint, client = _caller(credential(headers), query, headers.get("user-agent"))
         tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
+        bodies, prefixes = book.settings.bodies, None
+        if type(asked) is PromptedRequest:
+            prefixes = prompts_of(self.prices.home).prefixes(asked, bodies)
         start = capture.start_record(
             new_call_id(time_ms),
             time_ms,
@@ -115,13 +119,21 @@ class Door:
             client=client,
             attempt=attempt_number(headers),
             writer=journal.writer,
+            prefixes=prefixes,
         )
         write = journal.append_or_keep if is_under_way else journal.append
         if not start.creates:
             return LiveCall(journal, start, capture)
+        new_call: Callable[..., LiveCall] = LiveCall
+        # A WebSocket's turn has no body.
+        if bodies.store and body and endpoint.api in PROMPTED_APIS and bodies.stores(tags.feature):
+            from tokenbook.capture.transcripts import RecordedCall, Recording
+
+            recording = Recording(self.prices.home, bodies, endpoint, body, headers, query)
+            new_call = partial(RecordedCall, recording)
         if not (self.limits.covers(start, asked.tier) or tags.limits):
             write(start)
-            return LiveCall(journal, start, capture)
+            return new_call(journal, start, capture)
         if encoding := headers.get("content-encoding"):
             body = decompressed(body, encoding)
         ceiling = ceiling_of(to.provider.name, endpoint.api, asked, body, book.settings.holds)
@@ -130,6 +142,6 @@ class Door:
             journal.append_or_keep(turned_down(start, denied))
             denied.call_id = start.id
             raise denied
-        call = LiveCall(journal, start, capture, self.limits.settle if start.held_nanos else None)
+        call = new_call(journal, start, capture, self.limits.settle if start.held_nanos else None)
         call.denied = denied
         return call

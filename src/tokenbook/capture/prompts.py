@@ -12,7 +12,6 @@ from tokenbook.core.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.core.prefixes import SECRET_BYTES, SHORTEST, PrefixMarker
 from tokenbook.ledger.bodies import BODIES_FOLDER, Bodies
 from tokenbook.wire.prompt import PromptedRequest
-from tokenbook.wire.request import Request
 
 SECRET_FILE = "prefixes.key"
 TIDY_SECONDS = 60
@@ -25,8 +24,8 @@ class Prompts:
         self._marker: PrefixMarker | None = None
         self._tidied_at = float("-inf")
 
-    def prefixes(self, asked: Request, settings: BodySettings) -> bytes | None:
-        if type(asked) is not PromptedRequest or not settings.prefix_hashes:
+    def prefixes(self, asked: PromptedRequest, settings: BodySettings) -> bytes | None:
+        if not settings.prefix_hashes:
             return None
         prompt = asked.whole_prompt()
         if self._marker is None and len(prompt) >= SHORTEST:

@@ -1,5 +1,6 @@
 """Keeps what one call sent and received, and makes its transcript once it has ended."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -85,6 +86,7 @@ class RecordedCall(LiveCall):
     def __init__(self, recording: Recording, *more: Any) -> None:
         super().__init__(*more)
         self._recording: Recording | None = recording
+        self._process = os.getpid()
 
     def feed(self, chunk: bytes) -> bytes:
         if self._recording:
@@ -94,7 +96,7 @@ class RecordedCall(LiveCall):
     def finish(self, failure: str | None = None, was_sent: bool = True) -> bytes:
         rest = super().finish(failure, was_sent)
         recording, self._recording = self._recording, None
-        if recording:
+        if recording and self._process == os.getpid():  # A forked child has only a part of it.
             chores.add(partial(recording.store, self._start, self.capture), recording.size)
         return rest
 

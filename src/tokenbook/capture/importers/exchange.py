@@ -24,10 +24,9 @@ from tokenbook.core.call import Call
 from tokenbook.core.errors import InputError, LedgerError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.periods import call_time_ms, now_ms
-from tokenbook.core.prefixes import SHORTEST
 from tokenbook.pricing.book import PriceBook
 from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.prompt import PROMPTED_APIS, read_with_prompt
+from tokenbook.wire.prompt import PROMPTED_APIS, PromptedRequest, read_with_prompt
 from tokenbook.wire.request import UNREAD, Request, key_fingerprint, request_from
 from tokenbook.wire.request_details import (
     DETAILED_APIS,
@@ -125,8 +124,7 @@ class ExchangeMeter:
             start = replace(start, price_time_ms=None)
         if (home := self._home) and endpoint.creates and endpoint.api in PROMPTED_APIS:
             sent, settings = _as_sent(exchange.request, endpoint.api), self.book.settings.bodies
-            if len(sent) >= SHORTEST:
-                asked = read_with_prompt(endpoint.api, sent)
+            if type(asked := read_with_prompt(endpoint.api, sent)) is PromptedRequest:
                 start = replace(start, prefixes=prompts_of(home).prefixes(asked, settings))
             if settings.stores(start.feature):
                 from tokenbook.capture.transcripts import Recording
