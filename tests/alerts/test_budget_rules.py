@@ -1,7 +1,7 @@
 import pytest
 
-from tokenbook.core.refusal_note import refusal_note
-from tokenbook.core.settings_file import load_settings
+from tokenbook.alerts.state import alert_history
+from tokenbook.core.periods import now_ms
 
 
 def budget(limit=10, period="day", more="", name="team"):
@@ -79,21 +79,27 @@ def test_a_trickle_of_users_is_gathered_and_none_is_lost(book):
     assert book.titles("2026-12-15T00:52") == ["Budget 'team': 3 'team' tags reached 100%"]
 
 
-def test_only_the_budget_that_refused_is_named_and_not_once_it_is_raised(book):
-    blocks = 'action = "block"\nthresholds = []\nper = "user"'
-    book.configure(budget(1, more=blocks) + budget(50, more=blocks, name="roomy"))
-    note = refusal_note(load_settings(book.home).budgets[0])
-    refused = {"error": "budget_exceeded", "usage_status": "none", "usage_note": note}
-    book.spend("2026-12-14T09:00", "0.97", user="user-0412")
-    book.spend("2026-12-14T09:01", count=30, user="user-0412", **refused)
-    (alert,) = book.check("2026-12-14T09:02")
+def test_only_the_budget_that_refused_is_named_and_not_once_it_is_raised(book, product, provider):
+    def budgets(limit):
+        blocks = 'action = "block"\nthresholds = []\nper = "user"'
+        price = '[[prices]]\nprovider = "openai"\nmodel = "dear"\ninput = 1\noutput = 1000\n'
+        return price + budget(limit, "total", blocks) + budget(50, "total", blocks, "roomy")
+
+    book.spend(now_ms(), "0.97", user="user-0412")
+    request = {"model": "dear", "messages": [], "max_completion_tokens": 100}  # Ten cents.
+    with product.serving(provider.url, settings=budgets(1)) as server:
+        reply = server.request(
+            "/openai/v1/chat/completions", request, {"x-tokenbook-user": "user-0412"}
+        )
+    assert reply.status == 402
+    product.point_at(provider.url, budgets(2))
+    assert book.titles(now_ms()) == []
+    product.point_at(provider.url, budgets(1))
+    book.check(now_ms())
+    assert book.titles(now_ms()) == []
+    (alert,) = alert_history(book.home)
     assert alert.title == "Budget 'team' is refusing calls for user 'user-0412'"
-    assert "30 calls" in alert.body
     assert "$0.97 of $1.00" in alert.body
-    book.spend("2026-12-14T09:03", user="user-0412", **refused)
-    assert book.titles("2026-12-14T09:04") == []
-    book.configure(budget(2, more=blocks))
-    assert book.titles("2026-12-14T09:05") == []
 
 
 @pytest.mark.parametrize(

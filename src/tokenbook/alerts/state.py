@@ -11,13 +11,13 @@ from tokenbook.alerts.alert import Alert, Delivery, Finding
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.home import make_private_folder
 from tokenbook.core.periods import DAY_MS, HOUR_MS
-from tokenbook.ledger.database import connect, transaction
+from tokenbook.ledger.database import connect, migrations_beside, transaction
 
 STATE_FILE = "alerts.db"
 # After this long, a sender that has not reported is taken for dead.
 CLAIM_MS = 2 * 60_000
 
-_MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("[0-9]*.sql"))
+_MIGRATIONS = migrations_beside(__file__)
 _ALERT = "id, time_ms, rule, level, title, body"
 _LISTED = "IN (SELECT value FROM json_each(?))"
 # Fingerprints, with their labels.

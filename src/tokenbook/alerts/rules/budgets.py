@@ -8,16 +8,19 @@ from msgspec.structs import replace
 from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import MOST_LISTED, counted, doubts, listed, money, quoted
+from tokenbook.budgets.refusals import EXCEEDED
 from tokenbook.budgets.standing import Allowance, Standing
 from tokenbook.core.budget import Budget
 from tokenbook.core.dimensions import TAG_PREFIX
+from tokenbook.core.money import usd_text
 from tokenbook.core.periods import from_ms
-from tokenbook.core.refusal_note import refusal_note
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span
 
 # One person's week says little of their month.
 _TOO_ERRATIC_TO_FORECAST = ("user", "session")
+_REFUSED = Filter("error", (EXCEEDED,))
+_MOST_REFUSALS = 50_000
 
 
 def thresholds(moment: Moment) -> Iterator[Finding]:
@@ -64,28 +67,35 @@ def refusals(moment: Moment) -> Iterator[Finding]:
         if standing.first_day and standing.resets_ms:
             start_ms = max(start_ms, moment.start_ms(standing.first_day))
             end_ms = min(end_ms, standing.resets_ms)
-        own = Filter("error", ("budget_exceeded",)), Filter("usage_note", (refusal_note(budget),))
-        found = Span(moment.store, start_ms, end_ms, *own).counts([budget.per or "error"])
+        calls = _refused_by(budget, Span(moment.store, start_ms, end_ms, _REFUSED))
         prefix = _identity("refusal", standing)
-        refused = {
-            f"{prefix}{value!r}": (str(value) if budget.per and value else None, calls)
-            for (value,), calls in found.items()
-        }
+        refused = {f"{prefix}{value!r}": value for value in calls}
         if not (new := moment.untold(refused)):
             continue
-        calls = dict(refused[name] for name in sorted(new))
+        calls = Counter({refused[name]: calls[refused[name]] for name in new})
         allowances = [allowance for allowance in standing.allowances if allowance.value in calls]
         title = f"Budget {quoted(budget.name)} is refusing calls"
         if budget.per:
             title += f" for {_values(budget, list(calls))}"
         lines = [
-            f"{counted(sum(calls.values()), 'call')} could have cost more than was left.",
+            f"{counted(calls.total(), 'call')} could have cost more than was left.",
             *_use(moment, standing, allowances),
         ]
         yield _finding(
             standing,
             Finding(rule="refusal", level="critical", title=title, lines=lines, facts=list(new)),
         )
+
+
+def _refused_by(budget: Budget, span: Span) -> Counter[str | None]:
+    """Only a row's note says which budget turned it down, and under what limit."""
+    name, limit = f"the budget {budget.name!r} ", f" of ${usd_text(budget.limit_nanos)} is spent"
+    calls: Counter[str | None] = Counter()
+    found = span.counts(["usage_note", budget.per or "error"], _MOST_REFUSALS)
+    for (note, value), count in found.items():
+        if str(note).startswith(name) and limit in str(note):
+            calls[str(value) if budget.per and value else None] += count
+    return calls
 
 
 def forecasts(moment: Moment) -> Iterator[Finding]:

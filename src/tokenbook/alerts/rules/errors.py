@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
+from tokenbook.budgets.refusals import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
 from tokenbook.core.periods import HOUR_MS
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span
 
 # These say nothing of the provider, for better or worse.
-_OUR_OWN = ("budget_exceeded", "budget_busy", "budget_unpriced", "caller_left", "proxy_stopped")
+_OUR_OWN = (EXCEEDED, BUSY, UNPRICED, UNAVAILABLE, "caller_left", "proxy_stopped")
 _SAMPLE = 20_000
 _QUIET_MS = 6 * HOUR_MS
 
@@ -25,14 +26,14 @@ def error_rates(moment: Moment) -> Iterator[Finding]:
         Filter("error", _OUR_OWN, exclude=True),
         Filter("usage_status", ("pending",), exclude=True),
     )
-    calls: Counter[object] = Counter()
-    failures: defaultdict[object, Counter[str]] = defaultdict(Counter)
+    calls: Counter[str] = Counter()
+    failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
     found = span.counts(["provider", "model", "status", "error"], _SAMPLE)
     for (provider, model, status, error), count in found.items():
-        calls[provider] += count
+        calls[str(provider)] += count
         if error:
             kind = f"{quoted(error)}{f' ({status})' if status else ''} on model {quoted(model)}"
-            failures[provider][kind] += count
+            failures[str(provider)][kind] += count
     for provider, kinds in failures.items():
         failed, ended = kinds.total(), calls[provider]
         if failed >= tuning.errors_min_calls and failed * 100 >= tuning.errors_percent * ended:

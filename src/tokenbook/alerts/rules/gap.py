@@ -16,6 +16,7 @@ from tokenbook.reconcile.gap.result import Reconciliation
 # Takes a provider, an account, and the first and last day.
 Compare = Callable[[str, str, date, date], Reconciliation]
 _DAY = timedelta(1)
+_CENT_NANOS = 10**7
 
 
 def gaps(moment: Moment, compare: Compare) -> Iterator[Finding]:
@@ -51,7 +52,11 @@ def _first_whole_day(moment: Moment, provider: str, account: str) -> date | None
 
 def _finding(found: Reconciliation, name: str) -> Finding:
     causes = sorted(found.causes.items(), key=lambda entry: -abs(entry[1]))
-    parts = (f"{cause.replace('_', ' ')} {money(nanos)}" for cause, nanos in causes if nanos)
+    parts = (
+        f"{cause.replace('_', ' ')} {money(nanos)}"
+        for cause, nanos in causes
+        if abs(nanos) >= _CENT_NANOS
+    )
     lines = [
         f"From {found.since} to {found.until}, account {quoted(found.account)} was billed "
         f"{money(found.billed_nanos)}, and the ledger has {money(found.ledger_nanos)}.",

@@ -21,10 +21,8 @@ _MISSED_DAYS = 5
 
 def silent_sources(moment: Moment) -> Iterator[Finding]:
     days: defaultdict[Group, list[date]] = defaultdict(list)
-    for *source, day in moment.totals(
-        [*_SOURCE, "day"], moment.today - 3 * WEEK, moment.today, _LIVE
-    ):
-        days[tuple(source)].append(date.fromisoformat(str(day)))
+    for group in moment.totals([*_SOURCE, "day"], moment.today - 3 * WEEK, moment.today, _LIVE):
+        days[group[:-1]].append(date.fromisoformat(str(group[-1])))
     for source, active in days.items():
         where = [Filter(name, (str(value),)) for name, value in zip(_SOURCE, source, strict=True)]
         last_day = moment.start_ms(max(active)), min(moment.end_ms(max(active)), moment.now_ms + 1)
