@@ -1,6 +1,5 @@
 """`tokenbook doctor`"""
 
-import json
 from typing import Annotated
 
 import typer
@@ -9,11 +8,11 @@ from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
 from tokenbook.core.home import default_home
 from tokenbook.core.settings_file import SETTINGS_FILE
-from tokenbook.core.usage import unit_of
 from tokenbook.ledger.integrity import ROLLUP_FAULT
 from tokenbook.operations.books import open_books
-from tokenbook.operations.doctor import Cause, Findings, Unpriced, examine
+from tokenbook.operations.doctor import Cause, Findings, examine
 from tokenbook.views import tables
+from tokenbook.views.price_text import settings_lines
 from tokenbook.views.tables import Column, printable
 
 
@@ -39,7 +38,7 @@ def _print_findings(findings: Findings) -> None:
         print(f"Models with no price. Put their rates in {default_home() / SETTINGS_FILE},")
         print("then run `tokenbook reprice --apply`:\n")
         for entry in findings.unpriced:
-            print(_settings_lines(entry), end="\n\n")
+            print(settings_lines(entry), end="\n\n")
     if findings.repriceable:
         print(
             f"{findings.repriceable:,} calls have a price now. Run `tokenbook reprice --apply`.\n"
@@ -52,17 +51,6 @@ def _print_findings(findings: Findings) -> None:
         print(line)
     if any(ROLLUP_FAULT in fault for fault in findings.faults):
         print("`tokenbook doctor --repair` sums the totals again.")
-
-
-def _settings_lines(entry: Unpriced) -> str:
-    # A JSON string is a TOML string too. The rates are left open: a 0 would book the calls as free.
-    provider, model = (
-        printable(json.dumps(name, ensure_ascii=False)) for name in (entry.provider, entry.model)
-    )
-    lines = [f"[[prices]]  # {entry.calls:,} calls", f"provider = {provider}", f"model = {model}"]
-    return "\n".join(
-        lines + [f"{kind} = ?  # USD {unit_of(kind)[1]}" for kind in sorted(entry.kinds)]
-    )
 
 
 def _print_causes(title: str, causes: list[Cause]) -> None:

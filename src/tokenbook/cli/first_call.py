@@ -8,8 +8,8 @@ from pathlib import Path
 from tokenbook.core.home import default_home
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-
-DEFAULT_PORT = 4100
+from tokenbook.views.setup_lines import DEFAULT_PORT as DEFAULT_PORT
+from tokenbook.views.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
 
 
 def command() -> str:
@@ -23,12 +23,7 @@ def command() -> str:
 
 
 def base_urls(proxy_url: str) -> str:
-    return (
-        f"  OpenAI     OPENAI_BASE_URL={proxy_url}/openai/v1\n"
-        f"  Anthropic  ANTHROPIC_BASE_URL={proxy_url}/anthropic\n"
-        f"  Gemini     GOOGLE_GEMINI_BASE_URL={proxy_url}/gemini\n"
-        f'  Upstage    base_url="{proxy_url}/upstage/v1"'
-    )
+    return "\n".join(f"  {sdk:<11}{line}" for sdk, line in proxy_settings(proxy_url).items())
 
 
 def print_no_calls(store: Store) -> None:
@@ -38,8 +33,8 @@ def print_no_calls(store: Store) -> None:
     print(
         f"The ledger in {default_home()} is empty.\n\n"
         "To record a first call, start your program with `tokenbook run -- COMMAND`, or put\n"
-        "`import tokenbook; tokenbook.track()` in it.\n"
+        f"`{TRACK}` in it.\n"
         "Or run `tokenbook serve`, and give it one of these:\n\n"
-        f"{base_urls(f'http://127.0.0.1:{DEFAULT_PORT}')}\n\n"
+        f"{base_urls(DEFAULT_PROXY_URL)}\n\n"
         "Your API key stays as it is. `tokenbook demo` shows reports on made-up calls."
     )

@@ -1,7 +1,6 @@
 """`tokenbook prices`"""
 
 from datetime import UTC, datetime
-from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import typer
@@ -9,18 +8,16 @@ from typer.core import TyperGroup
 
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
-from tokenbook.core.errors import InputError, suggest
 from tokenbook.core.home import default_home
 from tokenbook.core.money import usd_text
 from tokenbook.core.periods import day_start_ms, now_ms
-from tokenbook.core.usage import unit_of
 from tokenbook.operations.books import load_prices
 from tokenbook.reports.arguments import days_named
 from tokenbook.reports.price_list import Price, Workload, cost_of_one_call, search_prices
 from tokenbook.views import tables
+from tokenbook.views.price_text import MAIN_KINDS, other_terms, rate_text
 from tokenbook.views.tables import Column, certainty_mark, printable
 
-_MAIN_KINDS = ("input", "cache_read", "cache_write", "output")
 _On = Annotated[str | None, typer.Option(metavar="DATE", help="The day. [default: today]")]
 
 
@@ -47,10 +44,6 @@ def search(
 ) -> None:
     """Show rates, with their dates and sources."""
     book = load_prices(default_home())
-    names = {account.provider.name for account in book.settings.accounts()}
-    names |= {entry.provider for entry in book.settings.prices}
-    if provider and provider not in names:
-        raise InputError(f"There is no provider {provider!r}. {suggest(provider, sorted(names))}")
     day = days_named(on, UTC)[0] if on else datetime.now(UTC).date()
     found = search_prices(book, text, provider, None if history else day)
     if form == "json":
@@ -67,26 +60,6 @@ def search(
         print(warning)
 
 
-def _plain(rate: Decimal | None) -> str:
-    return "" if rate is None else f"{round(rate, 6).normalize():f}"
-
-
-def _details(price: Price) -> str:
-    parts = [
-        f"above {above:,}: {_plain(rates.get('input'))} in, {_plain(rates.get('output'))} out"
-        for above, rates in price.long_context.items()
-    ]
-    parts += [
-        f"{kind} {_plain(rate)} {unit_of(kind)[1]}"
-        for kind, rate in sorted(price.rates.items())
-        if kind not in _MAIN_KINDS
-    ]
-    tiers = price.tiers and f"tiers: {', '.join(price.tiers)}"
-    return "; ".join(
-        filter(None, [price.note, price.hours and f"{price.hours} UTC", *parts, tiers or None])
-    )
-
-
 def _print_prices(found: list[Price]) -> None:
     def text(title: str, values: list[Any], expendable: int = 0) -> Column:
         return Column(title, [printable(value or "") for value in values], False, expendable, True)
@@ -97,16 +70,16 @@ def _print_prices(found: list[Price]) -> None:
         *(
             Column(
                 kind,
-                [_plain(price.rates.get(kind)) for price in found],
+                [rate_text(price.rates.get(kind)) for price in found],
                 True,
                 3 * (kind == "cache_write"),
             )
-            for kind in _MAIN_KINDS
+            for kind in MAIN_KINDS
         ),
         text("from", [price.since for price in found], 1),
         text("until", [price.until for price in found], 1),
         text("source", [price.source for price in found], 2),
-        text("also", [_details(price) for price in found], 4),
+        text("also", [other_terms(price) for price in found], 4),
     ]
     tables.print_table(column for column in columns if any(column.cells))
 

@@ -67,11 +67,10 @@ def examine(books: Books) -> Findings:
         if has_gaps:
             now = books.prices.reprice(call)
             repriceable += _amount(now) != _amount(call)
-            gaps = {(line.model, _setting(line.kind)) for line in now.charges if line.rate is None}
-            for model in {model for model, kind in gaps if model and kind}:
+            for model, kinds in missing_rates(now).items():
                 entry = unpriced.setdefault((call.provider, model), Unpriced(call.provider, model))
                 entry.calls += 1
-                entry.kinds.update(kind for each, kind in gaps if each == model and kind)
+                entry.kinds.update(kinds)
 
     def ranked(found: _Tally) -> list[Cause]:
         return [Cause(*cause, calls) for cause, calls in found.most_common()]
@@ -88,6 +87,15 @@ def examine(books: Books) -> Findings:
         faults,
         list(filter(None, [books.prices.catalog.age_warning])),
     )
+
+
+def missing_rates(call: Call) -> dict[str, set[str]]:
+    """By model, the settings of a `[[prices]]` entry that would price the rest of the call."""
+    missing: dict[str, set[str]] = {}
+    for line in call.charges:
+        if line.rate is None and line.model and (setting := _setting(line.kind)):
+            missing.setdefault(line.model, set()).add(setting)
+    return missing
 
 
 def _amount(call: Call) -> int | None:

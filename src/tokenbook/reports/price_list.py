@@ -1,6 +1,6 @@
 """The price book as people ask about it: a model's rates, and what a workload would cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date
 from decimal import Decimal
 
@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.core.call import DEFAULT_ACCOUNT
-from tokenbook.core.errors import InputError
+from tokenbook.core.errors import InputError, suggest
 from tokenbook.core.periods import DAY_MS, day_start_ms, from_ms
 from tokenbook.core.providers import PROVIDERS, provider_named
 from tokenbook.core.usage import Item
@@ -40,6 +40,8 @@ def search_prices(
     book: PriceBook, text: str, provider: str | None, day: date | None
 ) -> list[Price]:
     """The prices in force on a day; with no day, those of every day."""
+    if provider and provider not in (names := providers_in(book)):
+        raise InputError(f"There is no provider {provider!r}. {suggest(provider, names)}")
     wanted = text.lower()
     found: list[Price] = []
     for name in [provider] if provider else _providers(book):
@@ -55,6 +57,23 @@ def search_prices(
                 offers = [o for o in offers if o.provider == name and not o.is_for_any_provider]
             found += _prices(name, wanted, offers, day)
     return found
+
+
+def prices_in_use(
+    book: PriceBook, models: Iterable[tuple[str, str]], day: date | None
+) -> list[Price]:
+    """Of each provider and model, as calls name them."""
+    return [
+        price
+        for provider, model in models
+        for offers in [book.lookup.offers(provider, DEFAULT_ACCOUNT, None, model)]
+        for price in _prices(provider, model, offers, day)
+    ]
+
+
+def providers_in(book: PriceBook) -> list[str]:
+    names = {account.provider.name for account in book.settings.accounts()}
+    return sorted(names | {entry.provider for entry in book.settings.prices})
 
 
 def _providers(book: PriceBook) -> list[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
+from typing import NamedTuple
 
 from tokenbook.core.bills import billing_zone
 from tokenbook.core.call import DEFAULT_ACCOUNT
@@ -50,7 +51,7 @@ def _days(since: date, until: date) -> str:
     return str(since) if since == until else f"{since} to {until}"
 
 
-def _name(found: Reconciliation) -> str:
+def account_label(found: Reconciliation) -> str:
     is_default = found.account == DEFAULT_ACCOUNT
     return printable(found.provider if is_default else f"{found.provider} ({found.account})")
 
@@ -66,14 +67,14 @@ def _sizes(found: Reconciliation) -> Counter[Cause]:
 def reconciliation_text(found: Reconciliation, room: int | None) -> str:
     parts = ["\n".join(_answer(found))]
     if _sizes(found):
-        parts += [_causes_table(found, room), *_next_steps(found), _rows_table(found, room)]
-    parts.append("\n".join(_notes(found)))
+        parts += [_causes_table(found, room), *_advice(found), _rows_table(found, room)]
+    parts.append("\n".join(notes_of(found)))
     return "\n\n".join(parts)
 
 
 def _answer(found: Reconciliation) -> Iterator[str]:
     zone = billing_zone(found.provider)
-    yield f"{_name(found)}, {_days(found.since, found.until)} ({zone})"
+    yield f"{account_label(found)}, {_days(found.since, found.until)} ({zone})"
     amounts = f"Billed {money(found.billed_nanos)}, ledger {money(found.ledger_nanos)}"
     if not _sizes(found):
         yield f"{amounts}: they agree{'' if found.is_whole else ' on the days that have a bill'}."
@@ -86,34 +87,47 @@ def _answer(found: Reconciliation) -> Iterator[str]:
     )
 
 
-def _causes_table(found: Reconciliation, room: int | None) -> str:
-    sizes, causes, inferred = _sizes(found), found.causes, found.inferred
-    shown = [cause for cause in causes if sizes[cause] or abs(causes[cause]) > _HALF_CENT_NANOS]
-    meanings = [
-        (_MEANINGS[cause] if sizes[cause] else "the rounding of the bill's lines")
+def meanings(found: Reconciliation) -> dict[Cause, str]:
+    """Of the causes that are worth showing."""
+    sizes, inferred = _sizes(found), found.inferred
+    return {
+        cause: (_MEANINGS[cause] if sizes[cause] else "the rounding of the bill's lines")
         + (" (inferred)" if cause in inferred else "")
-        for cause in shown
-    ]
+        for cause, nanos in found.causes.items()
+        if sizes[cause] or abs(nanos) > _HALF_CENT_NANOS
+    }
+
+
+def _causes_table(found: Reconciliation, room: int | None) -> str:
+    shown, causes = meanings(found), found.causes
     amounts = [money(n, signed=True) for n in (*(causes[c] for c in shown), found.gap_nanos)]
     columns = [
         Column("cause", [*shown, "gap"], numeric=False),
         Column("usd", amounts),
-        Column("meaning", [*meanings, ""], numeric=False, shrinks=True),
+        Column("meaning", [*shown.values(), ""], numeric=False, shrinks=True),
     ]
     return table_text(columns, has_total=True, room=room)
 
 
-def _next_steps(found: Reconciliation) -> Iterator[str]:
-    causes = [cause for cause, _ in _sizes(found).most_common() if cause in _NEXT_STEPS]
-    if causes and found.disputed_nanos > found.tolerated_nanos:
-        yield "Next:\n" + "\n".join(f"- {_NEXT_STEPS[cause]}" for cause in causes[:3])
+def next_steps(found: Reconciliation) -> list[str]:
+    steps = [_NEXT_STEPS[cause] for cause, _ in _sizes(found).most_common(3)]
+    return steps if found.disputed_nanos > found.tolerated_nanos else []
+
+
+def implied_rates(found: Reconciliation) -> list[str]:
     rates = {
         (row.model, row.kind, row.tier): row
         for row in found.rows
         if row.implied_rate is not None and row.kind
     }
-    if rates:
-        yield "\n".join(_rate_text(row) for row in list(rates.values())[:_MOST_ROWS])
+    return [_rate_text(row) for row in list(rates.values())[:_MOST_ROWS]]
+
+
+def _advice(found: Reconciliation) -> Iterator[str]:
+    if steps := next_steps(found):
+        yield "Next:\n" + "\n".join(f"- {step}" for step in steps)
+    if rates := implied_rates(found):
+        yield "\n".join(rates)
     if found.price_lines:
         yield (
             f"To match the bill, put this in {SETTINGS_FILE}, in place of any entry of yours for "
@@ -133,21 +147,39 @@ def _rate_text(row: Row) -> str:
     return f"{_what(row)}: the bill implies ${row.implied_rate:f} {unit}; the ledger has {ours}."
 
 
-def _rows_table(found: Reconciliation, room: int | None) -> str:
-    """The largest differences, with the days of each heading and cause together."""
+class Difference(NamedTuple):
+    what: str
+    cause: Cause
+    since: date
+    until: date
+    nanos: int
+
+
+def differences(found: Reconciliation) -> list[Difference]:
+    """The largest first, with the days of each heading and cause together."""
     groups: dict[tuple[str, Cause], list[Row]] = {}
     for row in found.rows:
         for cause in row.causes:
             if row.beyond_rounding(cause):
                 groups.setdefault((_what(row), cause), []).append(row)
-    totals = {key: sum(row.beyond_rounding(key[1]) for row in rows) for key, rows in groups.items()}
-    shown = sorted(totals, key=lambda key: -abs(totals[key]))[:_MOST_ROWS]
-    spans = [_days(groups[key][0].since, groups[key][-1].until) for key in shown]
+    summed = (
+        Difference(
+            what, cause, rows[0].since, rows[-1].until, sum(r.beyond_rounding(cause) for r in rows)
+        )
+        for (what, cause), rows in groups.items()
+    )
+    return sorted(summed, key=lambda difference: -abs(difference.nanos))
+
+
+def _rows_table(found: Reconciliation, room: int | None) -> str:
+    totals = differences(found)
+    shown = totals[:_MOST_ROWS]
+    spans = [_days(each.since, each.until) for each in shown]
     columns = [
-        Column("where", [what for what, _ in shown], numeric=False, shrinks=True),
+        Column("where", [each.what for each in shown], numeric=False, shrinks=True),
         Column("days", spans, numeric=False, expendable=1),
-        Column("cause", [cause for _, cause in shown], numeric=False),
-        Column("usd", [money(totals[key], signed=True) for key in shown]),
+        Column("cause", [each.cause for each in shown], numeric=False),
+        Column("usd", [money(each.nanos, signed=True) for each in shown]),
     ]
     more = len(totals) - len(shown)
     rest = f"\nAnd {more:,} more. --format json has every row." if more else ""
@@ -160,7 +192,7 @@ def _uncovered(found: Reconciliation) -> Iterator[str]:
         yield f"No bill covers {_days(days.since, days.until)}, so {calls} is not compared."
 
 
-def _notes(found: Reconciliation) -> Iterator[str]:
+def notes_of(found: Reconciliation) -> Iterator[str]:
     yield from _uncovered(found)
     if found.straddling_nanos:
         yield (
@@ -175,9 +207,9 @@ def _notes(found: Reconciliation) -> Iterator[str]:
 
 def failed_check(found: Reconciliation) -> str:
     if found.disputed_nanos <= found.tolerated_nanos:
-        return f"{_name(found)} has calls on days that no bill covers."
+        return f"{account_label(found)} has calls on days that no bill covers."
     return (
-        f"{_name(found)} differs from its bill by {money(found.disputed_nanos)}, "
+        f"{account_label(found)} differs from its bill by {money(found.disputed_nanos)}, "
         f"and the tolerance is {money(found.tolerated_nanos)}."
     )
 
@@ -198,11 +230,11 @@ def everywhere_text(outcomes: Sequence[Outcome], room: int | None) -> str:
     unbilled = sum(found.uncovered_nanos for found in results)
     left_out = f"{money(unbilled)} of the ledger has no bill" if unbilled else ""
     columns = [
-        Column("provider", [*map(_name, results), "total"], numeric=False),
+        Column("provider", [*map(account_label, results), "total"], numeric=False),
         Column("ledger", spent),
         Column("billed", of_bills("billed_nanos")),
         Column("gap", of_bills("gap_nanos", signed=True)),
-        Column("status", [*map(_status, outcomes), left_out], numeric=False, shrinks=True),
+        Column("status", [*map(status_of, outcomes), left_out], numeric=False, shrinks=True),
     ]
     days = _days(results[0].since, max(found.until for found in results))
     lines = [f"{days}, in each provider's own days", ""]
@@ -212,14 +244,14 @@ def everywhere_text(outcomes: Sequence[Outcome], room: int | None) -> str:
     for outcome in outcomes:
         if outcome.found.sources:
             remarks = [*_uncovered(outcome.found), *map(printable, outcome.replaced)]
-            lines += [f"{_name(outcome.found)}: {text}" for text in remarks]
+            lines += [f"{account_label(outcome.found)}: {text}" for text in remarks]
         elif outcome.no_source:
             lines.append(printable(outcome.no_source))
     lines.append("`tokenbook reconcile PROVIDER` explains a gap.")
     return "\n".join(lines)
 
 
-def _status(outcome: Outcome) -> str:
+def status_of(outcome: Outcome) -> str:
     found, sizes = outcome.found, _sizes(outcome.found)
     if outcome.failure:
         return "the fetch failed" + ("; this is the stored bill" if found.sources else "")

@@ -36,7 +36,7 @@ def _flat(figures: dict[str, Any]) -> dict[str, Any]:
     return figures
 
 
-def _label(dimension: str, value: object) -> str:
+def group_label(dimension: str, value: object) -> str:
     if value is not None:
         return tables.printable(value)
     is_tag = dimension in ("feature", "user", "session") or dimension.startswith(TAG_PREFIX)
@@ -57,7 +57,7 @@ def report_columns(found: Report) -> list[Column]:
     figures = [line.figures() for line in lines]
     columns = []
     for index, name in enumerate(found.query.by):
-        labels = [_label(name, line.group[index]) for line in found.lines]
+        labels = [group_label(name, line.group[index]) for line in found.lines]
         labels.append("" if index else "total")
         title = tables.printable(name)
         columns.append(Column(title, labels, numeric=False, shrinks=name not in PERIODS))
@@ -74,7 +74,9 @@ def report_columns(found: Report) -> list[Column]:
         columns += _subscription_columns(lines, has_spend)
     if has_spend:
         statuses = [row["cost_status"] for row in figures]
-        columns.append(Column("cost ", _marked([line.cost_nanos for line in lines], statuses)))
+        columns.append(
+            Column("cost ", marked_amounts([line.cost_nanos for line in lines], statuses))
+        )
     if len(found.lines) > 1:
         sums = [line.totals for line in found.lines]
         bars = tables.bars([t.cost_nanos if has_spend else t.subscription_nanos for t in sums])
@@ -94,7 +96,7 @@ def _has_spend(total: Totals) -> bool:
     return not 0 < total.calls == total.subscription_calls
 
 
-def _marked(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[str]:
+def marked_amounts(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[str]:
     """Each amount, with a mark for how sure the calls in it are."""
     return [
         text + certainty_mark(nanos is not None and n["partial"] + n["unknown"], n["estimated"])
@@ -104,7 +106,7 @@ def _marked(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[s
 
 def _subscription_columns(lines: list[Line], has_spend: bool) -> list[Column]:
     calls = [line.totals.subscription_calls for line in lines]
-    worths = _marked(
+    worths = marked_amounts(
         [line.subscription_nanos for line in lines], [line.subscription_status for line in lines]
     )
     worth = Column("worth ", [text if n else "" for text, n in zip(worths, calls, strict=True)])

@@ -1,16 +1,98 @@
-"""The templates, in which everything is escaped."""
+"""The templates, in which everything is escaped, and what every page is given."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from fastapi import Request, Response
 from fastapi.templating import Jinja2Templates
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-templates = Jinja2Templates(
-    env=Environment(
-        loader=FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+from tokenbook.core.dimensions import PERIODS
+from tokenbook.core.errors import InputError, suggest
+from tokenbook.core.settings import Settings
+from tokenbook.views.currency import Currency, currencies
+from tokenbook.views.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
+from tokenbook.views.tables import printable
+from tokenbook.web import charts, wording
+from tokenbook.web.scope import address, call_address
+
+_CURRENCY_COOKIE = "tokenbook_currency"
+_YEAR_SECONDS = 365 * 86_400
+
+_environment = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+    extensions=["jinja2.ext.do"],
 )
+_environment.globals |= {
+    "words": wording,
+    "charts": charts,
+    "periods": PERIODS,
+    "exact": wording.exact,
+    "call_address": call_address,
+}
+_environment.filters |= {"printable": printable, "with_code": wording.with_code}
+templates = Jinja2Templates(env=_environment)
+
+
+class Here:
+    """The address of the page that is shown, and others like it."""
+
+    def __init__(self, request: Request) -> None:
+        self.path, self.parameters = request.url.path, request.query_params.multi_items()
+
+    def kept(self, *dropped: str) -> list[tuple[str, str]]:
+        # A place in the log means nothing once the question has changed.
+        return [pair for pair in self.parameters if pair[0] not in (*dropped, "before")]
+
+    def changed(self, path: str | None = None, **values: object) -> str:
+        return address(path or self.path, [*self.kept(*values), *values.items()])
+
+    def without(self, name: str, value: str) -> str:
+        return address(self.path, [pair for pair in self.kept() if pair != (name, value)])
+
+
+def _offered(request: Request) -> dict[str, Currency]:
+    prices = request.app.state.shelf.prices
+    return currencies((prices.settings if prices else Settings()).dashboard)
+
+
+def currency_of(request: Request) -> Currency:
+    """The one in the address, or else the last one that this browser chose."""
+    offered, named = _offered(request), request.query_params.get("currency")
+    if named and named not in offered:
+        raise InputError(f"[dashboard] has no rate for {named!r}. {suggest(named, offered)}")
+    return offered.get(named or request.cookies.get(_CURRENCY_COOKIE, ""), Currency())
+
+
+def frame(request: Request) -> dict[str, Any]:
+    """What base.html needs."""
+    return {
+        "here": Here(request),
+        "section": None,
+        "api": None,
+        "money": Currency(),
+        "currencies": _offered(request),
+        "settings_fault": request.app.state.shelf.fault,
+    }
+
+
+def render(request: Request, name: str, section: str | None = None, **values: Any) -> Response:
+    money, here = currency_of(request), Here(request)
+    twin = "/api/overview" if here.path == "/" else f"/api{here.path}"
+    page = {"section": section or name, "money": money, "api": address(twin, here.parameters)}
+    context = frame(request) | page | _setup(request) | values
+    response = templates.TemplateResponse(request, f"{name}.html", context)
+    if request.query_params.get("currency"):
+        response.set_cookie(_CURRENCY_COOKIE, money.code, _YEAR_SECONDS, httponly=True)
+    return response
+
+
+def _setup(request: Request) -> Mapping[str, Any]:
+    proxy_url = getattr(request.app.state, "proxy_url", DEFAULT_PROXY_URL)
+    return {"proxy_settings": proxy_settings(proxy_url), "track_line": TRACK}

@@ -1,0 +1,57 @@
+"""This month so far, and where it is heading."""
+
+from datetime import date, timedelta
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.budgets.standing import pace_window
+from tokenbook.core.forecast import forecast_nanos
+from tokenbook.core.periods import day_start_ms, days_of, from_ms
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.store import Store
+from tokenbook.reports.crossing import total_of
+from tokenbook.reports.report import Line
+
+
+class Stretch(msgspec.Struct, frozen=True):
+    since: date
+    until: date
+    line: Line
+
+
+class Outlook(msgspec.Struct, frozen=True):
+    month: Stretch
+    last_month: Stretch
+    # The days that set the pace.
+    recent: Stretch
+    forecast_nanos: int | None
+
+
+def outlook(store: Store, query: Query, now_ms: int) -> Outlook:
+    """Of the calls that the query's filters keep. Its dates play no part."""
+
+    query = replace(query, end_ms=None)
+
+    def stretch(since: date, until: date) -> Stretch:
+        return Stretch(since, until, total_of(store, replace(query, since=since, until=until)))
+
+    today = from_ms(now_ms).astimezone(query.zone).date()
+    month = stretch(*days_of("month", today))
+    window, paced_ms = pace_window(store, query, now_ms)
+    recent = stretch(window.since or today, today)
+    spent, paced, forecast = month.line.cost_nanos, recent.line.cost_nanos, None
+    if spent is not None and paced is not None:
+        left_ms = day_start_ms(month.until + timedelta(1), query.zone) - now_ms
+        forecast = forecast_nanos(spent, left_ms, paced, paced_ms)
+    return Outlook(month, stretch(*days_of("month", month.since - timedelta(1))), recent, forecast)
+
+
+def change_nanos(before: Line, after: Line) -> int | None:
+    was, now = before.cost_nanos, after.cost_nanos
+    return None if was is None or now is None else now - was
+
+
+def period_before(store: Store, query: Query) -> Stretch | None:
+    """What `explain` compares the query's days with. None for a period with no beginning."""
+    return None

@@ -1,0 +1,43 @@
+"""The books for one request. Prices stay in memory until their files change."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fastapi import Request
+
+from tokenbook.core.errors import TokenbookError
+from tokenbook.ledger.ledger import open_ledger
+from tokenbook.operations.books import Books
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.current import CurrentPrices
+
+
+class Shelf:
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        # The last good prices and settings, and what is wrong with the files now.
+        self.prices: PriceBook | None = None
+        self.fault: str | None = None
+        self._current = CurrentPrices(home)
+        self._lock = threading.Lock()
+
+    def refresh(self) -> PriceBook:
+        with self._lock:
+            try:
+                self.prices, self.fault = self._current.refresh(), None
+            except TokenbookError as error:
+                if self.prices is None:
+                    raise
+                self.fault = str(error)
+            return self.prices
+
+
+@contextmanager
+def books_for(request: Request) -> Iterator[Books]:
+    """Not a FastAPI dependency, which could open the connection in another thread."""
+    shelf: Shelf = request.app.state.shelf
+    prices = shelf.refresh()
+    with open_ledger(shelf.home, prices.settings.zone, prices.reprice) as store, store.reading():
+        yield Books(shelf.home, prices, store)

@@ -1,0 +1,75 @@
+"""What Explore can show of a group of calls."""
+
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from typing import Any, Literal
+
+import msgspec
+
+from tokenbook.views.currency import Currency
+from tokenbook.web import wording
+from tokenbook.web.charts import Axis, Number
+
+
+class Measure(msgspec.Struct, frozen=True):
+    title: str
+    unit: Literal["usd", "count", "share", "ms"]
+    read: Callable[[Any], Number | None]
+    # The field of Totals that decides which groups are shown.
+    order: str = "calls"
+
+    @property
+    def adds_up(self) -> bool:
+        return self.unit in ("usd", "count")
+
+    def greatest(self, groups: Iterable[Any]) -> Number:
+        return max((self.read(group) or 0 for group in groups), default=0)
+
+    def text(self, figures: Any, money: Currency) -> str:
+        value = self.read(figures)
+        if self.unit == "usd":
+            return money.text(None if value is None else Decimal(value))
+        return {"count": wording.compact, "share": wording.share, "ms": wording.duration}[
+            self.unit
+        ](value)
+
+    def axis(self, money: Currency) -> Axis:
+        return {
+            "usd": Axis(lambda tick: money.sign + wording.compact(tick), float(money.per_usd)),
+            "count": Axis(wording.compact, least_step=1),
+            "share": Axis(wording.share, least_step=0.001),
+            "ms": Axis(wording.duration, least_step=1),
+        }[self.unit]
+
+
+def _ratio(part: int | None, whole: int | None) -> float | None:
+    return part / whole if part is not None and whole else None
+
+
+def _tokens(figures: Any) -> int | None:
+    known = [n for n in (figures.input_tokens, figures.output_tokens) if n is not None]
+    return sum(known) if known else None
+
+
+def _percentile(title: str, field: str, rank: str) -> Measure:
+    return Measure(f"{title}, {rank}", "ms", lambda f: getattr(getattr(f, field), rank, None))
+
+
+COST = Measure("Cost", "usd", lambda f: f.cost_usd, "cost_nanos")
+MEASURES = {
+    "cost": COST,
+    "calls": Measure("Calls", "count", lambda f: f.calls),
+    "tokens": Measure("Tokens", "count", _tokens, "input_tokens"),
+    "input_tokens": Measure("Input tokens", "count", lambda f: f.input_tokens, "input_tokens"),
+    "output_tokens": Measure("Output tokens", "count", lambda f: f.output_tokens, "output_tokens"),
+    "cache_rate": Measure(
+        "Cache rate", "share", lambda f: _ratio(f.cache_read_tokens, f.input_tokens), "input_tokens"
+    ),
+    "errors": Measure("Errors", "count", lambda f: f.errors, "errors"),
+    "error_rate": Measure("Error rate", "share", lambda f: _ratio(f.errors, f.calls)),
+    **{
+        f"{name}_{rank}": _percentile(wording.title(name), f"{name}_ms", rank)
+        for name in ("latency", "first_token")
+        for rank in ("p50", "p95", "p99")
+    },
+}

@@ -1,0 +1,1 @@
+"""One module for each page. A page shows what its twin under /api answers."""

@@ -1,0 +1,71 @@
+"""Some calls, and the address that shows them."""
+
+from collections.abc import Iterable
+from datetime import date, tzinfo
+from urllib.parse import quote, urlencode
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.core.dimensions import PERIODS
+from tokenbook.core.periods import days_of
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.reports.arguments import days_named
+
+
+def address(path: str, parameters: Iterable[tuple[str, object]]) -> str:
+    given = [(name, str(value)) for name, value in parameters if value is not None]
+    return f"{path}?{urlencode(given, safe='=!:/', quote_via=quote)}" if given else path
+
+
+def call_address(call_id: str, zone: str | None = None) -> str:
+    return address(f"/calls/{quote(call_id, safe='')}", [("tz", zone)])
+
+
+class Scope(msgspec.Struct, frozen=True):
+    query: Query
+    # The zone that an address need not name.
+    home_zone: tzinfo
+
+    def by(self, *dimensions: str) -> Query:
+        return replace(self.query, by=dimensions)
+
+    def between(self, since: date | None, until: date | None) -> "Scope":
+        return replace(self, query=replace(self.query, since=since, until=until, end_ms=None))
+
+    def only(self, dimension: str, *values: object) -> "Scope":
+        """Its calls that have one of the values. None stands for those that have none."""
+        if dimension in PERIODS:
+            first, last = days_named(str(values[0])[:10], None)
+            first, last = days_of(dimension, first) if dimension == "week" else (first, last)
+            since, until = self.query.since or first, self.query.until or last
+            days = replace(self.query, since=max(first, since), until=min(last, until))
+            within = replace(self, query=days)
+            return within._with(dimension, values) if dimension == "hour" else within
+        return self._with(dimension, values)
+
+    def _with(self, dimension: str, values: Iterable[object]) -> "Scope":
+        # Values of one field widen each other, so the earlier ones must go.
+        kept = [f for f in self.query.where if f.dimension != dimension or f.exclude]
+        return self._where(*kept, Filter(dimension, _texts(values)))
+
+    def without(self, dimension: str, values: Iterable[object]) -> "Scope":
+        return self._where(*self.query.where, Filter(dimension, _texts(values), exclude=True))
+
+    def _where(self, *filters: Filter) -> "Scope":
+        return replace(self, query=replace(self.query, where=filters))
+
+    def link(self, path: str = "/calls", **more: object) -> str:
+        query = self.query
+        conditions = [
+            ("where", f"{condition.dimension}{'!=' if condition.exclude else '='}{value}")
+            for condition in query.where
+            for value in condition.values
+        ]
+        zone = None if str(query.zone) == str(self.home_zone) else query.zone
+        days = [("since", query.since), ("until", query.until), ("tz", zone)]
+        return address(path, [*days, ("end_ms", query.end_ms), *conditions, *more.items()])
+
+
+def _texts(values: Iterable[object]) -> tuple[str, ...]:
+    return tuple("" if value is None else str(value) for value in values)
