@@ -1,6 +1,6 @@
 """Totals by any grouping, each saying how sure it is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 import msgspec
@@ -89,6 +89,11 @@ class Report(msgspec.Struct, frozen=True):
         }
 
 
+def total_of(parts: Iterable[Totals]) -> Line:
+    columns = zip(*map(msgspec.structs.astuple, parts), strict=True)
+    return Line((), Totals(*map(sum, columns)))
+
+
 def build_report(store: Store, query: Query, catalog: Catalog) -> Report:
     """Periods come in order of time, and everything else dearest first."""
     periods = [index for index, name in enumerate(query.by) if name in PERIODS]
@@ -99,8 +104,7 @@ def build_report(store: Store, query: Query, catalog: Catalog) -> Report:
         return when, -totals.cost_nanos, -totals.subscription_nanos, -totals.calls, str(line.group)
 
     lines = sorted((Line(*found) for found in store.totals(query).items()), key=order)
-    columns = zip(*(msgspec.structs.astuple(line.totals) for line in lines), strict=True)
-    total = Line((), Totals(*map(sum, columns)))
+    total = total_of(line.totals for line in lines)
     notes = [*_free_notes(store, query, total.totals), *_subscription_notes(total)]
     return Report(query, lines, total, list(filter(None, [*notes, catalog.age_warning])))
 

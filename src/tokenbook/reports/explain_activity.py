@@ -1,0 +1,78 @@
+"""Reads what each feature did in a period, in the terms that `explain` compares."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+
+from msgspec.structs import replace
+
+from tokenbook.core.call import SUBSCRIPTION
+from tokenbook.core.usage import is_token_kind
+from tokenbook.ledger.query import ChargeSum, Filter, Group, Query
+from tokenbook.ledger.store import Store
+from tokenbook.pricing.book import STATED, Bill, PriceBook
+from tokenbook.pricing.tariff import Terms, rate_in
+from tokenbook.reports.explain_steps import Activity, Amount, path_of
+
+# What finds a model in the price book.
+OFFER = ("provider", "account", "api", "model")
+_NO_SUBSCRIPTION = Filter("billing", (SUBSCRIPTION,), exclude=True)
+_COST_KNOWN = Filter("cost_status", ("unknown",), exclude=True)
+
+
+class ActivityReader:
+    def __init__(self, store: Store, prices: PriceBook, used: Iterable[Group], at_ms: int) -> None:
+        """`used` has the OFFER of every call. List prices are taken at `at_ms` for both periods."""
+        self._store, self._prices, self._at_ms = store, prices, at_ms
+        self._thresholds: dict[Group, set[int]] = defaultdict(lambda: {0})
+        for provider, account, api, model in used:
+            names = str(provider), str(account), str(api), str(model)
+            for offer in prices.lookup.offers(*names) if model else ():
+                self._thresholds[provider, model].update(band.above for band in offer.card.bands)
+
+    def read(self, period: Query) -> dict[object, Activity]:
+        found: dict[object, Activity] = defaultdict(Activity)
+        spend = replace(period, by=("feature", "usage_status"))
+        spend = replace(spend, where=(*period.where, _NO_SUBSCRIPTION))
+        counts = self._store.sums(spend, ("calls", "unknown", "cost_nanos"))
+        for (feature, status), (calls, unknown, nanos) in counts.items():
+            activity = found[feature]
+            activity.cost_nanos += nanos
+            # A call that was turned down would otherwise pass for a very short one.
+            if status != "none":
+                activity.calls += calls - unknown
+                activity.unknown += unknown
+        priced = replace(spend, by=("feature", "provider"), where=(*spend.where, _COST_KNOWN))
+        thresholds = set().union(*self._thresholds.values())
+        alike: dict[tuple[Group, str | None, str], list[ChargeSum]] = defaultdict(list)
+        for line in self._store.charge_sums(priced, sorted(thresholds)):
+            alike[line.group, line.model, line.tier].append(line)
+        for ((feature, provider), model, _), lines in alike.items():
+            for line, cost in self._with_stated_prices_spread(lines):
+                band = max(edge for edge in self._thresholds[provider, model] if edge <= line.above)
+                found[feature].lines.append((path_of(line, provider, band), line.quantity, cost))
+        return found
+
+    def _with_stated_prices_spread(
+        self, lines: list[ChargeSum]
+    ) -> Iterator[tuple[ChargeSum, Amount]]:
+        """A host states one price for a call. Left so, more tokens would look like a new price."""
+        covered = [line for line in lines if line.basis == "stated"]
+        weights = self._weights(covered)
+        stated = sum(line.cost_nanos for line in lines if line.kind == STATED)
+        for line in lines:
+            if not any(weights) or (line.basis != "stated" and line.kind != STATED):
+                yield line, line.cost_nanos
+        for line, weight in zip(covered, weights, strict=True) if any(weights) else ():
+            yield line, Fraction(stated * weight, sum(weights))
+
+    def _weights(self, lines: list[ChargeSum]) -> list[Amount]:
+        """What the lines cost at list prices; without those, their tokens."""
+        listed: list[Amount] = []
+        for line in lines:
+            bill = Bill((), "final", line.model, self._at_ms, Terms(str(line.group[1]), line.tier))
+            if rate := rate_in(self._prices.tariffs(line.model, bill), line.kind, line.above + 1):
+                listed.append(Fraction(line.quantity * rate.numerator, rate.denominator))
+        if len(listed) == len(lines) and any(listed):
+            return listed
+        return [line.quantity * is_token_kind(line.kind) for line in lines]
