@@ -1,6 +1,5 @@
 import pytest
 
-from tokenbook.alerts.state import alert_history
 from tokenbook.core.periods import now_ms
 
 
@@ -87,17 +86,16 @@ def test_only_the_budget_that_refused_is_named_and_not_once_it_is_raised(book, p
 
     book.spend(now_ms(), "0.97", user="user-0412")
     request = {"model": "dear", "messages": [], "max_completion_tokens": 100}  # Ten cents.
-    with product.serving(provider.url, settings=budgets(1)) as server:
-        reply = server.request(
-            "/openai/v1/chat/completions", request, {"x-tokenbook-user": "user-0412"}
-        )
-    assert reply.status == 402
+    quiet = '[alerts]\noff = ["refusal", "unpriced"]'
+    with product.serving(provider.url, settings=budgets(1) + quiet) as server:
+        for body in (request, request | {"model": "unheard-of"}):
+            user = {"x-tokenbook-user": "user-0412"}
+            assert server.request("/openai/v1/chat/completions", body, user).status == 402
     product.point_at(provider.url, budgets(2))
-    assert book.titles(now_ms()) == []
+    assert book.titles(now_ms()) == ["No price for model 'unheard-of'"]
     product.point_at(provider.url, budgets(1))
-    book.check(now_ms())
+    (alert,) = book.check(now_ms())
     assert book.titles(now_ms()) == []
-    (alert,) = alert_history(book.home)
     assert alert.title == "Budget 'team' is refusing calls for user 'user-0412'"
     assert "$0.97 of $1.00" in alert.body
 

@@ -19,9 +19,12 @@ _QUIET_MS = 6 * HOUR_MS
 
 def error_rates(moment: Moment) -> Iterator[Finding]:
     tuning = moment.tuning
+    start_ms = moment.now_ms - tuning.errors_minutes * 60_000
+    if moment.total(moment.day_of(start_ms), moment.today).errors < tuning.errors_min_calls:
+        return
     span = Span(
         moment.store,
-        moment.now_ms - tuning.errors_minutes * 60_000,
+        start_ms,
         moment.now_ms + 1,
         Filter("error", _OUR_OWN, exclude=True),
         Filter("usage_status", ("pending",), exclude=True),

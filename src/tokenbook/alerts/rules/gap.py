@@ -51,12 +51,9 @@ def _first_whole_day(moment: Moment, provider: str, account: str) -> date | None
 
 
 def _finding(found: Reconciliation, name: str) -> Finding:
-    causes = sorted(found.causes.items(), key=lambda entry: -abs(entry[1]))
-    parts = (
-        f"{cause.replace('_', ' ')} {money(nanos)}"
-        for cause, nanos in causes
-        if abs(nanos) >= _CENT_NANOS
-    )
+    causes = [entry for entry in found.causes.items() if abs(entry[1]) >= _CENT_NANOS]
+    causes.sort(key=lambda entry: -abs(entry[1]))
+    parts = (f"{cause.replace('_', ' ')} {money(nanos)}" for cause, nanos in causes)
     lines = [
         f"From {found.since} to {found.until}, account {quoted(found.account)} was billed "
         f"{money(found.billed_nanos)}, and the ledger has {money(found.ledger_nanos)}.",

@@ -1,42 +1,66 @@
 """Models whose usage has no price, so that totals and budgets run low."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
+from tokenbook.budgets.refusals import UNPRICED
 from tokenbook.core.periods import DAY_MS
-from tokenbook.ledger.recent import unpriced_models
+from tokenbook.ledger.query import Filter
+from tokenbook.ledger.recent import Span, unpriced_models
+
+_MOST_REFUSALS = 20_000
 
 
 def new_unpriced_models(moment: Moment) -> Iterator[Finding]:
-    kinds: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
-    start_ms = min(moment.news_from_ms, moment.now_ms - DAY_MS)
-    for provider, model, kind, calls in unpriced_models(moment.store, start_ms, moment.now_ms + 1):
-        kinds[provider, model][kind] = calls
     models = {
-        fact("unpriced", *model): (most, model)
-        for model, calls_by_kind in kinds.items()
-        if (most := max(calls_by_kind.values())) >= moment.tuning.unpriced_min_calls
+        fact("unpriced", provider, model): (calls, quoted(model), quoted(provider), what)
+        for provider, model, calls, what in (*_refused(moment), *_used(moment))
+        if calls >= moment.tuning.unpriced_min_calls
     }
     if not (new := moment.untold(models)):
         return
     found = sorted((models[name] for name in new), reverse=True)
     lines = [
-        f"{quoted(model)} at {quoted(provider)}: no rate for "
-        f"{quoted(', '.join(sorted(kinds[provider, model])))} in {counted(calls, 'call')}."
-        for calls, (provider, model) in found
+        f"{model} at {provider}: {counted(calls, 'call')} {what}."
+        for calls, model, provider, what in found
     ]
-    which = f"model {quoted(found[0][1][1])}" if len(new) == 1 else counted(len(new), "model")
+    which = f"model {found[0][1]}" if len(new) == 1 else counted(len(new), "model")
     yield Finding(
         rule="unpriced",
         title=f"No price for {which}",
         lines=[
             *listed(lines),
-            "Totals and budgets leave out unpriced usage. Run tokenbook doctor for the fix.",
+            "Totals and budgets leave out unpriced usage. Run tokenbook prices update, or "
+            "add a price to the settings.",
         ],
         facts=list(new),
         quiet_ms=FOR_GOOD_MS,
         subject="unpriced",
     )
+
+
+def _used(moment: Moment) -> Iterator[tuple[str, str, int, str]]:
+    kinds: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    start_ms = min(moment.news_from_ms, moment.now_ms - DAY_MS)
+    for provider, model, kind, calls in unpriced_models(moment.store, start_ms, moment.now_ms + 1):
+        kinds[provider, model][kind] = calls
+    for (provider, model), by_kind in kinds.items():
+        what = f"with no rate for {quoted(', '.join(sorted(by_kind)))}"
+        yield provider, model, max(by_kind.values()), what
+
+
+def _refused(moment: Moment) -> Iterator[tuple[str, str, int, str]]:
+    """A block budget turns such a model down, so it never has any usage."""
+    if not any(budget.action == "block" for budget in moment.settings.budgets):
+        return
+    span = Span(moment.store, moment.news_from_ms, moment.now_ms + 1, Filter("error", (UNPRICED,)))
+    calls: Counter[tuple[str, str]] = Counter()
+    found = span.counts(["provider", "model", "usage_note"], _MOST_REFUSALS)
+    for (provider, model, note), count in found.items():
+        if " has no price" in str(note):
+            calls[str(provider), str(model)] += count
+    for names, count in calls.items():
+        yield *names, count, "refused under a limit"
