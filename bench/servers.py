@@ -114,17 +114,19 @@ def provider(folder):
         yield f"http://127.0.0.1:{port}"
 
 
-def point_at(home, upstream):
+def point_at(home, upstream, settings=""):
     names = "openai", "gemini", "anthropic"
     tables = (f'[providers.{name}]\nbase_url = "{upstream}"\n' for name in names)
-    (home / "tokenbook.toml").write_text("".join(tables))
+    (home / "tokenbook.toml").write_text("".join(tables) + settings)
 
 
 @contextmanager
-def tokenbook(folder, upstream):
+def tokenbook(folder, upstream, dashboard_port=None, settings=""):
+    """With no dashboard unless asked: its start would count as the CPU of the first calls."""
     port = free_port()
-    point_at(folder, upstream)
+    point_at(folder, upstream, settings)
     command = [sys.executable, "-m", "tokenbook", "serve", "--port", port]
+    command += ["--dashboard-port", dashboard_port] if dashboard_port else ["--no-dashboard"]
     with running(command, folder, TOKENBOOK_HOME=str(folder)) as process:
         wait_for_port(port)
         yield Server(process, f"http://127.0.0.1:{port}/openai/v1/chat/completions", MODEL)

@@ -160,11 +160,3 @@ def test_an_empty_ledger_says_how_to_make_a_first_call(product, command):
     text = product.run(command).stdout
     assert "tokenbook serve" in text
     assert "OPENAI_BASE_URL=http://127.0.0.1:4100/openai/v1" in text
-
-
-def test_the_demo_never_touches_the_users_ledger(product, tmp_path):
-    assert "$ tokenbook show" in product.run("demo", "--keep", tmp_path / "kept").stdout
-    assert [path.name for path in product.home.iterdir()] == ["tokenbook.toml"]
-    kept = Product(tmp_path / "kept")
-    assert costs(kept, "provider").keys() == {"openai", "anthropic", "gemini", "upstage"}
-    assert "new folder" in product.run("demo", "--keep", product.home, status=1).stderr

@@ -86,12 +86,23 @@ class Product:
             return list(books.store.calls(Query()))
 
     @contextmanager
-    def serving(self, upstream_url, *arguments, settings="", **options):
+    def serving(self, upstream_url, *arguments, settings="", dashboard=False, **options):
         """A server whose every provider is at `upstream_url`."""
         self.point_at(upstream_url, settings)
-        with (self.home.parent / "serve.log").open("w+") as log:
+        arguments = arguments if dashboard else ("--no-dashboard", *arguments)
+        with self.listening("serve", "--port", "0", *arguments, **options) as server:
+            if dashboard:
+                server.dashboard_url, server.dashboard_port = server.next_address()
+            yield server
+
+    def dashboard(self, *arguments):
+        return self.listening("dashboard", "--port", "0", *arguments)
+
+    @contextmanager
+    def listening(self, *arguments, **options):
+        with (self.home.parent / f"{arguments[0]}.log").open("w+") as log:
             process = psutil.Popen(
-                [*self.command, "serve", "--port", "0", *arguments],
+                [*self.command, *map(str, arguments)],
                 env=self.environment,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -114,10 +125,14 @@ class Server:
         self._family = {process}
 
     def wait_until_ready(self):
+        self.url, self.port = self.next_address()
+        self.workers()
+
+    def next_address(self):
+        """From the next line that it prints."""
         announced = re.search(r"https?://\S+:(\d+)", self.process.stdout.readline())
         assert announced, self.log.read_text()
-        self.url, self.port = announced[0], int(announced[1])
-        self.workers()
+        return announced[0], int(announced[1])
 
     def workers(self):
         children = [child for child in self.process.children() if not has_ended(child)]

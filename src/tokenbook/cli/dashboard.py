@@ -1,6 +1,5 @@
 """`tokenbook dashboard`"""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -15,9 +14,7 @@ def dashboard(
         str, typer.Option(help="The address to listen on. Off loopback, it asks for a sign-in.")
     ] = "127.0.0.1",
     port: given.Port = given.DASHBOARD_PORT,
-    public_url: Annotated[
-        str | None, typer.Option(metavar="URL", help=given.PUBLIC_URL_HELP)
-    ] = None,
+    public_url: given.PublicUrl = None,
     tls_cert: given.TlsCert = None,
     tls_key: given.TlsKey = None,
 ) -> None:
@@ -25,14 +22,15 @@ def dashboard(
     from tokenbook.capture.proxy.listening import listen
     from tokenbook.web.server.serving import Server
     from tokenbook.web.server.site import Site, origin_of
+    from tokenbook.web.server.warming import start_warming
 
     home, certificate = default_home(), given.certificate_from(tls_cert, tls_key)
-    origin = None if public_url is None else origin_of(public_url)
+    origin = origin_of(public_url)
     with open_books(home):  # Broken settings or a broken ledger are told here, not on every page.
         site = Site(home, listen(host, port), certificate, origin)
     server = Server(site)
     server.stop_on_signals()
     print(f"{given.dashboard_lines(site)}\nThe ledger is in {home}", flush=True)
-    if not (site.is_loopback or certificate):
-        print(f"tokenbook: {given.CLEAR_TEXT}", file=sys.stderr)
+    given.warn_of_clear_text(site.url)
+    start_warming(home)
     server.run_until_stopped()

@@ -1,50 +1,87 @@
 """`tokenbook serve`"""
 
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tokenbook.cli import server_options as given
 from tokenbook.cli.first_call import DEFAULT_PORT, base_urls, command
 from tokenbook.core.errors import InputError
 from tokenbook.core.home import default_home
+from tokenbook.core.settings import is_loopback
 from tokenbook.core.settings_file import load_settings
+
+if TYPE_CHECKING:
+    from socket import socket
+
+_HOST_HELP = "The address to listen on. Off loopback, every call and the dashboard need a key."
+_DASHBOARD_PORT_HELP = f"[default: {given.DASHBOARD_PORT}, or any free port]"
 
 
 def serve(
-    host: Annotated[str, typer.Option(help="A loopback address.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, help="0 takes any free port.")
-    ] = DEFAULT_PORT,
+    host: Annotated[str, typer.Option(help=_HOST_HELP)] = "127.0.0.1",
+    port: given.Port = DEFAULT_PORT,
     workers: Annotated[int, typer.Option(min=1, max=256, help="Processes that relay calls.")] = 1,
-    tls_cert: Annotated[
-        Path | None, typer.Option(help="Serve HTTPS with this PEM certificate.")
+    dashboard: Annotated[bool, typer.Option(help="Serve the dashboard too.")] = True,
+    dashboard_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help=_DASHBOARD_PORT_HELP)
     ] = None,
-    tls_key: Annotated[
-        Path | None, typer.Option(help="Its key, if that is in another file.")
-    ] = None,
+    dashboard_url: given.PublicUrl = None,
+    tls_cert: given.TlsCert = None,
+    tls_key: given.TlsKey = None,
 ) -> None:
-    """Run the proxy. Calls sent through it are metered, priced and stored."""
-    from tokenbook.capture.proxy.listening import Certificate
+    """Run the proxy and the dashboard. Calls sent through it are metered, priced and stored."""
     from tokenbook.capture.proxy.supervisor import Supervisor
     from tokenbook.operations.background import start_background_jobs
+    from tokenbook.web.server.companion import Companion
+    from tokenbook.web.server.site import Site, origin_of
 
-    if tls_key and not tls_cert:
-        raise InputError("--tls-key needs --tls-cert.")
-    certificate = Certificate(tls_cert, tls_key) if tls_cert else None
+    if not dashboard and (dashboard_port, dashboard_url) != (None, None):
+        raise InputError("--dashboard-port and --dashboard-url cannot go with --no-dashboard.")
+    certificate, public_url = given.certificate_from(tls_cert, tls_key), origin_of(dashboard_url)
     home = default_home()
     settings = load_settings(home)
     supervisor = Supervisor(home, settings, host, port, workers, certificate)
+    companion = None
+    banner = [f"tokenbook is listening on {supervisor.url}"]
+    if dashboard:
+        listener = _dashboard_listener(host, port, dashboard_port)
+        site = Site(home, listener, certificate, public_url, given.for_others(supervisor.url))
+        companion = Companion(site)
+        banner.append(given.dashboard_lines(site))
+    banner += [f"The ledger is in {home}", "", _how_to_call(supervisor.url)]
 
     def on_ready() -> None:
-        print(
-            f"tokenbook is listening on {supervisor.url}\n"
-            f"The ledger is in {home}\n\n"
-            f"Give your program one of these, and keep its API key:\n\n"
-            f"{base_urls(supervisor.url)}\n\n"
-            f"Then run `{command()} report`.",
-            flush=True,
-        )
+        print("\n".join(banner), flush=True)
+        given.warn_of_clear_text(supervisor.url)
         start_background_jobs(home, settings)
+        if companion:
+            companion.start()
 
-    supervisor.run(on_ready)
+    try:
+        supervisor.run(on_ready)
+    finally:
+        if companion:
+            companion.stop()
+
+
+def _dashboard_listener(host: str, proxy_port: int, chosen: int | None) -> "socket":
+    from tokenbook.capture.proxy.listening import listen
+    from tokenbook.web.server.site import listen_near
+
+    if chosen is None:
+        return listen_near(host, given.DASHBOARD_PORT if proxy_port else 0)
+    try:
+        return listen(host, chosen)
+    except InputError as error:
+        raise InputError(str(error).replace("--port", "--dashboard-port")) from None
+
+
+def _how_to_call(url: str) -> str:
+    keys = "and keep its API key"
+    if not is_loopback(url):
+        keys = f"with a key from `{command()} keys create NAME`. Every call needs one"
+    return (
+        f"Give your program one of these, {keys}:\n\n{base_urls(given.for_others(url))}\n\n"
+        f"Then run `{command()} report`."
+    )

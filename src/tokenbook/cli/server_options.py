@@ -1,5 +1,7 @@
 """What `serve` and `dashboard` share: how they listen, and what they say about it."""
 
+import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,18 +9,21 @@ import typer
 
 from tokenbook.cli.first_call import command
 from tokenbook.core.errors import InputError
+from tokenbook.core.settings import is_loopback
 
 if TYPE_CHECKING:
     from tokenbook.capture.proxy.listening import Certificate
     from tokenbook.web.server.site import Site
 
 DASHBOARD_PORT = 4101
-PUBLIC_URL_HELP = "The dashboard's address behind a reverse proxy. Turns on its sign-in."
-CLEAR_TEXT = (
-    "Keys will cross the network in the clear. Give --tls-cert, or put a TLS proxy in front."
-)
 
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
+PublicUrl = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", help="The dashboard's address behind a reverse proxy. Turns on its sign-in."
+    ),
+]
 TlsCert = Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate.")]
 TlsKey = Annotated[Path | None, typer.Option(help="Its key, if that is in another file.")]
 
@@ -38,3 +43,19 @@ def dashboard_lines(site: "Site") -> str:
     if site.needs_sign_in:
         lines += f"\nSigning in needs a key: `{command()} keys create NAME --dashboard`."
     return lines
+
+
+def for_others(url: str) -> str:
+    """An address that stands for all of this machine's is not one that can be called."""
+    import socket
+
+    return re.sub(r"(?<=//)(0\.0\.0\.0|\[::\])", lambda _: socket.gethostname(), url)
+
+
+def warn_of_clear_text(url: str) -> None:
+    if url.startswith("http:") and not is_loopback(url):
+        print(
+            "tokenbook: keys will cross the network in the clear. "
+            "Give --tls-cert, or put a proxy with TLS in front.",
+            file=sys.stderr,
+        )

@@ -57,7 +57,7 @@ def _code_review(dice: Random, _: int) -> Iterator[Plan]:
 
 
 def runaway_review(dice: Random) -> Iterator[Plan]:
-    """The spike: the same agent, in a loop for an afternoon."""
+    """The spike: the same agent, in a loop for hours."""
     for _ in range(7):
         yield from _agent_turns(dice, 120, 600)
 

@@ -22,7 +22,7 @@ _USERS = [f"user-{number:04d}" for number in Random(0).sample(range(413, 9000), 
 _USERS[11] = features.SPIKE_USER
 _BY_USER = list(accumulate(1 / (rank + 2) for rank in range(len(_USERS))))
 # The days ago on which Anthropic was overloaded, and the hours.
-_OUTAGE, _OUTAGE_HOURS = 23, range(9, 17)
+OUTAGE, OUTAGE_HOURS = 23, range(9, 13)
 
 
 def planned_calls(now: datetime, zone: tzinfo) -> list[Plan]:
@@ -53,8 +53,8 @@ class _Day:
                 plans = feature.calls(dice, days_ago)
                 yield from self._use(feature, plans, user, self._draw_time(feature.hour))
         if days_ago == features.SPIKE:
-            plans, at_noon = features.runaway_review(dice), self._draw_time(12)
-            yield from self._use(features.CODE_REVIEW, plans, features.SPIKE_USER, at_noon)
+            plans, start_ms = features.runaway_review(dice), self._draw_time(10)
+            yield from self._use(features.CODE_REVIEW, plans, features.SPIKE_USER, start_ms)
 
     def _draw_user(self) -> str:
         return self._dice.choices(_USERS, cum_weights=_BY_USER)[0]
@@ -86,9 +86,9 @@ class _Day:
 
     def _draw_mishap(self, plan: Plan) -> Ending | None:
         luck = self._dice.random()
-        if self._days_ago == _OUTAGE and plan.model.provider == "anthropic":
+        if self._days_ago == OUTAGE and plan.model.provider == "anthropic":
             hour = (plan.time_ms - self._start_ms) // HOUR_MS
-            if hour in _OUTAGE_HOURS and luck < 0.55:
+            if hour in OUTAGE_HOURS and luck < 0.7:
                 return "overloaded"
         return "timeout" if luck < 0.001 else "limited" if luck < 0.011 else None
 

@@ -75,10 +75,14 @@ def _serve(site: Site) -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     log_to_stderr()
-    from tokenbook.web.server.serving import Server  # Only this process needs the web stack.
+    # Only this process needs the web stack.
+    from tokenbook.web.server.serving import Server
+    from tokenbook.web.server.warming import start_warming
 
     try:
-        Server(site).run_until_stopped()
+        server = Server(site)
+        start_warming(site.home)
+        server.run_until_stopped()
     except TokenbookError as error:
         sys.exit(f"tokenbook: {error}")
 

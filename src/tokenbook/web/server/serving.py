@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from tokenbook.web.app import create_app
 from tokenbook.web.server.guards import Guards
+from tokenbook.web.server.metrics import metrics
 from tokenbook.web.server.sign_in import HEALTH, SignIn
 from tokenbook.web.server.site import Site
 
@@ -21,6 +22,7 @@ def guarded_app(site: Site) -> ASGIApp:
     if site.proxy_url:
         app.state.proxy_url = site.proxy_url
     app.add_route(HEALTH, lambda _: PlainTextResponse("ok\n"))
+    app.add_route("/metrics", metrics)
     return Guards(SignIn(app, site), site)
 
 

@@ -52,7 +52,7 @@ class SignIn:
             self._admit(request)
         except Denied as denial:
             if path.startswith("/api/") or "text/html" not in request.headers.get("accept", ""):
-                return JSONResponse({"detail": _sentence(denial)}, denial.status, _advice(denial))
+                return JSONResponse({"error": _sentence(denial)}, denial.status, _advice(denial))
             wanted = request.scope["raw_path"] + b"?" + request.scope["query_string"]
             return _form(request, denial, wanted.decode("latin-1").removesuffix("?"))
         return RedirectResponse("/", 303) if path == SIGN_IN else self._app

@@ -1,13 +1,12 @@
 """Where the dashboard is served. Light to import, since `serve` does so before it is ready."""
 
-import ipaddress
 import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
 
-from tokenbook.capture.proxy.listening import Certificate, listen
+from tokenbook.capture.proxy.listening import Certificate, is_on_loopback, listen
 from tokenbook.core.errors import InputError
 
 
@@ -32,12 +31,8 @@ class Site(msgspec.Struct, frozen=True):
         )
 
     @property
-    def is_loopback(self) -> bool:
-        return ipaddress.ip_address(self.listener.getsockname()[0]).is_loopback
-
-    @property
     def needs_sign_in(self) -> bool:
-        return bool(self.public_url) or not self.is_loopback
+        return bool(self.public_url) or not is_on_loopback(self.listener)
 
 
 def listen_near(host: str, port: int) -> socket.socket:
@@ -48,8 +43,10 @@ def listen_near(host: str, port: int) -> socket.socket:
         return listen(host, 0)
 
 
-def origin_of(public_url: str) -> str:
+def origin_of(public_url: str | None) -> str | None:
     """As a browser spells it in `Origin`."""
+    if public_url is None:
+        return None
     try:
         url = urlsplit(public_url.lower().removesuffix("/"))
         usual_port = {"http": 80, "https": 443}[url.scheme]

@@ -1,0 +1,92 @@
+"""What is planted in the demo is found by the product, on any date and in any zone."""
+
+import os
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import tzlocal
+
+from tokenbook.alerts.state import alert_history
+from tokenbook.budgets.standing import standings
+from tokenbook.core.periods import to_ms
+from tokenbook.ledger.query import Query
+from tokenbook.operations.bodies import stored_transcript
+from tokenbook.operations.books import open_books
+from tokenbook.operations.demo.home import fill_home
+from tokenbook.operations.reconcile import account_named, reconcile_account
+
+NOW = datetime.now(UTC)
+# Just after midnight in Seoul.
+FIRST_OF_A_MONTH = NOW.replace(day=1, hour=15, minute=5) - timedelta(1)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(NOW, "America/Los_Angeles"), (FIRST_OF_A_MONTH, "Asia/Seoul")],
+    ids=["now", "first of a month"],
+)
+def demo(request, tmp_path_factory):
+    (now, zone), home = request.param, tmp_path_factory.mktemp("demo")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "TZ", zone)
+        tzlocal.reload_localzone()
+        fill_home(home, now)
+        with open_books(home) as books:
+            yield books, now.astimezone(books.prices.settings.zone)
+    tzlocal.reload_localzone()
+
+
+def costs(books, by, **period):
+    totals = books.store.totals(Query((by,), zone=books.prices.settings.zone, **period))
+    return {name: sums.cost_nanos for (name,), sums in totals.items()}
+
+
+def test_it_has_90_sound_days_at_four_providers_and_one_unpriced_model(demo):
+    books, now = demo
+    days = costs(books, "day")
+    assert min(days) == str(now.date() - timedelta(89)) and len(days) >= 89
+    assert books.store.time_span(Query())[1] <= to_ms(now)
+    assert costs(books, "provider").keys() == {"openai", "anthropic", "gemini", "upstage"}
+    assert [name for name, cost in costs(books, "model").items() if not cost] == [
+        "router-preview-2"
+    ]
+    assert costs(books, "usage_status").keys() == {"final", "partial", "missing", "none"}
+    assert books.store.faults() == []
+
+
+def test_one_user_made_the_dearest_day(demo):
+    books, now = demo
+    spike, days = now.date() - timedelta(6), costs(books, "day")
+    users = costs(books, "user", since=spike, until=spike)
+    assert users["user-0412"] > max(cost for day, cost in days.items() if day != str(spike))
+
+
+def test_a_budget_is_nearly_used_up_and_alerts_have_told_of_it_all(demo):
+    books, now = demo
+    found = {s.budget.name: s for s in standings(books.store, books.prices.settings, to_ms(now))}
+    (pilot,) = found["contracts pilot"].allowances
+    assert 0.85 < pilot.used_nanos / pilot.limit_nanos < 1
+    rules = {alert.rule for alert in alert_history(books.home)}
+    assert rules >= {"threshold", "spike", "errors", "unpriced", "gap"}
+
+
+def test_the_bills_differ_for_the_planted_reasons(demo):
+    books, now = demo
+    planted = {
+        "openai": {"untracked_traffic", "incomplete_calls", "unpriced_calls", "other_charges"},
+        "upstage": {"price_difference", "other_charges"},
+    }
+    days = now.date() - timedelta(30), now.date() - timedelta(2)
+    for provider, expected in planted.items():
+        account = account_named(books.prices.settings, provider, None)
+        found = reconcile_account(books, account, days, fetch=False).found
+        assert {cause for cause, nanos in found.causes.items() if nanos > 10**9} == expected
+        assert abs(found.causes["unexplained"]) < 10**7
+
+
+def test_recent_calls_have_their_prompts(demo):
+    books, now = demo
+    if now != NOW:
+        pytest.skip("Prompts expire by the real clock.")
+    stored = [stored_transcript(books, call) for call in books.store.page(Query(), 100)]
+    assert sum(bool(each and each.prompt and each.answer) for each in stored) > 20

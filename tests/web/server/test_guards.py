@@ -1,0 +1,121 @@
+"""A dashboard on loopback, which asks for no key."""
+
+import functools
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+
+from tests.support.product import Product
+
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+)
+PATHS = ["/", "/api/openapi.json", "/metrics", "/static/logo.svg", "/healthz", "/nothing"]
+LINK = {"sec-fetch-site": "cross-site", "sec-fetch-mode": "navigate", "sec-fetch-dest": "document"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Product(tmp_path_factory.mktemp("guards") / "home").dashboard() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with httpx.Client(base_url=server.url, timeout=30) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("sent", [{}, {"host": "rebound.example"}], ids=["answered", "refused"])
+def test_every_answer_has_the_policy(client, path, sent):
+    reply = client.get(path, headers=sent)
+    assert reply.status_code == (403 if sent else 404 if path == "/nothing" else 200)
+    assert reply.headers["content-security-policy"] == POLICY
+    assert reply.headers["x-content-type-options"] == "nosniff"
+    assert reply.headers["cache-control"] == ("no-cache" if "static" in path else "no-store")
+
+
+@pytest.mark.parametrize("host", ["localhost", "LOCALHOST:9", "127.0.0.2:80", "[::1]:4101"])
+def test_names_of_this_machine_are_answered(client, host):
+    assert client.get("/healthz", headers={"host": host}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "host", ["localhost.example", "127.0.0.1.example", "example@localhost", "0.0.0.0", "[", ""]
+)
+def test_other_names_are_refused_with_the_fix(client, host):
+    reply = client.get("/metrics", headers={"host": host})
+    assert (reply.status_code, "--public-url" in reply.text) == (403, True)
+
+
+@pytest.mark.parametrize(
+    ("method", "sent"),
+    [
+        ("GET", {"origin": "https://other.example"}),
+        ("GET", {"origin": "null"}),
+        ("GET", {"origin": "http://127.0.0.1:1"}),
+        ("GET", {"sec-fetch-site": "same-site", "sec-fetch-mode": "no-cors"}),
+        ("GET", LINK | {"sec-fetch-dest": "iframe"}),
+        ("POST", LINK),
+        ("OPTIONS", {"origin": "https://other.example", "access-control-request-method": "GET"}),
+    ],
+)
+def test_another_sites_requests_are_refused(client, method, sent):
+    reply = client.request(method, "/metrics", headers=sent)
+    assert reply.status_code == 403
+    assert not [name for name in reply.headers if name.startswith("access-control")]
+
+
+def test_our_own_requests_and_links_are_answered(client, server):
+    for sent in ({"origin": server.url}, {"sec-fetch-site": "none"}, LINK):
+        assert client.get("/", headers=sent).status_code == 200
+
+
+@pytest.mark.parametrize("header", ["x-forwarded-for", "forwarded", "via", "x-real-ip"])
+def test_what_a_reverse_proxy_brings_must_sign_in(client, header):
+    assert client.get("/metrics", headers={header: "192.0.2.1"}).status_code == 401
+
+
+@pytest.fixture
+def other_site(tmp_path):
+    (tmp_path / "index.html").write_text("<!doctype html><body>")
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        yield site.server_port
+        site.shutdown()
+
+
+ATTEMPTS = """async url => {
+  const loads = (tag, src) => new Promise(done => document.body.append(Object.assign(
+    document.createElement(tag), {src, onload: () => done(true), onerror: () => done(false)})));
+  await loads("iframe", url + "/");
+  return [
+    await fetch(url + "/metrics").then(() => true, () => false),
+    await fetch(url + "/metrics", {mode: "no-cors"}).then(() => true, () => false),
+    await loads("img", url + "/static/logo.svg"),
+    await loads("script", url + "/static/theme.js"),
+  ];
+}"""
+
+
+@pytest.mark.parametrize("host", ["localhost", "127.0.0.1"], ids=["cross-site", "same-site"])
+def test_a_page_of_another_site_can_only_link_to_it(browser, server, other_site, host):
+    with browser.new_page() as page:
+        page.goto(f"http://{host}:{other_site}/")
+        assert page.evaluate(ATTEMPTS, server.url) == [False] * 4
+        assert page.frames[1].url.startswith("chrome-error:")
+        page.set_content(f'<a href="{server.url}/">Spend</a>')
+        with page.expect_navigation() as followed:
+            page.click("a")
+        assert followed.value.status == 200
+
+
+def test_a_name_that_resolves_to_loopback_reads_nothing(browser, server):
+    with browser.new_page() as page:
+        # Chromium itself resolves these to loopback, as a rebinding DNS server would.
+        assert page.goto(f"http://rebound.localhost:{server.port}/metrics").status == 403

@@ -1,0 +1,178 @@
+import itertools
+import ssl
+import uuid
+
+import httpx
+import pytest
+
+from tests.support.product import Product, eventually
+from tokenbook.access.store import create_key, revoke_key
+from tokenbook.core.errors import Denied
+from tokenbook.web.server import sessions
+
+HTML = {"accept": "text/html"}
+_visitors = itertools.count(1)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    product = Product(tmp_path_factory.mktemp("sign-in") / "home")
+    with product.dashboard("--host", "0.0.0.0") as running:
+        running.url = f"http://127.0.0.1:{running.port}"
+        running.key = create_key(product.home, "viewer", use="dashboard")[1]
+        running.calling_key = create_key(product.home, "service")[1]
+        yield running
+        assert running.key not in running.log.read_text()
+
+
+def visitor(server):
+    """From an address of its own, as told by a proxy, so that no test uses another's guesses."""
+    address = {"x-forwarded-for": f"192.0.2.{next(_visitors)}"}
+    return httpx.Client(base_url=server.url, headers=address, timeout=30, verify=False)
+
+
+@pytest.fixture
+def client(server):
+    with visitor(server) as opened:
+        yield opened
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@pytest.mark.parametrize(
+    "path", ["/", "/calls", "/api/openapi.json", "/metrics", "/nothing", "/healthz/../metrics"]
+)
+def test_off_loopback_nothing_is_shown_without_a_key(server, path):
+    reply = server.request(f"{path}?key={server.key}", method="GET")
+    assert (reply.status, b"keys create" in reply.body) == (401, True)
+
+
+def test_only_health_and_static_files_are_open(server):
+    for path, status in {
+        "/healthz": 200,
+        "/static/base.css": 200,
+        "/static/../metrics": 404,
+    }.items():
+        assert server.request(path, method="GET").status == status
+
+
+def test_the_banner_says_how_to_get_in_and_warns_of_clear_text(server):
+    assert "keys create NAME --dashboard" in server.process.stdout.readline()
+    assert eventually(lambda: "in the clear" in server.log.read_text())
+
+
+def test_a_bearer_must_be_a_dashboard_key(server, client):
+    statuses = {server.key: 200, server.calling_key: 403, server.key[:-1]: 401}
+    for key, status in statuses.items():
+        reply = client.get("/metrics", headers=bearer(key))
+        assert (reply.status_code, key in reply.text) == (status, False)
+    assert not client.cookies
+
+
+def test_signing_out_ends_the_session_even_for_a_copy_of_its_cookie(server, client):
+    reply = client.post("/sign-in", data={"key": f" {server.key}\n"})
+    cookie = reply.headers["set-cookie"]
+    assert "HttpOnly" in cookie and "SameSite=lax" in cookie and server.key not in cookie
+    copy = {"cookie": cookie.partition(";")[0]}
+    assert client.get("/metrics", headers=copy).status_code == 200
+    client.post("/sign-out")
+    assert client.get("/metrics", headers=copy).status_code == 401
+
+
+def test_a_revoked_key_ends_its_sessions(server, client):
+    key = create_key(server.product.home, "leaver", use="dashboard")[1]
+    eventually(lambda: visitor(server).get("/metrics", headers=bearer(key)).is_success)
+    client.post("/sign-in", data={"key": key})
+    assert client.get("/", headers=HTML).status_code == 200
+    revoke_key(server.product.home, "leaver")
+    eventually(lambda: "was revoked" in client.get("/", headers=HTML).text)
+    assert client.get("/metrics").status_code == 401
+
+
+@pytest.mark.parametrize(
+    "wanted", ["//other.example", "/\\other.example", "/\t/other.example", "https://other.example"]
+)
+def test_signing_in_never_leads_to_another_site(server, client, wanted):
+    assert (
+        client.post("/sign-in", data={"key": server.key, "next": wanted}).headers["location"] == "/"
+    )
+
+
+def test_another_site_cannot_sign_anyone_in_or_out(server, client):
+    for path in ("/sign-in", "/sign-out"):
+        reply = client.post(path, data={"key": server.key}, headers={"origin": "http://a.example"})
+        assert (reply.status_code, "set-cookie" in reply.headers) == (403, False)
+
+
+def test_wrong_guesses_stop_that_address_and_no_other(server, client):
+    for _ in range(5):
+        assert client.post("/sign-in", data={"key": uuid.uuid4().hex}).status_code == 401
+        assert client.get("/metrics", headers=bearer(uuid.uuid4())).status_code == 401
+    reply = client.post("/sign-in", data={"key": server.key})
+    assert (reply.status_code, 0 < int(reply.headers["retry-after"]) <= 60) == (429, True)
+    assert visitor(server).get("/metrics", headers=bearer(server.key)).status_code == 200
+
+
+def test_guesses_and_sessions_are_forgotten_in_time(monkeypatch):
+    monkeypatch.setattr(sessions, "monotonic", lambda: now)
+    now, guesses, open_sessions = 0, sessions.Guesses(), sessions.Sessions()
+    token = open_sessions.begin("hash")
+    for _ in range(10):
+        guesses.note_wrong("address")
+    now = 59
+    with pytest.raises(Denied, match="in 1 second"):
+        guesses.check("address")
+    now = 60
+    guesses.check("address")
+    assert open_sessions.key_hash(token) == "hash"
+    now = 24 * 3600
+    assert open_sessions.key_hash(token) is None
+
+
+def test_an_oversized_form_is_refused_before_it_arrives(server, client):
+    assert server.request("/sign-in", headers={"content-length": str(10**9)}).status == 413
+    assert client.post("/sign-in", content=iter([b"key=", b"x" * 17_000])).status_code == 413
+
+
+@pytest.mark.parametrize("body", [b"", b"\xff\xfe=%ff", b"key=%ED%A0%80", b'{"key": 1}'])
+def test_a_form_that_makes_no_sense_is_a_wrong_key(client, body):
+    assert client.post("/sign-in", content=body).status_code == 401
+
+
+def test_a_person_signs_in_reaches_the_page_they_asked_for_and_signs_out(browser, server):
+    with browser.new_page() as page:
+        wanted = f"{server.url}/calls?where=feature%3D%22%3E%3Cb%3E"
+        page.goto(wanted)
+        page.get_by_label("Dashboard key").fill("wrong")
+        page.keyboard.press("Enter")
+        assert "not issued" in page.get_by_role("alert").inner_text()
+        page.get_by_label("Dashboard key").fill(server.key)
+        page.keyboard.press("Enter")
+        page.wait_for_url(wanted)
+        assert page.evaluate("document.cookie") == ""
+        assert page.evaluate("fetch('/metrics').then(reply => reply.status)") == 200
+        page.get_by_role("button", name="Sign out").click()
+        page.get_by_label("Dashboard key").wait_for()
+        assert page.goto(wanted).status == 401
+
+
+def test_behind_a_reverse_proxy_that_leaves_no_trace_everyone_signs_in(product, tls):
+    options, authority = tls
+    key = create_key(product.home, "viewer", use="dashboard")[1]
+    with product.dashboard("--public-url", "https://Spend.example:443/", *options) as server:
+        trust = ssl.create_default_context(cafile=authority)
+        client = httpx.Client(base_url=server.url, verify=trust, timeout=30)
+        assert client.get("/metrics").status_code == 401
+        reply = client.post(
+            "/sign-in", data={"key": key}, headers={"origin": "https://spend.example"}
+        )
+        assert reply.headers["set-cookie"].startswith("__Host-")
+        assert "Secure" in reply.headers["set-cookie"]
+        assert client.get("/metrics", headers={"host": "spend.example"}).status_code == 200
+
+
+def test_a_public_url_with_a_path_is_refused(product):
+    done = product.run("dashboard", "--public-url", "https://a.example/spend", status=1, timeout=30)
+    assert "no path" in done.stderr
