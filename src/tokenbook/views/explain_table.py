@@ -109,12 +109,12 @@ def _driver_columns(found: Explanation, dimension: str, drivers: list[Driver]) -
         Column("after", texts[1::2] + blank, expendable=3),
         Column("change", signed([driver.change_nanos for driver in drivers] + [rest] * bool(rest))),
         Column("not priced", unsure + blank, expendable=2),
-        Column("mostly", list(map(_main_part, drivers)) + blank, numeric=False, expendable=1),
+        Column("mostly", list(map(main_part, drivers)) + blank, numeric=False, expendable=1),
     ]
     return [column for column in columns if any(column.cells)]
 
 
-def _main_part(driver: Driver) -> str:
+def main_part(driver: Driver) -> str:
     if not driver.parts:
         return ""
     name = max(driver.parts, key=lambda name: driver.parts[name] * driver.change_nanos)
