@@ -17,8 +17,7 @@ from tests.support.records import NOON, finished, random_records, unchanged
 from tokenbook.core.call import Charge
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.periods import DAY_MS, HOUR_MS
-from tokenbook.ledger import slots
-from tokenbook.ledger import store as store_module
+from tokenbook.ledger import reader, slots
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import Filter, Query
 
@@ -37,8 +36,8 @@ QUERIES = [
 
 @pytest.fixture(autouse=True)
 def always_by_columns(monkeypatch):
-    monkeypatch.setattr(store_module, "FEW_CALLS", -1)
-    monkeypatch.setattr(store_module.rollups, "rollup_for", lambda *_: None)
+    monkeypatch.setattr(reader, "FEW_CALLS", -1)
+    monkeypatch.setattr(reader.rollups, "rollup_for", lambda *_: None)
     # Some of the calls are of today and later, whose blocks are smaller.
     monkeypatch.setattr(slots, "now_ms", lambda: NOON + 36 * DAY_MS)
 
@@ -110,7 +109,7 @@ def test_what_was_read_before_a_rollback_is_not_used_after_it(tmp_path):
     with open_ledger(tmp_path, UTC, unchanged) as store:
         with pytest.raises(KeyboardInterrupt), store.writing():
             store.add([finished("a", tokens=1)])
-            assert store.sums(Query(), ("cost_nanos",)) == {(): (1,)}
+            assert store.top(Query(), 1)[()].cost_nanos == 1
             raise KeyboardInterrupt
         add(store, [finished("a", tokens=2)])
         assert store.sums(Query(), ("cost_nanos",)) == {(): (2,)}
@@ -148,7 +147,7 @@ def test_the_top_groups_are_the_greatest_in_order(store):
 
 @pytest.mark.parametrize("few", [-1, 10**6])
 def test_pages_give_every_call_once_newest_first(store, monkeypatch, few):
-    monkeypatch.setattr(store_module, "FEW_CALLS", few)
+    monkeypatch.setattr(reader, "FEW_CALLS", few)
     for query in QUERIES:
         paged, expected = [], list(store.calls(query))
         while page := store.page(query, 7, (paged[-1].time_ms, paged[-1].id) if paged else None):
@@ -248,3 +247,12 @@ def test_only_the_mark_of_a_changed_hour_changes(store):
     add(store, [finished("late", time_ms=hour * HOUR_MS + HOUR_MS - 1)])
     after = store.hour_marks(*span)
     assert [each for each in after if after[each] != before[each]] == [hour]
+
+
+def test_totals_need_no_numpy_and_a_writer_builds_no_columns(store, tmp_path, monkeypatch):
+    query = Query(("session",))
+    with store.writing():
+        assert store.totals(query) == store.totals(query, scan=True)
+    monkeypatch.setitem(sys.modules, "numpy", None)
+    assert store.totals(query) == store.totals(query, scan=True)
+    assert not (tmp_path / "ledger.db-columns").exists()

@@ -9,12 +9,11 @@ from tokenbook.core.call import Charge
 from tokenbook.core.merge import Row
 from tokenbook.core.usage import CostStatus
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.rows import CHARGE_LINES, IN_LIST
 from tokenbook.ledger.sql import COUNTED, Statement
 from tokenbook.ledger.store import Store
 
 PAGE_ROWS = 1000
-_IN_LIST = "IN (SELECT value FROM json_each(:value))"
-_CHARGE_LINES = msgspec.json.Decoder(tuple[Charge, ...])
 
 
 class Reprice(msgspec.Struct, frozen=True, gc=False):
@@ -41,7 +40,7 @@ def dump(store: Store, query: Query) -> Iterator[tuple[Row, list[Reprice]]]:
     with store.reading():
         order = store.db.execute(sql, statement.parameters)
         while page := dict(order.fetchmany(PAGE_ROWS)):
-            rows = store.select(f"rowid {_IN_LIST}", _listed(page))
+            rows = store.select(f"rowid {IN_LIST}", _listed(page))
             history = _reprices(store, rows.values())
             for call_id in page.values():
                 yield rows[call_id], history.get(call_id, [])
@@ -54,11 +53,11 @@ def _listed(values: Iterable[object]) -> dict[str, str]:
 def _reprices(store: Store, rows: Iterable[Row]) -> dict[str, list[Reprice]]:
     # A call that was repriced may since have been merged into another.
     owners = {record.id: row.call.id for row in rows for record in row.records or (row.call,)}
-    sql = f"SELECT {_COLUMNS} FROM cost_changes WHERE call_id {_IN_LIST} ORDER BY rowid"
+    sql = f"SELECT {_COLUMNS} FROM cost_changes WHERE call_id {IN_LIST} ORDER BY rowid"
     found = defaultdict(list)
     for columns in store.db.execute(sql, _listed(owners)):
         change = Reprice(*columns)
-        change = msgspec.structs.replace(change, old_charges=_CHARGE_LINES.decode(columns[-1]))
+        change = msgspec.structs.replace(change, old_charges=CHARGE_LINES.decode(columns[-1]))
         found[owners[change.call_id]].append(change)
     return found
 
