@@ -13,8 +13,9 @@ from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Store
 from tokenbook.reconcile.gap.result import Reconciliation
 from tokenbook.reports.arguments import days_named
-from tokenbook.reports.crossing import MOST_PERIODS, sum_of
-from tokenbook.reports.report import Line
+from tokenbook.reports.report import Line, total_of
+
+_MOST_DAYS = 400
 
 
 class BillDays(msgspec.Struct, frozen=True):
@@ -44,11 +45,11 @@ def bill_days(store: Store, found: Reconciliation) -> list[BillDays]:
     days = []
     for (since, until), group in groupby(usage, key=lambda row: (row.since, row.until)):
         rows = list(group)
-        own = sum_of([daily.pop(day) for day in list(daily) if since <= day <= until])
+        own = total_of([daily.pop(day) for day in list(daily) if since <= day <= until])
         compared, billed = sum(row.ledger_nanos for row in rows), [row.billed_nanos for row in rows]
         total = None if None in billed else sum(filter(None, billed))
         gap = None if total is None else total - compared
-        days.append(BillDays(since, until, Line((), own), total, gap, compared - own.cost_nanos))
+        days.append(BillDays(since, until, own, total, gap, compared - own.totals.cost_nanos))
     days += [BillDays(day, day, Line((), totals)) for day, totals in daily.items()]
     return sorted(days, key=lambda each: each.since)
 
@@ -62,6 +63,6 @@ def months_to_compare(
     first = days_named(since, zone)[0] if since else usual
     if last and last < first:
         raise InputError(f"The period ends ({last}) before it begins ({first}).")
-    if ((last or today) - first).days > MOST_PERIODS:
-        raise InputError(f"Bills are shown for up to {MOST_PERIODS} days. Choose a shorter period.")
+    if ((last or today) - first).days > _MOST_DAYS:
+        raise InputError(f"Bills are shown for up to {_MOST_DAYS} days. Choose a shorter period.")
     return first, last

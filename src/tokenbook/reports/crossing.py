@@ -13,9 +13,9 @@ from tokenbook.core.errors import InputError
 from tokenbook.core.periods import days_of, from_ms
 from tokenbook.ledger.query import Filter, Query, Timings, Totals
 from tokenbook.ledger.store import Store
-from tokenbook.reports.report import Line
+from tokenbook.reports.report import Line, total_of
 
-MOST_PERIODS = 400
+MOST_PERIODS = 1100
 # The group of all that is not among the largest.
 REST = ()
 
@@ -43,16 +43,12 @@ class Side(msgspec.Struct, frozen=True):
         return replace(query, by=query.by + by, where=query.where + where)
 
 
-def total_of(store: Store, query: Query) -> Line:
+def total_line(store: Store, query: Query) -> Line:
     return Line((), store.totals(replace(query, by=())).get((), Totals()))
 
 
-def sum_of(parts: Iterable[Totals]) -> Totals:
-    return Totals(*map(sum, zip(*map(astuple, parts), strict=True)))
-
-
 def _less(whole: Totals, parts: Iterable[Totals]) -> Totals:
-    return Totals(*map(sub, astuple(whole), astuple(sum_of(parts))))
+    return Totals(*map(sub, astuple(whole), astuple(total_of(parts).totals)))
 
 
 def ranking(
@@ -61,7 +57,13 @@ def ranking(
     """Every period in order of time, or the values with the most of a field of Totals."""
     grouped = replace(query, by=(dimension,))
     if dimension in PERIODS:
-        names, found = _periods(store, query, dimension), store.totals(grouped)
+        found = store.totals(grouped)
+        names = _periods(store, query, dimension) or sorted(str(name) for (name,) in found)
+        if len(names) > MOST_PERIODS:
+            raise InputError(
+                f"That period has more than {MOST_PERIODS:,} {dimension}s. "
+                "Choose a shorter one, or group by something longer."
+            )
         return Side(dimension, [Line((name,), found.get((name,), Totals())) for name in names])
     top = store.top(grouped, most, order)
     rest = _less(total.totals, top.values())
@@ -78,7 +80,7 @@ def days_spanned(store: Store, query: Query) -> tuple[date, date]:
 
 
 def _periods(store: Store, query: Query, period: str) -> list[str]:
-    """Those with no calls too, so that a quiet stretch is as long on a chart as it was."""
+    """With the quiet ones, which a chart leaves room for. Empty if that makes too many."""
     day, last = days_spanned(store, query)
     names: list[str] = []
     while day <= last:
@@ -86,10 +88,7 @@ def _periods(store: Store, query: Query, period: str) -> list[str]:
         hours = [f"{day} {hour:02d}:00" for hour in range(24)] if period == "hour" else None
         names += hours or [f"{first:%Y-%m}" if period == "month" else str(first)]
         if len(names) > MOST_PERIODS:
-            raise InputError(
-                f"That period has more than {MOST_PERIODS} {period}s. "
-                "Choose a shorter one, or group by something longer."
-            )
+            return []
         day = end + timedelta(1)
     return names
 

@@ -6,17 +6,18 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.budgets.standing import pace_window
+from tokenbook.core.dimensions import PERIODS
 from tokenbook.core.forecast import forecast_nanos
 from tokenbook.core.periods import day_start_ms, days_of, from_ms
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.reports.crossing import total_of
+from tokenbook.reports.crossing import total_line
+from tokenbook.reports.explain_periods import compared
 from tokenbook.reports.report import Line
 
 
 class Stretch(msgspec.Struct, frozen=True):
-    since: date
-    until: date
+    query: Query
     line: Line
 
 
@@ -34,17 +35,19 @@ def outlook(store: Store, query: Query, now_ms: int) -> Outlook:
     query = replace(query, end_ms=None)
 
     def stretch(since: date, until: date) -> Stretch:
-        return Stretch(since, until, total_of(store, replace(query, since=since, until=until)))
+        days = replace(query, since=since, until=until)
+        return Stretch(days, total_line(store, days))
 
     today = from_ms(now_ms).astimezone(query.zone).date()
-    month = stretch(*days_of("month", today))
+    first, last = days_of("month", today)
+    month = stretch(first, last)
     window, paced_ms = pace_window(store, query, now_ms)
     recent = stretch(window.since or today, today)
     spent, paced, forecast = month.line.cost_nanos, recent.line.cost_nanos, None
     if spent is not None and paced is not None:
-        left_ms = day_start_ms(month.until + timedelta(1), query.zone) - now_ms
+        left_ms = day_start_ms(last + timedelta(1), query.zone) - now_ms
         forecast = forecast_nanos(spent, left_ms, paced, paced_ms)
-    return Outlook(month, stretch(*days_of("month", month.since - timedelta(1))), recent, forecast)
+    return Outlook(month, stretch(*days_of("month", first - timedelta(1))), recent, forecast)
 
 
 def change_nanos(before: Line, after: Line) -> int | None:
@@ -53,5 +56,8 @@ def change_nanos(before: Line, after: Line) -> int | None:
 
 
 def period_before(store: Store, query: Query) -> Stretch | None:
-    """What `explain` compares the query's days with. None for a period with no beginning."""
-    return None
+    """What `explain` compares the query's days with. None if they have no like before them."""
+    if not query.since or query.end_ms is not None or query.dimensions.intersection(PERIODS):
+        return None
+    before = compared(query).before
+    return Stretch(before, total_line(store, before))

@@ -29,17 +29,21 @@ class Currency(msgspec.Struct, frozen=True):
     def remark(self) -> str:
         return f"Amounts are in {self.code}, at your rate of {self.per_usd:,f} to the US dollar."
 
-    def text(self, usd: Decimal | None, signed: bool = False, places: int | None = None) -> str:
-        """A small amount gets the places for two digits. Nothing is rounded to 0."""
+    def text(self, usd: Decimal | None, signed: bool = False, places: int = 0) -> str:
+        """With at least `places`. A small amount gets those for two digits."""
+        needed = min(1 - (usd * self.per_usd).adjusted(), _MOST_PLACES) if usd else 0
+        return self._to_places(usd, signed, max(places, needed, minor_places(self.code)))
+
+    def cents(self, usd: Decimal | None, signed: bool = False) -> str:
+        return self._to_places(usd, signed, minor_places(self.code))
+
+    def _to_places(self, usd: Decimal | None, signed: bool, places: int) -> str:
+        """Nothing is rounded to 0."""
         if usd is None:
             return "unknown"
-        amount = abs(usd * self.per_usd)
-        if places is None:
-            needed = min(1 - amount.adjusted(), _MOST_PLACES) if amount else 0
-            places = max(needed, minor_places(self.code))
-        digits = rounded(Fraction(amount), places)
+        digits = rounded(abs(Fraction(usd) * Fraction(self.per_usd)), places)
         direction = "\N{MINUS SIGN}" if usd < 0 else "+" if signed and usd else ""
-        if amount and not digits:
+        if usd and not digits:
             return f"{direction}<{self.sign}{Decimal(1).scaleb(-places):f}"
         return f"{direction}{self.sign}{digits:,f}"
 

@@ -34,7 +34,7 @@ _NEXT_STEPS: dict[Cause, str] = {
     "incomplete_calls": "`tokenbook doctor` says why those calls have no final usage.",
     "unpriced_calls": "`tokenbook doctor` gives the settings lines for the models with no price.",
     "price_difference": "Check the rates below against the provider's price page or your contract.",
-    "other_charges": "See whether you expect the other charges below.",
+    "other_charges": "See whether you expect the other charges.",
     "not_yet_billed": "Fetch or export the bill again once the provider has finished those days.",
     "unexplained": "Check that the bill and the ledger are for the same account and projects. "
     "A bill with token counts can say more.",

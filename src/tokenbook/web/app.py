@@ -8,10 +8,20 @@ from fastapi.staticfiles import StaticFiles
 
 from tokenbook.web.books import Shelf
 from tokenbook.web.failures import explain_failures
-from tokenbook.web.pages import bills, budgets, call, calls, explore, overview, prices, sessions
+from tokenbook.web.pages import (
+    bills,
+    budgets,
+    call,
+    calls,
+    explore,
+    insights,
+    overview,
+    prices,
+    sessions,
+)
 from tokenbook.web.schemas import Problem
 
-_PAGES = (overview, explore, calls, sessions, call, bills, budgets, prices)
+_PAGES = (overview, explore, calls, sessions, call, bills, budgets, insights, prices)
 _DESCRIPTION = "What the dashboard shows. Amounts are decimal strings, and null where not known."
 
 

@@ -61,7 +61,7 @@ def plot(
             tip[0] += f" · {measure.text(row, money)} in all"
         if unsure := cell.calls - cell.cost_status.priced:
             tip[-1] += f", {unsure:,} not priced"
-        return charts.Point(value, "\n".join(tip), cell.link)
+        return charts.Point(value, "\n".join(tip), measure.link(cell))
 
     columns = zip(*cells, strict=True) if split else [tuple(rows)]
     series = [

@@ -9,18 +9,30 @@ import msgspec
 from tokenbook.views.currency import Currency
 from tokenbook.web import wording
 from tokenbook.web.charts import Axis, Number
+from tokenbook.web.scope import errors_address
+
+_WRITERS: dict[str, Callable[[Any], str]] = {
+    "count": wording.count,
+    "tokens": wording.compact,
+    "share": wording.share,
+    "ms": wording.duration,
+}
 
 
 class Measure(msgspec.Struct, frozen=True):
     title: str
-    unit: Literal["usd", "count", "share", "ms"]
+    unit: Literal["usd", "count", "tokens", "share", "ms"]
     read: Callable[[Any], Number | None]
     # The field of Totals that decides which groups are shown.
     order: str = "calls"
+    is_of_errors: bool = False
 
     @property
     def adds_up(self) -> bool:
-        return self.unit in ("usd", "count")
+        return self.unit in ("usd", "count", "tokens")
+
+    def link(self, figures: Any) -> str:
+        return errors_address(figures.link) if self.is_of_errors else str(figures.link)
 
     def greatest(self, groups: Iterable[Any]) -> Number:
         return max((self.read(group) or 0 for group in groups), default=0)
@@ -29,14 +41,13 @@ class Measure(msgspec.Struct, frozen=True):
         value = self.read(figures)
         if self.unit == "usd":
             return money.text(None if value is None else Decimal(value))
-        return {"count": wording.compact, "share": wording.share, "ms": wording.duration}[
-            self.unit
-        ](value)
+        return _WRITERS[self.unit](value)
 
     def axis(self, money: Currency) -> Axis:
         return {
             "usd": Axis(lambda tick: money.sign + wording.compact(tick), float(money.per_usd)),
             "count": Axis(wording.compact, least_step=1),
+            "tokens": Axis(wording.compact, least_step=1),
             "share": Axis(wording.share, least_step=0.001),
             "ms": Axis(wording.duration, least_step=1),
         }[self.unit]
@@ -59,13 +70,13 @@ COST = Measure("Cost", "usd", lambda f: f.cost_usd, "cost_nanos")
 MEASURES = {
     "cost": COST,
     "calls": Measure("Calls", "count", lambda f: f.calls),
-    "tokens": Measure("Tokens", "count", _tokens, "input_tokens"),
-    "input_tokens": Measure("Input tokens", "count", lambda f: f.input_tokens, "input_tokens"),
-    "output_tokens": Measure("Output tokens", "count", lambda f: f.output_tokens, "output_tokens"),
+    "tokens": Measure("Tokens", "tokens", _tokens, "input_tokens"),
+    "input_tokens": Measure("Input tokens", "tokens", lambda f: f.input_tokens, "input_tokens"),
+    "output_tokens": Measure("Output tokens", "tokens", lambda f: f.output_tokens, "output_tokens"),
     "cache_rate": Measure(
         "Cache rate", "share", lambda f: _ratio(f.cache_read_tokens, f.input_tokens), "input_tokens"
     ),
-    "errors": Measure("Errors", "count", lambda f: f.errors, "errors"),
+    "errors": Measure("Errors", "count", lambda f: f.errors, "errors", is_of_errors=True),
     "error_rate": Measure("Error rate", "share", lambda f: _ratio(f.errors, f.calls)),
     **{
         f"{name}_{rank}": _percentile(wording.title(name), f"{name}_ms", rank)

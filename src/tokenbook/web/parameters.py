@@ -1,6 +1,6 @@
 """What an address can ask for."""
 
-from typing import ClassVar
+import re
 
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
@@ -27,9 +27,6 @@ class Parameters(BaseModel):
 class Selection(Parameters):
     """The options that choose calls, as the commands have them."""
 
-    # Where the period begins if the address names neither end.
-    DEFAULT_SINCE: ClassVar[str | None] = None
-
     since: str | None = Field(None, description=f"The first day: {DATES}. Empty is all time.")
     until: str | None = Field(None, description="The last day, included.")
     where: list[str] = Field(
@@ -43,13 +40,21 @@ class Selection(Parameters):
     tz: str | None = Field(None, description="Whose midnight cuts the days.")
 
     @property
+    def usual_since(self) -> str | None:
+        """Where the period begins if the address names neither end."""
+        return None
+
+    @property
     def first_day(self) -> str | None:
-        return self.DEFAULT_SINCE if self.since is None and not self.until else self.since
+        return self.usual_since if self.since is None and not self.until else self.since
 
     def scope(self, books: Books) -> Scope:
         home_zone = books.prices.settings.zone
         zone = zone_named(self.tz) if self.tz else home_zone
-        query = parse_query(zone, since=self.first_day, until=self.until)
+        # "The last 30 days" ends today, though a wrong clock has dated some call later.
+        is_to_today = re.fullmatch(r"today|\d+d", self.first_day or "")
+        until = self.until or ("today" if is_to_today else None)
+        query = parse_query(zone, since=self.first_day, until=until)
         values: dict[tuple[str, bool], list[str]] = {}
         for condition in self.where:
             (checked,) = parse_query(zone, where=[condition]).where

@@ -15,7 +15,7 @@ from tokenbook.views.currency import Currency, currencies
 from tokenbook.views.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
 from tokenbook.views.tables import printable
 from tokenbook.web import charts, wording
-from tokenbook.web.scope import address, call_address
+from tokenbook.web.scope import address, call_address, errors_address
 
 _CURRENCY_COOKIE = "tokenbook_currency"
 _YEAR_SECONDS = 365 * 86_400
@@ -35,6 +35,7 @@ _environment.globals |= {
     "periods": PERIODS,
     "exact": wording.exact,
     "call_address": call_address,
+    "errors_address": errors_address,
 }
 _environment.filters |= {"printable": printable, "with_code": wording.with_code}
 templates = Jinja2Templates(env=_environment)

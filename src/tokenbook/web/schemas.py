@@ -10,6 +10,7 @@ from tokenbook.core.dimensions import FIELDS, PERIODS, TAG_PREFIX
 from tokenbook.core.money import usd
 from tokenbook.ledger.query import Query
 from tokenbook.operations.books import Books
+from tokenbook.reports.crossing import total_line
 from tokenbook.reports.report import Line
 from tokenbook.web.scope import Scope
 
@@ -66,6 +67,10 @@ class Figures(Answer):
     def of(cls, line: Line, scope: Scope, **more: Any) -> Self:
         return cls(**line.figures(), link=scope.link(), **more)
 
+    @classmethod
+    def read(cls, books: Books, scope: Scope) -> Self:
+        return cls.of(total_line(books.store, scope.query), scope)
+
 
 class Group(Figures):
     """The calls that share a value, or with `is_rest` all those that are in no other group."""
@@ -86,14 +91,14 @@ class Selected(Answer):
     notes: list[str]
 
     @staticmethod
-    def fields(books: Books, scope: Scope, total: Line) -> dict[str, Any]:
+    def fields(books: Books, scope: Scope, total: Figures) -> dict[str, Any]:
         query, latest = scope.query, books.store.page(Query(), _CALLS_FOR_TAGS)
         tags = sorted({TAG_PREFIX + name for call in latest for name in call.tags})
         return {
             "since": query.since,
             "until": query.until,
             "timezone": str(query.zone),
-            "total": Figures.of(total, scope),
+            "total": total,
             "dimensions": [*PERIODS, *FIELDS, *tags],
             "is_ledger_empty": not latest,
             "notes": list(filter(None, [books.prices.catalog.age_warning])),

@@ -22,6 +22,11 @@ def call_address(call_id: str, zone: str | None = None) -> str:
     return address(f"/calls/{quote(call_id, safe='')}", [("tz", zone)])
 
 
+def errors_address(link: str) -> str:
+    """Of the calls that a link leads to, those that failed."""
+    return f"{link}{'&' if '?' in link else '?'}where=error!="
+
+
 class Scope(msgspec.Struct, frozen=True):
     query: Query
     # The zone that an address need not name.
@@ -55,16 +60,19 @@ class Scope(msgspec.Struct, frozen=True):
     def _where(self, *filters: Filter) -> "Scope":
         return replace(self, query=replace(self.query, where=filters))
 
-    def link(self, path: str = "/calls", **more: object) -> str:
-        query = self.query
-        conditions = [
-            ("where", f"{condition.dimension}{'!=' if condition.exclude else '='}{value}")
-            for condition in query.where
+    def link(self) -> str:
+        return self.link_instead(
+            f"{condition.dimension}{'!=' if condition.exclude else '='}{value}"
+            for condition in self.query.where
             for value in condition.values
-        ]
+        )
+
+    def link_instead(self, conditions: Iterable[str]) -> str:
+        """To the calls of its days that meet these conditions, in place of its own."""
+        query, where = self.query, (("where", condition) for condition in conditions)
         zone = None if str(query.zone) == str(self.home_zone) else query.zone
         days = [("since", query.since), ("until", query.until), ("tz", zone)]
-        return address(path, [*days, ("end_ms", query.end_ms), *conditions, *more.items()])
+        return address("/calls", [*days, ("end_ms", query.end_ms), *where])
 
 
 def _texts(values: Iterable[object]) -> tuple[str, ...]:

@@ -40,6 +40,12 @@ def day(moment: date) -> str:
     return f"{moment:%b} {moment.day}"
 
 
+def recent_day(moment: datetime) -> str:
+    """With its year, once it could be taken for a day of another."""
+    is_near = abs(datetime.now(moment.tzinfo) - moment).days < 300
+    return day(moment) + ("" if is_near else f", {moment.year}")
+
+
 def instant(time_ms: int, zone: str) -> str:
     moment = from_ms(time_ms).astimezone(zone_named(zone))
     return f"{day(moment)}, {moment:%H:%M}"
@@ -92,9 +98,14 @@ def change(difference: Number, before: Number) -> str:
 
 def period(first_day: str | None, since: date | None, until: date | None) -> str:
     """As it was asked for, where that is shorter than its dates."""
-    if first_day and not until and (ago := re.fullmatch(r"(\d+)d", first_day)):
+    if first_day and (ago := re.fullmatch(r"(\d+)d", first_day)):
         return f"Last {int(ago[1]) + 1} days"
-    return "Today" if first_day == "today" and not until else days(since, until)
+    return "Today" if first_day == "today" else days(since, until)
+
+
+def rate(amount: Decimal) -> str:
+    whole, _, fraction = f"{round(amount, 9):,f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
 
 
 def exact(amount: Decimal | None) -> str:

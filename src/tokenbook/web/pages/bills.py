@@ -12,7 +12,6 @@ from tokenbook.operations.bill_days import bill_days, billed_calls, months_to_co
 from tokenbook.operations.books import Books
 from tokenbook.operations.reconcile import Outcome, account_named, reconcile_everywhere
 from tokenbook.reconcile.gap.causes import Cause
-from tokenbook.reports.crossing import total_of
 from tokenbook.views import reconciliation as said
 from tokenbook.views.currency import Currency
 from tokenbook.web import charts, wording
@@ -99,7 +98,7 @@ def _account(books: Books, outcome: Outcome) -> Account:
         name=said.account_label(found),
         status=said.status_of(outcome).replace("_", " "),
         timezone=str(scope.query.zone),
-        calls=Figures.of(total_of(books.store, scope.query), scope),
+        calls=Figures.read(books, scope),
         ledger_usd=usd(found.ledger_nanos),
         billed_usd=usd(found.billed_nanos) if has_bill else None,
         gap_usd=usd(found.gap_nanos) if has_bill else None,
@@ -171,7 +170,7 @@ def _chart(gap: Gap, money: Currency) -> charts.Plot:
 
     series = [
         charts.Series(ink, [point(days, side) for days in gap.days])
-        for side, ink in (("Ledger", "c0"), ("Bill", "c2"))
+        for side, ink in (("Ledger", "c0"), ("Bill", "c1"))
     ]
     labels = [wording.day(days.since) for days in gap.days]
     return charts.bars(labels, series, COST.axis(money), stack=False)

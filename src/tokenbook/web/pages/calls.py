@@ -9,11 +9,10 @@ from pydantic import Field
 
 from tokenbook.core.call import PUBLIC_FIELDS, Call
 from tokenbook.core.usage import CostStatus, UsageStatus
-from tokenbook.reports.crossing import total_of
 from tokenbook.web.books import books_for
 from tokenbook.web.parameters import Selection
 from tokenbook.web.rendering import render
-from tokenbook.web.schemas import Amount, Answer, Selected
+from tokenbook.web.schemas import Amount, Answer, Figures, Selected
 
 router = APIRouter()
 
@@ -90,7 +89,7 @@ def calls(request: Request, asked: Annotated[Asked, Query()]) -> Log:
         found = books.store.page(scope.query, asked.limit + 1, before)
         shown = found[: asked.limit]
         return Log(
-            **Selected.fields(books, scope, total_of(books.store, scope.query)),
+            **Selected.fields(books, scope, Figures.read(books, scope)),
             calls=list(map(LoggedCall.of, shown)),
             next=f"{shown[-1].time_ms}:{shown[-1].id}" if len(found) > len(shown) else None,
         )

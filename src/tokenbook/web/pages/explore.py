@@ -1,7 +1,7 @@
 """Explore: any two dimensions crossed."""
 
 from io import StringIO
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
@@ -9,7 +9,7 @@ from pydantic import Field
 from tokenbook.core.dimensions import PERIODS, dimension_named
 from tokenbook.core.errors import InputError, suggest
 from tokenbook.ledger.query import Timings
-from tokenbook.reports.crossing import cross, ranking, timings, total_of
+from tokenbook.reports.crossing import cross, ranking, timings, total_line
 from tokenbook.reports.report import build_report
 from tokenbook.views.csv_table import write_csv
 from tokenbook.views.report_table import flat_table
@@ -28,12 +28,14 @@ router = APIRouter()
 
 
 class Asked(Selection):
-    DEFAULT_SINCE: ClassVar = LAST_30_DAYS
-
     by: str = Field("day", description="The rows: a field, a period or tag:NAME.")
     split: str | None = Field(None, description="The columns. Empty is none; the default is model.")
     measure: str = Field("cost", json_schema_extra={"enum": [*MEASURES]})
     limit: int = Field(25, ge=1, le=200, description="The rows that are not put with the rest.")
+
+    @property
+    def usual_since(self) -> str:
+        return "1d" if self.by == "hour" else LAST_30_DAYS
 
     def dimensions(self) -> tuple[str, ...]:
         """A period is always the rows."""
@@ -81,7 +83,7 @@ def explore(request: Request, asked: Annotated[Asked, Query()]) -> Exploration:
     with books_for(request) as books:
         scope, store = asked.scope(books), books.store
         query = scope.query
-        total = total_of(store, query)
+        total = total_line(store, query)
 
         def timed(*sides: Any) -> dict[Any, dict[str, Any]]:
             found = timings(store, query, *sides)
@@ -99,7 +101,7 @@ def explore(request: Request, asked: Annotated[Asked, Query()]) -> Exploration:
                 table["cells"].append(groups(TimedGroup, within, columns, cells, more))
         whole = TimedGroup.of(total, scope, value=None, **timed().get((), {}))
         return Exploration(
-            **Selected.fields(books, scope, total) | table | {"total": whole},
+            **Selected.fields(books, scope, whole) | table,
             by=str(by),
             split=split,
             rows=groups(TimedGroup, scope, rows, more=timed(rows)),

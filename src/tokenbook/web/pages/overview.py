@@ -1,14 +1,14 @@
 """Overview: what is being spent, on what, and how sure that is."""
 
 from datetime import date
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Self
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from tokenbook.core.periods import now_ms
 from tokenbook.operations.budgets import current_standings
-from tokenbook.reports.crossing import cross, days_spanned, ranking, total_of
+from tokenbook.reports.crossing import cross, days_spanned, ranking, total_line
 from tokenbook.reports.outlook import Stretch, change_nanos, outlook, period_before
 from tokenbook.web.books import books_for
 from tokenbook.web.breakdown import groups, plot, scope_of
@@ -27,7 +27,9 @@ router = APIRouter()
 
 
 class Asked(Selection):
-    DEFAULT_SINCE: ClassVar = LAST_30_DAYS
+    @property
+    def usual_since(self) -> str:
+        return LAST_30_DAYS
 
 
 class Period(Figures):
@@ -36,8 +38,10 @@ class Period(Figures):
 
     @classmethod
     def over(cls, stretch: Stretch, scope: Scope) -> Self:
-        since, until = stretch.since, stretch.until
-        return cls.of(stretch.line, scope.between(since, until), since=since, until=until)
+        days = stretch.query
+        return cls.of(
+            stretch.line, Scope(days, scope.home_zone), since=days.since, until=days.until
+        )
 
 
 class Overview(Selected):
@@ -65,7 +69,7 @@ def overview(request: Request, asked: Annotated[Asked, Query()]) -> Overview:
     with books_for(request) as books:
         scope, store = asked.scope(books), books.store
         query = scope.query
-        total, ahead = total_of(store, query), outlook(store, query, now_ms())
+        total, ahead = total_line(store, query), outlook(store, query, now_ms())
         first, last = days_spanned(store, query)
         grain = next((g for g, most in _MOST_DAYS.items() if (last - first).days < most), "month")
         periods, features, users, certainty = (
@@ -77,7 +81,7 @@ def overview(request: Request, asked: Annotated[Asked, Query()]) -> Overview:
         before = period_before(store, query)
         change = before and change_nanos(before.line, total)
         return Overview(
-            **Selected.fields(books, scope, total),
+            **Selected.fields(books, scope, Figures.of(total, scope)),
             this_month=Period.over(ahead.month, scope),
             last_month=Period.over(ahead.last_month, scope),
             forecast_usd=dollars(ahead.forecast_nanos),

@@ -11,7 +11,7 @@ from tokenbook.ledger import query as ledger
 from tokenbook.operations.unpriced import LACKS_A_RATE, unpriced_models
 from tokenbook.reports.arguments import days_named
 from tokenbook.reports.price_list import prices_in_use, providers_in, search_prices
-from tokenbook.views.price_text import MAIN_KINDS, other_terms, rate_text, settings_lines
+from tokenbook.views.price_text import MAIN_KINDS, other_terms, settings_lines
 from tokenbook.web.books import books_for
 from tokenbook.web.parameters import Parameters
 from tokenbook.web.rendering import render
@@ -99,5 +99,5 @@ def prices(request: Request, asked: Annotated[Asked, Query()]) -> Prices:
 
 @router.get("/prices", include_in_schema=False)
 def page(request: Request, asked: Annotated[Asked, Query()]) -> Response:
-    shown = {"found": prices(request, asked), "kinds": MAIN_KINDS, "rate_text": rate_text}
-    return render(request, "prices", "prices", asked=asked, most=_MOST_SHOWN, **shown)
+    shown = {"found": prices(request, asked), "kinds": MAIN_KINDS}
+    return render(request, "prices", asked=asked, most=_MOST_SHOWN, **shown)

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from tokenbook.core.periods import from_ms
-from tokenbook.reports.crossing import total_of
 from tokenbook.reports.report import Line
 from tokenbook.web.books import books_for
 from tokenbook.web.parameters import Selection
@@ -46,7 +45,7 @@ def sessions(request: Request, asked: Annotated[Asked, Query()]) -> Sessions:
         scope = selected.without("session", [None])
         found = books.store.sessions(scope.query, asked.limit + 1, asked.order)
         return Sessions(
-            **Selected.fields(books, scope, total_of(books.store, scope.query)),
+            **Selected.fields(books, scope, Figures.read(books, scope)),
             sessions=[
                 Session.of(
                     Line((), each.totals),
