@@ -42,7 +42,7 @@ def compared(query: Query, against: str | None = None, now: datetime | None = No
     if against:
         first, last = _days_of_range(against, query)
     else:
-        first, last, is_as_far = _earlier(since, today if is_running else until, is_running)
+        first, last, is_as_far = _earlier(since, until, today if is_running else None)
         if is_running and is_as_far:
             end_ms = to_ms(datetime.combine(last, clock.time(), query.zone))
     before = replace(after, since=first, until=last, end_ms=end_ms)
@@ -57,17 +57,21 @@ def _days_of_range(text: str, query: Query) -> tuple[date, date]:
     return days_named(start, query.zone)[0], days_named(end if dots else start, query.zone)[1]
 
 
-def _earlier(since: date, until: date, is_running: bool) -> tuple[date, date, bool]:
-    """The first and last day of the like period before, and whether the last matches `until`."""
+def _earlier(since: date, until: date, today: date | None) -> tuple[date, date, bool]:
+    """The first and last day of the like period before, and whether it gets as far.
+
+    `today` is given while the period runs.
+    """
+    reached = today or until
     if since.day != 1:
         length = until - since + timedelta(1)
-        return since - length, until - length, True
-    year, month = divmod(2 * _month_number(since) - _month_number(until) - 1, 12)
+        return since - length, reached - length, True
+    year, month = divmod(2 * _month_number(since) - _month_number(reached) - 1, 12)
     first, month_end = date(year, month + 1, 1), since - timedelta(1)
-    is_whole = not is_running and until == days_of("month", until)[1]
-    if is_whole or until.day > month_end.day:
+    is_whole = not today and until == days_of("month", until)[1]
+    if is_whole or reached.day > month_end.day:
         return first, month_end, False
-    return first, month_end.replace(day=until.day), True
+    return first, month_end.replace(day=reached.day), True
 
 
 def _month_number(day: date) -> int:

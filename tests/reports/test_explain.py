@@ -1,0 +1,328 @@
+"""Planted changes, priced by the cases' card: $2 in, $0.20 cached and $10 out for a million."""
+
+import json
+import random
+from datetime import UTC, date, datetime, timedelta
+from itertools import count
+from zoneinfo import ZoneInfo
+
+import msgspec
+import pytest
+
+from tests.support.records import finished
+from tokenbook.core.errors import InputError
+from tokenbook.core.periods import to_ms
+from tokenbook.core.usage import Item
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.operations.books import open_books
+from tokenbook.pricing.book import Bill
+from tokenbook.pricing.tariff import Terms
+from tokenbook.reports.explain import explain
+from tokenbook.reports.explain_periods import compared
+
+# Two weeks, with the price of case-dated halved between them.
+BEFORE, AFTER = datetime(2026, 12, 7, 9, tzinfo=UTC), datetime(2026, 12, 16, 9, tzinfo=UTC)
+WEEK = Query(since=date(2026, 12, 14), until=date(2026, 12, 20))
+LATER = datetime(2027, 3, 1, tzinfo=UTC)
+MICRO = 1000
+TRIAL = "0123456789ab"
+FREE_LATER = f'\n[[free]]\nprovider = "openai"\nkey = "{TRIAL}"\nfrom = 2026-12-14\n'
+IDS = count()
+
+
+def calls(number=10, **fields):
+    """By default each costs 1,000 x $2 + 100 x $10 = 3,000 micro-dollars."""
+    return [{"input": 1000, "output": 100} | fields] * number
+
+
+def priced(prices, moment, wanted):
+    counts = dict(wanted)
+    fields = {"model": "case-model", "feature": "chat", "user": "user-1", "usage_status": "final"}
+    fields |= {"tier": None, "key": None, "stated_nanos": None, "billing": None}
+    fields = {name: counts.pop(name, usual) for name, usual in fields.items()}
+    prompt = sum(n for kind, n in counts.items() if kind.startswith(("input", "cache")))
+    items = [Item(kind, n, prompt) for kind, n in counts.items() if n]
+    status, time_ms = fields["usage_status"], to_ms(moment)
+    bill = Bill(
+        items if status == "final" else [],
+        status,
+        fields["model"],
+        time_ms,
+        Terms("openai", fields["tier"]),
+        fields["key"],
+        fields["stated_nanos"],
+        is_subscription=fields["billing"] == "subscription",
+    )
+    cost = msgspec.structs.asdict(prices.cost(bill))
+    return finished(f"c{next(IDS)}", time_ms=time_ms, **fields | cost)
+
+
+@pytest.fixture
+def books(home):
+    with (home / "tokenbook.toml").open("a") as settings:
+        settings.write(FREE_LATER)
+    with open_books(home) as opened:
+        yield opened
+
+
+def plant(books, before, after):
+    with books.store.writing():
+        books.store.add(priced(books.prices, BEFORE, each) for each in before)
+        books.store.add(priced(books.prices, AFTER, each) for each in after)
+
+
+def explained(books, before, after, query=WEEK, against=None):
+    plant(books, before, after)
+    return explain(books.store, books.prices, compared(query, against, LATER))
+
+
+def moved(found):
+    """Micro-dollars by part, or by its details where it has any."""
+    assert sum(part.nanos for part in found.parts) == found.change_nanos
+    return {
+        f"{part.name}: {detail}" if detail else part.name: nanos / MICRO
+        for part in found.parts
+        for detail, nanos in (part.details or {"": part.nanos}).items()
+        if nanos
+    }
+
+
+LEVERS = {
+    "nothing": (calls(), calls(), {}),
+    "more-calls": (calls(), calls(13), {"volume": 9000}),
+    "longer-prompts": (calls(), calls(input=1500), {"tokens_per_call: input": 10_000}),
+    "shorter-answers": (calls(), calls(output=40), {"tokens_per_call: output": -6000}),
+    "a-new-model": (calls(), calls(7) + calls(3, model="case-dear"), {"model_mix": 36_000}),
+    "a-vanished-model": (calls(7) + calls(3, model="case-dear"), calls(), {"model_mix": -36_000}),
+    "a-shift-of-models": (
+        calls(8) + calls(2, model="case-dear"),
+        calls(5) + calls(5, model="case-dear"),
+        {"model_mix": 36_000},
+    ),
+    "caching-begins": (calls(), calls(input=200, cache_read=800), {"cache_hit_rate": -14_400}),
+    "the-cache-is-written-and-not-read": (
+        calls(input=200, cache_read=800),
+        calls(input=200, cache_write=800),
+        {"cache_hit_rate": 18_400},
+    ),
+    "half-go-to-batch": (calls(), calls(5) + calls(5, tier="batch"), {"tier": -7500}),
+    "the-standard-tier-is-named": (calls(), calls(tier="standard"), {}),
+    "a-price-cut": (calls(model="case-dated"), calls(model="case-dated"), {"price": -15_000}),
+    "free-use-begins": (calls(key=TRIAL), calls(key=TRIAL), {"price: free use": -30_000}),
+    "searches": (
+        calls(),
+        calls(web_search=2),
+        {"tokens_per_call: fees that are no tokens": 200_000},
+    ),
+    "fees-follow-the-calls": (calls(web_search=1), calls(20, web_search=1), {"volume": 130_000}),
+    "over-the-threshold": (
+        calls(1, input=190_000),
+        calls(1, input=210_000),
+        # 20,000 more at $2; then all 210,000 at $2 more, and the answer at $5 more.
+        {"tokens_per_call: input": 40_000, "tokens_per_call: long-context rates": 420_500},
+    ),
+    "a-price-cut-beside-longer-prompts": (
+        calls(1, model="case-dated", input=190_000),
+        calls(1, model="case-dated", input=210_000),
+        {"tokens_per_call: input": 40_000, "price": -210_500},
+    ),
+    "stated-for-longer-answers": (
+        calls(stated_nanos=3300 * MICRO),
+        calls(output=200, stated_nanos=4400 * MICRO),
+        {"tokens_per_call: output": 11_000},
+    ),
+    "stated-for-more-tokens-of-an-unlisted-model": (
+        calls(model="unlisted", stated_nanos=1100 * MICRO),
+        calls(model="unlisted", input=2000, output=200, stated_nanos=2200 * MICRO),
+        {"tokens_per_call: input": 10_000, "tokens_per_call: output": 1000},
+    ),
+    "a-dearer-stated-price": (
+        calls(stated_nanos=3000 * MICRO),
+        calls(stated_nanos=3600 * MICRO),
+        {"price": 6000},
+    ),
+    "refused-calls": (calls(), calls() + calls(50, usage_status="none"), {}),
+    "subscription-use": (calls(), calls() + calls(50, billing="subscription"), {}),
+    "more-calls-with-no-price": (calls(), calls() + calls(model="unlisted"), {}),
+    "a-move-to-no-price": (calls(), calls(6) + calls(4, model="unlisted"), {"not_priced": -12_000}),
+    "a-move-from-no-price": (calls(model="unlisted"), calls(), {"not_priced": 30_000}),
+    "no-earlier-calls": ([], calls(), {"volume": 30_000}),
+    "no-later-calls": (calls(), [], {"volume": -30_000}),
+}
+OTHERS = calls(3, feature="other", user="user-2", model="case-dear", input=777, tier="flex")
+
+
+@pytest.mark.parametrize("beside", [[], OTHERS], ids=["alone", "beside-another-feature"])
+@pytest.mark.parametrize("lever", LEVERS)
+def test_a_lever_gets_its_whole_change(books, lever, beside):
+    before, after, expected = LEVERS[lever]
+    found = explained(books, before + beside, after + beside)
+    assert moved(found) == expected
+    change = sum(expected.values()) * MICRO
+    for drivers, name in ((found.features, "chat"), (found.users, "user-1")):
+        assert [(each.name, each.change_nanos) for each in drivers] == [(name, change)] * bool(
+            change
+        )
+
+
+def test_all_six_at_once_are_taken_in_order(books):
+    usual = {"model": "case-dated", "input": 2000}
+    cached = {"input": 1000, "cache_read": 1000}
+    before = calls(5, model="case-dated") + calls(5)
+    after = calls(5, **usual) + calls(10, **cached) + calls(5, tier="batch", input=2000)
+    dear = {"feature": "other"}
+    found = explained(
+        books,
+        before + calls(**dear),
+        after + calls(9, **dear) + calls(1, model="case-dear", **dear),
+    )
+    assert moved(found) == {
+        "volume": 10 * 3000,
+        "tokens_per_call: input": 20 * 2000,
+        "model_mix": 12_000,
+        "tier": -5 * 2500,
+        "cache_hit_rate": -10 * 1800,
+        "price": -5 * 2500,
+    }
+    assert [(each.name, each.parts["model_mix"]) for each in found.features] == [
+        ("chat", 0),
+        ("other", 12_000 * MICRO),
+    ]
+
+
+def test_a_longer_period_is_told_apart_from_busier_days(books):
+    found = explained(books, calls(), calls(80), against="2026-12-07")
+    assert moved(found) == {"volume: length of the period": 180_000, "volume: calls a day": 30_000}
+
+
+def test_a_filter_holds_in_both_periods(books):
+    only = msgspec.structs.replace(WEEK, where=(Filter("user", ("user-1",)),))
+    assert moved(explained(books, calls() + OTHERS, calls(11) + OTHERS * 2, only)) == {
+        "volume": 3000
+    }
+
+
+def test_an_unknown_cost_is_not_shown_as_nothing(books):
+    found = explained(books, calls(model="unlisted"), calls()).to_json()
+    assert found["before"]["cost_usd"] is None
+    assert found["features"][0] | {"parts": 0} == {
+        "name": "chat",
+        "before_usd": None,
+        "after_usd": "0.03",
+        "change_usd": "0.03",
+        "not_priced_calls": 10,
+        "parts": 0,
+    }
+
+
+def test_the_parts_add_up_whatever_happened(books):
+    dice = random.Random(8)
+
+    def any_call(case):
+        kinds = (
+            "input",
+            "cache_read",
+            "cache_write",
+            "input_audio",
+            "output",
+            "web_search",
+            "page",
+        )
+        return {kind: dice.choice([0, dice.randrange(1, 150_000)]) for kind in kinds} | {
+            "model": dice.choice(
+                ["case-model", "case-model", "case-dear", "case-dated", "unlisted"]
+            ),
+            "feature": dice.choice(["a", "b", None]),
+            "user": case,
+            "tier": dice.choice([None, None, "batch", "priority"]),
+            "key": dice.choice([None, None, TRIAL]),
+            "billing": dice.choice([None] * 9 + ["subscription"]),
+            "stated_nanos": dice.choice([None, None, None, dice.randrange(10**9)]),
+            "usage_status": dice.choice(["final"] * 8 + ["none", "missing"]),
+        }
+
+    cases = {
+        case: [[any_call(case) for _ in range(dice.randrange(14))] for _ in range(2)]
+        for case in map(str, range(60))
+    }
+    plant(books, *([call for both in cases.values() for call in both[side]] for side in (0, 1)))
+    for case, (before, after) in cases.items():
+        old, new = (
+            sum(priced(books.prices, moment, call).cost_nanos or 0 for call in planted)
+            for moment, planted in ((BEFORE, before), (AFTER, after))
+        )
+        query = msgspec.structs.replace(WEEK, where=(Filter("user", (case,)),))
+        against = dice.choice([None, "2026-12-05..2026-12-07"])
+        found = explain(books.store, books.prices, compared(query, against, LATER))
+        assert sum(part.nanos for part in found.parts) == found.change_nanos == new - old
+        assert sum(each.change_nanos for each in found.features) == new - old
+        for each in found.features:
+            assert sum(each.parts.values()) == each.change_nanos
+        for part in found.parts:
+            assert sum(part.details.values()) == (part.nanos if part.details else 0)
+
+
+SEOUL = ZoneInfo("Asia/Seoul")
+
+
+@pytest.mark.parametrize(
+    ("today", "given", "after", "before", "is_cut"),
+    [
+        ("2026-12-15", "", "2026-12-01 2026-12-15", "2026-11-01 2026-11-15", True),
+        ("2027-01-01", "", "2026-12-01 2026-12-31", "2026-11-01 2026-11-30", False),
+        ("2027-03-02", "", "2027-02-01 2027-02-28", "2027-01-01 2027-01-31", False),
+        ("2027-01-03", "", "2027-01-01 2027-01-03", "2026-12-01 2026-12-03", True),
+        ("2027-03-30", "", "2027-03-01 2027-03-30", "2027-02-01 2027-02-28", False),
+        ("2027-04-30", "", "2027-04-01 2027-04-30", "2027-03-01 2027-03-30", True),
+        ("2027-01-02", "2027-01-01", "2027-01-01 2027-01-02", "2026-12-01 2026-12-02", True),
+        ("2027-01-09", "2027-01-01 2027-01-31", None, "2026-12-01 2026-12-09", True),
+        ("2027-01-09", "2026-10-01 2026-12-31", None, "2026-07-01 2026-09-30", False),
+        ("2027-01-09", "2026-12-14 2026-12-20", None, "2026-12-07 2026-12-13", False),
+        ("2027-01-09", "2027-01-09 2027-01-09", None, "2027-01-08 2027-01-08", True),
+        ("2027-01-06", "2027-01-04 2027-01-10", None, "2026-12-28 2026-12-30", True),
+    ],
+)
+def test_the_period_before_is_a_like_one(today, given, after, before, is_cut):
+    days = dict(zip(("since", "until"), map(date.fromisoformat, given.split()), strict=False))
+    now = datetime.fromisoformat(f"{today} 08:30").replace(tzinfo=SEOUL)
+    found = compared(Query(zone=SEOUL, **days), now=now.astimezone(UTC))
+    assert f"{found.after.since} {found.after.until}" == (after or given)
+    assert f"{found.before.since} {found.before.until}" == before
+    cut = datetime.fromisoformat(f"{before[-10:]} 08:30").replace(tzinfo=SEOUL)
+    assert found.before.end_ms == (to_ms(cut) if is_cut else None)
+    assert not is_cut or found.lengths[0] == found.lengths[1]
+
+
+def test_half_a_day_is_not_set_against_a_whole_one(books):
+    evening = priced(books.prices, BEFORE + timedelta(hours=10), calls(1)[0])
+    with books.store.writing():
+        books.store.add([evening])
+    plant(books, calls(), [])
+    next_day = BEFORE + timedelta(days=1)
+    with books.store.writing():
+        books.store.add(priced(books.prices, next_day, each) for each in calls())
+    today = Query(since=next_day.date(), until=next_day.date())
+    found = explain(books.store, books.prices, compared(today, now=next_day + timedelta(hours=3)))
+    assert (found.before.line.totals.calls, moved(found)) == (10, {})
+
+
+def test_a_condition_on_the_day_is_refused():
+    with pytest.raises(InputError, match="both periods"):
+        compared(Query(where=(Filter("day", ("2026-12-07",)),)))
+
+
+def test_the_command_gives_a_table_and_json(books, product):
+    assert "tokenbook" in product.run("explain").stdout  # How to make a first call.
+    plant(books, calls(feature="a\x1b[2J"), calls(13, feature="a\x1b[2J"))
+    period = "--since", "2026-12-14", "--until", "2026-12-20"
+    table = product.run("explain", *period).stdout
+    assert "Spend is up $0.0090 (30.0%)" in table
+    assert "a\\x1b[2J" in table
+    as_json = "--against", "2026-12-07..2026-12-13", "--format", "json"
+    found = json.loads(product.run("explain", *period, *as_json).stdout)
+    assert (found["before"]["since"], found["change_usd"]) == ("2026-12-07", "0.009")
+    assert {part["name"]: part["change_usd"] for part in found["parts"]} == {
+        "volume": "0.009",
+        **dict.fromkeys(["tokens_per_call", "model_mix", "cache_hit_rate", "tier", "price"], "0"),
+    }
+    assert "is not a date" in product.run("explain", "--against", "soon", status=1).stderr
