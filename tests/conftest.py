@@ -4,6 +4,7 @@ import shutil
 import pytest
 import trustme
 
+from tests.support import leaks
 from tests.support.product import CASES, Product
 from tests.support.provider import Provider
 
@@ -14,12 +15,22 @@ def isolated_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.upper().endswith("_PROXY") or name.startswith(
-                ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "AWS_", "AZURE_")
+                ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "AWS_", "AZURE_", "TOKENBOOK_")
             ):
                 patch.delenv(name)
         patch.setenv("TOKENBOOK_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_key_is_left_behind(tmp_path_factory):
+    """After all the traffic, no key is in any home folder, server log, output or export."""
+    with pytest.MonkeyPatch.context() as patch:
+        found = leaks.watch_commands(patch)
+        yield
+    found += leaks.in_folder(tmp_path_factory.getbasetemp())
+    assert not found, "\n".join(found)
 
 
 @pytest.fixture

@@ -1,17 +1,25 @@
 """A key that tokenbook issued, as it is stored: everything but the secret."""
 
 import hashlib
+import re
 import secrets
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
+from tokenbook.core.periods import from_ms
+
 PREFIX = "tbk_"
+# For a caller whose API key is a provider's.
+KEY_HEADER = "x-tokenbook-key"
+SECRET = re.compile(PREFIX + "[0-9a-f]{48}")
 # A "calls" key may also send rows and spans, which is all that a "ledger" key may do.
 Use = Literal["calls", "ledger", "dashboard"]
-Grant = Literal["files", "stored", "batches"]
+Grant = Literal["files", "stored", "batches", "lookups"]
 State = Literal["active", "expired", "revoked"]
+
+_GOOGLE_PARENT = re.compile(r"^(projects/[^/]+/locations/[^/]+/)?(publishers/[^/]+/)?models/")
 
 
 def new_secret() -> str:
@@ -46,5 +54,16 @@ class Key(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return not self.providers or path_name in self.providers
 
     def allows_model(self, model: str) -> bool:
-        name = model.removeprefix("models/")
+        name = _GOOGLE_PARENT.sub("", model)
         return not self.models or any(fnmatchcase(name, pattern) for pattern in self.models)
+
+    def to_json(self, time_ms: int) -> dict[str, Any]:
+        times = {"created": self.created_ms, "expires": self.expires_ms, "revoked": self.revoked_ms}
+        return (
+            {"name": self.name, "state": self.state(time_ms)}
+            | {
+                name: getattr(self, name)
+                for name in ("use", "tags", "providers", "models", "grants")
+            }
+            | {f"{name}_at": ms and from_ms(ms) for name, ms in times.items()}
+        )

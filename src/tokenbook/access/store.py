@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,7 @@ def _changing(home: Path) -> Iterator[list[Key]]:
         with filelock.FileLock(file.with_suffix(".lock"), timeout=30, mode=OWNER_ONLY_FILE):
             keys = read_keys(home)
             yield keys
-            with open(draft, "wb", opener=lambda *a: os.open(*a, OWNER_ONLY_FILE)) as written:
+            with open(draft, "wb", opener=partial(os.open, mode=OWNER_ONLY_FILE)) as written:
                 written.write(msgspec.json.format(msgspec.json.encode(keys)))
                 written.flush()
                 os.fsync(written.fileno())

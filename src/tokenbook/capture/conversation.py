@@ -34,8 +34,15 @@ class _Turn:
 
 class SocketCalls:
     def __init__(
-        self, door: Door, to: Destination, path: str, headers: Mapping[str, str], tags: Tags
+        self,
+        door: Door,
+        to: Destination,
+        path: str,
+        headers: Mapping[str, str],
+        tags: Tags,
+        key: str | None = None,
     ) -> None:
+        self._key = key
         self._door, self._to, self._headers, self._tags = door, to, headers, tags
         raw_path, _, self._query = path.partition("?")
         self._path = clean_path(raw_path)
@@ -82,6 +89,7 @@ class SocketCalls:
             self._tags,
             self._message,
             not self._hearing_caller,
+            key=self._key,
         )
         if call.denied and call.denied.retry_seconds is None:
             self._denied = call.denied

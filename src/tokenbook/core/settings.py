@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from datetime import tzinfo
 from decimal import Decimal
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 from urllib.parse import urlsplit
 
 import msgspec
@@ -41,9 +41,13 @@ def _is_base_url(text: str) -> bool:
 
 
 class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    EXAMPLES: ClassVar[dict[str, str]] = {"key_env": 'key_env = "OPENAI_API_KEY"'}
+
     # Makes this table a named account of that provider.
     provider: str | None = None
     base_url: str | None = None
+    # The environment variable that holds the key which the proxy sends in place of one of ours.
+    key_env: str | None = None
     # Whether chat streams are asked for their usage. The default depends on the provider.
     include_usage: bool | None = None
     # For where neither the host's name nor its replies tell.
@@ -74,12 +78,13 @@ class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(
                 "`bills_url` would carry an admin key in the clear to another machine. Use https://"
             )
-        variable = self.admin_key_env
-        if variable is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", variable):
-            raise ValueError(
-                "`admin_key_env` is the name of an environment variable, in capitals, and never "
-                'the key itself. Write it like "RESEARCH_ADMIN_KEY"'
-            )
+        for name, like in (("key_env", "OPENAI_API_KEY"), ("admin_key_env", "RESEARCH_ADMIN_KEY")):
+            variable = getattr(self, name)
+            if variable is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", variable):
+                raise ValueError(
+                    f"`{name}` is the name of an environment variable, in capitals, and never "
+                    f'the key itself. Write it like "{like}"'
+                )
         if self.bigquery_table is not None and not BIGQUERY_TABLE.fullmatch(self.bigquery_table):
             raise ValueError(
                 "`bigquery_table` must name a project, a dataset and a table. "
@@ -106,6 +111,15 @@ class BillSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ProxySettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    EXAMPLES: ClassVar[dict[str, str]] = {
+        "require_keys": "require_keys = true",
+        "allowed_origins": 'allowed_origins = ["https://chat.example.com"], with no path',
+    }
+
+    # On loopback too, as behind a reverse proxy. Elsewhere they are required whatever this says.
+    require_keys: bool = False
+    # Web pages, besides this machine's, that may call with no key of ours.
+    allowed_origins: tuple[Annotated[str, msgspec.Meta(pattern=r"^https?://[^/A-Z]+$")], ...] = ()
     abandoned_streams: Literal["close", "finish"] = "close"
     # Above the largest upload that the providers take in one request, OpenAI's 512 MB file.
     max_request_mb: Annotated[int, msgspec.Meta(gt=0)] = 600

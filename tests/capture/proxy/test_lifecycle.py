@@ -161,5 +161,5 @@ def test_a_port_in_use_is_not_shared(product, provider):
         assert "--port" in product.run("serve", "--port", server.port, status=1, timeout=60).stderr
 
 
-def test_only_loopback_is_served(product):
-    assert "loopback" in product.run("serve", "--host", "0.0.0.0", status=1, timeout=60).stderr
+def test_a_host_that_is_no_address_is_refused(product):
+    assert "--host" in product.run("serve", "--host", "::zz", status=1, timeout=60).stderr

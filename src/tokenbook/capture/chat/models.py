@@ -1,7 +1,7 @@
 """Which account serves a model's name, and the list of the names that can be asked for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 from tokenbook.core.errors import suggest
@@ -78,7 +78,7 @@ class ModelRoutes:
             fix = f"No provider is named {prefix[:40]!r}. {suggest(prefix[:40], self.accounts)}"
         raise NoSuchModel(f"the model {model[:100]!r} belongs to no one provider. {fix}")
 
-    def listing(self) -> dict[str, object]:
+    def listing(self, keep: Callable[[str, str], bool] = lambda *_: True) -> dict[str, object]:
         """`GET /v1/models`: the chat models that have a price today. Any other can be asked for."""
         configured = self.book.settings.providers
         data = [
@@ -88,6 +88,7 @@ class ModelRoutes:
             and a.provider.chat_path
             and (name in _ALWAYS_LISTED or name in configured)
             for model in sorted(set(self._models_of(a)))
+            if keep(name, model)
         ]
         return {"object": "list", "data": data}
 

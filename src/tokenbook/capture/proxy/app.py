@@ -5,14 +5,18 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from aiohttp import web
-from multidict import CIMultiDict
+from aiohttp import TCPConnector, web
+from multidict import CIMultiDict, CIMultiDictProxy
 
+from tokenbook.access.key import Use
+from tokenbook.access.paths import SOCKET
 from tokenbook.capture.chat.refused import Refused
 from tokenbook.capture.denial import denial_of
 from tokenbook.capture.door import Door, examine
 from tokenbook.capture.proxy.chat_endpoint import ChatEndpoint
 from tokenbook.capture.proxy.headers import split_request_headers
+from tokenbook.capture.proxy.lending import Passage
+from tokenbook.capture.proxy.reception import Admitted, Caller, Reception
 from tokenbook.capture.proxy.relay import Relay, json_response
 from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.proxy.socket_relay import SocketRelay
@@ -20,7 +24,8 @@ from tokenbook.capture.proxy.targets import targets
 from tokenbook.capture.proxy.traces import TraceReceiver
 from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
 from tokenbook.capture.tags import Tags
-from tokenbook.core.errors import Denied, InputError, LedgerError, suggest
+from tokenbook.core.errors import Denied, InputError, LedgerError, SettingsError, suggest
+from tokenbook.core.logs import Complaint
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import Settings
 from tokenbook.wire.request_details import DETAILED_APIS
@@ -37,8 +42,29 @@ def _as_denied(refusal: Exception) -> Denied:
     return Denied(400, "bad_header", f"{refusal}.")
 
 
+class _Setup:
+    """All that follows from the settings. A request keeps the one that it began with."""
+
+    def __init__(self, settings: Settings, door: Door, pool: TCPConnector) -> None:
+        self.settings, self._providers = settings.proxy, settings.providers
+        self.upstreams = {name: Upstream(pool, to) for name, to in targets(settings).items()}
+        self.chat = ChatEndpoint(settings, door)
+        self.traces = TraceReceiver(settings, door)
+
+    def is_for(self, settings: Settings) -> bool:
+        return (settings.proxy, settings.providers) == (self.settings, self._providers)
+
+    async def read_body(self, request: web.BaseRequest) -> bytes:
+        try:
+            return await read_body(request, self.settings.max_request_mb * 2**20)
+        except TooLarge:
+            limit = f"{self.settings.max_request_mb} MB (max_request_mb under [proxy])"
+            message = f"the request is larger than {limit}."
+            raise Denied(413, "request_too_large", message) from None
+
+
 class Proxy(web.Server):
-    def __init__(self, settings: Settings, door: Door) -> None:
+    def __init__(self, settings: Settings, door: Door, reception: Reception) -> None:
         super().__init__(
             self._handle,
             access_log=None,
@@ -48,13 +74,10 @@ class Proxy(web.Server):
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
         )
-        self._settings = settings.proxy
-        self._max_request_bytes = settings.proxy.max_request_mb * 2**20
         self._pool = new_pool()
-        self._upstreams = {name: Upstream(self._pool, to) for name, to in targets(settings).items()}
         self._door = door
-        self._chat = ChatEndpoint(settings, door)
-        self._traces = TraceReceiver(settings, door)
+        self._reception = reception
+        self._settings, self._setup = settings, _Setup(settings, door, self._pool)
         self._sockets: set[SocketRelay] = set()
         self._relays: dict[web.RequestHandler, Relay] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -87,9 +110,20 @@ class Proxy(web.Server):
             await self.shutdown(timeout=1)
             await self._pool.close()
 
+    def _current_setup(self) -> _Setup:
+        # A private proxy's settings hold its program's own base URLs, which the file does not.
+        latest = self._door.prices.book.settings
+        if latest is not self._settings and not self._reception.is_private:
+            self._settings = latest
+            # A file that is gone, or empty while it is saved, must not send calls elsewhere.
+            if latest != Settings() and not self._setup.is_for(latest):
+                with Complaint(log).about(SettingsError):
+                    self._setup = _Setup(latest, self._door, self._pool)
+        return self._setup
+
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        name, _, rest = request.raw_path[1:].partition("/")
-        upstream = self._upstreams.get(name)
+        setup = self._current_setup()
+        upstream = setup.upstreams.get(request.raw_path[1:].partition("/")[0])
         task = asyncio.current_task()
         assert task is not None
         self._tasks.add(task)
@@ -97,13 +131,9 @@ class Proxy(web.Server):
             if self._draining:
                 raise Denied(503, "shutting_down", "the proxy is shutting down.")
             if upstream:
-                response = await self._forward(request, upstream, f"/{rest}")
-            elif request.path == "/v1/chat/completions":
-                response = await self._forward_chat(request)
-            elif request.path == "/v1/traces":
-                response = await self._traces.handle(request)
+                response = await self._forward(request, setup, upstream)
             else:
-                response = self._handle_own_path(request.path, name)
+                response = await self._handle_own_path(request, setup)
         except Refused as refusal:
             response = json_response(refusal.status, refusal.body)
         except (Denied, InputError, LedgerError) as refusal:
@@ -121,63 +151,93 @@ class Proxy(web.Server):
             response.force_close()
         return response
 
-    def _handle_own_path(self, path: str, name: str) -> web.Response:
+    async def _handle_own_path(self, request: web.BaseRequest, setup: _Setup) -> web.StreamResponse:
+        def admit(use: Use) -> Admitted:
+            return self._reception.admit(request, setup.settings, use, None)
+
+        if request.path == "/healthz":
+            self._check_journal()
+            return web.json_response({"status": "ok"})
+        if request.path == "/v1/traces":
+            return await setup.traces.handle(request, lambda: admit("ledger"))
+        caller, headers, raw_path = admit("calls")
+        if request.path == "/v1/chat/completions":
+            return await self._forward_chat(request, setup, caller, headers)
+        if request.path == "/v1/models":
+            return web.json_response(setup.chat.models(caller.key if caller else None))
+        name = raw_path[1:].partition("/")[0]
         if name in PROVIDERS:
             message = f"{name} has no address. Give it a base_url under [providers.{name}]."
             raise Denied(404, "unknown_provider", message)
-        if path == "/v1/models":
-            return web.json_response(self._chat.models())
-        if path != "/healthz":
-            fix = suggest(name.partition("?")[0], self._upstreams)
-            message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
-            raise Denied(404, "unknown_provider", message)
-        self._check_journal()
-        return web.json_response({"status": "ok"})
+        fix = suggest(name.partition("?")[0], setup.upstreams)
+        message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
+        raise Denied(404, "unknown_provider", message)
 
     def _check_journal(self) -> None:
         if self._door.journal.is_behind:
             raise Denied(503, "journal_unwritable", "the journal cannot be written.")
 
-    async def _forward(
-        self, request: web.BaseRequest, upstream: Upstream, path_and_query: str
-    ) -> web.StreamResponse:
-        headers, tags = split_request_headers(request.headers)
-        if request.headers.get("upgrade", "").lower() == "websocket":
-            return await self._forward_socket(
-                request, SocketRelay(self._door, upstream.target, path_and_query, headers, tags)
-            )
-        body = await self._read_body(request)
-        return await self._relay(request, upstream, path_and_query, headers, body, tags)
+    def _passage(
+        self, caller: Caller | None, upstream: Upstream, method: str, path: str
+    ) -> Passage | None:
+        if caller is None:
+            return None
+        return Passage(self._reception.keyring, caller, upstream.target.configured, method, path)
 
-    async def _forward_chat(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _forward(
+        self, request: web.BaseRequest, setup: _Setup, upstream: Upstream
+    ) -> web.StreamResponse:
+        target = upstream.target
+        caller, given, raw_path = self._reception.admit(request, setup.settings, "calls", target)
+        path = "/" + raw_path[1:].partition("/")[2]
+        headers, tags = split_request_headers(given)
+        is_socket = given.get("upgrade", "").lower() == "websocket"
+        passage = self._passage(caller, upstream, SOCKET if is_socket else request.method, path)
+        if not is_socket:
+            body = await setup.read_body(request)
+            return await self._relay(request, setup, upstream, path, headers, body, tags, passage)
+        if passage:
+            headers, tags = passage.headers(headers), passage.tags.over(tags)
+        relay = SocketRelay(self._door, target, path, headers, tags, passage)
+        return await self._forward_socket(request, relay)
+
+    async def _forward_chat(
+        self,
+        request: web.BaseRequest,
+        setup: _Setup,
+        caller: Caller | None,
+        given: CIMultiDictProxy[str],
+    ) -> web.StreamResponse:
         if request.method != "POST":
             raise Denied(405, "method_not_allowed", f"{request.path} takes a POST.")
-        callers, tags = split_request_headers(request.headers)
-        account, path, headers, body, relay = self._chat.onward(
-            callers, await self._read_body(request)
+        callers, tags = split_request_headers(given)
+        account, path, headers, body, relay = setup.chat.onward(
+            callers, await setup.read_body(request)
         )
-        upstream = self._upstreams[account]
-        return await self._relay(request, upstream, path, headers, body, tags, relay)
-
-    async def _read_body(self, request: web.BaseRequest) -> bytes:
-        try:
-            return await read_body(request, self._max_request_bytes)
-        except TooLarge:
-            limit = f"{self._settings.max_request_mb} MB (max_request_mb under [proxy])"
-            message = f"the request is larger than {limit}."
-            raise Denied(413, "request_too_large", message) from None
+        upstream = setup.upstreams[account]
+        passage = self._passage(caller, upstream, "POST", path)
+        return await self._relay(
+            request, setup, upstream, path, headers, body, tags, passage, relay
+        )
 
     async def _relay(
         self,
         request: web.BaseRequest,
+        setup: _Setup,
         upstream: Upstream,
         path_and_query: str,
         headers: CIMultiDict[str],
         body: bytes,
         tags: Tags,
+        passage: Passage | None,
         new_relay: Callable[..., Relay] = Relay,
     ) -> web.StreamResponse:
         target = upstream.target
+        key = lent_key = None
+        if passage:
+            headers, tags = passage.headers(headers), passage.tags.over(tags)
+            body = await passage.checked(headers, body)
+            key, lent_key = passage.key.name, passage.lent_key
         path, _, query = path_and_query.partition("?")
         endpoint = endpoint_for(target.provider.name, request.method, path)
         call = None
@@ -192,14 +252,16 @@ class Proxy(web.Server):
                 body, withhold_usage = amended, True
                 headers.popall("content-encoding", None)
             streams = endpoint.streams or asked.stream is True
-            finishes = not streams or self._settings.abandoned_streams == "finish"
+            finishes = not streams or setup.settings.abandoned_streams == "finish"
             outlives_caller = finishes and endpoint.creates
-            call = self._door.begin_call(target, endpoint, asked, headers, query, tags, body)
+            call = self._door.begin_call(
+                target, endpoint, asked, headers, query, tags, body, key=key
+            )
         relay = self._relays[request.protocol] = new_relay(
             request, call, withhold_usage, outlives_caller
         )
         try:
-            return await relay.run(upstream, path_and_query, headers, body)
+            return await relay.run(upstream, path_and_query, headers, body, lent_key)
         finally:
             del self._relays[request.protocol]
 

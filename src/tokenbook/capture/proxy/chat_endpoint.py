@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from multidict import CIMultiDict
 
+from tokenbook.access.key import Key
 from tokenbook.capture.chat.dispatch import dispatch, read_chat
 from tokenbook.capture.chat.keys import bearer_key
 from tokenbook.capture.chat.models import ModelRoutes
@@ -29,8 +30,12 @@ class ChatEndpoint:
         self._door, self._accounts = door, settings.accounts()
         self._routes = ModelRoutes(door.prices.book, self._accounts)
 
-    def models(self) -> dict[str, object]:
-        return self._current_routes().listing()
+    def models(self, key: Key | None) -> dict[str, object]:
+        if key is None:
+            return self._current_routes().listing()
+        return self._current_routes().listing(
+            lambda account, model: key.allows_account(account) and key.allows_model(model)
+        )
 
     def onward(self, callers: CIMultiDict[str], body: bytes) -> Onward:
         """Raises Refused for a request that cannot be sent."""

@@ -2,6 +2,7 @@
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from tokenbook.access.key import KEY_HEADER
 from tokenbook.capture.headers import OUR_PREFIX, PAGES_HEADER, tag_in_header
 from tokenbook.capture.tags import UNTAGGED, Tags, tags_from
 
@@ -20,7 +21,7 @@ def split_request_headers(headers: CIMultiDictProxy[str]) -> tuple[CIMultiDict[s
     for name in map(str.lower, headers):
         if name in _NOT_FORWARDED:
             forwarded.popall(name, None)
-        elif name.startswith(OUR_PREFIX):
+        elif name.startswith(OUR_PREFIX) and name != KEY_HEADER:
             forwarded.popall(name, None)
             tag, value = tag_in_header(name, _text(headers[name]))
             tags[tag] = value

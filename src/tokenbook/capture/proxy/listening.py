@@ -1,9 +1,9 @@
 """The port that the proxy listens on, and its TLS."""
 
+import errno
 import ipaddress
 import socket
 import ssl
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -30,20 +30,16 @@ class Certificate(msgspec.Struct, frozen=True):
 
 def listen(host: str, port: int) -> socket.socket:
     address = "127.0.0.1" if host == "localhost" else host.strip("[]")
-    is_loopback = False
-    with suppress(ValueError):
-        is_loopback = ipaddress.ip_address(address).is_loopback
-    if not is_loopback:
-        raise InputError(
-            f"{host!r} is not a loopback address. The proxy has no keys of its own to tell who is "
-            "calling, so it listens only on 127.0.0.1 or ::1."
-        )
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         return socket.create_server((address, port), family=family)
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
-        raise InputError(
-            f"Cannot listen on port {port} of {host}: {cause}. Is tokenbook already running? "
-            "Choose another port with --port."
-        ) from None
+        fix = "Is tokenbook already running? Choose another port with --port."
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            fix = "Give --host an address of this machine, or 0.0.0.0 for all of them."
+        raise InputError(f"Cannot listen on port {port} of {host}: {cause}. {fix}") from None
+
+
+def is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback

@@ -11,6 +11,7 @@ from multidict import CIMultiDict
 from tokenbook.capture.headers import CALL_ID_HEADER
 from tokenbook.capture.live import LiveCall
 from tokenbook.capture.proxy import upstream
+from tokenbook.capture.proxy.echoes import reply_without_key
 from tokenbook.capture.proxy.headers import reply_headers
 from tokenbook.capture.proxy.targets import Target
 from tokenbook.capture.proxy.upstream import Upstream
@@ -63,7 +64,12 @@ class Relay:
             self._task.cancel()
 
     async def run(
-        self, provider: Upstream, path: str, headers: CIMultiDict[str], body: bytes
+        self,
+        provider: Upstream,
+        path: str,
+        headers: CIMultiDict[str],
+        body: bytes,
+        lent_key: str | None,
     ) -> web.StreamResponse:
         connection = content = None
         try:
@@ -73,6 +79,8 @@ class Relay:
                 head, content = await provider.send(connection, method, path, headers, body)
             except upstream.FAILURES as error:
                 return self._unanswered(provider.target, error, was_sent=connection is not None)
+            if lent_key and head.code >= 300:
+                return await self._pass_on(*await reply_without_key(head, content, lent_key))
             return await self._pass_on(head, content)
         finally:
             if connection:

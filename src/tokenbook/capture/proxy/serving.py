@@ -13,6 +13,7 @@ from tokenbook.budgets.gate import Gate
 from tokenbook.capture.door import Door
 from tokenbook.capture.prompts import prompts_of
 from tokenbook.capture.proxy.app import Proxy
+from tokenbook.capture.proxy.reception import Reception
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.core.errors import LedgerError, TokenbookError
 from tokenbook.core.logs import Complaint
@@ -42,10 +43,13 @@ async def serving(
     listener: socket.socket,
     tls: ssl.SSLContext | None = None,
     tags: Tags = UNTAGGED,
+    reception: Reception | None = None,
 ) -> AsyncIterator[None]:
     """Takes calls until the block ends, and then lets those in hand finish."""
     gate = Gate(prices, is_tended=True)
-    proxy = Proxy(settings, Door("proxy", journal, prices, gate, tags))
+    proxy = Proxy(
+        settings, Door("proxy", journal, prices, gate, tags), reception or Reception(prices.home)
+    )
     await _refresh(prices, gate, Complaint(log))
     # Nearly all that a call allocates is freed by reference counts; the collector only costs time.
     gc.freeze()

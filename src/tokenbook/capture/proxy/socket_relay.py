@@ -14,15 +14,18 @@ from yarl import URL
 from tokenbook.capture.conversation import SocketCalls
 from tokenbook.capture.door import Door
 from tokenbook.capture.proxy import upstream
+from tokenbook.capture.proxy.echoes import error_without_key, without_key
 from tokenbook.capture.proxy.headers import reply_headers
+from tokenbook.capture.proxy.lending import Passage
 from tokenbook.capture.proxy.relay import error_response
 from tokenbook.capture.proxy.targets import Target
 from tokenbook.capture.tags import Tags
-from tokenbook.core.errors import LedgerError
+from tokenbook.core.errors import Denied, LedgerError
 from tokenbook.wire.framing import MAX_EVENT_BYTES
 
 _Socket: TypeAlias = "web.WebSocketResponse[Any] | aiohttp.ClientWebSocketResponse[Any]"
 _MAX_REFUSAL_BYTES = 2**20
+_MAX_REASON_BYTES = 123
 
 # It logs the subprotocols that a caller offers, and a browser sends its key as one.
 logging.getLogger("aiohttp.websocket").disabled = True
@@ -34,11 +37,20 @@ class _Declined(Exception):
 
 class SocketRelay:
     def __init__(
-        self, door: Door, target: Target, path: str, headers: CIMultiDict[str], tags: Tags
+        self,
+        door: Door,
+        target: Target,
+        path: str,
+        headers: CIMultiDict[str],
+        tags: Tags,
+        passage: Passage | None,
     ) -> None:
-        self._target, self._headers = target, headers
+        self._target, self._headers, self._passage = target, headers, passage
+        self._lent_key = passage.lent_key if passage else None
         self._url = URL(str(target.url).rstrip("/") + path, encoded=True)
-        self._calls = SocketCalls(door, target, path, headers, tags)
+        self._calls = SocketCalls(
+            door, target, path, headers, tags, passage.key.name if passage else None
+        )
         self._reply_headers: CIMultiDict[str] = CIMultiDict()
         self._stopping = False
         self._stop = asyncio.Event()
@@ -118,6 +130,8 @@ class SocketRelay:
                 body = b""
                 while len(body) < _MAX_REFUSAL_BYTES and (chunk := await reply.content.readany()):
                     body += chunk
+            if self._lent_key:
+                headers, body = error_without_key(headers, body, self._lent_key)
             headers.popall("content-length", None)
             raise _Declined(web.Response(status=reply.status, headers=headers, body=body))
         self._reply_headers = _without_handshake(headers)
@@ -125,8 +139,8 @@ class SocketRelay:
 
     async def _converse(self, caller: _Socket, provider: _Socket) -> str:
         """Relay until one side ends, close the other as it did, and name what cut open calls."""
-        sending = asyncio.create_task(self._pump(caller, provider, self._calls.from_caller))
-        receiving = asyncio.create_task(self._pump(provider, caller, self._calls.from_provider))
+        sending = asyncio.create_task(self._pump(caller, provider, self._from_caller))
+        receiving = asyncio.create_task(self._pump(provider, caller, self._from_provider))
         stopping = asyncio.create_task(self._stop.wait())
         tasks: list[asyncio.Task[object]] = [sending, receiving, stopping]
         try:
@@ -136,14 +150,29 @@ class SocketRelay:
                 task.cancel()
             await asyncio.wait(tasks)
         if receiving in done:
-            await _close_as(caller, *receiving.result())
+            code, reason = receiving.result()
+            if self._lent_key:
+                reason = without_key(reason.encode(), self._lent_key).decode()
+            await _close_as(caller, code, reason)
             return "upstream_broke"
         code, reason = sending.result() if sending in done else (WSCloseCode.GOING_AWAY, "")
         await asyncio.gather(_close_as(caller, code, reason), _close_as(provider, code, reason))
         return "caller_left"
 
+    def _from_caller(self, message: bytes) -> bytes:
+        if self._passage:
+            self._passage.check_message(message)
+        self._calls.from_caller(message)
+        return message
+
+    def _from_provider(self, message: bytes) -> bytes:
+        self._calls.from_provider(message)
+        if self._lent_key and b'"error"' in message and len(message) < _MAX_REFUSAL_BYTES:
+            return without_key(message, self._lent_key)
+        return message
+
     async def _pump(
-        self, source: _Socket, sink: _Socket, hear: Callable[[bytes], None]
+        self, source: _Socket, sink: _Socket, hear: Callable[[bytes], bytes]
     ) -> tuple[int, str]:
         while True:
             message = await source.receive()
@@ -152,11 +181,15 @@ class SocketRelay:
             if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
                 return WSCloseCode.ABNORMAL_CLOSURE, ""
             try:
-                hear(message.data)
+                data = hear(message.data)
+            except Denied as denied:
+                is_final = denied.retry_seconds is None
+                code = WSCloseCode.POLICY_VIOLATION if is_final else WSCloseCode.TRY_AGAIN_LATER
+                return code, f"tokenbook: {denied}"
             except LedgerError:
                 return WSCloseCode.TRY_AGAIN_LATER, "tokenbook: the journal cannot be written"
             with suppress(ConnectionError):  # The other pump notices that its source has gone.
-                await sink.send_frame(message.data, message.type)
+                await sink.send_frame(data, message.type)
             if self._stopping:
                 self.stop_when_idle()
 
@@ -170,4 +203,5 @@ def _without_handshake(headers: CIMultiDict[str]) -> CIMultiDict[str]:
 async def _close_as(socket: _Socket, code: int, reason: str) -> None:
     # 1006 means that there was no close frame, and may not be sent in one.
     sendable = WSCloseCode.INTERNAL_ERROR if code == WSCloseCode.ABNORMAL_CLOSURE else code
-    await socket.close(code=sendable, message=reason.encode())
+    shortened = reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+    await socket.close(code=sendable, message=shortened.encode())

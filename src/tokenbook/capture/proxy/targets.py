@@ -13,6 +13,7 @@ from tokenbook.core.settings import Account, Settings
 
 class Target(Destination, frozen=True, kw_only=True):
     url: URL
+    configured: Account
     # The outbound proxy, if the environment names one.
     via: URL | None
 
@@ -23,7 +24,8 @@ def targets(settings: Settings) -> dict[str, Target]:
 
 
 def _target(account: Account, url: URL) -> Target:
-    return Target.of(account, identify_host(url.host or "")[1], url=url, via=_outbound_proxy(url))
+    region = identify_host(url.host or "")[1]
+    return Target.of(account, region, url=url, configured=account, via=_outbound_proxy(url))
 
 
 def _outbound_proxy(url: URL) -> URL | None:

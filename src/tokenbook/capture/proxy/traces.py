@@ -6,10 +6,11 @@ from collections.abc import Callable
 from aiohttp import web
 
 from tokenbook.capture.door import Door
+from tokenbook.capture.proxy.reception import Admitted, Caller
 from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.spans.attributes import is_wanted
 from tokenbook.capture.spans.meter import Complaints, SpanMeter
-from tokenbook.core.errors import InputError, LedgerError
+from tokenbook.core.errors import Denied, InputError, LedgerError
 from tokenbook.core.providers import LOOPBACK_HOSTS
 from tokenbook.core.settings import Settings
 from tokenbook.wire.compression import Oversized, Undecodable, decompressor_for
@@ -26,9 +27,13 @@ class TraceReceiver:
         self._max_mb = min(MAX_EXPORT_MB, settings.proxy.max_request_mb)
         self._turn = asyncio.Lock()
 
-    async def handle(self, request: web.BaseRequest) -> web.Response:
+    async def handle(self, request: web.BaseRequest, admit: Callable[[], Admitted]) -> web.Response:
         form = PROTOBUF if request.content_type == PROTOBUF else JSON
-        status, message = _refusal(request) or await self._receive(request, form)
+        try:
+            caller = admit().caller
+            status, message = _refusal(request) or await self._receive(request, form, caller)
+        except Denied as denied:
+            status, message = denied.status, str(denied).rstrip(".")
         if isinstance(message, str):
             body = await asyncio.to_thread(failure_body, form, f"tokenbook: {message}.")
         else:
@@ -36,12 +41,14 @@ class TraceReceiver:
         headers = {"allow": "POST"} if status == 405 else None
         return web.Response(status=status, body=body, content_type=form, headers=headers)
 
-    async def _receive(self, request: web.BaseRequest, form: str) -> tuple[int, str | Complaints]:
+    async def _receive(
+        self, request: web.BaseRequest, form: str, caller: Caller | None
+    ) -> tuple[int, str | Complaints]:
         encoding = request.headers.get("content-encoding")
         try:
             body = await read_body(request, self._max_mb * 2**20)
             async with self._turn:
-                sent = body, encoding, form, _is_server_of(request)
+                sent = body, encoding, form, _is_server_of(request), caller
                 return 200, await asyncio.to_thread(self._journal, *sent)
         except (TooLarge, Oversized):
             return 413, f"the export is larger than {self._max_mb} MB; send fewer spans at a time"
@@ -56,16 +63,17 @@ class TraceReceiver:
         encoding: str | None,
         form: str,
         is_this_server: Callable[[str, int | None], bool],
+        caller: Caller | None,
     ) -> Complaints:
         if decompressor := decompressor_for(encoding, self._max_mb * 2**20):
             body = decompressor.feed(body)
             if not decompressor.is_at_end:  # What came may still decode, as fewer spans.
                 raise Undecodable("the compressed body is cut short")
         complaints, spans = Complaints(), read_spans(body, form, is_wanted)
-        for record in self._meter.records(
-            self._door.prices.book, spans, is_this_server, complaints
-        ):
-            self._door.journal.append(record)
+        book = self._door.prices.book
+        for record in self._meter.records(book, spans, is_this_server, complaints):
+            # Priced again, since a deal can be one key's.
+            self._door.journal.append(book.reprice(caller.stamped(record)) if caller else record)
         return complaints
 
 

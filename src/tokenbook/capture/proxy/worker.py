@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tokenbook.capture.proxy.listening import Certificate
+from tokenbook.capture.proxy.reception import Reception
 from tokenbook.capture.proxy.serving import new_loop, serving
 from tokenbook.core.errors import TokenbookError
 from tokenbook.core.logs import log_to_stderr
@@ -52,7 +53,8 @@ async def _serve(
 ) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
-    async with serving(settings, journal, prices, listener, tls):
+    reception = Reception(prices.home, listener)
+    async with serving(settings, journal, prices, listener, tls, reception=reception):
         with suppress(NotImplementedError):
             loop.add_signal_handler(signal.SIGTERM, stop.set)
         _when_closed(orders, lambda: loop.call_soon_threadsafe(stop.set))
