@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from tokenbook.core.call import Call, Charge
     from tokenbook.core.errors import TokenbookError
     from tokenbook.views.python_report import report
+    from tokenbook.views.savings_python import savings
 
 # fmt: off
 __all__ = [
     "Call", "Charge", "Spent", "TagMiddleware", "TokenbookError", "async_http_client",
-    "http_client", "meter", "record", "report", "tags", "track", "translate", "untrack",
+    "http_client", "meter", "record", "report", "savings", "tags", "track", "translate", "untrack",
 ]
 # fmt: on
 
@@ -34,6 +35,7 @@ _HOMES = {
     "meter": "capture.importers.meter",
     "record": "capture.tracker.record",
     "report": "views.python_report",
+    "savings": "views.savings_python",
     "tags": "capture.tracker.tagging",
     "track": "capture.tracker.switch",
     "untrack": "capture.tracker.switch",

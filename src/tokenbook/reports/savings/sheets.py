@@ -1,0 +1,101 @@
+"""The price book's rates that rest on no guess, in a form that is quick to price with."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokenbook.core.money import divide_half_even
+from tokenbook.core.periods import DAY_MS, SLOT_MS
+from tokenbook.core.usage import STANDARD_TIER
+from tokenbook.pricing.book import Bill, PriceBook
+from tokenbook.pricing.tariff import Tariff, Terms, rate_in
+from tokenbook.reports.savings.cache_rules import cache_rule
+from tokenbook.reports.savings.families import smaller_models
+from tokenbook.reports.savings.spend import Spend
+
+
+class Sheet:
+    """One model's rates, on one call's terms and day."""
+
+    def __init__(self, sheets: "Sheets", bill: Bill) -> None:
+        self.sheets, self._bill = sheets, bill
+        self.model, self.provider = bill.model or "", bill.terms.provider
+        self.tier = bill.terms.tier or STANDARD_TIER
+        self.cache_rule = cache_rule(self.provider, self.model)
+        tariffs = sheets.prices.tariffs(self.model, bill)
+        self.has_price = bool(tariffs) and not tariffs[0].has_hidden_fee
+        self.thresholds = sorted({above for t in tariffs for above, _ in t.bands if above})
+        self._bands = [_sure_rates(tariffs, above + 1) for above in (0, *self.thresholds)]
+        offers = sheets.offers(self.provider, bill.terms.account, bill.terms.api, self.model)
+        self.varies_by_hour = any(offer.card.hours for offer in offers)
+        self.card = next((o.card for o in offers if o.card.covers(bill.time_ms)), None)
+        # What each lever has worked out from this sheet alone.
+        self.memo: dict[str, Any] = {}
+
+    def price(self, counts: Mapping[str, int], context_tokens: int) -> int | None:
+        """None if any kind has no rate, or only a guessed one."""
+        rates = self._bands[bisect_left(self.thresholds, context_tokens)]
+        total = 0
+        for kind, quantity in counts.items():
+            if rate := rates.get(kind):
+                nanos = quantity * rate[0]
+                total += nanos if rate[1] == 1 else divide_half_even(nanos, rate[1])
+            elif quantity:
+                return None
+        return total
+
+    def lists_tier(self, tier: str) -> bool:
+        """The book prices any tier that a call was served on, but only these are on offer."""
+        card = self.card
+        return card is not None and (tier in card.tier_bands or tier in card.tier_multipliers)
+
+    def on_tier(self, tier: str) -> "Sheet":
+        return Sheet(self.sheets, replace(self._bill, terms=replace(self._bill.terms, tier=tier)))
+
+    def for_model(self, model: str) -> "Sheet":
+        return Sheet(self.sheets, replace(self._bill, model=model))
+
+
+def _sure_rates(tariffs: list[Tariff], context_tokens: int) -> dict[str, tuple[int, int]]:
+    kinds = {kind for tariff in tariffs for _, rates in tariff.bands for kind in rates}
+    rates = {kind: rate_in(tariffs, kind, context_tokens) for kind in kinds}
+    return {k: (r.numerator, r.denominator) for k, r in rates.items() if r and not r.assumption}
+
+
+class Sheets:
+    def __init__(self, prices: PriceBook) -> None:
+        self.prices = prices
+        self.offers = lru_cache(maxsize=1024)(prices.lookup.offers)
+        self.smaller_models = lru_cache(maxsize=1024)(partial(smaller_models, prices))
+        self._keys_matter = any(discount.key for discount in prices.settings.discounts)
+        regions = {(a.provider.name, a.name): a.settings.region for a in prices.settings.accounts()}
+
+        @lru_cache(maxsize=1024)
+        def sheet(time_ms: int, model: str | None, key: str | None, *given: Any) -> Sheet:
+            terms = Terms(*given)
+            region = terms.region or regions.get((terms.provider, terms.account))
+            bill = Bill((), "final", model, time_ms, replace(terms, region=region), key)
+            return Sheet(self, bill)
+
+        self._sheet = sheet
+
+    def of(self, call: Spend, model: str | None) -> Sheet:
+        time_ms = call.price_time_ms or call.time_ms
+        chosen_by = (
+            model,
+            call.key if self._keys_matter else None,
+            call.provider,
+            call.tier,
+            call.region,
+            call.completion_window,
+            call.mode,
+            call.account,
+            call.api,
+        )
+        sheet = self._sheet(time_ms - time_ms % DAY_MS, *chosen_by)
+        if sheet.varies_by_hour:
+            return self._sheet(time_ms - time_ms % SLOT_MS, *chosen_by)
+        return sheet

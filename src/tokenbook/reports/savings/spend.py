@@ -1,0 +1,100 @@
+"""A call as the levers see it, and how calls are read from the ledger."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from tokenbook.core.call import BILLED
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.store import Store
+
+# The APIs that answer a prompt with text, one request at a time.
+TEXT_APIS = frozenset(
+    ("chat", "completions", "responses", "messages", "generate_content", "interactions", "converse")
+)
+
+
+class Spend(msgspec.Struct, gc=False):
+    """Fields of a Call, and then what the calls around it show."""
+
+    id: str
+    time_ms: int
+    price_time_ms: int | None
+    provider: str
+    account: str
+    api: str
+    key: str | None
+    model: str | None
+    feature: str | None
+    user: str | None
+    session: str | None
+    tier: str | None
+    region: str | None
+    completion_window: str | None
+    mode: str | None
+    attempt: int | None
+    error: str | None
+    finish_reason: str | None
+    latency_ms: int | None
+    first_token_ms: int | None
+    input_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
+    usage_status: str
+    cost_status: str
+    cost_note: str | None
+    cost_nanos: int | None
+    charges: str
+    prefixes: bytes | None
+
+    # An earlier try of the same request was answered and billed.
+    is_paid_twice: bool = False
+    # When its cache write expires, for as long as no call is known to have read it.
+    unread_at_ms: int | None = None
+    # The start of its prompt that a cache would have held, and the start that would be marked.
+    readable_tokens: int = 0
+    marked_tokens: int = 0
+    # What the earlier turns of its conversation add to its prompt, but for the latest few.
+    old_history_tokens: int = 0
+
+    @property
+    def visible_tokens(self) -> int:
+        return (self.output_tokens or 0) - (self.reasoning_tokens or 0)
+
+
+class Line(msgspec.Struct, array_like=True, gc=False):
+    """The first fields of a Charge."""
+
+    model: str | None
+    kind: str
+    quantity: int
+    context_tokens: int
+
+
+lines_of = msgspec.json.Decoder(list[Line]).decode
+_STORED = Spend.__struct_fields__[: -len(Spend.__struct_defaults__)]
+_BILLED = Filter("billing", (BILLED,))
+
+
+def read_spend(
+    store: Store, query: Query, start_ms: int, end_ms: int
+) -> Iterator[tuple[Spend, bool]]:
+    """Every billed call in order of time, and whether the query's filters keep it.
+
+    The others are needed too: one feature may read the cache that another wrote.
+    """
+    rows = store.stream(_STORED, Query(where=(_BILLED,)), start_ms, end_ms)
+    if not query.where:
+        yield from ((Spend(*row), True) for row in rows)
+        return
+    kept = store.stream(
+        ("id",), Query(where=(_BILLED, *query.where), zone=query.zone), start_ms, end_ms
+    )
+    next_kept = next(kept, None)
+    for row in rows:
+        is_kept = row[:1] == next_kept
+        if is_kept:
+            next_kept = next(kept, None)
+        yield Spend(*row), is_kept

@@ -1,0 +1,194 @@
+"""Levers together, the month, the filters and the cache file."""
+
+import random
+import shutil
+
+import pytest
+
+from tests.support.planted import MINUTE, amounts, call, mark, plant, savings_of
+from tests.support.records import NOON
+from tokenbook.core.errors import InputError
+from tokenbook.core.prefixes import EDGES
+from tokenbook.ledger.store import Store
+from tokenbook.operations.books import open_books
+from tokenbook.reports.arguments import parse_query
+
+DAY = 24 * 60
+PROMPT = mark(b"p" * EDGES[10])
+LONG = 1000 * 10_000  # What a 3,000-token answer saves.
+
+
+def test_overlapping_levers_share_a_call_without_counting_it_twice(home):
+    """Two calls to gpt-5.4: input 2,500, cached 250, output 15,000. Mini is 0.3 of that."""
+    same = {"provider": "openai", "api": "chat", "model": "gpt-5.4", "first_token_ms": None}
+    same |= {"input": 8000, "output": 6000, "reasoning": 4000, "prefixes": PROMPT}
+    found = savings_of(home, call(0, **same), call(1, **same))
+    # On flex the list has input 1,250, cached 130 and output 7,500; for mini 375, 37.5 and 2,250.
+    assert amounts(found) == {
+        "prefixes": 8000 * (2500 - 250),
+        "batch_or_flex": 8000 * 1250 + 8000 * (250 - 130) + 2 * 6000 * 7500,
+        "reasoning": 2 * 2000 * 7500,
+        "long_outputs": 2 * 500 * 7500,
+        "cheaper_model": 8000 * (1250 - 375) + 8000 * 130 - 300_000 + 2 * 3500 * (7500 - 2250),
+    }
+    left = 8000 * 375 + 300_000 + 2 * 3500 * 2250
+    assert found.total.cost_nanos - sum(amounts(found).values()) == left
+    assert [f.saved_nanos for f in found.findings] == sorted(amounts(found).values(), reverse=True)
+
+
+def test_a_lost_call_gives_only_what_earlier_levers_left(home):
+    lost = call(cache_write=8000, output=3000, finish_reason="max_tokens", first_token_ms=None)
+    assert amounts(savings_of(home, lost)) == {
+        "unread_writes": 8000 * 500,
+        "truncated": 9000 * 2000 + 3000 * 10_000,
+    }
+
+
+def test_trimmed_history_can_be_what_takes_a_prompt_under_the_threshold(home):
+    sizes = [100_000, 150_000, 160_000, 170_000, 180_000, 190_000, 205_000]
+    found = savings_of(home, *(call(n, input=size, session="s") for n, size in enumerate(sizes)))
+    assert amounts(found) == {"history": 205_000 * 4000 - 155_000 * 2000 + 100 * 5000}
+
+
+def test_caching_that_would_not_pay_leaves_the_later_levers_as_they_were(home):
+    calls = [call(m, input=8000, prefixes=PROMPT, first_token_ms=None) for m in (0, 10, 20)]
+    assert amounts(savings_of(home, *calls)) == {"batch_or_flex": 3 * (8000 * 1000 + 100 * 5000)}
+
+
+def random_calls(dice, number, minutes):
+    for n in range(number):
+        output = dice.choice([0, 100, 3000])
+        yield call(
+            dice.uniform(*minutes),
+            user=f"user-{n % 25}",
+            feature=dice.choice(["a", "b", None]),
+            session=dice.choice([None, "s"]),
+            attempt=dice.choice([1, 1, 1, 2]),
+            model=dice.choice(["case-model", "claude-opus-4-6", "claude-haiku-5-5"]),
+            input=dice.choice([500, 8000, 105_000, 205_000]),
+            cache_read=dice.choice([0, 0, 0, 5000]),
+            cache_write=dice.choice([0, 0, 5000, 7000]),
+            output=output,
+            reasoning=dice.choice([None, output * 2 // 3]),
+            prefixes=dice.choice([None, PROMPT]),
+            first_token_ms=dice.choice([None, 300]),
+            finish_reason=dice.choice(["end_turn"] * 5 + ["max_tokens"]),
+        )
+
+
+def test_no_calls_save_more_than_they_cost(home):
+    plant(home, *random_calls(random.Random(1), 150, (0, 30)))
+    assert len(savings_of(home).findings) >= 8
+    for user in range(25):
+        found = savings_of(home, where=[f"user=user-{user}"])
+        assert 0 < sum(amounts(found).values()) <= found.total.cost_nanos
+        assert all(source.saved_nanos > 0 for f in found.findings for source in f.sources)
+
+
+def test_what_is_kept_piece_by_piece_equals_one_pass(home):
+    dice = random.Random(2)
+    for start in range(600, 900, 30):  # Across midnight, which is at 720.
+        now = {"now_ms": NOON + (start + 30) * MINUTE, "until": "2026-12-21"}
+        kept = savings_of(home, *random_calls(dice, 20, (start, start + 30)), **now)
+    shutil.rmtree(home / "kept")
+    assert kept.findings == savings_of(home, **now).findings != ()
+
+
+def test_the_leaders_and_the_first_thing_to_try(home):
+    dear = call(model="case-dear", output=3000)
+    found = savings_of(home, dear, call(input=50_000), call(output=0))
+    assert (found.most_cost.model, found.most_cost.amount) == ("case-dear", 160_000_000)
+    assert (found.most_tokens.model, found.most_tokens.amount) == ("case-model", 51_100)
+    assert (found.findings[0].lever, found.first.lever) == ("long_outputs", "empty")
+
+
+def test_what_caching_has_saved_is_net_of_its_fees(home):
+    reads = [call(n, cache_read=8000) for n in (1, 2)]
+    cache = savings_of(home, call(cache_write_1h=8000), *reads).cache
+    assert (cache.read_saved_nanos, cache.net_nanos) == (2 * 8000 * 1800, 8000 * (3600 - 2000))
+
+
+@pytest.mark.parametrize(
+    ("first_day", "since", "days", "calls"),
+    [(-2, None, 3, 2), (-2, "2026-01-01", 3, 2), (-45, None, 30, 1), (-59, "2026-10", 60, 2)],
+)
+def test_a_month_is_scaled_from_the_days_that_the_ledger_has_seen(
+    home, first_day, since, days, calls
+):
+    found = savings_of(home, call(first_day * DAY, output=3000), call(output=3000), since=since)
+    assert found.findings[0].monthly_nanos == calls * LONG * 30 // days
+    assert f"the {days} days" in found.notes[0]
+
+
+def test_a_period_that_begins_after_today_is_refused(home):
+    with pytest.raises(InputError, match="before it begins"):
+        savings_of(home, since="2030-01-01", until=None)
+
+
+def test_calls_that_are_left_out_are_counted(home):
+    found = savings_of(home, call(), call(model="unheard-of"), call(stated_nanos=5, output=3000))
+    assert (found.not_priced_calls, found.not_repriced_calls, found.findings) == (1, 1, ())
+    assert "Not priced: 1 of 3" in found.notes[1]
+    assert "Not repriced: 1 of 3" in found.notes[2]
+
+
+@pytest.mark.parametrize("field", ["feature", "user"])
+def test_a_filter_does_not_hide_the_reader_of_a_write(home, field):
+    writer = call(0, cache_write=8000, output=3000, **{field: "writer"})
+    reader = call(1, cache_read=8000, output=5000, **{field: "reader"})
+    assert amounts(savings_of(home, writer, reader, where=[f"{field}=writer"])) == {
+        "long_outputs": LONG
+    }
+    assert amounts(savings_of(home, where=[f"{field}!=writer"])) == {"long_outputs": 2 * LONG}
+
+
+def test_a_findings_filter_lists_its_calls(home):
+    lost = {"finish_reason": "length", "feature": None, "user": "u"}
+    others = [call(**lost | {name: "other"}) for name in lost]
+    asked = ["user=u", "feature=", "feature=none-has-this"]
+    (finding,) = savings_of(home, call(1, **lost), call(2, **lost), *others, where=asked).findings
+    with open_books(home) as books:
+        listed = books.store.calls(parse_query(books.prices.settings.zone, (), finding.where))
+        assert [each.time_ms for each in listed] == [NOON + MINUTE, NOON + 2 * MINUTE]
+
+
+def test_a_write_is_unread_only_once_it_has_expired(home):
+    assert not savings_of(home, call(cache_write=8000), now_ms=NOON + 4 * MINUTE).findings
+    assert amounts(savings_of(home, now_ms=NOON + 7 * MINUTE)) == {"unread_writes": 8000 * 500}
+
+
+def test_only_the_days_that_changed_are_read_again(home, monkeypatch):
+    savings_of(home, *(call(-n * DAY, output=3000) for n in range(5)))
+    read, stream = [], Store.stream
+
+    def counted(*arguments):
+        rows = list(stream(*arguments))
+        read.extend(rows)
+        return iter(rows)
+
+    monkeypatch.setattr(Store, "stream", counted)
+    assert (amounts(savings_of(home)), len(read)) == ({"long_outputs": 5 * LONG}, 0)
+    late = call(-2 * DAY, output=3000)
+    assert (amounts(savings_of(home, late)), len(read)) == ({"long_outputs": 6 * LONG}, 2)
+
+
+def test_a_late_call_on_the_next_day_changes_a_kept_day(home):
+    assert amounts(savings_of(home, call(719, cache_write=8000))) == {"unread_writes": 8000 * 500}
+    assert amounts(savings_of(home, call(721, cache_read=8000))) == {}
+
+
+def test_new_prices_are_never_answered_from_the_old(home):
+    assert savings_of(home, call(first_token_ms=None)).findings[0].saved_nanos == 1_500_000
+    settings = home / "tokenbook.toml"
+    settings.write_text(settings.read_text().replace("batch = 0.5", "batch = 0.25"))
+    assert savings_of(home).findings[0].saved_nanos == 2_250_000
+
+
+def test_a_damaged_or_unwritable_cache_changes_no_answer(home):
+    savings_of(home, call(output=3000))
+    (file,) = (home / "kept").iterdir()
+    file.write_bytes(file.read_bytes()[:20])
+    assert amounts(savings_of(home)) == {"long_outputs": LONG}
+    shutil.rmtree(home / "kept")
+    (home / "kept").touch()
+    assert amounts(savings_of(home)) == {"long_outputs": LONG}

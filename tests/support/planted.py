@@ -1,0 +1,73 @@
+"""Calls with known waste, priced by the real book and kept in a real ledger."""
+
+from datetime import date
+from itertools import count
+
+import msgspec
+
+from tests.support.records import NOON, finished
+from tokenbook.core.periods import DAY_MS
+from tokenbook.core.prefixes import PrefixMarker
+from tokenbook.core.usage import Item
+from tokenbook.operations.books import open_books
+from tokenbook.pricing.book import Bill
+from tokenbook.pricing.tariff import Terms
+from tokenbook.reports.arguments import parse_query
+from tokenbook.reports.savings.build import build_savings
+
+DAY = date(2026, 12, 20)
+MINUTE = 60_000
+mark = PrefixMarker(b"secret").mark
+_numbers = count()
+
+
+def call(minute=0, *, input=1000, output=100, reasoning=None, **more):
+    """A streamed call to case-model, which costs in nano-dollars a token:
+
+    input 2,000, cache_read 200, cache_write 2,500, cache_write_1h 4,000 and output 10,000.
+    """
+    counts = {kind: more.pop(kind) for kind in list(more) if kind.startswith(("cache_", "web_"))}
+    read = counts.get("cache_read", 0)
+    written = sum(n for kind, n in counts.items() if kind.startswith("cache_write"))
+    fields = {
+        "time_ms": NOON + round(minute * MINUTE),
+        "provider": "anthropic",
+        "api": "messages",
+        "model": "case-model",
+        "feature": "chat",
+        "first_token_ms": 300,
+        "latency_ms": 1000,
+        "input_tokens": input + read + written,
+        "cache_read_tokens": read,
+        "cache_write_tokens": written,
+        "output_tokens": output,
+        "reasoning_tokens": reasoning,
+    }
+    return fields | more, {"input": input, "output": output} | counts
+
+
+def plant(home, *calls):
+    with open_books(home) as books, books.store.writing():
+        books.store.add(_record(books.prices, *each) for each in calls)
+
+
+def _record(prices, fields, counts):
+    record = finished(f"c{next(_numbers):08d}", **fields)
+    items = [Item(kind, n, record.input_tokens or 0) for kind, n in counts.items() if n]
+    terms = Terms(record.provider, record.tier, record.region, api=record.api)
+    bill = Bill(items, record.usage_status, record.model, record.time_ms, terms)
+    bill = msgspec.structs.replace(
+        bill, stated_nanos=record.stated_nanos, is_subscription=record.billing == "subscription"
+    )
+    return msgspec.structs.replace(record, **msgspec.structs.asdict(prices.cost(bill)))
+
+
+def savings_of(home, *calls, where=(), since=None, until=str(DAY), now_ms=NOON + 5 * DAY_MS):
+    plant(home, *calls)
+    with open_books(home) as books:
+        query = parse_query(books.prices.settings.zone, (), where, since, until)
+        return build_savings(books.store, books.prices, query, home / "kept", now_ms)
+
+
+def amounts(found):
+    return {finding.lever: finding.saved_nanos for finding in found.findings}
