@@ -4,11 +4,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import imports, in_process, proxies, tracking, translation
+from bench import budgets, imports, in_process, proxies, tracking, translation
 
 parser = argparse.ArgumentParser(prog="python -m bench")
 parser.add_argument(
-    "--only", choices=["meter", "proxy", "translation", "tracking", "imports", "commands"]
+    "--only",
+    choices=["meter", "proxy", "budgets", "translation", "tracking", "imports", "commands"],
 )
 parser.add_argument("--proxies", nargs="+", choices=proxies.PROXIES, default=list(proxies.PROXIES))
 parser.add_argument("--rounds", type=int, default=5)
@@ -19,6 +20,7 @@ options = parser.parse_args()
 PARTS = {
     "meter": in_process.meter,
     "proxy": lambda folder: proxies.run(folder, options.proxies, options.rounds, options.seconds),
+    "budgets": lambda folder: budgets.run(folder, options.rounds, options.seconds),
     "translation": lambda folder: translation.run(folder, options.rounds, options.seconds),
     "tracking": tracking.run,
     "imports": imports.run,

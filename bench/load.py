@@ -3,13 +3,14 @@
 import asyncio
 import json
 import time
+from itertools import repeat
 from urllib.parse import urlsplit
 
 import httptools
 import uvloop
 
 
-def chat_request(url, model, size, stream):
+def chat_request(url, model, size, stream, user=None):
     """The bytes of a chat request whose conversation is about `size` bytes of JSON."""
     turn = 'A line of the "conversation", long enough to matter.\n' * 17
     roles = ["user", "assistant"] * (size // 2000) + ["user"]
@@ -17,11 +18,11 @@ def chat_request(url, model, size, stream):
     if stream:
         body["stream"] = True
     content = json.dumps(body, separators=(",", ":")).encode()
-    target = urlsplit(url)
+    target, tag = urlsplit(url), f"x-tokenbook-user: {user}\r\n" if user else ""
     head = (
         f"POST {target.path} HTTP/1.1\r\nhost: {target.netloc}\r\naccept: application/json\r\n"
         "authorization: Bearer sk-bench\r\ncontent-type: application/json\r\nuser-agent: bench\r\n"
-        f"x-tokenbook-feature: bench\r\ncontent-length: {len(content)}\r\n\r\n"
+        f"x-tokenbook-feature: bench\r\n{tag}content-length: {len(content)}\r\n\r\n"
     )
     return head.encode() + content
 
@@ -29,8 +30,8 @@ def chat_request(url, model, size, stream):
 class Caller(asyncio.Protocol):
     has_failed = False
 
-    def __init__(self, request, deadline, latencies):
-        self.request, self.deadline, self.latencies = request, deadline, latencies
+    def __init__(self, requests, deadline, latencies):
+        self.requests, self.deadline, self.latencies = requests, deadline, latencies
         self.done = asyncio.get_running_loop().create_future()
         self.parser = httptools.HttpResponseParser(self)
 
@@ -40,7 +41,7 @@ class Caller(asyncio.Protocol):
 
     def send(self):
         self.sent_at = time.perf_counter()
-        self.transport.write(self.request)
+        self.transport.write(next(self.requests))
 
     def data_received(self, data):
         self.last_data = data
@@ -65,15 +66,18 @@ class Caller(asyncio.Protocol):
 
 
 def run_load(url, request, connections, seconds):
-    """Keep `connections` busy for `seconds`, and return the latency of every call."""
-    latencies = []
+    """Keep `connections` busy for `seconds`, and return the latency of every call.
+
+    `request` is its bytes, or an iterator of them.
+    """
+    latencies, requests = [], repeat(request) if isinstance(request, bytes) else request
 
     async def connection(index):
         # Staggered, or every stream's chunks would arrive in the same instant.
         await asyncio.sleep(index * 0.0013)
         deadline = time.perf_counter() + seconds
         transport, caller = await asyncio.get_running_loop().create_connection(
-            lambda: Caller(request, deadline, latencies), "127.0.0.1", urlsplit(url).port
+            lambda: Caller(requests, deadline, latencies), "127.0.0.1", urlsplit(url).port
         )
         try:
             await caller.done

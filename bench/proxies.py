@@ -30,9 +30,9 @@ SETTLE_SECONDS = 1.2
 COST_OF_A_CALL = Decimal("0.0011886")
 
 
-def measure(server, workload, seconds):
+def measure(server, workload, seconds, requests=None):
     size, stream, connections = workload
-    request = chat_request(server.url, server.model, size, stream)
+    request = requests or chat_request(server.url, server.model, size, stream)
     before = server.cpu_seconds()
     latencies = run_load(server.url, request, connections, seconds)
     time.sleep(SETTLE_SECONDS)

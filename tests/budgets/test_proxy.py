@@ -85,7 +85,7 @@ def test_short_only_because_of_holds_is_a_429(server, upstream):
         go_on.set()
         first.getresponse().read()
     assert (second.status, second.getheader("retry-after")) == (429, "2")
-    assert Decimal("0.02") < held < Decimal("0.0202")
+    assert Decimal("0.02") < held < Decimal("0.021")
     upstream.answer = answer_in_full
     assert statuses(server, "busy", 1) == [200]
 
@@ -95,7 +95,7 @@ def test_a_call_with_no_usage_counts_at_its_hold_until_it_is_released(server, up
     assert statuses(server, "blind", 3) == [200, 200, 402]
     found = allowances(server.product)["blind"]
     assert found["spent"] == 0
-    assert Decimal("0.02") < found["assumed"] < Decimal("0.0204")
+    assert Decimal("0.02") < found["assumed"] < Decimal("0.022")
     said = server.product.run("budgets", "release", "cap", "--for", "blind").stdout
     assert f"${found['assumed']}, assumed for 2 calls" in said
     assert statuses(server, "blind", 3) == [200, 200, 402]
@@ -164,7 +164,7 @@ def test_holds_that_are_open_at_kill_9_count_as_spent(product, provider):
         assert statuses(server, None, 2) == [200, 402]
     found = allowances(product)[None]
     assert (found["spent"], found["held"]) == (FULL_COST, 0)
-    assert Decimal("0.02") < found["assumed"] < Decimal("0.0204")
+    assert Decimal("0.02") < found["assumed"] < Decimal("0.022")
 
 
 TRACKED_CALLERS = """
@@ -172,7 +172,7 @@ TRACKED_CALLERS = """
     from concurrent.futures import ThreadPoolExecutor
 
     def until_decided(_):
-        while (status := requests.post(sys.argv[1], json=json.loads(sys.argv[2])).status_code) == 429:
+        while (status := requests.post(sys.argv[1], data=sys.argv[2]).status_code) == 429:
             time.sleep(0.1)
         return status
 

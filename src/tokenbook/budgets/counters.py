@@ -8,6 +8,7 @@ import os
 import sqlite3
 import threading
 import weakref
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,10 @@ COUNTERS_FILE = "holds.db"
 LOCK_WAIT_SECONDS = 5
 _MIGRATIONS = migrations_beside(__file__)
 _THESE_CALLS = "call_id IN (SELECT value FROM json_each(?))"
+_SETTLE = "UPDATE holds SET held = 0, spent = ? WHERE call_id = ?"
+# Holds are slight while they come to less than a twentieth of what is left.
+_SLIGHT = 20
+_MOST_PUT_OFF = 4096
 _IS_JOB = f"key GLOB '{JOB_PREFIX}*'"
 
 
@@ -34,6 +39,8 @@ class Counters:
         self._path = home / COUNTERS_FILE
         self._db: sqlite3.Connection | None = None
         self._mutex = threading.RLock()
+        self._slight: dict[str, int] = {}
+        self._put_off: deque[tuple[int, str]] = deque(maxlen=_MOST_PUT_OFF)
         _instances.add(self)
 
     @property
@@ -71,14 +78,17 @@ class Counters:
         self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, anyway: bool
     ) -> Shortfall | None:
         """Grant every claim or, unless `anyway`, none. Being out of money is told before all."""
-        worst = None
         with self as db, db:
             db.execute("BEGIN IMMEDIATE")
-            for claim in claims:
-                found = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
-                short = shortfall(claim, hold, *(found.fetchone() or (0, 0)))
-                if short and (worst is None or worst.reason == "busy"):
-                    worst = short
+            worst, is_slight = _judge(db, claims, hold)
+            if worst and self._put_off:
+                settled = [self._put_off.popleft() for _ in range(len(self._put_off))]
+                db.executemany(f"{_SETTLE} AND held", settled)
+                worst, is_slight = _judge(db, claims, hold)
+            if is_slight:
+                if len(self._slight) > _MOST_PUT_OFF:  # Their results went to other processes.
+                    self._slight.clear()
+                self._slight[call_id] = hold.nanos
             for claim in claims if anyway or not worst else ():
                 db.execute(
                     "INSERT OR IGNORE INTO holds VALUES (?, ?, 0, ?, ?, ?)",
@@ -87,12 +97,14 @@ class Counters:
         return worst
 
     def settle(self, call_id: str, nanos: int) -> None:
+        # The ledger settles it within moments, and until then a slight hold is in nobody's way.
+        if nanos <= self._slight.pop(call_id, -1):
+            self._put_off.append((nanos, call_id))
+            return
         with self as db:
             # A finalizer can end a call while its thread is in here. The ledger settles that one.
             if not db.in_transaction:
-                db.execute(
-                    "UPDATE holds SET held = 0, spent = ? WHERE call_id = ?", (nanos, call_id)
-                )
+                db.execute(_SETTLE, (nanos, call_id))
 
     def progress(self) -> Progress:
         with self._mutex:
@@ -149,6 +161,23 @@ class Counters:
                     (after.time_ms,),
                 )
             db.execute("UPDATE progress SET json = ?", (msgspec.json.encode(after),))
+
+
+def _judge(
+    db: sqlite3.Connection, claims: Sequence[Claim], hold: Hold
+) -> tuple[Shortfall | None, bool]:
+    """Why the hold cannot be granted, and whether all holds are slight beside what is left."""
+    worst, is_slight = None, True
+    for claim in claims:
+        found = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
+        spent, held = found.fetchone() or (0, 0)
+        if (held + hold.nanos) * _SLIGHT > claim.limit_nanos - spent:
+            is_slight = False
+            if worst is None or worst.reason == "busy":
+                worst = shortfall(claim, hold, spent, held) or worst
+        elif claim.key.startswith(JOB_PREFIX):  # The ledger cannot settle these.
+            is_slight = False
+    return worst, is_slight
 
 
 def _as_list(call_ids: Collection[str]) -> tuple[str]:

@@ -5,7 +5,7 @@ from datetime import date, tzinfo
 
 from tokenbook.budgets.claims import Progress
 from tokenbook.budgets.counters import Counters
-from tokenbook.budgets.scope import Scope, blocking_scopes
+from tokenbook.budgets.scope import USED, Scope, blocking_scopes
 from tokenbook.core.budget import Budget
 from tokenbook.core.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms
 from tokenbook.ledger import spend_changes
@@ -60,8 +60,8 @@ def _changes(store: Store, scope: Scope) -> Iterable[tuple[Group, int]]:
 def _totals(store: Store, scope: Scope, time_ms: int) -> Iterable[tuple[Group, int]]:
     # From a minute ago, for a call that began just before the period did.
     since = scope.period_at(time_ms - 60_000).first_day
-    found = store.totals(Query(_grouping(scope), since=since, zone=scope.zone))
-    return ((group, totals.cost_nanos + totals.assumed_nanos) for group, totals in found.items())
+    found = store.sums(Query(_grouping(scope), since=since, zone=scope.zone), USED)
+    return ((group, sum(used)) for group, used in found.items())
 
 
 def _by_key(

@@ -22,6 +22,8 @@ Reader = Callable[[str], object]
 
 # The allowance of the calls that lack the `per` tag, and the only one of a budget with no `per`.
 SHARED = ""
+# The sums that count against a budget.
+USED = ("cost_nanos", "assumed_nanos")
 _WHEN_UNSAID = {"tier": STANDARD_TIER, "account": DEFAULT_ACCOUNT}
 
 
@@ -86,9 +88,17 @@ class Scope:
         self, groups: Iterable[tuple[Group, Figure]]
     ) -> Iterator[tuple[str, Group, Figure]]:
         """For the groups that count: the allowance, what follows `dimensions`, and the figure."""
-        width = len(self.dimensions)
+        width, per = len(self.dimensions), self.budget.per
+        # The conditions are judged once for all who share them, as there may be very many users.
+        skipped = bool(per) and all(name != per for name, _, _ in self._conditions)
+        verdicts: dict[Group, str | None] = {}
         for group, figure in groups:
-            value = self.allowance(dict(zip(self.dimensions, group, strict=False)).get)
+            if (shared := group[skipped:width]) not in verdicts:
+                read = dict(zip(self.dimensions[skipped:], shared, strict=True)).get
+                verdicts[shared] = self.allowance(read)
+            value = verdicts[shared]
+            if value is not None and skipped and group[0]:
+                value = str(group[0])
             if value is not None:
                 yield value, group[width:], figure
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.budgets.scope import SHARED, Scope
+from tokenbook.budgets.scope import SHARED, USED, Scope
 from tokenbook.core.budget import Budget
 from tokenbook.core.forecast import PACE_DAYS, forecast_nanos
 from tokenbook.core.money import usd_text
@@ -89,11 +89,12 @@ def standing(store: Store, scope: Scope, now_ms: int, held: Mapping[str, int]) -
         return found[value]
 
     query = Query(scope.dimensions, since=period.first_day, until=period.last_day, zone=scope.zone)
-    for value, _, totals in scope.allowances_in(store.totals(query).items()):
+    sums = store.sums(query, (*USED, "calls", "priced"))
+    for value, _, (spent, assumed, calls, priced) in scope.allowances_in(sums.items()):
         used = allowance(value)
-        used.spent_nanos += totals.cost_nanos
-        used.assumed_nanos += totals.assumed_nanos
-        used.not_priced += totals.calls - totals.priced
+        used.spent_nanos += spent
+        used.assumed_nanos += assumed
+        used.not_priced += calls - priced
     prefix = scope.key(period.name, "")
     for key, nanos in held.items():
         if key.startswith(prefix):
@@ -116,7 +117,7 @@ def standing(store: Store, scope: Scope, now_ms: int, held: Mapping[str, int]) -
 def pace_window(store: Store, recent: Query, now_ms: int) -> tuple[Query, int]:
     """The days that set the pace, and their length: a young ledger has fewer of them."""
     today = from_ms(now_ms).astimezone(recent.zone).date()
-    days = store.totals(Query(("day",), until=today, zone=recent.zone))
+    days = store.sums(Query(("day",), until=today, zone=recent.zone), ("calls",))
     began = min((date.fromisoformat(str(day)) for (day,) in days), default=today)
     since = max(began, today - timedelta(PACE_DAYS))
     window = msgspec.structs.replace(recent, since=since, until=today)
@@ -126,8 +127,8 @@ def pace_window(store: Store, recent: Query, now_ms: int) -> tuple[Query, int]:
 def _recent_spend(store: Store, scope: Scope, now_ms: int) -> tuple[Counter[str], int]:
     window, length_ms = pace_window(store, Query(scope.dimensions, zone=scope.zone), now_ms)
     recent: Counter[str] = Counter()
-    for value, _, totals in scope.allowances_in(store.totals(window).items()):
-        recent[value] += totals.cost_nanos
+    for value, _, (nanos,) in scope.allowances_in(store.sums(window, ("cost_nanos",)).items()):
+        recent[value] += nanos
     return recent, length_ms
 
 
@@ -137,7 +138,7 @@ def burn_down(store: Store, scope: Scope, value: str | None, now_ms: int) -> lis
     own = (Filter(per, (value or SHARED,)),) if per else ()
     query = Query((*scope.dimensions, "day"), own, period.first_day, period.last_day, scope.zone)
     by_day: Counter[date] = Counter()
-    for _, (day,), totals in scope.allowances_in(store.totals(query).items()):
-        by_day[date.fromisoformat(str(day))] += totals.cost_nanos + totals.assumed_nanos
+    for _, (day,), used in scope.allowances_in(store.sums(query, USED).items()):
+        by_day[date.fromisoformat(str(day))] += sum(used)
     days = sorted(by_day)
     return list(zip(days, accumulate(by_day[day] for day in days), strict=True))

@@ -3,6 +3,7 @@
 from tokenbook.budgets.standing import Allowance, Standing
 from tokenbook.core.budget import Budget
 from tokenbook.core.money import usd_text
+from tokenbook.reports.arguments import UNTAGGED_LABEL
 from tokenbook.views.tables import NOT_KNOWN, Column, amounts, print_table, printable
 
 _PERIODS = {"day": "a day", "week": "a week", "month": "a month", "total": "in all"}
@@ -13,7 +14,7 @@ def terms(budget: Budget) -> str:
     """As in "$5 a day for each user, where feature=chat"."""
     each = f" for each {budget.per}" if budget.per else ""
     conditions = ", ".join(
-        f"{name}{'!=' if leaves_out else '='}{'|'.join(values)}"
+        f"{name}{'!=' if leaves_out else '='}{'|'.join(v or UNTAGGED_LABEL for v in values)}"
         for name, values, leaves_out in budget.conditions()
     )
     limit = f"${usd_text(budget.limit_nanos)} {_PERIODS[budget.period]}"
@@ -33,7 +34,7 @@ def print_standing(standing: Standing, most: int | None) -> None:
     print(printable(f"{budget.name}: {terms(budget)}{ends}. {action}."))
     columns = []
     if budget.per:
-        values = [printable(allowance.value or "(untagged)") for allowance in shown]
+        values = [printable(allowance.value or UNTAGGED_LABEL) for allowance in shown]
         columns.append(Column(budget.per, values, numeric=False, shrinks=True))
     for name in _AMOUNTS:
         nanos = [getattr(allowance, f"{name}_nanos") for allowance in shown]

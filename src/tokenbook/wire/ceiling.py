@@ -113,9 +113,10 @@ def _token_bounds(
     if is_spoken or "audio" in signs:
         inputs += ("input_audio",)
     # A live session may be billed by time alone.
-    bounds = [Bound(inputs, size.tokens, context, False, not is_spoken)]
-    if size.unseen_tokens:
-        bounds.append(Bound(inputs, size.unseen_tokens, context, True))
+    bounds = [
+        Bound(inputs, size.tokens, context, False, not is_spoken),
+        Bound(inputs, size.unseen_tokens, context, True),
+    ]
     if api == "embeddings":
         return bounds
     if api == "cache":

@@ -11,8 +11,8 @@ IMAGE_TOKENS = 5000
 _SAMPLE_BYTES = 2048
 _SHORTEST_FILE = 64
 _FILE_BYTES_A_TOKEN = 100
-# The providers' own instructions, which come with the first tool.
-_TOOL_PREAMBLE_TOKENS = 1000
+# The providers' own instructions: those that some always add, and those that come with tools.
+_PREAMBLE_TOKENS, _TOOL_PREAMBLE_TOKENS = 250, 1000
 _LETTERS = (string.ascii_letters + " ").encode()
 _NOT_ASCII = bytes(range(128, 256))
 _IMAGE_STARTS = (b"data:image", b"iVBOR", b"/9j/", b"_9j_", b"R0lGO")
@@ -46,7 +46,7 @@ class PromptSize(msgspec.Struct, gc=False):
 
 
 def prompt_size(body: bytes, guesses: HoldSettings) -> PromptSize:
-    size = PromptSize(0, 0 if body else guesses.unseen_input_tokens, set())
+    size = PromptSize(0, _PREAMBLE_TOKENS if body else guesses.unseen_input_tokens, set())
     text_from = 0
     texts = []
     found = _SIGNS.search(body)
