@@ -124,6 +124,16 @@ def test_a_reader_keeps_its_moment_while_another_moves_the_cache_on(store, tmp_p
         assert store.totals(query) == before
 
 
+def test_a_reader_survives_a_repair_by_another(store, tmp_path):
+    query = Query(("session",))
+    with open_ledger(tmp_path, UTC, unchanged) as other, store.reading():
+        before = store.totals(query)
+        other.rebuild_rollups()
+        add(other, [finished(name, session=name, time_ms=NOON - DAY_MS) for name in "abc"])
+        other.totals(query)
+        assert store.totals(query) == before
+
+
 def test_percentiles_are_the_nearest_rank(store):
     ranks = (1, 50, 95, 100)
     for query in QUERIES:
@@ -137,9 +147,11 @@ def test_percentiles_are_the_nearest_rank(store):
                 assert getattr(found[(name,)], field) == expected
 
 
-def test_the_top_groups_are_the_greatest_in_order(store):
+@pytest.mark.parametrize("by", [("session", "feature"), ("day", "feature")])
+def test_the_top_groups_are_the_greatest_in_order(store, monkeypatch, by):
+    monkeypatch.undo()  # Some of these come from a rollup.
     for query in QUERIES:
-        asked = replace(query, by=("session", "feature"))
+        asked = replace(query, by=by)
         everything = store.totals(asked, scan=True).items()
         expected = sorted(everything, key=lambda item: (-item[1].calls, str(item[0])))[:7]
         assert list(store.top(asked, 7, "calls").items()) == expected

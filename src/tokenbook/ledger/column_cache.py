@@ -131,17 +131,24 @@ class ColumnCache:
         found = {0: None, **dict(self._db.execute(sql, (name, wanted)))}
         return list(map(found.__getitem__, codes))
 
-    def parts(self, name: str, blocks: list[Block]) -> list[Numbers]:
-        """The column, block by block."""
-        if not blocks:
-            return []
-        span = name, blocks[0].start_ms, blocks[-1].start_ms
+    def column(self, name: str, blocks: list[Block]) -> tuple[Numbers, list[int]]:
+        """The column, and the length of each block's part of it."""
+        span = (blocks[0].start_ms, blocks[-1].start_ms) if blocks else (0, -1)
         sql = f"SELECT start_ms, length, type, data {_IN_BLOCKS}"
-        found = {
-            start_ms: np.frombuffer(data, kind) if data else np.zeros(length, kind)
-            for start_ms, length, kind, data in self._db.execute(sql, span)
-        }
-        return [found[block.start_ms] for block in blocks]
+        found = {row[0]: row[1:] for row in self._db.execute(sql, (name, *span))}
+        parts = [found[block.start_ms] for block in blocks]
+        lengths = [length for length, _, _ in parts]
+        widest = max((kind for _, kind, _ in parts), key=_TYPES.index, default=_TYPES[0])
+        column, start = np.zeros(sum(lengths), widest), 0
+        for length, kind, data in parts:
+            if data:
+                column[start : start + length] = np.frombuffer(data, kind)
+            start += length
+        return column, lengths
+
+    def version(self) -> int:
+        """It changes when another connection writes."""
+        return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def agrees_with_ledger(self, blocks: list[Block]) -> bool:
         """Whether all that would be used is what the calls give now."""
@@ -158,4 +165,4 @@ class ColumnCache:
     def _holds(self, name: str, block: Block, values: list[Any]) -> bool:
         if holds_words(name):
             values = list(map({None: 0, **self.codes(name, list(set(values)))}.get, values))
-        return bool(self.parts(name, [block])[0].tolist() == values)
+        return bool(self.column(name, [block])[0].tolist() == values)

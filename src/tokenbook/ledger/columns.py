@@ -15,6 +15,7 @@ from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger import slots
 from tokenbook.ledger.column_cache import ColumnCache, Numbers
 from tokenbook.ledger.column_source import LINE_COLUMNS, LINE_COUNT, LINE_NAME
+from tokenbook.ledger.frame import Frame
 from tokenbook.ledger.query import (
     TOTALS,
     ChargeSum,
@@ -27,6 +28,7 @@ from tokenbook.ledger.query import (
     Totals,
 )
 from tokenbook.ledger.selection import Grouping, Selection, columns_for, combined, summed
+from tokenbook.ledger.slots import Block
 from tokenbook.ledger.sql import snapshot
 
 _TIMED = {"latency_ms": "latency_known", "first_token_ms": "first_token_known"}
@@ -37,16 +39,32 @@ class Columns:
 
     def __init__(self, path: Path, ledger: sqlite3.Connection) -> None:
         self.cache, self._ledger = ColumnCache(path, ledger), ledger
+        # What has been read in one snapshot of the ledger, as a page asks several questions.
+        self._frames: dict[tuple[Block, ...], Frame] = {}
+        self._version = 0
+
+    def forget(self) -> None:
+        self._frames.clear()
 
     @contextmanager
     def _selected(self, query: Query, more: Iterable[str] = ()) -> Iterator[Selection]:
+        is_alone = not self._ledger.in_transaction
         with snapshot(self._ledger):
             blocks = slots.blocks(self._ledger, query)
             with self.cache.holding(blocks, columns_for(query, more)):
-                yield Selection(self.cache, blocks, query)
+                # Whoever wrote to the cache may have emptied it, and the codes are new.
+                if (version := self.cache.version()) != self._version:
+                    self._version = version
+                    self.forget()
+                frames = {} if is_alone else self._frames
+                yield Selection(frames.setdefault(tuple(blocks), Frame(self.cache, blocks)), query)
 
     def build(self, names: Iterable[str]) -> None:
-        with self._selected(Query(), [*names, *TOTALS, *LINE_COLUMNS]):
+        wanted = columns_for(Query(), [*names, *TOTALS, *LINE_COLUMNS])
+        with (
+            snapshot(self._ledger),
+            self.cache.holding(slots.blocks(self._ledger, Query()), wanted),
+        ):
             pass
 
     def calls_to_build(self, query: Query, measures: Sequence[str]) -> int:
@@ -97,14 +115,14 @@ class Columns:
         edges = sorted({0, *thresholds})
         with self._selected(query, ["tier", *LINE_COLUMNS]) as selection:
             grouping = Grouping(selection, (*query.by, "tier"))
-            counts, span = selection.whole(LINE_COUNT), selection.span
+            counts, span = selection.frame.column(LINE_COUNT), selection.span
             lines = slice(int(counts[: span.start].sum()), int(counts[: span.stop].sum()))
             names, quantities, contexts, costs = (
-                selection.whole(name)[lines] for name in LINE_COLUMNS[1:]
+                selection.frame.column(name)[lines] for name in LINE_COLUMNS[1:]
             )
             # The calls that are left out go into one more group, which is cheaper than a copy.
             owners = np.full(span.stop - span.start, grouping.size, np.int32)
-            owners[selection.kept] = grouping.of_calls
+            owners[slice(None) if selection.kept is None else selection.kept] = grouping.of_calls
             bands = np.zeros(len(names), np.min_scalar_type(len(edges)))
             for edge in edges[1:]:
                 bands += contexts > edge

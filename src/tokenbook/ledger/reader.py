@@ -1,7 +1,8 @@
 """The questions that the ledger answers, each from a rollup, the column cache or the calls."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
+from heapq import nsmallest
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,9 +63,15 @@ class Reader:
             self._opened_columns.cache.close()
         self.db.close()
 
-    def reading(self) -> AbstractContextManager[None]:
-        """Every answer inside is about the same moment."""
-        return snapshot(self.db)
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Every answer inside is about the same moment, and columns are read only once."""
+        try:
+            with snapshot(self.db):
+                yield
+        finally:
+            if self._opened_columns and not self.db.in_transaction:
+                self._opened_columns.forget()
 
     def totals(self, query: Query, scan: bool = False) -> dict[Group, Totals]:
         found = self._sums_in(None, query, TOTALS) if scan else self.sums(query, TOTALS)
@@ -102,7 +109,10 @@ class Reader:
 
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
         """The groups with the most of one field of Totals, greatest first."""
-        return self._columns.top(query, limit, order)
+        if rollups.rollup_for(self.db, query) != rollups.SMALLEST:
+            return self._columns.top(query, limit, order)
+        found = self.totals(query).items()
+        return dict(nsmallest(limit, found, lambda item: (-getattr(item[1], order), str(item[0]))))
 
     def percentiles(
         self, query: Query, ranks: Sequence[int] = (50, 95, 99)

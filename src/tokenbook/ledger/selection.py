@@ -1,22 +1,23 @@
 """The calls that a query keeps, as arrays from the column cache, and their groups."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from copy import copy
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from tokenbook.core.dimensions import PERIODS
 from tokenbook.core.errors import LedgerError
-from tokenbook.core.periods import SLOT_MS
-from tokenbook.ledger.column_cache import ColumnCache, Numbers
+from tokenbook.ledger.column_cache import Numbers
 from tokenbook.ledger.column_source import TIME
+from tokenbook.ledger.frame import Frame
 from tokenbook.ledger.query import Filter, Group, Query
-from tokenbook.ledger.slots import Block
-from tokenbook.ledger.sql import period_label
 
 # Up to this many possible keys, a table of them all is quicker than a sort.
 _DENSE_KEYS = 2**22
+# Up to this many, comparing with each is quicker than looking each call up.
+_FEW_VALUES = 32
 
 
 def columns_for(query: Query, more: Iterable[str]) -> set[str]:
@@ -70,64 +71,64 @@ def summed(values: Numbers, groups: Numbers, size: int) -> Numbers:
 
 
 class Selection:
-    """Every array is in order of time. Use it inside `ColumnCache.holding`."""
-
-    def __init__(self, cache: ColumnCache, blocks: list[Block], query: Query) -> None:
-        self.cache, self.query, self._blocks = cache, query, blocks
-        offsets = cache.parts(TIME, blocks)
-        times = np.concatenate([np.zeros(0, np.int64), *offsets], dtype=np.int64)
-        start = 0
-        for block, part in zip(blocks, offsets, strict=True):
-            times[start : start + len(part)] += block.start_ms
-            start += len(part)
-        self.span = slice(*np.searchsorted(times, query.span_ms).tolist())
-        self._times = times[self.span]
-        # Which calls of the span are kept: all of them, or those at these places.
-        self.kept: slice | Numbers = slice(None)
+    def __init__(self, frame: Frame, query: Query) -> None:
+        self.frame, self._zone = frame, str(query.zone)
+        self.span = slice(*np.searchsorted(frame.times, query.span_ms).tolist())
+        # The places in the span of the calls that are kept; None for all of them.
+        self.kept: Numbers | None = None
         if query.where:
-            self.kept = np.flatnonzero(np.logical_and.reduce(list(map(self._meet, query.where))))
-
-    def whole(self, name: str) -> Numbers:
-        """A column of all the blocks, unfiltered."""
-        return np.concatenate([np.zeros(0, np.uint8), *self.cache.parts(name, self._blocks)])
+            kept = reduce(np.logical_and, map(self._meet, query.where))
+            self.kept = None if kept.all() else np.flatnonzero(kept)
+        self.calls = self.span.stop - self.span.start if self.kept is None else len(self.kept)
 
     def column(self, name: str) -> Numbers:
-        return self._in_span(name)[self.kept]
+        return self._kept_of(self._whole(name))
 
-    @cached_property
+    @property
     def times(self) -> Numbers:
-        return self._times[self.kept]
+        return self._kept_of(self.frame.times)
 
-    def _in_span(self, name: str) -> Numbers:
-        return self._periods(name)[0] if name in PERIODS else self.whole(name)[self.span]
+    def _kept_of(self, whole: Numbers) -> Numbers:
+        return whole[self.span] if self.kept is None else whole[self.span].take(self.kept)
 
-    def _periods(self, name: str) -> tuple[Numbers, dict[str, int]]:
-        """Codes for a period of the query's zone, which the cache knows nothing of."""
-        edges = [ms for b in self._blocks for ms in range(b.start_ms, b.end_ms, SLOT_MS)]
-        counts = np.diff(np.searchsorted(self._times, edges), append=len(self._times))
-        zone = str(self.query.zone)
-        labels = [period_label(name, ms // SLOT_MS, zone) for ms in edges]
-        codes = {label: code for code, label in enumerate(dict.fromkeys(labels))}
-        return np.repeat(np.array([codes[label] for label in labels], np.int32), counts), codes
+    def only(self, places: Numbers) -> "Selection":
+        narrower = copy(self)
+        narrower.kept = places if self.kept is None else self.kept.take(places)
+        narrower.calls = len(places)
+        return narrower
+
+    def _whole(self, name: str) -> Numbers:
+        return (
+            self.frame.periods(name, self._zone)[0] if name in PERIODS else self.frame.column(name)
+        )
 
     def _meet(self, condition: Filter) -> Numbers:
         name, values = condition.dimension, condition.values
         if name in PERIODS:
-            column, codes = self._periods(name)
+            codes = self.frame.periods(name, self._zone)[1]
             wanted = [codes[value] for value in values if value in codes]
         else:
             # A filter's values are text, and a status is a number.
             numbers = [int(v) for v in values if v.isdecimal() and len(v) < 10 and str(int(v)) == v]
-            column = self._in_span(name)
-            wanted = [*self.cache.codes(name, [*values, *numbers]).values(), *[0] * ("" in values)]
-        if len(wanted) == 1:
-            return np.asarray((column == wanted[0]) != condition.exclude)
-        return np.isin(column, wanted, invert=condition.exclude)
+            wanted = [0] * ("" in values)
+            wanted += self.frame.cache.codes(name, [*values, *numbers]).values()
+        column = self._whole(name)[self.span]
+        if len(wanted) > _FEW_VALUES:
+            return np.isin(column, wanted, invert=condition.exclude)
+        meets = np.zeros(len(column), bool)
+        for code in wanted:
+            meets |= column == code
+        return ~meets if condition.exclude else meets
 
     def words(self, name: str, codes: Numbers) -> list[Any]:
         if name not in PERIODS:
-            return self.cache.words(name, codes.tolist())
-        return list(map(list(self._periods(name)[1]).__getitem__, codes.tolist()))
+            return self.frame.cache.words(name, codes.tolist())
+        return list(map(list(self.frame.periods(name, self._zone)[1]).__getitem__, codes.tolist()))
+
+    def sum(self, name: str, groups: Numbers, size: int) -> Numbers:
+        if self.frame.is_all_zeros(name):
+            return np.zeros(size, np.int64)
+        return summed(self.column(name), groups, size)
 
 
 class Grouping:
@@ -135,26 +136,27 @@ class Grouping:
 
     def __init__(self, selection: Selection, by: Sequence[str]) -> None:
         self._selection, self._by = selection, by
-        calls = len(selection.times)
-        self.of_calls, self.size = np.zeros(calls, np.intp), min(calls, 1)
         self._codes: list[Numbers] = []
         if by:
             self.of_calls, self._codes = combined(list(map(selection.column, by)))
             self.size = len(self._codes[0])
+        else:
+            self.of_calls, self.size = np.zeros(selection.calls, np.intp), min(selection.calls, 1)
 
     def sum(self, name: str) -> Numbers:
-        return summed(self._selection.column(name), self.of_calls, self.size)
+        return self._selection.sum(name, self.of_calls, self.size)
 
     def sums(self, names: Sequence[str], chosen: Numbers | None = None) -> list[tuple[int, ...]]:
-        """For every group, or for the chosen ones alone, which is quicker."""
-        if chosen is None:
-            return list(zip(*(self.sum(name).tolist() for name in names), strict=True))
-        places = np.full(self.size, -1, np.intp)
-        places[chosen] = np.arange(len(chosen))
-        calls = np.flatnonzero((places >= 0).take(self.of_calls))
-        groups = places[self.of_calls[calls]]
-        columns = (self._selection.column(name)[calls] for name in names)
-        return list(zip(*(summed(c, groups, len(chosen)).tolist() for c in columns), strict=True))
+        """For every group, or for the chosen ones."""
+        if chosen is None or len(chosen) > self.size // 4:
+            sums = [self.sum(name)[slice(None) if chosen is None else chosen] for name in names]
+        else:
+            places = np.full(self.size, -1, np.intp)
+            places[chosen] = np.arange(len(chosen))
+            calls = np.flatnonzero((places >= 0).take(self.of_calls))
+            theirs, groups = self._selection.only(calls), places.take(self.of_calls.take(calls))
+            sums = [theirs.sum(name, groups, len(chosen)) for name in names]
+        return list(zip(*(column.tolist() for column in sums), strict=True))
 
     def labels(self, chosen: Numbers | slice = slice(None)) -> list[Group]:
         if not self._by:

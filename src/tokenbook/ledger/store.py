@@ -244,3 +244,4 @@ class Store(Reader):
             slots.rebuild(self.db)
         if self._columns_path.exists():
             self._columns.cache.clear()
+            self._columns.forget()
