@@ -306,6 +306,17 @@ def test_half_a_day_is_not_set_against_a_whole_one(books):
     assert (found.before.line.totals.calls, moved(found)) == (10, {})
 
 
+def test_a_ledger_begun_this_month_is_explained_on_its_second_day(books):
+    second = datetime(2027, 3, 2, 9, tzinfo=UTC)
+    with books.store.writing():
+        books.store.add(priced(books.prices, second, each) for each in calls())
+    found = explain(books.store, books.prices, compared(Query(), now=second + timedelta(hours=1)))
+    assert (moved(found), found.notes[0]) == (
+        {"volume": 30_000},
+        "The earlier period has no calls.",
+    )
+
+
 def test_a_condition_on_the_day_is_refused():
     with pytest.raises(InputError, match="both periods"):
         compared(Query(where=(Filter("day", ("2026-12-07",)),)))

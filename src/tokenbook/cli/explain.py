@@ -43,6 +43,6 @@ def explain(
         print_json(found.to_json())
     else:
         print(explanation_text(found, tables.terminal_width()))
-        if comparison.note:
+        if comparison.note in found.notes:
             month = f"{datetime.now(query.zone):%Y-%m}"
             print(f"For this month so far: tokenbook explain --since {month}")

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from tokenbook.core.errors import LedgerError
 from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger import slots
 from tokenbook.ledger.column_cache import ColumnCache, Numbers
@@ -164,6 +165,8 @@ def _percentiles(
     # One sort of group and value together. A call that was not timed sorts last in its group.
     low, high = int(values.min(initial=0)), int(values.max(initial=0))
     untimed = high - low + 1
+    if grouping.size * (untimed + 1) >= 2**63:
+        raise LedgerError(f"A call's time of {high:,} ms is too long to rank among the others.")
     kind: Any = np.uint32 if grouping.size * (untimed + 1) < 2**32 and untimed < 2**31 else np.int64
     bases = np.arange(grouping.size, dtype=kind) * kind(untimed + 1)
     keys = np.where(known, (values - low).astype(kind), kind(untimed))

@@ -1,6 +1,7 @@
 """The columns of some blocks, each read from the cache once and then kept."""
 
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -42,8 +43,9 @@ class Frame:
         if (name, zone) not in self._periods:
             edges = [ms for b in self._blocks for ms in range(b.start_ms, b.end_ms, SLOT_MS)]
             counts = np.diff(np.searchsorted(self.times, edges), append=len(self.times))
-            labels = [period_label(name, ms // SLOT_MS, zone) for ms in edges]
+            busy = compress(edges, counts.tolist())
+            labels = [period_label(name, ms // SLOT_MS, zone) for ms in busy]
             codes = {label: code for code, label in enumerate(dict.fromkeys(labels))}
             of_slots = np.array([codes[label] for label in labels], np.min_scalar_type(len(codes)))
-            self._periods[name, zone] = np.repeat(of_slots, counts), codes
+            self._periods[name, zone] = np.repeat(of_slots, counts[counts > 0]), codes
         return self._periods[name, zone]

@@ -128,6 +128,8 @@ def explain(
     queries = comparison.before, comparison.after
     with store.reading():
         used = [store.totals(replace(query, by=OFFER)) for query in queries]
+        if comparison.otherwise and not any(used):
+            return explain(store, prices, comparison.otherwise, drivers)
         reader = ActivityReader(store, prices, {*used[0], *used[1]}, queries[1].span_ms[0])
         old, new = map(reader.read, queries)
         spends = {

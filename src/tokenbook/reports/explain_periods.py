@@ -21,6 +21,8 @@ class Comparison(msgspec.Struct, frozen=True):
     # How much of each has passed, by the wall clock.
     lengths: tuple[timedelta, timedelta]
     note: str | None = None
+    # What to compare instead if neither period has a call.
+    otherwise: "Comparison | None" = None
 
 
 def compared(query: Query, against: str | None = None, now: datetime | None = None) -> Comparison:
@@ -31,11 +33,13 @@ def compared(query: Query, against: str | None = None, now: datetime | None = No
             "Choose them with --since, --until and --against."
         )
     clock = (now or datetime.now(query.zone)).astimezone(query.zone).replace(tzinfo=None)
-    today, note = clock.date(), None
+    today = clock.date()
     until = query.until or today
     if not (query.since or query.until or against) and today.day <= _TOO_EARLY:
         until = today - timedelta(today.day)
         note = f"{today:%B} has only just begun, so this is {until:%B} against the month before."
+        whole, begun = (compared(replace(query, until=day), now=now) for day in (until, today))
+        return replace(whole, note=note, otherwise=begun)
     since = query.since or until.replace(day=1)
     after = replace(query, by=(), since=since, until=until)
     is_running, end_ms = since <= today <= until, None
@@ -49,7 +53,7 @@ def compared(query: Query, against: str | None = None, now: datetime | None = No
     before_length = _length(first, last, clock)
     if end_ms is not None:
         before_length = _length(first, last, datetime.combine(last, clock.time()))
-    return Comparison(before, after, (before_length, _length(since, until, clock)), note)
+    return Comparison(before, after, (before_length, _length(since, until, clock)))
 
 
 def _days_of_range(text: str, query: Query) -> tuple[date, date]:
