@@ -28,7 +28,7 @@ def test_with_no_terminal_it_prints_and_every_command_that_it_names_works(produc
     assert "demo --serve" in text
     assert [path.name for path in product.home.iterdir()] == ["tokenbook.toml"]
     commands = re.findall(r"or `tokenbook (.*)`", text)
-    answers = "user-0412", "support-chat", "ticket-triage", "pilot", "untracked", "router-preview-2"
+    answers = "user-0412", "Model mix", "ticket-triage", "pilot", "untracked", "router-preview-2"
     for command, answer in zip(commands, answers, strict=True):
         done = subprocess.run(
             [*kept.command, *shlex.split(command)],
@@ -38,10 +38,14 @@ def test_with_no_terminal_it_prints_and_every_command_that_it_names_works(produc
             check=False,
         )
         assert (answer in done.stdout, done.stderr) == (True, ""), command
+    newest = kept.calls(
+        "--since", "7d", "--where", "feature=ticket-triage", "--where", "status=200"
+    )
+    assert "Give each ticket a queue" in kept.run("show", newest[-1]["id"]).stdout
 
 
 def test_it_refuses_to_fill_a_folder_that_is_in_use(product, tmp_path):
-    for folder in (product.home, tmp_path, product.home / "tokenbook.toml"):
+    for folder in (product.home, tmp_path, product.home / "tokenbook.toml" / "inside"):
         assert "new folder" in product.run("demo", "--keep", folder, status=1).stderr
 
 
@@ -58,7 +62,8 @@ def test_in_a_terminal_it_opens_the_browser_serves_and_cleans_up(product, tmp_pa
         with os.fdopen(ours, encoding="utf-8") as terminal:
             url = next(line for line in terminal if "dashboard is on" in line).split()[-1]
             eventually(lambda: opened.exists() and opened.read_text() == f"{url}\n")
-            assert "code-review" in httpx.get(url, timeout=30).text
+            assert httpx.get(url, timeout=30).status_code == 200
+            assert "code-review" in httpx.get(f"{url}/metrics", timeout=30).text
             assert any(scratch.iterdir())
             process.send_signal(signal.SIGINT)
             assert process.wait(30) == 0

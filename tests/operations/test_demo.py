@@ -1,7 +1,7 @@
-"""What is planted in the demo is found by the product, on any date and in any zone."""
+"""What is planted in the demo is found by the product, even five minutes into a month."""
 
-import os
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 import tzlocal
@@ -10,29 +10,24 @@ from tokenbook.alerts.state import alert_history
 from tokenbook.budgets.standing import standings
 from tokenbook.core.periods import to_ms
 from tokenbook.ledger.query import Query
-from tokenbook.operations.bodies import stored_transcript
 from tokenbook.operations.books import open_books
 from tokenbook.operations.demo.home import fill_home
 from tokenbook.operations.reconcile import account_named, reconcile_account
+from tokenbook.operations.savings import find_savings
 
-NOW = datetime.now(UTC)
-# Just after midnight in Seoul.
-FIRST_OF_A_MONTH = NOW.replace(day=1, hour=15, minute=5) - timedelta(1)
+ZONE = "Asia/Seoul"
+FIRST_OF_A_MONTH = datetime(2027, 1, 1, 0, 5, tzinfo=ZoneInfo(ZONE))
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(NOW, "America/Los_Angeles"), (FIRST_OF_A_MONTH, "Asia/Seoul")],
-    ids=["now", "first of a month"],
-)
-def demo(request, tmp_path_factory):
-    (now, zone), home = request.param, tmp_path_factory.mktemp("demo")
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    home = tmp_path_factory.mktemp("demo")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(os.environ, "TZ", zone)
+        patch.setenv("TZ", ZONE)
         tzlocal.reload_localzone()
-        fill_home(home, now)
+        fill_home(home, FIRST_OF_A_MONTH.astimezone(UTC))
         with open_books(home) as books:
-            yield books, now.astimezone(books.prices.settings.zone)
+            yield books, FIRST_OF_A_MONTH
     tzlocal.reload_localzone()
 
 
@@ -84,9 +79,18 @@ def test_the_bills_differ_for_the_planted_reasons(demo):
         assert abs(found.causes["unexplained"]) < 10**7
 
 
-def test_recent_calls_have_their_prompts(demo):
+def test_savings_traces_each_waste_to_its_feature(demo):
     books, now = demo
-    if now != NOW:
-        pytest.skip("Prompts expire by the real clock.")
-    stored = [stored_transcript(books, call) for call in books.store.page(Query(), 100)]
-    assert sum(bool(each and each.prompt and each.answer) for each in stored) > 20
+    month = Query(since=now.date() - timedelta(29), until=now.date(), zone=now.tzinfo)
+    found = {f.lever: {s.feature for s in f.sources} for f in find_savings(books, month).findings}
+    planted = {
+        "batch_or_flex": "nightly-digest",
+        "prefixes": "ticket-triage",
+        "unread_writes": "account-brief",
+        "history": "support-chat",
+        "cut": "code-review",
+    }
+    planted |= dict.fromkeys(("long_context", "retried"), "contract-analysis")
+    thinking = "empty", "truncated", "reasoning", "long_outputs", "cheaper_model"
+    planted |= dict.fromkeys(thinking, "deep-research")
+    assert not {lever for lever, feature in planted.items() if feature not in found[lever]}

@@ -5,7 +5,7 @@ import signal
 import sys
 import tempfile
 import threading
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +15,7 @@ import typer
 from tokenbook.cli.first_call import command
 from tokenbook.cli.report import print_report
 from tokenbook.core.errors import InputError
-from tokenbook.core.home import HOME_VARIABLE, default_home
+from tokenbook.core.home import HOME_VARIABLE, default_home, make_private_folder
 from tokenbook.operations.books import open_books
 from tokenbook.reports.arguments import parse_query
 from tokenbook.reports.report import build_report
@@ -53,8 +53,8 @@ def demo(
     from tokenbook.operations.demo.home import fill_home
     from tokenbook.web.server.site import listen_near
 
-    if keep and not _is_free(keep):
-        raise InputError(f"{keep} is in use, or is your own ledger's place. Name a new folder.")
+    if keep:
+        _claim(keep)
     listener = None
     if serve or (serve is None and (port is not None or sys.stdout.isatty())):
         listener = listen_near(_HOST, DEMO_PORT) if port is None else listen(_HOST, port)
@@ -76,12 +76,16 @@ def demo(
             print(f"To see all this in the dashboard, run `{command()} demo --serve`.")
 
 
-def _is_free(folder: Path) -> bool:
+def _claim(folder: Path) -> None:
     if folder.resolve() == default_home().resolve():
-        return False
-    with suppress(OSError):
-        return not folder.exists() or not any(folder.iterdir())
-    return False
+        raise InputError(f"{folder} is your own ledger's place. Name a new folder.")
+    try:
+        make_private_folder(folder)
+        problem = "It is not empty" if any(folder.iterdir()) else None
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        raise InputError(f"The demo cannot be kept in {folder}. {problem}. Name a new folder.")
 
 
 def _print_report(home: Path) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from socket import socket
 
 _HOST_HELP = "The address to listen on. Off loopback, every call and the dashboard need a key."
-_DASHBOARD_PORT_HELP = f"[default: {given.DASHBOARD_PORT}, or any free port]"
+_DASHBOARD_PORT_HELP = f"By default {given.DASHBOARD_PORT}, or any free port if that is taken."
 
 
 def serve(

@@ -32,7 +32,7 @@ def server(tmp_path_factory):
     (product.home / "tokenbook.toml").write_text(SETTINGS)
     product.add(
         *(call(n, feature=HOSTILE, user="user-1") for n in (1, 2)),
-        call(3, user="user-2"),
+        call(3, feature="(other)", user="user-2"),
         call(4, "unlisted"),
         replies.exchange(replies.CHAT_URL, {"error": {"type": "rate_limit"}}, status=429),
         *(call(10 + n, "unlisted", feature=f"feature-{n}") for n in range(150)),
@@ -70,7 +70,7 @@ def test_many_names_make_few_series_with_the_same_total(server):
     values = scrape(server)
     assert len(values("feature_calls")) == 101
     assert sum(values("feature_calls")) == sum(values("calls"))
-    assert values("feature_calls", feature="(other)") == [52]
+    assert values("feature_calls", feature="(other)") == [53]
 
 
 def test_a_budget_shows_its_fullest_allowance(server):

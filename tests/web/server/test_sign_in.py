@@ -28,7 +28,7 @@ def server(tmp_path_factory):
 def visitor(server):
     """From an address of its own, as told by a proxy, so that no test uses another's guesses."""
     address = {"x-forwarded-for": f"192.0.2.{next(_visitors)}"}
-    return httpx.Client(base_url=server.url, headers=address, timeout=30, verify=False)
+    return httpx.Client(base_url=server.url, headers=address, timeout=30)
 
 
 @pytest.fixture

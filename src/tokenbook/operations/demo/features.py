@@ -63,8 +63,9 @@ def runaway_review(dice: Random) -> Iterator[Plan]:
 
 
 def _ticket_triage(dice: Random, _: int) -> Iterator[Plan]:
-    """The same long instructions every time, and no cache."""
-    yield Plan(plan.SONNET, 9400 + about(dice, 450), about(dice, 45), shared_prefix=9400)
+    """Sweeps the queue, with the same long instructions for each ticket and no cache."""
+    for _ticket in range(about(dice, 6)):
+        yield Plan(plan.SONNET, 9400 + about(dice, 450), about(dice, 45), shared_prefix=9400)
 
 
 def _account_brief(dice: Random, _: int) -> Iterator[Plan]:
@@ -120,7 +121,7 @@ def _script(dice: Random, _: int) -> Iterator[Plan]:
 
 FEATURES = (
     Feature("support-chat", "support", 30, _support_chat, streams=True, pause=45),
-    Feature("ticket-triage", "support", 75, _ticket_triage),
+    Feature("ticket-triage", "support", 11, _ticket_triage),
     CODE_REVIEW := Feature("code-review", "engineering", 7, _code_review, streams=True, pause=4),
     Feature("deep-research", "product", 9, _deep_research, streams=True),
     Feature("search", "product", 22, _search, streams=True),

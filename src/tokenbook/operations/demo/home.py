@@ -21,10 +21,10 @@ from tokenbook.operations.demo.bills import made_up_bills
 from tokenbook.operations.demo.prompts import transcript_of
 from tokenbook.operations.demo.replies import metered
 from tokenbook.operations.demo.settings import settings_text
-from tokenbook.operations.demo.traffic import OUTAGE, OUTAGE_HOURS, planned_calls
+from tokenbook.operations.demo.traffic import OUTAGE_HOURS, is_outage, planned_calls
 
 ALERT_DAYS = 30
-STORED_PROMPTS = 200
+STORED_PROMPTS = 400
 
 
 def fill_home(home: Path, now: datetime) -> None:
@@ -67,8 +67,9 @@ def _checks(now: datetime) -> Iterator[int]:
     """Each evening, in the outage, and now."""
     assert now.tzinfo
     for days_ago in range(ALERT_DAYS, 0, -1):
-        start_ms = day_start_ms(now.date() - timedelta(days_ago), now.tzinfo)
-        if days_ago == OUTAGE:
+        day = now.date() - timedelta(days_ago)
+        start_ms = day_start_ms(day, now.tzinfo)
+        if is_outage(day, days_ago):
             yield start_ms + OUTAGE_HOURS.stop * HOUR_MS
         yield start_ms + Random(days_ago).randrange(17 * HOUR_MS, 20 * HOUR_MS)
     yield to_ms(now)

@@ -39,6 +39,8 @@ class Plan(msgspec.Struct, gc=False):
     pages: int = 0
     # How many tokens begin every prompt of its feature.
     shared_prefix: int = 0
+    # Stands for the rest of the prompt, which a session's turns and a call's tries share.
+    own_text: str = ""
     is_batch: bool = False
     ending: Ending = "whole"
 

@@ -98,11 +98,11 @@ def _route(model: Model) -> tuple[Endpoint, Callable[[Plan, str], Body]]:
     return endpoint, shape
 
 
-def _prompt(plan: Plan, call_id: str) -> bytes:
-    """Only its likeness to others matters: the feature's part, then the session's or its own."""
+def _prompt(plan: Plan) -> bytes:
+    """Only its likeness to others matters."""
     shared = str(plan.feature).encode().ljust(plan.shared_prefix * _BYTES_A_TOKEN)
     size = plan.prompt * _BYTES_A_TOKEN
-    return (shared + (plan.session or call_id).encode()).ljust(size)
+    return (shared + plan.own_text.encode()).ljust(size)
 
 
 def metered(plan: Plan, book: PriceBook, dice: Random) -> Call:
@@ -131,4 +131,4 @@ def metered(plan: Plan, book: PriceBook, dice: Random) -> Call:
         start, capture.reading(), latency_ms=plan.latency_ms, first_token_ms=plan.first_token_ms
     )
     assert call
-    return replace(call, prefixes=_MARKER.mark(_prompt(plan, call.id)))
+    return replace(call, prefixes=_MARKER.mark(_prompt(plan)))

@@ -1,5 +1,6 @@
 """When each feature is used and by whom, and what goes wrong."""
 
+import calendar
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, timedelta, tzinfo
 from itertools import accumulate
@@ -14,6 +15,7 @@ from tokenbook.operations.demo.plan import EMBEDDING, Ending, Plan, about
 
 DAYS = 90
 _DAILY_GROWTH = 1.006
+_PATIENCE_MS = 60_000
 _BY_WEEKDAY = (1, 1.08, 1.1, 1.03, 0.88, 0.42, 0.36)
 _BY_HOUR = list(
     accumulate((3, 2, 1, 1, 1, 1, 2, 4, 9, 15, 19, 18, 12, 16, 19, 18, 16, 12, 8, 7, 6, 6, 5, 4))
@@ -21,8 +23,12 @@ _BY_HOUR = list(
 _USERS = [f"user-{number:04d}" for number in Random(0).sample(range(413, 9000), 240)]
 _USERS[11] = features.SPIKE_USER
 _BY_USER = list(accumulate(1 / (rank + 2) for rank in range(len(_USERS))))
-# The days ago on which Anthropic was overloaded, and the hours.
-OUTAGE, OUTAGE_HOURS = 23, range(9, 13)
+OUTAGE_HOURS = range(9, 13)
+
+
+def is_outage(day: date, days_ago: int) -> bool:
+    """Anthropic was overloaded on a Wednesday some three weeks ago."""
+    return day.weekday() == calendar.WEDNESDAY and 18 <= days_ago < 25
 
 
 def planned_calls(now: datetime, zone: tzinfo) -> list[Plan]:
@@ -38,7 +44,7 @@ class _Day:
     def __init__(self, day: date, days_ago: int, zone: tzinfo) -> None:
         self._dice = Random(days_ago)
         self._days_ago, self._weekday = days_ago, day.weekday()
-        self._start_ms = day_start_ms(day, zone)
+        self._start_ms, self._is_outage = day_start_ms(day, zone), is_outage(day, days_ago)
 
     def calls(self) -> Iterator[Plan]:
         dice, days_ago = self._dice, self._days_ago
@@ -74,19 +80,29 @@ class _Day:
         for plan in plans:
             plan.feature, plan.user, plan.session, plan.tags = feature.name, user, session, tags
             plan.source, plan.time_ms = feature.source, time_ms
+            plan.own_text = session or str(time_ms)
             if not plan.is_batch:
-                while plan.attempt < 3 and (mishap := self._draw_mishap(plan)):
-                    waited = 60_000 if mishap == "timeout" else about(dice, 180)
-                    yield replace(plan, ending=mishap, latency_ms=waited)
-                    plan.time_ms += waited + about(dice, 700)
-                    plan.attempt += 1
                 self._time(plan, feature.streams and plan.model is not EMBEDDING)
+                yield from self._earlier_tries(plan)
             yield plan
             time_ms = plan.time_ms + (plan.latency_ms or 0) + about(dice, feature.pause or 0) * 1000
 
+    def _earlier_tries(self, plan: Plan) -> Iterator[Plan]:
+        """Moves the plan on to the try that follows them."""
+        while plan.attempt < 3 and (mishap := self._draw_mishap(plan)):
+            waited = _PATIENCE_MS if mishap == "timeout" else about(self._dice, 180)
+            yield replace(plan, ending=mishap, latency_ms=waited, first_token_ms=None)
+            plan.time_ms += waited + about(self._dice, 700)
+            plan.attempt += 1
+        # The caller gives up and asks again, and both are answered and billed.
+        if plan.first_token_ms is None and (plan.latency_ms or 0) > _PATIENCE_MS:
+            yield replace(plan)
+            plan.time_ms += _PATIENCE_MS + about(self._dice, 700)
+            plan.attempt += 1
+
     def _draw_mishap(self, plan: Plan) -> Ending | None:
         luck = self._dice.random()
-        if self._days_ago == OUTAGE and plan.model.provider == "anthropic":
+        if self._is_outage and plan.model.provider == "anthropic":
             hour = (plan.time_ms - self._start_ms) // HOUR_MS
             if hour in OUTAGE_HOURS and luck < 0.7:
                 return "overloaded"

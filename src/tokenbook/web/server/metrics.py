@@ -89,10 +89,13 @@ def _from_ledger(books: Books) -> Iterator[Metric]:
 
 def _dearest(store: Store, by: tuple[str, ...]) -> list[Line]:
     """Callers choose these names, so the cheapest of very many become one line."""
-    lines = [Line(*found) for found in store.totals(Query(by)).items()]
+    found, other = store.totals(Query(by)), (OTHER,) * len(by)
+    rest = [found.pop(other)] if other in found else []  # Or two series would have that name.
+    lines = [Line(*each) for each in found.items()]
     lines.sort(key=lambda line: (-line.totals.cost_nanos, -line.totals.calls))
-    if rest := [astuple(line.totals) for line in lines[MOST_SERIES:]]:
-        lines[MOST_SERIES:] = [Line((OTHER,) * len(by), Totals(*map(sum, zip(*rest, strict=True))))]
+    if rest := rest + [line.totals for line in lines[MOST_SERIES:]]:
+        sums = map(sum, zip(*map(astuple, rest), strict=True))
+        lines[MOST_SERIES:] = [Line(other, Totals(*sums))]
     return lines
 
 
