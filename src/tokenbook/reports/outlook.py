@@ -55,9 +55,9 @@ def change_nanos(before: Line, after: Line) -> int | None:
     return None if was is None or now is None else now - was
 
 
-def period_before(store: Store, query: Query) -> Stretch | None:
+def period_before(store: Store, query: Query, now_ms: int) -> Stretch | None:
     """What `explain` compares the query's days with. None if they have no like before them."""
     if not query.since or query.end_ms is not None or query.dimensions.intersection(PERIODS):
         return None
-    before = compared(query).before
+    before = compared(query, now=from_ms(now_ms)).before
     return Stretch(before, total_line(store, before))

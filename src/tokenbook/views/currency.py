@@ -27,7 +27,10 @@ class Currency(msgspec.Struct, frozen=True):
 
     @property
     def remark(self) -> str:
-        return f"Amounts are in {self.code}, at your rate of {self.per_usd:,f} to the US dollar."
+        return (
+            f"Amounts are in {self.code}, at your rate of {self.per_usd:,f} to the US dollar. "
+            "Those with a $ are not converted."
+        )
 
     def text(self, usd: Decimal | None, signed: bool = False, places: int = 0) -> str:
         """With at least `places`. A small amount gets those for two digits."""

@@ -34,6 +34,7 @@ def create_app(home: Path) -> FastAPI:
         # These viewers load their scripts from another site.
         docs_url=None,
         redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
         responses={"default": {"model": Problem, "description": "What went wrong"}},
     )
     app.state.shelf = Shelf(home)

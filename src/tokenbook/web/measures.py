@@ -78,6 +78,9 @@ MEASURES = {
     ),
     "errors": Measure("Errors", "count", lambda f: f.errors, "errors", is_of_errors=True),
     "error_rate": Measure("Error rate", "share", lambda f: _ratio(f.errors, f.calls)),
+    "subscription_worth": Measure(
+        "Subscription worth", "usd", lambda f: f.subscription_list_usd, "subscription_nanos"
+    ),
     **{
         f"{name}_{rank}": _percentile(wording.title(name), f"{name}_ms", rank)
         for name in ("latency", "first_token")

@@ -1,6 +1,7 @@
 """What an address can ask for."""
 
 import re
+from urllib.parse import unquote
 
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
@@ -61,6 +62,6 @@ class Selection(Parameters):
             # Not tidied as typed text is: a link must find a tag that ends in a space.
             is_period = checked.dimension in PERIODS
             value = checked.values[0] if is_period else condition.partition("=")[2]
-            values.setdefault((checked.dimension, checked.exclude), []).append(value)
+            values.setdefault((unquote(checked.dimension), checked.exclude), []).append(value)
         where = (Filter(name, tuple(found), exclude) for (name, exclude), found in values.items())
         return Scope(replace(query, where=tuple(where), end_ms=self.end_ms), home_zone)

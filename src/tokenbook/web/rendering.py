@@ -1,6 +1,5 @@
 """The templates, in which everything is escaped, and what every page is given."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from tokenbook.views.currency import Currency, currencies
 from tokenbook.views.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
 from tokenbook.views.tables import printable
 from tokenbook.web import charts, wording
-from tokenbook.web.scope import address, call_address, errors_address
+from tokenbook.web.scope import address, call_address, errors_address, field_name
 
 _CURRENCY_COOKIE = "tokenbook_currency"
 _YEAR_SECONDS = 365 * 86_400
@@ -35,6 +34,7 @@ _environment.globals |= {
     "periods": PERIODS,
     "exact": wording.exact,
     "call_address": call_address,
+    "field_name": field_name,
     "errors_address": errors_address,
 }
 _environment.filters |= {"printable": printable, "with_code": wording.with_code}
@@ -83,10 +83,10 @@ def frame(request: Request) -> dict[str, Any]:
     }
 
 
-def render(request: Request, name: str, section: str | None = None, **values: Any) -> Response:
+def render(request: Request, name: str, /, **values: Any) -> Response:
     money, here = currency_of(request), Here(request)
     twin = "/api/overview" if here.path == "/" else f"/api{here.path}"
-    page = {"section": section or name, "money": money, "api": address(twin, here.parameters)}
+    page = {"section": name, "money": money, "api": address(twin, here.parameters)}
     context = frame(request) | page | _setup(request) | values
     response = templates.TemplateResponse(request, f"{name}.html", context)
     if request.query_params.get("currency"):
@@ -94,6 +94,6 @@ def render(request: Request, name: str, section: str | None = None, **values: An
     return response
 
 
-def _setup(request: Request) -> Mapping[str, Any]:
+def _setup(request: Request) -> dict[str, Any]:
     proxy_url = getattr(request.app.state, "proxy_url", DEFAULT_PROXY_URL)
     return {"proxy_settings": proxy_settings(proxy_url), "track_line": TRACK}

@@ -71,4 +71,4 @@ def savings(books: Books, query: Query) -> Savings:
         if leader:
             own = scope.only("model", leader.model)
             fields[name] = Group.of(lines[leader.model], own, value=leader.model)
-    return Savings(**fields | {"total": Figures.of(found.total, scope)})
+    return Savings.model_validate(fields | {"total": Figures.of(found.total, scope)})

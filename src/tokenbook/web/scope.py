@@ -1,5 +1,6 @@
 """Some calls, and the address that shows them."""
 
+import re
 from collections.abc import Iterable
 from datetime import date, tzinfo
 from urllib.parse import quote, urlencode
@@ -20,6 +21,11 @@ def address(path: str, parameters: Iterable[tuple[str, object]]) -> str:
 
 def call_address(call_id: str, zone: str | None = None) -> str:
     return address(f"/calls/{quote(call_id, safe='')}", [("tz", zone)])
+
+
+def field_name(dimension: str) -> str:
+    """As a condition has it. A tag's name can hold the signs that would end it."""
+    return re.sub(r"[=!%\s]", lambda sign: quote(sign[0]), dimension)
 
 
 def errors_address(link: str) -> str:
@@ -62,7 +68,7 @@ class Scope(msgspec.Struct, frozen=True):
 
     def link(self) -> str:
         return self.link_instead(
-            f"{condition.dimension}{'!=' if condition.exclude else '='}{value}"
+            f"{field_name(condition.dimension)}{'!=' if condition.exclude else '='}{value}"
             for condition in self.query.where
             for value in condition.values
         )

@@ -93,7 +93,7 @@ def share(part: Number | None, whole: Number | None = 1) -> str:
 
 
 def change(difference: Number, before: Number) -> str:
-    return ("↑ " if difference > 0 else "↓ ") + share(abs(difference), before)
+    return ("↑ " if difference > 0 else "↓ ") + share(abs(float(difference)), before)
 
 
 def period(first_day: str | None, since: date | None, until: date | None) -> str:

@@ -5,7 +5,8 @@ from decimal import Decimal
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from msgspec.structs import asdict, replace
+from msgspec import to_builtins
+from msgspec.structs import replace
 from pydantic import Field
 
 from tokenbook.alerts.alert import Level
@@ -102,8 +103,10 @@ def budget_of(books: Books, standing: Standing, most: int, with_days: bool = Fal
     query = counted_calls(books.store, rule, standing)
 
     def link(value: str | None, until: date | None) -> str | None:
-        scope = query and Scope(query, zone).between(standing.first_day, until)
-        return scope and (scope.only(budget.per, value) if budget.per else scope).link()
+        if query is None:
+            return None
+        scope = Scope(query, zone).between(standing.first_day, until)
+        return (scope.only(budget.per, value) if budget.per else scope).link()
 
     has_days = with_days and budget.period != "day"
     days = burn_down(books.store, rule, shown[0].value, now_ms()) if has_days else []
@@ -141,10 +144,8 @@ def budgets(request: Request, asked: Annotated[Asked, Query()]) -> Budgets:
                 budget_of(books, each, asked.limit, True) for each in current_standings(books)
             ],
             alerts=[
-                Alert(
-                    **asdict(alert) | {"deliveries": list(map(asdict, alert.deliveries))},
-                    time=from_ms(alert.time_ms),
-                    status=alert.status,
+                Alert.model_validate(
+                    to_builtins(alert) | {"time": from_ms(alert.time_ms), "status": alert.status}
                 )
                 for alert in alert_history(books.home, asked.alerts)
             ],

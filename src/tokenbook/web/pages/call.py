@@ -16,7 +16,7 @@ from tokenbook.web.pages.calls import LoggedCall
 from tokenbook.web.parameters import Parameters
 from tokenbook.web.rendering import render
 from tokenbook.web.schemas import Amount, Answer, dollars
-from tokenbook.web.scope import address
+from tokenbook.web.scope import address, field_name
 
 router = APIRouter()
 
@@ -102,10 +102,12 @@ def page(request: Request, identifier: str, asked: Annotated[Asked, Query()]) ->
     return render(
         request,
         "call",
-        "calls",
+        section="calls",
         found=found,
         zone=zone_named(found.timezone),
         raw_usage=found.raw_usage_json and msgspec.json.format(found.raw_usage_json, indent=2),
         unit_of=unit_of,
-        calls_with=lambda name, value: address("/calls", [("where", f"{name}={value}")]),
+        calls_with=lambda name, value: address(
+            "/calls", [("where", f"{field_name(name)}={value}")]
+        ),
     )

@@ -78,15 +78,15 @@ def overview(request: Request, asked: Annotated[Asked, Query()]) -> Overview:
         )
         models = ranking(store, query, "model", total, COLOURS)
         cells = zip(periods.lines, cross(store, query, periods, models), strict=True)
-        before = period_before(store, query)
-        change = before and change_nanos(before.line, total)
+        before = period_before(store, query, now_ms())
+        change = change_nanos(before.line, total) if before else None
         return Overview(
             **Selected.fields(books, scope, Figures.of(total, scope)),
             this_month=Period.over(ahead.month, scope),
             last_month=Period.over(ahead.last_month, scope),
             forecast_usd=dollars(ahead.forecast_nanos),
             pace=Period.over(ahead.recent, scope),
-            before=before and Period.over(before, scope),
+            before=Period.over(before, scope) if before else None,
             change_usd=dollars(change),
             grain=grain,
             periods=groups(Group, scope, periods),

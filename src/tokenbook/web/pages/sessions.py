@@ -66,4 +66,4 @@ def sessions(request: Request, asked: Annotated[Asked, Query()]) -> Sessions:
 def page(request: Request, asked: Annotated[Asked, Query()]) -> Response:
     found = sessions(request, asked)
     shown = {"zone": ZoneInfo(found.timezone), "most": MOST_SESSIONS}
-    return render(request, "sessions", "calls", asked=asked, found=found, **shown)
+    return render(request, "sessions", section="calls", asked=asked, found=found, **shown)

@@ -12,18 +12,19 @@ async function refresh() {
   const fresh = page.querySelector("[data-live]");
   if (!fresh) throw new Error(`status ${reply.status}`);
   // Replacing the rows would take the focus, or a selection, from under the reader.
-  const isInUse = log.contains(document.activeElement) || !getSelection().isCollapsed;
-  if (fresh.innerHTML === shown || isInUse || !isOn()) return;
+  if (log.querySelector(":focus-visible") || !getSelection().isCollapsed) return "Waiting";
+  if (fresh.innerHTML === shown || !isOn()) return "Live";
   const scrolled = log.querySelector(".scroll")?.scrollLeft;
   shown = fresh.innerHTML;
   log.replaceChildren(...fresh.childNodes);
   log.querySelector(".scroll")?.scrollTo({ left: scrolled });
+  return "Live";
 }
 
 async function poll() {
   const began = performance.now();
   if (isOn() && !document.hidden) {
-    const word = await refresh().then(() => "Live", () => "Not connected");
+    const word = await refresh().catch(() => "Not connected");
     if (isOn() && state.textContent !== word) state.textContent = word;
   }
   // A slow question is asked less often, so that an open tab never keeps the server busy.

@@ -1,0 +1,116 @@
+"""How long each page of a running dashboard takes: `python -m bench.pages HOME`."""
+
+import json
+import statistics
+import sys
+import time
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from urllib.request import urlopen
+
+from msgspec.structs import replace
+
+from bench import ledgers
+from tests.support.product import Product
+from tokenbook.core.periods import from_ms, now_ms
+from tokenbook.ledger.bills import store_bills
+from tokenbook.ledger.query import Query
+from tokenbook.operations.books import open_books
+from tokenbook.operations.demo.bills import made_up_bills
+
+SETTINGS = """timezone = "Asia/Seoul"
+[[budgets]]
+name = "all"
+limit_usd = 10_000
+period = "month"
+[[budgets]]
+name = "each user"
+limit_usd = 5
+period = "day"
+per = "user"
+[[budgets]]
+name = "agent"
+limit_usd = 500
+period = "week"
+where = { feature = "agent" }
+"""
+PAGES = (
+    "/",
+    "/?since=",
+    "/?where=tag:team=growth",
+    "/explore",
+    "/explore?by=user&split=feature",
+    "/explore?measure=latency_p95",
+    "/calls",
+    "/calls?where=user=user-4999",
+    "/calls?where=model=no-such-model",
+    "/sessions",
+    "/sessions?order=cost",
+    "/calls/{id}",
+    "/bills",
+    "/budgets",
+    "/insights",
+    "/prices",
+)
+
+
+def prepare(home):
+    """Give a ledger of `bench.ledgers` budgets, and bills for a twentieth more than it saw."""
+    (home / "tokenbook.toml").write_text(SETTINGS)
+    with open_books(home) as books:
+        since = from_ms(now_ms()).date() - timedelta(65)
+        served = (
+            replace(call, charges=call.charges * (2 if number % 20 == 0 else 1))
+            for number, call in enumerate(books.store.calls(Query(since=since)))
+        )
+        store_bills(books.store, made_up_bills(served, now_ms()))
+        books.store.summarize()
+
+
+def timed(server, path):
+    """Milliseconds on the clock, and of the server's CPU."""
+    began, before = time.perf_counter(), sum(server.process.cpu_times()[:2])
+    with urlopen(server.url + path) as reply:
+        reply.read()
+    cpu = sum(server.process.cpu_times()[:2]) - before
+    return (time.perf_counter() - began) * 1000, cpu * 1000
+
+
+def measure(home, rounds=5):
+    with Product(home).dashboard() as server, open_books(home) as books:
+        fresh = ledgers.made_up_calls(books.prices, 10**6, seed=now_ms())
+
+        def after_new_calls(path):
+            """So that no answer can be an earlier one kept."""
+            with books.store.writing():
+                books.store.add(replace(call, time_ms=now_ms()) for call in islice(fresh, 10))
+            return timed(server, path)
+
+        with urlopen(server.url + "/api/calls") as reply:
+            log = json.load(reply)
+        timed(
+            server, "/api/insights"
+        )  # Waits for the caches that the dashboard builds at its start.
+        print(f"{log['total']['calls']:,} calls. Milliseconds, median of {rounds}\n")
+        print("| Page | Data | Its CPU | Whole page |\n| --- | ---: | ---: | ---: |")
+        for pattern in PAGES:
+            path = pattern.format(id=log["calls"][0]["id"])
+            twin = "/api/overview" + path[1:] if path.partition("?")[0] == "/" else f"/api{path}"
+            runs = [after_new_calls(twin) + after_new_calls(path) for _ in range(rounds)]
+            data, cpu, page, _ = map(statistics.median, zip(*runs, strict=True))
+            print(f"| `{pattern}` | {data:.0f} | {cpu:.0f} | {page:.0f} |", flush=True)
+
+
+def run(folder, calls=1_000_000, rounds=5):
+    home = folder / "home"
+    ledgers.build(home, calls)
+    prepare(home)
+    measure(home, rounds)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    if not (folder / "tokenbook.toml").exists():
+        prepare(folder)
+    measure(folder)

@@ -1,0 +1,297 @@
+"""The JSON API, on a ledger whose sums are known and on the demo."""
+
+import csv
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import httpx
+import pytest
+from fastapi.testclient import TestClient
+
+from tests.support.known_ledger import FORMULA, ODD_TAG, add, call
+from tokenbook.core.periods import DAY_MS, day_start_ms
+from tokenbook.web.app import create_app
+
+MARCH = "since=2025-03&until=2025-03"
+_client = httpx.Client(timeout=30)
+
+
+def get(server, path):
+    reply = _client.get(f"{server.url}/api{path}")
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def costs(groups):
+    return {"rest" if g["is_rest"] else g["value"]: g["cost_usd"] for g in groups if g["calls"]}
+
+
+def linked(document):
+    """Each link in an answer, with the amount that it stands for."""
+    if isinstance(document, dict):
+        pairs = ("link", "cost_usd"), ("link", "spent_usd"), ("before_link", "before_usd")
+        for link, amount in (*pairs, ("after_link", "after_usd")):
+            if link in document and amount in document:
+                yield document[link], document[amount]
+        document = list(document.values())
+    for part in document if isinstance(document, list) else ():
+        yield from linked(part)
+
+
+@pytest.fixture
+def client(home):
+    return TestClient(create_app(home))
+
+
+def test_the_overview_of_a_month(known):
+    found = get(known, f"/overview?{MARCH}")
+
+    assert (found["total"]["cost_usd"], found["before"]["cost_usd"]) == ("46", "20")
+    assert found["change_usd"] == "26"
+    assert len(found["periods"]) == 31
+    assert costs(found["periods"]) == {"2025-03-01": "10", "2025-03-02": "36", "2025-03-03": None}
+    assert costs(found["features"]) == {"search": "30", "chat": "10", FORMULA: "6", "lab": None}
+    assert costs(found["certainty"]) == {"priced": "46", "unknown": None}
+    # Six models have a colour, which leaves two small ones and the one with no price.
+    rest = found["models"][-1]
+    assert (rest["is_rest"], rest["cost_usd"], rest["cost_status"]["unknown"]) == (True, "2", 1)
+    assert [cells[-1]["cost_usd"] for cells in found["cells"][:3]] == ["0", "2", None]
+
+
+def test_the_forecast_carries_the_last_weeks_pace_to_the_months_end(home, client, monkeypatch):
+    now_ms = day_start_ms(date(2025, 4, 11))
+    monkeypatch.setattr("tokenbook.web.pages.overview.now_ms", lambda: now_ms)
+    add(home, call(date(2025, 4, 1), 100), *(call(date(2025, 4, n), 3) for n in range(4, 11)))
+
+    found = client.get("/api/overview").json()
+
+    assert found["this_month"]["cost_usd"] == "121"
+    assert found["forecast_usd"] == str(121 + 20 * 3)
+
+
+def test_crossed_cells_add_up_to_their_rows_and_columns(demo):
+    found = get(demo, "/explore?by=user&split=feature&limit=4")
+
+    assert found["rows"][-1]["is_rest"] and found["columns"][-1]["is_rest"]
+    columns = zip(*found["cells"], strict=True)
+    for wholes, parts in ((found["rows"], found["cells"]), (found["columns"], columns)):
+        for whole, cells in zip(wholes, parts, strict=True):
+            assert whole["calls"] == sum(cell["calls"] for cell in cells)
+            assert Decimal(whole["cost_usd"]) == sum(Decimal(c["cost_usd"] or 0) for c in cells)
+
+
+def test_percentiles_of_a_cell_and_of_the_rest(known):
+    found = get(known, f"/explore?{MARCH}&by=feature&split=user&measure=latency_p95&limit=1")
+
+    ranks = {"p50": 200, "p95": 400, "p99": 400}
+    assert [row["latency_ms"] for row in found["rows"]] == [None, ranks]
+    assert {cell["value"]: cell["latency_ms"] for cell in found["cells"][1]} == {
+        None: None,
+        "user-1": ranks,
+    }
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/overview?since=1d&where=feature=chat&where=feature=chat%20",
+        f"/overview?{MARCH}&tz=Asia/Seoul&where=feature!=lab",
+        "/explore?since=&by=feature&split=user&limit=7",
+        f"/explore?by=tag:{ODD_TAG}&split=status",
+        "/explore?since=2025-02-11&until=2025-03-01&by=week",
+        "/explore?since=2025-03-01&until=2025-03-01&by=hour&split=&tz=Asia/Kolkata",
+        "/explore?since=2025-02-11&until=2025-03-02&by=month&split=model",
+        "/sessions",
+        f"/bills?{MARCH}",
+        "/budgets?limit=50",
+        f"/insights?{MARCH}",
+        "/prices",
+    ],
+)
+def test_each_link_leads_to_calls_with_the_same_sum(known, path):
+    found = get(known, path)
+    if "cells" in found:  # Leave out the days with no calls, for speed.
+        found["cells"] = [[cell for cell in row if cell["calls"]] for row in found["cells"]]
+    links = set(linked(found))
+
+    assert len(links) > 1
+    for link, amount in links:
+        assert get(known, link)["total"]["cost_usd"] == amount, link
+
+
+def test_a_running_month_meets_as_much_of_the_last_and_links_to_that(home, client, monkeypatch):
+    noon_ms = day_start_ms(date(2025, 4, 10)) + DAY_MS // 2
+    monkeypatch.setattr("tokenbook.web.pages.overview.now_ms", lambda: noon_ms)
+    add(home, call(date(2025, 3, 10), 1, hour=11), call(date(2025, 3, 10), 2, hour=13))
+
+    before = client.get("/api/overview?since=2025-04&until=2025-04").json()["before"]
+
+    assert before["cost_usd"] == "1"
+    assert client.get(f"/api{before['link']}").json()["total"]["cost_usd"] == "1"
+    assert "Mar 10, 12:00" in client.get(before["link"]).text
+
+
+def test_the_log_pages_through_every_call_once(known):
+    seen, place = [], ""
+    while place is not None:
+        page = get(known, f"/calls?{MARCH}&limit=5{place}")
+        seen += page["calls"]
+        place = page["next"] and f"&before={page['next']}"
+        assert page["total"]["cost_usd"] == "46"
+
+    listed = known.product.calls("--since", "2025-03", "--until", "2025-03")
+    assert len(seen) == 12
+    assert seen[::-1] == [
+        {name: value for name, value in each.items() if name not in ("charges", "raw_usage")}
+        for each in listed
+    ]
+
+
+def test_one_call_is_as_show_has_it(known):
+    found, shown = get(known, "/calls/hostile"), known.product.show("hostile")
+    shown.pop("transcript", None)
+
+    assert {name: found[name] for name in shown} == shown
+
+
+def test_sessions_by_cost(known):
+    found = get(known, f"/sessions?{MARCH}&order=cost")
+
+    sessions = [(each["name"], each["calls"], each["cost_usd"]) for each in found["sessions"]]
+    assert sessions == [("s-2", 1, "30"), ("s-1", 4, "10")]
+    assert found["total"]["cost_usd"] == "40"
+
+
+def test_a_bill_beside_the_ledger_by_day(known):
+    found = get(known, f"/bills?{MARCH}")["chosen"]
+
+    days = [(day["calls"]["cost_usd"], day["billed_usd"], day["gap_usd"]) for day in found["days"]]
+    assert days == [("10", "13", "3"), ("36", None, None), (None, None, None)]
+    assert [(part["cause"], part["usd"]) for part in found["causes"]] == [
+        ("untracked_traffic", "3")
+    ]
+
+
+def test_a_budget_counts_a_models_snapshot_and_so_does_its_link(known):
+    budget = get(known, "/budgets")["budgets"][0]
+
+    (allowance,) = budget["allowances"]
+    assert (allowance["spent_usd"], allowance["remaining_usd"]) == ("30", "10")
+    assert [(day["day"], day["used_usd"]) for day in budget["burn_down"]] == [("2025-03-02", "30")]
+    assert get(known, allowance["link"])["total"]["calls"] == 1
+
+
+def test_insights_are_those_of_the_commands(demo):
+    found = get(demo, "/insights?since=30d&until=yesterday")
+
+    def command(name):
+        period = "--since", "30d", "--until", "yesterday"
+        return json.loads(demo.product.run(name, *period, "--format", "json").stdout)
+
+    assert found["explain"]["parts"] == command("explain")["parts"]
+    amounts = [
+        [(finding["lever"], finding["monthly_usd"]) for finding in savings["findings"]]
+        for savings in (found["savings"], command("savings"))
+    ]
+    assert amounts[0] == amounts[1] != []
+
+
+def test_prices_of_the_ledgers_models_and_the_lines_for_those_with_none(known):
+    found = get(known, "/prices")
+
+    assert {p["model"]: p["rates"]["input"] for p in found["prices"]}["case-model"] == "2"
+    mystery = next(each for each in found["unpriced"] if each["model"] == "mystery")
+    assert 'model = "mystery"\ninput = ?' in mystery["settings_lines"][0]
+    assert {p["model"] for p in get(known, "/prices?search=case-dea")["prices"]} == {"case-dear"}
+
+
+def test_the_csv_has_every_group_and_no_formula(known):
+    reply = _client.get(f"{known.url}/api/explore.csv?{MARCH}&by=feature&split=&limit=1")
+
+    rows = csv.DictReader(io.StringIO(reply.content.decode("utf-8-sig")))
+    assert [(row["feature"], row["cost_usd"], row["p50_latency_ms"]) for row in rows] == [
+        ("search", "30", ""),
+        ("chat", "10", "200"),
+        (f"'{FORMULA}", "6", ""),
+        ("lab", "", ""),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "cause"),
+    [
+        ("/calls?since=soon", 400, "is not a date"),
+        ("/calls?since=2025-03&until=2025-02", 400, "before it begins"),
+        ("/calls?where=featur=x", 400, "Did you mean"),
+        ("/calls?where=chat", 400, "is not a condition"),
+        ("/calls?model=x", 400, "There is no parameter"),
+        ("/calls?limit=100000", 400, "limit"),
+        ("/calls?before=x", 400, "before"),
+        ("/calls?" + "where=user=u&" * 201, 400, "at most 200"),
+        ("/sessions?tz=Mars", 400, "is not a time zone"),
+        ("/explore?measure=cots", 400, "Did you mean"),
+        ("/explore?by=day&split=month", 400, "both periods"),
+        ("/bills?since=2020-01", 400, "up to 400 days"),
+        ("/bills?provider=opneai", 400, "Did you mean"),
+        ("/insights?against=then", 400, "is not a date"),
+        ("/prices?provider=nobody", 400, "There is no provider"),
+        ("/calls/no/such", 404, "No call has the id"),
+    ],
+)
+def test_a_bad_address_gets_its_cause_as_json_and_as_a_page(known, path, status, cause):
+    data, page = (_client.get(f"{known.url}{prefix}{path}") for prefix in ("/api", ""))
+
+    assert (data.status_code, page.status_code) == (status, status)
+    assert cause in data.json()["error"]
+    assert cause in page.text and page.headers["content-type"].startswith("text/html")
+
+
+def test_a_call_from_a_wrong_clock_spoils_no_page(home, client):
+    add(home, call(datetime.now(UTC).date(), 1, hour=0), call(date(2190, 1, 1), 2))
+
+    assert client.get("/api/overview").json()["total"]["cost_usd"] == "1"
+    assert len(client.get("/api/overview?since=").json()["periods"]) == 2
+
+
+def test_settings_are_taken_up_and_a_mistake_keeps_the_last_good_ones(home, client):
+    settings = home / "tokenbook.toml"
+    card = settings.read_text()
+    add(home, call(date(2025, 3, 1), 2))
+    assert client.get("/calls?currency=EUR").status_code == 400
+
+    settings.write_text(f'{card}\n[dashboard]\ncurrency = "EUR"\nrate = 0.9\n')
+    assert "€1.80" in client.get("/calls?currency=EUR").text
+
+    settings.write_text(f'{card}\n[dashboard]\ncurrency = "EUR"\n')
+    page = client.get("/calls").text
+    assert "€1.80" in page and "the number of EUR to one US dollar" in page
+    assert TestClient(create_app(home)).get("/api/calls").status_code == 503
+
+
+def test_the_openapi_document_describes_every_answer(known):
+    document = get(known, "/openapi.json")
+    schemas = document["components"]["schemas"]
+
+    names = "overview explore calls sessions calls/{identifier} bills budgets insights prices"
+    for name in names.split():
+        answer = document["paths"][f"/api/{name}"]["get"]["responses"]["200"]["content"]
+        assert schemas[answer["application/json"]["schema"]["$ref"].split("/")[-1]]["required"]
+    amounts = [
+        option["type"]
+        for schema in schemas.values()
+        for name, field in schema["properties"].items()
+        if name.endswith("usd")
+        for option in field.get("anyOf", [field])
+    ]
+    assert set(amounts) == {"string", "null"}
+
+
+def test_requests_at_once_get_the_same_answer(demo):
+    paths = ["/explore?since=20d&until=yesterday&by=user&split=tag:team"] * 8
+    with ThreadPoolExecutor(8) as pool:
+        first, *others = pool.map(lambda path: get(demo, path), paths)
+
+    assert first["total"]["calls"] and all(other == first for other in others)
