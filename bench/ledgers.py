@@ -76,12 +76,6 @@ def made_up_calls(prices: PriceBook, calls: int, seed: int = 1) -> Iterator[Call
                 yield call
 
 
-def arrivals(prices: PriceBook) -> Iterator[Call]:
-    """More such calls, each made when it is asked for."""
-    for call in made_up_calls(prices, 10**6, seed=0):
-        yield msgspec.structs.replace(call, time_ms=now_ms())
-
-
 def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> Iterator[Call]:
     feature = FEATURES[name]
     provider, user = feature.provider, int(USERS * dice.random() ** 2)

@@ -19,14 +19,14 @@ from tokenbook.core.errors import LedgerError
 from tokenbook.core.periods import DAY_MS, HOUR_MS
 from tokenbook.ledger import reader, slots
 from tokenbook.ledger.ledger import open_ledger
-from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.query import CallSizes, Filter, Query
 
 KATHMANDU, NEW_YORK = ZoneInfo("Asia/Kathmandu"), ZoneInfo("America/New_York")
 ODD = "a'\"\\ 🚀"
 QUERIES = [
     Query(),
     Query(since=date(2026, 12, 25), until=date(2027, 1, 9), zone=KATHMANDU),
-    Query(end_ms=NOON + 9 * DAY_MS + 12345),
+    Query(start_ms=NOON + DAY_MS, end_ms=NOON + 9 * DAY_MS + 12345),
     Query(where=(Filter("feature", ("a", "")), Filter("status", ("500",), exclude=True))),
     Query(where=(Filter("tag:team", (ODD,)), Filter("month", ("2027-01",))), zone=NEW_YORK),
     Query(where=(Filter("user", ("nobody",)),)),
@@ -184,6 +184,14 @@ def test_sessions_come_latest_or_dearest_first(store):
     add(store, [finished("last", session="s", user="w", feature="f", time_ms=NOON + 50 * DAY_MS)])
     (latest,) = store.sessions(Query(), 1)
     assert (latest.name, latest.user, latest.feature) == ("s", "w", "f")
+
+
+def test_call_sizes_leave_out_what_cost_nothing(store):
+    for query in QUERIES:
+        groups = grouped(store, query, "user").items()
+        costs = {(user,): [c.cost_nanos for c in calls if c.cost_nanos] for user, calls in groups}
+        expected = {k: CallSizes(sum(v) // len(v), max(v)) for k, v in costs.items() if v}
+        assert store.call_sizes(replace(query, by=("user",))) == expected
 
 
 def test_charge_sums_are_the_sums_of_the_lines(store):

@@ -1,14 +1,15 @@
 """What the ledger holds of one account's billed calls, in the terms that bills use."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import date, timedelta
 
 import msgspec
 
 from tokenbook.core.call import BILLED, Call
-from tokenbook.core.periods import HOUR_MS, day_start_ms, from_ms, zone_named
+from tokenbook.core.periods import HOUR_MS
 from tokenbook.core.usage import STANDARD_TIER
-from tokenbook.ledger.rollups import zone_name
+from tokenbook.ledger.query import CallSizes as CallSizes
+from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Store
 
 _OWN = f"provider = :provider AND account = :account AND billing = '{BILLED}'"
@@ -37,13 +38,6 @@ class IncompleteCall(msgspec.Struct, frozen=True, gc=False):
     time_ms: int
     model: str | None
     knows_input: bool
-
-
-class CallSizes(msgspec.Struct, frozen=True):
-    """The costs of one model's complete calls."""
-
-    mean_nanos: int
-    dearest_nanos: int
 
 
 class BandTotal(msgspec.Struct, frozen=True):
@@ -111,36 +105,19 @@ class AccountLedger:
     def incomplete_calls(self, start_ms: int, end_ms: int) -> list[IncompleteCall]:
         sql = (
             "SELECT time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL "
-            f"FROM call_rows WHERE {_CALLS} "
-            "AND usage_status IN ('partial', 'pending', 'missing', 'invalid')"
-        )
-        return [
-            IncompleteCall(time_ms, model, bool(knows_input))
-            for span in self._days_with_unsure_calls(start_ms, end_ms)
-            for time_ms, model, knows_input in self._store.db.execute(sql, self._values(*span))
-        ]
-
-    def _days_with_unsure_calls(self, start_ms: int, end_ms: int) -> Iterable[tuple[int, int]]:
-        """The daily totals spare a scan of the other days."""
-        zone = zone_named(zone_name(self._store.db))
-        first, last = (str(from_ms(ms).astimezone(zone).date()) for ms in (start_ms, end_ms))
-        sql = (
-            f"SELECT DISTINCT day FROM daily_totals WHERE {_OWN} "
-            "AND day BETWEEN :first AND :last AND partial + unknown > 0"
-        )
-        values = self._values(start_ms, end_ms, first=first, last=last)
-        for (text,) in self._store.db.execute(sql, values).fetchall():
-            day = date.fromisoformat(text)
-            begins, ends = day_start_ms(day, zone), day_start_ms(day + timedelta(1), zone)
-            yield max(begins, start_ms), min(ends, end_ms)
-
-    def call_sizes(self, start_ms: int, end_ms: int) -> dict[str | None, CallSizes]:
-        sql = (
-            "SELECT model, sum(cost_nanos) / count(*), max(cost_nanos) FROM call_rows "
-            f"WHERE {_CALLS} AND usage_status = 'final' AND cost_nanos > 0 GROUP BY model"
+            f"FROM call_rows INDEXED BY call_rows_incomplete WHERE {_CALLS} "
+            "AND usage_status IN ('partial', 'pending', 'missing', 'invalid') ORDER BY time_ms"
         )
         found = self._store.db.execute(sql, self._values(start_ms, end_ms))
-        return {model: CallSizes(mean, dearest) for model, mean, dearest in found}
+        return [IncompleteCall(time_ms, model, bool(knows)) for time_ms, model, knows in found]
+
+    def call_sizes(self, start_ms: int, end_ms: int) -> dict[str | None, CallSizes]:
+        """Of each model's complete calls."""
+        own = {"provider": self.provider, "account": self.account}
+        own |= {"billing": BILLED, "usage_status": "final"}
+        where = tuple(Filter(name, (value,)) for name, value in own.items())
+        found = self._store.call_sizes(Query(("model",), where, start_ms=start_ms, end_ms=end_ms))
+        return {None if model is None else str(model): sizes for (model,), sizes in found.items()}
 
     def calls_around(
         self, moment_ms: int, untimed_ms: int, longest_ms: int, skew_ms: int

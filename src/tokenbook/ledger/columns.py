@@ -19,6 +19,7 @@ from tokenbook.ledger.column_source import LINE_COLUMNS, LINE_COUNT, LINE_NAME
 from tokenbook.ledger.frame import Frame
 from tokenbook.ledger.query import (
     TOTALS,
+    CallSizes,
     ChargeSum,
     Filter,
     Group,
@@ -91,6 +92,16 @@ class Columns:
                 for name, known in _TIMED.items()
             )
             return dict(zip(grouping.labels(), map(Timings, *found), strict=True))
+
+    def call_sizes(self, query: Query) -> dict[Group, CallSizes]:
+        with self._selected(query, ["cost_nanos"]) as everything:
+            selection = everything.only(np.flatnonzero(everything.column("cost_nanos") > 0))
+            grouping, costs = Grouping(selection, query.by), selection.column("cost_nanos")
+            means = grouping.sum("cost_nanos") // np.bincount(grouping.of_calls)
+            dearest = np.zeros(grouping.size, costs.dtype)
+            np.maximum.at(dearest, grouping.of_calls, costs)
+            sizes = map(CallSizes, means.tolist(), dearest.tolist())
+            return dict(zip(grouping.labels(), sizes, strict=True))
 
     def times(self, query: Query) -> Numbers:
         with self._selected(replace(query, by=())) as selection:

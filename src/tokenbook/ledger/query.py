@@ -26,17 +26,22 @@ class Query(msgspec.Struct, frozen=True):
     since: date | None = None
     until: date | None = None
     zone: tzinfo = UTC
-    # Ends the period at a moment, which is excluded, if that is before the end of `until`.
+    # They narrow the period to moments. The end is excluded.
     end_ms: int | None = None
+    start_ms: int = 0
 
     def __post_init__(self) -> None:
         if self.since and self.until and self.until < self.since:
             raise InputError(f"The period ends ({self.until}) before it begins ({self.since}).")
 
     @property
+    def has_whole_days(self) -> bool:
+        return self.end_ms is None and not self.start_ms
+
+    @property
     def span_ms(self) -> tuple[int, int]:
         """The period's start, and its end, which is excluded."""
-        start = day_start_ms(self.since, self.zone) if self.since else 0
+        start = max(day_start_ms(self.since, self.zone) if self.since else 0, self.start_ms)
         end = day_start_ms(self.until + timedelta(1), self.zone) if self.until else _END_OF_TIME_MS
         return start, max(start, end if self.end_ms is None else min(end, self.end_ms))
 
@@ -92,6 +97,13 @@ class Timings(msgspec.Struct, frozen=True, gc=False):
 
     latency_ms: dict[int, int]
     first_token_ms: dict[int, int]
+
+
+class CallSizes(msgspec.Struct, frozen=True):
+    """Of the calls that cost something."""
+
+    mean_nanos: int
+    dearest_nanos: int
 
 
 class Session(msgspec.Struct, frozen=True):

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from tokenbook.core.call import Call
 from tokenbook.core.dimensions import FIELDS
 from tokenbook.ledger import rollups, slots
@@ -14,6 +16,7 @@ from tokenbook.ledger.database import connect
 from tokenbook.ledger.integrity import ROLLUP_FAULT, find_faults
 from tokenbook.ledger.query import (
     TOTALS,
+    CallSizes,
     ChargeSum,
     Group,
     Query,
@@ -128,6 +131,9 @@ class Reader:
         """The lines of each group of calls, with prompts apart by the thresholds they exceed."""
         return self._columns.charge_sums(query, thresholds)
 
+    def call_sizes(self, query: Query) -> dict[Group, CallSizes]:
+        return self._columns.call_sizes(query)
+
     def time_span(self, query: Query) -> tuple[int, int] | None:
         """The times of the first and the last call."""
         if query.where and not self._is_small(query):
@@ -164,10 +170,10 @@ class Reader:
     ) -> Iterator[tuple[Any, ...]]:
         """Some fields of the calls of a span, in order of time. Tags and charges stay JSON."""
         statement = Statement(query.zone)
-        # One range, since of two the planner may walk the wider.
         start, end = query.span_ms
-        condition = f"time_ms >= {max(start, start_ms):d} AND time_ms < {min(end, end_ms):d} AND "
-        condition += statement.where(Query(where=query.where, zone=query.zone))
+        condition = statement.where(
+            replace(query, start_ms=max(start, start_ms), end_ms=min(end, end_ms))
+        )
         columns = ", ".join(map(statement.column, fields))
         sql = f"SELECT {columns} FROM call_rows WHERE {condition} ORDER BY time_ms, id"
         return self.db.execute(sql, statement.parameters)

@@ -40,7 +40,7 @@ def rollup_for(connection: sqlite3.Connection, query: Query) -> str | None:
     """The table that can answer the query without a scan, if there is one."""
     needed = {"day" if name in ("week", "month") else name for name in query.dimensions}
     has_days = "day" in needed or query.since or query.until
-    if query.end_ms is not None or (has_days and str(query.zone) != zone_name(connection)):
+    if not query.has_whole_days or (has_days and str(query.zone) != zone_name(connection)):
         return None
     return next((table for table, keys in DAILY.items() if needed.issubset(keys)), None)
 

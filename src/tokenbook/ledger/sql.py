@@ -97,7 +97,7 @@ class Statement:
                 conditions.append(f"day >= {self.bind(query.since.isoformat())}")
             if query.until:
                 conditions.append(f"day <= {self.bind(query.until.isoformat())}")
-        elif query.since or query.until or query.end_ms is not None:
+        elif query.since or query.until or not query.has_whole_days:
             start, end = map(self.bind, query.span_ms)
             conditions.append(f"time_ms >= {start} AND time_ms < {end}")
         for condition in query.where:
