@@ -83,6 +83,12 @@ def test_crossed_cells_add_up_to_their_rows_and_columns(demo):
             assert Decimal(whole["cost_usd"]) == sum(Decimal(c["cost_usd"] or 0) for c in cells)
 
 
+def test_the_rest_of_the_longest_list_links_to_its_calls(demo):
+    corner = get(demo, "/explore?by=session&split=user&limit=200")["cells"][-1][-1]
+
+    assert get(demo, corner["link"])["total"]["cost_usd"] == corner["cost_usd"]
+
+
 def test_percentiles_of_a_cell_and_of_the_rest(known):
     found = get(known, f"/explore?{MARCH}&by=feature&split=user&measure=latency_p95&limit=1")
 
@@ -230,7 +236,7 @@ def test_the_csv_has_every_group_and_no_formula(known):
         ("/calls?model=x", 400, "There is no parameter"),
         ("/calls?limit=100000", 400, "limit"),
         ("/calls?before=x", 400, "before"),
-        ("/calls?" + "where=user=u&" * 201, 400, "at most 200"),
+        ("/calls?" + "where=user=u&" * 501, 400, "at most 500"),
         ("/sessions?tz=Mars", 400, "is not a time zone"),
         ("/explore?measure=cots", 400, "Did you mean"),
         ("/explore?by=day&split=month", 400, "both periods"),

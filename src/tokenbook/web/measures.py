@@ -45,7 +45,7 @@ class Measure(msgspec.Struct, frozen=True):
 
     def axis(self, money: Currency) -> Axis:
         return {
-            "usd": Axis(lambda tick: money.sign + wording.compact(tick), float(money.per_usd)),
+            "usd": Axis(lambda tick: wording.round_amount(money.sign, tick), float(money.per_usd)),
             "count": Axis(wording.compact, least_step=1),
             "tokens": Axis(wording.compact, least_step=1),
             "share": Axis(wording.share, least_step=0.001),

@@ -13,7 +13,7 @@ from tokenbook.operations.books import Books
 from tokenbook.reports.arguments import parse_query
 from tokenbook.web.scope import Scope
 
-MOST_CONDITIONS = 200
+MOST_CONDITIONS = 500
 LAST_30_DAYS = "29d"
 DATES = "2026-12-20, 2026-12, today, yesterday, or 7d for seven days ago"
 
@@ -60,8 +60,8 @@ class Selection(Parameters):
         for condition in self.where:
             (checked,) = parse_query(zone, where=[condition]).where
             # Not tidied as typed text is: a link must find a tag that ends in a space.
-            is_period = checked.dimension in PERIODS
-            value = checked.values[0] if is_period else condition.partition("=")[2]
+            has_form = checked.dimension in (*PERIODS, "usage_status", "cost_status")
+            value = checked.values[0] if has_form else condition.partition("=")[2]
             values.setdefault((unquote(checked.dimension), checked.exclude), []).append(value)
         where = (Filter(name, tuple(found), exclude) for (name, exclude), found in values.items())
         return Scope(replace(query, where=tuple(where), end_ms=self.end_ms), home_zone)

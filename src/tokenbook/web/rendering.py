@@ -54,8 +54,17 @@ class Here:
     def changed(self, path: str | None = None, **values: object) -> str:
         return address(path or self.path, [*self.kept(*values), *values.items()])
 
-    def without(self, name: str, value: str) -> str:
-        return address(self.path, [pair for pair in self.kept() if pair != (name, value)])
+    def conditions(self) -> dict[str, list[str]]:
+        """The values that `where` gives for each field, or for each field and `!`."""
+        found: dict[str, list[str]] = {}
+        for name, _, value in (text.partition("=") for key, text in self.kept() if key == "where"):
+            found.setdefault(name, []).append(value)
+        return found
+
+    def without(self, name: str) -> str:
+        """With none of the conditions that begin so."""
+        kept = [(k, v) for k, v in self.kept() if not (k == "where" and v.startswith(f"{name}="))]
+        return address(self.path, kept)
 
 
 def _offered(request: Request) -> dict[str, Currency]:

@@ -76,6 +76,11 @@ def compact(number: Number | None) -> str:
     return f"{number:.9f}".rstrip("0").rstrip(".")
 
 
+def round_amount(sign: str, amount: float) -> str:
+    digits = compact(amount)
+    return sign + digits + "0" * bool(re.search(r"\.\d$", digits))
+
+
 def duration(ms: Number | None) -> str:
     if ms is None:
         return NOT_KNOWN
