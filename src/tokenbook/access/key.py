@@ -1,8 +1,8 @@
 """A key that tokenbook issued, as it is stored: everything but the secret."""
 
 import hashlib
+import os
 import re
-import secrets
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ _GOOGLE_PARENT = re.compile(r"^(projects/[^/]+/locations/[^/]+/)?(publishers/[^/
 
 
 def new_secret() -> str:
-    return PREFIX + secrets.token_hex(24)
+    return PREFIX + os.urandom(24).hex()
 
 
 def hash_of(secret: str) -> str:
@@ -35,6 +35,8 @@ def hash_of(secret: str) -> str:
 class Key(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str
     hash: str
+    # Seals what the key's holder carries for us and must not change.
+    salt: str = msgspec.field(default_factory=lambda: os.urandom(32).hex())
     use: Use = "calls"
     created_ms: int
     expires_ms: int | None = None

@@ -11,6 +11,7 @@ from tokenbook.core.errors import LedgerError
 from tokenbook.core.home import OWNER_ONLY_FILE, make_private_folder
 
 _FOLDER = "proxies"
+_LOOPBACK_WITHIN = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def _sign(home: Path, host: str, port: int) -> str:
@@ -20,7 +21,7 @@ def _sign(home: Path, host: str, port: int) -> str:
 @contextmanager
 def announced(home: Path, host: str, port: int) -> Iterator[None]:
     """The sign is a lock, which the system takes down however the process ends."""
-    sign = Path(_sign(home, host, port))
+    sign = Path(_sign(home, _LOOPBACK_WITHIN.get(host, host), port))
     lock = filelock.FileLock(sign, timeout=10, mode=OWNER_ONLY_FILE, thread_local=False)
     try:
         make_private_folder(home)

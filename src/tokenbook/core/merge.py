@@ -18,12 +18,16 @@ from tokenbook.core.call import (
     TOKEN_FIELDS,
     Call,
 )
+from tokenbook.core.reported import is_reported
 
 Pricer = Callable[[Call], Call]
 
 _WORST_FIRST = ("none", "pending", "missing", "invalid", "partial", "final", "settled")
+_MISSING = _WORST_FIRST.index("missing")
 _PARTIAL = _WORST_FIRST.index("partial")
 _NO_STATUS = 1000
+# What `reprice` adds to a reported record's count, to stand out from what merging adds.
+_CORRECTED = 1000
 # An id this long is no other reply's, at any host.
 _UNIQUE_ID_LENGTH = 20
 # What only the request that caused the reply can tell of its price.
@@ -169,6 +173,8 @@ def _could_join(record: Call, held: list[Call]) -> bool:
 
 
 def _origin_order(record: Call) -> tuple[Any, ...]:
+    if is_reported(record):  # After what we saw go out, and by our clock, not its sender's.
+        return False, False, False, True, True, record.recorded_ms, record.id
     seen_secondhand = record.source in ("import", "record")
     undated = record.price_time_ms is None
     # A bare reply has the provider's clock, and none of the request's tags.
@@ -185,7 +191,13 @@ def _figure_rank(record: Call) -> tuple[int, ...]:
     success = -(record.status or _NO_STATUS)
     # Out of its wrapper, a batch's reply looks like one at the standard price.
     is_result = record.tier == "batch" and not record.creates
-    return trust, tokens_seen, not record.retold, status, success, is_result, record.repriced
+    rank = trust, tokens_seen, not record.retold, status, success, is_result, record.repriced
+    if status < _MISSING:
+        return 0, *rank
+    if not is_reported(record):
+        return 2, *rank
+    # A key's holder cannot take spend back: our figures outrank its, and of those the dearest wins.
+    return 1, record.repriced // _CORRECTED, record.cost_nanos or 0, *rank
 
 
 def _row(records: list[Call], price: Pricer) -> Row:
@@ -202,6 +214,8 @@ def _row(records: list[Call], price: Pricer) -> Row:
         position = records.index(best)
         priced = price(replace(on_its_terms, account=account, key=origin.key))
         best = records[position] = _with_cost_of(on_its_terms, priced)
+        if is_reported(best) and max(records, key=_figure_rank) is not best:
+            return _row(records, price)  # It was the dearest only on terms of its own.
     kept = {field: getattr(origin, field) for field in _FROM_ORIGIN} if best is not origin else {}
     if best.retold and not origin.retold:
         kept |= {"status": origin.status, "error": origin.error}
@@ -245,7 +259,8 @@ def _with_cost_of(record: Call, priced: Call) -> Call:
 
 def correction(row: Row, priced: Call) -> Call:
     """The record that gives a row the cost of `priced`, whatever is replayed afterwards."""
-    return _with_cost_of(max(row.records or (row.call,), key=_figure_rank), priced)
+    best = _with_cost_of(max(row.records or (row.call,), key=_figure_rank), priced)
+    return replace(best, repriced=best.repriced + _CORRECTED) if is_reported(best) else best
 
 
 def release(row: Row) -> Call:

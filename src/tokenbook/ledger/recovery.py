@@ -15,6 +15,7 @@ import msgspec
 
 from tokenbook.core.call import LOST, Call
 from tokenbook.ledger.journal import liveness_lock
+from tokenbook.ledger.leases import lapsed
 from tokenbook.ledger.store import Store
 
 BATCH_BYTES = 4 * 2**20
@@ -26,9 +27,19 @@ log = logging.getLogger(__name__)
 
 def fold_journals(folder: Path, store: Store) -> None:
     """Store all that the journals held when this was called."""
+    # Asked first, so that the files have all that these writers sent.
+    gone = lapsed(folder)
     files = sorted(folder.glob("*.*.jsonl"))
     for writer, segments in groupby(files, key=lambda file: file.name.partition(".")[0]):
         _fold_writer(folder, writer, list(segments), store)
+    for lease in gone:
+        _close_calls(lease.stem, store)
+        lease.unlink(missing_ok=True)
+
+
+def _close_calls(writer: str, store: Store) -> None:
+    with store.writing():
+        store.add(_lost(call) for call in store.in_flight(writer))
 
 
 def _fold_writer(folder: Path, writer: str, segments: list[Path], store: Store) -> None:
@@ -40,8 +51,7 @@ def _fold_writer(folder: Path, writer: str, segments: list[Path], store: Store) 
         _fold_segment(segment, store)
     finished = segments if dead else segments[:-1]
     if dead:
-        with store.writing():
-            store.add(_lost(call) for call in store.in_flight(writer))
+        _close_calls(writer, store)
     for segment in finished:
         with suppress(OSError):  # Windows refuses while another reader has it open.
             segment.unlink(missing_ok=True)

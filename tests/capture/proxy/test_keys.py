@@ -3,6 +3,7 @@
 import gzip
 import json
 import socket
+import sys
 import uuid
 
 import anthropic
@@ -320,3 +321,14 @@ def test_off_loopback_every_call_needs_a_key(product, provider):
 )
 def test_another_sites_page_cannot_drive_the_loopback_proxy(shared_server, headers, status):
     assert shared_server[0].request("/ollama/api/pull", {}, headers).status == status
+
+
+def test_run_passes_another_servers_key_on_to_that_server(server, product):
+    product.point_at(server.upstream.url.replace("127.0.0.1", "localhost"))
+    product.environment |= {"OPENAI_BASE_URL": f"{server.url}/openai/v1"}
+    program = f"""
+import json, os, urllib.request as u
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+u.urlopen(u.Request(url, json.dumps({ASKED}).encode(), {bearer(server.secrets["team"])}))"""
+    product.run("run", "--", sys.executable, "-c", program)
+    assert seen(server).headers["authorization"] == f"Bearer {LENT['openai']}"

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import msgspec
 from aiohttp import TCPConnector, web
 from multidict import CIMultiDict, CIMultiDictProxy
 
@@ -24,12 +26,17 @@ from tokenbook.capture.proxy.targets import targets
 from tokenbook.capture.proxy.traces import TraceReceiver
 from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
 from tokenbook.capture.tags import Tags
+from tokenbook.capture.team.intake import Intake
+from tokenbook.capture.team.messages import MAX_REPORT_BYTES, REPORT_PATH
 from tokenbook.core.errors import Denied, InputError, LedgerError, SettingsError, suggest
 from tokenbook.core.logs import Complaint
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import Settings
 from tokenbook.wire.request_details import DETAILED_APIS
 from tokenbook.wire.routes import endpoint_for
+
+# A larger one is booked in a thread, so that streams go on meanwhile.
+INLINE_REPORT_BYTES = 2**15
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +83,7 @@ class Proxy(web.Server):
         )
         self._pool = new_pool()
         self._door = door
-        self._reception = reception
+        self._reception, self._intake = reception, Intake(door)
         self._settings, self._setup = settings, _Setup(settings, door, self._pool)
         self._sockets: set[SocketRelay] = set()
         self._relays: dict[web.RequestHandler, Relay] = {}
@@ -160,6 +167,8 @@ class Proxy(web.Server):
             return web.json_response({"status": "ok"})
         if request.path == "/v1/traces":
             return await setup.traces.handle(request, lambda: admit("ledger"))
+        if request.path == REPORT_PATH:
+            return await self._take_report(request, admit("ledger").caller)
         caller, headers, raw_path = admit("calls")
         if request.path == "/v1/chat/completions":
             return await self._forward_chat(request, setup, caller, headers)
@@ -172,6 +181,17 @@ class Proxy(web.Server):
         fix = suggest(name.partition("?")[0], setup.upstreams)
         message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
         raise Denied(404, "unknown_provider", message)
+
+    async def _take_report(self, request: web.BaseRequest, caller: Caller | None) -> web.Response:
+        if caller is None:
+            raise Denied(401, "missing_api_key", "rows are taken only with a key of ours.")
+        try:
+            body = await read_body(request, MAX_REPORT_BYTES)
+        except TooLarge:
+            raise Denied(413, "request_too_large", "the report is too large.") from None
+        take = partial(self._intake.take, body, caller.key, caller.tags)
+        receipt = await asyncio.to_thread(take) if len(body) > INLINE_REPORT_BYTES else take()
+        return json_response(200, msgspec.json.encode(receipt))
 
     def _check_journal(self) -> None:
         if self._door.journal.is_behind:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from aiohttp import web
-from msgspec.structs import replace
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from tokenbook.access.key import KEY_HEADER, PREFIX, SECRET, Key, Use
@@ -16,7 +15,6 @@ from tokenbook.access.keyring import Keyring
 from tokenbook.capture.proxy.listening import is_on_loopback
 from tokenbook.capture.proxy.targets import Target
 from tokenbook.capture.tags import Tags, tags_from
-from tokenbook.core.call import Call
 from tokenbook.core.errors import Denied
 from tokenbook.core.providers import identify_host
 from tokenbook.core.settings import ProxySettings
@@ -42,12 +40,6 @@ class Caller(NamedTuple):
     has_own_key: bool
     # The header that held its API key, if one did.
     slot: str | None
-
-    def stamped(self, record: Call) -> Call:
-        """A record that the caller made, with the key's name and tags over its own."""
-        tags = self.tags.over(Tags(record.feature, record.user, record.session, record.tags))
-        named = {"feature": tags.feature, "user": tags.user, "session": tags.session}
-        return replace(record, key=self.key.name, tags=tags.others, **named)
 
 
 class Admitted(NamedTuple):

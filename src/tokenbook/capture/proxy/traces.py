@@ -10,6 +10,7 @@ from tokenbook.capture.proxy.reception import Admitted, Caller
 from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.spans.attributes import is_wanted
 from tokenbook.capture.spans.meter import Complaints, SpanMeter
+from tokenbook.capture.team.stamping import stamped
 from tokenbook.core.errors import Denied, InputError, LedgerError
 from tokenbook.core.providers import LOOPBACK_HOSTS
 from tokenbook.core.settings import Settings
@@ -72,8 +73,9 @@ class TraceReceiver:
         complaints, spans = Complaints(), read_spans(body, form, is_wanted)
         book = self._door.prices.book
         for record in self._meter.records(book, spans, is_this_server, complaints):
-            # Priced again, since a deal can be one key's.
-            self._door.journal.append(book.reprice(caller.stamped(record)) if caller else record)
+            self._door.journal.append(
+                stamped(record, caller.key.name, caller.tags) if caller else record
+            )
         return complaints
 
 

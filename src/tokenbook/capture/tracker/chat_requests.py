@@ -38,7 +38,7 @@ class Native(NamedTuple):
 
 class ChatRequests:
     def __init__(self, keys: Mapping[str, str]) -> None:
-        self._home = switch.home_in_use()
+        self._home = switch.own_home()
         self._routes: dict[str | None, ModelRoutes] = {}
         books = books_of(self._home)
         if not books.has_settings:  # They say where keys go, so the defaults are no stand-in.

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.access.key import KEY_HEADER
 from tokenbook.capture.door import Destination
 from tokenbook.capture.headers import OUR_PREFIX, PAGES_HEADER, tag_in_header, tags_as_headers
-from tokenbook.capture.own_proxies import is_own_proxy
 from tokenbook.capture.tags import UNTAGGED, Tags, tags_from
 from tokenbook.capture.tracker.process import Bookkeeper, books_of
 from tokenbook.capture.tracker.routing import Origin, Route
@@ -18,6 +18,7 @@ from tokenbook.core.errors import InputError
 from tokenbook.core.settings import Account
 
 Headers = dict[str, str]  # With lower-case names.
+_NOT_TAGS = (PAGES_HEADER, KEY_HEADER)
 
 
 class Outgoing(msgspec.Struct):
@@ -60,7 +61,7 @@ def recognise(
     headers = read_headers(request)
     is_call = route.is_socket_call(path, headers) if is_socket else route.is_call(headers)
     has_ours = OUR_PREFIX in "".join(headers)
-    if route.proxy and is_own_proxy(books.home, *route.proxy):
+    if books.is_own_proxy(origin, route):
         return _for_own_proxy(route, headers, Bookkeeper(books))
     if not (is_call or (has_ours and route.is_known)):
         return None
@@ -78,7 +79,7 @@ def recognise(
 def _for_own_proxy(route: Route, headers: Headers, keeper: Bookkeeper) -> Outgoing:
     """The proxy books it, and only has to be told the tags."""
     ours = _ours_in(headers)
-    edits: dict[str, str | None] = {name: None for name in ours if name != PAGES_HEADER}
+    edits: dict[str, str | None] = {name: None for name in ours if name not in _NOT_TAGS}
     edits.update(tags_as_headers(_tags_in(ours, headers).over(keeper.tags)))
     return Outgoing(replace(route, endpoint=None), headers, keeper, UNTAGGED, edits, True)
 
@@ -91,7 +92,7 @@ def _tags_in(names: list[str], headers: Mapping[str, str]) -> Tags:
     tags = UNTAGGED
     for name in names:
         try:
-            if name != PAGES_HEADER:
+            if name not in _NOT_TAGS:
                 tags = tags_from(dict([tag_in_header(name, headers[name])])).over(tags)
         except InputError as error:
             say_once(f"{error}.")

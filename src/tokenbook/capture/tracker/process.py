@@ -5,23 +5,27 @@ import os
 import weakref
 from pathlib import Path
 from time import monotonic
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
 from tokenbook.capture.door import Door
 from tokenbook.capture.limits import Limits, LimitsOnDemand
+from tokenbook.capture.own_proxies import is_own_proxy
 from tokenbook.capture.prompts import prompts_of
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.capture.tracker import blocks, switch
 from tokenbook.capture.tracker.quiet_journal import QuietJournal
-from tokenbook.capture.tracker.routing import Router
+from tokenbook.capture.tracker.routing import Origin, Route, Router
 from tokenbook.capture.tracker.spent import Spent
 from tokenbook.capture.tracker.trouble import say_once
 from tokenbook.core.call import Call
 from tokenbook.core.errors import SettingsError, TokenbookError
 from tokenbook.core.settings import Settings
 from tokenbook.pricing.current import CurrentPrices
+
+if TYPE_CHECKING:
+    from tokenbook.capture.team.server import Server
 
 SOURCE = "track"
 LOOK_AGAIN_SECONDS = 1
@@ -32,15 +36,38 @@ class Unfinished(Protocol):
     def abandon(self) -> None: ...
 
 
+class ProcessJournal(Protocol):
+    writer: str
+
+    def append(self, record: Call) -> None: ...
+
+    def flush(self) -> bool: ...
+
+    def disown(self) -> None: ...
+
+
 class ProcessBooks:
     def __init__(self, home: Path) -> None:
         self.home = home
-        self.journal = QuietJournal(home)
         self.prices = CurrentPrices(home)
-        self.limits: Limits = LimitsOnDemand(self.prices)
+        self.start_afresh()
         self.router = Router(Settings())
         self.has_settings = False
         self.fresh_until = float("-inf")
+
+    def start_afresh(self) -> None:
+        """Makes the parts that a forked child cannot share: another thread may hold their locks."""
+        self.journal: ProcessJournal = QuietJournal(self.home)
+        self.limits: Limits = LimitsOnDemand(self.prices)
+
+    def close(self) -> None:
+        self.journal.flush()
+
+    def is_own_proxy(self, origin: Origin, route: Route) -> bool:
+        return route.proxy is not None and is_own_proxy(self.home, *route.proxy)
+
+    def as_booked(self, record: Call) -> Call:
+        return record
 
     def refresh(self) -> None:
         before = self.prices.book
@@ -96,7 +123,7 @@ class Bookkeeper:
             record = replace(record, cost_status="estimated", cost_note=UNREAD_SETTINGS)
         self._journal.append(record)
         for spent in self.listeners:
-            spent.note(record, books)
+            spent.note(books.as_booked(record), books)
 
     append_or_keep = append
 
@@ -106,27 +133,36 @@ class Bookkeeper:
             spent.follow(call_id, self._books)
 
 
-_books: dict[Path, ProcessBooks] = {}
+_books: "dict[Path | Server, ProcessBooks]" = {}
 unfinished: weakref.WeakSet[Unfinished] = weakref.WeakSet()
 
 
 def books_of(home: Path) -> ProcessBooks:
+    if server := switch.server_in_use():
+        return _books.get(server) or _team_books(home, server)
     books = _books.get(home) or _books.setdefault(home, ProcessBooks(home))
     if monotonic() > books.fresh_until:
         books.refresh()
     return books
 
 
-def flush_journals() -> None:
-    for books in list(_books.values()):
-        books.journal.flush()
+def _team_books(home: Path, server: "Server") -> ProcessBooks:
+    from tokenbook.capture.tracker.team_books import TeamBooks
+
+    made = TeamBooks(home, server)
+    if _books.setdefault(server, made) is made:
+        made.connect()
+    return _books[server]
+
+
+def flush_journals() -> bool:
+    return all([books.journal.flush() for books in list(_books.values())])  # noqa: C419
 
 
 def _start_afresh_in_child() -> None:
     for books in _books.values():
         books.journal.disown()
-        books.journal = QuietJournal(books.home)
-        books.limits = LimitsOnDemand(books.prices)  # Another thread may have held its lock.
+        books.start_afresh()
 
 
 @atexit.register
@@ -134,7 +170,8 @@ def _end_open_calls() -> None:
     """Keeps what open streams have shown. Without this they are `missing`, as after a crash."""
     for call in list(unfinished):
         call.abandon()
-    flush_journals()
+    for books in list(_books.values()):
+        books.close()
 
 
 if hasattr(os, "register_at_fork"):

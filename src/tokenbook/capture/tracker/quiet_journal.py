@@ -51,9 +51,10 @@ class QuietJournal:
                     target=self._sync_while_busy, name="tokenbook", daemon=True
                 ).start()
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
         if not self._is_disowned:
             self._write(None)
+        return not self._waiting
 
     def _write(self, record: Call | None, to_disk: bool = False) -> None:
         """Whatever waits goes first. A record that cannot be written joins it."""

@@ -31,7 +31,7 @@ def record(
             f"{name}= would only be a tag, and would not change the price. Pass the whole "
             f"response, which names its tier, or use tokenbook.tags({name}=...) for a tag"
         )
-    books = books_of(switch.home_in_use())
+    books = books_of(switch.own_home())
     keeper = Bookkeeper(books)
     records = records_of(
         books.prices.book,
@@ -48,4 +48,4 @@ def record(
     if not records:
         return None
     keeper.append(records[0])
-    return merge(records, books.prices.reprice)[0].call
+    return merge(map(books.as_booked, records), books.prices.reprice)[0].call

@@ -72,7 +72,7 @@ class Router:
         self.route = lru_cache(maxsize=1024)(self._route)
 
     def _route(self, method: str, parts: Origin, path: str) -> Route:
-        origin = _origin_text(*parts)
+        origin = origin_text(*parts)
         url = urlsplit(origin)
         host, address = url.hostname or "", origin + path
         is_known = identify_host(host, url.port)[0] is not None
@@ -115,7 +115,7 @@ class Router:
         ]
 
 
-def _origin_text(scheme: str, host: str, port: int | None) -> str:
+def origin_text(scheme: str, host: str, port: int | None) -> str:
     name = f"[{host}]" if ":" in host and "[" not in host else host
     return f"{scheme}://{name}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}")
 

@@ -1,16 +1,25 @@
 """`tokenbook.track` and `untrack`. The readers and prices load with the first HTTP library."""
 
+import os
+import sys
 import threading
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.capture.tracker.after_import import ImportWatcher
 from tokenbook.capture.tracker.patches import Patches
 from tokenbook.capture.tracker.program_tags import tags_of_program
 from tokenbook.capture.tracker.trouble import say_once
+from tokenbook.core.errors import InputError
 from tokenbook.core.home import default_home
+
+if TYPE_CHECKING:
+    from tokenbook.capture.team.server import Server
+
+SERVER_VARIABLE = "TOKENBOOK_SERVER"
 
 # Each library's module, and ours that hooks it. requests and boto3 send through urllib3.
 _HOOKS = {
@@ -50,14 +59,23 @@ class _Hooks:
 class Tracking:
     """What `track()` returns. As a context manager, it is undone when the block ends."""
 
-    def __init__(self, home: Path, tags: Tags, before: "Tracking | None") -> None:
-        self.home, self.tags = home, tags
+    def __init__(
+        self, home: Path, tags: Tags, server: "Server | None", before: "Tracking | None"
+    ) -> None:
+        self.home, self.tags, self.server = home, tags, server
         # Only one step of history is kept by each, and only while its handle is.
-        self._before = before and (before.home, before.tags)
+        self._before = before and (before.home, before.tags, before.server)
+
+    def flush(self) -> bool:
+        """Try now to book whatever waits in memory. Returns whether nothing is left."""
+        process = sys.modules.get(f"{__package__}.process")
+        return process is None or bool(process.flush_journals())
 
     def stop(self) -> None:
         """Go back to how things were before this call of `track()`."""
         _switch_to(Tracking(*self._before, None) if self._before else None)
+        if self.server:
+            self.flush()
 
     def __enter__(self) -> "Tracking":
         return self
@@ -66,7 +84,7 @@ class Tracking:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<tokenbook is tracking calls into {self.home}>"
+        return f"<tokenbook is tracking calls into {self.server.url if self.server else self.home}>"
 
 
 tracking: Tracking | None = None
@@ -86,15 +104,42 @@ def _switch_to(wanted: Tracking | None) -> None:
             _hooks = None
 
 
-def track(**tags: object) -> Tracking:
+def track(
+    *,
+    server: str | None = None,
+    key: str | None = None,
+    allow_http: bool = False,
+    fail_open: bool = False,
+    **tags: object,
+) -> Tracking:
     """Meter every LLM call that this process makes from now on, with these default tags.
 
-    Calling it again only adds to the default tags.
+    With `server` and `key`, or TOKENBOOK_SERVER and TOKENBOOK_KEY, calls are booked to a shared
+    `tokenbook serve`. Calling it again adds to the default tags.
     """
-    defaults = tags_of_program(tags).over(tracking.tags if tracking else UNTAGGED)
-    wanted = Tracking(default_home(), defaults, tracking)
+    if server is None and key is None and tracking:
+        return track_into(tracking.server, tags_of_program(tags))
+    return track_into(_server_from(server, key, allow_http, fail_open), tags_of_program(tags))
+
+
+def track_into(server: "Server | None", tags: Tags) -> Tracking:
+    defaults = tags.over(tracking.tags if tracking else UNTAGGED)
+    wanted = Tracking(default_home(), defaults, server, tracking)
     _switch_to(wanted)
+    if server:  # Now, so that no call has to wait for its budgets.
+        import_module(f"{__package__}.process").books_of(wanted.home)
     return wanted
+
+
+def _server_from(
+    url: str | None = None, key: str | None = None, *allowances: bool
+) -> "Server | None":
+    # An empty argument is an error, or a variable left unset would book to a throwaway disk.
+    if url is None and key is None and not os.environ.get(SERVER_VARIABLE):
+        return None
+    from tokenbook.capture.team.server import server_from
+
+    return server_from(os.environ.get(SERVER_VARIABLE) if url is None else url, key, *allowances)
 
 
 def untrack() -> None:
@@ -102,5 +147,16 @@ def untrack() -> None:
     _switch_to(None)
 
 
-def home_in_use() -> Path:
+def server_in_use() -> "Server | None":
+    return tracking.server if tracking else _server_from()
+
+
+def own_home() -> Path:
     return tracking.home if tracking else default_home()
+
+
+def home_in_use() -> Path:
+    """The home folder whose ledger has this process's calls."""
+    if server := server_in_use():
+        raise InputError(f"this process books to {server.url}, so its reports are made there")
+    return own_home()

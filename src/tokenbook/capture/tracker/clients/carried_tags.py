@@ -27,12 +27,12 @@ class _Job:
         _note_leaving(self._given_in)
         defaults = switch.tracking.tags if switch.tracking else UNTAGGED
         tags = reduce(lambda outer, block: block.tags.over(outer), self._given_in, defaults)
-        return _job_in_another_process, (self._function, tags)
+        return _job_in_another_process, (self._function, tags, switch.server_in_use())
 
 
-def _job_in_another_process(function: Method, tags: Any) -> _Job:
+def _job_in_another_process(function: Method, tags: Any, server: Any) -> _Job:
     if not switch.tracking:  # It was spawned, not forked.
-        switch.track()
+        switch.track_into(server, UNTAGGED)
     with blocks.only(()):
         return _Job(function, [Block(tags, None, None)])
 

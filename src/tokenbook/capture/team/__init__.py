@@ -1,0 +1,1 @@
+"""One ledger for a team: what `track(server=...)` and a shared `serve` say to each other."""

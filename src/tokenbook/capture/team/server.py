@@ -1,0 +1,52 @@
+"""Which shared server a program books to."""
+
+import os
+from urllib.parse import urlsplit
+
+import msgspec
+
+from tokenbook.access.key import SECRET
+from tokenbook.core.errors import InputError
+from tokenbook.core.settings import ProviderSettings, is_loopback
+
+KEY_VARIABLE = "TOKENBOOK_KEY"
+
+
+class Server(msgspec.Struct, frozen=True):
+    url: str
+    key: str
+    # Whether a call that cannot be held, since the server is away, is sent all the same.
+    fails_open: bool
+
+    def __repr__(self) -> str:
+        return f"<the server at {self.url}>"
+
+
+def server_from(
+    url: str | None, key: str | None, allow_http: bool = False, fail_open: bool = False
+) -> Server:
+    """No message repeats a value, since the two are easily swapped."""
+    url = (url or "").strip().rstrip("/")
+    key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
+    try:
+        ProviderSettings(base_url=url)
+    except ValueError:
+        raise InputError(
+            "server= or TOKENBOOK_SERVER must be the address of a `tokenbook serve`. "
+            'Write it like "https://tokenbook.internal:4100"'
+        ) from None
+    if not SECRET.fullmatch(key):
+        raise InputError(
+            f"key= or {KEY_VARIABLE} must be a key that `tokenbook keys create` made on the server"
+        )
+    is_exposed = urlsplit(url).scheme == "http" and not is_loopback(url)
+    if is_exposed and not (allow_http or _is_on("TOKENBOOK_ALLOW_HTTP")):
+        raise InputError(
+            "the key would cross the network in the clear. Use https://, or on a private network "
+            "pass allow_http=True or set TOKENBOOK_ALLOW_HTTP=1"
+        )
+    return Server(url, key, fail_open or _is_on("TOKENBOOK_FAIL_OPEN"))
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

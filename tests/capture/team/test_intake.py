@@ -1,0 +1,126 @@
+"""What the server takes from a key's holder, and what it does not."""
+
+import json
+import time
+import uuid
+
+import pytest
+
+from tests.support import replies
+from tests.support.budgets import CHAT, capped
+from tests.support.replies import MODEL
+
+NOW = int(time.time() * 1000)
+
+
+def start(team, **more):
+    fields = {"v": 1, "id": "call-1", "time_ms": NOW, "price_time_ms": NOW, "recorded_ms": NOW}
+    fields |= {"source": "track", "provider": "openai", "api": "chat", "endpoint": "/v1/chat"}
+    return fields | {"model": MODEL, "session": team.session} | more
+
+
+def result(team, tokens=1000, **more):
+    """Claims to have cost a nano-dollar. The server's price is 10,000 a token."""
+    lines = [[MODEL, "output", tokens, 0, "0", "mine", 1]]
+    figures = {"input_tokens": 0, "output_tokens": tokens, "charges": lines, "cost_nanos": 1}
+    return start(team, revision=2, usage_status="final", **figures) | more
+
+
+def report(team, *records, key="service", status=200, **more):
+    headers = {"x-tokenbook-key": team.secrets[key]} if key else {}
+    body = {"session": "one", "records": records} | more
+    reply = team.server.request("/v1/ledger", body, headers)
+    assert reply.status == status, reply.body
+    return json.loads(reply.body)
+
+
+def hold(team, tokens=1000, status=200, **more):
+    asked = {"start": start(team, feature="held", **more)}
+    asked["ceiling"] = {"bounds": [[["output"], tokens]]}
+    return report(team, hold=asked, status=status).get("verdict")
+
+
+def test_only_a_key_can_report_even_on_loopback(team):
+    report(team, result(team), key=None, status=401)
+    assert team.rows("id") == []
+
+
+def test_no_price_key_or_hold_is_taken_on_the_senders_word(team):
+    claims = {"key": "other", "billing": "subscription", "stated_nanos": 1, "held_nanos": 5}
+    for _ in range(2):
+        report(team, result(team, tags={"team": "mine"}, **claims))
+    assert team.rows("key", "tags", "billing", "cost_nanos", "held_nanos") == [
+        ("service", {"team": "search"}, "billed", 10_000_000, None)
+    ]
+
+
+@pytest.mark.parametrize("key", ["service", "other"])
+def test_later_records_neither_lower_nor_move_spend(team, key):
+    reply_id = uuid.uuid4().hex
+    report(team, result(team, response_id=reply_id, user="user-1"))
+    time.sleep(0.002)  # The server's clock, in milliseconds, tells which came first.
+    for change in (
+        {"revision": 900, "charges": [], "usage_status": "none", "repriced": 7},
+        {"id": "another", "model": "unpriced", "charges": [], "time_ms": NOW - 40 * 86_400_000},
+        {"user": "user-2", "usage_status": "settled", "charges": []},
+    ):
+        report(team, result(team, response_id=reply_id, user="user-1") | change, key=key)
+    assert team.rows("key", "user", "time_ms", "cost_nanos") == [
+        ("service", "user-1", NOW, 10_000_000)
+    ]
+
+
+def test_a_report_cannot_release_the_hold_of_a_call_that_the_proxy_saw_cut(team):
+    reply_id = uuid.uuid4().hex
+
+    def cut(visit):
+        visit.begin_stream()
+        visit.chunk(replies.sse(replies.chat_events(reply_id)[:2]))
+        visit.chunk(b"")
+
+    team.upstream.answer = cut
+    tags = {"x-tokenbook-session": team.session, "x-tokenbook-feature": "held"}
+    team.server.request(CHAT, capped(stream=True), tags)
+    (before,) = team.rows("source", "response_id", "usage_status", "assumed_nanos")
+    assert before[:3] == ("proxy", reply_id, "missing") and before[3] > 10_000_000
+    report(team, result(team, tokens=1, response_id=reply_id))
+    assert team.rows("source", "response_id", "usage_status", "assumed_nanos") == [before]
+
+
+def test_a_hold_comes_back_with_a_cut_call_under_the_servers_seal(team):
+    verdict = hold(team)
+    assert (verdict["held_nanos"], verdict["refusal"]) == (10_000_000, None)
+    cut = start(team, id=verdict["call_id"], feature="held", revision=2, usage_status="missing")
+    report(team, cut | {"held_nanos": 10_000_000, "asked_model": MODEL})
+    assert team.rows("usage_status", "assumed_nanos") == [("missing", 10_000_000)]
+    assert hold(team, 4001, id="call-2")["refusal"][0] == 402
+
+
+def test_a_hold_cannot_be_negative_or_in_another_period(team):
+    hold(team, -1, status=400)
+    hold(team, time_ms=NOW - 40 * 86_400_000, status=400)
+    assert team.rows("id") == []
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"input_tokens": -1},
+        {"latency_ms": 2**63 - 1},
+        {"charges": [[MODEL, "output", -5, 0, None, None, None]]},
+        {"charges": [[MODEL, "output", 10**10, 0, None, None, None]]},
+        {"time_ms": 5},
+        {"time_ms": NOW + 10**10},
+        {"source": "proxy"},
+        {"revision": 1},
+        {"model": "m" * 5000},
+        {"user": "u" * 5000},
+        {"user": "tbk_" + "2" * 48},
+        {"raw_usage_json": "{"},
+        {"usage_status": "fine"},
+    ],
+    ids=lambda damage: next(iter(damage)),
+)
+def test_a_bad_record_is_named_and_costs_no_other(team, damage):
+    assert report(team, result(team, id="bad") | damage, result(team))["complaint"]
+    assert team.rows("cost_nanos") == [(10_000_000,)]
