@@ -5,7 +5,7 @@ file is apart from the ledger so that filling it never holds up a writer, and it
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from tokenbook.core.errors import LedgerError
 from tokenbook.ledger.column_source import holds_words, read_block
 from tokenbook.ledger.database import connect, transaction
 from tokenbook.ledger.slots import Block
+from tokenbook.ledger.sql import snapshot
 
 Numbers = NDArray[Any]
 
@@ -63,18 +64,23 @@ class ColumnCache:
             self._db.execute("DELETE FROM words")
 
     @contextmanager
-    def holding(self, blocks: list[Block], names: Iterable[str]) -> Iterator[None]:
+    def holding(self, blocks: list[Block], names: Collection[str]) -> Iterator[None]:
         """Inside, these columns can be read, and stay as they are. The ledger must too."""
         with self._explained_failures():
-            while True:
-                self._db.execute("BEGIN")
-                with self._db:
+            for _ in range(2):
+                with snapshot(self._db):
                     missing = self.missing(blocks, names)
                     if not missing:
                         yield
                         return
                 for block, absent in missing.items():
+                    with transaction(self._db):
+                        self._fill(block, absent)
+            # Readers of other moments keep replacing the same blocks, so they must take turns.
+            with transaction(self._db):
+                for block, absent in self.missing(blocks, names).items():
                     self._fill(block, absent)
+                yield
 
     def missing(self, blocks: list[Block], names: Iterable[str]) -> dict[Block, list[str]]:
         found: dict[Block, list[str]] = {}
@@ -89,17 +95,16 @@ class ColumnCache:
     def _fill(self, block: Block, names: list[str]) -> None:
         # Another process may have built it meanwhile.
         columns = read_block(self._ledger, block, self.missing([block], names).get(block, []))
-        with transaction(self._db):
-            for name, values in columns.items():
-                numbers = self._coded(name, values) if holds_words(name) else values
-                self._db.execute(
-                    "DELETE FROM blocks WHERE name = ? AND start_ms >= ? AND start_ms < ?",
-                    (name, block.start_ms, block.end_ms),
-                )
-                self._db.execute(
-                    "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?)",
-                    (name, block.start_ms, block.stamp, *_packed(numbers)),
-                )
+        for name, values in columns.items():
+            numbers = self._coded(name, values) if holds_words(name) else values
+            self._db.execute(
+                "DELETE FROM blocks WHERE name = ? AND start_ms >= ? AND start_ms < ?",
+                (name, block.start_ms, block.end_ms),
+            )
+            self._db.execute(
+                "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?)",
+                (name, block.start_ms, block.stamp, *_packed(numbers)),
+            )
 
     def _coded(self, name: str, values: list[Any]) -> list[int]:
         distinct = [word for word in dict.fromkeys(values) if word is not None]
