@@ -25,6 +25,7 @@ LENT = {
     "openai": "sk-proj-Lent0penAI4f9c27e1b6d8wxyz",
     "anthropic": "sk-ant-api03-LentAnthropic71c0",
     "gemini": "AIzaLentGemini5d21e0",
+    "azure": "sk-LentAzure93b7",
 }
 CHAT = "/openai/v1/chat/completions"
 ASKED = {"model": MODEL, "messages": sdks.PROMPT}
@@ -115,6 +116,18 @@ def test_a_key_is_taken_from_any_place_and_left_in_none(server, place):
     headers = {"user-agent": key, "x-tokenbook-session": key} | ({} if query else {place: key})
     assert server.request(f"/gemini{path}{query}", {}, headers).status == 200
     assert (seen(server).path, seen(server).headers["x-goog-api-key"]) == (path, LENT["gemini"])
+
+
+@pytest.mark.parametrize(
+    ("path", "header", "value"),
+    [
+        ("/gemini/v1beta/openai/chat/completions", "authorization", f"Bearer {LENT['gemini']}"),
+        ("/azure/openai/deployments/d/chat/completions?api-version=1", "api-key", LENT["azure"]),
+    ],
+)
+def test_the_lent_key_goes_where_that_endpoint_takes_it(server, path, header, value):
+    assert server.request(path, ASKED, bearer(server.secrets["team"])).status == 200
+    assert seen(server).headers[header] == value
 
 
 def test_the_translating_endpoint_lends_the_key_of_the_models_provider(server):
@@ -272,6 +285,19 @@ def test_each_message_of_a_socket_is_checked(server, message):
     assert sent["authorization"] == f"Bearer {LENT['openai']}"
     assert (sent["sec-websocket-protocol"], len(server.heard)) == ("realtime", 1)
     assert {row.key for row in server.product.rows() if row.account == "sockets"} >= {"narrow"}
+
+
+def test_a_sockets_errors_lose_the_lent_key_and_its_answers_are_left_alone(server):
+    answer = json.dumps({"text": "Such keys begin sk-proj-", "error": None})
+    error = json.dumps({"type": "error", "error": {"message": LENT["openai"]}})
+    server.sockets.talk = lambda caller: (caller.send(answer), caller.send(error), caller.recv())
+    url = f"ws://127.0.0.1:{server.port}/sockets/v1/responses"
+    with connect(url, additional_headers=bearer(server.secrets["team"])) as caller:
+        assert [caller.recv(20), caller.recv(20)] == [
+            answer,
+            error.replace(LENT["openai"], "[key]"),
+        ]
+        caller.send("{}")
 
 
 def test_revoking_a_key_ends_its_sockets(server):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -26,6 +27,7 @@ from tokenbook.wire.framing import MAX_EVENT_BYTES
 _Socket: TypeAlias = "web.WebSocketResponse[Any] | aiohttp.ClientWebSocketResponse[Any]"
 _MAX_REFUSAL_BYTES = 2**20
 _MAX_REASON_BYTES = 123
+_is_error = re.compile(rb'"error"\s*:\s*[{"]').search
 
 # It logs the subprotocols that a caller offers, and a browser sends its key as one.
 logging.getLogger("aiohttp.websocket").disabled = True
@@ -167,7 +169,7 @@ class SocketRelay:
 
     def _from_provider(self, message: bytes) -> bytes:
         self._calls.from_provider(message)
-        if self._lent_key and b'"error"' in message and len(message) < _MAX_REFUSAL_BYTES:
+        if self._lent_key and len(message) < _MAX_REFUSAL_BYTES and _is_error(message):
             return without_key(message, self._lent_key)
         return message
 
