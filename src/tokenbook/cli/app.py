@@ -8,6 +8,7 @@ import typer
 
 from tokenbook.cli import (
     alerts,
+    backup,
     budgets,
     calls,
     dashboard,
@@ -17,7 +18,9 @@ from tokenbook.cli import (
     export,
     import_,
     keys,
+    migrate,
     prices,
+    prune,
     reconcile,
     report,
     reprice,
@@ -56,6 +59,9 @@ app.command("reprice")(reprice.reprice)
 app.command("reconcile")(reconcile.reconcile)
 app.command("statement")(statement.statement)
 app.command("doctor")(doctor.doctor)
+app.command("backup")(backup.backup)
+app.command("prune")(prune.prune)
+app.command("migrate")(migrate.migrate)
 
 
 def _print_version(asked: bool) -> None:

@@ -19,6 +19,7 @@ from tokenbook.core.deals import Deal, Discount
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import PriceEntry
 from tokenbook.core.providers import PROVIDERS, Provider, provider_named
+from tokenbook.core.services import COUNTERS, STORE, Service, service_at
 
 # It becomes part of a query, since BigQuery takes no parameter for a table.
 BIGQUERY_TABLE = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*\.\w+\.[\w-]+", re.ASCII)
@@ -137,6 +138,9 @@ class Account(msgspec.Struct, frozen=True):
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     timezone: str | None = None
+    # Either may hold a password: show `store_service` and `counters_service` instead.
+    store: str | None = None
+    counters: str | None = None
     proxy: ProxySettings = ProxySettings()
     bills: BillSettings = BillSettings()
     providers: dict[str, ProviderSettings] = {}
@@ -153,6 +157,15 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def zone(self) -> tzinfo:
         return zone_named(self.timezone)
+
+    @property
+    def store_service(self) -> Service | None:
+        """None where the ledger is the home folder's SQLite file."""
+        return None if self.store is None else service_at(self.store, STORE)
+
+    @property
+    def counters_service(self) -> Service | None:
+        return None if self.counters is None else service_at(self.counters, COUNTERS)
 
     def accounts(self) -> list[Account]:
         found = []

@@ -21,6 +21,7 @@ from tokenbook.core.home import OWNER_ONLY_FILE
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import LongContext, PriceEntry
 from tokenbook.core.providers import PROVIDERS
+from tokenbook.core.services import COUNTERS, STORE, service_at
 from tokenbook.core.settings import BillSettings, ProviderSettings, ProxySettings, Settings
 
 SETTINGS_FILE = "tokenbook.toml"
@@ -45,6 +46,8 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
 }
 _EXAMPLES = {
     "timezone": 'timezone = "Asia/Seoul"',
+    "store": f'store = "{STORE.example}"',
+    "counters": f'counters = "{COUNTERS.example}"',
     "proxy": "a table headed [proxy]",
     "abandoned_streams": 'abandoned_streams = "close" or "finish"',
     "max_request_mb": "max_request_mb = 600",
@@ -138,6 +141,9 @@ def parse_settings(text: str) -> Settings:
             zone_named(settings.timezone)
         except InputError as error:
             raise SettingsError(f"timezone: {error}") from None
+    for url, kind in ((settings.store, STORE), (settings.counters, COUNTERS)):
+        if url is not None:
+            service_at(url, kind)
     _check_providers(settings)
     _check_scopes(settings)
     _check_prices(settings)

@@ -1,0 +1,5 @@
+"""`tokenbook migrate`"""
+
+
+def migrate() -> None:
+    """Move the ledger between SQLite and ClickHouse."""

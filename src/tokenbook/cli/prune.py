@@ -1,0 +1,5 @@
+"""`tokenbook prune`"""
+
+
+def prune() -> None:
+    """Drop old calls, or erase one user, and keep the totals."""
