@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve demo test lint bench pins
+.PHONY: serve demo test lint bench faults pins
 
 serve: .venv/.product
 	$(BIN)/tokenbook serve $(ARGS)
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
+
+faults: .venv/.dev
+	$(BIN)/python -m faults $(ARGS)
 
 pins: .venv/.product
 	$(BIN)/python -m pip install --quiet uv

@@ -1,0 +1,1 @@
+"""Runs mixed load through tokenbook while breaking things, then audits the ledger."""

@@ -1,0 +1,65 @@
+"""python -m faults"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import uvloop
+
+from faults.audit import RULES, audit
+from faults.disks import FileSizeLimit, SmallDisk, start_again_with_own_mounts
+from faults.run import run
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m faults", description=sys.modules["faults"].__doc__)
+    parser.add_argument("--calls", type=int, default=100_000, help="at least this many")
+    parser.add_argument("--kills", type=int, default=50, help="at least one of each kind")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--cluster", action="store_true", help="two proxies, ClickHouse and Valkey")
+    parser.add_argument("--python", default=sys.executable, help="whose tokenbook to test")
+    parser.add_argument("--no-mount", action="store_true", help="use a file-size limit, no tmpfs")
+    parser.add_argument("--own-mounts", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not (options.no_mount or options.own_mounts):
+        start_again_with_own_mounts("-m", "faults", *sys.argv[1:], "--own-mounts")
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="tokenbook-faults-") as scratch:
+        folder = Path(scratch, "disk")
+        folder.mkdir()
+        megabytes = 96 + options.calls // 400
+        with SmallDisk(folder, megabytes) if options.own_mounts else FileSizeLimit() as disk:
+            python = Path(options.python).absolute()
+            evidence = uvloop.run(
+                run(folder, disk, python, options.seed, options.calls, options.kills)
+            )
+    print(f"Seed {options.seed}, {time.monotonic() - began:.0f} s. Full disk: {disk.name}.")
+    breaches = audit(evidence)
+    print_findings(evidence, breaches)
+    return any(breaches.values())
+
+
+def print_findings(evidence, breaches):
+    def tally(title, names):
+        counted = Counter(names)
+        parts = ", ".join(f"{count:,} {name}" for name, count in counted.most_common())
+        print(f"{title} ({counted.total():,}): {parts}")
+
+    tally(f"Faults, with {evidence.kills} kills", evidence.faults)
+    tally("The upstream received", (visit.call.fate for visit in evidence.visits))
+    tally("Callers saw", evidence.outcomes.values())
+    tally("Rows", (row.usage_status for row in evidence.rows))
+    killed = sum("stopped while" in (row.usage_note or "") for row in evidence.rows)
+    print(f"In flight at a kill: {killed:,}\n")
+    for rule, examples in breaches.items():
+        print(f"{len(examples):6,} {RULES[rule]}")
+        for example in examples[:3]:
+            print(f"         {example}")
+    print("\nFAILED" if any(breaches.values()) else "\nThe books are right.")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
