@@ -75,7 +75,7 @@ def revoke_key(home: Path, name_or_secret: str) -> Key:
 
 @contextmanager
 def _changing(home: Path) -> Iterator[list[Key]]:
-    file = home / KEYS_FILE
+    file = (home / KEYS_FILE).resolve()  # Several proxies may link to one.
     draft = file.with_suffix(".new")
     try:
         make_private_folder(home)

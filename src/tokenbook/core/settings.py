@@ -16,11 +16,14 @@ from tokenbook.core.budget import Budget, HoldSettings
 from tokenbook.core.call import DEFAULT_ACCOUNT
 from tokenbook.core.dashboard_settings import DashboardSettings
 from tokenbook.core.deals import Deal, Discount
+from tokenbook.core.errors import SettingsError
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import PriceEntry
 from tokenbook.core.providers import PROVIDERS, Provider, provider_named
 from tokenbook.core.services import COUNTERS, STORE, Service, service_at
 
+# A value of `counters`: no other home folder uses the ledger.
+LOCAL = "local"
 # It becomes part of a query, since BigQuery takes no parameter for a table.
 BIGQUERY_TABLE = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*\.\w+\.[\w-]+", re.ASCII)
 
@@ -165,7 +168,19 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def counters_service(self) -> Service | None:
-        return None if self.counters is None else service_at(self.counters, COUNTERS)
+        """None where they are files of the home folder."""
+        if self.counters is None or self.counters == LOCAL:
+            return None
+        return service_at(self.counters, COUNTERS)
+
+    def require_counters(self, for_what: str) -> None:
+        """Files of one home folder would give each proxy its own allowances and alerts."""
+        if self.store and not self.counters:
+            raise SettingsError(
+                f"With `store` set, {for_what} need `counters` too, so that all proxies share "
+                f'them. Write counters = "{COUNTERS.example}" in tokenbook.toml, or counters = '
+                f'"{LOCAL}" if no other home folder uses this ledger.'
+            )
 
     def accounts(self) -> list[Account]:
         found = []

@@ -21,7 +21,7 @@ from tokenbook.core.home import OWNER_ONLY_FILE
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import LongContext, PriceEntry
 from tokenbook.core.providers import PROVIDERS
-from tokenbook.core.services import COUNTERS, STORE, service_at
+from tokenbook.core.services import COUNTERS, STORE
 from tokenbook.core.settings import BillSettings, ProviderSettings, ProxySettings, Settings
 
 SETTINGS_FILE = "tokenbook.toml"
@@ -141,9 +141,7 @@ def parse_settings(text: str) -> Settings:
             zone_named(settings.timezone)
         except InputError as error:
             raise SettingsError(f"timezone: {error}") from None
-    for url, kind in ((settings.store, STORE), (settings.counters, COUNTERS)):
-        if url is not None:
-            service_at(url, kind)
+    _ = settings.store_service, settings.counters_service  # Each raises if its URL is wrong.
     _check_providers(settings)
     _check_scopes(settings)
     _check_prices(settings)

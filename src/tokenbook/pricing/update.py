@@ -30,7 +30,8 @@ def update_prices(home: Path, url: str = DEFAULT_URL) -> Update:
             snapshot = UpdatePrices(url=url).fetch()
         tables = compile_providers(snapshot.providers if snapshot else [], f"genai-prices {today}")
         _check(tables)
-        CatalogFile.of(today, _with_dropped_models(tables, home)).save(home / UPDATE_FILE)
+        file = (home / UPDATE_FILE).resolve()  # Several proxies may link to one.
+        CatalogFile.of(today, _with_dropped_models(tables, home)).save(file)
     except Exception as error:  # A feed can be wrong in any way, and the outcome is the same.
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise TokenbookError(
