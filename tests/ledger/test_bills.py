@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from tokenbook.core.bills import Bill, BillLine
 from tokenbook.core.errors import InputError
 from tokenbook.ledger.bills import store_bills, stored_bills
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.sqlite.store import SqliteStore
 
 MARCH_MS, DAY_MS = 1_772_323_200_000, 86_400_000
 
 
 @pytest.fixture
 def store(tmp_path):
-    with closing(Store(tmp_path / "ledger.db", lambda call: call)) as opened:
+    with closing(SqliteStore(tmp_path / "ledger.db", lambda call: call)) as opened:
         yield opened
 
 

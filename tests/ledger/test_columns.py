@@ -17,9 +17,9 @@ from tests.support.records import NOON, finished, random_records, unchanged
 from tokenbook.core.call import Charge
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.periods import DAY_MS, HOUR_MS
-from tokenbook.ledger import reader, slots
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import CallSizes, Filter, Query
+from tokenbook.ledger.sqlite import reader, slots
 
 KATHMANDU, NEW_YORK = ZoneInfo("Asia/Kathmandu"), ZoneInfo("America/New_York")
 ODD = "a'\"\\ 🚀"
@@ -128,7 +128,7 @@ def test_a_reader_survives_a_repair_by_another(store, tmp_path):
     query = Query(("session",))
     with open_ledger(tmp_path, UTC, unchanged) as other, store.reading():
         before = store.totals(query)
-        other.rebuild_rollups()
+        other.repair()
         add(other, [finished(name, session=name, time_ms=NOON - DAY_MS) for name in "abc"])
         other.totals(query)
         assert store.totals(query) == before
@@ -236,7 +236,7 @@ def test_damage_is_found_and_repaired(store, tmp_path, file, harm):
     with closing(sqlite3.connect(tmp_path / file)) as plain, plain:
         plain.execute(harm)
     assert "do not agree with the calls" in store.faults()[0]
-    store.rebuild_rollups()
+    store.repair()
     assert store.totals(Query(("user",))) == store.totals(Query(("user",)), scan=True)
     assert store.faults() == []
 

@@ -10,9 +10,9 @@ import pytest
 from tests.support.records import finished, random_records, unchanged
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.merge import merge
-from tokenbook.ledger.database import MIGRATIONS
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.sqlite.reader import MIGRATIONS
 
 KATHMANDU = ZoneInfo("Asia/Kathmandu")
 

@@ -53,7 +53,7 @@ def test_any_ledger_is_restored_with_all_its_records(books, empty, seed, monkeyp
     lines = export(books.store)
     assert all(map(is_exported, lines))
     assert put_back(empty, lines).added == len(lines)
-    assert empty.select("1", {}) == books.store.select("1", {})
+    assert list(dump.dump(empty, Query())) == list(dump.dump(books.store, Query()))
     assert put_back(books.store, lines) == add(empty, records) == Changes()
 
 

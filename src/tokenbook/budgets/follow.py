@@ -8,9 +8,8 @@ from tokenbook.budgets.counters import Counters
 from tokenbook.budgets.scope import USED, Scope, blocking_scopes
 from tokenbook.core.budget import Budget
 from tokenbook.core.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms
-from tokenbook.ledger import spend_changes
 from tokenbook.ledger.query import Group, Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.store import SpendChanges, Store
 
 # A call's start is journalled before its hold, so a hold with no row has lost it to a power cut.
 _ORPHAN_MS = HOUR_MS // 6
@@ -21,16 +20,23 @@ def follow_ledger(
 ) -> None:
     """The store must have caught up with the journals."""
     scopes = {scope.id: scope for scope in blocking_scopes(budgets, zone)}
-    if not (scopes or counters.are_in_use or spend_changes.mark(store.db)):
+    spend_changes = store.spend_changes
+    if spend_changes is None:
+        return
+    if not (scopes or counters.are_in_use or spend_changes.mark()):
         return
     # Under the ledger's lock: no call can end, and no other process follow, meanwhile.
     with store.writing():
-        before, mark, time_ms = counters.progress(), spend_changes.mark(store.db), now_ms()
+        before, mark, time_ms = counters.progress(), spend_changes.mark(), now_ms()
         is_in_step = mark and (before.mark, before.zone) == (mark, str(zone))
         kept = before.scope_ids & scopes.keys() if is_in_step else frozenset()
         spend: dict[str, tuple[int, int | None]] = {}
         for scope in scopes.values():
-            found = _changes(store, scope) if scope.id in kept else _totals(store, scope, time_ms)
+            found = (
+                _changes(spend_changes, scope)
+                if scope.id in kept
+                else _totals(store, scope, time_ms)
+            )
             for key, nanos, expires_ms in _by_key(scope, found):
                 spend[key] = spend.get(key, (0,))[0] + nanos, expires_ms
         calls = counters.calls()
@@ -39,10 +45,10 @@ def follow_ledger(
             id_ for id_, taken in calls.items() if known.get(id_, taken < time_ms - _ORPHAN_MS)
         ]
         if not scopes:
-            spend_changes.stop(store.db)
+            spend_changes.stop()
             mark = None
-        elif not mark or spend_changes.are_waiting(store.db):
-            mark = spend_changes.start_afresh(store.db)
+        elif not mark or spend_changes.are_waiting():
+            mark = spend_changes.start_afresh()
         # If the ledger's commit then fails, the marks differ and all is counted again.
         after = Progress(mark, str(zone), frozenset(scopes), time_ms)
         counters.follow(before, after, kept, spend, ended)
@@ -53,8 +59,8 @@ def _grouping(scope: Scope) -> tuple[str, ...]:
     return scope.dimensions if period == "total" else (*scope.dimensions, period)
 
 
-def _changes(store: Store, scope: Scope) -> Iterable[tuple[Group, int]]:
-    return spend_changes.totals(store.db, _grouping(scope), scope.zone).items()
+def _changes(spend_changes: SpendChanges, scope: Scope) -> Iterable[tuple[Group, int]]:
+    return spend_changes.totals(_grouping(scope), scope.zone).items()
 
 
 def _totals(store: Store, scope: Scope, time_ms: int) -> Iterable[tuple[Group, int]]:

@@ -117,7 +117,8 @@ class Gate:
             return zone
         prices, wait_seconds = self._prices, 0.2 if is_counted else 30
         try:
-            with open_ledger(prices.home, zone, prices.reprice, wait_seconds) as store:
+            service = settings.store_service
+            with open_ledger(prices.home, zone, prices.reprice, wait_seconds, service) as store:
                 follow_ledger(store, self._counters, settings.budgets, zone)
         except LedgerError:
             if not is_counted:

@@ -8,7 +8,7 @@ from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
 from tokenbook.core.home import default_home
 from tokenbook.core.settings_file import SETTINGS_FILE
-from tokenbook.ledger.integrity import ROLLUP_FAULT
+from tokenbook.ledger.reader import ROLLUP_FAULT
 from tokenbook.operations.books import open_books
 from tokenbook.operations.doctor import Cause, Findings, examine
 from tokenbook.views import tables
@@ -23,7 +23,7 @@ def doctor(
     """Say why calls are not priced and how to fix it, and check the ledger's integrity."""
     with open_books(default_home()) as books:
         if repair:
-            books.store.rebuild_rollups()
+            books.store.repair()
         findings = examine(books)
     if form == "json":
         print_json(findings)

@@ -18,5 +18,7 @@ def unstored_bytes(home: Path, store: Store) -> int:
 
 
 def calls_in_flight(store: Store) -> int:
-    sql = "SELECT count(*) FROM call_rows WHERE writer IS NOT NULL"
-    return int(store.db.execute(sql).fetchone()[0])
+    statement = store.statement()
+    source = statement.few_rows("writer IS NOT NULL", "call_rows_in_flight")
+    ((count,),) = store.ask(f"SELECT count(*) FROM {source}", statement)
+    return int(count)

@@ -1,32 +1,19 @@
-"""Providers' bills in SQLite. A new one takes its period away from the others of its sort.
+"""Providers' bills. A new one takes its period away from the others of its sort.
 
 There are three sorts: costs by day, counts, and totals for many days. A total has an invoice's tax
 and currency, and the days have the detail, so neither replaces the other.
 """
 
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
-from itertools import groupby
-from typing import Any
+from itertools import chain
 
-import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from tokenbook.core.bills import Bill, BillLine, days_text
 from tokenbook.core.errors import InputError
 from tokenbook.ledger.store import Store
 
-_TOTALS = "totals"
-_PIECE = tuple(name for name in Bill.__struct_fields__ if name != "lines")
-_LINE = BillLine.__struct_fields__
-# One statement, so that a refresh in another process is seen whole or not at all.
-_OVERLAPPING = f"""
-    SELECT bill.id, {", ".join(f"bill.{name}" for name in _PIECE)},
-        {", ".join(f"line.{name}" for name in _LINE)}
-    FROM bill_pieces AS bill LEFT JOIN bill_rows AS line ON line.piece = bill.id
-    WHERE provider = ifnull(?, provider) AND account = ifnull(?, account)
-        AND bill.end_ms > ? AND bill.start_ms < ?
-    ORDER BY provider, account, holds, bill.start_ms, bill.id, line.rowid"""
+TOTALS_SORT = "totals"
 
 
 class WouldSplitLine(InputError):
@@ -47,16 +34,14 @@ def store_bills(store: Store, bills: Sequence[Bill]) -> list[Bill]:
     Returns what was replaced.
     """
     replaced: list[Bill] = []
-    try:
-        with store.writing():
-            for bill in bills:
-                _check(bill)
-                replaced += _make_room(store, bill)
-                _insert(store, bill)
-    except OverflowError:
-        raise InputError(
-            "Nothing was stored: the bill has a figure too large to be true."
-        ) from None
+    with store.writing():
+        for done, new in enumerate(bills):
+            _check(new)
+            pieces = store.bill_pieces(new.provider, new.account, new.start_ms, new.end_ms)
+            for old in laid_over(pieces, bills[:done]):
+                if _gives_way(old, new):
+                    replaced.append(_taken_from(old, new))
+        store.lay_bills(bills)
     return replaced
 
 
@@ -64,7 +49,7 @@ def totals_and_days(
     store: Store, provider: str | None, account: str | None, start_ms: int, end_ms: int
 ) -> tuple[list[Bill], list[Bill]]:
     """The totals that overlap the period, and the other pieces. Both may be for the same time."""
-    pieces = _pieces(store, provider, account, start_ms, end_ms).values()
+    pieces = store.bill_pieces(provider, account, start_ms, end_ms)
     return [bill for bill in pieces if bill.is_total], [b for b in pieces if not b.is_total]
 
 
@@ -99,32 +84,9 @@ def with_totals(days: Iterable[Bill], totals: Iterable[Bill]) -> list[Bill]:
     for total in totals:
         for rival in rivals_of(total, bills):
             bills.remove(rival)
-            bills += _outside(rival, total)
+            bills += outside(rival, total)
         bills.append(total)
     return sorted(bills, key=lambda bill: (bill.provider, bill.account, bill.holds, bill.start_ms))
-
-
-def _pieces(
-    store: Store, provider: str | None, account: str | None, start_ms: int, end_ms: int
-) -> dict[int, Bill]:
-    found = store.db.execute(_OVERLAPPING, (provider, account, start_ms, end_ms)).fetchall()
-    width = 1 + len(_PIECE)
-    pieces = {}
-    for (piece, *columns), rows in groupby(found, lambda row: row[:width]):
-        fields = dict(zip(_PIECE, columns, strict=True))
-        fields["notes"] = tuple(msgspec.json.decode(fields["notes"]))
-        if fields["holds"] == _TOTALS:
-            fields["holds"] = "costs"
-        lines = tuple(_line(row[width:]) for row in rows if row[width] is not None)
-        pieces[piece] = Bill(**fields, lines=lines)
-    return pieces
-
-
-def _line(columns: tuple[Any, ...]) -> BillLine:
-    fields = dict(zip(_LINE, columns, strict=True))
-    if fields["amount"] is not None:
-        fields["amount"] = Decimal(fields["amount"])
-    return BillLine(**fields)
 
 
 def _check(bill: Bill) -> None:
@@ -132,34 +94,46 @@ def _check(bill: Bill) -> None:
     inside = (bill.start_ms <= line.start_ms < line.end_ms <= bill.end_ms for line in bill.lines)
     if bill.start_ms >= bill.end_ms or not all(inside):
         raise InputError(f"Nothing was stored: {bill.source} has lines outside its own period.")
+    figures = (
+        figure or 0
+        for line in bill.lines
+        for figure in (line.quantity, line.requests, line.cost_nanos, line.list_nanos)
+    )
+    if any(abs(figure) >= 2**63 for figure in figures):
+        raise InputError("Nothing was stored: the bill has a figure too large to be true.")
 
 
-def _sort(bill: Bill) -> str:
-    return _TOTALS if bill.is_total else bill.holds
+def sort_of(bill: Bill) -> str:
+    return TOTALS_SORT if bill.is_total else bill.holds
 
 
-def _make_room(store: Store, new: Bill) -> list[Bill]:
-    replaced = []
-    for piece, old in _pieces(store, new.provider, new.account, new.start_ms, new.end_ms).items():
-        if _sort(old) != _sort(new):
-            continue
-        for line in old.lines:
-            if any(line.start_ms < edge < line.end_ms for edge in (new.start_ms, new.end_ms)):
-                raise WouldSplitLine(new, old, line)
-        store.db.execute("DELETE FROM bill_rows WHERE piece = ?", (piece,))
-        store.db.execute("DELETE FROM bill_pieces WHERE id = ?", (piece,))
-        for part in _outside(old, new):
-            _insert(store, part)
-        replaced.append(_part(old, max(old.start_ms, new.start_ms), min(old.end_ms, new.end_ms)))
-    return replaced
+def _gives_way(old: Bill, new: Bill) -> bool:
+    is_alike = (old.provider, old.account) == (new.provider, new.account)
+    return is_alike and old.overlaps(new) and sort_of(old) == sort_of(new)
 
 
-def _outside(bill: Bill, other: Bill) -> list[Bill]:
+def laid_over(pieces: Iterable[Bill], bills: Iterable[Bill]) -> list[Bill]:
+    """What is left when each of the bills in turn has taken its period."""
+    left = list(pieces)
+    for new in bills:
+        parts = (outside(old, new) if _gives_way(old, new) else [old] for old in left)
+        left = [*chain.from_iterable(parts), new]
+    return left
+
+
+def _taken_from(old: Bill, new: Bill) -> Bill:
+    for line in old.lines:
+        if any(line.start_ms < edge < line.end_ms for edge in (new.start_ms, new.end_ms)):
+            raise WouldSplitLine(new, old, line)
+    return part_of(old, max(old.start_ms, new.start_ms), min(old.end_ms, new.end_ms))
+
+
+def outside(bill: Bill, other: Bill) -> list[Bill]:
     spans = (bill.start_ms, other.start_ms), (other.end_ms, bill.end_ms)
-    return [_part(bill, start_ms, end_ms) for start_ms, end_ms in spans if start_ms < end_ms]
+    return [part_of(bill, start_ms, end_ms) for start_ms, end_ms in spans if start_ms < end_ms]
 
 
-def _part(bill: Bill, start_ms: int, end_ms: int) -> Bill:
+def part_of(bill: Bill, start_ms: int, end_ms: int) -> Bill:
     opens = bill.open_from_ms
     return replace(
         bill,
@@ -167,22 +141,4 @@ def _part(bill: Bill, start_ms: int, end_ms: int) -> Bill:
         end_ms=end_ms,
         lines=tuple(line for line in bill.lines if start_ms <= line.start_ms < end_ms),
         open_from_ms=None if opens is None or opens >= end_ms else max(opens, start_ms),
-    )
-
-
-def _insert_sql(table: str, names: Sequence[str]) -> str:
-    return f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
-
-
-def _insert(store: Store, bill: Bill) -> None:
-    fields = asdict(bill) | {"holds": _sort(bill)}
-    fields["notes"] = msgspec.json.encode(bill.notes).decode()
-    piece = store.db.execute(_insert_sql("bill_pieces", _PIECE), fields).lastrowid
-    store.db.executemany(
-        _insert_sql("bill_rows", ("piece", *_LINE)),
-        (
-            asdict(line)
-            | {"piece": piece, "amount": None if line.amount is None else f"{line.amount:f}"}
-            for line in bill.lines
-        ),
     )

@@ -1,4 +1,4 @@
-"""How far each imported file has been read. It is written in the same transaction as its rows."""
+"""How far each imported file has been read. It is committed with its rows, or after them."""
 
 from collections import Counter
 
@@ -12,12 +12,14 @@ _STREAM_TABLE = """
 
 
 def find_bookmark(store: Store, path: bytes) -> bytes | None:
-    found = store.db.execute("SELECT bookmark FROM import_files WHERE path = ?", (path,)).fetchone()
+    found = store.local.execute(
+        "SELECT bookmark FROM import_files WHERE path = ?", (path,)
+    ).fetchone()
     return bytes(found[0]) if found else None
 
 
 def save_bookmark(store: Store, path: bytes, bookmark: bytes) -> None:
-    store.db.execute(
+    store.local.execute(
         "INSERT INTO import_files (path, bookmark) VALUES (?1, ?2)"
         " ON CONFLICT (path) DO UPDATE SET bookmark = ?2",
         (path, bookmark),
@@ -29,7 +31,7 @@ class Occurrences(Counter[str]):
 
     def __init__(self, store: Store, path: bytes | None, is_resumed: bool) -> None:
         super().__init__()
-        self._db, self._path, self._has_saved = store.db, path, is_resumed
+        self._db, self._path, self._has_saved = store.local, path, is_resumed
         self._table = "import_occurrences" if path else "stream_occurrences"
         self._file = "(SELECT id FROM import_files WHERE path = ?1)" if path else "ifnull(?1, 0)"
         self._find = f"SELECT times FROM {self._table} WHERE file = {self._file} AND content = ?2"

@@ -10,15 +10,9 @@ from tokenbook.core.periods import HOUR_MS
 from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.query import CallSizes as CallSizes
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
+from tokenbook.ledger.sql import Statement
 from tokenbook.ledger.store import Store
-
-_OWN = f"provider = :provider AND account = :account AND billing = '{BILLED}'"
-_CALLS = f"{_OWN} AND time_ms >= :start AND time_ms < :end"
-_TIER = f"ifnull(nullif(tier, ''), '{STANDARD_TIER}')"
-_MODEL, _KIND, _QUANTITY, _CONTEXT, _COST = (
-    f"json_extract(line.value, '$[{place}]')" for place in (0, 1, 2, 3, 6)
-)
-_LINES = "call_rows, json_each(call_rows.charges) AS line"
 
 
 class ChargeTotal(msgspec.Struct, frozen=True, gc=False):
@@ -59,12 +53,14 @@ def charges_of(call: Call) -> Iterator[ChargeTotal]:
 
 def accounts_with_spend(store: Store, since: date, until: date) -> list[tuple[str, str]]:
     """Providers and accounts. A day is added at each end, for any zone's midnight."""
-    sql = (
-        f"SELECT DISTINCT provider, account FROM daily_totals WHERE billing = '{BILLED}' "
-        "AND day BETWEEN ? AND ? AND (cost_nanos > 0 OR calls > priced)"
+    days = since - timedelta(1), until + timedelta(1)
+    query = Query(("provider", "account"), (Filter("billing", (BILLED,)),), *days, store.zone)
+    found = store.sums(query, ("cost_nanos", "calls", "priced"))
+    return sorted(
+        (str(provider), str(account))
+        for (provider, account), (nanos, calls, priced) in found.items()
+        if nanos > 0 or calls > priced
     )
-    days = str(since - timedelta(1)), str(until + timedelta(1))
-    return store.db.execute(sql, days).fetchall()
 
 
 class AccountLedger:
@@ -74,18 +70,25 @@ class AccountLedger:
         self._store = store
         self.provider, self.account = provider, account
 
-    def _values(self, start_ms: int, end_ms: int, **more: str | int) -> dict[str, str | int]:
-        span = {"start": start_ms, "end": end_ms}
-        return {"provider": self.provider, "account": self.account, **span, **more}
+    def _own(self, statement: Statement) -> str:
+        provider, account = statement.bind(self.provider), statement.bind(self.account)
+        return f"provider = {provider} AND account = {account} AND billing = '{BILLED}'"
+
+    def _calls(self, start_ms: int, end_ms: int) -> tuple[Statement, str]:
+        statement = self._store.statement()
+        return statement, f"{self._own(statement)} AND {statement.between(start_ms, end_ms)}"
 
     def hourly_charges(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
+        statement = self._store.statement()
         sql = (
             f"SELECT hour * {HOUR_MS}, nullif(model, ''), kind, tier, lines, quantity, "
-            f"unpriced_lines, cost_nanos FROM hourly_charge_totals WHERE {_OWN} AND lines > 0 "
-            f"AND hour >= :start / {HOUR_MS} AND hour < :end / {HOUR_MS}"
+            "unpriced_lines, cost_nanos "
+            f"FROM {statement.hourly_charges(start_ms // HOUR_MS, end_ms // HOUR_MS)} "
+            f"WHERE {self._own(statement)} "
+            "ORDER BY hour, provider, account, billing, tier, model, kind"
         )
         totals = []
-        found = self._store.db.execute(sql, self._values(start_ms, end_ms)).fetchall()
+        found = list(self._store.ask(sql, statement))
         for time_ms, model, kind, tier, lines, quantity, unpriced_lines, nanos in found:
             unpriced = quantity if unpriced_lines else 0
             if 0 < unpriced_lines < lines:
@@ -95,20 +98,25 @@ class AccountLedger:
         return totals
 
     def _unpriced_quantity(self, hour_ms: int, model: str | None, kind: str, tier: str) -> int:
+        statement, calls = self._calls(hour_ms, hour_ms + HOUR_MS)
+        line, bind = statement.line, statement.bind
         sql = (
-            f"SELECT ifnull(sum({_QUANTITY}), 0) FROM {_LINES} WHERE {_CALLS} AND {_COST} IS NULL "
-            f"AND ifnull({_MODEL}, '') = :model AND {_KIND} = :kind AND ifnull(tier, '') = :tier"
+            f"SELECT {statement.total(line('quantity'))} FROM {statement.LINES} WHERE {calls} "
+            f"AND {line('cost_nanos')} IS NULL AND {line('kind')} = {bind(kind)} "
+            f"AND ifnull({line('model')}, '') = {bind(model or '')} "
+            f"AND ifnull(tier, '') = {bind(tier)}"
         )
-        values = self._values(hour_ms, hour_ms + HOUR_MS, model=model or "", kind=kind, tier=tier)
-        return int(self._store.db.execute(sql, values).fetchone()[0])
+        ((quantity,),) = self._store.ask(sql, statement)
+        return int(quantity or 0)
 
     def incomplete_calls(self, start_ms: int, end_ms: int) -> list[IncompleteCall]:
+        statement, calls = self._calls(start_ms, end_ms)
+        calls += " AND usage_status IN ('partial', 'pending', 'missing', 'invalid')"
         sql = (
             "SELECT time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL "
-            f"FROM call_rows INDEXED BY call_rows_incomplete WHERE {_CALLS} "
-            "AND usage_status IN ('partial', 'pending', 'missing', 'invalid') ORDER BY time_ms"
+            f"FROM {statement.few_rows(calls, 'call_rows_incomplete')} ORDER BY time_ms, id"
         )
-        found = self._store.db.execute(sql, self._values(start_ms, end_ms))
+        found = self._store.ask(sql, statement)
         return [IncompleteCall(time_ms, model, bool(knows)) for time_ms, model, knows in found]
 
     def call_sizes(self, start_ms: int, end_ms: int) -> dict[str | None, CallSizes]:
@@ -123,24 +131,25 @@ class AccountLedger:
         self, moment_ms: int, untimed_ms: int, longest_ms: int, skew_ms: int
     ) -> list[Call]:
         """The calls in flight at a moment, give or take the skew; if not timed, those near it."""
-        condition = (
-            f"{_CALLS} AND CASE WHEN latency_ms IS NULL THEN time_ms >= :moment - :untimed "
-            "ELSE :moment BETWEEN time_ms - :skew AND time_ms + latency_ms + :skew END"
+        statement, calls = self._calls(moment_ms - longest_ms, moment_ms + untimed_ms)
+        calls += (
+            f" AND CASE WHEN latency_ms IS NULL THEN time_ms >= {moment_ms - untimed_ms:d} "
+            f"ELSE time_ms <= {moment_ms + skew_ms:d} "
+            f"AND time_ms + latency_ms >= {moment_ms - skew_ms:d} END"
         )
-        more = {"moment": moment_ms, "untimed": untimed_ms, "skew": skew_ms}
-        values = self._values(moment_ms - longest_ms, moment_ms + untimed_ms, **more)
-        return [row.call for row in self._store.select(condition, values).values()]
+        return list(map(from_columns, self._store.in_order(CALL_COLUMNS, statement, calls)))
 
     def band_totals(self, model: str, start_ms: int, end_ms: int, above: int) -> list[BandTotal]:
         """A model's priced lines, with those of prompts longer than `above` apart."""
+        statement, calls = self._calls(start_ms, end_ms)
+        line, total = statement.line, statement.total
         sql = (
-            f"SELECT {_KIND}, {_TIER}, region, completion_window, {_CONTEXT} > :above, "
-            f"sum({_QUANTITY}), sum({_COST}) "
-            f"FROM {_LINES} WHERE {_CALLS} AND instr(charges, json_quote(:model)) "
-            f"AND {_MODEL} = :model AND {_COST} IS NOT NULL AND {_QUANTITY} > 0 "
-            "GROUP BY 1, 2, 3, 4, 5"
+            f"SELECT {line('kind')}, ifnull(nullif(tier, ''), '{STANDARD_TIER}'), region, "
+            f"completion_window, {line('context_tokens')} > {above:d}, "
+            f"{total(line('quantity'))}, {total(line('cost_nanos'))} "
+            f"FROM {statement.LINES} WHERE {calls} AND {statement.may_have_line_of(model)} "
+            f"AND {line('model')} = {statement.bind(model)} "
+            f"AND {line('cost_nanos')} IS NOT NULL AND {line('quantity')} > 0 "
+            "GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3 NULLS FIRST, 4 NULLS FIRST, 5"
         )
-        found = self._store.db.execute(
-            sql, self._values(start_ms, end_ms, model=model, above=above)
-        )
-        return [BandTotal(*row) for row in found]
+        return [BandTotal(*row) for row in self._store.ask(sql, statement)]

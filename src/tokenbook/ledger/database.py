@@ -17,12 +17,7 @@ def migrations_beside(module_file: str) -> list[Path]:
     return sorted(Path(module_file).with_name("migrations").glob("[0-9]*.sql"))
 
 
-MIGRATIONS = migrations_beside(__file__)
-
-
-def connect(
-    path: Path, migrations: Sequence[Path] = MIGRATIONS, any_thread: bool = False
-) -> sqlite3.Connection:
+def connect(path: Path, migrations: Sequence[Path], any_thread: bool = False) -> sqlite3.Connection:
     if not path.exists():
         # SQLite gives its side files the mode of the main one. An existing file is left alone:
         # closing any handle to it would drop this process's locks on it.

@@ -9,9 +9,11 @@ from pathlib import Path
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.home import make_private_folder
 from tokenbook.core.merge import Pricer
+from tokenbook.core.services import Service
 from tokenbook.ledger.database import LOCK_WAIT_SECONDS, wait_for_locks
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.recovery import fold_journals
+from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.ledger.store import Store
 
 LEDGER_FILE = "ledger.db"
@@ -35,21 +37,32 @@ def catch_up(home: Path, store: Store) -> None:
 
 
 @contextmanager
-def open_ledger(
-    home: Path, zone: tzinfo, price: Pricer, wait_seconds: float = LOCK_WAIT_SECONDS
-) -> Iterator[Store]:
-    """The store, holding every call that any process, alive or dead, has journalled."""
+def open_store(home: Path, price: Pricer, service: Service | None) -> Iterator[Store]:
+    """The store as it is, without what waits in the journals. No server is asked yet."""
     with explained_failures(home):
         try:
             make_private_folder(home)
-            store = Store(home / LEDGER_FILE, price)
+            store = SqliteStore(home / LEDGER_FILE, price)
         except OSError as error:
             raise LedgerError(
                 f"The ledger in {home} cannot be opened: {error.strerror}. "
                 "Set TOKENBOOK_HOME to a folder that you can write to."
             ) from error
         with closing(store):
-            wait_for_locks(store.db, wait_seconds)
-            store.keep_rollups_in(str(zone))
-            catch_up(home, store)
             yield store
+
+
+@contextmanager
+def open_ledger(
+    home: Path,
+    zone: tzinfo,
+    price: Pricer,
+    wait_seconds: float = LOCK_WAIT_SECONDS,
+    service: Service | None = None,
+) -> Iterator[Store]:
+    """The store, holding every call that any process here, alive or dead, has journalled."""
+    with open_store(home, price, service) as store:
+        wait_for_locks(store.local, wait_seconds)
+        store.keep_rollups_in(str(zone))
+        catch_up(home, store)
+        yield store

@@ -1,34 +1,38 @@
 """Questions about spans shorter than a day. Each is in milliseconds, with its end excluded."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenbook.core.call import BILLED
 from tokenbook.core.periods import HOUR_MS
 from tokenbook.ledger.query import Filter, Group, Query
-from tokenbook.ledger.sql import Statement
+from tokenbook.ledger.sql import PER_CALL, Statement
 from tokenbook.ledger.store import Store
 
-_HOURS = f"hourly_charge_totals WHERE hour >= ? AND hour < ? AND billing = '{BILLED}'"
 
-
-def _hours(start_ms: int, end_ms: int) -> tuple[int, int]:
-    return start_ms // HOUR_MS, -(-end_ms // HOUR_MS)
+def _billed_hours(statement: Statement, start_ms: int, end_ms: int) -> str:
+    hours = statement.hourly_charges(start_ms // HOUR_MS, -(-end_ms // HOUR_MS))
+    return f"{hours} WHERE billing = '{BILLED}'"
 
 
 def spend_by_hour(store: Store, start_ms: int, end_ms: int) -> dict[int, int]:
     """By the start of each UTC hour that the span touches."""
-    sql = f"SELECT hour * {HOUR_MS}, sum(cost_nanos) FROM {_HOURS} GROUP BY hour"
-    return dict(store.db.execute(sql, _hours(start_ms, end_ms)))
+    statement = store.statement()
+    hours = _billed_hours(statement, start_ms, end_ms)
+    sql = f"SELECT hour, {statement.total('cost_nanos')} FROM {hours} GROUP BY hour ORDER BY hour"
+    return {hour * HOUR_MS: nanos for hour, nanos in store.ask(sql, statement)}
 
 
 def unpriced_models(store: Store, start_ms: int, end_ms: int) -> list[tuple[str, str, str, int]]:
     """Provider, model, a kind of usage with no rate, and its calls, in the hours touched."""
+    statement = store.statement()
     sql = (
-        f"SELECT provider, model, kind, sum(unpriced_lines) FROM {_HOURS} "
-        "AND unpriced_lines > 0 GROUP BY 1, 2, 3"
+        "SELECT provider, model, kind, sum(unpriced_lines) "
+        f"FROM {_billed_hours(statement, start_ms, end_ms)} "
+        "AND unpriced_lines > 0 GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"
     )
-    return store.db.execute(sql, _hours(start_ms, end_ms)).fetchall()
+    return list(store.ask(sql, statement))
 
 
 class Span:
@@ -38,37 +42,39 @@ class Span:
         self._store, self._start_ms, self._end_ms, self._where = store, start_ms, end_ms, where
 
     def spend(self, by: Sequence[str] = ()) -> dict[Group, int]:
-        found = self._select(
-            "SELECT {groups} sum(cost) FROM ({calls}) {grouping}", by, "ifnull(cost_nanos, 0) cost"
-        )
-        return {row[:-1]: row[-1] or 0 for row in found}
+        return self._sums("cost_nanos", by)
 
-    def counts(self, by: Sequence[str], newest: int = -1) -> dict[Group, int]:
-        sql = f"SELECT {{groups}} count(*) FROM ({{calls}} LIMIT {newest:d}) {{grouping}}"
-        return {row[:-1]: row[-1] for row in self._select(sql, by)}
+    def counts(self, by: Sequence[str], newest: int | None = None) -> dict[Group, int]:
+        """With `newest`, of only that many calls from the end."""
+        if newest is None:
+            return self._sums("calls", by)
+        counts: Counter[Group] = Counter()
+        for calls, *group in self._newest(newest, PER_CALL["calls"], by):
+            counts[tuple(group)] += calls
+        return counts
 
     def last_call_ms(self) -> int | None:
-        found = self._select("{calls} LIMIT 1")
-        return found[0][0] if found else None
+        return next((time_ms for (time_ms,) in self._newest(1, "time_ms")), None)
 
     def active_hours(self) -> list[int]:
-        """The start of each UTC hour that has a call."""
-        found = self._select(f"SELECT DISTINCT time_ms / {HOUR_MS} FROM ({{calls}})")
-        return [hour * HOUR_MS for (hour,) in found]
+        """The start of each UTC hour that has a call, latest first."""
+        statement = self._store.statement()
+        hours = f"DISTINCT {statement.quotient('time_ms', HOUR_MS)}"
+        sql = f"SELECT {hours} FROM {statement.rows} WHERE {self._condition(statement)}"
+        return sorted((hour * HOUR_MS for (hour,) in self._store.ask(sql, statement)), reverse=True)
 
-    def _select(self, template: str, by: Sequence[str] = (), column: str = "time_ms") -> list[Any]:
-        statement = Statement("UTC")
-        names = [f"g{number}" for number in range(len(by))]
-        columns = [f"{statement.column(d)} {name}" for d, name in zip(by, names, strict=True)]
-        calls = (
-            f"SELECT {', '.join([column, *columns])} FROM call_rows "
-            f"WHERE time_ms >= {self._start_ms:d} AND time_ms < {self._end_ms:d} "
-            "AND (price_time_ms IS NOT NULL OR source != 'import') "
-            f"AND {statement.where(Query(where=self._where))} ORDER BY time_ms DESC"
-        )
-        sql = template.format(
-            calls=calls,
-            groups="".join(f"{name}, " for name in names),
-            grouping=f"GROUP BY {', '.join(names)}" if by else "",
-        )
-        return self._store.db.execute(sql, statement.parameters).fetchall()
+    def _sums(self, measure: str, by: Sequence[str]) -> dict[Group, int]:
+        statement = self._store.statement()
+        source = f"{statement.rows} WHERE {self._condition(statement)}"
+        sql = statement.grouped(by, [statement.measure(measure)], source)
+        return {row[:-1]: row[-1] or 0 for row in self._store.ask(sql, statement)}
+
+    def _newest(self, limit: int, value: str, by: Sequence[str] = ()) -> Iterator[tuple[Any, ...]]:
+        statement = self._store.statement()
+        columns = ", ".join([value, *(statement.group(name)[0] for name in by)])
+        condition = self._condition(statement)
+        return self._store.in_order(columns, statement, condition, limit, backwards=True)
+
+    def _condition(self, statement: Statement) -> str:
+        query = Query(where=self._where, start_ms=self._start_ms, end_ms=self._end_ms)
+        return f"{statement.where(query)} AND (price_time_ms IS NOT NULL OR source != 'import')"

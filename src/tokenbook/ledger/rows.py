@@ -1,12 +1,13 @@
 """A row of the ledger as the columns of `call_rows`, and back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
 from tokenbook.core.call import Call, Charge
 from tokenbook.core.merge import Row
+from tokenbook.core.usage import CostStatus
 
 # How a row's records are found again; the migration describes the `lineage` column.
 OWN_RECORD, OWN_RECORD_WITHOUT_ACCOUNT, MERGED = range(3)
@@ -15,7 +16,7 @@ _FIELDS = Call.__struct_fields__
 _TAGS, _CHARGES, _CREATES, _RETOLD = map(_FIELDS.index, ("tags", "charges", "creates", "retold"))
 NAMES = (*_FIELDS, "assumed_nanos", "lineage")
 COLUMNS = ", ".join(NAMES)
-IN_LIST = "IN (SELECT value FROM json_each(:value))"
+CALL_COLUMNS = ", ".join(_FIELDS)
 
 encode = msgspec.json.Encoder().encode
 CHARGE_LINES = msgspec.json.Decoder(tuple[Charge, ...])
@@ -43,3 +44,34 @@ def from_columns(columns: tuple[Any, ...]) -> Call:
     fields["charges"] = CHARGE_LINES.decode(columns[_CHARGES])
     fields["creates"], fields["retold"] = bool(columns[_CREATES]), bool(columns[_RETOLD])
     return Call(**fields)
+
+
+def row_from(columns: tuple[Any, ...], merged: Callable[[str], tuple[Call, ...]]) -> Row:
+    """`merged` gives the records of a row that has several, by its id."""
+    call, lineage = from_columns(columns), columns[len(NAMES) - 1]
+    if lineage == OWN_RECORD_WITHOUT_ACCOUNT:
+        return Row(call, (msgspec.structs.replace(call, account=None),))
+    return Row(call, merged(call.id) if lineage == MERGED else ())
+
+
+def records_of(rows: Iterable[Row]) -> list[Call]:
+    return [record for row in rows for record in row.records or (row.call,)]
+
+
+class Reprice(msgspec.Struct, frozen=True, gc=False):
+    """What one run of `reprice` did to one call. The fields are the table's columns, in order."""
+
+    changed_ms: int
+    call_id: str
+    old_cost_nanos: int | None
+    new_cost_nanos: int | None
+    old_cost_status: CostStatus
+    new_cost_status: CostStatus
+    old_charges: tuple[Charge, ...]
+
+    def to_columns(self) -> tuple[Any, ...]:
+        return *msgspec.structs.astuple(self)[:-1], encode(self.old_charges).decode()
+
+    @classmethod
+    def from_columns(cls, columns: tuple[Any, ...]) -> "Reprice":
+        return msgspec.structs.replace(cls(*columns), old_charges=CHARGE_LINES.decode(columns[-1]))

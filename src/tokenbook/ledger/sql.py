@@ -1,123 +1,133 @@
-"""A query as SQL, on the calls themselves or on a rollup of them."""
+"""A query as SQL. Each store's subclass of `Statement` supplies the few words that differ."""
 
-import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from datetime import date, tzinfo
-from functools import lru_cache
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from datetime import tzinfo
+from typing import ClassVar
 
-from tokenbook.core.dimensions import TAG_PREFIX
-from tokenbook.core.periods import SLOT_MS, days_of, from_ms, zone_named
+from tokenbook.core.dimensions import PERIODS, TAG_PREFIX
 from tokenbook.core.usage import SETTLED
 from tokenbook.ledger.query import TOTALS, Query
 
 _UNSURE = ("estimated", "partial", "unknown")
+
+
+def _worth_if(billing: str) -> str:
+    return f"CASE WHEN billing = '{billing}' THEN ifnull(list_nanos, 0) ELSE 0 END"
+
+
 _SPECIAL_MEASURES = (
     {
         "calls": "1",
         "errors": "error IS NOT NULL",
         "free_calls": "billing = 'free'",
-        "free_nanos": "iif(billing = 'free', ifnull(list_nanos, 0), 0)",
+        "free_nanos": _worth_if("free"),
         "subscription_calls": "billing = 'subscription'",
-        "subscription_nanos": "iif(billing = 'subscription', ifnull(list_nanos, 0), 0)",
+        "subscription_nanos": _worth_if("subscription"),
         "latency_known": "latency_ms IS NOT NULL",
         "first_token_known": "first_token_ms IS NOT NULL",
     }
     | {f"{side}_known": f"{side}_tokens IS NOT NULL" for side in ("input", "output", "reasoning")}
-    | {f"subscription_{status}": f"list_status IS '{status}'" for status in _UNSURE}
+    | {f"subscription_{status}": f"ifnull(list_status, '') = '{status}'" for status in _UNSURE}
     | {status: f"cost_status = '{status}'" for status in ("priced", *_UNSURE)}
 )
 # What one call adds to each field of Totals.
 PER_CALL = {name: _SPECIAL_MEASURES.get(name, f"ifnull({name}, 0)") for name in TOTALS}
-MEASURES = {name: f"sum({value})" for name, value in PER_CALL.items()}
 COUNTED = f"usage_status != '{SETTLED}'"
-_FROM_DAY = {"day": "{}", "week": "date({}, '-6 days', 'weekday 1')", "month": "substr({}, 1, 7)"}
 
 
-@contextmanager
-def snapshot(connection: sqlite3.Connection) -> Iterator[None]:
-    """What is read inside is all of one moment. Inside a transaction, that is so already."""
-    if connection.in_transaction:
-        yield
-        return
-    connection.execute("BEGIN")
-    with connection:
-        yield
-
-
-def add_functions(connection: sqlite3.Connection) -> None:
-    connection.create_function("local_hour", 2, _local_hour, deterministic=True)
-
-
-@lru_cache(maxsize=2**16)
-def _local_hour(slot: int, zone_name: str) -> str:
-    return from_ms(slot * SLOT_MS).astimezone(zone_named(zone_name)).isoformat(" ")[:13] + ":00"
-
-
-@lru_cache(maxsize=2**16)
-def period_label(period: str, slot: int, zone_name: str) -> str:
-    """What `Statement.column` gives for the period."""
-    hour = _local_hour(slot, zone_name)
-    if period == "week":
-        return str(days_of(period, date.fromisoformat(hour[:10]))[0])
-    return hour[: {"month": 7, "day": 10}.get(period)]
-
-
-class Statement:
+class Statement(ABC):
     """Builds the parts of one SELECT. Users' text only ever goes into `parameters`."""
 
-    def __init__(self, zone: tzinfo | str, on_rollup: bool = False) -> None:
+    # What to select from: the rows, and the rows each with one of its charge lines.
+    rows: str
+    LINES: ClassVar[str]
+    _PLACEHOLDER: ClassVar[str]
+
+    def __init__(self, zone: tzinfo | str) -> None:
         self.parameters: dict[str, str | int] = {"zone": str(zone)}
-        self._on_rollup = on_rollup
 
     def bind(self, value: str | int) -> str:
         name = f"p{len(self.parameters)}"
         self.parameters[name] = value
-        return f":{name}"
+        return self._PLACEHOLDER.format(name)
 
     def column(self, dimension: str) -> str:
-        hour = f"local_hour(time_ms / {SLOT_MS}, :zone)"
-        if dimension == "hour":
-            return hour
-        if dimension in _FROM_DAY:
-            return _FROM_DAY[dimension].format(
-                "day" if self._on_rollup else f"substr({hour}, 1, 10)"
-            )
+        if dimension in PERIODS:
+            return self._period(dimension)
         if dimension.startswith(TAG_PREFIX):
-            name = self.bind(dimension.removeprefix(TAG_PREFIX))
-            return f"(SELECT tag.value FROM json_each(tags) AS tag WHERE tag.key = {name})"
+            return self._tag(self.bind(dimension.removeprefix(TAG_PREFIX)))
         if not dimension.isidentifier():
             raise ValueError(f"{dimension!r} is not a column")
         return dimension
 
-    def where(self, query: Query) -> str:
-        conditions = ["1" if self._on_rollup else COUNTED]
-        if self._on_rollup:
-            if query.since:
-                conditions.append(f"day >= {self.bind(query.since.isoformat())}")
-            if query.until:
-                conditions.append(f"day <= {self.bind(query.until.isoformat())}")
-        elif query.since or query.until or not query.has_whole_days:
-            start, end = map(self.bind, query.span_ms)
-            conditions.append(f"time_ms >= {start} AND time_ms < {end}")
+    def where(self, query: Query, with_settled: bool = False) -> str:
+        conditions = [*(() if with_settled else (COUNTED,)), *self._span(query)]
         for condition in query.where:
-            text = f"CAST(ifnull({self.column(condition.dimension)}, '') AS TEXT)"
+            text = f"ifnull(CAST({self.column(condition.dimension)} AS TEXT), '')"
             values = ", ".join(map(self.bind, condition.values))
             conditions.append(f"{text} {'NOT IN' if condition.exclude else 'IN'} ({values})")
-        return " AND ".join(conditions)
+        return " AND ".join(conditions) or "1"
 
+    def _span(self, query: Query) -> list[str]:
+        is_limited = query.since or query.until or not query.has_whole_days
+        return [self.between(*query.span_ms)] if is_limited else []
 
-def sums_statement(
-    query: Query, measures: Sequence[str], rollup: str | None
-) -> tuple[str, dict[str, str | int]]:
-    """Selects the group, the number of calls, and then the measures."""
-    statement = Statement(query.zone, on_rollup=rollup is not None)
-    groups = [f"nullif({statement.column(dimension)}, '')" for dimension in query.by]
-    sums = {name: f"sum({name})" for name in MEASURES} if rollup else MEASURES
-    columns = ", ".join([*groups, *(sums[name] for name in ("calls", *measures))])
-    sql = f"SELECT {columns} FROM {rollup or 'call_rows'} WHERE {statement.where(query)}"
-    if groups:
-        # A rollup has no nulls, and its bare keys can be read in order.
-        keys = [statement.column(dimension) for dimension in query.by] if rollup else groups
-        sql += f" GROUP BY {', '.join(keys)}"
-    return sql, statement.parameters
+    def between(self, start_ms: int, end_ms: int) -> str:
+        return f"time_ms >= {self.bind(start_ms)} AND time_ms < {self.bind(end_ms)}"
+
+    def beyond(self, place: tuple[int, str], backwards: bool = False) -> str:
+        """The rows that come after this time and id, or before them."""
+        sign, (time_ms, call_id) = "<" if backwards else ">", map(self.bind, place)
+        return f"time_ms {sign}= {time_ms} AND (time_ms {sign} {time_ms} OR id {sign} {call_id})"
+
+    def grouped(self, by: Sequence[str], values: Iterable[str], source: str) -> str:
+        """Selects each group and then the values, from a table and its conditions."""
+        groups = list(map(self.group, by))
+        sql = f"SELECT {', '.join([*(label for label, _ in groups), *values])} FROM {source}"
+        return f"{sql} GROUP BY {', '.join(key for _, key in groups)}" if groups else sql
+
+    def sums(self, query: Query, measures: Sequence[str], condition: str = "1") -> str:
+        """Selects the group, the number of calls, and then the measures."""
+        source = f"{self.rows} WHERE {self.where(query)} AND {condition}"
+        return self.grouped(query.by, map(self.measure, ("calls", *measures)), source)
+
+    def measure(self, name: str) -> str:
+        return self.total(PER_CALL[name])
+
+    def may_have_line_of(self, model: str) -> str:
+        """A cheap test that spares some rows the reading of their lines."""
+        return "1"
+
+    @abstractmethod
+    def group(self, dimension: str) -> tuple[str, str]:
+        """What to select, with null for '', and what to group by for it."""
+
+    @abstractmethod
+    def total(self, value: str) -> str:
+        """A sum that fails, and does not wrap, past 64 bits."""
+
+    @abstractmethod
+    def among(self, texts: Iterable[str]) -> str:
+        """An IN clause for any number of them."""
+
+    @abstractmethod
+    def quotient(self, value: str, divisor: int) -> str: ...
+
+    @abstractmethod
+    def line(self, field: str) -> str:
+        """A field of the Charge in `LINES`."""
+
+    @abstractmethod
+    def hourly_charges(self, first_hour: int, end_hour: int) -> str:
+        """Charge lines summed by UTC hour, with the columns of SQLite's `hourly_charge_totals`."""
+
+    @abstractmethod
+    def few_rows(self, condition: str, index: str | None) -> str:
+        """A table and a WHERE clause for a condition that few rows meet. The index is SQLite's."""
+
+    @abstractmethod
+    def _period(self, name: str) -> str: ...
+
+    @abstractmethod
+    def _tag(self, bound_name: str) -> str: ...

@@ -1,42 +1,29 @@
-"""Calls in SQLite: merges records into rows, and keeps their totals."""
+"""What every store does with records: merges them into rows."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+import sqlite3
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from datetime import tzinfo
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 
+from tokenbook.core.bills import Bill
 from tokenbook.core.call import SUBSCRIPTION, Call
-from tokenbook.core.home import make_private_folder
 from tokenbook.core.merge import Pricer, Row, merge
 from tokenbook.core.usage import SETTLED
-from tokenbook.ledger import rollups, slots, spend_changes
 from tokenbook.ledger.database import transaction
-from tokenbook.ledger.query import (
-    Query,
-)
+from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.reader import Reader
-from tokenbook.ledger.rows import (
-    COLUMNS,
-    IN_LIST,
-    MERGED,
-    NAMES,
-    OWN_RECORD_WITHOUT_ACCOUNT,
-    encode,
-    from_columns,
-    json_list,
-    to_columns,
-)
+from tokenbook.ledger.rows import COLUMNS, Reprice, records_of
 from tokenbook.ledger.sql import Statement
-
-_RECORD = msgspec.json.Decoder(Call)
 
 
 def _some_stay_billed(records: list[Call], rows: list[Row]) -> bool:
     offered = {record.id for record in records if record.billing == SUBSCRIPTION}
     billed = (row for row in rows if row.call.billing != SUBSCRIPTION) if offered else ()
-    return any(record.id in offered for row in billed for record in row.records or (row.call,))
+    return any(record.id in offered for record in records_of(billed))
 
 
 class Changes(msgspec.Struct):
@@ -52,21 +39,64 @@ class CostChange(msgspec.Struct, frozen=True):
     new_nanos: int | None
 
 
-class Store(Reader):
-    def __init__(self, path: Path, price: Pricer) -> None:
-        super().__init__(path)
-        self._price = price
+class SpendChanges(Protocol):
+    """How spend has changed since limits last caught up with it."""
 
+    def mark(self) -> str | None:
+        """Names the moment that the changes are since. None while none are kept."""
+
+    def are_waiting(self) -> bool: ...
+
+    def totals(self, by: tuple[str, ...], zone: tzinfo) -> dict[Group, int]: ...
+
+    def start_afresh(self) -> str:
+        """Forget the changes so far, and return the mark of this moment."""
+
+    def stop(self) -> None: ...
+
+
+class Store(Reader):
+    # Whether other machines write to it too, so that `writing` keeps only this one's out.
+    is_shared: ClassVar[bool]
+    _ROW_COLUMNS: ClassVar[str] = COLUMNS
+    # Raises unless this is the store that the home folder's calls belong in.
+    check_place: Callable[[], None]
+
+    def __init__(self, price: Pricer) -> None:
+        self._price, self._is_writing = price, False
+        self.check_place = lambda: None
+
+    @property
+    @abstractmethod
+    def local(self) -> sqlite3.Connection:
+        """Where this machine keeps how far its journals and imports have been read."""
+
+    @property
+    @abstractmethod
+    def spend_changes(self) -> SpendChanges | None:
+        """None for a shared store."""
+
+    @property
+    @abstractmethod
+    def zone(self) -> tzinfo:
+        """The home time zone, whose days are the quickest to sum."""
+
+    @abstractmethod
+    def keep_rollups_in(self, zone: str) -> None: ...
+
+    @abstractmethod
     def follow_file(self) -> None:
-        """If the file has been deleted or replaced, go on in the one that is there now."""
-        if not (self._path.exists() and os.path.samestat(self._path.stat(), self._opened_as)):
-            self.close()
-            make_private_folder(self._path.parent)
-            self._connect()
+        """If the local file has been deleted or replaced, go on in the one that is there now."""
+
+    @abstractmethod
+    def repair(self) -> None:
+        """Work out again whatever is derived from the calls."""
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        with transaction(self.db):
+        """Offsets and bookmarks are committed with what is added inside, or after it."""
+        with transaction(self.local):
+            self.check_place()
             self._is_writing = True
             try:
                 yield
@@ -78,170 +108,130 @@ class Store(Reader):
         records = list(records)
         if not records:
             return Changes()
-        before = self._rows_touched_by(records)
-        earlier = [record for row in before.values() for record in row.records or (row.call,)]
-        rows = merge(earlier + records, self._price)
-        stay_billed = _some_stay_billed(records, rows)
-        if not before:
-            self._insert(rows)
-            return Changes(sum(row.call.usage_status != SETTLED for row in rows), 0, stay_billed)
+        before = self.rows_touched_by(records)
+        rows = merge(records_of(before.values()) + records, self._price)
         after = {row.call.id: row for row in rows}
-        self._delete([row for key, row in before.items() if after.get(key) != row])
-        self._insert([row for key, row in after.items() if before.get(key) != row])
+        self._keep(before, after)
         counted = {key: row.call for key, row in after.items() if row.call.usage_status != SETTLED}
         changed = sum(
             key not in before or before[key].call != call for key, call in counted.items()
         )
         added = min(max(len(after) - len(before), 0), changed)
-        return Changes(added, changed - added, stay_billed)
+        return Changes(added, changed - added, _some_stay_billed(records, rows))
+
+    @abstractmethod
+    def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
+        """By id, every row that has to be merged again if these records are added."""
+
+    @abstractmethod
+    def _keep(self, before: dict[str, Row], after: dict[str, Row]) -> None:
+        """Store the outcome of a merge."""
+
+    @abstractmethod
+    def _rows_holding(self, ids: Collection[str]) -> dict[str, Row]: ...
+
+    @abstractmethod
+    def _rows_of_reply(self, reply_id: str) -> dict[str, Row]: ...
+
+    @abstractmethod
+    def _row(self, columns: tuple[Any, ...]) -> Row: ...
+
+    def select(self, source: str, statement: Statement) -> dict[str, Row]:
+        """For the modules of this package: the rows of a table and its conditions, by id."""
+        found = list(self.ask(f"SELECT {self._ROW_COLUMNS} FROM {source}", statement))
+        return {row.call.id: row for row in map(self._row, found)}
 
     def records(self, ids: Iterable[str]) -> dict[str, Call]:
         """The stored records with these ids, and those that share a row with them."""
-        rows = self._rows_holding(ids).values()
-        return {record.id: record for row in rows for record in row.records or (row.call,)}
+        return {record.id: record for record in records_of(self._rows_holding(set(ids)).values())}
 
-    def _rows_holding(self, ids: Iterable[str]) -> dict[str, Row]:
-        owners = f"SELECT call_id FROM merged_records WHERE id {IN_LIST}"
-        return self._rows(f"id {IN_LIST} OR id IN ({owners})", json_list(ids))
+    def in_flight(self, writer: str | None) -> list[Call]:
+        """With None, those of every writer."""
+        statement = self.statement()
+        condition = "writer IS NOT NULL" if writer is None else f"writer = {statement.bind(writer)}"
+        found = self.select(statement.few_rows(condition, "call_rows_in_flight"), statement)
+        return [row.call for row in found.values()]
 
-    def _rows_touched_by(self, records: list[Call]) -> dict[str, Row]:
-        rows = self._rows_holding({record.id for record in records})
-        # A record that is replaced may leave one reply and join another: both are merged again.
-        calls = [*records, *(row.call for row in rows.values())]
-        replies = json_list({call.response_id for call in calls})
-        return rows | self._rows(f"response_id {IN_LIST}", replies)
-
-    def _rows(self, condition: str, value: str) -> dict[str, Row]:
-        return self.select(condition, {"value": value})
-
-    def select(self, condition: str, parameters: Mapping[str, str | int]) -> dict[str, Row]:
-        rows = {}
-        sql = f"SELECT {COLUMNS} FROM call_rows WHERE {condition}"
-        for columns in self.db.execute(sql, parameters).fetchall():
-            call, lineage = from_columns(columns), columns[-1]
-            records: tuple[Call, ...] = ()
-            if lineage == OWN_RECORD_WITHOUT_ACCOUNT:
-                records = (msgspec.structs.replace(call, account=None),)
-            elif lineage == MERGED:
-                sql = "SELECT record FROM merged_records WHERE call_id = ? ORDER BY rowid"
-                records = tuple(_RECORD.decode(r) for (r,) in self.db.execute(sql, (call.id,)))
-            rows[call.id] = Row(call, records)
-        return rows
-
-    def _delete(self, rows: list[Row]) -> None:
-        if not rows:
-            return
-        ids = json_list(row.call.id for row in rows)
-        rollups.count_rows(self.db, -1, f"id {IN_LIST}", ids)
-        rollups.count_charges(self.db, -1, (row.call for row in rows))
-        slots.note(self.db, -1, (row.call for row in rows))
-        spend_changes.note(self.db, -1, f"id {IN_LIST}", ids)
-        self.db.execute(f"DELETE FROM call_rows WHERE id {IN_LIST}", {"value": ids})
-        self.db.execute(f"DELETE FROM merged_records WHERE call_id {IN_LIST}", {"value": ids})
-
-    def _insert(self, rows: list[Row]) -> None:
-        if not rows:
-            return
-        (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
-        # Binding a null is slow in Python, so the columns that hold nothing else are left out.
-        columns = zip(NAMES, zip(*map(to_columns, rows), strict=True), strict=True)
-        filled = {name: values for name, values in columns if values.count(None) < len(rows)}
-        self.db.executemany(
-            f"INSERT INTO call_rows ({', '.join(filled)}) VALUES ({', '.join('?' * len(filled))})",
-            zip(*filled.values(), strict=True),
-        )
-        self.db.executemany(
-            "INSERT INTO merged_records VALUES (?, ?, ?)",
-            [
-                (record.id, row.call.id, encode(record))
-                for row in rows
-                if len(row.records) > 1
-                for record in row.records
-            ],
-        )
-        rollups.count_rows(self.db, 1, "rowid > :value", last)
-        rollups.count_charges(self.db, 1, (row.call for row in rows))
-        slots.note(self.db, 1, (row.call for row in rows))
-        spend_changes.note(self.db, 1, "rowid > :value", last)
-
-    def in_flight(self, writer: str) -> list[Call]:
-        return [row.call for row in self._rows("writer = :value", writer).values()]
-
+    @abstractmethod
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
         """Of the requests with these ids that are stored, whether each is no longer in flight."""
-        sql = (
-            f"SELECT id, writer IS NULL FROM call_rows WHERE id {IN_LIST} "
-            f"UNION ALL SELECT id, 1 FROM merged_records WHERE id {IN_LIST}"
-        )
-        return dict(self.db.execute(sql, {"value": json_list(ids)}))
 
     def with_assumed_spend(self, query: Query) -> list[Row]:
-        statement = Statement(query.zone)
+        statement = self.statement(query.zone)
         condition = f"assumed_nanos IS NOT NULL AND {statement.where(query)}"
-        return list(self.select(condition, statement.parameters).values())
+        source = statement.few_rows(condition, "call_rows_assumed")
+        return list(self.select(source, statement).values())
 
     def journal_offset(self, file: str) -> int:
         sql = "SELECT bytes_read FROM journal_offsets WHERE file = ?"
-        found = self.db.execute(sql, (file,)).fetchone()
+        found = self.local.execute(sql, (file,)).fetchone()
         return int(found[0]) if found else 0
 
     def set_journal_offset(self, file: str, offset: int | None) -> None:
         if offset is None:
-            self.db.execute("DELETE FROM journal_offsets WHERE file = ?", (file,))
+            self.local.execute("DELETE FROM journal_offsets WHERE file = ?", (file,))
         else:
-            self.db.execute("REPLACE INTO journal_offsets VALUES (?, ?)", (file, offset))
-
-    def keep_rollups_in(self, zone: str) -> None:
-        if rollups.zone_name(self.db) != zone:
-            with self.writing():
-                rollups.rebuild(self.db, zone)
+            self.local.execute("REPLACE INTO journal_offsets VALUES (?, ?)", (file, offset))
 
     def find(self, identifier: str) -> list[Call]:
         """The calls with this id, be it ours, that of a request merged into one, or the reply's."""
-        owner = "SELECT call_id FROM merged_records WHERE id = :value"
-        rows = self._rows(f"id = :value OR id IN ({owner}) OR response_id = :value", identifier)
-        found = (rows or self._rows("request_id = :value", identifier)).values()
-        return [row.call for row in found if row.call.usage_status != SETTLED]
+        rows = self._rows_holding([identifier]) | self._rows_of_reply(identifier)
+        if not rows:
+            statement = self.statement()
+            condition = f"request_id = {statement.bind(identifier)}"
+            rows = self.select(statement.few_rows(condition, None), statement)
+        found = (row.call for row in rows.values() if row.call.usage_status != SETTLED)
+        return sorted(found, key=lambda call: (call.time_ms, call.id))
+
+    def rows(
+        self,
+        query: Query,
+        after: Call | None = None,
+        limit: int | None = None,
+        with_settled: bool = False,
+    ) -> Iterator[Row]:
+        """In order of time, with their records."""
+        statement = self.statement(query.zone)
+        condition = statement.where(query, with_settled)
+        if after:
+            condition += f" AND {statement.beyond((after.time_ms, after.id))}"
+        return map(self._row, self.in_order(self._ROW_COLUMNS, statement, condition, limit))
 
     def rows_after(self, query: Query, last: Call | None, limit: int) -> list[Row]:
-        """The next rows in order of time, with their records."""
-        statement = Statement(query.zone)
-        condition = statement.where(query)
-        if last:
-            condition += (
-                f" AND (time_ms, id) > ({statement.bind(last.time_ms)}, {statement.bind(last.id)})"
-            )
-        condition += f" ORDER BY time_ms, id LIMIT {limit:d}"
-        return list(self.select(condition, statement.parameters).values())
+        return list(self.rows(query, last, limit))
+
+    @abstractmethod
+    def reprices(self, call_ids: Iterable[str]) -> list[Reprice]:
+        """Oldest first."""
+
+    @abstractmethod
+    def add_reprices(self, changes: Iterable[Reprice]) -> None:
+        """Add those that are not there yet. Call it inside `writing`."""
 
     def log_cost_changes(self, changed_ms: int, changes: Iterable[tuple[Call, Call]]) -> None:
-        self.db.executemany(
-            "INSERT INTO cost_changes VALUES (?, ?, ?, ?, ?, ?, ?)",
-            [
-                (
-                    changed_ms,
-                    old.id,
-                    old.cost_nanos,
-                    new.cost_nanos,
-                    old.cost_status,
-                    new.cost_status,
-                    encode(old.charges).decode(),
-                )
-                for old, new in changes
-            ],
+        self.add_reprices(
+            Reprice(
+                changed_ms,
+                old.id,
+                old.cost_nanos,
+                new.cost_nanos,
+                old.cost_status,
+                new.cost_status,
+                old.charges,
+            )
+            for old, new in changes
         )
 
     def cost_changes(self, call_id: str) -> list[CostChange]:
-        sql = (
-            "SELECT changed_ms, old_cost_nanos, new_cost_nanos FROM cost_changes WHERE call_id = ?"
-        )
-        return [CostChange(*row) for row in self.db.execute(f"{sql} ORDER BY rowid", (call_id,))]
+        found = self.reprices([call_id])
+        return [CostChange(c.changed_ms, c.old_cost_nanos, c.new_cost_nanos) for c in found]
 
-    def rebuild_rollups(self) -> None:
-        with self.writing():
-            rollups.rebuild(self.db, rollups.zone_name(self.db))
-            rollups.rebuild_charges(self.db)
-            slots.rebuild(self.db)
-        if self._columns_path.exists():
-            self._columns.cache.clear()
-            self._columns.forget()
+    @abstractmethod
+    def bill_pieces(
+        self, provider: str | None, account: str | None, start_ms: int, end_ms: int
+    ) -> list[Bill]:
+        """What is left of the bills that overlap the period. `ledger.bills` has the rules."""
+
+    @abstractmethod
+    def lay_bills(self, bills: Sequence[Bill]) -> None:
+        """Each takes its period from the earlier ones of its sort. Call it inside `writing`."""

@@ -64,7 +64,8 @@ class AlertJob:
         if settings != self._settings or now_ms() >= self._slow_due_ms:
             self._settings, self._slow_due_ms, skip = settings, now_ms() + _SLOW_RULES_MS, ()
         try:
-            with open_ledger(self._home, settings.zone, prices.reprice) as store:
+            service = settings.store_service
+            with open_ledger(self._home, settings.zone, prices.reprice, service=service) as store:
                 check = raise_alerts(Books(self._home, prices, store), now_ms(), skip)
         finally:  # What is owed goes out even while the ledger cannot be read.
             self._courier.dispatch(channels_of(settings.alerts))

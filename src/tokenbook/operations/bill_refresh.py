@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing
 from datetime import date, timedelta
 from itertools import groupby
 from pathlib import Path
@@ -14,7 +13,7 @@ from tokenbook.core.periods import now_ms
 from tokenbook.core.providers import GOOGLE_HOSTS
 from tokenbook.core.settings import Account, Settings
 from tokenbook.ledger.bills import store_bills, totals_and_days
-from tokenbook.ledger.ledger import LEDGER_FILE, explained_failures
+from tokenbook.ledger.ledger import open_store
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
@@ -45,10 +44,7 @@ class BillRefresher:
         return has_source
 
     def _refresh(self, account: Account) -> None:
-        with (
-            explained_failures(self._home),
-            closing(Store(self._home / LEDGER_FILE, self._price)) as store,
-        ):
+        with open_store(self._home, self._price, self._settings.store_service) as store:
             bills = [
                 bill
                 for since, until in _days_to_refresh(store, account)

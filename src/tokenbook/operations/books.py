@@ -9,7 +9,6 @@ import msgspec
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.settings import Settings
 from tokenbook.core.settings_file import load_settings
-from tokenbook.ledger import spend_changes
 from tokenbook.ledger.bodies import delete_expired
 from tokenbook.ledger.ledger import explained_failures, open_ledger
 from tokenbook.ledger.store import Store
@@ -31,9 +30,10 @@ def load_prices(home: Path) -> PriceBook:
 def open_books(home: Path) -> Iterator[Books]:
     prices = load_prices(home)
     delete_expired(home, prices.settings.bodies)
-    with open_ledger(home, prices.settings.zone, prices.reprice) as store:
+    zone, service = prices.settings.zone, prices.settings.store_service
+    with open_ledger(home, zone, prices.reprice, service=service) as store:
         yield Books(home, prices, store)
-        if spend_changes.are_waiting(store.db):
+        if store.spend_changes and store.spend_changes.are_waiting():
             _tell_limits(home, prices.settings, store)
 
 

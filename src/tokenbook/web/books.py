@@ -39,5 +39,6 @@ def books_for(request: Request) -> Iterator[Books]:
     """Not a FastAPI dependency, which could open the connection in another thread."""
     shelf: Shelf = request.app.state.shelf
     prices = shelf.refresh()
-    with open_ledger(shelf.home, prices.settings.zone, prices.reprice) as store, store.reading():
+    zone, service = prices.settings.zone, prices.settings.store_service
+    with open_ledger(shelf.home, zone, prices.reprice, service=service) as store, store.reading():
         yield Books(shelf.home, prices, store)

@@ -13,7 +13,7 @@ from tokenbook.core.bills import Bill, BillLine
 from tokenbook.core.call import Charge
 from tokenbook.core.settings import Settings
 from tokenbook.ledger.charge_totals import AccountLedger
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.reconcile.gap.compare import compare
@@ -64,7 +64,7 @@ def bill(lines, first=1, last=10, holds="costs", open_from=None, obtained=40):
 @pytest.fixture
 def reconcile(tmp_path):
     def run(calls, *bills, first=1, last=10, today=40, provider="openai", **settings):
-        store = Store(tmp_path / f"{next(ids)}.db", unchanged)
+        store = SqliteStore(tmp_path / f"{next(ids)}.db", unchanged)
         with store.writing():
             store.add(calls)
         book = PriceBook(Settings(**settings), Catalog(None))

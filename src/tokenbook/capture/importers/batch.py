@@ -10,7 +10,7 @@ from tokenbook.capture.importers.lines import Found
 from tokenbook.capture.importers.restating import restated
 from tokenbook.core.call import Call
 from tokenbook.core.usage import SETTLED
-from tokenbook.ledger.dump import Reprice, add_reprices
+from tokenbook.ledger.rows import Reprice
 from tokenbook.ledger.store import Store
 
 BATCH_RECORDS = 5000
@@ -102,7 +102,7 @@ class Batch:
         with self._store.writing():
             records = restated(self._store, self._records) if self._restates else self._records
             changes = self._store.add(records + self._restored + retold)
-            add_reprices(self._store, self._reprices)
+            self._store.add_reprices(self._reprices)
             alongside()
         outcome = self._outcome
         outcome.added += changes.added

@@ -4,7 +4,7 @@
         restored = restore(line)
         with store.writing():
             store.add([*restored.records, *restored.settled])
-            add_reprices(store, restored.reprices)  # From tokenbook.ledger.dump.
+            store.add_reprices(restored.reprices)
 
 Both writes can be repeated, and batched over many lines. A line is always one call, however many
 records it has. Nothing in it is priced again.
@@ -19,7 +19,7 @@ from tokenbook.core.call import DEFAULT_ACCOUNT, PUBLIC_FIELDS, Call
 from tokenbook.core.errors import InputError
 from tokenbook.core.merge import Row
 from tokenbook.core.periods import call_time_ms
-from tokenbook.ledger.dump import Reprice
+from tokenbook.ledger.rows import Reprice
 from tokenbook.wire.decoding import ABSENT, BAD_JSON
 
 FORMAT_VERSION = 1

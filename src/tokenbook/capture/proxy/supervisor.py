@@ -21,7 +21,7 @@ from tokenbook.capture.proxy.listening import Certificate, listen
 from tokenbook.core.errors import InputError, LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.settings import Settings
-from tokenbook.ledger.ledger import catch_up, explained_failures, open_ledger
+from tokenbook.ledger.ledger import catch_up, explained_failures, open_store
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.current import CurrentPrices
 
@@ -91,9 +91,11 @@ class Supervisor:
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), self._count_signal)
         with (
-            open_ledger(self._home, self._settings.zone, self._prices.reprice) as store,
+            open_store(self._home, self._prices.reprice, self._settings.store_service) as store,
             announced(self._home, *self._listener.getsockname()[:2]),
         ):
+            if not store.is_shared:  # A server that is down must not hold up the start.
+                self._fold(store)
             try:
                 self._workers = [self._new_worker() for _ in range(self._worker_count)]
                 for worker in self._workers:

@@ -86,9 +86,10 @@ class ProcessBooks:
     def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
         from tokenbook.ledger.ledger import open_ledger  # Most programs never need SQLite.
 
+        settings = self.prices.book.settings
         try:
             with open_ledger(
-                self.home, self.prices.book.settings.zone, self.prices.reprice
+                self.home, settings.zone, self.prices.reprice, service=settings.store_service
             ) as store:
                 return {call_id: store.find(call_id) for call_id in call_ids}
         except TokenbookError as error:

@@ -5,7 +5,6 @@ of a counter for a restart and count everything again.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 from msgspec.structs import astuple
@@ -19,7 +18,7 @@ from tokenbook.core.call import TOKEN_FIELDS
 from tokenbook.core.errors import TokenbookError
 from tokenbook.core.money import NANOS_PER_USD
 from tokenbook.ledger.backlog import calls_in_flight, unstored_bytes
-from tokenbook.ledger.ledger import LEDGER_FILE, explained_failures
+from tokenbook.ledger.ledger import open_store
 from tokenbook.ledger.query import Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.operations.books import Books
@@ -68,10 +67,8 @@ def _dollars(nanos: int | None) -> float | None:
 def _backlog(request: Request) -> Metric:
     shelf = request.app.state.shelf
     home, prices = shelf.home, shelf.refresh()
-    waiting = 0
-    if (home / LEDGER_FILE).exists():
-        with explained_failures(home), closing(Store(home / LEDGER_FILE, prices.reprice)) as store:
-            waiting = unstored_bytes(home, store)
+    with open_store(home, prices.reprice, prices.settings.store_service) as store:
+        waiting = unstored_bytes(home, store)
     text = "Bytes of the journals that were not yet stored when this scrape came."
     return _gauge("journal_backlog_bytes", text, (), [((), waiting)])
 

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from tokenbook.ledger.query import Basis
-from tokenbook.ledger.slots import Block
-from tokenbook.ledger.sql import COUNTED, PER_CALL, Statement
+from tokenbook.ledger.sql import COUNTED, PER_CALL
+from tokenbook.ledger.sqlite.slots import Block
+from tokenbook.ledger.sqlite.statement import SqliteStatement
 
 # Milliseconds since the block's start.
 TIME = "time"
@@ -32,7 +33,7 @@ def read_block(
     connection: sqlite3.Connection, block: Block, names: Collection[str]
 ) -> dict[str, list[Any]]:
     """In the order of the time index. The columns of lines come all together or not at all."""
-    statement = Statement("")
+    statement = SqliteStatement("")
     plain = [name for name in names if name not in LINE_COLUMNS]
     values = [_NUMBERS.get(name) or f"nullif({statement.column(name)}, '')" for name in plain]
     arrays = [f"json_group_array({value})" for value in values]

@@ -9,10 +9,10 @@ import numpy as np
 
 from tokenbook.core.dimensions import PERIODS
 from tokenbook.core.errors import LedgerError
-from tokenbook.ledger.column_cache import Numbers
-from tokenbook.ledger.column_source import TIME
-from tokenbook.ledger.frame import Frame
 from tokenbook.ledger.query import Filter, Group, Query
+from tokenbook.ledger.sqlite.column_cache import Numbers
+from tokenbook.ledger.sqlite.column_source import TIME
+from tokenbook.ledger.sqlite.frame import Frame
 
 # Up to this many possible keys, a table of them all is quicker than a sort.
 _DENSE_KEYS = 2**22

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenbook.core.errors import LedgerError
-from tokenbook.ledger.column_source import holds_words, read_block
 from tokenbook.ledger.database import connect, transaction
-from tokenbook.ledger.slots import Block
-from tokenbook.ledger.sql import snapshot
+from tokenbook.ledger.sqlite.column_source import holds_words, read_block
+from tokenbook.ledger.sqlite.slots import Block
+from tokenbook.ledger.sqlite.statement import snapshot
 
 Numbers = NDArray[Any]
 

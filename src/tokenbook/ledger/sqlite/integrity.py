@@ -2,10 +2,9 @@
 
 import sqlite3
 
-from tokenbook.ledger import rollups, slots
-from tokenbook.ledger.sql import MEASURES
-
-ROLLUP_FAULT = "do not agree with the calls"
+from tokenbook.ledger.reader import ROLLUP_FAULT
+from tokenbook.ledger.sqlite import rollups, slots
+from tokenbook.ledger.sqlite.statement import MEASURES
 
 _UNBALANCED_CALLS = """
     SELECT count(*) FROM call_rows WHERE ifnull(cost_nanos, 0) !=

@@ -13,10 +13,6 @@ from msgspec.structs import replace
 
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.usage import STANDARD_TIER
-from tokenbook.ledger import slots
-from tokenbook.ledger.column_cache import ColumnCache, Numbers
-from tokenbook.ledger.column_source import LINE_COLUMNS, LINE_COUNT, LINE_NAME
-from tokenbook.ledger.frame import Frame
 from tokenbook.ledger.query import (
     TOTALS,
     CallSizes,
@@ -29,9 +25,13 @@ from tokenbook.ledger.query import (
     Timings,
     Totals,
 )
-from tokenbook.ledger.selection import Grouping, Selection, columns_for, combined, summed
-from tokenbook.ledger.slots import Block
-from tokenbook.ledger.sql import snapshot
+from tokenbook.ledger.sqlite import slots
+from tokenbook.ledger.sqlite.column_cache import ColumnCache, Numbers
+from tokenbook.ledger.sqlite.column_source import LINE_COLUMNS, LINE_COUNT, LINE_NAME
+from tokenbook.ledger.sqlite.frame import Frame
+from tokenbook.ledger.sqlite.selection import Grouping, Selection, columns_for, combined, summed
+from tokenbook.ledger.sqlite.slots import Block
+from tokenbook.ledger.sqlite.statement import snapshot
 
 _TIMED = {"latency_ms": "latency_known", "first_token_ms": "first_token_known"}
 

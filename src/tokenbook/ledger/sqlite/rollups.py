@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from tokenbook.core.call import Call
 from tokenbook.core.periods import HOUR_MS
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.sql import COUNTED, MEASURES, Statement
+from tokenbook.ledger.sql import COUNTED
+from tokenbook.ledger.sqlite.statement import MEASURES, SqliteStatement
 
 # fmt: off
 DAILY = {
@@ -57,7 +58,7 @@ def count_rows(connection: sqlite3.Connection, sign: int, condition: str, value:
 
 def daily_by_scan(table: str, sign: int = 1, condition: str = "1") -> str:
     """A SELECT of what a daily rollup should hold, in the zone that :zone names."""
-    columns = [Statement("").column(key) for key in DAILY[table]]
+    columns = [SqliteStatement("").column(key) for key in DAILY[table]]
     stored = ", ".join(f"ifnull({column}, '')" for column in columns)
     measures = ", ".join(f"{sign} * {aggregate}" for aggregate in MEASURES.values())
     return (

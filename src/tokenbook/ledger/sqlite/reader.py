@@ -1,0 +1,174 @@
+"""Answers each question from a rollup, the column cache or the calls."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, tzinfo
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenbook.core.call import Call
+from tokenbook.core.dimensions import FIELDS
+from tokenbook.ledger.database import connect, migrations_beside
+from tokenbook.ledger.query import (
+    CallSizes,
+    ChargeSum,
+    Group,
+    Query,
+    Session,
+    SessionOrder,
+    Timings,
+    Totals,
+)
+from tokenbook.ledger.reader import ROLLUP_FAULT, Reader, Sums, greatest
+from tokenbook.ledger.rows import encode
+from tokenbook.ledger.sql import Statement
+from tokenbook.ledger.sqlite import rollups, slots
+from tokenbook.ledger.sqlite.integrity import find_faults
+from tokenbook.ledger.sqlite.statement import (
+    IN_LIST,
+    RollupStatement,
+    SqliteStatement,
+    add_functions,
+    snapshot,
+)
+
+if TYPE_CHECKING:
+    from tokenbook.ledger.sqlite.columns import Columns
+
+MIGRATIONS = migrations_beside(__file__)
+COLUMNS_SUFFIX = "-columns"
+# Up to this many calls, a scan is done before the column cache could be opened.
+FEW_CALLS = 5000
+_QUICKLY_BUILT = 25_000
+
+
+class SqliteReader(Reader):
+    def __init__(self, path: Path) -> None:
+        self._path, self._is_writing = path, False
+        self._connect()
+
+    def _connect(self) -> None:
+        # For the other modules of this package. It is replaced when the file is.
+        self.db = connect(self._path, MIGRATIONS)
+        self._opened_as = self._path.stat()
+        self._opened_columns: Columns | None = None
+        add_functions(self.db)
+
+    @property
+    def _columns_path(self) -> Path:
+        return self._path.with_name(self._path.name + COLUMNS_SUFFIX)
+
+    @property
+    def _columns(self) -> "Columns":
+        if self._opened_columns is None:
+            from tokenbook.ledger.sqlite.columns import Columns  # NumPy is slow to import.
+
+            self._opened_columns = Columns(self._columns_path, self.db)
+        return self._opened_columns
+
+    def close(self) -> None:
+        if self._opened_columns:
+            self._opened_columns.cache.close()
+        self.db.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Inside, columns are read only once."""
+        try:
+            with snapshot(self.db):
+                yield
+        finally:
+            if self._opened_columns and not self.db.in_transaction:
+                self._opened_columns.forget()
+
+    def statement(self, zone: tzinfo = UTC) -> Statement:
+        return SqliteStatement(zone)
+
+    def ask(self, sql: str, statement: Statement) -> Iterable[tuple[Any, ...]]:
+        return self.db.execute(sql, statement.parameters)
+
+    def in_order(
+        self,
+        columns: str,
+        statement: Statement,
+        condition: str,
+        limit: int | None = None,
+        backwards: bool = False,
+    ) -> Iterator[tuple[Any, ...]]:
+        order = "time_ms DESC, id DESC" if backwards else "time_ms, id"
+        sql = f"SELECT {columns} FROM call_rows WHERE {condition} ORDER BY {order}"
+        return iter(self.ask(sql if limit is None else f"{sql} LIMIT {limit:d}", statement))
+
+    def sums(self, query: Query, measures: Sequence[str]) -> Sums:
+        rollup = rollups.rollup_for(self.db, query)
+        if self._columns_are_better(query, measures, rollup):
+            return self._columns.sums(query, measures)
+        statement = RollupStatement(query.zone, rollup) if rollup else self.statement(query.zone)
+        return self._sums_of(statement.sums(query, measures), statement, len(query.by))
+
+    def _columns_are_better(
+        self, query: Query, measures: Sequence[str], rollup: str | None
+    ) -> bool:
+        # A writer must not hold the lock while columns are built, and a program that
+        # `tokenbook run` tracks may have no NumPy.
+        if rollup == rollups.SMALLEST or self._is_writing or self._is_small(query):
+            return False
+        if not find_spec("numpy") or (rollup and not self._columns_path.exists()):
+            return False
+        # The users' rollup is slower than the columns, but quicker than building them.
+        return not rollup or self._columns.calls_to_build(query, measures) <= _QUICKLY_BUILT
+
+    def _is_small(self, query: Query) -> bool:
+        return sum(block.calls for block in slots.blocks(self.db, query)) <= FEW_CALLS
+
+    def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
+        if rollups.rollup_for(self.db, query) != rollups.SMALLEST:
+            return self._columns.top(query, limit, order)
+        return greatest(self.totals(query), limit, order)
+
+    def percentiles(
+        self, query: Query, ranks: Sequence[int] = (50, 95, 99)
+    ) -> dict[Group, Timings]:
+        return self._columns.percentiles(query, ranks)
+
+    def sessions(self, query: Query, limit: int, order: SessionOrder = "recent") -> list[Session]:
+        return self._columns.sessions(query, limit, order)
+
+    def charge_sums(self, query: Query, thresholds: Sequence[int] = ()) -> list[ChargeSum]:
+        return self._columns.charge_sums(query, thresholds)
+
+    def call_sizes(self, query: Query) -> dict[Group, CallSizes]:
+        return self._columns.call_sizes(query)
+
+    def time_span(self, query: Query) -> tuple[int, int] | None:
+        if query.where and not self._is_small(query):
+            times = self._columns.times(query)
+            return (int(times[0]), int(times[-1])) if len(times) else None
+        return super().time_span(query)
+
+    def page(self, query: Query, limit: int, before: tuple[int, str] | None = None) -> list[Call]:
+        with self.reading():
+            if not query.where or self._is_small(query):
+                return super().page(query, limit, before)
+            # The columns say when the calls were, which spares an index for every field.
+            times = self._columns.times(query)
+            earlier = times[times < before[0]] if before else times
+            moments = [*earlier[max(len(earlier) - limit, 0) :].tolist(), *(before or ())[:1]]
+            statement = self.statement(query.zone)
+            statement.parameters["value"] = encode(moments).decode()
+            return self._page(statement, query, limit, before, f"time_ms {IN_LIST}")
+
+    def hour_marks(self, start_ms: int, end_ms: int) -> dict[int, int]:
+        return slots.hour_marks(self.db, start_ms, end_ms)
+
+    def summarize(self) -> None:
+        self._columns.build([*FIELDS, "asked_model"])
+
+    def faults(self) -> list[str]:
+        with self.reading():
+            faults = find_faults(self.db)
+            if faults or not self._columns_path.exists():
+                return faults
+            agrees = self._columns.cache.agrees_with_ledger(slots.blocks(self.db, Query()))
+            return [] if agrees else [f"The columns in {self._columns_path.name} {ROLLUP_FAULT}."]

@@ -1,0 +1,54 @@
+"""How spend has changed since limits last caught up with it, so that they need not count again."""
+
+import os
+import sqlite3
+from datetime import tzinfo
+
+from tokenbook.core.call import BILLED
+from tokenbook.ledger.query import Group
+from tokenbook.ledger.sqlite.statement import SqliteStatement
+
+_NANOS = "ifnull(cost_nanos, 0) + ifnull(assumed_nanos, 0)"
+_COLUMNS = (
+    "time_ms, provider, account, api, model, asked_model, tier, source, key, "
+    "feature, user, session, tags"
+)
+
+
+class SpendLog:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+
+    def mark(self) -> str | None:
+        found = self._db.execute("SELECT mark FROM spend_follower").fetchone()
+        return str(found[0]) if found else None
+
+    def note(self, sign: int, condition: str, value: str | int) -> None:
+        """Keep the coming or going of the rows where `condition` holds of :value."""
+        if self.mark():
+            self._db.execute(
+                f"INSERT INTO spend_changes SELECT {_COLUMNS}, {sign} * ({_NANOS}) FROM call_rows "
+                f"WHERE {condition} AND billing = '{BILLED}' AND {_NANOS} != 0",
+                {"value": value},
+            )
+
+    def are_waiting(self) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM spend_changes LIMIT 1").fetchone())
+
+    def totals(self, by: tuple[str, ...], zone: tzinfo) -> dict[Group, int]:
+        statement = SqliteStatement(zone)
+        groups = [statement.column(dimension) for dimension in by]
+        sql = f"SELECT {', '.join([*groups, 'ifnull(sum(nanos), 0)'])} FROM spend_changes"
+        if groups:
+            sql += f" GROUP BY {', '.join(groups)}"
+        return {row[:-1]: row[-1] for row in self._db.execute(sql, statement.parameters)}
+
+    def start_afresh(self) -> str:
+        self.stop()
+        new_mark = os.urandom(8).hex()
+        self._db.execute("INSERT INTO spend_follower VALUES (?)", (new_mark,))
+        return new_mark
+
+    def stop(self) -> None:
+        self._db.execute("DELETE FROM spend_changes")
+        self._db.execute("DELETE FROM spend_follower")

@@ -1,0 +1,108 @@
+"""SQLite's words for a query, on the calls themselves or on a rollup of them."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import date, tzinfo
+from functools import lru_cache
+
+from tokenbook.core.call import Charge
+from tokenbook.core.periods import SLOT_MS, days_of, from_ms, zone_named
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.rows import json_list
+from tokenbook.ledger.sql import PER_CALL, Statement
+
+MEASURES = {name: f"sum({value})" for name, value in PER_CALL.items()}
+IN_LIST = "IN (SELECT value FROM json_each(:value))"
+_FROM_DAY = {"day": "{}", "week": "date({}, '-6 days', 'weekday 1')", "month": "substr({}, 1, 7)"}
+
+
+@contextmanager
+def snapshot(connection: sqlite3.Connection) -> Iterator[None]:
+    """What is read inside is all of one moment. Inside a transaction, that is so already."""
+    if connection.in_transaction:
+        yield
+        return
+    connection.execute("BEGIN")
+    with connection:
+        yield
+
+
+def add_functions(connection: sqlite3.Connection) -> None:
+    connection.create_function("local_hour", 2, _local_hour, deterministic=True)
+
+
+@lru_cache(maxsize=2**16)
+def _local_hour(slot: int, zone_name: str) -> str:
+    return from_ms(slot * SLOT_MS).astimezone(zone_named(zone_name)).isoformat(" ")[:13] + ":00"
+
+
+@lru_cache(maxsize=2**16)
+def period_label(period: str, slot: int, zone_name: str) -> str:
+    """What `Statement.column` gives for the period."""
+    hour = _local_hour(slot, zone_name)
+    if period == "week":
+        return str(days_of(period, date.fromisoformat(hour[:10]))[0])
+    return hour[: {"month": 7, "day": 10}.get(period)]
+
+
+class SqliteStatement(Statement):
+    rows = "call_rows"
+    LINES = "call_rows, json_each(call_rows.charges) AS line"
+    _PLACEHOLDER = ":{}"
+
+    def group(self, dimension: str) -> tuple[str, str]:
+        label = f"nullif({self.column(dimension)}, '')"
+        return label, label
+
+    def total(self, value: str) -> str:
+        return f"sum({value})"
+
+    def among(self, texts: Iterable[str]) -> str:
+        return f"IN (SELECT value FROM json_each({self.bind(json_list(texts))}))"
+
+    def quotient(self, value: str, divisor: int) -> str:
+        return f"{value} / {divisor:d}"
+
+    def line(self, field: str) -> str:
+        return f"json_extract(line.value, '$[{Charge.__struct_fields__.index(field)}]')"
+
+    def may_have_line_of(self, model: str) -> str:
+        return f"instr(charges, json_quote({self.bind(model)}))"
+
+    def hourly_charges(self, first_hour: int, end_hour: int) -> str:
+        hours = f"hour >= {first_hour:d} AND hour < {end_hour:d}"
+        return f"(SELECT * FROM hourly_charge_totals WHERE {hours} AND lines > 0)"
+
+    def few_rows(self, condition: str, index: str | None) -> str:
+        return f"call_rows {f'INDEXED BY {index}' if index else ''} WHERE {condition}"
+
+    def _period(self, name: str) -> str:
+        hour = f"local_hour(time_ms / {SLOT_MS}, :zone)"
+        return hour if name == "hour" else _FROM_DAY[name].format(f"substr({hour}, 1, 10)")
+
+    def _tag(self, bound_name: str) -> str:
+        return f"(SELECT tag.value FROM json_each(tags) AS tag WHERE tag.key = {bound_name})"
+
+
+class RollupStatement(SqliteStatement):
+    def __init__(self, zone: tzinfo, table: str) -> None:
+        super().__init__(zone)
+        self.rows = table
+
+    def where(self, query: Query, with_settled: bool = True) -> str:
+        return super().where(query, with_settled=True)  # A rollup has none.
+
+    def measure(self, name: str) -> str:
+        return f"sum({name})"
+
+    def group(self, dimension: str) -> tuple[str, str]:
+        # A rollup has no nulls, and its bare keys can be read in order.
+        return super().group(dimension)[0], self.column(dimension)
+
+    def _span(self, query: Query) -> list[str]:
+        limits = (">=", query.since), ("<=", query.until)
+        return [f"day {sign} {self.bind(day.isoformat())}" for sign, day in limits if day]
+
+    def _period(self, name: str) -> str:
+        return _FROM_DAY[name].format("day")

@@ -1,0 +1,107 @@
+from contextlib import closing
+from datetime import date
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.records import NOON, finished, random_records, started
+from tokenbook.budgets.release import release_holds
+from tokenbook.core.dimensions import FIELDS
+from tokenbook.core.periods import zone_named
+from tokenbook.ledger.journal import Journal
+from tokenbook.ledger.ledger import catch_up
+from tokenbook.ledger.query import Query
+from tokenbook.operations import prune as pruning
+from tokenbook.operations.books import open_books
+
+LATER = date(2028, 1, 1)
+
+
+@pytest.fixture
+def books(home):
+    with open_books(home) as opened:
+        yield opened
+
+
+def add(books, *records):
+    with books.store.writing():
+        return books.store.add(records)
+
+
+def total(books):
+    (totals,) = books.store.totals(Query()).values()
+    return totals.calls, totals.cost_nanos
+
+
+def test_totals_survive_an_interrupted_prune_and_any_replay(books, monkeypatch):
+    records = [
+        replace(record, time_ms=NOON + record.time_ms % 2_000_000)
+        for record in random_records(Random(3), 600)
+    ]
+    add(books, *records)
+    store, query = books.store, Query((*FIELDS, "hour"), zone=zone_named("Asia/Kathmandu"))
+
+    def answers():
+        lines = store.charge_sums(Query(("user",)))
+        return store.totals(query), store.totals(Query(("day", "user"))), set(lines)
+
+    before, replace_rows, done = answers(), store.replace_rows, []
+
+    def fail_the_third(old, new):
+        replace_rows(old, new)
+        done.append(old)
+        if len(done) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(pruning, "BATCH_ROWS", 100)
+    monkeypatch.setattr(store, "replace_rows", fail_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        pruning.prune(books, LATER, ())
+    assert answers() == before
+    pruning.prune(books, LATER, ())
+    rows = list(store.calls(Query()))
+    assert all(row.summarizes or row.usage_status == "pending" for row in rows)
+    assert max(row.weight for row in rows) > 1
+    add(books, *records)
+    assert answers() == before
+    assert store.faults() == []
+
+
+def test_a_request_that_fetches_a_pruned_reply_is_no_call(books):
+    add(books, finished("first", "reply"))
+    pruning.prune(books, LATER, ())
+    with closing(Journal(books.home)) as journal:
+        journal.append(started("fetch", writer=journal.writer, creates=False))
+        catch_up(books.home, books.store)
+        journal.append(finished("fetch", "reply", creates=False))
+    catch_up(books.home, books.store)
+    assert total(books) == (1, 100)
+
+
+def test_another_reply_with_a_pruned_ones_id_is_a_call(books):
+    add(books, finished("first", "1"))
+    pruning.prune(books, LATER, ())
+    add(books, finished("other counts", "1", 7), finished("other host", "1", provider="groq"))
+    add(books, finished("a log's copy", "1", 99, retold=True, source="import"))
+    assert total(books) == (3, 207)
+
+
+def test_assumed_spend_is_kept_and_can_be_released(books):
+    lost = {"usage_status": "missing", "revision": 2}
+    add(books, started("a", held_nanos=30, **lost), started("b", held_nanos=12, **lost))
+    pruning.prune(books, LATER, ())
+    assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 42)}
+    with books.store.writing():
+        release_holds(books.store, books.store.with_assumed_spend(Query()))
+    assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 0)}
+
+
+def test_summed_latencies_are_in_means_and_not_in_percentiles(books):
+    add(books, finished("a", latency_ms=400), finished("b", latency_ms=500))
+    pruning.prune(books, LATER, ())
+    add(books, finished("c", tokens=40, latency_ms=30))
+    assert books.store.sums(Query(), ("latency_ms", "latency_known")) == {(): (930, 3)}
+    assert books.store.percentiles(Query(), (99,))[()].latency_ms == {99: 30}
+    (sizes,) = books.store.call_sizes(Query()).values()
+    assert (sizes.mean_nanos, sizes.dearest_nanos) == (80, 100)
