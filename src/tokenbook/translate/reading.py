@@ -7,7 +7,7 @@ import msgspec
 
 from tokenbook.translate.chat import Chat
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.wire.decoding import BAD_JSON, decode
+from tokenbook.wire.decoding import BAD_JSON, check_width, decode
 
 MAX_MODEL_LENGTH = 256
 
@@ -48,6 +48,7 @@ def read_request(body: bytes) -> ChatRequest:
     chat = None
     route: Chat | _Route
     try:
+        check_width(body)
         try:
             route = chat = _CHAT.decode(body)
         except msgspec.DecodeError:

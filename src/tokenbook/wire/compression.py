@@ -6,6 +6,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 _GZIP_OR_ZLIB_HEADER = zlib.MAX_WBITS | 32
+# At a frame's end a codec copies all the input that is left, so it is given little at a time.
+_STEP_BYTES = 2**14
+_MAX_FRAMES_AT_ONCE = 100_000
+# Text that repeats, as a prompt does in many spans, may shrink by any ratio up to this size.
+_MAX_RATIO, _ANY_RATIO_BYTES = 100, 64 * 2**20
 
 
 class Undecodable(Exception):
@@ -77,18 +82,20 @@ class Decompressor:
 
     def feed(self, chunk: bytes) -> bytes:
         pieces = []
-        room = self._limit
-        while chunk:
+        room = min(self._limit, max(_ANY_RATIO_BYTES, _MAX_RATIO * len(chunk)))
+        frames = at = 0
+        while step := chunk[at : at + _STEP_BYTES]:
             if self._codec.eof:  # A stream may be compressed as one frame for each event.
                 self._codec = self._new_codec()
+                frames += 1
             try:
-                pieces.append(self._codec.decompress(chunk, room + 1))
+                pieces.append(self._codec.decompress(step, room + 1))
             except Exception as error:  # The three libraries share no narrower base.
                 raise Undecodable("the compressed body is damaged") from error
             room -= len(pieces[-1])
-            if room < 0:
+            if room < 0 or frames > _MAX_FRAMES_AT_ONCE:
                 raise Oversized("the compressed body is too large to read")
-            chunk = self._codec.unused_data
+            at += len(step) - len(self._codec.unused_data)
         return b"".join(pieces)
 
 

@@ -10,6 +10,8 @@ import msgspec
 from tokenbook.wire.compression import Undecodable
 
 MAX_EVENT_BYTES = 64 * 2**20
+# In one chunk or one event. Only a reply that was compressed a thousandfold comes near it.
+MAX_PIECES = 1_000_000
 
 
 class Framing(Protocol):
@@ -32,6 +34,16 @@ def _hold(held: bytearray, data: bytes) -> None:
     held += data
 
 
+def _check_pieces(count: int) -> None:
+    if count > MAX_PIECES:
+        raise Undecodable("the stream has too many pieces to read")
+
+
+def _check_lines(text: bytes | bytearray) -> None:
+    if len(text) > MAX_PIECES:
+        _check_pieces(max(text.count(b"\n"), text.count(b"\r")))
+
+
 class ServerSentEvents:
     _ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
     _ENDING = re.compile(b"|".join(_ENDINGS))
@@ -41,8 +53,9 @@ class ServerSentEvents:
 
     def feed(self, chunk: bytes) -> bytes:
         held = self._held
-        if not held and chunk.endswith(self._ENDINGS):
+        if not held and len(chunk) < MAX_PIECES and chunk.endswith(self._ENDINGS):
             return chunk
+        _check_lines(chunk)
         # An ending may begin in the held bytes; the rest of them has been searched already.
         overlap = bytes(held[-2:])
         window = overlap + chunk
@@ -50,6 +63,7 @@ class ServerSentEvents:
         if not ends:
             _hold(held, chunk)
             return b""
+        _check_lines(held)
         cut = max(ends) - len(overlap)
         self._held = bytearray(chunk[cut:])
         return bytes(held) + chunk[:cut]
@@ -108,6 +122,7 @@ class JsonLines(_Payloads):
         self._held = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
+        _check_lines(chunk)
         lines, newline, rest = chunk.rpartition(b"\n")
         block = self.rest() + lines if newline else b""
         _hold(self._held, rest)
@@ -135,6 +150,7 @@ class JsonObjects(_Payloads):
 
     def feed(self, chunk: bytes) -> bytes:
         held = self._held
+        _check_pieces(chunk.count(b"{") + chunk.count(b"}"))
         _hold(held, chunk)
         objects = []
         start, at = 0, self._scanned
@@ -166,6 +182,8 @@ class JsonObjects(_Payloads):
 class AwsEventStream(_Payloads):
     """Bedrock's binary frames. Each event becomes `{"<its type>": <its JSON>}`."""
 
+    _STEP_BYTES = 65_536
+
     def __init__(self) -> None:
         from botocore.eventstream import EventStreamBuffer  # Only Bedrock's users pay for this.
 
@@ -174,11 +192,14 @@ class AwsEventStream(_Payloads):
     def feed(self, chunk: bytes) -> bytes:
         if self._buffer is None:
             return b""
-        self._buffer.add_data(chunk)
         events = []
         try:
-            for message in self._buffer:
-                events.append(self._as_json(message.headers, message.payload))
+            # botocore copies all that it holds after each event.
+            for start in range(0, len(chunk), self._STEP_BYTES):
+                self._buffer.add_data(chunk[start : start + self._STEP_BYTES])
+                for message in self._buffer:
+                    events.append(self._as_json(message.headers, message.payload))
+                _check_pieces(5 * len(events))  # Each costs as much as several lines.
         except Exception:  # botocore's parser has no one base for what damage raises.
             # Nothing after a bad frame can be found. This event fails to decode, and so marks it.
             self._buffer = None

@@ -1,6 +1,7 @@
 """OTLP/HTTP trace exports and their answers, in protobuf and in JSON."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -10,6 +11,9 @@ from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 _STATUS_ERROR = (2, "STATUS_CODE_ERROR")
+MAX_SPANS = 100_000
+_SMALL_LENGTHS, _MAX_SMALL_FIELDS = bytes(range(32)), 4_000_000
+_TOO_MANY = "the export has too many spans or fields; send fewer spans at a time"
 
 Attributes = dict[str, Any]
 Wanted = Callable[[str], bool]
@@ -32,7 +36,10 @@ class Span(msgspec.Struct, frozen=True, gc=False):
 def read_spans(body: bytes, content_type: str, is_wanted: Wanted) -> list[Span]:
     """Only the wanted attributes are read, so prompts stay in `body`. Raises InputError."""
     read = _from_protobuf if content_type == PROTOBUF else _from_json
-    return list(read(body, is_wanted))
+    spans = list(islice(read(body, is_wanted), MAX_SPANS + 1))
+    if len(spans) > MAX_SPANS:
+        raise InputError(_TOO_MANY)
+    return spans
 
 
 def success_body(content_type: str, rejected: int, message: str) -> bytes:
@@ -66,6 +73,9 @@ def _from_protobuf(body: bytes, is_wanted: Wanted) -> Iterator[Span]:
     def attributes(pairs: Iterable[Any]) -> Attributes:
         return {pair.key: _protobuf_value(pair.value) for pair in pairs if is_wanted(pair.key)}
 
+    # A small message takes up to a hundred times its size, and begins with a small length.
+    if len(body) - len(body.translate(None, _SMALL_LENGTHS)) > _MAX_SMALL_FIELDS:
+        raise InputError(_TOO_MANY)
     parse = _messages().ExportTraceServiceRequest.FromString
     try:
         request = parse(body)

@@ -89,10 +89,10 @@ def with_usage_requested(body: bytes, request: Request) -> bytes | None:
     # The standard library's JSON, since it keeps half an emoji as it was.
     try:
         fields = json.loads(body)
+        fields["stream_options"] = {**(request.stream_options or {}), "include_usage": True}
+        return json.dumps(fields, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return None
-    fields["stream_options"] = {**(request.stream_options or {}), "include_usage": True}
-    return json.dumps(fields).encode()
 
 
 def key_fingerprint(credential: str | None, query: str) -> str | None:

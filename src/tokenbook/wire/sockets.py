@@ -131,7 +131,7 @@ class ResponsesSocket(Conversation):
         """An error names no response. It turns down a request, or ends the lane's running one."""
         asked = self._asked.get(event.stream_id)
         running = self._latest_in_lane.get(event.stream_id)
-        status = event.status if isinstance(event.status, int) else None
+        status = event.status if type(event.status) is int and 100 <= event.status < 600 else None
         if asked and (running not in self._running or (status or 500) < 500):
             asked.popleft()[1].decline(status or 400, message)
         elif running in self._running:

@@ -15,7 +15,7 @@ from tokenbook.capture.importers.exported import Restored, is_exported, restore
 from tokenbook.capture.importers.replies import ReplyMeter, is_reply
 from tokenbook.core.call import Call
 from tokenbook.core.errors import InputError
-from tokenbook.wire.decoding import BAD_JSON
+from tokenbook.wire.decoding import BAD_JSON, check_width
 from tokenbook.wire.shape import EMPTY, Shape
 
 # A list is a request's records, and is empty if it was never billed. A tuple is from a log.
@@ -53,6 +53,7 @@ class LineReader:
         """Raises InputError, whose message never quotes a prompt or an answer."""
         if line.isspace():
             return ()
+        _check_width(line)
         for place, reader in enumerate(self._readers):
             found = reader(line)
             if found is not None:
@@ -86,6 +87,13 @@ class LineReader:
         return self._replies.records(line, self._occurrences) if is_reply(line) else None
 
 
+def _check_width(line: bytes) -> None:
+    try:
+        check_width(line)
+    except BAD_JSON as error:
+        raise InputError(str(error)) from None
+
+
 def _exported(line: bytes) -> Restored | None:
     return restore(line) if is_exported(line) else None
 
@@ -117,8 +125,9 @@ def has_usage(lines: Sequence[bytes], only_logs: bool) -> bool:
 
 def _is_logged(line: bytes) -> bool:
     try:
+        _check_width(line)
         return any(read(line) is not None for read in Logs().readers())
-    except InputError:  # Only a reader that knows a line finds fault with it.
+    except InputError:  # It is then refused with the cause, and not passed over.
         return True
 
 

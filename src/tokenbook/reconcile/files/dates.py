@@ -65,7 +65,7 @@ def _readings(text: str, zone: tzinfo, is_utc_time: bool) -> Readings:
     clock = _TIME.search(text)
     found: Readings = {}
     for order in ORDERS:
-        with suppress(ValueError):
+        with suppress(ValueError, OverflowError):
             year, month, day = _parts(text[: clock.start()] if clock else text, order)
             first = date(year, month, 1 if day is None else day)
             if clock:

@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from datetime import date
 from decimal import Decimal
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ from tokenbook.reconcile.numbers import plain_text
 MOST_BYTES = 50 * 2**20
 MOST_ROWS = 200_000
 _MOST_COLUMNS = 200
+# Far more than true bills have. Each takes many times its size in memory.
+_MOST_VALUES, _MOST_TAGS_IN_A_ROW = 8_000_000, 500_000
+_DELIMITERS = ",;\t|"
 _SHORTER = "Export a shorter period, or group by fewer fields."
 _SAVE_AS = "Save it as CSV UTF-8 or as an Excel workbook (.xlsx)."
 
@@ -66,6 +70,9 @@ def file_content(path: Path) -> str | bytes:
         except UnicodeError:
             continue
         if "\0" not in text:
+            cells, containers = (sum(map(text.count, marks)) for marks in (_DELIMITERS, "{["))
+            if cells + 2 * containers > _MOST_VALUES:
+                raise InputError(f"It has too many values. {_SHORTER}")
             return text.removesuffix("\x1a")
     raise InputError(f"It is not text in UTF-8, UTF-16 or CP949, nor an .xlsx file. {_SAVE_AS}")
 
@@ -83,7 +90,7 @@ def check_row_count(count: int) -> None:
 def grids(content: str | bytes) -> list[Grid]:
     if isinstance(content, bytes):
         return _sheets(content)
-    return [Grid(_filled(_text_rows(content, mark)), delimiter=mark) for mark in ",;\t|"]
+    return [Grid(_filled(_text_rows(content, mark)), delimiter=mark) for mark in _DELIMITERS]
 
 
 def _filled(rows: Iterable[Row]) -> Iterator[Row]:
@@ -116,6 +123,9 @@ def _sheets(data: bytes) -> list[Grid]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive, warnings.catch_warnings(action="ignore"):
             _check_size(sum(member.file_size for member in archive.infolist()))
+            for name in archive.namelist():
+                if "worksheets/" in name:
+                    _check_tags(archive.read(name))
             book = openpyxl.load_workbook(archive.fp, read_only=True, data_only=True)
     except InputError:
         raise
@@ -124,12 +134,19 @@ def _sheets(data: bytes) -> list[Grid]:
     return [Grid(_filled(_sheet_rows(sheet)), sheet=sheet.title) for sheet in book.worksheets]
 
 
+def _check_tags(sheet: bytes) -> None:
+    """A sheet is read a row at a time, but each row, and what lies around them, is held whole."""
+    ends = chain([0], (found.end() for found in re.finditer(b"row>", sheet)), [len(sheet)])
+    if any(sheet.count(b"<", *part) > _MOST_TAGS_IN_A_ROW for part in pairwise(ends)):
+        raise InputError(f"A row of it has too many cells or tags. {_SAVE_AS}")
+
+
 def _sheet_rows(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # Some programs state too small a size, which would drop rows.
     try:
         for number, cells in enumerate(sheet.iter_rows(), 1):
             yield Row(number, [_cell_text(cell) for cell in cells[:_MOST_COLUMNS]])
-    except (SyntaxError, ValueError, LookupError, zipfile.BadZipFile) as error:
+    except Exception as error:  # As when it is opened.
         raise InputError(f"The sheet {sheet.title!r} is damaged. {_SAVE_AS}") from error
 
 

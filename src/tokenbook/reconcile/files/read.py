@@ -22,7 +22,10 @@ from tokenbook.reconcile.hints import Hints
 def read_bill_file(path: Path, account: Account, hints: Hints) -> list[Bill]:
     try:
         bill = _read(path, account, hints)
+        _check_range(bill)
         return [(_for_whole_period if hints.whole_period else _for_own_days)(bill, account, hints)]
+    except RecursionError:
+        raise InputError(f"{path.name}: Its JSON is nested too deeply to be a bill.") from None
     except InputError as error:
         if str(error).startswith(path.name):
             raise
@@ -49,6 +52,13 @@ def _read(path: Path, account: Account, hints: Hints) -> Bill:
     lines = list(in_dollars(found.entries, found.currency, hints))
     notes = table.notes + found.notes + rate_notes(found.currency, hints)
     return bill_of(account, found.holds, path.name, span_ms(days, account), lines, saved_ms, notes)
+
+
+def _check_range(bill: Bill) -> None:
+    """The store adds a bill's lines up in 64 bits."""
+    for name in ("cost_nanos", "list_nanos", "quantity", "requests"):
+        if sum(abs(getattr(line, name) or 0) for line in bill.lines) >= 2**63:
+            raise InputError("Its figures are too large to be true. Look for a damaged number.")
 
 
 def _check_fit(layout: Layout, account: Account, hints: Hints) -> None:

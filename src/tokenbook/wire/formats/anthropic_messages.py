@@ -131,7 +131,8 @@ class Messages(Format):
         elif event.type == "message_delta":
             self._read_ending(event.delta or _Ending())
             self._read_usage(event.usage)
-            self._has_closing_counts = bool(event.usage)
+            # Without it, the output would stay at the opening count.
+            self._has_closing_counts = (event.usage or {}).get("output_tokens", ABSENT) != ABSENT
         elif event.type == "message_stop":
             self.ended = True
             self.complete = self._has_closing_counts
