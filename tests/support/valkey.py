@@ -41,7 +41,7 @@ class ValkeyServer:
         scheme, login = "rediss" if certificate else "redis", f":{password}@" if password else ""
         self.url = f"{scheme}://{login}127.0.0.1:{self.port}"
         self.setting = f'counters = "{self.url}"\n'
-        self.process = None
+        self.folder, self.process = folder, None
 
     def __enter__(self):
         self.start()

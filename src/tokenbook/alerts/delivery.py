@@ -11,6 +11,7 @@ from tokenbook.alerts.channels import Channel, labels_of
 from tokenbook.alerts.state import open_state
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.periods import from_ms, now_ms
+from tokenbook.core.services import Service
 
 _LATE_MS = 5 * 60_000
 # A channel is tried at every round for this long, and then less and less often.
@@ -27,14 +28,16 @@ class _Sender:
         self.failure: str | None = None
         self._failing_since = self._paused_until = 0.0
 
-    def start(self) -> None:
+    def start(self, service: Service | None) -> None:
         if not (self.thread and self.thread.is_alive()) and time.monotonic() >= self._paused_until:
-            self.thread = threading.Thread(target=self._run, name="alert delivery", daemon=True)
+            self.thread = threading.Thread(
+                target=self._run, args=[service], name="alert delivery", daemon=True
+            )
             self.thread.start()
 
-    def _run(self) -> None:
+    def _run(self, service: Service | None) -> None:
         try:
-            failure = self._send_all()
+            failure = self._send_all(service)
         except LedgerError as error:
             failure = str(error).removesuffix(".")
         now = time.monotonic()
@@ -50,8 +53,8 @@ class _Sender:
             self._paused_until = now + min(down / 5, _LONGEST_PAUSE_SECONDS)
         self.failure = failure
 
-    def _send_all(self) -> str | None:
-        with open_state(self._home) as state:
+    def _send_all(self, service: Service | None) -> str | None:
+        with open_state(self._home, service) as state:
             while alert := state.claim(self.channel.fingerprint, now_ms()):
                 failure = self.channel.send(alert.level, alert.title, _body(alert))
                 state.settle(alert, self.channel.fingerprint, now_ms(), failure)
@@ -71,13 +74,14 @@ class Courier:
         self._home = home
         self._senders: dict[str, _Sender] = {}
 
-    def dispatch(self, channels: Sequence[Channel]) -> None:
+    def dispatch(self, channels: Sequence[Channel], service: Service | None = None) -> None:
         """Start sending to each channel that is owed something, and return at once."""
-        with open_state(self._home) as state:
+        with open_state(self._home, service) as state:
             owed = state.route(labels_of(channels), now_ms())
         for channel in channels:
             if channel.fingerprint in owed:
-                self._senders.setdefault(channel.fingerprint, _Sender(self._home, channel)).start()
+                new = _Sender(self._home, channel)
+                self._senders.setdefault(channel.fingerprint, new).start(service)
 
     def wait(self) -> bool:
         """Whether all that was started has been delivered."""

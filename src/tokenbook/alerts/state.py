@@ -1,84 +1,42 @@
 """What has been told, and to which channels. Any number of processes may share it."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Protocol
 
-import msgspec
-
-from tokenbook.alerts.alert import Alert, Delivery, Finding
+from tokenbook.alerts.alert import Alert, Finding
+from tokenbook.core.erasure import ERASED
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.home import make_private_folder
-from tokenbook.core.periods import DAY_MS, HOUR_MS
-from tokenbook.ledger.database import connect, migrations_beside, transaction
+from tokenbook.core.periods import HOUR_MS
+from tokenbook.core.services import Service
+from tokenbook.core.settings import Settings
 
 STATE_FILE = "alerts.db"
 # After this long, a sender that has not reported is taken for dead.
 CLAIM_MS = 2 * 60_000
 
-_MIGRATIONS = migrations_beside(__file__)
-_ALERT = "id, time_ms, rule, level, title, body"
-_LISTED = "IN (SELECT value FROM json_each(?))"
 # Fingerprints, with their labels.
 Channels = Mapping[str, str]
 
 
-def _json(values: Iterable[str]) -> str:
-    return msgspec.json.encode(list(values)).decode()
+class AlertState(Protocol):
+    def take_turn(self, holder: object, length_ms: int) -> bool:
+        """Whether to run the rules. It only spares the ledger: no fact is told twice without it.
 
+        The turn is kept for `length_ms`, and so 0 gives it up.
+        """
 
-class AlertState:
-    def __init__(self, path: Path) -> None:
-        self._db = connect(path, _MIGRATIONS)
+    def last_check_ms(self) -> int | None: ...
 
-    def close(self) -> None:
-        self._db.close()
+    def note_check(self, now_ms: int) -> None: ...
 
-    def last_check_ms(self) -> int | None:
-        time_ms: int | None = self._db.execute("SELECT time_ms FROM last_check").fetchone()[0]
-        return time_ms
-
-    def note_check(self, now_ms: int) -> None:
-        with transaction(self._db):
-            self._db.execute("UPDATE last_check SET time_ms = ?", (now_ms,))
-            self._db.execute("DELETE FROM told WHERE until_ms <= ?", (now_ms,))
-
-    def untold(self, facts: Iterable[str], now_ms: int) -> set[str]:
-        sql = (
-            "SELECT value FROM json_each(?) WHERE NOT EXISTS "
-            "(SELECT 1 FROM told WHERE fact = value AND until_ms > ?)"
-        )
-        return {fact for (fact,) in self._db.execute(sql, (_json(facts), now_ms))}
+    def untold(self, facts: Iterable[str], now_ms: int) -> set[str]: ...
 
     def record(self, finding: Finding, channels: Channels, now_ms: int, burst: int) -> Alert | None:
         """None if some of it has been told, or its subject has to wait. Nothing is kept then."""
-        with transaction(self._db):
-            is_new = self.untold(finding.facts, now_ms) == set(finding.facts)
-            if not is_new or self._must_wait(finding.subject, now_ms, burst):
-                return None
-            self._db.execute(
-                "REPLACE INTO told SELECT value, ? FROM json_each(?)",
-                (now_ms + finding.quiet_ms, _json(finding.facts)),
-            )
-            fields = now_ms, finding.rule, finding.level, finding.title, "\n".join(finding.lines)
-            (columns,) = self._db.execute(
-                f"INSERT INTO alerts VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING {_ALERT}",
-                (*fields, finding.subject),
-            )
-            self._owe([columns[0]], channels)
-        return Alert(*columns)
-
-    def _must_wait(self, subject: str | None, now_ms: int, burst: int) -> bool:
-        sql = "SELECT count(*), max(time_ms) FROM alerts WHERE subject = ? AND time_ms > ?"
-        count, latest_ms = self._db.execute(sql, (subject, now_ms - DAY_MS)).fetchone()
-        return bool(count >= burst and latest_ms > now_ms - HOUR_MS)
-
-    def _owe(self, alerts: Iterable[int], channels: Channels) -> None:
-        self._db.executemany(
-            "INSERT OR IGNORE INTO deliveries (alert, channel, label) VALUES (?, ?, ?)",
-            [(alert, *channel) for alert in alerts for channel in channels.items()],
-        )
 
     def route(self, channels: Channels, now_ms: int) -> set[str]:
         """Returns the channels that are owed something.
@@ -86,75 +44,62 @@ class AlertState:
         They take over what was owed to a URL that is gone, since it may have been corrected, and
         the last day's alerts that were raised with no channel at all.
         """
-        if not channels:
-            return set()
-        orphaned = f"deliveries WHERE delivered_ms IS NULL AND channel NOT {_LISTED}"
-        with transaction(self._db):
-            found = self._db.execute(
-                f"SELECT alert FROM {orphaned} UNION SELECT id FROM alerts WHERE time_ms > ? "
-                "AND NOT EXISTS (SELECT 1 FROM deliveries WHERE alert = id)",
-                (_json(channels), now_ms - DAY_MS),
-            )
-            self._owe([alert for (alert,) in found], channels)
-            self._db.execute(f"DELETE FROM {orphaned}", (_json(channels),))
-            owed = self._db.execute("SELECT channel FROM deliveries WHERE delivered_ms IS NULL")
-            return {channel for (channel,) in owed}
 
     def claim(self, channel: str, now_ms: int) -> Alert | None:
         """The next alert to send there; None while another process is sending one."""
-        with transaction(self._db):
-            # Oldest first, but one that is turned down again and again lets others by.
-            found = self._db.execute(
-                f"SELECT claimed_until_ms, {_ALERT} FROM deliveries JOIN alerts ON id = alert "
-                "WHERE channel = ? AND delivered_ms IS NULL "
-                "ORDER BY claimed_until_ms > ? DESC, attempts / 10, id LIMIT 1",
-                (channel, now_ms),
-            ).fetchone()
-            if not found or found[0] > now_ms:
-                return None
-            self._db.execute(
-                "UPDATE deliveries SET claimed_until_ms = ?, attempts = attempts + 1 "
-                "WHERE alert = ? AND channel = ?",
-                (now_ms + CLAIM_MS, found[1], channel),
-            )
-        return Alert(*found[1:])
 
-    def settle(self, alert: Alert, channel: str, now_ms: int, failure: str | None) -> None:
-        self._db.execute(
-            "UPDATE deliveries SET claimed_until_ms = 0, delivered_ms = ?, failure = ? "
-            "WHERE alert = ? AND channel = ? AND delivered_ms IS NULL",
-            (None if failure else now_ms, failure, alert.id, channel),
-        )
+    def settle(self, alert: Alert, channel: str, now_ms: int, failure: str | None) -> None: ...
 
-    def history(self, newest: int) -> list[Alert]:
-        alerts = f"SELECT {_ALERT} FROM alerts ORDER BY time_ms DESC, id DESC LIMIT ?"
-        deliveries = (
-            "SELECT label, attempts, delivered_ms, failure FROM deliveries "
-            "WHERE alert = ? ORDER BY label"
-        )
-        return [
-            msgspec.structs.replace(
-                Alert(*columns),
-                deliveries=tuple(Delivery(*d) for d in self._db.execute(deliveries, columns[:1])),
-            )
-            for columns in self._db.execute(alerts, (newest,)).fetchall()
-        ]
+    def history(self, newest: int) -> list[Alert]: ...
+
+    def purge(self, is_unwanted: Callable[[str], bool]) -> None:
+        """Forget the facts, and blank the lines of alerts, that are unwanted."""
+
+
+def must_wait(times_ms: Sequence[int], now_ms: int, burst: int) -> bool:
+    """`times_ms` are those of a subject's alerts in the last day."""
+    return len(times_ms) >= burst and max(times_ms, default=0) > now_ms - HOUR_MS
+
+
+def cleared(text: str, is_unwanted: Callable[[str], bool]) -> str:
+    return "\n".join(ERASED if is_unwanted(line) else line for line in text.split("\n"))
 
 
 @contextmanager
-def open_state(home: Path) -> Iterator[AlertState]:
+def open_state(home: Path, service: Service | None = None) -> Iterator[AlertState]:
+    """`service` is the settings' `counters_service`."""
+    if service:
+        service.require_client()
+        from tokenbook.alerts.shared_state import SharedAlertState
+        from tokenbook.budgets.valkey.client import explained
+
+        with explained(service), closing(SharedAlertState(service)) as shared:
+            yield shared
+        return
+    from tokenbook.alerts.file_state import FileAlertState
+
     path = home / STATE_FILE
     try:
         make_private_folder(home)
-        with closing(AlertState(path)) as state:
+        with closing(FileAlertState(path)) as state:
             yield state
     except (sqlite3.Error, OSError) as error:
         raise LedgerError(f"The alerts' state in {path} cannot be used: {error}.") from error
 
 
-def alert_history(home: Path, newest: int = 50) -> list[Alert]:
+def alert_history(home: Path, newest: int = 50, service: Service | None = None) -> list[Alert]:
     """The latest alerts, newest first."""
-    if not (home / STATE_FILE).exists():
+    if not (service or (home / STATE_FILE).exists()):
         return []
-    with open_state(home) as state:
+    with open_state(home, service) as state:
         return state.history(newest)
+
+
+def purge_alerts(home: Path, settings: Settings, is_unwanted: Callable[[str], bool]) -> None:
+    # The file may be from before `counters` was set.
+    if (home / STATE_FILE).exists():
+        with open_state(home) as state:
+            state.purge(is_unwanted)
+    if service := settings.counters_service:
+        with open_state(home, service) as state:
+            state.purge(is_unwanted)

@@ -44,3 +44,10 @@ class Progress(msgspec.Struct, frozen=True):
     zone: str | None = None
     scope_ids: frozenset[str] = frozenset()
     time_ms: int = 0
+    # Which ledger, if it is not simply the one in their own home folder.
+    ledger: str | None = None
+
+
+def value_of(key: str) -> str:
+    """The `per` value in an allowance's key."""
+    return "" if key.startswith(JOB_PREFIX) else key.split(" ", 2)[2]

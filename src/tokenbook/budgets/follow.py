@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from datetime import date, tzinfo
 
-from tokenbook.budgets.claims import Progress
+from tokenbook.budgets.claims import Claim, Progress
 from tokenbook.budgets.counters import Counters
-from tokenbook.budgets.scope import USED, Scope, blocking_scopes
+from tokenbook.budgets.scope import Scope, blocking_scopes
 from tokenbook.core.budget import Budget
 from tokenbook.core.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms
 from tokenbook.ledger.query import Group, Query
+from tokenbook.ledger.spend import spend_without
 from tokenbook.ledger.store import SpendChanges, Store
 
 # A call's start is journalled before its hold, so a hold with no row has lost it to a power cut.
@@ -21,8 +22,7 @@ def follow_ledger(
     """The store must have caught up with the journals."""
     scopes = {scope.id: scope for scope in blocking_scopes(budgets, zone)}
     spend_changes = store.spend_changes
-    if spend_changes is None:
-        return
+    assert spend_changes, "A shared ledger has no lock to follow it under."
     if not (scopes or counters.are_in_use or spend_changes.mark()):
         return
     # Under the ledger's lock: no call can end, and no other process follow, meanwhile.
@@ -37,7 +37,7 @@ def follow_ledger(
                 if scope.id in kept
                 else _totals(store, scope, time_ms)
             )
-            for key, nanos, expires_ms in _by_key(scope, found):
+            for key, nanos, expires_ms in by_key(scope, found):
                 spend[key] = spend.get(key, (0,))[0] + nanos, expires_ms
         calls = counters.calls()
         known = store.have_ended(calls)
@@ -54,34 +54,38 @@ def follow_ledger(
         counters.follow(before, after, kept, spend, ended)
 
 
-def _grouping(scope: Scope) -> tuple[str, ...]:
+def grouping(scope: Scope) -> tuple[str, ...]:
     period = scope.budget.period
     return scope.dimensions if period == "total" else (*scope.dimensions, period)
 
 
 def _changes(spend_changes: SpendChanges, scope: Scope) -> Iterable[tuple[Group, int]]:
-    return spend_changes.totals(_grouping(scope), scope.zone).items()
+    return spend_changes.totals(grouping(scope), scope.zone).items()
 
 
 def _totals(store: Store, scope: Scope, time_ms: int) -> Iterable[tuple[Group, int]]:
     # From a minute ago, for a call that began just before the period did.
     since = scope.period_at(time_ms - 60_000).first_day
-    found = store.sums(Query(_grouping(scope), since=since, zone=scope.zone), USED)
-    return ((group, sum(used)) for group, used in found.items())
+    return spend_without(store, Query(grouping(scope), since=since, zone=scope.zone), ()).items()
 
 
-def _by_key(
+def by_key(
     scope: Scope, found: Iterable[tuple[Group, int]]
 ) -> Iterator[tuple[str, int, int | None]]:
     expiries: dict[Group, int | None] = {(): None}
     for value, period, nanos in scope.allowances_in(found):
         if period not in expiries:
             first_day = date.fromisoformat(f"{period[0]}-01"[:10])
-            expiries[period] = expiry_of(scope, day_start_ms(first_day, scope.zone))
+            expiries[period] = _expiry_of(scope, day_start_ms(first_day, scope.zone))
         if nanos:
             yield scope.key(period[0] if period else "total", value), nanos, expiries[period]
 
 
-def expiry_of(scope: Scope, time_ms: int) -> int | None:
+def claim_on(scope: Scope, value: str, time_ms: int) -> Claim:
+    key = scope.key(scope.period_at(time_ms).name, value)
+    return Claim(key, scope.limit_nanos, _expiry_of(scope, time_ms))
+
+
+def _expiry_of(scope: Scope, time_ms: int) -> int | None:
     resets_ms = scope.period_at(time_ms).resets_ms
     return resets_ms and resets_ms + DAY_MS

@@ -22,8 +22,6 @@ Reader = Callable[[str], object]
 
 # The allowance of the calls that lack the `per` tag, and the only one of a budget with no `per`.
 SHARED = ""
-# The sums that count against a budget.
-USED = ("cost_nanos", "assumed_nanos")
 _WHEN_UNSAID = {"tier": STANDARD_TIER, "account": DEFAULT_ACCOUNT}
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.budgets.scope import SHARED, USED, Scope
+from tokenbook.budgets.scope import SHARED, Scope
 from tokenbook.core.budget import Budget
 from tokenbook.core.forecast import PACE_DAYS, forecast_nanos
 from tokenbook.core.money import usd_text
 from tokenbook.core.periods import day_start_ms, from_ms
 from tokenbook.core.settings import Settings
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.spend import USED
 from tokenbook.ledger.store import Store
 
 

@@ -30,7 +30,8 @@ def history(
     from tokenbook.views.alert_list import alert_json, alerts_text
 
     home = default_home()
-    settings, alerts = load_settings(home), alert_history(home, limit)
+    settings = load_settings(home)
+    alerts = alert_history(home, limit, settings.counters_service)
     if form == "json":
         print_json({"alerts": [alert_json(alert) for alert in alerts]})
         return
@@ -55,12 +56,13 @@ def check(form: TableOrJson = "table") -> None:
     with open_books(default_home()) as books:
         found = raise_alerts(books, now_ms())
     settings, courier = books.prices.settings, Courier(books.home)
-    courier.dispatch(channels_of(settings.alerts))
+    courier.dispatch(channels_of(settings.alerts), settings.counters_service)
     is_delivered = courier.wait()
     raised = found.raised
     if raised:  # Again, for what became of them. Another process may have raised some since.
         ids = {alert.id for alert in raised}
-        raised = [a for a in alert_history(books.home, len(ids) + 100)[::-1] if a.id in ids]
+        latest = alert_history(books.home, len(ids) + 100, settings.counters_service)
+        raised = [alert for alert in reversed(latest) if alert.id in ids]
     if form == "json":
         print_json({"alerts": [alert_json(alert) for alert in raised]})
     elif raised:

@@ -1,13 +1,14 @@
 """Moves journals into the store, and closes the books of processes that have died.
 
-A file's offset is committed with its rows, so each line counts once whoever reads it and
-whenever they are interrupted.
+A file's offset is committed with its rows or after them, and a record that comes twice counts
+once. So each line counts once, whoever reads it and whenever they are interrupted.
 """
 
 import logging
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby, takewhile
 from pathlib import Path
 
 import filelock
@@ -29,29 +30,32 @@ def fold_journals(folder: Path, store: Store) -> None:
     """Store all that the journals held when this was called."""
     # Asked first, so that the files have all that these writers sent.
     gone = lapsed(folder)
-    files = sorted(folder.glob("*.*.jsonl"))
-    for writer, segments in groupby(files, key=lambda file: file.name.partition(".")[0]):
-        _fold_writer(folder, writer, list(segments), store)
+    # So is this: only if a writer was dead before its files are read is their end its last word.
+    dead = {writer for writer in _segments(folder) if _is_dead(folder, writer, store)}
+    segments = _segments(folder)
+    _fold_segments(chain.from_iterable(segments.values()), store)
+    for writer, own in segments.items():
+        _tidy(folder, writer, own, writer in dead, store)
     for lease in gone:
-        _close_calls(lease.stem, store)
+        close_calls(lease.stem, store)
         lease.unlink(missing_ok=True)
 
 
-def _close_calls(writer: str, store: Store) -> None:
+def close_calls(writer: str | None, store: Store) -> None:
     with store.writing():
-        store.add(_lost(call) for call in store.in_flight(writer))
+        store.add(lost(call) for call in store.in_flight(writer))
 
 
-def _fold_writer(folder: Path, writer: str, segments: list[Path], store: Store) -> None:
-    # Asked first: only if it was dead before the files are read is their end its last word.
-    dead = _is_dead(folder, writer, store)
-    if dead:
-        segments = sorted(folder.glob(f"{writer}.*.jsonl"))
-    for segment in segments:
-        _fold_segment(segment, store)
+def _segments(folder: Path) -> dict[str, list[Path]]:
+    """By writer."""
+    files = sorted(folder.glob("*.*.jsonl"))
+    return {name: list(own) for name, own in groupby(files, lambda f: f.name.partition(".")[0])}
+
+
+def _tidy(folder: Path, writer: str, segments: list[Path], dead: bool, store: Store) -> None:
     finished = segments if dead else segments[:-1]
     if dead:
-        _close_calls(writer, store)
+        close_calls(writer, store)
     for segment in finished:
         with suppress(OSError):  # Windows refuses while another reader has it open.
             segment.unlink(missing_ok=True)
@@ -69,19 +73,38 @@ def _is_dead(folder: Path, writer: str, store: Store) -> bool:
     return False
 
 
-def _fold_segment(segment: Path, store: Store) -> None:
-    with suppress(FileNotFoundError):  # Another reader has finished it.
-        size = segment.stat().st_size
-        while store.journal_offset(segment.name) < size:
-            with store.writing(), segment.open("rb") as file:
-                offset = file.seek(store.journal_offset(segment.name))
-                # A last line with no newline is still being written, or never will be. Then its
-                # request was not sent, or its reply not passed on.
-                lines = [line for line in file.readlines(BATCH_BYTES) if line.endswith(b"\n")]
-                if not lines:
-                    return
-                store.add(_decode(lines, segment))
-                store.set_journal_offset(segment.name, offset + sum(map(len, lines)))
+def _fold_segments(segments: Iterable[Path], store: Store) -> None:
+    """All writers' lines go into one batch, since a store would rather have few and large ones."""
+    waiting: deque[tuple[Path, int]] = deque()
+    for segment in segments:
+        with suppress(FileNotFoundError):  # Another reader has finished it.
+            if store.journal_offset(segment.name) < (size := segment.stat().st_size):
+                waiting.append((segment, size))
+    while waiting:
+        with store.writing():
+            records: list[Call] = []
+            room = BATCH_BYTES
+            while waiting and room > 0:
+                segment, size = waiting[0]
+                offset = store.journal_offset(segment.name)
+                lines = _whole_lines(segment, offset, room)
+                taken = sum(map(len, lines))
+                if not lines or offset + taken >= size:
+                    waiting.popleft()
+                if lines:
+                    records += _decode(lines, segment)
+                    store.set_journal_offset(segment.name, offset + taken)
+                    room -= taken
+            store.add(records)
+
+
+def _whole_lines(segment: Path, offset: int, about_bytes: int) -> list[bytes]:
+    with suppress(FileNotFoundError), segment.open("rb") as file:
+        file.seek(offset)
+        # A last line with no newline is still being written, or never will be. Then its request
+        # was not sent, or its reply not passed on.
+        return list(takewhile(lambda line: line.endswith(b"\n"), file.readlines(about_bytes)))
+    return []
 
 
 def _decode(lines: list[bytes], segment: Path) -> Iterable[Call]:
@@ -97,7 +120,7 @@ def _decode(lines: list[bytes], segment: Path) -> Iterable[Call]:
             log.warning("A journal line cannot be read (%s). It is kept in %s.", error, kept)
 
 
-def _lost(call: Call) -> Call:
+def lost(call: Call) -> Call:
     return msgspec.structs.replace(
         call,
         revision=LOST,

@@ -47,7 +47,9 @@ def raise_alerts(books: Books, now_ms: int, skip: Collection[RuleName] = ()) -> 
     """Nothing is sent: each new alert is left owing to the channels in the settings."""
     settings, check = books.prices.settings, Check()
     tuning, channels = settings.alerts, labels_of(channels_of(settings.alerts))
-    with open_state(books.home) as state:
+    if channels:
+        settings.require_counters("alerts")
+    with open_state(books.home, settings.counters_service) as state:
         moment = Moment(books.store, settings, state, now_ms)
         for name, rule in _rules(books).items():
             if name in tuning.off or name in skip:

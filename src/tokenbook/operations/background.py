@@ -13,8 +13,9 @@ from pathlib import Path
 
 from tokenbook.alerts.channels import channels_of
 from tokenbook.alerts.delivery import Courier
+from tokenbook.alerts.state import open_state
 from tokenbook.core.alert_settings import RuleName
-from tokenbook.core.errors import SettingsError, TokenbookError
+from tokenbook.core.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.periods import HOUR_MS, now_ms
 from tokenbook.core.settings import Settings
@@ -26,6 +27,8 @@ from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.current import CurrentPrices
 
 ROUND_SECONDS = 15
+# Of several proxies one runs the alert rules, until it has missed this many rounds.
+_TURN_ROUNDS = 3
 # These read weeks of the ledger, and their news is hours old in any case.
 _SLOW_RULES: tuple[RuleName, ...] = ("gap", "silence")
 _SLOW_RULES_MS = 10 * 60_000
@@ -60,15 +63,29 @@ class AlertJob:
         self._slow_due_ms = 0
 
     def __call__(self, prices: PriceBook) -> None:
+        settings = prices.settings
+        if settings.alerts.notify:
+            settings.require_counters("alerts")
+        try:
+            if self._take_turn(settings, _TURN_ROUNDS):
+                self._check(prices)
+        except LedgerError:
+            self._take_turn(settings, 0)  # Another proxy may be able to reach the ledger.
+            raise
+        finally:  # What is owed goes out even while the ledger cannot be read.
+            self._courier.dispatch(channels_of(settings.alerts), settings.counters_service)
+
+    def _take_turn(self, settings: Settings, rounds: int) -> bool:
+        with open_state(self._home, settings.counters_service) as state:
+            return state.take_turn(self, int(rounds * ROUND_SECONDS * 1000))
+
+    def _check(self, prices: PriceBook) -> None:
         settings, skip = prices.settings, _SLOW_RULES
         if settings != self._settings or now_ms() >= self._slow_due_ms:
             self._settings, self._slow_due_ms, skip = settings, now_ms() + _SLOW_RULES_MS, ()
-        try:
-            service = settings.store_service
-            with open_ledger(self._home, settings.zone, prices.reprice, service=service) as store:
-                check = raise_alerts(Books(self._home, prices, store), now_ms(), skip)
-        finally:  # What is owed goes out even while the ledger cannot be read.
-            self._courier.dispatch(channels_of(settings.alerts))
+        service = settings.store_service
+        with open_ledger(self._home, settings.zone, prices.reprice, service=service) as store:
+            check = raise_alerts(Books(self._home, prices, store), now_ms(), skip)
         for alert in check.raised:
             log.warning("Alert: %s", alert.title)
         if check.failures:

@@ -1,7 +1,7 @@
 """Puts together a home folder's settings, prices and ledger."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import msgspec
@@ -39,9 +39,8 @@ def open_books(home: Path) -> Iterator[Books]:
 
 def _tell_limits(home: Path, settings: Settings, store: Store) -> None:
     """So that what a command has imported or released counts from the very next call."""
-    from tokenbook.budgets.counters import Counters
-    from tokenbook.budgets.follow import follow_ledger
+    from tokenbook.budgets.follower import Follower
 
     # If this fails, the next process to hold a call does it.
-    with closing(Counters(home)) as counters, suppress(LedgerError), explained_failures(home):
-        follow_ledger(store, counters, settings.budgets, settings.zone)
+    with closing(Follower(home)) as follower, suppress(LedgerError), explained_failures(home):
+        follower.keep_level(settings, settings.zone, lambda: nullcontext(store))

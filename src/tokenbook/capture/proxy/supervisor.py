@@ -10,15 +10,14 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from tokenbook.budgets.counters import Counters
-from tokenbook.budgets.follow import follow_ledger
+from tokenbook.budgets.follower import Follower
 from tokenbook.capture.own_proxies import announced
 from tokenbook.capture.proxy.listening import Certificate, listen
-from tokenbook.core.errors import InputError, LedgerError, SettingsError, TokenbookError
+from tokenbook.core.errors import InputError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.settings import Settings
 from tokenbook.ledger.ledger import catch_up, explained_failures, open_store
@@ -71,7 +70,10 @@ class Supervisor:
             raise InputError("Windows cannot share a port between workers. Leave out --workers.")
         self._home, self._settings, self._worker_count = home, settings, workers
         self._prices = CurrentPrices(home, settings)
-        self._counters = Counters(home)
+        self._follower = Follower(home, is_lasting=True)
+        self._follower.take_up(settings)
+        if self._follower.is_needed:
+            _ = self._follower.counters  # Raises now if the settings rule them out.
         self._certificate = certificate
         self._listener = listen(host, port)
         self._workers: list[_Worker] = []
@@ -92,6 +94,7 @@ class Supervisor:
                 signal.signal(getattr(signal, name), self._count_signal)
         with (
             open_store(self._home, self._prices.reprice, self._settings.store_service) as store,
+            closing(self._follower),
             announced(self._home, *self._listener.getsockname()[:2]),
         ):
             if not store.is_shared:  # A server that is down must not hold up the start.
@@ -125,12 +128,12 @@ class Supervisor:
         with suppress(SettingsError):  # The workers report it.
             self._prices.refresh()
         # Calls wait safely in the journal for as long as this fails.
-        with self._complaint.about(LedgerError):
+        with self._complaint.about(TokenbookError):
             settings = self._prices.book.settings
             with explained_failures(self._home):
                 store.keep_rollups_in(str(settings.zone))
                 catch_up(self._home, store)
-                follow_ledger(store, self._counters, settings.budgets, settings.zone)
+                self._follower.keep_level(settings, settings.zone, lambda: nullcontext(store))
 
     def _replace_dead_workers(self) -> None:
         for index, worker in enumerate(self._workers):

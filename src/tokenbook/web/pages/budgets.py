@@ -147,7 +147,9 @@ def budgets(request: Request, asked: Annotated[Asked, Query()]) -> Budgets:
                 Alert.model_validate(
                     to_builtins(alert) | {"time": from_ms(alert.time_ms), "status": alert.status}
                 )
-                for alert in alert_history(books.home, asked.alerts)
+                for alert in alert_history(
+                    books.home, asked.alerts, books.prices.settings.counters_service
+                )
             ],
         )
 

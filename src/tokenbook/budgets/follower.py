@@ -1,0 +1,188 @@
+"""The counters that the settings name, and the turns that processes take to keep them level.
+
+The home folder's own ledger and counters are followed under the ledger's lock (`follow.py`). With
+either on a server there is no such lock. A lease then saves work, and each step is safe without
+it, since the counters take a step only from the mark at which it was begun.
+"""
+
+import os
+import platform
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from datetime import tzinfo
+from pathlib import Path
+from time import monotonic
+
+from tokenbook.budgets.claims import Claim, Hold, Progress
+from tokenbook.budgets.counters import Counters, open_counters
+from tokenbook.budgets.follow import claim_on, follow_ledger
+from tokenbook.budgets.scope import Scope, blocking_scopes
+from tokenbook.budgets.tally import Tally
+from tokenbook.core.call import Call
+from tokenbook.core.periods import HOUR_MS, now_ms
+from tokenbook.core.settings import Settings
+from tokenbook.ledger.recovery import lost
+from tokenbook.ledger.store import Store
+
+# A hold with no result after this long counts as spent. A result that comes later replaces that.
+OVERDUE_MS = HOUR_MS // 2
+# When the counters have lost their holds, the time that proxies get to store their journals.
+GRACE_SECONDS = 1.5
+# A follower rests this many times as long as its last round took.
+_REST = 5
+_LONGEST_REST_SECONDS = 30
+_IDS_AT_ONCE = 5000
+_TAKEOVER_MS = 5000
+_ANOTHER_LEDGER = (
+    "The server in `counters` holds the budgets of another ledger. Give all proxies the same "
+    "`store`, or this one another database number in `counters`."
+)
+
+OpenLedger = Callable[[], AbstractContextManager[Store]]
+
+
+class Follower:
+    def __init__(self, home: Path, is_tended: bool = False, is_lasting: bool = False) -> None:
+        """One that `is_lasting` keeps its turn between rounds. `is_tended` is the gate's."""
+        self._home, self._is_tended, self._is_lasting = home, is_tended, is_lasting
+        self._settings = Settings()
+        self._counters: Counters | None = None
+        # Which ledger the counters follow, unless both are the home folder's files.
+        self._ledger: str | None = None
+        self._tally, self._mark = Tally(), ""
+        self._has_seen_counts = False
+        self._rests_until = self._grace_until = 0.0
+
+    def take_up(self, settings: Settings) -> None:
+        if (settings.store, settings.counters) != (self._settings.store, self._settings.counters):
+            self.close()
+            own = f"{platform.node()} {self._home.resolve()}" if settings.counters_service else None
+            self._ledger = settings.store_service.database if settings.store_service else own
+            self._counters, self._has_seen_counts = None, False
+        self._settings = settings
+
+    @property
+    def counters(self) -> Counters:
+        """Raises SettingsError if the settings leave none that can be trusted."""
+        if not self._counters:
+            self._settings.require_counters("`block` budgets and jobs' limits")
+            self._counters = open_counters(self._home, self._settings, self._is_tended)
+        return self._counters
+
+    @property
+    def is_needed(self) -> bool:
+        settings = self._settings
+        if any(budget.action == "block" for budget in settings.budgets):
+            return True
+        return bool(settings.counters or not settings.store) and self.counters.are_in_use
+
+    def close(self) -> None:
+        if self._counters:
+            if self._is_lasting:
+                self._counters.resign()
+            self._counters.close()
+
+    def progress(self) -> Progress:
+        """With nothing counted, if it is another ledger's."""
+        progress = self.counters.progress()
+        if progress.ledger != self._ledger:
+            progress = Progress(progress.mark, time_ms=progress.time_ms, ledger=progress.ledger)
+        if progress.scope_ids:
+            self._has_seen_counts = True
+        elif self._has_seen_counts and progress.zone is None:
+            self._has_seen_counts, self._grace_until = False, monotonic() + GRACE_SECONDS
+        return progress
+
+    def why_not_counted(self) -> str:
+        if self.counters.progress().ledger not in (None, self._ledger):
+            return _ANOTHER_LEDGER
+        return "The spend so far is still being counted."
+
+    def keep_level(self, settings: Settings, zone: tzinfo, ledger: OpenLedger) -> bool:
+        """One round. False if it is not this follower's turn, or not yet."""
+        self.take_up(settings)
+        if not (settings.store or settings.counters_service):
+            with ledger() as store:
+                follow_ledger(store, self.counters, settings.budgets, zone)
+            return True
+        if not self.is_needed:
+            return True
+        own = [budget for budget in settings.budgets if budget.action == "block"]
+        # Other proxies' too, as they may have a change of the settings sooner or later than this.
+        scopes = {scope.id: scope for scope in blocking_scopes(self.counters.want(own), zone)}
+        before = self.progress()
+        is_anothers = before.ledger not in (None, self._ledger)
+        if is_anothers and abs(now_ms() - before.time_ms) < _TAKEOVER_MS:
+            return False
+        if monotonic() < self._grace_until or not self.counters.lead():
+            return False
+        is_in_step = before.zone == str(zone) and before.scope_ids == scopes.keys()
+        began, is_leading = monotonic(), False
+        try:
+            if not (is_in_step and began < self._rests_until):
+                with ledger() as store:
+                    if not self._follow(store, before, scopes.values(), zone):
+                        return False
+                rest = min((monotonic() - began) * _REST, _LONGEST_REST_SECONDS)
+                self._rests_until = monotonic() + rest
+            is_leading = self._is_lasting
+            return True
+        finally:
+            if not is_leading:
+                self.counters.resign()
+
+    def _follow(
+        self, store: Store, before: Progress, scopes: Collection[Scope], zone: tzinfo
+    ) -> bool:
+        counters, time_ms = self.counters, now_ms()
+        is_own_count = (before.mark, before.zone) == (self._mark, str(zone))
+        kept, self._mark = before.scope_ids if is_own_count else frozenset(), ""
+        if uncounted := [scope for scope in scopes if scope.id not in before.scope_ids]:
+            for call, claims in claims_in_flight(store, uncounted, time_ms):
+                hold = Hold(call.held_nanos or 0, 0)
+                counters.hold(call.id, call.time_ms, claims, hold, anyway=True)
+            if store.spend_changes:  # They would pile up, unread.
+                with store.writing():
+                    store.spend_changes.stop()
+        # The order makes one moment of it: every call that has ended is in the sums, every call
+        # that is still held is left out of them, and later ones are cut off by the time.
+        held = counters.calls()
+        known = have_ended(store, held)
+        ended = [call for call, ms in held.items() if ms < time_ms and known.get(call)]
+        for call_id in ended:
+            del held[call_id]
+        spend = self._tally.recount(store, scopes, kept, time_ms, held)
+        mark, scope_ids = os.urandom(8).hex(), frozenset(scope.id for scope in scopes)
+        after = Progress(mark, str(zone), scope_ids, time_ms, self._ledger)
+        if not counters.follow(before, after, kept, spend, ended):
+            return False
+        self._mark = mark
+        if overdue := {call for call, ms in held.items() if ms < time_ms - OVERDUE_MS}:
+            counters.write_off(overdue)
+            if overdue & known.keys():
+                with store.writing():
+                    store.add(lost(call) for call in store.in_flight(None) if call.id in overdue)
+        return True
+
+
+def have_ended(store: Store, call_ids: Collection[str]) -> dict[str, bool]:
+    ids, known = list(call_ids), dict[str, bool]()
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        known |= store.have_ended(ids[start : start + _IDS_AT_ONCE])
+    return known
+
+
+def claims_in_flight(
+    store: Store, scopes: Sequence[Scope], time_ms: int
+) -> Iterator[tuple[Call, list[Claim]]]:
+    """The holds as the ledger has them, for when the counters do not."""
+    for call in store.in_flight(None):
+        claims = [
+            claim
+            for scope in scopes
+            if call.held_nanos and (value := scope.allowance_of(call)) is not None
+            for claim in [claim_on(scope, value, call.time_ms)]
+            if (claim.expires_ms or time_ms) >= time_ms
+        ]
+        if claims:
+            yield call, claims

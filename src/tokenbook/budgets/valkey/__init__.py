@@ -1,0 +1,1 @@
+"""The counters that several machines share, in Valkey or Redis."""

@@ -1,0 +1,132 @@
+"""One contract for the alerts' state in a file and in Valkey."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from tests.support.valkey import ValkeyServer
+from tokenbook.alerts import shared_state
+from tokenbook.alerts.alert import Delivery, Finding
+from tokenbook.alerts.state import CLAIM_MS, open_state
+from tokenbook.core.periods import DAY_MS, HOUR_MS
+from tokenbook.core.settings import Settings
+
+NOW = 100 * DAY_MS
+BOTH = {"s": "slack #1", "j": "json #2"}
+
+
+@pytest.fixture(scope="module")
+def valkey(tmp_path_factory):
+    with ValkeyServer(tmp_path_factory.mktemp("valkey")) as server:
+        yield server
+
+
+@pytest.fixture(params=["file", "valkey"])
+def opened(request, home):
+    if request.param == "file":
+        return partial(open_state, home)
+    server = request.getfixturevalue("valkey")
+    server.empty()
+    return partial(open_state, home, Settings(counters=server.url).counters_service)
+
+
+@pytest.fixture
+def state(opened):
+    with opened() as found:
+        yield found
+
+
+def record(state, *facts, channels=BOTH, time_ms=NOW, **more):
+    found = Finding(rule="spike", title=facts[0], lines=["é", *facts], facts=list(facts), **more)
+    return state.record(found, channels, time_ms, burst=2)
+
+
+def test_a_fact_is_told_once_until_its_quiet_ends(state):
+    alert = record(state, "a", "b", quiet_ms=HOUR_MS)
+    assert (alert.title, alert.body, alert.time_ms) == ("a", "é\na\nb", NOW)
+    assert record(state, "b", "c") is None
+    assert (state.untold(["a", "c"], NOW), state.untold([], NOW)) == ({"c"}, set())
+    assert state.last_check_ms() is None
+    state.note_check(NOW + 1)
+    assert (state.last_check_ms(), state.untold(["a"], NOW + HOUR_MS - 1)) == (NOW + 1, set())
+    assert record(state, "a", time_ms=NOW + HOUR_MS).id > alert.id
+
+
+def test_past_its_burst_a_subject_gets_one_alert_an_hour(state):
+    told = [bool(record(state, fact, subject="x")) for fact in "abc"]
+    assert (told, bool(record(state, "d", subject="y"))) == ([True, True, False], True)
+    later = [bool(record(state, fact, subject="x", time_ms=NOW + HOUR_MS)) for fact in "ce"]
+    assert later == [True, False]
+
+
+def test_a_channel_has_one_sender_until_it_reports_or_is_taken_for_dead(state):
+    first, second = record(state, "a"), record(state, "b", time_ms=NOW + 1)
+    assert [state.claim(channel, NOW) for channel in "ssj"] == [first, None, first]
+    state.settle(first, "j", NOW, "it is down")
+    assert state.claim("s", NOW + CLAIM_MS) == first
+    state.settle(first, "s", NOW + 5, None)
+    state.settle(first, "s", NOW + 6, "too late")
+    assert state.claim("s", NOW + CLAIM_MS) == second
+    assert [alert.title for alert in state.history(1)] == ["b"]
+    assert state.history(9)[1].deliveries == (
+        Delivery("json #2", 1, None, "it is down"),
+        Delivery("slack #1", 2, NOW + 5, None),
+    )
+
+
+def test_an_alert_that_is_always_turned_down_lets_others_by(state):
+    stuck, other = record(state, "a"), record(state, "b")
+    for _ in range(10):
+        assert state.claim("s", NOW) == stuck
+        state.settle(stuck, "s", NOW, "no")
+    assert state.claim("s", NOW) == other
+
+
+def test_a_new_channel_gets_what_was_owed_and_the_last_days_unrouted(state):
+    record(state, "stale", channels={}, time_ms=NOW - DAY_MS)
+    record(state, "recent", channels={})
+    sent = record(state, "sent", channels={"old": "json #1"})
+    record(state, "owed", channels={"old": "json #1"})
+    state.settle(sent, "old", NOW, None)
+    assert (state.route({}, NOW), state.route({"new": "json #1"}, NOW)) == (set(), {"new"})
+    titles = []
+    while alert := state.claim("new", NOW):
+        titles.append(alert.title)
+        state.settle(alert, "new", NOW, None)
+    assert (titles, state.claim("old", NOW)) == (["recent", "owed"], None)
+    assert state.route({"new": "json #1"}, NOW) == set()
+
+
+def test_racing_processes_record_and_claim_once(opened, state):
+    def race(_):
+        with opened() as own:
+            return bool(record(own, "a")), bool(own.claim("s", NOW))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(map(sum, zip(*pool.map(race, range(16)), strict=True))) == [1, 1]
+
+
+def test_a_purge_blanks_the_lines_and_forgets_the_facts_with_a_name(state):
+    record(state, "ann spent", "bob spent")
+    state.purge(lambda text: "ann" in text)
+    (alert,) = state.history(9)
+    assert (alert.title, alert.body) == ("(erased)", "é\n(erased)\nbob spent")
+    assert state.untold(["ann spent", "bob spent"], NOW) == {"ann spent"}
+
+
+@pytest.mark.parametrize("opened", ["valkey"], indirect=True)
+def test_one_proxy_at_a_time_runs_the_rules(state):
+    one, other = object(), object()
+    assert [state.take_turn(who, HOUR_MS) for who in (one, other, one)] == [True, False, True]
+    state.take_turn(one, 0)
+    assert state.take_turn(other, HOUR_MS)
+
+
+@pytest.mark.parametrize("opened", ["valkey"], indirect=True)
+def test_the_shared_history_has_an_end_but_keeps_what_is_owed(state, monkeypatch):
+    monkeypatch.setattr(shared_state, "KEPT_ALERTS", 1)
+    for number, channels in enumerate([BOTH, {}, {}]):
+        record(state, f"{number}", channels=channels, time_ms=NOW + number)
+    state.note_check(NOW)
+    assert [alert.title for alert in state.history(9)] == ["2", "0"]

@@ -1,0 +1,183 @@
+"""One contract for the counters in a file and in Valkey."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import count
+
+import pytest
+
+from tests.support.valkey import ValkeyServer
+from tokenbook.budgets.claims import Claim, Hold, Progress, Shortfall, shortfall
+from tokenbook.budgets.counters import open_counters
+from tokenbook.budgets.valkey.counters import STEP
+from tokenbook.core.periods import DAY_MS, HOUR_MS
+from tokenbook.core.settings import Settings
+
+SCOPES = frozenset({"one", "two"})
+ANN, BOB = Claim("one total ann", 100, None), Claim('one total böb "/*', 100, None)
+ALL, JOB = Claim("two total ", 150, None), Claim("job 17", 100, 9 * DAY_MS)
+serials = count()
+
+
+@pytest.fixture(scope="module")
+def valkey(tmp_path_factory):
+    with ValkeyServer(tmp_path_factory.mktemp("valkey")) as server:
+        yield server
+
+
+@pytest.fixture(params=["file", "valkey"])
+def opened(request, home):
+    """Opens the same counters, as each of several processes would."""
+    settings = Settings()
+    if request.param == "valkey":
+        server = request.getfixturevalue("valkey")
+        server.empty()
+        settings = Settings(counters=server.url)
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(closing(open_counters(home, settings)))
+
+
+@pytest.fixture
+def counters(opened):
+    found = opened()
+    follow(found, kept=())
+    return found
+
+
+def follow(counters, spend=(), ended=(), kept=SCOPES, time_ms=1):
+    after = Progress(f"mark-{next(serials)}", "UTC", SCOPES, time_ms)
+    amounts = {claim.key: (nanos, claim.expires_ms) for claim, nanos in dict(spend).items()}
+    assert counters.follow(counters.progress(), after, kept, amounts, ended)
+    assert counters.progress() == after
+
+
+def hold(counters, call, nanos, *claims, anyway=False):
+    return counters.hold(call, 5, claims, Hold(nanos, nanos), anyway)
+
+
+def figures(counters, claim):
+    """What is spent and held, as a refusal tells it."""
+    short = hold(counters, "probe", 1, Claim(claim.key, 0, claim.expires_ms))
+    return short.spent_nanos, short.held_nanos
+
+
+def test_a_hold_is_granted_on_every_claim_or_none(counters):
+    assert hold(counters, "a", 90, ANN, ALL) is None
+    assert hold(counters, "b", 90, BOB, ALL) == Shortfall("busy", ALL, 0, 90)
+    assert counters.held(but=()) == {ANN.key: 90, ALL.key: 90}
+    assert hold(counters, "c", 60, BOB, ALL) is None
+    assert counters.calls() == {"a": 5, "c": 5}
+    assert counters.held(but=["a"]) == {BOB.key: 60, ALL.key: 60}
+
+
+def test_being_out_of_money_is_told_before_being_busy(counters):
+    hold(counters, "a", 100, ALL)
+    follow(counters, {ANN: 50})
+    for claims in ((ALL, ANN), (ANN, ALL)):
+        assert hold(counters, "b", 51, *claims) == Shortfall("exceeded", ANN, 50, 0)
+
+
+def test_a_call_under_way_is_held_whatever_the_verdict_and_only_once(counters):
+    for _ in range(2):
+        assert hold(counters, "a", 120, ANN, anyway=True).reason == "exceeded"
+    hold(counters, "a", 120, ANN, ALL, anyway=True)
+    assert figures(counters, ANN) == figures(counters, ALL) == (0, 120)
+
+
+def test_the_verdict_is_the_rules_to_the_nano_dollar_at_any_size(counters):
+    dice = random.Random(1)
+    for number in range(300):
+        size = dice.choice([4, 2 * 10**9, 10**18 // 4])
+        spent, held, bounded, guessed = (dice.choice([0, dice.randrange(size)]) for _ in range(4))
+        asked = Hold(max(bounded + guessed, 1), bounded)
+        edge = dice.choice([spent + bounded, spent + held + asked.nanos])
+        claim = Claim(f"one total {number}", max(edge + dice.choice([-1, 0, 1]), 0), None)
+        follow(counters, {claim: spent})
+        hold(counters, f"other-{number}", held, claim, anyway=True)
+        verdict = counters.hold(f"call-{number}", 5, [claim], asked, False)
+        assert verdict == shortfall(claim, asked, spent, held)
+        assert (f"call-{number}" in counters.calls()) == (verdict is None)
+
+
+def test_a_cost_replaces_its_hold_and_the_ledgers_figure_replaces_that(counters):
+    hold(counters, "a", 80, ANN, JOB)
+    for _ in range(2):
+        counters.settle("a", 30)
+        assert figures(counters, ANN) == figures(counters, JOB) == (30, 0)
+    follow(counters, {ANN: 31}, ended=["a"])
+    counters.settle("a", 30)
+    assert (figures(counters, ANN), figures(counters, JOB)) == ((31, 0), (30, 0))
+    assert counters.calls() == {}
+
+
+def test_a_hold_that_is_written_off_is_spent_until_its_result_comes(counters):
+    hold(counters, "a", 60, ANN)
+    hold(counters, "b", 30, ANN)
+    counters.settle("b", 10)
+    counters.write_off(["a", "b", "unknown"])
+    assert (figures(counters, ANN), counters.held(but=())) == ((70, 0), {ANN.key: 70})
+    counters.settle("a", 5)
+    assert figures(counters, ANN) == (15, 0)
+
+
+def test_counting_again_keeps_the_holds_and_drops_spend_that_has_gone(counters):
+    follow(counters, {ANN: 40, BOB: 40, ALL: 80})
+    hold(counters, "a", 20, ANN)
+    hold(counters, "b", 20, ANN)
+    counters.settle("b", 7)
+    follow(counters, {ANN: 10, ALL: -5}, kept={"two"})
+    assert [figures(counters, claim) for claim in (ANN, BOB, ALL)] == [(17, 20), (0, 0), (75, 0)]
+
+
+def test_a_step_larger_than_one_command_is_taken_whole(counters):
+    claims = [Claim(f"one total {number}", 100, None) for number in range(2 * STEP + 1)]
+    for claim in claims:
+        hold(counters, claim.key, 50, claim)
+    follow(counters, dict.fromkeys(claims, 3), ended=[claim.key for claim in claims])
+    assert {figures(counters, claim) for claim in claims} == {(3, 0)}
+
+
+def test_a_step_from_a_mark_that_has_passed_changes_nothing(counters, opened):
+    before = counters.progress()
+    follow(opened(), {ANN: 40})
+    late = Progress("late", "UTC", SCOPES, 1)
+    assert not counters.follow(before, late, SCOPES, {ANN.key: (40, None)}, ())
+    assert figures(counters, ANN) == (40, 0)
+
+
+def test_one_leads_at_a_time(counters, opened):
+    other = opened()
+    assert [counters.lead(), other.lead(), counters.lead()] == [True, False, True]
+    other.resign()
+    assert not other.lead()
+    counters.resign()
+    assert [other.lead(), counters.lead()] == [True, False]
+    other.resign()
+
+
+def test_what_has_expired_is_forgotten(counters):
+    yesterday = Claim("one 1970-01-01 ann", 100, DAY_MS)
+    follow(counters, {yesterday: 5, ANN: 5})
+    hold(counters, "dead", 10, yesterday)
+    counters.write_off(["dead"])
+    follow(counters, time_ms=DAY_MS + HOUR_MS)
+    assert (figures(counters, yesterday), figures(counters, ANN)) == ((0, 0), (5, 0))
+    assert counters.calls() == {}
+
+
+def test_a_purge_takes_one_name_out_and_has_all_counted_again(counters):
+    follow(counters, {ANN: 5, BOB: 6})
+    hold(counters, "a", 10, ANN, ALL)
+    mark = counters.progress().mark
+    counters.purge(lambda value: value == "ann")
+    assert counters.held(but=()) == {ALL.key: 10}
+    assert (figures(counters, ANN), figures(counters, BOB)) == ((0, 0), (6, 0))
+    assert counters.progress().mark != mark
+
+
+def test_racing_processes_fill_an_allowance_exactly(counters, opened):
+    racers = [opened() for _ in range(4)]
+    with ThreadPoolExecutor(8) as pool:
+        verdicts = list(pool.map(lambda n: hold(racers[n % 4], f"c{n}", 2, ANN, ALL), range(200)))
+    assert (verdicts.count(None), figures(counters, ALL)) == (50, (0, 100))

@@ -1,0 +1,226 @@
+"""Counters in Valkey kept level with a ledger, one round at a time."""
+
+import random
+from contextlib import ExitStack, closing, nullcontext
+from datetime import UTC
+from zoneinfo import ZoneInfo
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.budgets import budget
+from tests.support.records import finished, started, unchanged
+from tests.support.valkey import ValkeyServer
+from tokenbook.budgets import follower, tally
+from tokenbook.budgets.claims import Hold
+from tokenbook.budgets.follow import claim_on
+from tokenbook.budgets.follower import OVERDUE_MS, Follower
+from tokenbook.budgets.scope import Scope
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.periods import DAY_MS, HOUR_MS
+from tokenbook.core.settings_file import parse_settings
+from tokenbook.ledger.ledger import open_store
+
+NOW = 1797768000_000 + HOUR_MS // 2  # 2026-12-20T12:30:00Z
+PER_USER = budget(limit=1, per='"user"')
+
+
+@pytest.fixture(scope="module")
+def valkey(tmp_path_factory):
+    with ValkeyServer(tmp_path_factory.mktemp("valkey")) as server:
+        yield server
+
+
+class Rig:
+    def __init__(self, home, settings, store, stack):
+        self.home, self.settings, self.store, self._stack = home, settings, store, stack
+        self.now, self.zone, self.leader = NOW, UTC, self.follower()
+
+    def follower(self, home=None, is_lasting=False):
+        new = Follower(home or self.home, is_lasting=is_lasting)
+        new.take_up(self.settings)
+        return self._stack.enter_context(closing(new))
+
+    def round(self, by=None, settings=None):
+        self.now += 1
+        by, settings = by or self.leader, settings or self.settings
+        return by.keep_level(settings, self.zone, lambda: nullcontext(self.store))
+
+    def add(self, *calls):
+        with self.store.writing():
+            self.store.add(calls)
+
+    def claim(self, user):
+        return claim_on(Scope(self.settings.budgets[0], self.zone), user, self.now)
+
+    def hold(self, call_id, nanos, user="ann"):
+        """The start record, which has not reached the ledger."""
+        claims = [self.claim(user)]
+        assert not self.leader.counters.hold(call_id, self.now, claims, Hold(nanos, nanos), False)
+        return started(call_id, self.now, user=user, held_nanos=nanos, writer="w")
+
+    def figures(self, user="ann"):
+        claims = [replace(self.claim(user), limit_nanos=0)]
+        short = self.leader.counters.hold("probe", self.now, claims, Hold(1, 1), False)
+        return short.spent_nanos, short.held_nanos
+
+
+@pytest.fixture
+def rig(home, valkey, monkeypatch):
+    valkey.empty()
+    settings = parse_settings(valkey.setting + PER_USER)
+    with ExitStack() as stack:
+        store = stack.enter_context(open_store(home, unchanged, settings.store_service))
+        store.keep_rollups_in("UTC")
+        found = Rig(home, settings, store, stack)
+        monkeypatch.setattr(follower, "now_ms", lambda: found.now)
+        monkeypatch.setattr(follower, "_REST", 0)
+        monkeypatch.setattr(follower, "GRACE_SECONDS", 0)
+        assert found.round()
+        yield found
+
+
+def result(start, nanos):
+    fields = {name: getattr(start, name) for name in ("time_ms", "user", "held_nanos")}
+    return finished(start.id, tokens=nanos, **fields)
+
+
+def spent(call_id, nanos, time_ms, user="ann"):
+    return finished(call_id, tokens=nanos, time_ms=time_ms, user=user)
+
+
+def test_a_call_that_is_stored_in_the_middle_of_a_round_counts_once(rig, monkeypatch):
+    start = rig.hold("a", 50)
+    rig.leader.counters.settle("a", 30)
+    ask = follower.have_ended
+
+    def ask_then_store(*arguments):
+        known = ask(*arguments)
+        late = rig.hold("b", 9)
+        rig.leader.counters.settle("b", 4)
+        rig.add(result(start, 30), result(late, 4))
+        return known
+
+    with monkeypatch.context() as patch:
+        patch.setattr(follower, "have_ended", ask_then_store)
+        rig.round()
+    assert (rig.figures(), len(rig.leader.counters.calls())) == ((34, 0), 2)
+    rig.round()
+    assert (rig.figures(), rig.leader.counters.calls()) == ((34, 0), {})
+
+
+def test_calls_that_wait_for_hours_in_another_journal_are_not_freed(rig):
+    settled, in_flight = rig.hold("a", 50), rig.hold("b", 7)
+    rig.leader.counters.settle("a", 30)
+    rig.now += 3 * HOUR_MS
+    rig.round()
+    assert rig.figures() == (37, 0)
+    rig.add(result(settled, 30), result(in_flight, 2))
+    rig.round()
+    assert (rig.figures(), rig.leader.counters.calls()) == ((32, 0), {})
+
+
+def test_the_calls_of_a_proxy_that_died_for_good_become_assumed_spend(rig):
+    start = rig.hold("a", 50)
+    rig.add(start)
+    rig.round()
+    assert rig.figures() == (0, 50)
+    rig.now += OVERDUE_MS
+    for _ in range(2):
+        rig.round()
+        assert rig.figures() == (50, 0)
+    (row,) = rig.store.find("a")
+    assert (row.usage_status, row.assumed_nanos, rig.leader.counters.calls()) == ("missing", 50, {})
+    rig.add(result(start, 8))
+    rig.round()
+    assert rig.figures() == (8, 0)
+
+
+def test_emptied_counters_admit_nothing_until_spend_and_holds_are_counted_again(rig, valkey):
+    rig.add(spent("old", 20, NOW - 5 * DAY_MS), rig.hold("a", 50))
+    rig.round()
+    valkey.empty()
+    with pytest.raises(LedgerError, match="being counted again"):
+        rig.hold("b", 1)
+    rig.round()
+    assert rig.figures() == (20, 50)
+
+
+def test_proxies_get_time_to_store_their_journals_before_that_count(rig, valkey, monkeypatch):
+    monkeypatch.setattr(follower, "GRACE_SECONDS", 60)
+    rig.round()
+    valkey.empty()
+    assert not rig.round()
+
+
+def test_a_server_that_restarts_from_an_old_snapshot_is_not_believed(rig, valkey):
+    valkey.client().save()
+    rig.add(spent("since", 20, NOW - 1))
+    rig.round()
+    with valkey.stopped():
+        pass
+    (valkey.folder / "dump.rdb").unlink()
+    assert valkey.client().dbsize()
+    assert not rig.leader.progress().scope_ids
+    with pytest.raises(LedgerError, match="being counted again"):
+        rig.hold("b", 1)
+    rig.round()
+    assert rig.figures() == (20, 0)
+
+
+def test_only_the_part_of_the_month_that_changed_is_counted_again(rig, monkeypatch):
+    spans, count = [], tally.spend_without
+
+    def noted(store, query, call_ids):
+        spans.append(query.span_ms)
+        return count(store, query, call_ids)
+
+    monkeypatch.setattr(tally, "spend_without", noted)
+    rig.round()
+    assert spans == []
+    noon = NOW - HOUR_MS // 2
+    midnight = noon - 12 * HOUR_MS
+    for number, time_ms in enumerate((NOW, noon - 1, midnight - 1)):
+        rig.add(spent(f"c{number}", 1, time_ms))
+        rig.round()
+    assert spans == [(noon, NOW + 3), (midnight, noon), (midnight - 19 * DAY_MS, midnight)]
+    assert rig.figures() == (3, 0)
+
+
+def test_another_proxys_budget_is_counted_by_the_leader(rig, valkey):
+    leader = rig.follower(is_lasting=True)
+    assert rig.round(leader)
+    rig.add(spent("a", 20, NOW - 40 * DAY_MS))
+    earlier, rig.settings = rig.settings, parse_settings(valkey.setting + budget(period="total"))
+    assert not rig.round()
+    assert rig.round(leader, earlier)
+    assert rig.figures("") == (20, 0)
+
+
+def test_counters_that_follow_one_sqlite_ledger_are_not_taken_for_anothers(rig, tmp_path):
+    other = rig.follower(tmp_path / "other")
+    assert (rig.round(other), other.progress().scope_ids) == (False, frozenset())
+    assert "budgets of another ledger" in other.why_not_counted()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_followers_taking_turns_across_midnights_never_miss_or_double(rig, seed):
+    dice, followers = random.Random(seed), [rig.leader, rig.follower()]
+    rig.zone = ZoneInfo("Asia/Kolkata")
+    rig.round()
+    costs, journal = {}, []
+    for number in range(60):
+        call_id, nanos = f"c{number}", dice.randrange(1, 100)
+        if dice.random() < 0.6:
+            journal.append(result(rig.hold(call_id, 100), nanos))
+            rig.leader.counters.settle(call_id, nanos)
+        else:  # An import, or a correction of one.
+            call_id = dice.choice([call_id, "imported"])
+            time_ms = NOW - 3 * DAY_MS if call_id == "imported" else rig.now - number * HOUR_MS
+            rig.add(replace(spent(call_id, nanos, time_ms), repriced=number))
+        costs[call_id] = nanos
+        if dice.random() < 0.3:
+            rig.add(*journal)
+        rig.now += dice.choice([0, 0, HOUR_MS // 3, 7 * HOUR_MS])
+        assert rig.round(dice.choice(followers))
+        assert rig.figures() == (sum(costs.values()), 0)

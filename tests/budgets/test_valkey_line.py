@@ -1,0 +1,92 @@
+"""Reaching Valkey, and what a proxy does while it cannot."""
+
+import socket
+from contextlib import closing
+
+import pytest
+import trustme
+
+from tests.support.product import eventually
+from tests.support.valkey import ValkeyServer
+from tokenbook.budgets.claims import Claim, Hold
+from tokenbook.budgets.counters import open_counters
+from tokenbook.budgets.valkey import line
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.settings import Settings
+
+JOB, PASSWORD = Claim("job 1", 100, None), "0pen-sesame"
+
+
+def hold(counters, call_id):
+    return counters.hold(call_id, 1, [JOB], Hold(10, 10), False)
+
+
+def is_reachable(counters):
+    try:
+        return bool(counters.progress())
+    except LedgerError:
+        return False
+
+
+@pytest.fixture
+def tended(home, tmp_path):
+    with (
+        ValkeyServer(tmp_path / "valkey") as server,
+        closing(open_counters(home, Settings(counters=server.url), is_tended=True)) as counters,
+    ):
+        counters.progress()
+        yield server, counters
+
+
+def test_tls_and_a_password_and_no_error_shows_them(home, tmp_path, monkeypatch):
+    authority, certificate = trustme.CA(), tmp_path / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+
+    def failure(url):
+        with pytest.raises(LedgerError) as raised:
+            hold(open_counters(home, Settings(counters=url)), "refused")
+        assert not any(part in str(raised.value) for part in (PASSWORD, f":{server.port}"))
+        return str(raised.value)
+
+    with ValkeyServer(tmp_path / "valkey", password=PASSWORD, certificate=certificate) as server:
+        assert "certificate verify failed" in failure(server.url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        assert "mismatch" in failure(server.url.replace("127.0.0.1", "localhost"))
+        assert "password" in failure(server.url.replace(PASSWORD, f"{PASSWORD}-not"))
+        monkeypatch.setenv("TOKENBOOK_COUNTERS_PASSWORD", PASSWORD)
+        settings = Settings(counters=f"rediss://127.0.0.1:{server.port}/3")
+        with closing(open_counters(home, settings)) as counters:
+            assert (hold(counters, "a"), counters.calls()) == (None, {"a": 1})
+    assert "refused" in failure(server.url)
+
+
+def test_a_hold_is_one_command(tended):
+    server, counters = tended
+    with server.client() as client:
+        client.config_resetstat()
+        hold(counters, "a")
+        assert client.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
+
+
+def test_after_one_stall_no_hold_touches_the_network(tended, monkeypatch):
+    server, counters = tended
+    hold(counters, "a")
+    with server.hanging(), monkeypatch.context() as patch:
+        with pytest.raises(LedgerError, match="Timeout"):
+            hold(counters, "unanswered")
+        patch.delattr(socket, "socket")
+        counters.settle("a", 3)
+        with pytest.raises(LedgerError, match="Timeout"):
+            hold(counters, "never asked")
+    # The result is told late, and the hold that the server took after all is given back.
+    eventually(lambda: is_reachable(counters) and counters.held(but=()) == {JOB.key: 3})
+    assert hold(counters, "b") is None
+
+
+def test_a_server_that_is_only_slow_is_hung_up_on_too(tended, monkeypatch):
+    counters = tended[1]
+    monkeypatch.setattr(line, "SLOW_SECONDS", 0)
+    assert [hold(counters, f"{n}") for n in range(line.SLOW_ANSWERS)] == [None] * line.SLOW_ANSWERS
+    with pytest.raises(LedgerError, match="its answers take over"):
+        hold(counters, "next")
