@@ -4,6 +4,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,11 @@ import msgspec
 from tokenbook.core.call import FIRST_RESULT, Call
 from tokenbook.core.periods import DAY_MS, HOUR_MS, from_ms, now_ms
 from tokenbook.core.usage import Item, UsageStatus
+from tokenbook.ledger.bills import store_bills
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.store import Store
 from tokenbook.operations.books import open_books
+from tokenbook.operations.demo.bills import made_up_bills
 from tokenbook.pricing.book import Bill, PriceBook
 from tokenbook.pricing.tariff import Terms
 
@@ -149,6 +154,16 @@ def build(home: Path, calls: int, seed: int = 1) -> float:
                 books.store.add(batch)
             spent += time.process_time() - began
     return spent / calls * 1e6
+
+
+def add_bills(store: Store) -> None:
+    """For a twentieth more than the ledger saw, so that there is a gap to explain."""
+    since = from_ms(now_ms()).date() - timedelta(65)
+    served = (
+        msgspec.structs.replace(call, charges=call.charges * (2 if number % 20 == 0 else 1))
+        for number, call in enumerate(store.calls(Query(since=since)))
+    )
+    store_bills(store, made_up_bills(served, now_ms()))
 
 
 if __name__ == "__main__":

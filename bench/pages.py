@@ -4,7 +4,6 @@ import json
 import statistics
 import sys
 import time
-from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from urllib.request import urlopen
@@ -13,11 +12,8 @@ from msgspec.structs import replace
 
 from bench import ledgers
 from tests.support.product import Product
-from tokenbook.core.periods import from_ms, now_ms
-from tokenbook.ledger.bills import store_bills
-from tokenbook.ledger.query import Query
+from tokenbook.core.periods import now_ms
 from tokenbook.operations.books import open_books
-from tokenbook.operations.demo.bills import made_up_bills
 
 SETTINGS = """timezone = "Asia/Seoul"
 [[budgets]]
@@ -59,12 +55,7 @@ def prepare(home):
     """Give a ledger of `bench.ledgers` budgets, and bills for a twentieth more than it saw."""
     (home / "tokenbook.toml").write_text(SETTINGS)
     with open_books(home) as books:
-        since = from_ms(now_ms()).date() - timedelta(65)
-        served = (
-            replace(call, charges=call.charges * (2 if number % 20 == 0 else 1))
-            for number, call in enumerate(books.store.calls(Query(since=since)))
-        )
-        store_bills(books.store, made_up_bills(served, now_ms()))
+        ledgers.add_bills(books.store)
         books.store.summarize()
 
 

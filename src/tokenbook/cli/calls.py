@@ -1,5 +1,6 @@
 """`tokenbook calls`"""
 
+import sys
 from datetime import tzinfo
 from typing import Annotated, Literal
 
@@ -9,6 +10,7 @@ from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_csv, print_json_lines
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.core.call import PUBLIC_FIELDS, SUBSCRIPTION, Call
+from tokenbook.reports.pruned import pruning_notes
 from tokenbook.views import tables
 from tokenbook.views.tables import Column, certainty_mark
 
@@ -34,17 +36,20 @@ def calls(
         elif latest := list(store.calls(query, limit or TABLE_ROWS)):
             _print_calls(latest, query.zone)
             (matching,) = store.sums(query, ("calls",))[()]
-            if matching > len(latest):
-                print(f"\nThe latest {len(latest):,} of {matching:,}. --limit shows more.")
+            if matching > (shown := sum(call.weight for call in latest)):
+                print(f"\nThe latest {shown:,} of {matching:,}. --limit shows more.")
         else:
             print_no_calls(store)
+        for note in pruning_notes(store, query):
+            print(note, file=sys.stderr)
 
 
 def _remark(call: Call) -> str:
     if call.usage_status == "pending":
         return call.usage_note or "in flight"
     error = call.error and " ".join(str(part) for part in (call.status, call.error) if part)
-    return "; ".join(filter(None, (_worth(call), error, call.usage_note, call.cost_note)))
+    pruned = f"summary of {call.summarizes:,}" if call.summarizes else None
+    return "; ".join(filter(None, (pruned, _worth(call), error, call.usage_note, call.cost_note)))
 
 
 def _worth(call: Call) -> str | None:

@@ -13,6 +13,7 @@ from tokenbook.cli.output_file import output_file
 from tokenbook.core.call import PUBLIC_FIELDS
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
+from tokenbook.reports.pruned import pruning_notes
 
 Form = Literal["jsonl", "csv", "focus"]
 _FORM_HELP = "jsonl is the one that `import` restores. [default: csv for a .csv file, else jsonl]"
@@ -36,6 +37,7 @@ def export(
         output_file(output, books.home) as file,
     ):
         remarks = _write(books.store, query, form or ("csv" if is_csv_file else "jsonl"), file)
+        remarks += pruning_notes(books.store, query)
     for remark in remarks:
         print(remark, file=sys.stderr)
 

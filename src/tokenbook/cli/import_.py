@@ -76,6 +76,8 @@ def _print_outcome(outcome: "Outcome", billed: bool) -> None:
             "skipped. --again reads them too.",
             file=sys.stderr,
         )
+    if outcome.pruned:
+        print("Some of the duplicates were pruned or erased. They stay in the totals as they were.")
     if outcome.has_agent_calls and billed:
         print("The agent logs count as billed: their calls are spend.")
         if outcome.some_lack_ids:

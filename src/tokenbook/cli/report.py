@@ -10,6 +10,7 @@ from tokenbook.cli.machine_output import print_csv, print_json
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.core.dimensions import FIELDS, PERIODS
 from tokenbook.reports.arguments import DEFAULT_GROUPING
+from tokenbook.reports.pruned import pruning_notes
 from tokenbook.reports.report import Report, build_report
 from tokenbook.views import tables
 from tokenbook.views.report_table import flat_table, report_text
@@ -38,6 +39,8 @@ def report(
             print_report(found)
         else:
             print_no_calls(books.store)
+            for note in pruning_notes(books.store, query):
+                print(note)
 
 
 def print_report(found: Report) -> None:

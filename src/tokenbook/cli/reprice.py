@@ -1,5 +1,6 @@
 """`tokenbook reprice`"""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -24,6 +25,8 @@ def reprice(
     """Show what today's price book would change in stored calls, each at its own date."""
     with open_query(None, where, since, until, zone) as (books, query):
         changes = repricing.reprice(books, query, apply)
+        if books.store.has_summaries(query):
+            print("Some calls of this period are pruned, and keep their cost.", file=sys.stderr)
     costs = {group: change for group, change in changes.items() if not group[-1]}
     worths = {group: change for group, change in changes.items() if group[-1]}
     if form == "json":

@@ -33,8 +33,11 @@ def show(
         found = books.store.find(identifier.strip())
         changes = books.store.cost_changes(found[0].id) if found else []
         transcript = stored_transcript(books, found[0]) if found else None
+        unless = ", unless it was pruned" * books.store.has_summaries(query)
     if not found:
-        raise InputError(f"No call has the id {identifier!r}. `tokenbook calls` lists them.")
+        raise InputError(
+            f"No call has the id {identifier!r}{unless}. `tokenbook calls` lists them."
+        )
     if len(found) > 1:
         ids = ", ".join(call.id for call in found[:10])
         raise InputError(f"{len(found)} calls have that id. Show one of: {ids}")
@@ -84,6 +87,7 @@ def print_call(call: Call, zone: tzinfo) -> None:
     fields["list_usd"] = "unknown" if call.list_status == "unknown" else fields["list_usd"]
     fields |= _held(call)
     fields["retold"] = "yes: another program copied the counts" if call.retold else None
+    fields["summarizes"] = call.summarizes and f"{call.summarizes:,} pruned; the figures are sums"
     for name, value in fields.items():
         if isinstance(value, datetime):
             print(f"{name:<20}{value.astimezone(zone).isoformat(' ', 'seconds')}")

@@ -16,6 +16,9 @@ from tokenbook.core.providers import GOOGLE_HOSTS
 Category = Literal["usage", "other", "tax", "credit"]
 # How the settings name what belongs to no project, such as Anthropic's default workspace.
 NO_PROJECT = "default"
+# A call may be billed on the other side of midnight: by how much clocks differ, and how long a
+# call that was not timed is taken to last.
+SKEW_MS, UNTIMED_MS = 60_000, 10 * 60_000
 
 
 def billing_zone(provider: str) -> tzinfo:

@@ -126,6 +126,15 @@ class Call(
     repriced: int = 0
     # The journal that owes this call a result, while it is in flight.
     writer: str | None = None
+    # Set in a row that stands for so many pruned calls. Its figures are their sums.
+    summarizes: int | None = None
+    # What pruned calls and erased users are known again by; `core.marks` has the form.
+    marks: bytes | None = None
+
+    @property
+    def weight(self) -> int:
+        """The number of calls that it counts as."""
+        return self.summarizes or 1
 
     @property
     def time(self) -> datetime:
@@ -181,6 +190,6 @@ PUBLIC_FIELDS = (
     "source", "key", "billing", "recorded_at", "endpoint", "client", "status", "error",
     "finish_reason", "tier", "region", "completion_window", "mode", "latency_ms", "first_token_ms",
     "feature", "user", "session", "tags", *TOKEN_FIELDS, "cost_usd", "list_usd", "usage_status",
-    "usage_note", "cost_status", "cost_note", "list_status", "retold",
+    "usage_note", "cost_status", "cost_note", "list_status", "retold", "summarizes",
 )
 # fmt: on

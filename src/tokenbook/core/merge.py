@@ -29,7 +29,7 @@ _NO_STATUS = 1000
 # What `reprice` adds to a reported record's count, to stand out from what merging adds.
 _CORRECTED = 1000
 # An id this long is no other reply's, at any host.
-_UNIQUE_ID_LENGTH = 20
+UNIQUE_ID_LENGTH = 20
 # What only the request that caused the reply can tell of its price.
 _PRICE_TERMS = ("price_time_ms", "completion_window", "mode")
 # What a row takes from the request that caused the reply, whichever record has its figures.
@@ -96,7 +96,7 @@ def _replay_rank(record: Call) -> tuple[Any, ...]:
     return record.repriced, -told_ms, -record.recorded_ms, is_billed, msgspec.json.encode(record)
 
 
-def _counts(record: Call) -> tuple[object, ...]:
+def counts_of(record: Call) -> tuple[object, ...]:
     tokens = tuple(getattr(record, field) for field in TOKEN_FIELDS[:4])
     return (
         tokens
@@ -114,7 +114,7 @@ def _split_providers(group: list[Call]) -> Iterable[list[Call]]:
     """A record that is unsure of its host joins the one host at which the reply was better seen."""
     if all(record.provider == group[0].provider for record in group):
         return (group,)
-    may_move = len(group[0].response_id or "") >= _UNIQUE_ID_LENGTH
+    may_move = len(group[0].response_id or "") >= UNIQUE_ID_LENGTH
     placed: list[tuple[str, Call]] = []
     for record in sorted(group, key=_host_doubt):
         surer = [
@@ -159,7 +159,7 @@ def _first_hand_replies(group: list[Call]) -> Iterator[list[Call]]:
     for records in by_account.values():
         by_counts: dict[object, list[Call]] = {}
         for record in records:
-            counts = _counts(record) if record.usage_status == "final" else None
+            counts = counts_of(record) if record.usage_status == "final" else None
             by_counts.setdefault(counts, []).append(record)
         if len(by_counts.keys() - {None}) == 1:
             yield records
@@ -168,8 +168,8 @@ def _first_hand_replies(group: list[Call]) -> Iterator[list[Call]]:
 
 
 def _could_join(record: Call, held: list[Call]) -> bool:
-    finals = {_counts(other) for other in held if other.usage_status == "final"}
-    return record.usage_status != "final" or not finals or _counts(record) in finals
+    finals = {counts_of(other) for other in held if other.usage_status == "final"}
+    return record.usage_status != "final" or not finals or counts_of(record) in finals
 
 
 def _origin_order(record: Call) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,6 +80,17 @@ class Bodies:
             for path in _files(folder)
             if path.name.partition("-")[2] in endings
         )
+
+    def erase_where(self, is_unwanted: Callable[[str], bool]) -> int:
+        """By their JSON. Raises LedgerError if one stays."""
+
+        def text_of(file: os.DirEntry[str]) -> str:
+            with suppress(FileNotFoundError):
+                return Path(file).read_text("utf-8", "replace")
+            return ""
+
+        files = (file for folder, _, _ in self._folders() for file in _files(folder))
+        return self._delete(file for file in files if is_unwanted(text_of(file)))
 
     def delete_expired(self) -> None:
         """Raises LedgerError if one stays."""

@@ -1,5 +1,6 @@
 """How far each imported file has been read. It is committed with its rows, or after them."""
 
+import sqlite3
 from collections import Counter
 
 from tokenbook.ledger.store import Store
@@ -24,6 +25,16 @@ def save_bookmark(store: Store, path: bytes, bookmark: bytes) -> None:
         " ON CONFLICT (path) DO UPDATE SET bookmark = ?2",
         (path, bookmark),
     )
+
+
+def forget_bookmarks(connection: sqlite3.Connection, text: str) -> None:
+    """Those with the text in their path or content. Their files are read anew, to the same end."""
+    mention = "import_files WHERE instr(path, ?1) OR instr(CAST(bookmark AS BLOB), ?1)"
+    for sql in (
+        f"DELETE FROM import_occurrences WHERE file IN (SELECT id FROM {mention})",
+        f"DELETE FROM {mention}",
+    ):
+        connection.execute(sql, (text.encode(),))
 
 
 class Occurrences(Counter[str]):

@@ -11,7 +11,7 @@ from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.query import CallSizes as CallSizes
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
-from tokenbook.ledger.sql import Statement
+from tokenbook.ledger.sql import WEIGHT, Statement
 from tokenbook.ledger.store import Store
 
 
@@ -113,11 +113,16 @@ class AccountLedger:
         statement, calls = self._calls(start_ms, end_ms)
         calls += " AND usage_status IN ('partial', 'pending', 'missing', 'invalid')"
         sql = (
-            "SELECT time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL "
+            "SELECT time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL, "
+            f"{WEIGHT} "
             f"FROM {statement.few_rows(calls, 'call_rows_incomplete')} ORDER BY time_ms, id"
         )
         found = self._store.ask(sql, statement)
-        return [IncompleteCall(time_ms, model, bool(knows)) for time_ms, model, knows in found]
+        return [
+            IncompleteCall(time_ms, model, bool(knows))
+            for time_ms, model, knows, calls in found
+            for _ in range(calls)
+        ]
 
     def call_sizes(self, start_ms: int, end_ms: int) -> dict[str | None, CallSizes]:
         """Of each model's complete calls."""
@@ -133,7 +138,8 @@ class AccountLedger:
         """The calls in flight at a moment, give or take the skew; if not timed, those near it."""
         statement, calls = self._calls(moment_ms - longest_ms, moment_ms + untimed_ms)
         calls += (
-            f" AND CASE WHEN latency_ms IS NULL THEN time_ms >= {moment_ms - untimed_ms:d} "
+            f" AND {WEIGHT} = 1 "
+            f"AND CASE WHEN latency_ms IS NULL THEN time_ms >= {moment_ms - untimed_ms:d} "
             f"ELSE time_ms <= {moment_ms + skew_ms:d} "
             f"AND time_ms + latency_ms >= {moment_ms - skew_ms:d} END"
         )

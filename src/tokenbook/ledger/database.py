@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tokenbook.core.errors import LedgerError
@@ -50,6 +50,31 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
     connection.execute("BEGIN IMMEDIATE")
     with connection:
         yield
+
+
+def overwrite_deleted(connection: sqlite3.Connection) -> None:
+    """Leave nothing of deleted rows in the file or its log."""
+    connection.execute("VACUUM")
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    # It waits for readers, but not for another connection's checkpoint.
+    while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        if time.monotonic() > deadline:
+            raise sqlite3.OperationalError(
+                "another program is still reading what was deleted; run this again when it is done"
+            )
+        time.sleep(0.05)
+
+
+def copy_database(source: Path, target: Path) -> None:
+    """As it is at one moment, while others write. Raises sqlite3.Error unless the copy is sound."""
+    target.touch(OWNER_ONLY_FILE, exist_ok=False)
+    with (
+        closing(sqlite3.connect(source, timeout=LOCK_WAIT_SECONDS)) as original,
+        closing(sqlite3.connect(target)) as copy,
+    ):
+        original.backup(copy)
+        if (verdict := copy.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(f"{source} is damaged: {verdict}")
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:

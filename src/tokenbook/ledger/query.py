@@ -19,6 +19,9 @@ class Filter(msgspec.Struct, frozen=True):
     exclude: bool = False
 
 
+NOT_SUMMARIES = Filter("summarizes", ("",))
+
+
 class Query(msgspec.Struct, frozen=True):
     by: tuple[str, ...] = ()
     where: tuple[Filter, ...] = ()

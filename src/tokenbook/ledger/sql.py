@@ -6,8 +6,10 @@ from datetime import tzinfo
 from typing import ClassVar
 
 from tokenbook.core.dimensions import PERIODS, TAG_PREFIX
+from tokenbook.core.erasure import FREE_TEXT
 from tokenbook.core.usage import SETTLED
 from tokenbook.ledger.query import TOTALS, Query
+from tokenbook.ledger.rows import MERGED
 
 _UNSURE = ("estimated", "partial", "unknown")
 
@@ -16,14 +18,14 @@ def _worth_if(billing: str) -> str:
     return f"CASE WHEN billing = '{billing}' THEN ifnull(list_nanos, 0) ELSE 0 END"
 
 
-_SPECIAL_MEASURES = (
+# The calls that a row stands for.
+WEIGHT = "ifnull(summarizes, 1)"
+# The fields of Totals that count the calls of which something holds.
+_COUNTS = (
     {
-        "calls": "1",
         "errors": "error IS NOT NULL",
         "free_calls": "billing = 'free'",
-        "free_nanos": _worth_if("free"),
         "subscription_calls": "billing = 'subscription'",
-        "subscription_nanos": _worth_if("subscription"),
         "latency_known": "latency_ms IS NOT NULL",
         "first_token_known": "first_token_ms IS NOT NULL",
     }
@@ -31,8 +33,13 @@ _SPECIAL_MEASURES = (
     | {f"subscription_{status}": f"ifnull(list_status, '') = '{status}'" for status in _UNSURE}
     | {status: f"cost_status = '{status}'" for status in ("priced", *_UNSURE)}
 )
-# What one call adds to each field of Totals.
-PER_CALL = {name: _SPECIAL_MEASURES.get(name, f"ifnull({name}, 0)") for name in TOTALS}
+# What one row adds to each field of Totals.
+PER_CALL = (
+    {name: f"ifnull({name}, 0)" for name in TOTALS}
+    | {name: f"CASE WHEN {holds} THEN {WEIGHT} ELSE 0 END" for name, holds in _COUNTS.items()}
+    | {f"{billing}_nanos": _worth_if(billing) for billing in ("free", "subscription")}
+    | {"calls": WEIGHT}
+)
 COUNTED = f"usage_status != '{SETTLED}'"
 
 
@@ -78,7 +85,8 @@ class Statement(ABC):
 
     def beyond(self, place: tuple[int, str], backwards: bool = False) -> str:
         """The rows that come after this time and id, or before them."""
-        sign, (time_ms, call_id) = "<" if backwards else ">", map(self.bind, place)
+        sign = "<" if backwards else ">"
+        time_ms, call_id = self.bind(place[0]), self.bind(place[1])
         return f"time_ms {sign}= {time_ms} AND (time_ms {sign} {time_ms} OR id {sign} {call_id})"
 
     def grouped(self, by: Sequence[str], values: Iterable[str], source: str) -> str:
@@ -94,6 +102,12 @@ class Statement(ABC):
 
     def measure(self, name: str) -> str:
         return self.total(PER_CALL[name])
+
+    def mentioning(self, text: str) -> str:
+        """True of every row with the text in a field that callers set, or with several records."""
+        bound = self.bind(text)
+        found = (f"instr(ifnull({name}, ''), {bound}) > 0" for name in ("user", "tags", *FREE_TEXT))
+        return f"({' OR '.join(found)} OR lineage = {MERGED})"
 
     def may_have_line_of(self, model: str) -> str:
         """A cheap test that spares some rows the reading of their lines."""

@@ -11,8 +11,10 @@ import msgspec
 
 from tokenbook.core.bills import Bill
 from tokenbook.core.call import SUBSCRIPTION, Call
+from tokenbook.core.marks import Mark
 from tokenbook.core.merge import Pricer, Row, merge
 from tokenbook.core.usage import SETTLED
+from tokenbook.ledger.admission import adopt, screened
 from tokenbook.ledger.database import transaction
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.reader import Reader
@@ -31,6 +33,8 @@ class Changes(msgspec.Struct):
     updated: int = 0
     # Whether a record of subscription use belongs to a row that is not.
     some_stay_billed: bool = False
+    # Records that were turned away, since summaries count their calls already.
+    pruned: int = 0
 
 
 class CostChange(msgspec.Struct, frozen=True):
@@ -105,9 +109,17 @@ class Store(Reader):
 
     def add(self, records: Iterable[Call]) -> Changes:
         """Merge records into the rows. Call it inside `writing`."""
-        records = list(records)
-        if not records:
-            return Changes()
+        records, adopted, pruned = list(records), 0, 0
+        if summaries := [record for record in records if record.summarizes]:
+            stored = self.rows_holding([summary.id for summary in summaries])
+            adopted = adopt(self, [summary for summary in summaries if summary.id not in stored])
+            records = [each for each in records if not each.summarizes or each.id in stored]
+        if records and self.has_summaries(Query()):
+            records, pruned = screened(self, records)
+        changes = self._merge(records) if records else Changes()
+        return msgspec.structs.replace(changes, added=changes.added + adopted, pruned=pruned)
+
+    def _merge(self, records: list[Call]) -> Changes:
         before = self.rows_touched_by(records)
         rows = merge(records_of(before.values()) + records, self._price)
         after = {row.call.id: row for row in rows}
@@ -128,7 +140,7 @@ class Store(Reader):
         """Store the outcome of a merge."""
 
     @abstractmethod
-    def _rows_holding(self, ids: Collection[str]) -> dict[str, Row]: ...
+    def rows_holding(self, ids: Collection[str]) -> dict[str, Row]: ...
 
     @abstractmethod
     def _rows_of_reply(self, reply_id: str) -> dict[str, Row]: ...
@@ -143,7 +155,7 @@ class Store(Reader):
 
     def records(self, ids: Iterable[str]) -> dict[str, Call]:
         """The stored records with these ids, and those that share a row with them."""
-        return {record.id: record for record in records_of(self._rows_holding(set(ids)).values())}
+        return {record.id: record for record in records_of(self.rows_holding(set(ids)).values())}
 
     def in_flight(self, writer: str | None) -> list[Call]:
         """With None, those of every writer."""
@@ -175,7 +187,7 @@ class Store(Reader):
 
     def find(self, identifier: str) -> list[Call]:
         """The calls with this id, be it ours, that of a request merged into one, or the reply's."""
-        rows = self._rows_holding([identifier]) | self._rows_of_reply(identifier)
+        rows = self.rows_holding([identifier]) | self._rows_of_reply(identifier)
         if not rows:
             statement = self.statement()
             condition = f"request_id = {statement.bind(identifier)}"
@@ -199,6 +211,33 @@ class Store(Reader):
 
     def rows_after(self, query: Query, last: Call | None, limit: int) -> list[Row]:
         return list(self.rows(query, last, limit))
+
+    def rows_mentioning(self, text: str, last: Call | None, limit: int) -> list[Row]:
+        """The next rows in order of time that may have the text in any record, settled or not."""
+        statement = self.statement()
+        condition = statement.mentioning(text)
+        if last:
+            condition += f" AND {statement.beyond((last.time_ms, last.id))}"
+        return list(map(self._row, self.in_order(self._ROW_COLUMNS, statement, condition, limit)))
+
+    def replace_rows(self, old: Iterable[Row], new: Iterable[Row]) -> None:
+        """The old rows go for good, with their records. Call it inside `writing`."""
+        self._keep({row.call.id: row for row in old}, {row.call.id: row for row in new})
+
+    def has_summaries(self, query: Query) -> bool:
+        """Whether anything in the query's period is pruned or erased, whatever its filters."""
+        statement = self.statement()
+        condition = f"marks IS NOT NULL AND {statement.between(*query.span_ms)}"
+        sql = f"SELECT 1 FROM {statement.few_rows(condition, 'call_rows_marked')} LIMIT 1"
+        return bool(list(self.ask(sql, statement)))
+
+    @abstractmethod
+    def known_marks(self, hashes: Collection[int]) -> set[Mark]:
+        """The marks with these hashes that any row has ever had."""
+
+    @abstractmethod
+    def purge(self, text: str | None) -> None:
+        """Leave nothing on disk of the rows that are gone, nor a bookmark that has the text."""
 
     @abstractmethod
     def reprices(self, call_ids: Iterable[str]) -> list[Reprice]:

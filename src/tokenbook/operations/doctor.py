@@ -18,6 +18,7 @@ from tokenbook.pricing.kinds import BILLED_AS
 _Tally = Counter[tuple[str, str, str, str]]
 # The setting that prices a kind which has no setting of its own.
 _SETTING_FOR = BILLED_AS | {"page_any_mode": "page"}
+_PRUNED = "pruned while a rate was missing"
 # The calls whose cost is not sure, and the subscription use whose worth is not.
 _UNSURE = [
     Query(where=(Filter(status, ("estimated", "partial", "unknown")),))
@@ -60,11 +61,13 @@ def examine(books: Books) -> Findings:
         has_gaps = any(line.rate is None for line in call.charges)
         if call.usage_status != "final" and not call.writer:
             cause = "; ".join(filter(None, (call.error, _without_counts(call.usage_note))))
-            usage[call.provider, call.api, call.usage_status, cause] += 1
+            usage[call.provider, call.api, call.usage_status, cause] += call.weight
         elif call.cost_note and not (has_gaps and call.model):
             status = call.list_status or call.cost_status
-            estimates[call.provider, call.api, status, call.cost_note] += 1
-        if has_gaps:
+            estimates[call.provider, call.api, status, call.cost_note] += call.weight
+        if has_gaps and call.summarizes:
+            estimates[call.provider, call.api, call.cost_status, _PRUNED] += call.weight
+        elif has_gaps:
             now = books.prices.reprice(call)
             repriceable += _amount(now) != _amount(call)
             for model, kinds in missing_rates(now).items():

@@ -56,14 +56,15 @@ def focus_rows(calls: Iterable[Call], shortfall: Shortfall) -> Iterator[tuple[ob
     """Values in the order of COLUMNS. `shortfall` is complete when the last has been taken."""
     for call in calls:
         if call.billing == SUBSCRIPTION:
-            shortfall.subscription += 1
+            shortfall.subscription += call.weight
         elif call.cost_nanos is None:
-            shortfall.unknown += 1
+            shortfall.unknown += call.weight
         else:
-            shortfall.partial += call.cost_status == "partial"
+            shortfall.partial += call.weight * (call.cost_status == "partial")
             shared = _of_the_call(call)
             if call.billing != BILLED:  # What a free call is worth is known only for the whole.
-                yield _of_the_line(Charge(call.model, "call", 1, 0, None, None, 0), call) + shared
+                whole = Charge(call.model, "call", call.weight, 0, None, None, 0)
+                yield _of_the_line(whole, call) + shared
                 continue
             for charge in call.charges:
                 if charge.cost_nanos is not None:

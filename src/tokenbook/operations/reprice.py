@@ -54,8 +54,9 @@ def reprice(books: Books, query: Query, apply: bool) -> Changes:
 
 
 def _changed(books: Books, rows: list[Row]) -> list[tuple[Row, Call]]:
-    # A call in flight is priced when its result comes.
-    priced = ((row, books.prices.reprice(row.call)) for row in rows if not row.call.writer)
+    # A call in flight is priced when its result comes. A summary has no prompt sizes to go by.
+    rows = [row for row in rows if not (row.call.writer or row.call.summarizes)]
+    priced = ((row, books.prices.reprice(row.call)) for row in rows)
     return [(row, new) for row, new in priced if _substance(new) != _substance(row.call)]
 
 

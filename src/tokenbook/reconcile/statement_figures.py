@@ -29,7 +29,8 @@ class Spend(msgspec.Struct, frozen=True):
     @classmethod
     def of_call(cls, call: Call) -> "Spend":
         is_priced, nanos = call.cost_status == "priced", call.cost_nanos
-        return cls(1, int(not is_priced), int(nanos is None), nanos or 0)
+        calls = call.weight
+        return cls(calls, calls * (not is_priced), calls * (nanos is None), nanos or 0)
 
     @property
     def is_known(self) -> bool:

@@ -18,6 +18,7 @@ from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.explain_activity import OFFER, ActivityReader
 from tokenbook.reports.explain_periods import Comparison
 from tokenbook.reports.explain_steps import causes
+from tokenbook.reports.pruned import pruning_notes
 from tokenbook.reports.report import Line, total_of
 
 DRIVERS = 5
@@ -137,6 +138,7 @@ def explain(
             for name in ("feature", "user", "model")
         }
         first_ms = (store.time_span(Query()) or (0,))[0]
+        pruned = dict.fromkeys(note for query in queries for note in pruning_notes(store, query))
     before, after = (
         Period(query, total_of(totals.values()))
         for query, totals in zip(queries, used, strict=True)
@@ -156,7 +158,7 @@ def explain(
         _drivers(spends["feature"], drivers, by_feature),
         _drivers(spends["user"], drivers, {}),
         _drivers(spends["model"], drivers, {}),
-        list(filter(None, [comparison.note, *_notes(before, after, first_ms)])),
+        list(filter(None, [comparison.note, *_notes(before, after, first_ms), *pruned])),
     )
 
 

@@ -11,6 +11,7 @@ from tokenbook.core.usage import CostStatus
 from tokenbook.ledger.query import Group, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.catalog import Catalog
+from tokenbook.reports.pruned import pruning_notes
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -106,6 +107,7 @@ def build_report(store: Store, query: Query, catalog: Catalog) -> Report:
     lines = sorted((Line(*found) for found in store.totals(query).items()), key=order)
     total = total_of(line.totals for line in lines)
     notes = [*_free_notes(store, query, total.totals), *_subscription_notes(total)]
+    notes += pruning_notes(store, query)
     return Report(query, lines, total, list(filter(None, [*notes, catalog.age_warning])))
 
 

@@ -11,6 +11,7 @@ from tokenbook.core.money import usd
 from tokenbook.ledger.query import Query
 from tokenbook.operations.books import Books
 from tokenbook.reports.crossing import total_line
+from tokenbook.reports.pruned import SUMMARIES_NOTE, pruning_notes
 from tokenbook.reports.report import Line
 from tokenbook.web.scope import Scope
 
@@ -94,6 +95,8 @@ class Selected(Answer):
     def fields(books: Books, scope: Scope, total: Figures) -> dict[str, Any]:
         query, latest = scope.query, books.store.page(Query(), _CALLS_FOR_TAGS)
         tags = sorted({TAG_PREFIX + name for call in latest for name in call.tags})
+        pruned = [SUMMARIES_NOTE] * books.store.has_summaries(query)
+        pruned += pruning_notes(books.store, query)
         return {
             "since": query.since,
             "until": query.until,
@@ -101,5 +104,5 @@ class Selected(Answer):
             "total": total,
             "dimensions": [*PERIODS, *FIELDS, *tags],
             "is_ledger_empty": not latest,
-            "notes": list(filter(None, [books.prices.catalog.age_warning])),
+            "notes": list(filter(None, [*pruned, books.prices.catalog.age_warning])),
         }

@@ -43,6 +43,8 @@ class Outcome(msgspec.Struct):
     rejected: int = 0
     # The duplicates that an earlier import read, and this one did not have to.
     read_before: int = 0
+    # Records of the duplicates that are in summaries.
+    pruned: int = 0
     # Files in folders that hold no usage.
     passed_over: Files = msgspec.field(default_factory=Files)
     # Files that count tokens, and yet gave no call.
@@ -107,6 +109,7 @@ class Batch:
         outcome = self._outcome
         outcome.added += changes.added
         outcome.updated += changes.updated
+        outcome.pruned += changes.pruned
         outcome.duplicate += max(self._calls - changes.added - changes.updated, 0)
         outcome.some_lack_ids |= not all(record.response_id for record in retold)
         outcome.some_stay_billed |= changes.some_stay_billed

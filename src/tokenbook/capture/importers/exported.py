@@ -17,6 +17,7 @@ import msgspec
 
 from tokenbook.core.call import DEFAULT_ACCOUNT, PUBLIC_FIELDS, Call
 from tokenbook.core.errors import InputError
+from tokenbook.core.marks import marks_in
 from tokenbook.core.merge import Row
 from tokenbook.core.periods import call_time_ms
 from tokenbook.ledger.rows import Reprice
@@ -95,12 +96,24 @@ def _check_record(record: Call) -> None:
     times = record.time_ms, record.recorded_ms, record.price_time_ms or record.time_ms
     if any(call_time_ms(time_ms) != time_ms for time_ms in times):
         raise _edited("a record's time cannot be a call's")
+    _check_marks(record)
     for charge in record.charges:
         _check_numbers(charge)
     if (record.cost_nanos or 0) != sum(charge.cost_nanos or 0 for charge in record.charges):
         raise _edited("a record's cost is not the sum of its charges")
     if (record.cost_nanos is None) != (record.cost_status == "unknown"):
         raise _edited("a record's cost does not go with its status")
+
+
+def _check_marks(record: Call) -> None:
+    try:
+        marks = marks_in(record)
+    except (ValueError, msgspec.DecodeError):
+        raise _edited("a record's marks cannot be read") from None
+    if any(not (-(2**63) <= mark < 2**63 and 0 <= detail < 2**63) for mark, detail in marks):
+        raise _edited("a record's marks are out of range")
+    if record.summarizes is not None and not 0 < record.summarizes <= len(marks):
+        raise _edited("a summary does not mark each of its calls")
 
 
 def _check_numbers(fields: msgspec.Struct) -> None:

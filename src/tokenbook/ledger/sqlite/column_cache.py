@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenbook.core.errors import LedgerError
-from tokenbook.ledger.database import connect, transaction
+from tokenbook.ledger.database import connect, overwrite_deleted, transaction
 from tokenbook.ledger.sqlite.column_source import holds_words, read_block
 from tokenbook.ledger.sqlite.slots import Block
 from tokenbook.ledger.sqlite.statement import snapshot
@@ -59,9 +59,11 @@ class ColumnCache:
         self._db.close()
 
     def clear(self) -> None:
-        with self._explained_failures(), transaction(self._db):
-            self._db.execute("DELETE FROM blocks")
-            self._db.execute("DELETE FROM words")
+        with self._explained_failures():
+            with transaction(self._db):
+                self._db.execute("DELETE FROM blocks")
+                self._db.execute("DELETE FROM words")
+            overwrite_deleted(self._db)
 
     @contextmanager
     def holding(self, blocks: list[Block], names: Collection[str]) -> Iterator[None]:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.query import (
+    NOT_SUMMARIES,
     TOTALS,
     CallSizes,
     ChargeSum,
@@ -33,6 +34,7 @@ from tokenbook.ledger.sqlite.selection import Grouping, Selection, columns_for, 
 from tokenbook.ledger.sqlite.slots import Block
 from tokenbook.ledger.sqlite.statement import snapshot
 
+_SUMMARY = NOT_SUMMARIES.dimension
 _TIMED = {"latency_ms": "latency_known", "first_token_ms": "first_token_known"}
 
 
@@ -62,7 +64,7 @@ class Columns:
                 yield Selection(frames.setdefault(tuple(blocks), Frame(self.cache, blocks)), query)
 
     def build(self, names: Iterable[str]) -> None:
-        wanted = columns_for(Query(), [*names, *TOTALS, *LINE_COLUMNS])
+        wanted = columns_for(Query(), [*names, *TOTALS, *LINE_COLUMNS, _SUMMARY])
         with (
             snapshot(self._ledger),
             self.cache.holding(slots.blocks(self._ledger, Query()), wanted),
@@ -85,19 +87,26 @@ class Columns:
             return _ranked(grouping, grouping.sum(order), limit)[1]
 
     def percentiles(self, query: Query, ranks: Sequence[int]) -> dict[Group, Timings]:
-        with self._selected(query, [*_TIMED, *_TIMED.values()]) as selection:
+        with self._selected(query, [*_TIMED, *_TIMED.values(), _SUMMARY]) as selection:
+            is_call = selection.column(_SUMMARY) == 0
             grouping = Grouping(selection, query.by)
             found = (
-                _percentiles(grouping, selection.column(name), selection.column(known), ranks)
+                _percentiles(
+                    grouping,
+                    selection.column(name) * is_call,
+                    selection.column(known) * is_call,
+                    ranks,
+                )
                 for name, known in _TIMED.items()
             )
             return dict(zip(grouping.labels(), map(Timings, *found), strict=True))
 
     def call_sizes(self, query: Query) -> dict[Group, CallSizes]:
-        with self._selected(query, ["cost_nanos"]) as everything:
+        with self._selected(query, ["cost_nanos", "calls"]) as everything:
             selection = everything.only(np.flatnonzero(everything.column("cost_nanos") > 0))
             grouping, costs = Grouping(selection, query.by), selection.column("cost_nanos")
-            means = grouping.sum("cost_nanos") // np.bincount(grouping.of_calls)
+            costs = costs // selection.column("calls")  # Of a summary, only the mean is known.
+            means = grouping.sum("cost_nanos") // grouping.sum("calls")
             dearest = np.zeros(grouping.size, costs.dtype)
             np.maximum.at(dearest, grouping.of_calls, costs)
             sizes = map(CallSizes, means.tolist(), dearest.tolist())
@@ -125,7 +134,7 @@ class Columns:
 
     def charge_sums(self, query: Query, thresholds: Sequence[int]) -> list[ChargeSum]:
         edges = sorted({0, *thresholds})
-        with self._selected(query, ["tier", *LINE_COLUMNS]) as selection:
+        with self._selected(query, ["tier", "calls", *LINE_COLUMNS]) as selection:
             grouping = Grouping(selection, (*query.by, "tier"))
             counts, span = selection.frame.column(LINE_COUNT), selection.span
             lines = slice(int(counts[: span.start].sum()), int(counts[: span.stop].sum()))
@@ -139,10 +148,8 @@ class Columns:
             for edge in edges[1:]:
                 bands += contexts > edge
             cells, (owner, name, band) = combined([np.repeat(owners, counts[span]), names, bands])
-            figures = (
-                np.bincount(cells),
-                *(summed(c, cells, len(owner)) for c in (quantities, costs)),
-            )
+            weights = np.repeat(selection.frame.column("calls")[span], counts[span])
+            figures = [summed(c, cells, len(owner)) for c in (weights, quantities, costs)]
             labels, words = grouping.labels(), selection.words(LINE_NAME, name)
         parsed = {word: msgspec.json.decode(word) for word in set(words)}
         sums: dict[tuple[Any, ...], list[Any]] = {}

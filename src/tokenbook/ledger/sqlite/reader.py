@@ -104,7 +104,8 @@ class SqliteReader(Reader):
         rollup = rollups.rollup_for(self.db, query)
         if self._columns_are_better(query, measures, rollup):
             return self._columns.sums(query, measures)
-        statement = RollupStatement(query.zone, rollup) if rollup else self.statement(query.zone)
+        lines = rollup and rollups.lines_for(rollup, query)
+        statement = RollupStatement(query.zone, lines) if lines else self.statement(query.zone)
         return self._sums_of(statement.sums(query, measures), statement, len(query.by))
 
     def _columns_are_better(
@@ -112,7 +113,8 @@ class SqliteReader(Reader):
     ) -> bool:
         # A writer must not hold the lock while columns are built, and a program that
         # `tokenbook run` tracks may have no NumPy.
-        if rollup == rollups.SMALLEST or self._is_writing or self._is_small(query):
+        is_quick = rollup == rollups.SMALLEST or (rollup and rollups.covers_months(query))
+        if is_quick or self._is_writing or self._is_small(query):
             return False
         if not find_spec("numpy") or (rollup and not self._columns_path.exists()):
             return False

@@ -1,13 +1,18 @@
 """Running totals, kept in the same transaction as the calls that they sum."""
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import date, timedelta
+from itertools import chain
+from operator import attrgetter
+from typing import get_args
 
-from tokenbook.core.call import Call
-from tokenbook.core.periods import HOUR_MS
+from tokenbook.core.call import BILLED, Call
+from tokenbook.core.periods import SLOT_MS, days_of, from_ms, now_ms, zone_named
+from tokenbook.core.usage import CostStatus
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.sql import COUNTED
-from tokenbook.ledger.sqlite.statement import MEASURES, SqliteStatement
+from tokenbook.ledger.sqlite.statement import MEASURES, SqliteStatement, period_label
 
 # fmt: off
 DAILY = {
@@ -19,16 +24,24 @@ DAILY = {
 }
 # fmt: on
 SMALLEST = "daily_totals"
-# What hourly_charge_totals should hold, from the calls themselves.
-CHARGES_BY_SCAN = f"""
-    SELECT time_ms / {HOUR_MS}, provider, account, billing, ifnull(tier, ''),
-        ifnull(charges.model, ''), kind, count(*), count(*) - count(charges.cost_nanos),
-        sum(quantity), ifnull(sum(charges.cost_nanos), 0)
-    FROM call_rows JOIN charges ON call_id = id GROUP BY 1, 2, 3, 4, 5, 6, 7"""
-_CHARGE_MEASURES = ("lines", "unpriced_lines", "quantity", "cost_nanos")
+_USERS, MONTHLY = "daily_user_totals", "monthly_user_totals"
+IN_DAY = "time_ms >= :start AND time_ms < :end"
+_DAY, _MONTH_OF = SqliteStatement("").column("day"), "substr({}, 1, 8) || '01'"
+# The measures that are 0 for a call with no value in a field.
+_FROM_FIELD = {
+    "error": ("errors",),
+    "held_nanos": ("assumed_nanos",),
+    "input_tokens": ("input_tokens", "input_known"),
+    "output_tokens": ("output_tokens", "output_known"),
+    "reasoning_tokens": ("reasoning_tokens", "reasoning_known"),
+    "latency_ms": ("latency_ms", "latency_known"),
+    "first_token_ms": ("first_token_ms", "first_token_known"),
+} | {name: (name,) for name in ("cost_nanos", "cache_read_tokens", "cache_write_tokens")}
+_NOT_BILLED = [name for name in MEASURES if name.startswith(("free_", "subscription_"))]
+_OPTIONAL = {*_NOT_BILLED, *get_args(CostStatus), *chain.from_iterable(_FROM_FIELD.values())}
 
 
-def _accumulate(measures: Iterable[str]) -> str:
+def accumulate(measures: Iterable[str]) -> str:
     sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in measures)
     return f"ON CONFLICT DO UPDATE SET {sums}"
 
@@ -46,55 +59,136 @@ def rollup_for(connection: sqlite3.Connection, query: Query) -> str | None:
     return next((table for table, keys in DAILY.items() if needed.issubset(keys)), None)
 
 
-def count_rows(connection: sqlite3.Connection, sign: int, condition: str, value: str | int) -> None:
-    """Add to the daily rollups, or take from them, the rows where `condition` holds of :value."""
-    for table, keys in DAILY.items():
-        connection.execute(
-            f"INSERT INTO {table} ({', '.join([*keys, *MEASURES])}) "
-            f"{daily_by_scan(table, sign, condition)} {_accumulate(MEASURES)}",
-            {"zone": zone_name(connection), "value": value},
-        )
+def covers_months(query: Query) -> bool:
+    """Whether the users' totals for the query come from a line a month, and hardly any days."""
+    today = from_ms(now_ms()).astimezone(query.zone).date()
+    ends = query.until is None or query.until >= today or (query.until + timedelta(1)).day == 1
+    begins = query.since is None or query.since.day == 1
+    return begins and ends and query.dimensions.isdisjoint(("day", "week"))
 
 
-def daily_by_scan(table: str, sign: int = 1, condition: str = "1") -> str:
-    """A SELECT of what a daily rollup should hold, in the zone that :zone names."""
-    columns = [SqliteStatement("").column(key) for key in DAILY[table]]
-    stored = ", ".join(f"ifnull({column}, '')" for column in columns)
-    measures = ", ".join(f"{sign} * {aggregate}" for aggregate in MEASURES.values())
+def lines_for(table: str, query: Query) -> str:
+    """What to select from. For users, whole months stand in for their days."""
+    if table == SMALLEST or not query.dimensions.isdisjoint(("day", "week")):
+        return table
+    start = days_of("month", query.since - timedelta(1))[1] + timedelta(1) if query.since else ""
+    end = (query.until + timedelta(1)).replace(day=1) if query.until else date.max
+    lines = f"SELECT {', '.join([*DAILY[table], *MEASURES])} FROM"
+    rest = f"max('{start}', min('{end}', (SELECT open_day FROM rollup_zone)))"
     return (
-        f"SELECT {stored}, {measures} FROM call_rows WHERE {COUNTED} AND {condition} "
-        f"GROUP BY {', '.join(columns)}"
+        f"({lines} {MONTHLY} WHERE day >= '{start}' AND day < '{end}' "
+        f"UNION ALL {lines} {table} WHERE day < '{start}' "
+        f"UNION ALL {lines} {table} WHERE day >= {rest})"
     )
 
 
-def count_charges(connection: sqlite3.Connection, sign: int, calls: Iterable[Call]) -> None:
-    sums: dict[tuple[object, ...], list[int]] = {}
-    for call in calls:
-        scope = call.time_ms // HOUR_MS, call.provider, call.account, call.billing, call.tier or ""
-        for charge in call.charges:
-            key = (*scope, charge.model or "", charge.kind)
-            total = sums.get(key) or sums.setdefault(key, [0, 0, 0, 0])
-            total[0] += sign
-            total[2] += sign * charge.quantity
-            if charge.cost_nanos is None:
-                total[1] += sign
-            else:
-                total[3] += sign * charge.cost_nanos
-    connection.executemany(
-        f"INSERT INTO hourly_charge_totals VALUES ({', '.join('?' * 11)}) "
-        + _accumulate(_CHARGE_MEASURES),
-        [(*key, *total) for key, total in sums.items()],
+def count_calls(
+    connection: sqlite3.Connection, sign: int, calls: list[Call], condition: str, value: str | int
+) -> None:
+    """Add the calls to the rollups of days and months, or take them out.
+
+    `condition` holds of :value for their rows.
+    """
+    zone, open_day = connection.execute("SELECT name, open_day FROM rollup_zone").fetchone()
+    times = [call.time_ms for call in calls]
+    first, last, today = (
+        period_label("day", ms // SLOT_MS, zone) for ms in (min(times), max(times), now_ms())
     )
+    day, measures = ":day" if first == last else _DAY, _measures_in(calls)
+    parameters = {"zone": zone, "value": value, "day": first, "open": open_day}
+    for table in DAILY:
+        _add(
+            connection, table, by_scan(table, condition, sign, day, measures), parameters, measures
+        )
+    if first < open_day:
+        late, month = f"{condition} AND {day} < :open", _MONTH_OF.format(day)
+        _add(
+            connection, MONTHLY, by_scan(_USERS, late, sign, month, measures), parameters, measures
+        )
+    if min(last, today) > open_day:
+        _close_days(connection, open_day, min(last, today))
+
+
+def _measures_in(calls: list[Call]) -> list[str]:
+    """Those that may not be 0. Each one left out makes storing a call cheaper."""
+    needed = {name for field, names in _FROM_FIELD.items() if _has(calls, field) for name in names}
+    if any(call.billing != BILLED or call.list_status for call in calls):
+        needed.update(_NOT_BILLED)
+    needed.update({call.cost_status for call in calls})
+    return [name for name in MEASURES if name in needed or name not in _OPTIONAL]
+
+
+def _has(calls: list[Call], field: str) -> bool:
+    return any(value is not None for value in map(attrgetter(field), calls))
+
+
+def _add(
+    connection: sqlite3.Connection,
+    table: str,
+    select: str,
+    parameters: Mapping[str, object],
+    measures: Iterable[str] = MEASURES,
+) -> None:
+    columns = ", ".join([*DAILY.get(table, DAILY[_USERS]), *MEASURES])
+    sql = f"INSERT INTO {table} ({columns}) {select} {accumulate(measures)}"
+    connection.execute(sql, parameters)
+
+
+def by_scan(
+    table: str,
+    condition: str,
+    sign: int = 1,
+    day: str = _DAY,
+    measures: Collection[str] = MEASURES,
+) -> str:
+    """A SELECT of what some rows add to a daily rollup, in the zone that :zone names."""
+    keys = [day if key == "day" else key for key in DAILY[table]]
+    stored = ", ".join(f"ifnull({key}, '')" for key in keys)
+    minus = "-" * (sign < 0)
+    sums = ", ".join(minus + total if name in measures else "0" for name, total in MEASURES.items())
+    return (
+        f"SELECT {stored}, {sums} FROM call_rows WHERE {COUNTED} AND {condition} "
+        f"GROUP BY {', '.join(keys)}"
+    )
+
+
+def months_of_days(condition: str) -> str:
+    """A SELECT of what some lines of the users' daily rollup add to the monthly one."""
+    sums = ", ".join(f"sum({name})" for name in MEASURES)
+    keys = f"{_MONTH_OF.format('day')}, user, billing"
+    return f"SELECT {keys}, {sums} FROM {_USERS} WHERE {condition} GROUP BY 1, 2, 3"
+
+
+def _close_days(connection: sqlite3.Connection, first: str, end: str) -> None:
+    days = {"first": first, "end": end}
+    _add(connection, MONTHLY, months_of_days("day >= :first AND day < :end"), days)
+    connection.execute("UPDATE rollup_zone SET open_day = :end", days)
+
+
+def drop_empty_lines(connection: sqlite3.Connection) -> None:
+    """A line stays when its last call is taken out, and still has the names."""
+    for table in (*DAILY, MONTHLY):
+        connection.execute(f"DELETE FROM {table} WHERE calls = 0")
+
+
+def days_with_rows(connection: sqlite3.Connection, zone: str) -> Iterator[dict[str, str | int]]:
+    """The parameters of `IN_DAY` for each. A day at a time, sorting stays in memory."""
+    end_ms = 0
+    sql = "SELECT min(time_ms) FROM call_rows WHERE time_ms >= ?"
+    while (time_ms := connection.execute(sql, (end_ms,)).fetchone()[0]) is not None:
+        day = from_ms(time_ms).astimezone(zone_named(zone)).date()
+        start_ms, end_ms = Query(since=day, until=day, zone=zone_named(zone)).span_ms
+        yield {"day": str(day), "start": start_ms, "end": end_ms}
 
 
 def rebuild(connection: sqlite3.Connection, zone: str) -> None:
     """Cut the daily rollups again, at another zone's midnight."""
-    connection.execute("UPDATE rollup_zone SET name = ?", (zone,))
-    for table in DAILY:
+    connection.execute("UPDATE rollup_zone SET name = ?, open_day = ''", (zone,))
+    for table in (*DAILY, MONTHLY):
         connection.execute(f"DELETE FROM {table}")
-    count_rows(connection, 1, "rowid > :value", 0)
-
-
-def rebuild_charges(connection: sqlite3.Connection) -> None:
-    connection.execute("DELETE FROM hourly_charge_totals")
-    connection.execute(f"INSERT INTO hourly_charge_totals {CHARGES_BY_SCAN}")
+    last = ""
+    for day in days_with_rows(connection, zone):
+        last = str(day["day"])
+        for table in DAILY:
+            _add(connection, table, by_scan(table, IN_DAY, day=":day"), day)
+    _close_days(connection, "", min(last, period_label("day", now_ms() // SLOT_MS, zone)))

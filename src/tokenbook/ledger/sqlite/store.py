@@ -4,6 +4,7 @@ import os
 import sqlite3
 from collections.abc import Collection, Iterable, Sequence
 from datetime import tzinfo
+from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,15 @@ import msgspec
 from tokenbook.core.bills import Bill
 from tokenbook.core.call import Call
 from tokenbook.core.home import make_private_folder
+from tokenbook.core.marks import Mark, marks_in
 from tokenbook.core.merge import Pricer, Row
 from tokenbook.core.periods import zone_named
+from tokenbook.ledger.bookmarks import forget_bookmarks
+from tokenbook.ledger.database import overwrite_deleted
 from tokenbook.ledger.rows import NAMES, Reprice, encode, json_list, row_from, to_columns
 from tokenbook.ledger.sqlite import rollups, slots
 from tokenbook.ledger.sqlite.bills import lay_bill, stored_pieces
+from tokenbook.ledger.sqlite.charge_rollup import count_charges, rebuild_charges
 from tokenbook.ledger.sqlite.reader import SqliteReader
 from tokenbook.ledger.sqlite.spend_changes import SpendLog
 from tokenbook.ledger.sqlite.statement import IN_LIST
@@ -25,6 +30,17 @@ from tokenbook.ledger.store import Store
 _RECORD = msgspec.json.Decoder(Call)
 _REPRICE = ", ".join(Reprice.__struct_fields__)
 _REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(Reprice.__struct_fields__) + 1))
+
+
+def _filled_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
+    """Python is slow to bind None. So NaN, which SQLite stores as null, stands in for it."""
+    filled: dict[str, Sequence[Any]] = {}
+    for name, values in zip(NAMES, zip(*map(to_columns, rows), strict=True), strict=True):
+        if not (nulls := values.count(None)):
+            filled[name] = values
+        elif nulls < len(rows):
+            filled[name] = [nan if value is None else value for value in values]
+    return filled
 
 
 class SqliteStore(SqliteReader, Store):
@@ -56,7 +72,7 @@ class SqliteStore(SqliteReader, Store):
         self._delete([row for key, row in before.items() if after.get(key) != row])
         self._insert([row for key, row in after.items() if before.get(key) != row])
 
-    def _rows_holding(self, ids: Collection[str]) -> dict[str, Row]:
+    def rows_holding(self, ids: Collection[str]) -> dict[str, Row]:
         owners = f"SELECT call_id FROM merged_records WHERE id {IN_LIST}"
         return self._rows(f"id {IN_LIST} OR id IN ({owners})", json_list(ids))
 
@@ -64,7 +80,7 @@ class SqliteStore(SqliteReader, Store):
         return self._rows("response_id = :value", reply_id)
 
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
-        rows = self._rows_holding({record.id for record in records})
+        rows = self.rows_holding({record.id for record in records})
         # A record that is replaced may leave one reply and join another: both are merged again.
         calls = [*records, *(row.call for row in rows.values())]
         replies = json_list({call.response_id for call in calls})
@@ -85,21 +101,17 @@ class SqliteStore(SqliteReader, Store):
     def _delete(self, rows: list[Row]) -> None:
         if not rows:
             return
-        ids = json_list(row.call.id for row in rows)
-        rollups.count_rows(self.db, -1, f"id {IN_LIST}", ids)
-        rollups.count_charges(self.db, -1, (row.call for row in rows))
-        slots.note(self.db, -1, (row.call for row in rows))
-        self.spend_changes.note(-1, f"id {IN_LIST}", ids)
-        self.db.execute(f"DELETE FROM call_rows WHERE id {IN_LIST}", {"value": ids})
-        self.db.execute(f"DELETE FROM merged_records WHERE call_id {IN_LIST}", {"value": ids})
+        ids = {"value": json_list([row.call.id for row in rows])}
+        self._count(-1, [row.call for row in rows], f"id {IN_LIST}", ids["value"])
+        self.db.execute(f"DELETE FROM call_rows WHERE id {IN_LIST}", ids)
+        if any(len(row.records) > 1 for row in rows):
+            self.db.execute(f"DELETE FROM merged_records WHERE call_id {IN_LIST}", ids)
 
     def _insert(self, rows: list[Row]) -> None:
         if not rows:
             return
         (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
-        # Binding a null is slow in Python, so the columns that hold nothing else are left out.
-        columns = zip(NAMES, zip(*map(to_columns, rows), strict=True), strict=True)
-        filled = {name: values for name, values in columns if values.count(None) < len(rows)}
+        filled = _filled_columns(rows)
         self.db.executemany(
             f"INSERT INTO call_rows ({', '.join(filled)}) VALUES ({', '.join('?' * len(filled))})",
             zip(*filled.values(), strict=True),
@@ -113,10 +125,44 @@ class SqliteStore(SqliteReader, Store):
                 for record in row.records
             ],
         )
-        rollups.count_rows(self.db, 1, "rowid > :value", last)
-        rollups.count_charges(self.db, 1, (row.call for row in rows))
-        slots.note(self.db, 1, (row.call for row in rows))
-        self.spend_changes.note(1, "rowid > :value", last)
+        calls = [row.call for row in rows]
+        if "marks" in filled:
+            marks = sorted(mark for call in calls for mark in marks_in(call))
+            self.db.executemany("INSERT OR IGNORE INTO pruned_marks VALUES (?, ?)", marks)
+        self._count(1, calls, "rowid > :value", last)
+
+    def _count(self, sign: int, calls: list[Call], condition: str, value: str | int) -> None:
+        """`condition` holds of :value for the rows of these calls, and no others."""
+        rollups.count_calls(self.db, sign, calls, condition, value)
+        count_charges(self.db, sign, calls)
+        slots.note(self.db, sign, calls)
+        self.spend_changes.note(sign, condition, value)
+
+    def known_marks(self, hashes: Collection[int]) -> set[Mark]:
+        sql = f"SELECT mark, detail FROM pruned_marks WHERE mark {IN_LIST}"
+        return set(self.db.execute(sql, {"value": encode(list(hashes)).decode()}))
+
+    def purge(self, text: str | None) -> None:
+        with self.writing():
+            self.db.execute(
+                "DELETE FROM cost_changes WHERE call_id NOT IN (SELECT id FROM call_rows) "
+                "AND call_id NOT IN (SELECT id FROM merged_records)"
+            )
+            rollups.drop_empty_lines(self.db)
+            self.spend_changes.stop()
+            if text:
+                forget_bookmarks(self.db, text)
+        overwrite_deleted(self.db)
+        # Only now is there no reader left that could fill the cache from the old rows.
+        if self._columns_path.exists():
+            self._columns.cache.clear()
+            self._columns.forget()
+
+    def detach(self) -> None:
+        """For a copy: forget the journals and the holds of the home folder that it came from."""
+        with self.writing():
+            self.db.execute("DELETE FROM journal_offsets")
+            self.spend_changes.stop()
 
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
         sql = (
@@ -156,7 +202,7 @@ class SqliteStore(SqliteReader, Store):
     def repair(self) -> None:
         with self.writing():
             rollups.rebuild(self.db, rollups.zone_name(self.db))
-            rollups.rebuild_charges(self.db)
+            rebuild_charges(self.db)
             slots.rebuild(self.db)
         if self._columns_path.exists():
             self._columns.cache.clear()

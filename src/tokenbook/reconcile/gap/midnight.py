@@ -8,14 +8,13 @@ from collections import defaultdict
 from fractions import Fraction
 from itertools import pairwise
 
+from tokenbook.core.bills import SKEW_MS, UNTIMED_MS
 from tokenbook.ledger.charge_totals import AccountLedger, charges_of
 from tokenbook.reconcile.gap.cells import Cell, Grid, Key, is_billable
 from tokenbook.reconcile.gap.crossing import Charges, Crossing, Measure, scaled
 from tokenbook.reconcile.gap.periods import Period
 from tokenbook.reconcile.gap.ratios import SAME, shown_by_amounts
 
-_SKEW_MS = 60_000
-_UNTIMED_MS = 10 * 60_000
 _LONGEST_MS = 2 * 3_600_000
 
 
@@ -32,9 +31,9 @@ def move_straddlers(grid: Grid, ledger: AccountLedger) -> None:
     near: dict[Key, dict[int, list[Charges]]] = defaultdict(lambda: defaultdict(list))
     midnights = {ms: p for p in periods if p.bill for ms in (p.start_ms, p.end_ms)}
     # An empty bill may be the wrong one, so it takes more than a guess to excuse a call from it.
-    untimed_ms = _UNTIMED_MS if any(period.costs for period in periods) else 0
+    untimed_ms = UNTIMED_MS if any(period.costs for period in periods) else 0
     for midnight, period in midnights.items():
-        calls = ledger.calls_around(midnight, untimed_ms, _LONGEST_MS, _SKEW_MS)
+        calls = ledger.calls_around(midnight, untimed_ms, _LONGEST_MS, SKEW_MS)
         for call in sorted(calls, key=lambda call: abs(call.time_ms - midnight)):
             parts: dict[Key, Charges] = defaultdict(list)
             for charge in filter(is_billable, charges_of(call)):

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenbook.core.periods import from_ms
-from tokenbook.ledger.query import Filter, Query, Totals
+from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.report import Report, build_report
@@ -17,6 +17,7 @@ from tokenbook.reports.savings.result import MONTH_DAYS, CacheEffect, Leader, Sa
 from tokenbook.reports.savings.tally import CACHE_FEES, CACHE_READS, CELL_FIELDS, NOT_REPRICED, Cell
 
 _SHORT_HISTORY_DAYS = 7
+_PRUNED_NOTE = "Some calls of this period are pruned. No saving can be found in their summaries."
 
 
 def build_savings(
@@ -26,6 +27,12 @@ def build_savings(
     until = query.until or today
     since = query.since or until - timedelta(MONTH_DAYS - 1)
     query = Query(("model",), query.where, since, until, query.zone)
+    pruned = []
+    if store.has_summaries(query):
+        # Whole days of summaries would thin out every saving.
+        kept = store.time_span(replace(query, by=(), where=(NOT_SUMMARIES,)))
+        since = from_ms(kept[0]).astimezone(query.zone).date() if kept else since
+        query, pruned = replace(query, since=since), [_PRUNED_NOTE]
     models = build_report(store, query, prices.catalog)
 
     # The days before the ledger began and those still to come say nothing of a month.
@@ -59,7 +66,7 @@ def build_savings(
         rank_findings(cells, days, query.where),
         CacheEffect(nanos_of(CACHE_READS), nanos_of(CACHE_FEES)),
         not_repriced,
-        (*_notes(models.total.totals, first, last, not_repriced), *models.notes),
+        (*_notes(models.total.totals, first, last, not_repriced), *pruned, *models.notes),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from tokenbook.core.call import BILLED
-from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
 from tokenbook.ledger.store import Store
 
 # The APIs that answer a prompt with text, one request at a time.
@@ -75,7 +75,7 @@ class Line(msgspec.Struct, array_like=True, gc=False):
 
 lines_of = msgspec.json.Decoder(list[Line]).decode
 _STORED = Spend.__struct_fields__[: -len(Spend.__struct_defaults__)]
-_BILLED = Filter("billing", (BILLED,))
+_BILLED = Filter("billing", (BILLED,)), NOT_SUMMARIES
 
 
 def read_spend(
@@ -85,12 +85,12 @@ def read_spend(
 
     The others are needed too: one feature may read the cache that another wrote.
     """
-    rows = store.stream(_STORED, Query(where=(_BILLED,)), start_ms, end_ms)
+    rows = store.stream(_STORED, Query(where=_BILLED), start_ms, end_ms)
     if not query.where:
         yield from ((Spend(*row), True) for row in rows)
         return
     kept = store.stream(
-        ("id",), Query(where=(_BILLED, *query.where), zone=query.zone), start_ms, end_ms
+        ("id",), Query(where=(*_BILLED, *query.where), zone=query.zone), start_ms, end_ms
     )
     next_kept = next(kept, None)
     for row in rows:

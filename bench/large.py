@@ -1,0 +1,173 @@
+"""Large ledgers: reports beside DuckDB, and how the long commands grow.
+
+`python -m bench.large FOLDER [reports|growth]` keeps its ledgers in FOLDER, and builds those that
+are not there.
+"""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from msgspec.structs import astuple
+
+from bench import ledgers
+from bench.servers import peer_programs
+from tokenbook.core.periods import DAY_MS
+from tokenbook.ledger.query import TOTALS, Query
+from tokenbook.operations.books import open_books
+from tokenbook.reports.report import build_report
+
+LARGE, USUAL, ROUNDS = 10_000_000, 200_000, 7
+GROUPINGS = ("day", "model"), ("feature",), ("user",)
+_TEXT = ("model", "feature", "user", "billing", "error", "cost_status", "list_status")
+_SUMMED = ("cost_nanos", "assumed_nanos", "cache_read_tokens", "cache_write_tokens")
+_KNOWN = {
+    "input_known": "input_tokens",
+    "output_known": "output_tokens",
+    "reasoning_known": "reasoning_tokens",
+    "latency_known": "latency_ms",
+    "first_token_known": "first_token_ms",
+}
+_NUMBERS = ("time_ms", "list_nanos", *_SUMMED, *_KNOWN.values())
+_UNSURE = ("estimated", "partial", "unknown")
+# The figures of a report, in DuckDB's SQL.
+_FIGURES = (
+    {"calls": "count(*)", "errors": "count(error)"}
+    | {name: f"sum({name})" for name in (*_SUMMED, *_KNOWN.values())}
+    | {name: f"count({column})" for name, column in _KNOWN.items()}
+    | {status: f"count_if(cost_status = '{status}')" for status in ("priced", *_UNSURE)}
+    | {f"subscription_{status}": f"count_if(list_status = '{status}')" for status in _UNSURE}
+    | {f"{kind}_calls": f"count_if(billing = '{kind}')" for kind in ("free", "subscription")}
+    | {
+        f"{kind}_nanos": f"sum(CASE billing WHEN '{kind}' THEN list_nanos END)"
+        for kind in ("free", "subscription")
+    }
+)
+# A dearer rate for a fifth of the calls, so that `reprice` has work to do.
+_NEW_PRICE = '[[prices]]\nprovider = "openai"\nmodel = "gpt-4o-mini"\ninput = 1\noutput = 9\n'
+
+
+def ledger_of(folder, calls):
+    home = folder / str(calls)
+    if not home.exists():
+        draft = folder / "draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        (draft / "tokenbook.toml").write_text('timezone = "UTC"\n')
+        print(f"{calls:,} calls stored at {ledgers.build(draft, calls):.1f} µs of CPU each")
+        draft.rename(home)
+    return home
+
+
+def command(home, *arguments):
+    """Wall seconds, CPU seconds and peak megabytes of the whole process."""
+    # Through a small parent: a process's peak memory starts from that of the one that forked it.
+    parent = (
+        "import resource, subprocess, sys, time; began = time.perf_counter(); "
+        "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True); "
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN); "
+        "print(time.perf_counter() - began, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)"
+    )
+    whole = [sys.executable, "-c", parent, sys.executable, "-m", "tokenbook", *arguments]
+    printed = subprocess.check_output(whole, env=os.environ | {"TOKENBOOK_HOME": str(home)})
+    return tuple(map(float, printed.split()))
+
+
+def _scanned_by_duckdb(folder, calls, store):
+    database, rows = folder / f"{calls}.duckdb", folder / "rows.csv"
+    if not database.exists():
+        with rows.open("w", newline="") as file:
+            csv.writer(file).writerows(store.stream((*_TEXT, *_NUMBERS), Query(), 0, 2**53))
+    figures = ", ".join(f"coalesce({_FIGURES[name]}, 0)" for name in TOTALS)
+    day = f"DATE '1970-01-01' + (time_ms // {DAY_MS})::INTEGER"
+    groups = {
+        ",".join(by): ", ".join(day if n == "day" else f'"{n}"' for n in by) for by in GROUPINGS
+    }
+    asked = {
+        "columns": dict.fromkeys(_TEXT, "VARCHAR") | dict.fromkeys(_NUMBERS, "BIGINT"),
+        "queries": {
+            by: f"SELECT {g}, {figures} FROM calls GROUP BY {g}" for by, g in groups.items()
+        },
+        "rounds": ROUNDS,
+    }
+    program = [peer_programs("duckdb") / "python", Path(__file__).with_name("duckdb_scan.py")]
+    printed = subprocess.check_output([*program, database, rows], input=json.dumps(asked).encode())
+    rows.unlink(missing_ok=True)
+    return json.loads(printed)
+
+
+def _least_ms(times):
+    wall, cpu = (min(column) * 1000 for column in zip(*times, strict=True))
+    return wall, cpu
+
+
+def reports(folder, calls=LARGE):
+    home = ledger_of(folder, calls)
+    print(f"{calls:,} calls; the least of {ROUNDS} runs, in ms of wall time (and of CPU)\n")
+    print("| Report by | tokenbook | DuckDB | Times as fast | Whole process |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    with open_books(home) as books:
+        scans = _scanned_by_duckdb(folder, calls, books.store)
+        for by in GROUPINGS:
+            name, times = ",".join(by), []
+            query = Query(by, zone=books.prices.settings.zone)
+            for _ in range(ROUNDS):
+                began = time.perf_counter(), time.process_time()
+                report = build_report(books.store, query, books.prices.catalog)
+                times.append((time.perf_counter() - began[0], time.process_time() - began[1]))
+            rows = {(*line.group, *astuple(line.totals)) for line in report.lines}
+            if rows != set(map(tuple, scans[name]["rows"])):
+                raise SystemExit(f"DuckDB's figures by {name} are not ours.")
+            ours, theirs = _least_ms(times), _least_ms(scans[name]["times"])
+            whole = _least_ms(command(home, "report", "--by", name)[:2] for _ in range(ROUNDS))
+            ratio = theirs[0] / ours[0], theirs[1] / ours[1]
+            cells = (f"{wall:,.1f} ({cpu:,.1f})" for wall, cpu in (ours, theirs, ratio, whole))
+            print(f"| {name} | {' | '.join(cells)} |")
+    print()
+
+
+def growth(folder, calls=USUAL):
+    commands = (
+        "export",
+        "reconcile openai --no-fetch --since 60d",
+        "savings",
+        "doctor",
+        "reprice",
+        "reprice --apply",
+        "backup {}",
+        "prune --before 30d --apply",
+    )
+    figures = {name: [] for name in commands}
+    for size in (calls, 10 * calls):
+        home, copy = folder / "worked-on", folder / "backup"
+        shutil.copytree(ledger_of(folder, size), home)
+        with open_books(home) as books:
+            ledgers.add_bills(books.store)
+        for name in commands:
+            if name == "reprice":
+                with (home / "tokenbook.toml").open("a") as settings:
+                    settings.write(_NEW_PRICE)
+            figures[name].append(command(home, *(word.format(copy) for word in name.split()))[1:])
+        shutil.rmtree(home)
+        shutil.rmtree(copy)
+    print(f"| CPU and peak memory | {calls:,} calls | {10 * calls:,} calls | Times the CPU |")
+    print("| --- | ---: | ---: | ---: |")
+    for name, (small, large) in figures.items():
+        cells = " | ".join(f"{cpu:.1f} s, {memory:.0f} MB" for cpu, memory in (small, large))
+        print(f"| `{name.removesuffix(' {}')}` | {cells} | {large[0] / small[0]:.1f} |")
+    print()
+
+
+def run(folder):
+    reports(folder)
+    growth(folder)
+
+
+if __name__ == "__main__":
+    part = {"reports": reports, "growth": growth}[sys.argv[2]] if sys.argv[2:] else run
+    part(Path(sys.argv[1]), *map(int, sys.argv[3:]))

@@ -1,0 +1,75 @@
+"""What is left to know a pruned call by: hashes of its ids, so that it is never counted again.
+
+A mark is a 64-bit hash and a detail. Summaries carry theirs, so they go wherever the totals go.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from tokenbook.core.call import Call
+from tokenbook.core.merge import UNIQUE_ID_LENGTH, Row, counts_of
+
+Mark = tuple[int, int]
+# By hash.
+Details = dict[int, list[int]]
+
+# A record's detail is 0, a reply's 1 or a hash of its counts, and a user's the time of erasure.
+OF_A_RECORD, _ANY_COUNTS = 0, 1
+_NUMBERS = msgspec.msgpack.Decoder(list[int])
+_encode = msgspec.json.Encoder().encode
+
+
+def _hash(*parts: object) -> int:
+    return xxh3_64_intdigest(_encode(parts)) - 2**63
+
+
+def id_hash(record_id: str) -> int:
+    return _hash("record", record_id)
+
+
+def reply_hash(provider: str, reply_id: str) -> int:
+    return _hash("reply", provider if len(reply_id) < UNIQUE_ID_LENGTH else None, reply_id)
+
+
+def user_hash(name: str) -> int:
+    return _hash("user", name)
+
+
+def _counts_detail(record: Call) -> int:
+    is_sure = record.usage_status == "final" and not record.retold
+    return 2 + _hash(counts_of(record)) % 65534 if is_sure else _ANY_COUNTS
+
+
+def is_marked(record: Call, known: Details) -> bool:
+    """Whether `merge` would have put the record into one of the rows that left these marks."""
+    if id_hash(record.id) in known:
+        return True
+    if not record.response_id:
+        return False
+    if not (details := known.get(reply_hash(record.provider, record.response_id))):
+        return False
+    own = _counts_detail(record)
+    return own == _ANY_COUNTS or _ANY_COUNTS in details or own in details
+
+
+def marks_of(row: Row) -> Iterator[Mark]:
+    """Those that a summary of the row must carry."""
+    call = row.call
+    yield from marks_in(call)
+    if not call.summarizes:
+        yield from ((id_hash(record.id), OF_A_RECORD) for record in row.records or (call,))
+        if call.response_id:
+            yield reply_hash(call.provider, call.response_id), _counts_detail(call)
+
+
+def marks_in(call: Call) -> list[Mark]:
+    """Raises ValueError or msgspec.DecodeError if they are damaged."""
+    numbers = _NUMBERS.decode(call.marks) if call.marks else []
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+
+def packed(marks: Iterable[Mark]) -> bytes:
+    return msgspec.msgpack.encode(list(chain.from_iterable(sorted(set(marks)))))

@@ -1,0 +1,78 @@
+"""Replaces old calls with summaries. Each batch is stored whole, so it can be run again."""
+
+from collections.abc import Collection, Iterable, Iterator
+from datetime import date, timedelta
+
+import msgspec
+
+from tokenbook.budgets.scope import Scope
+from tokenbook.core.dimensions import TAG_PREFIX, dimension_named
+from tokenbook.core.errors import InputError
+from tokenbook.core.merge import Row
+from tokenbook.core.periods import now_ms
+from tokenbook.core.summaries import can_be_summarized, summaries_of, without
+from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
+from tokenbook.operations.bodies import erase_bodies
+from tokenbook.operations.books import Books
+from tokenbook.reports.report import Line, total_of
+
+BATCH_ROWS = 2000
+
+
+class Plan(msgspec.Struct, frozen=True):
+    # The calls that become summaries.
+    total: Line
+    # Those that stay as they are, because they have not ended.
+    pending: int
+
+
+def fields_to_forget(spellings: Iterable[str]) -> list[str]:
+    names = [dimension_named(name) for given in spellings for name in given.split(",")]
+    for name in names:
+        if name not in ("user", "session") and not name.startswith(TAG_PREFIX):
+            raise InputError(f"Summaries keep {name}. They can forget user, session and tag:NAME.")
+    return list(dict.fromkeys(names))
+
+
+def check_budgets(books: Books, forget: Collection[str], before: date) -> None:
+    settings = books.prices.settings
+    for budget in settings.budgets:
+        scope = Scope(budget, settings.zone)
+        first_day = scope.period_at(now_ms()).first_day or date.min
+        if first_day < before and (needed := set(forget).intersection(scope.dimensions)):
+            raise InputError(
+                f"The budget {budget.name!r} still counts those calls by their {min(needed)}, so "
+                "it cannot be forgotten. Choose an earlier day, or change the budget."
+            )
+
+
+def _old(books: Books, before: date, *where: Filter) -> Query:
+    return Query(where=where, until=before - timedelta(1), zone=books.prices.settings.zone)
+
+
+def plan(books: Books, before: date, forget: Collection[str]) -> Plan:
+    query = _old(books, before)
+    if not forget and books.store.has_summaries(query):
+        query = _old(books, before, NOT_SUMMARIES)
+    found = books.store.totals(msgspec.structs.replace(query, by=("usage_status",)))
+    pending = found.pop(("pending",), None)
+    return Plan(total_of(found.values()), pending.calls if pending else 0)
+
+
+def prune(books: Books, before: date, forget: Collection[str]) -> None:
+    store = books.store
+    for ids in _batches(books, _old(books, before, *(() if forget else (NOT_SUMMARIES,)))):
+        erase_bodies(books, ids)
+        with store.writing():
+            rows = [row for row in store.rows_holding(ids).values() if can_be_summarized(row.call)]
+            summaries = summaries_of(Row(without(r.call, forget), r.records) for r in rows)
+            store.replace_rows(rows, summaries)
+    store.purge(None)
+
+
+def _batches(books: Books, query: Query) -> Iterator[list[str]]:
+    """Found with no lock held, which is when `serve` has its turn to write."""
+    last = None
+    while rows := books.store.rows_after(query, last, BATCH_ROWS):
+        last = rows[-1].call
+        yield [row.call.id for row in rows]

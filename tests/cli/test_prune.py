@@ -1,0 +1,190 @@
+import json
+import shutil
+import threading
+from contextlib import closing
+from datetime import UTC, datetime
+from decimal import Decimal
+from urllib.request import urlopen
+
+import pytest
+
+from tests.support import replies
+from tests.support.product import CASES, Product, eventually
+from tokenbook.operations.demo.home import fill_home
+
+CHAT = "/openai/v1/chat/completions"
+NAME = "user-zq7391"
+OLD = "--before", "2026-12-21", "--apply"
+
+
+def chat(reply_id, time=replies.TIME, **tags):
+    return replies.exchange(replies.CHAT_URL, replies.chat(reply_id), time=time, tags=tags)
+
+
+def files_with(home, text):
+    files = [path for path in home.rglob("*") if path.is_file()]
+    return sorted(str(f.relative_to(home)) for f in files if text.encode() in f.read_bytes())
+
+
+def spend(product, by):
+    return {r[by]: (r["calls"], r["cost_usd"]) for r in product.report("--by", by)["rows"]}
+
+
+def test_the_demo_gives_the_same_answers_after_pruning(tmp_path):
+    demo = Product(tmp_path / "demo")
+    fill_home(demo.home, datetime.now(UTC))
+    period = "--since", "50d", "--until", "20d"
+
+    def answers():
+        asked = (
+            ("report", "--by", "hour,user,session", "--tz", "Asia/Kathmandu"),
+            ("reconcile", "gemini", "--no-fetch", *period),
+            ("reconcile", "upstage", "--no-fetch", *period),
+            ("explain", *period),
+        )
+        return [json.loads(demo.run(*words, "--format", "json").stdout) for words in asked]
+
+    before, rows = answers(), len(demo.rows())
+    assert "Nothing has changed" in demo.run("prune", "--before", "10d").stdout
+    assert not any(row.summarizes for row in demo.rows())
+    demo.run("prune", "--before", "10d", "--apply")
+    assert len(demo.rows()) < rows == sum(row.weight for row in demo.rows())
+    assert answers() == before
+    assert "pruned" in demo.run("savings").stdout
+    assert "The ledger is sound." in demo.run("doctor").stdout
+    with demo.dashboard() as server:
+        for page in ("/", "/explore?measure=latency_p95&split=model", "/calls", "/sessions"):
+            with urlopen(f"{server.url}{page}{'&' if '?' in page else '?'}since=60d") as reply:
+                assert b"not in percentiles" in reply.read()
+        for page in ("/bills", "/budgets", "/insights", "/prices", f"/calls/{demo.rows()[0].id}"):
+            with urlopen(server.url + page) as reply:
+                assert reply.status == 200
+
+
+def test_no_import_counts_a_pruned_call_again(product, tmp_path):
+    cases, whole, pruned = CASES / "exchanges.jsonl", tmp_path / "a.jsonl", tmp_path / "b.jsonl"
+    product.run("import", cases)
+    product.run("export", "-o", whole)
+    unpruned = Product(shutil.copytree(product.home, tmp_path / "unpruned"))
+    expected, empty = product.report(), Product(tmp_path / "empty")
+    product.run("prune", "--before", "today", "--apply")
+    product.run("export", "-o", pruned)
+    assert "were pruned" in product.run("import", "--again", cases).stdout
+    for ledger, files in (
+        (product, (whole, pruned)),
+        (unpruned, [pruned]),
+        (empty, (pruned, whole)),
+    ):
+        ledger.run("import", *files)
+        assert ledger.report("--tz", "UTC") == expected
+        assert ledger.run("export").stdout == pruned.read_text()
+
+
+def test_an_old_call_that_was_never_there_is_added(product):
+    product.add(chat("a"), chat("b"))
+    product.run("prune", *OLD)
+    said = product.add(chat("a"), chat("b", "2026-12-25T00:00:00Z"), chat("c")).stdout
+    assert "1 added, 0 updated, 2 duplicate" in said
+    assert [(c["summarizes"], c["cost_usd"]) for c in product.calls("--until", "2026-12")] in (
+        [(2, "0.006"), (None, "0.003")],
+        [(None, "0.003"), (2, "0.006")],
+    )
+
+
+def test_reprice_says_that_it_leaves_summaries(product):
+    product.add(chat("a"), chat("b"), chat("c", "2026-12-25T00:00:00Z"))
+    product.run("prune", *OLD)
+    card = product.home / "tokenbook.toml"
+    card.write_text(card.read_text().replace("output = 10", "output = 20"))
+    assert "pruned" in product.run("reprice", "--apply").stderr
+    assert spend(product, "day") == {"2026-12-20": (2, "0.006"), "2026-12-25": (1, "0.004")}
+
+
+def test_a_forgotten_field_is_said_to_be_so(product):
+    product.add(chat("a", user="u1"), chat("b", user="u2"), chat("c"))
+    product.run("prune", *OLD)
+    product.run("prune", *OLD, "--forget", "user")
+    assert spend(product, "user") == {"(pruned)": (2, "0.006"), None: (1, "0.003")}
+    assert "2 pruned calls is no longer known" in product.run("report", "--where", "user=u1").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((), "Give either"),
+        (("--before", "2199-01-01"), "has not come"),
+        (("--before", "30d", "--forget", "model"), "Summaries keep model"),
+        (("--before", "30d", "--forget", "user"), "The budget 'each' still counts"),
+        (("--user", ""), "is not a user"),
+    ],
+)
+def test_refusals(product, arguments, cause):
+    budget = '[[budgets]]\nname = "each"\nlimit_usd = 1\nperiod = "total"\nper = "user"\n'
+    (product.home / "tokenbook.toml").write_text(budget)
+    assert cause in product.run("prune", *arguments, "--apply", status=1).stderr
+
+
+def test_erasing_beside_a_server_leaves_the_name_in_no_file(product, provider, tmp_path):
+    go_on = threading.Event()
+
+    def answer(visit):
+        if visit.json().get("seed"):
+            go_on.wait(50)
+        visit.reply(replies.chat(f"reply-{len(provider.visits)}"))
+
+    provider.answer = answer
+    settings = (
+        '[bodies]\nstore = true\n[[budgets]]\nname = "each"\nlimit_usd = 0.006\nper = "user"\n'
+        'period = "total"\naction = "block"\nwhere = { feature = "chat" }\n'
+    )
+    ask = {"model": replies.MODEL, "max_tokens": 100, "messages": [{"content": f"I am\n{NAME}"}]}
+    ask["messages"][0]["role"] = "user"
+    own = {
+        "x-tokenbook-user": NAME,
+        "x-tokenbook-session": f"{NAME}-1",
+        "x-tokenbook-tag-team": "red",
+    }
+    old, export = tmp_path / f"{NAME}.jsonl", tmp_path / "export.jsonl"
+    lines = chat("old", user=NAME, mail=f"{NAME}@example.com"), chat("x", user="u2", boss=NAME)
+    # One reply of two records, of which the row shows the first.
+    lines += chat("twice", "2026-12-19T00:00:00Z", user="u2"), chat("twice", user=NAME)
+    old.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with product.serving(provider.url, settings=settings, dashboard=True) as server:
+        product.run("import", old)
+        limited = own | {"x-tokenbook-feature": "chat"}
+        assert [server.request(CHAT, ask, limited).status for _ in range(3)] == [200, 200, 402]
+        assert server.request(CHAT, ask, {"x-tokenbook-user": "u2"}).status == 200
+        with closing(server.send(CHAT, ask | {"seed": 1}, own)) as in_flight:
+            eventually(lambda: len(provider.visits) == 4)
+            product.run("alerts", "check")
+            product.run("savings", "--where", f"user={NAME}")
+            urlopen(f"{server.dashboard_url}/sessions").close()
+            product.run("export", "-o", export)
+            holders = " ".join(files_with(product.home, NAME))
+            for kind in ("alerts.db", "bodies/", "holds.db", "journal/", "ledger.db-columns"):
+                assert kind in holders
+            assert "5 calls ($0.0090;" in product.run("prune", "--user", NAME).stdout
+            assert "In flight: 1 call" in product.run("prune", "--user", NAME, "--apply").stdout
+            assert files_with(product.home, NAME) == []
+            go_on.set()
+            assert in_flight.getresponse().status == 200
+        expected = {"(erased)": (5, "0.012"), "u2": (3, "0.009")}
+        eventually(lambda: spend(product, "user") == expected)
+        # The journal and the prompt of the call that was in flight.
+        product.run("prune", "--user", NAME, "--apply")
+        product.run("import", export, old.rename(tmp_path / "old.jsonl"))
+        product.add(chat("never seen", user=NAME))
+        assert files_with(product.home, NAME) == []
+    assert spend(product, "user") == expected | {"(erased)": (6, "0.015")}
+    assert Decimal(spend(product, "tag:team")["red"][1]) == Decimal("0.009")
+    assert "The ledger is sound." in product.run("doctor").stdout
+
+
+def test_erasing_leaves_alike_names_alone(product):
+    others = {"user-12": "user-12-s", "user-1-b": "user-1-b-s", "7": "build 1"}
+    product.add(
+        *(chat(u, user=u, session=s) for u, s in (others | {"user-1": "s", "1": "s"}).items())
+    )
+    for name in ("user-1", "1"):
+        product.run("prune", "--user", name, "--apply")
+    assert {row.user: row.session for row in product.rows()} == others | {"(erased)": "(erased)"}
