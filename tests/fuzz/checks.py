@@ -218,8 +218,8 @@ class Checks:
         for record in records:
             assert msgspec.json.decode(msgspec.json.encode(record), type=Call).id == record.id
             assert "tokenbook failed" not in (record.usage_note or "")
-            if record.usage_status not in ("final", "none") and not record.writer:
-                assert record.cost_status != "priced" or record.stated_nanos is not None
+            if record.cost_status == "priced" and record.billing == "billed":
+                assert record.usage_status in ("final", "none") or record.stated_nanos is not None
             if record.usage_status == "final":
                 assert 0 <= (record.cache_read_tokens or 0) <= (record.input_tokens or 0)
                 assert 0 <= (record.reasoning_tokens or 0) <= (record.output_tokens or 0)

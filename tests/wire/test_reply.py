@@ -156,6 +156,11 @@ def test_a_reply_past_the_limits_passes_and_is_marked(start, monkeypatch):
     assert (reading.usage_status, "too large" in reading.note) == ("missing", True)
 
 
+@every_reply
+def test_blank_bytes_before_a_reply_change_nothing(wire_format, body, last_word):
+    assert read(wire_format, [b"\r\n " + body]) == read(wire_format, [b"\r\n ", body])
+
+
 def test_deep_nesting_is_marked():
     assert read(Chat, [b'{"a":' + b"[" * 200_000]).usage_status == "missing"
 

@@ -80,12 +80,15 @@ class ReplyReader:
     def _begin(self, data: bytes) -> bytes:
         """Until the reply turns out to be a stream, collect it as one document."""
         if self._document is None:
-            first = data.lstrip()[:1]
+            # Blank bytes are left out whether or not they came in a chunk of their own.
+            start = data.lstrip()
+            first = start[:1]
             if not first:
                 return data
             if first != b"{":
                 framing = self._framing = _FRAMINGS.get(first, ServerSentEvents)()
-                return self._read_block(framing, framing.feed(data))
+                blank = data[: len(data) - len(start)]
+                return blank + self._read_block(framing, framing.feed(start))
             self._document = bytearray()
         if len(self._document) + len(data) > MAX_BODY_BYTES:
             raise Undecodable("the reply is too large to read")
