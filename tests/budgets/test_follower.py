@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tests.support.budgets import budget
 from tests.support.records import finished, started, unchanged
 from tests.support.valkey import ValkeyServer
-from tokenbook.budgets import follower, tally
+from tokenbook.budgets import follower
 from tokenbook.budgets.claims import Hold
 from tokenbook.budgets.follow import claim_on
 from tokenbook.budgets.follower import OVERDUE_MS, Follower
@@ -169,13 +169,13 @@ def test_a_server_that_restarts_from_an_old_snapshot_is_not_believed(rig, valkey
 
 
 def test_only_the_part_of_the_month_that_changed_is_counted_again(rig, monkeypatch):
-    spans, count = [], tally.spend_without
+    spans, count = [], rig.store.spend
 
-    def noted(store, query, call_ids):
+    def noted(query, call_ids):
         spans.append(query.span_ms)
-        return count(store, query, call_ids)
+        return count(query, call_ids)
 
-    monkeypatch.setattr(tally, "spend_without", noted)
+    monkeypatch.setattr(rig.store, "spend", noted)
     rig.round()
     assert spans == []
     noon = NOW - HOUR_MS // 2

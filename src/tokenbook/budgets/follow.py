@@ -9,7 +9,6 @@ from tokenbook.budgets.scope import Scope, blocking_scopes
 from tokenbook.core.budget import Budget
 from tokenbook.core.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms
 from tokenbook.ledger.query import Group, Query
-from tokenbook.ledger.spend import spend_without
 from tokenbook.ledger.store import SpendChanges, Store
 
 # A call's start is journalled before its hold, so a hold with no row has lost it to a power cut.
@@ -66,7 +65,7 @@ def _changes(spend_changes: SpendChanges, scope: Scope) -> Iterable[tuple[Group,
 def _totals(store: Store, scope: Scope, time_ms: int) -> Iterable[tuple[Group, int]]:
     # From a minute ago, for a call that began just before the period did.
     since = scope.period_at(time_ms - 60_000).first_day
-    return spend_without(store, Query(grouping(scope), since=since, zone=scope.zone), ()).items()
+    return store.spend(Query(grouping(scope), since=since, zone=scope.zone)).items()
 
 
 def by_key(

@@ -15,8 +15,10 @@ from tokenbook.core.money import usd_text
 from tokenbook.core.periods import day_start_ms, from_ms
 from tokenbook.core.settings import Settings
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.ledger.spend import USED
 from tokenbook.ledger.store import Store
+
+# The sums that count against a budget.
+USED = ("cost_nanos", "assumed_nanos")
 
 
 class Allowance(msgspec.Struct, gc=False):

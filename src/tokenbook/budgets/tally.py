@@ -14,7 +14,6 @@ from tokenbook.budgets.follow import by_key, grouping
 from tokenbook.budgets.scope import Scope
 from tokenbook.core.periods import HOUR_MS, day_start_ms, from_ms
 from tokenbook.ledger.query import Group, Query
-from tokenbook.ledger.spend import spend_without
 from tokenbook.ledger.store import Store
 
 # Nearly every call has ended this long after it began.
@@ -65,7 +64,7 @@ class Tally:
                     query = Query(
                         grouping(scope), zone=scope.zone, start_ms=first_ms, end_ms=until_ms
                     )
-                    found = spend_without(store, query, left_out) if first_ms < until_ms else {}
+                    found = store.spend(query, left_out) if first_ms < until_ms else {}
                     new = _Part(stamp, self._by_key(scope, found))
                 parts[scope.id, number] = new
                 if scope.id not in kept_scope_ids:
