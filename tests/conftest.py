@@ -5,6 +5,7 @@ import pytest
 import trustme
 
 from tests.support import leaks
+from tests.support.clickhouse import shared_clickhouse
 from tests.support.product import CASES, Product
 from tests.support.provider import Provider
 
@@ -61,3 +62,10 @@ def tls(tmp_path):
 def provider():
     with Provider() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def clickhouse(tmp_path_factory):
+    """Each test takes a `new_url()`. One that stops the engine starts its own."""
+    with shared_clickhouse(tmp_path_factory.mktemp("clickhouse")) as engine:
+        yield engine

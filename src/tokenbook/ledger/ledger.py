@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import tzinfo
+from functools import partial
 from pathlib import Path
 
 from tokenbook.core.errors import LedgerError
@@ -12,11 +13,11 @@ from tokenbook.core.merge import Pricer
 from tokenbook.core.services import Service
 from tokenbook.ledger.database import LOCK_WAIT_SECONDS, wait_for_locks
 from tokenbook.ledger.journal import JOURNAL_FOLDER
+from tokenbook.ledger.location import LEDGER_FILE as LEDGER_FILE
+from tokenbook.ledger.location import check_is_in_file
 from tokenbook.ledger.recovery import fold_journals
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.ledger.store import Store
-
-LEDGER_FILE = "ledger.db"
 
 
 @contextmanager
@@ -42,7 +43,7 @@ def open_store(home: Path, price: Pricer, service: Service | None) -> Iterator[S
     with explained_failures(home):
         try:
             make_private_folder(home)
-            store = SqliteStore(home / LEDGER_FILE, price)
+            store = _on_server(home, service, price) if service else _in_file(home, price)
         except OSError as error:
             raise LedgerError(
                 f"The ledger in {home} cannot be opened: {error.strerror}. "
@@ -50,6 +51,19 @@ def open_store(home: Path, price: Pricer, service: Service | None) -> Iterator[S
             ) from error
         with closing(store):
             yield store
+
+
+def _in_file(home: Path, price: Pricer) -> Store:
+    check_is_in_file(home)
+    store = SqliteStore(home / LEDGER_FILE, price)
+    store.check_place = partial(check_is_in_file, home)  # It may be moved while this is open.
+    return store
+
+
+def _on_server(home: Path, service: Service, price: Pricer) -> Store:
+    from tokenbook.ledger.clickhouse.store import ClickHouseStore
+
+    return ClickHouseStore(home, service, price)
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""The ledger in ClickHouse, shared by any number of machines with no lock between them."""

@@ -1,0 +1,49 @@
+"""Writes the rows that the entries give. Anyone may do so again at any time, to no ill effect."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from tokenbook.core.call import Call
+from tokenbook.core.merge import Pricer, Row, merge
+from tokenbook.ledger.clickhouse.entries import Families, entries_of, insert_entries
+from tokenbook.ledger.clickhouse.server import Server
+from tokenbook.ledger.rows import NAMES, encode, records_of, to_columns
+
+_COLUMNS = (*NAMES, "records", "version", "is_deleted")
+
+
+def insert_records(server: Server, records: Iterable[Call]) -> None:
+    insert_entries(server, (entry for record in records for entry in entries_of(record)))
+
+
+def derive_rows(
+    server: Server, price: Pricer, ids: Collection[str], replies: Collection[str | None] = ()
+) -> None:
+    """Of these requests and all that are related. Naming their replies saves a question."""
+    while True:
+        families = Families(server, ids, replies)
+        rows = merge(families.records, price)
+        # A merge that prices a record again must keep it, or a later one would use later rates.
+        if not (priced_again := families.lacking(records_of(rows))):
+            break
+        insert_records(server, priced_again)
+    versions = families.versions()
+    live = {(row.call.time_ms, row.call.id) for row in rows}
+    gone = [
+        _tombstone(time_ms, request, versions[request])
+        for request, times in families.times.items()
+        for time_ms in times
+        if (time_ms, request) not in live
+    ]
+    server.insert("call_rows", _COLUMNS, [_live(r, versions[r.call.id]) for r in rows] + gone)
+
+
+def _live(row: Row, version: int) -> list[Any]:
+    records = encode(row.records).decode() if len(row.records) > 1 else ""
+    return [*to_columns(row), records, version, 0]
+
+
+def _tombstone(time_ms: int, request: str, version: int) -> list[Any]:
+    blank: dict[str, Any] = dict.fromkeys(("source", "provider", "account", "api", "endpoint"), "")
+    call = Call(id=request, time_ms=time_ms, recorded_ms=time_ms, **blank)
+    return [*to_columns(Row(call)), "", version, 1]

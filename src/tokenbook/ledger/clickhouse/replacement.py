@@ -1,0 +1,76 @@
+"""Takes rows away for good and puts others in their place, with no transaction to lean on.
+
+One insert makes the old records void, adds the new, and notes the ids as unfinished. A second
+writes all their rows. After a crash between the two the old rows stand, so the totals are right,
+and the next to look finishes the work.
+"""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from tokenbook.core.call import Call
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.merge import Pricer, Row, merge
+from tokenbook.ledger.clickhouse.derivation import derive_rows
+from tokenbook.ledger.clickhouse.entries import Entry, Families, entries_of, insert_entries
+from tokenbook.ledger.clickhouse.server import ANSWER_SECONDS, Server
+from tokenbook.ledger.clickhouse.statement import literal
+from tokenbook.ledger.rows import json_list, records_of
+
+_TURN_SECONDS = 2 * ANSWER_SECONDS
+
+
+def replace_rows(
+    server: Server, price: Pricer, holder: str, old: Collection[Row], new: Collection[Row]
+) -> None:
+    """No two callers at once may have the same `holder`."""
+    kept: dict[str, list[Call]] = {record.id: [] for record in records_of(old)}
+    with _turn(server, holder):
+        families = Families(server, kept)
+        current = {row.call.id: row for row in merge(families.records, price)}
+        if any(current.get(row.call.id) != row for row in old):
+            raise LedgerError("Another process changed these calls meanwhile. Run this again.")
+        for record in records_of(new):
+            kept.setdefault(record.id, []).append(record)
+        insert_entries(
+            server,
+            [
+                *(
+                    entry
+                    for request, own in kept.items()
+                    for entry in families.voided(request, own)
+                ),
+                *(entry for record in records_of(new) for entry in entries_of(record)),
+                Entry("unfinished", os.urandom(8).hex(), 0, 0, json_list(kept)),
+            ],
+        )
+    finish_replacements(server, price)
+
+
+def finish_replacements(server: Server, price: Pricer) -> None:
+    sql = "SELECT key, value FROM entries FINAL WHERE kind = 'unfinished' AND NOT is_void"
+    for key, ids in server.ask(sql):
+        derive_rows(server, price, msgspec.json.decode(ids))
+        insert_entries(server, [Entry("unfinished", key, 0, 1, "")])
+
+
+@contextmanager
+def _turn(server: Server, holder: str) -> Iterator[None]:
+    """Two machines could put one call into two summaries. Each says so first, and then looks."""
+    columns = "holder", "is_held"
+    server.insert("turns", columns, [(holder, 1)])
+    try:
+        if server.ask(
+            f"SELECT 1 FROM turns FINAL WHERE is_held AND holder != {literal(holder)} "
+            f"AND stored_at > now() - {_TURN_SECONDS}"
+        ):
+            raise LedgerError(
+                "Another machine is pruning this ledger. Run this again when it has ended, or "
+                f"{_TURN_SECONDS // 60} minutes after it was stopped."
+            )
+        yield
+    finally:
+        server.insert("turns", columns, [(holder, 0)])

@@ -1,0 +1,80 @@
+"""Where a home folder's ledger is, so that an edit of the settings cannot split it or lose it."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.services import Service
+from tokenbook.ledger.database import connect, migrations_beside
+
+LEDGER_FILE = "ledger.db"
+LOCATION_FILE = "clickhouse.db"
+
+
+class Location(msgspec.Struct, frozen=True):
+    # With no password.
+    address: str
+    ledger_id: str
+
+
+def open_location_file(home: Path) -> sqlite3.Connection:
+    return connect(home / LOCATION_FILE, migrations_beside(__file__))
+
+
+def location_in(db: sqlite3.Connection) -> Location | None:
+    found = db.execute("SELECT address, ledger_id FROM location").fetchone()
+    return Location(*found) if found else None
+
+
+def location_of(home: Path) -> Location | None:
+    """None unless the ledger is on a server."""
+    if not (home / LOCATION_FILE).exists():
+        return None
+    with closing(open_location_file(home)) as db:
+        return location_in(db)
+
+
+def set_location(db: sqlite3.Connection, location: Location | None) -> None:
+    if location is None:
+        db.execute("DELETE FROM location")
+    else:
+        sql = "REPLACE INTO location (rowid, address, ledger_id) VALUES (1, ?, ?)"
+        db.execute(sql, (location.address, location.ledger_id))
+
+
+def check_is_in_file(home: Path) -> None:
+    if location := location_of(home):
+        raise LedgerError(
+            f"This home folder's ledger is in {location.address}. Write "
+            f'store = "{location.address}" at the top of tokenbook.toml and restart tokenbook, '
+            f"or move the ledger into {LEDGER_FILE} with `tokenbook migrate --to sqlite`."
+        )
+
+
+def check_nothing_is_left_behind(home: Path, service: Service) -> None:
+    """For a home folder that has no location yet."""
+    if (home / LEDGER_FILE).exists():
+        from tokenbook.ledger.sqlite.reader import MIGRATIONS
+
+        sql = "SELECT 1 FROM call_rows UNION ALL SELECT 1 FROM bill_pieces LIMIT 1"
+        with closing(connect(home / LEDGER_FILE, MIGRATIONS)) as db:
+            if db.execute(sql).fetchone():
+                raise LedgerError(
+                    f"This home folder's ledger is in {home / LEDGER_FILE}, not in {service}. "
+                    "Move it there with `tokenbook migrate`, or take `store` out of "
+                    "tokenbook.toml. Then restart tokenbook."
+                )
+
+
+def another_ledger(home: Path, location: Location, service: Service) -> LedgerError:
+    if location.address == str(service):
+        cause = f"{service} no longer holds this home folder's ledger. Restore it from a backup"
+    else:
+        cause = (
+            f"This home folder's ledger is in {location.address}, not in {service}. Move it with "
+            "`tokenbook migrate`, or correct `store` in tokenbook.toml and restart tokenbook"
+        )
+    return LedgerError(f"{cause}. To do without that ledger, delete {home / LOCATION_FILE}.")
