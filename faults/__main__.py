@@ -5,13 +5,16 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import uvloop
 
-from faults.audit import RULES, audit
+from faults.audit import RULES, audit, spend_by_allowance
+from faults.cluster import cluster_in
 from faults.disks import FileSizeLimit, SmallDisk, start_again_with_own_mounts
 from faults.run import run
+from faults.script import BUDGET_USD
 
 
 def main():
@@ -27,15 +30,17 @@ def main():
     if not (options.no_mount or options.own_mounts):
         start_again_with_own_mounts("-m", "faults", *sys.argv[1:], "--own-mounts")
     began = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="tokenbook-faults-") as scratch:
-        folder = Path(scratch, "disk")
-        folder.mkdir()
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenbook-faults-")))
+        (folder := scratch / "disk").mkdir()
         megabytes = 96 + options.calls // 400
-        with SmallDisk(folder, megabytes) if options.own_mounts else FileSizeLimit() as disk:
-            python = Path(options.python).absolute()
-            evidence = uvloop.run(
-                run(folder, disk, python, options.seed, options.calls, options.kills)
-            )
+        disk = SmallDisk(folder, megabytes) if options.own_mounts else FileSizeLimit()
+        stack.enter_context(disk)
+        cluster = stack.enter_context(cluster_in(scratch)) if options.cluster else None
+        python = Path(options.python).absolute()
+        evidence = uvloop.run(
+            run(folder, disk, python, options.seed, options.calls, options.kills, cluster)
+        )
     print(f"Seed {options.seed}, {time.monotonic() - began:.0f} s. Full disk: {disk.name}.")
     breaches = audit(evidence)
     print_findings(evidence, breaches)
@@ -53,7 +58,10 @@ def print_findings(evidence, breaches):
     tally("Callers saw", evidence.outcomes.values())
     tally("Rows", (row.usage_status for row in evidence.rows))
     killed = sum("stopped while" in (row.usage_note or "") for row in evidence.rows)
-    print(f"In flight at a kill: {killed:,}\n")
+    print(f"In flight at a kill: {killed:,}")
+    spent = spend_by_allowance(evidence.visits)
+    most = max(spent.values(), default=0) / 10**9
+    print(f"Allowances of ${BUDGET_USD} that were used: {len(spent):,}; the fullest ${most:.3f}\n")
     for rule, examples in breaches.items():
         print(f"{len(examples):6,} {RULES[rule]}")
         for example in examples[:3]:

@@ -67,8 +67,17 @@ def audit(evidence):
     return breaches
 
 
+def spend_by_allowance(visits):
+    """As the upstream would bill it, whatever the ledger knows."""
+    spent = Counter()
+    for visit in visits:
+        if visit.call.allowance and visit.may_be_billed:
+            spent[visit.call.allowance] += visit.call.counts.nanos
+    return spent
+
+
 def _breaches(evidence):
-    rows, visits, spent = defaultdict(list), {}, Counter()
+    rows, visits, spent = defaultdict(list), {}, spend_by_allowance(evidence.visits)
     for row in evidence.rows:
         rows[int(row.session)].append(row)
     for visit in evidence.visits:
@@ -77,8 +86,6 @@ def _breaches(evidence):
             yield "resent", call
         if call.number not in rows:
             yield "lost", call
-        if call.allowance and visit.may_be_billed:
-            spent[call.allowance] += call.counts.nanos
     for number, found in rows.items():
         visit = visits.get(number)
         if len(found) > 1:

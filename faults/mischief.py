@@ -8,6 +8,8 @@ from contextlib import closing
 FAULT_SECONDS = 1
 # A worker writes what it has kept within a second of there being room.
 _CATCHING_UP_SECONDS = 1.5
+# Calls under a budget are refused until it has been counted again.
+_RECOUNTING_SECONDS = 3
 
 
 class Mischief:
@@ -22,7 +24,7 @@ class Mischief:
 
     def plan(self, kills):
         """Functions to await in turn. Every kind comes once, then as many as make up `kills`."""
-        outages = [self._outage(name) for name in self._stores] or [self.lock_database]
+        outages = [self.lock_database, *map(self._outage, self._stores)]
         rare = [self.kill_server, self.kill_main, self.kill_program, self.kill_on_full_disk]
         rare += outages
         faults = []
@@ -76,7 +78,9 @@ class Mischief:
         self.is_past_saving = False
 
     async def lock_database(self):
-        path = self._servers[0].home.folder / "ledger.db"
+        # Beside ClickHouse, a small database holds how far each journal has been stored.
+        path = self._servers[0].home.folder / ("clickhouse.db" if self._stores else "ledger.db")
+        assert path.exists()
         with closing(sqlite3.connect(path, timeout=60, check_same_thread=False)) as database:
             await asyncio.to_thread(database.execute, "BEGIN EXCLUSIVE")
             await self._kill_meanwhile()
@@ -88,6 +92,7 @@ class Mischief:
             await self._kill_meanwhile()
             await asyncio.to_thread(self._stores[name].start)
             self._note(f"{name} stopped")
+            await asyncio.sleep(_RECOUNTING_SECONDS)
 
         return outage
 
