@@ -57,9 +57,9 @@ def bill_days(store: Store, found: Reconciliation) -> list[BillDays]:
 def months_to_compare(
     since: str | None, until: str | None, zone: tzinfo
 ) -> tuple[date, date | None]:
-    """With no dates, last month and this one so far: most of a bill arrives after its month."""
+    """With no dates, this month so far; in its first week, while bills come in, the last too."""
     today, last = days_named("today", zone)[0], days_named(until, zone)[1] if until else None
-    usual = (last or today.replace(day=1) - timedelta(1)).replace(day=1)
+    usual = (last or today - timedelta(7)).replace(day=1)
     first = days_named(since, zone)[0] if since else usual
     if last and last < first:
         raise InputError(f"The period ends ({last}) before it begins ({first}).")

@@ -26,7 +26,7 @@ router = APIRouter()
 
 
 class Asked(Parameters):
-    since: str | None = Field(None, description=f"{DATES}. The default is the start of last month.")
+    since: str | None = Field(None, description=f"{DATES}. The default is the month of a week ago.")
     until: str | None = None
     provider: str | None = Field(None, description="The default is the one that differs most.")
     account: str | None = None
