@@ -89,9 +89,8 @@ def measure(home, rounds=5):
 
         with urlopen(server.url + "/api/calls") as reply:
             log = json.load(reply)
-        timed(
-            server, "/api/insights"
-        )  # Waits for the caches that the dashboard builds at its start.
+        # This waits for the caches that the dashboard builds at its start.
+        timed(server, "/api/insights")
         print(f"{log['total']['calls']:,} calls. Milliseconds, median of {rounds}\n")
         print("| Page | Data | Its CPU | Whole page |\n| --- | ---: | ---: | ---: |")
         for pattern in PAGES:

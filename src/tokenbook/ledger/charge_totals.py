@@ -18,6 +18,8 @@ _TIER = f"ifnull(nullif(tier, ''), '{STANDARD_TIER}')"
 _MODEL, _KIND, _QUANTITY, _CONTEXT, _COST = (
     f"json_extract(line.value, '$[{place}]')" for place in (0, 1, 2, 3, 6)
 )
+# As in the index call_rows_slow.
+_SLOW_MS = 300_000
 _LINES = "call_rows, json_each(call_rows.charges) AS line"
 
 
@@ -78,11 +80,16 @@ class AccountLedger:
         span = {"start": start_ms, "end": end_ms}
         return {"provider": self.provider, "account": self.account, **span, **more}
 
-    def hourly_charges(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
+    def charge_totals(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
+        """Of whole hours. Each is dated by its first."""
         sql = (
-            f"SELECT hour * {HOUR_MS}, nullif(model, ''), kind, tier, lines, quantity, "
-            f"unpriced_lines, cost_nanos FROM hourly_charge_totals WHERE {_OWN} AND lines > 0 "
-            f"AND hour >= :start / {HOUR_MS} AND hour < :end / {HOUR_MS}"
+            f"SELECT min(hour) * {HOUR_MS}, nullif(model, ''), kind, tier, sum(lines), "
+            "sum(quantity), sum(unpriced_lines), sum(cost_nanos) FROM hourly_charge_totals "
+            f"WHERE {_OWN} AND lines > 0 "
+            f"AND hour >= :start / {HOUR_MS} AND hour < :end / {HOUR_MS} "
+            # An hour that is priced only in part stays apart, since its calls must be read.
+            "GROUP BY model, kind, tier, CASE unpriced_lines WHEN 0 THEN 'priced' "
+            "WHEN lines THEN 'unpriced' ELSE hour END ORDER BY 1, tier, model, kind"
         )
         totals = []
         found = self._store.db.execute(sql, self._values(start_ms, end_ms)).fetchall()
@@ -128,8 +135,14 @@ class AccountLedger:
             "ELSE :moment BETWEEN time_ms - :skew AND time_ms + latency_ms + :skew END"
         )
         more = {"moment": moment_ms, "untimed": untimed_ms, "skew": skew_ms}
-        values = self._values(moment_ms - longest_ms, moment_ms + untimed_ms, **more)
-        return [row.call for row in self._store.select(condition, values).values()]
+        # Of the calls that began earlier than this, only the slow ones need be read.
+        near_ms = moment_ms - min(max(untimed_ms, _SLOW_MS + skew_ms), longest_ms)
+        slow = "SELECT rowid FROM call_rows INDEXED BY call_rows_slow"
+        slow += f" WHERE latency_ms > {_SLOW_MS} AND {condition}"
+        early = self._values(moment_ms - longest_ms, near_ms, **more)
+        rows = self._store.select(f"rowid IN ({slow}) ORDER BY time_ms", early)
+        rows |= self._store.select(condition, self._values(near_ms, moment_ms + untimed_ms, **more))
+        return [row.call for row in rows.values()]
 
     def band_totals(self, model: str, start_ms: int, end_ms: int, above: int) -> list[BandTotal]:
         """A model's priced lines, with those of prompts longer than `above` apart."""

@@ -6,14 +6,15 @@ from datetime import date
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, billing_day
+from tokenbook.core.bills import Bill, billing_day, billing_period
 from tokenbook.core.call import DEFAULT_ACCOUNT
 from tokenbook.core.errors import InputError, TokenbookError, suggest
 from tokenbook.core.periods import from_ms, now_ms
 from tokenbook.core.providers import provider_named
 from tokenbook.core.settings import Account, ProviderSettings, Settings
-from tokenbook.ledger.bills import WouldSplitLine, store_bills
+from tokenbook.ledger.bills import WouldSplitLine, store_bills, stored_bills
 from tokenbook.ledger.charge_totals import AccountLedger, accounts_with_spend
+from tokenbook.ledger.query import Query
 from tokenbook.operations.bill_choice import bills_to_compare, replacement_notes
 from tokenbook.operations.books import Books
 from tokenbook.reconcile.fetch import NoBillSource, fetch_bills
@@ -128,10 +129,13 @@ def reconcile_everywhere(
     accounts = {(a.provider.name, a.name): a for a in books.prices.settings.accounts()}
     for key in accounts_with_spend(books.store, since, until or max(since, today)):
         accounts.setdefault(key, _unlisted(*key))
+    called = books.store.sums(Query(("provider", "account")), ("calls",))
     outcomes = []
     for (provider, _), account in accounts.items():
         days = chosen_days(provider, since, until or max(since, billing_day(provider, now_ms())))
-        outcomes.append(reconcile_account(books, account, days, fetch=fetch))
+        own, span = (provider, account.name), billing_period(provider, *days)
+        if fetch or own in called or stored_bills(books.store, *own, *span):
+            outcomes.append(reconcile_account(books, account, days, fetch=fetch))
     return [
         outcome
         for outcome in outcomes

@@ -35,7 +35,8 @@ def compare(
     provider = ledger.provider
     span = billing_period(provider, since, until)
     calendar = cut_periods(bills, span, provider, now_ms)
-    charges, cut = ledger.hourly_charges(*span), ledger.incomplete_calls(*span)
+    charges = [total for day in days_in(span, provider) for total in ledger.charge_totals(*day)]
+    cut = ledger.incomplete_calls(*span)
     families = Families(_aliases(book.settings, ledger), (charge.model for charge in charges))
     notes = list(_join_strangers(families, calendar, charges))
     grid = Grid(calendar, families)

@@ -66,8 +66,7 @@ def _crossings(cells: list[Cell], near: dict[int, list[Charges]]) -> dict[int, C
     may_be_any = 2 * len(agreeing) < len(cells) and len(cells) > 1
     crossings = {
         midnight: Crossing(near.get(midnight, []), measure, may_be_any)
-        for cell in cells
-        for midnight in _ends(cell)
+        for midnight in {ms for cell in cells for ms in _ends(cell)}
     }
     moved = {ms: 0 for cell in agreeing for ms in _ends(cell) if crossings[ms].is_any}
     for place, cell in enumerate(cells):

@@ -31,7 +31,8 @@ def _series_of(cells: Iterable[Cell]) -> list[list[Cell]]:
 
 
 def fits(cell: Cell, ratio: Fraction) -> bool:
-    return abs(cell.billed_nanos - cell.ledger_nanos * ratio) <= cell.slack_nanos
+    top, bottom = ratio.as_integer_ratio()  # Whole numbers are far quicker than fractions.
+    return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= cell.slack_nanos * bottom
 
 
 def find_ratios(cells: Iterable[Cell]) -> dict[Cell, Ratio]:
