@@ -9,15 +9,27 @@ from tests.support.product import CASES, Product
 from tests.support.provider import Provider
 
 
+@pytest.fixture(scope="session")
+def dead_end():
+    """The suite's outbound proxy, which notes each request and passes none on."""
+    with Provider() as running:
+        running.answer = lambda visit: visit.hang_up()
+        yield running
+
+
 @pytest.fixture(scope="session", autouse=True)
-def isolated_environment(tmp_path_factory):
-    """No test may meet the user's own ledger, keys, base URLs or outbound proxy."""
+def isolated_environment(tmp_path_factory, dead_end):
+    """No test may meet the user's own ledger, keys or base URLs, or a host off this machine."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.upper().endswith("_PROXY") or name.startswith(
                 ("OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "AWS_", "AZURE_", "TOKENBOOK_")
             ):
                 patch.delenv(name)
+        # In upper case alone: a lower-case one would outrank what a test sets.
+        for name in ("HTTP_PROXY", "HTTPS_PROXY"):
+            patch.setenv(name, dead_end.url)
+        patch.setenv("NO_PROXY", "127.0.0.1,localhost,::1,0.0.0.0")
         patch.setenv("TOKENBOOK_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

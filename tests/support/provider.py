@@ -19,7 +19,7 @@ class Visit(BaseHTTPRequestHandler):
         self.server.visits.append(Seen(self))
         self.server.answer(self)
 
-    do_GET = do_PUT = do_PATCH = do_DELETE = do_HEAD = do_OPTIONS = do_POST
+    do_GET = do_PUT = do_PATCH = do_DELETE = do_HEAD = do_OPTIONS = do_CONNECT = do_POST
 
     def log_message(self, *arguments):
         pass
