@@ -4,18 +4,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import budgets, imports, in_process, proxies, tracking, translation
+from bench import budgets, imports, in_process, pages, proxies, tracking, translation
 
 parser = argparse.ArgumentParser(prog="python -m bench")
-parser.add_argument(
-    "--only",
-    choices=["meter", "proxy", "budgets", "translation", "tracking", "imports", "commands"],
-)
 parser.add_argument("--proxies", nargs="+", choices=proxies.PROXIES, default=list(proxies.PROXIES))
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--seconds", type=float, default=3)
 parser.add_argument("--calls", type=int, default=200_000)
-options = parser.parse_args()
 
 PARTS = {
     "meter": in_process.meter,
@@ -23,9 +18,12 @@ PARTS = {
     "budgets": lambda folder: budgets.run(folder, options.rounds, options.seconds),
     "translation": lambda folder: translation.run(folder, options.rounds, options.seconds),
     "tracking": tracking.run,
+    "pages": pages.run,
     "imports": imports.run,
     "commands": lambda folder: in_process.commands(folder, options.calls),
 }
+parser.add_argument("--only", choices=PARTS)
+options = parser.parse_args()
 for name, run in PARTS.items():
     if options.only in (None, name):
         with tempfile.TemporaryDirectory() as folder:
