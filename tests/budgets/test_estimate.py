@@ -13,10 +13,12 @@ from tokenbook.budgets.estimate import hold_for
 from tokenbook.core.budget import HoldSettings
 from tokenbook.core.call import Call
 from tokenbook.core.money import usd
+from tokenbook.core.periods import DAY_MS, from_ms, now_ms
 from tokenbook.operations.books import load_prices
 from tokenbook.wire.ceiling import ceiling_of
 from tokenbook.wire.prompt_size import prompt_size
 from tokenbook.wire.request import read_request
+from tokenbook.wire.request_details import read_detailed_request
 
 GUESSES = HoldSettings()
 
@@ -51,6 +53,13 @@ def text(tokens):
             "1",
             id="gemini",
         ),
+        pytest.param("invoke_model", {"inferenceConfig": {"maxTokens": 100_000}}, "1", id="nova"),
+        pytest.param("invoke_model", {"max_gen_len": 100_000}, "1", id="llama"),
+        pytest.param("invoke_model", {"max_tokens": 100_000}, "1", id="claude"),
+        pytest.param(
+            "completions", {"prompt": ["a", "b"], "max_tokens": 50_000}, "1", id="each-prompt"
+        ),
+        pytest.param("completions", {"prompt": [7, 8], "max_tokens": 100_000}, "1", id="tokens"),
         pytest.param("embeddings", {"input": "abc" * 100_000}, "0.2", id="no-output"),
         pytest.param("chat", {"max_tokens": 1, "messages": text(150_000)}, "0.3", id="prompt"),
         pytest.param(
@@ -102,6 +111,57 @@ def test_an_image_counts_as_one_and_the_same_bytes_in_a_text_do_not():
 
     assert 5000 < tokens({"type": "image_url", "image_url": {"url": image}}) < 5100
     assert tokens({"type": "text", "text": json.dumps({"url": image})}) > 400_000
+
+
+def test_a_link_in_a_tool_call_is_text_and_a_linked_image_is_an_image():
+    def size(*parts):
+        found = prompt_size(json.dumps({"content": parts}).encode(), GUESSES)
+        return found.tokens // 1000, found.unseen_tokens // 1000
+
+    link = {"url": "https://example.com/a"}
+    assert size(*[{"type": "tool_use", "input": link}] * 20) == (0, 0)
+    assert size({"type": "image_url", "image_url": {"detail": "high"} | link}) == (5, 0)
+    assert size({"type": "image", "source": {"type": "url"} | link}) == (5, 0)
+    assert size({"type": "document", "source": {"type": "url"} | link}) == (0, 32)
+
+
+@pytest.mark.parametrize("escaped", [True, False])
+def test_other_scripts_count_the_same_however_the_json_spells_them(escaped):
+    body = json.dumps({"content": "한" * 10_000}, ensure_ascii=escaped).encode()
+    assert 14_500 < prompt_size(body, GUESSES).tokens < 15_500
+
+
+def test_media_are_held_at_their_list_rates(tmp_path):
+    book = load_prices(tmp_path)
+
+    def dollars(provider, api, model, body):
+        named = {"provider": provider, "api": api, "model": model}
+        start = Call(id="", time_ms=now_ms(), recorded_ms=0, source="", endpoint="", **named)
+        asked = read_detailed_request(api, body)
+        return usd(hold_for(book, start, ceiling_of(provider, api, asked, body, GUESSES)).nanos)
+
+    # An image is 1,290 tokens at $30 a million, whether or not the request asks for one.
+    capped = b'{"generationConfig": {"maxOutputTokens": 1290}}'
+    assert dollars("gemini", "generate_content", "gemini-2.5-flash-image", capped) > 0.0387
+    # About a minute of speech, at $0.015.
+    spoken = json.dumps({"input": "hello " * 150}).encode()
+    assert dollars("openai", "speech", "gpt-4o-mini-tts", spoken) > 0.015
+    # Each of the dearest is $0.25.
+    form = b'--x\r\nContent-Disposition: form-data; name="n"\r\n\r\n10\r\n--x--\r\n'
+    assert dollars("openai", "images", "gpt-image-1", form) > 2.5
+
+
+@pytest.mark.parametrize("field", ["ttl", "expireTime"])
+def test_a_cache_is_held_for_as_long_as_it_is_kept(field):
+    kept = "864000s" if field == "ttl" else from_ms(now_ms() + 10 * DAY_MS).isoformat()
+    body = json.dumps({field: kept}).encode()
+    bounds = ceiling_of("gemini", "cache", read_request(body), body, GUESSES).bounds
+    stored = sum(bound.quantity for bound in bounds if bound.kinds == ("storage",))
+    assert stored / bounds[0].context_tokens == pytest.approx(864_000, abs=60)
+
+
+def test_training_is_not_held_as_if_it_were_one_call(home):
+    assert hold(load_prices(home), {"model": MODEL, "training_file": "file-1"}, "unknown") is None
 
 
 @corpus.needs_corpus

@@ -1,5 +1,6 @@
 """The most that a request is likely to use, for each kind of API."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.core.budget import HoldSettings
+from tokenbook.core.periods import call_time_ms, now_ms
 from tokenbook.core.providers import OPENAI_HOSTS
 from tokenbook.core.usage import Bound, Ceiling
 from tokenbook.wire.decoding import BAD_JSON, decode
@@ -25,6 +27,7 @@ _VIDEO_SECONDS = 20
 _CACHE_SECONDS = 3600
 _SHORTEST_CACHED_TOKENS = 1024
 _LARGEST_COUNT = 10**9
+_FORM_COUNT = re.compile(rb'name="(n|seconds)"\r\n\r\n(\d+)')
 
 
 class _Limits(msgspec.Struct, gc=False):
@@ -34,6 +37,7 @@ class _Limits(msgspec.Struct, gc=False):
     max_tokens: Any = None
     max_completion_tokens: Any = None
     max_output_tokens: Any = None
+    max_gen_len: Any = None
     n: Any = None
     best_of: Any = None
     generation_config: Any = None
@@ -43,6 +47,10 @@ class _Limits(msgspec.Struct, gc=False):
     inference_geo: Any = None
     seconds: Any = None
     ttl: Any = None
+    expire_time: Any = msgspec.field(default=None, name="expireTime")
+    prompt: Any = None
+    training_file: Any = None
+    training_files: Any = None
 
 
 class _BatchEntry(msgspec.Struct, gc=False):
@@ -63,6 +71,8 @@ def ceiling_of(
     if api == "batch":
         return Ceiling(list(_batch_bounds(provider, body, guesses)), "batch")
     limits = _limits_in(body)
+    if api == "unknown" and (limits.training_file or limits.training_files):
+        return Ceiling(())
     if api in ("images", "speech", "transcription", "videos", "documents", "extraction"):
         return Ceiling(_media_bounds(api, asked, limits, body, guesses), asked.tier)
     bounds = _token_bounds(provider, api, limits, body, guesses)
@@ -70,6 +80,8 @@ def ceiling_of(
 
 
 def _limits_in(body: bytes) -> _Limits:
+    if body.startswith(b"--"):
+        return _Limits(**{name.decode(): count for name, count in _FORM_COUNT.findall(body)})
     try:
         return decode(_LIMITS, body)
     except BAD_JSON:
@@ -88,16 +100,23 @@ def _greatest(*given: Any) -> int | None:
 
 def _output_limits(api: str, limits: _Limits) -> tuple[int | None, int, str]:
     """The cap of each answer, their number, and the media asked for, by the API's own names."""
-    if api in ("generate_content", "interactions", "converse"):
+    is_converse = api == "converse" or (api == "invoke_model" and limits.bedrock_config)
+    if is_converse or api in ("generate_content", "interactions"):
         config = limits.gemini_config or limits.generation_config or limits.bedrock_config
         read = (config if isinstance(config, dict) else {}).get
         cap = _greatest(read("maxOutputTokens"), read("max_output_tokens"), read("maxTokens"))
         answers = _greatest(read("candidateCount"), read("candidate_count"))
-        return cap, answers or 1, str(read("responseModalities") or read("response_modalities"))
+        # Gemini's image models draw unasked, and its others have one rate for all output.
+        media = read("responseModalities") or read("response_modalities") or "image"
+        return cap, answers or 1, str(media)
     if api in ("responses", "decisions"):
         return _greatest(limits.max_output_tokens), 1, ""
-    cap = _greatest(limits.max_tokens, limits.max_completion_tokens)
-    return cap, _greatest(limits.n, limits.best_of) or 1, str(limits.modalities or "")
+    llamas_cap = limits.max_gen_len if api == "invoke_model" else None
+    cap = _greatest(limits.max_tokens, limits.max_completion_tokens, llamas_cap)
+    answers = _greatest(limits.n, limits.best_of) or 1
+    if api == "completions" and isinstance(limits.prompt, list):  # Of prompts, or of one's tokens.
+        answers *= sum(not isinstance(prompt, int) for prompt in limits.prompt) or 1
+    return cap, min(answers, _LARGEST_COUNT), str(limits.modalities or "")
 
 
 def _token_bounds(
@@ -120,8 +139,10 @@ def _token_bounds(
     if api == "embeddings":
         return bounds
     if api == "cache":
-        seconds = _greatest(str(limits.ttl).removesuffix("s")) or _CACHE_SECONDS
-        return [*bounds, Bound(("storage",), context * seconds, context, True)]
+        left_ms = (call_time_ms(limits.expire_time) or 0) - now_ms()
+        seconds = _greatest(str(limits.ttl).removesuffix("s"), left_ms // 1000) or _CACHE_SECONDS
+        kept = (Bound(("storage",), b.quantity * seconds, context, b.is_guess) for b in bounds)
+        return [*bounds, *kept]
     cap, answers, media = _output_limits(api, limits)
     outputs: tuple[str, ...] = ("output",)
     if is_spoken or "audio" in media.lower():
@@ -159,7 +180,7 @@ def _media_bounds(
         characters = asked.characters or len(body)
         return [
             Bound(("characters", "input"), characters),
-            Bound(("output_audio",), 3 * characters, 0, True),
+            Bound(("output", "output_audio"), 3 * characters, 0, True),
         ]
     seconds = max(len(body) // _AUDIO_BYTES_A_SECOND, _AUDIO_SECONDS)
     return [

@@ -34,6 +34,10 @@ _SIGNS = re.compile(
     )""",
     re.VERBOSE,
 )
+# A plain `url` is a file's only inside one of these. Agents' tool calls are full of other links.
+_IN_FILE_PART = re.compile(rb'"(?:\w+_url|source|file)"\s*:\s*\{[^{}]*$')
+_IN_IMAGE_PART = re.compile(rb'"image(?:_url)?"[^{}]*\{[^{}]*$|"image_url"\s*:\s*"$')
+_LOOK_BACK_BYTES = 120
 
 
 class PromptSize(msgspec.Struct, gc=False):
@@ -55,7 +59,11 @@ def prompt_size(body: bytes, guesses: HoldSettings) -> PromptSize:
         at = found.end()
         if found.lastgroup == "file":
             end = max(body.find(b'"', at), at)
-            if _count_file(size, found[0], body[at : min(end, at + 200)], end - at, guesses):
+            before = body[max(at - _LOOK_BACK_BYTES, 0) : at]
+            start = body[at : min(end, at + 200)]
+            is_link = found[0].startswith(b'"url') and b"://" in start
+            is_text = is_link and not _IN_FILE_PART.search(before)
+            if not is_text and _count_file(size, before, start, end - at, guesses):
                 texts.append(body[text_from:at])
                 text_from = at = end
         found = _SIGNS.search(body, at)
@@ -67,13 +75,13 @@ def prompt_size(body: bytes, guesses: HoldSettings) -> PromptSize:
 
 
 def _count_file(
-    size: PromptSize, field: bytes, start: bytes, length: int, guesses: HoldSettings
+    size: PromptSize, before: bytes, start: bytes, length: int, guesses: HoldSettings
 ) -> bool:
     """False if the value turns out to be text."""
-    is_reference = b"://" in start or field.startswith(b'"file_id')
+    is_reference = b"://" in start or b'"file_id"' in before[-16:]
     if not is_reference and (length < _SHORTEST_FILE or b" " in start):
         return False
-    if start.startswith(_IMAGE_STARTS) or field.startswith(b'"image_url'):
+    if start.startswith(_IMAGE_STARTS) or _IN_IMAGE_PART.search(before):
         size.tokens += IMAGE_TOKENS
     else:
         size.unseen_tokens += guesses.unseen_input_tokens + length // _FILE_BYTES_A_TOKEN
@@ -82,6 +90,8 @@ def _count_file(
 
 def _text_tokens(text: bytes) -> int:
     """A token for three letters or spaces, for two bytes of other scripts, and for other signs."""
+    if b"\\u" in text and text.isascii():  # As Python's own JSON spells other scripts.
+        text = text.decode("raw_unicode_escape", "replace").encode(errors="surrogatepass")
     sample = text[:: len(text) // _SAMPLE_BYTES | 1]
     others = sample.translate(None, _LETTERS)
     signs = len(others.translate(None, _NOT_ASCII))
