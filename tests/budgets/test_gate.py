@@ -2,9 +2,13 @@
 
 import random
 import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import datetime, timedelta
 from itertools import count
+from threading import Barrier
+from unittest.mock import Mock
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -12,12 +16,13 @@ from msgspec.structs import replace
 
 from tests.support.budgets import budget
 from tests.support.replies import MODEL
+from tokenbook.budgets import gate
 from tokenbook.budgets.counters import COUNTERS_FILE
 from tokenbook.budgets.gate import Gate
 from tokenbook.budgets.standing import standings
 from tokenbook.capture.denial import turned_down
 from tokenbook.core.call import FIRST_RESULT, Call
-from tokenbook.core.errors import SettingsError
+from tokenbook.core.errors import LedgerError, SettingsError
 from tokenbook.core.periods import DAY_MS, now_ms, to_ms
 from tokenbook.core.settings_file import parse_settings
 from tokenbook.core.usage import Bound, Ceiling
@@ -138,6 +143,31 @@ def test_only_calls_under_a_limit_fail_while_the_counters_cannot_be_used(home):
     (home / COUNTERS_FILE).mkdir()
     caller = Caller(home, budget(limit=2, where='{ feature = "chat" }'))
     assert [caller.call(feature="chat"), caller.call(feature="other")] == [503, 200]
+
+
+def test_days_stay_the_users_while_a_new_budget_cannot_be_counted(home, monkeypatch):
+    early = to_ms(datetime(NEXT_YEAR, 3, 10, 1, tzinfo=SEOUL))  # The day before, in UTC.
+    assert Caller(home, budget(limit=1, period="day")).call(early) == 200
+    monkeypatch.setattr(gate, "open_ledger", Mock(side_effect=LedgerError("It is locked.")))
+    caller = Caller(home, budget("new", 1, where='{ feature = "chat" }'))
+    assert [caller.call(early), caller.call(early, feature="chat")] == [402, 503]
+
+
+def test_threads_do_not_take_turns_to_wait_for_a_locked_ledger(home, monkeypatch):
+    caller, arrived, waits = Caller(home, budget(limit=100)), Barrier(8), []
+
+    def locked(*_):
+        waits.append(time.sleep(0.3))
+        raise LedgerError("It is locked.")
+
+    def call(_):
+        arrived.wait()
+        return caller.call()
+
+    monkeypatch.setattr(gate, "open_ledger", locked)
+    monkeypatch.setattr(gate, "LOOK_AGAIN_SECONDS", 60)
+    with ThreadPoolExecutor(8) as pool:
+        assert (list(pool.map(call, range(8))), len(waits)) == ([503] * 8, 1)
 
 
 def test_a_later_reply_replaces_assumed_spend(home):

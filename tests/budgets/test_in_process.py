@@ -3,8 +3,10 @@
 import asyncio
 import json
 import multiprocessing
+import re
 import urllib.parse
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from datetime import UTC
 from decimal import Decimal
 
 import aiohttp
@@ -16,6 +18,7 @@ import openai
 import pytest
 import requests
 from google.genai import errors as google_errors
+from msgspec.structs import replace
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
@@ -24,6 +27,10 @@ from tests.support import sdks
 from tests.support.budgets import FULL_COST, answer_in_full, budget, capped
 from tests.support.replies import MODEL
 from tests.support.socket_provider import SocketProvider
+from tokenbook.budgets.scope import Scope
+from tokenbook.core.alert_settings import AlertSettings
+from tokenbook.core.settings_file import last_good_settings, load_settings, parse_settings
+from tokenbook.pricing.catalog import UPDATE_FILE
 
 
 @pytest.fixture
@@ -176,3 +183,32 @@ def test_a_new_process_keeps_the_last_good_budgets(under, product, provider):
     product.run("budgets")
     client = under(budget(limit="oops"))
     assert (calls_until_refused(client), provider.visits) == (0, [])
+
+
+def test_the_copy_of_the_last_good_settings_has_no_notify_url(under, product, provider):
+    alerts = '[alerts]\nnotify = ["json://127.0.0.1:9/s3cret"]\n'
+    product.point_at(provider.url, budget(limit=0) + alerts)
+    product.run("budgets")
+    assert [
+        f.name for f in product.home.iterdir() if f.is_file() and b"s3cret" in f.read_bytes()
+    ] == ["tokenbook.toml"]
+    assert last_good_settings(product.home) == replace(
+        load_settings(product.home), alerts=AlertSettings()
+    )
+
+
+def test_the_fix_for_a_call_with_no_model_leaves_other_calls_limited(under, provider):
+    def post(body):
+        data = json.dumps(body).encode()
+        size = {"content-length": str(len(data))}
+        return httpx.post(f"{provider.url}/v1/chat/completions", content=iter([data]), headers=size)
+
+    under(budget(limit=0))
+    fix = re.search(r"unless = ({.*})", post(capped()).json()["error"]["message"])[1]
+    scope = Scope(parse_settings(budget(unless=fix)).budgets[0], UTC)
+    assert [scope.allowance({"api": "chat", "model": m}.get) for m in (None, MODEL)] == [None, ""]
+
+
+def test_a_damaged_price_update_lifts_no_budget(under, product, provider):
+    (product.home / UPDATE_FILE).write_text("{")
+    assert (calls_until_refused(under(budget(limit=0))), provider.visits) == (0, [])

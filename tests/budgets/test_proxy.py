@@ -1,21 +1,26 @@
 """Budgets as callers of the proxy meet them."""
 
 import json
+import shutil
 import sys
 import threading
 import time
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
+import urllib3
 
 from tests.support import replies, sdks
 from tests.support.budgets import CHAT, FULL_COST, allowances, answer_in_full, budget, capped
 from tests.support.product import Product, eventually
 from tests.support.provider import Provider
 from tests.support.replies import MODEL
+from tokenbook.capture.proxy.supervisor import FOLD_SECONDS
 
 PER_USER = budget(limit="0.025", period="total", per='"user"', where='{ feature = "chat" }')
 
@@ -235,3 +240,40 @@ def test_run_has_one_limit_for_its_proxy_and_its_pythons(product, provider):
     done = product.run("run", "--limit", "0.035", "--", *command)
     assert done.stdout.split() == ["200", "200", "200", "402", "402"]
     assert "A limit turned down 2 of them: this job's limit has too little left" in done.stderr
+
+
+BORROWER = """
+import sys, urllib3
+url = sys.argv[1] + "/chat/completions"
+posts = (urllib3.request("POST", url, body=sys.argv[2]) for _ in range(3))
+print(*(reply.status for reply in posts))
+"""
+
+
+def test_run_limits_a_python_that_only_borrows_the_package(product, provider, tmp_path):
+    product.point_at(provider.url)
+    provider.answer = answer_in_full
+    shutil.copytree(Path(urllib3.__file__).parent, tmp_path / "urllib3")
+    builder = venv.EnvBuilder(symlinks=sys.platform != "win32")
+    builder.create(tmp_path / "bare")
+    python, url = builder.ensure_directories(tmp_path / "bare").env_exe, f"{provider.url}/v1"
+    command = python, "-c", BORROWER, url, json.dumps(capped())
+    tags = "--tag", "server=web-1", "--tag", "limit_usd=none"  # Named as keywords of track() are.
+    done = product.run("run", "--limit", "0.025", *tags, "--", *command, cwd=tmp_path)
+    assert done.stdout.split() == ["200", "200", "402"]
+    assert {row.tags["server"] for row in product.rows()} == {"web-1"}
+
+
+def test_a_worker_that_is_replaced_during_a_broken_edit_has_the_last_good_budgets(
+    product, provider
+):
+    provider.answer = answer_in_full
+    with product.serving(provider.url) as server:
+        product.point_at(provider.url, budget(limit=0))
+        eventually(lambda: server.request(CHAT, capped()).status == 402)
+        time.sleep(2 * FOLD_SECONDS)  # The main process looks at the settings this often.
+        product.point_at(provider.url, budget(limit="oops"))
+        (worker,) = server.workers()
+        worker.kill()
+        eventually(lambda: set(server.workers()) - {worker})
+        assert server.request(CHAT, capped()).status == 402

@@ -1,7 +1,7 @@
 """Decides, before a call is sent, whether the limits that cover it leave room for it."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from datetime import UTC, tzinfo
 from time import monotonic
@@ -34,20 +34,23 @@ class Gate:
         """If `is_tended`, another thread calls `catch_up`, and no call waits for the ledger."""
         self._prices, self._is_tended = prices, is_tended
         self._counters = Counters(prices.home)
+        # The settings in force, and their scopes with whether the counters have each one's spend.
         self._settings: Settings | None = None
-        self._scopes: list[Scope] = []
-        self._names_a_model = False
-        # The scopes whose spend so far is among the counters.
+        self._scopes: dict[Scope, bool] = {}
+        # Newer ones, so that a call which no budget covers never waits for the ledger.
+        self._latest: tuple[Settings | None, list[Scope]] = None, []
+        # The scopes and the zone that the counters are known to have.
         self._counted: frozenset[str] = frozenset()
+        self._zone: tzinfo = UTC
         self._trouble: object = None
         self._look_again_at: float | None = None
-        self._looking = threading.Lock()
+        self._looking = threading.RLock()
 
     def covers(self, start: Call, tier: str | None) -> bool:
-        if not self._is_tended and self._settings is not self._prices.book.settings:
-            self._take_up(self._prices.book.settings, UTC)  # The zone is learned before it is used.
-            self._look_again_at = None
-        return bool(self._scopes and self._allowances(start, tier))
+        if not self._is_tended and self._latest[0] is not (settings := self._prices.book.settings):
+            self._latest = settings, blocking_scopes(settings.budgets, UTC)
+        scopes = self._scopes if self._is_tended else self._latest[1]
+        return bool(scopes and self._allowances(scopes, start, tier))
 
     def admit(
         self,
@@ -62,10 +65,13 @@ class Gate:
         `limits` are those of the jobs that the call belongs to, by id. A call that `is_under_way`
         cannot be stopped, and so is held whatever the verdict.
         """
-        if not self._is_tended and monotonic() > (self._look_again_at or 0):
-            with suppress(LedgerError):  # It matters only if a scope has never been counted.
-                self.catch_up()
-        claims = self._claims(start, ceiling.tier, limits)
+        if not self._is_tended and self._is_behind():
+            # A failure matters only if a scope has never been counted.
+            with self._looking, suppress(LedgerError):
+                if self._is_behind():  # Unless another thread has just done it.
+                    self.catch_up()
+        scopes = self._scopes
+        claims = self._claims(scopes, start, ceiling.tier, limits)
         hold = hold_for(self._prices.book, start, ceiling) if claims else FREE
         if hold and hold.nanos:
             start = replace(start, held_nanos=hold.nanos, asked_model=start.model)
@@ -76,7 +82,7 @@ class Gate:
             return start, refusals.for_no_price(start, scope, bool(ceiling.bounds))
         if not hold.nanos:
             return start, None
-        if not all(scope is None or scope.id in self._counted for scope in claims.values()):
+        if not all(scope is None or scopes[scope] for scope in claims.values()):
             return start, refusals.for_failure(self._trouble)
         try:
             short = self._counters.hold(start.id, start.time_ms, [*claims], hold, is_under_way)
@@ -90,69 +96,69 @@ class Gate:
         with suppress(LedgerError):  # The hold then stands until the ledger has the result.
             self._counters.settle(result.id, (result.cost_nanos or 0) + result.assumed_nanos)
 
+    def _is_behind(self) -> bool:
+        is_edited = self._settings is not self._prices.book.settings
+        return is_edited or monotonic() > (self._look_again_at or 0)
+
     def catch_up(self) -> None:
         """Bring the settings' budgets into force, counted. Raises LedgerError if that fails."""
         with self._looking:
-            settings, zone = self._prices.book.settings, self._scopes and self._scopes[0].zone
+            settings = self._prices.book.settings
             try:
-                zone = self._follow(settings)
+                self._follow(settings)
             except TokenbookError as error:
                 self._trouble = error
                 raise LedgerError(str(error)) from error
             finally:
-                self._take_up(settings, zone or UTC)
-                self._look_again_at = monotonic() + LOOK_AGAIN_SECONDS
+                scopes = blocking_scopes(settings.budgets, self._zone)
+                # Of budgets that count the same calls, the one with the lowest limit binds.
+                binding = {s.id: s for s in sorted(scopes, key=lambda s: -s.limit_nanos)}
+                self._scopes = {scope: id_ in self._counted for id_, scope in binding.items()}
+                self._settings, self._look_again_at = settings, monotonic() + LOOK_AGAIN_SECONDS
 
-    def _follow(self, settings: Settings) -> tzinfo:
+    def _follow(self, settings: Settings) -> None:
         wanted = {scope.id for scope in blocking_scopes(settings.budgets, UTC)}
         if not (wanted or self._counters.are_in_use):
-            return UTC
+            return
         progress = self._counters.progress()
-        self._counted = progress.scope_ids
         is_fresh = 0 <= now_ms() - progress.time_ms < STALE_MS
         # With no zone in the settings, processes that differ in TZ must still share their days.
         zone = zone_named(settings.timezone or (progress.zone if is_fresh else None))
-        is_counted = wanted <= progress.scope_ids and str(zone) == progress.zone
+        is_same_zone = str(zone) == progress.zone
+        self._counted, self._zone = progress.scope_ids if is_same_zone else frozenset(), zone
+        is_counted = is_same_zone and wanted <= progress.scope_ids
         if is_counted and is_fresh and self._look_again_at:
-            return zone
+            return
         prices, wait_seconds = self._prices, 0.2 if is_counted else 30
         try:
             with open_ledger(prices.home, zone, prices.reprice, wait_seconds) as store:
                 follow_ledger(store, self._counters, settings.budgets, zone)
         except LedgerError:
+            # A busy ledger only delays other doors' spend: every held call is among the counters.
             if not is_counted:
                 raise
-        # A busy ledger only delays other doors' spend: every held call is among the counters.
         self._counted = frozenset(wanted)
-        return zone
 
-    def _take_up(self, settings: Settings, zone: tzinfo) -> None:
-        scopes = blocking_scopes(settings.budgets, zone)
-        self._names_a_model = any("model" in scope.dimensions for scope in scopes)
-        # The lowest limit last: of budgets that count the same calls, it is the one that binds.
-        self._scopes = list(
-            {s.id: s for s in sorted(scopes, key=lambda s: -s.limit_nanos)}.values()
-        )
-        self._settings = settings
-
-    def _allowances(self, start: Call, tier: str | None) -> list[tuple[Scope, str]]:
-        if self._names_a_model:
+    def _allowances(
+        self, scopes: Collection[Scope], start: Call, tier: str | None
+    ) -> list[tuple[Scope, str]]:
+        if any("model" in scope.dimensions for scope in scopes):
             listed = listed_name(self._prices.book, start)
             start = replace(start, model=listed, asked_model=start.model)
         if tier:
             start = replace(start, tier=tier)
         found = []
-        for scope in self._scopes:
+        for scope in scopes:
             if (value := scope.allowance_of(start)) is not None:
                 found.append((scope, value))
         return found
 
     def _claims(
-        self, start: Call, tier: str | None, limits: Mapping[str, int]
+        self, scopes: Collection[Scope], start: Call, tier: str | None, limits: Mapping[str, int]
     ) -> dict[Claim, Scope | None]:
         time_ms = start.time_ms
         claims: dict[Claim, Scope | None] = {}
-        for scope, value in self._allowances(start, tier):
+        for scope, value in self._allowances(scopes, start, tier):
             key = scope.key(scope.period_at(time_ms).name, value)
             claims[Claim(key, scope.limit_nanos, expiry_of(scope, time_ms))] = scope
         for job, limit_nanos in limits.items():

@@ -2,6 +2,7 @@
 
 from tokenbook.budgets.claims import Hold, Shortfall
 from tokenbook.budgets.scope import Scope
+from tokenbook.core.budget import Budget
 from tokenbook.core.call import Call
 from tokenbook.core.errors import Denied
 from tokenbook.core.money import usd_text
@@ -11,12 +12,31 @@ EXCEEDED, BUSY, UNPRICED, UNAVAILABLE = (
     f"budget_{reason}" for reason in ("exceeded", "busy", "unpriced", "unavailable")
 )
 RETRY_SECONDS = 2
+_NO_PRICE = " has no price"
+
+
+def was_refused_by(note: object, budget: Budget) -> bool:
+    """Only the note of an EXCEEDED row says which budget turned it down, and under what limit."""
+    return str(note).startswith(_title(budget)) and _of_limit(budget.limit_nanos) in str(note)
+
+
+def lacks_price(note: object) -> bool:
+    """Whether the note of an UNPRICED row blames its model, and not its request."""
+    return _NO_PRICE in str(note)
+
+
+def _title(budget: Budget) -> str:
+    return f"the budget {budget.name!r}"
+
+
+def _of_limit(limit_nanos: int) -> str:
+    return f" of ${usd_text(limit_nanos)} is spent"
 
 
 def _named(scope: Scope | None, value: str = "") -> str:
     if scope is None:
         return "this job's limit"
-    name, per = f"the budget {scope.budget.name!r}", scope.budget.per
+    name, per = _title(scope.budget), scope.budget.per
     if not per:
         return name
     return f"{name} for {per} {value[:100]!r}" if value else f"{name} for calls with no {per}"
@@ -24,7 +44,7 @@ def _named(scope: Scope | None, value: str = "") -> str:
 
 def for_shortfall(short: Shortfall, hold: Hold, scope: Scope | None, time_ms: int) -> Denied:
     name = _named(scope, short.claim.key.split(" ", 2)[-1])
-    spent = f"${usd_text(short.spent_nanos)} of ${usd_text(short.claim.limit_nanos)} is spent"
+    spent = f"${usd_text(short.spent_nanos)}{_of_limit(short.claim.limit_nanos)}"
     if short.reason == "busy":
         message = (
             f"{name} is taken up by calls in flight: {spent}, ${usd_text(short.held_nanos)} is "
@@ -45,19 +65,16 @@ def for_shortfall(short: Shortfall, hold: Hold, scope: Scope | None, time_ms: in
 
 def for_no_price(start: Call, scope: Scope | None, has_bounds: bool) -> Denied:
     if start.model and has_bounds:
-        cause = f"{start.provider}'s model {start.model!r} has no price"
+        cause = f"{start.provider}'s model {start.model!r}{_NO_PRICE}"
         fix = "Run `tokenbook prices update`, or give it one under [[prices]] in tokenbook.toml"
     else:
-        cause = "the request does not tell what it can cost"
-        if start.api == "batch":
-            cause = "a batch from a file does not tell what it can cost"
-        elif start.api != "unknown":
-            cause = "no priced model could be read from the request"
-        fix = (
-            f'To let such calls through, add unless = {{ api = "{start.api}" }} to the budget'
-            if scope
-            else "Make the call outside the limit"
-        )
+        what = "a batch from a file" if start.api == "batch" else "the request"
+        cause, exempt = f"{what} does not tell what it can cost", f'api = "{start.api}"'
+        if start.api not in ("batch", "unknown"):
+            cause = "no priced model could be read from the request, or its body is streamed"
+            exempt = 'model = ""'
+        fix = f"To let such calls through unchecked, add unless = {{ {exempt} }} to the budget"
+        fix = fix if scope else "Make the call outside the limit"
     return Denied(402, UNPRICED, f"{cause}, so it cannot be held under {_named(scope)}. {fix}.")
 
 

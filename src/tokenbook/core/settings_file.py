@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -18,6 +19,7 @@ from tokenbook.core.dashboard_settings import DashboardSettings
 from tokenbook.core.deals import Deal, Discount
 from tokenbook.core.errors import InputError, SettingsError, suggest
 from tokenbook.core.home import OWNER_ONLY_FILE
+from tokenbook.core.money import EXACT_JSON
 from tokenbook.core.periods import zone_named
 from tokenbook.core.price_entry import LongContext, PriceEntry
 from tokenbook.core.providers import PROVIDERS
@@ -27,6 +29,8 @@ SETTINGS_FILE = "tokenbook.toml"
 LAST_GOOD_FILE = "last-good-settings"
 TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "provisioned")
 
+_Document = dict[str, Any]
+_encode = msgspec.json.Encoder(decimal_format="number").encode
 _RESERVED_NAMES = ("healthz", "v1", "default")
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "": Settings,
@@ -83,17 +87,18 @@ _EXAMPLES = {
 
 def load_settings(home: Path) -> Settings:
     """The settings in a home folder; the defaults if it has none."""
-    text, settings = _read(home / SETTINGS_FILE)
+    document, settings = _read(home / SETTINGS_FILE, _toml)
+    document.pop("alerts", None)  # Its URLs are secrets.
     blocks = any(budget.action == "block" for budget in settings.budgets)
     with suppress(OSError):
-        _keep_copy(home / LAST_GOOD_FILE, text.encode() if blocks else None)
+        _keep_copy(home / LAST_GOOD_FILE, _encode(document) if blocks else None)
     return settings
 
 
 def last_good_settings(home: Path) -> Settings | None:
     """Kept while a budget blocks, so that a broken edit does not lift it for a new process."""
-    text, settings = _read(home / LAST_GOOD_FILE)
-    return settings if text else None
+    document, settings = _read(home / LAST_GOOD_FILE, EXACT_JSON.decode)
+    return settings if document else None
 
 
 def _keep_copy(path: Path, content: bytes | None) -> None:
@@ -106,27 +111,34 @@ def _keep_copy(path: Path, content: bytes | None) -> None:
         draft.replace(path)
 
 
-def _read(path: Path) -> tuple[str, Settings]:
+def _read(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Settings]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        return text, parse_settings(text)
+        document = parse(path.read_text(encoding="utf-8-sig"))
+        return document, _settings_in(document)
     except FileNotFoundError:
-        return "", Settings()
+        return {}, Settings()
     except OSError as error:
         raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except SettingsError as error:
+    except (SettingsError, msgspec.DecodeError) as error:
         raise SettingsError(f"{path}: {error}") from None
 
 
 def parse_settings(text: str) -> Settings:
+    return _settings_in(_toml(text))
+
+
+def _toml(text: str) -> _Document:
     try:
-        document = tomllib.loads(text, parse_float=Decimal)
+        return tomllib.loads(text, parse_float=Decimal)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingsError(
             f"this is not valid TOML: {error}. Text needs straight quotes, and numbers a point."
         ) from None
+
+
+def _settings_in(document: _Document) -> Settings:
     providers = document.get("providers")
     if isinstance(providers, dict):
         # One by one, since msgspec's errors do not name the keys of a mapping.

@@ -18,7 +18,7 @@ class CurrentPrices:
         self.home = home
         self._files = [str(home / name) for name in (SETTINGS_FILE, UPDATE_FILE)]
         self._stamp: list[tuple[str, int, int]] | None = None
-        self._doubted = self._stamp
+        self._doubted: list[tuple[str, int, int]] | None = None
         self.book = PriceBook(settings or Settings(), Catalog(home if settings else None))
 
     def refresh(self, preload: bool = False) -> PriceBook:
@@ -41,6 +41,8 @@ class CurrentPrices:
         """For a process that finds the settings broken as it starts. False if none were kept."""
         with suppress(SettingsError):
             if settings := last_good_settings(self.home):
+                # Its budgets hold even if the fetched prices turn out to be what is broken.
+                self.book = PriceBook(settings, Catalog())
                 self.book = PriceBook(settings, Catalog(self.home))
                 return True
         return False

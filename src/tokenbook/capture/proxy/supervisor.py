@@ -117,7 +117,10 @@ class Supervisor:
                 worker.process.kill()
 
     def _new_worker(self) -> _Worker:
-        return _Worker(self._home, self._settings, self._listener, self._certificate)
+        # The last good ones, in case the file is broken now. One that is gone changes no route.
+        latest = self._prices.book.settings
+        settings = self._settings if latest == Settings() else latest
+        return _Worker(self._home, settings, self._listener, self._certificate)
 
     def _fold(self, store: Store) -> None:
         with suppress(SettingsError):  # The workers report it.

@@ -39,7 +39,10 @@ def _track(run: "dict[str, Any]") -> None:
             if sys.implementation.cache_tag != run["python"]:
                 raise ImportError("tokenbook is not installed for it")
             sys.meta_path.append(_Lender(run["packages"]))
-        import_module("tokenbook").track(**run["tags"])
+        # Not by keyword, as a tag may have the name of one of track()'s own.
+        switch = import_module("tokenbook.capture.tracker.switch")
+        tags = import_module("tokenbook.capture.tags").tags_from(run["tags"])
+        switch.track_into(switch.server_in_use(), tags)
     except Exception as error:
         # Said once, in the summary: many a command starts Pythons that make no calls.
         if Path(run["untracked"]).exists():
