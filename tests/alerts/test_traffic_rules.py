@@ -1,4 +1,5 @@
 from datetime import date, datetime, timedelta
+from decimal import Decimal
 
 import pytest
 
@@ -41,7 +42,10 @@ def test_a_day_is_a_spike_though_none_of_its_hours_is(book):
     book.add(book.call(f"2026-12-14T0{hour}:00", "10") for hour in range(3))
     assert book.titles("2026-12-14T02:30") == []
     book.spend("2026-12-14T03:00", "10")
-    assert book.titles("2026-12-14T03:30") == ["Spend spike: $40.00 on 2026-12-14"]
+    book.spend("2026-12-14T04:00", "9")
+    (alert,) = book.check("2026-12-14T04:30")
+    assert alert.title == "Spend spike: $49.00 on 2026-12-14"
+    assert "$39.00 more, 4.9 times as much" in alert.body
 
 
 @pytest.mark.parametrize(
@@ -144,22 +148,33 @@ def test_digests(book):
     assert book.titles("2026-12-20T09:00") == []
 
 
-def test_a_gap_counts_only_days_since_the_ledger_began(book):
-    def bill(day, usd):
-        start_ms, end_ms = billing_period("openai", date(2026, 12, day), date(2026, 12, day))
-        span = {"start_ms": start_ms, "end_ms": end_ms}
-        line = BillLine(item="m, input", model="m", kind="input", cost_nanos=usd * 10**9, **span)
-        own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
-        with open_books(book.home) as books:
-            store_bills(books.store, [Bill(lines=(line,), obtained_ms=2 * end_ms, **own, **span)])
+def bill(book, day, usd):
+    start_ms, end_ms = billing_period("openai", date(2026, 12, day), date(2026, 12, day))
+    span, nanos = {"start_ms": start_ms, "end_ms": end_ms}, int(Decimal(usd).scaleb(9))
+    line = BillLine(item="m, input", model="m", kind="input", cost_nanos=nanos, **span)
+    own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
+    with open_books(book.home) as books:
+        store_bills(books.store, [Bill(lines=(line,), obtained_ms=2 * end_ms, **own, **span)])
 
+
+def test_rounding_is_no_cause_of_a_gap(book):
+    for day in range(1, 10):
+        book.spend(f"2026-12-0{day}T12:00", "10.014")
+        bill(book, day, "10.01")
+    bill(book, 10, "25.01")
+    (alert,) = book.check("2026-12-14T09:00")
+    assert "By cause: untracked traffic $25.01.\n" in alert.body
+    assert "the differences add up to $25.01." in alert.body  # The totals differ by $24.98.
+
+
+def test_a_gap_counts_only_days_since_the_ledger_began(book):
     for day in range(1, 9):
-        bill(day, 10)
+        bill(book, day, 10)
     assert book.titles("2026-12-14T09:00") == []
     book.spend("2026-12-05T18:00", "1")
     book.add(book.call(f"2026-12-0{day}T12:00", "10") for day in (6, 7, 8))
     assert book.titles("2026-12-14T09:00") == []
-    bill(7, 35)
+    bill(book, 7, 35)
     (alert,) = book.check("2026-12-14T09:00")
     assert alert.title == "Reconciliation gap of $25.00 at 'openai'"
     assert "billed $55.00, and the ledger has $30.00" in alert.body

@@ -8,11 +8,10 @@ from msgspec.structs import replace
 from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import MOST_LISTED, counted, doubts, listed, money, quoted
-from tokenbook.budgets.refusals import EXCEEDED
+from tokenbook.budgets.refusals import EXCEEDED, was_refused_by
 from tokenbook.budgets.standing import Allowance, Standing
 from tokenbook.core.budget import Budget
 from tokenbook.core.dimensions import TAG_PREFIX
-from tokenbook.core.money import usd_text
 from tokenbook.core.periods import from_ms
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span
@@ -88,12 +87,10 @@ def refusals(moment: Moment) -> Iterator[Finding]:
 
 
 def _refused_by(budget: Budget, span: Span) -> Counter[str | None]:
-    """Only a row's note says which budget turned it down, and under what limit."""
-    name, limit = f"the budget {budget.name!r} ", f" of ${usd_text(budget.limit_nanos)} is spent"
     calls: Counter[str | None] = Counter()
     found = span.counts(["usage_note", budget.per or "error"], _MOST_REFUSALS)
     for (note, value), count in found.items():
-        if str(note).startswith(name) and limit in str(note):
+        if was_refused_by(note, budget):
             calls[str(value) if budget.per and value else None] += count
     return calls
 

@@ -51,7 +51,8 @@ def _first_whole_day(moment: Moment, provider: str, account: str) -> date | None
 
 
 def _finding(found: Reconciliation, name: str) -> Finding:
-    causes = [entry for entry in found.causes.items() if abs(entry[1]) >= _CENT_NANOS]
+    sums = {cause: sum(row.beyond_rounding(cause) for row in found.rows) for cause in found.causes}
+    causes = [entry for entry in sums.items() if abs(entry[1]) >= _CENT_NANOS]
     causes.sort(key=lambda entry: -abs(entry[1]))
     parts = (f"{cause.replace('_', ' ')} {money(nanos)}" for cause, nanos in causes)
     lines = [
@@ -59,6 +60,11 @@ def _finding(found: Reconciliation, name: str) -> Finding:
         f"{money(found.billed_nanos)}, and the ledger has {money(found.ledger_nanos)}.",
         f"By cause: {', '.join(parts) or 'gaps on different days that cancel out'}.",
     ]
+    if abs(found.disputed_nanos - abs(found.gap_nanos)) >= _CENT_NANOS:
+        lines.append(
+            "Without tax, credits, rounding and the last unfinished days, the differences add up "
+            f"to {money(found.disputed_nanos)}."
+        )
     if found.incomplete_calls:
         lines.append(f"Calls whose cost is not fully known: {found.incomplete_calls:,}.")
     return Finding(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
+from decimal import Decimal
 from fractions import Fraction
 
 from tokenbook.alerts.alert import Finding
@@ -24,7 +25,8 @@ def spikes(moment: Moment) -> Iterator[Finding]:
         for span_name, unit, span, norm, least in _suspects(moment, day):
             # The rollups also hold old calls that were imported with no time.
             if (spent := span.spend()[()]) > least:
-                times = f", {spent // norm:,} times as much" if norm and spent >= 2 * norm else ""
+                ratio = Decimal(spent) / norm if norm else 0
+                times = f", {ratio:,.1f} times as much" if ratio >= 2 else ""
                 lines = [
                     f"A busy {unit} of the two weeks before cost {money(norm)}. This is "
                     f"{money(spent - norm)} more{times}.",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
-from tokenbook.budgets.refusals import UNPRICED
+from tokenbook.budgets.refusals import UNPRICED, lacks_price
 from tokenbook.core.periods import DAY_MS
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span, unpriced_models
@@ -60,7 +60,7 @@ def _refused(moment: Moment) -> Iterator[tuple[str, str, int, str]]:
     calls: Counter[tuple[str, str]] = Counter()
     found = span.counts(["provider", "model", "usage_note"], _MOST_REFUSALS)
     for (provider, model, note), count in found.items():
-        if " has no price" in str(note):
+        if lacks_price(note):
             calls[str(provider), str(model)] += count
     for names, count in calls.items():
         yield *names, count, "refused under a limit"
