@@ -115,7 +115,6 @@ def test_a_hold_cannot_be_negative_or_in_another_period(team):
         {"revision": 1},
         {"model": "m" * 5000},
         {"user": "u" * 5000},
-        {"user": "tbk_" + "2" * 48},
         {"raw_usage_json": "{"},
         {"usage_status": "fine"},
     ],

@@ -14,10 +14,12 @@ import pytest
 import tokenbook
 from tests.support.budgets import answer_in_full, budget
 from tests.support.product import Product, eventually
+from tests.support.provider import Provider
 from tokenbook.access.store import create_key, revoke_key
 
 # 10 tokens in at $2 and 1,000 out at $10: prices that only the server has.
 COST = 10_020_000
+KEY = "tbk_" + "1" * 48
 PRELUDE = """
 import json, os, sys, urllib3, tokenbook
 tracking = tokenbook.track(session=os.environ["SESSION"], team="its-own")
@@ -190,7 +192,7 @@ def test_while_the_server_is_away_rows_wait_and_only_held_calls_are_refused(
         assert step(strict, "held") == "200"
     assert [step(strict, feature) for feature in ("free", "held", "free")] == ["200", "503", "200"]
     # These have never heard of the budgets, so any call may be under one.
-    new, lenient = program(team, ON_REQUEST), program(team, ON_REQUEST, TOKENBOOK_FAIL_OPEN="1")
+    new, lenient = program(team, ON_REQUEST, TOKENBOOK_FAIL_OPEN="0"), program(team, ON_REQUEST)
     assert (step(new, "free"), step(lenient, "held")) == ("503", "200")
     with product.serving(provider.url, "--port", str(server.port), settings=settings):
         assert [finished(p)[1].count("cannot be reached") for p in (strict, new, lenient)] == [
@@ -247,9 +249,6 @@ def test_a_full_buffer_is_said_once_and_keeps_the_latest(product, provider, prog
     assert kept[-3:] == [597, 598, 599] and len(kept) < 600
 
 
-KEY = "tbk_" + "1" * 48
-
-
 @pytest.mark.parametrize(
     ("given", "said"),
     [
@@ -270,3 +269,130 @@ def test_a_report_is_not_made_from_an_empty_local_ledger(home):
     product = Product(home)
     product.environment |= {"TOKENBOOK_SERVER": "https://tokenbook.invalid", "TOKENBOOK_KEY": KEY}
     assert "made there" in product.python("import tokenbook; tokenbook.report()", status=1).stderr
+
+
+@pytest.fixture
+def away(provider):
+    """A team whose server's port is closed."""
+    with closing(socket.socket()) as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield alone(
+            SimpleNamespace(url=f"http://127.0.0.1:{unheard.getsockname()[1]}"), provider, KEY
+        )
+
+
+def test_a_program_that_starts_while_the_server_is_away_works_but_for_a_jobs_limit(away, program):
+    text = """
+    print(ask())
+    with tokenbook.tags(limit_usd=1):
+        print(ask())
+    usage = {"prompt_tokens": 10, "completion_tokens": 0}
+    with tokenbook.tags() as spent:
+        tokenbook.record(usage, provider="anthropic", model="claude-sonnet-4-6")
+    print(spent.calls[0].cost_status)  # The server's own prices are not known yet.
+    tokenbook.track(fail_open=False)
+    print(ask())
+    os._exit(0)
+    """
+    assert finished(program(away, text))[0] == ["200", "503", "estimated", "503"]
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(502, "200"), (404, "503")])
+def test_a_gateway_with_no_server_is_an_outage_and_a_wrong_address_is_not(
+    provider, program, status, outcome
+):
+    with Provider() as gateway:
+        gateway.answer = lambda visit: visit.reply("<html>", status)
+        process = program(alone(gateway, provider, KEY), "print(ask()); os._exit(0)")
+        assert finished(process)[0] == [outcome]
+
+
+def test_track_waits_for_no_server_until_an_http_library_is_loaded(provider, product):
+    product.environment |= {"TOKENBOOK_SERVER": provider.url, "TOKENBOOK_KEY": KEY}
+    product.python("import tokenbook; tokenbook.track()")
+    assert provider.visits == []
+    product.python("import os, tokenbook; tokenbook.track(); import urllib3; os._exit(0)")
+    assert provider.visits[0].path == "/v1/ledger"
+
+
+ASYNC_CALLS = {
+    "httpx": """
+    import openai
+    client = openai.AsyncOpenAI(base_url=os.environ["PROVIDER"] + "/v1", api_key="none")
+    async def call():
+        await client.chat.completions.create(**ASKED)
+    """,
+    "aiohttp": """
+    import aiohttp
+    async def call():
+        async with aiohttp.ClientSession() as client:
+            reply = await client.post(os.environ["PROVIDER"] + "/v1/chat/completions", json=ASKED)
+            await reply.read()
+    """,
+}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGSTOP")
+@pytest.mark.parametrize("library", ASYNC_CALLS)
+def test_a_hold_leaves_the_event_loop_free_and_a_cancelled_one_costs_nothing(
+    team, program, library
+):
+    text = """
+    import asyncio
+    ASKED = {"model": "case-model", "messages": [{"content": "hello"}], "max_tokens": 1000}
+
+    async def main():
+        await call()
+        print("ready")
+        sys.stdin.readline()
+        kept, dropped = asyncio.create_task(call()), asyncio.create_task(call())
+        await asyncio.sleep(0.3)
+        dropped.cancel()
+        print("free")
+        await kept
+
+    asyncio.run(main())
+    """
+    process = program(team, ASYNC_CALLS[library] + text, key="bound")
+    assert process.stdout.readline() == "ready\n"
+    workers = team.server.workers()
+    try:
+        for worker in workers:
+            worker.suspend()
+        assert step(process) == "free"
+    finally:
+        for worker in workers:
+            worker.resume()
+    assert finished(process) == ([], "")
+    assert team.rows("usage_status", "cost_nanos", "assumed_nanos") == [
+        *[("final", COST, 0)] * 2,
+        ("none", 0, 0),
+    ]
+
+
+def test_a_tag_that_looks_like_a_key_costs_no_row(team, program):
+    text = f"""
+    for feature in ("held", "free"):
+        with tokenbook.tags(feature=feature, user="by {KEY}"):
+            print(ask())
+    """
+    assert finished(program(team, text)) == (["200", "200"], "")
+    assert team.rows("user", "cost_nanos") == [("by [key]", COST)] * 2
+
+
+def test_a_flush_waits_for_records_that_the_thread_has_just_taken(team, program):
+    text = """
+    import threading, time
+    from tokenbook.capture.team import outbox
+
+    taken, raw = threading.Event(), outbox.msgspec.Raw
+    outbox.msgspec = type(sys)("slow")
+    outbox.msgspec.json = sys.modules["msgspec"].json
+    outbox.msgspec.Raw = lambda record: (taken.set(), time.sleep(0.3), raw(record))[-1]
+    tokenbook.record({"prompt_tokens": 1, "completion_tokens": 0}, provider="openai", model="m")
+    taken.wait()
+    print(tracking.flush())
+    os._exit(0)
+    """
+    assert finished(program(team, text))[0] == ["True"]
+    assert team.rows("input_tokens") == [(1,)]

@@ -30,16 +30,16 @@ class Coverage:
 
     def __init__(self, terms: Terms) -> None:
         self._key = terms.key_name, tags_from(terms.key_tags)
-        self._scopes = blocking_scopes(map(_for_any_model, terms.budgets), UTC)
+        self.scopes = blocking_scopes(map(_for_any_model, terms.budgets), UTC)
 
     def as_booked(self, record: Call) -> Call:
         return stamped(record, *self._key)
 
     def covers(self, start: Call, tier: str | None) -> bool:
-        if not self._scopes:
+        if not self.scopes:
             return False
         start = replace(self.as_booked(start), tier=tier)
-        return any(scope.allowance_of(start) is not None for scope in self._scopes)
+        return any(scope.allowance_of(start) is not None for scope in self.scopes)
 
 
 class RemoteLimits:
@@ -68,7 +68,8 @@ class RemoteLimits:
             write(start)
             if error.status in (400, 401, 403):
                 return start, Denied(error.status, "hold_refused", f"{error} It was not sent.")
-            fails_open = self._link.server.fails_open
+            if (fails_open := self._link.server.fails_open) is None:
+                fails_open = error.is_outage and not limits and self._coverage() is None
             return start, None if fails_open else refusals.for_failure(_sentence(error))
         start = replace(start, held_nanos=verdict.held_nanos, asked_model=verdict.asked_model)
         start = replace(start, id=verdict.call_id)

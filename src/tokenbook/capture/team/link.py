@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,15 +20,17 @@ from tokenbook.core.errors import TokenbookError
 from tokenbook.wire.decoding import BAD_JSON
 
 TIMEOUT_SECONDS = 5
+SLOW_SECONDS = 1
 _RECEIPT = msgspec.json.Decoder(Receipt)
 
 
 class Unanswered(TokenbookError):
-    """The report may or may not have been taken. `status` is None if no reply came."""
+    """The report may or may not have been taken. `status` is None if no reply of ours came."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, is_outage: bool = False) -> None:
         super().__init__(message)
-        self.status = status
+        # False where waiting will not help: a wrong key, address or certificate.
+        self.status, self.is_outage = status, is_outage
 
 
 class Link:
@@ -38,19 +41,20 @@ class Link:
         self._url = urlsplit(server.url)
         self._session, self._terms_mark = os.urandom(16).hex(), ""
         self._idle: deque[http.client.HTTPConnection] = deque()
-        # Why the latest report failed, if it did, and whether that took the whole timeout.
+        # Why the latest report failed, if it did, and whether it was slow to.
         self.trouble: Unanswered | None = None
         self.is_slow_to_fail = False
 
     def report(self, **fields: Any) -> Receipt:
         """Takes the fields of a Report. Raises Unanswered."""
+        began = monotonic()
         try:
             receipt = self._receipt(
                 msgspec.json.encode(Report(self._session, self._terms_mark, **fields))
             )
         except Unanswered as error:
             self.trouble = error
-            self.is_slow_to_fail = isinstance(error.__cause__, TimeoutError)
+            self.is_slow_to_fail = monotonic() - began > SLOW_SECONDS
             raise
         self.trouble, self.is_slow_to_fail = None, False
         if receipt.terms:
@@ -71,13 +75,15 @@ class Link:
             fix = "Name its authority's file in SSL_CERT_FILE."
             raise Unanswered(f"the certificate of {where} is not trusted. {fix}") from error
         except (OSError, http.client.HTTPException) as error:
-            raise Unanswered(f"{where} cannot be reached.") from error
+            raise Unanswered(f"{where} cannot be reached.", is_outage=True) from error
+        is_outage = status >= 500
         with suppress(*BAD_JSON, LookupError, TypeError):
             if status == 200:
                 return _RECEIPT.decode(answer)
             said = str(msgspec.json.decode(answer)["error"]["message"])[:500]
-            raise Unanswered(f"{where} says: {said.removeprefix('tokenbook: ')}", status)
-        raise Unanswered(f"{where} answers {status}, and not as this version of tokenbook does.")
+            raise Unanswered(f"{where} says: {said.removeprefix('tokenbook: ')}", status, is_outage)
+        message = f"{where} answers {status}, and not as this version of tokenbook does."
+        raise Unanswered(message, None, is_outage)
 
     def _exchange(self, body: bytes) -> tuple[int, bytes]:
         # The server may have closed an idle connection, and a report can be sent twice.

@@ -11,11 +11,13 @@ from queue import Empty, SimpleQueue
 import msgspec
 
 from tokenbook.capture.team.link import Link, Unanswered
-from tokenbook.capture.team.messages import MAX_RECORDS, MAX_REPORT_BYTES
+from tokenbook.capture.team.messages import MAX_RECORDS
 from tokenbook.core.call import STARTED, Call
 from tokenbook.core.reported import is_reported
 
 MAX_WAITING_RECORDS = 40_000
+# With its last record, under the 1 MB that reverse proxies take by default.
+BATCH_BYTES = 2**19
 GATHER_SECONDS = 0.05
 RETRY_SECONDS = 0.5
 # Renews the lease on its calls in flight, and brings any new budget.
@@ -36,11 +38,12 @@ class Outbox:
         self._batch: list[msgspec.Raw] = []
         self._turn = threading.RLock()
         self._wake: SimpleQueue[None] = SimpleQueue()
-        self._is_running = self._is_disowned = self._has_finalizer = False
+        self._is_running = self._is_filling = self._is_disowned = self._has_finalizer = False
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._waiting or self._batch)
+        # In the order that a record moves, so that one on its way is not missed.
+        return bool(self._waiting or self._is_filling or self._batch)
 
     def append(self, record: Call) -> None:
         if self._is_disowned or is_reported(record):  # The server made that one itself.
@@ -118,11 +121,13 @@ class Outbox:
     def _fill_batch(self) -> int:
         latest: dict[str, bytes] = {}  # A call's result makes its start needless.
         size = taken = 0
-        while self._waiting and len(latest) < MAX_RECORDS and size < MAX_REPORT_BYTES // 8:
+        self._is_filling = True
+        while self._waiting and len(latest) < MAX_RECORDS and size < BATCH_BYTES:
             record = self._waiting.popleft()
             latest[record.id] = msgspec.json.encode(record)
             size, taken = size + len(latest[record.id]), taken + 1
         self._batch = list(map(msgspec.Raw, latest.values()))
+        self._is_filling = False
         return taken
 
     def _send_batch(self, is_last: bool) -> None:

@@ -10,21 +10,21 @@ from tokenbook.core.errors import InputError
 from tokenbook.core.settings import ProviderSettings, is_loopback
 
 KEY_VARIABLE = "TOKENBOOK_KEY"
+_NO_TAG = "For a tag named server or key, use tokenbook.tags()"
 
 
 class Server(msgspec.Struct, frozen=True):
     url: str
     key: str
     # Whether a call that cannot be held, since the server is away, is sent all the same.
-    fails_open: bool
+    # None: only while the program knows of no limit, as when it starts during an outage.
+    fails_open: bool | None
 
     def __repr__(self) -> str:
         return f"<the server at {self.url}>"
 
 
-def server_from(
-    url: str | None, key: str | None, allow_http: bool = False, fail_open: bool = False
-) -> Server:
+def server_from(url: str | None, key: str | None, allow_http: bool = False) -> Server:
     """No message repeats a value, since the two are easily swapped."""
     url = (url or "").strip().rstrip("/")
     key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
@@ -33,11 +33,12 @@ def server_from(
     except ValueError:
         raise InputError(
             "server= or TOKENBOOK_SERVER must be the address of a `tokenbook serve`. "
-            'Write it like "https://tokenbook.internal:4100"'
+            f'Write it like "https://tokenbook.internal:4100". {_NO_TAG}'
         ) from None
     if not SECRET.fullmatch(key):
         raise InputError(
-            f"key= or {KEY_VARIABLE} must be a key that `tokenbook keys create` made on the server"
+            f"key= or {KEY_VARIABLE} must be a key that `tokenbook keys create` made on the "
+            f"server. {_NO_TAG}"
         )
     is_exposed = urlsplit(url).scheme == "http" and not is_loopback(url)
     if is_exposed and not (allow_http or _is_on("TOKENBOOK_ALLOW_HTTP")):
@@ -45,8 +46,9 @@ def server_from(
             "the key would cross the network in the clear. Use https://, or on a private network "
             "pass allow_http=True or set TOKENBOOK_ALLOW_HTTP=1"
         )
-    return Server(url, key, fail_open or _is_on("TOKENBOOK_FAIL_OPEN"))
+    return Server(url, key, _is_on("TOKENBOOK_FAIL_OPEN"))
 
 
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+def _is_on(variable: str) -> bool | None:
+    value = os.environ.get(variable)
+    return value.lower() in ("1", "true", "yes") if value else None

@@ -41,16 +41,18 @@ def vetted(raw: msgspec.Raw, time_ms: int) -> Call:
     """Raises InputError. The record has yet to be stamped and priced."""
     if len(raw) > MAX_RECORD_BYTES:
         raise InputError(f"it is larger than {MAX_RECORD_BYTES // 1024} KB")
+    sent = bytes(raw)
     try:
-        record = _RECORD.decode(raw)
+        # Not refused: a tag may be an end user's text, who could then keep calls off the book.
+        record = _RECORD.decode(
+            SECRET.sub("[key]", sent.decode()) if PREFIX.encode() in sent else sent
+        )
         if record.raw_usage_json is not None:
             EXACT_JSON.decode(record.raw_usage_json)
     except (*BAD_JSON, ArithmeticError):
         raise InputError(
             "it is not a call's record. Give the program the server's version"
         ) from None
-    if PREFIX.encode() in (sent := bytes(raw)) and SECRET.search(sent.decode()):
-        raise InputError("it has a key in it")
     _check(record, time_ms)
     may_state = record.provider in _STATE_A_PRICE or record.provider not in PROVIDERS
     return replace(

@@ -1,5 +1,6 @@
 """One HTTP request of the program and its reply. Nothing here raises on account of the book."""
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -32,6 +33,8 @@ class RequestReaders(NamedTuple):
     headers: Callable[[Any], Headers]
     # Its bytes, or the text fields of a form whose parts have not been joined yet.
     body: Callable[[Any], bytes | dict[str, Any]]
+    # Whether its hook sees to an attempt that `must_begin`.
+    may_defer: bool = False
 
 
 class Attempt:
@@ -49,9 +52,13 @@ class Attempt:
     is_metered = False
     # How the transport's latest try ended: its status, or its error and whether it was sent.
     latest_try: int | tuple[BaseException, bool] | None = None
-    _has_tried = False
+    # Set where its hold may take a round trip, which must not stop an event loop.
+    must_begin = False
+    _has_tried = _is_cancelled = False
 
-    def __init__(self, outgoing: Outgoing, path: str, query: str, body: bytes | None) -> None:
+    def __init__(
+        self, outgoing: Outgoing, path: str, query: str, body: bytes | None, may_defer: bool
+    ) -> None:
         self.header_edits, self._keeper = outgoing.header_edits, outgoing.keeper
         self._path = path
         self._is_for_own_proxy = outgoing.is_for_own_proxy
@@ -70,7 +77,9 @@ class Attempt:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
         self._asked = to, endpoint, asked, headers, query, outgoing.tags, body
-        self._begin()
+        self.must_begin = may_defer and self._keeper.may_wait_for_hold()
+        if not self.must_begin:
+            self._begin()
         self.is_metered = True
         if asked.stream or endpoint.streams:
             unfinished.add(self)
@@ -80,6 +89,28 @@ class Attempt:
             self._call = self._keeper.door().begin_call(*self._asked)
         except Denied as denied:
             self.denial = denial_of(denied, self._asked[0].provider.error_shape)
+
+    def begin(self) -> None:
+        self.must_begin = False
+        try:
+            self._begin()
+        except Exception as error:
+            report(error)
+        if self._is_cancelled:
+            self.end("caller_left", was_sent=False)
+
+    async def begin_in_thread(self) -> None:
+        asyncio = sys.modules.get("asyncio")
+        if not (asyncio and asyncio._get_running_loop()):  # Under trio.
+            return self.begin()
+        try:
+            await asyncio.to_thread(self.begin)
+        except RuntimeError:  # The loop's threads have been shut down.
+            self.begin()
+        except BaseException:
+            self._is_cancelled = True  # Whichever of the two comes last frees the hold.
+            self.end("caller_left", was_sent=False)
+            raise
 
     def begins_try(self, path: str) -> bool:
         """Whether a transport is sending this request. If it has before, that try is a row."""
@@ -173,7 +204,8 @@ def attempt_for(
         if outgoing is None:
             return None
         body = read.body(request) if outgoing.route.endpoint else None
-        return Attempt(outgoing, path, query, _as_json(body) if isinstance(body, dict) else body)
+        body = _as_json(body) if isinstance(body, dict) else body
+        return Attempt(outgoing, path, query, body, read.may_defer)
     except Exception as error:
         report(error)
         return None

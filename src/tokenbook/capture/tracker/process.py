@@ -63,6 +63,14 @@ class ProcessBooks:
     def close(self) -> None:
         self.journal.flush()
 
+    @property
+    def price_doubt(self) -> str | None:
+        return None if self.has_settings else UNREAD_SETTINGS
+
+    def may_wait_for_hold(self, tags: Tags) -> bool:
+        """Whether a call's start may take a round trip to another machine."""
+        return False
+
     def is_own_proxy(self, origin: Origin, route: Route) -> bool:
         return route.proxy is not None and is_own_proxy(self.home, *route.proxy)
 
@@ -117,10 +125,13 @@ class Bookkeeper:
     def door(self) -> Door:
         return Door(SOURCE, self, self._books.prices, self._books.limits, self.tags)
 
+    def may_wait_for_hold(self) -> bool:
+        return self._books.may_wait_for_hold(self.tags)
+
     def append(self, record: Call) -> None:
         books = self._books
-        if not books.has_settings and record.cost_status == "priced" and record.charges:
-            record = replace(record, cost_status="estimated", cost_note=UNREAD_SETTINGS)
+        if record.charges and record.cost_status == "priced" and (doubt := books.price_doubt):
+            record = replace(record, cost_status="estimated", cost_note=doubt)
         self._journal.append(record)
         for spent in self.listeners:
             spent.note(books.as_booked(record), books)

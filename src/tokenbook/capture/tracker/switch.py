@@ -3,16 +3,19 @@
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.capture.tracker.after_import import ImportWatcher
 from tokenbook.capture.tracker.patches import Patches
 from tokenbook.capture.tracker.program_tags import tags_of_program
-from tokenbook.capture.tracker.trouble import say_once
+from tokenbook.capture.tracker.trouble import report, say_once
 from tokenbook.core.errors import InputError
 from tokenbook.core.home import default_home
 
@@ -54,6 +57,17 @@ class _Hooks:
         except Exception as error:
             name = library.__name__
             say_once(f"calls through this version of {name} are not tracked ({error}). Upgrade it.")
+        _meet_server()
+
+
+def _meet_server() -> None:
+    """As soon as calls can be made, so that none has to wait for the server's budgets."""
+    process = sys.modules.get(f"{__package__}.process")
+    if (now := tracking) and now.server and (books_of := getattr(process, "books_of", None)):
+        try:
+            books_of(now.home)
+        except Exception as error:  # This may be inside one of the program's imports.
+            report(error)
 
 
 class Tracking:
@@ -109,7 +123,7 @@ def track(
     server: str | None = None,
     key: str | None = None,
     allow_http: bool = False,
-    fail_open: bool = False,
+    fail_open: bool | None = None,
     **tags: object,
 ) -> Tracking:
     """Meter every LLM call that this process makes from now on, with these default tags.
@@ -118,28 +132,36 @@ def track(
     `tokenbook serve`. Calling it again adds to the default tags.
     """
     if server is None and key is None and tracking:
-        return track_into(tracking.server, tags_of_program(tags))
-    return track_into(_server_from(server, key, allow_http, fail_open), tags_of_program(tags))
+        chosen = tracking.server
+    else:
+        chosen = _server_from(server, key, allow_http)
+    if chosen and fail_open is not None:
+        chosen = replace(chosen, fails_open=fail_open)
+    return track_into(chosen, tags_of_program(tags))
+
+
+def track_with(tags: Mapping[str, object]) -> Tracking:
+    """`track`, for tags that may have the names of its keywords."""
+    return track_into(server_in_use(), tags_of_program(tags))
 
 
 def track_into(server: "Server | None", tags: Tags) -> Tracking:
     defaults = tags.over(tracking.tags if tracking else UNTAGGED)
     wanted = Tracking(default_home(), defaults, server, tracking)
     _switch_to(wanted)
-    if server:  # Now, so that no call has to wait for its budgets.
-        import_module(f"{__package__}.process").books_of(wanted.home)
+    _meet_server()
     return wanted
 
 
 def _server_from(
-    url: str | None = None, key: str | None = None, *allowances: bool
+    url: str | None = None, key: str | None = None, allow_http: bool = False
 ) -> "Server | None":
     # An empty argument is an error, or a variable left unset would book to a throwaway disk.
     if url is None and key is None and not os.environ.get(SERVER_VARIABLE):
         return None
     from tokenbook.capture.team.server import server_from
 
-    return server_from(os.environ.get(SERVER_VARIABLE) if url is None else url, key, *allowances)
+    return server_from(os.environ.get(SERVER_VARIABLE) if url is None else url, key, allow_http)
 
 
 def untrack() -> None:

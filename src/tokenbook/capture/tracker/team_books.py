@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tokenbook.capture.tags import Tags
 from tokenbook.capture.team.limits import Coverage, RemoteLimits
 from tokenbook.capture.team.link import Link
 from tokenbook.capture.team.messages import Terms
@@ -22,6 +23,7 @@ from tokenbook.pricing.book import PriceBook
 
 # Both are kept in a home folder.
 _NO_BODIES = BodySettings(prefix_hashes=False)
+UNHEARD = "the server has not answered yet, so list prices were used"
 
 
 class TeamBooks(ProcessBooks):
@@ -53,6 +55,13 @@ class TeamBooks(ProcessBooks):
 
     def close(self) -> None:
         self.journal.close()
+
+    @property
+    def price_doubt(self) -> str | None:
+        return None if self._coverage else UNHEARD
+
+    def may_wait_for_hold(self, tags: Tags) -> bool:
+        return bool(tags.limits or self._coverage is None or self._coverage.scopes)
 
     def is_own_proxy(self, origin: Origin, route: Route) -> bool:
         is_the_server = f"{self._server.url.lower()}/".startswith(f"{origin_text(*origin)}/")

@@ -74,6 +74,8 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
         attempt = attempt_for(patches.home, _READERS, request, sending.get())
         if attempt is None:
             return await send(request)
+        if attempt.must_begin:
+            await attempt.begin_in_thread()
         if attempt.denial:
             return _denied(aiohttp, request, attempt.denial)
         own_body = request.body
@@ -155,7 +157,7 @@ def _body(request: Any) -> bytes | dict[str, Any]:
     return fields
 
 
-_READERS = RequestReaders(_line, _headers, _body)
+_READERS = RequestReaders(_line, _headers, _body, may_defer=True)
 
 
 async def _amend(request: Any, attempt: Attempt) -> None:

@@ -91,6 +91,8 @@ def metered_sync(
 ) -> Any:
     if attempt is None:
         return send(client, request)
+    if attempt.must_begin:
+        attempt.begin()
     if attempt.denial:
         return _denied(httpx, request, attempt.denial)
     sent = _amended(httpx, request, attempt) if attempt.header_edits else request
@@ -112,6 +114,8 @@ async def metered_async(
 ) -> Any:
     if attempt is None:
         return await send(client, request)
+    if attempt.must_begin:
+        await attempt.begin_in_thread()
     if attempt.denial:
         return _denied(httpx, request, attempt.denial)
     sent = _amended(httpx, request, attempt) if attempt.header_edits else request
@@ -216,7 +220,7 @@ def _body(request: Any) -> bytes | dict[str, Any]:
     return {field.name: field.value for field in form if hasattr(field, "value")}
 
 
-READERS = RequestReaders(_line, _headers, _body)
+READERS = RequestReaders(_line, _headers, _body, may_defer=True)
 
 
 def _amended(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:
