@@ -157,3 +157,24 @@ def test_records_that_guess_their_host_join_the_reply_that_was_seen_at_another()
 
 def test_a_short_id_joins_nothing_at_another_host():
     assert len(rows(finished("a", "r", provider="groq"), retold("b", 100))) == 2
+
+
+def reported(number, tokens=100, **fields):
+    return finished(f"{NOON:011x}k{number}", "r", tokens, **fields)
+
+
+def test_a_span_that_lacks_the_cached_tokens_does_not_outbid_the_programs_own_report():
+    tracked = reported(1, source="track", cache_read_tokens=90, cost_nanos=19, key="service")
+    span = reported(2, retold=True, key="collector")
+    for copy in (span, replace(span, id="unkeyed")):
+        (row,) = rows(tracked, copy)
+        assert (row.cost_nanos, row.cache_read_tokens) == (19, 90)
+
+
+@pytest.mark.parametrize("less", [{"tokens": 1}, {"model": "cheap", "cost_nanos": 1}])
+def test_a_report_of_other_counts_or_another_model_does_not_lower_a_spans_row(less):
+    def price(call):
+        return replace(call, cost_nanos=1 if call.model == "cheap" else call.input_tokens)
+
+    (row,) = rows(reported(1, **less), reported(2, retold=True, key="collector"), price=price)
+    assert (row.model, row.cost_nanos) == ("m", 100)

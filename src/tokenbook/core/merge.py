@@ -4,7 +4,7 @@ Every choice is a maximum or a minimum under a total order, so the rows depend o
 records alone, not on the order that they came in or on how often.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -182,8 +182,12 @@ def _origin_order(record: Call) -> tuple[Any, ...]:
     return *knowledge, record.time_ms, record.id
 
 
+def _tokens_seen(record: Call) -> int:
+    return (record.input_tokens or 0) + (record.output_tokens or 0)
+
+
 def _figure_rank(record: Call) -> tuple[int, ...]:
-    tokens_seen = (record.input_tokens or 0) + (record.output_tokens or 0)
+    tokens_seen = _tokens_seen(record)
     status = _WORST_FIRST.index(record.usage_status)
     # A copy of a stream that was cut may call itself final, so it beats a cut only by seeing more.
     trust = min(status, _PARTIAL) if record.retold else status
@@ -200,13 +204,26 @@ def _figure_rank(record: Call) -> tuple[int, ...]:
     return 1, record.repriced // _CORRECTED, record.cost_nanos or 0, *rank
 
 
+def _best(records: Sequence[Call]) -> Call:
+    reports = [r for r in records if is_reported(r) and r.usage_status == "final" and not r.retold]
+    if reports:
+        records = [r for r in records if not any(_is_copy(r, report) for report in reports)]
+    return max(records, key=_figure_rank)
+
+
+def _is_copy(record: Call, report: Call) -> bool:
+    """A span often lacks the cached tokens, and so is dearer than the reply that it tells of."""
+    agrees = record.key == report.key or record.model in (None, report.model)
+    return record.retold and agrees and _tokens_seen(record) <= _tokens_seen(report)
+
+
 def _row(records: list[Call], price: Pricer) -> Row:
     if len(records) == 1:
         (only,) = records
         return Row(only) if only.account else Row(replace(only, account=DEFAULT_ACCOUNT), (only,))
     records = sorted(records, key=_origin_order)
     origin = records[0]
-    best = max(records, key=_figure_rank)
+    best = _best(records)
     account = next((record.account for record in records if record.account), DEFAULT_ACCOUNT)
     on_its_terms = _kept_until(replace(best, **_terms(best, records)), records)
     if on_its_terms != best:
@@ -214,7 +231,7 @@ def _row(records: list[Call], price: Pricer) -> Row:
         position = records.index(best)
         priced = price(replace(on_its_terms, account=account, key=origin.key))
         best = records[position] = _with_cost_of(on_its_terms, priced)
-        if is_reported(best) and max(records, key=_figure_rank) is not best:
+        if is_reported(best) and _best(records) is not best:
             return _row(records, price)  # It was the dearest only on terms of its own.
     kept = {field: getattr(origin, field) for field in _FROM_ORIGIN} if best is not origin else {}
     if best.retold and not origin.retold:
@@ -228,7 +245,8 @@ def _terms(best: Call, records: list[Call]) -> dict[str, Any]:
     terms = {field: getattr(origin, field) for field in _PRICE_TERMS}
     terms |= {"model": best.model or origin.model, "region": best.region or origin.region}
     terms["provider"] = min(records, key=_host_doubt).provider
-    if best.retold and not origin.retold:
+    is_anothers_word = is_reported(origin) and origin.key != best.key
+    if best.retold and not (origin.retold or is_anothers_word):
         terms |= {"model": origin.model or best.model, "tier": origin.tier or best.tier}
         terms["key"] = origin.key
     if best.billing == SUBSCRIPTION and any(other.billing != SUBSCRIPTION for other in records):
@@ -259,7 +277,7 @@ def _with_cost_of(record: Call, priced: Call) -> Call:
 
 def correction(row: Row, priced: Call) -> Call:
     """The record that gives a row the cost of `priced`, whatever is replayed afterwards."""
-    best = _with_cost_of(max(row.records or (row.call,), key=_figure_rank), priced)
+    best = _with_cost_of(_best(row.records or (row.call,)), priced)
     return replace(best, repriced=best.repriced + _CORRECTED) if is_reported(best) else best
 
 
