@@ -90,10 +90,16 @@ def _count_file(
 
 def _text_tokens(text: bytes) -> int:
     """A token for three letters or spaces, for two bytes of other scripts, and for other signs."""
-    if b"\\u" in text and text.isascii():  # As Python's own JSON spells other scripts.
+    sample = _sample_of(text)
+    # Python's own JSON spells other scripts as escapes. A few are not worth a pass over the text.
+    if sample.count(b"\\") * 20 > len(sample) and text.isascii():
         text = text.decode("raw_unicode_escape", "replace").encode(errors="surrogatepass")
-    sample = text[:: len(text) // _SAMPLE_BYTES | 1]
+        sample = _sample_of(text)
     others = sample.translate(None, _LETTERS)
     signs = len(others.translate(None, _NOT_ASCII))
     sixths = 2 * (len(sample) - len(others)) + 3 * (len(others) - signs) + 6 * signs
     return -(-sixths * len(text) // (6 * len(sample))) if text else 0
+
+
+def _sample_of(text: bytes) -> bytes:
+    return text[:: len(text) // _SAMPLE_BYTES | 1]
