@@ -149,6 +149,7 @@ def test_each_grant_is_needed_and_enough(grant, request_line, body):
     "more",
     [
         {"previous_response_id": None, "metadata": {"model": "large", "file_id": "f"}},
+        {"type": "response.create", "response": {"conversation": "none"}},
         {"tools": [{"input_schema": {"properties": {"file_id": {"type": "string"}}}}]},
         {"messages": [{"content": [{"type": "tool_use", "input": {"model": "T", "file_id": 1}}]}]},
         gemini_part({"functionResponse": {"response": {"url": "s3://a", "model": "T"}}}),
@@ -190,6 +191,33 @@ def test_the_callers_own_data_is_no_reference(more):
 )
 def test_a_model_outside_the_key_is_refused_however_it_is_named(request_line, body, is_confined):
     assert refusal(request_line, body, None, is_confined, models=("small*",), grants=GRANTS)
+
+
+LONG = json.dumps({"role": "user", "content": "word " * 2000})
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ('{"model": "small", "messages": [LONG]}', None),
+        ('{"messages": [LONG], "model": "large"}', "403"),
+        ('{"model": "large", "messages": [LONG], "model": "small"}', "400"),
+        ('{"model": "small", "messages": [{"file_id": "f"}], "messages": [LONG]}', "400"),
+        ('{"model": "small", "messages": [LONG, {"content": [{"file_id": "f"}]}]}', "403"),
+        (
+            '{"model": "small", "input": [{"content": [{"file_id": 1}], "content": ""}, LONG]}',
+            "400",
+        ),
+        ('{"model": "small", "input": [LONG, {"id": "msg_1"}]}', "403"),
+        ('{"model": "small", "input": [LONG, {"type": "item_reference"}]}', "403"),
+        ('{"model": "small", "messages": [LONG, {"content": [{"input": {"file_id": 1}}]}]}', "403"),
+        ('{"model": "small", "messages": [LONG], "conversation": [LONG]}', "403"),
+        ('{"model": "small", "conversation": [LONG], "messages": [LONG]}', "403"),
+    ],
+)
+def test_a_long_conversation_hides_nothing(body, said):
+    found = refusal(CHAT, body.replace("LONG", LONG).encode(), models=("small",))
+    assert (found and found[:3]) == said
 
 
 def test_a_form_is_checked_field_by_field():

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tokenbook.access.key import Grant
+from tokenbook.access.plain_turns import without_plain_turns
 from tokenbook.core.errors import Denied
 
 MAX_FORM_PARTS = 1000
@@ -71,7 +72,9 @@ class Mentions:
             self.models.update(model for model in given if isinstance(model, str))
             self.names_its_model |= is_text and field == "model" and parent in ("", "params")
         elif name in _REFERENCES:
-            self.grants[_REFERENCES[name]] = field
+            # Realtime's words for whether a reply joins the socket's own conversation.
+            if not (name == "conversation" and value in ("auto", "none")):
+                self.grants[_REFERENCES[name]] = field
         elif name in _STORED_IF_BY_ID:
             if (type(value) is dict and value.get("id")) or (is_text and name == "container"):
                 self.grants["stored"] = field
@@ -125,7 +128,7 @@ _decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
 def mentions_in_json(body: bytes) -> Mentions:
     found = Mentions()
     try:
-        fields = _decode(body.decode())
+        fields = _decode(without_plain_turns(body).decode())
         if type(fields) is not dict:
             raise ValueError
         found.walk(fields, "")
