@@ -72,7 +72,16 @@ def _tag(given: str) -> tuple[str, str]:
     return name.strip(), value
 
 
-def _print_summary(finished: "Finished", began: datetime) -> None:
+def _print_teams_summary(finished: "Finished") -> None:
+    from tokenbook.operations.run.job import RUN_TAG
+
+    print(f"\ntokenbook: the calls are booked to {finished.server_url}.")
+    if finished.proxied.calls:
+        print(f"Those that went through this run's proxy came to {finished.proxied}.")
+    print(f"List them there with `tokenbook calls --where tag:{RUN_TAG}={finished.run_id}`.")
+
+
+def _print_own_summary(finished: "Finished", began: datetime) -> None:
     from tokenbook.operations.run.job import RUN_TAG, cost_of, turned_down
 
     with open_books(default_home()) as books:
@@ -89,6 +98,13 @@ def _print_summary(finished: "Finished", began: datetime) -> None:
         )
     if refusals:
         print(f"A limit turned down {len(refusals):,} of them: {printable(refusals[-1])}")
+
+
+def _print_summary(finished: "Finished", began: datetime) -> None:
+    if finished.server_url:
+        _print_teams_summary(finished)
+    else:
+        _print_own_summary(finished, began)
     for name, file in finished.left_alone.items():
         print(
             f"{name} was left alone, as {printable(file)} sets it, so only Python's calls to it "

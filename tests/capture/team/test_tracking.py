@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 import tokenbook
-from tests.support.budgets import answer_in_full, budget
+from tests.support.budgets import answer_in_full, budget, capped
 from tests.support.product import Product, eventually
 from tests.support.provider import Provider
 from tokenbook.access.store import create_key, revoke_key
@@ -396,3 +396,33 @@ def test_a_flush_waits_for_records_that_the_thread_has_just_taken(team, program)
     """
     assert finished(program(team, text))[0] == ["True"]
     assert team.rows("input_tokens") == [(1,)]
+
+
+@pytest.mark.parametrize(("through", "source"), [("provider", "track"), ("server", "proxy")])
+def test_run_books_to_the_server_and_is_held_by_its_budgets(team, product, through, source):
+    secret, servers = team.secrets["bound"], f"{team.server.url}/openai"
+    product.environment |= {
+        "TOKENBOOK_SERVER": team.server.url,
+        "TOKENBOOK_KEY": secret,
+        "OPENAI_BASE_URL": (servers if through == "server" else team.upstream.url) + "/v1",
+    }
+    # No hook sees http.client, so this is as a program in another language.
+    text = f"""if True:
+    import http.client, json, os, urllib.parse
+    url = urllib.parse.urlsplit(os.environ["OPENAI_BASE_URL"])
+    headers = {{"authorization": "Bearer its-own", "x-tokenbook-session": "{team.session}"}}
+    if {through == "server"}:
+        headers["x-tokenbook-key"] = os.environ["TOKENBOOK_KEY"]
+    for _ in range(5):
+        connection = http.client.HTTPConnection(url.netloc)
+        connection.request("POST", url.path + "/chat/completions", json.dumps({capped()}), headers)
+        print(connection.getresponse().status)
+    """
+    done = product.run("run", "--", sys.executable, "-c", text)
+    assert done.stdout.split() == ["200"] * 4 + ["402"]
+    assert team.rows("source", "key", "cost_nanos") == [
+        (source, "bound", 0),
+        *[(source, "bound", COST)] * 4,
+    ]
+    assert product.rows() == [] and team.server.url in done.stderr
+    assert ("$0.04008 in 5 calls" in done.stderr) == (through == "provider")

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 class Spent:
     """Can be read at any time. It follows a call that ends after its block does."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_tracked: bool = False) -> None:
         self._records: dict[str, Call] = {}
         # The ids of the proxy's rows that have to be looked up, until their last word has come.
         self._followed: set[str] = set()
         self._books: ProcessBooks | None = None
-        self._was_tracking = switch.tracking is not None
+        self._was_tracking = is_tracked or switch.tracking is not None
         # Set when some of the block's work has gone to another process.
         self.has_left_process = False
 

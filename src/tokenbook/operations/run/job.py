@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from tokenbook.capture.own_proxies import announced
 from tokenbook.capture.proxy.listening import listen
 from tokenbook.capture.proxy.serving import new_loop, serving
 from tokenbook.capture.tags import Tags, tags_from
+from tokenbook.capture.tracker.spent import Spent
+from tokenbook.capture.tracker.switch import server_in_use
 from tokenbook.core.dimensions import TAG_PREFIX
 from tokenbook.core.settings_file import load_settings
 from tokenbook.ledger.journal import Journal
@@ -30,6 +32,7 @@ from tokenbook.operations.run.environment import (
     command_environment,
     outer_run,
 )
+from tokenbook.operations.run.team import serving_for_team
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.reports.report import Report, build_report
 
@@ -46,6 +49,9 @@ class Finished(msgspec.Struct):
     # Each Python that could not load the tracker, and why.
     untracked: list[str] = []
     left_alone: dict[str, Path] = {}
+    # The shared server that has its rows, if one does, and the calls that our proxy booked there.
+    server_url: str | None = None
+    proxied: Spent = msgspec.field(default_factory=lambda: Spent(is_tracked=True))
 
 
 def run(home: Path, command: Sequence[str], tags: Tags) -> Finished:
@@ -71,13 +77,23 @@ async def _behind_proxy(
     listener = listen("127.0.0.1", 0)
     host, port = listener.getsockname()
     redirection = Redirection(home, settings, f"http://{host}:{port}", finished.left_alone)
-    environment = command_environment(home, replace(notice, redirected=redirection.variables))
-    prices, tags = CurrentPrices(home, settings), tags_from(notice.tags)
-    with closing(Journal(home)) as journal, announced(home, host, port):
-        async with (
-            asyncio.timeout(None) as patience,
-            serving(redirection.settings, journal, prices, listener, tags=tags),
-        ):
+    redirected, tags = redirection.variables, tags_from(notice.tags)
+    with ExitStack() as stack:
+        if server := server_in_use():
+            finished.server_url = server.url
+            # That server's proxy books its own calls.
+            direct = (n for n, (url, _) in redirected.items() if not server.is_at(url))
+            redirected = {name: redirected[name] for name in direct}
+            proxy = serving_for_team(
+                home, server, redirection.settings, listener, tags, finished.proxied
+            )
+        else:
+            journal = stack.enter_context(closing(Journal(home)))
+            prices = CurrentPrices(home, settings)
+            proxy = serving(redirection.settings, journal, prices, listener, tags=tags)
+        environment = command_environment(home, replace(notice, redirected=redirected))
+        stack.enter_context(announced(home, host, port))
+        async with asyncio.timeout(None) as patience, proxy:
 
             def stop_waiting() -> None:
                 with suppress(RuntimeError):  # It has stopped already.
