@@ -237,3 +237,8 @@ def test_a_caller_on_its_own_key_is_held_only_to_accounts_and_models():
     stored = SMALL | {"previous_response_id": "r"}
     assert refusal(RESPONSES, stored, is_confined=False, models=("small",)) is None
     assert "may not use openai" in refusal(CHAT, SMALL, is_confined=False, providers=("gemini",))
+
+
+def test_a_pattern_may_name_a_model_as_google_does():
+    assert refusal(GEMINI, {}, models=("models/sm*",)) is None
+    assert refusal(GEMINI, {}, models=("models/la*",))

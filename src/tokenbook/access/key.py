@@ -56,8 +56,8 @@ class Key(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return not self.providers or path_name in self.providers
 
     def allows_model(self, model: str) -> bool:
-        name = _GOOGLE_PARENT.sub("", model)
-        return not self.models or any(fnmatchcase(name, pattern) for pattern in self.models)
+        name, *patterns = (_GOOGLE_PARENT.sub("", text) for text in (model, *self.models))
+        return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
 
     def to_json(self, time_ms: int) -> dict[str, Any]:
         times = {"created": self.created_ms, "expires": self.expires_ms, "revoked": self.revoked_ms}

@@ -65,6 +65,7 @@ class Reach(NamedTuple):
     models: tuple[str, ...]
 
 
+@lru_cache(maxsize=1024)
 def plain_path(raw_path: str) -> str | None:
     """None if servers could differ on what it means: dot segments, doubled or encoded slashes."""
     path = _BEDROCK_ARN.sub(lambda arn: unquote(arn[0]), raw_path)

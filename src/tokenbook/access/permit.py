@@ -48,7 +48,7 @@ class Permit:
         if path is None:
             raise self._refusal("takes only a plain path, with no dot segments or escapes")
         reach = self._reach_of(method, path)
-        parameters = parse_qsl(query.replace(";", "&"), keep_blank_values=True)
+        parameters = parse_qsl(query.replace(";", "&"), keep_blank_values=True) if query else []
         if self._is_confined:
             self._require(reach.grant, "this endpoint")
             self._check_terms(path, [name for name, _ in parameters], reach)

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -138,11 +137,6 @@ def track(
     if chosen and fail_open is not None:
         chosen = replace(chosen, fails_open=fail_open)
     return track_into(chosen, tags_of_program(tags))
-
-
-def track_with(tags: Mapping[str, object]) -> Tracking:
-    """`track`, for tags that may have the names of its keywords."""
-    return track_into(server_in_use(), tags_of_program(tags))
 
 
 def track_into(server: "Server | None", tags: Tags) -> Tracking:
