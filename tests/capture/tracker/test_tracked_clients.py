@@ -23,10 +23,12 @@ from tests.support.replies import MODEL, answer_chats, sse
 ONE_CALL = Decimal("0.003")
 CHAT = "/v1/chat/completions"
 ASK, ASK_STREAM = {"model": MODEL}, {"model": MODEL, "stream": True}
+# With no outbound proxy the hook takes a shorter path, which the suite's own would hide.
+DIRECT = {"follow_redirects": True, "trust_env": False}
 
 
 def with_httpx(url, body, headers=None, library=httpx2):
-    return library.post(url, json=body, headers=headers, follow_redirects=True).content
+    return library.post(url, json=body, headers=headers, **DIRECT).content
 
 
 def with_old_httpx(url, body, headers=None):
@@ -35,7 +37,7 @@ def with_old_httpx(url, body, headers=None):
 
 def with_async_httpx(url, body, headers=None):
     async def post():
-        async with httpx2.AsyncClient(follow_redirects=True) as client:
+        async with httpx2.AsyncClient(**DIRECT) as client:
             return (await client.post(url, json=body, headers=headers)).content
 
     return asyncio.run(post())
