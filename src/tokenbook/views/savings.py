@@ -49,7 +49,8 @@ def _headlines(found: Savings) -> Iterator[str]:
     else:
         bound = "at least " if totals.partial or totals.unknown else ""
         bound = bound or ("about " if totals.estimated else "")
-        yield f"{calls} cost {bound}{_dollars(cost)}, which is {_dollars(pace)} a month."
+        scaled = "" if pace == cost else f", which is {_dollars(pace)} a month"
+        yield f"{calls} cost {bound}{_dollars(cost)}{scaled}."
     if found.most_cost:
         yield _lead("cost", found.most_cost, _dollars(found.most_cost.amount))
     if found.most_tokens:

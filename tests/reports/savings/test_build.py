@@ -120,6 +120,16 @@ def test_a_month_is_scaled_from_the_days_that_the_ledger_has_seen(
     assert f"the {days} days" in found.notes[0]
 
 
+def test_use_that_is_not_spend_does_not_lengthen_the_history(home):
+    found = savings_of(home, call(-45 * DAY, billing="subscription"), call(output=3000))
+    assert (found.days, found.findings[0].monthly_nanos) == (1, LONG * 30)
+
+
+def test_one_day_is_not_passed_off_as_a_month(home):
+    with pytest.raises(InputError, match="--since and --until"):
+        savings_of(home, call(-45 * DAY), call(output=3000), where=["day=2026-12-20"])
+
+
 def test_a_period_that_begins_after_today_is_refused(home):
     with pytest.raises(InputError, match="before it begins"):
         savings_of(home, since="2030-01-01", until=None)

@@ -83,6 +83,10 @@ WASTE = {
         [call(model="gemini-2.5-flash", provider="gemini", api="generate_content")],
         {"cheaper_model": 1000 * (300 - 100) + 100 * (2500 - 400)},
     ),
+    "haiku-5.5-caches-what-haiku-4.5-would-not": (
+        repeats(0, 1, model="claude-haiku-5-5", input=3000, prefixes=SHORT_PROMPT),
+        {"prefixes": 3000 * (100 - 10) - 3000 * (125 - 100)},
+    ),
     "too-little-to-cache-on-the-smaller-model": (
         [call(model="claude-sonnet-4-5", cache_read=2000)],
         {"cheaper_model": 1000 * 3000 + 2000 * 300 + 100 * 15_000 - (3000 * 1000 + 100 * 5000)},

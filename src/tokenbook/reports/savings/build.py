@@ -6,6 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tokenbook.core.dimensions import PERIODS
+from tokenbook.core.errors import InputError
 from tokenbook.core.periods import from_ms
 from tokenbook.ledger.query import Filter, Query, Totals
 from tokenbook.ledger.store import Store
@@ -14,6 +16,7 @@ from tokenbook.reports.report import Report, build_report
 from tokenbook.reports.savings.findings import monthly, rank_findings
 from tokenbook.reports.savings.pieces import tally_days
 from tokenbook.reports.savings.result import MONTH_DAYS, CacheEffect, Leader, Savings
+from tokenbook.reports.savings.spend import ONLY_BILLED
 from tokenbook.reports.savings.tally import CACHE_FEES, CACHE_READS, CELL_FIELDS, NOT_REPRICED, Cell
 
 _SHORT_HISTORY_DAYS = 7
@@ -22,14 +25,19 @@ _SHORT_HISTORY_DAYS = 7
 def build_savings(
     store: Store, prices: PriceBook, query: Query, cache_folder: Path, now_ms: int
 ) -> Savings:
+    if periods := query.dimensions.intersection(PERIODS).difference(query.by):
+        raise InputError(
+            f"A month cannot be scaled from a condition on the {min(periods)}. "
+            "Choose the days with --since and --until."
+        )
     today = from_ms(now_ms).astimezone(query.zone).date()
     until = query.until or today
     since = query.since or until - timedelta(MONTH_DAYS - 1)
     query = Query(("model",), query.where, since, until, query.zone)
     models = build_report(store, query, prices.catalog)
 
-    # The days before the ledger began and those still to come say nothing of a month.
-    span = store.time_span(Query()) or (now_ms, now_ms)
+    # The days before the first billed call and those still to come say nothing of a month.
+    span = store.time_span(Query(where=(ONLY_BILLED,))) or (now_ms, now_ms)
     began, ended = (from_ms(ms).astimezone(query.zone).date() for ms in span)
     first = min(max(since, began), until)
     last = max(min(until, max(today, ended)), first)

@@ -75,7 +75,7 @@ class Line(msgspec.Struct, array_like=True, gc=False):
 
 lines_of = msgspec.json.Decoder(list[Line]).decode
 _STORED = Spend.__struct_fields__[: -len(Spend.__struct_defaults__)]
-_BILLED = Filter("billing", (BILLED,))
+ONLY_BILLED = Filter("billing", (BILLED,))
 
 
 def read_spend(
@@ -85,12 +85,12 @@ def read_spend(
 
     The others are needed too: one feature may read the cache that another wrote.
     """
-    rows = store.stream(_STORED, Query(where=(_BILLED,)), start_ms, end_ms)
+    rows = store.stream(_STORED, Query(where=(ONLY_BILLED,)), start_ms, end_ms)
     if not query.where:
         yield from ((Spend(*row), True) for row in rows)
         return
     kept = store.stream(
-        ("id",), Query(where=(_BILLED, *query.where), zone=query.zone), start_ms, end_ms
+        ("id",), Query(where=(ONLY_BILLED, *query.where), zone=query.zone), start_ms, end_ms
     )
     next_kept = next(kept, None)
     for row in rows:
