@@ -28,6 +28,8 @@ MICRO = 1000
 TRIAL = "0123456789ab"
 FREE_LATER = f'\n[[free]]\nprovider = "openai"\nkey = "{TRIAL}"\nfrom = 2026-12-14\n'
 IDS = count()
+# At $0.02 a million, each costs 2 micro-dollars.
+EMBEDDING = {"api": "embeddings", "model": "text-embedding-3-small", "input": 100, "output": 0}
 
 
 def calls(number=10, **fields):
@@ -38,7 +40,7 @@ def calls(number=10, **fields):
 def priced(prices, moment, wanted):
     counts = dict(wanted)
     fields = {"model": "case-model", "feature": "chat", "user": "user-1", "usage_status": "final"}
-    fields |= {"tier": None, "key": None, "stated_nanos": None, "billing": None}
+    fields |= {"tier": None, "key": None, "stated_nanos": None, "billing": None, "api": "chat"}
     fields = {name: counts.pop(name, usual) for name, usual in fields.items()}
     prompt = sum(n for kind, n in counts.items() if kind.startswith(("input", "cache")))
     items = [Item(kind, n, prompt) for kind, n in counts.items() if n]
@@ -92,6 +94,16 @@ LEVERS = {
     "more-calls": (calls(), calls(13), {"volume": 9000}),
     "longer-prompts": (calls(), calls(input=1500), {"tokens_per_call: input": 10_000}),
     "shorter-answers": (calls(), calls(output=40), {"tokens_per_call: output": -6000}),
+    "many-small-embeddings-beside-the-same-chat": (
+        calls() + calls(**EMBEDDING),
+        calls() + calls(200, **EMBEDDING),
+        {"volume": 190 * 2},
+    ),
+    "chat-moves-to-another-api": (
+        calls(),
+        calls(model="case-dear", api="responses"),
+        {"model_mix": 120_000},
+    ),
     "a-new-model": (calls(), calls(7) + calls(3, model="case-dear"), {"model_mix": 36_000}),
     "a-vanished-model": (calls(7) + calls(3, model="case-dear"), calls(), {"model_mix": -36_000}),
     "a-shift-of-models": (
@@ -112,7 +124,7 @@ LEVERS = {
     "searches": (
         calls(),
         calls(web_search=2),
-        {"tokens_per_call: fees that are no tokens": 200_000},
+        {"tokens_per_call: fees, as for searches": 200_000},
     ),
     "fees-follow-the-calls": (calls(web_search=1), calls(20, web_search=1), {"volume": 130_000}),
     "over-the-threshold": (

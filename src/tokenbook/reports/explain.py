@@ -1,7 +1,7 @@
 """Why spend changed between two periods, in parts that add up to the change."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from fractions import Fraction
@@ -31,7 +31,7 @@ PARTS = {
             "output": "output",
             "long_context": "long-context rates",
             "media": "audio, images and other kinds",
-            "fees": "fees that are no tokens",
+            "fees": "fees, as for searches",
         },
     ),
     "model_mix": ("Model mix", {"model_mix": ""}),
@@ -144,9 +144,11 @@ def explain(
     earlier, later = (max(length // timedelta(seconds=1), 1) for length in comparison.lengths)
     # With nothing to stretch, or nothing left of it, the lengths explain nothing.
     stretch = Fraction(later, earlier) if after.line.totals.calls else Fraction(1)
-    by_feature = {name: causes(old[name], new[name], stretch) for name in {*old, *new}}
+    by_feature: dict[object, Counter[str]] = defaultdict(Counter)
     total: Counter[str] = Counter()
-    for found in by_feature.values():
+    for work in {*old, *new}:
+        found = causes(old[work], new[work], stretch)
+        by_feature[work[0]].update(found)
         total.update(found)
     return Explanation(
         before,

@@ -16,8 +16,20 @@ from tokenbook.reports.explain_steps import Activity, Amount, path_of
 
 # What finds a model in the price book.
 OFFER = ("provider", "account", "api", "model")
+# A call of one of these is nothing like a call for text, so their numbers are not added.
+_OTHER_WORK = frozenset((
+    "embeddings", "images", "transcription", "speech", "videos", "realtime", "live", "cache",
+    "documents", "extraction",
+))  # fmt: skip
 _NO_SUBSCRIPTION = Filter("billing", (SUBSCRIPTION,), exclude=True)
 _COST_KNOWN = Filter("cost_status", ("unknown",), exclude=True)
+
+# A feature, and its API if that is one of the other kinds of work.
+Work = tuple[object, object]
+
+
+def _work(feature: object, api: object) -> Work:
+    return feature, api if api in _OTHER_WORK else None
 
 
 class ActivityReader:
@@ -30,27 +42,30 @@ class ActivityReader:
             for offer in prices.lookup.offers(*names) if model else ():
                 self._thresholds[provider, model].update(band.above for band in offer.card.bands)
 
-    def read(self, period: Query) -> dict[object, Activity]:
-        found: dict[object, Activity] = defaultdict(Activity)
-        spend = replace(period, by=("feature", "usage_status"))
+    def read(self, period: Query) -> dict[Work, Activity]:
+        found: dict[Work, Activity] = defaultdict(Activity)
+        spend = replace(period, by=("feature", "api", "usage_status"))
         spend = replace(spend, where=(*period.where, _NO_SUBSCRIPTION))
         counts = self._store.sums(spend, ("calls", "unknown", "cost_nanos"))
-        for (feature, status), (calls, unknown, nanos) in counts.items():
-            activity = found[feature]
+        for (feature, api, status), (calls, unknown, nanos) in counts.items():
+            activity = found[_work(feature, api)]
             activity.cost_nanos += nanos
             # A call that was turned down would otherwise pass for a very short one.
             if status != "none":
                 activity.calls += calls - unknown
                 activity.unknown += unknown
-        priced = replace(spend, by=("feature", "provider"), where=(*spend.where, _COST_KNOWN))
+        priced = replace(
+            spend, by=("feature", "provider", "api"), where=(*spend.where, _COST_KNOWN)
+        )
         thresholds = set().union(*self._thresholds.values())
         alike: dict[tuple[Group, str | None, str], list[ChargeSum]] = defaultdict(list)
         for line in self._store.charge_sums(priced, sorted(thresholds)):
             alike[line.group, line.model, line.tier].append(line)
-        for ((feature, provider), model, _), lines in alike.items():
+        for ((feature, provider, api), model, _), lines in alike.items():
+            activity = found[_work(feature, api)]
             for line, cost in self._with_stated_prices_spread(lines):
                 band = max(edge for edge in self._thresholds[provider, model] if edge <= line.above)
-                found[feature].lines.append((path_of(line, provider, band), line.quantity, cost))
+                activity.lines.append((path_of(line, provider, band), line.quantity, cost))
         return found
 
     def _with_stated_prices_spread(
