@@ -24,12 +24,14 @@ _KEYS = [
     re.compile(rf"{start}(?:(?<![A-Za-z0-9]{start})|(?<=\\n{start}))[\w*-]{{16,}}", re.ASCII)
     for start in (
         "sk-", "xai-", "xox[abp]-", "AIza", "AKIA", "ASIA", r"ya29\.", "gsk_", "gh[opsu]_", "tbk_",
+        "github_pat_",
     )
 ]  # fmt: skip
 _PARAMETER = r"[\w-]{0,30}(?i:key|token|secret|signature|sig|credential)="
 # Each match keeps its first group.
 _AFTER_A_SIGN = [
     re.compile(r"(Bearer )[\w.~+/=-]{16,}"),
+    re.compile(r"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)[A-Za-z0-9+/=\s\\]+"),
     re.compile(r"(://)[^\s/:@\"]{1,200}:[^\s/@\"]{1,200}(?=@)"),
     *(re.compile(rf"(\{sign}{_PARAMETER})[^\s&\"\\]+") for sign in "?&"),
 ]
