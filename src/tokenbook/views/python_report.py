@@ -1,21 +1,17 @@
 """`tokenbook.report`: the command's report, for a program or a notebook."""
 
-import sys
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import date, datetime, tzinfo
+from collections.abc import Iterable
+from datetime import tzinfo
 from decimal import Decimal
 from html import escape
 from importlib import import_module
 from typing import Any
 
-from tokenbook.capture.tracker.program_tags import as_tag_text
-from tokenbook.capture.tracker.switch import home_in_use
-from tokenbook.core.errors import InputError, TokenbookError
-from tokenbook.core.periods import zone_named
-from tokenbook.operations.books import open_books
-from tokenbook.reports.arguments import DEFAULT_GROUPING, parse_query
+from tokenbook.core.errors import TokenbookError
+from tokenbook.reports.arguments import DEFAULT_GROUPING
 from tokenbook.reports.report import Report, build_report
 from tokenbook.views import report_table
+from tokenbook.views.python_answers import Answer, Day, Where, open_query
 
 
 def _with_decimals(row: dict[str, Any]) -> dict[str, Any]:
@@ -23,7 +19,7 @@ def _with_decimals(row: dict[str, Any]) -> dict[str, Any]:
     return row | {name: Decimal(row[name]) for name in amounts if row[name] is not None}
 
 
-class PythonReport(Mapping[str, Any]):
+class PythonReport(Answer):
     """The keys of the command's JSON, as items and as attributes. Amounts are Decimals."""
 
     def __init__(self, found: Report) -> None:
@@ -34,15 +30,6 @@ class PythonReport(Mapping[str, Any]):
         self.timezone: str = document["timezone"]
         self.notes: list[str] = document["notes"]
         self._items = document | {"rows": self.rows, "total": self.total}
-
-    def __getitem__(self, key: str) -> Any:
-        return self._items[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
 
     def to_json(self) -> dict[str, Any]:
         """What `tokenbook report --format json` prints, with amounts as text."""
@@ -86,37 +73,15 @@ class PythonReport(Mapping[str, Any]):
 def report(
     by: str | Iterable[str] = DEFAULT_GROUPING,
     *,
-    since: str | date | None = None,
-    until: str | date | None = None,
-    where: Mapping[str, object] | str | Iterable[str] = (),
+    since: Day = None,
+    until: Day = None,
+    where: Where = (),
     tz: str | tzinfo | None = None,
 ) -> PythonReport:
     """Total the ledger's calls as `tokenbook report` does, this process's latest included.
 
     `where` maps a field to a value, a list of values or None, or has the command's conditions.
     """
-    if process := sys.modules.get("tokenbook.capture.tracker.process"):
-        process.flush_journals()
-    with open_books(home_in_use()) as books:
-        zone = zone_named(str(tz) if tz else books.prices.settings.timezone)
-        names = [by] if isinstance(by, str) else by
-        query = parse_query(zone, names, _conditions(where), _day(since), _day(until))
+    names = [by] if isinstance(by, str) else by
+    with open_query(names, since, until, where, tz) as (books, query):
         return PythonReport(build_report(books.store, query, books.prices.catalog))
-
-
-def _day(given: str | date | None) -> str | None:
-    if isinstance(given, datetime):
-        raise InputError("A report covers whole days. Pass a date, as datetime.date() gives.")
-    return None if given is None else str(given)
-
-
-def _conditions(where: Mapping[str, object] | str | Iterable[str]) -> Iterable[str]:
-    if not isinstance(where, Mapping):
-        return [where] if isinstance(where, str) else where
-    conditions = []
-    for name, given in where.items():
-        values = given if isinstance(given, (list, tuple, set, frozenset)) else [given]
-        if not values:
-            raise InputError(f"where[{name!r}] lists no value.")
-        conditions += [f"{name}={as_tag_text(name, value) or ''}" for value in values]
-    return conditions
