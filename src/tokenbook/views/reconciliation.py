@@ -12,7 +12,7 @@ from tokenbook.core.money import usd
 from tokenbook.core.settings_file import SETTINGS_FILE
 from tokenbook.core.usage import unit_of
 from tokenbook.operations.reconcile import Outcome
-from tokenbook.reconcile.gap.causes import Cause
+from tokenbook.reconcile.gap.causes import CAUSES, Cause
 from tokenbook.reconcile.gap.periods import CENT_NANOS
 from tokenbook.reconcile.gap.result import Reconciliation, Row
 from tokenbook.views.tables import NOT_KNOWN, Column, printable, table_text
@@ -58,10 +58,11 @@ def account_label(found: Reconciliation) -> str:
 
 def _sizes(found: Reconciliation) -> Counter[Cause]:
     """How much each cause holds, in either direction, rounding aside."""
-    sizes = {
-        cause: sum(abs(row.beyond_rounding(cause)) for row in found.rows) for cause in found.causes
-    }
-    return +Counter(sizes)
+    sizes = Counter(dict.fromkeys(CAUSES, 0))
+    for row in found.rows:
+        for cause in row.causes:
+            sizes[cause] += abs(row.beyond_rounding(cause))
+    return +sizes
 
 
 def reconciliation_text(found: Reconciliation, room: int | None) -> str:

@@ -51,7 +51,7 @@ def split_gap(cell: Cell, ratio: Ratio | None, has_other_charges: bool) -> Split
         if has_other_charges and cell.kind in _OTHER_KINDS:
             split.add("other_charges", cell.gap_nanos, is_inferred=True)
     else:
-        if ratio:
+        if ratio and ratio.value != SAME:
             difference = round(cell.ledger_nanos * _share_counted(cell) * (ratio.value - 1))
             split.add("price_difference", difference, ratio.is_inferred)
         rest = cell.gap_nanos - sum(split.nanos.values())

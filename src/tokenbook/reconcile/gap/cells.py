@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import msgspec
 
@@ -34,7 +35,7 @@ class Tally(msgspec.Struct, frozen=True):
     has_more_without_rate: bool
 
 
-class Cell(msgspec.Struct, eq=False):
+class Cell(msgspec.Struct, eq=False, dict=True):
     period: Period
     family: str | None
     kind: str | None
@@ -44,27 +45,31 @@ class Cell(msgspec.Struct, eq=False):
     charges: list[ChargeTotal] = []
     tally: Tally | None = None
 
-    @property
+    def add(self, charge: ChargeTotal) -> None:
+        self.charges.append(charge)
+        vars(self).clear()  # The sums below, which are asked for many times each.
+
+    @cached_property
     def billed_nanos(self) -> int:
         return sum(line.cost_nanos or 0 for line in self.costs)
 
-    @property
+    @cached_property
     def ledger_nanos(self) -> int:
         return sum(charge.cost_nanos for charge in self.charges)
 
-    @property
+    @cached_property
     def gap_nanos(self) -> int:
         return self.billed_nanos - self.ledger_nanos
 
-    @property
+    @cached_property
     def quantity(self) -> int:
         return sum(charge.quantity for charge in self.charges)
 
-    @property
+    @cached_property
     def unpriced(self) -> int:
         return sum(charge.unpriced for charge in self.charges)
 
-    @property
+    @cached_property
     def billed_quantity(self) -> int | None:
         """None if the provider does not say, or if unlike kinds are billed as one amount."""
         if self.kind is None:
@@ -76,7 +81,7 @@ class Cell(msgspec.Struct, eq=False):
         is_close = abs(charged - counted) < _COARSEST_COUNT * len(self.costs)
         return counted if is_close and not self.period.is_open else charged
 
-    @property
+    @cached_property
     def slack_nanos(self) -> int:
         """How far rounding alone can set the two sides apart."""
         ours = FINEST_NANOS + abs(sum(charge.lines for charge in self.charges))
@@ -128,7 +133,7 @@ class Grid:
                 self.add_to(period, charge)
 
     def add_to(self, period: Period, charge: ChargeTotal) -> None:
-        self.cell(period, self.key(period, charge.model, charge.kind)).charges.append(charge)
+        self.cell(period, self.key(period, charge.model, charge.kind)).add(charge)
 
 
 def is_billable(charge: ChargeTotal) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 
 from tokenbook.core.bills import Bill, billing_day, billing_period, days_text
 from tokenbook.core.money import NANOS_PER_USD
@@ -113,6 +114,7 @@ def _join_strangers(
         yield f"{our_name} is inferred to be the bill's {their_name}, since they cost the same."
 
 
+@lru_cache(maxsize=1024)
 def _days(provider: str, start_ms: int, end_ms: int) -> tuple[date, date]:
     return billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
 

@@ -138,8 +138,9 @@ def _estimate(cell: Cell, around: list[Fraction]) -> Ratio | None:
         return None if usual is None else Ratio(usual, is_inferred=True)
 
     def is_borne_out(ratio: Fraction) -> bool:
-        expected = cell.ledger_nanos * ratio * counted / priced
-        return abs(cell.billed_nanos - expected) <= cell.slack_nanos * (1 + counted // priced)
+        top, bottom = ratio.numerator * counted, ratio.denominator * priced
+        slack = cell.slack_nanos * (1 + counted // priced)
+        return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= slack * bottom
 
     for ratio in (SAME, *around):
         if is_borne_out(ratio):

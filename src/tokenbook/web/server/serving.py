@@ -1,5 +1,6 @@
 """The pages with all that goes around them, on uvicorn."""
 
+import gc
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,4 +58,5 @@ class Server(uvicorn.Server):
                 signal.signal(number, self.handle_exit)
 
     def run_until_stopped(self) -> None:
+        gc.freeze()  # Or a page that makes many objects would pay to walk all of the libraries'.
         self.run([self._site.listener])

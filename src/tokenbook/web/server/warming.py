@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tokenbook.core.errors import TokenbookError
 from tokenbook.ledger.query import Query
+from tokenbook.operations.bill_days import months_to_compare
 from tokenbook.operations.books import open_books
+from tokenbook.operations.reconcile import reconcile_everywhere
 from tokenbook.operations.savings import find_savings
 
 
@@ -18,5 +20,7 @@ def _warm(home: Path) -> None:
     # The pages tell of whatever is wrong.
     with suppress(TokenbookError), open_books(home) as books:
         if books.store.totals(Query()):
+            zone = books.prices.settings.zone
             books.store.summarize()
-            find_savings(books, Query(zone=books.prices.settings.zone))
+            reconcile_everywhere(books, *months_to_compare(None, None, zone), fetch=False)
+            find_savings(books, Query(zone=zone))
