@@ -277,3 +277,31 @@ def test_a_worker_that_is_replaced_during_a_broken_edit_has_the_last_good_budget
         worker.kill()
         eventually(lambda: set(server.workers()) - {worker})
         assert server.request(CHAT, capped()).status == 402
+
+
+@pytest.mark.parametrize(("downloader", "is_freed"), [("sender", True), ("another", False)])
+def test_a_batch_cannot_be_moved_to_another_allowance(server, upstream, downloader, is_freed):
+    job, sender = f"msgbatch_{downloader}", f"sender-{is_freed}"
+    upstream.answer = lambda visit: visit.reply({"id": job, "type": "message_batch"})
+    batches = "/anthropic/v1/messages/batches"
+    server.request(batches, {"requests": [{"params": capped()}]}, tagged(sender))
+    held = allowances(server.product)[sender]["assumed"]
+    result = {"type": "succeeded", "message": replies.message(f"msg_{downloader}")}
+    upstream.answer = lambda visit: visit.reply({"custom_id": "a", "result": result})
+    server.request(f"{batches}/{job}/results", None, tagged(f"{downloader}-{is_freed}"), "GET")
+    found = allowances(server.product)[sender]
+    # 1,000 tokens in and 100 out, at half price.
+    assert (found["spent"], found["assumed"]) == ((Decimal("0.0015"), 0) if is_freed else (0, held))
+    assert held > Decimal("0.005")
+
+
+def test_a_call_exported_in_flight_counts_at_its_hold_where_it_is_imported(
+    server, upstream, product
+):
+    upstream.answer = lambda visit: visit.is_hung_up_on(60)
+    with closing(server.send(CHAT, capped(stream=True), tagged("exported"))):
+        eventually(lambda: upstream.visits)
+        export = server.product.run("export", "--where", "user=exported").stdout
+    product.run("import", "-", input=export)
+    (row,) = product.rows()
+    assert (row.usage_status, row.assumed_nanos > 10**7) == ("missing", True)

@@ -14,17 +14,20 @@ from tokenbook.core.call import (
     BILLED,
     COST_FIELDS,
     DEFAULT_ACCOUNT,
+    LOST,
     SUBSCRIPTION,
     TOKEN_FIELDS,
     Call,
 )
 from tokenbook.core.reported import is_reported
+from tokenbook.core.usage import SETTLED
 
 Pricer = Callable[[Call], Call]
 
 _WORST_FIRST = ("none", "pending", "missing", "invalid", "partial", "final", "settled")
 _MISSING = _WORST_FIRST.index("missing")
 _PARTIAL = _WORST_FIRST.index("partial")
+_HELD_ON = "the results were booked under other tags, so the batch still counts at its hold"
 _NO_STATUS = 1000
 # What `reprice` adds to a reported record's count, to stand out from what merging adds.
 _CORRECTED = 1000
@@ -225,6 +228,9 @@ def _row(records: list[Call], price: Pricer) -> Row:
     origin = records[0]
     best = _best(records)
     account = next((record.account for record in records if record.account), DEFAULT_ACCOUNT)
+    if origin.held_nanos and best.usage_status == SETTLED and _payer(best) != _payer(origin):
+        # The results count against another allowance, so they cannot replace this one's hold.
+        return Row(replace(origin, account=account, usage_note=_HELD_ON), tuple(records))
     on_its_terms = _kept_until(replace(best, **_terms(best, records)), records)
     if on_its_terms != best:
         # Kept among the records, so that a later merge does not price it at later rates.
@@ -237,6 +243,10 @@ def _row(records: list[Call], price: Pricer) -> Row:
     if best.retold and not origin.retold:
         kept |= {"status": origin.status, "error": origin.error}
     return Row(replace(best, account=account, **kept), tuple(records))
+
+
+def _payer(record: Call) -> tuple[object, ...]:
+    return record.key, record.feature, record.user, record.session, record.tags
 
 
 def _terms(best: Call, records: list[Call]) -> dict[str, Any]:
@@ -285,3 +295,8 @@ def release(row: Row) -> Call:
     """The record that takes a row's hold away, whatever is replayed afterwards."""
     origin = min(row.records or (row.call,), key=_origin_order)
     return replace(origin, held_nanos=None, repriced=origin.repriced + 1)
+
+
+def lost(start: Call, note: str = "tokenbook stopped while the call was in flight") -> Call:
+    """The record of a call whose result may never come. If it does, it outranks this."""
+    return replace(start, revision=LOST, writer=None, usage_status="missing", usage_note=note)

@@ -13,7 +13,8 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from tokenbook.core.call import LOST, Call
+from tokenbook.core.call import Call
+from tokenbook.core.merge import lost
 from tokenbook.ledger.journal import liveness_lock
 from tokenbook.ledger.leases import lapsed
 from tokenbook.ledger.store import Store
@@ -39,7 +40,7 @@ def fold_journals(folder: Path, store: Store) -> None:
 
 def _close_calls(writer: str, store: Store) -> None:
     with store.writing():
-        store.add(_lost(call) for call in store.in_flight(writer))
+        store.add(lost(call) for call in store.in_flight(writer))
 
 
 def _fold_writer(folder: Path, writer: str, segments: list[Path], store: Store) -> None:
@@ -95,13 +96,3 @@ def _decode(lines: list[bytes], segment: Path) -> Iterable[Call]:
             with kept.open("ab") as file:
                 file.write(line)
             log.warning("A journal line cannot be read (%s). It is kept in %s.", error, kept)
-
-
-def _lost(call: Call) -> Call:
-    return msgspec.structs.replace(
-        call,
-        revision=LOST,
-        writer=None,
-        usage_status="missing",
-        usage_note="tokenbook stopped while the call was in flight",
-    )

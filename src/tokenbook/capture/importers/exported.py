@@ -17,7 +17,7 @@ import msgspec
 
 from tokenbook.core.call import DEFAULT_ACCOUNT, PUBLIC_FIELDS, Call
 from tokenbook.core.errors import InputError
-from tokenbook.core.merge import Row
+from tokenbook.core.merge import Row, lost
 from tokenbook.core.periods import call_time_ms
 from tokenbook.ledger.dump import Reprice
 from tokenbook.wire.decoding import ABSENT, BAD_JSON
@@ -44,6 +44,7 @@ class _Line(msgspec.Struct, gc=False):
     ledger: Restored
 
 
+_IN_FLIGHT = "the call was in flight when it was exported"
 _VERSION = msgspec.json.Decoder(_Version)
 _LINE = msgspec.json.Decoder(_Line)
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
@@ -76,7 +77,9 @@ def restore(line: bytes) -> Restored:
         _check_agreement(stated, restored.records)
     except BAD_JSON as error:
         raise InputError(f"this line of an export is damaged: {error}") from None
-    return restored
+    # Its journal stayed behind, so nothing here would ever end a call that was in flight.
+    records = [lost(r, _IN_FLIGHT) if r.writer else r for r in restored.records]
+    return msgspec.structs.replace(restored, records=records)
 
 
 def _check_version(version: object) -> None:
