@@ -1,23 +1,30 @@
-"""How long each page of a running dashboard takes: `python -m bench.pages HOME`."""
+"""How long each page takes, and what that does to the proxy: `python -m bench.pages HOME`."""
 
 import json
 import statistics
 import sys
+import threading
 import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from itertools import islice
+from itertools import cycle, islice, takewhile
 from pathlib import Path
 from urllib.request import urlopen
 
 from msgspec.structs import replace
 
-from bench import ledgers
+from bench import ledgers, servers
+from bench.load import chat_request, run_load
 from tests.support.product import Product
 from tokenbook.core.periods import from_ms, now_ms
+from tokenbook.core.providers import PROVIDERS
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.query import Query
 from tokenbook.operations.books import open_books
 from tokenbook.operations.demo.bills import made_up_bills
+from tokenbook.web.server.companion import NICENESS
 
 SETTINGS = """timezone = "Asia/Seoul"
 [[budgets]]
@@ -53,6 +60,7 @@ PAGES = (
     "/insights",
     "/prices",
 )
+LISTS = [path for path in PAGES if "{id}" not in path]
 
 
 def prepare(home):
@@ -101,11 +109,57 @@ def measure(home, rounds=5):
             print(f"| `{pattern}` | {data:.0f} | {cpu:.0f} | {page:.0f} |", flush=True)
 
 
+@contextmanager
+def loading_pages(url):
+    """One page after another, with no pause."""
+    done = threading.Event()
+
+    def browse():
+        for path in takewhile(lambda _: not done.is_set(), cycle(LISTS)):
+            with urlopen(url + path) as reply:
+                reply.read()
+
+    with ThreadPoolExecutor(1) as pool:
+        browsing = pool.submit(browse)
+        try:
+            yield
+        finally:
+            done.set()
+        browsing.result()
+
+
+def measure_proxy(home, rounds=5, seconds=2):
+    """A loop that only burns CPU, at the dashboard's priority, shows what sharing it costs."""
+    burner = [sys.executable, "-c", f"import os\nos.nice({NICENESS})\nwhile True: pass"]
+    latencies = defaultdict(list)
+    with servers.provider(home.parent) as upstream:
+        tables = (f'[providers.{name}]\nbase_url = "{upstream}"\n' for name in PROVIDERS)
+        (home / "tokenbook.toml").write_text(SETTINGS + "".join(tables))
+        with Product(home).listening("serve", "--port", 0) as server:
+            url, (dashboard, _) = f"{server.url}/openai/v1/chat/completions", server.next_address()
+            urlopen(f"{dashboard}/api/insights").close()
+            request = chat_request(url, servers.MODEL, 2000, stream=False)
+            beside = {
+                "Nothing": nullcontext,
+                "A busy loop": lambda: servers.running(burner, home.parent),
+                "Pages being loaded": lambda: loading_pages(dashboard),
+            }
+            for title, neighbour in [*beside.items()] * rounds:
+                with neighbour():
+                    latencies[title] += run_load(url, request, 1, seconds)
+    print("\nThe proxy's latency on that ledger, in milliseconds\n")
+    print("| Beside it | Median | p99 |\n| --- | ---: | ---: |")
+    for title, times in latencies.items():
+        percentiles = statistics.quantiles(times, n=100)
+        print(f"| {title} | {percentiles[49] * 1000:.2f} | {percentiles[98] * 1000:.2f} |")
+
+
 def run(folder, calls=1_000_000, rounds=5):
     home = folder / "home"
     ledgers.build(home, calls)
     prepare(home)
     measure(home, rounds)
+    measure_proxy(home, rounds)
 
 
 if __name__ == "__main__":
@@ -113,3 +167,4 @@ if __name__ == "__main__":
     if not (folder / "tokenbook.toml").exists():
         prepare(folder)
     measure(folder)
+    measure_proxy(folder)
