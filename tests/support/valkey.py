@@ -2,7 +2,6 @@
 
 import shutil
 import socket
-import subprocess
 from contextlib import contextmanager
 
 import psutil

@@ -19,9 +19,9 @@ from tokenbook.budgets.follow import claim_on, follow_ledger
 from tokenbook.budgets.scope import Scope, blocking_scopes
 from tokenbook.budgets.tally import Tally
 from tokenbook.core.call import Call
+from tokenbook.core.merge import lost
 from tokenbook.core.periods import HOUR_MS, now_ms
 from tokenbook.core.settings import Settings
-from tokenbook.ledger.recovery import lost
 from tokenbook.ledger.store import Store
 
 # A hold with no result after this long counts as spent. A result that comes later replaces that.

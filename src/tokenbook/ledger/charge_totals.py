@@ -78,14 +78,17 @@ class AccountLedger:
         statement = self._store.statement()
         return statement, f"{self._own(statement)} AND {statement.between(start_ms, end_ms)}"
 
-    def hourly_charges(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
+    def charge_totals(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
+        """Of whole hours. Each is dated by its first."""
         statement = self._store.statement()
         sql = (
-            f"SELECT hour * {HOUR_MS}, nullif(model, ''), kind, tier, lines, quantity, "
-            "unpriced_lines, cost_nanos "
+            f"SELECT min(hour) * {HOUR_MS}, nullif(model, ''), kind, tier, sum(lines), "
+            "sum(quantity), sum(unpriced_lines), sum(cost_nanos) "
             f"FROM {statement.hourly_charges(start_ms // HOUR_MS, end_ms // HOUR_MS)} "
             f"WHERE {self._own(statement)} "
-            "ORDER BY hour, provider, account, billing, tier, model, kind"
+            # An hour that is priced only in part stays apart, since its calls must be read.
+            "GROUP BY model, kind, tier, CASE WHEN unpriced_lines = 0 THEN -1 "
+            "WHEN unpriced_lines = lines THEN -2 ELSE hour END ORDER BY 1, tier, model, kind"
         )
         totals = []
         found = list(self._store.ask(sql, statement))

@@ -14,7 +14,8 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from tokenbook.core.call import LOST, Call
+from tokenbook.core.call import Call
+from tokenbook.core.merge import lost
 from tokenbook.ledger.journal import liveness_lock
 from tokenbook.ledger.leases import lapsed
 from tokenbook.ledger.store import Store
@@ -118,13 +119,3 @@ def _decode(lines: list[bytes], segment: Path) -> Iterable[Call]:
             with kept.open("ab") as file:
                 file.write(line)
             log.warning("A journal line cannot be read (%s). It is kept in %s.", error, kept)
-
-
-def lost(call: Call) -> Call:
-    return msgspec.structs.replace(
-        call,
-        revision=LOST,
-        writer=None,
-        usage_status="missing",
-        usage_note="tokenbook stopped while the call was in flight",
-    )

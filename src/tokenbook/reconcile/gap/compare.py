@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 
 from tokenbook.core.bills import Bill, billing_day, billing_period, days_text
 from tokenbook.core.money import NANOS_PER_USD
@@ -35,7 +36,8 @@ def compare(
     provider = ledger.provider
     span = billing_period(provider, since, until)
     calendar = cut_periods(bills, span, provider, now_ms)
-    charges, cut = ledger.hourly_charges(*span), ledger.incomplete_calls(*span)
+    charges = [total for day in days_in(span, provider) for total in ledger.charge_totals(*day)]
+    cut = ledger.incomplete_calls(*span)
     families = Families(_aliases(book.settings, ledger), (charge.model for charge in charges))
     notes = list(_join_strangers(families, calendar, charges))
     grid = Grid(calendar, families)
@@ -112,6 +114,7 @@ def _join_strangers(
         yield f"{our_name} is inferred to be the bill's {their_name}, since they cost the same."
 
 
+@lru_cache(maxsize=1024)
 def _days(provider: str, start_ms: int, end_ms: int) -> tuple[date, date]:
     return billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
 

@@ -31,7 +31,8 @@ def _series_of(cells: Iterable[Cell]) -> list[list[Cell]]:
 
 
 def fits(cell: Cell, ratio: Fraction) -> bool:
-    return abs(cell.billed_nanos - cell.ledger_nanos * ratio) <= cell.slack_nanos
+    top, bottom = ratio.as_integer_ratio()  # Whole numbers are far quicker than fractions.
+    return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= cell.slack_nanos * bottom
 
 
 def find_ratios(cells: Iterable[Cell]) -> dict[Cell, Ratio]:
@@ -137,8 +138,9 @@ def _estimate(cell: Cell, around: list[Fraction]) -> Ratio | None:
         return None if usual is None else Ratio(usual, is_inferred=True)
 
     def is_borne_out(ratio: Fraction) -> bool:
-        expected = cell.ledger_nanos * ratio * counted / priced
-        return abs(cell.billed_nanos - expected) <= cell.slack_nanos * (1 + counted // priced)
+        top, bottom = ratio.numerator * counted, ratio.denominator * priced
+        slack = cell.slack_nanos * (1 + counted // priced)
+        return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= slack * bottom
 
     for ratio in (SAME, *around):
         if is_borne_out(ratio):

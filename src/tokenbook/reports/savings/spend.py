@@ -75,7 +75,8 @@ class Line(msgspec.Struct, array_like=True, gc=False):
 
 lines_of = msgspec.json.Decoder(list[Line]).decode
 _STORED = Spend.__struct_fields__[: -len(Spend.__struct_defaults__)]
-_BILLED = Filter("billing", (BILLED,)), NOT_SUMMARIES
+ONLY_BILLED = Filter("billing", (BILLED,))
+_BILLED = ONLY_BILLED, NOT_SUMMARIES
 
 
 def read_spend(
