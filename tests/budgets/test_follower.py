@@ -65,10 +65,13 @@ class Rig:
         return short.spent_nanos, short.held_nanos
 
 
-@pytest.fixture
-def rig(home, valkey, monkeypatch):
+@pytest.fixture(params=["sqlite", "clickhouse"])
+def rig(request, home, valkey, monkeypatch):
     valkey.empty()
-    settings = parse_settings(valkey.setting + PER_USER)
+    servers = valkey.setting
+    if request.param == "clickhouse":
+        servers += f'store = "{request.getfixturevalue("clickhouse").new_url()}"\n'
+    settings = parse_settings(servers + PER_USER)
     with ExitStack() as stack:
         store = stack.enter_context(open_store(home, unchanged, settings.store_service))
         store.keep_rollups_in("UTC")
@@ -187,29 +190,35 @@ def test_only_the_part_of_the_month_that_changed_is_counted_again(rig, monkeypat
     assert rig.figures() == (3, 0)
 
 
-def test_another_proxys_budget_is_counted_by_the_leader(rig, valkey):
+def test_another_proxys_budget_is_counted_by_the_leader(rig):
     leader = rig.follower(is_lasting=True)
     assert rig.round(leader)
     rig.add(spent("a", 20, NOW - 40 * DAY_MS))
-    earlier, rig.settings = rig.settings, parse_settings(valkey.setting + budget(period="total"))
+    earlier = rig.settings
+    rig.settings = replace(earlier, budgets=parse_settings(budget(period="total")).budgets)
     assert not rig.round()
     assert rig.round(leader, earlier)
     assert rig.figures("") == (20, 0)
 
 
+@pytest.mark.parametrize("rig", ["sqlite"], indirect=True)
 def test_counters_that_follow_one_sqlite_ledger_are_not_taken_for_anothers(rig, tmp_path):
     other = rig.follower(tmp_path / "other")
     assert (rig.round(other), other.progress().scope_ids) == (False, frozenset())
     assert "budgets of another ledger" in other.why_not_counted()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_followers_taking_turns_across_midnights_never_miss_or_double(rig, seed):
+@pytest.mark.parametrize(
+    ("rig", "seed", "steps"),
+    [("sqlite", 0, 60), ("sqlite", 1, 60), ("clickhouse", 2, 12)],
+    indirect=["rig"],
+)
+def test_followers_taking_turns_across_midnights_never_miss_or_double(rig, seed, steps):
     dice, followers = random.Random(seed), [rig.leader, rig.follower()]
     rig.zone = ZoneInfo("Asia/Kolkata")
     rig.round()
     costs, journal = {}, []
-    for number in range(60):
+    for number in range(steps):
         call_id, nanos = f"c{number}", dice.randrange(1, 100)
         if dice.random() < 0.6:
             journal.append(result(rig.hold(call_id, 100), nanos))

@@ -117,18 +117,18 @@ class Follower:
         if monotonic() < self._grace_until or not self.counters.lead():
             return False
         is_in_step = before.zone == str(zone) and before.scope_ids == scopes.keys()
-        began, is_leading = monotonic(), False
+        began = monotonic()
         try:
-            if not (is_in_step and began < self._rests_until):
+            if is_in_step and began < self._rests_until:
+                return True
+            try:
                 with ledger() as store:
-                    if not self._follow(store, before, scopes.values(), zone):
-                        return False
+                    return self._follow(store, before, scopes.values(), zone)
+            finally:  # After a failure too, as a ledger that hangs keeps each round waiting.
                 rest = min((monotonic() - began) * _REST, _LONGEST_REST_SECONDS)
                 self._rests_until = monotonic() + rest
-            is_leading = self._is_lasting
-            return True
         finally:
-            if not is_leading:
+            if not (self._is_lasting and self._mark):  # Another may reach the ledger better.
                 self.counters.resign()
 
     def _follow(

@@ -63,17 +63,18 @@ class Line:
 
     def tend(self) -> None:
         """Connect, or find out that the connection has gone, so that no call has to."""
-        with suppress(LedgerError), self._mutex:
-            if self._pid == os.getpid():
-                self._exchange(("ping",))
+        self._ping()
         self._connect()
         self._flush()
 
     def close(self) -> None:
-        with suppress(LedgerError), self._mutex:
-            if self._pid == os.getpid():
+        self._ping()
+        self._connection = None
+
+    def _ping(self) -> None:
+        if self._pid == os.getpid():  # A forked child leaves its parent's connection alone.
+            with suppress(LedgerError), self._mutex:
                 self._exchange(("ping",))
-            self._connection = None
 
     def _connect(self) -> None:
         if self._pid != os.getpid():
