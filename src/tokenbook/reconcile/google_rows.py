@@ -21,6 +21,7 @@ from tokenbook.reconcile.items import Meaning, google_item, google_provider
 LAG_MS = DAY_MS
 
 Row = Mapping[str, Any]
+_NAMES = {"service.id", "service.description", "sku.description", "project.id", "cost_type"}
 
 
 class _Key(msgspec.Struct, frozen=True):
@@ -104,6 +105,8 @@ def _field(row: Row, name: str) -> Any:
         value = nested.get(inner)
     else:
         value = row.get(name, row.get(name.replace(".", "_")))
+    if name in _NAMES and not isinstance(value, str | None):
+        raise ValueError(f"`{name}` is not text")
     return None if value == "" else value
 
 

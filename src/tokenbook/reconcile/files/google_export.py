@@ -37,22 +37,7 @@ def json_rows(text: str) -> list[dict[str, Any]]:
             "It is JSON, but not rows of Google's billing export, each with a `cost`. "
             "Other bills are read from CSV or xlsx."
         )
-    for number, row in enumerate(rows, 1):
-        if not _has_text_names(row):
-            raise InputError(f"Row {number} has a service, SKU, project or type that is not text.")
     return rows
-
-
-def _has_text_names(row: dict[str, Any]) -> bool:
-    for key, value in row.items():
-        if key.startswith(("service", "sku", "project", "cost_type")):
-            fields = value.items() if isinstance(value, dict) and key.isalpha() else [(key, value)]
-            for name, text in fields:
-                if name.endswith(("id", "description", "type")) and not isinstance(
-                    text, str | None
-                ):
-                    return False
-    return True
 
 
 def _json_lines(text: str) -> Iterator[Any]:
