@@ -4,6 +4,7 @@
 are not there.
 """
 
+import compileall
 import csv
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
+import tokenbook
 from bench import ledgers
 from bench.servers import peer_programs
 from tokenbook.core.periods import DAY_MS
@@ -108,6 +110,7 @@ def _least_ms(times):
 
 def reports(folder, calls=LARGE):
     home = ledger_of(folder, calls)
+    compileall.compile_dir(Path(tokenbook.__file__).parent, quiet=1)  # As installing it does.
     print(f"{calls:,} calls; the least of {ROUNDS} runs, in ms of wall time (and of CPU)\n")
     print("| Report by | tokenbook | DuckDB | Times as fast | Whole process |")
     print("| --- | ---: | ---: | ---: | ---: |")

@@ -1,6 +1,7 @@
 """Totals by any grouping, each saying how sure it is."""
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any, get_args
 
 import msgspec
@@ -12,6 +13,11 @@ from tokenbook.ledger.query import Group, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.reports.pruned import pruning_notes
+
+_STATUSES = get_args(CostStatus)
+_UNSURE = [status for status in _STATUSES if status != "priced"]
+_by_status = attrgetter(*_STATUSES)
+_unsure_worths = attrgetter(*(f"subscription_{status}" for status in _UNSURE))
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -35,11 +41,7 @@ class Line(msgspec.Struct, frozen=True):
     @property
     def subscription_status(self) -> dict[str, int]:
         """The subscription calls, by how sure their worth is."""
-        unsure = {
-            status: getattr(self.totals, f"subscription_{status}")
-            for status in get_args(CostStatus)
-            if status != "priced"
-        }
+        unsure = dict(zip(_UNSURE, _unsure_worths(self.totals), strict=True))
         return {"priced": self.totals.subscription_calls - sum(unsure.values())} | unsure
 
     def figures(self) -> dict[str, Any]:
@@ -60,7 +62,7 @@ class Line(msgspec.Struct, frozen=True):
             "reasoning_tokens": totals.reasoning_tokens if totals.reasoning_known else None,
             "cost_usd": None if cost is None else usd_text(cost),
             "free_list_usd": usd_text(totals.free_nanos),
-            "cost_status": {status: getattr(totals, status) for status in get_args(CostStatus)},
+            "cost_status": dict(zip(_STATUSES, _by_status(totals), strict=True)),
             "subscription_calls": totals.subscription_calls,
             "subscription_list_usd": None if worth is None else usd_text(worth),
             "subscription_status": self.subscription_status,

@@ -86,7 +86,7 @@ def print_table(columns: Iterable[Column], has_total: bool = False) -> None:
 
 def table_text(columns: Iterable[Column], has_total: bool, room: int | None) -> str:
     """With `has_total`, the last row is set apart."""
-    sized = [(c, max(map(cell_len, [c.title, *c.cells]))) for c in columns]
+    sized = [(c, max(map(_width, [c.title, *c.cells]))) for c in columns]
     if room:
         sized = _fit(sized, room)
     texts = [[_pad(text, width, c.numeric) for text in (c.title, *c.cells)] for c, width in sized]
@@ -116,8 +116,12 @@ def _fit(sized: list[tuple[Column, int]], room: int) -> list[tuple[Column, int]]
     return sized
 
 
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
+
+
 def _pad(text: str, width: int, numeric: bool) -> str:
-    room = width - cell_len(text)
+    room = width - _width(text)
     if room < 0:
         return set_cell_size(text, width - 1) + "…"
     return " " * room + text if numeric else text + " " * room
