@@ -11,7 +11,6 @@ from pathlib import Path
 import uvloop
 
 from faults.audit import RULES, audit, spend_by_allowance
-from faults.cluster import cluster_in
 from faults.disks import FileSizeLimit, SmallDisk, start_again_with_own_mounts
 from faults.run import run
 from faults.script import BUDGET_USD
@@ -36,7 +35,11 @@ def main():
         megabytes = 96 + options.calls // 400
         disk = SmallDisk(folder, megabytes) if options.own_mounts else FileSizeLimit()
         stack.enter_context(disk)
-        cluster = stack.enter_context(cluster_in(scratch)) if options.cluster else None
+        cluster = None
+        if options.cluster:
+            from faults.cluster import cluster_in  # It needs the extras.
+
+            cluster = stack.enter_context(cluster_in(scratch))
         python = Path(options.python).absolute()
         evidence = uvloop.run(
             run(folder, disk, python, options.seed, options.calls, options.kills, cluster)

@@ -118,14 +118,9 @@ def _keep_copy(path: Path, content: bytes | None) -> None:
 
 def _read(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Settings]:
     try:
-<<<<<<< src/tokenbook/core/settings_file.py
-        document = parse(path.read_text(encoding="utf-8-sig"))
-        return document, _settings_in(document)
-=======
         with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-        return text, parse_settings(text)
->>>>>>> /tmp/s/keep/src_tokenbook_core_settings_file.py
+            document = parse(file.read(MAX_CHARACTERS + 1))
+        return document, _settings_in(document)
     except FileNotFoundError:
         return {}, Settings()
     except OSError as error:
@@ -137,24 +132,18 @@ def _read(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Set
 
 
 def parse_settings(text: str) -> Settings:
-<<<<<<< src/tokenbook/core/settings_file.py
     return _settings_in(_toml(text))
 
 
 def _toml(text: str) -> _Document:
-    try:
-        return tomllib.loads(text, parse_float=Decimal)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-=======
     if len(text) > MAX_CHARACTERS:
         raise SettingsError(f"it is longer than {MAX_CHARACTERS:,} characters.")
     # tomllib's memory grows with the square of a key's parts.
     if re.search(_DEEP_KEY, text):
         raise SettingsError("a key is nested too deeply.")
     try:
-        document = tomllib.loads(text, parse_float=Decimal)
+        return tomllib.loads(text, parse_float=Decimal)
     except (ValueError, ArithmeticError, RecursionError) as error:
->>>>>>> /tmp/s/keep/src_tokenbook_core_settings_file.py
         raise SettingsError(
             f"this is not valid TOML: {error}. Text needs straight quotes, and numbers a point."
         ) from None
