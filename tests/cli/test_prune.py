@@ -9,6 +9,7 @@ from urllib.request import urlopen
 import pytest
 
 from tests.support import replies
+from tests.support.clickhouse import use_store
 from tests.support.product import CASES, Product, eventually
 from tokenbook.operations.demo.home import fill_home
 
@@ -85,10 +86,7 @@ def test_an_old_call_that_was_never_there_is_added(product):
     product.run("prune", *OLD)
     said = product.add(chat("a"), chat("b", "2026-12-25T00:00:00Z"), chat("c")).stdout
     assert "1 added, 0 updated, 2 duplicate" in said
-    assert [(c["summarizes"], c["cost_usd"]) for c in product.calls("--until", "2026-12")] in (
-        [(2, "0.006"), (None, "0.003")],
-        [(None, "0.003"), (2, "0.006")],
-    )
+    assert {c["summarizes"]: c["cost_usd"] for c in product.calls()} == {2: "0.006", None: "0.003"}
 
 
 def test_reprice_says_that_it_leaves_summaries(product):
@@ -188,3 +186,16 @@ def test_erasing_leaves_alike_names_alone(product):
     for name in ("user-1", "1"):
         product.run("prune", "--user", name, "--apply")
     assert {row.user: row.session for row in product.rows()} == others | {"(erased)": "(erased)"}
+
+
+@pytest.mark.parametrize("name", [NAME, 'CORP\\"사용자" 100%'])
+def test_either_store_erases_and_prunes_for_good(product, new_store_url, name):
+    use_store(product.home, new_store_url())
+    calls = chat("a", user=name), chat("b", user=name, session=name), chat("c", boss=name)
+    product.add(*calls)
+    assert "2 calls" in product.run("prune", "--user", name, "--apply").stdout
+    product.run("prune", *OLD)
+    product.add(*calls)
+    assert spend(product, "user") == {"(erased)": (2, "0.006"), None: (1, "0.003")}
+    assert name[-4:] not in product.run("export").stdout
+    assert files_with(product.home, name) == []

@@ -19,8 +19,9 @@ class Erasure:
     def __init__(self, name: str, time_ms: int) -> None:
         self.name, self.time_ms = name, time_ms
         # As it stands in JSON, too.
-        self.spellings = sorted({name, msgspec.json.encode(name).decode()[1:-1]})
-        either = "|".join(map(re.escape, self.spellings))
+        either = "|".join(map(re.escape, {name, msgspec.json.encode(name).decode()[1:-1]}))
+        # What the two spellings share, for a store to search for.
+        self.fragment = max(re.split(r'["\\\x00-\x1f]', name), key=len)
         # As a whole word, so that user-1 is not found in user-12. JSON has \n for a new line.
         self._word = re.compile(rf"(?:(?<![^\W_])|(?<=\\[nrt]))(?:{either})(?![^\W_])")
         # Outside the user's own calls, 42 is most likely some other number.

@@ -65,12 +65,11 @@ def erase(books: Books, name: str, forget: list[str], apply: bool) -> Found:
 
 
 def _batches(books: Books, erasure: Erasure) -> Iterator[list[Row]]:
-    for spelling in erasure.spellings:
-        last = None
-        while rows := books.store.rows_mentioning(spelling, last, BATCH_ROWS):
-            last = rows[-1].call
-            if touched := list(filter(erasure.touches, rows)):
-                yield touched
+    last = None
+    while rows := books.store.rows_mentioning(erasure.fragment, last, BATCH_ROWS):
+        last = rows[-1].call
+        if touched := list(filter(erasure.touches, rows)):
+            yield touched
 
 
 def _count(found: Found, erasure: Erasure, row: Row, forget: list[str]) -> None:

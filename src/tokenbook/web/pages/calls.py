@@ -68,6 +68,7 @@ class LoggedCall(Answer):
     cost_note: str | None
     list_status: CostStatus | None
     retold: bool
+    summarizes: int | None = Field(description="Set if it is the sum of so many pruned calls.")
 
     @classmethod
     def of(cls, call: Call, **more: Any) -> Self:

@@ -1,0 +1,36 @@
+from datetime import date
+from itertools import product
+from random import Random
+
+from tests.support.records import NOON, finished, unchanged
+from tokenbook.core.periods import DAY_MS, zone_named
+from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger.query import Query
+
+DAYS = None, date(2026, 9, 1), date(2026, 9, 30), date(2026, 10, 2), date(2026, 11, 30)
+
+
+def test_users_months_follow_late_calls_corrections_and_a_new_zone(tmp_path):
+    dice = Random(5)
+    times = sorted(NOON - dice.randrange(120 * DAY_MS) for _ in range(300))
+    late, in_order = times[::3], [time_ms for n, time_ms in enumerate(times) if n % 3]
+
+    def call(time_ms, **more):
+        return finished(str(time_ms), time_ms=time_ms, user=dice.choice("ab"), **more)
+
+    records = [*map(call, in_order + late), *(call(t, tokens=7, revision=3) for t in times[::5])]
+    for zone in map(zone_named, ("Asia/Seoul", "America/Los_Angeles")):
+        with open_ledger(tmp_path, zone, unchanged) as store:
+            while records:
+                with store.writing():
+                    store.add(records[:7])
+                del records[:7]
+            assert store.db.execute("SELECT sum(calls) > 250 FROM monthly_user_totals").fetchone()[
+                0
+            ]
+            assert store.sums(Query(), ("cost_nanos",)) == {(): (240 * 100 + 60 * 7,)}
+            for since, until, by in product(DAYS, DAYS, (("user",), ("month", "user"))):
+                if not (since and until and until < since):
+                    query = Query(by, (), since, until, zone)
+                    assert store.totals(query) == store.totals(query, scan=True)
+            assert store.faults() == []
