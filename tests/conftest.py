@@ -81,3 +81,11 @@ def clickhouse(tmp_path_factory):
     """Each test takes a `new_url()`. One that stops the engine starts its own."""
     with shared_clickhouse(tmp_path_factory.mktemp("clickhouse")) as engine:
         yield engine
+
+
+@pytest.fixture(scope="module", params=["sqlite", "clickhouse"])
+def new_store_url(request):
+    """Runs a test on each store. Gives the `store` setting of a new ledger: None for SQLite."""
+    if request.param == "sqlite":
+        return lambda: None
+    return request.getfixturevalue("clickhouse").new_url

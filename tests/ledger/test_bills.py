@@ -1,20 +1,19 @@
-from contextlib import closing
 from decimal import Decimal
 
 import pytest
 from msgspec.structs import replace
 
+from tests.support.clickhouse import ledger_at
 from tokenbook.core.bills import Bill, BillLine
 from tokenbook.core.errors import InputError
 from tokenbook.ledger.bills import store_bills, stored_bills
-from tokenbook.ledger.sqlite.store import SqliteStore
 
 MARCH_MS, DAY_MS = 1_772_323_200_000, 86_400_000
 
 
 @pytest.fixture
-def store(tmp_path):
-    with closing(SqliteStore(tmp_path / "ledger.db", lambda call: call)) as opened:
+def store(tmp_path, new_store_url):
+    with ledger_at(tmp_path, new_store_url()) as opened:
         yield opened
 
 
@@ -44,6 +43,8 @@ def test_a_bill_comes_back_as_it_was(store):
     given = bill(1, 3, lines=(won, counted), notes=("메모",), open_from_ms=at(2))
     store_bills(store, [given])
     assert everything(store) == [given]
+    if store.is_shared:
+        return
     view = "SELECT start_time, cost_nanos, amount, finished FROM bill_lines ORDER BY 1"
     assert store.db.execute(view).fetchall() == [
         ("2026-03-01T00:00:00Z", None, None, 1),
@@ -91,7 +92,7 @@ def test_a_total_and_its_days_are_both_kept_and_never_added_up(store, step):
     assert stored_bills(store, None, None, at(1), at(40)) == [TOTAL, bill(32, 33, daily=1)]
     assert stored_bills(store, None, None, at(20), at(22)) == [days]
     sums = "SELECT holds, sum(cost_nanos) FROM bill_lines GROUP BY 1 ORDER BY 1"
-    assert store.db.execute(sums).fetchall() == [("costs", 14), ("totals", 100)]
+    assert store.is_shared or store.db.execute(sums).fetchall() == [("costs", 14), ("totals", 100)]
 
 
 def test_a_total_of_an_unfinished_month_gives_way_to_later_days(store):

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
+from tests.support.clickhouse import use_store
 from tests.support.records import NOON, finished, random_records, started
 from tokenbook.budgets.release import release_holds
 from tokenbook.core.dimensions import FIELDS
@@ -19,7 +20,8 @@ LATER = date(2028, 1, 1)
 
 
 @pytest.fixture
-def books(home):
+def books(home, new_store_url):
+    use_store(home, new_store_url())
     with open_books(home) as opened:
         yield opened
 

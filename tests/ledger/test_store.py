@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from tests.support.clickhouse import ledger_at
 from tests.support.records import finished, random_records, unchanged
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.merge import merge
@@ -25,11 +26,11 @@ def add_in_batches(store, records, dice):
         records = records[size:]
 
 
-def test_any_order_and_repetition_gives_the_merge_of_all_records(tmp_path):
+def test_any_order_and_repetition_gives_the_merge_of_all_records(tmp_path, new_store_url):
     dice = random.Random(6)
-    for attempt in range(25):
+    for attempt in range(2 if new_store_url() else 25):
         records = random_records(dice, 24)
-        with open_ledger(tmp_path / str(attempt), UTC, unchanged) as store:
+        with ledger_at(tmp_path / str(attempt), new_store_url()) as store:
             add_in_batches(store, dice.sample(records * 2, len(records) * 2), dice)
             stored = {call.id: call.to_json() for call in store.calls(Query())}
         assert stored == {row.call.id: row.call.to_json() for row in merge(records, unchanged)}

@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
+from datetime import UTC
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.records import unchanged
 from tokenbook.core.services import STORE, service_at
 from tokenbook.ledger.clickhouse.server import Server
+from tokenbook.ledger.ledger import open_ledger
 
 # As in clickhouse://user:password@127.0.0.1:8123. Tests make and drop databases of their own.
 SERVER_VARIABLE = "TEST_CLICKHOUSE_URL"
@@ -82,6 +85,11 @@ def shared_clickhouse(folder):
 def server_at(url):
     """For SQL of a test's own: `.ask(sql)` and `.command(sql)`."""
     return Server(service_at(url, STORE))
+
+
+def ledger_at(home, url, zone=UTC, price=unchanged):
+    """Opens it. The URL is None for SQLite."""
+    return open_ledger(home, zone, price, service=url and service_at(url, STORE))
 
 
 def use_store(home, url):

@@ -11,7 +11,9 @@ from typing import TextIO
 from tokenbook.core.errors import InputError
 from tokenbook.core.settings_file import SETTINGS_FILE
 from tokenbook.ledger.journal import JOURNAL_FOLDER
-from tokenbook.ledger.ledger import LEDGER_FILE
+from tokenbook.ledger.location import LEDGER_FILE, LOCATION_FILE
+
+_OWN_FILES = (LEDGER_FILE, LOCATION_FILE, SETTINGS_FILE)
 
 
 @contextmanager
@@ -38,7 +40,7 @@ def _replacing(path: Path, home: Path) -> Iterator[Path]:
         yield path
         return
     target, home = path.resolve(), home.resolve()
-    is_ours = target.parent == home and target.name.startswith((LEDGER_FILE, SETTINGS_FILE))
+    is_ours = target.parent == home and target.name.startswith(_OWN_FILES)
     if is_ours or target.parent == home / JOURNAL_FOLDER:
         raise InputError(f"{path} is one of the ledger's own files. Choose another --output.")
     draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.part")

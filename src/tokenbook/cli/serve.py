@@ -49,7 +49,11 @@ def serve(
         site = Site(home, listener, certificate, public_url, given.for_others(supervisor.url))
         companion = Companion(site)
         banner.append(given.dashboard_lines(site))
-    banner += [f"The ledger is in {home}", "", _how_to_call(supervisor.url)]
+    banner += [
+        f"The ledger is in {settings.store_service or home}",
+        "",
+        _how_to_call(supervisor.url),
+    ]
 
     def on_ready() -> None:
         print("\n".join(banner), flush=True)

@@ -65,3 +65,11 @@ class Occurrences(Counter[str]):
         )
         self._has_saved = True
         self.clear()
+
+
+def hand_over_progress(source: sqlite3.Connection | None, target: sqlite3.Connection) -> None:
+    """Replace the target's bookmarks and journal offsets with the source's, or with none."""
+    for table, width in (("journal_offsets", 2), ("import_files", 3), ("import_occurrences", 3)):
+        target.execute(f"DELETE FROM {table}")
+        rows = source.execute(f"SELECT * FROM {table}") if source else ()
+        target.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * width)})", rows)

@@ -9,10 +9,13 @@ from tokenbook.core.call import BILLED, Call
 from tokenbook.core.periods import HOUR_MS
 from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.query import CallSizes as CallSizes
-from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
 from tokenbook.ledger.sql import WEIGHT, Statement
 from tokenbook.ledger.store import Store
+
+# As in the index call_rows_slow.
+_SLOW_MS = 300_000
 
 
 class ChargeTotal(msgspec.Struct, frozen=True, gc=False):
@@ -51,6 +54,17 @@ def charges_of(call: Call) -> Iterator[ChargeTotal]:
         yield ChargeTotal(call.time_ms, *names, 1, line.quantity, unpriced, line.cost_nanos or 0)
 
 
+def lines_by_day(store: Store) -> dict[Group, tuple[int, ...]]:
+    """By the number of the UTC day, model and kind: lines, unpriced lines, quantity and cost."""
+    statement = store.statement()
+    sums = map(statement.total, ("lines", "unpriced_lines", "quantity", "cost_nanos"))
+    sql = (
+        f"SELECT {statement.quotient('hour', 24)}, model, kind, {', '.join(sums)} "
+        f"FROM {statement.hourly_charges(0, Query().span_ms[1] // HOUR_MS)} GROUP BY 1, 2, 3"
+    )
+    return {row[:3]: row[3:] for row in store.ask(sql, statement)}
+
+
 def accounts_with_spend(store: Store, since: date, until: date) -> list[tuple[str, str]]:
     """Providers and accounts. A day is added at each end, for any zone's midnight."""
     days = since - timedelta(1), until + timedelta(1)
@@ -81,9 +95,9 @@ class AccountLedger:
     def charge_totals(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
         """Of whole hours. Each is dated by its first."""
         statement = self._store.statement()
+        sums = map(statement.total, ("lines", "quantity", "unpriced_lines", "cost_nanos"))
         sql = (
-            f"SELECT min(hour) * {HOUR_MS}, nullif(model, ''), kind, tier, sum(lines), "
-            "sum(quantity), sum(unpriced_lines), sum(cost_nanos) "
+            f"SELECT min(hour) * {HOUR_MS}, nullif(model, ''), kind, tier, {', '.join(sums)} "
             f"FROM {statement.hourly_charges(start_ms // HOUR_MS, end_ms // HOUR_MS)} "
             f"WHERE {self._own(statement)} "
             # An hour that is priced only in part stays apart, since its calls must be read.
@@ -139,14 +153,24 @@ class AccountLedger:
         self, moment_ms: int, untimed_ms: int, longest_ms: int, skew_ms: int
     ) -> list[Call]:
         """The calls in flight at a moment, give or take the skew; if not timed, those near it."""
-        statement, calls = self._calls(moment_ms - longest_ms, moment_ms + untimed_ms)
-        calls += (
-            f" AND {WEIGHT} = 1 "
+        # Of the calls that began earlier than this, only the slow ones need be read.
+        near_ms = moment_ms - min(max(untimed_ms, _SLOW_MS + skew_ms), longest_ms)
+        in_flight = (
+            f"{WEIGHT} = 1 "
             f"AND CASE WHEN latency_ms IS NULL THEN time_ms >= {moment_ms - untimed_ms:d} "
             f"ELSE time_ms <= {moment_ms + skew_ms:d} "
             f"AND time_ms + latency_ms >= {moment_ms - skew_ms:d} END"
         )
-        return list(map(from_columns, self._store.in_order(CALL_COLUMNS, statement, calls)))
+        statement, early = self._calls(moment_ms - longest_ms, near_ms)
+        near = f"{self._own(statement)} AND {statement.between(near_ms, moment_ms + untimed_ms)}"
+        slow = f"{early} AND latency_ms > {_SLOW_MS} AND {in_flight}"
+        sources = (
+            statement.few_rows(slow, "call_rows_slow"),
+            f"{statement.rows} WHERE {near} AND {in_flight}",
+        )
+        sql = " UNION ALL ".join(f"SELECT {CALL_COLUMNS} FROM {source}" for source in sources)
+        calls = map(from_columns, self._store.ask(sql, statement))
+        return sorted(calls, key=lambda call: (call.time_ms, call.id))
 
     def band_totals(self, model: str, start_ms: int, end_ms: int, above: int) -> list[BandTotal]:
         """A model's priced lines, with those of prompts longer than `above` apart."""

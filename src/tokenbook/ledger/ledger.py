@@ -14,7 +14,7 @@ from tokenbook.core.services import Service
 from tokenbook.ledger.database import LOCK_WAIT_SECONDS, wait_for_locks
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE as LEDGER_FILE
-from tokenbook.ledger.location import check_is_in_file
+from tokenbook.ledger.location import LOCATION_FILE, check_is_in_file
 from tokenbook.ledger.recovery import fold_journals
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.ledger.store import Store
@@ -25,7 +25,8 @@ def explained_failures(home: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        raise LedgerError(f"The ledger {home / LEDGER_FILE} cannot be used: {error}.") from error
+        place = f"in {home}" if (home / LOCATION_FILE).exists() else home / LEDGER_FILE
+        raise LedgerError(f"The ledger {place} cannot be used: {error}.") from error
 
 
 def catch_up(home: Path, store: Store) -> None:

@@ -1,7 +1,7 @@
 """The questions that every ledger answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, tzinfo
 from heapq import nsmallest
@@ -75,6 +75,17 @@ class Reader(ABC):
     def _sums_of(self, sql: str, statement: Statement, width: int) -> Sums:
         # There is a line of zeros for no calls at all, and where a rollup has lost its last.
         return {row[:width]: row[width + 1 :] for row in self.ask(sql, statement) if row[width]}
+
+    def spend(self, query: Query, without: Collection[str] = ()) -> dict[Group, int]:
+        """What budgets count: costs and assumed spend, but for the calls with these ids."""
+        measures = "cost_nanos", "assumed_nanos"
+        if without:
+            statement = self.statement(query.zone)
+            sql = statement.sums(query, measures, f"id NOT {statement.among(without)}")
+            found = self._sums_of(sql, statement, len(query.by))
+        else:
+            found = self.sums(query, measures)
+        return {group: sum(nanos) for group, nanos in found.items()}
 
     @abstractmethod
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:

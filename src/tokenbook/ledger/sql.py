@@ -44,12 +44,11 @@ COUNTED = f"usage_status != '{SETTLED}'"
 
 
 class Statement(ABC):
-    """Builds the parts of one SELECT. Users' text only ever goes into `parameters`."""
+    """Builds the parts of one SELECT. Users' text only ever goes through `bind`."""
 
     # What to select from: the rows, and the rows each with one of its charge lines.
     rows: str
     LINES: ClassVar[str]
-    _PLACEHOLDER: ClassVar[str]
 
     def __init__(self, zone: tzinfo | str) -> None:
         self.parameters: dict[str, str | int] = {"zone": str(zone)}
@@ -57,7 +56,7 @@ class Statement(ABC):
     def bind(self, value: str | int) -> str:
         name = f"p{len(self.parameters)}"
         self.parameters[name] = value
-        return self._PLACEHOLDER.format(name)
+        return f":{name}"
 
     def column(self, dimension: str) -> str:
         if dimension in PERIODS:

@@ -116,10 +116,11 @@ class Store(Reader):
             records = [each for each in records if not each.summarizes or each.id in stored]
         if records and self.has_summaries(Query()):
             records, pruned = screened(self, records)
-        changes = self._merge(records) if records else Changes()
+        changes = self.merge_in(records) if records else Changes()
         return msgspec.structs.replace(changes, added=changes.added + adopted, pruned=pruned)
 
-    def _merge(self, records: list[Call]) -> Changes:
+    def merge_in(self, records: list[Call]) -> Changes:
+        """As `add`, for records that have been admitted already."""
         before = self.rows_touched_by(records)
         rows = merge(records_of(before.values()) + records, self._price)
         after = {row.call.id: row for row in rows}

@@ -29,7 +29,7 @@ Changes = dict[tuple[str, str, str | None, bool], Change]
 
 
 def reprice(books: Books, query: Query, apply: bool) -> Changes:
-    """Each batch is stored whole or not at all, so after an interruption just run it again."""
+    """After an interruption, just run it again."""
     store, changed_ms = books.store, now_ms()
     changes: Changes = defaultdict(Change)
     last = None
@@ -38,8 +38,9 @@ def reprice(books: Books, query: Query, apply: bool) -> Changes:
             rows = store.rows_after(query, last, BATCH_ROWS)
             changed = _changed(books, rows)
             if apply:
-                store.add(correction(row, priced) for row, priced in changed)
+                # First, so that a store with no transactions never loses an old cost.
                 store.log_cost_changes(changed_ms, ((row.call, priced) for row, priced in changed))
+                store.add(correction(row, priced) for row, priced in changed)
         for row, priced in changed:
             month = f"{priced.time.astimezone(query.zone):%Y-%m}"
             if priced.billing == SUBSCRIPTION:

@@ -45,7 +45,8 @@ def _files_in(folder: Path, home: Path, fail: Callable[[OSError], None]) -> list
         if Path(parent).samefile(home):
             # Closing a handle to the ledger would drop this process's locks on it.
             folders[:] = [name for name in folders if name != "journal"]
-            names[:] = [name for name in names if not name.startswith(("ledger.db", "import.lock"))]
+            own = "ledger.db", "clickhouse.db", "import.lock", "migrate.lock"
+            names[:] = [name for name in names if not name.startswith(own)]
         found += [(name, parent) for name in names]
     return [Path(parent, name) for name, parent in sorted(found)]
 

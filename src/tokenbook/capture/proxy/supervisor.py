@@ -137,6 +137,8 @@ class Supervisor:
                 store.keep_rollups_in(str(settings.zone))
                 catch_up(self._home, store)
                 self._follower.keep_level(settings, settings.zone, lambda: nullcontext(store))
+            if settings.store != self._settings.store:
+                raise SettingsError("`store` has changed. It takes effect when `serve` restarts.")
 
     def _replace_dead_workers(self) -> None:
         for index, worker in enumerate(self._workers):

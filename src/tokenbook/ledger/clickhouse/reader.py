@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenbook.core.periods import HOUR_MS
 from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.clickhouse.statement import ClickHouseStatement
+from tokenbook.ledger.clickhouse.statement import ClickHouseStatement, integers
 from tokenbook.ledger.query import (
     TOTALS,
     UNRATED_BASES,
@@ -121,7 +121,7 @@ class ClickHouseReader(Reader):
         keys = (
             f"line.model, ifnull(nullif(tier, ''), '{STANDARD_TIER}'), line.kind, "
             f"multiIf(line.cost_nanos IS NULL, 'unpriced', {', '.join(bases)}, 'rate'), "
-            f"roundDown(line.context_tokens - 1, {sorted({0, *thresholds})})"
+            f"roundDown(line.context_tokens - 1, {integers(sorted({0, *thresholds}))})"
         )
         sums = map(statement.total, (WEIGHT, "line.quantity", "line.cost_nanos"))
         source = f"{statement.LINES} WHERE {statement.where(query)}"

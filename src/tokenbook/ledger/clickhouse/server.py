@@ -178,6 +178,8 @@ class Server:
                 f"{service} refuses the user or the password. Give the user in `store`, and the "
                 f"password in {service.kind.password_variable}."
             )
+        if "Int128 cannot be safely converted" in str(error):
+            return "A total is too large for the ledger's 64-bit integers."
         if any(isinstance(each, (HTTPError, OSError)) for each in (error, error.__cause__)):
             while cause := error.__cause__ or error.__context__:
                 error = cause
@@ -188,4 +190,5 @@ class Server:
             )
         # The server goes on to quote the statement.
         words = re.split(r"\n|: [Ww]hile |\.? In (?:scope|query) ", str(error))[0]
+        words = words.rpartition("DB::Exception: ")[2]
         return f"The ledger in {service} cannot be used: {words[:400].rstrip('.')}."

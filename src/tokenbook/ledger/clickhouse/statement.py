@@ -25,6 +25,10 @@ def among(texts: Iterable[str]) -> str:
     return f"IN ({', '.join(map(literal, texts))})"
 
 
+def integers(values: Iterable[int]) -> str:
+    return f"CAST({list(values)}, 'Array(Int64)')"
+
+
 @lru_cache(maxsize=64)
 def _local_ms(zone: tzinfo) -> str:
     """By this machine's zone rules, as the period's ends are: the server's may be older."""
@@ -42,7 +46,8 @@ def _local_ms(zone: tzinfo) -> str:
             offsets.append(offset_ms(change))
     if len(edges) == 1:
         return f"(time_ms + {offsets[0]})"
-    return f"(time_ms + transform(roundDown(time_ms, {edges}), {edges}, {offsets}, 0))"
+    starts = integers(edges)
+    return f"(time_ms + transform(roundDown(time_ms, {starts}), {starts}, {integers(offsets)}, 0))"
 
 
 class ClickHouseStatement(Statement):

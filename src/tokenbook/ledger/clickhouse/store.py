@@ -41,16 +41,14 @@ class ClickHouseStore(ClickHouseReader, Store):
     is_shared = True
     _ROW_COLUMNS = f"{COLUMNS}, records"
 
-    def __init__(self, home: Path, service: Service, price: Pricer, is_own: bool = True) -> None:
-        """Unless it `is_own`, the home folder's ledger is elsewhere and is to be moved here."""
+    def __init__(self, home: Path, service: Service, price: Pricer) -> None:
         super().__init__(price)
-        self._home, self._is_own, self._zone = home, is_own, "UTC"
+        self._home, self._zone = home, "UTC"
         self._unchecked_server = Server(service)
         self._ledger_id: str | None = None
-        if is_own:
-            self.check_place = self._check_place
-            if not location.location_of(home):
-                location.check_nothing_is_left_behind(home, service)
+        self.check_place = self._check_place
+        if not location.location_of(home):
+            location.check_nothing_is_left_behind(home, service)
         self._connect()
 
     def _connect(self) -> None:
@@ -89,20 +87,15 @@ class ClickHouseStore(ClickHouseReader, Store):
             location.check_nothing_is_left_behind(self._home, self._unchecked_server.service)
 
     @property
-    def place(self) -> Location:
-        address = str(self._server.service)
-        return Location(address, str(self._ledger_id))
-
-    @property
     def _server(self) -> Server:
         """Known to hold the ledger that this home folder's earlier calls went to."""
         server = self._unchecked_server
         if self._ledger_id is None:
-            known = location.location_in(self._local) if self._is_own else None
+            known = location.location_in(self._local)
             found = server.ledger_id(may_create=known is None)
             if known and found != known.ledger_id:
                 raise location.another_ledger(self._home, known, server.service)
-            if self._is_own and known != (here := Location(str(server.service), str(found))):
+            if known != (here := Location(str(server.service), str(found))):
                 with nullcontext() if self._is_writing else transaction(self._local):
                     location.set_location(self._local, here)
             self._ledger_id = found

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.ledger.query import Basis
+from tokenbook.ledger.query import UNRATED_BASES
 from tokenbook.ledger.sql import COUNTED, PER_CALL
 from tokenbook.ledger.sqlite.slots import Block
 from tokenbook.ledger.sqlite.statement import SqliteStatement
@@ -20,7 +20,6 @@ LINE_NAME = "line.name"
 LINE_COLUMNS = (LINE_COUNT, LINE_NAME, "line.quantity", "line.context", "line.cost")
 
 _NUMBERS = {TIME: "time_ms - :start", **PER_CALL}
-_UNRATED: dict[str, Basis] = {"free": "free", "in the stated price": "stated"}
 # Charges as plain tuples, whose rates are not parsed.
 _LINES = msgspec.json.Decoder(list[list[tuple[str | None, str, int, int, Any, Any, int | None]]])
 
@@ -57,7 +56,7 @@ def _line_columns(charges: str) -> dict[str, list[Any]]:
     keys = [(line[0], line[1], line[5], line[6] is None) for line in lines]
     names = {
         key: msgspec.json.encode(
-            (key[0], key[1], "unpriced" if key[3] else _UNRATED.get(key[2], "rate"))
+            (key[0], key[1], "unpriced" if key[3] else UNRATED_BASES.get(key[2], "rate"))
         ).decode()
         for key in set(keys)
     }

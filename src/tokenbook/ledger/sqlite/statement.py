@@ -49,7 +49,6 @@ def period_label(period: str, slot: int, zone_name: str) -> str:
 class SqliteStatement(Statement):
     rows = "call_rows"
     LINES = "call_rows, json_each(call_rows.charges) AS line"
-    _PLACEHOLDER = ":{}"
 
     def group(self, dimension: str) -> tuple[str, str]:
         label = f"nullif({self.column(dimension)}, '')"

@@ -1,0 +1,92 @@
+"""Copies one store into another while the first is in use, and then changes over."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+
+from tokenbook.core.bills import Bill
+from tokenbook.core.periods import HOUR_MS
+from tokenbook.ledger.bookmarks import hand_over_progress
+from tokenbook.ledger.database import transaction
+from tokenbook.ledger.location import location_in, open_location_file, set_location
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.rows import records_of
+from tokenbook.ledger.store import Store
+
+BATCH_ROWS = 5000
+_ALL_TIME = Query().span_ms
+
+
+def all_bills(store: Store) -> list[Bill]:
+    return store.bill_pieces(None, None, *_ALL_TIME)
+
+
+class Move:
+    """The target notes the mark that each hour had when it was copied, which is how it resumes."""
+
+    def __init__(self, source: Store, target: Store) -> None:
+        self._source, self._target = source, target
+
+    @property
+    def has_begun(self) -> bool:
+        sql = "SELECT 1 FROM sqlite_master WHERE name = 'moved_hours'"
+        return bool(self._target.local.execute(sql).fetchone())
+
+    def begin(self) -> None:
+        self._target.local.execute(
+            "CREATE TABLE IF NOT EXISTS moved_hours (hour INTEGER PRIMARY KEY, mark INTEGER)"
+        )
+
+    def end(self) -> None:
+        self._target.local.execute("DROP TABLE moved_hours")
+
+    def copy_changes(self, advance: Callable[[int, int], None]) -> int:
+        """Returns the number of rows. `advance` hears how many hours are copied, and of all."""
+        # Read first: an hour that changes from here on is copied again next time.
+        marks = dict(sorted(self._source.hour_marks(*_ALL_TIME).items()))
+        moved = dict(self._target.local.execute("SELECT hour, mark FROM moved_hours"))
+        rows = hours = 0
+        for is_moved, run in groupby(marks, lambda hour: moved.get(hour) == marks[hour]):
+            own = {hour: marks[hour] for hour in run}
+            for more_rows, more_hours in [(0, len(own))] if is_moved else self._copy(own):
+                rows, hours = rows + more_rows, hours + more_hours
+                advance(hours, len(marks))
+        return rows
+
+    def _copy(self, marks: Mapping[int, int]) -> Iterator[tuple[int, int]]:
+        source, target, waiting, last = self._source, self._target, dict(marks), None
+        query = Query(start_ms=min(marks) * HOUR_MS, end_ms=(max(marks) + 1) * HOUR_MS)
+        while waiting:
+            with source.reading():
+                rows = list(source.rows(query, last, BATCH_ROWS, with_settled=True))
+                # With the other rows of their replies, without which they could merge otherwise.
+                records = records_of(source.rows_touched_by(records_of(rows)).values())
+                reprices = source.reprices(record.id for record in records)
+            last = rows[-1].call if len(rows) == BATCH_ROWS else None
+            done = [hour for hour in waiting if not last or hour < last.time_ms // HOUR_MS]
+            with target.writing():
+                target.merge_in(records)
+                target.add_reprices(reprices)
+                moved = [(hour, waiting.pop(hour)) for hour in done]
+                target.local.executemany("REPLACE INTO moved_hours VALUES (?, ?)", moved)
+            yield len(rows), len(done)
+
+    def copy_bills(self) -> None:
+        with self._target.writing():
+            self._target.lay_bills(all_bills(self._source))
+
+    def change_over(self, home: Path) -> None:
+        """Call it inside the source's `writing`. One commit decides where the ledger is."""
+        source, target = self._source, self._target
+        if not target.is_shared:
+            with target.writing():
+                hand_over_progress(source.local, target.local)
+            hand_over_progress(None, source.local)
+            set_location(source.local, None)
+        elif source.is_shared:
+            set_location(source.local, location_in(target.local))
+        else:
+            with closing(open_location_file(home)) as local, transaction(local):
+                hand_over_progress(source.local, local)
+                set_location(local, location_in(target.local))
