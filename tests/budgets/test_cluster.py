@@ -79,7 +79,7 @@ def test_200_concurrent_calls_use_nine_tenths_of_the_limit_and_raise_one_alert(c
         visit.reply(replies.chat(uuid.uuid4().hex, usage=replies.chat_usage(10, tokens)))
 
     def until_decided(number):
-        while (status := send(cluster.proxies[number % 2], "crowd").status) == 429:
+        while (status := send(cluster.proxies[number % 2], "crowd").status) in (429, 503):
             time.sleep(0.5)
         return status
 

@@ -20,6 +20,9 @@ from tokenbook.ledger.store import Store
 _SETTLING_MS = HOUR_MS // 4
 # A call that is dated ahead of our clock counts within this long of its time.
 _TICK_MS = 5000
+# A query has room for no more. Of the rest, one that is stored during a count is in it and held
+# too, until the next.
+_MOST_LEFT_OUT = 100_000
 
 
 class _Part(msgspec.Struct, frozen=True):
@@ -45,28 +48,14 @@ class Tally:
 
         It leaves out the calls from `end_ms` on, and those in `held`, which has their times.
         """
-        settled_ms = end_ms - _SETTLING_MS
-        starts = {scope: scope.period_at(settled_ms).starts_ms or 0 for scope in scopes}
+        cuts = {scope: _cuts(scope, end_ms) for scope in scopes}
         # Before the sums, so that a call which comes between them is counted at the next time.
-        marks = store.hour_marks(min(starts.values()), end_ms) if starts else {}
-        parts, spend, hour_ms = {}, Counter[str](), settled_ms // HOUR_MS * HOUR_MS
-        for scope, start_ms in starts.items():
-            # Not every zone's day ends with an hour.
-            day = from_ms(hour_ms - HOUR_MS).astimezone(scope.zone).date()
-            cuts = [max(ms, start_ms) for ms in (0, day_start_ms(day, scope.zone), hour_ms)]
-            for number, (first_ms, until_ms) in enumerate(pairwise([*cuts, end_ms])):
-                hours = range(first_ms // HOUR_MS, -(-until_ms // HOUR_MS))
-                left_out = {call for call, ms in held.items() if first_ms <= ms < until_ms}
-                own_marks = {hour: mark for hour, mark in marks.items() if hour in hours}
-                stamp = str(scope.zone), first_ms, until_ms // _TICK_MS, own_marks, left_out
-                old = new = self._parts.get((scope.id, number), _Part())
-                if stamp != old.stamp:
-                    query = Query(
-                        grouping(scope), zone=scope.zone, start_ms=first_ms, end_ms=until_ms
-                    )
-                    found = store.spend(query, left_out) if first_ms < until_ms else {}
-                    new = _Part(stamp, self._by_key(scope, found))
-                parts[scope.id, number] = new
+        marks = store.hour_marks(min(own[0] for own in cuts.values()), end_ms) if cuts else {}
+        parts, spend = {}, Counter[str]()
+        for scope in scopes:
+            for number, span in enumerate(pairwise(cuts[scope])):
+                old = self._parts.get((scope.id, number), _Part())
+                new = parts[scope.id, number] = self._part(store, scope, span, marks, held, old)
                 if scope.id not in kept_scope_ids:
                     spend.update(new.nanos)
                 elif new is not old:
@@ -75,12 +64,40 @@ class Tally:
         self._parts = parts
         return {key: (nanos, self._expiries[_period(key)]) for key, nanos in spend.items() if nanos}
 
+    def _part(
+        self,
+        store: Store,
+        scope: Scope,
+        span: tuple[int, int],
+        marks: Mapping[int, int],
+        held: Mapping[str, int],
+        old: _Part,
+    ) -> _Part:
+        start_ms, end_ms = span
+        hours = range(start_ms // HOUR_MS, -(-end_ms // HOUR_MS))
+        left_out = {call for call, time_ms in held.items() if start_ms <= time_ms < end_ms}
+        own_marks = {hour: mark for hour, mark in marks.items() if hour in hours}
+        stamp = str(scope.zone), start_ms, end_ms // _TICK_MS, own_marks, left_out
+        if stamp == old.stamp:
+            return old
+        query = Query(grouping(scope), zone=scope.zone, start_ms=start_ms, end_ms=end_ms)
+        found = store.spend(query, [*left_out][:_MOST_LEFT_OUT]) if start_ms < end_ms else {}
+        return _Part(stamp, self._by_key(scope, found))
+
     def _by_key(self, scope: Scope, found: Mapping[Group, int]) -> Counter[str]:
         amounts = Counter[str]()
         for key, nanos, expires_ms in by_key(scope, found.items()):
             amounts[key] += nanos
             self._expiries[_period(key)] = expires_ms
         return amounts
+
+
+def _cuts(scope: Scope, end_ms: int) -> list[int]:
+    settled_ms = end_ms - _SETTLING_MS
+    start_ms, hour_ms = scope.period_at(settled_ms).starts_ms or 0, settled_ms // HOUR_MS * HOUR_MS
+    # An hour earlier still, as not every zone's day ends with an hour.
+    day_ms = day_start_ms(from_ms(hour_ms - HOUR_MS).astimezone(scope.zone).date(), scope.zone)
+    return [start_ms, max(start_ms, day_ms), max(start_ms, hour_ms), end_ms]
 
 
 def _period(key: str) -> str:

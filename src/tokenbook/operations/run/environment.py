@@ -23,7 +23,7 @@ _BOOT_FOLDER = str(Path(__file__).with_name("boot"))
 # fmt: off
 _TRACKER_PACKAGES = (
     "tokenbook", "msgspec", "platformdirs", "filelock", "typing_extensions", "tzdata", "tzlocal",
-    "pypdf", "genai_prices", "xxhash",
+    "pypdf", "genai_prices", "xxhash", "valkey",
 )
 # fmt: on
 
