@@ -137,7 +137,7 @@ def reports(folder, calls=LARGE):
 def growth(folder, calls=USUAL):
     commands = (
         "export",
-        "reconcile openai --no-fetch --since 60d",
+        "reconcile openai --no-fetch --since 60d --until yesterday",
         "savings",
         "doctor",
         "reprice",

@@ -14,14 +14,15 @@ from tokenbook.core.errors import InputError, LedgerError
 from tokenbook.core.merge import Row
 from tokenbook.core.periods import now_ms
 from tokenbook.core.settings_file import SETTINGS_FILE
-from tokenbook.core.summaries import PRUNED, can_be_summarized, summaries_of, without
+from tokenbook.core.summaries import PRUNED, summaries_of, without
 from tokenbook.core.usage import SETTLED
 from tokenbook.ledger.blanking import blank_journals
 from tokenbook.ledger.bodies import Bodies
 from tokenbook.ledger.ledger import catch_up
+from tokenbook.ledger.rows import records_of
 from tokenbook.operations.bodies import erase_bodies
 from tokenbook.operations.books import Books
-from tokenbook.operations.prune import BATCH_ROWS
+from tokenbook.operations.prune import BATCH_ROWS, free_to_go
 from tokenbook.operations.savings import CACHE_FOLDER
 
 
@@ -46,11 +47,8 @@ def erase(books: Books, name: str, forget: list[str], apply: bool) -> Found:
         for row in rows:
             _count(found, erasure, row, forget)
         if apply:
-            ids = [row.call.id for row in rows]
-            erase_bodies(books, (row.call.id for row in rows if erasure.owns(row)))
             with store.writing():
-                current = list(filter(erasure.touches, store.rows_holding(ids).values()))
-                store.replace_rows(current, _without_name(current, erasure, forget))
+                _replace(books, rows, erasure, forget)
     if apply:
         try:
             _sweep(books, erasure)
@@ -85,15 +83,16 @@ def _count(found: Found, erasure: Erasure, row: Row, forget: list[str]) -> None:
         found.kept_tags.update(name for name, v in tags.items() if v not in (ERASED, PRUNED))
 
 
-def _without_name(rows: list[Row], erasure: Erasure, forget: list[str]) -> list[Row]:
+def _replace(books: Books, found: list[Row], erasure: Erasure, forget: list[str]) -> None:
     """The user's calls become summaries. Others' calls, and unfinished ones, stay calls."""
-    summed, kept = [], []
-    for row in rows:
-        if erasure.owns(row) and can_be_summarized(row.call):
-            summed.append(Row(without(erasure.cleared(row.call), forget), row.records))
-        else:
-            kept.append(erasure.rewritten(row))
-    return summaries_of(summed) + kept
+    rows, ids = books.store.rows_touched_by(records_of(found)), {row.call.id for row in found}
+    going = free_to_go(books, rows.values(), lambda r: r.call.id in ids and erasure.owns(r))
+    ids.difference_update(row.call.id for row in going)
+    staying = [row for call_id, row in rows.items() if call_id in ids]
+    erase_bodies(books, [row.call.id for row in going + staying if erasure.owns(row)])
+    cleared = (Row(without(erasure.cleared(row.call), forget), row.records) for row in going)
+    new = [*summaries_of(cleared), *map(erasure.rewritten, staying)]
+    books.store.replace_rows(going + staying, new)
 
 
 def _sweep(books: Books, erasure: Erasure) -> None:

@@ -1,6 +1,7 @@
 """Replaces old calls with summaries. Each batch is stored whole, so it can be run again."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from datetime import date, timedelta
 
 import msgspec
@@ -8,11 +9,12 @@ import msgspec
 from tokenbook.budgets.scope import Scope
 from tokenbook.core.dimensions import TAG_PREFIX, dimension_named
 from tokenbook.core.errors import InputError
-from tokenbook.core.merge import Row
+from tokenbook.core.merge import Row, merge
 from tokenbook.core.periods import now_ms
 from tokenbook.core.summaries import can_be_summarized, summaries_of, without
+from tokenbook.ledger.bodies import Bodies
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
-from tokenbook.operations.bodies import erase_bodies
+from tokenbook.ledger.rows import records_of
 from tokenbook.operations.books import Books
 from tokenbook.reports.report import Line, total_of
 
@@ -60,19 +62,37 @@ def plan(books: Books, before: date, forget: Collection[str]) -> Plan:
 
 
 def prune(books: Books, before: date, forget: Collection[str]) -> None:
-    store = books.store
-    for ids in _batches(books, _old(books, before, *(() if forget else (NOT_SUMMARIES,)))):
-        erase_bodies(books, ids)
+    store, query = books.store, _old(books, before, *(() if forget else (NOT_SUMMARIES,)))
+    bodies = Bodies(books.home, books.prices.settings.bodies)
+    end_ms, last = query.span_ms[1], None
+    # Found with no lock held, which is when `serve` has its turn to write.
+    while found := store.rows_after(query, last, BATCH_ROWS):
+        last = found[-1].call
         with store.writing():
-            rows = [row for row in store.rows_holding(ids).values() if can_be_summarized(row.call)]
+            family = store.rows_touched_by(records_of(found)).values()
+            rows = free_to_go(books, family, lambda row: row.call.time_ms < end_ms)
+            bodies.erase(record.id for record in records_of(rows))
             summaries = summaries_of(Row(without(r.call, forget), r.records) for r in rows)
             store.replace_rows(rows, summaries)
     store.purge(None)
 
 
-def _batches(books: Books, query: Query) -> Iterator[list[str]]:
-    """Found with no lock held, which is when `serve` has its turn to write."""
-    last = None
-    while rows := books.store.rows_after(query, last, BATCH_ROWS):
-        last = rows[-1].call
-        yield [row.call.id for row in rows]
+def free_to_go(books: Books, rows: Iterable[Row], is_wanted: Callable[[Row], bool]) -> list[Row]:
+    """The wanted rows that can become summaries. `rows` has all that share a reply's id with one.
+
+    A row must stay if those that are left would merge otherwise without it.
+    """
+    going: list[Row] = []
+    staying: dict[str | None, list[Row]] = defaultdict(list)
+    for row in rows:
+        if is_wanted(row) and can_be_summarized(row.call):
+            going.append(row)
+        elif row.call.response_id:
+            staying[row.call.response_id].append(row)
+    tangled = {
+        reply
+        for reply, left in staying.items()
+        if {row.call.id: row.call for row in merge(records_of(left), books.prices.reprice)}
+        != {row.call.id: row.call for row in left}
+    }
+    return [row for row in going if row.call.response_id not in tangled]
