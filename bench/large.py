@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -26,6 +27,15 @@ from tokenbook.reports.report import build_report
 
 LARGE, USUAL, ROUNDS = 10_000_000, 200_000, 7
 GROUPINGS = ("day", "model"), ("feature",), ("user",)
+COMMANDS = (
+    "reconcile openai --no-fetch --since 60d --until yesterday",
+    "savings",
+    "export",
+    "reprice --apply",
+    "backup",
+    "doctor",
+    "prune --before 30d --apply",
+)
 _TEXT = ("model", "feature", "user", "billing", "error", "cost_status", "list_status")
 _SUMMED = ("cost_nanos", "assumed_nanos", "cache_read_tokens", "cache_write_tokens")
 _KNOWN = {
@@ -135,35 +145,27 @@ def reports(folder, calls=LARGE):
 
 
 def growth(folder, calls=USUAL):
-    commands = (
-        "export",
-        "reconcile openai --no-fetch --since 60d --until yesterday",
-        "savings",
-        "doctor",
-        "reprice",
-        "reprice --apply",
-        "backup {}",
-        "prune --before 30d --apply",
-    )
-    figures = {name: [] for name in commands}
-    for size in (calls, 10 * calls):
-        home, copy = folder / "worked-on", folder / "backup"
+    homes = [folder / "usual", folder / "tenfold"]
+    for home, size in zip(homes, (calls, 10 * calls), strict=True):
+        shutil.rmtree(home, ignore_errors=True)
         shutil.copytree(ledger_of(folder, size), home)
         with open_books(home) as books:
             ledgers.add_bills(books.store)
-        for name in commands:
-            if name == "reprice":
-                with (home / "tokenbook.toml").open("a") as settings:
-                    settings.write(_NEW_PRICE)
-            figures[name].append(command(home, *(word.format(copy) for word in name.split()))[1:])
-        shutil.rmtree(home)
-        shutil.rmtree(copy)
+        with (home / "tokenbook.toml").open("a") as settings:
+            settings.write(_NEW_PRICE)
     print(f"| CPU and peak memory | {calls:,} calls | {10 * calls:,} calls | Times the CPU |")
     print("| --- | ---: | ---: | ---: |")
-    for name, (small, large) in figures.items():
-        cells = " | ".join(f"{cpu:.1f} s, {memory:.0f} MB" for cpu, memory in (small, large))
-        print(f"| `{name.removesuffix(' {}')}` | {cells} | {large[0] / small[0]:.1f} |")
+    for name in COMMANDS:
+        figures = []
+        for home in homes:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                target = [f"{scratch}/copy"] if name == "backup" else []
+                figures.append(command(home, *name.split(), *target)[1:])
+        cells = " | ".join(f"{cpu:.1f} s, {memory:.0f} MB" for cpu, memory in figures)
+        print(f"| `{name}` | {cells} | {figures[1][0] / figures[0][0]:.1f} |", flush=True)
     print()
+    for home in homes:
+        shutil.rmtree(home)
 
 
 def run(folder):

@@ -1,8 +1,9 @@
 """Running totals, kept in the same transaction as the calls that they sum."""
 
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
+from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
 from typing import get_args
@@ -10,7 +11,7 @@ from typing import get_args
 from tokenbook.core.call import BILLED, Call
 from tokenbook.core.periods import SLOT_MS, days_of, from_ms, now_ms, zone_named
 from tokenbook.core.usage import CostStatus
-from tokenbook.ledger.query import Query
+from tokenbook.ledger.query import TOTALS, Query
 from tokenbook.ledger.sql import COUNTED
 from tokenbook.ledger.sqlite.statement import MEASURES, SqliteStatement, period_label
 
@@ -41,7 +42,8 @@ _NOT_BILLED = [name for name in MEASURES if name.startswith(("free_", "subscript
 _OPTIONAL = {*_NOT_BILLED, *get_args(CostStatus), *chain.from_iterable(_FROM_FIELD.values())}
 
 
-def accumulate(measures: Iterable[str]) -> str:
+@lru_cache(maxsize=256)
+def accumulate(measures: tuple[str, ...]) -> str:
     sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in measures)
     return f"ON CONFLICT DO UPDATE SET {sums}"
 
@@ -109,13 +111,13 @@ def count_calls(
         _close_days(connection, open_day, min(last, today))
 
 
-def _measures_in(calls: list[Call]) -> list[str]:
+def _measures_in(calls: list[Call]) -> tuple[str, ...]:
     """Those that may not be 0. Each one left out makes storing a call cheaper."""
     needed = {name for field, names in _FROM_FIELD.items() if _has(calls, field) for name in names}
     if any(call.billing != BILLED or call.list_status for call in calls):
         needed.update(_NOT_BILLED)
     needed.update({call.cost_status for call in calls})
-    return [name for name in MEASURES if name in needed or name not in _OPTIONAL]
+    return tuple([name for name in MEASURES if name in needed or name not in _OPTIONAL])
 
 
 def _has(calls: list[Call], field: str) -> bool:
@@ -127,19 +129,20 @@ def _add(
     table: str,
     select: str,
     parameters: Mapping[str, object],
-    measures: Iterable[str] = MEASURES,
+    measures: tuple[str, ...] = TOTALS,
 ) -> None:
     columns = ", ".join([*DAILY.get(table, DAILY[_USERS]), *MEASURES])
     sql = f"INSERT INTO {table} ({columns}) {select} {accumulate(measures)}"
     connection.execute(sql, parameters)
 
 
+@lru_cache(maxsize=256)
 def by_scan(
     table: str,
     condition: str,
     sign: int = 1,
     day: str = _DAY,
-    measures: Collection[str] = MEASURES,
+    measures: tuple[str, ...] = TOTALS,
 ) -> str:
     """A SELECT of what some rows add to a daily rollup, in the zone that :zone names."""
     keys = [day if key == "day" else key for key in DAILY[table]]
