@@ -3,6 +3,7 @@
 import random
 from contextlib import ExitStack, closing, nullcontext
 from datetime import UTC
+from unittest.mock import Mock
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -149,7 +150,19 @@ def test_emptied_counters_admit_nothing_until_spend_and_holds_are_counted_again(
     assert rig.figures() == (20, 50)
 
 
-def test_proxies_get_time_to_store_their_journals_before_that_count(rig, valkey, monkeypatch):
+@pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
+def test_that_count_waits_for_a_proxy_with_calls_in_its_journal(rig, valkey, tmp_path):
+    waiting, behind = result(rig.hold("a", 50), 30), rig.follower(tmp_path / "behind")
+    valkey.empty()
+    with pytest.raises(LedgerError, match="away"):
+        behind.keep_level(rig.settings, UTC, Mock(side_effect=LedgerError("It is away.")))
+    assert not rig.round()
+    rig.add(waiting)
+    assert rig.round(behind)
+    assert rig.figures() == (30, 0)
+
+
+def test_proxies_get_time_to_say_so(rig, valkey, monkeypatch):
     monkeypatch.setattr(follower, "GRACE_SECONDS", 60)
     rig.round()
     valkey.empty()

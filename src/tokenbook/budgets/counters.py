@@ -40,6 +40,9 @@ class Counters(Protocol):
     def want(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         """Ask for these to be counted for a while. Returns all that are asked for."""
 
+    def answer_roll_call(self, home: str, has_stored_all: bool) -> bool:
+        """For counters that have lost their holds. Whether all who answered have stored all."""
+
     def lead(self) -> bool:
         """Take or keep the turn to follow the ledger, unless another has it."""
 

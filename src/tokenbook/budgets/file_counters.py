@@ -126,6 +126,9 @@ class FileCounters:
     def want(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         return budgets
 
+    def answer_roll_call(self, home: str, has_stored_all: bool) -> bool:
+        return has_stored_all
+
     def lead(self) -> bool:
         with self, suppress(filelock.Timeout):
             self._turn.acquire()

@@ -26,7 +26,7 @@ from tokenbook.ledger.store import Store
 
 # A hold with no result after this long counts as spent. A result that comes later replaces that.
 OVERDUE_MS = HOUR_MS // 2
-# When the counters have lost their holds, the time that proxies get to store their journals.
+# When the counters have lost their holds, the time that proxies get to answer the roll call.
 GRACE_SECONDS = 1.5
 # A follower rests this many times as long as its last round took.
 _REST = 5
@@ -38,6 +38,7 @@ _ANOTHER_LEDGER = (
     "`store`, or this one another database number in `counters`."
 )
 
+# Gives the store once it has caught up with the journals of this home folder.
 OpenLedger = Callable[[], AbstractContextManager[Store]]
 
 
@@ -45,7 +46,7 @@ class Follower:
     def __init__(self, home: Path, is_tended: bool = False, is_lasting: bool = False) -> None:
         """One that `is_lasting` keeps its turn between rounds. `is_tended` is the gate's."""
         self._home, self._is_tended, self._is_lasting = home, is_tended, is_lasting
-        self._settings = Settings()
+        self._name, self._settings = f"{platform.node()} {home.resolve()}", Settings()
         self._counters: Counters | None = None
         # Which ledger the counters follow, unless both are the home folder's files.
         self._ledger: str | None = None
@@ -56,7 +57,7 @@ class Follower:
     def take_up(self, settings: Settings) -> None:
         if (settings.store, settings.counters) != (self._settings.store, self._settings.counters):
             self.close()
-            own = f"{platform.node()} {self._home.resolve()}" if settings.counters_service else None
+            own = self._name if settings.counters_service else None
             self._ledger = settings.store_service.database if settings.store_service else own
             self._counters, self._has_seen_counts = None, False
         self._settings = settings
@@ -96,7 +97,7 @@ class Follower:
     def why_not_counted(self) -> str:
         if self.counters.progress().ledger not in (None, self._ledger):
             return _ANOTHER_LEDGER
-        return "The spend so far is still being counted."
+        return "The spend so far is still being counted, or some proxy has yet to store its calls."
 
     def keep_level(self, settings: Settings, zone: tzinfo, ledger: OpenLedger) -> bool:
         """One round. False if it is not this follower's turn, or not yet."""
@@ -114,7 +115,9 @@ class Follower:
         is_anothers = before.ledger not in (None, self._ledger)
         if is_anothers and abs(now_ms() - before.time_ms) < _TAKEOVER_MS:
             return False
-        if monotonic() < self._grace_until or not self.counters.lead():
+        if before.zone is None and not self._has_ledger_all_calls(ledger):
+            return False
+        if not self.counters.lead():
             return False
         is_in_step = before.zone == str(zone) and before.scope_ids == scopes.keys()
         began = monotonic()
@@ -130,6 +133,13 @@ class Follower:
         finally:
             if not (self._is_lasting and self._mark):  # Another may reach the ledger better.
                 self.counters.resign()
+
+    def _has_ledger_all_calls(self, ledger: OpenLedger) -> bool:
+        """With the holds gone, nothing else knows of the calls that wait in proxies' journals."""
+        self.counters.answer_roll_call(self._name, has_stored_all=False)
+        with ledger():
+            have_all = self.counters.answer_roll_call(self._name, has_stored_all=True)
+        return have_all and monotonic() >= self._grace_until
 
     def _follow(
         self, store: Store, before: Progress, scopes: Collection[Scope], zone: tzinfo

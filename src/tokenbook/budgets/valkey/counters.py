@@ -22,8 +22,8 @@ from tokenbook.core.services import Service
 Item = TypeVar("Item")
 
 LEASE_MS = 5000
-# A budget is counted for this long after the last process that has it was heard from.
-WANTED_SECONDS = 60
+# What a process has said of its budgets, or of its journal, stands for this long.
+HEARD_SECONDS = 60
 # The server does one thing at a time, so holds wait while it does this many of anything.
 STEP = 500
 _FIGURES, _HOLDS, _WANTED = (f"tokenbook:{name}" for name in ("figures", "holds", "budgets"))
@@ -33,6 +33,13 @@ local now = redis.call('TIME')[1]
 for i = 2, #ARGV do redis.call('ZADD', KEYS[1], now, ARGV[i]) end
 redis.call('ZREMRANGEBYSCORE', KEYS[1], 0, now - ARGV[1])
 return redis.call('ZRANGE', KEYS[1], 0, -1)
+"""
+# Each home folder has the time when it last said that it is behind, or infinity once it is not.
+_ROLL_CALL = """
+local now = redis.call('TIME')[1]
+redis.call('ZADD', KEYS[1], 'GT', ARGV[3] == '1' and '+inf' or now, ARGV[2])
+redis.call('EXPIRE', KEYS[1], ARGV[1])
+return redis.call('ZCOUNT', KEYS[1], now - ARGV[1], '(+inf')
 """
 _HOLD = msgspec.json.Decoder(list[str])
 
@@ -109,8 +116,13 @@ class ValkeyCounters:
     def want(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         own = map(msgspec.json.encode, budgets)
         with explained(self._service):
-            found = self._client.eval(_WANT, 1, _WANTED, WANTED_SECONDS, *own)
+            found = self._client.eval(_WANT, 1, _WANTED, HEARD_SECONDS, *own)
         return [msgspec.json.decode(json, type=Budget) for json in found]
+
+    def answer_roll_call(self, home: str, has_stored_all: bool) -> bool:
+        name, answer = f"tokenbook:roll:{self._run_id}", (home, int(has_stored_all))
+        with explained(self._service):
+            return not self._client.eval(_ROLL_CALL, 1, name, HEARD_SECONDS, *answer)
 
     def lead(self) -> bool:
         with explained(self._service):
