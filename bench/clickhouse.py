@@ -60,10 +60,10 @@ def main(count: int) -> None:
                 show(f"storing a call, {size:,} at a time", total, 1e6 / calls, "µs")
             for title, ask in _questions(store, batch[0]).items():
                 show(title, min(measured(ask) for _ in range(3)), 1000, "ms")
-        sizes = "SELECT table, sum(bytes_on_disk), sum(primary_key_bytes_in_memory)"
-            "SELECT table, sum(bytes_on_disk), sum(primary_key_bytes_in_memory) FROM system.parts"
+        sizes = (
+            "SELECT table, sum(bytes_on_disk), sum(primary_key_bytes_in_memory) "
+            "FROM system.parts WHERE active AND database = currentDatabase() GROUP BY table"
         )
-        sizes += " FROM system.parts WHERE active AND database = currentDatabase() GROUP BY table"
         for table, size, index in server_at(url).ask(sizes):
             print(
                 f"{table}: {size / count:.0f} bytes a call on disk, {index / count:.2f} in memory"

@@ -173,6 +173,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return None
         return service_at(self.counters, COUNTERS)
 
+    def __repr__(self) -> str:
+        return "Settings(...)"  # Its URLs may hold passwords.
+
     def require_counters(self, for_what: str) -> None:
         """Files of one home folder would give each proxy its own allowances and alerts."""
         if self.store and not self.counters:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from tokenbook.core.call import Call
-from tokenbook.core.merge import Pricer, Row, merge
+from tokenbook.core.merge import Pricer, Row
 from tokenbook.ledger.clickhouse.entries import Families, entries_of, insert_entries
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.rows import NAMES, encode, records_of, to_columns
@@ -22,7 +22,7 @@ def derive_rows(
     """Of these requests and all that are related. Naming their replies saves a question."""
     while True:
         families = Families(server, ids, replies)
-        rows = merge(families.records, price)
+        rows = families.rows(price)
         # A merge that prices a record again must keep it, or a later one would use later rates.
         if not (priced_again := families.lacking(records_of(rows))):
             break

@@ -13,16 +13,18 @@ is the version of its rows: whoever inserts last reads all of it, and so outrank
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from tokenbook.core.call import Call
+from tokenbook.core.erasure import FREE_TEXT
 from tokenbook.core.marks import Mark, marks_in
+from tokenbook.core.merge import Pricer, Row, merge
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.clickhouse.statement import among
-from tokenbook.ledger.rows import encode
+from tokenbook.ledger.rows import encode, records_of
 
 Kind = Literal["record", "reply", "mark", "unfinished"]
 # The digest of a void entry which says that no record of its request counts any more.
@@ -64,6 +66,16 @@ def entries_of(record: Call) -> Iterator[Entry]:
         yield from (
             Entry("mark", f"{hashed:x}", detail, 0, "") for hashed, detail in marks_in(record)
         )
+
+
+def closing_entry(record: Call, has_siblings: bool) -> Entry:
+    """Ends a request for good. Other rows of its reply keep apart only while its outline stays."""
+    outline = ""
+    if has_siblings:
+        blank: dict[str, Any] = dict.fromkeys((*FREE_TEXT, "user", "prefixes", "marks"))
+        blank |= {"tags": {}, "raw_usage_json": None, "endpoint": record.endpoint and "/"}
+        outline = encode(msgspec.structs.replace(record, **blank)).decode()
+    return Entry("record", record.id, _CLOSED, 1, outline)
 
 
 def read_entries(server: Server, keys: dict[Kind, Collection[str]]) -> Iterator[Entry]:
@@ -132,14 +144,18 @@ class Families:
         self._requests.setdefault(reply_key, set()).add(request)
         self._replies.setdefault(request, set()).add(reply_key)
 
-    @property
-    def records(self) -> list[Call]:
-        return [
-            record
-            for request, own in self._records.items()
-            if _CLOSED not in self._entries[request]
-            for record in own
-        ]
+    def rows(self, price: Pricer) -> list[Row]:
+        records: list[Call] = []
+        closed = {key: own[_CLOSED].value for key, own in self._entries.items() if _CLOSED in own}
+        for request, own in self._records.items():
+            if request not in closed:
+                records += own
+            elif closed[request]:
+                records.append(_RECORD.decode(closed[request]))
+        rows = merge(records, price)
+        if not closed:
+            return rows
+        return [row for row in rows if not any(each.id in closed for each in records_of([row]))]
 
     def lacking(self, records: Iterable[Call]) -> list[Call]:
         return [record for record in records if record not in self._records.get(record.id, ())]
@@ -165,10 +181,8 @@ class Families:
         return family
 
     def voided(self, request: str, kept: Collection[Call]) -> Iterator[Entry]:
-        """What takes a request's records away but for those kept; with none, later ones too."""
+        """What takes a request's records away, but for those kept."""
         live = (entry for entry in self._entries.get(request, {}).values() if not entry.is_void)
         for entry, record in zip(live, self._records.get(request, ()), strict=True):
             if record not in kept:
                 yield entry._replace(is_void=1, value=encode(_traces(record)).decode())
-        if not kept:
-            yield Entry("record", request, _CLOSED, 1, "")

@@ -13,9 +13,15 @@ import msgspec
 
 from tokenbook.core.call import Call
 from tokenbook.core.errors import LedgerError
-from tokenbook.core.merge import Pricer, Row, merge
+from tokenbook.core.merge import Pricer, Row
 from tokenbook.ledger.clickhouse.derivation import derive_rows
-from tokenbook.ledger.clickhouse.entries import Entry, Families, entries_of, insert_entries
+from tokenbook.ledger.clickhouse.entries import (
+    Entry,
+    Families,
+    closing_entry,
+    entries_of,
+    insert_entries,
+)
 from tokenbook.ledger.clickhouse.server import ANSWER_SECONDS, Server
 from tokenbook.ledger.clickhouse.statement import literal
 from tokenbook.ledger.rows import json_list, records_of
@@ -28,25 +34,23 @@ def replace_rows(
 ) -> None:
     """No two callers at once may have the same `holder`."""
     kept: dict[str, list[Call]] = {record.id: [] for record in records_of(old)}
+    requests = {record.id for record in records_of([*old, *new])}
     with _turn(server, holder):
         families = Families(server, kept)
-        current = {row.call.id: row for row in merge(families.records, price)}
+        current = {row.call.id: row for row in families.rows(price)}
         if any(current.get(row.call.id) != row for row in old):
             raise LedgerError("Another process changed these calls meanwhile. Run this again.")
+        staying = [row for key, row in current.items() if key not in kept]
+        replies = {row.call.response_id for row in (*staying, *new)} - {None}
+        entries = [Entry("unfinished", os.urandom(8).hex(), 0, 0, json_list(requests))]
         for record in records_of(new):
             kept.setdefault(record.id, []).append(record)
-        insert_entries(
-            server,
-            [
-                *(
-                    entry
-                    for request, own in kept.items()
-                    for entry in families.voided(request, own)
-                ),
-                *(entry for record in records_of(new) for entry in entries_of(record)),
-                Entry("unfinished", os.urandom(8).hex(), 0, 0, json_list(kept)),
-            ],
-        )
+            entries += entries_of(record)
+        for record in records_of(old):
+            entries += families.voided(record.id, kept[record.id])
+            if not kept[record.id]:
+                entries.append(closing_entry(record, record.response_id in replies))
+        insert_entries(server, entries)
     finish_replacements(server, price)
 
 

@@ -15,7 +15,7 @@ from tokenbook.core.bills import Bill
 from tokenbook.core.call import Call
 from tokenbook.core.home import make_private_folder
 from tokenbook.core.marks import Mark
-from tokenbook.core.merge import Pricer, Row, merge
+from tokenbook.core.merge import Pricer, Row
 from tokenbook.core.periods import zone_named
 from tokenbook.core.services import Service
 from tokenbook.ledger import location
@@ -102,8 +102,7 @@ class ClickHouseStore(ClickHouseReader, Store):
         return server
 
     def _merged(self, ids: Iterable[str], replies: Iterable[str | None] = ()) -> dict[str, Row]:
-        records = Families(self._server, ids, replies).records
-        return {row.call.id: row for row in merge(records, self._price)}
+        return {row.call.id: row for row in Families(self._server, ids, replies).rows(self._price)}
 
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
         return self._merged({r.id for r in records}, {r.response_id for r in records})

@@ -1,0 +1,189 @@
+"""Several machines write to one ledger with no lock, and any of them may be stopped anywhere."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+
+import pytest
+from msgspec.structs import replace
+
+from tests.support.clickhouse import ledger_at, server_at, use_store
+from tests.support.records import NOON, finished, random_records, started, unchanged
+from tests.support.varied import add
+from tokenbook.core.errors import LedgerError
+from tokenbook.core.merge import merge
+from tokenbook.ledger.clickhouse import integrity
+from tokenbook.ledger.clickhouse.server import Server
+from tokenbook.ledger.journal import Journal
+from tokenbook.ledger.query import Query
+from tokenbook.operations.books import open_books
+from tokenbook.operations.prune import prune
+
+LATER = date(2028, 1, 1)
+
+
+@pytest.fixture
+def url(clickhouse):
+    return clickhouse.new_url()
+
+
+@pytest.fixture
+def before_insert(monkeypatch):
+    """Does something once, just before the next insert into a table."""
+    insert, waiting = Server.insert, {}
+
+    def interrupted(server, table, names, rows):
+        waiting.pop(table, lambda: None)()
+        insert(server, table, names, rows)
+
+    monkeypatch.setattr(Server, "insert", interrupted)
+    return waiting.__setitem__
+
+
+def die():
+    raise KeyboardInterrupt
+
+
+def costs(store):
+    return {call.id: call.cost_nanos for call in store.calls(Query())}
+
+
+def total(store):
+    return store.sums(Query(), ["calls", "cost_nanos"])[()]
+
+
+def test_corrections_are_right_before_any_background_merge(tmp_path, url):
+    with ledger_at(tmp_path, url) as store:
+        add(store, [started("a")])
+        server_at(url).command("SYSTEM STOP MERGES call_rows")
+        add(store, [finished("a", "reply", 50, usage_status="partial")])
+        # In another month, and so in another partition.
+        add(store, [finished("earlier", "reply", 100, time_ms=NOON - 40 * 86_400_000)])
+        assert costs(store) == {"earlier": 100}
+        assert server_at(url).ask("SELECT count() FROM call_rows") == [(4,)]
+        assert server_at(url).ask("SELECT id, toString(cost_usd) FROM calls") == [
+            ("earlier", "0.0000001")
+        ]
+
+
+@pytest.mark.parametrize("table", ["entries", "call_rows"])
+def test_a_writer_that_is_overtaken_cannot_undo_the_other(tmp_path, url, before_insert, table):
+    with ledger_at(tmp_path / "one", url) as one, ledger_at(tmp_path / "other", url) as other:
+        first = finished("first", "reply", 50, usage_status="partial", time_ms=NOON - 1)
+        before_insert(table, lambda: add(other, [first]))
+        add(one, [finished("second", "reply", 100)])
+        assert costs(one) == {"first": 100}
+
+
+def test_racing_writers_give_the_merge_of_all_records(tmp_path, url):
+    dice = random.Random(4)
+    records = random_records(dice, 60)
+
+    def write(number, own):
+        with ledger_at(tmp_path / str(number), url) as store:  # They also race to create it.
+            for start in range(0, len(own), 15):
+                add(store, own[start : start + 15])
+
+    shuffled = dice.sample(records * 2, len(records) * 2)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(4), [shuffled[number::4] for number in range(4)]))
+    with ledger_at(tmp_path / "0", url) as store:
+        stored = {call.id: call.to_json() for call in store.calls(Query())}
+    assert stored == {row.call.id: row.call.to_json() for row in merge(records, unchanged)}
+
+
+def test_a_fold_that_dies_between_its_inserts_is_finished_by_the_next(tmp_path, url, before_insert):
+    journal = Journal(tmp_path / "one")
+    journal.append(finished("a"))
+    before_insert("call_rows", die)
+    with pytest.raises(KeyboardInterrupt), ledger_at(tmp_path / "one", url):
+        pass
+    with ledger_at(tmp_path / "other", url) as other:
+        # No hold may be given back for a call that the totals lack.
+        assert (costs(other), other.have_ended(["a"])) == ({}, {"a": False})
+        with ledger_at(tmp_path / "one", url):
+            assert (costs(other), other.have_ended(["a"])) == ({"a": 100}, {"a": True})
+    journal.close()
+
+
+def test_doctor_finds_and_writes_rows_that_nobody_will(tmp_path, url, before_insert, monkeypatch):
+    monkeypatch.setattr(integrity, "GRACE_SECONDS", 0)
+    with ledger_at(tmp_path, url) as store:
+        add(store, [started("a")])
+        before_insert("call_rows", die)
+        with pytest.raises(KeyboardInterrupt):
+            add(store, [finished("a"), finished("b")])
+        assert ["2 have records that their rows lack" in f for f in store.faults()] == [True]
+        store.repair()
+        assert (costs(store), store.faults()) == ({"a": 100, "b": 100}, [])
+
+
+def test_a_price_that_a_merge_worked_out_is_kept(tmp_path, url):
+    def at(nanos):
+        return lambda call: replace(call, cost_nanos=nanos)
+
+    with ledger_at(tmp_path, url, price=at(7)) as store:
+        add(store, [finished("job", "reply", usage_status="pending")])
+        add(store, [finished("poll", "reply", time_ms=NOON + 9, creates=False)])
+    with ledger_at(tmp_path, url, price=at(8)) as store:
+        add(store, [finished("job", "reply", usage_status="pending")])
+        assert costs(store) == {"job": 7}
+
+
+def test_a_prune_that_dies_between_its_inserts_loses_and_doubles_nothing(home, url, before_insert):
+    use_store(home, url)
+    records = [finished(f"c{n}", f"r{n}", time_ms=NOON + n) for n in range(5)]
+    with open_books(home) as books:
+        add(books.store, records)
+        before_insert("call_rows", die)
+        with pytest.raises(KeyboardInterrupt):
+            prune(books, LATER, ())
+        assert total(books.store) == (5, 500)
+        add(books.store, records[:2])
+        assert total(books.store) == (5, 500)
+        prune(books, LATER, ())
+        assert [call.summarizes for call in books.store.calls(Query())] == [5]
+
+
+def test_two_machines_cannot_prune_at_once(home, tmp_path, url, before_insert):
+    (tmp_path / "other").mkdir()
+    for each in (home, tmp_path / "other"):
+        use_store(each, url)
+    with open_books(home) as one, open_books(tmp_path / "other") as other:
+        add(one.store, [finished(f"c{n}", time_ms=NOON + n) for n in range(5)])
+        refusals = []
+
+        def prune_too():
+            with pytest.raises(LedgerError, match="Another machine is pruning") as refusal:
+                prune(other, LATER, ["user"])
+            refusals.append(refusal)
+
+        before_insert("entries", prune_too)
+        prune(one, LATER, ())
+        assert (total(one.store), len(refusals)) == ((5, 500), 1)
+
+
+def test_lookups_and_folds_read_only_a_few_granules(tmp_path, url, monkeypatch):
+    with ledger_at(tmp_path, url) as store:
+        server, ask = server_at(url), Server.ask
+        add(store, [finished("a", "reply", request_id="q"), started("b", writer="w")])
+        server.command(
+            "INSERT INTO entries (kind, key) "
+            "SELECT ['record', 'reply'][number % 2 + 1], hex(sipHash64(number)) FROM numbers(300000)"
+        )
+        server.command(
+            f"INSERT INTO call_rows (id, time_ms) SELECT hex(number), {NOON} + number "
+            "FROM numbers(300000)"
+        )
+
+        def limited(server, sql, *more):
+            return ask(server, f"{sql} SETTINGS max_rows_to_read = 40000", *more)
+
+        monkeypatch.setattr(Server, "ask", limited)
+        assert [len(store.find(name)) for name in ("a", "reply", "q", "none")] == [1, 1, 1, 0]
+        assert store.have_ended(["a", "b"]) == {"a": True, "b": False}
+        assert [len(store.in_flight(writer)) for writer in ("w", None)] == [1, 1]
+        assert list(store.hour_marks(0, 2 * NOON)) == [NOON // 3_600_000]
+        add(store, [finished("b", "reply")])
+        with pytest.raises(LedgerError, match="Limit for rows"):
+            store.totals(Query())

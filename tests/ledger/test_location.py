@@ -1,0 +1,82 @@
+"""No edit of `store` can split a ledger or lose it in silence."""
+
+import sys
+
+import pytest
+
+from tests.support.clickhouse import ledger_at, server_at
+from tests.support.records import finished
+from tests.support.varied import add
+from tokenbook.core.errors import LedgerError, SettingsError
+from tokenbook.core.settings_file import parse_settings
+from tokenbook.ledger.journal import Journal
+from tokenbook.ledger.query import Query
+
+
+def ids(home, url):
+    with ledger_at(home, url) as store:
+        return [call.id for call in store.calls(Query())]
+
+
+@pytest.mark.parametrize(
+    ("first", "then"), [("file", "server"), ("server", "file"), ("server", "another")]
+)
+def test_another_store_is_refused_and_calls_wait(tmp_path, clickhouse, first, then):
+    urls = {"file": None, "server": clickhouse.new_url(), "another": clickhouse.new_url()}
+    with ledger_at(tmp_path, urls[first]) as store:
+        add(store, [finished("a")])
+    journal = Journal(tmp_path)
+    journal.append(finished("b"))
+    journal.close()
+    with pytest.raises(LedgerError, match="tokenbook migrate"):
+        ids(tmp_path, urls[then])
+    assert ids(tmp_path, urls[first]) == ["a", "b"]
+
+
+def test_an_empty_file_gives_way_and_its_open_writer_stops(tmp_path, clickhouse):
+    with ledger_at(tmp_path, None) as file:
+        assert ids(tmp_path, clickhouse.new_url()) == []
+        with pytest.raises(LedgerError, match="restart tokenbook"):
+            add(file, [finished("a")])
+
+
+def test_a_ledger_is_known_by_itself_and_not_by_its_address(tmp_path, clickhouse):
+    url = clickhouse.new_url()
+    with ledger_at(tmp_path, url) as store:
+        add(store, [finished("a")])
+    database = url.rpartition("/")[2]
+    server_at(url).command(f"RENAME DATABASE {database} TO {database}_2")
+    with pytest.raises(LedgerError, match="no longer holds this home folder's ledger"):
+        ids(tmp_path, url)
+    assert ids(tmp_path, f"{url}_2") == ["a"]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgres://u:hunter2@h/db",
+        "clickhouse://u:hunter2@h:port/db",
+        "clickhouse://u:hunter2/x@h/db",
+        "clickhouse://h/db?password=hunter2",
+        "clickhouse://u:hunter2@h/a`b",
+        "clickhouse://u:hunter2@[/db",
+        "",
+    ],
+)
+def test_a_wrong_url_is_refused_and_not_repeated(url):
+    with pytest.raises(SettingsError, match="store: write it like") as refusal:
+        parse_settings(f'store = "{url}"')
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_url_is_shown_without_its_password():
+    settings = parse_settings('store = "clickhouses://me:hunter2%40@[::1]"')
+    assert str(settings.store_service) == "clickhouses://me@[::1]:8443/tokenbook"
+    assert settings.store_service.password == "hunter2@"
+    assert "hunter2" not in repr(settings)
+
+
+def test_a_missing_extra_gives_the_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "clickhouse_connect", None)
+    with pytest.raises(SettingsError, match=r"pip install 'tokenbook\[clickhouse]'"):
+        ids(tmp_path, "clickhouse://127.0.0.1:9")
