@@ -35,8 +35,8 @@ def fold_journals(folder: Path, store: Store) -> None:
     dead = {writer for writer in _segments(folder) if _is_dead(folder, writer, store)}
     segments = _segments(folder)
     _fold_segments(chain.from_iterable(segments.values()), store)
-    for writer, own in segments.items():
-        _tidy(folder, writer, own, writer in dead, store)
+    for writer in dead.union(segments):
+        _tidy(folder, writer, segments.get(writer, []), writer in dead, store)
     for lease in gone:
         close_calls(lease.stem, store)
         lease.unlink(missing_ok=True)

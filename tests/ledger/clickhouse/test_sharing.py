@@ -168,8 +168,8 @@ def test_lookups_and_folds_read_only_a_few_granules(tmp_path, url, monkeypatch):
         server, ask = server_at(url), Server.ask
         add(store, [finished("a", "reply", request_id="q"), started("b", writer="w")])
         server.command(
-            "INSERT INTO entries (kind, key) "
-            "SELECT ['record', 'reply'][number % 2 + 1], hex(sipHash64(number)) FROM numbers(300000)"
+            "INSERT INTO entries (kind, key) SELECT ['record', 'reply'][number % 2 + 1], "
+            "hex(sipHash64(number)) FROM numbers(300000)"
         )
         server.command(
             f"INSERT INTO call_rows (id, time_ms) SELECT hex(number), {NOON} + number "

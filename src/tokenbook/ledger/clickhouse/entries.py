@@ -78,6 +78,14 @@ def closing_entry(record: Call, has_siblings: bool) -> Entry:
     return Entry("record", record.id, _CLOSED, 1, outline)
 
 
+def closed_among(requests: str) -> str:
+    """A SELECT of those, of another SELECT's, that have been ended for good."""
+    return (
+        f"SELECT key FROM entries WHERE kind = 'record' AND key IN ({requests}) "
+        f"AND digest = {_CLOSED} AND is_void"
+    )
+
+
 def read_entries(server: Server, keys: dict[Kind, Collection[str]]) -> Iterator[Entry]:
     """One may come twice, or both live and void, until ClickHouse has merged its parts."""
     for start in range(0, max(map(len, keys.values())), _KEYS_AT_ONCE):

@@ -25,7 +25,7 @@ from tokenbook.ledger.query import (
     Timings,
     Totals,
 )
-from tokenbook.ledger.reader import Reader, greatest
+from tokenbook.ledger.reader import Reader, Sums, greatest
 from tokenbook.ledger.sql import WEIGHT, Statement
 
 PAGE_ROWS = 20_000
@@ -79,6 +79,13 @@ class ClickHouseReader(Reader):
             limit = limit and limit - len(found)
             # A page of nothing may be many versions of one row.
             size = min(4 * size, PAGE_ROWS) if found else 2 * size
+
+    def sums(self, query: Query, measures: Sequence[str]) -> Sums:
+        # In order of group, so that ties in a report fall the same way each time.
+        statement, places = self.statement(query.zone), range(1, len(query.by) + 1)
+        order = ", ".join(f"{place} NULLS FIRST" for place in places)
+        sql = f"{statement.sums(query, measures)} {order and f'ORDER BY {order}'}"
+        return self._sums_of(sql, statement, len(query.by))
 
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
         statement = self.statement(query.zone)

@@ -35,7 +35,6 @@ _SETTINGS = {
     "select_sequential_consistency": 1,
     "max_partitions_per_insert_block": 0,
     "max_query_size": 2**26,
-    "mutations_sync": 2,
 }
 _BINARY: dict[str, Any] = dict.fromkeys(("prefixes", "marks"), "bytes")
 _NOT_THERE = ("UNKNOWN_TABLE", "UNKNOWN_DATABASE")

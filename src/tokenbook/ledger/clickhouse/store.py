@@ -23,7 +23,7 @@ from tokenbook.ledger.bookmarks import forget_bookmarks
 from tokenbook.ledger.clickhouse import integrity, replacement
 from tokenbook.ledger.clickhouse.bills import lay_bills, stored_pieces
 from tokenbook.ledger.clickhouse.derivation import derive_rows, insert_records
-from tokenbook.ledger.clickhouse.entries import Families, stored_marks
+from tokenbook.ledger.clickhouse.entries import Families, closed_among, stored_marks
 from tokenbook.ledger.clickhouse.reader import ClickHouseReader
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.clickhouse.statement import among, literal
@@ -163,13 +163,13 @@ class ClickHouseStore(ClickHouseReader, Store):
     def purge(self, text: str | None) -> None:
         server, long = self._server, integrity.LONG_SECONDS
         replacement.finish_replacements(server, self._price)
-        closed = "SELECT key FROM entries WHERE kind = 'record' AND digest = 0 AND is_void"
         server.command(
-            f"ALTER TABLE cost_changes DELETE WHERE call_id IN ({closed}) "
-            "SETTINGS allow_nondeterministic_mutations = 1",
+            "INSERT INTO cost_changes (call_id, changed_ms, is_deleted) "
+            "SELECT call_id, changed_ms, 1 FROM cost_changes FINAL WHERE NOT is_deleted "
+            f"AND call_id IN ({closed_among('SELECT call_id FROM cost_changes')})",
             long,
         )
-        for table in ("entries", "call_rows"):  # Only a merge drops what has been replaced.
+        for table in ("entries", "call_rows", "cost_changes"):  # A merge drops what was replaced.
             server.command(
                 f"OPTIMIZE TABLE {table} FINAL SETTINGS optimize_skip_merged_partitions = 1", long
             )
@@ -183,7 +183,7 @@ class ClickHouseStore(ClickHouseReader, Store):
             return []
         found = self._server.ask(
             f"SELECT {', '.join(Reprice.__struct_fields__)} FROM cost_changes FINAL "
-            f"WHERE call_id {among(call_ids)} ORDER BY changed_ms, call_id"
+            f"WHERE call_id {among(call_ids)} AND NOT is_deleted ORDER BY changed_ms, call_id"
         )
         return list(map(Reprice.from_columns, found))
 

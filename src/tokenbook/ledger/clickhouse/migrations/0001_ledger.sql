@@ -108,9 +108,10 @@ CREATE TABLE IF NOT EXISTS cost_changes (
     new_cost_nanos Nullable(Int64),
     old_cost_status LowCardinality(String),
     new_cost_status LowCardinality(String),
-    old_charges String CODEC(ZSTD(1))
+    old_charges String CODEC(ZSTD(1)),
+    is_deleted UInt8
 )
-ENGINE = ReplacingMergeTree
+ENGINE = ReplacingMergeTree(is_deleted)
 ORDER BY (call_id, changed_ms)
 SETTINGS index_granularity = 1024, fsync_after_insert = 1, fsync_part_directory = 1;
 

@@ -1,0 +1,127 @@
+"""Every command and page says the same of the same ledger, whichever store it is in."""
+
+import re
+import shutil
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from fastapi.testclient import TestClient
+from typer.testing import CliRunner
+
+from tests.support import known_ledger
+from tests.support.clickhouse import use_store
+from tests.support.product import CASES
+from tokenbook.cli.app import app
+from tokenbook.web.app import create_app
+from tokenbook.web.server.metrics import metrics
+
+MARCH = "--since 2025-03-01 --until 2025-03-31"
+# In order: some change the ledger for those that follow.
+COMMANDS = [
+    "import {cases}",
+    "import {cases}",
+    "import --again {cases}",
+    "report --by day,model",
+    "report --by week,user,tag:team --tz Asia/Kathmandu --format json",
+    "report --by hour,status --where feature!=chat --format csv",
+    "calls",
+    "calls --format jsonl",
+    "show hostile",
+    "explain --since 2025-03 --until 2025-03 --format json",
+    f"savings {MARCH} --format json",
+    "budgets",
+    "alerts",
+    f"reconcile openai {MARCH} --no-fetch --format json",
+    "statement 2025-03 --format csv",
+    "doctor",
+    "prices",
+    "reprice --apply",
+    "export",
+    "export --format focus",
+    "prune --before 2025-03-02 --apply",
+    "prune --user user-1 --apply",
+    "report --by day,user --format json",
+    "doctor --repair --format json",
+]
+PERIOD = "since=2025-03-01&until=2025-03-31"
+PAGES = [
+    "",
+    "explore",
+    "calls",
+    "sessions",
+    "calls/hostile",
+    "bills",
+    "budgets",
+    "insights",
+    "prices",
+]
+# The moments at which the test itself did something.
+TODAY = "|".join(f"{datetime.now(UTC) + timedelta(days):%Y-%m-%d}" for days in (0, 1))
+OWN_TIMES = re.compile(rf'({TODAY})[T ][\d:.]+|"(recorded|changed)_ms": ?\d+')
+
+
+@pytest.fixture(scope="module")
+def homes(tmp_path_factory, clickhouse):
+    file, server = (tmp_path_factory.mktemp("store") / "home" for _ in range(2))
+    known_ledger.fill(file)
+    shutil.copytree(file, server)
+    settings = server / "tokenbook.toml"
+    settings.write_text('counters = "local"\n' + settings.read_text("utf-8"), "utf-8")
+    use_store(server, clickhouse.new_url())
+    assert "Equal in both" in output(server, "migrate")
+    (server / "ledger.db").unlink()
+    return file, server
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch, homes):
+    now = time.time_ns()
+    monkeypatch.setattr(time, "time_ns", lambda: now)
+
+
+def plain(text, home):
+    return OWN_TIMES.sub("now", text.replace(str(home), "home"))
+
+
+def pieces(text):
+    """So that a failure shows the place."""
+    return re.split("[,\n]", text)
+
+
+def output(home, command):
+    arguments = [word.format(cases=CASES / "exchanges.jsonl") for word in command.split()]
+    done = CliRunner().invoke(app, arguments, env={"TOKENBOOK_HOME": str(home)})
+    # 1 is for rejected lines, and for a gap with the bill.
+    assert done.stdout, f"{command}: {done.stderr}{done.exception}"
+    assert isinstance(done.exception, SystemExit | None), (command, done.exception)
+    return f"{plain(done.stdout, home)}{done.exit_code}"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_pages(homes, page):
+    found = []
+    for home in homes:
+        client = TestClient(create_app(home))
+        replies = [client.get(f"/{page}"), client.get(f"/api/{page or 'overview'}")]
+        if page in ("", "explore", "calls", "sessions", "insights"):
+            replies.append(client.get(f"/{page}?{PERIOD}"))
+        assert {reply.status_code for reply in replies} == {200}
+        found.append(pieces("".join(plain(reply.text, home) for reply in replies)))
+    assert found[1] == found[0]
+
+
+def test_metrics(homes):
+    found = []
+    for home in homes:
+        site = create_app(home)
+        site.add_route("/metrics", metrics)
+        found.append(TestClient(site).get("/metrics").text)
+    assert found[1] == found[0]
+    assert "tokenbook_calls_in_flight 0" in found[0]
+
+
+def test_commands(homes):
+    for command in COMMANDS:
+        file, server = (pieces(output(home, command)) for home in homes)
+        assert server == file, command
