@@ -5,7 +5,8 @@ from random import Random
 from tests.support.records import NOON, finished, unchanged
 from tokenbook.core.periods import DAY_MS, zone_named
 from tokenbook.ledger.ledger import open_ledger
-from tokenbook.ledger.query import Query
+from tokenbook.ledger.query import CallSizes, Query
+from tokenbook.ledger.sqlite import columns
 
 DAYS = None, date(2026, 9, 1), date(2026, 9, 30), date(2026, 10, 2), date(2026, 11, 30)
 
@@ -34,3 +35,12 @@ def test_users_months_follow_late_calls_corrections_and_a_new_zone(tmp_path):
                     query = Query(by, (), since, until, zone)
                     assert store.totals(query) == store.totals(query, scan=True)
             assert store.faults() == []
+
+
+def test_call_sizes_add_up_over_the_parts_that_are_read_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(columns, "CALLS_AT_ONCE", 2)
+    costs = 10, 90, 20, 30, 50
+    with open_ledger(tmp_path, zone_named("UTC"), unchanged) as store:
+        with store.writing():
+            store.add(finished(str(n), None, n, time_ms=NOON - n * DAY_MS) for n in costs)
+        assert store.call_sizes(Query()) == {(): CallSizes(40, 90)}

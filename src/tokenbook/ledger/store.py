@@ -205,6 +205,8 @@ class Store(Reader):
     ) -> Iterator[Row]:
         """In order of time, with their records."""
         statement = self.statement(query.zone)
+        if after:  # Of two lower bounds SQLite seeks by one, and would scan from the earlier.
+            query = msgspec.structs.replace(query, start_ms=max(query.start_ms, after.time_ms))
         condition = statement.where(query, with_settled)
         if after:
             condition += f" AND {statement.beyond((after.time_ms, after.id))}"

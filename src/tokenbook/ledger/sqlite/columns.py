@@ -34,6 +34,7 @@ from tokenbook.ledger.sqlite.selection import Grouping, Selection, columns_for, 
 from tokenbook.ledger.sqlite.slots import Block
 from tokenbook.ledger.sqlite.statement import snapshot
 
+CALLS_AT_ONCE = 200_000
 _SUMMARY = NOT_SUMMARIES.dimension
 _TIMED = {"latency_ms": "latency_known", "first_token_ms": "first_token_known"}
 
@@ -102,15 +103,33 @@ class Columns:
             return dict(zip(grouping.labels(), map(Timings, *found), strict=True))
 
     def call_sizes(self, query: Query) -> dict[Group, CallSizes]:
+        sums: dict[Group, tuple[int, int, int]] = {}
+        for part in self._parts(query):
+            for group, nanos, calls, dearest in self._costs(part):
+                known = sums.get(group, (0, 0, 0))
+                sums[group] = known[0] + nanos, known[1] + calls, max(known[2], dearest)
+        return {group: CallSizes(nanos // n, most) for group, (nanos, n, most) in sums.items()}
+
+    def _parts(self, query: Query) -> Iterator[Query]:
+        """The query in spans of time, so that memory does not grow with the period."""
+        (start_ms, end_ms), calls = query.span_ms, 0
+        for block in slots.blocks(self._ledger, query):
+            if calls >= CALLS_AT_ONCE and start_ms < block.start_ms < end_ms:
+                yield replace(query, start_ms=start_ms, end_ms=block.start_ms)
+                start_ms, calls = block.start_ms, 0
+            calls += block.calls
+        yield replace(query, start_ms=start_ms)
+
+    def _costs(self, query: Query) -> Iterable[tuple[Group, int, int, int]]:
+        """Of each group's calls that cost something: their cost, their number, the dearest."""
         with self._selected(query, ["cost_nanos", "calls"]) as everything:
             selection = everything.only(np.flatnonzero(everything.column("cost_nanos") > 0))
             grouping, costs = Grouping(selection, query.by), selection.column("cost_nanos")
             costs = costs // selection.column("calls")  # Of a summary, only the mean is known.
-            means = grouping.sum("cost_nanos") // grouping.sum("calls")
             dearest = np.zeros(grouping.size, costs.dtype)
             np.maximum.at(dearest, grouping.of_calls, costs)
-            sizes = map(CallSizes, means.tolist(), dearest.tolist())
-            return dict(zip(grouping.labels(), sizes, strict=True))
+            nanos, calls = (grouping.sum(name).tolist() for name in ("cost_nanos", "calls"))
+            return zip(grouping.labels(), nanos, calls, dearest.tolist(), strict=True)
 
     def times(self, query: Query) -> Numbers:
         with self._selected(replace(query, by=())) as selection:
