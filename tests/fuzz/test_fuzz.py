@@ -91,6 +91,13 @@ def test_a_reply_that_lacks_any_one_field_or_line_is_right_or_marked(checks, rou
         assert record.usage_status != "final" or is_right_or_marked(record), part
 
 
+def test_very_long_cells_do_not_hang_a_bill(tmp_path):
+    title, item = "(" * 100_000, "9" * 100_000 + " tokens"
+    (path := tmp_path / "bill").write_text(f"date,item,amount,{title}\n2026-12-01,{item},1.50,\n")
+    (bill,) = read_bill_file(path, account("upstage"), Hints())
+    assert [line.cost_nanos for line in bill.lines] == [1_500_000_000]
+
+
 def test_a_bill_too_large_for_the_store_is_refused(tmp_path):
     content = dict(samples.BILLS[:4])["gemini"]
     (path := tmp_path / "bill").write_bytes(content.replace(b'"cost":', b'"cost":' + b"9" * 20))

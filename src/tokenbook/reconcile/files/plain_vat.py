@@ -12,7 +12,7 @@ from tokenbook.reconcile.files.plain_columns import PlainColumns
 from tokenbook.reconcile.files.table import Table
 from tokenbook.reconcile.hints import Vat
 
-_PERCENT = r"\(?[\d.]+ ?%\)?"
+_PERCENT = r"\(?[\d.]{1,20} ?%\)?"
 _TAX = rf"({_PERCENT} )?(\b(vat|tax(es)?|gst)(?![a-z])|부가(가치)?세|세금)( ?{_PERCENT})?"
 _TAX_IS = rf"{_TAX}( is| are|[가는를은이을])?[ :]*"
 _OUTSIDE = re.compile(

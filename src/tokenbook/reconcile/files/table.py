@@ -17,7 +17,7 @@ from tokenbook.reconcile.numbers import Numeral, numeral
 
 T = TypeVar("T")
 BLANKS = frozenset(("", "-", "--", "\u2013", "\u2014"))
-_BRACKETED = re.compile(r"\(.*?\)|\[.*?]")
+_BRACKETED = re.compile(r"\(.{0,100}?\)|\[.{0,100}?]")
 _OTHER_UNIT = re.compile(
     r"(?<![a-z])(cents?|thousands?|millions?|micros|000s|k(?=\W*[$₩)]))(?![a-z])"
     r"|[천만억] ?(원|달러)|센트"
