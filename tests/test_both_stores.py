@@ -1,18 +1,24 @@
 """Every command and page says the same of the same ledger, whichever store it is in."""
 
+import json
 import re
 import shutil
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from itertools import count
 
 import pytest
 from fastapi.testclient import TestClient
 from typer.testing import CliRunner
 
 from tests.support import known_ledger
-from tests.support.clickhouse import use_store
+from tests.support.clickhouse import ledger_at, use_store
 from tests.support.product import CASES
+from tests.support.varied import add
 from tokenbook.cli.app import app
+from tokenbook.core.settings_file import load_settings
+from tokenbook.ledger.clickhouse.reader import ClickHouseReader
 from tokenbook.web.app import create_app
 from tokenbook.web.server.metrics import metrics
 
@@ -58,7 +64,9 @@ PAGES = [
 ]
 # The moments at which the test itself did something.
 TODAY = "|".join(f"{datetime.now(UTC) + timedelta(days):%Y-%m-%d}" for days in (0, 1))
-OWN_TIMES = re.compile(rf'({TODAY})[T ][\d:.]+|"(recorded|changed)_ms": ?\d+')
+OWN_TIMES = re.compile(
+    rf'({TODAY})[T ][\d:.]+|"(recorded|changed)_ms": ?\d+|end_ms=\d+|"cut_at":"[^"]+'
+)
 
 
 @pytest.fixture(scope="module")
@@ -124,4 +132,29 @@ def test_metrics(homes):
 def test_commands(homes):
     for command in COMMANDS:
         file, server = (pieces(output(home, command)) for home in homes)
-        assert server == file, command
+        # Only a shared ledger has other machines to tell of.
+        lines = 1 if command.startswith("prune --user") else None
+        assert server[:lines] == file[:lines], command
+
+
+def test_answers_hold_together_while_other_machines_add_calls(homes, tmp_path, monkeypatch):
+    home, ask, numbers = homes[1], ClickHouseReader._sums_of, count()
+    client, url = TestClient(create_app(home)), load_settings(home).store
+
+    def after_a_new_call(*arguments):
+        number = next(numbers)
+        names = dict.fromkeys(("model", "feature", "user"), f"new-{number}")
+        with ledger_at(tmp_path, url) as other:
+            add(other, [known_ledger.call(date(2025, 3, 2), 100 + number, **names)])
+        return ask(*arguments)
+
+    crossed = f"/api/explore?{PERIOD}&by=user&split=model&limit=2"
+    before = client.get(crossed).json()
+    monkeypatch.setattr(ClickHouseReader, "_sums_of", after_a_new_call)
+    assert client.get(crossed).json() == before
+    told = json.loads(output(home, "explain --since 2025-03 --until 2025-03 --format json")[:-1])
+    assert (
+        sum(Decimal(part["change_usd"]) for part in told["parts"])
+        == Decimal(told["change_usd"])
+        > 100
+    )

@@ -118,7 +118,7 @@ class AccountLedger:
         statement, calls = self._calls(hour_ms, hour_ms + HOUR_MS)
         line, bind = statement.line, statement.bind
         sql = (
-            f"SELECT {statement.total(line('quantity'))} FROM {statement.LINES} WHERE {calls} "
+            f"SELECT {statement.total(line('quantity'))} FROM {statement.lines} WHERE {calls} "
             f"AND {line('cost_nanos')} IS NULL AND {line('kind')} = {bind(kind)} "
             f"AND ifnull({line('model')}, '') = {bind(model or '')} "
             f"AND ifnull(tier, '') = {bind(tier)}"
@@ -180,7 +180,7 @@ class AccountLedger:
             f"SELECT {line('kind')}, ifnull(nullif(tier, ''), '{STANDARD_TIER}'), region, "
             f"completion_window, {line('context_tokens')} > {above:d}, "
             f"{total(line('quantity'))}, {total(line('cost_nanos'))} "
-            f"FROM {statement.LINES} WHERE {calls} AND {statement.may_have_line_of(model)} "
+            f"FROM {statement.lines} WHERE {calls} AND {statement.may_have_line_of(model)} "
             f"AND {line('model')} = {statement.bind(model)} "
             f"AND {line('cost_nanos')} IS NOT NULL AND {line('quantity')} > 0 "
             "GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3 NULLS FIRST, 4 NULLS FIRST, 5"

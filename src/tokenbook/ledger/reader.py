@@ -58,7 +58,7 @@ class Reader(ABC):
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[None]:
-        """Where the store has snapshots, every answer inside is about the same moment."""
+        """Every sum inside is about the same moment."""
 
     def totals(self, query: Query, scan: bool = False) -> dict[Group, Totals]:
         found = (self._scanned if scan else self.sums)(query, TOTALS)

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from datetime import tzinfo
-from typing import ClassVar
 
 from tokenbook.core.dimensions import PERIODS, TAG_PREFIX
 from tokenbook.core.erasure import FREE_TEXT
@@ -48,7 +47,7 @@ class Statement(ABC):
 
     # What to select from: the rows, and the rows each with one of its charge lines.
     rows: str
-    LINES: ClassVar[str]
+    lines: str
 
     def __init__(self, zone: tzinfo | str) -> None:
         self.parameters: dict[str, str | int] = {"zone": str(zone)}
@@ -129,7 +128,7 @@ class Statement(ABC):
 
     @abstractmethod
     def line(self, field: str) -> str:
-        """A field of the Charge in `LINES`."""
+        """A field of the Charge in `lines`."""
 
     @abstractmethod
     def hourly_charges(self, first_hour: int, end_hour: int) -> str:

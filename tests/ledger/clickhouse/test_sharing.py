@@ -75,6 +75,17 @@ def test_a_writer_that_is_overtaken_cannot_undo_the_other(tmp_path, url, before_
         assert costs(one) == {"first": 100}
 
 
+def test_sums_keep_their_moment_even_through_a_background_merge(tmp_path, url):
+    with ledger_at(tmp_path / "one", url) as one, ledger_at(tmp_path / "other", url) as other:
+        add(one, [finished("a")])
+        with one.reading():
+            add(other, [finished("b")])
+            server_at(url).command("OPTIMIZE TABLE call_rows FINAL")
+            assert total(one) == (1, 100)
+            assert [line.cost_nanos for line in one.charge_sums(Query())] == [100]
+        assert total(one) == (2, 200)
+
+
 def test_racing_writers_give_the_merge_of_all_records(tmp_path, url):
     dice = random.Random(4)
     records = random_records(dice, 60)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from datetime import UTC, tzinfo
 from typing import Any
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenbook.core.periods import HOUR_MS
 from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.clickhouse.statement import ClickHouseStatement, integers
+from tokenbook.ledger.clickhouse.statement import LATEST_ROWS, ClickHouseStatement, integers
 from tokenbook.ledger.query import (
     TOTALS,
     UNRATED_BASES,
@@ -34,18 +34,32 @@ _HOUR = f"intDiv(time_ms, {HOUR_MS})"
 
 
 class ClickHouseReader(Reader):
+    _last_insert: int | None = None
+
     @property
     @abstractmethod
     def _server(self) -> Server: ...
 
     def statement(self, zone: tzinfo = UTC) -> Statement:
-        return ClickHouseStatement(zone)
+        return ClickHouseStatement(zone, self._last_insert)
 
     def ask(self, sql: str, statement: Statement) -> Iterable[tuple[Any, ...]]:
         return self._server.ask(sql)
 
-    def reading(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Sums are as of one insert. Lists of calls are not: a long one would miss corrections."""
+        if self._last_insert is not None:
+            yield
+            return
+        ((self._last_insert,),) = self._server.ask(
+            "SELECT max(max_block_number) FROM system.parts "
+            "WHERE database = currentDatabase() AND table = 'call_rows' AND active"
+        )
+        try:
+            yield
+        finally:
+            self._last_insert = None
 
     def in_order(
         self,
@@ -71,7 +85,7 @@ class ClickHouseReader(Reader):
                 rest += f" AND (time_ms {sign} {time_ms} OR id {sign}= {call_id})"
             most = "" if limit is None else f"LIMIT {limit:d}"
             found = self._server.ask(
-                f"SELECT {columns} FROM {statement.rows} WHERE {page} {order} {most}"
+                f"SELECT {columns} FROM {LATEST_ROWS} WHERE {page} {order} {most}"
             )
             yield from found
             if not edge:
@@ -131,7 +145,7 @@ class ClickHouseReader(Reader):
             f"roundDown(line.context_tokens - 1, {integers(sorted({0, *thresholds}))})"
         )
         sums = map(statement.total, (WEIGHT, "line.quantity", "line.cost_nanos"))
-        source = f"{statement.LINES} WHERE {statement.where(query)}"
+        source = f"{statement.lines} WHERE {statement.where(query)}"
         sql = statement.grouped(query.by, [keys, *sums], source)
         found = self._server.ask(f"{sql}{',' if query.by else ' GROUP BY'} {keys}")
         return [ChargeSum(row[: len(query.by)], *row[len(query.by) :]) for row in found]

@@ -26,7 +26,7 @@ _SETTINGS = {
     "cast_keep_nullable": 1,
     "prefer_column_name_to_alias": 1,
     "enable_positional_arguments": 1,
-    "join_use_nulls": 0,
+    "use_query_condition_cache": 0,
     "use_query_cache": 0,
     "use_skip_indexes_if_final": 0,
     "do_not_merge_across_partitions_select_final": 1,

@@ -9,6 +9,8 @@ from tokenbook.core.dimensions import PERIODS
 from tokenbook.core.periods import DAY_MS, HOUR_MS
 from tokenbook.ledger.sql import PER_CALL, WEIGHT, Statement
 
+# FINAL leaves only each row's highest version, whether or not its parts have been merged.
+LATEST_ROWS = "call_rows FINAL"
 _NUMBERS = ("status", "summarizes")
 # No zone changes its clocks and back within the step, and no call is later than the last second.
 _STEP_SECONDS, _LAST_SECOND = 4 * 86_400, 231 * 365 * 86_400
@@ -51,13 +53,14 @@ def _local_ms(zone: tzinfo) -> str:
 
 
 class ClickHouseStatement(Statement):
-    # FINAL leaves only each row's highest version, whether or not its parts have been merged.
-    rows = "call_rows FINAL"
-    LINES = "call_rows FINAL ARRAY JOIN charge_lines AS line"
-
-    def __init__(self, zone: tzinfo) -> None:
+    def __init__(self, zone: tzinfo, last_insert: int | None = None) -> None:
+        """Sums leave out whatever came after the insert of that number."""
         super().__init__(zone)
         self._zone = zone
+        # Unlike WHERE, this comes before FINAL, and so brings back a row's earlier version.
+        earlier = "" if last_insert is None else f"PREWHERE _block_number <= {last_insert:d}"
+        self.rows = f"{LATEST_ROWS} {earlier}"
+        self.lines = f"{LATEST_ROWS} ARRAY JOIN charge_lines AS line {earlier}"
 
     def bind(self, value: str | int) -> str:
         return literal(value)
@@ -91,7 +94,7 @@ class ClickHouseStatement(Statement):
             "ifnull(tier, '') AS tier, ifnull(line.model, '') AS model, line.kind AS kind, "
             f"sum({WEIGHT}) AS lines, sumIf({WEIGHT}, line.cost_nanos IS NULL) AS unpriced_lines, "
             f"{self.total('line.quantity')} AS quantity, "
-            f"{self.total('line.cost_nanos')} AS cost_nanos FROM {self.LINES} "
+            f"{self.total('line.cost_nanos')} AS cost_nanos FROM {self.lines} "
             f"WHERE {self.between(first_hour * HOUR_MS, end_hour * HOUR_MS)} "
             "GROUP BY 1, 2, 3, 4, 5, 6, 7)"
         )
@@ -99,7 +102,7 @@ class ClickHouseStatement(Statement):
     def few_rows(self, condition: str, index: str | None) -> str:
         # An index cannot be used under FINAL, as it would skip a row's later versions.
         keys = f"SELECT time_ms, id FROM call_rows WHERE {condition}"
-        return f"{self.rows} WHERE (time_ms, id) IN ({keys}) AND {condition}"
+        return f"{LATEST_ROWS} WHERE (time_ms, id) IN ({keys}) AND {condition}"
 
     def _period_start(self, name: str) -> str:
         if name == "hour":

@@ -48,7 +48,7 @@ def period_label(period: str, slot: int, zone_name: str) -> str:
 
 class SqliteStatement(Statement):
     rows = "call_rows"
-    LINES = "call_rows, json_each(call_rows.charges) AS line"
+    lines = "call_rows, json_each(call_rows.charges) AS line"
 
     def group(self, dimension: str) -> tuple[str, str]:
         label = f"nullif({self.column(dimension)}, '')"

@@ -98,7 +98,7 @@ CREATE TABLE IF NOT EXISTS call_rows (
 ENGINE = ReplacingMergeTree(version, is_deleted)
 PARTITION BY toYYYYMM(toDateTime64(intDiv(time_ms, 1000), 0, 'UTC'))
 ORDER BY (time_ms, id)
-SETTINGS deduplicate_merge_projection_mode = 'rebuild',
+SETTINGS deduplicate_merge_projection_mode = 'rebuild', enable_block_number_column = 1,
     fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS cost_changes (
