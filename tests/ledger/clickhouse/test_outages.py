@@ -55,6 +55,7 @@ def test_two_proxies_serve_through_an_outage_and_lose_nothing(tmp_path, engine, 
             call(second, "during-2", "both")
             refusal = products[0].run("report", status=1).stderr
             assert "cannot be reached: Connection refused" in refusal
+            assert len(refusal.splitlines()) == 1
             eventually(lambda: "cannot be reached" in second.log.read_text())
             engine.start()
             eventually(lambda: stored() == ["before", "both", "during-1", "during-2"])

@@ -14,6 +14,7 @@ from tokenbook.ledger.database import migrations_beside
 
 if TYPE_CHECKING:
     from clickhouse_connect.driver.httpclient import HttpClient
+    from urllib3 import PoolManager
 
 MIGRATIONS = migrations_beside(__file__)
 OLDEST_VERSION = "25.3"
@@ -52,6 +53,18 @@ class _Kept(threading.local):
 
 
 _kept = _Kept()
+
+
+def _new_pool() -> "PoolManager":
+    from urllib3 import PoolManager
+
+    class Pool(PoolManager):
+        def request(self, *arguments: Any, **options: Any) -> Any:
+            # It would log each retry, twice a second for as long as an outage lasts.
+            options["retries"] = False
+            return super().request(*arguments, **options)
+
+    return Pool()
 
 
 class Server:
@@ -151,6 +164,7 @@ class Server:
                 send_receive_timeout=GREETING_SECONDS,
                 client_name="tokenbook",
                 settings=_SETTINGS,
+                pool_mgr=_new_pool(),
                 autogenerate_session_id=False,
             )
         client = _kept.clients[key]
