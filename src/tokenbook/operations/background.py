@@ -29,6 +29,8 @@ from tokenbook.pricing.current import CurrentPrices
 ROUND_SECONDS = 15
 # Of several proxies one runs the alert rules, until it has missed this many rounds.
 _TURN_ROUNDS = 3
+# A shared ledger is scanned, so the rules rest this many times as long as they took.
+_REST = 5
 # These read weeks of the ledger, and their news is hours old in any case.
 _SLOW_RULES: tuple[RuleName, ...] = ("gap", "silence")
 _SLOW_RULES_MS = 10 * 60_000
@@ -60,14 +62,15 @@ class AlertJob:
     def __init__(self, home: Path) -> None:
         self._home, self._courier = home, Courier(home)
         self._settings: Settings | None = None
-        self._slow_due_ms = 0
+        self._slow_due_ms = self._rests_until_ms = self._took_ms = 0
 
     def __call__(self, prices: PriceBook) -> None:
         settings = prices.settings
         if settings.alerts.notify:
             settings.require_counters("alerts")
         try:
-            if self._take_turn(settings, _TURN_ROUNDS):
+            turn_ms = int(_TURN_ROUNDS * ROUND_SECONDS * 1000) + 2 * self._took_ms
+            if self._take_turn(settings, turn_ms) and now_ms() >= self._rests_until_ms:
                 self._check(prices)
         except LedgerError:
             self._take_turn(settings, 0)  # Another proxy may be able to reach the ledger.
@@ -75,17 +78,20 @@ class AlertJob:
         finally:  # What is owed goes out even while the ledger cannot be read.
             self._courier.dispatch(channels_of(settings.alerts), settings.counters_service)
 
-    def _take_turn(self, settings: Settings, rounds: int) -> bool:
+    def _take_turn(self, settings: Settings, length_ms: int) -> bool:
         with open_state(self._home, settings.counters_service) as state:
-            return state.take_turn(self, int(rounds * ROUND_SECONDS * 1000))
+            return state.take_turn(self, length_ms)
 
     def _check(self, prices: PriceBook) -> None:
         settings, skip = prices.settings, _SLOW_RULES
         if settings != self._settings or now_ms() >= self._slow_due_ms:
             self._settings, self._slow_due_ms, skip = settings, now_ms() + _SLOW_RULES_MS, ()
-        service = settings.store_service
+        service, began_ms = settings.store_service, now_ms()
         with open_ledger(self._home, settings.zone, prices.reprice, service=service) as store:
             check = raise_alerts(Books(self._home, prices, store), now_ms(), skip)
+        if service:
+            self._took_ms = now_ms() - began_ms
+            self._rests_until_ms = now_ms() + _REST * self._took_ms
         for alert in check.raised:
             log.warning("Alert: %s", alert.title)
         if check.failures:
