@@ -155,7 +155,11 @@ def by_tier(cell: Cell, provider: str) -> Iterator[Cell]:
     if not all(tier in billed or (provider, tier) in _PREPAID_TIERS for tier in used):
         yield cell
         return
-    for tier in sorted(billed | used):
+    if len(tiers := billed | used) == 1:
+        cell.tier = tiers.pop()  # A copy would have to work out its sums again.
+        yield cell
+        return
+    for tier in sorted(tiers):
         yield msgspec.structs.replace(
             cell,
             tier=tier,

@@ -47,7 +47,8 @@ class Crossing:
         self.is_any = may_be_any and len(calls) > _FEW
         self._choices: dict[int, Charges] = {0: []}
         for call in calls[:_FEW]:
-            more = {n + self._size(call): chosen + call for n, chosen in self._choices.items()}
+            size = self._size(call)
+            more = {n + size: chosen + call for n, chosen in self._choices.items()}
             self._choices = more | self._choices
         # Of the rest: any one call, or all on one side up to some moment.
         self._sides: dict[bool, Charges] = {True: [], False: []}

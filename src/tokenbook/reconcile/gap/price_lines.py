@@ -37,8 +37,8 @@ class _Mean(msgspec.Struct):
     """A ratio or a rate, from sums that rounding may have moved by up to `slack`."""
 
     amount: Fraction = Fraction(0)
-    base: Fraction = Fraction(0)
-    slack: Fraction = Fraction(0)
+    base: Fraction | int = 0
+    slack: Fraction | int = 0
 
     def add(self, amount: Fraction, base: Fraction | int, slack: Fraction | int) -> None:
         self.amount += amount
@@ -51,7 +51,7 @@ class _Mean(msgspec.Struct):
 
     @property
     def error(self) -> Fraction:
-        return self.slack / self.base
+        return Fraction(self.slack, self.base)
 
 
 class _Run(msgspec.Struct):
@@ -63,7 +63,11 @@ class _Run(msgspec.Struct):
 
     def admits(self, day: Mapping[KindAndTier, _Mean]) -> bool:
         pairs = [(self.ratios[key], mean) for key, mean in day.items() if key in self.ratios]
-        return all(abs(a.value - b.value) <= a.error + b.error for a, b in pairs)
+        # Values that are within their errors of each other, with no division.
+        return all(
+            abs(a.amount * b.base - b.amount * a.base) <= a.slack * b.base + b.slack * a.base
+            for a, b in pairs
+        )
 
 
 def shortest(value: Fraction, error: Fraction) -> Decimal:
@@ -79,8 +83,8 @@ def shortest(value: Fraction, error: Fraction) -> Decimal:
 def price_lines(ratios: Mapping[Cell, Ratio], ledger: AccountLedger, book: PriceBook) -> list[str]:
     days: dict[str, dict[Period, dict[KindAndTier, _Mean]]] = defaultdict(dict)
     for cell, ratio in sorted(ratios.items(), key=lambda pair: pair[0].period.start_ms):
-        base = Fraction(cell.ledger_nanos)
-        mean = _Mean(base * ratio.value, base, Fraction(cell.slack_nanos))
+        base = cell.ledger_nanos
+        mean = _Mean(base * ratio.value, base, cell.slack_nanos)
         for charge in cell.charges:
             if charge.model and charge.cost_nanos > 0:
                 days[charge.model].setdefault(cell.period, {})[charge.kind, charge.tier] = mean
