@@ -3,6 +3,7 @@ from decimal import Decimal
 import pytest
 
 from tokenbook.views.currency import Currency
+from tokenbook.views.tables import amounts
 
 WON = Currency("KRW", Decimal(1400))
 
@@ -22,3 +23,7 @@ WON = Currency("KRW", Decimal(1400))
 )
 def test_an_amount_is_never_rounded_to_nothing(currency, usd, text):
     assert currency.text(Decimal(usd)) == text
+
+
+def test_a_half_is_rounded_alike_on_a_page_and_in_a_terminal():
+    assert Currency().text(Decimal("0.00905")) == amounts([9_050_000])[0] == "$0.0091"

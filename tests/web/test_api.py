@@ -205,6 +205,14 @@ def test_insights_are_those_of_the_commands(demo):
     assert amounts[0] == amounts[1] != []
 
 
+def test_a_change_of_less_than_a_cent_is_shown_in_figures(home, client):
+    add(home, call(date(2025, 3, 1), 0.004, feature="chat"))
+
+    page = client.get(f"/insights?{MARCH}").text
+
+    assert "+$0.0040" in page and "&lt;$0.01" not in page
+
+
 def test_prices_of_the_ledgers_models_and_the_lines_for_those_with_none(known):
     found = get(known, "/prices")
 

@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
+from decimal import ROUND_HALF_UP, Decimal
 
 import msgspec
 from rich.cells import cell_len, set_cell_size
@@ -59,7 +59,7 @@ def amounts(column: Sequence[int | None]) -> list[str]:
     step = Decimal(1).scaleb(-min(max(11 - len(str(smallest)), 2), _MOST_PLACES))
 
     def amount(nanos: int) -> str:
-        rounded = usd(nanos).quantize(step)
+        rounded = usd(nanos).quantize(step, ROUND_HALF_UP)
         return f"<${step:f}" if nanos and not rounded else f"${rounded:,f}"
 
     return ["unknown" if nanos is None else amount(nanos) for nanos in column]
