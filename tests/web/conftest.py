@@ -51,24 +51,40 @@ def known(tmp_path_factory):
         yield server
 
 
-@pytest.fixture
-def visit(browser):
-    """Opens pages, and fails the test if one logs an error, opens a dialog or asks another host."""
-    faults, contexts = [], []
-
-    def open_page(url, **options):
-        contexts.append(browser.new_context(**options))
-        page, origin = contexts[-1].new_page(), "/".join(url.split("/")[:3])
+@pytest.fixture(scope="module")
+def tab(browser):
+    """A new window costs Chromium more than most tests do."""
+    with browser.new_page(permissions=["clipboard-read", "clipboard-write"]) as page:
         page.set_default_timeout(20_000)
-        # Chromium reports what the content security policy refuses on the console.
-        page.on("console", lambda message: faults.append(message.text))
-        page.on("pageerror", faults.append)
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda r: r.url.startswith((origin, "data:")) or faults.append(r.url))
-        assert page.goto(url).ok
-        return page
+        yield page
 
+
+@pytest.fixture
+def visit(tab):
+    """Opens a page, and fails the test if it logs an error, opens a dialog or asks another host."""
+    faults, origins = [], ["data:"]
+    listeners = {
+        # Chromium reports what the content security policy refuses on the console.
+        "console": lambda message: faults.append(message.text),
+        "pageerror": lambda error: faults.append(error.message),
+        "dialog": lambda dialog: (faults.append(dialog.message), dialog.dismiss()),
+        "request": lambda asked: asked.url.startswith(tuple(origins)) or faults.append(asked.url),
+    }
+
+    def open_page(url, width=1280, color_scheme="light"):
+        origins.append("/".join(url.split("/")[:3]) + "/")
+        tab.set_viewport_size({"width": width, "height": 740})
+        tab.emulate_media(color_scheme=color_scheme)
+        assert tab.goto(url).ok
+        return tab
+
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield open_page
-    for context in contexts:
-        context.close()
+    if tab.url.startswith("http"):
+        tab.evaluate("localStorage.clear()")
+    tab.goto("about:blank")
+    tab.context.clear_cookies()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert faults == []

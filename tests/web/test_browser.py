@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from tests.support.known_ledger import HOSTILE, add, call
 
 MARCH = "since=2025-03&until=2025-03"
-PHONE = {"viewport": {"width": 360, "height": 740}}
+PHONE = 360
 PAGES = {
     "/": "Top features",
     "/explore": "Every figure by day",
@@ -41,7 +41,7 @@ def asked(page):
 
 
 def test_every_page_of_the_demo_fits_a_phone(demo, visit):
-    page = visit(demo.url + "/calls", **PHONE)
+    page = visit(demo.url + "/calls", width=PHONE)
     one_call = page.locator("tbody a").first.get_attribute("href")
 
     for path, text in (PAGES | {one_call: "Raw usage"}).items():
@@ -51,7 +51,7 @@ def test_every_page_of_the_demo_fits_a_phone(demo, visit):
 
 
 def test_hostile_text_is_shown_as_text_on_every_page(known, visit):
-    page = visit(known.url, **PHONE)
+    page = visit(known.url, width=PHONE)
     paths = {*PAGES, "/calls/hostile", f"/calls?where=user={HOSTILE}"}
 
     for path in paths - {"/insights?since=29d"} | {"/insights?since=1d"}:
@@ -168,7 +168,7 @@ def test_the_theme_and_the_currency_last_from_page_to_page(known, visit):
 def test_an_empty_ledger_gives_lines_to_copy_and_then_a_live_log(product, visit):
     today = datetime.now(UTC).date()
     with product.dashboard() as server:
-        page = visit(server.url, permissions=["clipboard-read", "clipboard-write"])
+        page = visit(server.url)
         for path in ("/explore", "/bills", "/budgets", "/insights", "/prices", "/calls"):
             assert page.goto(server.url + path).ok
         page.get_by_role("button", name="Copy").nth(1).click()
@@ -181,4 +181,4 @@ def test_an_empty_ledger_gives_lines_to_copy_and_then_a_live_log(product, visit)
         add(product.home, call(today, 2, hour=1, feature=HOSTILE))
         expect(total(page)).to_have_text("$3.00")
         expect(page.locator("tbody tr").first).to_contain_text(HOSTILE)
-        page.close()
+        page.goto("about:blank")  # Or its next refresh would find the server gone.

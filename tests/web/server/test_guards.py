@@ -7,8 +7,6 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from tests.support.product import Product
-
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
@@ -18,9 +16,8 @@ LINK = {"sec-fetch-site": "cross-site", "sec-fetch-mode": "navigate", "sec-fetch
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Product(tmp_path_factory.mktemp("guards") / "home").dashboard() as running:
-        yield running
+def server(known):
+    return known
 
 
 @pytest.fixture(scope="module")
@@ -104,18 +101,16 @@ ATTEMPTS = """async url => {
 
 
 @pytest.mark.parametrize("host", ["localhost", "127.0.0.1"], ids=["cross-site", "same-site"])
-def test_a_page_of_another_site_can_only_link_to_it(browser, server, other_site, host):
-    with browser.new_page() as page:
-        page.goto(f"http://{host}:{other_site}/")
-        assert page.evaluate(ATTEMPTS, server.url) == [False] * 4
-        assert page.frames[1].url.startswith("chrome-error:")
-        page.set_content(f'<a href="{server.url}/">Spend</a>')
-        with page.expect_navigation() as followed:
-            page.click("a")
-        assert followed.value.status == 200
+def test_a_page_of_another_site_can_only_link_to_it(tab, server, other_site, host):
+    tab.goto(f"http://{host}:{other_site}/")
+    assert tab.evaluate(ATTEMPTS, server.url) == [False] * 4
+    assert tab.frames[1].url.startswith("chrome-error:")
+    tab.set_content(f'<a href="{server.url}/">Spend</a>')
+    with tab.expect_navigation() as followed:
+        tab.click("a")
+    assert followed.value.status == 200
 
 
-def test_a_name_that_resolves_to_loopback_reads_nothing(browser, server):
-    with browser.new_page() as page:
-        # Chromium itself resolves these to loopback, as a rebinding DNS server would.
-        assert page.goto(f"http://rebound.localhost:{server.port}/metrics").status == 403
+def test_a_name_that_resolves_to_loopback_reads_nothing(tab, server):
+    # Chromium itself resolves these to loopback, as a rebinding DNS server would.
+    assert tab.goto(f"http://rebound.localhost:{server.port}/metrics").status == 403
