@@ -222,6 +222,17 @@ def test_the_forecast_goes_on_at_the_pace_of_the_last_week(home):
     assert (found.spent_nanos, found.forecast_nanos) == (79 * DOLLAR, 99 * DOLLAR)
 
 
+def test_old_imports_and_subscription_use_do_not_slow_the_pace(home):
+    Caller(home, budget(limit=100, action="alert"))
+    now = to_ms(datetime(2026, 11, 21, tzinfo=SEOUL))
+    earlier = [ended(record(now - 5 * DAY_MS), 0, billing="subscription")]
+    earlier += [ended(record(now - 60 * DAY_MS), DOLLAR)]
+    store_calls(home, *earlier, ended(record(now - DAY_MS), 3 * DOLLAR))
+    with open_books(home) as books:
+        (found,) = standings(books.store, books.prices.settings, now)[0].allowances
+    assert found.forecast_nanos == (3 + 10 * 3) * DOLLAR
+
+
 @pytest.mark.parametrize(
     ("settings", "said"),
     [

@@ -10,6 +10,7 @@ import msgspec
 
 from tokenbook.budgets.scope import SHARED, USED, Scope
 from tokenbook.core.budget import Budget
+from tokenbook.core.call import BILLED
 from tokenbook.core.forecast import PACE_DAYS, forecast_nanos
 from tokenbook.core.money import usd_text
 from tokenbook.core.periods import day_start_ms, from_ms
@@ -117,7 +118,10 @@ def standing(store: Store, scope: Scope, now_ms: int, held: Mapping[str, int]) -
 def pace_window(store: Store, recent: Query, now_ms: int) -> tuple[Query, int]:
     """The days that set the pace, and their length: a young ledger has fewer of them."""
     today = from_ms(now_ms).astimezone(recent.zone).date()
-    days = store.sums(Query(("day",), until=today, zone=recent.zone), ("calls",))
+    # Old imports and subscription use do not show that spending had begun.
+    lately = today - timedelta(2 * PACE_DAYS), today
+    billed = Query(("day",), (Filter("billing", (BILLED,)),), *lately, recent.zone)
+    days = store.sums(billed, ("calls",))
     began = min((date.fromisoformat(str(day)) for (day,) in days), default=today)
     since = max(began, today - timedelta(PACE_DAYS))
     window = msgspec.structs.replace(recent, since=since, until=today)
