@@ -2,29 +2,30 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import msgspec
-from aiohttp import TCPConnector, web
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDict
 
 from tokenbook.access.key import Use
 from tokenbook.access.paths import SOCKET
 from tokenbook.capture.chat.refused import Refused
 from tokenbook.capture.denial import denial_of
-from tokenbook.capture.door import Door, examine
+from tokenbook.capture.door import Door
+from tokenbook.capture.proxy.callers import HttpServer
 from tokenbook.capture.proxy.chat_endpoint import ChatEndpoint
+from tokenbook.capture.proxy.exchange import JSON_TYPE, Exchange, TooLarge
+from tokenbook.capture.proxy.forwarding import Forwarding, too_large
 from tokenbook.capture.proxy.headers import split_request_headers
 from tokenbook.capture.proxy.lending import Passage
+from tokenbook.capture.proxy.messages import Malformed
 from tokenbook.capture.proxy.reception import Admitted, Caller, Reception
-from tokenbook.capture.proxy.relay import Relay, json_response
-from tokenbook.capture.proxy.request_body import TooLarge, read_body
+from tokenbook.capture.proxy.relay import Relay
 from tokenbook.capture.proxy.socket_relay import SocketRelay
+from tokenbook.capture.proxy.socket_server import SocketServer
 from tokenbook.capture.proxy.targets import targets
 from tokenbook.capture.proxy.traces import TraceReceiver
-from tokenbook.capture.proxy.upstream import MAX_HEADER_BYTES, Upstream, new_pool
+from tokenbook.capture.proxy.upstream import Pool, Upstream
 from tokenbook.capture.tags import Tags
 from tokenbook.capture.team.intake import Intake
 from tokenbook.capture.team.messages import MAX_REPORT_BYTES, REPORT_PATH
@@ -32,8 +33,6 @@ from tokenbook.core.errors import Denied, InputError, LedgerError, SettingsError
 from tokenbook.core.logs import Complaint
 from tokenbook.core.providers import PROVIDERS
 from tokenbook.core.settings import Settings
-from tokenbook.wire.request_details import DETAILED_APIS
-from tokenbook.wire.routes import endpoint_for
 
 # A larger one is booked in a thread, so that streams go on meanwhile.
 INLINE_REPORT_BYTES = 2**15
@@ -46,14 +45,22 @@ def _as_denied(refusal: Exception) -> Denied:
         return refusal
     if isinstance(refusal, LedgerError):
         return Denied(503, "journal_unwritable", f"{refusal} The call was not sent.")
-    return Denied(400, "bad_header", f"{refusal}.")
+    if isinstance(refusal, InputError | Malformed):
+        return Denied(400, "bad_header", f"{refusal}.")
+    log.error("The proxy failed on a request.", exc_info=refusal)
+    return Denied(500, "proxy_failed", "the proxy failed on this request. Its log says why.")
+
+
+def _answer(exchange: Exchange, document: object) -> None:
+    exchange.respond(200, JSON_TYPE, msgspec.json.encode(document))
 
 
 class _Setup:
     """All that follows from the settings. A request keeps the one that it began with."""
 
-    def __init__(self, settings: Settings, door: Door, pool: TCPConnector) -> None:
+    def __init__(self, settings: Settings, door: Door, pool: Pool) -> None:
         self.settings, self._providers = settings.proxy, settings.providers
+        self.max_request_bytes = settings.proxy.max_request_mb * 2**20
         self.upstreams = {name: Upstream(pool, to) for name, to in targets(settings).items()}
         self.chat = ChatEndpoint(settings, door)
         self.traces = TraceReceiver(settings, door)
@@ -61,60 +68,33 @@ class _Setup:
     def is_for(self, settings: Settings) -> bool:
         return (settings.proxy, settings.providers) == (self.settings, self._providers)
 
-    async def read_body(self, request: web.BaseRequest) -> bytes:
-        try:
-            return await read_body(request, self.settings.max_request_mb * 2**20)
-        except TooLarge:
-            limit = f"{self.settings.max_request_mb} MB (max_request_mb under [proxy])"
-            message = f"the request is larger than {limit}."
-            raise Denied(413, "request_too_large", message) from None
 
-
-class Proxy(web.Server):
+class Proxy(HttpServer):
     def __init__(self, settings: Settings, door: Door, reception: Reception) -> None:
-        super().__init__(
-            self._handle,
-            access_log=None,
-            # aiohttp's own log of a malformed request quotes its lines, and so perhaps a key.
-            logger=logging.Logger("silent", logging.CRITICAL),
-            auto_decompress=False,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-        )
-        self._pool = new_pool()
+        super().__init__()
+        self._pool = Pool()
         self._door = door
         self._reception, self._intake = reception, Intake(door)
         self._settings, self._setup = settings, _Setup(settings, door, self._pool)
-        self._sockets: set[SocketRelay] = set()
-        self._relays: dict[web.RequestHandler, Relay] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._draining = False
+        self._sockets = SocketServer(self._pool.connector)
+        self._relays: set[Relay] = set()
 
-    def connection_lost(
-        self, handler: web.RequestHandler, exc: BaseException | None = None
-    ) -> None:
-        super().connection_lost(handler, exc)
-        if relay := self._relays.get(handler):
-            relay.caller_left()
+    def tick(self, seconds: int) -> None:
+        super().tick(seconds)
+        self._pool.close_stale()
 
     async def drain(self) -> None:
         """Let the calls in hand finish, those whose caller has left too, and take no more."""
-        self._draining = True
-        for socket in self._sockets:
-            socket.stop_when_idle()
+        self.is_draining = True
+        self._sockets.stop_when_idle()
         try:
-            while self._tasks:
-                await asyncio.wait(self._tasks)
-            # A reply that is written may still be waiting for a slow caller to take it.
-            while any(
-                c.transport and c.transport.get_write_buffer_size() for c in self.connections
-            ):
-                await asyncio.sleep(0.05)
+            while self._relays or self._sockets.is_busy or self.is_busy:
+                await asyncio.sleep(0.02)
         finally:
-            for task in self._tasks:
-                task.cancel()
-            self.pre_shutdown()
-            await self.shutdown(timeout=1)
+            for relay in list(self._relays):
+                relay.stop()
+            self.close()
+            await self._sockets.close()
             await self._pool.close()
 
     def _current_setup(self) -> _Setup:
@@ -128,52 +108,45 @@ class Proxy(web.Server):
                     self._setup = _Setup(latest, self._door, self._pool)
         return self._setup
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    def handle(self, exchange: Exchange) -> None:
         setup = self._current_setup()
-        upstream = setup.upstreams.get(request.raw_path[1:].partition("/")[0])
-        task = asyncio.current_task()
-        assert task is not None
-        self._tasks.add(task)
-        try:
-            if self._draining:
-                raise Denied(503, "shutting_down", "the proxy is shutting down.")
-            if upstream:
-                response = await self._forward(request, setup, upstream)
-            else:
-                response = await self._handle_own_path(request, setup)
-        except Refused as refusal:
-            response = json_response(refusal.status, refusal.body)
-        except (Denied, InputError, LedgerError) as refusal:
+        if self.is_draining:
+            raise Denied(503, "shutting_down", "the proxy is shutting down.")
+        if upstream := setup.upstreams.get(exchange.raw_path[1:].partition("/")[0]):
+            self._forward(exchange, setup, upstream)
+        else:
+            self._handle_own_path(exchange, setup)
+
+    def failed(self, exchange: Exchange, error: Exception) -> None:
+        if isinstance(error, Refused):
+            exchange.respond(error.status, JSON_TYPE, error.body)
+        else:
+            upstream = self._setup.upstreams.get(exchange.raw_path[1:].partition("/")[0])
             shape = upstream.target.provider.error_shape if upstream else "openai"
-            status, headers, body = denial_of(_as_denied(refusal), shape)
-            response = web.Response(status=status, headers=headers, body=body)
-        except ConnectionError:
-            raise  # The caller left before its request had arrived.
-        except Exception:
-            log.exception("The proxy failed on a request.")
-            raise
-        finally:
-            self._tasks.discard(task)
-        if self._draining:
-            response.force_close()
-        return response
+            exchange.respond(*denial_of(_as_denied(error), shape))
 
-    async def _handle_own_path(self, request: web.BaseRequest, setup: _Setup) -> web.StreamResponse:
+    def _handle_own_path(self, exchange: Exchange, setup: _Setup) -> None:
         def admit(use: Use) -> Admitted:
-            return self._reception.admit(request, setup.settings, use, None)
+            return self._reception.admit(exchange, setup.settings, use, None)
 
-        if request.path == "/healthz":
+        path = exchange.raw_path.partition("?")[0]
+        if path == "/healthz":
             self._check_journal()
-            return web.json_response({"status": "ok"})
-        if request.path == "/v1/traces":
-            return await setup.traces.handle(request, lambda: admit("ledger"))
-        if request.path == REPORT_PATH:
-            return await self._take_report(request, admit("ledger").caller)
+            return _answer(exchange, {"status": "ok"})
+        if path == "/v1/traces":
+            return self.spawn(exchange, setup.traces.handle(exchange, lambda: admit("ledger")))
+        if path == REPORT_PATH:
+            return self.spawn(exchange, self._take_report(exchange, admit("ledger").caller))
         caller, headers, raw_path = admit("calls")
-        if request.path == "/v1/chat/completions":
-            return await self._forward_chat(request, setup, caller, headers)
-        if request.path == "/v1/models":
-            return web.json_response(setup.chat.models(caller.key if caller else None))
+        if path == "/v1/chat/completions":
+            if exchange.method != "POST":
+                raise Denied(405, "method_not_allowed", f"{path} takes a POST.")
+            then = partial(
+                self._forward_chat, exchange, setup, caller, *split_request_headers(headers)
+            )
+            return exchange.read_body(setup.max_request_bytes, then)
+        if path == "/v1/models":
+            return _answer(exchange, setup.chat.models(caller.key if caller else None))
         name = raw_path[1:].partition("/")[0]
         if name in PROVIDERS:
             message = f"{name} has no address. Give it a base_url under [providers.{name}]."
@@ -182,16 +155,16 @@ class Proxy(web.Server):
         message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
         raise Denied(404, "unknown_provider", message)
 
-    async def _take_report(self, request: web.BaseRequest, caller: Caller | None) -> web.Response:
+    async def _take_report(self, exchange: Exchange, caller: Caller | None) -> None:
         if caller is None:
             raise Denied(401, "missing_api_key", "rows are taken only with a key of ours.")
         try:
-            body = await read_body(request, MAX_REPORT_BYTES)
+            body = await exchange.body(MAX_REPORT_BYTES)
         except TooLarge:
             raise Denied(413, "request_too_large", "the report is too large.") from None
         take = partial(self._intake.take, body, caller.key, caller.tags)
         receipt = await asyncio.to_thread(take) if len(body) > INLINE_REPORT_BYTES else take()
-        return json_response(200, msgspec.json.encode(receipt))
+        _answer(exchange, receipt)
 
     def _check_journal(self) -> None:
         if self._door.journal.is_behind:
@@ -204,93 +177,37 @@ class Proxy(web.Server):
             return None
         return Passage(self._reception.keyring, caller, upstream.target.configured, method, path)
 
-    async def _forward(
-        self, request: web.BaseRequest, setup: _Setup, upstream: Upstream
-    ) -> web.StreamResponse:
-        target = upstream.target
-        caller, given, raw_path = self._reception.admit(request, setup.settings, "calls", target)
+    def _forward(self, exchange: Exchange, setup: _Setup, upstream: Upstream) -> None:
+        target, settings = upstream.target, setup.settings
+        caller, given, raw_path = self._reception.admit(exchange, settings, "calls", target)
         path = "/" + raw_path[1:].partition("/")[2]
         headers, tags = split_request_headers(given)
         is_socket = given.get("upgrade", "").lower() == "websocket"
-        passage = self._passage(caller, upstream, SOCKET if is_socket else request.method, path)
-        if not is_socket:
-            body = await setup.read_body(request)
-            return await self._relay(request, setup, upstream, path, headers, body, tags, passage)
-        if passage:
-            headers, tags = passage.headers(headers), passage.tags.over(tags)
-        relay = SocketRelay(self._door, target, path, headers, tags, passage)
-        return await self._forward_socket(request, relay)
+        passage = self._passage(caller, upstream, SOCKET if is_socket else exchange.method, path)
+        if is_socket:
+            self._check_journal()
+            if passage:
+                headers, tags = passage.headers(headers), passage.tags.over(tags)
+            relay = SocketRelay(self._door, target, path, headers, tags, passage)
+            self._sockets.take(exchange, relay)
+            return
+        forwarding = Forwarding(
+            self._door, self._relays, settings, exchange, upstream, path, headers, tags, passage
+        )
+        exchange.read_body(setup.max_request_bytes, forwarding.send)
 
-    async def _forward_chat(
+    def _forward_chat(
         self,
-        request: web.BaseRequest,
+        exchange: Exchange,
         setup: _Setup,
         caller: Caller | None,
-        given: CIMultiDictProxy[str],
-    ) -> web.StreamResponse:
-        if request.method != "POST":
-            raise Denied(405, "method_not_allowed", f"{request.path} takes a POST.")
-        callers, tags = split_request_headers(given)
-        account, path, headers, body, relay = setup.chat.onward(
-            callers, await setup.read_body(request)
-        )
-        upstream = setup.upstreams[account]
-        passage = self._passage(caller, upstream, "POST", path)
-        return await self._relay(
-            request, setup, upstream, path, headers, body, tags, passage, relay
-        )
-
-    async def _relay(
-        self,
-        request: web.BaseRequest,
-        setup: _Setup,
-        upstream: Upstream,
-        path_and_query: str,
-        headers: CIMultiDict[str],
-        body: bytes,
+        callers: CIMultiDict[str],
         tags: Tags,
-        passage: Passage | None,
-        new_relay: Callable[..., Relay] = Relay,
-    ) -> web.StreamResponse:
-        target = upstream.target
-        key = lent_key = None
-        if passage:
-            headers, tags = passage.headers(headers), passage.tags.over(tags)
-            body = await passage.checked(headers, body)
-            key, lent_key = passage.key.name, passage.lent_key
-        path, _, query = path_and_query.partition("?")
-        endpoint = endpoint_for(target.provider.name, request.method, path)
-        call = None
-        withhold_usage = outlives_caller = False
-        if endpoint:
-            sent = target, endpoint, body, headers.get("content-encoding"), request.headers
-            if endpoint.api in DETAILED_APIS:  # Counting a PDF's pages would stall every stream.
-                asked, amended = await asyncio.to_thread(examine, *sent)
-            else:
-                asked, amended = examine(*sent)
-            if amended:
-                body, withhold_usage = amended, True
-                headers.popall("content-encoding", None)
-            streams = endpoint.streams or asked.stream is True
-            finishes = not streams or setup.settings.abandoned_streams == "finish"
-            outlives_caller = finishes and endpoint.creates
-            call = self._door.begin_call(
-                target, endpoint, asked, headers, query, tags, body, key=key
-            )
-        relay = self._relays[request.protocol] = new_relay(
-            request, call, withhold_usage, outlives_caller
-        )
-        try:
-            return await relay.run(upstream, path_and_query, headers, body, lent_key)
-        finally:
-            del self._relays[request.protocol]
-
-    async def _forward_socket(
-        self, request: web.BaseRequest, relay: SocketRelay
-    ) -> web.StreamResponse:
-        self._check_journal()
-        self._sockets.add(relay)
-        try:
-            return await relay.run(request, self._pool)
-        finally:
-            self._sockets.discard(relay)
+        body: bytes | None,
+    ) -> None:
+        if body is None:
+            raise too_large(setup.settings)
+        account, path, headers, body, relay = setup.chat.onward(callers, body)
+        upstream = setup.upstreams[account]
+        onward = upstream, path, headers, tags, self._passage(caller, upstream, "POST", path)
+        Forwarding(self._door, self._relays, setup.settings, exchange, *onward, relay).send(body)

@@ -1,15 +1,10 @@
 """Keeps a lent key out of the provider's errors, which can quote it whole or in part."""
 
-import asyncio
 import re
-from contextlib import suppress
 
-import aiohttp
-from aiohttp.base_protocol import BaseProtocol
-from aiohttp.http import RawResponseMessage
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDict
 
-from tokenbook.capture.proxy import upstream
+from tokenbook.capture.proxy.provider_connection import Listener, ReplyHead
 from tokenbook.wire.request import decompressed
 
 MAX_ERROR_BYTES = 2**20
@@ -45,25 +40,32 @@ def error_without_key(
     return kept, body
 
 
-async def reply_without_key(
-    head: RawResponseMessage, content: aiohttp.StreamReader, key: str
-) -> tuple[RawResponseMessage, aiohttp.StreamReader]:
-    """Reads an error whole, and gives it back as if it had come without the key."""
-    body = b""
-    with suppress(*upstream.FAILURES):
-        while len(body) < MAX_ERROR_BYTES and (chunk := await content.readany()):
-            body += chunk
-    headers, body = error_without_key(head.headers.copy(), body, key)
-    loop = asyncio.get_running_loop()
-    clean = aiohttp.StreamReader(_NoConnection(loop), len(body) + 1, loop=loop)
-    clean.feed_data(body)
-    clean.feed_eof()
-    status = head.version, head.code, head.reason
-    return RawResponseMessage(
-        *status, CIMultiDictProxy(headers), (), False, None, False, False
-    ), clean
+class ErrorsWithoutKey:
+    """Reads an error whole, and passes it on as if it had come without the key."""
 
+    def __init__(self, listener: Listener, key: str) -> None:
+        self._listener, self._key, self.fail = listener, key, listener.fail
+        self._error: ReplyHead | None = None
+        self._body = bytearray()
 
-class _NoConnection(BaseProtocol):
-    def resume_reading(self, resume_parser: bool = True) -> None:
-        """There is nothing more to read."""
+    def reply_began(self, head: ReplyHead) -> None:
+        if head.status >= 300:
+            self._error = head
+        else:
+            self._listener.reply_began(head)
+
+    def reply_continued(self, data: bytes) -> None:
+        if self._error is None:
+            self._listener.reply_continued(data)
+        elif len(self._body) + len(data) < MAX_ERROR_BYTES:
+            self._body += data
+        else:
+            self.reply_ended(data, is_broken=False)
+
+    def reply_ended(self, data: bytes, is_broken: bool) -> None:
+        if error := self._error:
+            headers, data = error_without_key(error.headers, bytes(self._body) + data, self._key)
+            reason = without_key(error.reason.encode(), self._key).decode()
+            self._listener.reply_began(ReplyHead(error.status, reason, headers, True))
+            is_broken = False
+        self._listener.reply_ended(data, is_broken)

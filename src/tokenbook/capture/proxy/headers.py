@@ -1,6 +1,6 @@
 """Which headers cross the proxy."""
 
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDict
 
 from tokenbook.access.key import KEY_HEADER
 from tokenbook.capture.headers import OUR_PREFIX, PAGES_HEADER, tag_in_header
@@ -14,42 +14,28 @@ _HOP_BY_HOP = frozenset({
 _NOT_FORWARDED = _HOP_BY_HOP | {"host", "content-length", "expect", PAGES_HEADER}
 
 
-def split_request_headers(headers: CIMultiDictProxy[str]) -> tuple[CIMultiDict[str], Tags]:
+def split_request_headers(given: CIMultiDict[str]) -> tuple[CIMultiDict[str], Tags]:
     """The headers to forward, and the tags that were taken out of them."""
-    forwarded = headers.copy()
-    tags = {}
-    for name in map(str.lower, headers):
+    headers, tags = given.copy(), {}
+    if "connection" in headers:
+        _drop_those_named(headers)
+    for name in map(str.lower, given):
         if name in _NOT_FORWARDED:
-            forwarded.popall(name, None)
+            headers.popall(name, None)
         elif name.startswith(OUR_PREFIX) and name != KEY_HEADER:
-            forwarded.popall(name, None)
-            tag, value = tag_in_header(name, _text(headers[name]))
+            headers.popall(name, None)
+            tag, value = tag_in_header(name, given[name])
             tags[tag] = value
-    return _ready_to_send(forwarded, headers), tags_from(tags) if tags else UNTAGGED
+    return headers, tags_from(tags) if tags else UNTAGGED
 
 
-def reply_headers(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    forwarded = headers.copy()
+def drop_connection_headers(headers: CIMultiDict[str]) -> None:
+    if "connection" in headers:
+        _drop_those_named(headers)
     for name in _HOP_BY_HOP.intersection(map(str.lower, headers)):
-        del forwarded[name]
-    return _ready_to_send(forwarded, headers)
+        del headers[name]
 
 
-def _ready_to_send(
-    forwarded: CIMultiDict[str], received: CIMultiDictProxy[str]
-) -> CIMultiDict[str]:
-    if "connection" in received:
-        for name in received["connection"].split(","):
-            forwarded.popall(name.strip(), None)
-    if "".join(forwarded.values()).isascii():
-        return forwarded
-    return CIMultiDict((name, _text(value)) for name, value in forwarded.items())
-
-
-def _text(value: str) -> str:
-    """Bytes that are not UTF-8 are read as Latin-1: aiohttp cannot send them as they came."""
-    sent = value.encode(errors="surrogateescape")
-    try:
-        return sent.decode()
-    except UnicodeDecodeError:
-        return sent.decode("latin-1")
+def _drop_those_named(headers: CIMultiDict[str]) -> None:
+    for name in ",".join(headers.popall("connection")).split(","):
+        headers.popall(name.strip(), None)

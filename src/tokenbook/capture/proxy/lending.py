@@ -1,6 +1,5 @@
 """A request that came with a key of ours: checked, and given the provider's key in its place."""
 
-import asyncio
 import os
 
 from multidict import CIMultiDict
@@ -66,7 +65,11 @@ class Passage:
             headers.add(*self._key_header(self.lent_key))
         return headers
 
-    async def checked(self, headers: CIMultiDict[str], body: bytes) -> bytes:
+    def is_slow_to_check(self, headers: CIMultiDict[str], body: bytes) -> bool:
+        is_long = "content-encoding" in headers or len(body) > INLINE_BYTES
+        return is_long and self._permit.reads_body
+
+    def checked(self, headers: CIMultiDict[str], body: bytes) -> bytes:
         """The body to send. It and `headers` are made to say only what was checked."""
         if not self._permit.reads_body:
             return body
@@ -75,15 +78,11 @@ class Passage:
         is_form = form_type.lower().startswith("multipart/")
         if body:
             headers["Content-Type"] = form_type if is_form else "application/json"
-
-        def check() -> bytes:
-            content = decompressed(body, encoding) if encoding else body
-            if body and not content:
-                raise Denied(400, "unreadable_request", "the request cannot be decompressed.")
-            self._permit.check_body(content, form_type if is_form else None)
-            return content
-
-        return await asyncio.to_thread(check) if encoding or len(body) > INLINE_BYTES else check()
+        content = decompressed(body, encoding) if encoding else body
+        if body and not content:
+            raise Denied(400, "unreadable_request", "the request cannot be decompressed.")
+        self._permit.check_body(content, form_type if is_form else None)
+        return content
 
     def check_message(self, message: bytes) -> None:
         """A socket can outlast its key."""

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from aiohttp import web
-from multidict import CIMultiDict, CIMultiDictProxy
+from multidict import CIMultiDict
 
 from tokenbook.access.key import KEY_HEADER, PREFIX, SECRET, Key, Use
 from tokenbook.access.keyring import Keyring
+from tokenbook.capture.proxy.exchange import Exchange
 from tokenbook.capture.proxy.listening import is_on_loopback
 from tokenbook.capture.proxy.targets import Target
 from tokenbook.capture.tags import Tags, tags_from
@@ -46,7 +46,7 @@ class Admitted(NamedTuple):
     """A request's headers and address with no key of ours left in them."""
 
     caller: Caller | None
-    headers: CIMultiDictProxy[str]
+    headers: CIMultiDict[str]
     raw_path: str
 
 
@@ -59,7 +59,7 @@ class Reception:
         self._tags: dict[str, Tags] = {}
 
     def admit(
-        self, request: web.BaseRequest, settings: ProxySettings, use: Use, to: Target | None
+        self, request: Exchange, settings: ProxySettings, use: Use, to: Target | None
     ) -> Admitted:
         headers, raw_path = request.headers, request.raw_path
         address = unquote(raw_path)
@@ -78,7 +78,7 @@ class Reception:
         self._check_needs_no_key(headers, settings)
         return Admitted(None, headers, raw_path)
 
-    def _identify(self, headers: CIMultiDictProxy[str], raw_path: str, use: Use) -> Admitted:
+    def _identify(self, headers: CIMultiDict[str], raw_path: str, use: Use) -> Admitted:
         path, _, query = raw_path.partition("?")
         if SECRET.search(unquote(path)):
             raise Denied(400, "misplaced_key", "a key belongs in a header, and not in the path.")
@@ -102,12 +102,12 @@ class Reception:
         if SUBPROTOCOLS in headers:
             kept[SUBPROTOCOLS] = ", ".join(name for name in offered if not _holds_secret(name))
         query = "&".join(parameter for parameter in parameters if not _holds_secret(parameter))
-        return Admitted(caller, CIMultiDictProxy(kept), f"{path}?{query}" if query else path)
+        return Admitted(caller, kept, f"{path}?{query}" if query else path)
 
     def _tags_of(self, key: Key) -> Tags:
         return self._tags.get(key.hash) or self._tags.setdefault(key.hash, tags_from(key.tags))
 
-    def _check_needs_no_key(self, headers: CIMultiDictProxy[str], settings: ProxySettings) -> None:
+    def _check_needs_no_key(self, headers: CIMultiDict[str], settings: ProxySettings) -> None:
         is_local = _is_this_machine(headers.get("host", ""))
         if self._is_public or (settings.require_keys and not self.is_private) or not is_local:
             raise Denied(

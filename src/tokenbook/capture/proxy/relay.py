@@ -1,33 +1,19 @@
 """Carries one request to its provider and the reply back, past the meter."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-
-import aiohttp
-from aiohttp import web
-from aiohttp.http import RawResponseMessage
-from multidict import CIMultiDict
 
 from tokenbook.capture.headers import CALL_ID_HEADER
 from tokenbook.capture.live import LiveCall
-from tokenbook.capture.proxy import upstream
-from tokenbook.capture.proxy.echoes import reply_without_key
-from tokenbook.capture.proxy.headers import reply_headers
-from tokenbook.capture.proxy.targets import Target
-from tokenbook.capture.proxy.upstream import Upstream
+from tokenbook.capture.proxy.echoes import ErrorsWithoutKey
+from tokenbook.capture.proxy.exchange import JSON_TYPE, Exchange
+from tokenbook.capture.proxy.headers import drop_connection_headers
+from tokenbook.capture.proxy.provider_connection import ProviderConnection, ReplyHead
+from tokenbook.capture.proxy.upstream import FAILURES, Upstream, describe
 from tokenbook.wire.compression import Undecodable
 from tokenbook.wire.error_shapes import error_body
 
 # How long a reply is waited for once its caller has gone.
 ABANDONED_CALL_SECONDS = 3600
-
-
-def json_response(status: int, body: bytes) -> web.Response:
-    return web.Response(status=status, body=body, content_type="application/json")
-
-
-def error_response(shape: str, status: int, code: str, message: str) -> web.Response:
-    return json_response(status, error_body(shape, status, code, message))
 
 
 class Relay:
@@ -36,138 +22,136 @@ class Relay:
 
     def __init__(
         self,
-        request: web.BaseRequest,
+        exchange: Exchange,
+        provider: Upstream,
         call: LiveCall | None,
         withhold_usage: bool,
         outlives_caller: bool,
+        running: "set[Relay]",
     ) -> None:
-        self._request = request
-        self._call = call
-        self._withhold_usage = withhold_usage
-        self._outlives_caller = outlives_caller
-        self._task = asyncio.current_task()
-        self._caller_left = False
+        """It is among the `running` until its call has a result."""
+        self._exchange, self._provider, self._call = exchange, provider, call
+        self._withhold_usage, self._outlives_caller = withhold_usage, outlives_caller
+        self._running = running
+        self._connection: ProviderConnection | None = None
+        self._head: ReplyHead | None = None
+        self._connecting: asyncio.Task[None] | None = None
         self._deadline: asyncio.TimerHandle | None = None
 
-    def caller_left(self) -> None:
-        self._caller_left = True
-        if self._task is None:
-            return
-        if self._outlives_caller:
-            self._deadline = asyncio.get_running_loop().call_later(
-                ABANDONED_CALL_SECONDS, self._task.cancel
-            )
-        elif self._call and self._call.is_answered:
-            # Only the closing bytes remain, and reading them saves the connection for reuse.
-            self._deadline = asyncio.get_running_loop().call_later(1, self._task.cancel)
+    def start(self, head: bytes, body: bytes, lent_key: str | None) -> None:
+        self._running.add(self)
+        self._exchange.watcher = self
+        if connection := self._provider.idle_connection():
+            self._send(connection, head, body, lent_key)
         else:
-            self._task.cancel()
+            self._connecting = asyncio.create_task(self._connect(head, body, lent_key))
 
-    async def run(
-        self,
-        provider: Upstream,
-        path: str,
-        headers: CIMultiDict[str],
-        body: bytes,
-        lent_key: str | None,
-    ) -> web.StreamResponse:
-        connection = content = None
+    async def _connect(self, head: bytes, body: bytes, lent_key: str | None) -> None:
         try:
             try:
-                connection = await provider.connect()
-                method = self._request.method
-                head, content = await provider.send(connection, method, path, headers, body)
-            except upstream.FAILURES as error:
-                return self._unanswered(provider.target, error, was_sent=connection is not None)
-            if lent_key and head.code >= 300:
-                return await self._pass_on(*await reply_without_key(head, content, lent_key))
-            return await self._pass_on(head, content)
-        finally:
-            if connection:
-                upstream.let_go(connection, content is not None and content.is_eof())
-            if self._deadline:
-                self._deadline.cancel()
-            if self._call:  # Does nothing unless the relay was cancelled.
-                failure = "caller_left" if self._caller_left else "proxy_stopped"
-                self._call.finish(failure, was_sent=connection is not None)
+                connection = await self._provider.connect()
+            finally:
+                self._connecting = None
+        except Exception as error:
+            self._unanswered(
+                describe(error) if isinstance(error, FAILURES) else "connecting failed"
+            )
+        else:
+            self._send(connection, head, body, lent_key)
 
-    def _unanswered(self, target: Target, error: BaseException, was_sent: bool) -> web.Response:
-        code = "upstream_broke" if was_sent else "upstream_unreachable"
-        outcome = "did not answer, and may have billed the call" if was_sent else "is unreachable"
-        message = f"{target.url.host} {outcome}: {upstream.describe(error)}."
-        response = error_response(
-            self.error_shape or target.provider.error_shape, 502, code, message
-        )
+    def _send(
+        self, connection: ProviderConnection, head: bytes, body: bytes, lent_key: str | None
+    ) -> None:
+        self._connection = connection
+        connection.send(head, body, ErrorsWithoutKey(self, lent_key) if lent_key else self)
+
+    def caller_has_room(self, has_room: bool) -> None:
+        if self._connection and self in self._running:
+            self._connection.set_reading(has_room)
+
+    def caller_left(self) -> None:
+        if self._outlives_caller:
+            patience = ABANDONED_CALL_SECONDS
+        elif self._call and self._call.is_answered:
+            # Only the closing bytes remain, and reading them saves the connection for reuse.
+            patience = 1
+        else:
+            self.stop()
+            return
+        self.caller_has_room(True)
+        if self in self._running:
+            self._deadline = asyncio.get_running_loop().call_later(patience, self.stop)
+
+    def stop(self) -> None:
+        self._finish("caller_left" if self._exchange.is_over else "proxy_stopped")
+
+    def fail(self) -> None:
+        self._finish("upstream_broke")
+        self._exchange.break_off()
+
+    def reply_began(self, head: ReplyHead) -> None:
+        self._head = head
+        drop_connection_headers(head.headers)
+        self._begin(head)
+
+    def reply_continued(self, data: bytes) -> None:
+        try:
+            self._pass_on(self._call.feed(data) if self._call and data else data)
+        except Undecodable:
+            self.reply_ended(b"", is_broken=True)
+
+    def reply_ended(self, data: bytes, is_broken: bool) -> None:
+        if self._head is None:
+            self._unanswered("the connection broke")
+            return
         if call := self._call:
-            call.finish(code, was_sent)
-            response.headers[CALL_ID_HEADER] = call.id
-        return response
+            try:
+                data = call.feed(data) if data else data
+            except Undecodable:
+                data, is_broken = b"", True
+            # A reply that ends by closing its connection ends no differently when it breaks.
+            if not self._head.marks_its_end and call.awaits_terminal_event:
+                is_broken = True
+        self._end(data + self._finish("upstream_broke" if is_broken else None), is_broken)
 
-    async def _pass_on(
-        self, head: RawResponseMessage, content: aiohttp.StreamReader
-    ) -> web.StreamResponse:
-        call = self._call
-        headers = reply_headers(head.headers)
-        if call:
+    def _begin(self, head: ReplyHead) -> None:
+        headers = head.headers
+        if call := self._call:
             headers[CALL_ID_HEADER] = call.id
-            call.capture.begin_reply(head.code, headers, self._withhold_usage)
+            call.capture.begin_reply(head.status, headers, self._withhold_usage)
             if call.capture.reader and call.capture.reader.rewrites:
                 headers.popall("content-length", None)
                 headers.popall("content-encoding", None)
-        if content.is_eof() and "content-length" in headers and not content.exception():
-            # The whole reply came with its headers, so it can leave with them in one write.
-            body = content.read_nowait()
-            if call:
-                call.feed(body)
-                call.finish()
-            return web.Response(status=head.code, reason=head.reason, headers=headers, body=body)
-        response = web.StreamResponse(status=head.code, reason=head.reason, headers=headers)
-        await self._begin(response)
-        if await self._pump(head, content, self._request.writer.write):
-            # Closed with no last chunk, so that the caller sees the break too.
-            self._request.protocol.force_close()
-        return response
+        self._exchange.begin(head.status, head.reason, headers)
 
-    async def _begin(self, response: web.StreamResponse) -> None:
-        try:
-            await response.prepare(self._request)
-        except ConnectionError:
-            self._caller_left = True
+    def _pass_on(self, data: bytes) -> None:
+        self._exchange.write(data)
 
-    def _last_bytes(self, content: aiohttp.StreamReader) -> bytes:
-        chunk = upstream.received_before_break(content)
-        try:
-            return self._call.feed(chunk) if self._call else chunk
-        except Undecodable:
+    def _end(self, data: bytes, is_broken: bool) -> None:
+        if is_broken:
+            self._exchange.break_off(data)
+        else:
+            self._exchange.end(data)
+
+    def _unanswered(self, cause: str) -> None:
+        target, was_sent = self._provider.target, self._connection is not None
+        code = "upstream_broke" if was_sent else "upstream_unreachable"
+        outcome = "did not answer, and may have billed the call" if was_sent else "is unreachable"
+        shape = self.error_shape or target.provider.error_shape
+        body = error_body(shape, 502, code, f"{target.url.host} {outcome}: {cause}.")
+        self._finish(code)
+        headers = JSON_TYPE | {CALL_ID_HEADER: self._call.id} if self._call else JSON_TYPE
+        self._exchange.respond(502, headers, body)
+
+    def _finish(self, failure: str | None) -> bytes:
+        """Lets go of the provider and books the call. Returns bytes that were held back."""
+        if self not in self._running:
             return b""
-
-    async def _pump(
-        self,
-        head: RawResponseMessage,
-        content: aiohttp.StreamReader,
-        write: Callable[[bytes], Awaitable[None]],
-    ) -> str | None:
-        """Returns the name of what broke the reply, if anything did."""
-        call, marks_its_end = self._call, head.chunked or "content-length" in head.headers
-        failure = None
-        ended = False
-        while not ended:
-            try:
-                chunk = await content.readany()
-                ended = content.at_eof()
-                if call:
-                    chunk = call.feed(chunk)
-            except (*upstream.FAILURES, Undecodable):
-                chunk, ended, failure = self._last_bytes(content), True, "upstream_broke"
-            if ended and call:
-                # A reply that ends by closing its connection ends no differently when it breaks.
-                if not marks_its_end and call.awaits_terminal_event:
-                    failure = "upstream_broke"
-                chunk += call.finish(failure)
-            if chunk and not self._caller_left:
-                try:
-                    # Waits while the caller's socket is full, which in turn stops the upstream.
-                    await write(chunk)
-                except ConnectionError:
-                    self._caller_left = True
-        return failure
+        self._running.remove(self)
+        if self._connection:
+            self._connection.release()
+        if self._connecting:
+            self._connecting.cancel()
+        if self._deadline:
+            self._deadline.cancel()
+        return self._call.finish(failure, self._connection is not None) if self._call else b""

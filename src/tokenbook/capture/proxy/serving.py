@@ -55,9 +55,10 @@ async def serving(
     gc.freeze()
     gc.set_threshold(20_000)
     loop = asyncio.get_running_loop()
-    server = await loop.create_server(proxy, sock=listener, backlog=BACKLOG, ssl=tls)
+    server = await loop.create_server(proxy.connection, sock=listener, backlog=BACKLOG, ssl=tls)
     # Apart, since counting a new budget may take long and the journal must not wait for that.
-    chores = [loop.create_task(_sync(journal)), loop.create_task(_keep_current(prices, gate))]
+    jobs = _sync(journal), _keep_current(prices, gate), _keep_time(proxy)
+    chores = [loop.create_task(job) for job in jobs]
     try:
         yield
         server.close()
@@ -84,6 +85,12 @@ async def _keep_current(prices: CurrentPrices, gate: Gate) -> None:
     while True:
         await asyncio.sleep(SYNC_SECONDS)
         await _refresh(prices, gate, complaint)
+
+
+async def _keep_time(proxy: Proxy) -> None:
+    while True:
+        await asyncio.sleep(SYNC_SECONDS)
+        proxy.tick(SYNC_SECONDS)
 
 
 async def _sync(journal: Journal) -> None:

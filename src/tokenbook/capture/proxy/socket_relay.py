@@ -16,12 +16,13 @@ from tokenbook.capture.conversation import SocketCalls
 from tokenbook.capture.door import Door
 from tokenbook.capture.proxy import upstream
 from tokenbook.capture.proxy.echoes import error_without_key, without_key
-from tokenbook.capture.proxy.headers import reply_headers
+from tokenbook.capture.proxy.headers import drop_connection_headers
 from tokenbook.capture.proxy.lending import Passage
-from tokenbook.capture.proxy.relay import error_response
+from tokenbook.capture.proxy.messages import text_of
 from tokenbook.capture.proxy.targets import Target
 from tokenbook.capture.tags import Tags
 from tokenbook.core.errors import Denied, LedgerError
+from tokenbook.wire.error_shapes import error_body
 from tokenbook.wire.framing import MAX_EVENT_BYTES
 
 _Socket: TypeAlias = "web.WebSocketResponse[Any] | aiohttp.ClientWebSocketResponse[Any]"
@@ -79,7 +80,7 @@ class SocketRelay:
     ) -> web.StreamResponse:
         shape = self._target.provider.error_shape
         if not web.WebSocketResponse().can_prepare(request):
-            return error_response(shape, 400, "bad_handshake", "this is no WebSocket handshake.")
+            return _error_response(shape, 400, "bad_handshake", "this is no WebSocket handshake.")
         try:
             provider = await self._connect(session)
         except _Declined as declined:
@@ -87,7 +88,7 @@ class SocketRelay:
             return refusal
         except upstream.FAILURES as error:
             message = f"{self._target.url.host} is unreachable: {upstream.describe(error)}."
-            return error_response(shape, 502, "upstream_unreachable", message)
+            return _error_response(shape, 502, "upstream_unreachable", message)
         protocols = [provider.protocol] if provider.protocol else []
         caller = web.WebSocketResponse(
             protocols=protocols, compress=False, max_msg_size=MAX_EVENT_BYTES, decode_text=False
@@ -126,7 +127,8 @@ class SocketRelay:
             if isinstance(error, aiohttp.ClientConnectorError):
                 raise
             raise aiohttp.ClientConnectionError from error
-        headers = reply_headers(reply.headers)
+        headers = CIMultiDict((text_of(name), text_of(value)) for name, value in reply.raw_headers)
+        drop_connection_headers(headers)
         if reply.status != 101:
             async with reply:
                 body = b""
@@ -194,6 +196,11 @@ class SocketRelay:
                 await sink.send_frame(data, message.type)
             if self._stopping:
                 self.stop_when_idle()
+
+
+def _error_response(shape: str, status: int, code: str, message: str) -> web.Response:
+    body = error_body(shape, status, code, message)
+    return web.Response(status=status, body=body, content_type="application/json")
 
 
 def _without_handshake(headers: CIMultiDict[str]) -> CIMultiDict[str]:

@@ -3,11 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from aiohttp import web
-
 from tokenbook.capture.door import Door
+from tokenbook.capture.proxy.exchange import Exchange, TooLarge
 from tokenbook.capture.proxy.reception import Admitted, Caller
-from tokenbook.capture.proxy.request_body import TooLarge, read_body
 from tokenbook.capture.spans.attributes import is_wanted
 from tokenbook.capture.spans.meter import Complaints, SpanMeter
 from tokenbook.capture.team.stamping import stamped
@@ -28,8 +26,8 @@ class TraceReceiver:
         self._max_mb = min(MAX_EXPORT_MB, settings.proxy.max_request_mb)
         self._turn = asyncio.Lock()
 
-    async def handle(self, request: web.BaseRequest, admit: Callable[[], Admitted]) -> web.Response:
-        form = PROTOBUF if request.content_type == PROTOBUF else JSON
+    async def handle(self, request: Exchange, admit: Callable[[], Admitted]) -> None:
+        form = PROTOBUF if _content_type(request) == PROTOBUF else JSON
         try:
             caller = admit().caller
             status, message = _refusal(request) or await self._receive(request, form, caller)
@@ -39,15 +37,15 @@ class TraceReceiver:
             body = await asyncio.to_thread(failure_body, form, f"tokenbook: {message}.")
         else:
             body = success_body(form, message.rejected, message.message)
-        headers = {"allow": "POST"} if status == 405 else None
-        return web.Response(status=status, body=body, content_type=form, headers=headers)
+        allowed = {"allow": "POST"} if status == 405 else {}
+        request.respond(status, {"content-type": form} | allowed, body)
 
     async def _receive(
-        self, request: web.BaseRequest, form: str, caller: Caller | None
+        self, request: Exchange, form: str, caller: Caller | None
     ) -> tuple[int, str | Complaints]:
         encoding = request.headers.get("content-encoding")
         try:
-            body = await read_body(request, self._max_mb * 2**20)
+            body = await request.body(self._max_mb * 2**20)
             async with self._turn:
                 sent = body, encoding, form, _is_server_of(request), caller
                 return 200, await asyncio.to_thread(self._journal, *sent)
@@ -79,24 +77,29 @@ class TraceReceiver:
         return complaints
 
 
-def _refusal(request: web.BaseRequest) -> tuple[int, str] | None:
+def _content_type(request: Exchange) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+def _refusal(request: Exchange) -> tuple[int, str] | None:
     # Any page that the user opens can post to loopback, and a browser always names the page.
     if "origin" in request.headers:
         return 403, "spans are not taken from web pages"
     if request.method != "POST":
         return 405, "send spans with POST"
-    if request.content_type not in (PROTOBUF, JSON):
+    if _content_type(request) not in (PROTOBUF, JSON):
         return 415, f"the content type must be {PROTOBUF} or {JSON}"
     if request.headers.get("content-encoding", "").lower() not in _ENCODINGS:
         return 415, "compress spans with gzip, deflate or zstd, or not at all"
     return None
 
 
-def _is_server_of(request: web.BaseRequest) -> Callable[[str, int | None], bool]:
+def _is_server_of(request: Exchange) -> Callable[[str, int | None], bool]:
     """A test of whether an address is the one that this request was sent to."""
-    host, _, port = request.host.lower().rpartition(":")
+    named = request.headers.get("host", "").lower()
+    host, _, port = named.rpartition(":")
     if not port.isdecimal():
-        host, port = request.host.lower(), ""
+        host, port = named, ""
     host = host.strip("[]")
     hosts = LOOPBACK_HOSTS if host in LOOPBACK_HOSTS else (host,)
     ports = (port,) if port else ("None", "80", "443")

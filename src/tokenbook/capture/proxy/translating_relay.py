@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import aiohttp
-from aiohttp import web
-from aiohttp.http import RawResponseMessage
+from multidict import CIMultiDict
 
 from tokenbook.capture.chat.answer import stream_headers, whole_answer
 from tokenbook.capture.headers import CALL_ID_HEADER
-from tokenbook.capture.proxy.headers import reply_headers
+from tokenbook.capture.proxy.provider_connection import ReplyHead
 from tokenbook.capture.proxy.relay import Relay
 from tokenbook.translate.exchange import Translation
 from tokenbook.wire.compression import Undecodable, decompressor_for
@@ -18,47 +16,42 @@ from tokenbook.wire.reply import MAX_BODY_BYTES
 class TranslatingRelay(Relay):
     error_shape = "openai"
 
-    def __init__(
-        self, translation: Translation, streams: bool, request: web.BaseRequest, *more: Any
-    ) -> None:
-        super().__init__(request, *more)
+    def __init__(self, translation: Translation, streams: bool, *more: Any) -> None:
+        super().__init__(*more)
         self._translation, self._streams = translation, streams
 
-    async def _pass_on(
-        self, head: RawResponseMessage, content: aiohttp.StreamReader
-    ) -> web.StreamResponse:
-        native, call, translation = reply_headers(head.headers), self._call, self._translation
-        assert call is not None
-        call.capture.begin_reply(head.code, native)
-        body = _Body(native.get("content-encoding"))
-        if not (self._streams and head.code == 200):
-            failure = await self._pump(head, content, body.keep)
-            status, headers, answer = whole_answer(
-                translation,
-                head.code,
-                native,
-                None if failure or body.is_lost else bytes(body.kept),
+    def _begin(self, head: ReplyHead) -> None:
+        assert self._call is not None
+        native = head.headers
+        native[CALL_ID_HEADER] = self._call.id
+        self._call.capture.begin_reply(head.status, native)
+        self._body = _Body(native.get("content-encoding"))
+        self._stream = self._translation.stream() if self._streams and head.status == 200 else None
+        if self._stream:
+            self._exchange.begin(200, "OK", CIMultiDict(stream_headers(self._translation, native)))
+
+    def _pass_on(self, data: bytes) -> None:
+        if self._stream:
+            self._exchange.write(self._translated(data))
+        else:
+            self._body.keep(data)
+
+    def _end(self, data: bytes, is_broken: bool) -> None:
+        body, head = self._body, self._head
+        assert head is not None
+        if self._stream:
+            # A break is told in an error event, which says more than a broken connection would.
+            events = self._translated(data)
+            self._exchange.end(events + self._stream.close(cut=is_broken or body.is_lost))
+        else:
+            body.keep(data)
+            whole = None if is_broken or body.is_lost else bytes(body.kept)
+            self._exchange.respond(
+                *whole_answer(self._translation, head.status, head.headers, whole)
             )
-            headers[CALL_ID_HEADER] = call.id
-            return web.Response(status=status, headers=headers, body=answer)
 
-        headers = stream_headers(translation, native) | {CALL_ID_HEADER: call.id}
-        response, stream = web.StreamResponse(headers=headers), translation.stream()
-        await self._begin(response)
-        write = self._request.writer.write
-
-        async def pass_on(chunk: bytes) -> None:
-            if events := stream.feed(body.decoded(chunk)):
-                await write(events)
-
-        # A break is told in an error event, which says more than a broken connection would.
-        failure = await self._pump(head, content, pass_on)
-        if (rest := stream.close(cut=bool(failure) or body.is_lost)) and not self._caller_left:
-            try:
-                await write(rest)
-            except ConnectionError:
-                self._caller_left = True
-        return response
+    def _translated(self, data: bytes) -> bytes:
+        return self._stream.feed(self._body.decoded(data)) if self._stream and data else b""
 
 
 class _Body:
@@ -74,12 +67,12 @@ class _Body:
 
     def decoded(self, chunk: bytes) -> bytes:
         try:
-            if not self.is_lost:
+            if chunk and not self.is_lost:
                 return self._decompressor.feed(chunk) if self._decompressor else chunk
         except Undecodable:
             self.is_lost = True
         return b""
 
-    async def keep(self, chunk: bytes) -> None:
+    def keep(self, chunk: bytes) -> None:
         self.kept += self.decoded(chunk)
         self.is_lost |= len(self.kept) > MAX_BODY_BYTES

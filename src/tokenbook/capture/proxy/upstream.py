@@ -1,7 +1,6 @@
-"""The HTTP client that reaches the providers.
+"""The connections to the providers.
 
-It uses aiohttp's connection pool, writer and parser, but not its session. The session adds
-headers, cookies and retries that a proxy must not have, and costs a third of a call's CPU.
+aiohttp's connector opens them, through DNS, TLS and any outbound proxy. From then on they are ours.
 """
 
 import asyncio
@@ -11,20 +10,18 @@ from functools import partial
 
 import aiohttp
 import truststore
-from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
 
+from tokenbook.capture.proxy.messages import head_bytes
+from tokenbook.capture.proxy.provider_connection import ProviderConnection
 from tokenbook.capture.proxy.targets import Target
 
 CONNECT_TIMEOUT = aiohttp.ClientTimeout(connect=30)
 # Below any server's own, or a request could be sent on a connection that it is closing.
 IDLE_CONNECTION_SECONDS = 4
-READ_BUFFER_BYTES = 2**16
-MAX_HEADER_BYTES = 2**16
 
-FAILURES = (aiohttp.ClientError, HttpProcessingError, aiohttp.EofStream, OSError)
+FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError)
 
 
 def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -36,88 +33,84 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
-class _ReplyHandler(ResponseHandler):
-    def set_exception(self, exc: BaseException, *cause: BaseException) -> None:
-        # aiohttp does not tell a body's reader that its framing broke, and leaves it waiting.
-        body = self._payload
-        if isinstance(exc, HttpProcessingError) and body is not None and not body.is_eof():
-            body.set_exception(exc)
-        super().set_exception(exc, *cause)
+class Pool:
+    def __init__(self) -> None:
+        self.connector = aiohttp.TCPConnector(
+            limit=0,
+            force_close=True,
+            ssl=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            socket_factory=_probing_socket,
+        )
+        self.time = asyncio.get_running_loop().time
+        # By where they lead, and with the longest idle first.
+        self._idle: dict[object, list[ProviderConnection]] = {}
+        self._open: dict[Connection, asyncio.Transport] = {}
 
-    def resume_reading(self, resume_parser: bool = True) -> None:
-        # Called after every chunk is read, where it would run the parser again for nothing.
-        if self._reading_paused:
-            super().resume_reading(resume_parser)
+    def idle_for(self, route: aiohttp.ClientRequest) -> list[ProviderConnection]:
+        return self._idle.setdefault(route.connection_key, [])
 
+    async def connect(
+        self, route: aiohttp.ClientRequest, idle: list[ProviderConnection]
+    ) -> ProviderConnection:
+        opened = await self.connector.connect(route, [], CONNECT_TIMEOUT)
+        if (transport := opened.transport) is None or transport.is_closing():
+            opened.close()
+            raise ConnectionResetError
+        self._open[opened] = transport
+        return ProviderConnection(transport, idle, partial(self._forget, opened))
 
-def new_pool() -> aiohttp.TCPConnector:
-    pool = aiohttp.TCPConnector(
-        limit=0,
-        keepalive_timeout=IDLE_CONNECTION_SECONDS,
-        ssl=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-        socket_factory=_probing_socket,
-    )
-    pool._factory = partial(_ReplyHandler, loop=asyncio.get_running_loop())  # type: ignore[assignment]
-    return pool
+    def close_stale(self) -> None:
+        oldest = self.time() - IDLE_CONNECTION_SECONDS
+        for idle in self._idle.values():
+            while idle and idle[0].idle_since < oldest:
+                idle.pop(0).drop()
+
+    async def close(self) -> None:
+        for opened, transport in list(self._open.items()):
+            transport.abort()
+            self._forget(opened)
+        await self.connector.close()
+
+    def _forget(self, opened: Connection) -> None:
+        self._open.pop(opened, None)
+        opened.close()
 
 
 class Upstream:
     """One provider. Connecting is apart from sending, which is what proves a request unsent."""
 
-    def __init__(self, pool: aiohttp.TCPConnector, target: Target) -> None:
-        self.target = target
-        self._pool = pool
-        self._loop = asyncio.get_running_loop()
-        self._route = aiohttp.ClientRequest("GET", target.url, proxy=target.via, loop=self._loop)
-        self._host = self._route.headers["host"]
+    def __init__(self, pool: Pool, target: Target) -> None:
+        self.target, self._pool = target, pool
+        loop = asyncio.get_running_loop()
+        self._route = aiohttp.ClientRequest("GET", target.url, proxy=target.via, loop=loop)
+        self._idle = pool.idle_for(self._route)
+        self._host = ("Host", self._route.headers["host"])
         # With no TLS there is no tunnel, and the outbound proxy is given the whole URL.
-        self._is_forwarded = target.via is not None and target.url.scheme == "http"
-        self._prefix = (str(target.url) if self._is_forwarded else target.url.raw_path).rstrip("/")
+        via = target.via if target.url.scheme == "http" else None
+        self._prefix = (str(target.url) if via else target.url.raw_path).rstrip("/")
+        self._login = None
+        if via and via.user:
+            self._login = aiohttp.encode_basic_auth(via.user, via.password or "")
 
-    async def connect(self) -> Connection:
-        return await self._pool.connect(self._route, [], CONNECT_TIMEOUT)
+    def head(self, method: str, path: str, headers: CIMultiDict[str], size: int) -> bytes:
+        fields = [self._host, *headers.items()]
+        if size or method in ("POST", "PUT", "PATCH"):
+            fields.append(("Content-Length", str(size)))
+        if self._login:
+            fields.append(("Proxy-Authorization", self._login))
+        return head_bytes(f"{method} {self._prefix}{path} HTTP/1.1", fields)
 
-    async def send(
-        self, connection: Connection, method: str, path: str, headers: CIMultiDict[str], body: bytes
-    ) -> tuple[RawResponseMessage, aiohttp.StreamReader]:
-        protocol = connection.protocol
-        assert protocol is not None
-        protocol.set_response_params(
-            skip_payload=method == "HEAD",
-            read_until_eof=True,
-            auto_decompress=False,
-            read_bufsize=READ_BUFFER_BYTES,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-        )
-        headers["Host"] = self._host
-        if body or method in ("POST", "PUT", "PATCH"):
-            headers["Content-Length"] = str(len(body))
-        if self._is_forwarded and (login := self._route.headers.get("proxy-authorization")):
-            headers["Proxy-Authorization"] = login
-        writer = StreamWriter(protocol, self._loop)
-        await writer.write_headers(f"{method} {self._prefix}{path} HTTP/1.1", headers)
-        # Not drained: a provider may refuse a large body before it has read it.
-        await writer.write(body, drain=False)
-        while True:
-            head, content = await protocol.read()
-            if head.code >= 200:
-                return head, content
+    def idle_connection(self) -> ProviderConnection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            is_fresh = self._pool.time() - connection.idle_since < IDLE_CONNECTION_SECONDS
+            if is_fresh and connection.is_reusable and not connection.transport.is_closing():
+                return connection
+            connection.drop()
+        return None
 
-
-def received_before_break(content: aiohttp.StreamReader) -> bytes:
-    """aiohttp raises a break ahead of the bytes that came before it."""
-    return content._read_nowait(-1)
-
-
-def let_go(connection: Connection, is_finished: bool) -> None:
-    """Return a connection to the pool, or drop it so that the provider stops."""
-    transport = connection.transport
-    if transport and (not is_finished or transport.get_write_buffer_size()):
-        transport.abort()
-        connection.close()
-    else:
-        connection.release()
+    async def connect(self) -> ProviderConnection:
+        return await self._pool.connect(self._route, self._idle)
 
 
 def describe(error: BaseException) -> str:
