@@ -11,10 +11,21 @@ import uvloop
 
 
 def chat_request(url, model, size, stream, user=None):
-    """The bytes of a chat request whose conversation is about `size` bytes of JSON."""
+    """The bytes of a chat request whose conversation is about `size` bytes of JSON.
+
+    It has the shape of the API that the URL names.
+    """
     turn = 'A line of the "conversation", long enough to matter.\n' * 17
     roles = ["user", "assistant"] * (size // 2000) + ["user"]
-    body = {"messages": [{"role": role, "content": turn} for role in roles[1:]], "model": model}
+    turns = [{"role": role, "content": turn} for role in roles[1:]]
+    if "/models/" in url:
+        said = [
+            {"role": "model" if n % 2 else "user", "parts": [{"text": turn}]}
+            for n in range(len(turns))
+        ]
+        body = {"contents": said}
+    else:
+        body = {"input" if url.endswith("/responses") else "messages": turns, "model": model}
     if stream:
         body["stream"] = True
     content = json.dumps(body, separators=(",", ":")).encode()

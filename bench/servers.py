@@ -55,9 +55,11 @@ class Server:
     def __init__(self, process, url, model):
         self.process, self.url, self.model = process, url, model
 
+    def tree(self):
+        return [self.process, *self.process.children(recursive=True)]
+
     def cpu_seconds(self):
-        tree = [self.process, *self.process.children(recursive=True)]
-        return sum(sum(member.cpu_times()[:2]) for member in tree)
+        return sum(sum(member.cpu_times()[:2]) for member in self.tree())
 
 
 def free_port():
@@ -107,15 +109,15 @@ def peer_programs(name):
 
 
 @contextmanager
-def provider(folder):
+def provider(folder, chunk_gap_seconds=0.005):
     port = free_port()
-    with running([sys.executable, "-m", "bench.upstream", port], folder):
+    with running([sys.executable, "-m", "bench.upstream", port, chunk_gap_seconds], folder):
         wait_for_port(port)
         yield f"http://127.0.0.1:{port}"
 
 
 def point_at(home, upstream, settings=""):
-    names = "openai", "gemini", "anthropic"
+    names = "openai", "gemini", "anthropic", "upstage"
     tables = (f'[providers.{name}]\nbase_url = "{upstream}"\n' for name in names)
     (home / "tokenbook.toml").write_text("".join(tables) + settings)
 

@@ -2,10 +2,9 @@
 
 import statistics
 from contextlib import ExitStack
-from decimal import Decimal
 
 from bench import servers
-from bench.proxies import check_ledger, measure, summary
+from bench.proxies import OTHER_APIS, check_ledger, measure, summary
 
 # The request's size, whether it streams, and how many connections are kept busy.
 WORKLOADS = {
@@ -14,9 +13,7 @@ WORKLOADS = {
     "2 KB, 200-chunk stream": (2_000, True, 16),
     "200 KB, 200-chunk stream": (200_000, True, 16),
 }
-# 372 fresh, 128 cached and 200 output tokens: at $0.10, $0.01 and $0.40 a million for Gemini, and
-# $3, $0.30 and $15 for Claude.
-COST_OF_A_CALL = {"Gemini": Decimal("0.00011848"), "Claude": Decimal("0.0041544")}
+COST_OF_A_CALL = {"Gemini": OTHER_APIS["Gemini"][2], "Claude": OTHER_APIS["Anthropic"][2]}
 
 
 def run(folder, rounds, seconds):

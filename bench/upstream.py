@@ -7,10 +7,13 @@ import sys
 import httptools
 import uvloop
 
-from bench.wire_forms import ANTHROPIC, GEMINI, OPENAI, STREAM_CHUNKS
+from bench.wire_forms import ANTHROPIC, GEMINI, OPENAI, RESPONSES, STREAM_CHUNKS, UPSTAGE
 
-CHUNK_GAP_SECONDS = 0.005
 HEAD = b"HTTP/1.1 200 OK\r\nx-request-id: req_%s\r\nopenai-processing-ms: 1\r\ncontent-type: %s\r\n"
+FORMS = {
+    b"/models/": GEMINI, b"/messages": ANTHROPIC, b"/responses": RESPONSES, b"/solar/": UPSTAGE,
+    b"": OPENAI,
+}  # fmt: skip
 
 
 def chunked(data):
@@ -18,6 +21,9 @@ def chunked(data):
 
 
 class Provider(asyncio.Protocol):
+    def __init__(self, chunk_gap_seconds):
+        self.chunk_gap_seconds = chunk_gap_seconds
+
     def connection_made(self, transport):
         self.transport = transport
         self.parser = httptools.HttpRequestParser(self)
@@ -34,7 +40,7 @@ class Provider(asyncio.Protocol):
 
     def on_message_complete(self):
         url, body, self.url, self.body = self.url, b"".join(self.body), b"", []
-        form = GEMINI if b"/models/" in url else ANTHROPIC if b"/messages" in url else OPENAI
+        form = next(form for sign, form in FORMS.items() if sign in url)
         serial = b"%x" % random.getrandbits(96)  # Unordered ids are the hard case for an index.
         if b":stream" in url or b'"stream":true' in body or b'"stream": true' in body:
             opening, text, closing = (chunked(part.replace(b"%x", serial)) for part in form[1:])
@@ -54,15 +60,17 @@ class Provider(asyncio.Protocol):
         if left:
             self.transport.write(chunks[left % 2])
             loop = asyncio.get_running_loop()
-            loop.call_later(CHUNK_GAP_SECONDS, self.send_chunk, chunks, closing, left - 1)
+            loop.call_later(self.chunk_gap_seconds, self.send_chunk, chunks, closing, left - 1)
         else:
             self.transport.write(closing + b"0\r\n\r\n")
 
 
-async def serve(port):
-    server = await asyncio.get_running_loop().create_server(Provider, "127.0.0.1", port)
+async def serve(port, chunk_gap_seconds):
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Provider(chunk_gap_seconds), "127.0.0.1", port, backlog=4096
+    )
     await server.serve_forever()
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(int(sys.argv[1])))
+    uvloop.run(serve(int(sys.argv[1]), float(sys.argv[2])))

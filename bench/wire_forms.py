@@ -7,6 +7,7 @@ STREAM_CHUNKS = 200
 PROMPT_TOKENS, CACHED_TOKENS = 500, 128
 ANSWER = "A sentence of the answer. " * 24
 MODEL = "gpt-5.4-mini-2026-03-17"
+UPSTAGE_MODEL = "solar-mini4"
 USAGE = {
     "prompt_tokens": PROMPT_TOKENS,
     "completion_tokens": STREAM_CHUNKS,
@@ -46,6 +47,31 @@ def openai():
     return Form(compact(whole), b"", event(chat(chunk, {"delta": {"content": " word"}})), closing)
 
 
+def responses():
+    def reply(status, output, usage):
+        named = {"id": "resp_%x", "object": "response", "created_at": 1798848000, "model": MODEL}
+        return named | {
+            "status": status,
+            "service_tier": "default",
+            "output": output,
+            "usage": usage,
+        }
+
+    usage = {"input_tokens": PROMPT_TOKENS, "output_tokens": STREAM_CHUNKS}
+    usage |= {"total_tokens": PROMPT_TOKENS + STREAM_CHUNKS}
+    usage |= {"input_tokens_details": {"cached_tokens": CACHED_TOKENS}}
+    usage |= {"output_tokens_details": {"reasoning_tokens": 0}}
+    content = [{"type": "output_text", "text": ANSWER, "annotations": []}]
+    message = {"id": "msg_%x", "type": "message", "role": "assistant", "content": content}
+    whole, delta = reply("completed", [message], usage), {"item_id": "msg_%x", "delta": " word"}
+    return Form(
+        compact(whole),
+        event({"type": "response.created", "response": reply("in_progress", [], None)}),
+        event({"type": "response.output_text.delta"} | delta),
+        event({"type": "response.completed", "response": whole}),
+    )
+
+
 def gemini():
     def reply(text, written, **ending):
         candidate = {"content": {"parts": [{"text": text}], "role": "model"}, "index": 0} | ending
@@ -76,4 +102,5 @@ def anthropic():
     return Form(compact(whole), opening, text, closing)
 
 
-OPENAI, GEMINI, ANTHROPIC = openai(), gemini(), anthropic()
+OPENAI, RESPONSES, GEMINI, ANTHROPIC = openai(), responses(), gemini(), anthropic()
+UPSTAGE = Form(*(part.replace(MODEL.encode(), UPSTAGE_MODEL.encode()) for part in OPENAI))
