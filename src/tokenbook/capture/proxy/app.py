@@ -72,7 +72,7 @@ class _Setup:
 class Proxy(HttpServer):
     def __init__(self, settings: Settings, door: Door, reception: Reception) -> None:
         super().__init__()
-        self._pool = Pool()
+        self._pool = Pool(self.writes)
         self._door = door
         self._reception, self._intake = reception, Intake(door)
         self._settings, self._setup = settings, _Setup(settings, door, self._pool)

@@ -21,6 +21,7 @@ from tokenbook.capture.proxy.messages import (
     head_bytes,
     text_of,
 )
+from tokenbook.capture.proxy.writes import Writes
 from tokenbook.wire.error_shapes import error_body
 
 # Longer than any load balancer's own, or it could send a request on one that we are closing.
@@ -35,6 +36,7 @@ _FRAMING = ("content-length", "transfer-encoding")
 class HttpServer(ABC):
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
+        self.writes = Writes()
         self.connections: set[CallerConnection] = set()
         self.tasks: set[asyncio.Task[None]] = set()
         self.is_draining = False
@@ -51,6 +53,7 @@ class HttpServer(ABC):
 
     @property
     def is_busy(self) -> bool:
+        self.writes.flush()
         return bool(self.tasks) or any(each.is_busy for each in self.connections)
 
     def close(self) -> None:
@@ -80,7 +83,7 @@ class HttpServer(ABC):
 
 class CallerConnection(HttpConnection):
     def __init__(self, server: HttpServer) -> None:
-        super().__init__()
+        super().__init__(server.writes)
         self.server, self.deadline = server, server.clock + IDLE_SECONDS
         self.has_room = True
         # None once nothing more is read as HTTP.
@@ -200,6 +203,7 @@ class CallerConnection(HttpConnection):
             if self._queue or self._flaw:
                 self.server.loop.call_soon(self._advance)
             return
+        self.writes.flush()
         may_send_more = not exchange.is_whole or self._queue or self._flaw or self._is_in_request
         self._abandon()
         if may_send_more and not self.transport.is_closing():
@@ -219,6 +223,7 @@ class CallerConnection(HttpConnection):
         exchange = self._queue[0]
         fields = [pair for pair in exchange.headers.items() if pair[0].lower() not in _FRAMING]
         handshake = head_bytes(f"{exchange.method} / HTTP/1.1", fields)
+        self.writes.flush()
         self.connection_lost(None)
         self.set_reading(True)
         self.transport.set_protocol(successor)
@@ -247,6 +252,7 @@ class CallerConnection(HttpConnection):
             watcher.caller_has_room(has_room)
 
     def eof_received(self) -> None:
+        self.writes.flush()
         self._abandon()
 
     def connection_lost(self, error: Exception | None) -> None:

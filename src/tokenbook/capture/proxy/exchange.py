@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tokenbook.capture.proxy.callers import CallerConnection
 
 JSON_TYPE = {"content-type": "application/json"}
+_BODILESS = (204, 304)
 
 
 class TooLarge(Exception):
@@ -64,7 +65,7 @@ class Exchange:
             if (declared := int(self.headers.get("content-length", 0))) > limit:
                 self._size = declared
             elif self.headers.get("expect", "").lower() == "100-continue" and not self.is_old:
-                self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+                self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         self.offer_body()
 
     def offer_body(self) -> None:
@@ -91,11 +92,11 @@ class Exchange:
         sized = CIMultiDict(headers)
         sized["content-length"] = str(len(body))
         self.begin(status, responses.get(status, ""), sized)
-        self.end(b"" if self.method == "HEAD" else body)
+        self.end(b"" if self.method == "HEAD" or status in _BODILESS else body)
 
     def begin(self, status: int, reason: str, headers: CIMultiDict[str]) -> None:
         """The head leaves with the next write. `headers` gains those of the connection."""
-        has_body = self.method != "HEAD" and status not in (204, 304)
+        has_body = self.method != "HEAD" and status not in _BODILESS
         self._is_chunked = has_body and not self.is_old and "content-length" not in headers
         if self._is_chunked:
             headers["Transfer-Encoding"] = "chunked"
@@ -104,17 +105,22 @@ class Exchange:
         self._head = head_bytes(f"HTTP/1.1 {status} {reason}", headers.items())
         self.is_answered = True
 
-    def write(self, data: bytes, ending: bytes = b"") -> None:
+    def write(self, data: bytes) -> None:
         if data and self._is_chunked:
-            data = b"%b%x\r\n%b\r\n%b" % (self._head, len(data), data, ending)
-        else:
-            data = self._head + data + ending
-        self._head = b""
-        self._send(data)
+            data = b"%x\r\n%b\r\n" % (len(data), data)
+        if self._head:
+            data, self._head = self._head + data, b""
+        if data and not self.is_over:
+            connection = self.connection
+            connection.writes.now(connection.transport, data)
 
-    def end(self, data: bytes = b"") -> None:
-        self.write(data, b"0\r\n\r\n" if self._is_chunked else b"")
-        self._finish()
+    def end(self, data: bytes) -> None:
+        if self._is_chunked:
+            data = b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data) if data else b"0\r\n\r\n"
+        if not self.is_over:
+            connection = self.connection
+            connection.writes.soon(connection.transport, self._head + data)
+            self._finish()
 
     def break_off(self, data: bytes = b"") -> None:
         """Closes with no last chunk, so that the caller sees the break too."""
@@ -126,11 +132,6 @@ class Exchange:
         watcher, self.watcher, self._then, self.is_over = self.watcher, None, None, True
         if watcher:
             watcher.caller_left()
-
-    def _send(self, data: bytes) -> None:
-        transport = self.connection.transport
-        if data and not (self.is_over or transport.is_closing()):
-            transport.write(data)
 
     def _finish(self) -> None:
         if not self.is_over:

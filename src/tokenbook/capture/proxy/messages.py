@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from multidict import CIMultiDict
 
+from tokenbook.capture.proxy.writes import Writes
+
 MAX_HEADERS = 128
 MAX_HEADER_BYTES = 2**16
 MAX_HEAD_BYTES = 2**20
@@ -37,7 +39,8 @@ class HttpConnection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self) -> None:
+    def __init__(self, writes: Writes) -> None:
+        self.writes = writes
         self._fields: list[tuple[str, str]] = []
         # The parts of a body that the present read has brought.
         self._parts: list[bytes] = []

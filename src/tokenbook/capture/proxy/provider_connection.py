@@ -10,9 +10,7 @@ import msgspec
 from multidict import CIMultiDict
 
 from tokenbook.capture.proxy.messages import HttpConnection, Malformed, text_of
-
-# A larger body is not copied to join it to its head.
-_JOINED_BYTES = 2**16
+from tokenbook.capture.proxy.writes import SMALL_BYTES, Writes
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +40,11 @@ class ProviderConnection(HttpConnection):
     def __init__(
         self,
         transport: asyncio.Transport,
+        writes: Writes,
         idle: "list[ProviderConnection]",
         on_lost: Callable[[], object],
     ) -> None:
-        super().__init__()
+        super().__init__(writes)
         self.transport, self.idle_since = transport, 0.0
         self._idle, self._on_lost = idle, on_lost
         self._time = asyncio.get_running_loop().time
@@ -64,9 +63,9 @@ class ProviderConnection(HttpConnection):
     def send(self, head: bytes, body: bytes, listener: Listener) -> None:
         self._listener, self._is_bodiless = listener, head.startswith(b"HEAD ")
         self._is_ended = self.is_reusable = self._ends_by_closing = False
-        if len(body) < _JOINED_BYTES:
-            self.transport.write(head + body)
-        else:
+        if len(body) <= SMALL_BYTES:
+            self.writes.soon(self.transport, head + body)
+        else:  # Not copied to join it to its head.
             self.transport.writelines((head, body))
 
     def set_reading(self, is_wanted: bool) -> None:

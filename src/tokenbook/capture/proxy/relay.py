@@ -57,7 +57,10 @@ class Relay:
                 describe(error) if isinstance(error, FAILURES) else "connecting failed"
             )
         else:
-            self._send(connection, head, body, lent_key)
+            if self in self._running:
+                self._send(connection, head, body, lent_key)
+            else:  # Its row already says that it was never sent.
+                connection.drop()
 
     def _send(
         self, connection: ProviderConnection, head: bytes, body: bytes, lent_key: str | None

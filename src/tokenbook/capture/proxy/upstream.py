@@ -16,6 +16,7 @@ from multidict import CIMultiDict
 from tokenbook.capture.proxy.messages import head_bytes
 from tokenbook.capture.proxy.provider_connection import ProviderConnection
 from tokenbook.capture.proxy.targets import Target
+from tokenbook.capture.proxy.writes import Writes
 
 CONNECT_TIMEOUT = aiohttp.ClientTimeout(connect=30)
 # Below any server's own, or a request could be sent on a connection that it is closing.
@@ -34,7 +35,8 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, writes: Writes) -> None:
+        self._writes = writes
         self.connector = aiohttp.TCPConnector(
             limit=0,
             force_close=True,
@@ -57,7 +59,7 @@ class Pool:
             opened.close()
             raise ConnectionResetError
         self._open[opened] = transport
-        return ProviderConnection(transport, idle, partial(self._forget, opened))
+        return ProviderConnection(transport, self._writes, idle, partial(self._forget, opened))
 
     def close_stale(self) -> None:
         oldest = self.time() - IDLE_CONNECTION_SECONDS

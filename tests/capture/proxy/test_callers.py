@@ -1,0 +1,124 @@
+"""Slow and idle callers, by the server's own clock, on uvloop and on the loop that Windows has."""
+
+import asyncio
+import ssl
+from contextlib import asynccontextmanager, closing
+
+import pytest
+import trustme
+
+from tests.support.provider import Provider
+from tokenbook.budgets.gate import Gate
+from tokenbook.capture.door import Door
+from tokenbook.capture.proxy.app import Proxy
+from tokenbook.capture.proxy.callers import IDLE_SECONDS, LINGER_SECONDS, REQUEST_SECONDS
+from tokenbook.capture.proxy.reception import Reception
+from tokenbook.capture.proxy.serving import new_loop
+from tokenbook.core.settings_file import load_settings
+from tokenbook.ledger.journal import Journal
+from tokenbook.pricing.current import CurrentPrices
+
+POST = b"POST /openai/v1/files HTTP/1.1\r\nhost: h\r\ncontent-length: 2\r\n\r\n"
+
+
+async def until(found):
+    async with asyncio.timeout(20):
+        while not found():
+            await asyncio.sleep(0.005)
+
+
+@pytest.fixture(params=["plain", "tls"])
+def contexts(request, tmp_path, monkeypatch):
+    """For a server and for its client."""
+    if request.param == "plain":
+        return None, None
+    authority, server = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(server)
+    authority.cert_pem.write_to_path(bundle := tmp_path / "authorities.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(bundle))
+    return server, ssl.create_default_context(cafile=bundle)
+
+
+@pytest.fixture(params=[new_loop, asyncio.new_event_loop])
+def run(request, product, contexts, caplog):
+    @asynccontextmanager
+    async def connected():
+        settings = load_settings(product.home)
+        prices = CurrentPrices(product.home, settings)
+        with closing(Journal(product.home)) as journal:
+            door = Door("proxy", journal, prices, Gate(prices, is_tended=True))
+            proxy, loop = Proxy(settings, door, Reception(product.home)), asyncio.get_running_loop()
+            server = await loop.create_server(proxy.connection, "127.0.0.1", 0, ssl=contexts[0])
+            address = server.sockets[0].getsockname()
+            reader, writer = await asyncio.open_connection(*address, ssl=contexts[1])
+            await until(lambda: proxy.connections)
+            yield proxy, reader, writer
+            writer.transport.abort()
+            server.close()
+            await proxy.drain()
+
+    async def play(scene):
+        async with asyncio.timeout(30), connected() as parts:
+            await scene(provider, *parts)
+
+    with Provider(contexts[0]) as provider, asyncio.Runner(loop_factory=request.param) as runner:
+        product.point_at(provider.url)
+        yield lambda scene: runner.run(play(scene))
+    assert [record.getMessage() for record in caplog.get_records("call")] == []
+
+
+@pytest.mark.parametrize("sent", [POST[:30], POST + b"{"], ids=["head", "body"])
+def test_a_request_that_stalls_is_refused_and_then_dropped(run, sent):
+    async def scene(provider, proxy, reader, writer):
+        writer.write(sent)
+        await until(lambda: all(each.deadline == REQUEST_SECONDS for each in proxy.connections))
+        proxy.tick(REQUEST_SECONDS + 1)
+        assert b" 408 " in await reader.readline()
+        proxy.tick(LINGER_SECONDS + 1)
+        await until(lambda: not proxy.connections)
+        assert provider.visits == []
+
+    run(scene)
+
+
+def test_a_slow_reply_is_waited_for_and_an_idle_caller_is_not(run):
+    async def scene(provider, proxy, reader, writer):
+        visits = []
+        provider.answer = visits.append
+        writer.write(POST + b"{}")
+        await until(lambda: visits)
+        proxy.tick(10 * IDLE_SECONDS)
+        await asyncio.to_thread(visits[0].reply, b"late")
+        await reader.readuntil(b"late")
+        proxy.tick(IDLE_SECONDS - 1)
+        writer.write(POST + b"{}")
+        await until(lambda: len(visits) == 2)
+        visits[1].hang_up()
+        assert b" 502 " in await reader.readline()
+        proxy.tick(IDLE_SECONDS + 1)
+        await until(lambda: not proxy.connections)
+
+    run(scene)
+
+
+def test_large_bodies_cross_whole_to_a_caller_that_pauses(run):
+    body = bytes(range(256)) * 2**16
+
+    async def scene(provider, proxy, reader, writer):
+        provider.answer = lambda visit: visit.reply(visit.body)
+        for _ in range(2):
+            writer.write(POST.replace(b": 2", b": %d" % len(body)) + body)
+            await reader.readuntil(b"\r\n\r\n")
+            await until(lambda: not all(each.has_room for each in proxy.connections))
+            assert await reader.readexactly(len(body)) == body
+
+    run(scene)
+
+
+def test_a_refused_upload_is_drained(run):
+    async def scene(provider, proxy, reader, writer):
+        writer.write(POST.replace(b": 2", b": %d" % 10**12) + b"x" * 2**24)
+        await writer.drain()
+        assert b" 413 " in await reader.readline()
+
+    run(scene)
