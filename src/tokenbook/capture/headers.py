@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from msgspec.structs import replace
@@ -20,13 +21,18 @@ _TAG_HEADER = re.compile(r"x-tokenbook-(?:(feature|user|session)|tag-(.+))")
 
 
 def tag_in_header(name: str, value: str) -> tuple[str, str]:
+    return _tag_named(name), unquote(value) if "%" in value else value
+
+
+@lru_cache(maxsize=256)
+def _tag_named(name: str) -> str:
     found = _TAG_HEADER.fullmatch(name)
     if not found:
         # Passing over a misspelt tag would book the call as untagged, unnoticed.
         raise InputError(
             f"{name} is not a header of ours. Use x-tokenbook-feature, -user, -session or -tag-NAME"
         )
-    return found[1] or unquote(found[2]), unquote(value)
+    return found[1] or unquote(found[2])
 
 
 def tags_as_headers(tags: Tags) -> Iterator[tuple[str, str]]:

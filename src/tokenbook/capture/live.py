@@ -32,7 +32,7 @@ _serials = _Serials()
 
 def new_call_id(time_ms: int) -> str:
     # The time comes first so that ids sort by it, which keeps their index cheap to add to.
-    return f"{time_ms:011x}{_serials.take():013x}"
+    return (time_ms << 52 | _serials.take()).to_bytes(12).hex()
 
 
 class RecordSink(Protocol):

@@ -76,23 +76,29 @@ def _fold_segment(segment: Path, store: Store) -> None:
         while store.journal_offset(segment.name) < size:
             with store.writing(), segment.open("rb") as file:
                 offset = file.seek(store.journal_offset(segment.name))
+                block = file.read(BATCH_BYTES) + file.readline()
                 # A last line with no newline is still being written, or never will be. Then its
                 # request was not sent, or its reply not passed on.
-                lines = [line for line in file.readlines(BATCH_BYTES) if line.endswith(b"\n")]
-                if not lines:
+                block = block[: block.rfind(b"\n") + 1]
+                if not block:
                     return
-                store.add(_decode(lines, segment))
-                store.set_journal_offset(segment.name, offset + sum(map(len, lines)))
+                store.add(_decode(block, segment))
+                store.set_journal_offset(segment.name, offset + len(block))
 
 
-def _decode(lines: list[bytes], segment: Path) -> Iterable[Call]:
+def _decode(block: bytes, segment: Path) -> Iterable[Call]:
+    try:
+        return _RECORD.decode_lines(block)
+    except (msgspec.DecodeError, UnicodeError):
+        return _readable(filter(None, block.split(b"\n")), segment)
+
+
+def _readable(lines: Iterable[bytes], segment: Path) -> Iterable[Call]:
     for line in lines:
-        if line == b"\n":
-            continue
         try:
             yield _RECORD.decode(line)
         except (msgspec.DecodeError, UnicodeError) as error:
             kept = segment.with_name(UNREADABLE_FILE)
             with kept.open("ab") as file:
-                file.write(line)
+                file.write(line + b"\n")
             log.warning("A journal line cannot be read (%s). It is kept in %s.", error, kept)

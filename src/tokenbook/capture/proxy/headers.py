@@ -22,7 +22,7 @@ def split_request_headers(given: CIMultiDict[str]) -> tuple[CIMultiDict[str], Ta
     for name in map(str.lower, given):
         if name in _NOT_FORWARDED:
             headers.popall(name, None)
-        elif name.startswith(OUR_PREFIX) and name != KEY_HEADER:
+        elif OUR_PREFIX in name and name.startswith(OUR_PREFIX) and name != KEY_HEADER:
             headers.popall(name, None)
             tag, value = tag_in_header(name, given[name])
             tags[tag] = value
@@ -30,10 +30,11 @@ def split_request_headers(given: CIMultiDict[str]) -> tuple[CIMultiDict[str], Ta
 
 
 def drop_connection_headers(headers: CIMultiDict[str]) -> None:
-    if "connection" in headers:
-        _drop_those_named(headers)
-    for name in _HOP_BY_HOP.intersection(map(str.lower, headers)):
-        del headers[name]
+    for name in filter(headers.__contains__, _HOP_BY_HOP):
+        if name == "connection":
+            _drop_those_named(headers)
+        else:
+            del headers[name]
 
 
 def _drop_those_named(headers: CIMultiDict[str]) -> None:

@@ -62,7 +62,7 @@ class Reception:
         self, request: Exchange, settings: ProxySettings, use: Use, to: Target | None
     ) -> Admitted:
         headers, raw_path = request.headers, request.raw_path
-        address = unquote(raw_path)
+        address = unquote(raw_path) if "%" in raw_path else raw_path
         if PREFIX in address or KEY_HEADER in headers or PREFIX in "".join(headers.values()):
             try:
                 admitted = self._identify(headers, raw_path, use)

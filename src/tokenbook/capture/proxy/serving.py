@@ -1,7 +1,6 @@
 """A proxy on an event loop, with the housekeeping that it needs."""
 
 import asyncio
-import gc
 import logging
 import socket
 import ssl
@@ -13,6 +12,7 @@ from tokenbook.budgets.gate import Gate
 from tokenbook.capture.door import Door
 from tokenbook.capture.prompts import prompts_of
 from tokenbook.capture.proxy.app import Proxy
+from tokenbook.capture.proxy.collector import spare_the_collector
 from tokenbook.capture.proxy.reception import Reception
 from tokenbook.capture.tags import UNTAGGED, Tags
 from tokenbook.core.errors import LedgerError, TokenbookError
@@ -51,9 +51,7 @@ async def serving(
         settings, Door("proxy", journal, prices, gate, tags), reception or Reception(prices.home)
     )
     await _refresh(prices, gate, Complaint(log))
-    # Nearly all that a call allocates is freed by reference counts; the collector only costs time.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    spare_the_collector()
     loop = asyncio.get_running_loop()
     server = await loop.create_server(proxy.connection, sock=listener, backlog=BACKLOG, ssl=tls)
     # Apart, since counting a new budget may take long and the journal must not wait for that.

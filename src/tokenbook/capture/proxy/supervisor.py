@@ -3,7 +3,6 @@
 SQLite is written from here so that a slow disk or a locked database never stalls a stream.
 """
 
-import gc
 import logging
 import multiprocessing
 import signal
@@ -17,6 +16,7 @@ from typing import Any
 from tokenbook.budgets.counters import Counters
 from tokenbook.budgets.follow import follow_ledger
 from tokenbook.capture.own_proxies import announced
+from tokenbook.capture.proxy.collector import spare_the_collector
 from tokenbook.capture.proxy.listening import Certificate, listen
 from tokenbook.core.errors import InputError, LedgerError, SettingsError, TokenbookError
 from tokenbook.core.logs import Complaint
@@ -99,7 +99,7 @@ class Supervisor:
                 for worker in self._workers:
                     worker.wait_until_ready()
                 on_ready()
-                gc.freeze()
+                spare_the_collector()
                 while not self._signals:
                     time.sleep(FOLD_SECONDS)
                     self._fold(store)

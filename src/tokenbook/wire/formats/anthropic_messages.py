@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenbook.core.usage import Item, Usage
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
-from tokenbook.wire.decoding import ABSENT, decode, present
+from tokenbook.wire.decoding import ABSENT, decode
 from tokenbook.wire.format import Format, Scene
 from tokenbook.wire.names import error_name, tier_named
 
@@ -166,17 +166,16 @@ class Messages(Format):
         if not fields:
             return
         # A stream's counts are running totals, and it repeats only some of the fields.
-        for name, value in fields.items():
-            if value != ABSENT or name not in self._fields:
-                self._fields[name] = value
+        if known := self._fields:
+            fields = known | {k: v for k, v in fields.items() if v != ABSENT or k not in known}
+        self._fields = fields
         self.raw_usage = msgspec.json.encode(self._fields)
         tier = tier_named(self._text("service_tier"))
         self.tier = "fast" if self._text("speed") == "fast" else tier
         self.region = "us" if self._text("inference_geo") == "us" else None
 
     def _text(self, name: str) -> Any:
-        value = present(self._fields.get(name, ABSENT))
-        return value and msgspec.json.decode(value)
+        return msgspec.json.decode(self._fields[name]) if name in self._fields else None
 
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _COUNTS.decode(raw_usage)

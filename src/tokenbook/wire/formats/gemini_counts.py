@@ -40,10 +40,12 @@ def _media(shares: list[Share] | None) -> dict[str, int]:
 def _prompt_parts(counts: Counts) -> dict[str, int]:
     prompt, cached = counts.prompt_token_count or 0, counts.cached_content_token_count or 0
     cached_media = _media(counts.cache_tokens_details)
-    if cached > prompt or sum(cached_media.values()) > cached:
+    cached_text = cached - sum(cached_media.values())
+    if cached > prompt or cached_text < 0:
         raise InvalidCounts(f"the cache counts cannot be part of {prompt} prompt tokens")
-    parts = {"cache_read": cached - sum(cached_media.values())}
-    parts |= {f"cache_read_{medium}": tokens for medium, tokens in cached_media.items()}
+    parts = {"cache_read": cached_text}
+    for medium, tokens in cached_media.items():
+        parts[f"cache_read_{medium}"] = tokens
     # The prompt's list includes what was cached, whether or not the cache has a list of its own.
     uncached = prompt - cached
     media = _media(counts.prompt_tokens_details)

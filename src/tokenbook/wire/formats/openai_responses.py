@@ -1,7 +1,6 @@
 """OpenAI's Responses: plain, streamed, polled in the background, and compacted."""
 
 import re
-from collections import Counter
 from typing import Any
 
 import msgspec
@@ -92,8 +91,8 @@ TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed
 _FEE_OF_ITEM = {"file_search_call": "file_search", "image_generation_call": "image_generation"}
 
 
-def _tool_fees(response: _Response) -> Counter[str]:
-    fees: Counter[str] = Counter()
+def _tool_fees(response: _Response) -> dict[str, int]:
+    fees: dict[str, int] = {}
     searches = 0
     containers = set()
     for item in response.output or ():
@@ -105,7 +104,7 @@ def _tool_fees(response: _Response) -> Counter[str]:
         elif item.environment and item.environment.type == "container_reference":
             containers.add("shell")
         elif fee := _FEE_OF_ITEM.get(str(item.type)):
-            fees[fee] += 1
+            fees[fee] = fees.get(fee, 0) + 1
     stated = response.tool_usage and response.tool_usage.web_search
     if stated and stated.num_requests is not None:
         searches = stated.num_requests
@@ -181,7 +180,7 @@ class Responses(Format):
         reasoning = (counts.output_tokens_details or _NO_DETAILS).reasoning_tokens
         fees, images = _tool_fees(self._response), _image_usage(self._response)
         if images:
-            del fees["image_generation"]
+            fees.pop("image_generation", None)
         usage = token_usage(
             counts.input_tokens,
             {
