@@ -102,12 +102,13 @@ class Door:
         `key` is the name of the tokenbook key that it came with.
         """
         time_ms, journal, book = now_ms(), self.journal, self.prices.book
-        capture = Capture(book, to.provider, endpoint, asked)
         fingerprint, client = _caller(credential(headers), query, headers.get("user-agent"))
         tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
-        bodies, prefixes = book.settings.bodies, None
+        bodies, prefixes, kept = book.settings.bodies, None, asked
         if type(asked) is PromptedRequest:
             prefixes = prompts_of(self.prices.home).prefixes(asked, bodies)
+            kept = asked.without_prompt()
+        capture = Capture(book, to.provider, endpoint, kept)
         start = capture.start_record(
             new_call_id(time_ms),
             time_ms,

@@ -43,6 +43,10 @@ class PromptedRequest(Request, frozen=True, gc=False):
     cachedContent: Any = None
     cached_content: Any = None
 
+    def without_prompt(self) -> Request:
+        """For keeping while a reply streams, since the views keep the whole body in memory."""
+        return Request(*msgspec.structs.astuple(self)[: len(Request.__struct_fields__)])
+
     def whole_prompt(self) -> bytes:
         """In the order in which providers cache it. Empty if the provider holds a part of it."""
         if (

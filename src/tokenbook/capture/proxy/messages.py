@@ -49,7 +49,10 @@ class HttpConnection(asyncio.Protocol):
         self._unparsed = 0
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields.append((name.decode(), text_of(value.rstrip())))
+        try:
+            self._fields.append((name.decode(), value.rstrip().decode()))
+        except UnicodeDecodeError:
+            self._fields.append((name.decode(), text_of(value.rstrip())))
 
     def _take_headers(self) -> CIMultiDict[str]:
         """Trailers come after this, and are dropped when the next message begins."""
