@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -16,6 +17,13 @@ SHAPES = {
 
 def read(api, fields):
     return read_with_prompt(api, json.dumps(fields).encode())
+
+
+def test_a_request_without_its_prompt_lets_go_of_the_body():
+    body = json.dumps(SHAPES["chat"] | {"model": "m", "service_tier": "flex"}).encode()
+    holders = sys.getrefcount(body)
+    kept = read_with_prompt("chat", body).without_prompt()
+    assert (kept.model, kept.tier, sys.getrefcount(body) - holders) == ("m", "flex", 0)
 
 
 @pytest.mark.parametrize("api", SHAPES)

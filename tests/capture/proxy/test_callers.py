@@ -12,6 +12,7 @@ from tokenbook.budgets.gate import Gate
 from tokenbook.capture.door import Door
 from tokenbook.capture.proxy.app import Proxy
 from tokenbook.capture.proxy.callers import IDLE_SECONDS, LINGER_SECONDS, REQUEST_SECONDS
+from tokenbook.capture.proxy.listening import listen
 from tokenbook.capture.proxy.reception import Reception
 from tokenbook.capture.proxy.serving import new_loop
 from tokenbook.core.settings_file import load_settings
@@ -47,15 +48,13 @@ def run(request, product, contexts, caplog):
         prices = CurrentPrices(product.home, settings)
         with closing(Journal(product.home)) as journal:
             door = Door("proxy", journal, prices, Gate(prices, is_tended=True))
-            proxy, loop = Proxy(settings, door, Reception(product.home)), asyncio.get_running_loop()
-            server = await loop.create_server(proxy.connection, "127.0.0.1", 0, ssl=contexts[0])
-            address = server.sockets[0].getsockname()
-            reader, writer = await asyncio.open_connection(*address, ssl=contexts[1])
-            await until(lambda: proxy.connections)
-            yield proxy, reader, writer
-            writer.transport.abort()
-            server.close()
-            await proxy.drain()
+            proxy, listener = Proxy(settings, door, Reception(product.home)), listen("127.0.0.1", 0)
+            async with proxy.listening(listener, contexts[0]):
+                address = listener.getsockname()
+                reader, writer = await asyncio.open_connection(*address, ssl=contexts[1])
+                await until(lambda: proxy.connections)
+                yield proxy, reader, writer
+                writer.transport.abort()
 
     async def play(scene):
         async with asyncio.timeout(30), connected() as parts:
@@ -71,7 +70,7 @@ def run(request, product, contexts, caplog):
 def test_a_request_that_stalls_is_refused_and_then_dropped(run, sent):
     async def scene(provider, proxy, reader, writer):
         writer.write(sent)
-        await until(lambda: all(each.deadline == REQUEST_SECONDS for each in proxy.connections))
+        await until(lambda: all(each.deadline < IDLE_SECONDS for each in proxy.connections))
         proxy.tick(REQUEST_SECONDS + 1)
         assert b" 408 " in await reader.readline()
         proxy.tick(LINGER_SECONDS + 1)
@@ -90,7 +89,7 @@ def test_a_slow_reply_is_waited_for_and_an_idle_caller_is_not(run):
         proxy.tick(10 * IDLE_SECONDS)
         await asyncio.to_thread(visits[0].reply, b"late")
         await reader.readuntil(b"late")
-        proxy.tick(IDLE_SECONDS - 1)
+        proxy.tick(IDLE_SECONDS - 60)
         writer.write(POST + b"{}")
         await until(lambda: len(visits) == 2)
         visits[1].hang_up()

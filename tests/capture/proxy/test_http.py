@@ -227,10 +227,7 @@ def test_a_line_break_cannot_reach_a_header_through_translation(server, upstream
     asked = {"messages": [{"role": "user", "content": "a"}], "a\r\nx-planted: 1": 1}
     for model in ("anthropic/m", "gemini/m HTTP/1.1\r\nx-planted: 1\r\nx: "):
         reply = server.request("/v1/chat/completions", asked | {"model": model})
-        assert (reply.status < 500 or "gemini" in model, reply.getheader("x-planted")) == (
-            True,
-            None,
-        )
+        assert (reply.status != 500, reply.getheader("x-planted")) == (True, None)
     assert not any("x-planted" in seen.headers for seen in upstream.visits)
 
 

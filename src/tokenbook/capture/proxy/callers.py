@@ -5,9 +5,10 @@ It is made of callbacks, as a task for each call would cost more than the meteri
 
 import asyncio
 import socket
+import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, cast
 
 import httptools
@@ -30,6 +31,7 @@ IDLE_SECONDS = 3700
 REQUEST_SECONDS = 60
 # Closing on unread bytes resets a connection, which can cost the caller our refusal.
 LINGER_SECONDS = 30
+BACKLOG = 4096
 _FRAMING = ("content-length", "transfer-encoding")
 
 
@@ -51,6 +53,30 @@ class HttpServer(ABC):
     def failed(self, exchange: Exchange, error: Exception) -> None:
         """Answers a request whose handling has raised."""
 
+    @abstractmethod
+    async def drain(self) -> None: ...
+
+    @asynccontextmanager
+    async def listening(
+        self, listener: socket.socket, tls: ssl.SSLContext | None = None
+    ) -> AsyncIterator[None]:
+        """Takes requests until the block ends, and then lets those in hand finish."""
+        server = await self.loop.create_server(
+            lambda: CallerConnection(self), sock=listener, backlog=BACKLOG, ssl=tls
+        )
+        ticking = self.loop.create_task(self._keep_time())
+        try:
+            with closing(server):
+                yield
+            await self.drain()
+        finally:
+            ticking.cancel()
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self.tick(1)
+
     @property
     def is_busy(self) -> bool:
         self.writes.flush()
@@ -61,9 +87,6 @@ class HttpServer(ABC):
             task.cancel()
         for connection in list(self.connections):
             connection.transport.close()
-
-    def connection(self) -> "CallerConnection":
-        return CallerConnection(self)
 
     def spawn(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
         def done(task: asyncio.Task[None]) -> None:

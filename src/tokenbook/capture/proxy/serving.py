@@ -22,7 +22,6 @@ from tokenbook.ledger.journal import Journal
 from tokenbook.pricing.current import CurrentPrices
 
 SYNC_SECONDS = 1
-BACKLOG = 4096
 
 log = logging.getLogger(__name__)
 
@@ -52,15 +51,11 @@ async def serving(
     )
     await _refresh(prices, gate, Complaint(log))
     spare_the_collector()
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(proxy.connection, sock=listener, backlog=BACKLOG, ssl=tls)
     # Apart, since counting a new budget may take long and the journal must not wait for that.
-    jobs = _sync(journal), _keep_current(prices, gate), _keep_time(proxy)
-    chores = [loop.create_task(job) for job in jobs]
+    chores = [asyncio.create_task(job) for job in (_sync(journal), _keep_current(prices, gate))]
     try:
-        yield
-        server.close()
-        await proxy.drain()
+        async with proxy.listening(listener, tls):
+            yield
     finally:
         for chore in chores:
             chore.cancel()
@@ -83,12 +78,6 @@ async def _keep_current(prices: CurrentPrices, gate: Gate) -> None:
     while True:
         await asyncio.sleep(SYNC_SECONDS)
         await _refresh(prices, gate, complaint)
-
-
-async def _keep_time(proxy: Proxy) -> None:
-    while True:
-        await asyncio.sleep(SYNC_SECONDS)
-        proxy.tick(SYNC_SECONDS)
 
 
 async def _sync(journal: Journal) -> None:

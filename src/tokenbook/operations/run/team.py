@@ -1,6 +1,5 @@
 """A run's proxy when TOKENBOOK_SERVER is set: its rows and holds go there, as a tracker's do."""
 
-import asyncio
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -29,7 +28,5 @@ async def serving_for_team(
         books.connect()
         keeper = Bookkeeper(books)
         keeper.tags, keeper.listeners = tags, (spent,)
-        proxy = Proxy(settings, keeper.door(), Reception(home))
-        with closing(await asyncio.get_running_loop().create_server(proxy, sock=listener)):
+        async with Proxy(settings, keeper.door(), Reception(home)).listening(listener):
             yield
-        await proxy.drain()
