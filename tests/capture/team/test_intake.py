@@ -13,6 +13,12 @@ from tests.support.replies import MODEL
 NOW = int(time.time() * 1000)
 
 
+@pytest.fixture(autouse=True)
+def now(monkeypatch):
+    """A hold must be dated within five minutes, and this module may be loaded long before."""
+    monkeypatch.setitem(globals(), "NOW", int(time.time() * 1000))
+
+
 def start(team, **more):
     fields = {"v": 1, "id": "call-1", "time_ms": NOW, "price_time_ms": NOW, "recorded_ms": NOW}
     fields |= {"source": "track", "provider": "openai", "api": "chat", "endpoint": "/v1/chat"}
