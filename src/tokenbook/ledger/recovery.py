@@ -8,7 +8,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain, groupby, takewhile
+from itertools import chain, groupby
 from pathlib import Path
 
 import filelock
@@ -89,7 +89,7 @@ def _fold_segments(segments: Iterable[Path], store: Store) -> None:
                 segment, size = waiting[0]
                 offset = store.journal_offset(segment.name)
                 lines = _whole_lines(segment, offset, room)
-                taken = sum(map(len, lines))
+                taken = len(lines)
                 if not lines or offset + taken >= size:
                     waiting.popleft()
                 if lines:
@@ -99,23 +99,29 @@ def _fold_segments(segments: Iterable[Path], store: Store) -> None:
             store.add(records)
 
 
-def _whole_lines(segment: Path, offset: int, about_bytes: int) -> list[bytes]:
+def _whole_lines(segment: Path, offset: int, about_bytes: int) -> bytes:
     with suppress(FileNotFoundError), segment.open("rb") as file:
         file.seek(offset)
+        block = file.read(about_bytes) + file.readline()
         # A last line with no newline is still being written, or never will be. Then its request
         # was not sent, or its reply not passed on.
-        return list(takewhile(lambda line: line.endswith(b"\n"), file.readlines(about_bytes)))
-    return []
+        return block[: block.rfind(b"\n") + 1]
+    return b""
 
 
-def _decode(lines: list[bytes], segment: Path) -> Iterable[Call]:
+def _decode(block: bytes, segment: Path) -> Iterable[Call]:
+    try:
+        return _RECORD.decode_lines(block)
+    except (msgspec.DecodeError, UnicodeError):
+        return _readable(filter(None, block.split(b"\n")), segment)
+
+
+def _readable(lines: Iterable[bytes], segment: Path) -> Iterable[Call]:
     for line in lines:
-        if line == b"\n":
-            continue
         try:
             yield _RECORD.decode(line)
         except (msgspec.DecodeError, UnicodeError) as error:
             kept = segment.with_name(UNREADABLE_FILE)
             with kept.open("ab") as file:
-                file.write(line)
+                file.write(line + b"\n")
             log.warning("A journal line cannot be read (%s). It is kept in %s.", error, kept)
