@@ -4,7 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import budgets, imports, in_process, pages, proxies, tracking, translation
+from bench import (
+    budgets,
+    counters,
+    imports,
+    in_process,
+    large,
+    pages,
+    proxies,
+    servers,
+    tracking,
+    translation,
+)
 
 parser = argparse.ArgumentParser(prog="python -m bench")
 parser.add_argument("--proxies", nargs="+", choices=proxies.PROXIES, default=list(proxies.PROXIES))
@@ -16,11 +27,14 @@ PARTS = {
     "meter": in_process.meter,
     "proxy": lambda folder: proxies.run(folder, options.proxies, options.rounds, options.seconds),
     "budgets": lambda folder: budgets.run(folder, options.rounds, options.seconds),
+    "counters": counters.run,
     "translation": lambda folder: translation.run(folder, options.rounds, options.seconds),
     "tracking": tracking.run,
     "pages": pages.run,
     "imports": imports.run,
     "commands": lambda folder: in_process.commands(folder, options.calls),
+    # Its ledgers take 8 GB and long to build, so they are kept.
+    "large": lambda _: large.run(servers.PEER_ENVIRONMENTS / "ledgers"),
 }
 parser.add_argument("--only", choices=PARTS)
 options = parser.parse_args()
