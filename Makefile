@@ -10,8 +10,10 @@ serve: .venv/.product
 demo: .venv/.product
 	$(BIN)/tokenbook demo $(ARGS)
 
+# Compiled first, since the tests start the command many times and Python may be told to cache nothing.
 test: .venv/.dev examples/node/node_modules
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -27,7 +27,7 @@ SIGNS = (
     "\nBcc", "# Head", "\x1b", "\u202e",
 )  # fmt: skip
 TEXT = " ".join(map(quoted, TAGS))
-SLACK = "slack://T1JJ3T3L2/A1BRTD4JD/TIiajkdnlazkcOXrIdevi7FQ"
+SLACK = "slack://TTEAM0001/BHOOK0001/madeUpForTheseTests00001"
 DISCORD = f"discord://{'1' * 24}/{'t' * 64}"
 TELEGRAM = "tgram://123456789:abcdefg_hijklmnop/100"
 

@@ -53,7 +53,11 @@ def test_retry_after_is_waited_for(server, fetch, waits):
     assert waits == [7, 7]
 
 
-@pytest.mark.parametrize("retry_after", ["3600", format_datetime(datetime.now(UTC) + timedelta(1))])
+@pytest.mark.parametrize(
+    "retry_after",
+    ["3600", format_datetime(datetime.now(UTC) + timedelta(1))],
+    ids=["seconds", "date"],
+)
 def test_a_long_wait_is_refused(server, fetch, waits, retry_after):
     server.fail(429, retry_after=retry_after)
     with pytest.raises(TokenbookError, match=r"429.*try again later"):
