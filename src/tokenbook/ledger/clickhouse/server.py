@@ -93,7 +93,11 @@ class Server:
             )
             self._column_types[table] = context.column_types
             context.req_block_size = len(rows)
-            client.insert(data=list(zip(*rows, strict=True)), context=context)
+            columns = list(zip(*rows, strict=True))
+            try:
+                client.insert(data=columns, context=context)
+            finally:
+                columns.clear()  # The context is a cycle, and would keep them until collected.
 
     def ledger_id(self, may_create: bool) -> str | None:
         """What tells this ledger from every other. Its schema is brought up to date."""
