@@ -11,6 +11,8 @@ import pytest
 from tests.support import replies
 from tests.support.clickhouse import use_store
 from tests.support.product import CASES, Product, eventually
+from tests.support.records import started
+from tokenbook.ledger.journal import Journal
 from tokenbook.operations.demo.home import fill_home
 
 CHAT = "/openai/v1/chat/completions"
@@ -186,6 +188,59 @@ def test_erasing_leaves_alike_names_alone(product):
     for name in ("user-1", "1"):
         product.run("prune", "--user", name, "--apply")
     assert {row.user: row.session for row in product.rows()} == others | {"(erased)": "(erased)"}
+
+
+@pytest.mark.parametrize("name", ["a", "1", "chat"])
+def test_erasing_a_common_word_leaves_others_as_they_are(product, provider, name):
+    provider.answer = lambda visit: visit.reply(replies.chat(f"reply-{len(provider.visits)}"))
+    ask = {"model": replies.MODEL, "messages": [{"role": "user", "content": "1 is a chat"}]}
+    shared = {"x-tokenbook-feature": "a-chat-1", "x-tokenbook-tag-team": "red"}
+    other = {"x-tokenbook-user": "u2", "x-tokenbook-session": "a-chat-1"}
+    with product.serving(provider.url, settings="[bodies]\nstore = true\n") as server:
+        for own in ({"x-tokenbook-user": name}, other):
+            assert server.request(CHAT, ask, shared | own).status == 200
+        eventually(lambda: len(files_with(product.home / "bodies", "is a chat")) == 2)
+        eventually(lambda: spend(product, "feature") == {"a-chat-1": (2, "0.006")})
+        others = product.rows()[1]
+        assert "stays in 2 calls" in product.run("prune", "--user", name, "--apply").stdout
+        assert files_with(product.home, f'"user":"{name}"') == []
+    assert others in product.rows()
+    assert len(files_with(product.home / "bodies", "is a chat")) == 1
+    assert spend(product, "feature") == {"a-chat-1": (2, "0.006")}
+    assert spend(product, "user") == {"(erased)": (1, "0.003"), "u2": (1, "0.003")}
+    product.run("prune", "--user", name, "--everywhere", "--apply")
+    assert spend(product, "feature") == {"(erased)": (2, "0.006")}
+    assert files_with(product.home, "a-chat-1") == files_with(product.home, "is a chat") == []
+
+
+def test_erasing_says_which_budgets_it_changes(product):
+    product.add(chat("a", user=NAME, team="red"), chat("b", user="u2", team="red"))
+    rules = {
+        "each": 'per = "user"',
+        "teams": 'per = "tag:team"',
+        "the rest": f'unless = {{ user = "{NAME}" }}',
+        "all": "",
+    }
+    with (product.home / "tokenbook.toml").open("a") as settings:
+        for name, rule in rules.items():
+            settings.write(f'\n[[budgets]]\nname = "{name}"\nlimit_usd = 1\n')
+            settings.write(f'period = "total"\n{rule}\n')
+    said = product.run("prune", "--user", NAME, "--forget", "tag:team").stdout
+    assert [line for line in said.splitlines() if "budget '" in line] == [
+        "Under the budget 'each', $0.0030 that is spent can then be spent again.",
+        "Under the budget 'teams', $0.0030 that is spent can then be spent again.",
+        "The budget 'the rest' then counts $0.0030 that it has left out so far.",
+    ]
+
+
+def test_a_call_that_has_not_ended_forgets_its_tags_too(product):
+    with closing(Journal(product.home)) as journal:
+        journal.append(started("job", user=NAME, tags={"mail": "x@example.com"}, revision=2))
+    product.run("prune", "--user", NAME, "--forget", "tag:mail", "--apply")
+    assert [(row.usage_status, row.tags) for row in product.rows()] == [
+        ("pending", {"mail": "(pruned)"})
+    ]
+    assert files_with(product.home, "x@example.com") == []
 
 
 @pytest.mark.parametrize("name", [NAME, 'CORP\\"사용자" 100%'])

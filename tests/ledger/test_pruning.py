@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from tests.support.clickhouse import use_store
 from tests.support.records import NOON, finished, random_records, started
 from tokenbook.budgets.release import release_holds
+from tokenbook.core.call import Charge
 from tokenbook.core.dimensions import FIELDS
-from tokenbook.core.periods import zone_named
+from tokenbook.core.periods import DAY_MS, now_ms, zone_named
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.ledger import catch_up
 from tokenbook.ledger.query import Query
@@ -110,3 +111,31 @@ def test_summed_latencies_are_in_means_and_not_in_percentiles(books):
     assert books.store.percentiles(Query(), (99,))[()].latency_ms == {99: 30}
     (sizes,) = books.store.call_sizes(Query()).values()
     assert (sizes.mean_nanos, sizes.dearest_nanos) == (80, 100)
+
+
+def test_a_short_id_that_comes_round_again_is_not_taken_for_a_cut_call(books):
+    cut, next_week = {"usage_status": "partial"}, {"time_ms": NOON + 7 * DAY_MS}
+    add(books, finished("cut", "id-1", 1, **cut), finished("whole", "id-2", 2))
+    pruning.prune(books, LATER, ())
+    add(books, finished("the cut one's end", "id-1", 1000, source="import"))
+    add(books, finished("new", "id-1", 10, **next_week))
+    add(books, finished("new and cut", "id-2", 20, **cut, **next_week))
+    assert total(books) == (4, 33)
+
+
+def test_a_cache_that_is_still_kept_can_take_a_new_end(books):
+    end_ms = now_ms() + DAY_MS
+    add(books, finished("kept", "c1", expires_ms=end_ms), finished("over", "c2", expires_ms=NOON))
+    pruning.prune(books, LATER, ())
+    add(books, finished("longer", "c1", expires_ms=end_ms + DAY_MS, creates=False))
+    ends = {call.summarizes: call.expires_ms for call in books.store.calls(Query())}
+    assert ends == {None: end_ms + DAY_MS, 1: None}
+
+
+def test_prompts_stay_on_their_side_of_a_threshold_that_an_earlier_price_had(books):
+    for size in (100_000, 250_000):
+        line = Charge("claude-sonnet-4-6", "input", size, size, None, "test", size)
+        add(books, finished(f"c{size}", tokens=size, provider="anthropic", charges=(line,)))
+    pruning.prune(books, LATER, ())
+    lines = books.store.charge_sums(Query(), [200_000])
+    assert {line.above: line.quantity for line in lines} == {0: 100_000, 200_000: 250_000}

@@ -13,6 +13,7 @@ from tokenbook.views.tables import amounts, printable
 
 _BEFORE_HELP = "Replace the calls before this day with summaries: 2026-12-20, 2026-12 or 90d."
 _FORGET_HELP = "Leave these out of the summaries: user, session or tag:NAME. Repeatable."
+_EVERYWHERE_HELP = "Take the name out of others' calls and prompts, even if it is a common word."
 _NOT_YET = "Nothing has changed yet. Add --apply to do it. It cannot be undone."
 
 
@@ -20,6 +21,7 @@ def prune(
     before: Annotated[str | None, typer.Option(metavar="DATE", help=_BEFORE_HELP)] = None,
     user: Annotated[str | None, typer.Option(metavar="NAME", help="Erase this user.")] = None,
     forget: Annotated[list[str] | None, typer.Option(metavar="FIELDS", help=_FORGET_HELP)] = None,
+    everywhere: Annotated[bool, typer.Option("--everywhere", help=_EVERYWHERE_HELP)] = False,
     apply: Annotated[bool, typer.Option("--apply", help="Make the changes.")] = False,
 ) -> None:
     """Drop old calls, or erase one user, and keep the totals."""
@@ -27,12 +29,14 @@ def prune(
 
     if (before is None) == (user is None):
         raise InputError("Give either --before DATE, to drop old calls, or --user NAME, to erase.")
+    if everywhere and user is None:
+        raise InputError("--everywhere goes with --user NAME.")
     fields = fields_to_forget(forget or ())
     with open_books(default_home()) as books:
         if before is not None:
             _drop_old(books, before, fields, apply)
         elif user is not None:
-            _erase(books, user, fields, apply)
+            _erase(books, user, fields, everywhere, apply)
 
 
 def _calls(count: int) -> str:
@@ -68,12 +72,12 @@ def _drop_old(books: Books, before: str, forget: list[str], apply: bool) -> None
         print(_NOT_YET)
 
 
-def _erase(books: Books, name: str, forget: list[str], apply: bool) -> None:
+def _erase(books: Books, name: str, forget: list[str], everywhere: bool, apply: bool) -> None:
     from tokenbook.core.erasure import ERASED
     from tokenbook.operations.erase import erase
 
     forget = [field for field in forget if field not in ("user", "session")]  # They go anyway.
-    found = erase(books, name, forget, apply)
+    found = erase(books, name, forget, everywhere, apply)
     done, shown = "are now" if apply else "would become", printable(name)
     if found.calls:
         calls = _sum(found.calls, found.not_priced, found.cost_nanos)
@@ -82,7 +86,18 @@ def _erase(books: Books, name: str, forget: list[str], apply: bool) -> None:
         print(f"No call has the user {shown}.")
     if found.mentions:
         fate = "has been" if apply else "would be"
-        print(f"The name {fate} taken out of the tags of {_calls(found.mentions)} of others.")
+        print(f"The name {fate} taken out of {_calls(found.mentions)} of others.")
+    if found.spared is not None:
+        print(
+            f"{shown} may mean something else too, so it stays in {_calls(found.spared)}, and in "
+            "others' prompts and alerts. If it always means this user, add --everywhere."
+        )
+    for budget, nanos in found.freed.items():
+        usd = amounts([nanos])[0]
+        print(f"Under the budget {budget!r}, {usd} that is spent can then be spent again.")
+    for budget, nanos in found.charged.items():
+        usd = amounts([nanos])[0]
+        print(f"The budget {budget!r} then counts {usd} that it has left out so far.")
     if found.kept_tags and not apply:
         tags = printable(",".join(f"tag:{tag}" for tag in sorted(found.kept_tags)[:20]))
         print(f"Some tags would stay. If they identify the user, add --forget {tags}.")

@@ -11,13 +11,15 @@ from xxhash import xxh3_64_intdigest
 
 from tokenbook.core.call import Call
 from tokenbook.core.merge import UNIQUE_ID_LENGTH, Row, counts_of
+from tokenbook.core.periods import DAY_MS
 
 Mark = tuple[int, int]
 # By hash.
 Details = dict[int, list[int]]
 
-# A record's detail is 0, a reply's 1 or a hash of its counts, and a user's the time of erasure.
-OF_A_RECORD, _ANY_COUNTS = 0, 1
+# A record's detail is 0, and a user's the time of erasure. A reply's is 1 or a hash of its counts,
+# and above those 16 bits its day, if its id is short enough to come round again.
+OF_A_RECORD, _ANY_COUNTS, _A_DAY = 0, 1, 2**16
 _NUMBERS = msgspec.msgpack.Decoder(list[int])
 _encode = msgspec.json.Encoder().encode
 
@@ -38,9 +40,11 @@ def user_hash(name: str) -> int:
     return _hash("user", name)
 
 
-def _counts_detail(record: Call) -> int:
+def _reply_detail(record: Call) -> int:
     is_sure = record.usage_status == "final" and not record.retold
-    return 2 + _hash(counts_of(record)) % 65534 if is_sure else _ANY_COUNTS
+    counts = 2 + _hash(counts_of(record)) % (_A_DAY - 2) if is_sure else _ANY_COUNTS
+    is_short = len(record.response_id or "") < UNIQUE_ID_LENGTH
+    return record.time_ms // DAY_MS * _A_DAY * is_short + counts
 
 
 def is_marked(record: Call, known: Details) -> bool:
@@ -51,8 +55,13 @@ def is_marked(record: Call, known: Details) -> bool:
         return False
     if not (details := known.get(reply_hash(record.provider, record.response_id))):
         return False
-    own = _counts_detail(record)
-    return own == _ANY_COUNTS or _ANY_COUNTS in details or own in details
+    own_day, own = divmod(_reply_detail(record), _A_DAY)
+    # Such a record has a time of its own, which need not be the reply's.
+    is_untimed = record.retold or not record.creates
+    return any(
+        is_untimed or abs(day - own_day) <= 1 if _ANY_COUNTS in (own, counts) else counts == own
+        for day, counts in (divmod(detail, _A_DAY) for detail in details)
+    )
 
 
 def marks_of(row: Row) -> Iterator[Mark]:
@@ -62,7 +71,7 @@ def marks_of(row: Row) -> Iterator[Mark]:
     if not call.summarizes:
         yield from ((id_hash(record.id), OF_A_RECORD) for record in row.records or (call,))
         if call.response_id:
-            yield reply_hash(call.provider, call.response_id), _counts_detail(call)
+            yield reply_hash(call.provider, call.response_id), _reply_detail(call)
 
 
 def marks_in(call: Call) -> list[Mark]:

@@ -1,6 +1,6 @@
 """Replaces calls that no report can tell apart with one row that holds their sums."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -14,13 +14,16 @@ from tokenbook.core.call import FIRST_RESULT, TOKEN_FIELDS, Call, Charge
 from tokenbook.core.dimensions import FIELDS, TAG_PREFIX
 from tokenbook.core.marks import marks_of, packed
 from tokenbook.core.merge import Row
-from tokenbook.core.periods import SLOT_MS
+from tokenbook.core.periods import SLOT_MS, now_ms
 from tokenbook.core.usage import SETTLED
 
 # In place of a value that was forgotten. Null would say that the call never had one.
 PRUNED = "(pruned)"
 # So that a summary's marks, and its line in an export, stay small.
 MOST_CALLS = 2000
+
+# The prompt sizes at which the price of a provider's, account's and API's model has ever changed.
+Thresholds = Callable[[str, str, str, str], Iterable[int]]
 
 _KEPT = (*FIELDS, "asked_model", "region", "completion_window", "mode", "cost_note", "retold")
 _SUMMED = (*TOKEN_FIELDS, "latency_ms", "first_token_ms", "cost_nanos", "list_nanos")
@@ -29,8 +32,8 @@ _shape = attrgetter("model", "kind", "rate", "source")
 
 
 def can_be_summarized(call: Call) -> bool:
-    """A call that has not ended must still take its result, and a settled job hides its polls."""
-    return call.usage_status not in ("pending", SETTLED)
+    """A call must still take its result and a cache a new end. A settled job hides its polls."""
+    return call.usage_status not in ("pending", SETTLED) and (call.expires_ms or 0) <= now_ms()
 
 
 def without(call: Call, dimensions: Collection[str]) -> Call:
@@ -42,11 +45,11 @@ def without(call: Call, dimensions: Collection[str]) -> Call:
     return replace(call, tags=tags, **named)
 
 
-def summaries_of(rows: Iterable[Row]) -> list[Row]:
+def summaries_of(rows: Iterable[Row], thresholds: Thresholds) -> list[Row]:
     groups: dict[object, list[list[Row]]] = {}
     room: dict[object, int] = {}
     for row in rows:
-        key, weight = _likeness(row.call), row.call.weight
+        key, weight = (_likeness(row.call), _bands(row.call, thresholds)), row.call.weight
         if room.get(key, 0) < weight:
             groups.setdefault(key, []).append([])
             room[key] = MOST_CALLS
@@ -65,6 +68,16 @@ def _likeness(call: Call) -> object:
         tuple(sorted(call.tags.items())),
         tuple([value is None for value in (*_summed(call), call.price_time_ms)]),
         tuple([(_shape(line), line.cost_nanos is None) for line in call.charges]),
+    )
+
+
+def _bands(call: Call, thresholds: Thresholds) -> tuple[int, ...]:
+    """`explain` and `reconcile` part prompts by these, even where the rates are equal."""
+    offer = call.provider, call.account or "", call.api
+    return tuple(
+        sum(line.context_tokens > edge for edge in thresholds(*offer, line.model))
+        for line in call.charges
+        if line.model
     )
 
 
@@ -121,7 +134,7 @@ def _line(alike: tuple[Charge, ...]) -> Charge:
     return replace(
         first,
         quantity=sum(line.quantity for line in alike),
-        # The lines share their rate, and so the band that any one of their prompts is in.
+        # The lines share the band that any one of their prompts is in.
         context_tokens=max(line.context_tokens for line in alike),
         cost_nanos=None if first.cost_nanos is None else nanos,
     )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from datetime import date, timedelta
+from functools import cache
 
 import msgspec
 
@@ -72,9 +73,17 @@ def prune(books: Books, before: date, forget: Collection[str]) -> None:
             family = store.rows_touched_by(records_of(found)).values()
             rows = free_to_go(books, family, lambda row: row.call.time_ms < end_ms)
             bodies.erase(record.id for record in records_of(rows))
-            summaries = summaries_of(Row(without(r.call, forget), r.records) for r in rows)
-            store.replace_rows(rows, summaries)
+            store.replace_rows(rows, summarized(books, rows, forget))
     store.purge(None)
+
+
+def summarized(books: Books, rows: Iterable[Row], forget: Collection[str]) -> list[Row]:
+    @cache
+    def thresholds(provider: str, account: str, api: str, model: str) -> set[int]:
+        offers = books.prices.lookup.offers(provider, account, api, model)
+        return {band.above for offer in offers for band in offer.card.bands}
+
+    return summaries_of((Row(without(r.call, forget), r.records) for r in rows), thresholds)
 
 
 def free_to_go(books: Books, rows: Iterable[Row], is_wanted: Callable[[Row], bool]) -> list[Row]:
