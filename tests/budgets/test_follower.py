@@ -3,6 +3,7 @@
 import random
 from contextlib import ExitStack, closing, nullcontext
 from datetime import UTC
+from functools import partial
 from unittest.mock import Mock
 from zoneinfo import ZoneInfo
 
@@ -10,6 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.budgets import budget
+from tests.support.clickhouse import ClickHouse, ledger_at
 from tests.support.records import finished, started, unchanged
 from tests.support.valkey import ValkeyServer
 from tokenbook.budgets import follower
@@ -113,6 +115,19 @@ def test_a_call_that_is_stored_in_the_middle_of_a_round_counts_once(rig, monkeyp
     assert (rig.figures(), rig.leader.counters.calls()) == ((34, 0), {})
 
 
+def test_a_call_from_a_proxy_whose_clock_is_ahead_never_drops_out(rig):
+    rig.now += 500
+    start = rig.hold("a", 50)
+    rig.leader.counters.settle("a", 30)
+    rig.add(result(start, 30))
+    rig.now -= 500
+    for _ in range(2):
+        rig.round()
+        assert rig.figures() == (30, 0)
+        rig.now += 1000
+    assert rig.leader.counters.calls() == {}
+
+
 def test_calls_that_wait_for_hours_in_another_journal_are_not_freed(rig):
     settled, in_flight = rig.hold("a", 50), rig.hold("b", 7)
     rig.leader.counters.settle("a", 30)
@@ -153,6 +168,8 @@ def test_emptied_counters_admit_nothing_until_spend_and_holds_are_counted_again(
 @pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
 def test_that_count_waits_for_a_proxy_with_calls_in_its_journal(rig, valkey, tmp_path):
     waiting, behind = result(rig.hold("a", 50), 30), rig.follower(tmp_path / "behind")
+    ledger = partial(ledger_at, tmp_path / "behind", rig.settings.store)
+    behind.keep_level(rig.settings, UTC, ledger)
     valkey.empty()
     with pytest.raises(LedgerError, match="away"):
         behind.keep_level(rig.settings, UTC, Mock(side_effect=LedgerError("It is away.")))
@@ -219,6 +236,31 @@ def test_counters_that_follow_one_sqlite_ledger_are_not_taken_for_anothers(rig, 
     other = rig.follower(tmp_path / "other")
     assert (rig.round(other), other.progress().scope_ids) == (False, frozenset())
     assert "budgets of another ledger" in other.why_not_counted()
+
+
+@pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
+def test_nor_are_those_of_a_database_of_the_same_name_on_another_server(rig, tmp_path):
+    rig.add(spent("a", 20, NOW - 1))
+    rig.round()
+    with ClickHouse(tmp_path / "engine") as engine:
+        url = f"{engine.base_url}/{rig.settings.store_service.database}"
+        settings, other = replace(rig.settings, store=url), rig.follower(tmp_path / "other")
+        ledger = partial(ledger_at, tmp_path / "other", url)
+        assert not other.keep_level(settings, UTC, ledger)
+    assert (rig.figures(), other.progress().scope_ids) == ((20, 0), frozenset())
+    assert "budgets of another ledger" in other.why_not_counted()
+
+
+@pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
+def test_a_store_that_the_settings_no_longer_name_is_not_followed(rig, tmp_path):
+    rig.add(spent("a", 20, NOW - 1))
+    rig.round()
+    with pytest.raises(LedgerError, match="`store` has changed"):
+        rig.round(rig.follower(), parse_settings(PER_USER))
+    joining = rig.follower(tmp_path / "joining")
+    with pytest.raises(LedgerError, match="`store` has changed"):
+        joining.keep_level(rig.settings, UTC, partial(ledger_at, tmp_path / "joining", None))
+    assert rig.figures() == (20, 0)
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,19 @@ def test_days_stay_the_users_while_a_new_budget_cannot_be_counted(home, monkeypa
     assert [caller.call(early), caller.call(early, feature="chat")] == [402, 503]
 
 
+def test_a_count_by_another_process_serves_when_the_ledger_then_fails(home, monkeypatch):
+    caller, other = Caller(home, budget(limit=1)), Caller(home)
+    opens = gate.open_ledger
+
+    def fail_after_the_others_count(*_):
+        monkeypatch.setattr(gate, "open_ledger", opens)
+        other.gate.catch_up()
+        raise LedgerError("It is away.")
+
+    monkeypatch.setattr(gate, "open_ledger", fail_after_the_others_count)
+    assert [caller.call(), caller.call()] == [200, 402]
+
+
 def test_threads_do_not_take_turns_to_wait_for_a_locked_ledger(home, monkeypatch):
     caller, arrived, waits = Caller(home, budget(limit=100)), Barrier(8), []
 

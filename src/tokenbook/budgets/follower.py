@@ -8,7 +8,7 @@ it, since the counters take a step only from the mark at which it was begun.
 import os
 import platform
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import tzinfo
 from pathlib import Path
 from time import monotonic
@@ -19,9 +19,12 @@ from tokenbook.budgets.follow import claim_on, follow_ledger
 from tokenbook.budgets.scope import Scope, blocking_scopes
 from tokenbook.budgets.tally import Tally
 from tokenbook.core.call import Call
+from tokenbook.core.errors import LedgerError
 from tokenbook.core.merge import lost
 from tokenbook.core.periods import HOUR_MS, now_ms
 from tokenbook.core.settings import Settings
+from tokenbook.ledger.ledger import explained_failures
+from tokenbook.ledger.location import location_of
 from tokenbook.ledger.store import Store
 
 # A hold with no result after this long counts as spent. A result that comes later replaces that.
@@ -33,6 +36,7 @@ _REST = 5
 _LONGEST_REST_SECONDS = 30
 _IDS_AT_ONCE = 5000
 _TAKEOVER_MS = 5000
+_NEVER_REACHED = "a server that this home folder has yet to reach"
 _ANOTHER_LEDGER = (
     "The server in `counters` holds the budgets of another ledger. Give all proxies the same "
     "`store`, or this one another database number in `counters`."
@@ -57,10 +61,14 @@ class Follower:
     def take_up(self, settings: Settings) -> None:
         if (settings.store, settings.counters) != (self._settings.store, self._settings.counters):
             self.close()
-            own = self._name if settings.counters_service else None
-            self._ledger = settings.store_service.database if settings.store_service else own
             self._counters, self._has_seen_counts = None, False
         self._settings = settings
+        if settings.store:  # By its id, since two servers may have databases of one name.
+            with explained_failures(self._home):
+                location = location_of(self._home)
+            self._ledger = location.ledger_id if location else _NEVER_REACHED
+        else:
+            self._ledger = self._name if settings.counters_service else None
 
     @property
     def counters(self) -> Counters:
@@ -103,11 +111,15 @@ class Follower:
         """One round. False if it is not this follower's turn, or not yet."""
         self.take_up(settings)
         if not (settings.store or settings.counters_service):
-            with ledger() as store:
+            with self._checked(ledger) as store:
                 follow_ledger(store, self.counters, settings.budgets, zone)
             return True
         if not self.is_needed:
             return True
+        if self._ledger == _NEVER_REACHED:
+            with self._checked(ledger) as store:
+                store.hour_marks(0, 0)  # Any question makes the store note its id.
+            self.take_up(settings)
         own = [budget for budget in settings.budgets if budget.action == "block"]
         # Other proxies' too, as they may have a change of the settings sooner or later than this.
         scopes = {scope.id: scope for scope in blocking_scopes(self.counters.want(own), zone)}
@@ -125,7 +137,7 @@ class Follower:
             if is_in_step and began < self._rests_until:
                 return True
             try:
-                with ledger() as store:
+                with self._checked(ledger) as store:
                     return self._follow(store, before, scopes.values(), zone)
             finally:  # After a failure too, as a ledger that hangs keeps each round waiting.
                 rest = min((monotonic() - began) * _REST, _LONGEST_REST_SECONDS)
@@ -133,6 +145,14 @@ class Follower:
         finally:
             if not (self._is_lasting and self._mark):  # Another may reach the ledger better.
                 self.counters.resign()
+
+    @contextmanager
+    def _checked(self, ledger: OpenLedger) -> Iterator[Store]:
+        """`serve` keeps the store that it began with, whatever the settings come to say."""
+        with ledger() as store:
+            if store.is_shared != bool(self._settings.store):
+                raise LedgerError("`store` has changed. It takes effect when `serve` restarts.")
+            yield store
 
     def _has_ledger_all_calls(self, ledger: OpenLedger) -> bool:
         """With the holds gone, nothing else knows of the calls that wait in proxies' journals."""
@@ -158,13 +178,13 @@ class Follower:
         # that is still held is left out of them, and later ones are cut off by the time.
         held = counters.calls()
         known = have_ended(store, held)
-        ended = [call for call, ms in held.items() if ms < time_ms and known.get(call)]
+        ended = {call: ms for call, ms in held.items() if ms < time_ms and known.get(call)}
         for call_id in ended:
             del held[call_id]
-        spend = self._tally.recount(store, scopes, kept, time_ms, held)
+        spend = self._tally.recount(store, scopes, kept, time_ms, held, ended.values())
         mark, scope_ids = os.urandom(8).hex(), frozenset(scope.id for scope in scopes)
         after = Progress(mark, str(zone), scope_ids, time_ms, self._ledger)
-        if not counters.follow(before, after, kept, spend, ended):
+        if not counters.follow(before, after, kept, spend, [*ended]):
             return False
         self._mark = mark
         if overdue := {call for call, ms in held.items() if ms < time_ms - OVERDUE_MS}:

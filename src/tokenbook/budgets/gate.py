@@ -153,7 +153,9 @@ class Gate:
         except LedgerError:
             # A busy ledger only delays other doors' spend: every held call is among the counters.
             if not is_counted:
-                raise
+                if follower.progress().scope_ids == progress.scope_ids:
+                    raise
+                return False  # Another process has counted meanwhile.
         self._counted = frozenset(wanted)
         return True
 

@@ -43,10 +43,12 @@ class Tally:
         kept_scope_ids: Collection[str],
         end_ms: int,
         held: Mapping[str, int],
+        ended_ms: Collection[int],
     ) -> dict[str, tuple[int, int | None]]:
         """The spend and expiry of each allowance; of a kept scope, the change since the last time.
 
         It leaves out the calls from `end_ms` on, and those in `held`, which has their times.
+        `ended_ms` has the times of the calls whose holds this count is to replace.
         """
         cuts = {scope: _cuts(scope, end_ms) for scope in scopes}
         # Before the sums, so that a call which comes between them is counted at the next time.
@@ -55,7 +57,9 @@ class Tally:
         for scope in scopes:
             for number, span in enumerate(pairwise(cuts[scope])):
                 old = self._parts.get((scope.id, number), _Part())
-                new = parts[scope.id, number] = self._part(store, scope, span, marks, held, old)
+                # Such a call may have been in the last marks, and yet after the last sum's end.
+                known = _Part() if any(span[0] <= ms < span[1] for ms in ended_ms) else old
+                new = parts[scope.id, number] = self._part(store, scope, span, marks, held, known)
                 if scope.id not in kept_scope_ids:
                     spend.update(new.nanos)
                 elif new is not old:
