@@ -139,3 +139,12 @@ def test_prompts_stay_on_their_side_of_a_threshold_that_an_earlier_price_had(boo
     pruning.prune(books, LATER, ())
     lines = books.store.charge_sums(Query(), [200_000])
     assert {line.above: line.quantity for line in lines} == {0: 100_000, 200_000: 250_000}
+
+
+def test_the_dearest_call_is_still_known_to_reconcile(books):
+    add(books, *(finished(f"c{tokens}", tokens=tokens, user="u") for tokens in (10, 20, 90)))
+    for forget in ((), ("user",)):
+        pruning.prune(books, LATER, forget)
+        (sizes,) = books.store.call_sizes(Query()).values()
+        assert (sizes.mean_nanos, sizes.dearest_nanos) == (40, 90)
+    assert sorted(call.weight for call in books.store.calls(Query())) == [1, 2]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ from tokenbook.core.call import FIRST_RESULT, TOKEN_FIELDS, Call, Charge
 from tokenbook.core.dimensions import FIELDS, TAG_PREFIX
 from tokenbook.core.marks import marks_of, packed
 from tokenbook.core.merge import Row
-from tokenbook.core.periods import SLOT_MS, now_ms
+from tokenbook.core.periods import HOUR_MS, SLOT_MS, now_ms
 from tokenbook.core.usage import SETTLED
 
 # In place of a value that was forgotten. Null would say that the call never had one.
@@ -28,6 +28,7 @@ Thresholds = Callable[[str, str, str, str], Iterable[int]]
 _KEPT = (*FIELDS, "asked_model", "region", "completion_window", "mode", "cost_note", "retold")
 _SUMMED = (*TOKEN_FIELDS, "latency_ms", "first_token_ms", "cost_nanos", "list_nanos")
 _kept, _summed = attrgetter(*_KEPT), attrgetter(*_SUMMED)
+_rivals = attrgetter("provider", "account", "model", "billing", "usage_status")
 _shape = attrgetter("model", "kind", "rate", "source")
 
 
@@ -45,11 +46,13 @@ def without(call: Call, dimensions: Collection[str]) -> Call:
     return replace(call, tags=tags, **named)
 
 
-def summaries_of(rows: Iterable[Row], thresholds: Thresholds) -> list[Row]:
+def summaries_of(rows: Collection[Row], thresholds: Thresholds) -> list[Row]:
     groups: dict[object, list[list[Row]]] = {}
     room: dict[object, int] = {}
+    dearest = _dearest([row.call for row in rows])
     for row in rows:
-        key, weight = (_likeness(row.call), _bands(row.call, thresholds)), row.call.weight
+        call, weight = row.call, row.call.weight
+        key = _likeness(call), _bands(call, thresholds), call.id in dearest
         if room.get(key, 0) < weight:
             groups.setdefault(key, []).append([])
             room[key] = MOST_CALLS
@@ -79,6 +82,13 @@ def _bands(call: Call, thresholds: Thresholds) -> tuple[int, ...]:
         for line in call.charges
         if line.model
     )
+
+
+def _dearest(calls: list[Call]) -> set[str]:
+    """Those of each model and hour, by which `reconcile` judges what a cut call could have cost."""
+    sizes = [((_rivals(c), c.time_ms // HOUR_MS), (c.cost_nanos or 0) // c.weight) for c in calls]
+    most = dict(sorted(sizes, key=itemgetter(1)))
+    return {c.id for c, (group, nanos) in zip(calls, sizes, strict=True) if nanos == most[group]}
 
 
 def _note(call: Call) -> str | None:

@@ -83,7 +83,7 @@ def summarized(books: Books, rows: Iterable[Row], forget: Collection[str]) -> li
         offers = books.prices.lookup.offers(provider, account, api, model)
         return {band.above for offer in offers for band in offer.card.bands}
 
-    return summaries_of((Row(without(r.call, forget), r.records) for r in rows), thresholds)
+    return summaries_of([Row(without(r.call, forget), r.records) for r in rows], thresholds)
 
 
 def free_to_go(books: Books, rows: Iterable[Row], is_wanted: Callable[[Row], bool]) -> list[Row]:
