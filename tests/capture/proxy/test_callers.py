@@ -1,15 +1,18 @@
 """Slow and idle callers, by the server's own clock, on uvloop and on the loop that Windows has."""
 
 import asyncio
+import socket
 import ssl
+import threading
 from contextlib import asynccontextmanager, closing
 
 import pytest
 import trustme
 
-from tests.support.provider import Provider
+from tests.support.provider import Provider, Visit
 from tokenbook.budgets.gate import Gate
 from tokenbook.capture.door import Door
+from tokenbook.capture.live import LiveCall
 from tokenbook.capture.proxy.app import Proxy
 from tokenbook.capture.proxy.callers import IDLE_SECONDS, LINGER_SECONDS, REQUEST_SECONDS
 from tokenbook.capture.proxy.listening import listen
@@ -119,5 +122,92 @@ def test_a_refused_upload_is_drained(run):
         writer.write(POST.replace(b": 2", b": %d" % 10**12) + b"x" * 2**24)
         await writer.drain()
         assert b" 413 " in await reader.readline()
+
+    run(scene)
+
+
+def test_small_chunks_do_not_wait_for_the_caller_to_acknowledge(run):
+    async def scene(provider, proxy, reader, writer):
+        (ours,) = (each.transport.get_extra_info("socket") for each in proxy.connections)
+        assert ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+    run(scene)
+
+
+def test_a_provider_that_closes_while_its_caller_is_slow_is_read_to_the_end(run):
+    async def scene(provider, proxy, reader, writer):
+        visits = []
+        provider.answer = visits.append
+        writer.write(POST + b"{}")
+        await until(lambda: visits)
+        (caller,) = proxy.connections
+        caller.pause_writing()
+        visits[0].reply(b"whole")
+        visits[0].hang_up()
+        await asyncio.sleep(0.1)
+        caller.resume_writing()
+        assert (await reader.readuntil(b"whole")).startswith(b"HTTP/1.1 200")
+
+    run(scene)
+
+
+def test_a_caller_that_fills_up_while_we_connect_still_slows_the_provider(run):
+    async def scene(provider, proxy, reader, writer):
+        (caller,) = proxy.connections
+        caller.data_received(POST + b"{}")
+        caller.pause_writing()
+        await until(lambda: provider.visits)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(reader.read(1), 0.2)
+        caller.resume_writing()
+        assert b" 200 " in await reader.readline()
+
+    run(scene)
+
+
+def test_a_connection_whose_upload_was_refused_unread_is_not_used_again(run):
+    refused, done = [], threading.Event()
+
+    class Hasty(Visit):
+        def do_POST(self):
+            self.reply(b"end", 200 if refused else 413)
+            refused.append(self)
+            done.wait(20)
+
+    async def scene(provider, proxy, reader, writer):
+        provider.RequestHandlerClass = Hasty
+        writer.write(POST.replace(b": 2", b": %d" % 2**24) + b"x" * 2**24)
+        assert b" 413 " in await reader.readuntil(b"end")
+        writer.write(POST + b"{}")
+        assert b" 200 " in await asyncio.wait_for(reader.readuntil(b"end"), 5)
+        done.set()
+
+    run(scene)
+
+
+def test_a_shutdown_waits_for_a_slow_caller_to_take_its_reply(run, contexts):
+    async def scene(provider, proxy, reader, writer):
+        if contexts[1]:  # Or this client, on uvloop, would itself drop what it had read ahead.
+            writer.transport.set_read_buffer_limits(high=1)
+        (caller,) = proxy.connections
+        caller.transport.write(b"x" * 2**24)
+        draining = asyncio.create_task(proxy.drain())
+        await asyncio.wait([draining], timeout=0.2)
+        assert not draining.done()
+        await reader.readexactly(2**24)
+        await draining
+
+    run(scene)
+
+
+def test_a_fault_in_the_meter_does_not_leave_the_caller_waiting(run, monkeypatch, caplog):
+    for step in ("feed", "finish"):
+        monkeypatch.setattr(LiveCall, step, lambda *_: 1 / 0)
+
+    async def scene(provider, proxy, reader, writer):
+        writer.write(POST.replace(b"files", b"responses") + b"{}")
+        assert not (await asyncio.wait_for(reader.read(), 5)).endswith(b"{}")
+        assert "The proxy failed on a reply." in caplog.text
+        caplog.clear()
 
     run(scene)

@@ -14,6 +14,7 @@ import pytest
 from google import genai
 
 from tests.support import replies
+from tests.support.budgets import CHAT, budget, capped
 from tests.support.product import eventually
 from tests.support.replies import MODEL, sse
 
@@ -244,3 +245,14 @@ def test_a_caller_that_sends_too_much_can_still_read_the_refusal(server, upstrea
     body = b"x" * 20 * 2**20
     reply = server.request(MESSAGES, iter([body]) if chunked else body)
     assert (reply.status, b"max_request_mb" in reply.body, upstream.visits) == (413, True, [])
+
+
+def test_refused_requests_do_not_stay_in_memory(product, provider):
+    asked = json.dumps(capped(10**6, padding="x" * 2**22)).encode()
+    with product.serving(provider.url, settings=budget()) as server:
+        (worker,) = server.workers()
+        sizes = []
+        for _ in range(50):
+            assert server.request(CHAT, asked).status == 402
+            sizes.append(worker.memory_info().rss)
+    assert sizes[-1] - sizes[4] < 10 * len(asked)

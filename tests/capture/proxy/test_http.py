@@ -237,3 +237,35 @@ def test_a_plain_http_provider_is_reached_through_http_proxy(product, provider):
     with product.serving("http://127.0.0.1:9/base") as server:
         assert server.request("/openai/x?y", method="GET").body == b"http://127.0.0.1:9/base/x?y"
     assert provider.visits[0].headers["proxy-authorization"] == "Basic YTpi"
+
+
+HINT = b"HTTP/1.1 103 Hints\r\n\r\n"
+
+
+@pytest.mark.parametrize("first", [HINT, HINT + b"HTTP/1.1 2"], ids=["hint", "half a head"])
+def test_a_translated_reply_may_have_its_head_in_pieces(server, upstream, first):
+    body = json.dumps(replies.message(uuid.uuid4().hex)).encode()
+    sent = HINT + b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+
+    def answer(visit):
+        visit.wfile.write(first)
+        time.sleep(0.1)
+        visit.wfile.write(sent.removeprefix(first))
+
+    upstream.answer = answer
+    asked = {"model": f"anthropic/{replies.MODEL}", "messages": [{"role": "user", "content": "a"}]}
+    reply = server.request("/v1/chat/completions", asked)
+    assert (reply.status, server.row(reply)["cost_usd"]) == (200, "0.003")
+
+
+@pytest.mark.parametrize("pause", [0, 0.1])
+def test_the_body_of_an_interim_reply_is_not_passed_on(server, upstream, pause):
+    def answer(visit):
+        interim = b"HTTP/1.1 199 Odd\r\ncontent-length: %d\r\n\r\n" % len(OK)
+        interim += OK.replace(b"ok", b"no")
+        for piece in (interim, OK) if pause else (interim + OK,):
+            visit.wfile.write(piece)
+            time.sleep(pause)
+
+    upstream.answer = answer
+    assert server.request("/openai/x", method="GET").body == b"ok"

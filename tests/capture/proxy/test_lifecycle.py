@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from tests.support import replies
+from tests.support.budgets import budget, capped
 from tests.support.product import eventually, has_ended
 from tests.support.replies import MODEL, sse
 
@@ -154,6 +155,18 @@ def test_nothing_is_sent_while_the_journal_cannot_be_written(product, provider):
     assert len(provider.visits) == 2
     found = [(call["user"], call["usage_status"]) for call in product.calls()]
     assert found == [("in-flight", "final"), ("later", "final")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process's files")
+@pytest.mark.parametrize(("sent", "first"), [
+    ((CHAT, capped(10**6)), 503), (("/openai/v1/responses/resp_1", None, None, "GET"), 200),
+], ids=["over budget", "poll"])  # fmt: skip
+def test_rows_do_not_pile_up_behind_a_full_disk(product, provider, sent, first):
+    provider.answer = lambda visit: visit.reply(replies.response("resp_1"))
+    with product.serving(provider.url, settings=budget()) as server:
+        assert server.request(CHAT, capped(10**6)).status == 402
+        server.workers()[0].rlimit(psutil.RLIMIT_FSIZE, (50, psutil.RLIM_INFINITY))
+        assert [server.request(*sent).status for _ in range(20)] == [first, *[503] * 19]
 
 
 def test_a_port_in_use_is_not_shared(product, provider):

@@ -15,7 +15,7 @@ from tokenbook.capture.door import Door
 from tokenbook.capture.proxy.callers import HttpServer
 from tokenbook.capture.proxy.chat_endpoint import ChatEndpoint
 from tokenbook.capture.proxy.exchange import JSON_TYPE, Exchange, TooLarge
-from tokenbook.capture.proxy.forwarding import Forwarding, too_large
+from tokenbook.capture.proxy.forwarding import Forwarding, check_journal, too_large
 from tokenbook.capture.proxy.headers import split_request_headers
 from tokenbook.capture.proxy.lending import Passage
 from tokenbook.capture.proxy.messages import Malformed
@@ -90,6 +90,7 @@ class Proxy(HttpServer):
         try:
             while self._relays or self._sockets.is_busy or self.is_busy:
                 await asyncio.sleep(0.02)
+            await self.flush_tls()
         finally:
             for relay in list(self._relays):
                 relay.stop()
@@ -124,6 +125,8 @@ class Proxy(HttpServer):
             upstream = self._setup.upstreams.get(exchange.raw_path[1:].partition("/")[0])
             shape = upstream.target.provider.error_shape if upstream else "openai"
             exchange.respond(*denial_of(_as_denied(error), shape))
+        # Its frames hold the body, and often the error itself, which only the collector would free.
+        error.__traceback__ = None
 
     def _handle_own_path(self, exchange: Exchange, setup: _Setup) -> None:
         def admit(use: Use) -> Admitted:
@@ -131,7 +134,7 @@ class Proxy(HttpServer):
 
         path = exchange.raw_path.partition("?")[0]
         if path == "/healthz":
-            self._check_journal()
+            check_journal(self._door)
             return _answer(exchange, {"status": "ok"})
         if path == "/v1/traces":
             return self.spawn(exchange, setup.traces.handle(exchange, lambda: admit("ledger")))
@@ -166,10 +169,6 @@ class Proxy(HttpServer):
         receipt = await asyncio.to_thread(take) if len(body) > INLINE_REPORT_BYTES else take()
         _answer(exchange, receipt)
 
-    def _check_journal(self) -> None:
-        if self._door.journal.is_behind:
-            raise Denied(503, "journal_unwritable", "the journal cannot be written.")
-
     def _passage(
         self, caller: Caller | None, upstream: Upstream, method: str, path: str
     ) -> Passage | None:
@@ -185,7 +184,7 @@ class Proxy(HttpServer):
         is_socket = given.get("upgrade", "").lower() == "websocket"
         passage = self._passage(caller, upstream, SOCKET if is_socket else exchange.method, path)
         if is_socket:
-            self._check_journal()
+            check_journal(self._door)
             if passage:
                 headers, tags = passage.headers(headers), passage.tags.over(tags)
             relay = SocketRelay(self._door, target, path, headers, tags, passage)

@@ -6,6 +6,7 @@ It is made of callbacks, as a task for each call would cost more than the meteri
 import asyncio
 import socket
 import ssl
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, closing, suppress
@@ -82,6 +83,19 @@ class HttpServer(ABC):
         self.writes.flush()
         return bool(self.tasks) or any(each.is_busy for each in self.connections)
 
+    async def flush_tls(self) -> None:
+        """TLS hides the socket's own buffer. Once reading ends, that is sent before it closes."""
+        if sys.platform == "win32":  # There this would not end a read that is waiting.
+            return
+        secure = {each for each in self.connections if each.transport.get_extra_info("sslcontext")}
+        for connection in secure:
+            connection.deadline = self.clock + LINGER_SECONDS
+            lent = connection.transport.get_extra_info("socket")
+            with suppress(OSError, AttributeError), lent.dup() as own:  # It may have gone already.
+                own.shutdown(socket.SHUT_RD)
+        while secure & self.connections:
+            await asyncio.sleep(0.02)
+
     def close(self) -> None:
         for task in self.tasks:
             task.cancel()
@@ -130,7 +144,9 @@ class CallerConnection(HttpConnection):
         self.transport = cast(asyncio.Transport, transport)
         self.server.connections.add(self)
         with suppress(OSError, AttributeError):  # It has gone already.
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            set_option = transport.get_extra_info("socket").setsockopt
+            set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            set_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None:

@@ -23,6 +23,11 @@ def too_large(settings: ProxySettings) -> Denied:
     return Denied(413, "request_too_large", f"the request is larger than {limit}.")
 
 
+def check_journal(door: Door) -> None:
+    if door.journal.is_behind:
+        raise Denied(503, "journal_unwritable", "the journal cannot be written.")
+
+
 class Forwarding:
     def __init__(
         self,
@@ -82,6 +87,9 @@ class Forwarding:
         head = upstream.head(exchange.method, self._address, self._headers, len(body))
         call, outlives_caller = None, False
         if endpoint := self._endpoint:
+            # A poll has no start record to fail on, and its results would pile up in memory.
+            if exchange.method == "GET":
+                check_journal(self._door)
             asked = self._asked
             streams = endpoint.streams or asked.stream is True
             finishes = not streams or self._settings.abandoned_streams == "finish"

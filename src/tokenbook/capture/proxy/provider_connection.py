@@ -57,16 +57,20 @@ class ProviderConnection(HttpConnection):
         self._reason = b""
         self._new_head: ReplyHead | None = None
         self._is_bodiless = self._is_ended = self.is_reusable = self._ends_by_closing = False
-        self._is_paused = self._is_lost = False
+        self._is_paused = self._is_lost = self._is_replying = self._is_upload = False
+        # uvloop drops what TLS has read ahead of a paused reader, if the provider then closes.
+        if limit_read_ahead := getattr(transport, "set_read_buffer_limits", None):
+            limit_read_ahead(high=1)
         transport.set_protocol(self)
 
     def send(self, head: bytes, body: bytes, listener: Listener) -> None:
         self._listener, self._is_bodiless = listener, head.startswith(b"HEAD ")
-        self._is_ended = self.is_reusable = self._ends_by_closing = False
-        if len(body) <= SMALL_BYTES:
-            self.writes.soon(self.transport, head + body)
-        else:  # Not copied to join it to its head.
+        self._is_ended = self.is_reusable = self._ends_by_closing = self._is_replying = False
+        self._is_upload = len(body) > SMALL_BYTES
+        if self._is_upload:  # Not copied to join it to its head.
             self.transport.writelines((head, body))
+        else:
+            self.writes.soon(self.transport, head + body)
 
     def set_reading(self, is_wanted: bool) -> None:
         self._is_paused = not is_wanted
@@ -75,7 +79,6 @@ class ProviderConnection(HttpConnection):
     def release(self) -> None:
         """Keep it for another request, or drop it so that the provider stops."""
         self._listener = None
-        # A provider may refuse a large body before it has read it.
         if self.is_reusable and not self.transport.get_write_buffer_size():
             if self._is_paused:
                 self.set_reading(True)
@@ -105,7 +108,7 @@ class ProviderConnection(HttpConnection):
                 listener.reply_began(head)
             if self._is_ended or is_broken:
                 listener.reply_ended(b"" if self._is_bodiless else data, is_broken)
-            else:
+            elif self._is_replying:
                 listener.reply_continued(data)
         except Exception:
             self._fail(listener)
@@ -122,6 +125,8 @@ class ProviderConnection(HttpConnection):
         headers, status = self._take_headers(), self._parser.get_status_code()
         if status < 200:
             return
+        self._parts.clear()  # Of an interim reply.
+        self._is_replying = True
         marks_its_end = "content-length" in headers or (
             headers.getall("transfer-encoding", ("",))[-1].lower().endswith("chunked")
         )
@@ -131,8 +136,10 @@ class ProviderConnection(HttpConnection):
         self._is_ended = self._is_bodiless
 
     def on_message_complete(self) -> None:
-        if self._parser.get_status_code() >= 200:
-            self._is_ended, self.is_reusable = True, self._parser.should_keep_alive()
+        if (status := self._parser.get_status_code()) >= 200:
+            # A provider may refuse a large body before it has read it.
+            is_read = status < 300 or not self._is_upload
+            self._is_ended, self.is_reusable = True, is_read and self._parser.should_keep_alive()
 
     def eof_received(self) -> None:
         self.is_reusable = False

@@ -67,6 +67,8 @@ class Relay:
     ) -> None:
         self._connection = connection
         connection.send(head, body, ErrorsWithoutKey(self, lent_key) if lent_key else self)
+        if not self._exchange.connection.has_room and not self._exchange.is_over:
+            connection.set_reading(False)
 
     def caller_has_room(self, has_room: bool) -> None:
         if self._connection and self in self._running:
@@ -89,8 +91,10 @@ class Relay:
         self._finish("caller_left" if self._exchange.is_over else "proxy_stopped")
 
     def fail(self) -> None:
-        self._finish("upstream_broke")
-        self._exchange.break_off()
+        try:
+            self._finish("upstream_broke")
+        finally:
+            self._exchange.break_off()
 
     def reply_began(self, head: ReplyHead) -> None:
         self._head = head
