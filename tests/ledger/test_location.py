@@ -78,5 +78,5 @@ def test_a_url_is_shown_without_its_password():
 
 def test_a_missing_extra_gives_the_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "clickhouse_connect", None)
-    with pytest.raises(SettingsError, match=r"pip install 'tokenbook\[clickhouse]'"):
+    with pytest.raises(SettingsError, match=r"pip install '\.\[clickhouse]'"):
         ids(tmp_path, "clickhouse://127.0.0.1:9")

@@ -149,7 +149,7 @@ def test_calls_go_on_all_through_a_move(product, provider, clickhouse):
         finally:
             is_over.set()
             caller.join()
-    assert 'Write store = "clickhouse://' in told
+    assert 'Write store = "clickhouse://' in told and 'counters = "local"' in told
     assert PASSWORD not in told + server.log.read_text()
     use_store(product.home, url)
     assert set(statuses) == {200}

@@ -9,7 +9,7 @@ import typer
 
 from tokenbook.core.errors import InputError, SettingsError
 from tokenbook.core.home import default_home
-from tokenbook.core.services import STORE, Service, service_at
+from tokenbook.core.services import COUNTERS, STORE, Service, service_at
 from tokenbook.core.settings_file import SETTINGS_FILE
 from tokenbook.operations.books import load_prices
 from tokenbook.views.tables import amounts
@@ -44,6 +44,11 @@ def migrate(
     if str(configured) != str(target):
         edit = f'Write store = "{target}" at the top of' if target else "Take `store` out of"
         print(f"{edit} {home / SETTINGS_FILE}.")
+    if target and not prices.settings.counters:
+        print(
+            'Budgets and alerts need counters = "local" there too, or for several proxies '
+            f'counters = "{COUNTERS.example}".'
+        )
     if moved or str(configured) != str(target):
         print("Restart `tokenbook serve` if it runs. Until then its calls wait in the journal.")
 

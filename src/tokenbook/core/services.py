@@ -77,7 +77,7 @@ class Service(msgspec.Struct, frozen=True):
         if not find_spec(self.kind.module):
             raise SettingsError(
                 f"`{self.kind.setting}` needs a package that is not installed. "
-                f"Run: pip install 'tokenbook[{self.kind.extra}]'"
+                f"In tokenbook's clone, run: pip install '.[{self.kind.extra}]'"
             )
 
 

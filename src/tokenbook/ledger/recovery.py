@@ -84,6 +84,7 @@ def _fold_segments(segments: Iterable[Path], store: Store) -> None:
     while waiting:
         with store.writing():
             records: list[Call] = []
+            unreadable: list[tuple[bytes, Exception]] = []
             room = BATCH_BYTES
             while waiting and room > 0:
                 segment, size = waiting[0]
@@ -93,10 +94,12 @@ def _fold_segments(segments: Iterable[Path], store: Store) -> None:
                 if not lines or offset + taken >= size:
                     waiting.popleft()
                 if lines:
-                    records += _decode(lines, segment)
+                    records += _decode(lines, unreadable)
                     store.set_journal_offset(segment.name, offset + taken)
                     room -= taken
             store.add(records)
+            for line, error in unreadable:  # Only now, or each failed try would keep it again.
+                _set_aside(line, error, segment.with_name(UNREADABLE_FILE))
 
 
 def _whole_lines(segment: Path, offset: int, about_bytes: int) -> bytes:
@@ -109,19 +112,19 @@ def _whole_lines(segment: Path, offset: int, about_bytes: int) -> bytes:
     return b""
 
 
-def _decode(block: bytes, segment: Path) -> Iterable[Call]:
-    try:
+def _decode(block: bytes, unreadable: list[tuple[bytes, Exception]]) -> list[Call]:
+    with suppress(msgspec.DecodeError, UnicodeError):
         return _RECORD.decode_lines(block)
-    except (msgspec.DecodeError, UnicodeError):
-        return _readable(filter(None, block.split(b"\n")), segment)
-
-
-def _readable(lines: Iterable[bytes], segment: Path) -> Iterable[Call]:
-    for line in lines:
+    records = []
+    for line in filter(None, block.split(b"\n")):
         try:
-            yield _RECORD.decode(line)
+            records.append(_RECORD.decode(line))
         except (msgspec.DecodeError, UnicodeError) as error:
-            kept = segment.with_name(UNREADABLE_FILE)
-            with kept.open("ab") as file:
-                file.write(line + b"\n")
-            log.warning("A journal line cannot be read (%s). It is kept in %s.", error, kept)
+            unreadable.append((line, error))
+    return records
+
+
+def _set_aside(line: bytes, error: Exception, kept: Path) -> None:
+    with kept.open("ab") as file:
+        file.write(line + b"\n")
+    log.warning("A journal line cannot be read (%s). It is kept in %s.", error, kept)

@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -12,10 +13,11 @@ from tests.support.records import NOON, finished, random_records, started, uncha
 from tests.support.varied import add
 from tokenbook.core.errors import LedgerError
 from tokenbook.core.merge import merge
-from tokenbook.ledger.clickhouse import integrity
+from tokenbook.ledger.clickhouse import integrity, server
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.recovery import UNREADABLE_FILE
 from tokenbook.operations.books import open_books
 from tokenbook.operations.prune import prune
 
@@ -115,6 +117,38 @@ def test_a_fold_that_dies_between_its_inserts_is_finished_by_the_next(tmp_path, 
         with ledger_at(tmp_path / "one", url):
             assert (costs(other), other.have_ended(["a"])) == ({"a": 100}, {"a": True})
     journal.close()
+
+
+def test_an_unreadable_line_is_kept_once_however_often_a_fold_fails(tmp_path, url, before_insert):
+    Journal(tmp_path).append(finished("a"))
+    (segment,) = tmp_path.glob("*/*.jsonl")
+    with segment.open("a") as file:
+        file.write("garbage\n")
+    before_insert("entries", Mock(side_effect=LedgerError("It is away.")))
+    with pytest.raises(LedgerError, match="away"), ledger_at(tmp_path, url):
+        pass
+    with ledger_at(tmp_path, url) as store:
+        assert [call.id for call in store.calls(Query())] == ["a"]
+    assert segment.with_name(UNREADABLE_FILE).read_text() == "garbage\n"
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        {"max_rows_to_read": 2, "read_overflow_mode": "break"},
+        {"max_result_rows": 2, "result_overflow_mode": "break"},
+        {"max_rows_to_group_by": 2, "group_by_overflow_mode": "any"},
+    ],
+)
+def test_a_servers_limits_fail_a_sum_and_never_cut_it_short(tmp_path, url, monkeypatch, profile):
+    with ledger_at(tmp_path, url) as store:
+        for number in range(6):
+            add(store, [finished(f"c{number}", time_ms=NOON + number, user=f"u{number}")])
+        small_blocks = {"max_block_size": 1, "max_threads": 1}
+        monkeypatch.setattr(server, "_SETTINGS", profile | small_blocks | server._SETTINGS)
+        monkeypatch.setattr(server._kept, "clients", {})
+        with pytest.raises(LedgerError, match="exceeded"):
+            store.spend(Query(("user",)))
 
 
 def test_doctor_finds_and_writes_rows_that_nobody_will(tmp_path, url, before_insert, monkeypatch):

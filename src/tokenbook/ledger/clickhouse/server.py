@@ -36,6 +36,11 @@ _SETTINGS = {
     "select_sequential_consistency": 1,
     "max_partitions_per_insert_block": 0,
     "max_query_size": 2**26,
+    # A limit that is met must be an error, and never a part of the answer.
+    **{
+        f"{limit}_overflow_mode": "throw"
+        for limit in ("read", "result", "group_by", "sort", "set", "timeout")
+    },
 }
 _BINARY: dict[str, Any] = dict.fromkeys(("prefixes", "marks"), "bytes")
 _NOT_THERE = ("UNKNOWN_TABLE", "UNKNOWN_DATABASE")
