@@ -14,6 +14,7 @@ from tokenbook.core.periods import DAY_MS, now_ms, zone_named
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.ledger import catch_up
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.rows import records_of
 from tokenbook.operations import prune as pruning
 from tokenbook.operations.books import open_books
 
@@ -148,3 +149,12 @@ def test_the_dearest_call_is_still_known_to_reconcile(books):
         (sizes,) = books.store.call_sizes(Query()).values()
         assert (sizes.mean_nanos, sizes.dearest_nanos) == (40, 90)
     assert sorted(call.weight for call in books.store.calls(Query())) == [1, 2]
+
+
+def test_a_copy_has_the_calls_that_share_a_reply_id_with_pruned_ones(books, tmp_path):
+    add(books, *random_records(Random(3), 300))
+    before = total(books)
+    pruning.prune(books, date(2027, 1, 10), ())
+    with open_books(tmp_path / "fresh") as fresh:
+        add(fresh, *records_of(books.store.rows(Query(), with_settled=True)))
+        assert total(fresh) == before

@@ -47,6 +47,13 @@ def _reply_detail(record: Call) -> int:
     return record.time_ms // DAY_MS * _A_DAY * is_short + counts
 
 
+def by_hash(marks: Iterable[Mark]) -> Details:
+    details: Details = {}
+    for hashed, detail in marks:
+        details.setdefault(hashed, []).append(detail)
+    return details
+
+
 def is_marked(record: Call, known: Details) -> bool:
     """Whether `merge` would have put the record into one of the rows that left these marks."""
     if id_hash(record.id) in known:

@@ -1,14 +1,14 @@
 """Keeps a call that has been pruned from coming back, and an erased name with it."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from tokenbook.core.call import FIRST_RESULT, Call
 from tokenbook.core.erasure import Erasure
 from tokenbook.core.marks import (
     OF_A_RECORD,
-    Details,
+    by_hash,
     id_hash,
     is_marked,
     marks_in,
@@ -26,19 +26,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _by_hash(marks: Iterable[tuple[int, int]]) -> Details:
-    details: Details = {}
-    for hashed, detail in marks:
-        details.setdefault(hashed, []).append(detail)
-    return details
-
-
 def screened(store: "Store", records: list[Call]) -> tuple[list[Call], int]:
     """The records to store, and the number of calls that summaries hold already."""
     users = {user: user_hash(user) for user in {record.user for record in records} if user}
     hashes = {*users.values(), *(id_hash(record.id) for record in records)}
     hashes.update(reply_hash(r.provider, r.response_id) for r in records if r.response_id)
-    if not (known := _by_hash(store.known_marks(hashes))):
+    if not (known := by_hash(store.known_marks(hashes))):
         return records, 0
     erasures = {u: Erasure(u, max(known[hashed])) for u, hashed in users.items() if hashed in known}
     marked = {record.id for record in records if is_marked(record, known)}
@@ -95,7 +88,7 @@ def adopt(store: "Store", summaries: Collection[Call]) -> int:
 
 
 def _rows_in(store: "Store", summaries: list[Call]) -> list[Row]:
-    known = _by_hash(mark for summary in summaries for mark in marks_in(summary))
+    known = by_hash(mark for summary in summaries for mark in marks_in(summary))
     times = [summary.time_ms for summary in summaries]
     # Another record of the same reply may have a slightly different time.
     span = min(times) - SLOT_MS, max(times) + 2 * SLOT_MS

@@ -10,6 +10,7 @@ import msgspec
 from tokenbook.budgets.scope import Scope
 from tokenbook.core.dimensions import TAG_PREFIX, dimension_named
 from tokenbook.core.errors import InputError
+from tokenbook.core.marks import by_hash, is_marked, marks_of
 from tokenbook.core.merge import Row, merge
 from tokenbook.core.periods import now_ms
 from tokenbook.core.summaries import can_be_summarized, summaries_of, without
@@ -89,7 +90,8 @@ def summarized(books: Books, rows: Iterable[Row], forget: Collection[str]) -> li
 def free_to_go(books: Books, rows: Iterable[Row], is_wanted: Callable[[Row], bool]) -> list[Row]:
     """The wanted rows that can become summaries. `rows` has all that share a reply's id with one.
 
-    A row must stay if those that are left would merge otherwise without it.
+    A row must stay if those that are left would merge otherwise without it, or if a ledger that
+    imports them would take one of them for it.
     """
     going: list[Row] = []
     staying: dict[str | None, list[Row]] = defaultdict(list)
@@ -98,10 +100,12 @@ def free_to_go(books: Books, rows: Iterable[Row], is_wanted: Callable[[Row], boo
             going.append(row)
         elif row.call.response_id:
             staying[row.call.response_id].append(row)
+    known = by_hash(mark for r in going if r.call.response_id in staying for mark in marks_of(r))
     tangled = {
         reply
         for reply, left in staying.items()
-        if {row.call.id: row.call for row in merge(records_of(left), books.prices.reprice)}
+        if any(is_marked(record, known) for row in left for record in (row.call, *row.records))
+        or {row.call.id: row.call for row in merge(records_of(left), books.prices.reprice)}
         != {row.call.id: row.call for row in left}
     }
     return [row for row in going if row.call.response_id not in tangled]
