@@ -263,6 +263,12 @@ def test_a_store_that_the_settings_no_longer_name_is_not_followed(rig, tmp_path)
     assert rig.figures() == (20, 0)
 
 
+@pytest.mark.parametrize("rig", ["sqlite"], indirect=True)
+def test_a_proxy_in_another_time_zone_is_told_so(rig):
+    rig.leader.take_up(replace(rig.settings, timezone="Asia/Seoul"))
+    assert "counts them in UTC" in rig.leader.why_not_counted()
+
+
 @pytest.mark.parametrize(
     ("rig", "seed", "steps"),
     [("sqlite", 0, 60), ("sqlite", 1, 60), ("clickhouse", 2, 12)],

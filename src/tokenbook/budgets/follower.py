@@ -103,8 +103,11 @@ class Follower:
         return progress
 
     def why_not_counted(self) -> str:
-        if self.counters.progress().ledger not in (None, self._ledger):
+        progress, settings = self.counters.progress(), self._settings
+        if progress.ledger not in (None, self._ledger):
             return _ANOTHER_LEDGER
+        if settings.timezone and progress.zone not in (None, str(settings.zone)):
+            return f"Budgets need one `timezone`, and another proxy counts them in {progress.zone}."
         return "The spend so far is still being counted, or some proxy has yet to store its calls."
 
     def keep_level(self, settings: Settings, zone: tzinfo, ledger: OpenLedger) -> bool:
