@@ -4,11 +4,17 @@ import sys
 
 import pytest
 
+from tests.support.budgets import budget
 from tests.support.clickhouse import ledger_at, server_at
 from tests.support.records import finished
 from tests.support.varied import add
 from tokenbook.core.errors import LedgerError, SettingsError
-from tokenbook.core.settings_file import parse_settings
+from tokenbook.core.settings_file import (
+    LAST_GOOD_FILE,
+    last_good_settings,
+    load_settings,
+    parse_settings,
+)
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Query
 
@@ -74,6 +80,16 @@ def test_a_url_is_shown_without_its_password():
     assert str(settings.store_service) == "clickhouses://me@[::1]:8443/tokenbook"
     assert settings.store_service.password == "hunter2@"
     assert "hunter2" not in repr(settings)
+
+
+def test_the_last_good_settings_keep_no_password(tmp_path):
+    urls = 'store = "clickhouse://me:hunter2@db"\ncounters = "redis://:hunter2@cache"\n'
+    (tmp_path / "tokenbook.toml").write_text(urls + budget())
+    assert load_settings(tmp_path).store_service.password == "hunter2"
+    assert "hunter2" not in (tmp_path / LAST_GOOD_FILE).read_text()
+    kept = last_good_settings(tmp_path)
+    assert kept.store == "clickhouse://me@db:8123/tokenbook"
+    assert kept.counters == "redis://cache:6379/0"
 
 
 def test_a_missing_extra_gives_the_command(tmp_path, monkeypatch):

@@ -94,6 +94,8 @@ def load_settings(home: Path) -> Settings:
     """The settings in a home folder; the defaults if it has none."""
     document, settings = _read(home / SETTINGS_FILE, _toml)
     document.pop("alerts", None)  # Its URLs are secrets.
+    for service in filter(None, (settings.store_service, settings.counters_service)):
+        document[service.kind.setting] = str(service)  # Without its password.
     blocks = any(budget.action == "block" for budget in settings.budgets)
     with suppress(OSError):
         _keep_copy(home / LAST_GOOD_FILE, _encode(document) if blocks else None)
