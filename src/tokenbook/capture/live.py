@@ -107,9 +107,10 @@ class LiveCall:
         self._finished = True
         self.capture.failure, self.capture.was_sent = failure, was_sent
         reader = self.capture.reader
-        rest = reader.close(cut=failure is not None) if reader else b""
-        self._record()
-        return rest
+        try:
+            return reader.close(cut=failure is not None) if reader else b""
+        finally:  # Or a fault of a reader's would leave the call in flight, and its hold open.
+            self._record()
 
     def _elapsed_ms(self) -> int:
         return round((perf_counter() - self._sent_at) * 1000)
