@@ -2,7 +2,9 @@ from datetime import date
 from itertools import product
 from random import Random
 
+from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON, finished, unchanged
+from tests.support.varied import add
 from tokenbook.core.periods import DAY_MS, zone_named
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import CallSizes, Query
@@ -44,3 +46,12 @@ def test_call_sizes_add_up_over_the_parts_that_are_read_at_once(tmp_path, monkey
         with store.writing():
             store.add(finished(str(n), None, n, time_ms=NOON - n * DAY_MS) for n in costs)
         assert store.call_sizes(Query()) == {(): CallSizes(40, 90)}
+
+
+def test_the_ends_of_a_ledger_are_found_without_reading_it(tmp_path):
+    with ledger_at(tmp_path, None) as store:
+        add(store, [finished(f"c{n}", time_ms=NOON + n) for n in range(2000)])
+        steps = []
+        store.db.set_progress_handler(lambda: steps.append(1), 1)
+        assert store.time_span(Query()) == (NOON, NOON + 1999)
+    assert len(steps) < 2000

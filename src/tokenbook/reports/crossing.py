@@ -1,9 +1,10 @@
 """One dimension against another: the largest values of each, and the rest together."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import date, datetime, timedelta
 from itertools import product
 from operator import sub
+from typing import get_args
 
 import msgspec
 from msgspec.structs import astuple, replace
@@ -11,10 +12,13 @@ from msgspec.structs import astuple, replace
 from tokenbook.core.dimensions import PERIODS
 from tokenbook.core.errors import InputError
 from tokenbook.core.periods import days_of, from_ms
-from tokenbook.ledger.query import Filter, Query, Timings, Totals
+from tokenbook.core.usage import CostStatus
+from tokenbook.ledger.query import TOTALS, Filter, Query, Timings, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.reports.report import Line, total_of
 
+# All that a line's cost and its certainty rest on.
+COST_MEASURES = ("calls", "cost_nanos", "subscription_calls", *get_args(CostStatus))
 MOST_PERIODS = 1100
 # The group of all that is not among the largest.
 REST = ()
@@ -43,8 +47,10 @@ class Side(msgspec.Struct, frozen=True):
         return replace(query, by=query.by + by, where=query.where + where)
 
 
-def total_line(store: Store, query: Query) -> Line:
-    return Line((), store.totals(replace(query, by=())).get((), Totals()))
+def total_line(store: Store, query: Query, measures: Sequence[str] = TOTALS) -> Line:
+    """The fields that are not among `measures` stay 0, and must not be shown."""
+    sums = store.sums(replace(query, by=()), measures).get((), ())
+    return Line((), Totals(**dict(zip(measures, sums, strict=False))))
 
 
 def _less(whole: Totals, parts: Iterable[Totals]) -> Totals:

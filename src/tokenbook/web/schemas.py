@@ -10,7 +10,7 @@ from tokenbook.core.dimensions import FIELDS, PERIODS, TAG_PREFIX
 from tokenbook.core.money import usd
 from tokenbook.ledger.query import Query
 from tokenbook.operations.books import Books
-from tokenbook.reports.crossing import total_line
+from tokenbook.reports.crossing import COST_MEASURES, total_line
 from tokenbook.reports.pruned import SUMMARIES_NOTE, pruning_notes
 from tokenbook.reports.report import Line
 from tokenbook.web.scope import Scope
@@ -44,17 +44,31 @@ class StatusCounts(Answer):
     unknown: int
 
 
-class Figures(Answer):
-    """Totals of some calls. What is not known is null."""
+class Spend(Answer):
+    """What some calls cost, and how sure that is."""
 
     calls: int
+    cost_usd: Amount | None
+    cost_status: StatusCounts
+    link: Link
+
+    @classmethod
+    def of(cls, line: Line, scope: Scope, **more: Any) -> Self:
+        return cls(**line.figures(), link=scope.link(), **more)
+
+    @classmethod
+    def read(cls, books: Books, scope: Scope) -> Self:
+        return cls.of(total_line(books.store, scope.query, COST_MEASURES), scope)
+
+
+class Figures(Spend):
+    """Totals of some calls. What is not known is null."""
+
     input_tokens: int | None
     cache_read_tokens: int | None
     cache_write_tokens: int | None
     output_tokens: int | None
     reasoning_tokens: int | None
-    cost_usd: Amount | None
-    cost_status: StatusCounts
     free_list_usd: Amount
     subscription_calls: int
     subscription_list_usd: Amount | None
@@ -62,11 +76,6 @@ class Figures(Answer):
     errors: int
     mean_latency_ms: int | None
     mean_first_token_ms: int | None
-    link: Link
-
-    @classmethod
-    def of(cls, line: Line, scope: Scope, **more: Any) -> Self:
-        return cls(**line.figures(), link=scope.link(), **more)
 
     @classmethod
     def read(cls, books: Books, scope: Scope) -> Self:

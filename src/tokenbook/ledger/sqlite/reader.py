@@ -97,6 +97,8 @@ class SqliteReader(Reader):
         backwards: bool = False,
     ) -> Iterator[tuple[Any, ...]]:
         order = "time_ms DESC, id DESC" if backwards else "time_ms, id"
+        if "time_ms" not in condition:  # With no range, SQLite sorts the table and skips the index.
+            condition = f"time_ms >= 0 AND ({condition})"
         sql = f"SELECT {columns} FROM call_rows WHERE {condition} ORDER BY {order}"
         return iter(self.ask(sql if limit is None else f"{sql} LIMIT {limit:d}", statement))
 

@@ -19,7 +19,7 @@ from tokenbook.web.books import books_for
 from tokenbook.web.measures import COST
 from tokenbook.web.parameters import DATES, Parameters
 from tokenbook.web.rendering import currency_of, render
-from tokenbook.web.schemas import Amount, Answer, Figures, dollars
+from tokenbook.web.schemas import Amount, Answer, Figures, Spend, dollars
 from tokenbook.web.scope import Scope
 
 router = APIRouter()
@@ -40,7 +40,7 @@ class Account(Answer):
     name: str
     status: str
     timezone: str
-    calls: Figures = Field(description="Its billed calls, on days with no bill too.")
+    calls: Spend = Field(description="Its billed calls, on days with no bill too.")
     ledger_usd: Amount = Field(description="What is compared with the bill.")
     billed_usd: Amount | None
     gap_usd: Amount | None
@@ -98,7 +98,7 @@ def _account(books: Books, outcome: Outcome) -> Account:
         name=said.account_label(found),
         status=said.status_of(outcome).replace("_", " "),
         timezone=str(scope.query.zone),
-        calls=Figures.read(books, scope),
+        calls=Spend.read(books, scope),
         ledger_usd=usd(found.ledger_nanos),
         billed_usd=usd(found.billed_nanos) if has_bill else None,
         gap_usd=usd(found.gap_nanos) if has_bill else None,
