@@ -155,13 +155,14 @@ class AccountLedger:
         """The calls in flight at a moment, give or take the skew; if not timed, those near it."""
         # Of the calls that began earlier than this, only the slow ones need be read.
         near_ms = moment_ms - min(max(untimed_ms, _SLOW_MS + skew_ms), longest_ms)
+        statement, early = self._calls(moment_ms - longest_ms, near_ms)
+        bind = statement.bind
         in_flight = (
             f"{WEIGHT} = 1 "
-            f"AND CASE WHEN latency_ms IS NULL THEN time_ms >= {moment_ms - untimed_ms:d} "
-            f"ELSE time_ms <= {moment_ms + skew_ms:d} "
-            f"AND time_ms + latency_ms >= {moment_ms - skew_ms:d} END"
+            f"AND CASE WHEN latency_ms IS NULL THEN time_ms >= {bind(moment_ms - untimed_ms)} "
+            f"ELSE time_ms <= {bind(moment_ms + skew_ms)} "
+            f"AND time_ms + latency_ms >= {bind(moment_ms - skew_ms)} END"
         )
-        statement, early = self._calls(moment_ms - longest_ms, near_ms)
         near = f"{self._own(statement)} AND {statement.between(near_ms, moment_ms + untimed_ms)}"
         slow = f"{early} AND latency_ms > {_SLOW_MS} AND {in_flight}"
         sources = (

@@ -34,7 +34,7 @@ from tokenbook.ledger.sqlite.selection import Grouping, Selection, columns_for, 
 from tokenbook.ledger.sqlite.slots import Block
 from tokenbook.ledger.sqlite.statement import snapshot
 
-CALLS_AT_ONCE = 200_000
+CALLS_AT_ONCE = 500_000
 _SUMMARY = NOT_SUMMARIES.dimension
 _TIMED = {"latency_ms": "latency_known", "first_token_ms": "first_token_known"}
 

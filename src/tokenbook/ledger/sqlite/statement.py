@@ -70,7 +70,7 @@ class SqliteStatement(Statement):
         return f"instr(charges, json_quote({self.bind(model)}))"
 
     def hourly_charges(self, first_hour: int, end_hour: int) -> str:
-        hours = f"hour >= {first_hour:d} AND hour < {end_hour:d}"
+        hours = f"hour >= {self.bind(first_hour)} AND hour < {self.bind(end_hour)}"
         return f"(SELECT * FROM hourly_charge_totals WHERE {hours} AND lines > 0)"
 
     def few_rows(self, condition: str, index: str | None) -> str:
