@@ -94,10 +94,6 @@ class FileImporter:
                     self._reject(f"{path}: no file in this folder is of a kind to import")
             self._commit()
 
-    def import_lines(self, lines: Iterable[bytes], name: str) -> None:
-        self._read_blocks(self._begin(name, None, None), [b"\n".join([*lines, b""])])
-        self._commit()
-
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Two imports of one file at once would each number its lines after the other's."""
