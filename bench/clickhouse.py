@@ -13,11 +13,11 @@ from pathlib import Path
 
 from bench.ledgers import made_up_calls
 from tests.support.clickhouse import server_at, shared_clickhouse, use_store
-from tokenbook.core.call import Call
-from tokenbook.core.periods import HOUR_MS, from_ms, now_ms
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.operations.books import open_books
+from tokenbook.model.call import Call
+from tokenbook.model.periods import HOUR_MS, from_ms, now_ms
+from tokenbook.services.context import open_context
 
 LARGE_BATCH, PROXY_BATCH, PROXY_BATCHES = 10_000, 200, 50
 
@@ -48,7 +48,7 @@ def main(count: int) -> None:
 
         url = engine.new_url()
         use_store(Path(folder), url)
-        with open_books(Path(folder)) as books:
+        with open_context(Path(folder)) as books:
             store, made = books.store, made_up_calls(books.prices, count)
             last = PROXY_BATCH * PROXY_BATCHES
             for size, calls in ((LARGE_BATCH, count - last), (PROXY_BATCH, last)):

@@ -20,10 +20,10 @@ from msgspec.structs import astuple
 import tokenbook
 from bench import ledgers
 from bench.servers import peer_programs
-from tokenbook.core.periods import DAY_MS
 from tokenbook.ledger.query import TOTALS, Query
-from tokenbook.operations.books import open_books
+from tokenbook.model.periods import DAY_MS
 from tokenbook.reports.report import build_report
+from tokenbook.services.context import open_context
 
 LARGE, USUAL, ROUNDS = 10_000_000, 200_000, 7
 GROUPINGS = ("day", "model"), ("feature",), ("user",)
@@ -124,7 +124,7 @@ def reports(folder, calls=LARGE):
     print(f"{calls:,} calls; the least of {ROUNDS} runs, in ms of wall time (and of CPU)\n")
     print("| Report by | tokenbook | DuckDB | Times as fast | Whole process |")
     print("| --- | ---: | ---: | ---: | ---: |")
-    with open_books(home) as books:
+    with open_context(home) as books:
         scans = _scanned_by_duckdb(folder, calls, books.store)
         for by in GROUPINGS:
             name, times = ",".join(by), []
@@ -149,7 +149,7 @@ def growth(folder, calls=USUAL):
     for home, size in zip(homes, (calls, 10 * calls), strict=True):
         shutil.rmtree(home, ignore_errors=True)
         shutil.copytree(ledger_of(folder, size), home)
-        with open_books(home) as books:
+        with open_context(home) as books:
             ledgers.add_bills(books.store)
         with (home / "tokenbook.toml").open("a") as settings:
             settings.write(_NEW_PRICE)

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenbook.core.call import FIRST_RESULT, Call
-from tokenbook.core.periods import DAY_MS, HOUR_MS, from_ms, now_ms
-from tokenbook.core.usage import Item, UsageStatus
+from tokenbook.demo.bills import made_up_bills
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.operations.books import open_books
-from tokenbook.operations.demo.bills import made_up_bills
-from tokenbook.pricing.book import Bill, PriceBook
+from tokenbook.model.call import FIRST_RESULT, Call
+from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, now_ms
+from tokenbook.model.usage import Item, UsageStatus
+from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.tariff import Terms
+from tokenbook.services.context import open_context
 
 DAYS, USERS, BATCH = 90, 5000, 2000
 _APIS = {
@@ -129,7 +129,9 @@ def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> It
                 "reasoning_tokens": output // 2 if name == "research" else None,
                 "raw_usage_json": f'{{"input_tokens":{prompt},"output_tokens":{output}}}',
             }
-        cost = prices.cost(Bill(items if status == "final" else (), status, model, time_ms, terms))
+        cost = prices.cost(
+            PricingInput(items if status == "final" else (), status, model, time_ms, terms)
+        )
         yield Call(
             id=f"{time_ms:012x}{dice.getrandbits(48):012x}",
             time_ms=time_ms,
@@ -146,7 +148,7 @@ def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> It
 def build(home: Path, calls: int, seed: int = 1) -> float:
     """Returns the CPU microseconds that storing took for each call."""
     spent = 0.0
-    with open_books(home) as books:
+    with open_context(home) as books:
         made = made_up_calls(books.prices, calls, seed)
         while batch := list(islice(made, BATCH)):
             began = time.process_time()

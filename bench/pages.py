@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from bench import ledgers, servers
 from bench.load import chat_request, run_load
 from tests.support.product import Product
-from tokenbook.core.periods import now_ms
-from tokenbook.core.providers import PROVIDERS
-from tokenbook.operations.books import open_books
+from tokenbook.model.periods import now_ms
+from tokenbook.providers.registry import PROVIDERS
+from tokenbook.services.context import open_context
 from tokenbook.web.server.companion import NICENESS
 
 SETTINGS = """timezone = "Asia/Seoul"
@@ -62,7 +62,7 @@ LISTS = [path for path in PAGES if "{id}" not in path]
 def prepare(home):
     """Give a ledger of `bench.ledgers` budgets, and bills for a twentieth more than it saw."""
     (home / "tokenbook.toml").write_text(SETTINGS)
-    with open_books(home) as books:
+    with open_context(home) as books:
         ledgers.add_bills(books.store)
         books.store.summarize()
 
@@ -77,7 +77,7 @@ def timed(server, path):
 
 
 def measure(home, rounds=5):
-    with Product(home).dashboard() as server, open_books(home) as books:
+    with Product(home).dashboard() as server, open_context(home) as books:
         fresh = ledgers.made_up_calls(books.prices, 10**6, seed=now_ms())
 
         def after_new_calls(path):

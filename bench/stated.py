@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import tokenbook
 from tests.support.corpus import CORPUS, FILES, recordings
-from tokenbook.core.call import Call
+from tokenbook.model.call import Call
 
 # The day on which the recordings with no time of their own were collected, near enough.
 UNDATED_TIME = "2026-08-20T12:00:00Z"

@@ -26,7 +26,7 @@ def start_up():
         return (time.perf_counter() - began) * 1000
 
     tracked = "import tokenbook; tokenbook.track()"
-    loaded = f"{tracked}; import tokenbook.capture.tracker.attempt"
+    loaded = f"{tracked}; import tokenbook.sdk.attempt"
     print("| Whole process | Wall time |\n| --- | ---: |")
     for title, command in (
         ("Python alone", ("-c", "pass")),

@@ -15,7 +15,7 @@ from tests.fuzz.samples import workbook
 from tests.support import replies
 from tests.support.product import Product
 from tests.support.provider import Provider
-from tokenbook.access.store import create_key
+from tokenbook.keys.store import create_key
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
 

@@ -16,13 +16,13 @@ import yaml
 from tests.support import replies
 from tests.support.budgets import CHAT, capped
 from tests.support.image import ROOT, Image, values_of
-from tokenbook.access.store import KEYS_FILE
-from tokenbook.capture.prompts import SECRET_FILE
 from tokenbook.cli.server_options import DASHBOARD_PORT
-from tokenbook.core.settings_file import SETTINGS_FILE, parse_settings
+from tokenbook.config.settings_file import SETTINGS_FILE, parse_settings
+from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.bodies import BODIES_FOLDER
+from tokenbook.metering.prompts import SECRET_FILE
 from tokenbook.pricing.catalog import UPDATE_FILE
-from tokenbook.views.setup_lines import DEFAULT_PORT
+from tokenbook.render.setup_lines import DEFAULT_PORT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the entry point is a shell script")
 SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]

@@ -11,7 +11,7 @@ import requests
 
 from tests.support import replies
 from tests.support.budgets import budget
-from tokenbook.access.store import create_key
+from tokenbook.keys.store import create_key
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

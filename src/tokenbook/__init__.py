@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenbook import translate
-    from tokenbook.capture.importers.meter import meter
-    from tokenbook.capture.tracker.chat_client import async_http_client, http_client
-    from tokenbook.capture.tracker.record import record
-    from tokenbook.capture.tracker.spent import Spent
-    from tokenbook.capture.tracker.switch import track, untrack
-    from tokenbook.capture.tracker.tagging import TagMiddleware, tags
-    from tokenbook.core.call import Call, Charge
-    from tokenbook.core.errors import TokenbookError
-    from tokenbook.views.python_report import report
-    from tokenbook.views.savings_python import savings
+    from tokenbook.importers.meter import meter
+    from tokenbook.model.call import Call, Charge
+    from tokenbook.model.errors import TokenbookError
+    from tokenbook.sdk.chat_client import async_http_client, http_client
+    from tokenbook.sdk.instrument import track, untrack
+    from tokenbook.sdk.python_report import report
+    from tokenbook.sdk.record import record
+    from tokenbook.sdk.savings_python import savings
+    from tokenbook.sdk.scope_cost import Spent
+    from tokenbook.sdk.tagging import TagMiddleware, tags
 
 # fmt: off
 __all__ = [
@@ -25,20 +25,20 @@ __all__ = [
 
 # Loaded on first use, so that a program pays only for the parts that it needs.
 _HOMES = {
-    "Call": "core.call",
-    "Charge": "core.call",
-    "Spent": "capture.tracker.spent",
-    "TagMiddleware": "capture.tracker.tagging",
-    "TokenbookError": "core.errors",
-    "async_http_client": "capture.tracker.chat_client",
-    "http_client": "capture.tracker.chat_client",
-    "meter": "capture.importers.meter",
-    "record": "capture.tracker.record",
-    "report": "views.python_report",
-    "savings": "views.savings_python",
-    "tags": "capture.tracker.tagging",
-    "track": "capture.tracker.switch",
-    "untrack": "capture.tracker.switch",
+    "Call": "model.call",
+    "Charge": "model.call",
+    "Spent": "sdk.scope_cost",
+    "TagMiddleware": "sdk.tagging",
+    "TokenbookError": "model.errors",
+    "async_http_client": "sdk.chat_client",
+    "http_client": "sdk.chat_client",
+    "meter": "importers.meter",
+    "record": "sdk.record",
+    "report": "sdk.python_report",
+    "savings": "sdk.savings_python",
+    "tags": "sdk.tagging",
+    "track": "sdk.instrument",
+    "untrack": "sdk.instrument",
 }
 
 if not TYPE_CHECKING:

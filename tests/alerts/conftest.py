@@ -6,9 +6,9 @@ import pytest
 
 from tests.support.notifiers import Webhook
 from tests.support.records import finished
-from tokenbook.core.periods import to_ms
-from tokenbook.operations.alert_check import raise_alerts
-from tokenbook.operations.books import open_books
+from tokenbook.model.periods import to_ms
+from tokenbook.services.alert_check import raise_alerts
+from tokenbook.services.context import open_context
 
 
 def ms(time):
@@ -31,14 +31,14 @@ class Book:
         return finished(uuid.uuid4().hex, tokens=nanos, time_ms=ms(time), **fields)
 
     def add(self, calls):
-        with open_books(self.home) as books, books.store.writing():
+        with open_context(self.home) as books, books.store.writing():
             books.store.add(calls)
 
     def spend(self, time, usd="0", count=1, **fields):
         self.add(self.call(time, usd, **fields) for _ in range(count))
 
     def check(self, time):
-        with open_books(self.home) as books:
+        with open_context(self.home) as books:
             check = raise_alerts(books, ms(time))
         assert check.failures == []
         return check.raised

@@ -1,6 +1,6 @@
 import pytest
 
-from tokenbook.core.periods import now_ms
+from tokenbook.model.periods import now_ms
 
 
 def budget(limit=10, period="day", more="", name="team"):

@@ -9,8 +9,8 @@ from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.channels import Channel
 from tokenbook.alerts.delivery import Courier
 from tokenbook.alerts.state import CLAIM_MS, alert_history, open_state
-from tokenbook.core.periods import DAY_MS, now_ms
-from tokenbook.operations.books import open_books
+from tokenbook.model.periods import DAY_MS, now_ms
+from tokenbook.services.context import open_context
 
 BUDGET = '[[budgets]]\nname = "team"\nlimit_usd = 10\nperiod = "total"\n'
 HALF, FULL = "Budget 'team' reached 50%", "Budget 'team' reached 100%"
@@ -121,7 +121,7 @@ def test_the_test_command_tries_every_channel(book, product, hook):
 
 
 def test_serve_follows_the_settings_and_outlasts_a_broken_edit(book, product, provider, hook):
-    quick = "import tokenbook.operations.background as b; b.ROUND_SECONDS = 0.1"
+    quick = "import tokenbook.services.background as b; b.ROUND_SECONDS = 0.1"
     product.command = [
         product.command[0],
         "-c",
@@ -135,7 +135,7 @@ def test_serve_follows_the_settings_and_outlasts_a_broken_edit(book, product, pr
         eventually(lambda: hook.visits > 1)
         hook.status = 200
         eventually(lambda: hook.titles == [HALF])
-        with open_books(book.home) as books, books.store.writing():
+        with open_context(book.home) as books, books.store.writing():
             (book.home / "tokenbook.toml").write_text("[alerts")
             books.store.add([book.call(now_ms(), "5")])
         eventually(lambda: hook.titles == [HALF, FULL])

@@ -9,8 +9,8 @@ from tests.support.valkey import ValkeyServer
 from tokenbook.alerts import shared_state
 from tokenbook.alerts.alert import Delivery, Finding
 from tokenbook.alerts.state import CLAIM_MS, open_state
-from tokenbook.core.periods import DAY_MS, HOUR_MS
-from tokenbook.core.settings import Settings
+from tokenbook.config.settings import Settings
+from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 NOW = 100 * DAY_MS
 BOTH = {"s": "slack #1", "j": "json #2"}

@@ -3,12 +3,12 @@ from decimal import Decimal
 
 import pytest
 
-from tokenbook.core.bills import Bill, BillLine, billing_period
-from tokenbook.core.call import Charge
-from tokenbook.core.errors import SettingsError
-from tokenbook.core.settings_file import parse_settings
+from tokenbook.config.settings_file import parse_settings
 from tokenbook.ledger.bills import store_bills
-from tokenbook.operations.books import open_books
+from tokenbook.model.bills import Bill, BillLine, billing_period
+from tokenbook.model.call import Charge
+from tokenbook.model.errors import SettingsError
+from tokenbook.services.context import open_context
 
 MONDAY = datetime.fromisoformat("2026-12-14")
 OFFICE_HOURS = range(9, 17)
@@ -153,7 +153,7 @@ def bill(book, day, usd):
     span, nanos = {"start_ms": start_ms, "end_ms": end_ms}, int(Decimal(usd).scaleb(9))
     line = BillLine(item="m, input", model="m", kind="input", cost_nanos=nanos, **span)
     own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
-    with open_books(book.home) as books:
+    with open_context(book.home) as books:
         store_bills(books.store, [Bill(lines=(line,), obtained_ms=2 * end_ms, **own, **span)])
 
 

@@ -23,7 +23,7 @@ LIMIT, PASSWORD = Decimal("0.5"), "planted-counters-password"
 CROWD = budget("crowd", LIMIT, "total", where='{ feature = "crowd" }', thresholds="[50]")
 # Room for two calls.
 EACH = budget("each", "0.025", "total", per='"user"', where='{ feature = "chat" }', thresholds="[]")
-QUICK_ALERTS = "import tokenbook.operations.background as b; b.ROUND_SECONDS = 1"
+QUICK_ALERTS = "import tokenbook.services.background as b; b.ROUND_SECONDS = 1"
 COMMAND = [sys.executable, "-c", f"{QUICK_ALERTS}; import tokenbook.cli.app as a; a.main()"]
 
 

@@ -11,8 +11,8 @@ from tests.support.valkey import ValkeyServer
 from tokenbook.budgets.claims import Claim, Hold, Progress, Shortfall, shortfall
 from tokenbook.budgets.counters import open_counters
 from tokenbook.budgets.valkey.counters import STEP
-from tokenbook.core.periods import DAY_MS, HOUR_MS
-from tokenbook.core.settings import Settings
+from tokenbook.config.settings import Settings
+from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 SCOPES = frozenset({"one", "two"})
 ANN, BOB = Claim("one total ann", 100, None), Claim('one total böb "/*', 100, None)

@@ -10,11 +10,11 @@ import tokenbook
 from tests.support import corpus
 from tests.support.replies import MODEL
 from tokenbook.budgets.estimate import hold_for
-from tokenbook.core.budget import HoldSettings
-from tokenbook.core.call import Call
-from tokenbook.core.money import usd
-from tokenbook.core.periods import DAY_MS, from_ms, now_ms
-from tokenbook.operations.books import load_prices
+from tokenbook.config.budget import HoldSettings
+from tokenbook.model.call import Call
+from tokenbook.model.money import usd
+from tokenbook.model.periods import DAY_MS, from_ms, now_ms
+from tokenbook.services.context import load_prices
 from tokenbook.wire.ceiling import ceiling_of
 from tokenbook.wire.prompt_size import prompt_size
 from tokenbook.wire.request import read_request

@@ -19,10 +19,10 @@ from tokenbook.budgets.claims import Hold
 from tokenbook.budgets.follow import claim_on
 from tokenbook.budgets.follower import OVERDUE_MS, Follower
 from tokenbook.budgets.scope import Scope
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.periods import DAY_MS, HOUR_MS
-from tokenbook.core.settings_file import parse_settings
+from tokenbook.config.settings_file import parse_settings
 from tokenbook.ledger.ledger import open_store
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 NOW = 1797768000_000 + HOUR_MS // 2  # 2026-12-20T12:30:00Z
 PER_USER = budget(limit=1, per='"user"')

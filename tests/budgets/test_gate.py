@@ -16,19 +16,19 @@ from msgspec.structs import replace
 
 from tests.support.budgets import budget
 from tests.support.replies import MODEL
-from tokenbook.budgets import gate
+from tokenbook.budgets import enforcer
+from tokenbook.budgets.enforcer import BudgetEnforcer
 from tokenbook.budgets.file_counters import COUNTERS_FILE
-from tokenbook.budgets.gate import Gate
-from tokenbook.budgets.standing import standings
-from tokenbook.capture.denial import turned_down
-from tokenbook.core.call import FIRST_RESULT, Call
-from tokenbook.core.errors import LedgerError, SettingsError
-from tokenbook.core.periods import DAY_MS, now_ms, to_ms
-from tokenbook.core.settings_file import parse_settings
-from tokenbook.core.usage import Bound, Ceiling
+from tokenbook.budgets.status import standings
+from tokenbook.config.settings_file import parse_settings
 from tokenbook.ledger.journal import Journal
-from tokenbook.operations.books import open_books
+from tokenbook.metering.denial import turned_down
+from tokenbook.model.call import FIRST_RESULT, Call
+from tokenbook.model.errors import LedgerError, SettingsError
+from tokenbook.model.periods import DAY_MS, now_ms, to_ms
+from tokenbook.model.usage import Bound, Ceiling
 from tokenbook.pricing.current import CurrentPrices
+from tokenbook.services.context import open_context
 
 SEOUL = ZoneInfo("Asia/Seoul")
 DOLLAR = 10**9
@@ -44,7 +44,11 @@ class Caller:
             file.write_text(file.read_text().replace("UTC", "Asia/Seoul") + settings)
         prices = CurrentPrices(home)
         prices.refresh()
-        self.home, self.gate, self.journal = home, Gate(prices, is_tended=False), Journal(home)
+        self.home, self.gate, self.journal = (
+            home,
+            BudgetEnforcer(prices, is_tended=False),
+            Journal(home),
+        )
 
     def begin(self, time_ms=None, **fields):
         """The start record of a call that may cost a dollar, or the status that turns it down."""
@@ -68,7 +72,7 @@ class Caller:
         return start if isinstance(start, int) else self.end(start) or 200
 
     def fold(self):
-        with open_books(self.home):
+        with open_context(self.home):
             pass
 
 
@@ -84,7 +88,7 @@ def ended(start, nanos, **fields):
 
 
 def store_calls(home, *calls):
-    with open_books(home) as books, books.store.writing():
+    with open_context(home) as books, books.store.writing():
         books.store.add(calls)
 
 
@@ -148,21 +152,21 @@ def test_only_calls_under_a_limit_fail_while_the_counters_cannot_be_used(home):
 def test_days_stay_the_users_while_a_new_budget_cannot_be_counted(home, monkeypatch):
     early = to_ms(datetime(NEXT_YEAR, 3, 10, 1, tzinfo=SEOUL))  # The day before, in UTC.
     assert Caller(home, budget(limit=1, period="day")).call(early) == 200
-    monkeypatch.setattr(gate, "open_ledger", Mock(side_effect=LedgerError("It is locked.")))
+    monkeypatch.setattr(enforcer, "open_ledger", Mock(side_effect=LedgerError("It is locked.")))
     caller = Caller(home, budget("new", 1, where='{ feature = "chat" }'))
     assert [caller.call(early), caller.call(early, feature="chat")] == [402, 503]
 
 
 def test_a_count_by_another_process_serves_when_the_ledger_then_fails(home, monkeypatch):
     caller, other = Caller(home, budget(limit=1)), Caller(home)
-    opens = gate.open_ledger
+    opens = enforcer.open_ledger
 
     def fail_after_the_others_count(*_):
-        monkeypatch.setattr(gate, "open_ledger", opens)
+        monkeypatch.setattr(enforcer, "open_ledger", opens)
         other.gate.catch_up()
         raise LedgerError("It is away.")
 
-    monkeypatch.setattr(gate, "open_ledger", fail_after_the_others_count)
+    monkeypatch.setattr(enforcer, "open_ledger", fail_after_the_others_count)
     assert [caller.call(), caller.call()] == [200, 402]
 
 
@@ -177,8 +181,8 @@ def test_threads_do_not_take_turns_to_wait_for_a_locked_ledger(home, monkeypatch
         arrived.wait()
         return caller.call()
 
-    monkeypatch.setattr(gate, "open_ledger", locked)
-    monkeypatch.setattr(gate, "LOOK_AGAIN_SECONDS", 60)
+    monkeypatch.setattr(enforcer, "open_ledger", locked)
+    monkeypatch.setattr(enforcer, "LOOK_AGAIN_SECONDS", 60)
     with ThreadPoolExecutor(8) as pool:
         assert (list(pool.map(call, range(8))), len(waits)) == ([503] * 8, 1)
 
@@ -230,7 +234,7 @@ def test_the_forecast_goes_on_at_the_pace_of_the_last_week(home):
     # $5 a day at first, and $2 a day in the last seven. Ten of November's days are left.
     days = [(ago, 2 if ago <= 7 else 5) for ago in range(1, 21)]
     store_calls(home, *(ended(record(now - ago * DAY_MS), usd * DOLLAR) for ago, usd in days))
-    with open_books(home) as books:
+    with open_context(home) as books:
         (found,) = standings(books.store, books.prices.settings, now)[0].allowances
     assert (found.spent_nanos, found.forecast_nanos) == (79 * DOLLAR, 99 * DOLLAR)
 
@@ -241,7 +245,7 @@ def test_old_imports_and_subscription_use_do_not_slow_the_pace(home):
     earlier = [ended(record(now - 5 * DAY_MS), 0, billing="subscription")]
     earlier += [ended(record(now - 60 * DAY_MS), DOLLAR)]
     store_calls(home, *earlier, ended(record(now - DAY_MS), 3 * DOLLAR))
-    with open_books(home) as books:
+    with open_context(home) as books:
         (found,) = standings(books.store, books.prices.settings, now)[0].allowances
     assert found.forecast_nanos == (3 + 10 * 3) * DOLLAR
 

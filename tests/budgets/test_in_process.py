@@ -28,8 +28,8 @@ from tests.support.budgets import FULL_COST, answer_in_full, budget, capped
 from tests.support.replies import MODEL
 from tests.support.socket_provider import SocketProvider
 from tokenbook.budgets.scope import Scope
-from tokenbook.core.alert_settings import AlertSettings
-from tokenbook.core.settings_file import last_good_settings, load_settings, parse_settings
+from tokenbook.config.alert_settings import AlertSettings
+from tokenbook.config.settings_file import last_good_settings, load_settings, parse_settings
 from tokenbook.pricing.catalog import UPDATE_FILE
 
 

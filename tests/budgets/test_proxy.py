@@ -20,7 +20,7 @@ from tests.support.budgets import CHAT, FULL_COST, allowances, answer_in_full, b
 from tests.support.product import Product, eventually
 from tests.support.provider import Provider
 from tests.support.replies import MODEL
-from tokenbook.capture.proxy.supervisor import FOLD_SECONDS
+from tokenbook.proxy.supervisor import FOLD_SECONDS
 
 PER_USER = budget(limit="0.025", period="total", per='"user"', where='{ feature = "chat" }')
 

@@ -10,9 +10,9 @@ from tests.support.product import eventually
 from tests.support.valkey import ValkeyServer
 from tokenbook.budgets.claims import Claim, Hold
 from tokenbook.budgets.counters import open_counters
-from tokenbook.budgets.valkey import line
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.settings import Settings
+from tokenbook.budgets.valkey import connection
+from tokenbook.config.settings import Settings
+from tokenbook.model.errors import LedgerError
 
 JOB, PASSWORD = Claim("job 1", 100, None), "0pen-sesame"
 
@@ -86,7 +86,9 @@ def test_after_one_stall_no_hold_touches_the_network(tended, monkeypatch):
 
 def test_a_server_that_is_only_slow_is_hung_up_on_too(tended, monkeypatch):
     counters = tended[1]
-    monkeypatch.setattr(line, "SLOW_SECONDS", 0)
-    assert [hold(counters, f"{n}") for n in range(line.SLOW_ANSWERS)] == [None] * line.SLOW_ANSWERS
+    monkeypatch.setattr(connection, "SLOW_SECONDS", 0)
+    assert [hold(counters, f"{n}") for n in range(connection.SLOW_ANSWERS)] == [
+        None
+    ] * connection.SLOW_ANSWERS
     with pytest.raises(LedgerError, match="its answers take over"):
         hold(counters, "next")

@@ -10,8 +10,8 @@ from tests.support.product import CASES
 from tests.support.replies import CHAT_URL, RESPONSES_URL, chat, chat_usage, exchange, response
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.operations import reprice
-from tokenbook.operations.books import open_books
+from tokenbook.services import reprice
+from tokenbook.services.context import open_context
 
 PRICES = """
 [[prices]]
@@ -97,7 +97,7 @@ def test_an_interrupted_reprice_is_sound_and_can_be_run_again(product, monkeypat
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Store, "log_cost_changes", interrupt_the_second_batch)
-    with open_books(product.home) as books, pytest.raises(KeyboardInterrupt):
+    with open_context(product.home) as books, pytest.raises(KeyboardInterrupt):
         reprice.reprice(books, Query(), apply=True)
     assert product.report()["total"]["cost_usd"] == "0.04"
     product.run("reprice", "--apply")

@@ -10,7 +10,7 @@ import pytest
 from tests.support import replies
 from tests.support.product import CASES, Product
 from tests.support.records import finished
-from tokenbook.operations.books import open_books
+from tokenbook.services.context import open_context
 
 # fmt: off
 NEVER_NULL_IN_FOCUS = (
@@ -64,7 +64,7 @@ def test_focus_adds_up_to_the_report_and_says_what_it_leaves_out(product):
     product.run("import", CASES / "exchanges.jsonl")
     total = product.report()["total"]
     nothing = {"cost_nanos": 0, "charges": (), "list_nanos": 100}
-    with open_books(product.home) as books, books.store.writing():
+    with open_context(product.home) as books, books.store.writing():
         books.store.add(
             finished(kind, billing=kind, **nothing) for kind in ("subscription", "free")
         )
@@ -99,7 +99,7 @@ def test_a_focus_row_is_one_charge_in_its_billing_month(product):
 
 
 def test_a_reader_that_stops_early_is_no_error(product):
-    with open_books(product.home) as books, books.store.writing():
+    with open_context(product.home) as books, books.store.writing():
         books.store.add(finished(f"c{number}") for number in range(500))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*product.command, "export"], env=product.environment, **pipes) as export:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.capture.test_jobs import openai_result
+from tests.metering.test_jobs import openai_result
 from tests.support.agent_logs import claude_reply, write
 from tests.support.replies import CHAT_URL, MODEL, chat, exchange, message
 

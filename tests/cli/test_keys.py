@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from typer.testing import CliRunner
 
-from tokenbook.access.keyring import Keyring
-from tokenbook.access.store import create_key, read_keys
 from tokenbook.cli.keys import app
-from tokenbook.core.errors import Denied, InputError
+from tokenbook.keys.keyring import Keyring
+from tokenbook.keys.store import create_key, read_keys
+from tokenbook.model.errors import Denied, InputError
 
 
 def keys(*arguments):

@@ -8,10 +8,10 @@ from tests.support import replies
 from tests.support.product import eventually
 from tests.support.provider import Provider
 from tokenbook.ledger.query import Query
-from tokenbook.operations.books import open_books
 from tokenbook.pricing import catalog
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.reports.report import build_report
+from tokenbook.services.context import open_context
 
 
 def found(product, *arguments):
@@ -107,7 +107,7 @@ def test_an_update_reaches_a_running_server_and_a_failed_one_changes_nothing(pro
 @pytest.mark.parametrize(("days", "is_old"), [(30, False), (31, True)])
 def test_reports_say_when_the_prices_are_old(home, monkeypatch, days, is_old):
     monkeypatch.setattr(catalog, "INSTALLED_AS_OF", datetime.now(UTC).date() - timedelta(days))
-    with open_books(home) as books:
+    with open_context(home) as books:
         notes = build_report(books.store, Query(), books.prices.catalog).notes
     assert ["prices update" in note for note in notes] == [True] * is_old
 

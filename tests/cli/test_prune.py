@@ -12,8 +12,8 @@ from tests.support import replies
 from tests.support.clickhouse import use_store
 from tests.support.product import CASES, Product, eventually
 from tests.support.records import started
+from tokenbook.demo.home import fill_home
 from tokenbook.ledger.journal import Journal
-from tokenbook.operations.demo.home import fill_home
 
 CHAT = "/openai/v1/chat/completions"
 NAME = "user-zq7391"

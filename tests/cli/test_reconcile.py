@@ -7,9 +7,9 @@ import pytest
 
 from tests.support import replies
 from tests.support.bill_servers import ADMIN_KEYS, Billed, BillServer
-from tokenbook.core.bills import Bill, BillLine, billing_period
 from tokenbook.ledger.bills import store_bills
-from tokenbook.operations.books import open_books
+from tokenbook.model.bills import Bill, BillLine, billing_period
+from tokenbook.services.context import open_context
 
 DAY = date(2026, 12, 20)
 DECEMBER = "--since", "2026-12", "--until", "2026-12"
@@ -115,7 +115,7 @@ def test_a_fetch_that_would_cut_a_stored_figure_is_compared_and_not_stored(produ
     month = {"start_ms": start, "end_ms": end}
     lines = (BillLine(item="Seats", category="other", cost_nanos=7 * 10**9, **month),)
     own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
-    with open_books(home) as books:
+    with open_context(home) as books:
         store_bills(books.store, [Bill(lines=lines, obtained_ms=end, **own, **month)])
     found = reconciled(product, "openai", "--since", str(DAY), "--until", str(DAY))
     assert (found["billed_usd"], "Nothing was stored" in found["notes"][0]) == ("15", True)

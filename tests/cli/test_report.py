@@ -10,8 +10,8 @@ from rich.cells import cell_len
 
 from tests.support.product import CASES, Product
 from tests.support.replies import CHAT_URL, MESSAGES_URL, chat, chat_usage, exchange, message
-from tokenbook.core.dimensions import FIELDS, PERIODS
-from tokenbook.views import tables
+from tokenbook.model.dimensions import FIELDS, PERIODS
+from tokenbook.render import tables
 
 HOSTILE = '=HYPERLINK("x")\'; DROP TABLE calls;--\x1b[2J[bold]\n'
 

@@ -15,21 +15,21 @@ import msgspec
 from tests.fuzz import samples
 from tests.fuzz.mutation import cut_up, mutated
 from tests.reconcile.files.reading import account
-from tokenbook.budgets.gate import Gate
-from tokenbook.capture.conversation import SocketCalls
-from tokenbook.capture.door import Destination, Door, examine
-from tokenbook.capture.importers.bookmark import Options
-from tokenbook.capture.importers.exchange import ExchangeMeter, parse_exchange
-from tokenbook.capture.importers.exported import exported
-from tokenbook.capture.importers.files import FileImporter
-from tokenbook.capture.spans.attributes import is_wanted
-from tokenbook.capture.spans.meter import Complaints, SpanMeter
-from tokenbook.capture.tags import UNTAGGED
-from tokenbook.core.call import Call
-from tokenbook.core.errors import InputError
-from tokenbook.core.merge import merge
-from tokenbook.core.providers import PROVIDERS
+from tokenbook.budgets.enforcer import BudgetEnforcer
+from tokenbook.importers.bookmark import Options
+from tokenbook.importers.exchange import ExchangeMeter, parse_exchange
+from tokenbook.importers.exported import exported
+from tokenbook.importers.files import FileImporter
+from tokenbook.importers.spans.attributes import is_wanted
+from tokenbook.importers.spans.meter import Complaints, SpanMeter
+from tokenbook.metering.conversation import SocketCalls
+from tokenbook.metering.recorder import CallRecorder, Destination, examine
+from tokenbook.metering.tags import UNTAGGED
+from tokenbook.model.call import Call
+from tokenbook.model.errors import InputError
+from tokenbook.model.merge import merge
 from tokenbook.pricing.current import CurrentPrices
+from tokenbook.providers.registry import PROVIDERS
 from tokenbook.reconcile.files.read import read_bill_file
 from tokenbook.reconcile.hints import Hints
 from tokenbook.translate import exchange as translating
@@ -74,7 +74,9 @@ class Checks:
         self._books, self._book = books, books.prices
         prices = CurrentPrices(books.home, books.prices.settings)
         self._journal = _Journal()
-        self._door = Door("proxy", self._journal, prices, Gate(prices, is_tended=False))
+        self._door = CallRecorder(
+            "proxy", self._journal, prices, BudgetEnforcer(prices, is_tended=False)
+        )
 
     def all(self):
         """By name, each check and its samples."""

@@ -15,10 +15,10 @@ from tests.fuzz.checks import COMPRESSORS, Checks
 from tests.fuzz.mutation import ODD_VALUES, cut_up, mutated
 from tests.reconcile.files.reading import account
 from tests.support.product import CASES
-from tokenbook.core.errors import InputError
-from tokenbook.operations.books import open_books
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.files.read import read_bill_file
 from tokenbook.reconcile.hints import Hints
+from tokenbook.services.context import open_context
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
 CASES_A_ROUND = {
@@ -32,7 +32,7 @@ def checks(tmp_path_factory):
     home = tmp_path_factory.mktemp("fuzz") / "home"
     home.mkdir()
     shutil.copy(CASES / "tokenbook.toml", home)
-    with open_books(home) as books:
+    with open_context(home) as books:
         yield Checks(books)
 
 

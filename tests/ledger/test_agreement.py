@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON
 from tests.support.varied import ODD, varied
-from tokenbook.core.dimensions import FIELDS, PERIODS
-from tokenbook.core.periods import DAY_MS, HOUR_MS
 from tokenbook.ledger import recent
 from tokenbook.ledger.backlog import calls_in_flight
 from tokenbook.ledger.charge_totals import AccountLedger, accounts_with_spend, lines_by_day
 from tokenbook.ledger.clickhouse import reader
 from tokenbook.ledger.dump import dump
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.model.dimensions import FIELDS, PERIODS
+from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 # Santiago changes its clocks at midnight, and Lord Howe by half an hour.
 ZONES = ["UTC", "Asia/Kathmandu", "America/Santiago", "Australia/Lord_Howe", "Pacific/Kiritimati"]

@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.clickhouse import ledger_at
-from tokenbook.core.bills import Bill, BillLine
-from tokenbook.core.errors import InputError
 from tokenbook.ledger.bills import store_bills, stored_bills
+from tokenbook.model.bills import Bill, BillLine
+from tokenbook.model.errors import InputError
 
 MARCH_MS, DAY_MS = 1_772_323_200_000, 86_400_000
 

@@ -5,13 +5,13 @@ from decimal import Decimal
 import msgspec
 import pytest
 
-from tokenbook.core.body_settings import BodySettings
-from tokenbook.core.call import Call
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.periods import DAY_MS, now_ms
-from tokenbook.core.transcript import GAP, Transcript, Turn
+from tokenbook.config.body_settings import BodySettings
 from tokenbook.ledger import bodies
 from tokenbook.ledger.bodies import Bodies
+from tokenbook.model.call import Call
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import DAY_MS, now_ms
+from tokenbook.model.transcript import GAP, Transcript, Turn
 
 SAID = Transcript([Turn("user", "text", "Hello")], [Turn("assistant", "text", "Hi")])
 

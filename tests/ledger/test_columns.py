@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from tests.support.records import NOON, finished, unchanged
 from tests.support.varied import QUERIES, add, varied
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.periods import DAY_MS
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.sqlite import reader, slots
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import DAY_MS
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,7 @@ from tests.support.budgets import budget
 from tests.support.clickhouse import ledger_at, server_at
 from tests.support.records import finished
 from tests.support.varied import add
-from tokenbook.core.errors import LedgerError, SettingsError
-from tokenbook.core.settings_file import (
+from tokenbook.config.settings_file import (
     LAST_GOOD_FILE,
     last_good_settings,
     load_settings,
@@ -17,6 +16,7 @@ from tokenbook.core.settings_file import (
 )
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Query
+from tokenbook.model.errors import LedgerError, SettingsError
 
 
 def ids(home, url):

@@ -8,15 +8,15 @@ from msgspec.structs import replace
 from tests.support.clickhouse import use_store
 from tests.support.records import NOON, finished, random_records, started
 from tokenbook.budgets.release import release_holds
-from tokenbook.core.call import Charge
-from tokenbook.core.dimensions import FIELDS
-from tokenbook.core.periods import DAY_MS, now_ms, zone_named
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.ledger import catch_up
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import records_of
-from tokenbook.operations import prune as pruning
-from tokenbook.operations.books import open_books
+from tokenbook.model.call import Charge
+from tokenbook.model.dimensions import FIELDS
+from tokenbook.model.periods import DAY_MS, now_ms, zone_named
+from tokenbook.services import prune as pruning
+from tokenbook.services.context import open_context
 
 LATER = date(2028, 1, 1)
 
@@ -24,7 +24,7 @@ LATER = date(2028, 1, 1)
 @pytest.fixture
 def books(home, new_store_url):
     use_store(home, new_store_url())
-    with open_books(home) as opened:
+    with open_context(home) as opened:
         yield opened
 
 
@@ -155,6 +155,6 @@ def test_a_copy_has_the_calls_that_share_a_reply_id_with_pruned_ones(books, tmp_
     add(books, *random_records(Random(3), 300))
     before = total(books)
     pruning.prune(books, date(2027, 1, 10), ())
-    with open_books(tmp_path / "fresh") as fresh:
+    with open_context(tmp_path / "fresh") as fresh:
         add(fresh, *records_of(books.store.rows(Query(), with_settled=True)))
         assert total(fresh) == before

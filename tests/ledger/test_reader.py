@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON, finished
 from tests.support.varied import QUERIES, add, varied
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.periods import DAY_MS, HOUR_MS
 from tokenbook.ledger.query import CallSizes, Query
 from tokenbook.ledger.sqlite import reader, slots
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 
 @pytest.fixture(autouse=True)

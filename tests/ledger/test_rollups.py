@@ -5,10 +5,10 @@ from random import Random
 from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON, finished, unchanged
 from tests.support.varied import add
-from tokenbook.core.periods import DAY_MS, zone_named
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import CallSizes, Query
 from tokenbook.ledger.sqlite import columns
+from tokenbook.model.periods import DAY_MS, zone_named
 
 DAYS = None, date(2026, 9, 1), date(2026, 9, 30), date(2026, 10, 2), date(2026, 11, 30)
 

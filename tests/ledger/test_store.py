@@ -9,11 +9,11 @@ import pytest
 
 from tests.support.clickhouse import ledger_at
 from tests.support.records import finished, random_records, unchanged
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.merge import merge
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.sqlite.reader import MIGRATIONS
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.merge import merge
 
 KATHMANDU = ZoneInfo("Asia/Kathmandu")
 

@@ -10,11 +10,11 @@ import genai_prices
 import pytest
 from genai_prices import data
 
-from tokenbook.core.money import usd
-from tokenbook.core.periods import to_ms
-from tokenbook.core.settings_file import parse_settings
-from tokenbook.core.usage import Item
-from tokenbook.pricing.book import Bill, PriceBook
+from tokenbook.config.settings_file import parse_settings
+from tokenbook.model.money import usd
+from tokenbook.model.periods import to_ms
+from tokenbook.model.usage import Item
+from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.tariff import Terms
 
@@ -26,7 +26,7 @@ def cost(name, quantities, day="2026-12-20", context=1000, settings="", **terms)
     items = [Item(kind, quantity, context) for kind, quantity in quantities.items()]
     time_ms = to_ms(datetime.fromisoformat(day).replace(tzinfo=UTC))
     book = PriceBook(parse_settings(settings), Catalog())
-    found = book.cost(Bill(items, "final", model, time_ms, Terms(provider, **terms)))
+    found = book.cost(PricingInput(items, "final", model, time_ms, Terms(provider, **terms)))
     return None if found.cost_nanos is None else usd(found.cost_nanos), found.cost_status
 
 

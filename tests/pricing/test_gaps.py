@@ -7,7 +7,7 @@ import pytest
 import tokenbook
 from tests.support import replies
 from tests.support.replies import chat, chat_usage, exchange, gemini_usage, generated
-from tokenbook.operations.books import open_books
+from tokenbook.services.context import open_context
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -69,7 +69,7 @@ def test_only_recent_claude_models_cost_more_in_the_us(home, model, usd):
 def test_a_region_that_is_set_later_reaches_a_reprice(home):
     call = metered("https://a.openai.azure.com/openai/v1/chat/completions", chat(model="gpt-5.4"))
     configure(home, '[providers.azure]\nregion = "global"')
-    with open_books(home) as books:
+    with open_context(home) as books:
         statuses = call.cost_status, books.prices.reprice(call).cost_status
     assert statuses == ("estimated", "priced")
 
@@ -78,7 +78,7 @@ def test_a_bedrock_call_is_repriced_by_the_model_of_its_url(home):
     configure(home, '[[free]]\nprovider = "bedrock"\nmodel = "global.*"')
     url = "https://bedrock-runtime.us-east-1.amazonaws.com/model/global.anthropic.claude-x/invoke"
     call = metered(url, replies.message(model="claude-x"))
-    with open_books(home) as books:
+    with open_context(home) as books:
         assert (call.billing, books.prices.reprice(call)) == ("free", call)
 
 

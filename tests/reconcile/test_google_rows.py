@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from tests.support.bigquery_server import google_row
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.google_rows import google_bill
 
 SKU = "Generate content input token count gemini 3.5 flash text"

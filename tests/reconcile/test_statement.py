@@ -13,15 +13,15 @@ import pytest
 from tests.reconcile.files.reading import SAMPLES, account
 from tests.support.bigquery_server import google_row
 from tests.support.records import finished, started
-from tokenbook.core.bills import Bill, BillLine, billing_period
-from tokenbook.core.periods import to_ms
 from tokenbook.ledger.bills import store_bills
-from tokenbook.operations.books import open_books
+from tokenbook.model.bills import Bill, BillLine, billing_period
+from tokenbook.model.periods import to_ms
 from tokenbook.reconcile.google_rows import google_bill
 from tokenbook.reconcile.hints import Hints
 from tokenbook.reconcile.statement import Terms, build_statement
 from tokenbook.reconcile.statement_figures import Denomination
 from tokenbook.reconcile.typed import typed_bill
+from tokenbook.services.context import open_context
 
 FIRST, LAST = date(2026, 12, 1), date(2026, 12, 31)
 WON = Denomination("KRW", Decimal("1387.45"))
@@ -29,7 +29,7 @@ WON = Denomination("KRW", Decimal("1387.45"))
 
 @pytest.fixture
 def store(home):
-    with open_books(home) as books:
+    with open_context(home) as books:
         yield books.store
 
 

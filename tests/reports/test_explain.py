@@ -10,15 +10,15 @@ import msgspec
 import pytest
 
 from tests.support.records import finished
-from tokenbook.core.errors import InputError
-from tokenbook.core.periods import to_ms
-from tokenbook.core.usage import Item
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.operations.books import open_books
-from tokenbook.pricing.book import Bill
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import to_ms
+from tokenbook.model.usage import Item
+from tokenbook.pricing.book import PricingInput
 from tokenbook.pricing.tariff import Terms
 from tokenbook.reports.explain import explain
 from tokenbook.reports.explain_periods import compared
+from tokenbook.services.context import open_context
 
 # Two weeks, with the price of case-dated halved between them.
 BEFORE, AFTER = datetime(2026, 12, 7, 9, tzinfo=UTC), datetime(2026, 12, 16, 9, tzinfo=UTC)
@@ -45,7 +45,7 @@ def priced(prices, moment, wanted):
     prompt = sum(n for kind, n in counts.items() if kind.startswith(("input", "cache")))
     items = [Item(kind, n, prompt) for kind, n in counts.items() if n]
     status, time_ms = fields["usage_status"], to_ms(moment)
-    bill = Bill(
+    bill = PricingInput(
         items if status == "final" else [],
         status,
         fields["model"],
@@ -63,7 +63,7 @@ def priced(prices, moment, wanted):
 def books(home):
     with (home / "tokenbook.toml").open("a") as settings:
         settings.write(FREE_LATER)
-    with open_books(home) as opened:
+    with open_context(home) as opened:
         yield opened
 
 

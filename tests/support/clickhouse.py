@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.records import unchanged
-from tokenbook.core.services import STORE, service_at
+from tokenbook.config.service_url import STORE, service_at
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.ledger import open_ledger
 

@@ -5,14 +5,14 @@ from datetime import UTC, date, datetime, timedelta
 
 from tests.support.product import CASES
 from tests.support.records import finished
-from tokenbook.core.bills import Bill, BillLine, billing_period
-from tokenbook.core.call import Charge
-from tokenbook.core.periods import HOUR_MS, day_start_ms, now_ms
-from tokenbook.core.transcript import Transcript, Turn
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.bodies import Bodies
-from tokenbook.operations.alert_check import raise_alerts
-from tokenbook.operations.books import open_books
+from tokenbook.model.bills import Bill, BillLine, billing_period
+from tokenbook.model.call import Charge
+from tokenbook.model.periods import HOUR_MS, day_start_ms, now_ms
+from tokenbook.model.transcript import Transcript, Turn
+from tokenbook.services.alert_check import raise_alerts
+from tokenbook.services.context import open_context
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'></title></pre></svg><script>alert(2)</script>{{7*7}}&lt;"
 FORMULA = "=HYPERLINK(A1)"
@@ -101,7 +101,7 @@ def bill(day, billed):
 
 
 def add(home, *calls):
-    with open_books(home) as books, books.store.writing():
+    with open_context(home) as books, books.store.writing():
         books.store.add(calls)
 
 
@@ -111,7 +111,7 @@ def fill(home):
     yesterday = datetime.now(UTC).date() - timedelta(1)
     recent = list(hostile(yesterday))
     add(home, *march(), *recent)
-    with open_books(home) as books:
+    with open_context(home) as books:
         bills = [bill(date(2025, 3, 1), [("case-model", 13)]), bill(yesterday, [(HOSTILE, 50)])]
         store_bills(books.store, bills)
         turn = Turn("user", "text", HOSTILE, HOSTILE)

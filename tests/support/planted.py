@@ -6,14 +6,14 @@ from itertools import count
 import msgspec
 
 from tests.support.records import NOON, finished
-from tokenbook.core.periods import DAY_MS
-from tokenbook.core.prefixes import PrefixMarker
-from tokenbook.core.usage import Item
-from tokenbook.operations.books import open_books
-from tokenbook.pricing.book import Bill
+from tokenbook.model.periods import DAY_MS
+from tokenbook.model.prefixes import PrefixMarker
+from tokenbook.model.usage import Item
+from tokenbook.pricing.book import PricingInput
 from tokenbook.pricing.tariff import Terms
 from tokenbook.reports.arguments import parse_query
 from tokenbook.reports.savings.build import build_savings
+from tokenbook.services.context import open_context
 
 DAY = date(2026, 12, 20)
 MINUTE = 60_000
@@ -47,7 +47,7 @@ def call(minute=0, *, input=1000, output=100, reasoning=None, **more):
 
 
 def plant(home, *calls):
-    with open_books(home) as books, books.store.writing():
+    with open_context(home) as books, books.store.writing():
         books.store.add(_record(books.prices, *each) for each in calls)
 
 
@@ -55,7 +55,7 @@ def _record(prices, fields, counts):
     record = finished(f"c{next(_numbers):08d}", **fields)
     items = [Item(kind, n, record.input_tokens or 0) for kind, n in counts.items() if n]
     terms = Terms(record.provider, record.tier, record.region, api=record.api)
-    bill = Bill(items, record.usage_status, record.model, record.time_ms, terms)
+    bill = PricingInput(items, record.usage_status, record.model, record.time_ms, terms)
     bill = msgspec.structs.replace(
         bill, stated_nanos=record.stated_nanos, is_subscription=record.billing == "subscription"
     )
@@ -64,7 +64,7 @@ def _record(prices, fields, counts):
 
 def savings_of(home, *calls, where=(), since=None, until=str(DAY), now_ms=NOON + 5 * DAY_MS):
     plant(home, *calls)
-    with open_books(home) as books:
+    with open_context(home) as books:
         query = parse_query(books.prices.settings.zone, (), where, since, until)
         return build_savings(books.store, books.prices, query, home / "kept", now_ms)
 

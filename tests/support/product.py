@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from tokenbook.core.providers import PROVIDERS
 from tokenbook.ledger.query import Query
-from tokenbook.operations.books import open_books
+from tokenbook.providers.registry import PROVIDERS
+from tokenbook.services.context import open_context
 
 CASES = Path(__file__).parents[1] / "cases"
 COMMAND = [sys.executable, "-m", "tokenbook"]
@@ -82,7 +82,7 @@ class Product:
 
     def rows(self):
         """The ledger's calls, without the time that a command takes to start."""
-        with open_books(self.home) as books:
+        with open_context(self.home) as books:
             return list(books.store.calls(Query()))
 
     @contextmanager

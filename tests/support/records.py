@@ -1,6 +1,6 @@
 """Journal records, made by hand."""
 
-from tokenbook.core.call import FIRST_RESULT, Call, Charge
+from tokenbook.model.call import FIRST_RESULT, Call, Charge
 
 NOON = 1797768000_000  # 2026-12-20T12:00:00Z
 

@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo
 from msgspec.structs import replace
 
 from tests.support.records import NOON, random_records
-from tokenbook.core.call import Charge
-from tokenbook.core.periods import DAY_MS, HOUR_MS
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.model.call import Charge
+from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 KATHMANDU, NEW_YORK = ZoneInfo("Asia/Kathmandu"), ZoneInfo("America/New_York")
 ODD = "a'\"\\ 🚀"

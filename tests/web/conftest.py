@@ -6,7 +6,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.support import known_ledger
 from tests.support.product import Product
-from tokenbook.operations.demo.home import fill_home
+from tokenbook.demo.home import fill_home
 
 # Without these, Chromium calls its maker's hosts.
 QUIET = [

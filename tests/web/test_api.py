@@ -12,7 +12,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.support.known_ledger import FORMULA, ODD_TAG, add, call
-from tokenbook.core.periods import DAY_MS, day_start_ms
+from tokenbook.model.periods import DAY_MS, day_start_ms
 from tokenbook.web.app import create_app
 
 MARCH = "since=2025-03&until=2025-03"

@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletionChunk
 from tests.support import replies
 from tests.support.corpus import needs_corpus, recordings
 from tests.support.replies import sse
-from tokenbook.core.transcript import Turn
+from tokenbook.model.transcript import Turn
 from tokenbook.wire.answer import answer_turns
 from tokenbook.wire.framing import JsonLines
 from tokenbook.wire.turns import prompt_turns

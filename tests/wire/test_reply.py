@@ -15,7 +15,7 @@ from tests.support import replies
 from tests.support.corpus import FILES, needs_corpus, recordings
 from tests.support.replies import sse
 from tokenbook.wire import framing, reply
-from tokenbook.wire.format import Scene
+from tokenbook.wire.format import ResponseContext
 from tokenbook.wire.formats.anthropic_messages import Messages
 from tokenbook.wire.formats.bedrock import Converse
 from tokenbook.wire.formats.gemini_generate import GenerateContent
@@ -67,7 +67,7 @@ every_reply = pytest.mark.parametrize(
 
 
 def read(wire_format, chunks, cut=False, encoding=None):
-    reader = ReplyReader(wire_format(Scene()), encoding)
+    reader = ReplyReader(wire_format(ResponseContext()), encoding)
     for chunk in chunks:
         assert reader.feed(chunk) == chunk
     assert reader.close(cut) == b""
@@ -172,7 +172,7 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
     expected = body.replace(sse(replies.chat_events()[-2:-1], newline=newline).encode(), b"")
     assert len(expected) < len(body)
     for at in range(len(body) + 1):
-        reader = ReplyReader(Chat(Scene()), withhold_usage=True)
+        reader = ReplyReader(Chat(ResponseContext()), withhold_usage=True)
         assert reader.feed(body[:at]) + reader.feed(body[at:]) + reader.close(False) == expected
         assert counts(reader.reading()) == ("final", 1000, 100)
 
@@ -187,7 +187,7 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
     ],
 )
 def test_a_long_stream_is_neither_kept_nor_decoded(wire_format, events):
-    reader = ReplyReader(wire_format(Scene()))
+    reader = ReplyReader(wire_format(ResponseContext()))
     reader.feed(sse(events[:3]).encode())
     text_event = sse(events[2:3]).encode()
     tracemalloc.start()

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from tokenbook.core.alert_settings import RuleName
-from tokenbook.core.periods import DAY_MS
+from tokenbook.config.alert_settings import RuleName
+from tokenbook.model.periods import DAY_MS
 
 Level = Literal["info", "warning", "critical"]
 # Longer than any period that ends.

@@ -9,9 +9,9 @@ from pathlib import Path
 from tokenbook.alerts.alert import Alert
 from tokenbook.alerts.channels import Channel, labels_of
 from tokenbook.alerts.state import open_state
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.periods import from_ms, now_ms
-from tokenbook.core.services import Service
+from tokenbook.config.service_url import Service
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import from_ms, now_ms
 
 _LATE_MS = 5 * 60_000
 # A channel is tried at every round for this long, and then less and less often.

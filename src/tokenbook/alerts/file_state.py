@@ -7,8 +7,8 @@ import msgspec
 
 from tokenbook.alerts.alert import Alert, Delivery, Finding
 from tokenbook.alerts.state import CLAIM_MS, Channels, cleared, must_wait
-from tokenbook.core.periods import DAY_MS
 from tokenbook.ledger.database import connect, migrations_beside, overwrite_deleted, transaction
+from tokenbook.model.periods import DAY_MS
 
 _MIGRATIONS = migrations_beside(__file__)
 _ALERT = "id, time_ms, rule, level, title, body"

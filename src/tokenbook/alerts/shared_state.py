@@ -10,8 +10,8 @@ from tokenbook.alerts.alert import Alert, Delivery, Finding
 from tokenbook.alerts.state import CLAIM_MS, Channels, cleared, must_wait
 from tokenbook.budgets.valkey.client import client_of
 from tokenbook.budgets.valkey.lease import take_lease
-from tokenbook.core.periods import DAY_MS
-from tokenbook.core.services import Service
+from tokenbook.config.service_url import Service
+from tokenbook.model.periods import DAY_MS
 
 Result = TypeVar("Result")
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Protocol
 
 from tokenbook.alerts.alert import Alert, Finding
-from tokenbook.core.erasure import ERASED
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.home import make_private_folder
-from tokenbook.core.periods import HOUR_MS
-from tokenbook.core.services import Service
-from tokenbook.core.settings import Settings
+from tokenbook.config.home import make_private_folder
+from tokenbook.config.service_url import Service
+from tokenbook.config.settings import Settings
+from tokenbook.ledger.retention.erasure import ERASED
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import HOUR_MS
 
 STATE_FILE = "alerts.db"
 # After this long, a sender that has not reported is taken for dead.

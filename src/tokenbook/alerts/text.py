@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from tokenbook.core.money import usd
 from tokenbook.ledger.query import Totals
+from tokenbook.model.money import usd
 
 # These two keep a message within Discord's 2,000 characters, the least of the usual services.
 _LONGEST_NAME = 64

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from tokenbook.budgets.claims import Claim, Hold, Progress, Shortfall
 from tokenbook.budgets.file_counters import FileCounters
-from tokenbook.core.budget import Budget
-from tokenbook.core.settings import Settings
+from tokenbook.config.budget import Budget
+from tokenbook.config.settings import Settings
 
 
 class Counters(Protocol):

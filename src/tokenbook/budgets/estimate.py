@@ -1,9 +1,9 @@
 """What to hold for a call: its bounds, at the rates that would really apply."""
 
 from tokenbook.budgets.claims import Hold
-from tokenbook.core.call import Call
-from tokenbook.core.usage import Ceiling
-from tokenbook.pricing.book import MAX_LINE_NANOS, Bill, PriceBook, terms_of
+from tokenbook.model.call import Call
+from tokenbook.model.usage import Ceiling
+from tokenbook.pricing.book import MAX_LINE_NANOS, PriceBook, PricingInput, terms_of
 from tokenbook.pricing.tariff import rate_in
 
 FREE = Hold(0, 0)
@@ -12,7 +12,7 @@ FREE = Hold(0, 0)
 def hold_for(book: PriceBook, start: Call, ceiling: Ceiling) -> Hold | None:
     """None if the call cannot be priced."""
     terms = terms_of(start, ceiling.tier, ceiling.region or start.region)
-    bill = Bill((), "final", start.model, start.time_ms, terms, start.key)
+    bill = PricingInput((), "final", start.model, start.time_ms, terms, start.key)
     if book.is_free(start.model, bill):
         return FREE
     own = book.tariffs(start.model, bill)

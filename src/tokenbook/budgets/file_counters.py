@@ -25,11 +25,11 @@ from tokenbook.budgets.claims import (
     shortfall,
     value_of,
 )
-from tokenbook.core.budget import Budget
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.home import OWNER_ONLY_FILE, make_private_folder
-from tokenbook.core.periods import HOUR_MS
+from tokenbook.config.budget import Budget
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.ledger.database import connect, migrations_beside, overwrite_deleted, wait_for_locks
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import HOUR_MS
 
 COUNTERS_FILE = "holds.db"
 LOCK_WAIT_SECONDS = 5

@@ -6,10 +6,10 @@ from datetime import date, tzinfo
 from tokenbook.budgets.claims import Claim, Progress
 from tokenbook.budgets.counters import Counters
 from tokenbook.budgets.scope import Scope, blocking_scopes
-from tokenbook.core.budget import Budget
-from tokenbook.core.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms
+from tokenbook.config.budget import Budget
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.store import SpendChanges, Store
+from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms
 
 # A call's start is journalled before its hold, so a hold with no row has lost it to a power cut.
 _ORPHAN_MS = HOUR_MS // 6

@@ -18,14 +18,14 @@ from tokenbook.budgets.counters import Counters, open_counters
 from tokenbook.budgets.follow import claim_on, follow_ledger
 from tokenbook.budgets.scope import Scope, blocking_scopes
 from tokenbook.budgets.tally import Tally
-from tokenbook.core.call import Call
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.merge import lost
-from tokenbook.core.periods import HOUR_MS, now_ms
-from tokenbook.core.settings import Settings
+from tokenbook.config.settings import Settings
 from tokenbook.ledger.ledger import explained_failures
 from tokenbook.ledger.location import location_of
 from tokenbook.ledger.store import Store
+from tokenbook.model.call import Call
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.merge import lost
+from tokenbook.model.periods import HOUR_MS, now_ms
 
 # A hold with no result after this long counts as spent. A result that comes later replaces that.
 OVERDUE_MS = HOUR_MS // 2

@@ -2,11 +2,11 @@
 
 from tokenbook.budgets.claims import Hold, Shortfall
 from tokenbook.budgets.scope import Scope
-from tokenbook.core.budget import Budget
-from tokenbook.core.call import Call
-from tokenbook.core.errors import Denied
-from tokenbook.core.money import usd_text
-from tokenbook.core.periods import from_ms
+from tokenbook.config.budget import Budget
+from tokenbook.model.call import Call
+from tokenbook.model.errors import Denied
+from tokenbook.model.money import usd_text
+from tokenbook.model.periods import from_ms
 
 EXCEEDED, BUSY, UNPRICED, UNAVAILABLE = (
     f"budget_{reason}" for reason in ("exceeded", "busy", "unpriced", "unavailable")

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from tokenbook.budgets.scope import Scope
-from tokenbook.core.call import Call
-from tokenbook.core.merge import Row, release
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
+from tokenbook.model.call import Call
+from tokenbook.model.merge import Row, release
 
 
 def assumed_under(store: Store, scope: Scope, value: str | None, now_ms: int) -> list[Row]:

@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import msgspec
 
-from tokenbook.core.budget import Budget
-from tokenbook.core.call import DEFAULT_ACCOUNT, Call
-from tokenbook.core.dimensions import TAG_PREFIX
-from tokenbook.core.model_names import undated
-from tokenbook.core.periods import day_start_ms, days_of, from_ms
-from tokenbook.core.usage import STANDARD_TIER
+from tokenbook.config.budget import Budget
 from tokenbook.ledger.query import Group
+from tokenbook.model.call import DEFAULT_ACCOUNT, Call
+from tokenbook.model.dimensions import TAG_PREFIX
+from tokenbook.model.model_names import undated
+from tokenbook.model.periods import day_start_ms, days_of, from_ms
+from tokenbook.model.usage import STANDARD_TIER
 
 Figure = TypeVar("Figure")
 # Gives a call's value of a dimension.

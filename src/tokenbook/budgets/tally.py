@@ -12,9 +12,9 @@ import msgspec
 
 from tokenbook.budgets.follow import by_key, grouping
 from tokenbook.budgets.scope import Scope
-from tokenbook.core.periods import HOUR_MS, day_start_ms, from_ms
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.store import Store
+from tokenbook.model.periods import HOUR_MS, day_start_ms, from_ms
 
 # Nearly every call has ended this long after it began.
 _SETTLING_MS = HOUR_MS // 4

@@ -6,11 +6,11 @@ import typer
 
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
-from tokenbook.core.errors import SettingsError, TokenbookError
-from tokenbook.core.home import default_home
-from tokenbook.core.periods import now_ms
-from tokenbook.core.settings_file import SETTINGS_FILE, load_settings
-from tokenbook.operations.books import open_books
+from tokenbook.config.home import default_home
+from tokenbook.config.settings_file import SETTINGS_FILE, load_settings
+from tokenbook.model.errors import SettingsError, TokenbookError
+from tokenbook.model.periods import now_ms
+from tokenbook.services.context import open_context
 
 _ADD_A_CHANNEL = f'Add one to {SETTINGS_FILE}, under [alerts]: notify = ["slack://..."].'
 
@@ -27,7 +27,7 @@ def history(
     if context.invoked_subcommand:
         return
     from tokenbook.alerts.state import alert_history
-    from tokenbook.views.alert_list import alert_json, alerts_text
+    from tokenbook.render.alert_list import alert_json, alerts_text
 
     home = default_home()
     settings = load_settings(home)
@@ -50,10 +50,10 @@ def check(form: TableOrJson = "table") -> None:
     from tokenbook.alerts.channels import channels_of
     from tokenbook.alerts.delivery import Courier
     from tokenbook.alerts.state import alert_history
-    from tokenbook.operations.alert_check import raise_alerts
-    from tokenbook.views.alert_list import alert_json, alerts_text
+    from tokenbook.render.alert_list import alert_json, alerts_text
+    from tokenbook.services.alert_check import raise_alerts
 
-    with open_books(default_home()) as books:
+    with open_context(default_home()) as books:
         found = raise_alerts(books, now_ms())
     settings, courier = books.prices.settings, Courier(books.home)
     courier.dispatch(channels_of(settings.alerts), settings.counters_service)

@@ -30,8 +30,8 @@ from tokenbook.cli import (
     show,
     statement,
 )
-from tokenbook.core.errors import TokenbookError
-from tokenbook.core.logs import log_to_stderr
+from tokenbook.config.logs import log_to_stderr
+from tokenbook.model.errors import TokenbookError
 
 app = typer.Typer(
     help="A book of account for LLM spend. It is kept in the folder that TOKENBOOK_HOME names.",

@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.core.home import HOME_VARIABLE, default_home
-from tokenbook.views.tables import amounts
+from tokenbook.config.home import HOME_VARIABLE, default_home
+from tokenbook.render.tables import amounts
 
 _PATH_HELP = "A new folder, for all that a restore needs; or NAME.db, for the ledger alone."
 
 
 def backup(path: Annotated[Path, typer.Argument(metavar="PATH", help=_PATH_HELP)]) -> None:
     """Copy the ledger while it is in use, and check the copy."""
-    from tokenbook.operations.backup import back_up
+    from tokenbook.services.backup import back_up
 
     total = back_up(default_home(), path)
     calls, cost = total.totals.calls, amounts([total.cost_nanos])[0]

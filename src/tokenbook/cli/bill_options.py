@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile import hints
 from tokenbook.reconcile.currencies import currency_code
 

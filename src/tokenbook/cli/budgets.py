@@ -6,13 +6,13 @@ import typer
 
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
-from tokenbook.core.errors import InputError, suggest
-from tokenbook.core.home import default_home
-from tokenbook.core.money import usd_text
-from tokenbook.core.periods import now_ms
-from tokenbook.core.settings_file import SETTINGS_FILE
-from tokenbook.operations.books import open_books
+from tokenbook.config.home import default_home
+from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.model.money import usd_text
+from tokenbook.model.periods import now_ms
 from tokenbook.reports.arguments import UNTAGGED_LABEL
+from tokenbook.services.context import open_context
 
 FULLEST = 10
 _EXAMPLE = """[[budgets]]
@@ -36,10 +36,10 @@ def budgets(
     """What each budget has spent, holds and has left, and its forecast."""
     if context.invoked_subcommand:
         return
-    from tokenbook.operations.budgets import current_standings
-    from tokenbook.views.budget_table import print_standing
+    from tokenbook.render.budget_table import print_standing
+    from tokenbook.services.budgets import current_standings
 
-    with open_books(default_home()) as books:
+    with open_context(default_home()) as books:
         found = current_standings(books)
     if output == "json":
         print_json({"budgets": [standing.to_json() for standing in found]})
@@ -70,7 +70,7 @@ def release(
     from tokenbook.budgets.release import assumed_under, release_holds
     from tokenbook.budgets.scope import SHARED, Scope
 
-    with open_books(default_home()) as books, books.store.writing():
+    with open_context(default_home()) as books, books.store.writing():
         settings = books.prices.settings
         known = {budget.name: budget for budget in settings.budgets}
         if name not in known:

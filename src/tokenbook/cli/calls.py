@@ -9,10 +9,10 @@ import typer
 from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_csv, print_json_lines
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
-from tokenbook.core.call import PUBLIC_FIELDS, SUBSCRIPTION, Call
+from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call
+from tokenbook.render import tables
+from tokenbook.render.tables import Column, certainty_mark
 from tokenbook.reports.pruned import pruning_notes
-from tokenbook.views import tables
-from tokenbook.views.tables import Column, certainty_mark
 
 TABLE_ROWS = 25
 _LIMIT_HELP = f"Only this many, the latest. [default: {TABLE_ROWS} in a table, otherwise all]"

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from tokenbook.cli import server_options as given
-from tokenbook.core.home import default_home
-from tokenbook.operations.books import open_books
+from tokenbook.config.home import default_home
+from tokenbook.services.context import open_context
 
 
 def dashboard(
@@ -19,14 +19,14 @@ def dashboard(
     tls_key: given.TlsKey = None,
 ) -> None:
     """Serve the dashboard, its JSON API and metrics, without the proxy."""
-    from tokenbook.capture.proxy.listening import listen
+    from tokenbook.proxy.listening import listen
     from tokenbook.web.server.serving import Server
     from tokenbook.web.server.site import Site, origin_of
     from tokenbook.web.server.warming import start_warming
 
     home, certificate = default_home(), given.certificate_from(tls_cert, tls_key)
     origin = origin_of(public_url)
-    with open_books(home):  # Broken settings or a broken ledger are told here, not on every page.
+    with open_context(home):  # Broken settings or a broken ledger are told here, not on every page.
         site = Site(home, listen(host, port), certificate, origin)
     server = Server(site)
     server.stop_on_signals()

@@ -14,11 +14,11 @@ import typer
 
 from tokenbook.cli.first_call import command
 from tokenbook.cli.report import print_report
-from tokenbook.core.errors import InputError
-from tokenbook.core.home import HOME_VARIABLE, default_home, make_private_folder
-from tokenbook.operations.books import open_books
+from tokenbook.config.home import HOME_VARIABLE, default_home, make_private_folder
+from tokenbook.model.errors import InputError
 from tokenbook.reports.arguments import parse_query
 from tokenbook.reports.report import build_report
+from tokenbook.services.context import open_context
 
 if TYPE_CHECKING:
     from socket import socket
@@ -49,8 +49,8 @@ def demo(
     ] = None,
 ) -> None:
     """Open the dashboard on made-up calls. Needs no key or network, and spares your ledger."""
-    from tokenbook.capture.proxy.listening import listen
-    from tokenbook.operations.demo.home import fill_home
+    from tokenbook.demo.home import fill_home
+    from tokenbook.proxy.listening import listen
     from tokenbook.web.server.site import listen_near
 
     if keep:
@@ -89,10 +89,10 @@ def _claim(folder: Path) -> None:
 
 
 def _print_report(home: Path) -> None:
-    from tokenbook.operations.demo.tour import things_to_find
-    from tokenbook.operations.demo.traffic import DAYS
+    from tokenbook.demo.tour import things_to_find
+    from tokenbook.demo.traffic import DAYS
 
-    with open_books(home) as books:
+    with open_context(home) as books:
         zone = books.prices.settings.zone
         print(f"{DAYS} days of a made-up company's calls to four providers.\n")
         print("$ tokenbook report --by feature --since 30d\n")

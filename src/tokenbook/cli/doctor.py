@@ -6,14 +6,14 @@ import typer
 
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
-from tokenbook.core.home import default_home
-from tokenbook.core.settings_file import SETTINGS_FILE
+from tokenbook.config.home import default_home
+from tokenbook.config.settings_file import SETTINGS_FILE
 from tokenbook.ledger.reader import ROLLUP_FAULT
-from tokenbook.operations.books import open_books
-from tokenbook.operations.doctor import Cause, Findings, examine
-from tokenbook.views import tables
-from tokenbook.views.price_text import settings_lines
-from tokenbook.views.tables import Column, printable
+from tokenbook.render import tables
+from tokenbook.render.price_text import settings_lines
+from tokenbook.render.tables import Column, printable
+from tokenbook.services.context import open_context
+from tokenbook.services.doctor import Cause, Findings, examine
 
 
 def doctor(
@@ -21,7 +21,7 @@ def doctor(
     form: TableOrJson = "table",
 ) -> None:
     """Say why calls are not priced and how to fix it, and check the ledger's integrity."""
-    with open_books(default_home()) as books:
+    with open_context(default_home()) as books:
         if repair:
             books.store.repair()
         findings = examine(books)

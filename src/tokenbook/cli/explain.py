@@ -9,7 +9,7 @@ from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone, open_query
 from tokenbook.ledger.query import Query
-from tokenbook.views import tables
+from tokenbook.render import tables
 
 _AGAINST_HELP = (
     "The period to compare with: 2026-11, a day, or 2026-11-01..2026-11-15. "
@@ -29,9 +29,9 @@ def explain(
     form: TableOrJson = "table",
 ) -> None:
     """Say why spend changed: this month against the last, or any two periods."""
+    from tokenbook.render.explain_table import explanation_text
     from tokenbook.reports import explain as explaining
     from tokenbook.reports.explain_periods import compared
-    from tokenbook.views.explain_table import explanation_text
 
     with open_query(None, where, since, until, zone) as (books, query):
         comparison = compared(query, against)

@@ -10,9 +10,9 @@ import typer
 from tokenbook.cli.machine_output import print_csv, print_csv_values, print_json_lines
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.cli.output_file import output_file
-from tokenbook.core.call import PUBLIC_FIELDS
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
+from tokenbook.model.call import PUBLIC_FIELDS
 from tokenbook.reports.pruned import pruning_notes
 
 Form = Literal["jsonl", "csv", "focus"]
@@ -44,8 +44,8 @@ def export(
 
 def _write(store: Store, query: Query, form: Form, file: TextIO) -> list[str]:
     # The readers of replies are slow to import, and no other command should wait for them.
-    from tokenbook.operations import focus
-    from tokenbook.operations.export import export_lines
+    from tokenbook.render import focus
+    from tokenbook.services.export import export_lines
 
     if form == "jsonl":
         with closing(export_lines(store, query)) as lines:  # Before the store, if a pipe breaks.

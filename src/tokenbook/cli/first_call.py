@@ -5,11 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from tokenbook.core.home import default_home
+from tokenbook.config.home import default_home
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.views.setup_lines import DEFAULT_PORT as DEFAULT_PORT
-from tokenbook.views.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
+from tokenbook.render.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
 
 
 def command() -> str:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.import_progress import Terminal
-from tokenbook.core.errors import InputError
-from tokenbook.core.home import default_home
-from tokenbook.operations.books import open_books
+from tokenbook.config.home import default_home
+from tokenbook.model.errors import InputError
+from tokenbook.services.context import open_context
 
 if TYPE_CHECKING:
-    from tokenbook.capture.importers.batch import Outcome
+    from tokenbook.importers.batch import Outcome
 
 _INTERRUPTED = 130
 _PATHS_HELP = "Files, compressed or not; folders; or - for standard input."
@@ -40,15 +40,15 @@ def import_files(
     ] = None,
 ) -> None:
     """Add exchanges, replies, batch results, exports and agent logs. Nothing is added twice."""
-    from tokenbook.capture.importers.agents.folders import log_folders
-    from tokenbook.capture.importers.bookmark import Options
-    from tokenbook.capture.importers.files import FileImporter
+    from tokenbook.importers.agents.folders import log_folders
+    from tokenbook.importers.bookmark import Options
+    from tokenbook.importers.files import FileImporter
 
     if not (paths or agents):
         raise InputError("Name the files or folders to import, or pass --agents.")
     agent_folders = log_folders() if agents else []
     options = Options(billed, provider, model, batch, pages)
-    with open_books(default_home()) as books, Terminal() as terminal:
+    with open_context(default_home()) as books, Terminal() as terminal:
         importer = FileImporter(books.home, books.store, books.prices, options, terminal)
         status = 0
         try:

@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Self
 
-from tokenbook.views.tables import printable
+from tokenbook.render.tables import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -9,12 +9,12 @@ import typer
 
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
-from tokenbook.core.errors import InputError, suggest
-from tokenbook.core.home import default_home
-from tokenbook.core.periods import DAY_MS, HOUR_MS, call_time_ms, day_start_ms, from_ms, now_ms
-from tokenbook.core.settings_file import load_settings
+from tokenbook.config.home import default_home
+from tokenbook.config.settings_file import load_settings
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.model.periods import DAY_MS, HOUR_MS, call_time_ms, day_start_ms, from_ms, now_ms
+from tokenbook.render.tables import Column, print_table, printable
 from tokenbook.reports.arguments import days_named
-from tokenbook.views.tables import Column, print_table, printable
 
 app = typer.Typer(
     help="Issue keys for the proxy, the ledger and the dashboard.",
@@ -53,8 +53,8 @@ def create(
     ] = False,
 ) -> None:
     """Make a key and print it, this once. --tag, --provider, --model and --grant repeat."""
-    from tokenbook.access.key import Grant
-    from tokenbook.access.store import create_key
+    from tokenbook.keys.key import Grant
+    from tokenbook.keys.store import create_key
 
     home = default_home()
     settings = load_settings(home)
@@ -89,7 +89,7 @@ def create(
 @app.command("list")
 def list_keys(output: TableOrJson = "table") -> None:
     """Every key that was made, and what it may do."""
-    from tokenbook.access.store import read_keys
+    from tokenbook.keys.store import read_keys
 
     home, now = default_home(), now_ms()
     keys = read_keys(home)
@@ -122,13 +122,13 @@ def list_keys(output: TableOrJson = "table") -> None:
 @app.command()
 def revoke(name: Annotated[str, typer.Argument(help="Its name, or the key itself.")]) -> None:
     """Refuse a key from now on. A running server takes this up within a second."""
-    from tokenbook.access.store import revoke_key
+    from tokenbook.keys.store import revoke_key
 
     print(f"The key {revoke_key(default_home(), name).name} is revoked.")
 
 
 def _tags(pairs: list[str], **named: str | None) -> dict[str, str]:
-    from tokenbook.capture.tags import tags_from
+    from tokenbook.metering.tags import tags_from
 
     given = {name: value for name, value in named.items() if value is not None}
     for pair in pairs:

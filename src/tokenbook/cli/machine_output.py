@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from tokenbook.views.csv_table import write_csv
+from tokenbook.render.csv_table import write_csv
 
 # What can steer a terminal or reorder its text: controls but the line feed, and bidi marks.
 _STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")

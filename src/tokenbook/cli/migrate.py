@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.core.errors import InputError, SettingsError
-from tokenbook.core.home import default_home
-from tokenbook.core.services import COUNTERS, STORE, Service, service_at
-from tokenbook.core.settings_file import SETTINGS_FILE
-from tokenbook.operations.books import load_prices
-from tokenbook.views.tables import amounts
+from tokenbook.config.home import default_home
+from tokenbook.config.service_url import COUNTERS, STORE, Service, service_at
+from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.model.errors import InputError, SettingsError
+from tokenbook.render.tables import amounts
+from tokenbook.services.context import load_prices
 
 _TO_HELP = f"sqlite, or a URL such as {STORE.example}. Default: what the settings name."
 
@@ -21,7 +21,7 @@ def migrate(
     to: Annotated[str | None, typer.Option(metavar="STORE", help=_TO_HELP)] = None,
 ) -> None:
     """Move the ledger between SQLite and ClickHouse while calls go on. Run it again to resume."""
-    from tokenbook.operations import migrate as moving
+    from tokenbook.services import migrate as moving
 
     home = default_home()
     prices = load_prices(home)

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from tokenbook.core.home import default_home
-from tokenbook.core.periods import zone_named
+from tokenbook.config.home import default_home
 from tokenbook.ledger.query import Query
-from tokenbook.operations.books import Books, open_books
+from tokenbook.model.periods import zone_named
 from tokenbook.reports.arguments import parse_query
+from tokenbook.services.context import AppContext, open_context
 
 _DATES = "2026-12-20, 2026-12, today, yesterday, or 7d for seven days ago"
 Since = Annotated[str | None, typer.Option(metavar="DATE", help=f"The first day: {_DATES}.")]
@@ -35,7 +35,7 @@ def open_query(
     since: Since = None,
     until: Until = None,
     zone: Zone = None,
-) -> Iterator[tuple[Books, Query]]:
-    with open_books(default_home()) as books:
+) -> Iterator[tuple[AppContext, Query]]:
+    with open_context(default_home()) as books:
         days_in = zone_named(zone or books.prices.settings.timezone)
         yield books, parse_query(days_in, by or (), where or (), since, until)

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from tokenbook.core.errors import InputError
-from tokenbook.core.settings_file import SETTINGS_FILE
+from tokenbook.config.settings_file import SETTINGS_FILE
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE, LOCATION_FILE
+from tokenbook.model.errors import InputError
 
 _OWN_FILES = (LEDGER_FILE, LOCATION_FILE, SETTINGS_FILE)
 

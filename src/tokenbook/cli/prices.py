@@ -8,15 +8,15 @@ from typer.core import TyperGroup
 
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
-from tokenbook.core.home import default_home
-from tokenbook.core.money import usd_text
-from tokenbook.core.periods import day_start_ms, now_ms
-from tokenbook.operations.books import load_prices
+from tokenbook.config.home import default_home
+from tokenbook.model.money import usd_text
+from tokenbook.model.periods import day_start_ms, now_ms
+from tokenbook.render import tables
+from tokenbook.render.price_text import MAIN_KINDS, other_terms, rate_text
+from tokenbook.render.tables import Column, certainty_mark, printable
 from tokenbook.reports.arguments import days_named
 from tokenbook.reports.price_list import Price, Workload, cost_of_one_call, search_prices
-from tokenbook.views import tables
-from tokenbook.views.price_text import MAIN_KINDS, other_terms, rate_text
-from tokenbook.views.tables import Column, certainty_mark, printable
+from tokenbook.services.context import load_prices
 
 _On = Annotated[str | None, typer.Option(metavar="DATE", help="The day. [default: today]")]
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.core.errors import InputError
-from tokenbook.core.home import default_home
-from tokenbook.operations.books import Books, open_books
+from tokenbook.config.home import default_home
+from tokenbook.model.errors import InputError
+from tokenbook.render.tables import amounts, printable
 from tokenbook.reports.arguments import days_named
-from tokenbook.views.tables import amounts, printable
+from tokenbook.services.context import AppContext, open_context
 
 _BEFORE_HELP = "Replace the calls before this day with summaries: 2026-12-20, 2026-12 or 90d."
 _FORGET_HELP = "Leave these out of the summaries: user, session or tag:NAME. Repeatable."
@@ -25,14 +25,14 @@ def prune(
     apply: Annotated[bool, typer.Option("--apply", help="Make the changes.")] = False,
 ) -> None:
     """Drop old calls, or erase one user, and keep the totals."""
-    from tokenbook.operations.prune import fields_to_forget
+    from tokenbook.services.prune import fields_to_forget
 
     if (before is None) == (user is None):
         raise InputError("Give either --before DATE, to drop old calls, or --user NAME, to erase.")
     if everywhere and user is None:
         raise InputError("--everywhere goes with --user NAME.")
     fields = fields_to_forget(forget or ())
-    with open_books(default_home()) as books:
+    with open_context(default_home()) as books:
         if before is not None:
             _drop_old(books, before, fields, apply)
         elif user is not None:
@@ -47,8 +47,8 @@ def _sum(calls: int, not_priced: int, nanos: int | None) -> str:
     return f"{_calls(calls)} ({amounts([nanos])[0]}; {not_priced:,} not priced)"
 
 
-def _drop_old(books: Books, before: str, forget: list[str], apply: bool) -> None:
-    from tokenbook.operations import prune as pruning
+def _drop_old(books: AppContext, before: str, forget: list[str], apply: bool) -> None:
+    from tokenbook.services import prune as pruning
 
     zone = books.prices.settings.zone
     day = days_named(before, zone)[0]
@@ -72,9 +72,9 @@ def _drop_old(books: Books, before: str, forget: list[str], apply: bool) -> None
         print(_NOT_YET)
 
 
-def _erase(books: Books, name: str, forget: list[str], everywhere: bool, apply: bool) -> None:
-    from tokenbook.core.erasure import ERASED
-    from tokenbook.operations.erase import erase
+def _erase(books: AppContext, name: str, forget: list[str], everywhere: bool, apply: bool) -> None:
+    from tokenbook.ledger.retention.erasure import ERASED
+    from tokenbook.services.erase import erase
 
     forget = [field for field in forget if field not in ("user", "session")]  # They go anyway.
     found = erase(books, name, forget, everywhere, apply)

@@ -11,20 +11,20 @@ from msgspec.structs import replace
 from tokenbook.cli import bill_options as given
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until
-from tokenbook.core.bills import Bill, billing_zone
-from tokenbook.core.errors import InputError, TokenbookError
-from tokenbook.core.home import default_home
-from tokenbook.core.money import usd_text
-from tokenbook.core.settings import Account
-from tokenbook.operations.books import Books, open_books
+from tokenbook.config.home import default_home
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import Bill, billing_zone
+from tokenbook.model.errors import InputError, TokenbookError
+from tokenbook.model.money import usd_text
 from tokenbook.reconcile.hints import Hints
+from tokenbook.render.tables import terminal_width
 from tokenbook.reports.arguments import days_named
-from tokenbook.views.tables import terminal_width
+from tokenbook.services.context import AppContext, open_context
 
 # The comparison and the readers of bills are imported where they are used: every command loads
 # this module, and only this one needs them.
 if TYPE_CHECKING:
-    from tokenbook.operations.reconcile import Outcome
+    from tokenbook.services.reconcile import Outcome
 
 FAILED, BEYOND_TOLERANCE = 1, 3
 
@@ -66,7 +66,7 @@ def reconcile(
     whole_period: given.WholePeriod = False,
 ) -> None:
     """Compare the ledger with the provider's bill, and say where the gap comes from."""
-    from tokenbook.operations.reconcile import account_named
+    from tokenbook.services.reconcile import account_named
 
     hints = given.build_hints(
         currency=currency,
@@ -86,7 +86,7 @@ def reconcile(
         raise InputError("Options such as --currency and --vat describe a --file or a --total.")
     if provider is None and (is_given or account_name):
         raise InputError("Name the provider, as in `tokenbook reconcile openai`.")
-    with open_books(default_home()) as books:
+    with open_context(default_home()) as books:
         if provider is None:
             days = _days(since, until, books.prices.settings.zone)
             outcomes = _everywhere(books, *days, not no_fetch, form)
@@ -133,10 +133,10 @@ def _given_bills(
 
 
 def _one(
-    books: Books, account: Account, hints: Hints, bills: list[Bill], fetch: bool, form: str
+    books: AppContext, account: Account, hints: Hints, bills: list[Bill], fetch: bool, form: str
 ) -> "Outcome":
-    from tokenbook.operations.reconcile import chosen_days, reconcile_account
-    from tokenbook.views.reconciliation import reconciliation_text
+    from tokenbook.render.reconciliation import reconciliation_text
+    from tokenbook.services.reconcile import chosen_days, reconcile_account
 
     days = chosen_days(account.provider.name, hints.since, hints.until, bills)
     outcome = reconcile_account(books, account, days, bills, fetch)
@@ -157,10 +157,10 @@ def _one(
 
 
 def _everywhere(
-    books: Books, since: date | None, until: date | None, fetch: bool, form: str
+    books: AppContext, since: date | None, until: date | None, fetch: bool, form: str
 ) -> list["Outcome"]:
-    from tokenbook.operations.reconcile import reconcile_everywhere
-    from tokenbook.views.reconciliation import everywhere_text
+    from tokenbook.render.reconciliation import everywhere_text
+    from tokenbook.services.reconcile import reconcile_everywhere
 
     outcomes = reconcile_everywhere(books, since, until, fetch)
     if form == "json":
@@ -191,7 +191,7 @@ def _everywhere_json(outcomes: list["Outcome"]) -> dict[str, Any]:
 
 
 def _check(outcomes: list["Outcome"]) -> None:
-    from tokenbook.views.reconciliation import failed_check
+    from tokenbook.render.reconciliation import failed_check
 
     failed = [outcome.found for outcome in outcomes if not outcome.found.is_within_tolerance]
     for found in failed:

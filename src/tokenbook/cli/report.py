@@ -8,12 +8,12 @@ import typer
 from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_csv, print_json
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
-from tokenbook.core.dimensions import FIELDS, PERIODS
+from tokenbook.model.dimensions import FIELDS, PERIODS
+from tokenbook.render import tables
+from tokenbook.render.report_table import flat_table, report_text
 from tokenbook.reports.arguments import DEFAULT_GROUPING
 from tokenbook.reports.pruned import pruning_notes
 from tokenbook.reports.report import Report, build_report
-from tokenbook.views import tables
-from tokenbook.views.report_table import flat_table, report_text
 
 _BY_HELP = f"Any of {', '.join([*PERIODS, *FIELDS])} and tag:NAME. [default: day,model]"
 

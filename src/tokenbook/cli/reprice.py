@@ -7,11 +7,11 @@ import typer
 
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone, open_query
-from tokenbook.core.money import usd_text
-from tokenbook.operations import reprice as repricing
-from tokenbook.operations.reprice import Changes
-from tokenbook.views import tables
-from tokenbook.views.tables import Column, printable
+from tokenbook.model.money import usd_text
+from tokenbook.render import tables
+from tokenbook.render.tables import Column, printable
+from tokenbook.services import reprice as repricing
+from tokenbook.services.reprice import Changes
 
 
 def reprice(

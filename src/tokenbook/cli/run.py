@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.report import print_report
-from tokenbook.core.budget import limit_written
-from tokenbook.core.errors import InputError, TokenbookError
-from tokenbook.core.home import default_home
-from tokenbook.operations.books import open_books
-from tokenbook.views.tables import printable
+from tokenbook.config.budget import limit_written
+from tokenbook.config.home import default_home
+from tokenbook.model.errors import InputError, TokenbookError
+from tokenbook.render.tables import printable
+from tokenbook.services.context import open_context
 
 if TYPE_CHECKING:
-    from tokenbook.operations.run.job import Finished
+    from tokenbook.sdk.run.job import Finished
 
 # What follows the command's name is the command's, with or without `--`.
 CONTEXT = {"allow_interspersed_args": False}
@@ -36,9 +36,9 @@ def run(
     ] = None,
 ) -> None:
     """Run a program in any language, and print on stderr what its calls cost."""
-    from tokenbook.capture.tags import tags_from
-    from tokenbook.operations.run import job
-    from tokenbook.operations.run.command import NotStarted
+    from tokenbook.metering.tags import tags_from
+    from tokenbook.sdk.run import job
+    from tokenbook.sdk.run.command import NotStarted
 
     named = tags_from({"feature": feature, "user": user, "session": session})
     tags, began = named.over(tags_from(dict(map(_tag, tag or ())))), datetime.now(UTC)
@@ -73,7 +73,7 @@ def _tag(given: str) -> tuple[str, str]:
 
 
 def _print_teams_summary(finished: "Finished") -> None:
-    from tokenbook.operations.run.job import RUN_TAG
+    from tokenbook.sdk.run.job import RUN_TAG
 
     print(f"\ntokenbook: the calls are booked to {finished.server_url}.")
     if finished.proxied.calls:
@@ -82,9 +82,9 @@ def _print_teams_summary(finished: "Finished") -> None:
 
 
 def _print_own_summary(finished: "Finished", began: datetime) -> None:
-    from tokenbook.operations.run.job import RUN_TAG, cost_of, turned_down
+    from tokenbook.sdk.run.job import RUN_TAG, cost_of, turned_down
 
-    with open_books(default_home()) as books:
+    with open_context(default_home()) as books:
         found = cost_of(books, finished.run_id, began)
         refusals = turned_down(books, found.query, began)
     if found.lines:

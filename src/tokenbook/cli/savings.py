@@ -4,7 +4,7 @@ from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone, open_query
 from tokenbook.ledger.query import Query
-from tokenbook.views import tables
+from tokenbook.render import tables
 
 
 def savings(
@@ -15,8 +15,8 @@ def savings(
     form: TableOrJson = "table",
 ) -> None:
     """Rank the ways to spend less, by repricing your own calls of the last 30 days."""
-    from tokenbook.operations.savings import find_savings
-    from tokenbook.views.savings import savings_text
+    from tokenbook.render.savings import savings_text
+    from tokenbook.services.savings import find_savings
 
     with open_query(None, where, since, until, zone) as (books, query):
         found = find_savings(books, query)

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli import server_options as given
-from tokenbook.cli.first_call import DEFAULT_PORT, base_urls, command
-from tokenbook.core.errors import InputError
-from tokenbook.core.home import default_home
-from tokenbook.core.settings import is_loopback
-from tokenbook.core.settings_file import load_settings
+from tokenbook.cli.first_call import base_urls, command
+from tokenbook.config.home import default_home
+from tokenbook.config.settings import is_loopback
+from tokenbook.config.settings_file import load_settings
+from tokenbook.model.errors import InputError
+from tokenbook.render.setup_lines import DEFAULT_PORT
 
 if TYPE_CHECKING:
     from socket import socket
@@ -31,8 +32,8 @@ def serve(
     tls_key: given.TlsKey = None,
 ) -> None:
     """Run the proxy and the dashboard. Calls sent through it are metered, priced and stored."""
-    from tokenbook.capture.proxy.supervisor import Supervisor
-    from tokenbook.operations.background import start_background_jobs
+    from tokenbook.proxy.supervisor import Supervisor
+    from tokenbook.services.background import start_background_jobs
     from tokenbook.web.server.companion import Companion
     from tokenbook.web.server.site import Site, origin_of
 
@@ -70,7 +71,7 @@ def serve(
 
 
 def _dashboard_listener(host: str, proxy_port: int, chosen: int | None) -> "socket":
-    from tokenbook.capture.proxy.listening import listen
+    from tokenbook.proxy.listening import listen
     from tokenbook.web.server.site import listen_near
 
     if chosen is None:

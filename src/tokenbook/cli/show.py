@@ -8,14 +8,14 @@ import typer
 
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson, Zone, open_query
-from tokenbook.core.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
-from tokenbook.core.errors import InputError
-from tokenbook.core.money import usd_text
-from tokenbook.core.periods import from_ms
-from tokenbook.core.transcript import Transcript
-from tokenbook.core.usage import unit_of
-from tokenbook.views import tables
-from tokenbook.views.tables import Column, printable
+from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
+from tokenbook.model.errors import InputError
+from tokenbook.model.money import usd_text
+from tokenbook.model.periods import from_ms
+from tokenbook.model.transcript import Transcript
+from tokenbook.model.usage import unit_of
+from tokenbook.render import tables
+from tokenbook.render.tables import Column, printable
 
 
 def show(
@@ -27,7 +27,7 @@ def show(
     form: TableOrJson = "table",
 ) -> None:
     """Show one call, down to its rates and raw usage, and its prompt and answer if stored."""
-    from tokenbook.operations.bodies import stored_transcript
+    from tokenbook.services.bodies import stored_transcript
 
     with open_query(zone=zone) as (books, query):
         found = books.store.find(identifier.strip())

@@ -11,11 +11,11 @@ from tokenbook.cli.bill_options import Rate, parse_percent, parse_rate
 from tokenbook.cli.machine_output import print_csv
 from tokenbook.cli.options import open_query
 from tokenbook.cli.output_file import output_file
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.errors import InputError
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD, currency_code, units_per_usd
+from tokenbook.render.tables import terminal_width
 from tokenbook.reports.arguments import days_named
-from tokenbook.views.tables import terminal_width
 
 if TYPE_CHECKING:
     from tokenbook.reconcile.statement import Statement
@@ -88,7 +88,7 @@ def statement(
 
 
 def _write(found: "Statement", form: Form, file: TextIO) -> None:
-    from tokenbook.views import statement_sheet, statement_table
+    from tokenbook.render import statement_sheet, statement_table
 
     if form == "xlsx":
         file.buffer.write(statement_sheet.workbook(found))

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from tokenbook.core.call import FIRST_RESULT, Call
-from tokenbook.core.erasure import Erasure
-from tokenbook.core.marks import (
+from tokenbook.ledger.query import NOT_SUMMARIES, Query
+from tokenbook.ledger.retention.erasure import Erasure
+from tokenbook.ledger.retention.tombstones import (
     OF_A_RECORD,
     by_hash,
     id_hash,
@@ -15,10 +15,10 @@ from tokenbook.core.marks import (
     reply_hash,
     user_hash,
 )
-from tokenbook.core.merge import Row
-from tokenbook.core.periods import SLOT_MS
-from tokenbook.core.usage import SETTLED
-from tokenbook.ledger.query import NOT_SUMMARIES, Query
+from tokenbook.model.call import FIRST_RESULT, Call
+from tokenbook.model.merge import Row
+from tokenbook.model.periods import SLOT_MS
+from tokenbook.model.usage import SETTLED
 
 if TYPE_CHECKING:
     from tokenbook.ledger.store import Store

@@ -9,9 +9,9 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, BillLine, days_text
-from tokenbook.core.errors import InputError
 from tokenbook.ledger.store import Store
+from tokenbook.model.bills import Bill, BillLine, days_text
+from tokenbook.model.errors import InputError
 
 TOTALS_SORT = "totals"
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from tokenbook.ledger.ingest import UNREADABLE_FILE
 from tokenbook.ledger.journal import JOURNAL_FOLDER
-from tokenbook.ledger.recovery import UNREADABLE_FILE
 from tokenbook.ledger.store import Store
 
 

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.core.body_settings import BodySettings
-from tokenbook.core.call import Call
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.home import OWNER_ONLY_FILE, make_private_folder
-from tokenbook.core.periods import now_ms
-from tokenbook.core.transcript import Transcript
+from tokenbook.config.body_settings import BodySettings
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.model.call import Call
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import now_ms
+from tokenbook.model.transcript import Transcript
 
 BODIES_FOLDER = "bodies"
 # Left for the journal, without which the proxy sends no call.

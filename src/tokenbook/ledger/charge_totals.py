@@ -5,14 +5,14 @@ from datetime import date, timedelta
 
 import msgspec
 
-from tokenbook.core.call import BILLED, Call
-from tokenbook.core.periods import HOUR_MS
-from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.query import CallSizes as CallSizes
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
 from tokenbook.ledger.sql import WEIGHT, Statement
 from tokenbook.ledger.store import Store
+from tokenbook.model.call import BILLED, Call
+from tokenbook.model.periods import HOUR_MS
+from tokenbook.model.usage import STANDARD_TIER
 
 # As in the index call_rows_slow.
 _SLOW_MS = 300_000

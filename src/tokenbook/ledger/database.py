@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.home import OWNER_ONLY_FILE
+from tokenbook.config.home import OWNER_ONLY_FILE
+from tokenbook.model.errors import LedgerError
 
 LOCK_WAIT_SECONDS = 60
 

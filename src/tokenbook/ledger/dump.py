@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from tokenbook.core.merge import Row
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import Reprice, records_of
 from tokenbook.ledger.store import Store
+from tokenbook.model.merge import Row
 
 PAGE_ROWS = 5000
 

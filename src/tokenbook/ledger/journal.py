@@ -8,9 +8,9 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from tokenbook.core.call import Call
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.model.call import Call
+from tokenbook.model.errors import LedgerError
 
 JOURNAL_FOLDER = "journal"
 SEGMENT_BYTES = 16 * 2**20

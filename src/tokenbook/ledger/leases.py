@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.home import OWNER_ONLY_FILE
+from tokenbook.config.home import OWNER_ONLY_FILE
+from tokenbook.model.errors import LedgerError
 
 LEASE_SECONDS = 30
 

@@ -7,17 +7,17 @@ from datetime import tzinfo
 from functools import partial
 from pathlib import Path
 
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.home import make_private_folder
-from tokenbook.core.merge import Pricer
-from tokenbook.core.services import Service
+from tokenbook.config.home import make_private_folder
+from tokenbook.config.service_url import Service
 from tokenbook.ledger.database import LOCK_WAIT_SECONDS, wait_for_locks
+from tokenbook.ledger.ingest import ingest_journals
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE as LEDGER_FILE
 from tokenbook.ledger.location import LOCATION_FILE, check_is_in_file
-from tokenbook.ledger.recovery import fold_journals
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.ledger.store import Store
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.merge import Pricer
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def catch_up(home: Path, store: Store) -> None:
     with explained_failures(home):
         try:
             store.follow_file()
-            fold_journals(home / JOURNAL_FOLDER, store)
+            ingest_journals(home / JOURNAL_FOLDER, store)
         except OSError as error:
             raise LedgerError(f"{error.filename} cannot be used: {error.strerror}.") from error
 

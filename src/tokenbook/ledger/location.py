@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.services import Service
+from tokenbook.config.service_url import Service
 from tokenbook.ledger.database import connect, migrations_beside
+from tokenbook.model.errors import LedgerError
 
 LEDGER_FILE = "ledger.db"
 LOCATION_FILE = "clickhouse.db"

@@ -5,14 +5,14 @@ from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
-from tokenbook.core.bills import Bill
-from tokenbook.core.periods import HOUR_MS
 from tokenbook.ledger.bookmarks import hand_over_progress
 from tokenbook.ledger.database import transaction
 from tokenbook.ledger.location import location_in, open_location_file, set_location
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import records_of
 from tokenbook.ledger.store import Store
+from tokenbook.model.bills import Bill
+from tokenbook.model.periods import HOUR_MS
 
 BATCH_ROWS = 5000
 _ALL_TIME = Query().span_ms

@@ -5,8 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from tokenbook.core.errors import InputError
-from tokenbook.core.periods import day_start_ms
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import day_start_ms
 
 _END_OF_TIME_MS = 2**53
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenbook.core.call import Call
 from tokenbook.ledger.query import (
     TOTALS,
     CallSizes,
@@ -23,6 +22,7 @@ from tokenbook.ledger.query import (
 )
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
 from tokenbook.ledger.sql import Statement
+from tokenbook.model.call import Call
 
 ROLLUP_FAULT = "do not agree with the calls"
 Sums = dict[Group, tuple[int, ...]]

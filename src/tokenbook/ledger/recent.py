@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tokenbook.core.call import BILLED
-from tokenbook.core.periods import HOUR_MS
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.sql import PER_CALL, Statement
 from tokenbook.ledger.store import Store
+from tokenbook.model.call import BILLED
+from tokenbook.model.periods import HOUR_MS
 
 
 def _billed_hours(statement: Statement, start_ms: int, end_ms: int) -> str:

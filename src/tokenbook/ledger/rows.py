@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.call import Call, Charge
-from tokenbook.core.merge import Row
-from tokenbook.core.usage import CostStatus
+from tokenbook.model.call import Call, Charge
+from tokenbook.model.merge import Row
+from tokenbook.model.usage import CostStatus
 
 # How a row's records are found again; the migration describes the `lineage` column.
 OWN_RECORD, OWN_RECORD_WITHOUT_ACCOUNT, MERGED = range(3)

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from datetime import tzinfo
 
-from tokenbook.core.dimensions import PERIODS, TAG_PREFIX
-from tokenbook.core.erasure import FREE_TEXT
-from tokenbook.core.usage import SETTLED
 from tokenbook.ledger.query import TOTALS, Query
+from tokenbook.ledger.retention.erasure import FREE_TEXT
 from tokenbook.ledger.rows import MERGED
+from tokenbook.model.dimensions import PERIODS, TAG_PREFIX
+from tokenbook.model.usage import SETTLED
 
 _UNSURE = ("estimated", "partial", "unknown")
 

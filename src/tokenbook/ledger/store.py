@@ -9,17 +9,17 @@ from typing import Any, ClassVar, Protocol
 
 import msgspec
 
-from tokenbook.core.bills import Bill
-from tokenbook.core.call import SUBSCRIPTION, Call
-from tokenbook.core.marks import Mark
-from tokenbook.core.merge import Pricer, Row, merge
-from tokenbook.core.usage import SETTLED
 from tokenbook.ledger.admission import adopt, screened
 from tokenbook.ledger.database import transaction
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.reader import Reader
+from tokenbook.ledger.retention.tombstones import Mark
 from tokenbook.ledger.rows import COLUMNS, Reprice, records_of
 from tokenbook.ledger.sql import Statement
+from tokenbook.model.bills import Bill
+from tokenbook.model.call import SUBSCRIPTION, Call
+from tokenbook.model.merge import Pricer, Row, merge
+from tokenbook.model.usage import SETTLED
 
 
 def _some_stay_billed(records: list[Call], rows: list[Row]) -> bool:

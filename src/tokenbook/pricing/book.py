@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge
-from tokenbook.core.money import NANOS_PER_USD, divide_half_even, usd
-from tokenbook.core.settings import Settings
-from tokenbook.core.usage import SETTLED, CostStatus, Item, UsageStatus, is_token_kind
+from tokenbook.config.settings import Settings
+from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge
+from tokenbook.model.money import NANOS_PER_USD, divide_half_even, usd
+from tokenbook.model.usage import SETTLED, CostStatus, Item, UsageStatus, is_token_kind
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import Lookup, Offer
 from tokenbook.pricing.tariff import Rate, Tariff, Terms, build_tariff, rate_in
@@ -40,7 +40,7 @@ NOTHING = Cost(0, "priced")
 UNKNOWN = Cost(None, "unknown")
 
 
-class Bill(msgspec.Struct, frozen=True, gc=False):
+class PricingInput(msgspec.Struct, frozen=True, gc=False):
     """All that pricing needs to know of a call."""
 
     items: Sequence[Item]
@@ -75,7 +75,7 @@ class PriceBook:
 
         self._offers = offers
 
-    def cost(self, bill: Bill) -> Cost:
+    def cost(self, bill: PricingInput) -> Cost:
         if bill.usage_status in ("final", "partial"):
             cost = self._list_cost(bill)
         else:
@@ -99,7 +99,7 @@ class PriceBook:
         lines = [line for line in call.charges if line.kind != STATED]
         # A region may be set only after the calls that it is for.
         region = call.region or self._regions.get((call.provider, call.account or DEFAULT_ACCOUNT))
-        bill = Bill(
+        bill = PricingInput(
             [Item(line.kind, line.quantity, line.context_tokens, line.model) for line in lines],
             call.usage_status,
             # On Bedrock the lines keep the URL's model, which is the one that has a price.
@@ -115,7 +115,7 @@ class PriceBook:
         fields: dict[str, Any] = msgspec.structs.asdict(self.cost(bill))
         return replace(call, **fields)
 
-    def tariffs(self, model: str | None, bill: Bill) -> list[Tariff]:
+    def tariffs(self, model: str | None, bill: PricingInput) -> list[Tariff]:
         """The user's tariff and then the listed one, of those that there are for that time."""
         found: list[Tariff] = []
         terms = bill.terms
@@ -141,7 +141,7 @@ class PriceBook:
             found.offer for found in self._offers(terms.provider, terms.account, terms.api, model)
         ]
 
-    def _discount(self, model: str | None, bill: Bill) -> Decimal | None:
+    def _discount(self, model: str | None, bill: PricingInput) -> Decimal | None:
         for discount in self.settings.discounts:
             if discount.covers(
                 bill.terms.provider, bill.terms.account, model, bill.key, bill.time_ms
@@ -149,7 +149,7 @@ class PriceBook:
                 return discount.percent
         return None
 
-    def is_free(self, model: str | None, bill: Bill) -> bool:
+    def is_free(self, model: str | None, bill: PricingInput) -> bool:
         terms = bill.terms
         for deal in self.settings.free:
             if deal.covers(terms.provider, terms.account, model, bill.key, bill.time_ms):
@@ -157,13 +157,13 @@ class PriceBook:
         runs_locally = terms.provider == "ollama" and not (model or "").endswith(_CLOUD_SUFFIXES)
         return runs_locally and not self.tariffs(model, bill)
 
-    def _partly_free(self, bill: Bill, free: list[Item]) -> Cost:
+    def _partly_free(self, bill: PricingInput, free: list[Item]) -> Cost:
         """One call can use several models, of which a deal covers only some."""
         paid = self._list_cost(replace(bill, items=[i for i in bill.items if i not in free]))
         lines = _at_no_charge(self._list_cost(replace(bill, items=free)).charges, "free")
         return replace(paid, charges=lines + paid.charges)
 
-    def _list_cost(self, bill: Bill) -> Cost:
+    def _list_cost(self, bill: PricingInput) -> Cost:
         charges = []
         total = 0
         gaps: list[str] = []
@@ -207,7 +207,7 @@ def terms_of(call: Call, tier: str | None, region: str | None) -> Terms:
     return Terms(call.provider, tier, region, call.completion_window, call.mode, account, call.api)
 
 
-def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, bill: Bill) -> Rate | None:
+def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, bill: PricingInput) -> Rate | None:
     """A model that is billed by time may count its tokens too. They are free beside the time."""
     if not is_token_kind(kind) or not any(item.kind == "audio" for item in bill.items):
         return None
@@ -225,7 +225,7 @@ def _at_no_cost(line: Charge) -> Charge:
     )
 
 
-def _as_stated(ours: Cost, bill: Bill, nanos: int) -> Cost:
+def _as_stated(ours: Cost, bill: PricingInput, nanos: int) -> Cost:
     """The host's price is the cost. The usage keeps its lines, at no charge of their own."""
     stated = Charge(bill.model, STATED, 1, 0, usd(nanos), "the host's reply", nanos)
     lines = (*_at_no_charge(ours.charges, "in the stated price"), stated)

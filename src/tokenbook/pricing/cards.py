@@ -5,8 +5,8 @@ from decimal import Decimal
 
 import msgspec
 
-from tokenbook.core.periods import DAY_MS, day_start_ms
-from tokenbook.core.price_entry import PriceEntry
+from tokenbook.config.price_entry import PriceEntry
+from tokenbook.model.periods import DAY_MS, day_start_ms
 
 Rates = dict[str, Decimal]
 

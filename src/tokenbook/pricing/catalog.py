@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from tokenbook.core.errors import SettingsError
-from tokenbook.core.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.model.errors import SettingsError
 from tokenbook.pricing.cards import Listing
 
 UPDATE_FILE = "prices.json"

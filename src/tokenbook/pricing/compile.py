@@ -9,8 +9,8 @@ from typing import Any
 
 from genai_prices import data, types
 
-from tokenbook.core.periods import DAY_MS, EPOCH, day_start_ms, from_ms, to_ms
-from tokenbook.core.usage import is_token_kind
+from tokenbook.model.periods import DAY_MS, EPOCH, day_start_ms, from_ms, to_ms
+from tokenbook.model.usage import is_token_kind
 from tokenbook.pricing.cards import Band, Card, Listing, Match
 
 # Their name for a rate: our kind, and how many of our units their price is for.

@@ -4,10 +4,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from tokenbook.core.call import Call
-from tokenbook.core.errors import SettingsError
-from tokenbook.core.settings import Settings
-from tokenbook.core.settings_file import SETTINGS_FILE, last_good_settings, load_settings
+from tokenbook.config.settings import Settings
+from tokenbook.config.settings_file import SETTINGS_FILE, last_good_settings, load_settings
+from tokenbook.model.call import Call
+from tokenbook.model.errors import SettingsError
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import UPDATE_FILE, Catalog
 

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from tokenbook.core.usage import is_token_kind
+from tokenbook.model.usage import is_token_kind
 
 
 class Draft:

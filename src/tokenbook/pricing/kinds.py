@@ -3,9 +3,9 @@
 import re
 from decimal import Decimal
 
-from tokenbook.core.providers import GOOGLE_HOSTS, OPENAI_HOSTS
 from tokenbook.pricing.draft import Draft
 from tokenbook.pricing.lookup import Offer
+from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
 
 _ZERO = Decimal(0)
 

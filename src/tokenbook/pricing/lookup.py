@@ -9,14 +9,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.model_names import stems
-from tokenbook.core.periods import day_start_ms
-from tokenbook.core.price_entry import PriceEntry
-from tokenbook.core.providers import GOOGLE_HOSTS, PROVIDERS, provider_named
-from tokenbook.core.settings import Settings
-from tokenbook.core.settings_file import SETTINGS_FILE, parse_settings
+from tokenbook.config.price_entry import PriceEntry
+from tokenbook.config.settings import Settings
+from tokenbook.config.settings_file import SETTINGS_FILE, parse_settings
+from tokenbook.model.model_names import stems
+from tokenbook.model.periods import day_start_ms
 from tokenbook.pricing.cards import Card, Listing, card_of
 from tokenbook.pricing.catalog import Catalog
+from tokenbook.providers.registry import GOOGLE_HOSTS, PROVIDERS, provider_named
 
 # genai-prices has one table for both of Google's hosts. From this day the Gemini API serves these
 # models with newer ones, at those models' prices; Vertex does not.

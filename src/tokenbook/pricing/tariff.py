@@ -10,9 +10,9 @@ from fractions import Fraction
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.call import DEFAULT_ACCOUNT
-from tokenbook.core.money import NANOS_PER_USD
-from tokenbook.core.usage import STANDARD_TIER, is_token_kind, unit_of
+from tokenbook.model.call import DEFAULT_ACCOUNT
+from tokenbook.model.money import NANOS_PER_USD
+from tokenbook.model.usage import STANDARD_TIER, is_token_kind, unit_of
 from tokenbook.pricing.cards import Band
 from tokenbook.pricing.draft import Draft
 from tokenbook.pricing.kinds import derive_kinds

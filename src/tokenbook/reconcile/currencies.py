@@ -4,8 +4,8 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
-from tokenbook.core.errors import InputError
-from tokenbook.core.money import NANOS_PER_USD
+from tokenbook.model.errors import InputError
+from tokenbook.model.money import NANOS_PER_USD
 
 USD = "USD"
 # Many currencies share this sign. It is the US dollar unless something else names one of them.

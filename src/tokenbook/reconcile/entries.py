@@ -8,11 +8,11 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, BillLine, billing_zone, open_from
-from tokenbook.core.errors import InputError
-from tokenbook.core.periods import HOUR_MS, day_start_ms
-from tokenbook.core.providers import GOOGLE_HOSTS
-from tokenbook.core.settings import Account
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import Bill, BillLine, billing_zone, open_from
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import HOUR_MS, day_start_ms
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reconcile.currencies import USD, minor_places, nanos_of, rounded, units_per_usd
 from tokenbook.reconcile.google_rows import LAG_MS
 from tokenbook.reconcile.hints import Days, Hints

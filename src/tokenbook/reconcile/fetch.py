@@ -7,12 +7,12 @@ from datetime import date
 
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill
-from tokenbook.core.call import DEFAULT_ACCOUNT
-from tokenbook.core.errors import InputError, TokenbookError
-from tokenbook.core.periods import now_ms
-from tokenbook.core.providers import GOOGLE_HOSTS
-from tokenbook.core.settings import Account, ProviderSettings, Settings, is_loopback
+from tokenbook.config.settings import Account, ProviderSettings, Settings, is_loopback
+from tokenbook.model.bills import Bill
+from tokenbook.model.call import DEFAULT_ACCOUNT
+from tokenbook.model.errors import InputError, TokenbookError
+from tokenbook.model.periods import now_ms
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reconcile.apis.order import FetchFailed, NoSuchReport, Order
 
 _KEY_VARIABLES = {"openai": "OPENAI_ADMIN_KEY", "anthropic": "ANTHROPIC_ADMIN_KEY"}

@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.bills import Bill, BillLine, billing_day, billing_period, is_covered, open_from
-from tokenbook.core.errors import InputError
-from tokenbook.core.money import EXACT_JSON, NANOS_PER_USD, usd
-from tokenbook.core.periods import DAY_MS, call_time_ms, now_ms
-from tokenbook.core.usage import is_token_kind
+from tokenbook.model.bills import Bill, BillLine, billing_day, billing_period, is_covered, open_from
+from tokenbook.model.errors import InputError
+from tokenbook.model.money import EXACT_JSON, NANOS_PER_USD, usd
+from tokenbook.model.periods import DAY_MS, call_time_ms, now_ms
+from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.items import Meaning, google_item, google_provider
 
 # About how long usage takes to reach the export.

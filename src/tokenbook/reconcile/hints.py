@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]

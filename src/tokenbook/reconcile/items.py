@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenbook.core.bills import BillLine, Category
-from tokenbook.core.usage import STANDARD_TIER
+from tokenbook.model.bills import BillLine, Category
+from tokenbook.model.usage import STANDARD_TIER
 
 _Name = TypeVar("_Name", bound=str)
 

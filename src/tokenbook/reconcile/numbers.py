@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import msgspec
 
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import currency_spelled
 from tokenbook.reconcile.hints import DecimalMark
 

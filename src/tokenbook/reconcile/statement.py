@@ -9,12 +9,12 @@ from fractions import Fraction
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.bills import billing_day, billing_period, billing_zone
-from tokenbook.core.call import DEFAULT_ACCOUNT
-from tokenbook.core.periods import DAY_MS, day_start_ms, from_ms
 from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.store import Store
+from tokenbook.model.bills import billing_day, billing_period, billing_zone
+from tokenbook.model.call import DEFAULT_ACCOUNT
+from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms
 from tokenbook.reconcile.statement_figures import Denomination, Spend, apportioned
 from tokenbook.reconcile.statement_invoice import Basis, Invoice, Span, invoice_of, with_late_lines
 

@@ -9,9 +9,9 @@ from operator import add, neg
 import msgspec
 from msgspec.structs import astuple
 
-from tokenbook.core.call import Call
-from tokenbook.core.money import NANOS_PER_USD
 from tokenbook.ledger.query import Totals
+from tokenbook.model.call import Call
+from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.reconcile.currencies import USD, minor_places, rounded
 
 

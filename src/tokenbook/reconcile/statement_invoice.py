@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, BillLine, billing_day, days_text
+from tokenbook.model.bills import Bill, BillLine, billing_day, days_text
 from tokenbook.reconcile.statement_figures import Denomination
 
 Span = tuple[int, int]

@@ -1,9 +1,9 @@
 """The bill of someone who has only the invoice's total."""
 
-from tokenbook.core.bills import Bill, BillLine
-from tokenbook.core.errors import InputError
-from tokenbook.core.periods import now_ms
-from tokenbook.core.settings import Account
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import Bill, BillLine
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import now_ms
 from tokenbook.reconcile.currencies import USD, one_currency
 from tokenbook.reconcile.entries import (
     Entry,

@@ -6,11 +6,11 @@ from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
 from typing import get_args
 
-from tokenbook.core.dimensions import dimension_named
-from tokenbook.core.errors import InputError, suggest
-from tokenbook.core.periods import days_of
-from tokenbook.core.usage import SETTLED, CostStatus, UsageStatus
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.model.dimensions import dimension_named
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.model.periods import days_of
+from tokenbook.model.usage import SETTLED, CostStatus, UsageStatus
 
 DEFAULT_GROUPING = "day,model"
 UNTAGGED_LABEL = "(untagged)"

@@ -9,12 +9,12 @@ from typing import get_args
 import msgspec
 from msgspec.structs import astuple, replace
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.errors import InputError
-from tokenbook.core.periods import days_of, from_ms
-from tokenbook.core.usage import CostStatus
 from tokenbook.ledger.query import TOTALS, Filter, Query, Timings, Totals
 from tokenbook.ledger.store import Store
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import days_of, from_ms
+from tokenbook.model.usage import CostStatus
 from tokenbook.reports.report import Line, total_of
 
 # All that a line's cost and its certainty rest on.

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.money import usd_text
-from tokenbook.core.periods import from_ms
 from tokenbook.ledger.query import Group, Query, Totals
 from tokenbook.ledger.store import Store
+from tokenbook.model.money import usd_text
+from tokenbook.model.periods import from_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.explain_activity import OFFER, ActivityReader
 from tokenbook.reports.explain_periods import Comparison

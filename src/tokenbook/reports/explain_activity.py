@@ -6,11 +6,11 @@ from fractions import Fraction
 
 from msgspec.structs import replace
 
-from tokenbook.core.call import SUBSCRIPTION
-from tokenbook.core.usage import is_token_kind
 from tokenbook.ledger.query import ChargeSum, Filter, Group, Query
 from tokenbook.ledger.store import Store
-from tokenbook.pricing.book import STATED, Bill, PriceBook
+from tokenbook.model.call import SUBSCRIPTION
+from tokenbook.model.usage import is_token_kind
+from tokenbook.pricing.book import STATED, PriceBook, PricingInput
 from tokenbook.pricing.tariff import Terms, rate_in
 from tokenbook.reports.explain_steps import Activity, Amount, path_of
 
@@ -85,7 +85,9 @@ class ActivityReader:
         """What the lines cost at list prices; without those, their tokens."""
         listed: list[Amount] = []
         for line in lines:
-            bill = Bill((), "final", line.model, self._at_ms, Terms(str(line.group[1]), line.tier))
+            bill = PricingInput(
+                (), "final", line.model, self._at_ms, Terms(str(line.group[1]), line.tier)
+            )
             if rate := rate_in(self._prices.tariffs(line.model, bill), line.kind, line.above + 1):
                 listed.append(Fraction(line.quantity * rate.numerator, rate.denominator))
         if len(listed) == len(lines) and any(listed):

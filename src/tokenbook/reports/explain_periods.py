@@ -5,10 +5,10 @@ from datetime import date, datetime, time, timedelta
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.errors import InputError
-from tokenbook.core.periods import days_of, to_ms
 from tokenbook.ledger.query import Query
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import days_of, to_ms
 from tokenbook.reports.arguments import days_named
 
 # Up to this day of a month, its few hours say more about the weekday than about the month.

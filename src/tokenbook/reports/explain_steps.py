@@ -12,8 +12,8 @@ from itertools import pairwise
 
 import msgspec
 
-from tokenbook.core.usage import is_token_kind
 from tokenbook.ledger.query import ChargeSum
+from tokenbook.model.usage import is_token_kind
 
 # After the calls and the quantities, what each further place in a Path decides.
 _SHARES = ("not_priced", "model_mix", "tier", "free_use", "long_context", "media", "cache")

@@ -5,12 +5,12 @@ from datetime import date, timedelta
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.budgets.standing import pace_window
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.forecast import forecast_nanos
-from tokenbook.core.periods import day_start_ms, days_of, from_ms
+from tokenbook.budgets.status import pace_window
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.forecast import forecast_nanos
+from tokenbook.model.periods import day_start_ms, days_of, from_ms
 from tokenbook.reports.crossing import total_line
 from tokenbook.reports.explain_periods import compared
 from tokenbook.reports.report import Line

@@ -7,15 +7,15 @@ from decimal import Decimal
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.call import DEFAULT_ACCOUNT
-from tokenbook.core.errors import InputError, suggest
-from tokenbook.core.periods import DAY_MS, day_start_ms, from_ms
-from tokenbook.core.providers import PROVIDERS, provider_named
-from tokenbook.core.usage import Item
-from tokenbook.pricing.book import Bill, Cost, PriceBook
+from tokenbook.model.call import DEFAULT_ACCOUNT
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms
+from tokenbook.model.usage import Item
+from tokenbook.pricing.book import Cost, PriceBook, PricingInput
 from tokenbook.pricing.cards import Card
 from tokenbook.pricing.lookup import Offer, own_entries
 from tokenbook.pricing.tariff import Terms
+from tokenbook.providers.registry import PROVIDERS, provider_named
 
 # Where a model is looked for when no provider is named: its maker, not a reseller.
 _MAKERS = ("openai", "anthropic", "gemini", "upstage", "xai", "deepseek", "mistral")
@@ -164,7 +164,9 @@ def cost_of_one_call(
         [(provider, model)] if model and provider in known else [(p, name) for p in _MAKERS]
     )
     for provider, model in candidates:
-        bill = Bill(workload.items(), "final", model, time_ms, Terms(provider, workload.tier))
+        bill = PricingInput(
+            workload.items(), "final", model, time_ms, Terms(provider, workload.tier)
+        )
         if book.tariffs(model, bill):
             return provider, model, book.cost(bill)
     raise InputError(

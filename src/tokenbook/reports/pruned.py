@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tokenbook.core.dimensions import TAG_PREFIX
-from tokenbook.core.periods import SLOT_MS
-from tokenbook.core.summaries import PRUNED
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.retention.summaries import PRUNED
 from tokenbook.ledger.store import Store
+from tokenbook.model.dimensions import TAG_PREFIX
+from tokenbook.model.periods import SLOT_MS
 
 SUMMARIES_NOTE = (
     "Some calls of this period are pruned. They are in every total, but not in percentiles, and "

@@ -6,11 +6,11 @@ from typing import Any, get_args
 
 import msgspec
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.money import usd_text
-from tokenbook.core.usage import CostStatus
 from tokenbook.ledger.query import Group, Query, Totals
 from tokenbook.ledger.store import Store
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.money import usd_text
+from tokenbook.model.usage import CostStatus
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.reports.pruned import pruning_notes
 

@@ -11,7 +11,7 @@ from tokenbook.translate.completion import Reader, Writer, chat_usage
 from tokenbook.translate.failures import stated_failure, unreadable
 from tokenbook.translate.reading import ANY_JSON
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Scene
+from tokenbook.wire.format import ResponseContext
 from tokenbook.wire.formats.anthropic_messages import Messages
 
 _REASONS = {
@@ -22,7 +22,7 @@ _REASONS = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
-_SCENE = Scene("anthropic")
+_SCENE = ResponseContext("anthropic")
 
 
 class _Message(msgspec.Struct, gc=False):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 import msgspec
 
-from tokenbook.core.usage import Usage
+from tokenbook.model.usage import Usage
 from tokenbook.translate.chat import Json
 
 _encode = msgspec.json.Encoder().encode

@@ -1,6 +1,6 @@
 """The two ways that a translation fails."""
 
-from tokenbook.core.errors import InputError, TokenbookError
+from tokenbook.model.errors import InputError, TokenbookError
 
 
 class Untranslatable(InputError):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from fastapi import Request
 
-from tokenbook.core.errors import TokenbookError
 from tokenbook.ledger.ledger import open_ledger
-from tokenbook.operations.books import Books
+from tokenbook.model.errors import TokenbookError
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.current import CurrentPrices
+from tokenbook.services.context import AppContext
 
 
 class Shelf:
@@ -35,10 +35,10 @@ class Shelf:
 
 
 @contextmanager
-def books_for(request: Request) -> Iterator[Books]:
+def books_for(request: Request) -> Iterator[AppContext]:
     """Not a FastAPI dependency, which could open the connection in another thread."""
     shelf: Shelf = request.app.state.shelf
     prices = shelf.refresh()
     zone, service = prices.settings.zone, prices.settings.store_service
     with open_ledger(shelf.home, zone, prices.reprice, service=service) as store, store.reading():
-        yield Books(shelf.home, prices, store)
+        yield AppContext(shelf.home, prices, store)

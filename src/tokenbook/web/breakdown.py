@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from tokenbook.render.currency import Currency
 from tokenbook.reports.crossing import REST, Side
 from tokenbook.reports.report import Line
-from tokenbook.views.currency import Currency
 from tokenbook.web import charts, wording
 from tokenbook.web.measures import Measure
 from tokenbook.web.schemas import Group

@@ -4,11 +4,11 @@ from datetime import date, datetime
 
 from pydantic import Field
 
-from tokenbook.core.money import usd
-from tokenbook.operations.books import Books
+from tokenbook.model.money import usd
+from tokenbook.render.explain_table import main_part
 from tokenbook.reports import explain as explaining
 from tokenbook.reports.explain_periods import Comparison
-from tokenbook.views.explain_table import main_part
+from tokenbook.services.context import AppContext
 from tokenbook.web.schemas import Amount, Answer, Figures, Link
 from tokenbook.web.scope import Scope
 
@@ -52,7 +52,7 @@ class Explanation(Answer):
     notes: list[str]
 
 
-def explanation(books: Books, comparison: Comparison) -> Explanation:
+def explanation(books: AppContext, comparison: Comparison) -> Explanation:
     found, zone = (
         explaining.explain(books.store, books.prices, comparison),
         books.prices.settings.zone,

@@ -5,7 +5,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from tokenbook.core.errors import InputError, TokenbookError
+from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.web.rendering import frame, templates
 
 _HEADINGS = {400: "This cannot be shown", 404: "Not found", 503: "The books cannot be opened"}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenbook.views.currency import Currency
+from tokenbook.render.currency import Currency
 from tokenbook.web import wording
 from tokenbook.web.charts import Axis, Number
 from tokenbook.web.scope import errors_address

@@ -6,11 +6,11 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.periods import zone_named
 from tokenbook.ledger.query import Filter
-from tokenbook.operations.books import Books
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.periods import zone_named
 from tokenbook.reports.arguments import parse_query
+from tokenbook.services.context import AppContext
 from tokenbook.web.scope import Scope
 
 MOST_CONDITIONS = 500
@@ -49,7 +49,7 @@ class Selection(Parameters):
     def first_day(self) -> str | None:
         return self.usual_since if self.since is None and not self.until else self.since
 
-    def scope(self, books: Books) -> Scope:
+    def scope(self, books: AppContext) -> Scope:
         home_zone = books.prices.settings.zone
         zone = zone_named(self.tz) if self.tz else home_zone
         # "The last 30 days" ends today, though a wrong clock has dated some call later.

@@ -7,12 +7,12 @@ from fastapi import Request, Response
 from fastapi.templating import Jinja2Templates
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.errors import InputError, suggest
-from tokenbook.core.settings import Settings
-from tokenbook.views.currency import Currency, currencies
-from tokenbook.views.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
-from tokenbook.views.tables import printable
+from tokenbook.config.settings import Settings
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.render.currency import Currency, currencies
+from tokenbook.render.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
+from tokenbook.render.tables import printable
 from tokenbook.web import charts, wording
 from tokenbook.web.scope import address, call_address, errors_address, field_name
 

@@ -5,9 +5,9 @@ from datetime import date
 from pydantic import Field
 
 from tokenbook.ledger.query import Query
-from tokenbook.operations.books import Books
-from tokenbook.operations.savings import find_savings
 from tokenbook.reports.savings.result import Certainty
+from tokenbook.services.context import AppContext
+from tokenbook.services.savings import find_savings
 from tokenbook.web.schemas import Amount, Answer, Figures, Group
 from tokenbook.web.scope import Scope
 
@@ -60,7 +60,7 @@ class Savings(Answer):
     notes: list[str]
 
 
-def savings(books: Books, query: Query) -> Savings:
+def savings(books: AppContext, query: Query) -> Savings:
     found = find_savings(books, query)
     scope, fields = Scope(found.query, books.prices.settings.zone), found.to_json()
     for finding in fields["findings"]:

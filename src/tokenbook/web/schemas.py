@@ -6,13 +6,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
-from tokenbook.core.dimensions import FIELDS, PERIODS, TAG_PREFIX
-from tokenbook.core.money import usd
 from tokenbook.ledger.query import Query
-from tokenbook.operations.books import Books
+from tokenbook.model.dimensions import FIELDS, PERIODS, TAG_PREFIX
+from tokenbook.model.money import usd
 from tokenbook.reports.crossing import COST_MEASURES, total_line
 from tokenbook.reports.pruned import SUMMARIES_NOTE, pruning_notes
 from tokenbook.reports.report import Line
+from tokenbook.services.context import AppContext
 from tokenbook.web.scope import Scope
 
 _CALLS_FOR_TAGS = 200
@@ -57,7 +57,7 @@ class Spend(Answer):
         return cls(**line.figures(), link=scope.link(), **more)
 
     @classmethod
-    def read(cls, books: Books, scope: Scope) -> Self:
+    def read(cls, books: AppContext, scope: Scope) -> Self:
         return cls.of(total_line(books.store, scope.query, COST_MEASURES), scope)
 
 
@@ -78,7 +78,7 @@ class Figures(Spend):
     mean_first_token_ms: int | None
 
     @classmethod
-    def read(cls, books: Books, scope: Scope) -> Self:
+    def read(cls, books: AppContext, scope: Scope) -> Self:
         return cls.of(total_line(books.store, scope.query), scope)
 
 
@@ -101,7 +101,7 @@ class Selected(Answer):
     notes: list[str]
 
     @staticmethod
-    def fields(books: Books, scope: Scope, total: Figures) -> dict[str, Any]:
+    def fields(books: AppContext, scope: Scope, total: Figures) -> dict[str, Any]:
         query, latest = scope.query, books.store.page(Query(), _CALLS_FOR_TAGS)
         tags = sorted({TAG_PREFIX + name for call in latest for name in call.tags})
         pruned = [SUMMARIES_NOTE] * books.store.has_summaries(query)

@@ -8,9 +8,9 @@ from urllib.parse import quote, urlencode
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.periods import days_of
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.periods import days_of
 from tokenbook.reports.arguments import days_named
 
 

@@ -7,10 +7,10 @@ from decimal import Decimal
 
 from markupsafe import Markup
 
-from tokenbook.core.dimensions import PERIODS, TAG_PREFIX
-from tokenbook.core.periods import from_ms, zone_named
-from tokenbook.views.report_table import group_label
-from tokenbook.views.tables import printable
+from tokenbook.model.dimensions import PERIODS, TAG_PREFIX
+from tokenbook.model.periods import from_ms, zone_named
+from tokenbook.render.report_table import group_label
+from tokenbook.render.tables import printable
 from tokenbook.web.charts import Number
 
 NOT_KNOWN = "\N{EN DASH}"

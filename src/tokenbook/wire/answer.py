@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.transcript import Kind, Turn
+from tokenbook.model.transcript import Kind, Turn
 from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.format import Format, Scene
+from tokenbook.wire.format import Format, ResponseContext
 from tokenbook.wire.framing import Framing
 from tokenbook.wire.reply import ReplyReader
 from tokenbook.wire.turns import as_text, call_turn, fields, first, items, message_turns, turns_of
@@ -28,7 +28,7 @@ def answer_turns(
     chunks: Iterable[bytes], encoding: str | None, framing: type[Framing] | None = None
 ) -> tuple[list[Turn], bool]:
     """The turns, and whether every byte could be read."""
-    answer = _Answer(Scene())
+    answer = _Answer(ResponseContext())
     answer.framing = framing
     reader = ReplyReader(answer, encoding)
     for chunk in chunks:
@@ -40,7 +40,7 @@ def answer_turns(
 class _Answer(Format):
     is_damaged = _has_deltas = False
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         # For each block, choice or call that a stream numbers: its turns, with their text so far.
         self._places: dict[str, list[tuple[Turn, list[str]]]] = {}

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.budget import HoldSettings
-from tokenbook.core.periods import call_time_ms, now_ms
-from tokenbook.core.providers import OPENAI_HOSTS
-from tokenbook.core.usage import Bound, Ceiling
+from tokenbook.config.budget import HoldSettings
+from tokenbook.model.periods import call_time_ms, now_ms
+from tokenbook.model.usage import Bound, Ceiling
+from tokenbook.providers.registry import OPENAI_HOSTS
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.names import short_name
 from tokenbook.wire.prompt_size import prompt_size

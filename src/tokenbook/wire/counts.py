@@ -6,8 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from tokenbook.core.call import TOKEN_FIELDS
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.call import TOKEN_FIELDS
+from tokenbook.model.usage import Item, Usage
 
 MAX_COUNT = 10**9
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import msgspec
 
-from tokenbook.core.usage import Usage
+from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import NoCounts
 from tokenbook.wire.framing import Framing
 from tokenbook.wire.request import UNREAD, Request
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tokenbook.wire.reading import Part
 
 
-class Scene(msgspec.Struct, frozen=True, gc=False):
+class ResponseContext(msgspec.Struct, frozen=True, gc=False):
     """What is known of a reply apart from its body."""
 
     provider: str = "openai"
@@ -65,7 +65,7 @@ class Format(ABC):
     # Other replies found inside this one and not yet taken, as in a batch's results.
     parts: "list[Part] | None" = None
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: ResponseContext) -> None:
         self.scene = scene
 
     def matters(self, block: bytes) -> object:

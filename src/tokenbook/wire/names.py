@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-from tokenbook.core.usage import STANDARD_TIER
+from tokenbook.model.usage import STANDARD_TIER
 
 MAX_NAME_LENGTH = 200
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"

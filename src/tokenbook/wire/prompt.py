@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from tokenbook.core.prefixes import SHORTEST
+from tokenbook.model.prefixes import SHORTEST
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
 from tokenbook.wire.request import UNREAD, Request, read_request
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import msgspec
 
-from tokenbook.core.usage import Usage, UsageStatus
+from tokenbook.model.usage import Usage, UsageStatus
 from tokenbook.wire.counts import InvalidCounts, NoCounts
 from tokenbook.wire.decoding import BAD_JSON
 from tokenbook.wire.format import Format
@@ -15,7 +15,7 @@ MAX_USAGE_BYTES = 2**20
 NO_USAGE = Usage()
 
 
-class Reading(msgspec.Struct, frozen=True, gc=False):
+class UsageResult(msgspec.Struct, frozen=True, gc=False):
     """What a reply has said so far."""
 
     usage_status: UsageStatus
@@ -38,10 +38,10 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     """A reply that was found inside another."""
 
     api: str
-    reading: Reading
+    reading: UsageResult
 
 
-def reading_of(known: Format, damage: str | None = None) -> Reading:
+def reading_of(known: Format, damage: str | None = None) -> UsageResult:
     status, note, usage, raw_usage = _judge(known, damage)
     stated = assumption = None
     if raw_usage and (known.raw_cost or "cost" in raw_usage):
@@ -50,7 +50,7 @@ def reading_of(known: Format, damage: str | None = None) -> Reading:
         if stated is not None and status == "missing":
             # A price with no counts, as for an image, is all the usage that there is.
             status, note = ("final", None) if known.complete else ("partial", note)
-    return Reading(
+    return UsageResult(
         status,
         note,
         usage,

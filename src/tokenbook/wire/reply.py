@@ -6,7 +6,7 @@ from tokenbook.wire.compression import Decompressor, Undecodable, decompressor_f
 from tokenbook.wire.decoding import BAD_JSON
 from tokenbook.wire.format import Format
 from tokenbook.wire.framing import AwsEventStream, Framing, JsonObjects, ServerSentEvents
-from tokenbook.wire.reading import Reading, reading_of
+from tokenbook.wire.reading import UsageResult, reading_of
 
 MAX_BODY_BYTES = 256 * 2**20
 # Told by its first byte, as replies are often recorded without their content type.
@@ -139,7 +139,7 @@ class ReplyReader:
         self._framing = self._document = None
         return held
 
-    def reading(self) -> Reading:
+    def reading(self) -> UsageResult:
         if self._unread_counts:
             self._read_latest_counts()
         return reading_of(self.format, self._damage)

@@ -7,7 +7,7 @@ has no other host's mark, and its model or its id is spelled as the maker spells
 import re
 from collections.abc import Callable
 
-from tokenbook.core.providers import GOOGLE_HOSTS, PROVIDERS
+from tokenbook.providers.registry import GOOGLE_HOSTS, PROVIDERS
 from tokenbook.wire.reply_kinds import DOCUMENTS, MESSAGES, Kind
 from tokenbook.wire.shape import Shape
 

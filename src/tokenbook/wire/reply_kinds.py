@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenbook.core.providers import GOOGLE_HOSTS
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.wire.format import Format
 from tokenbook.wire.formats.anthropic_messages import Messages
 from tokenbook.wire.formats.bedrock import Converse, InvokeModel

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.request import Request, request_from
 

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from tokenbook.core.providers import GOOGLE_HOSTS, OPENAI_HOSTS
+from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
 from tokenbook.wire.format import Format
 from tokenbook.wire.formats.anthropic_messages import Messages
 from tokenbook.wire.formats.batches import JobStatus, ResultLines, Submission

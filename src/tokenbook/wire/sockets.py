@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from tokenbook.core.providers import OPENAI_HOSTS
+from tokenbook.providers.registry import OPENAI_HOSTS
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
 from tokenbook.wire.format import Format
 from tokenbook.wire.formats.gemini_other import LiveTurn

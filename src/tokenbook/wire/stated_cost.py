@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Any
 
-from tokenbook.core.money import EXACT_JSON, to_nanos
+from tokenbook.model.money import EXACT_JSON, to_nanos
 
 _TICKS_PER_USD = 10**10
 _MAX_USD = 1_000_000

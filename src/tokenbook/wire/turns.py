@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.transcript import Kind, Turn
+from tokenbook.model.transcript import Kind, Turn
 
 _ROLES = {
     "system": "system", "developer": "system", "user": "user", "tool": "tool", "function": "tool",

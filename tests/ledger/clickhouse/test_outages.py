@@ -5,9 +5,9 @@ import pytest
 from tests.support import replies
 from tests.support.clickhouse import PASSWORD, ClickHouse, ledger_at, server_at, use_store
 from tests.support.product import Product, eventually
-from tokenbook.core.errors import LedgerError
 from tokenbook.ledger.clickhouse import server
 from tokenbook.ledger.query import Query
+from tokenbook.model.errors import LedgerError
 
 CHAT = "/openai/v1/chat/completions"
 

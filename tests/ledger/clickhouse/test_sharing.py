@@ -11,15 +11,15 @@ from msgspec.structs import replace
 from tests.support.clickhouse import ledger_at, server_at, use_store
 from tests.support.records import NOON, finished, random_records, started, unchanged
 from tests.support.varied import add
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.merge import merge
 from tokenbook.ledger.clickhouse import integrity, server
 from tokenbook.ledger.clickhouse.server import Server
+from tokenbook.ledger.ingest import UNREADABLE_FILE
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.recovery import UNREADABLE_FILE
-from tokenbook.operations.books import open_books
-from tokenbook.operations.prune import prune
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.merge import merge
+from tokenbook.services.context import open_context
+from tokenbook.services.prune import prune
 
 LATER = date(2028, 1, 1)
 
@@ -178,7 +178,7 @@ def test_a_price_that_a_merge_worked_out_is_kept(tmp_path, url):
 def test_a_prune_that_dies_between_its_inserts_loses_and_doubles_nothing(home, url, before_insert):
     use_store(home, url)
     records = [finished(f"c{n}", f"r{n}", time_ms=NOON + n) for n in range(5)]
-    with open_books(home) as books:
+    with open_context(home) as books:
         add(books.store, records)
         before_insert("call_rows", die)
         with pytest.raises(KeyboardInterrupt):
@@ -194,7 +194,7 @@ def test_two_machines_cannot_prune_at_once(home, tmp_path, url, before_insert):
     (tmp_path / "other").mkdir()
     for each in (home, tmp_path / "other"):
         use_store(each, url)
-    with open_books(home) as one, open_books(tmp_path / "other") as other:
+    with open_context(home) as one, open_context(tmp_path / "other") as other:
         add(one.store, [finished(f"c{n}", time_ms=NOON + n) for n in range(5)])
         refusals = []
 

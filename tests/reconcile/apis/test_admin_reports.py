@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from tests.support.bill_servers import Billed
-from tokenbook.core.errors import TokenbookError
+from tokenbook.model.errors import TokenbookError
 
 DAY = date(2026, 3, 5)
 DAY_MS = 1_772_668_800_000

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support.bill_servers import TABLE, google_row
-from tokenbook.core.errors import TokenbookError
+from tokenbook.model.errors import TokenbookError
 
 SETTINGS = f'bigquery_table = "{TABLE}"'
 SKU = "Generate content input token count gemini 3.5 flash text"

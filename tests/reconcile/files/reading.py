@@ -2,9 +2,9 @@ from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 
-from tokenbook.core.bills import days_text
-from tokenbook.core.money import usd
-from tokenbook.core.settings import ProviderSettings, Settings
+from tokenbook.config.settings import ProviderSettings, Settings
+from tokenbook.model.bills import days_text
+from tokenbook.model.money import usd
 from tokenbook.reconcile.files.read import read_bill_file
 from tokenbook.reconcile.hints import Hints
 

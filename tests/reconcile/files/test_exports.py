@@ -9,7 +9,7 @@ from decimal import Decimal
 import pytest
 
 from tests.reconcile.files.reading import SAMPLES, by_category, costs, decimals, period, read
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 
 RAW = (SAMPLES / "openai-cost.csv").read_text("utf-8")
 REPORT = (SAMPLES / "google-report.csv").read_text("utf-8")

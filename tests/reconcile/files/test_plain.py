@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 
 from tests.reconcile.files.reading import SAMPLES, by_category, costs, decimals, period, read
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.files.grid import MOST_BYTES, MOST_ROWS
 
 HEAD = "date,item,amount\n"

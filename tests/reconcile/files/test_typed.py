@@ -7,7 +7,7 @@ import pytest
 
 from tests.reconcile.files.reading import account, by_category, decimals
 from tokenbook.cli.bill_options import build_hints
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.typed import typed_bill
 
 DECEMBER = date(2026, 12, 1), date(2026, 12, 31)

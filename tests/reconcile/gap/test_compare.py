@@ -9,11 +9,11 @@ from random import Random
 import pytest
 
 from tests.support.records import finished, started, unchanged
-from tokenbook.core.bills import Bill, BillLine
-from tokenbook.core.call import Charge
-from tokenbook.core.settings import Settings
+from tokenbook.config.settings import Settings
 from tokenbook.ledger.charge_totals import AccountLedger
 from tokenbook.ledger.sqlite.store import SqliteStore
+from tokenbook.model.bills import Bill, BillLine
+from tokenbook.model.call import Charge
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.reconcile.gap.compare import compare

@@ -7,11 +7,11 @@ import pytest
 
 from tests.support.planted import MINUTE, amounts, call, mark, plant, savings_of
 from tests.support.records import NOON
-from tokenbook.core.errors import InputError
-from tokenbook.core.prefixes import EDGES
 from tokenbook.ledger.store import Store
-from tokenbook.operations.books import open_books
+from tokenbook.model.errors import InputError
+from tokenbook.model.prefixes import EDGES
 from tokenbook.reports.arguments import parse_query
+from tokenbook.services.context import open_context
 
 DAY = 24 * 60
 PROMPT = mark(b"p" * EDGES[10])
@@ -157,7 +157,7 @@ def test_a_findings_filter_lists_its_calls(home):
     others = [call(**lost | {name: "other"}) for name in lost]
     asked = ["user=u", "feature=", "feature=none-has-this"]
     (finding,) = savings_of(home, call(1, **lost), call(2, **lost), *others, where=asked).findings
-    with open_books(home) as books:
+    with open_context(home) as books:
         listed = books.store.calls(parse_query(books.prices.settings.zone, (), finding.where))
         assert [each.time_ms for each in listed] == [NOON + MINUTE, NOON + 2 * MINUTE]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.planted import amounts, call, mark, savings_of
-from tokenbook.core.prefixes import EDGES
+from tokenbook.model.prefixes import EDGES
 
 PLAIN = 1000 * 2000 + 100 * 10_000
 OPENAI = {"provider": "openai", "api": "chat"}

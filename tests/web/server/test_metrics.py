@@ -7,9 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import replies
 from tests.support.product import Product
-from tokenbook.core.call import Call
-from tokenbook.core.periods import now_ms
 from tokenbook.ledger.journal import JOURNAL_FOLDER, Journal
+from tokenbook.model.call import Call
+from tokenbook.model.periods import now_ms
 
 SETTINGS = """
 prices = [{ provider = "*", model = "case-model", input = 2, output = 10 }]

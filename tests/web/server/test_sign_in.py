@@ -6,8 +6,8 @@ import httpx
 import pytest
 
 from tests.support.product import Product, eventually
-from tokenbook.access.store import create_key, revoke_key
-from tokenbook.core.errors import Denied
+from tokenbook.keys.store import create_key, revoke_key
+from tokenbook.model.errors import Denied
 from tokenbook.web.server import sessions
 
 HTML = {"accept": "text/html"}

@@ -9,12 +9,12 @@ from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import MOST_LISTED, counted, doubts, listed, money, quoted
 from tokenbook.budgets.refusals import EXCEEDED, was_refused_by
-from tokenbook.budgets.standing import Allowance, Standing
-from tokenbook.core.budget import Budget
-from tokenbook.core.dimensions import TAG_PREFIX
-from tokenbook.core.periods import from_ms
+from tokenbook.budgets.status import Allowance, BudgetStatus
+from tokenbook.config.budget import Budget
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span
+from tokenbook.model.dimensions import TAG_PREFIX
+from tokenbook.model.periods import from_ms
 
 # One person's week says little of their month.
 _TOO_ERRATIC_TO_FORECAST = ("user", "session")
@@ -126,19 +126,19 @@ def forecasts(moment: Moment) -> Iterator[Finding]:
         )
 
 
-def _identity(rule: str, standing: Standing) -> str:
+def _identity(rule: str, standing: BudgetStatus) -> str:
     """With the limit in it, so that another limit arms the rule again."""
     budget = standing.budget
     return fact(rule, budget.name, budget.period, standing.period, budget.per, budget.limit_nanos)
 
 
-def _finding(standing: Standing, found: Finding) -> Finding:
+def _finding(standing: BudgetStatus, found: Finding) -> Finding:
     if standing.budget.per:
         found = replace(found, subject=fact(found.rule, standing.budget.name, standing.period))
     return found if standing.resets_ms else replace(found, quiet_ms=FOR_GOOD_MS)
 
 
-def _has_ended(moment: Moment, standing: Standing) -> bool:
+def _has_ended(moment: Moment, standing: BudgetStatus) -> bool:
     return standing.resets_ms is not None and standing.resets_ms <= moment.now_ms
 
 
@@ -155,7 +155,7 @@ def _who(budget: Budget, allowances: list[Allowance]) -> str:
     return f"{name}: {_values(budget, [a.value for a in allowances])}" if budget.per else name
 
 
-def _use(moment: Moment, standing: Standing, allowances: list[Allowance]) -> list[str]:
+def _use(moment: Moment, standing: BudgetStatus, allowances: list[Allowance]) -> list[str]:
     budget, lines = standing.budget, []
     for allowance in allowances[:MOST_LISTED]:
         line = f"{money(allowance.used_nanos)} of {money(budget.limit_nanos)} used"

@@ -6,7 +6,7 @@ from datetime import timedelta
 from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import SPEND, Moment, fact
 from tokenbook.alerts.text import counted, doubts, money, not_priced, quoted
-from tokenbook.core.periods import days_of, from_ms
+from tokenbook.model.periods import days_of, from_ms
 
 _DAY = timedelta(1)
 _TOP = 3

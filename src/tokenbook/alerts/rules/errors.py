@@ -7,9 +7,9 @@ from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
 from tokenbook.budgets.refusals import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
-from tokenbook.core.periods import HOUR_MS
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span
+from tokenbook.model.periods import HOUR_MS
 
 # These say nothing of the provider, for better or worse.
 _OUR_OWN = (EXCEEDED, BUSY, UNPRICED, UNAVAILABLE, "caller_left", "proxy_stopped")

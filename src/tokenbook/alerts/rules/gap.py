@@ -6,11 +6,11 @@ from datetime import date, timedelta
 from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import SPEND, Moment, fact
 from tokenbook.alerts.text import money, quoted
-from tokenbook.core.bills import billing_day
-from tokenbook.core.money import to_nanos
-from tokenbook.core.periods import days_of
 from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.model.bills import billing_day
+from tokenbook.model.money import to_nanos
+from tokenbook.model.periods import days_of
 from tokenbook.reconcile.gap.result import Reconciliation
 
 # Takes a provider, an account, and the first and last day.

@@ -8,12 +8,12 @@ import msgspec
 
 from tokenbook.alerts.state import AlertState
 from tokenbook.budgets.scope import Scope
-from tokenbook.budgets.standing import Standing, standing
-from tokenbook.core.call import BILLED
-from tokenbook.core.periods import DAY_MS, HOUR_MS, day_start_ms, days_of, from_ms
-from tokenbook.core.settings import Settings
+from tokenbook.budgets.status import BudgetStatus, standing
+from tokenbook.config.settings import Settings
 from tokenbook.ledger.query import Filter, Group, Query, Totals
 from tokenbook.ledger.store import Store
+from tokenbook.model.call import BILLED
+from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, days_of, from_ms
 
 SPEND = Filter("billing", (BILLED,))
 WEEK = timedelta(7)
@@ -63,7 +63,7 @@ class Moment:
         return self.totals((), since, until, *where).get((), Totals())
 
     @cached_property
-    def standings(self) -> list[Standing]:
+    def standings(self) -> list[BudgetStatus]:
         """Those of the periods that have just ended, and then the present ones."""
         budgets = self.settings.budgets
         moments = [

@@ -7,9 +7,9 @@ from datetime import date
 from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import WEEK, Moment, fact
 from tokenbook.alerts.text import counted, quoted
-from tokenbook.core.periods import DAY_MS, HOUR_MS, from_ms
 from tokenbook.ledger.query import Filter, Group
 from tokenbook.ledger.recent import Span
+from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms
 
 _SOURCE = ("source", "provider", "account")
 # An import ends whenever its file does.

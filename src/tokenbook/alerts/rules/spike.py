@@ -8,9 +8,9 @@ from fractions import Fraction
 from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import SPEND, WEEK, Moment, fact
 from tokenbook.alerts.text import doubts, money, not_priced, quoted
-from tokenbook.core.money import to_nanos
-from tokenbook.core.periods import HOUR_MS, from_ms
 from tokenbook.ledger.recent import Span, spend_by_hour
+from tokenbook.model.money import to_nanos
+from tokenbook.model.periods import HOUR_MS, from_ms
 
 _NORM = 2 * WEEK
 # An hour is a spike only if it also costs this much of a busy day.

@@ -7,9 +7,9 @@ from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
 from tokenbook.budgets.refusals import UNPRICED, lacks_price
-from tokenbook.core.periods import DAY_MS
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span, unpriced_models
+from tokenbook.model.periods import DAY_MS
 
 _MOST_REFUSALS = 20_000
 

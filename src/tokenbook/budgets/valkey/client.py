@@ -6,8 +6,8 @@ from typing import Any
 
 import valkey
 
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.services import Service
+from tokenbook.config.service_url import Service
+from tokenbook.model.errors import LedgerError
 
 WAIT_SECONDS = 2
 

@@ -12,12 +12,12 @@ import msgspec
 
 from tokenbook.budgets.claims import Claim, Hold, Progress, Shortfall, shortfall, value_of
 from tokenbook.budgets.valkey.client import client_of, explained
+from tokenbook.budgets.valkey.connection import Line
 from tokenbook.budgets.valkey.lease import take_lease
-from tokenbook.budgets.valkey.line import Line
-from tokenbook.core.budget import Budget
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.periods import HOUR_MS
-from tokenbook.core.services import Service
+from tokenbook.config.budget import Budget
+from tokenbook.config.service_url import Service
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import HOUR_MS
 
 Item = TypeVar("Item")
 

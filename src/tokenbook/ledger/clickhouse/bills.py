@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tokenbook.core.bills import Bill
 from tokenbook.ledger.bills import laid_over, sort_of
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.clickhouse.statement import literal
 from tokenbook.ledger.rows import encode
+from tokenbook.model.bills import Bill
 
 _COLUMNS = ("number", "lot", "provider", "account", "start_ms", "end_ms", "bill", "is_deleted")
 _BILL = msgspec.json.Decoder(Bill)

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from tokenbook.core.call import Call
-from tokenbook.core.merge import Pricer, Row
 from tokenbook.ledger.clickhouse.entries import Families, entries_of, insert_entries
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.rows import NAMES, encode, records_of, to_columns
+from tokenbook.model.call import Call
+from tokenbook.model.merge import Pricer, Row
 
 _COLUMNS = (*NAMES, "records", "version", "is_deleted")
 

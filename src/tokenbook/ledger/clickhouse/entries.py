@@ -18,13 +18,13 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from tokenbook.core.call import Call
-from tokenbook.core.erasure import FREE_TEXT
-from tokenbook.core.marks import Mark, marks_in
-from tokenbook.core.merge import Pricer, Row, merge
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.clickhouse.statement import among
+from tokenbook.ledger.retention.erasure import FREE_TEXT
+from tokenbook.ledger.retention.tombstones import Mark, marks_in
 from tokenbook.ledger.rows import encode, records_of
+from tokenbook.model.call import Call
+from tokenbook.model.merge import Pricer, Row, merge
 
 Kind = Literal["record", "reply", "mark", "unfinished"]
 # The digest of a void entry which says that no record of its request counts any more.

@@ -8,8 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenbook.core.periods import HOUR_MS
-from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.clickhouse.statement import LATEST_ROWS, ClickHouseStatement, integers
 from tokenbook.ledger.query import (
@@ -27,6 +25,8 @@ from tokenbook.ledger.query import (
 )
 from tokenbook.ledger.reader import Reader, Sums, greatest
 from tokenbook.ledger.sql import WEIGHT, Statement
+from tokenbook.model.periods import HOUR_MS
+from tokenbook.model.usage import STANDARD_TIER
 
 PAGE_ROWS = 20_000
 # As the projection `hour_marks` has it.

@@ -11,9 +11,6 @@ from contextlib import contextmanager
 
 import msgspec
 
-from tokenbook.core.call import Call
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.merge import Pricer, Row
 from tokenbook.ledger.clickhouse.derivation import derive_rows
 from tokenbook.ledger.clickhouse.entries import (
     Entry,
@@ -25,6 +22,9 @@ from tokenbook.ledger.clickhouse.entries import (
 from tokenbook.ledger.clickhouse.server import ANSWER_SECONDS, Server
 from tokenbook.ledger.clickhouse.statement import literal
 from tokenbook.ledger.rows import json_list, records_of
+from tokenbook.model.call import Call
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.merge import Pricer, Row
 
 _TURN_SECONDS = 2 * ANSWER_SECONDS
 

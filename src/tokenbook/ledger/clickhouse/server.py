@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.services import Service
+from tokenbook.config.service_url import Service
 from tokenbook.ledger.database import migrations_beside
+from tokenbook.model.errors import LedgerError
 
 if TYPE_CHECKING:
     from clickhouse_connect.driver.httpclient import HttpClient

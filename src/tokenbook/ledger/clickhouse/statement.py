@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.periods import DAY_MS, HOUR_MS
 from tokenbook.ledger.sql import PER_CALL, WEIGHT, Statement
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 # FINAL leaves only each row's highest version, whether or not its parts have been merged.
 LATEST_ROWS = "call_rows FINAL"

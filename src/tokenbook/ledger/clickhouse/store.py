@@ -11,13 +11,8 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.bills import Bill
-from tokenbook.core.call import Call
-from tokenbook.core.home import make_private_folder
-from tokenbook.core.marks import Mark
-from tokenbook.core.merge import Pricer, Row
-from tokenbook.core.periods import zone_named
-from tokenbook.core.services import Service
+from tokenbook.config.home import make_private_folder
+from tokenbook.config.service_url import Service
 from tokenbook.ledger import location
 from tokenbook.ledger.bookmarks import forget_bookmarks
 from tokenbook.ledger.clickhouse import integrity, replacement
@@ -30,8 +25,13 @@ from tokenbook.ledger.clickhouse.statement import among, literal
 from tokenbook.ledger.database import overwrite_deleted, transaction
 from tokenbook.ledger.location import LOCATION_FILE, Location
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.retention.tombstones import Mark
 from tokenbook.ledger.rows import COLUMNS, MERGED, Reprice, records_of, row_from
 from tokenbook.ledger.store import Store
+from tokenbook.model.bills import Bill
+from tokenbook.model.call import Call
+from tokenbook.model.merge import Pricer, Row
+from tokenbook.model.periods import zone_named
 
 _RECORDS = msgspec.json.Decoder(tuple[Call, ...])
 _REPAIRED_AT_ONCE = 50_000

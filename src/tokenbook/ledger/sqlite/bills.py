@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from tokenbook.core.bills import Bill, BillLine
 from tokenbook.ledger.bills import TOTALS_SORT, outside, sort_of
+from tokenbook.model.bills import Bill, BillLine
 
 _PIECE = tuple(name for name in Bill.__struct_fields__ if name != "lines")
 _LINE = BillLine.__struct_fields__

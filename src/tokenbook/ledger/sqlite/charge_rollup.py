@@ -6,9 +6,9 @@ from itertools import groupby
 
 import msgspec
 
-from tokenbook.core.call import Call
-from tokenbook.core.periods import HOUR_MS
 from tokenbook.ledger.sqlite.rollups import accumulate
+from tokenbook.model.call import Call
+from tokenbook.model.periods import HOUR_MS
 
 _CHARGE_MEASURES = ("lines", "unpriced_lines", "quantity", "cost_nanos")
 

@@ -14,11 +14,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenbook.core.errors import LedgerError
 from tokenbook.ledger.database import connect, overwrite_deleted, transaction
 from tokenbook.ledger.sqlite.column_source import holds_words, read_block
 from tokenbook.ledger.sqlite.slots import Block
 from tokenbook.ledger.sqlite.statement import snapshot
+from tokenbook.model.errors import LedgerError
 
 Numbers = NDArray[Any]
 

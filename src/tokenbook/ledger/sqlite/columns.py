@@ -11,8 +11,6 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokenbook.core.errors import LedgerError
-from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.query import (
     NOT_SUMMARIES,
     TOTALS,
@@ -33,6 +31,8 @@ from tokenbook.ledger.sqlite.frame import Frame
 from tokenbook.ledger.sqlite.selection import Grouping, Selection, columns_for, combined, summed
 from tokenbook.ledger.sqlite.slots import Block
 from tokenbook.ledger.sqlite.statement import snapshot
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.usage import STANDARD_TIER
 
 CALLS_AT_ONCE = 500_000
 _SUMMARY = NOT_SUMMARIES.dimension

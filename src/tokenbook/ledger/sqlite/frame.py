@@ -5,11 +5,11 @@ from itertools import compress
 
 import numpy as np
 
-from tokenbook.core.periods import SLOT_MS
 from tokenbook.ledger.sqlite.column_cache import ColumnCache, Numbers
 from tokenbook.ledger.sqlite.column_source import TIME
 from tokenbook.ledger.sqlite.slots import Block
 from tokenbook.ledger.sqlite.statement import period_label
+from tokenbook.model.periods import SLOT_MS
 
 
 class Frame:

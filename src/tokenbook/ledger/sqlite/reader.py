@@ -7,8 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenbook.core.call import Call
-from tokenbook.core.dimensions import FIELDS
 from tokenbook.ledger.database import connect, migrations_beside
 from tokenbook.ledger.query import (
     CallSizes,
@@ -32,6 +30,8 @@ from tokenbook.ledger.sqlite.statement import (
     add_functions,
     snapshot,
 )
+from tokenbook.model.call import Call
+from tokenbook.model.dimensions import FIELDS
 
 if TYPE_CHECKING:
     from tokenbook.ledger.sqlite.columns import Columns

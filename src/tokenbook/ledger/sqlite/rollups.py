@@ -8,12 +8,12 @@ from itertools import chain
 from operator import attrgetter
 from typing import get_args
 
-from tokenbook.core.call import BILLED, Call
-from tokenbook.core.periods import SLOT_MS, days_of, from_ms, now_ms, zone_named
-from tokenbook.core.usage import CostStatus
 from tokenbook.ledger.query import TOTALS, Query
 from tokenbook.ledger.sql import COUNTED
 from tokenbook.ledger.sqlite.statement import MEASURES, SqliteStatement, period_label
+from tokenbook.model.call import BILLED, Call
+from tokenbook.model.periods import SLOT_MS, days_of, from_ms, now_ms, zone_named
+from tokenbook.model.usage import CostStatus
 
 # fmt: off
 DAILY = {

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.errors import LedgerError
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.sqlite.column_cache import Numbers
 from tokenbook.ledger.sqlite.column_source import TIME
 from tokenbook.ledger.sqlite.frame import Frame
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.errors import LedgerError
 
 # Up to this many possible keys, a table of them all is quicker than a sort.
 _DENSE_KEYS = 2**22

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tokenbook.core.call import Call
-from tokenbook.core.periods import DAY_MS, HOUR_MS, SLOT_MS, now_ms
 from tokenbook.ledger.query import Query
+from tokenbook.model.call import Call
+from tokenbook.model.periods import DAY_MS, HOUR_MS, SLOT_MS, now_ms
 
 BY_SCAN = f"SELECT time_ms / {SLOT_MS}, count(*) FROM call_rows GROUP BY 1"
 # Random, not counted, so that no rollback or restored backup can give other rows the same one.

@@ -4,9 +4,9 @@ import os
 import sqlite3
 from datetime import tzinfo
 
-from tokenbook.core.call import BILLED
 from tokenbook.ledger.query import Group
 from tokenbook.ledger.sqlite.statement import SqliteStatement
+from tokenbook.model.call import BILLED
 
 _NANOS = "ifnull(cost_nanos, 0) + ifnull(assumed_nanos, 0)"
 _COLUMNS = (

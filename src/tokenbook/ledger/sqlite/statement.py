@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from datetime import date, tzinfo
 from functools import lru_cache
 
-from tokenbook.core.call import Charge
-from tokenbook.core.periods import SLOT_MS, days_of, from_ms, zone_named
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import json_list
 from tokenbook.ledger.sql import PER_CALL, Statement
+from tokenbook.model.call import Charge
+from tokenbook.model.periods import SLOT_MS, days_of, from_ms, zone_named
 
 MEASURES = {name: f"sum({value})" for name, value in PER_CALL.items()}
 IN_LIST = "IN (SELECT value FROM json_each(:value))"

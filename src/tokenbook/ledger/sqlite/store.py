@@ -10,14 +10,10 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.bills import Bill
-from tokenbook.core.call import Call
-from tokenbook.core.home import make_private_folder
-from tokenbook.core.marks import Mark, marks_in
-from tokenbook.core.merge import Pricer, Row
-from tokenbook.core.periods import zone_named
+from tokenbook.config.home import make_private_folder
 from tokenbook.ledger.bookmarks import forget_bookmarks
 from tokenbook.ledger.database import overwrite_deleted
+from tokenbook.ledger.retention.tombstones import Mark, marks_in
 from tokenbook.ledger.rows import NAMES, Reprice, encode, json_list, row_from, to_columns
 from tokenbook.ledger.sqlite import rollups, slots
 from tokenbook.ledger.sqlite.bills import lay_bill, stored_pieces
@@ -26,6 +22,10 @@ from tokenbook.ledger.sqlite.reader import SqliteReader
 from tokenbook.ledger.sqlite.spend_changes import SpendLog
 from tokenbook.ledger.sqlite.statement import IN_LIST
 from tokenbook.ledger.store import Store
+from tokenbook.model.bills import Bill
+from tokenbook.model.call import Call
+from tokenbook.model.merge import Pricer, Row
+from tokenbook.model.periods import zone_named
 
 _RECORD = msgspec.json.Decoder(Call)
 _REPRICE = ", ".join(Reprice.__struct_fields__)

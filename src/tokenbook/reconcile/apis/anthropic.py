@@ -10,8 +10,8 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, BillLine
-from tokenbook.core.periods import DAY_MS, HOUR_MS, call_time_ms, from_ms, to_ms
+from tokenbook.model.bills import Bill, BillLine
+from tokenbook.model.periods import DAY_MS, HOUR_MS, call_time_ms, from_ms, to_ms
 from tokenbook.reconcile.apis.client import Client, Item, Page
 from tokenbook.reconcile.apis.order import (
     FetchFailed,

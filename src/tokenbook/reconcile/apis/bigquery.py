@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, billing_day
-from tokenbook.core.periods import from_ms, to_ms
-from tokenbook.core.settings import is_loopback
+from tokenbook.config.settings import is_loopback
+from tokenbook.model.bills import Bill, billing_day
+from tokenbook.model.periods import from_ms, to_ms
 from tokenbook.reconcile.apis.order import FetchFailed, Order
 from tokenbook.reconcile.google_rows import google_bill
 from tokenbook.reconcile.items import GOOGLE_SERVICES

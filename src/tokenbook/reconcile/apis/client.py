@@ -13,7 +13,7 @@ import msgspec
 import truststore
 import urllib3
 
-from tokenbook.core.settings import is_loopback
+from tokenbook.config.settings import is_loopback
 from tokenbook.reconcile.apis.order import FetchFailed, NoSuchReport
 
 ATTEMPTS = 4

@@ -6,9 +6,9 @@ from typing import Any, Generic
 
 import msgspec
 
-from tokenbook.core.bills import Bill, BillLine
-from tokenbook.core.periods import DAY_MS, HOUR_MS
-from tokenbook.core.usage import is_token_kind
+from tokenbook.model.bills import Bill, BillLine
+from tokenbook.model.periods import DAY_MS, HOUR_MS
+from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.apis.client import Client, Item, Page
 from tokenbook.reconcile.apis.order import (
     NoSuchReport,

@@ -8,11 +8,11 @@ from typing import Literal
 
 import msgspec
 
-from tokenbook.core.bills import NO_PROJECT, Bill, BillLine, billing_period, is_covered, open_from
-from tokenbook.core.errors import TokenbookError
-from tokenbook.core.money import to_nanos, usd_text
-from tokenbook.core.periods import DAY_MS
-from tokenbook.core.settings import Account
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import NO_PROJECT, Bill, BillLine, billing_period, is_covered, open_from
+from tokenbook.model.errors import TokenbookError
+from tokenbook.model.money import to_nanos, usd_text
+from tokenbook.model.periods import DAY_MS
 from tokenbook.reconcile.items import Meaning, is_top_up
 
 

@@ -6,8 +6,8 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from tokenbook.core.bills import BillLine
-from tokenbook.core.settings import Account
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import BillLine
 from tokenbook.reconcile.entries import Entry
 from tokenbook.reconcile.files.contents import Contents, covered, spans_ms
 from tokenbook.reconcile.files.exports import cost_rows, count_rows

@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from tokenbook.core.bills import NO_PROJECT, is_covered
-from tokenbook.core.errors import InputError
-from tokenbook.core.settings import Account
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import NO_PROJECT, is_covered
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD
 from tokenbook.reconcile.entries import Entry, span_ms
 from tokenbook.reconcile.hints import Days, Hints

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.bills import billing_zone
-from tokenbook.core.errors import InputError
-from tokenbook.core.money import EXACT_JSON
-from tokenbook.core.periods import day_start_ms
+from tokenbook.model.bills import billing_zone
+from tokenbook.model.errors import InputError
+from tokenbook.model.money import EXACT_JSON
+from tokenbook.model.periods import day_start_ms
 from tokenbook.reconcile.files.exports import export_rows
 from tokenbook.reconcile.files.grid import check_row_count
 from tokenbook.reconcile.files.table import Table

@@ -3,10 +3,10 @@
 from decimal import Decimal
 from functools import cache
 
-from tokenbook.core.bills import billing_zone
-from tokenbook.core.errors import InputError
-from tokenbook.core.settings import Account
-from tokenbook.core.usage import is_token_kind
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import billing_zone
+from tokenbook.model.errors import InputError
+from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.currencies import USD, minor_places
 from tokenbook.reconcile.entries import Entry, span_ms
 from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms

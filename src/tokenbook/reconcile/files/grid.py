@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import currencies_in
 from tokenbook.reconcile.numbers import plain_text
 

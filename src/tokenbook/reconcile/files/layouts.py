@@ -5,9 +5,9 @@ from itertools import islice
 
 import msgspec
 
-from tokenbook.core.errors import InputError, suggest
-from tokenbook.core.providers import GOOGLE_HOSTS
-from tokenbook.core.settings import Account
+from tokenbook.config.settings import Account
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reconcile.files import anthropic_exports, google_report, openai_exports
 from tokenbook.reconcile.files.contents import Contents, listed
 from tokenbook.reconcile.files.grid import Grid, Row, grids

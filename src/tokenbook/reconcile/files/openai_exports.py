@@ -6,9 +6,9 @@ from datetime import UTC
 from decimal import Decimal
 from functools import cache
 
-from tokenbook.core.periods import DAY_MS, call_time_ms, from_ms
-from tokenbook.core.settings import Account
-from tokenbook.core.usage import is_token_kind
+from tokenbook.config.settings import Account
+from tokenbook.model.periods import DAY_MS, call_time_ms, from_ms
+from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.counts import openai_counts
 from tokenbook.reconcile.entries import Entry
 from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms

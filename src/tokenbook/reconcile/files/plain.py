@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import cache
 
-from tokenbook.core.bills import billing_zone
-from tokenbook.core.errors import InputError
-from tokenbook.core.settings import Account
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import billing_zone
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD, currencies_in, minor_places
 from tokenbook.reconcile.entries import Entry, with_vat_apart
 from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import msgspec
 
-from tokenbook.core.errors import suggest
+from tokenbook.model.errors import suggest
 from tokenbook.reconcile.currencies import currency_spelled
 from tokenbook.reconcile.files.dates import is_date
 from tokenbook.reconcile.files.table import Table, column_key

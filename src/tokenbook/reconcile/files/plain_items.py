@@ -3,8 +3,8 @@
 import re
 from functools import lru_cache
 
-from tokenbook.core.errors import InputError
-from tokenbook.core.providers import PROVIDERS, Provider
+from tokenbook.model.errors import InputError
+from tokenbook.providers.registry import PROVIDERS, Provider
 from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.plain_columns import PlainColumns
 from tokenbook.reconcile.files.plain_vat import without_vat_words

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache
 
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import one_currency
 from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.plain_columns import PlainColumns

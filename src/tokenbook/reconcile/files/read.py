@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenbook.core.bills import Bill, billing_day, billing_period, days_text
-from tokenbook.core.errors import InputError
-from tokenbook.core.periods import now_ms
-from tokenbook.core.settings import Account
+from tokenbook.config.settings import Account
+from tokenbook.model.bills import Bill, billing_day, billing_period, days_text
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import now_ms
 from tokenbook.reconcile.entries import bill_of, in_dollars, rate_notes, span_ms
 from tokenbook.reconcile.files.google_export import json_rows, table_rows
 from tokenbook.reconcile.files.grid import file_content

@@ -8,7 +8,7 @@ from functools import cache, cached_property, lru_cache
 from itertools import groupby
 from typing import TypeVar
 
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import currencies_in, currency_code, one_currency
 from tokenbook.reconcile.files.dates import ORDERS, date_readings, with_year
 from tokenbook.reconcile.files.grid import Figure, Grid, Row

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from tokenbook.core.usage import is_token_kind
+from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.gap.cells import Cell, Tally
 from tokenbook.reconcile.gap.ratios import SAME, Ratio, fits, is_lagging
 

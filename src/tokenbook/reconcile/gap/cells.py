@@ -6,10 +6,10 @@ from functools import cached_property
 
 import msgspec
 
-from tokenbook.core.bills import BillLine
-from tokenbook.core.usage import STANDARD_TIER
 from tokenbook.ledger.charge_totals import ChargeTotal
-from tokenbook.reconcile.gap.names import Families, wider_kinds
+from tokenbook.model.bills import BillLine
+from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.reconcile.gap.model_matching import Families, wider_kinds
 from tokenbook.reconcile.gap.periods import FINEST_NANOS, Calendar, Period
 
 # A model's family and a kind. None stands for all those that the bill does not name.

@@ -7,18 +7,18 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
-from tokenbook.core.bills import Bill, billing_day, billing_period, days_text
-from tokenbook.core.money import NANOS_PER_USD
-from tokenbook.core.settings import Settings
-from tokenbook.core.usage import unit_of
+from tokenbook.config.settings import Settings
 from tokenbook.ledger.charge_totals import AccountLedger, ChargeTotal, IncompleteCall
+from tokenbook.model.bills import Bill, billing_day, billing_period, days_text
+from tokenbook.model.money import NANOS_PER_USD
+from tokenbook.model.usage import unit_of
 from tokenbook.pricing.book import PriceBook
+from tokenbook.reconcile.gap.aggregate_lines import add_tallies
 from tokenbook.reconcile.gap.causes import Split, split_gap
 from tokenbook.reconcile.gap.cells import Cell, Grid, by_tier
 from tokenbook.reconcile.gap.incomplete import credit_incomplete_calls
-from tokenbook.reconcile.gap.lumps import add_tallies
 from tokenbook.reconcile.gap.midnight import move_straddlers
-from tokenbook.reconcile.gap.names import Families, Outline
+from tokenbook.reconcile.gap.model_matching import Families, Outline
 from tokenbook.reconcile.gap.periods import Calendar, Span, cut_periods, days_in, joined
 from tokenbook.reconcile.gap.price_lines import price_lines, shortest
 from tokenbook.reconcile.gap.ratios import Ratio, find_ratios

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from tokenbook.core.money import NANOS_PER_USD
-from tokenbook.core.usage import is_token_kind
 from tokenbook.ledger.charge_totals import AccountLedger, CallSizes, IncompleteCall
+from tokenbook.model.money import NANOS_PER_USD
+from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.gap.causes import Split
 from tokenbook.reconcile.gap.cells import Cell, Grid
 from tokenbook.reconcile.gap.periods import Period

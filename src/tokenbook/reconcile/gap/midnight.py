@@ -8,8 +8,8 @@ from collections import defaultdict
 from fractions import Fraction
 from itertools import pairwise
 
-from tokenbook.core.bills import SKEW_MS, UNTIMED_MS
 from tokenbook.ledger.charge_totals import AccountLedger, charges_of
+from tokenbook.model.bills import SKEW_MS, UNTIMED_MS
 from tokenbook.reconcile.gap.cells import Cell, Grid, Key, is_billable
 from tokenbook.reconcile.gap.crossing import Charges, Crossing, Measure, scaled
 from tokenbook.reconcile.gap.periods import Period

@@ -10,17 +10,17 @@ from itertools import pairwise
 
 import msgspec
 
-from tokenbook.core.money import NANOS_PER_USD
-from tokenbook.core.periods import DAY_MS, from_ms
-from tokenbook.core.price_entry import MAX_RATE_DECIMALS, Rates
-from tokenbook.core.usage import STANDARD_TIER, is_token_kind, unit_of
+from tokenbook.config.price_entry import MAX_RATE_DECIMALS, Rates
 from tokenbook.ledger.charge_totals import AccountLedger, BandTotal
-from tokenbook.pricing.book import Bill, PriceBook
+from tokenbook.model.money import NANOS_PER_USD
+from tokenbook.model.periods import DAY_MS, from_ms
+from tokenbook.model.usage import STANDARD_TIER, is_token_kind, unit_of
+from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.cards import Band, Card
 from tokenbook.pricing.lookup import Offer
 from tokenbook.pricing.tariff import Terms, build_tariff
 from tokenbook.reconcile.gap.cells import Cell
-from tokenbook.reconcile.gap.names import wider_kinds
+from tokenbook.reconcile.gap.model_matching import wider_kinds
 from tokenbook.reconcile.gap.periods import Period
 from tokenbook.reconcile.gap.ratios import SAME, Ratio
 
@@ -125,7 +125,7 @@ def _entry(
     def listed(tier: str) -> list[tuple[int, Decimal]]:
         """Each band's threshold and input rate, as the model is priced now."""
         terms = Terms(ledger.provider, tier, account=ledger.account)
-        tariffs = book.tariffs(model, Bill((), "final", model, run.start_ms, terms))
+        tariffs = book.tariffs(model, PricingInput((), "final", model, run.start_ms, terms))
         bands = [band for tariff in tariffs for band in tariff.bands]
         return [(above, rates["input"].usd) for above, rates in bands if "input" in rates]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.bills import Category, billing_zone
-from tokenbook.core.money import usd_text
-from tokenbook.core.settings import BillSettings
+from tokenbook.config.settings import BillSettings
+from tokenbook.model.bills import Category, billing_zone
+from tokenbook.model.money import usd_text
 from tokenbook.reconcile.gap.causes import CAUSES, Cause
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenbook.core.dimensions import PERIODS
-from tokenbook.core.errors import InputError
-from tokenbook.core.periods import from_ms
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query, Totals
 from tokenbook.ledger.store import Store
+from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import from_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.report import Report, build_report
 from tokenbook.reports.savings.findings import monthly, rank_findings

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import msgspec
 
-from tokenbook.core.providers import GOOGLE_HOSTS, OPENAI_HOSTS
+from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
 from tokenbook.reports.savings.recent import MINUTE_MS
 
 SHORTEST_LIFETIME_MS = 5 * MINUTE_MS

@@ -2,10 +2,10 @@
 
 import re
 
-from tokenbook.core.model_names import undated
-from tokenbook.core.providers import provider_named
+from tokenbook.model.model_names import undated
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import own_entries
+from tokenbook.providers.registry import provider_named
 
 # Each family's names, and its sizes from the largest down. A model made for one job, such as
 # audio or search, matches none.

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from tokenbook.core.money import divide_half_even
 from tokenbook.ledger.query import Filter
+from tokenbook.model.money import divide_half_even
 from tokenbook.reports.savings.chain import LEVERS
 from tokenbook.reports.savings.levers.prefixes import PREFIXES
 from tokenbook.reports.savings.levers.unread_writes import (

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.core.home import make_private_folder
-from tokenbook.core.periods import HOUR_MS, day_start_ms
-from tokenbook.core.providers import provider_named
+from tokenbook.config.home import make_private_folder
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
+from tokenbook.model.periods import HOUR_MS, day_start_ms
 from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.registry import provider_named
 from tokenbook.reports.savings.chain import count_call, watched
 from tokenbook.reports.savings.recent import MINUTE_MS, REACH_MS
 from tokenbook.reports.savings.sheets import Sheets

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from tokenbook.core.usage import is_token_kind
+from tokenbook.model.usage import is_token_kind
 from tokenbook.reports.savings.result import Certainty
 from tokenbook.reports.savings.sheets import Sheet, Sheets
 from tokenbook.reports.savings.spend import Spend, lines_of

@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Generic, TypeVar
 
-from tokenbook.core.periods import HOUR_MS
+from tokenbook.model.periods import HOUR_MS
 
 MINUTE_MS = HOUR_MS // 60
 # Nothing further than this from a call bears on it: an hour's cache, and time to answer.

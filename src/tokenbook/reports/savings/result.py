@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenbook.core.money import usd_text
 from tokenbook.ledger.query import Query
+from tokenbook.model.money import usd_text
 from tokenbook.reports.report import Line, Report
 
 MONTH_DAYS = 30

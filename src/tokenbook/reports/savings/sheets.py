@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenbook.core.money import divide_half_even
-from tokenbook.core.periods import DAY_MS, SLOT_MS
-from tokenbook.core.usage import STANDARD_TIER
-from tokenbook.pricing.book import Bill, PriceBook
+from tokenbook.model.money import divide_half_even
+from tokenbook.model.periods import DAY_MS, SLOT_MS
+from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.tariff import Tariff, Terms, rate_in
 from tokenbook.reports.savings.cache_rules import cache_rule
 from tokenbook.reports.savings.families import smaller_models
@@ -20,7 +20,7 @@ from tokenbook.reports.savings.spend import Spend
 class Sheet:
     """One model's rates, on one call's terms and day."""
 
-    def __init__(self, sheets: "Sheets", bill: Bill) -> None:
+    def __init__(self, sheets: "Sheets", bill: PricingInput) -> None:
         self.sheets, self._bill = sheets, bill
         self.model, self.provider = bill.model or "", bill.terms.provider
         self.tier = bill.terms.tier or STANDARD_TIER
@@ -77,7 +77,7 @@ class Sheets:
         def sheet(time_ms: int, model: str | None, key: str | None, *given: Any) -> Sheet:
             terms = Terms(*given)
             region = terms.region or regions.get((terms.provider, terms.account))
-            bill = Bill((), "final", model, time_ms, replace(terms, region=region), key)
+            bill = PricingInput((), "final", model, time_ms, replace(terms, region=region), key)
             return Sheet(self, bill)
 
         self._sheet = sheet

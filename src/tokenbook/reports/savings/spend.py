@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from tokenbook.core.call import BILLED
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
 from tokenbook.ledger.store import Store
+from tokenbook.model.call import BILLED
 
 # The APIs that answer a prompt with text, one request at a time.
 TEXT_APIS = frozenset(

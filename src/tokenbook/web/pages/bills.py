@@ -6,14 +6,14 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.core.errors import InputError
-from tokenbook.core.money import usd
-from tokenbook.operations.bill_days import bill_days, billed_calls, months_to_compare
-from tokenbook.operations.books import Books
-from tokenbook.operations.reconcile import Outcome, account_named, reconcile_everywhere
+from tokenbook.model.errors import InputError
+from tokenbook.model.money import usd
 from tokenbook.reconcile.gap.causes import Cause
-from tokenbook.views import reconciliation as said
-from tokenbook.views.currency import Currency
+from tokenbook.render import reconciliation as said
+from tokenbook.render.currency import Currency
+from tokenbook.services.bill_days import bill_days, billed_calls, months_to_compare
+from tokenbook.services.context import AppContext
+from tokenbook.services.reconcile import Outcome, account_named, reconcile_everywhere
 from tokenbook.web import charts, wording
 from tokenbook.web.books import books_for
 from tokenbook.web.measures import COST
@@ -89,7 +89,7 @@ class Bills(Answer):
     chosen: Gap | None
 
 
-def _account(books: Books, outcome: Outcome) -> Account:
+def _account(books: AppContext, outcome: Outcome) -> Account:
     found = outcome.found
     scope, has_bill = Scope(billed_calls(found), books.prices.settings.zone), bool(found.sources)
     return Account(
@@ -108,7 +108,7 @@ def _account(books: Books, outcome: Outcome) -> Account:
     )
 
 
-def _gap(books: Books, outcome: Outcome, account: Account) -> Gap:
+def _gap(books: AppContext, outcome: Outcome, account: Account) -> Gap:
     found = outcome.found
     scope, causes = Scope(billed_calls(found), books.prices.settings.zone), found.causes
     return Gap(

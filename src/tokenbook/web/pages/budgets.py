@@ -12,14 +12,14 @@ from pydantic import Field
 from tokenbook.alerts.alert import Level
 from tokenbook.alerts.state import alert_history
 from tokenbook.budgets import scope as counted
-from tokenbook.budgets.standing import Standing, burn_down
-from tokenbook.core.money import usd
-from tokenbook.core.periods import from_ms, now_ms, zone_named
-from tokenbook.operations.books import Books
-from tokenbook.operations.budgets import current_standings
+from tokenbook.budgets.status import BudgetStatus, burn_down
+from tokenbook.model.money import usd
+from tokenbook.model.periods import from_ms, now_ms, zone_named
+from tokenbook.render.budget_table import terms, used_percent
+from tokenbook.render.currency import Currency
 from tokenbook.reports.budget_calls import counted_calls
-from tokenbook.views.budget_table import terms, used_percent
-from tokenbook.views.currency import Currency
+from tokenbook.services.budgets import current_standings
+from tokenbook.services.context import AppContext
 from tokenbook.web import charts, wording
 from tokenbook.web.books import books_for
 from tokenbook.web.measures import COST
@@ -97,7 +97,9 @@ class Budgets(Answer):
     alerts: list[Alert]
 
 
-def budget_of(books: Books, standing: Standing, most: int, with_days: bool = False) -> Budget:
+def budget_of(
+    books: AppContext, standing: BudgetStatus, most: int, with_days: bool = False
+) -> Budget:
     budget, zone, shown = standing.budget, books.prices.settings.zone, standing.allowances[:most]
     rule = counted.Scope(budget, zone)
     query = counted_calls(books.store, rule, standing)

@@ -7,10 +7,10 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.core.periods import from_ms, zone_named
-from tokenbook.core.transcript import Kind, Transcript
-from tokenbook.core.usage import unit_of
-from tokenbook.operations.bodies import stored_transcript
+from tokenbook.model.periods import from_ms, zone_named
+from tokenbook.model.transcript import Kind, Transcript
+from tokenbook.model.usage import unit_of
+from tokenbook.services.bodies import stored_transcript
 from tokenbook.web.books import books_for
 from tokenbook.web.pages.calls import LoggedCall
 from tokenbook.web.parameters import Parameters

@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.core.call import PUBLIC_FIELDS, Call
-from tokenbook.core.usage import CostStatus, UsageStatus
+from tokenbook.model.call import PUBLIC_FIELDS, Call
+from tokenbook.model.usage import CostStatus, UsageStatus
 from tokenbook.web.books import books_for
 from tokenbook.web.parameters import Selection
 from tokenbook.web.rendering import render

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.core.dimensions import PERIODS, dimension_named
-from tokenbook.core.errors import InputError, suggest
 from tokenbook.ledger.query import Timings
+from tokenbook.model.dimensions import PERIODS, dimension_named
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.render.csv_table import write_csv
+from tokenbook.render.report_table import flat_table
 from tokenbook.reports.crossing import cross, ranking, timings, total_line
 from tokenbook.reports.report import build_report
-from tokenbook.views.csv_table import write_csv
-from tokenbook.views.report_table import flat_table
 from tokenbook.web.books import books_for
 from tokenbook.web.breakdown import groups, plot, scope_of
 from tokenbook.web.charts import COLOURS

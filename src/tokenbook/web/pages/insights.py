@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.core.periods import zone_named
+from tokenbook.model.periods import zone_named
 from tokenbook.reports.explain_periods import compared
 from tokenbook.reports.savings.result import HEADINGS
 from tokenbook.web.books import books_for

@@ -6,10 +6,10 @@ from typing import Annotated, Self
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.core.periods import now_ms
-from tokenbook.operations.budgets import current_standings
+from tokenbook.model.periods import now_ms
 from tokenbook.reports.crossing import cross, days_spanned, ranking, total_line
 from tokenbook.reports.outlook import Stretch, change_nanos, outlook, period_before
+from tokenbook.services.budgets import current_standings
 from tokenbook.web.books import books_for
 from tokenbook.web.breakdown import groups, plot, scope_of
 from tokenbook.web.charts import COLOURS

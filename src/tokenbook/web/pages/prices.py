@@ -8,10 +8,10 @@ from msgspec.structs import asdict
 from pydantic import Field
 
 from tokenbook.ledger import query as ledger
-from tokenbook.operations.unpriced import LACKS_A_RATE, unpriced_models
+from tokenbook.render.price_text import MAIN_KINDS, other_terms, settings_lines
 from tokenbook.reports.arguments import days_named
 from tokenbook.reports.price_list import prices_in_use, providers_in, search_prices
-from tokenbook.views.price_text import MAIN_KINDS, other_terms, settings_lines
+from tokenbook.services.unpriced import LACKS_A_RATE, unpriced_models
 from tokenbook.web.books import books_for
 from tokenbook.web.parameters import Parameters
 from tokenbook.web.rendering import render

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.core.periods import from_ms
+from tokenbook.model.periods import from_ms
 from tokenbook.reports.report import Line
 from tokenbook.web.books import books_for
 from tokenbook.web.parameters import Selection

@@ -9,8 +9,8 @@ import threading
 import time
 from multiprocessing.process import BaseProcess
 
-from tokenbook.core.errors import TokenbookError
-from tokenbook.core.logs import log_to_stderr
+from tokenbook.config.logs import log_to_stderr
+from tokenbook.model.errors import TokenbookError
 from tokenbook.web.server.site import Site
 
 NICENESS = 10

@@ -6,7 +6,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenbook.core.settings import is_loopback
+from tokenbook.config.settings import is_loopback
 from tokenbook.web.server.site import Site
 
 STATIC = "/static/"

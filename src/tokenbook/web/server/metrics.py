@@ -13,17 +13,17 @@ from prometheus_client.core import GaugeMetricFamily
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from tokenbook.budgets.standing import Standing
-from tokenbook.core.call import TOKEN_FIELDS
-from tokenbook.core.errors import TokenbookError
-from tokenbook.core.money import NANOS_PER_USD
+from tokenbook.budgets.status import BudgetStatus
 from tokenbook.ledger.backlog import calls_in_flight, unstored_bytes
 from tokenbook.ledger.ledger import open_store
 from tokenbook.ledger.query import Query, Totals
 from tokenbook.ledger.store import Store
-from tokenbook.operations.books import Books
-from tokenbook.operations.budgets import current_standings
+from tokenbook.model.call import TOKEN_FIELDS
+from tokenbook.model.errors import TokenbookError
+from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.reports.report import Line
+from tokenbook.services.budgets import current_standings
+from tokenbook.services.context import AppContext
 from tokenbook.web.books import books_for
 
 MOST_SERIES = 100
@@ -73,7 +73,7 @@ def _backlog(request: Request) -> Metric:
     return _gauge("journal_backlog_bytes", text, (), [((), waiting)])
 
 
-def _from_ledger(books: Books) -> Iterator[Metric]:
+def _from_ledger(books: AppContext) -> Iterator[Metric]:
     store = books.store
     models = _dearest(store, _MODEL)
     yield from _spend("", _MODEL, models)
@@ -126,7 +126,7 @@ def _tokens_and_times(models: list[Line]) -> Iterator[Metric]:
         yield _gauge(f"{name}_seconds", f"The sum of their times to {end}.", _MODEL, seconds)
 
 
-def _budgets(found: list[Standing]) -> Iterator[Metric]:
+def _budgets(found: list[BudgetStatus]) -> Iterator[Metric]:
     """Of a budget with many allowances, the fullest: users are too many to be labels."""
     for name, text in {
         "limit": "The limit.",

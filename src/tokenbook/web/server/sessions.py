@@ -5,7 +5,7 @@ import secrets
 from time import monotonic
 from typing import TypeVar
 
-from tokenbook.core.errors import Denied
+from tokenbook.model.errors import Denied
 
 SESSION_SECONDS = 24 * 3600
 GUESSES, GUESS_SECONDS = 10, 60

@@ -8,9 +8,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenbook.access.key import Key
-from tokenbook.access.keyring import Keyring
-from tokenbook.core.errors import Denied
+from tokenbook.keys.key import Key
+from tokenbook.keys.keyring import Keyring
+from tokenbook.model.errors import Denied
 from tokenbook.web.rendering import templates
 from tokenbook.web.server.guards import STATIC
 from tokenbook.web.server.sessions import SESSION_SECONDS, Guesses, Sessions

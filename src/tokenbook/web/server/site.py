@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from tokenbook.capture.proxy.listening import Certificate, is_on_loopback, listen
-from tokenbook.core.errors import InputError
+from tokenbook.model.errors import InputError
+from tokenbook.proxy.listening import Certificate, is_on_loopback, listen
 
 
 class Site(msgspec.Struct, frozen=True):

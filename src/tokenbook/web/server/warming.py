@@ -4,12 +4,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from tokenbook.core.errors import TokenbookError
 from tokenbook.ledger.query import Query
-from tokenbook.operations.bill_days import months_to_compare
-from tokenbook.operations.books import open_books
-from tokenbook.operations.reconcile import reconcile_everywhere
-from tokenbook.operations.savings import find_savings
+from tokenbook.model.errors import TokenbookError
+from tokenbook.services.bill_days import months_to_compare
+from tokenbook.services.context import open_context
+from tokenbook.services.reconcile import reconcile_everywhere
+from tokenbook.services.savings import find_savings
 
 
 def start_warming(home: Path) -> None:
@@ -18,7 +18,7 @@ def start_warming(home: Path) -> None:
 
 def _warm(home: Path) -> None:
     # The pages tell of whatever is wrong.
-    with suppress(TokenbookError), open_books(home) as books:
+    with suppress(TokenbookError), open_context(home) as books:
         if books.store.totals(Query()):
             zone = books.prices.settings.zone
             books.store.summarize()

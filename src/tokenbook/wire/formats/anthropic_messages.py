@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.usage import Item, Usage
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
 from tokenbook.wire.decoding import ABSENT, decode
-from tokenbook.wire.format import Format, Scene
+from tokenbook.wire.format import Format, ResponseContext
 from tokenbook.wire.names import error_name, tier_named
 
 # A refusal before any output reports its tokens, but is billed only in these categories.
@@ -109,7 +109,7 @@ class Messages(Format):
     _has_closing_counts = False
     _refusal_category: Any = None
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         self._fields: dict[str, msgspec.Raw] = {}
         # Why each declined attempt was declined, in order.

@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.providers import GOOGLE_HOSTS
-from tokenbook.core.usage import SETTLED
+from tokenbook.model.usage import SETTLED
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode, present
-from tokenbook.wire.format import Format, Scene
+from tokenbook.wire.format import Format, ResponseContext
 from tokenbook.wire.framing import JsonLines
 from tokenbook.wire.names import short_name
-from tokenbook.wire.reading import Part, Reading, reading_of
+from tokenbook.wire.reading import Part, UsageResult, reading_of
 from tokenbook.wire.reply_kinds import GENERATED, IMAGES, kind_of
 from tokenbook.wire.shape import Shape
 
@@ -118,22 +118,22 @@ def _read_job(body: bytes, is_google: bool) -> tuple[_Job, list[_Wrapper], str |
 class _Results(Format):
     streams = False
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         self.parts = []
         self._is_google = self.scene.provider in GOOGLE_HOSTS
         self._results_seen = 0
         self._has_billed_results = False
 
-    def _add(self, api: str, reading: Reading) -> None:
+    def _add(self, api: str, reading: UsageResult) -> None:
         if self.parts is not None:
             self.parts.append(Part(api, reading))
 
     def _settle(self, job: object) -> None:
-        self._add("batch", Reading(SETTLED, response_id=_last_name(job)))
+        self._add("batch", UsageResult(SETTLED, response_id=_last_name(job)))
 
     def _await(self, job: object) -> None:
-        self._add("batch", Reading("pending", AWAITING_RESULTS, response_id=_last_name(job)))
+        self._add("batch", UsageResult("pending", AWAITING_RESULTS, response_id=_last_name(job)))
 
     def _read_result(self, wrapper: _Wrapper, job: _Job = _NO_JOB) -> None:
         self._results_seen += 1

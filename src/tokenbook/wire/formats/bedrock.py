@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.usage import Usage
+from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, InvalidCounts, check_total, token_usage
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, Scene
+from tokenbook.wire.format import Format, ResponseContext
 from tokenbook.wire.formats.anthropic_messages import Messages
 from tokenbook.wire.names import error_name, tier_named
 
@@ -155,7 +155,7 @@ class InvokeModel(Messages):
     _is_claude = False
     _has_header_counts = False
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         headers = self.scene.headers
         latency = headers.get("x-amzn-bedrock-performanceconfig-latency")

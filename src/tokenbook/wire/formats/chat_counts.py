@@ -3,8 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.providers import GOOGLE_HOSTS
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.usage import Item, Usage
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.wire.counts import Count, Seconds, check_total, token_usage, whole_seconds
 
 # Their reasoning count is exact. Other hosts estimate it, at times above the whole output.

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.usage import Item, Usage
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts
 from tokenbook.wire.decoding import ABSENT, decode, present
 from tokenbook.wire.format import Format

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenbook.core.usage import Usage
+from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, check_total, token_usage
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.usage import Usage
+from tokenbook.model.usage import Usage
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, Scene
+from tokenbook.wire.format import Format, ResponseContext
 from tokenbook.wire.formats.gemini_counts import COUNTS, gemini_usage
 from tokenbook.wire.names import error_name, tier_named
 
@@ -71,7 +71,7 @@ class GenerateContent(Format):
 
     _used_maps = False
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         self._queries: set[str] = set()
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.periods import call_time_ms
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.periods import call_time_ms
+from tokenbook.model.usage import Item, Usage
 from tokenbook.wire.counts import Count, NoCounts
 from tokenbook.wire.decoding import ABSENT, decode, present
 from tokenbook.wire.format import ENDS_NOW, Format

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.usage import Item, Usage
 from tokenbook.wire.counts import (
     Count,
     InvalidCounts,

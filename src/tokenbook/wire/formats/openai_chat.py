@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.usage import Usage
+from tokenbook.model.usage import Usage
 from tokenbook.wire.decoding import ABSENT, decode, present
 from tokenbook.wire.format import Format
 from tokenbook.wire.formats.chat_counts import chat_usage, embedding_usage

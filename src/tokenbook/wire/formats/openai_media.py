@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.usage import Item, Usage
 from tokenbook.wire.counts import Count, NoCounts, combine
 from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, Scene
+from tokenbook.wire.format import Format, ResponseContext
 from tokenbook.wire.formats.chat_counts import chat_usage
 from tokenbook.wire.formats.media_counts import MEDIA_COUNTS, media_usage
 from tokenbook.wire.framing import NoEvents
@@ -42,7 +42,7 @@ class Transcription(Format):
     _output_medium: str | None = None
     _svg_usage: bytes | None = None
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         content_type = self.scene.headers.get("content-type") or "json"
         if "json" not in content_type and "event-stream" not in content_type:
@@ -89,7 +89,7 @@ class Images(Transcription):
 class Speech(Transcription):
     """A stream of events reports tokens. Raw audio reports nothing, and is billed by its text."""
 
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         if "event-stream" not in (scene.headers.get("content-type") or ""):
             self.framing = NoEvents

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.usage import Item, Usage
 from tokenbook.wire.counts import Count, InvalidCounts, Seconds, whole_seconds
 from tokenbook.wire.decoding import ABSENT, decode, present
 from tokenbook.wire.format import Format

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.core.providers import GOOGLE_HOSTS, OPENAI_HOSTS
-from tokenbook.core.usage import Item, Usage
+from tokenbook.model.usage import Item, Usage
+from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
 from tokenbook.wire.counts import (
     Count,
     InvalidCounts,
@@ -15,7 +15,7 @@ from tokenbook.wire.counts import (
     token_usage,
     whole_seconds,
 )
-from tokenbook.wire.format import Format, Scene
+from tokenbook.wire.format import Format, ResponseContext
 
 
 def _usage(*names: str) -> tuple[str, ...]:
@@ -84,7 +84,7 @@ class SpanUsage(Format):
     streams = False
     no_usage_note = "the span has no usage"
 
-    def __init__(self, scene: Scene, api: str = "chat", library: str = "") -> None:
+    def __init__(self, scene: ResponseContext, api: str = "chat", library: str = "") -> None:
         super().__init__(scene)
         self._api, self._library = api, library
         self.complete = True

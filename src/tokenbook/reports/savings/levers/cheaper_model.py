@@ -1,6 +1,6 @@
 """The same tokens at the rates of the maker's next smaller model."""
 
-from tokenbook.core.usage import STANDARD_TIER
+from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.reports.savings.levers.tiers import offers_tier
 from tokenbook.reports.savings.plan import Change, Plan
 from tokenbook.reports.savings.sheets import Sheet

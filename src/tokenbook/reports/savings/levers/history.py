@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from tokenbook.core.periods import HOUR_MS
+from tokenbook.model.periods import HOUR_MS
 from tokenbook.reports.savings.plan import Change, Plan
 from tokenbook.reports.savings.recent import Recent
 from tokenbook.reports.savings.spend import TEXT_APIS, Spend

@@ -1,6 +1,6 @@
 """Output is the dearest kind of token: reasoning that outweighs the answer, and long answers."""
 
-from tokenbook.core.providers import GOOGLE_HOSTS
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reports.savings.plan import Change, Plan
 from tokenbook.reports.savings.spend import TEXT_APIS, Spend
 

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from tokenbook.core.periods import HOUR_MS
-from tokenbook.core.prefixes import marks, shared_tokens
-from tokenbook.core.providers import GOOGLE_HOSTS
+from tokenbook.model.periods import HOUR_MS
+from tokenbook.model.prefixes import marks, shared_tokens
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reports.savings.cache_rules import cache_rule
 from tokenbook.reports.savings.plan import Change, Plan
 from tokenbook.reports.savings.recent import Recent

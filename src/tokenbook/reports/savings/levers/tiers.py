@@ -1,7 +1,7 @@
 """Calls that nobody seems to wait for, on a tier that is slower and cheaper."""
 
-from tokenbook.core.providers import GOOGLE_HOSTS
-from tokenbook.core.usage import STANDARD_TIER
+from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reports.savings.plan import Change, Plan, priced
 from tokenbook.reports.savings.sheets import Sheet
 from tokenbook.reports.savings.spend import TEXT_APIS, Spend

@@ -8,8 +8,8 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from tokenbook.core.periods import HOUR_MS
-from tokenbook.core.providers import OPENAI_HOSTS
+from tokenbook.model.periods import HOUR_MS
+from tokenbook.providers.registry import OPENAI_HOSTS
 from tokenbook.reports.savings.cache_rules import SHORTEST_LIFETIME_MS, cache_rule
 from tokenbook.reports.savings.plan import WRITE_KINDS, Change, Plan, as_plain_input
 from tokenbook.reports.savings.recent import REACH_MS, Recent

@@ -1,0 +1,151 @@
+"""How much of each budget is used, and where that is heading."""
+
+from collections import Counter
+from collections.abc import Mapping
+from datetime import date, timedelta
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from tokenbook.budgets.scope import SHARED, Scope
+from tokenbook.config.budget import Budget
+from tokenbook.config.settings import Settings
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.store import Store
+from tokenbook.model.call import BILLED
+from tokenbook.model.forecast import PACE_DAYS, forecast_nanos
+from tokenbook.model.money import usd_text
+from tokenbook.model.periods import day_start_ms, from_ms
+
+# The sums that count against a budget.
+USED = ("cost_nanos", "assumed_nanos")
+
+
+class Allowance(msgspec.Struct, gc=False):
+    # The `per` value. None for the calls without one, and in a budget with no `per`.
+    value: str | None
+    limit_nanos: int
+    spent_nanos: int = 0
+    assumed_nanos: int = 0
+    held_nanos: int = 0
+    forecast_nanos: int | None = None
+    not_priced: int = 0
+
+    @property
+    def used_nanos(self) -> int:
+        return self.spent_nanos + self.assumed_nanos
+
+    @property
+    def remaining_nanos(self) -> int:
+        """Below zero when it is overspent."""
+        return self.limit_nanos - self.used_nanos - self.held_nanos
+
+    def to_json(self) -> dict[str, Any]:
+        amounts = {
+            f"{name}_usd": None if nanos is None else usd_text(nanos)
+            for name in ("spent", "assumed", "held", "remaining", "forecast")
+            for nanos in [getattr(self, f"{name}_nanos")]
+        }
+        return {"value": self.value, **amounts, "not_priced": self.not_priced}
+
+
+class BudgetStatus(msgspec.Struct, frozen=True):
+    budget: Budget
+    period: str
+    first_day: date | None
+    last_day: date | None
+    resets_ms: int | None
+    # The fullest first, and never none.
+    allowances: list[Allowance]
+
+    def to_json(self) -> dict[str, Any]:
+        budget = self.budget
+        return {
+            "name": budget.name,
+            "action": budget.action,
+            "limit_usd": usd_text(budget.limit_nanos),
+            "period": budget.period,
+            "per": budget.per,
+            "where": budget.where,
+            "unless": budget.unless,
+            "since": self.first_day,
+            "resets_at": self.resets_ms and from_ms(self.resets_ms),
+            "allowances": [allowance.to_json() for allowance in self.allowances],
+        }
+
+
+def standings(
+    store: Store, settings: Settings, now_ms: int, held: Mapping[str, int] | None = None
+) -> list[BudgetStatus]:
+    """`held` is what `Counters.held` gives."""
+    zone = settings.zone
+    return [standing(store, Scope(budget, zone), now_ms, held or {}) for budget in settings.budgets]
+
+
+def standing(store: Store, scope: Scope, now_ms: int, held: Mapping[str, int]) -> BudgetStatus:
+    period = scope.period_at(now_ms)
+    found: dict[str, Allowance] = {}
+
+    def allowance(value: str) -> Allowance:
+        if value not in found:
+            found[value] = Allowance(value or None, scope.limit_nanos)
+        return found[value]
+
+    query = Query(scope.dimensions, since=period.first_day, until=period.last_day, zone=scope.zone)
+    sums = store.sums(query, (*USED, "calls", "priced"))
+    for value, _, (spent, assumed, calls, priced) in scope.allowances_in(sums.items()):
+        used = allowance(value)
+        used.spent_nanos += spent
+        used.assumed_nanos += assumed
+        used.not_priced += calls - priced
+    prefix = scope.key(period.name, "")
+    for key, nanos in held.items():
+        if key.startswith(prefix):
+            allowance(key.removeprefix(prefix)).held_nanos = nanos
+    if not found:
+        allowance(SHARED)
+    # A session ends long before its pace could say anything.
+    if period.resets_ms and scope.budget.per != "session":
+        recent, recent_ms = _recent_spend(store, scope, now_ms)
+        for value, used in found.items():
+            used.forecast_nanos = forecast_nanos(
+                used.used_nanos, period.resets_ms - now_ms, recent[value], recent_ms
+            )
+    fullest = sorted(found.values(), key=lambda used: (used.remaining_nanos, used.value or ""))
+    return BudgetStatus(
+        scope.budget, period.name, period.first_day, period.last_day, period.resets_ms, fullest
+    )
+
+
+def pace_window(store: Store, recent: Query, now_ms: int) -> tuple[Query, int]:
+    """The days that set the pace, and their length: a young ledger has fewer of them."""
+    today = from_ms(now_ms).astimezone(recent.zone).date()
+    # Old imports and subscription use do not show that spending had begun.
+    lately = today - timedelta(2 * PACE_DAYS), today
+    billed = Query(("day",), (Filter("billing", (BILLED,)),), *lately, recent.zone)
+    days = store.sums(billed, ("calls",))
+    began = min((date.fromisoformat(str(day)) for (day,) in days), default=today)
+    since = max(began, today - timedelta(PACE_DAYS))
+    window = msgspec.structs.replace(recent, since=since, until=today)
+    return window, now_ms - day_start_ms(since, recent.zone)
+
+
+def _recent_spend(store: Store, scope: Scope, now_ms: int) -> tuple[Counter[str], int]:
+    window, length_ms = pace_window(store, Query(scope.dimensions, zone=scope.zone), now_ms)
+    recent: Counter[str] = Counter()
+    for value, _, (nanos,) in scope.allowances_in(store.sums(window, ("cost_nanos",)).items()):
+        recent[value] += nanos
+    return recent, length_ms
+
+
+def burn_down(store: Store, scope: Scope, value: str | None, now_ms: int) -> list[tuple[date, int]]:
+    """What an allowance had used by the end of each day of this period on which it used any."""
+    period, per = scope.period_at(now_ms), scope.budget.per
+    own = (Filter(per, (value or SHARED,)),) if per else ()
+    query = Query((*scope.dimensions, "day"), own, period.first_day, period.last_day, scope.zone)
+    by_day: Counter[date] = Counter()
+    for _, (day,), used in scope.allowances_in(store.sums(query, USED).items()):
+        by_day[date.fromisoformat(str(day))] += sum(used)
+    days = sorted(by_day)
+    return list(zip(days, accumulate(by_day[day] for day in days), strict=True))

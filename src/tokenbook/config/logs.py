@@ -1,0 +1,28 @@
+"""What a long-running process says about its troubles."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="tokenbook: %(message)s", level=logging.WARNING)
+
+
+class ErrorLogger:
+    """Logs a recurring failure when it begins, not each time that it is met."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._last: str | None = None
+
+    @contextmanager
+    def about(self, kind: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except kind as error:
+            if str(error) != self._last:
+                self._log.error("%s", error)
+            self._last = str(error)
+        else:
+            self._last = None

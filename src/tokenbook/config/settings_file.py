@@ -1,0 +1,279 @@
+"""Reads `tokenbook.toml`, and explains what is wrong with one that cannot be used."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tokenbook.config.alert_settings import AlertSettings
+from tokenbook.config.body_settings import BodySettings
+from tokenbook.config.budget import Budget, HoldSettings
+from tokenbook.config.dashboard_settings import DashboardSettings
+from tokenbook.config.deals import Deal, Discount
+from tokenbook.config.home import OWNER_ONLY_FILE
+from tokenbook.config.price_entry import LongContext, PriceEntry
+from tokenbook.config.service_url import COUNTERS, STORE
+from tokenbook.config.settings import BillSettings, ProviderSettings, ProxySettings, Settings
+from tokenbook.model.errors import InputError, SettingsError, suggest
+from tokenbook.model.money import EXACT_JSON
+from tokenbook.model.periods import zone_named
+from tokenbook.providers.registry import PROVIDERS
+
+SETTINGS_FILE = "tokenbook.toml"
+MAX_CHARACTERS = 2_000_000
+_DEEP_KEY = r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}"""
+LAST_GOOD_FILE = "last-good-settings"
+TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "provisioned")
+
+_Document = dict[str, Any]
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+_RESERVED_NAMES = ("healthz", "v1", "default")
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "": Settings,
+    "proxy": ProxySettings,
+    "bills": BillSettings,
+    "providers": ProviderSettings,
+    "prices": PriceEntry,
+    "long_context": LongContext,
+    "discounts": Discount,
+    "free": Deal,
+    "budgets": Budget,
+    "holds": HoldSettings,
+    "alerts": AlertSettings,
+    "dashboard": DashboardSettings,
+    "bodies": BodySettings,
+}
+_EXAMPLES = {
+    "timezone": 'timezone = "Asia/Seoul"',
+    "store": f'store = "{STORE.example}"',
+    "counters": f'counters = "{COUNTERS.example}"',
+    "proxy": "a table headed [proxy]",
+    "abandoned_streams": 'abandoned_streams = "close" or "finish"',
+    "max_request_mb": "max_request_mb = 600",
+    "providers": "a table headed [providers.openai]",
+    "base_url": 'base_url = "http://127.0.0.1:9000"',
+    "bills": "a table headed [bills]",
+    "bills_url": 'bills_url = "http://127.0.0.1:9000"',
+    "admin_key_env": 'admin_key_env = "RESEARCH_ADMIN_KEY"',
+    "projects": 'projects = ["proj_abc"], in brackets',
+    "bills_api": 'bills_api = "legacy" or "analytics"',
+    "bigquery_table": 'bigquery_table = "project.dataset.table"',
+    "bigquery_project": 'bigquery_project = "my-project"',
+    "include_usage": "include_usage = false",
+    "prices": "a table headed [[prices]], with two brackets",
+    "provider": 'provider = "openai", or "*" for any',
+    "model": 'model = "my-finetune"',
+    "from": "from = 2026-12-15",
+    "until": "until = 2026-12-31",
+    "tiers": "tiers = { flex = 0.5 }",
+    "long_context": "long_context = { above = 200_000, input = 4 }",
+    "above": "above = 200_000",
+    "region": 'region = "global"',
+    "deployments": 'deployments = { my-deployment = "gpt-5.4" }',
+    "aliases": 'a table headed [aliases], with names in quotes: "my-name" = "gpt-5.4"',
+    "discounts": "a table headed [[discounts]], with two brackets",
+    "percent": "percent = 15",
+    "free": "a table headed [[free]], with two brackets",
+    "account": 'account = "research"',
+    "key": 'key = "0123456789ab"',
+    "source": 'source = "our contract"',
+    "holds": "a table headed [holds]",
+    "output_tokens": "output_tokens = 8192",
+    "unseen_input_tokens": "unseen_input_tokens = 32_000",
+}
+
+
+def load_settings(home: Path) -> Settings:
+    """The settings in a home folder; the defaults if it has none."""
+    document, settings = _read(home / SETTINGS_FILE, _toml)
+    document.pop("alerts", None)  # Its URLs are secrets.
+    for service in filter(None, (settings.store_service, settings.counters_service)):
+        document[service.kind.setting] = str(service)  # Without its password.
+    blocks = any(budget.action == "block" for budget in settings.budgets)
+    with suppress(OSError):
+        _keep_copy(home / LAST_GOOD_FILE, _encode(document) if blocks else None)
+    return settings
+
+
+def last_good_settings(home: Path) -> Settings | None:
+    """Kept while a budget blocks, so that a broken edit does not lift it for a new process."""
+    document, settings = _read(home / LAST_GOOD_FILE, EXACT_JSON.decode)
+    return settings if document else None
+
+
+def _keep_copy(path: Path, content: bytes | None) -> None:
+    if content is None:
+        path.unlink(missing_ok=True)
+    elif not path.exists() or path.read_bytes() != content:
+        draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
+        draft.touch(OWNER_ONLY_FILE)
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
+def _read(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Settings]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            document = parse(file.read(MAX_CHARACTERS + 1))
+        return document, _settings_in(document)
+    except FileNotFoundError:
+        return {}, Settings()
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except (SettingsError, msgspec.DecodeError) as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
+def parse_settings(text: str) -> Settings:
+    return _settings_in(_toml(text))
+
+
+def _toml(text: str) -> _Document:
+    if len(text) > MAX_CHARACTERS:
+        raise SettingsError(f"it is longer than {MAX_CHARACTERS:,} characters.")
+    # tomllib's memory grows with the square of a key's parts.
+    if re.search(_DEEP_KEY, text):
+        raise SettingsError("a key is nested too deeply.")
+    try:
+        return tomllib.loads(text, parse_float=Decimal)
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise SettingsError(
+            f"this is not valid TOML: {error}. Text needs straight quotes, and numbers a point."
+        ) from None
+
+
+def _settings_in(document: _Document) -> Settings:
+    providers = document.get("providers")
+    if isinstance(providers, dict):
+        # One by one, since msgspec's errors do not name the keys of a mapping.
+        for name, table in providers.items():
+            _convert(table, ProviderSettings, f"providers.{name}")
+    settings: Settings = _convert(document, Settings, "")
+    if settings.timezone is not None:
+        try:
+            zone_named(settings.timezone)
+        except InputError as error:
+            raise SettingsError(f"timezone: {error}") from None
+    _ = settings.store_service, settings.counters_service  # Each raises if its URL is wrong.
+    _check_providers(settings)
+    _check_scopes(settings)
+    _check_prices(settings)
+    _check_budgets(settings)
+    return settings
+
+
+def _convert(table: object, shape: type[msgspec.Struct], prefix: str) -> Any:
+    try:
+        return msgspec.convert(table, shape)
+    except msgspec.ValidationError as error:
+        problem, _, location = str(error).partition(" - at `$")
+        raise SettingsError(_explain(problem, prefix + location.rstrip("`"))) from None
+
+
+def _explain(problem: str, location: str) -> str:
+    names = re.findall(r"[a-z_]\w*", location)
+    # People count entries from one.
+    key = re.sub(r"\[(\d+)]", lambda index: f" #{int(index[1]) + 1}", location).strip(".")
+    key = key.replace("[...]", "")
+    table = _TABLES[next((name for name in reversed(names) if name in _TABLES), "")]
+    examples = _EXAMPLES | getattr(table, "EXAMPLES", {})
+    if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        fix = suggest(unknown[1], table.__struct_encode_fields__)
+        if table is not Settings and unknown[1] in Settings.__struct_fields__:
+            fix = "Move it above the first table."
+        return f"{f'{key}.{unknown[1]}'.lstrip('.')}: no such setting. {fix}"
+    if missing := re.match(r"Object missing required field `(.*)`", problem):
+        return f"{key}.{missing[1]}: this is missing. Add {examples[missing[1]]}."
+    if ". " in problem:  # One of our own checks, which gives its fix.
+        return f"{key}: {problem}" + ("" if problem.endswith("?") else ".")
+    name = "providers" if len(names) > 1 and location == f"providers.{names[1]}" else names[-1]
+    return f"{key}: {problem}. Write {examples.get(name, f'a plain number, as in {name} = 2.5')}."
+
+
+def _check_providers(settings: Settings) -> None:
+    hosts = [
+        *PROVIDERS,
+        *(name for name, table in settings.providers.items() if not table.provider),
+    ]
+    for name, table in settings.providers.items():
+        key = f"providers.{name}"
+        if not re.fullmatch("[a-z0-9][a-z0-9_.-]*", name) or name in _RESERVED_NAMES:
+            raise SettingsError(f"{key}: choose another name, of lower-case letters and digits.")
+        if table.provider not in (None, name):
+            if name in PROVIDERS:
+                raise SettingsError(f"{key}.provider: {name} is a provider. Rename the table.")
+            if table.provider not in hosts:
+                fix = suggest(table.provider or "", hosts)
+                raise SettingsError(f"{key}.provider: there is no such provider. {fix}")
+        elif name not in PROVIDERS:
+            # Taken as a new host, a misspelt name would leave the real provider as it was.
+            alike = [known for known in PROVIDERS if known in name.split("-")]
+            alike += difflib.get_close_matches(name, PROVIDERS, n=1, cutoff=0.8)
+            if alike and not table.provider:
+                raise SettingsError(
+                    f"{key}: no such provider. Did you mean {alike[0]!r}? For an account of it add "
+                    f'provider = "{alike[0]}"; for a new host add provider = "{name}".'
+                )
+            if not table.base_url:
+                raise SettingsError(
+                    f"{key}.base_url: this is missing. Add {_EXAMPLES['base_url']}."
+                )
+
+
+def _check_scopes(settings: Settings) -> None:
+    accounts = settings.accounts()
+    providers = [*dict.fromkeys(account.provider.name for account in accounts), "*"]
+    for section in ("prices", "discounts", "free"):
+        for number, entry in enumerate(getattr(settings, section), 1):
+            # An imported call to a host that we do not know has that host as its provider.
+            if entry.provider not in providers and "." not in entry.provider:
+                raise SettingsError(
+                    f"{section} #{number}.provider: there is no provider {entry.provider!r}. "
+                    + suggest(entry.provider, providers)
+                )
+            names = dict.fromkeys(account.name for account in accounts)
+            if (account := getattr(entry, "account", None)) and account not in names:
+                fix = suggest(account, names)
+                raise SettingsError(f"{section} #{number}.account: no such account. {fix}")
+
+
+def _check_prices(settings: Settings) -> None:
+    seen: dict[tuple[object, ...], int] = {}
+    for number, entry in enumerate(settings.prices, 1):
+        for tier in entry.tiers.keys() - TIERS:
+            raise SettingsError(
+                f"prices #{number}.tiers.{tier}: no such tier. {suggest(tier, TIERS)}"
+            )
+        first = seen.setdefault((entry.provider, entry.model.lower(), entry.since), number)
+        if first != number:
+            raise SettingsError(
+                f"prices #{number}: #{first} already prices {entry.model!r} from the same day. "
+                "Remove one, or give it a later `from`."
+            )
+
+
+def _check_budgets(settings: Settings) -> None:
+    accounts = settings.accounts()
+    choices = {
+        "provider": dict.fromkeys(account.provider.name for account in accounts),
+        "account": dict.fromkeys(account.name for account in accounts),
+    }
+    seen: dict[str, int] = {}
+    for number, budget in enumerate(settings.budgets, 1):
+        if (first := seen.setdefault(budget.name, number)) != number:
+            raise SettingsError(f"budgets #{number}.name: #{first} has this name too. Change one.")
+        # A misspelt value would make a budget that never counts a call.
+        for name, values, _ in budget.conditions():
+            for value in values if name in choices else ():
+                if value not in choices[name] and "." not in value:
+                    fix = suggest(value, choices[name])
+                    raise SettingsError(f"budgets #{number}: there is no {name} {value!r}. {fix}")

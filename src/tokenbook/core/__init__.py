@@ -1,1 +1,0 @@
-"""Frozen records, money, periods, settings and errors. Imports nothing else of ours."""

@@ -1,0 +1,82 @@
+"""Fills a home folder with the demo."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from pathlib import Path
+from random import Random
+
+from msgspec.structs import replace
+
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.demo.bills import made_up_bills
+from tokenbook.demo.prompts import transcript_of
+from tokenbook.demo.replies import metered
+from tokenbook.demo.settings import settings_text
+from tokenbook.demo.traffic import OUTAGE_HOURS, is_outage, planned_calls
+from tokenbook.ledger.bills import store_bills
+from tokenbook.ledger.bodies import Bodies
+from tokenbook.model.call import Call
+from tokenbook.model.errors import TokenbookError
+from tokenbook.model.periods import HOUR_MS, day_start_ms, to_ms
+from tokenbook.services.alert_check import raise_alerts
+from tokenbook.services.context import AppContext, load_prices, open_context
+
+ALERT_DAYS = 30
+STORED_PROMPTS = 400
+
+
+def fill_home(home: Path, now: datetime) -> None:
+    now_ms = to_ms(now)
+    make_private_folder(home)
+    tracked, served = _calls(home, now)
+    (home / SETTINGS_FILE).touch(OWNER_ONLY_FILE)
+    (home / SETTINGS_FILE).write_text(settings_text(tracked, now_ms), "utf-8")
+    with open_context(home) as books:
+        # The real rules make the alerts' history, as the calls come in.
+        stored = 0
+        for moment_ms in _checks(now.astimezone(books.prices.settings.zone)):
+            upto = bisect_right(tracked, moment_ms, key=lambda call: call.time_ms)
+            with books.store.writing():
+                books.store.add(tracked[stored:upto])
+            stored = upto
+            if moment_ms == now_ms:
+                store_bills(books.store, made_up_bills(served, now_ms))
+            if failures := raise_alerts(books, moment_ms).failures:
+                raise TokenbookError(failures[0])
+        _store_prompts(books, tracked[-STORED_PROMPTS:])
+        books.store.summarize()
+
+
+def _calls(home: Path, now: datetime) -> tuple[list[Call], list[Call]]:
+    """As the ledger saw them, and as the providers did."""
+    dice, book = Random(0), load_prices(home)
+    tracked, served = [], []
+    for plan in planned_calls(now, book.settings.zone):
+        call = metered(plan, book, dice)
+        if plan.source:
+            tracked.append(call)
+        # The provider finishes, and bills, what the caller did not stay to hear.
+        is_unheard = plan.ending in ("cut", "timeout")
+        served.append(metered(replace(plan, ending="whole"), book, dice) if is_unheard else call)
+    return tracked, served
+
+
+def _checks(now: datetime) -> Iterator[int]:
+    """Each evening, in the outage, and now."""
+    assert now.tzinfo
+    for days_ago in range(ALERT_DAYS, 0, -1):
+        day = now.date() - timedelta(days_ago)
+        start_ms = day_start_ms(day, now.tzinfo)
+        if is_outage(day, days_ago):
+            yield start_ms + OUTAGE_HOURS.stop * HOUR_MS
+        yield start_ms + Random(days_ago).randrange(17 * HOUR_MS, 20 * HOUR_MS)
+    yield to_ms(now)
+
+
+def _store_prompts(books: AppContext, calls: list[Call]) -> None:
+    bodies = Bodies(books.home, books.prices.settings.bodies)
+    for call in calls:
+        if transcript := transcript_of(call):
+            bodies.write(call, transcript)

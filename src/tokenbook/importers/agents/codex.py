@@ -1,0 +1,228 @@
+"""Codex CLI's rollouts, which tell a call in a usage record, in a running count, or in both.
+
+A record is known by its reply's id. A count has no id, and is known by its figures and the
+running total, which a fork copies unchanged. A count that mirrors a record is given that record's
+reply id: so the two are one row, and so is a fork's copy of the count alone.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import astuple, replace
+
+from tokenbook.importers.agents.log import AgentLog, CountsAlone, Logged, logged_time
+from tokenbook.model.usage import Usage
+from tokenbook.providers.registry import PROVIDERS
+from tokenbook.wire.counts import Count, check_total, token_usage
+from tokenbook.wire.decoding import ABSENT, present
+from tokenbook.wire.names import short_name, tier_named
+from tokenbook.wire.routes import Endpoint
+
+# fmt: off
+_ENTRY_TYPES = (
+    "response_item", "event_msg", "token_usage_record", "turn_context", "session_meta",
+    "token_count", "compacted",
+)
+# fmt: on
+# The two tellings of a call come close together.
+_MOST_UNPAIRED = 8
+
+
+class _Payload(msgspec.Struct, gc=False):
+    type: Any = None
+    id: Any = None
+    forked_from_id: Any = None
+    cwd: Any = None
+    model: Any = None
+    model_provider: Any = None
+    thread_settings: msgspec.Raw = ABSENT
+    response_id: Any = None
+    usage: msgspec.Raw = ABSENT
+    info: msgspec.Raw = ABSENT
+
+
+class _Entry(msgspec.Struct, gc=False):
+    type: Any = None
+    timestamp: Any = None
+    payload: _Payload | None = None
+
+
+class _Settings(msgspec.Struct, gc=False):
+    service_tier: Any = msgspec.UNSET
+
+
+class _Counts(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    input_tokens: Count | None = None
+    cached_input_tokens: Count | None = None
+    cache_write_input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    reasoning_output_tokens: Count | None = None
+    total_tokens: Count | None = None
+
+
+class _Figures(msgspec.Struct, frozen=True, gc=False):
+    """What tells counts apart. A running total can pass the limit of one call's counts."""
+
+    input_tokens: int = 0
+    cached_input_tokens: int = 0
+    cache_write_input_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_output_tokens: int = 0
+
+
+class _Info(msgspec.Struct, gc=False):
+    total_token_usage: _Figures | None = None
+    last_token_usage: msgspec.Raw = ABSENT
+    model: Any = None
+
+
+class _Telling(msgspec.Struct, frozen=True, gc=False):
+    """A record, with its reply's id, or a count, with its key."""
+
+    figures: _Figures
+    time_ms: int
+    response_id: str | None = None
+    key: str | None = None
+
+
+_SETTINGS = msgspec.json.Decoder(_Settings | None)
+_COUNTS = msgspec.json.Decoder(_Counts, strict=False)
+_FIGURES = msgspec.json.Decoder(_Figures, strict=False)
+_INFO = msgspec.json.Decoder(_Info | None, strict=False)
+
+
+class _CodexCounts(CountsAlone):
+    def usage(self, raw_usage: bytes) -> Usage:
+        counts = _COUNTS.decode(raw_usage)
+        reads, writes = counts.cached_input_tokens, counts.cache_write_input_tokens
+        return token_usage(
+            counts.input_tokens,
+            {"cache_read": reads, "cache_write": writes},
+            counts.output_tokens,
+            {},
+            counts.reasoning_output_tokens,
+            unproved=check_total(counts.total_tokens, counts.input_tokens, counts.output_tokens),
+        )
+
+
+_ENDPOINT = Endpoint(api="responses", path="/v1/responses", format=_CodexCounts)
+
+
+class CodexLog(AgentLog):
+    agent = "codex"
+    decoder = msgspec.json.Decoder(_Entry)
+
+    provider: str = "openai"
+    model: str | None = None
+    tier: str | None = None
+    is_fork: bool = False
+    # The session whose opening a fork would copy next.
+    ancestor: str | None = None
+    total: _Figures | None = None
+    last_count: _Telling | None = None
+    unpaired: list[_Telling] = []
+    turn_has_record: bool = False
+
+    def read_entry(self, entry: _Entry) -> tuple[Logged, ...] | None:
+        kind, payload = entry.type, entry.payload
+        if payload is None or kind not in _ENTRY_TYPES:
+            return None
+        if not self.tags.others:
+            self.begin_session(None, None)
+        if kind == "token_count" or payload.type == "token_count":
+            return self._read_count(entry.timestamp, _INFO.decode(payload.info))
+        if kind == "token_usage_record":
+            return self._read_record(entry.timestamp, payload)
+        if kind == "turn_context":
+            self.model, self.turn_has_record = short_name(payload.model) or self.model, False
+        elif kind == "session_meta":
+            self._read_opening(payload)
+        elif payload.type == "thread_settings_applied":
+            settings = _SETTINGS.decode(payload.thread_settings)
+            if settings and settings.service_tier is not msgspec.UNSET:
+                tier = tier_named(settings.service_tier)
+                self.tier = "priority" if tier == "fast" else tier
+        return ()
+
+    def _read_opening(self, opening: _Payload) -> None:
+        session, parent = short_name(opening.id), short_name(opening.forked_from_id)
+        if session and session == self.tags.session:
+            return
+        if not session or session != self.ancestor:
+            self.begin_session(session, opening.cwd)
+            # Any other name is the user's own for a way to OpenAI, such as through a proxy.
+            named = short_name(opening.model_provider)
+            self.provider = named if named and named in PROVIDERS else "openai"
+            self.is_fork, self.unpaired = bool(parent), []
+            self.model = self.tier = self.total = self.last_count = None
+        self.ancestor = parent
+
+    def _read_record(self, timestamp: object, payload: _Payload) -> tuple[Logged, ...]:
+        usage, response_id = present(payload.usage), short_name(payload.response_id)
+        if not (usage and response_id):
+            return ()  # Its count tells the call.
+        figures, self.turn_has_record = _FIGURES.decode(usage), True
+        if not PROVIDERS[self.provider].has_unique_ids:
+            response_id = f"{response_id}/{figures.input_tokens}/{figures.output_tokens}"
+        record = _Telling(figures, logged_time(timestamp), response_id)
+        count = self._pair(record)
+        tellings = [record, replace(count, response_id=response_id)] if count else [record]
+        return tuple(self._logged(telling, usage) for telling in tellings)
+
+    def _read_count(self, timestamp: object, info: _Info | None) -> tuple[Logged, ...]:
+        if info is None:  # Only the rate limits have changed.
+            return ()
+        self.model = self.model or short_name(info.model)
+        total, usage = info.total_token_usage, present(info.last_token_usage)
+        before, self.total = self.total, total or self.total
+        if total and total == before:
+            last = self.last_count
+            is_repeat = last and usage and _FIGURES.decode(usage) == last.figures
+            return (self._logged(last, usage),) if last and usage and is_repeat else ()
+        usage = usage or self._growth(before, total)
+        figures = _FIGURES.decode(usage) if usage else _Figures()
+        if not usage or not (figures.input_tokens or figures.output_tokens):
+            return ()  # An estimate of the context's size, as after a compaction.
+        time_ms = logged_time(timestamp)
+        key = f"{astuple(figures)} {astuple(total) if total else time_ms}"
+        count = _Telling(figures, time_ms, key=key)
+        latest = self.unpaired[-1] if self.unpaired and self.turn_has_record else None
+        record = self._pair(count)
+        if not record and latest and latest.response_id:  # They disagree, and the record stands.
+            del self.unpaired[-2:]
+            record, usage = latest, msgspec.json.encode(latest.figures)
+        if record:
+            count = replace(record, time_ms=time_ms, key=key)
+        self.last_count = count
+        return (self._logged(count, usage),)
+
+    def _growth(self, before: _Figures | None, total: _Figures | None) -> bytes | None:
+        """A call's counts where only the running total is given."""
+        if total is None or (before is None and self.is_fork):  # Then it is the parent's.
+            return None
+        pairs = zip(astuple(total), astuple(before or _Figures()), strict=True)
+        growth = [now - then for now, then in pairs]
+        return msgspec.json.encode(_Figures(*growth) if min(growth) >= 0 else total)
+
+    def _pair(self, telling: _Telling) -> _Telling | None:
+        """The other telling of the same call, if it has come; if not, this one waits for it."""
+        for at, other in enumerate(self.unpaired):
+            if other.figures == telling.figures and bool(other.key) != bool(telling.key):
+                return self.unpaired.pop(at)
+        self.unpaired = [*self.unpaired[1 - _MOST_UNPAIRED :], telling]
+        return None
+
+    def _logged(self, telling: _Telling, usage: bytes) -> Logged:
+        return Logged(
+            f"{self.agent} {telling.key or telling.response_id}",
+            # A fork's copy may lack the record, and the turn that names the model.
+            2 * bool(telling.response_id) + bool(self.model),
+            telling.time_ms,
+            self.tags,
+            self.provider,
+            _ENDPOINT,
+            usage,
+            self.model,
+            telling.response_id,
+            tier=self.tier,
+        )

@@ -1,0 +1,151 @@
+"""What the logs of all agents share: a call as a log tells it, and its way into a record."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PureWindowsPath
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.metering.digests import digest
+from tokenbook.metering.response_meter import ResponseMeter
+from tokenbook.metering.tags import UNTAGGED, Tags, tags_from
+from tokenbook.model.call import FIRST_RESULT, Call
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import call_time_ms
+from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.registry import PROVIDERS
+from tokenbook.wire.counts import MAX_COUNT
+from tokenbook.wire.decoding import BAD_JSON, decode
+from tokenbook.wire.format import Format, ResponseContext
+from tokenbook.wire.names import short_name
+from tokenbook.wire.reading import reading_of
+from tokenbook.wire.request import UNREAD
+from tokenbook.wire.routes import Endpoint
+
+# A field, not text that quotes one: there the closing quote would be escaped.
+_COUNT = re.compile(rb'okens?(?:Count)?"\s*:\s*(?:[1-9]|\{\s*"\w+"\s*:\s*[1-9])')
+_KIND_OF_COUNT = re.compile(rb'"(?:(?:input|output|prompt|completion)_?[tT]|t)$')
+
+
+class Logged(msgspec.Struct, frozen=True, gc=False):
+    """One telling of a call. Logs tell most calls several times, so it is not priced yet."""
+
+    # The same in every telling, in any file.
+    key: str
+    # Of two tellings the higher rank is kept, and then the earlier time.
+    rank: int
+    time_ms: int
+    tags: Tags
+    provider: str
+    endpoint: Endpoint
+    # What the endpoint's format reads.
+    body: bytes
+    model: str | None = None
+    response_id: str | None = None
+    request_id: str | None = None
+    tier: str | None = None
+    # Why the counts are only a lower bound.
+    doubt: str | None = None
+
+    def outranks(self, other: "Logged") -> bool:
+        return (self.rank, other.time_ms) > (other.rank, self.time_ms)
+
+    def echoes(self, earlier: "Logged") -> bool:
+        return (
+            self.response_id is not None
+            and self.time_ms >= earlier.time_ms
+            and replace(self, key=earlier.key, time_ms=earlier.time_ms) == earlier
+        )
+
+    def record(self, book: PriceBook, billing: str) -> Call:
+        endpoint, doubt = self.endpoint, self.doubt
+        assert endpoint.format
+        reply = endpoint.format(ResponseContext(self.provider, endpoint.path))
+        reply.model, reply.response_id, reply.tier = self.model, self.response_id, self.tier
+        try:
+            reply.read_whole(self.body)
+        except BAD_JSON:
+            doubt = "the log's copy of the reply is damaged"
+        capture = ResponseMeter(book, PROVIDERS[self.provider], endpoint, UNREAD)
+        capture.request_id = self.request_id
+        call_id = digest(self.key.encode())
+        start = capture.start_record(call_id, self.time_ms, "import", self.tags)
+        start = replace(start, retold=True, billing=billing)
+        record = capture.result(start, reading_of(reply, doubt), FIRST_RESULT + self.rank)
+        assert record
+        if self.response_id and not record.response_id:  # It is what joins the two tellings.
+            return replace(record, response_id=self.response_id)
+        return record
+
+
+def records_of(book: PriceBook, billing: str, tellings: Iterable[Logged]) -> list[Call]:
+    """A call that is told under two keys in a row, as Codex does, is priced once."""
+    records: list[Call] = []
+    last = None
+    for logged in tellings:
+        if last and logged.echoes(last):
+            call_id = digest(logged.key.encode())
+            records.append(replace(records[-1], id=call_id, time_ms=logged.time_ms))
+        else:
+            records.append(logged.record(book, billing))
+        last = logged
+    return records
+
+
+class CountsAlone(Format):
+    """For a log that keeps a reply's counts under names of its own, and nothing else of it."""
+
+    def read_whole(self, body: bytes) -> None:
+        self.raw_usage, self.complete = body, True
+
+
+class AgentLog(msgspec.Struct, omit_defaults=True):
+    """Reads one file's lines in order. Its fields are all that it needs to go on later."""
+
+    agent: ClassVar[str]
+    decoder: ClassVar[msgspec.json.Decoder[Any]]
+
+    tags: Tags = UNTAGGED
+
+    def read(self, line: bytes) -> tuple[Logged, ...] | None:
+        """None for a line that is not this agent's."""
+        try:
+            entry = decode(self.decoder, line)
+        except BAD_JSON:
+            return None
+        try:
+            return self.read_entry(entry)
+        except BAD_JSON as error:
+            raise InputError(f"this is not usage as {self.agent} logs it: {error}") from None
+
+    def read_entry(self, entry: Any) -> tuple[Logged, ...] | None:
+        raise NotImplementedError
+
+    def begin_session(self, session: object, folder: object) -> None:
+        # A Windows path takes either separator.
+        project = PureWindowsPath(folder).name if isinstance(folder, str) else None
+        names = {"agent": self.agent, "session": session, "project": project}
+        self.tags = tags_from({name: short_name(value) for name, value in names.items()})
+
+
+def has_counts(text: bytes) -> bool:
+    """Whether this JSON counts a call's tokens, under any entry's name."""
+    # The literal start makes the search fast; what precedes it is checked only at a hit.
+    return any(
+        _KIND_OF_COUNT.search(text, max(found.start() - 16, 0), found.start())
+        for found in _COUNT.finditer(text)
+    )
+
+
+def logged_time(timestamp: object) -> int:
+    time_ms = call_time_ms(timestamp)
+    if time_ms is None:
+        raise InputError("the call has no `timestamp` with a time zone")
+    return time_ms
+
+
+def size_of(*counts: object) -> int:
+    """For a rank alone: a count that cannot be true is judged when the call is read."""
+    return sum([count for count in counts if type(count) is int and 0 < count <= MAX_COUNT])

@@ -1,0 +1,200 @@
+"""An exchange is one recorded request and its reply. This turns one into calls."""
+
+import base64
+import json
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.config.logs import ErrorLogger
+from tokenbook.metering.digests import digest, numbered
+from tokenbook.metering.prompts import prompts_of
+from tokenbook.metering.response_meter import ResponseMeter
+from tokenbook.metering.tags import UNTAGGED, tags_from
+from tokenbook.metering.targets import find_target
+from tokenbook.model.call import Call
+from tokenbook.model.errors import InputError, LedgerError
+from tokenbook.model.periods import call_time_ms, now_ms
+from tokenbook.pricing.book import PriceBook
+from tokenbook.wire.decoding import BAD_JSON, decode
+from tokenbook.wire.prompt import PROMPTED_APIS, PromptedRequest, read_with_prompt
+from tokenbook.wire.request import UNREAD, Request, key_fingerprint, request_from
+from tokenbook.wire.request_details import (
+    DETAILED_APIS,
+    detailed_request,
+    page_count,
+    read_detailed_request,
+)
+
+
+class Exchange(msgspec.Struct, gc=False):
+    url: str
+    status: Annotated[int, msgspec.Meta(ge=100, le=599)]
+    method: str = "POST"
+    request: Any = None
+    headers: dict[str, Any] | None = None
+    body: str | dict[str, Any] | list[Any] | None = None
+    body_base64: str | None = None
+    time: Any = None
+    tags: dict[str, Any] | None = None
+    pages: Any = None
+
+
+_EXCHANGE = msgspec.json.Decoder(Exchange, strict=False)
+
+
+def parse_exchange(given: str | bytes | Mapping[str, Any]) -> Exchange:
+    try:
+        if isinstance(given, (str, bytes)):
+            return decode(_EXCHANGE, given.encode() if isinstance(given, str) else given)
+        return msgspec.convert(given, Exchange, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"this is not an exchange: {error}") from None
+    except UnicodeError:
+        raise InputError("this is not UTF-8 text; save the file again as UTF-8") from None
+    except BAD_JSON as error:
+        raise InputError(f"this is not one whole JSON object: {error}") from None
+
+
+class ExchangeMeter:
+    def __init__(
+        self, book: PriceBook, fallback_account: str | None = None, home: Path | None = None
+    ) -> None:
+        """With no `fallback_account`, a record that cannot know its account says so.
+
+        With no `home`, nothing is kept of a prompt.
+        """
+        self.book, self._fallback_account, self._home = book, fallback_account, home
+        self._complaint = ErrorLogger(logging.getLogger(__name__))
+        self._locate = lru_cache(maxsize=1024)(partial(find_target, book.settings.accounts()))
+
+    def records(self, exchange: Exchange, occurrences: Counter[str] | None = None) -> list[Call]:
+        """`occurrences` tells apart equal lines of one file that have no reply id."""
+        address, _, query = exchange.url.partition("?")
+        target = self._locate(exchange.method, address)
+        endpoint = target.endpoint
+        if endpoint is None:
+            return []
+        headers = {name.lower(): str(value) for name, value in (exchange.headers or {}).items()}
+        body = _body(exchange)
+        if exchange.body is not None:
+            headers.pop("content-encoding", None)  # Text has been decompressed already.
+        capture = ResponseMeter(
+            self.book, target.provider, endpoint, _request(exchange, endpoint.api)
+        )
+        capture.begin_reply(exchange.status, headers)
+        if reader := capture.reader:
+            reader.feed(body)
+            reader.close(cut=False)
+        reading = capture.reading()
+
+        time_ms: int | None
+        if exchange.time is not None and exchange.time != "":
+            time_ms, capture.trusts_reply_time = _stated_time(exchange.time), False
+        else:
+            time_ms = _header_time(headers["date"]) if "date" in headers else None
+            time_ms = time_ms or call_time_ms(reading.created)
+        tags = tags_from(exchange.tags) if exchange.tags else UNTAGGED
+        # Of the content, not the line, so that a file saved again by another tool adds nothing.
+        identity = target.provider.name, endpoint.path, exchange.status, time_ms, tags
+        if target.provider.unique_id(reading.response_id, is_live=False):
+            # The merge finds a reply that has an id; this need only differ for another record.
+            said = reading.response_id, reading.raw_usage, reading.usage_status, reading.expires_ms
+            name = digest(_encode((identity, said)))
+        else:
+            content = _encode((identity, exchange.request, headers), "deterministic")
+            name = numbered(digest(content + body), occurrences, time_ms)
+        start = capture.start_record(
+            name if time_ms is None else f"{time_ms:011x}{name[:13]}",
+            time_ms or now_ms(),
+            "import",
+            tags,
+            account=target.account or self._fallback_account,
+            region=target.region,
+            key=key_fingerprint(None, query) if query else None,
+        )
+        if time_ms is None:
+            start = replace(start, price_time_ms=None)
+        if (home := self._home) and endpoint.creates and endpoint.api in PROMPTED_APIS:
+            sent, settings = _as_sent(exchange.request, endpoint.api), self.book.settings.bodies
+            if type(asked := read_with_prompt(endpoint.api, sent)) is PromptedRequest:
+                start = replace(start, prefixes=prompts_of(home).prefixes(asked, settings))
+            if settings.stores(start.feature):
+                from tokenbook.metering.transcripts import Recording
+
+                recording = Recording(home, settings, endpoint, sent, {}, query)
+                recording.add(body)
+                with self._complaint.about(LedgerError):  # The call is booked all the same.
+                    recording.store(start, capture)
+        record = capture.result(start, reading)
+        parts = capture.take_parts(start) if endpoint.api == "batch" else []
+        return [record, *parts] if record else parts
+
+
+def _request(exchange: Exchange, api: str) -> Request:
+    given = exchange.request
+    if isinstance(given, dict):
+        request = detailed_request(api, given) if api in DETAILED_APIS else request_from(given)
+    elif isinstance(given, str):
+        request = read_detailed_request(api, given.encode(errors="replace"))
+    else:
+        request = UNREAD
+    return request if exchange.pages is None else replace(request, pages=page_count(exchange.pages))
+
+
+def _as_sent(request: Any, api: str) -> bytes:
+    """An object has lost its spelling. It gets that of the provider's own Python SDK."""
+    if isinstance(request, str):
+        return request.encode(errors="replace")
+    if not isinstance(request, dict):
+        return b""
+    if api in ("generate_content", "converse"):
+        with suppress(RecursionError):
+            return json.dumps(request).encode()
+    return _encode(request)
+
+
+def _body(exchange: Exchange) -> bytes:
+    if isinstance(exchange.body, str):
+        return exchange.body.encode(errors="replace")
+    if exchange.body is not None:
+        return _encode(exchange.body)
+    if exchange.body_base64 is None and exchange.status < 300:
+        raise InputError('there is no `body` or `body_base64`; write an empty one as ""')
+    try:
+        return base64.b64decode(exchange.body_base64 or "")
+    except ValueError:
+        raise InputError("`body_base64` is not base64") from None
+
+
+def _encode(value: object, order: Any = None) -> bytes:
+    try:
+        return msgspec.json.encode(value, order=order)
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"the exchange holds something that is not JSON: {error}") from None
+
+
+def _header_time(date_header: str) -> int | None:
+    with suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(date_header)
+        return call_time_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+    return None
+
+
+def _stated_time(value: object) -> int:
+    time_ms = call_time_ms(value)
+    if time_ms is None:
+        raise InputError(
+            f"`time` {repr(value)[:40]} is not a call's time with its time zone; "
+            "write it like 2026-12-20T12:00:00Z or 2026-12-20T21:00:00+09:00"
+        )
+    return time_ms

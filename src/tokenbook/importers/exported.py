@@ -1,0 +1,152 @@
+"""A line of our own export: a call's public fields, and under `ledger` what restores it.
+
+    if is_exported(line):
+        restored = restore(line)
+        with store.writing():
+            store.add([*restored.records, *restored.settled])
+            store.add_reprices(restored.reprices)
+
+Both writes can be repeated, and batched over many lines. A line is always one call, however many
+records it has. Nothing in it is priced again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tokenbook.ledger.retention.tombstones import marks_in
+from tokenbook.ledger.rows import Reprice
+from tokenbook.model.call import DEFAULT_ACCOUNT, PUBLIC_FIELDS, Call
+from tokenbook.model.errors import InputError
+from tokenbook.model.merge import Row, lost
+from tokenbook.model.periods import call_time_ms
+from tokenbook.wire.decoding import ABSENT, BAD_JSON
+
+FORMAT_VERSION = 1
+# Far above any true figure, and low enough that the store's sums cannot overflow.
+_MAX_NUMBER = 2**53
+_PUBLIC = (*PUBLIC_FIELDS, "charges", "raw_usage")
+
+
+class Restored(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    # What the call is merged from.
+    records: Sequence[Call]
+    reprices: Sequence[Reprice] = ()
+    # The records of batch jobs that have ended. They are no calls, so they ride with one.
+    settled: Sequence[Call] = ()
+
+
+class _Version(msgspec.Struct, gc=False):
+    tokenbook: msgspec.Raw = ABSENT
+
+
+class _Line(msgspec.Struct, gc=False):
+    ledger: Restored
+
+
+_IN_FLIGHT = "the call was in flight when it was exported"
+_VERSION = msgspec.json.Decoder(_Version)
+_LINE = msgspec.json.Decoder(_Line)
+_FIELDS = msgspec.json.Decoder(dict[str, Any])
+_encode = msgspec.json.Encoder().encode
+
+
+def exported(row: Row, reprices: Sequence[Reprice], settled: Sequence[Call]) -> dict[str, Any]:
+    kept = Restored(row.records or (row.call,), reprices or (), settled or ())
+    return {"tokenbook": FORMAT_VERSION, **row.call.to_json(), "ledger": kept}
+
+
+def is_exported(line: bytes) -> bool:
+    """Whether `restore` is the one to read this line. It never raises."""
+    try:
+        return b'"tokenbook"' in line and _VERSION.decode(line).tokenbook != ABSENT
+    except BAD_JSON:
+        return line.startswith(b'{"tokenbook":')
+
+
+def restore(line: bytes) -> Restored:
+    """Raises InputError for a line that is damaged, edited, or from a newer tokenbook."""
+    try:
+        stated = _FIELDS.decode(line)
+        _check_version(stated.get("tokenbook"))
+        restored = _LINE.decode(line).ledger
+        for record in (*restored.records, *restored.settled):
+            _check_record(record)
+        for change in restored.reprices:
+            _check_numbers(change)
+        _check_agreement(stated, restored.records)
+    except BAD_JSON as error:
+        raise InputError(f"this line of an export is damaged: {error}") from None
+    # Its journal stayed behind, so nothing here would ever end a call that was in flight.
+    records = [lost(r, _IN_FLIGHT) if r.writer else r for r in restored.records]
+    return msgspec.structs.replace(restored, records=records)
+
+
+def _check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise InputError("`tokenbook` is not the number of an export format")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"a newer tokenbook exported this, in format {version}; upgrade tokenbook to import it"
+        )
+
+
+def _check_record(record: Call) -> None:
+    if not (record.id and record.id.isprintable()):
+        raise _edited("a record has no usable id")
+    _check_numbers(record)
+    times = record.time_ms, record.recorded_ms, record.price_time_ms or record.time_ms
+    if any(call_time_ms(time_ms) != time_ms for time_ms in times):
+        raise _edited("a record's time cannot be a call's")
+    _check_marks(record)
+    for charge in record.charges:
+        _check_numbers(charge)
+    if (record.cost_nanos or 0) != sum(charge.cost_nanos or 0 for charge in record.charges):
+        raise _edited("a record's cost is not the sum of its charges")
+    if (record.cost_nanos is None) != (record.cost_status == "unknown"):
+        raise _edited("a record's cost does not go with its status")
+
+
+def _check_marks(record: Call) -> None:
+    try:
+        marks = marks_in(record)
+    except (ValueError, msgspec.DecodeError):
+        raise _edited("a record's marks cannot be read") from None
+    if any(not (-(2**63) <= mark < 2**63 and 0 <= detail < 2**63) for mark, detail in marks):
+        raise _edited("a record's marks are out of range")
+    if record.summarizes is not None and not 0 < record.summarizes <= len(marks):
+        raise _edited("a summary does not mark each of its calls")
+
+
+def _check_numbers(fields: msgspec.Struct) -> None:
+    for value in msgspec.structs.astuple(fields):
+        if type(value) is int and not 0 <= value < _MAX_NUMBER:
+            raise _edited(f"{str(value)[:30]} is out of range")
+
+
+def _check_agreement(stated: dict[str, Any], records: Sequence[Call]) -> None:
+    """The records are what is restored, so an edit to the fields beside them would be lost.
+
+    A field may come from any record: the merge is not run, as its rules may have changed since.
+    """
+    if not records:
+        raise _edited("it has no records")
+    unexplained = [name for name in _PUBLIC if name in stated]
+    for record in records:
+        fields = record.to_json() | {"account": record.account or DEFAULT_ACCOUNT}
+        own = _FIELDS.decode(_encode(fields))
+        unexplained = [name for name in unexplained if _differ(name, stated[name], own[name])]
+    if unexplained:
+        raise _edited(f"`{unexplained[0]}` differs from the records under `ledger`")
+
+
+def _differ(name: str, stated: object, own: object) -> bool:
+    if stated == own:
+        return False
+    # Tools that read a time write it again in their own way.
+    return name not in ("time", "recorded_at") or call_time_ms(stated) != call_time_ms(own)
+
+
+def _edited(fault: str) -> InputError:
+    return InputError(f"this line of an export has been changed: {fault}; export it again")

@@ -1,0 +1,104 @@
+"""What a span says of a call, under the names of the GenAI conventions, old and new."""
+
+from functools import lru_cache
+
+from tokenbook.metering.tags import Tags, tags_from
+from tokenbook.wire.formats.span_usage import USAGE_ATTRIBUTES
+from tokenbook.wire.names import short_name
+from tokenbook.wire.otlp import Attributes, Span
+
+OPERATION = ("gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")
+PROVIDER = ("gen_ai.provider.name", "gen_ai.system")
+ASKED_MODEL, SERVED_MODEL = ("gen_ai.request.model",), ("gen_ai.response.model",)
+REPLY_ID = ("gen_ai.response.id",)
+REQUEST_ID = ("anthropic.request.id", "aws.request_id")
+FINISH_REASON = ("anthropic.message.stop_reason", "gen_ai.response.finish_reasons")
+_TIER_PREFIXES = ("openai", "gen_ai.openai", "anthropic")
+ASKED_TIER = tuple(f"{prefix}.request.service_tier" for prefix in _TIER_PREFIXES)
+SERVED_TIER = tuple(f"{prefix}.response.service_tier" for prefix in _TIER_PREFIXES)
+HOST, PORT = ("server.address",), ("server.port",)
+ERROR = ("error.type",)
+STATUS = ("http.response.status_code", *ERROR)
+RESENDS = ("http.request.resend_count",)
+SECONDS_TO_FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
+
+_OWN_TAG_PREFIX = "tokenbook.tag."
+_TAGS = {
+    "feature": ("tokenbook.feature",),
+    "user": ("tokenbook.user", "user.id", "enduser.id"),
+    "session": ("tokenbook.session", "gen_ai.conversation.id", "session.id"),
+    "agent": ("gen_ai.agent.name",),
+    "service": ("service.name",),
+    "environment": ("deployment.environment.name", "deployment.environment"),
+}
+# fmt: off
+_WANTED = USAGE_ATTRIBUTES.union(
+    OPERATION, PROVIDER, ASKED_MODEL, SERVED_MODEL, REPLY_ID, REQUEST_ID, FINISH_REASON, ASKED_TIER,
+    SERVED_TIER, HOST, PORT, STATUS, RESENDS, [SECONDS_TO_FIRST_CHUNK], *_TAGS.values(),
+)
+_API_OF_OPERATION = {
+    "chat": "chat", "generate_content": "generate_content", "text_completion": "completions",
+    "completion": "completions", "embeddings": "embeddings", "embedding": "embeddings",
+    "image_generation": "images", "transcription": "transcription",
+}
+_WRAPPER_WORDS = ("agent", "tool", "workflow", "chain", "task", "retriev")
+_PROVIDER_NAMES = {
+    "gemini": ("gcp.gemini", "gcp.gen_ai", "google", "google-gla", "google_genai",
+               "google.generative-ai"),
+    "vertex": ("gcp.vertex_ai", "vertex_ai", "vertexai", "google-cloud", "google-vertex"),
+    "bedrock": ("aws.bedrock", "aws", "aws_bedrock", "amazon-bedrock"),
+    "azure": ("azure.ai.openai", "azure.ai.inference", "az.ai.openai", "az.ai.inference"),
+    "xai": ("x_ai", "grok"),
+    "mistral": ("mistral_ai", "mistralai"),
+    "together": ("togetherai",),
+    "openai": ("openai.chat", "openai.responses"),
+    "anthropic": ("anthropic.messages",),
+}
+# fmt: on
+
+
+def is_wanted(name: str) -> bool:
+    return name in _WANTED or name.startswith(_OWN_TAG_PREFIX)
+
+
+def text(attributes: Attributes, names: tuple[str, ...]) -> str | None:
+    for name in names:
+        if name in attributes and (value := short_name(attributes[name])):
+            return value
+    return None
+
+
+def number(attributes: Attributes, names: tuple[str, ...]) -> int | None:
+    """A small whole number, which some libraries give as text."""
+    given = (str(attributes[name]) for name in names if name in attributes)
+    return next((int(each) for each in given if each.isdecimal() and len(each) < 7), None)
+
+
+def api_of(attributes: Attributes) -> str | None:
+    """None for a span that is no call to a model, though it may repeat the usage of some."""
+    operation = (text(attributes, OPERATION) or "").lower()
+    if operation in _API_OF_OPERATION:
+        return _API_OF_OPERATION[operation]
+    if any(word in operation for word in _WRAPPER_WORDS) or USAGE_ATTRIBUTES.isdisjoint(attributes):
+        return None
+    return "chat" if text(attributes, SERVED_MODEL + ASKED_MODEL + PROVIDER) else None
+
+
+@lru_cache(maxsize=256)
+def provider_called(spelling: str | None) -> str:
+    name = (spelling or "unknown").lower()
+    return next((ours for ours, theirs in _PROVIDER_NAMES.items() if name in theirs), name)
+
+
+def tags_of(span: Span) -> Tags:
+    """The span's own outrank its resource's. Raises InputError for ones that cannot be stored."""
+    known = span.resource | span.attributes
+    given = {
+        tag: known[name] for tag, names in _TAGS.items() for name in names[::-1] if name in known
+    }
+    if str(given.get("service")).startswith("unknown_service"):
+        del given["service"]
+    for name, value in known.items():
+        if name.startswith(_OWN_TAG_PREFIX):
+            given[name.removeprefix(_OWN_TAG_PREFIX)] = value
+    return tags_from({tag: str(v) if isinstance(v, float) else v for tag, v in given.items()})

@@ -1,0 +1,157 @@
+"""Turns the spans of model calls into priced records."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+from yarl import URL
+
+from tokenbook.config.settings import Settings
+from tokenbook.importers.spans import attributes as named
+from tokenbook.importers.spans.attributes import number, text
+from tokenbook.importers.spans.nesting import Nesting, inner_first
+from tokenbook.metering.digests import digest
+from tokenbook.metering.response_meter import ResponseMeter
+from tokenbook.metering.tags import UNTAGGED, Tags
+from tokenbook.model.call import Call
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import DAY_MS, call_time_ms, now_ms
+from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.registry import Provider, identify_host, provider_named
+from tokenbook.wire.format import ResponseContext
+from tokenbook.wire.formats.span_usage import SpanUsage, usage_json
+from tokenbook.wire.names import error_name, short_name, tier_named
+from tokenbook.wire.otlp import Attributes, Span
+from tokenbook.wire.reading import UsageResult, reading_of
+from tokenbook.wire.request import Request
+from tokenbook.wire.routes import Endpoint
+
+_NO_TIER = "the span names no tier, so the standard one is taken"
+_NO_EXTRAS = "a span may not show tool fees, speed or region"
+_NO_ID = "the span has no reply id, so it would not be joined to the same call seen live"
+
+
+class Complaints:
+    """What to tell the sender of an export that was not taken whole."""
+
+    def __init__(self) -> None:
+        self.rejected = 0
+        self.message = ""
+
+
+class SpanMeter:
+    """For one thread at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._nesting = Nesting()
+        self._regions = {a.path_name: a.settings.region for a in settings.accounts()}
+        self._configured: dict[tuple[str | None, int | None], set[Provider]] = {}
+        for account in settings.accounts():
+            if account.settings.base_url:
+                url = URL(account.settings.base_url)
+                self._configured.setdefault((url.host, url.port), set()).add(account.provider)
+
+    def records(
+        self,
+        book: PriceBook,
+        spans: list[Span],
+        is_this_server: Callable[[str, int | None], bool],
+        complaints: Complaints,
+    ) -> Iterator[Call]:
+        known = []
+        for span in spans:
+            if span.trace_id.strip("0") and span.span_id.strip("0"):
+                known.append(span)
+            elif named.api_of(span.attributes):
+                complaints.rejected += 1
+                complaints.message = "a span needs a trace id and a span id"
+        for span in inner_first(known):
+            api = named.api_of(span.attributes)
+            call = self._record(book, span, api, _tags(span, complaints)) if api else None
+            # The proxy has a better record of what was sent through it, reply id or not.
+            if self._nesting.counts(span, call) and not is_this_server(*_address(span.attributes)):
+                assert call is not None
+                yield call
+
+    def _record(self, book: PriceBook, span: Span, api: str, tags: Tags) -> Call:
+        said = span.attributes
+        provider, region = self._provider(said)
+        asked = Request(text(said, named.ASKED_MODEL), service_tier=text(said, named.ASKED_TIER))
+        capture = ResponseMeter(book, provider, Endpoint(api, "", None), asked)
+        time_ms = call_time_ms(span.start_ns // 10**6)
+        name = digest(f"{span.trace_id} {span.span_id}".encode())
+        resends = number(said, named.RESENDS)
+        start = capture.start_record(
+            f"{time_ms:011x}{name[:13]}" if time_ms else name,
+            time_ms or now_ms(),
+            "otel",
+            tags,
+            region=self._regions.get(provider.name) or region,
+            client=short_name(span.scope),
+            attempt=resends and resends + 1,
+        )
+        status = number(said, named.STATUS)
+        if status and 100 <= status < 600:
+            capture.begin_reply(status, {"x-request-id": text(said, named.REQUEST_ID) or ""})
+        reading = _reading(span, api, provider, asked)
+        if reading.raw_usage is None and capture.reader:  # It was turned down.
+            reading = replace(capture.reading(), error=reading.error or "error")
+        first_chunk = said.get(named.SECONDS_TO_FIRST_CHUNK)
+        record = capture.result(
+            replace(start, retold=True, price_time_ms=time_ms),
+            reading,
+            latency_ms=_duration_ms((span.end_ns - span.start_ns) // 10**6) if time_ms else None,
+            first_token_ms=_duration_ms(first_chunk * 1000) if type(first_chunk) is float else None,
+        )
+        assert record is not None
+        return record
+
+    def _provider(self, said: Attributes) -> tuple[Provider, str | None]:
+        """The host says more than the name, which is often that of the SDK's maker."""
+        host, port = _address(said)
+        provider, region = identify_host(host, port) if host else (None, None)
+        configured = self._configured.get((host, port or 443), ())
+        if len(configured) == 1:
+            (provider,) = configured
+        return provider or provider_named(named.provider_called(text(said, named.PROVIDER))), region
+
+
+def _reading(span: Span, api: str, provider: Provider, asked: Request) -> UsageResult:
+    said = span.attributes
+    known = SpanUsage(ResponseContext(provider.name), api, span.scope)
+    # On Bedrock only the model that was asked for tells a global one from a dearer regional one.
+    is_priced_as_asked = provider.name == "bedrock" and asked.model
+    known.model = None if is_priced_as_asked else text(said, named.SERVED_MODEL)
+    known.response_id = text(said, named.REPLY_ID)
+    known.tier = tier_named(text(said, named.SERVED_TIER))
+    known.finish_reason = text(said, named.FINISH_REASON)
+    if span.has_failed:
+        known.error = error_name({"type": (text(said, named.ERROR) or "").rpartition(".")[2]})
+    if usage := usage_json(said):
+        known.read_whole(usage)
+    reading = reading_of(known)
+    if not reading.usage.items:
+        return reading
+    assumed = [reading.assumption]
+    if api != "embeddings":
+        assumed += [None if known.tier or asked.tier else _NO_TIER, _NO_EXTRAS]
+    return replace(
+        reading,
+        assumption="; ".join(filter(None, assumed)) or None,
+        note=reading.note or (None if reading.response_id else _NO_ID),
+    )
+
+
+def _address(said: Attributes) -> tuple[str, int | None]:
+    return (text(said, named.HOST) or "").lower(), number(said, named.PORT)
+
+
+def _duration_ms(value: float) -> int | None:
+    return round(value) if 0 <= value < 30 * DAY_MS else None
+
+
+def _tags(span: Span, complaints: Complaints) -> Tags:
+    try:
+        return named.tags_of(span)
+    except InputError as error:  # The call was paid for all the same.
+        complaints.message = complaints.message or f"a call is recorded untagged: {error}"
+        return UNTAGGED

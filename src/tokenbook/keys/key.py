@@ -1,0 +1,71 @@
+"""A key that tokenbook issued, as it is stored: everything but the secret."""
+
+import hashlib
+import os
+import re
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import msgspec
+
+from tokenbook.model.periods import from_ms
+
+PREFIX = "tbk_"
+# For a caller whose API key is a provider's.
+KEY_HEADER = "x-tokenbook-key"
+SECRET = re.compile(PREFIX + "[0-9a-f]{48}")
+# A "calls" key may also send rows and spans, which is all that a "ledger" key may do.
+Use = Literal["calls", "ledger", "dashboard"]
+Grant = Literal["files", "stored", "batches", "lookups"]
+State = Literal["active", "expired", "revoked"]
+
+_GOOGLE_PARENT = re.compile(r"^(projects/[^/]+/locations/[^/]+/)?(publishers/[^/]+/)?models/")
+
+
+def new_secret() -> str:
+    return PREFIX + os.urandom(24).hex()
+
+
+def hash_of(secret: str) -> str:
+    """A fast hash is enough: 192 random bits cannot be guessed."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+# An unknown field may be a restriction that this version would pass over.
+class Key(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    hash: str
+    # Seals what the key's holder carries for us and must not change.
+    salt: str = msgspec.field(default_factory=lambda: os.urandom(32).hex())
+    use: Use = "calls"
+    created_ms: int
+    expires_ms: int | None = None
+    revoked_ms: int | None = None
+    tags: dict[str, str] = {}
+    # Accounts, by the name that starts a path, and patterns of model names. Empty is all.
+    providers: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    grants: tuple[Grant, ...] = ()
+
+    def state(self, time_ms: int) -> State:
+        if self.revoked_ms is not None:
+            return "revoked"
+        return "expired" if self.expires_ms is not None and time_ms >= self.expires_ms else "active"
+
+    def allows_account(self, path_name: str) -> bool:
+        return not self.providers or path_name in self.providers
+
+    def allows_model(self, model: str) -> bool:
+        name, *patterns = (_GOOGLE_PARENT.sub("", text) for text in (model, *self.models))
+        return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    def to_json(self, time_ms: int) -> dict[str, Any]:
+        times = {"created": self.created_ms, "expires": self.expires_ms, "revoked": self.revoked_ms}
+        return (
+            {"name": self.name, "state": self.state(time_ms)}
+            | {
+                name: getattr(self, name)
+                for name in ("use", "tags", "providers", "models", "grants")
+            }
+            | {f"{name}_at": ms and from_ms(ms) for name, ms in times.items()}
+        )

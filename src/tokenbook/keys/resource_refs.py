@@ -1,0 +1,158 @@
+"""The models, files and stored replies that a request's body names. No I/O."""
+
+import json
+import re
+from email.parser import BytesHeaderParser
+from functools import lru_cache
+from typing import Any
+
+from tokenbook.keys.key import Grant
+from tokenbook.keys.plain_turns import without_plain_turns
+from tokenbook.model.errors import Denied
+
+MAX_FORM_PARTS = 1000
+
+# In lower case with no underscores: Google takes two spellings, and servers in Go any case.
+_REFERENCES: dict[str, Grant] = {
+    **dict.fromkeys((
+        "previousresponseid", "previousinteractionid", "conversation", "conversationid",
+        "cachedcontent", "containerid", "preset", "handle",
+    ), "stored"),
+    **dict.fromkeys((
+        "fileid", "fileids", "inputfileid", "inputfiles", "vectorstoreids", "filesearchstorenames",
+        "collectionids", "libraryids", "vertexragstore", "vertexaisearch", "s3location", "gcsuri",
+    ), "files"),
+}  # fmt: skip
+_STORED_IF_BY_ID = frozenset({"prompt", "audio", "video", "voice", "container", "inputreference"})
+_ADDRESSES = frozenset({"fileuri", "uri", "url", "imageurl", "fileurl"})
+# The caller's own data, in which a field named `model` or `file_id` means nothing to the provider.
+_OPAQUE = frozenset({
+    "parameters", "parametersjsonschema", "inputschema", "outputschema", "inputexamples", "schema",
+    "jsonschema", "responseschema", "responsejsonschema", "metadata", "labels", "args", "arguments",
+    "json",
+})  # fmt: skip
+_TELLING = {*_REFERENCES, *_STORED_IF_BY_ID, *_ADDRESSES, "model", "models", "fallbacks", "skillid"}
+_is_address = re.compile(r"\s*(\w+:|(/?v1\w*/)?files/)").match
+_is_public = re.compile(
+    r"data:|https?://(?![\w.-]*(googleapis|google)\.com\.?[:/])[\w.-]+(:\d+)?([/?]|$)", re.I | re.A
+).match
+_FORM = re.compile(r'multipart/form-data; *boundary=("?)([\w\'()+./:=?-]{1,70})\1', re.I | re.A)
+_DISPOSITION = re.compile(r'form-data; *name=("?)([\w\[\].-]+)\1(; *filename\*?=("[^"]*"|[^;]*))*')
+
+
+class ReferencedResources:
+    def __init__(self) -> None:
+        self.models: set[str] = set()
+        # The grants that it takes, each with a field that is the reason.
+        self.grants: dict[Grant, str] = {}
+        # False where only a tool or some other part names one.
+        self.names_its_model = False
+        self.lists_requests = False
+
+    def walk(self, value: Any, parent: str) -> None:
+        if type(value) is list:
+            for item in value:
+                if type(item) in (dict, list):
+                    self.walk(item, parent)
+            return
+        if parent == "input" and _is_item_reference(value):
+            self.grants["stored"] = "input[].id"
+        for field, inner in value.items():
+            name = _folded(field)
+            if name in _TELLING and inner:
+                self._note(name, field, inner, value, parent)
+            if type(inner) in (dict, list) and not _is_opaque(name, value, parent):
+                self.lists_requests |= name == "requests" and bool(inner)
+                self.walk(inner, name)
+
+    def _note(self, name: str, field: str, value: Any, owner: dict[str, Any], parent: str) -> None:
+        is_text = isinstance(value, str)
+        if name in ("model", "models", "fallbacks"):
+            given = value if type(value) is list else [value]
+            self.models.update(model for model in given if isinstance(model, str))
+            self.names_its_model |= is_text and field == "model" and parent in ("", "params")
+        elif name in _REFERENCES:
+            # Realtime's words for whether a reply joins the socket's own conversation.
+            if not (name == "conversation" and value in ("auto", "none")):
+                self.grants[_REFERENCES[name]] = field
+        elif name in _STORED_IF_BY_ID:
+            if (type(value) is dict and value.get("id")) or (is_text and name == "container"):
+                self.grants["stored"] = field
+        elif name == "skillid":
+            if owner.get("type") != "anthropic":
+                self.grants["files"] = field
+        elif is_text and _is_address(value) and not _is_public(value):
+            self.grants["files"] = field
+
+
+@lru_cache(maxsize=4096)
+def _folded_short(field: str) -> str:
+    return field.casefold().replace("_", "")
+
+
+def _folded(field: str) -> str:
+    return _folded_short(field) if len(field) < 64 else ""
+
+
+def _is_opaque(name: str, owner: dict[str, Any], parent: str) -> bool:
+    if name == "input":
+        is_tool_use = parent == "content" and str(owner.get("type")).endswith("tool_use")
+        return is_tool_use or parent == "tooluse"
+    if name == "response":
+        return parent in ("functionresponse", "functionresponses")
+    return name in _OPAQUE
+
+
+def _is_item_reference(item: dict[str, Any]) -> bool:
+    """An item that is sent whole keeps its id, and takes nothing from the provider's store."""
+    if item.get("type") == "reasoning":
+        return "id" in item and not item.get("encrypted_content")
+    has_body = any(value for name, value in item.items() if name not in ("id", "type", "status"))
+    return item.get("type") == "item_reference" or ("id" in item and not has_body)
+
+
+def _unreadable(why: str) -> Denied:
+    return Denied(400, "unreadable_request", f"{why}, so it cannot be checked against the key.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) != len(pairs):  # Servers differ on which one counts.
+        raise _unreadable("the request's JSON gives a field twice")
+    return fields
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+
+
+def mentions_in_json(body: bytes) -> ReferencedResources:
+    found = ReferencedResources()
+    try:
+        fields = _decode(without_plain_turns(body).decode())
+        if type(fields) is not dict:
+            raise ValueError
+        found.walk(fields, "")
+    except (ValueError, RecursionError):
+        raise _unreadable("the request is not a JSON object in UTF-8") from None
+    return found
+
+
+def mentions_in_form(body: bytes, content_type: str) -> ReferencedResources:
+    form = _FORM.fullmatch(content_type)
+    parts = body.split(b"--" + form[2].encode(), MAX_FORM_PARTS + 1) if form else []
+    if len(parts) < 3 or parts[0].strip() or parts[-1].strip() != b"--":
+        raise _unreadable(f"the form is malformed, or has over {MAX_FORM_PARTS} parts")
+    found = ReferencedResources()
+    for part in parts[1:-1]:
+        head, _, value = part[:8192].partition(b"\r\n\r\n")
+        headers = BytesHeaderParser().parsebytes(head.removeprefix(b"\r\n"))
+        dispositions = headers.get_all("content-disposition", ())
+        text = str(dispositions[0]).encode(errors="replace").decode() if dispositions else ""
+        named = _DISPOSITION.fullmatch(text) if len(dispositions) == 1 else None
+        if not named or not value or b"\n\n" in head or b"\n\r\n" in head:
+            raise _unreadable("a part of the form has no plain name")
+        field: Any = value.removesuffix(b"\r\n").decode(errors="replace")
+        for name in reversed(re.findall(r"[^\[\].\d][^\[\].]*", named[2]) or [""]):
+            field = {name: field}
+        found.walk(field, "")
+    return found

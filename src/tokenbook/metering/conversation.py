@@ -1,0 +1,98 @@
+"""The calls inside one WebSocket: opens a record for each turn that the wire finds."""
+
+from collections.abc import Callable, Mapping
+from urllib.parse import parse_qs
+
+from tokenbook.metering.live import LiveCall
+from tokenbook.metering.recorder import CallRecorder, Destination
+from tokenbook.metering.tags import Tags
+from tokenbook.model.errors import Denied
+from tokenbook.wire.format import Format
+from tokenbook.wire.framing import WholeMessages
+from tokenbook.wire.request import Request
+from tokenbook.wire.routes import Endpoint, clean_path
+from tokenbook.wire.sockets import conversation_for
+
+
+class _Turn:
+    def __init__(self, call: LiveCall, on_end: Callable[["_Turn"], None]) -> None:
+        self._call, self._on_end = call, on_end
+        call.capture.begin_reply(200, {}, framing=WholeMessages)
+
+    def read(self, message: bytes) -> None:
+        self._call.feed(message)
+
+    def end(self, failure: str | None = None) -> None:
+        self._call.finish(failure)
+        self._on_end(self)
+
+    def decline(self, status: int, message: bytes) -> None:
+        self._call.capture.begin_reply(status, {}, framing=WholeMessages)
+        self.read(message)
+        self.end()
+
+
+class SocketCalls:
+    def __init__(
+        self,
+        door: CallRecorder,
+        to: Destination,
+        path: str,
+        headers: Mapping[str, str],
+        tags: Tags,
+        key: str | None = None,
+    ) -> None:
+        self._key = key
+        self._door, self._to, self._headers, self._tags = door, to, headers, tags
+        raw_path, _, self._query = path.partition("?")
+        self._path = clean_path(raw_path)
+        asked = parse_qs(self._query)
+        model = next(iter(asked.get("model") or asked.get("deployment") or ()), None)
+        self._conversation = conversation_for(to.provider.name, self._path)(self._begin_turn, model)
+        self._turns: set[_Turn] = set()
+        self._hearing_caller = False
+        self._message = b""
+        self._denied: Denied | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._turns
+
+    def opened(self) -> None:
+        self._conversation.opened()
+
+    def from_caller(self, message: bytes) -> None:
+        """Raises LedgerError or Denied if the message must not be sent."""
+        # The provider starts turns of its own, which only an end to the caller's input can stop.
+        if self._denied:
+            raise self._denied
+        self._hearing_caller, self._message = True, message
+        try:
+            self._conversation.from_caller(message)
+        finally:
+            self._hearing_caller, self._message = False, b""
+
+    def from_provider(self, message: bytes) -> None:
+        self._conversation.from_provider(message)
+
+    def end(self, failure: str) -> None:
+        for turn in list(self._turns):
+            turn.end(failure)
+
+    def _begin_turn(self, api: str, wire_format: type[Format] | None, request: Request) -> _Turn:
+        call = self._door.begin_call(
+            self._to,
+            Endpoint(api, self._path, wire_format),
+            request,
+            self._headers,
+            self._query,
+            self._tags,
+            self._message,
+            not self._hearing_caller,
+            key=self._key,
+        )
+        if call.denied and call.denied.retry_seconds is None:
+            self._denied = call.denied
+        turn = _Turn(call, self._turns.discard)
+        self._turns.add(turn)
+        return turn

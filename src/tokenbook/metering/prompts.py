@@ -1,0 +1,55 @@
+"""What one home folder keeps of prompts: their marks, and their bodies if it is asked to."""
+
+import os
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from time import monotonic
+
+from tokenbook.config.body_settings import BodySettings
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.ledger.bodies import BODIES_FOLDER, Bodies
+from tokenbook.metering.background import chores
+from tokenbook.model.prefixes import SECRET_BYTES, SHORTEST, PrefixMarker
+from tokenbook.wire.prompt import PromptedRequest
+
+SECRET_FILE = "prefixes.key"
+TIDY_SECONDS = 60
+_READ_OR_ADD = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+
+class Prompts:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._marker: PrefixMarker | None = None
+        self._tidied_at = float("-inf")
+
+    def prefixes(self, asked: PromptedRequest, settings: BodySettings) -> bytes | None:
+        if not settings.prefix_hashes:
+            return None
+        prompt = asked.whole_prompt()
+        if self._marker is None and len(prompt) >= SHORTEST:
+            with suppress(OSError):  # The journal tells of a folder that cannot be written.
+                self._marker = PrefixMarker(self._secret())
+        return self._marker.mark(prompt) if self._marker else None
+
+    def tidy(self, settings: BodySettings) -> None:
+        """Call it often. Now and then it has the expired bodies deleted, in another thread."""
+        now = monotonic()
+        if now - self._tidied_at >= min(TIDY_SECONDS, settings.keep_ms / 10_000):
+            self._tidied_at = now
+            if os.access(self._home / BODIES_FOLDER, os.F_OK):
+                chores.add(Bodies(self._home, settings).delete_expired)
+
+    def _secret(self) -> bytes:
+        """Processes that race may each append one. All then take the first."""
+        make_private_folder(self._home)
+        handle = os.open(self._home / SECRET_FILE, _READ_OR_ADD, OWNER_ONLY_FILE)
+        with os.fdopen(handle, "a+b") as file:
+            if os.fstat(handle).st_size < SECRET_BYTES:
+                file.write(os.urandom(SECRET_BYTES))
+            file.seek(0)
+            return file.read(SECRET_BYTES)
+
+
+prompts_of = lru_cache(maxsize=None)(Prompts)

@@ -1,0 +1,148 @@
+"""Opens the record of a call that is about to be sent, from the proxy or from the process."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any, Self
+
+import msgspec
+
+from tokenbook.config.settings import Account
+from tokenbook.metering.denial import turned_down
+from tokenbook.metering.headers import attempt_number, credential, with_header_facts
+from tokenbook.metering.limits import Limits
+from tokenbook.metering.live import LiveCall, RecordSink, new_call_id
+from tokenbook.metering.prompts import prompts_of
+from tokenbook.metering.response_meter import ResponseMeter
+from tokenbook.metering.tags import UNTAGGED, Tags
+from tokenbook.model.periods import now_ms
+from tokenbook.pricing.current import CurrentPrices
+from tokenbook.providers.registry import Provider
+from tokenbook.wire.ceiling import ceiling_of
+from tokenbook.wire.names import short_name
+from tokenbook.wire.prompt import PROMPTED_APIS, PromptedRequest, read_with_prompt
+from tokenbook.wire.request import (
+    Request,
+    decompressed,
+    key_fingerprint,
+    with_usage_requested,
+)
+from tokenbook.wire.request_details import DETAILED_APIS, read_detailed_request
+from tokenbook.wire.routes import Endpoint
+
+
+class Destination(msgspec.Struct, frozen=True, kw_only=True):
+    provider: Provider
+    account: str | None
+    region: str | None
+    requests_usage: bool
+
+    @classmethod
+    def of(cls, account: Account, host_region: str | None, **more: Any) -> Self:
+        wanted = account.settings.include_usage
+        return cls(
+            provider=account.provider,
+            account=account.name,
+            region=account.settings.region or host_region,
+            requests_usage=account.provider.accepts_include_usage if wanted is None else wanted,
+            **more,
+        )
+
+
+def examine(
+    to: Destination,
+    endpoint: Endpoint,
+    body: bytes,
+    encoding: str | None,
+    headers: Mapping[str, str],
+) -> tuple[Request, bytes | None]:
+    """What a request asks for, and the uncompressed body to send instead if usage must be added."""
+    content = decompressed(body, encoding) if encoding else body
+    if endpoint.api in DETAILED_APIS:
+        asked = read_detailed_request(endpoint.api, content)
+    else:
+        asked = read_with_prompt(endpoint.api, content)
+    amended = None
+    if asked.streams_without_usage and to.requests_usage and endpoint.needs_usage_requested:
+        amended = with_usage_requested(content, asked)
+    return with_header_facts(asked, headers), amended
+
+
+@lru_cache(maxsize=64)
+def _caller(key: str | None, query: str, user_agent: str | None) -> tuple[str | None, str | None]:
+    return key_fingerprint(key, query), short_name(user_agent)
+
+
+class CallRecorder:
+    def __init__(
+        self,
+        source: str,
+        journal: RecordSink,
+        prices: CurrentPrices,
+        limits: Limits,
+        tags: Tags = UNTAGGED,
+    ) -> None:
+        """`tags` go on every call that does not have its own of the same name."""
+        self.journal, self.prices, self.limits = journal, prices, limits
+        self._source, self._tags = source, tags
+
+    def begin_call(
+        self,
+        to: Destination,
+        endpoint: Endpoint,
+        asked: Request,
+        headers: Mapping[str, str],
+        query: str,
+        tags: Tags,
+        body: bytes,
+        is_under_way: bool = False,
+        key: str | None = None,
+    ) -> LiveCall:
+        """Unless the call `is_under_way`, raises LedgerError or Denied if it must not be sent.
+
+        `key` is the name of the tokenbook key that it came with.
+        """
+        time_ms, journal, book = now_ms(), self.journal, self.prices.book
+        fingerprint, client = _caller(credential(headers), query, headers.get("user-agent"))
+        tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
+        bodies, prefixes, kept = book.settings.bodies, None, asked
+        if type(asked) is PromptedRequest:
+            prefixes = prompts_of(self.prices.home).prefixes(asked, bodies)
+            kept = asked.without_prompt()
+        capture = ResponseMeter(book, to.provider, endpoint, kept)
+        start = capture.start_record(
+            new_call_id(time_ms),
+            time_ms,
+            self._source,
+            tags,
+            account=to.account,
+            region=to.region,
+            key=key or fingerprint,
+            client=client,
+            attempt=attempt_number(headers),
+            writer=journal.writer,
+            prefixes=prefixes,
+        )
+        write = journal.append_or_keep if is_under_way else journal.append
+        if not start.creates:
+            return LiveCall(journal, start, capture)
+        new_call: Callable[..., LiveCall] = LiveCall
+        # A WebSocket's turn has no body.
+        if bodies.store and body and endpoint.api in PROMPTED_APIS and bodies.stores(tags.feature):
+            from tokenbook.metering.transcripts import RecordedCall, Recording
+
+            recording = Recording(self.prices.home, bodies, endpoint, body, headers, query)
+            new_call = partial(RecordedCall, recording)
+        if not (self.limits.covers(start, asked.tier) or tags.limits):
+            write(start)
+            return new_call(journal, start, capture)
+        if encoding := headers.get("content-encoding"):
+            body = decompressed(body, encoding)
+        ceiling = ceiling_of(to.provider.name, endpoint.api, asked, body, book.settings.holds)
+        start, denied = self.limits.admit(start, ceiling, tags.limits, write, is_under_way)
+        if denied and not is_under_way:
+            journal.append_or_keep(turned_down(start, denied))
+            denied.call_id = start.id
+            raise denied
+        call = new_call(journal, start, capture, self.limits.settle if start.held_nanos else None)
+        call.denied = denied
+        return call

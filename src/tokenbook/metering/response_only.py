@@ -1,0 +1,278 @@
+"""Prices a reply that comes with no request: a line of a log, or an object from an SDK."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.config.settings import Account, ProviderSettings
+from tokenbook.metering.assumptions import with_unknown_region_marked
+from tokenbook.metering.digests import digest
+from tokenbook.metering.response_meter import ResponseMeter
+from tokenbook.metering.tags import UNTAGGED, Tags
+from tokenbook.model.call import DEFAULT_ACCOUNT, FIRST_RESULT, Call
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.model.periods import call_time_ms, now_ms
+from tokenbook.model.usage import SETTLED
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.lookup import Offer
+from tokenbook.providers.registry import PROVIDERS, provider_named
+from tokenbook.wire.bare_usage import cache_count_in, framework_detail_in
+from tokenbook.wire.formats.batches import Held, held_in
+from tokenbook.wire.google_spelling import as_sent
+from tokenbook.wire.names import short_name
+from tokenbook.wire.reading import Part, UsageResult
+from tokenbook.wire.reply_hosts import host_of
+from tokenbook.wire.reply_kinds import (
+    EXTRACTION,
+    INVOKED,
+    MESSAGES,
+    Kind,
+    as_readable,
+    kind_of,
+    unfinished_because,
+)
+from tokenbook.wire.request import Request
+from tokenbook.wire.request_details import page_count
+from tokenbook.wire.routes import Endpoint
+from tokenbook.wire.shape import Shape
+
+_RESELLERS = ("azure", "bedrock", "vertex", "openrouter")
+_NO_WINDOW = "a background reply does not name its completion window, so the soonest is taken"
+
+
+class UnknownReply(InputError):
+    """It has the shape of no reply."""
+
+
+class Told(msgspec.Struct, frozen=True):
+    """What the user says that a reply cannot. A model that the reply names is not replaced."""
+
+    provider: str | None = None
+    model: str | None = None
+    batch: bool = False
+    pages: int | None = None
+
+
+class Occasion(msgspec.Struct, frozen=True, gc=False):
+    """What a door knows of one reply."""
+
+    # Makes a digest that stands for a reply with no id of its own.
+    name: Callable[[], str]
+    tags: Tags = UNTAGGED
+    # Must answer to lower-case names.
+    headers: Mapping[str, str] = {}
+    # The first outranks the reply's own timestamp; the second stands in where it has none.
+    time_ms: int | None = None
+    fallback_ms: int | None = None
+
+
+class BareMeter:
+    def __init__(self, book: PriceBook, source: str, told: Told, option: str) -> None:
+        """`option` is how the user passes one, with {} for its name. Raises for a wrong one."""
+        self._book, self._source, self._told, self._option = book, source, told, option.format
+        self._accounts = {account.path_name: account for account in book.settings.accounts()}
+        self._model = short_name(told.model)
+        self._request = Request(pages=None if told.pages is None else page_count(told.pages))
+        self._account = self._account_named(told.provider) if told.provider else None
+
+        @lru_cache(maxsize=256)
+        def offers(provider: str, account: str, model: str) -> list[Offer]:
+            return book.lookup.offers(provider, account, None, model)
+
+        @lru_cache(maxsize=256)
+        def is_listed(model: str) -> bool:
+            found = (book.lookup.offers(name, DEFAULT_ACCOUNT, None, model) for name in PROVIDERS)
+            return not all(each.card.configured for offers in found for each in offers)
+
+        self._offers, self._is_listed = offers, is_listed
+
+    def records(self, given: Shape, occasion: Occasion) -> list[Call]:
+        """Raises InputError for what it cannot know, and one of BAD_JSON for a damaged reply."""
+        reply = as_readable(as_sent(given))
+        if kind := kind_of(reply):
+            return [self.record(kind, reply, occasion)]
+        if held := held_in(reply):
+            return self._batch_records(held, reply, occasion)
+        raise UnknownReply("this is not a reply of any API that tokenbook reads")
+
+    def record(self, kind: Kind, reply: Shape, occasion: Occasion) -> Call:
+        account = self.account_of(kind, reply)
+        form = kind.api, reply.text("model")
+        if kind is MESSAGES and account.provider.name == "bedrock":
+            kind = INVOKED
+        if kind.hosts == ("bedrock",) and not self._model:
+            raise self._ask("model", "Bedrock's price follows the model id that was asked for")
+        if kind is EXTRACTION and not self._request.pages:
+            raise self._ask(
+                "pages", "this is billed by the page, and the reply does not count them"
+            )
+        endpoint = Endpoint(kind.api, kind.path, kind.format, model=self._model)
+        capture = self._capture(account, endpoint, reply, occasion)
+        reading = self._as_told(capture.reading())
+        if reading.usage_status in ("final", "missing") and (why := unfinished_because(reply)):
+            if not reading.response_id:
+                raise InputError(f"{why}, and has no id to join it to the rest")
+            status = "partial" if reading.usage_status == "final" else reading.usage_status
+            reading = replace(reading, usage_status=status, note=why)
+        if reply.raw("background") == b"true" and account.provider.name == "openai":
+            reading = replace(reading, assumption=reading.assumption or _NO_WINDOW)
+        start = self._start(capture, account, reading, occasion, form)
+        # Given again as a batch's, a reply replaces what it was first taken for.
+        record = capture.result(start, reading, FIRST_RESULT + self._told.batch)
+        assert record is not None
+        if not reply.has("choices", "object", "type"):
+            refuse_unread_cache(record, reply.inner("usage"))
+        return with_unknown_region_marked(self._book, record)
+
+    def account_of(self, kind: Kind, reply: Shape) -> Account:
+        model = (reply.text("model") or self._model or "").lower()
+        host = host_of(kind, reply, model, partial(self._has_own_price, model))
+        if account := self._account:
+            self._check_host(account, kind, host, model)
+            return account
+        if host:
+            return self._accounts[host]
+        if not model:
+            raise self._ask("model", "the reply does not name its model")
+        raise self._ask("provider", f"several hosts could have sent this reply from {model[:60]!r}")
+
+    def _check_host(self, account: Account, kind: Kind, host: str | None, model: str) -> None:
+        """A file can hold several providers' replies, and one filed twice would count twice."""
+        told = account.provider
+        if told.name not in PROVIDERS or told.name == host:
+            return
+        if kind.hosts:
+            is_plausible = told.name in kind.hosts
+        else:
+            is_plausible = (
+                not (host and self._offers(host, DEFAULT_ACCOUNT, model))
+                or bool(self._offers(told.name, account.name, model))
+                or told.name.startswith("ollama")
+                or (told.name in _RESELLERS and host in ("openai", "anthropic"))
+            )
+        if not is_plausible:
+            raise InputError(f"this reply is from {host or kind.hosts[0]}, not from {told.name}")
+
+    def _batch_records(self, held: Held, line: Shape, occasion: Occasion) -> list[Call]:
+        if held.reply is None:
+            if held.path:
+                raise InputError("this is a batch job without its results; give those instead")
+            return []  # It failed, and is not billed.
+        first = Shape(held.reply)
+        kind = kind_of(first)
+        if kind is None:
+            raise InputError("this batch result is not a reply of any API that tokenbook reads")
+        account = self.account_of(kind, first)
+        # A result with no id of its own is named after its path.
+        has_id = first.has("id", "responseId") or line.has("id")
+        path = held.path or ("" if has_id else occasion.name())
+        capture = self._capture(account, Endpoint("batch", path, held.format), line, occasion)
+        assert capture.reader is not None
+        parts = capture.reader.format.parts
+        if not parts:
+            raise InputError("this is not a line of any provider's batch results")
+        parts[:] = [
+            part if part.api == "batch" else Part(part.api, self._as_told(part.reading))
+            for part in parts
+        ]
+        start = self._start(capture, account, None, occasion)
+        records = capture.take_parts(replace(start, endpoint=""))
+        return [
+            each if each.usage_status == SETTLED else self._as_result(account, each)
+            for each in records
+        ]
+
+    def _as_result(self, account: Account, part: Call) -> Call:
+        if part.response_id:
+            said = part.api, part.raw_usage_json
+            part = replace(part, id=self._name(account, part.response_id, said))
+        return with_unknown_region_marked(self._book, part)
+
+    def _capture(
+        self, account: Account, endpoint: Endpoint, reply: Shape, occasion: Occasion
+    ) -> ResponseMeter:
+        capture = ResponseMeter(self._book, account.provider, endpoint, self._request)
+        capture.trusts_reply_time = occasion.time_ms is None
+        capture.begin_reply(200, occasion.headers)
+        assert capture.reader is not None
+        capture.reader.feed(reply.json)
+        capture.reader.close(cut=False)
+        return capture
+
+    def _as_told(self, reading: UsageResult) -> UsageResult:
+        model = reading.model or self._model
+        if not model:
+            raise self._ask("model", "the reply does not name its model")
+        return replace(reading, model=model, tier="batch" if self._told.batch else reading.tier)
+
+    def _start(
+        self,
+        capture: ResponseMeter,
+        account: Account,
+        reading: UsageResult | None,
+        occasion: Occasion,
+        form: object = None,
+    ) -> Call:
+        own_ms = call_time_ms(reading.created) if reading else None
+        time_ms = occasion.time_ms or own_ms or occasion.fallback_ms
+        start = capture.start_record(
+            self._call_id(account, reading, occasion, own_ms, form) if reading else "",
+            time_ms or now_ms(),
+            self._source,
+            occasion.tags,
+            # Any key can have been used, unless the user names an account.
+            account=None if account.name == DEFAULT_ACCOUNT else account.name,
+            region=account.settings.region,
+        )
+        return start if time_ms else replace(start, price_time_ms=None)
+
+    def _call_id(
+        self,
+        account: Account,
+        reading: UsageResult,
+        occasion: Occasion,
+        own_ms: int | None,
+        form: object,
+    ) -> str:
+        provider = account.provider
+        if provider.unique_id(reading.response_id, is_live=self._source != "import"):
+            said = form, reading.usage_status, reading.raw_usage, reading.finish_reason
+            name = self._name(account, reading.response_id, said)
+        else:
+            name = occasion.name()
+        return name if own_ms is None else f"{own_ms:011x}{name[:13]}"
+
+    def _name(self, account: Account, reply_id: str | None, said: object) -> str:
+        """The merge finds a reply that has an id; this need only differ for another record."""
+        # Options are left out, so that a file imported again under others corrects its calls.
+        told = None if self._source == "import" else (account.path_name, self._told.pages)
+        return digest(repr((self._source, told, reply_id, said)).encode())
+
+    def _account_named(self, given: str) -> Account:
+        name = str(given).strip()
+        if account := self._accounts.get(name) or self._accounts.get(name.lower()):
+            return account
+        # Other hosts go by their host name, or by the name that their prices are under.
+        if "." not in name and all(entry.provider != name for entry in self._book.settings.prices):
+            raise InputError(f"{name[:60]!r} is not a provider. {suggest(name, self._accounts)}")
+        return Account(name, provider_named(name), DEFAULT_ACCOUNT, None, ProviderSettings())
+
+    def _has_own_price(self, model: str, provider: str) -> bool:
+        offers = self._offers(provider, DEFAULT_ACCOUNT, model)
+        own = [each for each in offers if each.card.configured]
+        if len(own) < len(offers) or not all(each.is_for_any_provider for each in own):
+            return bool(own)
+        # A price for any provider says nothing of a model that another is known to sell.
+        return bool(own) and not self._is_listed(model)
+
+    def _ask(self, option: str, reason: str) -> InputError:
+        return InputError(f"{reason}; pass {self._option(option)}")
+
+
+def refuse_unread_cache(call: Call, usage: Shape) -> None:
+    """Frameworks copy counts under names of their own, which would pass for fresh input."""
+    is_uncached = call.cache_read_tokens == call.cache_write_tokens == 0
+    if name := framework_detail_in(usage) or (cache_count_in(usage) if is_uncached else None):
+        raise InputError(f"{name[:40]!r} is no provider's own count; pass the provider's response")

@@ -1,0 +1,78 @@
+"""Tags as callers give them, made fit to store."""
+
+import os
+from collections.abc import Mapping
+
+import msgspec
+
+from tokenbook.model.errors import InputError
+
+MAX_TAGS = 64
+MAX_TAG_LENGTH = 1024
+_LIMIT_PREFIX = "tokenbook_limit_"
+
+
+class Tags(msgspec.Struct, frozen=True, gc=False):
+    feature: str | None = None
+    user: str | None = None
+    session: str | None = None
+    others: dict[str, str] = {}
+    # In nano-dollars, by the id of the job. They go wherever tags go, but are not stored.
+    limits: dict[str, int] = {}
+
+    def as_dict(self) -> dict[str, str]:
+        named = {"feature": self.feature, "user": self.user, "session": self.session}
+        limits = {_LIMIT_PREFIX + job: str(nanos) for job, nanos in self.limits.items()}
+        return {name: value for name, value in named.items() if value} | self.others | limits
+
+    def with_limit(self, nanos: int | None) -> "Tags":
+        """The tags of a new job, which may spend this much."""
+        if nanos is None:
+            return self
+        return self.over(Tags(limits={"": nanos}).renewed())
+
+    def renewed(self) -> "Tags":
+        """The same, with each limit unspent."""
+        if not self.limits:
+            return self
+        limits = {os.urandom(8).hex(): nanos for nanos in self.limits.values()}
+        return msgspec.structs.replace(self, limits=limits)
+
+    def over(self, defaults: "Tags") -> "Tags":
+        if defaults is UNTAGGED or self is UNTAGGED:
+            return self if defaults is UNTAGGED else defaults
+        others = dict(sorted((defaults.others | self.others).items()))
+        feature, user = self.feature or defaults.feature, self.user or defaults.user
+        limits = self.limits | defaults.limits
+        return Tags(feature, user, self.session or defaults.session, others, limits)
+
+
+UNTAGGED = Tags()
+
+
+def tags_from(given: Mapping[str, object]) -> Tags:
+    """Names are kept in lower case, as headers have no other. An empty value is no tag."""
+    if len(given) > MAX_TAGS:
+        raise InputError(f"there are {len(given)} tags, and the limit is {MAX_TAGS}")
+    tags, limits = {}, {}
+    for name, value in given.items():
+        if value is None or value == "":
+            continue
+        if not isinstance(value, (str, int)):
+            raise InputError(f"the tag {name[:40]!r} must be text or a whole number")
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        if len(text) > MAX_TAG_LENGTH or len(name) > MAX_TAG_LENGTH:
+            raise InputError(f"the tag {name[:40]!r} is longer than {MAX_TAG_LENGTH} characters")
+        if name.startswith(_LIMIT_PREFIX):
+            if not (text.isdecimal() and len(text) < 20 and name.isidentifier()):
+                raise InputError(f"tags that begin with {_LIMIT_PREFIX} are tokenbook's own")
+            limits[name.removeprefix(_LIMIT_PREFIX)] = int(text)
+            continue
+        if not text.isascii():  # Half of a surrogate pair cannot be stored.
+            text = text.encode(errors="replace").decode()
+        # SQLite's JSON functions end a text at a NUL.
+        tags[name.lower()] = text.replace("\0", "\ufffd")
+    if not (tags or limits):
+        return UNTAGGED
+    named = tags.pop("feature", None), tags.pop("user", None), tags.pop("session", None)
+    return Tags(*named, dict(sorted(tags.items())) if tags else tags, limits)

@@ -1,0 +1,108 @@
+"""Keeps what one call sent and received, and makes its transcript once it has ended."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.config.body_settings import BodySettings
+from tokenbook.ledger.bodies import Bodies
+from tokenbook.metering.background import chores
+from tokenbook.metering.live import LiveCall
+from tokenbook.metering.response_meter import ResponseMeter
+from tokenbook.model.call import Call
+from tokenbook.model.transcript import Transcript, Turn
+from tokenbook.wire.answer import answer_turns
+from tokenbook.wire.decoding import BAD_JSON, decode
+from tokenbook.wire.redaction import Redactor, secrets_in
+from tokenbook.wire.request import KEY_HEADERS, decompressed
+from tokenbook.wire.routes import Endpoint
+from tokenbook.wire.turns import prompt_turns
+
+# A stream is some fifty times as long as its text.
+MAX_REPLY_BYTES = 32 * 2**20
+_REQUEST = msgspec.json.Decoder(dict[str, Any])
+
+
+class Recording:
+    def __init__(
+        self,
+        home: Path,
+        settings: BodySettings,
+        endpoint: Endpoint,
+        body: bytes,
+        headers: Mapping[str, str],
+        query: str,
+    ) -> None:
+        """`headers` are the request's, and must answer to lower-case names."""
+        self._bodies, self._max_bytes = Bodies(home, settings), settings.max_kb * 1024
+        self._framing = endpoint.format.framing if endpoint.format else None
+        self._body, self._encoding, self._query = body, headers.get("content-encoding"), query
+        self._keys = [headers.get(name, "") for name in (*KEY_HEADERS, "x-amz-security-token")]
+        self._chunks: list[bytes] = []
+        self._reply_bytes = 0
+
+    @property
+    def size(self) -> int:
+        return len(self._body) + min(self._reply_bytes, MAX_REPLY_BYTES)
+
+    def add(self, chunk: bytes) -> None:
+        self._reply_bytes += len(chunk)
+        if self._reply_bytes <= MAX_REPLY_BYTES:
+            self._chunks.append(bytes(chunk))
+
+    def store(self, call: Call, capture: ResponseMeter) -> None:
+        """Raises LedgerError."""
+        self._bodies.write(call, self._transcript(capture))
+
+    def _transcript(self, capture: ResponseMeter) -> Transcript:
+        secrets = [*self._keys, *parse_qs(self._query).get("key", ())]
+        try:
+            request = decode(_REQUEST, decompressed(self._body, self._encoding))
+            prompt = prompt_turns(request)
+            secrets += secrets_in(request)
+        except BAD_JSON:
+            prompt = [Turn("user", "error", "The request could not be read.")] if self._body else []
+        answer, is_read = answer_turns(self._chunks, capture.reply_encoding, self._framing)
+        is_cut = not is_read or self._reply_bytes > MAX_REPLY_BYTES or _ended_early(capture)
+        # First cut loosely, so that little is searched and the true cut splits no credential.
+        draft = Transcript(prompt, answer, is_cut=is_cut).within(4 * self._max_bytes)
+        cleared = Redactor(secrets).cleared
+        prompt, answer = (
+            [replace(t, text=cleared(t.text), name=t.name and cleared(t.name)) for t in side]
+            for side in (draft.prompt, draft.answer)
+        )
+        return replace(draft, prompt=prompt, answer=answer)
+
+
+class RecordedCall(LiveCall):
+    """A call whose bodies are stored. Any other pays nothing for that."""
+
+    def __init__(self, recording: Recording, *more: Any) -> None:
+        super().__init__(*more)
+        self._recording: Recording | None = recording
+        self._process = os.getpid()
+
+    def feed(self, chunk: bytes) -> bytes:
+        if self._recording:
+            self._recording.add(chunk)
+        return super().feed(chunk)
+
+    def finish(self, failure: str | None = None, was_sent: bool = True) -> bytes:
+        rest = super().finish(failure, was_sent)
+        recording, self._recording = self._recording, None
+        if recording and self._process == os.getpid():  # A forked child has only a part of it.
+            chores.add(partial(recording.store, self._start, self.capture), recording.size)
+        return rest
+
+
+def _ended_early(capture: ResponseMeter) -> bool:
+    reader = capture.reader
+    if reader and reader.is_stream:
+        return not (reader.format.ended or reader.format.complete or reader.format.finish_reason)
+    return capture.failure is not None

@@ -1,0 +1,84 @@
+"""Time is whole milliseconds since the epoch inside, and days in a named zone outside."""
+
+import time
+from calendar import monthrange
+from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta, tzinfo
+from zoneinfo import ZoneInfo, available_timezones
+
+from tokenbook.model.errors import InputError
+
+HOUR_MS = 3_600_000
+DAY_MS = 24 * HOUR_MS
+# Every zone's offset is a multiple of this, so no hour or day begins inside a slot.
+SLOT_MS = HOUR_MS // 4
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+_EARLIEST_MS, _LATEST_MS = 45 * 365 * DAY_MS, 230 * 365 * DAY_MS  # About 2015 and 2200.
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def to_ms(moment: datetime) -> int:
+    return (moment - EPOCH) // _MILLISECOND
+
+
+def from_ms(ms: int) -> datetime:
+    return EPOCH + ms * _MILLISECOND
+
+
+def day_start_ms(day: date, zone: tzinfo = UTC) -> int:
+    return to_ms(datetime(day.year, day.month, day.day, tzinfo=zone))
+
+
+def call_time_ms(value: object) -> int | None:
+    """ISO text with a zone, a datetime or Unix time, if it can be the time of a call."""
+    if type(value) is int and _EARLIEST_MS <= value * 1000 < _LATEST_MS:
+        return value * 1000
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = datetime.fromisoformat(value.strip())
+    time_ms = 0
+    if isinstance(value, datetime) and value.tzinfo:
+        time_ms = to_ms(value)
+    elif isinstance(value, (int, float)) and 0 < value < _LATEST_MS:
+        # No time in range is valid both as seconds and as milliseconds.
+        time_ms = round(value if value >= _EARLIEST_MS else value * 1000)
+    return time_ms if _EARLIEST_MS <= time_ms < _LATEST_MS else None
+
+
+def zone_named(name: str | None) -> tzinfo:
+    """The zone with this IANA name; the machine's own for None, or for its name `local`."""
+    if name is None or name == "local":
+        return _machine_zone()
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        cities = {zone.rpartition("/")[2].lower(): zone for zone in sorted(available_timezones())}
+        meant = cities.get(name.rpartition("/")[2].lower().replace(" ", "_"))
+        fix = f"Did you mean {meant!r}?" if meant else "Use an IANA name such as 'Asia/Seoul'."
+        raise InputError(f"{name!r} is not a time zone. {fix}") from None
+
+
+def _machine_zone() -> tzinfo:
+    import tzlocal  # Slow to import, and not needed when the settings name a zone.
+
+    try:
+        return tzlocal.get_localzone()
+    except (LookupError, ValueError, OSError) as error:
+        raise InputError(
+            f"This machine's time zone has no name that can be used ({error}). "
+            'Put a line such as timezone = "Asia/Seoul" at the top of tokenbook.toml.'
+        ) from None
+
+
+def days_of(period: str, day: date) -> tuple[date, date]:
+    """The first and last day of the day, the week from Monday, or the month that `day` is in."""
+    if period == "week":
+        monday = day - timedelta(day.weekday())
+        return monday, monday + timedelta(6)
+    if period == "month":
+        return day.replace(day=1), day.replace(day=monthrange(day.year, day.month)[1])
+    return day, day

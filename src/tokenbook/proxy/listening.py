@@ -1,0 +1,45 @@
+"""The port that the proxy listens on, and its TLS."""
+
+import errno
+import ipaddress
+import socket
+import ssl
+from pathlib import Path
+
+import msgspec
+
+from tokenbook.model.errors import InputError
+
+
+class Certificate(msgspec.Struct, frozen=True):
+    chain: Path
+    # None if the chain's file holds the key too.
+    key: Path | None
+
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.chain, self.key, password="")
+        except OSError as error:
+            raise InputError(
+                f"The certificate {self.chain} cannot be used: {error.strerror}. "
+                "Give a PEM certificate, and its key with no password."
+            ) from None
+        return context
+
+
+def listen(host: str, port: int) -> socket.socket:
+    address = "127.0.0.1" if host == "localhost" else host.strip("[]")
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        return socket.create_server((address, port), family=family)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        fix = "Is tokenbook already running? Choose another port with --port."
+        if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+            fix = "Give --host an address of this machine, or 0.0.0.0 for all of them."
+        raise InputError(f"Cannot listen on port {port} of {host}: {cause}. {fix}") from None
+
+
+def is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback

@@ -1,0 +1,57 @@
+"""Which shared server a program books to."""
+
+import os
+from urllib.parse import urlsplit
+
+import msgspec
+
+from tokenbook.config.settings import ProviderSettings, is_loopback
+from tokenbook.keys.key import SECRET
+from tokenbook.model.errors import InputError
+
+KEY_VARIABLE = "TOKENBOOK_KEY"
+_NO_TAG = "For a tag named server or key, use tokenbook.tags()"
+
+
+class Server(msgspec.Struct, frozen=True):
+    url: str
+    key: str
+    # Whether a call that cannot be held, since the server is away, is sent all the same.
+    # None: only while the program knows of no limit, as when it starts during an outage.
+    fails_open: bool | None
+
+    def is_at(self, url: str) -> bool:
+        return f"{url.lower()}/".startswith(f"{self.url.lower()}/")
+
+    def __repr__(self) -> str:
+        return f"<the server at {self.url}>"
+
+
+def server_from(url: str | None, key: str | None, allow_http: bool = False) -> Server:
+    """No message repeats a value, since the two are easily swapped."""
+    url = (url or "").strip().rstrip("/")
+    key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
+    try:
+        ProviderSettings(base_url=url)
+    except ValueError:
+        raise InputError(
+            "server= or TOKENBOOK_SERVER must be the address of a `tokenbook serve`. "
+            f'Write it like "https://tokenbook.internal:4100". {_NO_TAG}'
+        ) from None
+    if not SECRET.fullmatch(key):
+        raise InputError(
+            f"key= or {KEY_VARIABLE} must be a key that `tokenbook keys create` made on the "
+            f"server. {_NO_TAG}"
+        )
+    is_exposed = urlsplit(url).scheme == "http" and not is_loopback(url)
+    if is_exposed and not (allow_http or _is_on("TOKENBOOK_ALLOW_HTTP")):
+        raise InputError(
+            "the key would cross the network in the clear. Use https://, or on a private network "
+            "pass allow_http=True or set TOKENBOOK_ALLOW_HTTP=1"
+        )
+    return Server(url, key, _is_on("TOKENBOOK_FAIL_OPEN"))
+
+
+def _is_on(variable: str) -> bool | None:
+    value = os.environ.get(variable)
+    return value.lower() in ("1", "true", "yes") if value else None

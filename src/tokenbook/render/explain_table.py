@@ -1,0 +1,121 @@
+"""An explanation as text."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+
+from tokenbook.model.money import usd
+from tokenbook.model.periods import from_ms
+from tokenbook.render import tables
+from tokenbook.render.report_table import group_label, marked_amounts
+from tokenbook.render.tables import Column
+from tokenbook.reports.explain import PARTS, Driver, Explanation, Period
+
+
+def explanation_text(found: Explanation, room: int | None = None) -> str:
+    sections = [tables.table_text(_period_columns(found), False, room), _headline(found)]
+    if found.change_nanos or any(part.nanos for part in found.parts):
+        sections.append(tables.table_text(_part_columns(found), True, room))
+    sections += [
+        tables.table_text(_driver_columns(found, dimension, drivers), False, room)
+        for dimension, drivers in found.drivers.items()
+        # With no tags, the one line would only repeat the total.
+        if any(driver.name for driver in drivers)
+    ]
+    remarks = [*found.notes, f"Times are in {found.after.query.zone}."]
+    if any(p.line.totals.priced < p.line.totals.calls for p in (found.before, found.after)):
+        remarks.append("+ marks a lower bound and ~ an estimate. `tokenbook doctor` says why.")
+    return "\n\n".join([*sections, "\n".join(remarks)])
+
+
+def _dollars(column: Sequence[int | None]) -> list[str]:
+    """To the places that the greatest needs: a nano-dollar of rounding is no reason for six."""
+    zero = tables.amounts([0, max((abs(nanos or 0) for nanos in column), default=0)])[0]
+
+    def text(nanos: int) -> str:
+        rounded = usd(abs(nanos)).quantize(Decimal(zero.removeprefix("$")))
+        return f"${rounded:,f}" if rounded or not nanos else f"<{zero[:-1]}1"
+
+    return ["unknown" if nanos is None else text(nanos) for nanos in column]
+
+
+def signed(column: Sequence[int]) -> list[str]:
+    signs = ["+" if nanos > 0 else "-" if nanos else "" for nanos in column]
+    return [sign + text for sign, text in zip(signs, _dollars(column), strict=True)]
+
+
+def period_text(period: Period) -> str:
+    query = period.query
+    days = " to ".join(dict.fromkeys(map(str, (query.since, query.until))))
+    if query.end_ms is None:
+        return days
+    return f"{days}, up to {from_ms(query.end_ms).astimezone(query.zone):%H:%M}"
+
+
+def _period_columns(found: Explanation) -> list[Column]:
+    periods = found.before, found.after
+    lines = [period.line for period in periods]
+    costs = marked_amounts(
+        [line.cost_nanos for line in lines], [line.figures()["cost_status"] for line in lines]
+    )
+    return [
+        Column("period", list(map(period_text, periods)), numeric=False),
+        Column("calls", [tables.count(line.totals.calls) for line in lines], expendable=1),
+        Column("not priced", [f"{line.totals.calls - line.totals.priced:,}" for line in lines]),
+        Column("cost ", costs),
+    ]
+
+
+def _headline(found: Explanation) -> str:
+    change, before = found.change_nanos, found.before.line.cost_nanos
+    is_sure = not any(
+        period.line.totals.unknown + period.line.totals.partial
+        for period in (found.before, found.after)
+    )
+    subject = "Spend" if is_sure else "Known spend"
+    if not change:
+        return f"{subject} has not changed."
+    share = f" ({abs(change) / before:,.1%})" if before else ""
+    amount = tables.amounts([abs(change)])[0]
+    return f"{subject} is {'up' if change > 0 else 'down'} {amount}{share}."
+
+
+def _part_columns(found: Explanation) -> list[Column]:
+    rows: list[tuple[str, int, bool]] = []
+    for part in found.parts:
+        rows.append((part.title, part.nanos, False))
+        rows += [(f"  {title}", nanos, True) for title, nanos in part.details.items()]
+    titles, amounts, are_details = zip(*rows, ("total", found.change_nanos, False), strict=True)
+    texts = list(zip(signed(amounts), are_details, strict=True))
+    bars = tables.bars([0 if is_detail else abs(nanos) for _, nanos, is_detail in rows])
+    columns = [
+        Column("part", list(titles), numeric=False),
+        Column("of which" * any(are_details), [text * is_detail for text, is_detail in texts]),
+        Column("change", ["" if is_detail else text for text, is_detail in texts]),
+        Column("", [*bars, ""], numeric=False, expendable=1),
+    ]
+    return [column for column in columns if any(column.cells)]
+
+
+def _driver_columns(found: Explanation, dimension: str, drivers: list[Driver]) -> list[Column]:
+    rest = found.rest_nanos(drivers)
+    blank = [""] * bool(rest)
+    costs = [nanos for driver in drivers for nanos in (driver.before_nanos, driver.after_nanos)]
+    texts = _dollars(costs)
+    names = [group_label(dimension, driver.name) for driver in drivers] + ["the rest"] * bool(rest)
+    unsure = [f"{driver.not_priced:,}" if driver.not_priced else "" for driver in drivers]
+    columns = [
+        Column(dimension, names, numeric=False, shrinks=True),
+        Column("before", texts[::2] + blank, expendable=3),
+        Column("after", texts[1::2] + blank, expendable=3),
+        Column("change", signed([driver.change_nanos for driver in drivers] + [rest] * bool(rest))),
+        Column("not priced", unsure + blank, expendable=2),
+        Column("mostly", list(map(main_part, drivers)) + blank, numeric=False, expendable=1),
+    ]
+    return [column for column in columns if any(column.cells)]
+
+
+def main_part(driver: Driver) -> str:
+    if not driver.parts:
+        return ""
+    name = max(driver.parts, key=lambda name: driver.parts[name] * driver.change_nanos)
+    return PARTS[name][0].lower()

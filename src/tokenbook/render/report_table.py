@@ -1,0 +1,125 @@
+"""A report as a table: for people, or flat for a spreadsheet."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tokenbook.ledger.query import Totals
+from tokenbook.model.dimensions import PERIODS, TAG_PREFIX
+from tokenbook.render import tables
+from tokenbook.render.tables import Column, certainty_mark
+from tokenbook.reports.arguments import UNTAGGED_LABEL
+from tokenbook.reports.report import Line, Report
+
+# The title, the figure, how to write it, and how readily it gives way in a narrow terminal.
+_TOKEN_COLUMNS = (
+    ("input", "input_tokens", tables.short_count, 2),
+    ("cached", "cache_read_tokens", tables.short_count, 6),
+    ("output", "output_tokens", tables.short_count, 2),
+    ("reasoning", "reasoning_tokens", tables.short_count, 7),
+    ("errors", "errors", tables.count, 4),
+    ("latency", "mean_latency_ms", tables.duration, 5),
+    ("1st token", "mean_first_token_ms", tables.duration, 8),
+)
+
+
+def flat_table(found: Report) -> tuple[list[str], list[dict[str, Any]]]:
+    """The column names and the rows, with no total."""
+    by = found.query.by
+    rows = [dict(zip(by, line.group, strict=True)) | _flat(line.figures()) for line in found.lines]
+    return [*by, *_flat(found.total.figures())], rows
+
+
+def _flat(figures: dict[str, Any]) -> dict[str, Any]:
+    for field, prefix in (("cost_status", ""), ("subscription_status", "subscription_")):
+        counts = figures.pop(field)
+        figures |= {f"{prefix}{status}_calls": number for status, number in counts.items()}
+    return figures
+
+
+def group_label(dimension: str, value: object) -> str:
+    if value is not None:
+        return tables.printable(value)
+    is_tag = dimension in ("feature", "user", "session") or dimension.startswith(TAG_PREFIX)
+    return UNTAGGED_LABEL if is_tag else "(none)"
+
+
+def report_text(found: Report, room: int | None = None) -> str:
+    table = tables.table_text(report_columns(found), has_total(found), room)
+    return "\n".join([table, "", *report_remarks(found)])
+
+
+def has_total(found: Report) -> bool:
+    return bool(found.query.by and found.lines)
+
+
+def report_columns(found: Report) -> list[Column]:
+    lines = [*found.lines, found.total] if found.query.by else [found.total]
+    figures = [line.figures() for line in lines]
+    columns = []
+    for index, name in enumerate(found.query.by):
+        labels = [group_label(name, line.group[index]) for line in found.lines]
+        labels.append("" if index else "total")
+        title = tables.printable(name)
+        columns.append(Column(title, labels, numeric=False, shrinks=name not in PERIODS))
+    columns.append(Column("calls", [tables.count(line.totals.calls) for line in lines]))
+    for title, name, write, expendable in _TOKEN_COLUMNS:
+        if figures[-1][name] is not None:
+            columns.append(Column(title, [write(row[name]) for row in figures], True, expendable))
+    if found.total.totals.priced < found.total.totals.calls:
+        unsure = [line.totals.calls - line.totals.priced for line in lines]
+        columns.append(Column("not priced", [f"{n:,}" if n else "" for n in unsure], True, 3))
+    total = found.total.totals
+    has_spend = _has_spend(total)
+    if total.subscription_calls:
+        columns += _subscription_columns(lines, has_spend)
+    if has_spend:
+        statuses = [row["cost_status"] for row in figures]
+        columns.append(
+            Column("cost ", marked_amounts([line.cost_nanos for line in lines], statuses))
+        )
+    if len(found.lines) > 1:
+        sums = [line.totals for line in found.lines]
+        bars = tables.bars([t.cost_nanos if has_spend else t.subscription_nanos for t in sums])
+        columns.append(Column("", [*bars, ""], numeric=False, expendable=1))
+    return columns
+
+
+def report_remarks(found: Report) -> Iterator[str]:
+    total = found.total.totals
+    yield _certainty(total) if _has_spend(total) else "None of this is spend."
+    if found.query.since or found.query.until or set(found.query.by) & set(PERIODS):
+        yield f"Times are in {found.query.zone}."
+    yield from found.notes
+
+
+def _has_spend(total: Totals) -> bool:
+    return not 0 < total.calls == total.subscription_calls
+
+
+def marked_amounts(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[str]:
+    """Each amount, with a mark for how sure the calls in it are."""
+    return [
+        text + certainty_mark(nanos is not None and n["partial"] + n["unknown"], n["estimated"])
+        for text, nanos, n in zip(tables.amounts(amounts), amounts, statuses, strict=True)
+    ]
+
+
+def _subscription_columns(lines: list[Line], has_spend: bool) -> list[Column]:
+    calls = [line.totals.subscription_calls for line in lines]
+    worths = marked_amounts(
+        [line.subscription_nanos for line in lines], [line.subscription_status for line in lines]
+    )
+    worth = Column("worth ", [text if n else "" for text, n in zip(worths, calls, strict=True)])
+    count = Column("subscription", [f"{n:,}" if n else "" for n in calls], expendable=3)
+    return [count, worth] if has_spend else [worth]
+
+
+def _certainty(total: Totals) -> str:
+    if total.priced == total.calls:
+        return f"Every {'billed ' if total.subscription_calls else ''}call is priced."
+    meanings = {"unknown": total.unknown, "partial": total.partial, "estimated": total.estimated}
+    counts = ", ".join(f"{number:,} {status}" for status, number in meanings.items() if number)
+    return (
+        f"Not priced: {total.calls - total.priced:,} of {total.calls:,} calls ({counts}).\n"
+        "+ marks a lower bound and ~ an estimate. `tokenbook doctor` gives the reasons."
+    )

@@ -1,0 +1,127 @@
+"""Output for people: aligned tables in which users' text stays text."""
+
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import ROUND_HALF_UP, Decimal
+
+import msgspec
+from rich.cells import cell_len, set_cell_size
+
+from tokenbook.model.money import usd
+
+NOT_KNOWN = "-"
+BAR_WIDTH = 12
+_MOST_PLACES = 6
+_GAP = "  "
+_NARROWEST_TEXT = 12
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+class Column(msgspec.Struct):
+    title: str
+    cells: list[str]
+    numeric: bool = True
+    # In a narrow terminal the highest is left out first. With 0 a column always stays.
+    expendable: int = 0
+    # Whether its text may be cut to fit.
+    shrinks: bool = False
+
+
+def printable(text: object) -> str:
+    """Users' text, with anything that could steer a terminal spelled out."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def count(number: int | None) -> str:
+    return NOT_KNOWN if number is None else f"{number:,}"
+
+
+def short_count(number: int | None) -> str:
+    for size, letter in ((10**9, "B"), (10**6, "M")):
+        if number is not None and number >= size:
+            return f"{number / size:,.2f}{letter}"
+    return count(number)
+
+
+def duration(ms: int | None) -> str:
+    if ms is None:
+        return NOT_KNOWN
+    return f"{ms} ms" if ms < 1000 else f"{ms / 1000:,.1f} s"
+
+
+def amounts(column: Sequence[int | None]) -> list[str]:
+    """Nano-dollars as dollars, with places for the smallest to show. Nothing is rounded to $0."""
+    smallest = min((abs(nanos) for nanos in column if nanos), default=10**9)
+    step = Decimal(1).scaleb(-min(max(11 - len(str(smallest)), 2), _MOST_PLACES))
+
+    def amount(nanos: int) -> str:
+        rounded = usd(nanos).quantize(step, ROUND_HALF_UP)
+        return f"<${step:f}" if nanos and not rounded else f"${rounded:,f}"
+
+    return ["unknown" if nanos is None else amount(nanos) for nanos in column]
+
+
+def certainty_mark(lower_bound: object, estimated: object) -> str:
+    return "+" if lower_bound else "~" if estimated else " "
+
+
+def bars(values: Sequence[int]) -> list[str]:
+    greatest = max(values, default=0) or 1
+    eighths = [max(value * BAR_WIDTH * 8 // greatest, value > 0) for value in values]
+    return [("█" * (length // 8) + _EIGHTHS[length % 8]).rstrip() for length in eighths]
+
+
+def terminal_width() -> int | None:
+    """None for piped output, which is never narrowed."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def print_table(columns: Iterable[Column], has_total: bool = False) -> None:
+    print(table_text(columns, has_total, terminal_width()))
+
+
+def table_text(columns: Iterable[Column], has_total: bool, room: int | None) -> str:
+    """With `has_total`, the last row is set apart."""
+    sized = [(c, max(map(_width, [c.title, *c.cells]))) for c in columns]
+    if room:
+        sized = _fit(sized, room)
+    texts = [[_pad(text, width, c.numeric) for text in (c.title, *c.cells)] for c, width in sized]
+    lines = [_GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
+    rule = _GAP.join("-" * width for column, width in sized if column.title)
+    if has_total:
+        lines.insert(-1, rule)
+    lines.insert(1, rule)
+    return "\n".join(lines)
+
+
+def _fit(sized: list[tuple[Column, int]], room: int) -> list[tuple[Column, int]]:
+    while (excess := sum(width + len(_GAP) for _, width in sized) - len(_GAP) - room) > 0:
+        spare = max(sized, key=lambda entry: entry[0].expendable)
+        widest = max(sized, key=lambda entry: entry[1] * entry[0].shrinks)
+        column, width = widest
+        can_shrink = column.shrinks and width > _NARROWEST_TEXT
+        if spare[0].expendable and not (can_shrink and width > room // 3):
+            sized.remove(spare)
+        elif can_shrink:
+            sized[sized.index(widest)] = (
+                column,
+                max(width - excess, width * 3 // 4, _NARROWEST_TEXT),
+            )
+        else:
+            break
+    return sized
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
+
+
+def _pad(text: str, width: int, numeric: bool) -> str:
+    room = width - _width(text)
+    if room < 0:
+        return set_cell_size(text, width - 1) + "…"
+    return " " * room + text if numeric else text + " " * room

@@ -1,0 +1,152 @@
+"""`tokenbook.record`: what an SDK returned, or a part of it, as priced records."""
+
+import json
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from numbers import Integral
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.metering.assumptions import mark_estimated
+from tokenbook.metering.response_only import (
+    BareMeter,
+    Occasion,
+    Told,
+    UnknownReply,
+    refuse_unread_cache,
+)
+from tokenbook.metering.tags import Tags
+from tokenbook.model.call import Call
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import call_time_ms, now_ms
+from tokenbook.pricing.book import PriceBook
+from tokenbook.wire.bare_usage import reply_around
+from tokenbook.wire.decoding import BAD_JSON
+from tokenbook.wire.google_spelling import as_sent
+from tokenbook.wire.reply_kinds import CONVERSE, INVOKED
+from tokenbook.wire.shape import EMPTY, Shape
+
+_ONLY_USAGE = "only the usage was given, so a tier or tool fees outside it are not seen"
+_HEADER_WRITES = "Bedrock's headers give no lifetime for cache writes, so 5 minutes is taken"
+
+
+def records_of(
+    book: PriceBook,
+    response: object,
+    tags: Tags,
+    *,
+    provider: str | None = None,
+    model: str | None = None,
+    batch: bool = False,
+    pages: int | None = None,
+    time: object = None,
+) -> list[Call]:
+    """One record for a reply or its usage. Nothing is stored.
+
+    A batch's failed result gives none. A job with its results inside gives one for each, and one
+    with the status `settled` for itself. Raises InputError, naming the keyword to pass if any.
+    """
+    if not all(isinstance(name, str | None) for name in (provider, model)):
+        raise InputError("provider= and model= take names, as text")
+    meter = _meter(book, Told(provider, model, bool(batch), pages))
+    occasion = Occasion(_new_name, tags, _headers(response), _stated_time(time), now_ms())
+    try:
+        if "x-amzn-bedrock-input-token-count" in occasion.headers and _has_unread_body(response):
+            call = meter.record(INVOKED, EMPTY, occasion)
+            return [mark_estimated(book, call, _HEADER_WRITES) if call.cache_write_tokens else call]
+        given = _shape_of(response)
+        try:
+            return meter.records(given, occasion)
+        except UnknownReply:
+            is_anthropics = provider == "anthropic" or "claude" in (model or "")
+            is_anthropics |= type(response).__module__.startswith("anthropic.")
+            return [_record_of_usage(meter, given, occasion, is_anthropics, response)]
+    except (*BAD_JSON, TypeError):
+        raise _unreadable(response) from None
+
+
+@lru_cache(maxsize=32)
+def _meter(book: PriceBook, told: Told) -> BareMeter:
+    return BareMeter(book, "record", told, "{}=")
+
+
+def _record_of_usage(
+    meter: BareMeter, given: Shape, occasion: Occasion, is_anthropics: bool, response: object
+) -> Call:
+    if given.inner("metadata").inner("usage").has("inputTokens"):  # The end of a Converse stream.
+        return meter.record(CONVERSE, given.inner("metadata"), occasion)
+    usage = as_sent(given)
+    found = reply_around(usage, is_anthropics)
+    if found is None:
+        raise _unreadable(response)
+    call = meter.record(*found, occasion)
+    refuse_unread_cache(call, usage)
+    return replace(call, usage_note=call.usage_note or _ONLY_USAGE)
+
+
+def _shape_of(response: object) -> Shape:
+    if isinstance(response, str | bytes):
+        return Shape(response.encode() if isinstance(response, str) else response)
+    fields = _plain(response)
+    try:
+        return Shape(_ENCODER.encode(fields))
+    except UnicodeEncodeError:  # An answer that was cut in the middle of an emoji.
+        return Shape(json.dumps(msgspec.to_builtins(fields, enc_hook=_plain)).encode())
+
+
+def _plain(value: Any) -> object:
+    """An SDK's object as the fields that its reply had. Anything else cannot hold usage."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        return value.model_dump(exclude_unset=True, warnings=False)
+    # google-genai gives a name that it does not know as a subclass of str; numpy has its own ints.
+    if isinstance(value, str):
+        return str.__str__(value)
+    return int(value) if isinstance(value, Integral) else None
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number")
+
+
+def _headers(response: object) -> dict[str, str]:
+    """What the SDK has kept of the reply's headers, less those that describe its bytes."""
+    if isinstance(response, Mapping):
+        metadata = response.get("ResponseMetadata")
+        kept = metadata.get("HTTPHeaders") if isinstance(metadata, Mapping) else None
+    elif request_id := getattr(response, "_request_id", None):
+        kept = {"x-request-id": request_id}
+    else:
+        kept = getattr(getattr(response, "sdk_http_response", None), "headers", None)
+    pairs = kept.items() if isinstance(kept, Mapping) else ()
+    lowered = {str(name).lower(): str(value) for name, value in pairs}
+    return {name: value for name, value in lowered.items() if not name.startswith("content-")}
+
+
+def _has_unread_body(response: object) -> bool:
+    """InvokeModel's body can be read only once, and that is for the program to do."""
+    return isinstance(response, Mapping) and "body" in response
+
+
+def _stated_time(time: object) -> int | None:
+    time_ms = call_time_ms(time)
+    if time is not None and time_ms is None:
+        raise InputError(
+            f"time={repr(time)[:60]} is not a call's time with its time zone; "
+            "pass a datetime that has one, text like 2026-12-20T12:00:00Z, or Unix time"
+        )
+    return time_ms
+
+
+def _new_name() -> str:
+    return os.urandom(12).hex()
+
+
+def _unreadable(response: object) -> InputError:
+    return InputError(
+        f"this {type(response).__name__} is not a provider's response or its usage. For a stream, "
+        "pass its final message; for an HTTP response, its JSON"
+    )

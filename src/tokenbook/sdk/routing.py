@@ -1,0 +1,127 @@
+"""Tells which of a program's requests are LLM calls, and whose."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.config.settings import Account, ProviderSettings, Settings
+from tokenbook.metering.recorder import Destination
+from tokenbook.metering.targets import find_target
+from tokenbook.model.call import DEFAULT_ACCOUNT
+from tokenbook.providers.base_urls import BASE_URL_VARIABLES
+from tokenbook.providers.registry import LOOPBACK_HOSTS, identify_host
+from tokenbook.wire.routes import Endpoint, endpoint_for
+from tokenbook.wire.sockets import UnknownSocket, conversation_for
+
+Origin = tuple[str, str, int | None]  # Scheme, host and port.
+
+_DEFAULT_PORTS = {"https": 443, "http": 80}
+_SDK_NAMES = re.compile("OpenAI|Anthropic|google-genai")
+_BEDROCK_APIS = ("converse", "invoke_model")
+# Whose call it is, where several providers are set to one address. Any other API is OpenAI's.
+_MAKERS = {
+    "messages": "anthropic",
+    "documents": "upstage",
+    "extraction": "upstage",
+    **dict.fromkeys(("generate_content", "interactions", "cache"), "gemini"),
+    **dict.fromkeys(_BEDROCK_APIS, "bedrock"),
+}
+
+
+class Route(msgspec.Struct, frozen=True):
+    to: Destination
+    endpoint: Endpoint | None
+    # False for a host that only its being called by an SDK makes a provider.
+    is_known: bool
+    # The host and port, if a tokenbook proxy could be there.
+    proxy: tuple[str, int] | None
+    # Whether the path begins with an account's name, as no provider's own does.
+    is_proxys_path: bool
+
+    def is_call(self, headers: Mapping[str, str]) -> bool:
+        if self.endpoint is None:
+            return False
+        is_readable = self.endpoint.format is not None
+        if self.is_known and is_readable:
+            return True
+        return (self.is_known or is_readable) and _is_from_an_sdk(headers, self.endpoint.api)
+
+    def is_socket_call(self, path: str, headers: Mapping[str, str]) -> bool:
+        is_readable = conversation_for(self.to.provider.name, path) is not UnknownSocket
+        return (self.is_known and is_readable) or _is_from_an_sdk(headers, "socket")
+
+
+def _is_from_an_sdk(headers: Mapping[str, str], api: str) -> bool:
+    names = f"{headers.get('user-agent')} {headers.get('x-goog-api-client')}"
+    if _SDK_NAMES.search(names) or "anthropic-version" in headers:
+        return True
+    if "Botocore" in names:
+        return api in _BEDROCK_APIS
+    # Frameworks put their own name in the user agent. Other services' SDKs send this header too.
+    return "x-stainless-lang" in headers and api in ("chat", "responses", "embeddings")
+
+
+class Router:
+    def __init__(self, settings: Settings) -> None:
+        self._accounts = settings.accounts()
+        self.route = lru_cache(maxsize=1024)(self._route)
+
+    def _route(self, method: str, parts: Origin, path: str) -> Route:
+        origin = origin_text(*parts)
+        url = urlsplit(origin)
+        host, address = url.hostname or "", origin + path
+        is_known = identify_host(host, url.port)[0] is not None
+        accounts = self._accounts
+        matching = _at(address, accounts)
+        names_an_account = any(path.startswith(f"/{a.path_name}/") for a in accounts)
+        loopback = (host, url.port) if host in LOOPBACK_HOSTS and url.port else None
+        proxy = loopback if names_an_account else None
+        could_be_proxy = proxy or (path == "/v1/chat/completions" and not matching)
+        if not (matching or is_known or proxy):
+            matching = _at(address, self._from_environment())
+        endpoint = endpoint_for("", method, path)
+        maker = _MAKERS.get(endpoint.api, "openai") if endpoint else "openai"
+        if not (matching or is_known or proxy) and maker == "bedrock":  # A private endpoint.
+            own = next(account for account in accounts if account.path_name == maker)
+            matching = [replace(own, base_url=origin)]
+        matching = [a for a in matching if a.provider.name == maker] or matching
+        # The others keep their names and settings, but not their claim to this address.
+        others = [replace(account, base_url=None) for account in accounts]
+        target = find_target(matching + others, method, address)
+        name = target.account or target.provider.name
+        unlisted = Account(name, target.provider, DEFAULT_ACCOUNT, None, ProviderSettings())
+        account = next((a for a in accounts if a.path_name == name), unlisted)
+        to = replace(Destination.of(account, target.region), account=target.account)
+        return Route(
+            to,
+            target.endpoint,
+            bool(matching or is_known or proxy),
+            loopback if could_be_proxy else None,
+            bool(proxy),
+        )
+
+    def _from_environment(self) -> list[Account]:
+        return [
+            replace(account, base_url=url.rstrip("/").removesuffix("/v1"))
+            for variable in BASE_URL_VARIABLES
+            if (url := os.environ.get(variable.name))
+            for account in self._accounts
+            if account.path_name == variable.provider
+        ]
+
+
+def origin_text(scheme: str, host: str, port: int | None) -> str:
+    name = f"[{host}]" if ":" in host and "[" not in host else host
+    return f"{scheme}://{name}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}")
+
+
+def _at(address: str, accounts: list[Account]) -> list[Account]:
+    """The accounts with the longest base URL that the address begins with."""
+    matching = [a for a in accounts if a.base_url and address.startswith(f"{a.base_url}/")]
+    longest = max((account.base_url or "" for account in matching), key=len, default=None)
+    return [account for account in matching if account.base_url == longest]

@@ -1,0 +1,137 @@
+"""What the command is told, and where the private proxy then sends what it is given."""
+
+import os
+import sys
+from collections.abc import Container, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import SplitResult, urlsplit
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.config.home import HOME_VARIABLE
+from tokenbook.config.settings import ProviderSettings, Settings
+from tokenbook.metering.own_proxies import is_own_proxy
+from tokenbook.model.errors import InputError
+from tokenbook.providers.base_urls import BASE_URL_VARIABLES, Variable
+from tokenbook.providers.registry import identify_host
+
+RUN_VARIABLE = "TOKENBOOK_RUN"
+_BOOT_FOLDER = str(Path(__file__).with_name("boot"))
+# What a Python of the same version is lent, to track without tokenbook being installed for it.
+# fmt: off
+_TRACKER_PACKAGES = (
+    "tokenbook", "msgspec", "platformdirs", "filelock", "typing_extensions", "tzdata", "tzlocal",
+    "pypdf", "genai_prices", "xxhash", "valkey",
+)
+# fmt: on
+
+
+class RunNotice(msgspec.Struct):
+    """For the Pythons that the command starts, and for a run inside this one."""
+
+    tags: dict[str, str] = {}
+    # Each variable's value before it was pointed at the proxy, and after.
+    redirected: dict[str, tuple[str, str]] = {}
+    # The file in which a Python says that it could not be tracked.
+    untracked: str = ""
+    python: str = sys.implementation.cache_tag
+    packages: dict[str, str] = {}
+
+
+def outer_run() -> RunNotice:
+    try:
+        return msgspec.json.decode(os.environ.get(RUN_VARIABLE) or "{}", type=RunNotice)
+    except msgspec.DecodeError:
+        raise InputError(f"{RUN_VARIABLE} is set by `tokenbook run` alone. Unset it.") from None
+
+
+class Redirection:
+    """The private proxy's settings, and the variables that lead to it."""
+
+    def __init__(
+        self, home: Path, settings: Settings, proxy_url: str, left_alone: Container[str]
+    ) -> None:
+        self.settings = settings
+        self.variables: dict[str, tuple[str, str]] = {}
+        self._home = home
+        self._configured = settings.accounts()
+        self._used: dict[str, str | None] = {}
+        outer = outer_run().redirected
+        given = {}
+        for variable in BASE_URL_VARIABLES:
+            value = os.environ.get(variable.name, "").strip()
+            before, after = outer.get(variable.name, (value, value))
+            given[variable] = before if value == after else value
+        for variable, value in given.items():
+            if value:
+                self.variables[variable.name] = value, proxy_url + self._path_to(variable, value)
+            elif variable.path is not None and variable.name not in left_alone:
+                path = f"/{self._name_for(variable, variable.provider, None)}{variable.path}"
+                self.variables[variable.name] = "", proxy_url + path
+
+    def _path_to(self, variable: Variable, value: str) -> str:
+        url = _checked(variable, value)
+        host, path = url.hostname or "", url.path.rstrip("/")
+        if url.port and is_own_proxy(self._home, host, url.port):
+            # It has the same settings, so it is left out: two proxies would make two rows.
+            name, slash, rest = path[1:].partition("/")
+            self._used.setdefault(name, None)
+            return f"/{name}{slash}{rest}"
+        address = f"{url.scheme}://{url.netloc}{path}"
+        matching = [a for a in self._configured if f"{address}/".startswith(f"{a.base_url}/")]
+        account = next((a for a in matching if a.path_name == variable.provider), None)
+        if account := account or next(iter(matching), None):
+            name = self._name_for(variable, account.path_name, None)
+            return f"/{name}{address.removeprefix(account.base_url or '')}"
+        known = identify_host(host, url.port)[0]
+        origin = f"{url.scheme}://{url.netloc}"
+        return (
+            f"/{self._name_for(variable, known.name if known else variable.provider, origin)}{path}"
+        )
+
+    def _name_for(self, variable: Variable, name: str, origin: str | None) -> str:
+        """The proxy's path for an account at `origin`, or for None at its configured address."""
+        table = self.settings.providers.get(name, ProviderSettings())
+        if self._used.setdefault(name, origin) != origin:
+            # Two variables give one provider two addresses, so the second is an account of its own.
+            account = next(a for a in self._configured if a.path_name == name)
+            name, origin = variable.name.lower(), origin or account.base_url
+            table = replace(table, provider=account.provider.name)
+        if origin:
+            tables = self.settings.providers | {name: replace(table, base_url=origin)}
+            self.settings = replace(self.settings, providers=tables)
+        return name
+
+
+def _checked(variable: Variable, value: str) -> SplitResult:
+    try:
+        ProviderSettings(base_url=value)
+    except ValueError:
+        # The value is not repeated: a wrong one may hold a key.
+        raise InputError(
+            f"{variable.name} must start with http:// or https:// and have no query or password."
+        ) from None
+    return urlsplit(value)
+
+
+def command_environment(home: Path, notice: RunNotice) -> Mapping[str, str]:
+    specs = filter(None, map(find_spec, _TRACKER_PACKAGES))
+    folders = {
+        spec.name: str(Path(spec.origin).parents[bool(spec.submodule_search_locations)])
+        for spec in specs
+        if spec.origin
+    }
+    environment = os.environ | {name: after for name, (_, after) in notice.redirected.items()}
+    environment[HOME_VARIABLE] = str(home)
+    environment[RUN_VARIABLE] = msgspec.json.encode(replace(notice, packages=folders)).decode()
+    paths = [_BOOT_FOLDER, environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
+        # An outbound proxy cannot reach this machine's loopback. Ours goes through it instead.
+        bypassed = environment.get("no_proxy") or environment.get("NO_PROXY")
+        if bypassed != "*":
+            hosts = ",".join(filter(None, (bypassed, "127.0.0.1")))
+            environment |= {"no_proxy": hosts, "NO_PROXY": hosts}
+    return environment

@@ -1,0 +1,122 @@
+"""One run: starts the proxy, runs the command, and totals the calls that carry the run's tag."""
+
+import asyncio
+import logging
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.budgets.refusals import EXCEEDED, UNPRICED
+from tokenbook.config.settings_file import load_settings
+from tokenbook.ledger.journal import Journal
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.metering.own_proxies import announced
+from tokenbook.metering.tags import Tags, tags_from
+from tokenbook.model.dimensions import TAG_PREFIX
+from tokenbook.pricing.current import CurrentPrices
+from tokenbook.proxy.listening import listen
+from tokenbook.proxy.serving import new_loop, serving
+from tokenbook.reports.report import Report, build_report
+from tokenbook.sdk.instrument import server_in_use
+from tokenbook.sdk.run.command import run_command
+from tokenbook.sdk.run.env_files import set_by_env_files
+from tokenbook.sdk.run.environment import Redirection, RunNotice, command_environment, outer_run
+from tokenbook.sdk.run.team import serving_for_team
+from tokenbook.sdk.scope_cost import Spent
+from tokenbook.services.context import AppContext
+
+RUN_TAG = "tokenbook_run"
+# How long replies are waited for that the command left behind, which are billed all the same.
+LAST_REPLIES_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+class Finished(msgspec.Struct):
+    run_id: str
+    status: int = 0
+    # Each Python that could not load the tracker, and why.
+    untracked: list[str] = []
+    left_alone: dict[str, Path] = {}
+    # The shared server that has its rows, if one does, and the calls that our proxy booked there.
+    server_url: str | None = None
+    proxied: Spent = msgspec.field(default_factory=lambda: Spent(is_tracked=True))
+
+
+def run(home: Path, command: Sequence[str], tags: Tags) -> Finished:
+    outer = outer_run().tags
+    # A run inside another has an id that begins with that one's, and so counts in its total.
+    run_id = ".".join(filter(None, (outer.get(RUN_TAG), os.urandom(5).hex())))
+    tags = tags_from({RUN_TAG: run_id}).over(tags.over(tags_from(outer)))
+    finished = Finished(run_id, left_alone=set_by_env_files(command))
+    with tempfile.TemporaryDirectory(prefix="tokenbook-run-") as folder:
+        untracked = Path(folder, "untracked")
+        untracked.touch()
+        notice = RunNotice(tags.as_dict(), untracked=str(untracked))
+        with asyncio.Runner(loop_factory=new_loop) as runner, suppress(TimeoutError):
+            runner.run(_behind_proxy(home, command, notice, finished))
+        finished.untracked = sorted(set(untracked.read_text("utf-8").splitlines()))
+    return finished
+
+
+async def _behind_proxy(
+    home: Path, command: Sequence[str], notice: RunNotice, finished: Finished
+) -> None:
+    settings, loop = load_settings(home), asyncio.get_running_loop()
+    listener = listen("127.0.0.1", 0)
+    host, port = listener.getsockname()
+    redirection = Redirection(home, settings, f"http://{host}:{port}", finished.left_alone)
+    redirected, tags = redirection.variables, tags_from(notice.tags)
+    with ExitStack() as stack:
+        if server := server_in_use():
+            finished.server_url = server.url
+            # That server's proxy books its own calls.
+            direct = (n for n, (url, _) in redirected.items() if not server.is_at(url))
+            redirected = {name: redirected[name] for name in direct}
+            proxy = serving_for_team(
+                home, server, redirection.settings, listener, tags, finished.proxied
+            )
+        else:
+            journal = stack.enter_context(closing(Journal(home)))
+            prices = CurrentPrices(home, settings)
+            proxy = serving(redirection.settings, journal, prices, listener, tags=tags)
+        environment = command_environment(home, replace(notice, redirected=redirected))
+        stack.enter_context(announced(home, host, port))
+        async with asyncio.timeout(None) as patience, proxy:
+
+            def stop_waiting() -> None:
+                with suppress(RuntimeError):  # It has stopped already.
+                    patience.reschedule(loop.time())
+
+            finished.status = await run_command(command, environment, stop_waiting)
+            patience.reschedule(loop.time() + LAST_REPLIES_SECONDS)
+            message = "Waiting for replies that the command left. Interrupt to stop at once."
+            loop.call_later(1, log.warning, message)
+
+
+def cost_of(books: AppContext, run_id: str, began: datetime) -> Report:
+    tag = TAG_PREFIX + RUN_TAG
+    recent = Query(by=(tag,), since=_day_before(began))
+    found = (str(name) for (name,) in books.store.totals(recent))
+    ids = tuple(name for name in found if f"{name}.".startswith(f"{run_id}."))
+    query = replace(recent, by=("model",), where=(Filter(tag, ids),))
+    found_report = build_report(books.store, query, books.prices.catalog)
+    return replace(found_report, query=replace(query, since=None))
+
+
+def turned_down(books: AppContext, calls: Query, began: datetime) -> list[str | None]:
+    """What the command was told each time that a limit stopped one of these calls."""
+    where = (*calls.where, Filter("error", (EXCEEDED, UNPRICED)))
+    query = Query(where=where, since=_day_before(began))
+    return [call.usage_note for call in books.store.calls(query)]
+
+
+def _day_before(began: datetime) -> date:
+    """For a clock that was set back meanwhile."""
+    return began.astimezone(UTC).date() - timedelta(1)

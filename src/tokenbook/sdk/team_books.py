@@ -1,0 +1,87 @@
+"""What this process holds of a shared server: its prices, its budgets and an outbox."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokenbook.config.body_settings import BodySettings
+from tokenbook.config.settings import Settings
+from tokenbook.config.settings_file import load_settings
+from tokenbook.metering.tags import Tags
+from tokenbook.model.call import Call
+from tokenbook.model.errors import SettingsError
+from tokenbook.model.reported import is_reported
+from tokenbook.pricing.book import PriceBook
+from tokenbook.remote.limits import Coverage, RemoteLimits
+from tokenbook.remote.link import Link
+from tokenbook.remote.messages import Terms
+from tokenbook.remote.outbox import Outbox
+from tokenbook.remote.server import Server
+from tokenbook.sdk.diagnostics import warn_once
+from tokenbook.sdk.process import ProcessBooks
+from tokenbook.sdk.routing import Origin, Route, Router, origin_text
+
+# Both are kept in a home folder.
+_NO_BODIES = BodySettings(prefix_hashes=False)
+UNHEARD = "the server has not answered yet, so list prices were used"
+
+
+class TeamBooks(ProcessBooks):
+    """Of a home folder it reads only the providers' tables, if there is one, and writes nothing."""
+
+    journal: Outbox
+
+    def __init__(self, home: Path, server: Server) -> None:
+        self._server = server
+        self._coverage: Coverage | None = None
+        super().__init__(home)
+        self.fresh_until = float("inf")
+        try:
+            self._own_providers = load_settings(home).providers
+            self.has_settings = True
+        except SettingsError as error:
+            warn_once(str(error))
+            self._own_providers = {}
+        self._take_up(Settings())
+
+    def start_afresh(self) -> None:
+        self.link = Link(self._server, self._hear)
+        self.journal = Outbox(self.link, warn_once)
+        self.limits = RemoteLimits(self.link, lambda: self._coverage)
+
+    def connect(self) -> None:
+        self.journal.send()
+        self.journal.start()
+
+    def close(self) -> None:
+        self.journal.close()
+
+    @property
+    def price_doubt(self) -> str | None:
+        return None if self._coverage else UNHEARD
+
+    def may_wait_for_hold(self, tags: Tags) -> bool:
+        return bool(tags.limits or self._coverage is None or self._coverage.scopes)
+
+    def is_own_proxy(self, origin: Origin, route: Route) -> bool:
+        is_the_server = f"{self._server.url.lower()}/".startswith(f"{origin_text(*origin)}/")
+        return is_the_server or super().is_own_proxy(origin, route)
+
+    def as_booked(self, record: Call) -> Call:
+        coverage = self._coverage
+        return coverage.as_booked(record) if coverage and not is_reported(record) else record
+
+    def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
+        return {}
+
+    def _hear(self, terms: Terms) -> None:
+        pricing = ("providers", "prices", "aliases", "discounts", "free", "holds")
+        self._take_up(Settings(**{name: getattr(terms, name) for name in pricing}))
+        self._coverage = Coverage(terms)
+
+    def _take_up(self, servers: Settings) -> None:
+        self.router = Router(replace(servers, providers=servers.providers | self._own_providers))
+        # The server's addresses tell whose a call is, but never where this program's keys go.
+        unaddressed = {name: replace(t, base_url=None) for name, t in servers.providers.items()}
+        ours = replace(servers, providers=unaddressed | self._own_providers, bodies=_NO_BODIES)
+        self.prices.book = PriceBook(ours, self.prices.book.catalog)

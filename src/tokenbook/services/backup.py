@@ -1,0 +1,103 @@
+"""Copies a home folder that is in use. The copy is a home folder too."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from tokenbook.alerts.state import STATE_FILE
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.settings_file import LAST_GOOD_FILE, SETTINGS_FILE, load_settings
+from tokenbook.keys.store import KEYS_FILE
+from tokenbook.ledger.database import copy_database
+from tokenbook.ledger.ingest import UNREADABLE_FILE, close_calls
+from tokenbook.ledger.journal import JOURNAL_FOLDER
+from tokenbook.ledger.ledger import LEDGER_FILE
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.sqlite.store import SqliteStore
+from tokenbook.metering.prompts import SECRET_FILE
+from tokenbook.model.errors import InputError, LedgerError
+from tokenbook.pricing.catalog import UPDATE_FILE
+from tokenbook.reports.report import Line, total_of
+from tokenbook.services.context import AppContext, open_context
+
+# Holds and caches are made again from the ledger. Stored prompts must not outlive their period.
+_FILES = (
+    SETTINGS_FILE,
+    LAST_GOOD_FILE,
+    KEYS_FILE,
+    UPDATE_FILE,
+    SECRET_FILE,
+    f"{JOURNAL_FOLDER}/{UNREADABLE_FILE}",
+)
+_LEDGER_ALONE = (".db", ".sqlite", ".sqlite3")
+
+
+def back_up(home: Path, target: Path) -> Line:
+    """Returns the total of the copy. Until it has been checked, nothing is at `target`."""
+    _check(home, target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".part", f".{target.name[:100]}.", target.parent) as work:
+            draft = Path(work, "home")
+            make_private_folder(draft)
+            with open_context(home) as books:
+                total = _copy_ledger(books, draft / LEDGER_FILE)
+            if target.suffix.lower() in _LEDGER_ALONE:
+                draft /= LEDGER_FILE
+            else:
+                _copy_the_rest(home, draft)
+            _check(home, target)
+            draft.rename(target)
+    except (OSError, sqlite3.Error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise LedgerError(f"No backup was made at {target}: {cause}.") from error
+    return total
+
+
+def _check(home: Path, target: Path) -> None:
+    if service := load_settings(home).store_service:
+        raise InputError(
+            f"This ledger is in ClickHouse at {service}. Use ClickHouse's own BACKUP DATABASE, "
+            f"and copy the settings and keys in {home}. `tokenbook export -o calls.jsonl.gz` "
+            "makes a copy of the calls that any ledger can import."
+        )
+    if not any((home / name).exists() for name in (LEDGER_FILE, JOURNAL_FOLDER)):
+        raise InputError(f"There is no ledger in {home}. Is TOKENBOOK_HOME set as it should be?")
+    if os.path.lexists(target):
+        raise InputError(f"{target} exists, and a backup replaces nothing. Give a new name.")
+    if target.resolve().is_relative_to(home.resolve()):
+        raise InputError(f"{target} is inside {home}, and would be lost with it. Choose another.")
+
+
+def _copy_ledger(books: AppContext, path: Path) -> Line:
+    try:
+        copy_database(books.home / LEDGER_FILE, path)
+        with closing(SqliteStore(path, books.prices.reprice)) as copy:
+            # Their results go to a journal that the copy will never see.
+            close_calls(None, copy)
+            copy.detach()
+            kept, scanned = copy.totals(Query()), copy.totals(Query(), scan=True)
+    except sqlite3.Error as error:
+        raise LedgerError(f"No backup was made: {error}.") from error
+    if kept != scanned:
+        raise LedgerError(
+            "No backup was made: the ledger's totals do not agree with its calls. "
+            "`tokenbook doctor --repair` sums them again."
+        )
+    return total_of(scanned.values())
+
+
+def _copy_the_rest(home: Path, draft: Path) -> None:
+    if (home / STATE_FILE).exists():
+        copy_database(home / STATE_FILE, draft / STATE_FILE)
+    for name in _FILES:
+        if (home / name).exists():
+            make_private_folder((draft / name).parent)
+            (draft / name).touch(OWNER_ONLY_FILE)
+            with (home / name).open("rb") as source, (draft / name).open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+                copy.flush()
+                os.fsync(copy.fileno())

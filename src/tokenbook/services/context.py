@@ -1,0 +1,46 @@
+"""Puts together a home folder's settings, prices and ledger."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import msgspec
+
+from tokenbook.config.settings import Settings
+from tokenbook.config.settings_file import load_settings
+from tokenbook.ledger.bodies import delete_expired
+from tokenbook.ledger.ledger import explained_failures, open_ledger
+from tokenbook.ledger.store import Store
+from tokenbook.model.errors import LedgerError
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.catalog import Catalog
+
+
+class AppContext(msgspec.Struct, frozen=True):
+    home: Path
+    prices: PriceBook
+    store: Store
+
+
+def load_prices(home: Path) -> PriceBook:
+    return PriceBook(load_settings(home), Catalog(home))
+
+
+@contextmanager
+def open_context(home: Path) -> Iterator[AppContext]:
+    prices = load_prices(home)
+    delete_expired(home, prices.settings.bodies)
+    zone, service = prices.settings.zone, prices.settings.store_service
+    with open_ledger(home, zone, prices.reprice, service=service) as store:
+        yield AppContext(home, prices, store)
+        if store.spend_changes and store.spend_changes.are_waiting():
+            _tell_limits(home, prices.settings, store)
+
+
+def _tell_limits(home: Path, settings: Settings, store: Store) -> None:
+    """So that what a command has imported or released counts from the very next call."""
+    from tokenbook.budgets.follower import Follower
+
+    # If this fails, the next process to hold a call does it.
+    with closing(Follower(home)) as follower, suppress(LedgerError), explained_failures(home):
+        follower.keep_level(settings, settings.zone, lambda: nullcontext(store))

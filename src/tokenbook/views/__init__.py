@@ -1,1 +1,0 @@
-"""Figures as people read them, shared by the commands and by Python."""

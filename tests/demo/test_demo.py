@@ -1,0 +1,96 @@
+"""What is planted in the demo is found by the product, even five minutes into a month."""
+
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+import tzlocal
+
+from tokenbook.alerts.state import alert_history
+from tokenbook.budgets.status import standings
+from tokenbook.demo.home import fill_home
+from tokenbook.ledger.query import Query
+from tokenbook.model.periods import to_ms
+from tokenbook.services.context import open_context
+from tokenbook.services.reconcile import account_named, reconcile_account
+from tokenbook.services.savings import find_savings
+
+ZONE = "Asia/Seoul"
+FIRST_OF_A_MONTH = datetime(2027, 1, 1, 0, 5, tzinfo=ZoneInfo(ZONE))
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    home = tmp_path_factory.mktemp("demo")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", ZONE)
+        tzlocal.reload_localzone()
+        fill_home(home, FIRST_OF_A_MONTH.astimezone(UTC))
+        with open_context(home) as books:
+            yield books, FIRST_OF_A_MONTH
+    tzlocal.reload_localzone()
+
+
+def costs(books, by, **period):
+    totals = books.store.totals(Query((by,), zone=books.prices.settings.zone, **period))
+    return {name: sums.cost_nanos for (name,), sums in totals.items()}
+
+
+def test_it_has_90_sound_days_at_four_providers_and_one_unpriced_model(demo):
+    books, now = demo
+    days = costs(books, "day")
+    assert min(days) == str(now.date() - timedelta(89)) and len(days) >= 89
+    assert books.store.time_span(Query())[1] <= to_ms(now)
+    assert costs(books, "provider").keys() == {"openai", "anthropic", "gemini", "upstage"}
+    assert [name for name, cost in costs(books, "model").items() if not cost] == [
+        "router-preview-2"
+    ]
+    assert costs(books, "usage_status").keys() == {"final", "partial", "missing", "none"}
+    assert books.store.faults() == []
+
+
+def test_one_user_made_the_dearest_day(demo):
+    books, now = demo
+    spike, days = now.date() - timedelta(6), costs(books, "day")
+    users = costs(books, "user", since=spike, until=spike)
+    assert users["user-0412"] > max(cost for day, cost in days.items() if day != str(spike))
+
+
+def test_a_budget_is_nearly_used_up_and_alerts_have_told_of_it_all(demo):
+    books, now = demo
+    found = {s.budget.name: s for s in standings(books.store, books.prices.settings, to_ms(now))}
+    (pilot,) = found["contracts pilot"].allowances
+    assert 0.85 < pilot.used_nanos / pilot.limit_nanos < 1
+    rules = {alert.rule for alert in alert_history(books.home)}
+    assert rules >= {"threshold", "spike", "errors", "unpriced", "gap"}
+
+
+def test_the_bills_differ_for_the_planted_reasons(demo):
+    books, now = demo
+    planted = {
+        "openai": {"untracked_traffic", "incomplete_calls", "unpriced_calls", "other_charges"},
+        "upstage": {"price_difference", "other_charges"},
+    }
+    days = now.date() - timedelta(30), now.date() - timedelta(2)
+    for provider, expected in planted.items():
+        account = account_named(books.prices.settings, provider, None)
+        found = reconcile_account(books, account, days, fetch=False).found
+        assert {cause for cause, nanos in found.causes.items() if nanos > 10**9} == expected
+        assert abs(found.causes["unexplained"]) < 10**7
+
+
+def test_savings_traces_each_waste_to_its_feature(demo):
+    books, now = demo
+    month = Query(since=now.date() - timedelta(29), until=now.date(), zone=now.tzinfo)
+    found = {f.lever: {s.feature for s in f.sources} for f in find_savings(books, month).findings}
+    planted = {
+        "batch_or_flex": "nightly-digest",
+        "prefixes": "ticket-triage",
+        "unread_writes": "account-brief",
+        "history": "support-chat",
+        "cut": "code-review",
+    }
+    planted |= dict.fromkeys(("long_context", "retried"), "contract-analysis")
+    thinking = "empty", "truncated", "reasoning", "long_outputs", "cheaper_model"
+    planted |= dict.fromkeys(thinking, "deep-research")
+    assert not {lever for lever, feature in planted.items() if feature not in found[lever]}

@@ -1,0 +1,51 @@
+"""Merging the records that a key's holder sent."""
+
+from itertools import permutations
+
+import pytest
+from msgspec.structs import replace
+
+from tokenbook.model.call import Call
+from tokenbook.model.merge import correction, merge
+from tokenbook.model.reported import reported_id
+
+RATES = {"dear": 10, "cheap": 1}
+
+
+def price(call):
+    return replace(call, cost_nanos=RATES[call.model] * (20 if call.mode else 1))
+
+
+def reported(key, arrival, **more):
+    fields = {"time_ms": 5000, "model": "dear", "response_id": "r", "usage_status": "final"} | more
+    fields |= {"source": "track", "provider": "openai", "api": "chat", "endpoint": "/chat"}
+    call = Call(id="", key=key, recorded_ms=arrival, price_time_ms=fields["time_ms"], **fields)
+    return price(replace(call, id=reported_id(call, str(arrival))))
+
+
+def stored(records):
+    """As the store merges them: one at a time, with what the row has kept."""
+    kept = ()
+    for record in records:
+        (row,) = merge((*kept, record), price)
+        kept = row.records or (row.call,)
+    return row
+
+
+RECORDS = [
+    reported("first", 1),
+    reported("second", 2, model="cheap", time_ms=1000),
+    reported("second", 3, model="cheap", time_ms=2000, mode="dearer"),
+]
+
+
+@pytest.mark.parametrize("records", list(permutations(RECORDS)))
+def test_the_first_report_keeps_the_row_and_its_cost_in_any_order(records):
+    call = stored(records).call
+    assert (call.key, call.time_ms, call.cost_nanos) == ("first", 5000, 10)
+
+
+def test_a_reprice_can_still_lower_a_reply_that_was_reported_twice():
+    records = [reported("first", 1), reported("first", 2)]
+    row = stored(records)
+    assert stored([*records, correction(row, replace(row.call, cost_nanos=4))]).call.cost_nanos == 4

@@ -1,0 +1,216 @@
+"""Slow and idle callers, by the server's own clock, on uvloop and on the loop that Windows has."""
+
+import asyncio
+import socket
+import ssl
+import threading
+from contextlib import asynccontextmanager, closing
+
+import pytest
+import trustme
+
+from tests.support.provider import Provider, Visit
+from tokenbook.budgets.enforcer import BudgetEnforcer
+from tokenbook.config.settings_file import load_settings
+from tokenbook.ledger.journal import Journal
+from tokenbook.metering.live import LiveCall
+from tokenbook.metering.recorder import CallRecorder
+from tokenbook.pricing.current import CurrentPrices
+from tokenbook.proxy.app import Proxy
+from tokenbook.proxy.auth import Authenticator
+from tokenbook.proxy.http.server import IDLE_SECONDS, LINGER_SECONDS, REQUEST_SECONDS
+from tokenbook.proxy.listening import listen
+from tokenbook.proxy.serving import new_loop
+
+POST = b"POST /openai/v1/files HTTP/1.1\r\nhost: h\r\ncontent-length: 2\r\n\r\n"
+
+
+async def until(found):
+    async with asyncio.timeout(20):
+        while not found():
+            await asyncio.sleep(0.005)
+
+
+@pytest.fixture(params=["plain", "tls"])
+def contexts(request, tmp_path, monkeypatch):
+    """For a server and for its client."""
+    if request.param == "plain":
+        return None, None
+    authority, server = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(server)
+    authority.cert_pem.write_to_path(bundle := tmp_path / "authorities.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(bundle))
+    return server, ssl.create_default_context(cafile=bundle)
+
+
+@pytest.fixture(params=[new_loop, asyncio.new_event_loop])
+def run(request, product, contexts, caplog):
+    @asynccontextmanager
+    async def connected():
+        settings = load_settings(product.home)
+        prices = CurrentPrices(product.home, settings)
+        with closing(Journal(product.home)) as journal:
+            door = CallRecorder("proxy", journal, prices, BudgetEnforcer(prices, is_tended=True))
+            proxy, listener = (
+                Proxy(settings, door, Authenticator(product.home)),
+                listen("127.0.0.1", 0),
+            )
+            async with proxy.listening(listener, contexts[0]):
+                address = listener.getsockname()
+                reader, writer = await asyncio.open_connection(*address, ssl=contexts[1])
+                await until(lambda: proxy.connections)
+                yield proxy, reader, writer
+                writer.transport.abort()
+
+    async def play(scene):
+        async with asyncio.timeout(30), connected() as parts:
+            await scene(provider, *parts)
+
+    with Provider(contexts[0]) as provider, asyncio.Runner(loop_factory=request.param) as runner:
+        product.point_at(provider.url)
+        yield lambda scene: runner.run(play(scene))
+    assert [record.getMessage() for record in caplog.get_records("call")] == []
+
+
+@pytest.mark.parametrize("sent", [POST[:30], POST + b"{"], ids=["head", "body"])
+def test_a_request_that_stalls_is_refused_and_then_dropped(run, sent):
+    async def scene(provider, proxy, reader, writer):
+        writer.write(sent)
+        await until(lambda: all(each.deadline < IDLE_SECONDS for each in proxy.connections))
+        proxy.tick(REQUEST_SECONDS + 1)
+        assert b" 408 " in await reader.readline()
+        proxy.tick(LINGER_SECONDS + 1)
+        await until(lambda: not proxy.connections)
+        assert provider.visits == []
+
+    run(scene)
+
+
+def test_a_slow_reply_is_waited_for_and_an_idle_caller_is_not(run):
+    async def scene(provider, proxy, reader, writer):
+        visits = []
+        provider.answer = visits.append
+        writer.write(POST + b"{}")
+        await until(lambda: visits)
+        proxy.tick(10 * IDLE_SECONDS)
+        await asyncio.to_thread(visits[0].reply, b"late")
+        await reader.readuntil(b"late")
+        proxy.tick(IDLE_SECONDS - 60)
+        writer.write(POST + b"{}")
+        await until(lambda: len(visits) == 2)
+        visits[1].hang_up()
+        assert b" 502 " in await reader.readline()
+        proxy.tick(IDLE_SECONDS + 1)
+        await until(lambda: not proxy.connections)
+
+    run(scene)
+
+
+def test_large_bodies_cross_whole_to_a_caller_that_pauses(run):
+    body = bytes(range(256)) * 2**16
+
+    async def scene(provider, proxy, reader, writer):
+        provider.answer = lambda visit: visit.reply(visit.body)
+        for _ in range(2):
+            writer.write(POST.replace(b": 2", b": %d" % len(body)) + body)
+            await reader.readuntil(b"\r\n\r\n")
+            await until(lambda: not all(each.has_room for each in proxy.connections))
+            assert await reader.readexactly(len(body)) == body
+
+    run(scene)
+
+
+def test_a_refused_upload_is_drained(run):
+    async def scene(provider, proxy, reader, writer):
+        writer.write(POST.replace(b": 2", b": %d" % 10**12) + b"x" * 2**24)
+        await writer.drain()
+        assert b" 413 " in await reader.readline()
+
+    run(scene)
+
+
+def test_small_chunks_do_not_wait_for_the_caller_to_acknowledge(run):
+    async def scene(provider, proxy, reader, writer):
+        (ours,) = (each.transport.get_extra_info("socket") for each in proxy.connections)
+        assert ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+    run(scene)
+
+
+def test_a_provider_that_closes_while_its_caller_is_slow_is_read_to_the_end(run):
+    async def scene(provider, proxy, reader, writer):
+        visits = []
+        provider.answer = visits.append
+        writer.write(POST + b"{}")
+        await until(lambda: visits)
+        (caller,) = proxy.connections
+        caller.pause_writing()
+        visits[0].reply(b"whole")
+        visits[0].hang_up()
+        await asyncio.sleep(0.1)
+        caller.resume_writing()
+        assert (await reader.readuntil(b"whole")).startswith(b"HTTP/1.1 200")
+
+    run(scene)
+
+
+def test_a_caller_that_fills_up_while_we_connect_still_slows_the_provider(run):
+    async def scene(provider, proxy, reader, writer):
+        (caller,) = proxy.connections
+        caller.data_received(POST + b"{}")
+        caller.pause_writing()
+        await until(lambda: provider.visits)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(reader.read(1), 0.2)
+        caller.resume_writing()
+        assert b" 200 " in await reader.readline()
+
+    run(scene)
+
+
+def test_a_connection_whose_upload_was_refused_unread_is_not_used_again(run):
+    refused, done = [], threading.Event()
+
+    class Hasty(Visit):
+        def do_POST(self):
+            self.reply(b"end", 200 if refused else 413)
+            refused.append(self)
+            done.wait(20)
+
+    async def scene(provider, proxy, reader, writer):
+        provider.RequestHandlerClass = Hasty
+        writer.write(POST.replace(b": 2", b": %d" % 2**24) + b"x" * 2**24)
+        assert b" 413 " in await reader.readuntil(b"end")
+        writer.write(POST + b"{}")
+        assert b" 200 " in await asyncio.wait_for(reader.readuntil(b"end"), 5)
+        done.set()
+
+    run(scene)
+
+
+def test_a_shutdown_waits_for_a_slow_caller_to_take_its_reply(run, contexts):
+    async def scene(provider, proxy, reader, writer):
+        if contexts[1]:  # Or this client, on uvloop, would itself drop what it had read ahead.
+            writer.transport.set_read_buffer_limits(high=1)
+        (caller,) = proxy.connections
+        caller.transport.write(b"x" * 2**24)
+        draining = asyncio.create_task(proxy.drain())
+        await asyncio.wait([draining], timeout=0.2)
+        assert not draining.done()
+        await reader.readexactly(2**24)
+        await draining
+
+    run(scene)
+
+
+def test_a_fault_in_the_meter_does_not_leave_the_caller_waiting(run, monkeypatch, caplog):
+    for step in ("feed", "finish"):
+        monkeypatch.setattr(LiveCall, step, lambda *_: 1 / 0)
+
+    async def scene(provider, proxy, reader, writer):
+        writer.write(POST.replace(b"files", b"responses") + b"{}")
+        assert not (await asyncio.wait_for(reader.read(), 5)).endswith(b"{}")
+        assert "The proxy failed on a reply." in caplog.text
+        caplog.clear()
+
+    run(scene)
