@@ -17,7 +17,7 @@ from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, now_ms
-from tokenbook.model.usage import Item, UsageStatus
+from tokenbook.model.usage import UsageItem, UsageStatus
 from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.tariff import Terms
 from tokenbook.services.context import open_context
@@ -110,7 +110,7 @@ def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> It
         first_token = int(400 * dice.lognormvariate(0, 0.5))
         prompt, luck = fresh + read + written, dice.random()
         counts = {"input": fresh, "cache_read": read, "cache_write": written, "output": output}
-        items = [Item(kind, count, prompt) for kind, count in counts.items() if count]
+        items = [UsageItem(kind, count, prompt) for kind, count in counts.items() if count]
         status: UsageStatus = "none" if luck < 0.015 else "missing" if luck < 0.018 else "final"
         outcome: dict[str, Any] = {"status": 429, "error": "rate_limit", "latency_ms": 80}
         if status == "missing":

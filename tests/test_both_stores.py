@@ -17,7 +17,7 @@ from tests.support.clickhouse import ledger_at, use_store
 from tests.support.product import CASES
 from tests.support.varied import add
 from tokenbook.cli.app import app
-from tokenbook.config.settings_file import load_settings
+from tokenbook.config.loading import load_settings
 from tokenbook.ledger.clickhouse.reader import ClickHouseReader
 from tokenbook.web.app import create_app
 from tokenbook.web.server.metrics import metrics

@@ -17,7 +17,7 @@ from tests.support import replies
 from tests.support.budgets import CHAT, capped
 from tests.support.image import ROOT, Image, values_of
 from tokenbook.cli.server_options import DASHBOARD_PORT
-from tokenbook.config.settings_file import SETTINGS_FILE, parse_settings
+from tokenbook.config.loading import SETTINGS_FILE, parse_settings
 from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.bodies import BODIES_FOLDER
 from tokenbook.metering.prompts import SECRET_FILE

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from tokenbook.config.settings_file import parse_settings
+from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.bills import store_bills
 from tokenbook.model.bills import Bill, BillLine, billing_period
 from tokenbook.model.call import Charge

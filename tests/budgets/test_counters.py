@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from tests.support.valkey import ValkeyServer
-from tokenbook.budgets.claims import Claim, Hold, Progress, Shortfall, shortfall
+from tokenbook.budgets.claims import Claim, Hold, Shortfall, SyncState, find_shortfall
 from tokenbook.budgets.counters import open_counters
 from tokenbook.budgets.valkey.counters import STEP
 from tokenbook.config.settings import Settings
@@ -46,7 +46,7 @@ def counters(opened):
 
 
 def follow(counters, spend=(), ended=(), kept=SCOPES, time_ms=1):
-    after = Progress(f"mark-{next(serials)}", "UTC", SCOPES, time_ms)
+    after = SyncState(f"mark-{next(serials)}", "UTC", SCOPES, time_ms)
     amounts = {claim.key: (nanos, claim.expires_ms) for claim, nanos in dict(spend).items()}
     assert counters.follow(counters.progress(), after, kept, amounts, ended)
     assert counters.progress() == after
@@ -96,7 +96,7 @@ def test_the_verdict_is_the_rules_to_the_nano_dollar_at_any_size(counters):
         follow(counters, {claim: spent})
         hold(counters, f"other-{number}", held, claim, anyway=True)
         verdict = counters.hold(f"call-{number}", 5, [claim], asked, False)
-        assert verdict == shortfall(claim, asked, spent, held)
+        assert verdict == find_shortfall(claim, asked, spent, held)
         assert (f"call-{number}" in counters.calls()) == (verdict is None)
 
 
@@ -141,7 +141,7 @@ def test_a_step_larger_than_one_command_is_taken_whole(counters):
 def test_a_step_from_a_mark_that_has_passed_changes_nothing(counters, opened):
     before = counters.progress()
     follow(opened(), {ANN: 40})
-    late = Progress("late", "UTC", SCOPES, 1)
+    late = SyncState("late", "UTC", SCOPES, 1)
     assert not counters.follow(before, late, SCOPES, {ANN.key: (40, None)}, ())
     assert figures(counters, ANN) == (40, 0)
 

@@ -9,8 +9,8 @@ import pytest
 import tokenbook
 from tests.support import corpus
 from tests.support.replies import MODEL
-from tokenbook.budgets.estimate import hold_for
-from tokenbook.config.budget import HoldSettings
+from tokenbook.budgets.enforcer import estimate_hold
+from tokenbook.config.sections import HoldSettings
 from tokenbook.model.call import Call
 from tokenbook.model.money import usd
 from tokenbook.model.periods import DAY_MS, from_ms, now_ms
@@ -28,7 +28,7 @@ def hold(book, request, api="chat", provider="upstage", start=None):
     asked = read_request(body)
     named = {"provider": provider, "api": api, "model": asked.model_name or MODEL}
     start = start or Call(id="", time_ms=0, recorded_ms=0, source="", endpoint="", **named)
-    return hold_for(book, start, ceiling_of(start.provider, start.api, asked, body, GUESSES))
+    return estimate_hold(book, start, ceiling_of(start.provider, start.api, asked, body, GUESSES))
 
 
 def text(tokens):
@@ -138,7 +138,9 @@ def test_media_are_held_at_their_list_rates(tmp_path):
         named = {"provider": provider, "api": api, "model": model}
         start = Call(id="", time_ms=now_ms(), recorded_ms=0, source="", endpoint="", **named)
         asked = read_detailed_request(api, body)
-        return usd(hold_for(book, start, ceiling_of(provider, api, asked, body, GUESSES)).nanos)
+        return usd(
+            estimate_hold(book, start, ceiling_of(provider, api, asked, body, GUESSES)).nanos
+        )
 
     # An image is 1,290 tokens at $30 a million, whether or not the request asks for one.
     capped = b'{"generationConfig": {"maxOutputTokens": 1290}}'

@@ -14,12 +14,12 @@ from tests.support.budgets import budget
 from tests.support.clickhouse import ClickHouse, ledger_at
 from tests.support.records import finished, started, unchanged
 from tests.support.valkey import ValkeyServer
-from tokenbook.budgets import follower
+from tokenbook.budgets import sync
 from tokenbook.budgets.claims import Hold
 from tokenbook.budgets.follow import claim_on
-from tokenbook.budgets.follower import OVERDUE_MS, Follower
-from tokenbook.budgets.scope import Scope
-from tokenbook.config.settings_file import parse_settings
+from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.sync import OVERDUE_MS, CounterSync
+from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.ledger import open_store
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import DAY_MS, HOUR_MS
@@ -40,21 +40,21 @@ class Rig:
         self.now, self.zone, self.leader = NOW, UTC, self.follower()
 
     def follower(self, home=None, is_lasting=False):
-        new = Follower(home or self.home, is_lasting=is_lasting)
+        new = CounterSync(home or self.home, is_lasting=is_lasting)
         new.take_up(self.settings)
         return self._stack.enter_context(closing(new))
 
     def round(self, by=None, settings=None):
         self.now += 1
         by, settings = by or self.leader, settings or self.settings
-        return by.keep_level(settings, self.zone, lambda: nullcontext(self.store))
+        return by.sync(settings, self.zone, lambda: nullcontext(self.store))
 
     def add(self, *calls):
         with self.store.writing():
             self.store.add(calls)
 
     def claim(self, user):
-        return claim_on(Scope(self.settings.budgets[0], self.zone), user, self.now)
+        return claim_on(BudgetScope(self.settings.budgets[0], self.zone), user, self.now)
 
     def hold(self, call_id, nanos, user="ann"):
         """The start record, which has not reached the ledger."""
@@ -79,9 +79,9 @@ def rig(request, home, valkey, monkeypatch):
         store = stack.enter_context(open_store(home, unchanged, settings.store_service))
         store.keep_rollups_in("UTC")
         found = Rig(home, settings, store, stack)
-        monkeypatch.setattr(follower, "now_ms", lambda: found.now)
-        monkeypatch.setattr(follower, "_REST", 0)
-        monkeypatch.setattr(follower, "GRACE_SECONDS", 0)
+        monkeypatch.setattr(sync, "now_ms", lambda: found.now)
+        monkeypatch.setattr(sync, "_REST", 0)
+        monkeypatch.setattr(sync, "GRACE_SECONDS", 0)
         assert found.round()
         yield found
 
@@ -98,7 +98,7 @@ def spent(call_id, nanos, time_ms, user="ann"):
 def test_a_call_that_is_stored_in_the_middle_of_a_round_counts_once(rig, monkeypatch):
     start = rig.hold("a", 50)
     rig.leader.counters.settle("a", 30)
-    ask = follower.have_ended
+    ask = sync.have_ended
 
     def ask_then_store(*arguments):
         known = ask(*arguments)
@@ -108,7 +108,7 @@ def test_a_call_that_is_stored_in_the_middle_of_a_round_counts_once(rig, monkeyp
         return known
 
     with monkeypatch.context() as patch:
-        patch.setattr(follower, "have_ended", ask_then_store)
+        patch.setattr(sync, "have_ended", ask_then_store)
         rig.round()
     assert (rig.figures(), len(rig.leader.counters.calls())) == ((34, 0), 2)
     rig.round()
@@ -169,10 +169,10 @@ def test_emptied_counters_admit_nothing_until_spend_and_holds_are_counted_again(
 def test_that_count_waits_for_a_proxy_with_calls_in_its_journal(rig, valkey, tmp_path):
     waiting, behind = result(rig.hold("a", 50), 30), rig.follower(tmp_path / "behind")
     ledger = partial(ledger_at, tmp_path / "behind", rig.settings.store)
-    behind.keep_level(rig.settings, UTC, ledger)
+    behind.sync(rig.settings, UTC, ledger)
     valkey.empty()
     with pytest.raises(LedgerError, match="away"):
-        behind.keep_level(rig.settings, UTC, Mock(side_effect=LedgerError("It is away.")))
+        behind.sync(rig.settings, UTC, Mock(side_effect=LedgerError("It is away.")))
     assert not rig.round()
     rig.add(waiting)
     assert rig.round(behind)
@@ -180,7 +180,7 @@ def test_that_count_waits_for_a_proxy_with_calls_in_its_journal(rig, valkey, tmp
 
 
 def test_proxies_get_time_to_say_so(rig, valkey, monkeypatch):
-    monkeypatch.setattr(follower, "GRACE_SECONDS", 60)
+    monkeypatch.setattr(sync, "GRACE_SECONDS", 60)
     rig.round()
     valkey.empty()
     assert not rig.round()
@@ -246,7 +246,7 @@ def test_nor_are_those_of_a_database_of_the_same_name_on_another_server(rig, tmp
         url = f"{engine.base_url}/{rig.settings.store_service.database}"
         settings, other = replace(rig.settings, store=url), rig.follower(tmp_path / "other")
         ledger = partial(ledger_at, tmp_path / "other", url)
-        assert not other.keep_level(settings, UTC, ledger)
+        assert not other.sync(settings, UTC, ledger)
     assert (rig.figures(), other.progress().scope_ids) == ((20, 0), frozenset())
     assert "budgets of another ledger" in other.why_not_counted()
 
@@ -259,7 +259,7 @@ def test_a_store_that_the_settings_no_longer_name_is_not_followed(rig, tmp_path)
         rig.round(rig.follower(), parse_settings(PER_USER))
     joining = rig.follower(tmp_path / "joining")
     with pytest.raises(LedgerError, match="`store` has changed"):
-        joining.keep_level(rig.settings, UTC, partial(ledger_at, tmp_path / "joining", None))
+        joining.sync(rig.settings, UTC, partial(ledger_at, tmp_path / "joining", None))
     assert rig.figures() == (20, 0)
 
 

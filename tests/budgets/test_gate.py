@@ -19,20 +19,20 @@ from tests.support.replies import MODEL
 from tokenbook.budgets import enforcer
 from tokenbook.budgets.enforcer import BudgetEnforcer
 from tokenbook.budgets.file_counters import COUNTERS_FILE
-from tokenbook.budgets.status import standings
-from tokenbook.config.settings_file import parse_settings
+from tokenbook.budgets.status import budget_statuses
+from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.metering.denial import turned_down
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import LedgerError, SettingsError
 from tokenbook.model.periods import DAY_MS, now_ms, to_ms
-from tokenbook.model.usage import Bound, Ceiling
+from tokenbook.model.usage import RequestBounds, UsageBound
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.services.context import open_context
 
 SEOUL = ZoneInfo("Asia/Seoul")
 DOLLAR = 10**9
-ONE_DOLLAR_OF_OUTPUT = Ceiling([Bound(("output",), 100_000)])
+ONE_DOLLAR_OF_OUTPUT = RequestBounds([UsageBound(("output",), 100_000)])
 NEXT_YEAR = datetime.now(SEOUL).year + 1
 serials = count()
 
@@ -235,7 +235,7 @@ def test_the_forecast_goes_on_at_the_pace_of_the_last_week(home):
     days = [(ago, 2 if ago <= 7 else 5) for ago in range(1, 21)]
     store_calls(home, *(ended(record(now - ago * DAY_MS), usd * DOLLAR) for ago, usd in days))
     with open_context(home) as books:
-        (found,) = standings(books.store, books.prices.settings, now)[0].allowances
+        (found,) = budget_statuses(books.store, books.prices.settings, now)[0].allowances
     assert (found.spent_nanos, found.forecast_nanos) == (79 * DOLLAR, 99 * DOLLAR)
 
 
@@ -246,7 +246,7 @@ def test_old_imports_and_subscription_use_do_not_slow_the_pace(home):
     earlier += [ended(record(now - 60 * DAY_MS), DOLLAR)]
     store_calls(home, *earlier, ended(record(now - DAY_MS), 3 * DOLLAR))
     with open_context(home) as books:
-        (found,) = standings(books.store, books.prices.settings, now)[0].allowances
+        (found,) = budget_statuses(books.store, books.prices.settings, now)[0].allowances
     assert found.forecast_nanos == (3 + 10 * 3) * DOLLAR
 
 

@@ -27,9 +27,9 @@ from tests.support import sdks
 from tests.support.budgets import FULL_COST, answer_in_full, budget, capped
 from tests.support.replies import MODEL
 from tests.support.socket_provider import SocketProvider
-from tokenbook.budgets.scope import Scope
-from tokenbook.config.alert_settings import AlertSettings
-from tokenbook.config.settings_file import last_good_settings, load_settings, parse_settings
+from tokenbook.budgets.scope import BudgetScope
+from tokenbook.config.loading import last_good_settings, load_settings, parse_settings
+from tokenbook.config.sections import AlertSettings
 from tokenbook.pricing.catalog import UPDATE_FILE
 
 
@@ -205,7 +205,7 @@ def test_the_fix_for_a_call_with_no_model_leaves_other_calls_limited(under, prov
 
     under(budget(limit=0))
     fix = re.search(r"unless = ({.*})", post(capped()).json()["error"]["message"])[1]
-    scope = Scope(parse_settings(budget(unless=fix)).budgets[0], UTC)
+    scope = BudgetScope(parse_settings(budget(unless=fix)).budgets[0], UTC)
     assert [scope.allowance({"api": "chat", "model": m}.get) for m in (None, MODEL)] == [None, ""]
 
 

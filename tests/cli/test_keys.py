@@ -7,9 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from tokenbook.cli.keys import app
-from tokenbook.keys.keyring import Keyring
-from tokenbook.keys.store import create_key, read_keys
-from tokenbook.model.errors import Denied, InputError
+from tokenbook.keys.store import Keyring, create_key, read_keys
+from tokenbook.model.errors import InputError, Rejection
 
 
 def keys(*arguments):
@@ -43,7 +42,7 @@ def test_a_key_is_shown_once_listed_and_revoked(product):
 
     again = keys("create", "search").strip()
     assert Keyring(product.home).check(again, "calls").tags == {}
-    with pytest.raises(Denied, match="revoked"):
+    with pytest.raises(Rejection, match="revoked"):
         Keyring(product.home).check(secret, "calls")
 
 
@@ -83,7 +82,7 @@ def test_each_key_has_its_own_use(home):
     def may(made_for, use):
         try:
             return bool(Keyring(home).check(secrets[made_for], use))
-        except Denied:
+        except Rejection:
             return False
 
     allowed = {(made_for, use) for made_for in options for use in options if may(made_for, use)}
@@ -93,5 +92,5 @@ def test_each_key_has_its_own_use(home):
 def test_a_damaged_file_lets_no_one_in(home):
     _, secret = create_key(home, "a")
     (home / "keys.json").write_text("[{")
-    with pytest.raises(Denied, match="cannot be read"):
+    with pytest.raises(Rejection, match="cannot be read"):
         Keyring(home).check(secret, "calls")

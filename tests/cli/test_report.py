@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from tests.support.product import CASES, Product
 from tests.support.replies import CHAT_URL, MESSAGES_URL, chat, chat_usage, exchange, message
-from tokenbook.model.dimensions import FIELDS, PERIODS
+from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
 from tokenbook.render import tables
 
 HOSTILE = '=HYPERLINK("x")\'; DROP TABLE calls;--\x1b[2J[bold]\n'
@@ -37,7 +37,7 @@ def costs(books, by, *arguments):
     return {row[by]: row["cost_usd"] for row in books.report("--by", by, *arguments)["rows"]}
 
 
-@pytest.mark.parametrize("by", [*PERIODS, *FIELDS, "tag:team"])
+@pytest.mark.parametrize("by", [*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS, "tag:team"])
 def test_every_grouping_has_the_same_total(books, by):
     report = books.report("--by", by)
     assert sum(Decimal(row["cost_usd"] or 0) for row in report["rows"]) == Decimal("0.021002")

@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from tokenbook.config.settings_file import load_settings
+from tokenbook.config.loading import load_settings
 from tokenbook.model.errors import SettingsError
 
 ENTRY = '[[prices]]\nprovider = "openai"\nmodel = "m"\n'

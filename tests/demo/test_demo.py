@@ -7,7 +7,7 @@ import pytest
 import tzlocal
 
 from tokenbook.alerts.state import alert_history
-from tokenbook.budgets.status import standings
+from tokenbook.budgets.status import budget_statuses
 from tokenbook.demo.home import fill_home
 from tokenbook.ledger.query import Query
 from tokenbook.model.periods import to_ms
@@ -58,7 +58,9 @@ def test_one_user_made_the_dearest_day(demo):
 
 def test_a_budget_is_nearly_used_up_and_alerts_have_told_of_it_all(demo):
     books, now = demo
-    found = {s.budget.name: s for s in standings(books.store, books.prices.settings, to_ms(now))}
+    found = {
+        s.budget.name: s for s in budget_statuses(books.store, books.prices.settings, to_ms(now))
+    }
     (pilot,) = found["contracts pilot"].allowances
     assert 0.85 < pilot.used_nanos / pilot.limit_nanos < 1
     rules = {alert.rule for alert in alert_history(books.home)}

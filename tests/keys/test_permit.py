@@ -6,10 +6,10 @@ import httpx
 import pytest
 
 from tokenbook.config.settings import ProviderSettings, Settings
-from tokenbook.keys.key import Key
-from tokenbook.keys.paths import SOCKET
+from tokenbook.keys.key import VirtualKey
+from tokenbook.keys.paths import WEBSOCKET
 from tokenbook.keys.permit import Permit
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 
 ACCOUNTS = {
     account.path_name: account
@@ -28,13 +28,13 @@ SMALL = {"model": "small"}
 def refusal(request, body=b"", form_type=None, is_confined=True, **terms):
     method, address = request.split()
     account, _, path = address.partition("/")
-    key = Key(name="k", hash="", created_ms=0, **terms)
+    key = VirtualKey(name="k", hash="", created_ms=0, **terms)
     try:
         permit = Permit(key, ACCOUNTS[account], is_confined)
         permit.check_address(method, f"/{path}")
-        if permit.reads_body and method != SOCKET:
+        if permit.reads_body and method != WEBSOCKET:
             permit.check_body(json.dumps(body).encode() if type(body) is dict else body, form_type)
-    except Denied as denied:
+    except Rejection as denied:
         return f"{denied.status} {denied}"
     return None
 
@@ -58,7 +58,7 @@ def gemini_part(part):
         "POST zai/api/paas/v4/chat/completions",
         "POST upstage/v1/document-digitization",
         "POST ollama/api/chat",
-        f"{SOCKET} openai/v1/realtime?model=small",
+        f"{WEBSOCKET} openai/v1/realtime?model=small",
     ],
 )
 def test_inference_needs_no_grant(request_line):
@@ -100,8 +100,8 @@ def test_a_bedrock_arn_is_one_models_name():
         f"{GEMINI}?alt=sse;fields=candidates",
         "GET openai/v1/files?_method=DELETE",
         VERTEX.format("theirs"),
-        f"{SOCKET} openai/v1/realtime?call_id=rtc_1",
-        f"{SOCKET} openai/v1/live/sessions/s1/attach",
+        f"{WEBSOCKET} openai/v1/realtime?call_id=rtc_1",
+        f"{WEBSOCKET} openai/v1/live/sessions/s1/attach",
     ],
 )
 def test_no_grant_reaches_these(request_line):
@@ -184,8 +184,8 @@ def test_the_callers_own_data_is_no_reference(more):
         ("POST gemini/v1beta/models/small:batchEmbedContents", {"requests": [{"model": "large"}]}),
         (f"{MESSAGES}/batches", {"requests": [{"params": SMALL}, {"params": {"model": "large"}}]}),
         ("POST openai/v1/batches", SMALL | {"input_file_id": "file-1"}),
-        (f"{SOCKET} openai/v1/realtime?model=small&model=large", b""),
-        (f"{SOCKET} openai/v1/realtime", b""),
+        (f"{WEBSOCKET} openai/v1/realtime?model=small&model=large", b""),
+        (f"{WEBSOCKET} openai/v1/realtime", b""),
     ],
     ids=lambda value: str(value)[:50],
 )

@@ -16,13 +16,13 @@ from tokenbook.ledger.charge_totals import AccountLedger, accounts_with_spend, l
 from tokenbook.ledger.clickhouse import reader
 from tokenbook.ledger.dump import dump
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.model.dimensions import FIELDS, PERIODS
+from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 # Santiago changes its clocks at midnight, and Lord Howe by half an hour.
 ZONES = ["UTC", "Asia/Kathmandu", "America/Santiago", "Australia/Lord_Howe", "Pacific/Kiritimati"]
 TEXTS = ["", ODD, "a", "u", "200", "\0", "%(p1)s {x:y} $$ -- /* INSERT INTO t FORMAT CSV LIMIT 0"]
-DIMENSIONS = [*FIELDS, *PERIODS * 3, "asked_model", "tag:team", f"tag:{ODD}"]
+DIMENSIONS = [*FIELD_DIMENSIONS, *PERIOD_DIMENSIONS * 3, "asked_model", "tag:team", f"tag:{ODD}"]
 # The clocks of both change on the night to 4 April.
 FIRST_MS = NOON + 95 * DAY_MS
 SPAN = FIRST_MS - DAY_MS, FIRST_MS + 50 * DAY_MS
@@ -128,6 +128,6 @@ def test_both_stores_agree(tmp_path, clickhouse, monkeypatch, seed):
         for query in (query_from(dice) for _ in range(10)):
             assert answers_to(server, query) == answers_to(file, query), query
         for zone in ZONES:
-            query = Query(PERIODS, zone=ZoneInfo(zone))
+            query = Query(PERIOD_DIMENSIONS, zone=ZoneInfo(zone))
             assert server.sums(query, ["calls"]) == file.sums(query, ["calls"]), zone
         assert server.faults() == []

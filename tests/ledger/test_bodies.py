@@ -5,13 +5,13 @@ from decimal import Decimal
 import msgspec
 import pytest
 
-from tokenbook.config.body_settings import BodySettings
+from tokenbook.config.sections import BodySettings
 from tokenbook.ledger import bodies
 from tokenbook.ledger.bodies import Bodies
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import DAY_MS, now_ms
-from tokenbook.model.transcript import GAP, Transcript, Turn
+from tokenbook.model.transcript import OMISSION, Transcript, Turn
 
 SAID = Transcript([Turn("user", "text", "Hello")], [Turn("assistant", "text", "Hi")])
 
@@ -87,7 +87,7 @@ def test_the_cap_holds_and_spares_the_short_turns(tmp_path, max_kb, filling):
     store.write(call, Transcript([long], SAID.answer))
     assert 900 * max_kb < files(tmp_path)[0].stat().st_size <= 1024 * max_kb
     kept = store.read(call)
-    head, tail = kept.prompt[0].text.split(GAP)
+    head, tail = kept.prompt[0].text.split(OMISSION)
     assert (head[:5], tail[-3:], kept.answer) == ("start", "end", SAID.answer)
     assert kept.is_shortened
 

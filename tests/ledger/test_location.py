@@ -8,7 +8,7 @@ from tests.support.budgets import budget
 from tests.support.clickhouse import ledger_at, server_at
 from tests.support.records import finished
 from tests.support.varied import add
-from tokenbook.config.settings_file import (
+from tokenbook.config.loading import (
     LAST_GOOD_FILE,
     last_good_settings,
     load_settings,

@@ -7,14 +7,13 @@ from msgspec.structs import replace
 
 from tests.support.clickhouse import use_store
 from tests.support.records import NOON, finished, random_records, started
-from tokenbook.budgets.release import release_holds
+from tokenbook.budgets.status import release_holds
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.ledger import catch_up
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import records_of
-from tokenbook.model.call import Charge
-from tokenbook.model.dimensions import FIELDS
-from tokenbook.model.periods import DAY_MS, now_ms, zone_named
+from tokenbook.model.call import FIELD_DIMENSIONS, Charge
+from tokenbook.model.periods import DAY_MS, load_zone, now_ms
 from tokenbook.services import prune as pruning
 from tokenbook.services.context import open_context
 
@@ -44,7 +43,7 @@ def test_totals_survive_an_interrupted_prune_and_any_replay(books, monkeypatch):
         for record in random_records(Random(3), 600)
     ]
     add(books, *records)
-    store, query = books.store, Query((*FIELDS, "hour"), zone=zone_named("Asia/Kathmandu"))
+    store, query = books.store, Query((*FIELD_DIMENSIONS, "hour"), zone=load_zone("Asia/Kathmandu"))
 
     def answers():
         lines = store.charge_sums(Query(("user",)))

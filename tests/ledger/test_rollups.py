@@ -8,7 +8,7 @@ from tests.support.varied import add
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.ledger.query import CallSizes, Query
 from tokenbook.ledger.sqlite import columns
-from tokenbook.model.periods import DAY_MS, zone_named
+from tokenbook.model.periods import DAY_MS, load_zone
 
 DAYS = None, date(2026, 9, 1), date(2026, 9, 30), date(2026, 10, 2), date(2026, 11, 30)
 
@@ -22,7 +22,7 @@ def test_users_months_follow_late_calls_corrections_and_a_new_zone(tmp_path):
         return finished(str(time_ms), time_ms=time_ms, user=dice.choice("ab"), **more)
 
     records = [*map(call, in_order + late), *(call(t, tokens=7, revision=3) for t in times[::5])]
-    for zone in map(zone_named, ("Asia/Seoul", "America/Los_Angeles")):
+    for zone in map(load_zone, ("Asia/Seoul", "America/Los_Angeles")):
         with open_ledger(tmp_path, zone, unchanged) as store:
             while records:
                 with store.writing():
@@ -42,7 +42,7 @@ def test_users_months_follow_late_calls_corrections_and_a_new_zone(tmp_path):
 def test_call_sizes_add_up_over_the_parts_that_are_read_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(columns, "CALLS_AT_ONCE", 2)
     costs = 10, 90, 20, 30, 50
-    with open_ledger(tmp_path, zone_named("UTC"), unchanged) as store:
+    with open_ledger(tmp_path, load_zone("UTC"), unchanged) as store:
         with store.writing():
             store.add(finished(str(n), None, n, time_ms=NOON - n * DAY_MS) for n in costs)
         assert store.call_sizes(Query()) == {(): CallSizes(40, 90)}

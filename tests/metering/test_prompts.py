@@ -22,7 +22,7 @@ from tests.support.product import Product, eventually
 from tests.support.provider import Provider
 from tests.support.replies import MODEL, WORDS, answer_chats, sse
 from tests.support.sdks import APIS, received
-from tokenbook.model.prefixes import marks
+from tokenbook.model.prefixes import prefix_hashes
 from tokenbook.model.transcript import Turn
 from tokenbook.services.bodies import erase_bodies, stored_transcript
 from tokenbook.services.context import open_context
@@ -138,7 +138,7 @@ def test_one_prefix_has_the_same_marks_through_every_door(server, api):
     calls = [call for call in server.product.rows() if call.id not in before]
     assert sorted(call.source for call in calls) == ["import", "proxy", "track"]
     assert len({call.prefixes for call in calls}) == 1
-    assert len(marks(calls[0].prefixes)) >= 5
+    assert len(prefix_hashes(calls[0].prefixes)) >= 5
 
 
 def test_by_default_the_home_folder_holds_no_word_of_a_prompt_or_an_answer(product, provider):
@@ -163,7 +163,7 @@ def test_an_export_carries_marks_that_another_home_cannot_make(product, tmp_path
     other.add(recent_exchange("chatcmpl-2"))
     restored, guessed = other.rows()
     assert restored.prefixes == product.rows()[0].prefixes
-    assert not set(marks(restored.prefixes)) & set(marks(guessed.prefixes))
+    assert not set(prefix_hashes(restored.prefixes)) & set(prefix_hashes(guessed.prefixes))
 
 
 def test_marks_can_be_turned_off_and_meter_makes_none(product):

@@ -3,9 +3,9 @@ import random
 import pytest
 from xxhash import xxh3_64_digest
 
-from tokenbook.model.prefixes import PrefixMarker, marks, prompt_size, shared_tokens
+from tokenbook.model.prefixes import PrefixHasher, prefix_hashes, prompt_size, shared_tokens
 
-mark = PrefixMarker(b"one secret").mark
+mark = PrefixHasher(b"one secret").mark
 TEXT = random.Random(1).randbytes(400_000)
 
 
@@ -26,28 +26,30 @@ def test_a_shared_prefix_is_measured_to_within_twelve_percent():
         shared = round(4000 * 90 ** chance.random())
         tails = (chance.randbytes(chance.choice([40, 2000, 50_000])) for _ in range(2))
         ours, theirs = (mark(TEXT[:shared] + tail) for tail in tails)
-        equal = sum(a == b for a, b in zip(marks(ours), marks(theirs), strict=False))
+        equal = sum(
+            a == b for a, b in zip(prefix_hashes(ours), prefix_hashes(theirs), strict=False)
+        )
         found = shared_tokens(ours, equal, prompt_size(ours) // 4)
         assert found == pytest.approx(shared / 4, rel=0.12)
 
 
 def test_an_early_change_alters_every_later_mark():
     changed = TEXT[:3500] + b"!" + TEXT[3501:]
-    ours, theirs = marks(mark(TEXT)), marks(mark(changed))
+    ours, theirs = prefix_hashes(mark(TEXT)), prefix_hashes(mark(changed))
     assert [a == b for a, b in zip(ours, theirs, strict=True)] == [True] + [False] * (len(ours) - 1)
 
 
 def test_no_mark_can_be_made_without_the_secret():
-    ours = marks(mark(TEXT))
-    assert not set(ours) & set(marks(PrefixMarker(b"another").mark(TEXT)))
+    ours = prefix_hashes(mark(TEXT))
+    assert not set(ours) & set(prefix_hashes(PrefixHasher(b"another").mark(TEXT)))
     assert ours[0] not in xxh3_64_digest(TEXT[:3328])
 
 
 def test_a_prompt_that_is_mostly_media_claims_no_tokens():
     field = mark(TEXT)
-    assert shared_tokens(field, len(marks(field)), 1500) == 0
+    assert shared_tokens(field, len(prefix_hashes(field)), 1500) == 0
 
 
 def test_input_that_the_provider_added_is_not_claimed_as_shared():
     field = mark(TEXT[:8000])
-    assert shared_tokens(field, len(marks(field)), 50_000) == pytest.approx(2000, rel=0.12)
+    assert shared_tokens(field, len(prefix_hashes(field)), 50_000) == pytest.approx(2000, rel=0.12)

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tokenbook.model.call import Call
-from tokenbook.model.merge import correction, merge
+from tokenbook.model.merge import correction_record, merge
 from tokenbook.model.reported import reported_id
 
 RATES = {"dear": 10, "cheap": 1}
@@ -48,4 +48,7 @@ def test_the_first_report_keeps_the_row_and_its_cost_in_any_order(records):
 def test_a_reprice_can_still_lower_a_reply_that_was_reported_twice():
     records = [reported("first", 1), reported("first", 2)]
     row = stored(records)
-    assert stored([*records, correction(row, replace(row.call, cost_nanos=4))]).call.cost_nanos == 4
+    assert (
+        stored([*records, correction_record(row, replace(row.call, cost_nanos=4))]).call.cost_nanos
+        == 4
+    )

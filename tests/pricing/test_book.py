@@ -10,10 +10,10 @@ import genai_prices
 import pytest
 from genai_prices import data
 
-from tokenbook.config.settings_file import parse_settings
+from tokenbook.config.loading import parse_settings
 from tokenbook.model.money import usd
 from tokenbook.model.periods import to_ms
-from tokenbook.model.usage import Item
+from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.tariff import Terms
@@ -23,7 +23,7 @@ MILLION = 1_000_000
 
 def cost(name, quantities, day="2026-12-20", context=1000, settings="", **terms):
     provider, model = name.split("/", 1)
-    items = [Item(kind, quantity, context) for kind, quantity in quantities.items()]
+    items = [UsageItem(kind, quantity, context) for kind, quantity in quantities.items()]
     time_ms = to_ms(datetime.fromisoformat(day).replace(tzinfo=UTC))
     book = PriceBook(parse_settings(settings), Catalog())
     found = book.cost(PricingInput(items, "final", model, time_ms, Terms(provider, **terms)))

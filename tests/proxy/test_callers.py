@@ -11,7 +11,7 @@ import trustme
 
 from tests.support.provider import Provider, Visit
 from tokenbook.budgets.enforcer import BudgetEnforcer
-from tokenbook.config.settings_file import load_settings
+from tokenbook.config.loading import load_settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.recorder import CallRecorder

@@ -227,7 +227,7 @@ def test_a_new_budget_and_a_revocation_reach_a_running_program_over_tls(
 
 def test_a_full_buffer_is_said_once_and_keeps_the_latest(product, provider, program):
     text = """
-    from tokenbook.remote import outbox
+    from tokenbook.remote import client as outbox
     outbox.MAX_WAITING_RECORDS = 3
     tokenbook.track(server=os.environ["LATER"])
     for number in range(600):
@@ -383,7 +383,7 @@ def test_a_tag_that_looks_like_a_key_costs_no_row(team, program):
 def test_a_flush_waits_for_records_that_the_thread_has_just_taken(team, program):
     text = """
     import threading, time
-    from tokenbook.remote import outbox
+    from tokenbook.remote import client as outbox
 
     taken, raw = threading.Event(), outbox.msgspec.Raw
     outbox.msgspec = type(sys)("slow")

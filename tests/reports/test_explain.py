@@ -13,7 +13,7 @@ from tests.support.records import finished
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import to_ms
-from tokenbook.model.usage import Item
+from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PricingInput
 from tokenbook.pricing.tariff import Terms
 from tokenbook.reports.explain import explain
@@ -43,7 +43,7 @@ def priced(prices, moment, wanted):
     fields |= {"tier": None, "key": None, "stated_nanos": None, "billing": None, "api": "chat"}
     fields = {name: counts.pop(name, usual) for name, usual in fields.items()}
     prompt = sum(n for kind, n in counts.items() if kind.startswith(("input", "cache")))
-    items = [Item(kind, n, prompt) for kind, n in counts.items() if n]
+    items = [UsageItem(kind, n, prompt) for kind, n in counts.items() if n]
     status, time_ms = fields["usage_status"], to_ms(moment)
     bill = PricingInput(
         items if status == "final" else [],

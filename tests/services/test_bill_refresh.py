@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.bill_servers import ADMIN_KEYS, Billed, BillServer
 from tests.support.product import Product, eventually
-from tokenbook.config.settings_file import parse_settings
+from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.bills import store_bills, stored_bills
 from tokenbook.model.bills import Bill, BillLine, billing_period
 from tokenbook.services.background import BillJob

@@ -15,7 +15,7 @@ from tests.support.clickhouse import PASSWORD, ledger_at, use_store
 from tests.support.product import eventually
 from tests.support.records import NOON, finished
 from tests.support.varied import add, varied
-from tokenbook.config.service_url import STORE, service_at
+from tokenbook.config.service_url import STORE, parse_service_url
 from tokenbook.ledger import moving
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.bookmarks import Occurrences, find_bookmark, save_bookmark
@@ -45,7 +45,7 @@ main()
 
 def move(home, url):
     """Returns what was moved, and the hours that were done at each step."""
-    steps, service = [], url and service_at(url, STORE)
+    steps, service = [], url and parse_service_url(url, STORE)
     moved = migrate(home, load_prices(home), service, lambda done, _: steps.append(done))
     use_store(home, url)
     return moved, steps

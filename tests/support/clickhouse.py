@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.records import unchanged
-from tokenbook.config.service_url import STORE, service_at
+from tokenbook.config.service_url import STORE, parse_service_url
 from tokenbook.ledger.clickhouse.server import Server
 from tokenbook.ledger.ledger import open_ledger
 
@@ -69,7 +69,7 @@ class NamedClickHouse:
 
     def __exit__(self, *_):
         for url in self._urls:
-            database = service_at(url, STORE).database
+            database = parse_service_url(url, STORE).database
             server_at(f"{self.base_url}/default").command(f"DROP DATABASE IF EXISTS {database}")
 
     def new_url(self):
@@ -84,12 +84,12 @@ def shared_clickhouse(folder):
 
 def server_at(url):
     """For SQL of a test's own: `.ask(sql)` and `.command(sql)`."""
-    return Server(service_at(url, STORE))
+    return Server(parse_service_url(url, STORE))
 
 
 def ledger_at(home, url, zone=UTC, price=unchanged):
     """Opens it. The URL is None for SQLite."""
-    return open_ledger(home, zone, price, service=url and service_at(url, STORE))
+    return open_ledger(home, zone, price, service=url and parse_service_url(url, STORE))
 
 
 def use_store(home, url):

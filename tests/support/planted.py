@@ -7,8 +7,8 @@ import msgspec
 
 from tests.support.records import NOON, finished
 from tokenbook.model.periods import DAY_MS
-from tokenbook.model.prefixes import PrefixMarker
-from tokenbook.model.usage import Item
+from tokenbook.model.prefixes import PrefixHasher
+from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PricingInput
 from tokenbook.pricing.tariff import Terms
 from tokenbook.reports.arguments import parse_query
@@ -17,7 +17,7 @@ from tokenbook.services.context import open_context
 
 DAY = date(2026, 12, 20)
 MINUTE = 60_000
-mark = PrefixMarker(b"secret").mark
+mark = PrefixHasher(b"secret").mark
 _numbers = count()
 
 
@@ -53,7 +53,7 @@ def plant(home, *calls):
 
 def _record(prices, fields, counts):
     record = finished(f"c{next(_numbers):08d}", **fields)
-    items = [Item(kind, n, record.input_tokens or 0) for kind, n in counts.items() if n]
+    items = [UsageItem(kind, n, record.input_tokens or 0) for kind, n in counts.items() if n]
     terms = Terms(record.provider, record.tier, record.region, api=record.api)
     bill = PricingInput(items, record.usage_status, record.model, record.time_ms, terms)
     bill = msgspec.structs.replace(

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from tokenbook.config.alert_settings import RuleName
+from tokenbook.config.sections import RuleName
 from tokenbook.model.periods import DAY_MS
 
 Level = Literal["info", "warning", "critical"]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from tokenbook.alerts.alert import Level
 from tokenbook.alerts.text import inert
-from tokenbook.config.alert_settings import AlertSettings
+from tokenbook.config.sections import AlertSettings
 
 # Apprise waits four, and a slower webhook would be sent every alert again and again.
 _READ_SECONDS = 20

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenbook.alerts.alert import Alert
 from tokenbook.alerts.channels import Channel, labels_of
 from tokenbook.alerts.state import open_state
-from tokenbook.config.service_url import Service
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import from_ms, now_ms
 
@@ -28,14 +28,14 @@ class _Sender:
         self.failure: str | None = None
         self._failing_since = self._paused_until = 0.0
 
-    def start(self, service: Service | None) -> None:
+    def start(self, service: ServiceUrl | None) -> None:
         if not (self.thread and self.thread.is_alive()) and time.monotonic() >= self._paused_until:
             self.thread = threading.Thread(
                 target=self._run, args=[service], name="alert delivery", daemon=True
             )
             self.thread.start()
 
-    def _run(self, service: Service | None) -> None:
+    def _run(self, service: ServiceUrl | None) -> None:
         try:
             failure = self._send_all(service)
         except LedgerError as error:
@@ -53,7 +53,7 @@ class _Sender:
             self._paused_until = now + min(down / 5, _LONGEST_PAUSE_SECONDS)
         self.failure = failure
 
-    def _send_all(self, service: Service | None) -> str | None:
+    def _send_all(self, service: ServiceUrl | None) -> str | None:
         with open_state(self._home, service) as state:
             while alert := state.claim(self.channel.fingerprint, now_ms()):
                 failure = self.channel.send(alert.level, alert.title, _body(alert))
@@ -74,7 +74,7 @@ class Courier:
         self._home = home
         self._senders: dict[str, _Sender] = {}
 
-    def dispatch(self, channels: Sequence[Channel], service: Service | None = None) -> None:
+    def dispatch(self, channels: Sequence[Channel], service: ServiceUrl | None = None) -> None:
         """Start sending to each channel that is owed something, and return at once."""
         with open_state(self._home, service) as state:
             owed = state.route(labels_of(channels), now_ms())

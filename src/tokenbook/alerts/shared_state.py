@@ -8,9 +8,8 @@ from msgspec.structs import replace
 
 from tokenbook.alerts.alert import Alert, Delivery, Finding
 from tokenbook.alerts.state import CLAIM_MS, Channels, cleared, must_wait
-from tokenbook.budgets.valkey.client import client_of
-from tokenbook.budgets.valkey.lease import take_lease
-from tokenbook.config.service_url import Service
+from tokenbook.budgets.valkey.connection import make_client, take_lease
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.periods import DAY_MS
 
 Result = TypeVar("Result")
@@ -71,8 +70,8 @@ def _write(step: Any, *entries: _Entry) -> None:
 class SharedAlertState:
     """`alerts.state.AlertState` describes each method."""
 
-    def __init__(self, service: Service) -> None:
-        self._client = client_of(service)
+    def __init__(self, service: ServiceUrl) -> None:
+        self._client = make_client(service)
 
     def close(self) -> None:
         self._client.close()

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tokenbook.alerts.alert import Alert, Finding
 from tokenbook.config.home import make_private_folder
-from tokenbook.config.service_url import Service
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.retention.erasure import ERASED
 from tokenbook.model.errors import LedgerError
@@ -66,14 +66,14 @@ def cleared(text: str, is_unwanted: Callable[[str], bool]) -> str:
 
 
 @contextmanager
-def open_state(home: Path, service: Service | None = None) -> Iterator[AlertState]:
+def open_state(home: Path, service: ServiceUrl | None = None) -> Iterator[AlertState]:
     """`service` is the settings' `counters_service`."""
     if service:
         service.require_client()
         from tokenbook.alerts.shared_state import SharedAlertState
-        from tokenbook.budgets.valkey.client import explained
+        from tokenbook.budgets.valkey.connection import as_ledger_errors
 
-        with explained(service), closing(SharedAlertState(service)) as shared:
+        with as_ledger_errors(service), closing(SharedAlertState(service)) as shared:
             yield shared
         return
     from tokenbook.alerts.file_state import FileAlertState
@@ -87,7 +87,7 @@ def open_state(home: Path, service: Service | None = None) -> Iterator[AlertStat
         raise LedgerError(f"The alerts' state in {path} cannot be used: {error}.") from error
 
 
-def alert_history(home: Path, newest: int = 50, service: Service | None = None) -> list[Alert]:
+def alert_history(home: Path, newest: int = 50, service: ServiceUrl | None = None) -> list[Alert]:
     """The latest alerts, newest first."""
     if not (service or (home / STATE_FILE).exists()):
         return []

@@ -28,7 +28,7 @@ class Shortfall(msgspec.Struct, frozen=True, gc=False):
     held_nanos: int
 
 
-def shortfall(claim: Claim, hold: Hold, spent: int, held: int) -> Shortfall | None:
+def find_shortfall(claim: Claim, hold: Hold, spent: int, held: int) -> Shortfall | None:
     if spent + max(hold.bounded_nanos, 1) > claim.limit_nanos:
         return Shortfall("exceeded", claim, spent, held)
     # A guess that does not fit goes alone, or the last of an allowance could never be used.
@@ -37,7 +37,7 @@ def shortfall(claim: Claim, hold: Hold, spent: int, held: int) -> Shortfall | No
     return None
 
 
-class Progress(msgspec.Struct, frozen=True):
+class SyncState(msgspec.Struct, frozen=True):
     """How far the counters have followed the ledger."""
 
     mark: str | None = None
@@ -48,6 +48,6 @@ class Progress(msgspec.Struct, frozen=True):
     ledger: str | None = None
 
 
-def value_of(key: str) -> str:
+def allowance_value(key: str) -> str:
     """The `per` value in an allowance's key."""
     return "" if key.startswith(JOB_PREFIX) else key.split(" ", 2)[2]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from tokenbook.budgets.claims import Claim, Hold, Progress, Shortfall
+from tokenbook.budgets.claims import Claim, Hold, Shortfall, SyncState
 from tokenbook.budgets.file_counters import FileCounters
-from tokenbook.config.budget import Budget
+from tokenbook.config.sections import Budget
 from tokenbook.config.settings import Settings
 
 
@@ -35,7 +35,7 @@ class Counters(Protocol):
     def held(self, but: Collection[str]) -> dict[str, int]:
         """What the holds count for in each allowance, but for those of these calls."""
 
-    def progress(self) -> Progress: ...
+    def progress(self) -> SyncState: ...
 
     def want(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         """Ask for these to be counted for a while. Returns all that are asked for."""
@@ -50,8 +50,8 @@ class Counters(Protocol):
 
     def follow(
         self,
-        before: Progress,
-        after: Progress,
+        before: SyncState,
+        after: SyncState,
         kept_scope_ids: Collection[str],
         spend: Mapping[str, tuple[int, int | None]],
         ended: Collection[str],

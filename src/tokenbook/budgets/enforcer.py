@@ -9,19 +9,53 @@ from time import monotonic, sleep
 
 from msgspec.structs import replace
 
-from tokenbook.budgets import refusals
-from tokenbook.budgets.claims import JOB_PREFIX, Claim
-from tokenbook.budgets.estimate import FREE, hold_for, listed_name
+from tokenbook.budgets import rejections
+from tokenbook.budgets.claims import JOB_PREFIX, Claim, Hold
 from tokenbook.budgets.follow import claim_on
-from tokenbook.budgets.follower import Follower
-from tokenbook.budgets.scope import Scope, blocking_scopes
+from tokenbook.budgets.scope import BudgetScope, blocking_scopes
+from tokenbook.budgets.sync import CounterSync
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.model.call import Call
-from tokenbook.model.errors import Denied, LedgerError, TokenbookError
-from tokenbook.model.periods import DAY_MS, now_ms, zone_named
-from tokenbook.model.usage import Ceiling
+from tokenbook.model.errors import LedgerError, Rejection, TokenbookError
+from tokenbook.model.periods import DAY_MS, load_zone, now_ms
+from tokenbook.model.usage import RequestBounds
+from tokenbook.pricing.book import MAX_LINE_NANOS, PriceBook, PricingInput, terms_of
 from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.tariff import rate_in
+
+FREE = Hold(0, 0)
+
+
+def estimate_hold(book: PriceBook, start: Call, ceiling: RequestBounds) -> Hold | None:
+    """None if the call cannot be priced."""
+    terms = terms_of(start, ceiling.tier, ceiling.region or start.region)
+    bill = PricingInput((), "final", start.model, start.time_ms, terms, start.key)
+    if book.is_free(start.model, bill):
+        return FREE
+    own = book.tariffs(start.model, bill)
+    most = bounded = 0
+    has_rates = False
+    for bound in ceiling.bounds:
+        tariffs = book.tariffs(bound.model, bill) if bound.model else own
+        dearest = -1
+        for kind in bound.kinds:
+            if rate := rate_in(tariffs, kind, bound.context_tokens):
+                dearest = max(dearest, -(-bound.quantity * rate.numerator // rate.denominator))
+        if dearest >= 0:
+            has_rates = True
+            most += dearest
+            bounded += 0 if bound.is_guess else dearest
+        elif bound.is_essential:
+            return None
+    return Hold(min(most, MAX_LINE_NANOS), min(bounded, MAX_LINE_NANOS)) if has_rates else None
+
+
+def listed_model_name(book: PriceBook, start: Call) -> str | None:
+    """The model that an alias or a deployment stands for, as its replies are likely to name it."""
+    offers = start.model and book.offers(terms_of(start, None, None), start.model)
+    return offers[0].model if offers else start.model
+
 
 LOOK_AGAIN_SECONDS = 0.5
 # `serve` follows the ledger more often than this. When nothing does, a gate does it itself.
@@ -36,12 +70,12 @@ class BudgetEnforcer:
     def __init__(self, prices: CurrentPrices, is_tended: bool) -> None:
         """If `is_tended`, another thread calls `catch_up`, and no call waits for the ledger."""
         self._prices, self._is_tended = prices, is_tended
-        self._follower = Follower(prices.home, is_tended)
+        self._follower = CounterSync(prices.home, is_tended)
         # The settings in force, and their scopes with whether the counters have each one's spend.
         self._settings: Settings | None = None
-        self._scopes: dict[Scope, bool] = {}
+        self._scopes: dict[BudgetScope, bool] = {}
         # Newer ones, so that a call which no budget covers never waits for the ledger.
-        self._latest: tuple[Settings | None, list[Scope]] = None, []
+        self._latest: tuple[Settings | None, list[BudgetScope]] = None, []
         # The scopes and the zone that the counters are known to have.
         self._counted: frozenset[str] = frozenset()
         self._zone: tzinfo = UTC
@@ -58,11 +92,11 @@ class BudgetEnforcer:
     def admit(
         self,
         start: Call,
-        ceiling: Ceiling,
+        ceiling: RequestBounds,
         limits: Mapping[str, int],
         write: Callable[[Call], None],
         is_under_way: bool = False,
-    ) -> tuple[Call, Denied | None]:
+    ) -> tuple[Call, Rejection | None]:
         """Writes the start record and takes its hold. Returns it, and any reason not to send it.
 
         `limits` are those of the jobs that the call belongs to, by id. A call that `is_under_way`
@@ -75,26 +109,26 @@ class BudgetEnforcer:
                     self.catch_up()
         scopes = self._scopes
         claims = self._claims(scopes, start, ceiling.tier, limits)
-        hold = hold_for(self._prices.book, start, ceiling) if claims else FREE
+        hold = estimate_hold(self._prices.book, start, ceiling) if claims else FREE
         if hold and hold.nanos:
             start = replace(start, held_nanos=hold.nanos, asked_model=start.model)
         # First, so that no hold can be left without a row to settle it.
         write(start)
         if hold is None:
             scope = next(iter(claims.values()))
-            return start, refusals.for_no_price(start, scope, bool(ceiling.bounds))
+            return start, rejections.for_no_price(start, scope, bool(ceiling.bounds))
         if not hold.nanos:
             return start, None
         if not all(scope is None or scopes[scope] for scope in claims.values()):
-            return start, refusals.for_failure(self._trouble)
+            return start, rejections.for_failure(self._trouble)
         try:
             counters = self._follower.counters
             short = counters.hold(start.id, start.time_ms, [*claims], hold, is_under_way)
         except TokenbookError as error:
-            return start, refusals.for_failure(error)
+            return start, rejections.for_failure(error)
         if short is None:
             return start, None
-        return start, refusals.for_shortfall(short, hold, claims[short.claim], start.time_ms)
+        return start, rejections.for_shortfall(short, hold, claims[short.claim], start.time_ms)
 
     def settle(self, result: Call) -> None:
         nanos = (result.cost_nanos or 0) + result.assumed_nanos
@@ -137,7 +171,7 @@ class BudgetEnforcer:
         is_fresh = 0 <= now_ms() - progress.time_ms < STALE_MS
         # With no zone in the settings, processes that differ in TZ must still share their days.
         is_agreed = is_fresh or settings.counters
-        zone = zone_named(settings.timezone or (progress.zone if is_agreed else None))
+        zone = load_zone(settings.timezone or (progress.zone if is_agreed else None))
         is_same_zone = str(zone) == progress.zone
         self._counted, self._zone = progress.scope_ids if is_same_zone else frozenset(), zone
         is_counted = is_same_zone and wanted <= progress.scope_ids
@@ -148,7 +182,7 @@ class BudgetEnforcer:
             open_ledger, prices.home, zone, prices.reprice, wait_seconds, settings.store_service
         )
         try:
-            if not follower.keep_level(settings, zone, ledger):
+            if not follower.sync(settings, zone, ledger):
                 return is_counted or not wanted
         except LedgerError:
             # A busy ledger only delays other doors' spend: every held call is among the counters.
@@ -160,10 +194,10 @@ class BudgetEnforcer:
         return True
 
     def _allowances(
-        self, scopes: Collection[Scope], start: Call, tier: str | None
-    ) -> list[tuple[Scope, str]]:
+        self, scopes: Collection[BudgetScope], start: Call, tier: str | None
+    ) -> list[tuple[BudgetScope, str]]:
         if any("model" in scope.dimensions for scope in scopes):
-            listed = listed_name(self._prices.book, start)
+            listed = listed_model_name(self._prices.book, start)
             start = replace(start, model=listed, asked_model=start.model)
         if tier:
             start = replace(start, tier=tier)
@@ -174,10 +208,14 @@ class BudgetEnforcer:
         return found
 
     def _claims(
-        self, scopes: Collection[Scope], start: Call, tier: str | None, limits: Mapping[str, int]
-    ) -> dict[Claim, Scope | None]:
+        self,
+        scopes: Collection[BudgetScope],
+        start: Call,
+        tier: str | None,
+        limits: Mapping[str, int],
+    ) -> dict[Claim, BudgetScope | None]:
         time_ms = start.time_ms
-        claims: dict[Claim, Scope | None] = {}
+        claims: dict[Claim, BudgetScope | None] = {}
         for scope, value in self._allowances(scopes, start, tier):
             claims[claim_on(scope, value, time_ms)] = scope
         for job, limit_nanos in limits.items():

@@ -20,13 +20,13 @@ from tokenbook.budgets.claims import (
     JOB_PREFIX,
     Claim,
     Hold,
-    Progress,
     Shortfall,
-    shortfall,
-    value_of,
+    SyncState,
+    allowance_value,
+    find_shortfall,
 )
-from tokenbook.config.budget import Budget
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.sections import Budget
 from tokenbook.ledger.database import connect, migrations_beside, overwrite_deleted, wait_for_locks
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import HOUR_MS
@@ -137,7 +137,7 @@ class FileCounters:
     def resign(self) -> None:
         self._turn.release(force=True)
 
-    def progress(self) -> Progress:
+    def progress(self) -> SyncState:
         with self._mutex:
             if self._db and not (
                 self.are_in_use and os.path.samestat(self._path.stat(), self._opened_as)
@@ -160,8 +160,8 @@ class FileCounters:
 
     def follow(
         self,
-        before: Progress,
-        after: Progress,
+        before: SyncState,
+        after: SyncState,
         kept_scope_ids: Collection[str],
         spend: Mapping[str, tuple[int, int | None]],
         ended: Collection[str],
@@ -197,7 +197,7 @@ class FileCounters:
         if not self.are_in_use:
             return
         with self as db:
-            db.create_function("is_unwanted", 1, lambda key: is_unwanted(value_of(key)))
+            db.create_function("is_unwanted", 1, lambda key: is_unwanted(allowance_value(key)))
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 db.execute("DELETE FROM holds WHERE is_unwanted(key)")
@@ -207,9 +207,9 @@ class FileCounters:
             overwrite_deleted(db)
 
 
-def _progress(db: sqlite3.Connection) -> Progress:
+def _progress(db: sqlite3.Connection) -> SyncState:
     (json,) = db.execute("SELECT json FROM progress").fetchone()
-    return msgspec.json.decode(json, type=Progress)
+    return msgspec.json.decode(json, type=SyncState)
 
 
 def _judge(
@@ -223,7 +223,7 @@ def _judge(
         if (held + hold.nanos) * _SLIGHT > claim.limit_nanos - spent:
             is_slight = False
             if worst is None or worst.reason == "busy":
-                worst = shortfall(claim, hold, spent, held) or worst
+                worst = find_shortfall(claim, hold, spent, held) or worst
         elif claim.key.startswith(JOB_PREFIX):  # The ledger cannot settle these.
             is_slight = False
     return worst, is_slight

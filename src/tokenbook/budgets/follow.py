@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from datetime import date, tzinfo
 
-from tokenbook.budgets.claims import Claim, Progress
+from tokenbook.budgets.claims import Claim, SyncState
 from tokenbook.budgets.counters import Counters
-from tokenbook.budgets.scope import Scope, blocking_scopes
-from tokenbook.config.budget import Budget
+from tokenbook.budgets.scope import BudgetScope, blocking_scopes
+from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.store import SpendChanges, Store
 from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms
@@ -49,27 +49,27 @@ def follow_ledger(
         elif not mark or spend_changes.are_waiting():
             mark = spend_changes.start_afresh()
         # If the ledger's commit then fails, the marks differ and all is counted again.
-        after = Progress(mark, str(zone), frozenset(scopes), time_ms)
+        after = SyncState(mark, str(zone), frozenset(scopes), time_ms)
         counters.follow(before, after, kept, spend, ended)
 
 
-def grouping(scope: Scope) -> tuple[str, ...]:
+def grouping(scope: BudgetScope) -> tuple[str, ...]:
     period = scope.budget.period
     return scope.dimensions if period == "total" else (*scope.dimensions, period)
 
 
-def _changes(spend_changes: SpendChanges, scope: Scope) -> Iterable[tuple[Group, int]]:
+def _changes(spend_changes: SpendChanges, scope: BudgetScope) -> Iterable[tuple[Group, int]]:
     return spend_changes.totals(grouping(scope), scope.zone).items()
 
 
-def _totals(store: Store, scope: Scope, time_ms: int) -> Iterable[tuple[Group, int]]:
+def _totals(store: Store, scope: BudgetScope, time_ms: int) -> Iterable[tuple[Group, int]]:
     # From a minute ago, for a call that began just before the period did.
     since = scope.period_at(time_ms - 60_000).first_day
     return store.spend(Query(grouping(scope), since=since, zone=scope.zone)).items()
 
 
 def by_key(
-    scope: Scope, found: Iterable[tuple[Group, int]]
+    scope: BudgetScope, found: Iterable[tuple[Group, int]]
 ) -> Iterator[tuple[str, int, int | None]]:
     expiries: dict[Group, int | None] = {(): None}
     for value, period, nanos in scope.allowances_in(found):
@@ -80,11 +80,11 @@ def by_key(
             yield scope.key(period[0] if period else "total", value), nanos, expiries[period]
 
 
-def claim_on(scope: Scope, value: str, time_ms: int) -> Claim:
+def claim_on(scope: BudgetScope, value: str, time_ms: int) -> Claim:
     key = scope.key(scope.period_at(time_ms).name, value)
     return Claim(key, scope.limit_nanos, _expiry_of(scope, time_ms))
 
 
-def _expiry_of(scope: Scope, time_ms: int) -> int | None:
+def _expiry_of(scope: BudgetScope, time_ms: int) -> int | None:
     resets_ms = scope.period_at(time_ms).resets_ms
     return resets_ms and resets_ms + DAY_MS

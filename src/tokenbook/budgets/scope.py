@@ -8,24 +8,23 @@ from typing import TypeVar
 
 import msgspec
 
-from tokenbook.config.budget import Budget
+from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Group
-from tokenbook.model.call import DEFAULT_ACCOUNT, Call
-from tokenbook.model.dimensions import TAG_PREFIX
-from tokenbook.model.model_names import undated
-from tokenbook.model.periods import day_start_ms, days_of, from_ms
+from tokenbook.model.call import DEFAULT_ACCOUNT, TAG_PREFIX, Call
+from tokenbook.model.model_names import undated_name
+from tokenbook.model.periods import day_start_ms, from_ms, period_days
 from tokenbook.model.usage import STANDARD_TIER
 
-Figure = TypeVar("Figure")
+Value = TypeVar("Value")
 # Gives a call's value of a dimension.
-Reader = Callable[[str], object]
+DimensionReader = Callable[[str], object]
 
 # The allowance of the calls that lack the `per` tag, and the only one of a budget with no `per`.
 SHARED = ""
 _WHEN_UNSAID = {"tier": STANDARD_TIER, "account": DEFAULT_ACCOUNT}
 
 
-class Period(msgspec.Struct, frozen=True):
+class PeriodRange(msgspec.Struct, frozen=True):
     # As a report names it. The rest is None for a budget that never resets.
     name: str = "total"
     first_day: date | None = None
@@ -37,16 +36,16 @@ class Period(msgspec.Struct, frozen=True):
 @lru_cache(maxsize=1024)
 def _plain_model(name: object) -> str:
     """A request names a model, and its reply the snapshot that served it."""
-    return undated(str(name or "").lower().rpartition("models/")[2])
+    return undated_name(str(name or "").lower().rpartition("models/")[2])
 
 
-def value_in(call: Call, dimension: str) -> object:
+def dimension_value(call: Call, dimension: str) -> object:
     if dimension.startswith(TAG_PREFIX):
         return call.tags.get(dimension.removeprefix(TAG_PREFIX))
     return getattr(call, dimension)
 
 
-class Scope:
+class BudgetScope:
     def __init__(self, budget: Budget, zone: tzinfo) -> None:
         self.budget, self.zone, self.limit_nanos = budget, zone, budget.limit_nanos
         conditions = budget.conditions()
@@ -62,9 +61,9 @@ class Scope:
         names += ["asked_model"] if "model" in names else []
         # What the ledger is to be grouped by, for `allowances_in`.
         self.dimensions = tuple(dict.fromkeys(filter(None, (budget.per, *names))))
-        self._period = Period()
+        self._period = PeriodRange()
 
-    def allowance(self, read: Reader) -> str | None:
+    def allowance(self, read: DimensionReader) -> str | None:
         """The `per` value that a call counts against; None if it is not this budget's."""
         for name, values, leaves_out in self._conditions:
             if name == "model":
@@ -80,11 +79,11 @@ class Scope:
         return str(read(per) or _WHEN_UNSAID.get(per, SHARED)) if per else SHARED
 
     def allowance_of(self, call: Call) -> str | None:
-        return self.allowance(partial(value_in, call))
+        return self.allowance(partial(dimension_value, call))
 
     def allowances_in(
-        self, groups: Iterable[tuple[Group, Figure]]
-    ) -> Iterator[tuple[str, Group, Figure]]:
+        self, groups: Iterable[tuple[Group, Value]]
+    ) -> Iterator[tuple[str, Group, Value]]:
         """For the groups that count: the allowance, what follows `dimensions`, and the figure."""
         width, per = len(self.dimensions), self.budget.per
         # The conditions are judged once for all who share them, as there may be very many users.
@@ -100,12 +99,12 @@ class Scope:
             if value is not None:
                 yield value, group[width:], figure
 
-    def period_at(self, time_ms: int) -> Period:
+    def period_at(self, time_ms: int) -> PeriodRange:
         period, kind = self._period, self.budget.period
         if kind == "total" or (period.starts_ms or 0) <= time_ms < (period.resets_ms or 0):
             return period
-        first, last = days_of(kind, from_ms(time_ms).astimezone(self.zone).date())
-        period = self._period = Period(
+        first, last = period_days(kind, from_ms(time_ms).astimezone(self.zone).date())
+        period = self._period = PeriodRange(
             first.isoformat()[: 7 if kind == "month" else 10],
             first,
             last,
@@ -119,5 +118,5 @@ class Scope:
         return f"{self.id} {period_name} {value}"
 
 
-def blocking_scopes(budgets: Iterable[Budget], zone: tzinfo) -> list[Scope]:
-    return [Scope(budget, zone) for budget in budgets if budget.action == "block"]
+def blocking_scopes(budgets: Iterable[Budget], zone: tzinfo) -> list[BudgetScope]:
+    return [BudgetScope(budget, zone) for budget in budgets if budget.action == "block"]

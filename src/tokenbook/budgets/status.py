@@ -1,25 +1,43 @@
 """How much of each budget is used, and where that is heading."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, timedelta
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 
-from tokenbook.budgets.scope import SHARED, Scope
-from tokenbook.config.budget import Budget
+from tokenbook.budgets.scope import SHARED, BudgetScope
+from tokenbook.config.sections import Budget
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Store
-from tokenbook.model.call import BILLED
-from tokenbook.model.forecast import PACE_DAYS, forecast_nanos
+from tokenbook.model.call import BILLED, Call
+from tokenbook.model.merge import Row, release_record
 from tokenbook.model.money import usd_text
-from tokenbook.model.periods import day_start_ms, from_ms
+from tokenbook.model.periods import PACE_DAYS, day_start_ms, forecast_nanos, from_ms
+
+
+def rows_counted_at_hold(
+    store: Store, scope: BudgetScope, value: str | None, now_ms: int
+) -> list[Row]:
+    """The calls that count at their hold in this period: one allowance's, or with None all."""
+    period = scope.period_at(now_ms)
+    rows = store.with_assumed_spend(Query(since=period.first_day, zone=scope.zone))
+    found = ((row, scope.allowance_of(row.call)) for row in rows)
+    return [row for row, own in found if own is not None and value in (None, own)]
+
+
+def release_holds(store: Store, rows: Iterable[Row]) -> list[Call]:
+    """Call it inside `store.writing`. Each then counts at its known cost, in every budget."""
+    rows = list(rows)
+    store.add(map(release_record, rows))
+    return [row.call for row in rows]
+
 
 # The sums that count against a budget.
-USED = ("cost_nanos", "assumed_nanos")
+USED_SUMS = ("cost_nanos", "assumed_nanos")
 
 
 class Allowance(msgspec.Struct, gc=False):
@@ -75,15 +93,20 @@ class BudgetStatus(msgspec.Struct, frozen=True):
         }
 
 
-def standings(
+def budget_statuses(
     store: Store, settings: Settings, now_ms: int, held: Mapping[str, int] | None = None
 ) -> list[BudgetStatus]:
     """`held` is what `Counters.held` gives."""
     zone = settings.zone
-    return [standing(store, Scope(budget, zone), now_ms, held or {}) for budget in settings.budgets]
+    return [
+        budget_status(store, BudgetScope(budget, zone), now_ms, held or {})
+        for budget in settings.budgets
+    ]
 
 
-def standing(store: Store, scope: Scope, now_ms: int, held: Mapping[str, int]) -> BudgetStatus:
+def budget_status(
+    store: Store, scope: BudgetScope, now_ms: int, held: Mapping[str, int]
+) -> BudgetStatus:
     period = scope.period_at(now_ms)
     found: dict[str, Allowance] = {}
 
@@ -93,7 +116,7 @@ def standing(store: Store, scope: Scope, now_ms: int, held: Mapping[str, int]) -
         return found[value]
 
     query = Query(scope.dimensions, since=period.first_day, until=period.last_day, zone=scope.zone)
-    sums = store.sums(query, (*USED, "calls", "priced"))
+    sums = store.sums(query, (*USED_SUMS, "calls", "priced"))
     for value, _, (spent, assumed, calls, priced) in scope.allowances_in(sums.items()):
         used = allowance(value)
         used.spent_nanos += spent
@@ -131,7 +154,7 @@ def pace_window(store: Store, recent: Query, now_ms: int) -> tuple[Query, int]:
     return window, now_ms - day_start_ms(since, recent.zone)
 
 
-def _recent_spend(store: Store, scope: Scope, now_ms: int) -> tuple[Counter[str], int]:
+def _recent_spend(store: Store, scope: BudgetScope, now_ms: int) -> tuple[Counter[str], int]:
     window, length_ms = pace_window(store, Query(scope.dimensions, zone=scope.zone), now_ms)
     recent: Counter[str] = Counter()
     for value, _, (nanos,) in scope.allowances_in(store.sums(window, ("cost_nanos",)).items()):
@@ -139,13 +162,15 @@ def _recent_spend(store: Store, scope: Scope, now_ms: int) -> tuple[Counter[str]
     return recent, length_ms
 
 
-def burn_down(store: Store, scope: Scope, value: str | None, now_ms: int) -> list[tuple[date, int]]:
+def burn_down(
+    store: Store, scope: BudgetScope, value: str | None, now_ms: int
+) -> list[tuple[date, int]]:
     """What an allowance had used by the end of each day of this period on which it used any."""
     period, per = scope.period_at(now_ms), scope.budget.per
     own = (Filter(per, (value or SHARED,)),) if per else ()
     query = Query((*scope.dimensions, "day"), own, period.first_day, period.last_day, scope.zone)
     by_day: Counter[date] = Counter()
-    for _, (day,), used in scope.allowances_in(store.sums(query, USED).items()):
+    for _, (day,), used in scope.allowances_in(store.sums(query, USED_SUMS).items()):
         by_day[date.fromisoformat(str(day))] += sum(used)
     days = sorted(by_day)
     return list(zip(days, accumulate(by_day[day] for day in days), strict=True))

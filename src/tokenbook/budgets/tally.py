@@ -11,7 +11,7 @@ from itertools import pairwise
 import msgspec
 
 from tokenbook.budgets.follow import by_key, grouping
-from tokenbook.budgets.scope import Scope
+from tokenbook.budgets.scope import BudgetScope
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.periods import HOUR_MS, day_start_ms, from_ms
@@ -39,7 +39,7 @@ class Tally:
     def recount(
         self,
         store: Store,
-        scopes: Collection[Scope],
+        scopes: Collection[BudgetScope],
         kept_scope_ids: Collection[str],
         end_ms: int,
         held: Mapping[str, int],
@@ -71,7 +71,7 @@ class Tally:
     def _part(
         self,
         store: Store,
-        scope: Scope,
+        scope: BudgetScope,
         span: tuple[int, int],
         marks: Mapping[int, int],
         held: Mapping[str, int],
@@ -88,7 +88,7 @@ class Tally:
         found = store.spend(query, [*left_out][:_MOST_LEFT_OUT]) if start_ms < end_ms else {}
         return _Part(stamp, self._by_key(scope, found))
 
-    def _by_key(self, scope: Scope, found: Mapping[Group, int]) -> Counter[str]:
+    def _by_key(self, scope: BudgetScope, found: Mapping[Group, int]) -> Counter[str]:
         amounts = Counter[str]()
         for key, nanos, expires_ms in by_key(scope, found.items()):
             amounts[key] += nanos
@@ -96,7 +96,7 @@ class Tally:
         return amounts
 
 
-def _cuts(scope: Scope, end_ms: int) -> list[int]:
+def _cuts(scope: BudgetScope, end_ms: int) -> list[int]:
     settled_ms = end_ms - _SETTLING_MS
     start_ms, hour_ms = scope.period_at(settled_ms).starts_ms or 0, settled_ms // HOUR_MS * HOUR_MS
     # An hour earlier still, as not every zone's day ends with an hour.

@@ -7,7 +7,7 @@ import typer
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
 from tokenbook.config.home import default_home
-from tokenbook.config.settings_file import SETTINGS_FILE, load_settings
+from tokenbook.config.loading import SETTINGS_FILE, load_settings
 from tokenbook.model.errors import SettingsError, TokenbookError
 from tokenbook.model.periods import now_ms
 from tokenbook.services.context import open_context

@@ -7,7 +7,7 @@ import typer
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
 from tokenbook.config.home import default_home
-from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.money import usd_text
 from tokenbook.model.periods import now_ms
@@ -67,8 +67,8 @@ def release(
     call: Annotated[str | None, typer.Option(metavar="ID", help="Only this call's.")] = None,
 ) -> None:
     """Take back this period's assumed spend. Those calls then count at their known cost."""
-    from tokenbook.budgets.release import assumed_under, release_holds
-    from tokenbook.budgets.scope import SHARED, Scope
+    from tokenbook.budgets.scope import SHARED, BudgetScope
+    from tokenbook.budgets.status import release_holds, rows_counted_at_hold
 
     with open_context(default_home()) as books, books.store.writing():
         settings = books.prices.settings
@@ -80,10 +80,10 @@ def release(
         if value is not None and not known[name].per:
             raise InputError(f"The budget {name!r} has no `per`. Leave out --for.")
         scope, value = (
-            Scope(known[name], settings.zone),
+            BudgetScope(known[name], settings.zone),
             SHARED if value == UNTAGGED_LABEL else value,
         )
-        rows = assumed_under(books.store, scope, value, now_ms())
+        rows = rows_counted_at_hold(books.store, scope, value, now_ms())
         calls = release_holds(books.store, (row for row in rows if call in (None, row.call.id)))
     nanos = sum(released.assumed_nanos for released in calls)
     told = f"Released ${usd_text(nanos)}, assumed for {len(calls):,} call{'s' * (len(calls) != 1)}."

@@ -7,7 +7,7 @@ import typer
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
 from tokenbook.config.home import default_home
-from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.ledger.reader import ROLLUP_FAULT
 from tokenbook.render import tables
 from tokenbook.render.price_text import settings_lines

@@ -10,9 +10,16 @@ import typer
 from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
 from tokenbook.config.home import default_home
-from tokenbook.config.settings_file import load_settings
+from tokenbook.config.loading import load_settings
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.periods import DAY_MS, HOUR_MS, call_time_ms, day_start_ms, from_ms, now_ms
+from tokenbook.model.periods import (
+    DAY_MS,
+    HOUR_MS,
+    day_start_ms,
+    from_ms,
+    now_ms,
+    parse_call_time_ms,
+)
 from tokenbook.render.tables import Column, print_table, printable
 from tokenbook.reports.arguments import days_named
 
@@ -155,7 +162,7 @@ def _expiry_ms(text: str, zone: tzinfo) -> int:
         expiry = now_ms() + int(span[1]) * _UNITS[span[2]]
     elif re.fullmatch(r"\d{4}-\d\d-\d\d", text):
         expiry = day_start_ms(days_named(text, zone)[1] + timedelta(1), zone)
-    elif (expiry := call_time_ms(text) or 0) == 0:
+    elif (expiry := parse_call_time_ms(text) or 0) == 0:
         raise InputError(f"{text!r} is not an expiry. Write 30d, 12h or 2027-06-30.")
     if expiry <= now_ms():
         raise InputError(f"--expires {text} is already past.")

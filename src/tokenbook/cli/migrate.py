@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from tokenbook.config.home import default_home
-from tokenbook.config.service_url import COUNTERS, STORE, Service, service_at
-from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.config.loading import SETTINGS_FILE
+from tokenbook.config.service_url import COUNTERS, STORE, ServiceUrl, parse_service_url
 from tokenbook.model.errors import InputError, SettingsError
 from tokenbook.render.tables import amounts
 from tokenbook.services.context import load_prices
@@ -53,11 +53,11 @@ def migrate(
         print("Restart `tokenbook serve` if it runs. Until then its calls wait in the journal.")
 
 
-def _named(to: str, configured: Service | None) -> Service | None:
+def _named(to: str, configured: ServiceUrl | None) -> ServiceUrl | None:
     if to.lower() == "sqlite":
         return None
     try:
-        named = service_at(to, STORE)
+        named = parse_service_url(to, STORE)
     except SettingsError as error:
         raise InputError(f"--to takes sqlite or the URL of a {error}") from None
     # The settings may have its password.

@@ -8,7 +8,7 @@ import typer
 
 from tokenbook.config.home import default_home
 from tokenbook.ledger.query import Query
-from tokenbook.model.periods import zone_named
+from tokenbook.model.periods import load_zone
 from tokenbook.reports.arguments import parse_query
 from tokenbook.services.context import AppContext, open_context
 
@@ -37,5 +37,5 @@ def open_query(
     zone: Zone = None,
 ) -> Iterator[tuple[AppContext, Query]]:
     with open_context(default_home()) as books:
-        days_in = zone_named(zone or books.prices.settings.timezone)
+        days_in = load_zone(zone or books.prices.settings.timezone)
         yield books, parse_query(days_in, by or (), where or (), since, until)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE, LOCATION_FILE
 from tokenbook.model.errors import InputError

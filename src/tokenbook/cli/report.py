@@ -8,18 +8,19 @@ import typer
 from tokenbook.cli.first_call import print_no_calls
 from tokenbook.cli.machine_output import print_csv, print_json
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
-from tokenbook.model.dimensions import FIELDS, PERIODS
+from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
 from tokenbook.render import tables
 from tokenbook.render.report_table import flat_table, report_text
 from tokenbook.reports.arguments import DEFAULT_GROUPING
 from tokenbook.reports.pruned import pruning_notes
 from tokenbook.reports.report import Report, build_report
 
-_BY_HELP = f"Any of {', '.join([*PERIODS, *FIELDS])} and tag:NAME. [default: day,model]"
+_DIMENSIONS = ", ".join([*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS])
+_BY_HELP = f"Any of {_DIMENSIONS} and tag:NAME. [default: day,model]"
 
 
 def report(
-    by: Annotated[list[str] | None, typer.Option(metavar="FIELDS", help=_BY_HELP)] = None,
+    by: Annotated[list[str] | None, typer.Option(metavar="FIELD_DIMENSIONS", help=_BY_HELP)] = None,
     since: Since = None,
     until: Until = None,
     where: Where = None,

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.report import print_report
-from tokenbook.config.budget import limit_written
 from tokenbook.config.home import default_home
+from tokenbook.config.sections import parse_limit_nanos
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.render.tables import printable
 from tokenbook.services.context import open_context
@@ -43,7 +43,7 @@ def run(
     named = tags_from({"feature": feature, "user": user, "session": session})
     tags, began = named.over(tags_from(dict(map(_tag, tag or ())))), datetime.now(UTC)
     if limit is not None:
-        tags = tags.with_limit(limit_written(limit))
+        tags = tags.with_limit(parse_limit_nanos(limit))
     try:
         finished = job.run(default_home(), command, tags)
     except NotStarted as error:

@@ -11,7 +11,7 @@ from tokenbook.cli.bill_options import Rate, parse_percent, parse_rate
 from tokenbook.cli.machine_output import print_csv
 from tokenbook.cli.options import open_query
 from tokenbook.cli.output_file import output_file
-from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD, currency_code, units_per_usd
 from tokenbook.render.tables import terminal_width
@@ -63,7 +63,7 @@ def statement(
     currency, per_usd = currency_code(currency), parse_rate(rate)
     units_per_usd(currency, per_usd)
     with open_query(by or ["feature"], zone=zone) as (books, query):
-        if not query.by or set(query.by) & set(PERIODS):
+        if not query.by or set(query.by) & set(PERIOD_DIMENSIONS):
             raise InputError(
                 "A statement is for the whole month. Use --by feature, user or tag:NAME."
             )

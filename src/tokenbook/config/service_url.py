@@ -45,7 +45,7 @@ COUNTERS = ServiceKind(
 )
 
 
-class Service(msgspec.Struct, frozen=True):
+class ServiceUrl(msgspec.Struct, frozen=True):
     """`str` and `repr` leave the password out."""
 
     kind: ServiceKind
@@ -81,7 +81,7 @@ class Service(msgspec.Struct, frozen=True):
             )
 
 
-def service_at(url: str, kind: ServiceKind) -> Service:
+def parse_service_url(url: str, kind: ServiceKind) -> ServiceUrl:
     try:
         parts = urlsplit(url)
         host, port = parts.hostname or "", parts.port
@@ -91,7 +91,7 @@ def service_at(url: str, kind: ServiceKind) -> Service:
         if parts.scheme in kind.schemes and is_plain and is_named:
             user, password = (text and unquote(text) for text in (parts.username, parts.password))
             port = port or kind.schemes[parts.scheme]
-            return Service(kind, parts.scheme, host, port, database, user or None, password)
+            return ServiceUrl(kind, parts.scheme, host, port, database, user or None, password)
     except ValueError:
         pass
     # No part of it is repeated: a wrong one may have its password anywhere.

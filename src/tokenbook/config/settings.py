@@ -10,16 +10,18 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from tokenbook.config.alert_settings import AlertSettings
-from tokenbook.config.body_settings import BodySettings
-from tokenbook.config.budget import Budget, HoldSettings
-from tokenbook.config.dashboard_settings import DashboardSettings
-from tokenbook.config.deals import Deal, Discount
-from tokenbook.config.price_entry import PriceEntry
-from tokenbook.config.service_url import COUNTERS, STORE, Service, service_at
+from tokenbook.config.prices import DealScope, Discount, PriceEntry
+from tokenbook.config.sections import (
+    AlertSettings,
+    BodySettings,
+    Budget,
+    DashboardSettings,
+    HoldSettings,
+)
+from tokenbook.config.service_url import COUNTERS, STORE, ServiceUrl, parse_service_url
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import SettingsError
-from tokenbook.model.periods import zone_named
+from tokenbook.model.periods import load_zone
 from tokenbook.providers.registry import PROVIDERS, Provider, provider_named
 
 # A value of `counters`: no other home folder uses the ledger.
@@ -150,7 +152,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prices: tuple[PriceEntry, ...] = ()
     aliases: dict[str, str] = {}
     discounts: tuple[Discount, ...] = ()
-    free: tuple[Deal, ...] = ()
+    free: tuple[DealScope, ...] = ()
     budgets: tuple[Budget, ...] = ()
     holds: HoldSettings = HoldSettings()
     alerts: AlertSettings = AlertSettings()
@@ -159,19 +161,19 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def zone(self) -> tzinfo:
-        return zone_named(self.timezone)
+        return load_zone(self.timezone)
 
     @property
-    def store_service(self) -> Service | None:
+    def store_service(self) -> ServiceUrl | None:
         """None where the ledger is the home folder's SQLite file."""
-        return None if self.store is None else service_at(self.store, STORE)
+        return None if self.store is None else parse_service_url(self.store, STORE)
 
     @property
-    def counters_service(self) -> Service | None:
+    def counters_service(self) -> ServiceUrl | None:
         """None where they are files of the home folder."""
         if self.counters is None or self.counters == LOCAL:
             return None
-        return service_at(self.counters, COUNTERS)
+        return parse_service_url(self.counters, COUNTERS)
 
     def __repr__(self) -> str:
         return "Settings(...)"  # Its URLs may hold passwords.

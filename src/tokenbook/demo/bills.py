@@ -6,7 +6,14 @@ from datetime import date, timedelta
 from functools import lru_cache
 
 from tokenbook.demo.plan import SOLAR, UNLISTED
-from tokenbook.model.bills import Bill, BillLine, Category, billing_day, billing_period, open_from
+from tokenbook.model.bills import (
+    Bill,
+    BillCategory,
+    BillLine,
+    billing_day,
+    billing_period,
+    first_unfinished_ms,
+)
 from tokenbook.model.call import DEFAULT_ACCOUNT, Call
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.usage import STANDARD_TIER
@@ -81,11 +88,11 @@ def _bill(provider: str, totals: dict[_Heading, list[int]], now_ms: int) -> Bill
         end_ms=end_ms,
         lines=tuple(lines),
         obtained_ms=now_ms,
-        open_from_ms=open_from(provider, now_ms - _DELAY_MS, start_ms, end_ms),
+        open_from_ms=first_unfinished_ms(provider, now_ms - _DELAY_MS, start_ms, end_ms),
     )
 
 
-def _extras(provider: str, usage_nanos: int) -> Iterator[tuple[str, Category, int]]:
+def _extras(provider: str, usage_nanos: int) -> Iterator[tuple[str, BillCategory, int]]:
     if provider == "openai":
         yield "vector store storage", "other", _STORAGE_NANOS_A_DAY
     elif provider == "upstage":

@@ -9,7 +9,7 @@ from random import Random
 from msgspec.structs import replace
 
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
-from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.demo.bills import made_up_bills
 from tokenbook.demo.prompts import transcript_of
 from tokenbook.demo.replies import metered

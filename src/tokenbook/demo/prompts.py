@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenbook.model.call import Call
-from tokenbook.model.transcript import GAP, Transcript, Turn
+from tokenbook.model.transcript import OMISSION, Transcript, Turn
 
 # By feature: the instructions, and then pairs of a question and its answer.
 _TEXTS: dict[str | None, tuple[str, Sequence[tuple[str, str]]]] = {
@@ -82,7 +82,10 @@ def transcript_of(call: Call) -> Transcript | None:
         return None
     instructions, pairs = _TEXTS[call.feature]
     question, answer = pairs[call.time_ms % len(pairs)]
-    prompt = [Turn("system", "text", instructions + GAP.rstrip()), Turn("user", "text", question)]
+    prompt = [
+        Turn("system", "text", instructions + OMISSION.rstrip()),
+        Turn("user", "text", question),
+    ]
     is_cut = call.usage_status != "final"
     said = Turn("assistant", "text", answer[: len(answer) // 2] if is_cut else answer)
     return Transcript(prompt, [said], is_shortened=True, is_cut=is_cut)

@@ -12,7 +12,7 @@ from tokenbook.demo.plan import EMBEDDING, PARSER, Model, Plan
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import DEFAULT_ACCOUNT, Call
-from tokenbook.model.prefixes import PrefixMarker
+from tokenbook.model.prefixes import PrefixHasher
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
 from tokenbook.wire.request import Request
@@ -31,7 +31,7 @@ _KEYS = {
     "upstage": "a06d51f9c8e2",
 }
 _BYTES_A_TOKEN = 4
-_MARKER = PrefixMarker(b"demo")
+_MARKER = PrefixHasher(b"demo")
 _encode = msgspec.json.Encoder().encode
 
 

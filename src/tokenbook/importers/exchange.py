@@ -23,7 +23,7 @@ from tokenbook.metering.tags import UNTAGGED, tags_from
 from tokenbook.metering.targets import find_target
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError, LedgerError
-from tokenbook.model.periods import call_time_ms, now_ms
+from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.prompt import PROMPTED_APIS, PromptedRequest, read_with_prompt
@@ -102,7 +102,7 @@ class ExchangeMeter:
             time_ms, capture.trusts_reply_time = _stated_time(exchange.time), False
         else:
             time_ms = _header_time(headers["date"]) if "date" in headers else None
-            time_ms = time_ms or call_time_ms(reading.created)
+            time_ms = time_ms or parse_call_time_ms(reading.created)
         tags = tags_from(exchange.tags) if exchange.tags else UNTAGGED
         # Of the content, not the line, so that a file saved again by another tool adds nothing.
         identity = target.provider.name, endpoint.path, exchange.status, time_ms, tags
@@ -186,12 +186,12 @@ def _encode(value: object, order: Any = None) -> bytes:
 def _header_time(date_header: str) -> int | None:
     with suppress(ValueError, OverflowError):
         moment = parsedate_to_datetime(date_header)
-        return call_time_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+        return parse_call_time_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
     return None
 
 
 def _stated_time(value: object) -> int:
-    time_ms = call_time_ms(value)
+    time_ms = parse_call_time_ms(value)
     if time_ms is None:
         raise InputError(
             f"`time` {repr(value)[:40]} is not a call's time with its time zone; "

@@ -19,8 +19,8 @@ from tokenbook.ledger.retention.tombstones import marks_in
 from tokenbook.ledger.rows import Reprice
 from tokenbook.model.call import DEFAULT_ACCOUNT, PUBLIC_FIELDS, Call
 from tokenbook.model.errors import InputError
-from tokenbook.model.merge import Row, lost
-from tokenbook.model.periods import call_time_ms
+from tokenbook.model.merge import Row, lost_record
+from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.wire.decoding import ABSENT, BAD_JSON
 
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ def restore(line: bytes) -> Restored:
     except BAD_JSON as error:
         raise InputError(f"this line of an export is damaged: {error}") from None
     # Its journal stayed behind, so nothing here would ever end a call that was in flight.
-    records = [lost(r, _IN_FLIGHT) if r.writer else r for r in restored.records]
+    records = [lost_record(r, _IN_FLIGHT) if r.writer else r for r in restored.records]
     return msgspec.structs.replace(restored, records=records)
 
 
@@ -97,7 +97,7 @@ def _check_record(record: Call) -> None:
         raise _edited("a record has no usable id")
     _check_numbers(record)
     times = record.time_ms, record.recorded_ms, record.price_time_ms or record.time_ms
-    if any(call_time_ms(time_ms) != time_ms for time_ms in times):
+    if any(parse_call_time_ms(time_ms) != time_ms for time_ms in times):
         raise _edited("a record's time cannot be a call's")
     _check_marks(record)
     for charge in record.charges:
@@ -145,7 +145,9 @@ def _differ(name: str, stated: object, own: object) -> bool:
     if stated == own:
         return False
     # Tools that read a time write it again in their own way.
-    return name not in ("time", "recorded_at") or call_time_ms(stated) != call_time_ms(own)
+    return name not in ("time", "recorded_at") or parse_call_time_ms(stated) != parse_call_time_ms(
+        own
+    )
 
 
 def _edited(fault: str) -> InputError:

@@ -10,34 +10,34 @@ import msgspec
 
 from tokenbook.model.periods import from_ms
 
-PREFIX = "tbk_"
+KEY_PREFIX = "tbk_"
 # For a caller whose API key is a provider's.
 KEY_HEADER = "x-tokenbook-key"
-SECRET = re.compile(PREFIX + "[0-9a-f]{48}")
+SECRET_PATTERN = re.compile(KEY_PREFIX + "[0-9a-f]{48}")
 # A "calls" key may also send rows and spans, which is all that a "ledger" key may do.
-Use = Literal["calls", "ledger", "dashboard"]
+KeyUse = Literal["calls", "ledger", "dashboard"]
 Grant = Literal["files", "stored", "batches", "lookups"]
-State = Literal["active", "expired", "revoked"]
+KeyState = Literal["active", "expired", "revoked"]
 
 _GOOGLE_PARENT = re.compile(r"^(projects/[^/]+/locations/[^/]+/)?(publishers/[^/]+/)?models/")
 
 
 def new_secret() -> str:
-    return PREFIX + os.urandom(24).hex()
+    return KEY_PREFIX + os.urandom(24).hex()
 
 
-def hash_of(secret: str) -> str:
+def hash_secret(secret: str) -> str:
     """A fast hash is enough: 192 random bits cannot be guessed."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 # An unknown field may be a restriction that this version would pass over.
-class Key(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class VirtualKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str
     hash: str
     # Seals what the key's holder carries for us and must not change.
     salt: str = msgspec.field(default_factory=lambda: os.urandom(32).hex())
-    use: Use = "calls"
+    use: KeyUse = "calls"
     created_ms: int
     expires_ms: int | None = None
     revoked_ms: int | None = None
@@ -47,7 +47,7 @@ class Key(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     models: tuple[str, ...] = ()
     grants: tuple[Grant, ...] = ()
 
-    def state(self, time_ms: int) -> State:
+    def state(self, time_ms: int) -> KeyState:
         if self.revoked_ms is not None:
             return "revoked"
         return "expired" if self.expires_ms is not None and time_ms >= self.expires_ms else "active"

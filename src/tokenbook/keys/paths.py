@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from tokenbook.keys.key import Grant
 
-SOCKET = "WEBSOCKET"
+WEBSOCKET = "WEBSOCKET"
 
 _ID = r"[^/:]+"
 _ROOT = (
@@ -35,9 +35,9 @@ _LENT_FOR: tuple[tuple[str, str, Grant | None, bool], ...] = (
     ("POST", r"/(document-digitization(/async)?|document-ai(/async)?/[\w-]+|ocr)", None, True),
     ("POST", r"/model/(?P<model>.+)/(converse|invoke)((-with-response)?-stream)?", None, True),
     ("POST", r"/(chat|generate|embed)", None, True),
-    (SOCKET, r"/(realtime|live/sessions)", None, True),
+    (WEBSOCKET, r"/(realtime|live/sessions)", None, True),
     # These name their model in a message.
-    (SOCKET, r"/responses|/ws/google\.[\w.]+[./]BidiGenerateContent", None, False),
+    (WEBSOCKET, r"/responses|/ws/google\.[\w.]+[./]BidiGenerateContent", None, False),
     ("POST", r"/((messages/)?batches|batch/jobs)", "batches", True),
     ("POST", rf"{_MODEL}:(batchGenerateContent|asyncBatchEmbedContent)", "batches", True),
     (_ANY, r"/((messages/)?batches|batch/jobs)(/.+)?", "batches", False),
@@ -58,7 +58,7 @@ _BEDROCK_ARN = re.compile(r"^/model/arn(:|%3[Aa])[^/]+")
 _SIGNS = re.compile(r"%(3A|40)", re.IGNORECASE)
 
 
-class Reach(NamedTuple):
+class EndpointAccess(NamedTuple):
     grant: Grant | None
     runs_model: bool
     # Those that the path names.
@@ -76,9 +76,9 @@ def plain_path(raw_path: str) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def reach_of(method: str, path: str) -> Reach | None:
+def endpoint_access(method: str, path: str) -> EndpointAccess | None:
     for methods, rest, grant, runs_model in _LENT_FOR:
         if method in methods.split() and (found := re.fullmatch(f"{_ROOT}(?:{rest})", path)):
             named = found["deployment"], found.groupdict().get("model")
-            return Reach(grant, runs_model, tuple(filter(None, named)))
+            return EndpointAccess(grant, runs_model, tuple(filter(None, named)))
     return None

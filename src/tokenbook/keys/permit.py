@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from urllib.parse import parse_qsl
 
 from tokenbook.config.settings import Account
-from tokenbook.keys.key import Grant, Key
-from tokenbook.keys.paths import SOCKET, Reach, plain_path, reach_of
-from tokenbook.keys.resource_refs import ReferencedResources, mentions_in_form, mentions_in_json
-from tokenbook.model.errors import Denied
+from tokenbook.keys.key import Grant, VirtualKey
+from tokenbook.keys.paths import WEBSOCKET, EndpointAccess, endpoint_access, plain_path
+from tokenbook.keys.resource_refs import ReferencedResources, references_in_form, references_in_json
+from tokenbook.model.errors import Rejection
 from tokenbook.wire.routes import endpoint_for
 
 MAX_PATH_LENGTH = 2048
@@ -26,9 +26,9 @@ _PROJECT = re.compile(r"/projects/([^/]+)/")
 class Permit:
     """Each step raises Denied. `is_confined` is False for a caller on its own provider key."""
 
-    def __init__(self, key: Key, account: Account, is_confined: bool) -> None:
+    def __init__(self, key: VirtualKey, account: Account, is_confined: bool) -> None:
         self._key, self._account, self._is_confined = key, account, is_confined
-        self._reach = Reach(None, False, ())
+        self._reach = EndpointAccess(None, False, ())
         if not key.allows_account(account.path_name):
             allowed = ", ".join(key.providers)
             raise self._refusal(f"may not use {account.path_name}. It is for {allowed}")
@@ -55,15 +55,17 @@ class Permit:
         asked = [value for name, value in parameters if name in ("model", "deployment")]
         self._check_models([*reach.models, *asked])
         # Only a socket takes its model from the query.
-        self._reach = reach._replace(models=(*reach.models, *(asked if method == SOCKET else ())))
-        if method == SOCKET and reach.runs_model:
+        self._reach = reach._replace(
+            models=(*reach.models, *(asked if method == WEBSOCKET else ()))
+        )
+        if method == WEBSOCKET and reach.runs_model:
             self._check_model_is_named(False)
 
     def check_body(self, body: bytes, form_type: str | None) -> None:
         """`body` is not compressed. It is JSON, unless the content type of a form is given."""
         found = ReferencedResources()
         if body:
-            found = mentions_in_form(body, form_type) if form_type else mentions_in_json(body)
+            found = references_in_form(body, form_type) if form_type else references_in_json(body)
         self._check_mentions(found)
         if not self._reach.runs_model:
             return
@@ -79,25 +81,25 @@ class Permit:
         """One that a caller sends on a WebSocket."""
         if not (self._is_confined or self._key.models):
             return
-        self._check_mentions(mentions_in_json(message))
+        self._check_mentions(references_in_json(message))
         # The meter looks for these very bytes, so another spelling would be a call with no row.
         may_hide_it = b"\\u00" in message and b'"response.create"' not in message
         if may_hide_it and json.loads(message).get("type") == "response.create":
             raise self._refusal("takes a message's type only with no escapes in it")
 
-    def _reach_of(self, method: str, path: str) -> Reach:
-        reach = reach_of(method, path)
+    def _reach_of(self, method: str, path: str) -> EndpointAccess:
+        reach = endpoint_access(method, path)
         endpoint = endpoint_for(self._account.provider.name, method, path)
         if not self._is_confined:
-            runs_model = method == SOCKET or bool(endpoint and endpoint.creates)
+            runs_model = method == WEBSOCKET or bool(endpoint and endpoint.creates)
             named = (endpoint.model,) if endpoint and endpoint.model else ()
-            return reach or Reach(None, runs_model, named)
+            return reach or EndpointAccess(None, runs_model, named)
         # Spend that the meter cannot read would not be counted against anyone.
         if reach is None or (endpoint and endpoint.format is None):
             raise self._refusal("is for metered inference endpoints, and this is not one")
         return reach
 
-    def _check_terms(self, path: str, parameters: list[str], reach: Reach) -> None:
+    def _check_terms(self, path: str, parameters: list[str], reach: EndpointAccess) -> None:
         for name in parameters:
             if name not in _FOR_INFERENCE and (reach.runs_model or not _is_for_lists(name)):
                 raise self._refusal(f"does not take the query parameter {name[:24]!r}")
@@ -124,5 +126,5 @@ class Permit:
         if grant and grant not in self._key.grants:
             raise self._refusal(f"lacks a grant: {what} needs a key made with `--grant {grant}`")
 
-    def _refusal(self, why: str) -> Denied:
-        return Denied(403, "key_not_allowed", f"the key {self._key.name} {why}.")
+    def _refusal(self, why: str) -> Rejection:
+        return Rejection(403, "key_not_allowed", f"the key {self._key.name} {why}.")

@@ -2,13 +2,82 @@
 
 import json
 import re
+from contextlib import suppress
 from email.parser import BytesHeaderParser
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
 
 from tokenbook.keys.key import Grant
-from tokenbook.keys.plain_turns import without_plain_turns
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
+
+# Below this, reading it twice costs more than it saves.
+MIN_BYTES = 1024
+_HEAD_BYTES = 256
+
+
+class _Plain(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    pass
+
+
+class _CacheControl(_Plain):
+    type: str = ""
+    ttl: str = ""
+
+
+class _Part(_Plain):
+    type: str = ""
+    text: str = ""
+    cache_control: _CacheControl | None = None
+
+
+class _Function(_Plain):
+    name: str = ""
+    arguments: str = ""
+
+
+class _ToolCall(_Plain):
+    id: str = ""
+    type: str = ""
+    function: _Function | None = None
+
+
+class _Turn(_Plain):
+    type: Literal["message"] = "message"
+    role: str = ""
+    name: str | None = None
+    content: str | list[_Part] | None = None
+    parts: list[_Part] = []
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class _Conversation(msgspec.Struct, gc=False):
+    messages: msgspec.Raw = msgspec.Raw()
+    input: msgspec.Raw = msgspec.Raw()
+    contents: msgspec.Raw = msgspec.Raw()
+
+
+_conversation = msgspec.json.Decoder(_Conversation).decode
+_turns = msgspec.json.Decoder(list[_Turn]).decode
+
+
+def without_plain_turns(body: bytes) -> bytes:
+    """The same JSON, with its conversation emptied if that is only text and calls of tools."""
+    if len(body) < MIN_BYTES:
+        return body
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        found = _conversation(body)
+        turns = bytes(found.messages or found.input or found.contents)
+        _turns(turns)
+        head = turns[:_HEAD_BYTES]
+        end = len(body) - len(turns) + len(head)
+        # Unless it can begin in only one place, something else might be taken out.
+        if (start := body.find(head, 0, end)) == body.rfind(head, 0, end):
+            return b"%b[]%b" % (body[:start], body[start + len(turns) :])
+    return body
+
 
 MAX_FORM_PARTS = 1000
 
@@ -111,8 +180,8 @@ def _is_item_reference(item: dict[str, Any]) -> bool:
     return item.get("type") == "item_reference" or ("id" in item and not has_body)
 
 
-def _unreadable(why: str) -> Denied:
-    return Denied(400, "unreadable_request", f"{why}, so it cannot be checked against the key.")
+def _unreadable(why: str) -> Rejection:
+    return Rejection(400, "unreadable_request", f"{why}, so it cannot be checked against the key.")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -125,7 +194,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
 
 
-def mentions_in_json(body: bytes) -> ReferencedResources:
+def references_in_json(body: bytes) -> ReferencedResources:
     found = ReferencedResources()
     try:
         fields = _decode(without_plain_turns(body).decode())
@@ -137,7 +206,7 @@ def mentions_in_json(body: bytes) -> ReferencedResources:
     return found
 
 
-def mentions_in_form(body: bytes, content_type: str) -> ReferencedResources:
+def references_in_form(body: bytes, content_type: str) -> ReferencedResources:
     form = _FORM.fullmatch(content_type)
     parts = body.split(b"--" + form[2].encode(), MAX_FORM_PARTS + 1) if form else []
     if len(parts) < 3 or parts[0].strip() or parts[-1].strip() != b"--":

@@ -1,11 +1,13 @@
 """The file of keys. It is replaced whole, under a lock, so a reader needs none."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import filelock
@@ -13,18 +15,19 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
-from tokenbook.keys.key import PREFIX, Key, hash_of, new_secret
-from tokenbook.model.errors import InputError, SettingsError, suggest
+from tokenbook.config.logs import ErrorLogger
+from tokenbook.keys.key import KEY_PREFIX, KeyUse, VirtualKey, hash_secret, new_secret
+from tokenbook.model.errors import InputError, Rejection, SettingsError, suggest
 from tokenbook.model.periods import now_ms
 
 KEYS_FILE = "keys.json"
 _is_name = re.compile(r"\w[\w.@+-]{0,63}").fullmatch
 
 
-def read_keys(home: Path) -> list[Key]:
+def read_keys(home: Path) -> list[VirtualKey]:
     file = home / KEYS_FILE
     try:
-        return msgspec.json.decode(file.read_bytes(), type=list[Key])
+        return msgspec.json.decode(file.read_bytes(), type=list[VirtualKey])
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -36,15 +39,15 @@ def read_keys(home: Path) -> list[Key]:
         ) from None
 
 
-def create_key(home: Path, name: str, **terms: Any) -> tuple[Key, str]:
+def create_key(home: Path, name: str, **terms: Any) -> tuple[VirtualKey, str]:
     """The key, and its secret, which is kept nowhere. `terms` are fields of Key."""
-    if not _is_name(name) or name.startswith(PREFIX):
+    if not _is_name(name) or name.startswith(KEY_PREFIX):
         raise InputError(
-            f"A key's name has up to 64 letters, digits and _.@+- and does not begin with {PREFIX}"
-            ". Write it like search-service."
+            "A key's name has up to 64 letters, digits and _.@+- and does not begin with "
+            f"{KEY_PREFIX}. Write it like search-service."
         )
     secret = new_secret()
-    key = Key(name=name, hash=hash_of(secret), created_ms=now_ms(), **terms)
+    key = VirtualKey(name=name, hash=hash_secret(secret), created_ms=now_ms(), **terms)
     with _changing(home) as keys:
         if any(old.name == name and old.state(key.created_ms) == "active" for old in keys):
             raise InputError(
@@ -54,14 +57,14 @@ def create_key(home: Path, name: str, **terms: Any) -> tuple[Key, str]:
     return key, secret
 
 
-def revoke_key(home: Path, name_or_secret: str) -> Key:
+def revoke_key(home: Path, name_or_secret: str) -> VirtualKey:
     """A leaked secret can be revoked by someone who does not know whose it is."""
-    hashed = hash_of(name_or_secret)
+    hashed = hash_secret(name_or_secret)
     with _changing(home) as keys:
         found = [
             i for i, key in enumerate(keys) if name_or_secret == key.name or hashed == key.hash
         ]
-        if not found and name_or_secret.startswith(PREFIX):
+        if not found and name_or_secret.startswith(KEY_PREFIX):
             raise InputError(f"That key was not issued in {home}.")
         if not found:
             names = sorted({key.name for key in keys})
@@ -74,7 +77,7 @@ def revoke_key(home: Path, name_or_secret: str) -> Key:
 
 
 @contextmanager
-def _changing(home: Path) -> Iterator[list[Key]]:
+def _changing(home: Path) -> Iterator[list[VirtualKey]]:
     file = (home / KEYS_FILE).resolve()  # Several proxies may link to one.
     draft = file.with_suffix(".new")
     try:
@@ -89,3 +92,61 @@ def _changing(home: Path) -> Iterator[list[Key]]:
             draft.replace(file)
     except OSError as error:
         raise SettingsError(f"{file} cannot be written: {error.strerror or error}.") from None
+
+
+RELOAD_SECONDS = 0.5
+_ONLY = {
+    "calls": "is for calls, and cannot sign in. Make one with `tokenbook keys create NAME "
+    "--dashboard`",
+    "ledger": "can only send rows and spans to the ledger",
+    "dashboard": "can only sign in to the dashboard",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Keyring:
+    """Safe to share between threads. No message quotes a secret."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._by_hash: dict[str, VirtualKey] | None = None
+        self._stamp: tuple[int, int, int] | None = None
+        self._fresh_until = 0.0
+        self._complaint = ErrorLogger(log)
+
+    def check(self, secret: str, use: KeyUse) -> VirtualKey:
+        """Raises Denied: 401 for a key that is not valid, and 403 for one with another use."""
+        return self.check_hash(hash_secret(secret), use)
+
+    def check_hash(self, hashed: str, use: KeyUse) -> VirtualKey:
+        """The same, for a session or a socket that outlasts the request that brought its key."""
+        key = self._current().get(hashed)
+        if key is None:
+            raise Rejection(401, "invalid_api_key", "this key was not issued by this server.")
+        if (state := key.state(now_ms())) != "active":
+            was = "has expired" if state == "expired" else "was revoked"
+            raise Rejection(401, f"key_{state}", f"the key {key.name} {was}. Ask for a new one.")
+        if key.use != use and (key.use, use) != ("calls", "ledger"):
+            raise Rejection(403, "key_not_allowed", f"the key {key.name} {_ONLY[key.use]}.")
+        return key
+
+    def _current(self) -> dict[str, VirtualKey]:
+        if (now := monotonic()) >= self._fresh_until:
+            self._reload()
+            self._fresh_until = now + RELOAD_SECONDS
+        if (keys := self._by_hash) is None:
+            raise Rejection(503, "keys_unreadable", "the server's file of keys cannot be read.")
+        return keys
+
+    def _reload(self) -> None:
+        stamp = None
+        with suppress(OSError):
+            stat = (self._home / KEYS_FILE).stat()
+            stamp = stat.st_ino, stat.st_mtime_ns, stat.st_size
+        if stamp != self._stamp or self._by_hash is None:
+            # The last good keys do not stay in force: the change may have been a revocation.
+            keys = None
+            with self._complaint.about(SettingsError):
+                keys = {key.hash: key for key in read_keys(self._home)}
+            self._by_hash, self._stamp = keys, stamp

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.config.body_settings import BodySettings
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.sections import BodySettings
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import now_ms

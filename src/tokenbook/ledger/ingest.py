@@ -18,7 +18,7 @@ from tokenbook.ledger.journal import liveness_lock
 from tokenbook.ledger.leases import lapsed
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import Call
-from tokenbook.model.merge import lost
+from tokenbook.model.merge import lost_record
 
 BATCH_BYTES = 4 * 2**20
 UNREADABLE_FILE = "unreadable.txt"
@@ -44,7 +44,7 @@ def ingest_journals(folder: Path, store: Store) -> None:
 
 def close_calls(writer: str | None, store: Store) -> None:
     with store.writing():
-        store.add(lost(call) for call in store.in_flight(writer))
+        store.add(lost_record(call) for call in store.in_flight(writer))
 
 
 def _segments(folder: Path) -> dict[str, list[Path]]:

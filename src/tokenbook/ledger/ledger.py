@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from tokenbook.config.home import make_private_folder
-from tokenbook.config.service_url import Service
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger.database import LOCK_WAIT_SECONDS, wait_for_locks
 from tokenbook.ledger.ingest import ingest_journals
 from tokenbook.ledger.journal import JOURNAL_FOLDER
@@ -39,7 +39,7 @@ def catch_up(home: Path, store: Store) -> None:
 
 
 @contextmanager
-def open_store(home: Path, price: Pricer, service: Service | None) -> Iterator[Store]:
+def open_store(home: Path, price: Pricer, service: ServiceUrl | None) -> Iterator[Store]:
     """The store as it is, without what waits in the journals. No server is asked yet."""
     with explained_failures(home):
         try:
@@ -61,7 +61,7 @@ def _in_file(home: Path, price: Pricer) -> Store:
     return store
 
 
-def _on_server(home: Path, service: Service, price: Pricer) -> Store:
+def _on_server(home: Path, service: ServiceUrl, price: Pricer) -> Store:
     from tokenbook.ledger.clickhouse.store import ClickHouseStore
 
     return ClickHouseStore(home, service, price)
@@ -73,7 +73,7 @@ def open_ledger(
     zone: tzinfo,
     price: Pricer,
     wait_seconds: float = LOCK_WAIT_SECONDS,
-    service: Service | None = None,
+    service: ServiceUrl | None = None,
 ) -> Iterator[Store]:
     """The store, holding every call that any process here, alive or dead, has journalled."""
     with open_store(home, price, service) as store:

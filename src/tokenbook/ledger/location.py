@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.config.service_url import Service
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger.database import connect, migrations_beside
 from tokenbook.model.errors import LedgerError
 
@@ -54,7 +54,7 @@ def check_is_in_file(home: Path) -> None:
         )
 
 
-def check_nothing_is_left_behind(home: Path, service: Service) -> None:
+def check_nothing_is_left_behind(home: Path, service: ServiceUrl) -> None:
     """For a home folder that has no location yet."""
     if (home / LEDGER_FILE).exists():
         from tokenbook.ledger.sqlite.reader import MIGRATIONS
@@ -69,7 +69,7 @@ def check_nothing_is_left_behind(home: Path, service: Service) -> None:
                 )
 
 
-def another_ledger(home: Path, location: Location, service: Service) -> LedgerError:
+def another_ledger(home: Path, location: Location, service: ServiceUrl) -> LedgerError:
     if location.address == str(service):
         cause = f"{service} no longer holds this home folder's ledger. Restore it from a backup"
     else:

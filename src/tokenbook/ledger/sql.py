@@ -7,7 +7,7 @@ from datetime import tzinfo
 from tokenbook.ledger.query import TOTALS, Query
 from tokenbook.ledger.retention.erasure import FREE_TEXT
 from tokenbook.ledger.rows import MERGED
-from tokenbook.model.dimensions import PERIODS, TAG_PREFIX
+from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.usage import SETTLED
 
 _UNSURE = ("estimated", "partial", "unknown")
@@ -58,7 +58,7 @@ class Statement(ABC):
         return f":{name}"
 
     def column(self, dimension: str) -> str:
-        if dimension in PERIODS:
+        if dimension in PERIOD_DIMENSIONS:
             return self._period(dimension)
         if dimension.startswith(TAG_PREFIX):
             return self._tag(self.bind(dimension.removeprefix(TAG_PREFIX)))

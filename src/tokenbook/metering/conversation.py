@@ -6,7 +6,7 @@ from urllib.parse import parse_qs
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.recorder import CallRecorder, Destination
 from tokenbook.metering.tags import Tags
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 from tokenbook.wire.format import Format
 from tokenbook.wire.framing import WholeMessages
 from tokenbook.wire.request import Request
@@ -52,7 +52,7 @@ class SocketCalls:
         self._turns: set[_Turn] = set()
         self._hearing_caller = False
         self._message = b""
-        self._denied: Denied | None = None
+        self._denied: Rejection | None = None
 
     @property
     def is_idle(self) -> bool:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tokenbook.metering.headers import CALL_ID_HEADER
 from tokenbook.model.call import FIRST_RESULT, Call
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 from tokenbook.wire.error_shapes import error_body
 
 
@@ -16,7 +16,7 @@ class Denial(NamedTuple):
     body: bytes
 
 
-def denial_of(denied: Denied, shape: str) -> Denial:
+def denial_of(denied: Rejection, shape: str) -> Denial:
     headers = {"content-type": "application/json"}
     if denied.retry_seconds is not None:
         headers["retry-after"] = str(denied.retry_seconds)
@@ -26,7 +26,7 @@ def denial_of(denied: Denied, shape: str) -> Denial:
     return Denial(denied.status, headers, body)
 
 
-def turned_down(start: Call, denied: Denied) -> Call:
+def turned_down(start: Call, denied: Rejection) -> Call:
     """The result of a call that a limit did not let through."""
     return replace(
         start,

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from tokenbook.model.call import Call
-from tokenbook.model.errors import Denied
-from tokenbook.model.usage import Ceiling
+from tokenbook.model.errors import Rejection
+from tokenbook.model.usage import RequestBounds
 from tokenbook.pricing.current import CurrentPrices
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ class Limits(Protocol):
     def admit(
         self,
         start: Call,
-        ceiling: Ceiling,
+        ceiling: RequestBounds,
         limits: Mapping[str, int],
         write: Callable[[Call], None],
         is_under_way: bool = False,
-    ) -> tuple[Call, Denied | None]: ...
+    ) -> tuple[Call, Rejection | None]: ...
 
     def settle(self, result: Call) -> None: ...
 
@@ -48,11 +48,11 @@ class LimitsOnDemand:
     def admit(
         self,
         start: Call,
-        ceiling: Ceiling,
+        ceiling: RequestBounds,
         limits: Mapping[str, int],
         write: Callable[[Call], None],
         is_under_way: bool = False,
-    ) -> tuple[Call, Denied | None]:
+    ) -> tuple[Call, Rejection | None]:
         return self._gate.admit(start, ceiling, limits, write, is_under_way)
 
     def settle(self, result: Call) -> None:

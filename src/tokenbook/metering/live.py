@@ -9,7 +9,7 @@ from typing import Protocol
 
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.model.call import FIRST_RESULT, Call
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 from tokenbook.wire.reading import UsageResult
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class RecordSink(Protocol):
 
 class LiveCall:
     # For a call that was under way already: why a limit would have turned it down.
-    denied: Denied | None = None
+    denied: Rejection | None = None
 
     def __init__(
         self,

@@ -6,11 +6,11 @@ from functools import lru_cache
 from pathlib import Path
 from time import monotonic
 
-from tokenbook.config.body_settings import BodySettings
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.sections import BodySettings
 from tokenbook.ledger.bodies import BODIES_FOLDER, Bodies
 from tokenbook.metering.background import chores
-from tokenbook.model.prefixes import SECRET_BYTES, SHORTEST, PrefixMarker
+from tokenbook.model.prefixes import MIN_PROMPT_BYTES, SECRET_BYTES, PrefixHasher
 from tokenbook.wire.prompt import PromptedRequest
 
 SECRET_FILE = "prefixes.key"
@@ -21,16 +21,16 @@ _READ_OR_ADD = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 class Prompts:
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._marker: PrefixMarker | None = None
+        self._marker: PrefixHasher | None = None
         self._tidied_at = float("-inf")
 
     def prefixes(self, asked: PromptedRequest, settings: BodySettings) -> bytes | None:
         if not settings.prefix_hashes:
             return None
         prompt = asked.whole_prompt()
-        if self._marker is None and len(prompt) >= SHORTEST:
+        if self._marker is None and len(prompt) >= MIN_PROMPT_BYTES:
             with suppress(OSError):  # The journal tells of a folder that cannot be written.
-                self._marker = PrefixMarker(self._secret())
+                self._marker = PrefixHasher(self._secret())
         return self._marker.mark(prompt) if self._marker else None
 
     def tidy(self, settings: BodySettings) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import FIRST_RESULT, SUBSCRIPTION, Call
-from tokenbook.model.periods import DAY_MS, call_time_ms, now_ms
+from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, UsageStatus
 from tokenbook.pricing.book import PriceBook, PricingInput, terms_of
 from tokenbook.providers.registry import Provider
@@ -184,7 +184,7 @@ class ResponseMeter:
         if not start.creates:
             if not reading.response_id:
                 return None
-            if self.trusts_reply_time and (created_ms := call_time_ms(reading.created)):
+            if self.trusts_reply_time and (created_ms := parse_call_time_ms(reading.created)):
                 start = replace(start, time_ms=created_ms, price_time_ms=created_ms)
         usage = reading.usage
         model = reading.model or start.model

@@ -13,7 +13,7 @@ from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import DEFAULT_ACCOUNT, FIRST_RESULT, Call
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.periods import call_time_ms, now_ms
+from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import Offer
@@ -215,7 +215,7 @@ class BareMeter:
         occasion: Occasion,
         form: object = None,
     ) -> Call:
-        own_ms = call_time_ms(reading.created) if reading else None
+        own_ms = parse_call_time_ms(reading.created) if reading else None
         time_ms = occasion.time_ms or own_ms or occasion.fallback_ms
         start = capture.start_record(
             self._call_id(account, reading, occasion, own_ms, form) if reading else "",

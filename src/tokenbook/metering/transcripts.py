@@ -10,7 +10,7 @@ from urllib.parse import parse_qs
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.config.body_settings import BodySettings
+from tokenbook.config.sections import BodySettings
 from tokenbook.ledger.bodies import Bodies
 from tokenbook.metering.background import chores
 from tokenbook.metering.live import LiveCall

@@ -13,7 +13,7 @@ from tokenbook.providers.registry import GOOGLE_HOSTS
 
 # `usage` is what replies show and the ledger prices. `other` is what they do not: storage,
 # containers, adjustments. A credit is negative. Prepaid top-ups are not lines at all.
-Category = Literal["usage", "other", "tax", "credit"]
+BillCategory = Literal["usage", "other", "tax", "credit"]
 # How the settings name what belongs to no project, such as Anthropic's default workspace.
 NO_PROJECT = "default"
 # A call may be billed on the other side of midnight: by how much clocks differ, and how long a
@@ -43,13 +43,13 @@ def days_text(provider: str, start_ms: int, end_ms: int) -> str:
     return str(first) if first == last else f"{first} to {last}"
 
 
-def open_from(provider: str, settled_ms: int, start_ms: int, end_ms: int) -> int | None:
+def first_unfinished_ms(provider: str, settled_ms: int, start_ms: int, end_ms: int) -> int | None:
     """A period's `open_from_ms`, if the provider has told all that happened before `settled_ms`."""
     first_open = day_start_ms(billing_day(provider, settled_ms), billing_zone(provider))
     return None if first_open >= end_ms else max(first_open, start_ms)
 
 
-def is_covered(project: str | None, own: Collection[str], others: Collection[str] = ()) -> bool:
+def covers_project(project: str | None, own: Collection[str], others: Collection[str] = ()) -> bool:
     """An account covers the projects that it names, or else all that no other account names."""
     name = project or NO_PROJECT
     return name in own if own else name not in others
@@ -63,7 +63,7 @@ class BillLine(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc
     end_ms: int
     # The provider's own words.
     item: str
-    category: Category = "usage"
+    category: BillCategory = "usage"
     # In the provider's API spelling, and with the kinds and tiers of the ledger's charge lines.
     model: str | None = None
     kind: str | None = None

@@ -6,9 +6,34 @@ from typing import Any
 
 import msgspec
 
+from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.money import EXACT_JSON, usd, usd_text
 from tokenbook.model.periods import from_ms
 from tokenbook.model.usage import CostStatus, UsageStatus, unit_of
+
+TAG_PREFIX = "tag:"
+PERIOD_DIMENSIONS = ("hour", "day", "week", "month")
+# fmt: off
+FIELD_DIMENSIONS = (
+    "provider", "account", "model", "feature", "user", "session", "tier", "key", "api", "status",
+    "finish_reason", "error", "source", "billing", "usage_status", "cost_status", "list_status",
+)
+# fmt: on
+
+
+def parse_dimension(spelling: str) -> str:
+    name = spelling.strip().lower()
+    if name.startswith((TAG_PREFIX, "tag.")) and name[len(TAG_PREFIX) :]:
+        tag = name[len(TAG_PREFIX) :]
+        return tag if tag in ("feature", "user", "session") else TAG_PREFIX + tag
+    name = name.replace("-", "_").replace(" ", "_")
+    if name in PERIOD_DIMENSIONS or name in FIELD_DIMENSIONS:
+        return name
+    if name in ("tag", "tags", TAG_PREFIX):
+        raise InputError("Name the tag, as in tag:team.")
+    choices = [*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS, "tag:NAME"]
+    raise InputError(f"{spelling!r} is not a field. {suggest(name, choices)}")
+
 
 DEFAULT_ACCOUNT = "default"
 # Values of `billing`. Subscription use costs nothing here; `list_nanos` holds its worth.

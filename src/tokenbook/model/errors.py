@@ -20,7 +20,7 @@ class LedgerError(TokenbookError):
     """The journal or the database cannot be read or written."""
 
 
-class Denied(TokenbookError):
+class Rejection(TokenbookError):
     """A request is answered by us, in its provider's error shape, and never sent."""
 
     # The row that records it, if one does.

@@ -99,7 +99,7 @@ def _replay_rank(record: Call) -> tuple[Any, ...]:
     return record.repriced, -told_ms, -record.recorded_ms, is_billed, msgspec.json.encode(record)
 
 
-def counts_of(record: Call) -> tuple[object, ...]:
+def usage_counts(record: Call) -> tuple[object, ...]:
     tokens = tuple(getattr(record, field) for field in TOKEN_FIELDS[:4])
     return (
         tokens
@@ -162,7 +162,7 @@ def _first_hand_replies(group: list[Call]) -> Iterator[list[Call]]:
     for records in by_account.values():
         by_counts: dict[object, list[Call]] = {}
         for record in records:
-            counts = counts_of(record) if record.usage_status == "final" else None
+            counts = usage_counts(record) if record.usage_status == "final" else None
             by_counts.setdefault(counts, []).append(record)
         if len(by_counts.keys() - {None}) == 1:
             yield records
@@ -171,8 +171,8 @@ def _first_hand_replies(group: list[Call]) -> Iterator[list[Call]]:
 
 
 def _could_join(record: Call, held: list[Call]) -> bool:
-    finals = {counts_of(other) for other in held if other.usage_status == "final"}
-    return record.usage_status != "final" or not finals or counts_of(record) in finals
+    finals = {usage_counts(other) for other in held if other.usage_status == "final"}
+    return record.usage_status != "final" or not finals or usage_counts(record) in finals
 
 
 def _origin_order(record: Call) -> tuple[Any, ...]:
@@ -285,18 +285,18 @@ def _with_cost_of(record: Call, priced: Call) -> Call:
     return replace(record, repriced=record.repriced + 1, **cost)
 
 
-def correction(row: Row, priced: Call) -> Call:
+def correction_record(row: Row, priced: Call) -> Call:
     """The record that gives a row the cost of `priced`, whatever is replayed afterwards."""
     best = _with_cost_of(_best(row.records or (row.call,)), priced)
     return replace(best, repriced=best.repriced + _CORRECTED) if is_reported(best) else best
 
 
-def release(row: Row) -> Call:
+def release_record(row: Row) -> Call:
     """The record that takes a row's hold away, whatever is replayed afterwards."""
     origin = min(row.records or (row.call,), key=_origin_order)
     return replace(origin, held_nanos=None, repriced=origin.repriced + 1)
 
 
-def lost(start: Call, note: str = "tokenbook stopped while the call was in flight") -> Call:
+def lost_record(start: Call, note: str = "tokenbook stopped while the call was in flight") -> Call:
     """The record of a call whose result may never come. If it does, it outranks this."""
     return replace(start, revision=LOST, writer=None, usage_status="missing", usage_note=note)

@@ -13,7 +13,7 @@ _SNAPSHOT_SUFFIX = re.compile(
 )
 
 
-def stems(name: str) -> Iterator[str]:
+def name_variants(name: str) -> Iterator[str]:
     """A model's name, and then the name that it is a dated snapshot of."""
     yield name
     stem = _SNAPSHOT_SUFFIX.sub("", name)
@@ -22,5 +22,5 @@ def stems(name: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=1024)
-def undated(name: str) -> str:
-    return list(stems(name))[-1]
+def undated_name(name: str) -> str:
+    return list(name_variants(name))[-1]

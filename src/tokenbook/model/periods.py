@@ -33,7 +33,7 @@ def day_start_ms(day: date, zone: tzinfo = UTC) -> int:
     return to_ms(datetime(day.year, day.month, day.day, tzinfo=zone))
 
 
-def call_time_ms(value: object) -> int | None:
+def parse_call_time_ms(value: object) -> int | None:
     """ISO text with a zone, a datetime or Unix time, if it can be the time of a call."""
     if type(value) is int and _EARLIEST_MS <= value * 1000 < _LATEST_MS:
         return value * 1000
@@ -49,10 +49,10 @@ def call_time_ms(value: object) -> int | None:
     return time_ms if _EARLIEST_MS <= time_ms < _LATEST_MS else None
 
 
-def zone_named(name: str | None) -> tzinfo:
+def load_zone(name: str | None) -> tzinfo:
     """The zone with this IANA name; the machine's own for None, or for its name `local`."""
     if name is None or name == "local":
-        return _machine_zone()
+        return _local_zone()
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
@@ -62,7 +62,7 @@ def zone_named(name: str | None) -> tzinfo:
         raise InputError(f"{name!r} is not a time zone. {fix}") from None
 
 
-def _machine_zone() -> tzinfo:
+def _local_zone() -> tzinfo:
     import tzlocal  # Slow to import, and not needed when the settings name a zone.
 
     try:
@@ -74,7 +74,7 @@ def _machine_zone() -> tzinfo:
         ) from None
 
 
-def days_of(period: str, day: date) -> tuple[date, date]:
+def period_days(period: str, day: date) -> tuple[date, date]:
     """The first and last day of the day, the week from Monday, or the month that `day` is in."""
     if period == "week":
         monday = day - timedelta(day.weekday())
@@ -82,3 +82,12 @@ def days_of(period: str, day: date) -> tuple[date, date]:
     if period == "month":
         return day.replace(day=1), day.replace(day=monthrange(day.year, day.month)[1])
     return day, day
+
+
+# The days that set the pace. A whole week, so that a quiet weekend counts as often as it comes.
+PACE_DAYS = 7
+
+
+def forecast_nanos(spent: int, left_ms: int, recent: int, recent_ms: int) -> int | None:
+    """`spent`, and the time left at the pace of `recent`. None until a day has set a pace."""
+    return spent + recent * left_ms // recent_ms if recent_ms >= DAY_MS else None

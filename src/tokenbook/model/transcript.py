@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-Kind = Literal["text", "reasoning", "tools", "tool_call", "tool_result", "media", "error"]
-GAP = "\n[… left out …]\n"
+TurnKind = Literal["text", "reasoning", "tools", "tool_call", "tool_result", "media", "error"]
+OMISSION = "\n[… left out …]\n"
 # A turn that has less room than this says too little to be worth its place.
 _BYTES_PER_TURN = 400
 
@@ -15,7 +15,7 @@ _BYTES_PER_TURN = 400
 class Turn(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # system, user, assistant or tool.
     role: str
-    kind: Kind
+    kind: TurnKind
     text: str
     # The tool's, where the provider gives it.
     name: str | None = None
@@ -69,12 +69,12 @@ def _without_middle(turns: list[Turn], most: int) -> list[Turn]:
     if most < 3:
         return turns[-most:]
     first = most // 3
-    gap = Turn("system", "text", GAP.strip())
+    gap = Turn("system", "text", OMISSION.strip())
     return [*turns[:first], gap, *turns[first + 1 - most :]]
 
 
 def _clip(turn: Turn, length: int) -> Turn:
     text, half = turn.text, length // 2
-    if len(text) <= length + len(GAP):
+    if len(text) <= length + len(OMISSION):
         return turn
-    return replace(turn, text=text[:half] + GAP + text[len(text) - half :])
+    return replace(turn, text=text[:half] + OMISSION + text[len(text) - half :])

@@ -32,7 +32,7 @@ def unit_of(kind: str) -> tuple[int, str]:
     return (1_000_000, "per 1M") if is_token_kind(kind) else _UNITS.get(kind, (1, "each"))
 
 
-class Item(msgspec.Struct, frozen=True, gc=False):
+class UsageItem(msgspec.Struct, frozen=True, gc=False):
     """A billable quantity. The items of one call never overlap, so each is priced once."""
 
     kind: str
@@ -47,7 +47,7 @@ class Item(msgspec.Struct, frozen=True, gc=False):
 class Usage(msgspec.Struct, frozen=True, gc=False):
     """Totals for people, and items for pricing. A count that is not known is None."""
 
-    items: tuple[Item, ...] = ()
+    items: tuple[UsageItem, ...] = ()
     input_tokens: int | None = None  # Includes cache reads and writes.
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
@@ -59,7 +59,7 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     assumption: str | None = None
 
 
-class Bound(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class UsageBound(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The most that a call is likely to use of something, told from its request."""
 
     # It will be billed as one of these, and the dearest is taken.
@@ -75,9 +75,9 @@ class Bound(msgspec.Struct, frozen=True, array_like=True, gc=False):
     model: str | None = None
 
 
-class Ceiling(msgspec.Struct, frozen=True, gc=False):
+class RequestBounds(msgspec.Struct, frozen=True, gc=False):
     """A request's bounds, and the terms that it asks for. With no bounds, nothing can be told."""
 
-    bounds: Sequence[Bound]
+    bounds: Sequence[UsageBound]
     tier: str | None = None
     region: str | None = None

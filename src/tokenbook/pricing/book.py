@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenbook.config.settings import Settings
 from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge
 from tokenbook.model.money import NANOS_PER_USD, divide_half_even, usd
-from tokenbook.model.usage import SETTLED, CostStatus, Item, UsageStatus, is_token_kind
+from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, is_token_kind
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import Lookup, Offer
 from tokenbook.pricing.tariff import Rate, Tariff, Terms, build_tariff, rate_in
@@ -43,7 +43,7 @@ UNKNOWN = Cost(None, "unknown")
 class PricingInput(msgspec.Struct, frozen=True, gc=False):
     """All that pricing needs to know of a call."""
 
-    items: Sequence[Item]
+    items: Sequence[UsageItem]
     usage_status: UsageStatus
     model: str | None
     time_ms: int
@@ -100,7 +100,10 @@ class PriceBook:
         # A region may be set only after the calls that it is for.
         region = call.region or self._regions.get((call.provider, call.account or DEFAULT_ACCOUNT))
         bill = PricingInput(
-            [Item(line.kind, line.quantity, line.context_tokens, line.model) for line in lines],
+            [
+                UsageItem(line.kind, line.quantity, line.context_tokens, line.model)
+                for line in lines
+            ],
             call.usage_status,
             # On Bedrock the lines keep the URL's model, which is the one that has a price.
             lines[0].model if lines and call.api == "invoke_model" else call.model,
@@ -157,7 +160,7 @@ class PriceBook:
         runs_locally = terms.provider == "ollama" and not (model or "").endswith(_CLOUD_SUFFIXES)
         return runs_locally and not self.tariffs(model, bill)
 
-    def _partly_free(self, bill: PricingInput, free: list[Item]) -> Cost:
+    def _partly_free(self, bill: PricingInput, free: list[UsageItem]) -> Cost:
         """One call can use several models, of which a deal covers only some."""
         paid = self._list_cost(replace(bill, items=[i for i in bill.items if i not in free]))
         lines = _at_no_charge(self._list_cost(replace(bill, items=free)).charges, "free")

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import msgspec
 
-from tokenbook.config.price_entry import PriceEntry
+from tokenbook.config.prices import PriceEntry
 from tokenbook.model.periods import DAY_MS, day_start_ms
 
 Rates = dict[str, Decimal]

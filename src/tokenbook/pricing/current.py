@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from tokenbook.config.loading import SETTINGS_FILE, last_good_settings, load_settings
 from tokenbook.config.settings import Settings
-from tokenbook.config.settings_file import SETTINGS_FILE, last_good_settings, load_settings
 from tokenbook.model.call import Call
 from tokenbook.model.errors import SettingsError
 from tokenbook.pricing.book import PriceBook

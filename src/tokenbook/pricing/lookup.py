@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.config.price_entry import PriceEntry
+from tokenbook.config.loading import SETTINGS_FILE, parse_settings
+from tokenbook.config.prices import PriceEntry
 from tokenbook.config.settings import Settings
-from tokenbook.config.settings_file import SETTINGS_FILE, parse_settings
-from tokenbook.model.model_names import stems
+from tokenbook.model.model_names import name_variants
 from tokenbook.model.periods import day_start_ms
 from tokenbook.pricing.cards import Card, Listing, card_of
 from tokenbook.pricing.catalog import Catalog
@@ -79,7 +79,7 @@ def _written(
     latest_first = sorted(entries, key=lambda entry: entry.since or date.min, reverse=True)
     return [
         Offer(card_of(entry, SETTINGS_FILE, configured), stem, provider, name, None, wanted == "*")
-        for stem in stems(name)
+        for stem in name_variants(name)
         for wanted in (provider, "*")
         for entry in latest_first
         if entry.provider == wanted and entry.model.lower().removeprefix("models/") == stem
@@ -99,7 +99,7 @@ def _upstage_name(name: str) -> str:
 
 def _listed(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[Offer]:
     candidates = [listing for table in tables for listing in table]
-    for stem in stems(name):
+    for stem in name_variants(name):
         for listing in candidates:
             if listing.match.accepts(stem):
                 exact = stem == name and _is_spelled_out(listing, name)
@@ -121,7 +121,7 @@ def _is_spelled_out(listing: Listing, name: str) -> bool:
     names = {
         stem.removesuffix(end)
         for each in unwrapped
-        for stem in stems(each)
+        for stem in name_variants(each)
         for end in ("", "-preview")
     }
     return any(stem == listing.model or listing.match.spells_out(stem) for stem in names)

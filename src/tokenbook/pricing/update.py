@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from genai_prices import UpdatePrices
 
-from tokenbook.config.price_entry import MAX_RATE
+from tokenbook.config.prices import MAX_RATE
 from tokenbook.model.errors import SettingsError, TokenbookError
 from tokenbook.pricing.cards import Listing
 from tokenbook.pricing.catalog import UPDATE_FILE, Catalog, CatalogFile

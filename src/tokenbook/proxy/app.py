@@ -9,12 +9,12 @@ from multidict import CIMultiDict
 
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
-from tokenbook.keys.key import Use
-from tokenbook.keys.paths import SOCKET
+from tokenbook.keys.key import KeyUse
+from tokenbook.keys.paths import WEBSOCKET
 from tokenbook.metering.denial import denial_of
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
-from tokenbook.model.errors import Denied, InputError, LedgerError, SettingsError, suggest
+from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.proxy.auth import Admitted, Authenticator, Caller
 from tokenbook.proxy.chat_endpoint import ChatEndpoint
@@ -30,7 +30,7 @@ from tokenbook.proxy.socket_server import SocketServer
 from tokenbook.proxy.targets import targets
 from tokenbook.proxy.traces import TraceReceiver
 from tokenbook.proxy.upstream import Pool, Upstream
-from tokenbook.remote.ingest import Intake
+from tokenbook.remote.ingest import ReportIngester
 from tokenbook.remote.messages import MAX_REPORT_BYTES, REPORT_PATH
 from tokenbook.translate.routing.refused import Refused
 
@@ -40,15 +40,15 @@ INLINE_REPORT_BYTES = 2**15
 log = logging.getLogger(__name__)
 
 
-def _as_denied(refusal: Exception) -> Denied:
-    if isinstance(refusal, Denied):
+def _as_denied(refusal: Exception) -> Rejection:
+    if isinstance(refusal, Rejection):
         return refusal
     if isinstance(refusal, LedgerError):
-        return Denied(503, "journal_unwritable", f"{refusal} The call was not sent.")
+        return Rejection(503, "journal_unwritable", f"{refusal} The call was not sent.")
     if isinstance(refusal, InputError | Malformed):
-        return Denied(400, "bad_header", f"{refusal}.")
+        return Rejection(400, "bad_header", f"{refusal}.")
     log.error("The proxy failed on a request.", exc_info=refusal)
-    return Denied(500, "proxy_failed", "the proxy failed on this request. Its log says why.")
+    return Rejection(500, "proxy_failed", "the proxy failed on this request. Its log says why.")
 
 
 def _answer(exchange: Exchange, document: object) -> None:
@@ -74,7 +74,7 @@ class Proxy(HttpServer):
         super().__init__()
         self._pool = Pool(self.writes)
         self._door = door
-        self._reception, self._intake = reception, Intake(door)
+        self._reception, self._intake = reception, ReportIngester(door)
         self._settings, self._setup = settings, _Setup(settings, door, self._pool)
         self._sockets = SocketServer(self._pool.connector)
         self._relays: set[Relay] = set()
@@ -112,7 +112,7 @@ class Proxy(HttpServer):
     def handle(self, exchange: Exchange) -> None:
         setup = self._current_setup()
         if self.is_draining:
-            raise Denied(503, "shutting_down", "the proxy is shutting down.")
+            raise Rejection(503, "shutting_down", "the proxy is shutting down.")
         if upstream := setup.upstreams.get(exchange.raw_path[1:].partition("/")[0]):
             self._forward(exchange, setup, upstream)
         else:
@@ -129,7 +129,7 @@ class Proxy(HttpServer):
         error.__traceback__ = None
 
     def _handle_own_path(self, exchange: Exchange, setup: _Setup) -> None:
-        def admit(use: Use) -> Admitted:
+        def admit(use: KeyUse) -> Admitted:
             return self._reception.admit(exchange, setup.settings, use, None)
 
         path = exchange.raw_path.partition("?")[0]
@@ -143,7 +143,7 @@ class Proxy(HttpServer):
         caller, headers, raw_path = admit("calls")
         if path == "/v1/chat/completions":
             if exchange.method != "POST":
-                raise Denied(405, "method_not_allowed", f"{path} takes a POST.")
+                raise Rejection(405, "method_not_allowed", f"{path} takes a POST.")
             then = partial(
                 self._forward_chat, exchange, setup, caller, *split_request_headers(headers)
             )
@@ -153,18 +153,18 @@ class Proxy(HttpServer):
         name = raw_path[1:].partition("/")[0]
         if name in PROVIDERS:
             message = f"{name} has no address. Give it a base_url under [providers.{name}]."
-            raise Denied(404, "unknown_provider", message)
+            raise Rejection(404, "unknown_provider", message)
         fix = suggest(name.partition("?")[0], setup.upstreams)
         message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
-        raise Denied(404, "unknown_provider", message)
+        raise Rejection(404, "unknown_provider", message)
 
     async def _take_report(self, exchange: Exchange, caller: Caller | None) -> None:
         if caller is None:
-            raise Denied(401, "missing_api_key", "rows are taken only with a key of ours.")
+            raise Rejection(401, "missing_api_key", "rows are taken only with a key of ours.")
         try:
             body = await exchange.body(MAX_REPORT_BYTES)
         except TooLarge:
-            raise Denied(413, "request_too_large", "the report is too large.") from None
+            raise Rejection(413, "request_too_large", "the report is too large.") from None
         take = partial(self._intake.take, body, caller.key, caller.tags)
         receipt = await asyncio.to_thread(take) if len(body) > INLINE_REPORT_BYTES else take()
         _answer(exchange, receipt)
@@ -184,7 +184,7 @@ class Proxy(HttpServer):
         path = "/" + raw_path[1:].partition("/")[2]
         headers, tags = split_request_headers(given)
         is_socket = given.get("upgrade", "").lower() == "websocket"
-        passage = self._passage(caller, upstream, SOCKET if is_socket else exchange.method, path)
+        passage = self._passage(caller, upstream, WEBSOCKET if is_socket else exchange.method, path)
         if is_socket:
             check_journal(self._door)
             if passage:

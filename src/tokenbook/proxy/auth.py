@@ -10,10 +10,10 @@ from urllib.parse import unquote
 from multidict import CIMultiDict
 
 from tokenbook.config.settings import ProxySettings
-from tokenbook.keys.key import KEY_HEADER, PREFIX, SECRET, Key, Use
-from tokenbook.keys.keyring import Keyring
+from tokenbook.keys.key import KEY_HEADER, KEY_PREFIX, SECRET_PATTERN, KeyUse, VirtualKey
+from tokenbook.keys.store import Keyring
 from tokenbook.metering.tags import Tags, tags_from
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import identify_host
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.listening import is_on_loopback
@@ -34,7 +34,7 @@ _is_this_machine = lru_cache(maxsize=64)(
 
 
 class Caller(NamedTuple):
-    key: Key
+    key: VirtualKey
     tags: Tags
     # Whether it brought a provider's key of its own.
     has_own_key: bool
@@ -59,14 +59,18 @@ class Authenticator:
         self._tags: dict[str, Tags] = {}
 
     def admit(
-        self, request: Exchange, settings: ProxySettings, use: Use, to: Target | None
+        self, request: Exchange, settings: ProxySettings, use: KeyUse, to: Target | None
     ) -> Admitted:
         headers, raw_path = request.headers, request.raw_path
         address = unquote(raw_path) if "%" in raw_path else raw_path
-        if PREFIX in address or KEY_HEADER in headers or PREFIX in "".join(headers.values()):
+        if (
+            KEY_PREFIX in address
+            or KEY_HEADER in headers
+            or KEY_PREFIX in "".join(headers.values())
+        ):
             try:
                 admitted = self._identify(headers, raw_path, use)
-            except Denied as denied:
+            except Rejection as denied:
                 # The program's base URL may be a team's server, which issued the key.
                 is_onward = self.is_private and to and not identify_host(to.url.host or "")[0]
                 if not (is_onward and denied.code == "invalid_api_key"):
@@ -78,20 +82,20 @@ class Authenticator:
         self._check_needs_no_key(headers, settings)
         return Admitted(None, headers, raw_path)
 
-    def _identify(self, headers: CIMultiDict[str], raw_path: str, use: Use) -> Admitted:
+    def _identify(self, headers: CIMultiDict[str], raw_path: str, use: KeyUse) -> Admitted:
         path, _, query = raw_path.partition("?")
-        if SECRET.search(unquote(path)):
-            raise Denied(400, "misplaced_key", "a key belongs in a header, and not in the path.")
+        if SECRET_PATTERN.search(unquote(path)):
+            raise Rejection(400, "misplaced_key", "a key belongs in a header, and not in the path.")
         parameters = query.split("&") if query else []
         offered = [p.strip() for p in ",".join(headers.getall(SUBPROTOCOLS, ())).split(",")]
         slots = [name for name in KEY_HEADERS if name in headers]
         given = [value.rpartition(" ")[2] for name in slots for value in headers.getall(name)]
         given += [p.removeprefix(KEY_SUBPROTOCOL) for p in offered if p.startswith(KEY_SUBPROTOCOL)]
         given += [p[4:] for p in map(unquote, parameters) if p.startswith("key=")]
-        as_api_key = {value for value in given if value.startswith(PREFIX)}
+        as_api_key = {value for value in given if value.startswith(KEY_PREFIX)}
         secrets = as_api_key.union(headers.getall(KEY_HEADER, ()))
         if len(secrets) > 1:
-            raise Denied(401, "invalid_api_key", "the request has two keys of ours. Send one.")
+            raise Rejection(401, "invalid_api_key", "the request has two keys of ours. Send one.")
         caller = None
         if secrets:
             key = self.keyring.check(secrets.pop(), use)
@@ -104,13 +108,13 @@ class Authenticator:
         query = "&".join(parameter for parameter in parameters if not _holds_secret(parameter))
         return Admitted(caller, kept, f"{path}?{query}" if query else path)
 
-    def _tags_of(self, key: Key) -> Tags:
+    def _tags_of(self, key: VirtualKey) -> Tags:
         return self._tags.get(key.hash) or self._tags.setdefault(key.hash, tags_from(key.tags))
 
     def _check_needs_no_key(self, headers: CIMultiDict[str], settings: ProxySettings) -> None:
         is_local = _is_this_machine(headers.get("host", ""))
         if self._is_public or (settings.require_keys and not self.is_private) or not is_local:
-            raise Denied(
+            raise Rejection(
                 401,
                 "missing_api_key",
                 "this server needs a key from `tokenbook keys create`. Send it as the API key, or "
@@ -120,7 +124,7 @@ class Authenticator:
         if (origin := headers.get("origin")) and origin not in settings.allowed_origins:
             scheme, _, host = origin.partition("://")
             if origin == "null" or (scheme in ("http", "https") and not _is_this_machine(host)):
-                raise Denied(
+                raise Rejection(
                     403,
                     "origin_not_allowed",
                     "calls are not taken from other sites' web pages. To allow one, add it to "
@@ -129,4 +133,4 @@ class Authenticator:
 
 
 def _holds_secret(text: str) -> bool:
-    return bool(SECRET.search(unquote(text)))
+    return bool(SECRET_PATTERN.search(unquote(text)))

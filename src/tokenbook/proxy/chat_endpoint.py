@@ -7,7 +7,7 @@ from typing import NamedTuple
 from multidict import CIMultiDict
 
 from tokenbook.config.settings import Settings
-from tokenbook.keys.key import Key
+from tokenbook.keys.key import VirtualKey
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.proxy.relay import Relay
 from tokenbook.proxy.translating_relay import TranslatingRelay
@@ -30,7 +30,7 @@ class ChatEndpoint:
         self._door, self._accounts = door, settings.accounts()
         self._routes = ModelRoutes(door.prices.book, self._accounts)
 
-    def models(self, key: Key | None) -> dict[str, object]:
+    def models(self, key: VirtualKey | None) -> dict[str, object]:
         if key is None:
             return self._current_routes().listing()
         return self._current_routes().listing(

@@ -5,10 +5,10 @@ import os
 from multidict import CIMultiDict
 
 from tokenbook.config.settings import Account
-from tokenbook.keys.keyring import Keyring
-from tokenbook.keys.paths import SOCKET
+from tokenbook.keys.paths import WEBSOCKET
 from tokenbook.keys.permit import Permit
-from tokenbook.model.errors import Denied
+from tokenbook.keys.store import Keyring
+from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.proxy.auth import SUBPROTOCOLS, Caller
 from tokenbook.translate.routing.keys import KEYLESS, key_headers
@@ -44,7 +44,7 @@ class AuthorizedRequest:
         self._permit = Permit(caller.key, account, self._is_confined)
         self._permit.check_address(method, path_and_query)
         self.lent_key = None if caller.has_own_key else self._provider_key()
-        self._is_socket = method == SOCKET
+        self._is_socket = method == WEBSOCKET
 
     def headers(self, callers: CIMultiDict[str]) -> CIMultiDict[str]:
         if not self._is_confined:
@@ -80,7 +80,7 @@ class AuthorizedRequest:
             headers["Content-Type"] = form_type if is_form else "application/json"
         content = decompressed(body, encoding) if encoding else body
         if body and not content:
-            raise Denied(400, "unreadable_request", "the request cannot be decompressed.")
+            raise Rejection(400, "unreadable_request", "the request cannot be decompressed.")
         self._permit.check_body(content, form_type if is_form else None)
         return content
 
@@ -94,7 +94,7 @@ class AuthorizedRequest:
         if variable is None:
             if self._may_be_keyless:
                 return None
-            raise Denied(
+            raise Rejection(
                 403,
                 "no_provider_key",
                 f"the server has no key for {name}. Set key_env under [providers.{name}], or send "
@@ -103,7 +103,7 @@ class AuthorizedRequest:
         if key := os.environ.get(variable, "").strip():
             return key
         message = f"{variable}, the key for {name}, is not set where the server runs."
-        raise Denied(503, "no_provider_key", message)
+        raise Rejection(503, "no_provider_key", message)
 
     def _key_header(self, key: str) -> tuple[str, str]:
         # Empty only for another provider's key at Ollama, which takes none.

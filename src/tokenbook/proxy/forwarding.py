@@ -8,7 +8,7 @@ from multidict import CIMultiDict
 from tokenbook.config.settings import ProxySettings
 from tokenbook.metering.recorder import CallRecorder, examine
 from tokenbook.metering.tags import Tags
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 from tokenbook.proxy.credentials import AuthorizedRequest
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.relay import Relay
@@ -18,14 +18,14 @@ from tokenbook.wire.request_details import DETAILED_APIS
 from tokenbook.wire.routes import endpoint_for
 
 
-def too_large(settings: ProxySettings) -> Denied:
+def too_large(settings: ProxySettings) -> Rejection:
     limit = f"{settings.max_request_mb} MB (max_request_mb under [proxy])"
-    return Denied(413, "request_too_large", f"the request is larger than {limit}.")
+    return Rejection(413, "request_too_large", f"the request is larger than {limit}.")
 
 
 def check_journal(door: CallRecorder) -> None:
     if door.journal.is_behind:
-        raise Denied(503, "journal_unwritable", "the journal cannot be written.")
+        raise Rejection(503, "journal_unwritable", "the journal cannot be written.")
 
 
 class Forwarding:

@@ -15,7 +15,7 @@ from yarl import URL
 from tokenbook.metering.conversation import SocketCalls
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
-from tokenbook.model.errors import Denied, LedgerError
+from tokenbook.model.errors import LedgerError, Rejection
 from tokenbook.proxy import upstream
 from tokenbook.proxy.credentials import AuthorizedRequest
 from tokenbook.proxy.headers import drop_connection_headers
@@ -186,7 +186,7 @@ class SocketRelay:
                 return WSCloseCode.ABNORMAL_CLOSURE, ""
             try:
                 data = hear(message.data)
-            except Denied as denied:
+            except Rejection as denied:
                 is_final = denied.retry_seconds is None
                 code = WSCloseCode.POLICY_VIOLATION if is_final else WSCloseCode.TRY_AGAIN_LATER
                 return code, f"tokenbook: {denied}"

@@ -13,7 +13,7 @@ from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from tokenbook.budgets.follower import Follower
+from tokenbook.budgets.sync import CounterSync
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.ledger import catch_up, explained_failures, open_store
@@ -70,7 +70,7 @@ class Supervisor:
             raise InputError("Windows cannot share a port between workers. Leave out --workers.")
         self._home, self._settings, self._worker_count = home, settings, workers
         self._prices = CurrentPrices(home, settings)
-        self._follower = Follower(home, is_lasting=True)
+        self._follower = CounterSync(home, is_lasting=True)
         self._follower.take_up(settings)
         if self._follower.is_needed:
             _ = self._follower.counters  # Raises now if the settings rule them out.
@@ -136,7 +136,7 @@ class Supervisor:
             with explained_failures(self._home):
                 store.keep_rollups_in(str(settings.zone))
                 catch_up(self._home, store)
-                self._follower.keep_level(settings, settings.zone, lambda: nullcontext(store))
+                self._follower.sync(settings, settings.zone, lambda: nullcontext(store))
             if settings.store != self._settings.store:
                 raise SettingsError("`store` has changed. It takes effect when `serve` restarts.")
 

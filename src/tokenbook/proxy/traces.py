@@ -7,11 +7,11 @@ from tokenbook.config.settings import Settings
 from tokenbook.importers.spans.attributes import is_wanted
 from tokenbook.importers.spans.meter import Complaints, SpanMeter
 from tokenbook.metering.recorder import CallRecorder
-from tokenbook.model.errors import Denied, InputError, LedgerError
+from tokenbook.model.errors import InputError, LedgerError, Rejection
 from tokenbook.providers.registry import LOOPBACK_HOSTS
 from tokenbook.proxy.auth import Admitted, Caller
 from tokenbook.proxy.http.exchange import Exchange, TooLarge
-from tokenbook.remote.attribute import stamped
+from tokenbook.remote.messages import attribute_to_key
 from tokenbook.wire.compression import Oversized, Undecodable, decompressor_for
 from tokenbook.wire.otlp import JSON, PROTOBUF, failure_body, read_spans, success_body
 
@@ -31,7 +31,7 @@ class TraceReceiver:
         try:
             caller = admit().caller
             status, message = _refusal(request) or await self._receive(request, form, caller)
-        except Denied as denied:
+        except Rejection as denied:
             status, message = denied.status, str(denied).rstrip(".")
         if isinstance(message, str):
             body = await asyncio.to_thread(failure_body, form, f"tokenbook: {message}.")
@@ -72,7 +72,7 @@ class TraceReceiver:
         book = self._door.prices.book
         for record in self._meter.records(book, spans, is_this_server, complaints):
             self._door.journal.append(
-                stamped(record, caller.key.name, caller.tags) if caller else record
+                attribute_to_key(record, caller.key.name, caller.tags) if caller else record
             )
         return complaints
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import Bill, BillLine, billing_zone, open_from
+from tokenbook.model.bills import Bill, BillLine, billing_zone, first_unfinished_ms
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import HOUR_MS, day_start_ms
 from tokenbook.providers.registry import GOOGLE_HOSTS
@@ -98,6 +98,6 @@ def bill_of(
         end_ms=span[1],
         lines=tuple(lines),
         obtained_ms=obtained_ms,
-        open_from_ms=open_from(provider, settled_ms, *span),
+        open_from_ms=first_unfinished_ms(provider, settled_ms, *span),
         notes=tuple(notes),
     )

@@ -10,10 +10,17 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.model.bills import Bill, BillLine, billing_day, billing_period, is_covered, open_from
+from tokenbook.model.bills import (
+    Bill,
+    BillLine,
+    billing_day,
+    billing_period,
+    covers_project,
+    first_unfinished_ms,
+)
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import EXACT_JSON, NANOS_PER_USD, usd
-from tokenbook.model.periods import DAY_MS, call_time_ms, now_ms
+from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.items import Meaning, google_item, google_provider
 
@@ -94,7 +101,7 @@ def google_bill(
         end_ms=end_ms,
         lines=tuple(_line(provider, key, sums[key]) for key in sorted(sums, key=lambda k: k.day)),
         obtained_ms=obtained_ms,
-        open_from_ms=open_from(provider, obtained_ms - LAG_MS, start_ms, end_ms),
+        open_from_ms=first_unfinished_ms(provider, obtained_ms - LAG_MS, start_ms, end_ms),
         notes=tuple(f"{remark} ({count})." for remark, count in remarks.items()),
     )
 
@@ -132,7 +139,7 @@ def _start_ms(row: Row) -> int:
         value = datetime.fromisoformat(value.strip().removesuffix(" UTC"))
     if isinstance(value, datetime) and not value.tzinfo:
         value = value.replace(tzinfo=UTC)  # As all of BigQuery's timestamps are.
-    if (time_ms := call_time_ms(value)) is None:
+    if (time_ms := parse_call_time_ms(value)) is None:
         raise ValueError(f"`usage_start_time` is {written!r}, not like 2026-12-31 03:00:00 UTC")
     return time_ms
 
@@ -145,7 +152,7 @@ def _why_left_out(
     if google_provider(service, service_id) != provider:
         return "of other services"
     project = _field(row, "project.id")
-    if is_covered(project, projects, except_projects):
+    if covers_project(project, projects, except_projects):
         return None
     return "of other projects" if project else "that name no project"
 

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenbook.model.bills import BillLine, Category
+from tokenbook.model.bills import BillCategory, BillLine
 from tokenbook.model.usage import STANDARD_TIER
 
 _Name = TypeVar("_Name", bound=str)
 
 
 class Meaning(msgspec.Struct, frozen=True):
-    category: Category = "usage"
+    category: BillCategory = "usage"
     model: str | None = None
     kind: str | None = None
     tier: str | None = None
@@ -26,7 +26,7 @@ class Meaning(msgspec.Struct, frozen=True):
 
 
 # The first pattern that is found wins. All are tried on the text as `_words` spells it.
-_CATEGORIES: dict[Category, str] = {
+_CATEGORIES: dict[BillCategory, str] = {
     "tax": r"\b(tax(es)?|vat|gst)\b|부가(가치)?세|세금|세액",
     "credit": r"\b(credits?|refunds?|discounts?|coupons?|promotion(al)?)\b|크레딧|환불|할인|쿠폰",
     "other": r"\b(storage|vector stores?|containers?|code (interpreter|execution)|training|tuning"
@@ -97,7 +97,7 @@ def is_top_up(text: str) -> bool:
     return bool(re.search(_TOP_UP, _words(text)))
 
 
-def category_of(text: str | None) -> Category:
+def category_of(text: str | None) -> BillCategory:
     return _first(_CATEGORIES, re.sub(_ASIDES, "", _words(text))) or "usage"
 
 

@@ -3,31 +3,34 @@
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.config.budget import Budget, HoldSettings
-from tokenbook.config.deals import Deal, Discount
-from tokenbook.config.price_entry import PriceEntry
+from tokenbook.config.prices import DealScope, Discount, PriceEntry
+from tokenbook.config.sections import Budget, HoldSettings
 from tokenbook.config.settings import ProviderSettings, Settings
-from tokenbook.model.usage import Ceiling
+from tokenbook.metering.tags import Tags
+from tokenbook.model.call import Call
+from tokenbook.model.reported import reported_id
+from tokenbook.model.usage import RequestBounds
 
 REPORT_PATH = "/v1/ledger"
 MAX_RECORDS = 500
 MAX_REPORT_BYTES = 8 * 2**20
 # The id of a held call is its own, this, and the server's seal on the hold.
-SEAL_MARK = "."
+SIGNATURE_SEPARATOR = "."
 _Name = Annotated[str, msgspec.Meta(max_length=64)]
 
 
 class HoldRequest(msgspec.Struct, frozen=True):
     start: msgspec.Raw
-    ceiling: Ceiling
+    ceiling: RequestBounds
     limits: Annotated[
         dict[_Name, Annotated[int, msgspec.Meta(ge=0, le=10**18)]], msgspec.Meta(max_length=64)
     ] = {}
     is_under_way: bool = False
 
 
-class Report(msgspec.Struct, frozen=True, omit_defaults=True):
+class ClientReport(msgspec.Struct, frozen=True, omit_defaults=True):
     """Sending one twice adds nothing. An empty one says that its process is alive."""
 
     # Random, and one process's.
@@ -40,7 +43,7 @@ class Report(msgspec.Struct, frozen=True, omit_defaults=True):
     is_last: bool = False
 
 
-class Terms(msgspec.Struct, frozen=True):
+class ServerSettings(msgspec.Struct, frozen=True):
     """What a program needs to tell whose call is whose, what it cost and if it must be held."""
 
     key_name: str
@@ -49,12 +52,12 @@ class Terms(msgspec.Struct, frozen=True):
     prices: tuple[PriceEntry, ...]
     aliases: dict[str, str]
     discounts: tuple[Discount, ...]
-    free: tuple[Deal, ...]
+    free: tuple[DealScope, ...]
     budgets: tuple[Budget, ...]
     holds: HoldSettings
 
     @classmethod
-    def of(cls, settings: Settings, key_name: str, key_tags: dict[str, str]) -> "Terms":
+    def of(cls, settings: Settings, key_name: str, key_tags: dict[str, str]) -> "ServerSettings":
         providers = {
             name: ProviderSettings(
                 provider=table.provider,
@@ -70,24 +73,40 @@ class Terms(msgspec.Struct, frozen=True):
         return cls(key_name, key_tags, providers, *pricing, blocking, settings.holds)
 
 
-class Refusal(msgspec.Struct, frozen=True, array_like=True):
+class HoldRejection(msgspec.Struct, frozen=True, array_like=True):
     status: int
     code: str
     message: str
     retry_seconds: int | None
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class HoldResponse(msgspec.Struct, frozen=True):
     call_id: str
     held_nanos: int | None
     asked_model: str | None
-    refusal: Refusal | None
+    refusal: HoldRejection | None
 
 
-class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
+class ReportResponse(msgspec.Struct, frozen=True, omit_defaults=True):
     terms_mark: str
     # Only if the report's mark was another.
-    terms: Terms | None = None
+    terms: ServerSettings | None = None
     # Why a record was not taken, if one was not.
     complaint: str | None = None
-    verdict: Verdict | None = None
+    verdict: HoldResponse | None = None
+
+
+def record_tags(record: Call) -> Tags:
+    return Tags(record.feature, record.user, record.session, record.tags)
+
+
+def with_tags(record: Call, tags: Tags) -> Call:
+    return replace(
+        record, feature=tags.feature, user=tags.user, session=tags.session, tags=tags.others
+    )
+
+
+def attribute_to_key(record: Call, key_name: str, key_tags: Tags) -> Call:
+    """With the id that it has in the server's ledger."""
+    record = replace(with_tags(record, key_tags.over(record_tags(record))), key=key_name)
+    return replace(record, id=reported_id(record, record.id.partition(SIGNATURE_SEPARATOR)[0]))

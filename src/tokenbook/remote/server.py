@@ -6,14 +6,14 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tokenbook.config.settings import ProviderSettings, is_loopback
-from tokenbook.keys.key import SECRET
+from tokenbook.keys.key import SECRET_PATTERN
 from tokenbook.model.errors import InputError
 
 KEY_VARIABLE = "TOKENBOOK_KEY"
 _NO_TAG = "For a tag named server or key, use tokenbook.tags()"
 
 
-class Server(msgspec.Struct, frozen=True):
+class RemoteServer(msgspec.Struct, frozen=True):
     url: str
     key: str
     # Whether a call that cannot be held, since the server is away, is sent all the same.
@@ -27,7 +27,7 @@ class Server(msgspec.Struct, frozen=True):
         return f"<the server at {self.url}>"
 
 
-def server_from(url: str | None, key: str | None, allow_http: bool = False) -> Server:
+def parse_remote_server(url: str | None, key: str | None, allow_http: bool = False) -> RemoteServer:
     """No message repeats a value, since the two are easily swapped."""
     url = (url or "").strip().rstrip("/")
     key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
@@ -38,7 +38,7 @@ def server_from(url: str | None, key: str | None, allow_http: bool = False) -> S
             "server= or TOKENBOOK_SERVER must be the address of a `tokenbook serve`. "
             f'Write it like "https://tokenbook.internal:4100". {_NO_TAG}'
         ) from None
-    if not SECRET.fullmatch(key):
+    if not SECRET_PATTERN.fullmatch(key):
         raise InputError(
             f"key= or {KEY_VARIABLE} must be a key that `tokenbook keys create` made on the "
             f"server. {_NO_TAG}"
@@ -49,7 +49,7 @@ def server_from(url: str | None, key: str | None, allow_http: bool = False) -> S
             "the key would cross the network in the clear. Use https://, or on a private network "
             "pass allow_http=True or set TOKENBOOK_ALLOW_HTTP=1"
         )
-    return Server(url, key, _is_on("TOKENBOOK_FAIL_OPEN"))
+    return RemoteServer(url, key, _is_on("TOKENBOOK_FAIL_OPEN"))
 
 
 def _is_on(variable: str) -> bool | None:

@@ -1,7 +1,7 @@
 """Budgets as text."""
 
 from tokenbook.budgets.status import Allowance, BudgetStatus
-from tokenbook.config.budget import Budget
+from tokenbook.config.sections import Budget
 from tokenbook.model.money import usd_text
 from tokenbook.render.tables import NOT_KNOWN, Column, amounts, print_table, printable
 from tokenbook.reports.arguments import UNTAGGED_LABEL

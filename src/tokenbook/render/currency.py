@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import msgspec
 
-from tokenbook.config.dashboard_settings import DashboardSettings
+from tokenbook.config.sections import DashboardSettings
 from tokenbook.reconcile.currencies import USD, minor_places, rounded
 
 _SIGNS = {USD: "$", "KRW": "₩", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}

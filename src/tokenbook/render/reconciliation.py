@@ -6,7 +6,7 @@ from datetime import date
 from decimal import Decimal
 from typing import NamedTuple
 
-from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.model.bills import billing_zone
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.money import usd

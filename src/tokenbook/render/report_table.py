@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenbook.ledger.query import Totals
-from tokenbook.model.dimensions import PERIODS, TAG_PREFIX
+from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.render import tables
 from tokenbook.render.tables import Column, certainty_mark
 from tokenbook.reports.arguments import UNTAGGED_LABEL
@@ -60,7 +60,7 @@ def report_columns(found: Report) -> list[Column]:
         labels = [group_label(name, line.group[index]) for line in found.lines]
         labels.append("" if index else "total")
         title = tables.printable(name)
-        columns.append(Column(title, labels, numeric=False, shrinks=name not in PERIODS))
+        columns.append(Column(title, labels, numeric=False, shrinks=name not in PERIOD_DIMENSIONS))
     columns.append(Column("calls", [tables.count(line.totals.calls) for line in lines]))
     for title, name, write, expendable in _TOKEN_COLUMNS:
         if figures[-1][name] is not None:
@@ -87,7 +87,7 @@ def report_columns(found: Report) -> list[Column]:
 def report_remarks(found: Report) -> Iterator[str]:
     total = found.total.totals
     yield _certainty(total) if _has_spend(total) else "None of this is spend."
-    if found.query.since or found.query.until or set(found.query.by) & set(PERIODS):
+    if found.query.since or found.query.until or set(found.query.by) & set(PERIOD_DIMENSIONS):
         yield f"Times are in {found.query.zone}."
     yield from found.notes
 

@@ -7,9 +7,9 @@ from datetime import date, datetime, timedelta, tzinfo
 from typing import get_args
 
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.model.dimensions import dimension_named
+from tokenbook.model.call import parse_dimension
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.periods import days_of
+from tokenbook.model.periods import period_days
 from tokenbook.model.usage import SETTLED, CostStatus, UsageStatus
 
 DEFAULT_GROUPING = "day,model"
@@ -36,7 +36,7 @@ def parse_query(
 ) -> Query:
     names = [name for given in by for name in given.split(",") if name.strip()]
     return Query(
-        by=tuple(dict.fromkeys(map(dimension_named, names))),
+        by=tuple(dict.fromkeys(map(parse_dimension, names))),
         where=_filters(where),
         since=days_named(since, zone)[0] if since else None,
         until=days_named(until, zone)[1] if until else None,
@@ -50,7 +50,7 @@ def _filters(conditions: Iterable[str]) -> tuple[Filter, ...]:
         name, equals, value = condition.partition("=")
         if not equals:
             raise InputError(f"{condition!r} is not a condition. Write it like feature=chat.")
-        dimension = dimension_named(name.removesuffix("!"))
+        dimension = parse_dimension(name.removesuffix("!"))
         value = "" if value.strip() == UNTAGGED_LABEL else value.strip()
         _check_value(dimension, value)
         values.setdefault((dimension, name.endswith("!")), []).append(value)
@@ -83,7 +83,7 @@ def days_named(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
     if parts := re.fullmatch(r"(2\d{3})[-/.] ?(\d\d?)(?:[-/.] ?(\d\d?)\.?)?", text):
         with suppress(ValueError):
             first = date(int(parts[1]), int(parts[2]), int(parts[3] or 1))
-            return days_of("day" if parts[3] else "month", first)
+            return period_days("day" if parts[3] else "month", first)
     raise InputError(
         f"{spelling!r} is not a date. Write 2026-12-20, 2026-12, today, yesterday or 7d."
     )

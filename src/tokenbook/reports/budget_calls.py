@@ -1,6 +1,6 @@
 """The calls that a budget counts, as a query."""
 
-from tokenbook.budgets.scope import Scope
+from tokenbook.budgets.scope import BudgetScope
 from tokenbook.budgets.status import BudgetStatus
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Store
@@ -9,7 +9,7 @@ from tokenbook.ledger.store import Store
 _LOOSE = ("model", "tier")
 
 
-def counted_calls(store: Store, scope: Scope, standing: BudgetStatus) -> Query | None:
+def counted_calls(store: Store, scope: BudgetScope, standing: BudgetStatus) -> Query | None:
     """None if no filters can part them from the others, as with a model that was renamed."""
     conditions, days = scope.budget.conditions(), (standing.first_day, standing.last_day)
     where = [Filter(*condition) for condition in conditions if condition[0] not in _LOOSE]

@@ -11,9 +11,9 @@ from msgspec.structs import astuple, replace
 
 from tokenbook.ledger.query import TOTALS, Filter, Query, Timings, Totals
 from tokenbook.ledger.store import Store
-from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import days_of, from_ms
+from tokenbook.model.periods import from_ms, period_days
 from tokenbook.model.usage import CostStatus
 from tokenbook.reports.report import Line, total_of
 
@@ -62,7 +62,7 @@ def ranking(
 ) -> Side:
     """Every period in order of time, or the values with the most of a field of Totals."""
     grouped = replace(query, by=(dimension,))
-    if dimension in PERIODS:
+    if dimension in PERIOD_DIMENSIONS:
         found = store.totals(grouped)
         names = _periods(store, query, dimension) or sorted(str(name) for (name,) in found)
         if len(names) > MOST_PERIODS:
@@ -90,7 +90,7 @@ def _periods(store: Store, query: Query, period: str) -> list[str]:
     day, last = days_spanned(store, query)
     names: list[str] = []
     while day <= last:
-        first, end = days_of(period, day)
+        first, end = period_days(period, day)
         hours = [f"{day} {hour:02d}:00" for hour in range(24)] if period == "hour" else None
         names += hours or [f"{first:%Y-%m}" if period == "month" else str(first)]
         if len(names) > MOST_PERIODS:

@@ -6,9 +6,9 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.query import Query
-from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import days_of, to_ms
+from tokenbook.model.periods import period_days, to_ms
 from tokenbook.reports.arguments import days_named
 
 # Up to this day of a month, its few hours say more about the weekday than about the month.
@@ -27,7 +27,7 @@ class Comparison(msgspec.Struct, frozen=True):
 
 def compared(query: Query, against: str | None = None, now: datetime | None = None) -> Comparison:
     """The query's period and `against`; by default, this month and as much of the last."""
-    if periods := query.dimensions.intersection(PERIODS).difference(query.by):
+    if periods := query.dimensions.intersection(PERIOD_DIMENSIONS).difference(query.by):
         raise InputError(
             f"A condition on the {min(periods)} cannot hold in both periods. "
             "Choose them with --since, --until and --against."
@@ -72,7 +72,7 @@ def _earlier(since: date, until: date, today: date | None) -> tuple[date, date, 
         return since - length, reached - length, True
     year, month = divmod(2 * _month_number(since) - _month_number(reached) - 1, 12)
     first, month_end = date(year, month + 1, 1), since - timedelta(1)
-    is_whole = not today and until == days_of("month", until)[1]
+    is_whole = not today and until == period_days("month", until)[1]
     if is_whole or reached.day > month_end.day:
         return first, month_end, False
     return first, month_end.replace(day=reached.day), True

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from tokenbook.budgets.status import pace_window
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.model.dimensions import PERIODS
-from tokenbook.model.forecast import forecast_nanos
-from tokenbook.model.periods import day_start_ms, days_of, from_ms
+from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.model.periods import day_start_ms, forecast_nanos, from_ms, period_days
 from tokenbook.reports.crossing import total_line
 from tokenbook.reports.explain_periods import compared
 from tokenbook.reports.report import Line
@@ -39,7 +38,7 @@ def outlook(store: Store, query: Query, now_ms: int) -> Outlook:
         return Stretch(days, total_line(store, days))
 
     today = from_ms(now_ms).astimezone(query.zone).date()
-    first, last = days_of("month", today)
+    first, last = period_days("month", today)
     month = stretch(first, last)
     window, paced_ms = pace_window(store, query, now_ms)
     recent = stretch(window.since or today, today)
@@ -47,7 +46,7 @@ def outlook(store: Store, query: Query, now_ms: int) -> Outlook:
     if spent is not None and paced is not None:
         left_ms = day_start_ms(last + timedelta(1), query.zone) - now_ms
         forecast = forecast_nanos(spent, left_ms, paced, paced_ms)
-    return Outlook(month, stretch(*days_of("month", first - timedelta(1))), recent, forecast)
+    return Outlook(month, stretch(*period_days("month", first - timedelta(1))), recent, forecast)
 
 
 def change_nanos(before: Line, after: Line) -> int | None:
@@ -57,7 +56,11 @@ def change_nanos(before: Line, after: Line) -> int | None:
 
 def period_before(store: Store, query: Query, now_ms: int) -> Stretch | None:
     """What `explain` compares the query's days with. None if they have no like before them."""
-    if not query.since or query.end_ms is not None or query.dimensions.intersection(PERIODS):
+    if (
+        not query.since
+        or query.end_ms is not None
+        or query.dimensions.intersection(PERIOD_DIMENSIONS)
+    ):
         return None
     before = compared(query, now=from_ms(now_ms)).before
     return Stretch(before, total_line(store, before))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms
-from tokenbook.model.usage import Item
+from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import Cost, PriceBook, PricingInput
 from tokenbook.pricing.cards import Card
 from tokenbook.pricing.lookup import Offer, own_entries
@@ -143,7 +143,7 @@ class Workload(msgspec.Struct, frozen=True):
     output_tokens: int
     tier: str | None = None
 
-    def items(self) -> list[Item]:
+    def items(self) -> list[UsageItem]:
         if self.cached_tokens > self.input_tokens:
             raise InputError("--cached is part of --input, so it cannot be larger.")
         counts = {
@@ -151,7 +151,9 @@ class Workload(msgspec.Struct, frozen=True):
             "cache_read": self.cached_tokens,
             "output": self.output_tokens,
         }
-        return [Item(kind, count, self.input_tokens) for kind, count in counts.items() if count]
+        return [
+            UsageItem(kind, count, self.input_tokens) for kind, count in counts.items() if count
+        ]
 
 
 def cost_of_one_call(

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.retention.summaries import PRUNED
 from tokenbook.ledger.store import Store
-from tokenbook.model.dimensions import TAG_PREFIX
+from tokenbook.model.call import TAG_PREFIX
 from tokenbook.model.periods import SLOT_MS
 
 SUMMARIES_NOTE = (

@@ -8,7 +8,7 @@ import msgspec
 
 from tokenbook.ledger.query import Group, Query, Totals
 from tokenbook.ledger.store import Store
-from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.money import usd_text
 from tokenbook.model.usage import CostStatus
 from tokenbook.pricing.catalog import Catalog
@@ -99,7 +99,7 @@ def total_of(parts: Iterable[Totals]) -> Line:
 
 def build_report(store: Store, query: Query, catalog: Catalog) -> Report:
     """Periods come in order of time, and everything else dearest first."""
-    periods = [index for index, name in enumerate(query.by) if name in PERIODS]
+    periods = [index for index, name in enumerate(query.by) if name in PERIOD_DIMENSIONS]
 
     def order(line: Line) -> tuple[object, ...]:
         when = [line.group[index] for index in periods]

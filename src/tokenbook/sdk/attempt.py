@@ -13,7 +13,7 @@ from tokenbook.metering.denial import Denial, denial_of
 from tokenbook.metering.headers import CALL_ID_HEADER, PAGES_HEADER
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.recorder import examine
-from tokenbook.model.errors import Denied, InputError
+from tokenbook.model.errors import InputError, Rejection
 from tokenbook.sdk.diagnostics import log_error, warn_once
 from tokenbook.sdk.outgoing import Headers, Outgoing, recognise
 from tokenbook.sdk.process import unfinished
@@ -87,7 +87,7 @@ class Attempt:
     def _begin(self) -> None:
         try:
             self._call = self._keeper.door().begin_call(*self._asked)
-        except Denied as denied:
+        except Rejection as denied:
             self.denial = denial_of(denied, self._asked[0].provider.error_shape)
 
     def begin(self) -> None:

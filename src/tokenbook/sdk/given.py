@@ -21,7 +21,7 @@ from tokenbook.metering.response_only import (
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import call_time_ms, now_ms
+from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.wire.bare_usage import reply_around
 from tokenbook.wire.decoding import BAD_JSON
@@ -132,7 +132,7 @@ def _has_unread_body(response: object) -> bool:
 
 
 def _stated_time(time: object) -> int | None:
-    time_ms = call_time_ms(time)
+    time_ms = parse_call_time_ms(time)
     if time is not None and time_ms is None:
         raise InputError(
             f"time={repr(time)[:60]} is not a call's time with its time zone; "

@@ -19,7 +19,7 @@ from tokenbook.sdk.patches import Patches
 from tokenbook.sdk.program_tags import tags_of_program
 
 if TYPE_CHECKING:
-    from tokenbook.remote.server import Server
+    from tokenbook.remote.server import RemoteServer
 
 SERVER_VARIABLE = "TOKENBOOK_SERVER"
 
@@ -75,7 +75,7 @@ class Tracking:
     """What `track()` returns. As a context manager, it is undone when the block ends."""
 
     def __init__(
-        self, home: Path, tags: Tags, server: "Server | None", before: "Tracking | None"
+        self, home: Path, tags: Tags, server: "RemoteServer | None", before: "Tracking | None"
     ) -> None:
         self.home, self.tags, self.server = home, tags, server
         # Only one step of history is kept by each, and only while its handle is.
@@ -141,7 +141,7 @@ def track(
     return track_into(chosen, tags_of_program(tags))
 
 
-def track_into(server: "Server | None", tags: Tags) -> Tracking:
+def track_into(server: "RemoteServer | None", tags: Tags) -> Tracking:
     defaults = tags.over(tracking.tags if tracking else UNTAGGED)
     wanted = Tracking(default_home(), defaults, server, tracking)
     _switch_to(wanted)
@@ -151,13 +151,15 @@ def track_into(server: "Server | None", tags: Tags) -> Tracking:
 
 def _server_from(
     url: str | None = None, key: str | None = None, allow_http: bool = False
-) -> "Server | None":
+) -> "RemoteServer | None":
     # An empty argument is an error, or a variable left unset would book to a throwaway disk.
     if url is None and key is None and not os.environ.get(SERVER_VARIABLE):
         return None
-    from tokenbook.remote.server import server_from
+    from tokenbook.remote.server import parse_remote_server
 
-    return server_from(os.environ.get(SERVER_VARIABLE) if url is None else url, key, allow_http)
+    return parse_remote_server(
+        os.environ.get(SERVER_VARIABLE) if url is None else url, key, allow_http
+    )
 
 
 def untrack() -> None:
@@ -165,7 +167,7 @@ def untrack() -> None:
     _switch_to(None)
 
 
-def server_in_use() -> "Server | None":
+def server_in_use() -> "RemoteServer | None":
     return tracking.server if tracking else _server_from()
 
 

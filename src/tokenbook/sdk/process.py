@@ -25,7 +25,7 @@ from tokenbook.sdk.routing import Origin, Route, Router
 from tokenbook.sdk.scope_cost import Spent
 
 if TYPE_CHECKING:
-    from tokenbook.remote.server import Server
+    from tokenbook.remote.server import RemoteServer
 
 SOURCE = "track"
 LOOK_AGAIN_SECONDS = 1
@@ -145,7 +145,7 @@ class Bookkeeper:
             spent.follow(call_id, self._books)
 
 
-_books: "dict[Path | Server, ProcessBooks]" = {}
+_books: "dict[Path | RemoteServer, ProcessBooks]" = {}
 unfinished: weakref.WeakSet[Unfinished] = weakref.WeakSet()
 
 
@@ -158,7 +158,7 @@ def books_of(home: Path) -> ProcessBooks:
     return books
 
 
-def _team_books(home: Path, server: "Server") -> ProcessBooks:
+def _team_books(home: Path, server: "RemoteServer") -> ProcessBooks:
     from tokenbook.sdk.team_books import TeamBooks
 
     made = TeamBooks(home, server)

@@ -19,9 +19,9 @@ def tags_of_program(given: Mapping[str, object]) -> Tags:
 def limit_in(given: Mapping[str, object]) -> int | None:
     if (limit := given.get(LIMIT)) is None:
         return None
-    from tokenbook.config.budget import limit_written
+    from tokenbook.config.sections import parse_limit_nanos
 
-    return limit_written(str(limit))
+    return parse_limit_nanos(str(limit))
 
 
 def as_tag_text(name: str, value: object) -> str | None:

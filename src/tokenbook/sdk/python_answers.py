@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import zone_named
+from tokenbook.model.periods import load_zone
 from tokenbook.reports.arguments import parse_query
 from tokenbook.sdk.instrument import home_in_use
 from tokenbook.sdk.program_tags import as_tag_text
@@ -39,7 +39,7 @@ def open_query(
     if process := sys.modules.get("tokenbook.sdk.process"):
         process.flush_journals()
     with open_context(home_in_use()) as books:
-        zone = zone_named(str(tz) if tz else books.prices.settings.timezone)
+        zone = load_zone(str(tz) if tz else books.prices.settings.timezone)
         yield books, parse_query(zone, by, _conditions(where), _day(since), _day(until))
 
 

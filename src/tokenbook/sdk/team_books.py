@@ -4,19 +4,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokenbook.config.body_settings import BodySettings
+from tokenbook.config.loading import load_settings
+from tokenbook.config.sections import BodySettings
 from tokenbook.config.settings import Settings
-from tokenbook.config.settings_file import load_settings
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import SettingsError
 from tokenbook.model.reported import is_reported
 from tokenbook.pricing.book import PriceBook
-from tokenbook.remote.limits import Coverage, RemoteLimits
-from tokenbook.remote.link import Link
-from tokenbook.remote.messages import Terms
-from tokenbook.remote.outbox import Outbox
-from tokenbook.remote.server import Server
+from tokenbook.remote.client import BudgetCoverage, Outbox, RemoteLimits, ServerConnection
+from tokenbook.remote.messages import ServerSettings
+from tokenbook.remote.server import RemoteServer
 from tokenbook.sdk.diagnostics import warn_once
 from tokenbook.sdk.process import ProcessBooks
 from tokenbook.sdk.routing import Origin, Route, Router, origin_text
@@ -31,9 +29,9 @@ class TeamBooks(ProcessBooks):
 
     journal: Outbox
 
-    def __init__(self, home: Path, server: Server) -> None:
+    def __init__(self, home: Path, server: RemoteServer) -> None:
         self._server = server
-        self._coverage: Coverage | None = None
+        self._coverage: BudgetCoverage | None = None
         super().__init__(home)
         self.fresh_until = float("inf")
         try:
@@ -45,7 +43,7 @@ class TeamBooks(ProcessBooks):
         self._take_up(Settings())
 
     def start_afresh(self) -> None:
-        self.link = Link(self._server, self._hear)
+        self.link = ServerConnection(self._server, self._hear)
         self.journal = Outbox(self.link, warn_once)
         self.limits = RemoteLimits(self.link, lambda: self._coverage)
 
@@ -74,10 +72,10 @@ class TeamBooks(ProcessBooks):
     def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
         return {}
 
-    def _hear(self, terms: Terms) -> None:
+    def _hear(self, terms: ServerSettings) -> None:
         pricing = ("providers", "prices", "aliases", "discounts", "free", "holds")
         self._take_up(Settings(**{name: getattr(terms, name) for name in pricing}))
-        self._coverage = Coverage(terms)
+        self._coverage = BudgetCoverage(terms)
 
     def _take_up(self, servers: Settings) -> None:
         self.router = Router(replace(servers, providers=servers.providers | self._own_providers))

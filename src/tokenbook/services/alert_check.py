@@ -10,7 +10,7 @@ from tokenbook.alerts.channels import channels_of, labels_of
 from tokenbook.alerts.rules import budgets, digest, errors, gap, silence, spike, unpriced
 from tokenbook.alerts.rules.moment import Moment
 from tokenbook.alerts.state import open_state
-from tokenbook.config.alert_settings import RuleName
+from tokenbook.config.sections import RuleName
 from tokenbook.config.settings import Account, ProviderSettings
 from tokenbook.providers.registry import provider_named
 from tokenbook.reconcile.gap.result import Reconciliation

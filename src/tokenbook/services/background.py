@@ -14,8 +14,8 @@ from pathlib import Path
 from tokenbook.alerts.channels import channels_of
 from tokenbook.alerts.delivery import Courier
 from tokenbook.alerts.state import open_state
-from tokenbook.config.alert_settings import RuleName
 from tokenbook.config.logs import ErrorLogger
+from tokenbook.config.sections import RuleName
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.ledger import open_ledger
 from tokenbook.model.errors import LedgerError, SettingsError, TokenbookError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tokenbook.alerts.state import STATE_FILE
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
-from tokenbook.config.settings_file import LAST_GOOD_FILE, SETTINGS_FILE, load_settings
+from tokenbook.config.loading import LAST_GOOD_FILE, SETTINGS_FILE, load_settings
 from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.database import copy_database
 from tokenbook.ledger.ingest import UNREADABLE_FILE, close_calls

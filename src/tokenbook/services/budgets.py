@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from contextlib import closing
 
 from tokenbook.budgets.counters import open_counters
-from tokenbook.budgets.follower import claims_in_flight, have_ended
 from tokenbook.budgets.scope import blocking_scopes
-from tokenbook.budgets.status import BudgetStatus, standings
+from tokenbook.budgets.status import BudgetStatus, budget_statuses
+from tokenbook.budgets.sync import claims_in_flight, have_ended
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import now_ms
 from tokenbook.services.context import AppContext
 
 
 def current_standings(books: AppContext) -> list[BudgetStatus]:
-    return standings(books.store, books.prices.settings, now_ms(), _held(books))
+    return budget_statuses(books.store, books.prices.settings, now_ms(), _held(books))
 
 
 def _held(books: AppContext) -> Mapping[str, int]:

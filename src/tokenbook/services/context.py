@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from tokenbook.config.loading import load_settings
 from tokenbook.config.settings import Settings
-from tokenbook.config.settings_file import load_settings
 from tokenbook.ledger.bodies import delete_expired
 from tokenbook.ledger.ledger import explained_failures, open_ledger
 from tokenbook.ledger.store import Store
@@ -39,8 +39,8 @@ def open_context(home: Path) -> Iterator[AppContext]:
 
 def _tell_limits(home: Path, settings: Settings, store: Store) -> None:
     """So that what a command has imported or released counts from the very next call."""
-    from tokenbook.budgets.follower import Follower
+    from tokenbook.budgets.sync import CounterSync
 
     # If this fails, the next process to hold a call does it.
-    with closing(Follower(home)) as follower, suppress(LedgerError), explained_failures(home):
-        follower.keep_level(settings, settings.zone, lambda: nullcontext(store))
+    with closing(CounterSync(home)) as follower, suppress(LedgerError), explained_failures(home):
+        follower.sync(settings, settings.zone, lambda: nullcontext(store))

@@ -6,7 +6,7 @@ from itertools import chain
 
 import msgspec
 
-from tokenbook.config.price_entry import Rates
+from tokenbook.config.prices import Rates
 from tokenbook.ledger.ingest import UNREADABLE_FILE
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.query import Filter, Query

@@ -9,8 +9,8 @@ import msgspec
 
 from tokenbook.alerts.state import purge_alerts
 from tokenbook.budgets.counters import open_counters
-from tokenbook.budgets.scope import Scope
-from tokenbook.config.settings_file import SETTINGS_FILE
+from tokenbook.budgets.scope import BudgetScope
+from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.blanking import blank_journals
 from tokenbook.ledger.bodies import Bodies
@@ -52,7 +52,7 @@ def erase(books: AppContext, name: str, forget: list[str], everywhere: bool, app
         raise InputError(f"{name!r} is not a user. `tokenbook report --by user` lists them.")
     erasure, widest = Erasure(name, now_ms(), everywhere), Erasure(name, now_ms(), everywhere=True)
     settings, found = books.prices.settings, Found(spared=None if erasure.everywhere else 0)
-    scopes = [Scope(budget, settings.zone) for budget in settings.budgets]
+    scopes = [BudgetScope(budget, settings.zone) for budget in settings.budgets]
     for mentioning in _batches(books, widest):
         rows = list(filter(erasure.touches, mentioning))
         for row in rows:
@@ -97,7 +97,7 @@ def _count(found: Found, is_own: bool, call: Call, cleared: Call) -> None:
         found.kept_tags.update(tag for tag, v in cleared.tags.items() if v not in (ERASED, PRUNED))
 
 
-def _count_moves(found: Found, scopes: list[Scope], call: Call, cleared: Call) -> None:
+def _count_moves(found: Found, scopes: list[BudgetScope], call: Call, cleared: Call) -> None:
     if call.billing != BILLED or not (nanos := (call.cost_nanos or 0) + call.assumed_nanos):
         return
     for scope in scopes:

@@ -11,7 +11,7 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
-from tokenbook.config.service_url import STORE, Service, service_at
+from tokenbook.config.service_url import STORE, ServiceUrl, parse_service_url
 from tokenbook.ledger.charge_totals import lines_by_day
 from tokenbook.ledger.ledger import LEDGER_FILE, catch_up, open_ledger, open_store
 from tokenbook.ledger.location import location_of
@@ -41,12 +41,12 @@ class Moved(msgspec.Struct, frozen=True):
     bills: int
 
 
-def place_name(home: Path, service: Service | None) -> str:
+def place_name(home: Path, service: ServiceUrl | None) -> str:
     return str(service or home / LEDGER_FILE)
 
 
 def migrate(
-    home: Path, prices: PriceBook, to: Service | None, advance: Callable[[int, int], None]
+    home: Path, prices: PriceBook, to: ServiceUrl | None, advance: Callable[[int, int], None]
 ) -> Moved | None:
     """`to` is None for SQLite. Returns None if the ledger is there already."""
     origin, zone = _origin(home, prices.settings.store_service, to), prices.settings.zone
@@ -79,11 +79,11 @@ def migrate(
     return moved
 
 
-def _origin(home: Path, configured: Service | None, to: Service | None) -> Service | None:
+def _origin(home: Path, configured: ServiceUrl | None, to: ServiceUrl | None) -> ServiceUrl | None:
     """Where the ledger is, which the settings may no longer say."""
     if location := location_of(home):
         is_configured = str(configured) == location.address
-        return configured if is_configured else service_at(location.address, STORE)
+        return configured if is_configured else parse_service_url(location.address, STORE)
     return None if (home / LEDGER_FILE).exists() or str(configured) == str(to) else configured
 
 
@@ -98,7 +98,7 @@ def _alone(home: Path) -> Iterator[None]:
         yield
 
 
-def _open_target(home: Path, to: Service | None, price: Pricer) -> AbstractContextManager[Store]:
+def _open_target(home: Path, to: ServiceUrl | None, price: Pricer) -> AbstractContextManager[Store]:
     """A server is opened as the store of a folder of its own, until it becomes the home's."""
     if to is None:
         return closing(SqliteStore(home / LEDGER_FILE, price))
@@ -110,7 +110,7 @@ def _is_used(store: Store) -> bool:
     return bool(list(store.rows(Query(), limit=1, with_settled=True)) or all_bills(store))
 
 
-def _not_empty(name: str, to: Service | None) -> str:
+def _not_empty(name: str, to: ServiceUrl | None) -> str:
     if to is None:
         return (
             f"Nothing was moved: {name} holds a ledger, perhaps as it was before an earlier move. "

@@ -7,13 +7,13 @@ from functools import cache
 
 import msgspec
 
-from tokenbook.budgets.scope import Scope
+from tokenbook.budgets.scope import BudgetScope
 from tokenbook.ledger.bodies import Bodies
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
 from tokenbook.ledger.retention.summaries import can_be_summarized, summaries_of, without
 from tokenbook.ledger.retention.tombstones import by_hash, is_marked, marks_of
 from tokenbook.ledger.rows import records_of
-from tokenbook.model.dimensions import TAG_PREFIX, dimension_named
+from tokenbook.model.call import TAG_PREFIX, parse_dimension
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import Row, merge
 from tokenbook.model.periods import now_ms
@@ -31,7 +31,7 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def fields_to_forget(spellings: Iterable[str]) -> list[str]:
-    names = [dimension_named(name) for given in spellings for name in given.split(",")]
+    names = [parse_dimension(name) for given in spellings for name in given.split(",")]
     for name in names:
         if name not in ("user", "session") and not name.startswith(TAG_PREFIX):
             raise InputError(f"Summaries keep {name}. They can forget user, session and tag:NAME.")
@@ -41,7 +41,7 @@ def fields_to_forget(spellings: Iterable[str]) -> list[str]:
 def check_budgets(books: AppContext, forget: Collection[str], before: date) -> None:
     settings = books.prices.settings
     for budget in settings.budgets:
-        scope = Scope(budget, settings.zone)
+        scope = BudgetScope(budget, settings.zone)
         first_day = scope.period_at(now_ms()).first_day or date.min
         if first_day < before and (needed := set(forget).intersection(scope.dimensions)):
             raise InputError(

@@ -7,7 +7,7 @@ import msgspec
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.call import SUBSCRIPTION, Call
-from tokenbook.model.merge import Row, correction
+from tokenbook.model.merge import Row, correction_record
 from tokenbook.model.periods import now_ms
 from tokenbook.services.context import AppContext
 
@@ -40,7 +40,7 @@ def reprice(books: AppContext, query: Query, apply: bool) -> Changes:
             if apply:
                 # First, so that a store with no transactions never loses an old cost.
                 store.log_cost_changes(changed_ms, ((row.call, priced) for row, priced in changed))
-                store.add(correction(row, priced) for row, priced in changed)
+                store.add(correction_record(row, priced) for row, priced in changed)
         for row, priced in changed:
             month = f"{priced.time.astimezone(query.zone):%Y-%m}"
             if priced.billing == SUBSCRIPTION:

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenbook.ledger.query import Filter
-from tokenbook.model.dimensions import PERIODS
-from tokenbook.model.periods import zone_named
+from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.model.periods import load_zone
 from tokenbook.reports.arguments import parse_query
 from tokenbook.services.context import AppContext
 from tokenbook.web.scope import Scope
@@ -51,7 +51,7 @@ class Selection(Parameters):
 
     def scope(self, books: AppContext) -> Scope:
         home_zone = books.prices.settings.zone
-        zone = zone_named(self.tz) if self.tz else home_zone
+        zone = load_zone(self.tz) if self.tz else home_zone
         # "The last 30 days" ends today, though a wrong clock has dated some call later.
         is_to_today = re.fullmatch(r"today|\d+d", self.first_day or "")
         until = self.until or ("today" if is_to_today else None)
@@ -60,7 +60,7 @@ class Selection(Parameters):
         for condition in self.where:
             (checked,) = parse_query(zone, where=[condition]).where
             # Not tidied as typed text is: a link must find a tag that ends in a space.
-            has_form = checked.dimension in (*PERIODS, "usage_status", "cost_status")
+            has_form = checked.dimension in (*PERIOD_DIMENSIONS, "usage_status", "cost_status")
             value = checked.values[0] if has_form else condition.partition("=")[2]
             values.setdefault((unquote(checked.dimension), checked.exclude), []).append(value)
         where = (Filter(name, tuple(found), exclude) for (name, exclude), found in values.items())

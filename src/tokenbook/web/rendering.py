@@ -8,7 +8,7 @@ from fastapi.templating import Jinja2Templates
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tokenbook.config.settings import Settings
-from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.render.currency import Currency, currencies
 from tokenbook.render.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
@@ -31,7 +31,7 @@ _environment = Environment(
 _environment.globals |= {
     "words": wording,
     "charts": charts,
-    "periods": PERIODS,
+    "periods": PERIOD_DIMENSIONS,
     "exact": wording.exact,
     "call_address": call_address,
     "field_name": field_name,

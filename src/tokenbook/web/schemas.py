@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WithJsonSchema
 
 from tokenbook.ledger.query import Query
-from tokenbook.model.dimensions import FIELDS, PERIODS, TAG_PREFIX
+from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.money import usd
 from tokenbook.reports.crossing import COST_MEASURES, total_line
 from tokenbook.reports.pruned import SUMMARIES_NOTE, pruning_notes
@@ -111,7 +111,7 @@ class Selected(Answer):
             "until": query.until,
             "timezone": str(query.zone),
             "total": total,
-            "dimensions": [*PERIODS, *FIELDS, *tags],
+            "dimensions": [*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS, *tags],
             "is_ledger_empty": not latest,
             "notes": list(filter(None, [*pruned, books.prices.catalog.age_warning])),
         }

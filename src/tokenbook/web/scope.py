@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.model.dimensions import PERIODS
-from tokenbook.model.periods import days_of
+from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.model.periods import period_days
 from tokenbook.reports.arguments import days_named
 
 
@@ -46,9 +46,9 @@ class Scope(msgspec.Struct, frozen=True):
 
     def only(self, dimension: str, *values: object) -> "Scope":
         """Its calls that have one of the values. None stands for those that have none."""
-        if dimension in PERIODS:
+        if dimension in PERIOD_DIMENSIONS:
             first, last = days_named(str(values[0])[:10], None)
-            first, last = days_of(dimension, first) if dimension == "week" else (first, last)
+            first, last = period_days(dimension, first) if dimension == "week" else (first, last)
             since, until = self.query.since or first, self.query.until or last
             days = replace(self.query, since=max(first, since), until=min(last, until))
             within = replace(self, query=days)

@@ -7,8 +7,8 @@ from decimal import Decimal
 
 from markupsafe import Markup
 
-from tokenbook.model.dimensions import PERIODS, TAG_PREFIX
-from tokenbook.model.periods import from_ms, zone_named
+from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
+from tokenbook.model.periods import from_ms, load_zone
 from tokenbook.render.report_table import group_label
 from tokenbook.render.tables import printable
 from tokenbook.web.charts import Number
@@ -28,7 +28,7 @@ def title(name: str) -> str:
 def label(value: object, dimension: str, is_rest: bool = False) -> str:
     if is_rest:
         return REST_LABEL
-    if value is None or dimension not in PERIODS:
+    if value is None or dimension not in PERIOD_DIMENSIONS:
         return group_label(dimension, value)
     if dimension == "month":
         return f"{date.fromisoformat(f'{value}-01'):%b %Y}"
@@ -47,7 +47,7 @@ def recent_day(moment: datetime) -> str:
 
 
 def instant(time_ms: int, zone: str) -> str:
-    moment = from_ms(time_ms).astimezone(zone_named(zone))
+    moment = from_ms(time_ms).astimezone(load_zone(zone))
     return f"{day(moment)}, {moment:%H:%M}"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.transcript import Kind, Turn
+from tokenbook.model.transcript import Turn, TurnKind
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.format import Format, ResponseContext
 from tokenbook.wire.framing import Framing
@@ -16,7 +16,7 @@ from tokenbook.wire.turns import as_text, call_turn, fields, first, items, messa
 _ANY = msgspec.json.Decoder(Any)
 _ROLE = "assistant"
 # The Responses events that add text, less `response.` and `.delta`.
-_RESPONSE_DELTAS: dict[str, Kind] = {
+_RESPONSE_DELTAS: dict[str, TurnKind] = {
     "output_text": "text", "refusal": "text",
     "reasoning_text": "reasoning", "reasoning_summary_text": "reasoning",
     "function_call_arguments": "tool_call", "mcp_call_arguments": "tool_call",

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.config.budget import HoldSettings
-from tokenbook.model.periods import call_time_ms, now_ms
-from tokenbook.model.usage import Bound, Ceiling
+from tokenbook.config.sections import HoldSettings
+from tokenbook.model.periods import now_ms, parse_call_time_ms
+from tokenbook.model.usage import RequestBounds, UsageBound
 from tokenbook.providers.registry import OPENAI_HOSTS
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.names import short_name
@@ -66,17 +66,17 @@ _LIMITS, _BATCH = msgspec.json.Decoder(_Limits), msgspec.json.Decoder(_Batch)
 
 def ceiling_of(
     provider: str, api: str, asked: Request, body: bytes, guesses: HoldSettings
-) -> Ceiling:
+) -> RequestBounds:
     """`body` is uncompressed."""
     if api == "batch":
-        return Ceiling(list(_batch_bounds(provider, body, guesses)), "batch")
+        return RequestBounds(list(_batch_bounds(provider, body, guesses)), "batch")
     limits = _limits_in(body)
     if api == "unknown" and (limits.training_file or limits.training_files):
-        return Ceiling(())
+        return RequestBounds(())
     if api in ("images", "speech", "transcription", "videos", "documents", "extraction"):
-        return Ceiling(_media_bounds(api, asked, limits, body, guesses), asked.tier)
+        return RequestBounds(_media_bounds(api, asked, limits, body, guesses), asked.tier)
     bounds = _token_bounds(provider, api, limits, body, guesses)
-    return Ceiling(bounds, asked.tier, short_name(limits.inference_geo))
+    return RequestBounds(bounds, asked.tier, short_name(limits.inference_geo))
 
 
 def _limits_in(body: bytes) -> _Limits:
@@ -121,7 +121,7 @@ def _output_limits(api: str, limits: _Limits) -> tuple[int | None, int, str]:
 
 def _token_bounds(
     provider: str, api: str, limits: _Limits, body: bytes, guesses: HoldSettings
-) -> list[Bound]:
+) -> list[UsageBound]:
     is_spoken = api in ("realtime", "live")
     # A turn is billed for the whole conversation, of which its message shows nothing.
     size = prompt_size(b"" if is_spoken else body, guesses)
@@ -133,15 +133,15 @@ def _token_bounds(
         inputs += ("input_audio",)
     # A live session may be billed by time alone.
     bounds = [
-        Bound(inputs, size.tokens, context, False, not is_spoken),
-        Bound(inputs, size.unseen_tokens, context, True),
+        UsageBound(inputs, size.tokens, context, False, not is_spoken),
+        UsageBound(inputs, size.unseen_tokens, context, True),
     ]
     if api == "embeddings":
         return bounds
     if api == "cache":
-        left_ms = (call_time_ms(limits.expire_time) or 0) - now_ms()
+        left_ms = (parse_call_time_ms(limits.expire_time) or 0) - now_ms()
         seconds = _greatest(str(limits.ttl).removesuffix("s"), left_ms // 1000) or _CACHE_SECONDS
-        kept = (Bound(("storage",), b.quantity * seconds, context, b.is_guess) for b in bounds)
+        kept = (UsageBound(("storage",), b.quantity * seconds, context, b.is_guess) for b in bounds)
         return [*bounds, *kept]
     cap, answers, media = _output_limits(api, limits)
     outputs: tuple[str, ...] = ("output",)
@@ -150,47 +150,47 @@ def _token_bounds(
     if "image" in media.lower():
         outputs += ("output_image",)
     tokens = (cap or guesses.output_tokens) * answers
-    bounds.append(Bound(outputs, tokens, context, not cap, not is_spoken))
+    bounds.append(UsageBound(outputs, tokens, context, not cap, not is_spoken))
     if "search" in signs:
         kinds = ("web_search", "web_search_preview", "grounded_prompt")
-        bounds.append(Bound(kinds, _SEARCHES, context, True))
+        bounds.append(UsageBound(kinds, _SEARCHES, context, True))
     if api == "live":
-        bounds.append(Bound(("audio",), _AUDIO_SECONDS, 0, True))
+        bounds.append(UsageBound(("audio",), _AUDIO_SECONDS, 0, True))
     return bounds
 
 
 def _media_bounds(
     api: str, asked: Request, limits: _Limits, body: bytes, guesses: HoldSettings
-) -> list[Bound]:
+) -> list[UsageBound]:
     """Such a model is billed by one measure or another, and has no rate for the rest."""
     if api in ("documents", "extraction"):
         kinds = (
             ("page",) if asked.mode == "standard" else ("page", "page_enhanced", "page_annotated")
         )
-        return [Bound(kinds, asked.pages or _PAGES, 0, not asked.pages)]
+        return [UsageBound(kinds, asked.pages or _PAGES, 0, not asked.pages)]
     if api == "videos":
-        return [Bound(("video",), _greatest(limits.seconds) or _VIDEO_SECONDS, 0, True)]
+        return [UsageBound(("video",), _greatest(limits.seconds) or _VIDEO_SECONDS, 0, True)]
     if api == "images":
         made = (_greatest(limits.n) or 1) * _TOKENS_AN_IMAGE_MADE
         return [
-            Bound(("input", "input_image"), _TOKENS_AN_IMAGE_MADE, 0, True),
-            Bound(("output", "output_image"), made, 0, True),
+            UsageBound(("input", "input_image"), _TOKENS_AN_IMAGE_MADE, 0, True),
+            UsageBound(("output", "output_image"), made, 0, True),
         ]
     if api == "speech":
         characters = asked.characters or len(body)
         return [
-            Bound(("characters", "input"), characters),
-            Bound(("output", "output_audio"), 3 * characters, 0, True),
+            UsageBound(("characters", "input"), characters),
+            UsageBound(("output", "output_audio"), 3 * characters, 0, True),
         ]
     seconds = max(len(body) // _AUDIO_BYTES_A_SECOND, _AUDIO_SECONDS)
     return [
-        Bound(("audio",), seconds, 0, True),
-        Bound(("input_audio",), seconds * _AUDIO_TOKENS_A_SECOND, 0, True),
-        Bound(("output",), guesses.output_tokens, 0, True),
+        UsageBound(("audio",), seconds, 0, True),
+        UsageBound(("input_audio",), seconds * _AUDIO_TOKENS_A_SECOND, 0, True),
+        UsageBound(("output",), guesses.output_tokens, 0, True),
     ]
 
 
-def _batch_bounds(provider: str, body: bytes, guesses: HoldSettings) -> Iterator[Bound]:
+def _batch_bounds(provider: str, body: bytes, guesses: HoldSettings) -> Iterator[UsageBound]:
     """Only Anthropic's batches always carry their requests."""
     try:
         entries = decode(_BATCH, body).requests

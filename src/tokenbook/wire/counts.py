@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from tokenbook.model.call import TOKEN_FIELDS
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.usage import Usage, UsageItem
 
 MAX_COUNT = 10**9
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
@@ -25,21 +25,21 @@ class NoCounts(Exception):
     """There is a usage object, but nothing in it to bill by."""
 
 
-def split(kind: str, total: int, parts: Parts, context: int, model: str | None) -> list[Item]:
+def split(kind: str, total: int, parts: Parts, context: int, model: str | None) -> list[UsageItem]:
     """An item for each part of `total`, and one of `kind` for what they leave."""
     if not any(parts.values()):
-        return [Item(kind, total, context, model)] if total else []
+        return [UsageItem(kind, total, context, model)] if total else []
     items = []
     rest = total
     for name, count in parts.items():
         if count:
             rest -= count
-            items.append(Item(name, count, context, model))
+            items.append(UsageItem(name, count, context, model))
     if rest < 0:
         named = " + ".join(f"{item.quantity} {item.kind}" for item in items)
         raise InvalidCounts(f"{named} tokens cannot be part of {total} {kind} tokens")
     if rest:
-        items.insert(0, Item(kind, rest, context, model))
+        items.insert(0, UsageItem(kind, rest, context, model))
     return items
 
 
@@ -86,7 +86,7 @@ def token_usage(
     else:
         items += split("output", output_tokens, output_parts, context, model)
     if fees:
-        items += [Item(kind, count, 0, model) for kind, count in fees.items() if count]
+        items += [UsageItem(kind, count, 0, model) for kind, count in fees.items() if count]
     counts = input_tokens, cache_read, cache_write, output_tokens, reasoning_tokens
     return Usage(tuple(items), *counts, unproved, assumption)
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from tokenbook.model.prefixes import SHORTEST
+from tokenbook.model.prefixes import MIN_PROMPT_BYTES
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
 from tokenbook.wire.request import UNREAD, Request, read_request
 
@@ -74,7 +74,7 @@ _PROMPTED = msgspec.json.Decoder(PromptedRequest)
 
 def read_with_prompt(api: str, body: bytes) -> Request:
     """A PromptedRequest if it may be long enough to be cached."""
-    if len(body) < SHORTEST or api not in PROMPTED_APIS:
+    if len(body) < MIN_PROMPT_BYTES or api not in PROMPTED_APIS:
         return read_request(body)
     try:
         return decode(_PROMPTED, body)

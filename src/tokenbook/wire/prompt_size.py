@@ -5,7 +5,7 @@ import string
 
 import msgspec
 
-from tokenbook.config.budget import HoldSettings
+from tokenbook.config.sections import HoldSettings
 
 IMAGE_TOKENS = 5000
 _SAMPLE_BYTES = 2048

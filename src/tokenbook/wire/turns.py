@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.transcript import Kind, Turn
+from tokenbook.model.transcript import Turn, TurnKind
 
 _ROLES = {
     "system": "system", "developer": "system", "user": "user", "tool": "tool", "function": "tool",
@@ -157,7 +157,7 @@ def _result(content: Any, name: str | None) -> list[Turn]:
     ]
 
 
-def _retyped(content: Any, role: str, kind: Kind, name: str | None = None) -> Iterator[Turn]:
+def _retyped(content: Any, role: str, kind: TurnKind, name: str | None = None) -> Iterator[Turn]:
     for turn in turns_of(content, role, fixed=True):
         yield replace(turn, kind=kind, name=name) if turn.kind == "text" else turn
 

@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from tests.support.bill_servers import ADMIN_KEYS, BillServer
-from tokenbook.config.settings_file import parse_settings
+from tokenbook.config.loading import parse_settings
 from tokenbook.reconcile.fetch import fetch_bills
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.bill_servers import Billed
-from tokenbook.config.settings_file import parse_settings
+from tokenbook.config.loading import parse_settings
 from tokenbook.model.errors import TokenbookError
 from tokenbook.reconcile.apis import client
 from tokenbook.reconcile.fetch import NoBillSource, bills_url

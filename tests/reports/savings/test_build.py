@@ -9,12 +9,12 @@ from tests.support.planted import MINUTE, amounts, call, mark, plant, savings_of
 from tests.support.records import NOON
 from tokenbook.ledger.store import Store
 from tokenbook.model.errors import InputError
-from tokenbook.model.prefixes import EDGES
+from tokenbook.model.prefixes import PREFIX_LENGTHS
 from tokenbook.reports.arguments import parse_query
 from tokenbook.services.context import open_context
 
 DAY = 24 * 60
-PROMPT = mark(b"p" * EDGES[10])
+PROMPT = mark(b"p" * PREFIX_LENGTHS[10])
 LONG = 1000 * 10_000  # What a 3,000-token answer saves.
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.planted import amounts, call, mark, savings_of
-from tokenbook.model.prefixes import EDGES
+from tokenbook.model.prefixes import PREFIX_LENGTHS
 
 PLAIN = 1000 * 2000 + 100 * 10_000
 OPENAI = {"provider": "openai", "api": "chat"}
@@ -11,7 +11,7 @@ UNSTREAMED = {"first_token_ms": None}
 CUT = {"usage_status": "partial", "error": "upstream_broke"}
 RATE_LIMITED = {"usage_status": "none", "error": "rate_limit", "input": 0, "output": 0}
 # A prompt that ends on an edge is measured exactly.
-PROMPT, SHORT_PROMPT = mark(b"p" * EDGES[10]), mark(b"p" * EDGES[5])
+PROMPT, SHORT_PROMPT = mark(b"p" * PREFIX_LENGTHS[10]), mark(b"p" * PREFIX_LENGTHS[5])
 
 
 def repeats(*minutes, **fields):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.product import Product, eventually
 from tokenbook.keys.store import create_key, revoke_key
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 from tokenbook.web.server import sessions
 
 HTML = {"accept": "text/html"}
@@ -122,7 +122,7 @@ def test_guesses_and_sessions_are_forgotten_in_time(monkeypatch):
     for _ in range(10):
         guesses.note_wrong("address")
     now = 59
-    with pytest.raises(Denied, match="in 1 second"):
+    with pytest.raises(Rejection, match="in 1 second"):
         guesses.check("address")
     now = 60
     guesses.check("address")

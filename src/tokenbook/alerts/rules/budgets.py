@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import MOST_LISTED, counted, doubts, listed, money, quoted
-from tokenbook.budgets.refusals import EXCEEDED, was_refused_by
+from tokenbook.budgets.rejections import EXCEEDED, was_refused_by
 from tokenbook.budgets.status import Allowance, BudgetStatus
-from tokenbook.config.budget import Budget
+from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span
-from tokenbook.model.dimensions import TAG_PREFIX
+from tokenbook.model.call import TAG_PREFIX
 from tokenbook.model.periods import from_ms
 
 # One person's week says little of their month.

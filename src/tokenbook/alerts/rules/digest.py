@@ -6,7 +6,7 @@ from datetime import timedelta
 from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import SPEND, Moment, fact
 from tokenbook.alerts.text import counted, doubts, money, not_priced, quoted
-from tokenbook.model.periods import days_of, from_ms
+from tokenbook.model.periods import from_ms, period_days
 
 _DAY = timedelta(1)
 _TOP = 3
@@ -19,12 +19,12 @@ def digests(moment: Moment) -> Iterator[Finding]:
     period = "day" if tuning.digest == "daily" else "week"
     # Until its hour has come, the digest that is due is the one before.
     clock = from_ms(moment.now_ms).astimezone(moment.zone) - timedelta(hours=tuning.digest_hour)
-    first, last = days_of(period, days_of(period, clock.date())[0] - _DAY)
+    first, last = period_days(period, period_days(period, clock.date())[0] - _DAY)
     if moment.is_told(name := fact("digest", period, first)):
         return
     total, before = (
         moment.total(first, last, SPEND),
-        moment.total(*days_of(period, first - _DAY), SPEND),
+        moment.total(*period_days(period, first - _DAY), SPEND),
     )
     if not (total.calls or before.calls):
         return

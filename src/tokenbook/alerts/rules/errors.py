@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
-from tokenbook.budgets.refusals import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
+from tokenbook.budgets.rejections import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span
 from tokenbook.model.periods import HOUR_MS

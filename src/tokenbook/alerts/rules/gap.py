@@ -10,7 +10,7 @@ from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.bills import billing_day
 from tokenbook.model.money import to_nanos
-from tokenbook.model.periods import days_of
+from tokenbook.model.periods import period_days
 from tokenbook.reconcile.gap.result import Reconciliation
 
 # Takes a provider, an account, and the first and last day.
@@ -20,8 +20,8 @@ _CENT_NANOS = 10**7
 
 
 def gaps(moment: Moment, compare: Compare) -> Iterator[Finding]:
-    last_month = days_of("month", moment.today.replace(day=1) - _DAY)
-    for month in (last_month, days_of("month", moment.today)):
+    last_month = period_days("month", moment.today.replace(day=1) - _DAY)
+    for month in (last_month, period_days("month", moment.today)):
         span = moment.start_ms(month[0]), moment.end_ms(month[1])
         bills = stored_bills(moment.store, None, None, *span)
         for provider, account in sorted(

@@ -7,13 +7,13 @@ from functools import cached_property
 import msgspec
 
 from tokenbook.alerts.state import AlertState
-from tokenbook.budgets.scope import Scope
-from tokenbook.budgets.status import BudgetStatus, standing
+from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.status import BudgetStatus, budget_status
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.query import Filter, Group, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED
-from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, days_of, from_ms
+from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, from_ms, period_days
 
 SPEND = Filter("billing", (BILLED,))
 WEEK = timedelta(7)
@@ -70,9 +70,11 @@ class Moment:
             (budget, self.end_ms(day) - 1)
             for day in self.days_with_news()[:-1]
             for budget in budgets
-            if budget.period != "total" and days_of(budget.period, day)[1] == day
+            if budget.period != "total" and period_days(budget.period, day)[1] == day
         ] + [(budget, self.now_ms) for budget in budgets]
-        return [standing(self.store, Scope(b, self.zone), at_ms, {}) for b, at_ms in moments]
+        return [
+            budget_status(self.store, BudgetScope(b, self.zone), at_ms, {}) for b, at_ms in moments
+        ]
 
     @cached_property
     def spend_by_day(self) -> dict[date, Totals]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
 from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
-from tokenbook.budgets.refusals import UNPRICED, lacks_price
+from tokenbook.budgets.rejections import UNPRICED, lacks_price
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.recent import Span, unpriced_models
 from tokenbook.model.periods import DAY_MS

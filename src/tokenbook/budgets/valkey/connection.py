@@ -3,15 +3,64 @@
 import os
 import threading
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
 
 import valkey
 
-from tokenbook.budgets.valkey.client import WAIT_SECONDS, client_of, explained, failure
-from tokenbook.config.service_url import Service
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.errors import LedgerError
+
+_TAKE = """
+if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
+if ARGV[2] == '0' then return redis.call('DEL', KEYS[1]) end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
+_PROCESS = os.urandom(8).hex()
+
+
+def take_lease(client: Any, name: str, holder: object, length_ms: int) -> bool:
+    """Take or renew it for `holder`, an object of this process. A length of 0 gives it up."""
+    owner = f"{_PROCESS} {os.getpid()} {id(holder)}"
+    return bool(client.eval(_TAKE, 1, f"tokenbook:lease:{name}", owner, length_ms))
+
+
+WAIT_SECONDS = 2
+
+
+def make_client(service: ServiceUrl, wait_seconds: float = WAIT_SECONDS) -> Any:
+    """It connects when first used. The library types each reply as maybe awaitable, hence Any."""
+    return valkey.Valkey(
+        service.host,
+        service.port,
+        int(service.database),
+        service.password,
+        username=service.user,
+        ssl=service.uses_tls,
+        ssl_check_hostname=True,
+        socket_timeout=wait_seconds,
+        socket_connect_timeout=WAIT_SECONDS,
+        decode_responses=True,
+    )
+
+
+def server_error(service: ServiceUrl, cause: object) -> LedgerError:
+    """Callers of the proxy are shown it, so it does not say where the server is."""
+    words = service.scrubbed(cause).replace(f"{service.host}:{service.port}", "it")
+    words = words.replace(f"'{service.host}'", "its name").removesuffix(".")
+    return LedgerError(f"The server in `counters` cannot be used: {words}.")
+
+
+@contextmanager
+def as_ledger_errors(service: ServiceUrl) -> Iterator[None]:
+    try:
+        yield
+    except (valkey.ValkeyError, OSError) as error:
+        raise server_error(service, error) from None
+
 
 # What a proxy allows one answer, and each of several in a row, before it hangs up.
 STALL_SECONDS = 0.25
@@ -24,15 +73,15 @@ _MOST_UNSENT = 10_000
 Arguments = tuple[str | int, ...]
 
 
-class Line:
+class ScriptConnection:
     """Runs one script, whose first argument is the id of the server's present run."""
 
     def __init__(
-        self, service: Service, script: str, keys: tuple[str, ...], is_tended: bool
+        self, service: ServiceUrl, script: str, keys: tuple[str, ...], is_tended: bool
     ) -> None:
         """If `is_tended`, only `tend` connects, and another thread calls it now and then."""
         self._service, self._script, self._keys, self._is_tended = service, script, keys, is_tended
-        self._pool = client_of(
+        self._pool = make_client(
             service, STALL_SECONDS if is_tended else WAIT_SECONDS
         ).connection_pool
         self._reset()
@@ -42,7 +91,7 @@ class Line:
         self._connection: Any = None
         self._unsent: deque[Arguments] = deque(maxlen=_MOST_UNSENT)
         self._unread: deque[Arguments] = deque()
-        self._trouble = str(failure(self._service, "it has not been reached yet"))
+        self._trouble = str(server_error(self._service, "it has not been reached yet"))
         self._connected_at = self._paused_until = self._pause = 0.0
         self._slow_answers = 0
 
@@ -86,7 +135,7 @@ class Line:
         connection = self._pool.connection_class(**self._pool.connection_kwargs)
         began = monotonic()
         try:
-            with explained(self._service):
+            with as_ledger_errors(self._service):
                 connection.send_command("SCRIPT", "LOAD", self._script)
                 script = connection.read_response()
                 connection.send_command("INFO", "server")
@@ -144,7 +193,7 @@ class Line:
     def _hang_up(self, cause: object, has_stalled: bool) -> None:
         self._connection.disconnect()
         self._connection, self._slow_answers = None, 0
-        self._trouble = str(failure(self._service, cause))
+        self._trouble = str(server_error(self._service, cause))
         self._unsent.extendleft(reversed(self._unread))
         self._unread.clear()
         if has_stalled:

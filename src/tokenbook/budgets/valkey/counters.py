@@ -10,12 +10,22 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenbook.budgets.claims import Claim, Hold, Progress, Shortfall, shortfall, value_of
-from tokenbook.budgets.valkey.client import client_of, explained
-from tokenbook.budgets.valkey.connection import Line
-from tokenbook.budgets.valkey.lease import take_lease
-from tokenbook.config.budget import Budget
-from tokenbook.config.service_url import Service
+from tokenbook.budgets.claims import (
+    Claim,
+    Hold,
+    Shortfall,
+    SyncState,
+    allowance_value,
+    find_shortfall,
+)
+from tokenbook.budgets.valkey.connection import (
+    ScriptConnection,
+    as_ledger_errors,
+    make_client,
+    take_lease,
+)
+from tokenbook.config.sections import Budget
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import HOUR_MS
 
@@ -58,9 +68,9 @@ class ValkeyCounters:
 
     are_in_use = True
 
-    def __init__(self, service: Service, is_tended: bool) -> None:
-        self._service, self._client = service, client_of(service)
-        self._line = Line(service, _SCRIPT, (_FIGURES, _HOLDS), is_tended)
+    def __init__(self, service: ServiceUrl, is_tended: bool) -> None:
+        self._service, self._client = service, make_client(service)
+        self._line = ScriptConnection(service, _SCRIPT, (_FIGURES, _HOLDS), is_tended)
         self._script = self._client.register_script(_SCRIPT)
         self._run_id = ""
 
@@ -84,7 +94,9 @@ class ValkeyCounters:
             return None
         if figures == "uncounted":
             raise LedgerError("The spend so far is being counted again from the ledger.")
-        found = (shortfall(c, hold, *map(int, f)) for c, f in zip(claims, figures, strict=True))
+        found = (
+            find_shortfall(c, hold, *map(int, f)) for c, f in zip(claims, figures, strict=True)
+        )
         return min(filter(None, found), key=lambda short: short.reason == "busy")
 
     def settle(self, call_id: str, nanos: int) -> None:
@@ -94,13 +106,13 @@ class ValkeyCounters:
         for some in _in_steps(call_ids):
             self._do("write off", *some)
 
-    def progress(self) -> Progress:
+    def progress(self) -> SyncState:
         self._line.tend()
-        with explained(self._service):
+        with as_ledger_errors(self._service):
             asked = self._client.pipeline(transaction=False).info("server")
             server, (mark, run_id, json) = asked.hmget(_FIGURES, "mark", "run", "json").execute()
         self._run_id = str(server["run_id"])
-        found = msgspec.json.decode(json, type=Progress) if run_id == self._run_id else Progress()
+        found = msgspec.json.decode(json, type=SyncState) if run_id == self._run_id else SyncState()
         return msgspec.structs.replace(found, mark=mark)
 
     def calls(self) -> dict[str, int]:
@@ -115,27 +127,27 @@ class ValkeyCounters:
 
     def want(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         own = map(msgspec.json.encode, budgets)
-        with explained(self._service):
+        with as_ledger_errors(self._service):
             found = self._client.eval(_WANT, 1, _WANTED, HEARD_SECONDS, *own)
         return [msgspec.json.decode(json, type=Budget) for json in found]
 
     def answer_roll_call(self, home: str, has_stored_all: bool) -> bool:
         name, answer = f"tokenbook:roll:{self._run_id}", (home, int(has_stored_all))
-        with explained(self._service):
+        with as_ledger_errors(self._service):
             return not self._client.eval(_ROLL_CALL, 1, name, HEARD_SECONDS, *answer)
 
     def lead(self) -> bool:
-        with explained(self._service):
+        with as_ledger_errors(self._service):
             return take_lease(self._client, "follower", self, LEASE_MS)
 
     def resign(self) -> None:
-        with suppress(LedgerError), explained(self._service):  # It lapses by itself.
+        with suppress(LedgerError), as_ledger_errors(self._service):  # It lapses by itself.
             take_lease(self._client, "follower", self, 0)
 
     def follow(
         self,
-        before: Progress,
-        after: Progress,
+        before: SyncState,
+        after: SyncState,
         kept_scope_ids: Collection[str],
         spend: Mapping[str, tuple[int, int | None]],
         ended: Collection[str],
@@ -171,8 +183,8 @@ class ValkeyCounters:
 
     def purge(self, is_unwanted: Callable[[str], bool]) -> None:
         keys = (field[2:] for field in self._scan(_FIGURES, "e:*"))
-        self._forget((key for key in keys if is_unwanted(value_of(key))), None)
-        with explained(self._service):
+        self._forget((key for key in keys if is_unwanted(allowance_value(key))), None)
+        with as_ledger_errors(self._service):
             self._client.hset(_FIGURES, "mark", os.urandom(8).hex())
 
     def _forget(self, keys: Iterable[str], before_ms: int | None) -> None:
@@ -182,9 +194,9 @@ class ValkeyCounters:
             self._do("trim", *some)
 
     def _scan(self, name: str, pattern: str | None = None) -> dict[str, str]:
-        with explained(self._service):
+        with as_ledger_errors(self._service):
             return dict(self._client.hscan_iter(name, pattern, STEP))
 
     def _do(self, *arguments: str | bytes) -> Any:
-        with explained(self._service):
+        with as_ledger_errors(self._service):
             return self._script((_FIGURES, _HOLDS), (self._run_id, *arguments))

@@ -13,7 +13,7 @@ from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags, tags_from
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import call_time_ms
+from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.counts import MAX_COUNT
@@ -140,7 +140,7 @@ def has_counts(text: bytes) -> bool:
 
 
 def logged_time(timestamp: object) -> int:
-    time_ms = call_time_ms(timestamp)
+    time_ms = parse_call_time_ms(timestamp)
     if time_ms is None:
         raise InputError("the call has no `timestamp` with a time zone")
     return time_ms

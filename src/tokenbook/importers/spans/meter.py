@@ -14,7 +14,7 @@ from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import DAY_MS, call_time_ms, now_ms
+from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import Provider, identify_host, provider_named
 from tokenbook.wire.format import ResponseContext
@@ -77,7 +77,7 @@ class SpanMeter:
         provider, region = self._provider(said)
         asked = Request(text(said, named.ASKED_MODEL), service_tier=text(said, named.ASKED_TIER))
         capture = ResponseMeter(book, provider, Endpoint(api, "", None), asked)
-        time_ms = call_time_ms(span.start_ns // 10**6)
+        time_ms = parse_call_time_ms(span.start_ns // 10**6)
         name = digest(f"{span.trace_id} {span.span_id}".encode())
         resends = number(said, named.RESENDS)
         start = capture.start_record(

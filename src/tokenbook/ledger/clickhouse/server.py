@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tokenbook.config.service_url import Service
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger.database import migrations_beside
 from tokenbook.model.errors import LedgerError
 
@@ -73,7 +73,7 @@ def _new_pool() -> "PoolManager":
 
 
 class Server:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: ServiceUrl) -> None:
         service.require_client()
         self.service = service
         self._column_types: dict[str, Any] = {}

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 
 from tokenbook.ledger.sql import PER_CALL, WEIGHT, Statement
-from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 # FINAL leaves only each row's highest version, whether or not its parts have been merged.
@@ -67,7 +67,9 @@ class ClickHouseStatement(Statement):
 
     def group(self, dimension: str) -> tuple[str, str]:
         column = self.column(dimension)
-        if dimension in PERIODS:  # So that a label is made for each group, not for each row.
+        if (
+            dimension in PERIOD_DIMENSIONS
+        ):  # So that a label is made for each group, not for each row.
             return column, self._period_start(dimension)
         label = column if dimension in _NUMBERS else f"nullif({column}, '')"
         return label, label

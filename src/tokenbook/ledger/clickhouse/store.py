@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from tokenbook.config.home import make_private_folder
-from tokenbook.config.service_url import Service
+from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger import location
 from tokenbook.ledger.bookmarks import forget_bookmarks
 from tokenbook.ledger.clickhouse import integrity, replacement
@@ -31,7 +31,7 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.bills import Bill
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
-from tokenbook.model.periods import zone_named
+from tokenbook.model.periods import load_zone
 
 _RECORDS = msgspec.json.Decoder(tuple[Call, ...])
 _REPAIRED_AT_ONCE = 50_000
@@ -41,7 +41,7 @@ class ClickHouseStore(ClickHouseReader, Store):
     is_shared = True
     _ROW_COLUMNS = f"{COLUMNS}, records"
 
-    def __init__(self, home: Path, service: Service, price: Pricer) -> None:
+    def __init__(self, home: Path, service: ServiceUrl, price: Pricer) -> None:
         super().__init__(price)
         self._home, self._zone = home, "UTC"
         self._unchecked_server = Server(service)
@@ -75,7 +75,7 @@ class ClickHouseStore(ClickHouseReader, Store):
 
     @property
     def zone(self) -> tzinfo:
-        return zone_named(self._zone)
+        return load_zone(self._zone)
 
     def keep_rollups_in(self, zone: str) -> None:
         self._zone = zone

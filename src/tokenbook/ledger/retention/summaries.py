@@ -11,8 +11,14 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenbook.ledger.retention.tombstones import marks_of, packed
 from tokenbook.model.bills import SKEW_MS, UNTIMED_MS, billing_day
-from tokenbook.model.call import FIRST_RESULT, TOKEN_FIELDS, Call, Charge
-from tokenbook.model.dimensions import FIELDS, TAG_PREFIX
+from tokenbook.model.call import (
+    FIELD_DIMENSIONS,
+    FIRST_RESULT,
+    TAG_PREFIX,
+    TOKEN_FIELDS,
+    Call,
+    Charge,
+)
 from tokenbook.model.merge import Row
 from tokenbook.model.periods import HOUR_MS, SLOT_MS, now_ms
 from tokenbook.model.usage import SETTLED
@@ -25,7 +31,15 @@ MOST_CALLS = 2000
 # The prompt sizes at which the price of a provider's, account's and API's model has ever changed.
 Thresholds = Callable[[str, str, str, str], Iterable[int]]
 
-_KEPT = (*FIELDS, "asked_model", "region", "completion_window", "mode", "cost_note", "retold")
+_KEPT = (
+    *FIELD_DIMENSIONS,
+    "asked_model",
+    "region",
+    "completion_window",
+    "mode",
+    "cost_note",
+    "retold",
+)
 _SUMMED = (*TOKEN_FIELDS, "latency_ms", "first_token_ms", "cost_nanos", "list_nanos")
 _kept, _summed = attrgetter(*_KEPT), attrgetter(*_SUMMED)
 _rivals = attrgetter("provider", "account", "model", "billing", "usage_status")

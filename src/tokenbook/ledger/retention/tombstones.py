@@ -10,7 +10,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from tokenbook.model.call import Call
-from tokenbook.model.merge import UNIQUE_ID_LENGTH, Row, counts_of
+from tokenbook.model.merge import UNIQUE_ID_LENGTH, Row, usage_counts
 from tokenbook.model.periods import DAY_MS
 
 Mark = tuple[int, int]
@@ -42,7 +42,7 @@ def user_hash(name: str) -> int:
 
 def _reply_detail(record: Call) -> int:
     is_sure = record.usage_status == "final" and not record.retold
-    counts = 2 + _hash(counts_of(record)) % (_A_DAY - 2) if is_sure else _ANY_COUNTS
+    counts = 2 + _hash(usage_counts(record)) % (_A_DAY - 2) if is_sure else _ANY_COUNTS
     is_short = len(record.response_id or "") < UNIQUE_ID_LENGTH
     return record.time_ms // DAY_MS * _A_DAY * is_short + counts
 

@@ -30,8 +30,7 @@ from tokenbook.ledger.sqlite.statement import (
     add_functions,
     snapshot,
 )
-from tokenbook.model.call import Call
-from tokenbook.model.dimensions import FIELDS
+from tokenbook.model.call import FIELD_DIMENSIONS, Call
 
 if TYPE_CHECKING:
     from tokenbook.ledger.sqlite.columns import Columns
@@ -167,7 +166,7 @@ class SqliteReader(Reader):
         return slots.hour_marks(self.db, start_ms, end_ms)
 
     def summarize(self) -> None:
-        self._columns.build([*FIELDS, "asked_model"])
+        self._columns.build([*FIELD_DIMENSIONS, "asked_model"])
 
     def faults(self) -> list[str]:
         with self.reading():

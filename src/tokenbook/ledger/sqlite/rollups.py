@@ -12,7 +12,7 @@ from tokenbook.ledger.query import TOTALS, Query
 from tokenbook.ledger.sql import COUNTED
 from tokenbook.ledger.sqlite.statement import MEASURES, SqliteStatement, period_label
 from tokenbook.model.call import BILLED, Call
-from tokenbook.model.periods import SLOT_MS, days_of, from_ms, now_ms, zone_named
+from tokenbook.model.periods import SLOT_MS, from_ms, load_zone, now_ms, period_days
 from tokenbook.model.usage import CostStatus
 
 # fmt: off
@@ -73,7 +73,9 @@ def lines_for(table: str, query: Query) -> str:
     """What to select from. For users, whole months stand in for their days."""
     if table == SMALLEST or not query.dimensions.isdisjoint(("day", "week")):
         return table
-    start = days_of("month", query.since - timedelta(1))[1] + timedelta(1) if query.since else ""
+    start = (
+        period_days("month", query.since - timedelta(1))[1] + timedelta(1) if query.since else ""
+    )
     end = (query.until + timedelta(1)).replace(day=1) if query.until else date.max
     lines = f"SELECT {', '.join([*DAILY[table], *MEASURES])} FROM"
     rest = f"max('{start}', min('{end}', (SELECT open_day FROM rollup_zone)))"
@@ -179,8 +181,8 @@ def days_with_rows(connection: sqlite3.Connection, zone: str) -> Iterator[dict[s
     end_ms = 0
     sql = "SELECT min(time_ms) FROM call_rows WHERE time_ms >= ?"
     while (time_ms := connection.execute(sql, (end_ms,)).fetchone()[0]) is not None:
-        day = from_ms(time_ms).astimezone(zone_named(zone)).date()
-        start_ms, end_ms = Query(since=day, until=day, zone=zone_named(zone)).span_ms
+        day = from_ms(time_ms).astimezone(load_zone(zone)).date()
+        start_ms, end_ms = Query(since=day, until=day, zone=load_zone(zone)).span_ms
         yield {"day": str(day), "start": start_ms, "end": end_ms}
 
 

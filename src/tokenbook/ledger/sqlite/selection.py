@@ -11,7 +11,7 @@ from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.sqlite.column_cache import Numbers
 from tokenbook.ledger.sqlite.column_source import TIME
 from tokenbook.ledger.sqlite.frame import Frame
-from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import LedgerError
 
 # Up to this many possible keys, a table of them all is quicker than a sort.
@@ -21,7 +21,7 @@ _FEW_VALUES = 32
 
 
 def columns_for(query: Query, more: Iterable[str]) -> set[str]:
-    return {TIME, *more, *query.dimensions.difference(PERIODS)}
+    return {TIME, *more, *query.dimensions.difference(PERIOD_DIMENSIONS)}
 
 
 def numbered(keys: Numbers) -> tuple[Numbers, Numbers]:
@@ -99,12 +99,14 @@ class Selection:
 
     def _whole(self, name: str) -> Numbers:
         return (
-            self.frame.periods(name, self._zone)[0] if name in PERIODS else self.frame.column(name)
+            self.frame.periods(name, self._zone)[0]
+            if name in PERIOD_DIMENSIONS
+            else self.frame.column(name)
         )
 
     def _meet(self, condition: Filter) -> Numbers:
         name, values = condition.dimension, condition.values
-        if name in PERIODS:
+        if name in PERIOD_DIMENSIONS:
             codes = self.frame.periods(name, self._zone)[1]
             wanted = [codes[value] for value in values if value in codes]
         else:
@@ -121,7 +123,7 @@ class Selection:
         return ~meets if condition.exclude else meets
 
     def words(self, name: str, codes: Numbers) -> list[Any]:
-        if name not in PERIODS:
+        if name not in PERIOD_DIMENSIONS:
             return self.frame.cache.words(name, codes.tolist())
         return list(map(list(self.frame.periods(name, self._zone)[1]).__getitem__, codes.tolist()))
 

@@ -10,7 +10,7 @@ from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import json_list
 from tokenbook.ledger.sql import PER_CALL, Statement
 from tokenbook.model.call import Charge
-from tokenbook.model.periods import SLOT_MS, days_of, from_ms, zone_named
+from tokenbook.model.periods import SLOT_MS, from_ms, load_zone, period_days
 
 MEASURES = {name: f"sum({value})" for name, value in PER_CALL.items()}
 IN_LIST = "IN (SELECT value FROM json_each(:value))"
@@ -34,7 +34,7 @@ def add_functions(connection: sqlite3.Connection) -> None:
 
 @lru_cache(maxsize=2**16)
 def _local_hour(slot: int, zone_name: str) -> str:
-    return from_ms(slot * SLOT_MS).astimezone(zone_named(zone_name)).isoformat(" ")[:13] + ":00"
+    return from_ms(slot * SLOT_MS).astimezone(load_zone(zone_name)).isoformat(" ")[:13] + ":00"
 
 
 @lru_cache(maxsize=2**16)
@@ -42,7 +42,7 @@ def period_label(period: str, slot: int, zone_name: str) -> str:
     """What `Statement.column` gives for the period."""
     hour = _local_hour(slot, zone_name)
     if period == "week":
-        return str(days_of(period, date.fromisoformat(hour[:10]))[0])
+        return str(period_days(period, date.fromisoformat(hour[:10]))[0])
     return hour[: {"month": 7, "day": 10}.get(period)]
 
 

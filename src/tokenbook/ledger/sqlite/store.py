@@ -25,7 +25,7 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.bills import Bill
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
-from tokenbook.model.periods import zone_named
+from tokenbook.model.periods import load_zone
 
 _RECORD = msgspec.json.Decoder(Call)
 _REPRICE = ", ".join(Reprice.__struct_fields__)
@@ -60,7 +60,7 @@ class SqliteStore(SqliteReader, Store):
 
     @property
     def zone(self) -> tzinfo:
-        return zone_named(rollups.zone_name(self.db))
+        return load_zone(rollups.zone_name(self.db))
 
     def follow_file(self) -> None:
         if not (self._path.exists() and os.path.samestat(self._path.stat(), self._opened_as)):

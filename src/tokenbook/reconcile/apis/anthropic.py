@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.bills import Bill, BillLine
-from tokenbook.model.periods import DAY_MS, HOUR_MS, call_time_ms, from_ms, to_ms
+from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, parse_call_time_ms, to_ms
 from tokenbook.reconcile.apis.client import Client, Item, Page
 from tokenbook.reconcile.apis.order import (
     FetchFailed,
@@ -172,7 +172,7 @@ class _Reports:
             start, end = (f"{from_ms(edge):%Y-%m-%dT%H:%M:%SZ}" for edge in window)
             query = {"starting_at": start, "ending_at": end, "group_by[]": by, **self._fixed}
             for page in self._client.pages(f"/v1/organizations/{report}", query, shape):
-                refreshed_ms = call_time_ms(page.data_refreshed_at)
+                refreshed_ms = parse_call_time_ms(page.data_refreshed_at)
                 if refreshed_ms:
                     self.refreshed_ms.append(refreshed_ms)
                 for row in page.data:

@@ -9,7 +9,14 @@ from typing import Literal
 import msgspec
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import NO_PROJECT, Bill, BillLine, billing_period, is_covered, open_from
+from tokenbook.model.bills import (
+    NO_PROJECT,
+    Bill,
+    BillLine,
+    billing_period,
+    covers_project,
+    first_unfinished_ms,
+)
 from tokenbook.model.errors import TokenbookError
 from tokenbook.model.money import to_nanos, usd_text
 from tokenbook.model.periods import DAY_MS
@@ -48,7 +55,7 @@ class Order(msgspec.Struct, frozen=True):
             yield window_ms, min(window_ms + days * DAY_MS, end_ms)
 
     def covers(self, project: str | None) -> bool:
-        return is_covered(project, self.account.settings.projects, self.other_projects)
+        return covers_project(project, self.account.settings.projects, self.other_projects)
 
     def bill(
         self,
@@ -78,7 +85,7 @@ class Order(msgspec.Struct, frozen=True):
             end_ms=end_ms,
             lines=tuple(sorted(kept, key=lambda line: line.start_ms)),
             obtained_ms=self.asked_ms,
-            open_from_ms=open_from(provider, settled_ms, start_ms, end_ms),
+            open_from_ms=first_unfinished_ms(provider, settled_ms, start_ms, end_ms),
             notes=(*notes, *self.left_out_note("not this account's usage", left_out)),
         )
 

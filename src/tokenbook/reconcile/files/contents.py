@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import NO_PROJECT, is_covered
+from tokenbook.model.bills import NO_PROJECT, covers_project
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD
 from tokenbook.reconcile.entries import Entry, span_ms
@@ -48,7 +48,7 @@ def covered(
         return [True] * len(projects), [note]
     # A project is claimed by its id or by its name.
     keeps = [
-        (any if own else all)(is_covered(name.casefold(), own, taken) for name in names or [""])
+        (any if own else all)(covers_project(name.casefold(), own, taken) for name in names or [""])
         for names in projects
     ]
     others = {(n or [NO_PROJECT])[-1] for n, keep in zip(projects, keeps, strict=True) if not keep}

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import cache
 
 from tokenbook.config.settings import Account
-from tokenbook.model.periods import DAY_MS, call_time_ms, from_ms
+from tokenbook.model.periods import DAY_MS, from_ms, parse_call_time_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.counts import openai_counts
 from tokenbook.reconcile.entries import Entry
@@ -123,7 +123,7 @@ def _times_ms(table: Table, rows: Sequence[Row], column: int) -> list[int]:
     for row, seconds in zip(rows, table.counts(rows, column), strict=True):
         # A narrow column is saved as 1.8E+09.
         is_rounded = "e" in row.at(column).lower() and len(row.at(column)) < 14
-        if is_rounded or (time_ms := call_time_ms(seconds)) is None:
+        if is_rounded or (time_ms := parse_call_time_ms(seconds)) is None:
             problem = f"{row.at(column)!r} is not an exact Unix time. Use the file as exported."
             raise table.error(row, problem, column)
         times.append(time_ms)

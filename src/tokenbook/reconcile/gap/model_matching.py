@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import msgspec
 
 from tokenbook.model.bills import BillLine
-from tokenbook.model.model_names import undated
+from tokenbook.model.model_names import undated_name
 from tokenbook.pricing.kinds import BILLED_AS
 from tokenbook.providers.registry import PROVIDERS
 
@@ -71,7 +71,7 @@ class Families:
         name = model.lower().rpartition("models/")[2]
         name = self._aliases.get(name, name)
         provider, _, rest = name.partition("/")
-        stem = undated(rest if rest and provider in PROVIDERS else name)
+        stem = undated_name(rest if rest and provider in PROVIDERS else name)
         return re.sub(r"-(preview|query|passage)$|[\W_]", "", stem)
 
     def pair_strangers(

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenbook.config.settings import BillSettings
-from tokenbook.model.bills import Category, billing_zone
+from tokenbook.model.bills import BillCategory, billing_zone
 from tokenbook.model.money import usd_text
 from tokenbook.reconcile.gap.causes import CAUSES, Cause
 
@@ -28,7 +28,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
 
     since: date
     until: date
-    category: Category = "usage"
+    category: BillCategory = "usage"
     item: str | None = None
     model: str | None = None
     kind: str | None = None

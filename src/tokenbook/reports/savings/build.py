@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query, Totals
 from tokenbook.ledger.store import Store
-from tokenbook.model.dimensions import PERIODS
+from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import from_ms
 from tokenbook.pricing.book import PriceBook
@@ -26,7 +26,7 @@ _PRUNED_NOTE = "Some calls of this period are pruned. No saving can be found in 
 def build_savings(
     store: Store, prices: PriceBook, query: Query, cache_folder: Path, now_ms: int
 ) -> Savings:
-    if periods := query.dimensions.intersection(PERIODS).difference(query.by):
+    if periods := query.dimensions.intersection(PERIOD_DIMENSIONS).difference(query.by):
         raise InputError(
             f"A month cannot be scaled from a condition on the {min(periods)}. "
             "Choose the days with --since and --until."

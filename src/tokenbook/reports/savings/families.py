@@ -2,7 +2,7 @@
 
 import re
 
-from tokenbook.model.model_names import undated
+from tokenbook.model.model_names import undated_name
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import own_entries
 from tokenbook.providers.registry import provider_named
@@ -31,7 +31,7 @@ def smaller_models(prices: PriceBook, provider: str, model: str) -> list[str]:
     names = {listing.model for table in tables for listing in prices.catalog.listings(table)}
     names |= {e.model for e in (*own_entries(), *prices.settings.prices) if e.provider == provider}
     for pattern, sizes in _FAMILIES:
-        own = pattern.fullmatch(undated(model.lower()))
+        own = pattern.fullmatch(undated_name(model.lower()))
         if own and own["size"] in sizes[:-1]:
             size, version = sizes[sizes.index(own["size"]) + 1], own["version"]
             matches = filter(None, map(pattern.fullmatch, names))

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from tokenbook.metering.conversation import SocketCalls
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 from tokenbook.sdk.diagnostics import log_error
 from tokenbook.sdk.outgoing import recognise
 from tokenbook.sdk.patches import Method, Patches
@@ -58,7 +58,7 @@ def hook(client: ModuleType, patches: Patches) -> None:
         if socket := vars(protocol).get("_tokenbook_socket"):
             try:
                 getattr(socket, event)(*details)
-            except Denied:
+            except Rejection:
                 raise  # The library closes the connection, and gives this as the cause.
             except Exception as error:
                 log_error(error)

@@ -12,13 +12,13 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.budgets.refusals import EXCEEDED, UNPRICED
-from tokenbook.config.settings_file import load_settings
+from tokenbook.budgets.rejections import EXCEEDED, UNPRICED
+from tokenbook.config.loading import load_settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.metering.own_proxies import announced
 from tokenbook.metering.tags import Tags, tags_from
-from tokenbook.model.dimensions import TAG_PREFIX
+from tokenbook.model.call import TAG_PREFIX
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.proxy.listening import listen
 from tokenbook.proxy.serving import new_loop, serving

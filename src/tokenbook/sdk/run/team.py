@@ -9,7 +9,7 @@ from tokenbook.config.settings import Settings
 from tokenbook.metering.tags import Tags
 from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
-from tokenbook.remote.server import Server
+from tokenbook.remote.server import RemoteServer
 from tokenbook.sdk.process import Bookkeeper
 from tokenbook.sdk.scope_cost import Spent
 from tokenbook.sdk.team_books import TeamBooks
@@ -18,7 +18,7 @@ from tokenbook.sdk.team_books import TeamBooks
 @asynccontextmanager
 async def serving_for_team(
     home: Path,
-    server: Server,
+    server: RemoteServer,
     settings: Settings,
     listener: socket.socket,
     tags: Tags,

@@ -14,7 +14,7 @@ from tokenbook.alerts.state import alert_history
 from tokenbook.budgets import scope as counted
 from tokenbook.budgets.status import BudgetStatus, burn_down
 from tokenbook.model.money import usd
-from tokenbook.model.periods import from_ms, now_ms, zone_named
+from tokenbook.model.periods import from_ms, load_zone, now_ms
 from tokenbook.render.budget_table import terms, used_percent
 from tokenbook.render.currency import Currency
 from tokenbook.reports.budget_calls import counted_calls
@@ -101,7 +101,7 @@ def budget_of(
     books: AppContext, standing: BudgetStatus, most: int, with_days: bool = False
 ) -> Budget:
     budget, zone, shown = standing.budget, books.prices.settings.zone, standing.allowances[:most]
-    rule = counted.Scope(budget, zone)
+    rule = counted.BudgetScope(budget, zone)
     query = counted_calls(books.store, rule, standing)
 
     def link(value: str | None, until: date | None) -> str | None:
@@ -186,5 +186,5 @@ def _chart(budget: Budget, today: date, money: Currency) -> charts.Plot | None:
 def page(request: Request, asked: Annotated[Asked, Query()]) -> Response:
     found, money = budgets(request, asked), currency_of(request)
     plots = {budget.name: _chart(budget, found.today, money) for budget in found.budgets}
-    shown = {"plots": plots, "zone": zone_named(found.timezone), "most": MOST}
+    shown = {"plots": plots, "zone": load_zone(found.timezone), "most": MOST}
     return render(request, "budgets", asked=asked, found=found, **shown)

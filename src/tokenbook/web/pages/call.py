@@ -7,8 +7,8 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.model.periods import from_ms, zone_named
-from tokenbook.model.transcript import Kind, Transcript
+from tokenbook.model.periods import from_ms, load_zone
+from tokenbook.model.transcript import Transcript, TurnKind
 from tokenbook.model.usage import unit_of
 from tokenbook.services.bodies import stored_transcript
 from tokenbook.web.books import books_for
@@ -44,7 +44,7 @@ class Repricing(Answer):
 class Turn(Answer):
     heading: str
     role: str
-    kind: Kind
+    kind: TurnKind
     name: str | None
     text: str
 
@@ -92,7 +92,7 @@ def call(request: Request, identifier: str, asked: Annotated[Asked, Query()]) ->
                 for change in books.store.cost_changes(one.id)
             ],
             transcript=_conversation(stored_transcript(books, one)),
-            timezone=str(zone_named(asked.tz or books.prices.settings.timezone)),
+            timezone=str(load_zone(asked.tz or books.prices.settings.timezone)),
         )
 
 
@@ -104,7 +104,7 @@ def page(request: Request, identifier: str, asked: Annotated[Asked, Query()]) ->
         "call",
         section="calls",
         found=found,
-        zone=zone_named(found.timezone),
+        zone=load_zone(found.timezone),
         raw_usage=found.raw_usage_json and msgspec.json.format(found.raw_usage_json, indent=2),
         unit_of=unit_of,
         calls_with=lambda name, value: address(

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from tokenbook.ledger.query import Timings
-from tokenbook.model.dimensions import PERIODS, dimension_named
+from tokenbook.model.call import PERIOD_DIMENSIONS, parse_dimension
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.render.csv_table import write_csv
 from tokenbook.render.report_table import flat_table
@@ -44,8 +44,10 @@ class Asked(Selection):
                 f"{self.measure!r} is not a measure. {suggest(self.measure, MEASURES)}"
             )
         given = filter(None, (self.by or "day", "model" if self.split is None else self.split))
-        names = sorted(dict.fromkeys(map(dimension_named, given)), key=lambda n: n not in PERIODS)
-        if names[1:] and names[1] in PERIODS:
+        names = sorted(
+            dict.fromkeys(map(parse_dimension, given)), key=lambda n: n not in PERIOD_DIMENSIONS
+        )
+        if names[1:] and names[1] in PERIOD_DIMENSIONS:
             raise InputError(f"{names[0]} and {names[1]} are both periods. Keep one of them.")
         return tuple(names)
 
@@ -136,7 +138,7 @@ def explore_csv(request: Request, asked: Annotated[Asked, Query()]) -> Response:
 @router.get("/explore", include_in_schema=False)
 def page(request: Request, asked: Annotated[Asked, Query()]) -> Response:
     found, measure, chart = explore(request, asked), MEASURES[asked.measure], None
-    if found.by in PERIODS:
+    if found.by in PERIOD_DIMENSIONS:
         money = currency_of(request)
         chart = plot((found.by, found.split), found.rows, found.cells, measure, money)
     shown = {"measure": measure, "measures": MEASURES, "chart": chart}

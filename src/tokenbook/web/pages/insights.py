@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from tokenbook.model.periods import zone_named
+from tokenbook.model.periods import load_zone
 from tokenbook.reports.explain_periods import compared
 from tokenbook.reports.savings.result import HEADINGS
 from tokenbook.web.books import books_for
@@ -50,6 +50,6 @@ def page(request: Request, asked: Annotated[Asked, Query()]) -> Response:
     shown = {
         "headings": HEADINGS,
         "tokens": MEASURES["tokens"].read,
-        "zone": zone_named(found.timezone),
+        "zone": load_zone(found.timezone),
     }
     return render(request, "insights", asked=asked, found=found, **shown)

@@ -5,7 +5,7 @@ import secrets
 from time import monotonic
 from typing import TypeVar
 
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 
 SESSION_SECONDS = 24 * 3600
 GUESSES, GUESS_SECONDS = 10, 60
@@ -50,7 +50,7 @@ class Guesses:
             and (wait := math.ceil(times[0] + GUESS_SECONDS - monotonic())) > 0
         ):
             message = f"too many wrong keys. Try again in {wait} seconds."
-            raise Denied(429, "too_many_guesses", message, wait)
+            raise Rejection(429, "too_many_guesses", message, wait)
 
     def note_wrong(self, address: str) -> None:
         times = [*self._wrong_at.get(address, []), monotonic()]

@@ -8,9 +8,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tokenbook.keys.key import Key
-from tokenbook.keys.keyring import Keyring
-from tokenbook.model.errors import Denied
+from tokenbook.keys.key import VirtualKey
+from tokenbook.keys.store import Keyring
+from tokenbook.model.errors import Rejection
 from tokenbook.web.rendering import templates
 from tokenbook.web.server.guards import STATIC
 from tokenbook.web.server.sessions import SESSION_SECONDS, Guesses, Sessions
@@ -50,7 +50,7 @@ class SignIn:
             return self._sign_out(request)
         try:
             self._admit(request)
-        except Denied as denial:
+        except Rejection as denial:
             if path.startswith("/api/") or "text/html" not in request.headers.get("accept", ""):
                 return JSONResponse({"error": _sentence(denial)}, denial.status, _advice(denial))
             wanted = request.scope["raw_path"] + b"?" + request.scope["query_string"]
@@ -65,19 +65,19 @@ class SignIn:
         elif scheme.lower() == "bearer":
             self._check(request, secret)
         else:
-            raise Denied(
+            raise Rejection(
                 401,
                 _NO_KEY,
                 "this needs the header `Authorization: Bearer KEY`. "
                 "Make a key with `tokenbook keys create NAME --dashboard`.",
             )
 
-    def _check(self, request: Request, secret: str) -> Key:
+    def _check(self, request: Request, secret: str) -> VirtualKey:
         address = request.client.host if request.client else ""
         self._guesses.check(address)
         try:
             return self._keyring.check(secret.strip(), "dashboard")
-        except Denied as denial:
+        except Rejection as denial:
             if denial.status == 401:
                 self._guesses.note_wrong(address)
             raise
@@ -88,7 +88,7 @@ class SignIn:
             fields = await _read_form(request)
             wanted = fields.get("next", wanted)
             key = self._check(request, fields.get("key", ""))
-        except Denied as denial:
+        except Rejection as denial:
             return _form(request, denial, wanted)
         self._sessions.end(self._token(request))
         response = RedirectResponse(wanted if _is_own_path(wanted) else "/", 303)
@@ -121,7 +121,7 @@ class SignIn:
 
 
 async def _read_form(request: Request) -> dict[str, str]:
-    too_large = Denied(413, "form_too_large", f"the form is over {MAX_FORM_BYTES:,} bytes.")
+    too_large = Rejection(413, "form_too_large", f"the form is over {MAX_FORM_BYTES:,} bytes.")
     if int(request.headers.get("content-length", 0)) > MAX_FORM_BYTES:
         raise too_large
     body = b""
@@ -131,22 +131,22 @@ async def _read_form(request: Request) -> dict[str, str]:
                 if len(body := body + chunk) > MAX_FORM_BYTES:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
-        raise Denied(408, "form_unfinished", "the form did not arrive whole.") from None
+        raise Rejection(408, "form_unfinished", "the form did not arrive whole.") from None
     return dict(parse_qsl(body.decode("latin-1")))
 
 
-def _form(request: Request, denial: Denied, wanted: str) -> Response:
+def _form(request: Request, denial: Rejection, wanted: str) -> Response:
     context = {"next": wanted, "problem": None if denial.code == _NO_KEY else _sentence(denial)}
     return templates.TemplateResponse(
         request, "sign_in.html", context, denial.status, _advice(denial)
     )
 
 
-def _sentence(denial: Denied) -> str:
+def _sentence(denial: Rejection) -> str:
     return str(denial)[:1].upper() + str(denial)[1:]
 
 
-def _advice(denial: Denied) -> dict[str, str]:
+def _advice(denial: Rejection) -> dict[str, str]:
     if denial.retry_seconds:
         return {"retry-after": str(denial.retry_seconds)}
     return {"www-authenticate": 'Bearer realm="tokenbook"'} if denial.status == 401 else {}

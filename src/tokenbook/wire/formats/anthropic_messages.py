@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
 from tokenbook.wire.decoding import ABSENT, decode
 from tokenbook.wire.format import Format, ResponseContext
@@ -102,7 +102,9 @@ def _part_usage(part: _Part, billed: bool) -> Usage:
     )
     if billed:
         return usage
-    return replace(usage, items=(Item("input_refused", usage.input_tokens or 0, 0, part.model),))
+    return replace(
+        usage, items=(UsageItem("input_refused", usage.input_tokens or 0, 0, part.model),)
+    )
 
 
 class Messages(Format):
@@ -195,7 +197,7 @@ class Messages(Format):
                 f"{thinking} thinking tokens cannot be part of {usage.output_tokens} output tokens"
             )
         searches = (counts.server_tool_use or _NO_DETAILS).web_search_requests
-        fees = (Item("web_search", searches),) if searches else ()
+        fees = (UsageItem("web_search", searches),) if searches else ()
         if b'"redeemed"' in bytes(counts.fallback_credit):
             usage = replace(usage, assumption="the counts are taken to reflect the fallback credit")
         return replace(usage, items=usage.items + fees, reasoning_tokens=thinking)

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.wire.counts import Count, Seconds, check_total, token_usage, whole_seconds
 
@@ -82,7 +82,7 @@ def chat_usage(raw_usage: bytes, provider: str) -> Usage:
         assumption=assumption,
     )
     if counts.prompt_audio_seconds and provider == "mistral":  # It bills audio by time.
-        by_time = Item("audio", whole_seconds(counts.prompt_audio_seconds))
+        by_time = UsageItem("audio", whole_seconds(counts.prompt_audio_seconds))
         return replace(usage, items=(*(i for i in usage.items if i.kind != "input_audio"), by_time))
     return usage
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts
 from tokenbook.wire.decoding import ABSENT, decode, present
 from tokenbook.wire.format import Format
@@ -48,8 +48,8 @@ _JOB = msgspec.json.Decoder(_Job)
 _PAGES = msgspec.json.Decoder(_Pages, strict=False)
 
 
-def _items(by_kind: dict[str, int]) -> tuple[Item, ...]:
-    return tuple(Item(kind, count) for kind, count in by_kind.items() if count)
+def _items(by_kind: dict[str, int]) -> tuple[UsageItem, ...]:
+    return tuple(UsageItem(kind, count) for kind, count in by_kind.items() if count)
 
 
 class Documents(Format):

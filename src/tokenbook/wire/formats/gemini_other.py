@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.periods import call_time_ms
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.periods import parse_call_time_ms
+from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, NoCounts
 from tokenbook.wire.decoding import ABSENT, decode, present
 from tokenbook.wire.format import ENDS_NOW, Format
@@ -75,20 +75,20 @@ class CacheCreation(Format):
     def read_whole(self, body: bytes) -> None:
         cache = decode(_REPLY, body)
         self.response_id, self.model = _cache_id(cache.name), cache.model
-        self.created, self.expires_ms = cache.create_time, call_time_ms(cache.expire_time)
+        self.created, self.expires_ms = cache.create_time, parse_call_time_ms(cache.expire_time)
         self.raw_usage = present(cache.usage_metadata)
         self.complete = True
 
     def usage(self, raw_usage: bytes) -> Usage:
         tokens = _COUNTS.decode(raw_usage).total_token_count
-        created_ms = call_time_ms(self.created)
+        created_ms = parse_call_time_ms(self.created)
         if tokens is None or created_ms is None or self.expires_ms is None:
             raise NoCounts
         seconds = max(self.expires_ms // 1000 - created_ms // 1000, 0)
-        storage = Item("storage", tokens * seconds, tokens)
+        storage = UsageItem("storage", tokens * seconds, tokens)
         assumption = "the cache is taken to be kept until its last known expiry or its deletion"
         if self.scene.provider == "vertex":  # It bills the creation as input too.
-            items = Item("input", tokens, tokens), storage
+            items = UsageItem("input", tokens, tokens), storage
             return Usage(items, tokens, 0, 0, 0, assumption=assumption)
         return Usage((storage,), assumption=assumption)
 
@@ -102,7 +102,7 @@ class CacheChange(Format):
     def read_whole(self, body: bytes) -> None:
         cache = decode(_REPLY, body)
         self.response_id, self.model = _cache_id(self.scene.path), cache.model
-        self.expires_ms = call_time_ms(cache.expire_time) if cache.name else ENDS_NOW
+        self.expires_ms = parse_call_time_ms(cache.expire_time) if cache.name else ENDS_NOW
         self.complete = True
 
 

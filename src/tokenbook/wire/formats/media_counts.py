@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import (
     Count,
     InvalidCounts,
@@ -45,7 +45,7 @@ def media_usage(
 ) -> Usage:
     """`output_medium` is what the output is if the counts do not split it."""
     if counts.seconds is not None and counts.input_tokens is None:
-        return Usage((Item("audio", whole_seconds(counts.seconds), 0, model),))
+        return Usage((UsageItem("audio", whole_seconds(counts.seconds), 0, model),))
     given = counts.input_tokens_details or counts.input_token_details or _NONE
     made = counts.output_tokens_details or counts.output_token_details
     cached = given.cached_tokens or counts.cached_tokens or 0

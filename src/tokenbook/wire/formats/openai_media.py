@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, NoCounts, combine
 from tokenbook.wire.decoding import ABSENT, decode, present
 from tokenbook.wire.format import Format, ResponseContext
@@ -100,7 +100,7 @@ class Speech(Transcription):
     def usage(self, raw_usage: bytes) -> Usage:
         if (characters := _LENGTH.decode(raw_usage).characters) is None:
             return super().usage(raw_usage)
-        return Usage((Item("characters", characters),))
+        return Usage((UsageItem("characters", characters),))
 
 
 class Video(Format):
@@ -122,4 +122,4 @@ class Video(Format):
         if (seconds := _LENGTH.decode(raw_usage).seconds) is None:
             raise NoCounts
         assumption = "the video's whole length is taken to be billed, at one rate for every size"
-        return Usage((Item("video", seconds),), assumption=assumption)
+        return Usage((UsageItem("video", seconds),), assumption=assumption)

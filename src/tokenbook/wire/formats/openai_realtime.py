@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, Seconds, whole_seconds
 from tokenbook.wire.decoding import ABSENT, decode, present
 from tokenbook.wire.format import Format
@@ -81,4 +81,4 @@ class LiveSession(Format):
         if paused > seconds:
             raise InvalidCounts(f"{paused} paused seconds cannot be part of {seconds} seconds")
         by_kind = {"audio": seconds - paused, "paused_audio": paused, "video": time.video_seconds}
-        return Usage(tuple(Item(kind, count) for kind, count in by_kind.items() if count))
+        return Usage(tuple(UsageItem(kind, count) for kind, count in by_kind.items() if count))

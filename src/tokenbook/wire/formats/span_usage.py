@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Item, Usage
+from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
 from tokenbook.wire.counts import (
     Count,
@@ -102,7 +102,7 @@ class SpanUsage(Format):
         }
         counts = msgspec.convert(spelled, _Counts, strict=False)
         if counts.seconds is not None and not counts.input:
-            return Usage((Item("audio", whole_seconds(counts.seconds)),))
+            return Usage((UsageItem("audio", whole_seconds(counts.seconds)),))
         assumed: list[str] = []
         input_tokens, output_tokens = self._input(counts, assumed), self._output(counts, assumed)
         makes_images = self._api == "images"

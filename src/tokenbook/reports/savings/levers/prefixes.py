@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenbook.model.periods import HOUR_MS
-from tokenbook.model.prefixes import marks, shared_tokens
+from tokenbook.model.prefixes import prefix_hashes, shared_tokens
 from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reports.savings.cache_rules import cache_rule
 from tokenbook.reports.savings.plan import Change, Plan
@@ -33,7 +33,7 @@ class PrefixWatch:
         now_ms = call.time_ms
         ready_ms = now_ms + (call.first_token_ms or call.latency_ms or 0)
         sent = held = None
-        for depth, mark in enumerate(marks(call.prefixes), 1):
+        for depth, mark in enumerate(prefix_hashes(call.prefixes), 1):
             key = call.provider, call.account, call.model, mark
             prefix = self._sent.get(key, now_ms)
             first_ready_ms = ready_ms

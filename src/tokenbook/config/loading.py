@@ -12,18 +12,20 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.config.alert_settings import AlertSettings
-from tokenbook.config.body_settings import BodySettings
-from tokenbook.config.budget import Budget, HoldSettings
-from tokenbook.config.dashboard_settings import DashboardSettings
-from tokenbook.config.deals import Deal, Discount
 from tokenbook.config.home import OWNER_ONLY_FILE
-from tokenbook.config.price_entry import LongContext, PriceEntry
+from tokenbook.config.prices import DealScope, Discount, LongContext, PriceEntry
+from tokenbook.config.sections import (
+    AlertSettings,
+    BodySettings,
+    Budget,
+    DashboardSettings,
+    HoldSettings,
+)
 from tokenbook.config.service_url import COUNTERS, STORE
 from tokenbook.config.settings import BillSettings, ProviderSettings, ProxySettings, Settings
 from tokenbook.model.errors import InputError, SettingsError, suggest
 from tokenbook.model.money import EXACT_JSON
-from tokenbook.model.periods import zone_named
+from tokenbook.model.periods import load_zone
 from tokenbook.providers.registry import PROVIDERS
 
 SETTINGS_FILE = "tokenbook.toml"
@@ -43,7 +45,7 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "prices": PriceEntry,
     "long_context": LongContext,
     "discounts": Discount,
-    "free": Deal,
+    "free": DealScope,
     "budgets": Budget,
     "holds": HoldSettings,
     "alerts": AlertSettings,
@@ -160,7 +162,7 @@ def _settings_in(document: _Document) -> Settings:
     settings: Settings = _convert(document, Settings, "")
     if settings.timezone is not None:
         try:
-            zone_named(settings.timezone)
+            load_zone(settings.timezone)
         except InputError as error:
             raise SettingsError(f"timezone: {error}") from None
     _ = settings.store_service, settings.counters_service  # Each raises if its URL is wrong.

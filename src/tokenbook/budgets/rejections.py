@@ -1,10 +1,10 @@
 """What a caller is told when a limit turns its call down."""
 
 from tokenbook.budgets.claims import Hold, Shortfall
-from tokenbook.budgets.scope import Scope
-from tokenbook.config.budget import Budget
+from tokenbook.budgets.scope import BudgetScope
+from tokenbook.config.sections import Budget
 from tokenbook.model.call import Call
-from tokenbook.model.errors import Denied
+from tokenbook.model.errors import Rejection
 from tokenbook.model.money import usd_text
 from tokenbook.model.periods import from_ms
 
@@ -33,7 +33,7 @@ def _of_limit(limit_nanos: int) -> str:
     return f" of ${usd_text(limit_nanos)} is spent"
 
 
-def _named(scope: Scope | None, value: str = "") -> str:
+def _named(scope: BudgetScope | None, value: str = "") -> str:
     if scope is None:
         return "this job's limit"
     name, per = _title(scope.budget), scope.budget.per
@@ -42,7 +42,9 @@ def _named(scope: Scope | None, value: str = "") -> str:
     return f"{name} for {per} {value[:100]!r}" if value else f"{name} for calls with no {per}"
 
 
-def for_shortfall(short: Shortfall, hold: Hold, scope: Scope | None, time_ms: int) -> Denied:
+def for_shortfall(
+    short: Shortfall, hold: Hold, scope: BudgetScope | None, time_ms: int
+) -> Rejection:
     name = _named(scope, short.claim.key.split(" ", 2)[-1])
     spent = f"${usd_text(short.spent_nanos)}{_of_limit(short.claim.limit_nanos)}"
     if short.reason == "busy":
@@ -50,7 +52,7 @@ def for_shortfall(short: Shortfall, hold: Hold, scope: Scope | None, time_ms: in
             f"{name} is taken up by calls in flight: {spent}, ${usd_text(short.held_nanos)} is "
             f"held for them, and this call may cost ${usd_text(hold.nanos)}. Try again shortly."
         )
-        return Denied(429, BUSY, message, RETRY_SECONDS)
+        return Rejection(429, BUSY, message, RETRY_SECONDS)
     message = f"{name} is used up: {spent}."
     if short.spent_nanos < short.claim.limit_nanos:
         message = (
@@ -59,11 +61,11 @@ def for_shortfall(short: Shortfall, hold: Hold, scope: Scope | None, time_ms: in
         )
     if scope and (resets_ms := scope.period_at(time_ms).resets_ms):
         resets = from_ms(resets_ms).astimezone(scope.zone).isoformat(timespec="minutes")
-        return Denied(402, EXCEEDED, f"{message} It resets at {resets}.")
-    return Denied(402, EXCEEDED, f"{message} It does not reset.")
+        return Rejection(402, EXCEEDED, f"{message} It resets at {resets}.")
+    return Rejection(402, EXCEEDED, f"{message} It does not reset.")
 
 
-def for_no_price(start: Call, scope: Scope | None, has_bounds: bool) -> Denied:
+def for_no_price(start: Call, scope: BudgetScope | None, has_bounds: bool) -> Rejection:
     if start.model and has_bounds:
         cause = f"{start.provider}'s model {start.model!r}{_NO_PRICE}"
         fix = "Run `tokenbook prices update`, or give it one under [[prices]] in tokenbook.toml"
@@ -75,9 +77,9 @@ def for_no_price(start: Call, scope: Scope | None, has_bounds: bool) -> Denied:
             exempt = 'model = ""'
         fix = f"To let such calls through unchecked, add unless = {{ {exempt} }} to the budget"
         fix = fix if scope else "Make the call outside the limit"
-    return Denied(402, UNPRICED, f"{cause}, so it cannot be held under {_named(scope)}. {fix}.")
+    return Rejection(402, UNPRICED, f"{cause}, so it cannot be held under {_named(scope)}. {fix}.")
 
 
-def for_failure(cause: object) -> Denied:
+def for_failure(cause: object) -> Rejection:
     message = f"a limit applies to this call, and cannot be checked. {cause} It was not sent."
-    return Denied(503, UNAVAILABLE, message, RETRY_SECONDS)
+    return Rejection(503, UNAVAILABLE, message, RETRY_SECONDS)

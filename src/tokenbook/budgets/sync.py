@@ -13,10 +13,10 @@ from datetime import tzinfo
 from pathlib import Path
 from time import monotonic
 
-from tokenbook.budgets.claims import Claim, Hold, Progress
+from tokenbook.budgets.claims import Claim, Hold, SyncState
 from tokenbook.budgets.counters import Counters, open_counters
 from tokenbook.budgets.follow import claim_on, follow_ledger
-from tokenbook.budgets.scope import Scope, blocking_scopes
+from tokenbook.budgets.scope import BudgetScope, blocking_scopes
 from tokenbook.budgets.tally import Tally
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.ledger import explained_failures
@@ -24,7 +24,7 @@ from tokenbook.ledger.location import location_of
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError
-from tokenbook.model.merge import lost
+from tokenbook.model.merge import lost_record
 from tokenbook.model.periods import HOUR_MS, now_ms
 
 # A hold with no result after this long counts as spent. A result that comes later replaces that.
@@ -46,7 +46,7 @@ _ANOTHER_LEDGER = (
 OpenLedger = Callable[[], AbstractContextManager[Store]]
 
 
-class Follower:
+class CounterSync:
     def __init__(self, home: Path, is_tended: bool = False, is_lasting: bool = False) -> None:
         """One that `is_lasting` keeps its turn between rounds. `is_tended` is the gate's."""
         self._home, self._is_tended, self._is_lasting = home, is_tended, is_lasting
@@ -91,11 +91,11 @@ class Follower:
                 self._counters.resign()
             self._counters.close()
 
-    def progress(self) -> Progress:
+    def progress(self) -> SyncState:
         """With nothing counted, if it is another ledger's."""
         progress = self.counters.progress()
         if progress.ledger != self._ledger:
-            progress = Progress(progress.mark, time_ms=progress.time_ms, ledger=progress.ledger)
+            progress = SyncState(progress.mark, time_ms=progress.time_ms, ledger=progress.ledger)
         if progress.scope_ids:
             self._has_seen_counts = True
         elif self._has_seen_counts and progress.zone is None:
@@ -110,7 +110,7 @@ class Follower:
             return f"Budgets need one `timezone`, and another proxy counts them in {progress.zone}."
         return "The spend so far is still being counted, or some proxy has yet to store its calls."
 
-    def keep_level(self, settings: Settings, zone: tzinfo, ledger: OpenLedger) -> bool:
+    def sync(self, settings: Settings, zone: tzinfo, ledger: OpenLedger) -> bool:
         """One round. False if it is not this follower's turn, or not yet."""
         self.take_up(settings)
         if not (settings.store or settings.counters_service):
@@ -165,7 +165,7 @@ class Follower:
         return have_all and monotonic() >= self._grace_until
 
     def _follow(
-        self, store: Store, before: Progress, scopes: Collection[Scope], zone: tzinfo
+        self, store: Store, before: SyncState, scopes: Collection[BudgetScope], zone: tzinfo
     ) -> bool:
         counters, time_ms = self.counters, now_ms()
         is_own_count = (before.mark, before.zone) == (self._mark, str(zone))
@@ -186,7 +186,7 @@ class Follower:
             del held[call_id]
         spend = self._tally.recount(store, scopes, kept, time_ms, held, ended.values())
         mark, scope_ids = os.urandom(8).hex(), frozenset(scope.id for scope in scopes)
-        after = Progress(mark, str(zone), scope_ids, time_ms, self._ledger)
+        after = SyncState(mark, str(zone), scope_ids, time_ms, self._ledger)
         if not counters.follow(before, after, kept, spend, [*ended]):
             return False
         self._mark = mark
@@ -194,7 +194,9 @@ class Follower:
             counters.write_off(overdue)
             if overdue & known.keys():
                 with store.writing():
-                    store.add(lost(call) for call in store.in_flight(None) if call.id in overdue)
+                    store.add(
+                        lost_record(call) for call in store.in_flight(None) if call.id in overdue
+                    )
         return True
 
 
@@ -206,7 +208,7 @@ def have_ended(store: Store, call_ids: Collection[str]) -> dict[str, bool]:
 
 
 def claims_in_flight(
-    store: Store, scopes: Sequence[Scope], time_ms: int
+    store: Store, scopes: Sequence[BudgetScope], time_ms: int
 ) -> Iterator[tuple[Call, list[Claim]]]:
     """The holds as the ledger has them, for when the counters do not."""
     for call in store.in_flight(None):
