@@ -15,10 +15,9 @@ from tokenbook.model.call import Call
 from tokenbook.model.money import usd
 from tokenbook.model.periods import DAY_MS, from_ms, now_ms
 from tokenbook.services.context import load_prices
-from tokenbook.wire.ceiling import ceiling_of
+from tokenbook.wire.bounds import request_ceiling
 from tokenbook.wire.prompt_size import prompt_size
-from tokenbook.wire.request import read_request
-from tokenbook.wire.request_details import read_detailed_request
+from tokenbook.wire.request import read_detailed_request, read_request
 
 GUESSES = HoldSettings()
 
@@ -28,7 +27,9 @@ def hold(book, request, api="chat", provider="upstage", start=None):
     asked = read_request(body)
     named = {"provider": provider, "api": api, "model": asked.model_name or MODEL}
     start = start or Call(id="", time_ms=0, recorded_ms=0, source="", endpoint="", **named)
-    return estimate_hold(book, start, ceiling_of(start.provider, start.api, asked, body, GUESSES))
+    return estimate_hold(
+        book, start, request_ceiling(start.provider, start.api, asked, body, GUESSES)
+    )
 
 
 def text(tokens):
@@ -139,7 +140,7 @@ def test_media_are_held_at_their_list_rates(tmp_path):
         start = Call(id="", time_ms=now_ms(), recorded_ms=0, source="", endpoint="", **named)
         asked = read_detailed_request(api, body)
         return usd(
-            estimate_hold(book, start, ceiling_of(provider, api, asked, body, GUESSES)).nanos
+            estimate_hold(book, start, request_ceiling(provider, api, asked, body, GUESSES)).nanos
         )
 
     # An image is 1,290 tokens at $30 a million, whether or not the request asks for one.
@@ -157,7 +158,7 @@ def test_media_are_held_at_their_list_rates(tmp_path):
 def test_a_cache_is_held_for_as_long_as_it_is_kept(field):
     kept = "864000s" if field == "ttl" else from_ms(now_ms() + 10 * DAY_MS).isoformat()
     body = json.dumps({field: kept}).encode()
-    bounds = ceiling_of("gemini", "cache", read_request(body), body, GUESSES).bounds
+    bounds = request_ceiling("gemini", "cache", read_request(body), body, GUESSES).bounds
     stored = sum(bound.quantity for bound in bounds if bound.kinds == ("storage",))
     assert stored / bounds[0].context_tokens == pytest.approx(864_000, abs=60)
 

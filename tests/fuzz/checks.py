@@ -33,9 +33,9 @@ from tokenbook.providers.registry import PROVIDERS
 from tokenbook.reconcile.files.read import read_bill_file
 from tokenbook.reconcile.hints import Hints
 from tokenbook.translate import exchange as translating
-from tokenbook.wire.ceiling import ceiling_of
+from tokenbook.wire.bounds import request_ceiling
 from tokenbook.wire.otlp import read_spans
-from tokenbook.wire.request import Request
+from tokenbook.wire.request import RequestFields
 from tokenbook.wire.routes import endpoint_for
 
 try:
@@ -95,7 +95,7 @@ class Checks:
 
     def metered(self, route, chunks, encoding="identity", withhold_usage=False):
         """A reply's last record, and the bytes that its caller got."""
-        call = self._begin(route, Request(samples.MODEL))
+        call = self._begin(route, RequestFields(samples.MODEL))
         call.capture.begin_reply(200, {"content-encoding": encoding}, withhold_usage)
         passed = b"".join(map(call.feed, chunks)) + call.finish()
         record = self._journal[-1]
@@ -149,7 +149,7 @@ class Checks:
         encoding = draw.choice(list(COMPRESSORS))
         sent = COMPRESSORS[encoding](body)
         asked, amended = examine(_destination(route[0]), endpoint, sent, encoding, {})
-        ceiling = ceiling_of(route[0], endpoint.api, asked, body, self._book.settings.holds)
+        ceiling = request_ceiling(route[0], endpoint.api, asked, body, self._book.settings.holds)
         assert all(bound.quantity >= 0 for bound in ceiling.bounds)
         if amended:
             before, after = _loosely(body), _loosely(amended)

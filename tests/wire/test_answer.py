@@ -13,9 +13,8 @@ from tests.support import replies
 from tests.support.corpus import needs_corpus, recordings
 from tests.support.replies import sse
 from tokenbook.model.transcript import Turn
-from tokenbook.wire.answer import answer_turns
 from tokenbook.wire.framing import JsonLines
-from tokenbook.wire.turns import prompt_turns
+from tokenbook.wire.transcripts import answer_turns, prompt_turns
 
 ANSWER = [
     Turn("assistant", "reasoning", "Let me see."),

@@ -19,7 +19,7 @@ from tests.support.replies import (
     gemini_url,
     sse,
 )
-from tokenbook.wire.request_details import read_detailed_request
+from tokenbook.wire.request import read_detailed_request
 
 pytestmark = pytest.mark.usefixtures("home")
 OPENAI, UPSTAGE = "https://api.openai.com/v1", "https://api.upstage.ai/v1"

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from tokenbook.wire.redaction import Redactor, secrets_in
+from tokenbook.wire.redaction import Redactor, find_secrets
 
-cleared = Redactor(["Bearer the-calls-own-key", "", "short"]).cleared
+cleared = Redactor(["Bearer the-calls-own-key", "", "short"]).redact
 VALUE = "Zq7" * 8
 
 
@@ -56,4 +56,4 @@ def test_the_credentials_of_a_request_are_found_but_not_a_schemas_words():
             {"parameters": {"properties": {"password": {"description": "The password"}}}},
         ],
     }
-    assert list(secrets_in(request)) == ["one", "two", "three"]
+    assert list(find_secrets(request)) == ["one", "two", "three"]

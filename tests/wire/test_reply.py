@@ -14,18 +14,18 @@ import pytest
 from tests.support import replies
 from tests.support.corpus import FILES, needs_corpus, recordings
 from tests.support.replies import sse
-from tokenbook.wire import framing, reply
-from tokenbook.wire.format import ResponseContext
-from tokenbook.wire.formats.anthropic_messages import Messages
-from tokenbook.wire.formats.bedrock import Converse
-from tokenbook.wire.formats.gemini_generate import GenerateContent
-from tokenbook.wire.formats.gemini_interactions import Interactions
-from tokenbook.wire.formats.ollama import Ollama
-from tokenbook.wire.formats.openai_chat import Chat
-from tokenbook.wire.formats.openai_media import Images
-from tokenbook.wire.formats.openai_responses import Responses
-from tokenbook.wire.reply import ReplyReader
+from tokenbook.wire import framing, response
+from tokenbook.wire.formats.anthropic_messages import MessagesReader
+from tokenbook.wire.formats.bedrock import ConverseReader
+from tokenbook.wire.formats.gemini_generate import GenerateContentReader
+from tokenbook.wire.formats.gemini_interactions import InteractionsReader
+from tokenbook.wire.formats.ollama import OllamaReader
+from tokenbook.wire.formats.openai_chat import ChatReader
+from tokenbook.wire.formats.openai_media import ImagesReader
+from tokenbook.wire.formats.openai_responses import ResponsesReader
+from tokenbook.wire.response import ResponseReader
 from tokenbook.wire.routes import endpoint_for
+from tokenbook.wire.usage_reader import ResponseContext
 
 try:
     from compression import zstd
@@ -46,18 +46,30 @@ OLLAMA_LINES = [{"done": False}, {"done": True, "prompt_eval_count": 1000, "eval
 
 # The format, a reply of 1,000 tokens in and 100 out, and the last thing that it must have sent.
 REPLIES = {
-    "chat": (Chat, sse(replies.chat_events()), '"total_tokens"'),
-    "chat-crlf": (Chat, ": hello\r\n\r\n" + sse(replies.chat_events(), newline="\r\n"), "total_t"),
-    "chat-cr": (Chat, sse(replies.chat_events(), newline="\r"), '"total_tokens"'),
-    "chat-json": (Chat, "\n " + json.dumps(replies.chat(), indent=1), '"total_tokens"'),
-    "responses": (Responses, sse(replies.response_events(), named=True), '"total_tokens"'),
-    "messages": (Messages, sse(replies.message_events(), named=True), '"message_stop"'),
-    "gemini": (GenerateContent, sse(replies.generated_events(), newline="\r\n"), '"STOP"'),
-    "interactions": (Interactions, sse(INTERACTION_EVENTS), '"total_tokens"'),
-    "images": (Images, sse(IMAGE_EVENTS), '"output_tokens"'),
-    "ollama": (Ollama, "".join(json.dumps(line) + "\n" for line in OLLAMA_LINES), '"eval_count"'),
-    "converse": (Converse, replies.aws_events(*replies.CONVERSE_EVENTS), '"totalTokens"'),
-    "gemini-array": (GenerateContent, json.dumps(replies.generated_events(), indent=1), '"STOP"'),
+    "chat": (ChatReader, sse(replies.chat_events()), '"total_tokens"'),
+    "chat-crlf": (
+        ChatReader,
+        ": hello\r\n\r\n" + sse(replies.chat_events(), newline="\r\n"),
+        "total_t",
+    ),
+    "chat-cr": (ChatReader, sse(replies.chat_events(), newline="\r"), '"total_tokens"'),
+    "chat-json": (ChatReader, "\n " + json.dumps(replies.chat(), indent=1), '"total_tokens"'),
+    "responses": (ResponsesReader, sse(replies.response_events(), named=True), '"total_tokens"'),
+    "messages": (MessagesReader, sse(replies.message_events(), named=True), '"message_stop"'),
+    "gemini": (GenerateContentReader, sse(replies.generated_events(), newline="\r\n"), '"STOP"'),
+    "interactions": (InteractionsReader, sse(INTERACTION_EVENTS), '"total_tokens"'),
+    "images": (ImagesReader, sse(IMAGE_EVENTS), '"output_tokens"'),
+    "ollama": (
+        OllamaReader,
+        "".join(json.dumps(line) + "\n" for line in OLLAMA_LINES),
+        '"eval_count"',
+    ),
+    "converse": (ConverseReader, replies.aws_events(*replies.CONVERSE_EVENTS), '"totalTokens"'),
+    "gemini-array": (
+        GenerateContentReader,
+        json.dumps(replies.generated_events(), indent=1),
+        '"STOP"',
+    ),
 }
 every_reply = pytest.mark.parametrize(
     ("wire_format", "body", "last_word"),
@@ -67,7 +79,7 @@ every_reply = pytest.mark.parametrize(
 
 
 def read(wire_format, chunks, cut=False, encoding=None):
-    reader = ReplyReader(wire_format(ResponseContext()), encoding)
+    reader = ResponseReader(wire_format(ResponseContext()), encoding)
     for chunk in chunks:
         assert reader.feed(chunk) == chunk
     assert reader.close(cut) == b""
@@ -143,7 +155,7 @@ def test_compressed_replies(wire_format, body, last_word, encoding, compress):
 
 @pytest.mark.parametrize("encoding", ["gzip", "made-up"])
 def test_an_undecodable_reply_passes_and_is_marked(encoding):
-    reading = read(Chat, [b"not compressed", b"at all"], encoding=encoding)
+    reading = read(ChatReader, [b"not compressed", b"at all"], encoding=encoding)
     assert reading.usage_status == "missing"
     assert "compress" in reading.note
 
@@ -151,8 +163,8 @@ def test_an_undecodable_reply_passes_and_is_marked(encoding):
 @pytest.mark.parametrize("start", [b"data: ", b'[{"text": "', b'{"text": "'])
 def test_a_reply_past_the_limits_passes_and_is_marked(start, monkeypatch):
     monkeypatch.setattr(framing, "MAX_EVENT_BYTES", 1000)
-    monkeypatch.setattr(reply, "MAX_BODY_BYTES", 1000)
-    reading = read(Chat, [start, *[b"x" * 600] * 3])
+    monkeypatch.setattr(response, "MAX_BODY_BYTES", 1000)
+    reading = read(ChatReader, [start, *[b"x" * 600] * 3])
     assert (reading.usage_status, "too large" in reading.note) == ("missing", True)
 
 
@@ -162,7 +174,7 @@ def test_blank_bytes_before_a_reply_change_nothing(wire_format, body, last_word)
 
 
 def test_deep_nesting_is_marked():
-    assert read(Chat, [b'{"a":' + b"[" * 200_000]).usage_status == "missing"
+    assert read(ChatReader, [b'{"a":' + b"[" * 200_000]).usage_status == "missing"
 
 
 @pytest.mark.parametrize("name", ["chat-crlf", "chat"])
@@ -172,7 +184,7 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
     expected = body.replace(sse(replies.chat_events()[-2:-1], newline=newline).encode(), b"")
     assert len(expected) < len(body)
     for at in range(len(body) + 1):
-        reader = ReplyReader(Chat(ResponseContext()), withhold_usage=True)
+        reader = ResponseReader(ChatReader(ResponseContext()), withhold_usage=True)
         assert reader.feed(body[:at]) + reader.feed(body[at:]) + reader.close(False) == expected
         assert counts(reader.reading()) == ("final", 1000, 100)
 
@@ -180,14 +192,14 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
 @pytest.mark.parametrize(
     ("wire_format", "events"),
     [
-        (Chat, replies.chat_events()),
-        (Responses, replies.response_events()),
-        (Messages, replies.message_events()),
-        (GenerateContent, replies.generated_events()),
+        (ChatReader, replies.chat_events()),
+        (ResponsesReader, replies.response_events()),
+        (MessagesReader, replies.message_events()),
+        (GenerateContentReader, replies.generated_events()),
     ],
 )
 def test_a_long_stream_is_neither_kept_nor_decoded(wire_format, events):
-    reader = ReplyReader(wire_format(ResponseContext()))
+    reader = ResponseReader(wire_format(ResponseContext()))
     reader.feed(sse(events[:3]).encode())
     text_event = sse(events[2:3]).encode()
     tracemalloc.start()

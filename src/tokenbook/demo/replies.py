@@ -15,7 +15,7 @@ from tokenbook.model.call import DEFAULT_ACCOUNT, Call
 from tokenbook.model.prefixes import PrefixHasher
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
-from tokenbook.wire.request import Request
+from tokenbook.wire.request import RequestFields
 from tokenbook.wire.routes import Endpoint, endpoint_for
 
 Body = dict[str, Any]
@@ -107,7 +107,9 @@ def _prompt(plan: Plan) -> bytes:
 
 def metered(plan: Plan, book: PriceBook, dice: Random) -> Call:
     model, (endpoint, shape) = plan.model, _route(plan.model)
-    capture = ResponseMeter(book, provider_named(model.provider), endpoint, Request(model.name))
+    capture = ResponseMeter(
+        book, provider_named(model.provider), endpoint, RequestFields(model.name)
+    )
     start = capture.start_record(
         f"{plan.time_ms:011x}{dice.getrandbits(52):013x}",
         plan.time_ms,

@@ -26,13 +26,16 @@ from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.prompt import PROMPTED_APIS, PromptedRequest, read_with_prompt
-from tokenbook.wire.request import UNREAD, Request, key_fingerprint, request_from
-from tokenbook.wire.request_details import (
+from tokenbook.wire.prompt import PROMPTED_APIS, RequestWithPrompt, read_with_prompt
+from tokenbook.wire.request import (
     DETAILED_APIS,
+    UNREAD,
+    RequestFields,
     detailed_request,
-    page_count,
+    key_fingerprint,
+    parse_page_count,
     read_detailed_request,
+    request_from_dict,
 )
 
 
@@ -126,7 +129,7 @@ class ExchangeMeter:
             start = replace(start, price_time_ms=None)
         if (home := self._home) and endpoint.creates and endpoint.api in PROMPTED_APIS:
             sent, settings = _as_sent(exchange.request, endpoint.api), self.book.settings.bodies
-            if type(asked := read_with_prompt(endpoint.api, sent)) is PromptedRequest:
+            if type(asked := read_with_prompt(endpoint.api, sent)) is RequestWithPrompt:
                 start = replace(start, prefixes=prompts_of(home).prefixes(asked, settings))
             if settings.stores(start.feature):
                 from tokenbook.metering.transcripts import Recording
@@ -140,15 +143,19 @@ class ExchangeMeter:
         return [record, *parts] if record else parts
 
 
-def _request(exchange: Exchange, api: str) -> Request:
+def _request(exchange: Exchange, api: str) -> RequestFields:
     given = exchange.request
     if isinstance(given, dict):
-        request = detailed_request(api, given) if api in DETAILED_APIS else request_from(given)
+        request = detailed_request(api, given) if api in DETAILED_APIS else request_from_dict(given)
     elif isinstance(given, str):
         request = read_detailed_request(api, given.encode(errors="replace"))
     else:
         request = UNREAD
-    return request if exchange.pages is None else replace(request, pages=page_count(exchange.pages))
+    return (
+        request
+        if exchange.pages is None
+        else replace(request, pages=parse_page_count(exchange.pages))
+    )
 
 
 def _as_sent(request: Any, api: str) -> bytes:

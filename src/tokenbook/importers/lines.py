@@ -15,8 +15,7 @@ from tokenbook.importers.exported import Restored, is_exported, restore
 from tokenbook.importers.replies import ReplyMeter, is_reply
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
-from tokenbook.wire.decoding import BAD_JSON, check_width
-from tokenbook.wire.shape import EMPTY, Shape
+from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject, check_value_count
 
 # A list is a request's records, and is empty if it was never billed. A tuple is from a log.
 Found = list[Call] | tuple[Logged, ...] | Restored
@@ -65,7 +64,7 @@ class LineReader:
         if line.startswith(codecs.BOM_UTF8):
             return self.read(_without_mark(line) or b"\n")
         shape = _shape_of(line)
-        if shape is EMPTY or shape.has("url", "status"):
+        if shape is EMPTY_OBJECT or shape.has("url", "status"):
             parse_exchange(line)  # It has been tried, and raises with the cause.
         if self._logs.are_open:
             if has_counts(line):
@@ -89,7 +88,7 @@ class LineReader:
 
 def _check_width(line: bytes) -> None:
     try:
-        check_width(line)
+        check_value_count(line)
     except BAD_JSON as error:
         raise InputError(str(error)) from None
 
@@ -102,17 +101,17 @@ def _without_mark(line: bytes) -> bytes:
     return line.lstrip(codecs.BOM_UTF8)
 
 
-def _shape_of(line: bytes) -> Shape:
+def _shape_of(line: bytes) -> LazyObject:
     """EMPTY for anything but one whole JSON object."""
     try:
-        return Shape(line)
+        return LazyObject(line)
     except BAD_JSON:
-        return EMPTY
+        return EMPTY_OBJECT
 
 
 def is_unfinished(line: bytes) -> bool:
     text = _without_mark(line).strip()
-    return bool(text) and _shape_of(text) is EMPTY
+    return bool(text) and _shape_of(text) is EMPTY_OBJECT
 
 
 def has_usage(lines: Sequence[bytes], only_logs: bool) -> bool:

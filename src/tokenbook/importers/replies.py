@@ -21,11 +21,10 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
-from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.formats.batches import is_job, is_named_in, is_result
-from tokenbook.wire.google_spelling import as_sent
-from tokenbook.wire.reply_kinds import as_readable, kind_of
-from tokenbook.wire.shape import Shape
+from tokenbook.wire.batches import is_batch_job, is_batch_result, is_file_named_after
+from tokenbook.wire.decoding import BAD_JSON, LazyObject, decode
+from tokenbook.wire.google_spelling import undo_sdk_dump
+from tokenbook.wire.recognition import recognize_response, unwrap_response
 
 _ANY = msgspec.json.Decoder()
 _PENDING_JOBS = Query(where=(Filter("api", ("batch",)), Filter("usage_status", ("pending",))))
@@ -37,16 +36,21 @@ def is_reply(line: bytes) -> bool:
     It is false for an exchange, an export's line, an agent's log line and anything but JSON.
     """
     try:
-        shape = Shape(line)
+        shape = LazyObject(line)
         if shape.has("tokenbook") or (shape.has("url") and shape.has("status")):
             return False
-        reply = as_readable(as_sent(shape))
-        return bool(kind_of(reply)) or is_result(reply) or is_job(reply) or _is_error(reply)
+        reply = unwrap_response(undo_sdk_dump(shape))
+        return (
+            bool(recognize_response(reply))
+            or is_batch_result(reply)
+            or is_batch_job(reply)
+            or _is_error(reply)
+        )
     except BAD_JSON:
         return False
 
 
-def _is_error(reply: Shape) -> bool:
+def _is_error(reply: LazyObject) -> bool:
     return reply.inner("error").has("message") and not reply.has("timestamp", "usage")
 
 
@@ -75,8 +79,8 @@ class ReplyMeter:
         counted in it. Raises InputError, which names the option to pass if one would help.
         """
         try:
-            shape = Shape(line)
-            if _is_error(shape) and not (kind_of(shape) or is_job(shape)):
+            shape = LazyObject(line)
+            if _is_error(shape) and not (recognize_response(shape) or is_batch_job(shape)):
                 return []
             records = self._meter.records(shape, Occasion(partial(_content_id, line, occurrences)))
         except UnicodeError:
@@ -98,7 +102,10 @@ class ReplyMeter:
             self._settlement(job)
             for job in (store.calls(_PENDING_JOBS) if providers else ())
             if job.provider in providers
-            and (is_named_in(file_name, job.response_id) or is_named_in(file_name, job.endpoint))
+            and (
+                is_file_named_after(file_name, job.response_id)
+                or is_file_named_after(file_name, job.endpoint)
+            )
         ]
 
     def _settlement(self, job: Call) -> Call:

@@ -7,11 +7,11 @@ from tokenbook.metering.live import LiveCall
 from tokenbook.metering.recorder import CallRecorder, Destination
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import Rejection
-from tokenbook.wire.format import Format
 from tokenbook.wire.framing import WholeMessages
-from tokenbook.wire.request import Request
+from tokenbook.wire.request import RequestFields
 from tokenbook.wire.routes import Endpoint, clean_path
-from tokenbook.wire.sockets import conversation_for
+from tokenbook.wire.sockets import socket_protocol_for
+from tokenbook.wire.usage_reader import UsageReader
 
 
 class _Turn:
@@ -48,7 +48,9 @@ class SocketCalls:
         self._path = clean_path(raw_path)
         asked = parse_qs(self._query)
         model = next(iter(asked.get("model") or asked.get("deployment") or ()), None)
-        self._conversation = conversation_for(to.provider.name, self._path)(self._begin_turn, model)
+        self._conversation = socket_protocol_for(to.provider.name, self._path)(
+            self._begin_turn, model
+        )
         self._turns: set[_Turn] = set()
         self._hearing_caller = False
         self._message = b""
@@ -79,7 +81,9 @@ class SocketCalls:
         for turn in list(self._turns):
             turn.end(failure)
 
-    def _begin_turn(self, api: str, wire_format: type[Format] | None, request: Request) -> _Turn:
+    def _begin_turn(
+        self, api: str, wire_format: type[UsageReader] | None, request: RequestFields
+    ) -> _Turn:
         call = self._door.begin_call(
             self._to,
             Endpoint(api, self._path, wire_format),

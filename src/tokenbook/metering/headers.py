@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError
-from tokenbook.wire.request import KEY_HEADERS, Request
-from tokenbook.wire.request_details import page_count
+from tokenbook.wire.request import KEY_HEADERS, RequestFields, parse_page_count
 
 OUR_PREFIX = "x-tokenbook-"
 PAGES_HEADER = "x-tokenbook-pages"
@@ -49,10 +48,10 @@ def credential(headers: Mapping[str, str]) -> str | None:
     return offered[1] if offered else None
 
 
-def with_header_facts(request: Request, headers: Mapping[str, str]) -> Request:
+def with_header_facts(request: RequestFields, headers: Mapping[str, str]) -> RequestFields:
     """Adds what a caller says of the price in headers: the pages, and Vertex's tier."""
     if (pages := headers.get(PAGES_HEADER)) is not None:
-        request = replace(request, pages=page_count(pages))
+        request = replace(request, pages=parse_page_count(pages))
     if tier := headers.get("x-vertex-ai-llm-shared-request-type"):
         request = replace(request, service_tier=tier)
     return request

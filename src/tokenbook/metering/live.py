@@ -10,7 +10,7 @@ from typing import Protocol
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import Rejection
-from tokenbook.wire.reading import UsageResult
+from tokenbook.wire.usage_reader import UsageResult
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from tokenbook.config.sections import BodySettings
 from tokenbook.ledger.bodies import BODIES_FOLDER, Bodies
 from tokenbook.metering.background import chores
 from tokenbook.model.prefixes import MIN_PROMPT_BYTES, SECRET_BYTES, PrefixHasher
-from tokenbook.wire.prompt import PromptedRequest
+from tokenbook.wire.prompt import RequestWithPrompt
 
 SECRET_FILE = "prefixes.key"
 TIDY_SECONDS = 60
@@ -24,7 +24,7 @@ class Prompts:
         self._marker: PrefixHasher | None = None
         self._tidied_at = float("-inf")
 
-    def prefixes(self, asked: PromptedRequest, settings: BodySettings) -> bytes | None:
+    def prefixes(self, asked: RequestWithPrompt, settings: BodySettings) -> bytes | None:
         if not settings.prefix_hashes:
             return None
         prompt = asked.whole_prompt()

@@ -17,16 +17,17 @@ from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.providers.registry import Provider
-from tokenbook.wire.ceiling import ceiling_of
-from tokenbook.wire.names import short_name
-from tokenbook.wire.prompt import PROMPTED_APIS, PromptedRequest, read_with_prompt
+from tokenbook.wire.bounds import request_ceiling
+from tokenbook.wire.decoding import short_name
+from tokenbook.wire.prompt import PROMPTED_APIS, RequestWithPrompt, read_with_prompt
 from tokenbook.wire.request import (
-    Request,
+    DETAILED_APIS,
+    RequestFields,
     decompressed,
     key_fingerprint,
+    read_detailed_request,
     with_usage_requested,
 )
-from tokenbook.wire.request_details import DETAILED_APIS, read_detailed_request
 from tokenbook.wire.routes import Endpoint
 
 
@@ -54,7 +55,7 @@ def examine(
     body: bytes,
     encoding: str | None,
     headers: Mapping[str, str],
-) -> tuple[Request, bytes | None]:
+) -> tuple[RequestFields, bytes | None]:
     """What a request asks for, and the uncompressed body to send instead if usage must be added."""
     content = decompressed(body, encoding) if encoding else body
     if endpoint.api in DETAILED_APIS:
@@ -89,7 +90,7 @@ class CallRecorder:
         self,
         to: Destination,
         endpoint: Endpoint,
-        asked: Request,
+        asked: RequestFields,
         headers: Mapping[str, str],
         query: str,
         tags: Tags,
@@ -105,7 +106,7 @@ class CallRecorder:
         fingerprint, client = _caller(credential(headers), query, headers.get("user-agent"))
         tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
         bodies, prefixes, kept = book.settings.bodies, None, asked
-        if type(asked) is PromptedRequest:
+        if type(asked) is RequestWithPrompt:
             prefixes = prompts_of(self.prices.home).prefixes(asked, bodies)
             kept = asked.without_prompt()
         capture = ResponseMeter(book, to.provider, endpoint, kept)
@@ -137,7 +138,7 @@ class CallRecorder:
             return new_call(journal, start, capture)
         if encoding := headers.get("content-encoding"):
             body = decompressed(body, encoding)
-        ceiling = ceiling_of(to.provider.name, endpoint.api, asked, body, book.settings.holds)
+        ceiling = request_ceiling(to.provider.name, endpoint.api, asked, body, book.settings.holds)
         start, denied = self.limits.admit(start, ceiling, tags.limits, write, is_under_way)
         if denied and not is_under_way:
             journal.append_or_keep(turned_down(start, denied))

@@ -11,14 +11,13 @@ from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, UsageStatus
 from tokenbook.pricing.book import PriceBook, PricingInput, terms_of
 from tokenbook.providers.registry import Provider
-from tokenbook.wire.format import ENDS_NOW, ResponseContext
-from tokenbook.wire.formats.failure import Failure
+from tokenbook.wire.decoding import normalize_tier, short_name
+from tokenbook.wire.formats.failure import ErrorReader
 from tokenbook.wire.framing import Framing
-from tokenbook.wire.names import short_name, tier_named
-from tokenbook.wire.reading import UsageResult
-from tokenbook.wire.reply import ReplyReader
-from tokenbook.wire.request import Request
+from tokenbook.wire.request import RequestFields
+from tokenbook.wire.response import ResponseReader
 from tokenbook.wire.routes import Endpoint
+from tokenbook.wire.usage_reader import ENDS_NOW, ResponseContext, UsageResult
 
 # With these the provider may have done the work, and billed it, though no reply came.
 _UNANSWERED_STATUSES = (408, 502, 504)
@@ -37,7 +36,7 @@ _REQUEST_ID_HEADERS = (
 class ResponseMeter:
     """Follows one reply. Nothing in a reply makes it raise; the record is marked instead."""
 
-    reader: ReplyReader | None = None
+    reader: ResponseReader | None = None
     status: int | None = None
     # Why the reply is incomplete, as a name for the row's `error`.
     failure: str | None = None
@@ -49,7 +48,7 @@ class ResponseMeter:
     _header_tier: str | None = None
 
     def __init__(
-        self, book: PriceBook, provider: Provider, endpoint: Endpoint, request: Request
+        self, book: PriceBook, provider: Provider, endpoint: Endpoint, request: RequestFields
     ) -> None:
         self._book = book
         self._provider = provider
@@ -117,14 +116,14 @@ class ResponseMeter:
                 break
         self._header_tier = headers.get("x-gemini-service-tier")
         succeeded = 200 <= status < 300
-        if format_type := self._endpoint.format if succeeded else Failure:
+        if format_type := self._endpoint.format if succeeded else ErrorReader:
             wire_format = format_type(
                 ResponseContext(self._provider.name, self._endpoint.path, self._request, headers)
             )
             if framing:
                 wire_format.framing = framing
             encoding = self.reply_encoding = headers.get("content-encoding")
-            self.reader = ReplyReader(wire_format, encoding, withhold_usage and succeeded)
+            self.reader = ResponseReader(wire_format, encoding, withhold_usage and succeeded)
 
     def reading(self) -> UsageResult:
         status = self.status
@@ -189,7 +188,7 @@ class ResponseMeter:
         usage = reading.usage
         model = reading.model or start.model
         region = reading.region or start.region
-        tier = reading.tier or (tier_named(self._header_tier) if self._header_tier else None)
+        tier = reading.tier or (normalize_tier(self._header_tier) if self._header_tier else None)
         assumption = reading.assumption
         if tier is None and usage.items and reading.stated_nanos is None:
             asked = self._request.tier

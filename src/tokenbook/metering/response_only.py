@@ -18,25 +18,24 @@ from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import Offer
 from tokenbook.providers.registry import PROVIDERS, provider_named
-from tokenbook.wire.bare_usage import cache_count_in, framework_detail_in
-from tokenbook.wire.formats.batches import Held, held_in
-from tokenbook.wire.google_spelling import as_sent
-from tokenbook.wire.names import short_name
-from tokenbook.wire.reading import Part, UsageResult
-from tokenbook.wire.reply_hosts import host_of
-from tokenbook.wire.reply_kinds import (
+from tokenbook.wire.batches import BatchContents, batch_contents
+from tokenbook.wire.decoding import LazyObject, short_name
+from tokenbook.wire.google_spelling import undo_sdk_dump
+from tokenbook.wire.recognition import (
     EXTRACTION,
     INVOKED,
     MESSAGES,
     Kind,
-    as_readable,
-    kind_of,
-    unfinished_because,
+    find_cache_count,
+    find_framework_count,
+    identify_provider,
+    incomplete_reason,
+    recognize_response,
+    unwrap_response,
 )
-from tokenbook.wire.request import Request
-from tokenbook.wire.request_details import page_count
+from tokenbook.wire.request import RequestFields, parse_page_count
 from tokenbook.wire.routes import Endpoint
-from tokenbook.wire.shape import Shape
+from tokenbook.wire.usage_reader import NestedResult, UsageResult
 
 _RESELLERS = ("azure", "bedrock", "vertex", "openrouter")
 _NO_WINDOW = "a background reply does not name its completion window, so the soonest is taken"
@@ -74,7 +73,9 @@ class BareMeter:
         self._book, self._source, self._told, self._option = book, source, told, option.format
         self._accounts = {account.path_name: account for account in book.settings.accounts()}
         self._model = short_name(told.model)
-        self._request = Request(pages=None if told.pages is None else page_count(told.pages))
+        self._request = RequestFields(
+            pages=None if told.pages is None else parse_page_count(told.pages)
+        )
         self._account = self._account_named(told.provider) if told.provider else None
 
         @lru_cache(maxsize=256)
@@ -88,16 +89,16 @@ class BareMeter:
 
         self._offers, self._is_listed = offers, is_listed
 
-    def records(self, given: Shape, occasion: Occasion) -> list[Call]:
+    def records(self, given: LazyObject, occasion: Occasion) -> list[Call]:
         """Raises InputError for what it cannot know, and one of BAD_JSON for a damaged reply."""
-        reply = as_readable(as_sent(given))
-        if kind := kind_of(reply):
+        reply = unwrap_response(undo_sdk_dump(given))
+        if kind := recognize_response(reply):
             return [self.record(kind, reply, occasion)]
-        if held := held_in(reply):
+        if held := batch_contents(reply):
             return self._batch_records(held, reply, occasion)
         raise UnknownReply("this is not a reply of any API that tokenbook reads")
 
-    def record(self, kind: Kind, reply: Shape, occasion: Occasion) -> Call:
+    def record(self, kind: Kind, reply: LazyObject, occasion: Occasion) -> Call:
         account = self.account_of(kind, reply)
         form = kind.api, reply.text("model")
         if kind is MESSAGES and account.provider.name == "bedrock":
@@ -111,7 +112,7 @@ class BareMeter:
         endpoint = Endpoint(kind.api, kind.path, kind.format, model=self._model)
         capture = self._capture(account, endpoint, reply, occasion)
         reading = self._as_told(capture.reading())
-        if reading.usage_status in ("final", "missing") and (why := unfinished_because(reply)):
+        if reading.usage_status in ("final", "missing") and (why := incomplete_reason(reply)):
             if not reading.response_id:
                 raise InputError(f"{why}, and has no id to join it to the rest")
             status = "partial" if reading.usage_status == "final" else reading.usage_status
@@ -126,9 +127,9 @@ class BareMeter:
             refuse_unread_cache(record, reply.inner("usage"))
         return with_unknown_region_marked(self._book, record)
 
-    def account_of(self, kind: Kind, reply: Shape) -> Account:
+    def account_of(self, kind: Kind, reply: LazyObject) -> Account:
         model = (reply.text("model") or self._model or "").lower()
-        host = host_of(kind, reply, model, partial(self._has_own_price, model))
+        host = identify_provider(kind, reply, model, partial(self._has_own_price, model))
         if account := self._account:
             self._check_host(account, kind, host, model)
             return account
@@ -155,13 +156,15 @@ class BareMeter:
         if not is_plausible:
             raise InputError(f"this reply is from {host or kind.hosts[0]}, not from {told.name}")
 
-    def _batch_records(self, held: Held, line: Shape, occasion: Occasion) -> list[Call]:
+    def _batch_records(
+        self, held: BatchContents, line: LazyObject, occasion: Occasion
+    ) -> list[Call]:
         if held.reply is None:
             if held.path:
                 raise InputError("this is a batch job without its results; give those instead")
             return []  # It failed, and is not billed.
-        first = Shape(held.reply)
-        kind = kind_of(first)
+        first = LazyObject(held.reply)
+        kind = recognize_response(first)
         if kind is None:
             raise InputError("this batch result is not a reply of any API that tokenbook reads")
         account = self.account_of(kind, first)
@@ -174,7 +177,7 @@ class BareMeter:
         if not parts:
             raise InputError("this is not a line of any provider's batch results")
         parts[:] = [
-            part if part.api == "batch" else Part(part.api, self._as_told(part.reading))
+            part if part.api == "batch" else NestedResult(part.api, self._as_told(part.reading))
             for part in parts
         ]
         start = self._start(capture, account, None, occasion)
@@ -191,7 +194,7 @@ class BareMeter:
         return with_unknown_region_marked(self._book, part)
 
     def _capture(
-        self, account: Account, endpoint: Endpoint, reply: Shape, occasion: Occasion
+        self, account: Account, endpoint: Endpoint, reply: LazyObject, occasion: Occasion
     ) -> ResponseMeter:
         capture = ResponseMeter(self._book, account.provider, endpoint, self._request)
         capture.trusts_reply_time = occasion.time_ms is None
@@ -271,8 +274,8 @@ class BareMeter:
         return InputError(f"{reason}; pass {self._option(option)}")
 
 
-def refuse_unread_cache(call: Call, usage: Shape) -> None:
+def refuse_unread_cache(call: Call, usage: LazyObject) -> None:
     """Frameworks copy counts under names of their own, which would pass for fresh input."""
     is_uncached = call.cache_read_tokens == call.cache_write_tokens == 0
-    if name := framework_detail_in(usage) or (cache_count_in(usage) if is_uncached else None):
+    if name := find_framework_count(usage) or (find_cache_count(usage) if is_uncached else None):
         raise InputError(f"{name[:40]!r} is no provider's own count; pass the provider's response")

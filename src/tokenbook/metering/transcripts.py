@@ -17,12 +17,11 @@ from tokenbook.metering.live import LiveCall
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.model.call import Call
 from tokenbook.model.transcript import Transcript, Turn
-from tokenbook.wire.answer import answer_turns
 from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.redaction import Redactor, secrets_in
+from tokenbook.wire.redaction import Redactor, find_secrets
 from tokenbook.wire.request import KEY_HEADERS, decompressed
 from tokenbook.wire.routes import Endpoint
-from tokenbook.wire.turns import prompt_turns
+from tokenbook.wire.transcripts import answer_turns, prompt_turns
 
 # A stream is some fifty times as long as its text.
 MAX_REPLY_BYTES = 32 * 2**20
@@ -65,14 +64,14 @@ class Recording:
         try:
             request = decode(_REQUEST, decompressed(self._body, self._encoding))
             prompt = prompt_turns(request)
-            secrets += secrets_in(request)
+            secrets += find_secrets(request)
         except BAD_JSON:
             prompt = [Turn("user", "error", "The request could not be read.")] if self._body else []
         answer, is_read = answer_turns(self._chunks, capture.reply_encoding, self._framing)
         is_cut = not is_read or self._reply_bytes > MAX_REPLY_BYTES or _ended_early(capture)
         # First cut loosely, so that little is searched and the true cut splits no credential.
         draft = Transcript(prompt, answer, is_cut=is_cut).within(4 * self._max_bytes)
-        cleared = Redactor(secrets).cleared
+        cleared = Redactor(secrets).redact
         prompt, answer = (
             [replace(t, text=cleared(t.text), name=t.name and cleared(t.name)) for t in side]
             for side in (draft.prompt, draft.answer)

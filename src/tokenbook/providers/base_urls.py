@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Variable(NamedTuple):
+class BaseUrlVariable(NamedTuple):
     name: str
     provider: str
     # What it holds beyond the provider's host. None for one that is only followed where it is
@@ -12,13 +12,13 @@ class Variable(NamedTuple):
 
 
 BASE_URL_VARIABLES = (
-    Variable("OPENAI_BASE_URL", "openai", "/v1"),
-    Variable("ANTHROPIC_BASE_URL", "anthropic", ""),
-    Variable("GOOGLE_GEMINI_BASE_URL", "gemini", ""),
-    Variable("OPENAI_API_BASE", "openai", None),
-    Variable("ANTHROPIC_API_URL", "anthropic", None),
-    Variable("UPSTAGE_API_BASE", "upstage", None),
-    Variable("AZURE_OPENAI_ENDPOINT", "azure", None),
-    Variable("GOOGLE_VERTEX_BASE_URL", "vertex", None),
-    Variable("ANTHROPIC_VERTEX_BASE_URL", "vertex", None),
+    BaseUrlVariable("OPENAI_BASE_URL", "openai", "/v1"),
+    BaseUrlVariable("ANTHROPIC_BASE_URL", "anthropic", ""),
+    BaseUrlVariable("GOOGLE_GEMINI_BASE_URL", "gemini", ""),
+    BaseUrlVariable("OPENAI_API_BASE", "openai", None),
+    BaseUrlVariable("ANTHROPIC_API_URL", "anthropic", None),
+    BaseUrlVariable("UPSTAGE_API_BASE", "upstage", None),
+    BaseUrlVariable("AZURE_OPENAI_ENDPOINT", "azure", None),
+    BaseUrlVariable("GOOGLE_VERTEX_BASE_URL", "vertex", None),
+    BaseUrlVariable("ANTHROPIC_VERTEX_BASE_URL", "vertex", None),
 )

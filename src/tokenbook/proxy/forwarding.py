@@ -13,8 +13,7 @@ from tokenbook.proxy.credentials import AuthorizedRequest
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.relay import Relay
 from tokenbook.proxy.upstream import Upstream
-from tokenbook.wire.request import UNREAD
-from tokenbook.wire.request_details import DETAILED_APIS
+from tokenbook.wire.request import DETAILED_APIS, UNREAD
 from tokenbook.wire.routes import endpoint_for
 
 

@@ -10,7 +10,7 @@ from tokenbook.proxy.relay import Relay
 from tokenbook.translate.exchange import Translation
 from tokenbook.translate.routing.answer import stream_headers, whole_answer
 from tokenbook.wire.compression import Undecodable, decompressor_for
-from tokenbook.wire.reply import MAX_BODY_BYTES
+from tokenbook.wire.response import MAX_BODY_BYTES
 
 
 class TranslatingRelay(Relay):

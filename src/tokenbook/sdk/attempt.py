@@ -19,7 +19,7 @@ from tokenbook.sdk.outgoing import Headers, Outgoing, recognise
 from tokenbook.sdk.process import unfinished
 from tokenbook.sdk.routing import Origin
 from tokenbook.wire.compression import Undecodable
-from tokenbook.wire.request_details import typed_form
+from tokenbook.wire.request import form_as_json_fields
 
 # The attempt whose transport is running. Another library may be that transport.
 sending: ContextVar["Attempt | None"] = ContextVar("tokenbook_sending", default=None)
@@ -182,7 +182,7 @@ def _as_json(form: dict[str, Any]) -> bytes:
         name: value.decode(errors="replace") if isinstance(value, bytes) else value
         for name, value in form.items()
     }
-    return msgspec.json.encode(typed_form(fields))
+    return msgspec.json.encode(form_as_json_fields(fields))
 
 
 def attempt_for(

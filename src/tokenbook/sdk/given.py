@@ -23,11 +23,9 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
-from tokenbook.wire.bare_usage import reply_around
-from tokenbook.wire.decoding import BAD_JSON
-from tokenbook.wire.google_spelling import as_sent
-from tokenbook.wire.reply_kinds import CONVERSE, INVOKED
-from tokenbook.wire.shape import EMPTY, Shape
+from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject
+from tokenbook.wire.google_spelling import undo_sdk_dump
+from tokenbook.wire.recognition import CONVERSE, INVOKED, wrap_bare_usage
 
 _ONLY_USAGE = "only the usage was given, so a tier or tool fees outside it are not seen"
 _HEADER_WRITES = "Bedrock's headers give no lifetime for cache writes, so 5 minutes is taken"
@@ -55,7 +53,7 @@ def records_of(
     occasion = Occasion(_new_name, tags, _headers(response), _stated_time(time), now_ms())
     try:
         if "x-amzn-bedrock-input-token-count" in occasion.headers and _has_unread_body(response):
-            call = meter.record(INVOKED, EMPTY, occasion)
+            call = meter.record(INVOKED, EMPTY_OBJECT, occasion)
             return [mark_estimated(book, call, _HEADER_WRITES) if call.cache_write_tokens else call]
         given = _shape_of(response)
         try:
@@ -74,12 +72,12 @@ def _meter(book: PriceBook, told: Told) -> BareMeter:
 
 
 def _record_of_usage(
-    meter: BareMeter, given: Shape, occasion: Occasion, is_anthropics: bool, response: object
+    meter: BareMeter, given: LazyObject, occasion: Occasion, is_anthropics: bool, response: object
 ) -> Call:
     if given.inner("metadata").inner("usage").has("inputTokens"):  # The end of a Converse stream.
         return meter.record(CONVERSE, given.inner("metadata"), occasion)
-    usage = as_sent(given)
-    found = reply_around(usage, is_anthropics)
+    usage = undo_sdk_dump(given)
+    found = wrap_bare_usage(usage, is_anthropics)
     if found is None:
         raise _unreadable(response)
     call = meter.record(*found, occasion)
@@ -87,14 +85,14 @@ def _record_of_usage(
     return replace(call, usage_note=call.usage_note or _ONLY_USAGE)
 
 
-def _shape_of(response: object) -> Shape:
+def _shape_of(response: object) -> LazyObject:
     if isinstance(response, str | bytes):
-        return Shape(response.encode() if isinstance(response, str) else response)
+        return LazyObject(response.encode() if isinstance(response, str) else response)
     fields = _plain(response)
     try:
-        return Shape(_ENCODER.encode(fields))
+        return LazyObject(_ENCODER.encode(fields))
     except UnicodeEncodeError:  # An answer that was cut in the middle of an emoji.
-        return Shape(json.dumps(msgspec.to_builtins(fields, enc_hook=_plain)).encode())
+        return LazyObject(json.dumps(msgspec.to_builtins(fields, enc_hook=_plain)).encode())
 
 
 def _plain(value: Any) -> object:

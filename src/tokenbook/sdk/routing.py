@@ -16,7 +16,7 @@ from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.providers.base_urls import BASE_URL_VARIABLES
 from tokenbook.providers.registry import LOOPBACK_HOSTS, identify_host
 from tokenbook.wire.routes import Endpoint, endpoint_for
-from tokenbook.wire.sockets import UnknownSocket, conversation_for
+from tokenbook.wire.sockets import UnknownSocket, socket_protocol_for
 
 Origin = tuple[str, str, int | None]  # Scheme, host and port.
 
@@ -52,7 +52,7 @@ class Route(msgspec.Struct, frozen=True):
         return (self.is_known or is_readable) and _is_from_an_sdk(headers, self.endpoint.api)
 
     def is_socket_call(self, path: str, headers: Mapping[str, str]) -> bool:
-        is_readable = conversation_for(self.to.provider.name, path) is not UnknownSocket
+        is_readable = socket_protocol_for(self.to.provider.name, path) is not UnknownSocket
         return (self.is_known and is_readable) or _is_from_an_sdk(headers, "socket")
 
 

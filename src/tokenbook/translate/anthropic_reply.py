@@ -10,9 +10,9 @@ from tokenbook.translate.chat import Json
 from tokenbook.translate.completion import Reader, Writer, chat_usage
 from tokenbook.translate.failures import stated_failure, unreadable
 from tokenbook.translate.reading import ANY_JSON
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import ResponseContext
-from tokenbook.wire.formats.anthropic_messages import Messages
+from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
+from tokenbook.wire.formats.anthropic_messages import MessagesReader
+from tokenbook.wire.usage_reader import ResponseContext
 
 _REASONS = {
     "end_turn": "stop",
@@ -62,7 +62,7 @@ _EVENT = msgspec.json.Decoder(_Event)
 class AnthropicReader(Reader):
     def __init__(self, writer: Writer) -> None:
         super().__init__(writer)
-        self._sums = Messages(_SCENE)
+        self._sums = MessagesReader(_SCENE)
         self._counts: bytes | None = None
         self._open: dict[int, _Block] = {}
         # What has come since the last call, to ride on the next.
@@ -74,7 +74,7 @@ class AnthropicReader(Reader):
         message = decode(_MESSAGE, body)
         self._read_message(message)
         self._read_ending(message.stop_reason, message.stop_details)
-        self._counts = present(message.usage)
+        self._counts = raw_or_none(message.usage)
         self.ended = True
 
     def read_event(self, data: bytes) -> None:

@@ -10,7 +10,7 @@ from tokenbook.translate.anthropic_turns import Turns
 from tokenbook.translate.chat import Chat, Json
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.generations import Claude, claude_named
-from tokenbook.wire.decoding import present
+from tokenbook.wire.decoding import raw_or_none
 
 API_VERSION = "2026-10-21"
 
@@ -100,7 +100,7 @@ def _output_schema(chat: Chat, dropped: list[str]) -> msgspec.Raw | None:
     wanted = options.output_schema(chat)
     if wanted is None:
         return None
-    if not present(wanted.schema):
+    if not raw_or_none(wanted.schema):
         problem = "asks for JSON with no schema, which Anthropic cannot enforce."
         raise Untranslatable("response_format", f"{problem} Use json_schema, with a schema.")
     path = "response_format.json_schema.schema"

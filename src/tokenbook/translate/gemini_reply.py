@@ -9,7 +9,7 @@ from tokenbook.translate.chat import Json
 from tokenbook.translate.completion import Reader, Writer, chat_usage, made_id
 from tokenbook.translate.failures import stated_failure, unreadable
 from tokenbook.wire.decoding import ABSENT, decode
-from tokenbook.wire.formats.gemini_counts import COUNTS, gemini_usage
+from tokenbook.wire.formats.gemini_generate import GEMINI_COUNTS, gemini_usage
 
 _FILTERED = (
     "SAFETY",
@@ -138,7 +138,7 @@ class GeminiReader(Reader):
     def usage(self) -> Json | None:
         if self._counts is None:
             return None
-        counts = COUNTS.decode(self._counts)
+        counts = GEMINI_COUNTS.decode(self._counts)
         if counts.candidates_token_count is None and not counts.total_token_count:
             return None  # Only a total can prove that a count left out is zero.
         usage = chat_usage(gemini_usage(counts))

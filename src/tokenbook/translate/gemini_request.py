@@ -8,7 +8,7 @@ from tokenbook.translate.conversation import LOST_STATE, Call, Conversation
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.generations import Gemini, gemini_named
 from tokenbook.translate.media import Media
-from tokenbook.wire.decoding import present
+from tokenbook.wire.decoding import raw_or_none
 
 # Google's documented stand-in, for a call that Gemini did not make.
 _NO_SIGNATURE = "skip_thought_signature_validator"
@@ -139,7 +139,7 @@ def _add_tools(body: Json, tools: options.Tools, model: Gemini, dropped: list[st
         declaration: Json = {"name": function.name}
         if function.description:
             declaration["description"] = function.description
-        if present(function.parameters):
+        if raw_or_none(function.parameters):
             path = f"tools[{offer.at}].function.parameters"
             schema = schemas.fitted(function.parameters, schemas.gemini_tool, path, dropped)
             declaration["parametersJsonSchema"] = schema
@@ -182,7 +182,7 @@ def _output(chat: Chat, model: Gemini, dropped: list[str]) -> Json:
         config["responseModalities"] = [name.upper() for name in chat.modalities]
     if wanted := options.output_schema(chat):
         config["responseMimeType"] = "application/json"
-        if present(wanted.schema):
+        if raw_or_none(wanted.schema):
             path = "response_format.json_schema.schema"
             config["responseJsonSchema"] = schemas.fitted(
                 wanted.schema, schemas.gemini_output, path, dropped, wanted.description

@@ -7,7 +7,7 @@ import msgspec
 
 from tokenbook.translate.chat import Chat
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.wire.decoding import BAD_JSON, check_width, decode
+from tokenbook.wire.decoding import BAD_JSON, check_value_count, decode
 
 MAX_MODEL_LENGTH = 256
 
@@ -48,7 +48,7 @@ def read_request(body: bytes) -> ChatRequest:
     chat = None
     route: Chat | _Route
     try:
-        check_width(body)
+        check_value_count(body)
         try:
             route = chat = _CHAT.decode(body)
         except msgspec.DecodeError:

@@ -11,7 +11,7 @@ import msgspec
 from tokenbook.translate.chat import Json
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.reading import ANY_JSON
-from tokenbook.wire.decoding import BAD_JSON, decode, present
+from tokenbook.wire.decoding import BAD_JSON, decode, raw_or_none
 
 MAX_DEPTH = 64
 _MAX_CACHED_BYTES = 32_768
@@ -36,7 +36,7 @@ Rule = Callable[[Json, set[str]], None]
 def fitted(
     raw: msgspec.Raw, rule: Rule, path: str, dropped: list[str], description: str | None = None
 ) -> msgspec.Raw:
-    text = present(raw) or b"{}"
+    text = raw_or_none(raw) or b"{}"
     fit = _fit_cached if len(text) + len(description or "") <= _MAX_CACHED_BYTES else _fit
     try:
         schema, unenforced = fit(text, rule, description)

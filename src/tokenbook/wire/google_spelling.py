@@ -5,8 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.wire.decoding import decode
-from tokenbook.wire.shape import Shape
+from tokenbook.wire.decoding import LazyObject, decode
 
 _ANY = msgspec.json.Decoder(Any)
 _OWN_FIELDS = (
@@ -21,7 +20,7 @@ _find_own_name = re.compile(
 ).search
 
 
-def as_sent(reply: Shape) -> Shape:
+def undo_sdk_dump(reply: LazyObject) -> LazyObject:
     """Any other reply is returned as it is."""
     is_dumped = any(map(reply.lists, _OWN_FIELDS)) or b'"statistics"' in reply.raw("embeddings")
     if not (is_dumped or reply.inner("response").lists("usage_metadata")):
@@ -35,7 +34,7 @@ def as_sent(reply: Shape) -> Shape:
     if counts and all(isinstance(each, dict) for each in counts) and "usageMetadata" not in fields:
         statistics = [{"token_count": each.get("tokenCount")} for each in counts if each]
         fields["predictions"] = [{"embeddings": {"statistics": each}} for each in statistics]
-    return Shape(msgspec.json.encode(fields))
+    return LazyObject(msgspec.json.encode(fields))
 
 
 def _objects(values: object) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from tokenbook.model.prefixes import MIN_PROMPT_BYTES
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
-from tokenbook.wire.request import UNREAD, Request, read_request
+from tokenbook.wire.request import UNREAD, RequestFields, read_request
 
 # fmt: off
 PROMPTED_APIS = frozenset({
@@ -23,7 +23,7 @@ class _ToolConfig(msgspec.Struct, frozen=True, gc=False):
     tools: Raw = ABSENT
 
 
-class PromptedRequest(Request, frozen=True, gc=False):
+class RequestWithPrompt(RequestFields, frozen=True, gc=False):
     """Each Raw is a view of the body, not a copy."""
 
     tools: Raw = ABSENT
@@ -43,9 +43,9 @@ class PromptedRequest(Request, frozen=True, gc=False):
     cachedContent: Any = None
     cached_content: Any = None
 
-    def without_prompt(self) -> Request:
+    def without_prompt(self) -> RequestFields:
         """For keeping while a reply streams, since the views keep the whole body in memory."""
-        return Request(*msgspec.structs.astuple(self)[: len(Request.__struct_fields__)])
+        return RequestFields(*msgspec.structs.astuple(self)[: len(RequestFields.__struct_fields__)])
 
     def whole_prompt(self) -> bytes:
         """In the order in which providers cache it. Empty if the provider holds a part of it."""
@@ -69,10 +69,10 @@ class PromptedRequest(Request, frozen=True, gc=False):
         return b"".join([part for part in parts if part is not ABSENT and len(part) > 4])
 
 
-_PROMPTED = msgspec.json.Decoder(PromptedRequest)
+_PROMPTED = msgspec.json.Decoder(RequestWithPrompt)
 
 
-def read_with_prompt(api: str, body: bytes) -> Request:
+def read_with_prompt(api: str, body: bytes) -> RequestFields:
     """A PromptedRequest if it may be long enough to be cached."""
     if len(body) < MIN_PROMPT_BYTES or api not in PROMPTED_APIS:
         return read_request(body)

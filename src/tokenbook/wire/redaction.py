@@ -38,15 +38,15 @@ _AFTER_A_SIGN = [
 _ENCODED = re.compile(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{512,}=*")
 
 
-def secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
+def find_secrets(value: Any, is_secret: bool = False) -> Iterator[str]:
     """The values that a request's JSON names as credentials, so that an echo of one is known."""
     if isinstance(value, dict):
         for name, inner in value.items():
             if name not in _HOLD_NO_SETTING:
-                yield from secrets_in(inner, is_secret or bool(_IS_SECRET_NAME.search(name)))
+                yield from find_secrets(inner, is_secret or bool(_IS_SECRET_NAME.search(name)))
     elif isinstance(value, list):
         for inner in value:
-            yield from secrets_in(inner, is_secret)
+            yield from find_secrets(inner, is_secret)
     elif is_secret and isinstance(value, str):
         yield value
 
@@ -56,7 +56,7 @@ class Redactor:
         bare = {secret.rpartition(" ")[2] for secret in islice(secrets, _MOST_SECRETS)}
         self._known = sorted((s for s in bare if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
 
-    def cleared(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, REDACTED)
         for key in _KEYS:

@@ -1,4 +1,5 @@
 """The table from a provider and a path to the reader of its replies."""
+# ruff: noqa: E501
 
 import posixpath
 import re
@@ -8,26 +9,35 @@ from urllib.parse import unquote
 import msgspec
 
 from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
-from tokenbook.wire.format import Format
-from tokenbook.wire.formats.anthropic_messages import Messages
-from tokenbook.wire.formats.batches import JobStatus, ResultLines, Submission
-from tokenbook.wire.formats.bedrock import Converse, InvokeModel
-from tokenbook.wire.formats.documents import DocumentJob, Documents, Extraction
-from tokenbook.wire.formats.gemini_generate import GenerateContent
-from tokenbook.wire.formats.gemini_interactions import Interactions
-from tokenbook.wire.formats.gemini_other import CacheChange, CacheCreation, GeminiEmbeddings
-from tokenbook.wire.formats.ollama import Ollama
-from tokenbook.wire.formats.openai_chat import Chat, Embeddings
-from tokenbook.wire.formats.openai_media import Images, Speech, Transcription, Video
-from tokenbook.wire.formats.openai_responses import Responses
-from tokenbook.wire.names import short_name
+from tokenbook.wire.batches import JobStatus, ResultLines, Submission
+from tokenbook.wire.decoding import short_name
+from tokenbook.wire.formats.anthropic_messages import MessagesReader
+from tokenbook.wire.formats.bedrock import ConverseReader, InvokeModelReader
+from tokenbook.wire.formats.documents import DocumentJobReader, DocumentsReader, ExtractionReader
+from tokenbook.wire.formats.gemini_generate import GenerateContentReader
+from tokenbook.wire.formats.gemini_interactions import InteractionsReader
+from tokenbook.wire.formats.gemini_other import (
+    CacheChangeReader,
+    CacheCreationReader,
+    GeminiEmbeddingsReader,
+)
+from tokenbook.wire.formats.ollama import OllamaReader
+from tokenbook.wire.formats.openai_chat import ChatReader, EmbeddingsReader
+from tokenbook.wire.formats.openai_media import (
+    ImagesReader,
+    SpeechReader,
+    TranscriptionReader,
+    VideoReader,
+)
+from tokenbook.wire.formats.openai_responses import ResponsesReader
+from tokenbook.wire.usage_reader import UsageReader
 
 
 class Endpoint(msgspec.Struct, frozen=True, gc=False):
     api: str
     path: str
     # None where calls may be billed but their replies cannot be read.
-    format: type[Format] | None
+    format: type[UsageReader] | None
     # False for a request that only fetches the reply to an earlier one.
     creates: bool = True
     model: str | None = None
@@ -46,45 +56,45 @@ _ID = r"[^/:]+"
 
 # The methods, the end of the path, the API and its format. The first match wins, and a group named
 # `model` captures the model.
-_Routes = tuple[tuple[str, str, str, type[Format]], ...]
+_Routes = tuple[tuple[str, str, str, type[UsageReader]], ...]
 
 # Requests that cause a reply, and so a cost.
 _CREATING: _Routes = (
-    ("POST", rf"/{_BY_THE_PAGE}(/chat/completions)?", "extraction", Extraction),
-    ("POST", r"/chat/completions", "chat", Chat),
-    ("POST", r"(?<!/chat)/completions", "completions", Chat),
-    ("POST", r"/embeddings", "embeddings", Embeddings),
-    ("POST", r"/responses(/compact)?", "responses", Responses),
-    ("POST", r"/(decisions|systemone)", "decisions", Responses),
-    ("POST", r"/images(/(generations|edits|variations))?", "images", Images),
-    ("POST", r"/audio/(transcriptions|translations)", "transcription", Transcription),
-    ("POST", r"/audio/speech", "speech", Speech),
-    ("POST", rf"/videos(/edits|/extensions|/{_ID}/remix)?", "videos", Video),
-    ("POST", r"/v1/messages", "messages", Messages),
-    ("POST", rf"/anthropic{_MODEL}(?<!count-tokens):(streamR|r)awPredict", "messages", Messages),
-    ("POST", rf"{_MODEL}:(streamG|g)enerateContent", "generate_content", GenerateContent),
-    ("POST", rf"{_MODEL}:(embedContent|batchEmbedContents)", "embeddings", GeminiEmbeddings),
-    ("POST", r"/models/(?P<model>[^/]*embedding[^/]*):predict", "embeddings", GeminiEmbeddings),
-    ("POST", r"/interactions", "interactions", Interactions),
-    ("POST", r"/cachedContents", "cache", CacheCreation),
-    ("POST", r"/(document-digitization|document-ai/[\w-]+|ocr)", "documents", Documents),
-    ("POST", r"/(document-digitization/async|document-ai/async/[\w-]+)", "documents", DocumentJob),
-    ("POST", rf"{_BEDROCK_MODEL}/converse(-stream)?", "converse", Converse),
-    ("POST", rf"{_BEDROCK_MODEL}/invoke(-with-response-stream)?", "invoke_model", InvokeModel),
-    ("POST", r"^/api/(chat|generate|embed)", "ollama", Ollama),
+    ("POST", rf"/{_BY_THE_PAGE}(/chat/completions)?", "extraction", ExtractionReader),
+    ("POST", r"/chat/completions", "chat", ChatReader),
+    ("POST", r"(?<!/chat)/completions", "completions", ChatReader),
+    ("POST", r"/embeddings", "embeddings", EmbeddingsReader),
+    ("POST", r"/responses(/compact)?", "responses", ResponsesReader),
+    ("POST", r"/(decisions|systemone)", "decisions", ResponsesReader),
+    ("POST", r"/images(/(generations|edits|variations))?", "images", ImagesReader),
+    ("POST", r"/audio/(transcriptions|translations)", "transcription", TranscriptionReader),
+    ("POST", r"/audio/speech", "speech", SpeechReader),
+    ("POST", rf"/videos(/edits|/extensions|/{_ID}/remix)?", "videos", VideoReader),
+    ("POST", r"/v1/messages", "messages", MessagesReader),
+    ("POST", rf"/anthropic{_MODEL}(?<!count-tokens):(streamR|r)awPredict", "messages", MessagesReader),
+    ("POST", rf"{_MODEL}:(streamG|g)enerateContent", "generate_content", GenerateContentReader),
+    ("POST", rf"{_MODEL}:(embedContent|batchEmbedContents)", "embeddings", GeminiEmbeddingsReader),
+    ("POST", r"/models/(?P<model>[^/]*embedding[^/]*):predict", "embeddings", GeminiEmbeddingsReader),
+    ("POST", r"/interactions", "interactions", InteractionsReader),
+    ("POST", r"/cachedContents", "cache", CacheCreationReader),
+    ("POST", r"/(document-digitization|document-ai/[\w-]+|ocr)", "documents", DocumentsReader),
+    ("POST", r"/(document-digitization/async|document-ai/async/[\w-]+)", "documents", DocumentJobReader),
+    ("POST", rf"{_BEDROCK_MODEL}/converse(-stream)?", "converse", ConverseReader),
+    ("POST", rf"{_BEDROCK_MODEL}/invoke(-with-response-stream)?", "invoke_model", InvokeModelReader),
+    ("POST", r"^/api/(chat|generate|embed)", "ollama", OllamaReader),
     ("POST", r"/(batches|batch/jobs)", "batch", Submission),
     ("POST", rf"{_MODEL}:(batchGenerateContent|asyncBatchEmbedContent)", "batch", Submission),
 )  # fmt: skip
 
 # Requests that are free themselves, but tell what an earlier one cost.
 _FETCHING: _Routes = (
-    ("GET", rf"/responses/{_ID}", "responses", Responses),
-    ("POST", rf"/responses/{_ID}/cancel", "responses", Responses),
-    ("GET", rf"/interactions/{_ID}", "interactions", Interactions),
-    ("POST", rf"/interactions/{_ID}[/:]cancel", "interactions", Interactions),
-    ("GET", rf"/videos/{_ID}", "videos", Video),
-    ("GET", rf"/document-(digitization|ai)/requests/{_ID}", "documents", DocumentJob),
-    ("PATCH DELETE", rf"/cachedContents/{_ID}", "cache", CacheChange),
+    ("GET", rf"/responses/{_ID}", "responses", ResponsesReader),
+    ("POST", rf"/responses/{_ID}/cancel", "responses", ResponsesReader),
+    ("GET", rf"/interactions/{_ID}", "interactions", InteractionsReader),
+    ("POST", rf"/interactions/{_ID}[/:]cancel", "interactions", InteractionsReader),
+    ("GET", rf"/videos/{_ID}", "videos", VideoReader),
+    ("GET", rf"/document-(digitization|ai)/requests/{_ID}", "documents", DocumentJobReader),
+    ("PATCH DELETE", rf"/cachedContents/{_ID}", "cache", CacheChangeReader),
     ("GET", rf"/messages/batches/{_ID}/results", "batch", ResultLines),
     ("GET", rf"/files/{_ID}(/content|:download)", "batch", ResultLines),
     ("GET", rf"/(batches|batch/jobs)/{_ID}(/results)?", "batch", JobStatus),

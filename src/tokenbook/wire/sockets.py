@@ -9,14 +9,14 @@ import msgspec
 
 from tokenbook.providers.registry import OPENAI_HOSTS
 from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode
-from tokenbook.wire.format import Format
-from tokenbook.wire.formats.gemini_other import LiveTurn
-from tokenbook.wire.formats.openai_realtime import LiveSession, RealtimeResponse
-from tokenbook.wire.formats.openai_responses import TERMINAL_EVENTS, Responses
-from tokenbook.wire.request import Request, read_request
+from tokenbook.wire.formats.gemini_other import LiveTurnReader
+from tokenbook.wire.formats.openai_realtime import LiveSessionReader, RealtimeReader
+from tokenbook.wire.formats.openai_responses import TERMINAL_EVENTS, ResponsesReader
+from tokenbook.wire.request import RequestFields, read_request
+from tokenbook.wire.usage_reader import UsageReader
 
 
-class Turn(Protocol):
+class SocketCall(Protocol):
     def read(self, message: bytes) -> None:
         """Take a message that belongs to this call."""
 
@@ -27,7 +27,9 @@ class Turn(Protocol):
 
 
 class Opener(Protocol):
-    def __call__(self, api: str, wire_format: type[Format] | None, request: Request) -> Turn: ...
+    def __call__(
+        self, api: str, wire_format: type[UsageReader] | None, request: RequestFields
+    ) -> SocketCall: ...
 
 
 class _Named(msgspec.Struct, gc=False):
@@ -50,7 +52,7 @@ class _Event(msgspec.Struct, gc=False):
 _EVENT = msgspec.json.Decoder(_Event)
 
 
-class Conversation(ABC):
+class SocketProtocol(ABC):
     """What is not JSON, or not understood, is passed over; calls left open are then `missing`."""
 
     def __init__(self, begin: Opener, model: str | None) -> None:
@@ -75,26 +77,26 @@ class Conversation(ABC):
     def _received(self, message: bytes) -> None: ...
 
 
-class UnknownSocket(Conversation):
+class UnknownSocket(SocketProtocol):
     def opened(self) -> None:
-        self._begin("unknown", None, Request(self._model))
+        self._begin("unknown", None, RequestFields(self._model))
 
     def _received(self, message: bytes) -> None:
         """Nothing can be read, so the whole conversation is one call of unknown cost."""
 
 
-class ResponsesSocket(Conversation):
+class ResponsesSocket(SocketProtocol):
     """Many responses, interleaved across lanes."""
 
     _api = "responses"
-    _format: type[Format] = Responses
+    _format: type[UsageReader] = ResponsesReader
     _terminal_events: tuple[str, ...] = TERMINAL_EVENTS
 
     def __init__(self, begin: Opener, model: str | None) -> None:
         super().__init__(begin, model)
         # Each lane's requests that have no response yet, with the caller's ids for them.
-        self._asked: defaultdict[str | None, deque[tuple[object, Turn]]] = defaultdict(deque)
-        self._running: dict[str, Turn] = {}
+        self._asked: defaultdict[str | None, deque[tuple[object, SocketCall]]] = defaultdict(deque)
+        self._running: dict[str, SocketCall] = {}
         self._latest_in_lane: dict[str | None, str] = {}
 
     def _sent(self, message: bytes) -> None:
@@ -104,7 +106,7 @@ class ResponsesSocket(Conversation):
         ):
             self._asked[event.stream_id].append((event.event_id, self._open(read_request(message))))
 
-    def _open(self, request: Request) -> Turn:
+    def _open(self, request: RequestFields) -> SocketCall:
         request = msgspec.structs.replace(request, model=request.model or self._model)
         return self._begin(self._api, self._format, request)
 
@@ -120,7 +122,7 @@ class ResponsesSocket(Conversation):
         reply_id = str(named or self._latest_in_lane.get(event.stream_id))
         if event.response and reply_id not in self._running:
             # In Realtime the server starts responses of its own, when the caller stops speaking.
-            self._running[reply_id] = asked.popleft()[1] if asked else self._open(Request())
+            self._running[reply_id] = asked.popleft()[1] if asked else self._open(RequestFields())
             self._latest_in_lane[event.stream_id] = reply_id
         if turn := self._running.get(reply_id):
             turn.read(message)
@@ -148,13 +150,13 @@ def _dig(value: Any, *keys: str) -> Any:
 
 class RealtimeSocket(ResponsesSocket):
     _api = "realtime"
-    _format = RealtimeResponse
+    _format = RealtimeReader
     _terminal_events = ("response.done",)
 
     def __init__(self, begin: Opener, model: str | None) -> None:
         super().__init__(begin, model)
         self._transcriber: Any = None
-        self._transcribing: dict[str, Turn] = {}
+        self._transcribing: dict[str, SocketCall] = {}
 
     def _route(self, event: _Event, message: bytes) -> None:
         if session := event.session:
@@ -174,8 +176,8 @@ class RealtimeSocket(ResponsesSocket):
         else:
             super()._route(event, message)
 
-    def _open_transcription(self) -> Turn:
-        return self._begin("transcription", RealtimeResponse, Request(self._transcriber))
+    def _open_transcription(self) -> SocketCall:
+        return self._begin("transcription", RealtimeReader, RequestFields(self._transcriber))
 
     def _fail(self, event: _Event, message: bytes) -> None:
         """Here an error can answer any event of the caller's, and never ends a response."""
@@ -194,7 +196,7 @@ class LiveSocket(ResponsesSocket):
     """One session billed by time, and the responses that it delegates."""
 
     def opened(self) -> None:
-        self._session = self._begin("live", LiveSession, Request(self._model))
+        self._session = self._begin("live", LiveSessionReader, RequestFields(self._model))
 
     def _sent(self, message: bytes) -> None:
         """Only the server starts a delegated response."""
@@ -218,10 +220,10 @@ class _GeminiMessage(msgspec.Struct, rename="camel", gc=False):
 _GEMINI_MESSAGE = msgspec.json.Decoder(_GeminiMessage)
 
 
-class GeminiLiveSocket(Conversation):
+class GeminiLiveSocket(SocketProtocol):
     """A call is one turn, up to its usage."""
 
-    _turn: Turn | None = None
+    _turn: SocketCall | None = None
 
     def _sent(self, message: bytes) -> None:
         sent = decode(_GEMINI_MESSAGE, message)
@@ -239,12 +241,12 @@ class GeminiLiveSocket(Conversation):
                 self._turn = None
                 turn.end()
 
-    def _current(self) -> Turn:
-        self._turn = self._turn or self._begin("live", LiveTurn, Request(self._model))
+    def _current(self) -> SocketCall:
+        self._turn = self._turn or self._begin("live", LiveTurnReader, RequestFields(self._model))
         return self._turn
 
 
-def conversation_for(provider: str, path: str) -> type[Conversation]:
+def socket_protocol_for(provider: str, path: str) -> type[SocketProtocol]:
     if path.endswith("/responses"):
         return ResponsesSocket
     # Other hosts copy these two protocols, but bill by what no event shows, such as minutes.

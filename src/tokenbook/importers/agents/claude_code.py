@@ -6,13 +6,12 @@ import msgspec
 
 from tokenbook.importers.agents.log import AgentLog, Logged, has_counts, logged_time, size_of
 from tokenbook.model.errors import InputError
-from tokenbook.wire.decoding import ABSENT, decode
-from tokenbook.wire.formats.anthropic_messages import Messages
-from tokenbook.wire.names import short_name
-from tokenbook.wire.reply_hosts import host_of_id
+from tokenbook.wire.decoding import ABSENT, decode, short_name
+from tokenbook.wire.formats.anthropic_messages import MessagesReader
+from tokenbook.wire.recognition import provider_of_response_id
 from tokenbook.wire.routes import Endpoint
 
-_ENDPOINT = Endpoint(api="messages", path="/v1/messages", format=Messages)
+_ENDPOINT = Endpoint(api="messages", path="/v1/messages", format=MessagesReader)
 _WITHOUT_SESSION = ("user", "assistant", "summary", "file-history-snapshot")
 # Claude Code's own words, such as an error message, in the form of a reply.
 _NO_CALL = "<synthetic>"
@@ -92,7 +91,7 @@ class ClaudeCodeLog(AgentLog):
             2 * size + has_ended,
             logged_time(entry.timestamp),
             self.tags,
-            host_of_id(key) or "anthropic",
+            provider_of_response_id(key) or "anthropic",
             _ENDPOINT,
             message,
             request_id=short_name(entry.request_id),

@@ -14,8 +14,7 @@ from tokenbook.importers.agents.log import AgentLog, CountsAlone, Logged, logged
 from tokenbook.model.usage import Usage
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.counts import Count, check_total, token_usage
-from tokenbook.wire.decoding import ABSENT, present
-from tokenbook.wire.names import short_name, tier_named
+from tokenbook.wire.decoding import ABSENT, normalize_tier, raw_or_none, short_name
 from tokenbook.wire.routes import Endpoint
 
 # fmt: off
@@ -140,7 +139,7 @@ class CodexLog(AgentLog):
         elif payload.type == "thread_settings_applied":
             settings = _SETTINGS.decode(payload.thread_settings)
             if settings and settings.service_tier is not msgspec.UNSET:
-                tier = tier_named(settings.service_tier)
+                tier = normalize_tier(settings.service_tier)
                 self.tier = "priority" if tier == "fast" else tier
         return ()
 
@@ -158,7 +157,7 @@ class CodexLog(AgentLog):
         self.ancestor = parent
 
     def _read_record(self, timestamp: object, payload: _Payload) -> tuple[Logged, ...]:
-        usage, response_id = present(payload.usage), short_name(payload.response_id)
+        usage, response_id = raw_or_none(payload.usage), short_name(payload.response_id)
         if not (usage and response_id):
             return ()  # Its count tells the call.
         figures, self.turn_has_record = _FIGURES.decode(usage), True
@@ -173,7 +172,7 @@ class CodexLog(AgentLog):
         if info is None:  # Only the rate limits have changed.
             return ()
         self.model = self.model or short_name(info.model)
-        total, usage = info.total_token_usage, present(info.last_token_usage)
+        total, usage = info.total_token_usage, raw_or_none(info.last_token_usage)
         before, self.total = self.total, total or self.total
         if total and total == before:
             last = self.last_count

@@ -9,9 +9,8 @@ from tokenbook.importers.agents.log import AgentLog, CountsAlone, Logged, logged
 from tokenbook.model.errors import InputError
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, NoCounts
-from tokenbook.wire.decoding import ABSENT, present
-from tokenbook.wire.formats.gemini_counts import Counts, gemini_usage
-from tokenbook.wire.names import short_name
+from tokenbook.wire.decoding import ABSENT, raw_or_none, short_name
+from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, gemini_usage
 from tokenbook.wire.routes import Endpoint
 
 _SPEAKERS = ("gemini", "user", "info", "warning", "error")
@@ -51,7 +50,9 @@ class _GeminiCounts(CountsAlone):
         if not told.input:  # The log writes 0 for a count that it was not given.
             raise NoCounts
         return gemini_usage(
-            Counts(told.input, told.cached, told.tool, told.output, told.thoughts, told.total)
+            GeminiTokenCounts(
+                told.input, told.cached, told.tool, told.output, told.thoughts, told.total
+            )
         )
 
 
@@ -82,7 +83,7 @@ class GeminiCliLog(AgentLog):
             self._call(message, tokens)
             for message in (entry.change or entry).messages or (entry,)
             # One with no counts is written again when they come, or is not a call of its own.
-            if message.type == "gemini" and (tokens := present(message.tokens))
+            if message.type == "gemini" and (tokens := raw_or_none(message.tokens))
         )
 
     def _call(self, message: _Entry, tokens: bytes) -> Logged:

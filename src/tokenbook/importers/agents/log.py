@@ -17,12 +17,10 @@ from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.counts import MAX_COUNT
-from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.format import Format, ResponseContext
-from tokenbook.wire.names import short_name
-from tokenbook.wire.reading import reading_of
+from tokenbook.wire.decoding import BAD_JSON, decode, short_name
 from tokenbook.wire.request import UNREAD
 from tokenbook.wire.routes import Endpoint
+from tokenbook.wire.usage_reader import ResponseContext, UsageReader, usage_result
 
 # A field, not text that quotes one: there the closing quote would be escaped.
 _COUNT = re.compile(rb'okens?(?:Count)?"\s*:\s*(?:[1-9]|\{\s*"\w+"\s*:\s*[1-9])')
@@ -73,7 +71,7 @@ class Logged(msgspec.Struct, frozen=True, gc=False):
         call_id = digest(self.key.encode())
         start = capture.start_record(call_id, self.time_ms, "import", self.tags)
         start = replace(start, retold=True, billing=billing)
-        record = capture.result(start, reading_of(reply, doubt), FIRST_RESULT + self.rank)
+        record = capture.result(start, usage_result(reply, doubt), FIRST_RESULT + self.rank)
         assert record
         if self.response_id and not record.response_id:  # It is what joins the two tellings.
             return replace(record, response_id=self.response_id)
@@ -94,7 +92,7 @@ def records_of(book: PriceBook, billing: str, tellings: Iterable[Logged]) -> lis
     return records
 
 
-class CountsAlone(Format):
+class CountsAlone(UsageReader):
     """For a log that keeps a reply's counts under names of its own, and nothing else of it."""
 
     def read_whole(self, body: bytes) -> None:

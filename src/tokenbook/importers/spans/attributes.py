@@ -3,8 +3,8 @@
 from functools import lru_cache
 
 from tokenbook.metering.tags import Tags, tags_from
+from tokenbook.wire.decoding import short_name
 from tokenbook.wire.formats.span_usage import USAGE_ATTRIBUTES
-from tokenbook.wire.names import short_name
 from tokenbook.wire.otlp import Attributes, Span
 
 OPERATION = ("gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")

@@ -17,13 +17,12 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import Provider, identify_host, provider_named
-from tokenbook.wire.format import ResponseContext
-from tokenbook.wire.formats.span_usage import SpanUsage, usage_json
-from tokenbook.wire.names import error_name, short_name, tier_named
+from tokenbook.wire.decoding import error_name, normalize_tier, short_name
+from tokenbook.wire.formats.span_usage import SpanUsageReader, usage_json
 from tokenbook.wire.otlp import Attributes, Span
-from tokenbook.wire.reading import UsageResult, reading_of
-from tokenbook.wire.request import Request
+from tokenbook.wire.request import RequestFields
 from tokenbook.wire.routes import Endpoint
+from tokenbook.wire.usage_reader import ResponseContext, UsageResult, usage_result
 
 _NO_TIER = "the span names no tier, so the standard one is taken"
 _NO_EXTRAS = "a span may not show tool fees, speed or region"
@@ -75,7 +74,9 @@ class SpanMeter:
     def _record(self, book: PriceBook, span: Span, api: str, tags: Tags) -> Call:
         said = span.attributes
         provider, region = self._provider(said)
-        asked = Request(text(said, named.ASKED_MODEL), service_tier=text(said, named.ASKED_TIER))
+        asked = RequestFields(
+            text(said, named.ASKED_MODEL), service_tier=text(said, named.ASKED_TIER)
+        )
         capture = ResponseMeter(book, provider, Endpoint(api, "", None), asked)
         time_ms = parse_call_time_ms(span.start_ns // 10**6)
         name = digest(f"{span.trace_id} {span.span_id}".encode())
@@ -115,20 +116,20 @@ class SpanMeter:
         return provider or provider_named(named.provider_called(text(said, named.PROVIDER))), region
 
 
-def _reading(span: Span, api: str, provider: Provider, asked: Request) -> UsageResult:
+def _reading(span: Span, api: str, provider: Provider, asked: RequestFields) -> UsageResult:
     said = span.attributes
-    known = SpanUsage(ResponseContext(provider.name), api, span.scope)
+    known = SpanUsageReader(ResponseContext(provider.name), api, span.scope)
     # On Bedrock only the model that was asked for tells a global one from a dearer regional one.
     is_priced_as_asked = provider.name == "bedrock" and asked.model
     known.model = None if is_priced_as_asked else text(said, named.SERVED_MODEL)
     known.response_id = text(said, named.REPLY_ID)
-    known.tier = tier_named(text(said, named.SERVED_TIER))
+    known.tier = normalize_tier(text(said, named.SERVED_TIER))
     known.finish_reason = text(said, named.FINISH_REASON)
     if span.has_failed:
         known.error = error_name({"type": (text(said, named.ERROR) or "").rpartition(".")[2]})
     if usage := usage_json(said):
         known.read_whole(usage)
-    reading = reading_of(known)
+    reading = usage_result(known)
     if not reading.usage.items:
         return reading
     assumed = [reading.assumption]

@@ -14,7 +14,7 @@ from tokenbook.config.home import HOME_VARIABLE
 from tokenbook.config.settings import ProviderSettings, Settings
 from tokenbook.metering.own_proxies import is_own_proxy
 from tokenbook.model.errors import InputError
-from tokenbook.providers.base_urls import BASE_URL_VARIABLES, Variable
+from tokenbook.providers.base_urls import BASE_URL_VARIABLES, BaseUrlVariable
 from tokenbook.providers.registry import identify_host
 
 RUN_VARIABLE = "TOKENBOOK_RUN"
@@ -71,7 +71,7 @@ class Redirection:
                 path = f"/{self._name_for(variable, variable.provider, None)}{variable.path}"
                 self.variables[variable.name] = "", proxy_url + path
 
-    def _path_to(self, variable: Variable, value: str) -> str:
+    def _path_to(self, variable: BaseUrlVariable, value: str) -> str:
         url = _checked(variable, value)
         host, path = url.hostname or "", url.path.rstrip("/")
         if url.port and is_own_proxy(self._home, host, url.port):
@@ -91,7 +91,7 @@ class Redirection:
             f"/{self._name_for(variable, known.name if known else variable.provider, origin)}{path}"
         )
 
-    def _name_for(self, variable: Variable, name: str, origin: str | None) -> str:
+    def _name_for(self, variable: BaseUrlVariable, name: str, origin: str | None) -> str:
         """The proxy's path for an account at `origin`, or for None at its configured address."""
         table = self.settings.providers.get(name, ProviderSettings())
         if self._used.setdefault(name, origin) != origin:
@@ -105,7 +105,7 @@ class Redirection:
         return name
 
 
-def _checked(variable: Variable, value: str) -> SplitResult:
+def _checked(variable: BaseUrlVariable, value: str) -> SplitResult:
     try:
         ProviderSettings(base_url=value)
     except ValueError:

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
-from tokenbook.wire.decoding import ABSENT, decode
-from tokenbook.wire.format import Format, ResponseContext
-from tokenbook.wire.names import error_name, tier_named
+from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier
+from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 # A refusal before any output reports its tokens, but is billed only in these categories.
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
@@ -107,7 +106,7 @@ def _part_usage(part: _Part, billed: bool) -> Usage:
     )
 
 
-class Messages(Format):
+class MessagesReader(UsageReader):
     _has_closing_counts = False
     _refusal_category: Any = None
 
@@ -173,7 +172,7 @@ class Messages(Format):
             fields = known | {k: v for k, v in fields.items() if v != ABSENT or k not in known}
         self._fields = fields
         self.raw_usage = msgspec.json.encode(self._fields)
-        tier = tier_named(self._text("service_tier"))
+        tier = normalize_tier(self._text("service_tier"))
         self.tier = "fast" if self._text("speed") == "fast" else tier
         self.region = "us" if self._text("inference_geo") == "us" else None
 

@@ -7,10 +7,9 @@ import msgspec
 
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, InvalidCounts, check_total, token_usage
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, ResponseContext
-from tokenbook.wire.formats.anthropic_messages import Messages
-from tokenbook.wire.names import error_name, tier_named
+from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier, raw_or_none
+from tokenbook.wire.formats.anthropic_messages import MessagesReader
+from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
 class _Setting(msgspec.Struct, gc=False):
@@ -56,7 +55,7 @@ class _OwnCounts(msgspec.Struct, gc=False):
         elif self.prompt_token_count is not None:
             counts = self.prompt_token_count, self.generation_token_count
         else:
-            return present(self.usage)
+            return raw_or_none(self.usage)
         return msgspec.json.encode({"inputTokens": counts[0], "outputTokens": counts[1]})
 
 
@@ -118,10 +117,10 @@ def _bedrock_usage(raw_usage: bytes, has_no_output: bool = False) -> Usage:
 
 
 def _tier(service_tier: object, latency: object) -> str | None:
-    return "optimized" if latency == "optimized" else tier_named(service_tier)
+    return "optimized" if latency == "optimized" else normalize_tier(service_tier)
 
 
-class Converse(Format):
+class ConverseReader(UsageReader):
     def matters(self, block: bytes) -> object:
         return not self.has_output or _find_converse_marker(block)
 
@@ -139,7 +138,7 @@ class Converse(Format):
 
     def _read(self, reply: _Reply) -> None:
         self.finish_reason = reply.stop_reason or self.finish_reason
-        self.raw_usage = present(reply.usage) or self.raw_usage
+        self.raw_usage = raw_or_none(reply.usage) or self.raw_usage
         served, speed = reply.service_tier or _Setting(), reply.performance_config or _Setting()
         self.tier = _tier(served.type, speed.latency) or self.tier
         if reply.error:
@@ -149,7 +148,7 @@ class Converse(Format):
         return _bedrock_usage(raw_usage)
 
 
-class InvokeModel(Messages):
+class InvokeModelReader(MessagesReader):
     """Claude's messages are read as Anthropic's. For the rest, Bedrock's own counts are enough."""
 
     _is_claude = False
@@ -157,7 +156,7 @@ class InvokeModel(Messages):
 
     def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
-        headers = self.scene.headers
+        headers = self.context.headers
         latency = headers.get("x-amzn-bedrock-performanceconfig-latency")
         self._served_tier = self.tier = _tier(headers.get("x-amzn-bedrock-service-tier"), latency)
         counts = {
@@ -186,7 +185,7 @@ class InvokeModel(Messages):
             self.tier = self._served_tier or self.tier
         else:
             self.has_output = True
-            if metrics := present(event.metrics):
+            if metrics := raw_or_none(event.metrics):
                 self.raw_usage, self.ended, self.complete = metrics, True, True
 
     def usage(self, raw_usage: bytes) -> Usage:

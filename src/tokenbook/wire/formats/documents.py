@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format
-from tokenbook.wire.formats.openai_chat import Chat
+from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
+from tokenbook.wire.formats.openai_chat import ChatReader
+from tokenbook.wire.usage_reader import UsageReader
 
 # Pages whose mode the reply does not give. They are priced by the mode that was asked for.
 _ANY_MODE = "page_any_mode"
@@ -52,14 +52,14 @@ def _items(by_kind: dict[str, int]) -> tuple[UsageItem, ...]:
     return tuple(UsageItem(kind, count) for kind, count in by_kind.items() if count)
 
 
-class Documents(Format):
+class DocumentsReader(UsageReader):
     streams = False
 
     def read_whole(self, body: bytes) -> None:
         reply = decode(_REPLY, body)
         self.model = reply.model or reply.model_version
-        self.raw_usage = present(reply.usage) or present(reply.usage_info)
-        if self.raw_usage is None and (billed := present(reply.billed_pages)):
+        self.raw_usage = raw_or_none(reply.usage) or raw_or_none(reply.usage_info)
+        if self.raw_usage is None and (billed := raw_or_none(reply.billed_pages)):
             self.raw_usage = b'{"numBilledPages":%b}' % billed  # Upstage's OCR has no usage object.
         self.complete = True
 
@@ -74,16 +74,16 @@ class Documents(Format):
         if listed > pages:
             raise InvalidCounts(f"{listed} pages by mode cannot be part of {pages} pages")
         # Replies from before there were modes list none.
-        has_modes = listed or (counts.pages and self.scene.request.mode in ("enhanced", "auto"))
+        has_modes = listed or (counts.pages and self.context.request.mode in ("enhanced", "auto"))
         if not has_modes:
-            is_annotated = self.scene.request.mode == "annotated"
+            is_annotated = self.context.request.mode == "annotated"
             return Usage(_items({"page_annotated" if is_annotated else "page": pages}))
         return Usage(
             _items({"page": standard, "page_enhanced": enhanced, _ANY_MODE: pages - listed})
         )
 
 
-class DocumentJob(Format):
+class DocumentJobReader(UsageReader):
     """Asynchronous parsing: the submission, and each poll of it."""
 
     streams = False
@@ -112,12 +112,12 @@ class DocumentJob(Format):
         return Usage(_items({_ANY_MODE: pages}), assumption=assumption if self.error else None)
 
 
-class Extraction(Chat):
+class ExtractionReader(ChatReader):
     """Its reply is shaped like chat and counts tokens, but it is billed by the page."""
 
     def usage(self, raw_usage: bytes) -> Usage:
         tokens = super().usage(raw_usage)
-        if pages := self.scene.request.pages:
+        if pages := self.context.request.pages:
             return replace(tokens, items=_items({_ANY_MODE: pages}), unproved=None)
         unproved = "the upload's pages could not be counted; send them in x-tokenbook-pages"
         return replace(tokens, items=_items({"uncounted_document": 1}), unproved=unproved)

@@ -4,9 +4,8 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.wire.decoding import decode
-from tokenbook.wire.format import Format
-from tokenbook.wire.names import error_name
+from tokenbook.wire.decoding import decode, error_name
+from tokenbook.wire.usage_reader import UsageReader
 
 
 class _Reply(msgspec.Struct, gc=False):
@@ -16,7 +15,7 @@ class _Reply(msgspec.Struct, gc=False):
 _REPLY = msgspec.json.Decoder(_Reply)
 
 
-class Failure(Format):
+class ErrorReader(UsageReader):
     streams = False
 
     def read_whole(self, body: bytes) -> None:

@@ -6,10 +6,89 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, ResponseContext
-from tokenbook.wire.formats.gemini_counts import COUNTS, gemini_usage
-from tokenbook.wire.names import error_name, tier_named
+from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, check_total, token_usage
+from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier, raw_or_none
+from tokenbook.wire.usage_reader import ResponseContext, UsageReader
+
+
+class ModalityCount(msgspec.Struct, rename="camel", gc=False):
+    modality: str = "TEXT"
+    token_count: Count = 0
+
+
+class GeminiTokenCounts(msgspec.Struct, rename="camel", gc=False):
+    prompt_token_count: Count | None = None
+    cached_content_token_count: Count | None = None
+    tool_use_prompt_token_count: Count | None = None
+    candidates_token_count: Count | None = None
+    thoughts_token_count: Count | None = None
+    total_token_count: Count | None = None
+    prompt_tokens_details: list[ModalityCount] | None = None
+    cache_tokens_details: list[ModalityCount] | None = None
+    candidates_tokens_details: list[ModalityCount] | None = None
+
+
+GEMINI_COUNTS = msgspec.json.Decoder(GeminiTokenCounts, strict=False)
+_CACHED_TEXT = "as many of the cached tokens as can be are taken to be text"
+_MEDIA = {"AUDIO": "audio", "IMAGE": "image", "VIDEO": "video"}
+
+
+def _media(shares: list[ModalityCount] | None) -> dict[str, int]:
+    """Tokens by medium. The lists need not add up to their totals; the rest is text."""
+    tokens: dict[str, int] = {}
+    for share in shares or ():
+        if medium := _MEDIA.get(share.modality.upper()):
+            tokens[medium] = tokens.get(medium, 0) + share.token_count
+    return tokens
+
+
+def _prompt_parts(counts: GeminiTokenCounts) -> dict[str, int]:
+    prompt, cached = counts.prompt_token_count or 0, counts.cached_content_token_count or 0
+    cached_media = _media(counts.cache_tokens_details)
+    cached_text = cached - sum(cached_media.values())
+    if cached > prompt or cached_text < 0:
+        raise InvalidCounts(f"the cache counts cannot be part of {prompt} prompt tokens")
+    parts = {"cache_read": cached_text}
+    for medium, tokens in cached_media.items():
+        parts[f"cache_read_{medium}"] = tokens
+    # The prompt's list includes what was cached, whether or not the cache has a list of its own.
+    uncached = prompt - cached
+    media = _media(counts.prompt_tokens_details)
+    if sum(media.values()) > prompt + (counts.tool_use_prompt_token_count or 0):
+        raise InvalidCounts(f"the counts by medium cannot be part of {prompt} prompt tokens")
+    for medium, tokens in media.items():
+        fresh = max(tokens - cached_media.get(medium, 0), 0)
+        parts[f"input_{medium}"] = fresh = min(fresh, uncached) if cached else fresh
+        uncached -= fresh
+    return parts
+
+
+def gemini_usage(counts: GeminiTokenCounts, searches: int = 0, maps: int = 0) -> Usage:
+    if counts.prompt_token_count is None:
+        raise NoCounts
+    tool_prompt = counts.tool_use_prompt_token_count or 0
+    input_tokens = counts.prompt_token_count + tool_prompt
+    # A count of zero is left out, so only the total can prove that an absent one is zero.
+    output_tokens = (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0)
+    unproved = check_total(counts.total_token_count, input_tokens, output_tokens)
+    unstated = counts.thoughts_token_count is None or counts.candidates_token_count is None
+    if unstated and not counts.total_token_count:
+        unproved = "with no total, the counts that are left out are not proved to be zero"
+    cache_is_unsplit = counts.cached_content_token_count and not counts.cache_tokens_details
+    output_media = _media(counts.candidates_tokens_details)
+    return token_usage(
+        input_tokens,
+        _prompt_parts(counts) | {"input_search" if searches else "input_tool": tool_prompt},
+        output_tokens,
+        {f"output_{medium}": tokens for medium, tokens in output_media.items()},
+        counts.thoughts_token_count,
+        # Some models are billed by the query and some by the prompt; the price book knows.
+        fees={"web_search": searches, "grounded_prompt": min(searches, 1), "maps_search": maps},
+        unproved=unproved,
+        assumption=_CACHED_TEXT
+        if cache_is_unsplit and _media(counts.prompt_tokens_details)
+        else None,
+    )
 
 
 class _Part(msgspec.Struct, rename="camel", gc=False):
@@ -66,7 +145,7 @@ _TIER = msgspec.json.Decoder(_Tier)
 _find_marker = re.compile(rb'"(?:finishReason|groundingMetadata|blockReason|error)"').search
 
 
-class GenerateContent(Format):
+class GenerateContentReader(UsageReader):
     running_counts = b'"promptTokenCount"'
 
     _used_maps = False
@@ -93,9 +172,11 @@ class GenerateContent(Format):
         elif reply.prompt_feedback and reply.prompt_feedback.block_reason:
             self.finish_reason = reply.prompt_feedback.block_reason
             self.ended = True
-        if metadata := present(reply.usage_metadata):
+        if metadata := raw_or_none(reply.usage_metadata):
             tier = _TIER.decode(metadata)
-            self.tier = tier_named(tier.service_tier) or tier_named(tier.traffic_type) or self.tier
+            self.tier = (
+                normalize_tier(tier.service_tier) or normalize_tier(tier.traffic_type) or self.tier
+            )
             has_counts = b'TokenCount"' in metadata
             if has_counts or self.raw_usage is None:
                 self.raw_usage = metadata
@@ -117,4 +198,6 @@ class GenerateContent(Format):
                 self._used_maps |= any(s.maps != ABSENT for s in grounding.grounding_chunks or ())
 
     def usage(self, raw_usage: bytes) -> Usage:
-        return gemini_usage(COUNTS.decode(raw_usage), len(self._queries - {""}), self._used_maps)
+        return gemini_usage(
+            GEMINI_COUNTS.decode(raw_usage), len(self._queries - {""}), self._used_maps
+        )

@@ -7,10 +7,9 @@ import msgspec
 
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format
-from tokenbook.wire.formats.gemini_counts import Counts, Share, gemini_usage
-from tokenbook.wire.names import error_name, tier_named
+from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier, raw_or_none
+from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, ModalityCount, gemini_usage
+from tokenbook.wire.usage_reader import UsageReader
 
 
 class _Interaction(msgspec.Struct, gc=False):
@@ -60,11 +59,11 @@ _find_marker = re.compile(rb'"(?:interaction|usage|error)"').search
 _TERMINAL_EVENTS = ("interaction.completed", "interaction.complete", "interaction.cancelled")
 
 
-def _shares(shares: list[_Share] | None) -> list[Share]:
-    return [Share(share.modality, share.tokens) for share in shares or ()]
+def _shares(shares: list[_Share] | None) -> list[ModalityCount]:
+    return [ModalityCount(share.modality, share.tokens) for share in shares or ()]
 
 
-class Interactions(Format):
+class InteractionsReader(UsageReader):
     def matters(self, block: bytes) -> object:
         return not self.has_output or _find_marker(block)
 
@@ -81,7 +80,7 @@ class Interactions(Format):
         event = decode(_EVENT, data)
         if not self.complete:
             # Never added up. It is only a lower bound, for a stream that is cut.
-            self.raw_usage = present(event.usage) or self.raw_usage
+            self.raw_usage = raw_or_none(event.usage) or self.raw_usage
         if event.interaction:
             self._read(event.interaction)
             if event.event_type in _TERMINAL_EVENTS:
@@ -96,12 +95,12 @@ class Interactions(Format):
         self.response_id = interaction.id or self.response_id
         self.model = interaction.model or interaction.agent or self.model
         self.created = interaction.created or self.created
-        self.tier = tier_named(interaction.service_tier) or self.tier
-        self.raw_usage = present(interaction.usage) or self.raw_usage
+        self.tier = normalize_tier(interaction.service_tier) or self.tier
+        self.raw_usage = raw_or_none(interaction.usage) or self.raw_usage
 
     def usage(self, raw_usage: bytes) -> Usage:
         given = _COUNTS.decode(raw_usage)
-        counts = Counts(
+        counts = GeminiTokenCounts(
             prompt_token_count=given.total_input_tokens,
             cached_content_token_count=given.total_cached_tokens,
             tool_use_prompt_token_count=given.total_tool_use_tokens,

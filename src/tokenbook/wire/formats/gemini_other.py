@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, NoCounts
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import ENDS_NOW, Format
-from tokenbook.wire.formats.gemini_counts import Counts, Share, gemini_usage
+from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
+from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, ModalityCount, gemini_usage
+from tokenbook.wire.usage_reader import ENDS_NOW, UsageReader
 
 
 class _Statistics(msgspec.Struct, gc=False):
@@ -34,22 +34,22 @@ class _Reply(msgspec.Struct, rename="camel", gc=False):
     usage_metadata: msgspec.Raw = ABSENT
 
 
-class _Counts(Counts, rename="camel"):
-    prompt_token_details: list[Share] | None = None
+class _Counts(GeminiTokenCounts, rename="camel"):
+    prompt_token_details: list[ModalityCount] | None = None
     response_token_count: Count | None = None
-    response_tokens_details: list[Share] | None = None
+    response_tokens_details: list[ModalityCount] | None = None
 
 
 _REPLY = msgspec.json.Decoder(_Reply, strict=False)
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
 
 
-class GeminiEmbeddings(Format):
+class GeminiEmbeddingsReader(UsageReader):
     streams = False
 
     def read_whole(self, body: bytes) -> None:
         reply = decode(_REPLY, body)
-        self.raw_usage = present(reply.usage_metadata)
+        self.raw_usage = raw_or_none(reply.usage_metadata)
         # Vertex's :predict counts each text apart.
         statistics = [p.embeddings and p.embeddings.statistics for p in reply.predictions or ()]
         tokens = [each.token_count if each else None for each in statistics]
@@ -59,7 +59,7 @@ class GeminiEmbeddings(Format):
 
     def usage(self, raw_usage: bytes) -> Usage:
         given = _COUNTS.decode(raw_usage)
-        counts = Counts(
+        counts = GeminiTokenCounts(
             prompt_token_count=given.prompt_token_count,
             total_token_count=given.total_token_count or given.prompt_token_count,
             prompt_tokens_details=given.prompt_tokens_details or given.prompt_token_details,
@@ -67,7 +67,7 @@ class GeminiEmbeddings(Format):
         return gemini_usage(counts)
 
 
-class CacheCreation(Format):
+class CacheCreationReader(UsageReader):
     """Storage is tokens times hours. No reply states it, so it is taken from the cache's life."""
 
     streams = False
@@ -76,7 +76,7 @@ class CacheCreation(Format):
         cache = decode(_REPLY, body)
         self.response_id, self.model = _cache_id(cache.name), cache.model
         self.created, self.expires_ms = cache.create_time, parse_call_time_ms(cache.expire_time)
-        self.raw_usage = present(cache.usage_metadata)
+        self.raw_usage = raw_or_none(cache.usage_metadata)
         self.complete = True
 
     def usage(self, raw_usage: bytes) -> Usage:
@@ -87,13 +87,13 @@ class CacheCreation(Format):
         seconds = max(self.expires_ms // 1000 - created_ms // 1000, 0)
         storage = UsageItem("storage", tokens * seconds, tokens)
         assumption = "the cache is taken to be kept until its last known expiry or its deletion"
-        if self.scene.provider == "vertex":  # It bills the creation as input too.
+        if self.context.provider == "vertex":  # It bills the creation as input too.
             items = UsageItem("input", tokens, tokens), storage
             return Usage(items, tokens, 0, 0, 0, assumption=assumption)
         return Usage((storage,), assumption=assumption)
 
 
-class CacheChange(Format):
+class CacheChangeReader(UsageReader):
     """An update gives a cache a new end. A deletion, whose reply is empty, ends it now."""
 
     streams = False
@@ -101,7 +101,7 @@ class CacheChange(Format):
 
     def read_whole(self, body: bytes) -> None:
         cache = decode(_REPLY, body)
-        self.response_id, self.model = _cache_id(self.scene.path), cache.model
+        self.response_id, self.model = _cache_id(self.context.path), cache.model
         self.expires_ms = parse_call_time_ms(cache.expire_time) if cache.name else ENDS_NOW
         self.complete = True
 
@@ -111,13 +111,13 @@ def _cache_id(name: object) -> str | None:
     return f"cachedContents/{name.rpartition('/')[2]}" if isinstance(name, str) else None
 
 
-class LiveTurn(Format):
+class LiveTurnReader(UsageReader):
     def matters(self, block: bytes) -> object:
         return not self.has_output or b'"usageMetadata"' in block
 
     def read_whole(self, body: bytes) -> None:
         self.has_output = True
-        self.raw_usage = present(decode(_REPLY, body).usage_metadata)
+        self.raw_usage = raw_or_none(decode(_REPLY, body).usage_metadata)
         self.ended = self.complete = self.raw_usage is not None
 
     def usage(self, raw_usage: bytes) -> Usage:

@@ -7,9 +7,9 @@ import msgspec
 
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, token_usage
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format
+from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
 from tokenbook.wire.framing import JsonObjects
+from tokenbook.wire.usage_reader import UsageReader
 
 
 class _Reply(msgspec.Struct, gc=False):
@@ -27,7 +27,7 @@ _COUNTS = msgspec.json.Decoder(dict[str, Count])
 _find_marker = re.compile(rb'"(?:done"\s*:\s*t|error")').search
 
 
-class Ollama(Format):
+class OllamaReader(UsageReader):
     framing = JsonObjects
 
     def matters(self, block: bytes) -> object:
@@ -42,10 +42,12 @@ class Ollama(Format):
         elif reply.done:
             self.ended, self.complete, self.finish_reason = True, True, reply.done_reason
             counts = {"prompt_eval_count": reply.prompt_eval_count, "eval_count": reply.eval_count}
-            self.raw_usage = msgspec.json.encode({k: v for k, v in counts.items() if present(v)})
+            self.raw_usage = msgspec.json.encode(
+                {k: v for k, v in counts.items() if raw_or_none(v)}
+            )
 
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _COUNTS.decode(raw_usage)
         prompt = counts.get("prompt_eval_count")
-        embeds = prompt is not None and self.scene.path.endswith("/embed")
+        embeds = prompt is not None and self.context.path.endswith("/embed")
         return token_usage(prompt, {}, 0 if embeds else counts.get("eval_count"), {}, None)

@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format
+from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier, raw_or_none
 from tokenbook.wire.formats.chat_counts import chat_usage, embedding_usage
-from tokenbook.wire.names import error_name, tier_named
+from tokenbook.wire.usage_reader import UsageReader
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -38,14 +37,14 @@ class _Reply(msgspec.Struct, gc=False):
     error: Any = None
 
     def raw_usage(self) -> bytes | None:
-        return present(self.usage) or (present(self.x_groq.usage) if self.x_groq else None)
+        return raw_or_none(self.usage) or (raw_or_none(self.x_groq.usage) if self.x_groq else None)
 
 
 _REPLY = msgspec.json.Decoder(_Reply)
 _find_marker = re.compile(rb'"(?:usage|finish_reason|error)"\s*:\s*[^n\s]').search
 
 
-class Chat(Format):
+class ChatReader(UsageReader):
     # Usage has come with or after the end of the answer, so it is not a running count.
     _usage_is_closing = False
 
@@ -80,19 +79,19 @@ class Chat(Format):
         self.response_id = reply.id or self.response_id
         self.model = reply.model or self.model
         self.created = self.created or reply.created
-        self.tier = tier_named(reply.service_tier) or self.tier
+        self.tier = normalize_tier(reply.service_tier) or self.tier
         self.raw_usage = reply.raw_usage() or self.raw_usage
         if reply.cost is not ABSENT:
-            self.raw_cost = present(reply.cost) or self.raw_cost
+            self.raw_cost = raw_or_none(reply.cost) or self.raw_cost
         for choice in reply.choices or ():
             self.finish_reason = self.finish_reason or choice.finish_reason
         if reply.error:
             self.error = error_name(reply.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
-        return chat_usage(raw_usage, self.scene.provider)
+        return chat_usage(raw_usage, self.context.provider)
 
 
-class Embeddings(Chat):
+class EmbeddingsReader(ChatReader):
     def usage(self, raw_usage: bytes) -> Usage:
         return embedding_usage(raw_usage)

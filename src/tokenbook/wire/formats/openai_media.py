@@ -6,13 +6,86 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage, UsageItem
-from tokenbook.wire.counts import Count, NoCounts, combine
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format, ResponseContext
+from tokenbook.wire.counts import (
+    Count,
+    InvalidCounts,
+    NoCounts,
+    Seconds,
+    check_total,
+    combine,
+    token_usage,
+    whole_seconds,
+)
+from tokenbook.wire.decoding import ABSENT, decode, error_name, raw_or_none
 from tokenbook.wire.formats.chat_counts import chat_usage
-from tokenbook.wire.formats.media_counts import MEDIA_COUNTS, media_usage
 from tokenbook.wire.framing import NoEvents
-from tokenbook.wire.names import error_name
+from tokenbook.wire.usage_reader import ResponseContext, UsageReader
+
+
+class _ByMedium(msgspec.Struct, frozen=True, gc=False):
+    text_tokens: Count | None = None
+    audio_tokens: Count | None = None
+    image_tokens: Count | None = None
+    cached_image_tokens: Count | None = None
+    cached_tokens: Count | None = None
+    cached_tokens_details: "_ByMedium | None" = None
+    reasoning_tokens: Count | None = None
+
+
+class MediaCounts(_ByMedium, frozen=True):
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    total_tokens: Count | None = None
+    seconds: Seconds | None = None
+    model: str | None = None
+    # Images spell these in the plural, and audio in the singular.
+    input_tokens_details: _ByMedium | None = None
+    input_token_details: _ByMedium | None = None
+    output_tokens_details: _ByMedium | None = None
+    output_token_details: _ByMedium | None = None
+
+
+MEDIA_COUNTS = msgspec.json.Decoder(MediaCounts, strict=False)
+_NONE = _ByMedium()
+
+
+def media_usage(
+    counts: MediaCounts, output_medium: str | None = None, model: str | None = None
+) -> Usage:
+    """`output_medium` is what the output is if the counts do not split it."""
+    if counts.seconds is not None and counts.input_tokens is None:
+        return Usage((UsageItem("audio", whole_seconds(counts.seconds), 0, model),))
+    given = counts.input_tokens_details or counts.input_token_details or _NONE
+    made = counts.output_tokens_details or counts.output_token_details
+    cached = given.cached_tokens or counts.cached_tokens or 0
+    by_medium = given.cached_tokens_details or counts.cached_tokens_details
+    cached_audio = (by_medium or _NONE).audio_tokens or 0
+    cached_image = (
+        (by_medium or _NONE).image_tokens or (by_medium or _NONE).cached_image_tokens or 0
+    )
+    input_parts = {
+        "cache_read": cached - cached_audio - cached_image,
+        "cache_read_audio": cached_audio,
+        "cache_read_image": cached_image,
+        "input_audio": (given.audio_tokens or 0) - cached_audio,
+        "input_image": (given.image_tokens or 0) - cached_image,
+    }
+    if min(input_parts.values()) < 0:
+        raise InvalidCounts("the cached tokens of a medium are more than its tokens")
+    output_parts = {f"output_{output_medium}": counts.output_tokens} if output_medium else {}
+    if made and (made.text_tokens or made.audio_tokens or made.image_tokens):
+        output_parts = {"output_audio": made.audio_tokens, "output_image": made.image_tokens}
+    unsplit = cached and not by_medium and (given.audio_tokens or given.image_tokens)
+    return token_usage(
+        counts.input_tokens,
+        input_parts,
+        counts.output_tokens,
+        output_parts,
+        (made or counts).reasoning_tokens,
+        model=model,
+        unproved=check_total(counts.total_tokens, counts.input_tokens, counts.output_tokens),
+        assumption="the cached tokens are taken to be text" if unsplit else None,
+    )
 
 
 class _Reply(msgspec.Struct, gc=False):
@@ -38,13 +111,13 @@ _LENGTH = msgspec.json.Decoder(_Length, strict=False)
 _find_marker = re.compile(rb'"(?:usage|error|[\w.]+\.(?:done|completed))"').search
 
 
-class Transcription(Format):
+class TranscriptionReader(UsageReader):
     _output_medium: str | None = None
     _svg_usage: bytes | None = None
 
     def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
-        content_type = self.scene.headers.get("content-type") or "json"
+        content_type = self.context.headers.get("content-type") or "json"
         if "json" not in content_type and "event-stream" not in content_type:
             self.framing = NoEvents  # Audio, plain text or subtitles.
             self.ended = self.complete = True
@@ -67,14 +140,14 @@ class Transcription(Format):
     def _read(self, reply: _Reply) -> None:
         self.model = reply.model or self.model
         self.created = reply.created or reply.created_at
-        self.raw_usage = present(reply.usage) or self.raw_usage
-        self._svg_usage = present(reply.svg_usage) or self._svg_usage
+        self.raw_usage = raw_or_none(reply.usage) or self.raw_usage
+        self._svg_usage = raw_or_none(reply.svg_usage) or self._svg_usage
         if reply.error:
             self.error = error_name(reply.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
         if b'"prompt_tokens"' in raw_usage:  # Mistral and OpenRouter answer in chat's shape.
-            return chat_usage(raw_usage, self.scene.provider)
+            return chat_usage(raw_usage, self.context.provider)
         usage = media_usage(MEDIA_COUNTS.decode(raw_usage), self._output_medium)
         if self._svg_usage:
             svg = MEDIA_COUNTS.decode(self._svg_usage)
@@ -82,11 +155,11 @@ class Transcription(Format):
         return usage
 
 
-class Images(Transcription):
+class ImagesReader(TranscriptionReader):
     _output_medium = "image"
 
 
-class Speech(Transcription):
+class SpeechReader(TranscriptionReader):
     """A stream of events reports tokens. Raw audio reports nothing, and is billed by its text."""
 
     def __init__(self, scene: ResponseContext) -> None:
@@ -94,7 +167,7 @@ class Speech(Transcription):
         if "event-stream" not in (scene.headers.get("content-type") or ""):
             self.framing = NoEvents
             self.ended = self.complete = True
-            if (characters := self.scene.request.characters) is not None:
+            if (characters := self.context.request.characters) is not None:
                 self.raw_usage = b'{"characters":%d}' % characters
 
     def usage(self, raw_usage: bytes) -> Usage:
@@ -103,7 +176,7 @@ class Speech(Transcription):
         return Usage((UsageItem("characters", characters),))
 
 
-class Video(Format):
+class VideoReader(UsageReader):
     """A job, billed by the length of what it makes."""
 
     streams = False
@@ -115,7 +188,7 @@ class Video(Format):
         self.complete = not self.running
         self.finish_reason = job.status if self.complete else None
         self.error = error_name(job.error) if job.error else None
-        if job.status == "completed" and (seconds := present(job.seconds)):
+        if job.status == "completed" and (seconds := raw_or_none(job.seconds)):
             self.raw_usage = b'{"seconds":%b}' % seconds
 
     def usage(self, raw_usage: bytes) -> Usage:

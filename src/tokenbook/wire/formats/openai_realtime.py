@@ -6,9 +6,9 @@ import msgspec
 
 from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, Seconds, whole_seconds
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format
-from tokenbook.wire.formats.media_counts import MEDIA_COUNTS, media_usage
+from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
+from tokenbook.wire.formats.openai_media import MEDIA_COUNTS, media_usage
+from tokenbook.wire.usage_reader import UsageReader
 
 
 class _Subject(msgspec.Struct, gc=False):
@@ -37,7 +37,7 @@ _EVENT = msgspec.json.Decoder(_Event)
 _TIME = msgspec.json.Decoder(_Time, strict=False)
 
 
-class RealtimeResponse(Format):
+class RealtimeReader(UsageReader):
     """One response, or one transcription of the caller's audio."""
 
     def matters(self, block: bytes) -> object:
@@ -50,19 +50,19 @@ class RealtimeResponse(Format):
             self.response_id = event.response.id
         if event.type == "response.done" and event.response:
             self.raw_usage, self.finish_reason = (
-                present(event.response.usage),
+                raw_or_none(event.response.usage),
                 event.response.status,
             )
             self.ended = self.complete = True
         elif event.type.endswith("transcription.completed"):
-            self.raw_usage, self.response_id = present(event.usage), event.event_id
+            self.raw_usage, self.response_id = raw_or_none(event.usage), event.event_id
             self.ended = self.complete = True
 
     def usage(self, raw_usage: bytes) -> Usage:
         return media_usage(MEDIA_COUNTS.decode(raw_usage))
 
 
-class LiveSession(Format):
+class LiveSessionReader(UsageReader):
     """A whole session, billed by time. Its counts are running totals."""
 
     def read_whole(self, body: bytes) -> None:
@@ -70,7 +70,7 @@ class LiveSession(Format):
         if event.session:
             self.response_id = event.session.id or self.response_id
             self.model = event.session.model or self.model
-        self.raw_usage = present(event.usage) or self.raw_usage
+        self.raw_usage = raw_or_none(event.usage) or self.raw_usage
         if event.type == "session.closed":
             self.finish_reason = event.reason
             self.ended = self.complete = event.usage != ABSENT

@@ -7,11 +7,17 @@ import msgspec
 
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, InvalidCounts, check_total, combine, token_usage
-from tokenbook.wire.decoding import ABSENT, decode, present
-from tokenbook.wire.format import Format
+from tokenbook.wire.decoding import (
+    ABSENT,
+    decode,
+    error_name,
+    normalize_tier,
+    raw_or_none,
+    short_name,
+)
 from tokenbook.wire.formats.chat_counts import usable_reasoning
-from tokenbook.wire.formats.media_counts import MediaCounts, media_usage
-from tokenbook.wire.names import error_name, short_name, tier_named
+from tokenbook.wire.formats.openai_media import MediaCounts, media_usage
+from tokenbook.wire.usage_reader import UsageReader
 
 
 class _Typed(msgspec.Struct, gc=False):
@@ -130,7 +136,7 @@ def _image_usage(response: _Response) -> Usage | None:
     return Usage(usage.items, unproved=usage.unproved, assumption=usage.assumption)
 
 
-class Responses(Format):
+class ResponsesReader(UsageReader):
     _response = _Response()
 
     def matters(self, block: bytes) -> object:
@@ -160,8 +166,8 @@ class Responses(Format):
         self.response_id = response.id or self.response_id
         self.model = response.model or self.model
         self.created = response.created_at
-        self.tier = tier_named(response.service_tier)
-        self.raw_usage = present(response.usage)
+        self.tier = normalize_tier(response.service_tier)
+        self.raw_usage = raw_or_none(response.usage)
         self._response = response
         if response.status not in ("queued", "in_progress"):
             details = response.incomplete_details
@@ -190,7 +196,7 @@ class Responses(Format):
             },
             counts.output_tokens,
             {},
-            usable_reasoning(reasoning, counts.output_tokens, self.scene.provider),
+            usable_reasoning(reasoning, counts.output_tokens, self.context.provider),
             fees=fees,
             unproved=check_total(counts.total_tokens, counts.input_tokens, counts.output_tokens),
             assumption="each container is taken to be new" if "container" in fees else None,

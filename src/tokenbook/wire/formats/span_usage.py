@@ -15,7 +15,7 @@ from tokenbook.wire.counts import (
     token_usage,
     whole_seconds,
 )
-from tokenbook.wire.format import Format, ResponseContext
+from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
 def _usage(*names: str) -> tuple[str, ...]:
@@ -78,7 +78,7 @@ def usage_json(attributes: Mapping[str, object]) -> bytes | None:
     return msgspec.json.encode(given) if given else None
 
 
-class SpanUsage(Format):
+class SpanUsageReader(UsageReader):
     """Reads what `usage_json` gives."""
 
     streams = False
@@ -125,7 +125,7 @@ class SpanUsage(Format):
 
     def _input(self, counts: _Counts, assumed: list[str]) -> int | None:
         cached = counts.reads + counts.writes
-        always_includes_cache = self.scene.provider in (*OPENAI_HOSTS, "gemini")
+        always_includes_cache = self.context.provider in (*OPENAI_HOSTS, "gemini")
         if counts.input is None or not cached or always_includes_cache:
             return counts.input
         if counts.input < cached or counts.total == counts.input + cached + (counts.output or 0):
@@ -142,7 +142,7 @@ class SpanUsage(Format):
                 0 if counts.input is not None and (is_zero or self._api == "embeddings") else None
             )
         if (
-            self.scene.provider not in (*GOOGLE_HOSTS, "xai")
+            self.context.provider not in (*GOOGLE_HOSTS, "xai")
             or self._library in _INCLUSIVE_LIBRARIES
         ):
             return counts.output

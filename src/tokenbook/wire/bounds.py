@@ -12,10 +12,9 @@ from tokenbook.config.sections import HoldSettings
 from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.model.usage import RequestBounds, UsageBound
 from tokenbook.providers.registry import OPENAI_HOSTS
-from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.names import short_name
+from tokenbook.wire.decoding import BAD_JSON, decode, short_name
 from tokenbook.wire.prompt_size import prompt_size
-from tokenbook.wire.request import Request
+from tokenbook.wire.request import RequestFields
 
 _SEARCHES = 5
 _TOKENS_AN_IMAGE_MADE = 8000
@@ -64,8 +63,8 @@ class _Batch(msgspec.Struct, gc=False):
 _LIMITS, _BATCH = msgspec.json.Decoder(_Limits), msgspec.json.Decoder(_Batch)
 
 
-def ceiling_of(
-    provider: str, api: str, asked: Request, body: bytes, guesses: HoldSettings
+def request_ceiling(
+    provider: str, api: str, asked: RequestFields, body: bytes, guesses: HoldSettings
 ) -> RequestBounds:
     """`body` is uncompressed."""
     if api == "batch":
@@ -160,7 +159,7 @@ def _token_bounds(
 
 
 def _media_bounds(
-    api: str, asked: Request, limits: _Limits, body: bytes, guesses: HoldSettings
+    api: str, asked: RequestFields, limits: _Limits, body: bytes, guesses: HoldSettings
 ) -> list[UsageBound]:
     """Such a model is billed by one measure or another, and has no rate for the rest."""
     if api in ("documents", "extraction"):

@@ -4,9 +4,8 @@ import logging
 
 from tokenbook.wire.compression import Decompressor, Undecodable, decompressor_for
 from tokenbook.wire.decoding import BAD_JSON
-from tokenbook.wire.format import Format
 from tokenbook.wire.framing import AwsEventStream, Framing, JsonObjects, ServerSentEvents
-from tokenbook.wire.reading import UsageResult, reading_of
+from tokenbook.wire.usage_reader import UsageReader, UsageResult, usage_result
 
 MAX_BODY_BYTES = 256 * 2**20
 # Told by its first byte, as replies are often recorded without their content type.
@@ -15,11 +14,14 @@ _FRAMINGS: dict[bytes, type[Framing]] = {b"[": JsonObjects, b"\0": AwsEventStrea
 log = logging.getLogger(__name__)
 
 
-class ReplyReader:
+class ResponseReader:
     """Takes bytes cut anywhere. Bad input is noted for `reading`, never raised."""
 
     def __init__(
-        self, wire_format: Format, content_encoding: str | None = None, withhold_usage: bool = False
+        self,
+        wire_format: UsageReader,
+        content_encoding: str | None = None,
+        withhold_usage: bool = False,
     ) -> None:
         self.format = wire_format
         # Counts the events that may have changed the reading.
@@ -142,4 +144,4 @@ class ReplyReader:
     def reading(self) -> UsageResult:
         if self._unread_counts:
             self._read_latest_counts()
-        return reading_of(self.format, self._damage)
+        return usage_result(self.format, self._damage)

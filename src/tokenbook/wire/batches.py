@@ -12,13 +12,16 @@ from msgspec.structs import replace
 
 from tokenbook.model.usage import SETTLED
 from tokenbook.providers.registry import GOOGLE_HOSTS
-from tokenbook.wire.decoding import ABSENT, BAD_JSON, decode, present
-from tokenbook.wire.format import Format, ResponseContext
+from tokenbook.wire.decoding import ABSENT, BAD_JSON, LazyObject, decode, raw_or_none, short_name
 from tokenbook.wire.framing import JsonLines
-from tokenbook.wire.names import short_name
-from tokenbook.wire.reading import Part, UsageResult, reading_of
-from tokenbook.wire.reply_kinds import GENERATED, IMAGES, kind_of
-from tokenbook.wire.shape import Shape
+from tokenbook.wire.recognition import GENERATED, IMAGES, recognize_response
+from tokenbook.wire.usage_reader import (
+    NestedResult,
+    ResponseContext,
+    UsageReader,
+    UsageResult,
+    usage_result,
+)
 
 AWAITING_RESULTS = "the batch's results have not been downloaded through tokenbook or imported"
 
@@ -93,16 +96,16 @@ def _last_name(path: object) -> str | None:
 
 def _unwrap(wrapper: _Wrapper, is_google: bool) -> bytes | None:
     if wrapper.result:
-        return present(wrapper.result.message)
-    response = present((wrapper.batch_result or wrapper).response)
+        return raw_or_none(wrapper.result.message)
+    response = raw_or_none((wrapper.batch_result or wrapper).response)
     if response is None or not response.startswith(b"{"):
         return None
     inner = decode(_WRAPPER, response)
     if inner.status_code is not None:
-        return present(inner.body) if inner.status_code in (200, "200") else None
-    if (body := present(inner.body)) and b'"usage"' in body:
+        return raw_or_none(inner.body) if inner.status_code in (200, "200") else None
+    if (body := raw_or_none(inner.body)) and b'"usage"' in body:
         return body
-    return present(inner.chat_get_completion) or (response if is_google else None)
+    return raw_or_none(inner.chat_get_completion) or (response if is_google else None)
 
 
 def _read_job(body: bytes, is_google: bool) -> tuple[_Job, list[_Wrapper], str | None]:
@@ -115,19 +118,19 @@ def _read_job(body: bytes, is_google: bool) -> tuple[_Job, list[_Wrapper], str |
     return job, job.outputs or job.results or inlined.results(), file
 
 
-class _Results(Format):
+class _Results(UsageReader):
     streams = False
 
     def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         self.parts = []
-        self._is_google = self.scene.provider in GOOGLE_HOSTS
+        self._is_google = self.context.provider in GOOGLE_HOSTS
         self._results_seen = 0
         self._has_billed_results = False
 
     def _add(self, api: str, reading: UsageResult) -> None:
         if self.parts is not None:
-            self.parts.append(Part(api, reading))
+            self.parts.append(NestedResult(api, reading))
 
     def _settle(self, job: object) -> None:
         self._add("batch", UsageResult(SETTLED, response_id=_last_name(job)))
@@ -140,15 +143,15 @@ class _Results(Format):
         if not (body := _unwrap(wrapper, self._is_google)):
             return  # It failed, and is not billed.
         self._has_billed_results = True
-        kind = kind_of(Shape(body)) or (GENERATED if self._is_google else IMAGES)
-        reply, damage = kind.format(self.scene), None
+        kind = recognize_response(LazyObject(body)) or (GENERATED if self._is_google else IMAGES)
+        reply, damage = kind.format(self.context), None
         try:
             reply.read_whole(body)
         except BAD_JSON:
             damage = "the result is damaged"
-        reading = reading_of(reply, damage)
+        reading = usage_result(reply, damage)
         label = wrapper.custom_id or wrapper.key or wrapper.batch_request_id or self._results_seen
-        source = _last_name(self.scene.path)
+        source = _last_name(self.context.path)
         own_id = short_name(wrapper.id) or short_name(source and f"{source}/{label}")
         # The body can name the standard tier, though it is billed as a batch.
         known: dict[str, Any] = {
@@ -167,7 +170,7 @@ class ResultLines(_Results):
 
     @property
     def _holds_results(self) -> bool:
-        return self._has_billed_results or self.scene.path.endswith("/results")
+        return self._has_billed_results or self.context.path.endswith("/results")
 
     def matters(self, block: bytes) -> object:
         return self._holds_results or b'"response"' in block or b'"result"' in block
@@ -180,9 +183,9 @@ class ResultLines(_Results):
 
     def read_end(self, cut: bool) -> None:
         if self._results_seen and not (cut or self._lost_lines):
-            self._settle(self.scene.path)
+            self._settle(self.context.path)
         elif self._holds_results:
-            self._await(self.scene.path)
+            self._await(self.context.path)
 
 
 class Submission(_Results):
@@ -207,7 +210,7 @@ class JobStatus(_Results):
             self._settle(file)
         has_ended = str(job.status or job.state).lower().endswith(_ENDED_STATES)
         if has_ended or (results and not job.pagination_token):
-            self._settle(self.scene.path)
+            self._settle(self.context.path)
 
 
 class OneResult(_Results):
@@ -217,16 +220,16 @@ class OneResult(_Results):
         self._read_result(decode(_WRAPPER, body))
 
 
-class Held(msgspec.Struct, frozen=True, gc=False):
+class BatchContents(msgspec.Struct, frozen=True, gc=False):
     """What an object that came with no URL holds of a batch."""
 
-    format: type[Format]
+    format: type[UsageReader]
     # The first billed reply, to tell the provider by. None if there is none.
     reply: bytes | None
     path: str = ""
 
 
-def is_result(line: Shape) -> bool:
+def is_batch_result(line: LazyObject) -> bool:
     """People wrap replies in logs of their own too, so only a batch's own labels count."""
     if line.has("batch_result") or line.inner("result").text("type") in _OUTCOMES:
         return True
@@ -240,11 +243,11 @@ def is_result(line: Shape) -> bool:
     return is_labelled and has_failed and not line.has("time")
 
 
-def _google_name(job: Shape) -> str:
+def _google_name(job: LazyObject) -> str:
     return job.text("name") or job.inner("metadata").text("name")
 
 
-def is_job(line: Shape) -> bool:
+def is_batch_job(line: LazyObject) -> bool:
     return (
         line.text("object") == "batch"
         or line.text("type") == "message_batch"
@@ -253,27 +256,31 @@ def is_job(line: Shape) -> bool:
     )
 
 
-def _says_it_succeeded(result: Shape) -> bool:
+def _says_it_succeeded(result: LazyObject) -> bool:
     status = result.inner("response").raw("status_code")
     return status == b"200" or result.inner("result").text("type") == "succeeded"
 
 
-def held_in(line: Shape) -> Held | None:
+def batch_contents(line: LazyObject) -> BatchContents | None:
     """None for anything but a result or a job. May raise one of BAD_JSON."""
-    if is_job(line):
+    if is_batch_job(line):
         is_google = _google_name(line).startswith("batches/")
         job, results, _ = _read_job(line.json, is_google)
         first = next(filter(None, (_unwrap(each, is_google) for each in results)), None)
-        return Held(JobStatus, first, f"/batches/{_last_name(job.id or job.name) or ''}")
-    if is_result(line):
+        return BatchContents(JobStatus, first, f"/batches/{_last_name(job.id or job.name) or ''}")
+    if is_batch_result(line):
         reply = _unwrap(decode(_WRAPPER, line.json), is_google=True)
         if reply is None and _says_it_succeeded(line):
-            return Held(OneResult, b"{}")  # It was billed, and its reply has been taken out.
-        return Held(OneResult, None if reply == b"{}" else reply)  # Vertex's for one that failed.
+            return BatchContents(
+                OneResult, b"{}"
+            )  # It was billed, and its reply has been taken out.
+        return BatchContents(
+            OneResult, None if reply == b"{}" else reply
+        )  # Vertex's for one that failed.
     return None
 
 
-def is_named_in(file_name: str, path_or_id: str | None) -> bool:
+def is_file_named_after(file_name: str, path_or_id: str | None) -> bool:
     """Whether a file is named after a job or its output, as providers' consoles name it."""
     name = _last_name(path_or_id)
     if not name or name.isalpha():  # The end of a path such as /v1/batches is no id.
