@@ -32,7 +32,7 @@ from tokenbook.proxy.traces import TraceReceiver
 from tokenbook.proxy.upstream import Pool, Upstream
 from tokenbook.remote.ingest import ReportIngester
 from tokenbook.remote.messages import MAX_REPORT_BYTES, REPORT_PATH
-from tokenbook.translate.routing.refused import Refused
+from tokenbook.translate.routing import ChatRejected
 
 # A larger one is booked in a thread, so that streams go on meanwhile.
 INLINE_REPORT_BYTES = 2**15
@@ -119,7 +119,7 @@ class Proxy(HttpServer):
             self._handle_own_path(exchange, setup)
 
     def failed(self, exchange: Exchange, error: Exception) -> None:
-        if isinstance(error, Refused):
+        if isinstance(error, ChatRejected):
             exchange.respond(error.status, JSON_TYPE, error.body)
         else:
             upstream = self._setup.upstreams.get(exchange.raw_path[1:].partition("/")[0])

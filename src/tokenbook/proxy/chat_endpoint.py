@@ -11,9 +11,7 @@ from tokenbook.keys.key import VirtualKey
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.proxy.relay import Relay
 from tokenbook.proxy.translating_relay import TranslatingRelay
-from tokenbook.translate.routing.dispatch import dispatch, read_chat
-from tokenbook.translate.routing.keys import bearer_key
-from tokenbook.translate.routing.models import ModelRoutes
+from tokenbook.translate.routing import ModelRoutes, bearer_key, read_chat, route_request
 from tokenbook.wire.request import decompressed
 
 
@@ -41,7 +39,7 @@ class ChatEndpoint:
         """Raises Refused for a request that cannot be sent."""
         if encoding := callers.get("content-encoding"):
             body = decompressed(body, encoding)
-        plan = dispatch(self._current_routes(), read_chat(body))
+        plan = route_request(self._current_routes(), read_chat(body))
         headers = CIMultiDict(plan.headers(callers.items(), bearer_key(callers.get)))
         relay = (
             partial(TranslatingRelay, plan.translation, plan.streams) if plan.translation else Relay

@@ -11,7 +11,7 @@ from tokenbook.keys.store import Keyring
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.proxy.auth import SUBPROTOCOLS, Caller
-from tokenbook.translate.routing.keys import KEYLESS, key_headers
+from tokenbook.translate.routing import KEYLESS, key_headers
 from tokenbook.wire.request import KEY_HEADERS, decompressed
 
 # A larger body is checked in a thread, so that streams go on meanwhile.

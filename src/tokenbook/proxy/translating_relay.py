@@ -8,7 +8,7 @@ from tokenbook.metering.headers import CALL_ID_HEADER
 from tokenbook.proxy.http.client import ReplyHead
 from tokenbook.proxy.relay import Relay
 from tokenbook.translate.exchange import Translation
-from tokenbook.translate.routing.answer import stream_headers, whole_answer
+from tokenbook.translate.routing import stream_headers, whole_response
 from tokenbook.wire.compression import Undecodable, decompressor_for
 from tokenbook.wire.response import MAX_BODY_BYTES
 
@@ -47,7 +47,7 @@ class TranslatingRelay(Relay):
             body.keep(data)
             whole = None if is_broken or body.is_lost else bytes(body.kept)
             self._exchange.respond(
-                *whole_answer(self._translation, head.status, head.headers, whole)
+                *whole_response(self._translation, head.status, head.headers, whole)
             )
 
     def _translated(self, data: bytes) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any
 from tokenbook.sdk.chat_requests import ChatRequests, Native
 from tokenbook.sdk.clients.httpx_calls import metered_async, metered_sync
 from tokenbook.translate.exchange import Stream
-from tokenbook.translate.routing.answer import stream_headers, whole_answer
+from tokenbook.translate.routing import stream_headers, whole_response
 
 
 class _Events:
@@ -63,7 +63,7 @@ def _answer(httpx: ModuleType, request: Any, native: Native, reply: Any) -> Any:
         headers = stream_headers(made, reply.headers)
         events = _events_type(httpx)(reply, made.stream())
         return httpx.Response(200, headers=headers, stream=events, request=request)
-    status, headers, body = whole_answer(made, reply.status_code, reply.headers, reply.content)
+    status, headers, body = whole_response(made, reply.status_code, reply.headers, reply.content)
     answer = httpx.Response(status, headers=headers, content=body, request=request)
     answer.elapsed = reply.elapsed
     return answer

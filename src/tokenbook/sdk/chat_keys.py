@@ -9,7 +9,7 @@ from tokenbook.config.settings import Account
 from tokenbook.metering.own_proxies import is_own_proxy
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.providers.registry import PROVIDERS
-from tokenbook.translate.routing.keys import KEYLESS, bad_key, owner_of
+from tokenbook.translate.routing import KEYLESS, invalid_key, key_issuer
 
 
 class ChatKeys:
@@ -35,7 +35,7 @@ class ChatKeys:
         # The SDK's key was meant for the SDK's host, or for OpenAI if it is from OpenAI's variable.
         is_its_host = host is not None and host == urlsplit(account.base_url or "").netloc
         is_from_variable = sdk_key == os.environ.get("OPENAI_API_KEY")
-        is_its_own = is_its_host or owner_of(sdk_key or "") == provider
+        is_its_own = is_its_host or key_issuer(sdk_key or "") == provider
         if host is None and (provider == "openai" or not is_from_variable):
             return sdk_key
         if is_its_own and not is_from_variable:
@@ -49,7 +49,7 @@ class ChatKeys:
         if provider == KEYLESS or provider not in PROVIDERS:
             return None  # A server of the user's own may need none.
         whose = "from OPENAI_API_KEY" if is_from_variable else "for its own base_url"
-        raise bad_key(
+        raise invalid_key(
             f"the client's key is {whose}, so nothing was sent to {name}. "
             f"Set {variable}, or give the HTTP client keys={{{name!r}: ...}}."
         )

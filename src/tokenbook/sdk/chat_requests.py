@@ -17,10 +17,15 @@ from tokenbook.sdk.chat_keys import ChatKeys
 from tokenbook.sdk.clients.httpx_calls import READERS
 from tokenbook.sdk.process import books_of
 from tokenbook.translate.exchange import Translation
-from tokenbook.translate.routing.dispatch import dispatch, read_chat
-from tokenbook.translate.routing.keys import bearer_key, key_headers
-from tokenbook.translate.routing.models import ModelRoutes, NoSuchModel
-from tokenbook.translate.routing.refused import Refused
+from tokenbook.translate.routing import (
+    ChatRejected,
+    ModelRoutes,
+    NoSuchModel,
+    bearer_key,
+    key_headers,
+    read_chat,
+    route_request,
+)
 from tokenbook.wire.request import decompressed, read_request
 
 _OPENAI_URL = "https://api.openai.com/v1"
@@ -57,13 +62,13 @@ class ChatRequests:
             if (request.method, address) != ("GET", f"{_OPENAI_URL}/models"):
                 return self._for_openai(httpx, request)
             status, body = 200, msgspec.json.encode(self._routes_from(_OPENAI_URL).listing())
-        except Refused as refusal:
+        except ChatRejected as refusal:
             status, body = refusal.status, refusal.body
         return httpx.Response(status, headers=_JSON, content=body, request=request)
 
     def _chat(self, httpx: ModuleType, request: Any, own_url: str) -> Native:
         body = decompressed(request.read(), request.headers.get("content-encoding"))
-        plan = dispatch(self._routes_from(own_url), read_chat(body))
+        plan = route_request(self._routes_from(own_url), read_chat(body))
         account, headers = plan.account, request.headers.multi_items()
         is_own = (account.path_name, account.base_url) == ("openai", own_url)
         chosen_url = None if own_url == _OPENAI_URL else own_url
@@ -126,7 +131,7 @@ def _check_model_is_openais(routes: ModelRoutes, request: Any) -> None:
             f"only Chat Completions can reach {account.path_name}, so nothing was sent. "
             "Use `chat.completions`, or your framework's model class for it."
         )
-        raise Refused(400, "untranslatable", message, "model")
+        raise ChatRejected(400, "untranslatable", message, "model")
 
 
 def _where_set(account: Account, own_url: str) -> Account:

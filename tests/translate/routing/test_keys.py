@@ -13,16 +13,14 @@ from tests.support.replies import MODEL, answer_chats
 from tests.support.sdks import PROMPT
 from tokenbook.sdk.chat_requests import ChatRequests
 from tokenbook.services.context import load_prices
-from tokenbook.translate.routing.dispatch import dispatch, read_chat
-from tokenbook.translate.routing.models import ModelRoutes
-from tokenbook.translate.routing.refused import Refused
+from tokenbook.translate.routing import ChatRejected, ModelRoutes, read_chat, route_request
 
 
 def headers_for(home, model, key):
     """Nothing is sent: these are the headers that would be."""
     book = load_prices(home)
     request = read_chat(json.dumps({"model": model, "messages": PROMPT}).encode())
-    plan = dispatch(ModelRoutes(book, book.settings.accounts()), request)
+    plan = route_request(ModelRoutes(book, book.settings.accounts()), request)
     return dict(plan.headers([("OpenAI-Organization", "org-1"), ("anthropic-beta", "b")], key))
 
 
@@ -38,7 +36,7 @@ def headers_for(home, model, key):
     ],
 )
 def test_one_providers_key_is_not_sent_to_another(home, model, key):
-    with pytest.raises(Refused) as refusal:
+    with pytest.raises(ChatRejected) as refusal:
         headers_for(home, model, key)
     assert (refusal.value.status, key in refusal.value.body.decode()) == (401, False)
 

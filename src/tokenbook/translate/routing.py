@@ -1,0 +1,289 @@
+"""An OpenAI chat request, made into the request that its model's provider takes. No I/O."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
+
+import msgspec
+
+from tokenbook.config.settings import Account
+from tokenbook.model.errors import suggest
+from tokenbook.model.periods import now_ms
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.lookup import own_entries
+from tokenbook.providers.registry import PROVIDERS, identify_host
+from tokenbook.translate.exchange import (
+    ChatRequest,
+    Translation,
+    Untranslatable,
+    for_compatible_host,
+    read_request,
+    retry_after,
+    translated,
+)
+from tokenbook.wire.error_shapes import error_body
+from tokenbook.wire.request import KEY_HEADERS
+
+# The providers whose models are listed without a table in the settings.
+_ALWAYS_LISTED = ("openai", "anthropic", "gemini", "upstage")
+_NOT_FOR_CHAT = re.compile(
+    r"embed|moderation|tts|whisper|transcribe|realtime|live|dall-e|gpt-image|imagen|sora|veo|decide"
+)
+# Gemini takes the name in its URL, where a slash could make a call look like a free request.
+_is_gemini_name = re.compile(r"(models/)?[A-Za-z0-9_.@-]+").fullmatch
+
+
+class NoSuchModel(Exception):
+    """Its message is for the caller."""
+
+
+class ModelRoutes:
+    def __init__(
+        self, book: PriceBook, accounts: list[Account], default: str | None = None
+    ) -> None:
+        """`default` is the account for a name that belongs to no one provider."""
+        self.book, self._default = book, default
+        self.accounts = {account.path_name: account for account in accounts}
+        self.route = lru_cache(maxsize=1024)(self._route)
+
+    def _route(self, model: str) -> tuple[Account, str]:
+        """The account, and the provider's own name for the model."""
+        prefix, slash, rest = model.partition("/")
+        account = self.accounts.get(prefix.lower()) if slash else None
+        if account is None:
+            account, rest = self.accounts[self._owner_of(model)], model
+        name = account.path_name
+        if not rest:
+            raise NoSuchModel(f"{model!r} names no model. Add one after the slash.")
+        if account.provider.name == "gemini" and not _is_gemini_name(rest):
+            raise NoSuchModel(
+                f"a Gemini model's name has only letters, digits and _.@- after {name}/."
+            )
+        if account.provider.chat_path is None:
+            raise NoSuchModel(f"{name} has no chat endpoint that a model's name alone can reach.")
+        if not account.base_url:
+            raise NoSuchModel(
+                f"{name} has no address. Give it a base_url under [providers.{name}]."
+            )
+        return account, rest
+
+    def _owner_of(self, model: str) -> str:
+        """The user's word first, then the maker's: a wrong guess would send a key astray."""
+        name = model.lower()
+        settings = self.book.settings
+        named = {
+            account.path_name
+            for account in self.accounts.values()
+            if name in map(str.lower, account.settings.deployments)
+        }
+        makers = {p.name for p in PROVIDERS.values() if p.makes(name.removeprefix("models/"))}
+        priced = {entry.provider for entry in settings.prices if entry.model.lower() == name}
+        owners = sorted(named or makers or priced & self.accounts.keys())
+        if len(owners) == 1:
+            return owners[0]
+        if self._default:
+            return self._default
+        prefix, slash, _ = name.partition("/")
+        fix = "Put the provider before it, as in gemini/ or anthropic/."
+        if owners:
+            fix = f"Put one of these before it: {', '.join(f'{owner}/' for owner in owners)}."
+        elif slash:
+            fix = f"No provider is named {prefix[:40]!r}. {suggest(prefix[:40], self.accounts)}"
+        raise NoSuchModel(f"the model {model[:100]!r} belongs to no one provider. {fix}")
+
+    def listing(self, keep: Callable[[str, str], bool] = lambda *_: True) -> dict[str, object]:
+        """`GET /v1/models`: the chat models that have a price today. Any other can be asked for."""
+        configured = self.book.settings.providers
+        data = [
+            {"id": f"{name}/{model}", "object": "model", "created": 0, "owned_by": a.provider.name}
+            for name, a in self.accounts.items()
+            if a.base_url
+            and a.provider.chat_path
+            and (name in _ALWAYS_LISTED or name in configured)
+            for model in sorted(set(self._models_of(a)))
+            if keep(name, model)
+        ]
+        return {"object": "list", "data": data}
+
+    def _models_of(self, account: Account) -> Iterator[str]:
+        provider, now = account.provider, now_ms()
+        yield from account.settings.deployments
+        for entry in (*self.book.settings.prices, *own_entries()):
+            is_for_chat = "output" in entry.by_kind() and not _NOT_FOR_CHAT.search(entry.model)
+            if entry.provider == provider.name and is_for_chat:
+                yield entry.model
+        for table in provider.price_tables[:1]:
+            for listed in self.book.catalog.listings(table):
+                writes = any(c.covers(now) and "output" in c.bands[0].rates for c in listed.cards)
+                is_its_own = not provider.models or provider.makes(listed.model)
+                if writes and is_its_own and not _NOT_FOR_CHAT.search(listed.model):
+                    yield listed.model
+
+
+class ChatRejected(Exception):
+    """The request is answered here, in OpenAI's shape, and never sent."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = error_body("openai", status, code, message, param)
+
+
+# Access tokens, which both providers take as a bearer and not as a key.
+_TOKENS = ("ya29.", "sk-ant-oat")
+_OWNERS = {prefix: p.name for p in PROVIDERS.values() for prefix in p.key_prefixes}
+_OWNERS["ya29."] = "gemini"
+_PREFIXES = tuple(_OWNERS)
+# OpenAI's older keys begin with a bare `sk-`, as others' do, but hold its name in base64.
+_OPENAI_MARK = "T3BlbkFJ"
+KEYLESS = "ollama"
+
+
+def bearer_key(get_header: Callable[[str], str | None]) -> str | None:
+    given = next(filter(None, map(get_header, reversed(KEY_HEADERS))), "")
+    return given.rpartition(" ")[2] or None
+
+
+def key_issuer(key: str) -> str | None:
+    """The provider that issued a key, where its form tells."""
+    if key.startswith(_PREFIXES):
+        return next(_OWNERS[prefix] for prefix in _PREFIXES if key.startswith(prefix))
+    return "openai" if _OPENAI_MARK in key else None
+
+
+def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
+    """Changing the model and not the key must not hand one provider's key to another."""
+    if not key:
+        return []
+    provider = account.provider
+    if not (key.isascii() and key.isprintable()):  # An HTTP library's own error would quote it.
+        raise invalid_key(
+            f"the key for {provider.name} has a character that no key has. Copy it again."
+        )
+    if (owner := key_issuer(key)) and owner != provider.name:
+        # A host that we do not know may be a gateway, which takes any provider's key.
+        reached = identify_host((account.base_url or "").partition("//")[2].partition("/")[0])[0]
+        if reached and reached.name == KEYLESS:
+            return []
+        if reached and reached.name != owner:
+            raise invalid_key(
+                f"the key is {owner}'s and the request is for {reached.name}, so nothing was "
+                f"sent. Use a key for {reached.name}."
+            )
+    name = None if key.startswith(_TOKENS) else provider.key_header
+    return [(name, key) if name else ("authorization", f"Bearer {key}")]
+
+
+def invalid_key(message: str) -> ChatRejected:
+    return ChatRejected(401, "invalid_api_key", message)
+
+
+DROPPED_HEADER = "x-tokenbook-dropped"
+# The provider's headers that mean the same to OpenAI's clients, and their names there.
+_FORWARDED_HEADERS = {
+    "retry-after": "retry-after",
+    "retry-after-ms": "retry-after-ms",
+    "x-should-retry": "x-should-retry",
+    "request-id": "x-request-id",
+    "x-request-id": "x-request-id",
+    "x-tokenbook-call-id": "x-tokenbook-call-id",
+}
+_CUT_SHORT_BODY = error_body(
+    "openai", 502, "upstream_broke", "the provider's reply was cut short, and may have been billed."
+)
+
+Headers = dict[str, str]
+
+
+def _response_headers(
+    translation: Translation, native: Mapping[str, str], content_type: str
+) -> Headers:
+    headers = {
+        ours: native[name]
+        for name, ours in _FORWARDED_HEADERS.items()
+        if name in native and native[name].isascii()  # httpx takes no other text.
+    }
+    headers["content-type"] = content_type
+    if translation.dropped:
+        headers[DROPPED_HEADER] = ", ".join(translation.dropped)
+    return headers
+
+
+def stream_headers(translation: Translation, native: Mapping[str, str]) -> Headers:
+    return _response_headers(translation, native, "text/event-stream") | {
+        "cache-control": "no-cache"
+    }
+
+
+def whole_response(
+    translation: Translation, status: int, native: Mapping[str, str], body: bytes | None
+) -> tuple[int, Headers, bytes]:
+    """`body` is decompressed, or None if it did not arrive whole."""
+    headers = _response_headers(translation, native, "application/json")
+    if body is None and status < 300:
+        return 502, headers, _CUT_SHORT_BODY
+    if status >= 400 and (delay := retry_after(body or b"")):
+        headers.setdefault("retry-after", delay)
+    status, answer = translation.reply(status, body or b"")
+    return status, headers, answer
+
+
+# They describe the body that is replaced, or are OpenAI's alone.
+_REPLACED = frozenset({*KEY_HEADERS, "host", "content-length", "content-type", "content-encoding"})
+_NOT_FOR_OTHERS = ("openai-", "cookie", "transfer-encoding")
+_NOT_TRANSLATED = ("accept", *_NOT_FOR_OTHERS)
+
+
+class RoutedRequest(msgspec.Struct, frozen=True, gc=False):
+    account: Account
+    # Under the account's base URL, with the query.
+    path: str
+    body: bytes
+    streams: bool
+    # None for a host that takes OpenAI's shape as it is.
+    translation: Translation | None
+
+    def headers(self, callers: Iterable[tuple[str, str]], key: str | None) -> list[tuple[str, str]]:
+        """The caller's headers that still hold, and the key in the form that the provider wants."""
+        dropped: tuple[str, ...] = _NOT_TRANSLATED if self.translation else _NOT_FOR_OTHERS
+        if self.account.provider.name == "openai":
+            dropped = ("transfer-encoding",)
+        own = self.translation.headers if self.translation else {"content-type": "application/json"}
+        headers = [
+            (name, value)
+            for name, value in callers
+            if not (
+                (lower := name.lower()) in _REPLACED or lower in own or lower.startswith(dropped)
+            )
+        ]
+        return [*headers, *own.items(), *key_headers(key, self.account)]
+
+
+def read_chat(body: bytes) -> ChatRequest:
+    try:
+        return read_request(body)
+    except Untranslatable as error:
+        raise _rejection(error) from None
+
+
+def route_request(routes: ModelRoutes, request: ChatRequest) -> RoutedRequest:
+    try:
+        account, model = routes.route(request.model)
+        name = account.provider.name
+        if name in ("gemini", "anthropic"):
+            native = translated(request, "gemini" if name == "gemini" else "anthropic", model)
+            return RoutedRequest(account, native.path, native.body, request.stream, native)
+        body = for_compatible_host(request, model, cache_markers=name == "openrouter")
+    except NoSuchModel as error:
+        raise ChatRejected(404, "model_not_found", str(error), "model") from None
+    except Untranslatable as error:
+        raise _rejection(error) from None
+    path = account.provider.chat_path or ""
+    # People often give a host's base URL as its own documents do, with the version.
+    if (account.base_url or "").endswith(version := path.removesuffix("/chat/completions")):
+        path = path.removeprefix(version)
+    return RoutedRequest(account, path, body, request.stream, None)
+
+
+def _rejection(error: Untranslatable) -> ChatRejected:
+    return ChatRejected(400, "untranslatable", str(error), error.param)

@@ -1,1 +1,0 @@
-"""One chat endpoint for every provider, as the proxy and the in-process client both serve it."""
