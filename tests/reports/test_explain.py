@@ -16,8 +16,8 @@ from tokenbook.model.periods import to_ms
 from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PricingInput
 from tokenbook.pricing.tariff import Terms
+from tokenbook.reports.comparison import choose_periods
 from tokenbook.reports.explain import explain
-from tokenbook.reports.explain_periods import compared
 from tokenbook.services.context import open_context
 
 # Two weeks, with the price of case-dated halved between them.
@@ -75,7 +75,7 @@ def plant(books, before, after):
 
 def explained(books, before, after, query=WEEK, against=None):
     plant(books, before, after)
-    return explain(books.store, books.prices, compared(query, against, LATER))
+    return explain(books.store, books.prices, choose_periods(query, against, LATER))
 
 
 def moved(found):
@@ -265,7 +265,7 @@ def test_the_parts_add_up_whatever_happened(books):
         )
         query = msgspec.structs.replace(WEEK, where=(Filter("user", (case,)),))
         against = dice.choice([None, "2026-12-05..2026-12-07"])
-        found = explain(books.store, books.prices, compared(query, against, LATER))
+        found = explain(books.store, books.prices, choose_periods(query, against, LATER))
         assert sum(part.nanos for part in found.parts) == found.change_nanos == new - old
         assert sum(each.change_nanos for each in found.features) == new - old
         for each in found.features:
@@ -297,7 +297,7 @@ SEOUL = ZoneInfo("Asia/Seoul")
 def test_the_period_before_is_a_like_one(today, given, after, before, is_cut):
     days = dict(zip(("since", "until"), map(date.fromisoformat, given.split()), strict=False))
     now = datetime.fromisoformat(f"{today} 08:30").replace(tzinfo=SEOUL)
-    found = compared(Query(zone=SEOUL, **days), now=now.astimezone(UTC))
+    found = choose_periods(Query(zone=SEOUL, **days), now=now.astimezone(UTC))
     assert f"{found.after.since} {found.after.until}" == (after or given)
     assert f"{found.before.since} {found.before.until}" == before
     cut = datetime.fromisoformat(f"{before[-10:]} 08:30").replace(tzinfo=SEOUL)
@@ -314,7 +314,9 @@ def test_half_a_day_is_not_set_against_a_whole_one(books):
     with books.store.writing():
         books.store.add(priced(books.prices, next_day, each) for each in calls())
     today = Query(since=next_day.date(), until=next_day.date())
-    found = explain(books.store, books.prices, compared(today, now=next_day + timedelta(hours=3)))
+    found = explain(
+        books.store, books.prices, choose_periods(today, now=next_day + timedelta(hours=3))
+    )
     assert (found.before.line.totals.calls, moved(found)) == (10, {})
 
 
@@ -322,7 +324,9 @@ def test_a_ledger_begun_this_month_is_explained_on_its_second_day(books):
     second = datetime(2027, 3, 2, 9, tzinfo=UTC)
     with books.store.writing():
         books.store.add(priced(books.prices, second, each) for each in calls())
-    found = explain(books.store, books.prices, compared(Query(), now=second + timedelta(hours=1)))
+    found = explain(
+        books.store, books.prices, choose_periods(Query(), now=second + timedelta(hours=1))
+    )
     assert (moved(found), found.notes[0]) == (
         {"volume": 30_000},
         "The earlier period has no calls.",
@@ -331,7 +335,7 @@ def test_a_ledger_begun_this_month_is_explained_on_its_second_day(books):
 
 def test_a_condition_on_the_day_is_refused():
     with pytest.raises(InputError, match="both periods"):
-        compared(Query(where=(Filter("day", ("2026-12-07",)),)))
+        choose_periods(Query(where=(Filter("day", ("2026-12-07",)),)))
 
 
 def test_the_command_gives_a_table_and_json(books, product):

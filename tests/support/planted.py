@@ -11,7 +11,7 @@ from tokenbook.model.prefixes import PrefixHasher
 from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PricingInput
 from tokenbook.pricing.tariff import Terms
-from tokenbook.reports.arguments import parse_query
+from tokenbook.reports.queries import parse_query
 from tokenbook.reports.savings.build import build_savings
 from tokenbook.services.context import open_context
 

@@ -11,7 +11,7 @@ from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.money import usd_text
 from tokenbook.model.periods import now_ms
-from tokenbook.reports.arguments import UNTAGGED_LABEL
+from tokenbook.reports.queries import UNTAGGED_LABEL
 from tokenbook.services.context import open_context
 
 FULLEST = 10

@@ -12,7 +12,7 @@ from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call
 from tokenbook.render import tables
 from tokenbook.render.tables import Column, certainty_mark
-from tokenbook.reports.pruned import pruning_notes
+from tokenbook.reports.report import pruning_notes
 
 TABLE_ROWS = 25
 _LIMIT_HELP = f"Only this many, the latest. [default: {TABLE_ROWS} in a table, otherwise all]"

@@ -16,7 +16,7 @@ from tokenbook.cli.first_call import command
 from tokenbook.cli.report import print_report
 from tokenbook.config.home import HOME_VARIABLE, default_home, make_private_folder
 from tokenbook.model.errors import InputError
-from tokenbook.reports.arguments import parse_query
+from tokenbook.reports.queries import parse_query
 from tokenbook.reports.report import build_report
 from tokenbook.services.context import open_context
 

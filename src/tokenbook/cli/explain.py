@@ -31,10 +31,10 @@ def explain(
     """Say why spend changed: this month against the last, or any two periods."""
     from tokenbook.render.explain_table import explanation_text
     from tokenbook.reports import explain as explaining
-    from tokenbook.reports.explain_periods import compared
+    from tokenbook.reports.comparison import choose_periods
 
     with open_query(None, where, since, until, zone) as (books, query):
-        comparison = compared(query, against)
+        comparison = choose_periods(query, against)
         if form == "table" and not books.store.time_span(Query()):
             print_no_calls(books.store)
             return

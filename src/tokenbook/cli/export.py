@@ -13,7 +13,7 @@ from tokenbook.cli.output_file import output_file
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import PUBLIC_FIELDS
-from tokenbook.reports.pruned import pruning_notes
+from tokenbook.reports.report import pruning_notes
 
 Form = Literal["jsonl", "csv", "focus"]
 _FORM_HELP = "jsonl is the one that `import` restores. [default: csv for a .csv file, else jsonl]"

@@ -21,7 +21,7 @@ from tokenbook.model.periods import (
     parse_call_time_ms,
 )
 from tokenbook.render.tables import Column, print_table, printable
-from tokenbook.reports.arguments import days_named
+from tokenbook.reports.queries import parse_days
 
 app = typer.Typer(
     help="Issue keys for the proxy, the ledger and the dashboard.",
@@ -161,7 +161,7 @@ def _expiry_ms(text: str, zone: tzinfo) -> int:
     if span := re.fullmatch(r"(\d{1,4})([smhdw])", text):
         expiry = now_ms() + int(span[1]) * _UNITS[span[2]]
     elif re.fullmatch(r"\d{4}-\d\d-\d\d", text):
-        expiry = day_start_ms(days_named(text, zone)[1] + timedelta(1), zone)
+        expiry = day_start_ms(parse_days(text, zone)[1] + timedelta(1), zone)
     elif (expiry := parse_call_time_ms(text) or 0) == 0:
         raise InputError(f"{text!r} is not an expiry. Write 30d, 12h or 2027-06-30.")
     if expiry <= now_ms():

@@ -9,7 +9,7 @@ import typer
 from tokenbook.config.home import default_home
 from tokenbook.ledger.query import Query
 from tokenbook.model.periods import load_zone
-from tokenbook.reports.arguments import parse_query
+from tokenbook.reports.queries import parse_query
 from tokenbook.services.context import AppContext, open_context
 
 _DATES = "2026-12-20, 2026-12, today, yesterday, or 7d for seven days ago"

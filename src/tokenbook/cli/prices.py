@@ -14,8 +14,8 @@ from tokenbook.model.periods import day_start_ms, now_ms
 from tokenbook.render import tables
 from tokenbook.render.price_text import MAIN_KINDS, other_terms, rate_text
 from tokenbook.render.tables import Column, certainty_mark, printable
-from tokenbook.reports.arguments import days_named
-from tokenbook.reports.price_list import Price, Workload, cost_of_one_call, search_prices
+from tokenbook.reports.price_list import ListedPrice, Workload, cost_of_one_call, search_prices
+from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import load_prices
 
 _On = Annotated[str | None, typer.Option(metavar="DATE", help="The day. [default: today]")]
@@ -44,7 +44,7 @@ def search(
 ) -> None:
     """Show rates, with their dates and sources."""
     book = load_prices(default_home())
-    day = days_named(on, UTC)[0] if on else datetime.now(UTC).date()
+    day = parse_days(on, UTC)[0] if on else datetime.now(UTC).date()
     found = search_prices(book, text, provider, None if history else day)
     if form == "json":
         print_json({"as_of": book.catalog.as_of, "prices": found})
@@ -60,7 +60,7 @@ def search(
         print(warning)
 
 
-def _print_prices(found: list[Price]) -> None:
+def _print_prices(found: list[ListedPrice]) -> None:
     def text(title: str, values: list[Any], expendable: int = 0) -> Column:
         return Column(title, [printable(value or "") for value in values], False, expendable, True)
 
@@ -100,7 +100,7 @@ def compare(
     """Price one workload on several models, cheapest first."""
     book = load_prices(default_home())
     workload = Workload(input_tokens, cached, output_tokens, tier)
-    time_ms = day_start_ms(days_named(on, UTC)[0]) if on else now_ms()
+    time_ms = day_start_ms(parse_days(on, UTC)[0]) if on else now_ms()
     quotes = [cost_of_one_call(book, name, workload, time_ms) for name in models]
     quotes.sort(key=lambda quote: (quote[2].cost_nanos is None, quote[2].cost_nanos))
     costs = [cost for _, _, cost in quotes]

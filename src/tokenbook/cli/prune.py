@@ -8,7 +8,7 @@ import typer
 from tokenbook.config.home import default_home
 from tokenbook.model.errors import InputError
 from tokenbook.render.tables import amounts, printable
-from tokenbook.reports.arguments import days_named
+from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import AppContext, open_context
 
 _BEFORE_HELP = "Replace the calls before this day with summaries: 2026-12-20, 2026-12 or 90d."
@@ -51,7 +51,7 @@ def _drop_old(books: AppContext, before: str, forget: list[str], apply: bool) ->
     from tokenbook.services import prune as pruning
 
     zone = books.prices.settings.zone
-    day = days_named(before, zone)[0]
+    day = parse_days(before, zone)[0]
     if day > datetime.now(zone).date():
         raise InputError(f"{day} has not come yet. The latest day for --before is today.")
     pruning.check_budgets(books, forget, day)

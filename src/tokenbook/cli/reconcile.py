@@ -18,7 +18,7 @@ from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.model.money import usd_text
 from tokenbook.reconcile.hints import Hints
 from tokenbook.render.tables import terminal_width
-from tokenbook.reports.arguments import days_named
+from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import AppContext, open_context
 
 # The comparison and the readers of bills are imported where they are used: every command loads
@@ -108,8 +108,8 @@ def reconcile(
 
 def _days(since: str | None, until: str | None, zone: tzinfo) -> tuple[date | None, date | None]:
     return (
-        days_named(since, zone)[0] if since else None,
-        days_named(until, zone)[1] if until else None,
+        parse_days(since, zone)[0] if since else None,
+        parse_days(until, zone)[1] if until else None,
     )
 
 

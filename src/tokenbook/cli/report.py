@@ -11,9 +11,8 @@ from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
 from tokenbook.render import tables
 from tokenbook.render.report_table import flat_table, report_text
-from tokenbook.reports.arguments import DEFAULT_GROUPING
-from tokenbook.reports.pruned import pruning_notes
-from tokenbook.reports.report import Report, build_report
+from tokenbook.reports.queries import DEFAULT_GROUPING
+from tokenbook.reports.report import Report, build_report, pruning_notes
 
 _DIMENSIONS = ", ".join([*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS])
 _BY_HELP = f"Any of {_DIMENSIONS} and tag:NAME. [default: day,model]"

@@ -15,7 +15,7 @@ from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD, currency_code, units_per_usd
 from tokenbook.render.tables import terminal_width
-from tokenbook.reports.arguments import days_named
+from tokenbook.reports.queries import parse_days
 
 if TYPE_CHECKING:
     from tokenbook.reconcile.statement import Statement
@@ -67,7 +67,7 @@ def statement(
             raise InputError(
                 "A statement is for the whole month. Use --by feature, user or tag:NAME."
             )
-        first, last = days_named(month, query.zone)
+        first, last = parse_days(month, query.zone)
         terms = Terms(
             first=first,
             last=last,

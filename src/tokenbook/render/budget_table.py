@@ -4,7 +4,7 @@ from tokenbook.budgets.status import Allowance, BudgetStatus
 from tokenbook.config.sections import Budget
 from tokenbook.model.money import usd_text
 from tokenbook.render.tables import NOT_KNOWN, Column, amounts, print_table, printable
-from tokenbook.reports.arguments import UNTAGGED_LABEL
+from tokenbook.reports.queries import UNTAGGED_LABEL
 
 _PERIODS = {"day": "a day", "week": "a week", "month": "a month", "total": "in all"}
 _AMOUNTS = ("spent", "assumed", "held", "remaining", "forecast")

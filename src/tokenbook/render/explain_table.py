@@ -8,7 +8,7 @@ from tokenbook.model.periods import from_ms
 from tokenbook.render import tables
 from tokenbook.render.report_table import group_label, marked_amounts
 from tokenbook.render.tables import Column
-from tokenbook.reports.explain import PARTS, Driver, Explanation, Period
+from tokenbook.reports.explain import COMPONENTS, ChangeDriver, ExplainedPeriod, Explanation
 
 
 def explanation_text(found: Explanation, room: int | None = None) -> str:
@@ -43,7 +43,7 @@ def signed(column: Sequence[int]) -> list[str]:
     return [sign + text for sign, text in zip(signs, _dollars(column), strict=True)]
 
 
-def period_text(period: Period) -> str:
+def period_text(period: ExplainedPeriod) -> str:
     query = period.query
     days = " to ".join(dict.fromkeys(map(str, (query.since, query.until))))
     if query.end_ms is None:
@@ -96,7 +96,9 @@ def _part_columns(found: Explanation) -> list[Column]:
     return [column for column in columns if any(column.cells)]
 
 
-def _driver_columns(found: Explanation, dimension: str, drivers: list[Driver]) -> list[Column]:
+def _driver_columns(
+    found: Explanation, dimension: str, drivers: list[ChangeDriver]
+) -> list[Column]:
     rest = found.rest_nanos(drivers)
     blank = [""] * bool(rest)
     costs = [nanos for driver in drivers for nanos in (driver.before_nanos, driver.after_nanos)]
@@ -114,8 +116,8 @@ def _driver_columns(found: Explanation, dimension: str, drivers: list[Driver]) -
     return [column for column in columns if any(column.cells)]
 
 
-def main_part(driver: Driver) -> str:
+def main_part(driver: ChangeDriver) -> str:
     if not driver.parts:
         return ""
     name = max(driver.parts, key=lambda name: driver.parts[name] * driver.change_nanos)
-    return PARTS[name][0].lower()
+    return COMPONENTS[name][0].lower()

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from tokenbook.model.usage import unit_of
 from tokenbook.render.tables import printable
-from tokenbook.reports.price_list import Price
+from tokenbook.reports.price_list import ListedPrice
 from tokenbook.services.doctor import Unpriced
 
 MAIN_KINDS = ("input", "cache_read", "cache_write", "output")
@@ -15,7 +15,7 @@ def rate_text(rate: Decimal | None) -> str:
     return "" if rate is None else f"{round(rate, 6).normalize():f}"
 
 
-def other_terms(price: Price) -> str:
+def other_terms(price: ListedPrice) -> str:
     parts = [
         f"above {above:,}: {rate_text(rates.get('input'))} in, {rate_text(rates.get('output'))} out"
         for above, rates in price.long_context.items()

@@ -7,8 +7,8 @@ from tokenbook.ledger.query import Totals
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.render import tables
 from tokenbook.render.tables import Column, certainty_mark
-from tokenbook.reports.arguments import UNTAGGED_LABEL
-from tokenbook.reports.report import Line, Report
+from tokenbook.reports.queries import UNTAGGED_LABEL
+from tokenbook.reports.report import Report, ReportLine
 
 # The title, the figure, how to write it, and how readily it gives way in a narrow terminal.
 _TOKEN_COLUMNS = (
@@ -104,7 +104,7 @@ def marked_amounts(amounts: list[int | None], statuses: list[dict[str, int]]) ->
     ]
 
 
-def _subscription_columns(lines: list[Line], has_spend: bool) -> list[Column]:
+def _subscription_columns(lines: list[ReportLine], has_spend: bool) -> list[Column]:
     calls = [line.totals.subscription_calls for line in lines]
     worths = marked_amounts(
         [line.subscription_nanos for line in lines], [line.subscription_status for line in lines]

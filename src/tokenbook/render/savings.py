@@ -6,8 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from tokenbook.render import tables
 from tokenbook.render.tables import Column, printable
-from tokenbook.reports.arguments import UNTAGGED_LABEL
-from tokenbook.reports.savings.result import HEADINGS, Finding, Leader, Savings, Source
+from tokenbook.reports.queries import UNTAGGED_LABEL
+from tokenbook.reports.savings.result import (
+    HEADINGS,
+    SavingFinding,
+    Savings,
+    SavingSource,
+    TopModel,
+)
 
 _MOST_SOURCES = 3
 _PROSE_WIDTH = 100
@@ -35,7 +41,7 @@ def _wrapped(sentences: Iterable[str], width: int, indent: str = "") -> str:
     return "\n".join(wrapper.fill(printable(sentence)) for sentence in sentences)
 
 
-def _lead(what: str, leader: Leader, amount: str) -> str:
+def _lead(what: str, leader: TopModel, amount: str) -> str:
     share = f"{leader.amount / leader.total:.0%}"
     return f"Most {what}: {leader.model or '(none)'}, {amount} ({share})."
 
@@ -95,13 +101,13 @@ def _ranking(found: Savings, room: int | None) -> str:
     return tables.table_text(columns, True, room)
 
 
-def _source(source: Source) -> str:
+def _source(source: SavingSource) -> str:
     detail = f" ({source.detail})" if source.detail else ""
     names = f"{source.feature or UNTAGGED_LABEL} on {source.model or '(none)'}{detail}"
     return f"{names} {_dollars(source.monthly_nanos)}"
 
 
-def _details(found: Savings, number: int, finding: Finding, width: int) -> Iterator[str]:
+def _details(found: Savings, number: int, finding: SavingFinding, width: int) -> Iterator[str]:
     top, *others = finding.sources
     sources = "; ".join(map(_source, finding.sources[:_MOST_SOURCES]))
     if (more := len(finding.sources) - _MOST_SOURCES) > 0:

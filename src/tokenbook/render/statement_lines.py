@@ -15,7 +15,7 @@ from tokenbook.reconcile.currencies import USD
 from tokenbook.reconcile.statement import Section, Share, Statement, Terms, known_sum
 from tokenbook.reconcile.statement_figures import Spend
 from tokenbook.reconcile.statement_invoice import Basis, Span
-from tokenbook.reports.arguments import UNTAGGED_LABEL
+from tokenbook.reports.queries import UNTAGGED_LABEL
 
 _TOTALS: dict[Basis, str] = {
     "invoice": "Invoice total",

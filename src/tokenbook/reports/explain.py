@@ -15,15 +15,13 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.money import usd_text
 from tokenbook.model.periods import from_ms
 from tokenbook.pricing.book import PriceBook
-from tokenbook.reports.explain_activity import OFFER, ActivityReader
-from tokenbook.reports.explain_periods import Comparison
-from tokenbook.reports.explain_steps import causes
-from tokenbook.reports.pruned import pruning_notes
-from tokenbook.reports.report import Line, total_of
+from tokenbook.reports.comparison import PeriodComparison
+from tokenbook.reports.explain_causes import OFFER, ActivityReader, causes
+from tokenbook.reports.report import ReportLine, pruning_notes, sum_totals
 
 DRIVERS = 5
 # Each part's title, and its causes with theirs.
-PARTS = {
+COMPONENTS = {
     "volume": ("Call volume", {"days": "length of the period", "calls": "calls a day"}),
     "tokens_per_call": (
         "Tokens per call",
@@ -46,9 +44,9 @@ _SPEND = ("cost_nanos", "calls", "priced", "unknown", "subscription_calls")
 _NO_SPEND = (0,) * len(_SPEND)
 
 
-class Period(msgspec.Struct, frozen=True):
+class ExplainedPeriod(msgspec.Struct, frozen=True):
     query: Query
-    line: Line
+    line: ReportLine
 
     def to_json(self) -> dict[str, Any]:
         query = self.query
@@ -56,7 +54,7 @@ class Period(msgspec.Struct, frozen=True):
         return {"since": query.since, "until": query.until, "cut_at": cut} | self.line.figures()
 
 
-class Part(msgspec.Struct, frozen=True):
+class ChangeComponent(msgspec.Struct, frozen=True):
     name: str
     title: str
     nanos: int
@@ -68,7 +66,7 @@ class Part(msgspec.Struct, frozen=True):
         return named | {"details": _in_usd(self.details)}
 
 
-class Driver(msgspec.Struct, frozen=True):
+class ChangeDriver(msgspec.Struct, frozen=True):
     """A feature, user or model. A cost is None where that of no call is known."""
 
     name: str | None
@@ -88,22 +86,22 @@ class Driver(msgspec.Struct, frozen=True):
 
 
 class Explanation(msgspec.Struct, frozen=True):
-    before: Period
-    after: Period
+    before: ExplainedPeriod
+    after: ExplainedPeriod
     # Of the cost that is known.
     change_nanos: int
-    parts: list[Part]
+    parts: list[ChangeComponent]
     # Those that changed most, either way.
-    features: list[Driver]
-    users: list[Driver]
-    models: list[Driver]
+    features: list[ChangeDriver]
+    users: list[ChangeDriver]
+    models: list[ChangeDriver]
     notes: list[str]
 
     @property
-    def drivers(self) -> dict[str, list[Driver]]:
+    def drivers(self) -> dict[str, list[ChangeDriver]]:
         return {"feature": self.features, "user": self.users, "model": self.models}
 
-    def rest_nanos(self, drivers: list[Driver]) -> int:
+    def rest_nanos(self, drivers: list[ChangeDriver]) -> int:
         return self.change_nanos - sum(driver.change_nanos for driver in drivers)
 
     def to_json(self) -> dict[str, Any]:
@@ -124,7 +122,7 @@ def _in_usd(amounts: Mapping[str, int | None]) -> dict[str, str | None]:
 
 
 def explain(
-    store: Store, prices: PriceBook, comparison: Comparison, drivers: int = DRIVERS
+    store: Store, prices: PriceBook, comparison: PeriodComparison, drivers: int = DRIVERS
 ) -> Explanation:
     queries = comparison.before, comparison.after
     with store.reading():
@@ -140,7 +138,7 @@ def explain(
         first_ms = (store.time_span(Query()) or (0,))[0]
         pruned = dict.fromkeys(note for query in queries for note in pruning_notes(store, query))
     before, after = (
-        Period(query, total_of(totals.values()))
+        ExplainedPeriod(query, sum_totals(totals.values()))
         for query, totals in zip(queries, used, strict=True)
     )
     earlier, later = (max(length // timedelta(seconds=1), 1) for length in comparison.lengths)
@@ -164,19 +162,21 @@ def explain(
     )
 
 
-def _parts(by_cause: Mapping[str, int]) -> list[Part]:
+def _parts(by_cause: Mapping[str, int]) -> list[ChangeComponent]:
     parts = []
-    for name, (title, details) in PARTS.items():
+    for name, (title, details) in COMPONENTS.items():
         amounts = {detail: by_cause[cause] for cause, detail in details.items() if by_cause[cause]}
         is_plain = list(amounts) in ([""], ["rates"], ["calls a day"])
         if amounts or name != "not_priced":
-            parts.append(Part(name, title, sum(amounts.values()), {} if is_plain else amounts))
+            parts.append(
+                ChangeComponent(name, title, sum(amounts.values()), {} if is_plain else amounts)
+            )
     return parts
 
 
 def _drivers(
     spends: list[dict[Group, tuple[int, ...]]], limit: int, by_name: Mapping[object, Counter[str]]
-) -> list[Driver]:
+) -> list[ChangeDriver]:
     old, new = spends
     changes = {
         group: change
@@ -187,17 +187,17 @@ def _drivers(
     for group in heapq.nsmallest(limit, changes, lambda key: (-abs(changes[key]), str(key[0]))):
         (name,) = group
         lines = [
-            Line(group, Totals(**dict(zip(_SPEND, each.get(group, _NO_SPEND), strict=True))))
+            ReportLine(group, Totals(**dict(zip(_SPEND, each.get(group, _NO_SPEND), strict=True))))
             for each in spends
         ]
         not_priced = sum(line.totals.calls - line.totals.priced for line in lines)
         parts = {part.name: part.nanos for part in _parts(by_name[name])} if by_name else {}
         costs = lines[0].cost_nanos, lines[1].cost_nanos, changes[group]
-        found.append(Driver(None if name is None else str(name), *costs, not_priced, parts))
+        found.append(ChangeDriver(None if name is None else str(name), *costs, not_priced, parts))
     return found
 
 
-def _notes(before: Period, after: Period, first_ms: int) -> Iterator[str]:
+def _notes(before: ExplainedPeriod, after: ExplainedPeriod, first_ms: int) -> Iterator[str]:
     for word, period in (("earlier", before), ("later", after)):
         totals, query = period.line.totals, period.query
         began = from_ms(first_ms).astimezone(query.zone).date()

@@ -21,7 +21,7 @@ from tokenbook.providers.registry import PROVIDERS, provider_named
 _MAKERS = ("openai", "anthropic", "gemini", "upstage", "xai", "deepseek", "mistral")
 
 
-class Price(msgspec.Struct, frozen=True):
+class ListedPrice(msgspec.Struct, frozen=True):
     provider: str
     model: str
     since: date | None
@@ -38,12 +38,12 @@ class Price(msgspec.Struct, frozen=True):
 
 def search_prices(
     book: PriceBook, text: str, provider: str | None, day: date | None
-) -> list[Price]:
+) -> list[ListedPrice]:
     """The prices in force on a day; with no day, those of every day."""
     if provider and provider not in (names := providers_in(book)):
         raise InputError(f"There is no provider {provider!r}. {suggest(provider, names)}")
     wanted = text.lower()
-    found: list[Price] = []
+    found: list[ListedPrice] = []
     for name in [provider] if provider else _providers(book):
         models = {model: cards for model, cards in _models(book, name) if wanted in model}
         for model, cards in models.items():
@@ -61,7 +61,7 @@ def search_prices(
 
 def prices_in_use(
     book: PriceBook, models: Iterable[tuple[str, str]], day: date | None
-) -> list[Price]:
+) -> list[ListedPrice]:
     """Of each provider and model, as calls name them."""
     return [
         price
@@ -92,9 +92,9 @@ def _models(book: PriceBook, provider: str) -> Iterator[tuple[str, tuple[Card, .
             yield listing.model, () if provider == "vertex" else listing.cards
 
 
-def _prices(provider: str, model: str, offers: list[Offer], day: date | None) -> list[Price]:
+def _prices(provider: str, model: str, offers: list[Offer], day: date | None) -> list[ListedPrice]:
     """A card ends where the next one that takes precedence begins."""
-    periods: list[tuple[Price, list[Offer]]] = []
+    periods: list[tuple[ListedPrice, list[Offer]]] = []
     for index, offer in enumerate(offers):
         card = offer.card
         above = [o.card for o in offers[:index] if o.card.hours in (None, card.hours)]
@@ -118,12 +118,12 @@ def _prices(provider: str, model: str, offers: list[Offer], day: date | None) ->
     return [price for price, _ in reversed(periods)]
 
 
-def _price(provider: str, model: str, offer: Offer, until_ms: int | None) -> Price:
+def _price(provider: str, model: str, offer: Offer, until_ms: int | None) -> ListedPrice:
     card = offer.card
     hours = card.hours and "-".join(
         f"{ms // 3_600_000:02d}:{ms // 60_000 % 60:02d}" for ms in card.hours
     )
-    return Price(
+    return ListedPrice(
         provider,
         model,
         from_ms(card.since_ms).date() if card.since_ms else None,

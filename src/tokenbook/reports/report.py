@@ -5,14 +5,50 @@ from operator import attrgetter
 from typing import Any, get_args
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.ledger.query import Group, Query, Totals
+from tokenbook.ledger.query import Filter, Group, Query, Totals
+from tokenbook.ledger.retention.summaries import PRUNED
 from tokenbook.ledger.store import Store
-from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.money import usd_text
+from tokenbook.model.periods import SLOT_MS
 from tokenbook.model.usage import CostStatus
 from tokenbook.pricing.catalog import Catalog
-from tokenbook.reports.pruned import pruning_notes
+
+SUMMARIES_NOTE = (
+    "Some calls of this period are pruned. They are in every total, but not in percentiles, and "
+    "lists show their summaries."
+)
+
+
+def pruning_notes(store: Store, query: Query) -> Iterator[str]:
+    """Where the query's totals are not what they were before pruning."""
+    named = [c for c in query.where if c.dimension in ("user", "session") or _is_tag(c)]
+    is_cut = any(ms % SLOT_MS for ms in (query.start_ms, query.end_ms or 0))
+    if not (named or is_cut) or not store.has_summaries(query):
+        return
+    others = [condition for condition in query.where if condition not in named]
+    for condition in named:
+        name = condition.dimension
+        forgotten = replace(query, by=(), where=(*others, Filter(name, (PRUNED,))))
+        if PRUNED not in condition.values and (found := store.sums(forgotten, ("calls",))):
+            fate = "counted here, and some may not belong"
+            fate = fate if condition.exclude else "left out here, and some may belong"
+            (calls,) = found[()]
+            yield f"The {name} of {calls:,} pruned calls is no longer known. They are {fate}."
+    if is_cut and query.end_ms:
+        edge = query.end_ms - query.end_ms % SLOT_MS
+        if store.has_summaries(Query(start_ms=edge, end_ms=query.end_ms)):
+            yield (
+                "Pruned calls are dated to the quarter hour, so a period may count some that "
+                "came up to 15 minutes after its end."
+            )
+
+
+def _is_tag(condition: Filter) -> bool:
+    return condition.dimension.startswith(TAG_PREFIX)
+
 
 _STATUSES = get_args(CostStatus)
 _UNSURE = [status for status in _STATUSES if status != "priced"]
@@ -20,7 +56,7 @@ _by_status = attrgetter(*_STATUSES)
 _unsure_worths = attrgetter(*(f"subscription_{status}" for status in _UNSURE))
 
 
-class Line(msgspec.Struct, frozen=True):
+class ReportLine(msgspec.Struct, frozen=True):
     group: Group
     totals: Totals
 
@@ -74,8 +110,8 @@ class Line(msgspec.Struct, frozen=True):
 
 class Report(msgspec.Struct, frozen=True):
     query: Query
-    lines: list[Line]
-    total: Line
+    lines: list[ReportLine]
+    total: ReportLine
     # What a reader should know beside the figures.
     notes: list[str]
 
@@ -92,28 +128,28 @@ class Report(msgspec.Struct, frozen=True):
         }
 
 
-def total_of(parts: Iterable[Totals]) -> Line:
+def sum_totals(parts: Iterable[Totals]) -> ReportLine:
     columns = zip(*map(msgspec.structs.astuple, parts), strict=True)
-    return Line((), Totals(*map(sum, columns)))
+    return ReportLine((), Totals(*map(sum, columns)))
 
 
 def build_report(store: Store, query: Query, catalog: Catalog) -> Report:
     """Periods come in order of time, and everything else dearest first."""
     periods = [index for index, name in enumerate(query.by) if name in PERIOD_DIMENSIONS]
 
-    def order(line: Line) -> tuple[object, ...]:
+    def order(line: ReportLine) -> tuple[object, ...]:
         when = [line.group[index] for index in periods]
         totals = line.totals
         return when, -totals.cost_nanos, -totals.subscription_nanos, -totals.calls, str(line.group)
 
-    lines = sorted((Line(*found) for found in store.totals(query).items()), key=order)
-    total = total_of(line.totals for line in lines)
+    lines = sorted((ReportLine(*found) for found in store.totals(query).items()), key=order)
+    total = sum_totals(line.totals for line in lines)
     notes = [*_free_notes(store, query, total.totals), *_subscription_notes(total)]
     notes += pruning_notes(store, query)
     return Report(query, lines, total, list(filter(None, [*notes, catalog.age_warning])))
 
 
-def _subscription_notes(total: Line) -> Iterator[str]:
+def _subscription_notes(total: ReportLine) -> Iterator[str]:
     calls = total.totals.subscription_calls
     if not calls:
         return

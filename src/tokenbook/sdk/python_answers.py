@@ -9,7 +9,7 @@ from typing import Any
 from tokenbook.ledger.query import Query
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import load_zone
-from tokenbook.reports.arguments import parse_query
+from tokenbook.reports.queries import parse_query
 from tokenbook.sdk.instrument import home_in_use
 from tokenbook.sdk.program_tags import as_tag_text
 from tokenbook.services.context import AppContext, open_context

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenbook.model.errors import TokenbookError
 from tokenbook.render import report_table
-from tokenbook.reports.arguments import DEFAULT_GROUPING
+from tokenbook.reports.queries import DEFAULT_GROUPING
 from tokenbook.reports.report import Report, build_report
 from tokenbook.sdk.python_answers import Answer, Day, Where, open_query
 

@@ -20,7 +20,7 @@ from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.metering.prompts import SECRET_FILE
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.pricing.catalog import UPDATE_FILE
-from tokenbook.reports.report import Line, total_of
+from tokenbook.reports.report import ReportLine, sum_totals
 from tokenbook.services.context import AppContext, open_context
 
 # Holds and caches are made again from the ledger. Stored prompts must not outlive their period.
@@ -35,7 +35,7 @@ _FILES = (
 _LEDGER_ALONE = (".db", ".sqlite", ".sqlite3")
 
 
-def back_up(home: Path, target: Path) -> Line:
+def back_up(home: Path, target: Path) -> ReportLine:
     """Returns the total of the copy. Until it has been checked, nothing is at `target`."""
     _check(home, target)
     try:
@@ -72,7 +72,7 @@ def _check(home: Path, target: Path) -> None:
         raise InputError(f"{target} is inside {home}, and would be lost with it. Choose another.")
 
 
-def _copy_ledger(books: AppContext, path: Path) -> Line:
+def _copy_ledger(books: AppContext, path: Path) -> ReportLine:
     try:
         copy_database(books.home / LEDGER_FILE, path)
         with closing(SqliteStore(path, books.prices.reprice)) as copy:
@@ -87,7 +87,7 @@ def _copy_ledger(books: AppContext, path: Path) -> Line:
             "No backup was made: the ledger's totals do not agree with its calls. "
             "`tokenbook doctor --repair` sums them again."
         )
-    return total_of(scanned.values())
+    return sum_totals(scanned.values())
 
 
 def _copy_the_rest(home: Path, draft: Path) -> None:

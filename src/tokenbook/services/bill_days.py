@@ -12,8 +12,8 @@ from tokenbook.model.bills import billing_zone
 from tokenbook.model.call import BILLED
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.gap.result import Reconciliation
-from tokenbook.reports.arguments import days_named
-from tokenbook.reports.report import Line, total_of
+from tokenbook.reports.queries import parse_days
+from tokenbook.reports.report import ReportLine, sum_totals
 
 _MOST_DAYS = 400
 
@@ -23,7 +23,7 @@ class BillDays(msgspec.Struct, frozen=True):
 
     since: date
     until: date
-    calls: Line
+    calls: ReportLine
     # Both None where there is no bill.
     billed_nanos: int | None = None
     gap_nanos: int | None = None
@@ -45,12 +45,12 @@ def bill_days(store: Store, found: Reconciliation) -> list[BillDays]:
     days = []
     for (since, until), group in groupby(usage, key=lambda row: (row.since, row.until)):
         rows = list(group)
-        own = total_of([daily.pop(day) for day in list(daily) if since <= day <= until])
+        own = sum_totals([daily.pop(day) for day in list(daily) if since <= day <= until])
         compared, billed = sum(row.ledger_nanos for row in rows), [row.billed_nanos for row in rows]
         total = None if None in billed else sum(filter(None, billed))
         gap = None if total is None else total - compared
         days.append(BillDays(since, until, own, total, gap, compared - own.totals.cost_nanos))
-    days += [BillDays(day, day, Line((), totals)) for day, totals in daily.items()]
+    days += [BillDays(day, day, ReportLine((), totals)) for day, totals in daily.items()]
     return sorted(days, key=lambda each: each.since)
 
 
@@ -58,9 +58,9 @@ def months_to_compare(
     since: str | None, until: str | None, zone: tzinfo
 ) -> tuple[date, date | None]:
     """With no dates, this month so far; in its first week, while bills come in, the last too."""
-    today, last = days_named("today", zone)[0], days_named(until, zone)[1] if until else None
+    today, last = parse_days("today", zone)[0], parse_days(until, zone)[1] if until else None
     usual = (last or today - timedelta(7)).replace(day=1)
-    first = days_named(since, zone)[0] if since else usual
+    first = parse_days(since, zone)[0] if since else usual
     if last and last < first:
         raise InputError(f"The period ends ({last}) before it begins ({first}).")
     if ((last or today) - first).days > _MOST_DAYS:

@@ -23,7 +23,7 @@ from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.merge import Pricer
 from tokenbook.model.periods import EPOCH
 from tokenbook.pricing.book import PriceBook
-from tokenbook.reports.report import Line, total_of
+from tokenbook.reports.report import ReportLine, sum_totals
 
 WORK_FOLDER = "migration"
 # When a round has copied no more than this, the next is short enough to do under the lock.
@@ -34,7 +34,7 @@ _MOST_SHOWN = 10
 
 class Moved(msgspec.Struct, frozen=True):
     source: str
-    total: Line
+    total: ReportLine
     # What was found equal.
     days_and_models: int
     kinds: int
@@ -149,7 +149,7 @@ def _prove(source: Store, target: Store, zone: tzinfo, names: tuple[str, str]) -
             + f"\n{names[0]} is still the ledger, and is whole. Stop any other machine that "
             "writes to either, run `tokenbook doctor`, and migrate to an empty store."
         )
-    total = total_of(Totals(*sums) for sums in totals[0].values())
+    total = sum_totals(Totals(*sums) for sums in totals[0].values())
     return Moved(names[0], total, len(totals[0]), len(lines[0]), len(bills[0]))
 
 

@@ -17,7 +17,7 @@ from tokenbook.model.call import TAG_PREFIX, parse_dimension
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import Row, merge
 from tokenbook.model.periods import now_ms
-from tokenbook.reports.report import Line, total_of
+from tokenbook.reports.report import ReportLine, sum_totals
 from tokenbook.services.context import AppContext
 
 BATCH_ROWS = 2000
@@ -25,7 +25,7 @@ BATCH_ROWS = 2000
 
 class Plan(msgspec.Struct, frozen=True):
     # The calls that become summaries.
-    total: Line
+    total: ReportLine
     # Those that stay as they are, because they have not ended.
     pending: int
 
@@ -60,7 +60,7 @@ def plan(books: AppContext, before: date, forget: Collection[str]) -> Plan:
         query = _old(books, before, NOT_SUMMARIES)
     found = books.store.totals(msgspec.structs.replace(query, by=("usage_status",)))
     pending = found.pop(("pending",), None)
-    return Plan(total_of(found.values()), pending.calls if pending else 0)
+    return Plan(sum_totals(found.values()), pending.calls if pending else 0)
 
 
 def prune(books: AppContext, before: date, forget: Collection[str]) -> None:

@@ -3,7 +3,7 @@
 import msgspec
 
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.reports.report import Line
+from tokenbook.reports.report import ReportLine
 from tokenbook.services.context import AppContext
 from tokenbook.services.doctor import Unpriced, missing_rates
 
@@ -15,7 +15,7 @@ LACKS_A_RATE = (Filter("usage_status", ("final",)), Filter("cost_status", ("part
 
 class UnpricedModel(msgspec.Struct, frozen=True):
     # Its group is the provider and the model.
-    line: Line
+    line: ReportLine
     # What its latest calls need. Empty if today's prices cover them, or if no entry can.
     entries: list[Unpriced]
     is_priced_now: bool
@@ -36,5 +36,5 @@ def unpriced_models(books: AppContext) -> list[UnpricedModel]:
                 kinds.setdefault(model, set()).update(settings)
         entries = [Unpriced(str(group[0]), model, totals.calls, kinds[model]) for model in kinds]
         is_priced_now = all(call.cost_status in ("priced", "estimated") for call in repriced)
-        found.append(UnpricedModel(Line(group, totals), entries, is_priced_now))
+        found.append(UnpricedModel(ReportLine(group, totals), entries, is_priced_now))
     return found

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from tokenbook.render.currency import Currency
-from tokenbook.reports.crossing import REST, Side
-from tokenbook.reports.report import Line
+from tokenbook.reports.rankings import REST, Ranking
+from tokenbook.reports.report import ReportLine
 from tokenbook.web import charts, wording
 from tokenbook.web.measures import Measure
 from tokenbook.web.schemas import Group
@@ -14,7 +14,7 @@ from tokenbook.web.scope import Scope
 G = TypeVar("G", bound=Group)
 
 
-def scope_of(scope: Scope, side: Side, line: Line) -> Scope:
+def scope_of(scope: Scope, side: Ranking, line: ReportLine) -> Scope:
     if line.group == REST:
         return scope.without(side.dimension, side.values)
     return scope.only(side.dimension, *line.group)
@@ -23,8 +23,8 @@ def scope_of(scope: Scope, side: Side, line: Line) -> Scope:
 def groups(
     shape: type[G],
     scope: Scope,
-    side: Side,
-    lines: Sequence[Line] | None = None,
+    side: Ranking,
+    lines: Sequence[ReportLine] | None = None,
     more: Mapping[Any, Mapping[str, Any]] = {},
 ) -> list[G]:
     """A side's own lines, or the cells of one row. `more` has further fields for each group."""

@@ -7,7 +7,7 @@ from pydantic import Field
 from tokenbook.model.money import usd
 from tokenbook.render.explain_table import main_part
 from tokenbook.reports import explain as explaining
-from tokenbook.reports.explain_periods import Comparison
+from tokenbook.reports.comparison import PeriodComparison
 from tokenbook.services.context import AppContext
 from tokenbook.web.schemas import Amount, Answer, Figures, Link
 from tokenbook.web.scope import Scope
@@ -52,7 +52,7 @@ class Explanation(Answer):
     notes: list[str]
 
 
-def explanation(books: AppContext, comparison: Comparison) -> Explanation:
+def explanation(books: AppContext, comparison: PeriodComparison) -> Explanation:
     found, zone = (
         explaining.explain(books.store, books.prices, comparison),
         books.prices.settings.zone,

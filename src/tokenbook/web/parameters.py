@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tokenbook.ledger.query import Filter
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.periods import load_zone
-from tokenbook.reports.arguments import parse_query
+from tokenbook.reports.queries import parse_query
 from tokenbook.services.context import AppContext
 from tokenbook.web.scope import Scope
 

@@ -9,9 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, WithJsonSche
 from tokenbook.ledger.query import Query
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.money import usd
-from tokenbook.reports.crossing import COST_MEASURES, total_line
-from tokenbook.reports.pruned import SUMMARIES_NOTE, pruning_notes
-from tokenbook.reports.report import Line
+from tokenbook.reports.rankings import COST_MEASURES, total_line
+from tokenbook.reports.report import SUMMARIES_NOTE, ReportLine, pruning_notes
 from tokenbook.services.context import AppContext
 from tokenbook.web.scope import Scope
 
@@ -53,7 +52,7 @@ class Spend(Answer):
     link: Link
 
     @classmethod
-    def of(cls, line: Line, scope: Scope, **more: Any) -> Self:
+    def of(cls, line: ReportLine, scope: Scope, **more: Any) -> Self:
         return cls(**line.figures(), link=scope.link(), **more)
 
     @classmethod

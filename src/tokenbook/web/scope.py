@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.periods import period_days
-from tokenbook.reports.arguments import days_named
+from tokenbook.reports.queries import parse_days
 
 
 def address(path: str, parameters: Iterable[tuple[str, object]]) -> str:
@@ -47,7 +47,7 @@ class Scope(msgspec.Struct, frozen=True):
     def only(self, dimension: str, *values: object) -> "Scope":
         """Its calls that have one of the values. None stands for those that have none."""
         if dimension in PERIOD_DIMENSIONS:
-            first, last = days_named(str(values[0])[:10], None)
+            first, last = parse_days(str(values[0])[:10], None)
             first, last = period_days(dimension, first) if dimension == "week" else (first, last)
             since, until = self.query.since or first, self.query.until or last
             days = replace(self.query, since=max(first, since), until=min(last, until))

@@ -10,7 +10,7 @@ from tests.support.records import NOON
 from tokenbook.ledger.store import Store
 from tokenbook.model.errors import InputError
 from tokenbook.model.prefixes import PREFIX_LENGTHS
-from tokenbook.reports.arguments import parse_query
+from tokenbook.reports.queries import parse_query
 from tokenbook.services.context import open_context
 
 DAY = 24 * 60

@@ -1,6 +1,7 @@
 """Which model dominates, what each lever would save, and what caching has saved."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -10,14 +11,106 @@ from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
+from tokenbook.model.money import divide_half_even
 from tokenbook.model.periods import from_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.report import Report, build_report
-from tokenbook.reports.savings.findings import monthly, rank_findings
-from tokenbook.reports.savings.pieces import tally_days
-from tokenbook.reports.savings.result import MONTH_DAYS, CacheEffect, Leader, Savings
-from tokenbook.reports.savings.spend import ONLY_BILLED
-from tokenbook.reports.savings.tally import CACHE_FEES, CACHE_READS, CELL_FIELDS, NOT_REPRICED, Cell
+from tokenbook.reports.savings.analysis import (
+    CACHE_FEES,
+    CACHE_READS,
+    NOT_REPRICED,
+    RULES,
+    SUM_FIELDS,
+    CachingCase,
+    SavingSum,
+)
+from tokenbook.reports.savings.caching_rules import (
+    PREFIXES,
+    SOME_UNREAD_WRITES,
+    SURE_FROM_PERCENT,
+    UNREAD_WRITES,
+)
+from tokenbook.reports.savings.calls import ONLY_BILLED
+from tokenbook.reports.savings.daily_cache import sums_for_days
+from tokenbook.reports.savings.result import (
+    MONTH_DAYS,
+    CacheEffect,
+    SavingFinding,
+    Savings,
+    SavingSource,
+    TopModel,
+)
+from tokenbook.reports.savings.scenarios import SavingRule
+
+_Key = tuple[str, str | None, str | None, str | None]
+
+
+def monthly(nanos: int, days: int) -> int:
+    return divide_half_even(nanos * MONTH_DAYS, days)
+
+
+def rank_findings(
+    cells: list[SavingSum], days: int, asked: Sequence[Filter]
+) -> tuple[SavingFinding, ...]:
+    """Largest first."""
+    by_lever: dict[str, Counter[tuple[str | None, ...]]] = defaultdict(Counter)
+    for cell in cells:
+        by_lever[cell.lever][cell.provider, cell.model, cell.feature] += cell.nanos
+    caching, unread, fees = (by_lever[n] for n in (PREFIXES.name, UNREAD_WRITES.name, CACHE_FEES))
+    sums: dict[str, dict[_Key, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
+    for cell in cells:
+        group, name = (cell.provider, cell.model, cell.feature), cell.lever
+        if name == UNREAD_WRITES.name and unread[group] * 100 < fees[group] * SURE_FROM_PERCENT:
+            name = SOME_UNREAD_WRITES.name
+        if cell.case is CachingCase.ALWAYS or (cell.case is CachingCase.CACHED) == (
+            caching[group] > 0
+        ):
+            total = sums[name][*group, cell.detail]
+            total[0] += cell.calls
+            total[1] += cell.nanos
+    levers = (lever for lever in (*RULES, SOME_UNREAD_WRITES) if sums[lever.name])
+    found = [_finding(lever, sums[lever.name], days, asked) for lever in levers]
+    return tuple(sorted(found, key=lambda finding: -finding.saved_nanos))
+
+
+def _finding(
+    lever: SavingRule, sums: dict[_Key, list[int]], days: int, asked: Sequence[Filter]
+) -> SavingFinding:
+    sources = [
+        SavingSource(*key, calls, nanos, monthly(nanos, days), _where(lever, [key], asked))
+        for key, (calls, nanos) in sorted(
+            sums.items(), key=lambda item: (-item[1][1], str(item[0]))
+        )
+    ]
+    top = sources[0]
+    return SavingFinding(
+        lever.name,
+        lever.title,
+        lever.certainty,
+        sum(source.calls for source in sources),
+        sum(source.saved_nanos for source in sources),
+        sum(source.monthly_nanos for source in sources),
+        lever.next_step(top.provider, top.model or "", top.detail),
+        lever.assumptions,
+        _where(lever, sums, asked),
+        tuple(sources),
+    )
+
+
+def _where(lever: SavingRule, keys: Iterable[_Key], asked: Sequence[Filter]) -> tuple[str, ...]:
+    columns = zip((*SUM_FIELDS, lever.detail_field), zip(*keys, strict=True), strict=True)
+    own = {name: sorted({value or "" for value in values}) for name, values in columns if name}
+    # Two conditions on one field would widen the list, and ours is the narrower.
+    return (
+        *(f"{name}={value}" for name, values in own.items() for value in values),
+        *(
+            f"{condition.dimension}{'!=' if condition.exclude else '='}{value}"
+            for condition in asked
+            if condition.dimension not in own
+            for value in condition.values
+        ),
+    )
+
 
 _SHORT_HISTORY_DAYS = 7
 _PRUNED_NOTE = "Some calls of this period are pruned. No saving can be found in their summaries."
@@ -50,11 +143,11 @@ def build_savings(
     last = max(min(until, max(today, ended)), first)
     days = (last - first).days + 1
 
-    cells: list[Cell] = []
+    cells: list[SavingSum] = []
     if models.lines:
-        on_cells = [c for c in query.where if c.dimension in CELL_FIELDS]
+        on_cells = [c for c in query.where if c.dimension in SUM_FIELDS]
         on_calls = replace(query, where=tuple(c for c in query.where if c not in on_cells))
-        cells = list(tally_days(store, prices, on_calls, (first, last), cache_folder, now_ms))
+        cells = list(sums_for_days(store, prices, on_calls, (first, last), cache_folder, now_ms))
         for condition in on_cells:
             cells = [cell for cell in cells if _keeps(condition, cell)]
 
@@ -78,16 +171,16 @@ def build_savings(
     )
 
 
-def _keeps(condition: Filter, cell: Cell) -> bool:
+def _keeps(condition: Filter, cell: SavingSum) -> bool:
     return ((getattr(cell, condition.dimension) or "") in condition.values) != condition.exclude
 
 
-def _leader(models: Report, amount: Callable[[Totals], int]) -> Leader | None:
+def _leader(models: Report, amount: Callable[[Totals], int]) -> TopModel | None:
     if not (total := amount(models.total.totals)):
         return None
     line = max(models.lines, key=lambda line: amount(line.totals))
     (model,) = line.group
-    return Leader(None if model is None else str(model), amount(line.totals), total)
+    return TopModel(None if model is None else str(model), amount(line.totals), total)
 
 
 def _notes(totals: Totals, first: date, last: date, not_repriced: int) -> Iterator[str]:

@@ -7,7 +7,7 @@ import msgspec
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.money import usd_text
-from tokenbook.reports.report import Line, Report
+from tokenbook.reports.report import Report, ReportLine
 
 MONTH_DAYS = 30
 
@@ -19,7 +19,7 @@ HEADINGS: dict[Certainty, str] = {
 }
 
 
-class Source(msgspec.Struct, frozen=True):
+class SavingSource(msgspec.Struct, frozen=True):
     """The part of a finding that is one feature's calls to one model."""
 
     provider: str
@@ -34,7 +34,7 @@ class Source(msgspec.Struct, frozen=True):
     where: tuple[str, ...]
 
 
-class Finding(msgspec.Struct, frozen=True):
+class SavingFinding(msgspec.Struct, frozen=True):
     lever: str
     title: str
     certainty: Certainty
@@ -45,10 +45,10 @@ class Finding(msgspec.Struct, frozen=True):
     assumptions: tuple[str, ...]
     where: tuple[str, ...]
     # Largest first.
-    sources: tuple[Source, ...]
+    sources: tuple[SavingSource, ...]
 
 
-class Leader(msgspec.Struct, frozen=True):
+class TopModel(msgspec.Struct, frozen=True):
     """The model with the most of something: nano-dollars, or input and output tokens."""
 
     model: str | None
@@ -77,10 +77,10 @@ class Savings(msgspec.Struct, frozen=True):
     # The period's totals by model, dearest first.
     models: Report
     monthly_cost_nanos: int | None
-    most_cost: Leader | None
-    most_tokens: Leader | None
+    most_cost: TopModel | None
+    most_tokens: TopModel | None
     # Largest first. No dollar is in two of them, so they can be added.
-    findings: tuple[Finding, ...]
+    findings: tuple[SavingFinding, ...]
     cache: CacheEffect
     # Calls with a cost that the price book does not give, and so cannot vary.
     not_repriced_calls: int
@@ -88,7 +88,7 @@ class Savings(msgspec.Struct, frozen=True):
     notes: tuple[str, ...]
 
     @property
-    def total(self) -> Line:
+    def total(self) -> ReportLine:
         return self.models.total
 
     @property
@@ -96,11 +96,11 @@ class Savings(msgspec.Struct, frozen=True):
         return self.total.totals.calls - self.total.totals.priced
 
     @property
-    def first(self) -> Finding | None:
+    def first(self) -> SavingFinding | None:
         """What to try first: the largest saving that keeps the answers, if there is one."""
         return min(self.findings, key=lambda f: f.certainty == "changes_answers", default=None)
 
-    def of(self, certainty: Certainty) -> list[Finding]:
+    def of(self, certainty: Certainty) -> list[SavingFinding]:
         return [finding for finding in self.findings if finding.certainty == certainty]
 
     def monthly_nanos(self, certainty: Certainty) -> int:

@@ -17,7 +17,7 @@ from tokenbook.model.money import usd
 from tokenbook.model.periods import from_ms, load_zone, now_ms
 from tokenbook.render.budget_table import terms, used_percent
 from tokenbook.render.currency import Currency
-from tokenbook.reports.budget_calls import counted_calls
+from tokenbook.reports.queries import budget_query
 from tokenbook.services.budgets import current_standings
 from tokenbook.services.context import AppContext
 from tokenbook.web import charts, wording
@@ -102,7 +102,7 @@ def budget_of(
 ) -> Budget:
     budget, zone, shown = standing.budget, books.prices.settings.zone, standing.allowances[:most]
     rule = counted.BudgetScope(budget, zone)
-    query = counted_calls(books.store, rule, standing)
+    query = budget_query(books.store, rule, standing)
 
     def link(value: str | None, until: date | None) -> str | None:
         if query is None:

@@ -11,7 +11,7 @@ from tokenbook.model.call import PERIOD_DIMENSIONS, parse_dimension
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.render.csv_table import write_csv
 from tokenbook.render.report_table import flat_table
-from tokenbook.reports.crossing import cross, ranking, timings, total_line
+from tokenbook.reports.rankings import cross_tabulate, percentiles_by_line, rank_by, total_line
 from tokenbook.reports.report import build_report
 from tokenbook.web.books import books_for
 from tokenbook.web.breakdown import groups, plot, scope_of
@@ -88,16 +88,18 @@ def explore(request: Request, asked: Annotated[Asked, Query()]) -> Exploration:
         total = total_line(store, query)
 
         def timed(*sides: Any) -> dict[Any, dict[str, Any]]:
-            found = timings(store, query, *sides)
+            found = percentiles_by_line(store, query, *sides)
             return {key[0] if len(key) == 1 else key: _percentiles(t) for key, t in found.items()}
 
-        rows = ranking(store, query, str(by), total, asked.limit, measure.order)
+        rows = rank_by(store, query, str(by), total, asked.limit, measure.order)
         table: dict[str, Any] = {"columns": [], "cells": []}
         if split:
-            columns = ranking(store, query, split, total, COLOURS, measure.order)
+            columns = rank_by(store, query, split, total, COLOURS, measure.order)
             own, each = (timed(columns), timed(rows, columns)) if measure.unit == "ms" else ({}, {})
             table["columns"] = groups(TimedGroup, scope, columns, more=own)
-            for row, cells in zip(rows.lines, cross(store, query, rows, columns), strict=True):
+            for row, cells in zip(
+                rows.lines, cross_tabulate(store, query, rows, columns), strict=True
+            ):
                 more = {cell.group: each.get((row.group, cell.group), {}) for cell in cells}
                 within = scope_of(scope, rows, row)
                 table["cells"].append(groups(TimedGroup, within, columns, cells, more))

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from tokenbook.model.periods import load_zone
-from tokenbook.reports.explain_periods import compared
+from tokenbook.reports.comparison import choose_periods
 from tokenbook.reports.savings.result import HEADINGS
 from tokenbook.web.books import books_for
 from tokenbook.web.explanation import Explanation, explanation
@@ -36,7 +36,7 @@ def insights(request: Request, asked: Annotated[Asked, Query()]) -> Insights:
     with books_for(request) as books:
         scope = asked.scope(books)
         scope = scope.between(scope.query.since, scope.query.until)
-        explained = explanation(books, compared(scope.query, asked.against))
+        explained = explanation(books, choose_periods(scope.query, asked.against))
         return Insights(
             **Selected.fields(books, scope, explained.after),
             explain=explained,

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from tokenbook.model.periods import now_ms
-from tokenbook.reports.crossing import cross, days_spanned, ranking, total_line
-from tokenbook.reports.outlook import Stretch, change_nanos, outlook, period_before
+from tokenbook.reports.comparison import PeriodTotal, change_nanos, month_outlook, period_before
+from tokenbook.reports.rankings import cross_tabulate, days_spanned, rank_by, total_line
 from tokenbook.services.budgets import current_standings
 from tokenbook.web.books import books_for
 from tokenbook.web.breakdown import groups, plot, scope_of
@@ -37,7 +37,7 @@ class Period(Figures):
     until: date
 
     @classmethod
-    def over(cls, stretch: Stretch, scope: Scope) -> Self:
+    def over(cls, stretch: PeriodTotal, scope: Scope) -> Self:
         days = stretch.query
         return cls.of(
             stretch.line, Scope(days, scope.home_zone), since=days.since, until=days.until
@@ -69,15 +69,15 @@ def overview(request: Request, asked: Annotated[Asked, Query()]) -> Overview:
     with books_for(request) as books:
         scope, store = asked.scope(books), books.store
         query = scope.query
-        total, ahead = total_line(store, query), outlook(store, query, now_ms())
+        total, ahead = total_line(store, query), month_outlook(store, query, now_ms())
         first, last = days_spanned(store, query)
         grain = next((g for g, most in _MOST_DAYS.items() if (last - first).days < most), "month")
         periods, features, users, certainty = (
-            ranking(store, query, name, total, _TOP)
+            rank_by(store, query, name, total, _TOP)
             for name in (grain, "feature", "user", "cost_status")
         )
-        models = ranking(store, query, "model", total, COLOURS)
-        cells = zip(periods.lines, cross(store, query, periods, models), strict=True)
+        models = rank_by(store, query, "model", total, COLOURS)
+        cells = zip(periods.lines, cross_tabulate(store, query, periods, models), strict=True)
         before = period_before(store, query, now_ms())
         change = change_nanos(before.line, total) if before else None
         return Overview(

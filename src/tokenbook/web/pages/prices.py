@@ -9,8 +9,8 @@ from pydantic import Field
 
 from tokenbook.ledger import query as ledger
 from tokenbook.render.price_text import MAIN_KINDS, other_terms, settings_lines
-from tokenbook.reports.arguments import days_named
 from tokenbook.reports.price_list import prices_in_use, providers_in, search_prices
+from tokenbook.reports.queries import parse_days
 from tokenbook.services.unpriced import LACKS_A_RATE, unpriced_models
 from tokenbook.web.books import books_for
 from tokenbook.web.parameters import Parameters
@@ -66,7 +66,7 @@ class Prices(Answer):
 @router.get("/api/prices")
 def prices(request: Request, asked: Annotated[Asked, Query()]) -> Prices:
     """Rates with their dates and sources, and the models whose calls lack one."""
-    day = None if asked.history else days_named(asked.on or "today", UTC)[0]
+    day = None if asked.history else parse_days(asked.on or "today", UTC)[0]
     with books_for(request) as books:
         book, search = books.prices, asked.search.strip()
         used = books.store.top(ledger.Query(("provider", "model")), _MOST_MODELS)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from tokenbook.model.periods import from_ms
-from tokenbook.reports.report import Line
+from tokenbook.reports.report import ReportLine
 from tokenbook.web.books import books_for
 from tokenbook.web.parameters import Selection
 from tokenbook.web.rendering import render
@@ -48,7 +48,7 @@ def sessions(request: Request, asked: Annotated[Asked, Query()]) -> Sessions:
             **Selected.fields(books, scope, Figures.read(books, scope)),
             sessions=[
                 Session.of(
-                    Line((), each.totals),
+                    ReportLine((), each.totals),
                     selected.only("session", each.name),
                     name=each.name,
                     first_time=from_ms(each.first_ms),

@@ -21,7 +21,7 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.call import TOKEN_FIELDS
 from tokenbook.model.errors import TokenbookError
 from tokenbook.model.money import NANOS_PER_USD
-from tokenbook.reports.report import Line
+from tokenbook.reports.report import ReportLine
 from tokenbook.services.budgets import current_standings
 from tokenbook.services.context import AppContext
 from tokenbook.web.books import books_for
@@ -84,20 +84,20 @@ def _from_ledger(books: AppContext) -> Iterator[Metric]:
     yield from _budgets(current_standings(books))
 
 
-def _dearest(store: Store, by: tuple[str, ...]) -> list[Line]:
+def _dearest(store: Store, by: tuple[str, ...]) -> list[ReportLine]:
     """Callers choose these names, so the cheapest of very many become one line."""
     found, other = store.totals(Query(by)), (OTHER,) * len(by)
     rest = [found.pop(other)] if other in found else []  # Or two series would have that name.
-    lines = [Line(*each) for each in found.items()]
+    lines = [ReportLine(*each) for each in found.items()]
     lines.sort(key=lambda line: (-line.totals.cost_nanos, -line.totals.calls))
     if rest := rest + [line.totals for line in lines[MOST_SERIES:]]:
         sums = map(sum, zip(*map(astuple, rest), strict=True))
-        lines[MOST_SERIES:] = [Line(other, Totals(*sums))]
+        lines[MOST_SERIES:] = [ReportLine(other, Totals(*sums))]
     return lines
 
 
-def _spend(prefix: str, labels: Sequence[str], lines: list[Line]) -> Iterator[Metric]:
-    figures: dict[str, tuple[str, Callable[[Line], float | None]]] = {
+def _spend(prefix: str, labels: Sequence[str], lines: list[ReportLine]) -> Iterator[Metric]:
+    figures: dict[str, tuple[str, Callable[[ReportLine], float | None]]] = {
         "calls": ("Calls in the ledger.", lambda line: line.totals.calls),
         "errors": ("Calls that ended with an error.", lambda line: line.totals.errors),
         "cost_usd": ("The known cost of the calls.", lambda line: _dollars(line.cost_nanos)),
@@ -110,7 +110,7 @@ def _spend(prefix: str, labels: Sequence[str], lines: list[Line]) -> Iterator[Me
         yield _gauge(prefix + name, text, labels, [(line.group, figure(line)) for line in lines])
 
 
-def _tokens_and_times(models: list[Line]) -> Iterator[Metric]:
+def _tokens_and_times(models: list[ReportLine]) -> Iterator[Metric]:
     tokens = [
         ((*line.group, name.removesuffix("_tokens")), count)
         for line in models

@@ -1,12 +1,43 @@
 """A call as the levers see it, and how calls are read from the ledger."""
 
 from collections.abc import Iterator
+from itertools import islice
+from typing import Generic, TypeVar
 
 import msgspec
 
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED
+from tokenbook.model.periods import HOUR_MS
+
+MINUTE_MS = HOUR_MS // 60
+# Nothing further than this from a call bears on it: an hour's cache, and time to answer.
+WINDOW_MS = 70 * MINUTE_MS
+_MOST_ENTRIES = 100_000
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class ExpiringMap(Generic[Key, Value]):
+    """A mapping whose entries expire, and whose size does not grow with the ledger."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Key, tuple[int, Value]] = {}
+        self._sweep_at = 1024
+
+    def get(self, key: Key, now_ms: int) -> Value | None:
+        entry = self._entries.get(key)
+        return entry[1] if entry and now_ms <= entry[0] else None
+
+    def put(self, key: Key, value: Value, now_ms: int, lifetime_ms: int) -> None:
+        self._entries[key] = now_ms + lifetime_ms, value
+        if len(self._entries) > self._sweep_at:
+            alive = [item for item in self._entries.items() if now_ms <= item[1][0]]
+            self._entries = dict(islice(alive, max(len(alive) - _MOST_ENTRIES // 2, 0), None))
+            self._sweep_at = max(2 * len(self._entries), 1024)
+
 
 # The APIs that answer a prompt with text, one request at a time.
 TEXT_APIS = frozenset(
@@ -14,7 +45,7 @@ TEXT_APIS = frozenset(
 )
 
 
-class Spend(msgspec.Struct, gc=False):
+class AnalyzedCall(msgspec.Struct, gc=False):
     """Fields of a Call, and then what the calls around it show."""
 
     id: str
@@ -64,7 +95,7 @@ class Spend(msgspec.Struct, gc=False):
         return (self.output_tokens or 0) - (self.reasoning_tokens or 0)
 
 
-class Line(msgspec.Struct, array_like=True, gc=False):
+class ChargeQuantity(msgspec.Struct, array_like=True, gc=False):
     """The first fields of a Charge."""
 
     model: str | None
@@ -73,22 +104,22 @@ class Line(msgspec.Struct, array_like=True, gc=False):
     context_tokens: int
 
 
-lines_of = msgspec.json.Decoder(list[Line]).decode
-_STORED = Spend.__struct_fields__[: -len(Spend.__struct_defaults__)]
+decode_charges = msgspec.json.Decoder(list[ChargeQuantity]).decode
+_STORED = AnalyzedCall.__struct_fields__[: -len(AnalyzedCall.__struct_defaults__)]
 ONLY_BILLED = Filter("billing", (BILLED,))
 _BILLED = ONLY_BILLED, NOT_SUMMARIES
 
 
-def read_spend(
+def read_calls(
     store: Store, query: Query, start_ms: int, end_ms: int
-) -> Iterator[tuple[Spend, bool]]:
+) -> Iterator[tuple[AnalyzedCall, bool]]:
     """Every billed call in order of time, and whether the query's filters keep it.
 
     The others are needed too: one feature may read the cache that another wrote.
     """
     rows = store.stream(_STORED, Query(where=_BILLED), start_ms, end_ms)
     if not query.where:
-        yield from ((Spend(*row), True) for row in rows)
+        yield from ((AnalyzedCall(*row), True) for row in rows)
         return
     kept = store.stream(
         ("id",), Query(where=(*_BILLED, *query.where), zone=query.zone), start_ms, end_ms
@@ -98,4 +129,4 @@ def read_spend(
         is_kept = row[:1] == next_kept
         if is_kept:
             next_kept = next(kept, None)
-        yield Spend(*row), is_kept
+        yield AnalyzedCall(*row), is_kept

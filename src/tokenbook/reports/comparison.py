@@ -5,27 +5,33 @@ from datetime import date, datetime, time, timedelta
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.budgets.status import pace_window
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.store import Store
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import period_days, to_ms
-from tokenbook.reports.arguments import days_named
+from tokenbook.model.periods import day_start_ms, forecast_nanos, from_ms, period_days, to_ms
+from tokenbook.reports.queries import parse_days
+from tokenbook.reports.rankings import total_line
+from tokenbook.reports.report import ReportLine
 
 # Up to this day of a month, its few hours say more about the weekday than about the month.
 _TOO_EARLY = 2
 
 
-class Comparison(msgspec.Struct, frozen=True):
+class PeriodComparison(msgspec.Struct, frozen=True):
     before: Query
     after: Query
     # How much of each has passed, by the wall clock.
     lengths: tuple[timedelta, timedelta]
     note: str | None = None
     # What to compare instead if neither period has a call.
-    otherwise: "Comparison | None" = None
+    otherwise: "PeriodComparison | None" = None
 
 
-def compared(query: Query, against: str | None = None, now: datetime | None = None) -> Comparison:
+def choose_periods(
+    query: Query, against: str | None = None, now: datetime | None = None
+) -> PeriodComparison:
     """The query's period and `against`; by default, this month and as much of the last."""
     if periods := query.dimensions.intersection(PERIOD_DIMENSIONS).difference(query.by):
         raise InputError(
@@ -38,7 +44,9 @@ def compared(query: Query, against: str | None = None, now: datetime | None = No
     if not (query.since or query.until or against) and today.day <= _TOO_EARLY:
         until = today - timedelta(today.day)
         note = f"{today:%B} has only just begun, so this is {until:%B} against the month before."
-        whole, begun = (compared(replace(query, until=day), now=now) for day in (until, today))
+        whole, begun = (
+            choose_periods(replace(query, until=day), now=now) for day in (until, today)
+        )
         return replace(whole, note=note, otherwise=begun)
     since = query.since or until.replace(day=1)
     after = replace(query, by=(), since=since, until=until)
@@ -53,12 +61,12 @@ def compared(query: Query, against: str | None = None, now: datetime | None = No
     before_length = _length(first, last, clock)
     if end_ms is not None:
         before_length = _length(first, last, datetime.combine(last, clock.time()))
-    return Comparison(before, after, (before_length, _length(since, until, clock)))
+    return PeriodComparison(before, after, (before_length, _length(since, until, clock)))
 
 
 def _days_of_range(text: str, query: Query) -> tuple[date, date]:
     start, dots, end = text.partition("..")
-    return days_named(start, query.zone)[0], days_named(end if dots else start, query.zone)[1]
+    return parse_days(start, query.zone)[0], parse_days(end if dots else start, query.zone)[1]
 
 
 def _earlier(since: date, until: date, today: date | None) -> tuple[date, date, bool]:
@@ -85,3 +93,56 @@ def _month_number(day: date) -> int:
 def _length(first: date, last: date, clock: datetime) -> timedelta:
     start, end = (datetime.combine(day, time()) for day in (first, last + timedelta(1)))
     return (clock if start <= clock < end else end) - start
+
+
+class PeriodTotal(msgspec.Struct, frozen=True):
+    query: Query
+    line: ReportLine
+
+
+class MonthOutlook(msgspec.Struct, frozen=True):
+    month: PeriodTotal
+    last_month: PeriodTotal
+    # The days that set the pace.
+    recent: PeriodTotal
+    forecast_nanos: int | None
+
+
+def month_outlook(store: Store, query: Query, now_ms: int) -> MonthOutlook:
+    """Of the calls that the query's filters keep. Its dates play no part."""
+
+    query = replace(query, end_ms=None)
+
+    def stretch(since: date, until: date) -> PeriodTotal:
+        days = replace(query, since=since, until=until)
+        return PeriodTotal(days, total_line(store, days))
+
+    today = from_ms(now_ms).astimezone(query.zone).date()
+    first, last = period_days("month", today)
+    month = stretch(first, last)
+    window, paced_ms = pace_window(store, query, now_ms)
+    recent = stretch(window.since or today, today)
+    spent, paced, forecast = month.line.cost_nanos, recent.line.cost_nanos, None
+    if spent is not None and paced is not None:
+        left_ms = day_start_ms(last + timedelta(1), query.zone) - now_ms
+        forecast = forecast_nanos(spent, left_ms, paced, paced_ms)
+    return MonthOutlook(
+        month, stretch(*period_days("month", first - timedelta(1))), recent, forecast
+    )
+
+
+def change_nanos(before: ReportLine, after: ReportLine) -> int | None:
+    was, now = before.cost_nanos, after.cost_nanos
+    return None if was is None or now is None else now - was
+
+
+def period_before(store: Store, query: Query, now_ms: int) -> PeriodTotal | None:
+    """What `explain` compares the query's days with. None if they have no like before them."""
+    if (
+        not query.since
+        or query.end_ms is not None
+        or query.dimensions.intersection(PERIOD_DIMENSIONS)
+    ):
+        return None
+    before = choose_periods(query, now=from_ms(now_ms)).before
+    return PeriodTotal(before, total_line(store, before))

@@ -19,18 +19,16 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.periods import HOUR_MS, day_start_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
-from tokenbook.reports.savings.chain import count_call, watched
-from tokenbook.reports.savings.recent import MINUTE_MS, REACH_MS
-from tokenbook.reports.savings.sheets import Sheets
-from tokenbook.reports.savings.spend import read_spend
-from tokenbook.reports.savings.tally import Cell, Tally
+from tokenbook.reports.savings.analysis import SavingSum, SavingTotals, add_savings, annotate_calls
+from tokenbook.reports.savings.calls import MINUTE_MS, WINDOW_MS, read_calls
+from tokenbook.reports.savings.rates import RateLookup
 
 _MOST_FILES = 16
 # From, and up to.
 Span = tuple[int, int]
 
 
-class _Piece(msgspec.Struct, array_like=True):
+class _CachedSpan(msgspec.Struct, array_like=True):
     span: Span
     # Stands for all that the cells were worked out from.
     stamp: str
@@ -38,18 +36,18 @@ class _Piece(msgspec.Struct, array_like=True):
     cells: msgspec.Raw
 
 
-_PIECES = msgspec.json.Decoder(list[_Piece])
-_CELLS = msgspec.json.Decoder(list[Cell])
+_PIECES = msgspec.json.Decoder(list[_CachedSpan])
+_CELLS = msgspec.json.Decoder(list[SavingSum])
 
 
-def tally_days(
+def sums_for_days(
     store: Store,
     prices: PriceBook,
     query: Query,
     days: tuple[date, date],
     folder: Path,
     now_ms: int,
-) -> Iterator[Cell]:
+) -> Iterator[SavingSum]:
     """The cells of the calls that the query's filters keep. Call it inside `store.reading`."""
     path = folder / f"{_digest(str(query.zone), query.where)}.json"
     kept = _load(path)
@@ -57,12 +55,12 @@ def tally_days(
     spans = list(_spans(*days, query.zone, now_ms))
     stamps = _stamps(store, prices, spans, now_ms)
     stale = {span for span in stamps if span not in kept or kept[span].stamp != stamps[span]}
-    sheets = Sheets(prices)
+    sheets = RateLookup(prices)
     for is_stale, neighbours in groupby(stamps, key=stale.__contains__):
         if is_stale:
             for span, tally in _tally(store, sheets, query, list(neighbours), now_ms):
                 cells = msgspec.Raw(msgspec.json.encode(tally.cells()))
-                kept[span] = _Piece(span, stamps[span], cells)
+                kept[span] = _CachedSpan(span, stamps[span], cells)
     if stale:
         start_ms, end_ms = spans[0][0], spans[-1][1]
         _save(path, [p for s, p in kept.items() if s in stamps or not start_ms <= s[0] < end_ms])
@@ -74,13 +72,13 @@ def _spans(first: date, last: date, zone: tzinfo, now_ms: int) -> Iterator[Span]
     """Whole days, but the hours of a day that new calls still change."""
     days = (first + timedelta(n) for n in range((last - first).days + 2))
     for start_ms, end_ms in pairwise(day_start_ms(day, zone) for day in days):
-        step = HOUR_MS if start_ms <= now_ms < end_ms + REACH_MS else end_ms - start_ms
+        step = HOUR_MS if start_ms <= now_ms < end_ms + WINDOW_MS else end_ms - start_ms
         yield from pairwise((*range(start_ms, end_ms, step or 1), end_ms))
 
 
 def _stamps(store: Store, prices: PriceBook, spans: list[Span], now_ms: int) -> dict[Span, str]:
     """For the spans that have calls."""
-    marks = store.hour_marks(spans[0][0] - REACH_MS - HOUR_MS, spans[-1][1] + REACH_MS + HOUR_MS)
+    marks = store.hour_marks(spans[0][0] - WINDOW_MS - HOUR_MS, spans[-1][1] + WINDOW_MS + HOUR_MS)
     rules = _digest(_program_stamp(), _prices_stamp(store, prices))
 
     def marks_of(start_ms: int, end_ms: int) -> list[object]:
@@ -89,7 +87,7 @@ def _stamps(store: Store, prices: PriceBook, spans: list[Span], now_ms: int) -> 
     return {
         # Until the hour after it has passed, time alone can leave a cache write unread.
         (start, end): _digest(
-            rules, marks_of(start - REACH_MS, end + REACH_MS), min(now_ms, end + REACH_MS)
+            rules, marks_of(start - WINDOW_MS, end + WINDOW_MS), min(now_ms, end + WINDOW_MS)
         )
         for start, end in spans
         if any(mark is not None for mark in marks_of(start, end))
@@ -97,13 +95,13 @@ def _stamps(store: Store, prices: PriceBook, spans: list[Span], now_ms: int) -> 
 
 
 def _tally(
-    store: Store, sheets: Sheets, query: Query, spans: list[Span], now_ms: int
-) -> Iterator[tuple[Span, Tally]]:
+    store: Store, sheets: RateLookup, query: Query, spans: list[Span], now_ms: int
+) -> Iterator[tuple[Span, SavingTotals]]:
     start_ms, end_ms = spans[0][0], spans[-1][1]
-    starts, tallies = [start for start, _ in spans], [Tally() for _ in spans]
-    calls = read_spend(store, query, start_ms - REACH_MS, end_ms + REACH_MS)
-    for call in watched(calls, start_ms, end_ms, now_ms):
-        count_call(call, sheets, tallies[bisect_right(starts, call.time_ms) - 1])
+    starts, tallies = [start for start, _ in spans], [SavingTotals() for _ in spans]
+    calls = read_calls(store, query, start_ms - WINDOW_MS, end_ms + WINDOW_MS)
+    for call in annotate_calls(calls, start_ms, end_ms, now_ms):
+        add_savings(call, sheets, tallies[bisect_right(starts, call.time_ms) - 1])
     return zip(spans, tallies, strict=True)
 
 
@@ -132,14 +130,14 @@ def _digest(*values: object) -> str:
     return hashlib.blake2b(msgspec.json.encode(values), digest_size=12).hexdigest()
 
 
-def _load(path: Path) -> dict[Span, _Piece]:
+def _load(path: Path) -> dict[Span, _CachedSpan]:
     try:
         return {piece.span: piece for piece in _PIECES.decode(path.read_bytes())}
     except (OSError, msgspec.DecodeError):
         return {}
 
 
-def _save(path: Path, pieces: list[_Piece]) -> None:
+def _save(path: Path, pieces: list[_CachedSpan]) -> None:
     """A reader sees the old file or the new one. Without either, it is only slower."""
     with suppress(OSError):
         make_private_folder(path.parent)

@@ -5,29 +5,29 @@ from collections.abc import Callable
 import msgspec
 
 from tokenbook.model.usage import is_token_kind
+from tokenbook.reports.savings.calls import AnalyzedCall, decode_charges
+from tokenbook.reports.savings.rates import ModelRates, RateLookup
 from tokenbook.reports.savings.result import Certainty
-from tokenbook.reports.savings.sheets import Sheet, Sheets
-from tokenbook.reports.savings.spend import Spend, lines_of
 
 Counts = dict[str, int]
 WRITE_KINDS = ("cache_write", "cache_write_1h", "cache_write_12h")
 _CACHE_KINDS = ("cache_read", *WRITE_KINDS)
 
 
-class Plan(msgspec.Struct, frozen=True, gc=False):
-    sheet: Sheet
+class Scenario(msgspec.Struct, frozen=True, gc=False):
+    sheet: ModelRates
     # By kind of charge.
     counts: Counts
     context_tokens: int
     nanos: int
 
-    def changed(self, counts: Counts) -> "Plan | None":
-        return priced(self.sheet, counts, self.context_tokens)
+    def changed(self, counts: Counts) -> "Scenario | None":
+        return price_scenario(self.sheet, counts, self.context_tokens)
 
-    def moved_to(self, sheet: Sheet) -> "Plan | None":
-        return priced(sheet, _cacheable(self.counts, sheet), self.context_tokens)
+    def moved_to(self, sheet: ModelRates) -> "Scenario | None":
+        return price_scenario(sheet, _cacheable(self.counts, sheet), self.context_tokens)
 
-    def with_shorter_prompt(self, fewer: int) -> "Plan | None":
+    def with_shorter_prompt(self, fewer: int) -> "Scenario | None":
         """The cheapest tokens go first, so that the saving is not overstated."""
         counts, left = dict(self.counts), fewer
         for kind in ("cache_read", "input", *WRITE_KINDS):
@@ -36,14 +36,16 @@ class Plan(msgspec.Struct, frozen=True, gc=False):
                 left -= taken
         if left:
             return None
-        return priced(self.sheet, _cacheable(counts, self.sheet), self.context_tokens - fewer)
+        return price_scenario(
+            self.sheet, _cacheable(counts, self.sheet), self.context_tokens - fewer
+        )
 
-    def with_shorter_output(self, fewer: int) -> "Plan | None":
+    def with_shorter_output(self, fewer: int) -> "Scenario | None":
         left = self.counts.get("output", 0) - fewer
         return self.changed(self.counts | {"output": left}) if left >= 0 else None
 
 
-class Lever(msgspec.Struct, frozen=True, kw_only=True):
+class SavingRule(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     title: str
     certainty: Certainty
@@ -54,34 +56,34 @@ class Lever(msgspec.Struct, frozen=True, kw_only=True):
     detail_field: str | None = None
 
 
-class Change(Lever, frozen=True, kw_only=True):
+class ChangeRule(SavingRule, frozen=True, kw_only=True):
     """A lever that makes a call another one. `apply` gives None where it does not."""
 
-    apply: Callable[[Spend, Plan], Plan | None]
-    detail: Callable[[Plan], str] | None = None
+    apply: Callable[[AnalyzedCall, Scenario], Scenario | None]
+    detail: Callable[[Scenario], str] | None = None
 
 
-class Loss(Lever, frozen=True, kw_only=True):
+class WasteRule(SavingRule, frozen=True, kw_only=True):
     """A lever that saves all that is left of a call."""
 
-    applies: Callable[[Spend], bool]
+    applies: Callable[[AnalyzedCall], bool]
 
 
-def priced(sheet: Sheet, counts: Counts, context_tokens: int) -> Plan | None:
+def price_scenario(sheet: ModelRates, counts: Counts, context_tokens: int) -> Scenario | None:
     nanos = sheet.price(counts, context_tokens)
-    return None if nanos is None else Plan(sheet, counts, context_tokens, nanos)
+    return None if nanos is None else Scenario(sheet, counts, context_tokens, nanos)
 
 
-def as_it_was(call: Spend, sheets: Sheets) -> Plan | None:
+def recorded_scenario(call: AnalyzedCall, sheets: RateLookup) -> Scenario | None:
     """None unless the price book gives the very cost that is on record."""
-    lines = lines_of(call.charges)
+    lines = decode_charges(call.charges)
     model, context = lines[0].model, lines[0].context_tokens
     counts: Counts = {}
     for line in lines:
         if line.model != model or (line.context_tokens != context and is_token_kind(line.kind)):
             return None
         counts[line.kind] = counts.get(line.kind, 0) + line.quantity
-    plan = priced(sheets.of(call, model), counts, context)
+    plan = price_scenario(sheets.of(call, model), counts, context)
     return plan if plan and plan.nanos == call.cost_nanos else None
 
 
@@ -96,7 +98,7 @@ def as_plain_input(counts: Counts, kinds: str | tuple[str, ...]) -> Counts:
     return plain
 
 
-def _cacheable(counts: Counts, sheet: Sheet) -> Counts:
+def _cacheable(counts: Counts, sheet: ModelRates) -> Counts:
     cached = sum([counts.get(kind, 0) for kind in _CACHE_KINDS])
     rule = sheet.cache_rule
     return as_plain_input(counts, "cache_") if rule and 0 < cached < rule.least_tokens else counts

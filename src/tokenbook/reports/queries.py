@@ -6,11 +6,40 @@ from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
 from typing import get_args
 
+from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.status import BudgetStatus
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.store import Store
 from tokenbook.model.call import parse_dimension
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import period_days
 from tokenbook.model.usage import SETTLED, CostStatus, UsageStatus
+
+# A budget also counts a model's snapshots, and takes no tier for the standard one.
+_LOOSE = ("model", "tier")
+
+
+def budget_query(store: Store, scope: BudgetScope, standing: BudgetStatus) -> Query | None:
+    """None if no filters can part them from the others, as with a model that was renamed."""
+    conditions, days = scope.budget.conditions(), (standing.first_day, standing.last_day)
+    where = [Filter(*condition) for condition in conditions if condition[0] not in _LOOSE]
+    if loose := [name for name in _LOOSE if name in scope.dimensions]:
+        by = tuple(name for name in scope.dimensions if name != scope.budget.per or where)
+        groups = store.sums(Query(by, tuple(where), *days, scope.zone), ("calls",))
+        seen = [dict(zip(by, group, strict=True)) for group in groups]
+        counted = [group for group in seen if scope.allowance(group.get) is not None]
+        values = {name: {group[name] for group in counted} for name in loose}
+        if len(counted) != sum(all(g[name] in values[name] for name in loose) for g in seen):
+            return None
+        for name, found in values.items():
+            named = sorted(str(value or "") for value in found)
+            where += (
+                [Filter(name, tuple(named))]
+                if named
+                else [Filter(*condition) for condition in conditions if condition[0] == name]
+            )
+    return Query((), tuple(where), *days, scope.zone)
+
 
 DEFAULT_GROUPING = "day,model"
 UNTAGGED_LABEL = "(untagged)"
@@ -38,8 +67,8 @@ def parse_query(
     return Query(
         by=tuple(dict.fromkeys(map(parse_dimension, names))),
         where=_filters(where),
-        since=days_named(since, zone)[0] if since else None,
-        until=days_named(until, zone)[1] if until else None,
+        since=parse_days(since, zone)[0] if since else None,
+        until=parse_days(until, zone)[1] if until else None,
         zone=zone,
     )
 
@@ -64,12 +93,12 @@ def _check_value(dimension: str, value: str) -> None:
     form = _PERIOD_FORMS.get(dimension)
     if form and not re.fullmatch(re.sub(r"\d", r"\\d", form), value):
         raise InputError(f"{value!r} is not a {dimension}. Write it like {form}.")
-    if dimension == "week" and (weekday := days_named(value, None)[0].weekday()):
+    if dimension == "week" and (weekday := parse_days(value, None)[0].weekday()):
         monday = date.fromisoformat(value) - timedelta(weekday)
         raise InputError(f"A week is named by its Monday. Write week={monday}.")
 
 
-def days_named(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
+def parse_days(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
     """The first and last day of what is named."""
     text = spelling.strip().lower()
     today = datetime.now(zone).date()

@@ -15,20 +15,20 @@ from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import from_ms, period_days
 from tokenbook.model.usage import CostStatus
-from tokenbook.reports.report import Line, total_of
+from tokenbook.reports.report import ReportLine, sum_totals
 
 # All that a line's cost and its certainty rest on.
 COST_MEASURES = ("calls", "cost_nanos", "subscription_calls", *get_args(CostStatus))
-MOST_PERIODS = 1100
+MAX_PERIODS = 1100
 # The group of all that is not among the largest.
 REST = ()
 
 
-class Side(msgspec.Struct, frozen=True):
+class Ranking(msgspec.Struct, frozen=True):
     """A line's group is one value, or REST."""
 
     dimension: str
-    lines: list[Line]
+    lines: list[ReportLine]
 
     @property
     def values(self) -> tuple[str, ...]:
@@ -47,34 +47,41 @@ class Side(msgspec.Struct, frozen=True):
         return replace(query, by=query.by + by, where=query.where + where)
 
 
-def total_line(store: Store, query: Query, measures: Sequence[str] = TOTALS) -> Line:
+def total_line(store: Store, query: Query, measures: Sequence[str] = TOTALS) -> ReportLine:
     """The fields that are not among `measures` stay 0, and must not be shown."""
     sums = store.sums(replace(query, by=()), measures).get((), ())
-    return Line((), Totals(**dict(zip(measures, sums, strict=False))))
+    return ReportLine((), Totals(**dict(zip(measures, sums, strict=False))))
 
 
 def _less(whole: Totals, parts: Iterable[Totals]) -> Totals:
-    return Totals(*map(sub, astuple(whole), astuple(total_of(parts).totals)))
+    return Totals(*map(sub, astuple(whole), astuple(sum_totals(parts).totals)))
 
 
-def ranking(
-    store: Store, query: Query, dimension: str, total: Line, most: int, order: str = "cost_nanos"
-) -> Side:
+def rank_by(
+    store: Store,
+    query: Query,
+    dimension: str,
+    total: ReportLine,
+    most: int,
+    order: str = "cost_nanos",
+) -> Ranking:
     """Every period in order of time, or the values with the most of a field of Totals."""
     grouped = replace(query, by=(dimension,))
     if dimension in PERIOD_DIMENSIONS:
         found = store.totals(grouped)
         names = _periods(store, query, dimension) or sorted(str(name) for (name,) in found)
-        if len(names) > MOST_PERIODS:
+        if len(names) > MAX_PERIODS:
             raise InputError(
-                f"That period has more than {MOST_PERIODS:,} {dimension}s. "
+                f"That period has more than {MAX_PERIODS:,} {dimension}s. "
                 "Choose a shorter one, or group by something longer."
             )
-        return Side(dimension, [Line((name,), found.get((name,), Totals())) for name in names])
+        return Ranking(
+            dimension, [ReportLine((name,), found.get((name,), Totals())) for name in names]
+        )
     top = store.top(grouped, most, order)
     rest = _less(total.totals, top.values())
-    lines = [Line(*found) for found in top.items()]
-    return Side(dimension, [*lines, Line(REST, rest)] if rest.calls else lines)
+    lines = [ReportLine(*found) for found in top.items()]
+    return Ranking(dimension, [*lines, ReportLine(REST, rest)] if rest.calls else lines)
 
 
 def days_spanned(store: Store, query: Query) -> tuple[date, date]:
@@ -93,13 +100,15 @@ def _periods(store: Store, query: Query, period: str) -> list[str]:
         first, end = period_days(period, day)
         hours = [f"{day} {hour:02d}:00" for hour in range(24)] if period == "hour" else None
         names += hours or [f"{first:%Y-%m}" if period == "month" else str(first)]
-        if len(names) > MOST_PERIODS:
+        if len(names) > MAX_PERIODS:
             return []
         day = end + timedelta(1)
     return names
 
 
-def cross(store: Store, query: Query, rows: Side, columns: Side) -> list[list[Line]]:
+def cross_tabulate(
+    store: Store, query: Query, rows: Ranking, columns: Ranking
+) -> list[list[ReportLine]]:
     """The cells of each row. They add up to their row and to their column."""
     found = store.totals(columns.part(rows.part(replace(query, by=()))))
     named = [line for line in columns.lines if line.group != REST]
@@ -111,12 +120,14 @@ def cross(store: Store, query: Query, rows: Side, columns: Side) -> list[list[Li
             cells = [found.get(row.group + column.group, Totals()) for column in named]
         table.append([*cells, _less(row.totals, cells)] if columns.has_rest else cells)
     return [
-        [Line(column.group, cell) for column, cell in zip(columns.lines, cells, strict=True)]
+        [ReportLine(column.group, cell) for column, cell in zip(columns.lines, cells, strict=True)]
         for cells in table
     ]
 
 
-def timings(store: Store, query: Query, *sides: Side) -> dict[tuple[object, ...], Timings]:
+def percentiles_by_line(
+    store: Store, query: Query, *sides: Ranking
+) -> dict[tuple[object, ...], Timings]:
     """By the group of a line from each side. Percentiles cannot be had by subtraction."""
     found: dict[tuple[object, ...], Timings] = {}
     for are_rest in product(*((False, True) if side.has_rest else (False,) for side in sides)):

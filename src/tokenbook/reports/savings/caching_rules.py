@@ -1,0 +1,205 @@
+"""Prompts that begin as a recent one did, and paid the full rate for it."""
+
+from collections import deque
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.model.periods import HOUR_MS
+from tokenbook.model.prefixes import prefix_hashes, shared_tokens
+from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
+from tokenbook.reports.savings.calls import TEXT_APIS, WINDOW_MS, AnalyzedCall, ExpiringMap
+from tokenbook.reports.savings.rates import SHORTEST_LIFETIME_MS, cache_rule
+from tokenbook.reports.savings.scenarios import WRITE_KINDS, ChangeRule, Scenario, as_plain_input
+
+_Cache = tuple[str, str, str | None]
+# A cache, and the tokens in one of its entries.
+_Entry = tuple[_Cache, int]
+
+
+class UnreadWriteDetector:
+    def __init__(self) -> None:
+        self._alive: ExpiringMap[_Entry, int] = ExpiringMap()
+        self._read: ExpiringMap[_Entry, bool] = ExpiringMap()
+        # The writes that nothing has read so far, oldest first.
+        self._unread: dict[_Cache, deque[AnalyzedCall]] = {}
+        self._unread_by_entry: ExpiringMap[_Entry, deque[AnalyzedCall]] = ExpiringMap()
+
+    def see(self, call: AnalyzedCall) -> None:
+        read, written = call.cache_read_tokens or 0, call.cache_write_tokens or 0
+        if not (read or written):
+            return
+        cache, now_ms = (call.provider, call.account, call.model), call.time_ms
+        # The last turn of a conversation cannot know that it is the last.
+        is_next_turn = bool(read) and not self._read.get((cache, read), now_ms)
+        if read:
+            self._note_read((cache, read), now_ms)
+        if written:
+            entry, lifetime_ms = (cache, read + written), _lifetime_ms(call)
+            self._keep_alive(entry, now_ms, lifetime_ms)
+            if not is_next_turn:
+                call.unread_at_ms = now_ms + (call.latency_ms or 0) + lifetime_ms
+                same = self._unread_by_entry.get(entry, now_ms) or deque()
+                self._unread_by_entry.put(entry, same, now_ms, WINDOW_MS)
+                for waiting in (same, self._unread.setdefault(cache, deque())):
+                    waiting.append(call)
+                    while waiting[0].time_ms < now_ms - WINDOW_MS:
+                        waiting.popleft()
+
+    def _note_read(self, entry: _Entry, now_ms: int) -> None:
+        is_known = self._alive.get(entry, now_ms)
+        waiting = (
+            self._unread_by_entry.get(entry, now_ms) if is_known else self._unread.get(entry[0])
+        )
+        while waiting:
+            writer = waiting.pop()
+            # A provider may keep an entry for longer than it promises.
+            until_ms = writer.unread_at_ms if is_known else writer.time_ms + WINDOW_MS
+            if until_ms and now_ms <= until_ms:
+                writer.unread_at_ms = None
+        self._keep_alive(entry, now_ms, SHORTEST_LIFETIME_MS)
+        self._read.put(entry, True, now_ms, WINDOW_MS)
+
+    def _keep_alive(self, entry: _Entry, now_ms: int, lifetime_ms: int) -> None:
+        until_ms = max(self._alive.get(entry, now_ms) or 0, now_ms + min(lifetime_ms, WINDOW_MS))
+        self._alive.put(entry, until_ms, now_ms, until_ms - now_ms)
+
+
+def _lifetime_ms(call: AnalyzedCall) -> int:
+    if '"cache_write_12h"' in call.charges:
+        return 12 * HOUR_MS
+    rule = cache_rule(call.provider, call.model)
+    return rule.lifetime_ms if rule and '"cache_write_1h"' not in call.charges else HOUR_MS
+
+
+def _without_writes(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+    return plan.changed(as_plain_input(plan.counts, WRITE_KINDS)) if call.unread_at_ms else None
+
+
+def _unread_write_advice(provider: str, model: str, detail: str | None) -> str:
+    if provider in OPENAI_HOSTS and "claude" not in model:
+        return (
+            'Set prompt_cache_options.mode to "explicit", and put a breakpoint only after '
+            "text that is sent again."
+        )
+    return "Remove cache_control, or move it to the end of the text that is sent again."
+
+
+UNREAD_WRITES = ChangeRule(
+    name="unread_writes",
+    title="Stop writing to a cache that nothing reads",
+    certainty="sure",
+    apply=_without_writes,
+    next_step=_unread_write_advice,
+    assumptions=(
+        "The tokens are sent as plain input, so only the write fee is saved.",
+        "Every call that could read these writes is in this ledger.",
+    ),
+)
+# Where a feature's other writes are read, turning them all off would lose more than it saves.
+SURE_FROM_PERCENT = 80
+SOME_UNREAD_WRITES = replace(
+    UNREAD_WRITES,
+    name="some_unread_writes",
+    title="Write to the cache only when a read is likely",
+    certainty="guess",
+    next_step=lambda *source: (
+        "Keep caching, since other writes are read, but leave it off for one-off requests."
+    ),
+    assumptions=(*UNREAD_WRITES.assumptions, "You can tell beforehand which prompts will recur."),
+)
+
+
+# A prefix's length is only known to about 12%, so a call that cached this much of it has it all.
+_ALL_PERCENT = 80
+
+
+class _Prefix(msgspec.Struct, gc=False):
+    last_sender: AnalyzedCall
+    # Calls that are sent together all miss: an entry is there once the first answer begins.
+    ready_ms: int
+
+
+class PrefixDetector:
+    def __init__(self) -> None:
+        self._sent: ExpiringMap[tuple[str, str, str | None, bytes], _Prefix] = ExpiringMap()
+
+    def see(self, call: AnalyzedCall) -> None:
+        if not (call.prefixes and call.input_tokens and call.api in TEXT_APIS):
+            return
+        rule = cache_rule(call.provider, call.model)
+        if rule is None or call.input_tokens < rule.least_tokens:
+            return
+        now_ms = call.time_ms
+        ready_ms = now_ms + (call.first_token_ms or call.latency_ms or 0)
+        sent = held = None
+        for depth, mark in enumerate(prefix_hashes(call.prefixes), 1):
+            key = call.provider, call.account, call.model, mark
+            prefix = self._sent.get(key, now_ms)
+            first_ready_ms = ready_ms
+            if prefix:
+                sent = depth, prefix.last_sender
+                if now_ms - prefix.last_sender.time_ms <= rule.lifetime_ms:
+                    first_ready_ms = min(prefix.ready_ms, ready_ms)
+                    held = sent if prefix.ready_ms <= now_ms else held
+            self._sent.put(key, _Prefix(call, first_ready_ms), now_ms, HOUR_MS)
+        if sent:
+            call.marked_tokens = _shared(call, *sent)
+            sent[1].marked_tokens = max(sent[1].marked_tokens, call.marked_tokens)
+        if held:
+            call.readable_tokens = min(_shared(call, *held), call.marked_tokens)
+
+
+def _shared(call: AnalyzedCall, depth: int, earlier: AnalyzedCall) -> int:
+    return min(
+        shared_tokens(c.prefixes or b"", depth, c.input_tokens or 0) for c in (call, earlier)
+    )
+
+
+def _cached(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+    """Dearer than before for a call that would only have written the cache."""
+    rule = plan.sheet.cache_rule
+    if not call.marked_tokens or rule is None:
+        return None
+    counts = plan.counts
+    plain = counts.get("input", 0)
+    cached = sum([count for kind, count in counts.items() if kind.startswith("cache_")])
+
+    def is_missed(tokens: int) -> bool:
+        return tokens >= rule.least_tokens and cached * 100 < tokens * _ALL_PERCENT
+
+    if not is_missed(call.marked_tokens):
+        return None
+    read = min(call.readable_tokens - cached, plain) if is_missed(call.readable_tokens) else 0
+    written = min(call.marked_tokens - cached, plain) - read if rule.has_write_fee else 0
+    if not (read or written):
+        return None
+    moved = {"input": -read - written, "cache_read": read, "cache_write": written}
+    return plan.changed(counts | {kind: counts.get(kind, 0) + n for kind, n in moved.items()})
+
+
+def _prefix_advice(provider: str, model: str, detail: str | None) -> str:
+    if provider == "anthropic" or "claude" in model:
+        return 'Add cache_control: {"type": "ephemeral"} to the last block that repeats.'
+    if provider in GOOGLE_HOSTS:
+        return (
+            "Gemini's implicit cache missed these. Send like prompts close together, or keep "
+            "the shared text in an explicit cache, whose storage is billed on top."
+        )
+    rule = cache_rule(provider, model)
+    mark = ", and a prompt_cache_breakpoint after it" if rule and rule.has_write_fee else ""
+    return f"Give requests that share a prefix the same prompt_cache_key{mark}."
+
+
+PREFIXES = ChangeRule(
+    name="prefixes",
+    title="Cache the prefixes that repeat",
+    certainty="guess",
+    apply=_cached,
+    next_step=_prefix_advice,
+    assumptions=(
+        "A prefix of the model's least cacheable size hits if sent within the cache's lifetime.",
+        "Write fees are taken off for every miss on a prefix that recurs within an hour.",
+        "Prefixes are measured in bytes by keyed hashes, to about 12%.",
+    ),
+)

@@ -1,0 +1,338 @@
+"""The same tokens at the rates of the maker's next smaller model."""
+
+from bisect import bisect_left, insort
+from collections import deque
+
+from tokenbook.model.periods import HOUR_MS
+from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.providers.registry import GOOGLE_HOSTS
+from tokenbook.reports.savings.calls import (
+    MINUTE_MS,
+    TEXT_APIS,
+    WINDOW_MS,
+    AnalyzedCall,
+    ExpiringMap,
+    decode_charges,
+)
+from tokenbook.reports.savings.rates import ModelRates
+from tokenbook.reports.savings.scenarios import ChangeRule, Scenario, WasteRule, price_scenario
+
+_OUT_OF_ROOM = frozenset(("length", "max_tokens", "MAX_TOKENS", "max_output_tokens"))
+_PICTURES = ("output_image", "image_generation")
+# A limit this low is set on purpose, as for a label or a score.
+_LONGEST_LABEL = 16
+
+
+def is_empty(call: AnalyzedCall) -> bool:
+    if call.visible_tokens or call.usage_status != "final" or call.api not in TEXT_APIS:
+        return False
+    if call.output_tokens is None:
+        return False
+    warms_cache = not call.output_tokens and (call.cache_write_tokens or call.cache_read_tokens)
+    # A picture that a tool drew is not among the call's output tokens.
+    draws = any(line.kind in _PICTURES for line in decode_charges(call.charges))
+    return not (warms_cache or draws)
+
+
+def _is_truncated(call: AnalyzedCall) -> bool:
+    return call.finish_reason in _OUT_OF_ROOM and (call.output_tokens or 0) > _LONGEST_LABEL
+
+
+def _empty_step(provider: str, model: str, finish_reason: str | None) -> str:
+    if finish_reason in _OUT_OF_ROOM:
+        return "Raise the output limit or lower the reasoning effort: thinking used it all."
+    return "Look up why these ended with no answer, and stop sending such prompts."
+
+
+def _cut_step(provider: str, model: str, error: str | None) -> str:
+    if error in ("caller_left", "timeout"):
+        return "Raise the client's timeout, and read each stream to its end."
+    return "Look up these errors: the provider billed for answers that broke off."
+
+
+EMPTY = WasteRule(
+    name="empty",
+    title="Stop paying for empty answers",
+    certainty="sure",
+    applies=is_empty,
+    detail_field="finish_reason",
+    next_step=_empty_step,
+    assumptions=("A call with no output but reasoning gave nothing, unless it warmed a cache.",),
+)
+CUT = WasteRule(
+    name="cut",
+    title="Stop paying for answers that broke off",
+    certainty="guess",
+    applies=lambda call: call.error is not None,
+    detail_field="error",
+    next_step=_cut_step,
+    assumptions=(
+        "The part that arrived was of no use.",
+        "Only the tokens seen before the cut count, so the loss may be greater.",
+    ),
+)
+TRUNCATED = WasteRule(
+    name="truncated",
+    title="Stop paying for answers that hit the output limit",
+    certainty="guess",
+    applies=_is_truncated,
+    detail_field="finish_reason",
+    next_step=lambda *source: "Raise the output limit, or ask for an answer that fits it.",
+    assumptions=(f"A truncated answer of more than {_LONGEST_LABEL} tokens was thrown away.",),
+)
+
+
+# SDKs wait at most a minute between tries.
+_LONGEST_PAUSE_MS = 2 * MINUTE_MS
+
+
+class RetryDetector:
+    def __init__(self) -> None:
+        # Until when each try may be retried: failed ones by sender, answered ones by request.
+        self._tries: ExpiringMap[tuple[object, ...], list[int]] = ExpiringMap()
+
+    def see(self, call: AnalyzedCall) -> None:
+        if not call.attempt:
+            return
+        sender = call.provider, call.account, call.key, call.feature, call.user, call.session
+        request = *sender, call.model, call.input_tokens, call.prefixes
+        if call.attempt > 1 and not self._take((call.attempt - 1, sender), call.time_ms):
+            call.is_paid_twice = self._take((call.attempt - 1, request), call.time_ms)
+        is_answered = call.usage_status == "final" and not call.error and not is_empty(call)
+        key = call.attempt, request if is_answered else sender
+        waiting = self._waiting(key, call.time_ms)
+        insort(waiting, call.time_ms + min((call.latency_ms or 0) + _LONGEST_PAUSE_MS, WINDOW_MS))
+        self._tries.put(key, waiting, call.time_ms, waiting[-1] - call.time_ms)
+
+    def _waiting(self, key: tuple[object, ...], now_ms: int) -> list[int]:
+        waiting = self._tries.get(key, now_ms) or []
+        del waiting[: bisect_left(waiting, now_ms)]
+        return waiting
+
+    def _take(self, key: tuple[object, ...], now_ms: int) -> bool:
+        waiting = self._waiting(key, now_ms)
+        return bool(waiting and waiting.pop(0))
+
+
+RETRIED = WasteRule(
+    name="retried",
+    title="Stop paying twice for retried requests",
+    certainty="sure",
+    applies=lambda call: call.is_paid_twice,
+    next_step=lambda *source: (
+        "Raise the client's timeout, or stream: it gave up on answers that were on their way."
+    ),
+    assumptions=(
+        "A retry repeats the billed try before it that has the same key, tags and prompt size.",
+    ),
+)
+
+
+_DEFERRABLE_APIS = TEXT_APIS | {"embeddings"}
+_AWAITS_A_TOOL = frozenset(("tool_calls", "function_call", "tool_use", "pause_turn"))
+# Flex comes first, so that it wins a tie: it takes one parameter, and a batch takes new code.
+_HOSTS = {
+    "flex": ("openai", *GOOGLE_HOSTS),
+    "batch": ("openai", "anthropic", *GOOGLE_HOSTS, "bedrock", "mistral", "groq"),
+}
+
+
+def offers_tier(sheet: ModelRates, tier: str) -> bool:
+    """A host that borrows another's price list, as Azure does, may not have that list's tiers."""
+    is_own = sheet.card is not None and sheet.card.configured and sheet.provider != "anthropic"
+    return sheet.lists_tier(tier) and (is_own or sheet.provider in _HOSTS.get(tier, ()))
+
+
+def _deferred(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+    sheet = plan.sheet
+    is_awaited = call.first_token_ms is not None or call.session
+    if is_awaited or call.finish_reason in _AWAITS_A_TOOL or call.api not in _DEFERRABLE_APIS:
+        return None
+    if sheet.tier != STANDARD_TIER or call.completion_window:
+        return None
+    if "tiers" not in sheet.memo:
+        sheet.memo["tiers"] = [sheet.on_tier(tier) for tier in _HOSTS if offers_tier(sheet, tier)]
+    best = plan
+    for other in sheet.memo["tiers"]:
+        moved = price_scenario(other, plan.counts, plan.context_tokens)
+        if moved and moved.nanos < best.nanos:
+            best = moved
+    return best
+
+
+def _tier_advice(provider: str, model: str, tier: str | None) -> str:
+    if tier == "batch":
+        return "Send these through the provider's batch API, which answers within a day."
+    if provider == "vertex":
+        return "Send the header X-Vertex-AI-LLM-Shared-Request-Type: flex, with a long timeout."
+    return 'Set service_tier to "flex", with a long timeout and a retry for when it is busy.'
+
+
+TIERS = ChangeRule(
+    name="batch_or_flex",
+    title="Move work that can wait to batch or flex",
+    certainty="guess",
+    apply=_deferred,
+    detail=lambda plan: plan.sheet.tier,
+    next_step=_tier_advice,
+    assumptions=(
+        "A call can wait if it was not streamed, has no session and asked for no tool.",
+        "The cache hits as often on the slower tier.",
+    ),
+)
+
+
+_KEPT_TURNS = 5
+
+
+class HistoryDetector:
+    def __init__(self) -> None:
+        # The time and prompt size of each turn in the last hour, since the prompt last shrank.
+        self._turns: ExpiringMap[tuple[str | None, ...], deque[tuple[int, int]]] = ExpiringMap()
+
+    def see(self, call: AnalyzedCall) -> None:
+        size = call.input_tokens
+        if not (call.session and size and call.api in TEXT_APIS):
+            return
+        key, now_ms = (call.session, call.user, call.feature, call.model), call.time_ms
+        turns = self._turns.get(key, now_ms)
+        if not turns or size < turns[-1][1]:
+            turns = deque()
+        if not turns or size > turns[-1][1]:  # One of the same size is the same turn again.
+            turns.append((now_ms, size))
+        while len(turns) > 1 and turns[0][0] < now_ms - HOUR_MS:
+            turns.popleft()
+        self._turns.put(key, turns, now_ms, HOUR_MS)
+        if len(turns) > _KEPT_TURNS:
+            call.old_history_tokens = turns[-1 - _KEPT_TURNS][1] - turns[0][1]
+
+
+def _trimmed(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+    return plan.with_shorter_prompt(call.old_history_tokens) if call.old_history_tokens else None
+
+
+HISTORY = ChangeRule(
+    name="history",
+    title="Trim the history that grows with each turn",
+    certainty="changes_answers",
+    apply=_trimmed,
+    next_step=lambda *source: (
+        f"Keep the opening prompt and the last {_KEPT_TURNS} turns. Drop or summarize the rest "
+        "several turns at a time, so that the cache still hits."
+    ),
+    assumptions=(
+        "A conversation is a session's calls to one model, whose prompts keep growing.",
+        "Only the growth of the last hour counts, and summaries are taken to cost nothing.",
+    ),
+)
+
+
+_MOST_OVER_PERCENT = 10
+
+
+def _under(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+    size = plan.context_tokens
+    for threshold in plan.sheet.thresholds:
+        if threshold < size and size * 100 <= threshold * (100 + _MOST_OVER_PERCENT):
+            return plan.with_shorter_prompt(size - threshold)
+    return None
+
+
+THRESHOLDS = ChangeRule(
+    name="long_context",
+    title="Keep prompts under the long-context threshold",
+    certainty="changes_answers",
+    apply=_under,
+    detail=lambda plan: f"{plan.context_tokens:,} tokens",
+    next_step=lambda provider, model, size: (
+        f"Cap prompts at {size}: one token more, and the whole request pays the higher rate."
+    ),
+    assumptions=(f"A prompt at most {_MOST_OVER_PERCENT}% over the threshold can be cut to it.",),
+)
+
+
+_LEAST_REASONING = 256
+_LONG_ANSWER = 1000
+
+
+def _less_reasoning(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+    reasoning = call.reasoning_tokens
+    if not reasoning or reasoning < _LEAST_REASONING or reasoning <= call.visible_tokens:
+        return None
+    return plan.with_shorter_output(reasoning // 2)
+
+
+def _shorter_answer(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+    # Audio and images are output too, and are not made shorter by asking.
+    text = min(call.visible_tokens, plan.counts.get("output", 0))
+    if text <= _LONG_ANSWER or call.api not in TEXT_APIS:
+        return None
+    return plan.with_shorter_output((text - _LONG_ANSWER) // 2)
+
+
+def _reasoning_step(provider: str, model: str, detail: str | None) -> str:
+    if provider == "anthropic" or "claude" in model:
+        return "Lower the effort, or the thinking budget, by one step and compare the answers."
+    setting = "thinking level or budget" if provider in GOOGLE_HOSTS else "reasoning effort"
+    return f"Lower the {setting} by one step and compare the answers."
+
+
+REASONING = ChangeRule(
+    name="reasoning",
+    title="Reason less where thinking outweighs the answer",
+    certainty="changes_answers",
+    apply=_less_reasoning,
+    next_step=_reasoning_step,
+    assumptions=(
+        f"Reasoning of {_LEAST_REASONING} tokens or more is halved where it is most of the output.",
+    ),
+)
+LONG_ANSWERS = ChangeRule(
+    name="long_outputs",
+    title="Ask for shorter answers",
+    certainty="changes_answers",
+    apply=_shorter_answer,
+    next_step=lambda *source: (
+        "State a length in the prompt, or ask for only what changed. A lower output limit "
+        "would only truncate."
+    ),
+    assumptions=(f"What an answer has beyond {_LONG_ANSWER:,} tokens is halved.",),
+)
+
+
+# Small models have smaller windows, and the price list does not give them.
+_LONGEST_PROMPT = 200_000
+
+
+def _smaller_sheet(sheet: ModelRates) -> ModelRates | None:
+    for name in sheet.sheets.smaller_models(sheet.provider, sheet.model):
+        smaller = sheet.for_model(name)
+        if smaller.has_price:
+            keeps_tier = sheet.tier == STANDARD_TIER or offers_tier(smaller, sheet.tier)
+            return smaller if keeps_tier else smaller.on_tier(STANDARD_TIER)
+    return None
+
+
+def _on_smaller_model(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+    if call.api not in TEXT_APIS or plan.context_tokens > _LONGEST_PROMPT:
+        return None
+    memo = plan.sheet.memo
+    if "smaller" not in memo:
+        memo["smaller"] = _smaller_sheet(plan.sheet)
+    return plan.moved_to(memo["smaller"]) if memo["smaller"] else None
+
+
+CHEAPER_MODEL = ChangeRule(
+    name="cheaper_model",
+    title="Try the next smaller model",
+    certainty="changes_answers",
+    apply=_on_smaller_model,
+    detail=lambda plan: plan.sheet.model,
+    next_step=lambda provider, model, smaller: (
+        f"Run a sample of these prompts on {smaller}, and compare the answers."
+    ),
+    assumptions=(
+        "This compares prices, and says nothing of quality.",
+        "The smaller model reads and writes as many tokens.",
+    ),
+)
