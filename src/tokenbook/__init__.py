@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenbook import translate
-    from tokenbook.importers.meter import meter
+    from tokenbook.importers.exchanges import meter
     from tokenbook.model.call import Call, Charge
     from tokenbook.model.errors import TokenbookError
     from tokenbook.sdk.chat_client import async_http_client, http_client
@@ -32,7 +32,7 @@ _HOMES = {
     "TokenbookError": "model.errors",
     "async_http_client": "sdk.chat_client",
     "http_client": "sdk.chat_client",
-    "meter": "importers.meter",
+    "meter": "importers.exchanges",
     "record": "sdk.record",
     "report": "sdk.python_report",
     "savings": "sdk.savings_python",

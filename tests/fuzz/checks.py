@@ -16,12 +16,12 @@ from tests.fuzz import samples
 from tests.fuzz.mutation import cut_up, mutated
 from tests.reconcile.files.reading import account
 from tokenbook.budgets.enforcer import BudgetEnforcer
-from tokenbook.importers.bookmark import Options
-from tokenbook.importers.exchange import ExchangeMeter, parse_exchange
-from tokenbook.importers.exported import exported
+from tokenbook.importers.bookmark import ImportOptions
+from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
+from tokenbook.importers.exports import export_line
 from tokenbook.importers.files import FileImporter
-from tokenbook.importers.spans.attributes import is_wanted
-from tokenbook.importers.spans.meter import Complaints, SpanMeter
+from tokenbook.importers.span_attributes import is_wanted
+from tokenbook.importers.spans import SpanMeter, SpanProblems
 from tokenbook.metering.conversation import SocketCalls
 from tokenbook.metering.recorder import CallRecorder, Destination, examine
 from tokenbook.metering.tags import UNTAGGED
@@ -171,7 +171,7 @@ class Checks:
         path.write_bytes(draw.choice((bytes, bytes, gzip.compress, zstd.compress))(content))
         for _ in range(2):
             importer = FileImporter(
-                self._books.home, self._books.store, self._book, Options(), _Unheard()
+                self._books.home, self._books.store, self._book, ImportOptions(), _Unheard()
             )
             importer.import_paths([path], again=True)
         assert importer.outcome.added == 0
@@ -179,7 +179,7 @@ class Checks:
     def trace(self, form, body, draw):
         with suppress(InputError):
             spans, meter = read_spans(body, form, is_wanted), SpanMeter(self._book.settings)
-            records = meter.records(self._book, spans, lambda *address: False, Complaints())
+            records = meter.records(self._book, spans, lambda *address: False, SpanProblems())
             self._must_be_sound(list(records))
 
     def bill(self, provider, content, draw):
@@ -209,7 +209,7 @@ class Checks:
         meter = ExchangeMeter(self._book)
         calls = [c for line in samples.CASE_EXCHANGES for c in meter.records(parse_exchange(line))]
         rows = merge(calls, self._book.reprice)
-        return [("export", msgspec.json.encode(exported(row, (), ())) + b"\n") for row in rows]
+        return [("export", msgspec.json.encode(export_line(row, (), ())) + b"\n") for row in rows]
 
     def _begin(self, route, asked):
         endpoint = endpoint_for(route[0], "POST", route[1])

@@ -10,8 +10,8 @@ from tests.metering.test_jobs import BATCHES, EMBEDDING, openai_result
 from tests.support import replies
 from tests.support.corpus import FILES, needs_corpus, recordings
 from tests.support.replies import MODEL, chat, chat_usage, generated, message, response
-from tokenbook.importers.exchange import ExchangeMeter, parse_exchange
-from tokenbook.importers.replies import ReplyMeter, is_reply
+from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
+from tokenbook.importers.responses import ResponseImporter, is_response
 from tokenbook.ledger.query import Query
 from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context
@@ -53,8 +53,8 @@ def books(home):
 
 def read(books, line, **told):
     encoded = json.dumps(line).encode()
-    assert is_reply(encoded)
-    return ReplyMeter(books.prices, **told).records(encoded)
+    assert is_response(encoded)
+    return ResponseImporter(books.prices, **told).records(encoded)
 
 
 def store(books, records):
@@ -64,7 +64,7 @@ def store(books, records):
 
 
 def import_file(books, name, lines, **told):
-    meter, occurrences = ReplyMeter(books.prices, **told), Counter()
+    meter, occurrences = ResponseImporter(books.prices, **told), Counter()
     store(books, [each for line in lines for each in meter.records(line.encode(), occurrences)])
     return store(books, meter.settled_jobs(books.store, name))
 
@@ -160,7 +160,7 @@ def test_what_cannot_be_known_is_asked_for(books, reply, told, words):
     ],
 )
 def test_other_lines_are_not_taken_for_replies(line):
-    assert not is_reply(json.dumps(line).encode())
+    assert not is_response(json.dumps(line).encode())
 
 
 def test_a_price_for_any_provider_does_not_give_openai_another_makers_model(home):
@@ -241,10 +241,10 @@ def test_a_file_of_failures_or_of_another_provider_settles_nothing(books):
 
 @needs_corpus
 def test_real_replies_are_read_as_their_exchanges_are(books):
-    exchanges, meter, recognised = ExchangeMeter(books.prices), ReplyMeter(books.prices), 0
+    exchanges, meter, recognised = ExchangeMeter(books.prices), ResponseImporter(books.prices), 0
     for recording in (each for name in FILES for each in recordings(name)):
         body = (recording.get("body") or "").encode()
-        if recording["expect"] and is_reply(body):
+        if recording["expect"] and is_response(body):
             try:
                 bare = meter.records(body)[0]
             except InputError as error:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import replies
 from tests.support.replies import GEMINI_HOST, exchange
-from tokenbook.importers.exchange import ExchangeMeter, parse_exchange
+from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.ledger.query import Query
 from tokenbook.services.context import open_context
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.metering.test_jobs import BATCHES
 from tests.support.records import NOON, finished, random_records
-from tokenbook.importers.exchange import ExchangeMeter, parse_exchange
-from tokenbook.importers.exported import is_exported, restore
+from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
+from tokenbook.importers.exports import is_exported, restore
 from tokenbook.ledger import dump
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Changes

@@ -12,7 +12,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context
 
 if TYPE_CHECKING:
-    from tokenbook.importers.batch import Outcome
+    from tokenbook.importers.batch import ImportOutcome
 
 _INTERRUPTED = 130
 _PATHS_HELP = "Files, compressed or not; folders; or - for standard input."
@@ -40,14 +40,14 @@ def import_files(
     ] = None,
 ) -> None:
     """Add exchanges, replies, batch results, exports and agent logs. Nothing is added twice."""
-    from tokenbook.importers.agents.folders import log_folders
-    from tokenbook.importers.bookmark import Options
+    from tokenbook.importers.agents.log import log_folders
+    from tokenbook.importers.bookmark import ImportOptions
     from tokenbook.importers.files import FileImporter
 
     if not (paths or agents):
         raise InputError("Name the files or folders to import, or pass --agents.")
     agent_folders = log_folders() if agents else []
-    options = Options(billed, provider, model, batch, pages)
+    options = ImportOptions(billed, provider, model, batch, pages)
     with open_context(default_home()) as books, Terminal() as terminal:
         importer = FileImporter(books.home, books.store, books.prices, options, terminal)
         status = 0
@@ -62,7 +62,7 @@ def import_files(
     raise typer.Exit(status or bool(importer.outcome.rejected))
 
 
-def _print_outcome(outcome: "Outcome", billed: bool) -> None:
+def _print_outcome(outcome: "ImportOutcome", billed: bool) -> None:
     if outcome.passed_over.count:
         Terminal().tell(f"Files with no usage, passed over: {outcome.passed_over}")
     if outcome.unread.count:

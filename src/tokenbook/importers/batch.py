@@ -3,21 +3,41 @@
 from collections.abc import Callable, Iterable
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.importers.agents.log import Logged
-from tokenbook.importers.exported import Restored
-from tokenbook.importers.lines import Found
-from tokenbook.importers.restating import restated
+from tokenbook.importers.agents.log import LoggedCall
+from tokenbook.importers.exports import ExportedCall
+from tokenbook.importers.lines import ParsedLine
 from tokenbook.ledger.rows import Reprice
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import Call
 from tokenbook.model.usage import SETTLED
 
+
+def _supersede_stored(store: Store, records: list[Call]) -> list[Call]:
+    """Each record outranks the stored one that it contradicts. Call it inside `Store.writing`."""
+    stored = store.records(
+        record.id for record in records if record.source == "import" and not record.endpoint
+    )
+    return [
+        replace(record, revision=known.revision + 1)
+        if (known := stored.get(record.id))
+        and _overridable_fields(known) != _overridable_fields(record)
+        else record
+        for record in records
+    ]
+
+
+def _overridable_fields(record: Call) -> tuple[object, ...]:
+    lines = [(line.model, line.kind, line.quantity) for line in record.charges]
+    return record.provider, record.account, record.model, record.tier, lines
+
+
 BATCH_RECORDS = 5000
 _EXAMPLES = 3
 
 
-class Files(msgspec.Struct):
+class FileCount(msgspec.Struct):
     """A count of files, and the first few of them."""
 
     count: int = 0
@@ -33,7 +53,7 @@ class Files(msgspec.Struct):
         return f"{self.count:,} ({', '.join(self.examples)}{more})"
 
 
-class Outcome(msgspec.Struct):
+class ImportOutcome(msgspec.Struct):
     """Counts of calls by what became of them, and of lines and files that gave none."""
 
     added: int = 0
@@ -46,9 +66,9 @@ class Outcome(msgspec.Struct):
     # Records of the duplicates that are in summaries.
     pruned: int = 0
     # Files in folders that hold no usage.
-    passed_over: Files = msgspec.field(default_factory=Files)
+    passed_over: FileCount = msgspec.field(default_factory=FileCount)
     # Files that count tokens, and yet gave no call.
-    unread: Files = msgspec.field(default_factory=Files)
+    unread: FileCount = msgspec.field(default_factory=FileCount)
     has_agent_calls: bool = False
     # Whether some of them have no reply id, and so cannot be matched to a call seen live.
     some_lack_ids: bool = False
@@ -56,12 +76,12 @@ class Outcome(msgspec.Struct):
     some_stay_billed: bool = False
 
 
-class Batch:
+class ImportBatch:
     def __init__(
         self,
         store: Store,
-        price: Callable[[Iterable[Logged]], list[Call]],
-        outcome: Outcome,
+        price: Callable[[Iterable[LoggedCall]], list[Call]],
+        outcome: ImportOutcome,
         restates: bool,
     ) -> None:
         """`restates` is whether options describe the bare replies."""
@@ -71,7 +91,7 @@ class Batch:
     def _empty(self) -> None:
         self._records: list[Call] = []
         self._restored: list[Call] = []
-        self._logged: dict[str, Logged] = {}
+        self._logged: dict[str, LoggedCall] = {}
         self._reprices: list[Reprice] = []
         self._calls = 0
 
@@ -79,12 +99,12 @@ class Batch:
     def is_full(self) -> bool:
         return len(self._records) + len(self._restored) + len(self._logged) >= BATCH_RECORDS
 
-    def add(self, found: Found) -> int:
+    def add(self, found: ParsedLine) -> int:
         """Returns the number of calls that were told."""
         if isinstance(found, list):
             self._records += found
             calls = sum([record.usage_status != SETTLED for record in found])
-        elif isinstance(found, Restored):
+        elif isinstance(found, ExportedCall):
             self._restored += [*found.records, *found.settled]
             self._reprices += found.reprices
             calls = 1
@@ -102,7 +122,9 @@ class Batch:
         # Priced before the lock is taken, so that other writers get their turn.
         retold = self._price(self._logged.values())
         with self._store.writing():
-            records = restated(self._store, self._records) if self._restates else self._records
+            records = (
+                _supersede_stored(self._store, self._records) if self._restates else self._records
+            )
             changes = self._store.add(records + self._restored + retold)
             self._store.add_reprices(self._reprices)
             alongside()

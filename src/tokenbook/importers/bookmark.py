@@ -5,12 +5,12 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.importers.lines import Logs
+from tokenbook.importers.lines import AgentLogState
 
-NAMED_REJECTIONS = 100
+MAX_LISTED_REJECTIONS = 100
 
 
-class Options(msgspec.Struct, frozen=True, omit_defaults=True):
+class ImportOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the user says of the files. Under other options a file is read again."""
 
     billed: bool = False
@@ -25,9 +25,9 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Bookmark(msgspec.Struct, omit_defaults=True):
-    options: Options
-    logs: Logs
-    # What `version_of` gave before the file was read, if it was then read to its end.
+    options: ImportOptions
+    logs: AgentLogState
+    # What `file_version` gave before the file was read, if it was then read to its end.
     version: list[int] | None = None
     # Of the text, after any decompression.
     size: int = 0
@@ -55,9 +55,9 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
     def reject(self, number: int, cause: object) -> str | None:
         """Counts a line, and returns what is to be said of it."""
         self.rejected += 1
-        if self.rejected <= NAMED_REJECTIONS:
+        if self.rejected <= MAX_LISTED_REJECTIONS:
             self.rejections.append(f", line {number}: {cause}")
-        elif self.rejected == NAMED_REJECTIONS + 1:
+        elif self.rejected == MAX_LISTED_REJECTIONS + 1:
             self.rejections.append(f": from line {number} on, rejected lines are only counted")
         else:
             return None
@@ -67,7 +67,7 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
 _BOOKMARK = msgspec.json.Decoder(Bookmark)
 
 
-def usable_bookmark(stored: bytes | None, options: Options) -> Bookmark | None:
+def usable_bookmark(stored: bytes | None, options: ImportOptions) -> Bookmark | None:
     try:
         bookmark = _BOOKMARK.decode(stored) if stored else None
     except msgspec.ValidationError:  # Another version's. Reading again adds nothing twice.
@@ -75,6 +75,6 @@ def usable_bookmark(stored: bytes | None, options: Options) -> Bookmark | None:
     return bookmark if bookmark and bookmark.size and bookmark.options == options else None
 
 
-def version_of(path: Path) -> list[int]:
+def file_version(path: Path) -> list[int]:
     facts = path.stat()
     return [facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, facts.st_ino]

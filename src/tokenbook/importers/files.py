@@ -13,25 +13,25 @@ import filelock
 import msgspec
 
 from tokenbook.config.home import OWNER_ONLY_FILE
-from tokenbook.importers import sources
+from tokenbook.importers import inputs
 from tokenbook.importers.agents.gemini_cli import GeminiCliLog
-from tokenbook.importers.agents.log import has_counts, records_of
-from tokenbook.importers.batch import Batch, Outcome
-from tokenbook.importers.bookmark import Bookmark, Options, usable_bookmark, version_of
-from tokenbook.importers.exchange import ExchangeMeter
-from tokenbook.importers.lines import LineReader, Logs, has_usage, is_unfinished
-from tokenbook.importers.replies import ReplyMeter
-from tokenbook.importers.sources import Source
+from tokenbook.importers.agents.log import has_counts, meter_logged_calls
+from tokenbook.importers.batch import ImportBatch, ImportOutcome
+from tokenbook.importers.bookmark import Bookmark, ImportOptions, file_version, usable_bookmark
+from tokenbook.importers.exchanges import ExchangeMeter
+from tokenbook.importers.inputs import InputPath
+from tokenbook.importers.lines import AgentLogState, LineReader, has_usage, is_unfinished
+from tokenbook.importers.responses import ResponseImporter
 from tokenbook.ledger.bookmarks import Occurrences, find_bookmark, save_bookmark
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED, SUBSCRIPTION
 from tokenbook.model.errors import InputError
 from tokenbook.pricing.book import PriceBook
 
-_MOST_UNSAVED_FILES = 1000
+_MAX_UNSAVED_FILES = 1000
 
 
-class Listener(Protocol):
+class ImportListener(Protocol):
     def tell(self, message: str) -> None:
         """A rejection, or something else that the user should know at once."""
 
@@ -39,7 +39,7 @@ class Listener(Protocol):
         """The total is None where a pipe is among the sources."""
 
 
-class _Reading(msgspec.Struct):
+class _OpenFile(msgspec.Struct):
     name: str
     # The file's real path; None for a pipe, which cannot be read again.
     key: bytes | None
@@ -50,12 +50,17 @@ class _Reading(msgspec.Struct):
 
 class FileImporter:
     def __init__(
-        self, home: Path, store: Store, book: PriceBook, options: Options, listener: Listener
+        self,
+        home: Path,
+        store: Store,
+        book: PriceBook,
+        options: ImportOptions,
+        listener: ImportListener,
     ) -> None:
-        self.outcome = Outcome()
+        self.outcome = ImportOutcome()
         self._home, self._store, self._options, self._listener = home, store, options, listener
         self._exchanges = ExchangeMeter(book, home=home)
-        self._replies = ReplyMeter(
+        self._replies = ResponseImporter(
             book,
             provider=options.provider,
             model=options.model,
@@ -63,13 +68,13 @@ class FileImporter:
             pages=options.pages,
         )
         billing = BILLED if options.billed else SUBSCRIPTION
-        self._batch = Batch(
+        self._batch = ImportBatch(
             store,
-            partial(records_of, book, billing),
+            partial(meter_logged_calls, book, billing),
             self.outcome,
             options.describe_replies,
         )
-        self._unsaved: dict[bytes | None, _Reading] = {}
+        self._unsaved: dict[bytes | None, _OpenFile] = {}
         self._done_bytes = self._passed_over = 0
         self._total_bytes: int | None = None
 
@@ -78,7 +83,7 @@ class FileImporter:
     ) -> None:
         """`again` ignores the bookmarks."""
         groups = {
-            path: sources.sources_at(path, self._home, self._reject_folder)
+            path: inputs.find_inputs(path, self._home, self._reject_folder)
             for path in (*paths, *agent_folders)
         }
         sizes = [source.size for group in groups.values() for source in group]
@@ -106,12 +111,12 @@ class FileImporter:
         with held:
             yield
 
-    def _import(self, source: Source, again: bool, only_logs: bool) -> None:
+    def _import(self, source: InputPath, again: bool, only_logs: bool) -> None:
         path, name = source.path, str(source.path)
         key = known = version = reading = None
         try:
             if source.size is not None:
-                key, version = os.fsencode(os.path.realpath(path)), version_of(path)
+                key, version = os.fsencode(os.path.realpath(path)), file_version(path)
                 known = None if again else self._known(key)
             if known and known.version == version:
                 self._recall(name, known)
@@ -119,20 +124,20 @@ class FileImporter:
                 return
             piped = nullcontext(cast(io.BufferedReader, sys.stdin.buffer))
             with (
-                piped if path == sources.STANDARD_INPUT else path.open("rb") as file,
-                sources.decompressed(file) as text,
+                piped if path == inputs.STANDARD_INPUT else path.open("rb") as file,
+                inputs.decompressed(file) as text,
             ):
-                if known and sources.skip_if_same(text, known.size, known.checksum):
+                if known and inputs.skip_if_same(text, known.size, known.checksum):
                     self._recall(name, known)
-                    head, blocks = b"", sources.blocks(text)
+                    head, blocks = b"", inputs.blocks(text)
                 else:
-                    known, (head, blocks) = None, sources.opening(text)
+                    known, (head, blocks) = None, inputs.read_head(text)
                     if not _is_wanted(source, head, only_logs):
                         self._pass_over(path, head, only_logs)
                         return
                 reading = self._begin(name, key, known)
                 blocks = self._followed(blocks, file)
-                if self._read_blocks(reading, blocks, sources.is_document(head)):
+                if self._read_blocks(reading, blocks, inputs.is_document(head)):
                     reading.bookmark.version = version
         except (OSError, InputError) as error:
             lines = reading.bookmark.lines if reading else 0
@@ -143,7 +148,7 @@ class FileImporter:
             self._warn_if_unread(name, reading.bookmark)
         if reading and reading.has_batch_results:
             self._commit(reading)
-        elif len(self._unsaved) >= _MOST_UNSAVED_FILES or not key:
+        elif len(self._unsaved) >= _MAX_UNSAVED_FILES or not key:
             self._commit()
 
     def _pass_over(self, path: Path, head: bytes, only_logs: bool) -> None:
@@ -171,11 +176,11 @@ class FileImporter:
         for rejection in known.rejections:
             self._listener.tell(f"{name}{rejection}")
 
-    def _begin(self, name: str, key: bytes | None, known: Bookmark | None) -> _Reading:
-        logs = Logs(gemini_cli=GeminiCliLog.at(os.fsdecode(key or b"")))
+    def _begin(self, name: str, key: bytes | None, known: Bookmark | None) -> _OpenFile:
+        logs = AgentLogState(gemini_cli=GeminiCliLog.at(os.fsdecode(key or b"")))
         bookmark = known or Bookmark(self._options, logs)
         bookmark.version = None
-        return _Reading(name, key, bookmark, Occurrences(self._store, key, known is not None))
+        return _OpenFile(name, key, bookmark, Occurrences(self._store, key, known is not None))
 
     def _followed(self, blocks: Iterable[bytes], file: io.BufferedReader) -> Iterator[bytes]:
         position = 0
@@ -185,7 +190,7 @@ class FileImporter:
             self._listener.advance(self._done_bytes + position, self._total_bytes)
 
     def _read_blocks(
-        self, reading: _Reading, blocks: Iterable[bytes], is_document: bool = False
+        self, reading: _OpenFile, blocks: Iterable[bytes], is_document: bool = False
     ) -> bool:
         """Whether the file ended with a whole line."""
         bookmark = reading.bookmark
@@ -210,7 +215,7 @@ class FileImporter:
                 return False
         return True
 
-    def _read_lines(self, reading: _Reading, reader: LineReader, lines: list[bytes]) -> None:
+    def _read_lines(self, reading: _OpenFile, reader: LineReader, lines: list[bytes]) -> None:
         bookmark, outcome = reading.bookmark, self.outcome
         for number, line in enumerate(lines, bookmark.lines + 1):
             try:
@@ -232,7 +237,7 @@ class FileImporter:
             elif not (bookmark.calls or bookmark.has_counts):
                 bookmark.has_counts = has_counts(line)
 
-    def _commit(self, finished: _Reading | None = None) -> None:
+    def _commit(self, finished: _OpenFile | None = None) -> None:
         """A `finished` file of results ends the jobs that it is named after."""
 
         def alongside() -> None:
@@ -257,16 +262,16 @@ class FileImporter:
         self._reject(f"{error.filename} cannot be read: {error.strerror}")
 
 
-def _is_wanted(source: Source, head: bytes, only_logs: bool) -> bool:
+def _is_wanted(source: InputPath, head: bytes, only_logs: bool) -> bool:
     """A file that the user named is never passed over: it is read, or refused with the cause."""
-    wide = sources.utf16_start(head)
+    wide = inputs.utf16_start(head)
     if wide and (source.is_named or (wide.startswith("{") and not only_logs)):
         raise InputError("it is UTF-16 text; save it again as UTF-8")
     if not source.is_named:
         # Beside its logs an agent keeps what its tools printed, which may be anyone's replies.
-        return has_usage([head] if sources.is_document(head) else head.split(b"\n"), only_logs)
-    if sources.is_array(head):
+        return has_usage([head] if inputs.is_document(head) else head.split(b"\n"), only_logs)
+    if inputs.is_array(head):
         raise InputError("it is a JSON array; put one exchange on each line, as jq -c '.[]' does")
-    if not sources.may_hold_objects(head):
+    if not inputs.may_hold_objects(head):
         raise InputError("it is not JSON Lines, since no line begins with {")
     return True

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from tokenbook.config.settings import Settings
-from tokenbook.importers.spans.attributes import is_wanted
-from tokenbook.importers.spans.meter import Complaints, SpanMeter
+from tokenbook.importers.span_attributes import is_wanted
+from tokenbook.importers.spans import SpanMeter, SpanProblems
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.model.errors import InputError, LedgerError, Rejection
 from tokenbook.providers.registry import LOOPBACK_HOSTS
@@ -42,7 +42,7 @@ class TraceReceiver:
 
     async def _receive(
         self, request: Exchange, form: str, caller: Caller | None
-    ) -> tuple[int, str | Complaints]:
+    ) -> tuple[int, str | SpanProblems]:
         encoding = request.headers.get("content-encoding")
         try:
             body = await request.body(self._max_mb * 2**20)
@@ -63,12 +63,12 @@ class TraceReceiver:
         form: str,
         is_this_server: Callable[[str, int | None], bool],
         caller: Caller | None,
-    ) -> Complaints:
+    ) -> SpanProblems:
         if decompressor := decompressor_for(encoding, self._max_mb * 2**20):
             body = decompressor.feed(body)
             if not decompressor.is_at_end:  # What came may still decode, as fewer spans.
                 raise Undecodable("the compressed body is cut short")
-        complaints, spans = Complaints(), read_spans(body, form, is_wanted)
+        complaints, spans = SpanProblems(), read_spans(body, form, is_wanted)
         book = self._door.prices.book
         for record in self._meter.records(book, spans, is_this_server, complaints):
             self._door.journal.append(

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from typing import Any
 
-from tokenbook.importers.exported import exported
+from tokenbook.importers.exports import export_line
 from tokenbook.ledger.dump import dump
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
@@ -20,8 +20,8 @@ def export_lines(store: Store, query: Query) -> Generator[dict[str, Any], None, 
             settled += row.records or (row.call,)
             continue
         if held:
-            yield exported(*held, settled)
+            yield export_line(*held, settled)
             settled = []
         held = row, reprices
     if held:
-        yield exported(*held, settled)
+        yield export_line(*held, settled)

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import replies
 from tests.support.records import NOON
-from tokenbook.importers.exchange import ExchangeMeter, parse_exchange
-from tokenbook.importers.spans.meter import Complaints, SpanMeter
+from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
+from tokenbook.importers.spans import SpanMeter, SpanProblems
 from tokenbook.model.merge import merge
 from tokenbook.services.context import load_prices
 from tokenbook.wire.otlp import Span
@@ -42,7 +42,7 @@ def rows(book, *exports, live=()):
     records = [
         record
         for spans in exports
-        for record in meter.records(book, spans, lambda host, port: port == 4100, Complaints())
+        for record in meter.records(book, spans, lambda host, port: port == 4100, SpanProblems())
     ]
     return [row.call for row in merge([*live, *records], book.reprice)]
 

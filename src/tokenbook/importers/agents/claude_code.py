@@ -4,7 +4,13 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.importers.agents.log import AgentLog, Logged, has_counts, logged_time, size_of
+from tokenbook.importers.agents.log import (
+    AgentLog,
+    LoggedCall,
+    has_counts,
+    parse_log_time,
+    token_total,
+)
 from tokenbook.model.errors import InputError
 from tokenbook.wire.decoding import ABSENT, decode, short_name
 from tokenbook.wire.formats.anthropic_messages import MessagesReader
@@ -14,7 +20,7 @@ from tokenbook.wire.routes import Endpoint
 _ENDPOINT = Endpoint(api="messages", path="/v1/messages", format=MessagesReader)
 _WITHOUT_SESSION = ("user", "assistant", "summary", "file-history-snapshot")
 # Claude Code's own words, such as an error message, in the form of a reply.
-_NO_CALL = "<synthetic>"
+_SYNTHETIC_MODEL = "<synthetic>"
 _UNFINISHED = "the log has the reply only from before its end"
 
 
@@ -40,7 +46,7 @@ class _Counts(msgspec.Struct, frozen=True, gc=False):
     output_tokens: Any = None
 
 
-class _Reply(msgspec.Struct, gc=False):
+class _Response(msgspec.Struct, gc=False):
     id: Any = None
     model: Any = None
     # Null until the stream ends. A log that leaves it out says nothing either way.
@@ -49,14 +55,14 @@ class _Reply(msgspec.Struct, gc=False):
 
 
 _PROGRESS = msgspec.json.Decoder(_Progress | None)
-_REPLY = msgspec.json.Decoder(_Reply)
+_RESPONSE = msgspec.json.Decoder(_Response)
 
 
 class ClaudeCodeLog(AgentLog):
     agent = "claude-code"
     decoder = msgspec.json.Decoder(_Entry)
 
-    def read_entry(self, entry: _Entry) -> tuple[Logged, ...] | None:
+    def read_entry(self, entry: _Entry) -> tuple[LoggedCall, ...] | None:
         kind, session = entry.type, entry.session_id
         if not (kind and session):
             is_turn = kind in ("user", "assistant")
@@ -75,21 +81,21 @@ class ClaudeCodeLog(AgentLog):
         # A reply under a name that is not known must not pass for an entry that is no call.
         return None if entry.type != "user" and has_counts(bytes(entry.message)) else ()
 
-    def _reply(self, entry: _Entry) -> tuple[Logged, ...]:
+    def _reply(self, entry: _Entry) -> tuple[LoggedCall, ...]:
         message = bytes(entry.message)
-        reply = decode(_REPLY, message)
-        if reply.model == _NO_CALL:
+        reply = decode(_RESPONSE, message)
+        if reply.model == _SYNTHETIC_MODEL:
             return ()
         # Not the request's id, which may be missing, or differ on a copy.
         key = short_name(reply.id) or short_name(entry.uuid)
         if not key:
             raise InputError("the reply has no `id`, so its copies cannot be told apart")
         has_ended = reply.stop_reason is not None
-        size = size_of(*msgspec.structs.astuple(reply.usage)) if reply.usage else 0
-        logged = Logged(
+        size = token_total(*msgspec.structs.astuple(reply.usage)) if reply.usage else 0
+        logged = LoggedCall(
             f"{self.agent} {key}",
             2 * size + has_ended,
-            logged_time(entry.timestamp),
+            parse_log_time(entry.timestamp),
             self.tags,
             provider_of_response_id(key) or "anthropic",
             _ENDPOINT,

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple, replace
 
-from tokenbook.importers.agents.log import AgentLog, CountsAlone, Logged, logged_time
+from tokenbook.importers.agents.log import AgentLog, LoggedCall, UsageOnlyFormat, parse_log_time
 from tokenbook.model.usage import Usage
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.counts import Count, check_total, token_usage
@@ -24,7 +24,7 @@ _ENTRY_TYPES = (
 )
 # fmt: on
 # The two tellings of a call come close together.
-_MOST_UNPAIRED = 8
+_MAX_UNPAIRED = 8
 
 
 class _Payload(msgspec.Struct, gc=False):
@@ -59,7 +59,7 @@ class _Counts(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     total_tokens: Count | None = None
 
 
-class _Figures(msgspec.Struct, frozen=True, gc=False):
+class _TokenCounts(msgspec.Struct, frozen=True, gc=False):
     """What tells counts apart. A running total can pass the limit of one call's counts."""
 
     input_tokens: int = 0
@@ -70,15 +70,15 @@ class _Figures(msgspec.Struct, frozen=True, gc=False):
 
 
 class _Info(msgspec.Struct, gc=False):
-    total_token_usage: _Figures | None = None
+    total_token_usage: _TokenCounts | None = None
     last_token_usage: msgspec.Raw = ABSENT
     model: Any = None
 
 
-class _Telling(msgspec.Struct, frozen=True, gc=False):
+class _Sighting(msgspec.Struct, frozen=True, gc=False):
     """A record, with its reply's id, or a count, with its key."""
 
-    figures: _Figures
+    figures: _TokenCounts
     time_ms: int
     response_id: str | None = None
     key: str | None = None
@@ -86,11 +86,11 @@ class _Telling(msgspec.Struct, frozen=True, gc=False):
 
 _SETTINGS = msgspec.json.Decoder(_Settings | None)
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
-_FIGURES = msgspec.json.Decoder(_Figures, strict=False)
+_TOKEN_COUNTS = msgspec.json.Decoder(_TokenCounts, strict=False)
 _INFO = msgspec.json.Decoder(_Info | None, strict=False)
 
 
-class _CodexCounts(CountsAlone):
+class _CodexCounts(UsageOnlyFormat):
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _COUNTS.decode(raw_usage)
         reads, writes = counts.cached_input_tokens, counts.cache_write_input_tokens
@@ -117,12 +117,12 @@ class CodexLog(AgentLog):
     is_fork: bool = False
     # The session whose opening a fork would copy next.
     ancestor: str | None = None
-    total: _Figures | None = None
-    last_count: _Telling | None = None
-    unpaired: list[_Telling] = []
+    total: _TokenCounts | None = None
+    last_count: _Sighting | None = None
+    unpaired: list[_Sighting] = []
     turn_has_record: bool = False
 
-    def read_entry(self, entry: _Entry) -> tuple[Logged, ...] | None:
+    def read_entry(self, entry: _Entry) -> tuple[LoggedCall, ...] | None:
         kind, payload = entry.type, entry.payload
         if payload is None or kind not in _ENTRY_TYPES:
             return None
@@ -156,19 +156,19 @@ class CodexLog(AgentLog):
             self.model = self.tier = self.total = self.last_count = None
         self.ancestor = parent
 
-    def _read_record(self, timestamp: object, payload: _Payload) -> tuple[Logged, ...]:
+    def _read_record(self, timestamp: object, payload: _Payload) -> tuple[LoggedCall, ...]:
         usage, response_id = raw_or_none(payload.usage), short_name(payload.response_id)
         if not (usage and response_id):
             return ()  # Its count tells the call.
-        figures, self.turn_has_record = _FIGURES.decode(usage), True
+        figures, self.turn_has_record = _TOKEN_COUNTS.decode(usage), True
         if not PROVIDERS[self.provider].has_unique_ids:
             response_id = f"{response_id}/{figures.input_tokens}/{figures.output_tokens}"
-        record = _Telling(figures, logged_time(timestamp), response_id)
+        record = _Sighting(figures, parse_log_time(timestamp), response_id)
         count = self._pair(record)
         tellings = [record, replace(count, response_id=response_id)] if count else [record]
         return tuple(self._logged(telling, usage) for telling in tellings)
 
-    def _read_count(self, timestamp: object, info: _Info | None) -> tuple[Logged, ...]:
+    def _read_count(self, timestamp: object, info: _Info | None) -> tuple[LoggedCall, ...]:
         if info is None:  # Only the rate limits have changed.
             return ()
         self.model = self.model or short_name(info.model)
@@ -176,15 +176,15 @@ class CodexLog(AgentLog):
         before, self.total = self.total, total or self.total
         if total and total == before:
             last = self.last_count
-            is_repeat = last and usage and _FIGURES.decode(usage) == last.figures
+            is_repeat = last and usage and _TOKEN_COUNTS.decode(usage) == last.figures
             return (self._logged(last, usage),) if last and usage and is_repeat else ()
         usage = usage or self._growth(before, total)
-        figures = _FIGURES.decode(usage) if usage else _Figures()
+        figures = _TOKEN_COUNTS.decode(usage) if usage else _TokenCounts()
         if not usage or not (figures.input_tokens or figures.output_tokens):
             return ()  # An estimate of the context's size, as after a compaction.
-        time_ms = logged_time(timestamp)
+        time_ms = parse_log_time(timestamp)
         key = f"{astuple(figures)} {astuple(total) if total else time_ms}"
-        count = _Telling(figures, time_ms, key=key)
+        count = _Sighting(figures, time_ms, key=key)
         latest = self.unpaired[-1] if self.unpaired and self.turn_has_record else None
         record = self._pair(count)
         if not record and latest and latest.response_id:  # They disagree, and the record stands.
@@ -195,24 +195,24 @@ class CodexLog(AgentLog):
         self.last_count = count
         return (self._logged(count, usage),)
 
-    def _growth(self, before: _Figures | None, total: _Figures | None) -> bytes | None:
+    def _growth(self, before: _TokenCounts | None, total: _TokenCounts | None) -> bytes | None:
         """A call's counts where only the running total is given."""
         if total is None or (before is None and self.is_fork):  # Then it is the parent's.
             return None
-        pairs = zip(astuple(total), astuple(before or _Figures()), strict=True)
+        pairs = zip(astuple(total), astuple(before or _TokenCounts()), strict=True)
         growth = [now - then for now, then in pairs]
-        return msgspec.json.encode(_Figures(*growth) if min(growth) >= 0 else total)
+        return msgspec.json.encode(_TokenCounts(*growth) if min(growth) >= 0 else total)
 
-    def _pair(self, telling: _Telling) -> _Telling | None:
+    def _pair(self, telling: _Sighting) -> _Sighting | None:
         """The other telling of the same call, if it has come; if not, this one waits for it."""
         for at, other in enumerate(self.unpaired):
             if other.figures == telling.figures and bool(other.key) != bool(telling.key):
                 return self.unpaired.pop(at)
-        self.unpaired = [*self.unpaired[1 - _MOST_UNPAIRED :], telling]
+        self.unpaired = [*self.unpaired[1 - _MAX_UNPAIRED :], telling]
         return None
 
-    def _logged(self, telling: _Telling, usage: bytes) -> Logged:
-        return Logged(
+    def _logged(self, telling: _Sighting, usage: bytes) -> LoggedCall:
+        return LoggedCall(
             f"{self.agent} {telling.key or telling.response_id}",
             # A fork's copy may lack the record, and the turn that names the model.
             2 * bool(telling.response_id) + bool(self.model),

@@ -5,7 +5,13 @@ from typing import Any, Self
 
 import msgspec
 
-from tokenbook.importers.agents.log import AgentLog, CountsAlone, Logged, logged_time, size_of
+from tokenbook.importers.agents.log import (
+    AgentLog,
+    LoggedCall,
+    UsageOnlyFormat,
+    parse_log_time,
+    token_total,
+)
 from tokenbook.model.errors import InputError
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, NoCounts
@@ -13,7 +19,7 @@ from tokenbook.wire.decoding import ABSENT, raw_or_none, short_name
 from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, gemini_usage
 from tokenbook.wire.routes import Endpoint
 
-_SPEAKERS = ("gemini", "user", "info", "warning", "error")
+_MESSAGE_TYPES = ("gemini", "user", "info", "warning", "error")
 
 
 class _Entry(msgspec.Struct, rename="camel", gc=False):
@@ -44,7 +50,7 @@ _TOKENS = msgspec.json.Decoder(_Tokens, strict=False)
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
 
 
-class _GeminiCounts(CountsAlone):
+class _GeminiCounts(UsageOnlyFormat):
     def usage(self, raw_usage: bytes) -> Usage:
         told = _TOKENS.decode(raw_usage)
         if not told.input:  # The log writes 0 for a count that it was not given.
@@ -71,11 +77,11 @@ class GeminiCliLog(AgentLog):
         folder, found, _ = path.rpartition(f"{os.sep}chats{os.sep}")
         return cls(folder=folder.encode(errors="replace").decode() if found else None)
 
-    def read_entry(self, entry: _Entry) -> tuple[Logged, ...] | None:
+    def read_entry(self, entry: _Entry) -> tuple[LoggedCall, ...] | None:
         is_header = entry.project_hash or entry.start_time or entry.messages is not None
         if is_header and entry.session_id:
             self.begin_session(entry.session_id, self.folder)
-        elif not (entry.change or entry.rewind or (entry.id and entry.type in _SPEAKERS)):
+        elif not (entry.change or entry.rewind or (entry.id and entry.type in _MESSAGE_TYPES)):
             return None
         if not self.tags.others:
             self.begin_session(None, self.folder)
@@ -86,14 +92,14 @@ class GeminiCliLog(AgentLog):
             if message.type == "gemini" and (tokens := raw_or_none(message.tokens))
         )
 
-    def _call(self, message: _Entry, tokens: bytes) -> Logged:
+    def _call(self, message: _Entry, tokens: bytes) -> LoggedCall:
         # The id is the log's own, not the reply's.
         if not (key := short_name(message.id)):
             raise InputError("a message has no `id`, so its copies cannot be told apart")
-        return Logged(
+        return LoggedCall(
             f"{self.agent} {key}",
-            size_of(*_FIELDS.decode(tokens).values()),
-            logged_time(message.timestamp),
+            token_total(*_FIELDS.decode(tokens).values()),
+            parse_log_time(message.timestamp),
             self.tags,
             "gemini",
             _ENDPOINT,

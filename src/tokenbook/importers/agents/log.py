@@ -1,8 +1,9 @@
 """What the logs of all agents share: a call as a log tells it, and its way into a record."""
 
+import os
 import re
 from collections.abc import Iterable
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any, ClassVar
 
 import msgspec
@@ -22,12 +23,38 @@ from tokenbook.wire.request import UNREAD
 from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader, usage_result
 
+
+def _folders_from_env(variable: str, *defaults: Path) -> list[Path]:
+    named = [part.strip() for part in os.environ.get(variable, "").split(",")]
+    return [Path(part).expanduser() for part in named if part] or list(defaults)
+
+
+def log_folders() -> list[Path]:
+    """Those that there are. Raises InputError, with the places looked in, if there is none."""
+    home = Path.home()
+    (config,) = _folders_from_env("XDG_CONFIG_HOME", home / ".config")[:1]
+    claude = _folders_from_env("CLAUDE_CONFIG_DIR", home / ".claude", config / "claude")
+    codex = _folders_from_env("CODEX_HOME", home / ".codex")
+    gemini = [parent / ".gemini" / "tmp" for parent in _folders_from_env("GEMINI_CLI_HOME", home)]
+    places = [folder / "projects" for folder in claude]
+    places += [folder / name for folder in codex for name in ("sessions", "archived_sessions")]
+    chats = [folder for projects in gemini for folder in sorted(projects.glob("*/chats"))]
+    found = [folder for folder in places + chats if folder.is_dir()]
+    if not found:
+        looked = ", ".join(map(str, places + gemini))
+        raise InputError(
+            f"There are no agent logs in {looked}. Name their folder, or set "
+            "CLAUDE_CONFIG_DIR, CODEX_HOME or GEMINI_CLI_HOME."
+        )
+    return found
+
+
 # A field, not text that quotes one: there the closing quote would be escaped.
 _COUNT = re.compile(rb'okens?(?:Count)?"\s*:\s*(?:[1-9]|\{\s*"\w+"\s*:\s*[1-9])')
 _KIND_OF_COUNT = re.compile(rb'"(?:(?:input|output|prompt|completion)_?[tT]|t)$')
 
 
-class Logged(msgspec.Struct, frozen=True, gc=False):
+class LoggedCall(msgspec.Struct, frozen=True, gc=False):
     """One telling of a call. Logs tell most calls several times, so it is not priced yet."""
 
     # The same in every telling, in any file.
@@ -47,10 +74,10 @@ class Logged(msgspec.Struct, frozen=True, gc=False):
     # Why the counts are only a lower bound.
     doubt: str | None = None
 
-    def outranks(self, other: "Logged") -> bool:
+    def outranks(self, other: "LoggedCall") -> bool:
         return (self.rank, other.time_ms) > (other.rank, self.time_ms)
 
-    def echoes(self, earlier: "Logged") -> bool:
+    def echoes(self, earlier: "LoggedCall") -> bool:
         return (
             self.response_id is not None
             and self.time_ms >= earlier.time_ms
@@ -78,7 +105,7 @@ class Logged(msgspec.Struct, frozen=True, gc=False):
         return record
 
 
-def records_of(book: PriceBook, billing: str, tellings: Iterable[Logged]) -> list[Call]:
+def meter_logged_calls(book: PriceBook, billing: str, tellings: Iterable[LoggedCall]) -> list[Call]:
     """A call that is told under two keys in a row, as Codex does, is priced once."""
     records: list[Call] = []
     last = None
@@ -92,7 +119,7 @@ def records_of(book: PriceBook, billing: str, tellings: Iterable[Logged]) -> lis
     return records
 
 
-class CountsAlone(UsageReader):
+class UsageOnlyFormat(UsageReader):
     """For a log that keeps a reply's counts under names of its own, and nothing else of it."""
 
     def read_whole(self, body: bytes) -> None:
@@ -107,7 +134,7 @@ class AgentLog(msgspec.Struct, omit_defaults=True):
 
     tags: Tags = UNTAGGED
 
-    def read(self, line: bytes) -> tuple[Logged, ...] | None:
+    def read(self, line: bytes) -> tuple[LoggedCall, ...] | None:
         """None for a line that is not this agent's."""
         try:
             entry = decode(self.decoder, line)
@@ -118,7 +145,7 @@ class AgentLog(msgspec.Struct, omit_defaults=True):
         except BAD_JSON as error:
             raise InputError(f"this is not usage as {self.agent} logs it: {error}") from None
 
-    def read_entry(self, entry: Any) -> tuple[Logged, ...] | None:
+    def read_entry(self, entry: Any) -> tuple[LoggedCall, ...] | None:
         raise NotImplementedError
 
     def begin_session(self, session: object, folder: object) -> None:
@@ -137,13 +164,13 @@ def has_counts(text: bytes) -> bool:
     )
 
 
-def logged_time(timestamp: object) -> int:
+def parse_log_time(timestamp: object) -> int:
     time_ms = parse_call_time_ms(timestamp)
     if time_ms is None:
         raise InputError("the call has no `timestamp` with a time zone")
     return time_ms
 
 
-def size_of(*counts: object) -> int:
+def token_total(*counts: object) -> int:
     """For a rank alone: a count that cannot be true is judged when the call is read."""
     return sum([count for count in counts if type(count) is int and 0 < count <= MAX_COUNT])

@@ -1,14 +1,16 @@
 """Turns the spans of model calls into priced records."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from graphlib import CycleError, TopologicalSorter
 
+import msgspec
 from msgspec.structs import replace
 from yarl import URL
 
 from tokenbook.config.settings import Settings
-from tokenbook.importers.spans import attributes as named
-from tokenbook.importers.spans.attributes import number, text
-from tokenbook.importers.spans.nesting import Nesting, inner_first
+from tokenbook.importers import span_attributes as named
+from tokenbook.importers.span_attributes import number, text
 from tokenbook.metering.digests import digest
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
@@ -24,12 +26,71 @@ from tokenbook.wire.request import RequestFields
 from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.usage_reader import ResponseContext, UsageResult, usage_result
 
+MAX_OPEN_SPANS = 50_000
+
+
+class _InnerCall(msgspec.Struct, frozen=True, gc=False):
+    reply_id: str | None
+    # The output, since libraries differ on what the input includes. None where there is no usage.
+    tokens: int | None
+
+
+def inner_first(spans: list[Span]) -> list[Span]:
+    by_key = {(span.trace_id, span.span_id): span for span in spans}
+    order: TopologicalSorter[tuple[str, str]] = TopologicalSorter(dict.fromkeys(by_key, ()))
+    for key, span in by_key.items():
+        order.add((span.trace_id, span.parent_id), key)
+    try:
+        return [by_key[key] for key in order.static_order() if key in by_key]
+    except CycleError:
+        raise InputError("a span is its own ancestor") from None
+
+
+class SpanNesting:
+    def __init__(self) -> None:
+        # The calls inside each span, by their span ids, so that a second delivery changes nothing.
+        self._inside: OrderedDict[tuple[str, str], dict[str, _InnerCall]] = OrderedDict()
+
+    def counts(self, span: Span, call: Call | None) -> bool:
+        """Whether `call` is to be recorded. Give it every span, the inner ones first."""
+        inside = self._inside.get((span.trace_id, span.span_id), {})
+        seen = (
+            _InnerCall(call.response_id, call.output_tokens or call.input_tokens) if call else None
+        )
+        if seen is None or _repeats(seen, list(inside.values())):
+            self._tell_parent(span, inside)
+            # Two accounts of one reply are merged, and the outer one may know more.
+            replies = [each.reply_id for each in inside.values()]
+            return bool(seen and seen.reply_id and replies == [seen.reply_id])
+        self._tell_parent(span, inside | {span.span_id: seen})
+        return True
+
+    def _tell_parent(self, span: Span, calls: dict[str, _InnerCall]) -> None:
+        if calls and span.parent_id:
+            key = span.trace_id, span.parent_id
+            self._inside.setdefault(key, {}).update(calls)
+            self._inside.move_to_end(key)
+            if len(self._inside) > MAX_OPEN_SPANS:
+                self._inside.popitem(last=False)
+
+
+def _repeats(outer: _InnerCall, inside: list[_InnerCall]) -> bool:
+    if outer.tokens is None:
+        return bool(inside)
+    counted = [each for each in inside if each.tokens is not None]
+    if outer.reply_id and any(each.reply_id == outer.reply_id for each in counted):
+        return True
+    tokens = [each.tokens or 0 for each in counted]
+    # It may add up the calls inside it, or give the last of several tries.
+    return bool(tokens) and outer.tokens in (sum(tokens), tokens[-1])
+
+
 _NO_TIER = "the span names no tier, so the standard one is taken"
 _NO_EXTRAS = "a span may not show tool fees, speed or region"
 _NO_ID = "the span has no reply id, so it would not be joined to the same call seen live"
 
 
-class Complaints:
+class SpanProblems:
     """What to tell the sender of an export that was not taken whole."""
 
     def __init__(self) -> None:
@@ -41,7 +102,7 @@ class SpanMeter:
     """For one thread at a time."""
 
     def __init__(self, settings: Settings) -> None:
-        self._nesting = Nesting()
+        self._nesting = SpanNesting()
         self._regions = {a.path_name: a.settings.region for a in settings.accounts()}
         self._configured: dict[tuple[str | None, int | None], set[Provider]] = {}
         for account in settings.accounts():
@@ -54,18 +115,20 @@ class SpanMeter:
         book: PriceBook,
         spans: list[Span],
         is_this_server: Callable[[str, int | None], bool],
-        complaints: Complaints,
+        complaints: SpanProblems,
     ) -> Iterator[Call]:
         known = []
         for span in spans:
             if span.trace_id.strip("0") and span.span_id.strip("0"):
                 known.append(span)
-            elif named.api_of(span.attributes):
+            elif named.span_api(span.attributes):
                 complaints.rejected += 1
                 complaints.message = "a span needs a trace id and a span id"
         for span in inner_first(known):
-            api = named.api_of(span.attributes)
-            call = self._record(book, span, api, _tags(span, complaints)) if api else None
+            api = named.span_api(span.attributes)
+            call = (
+                self._record(book, span, api, _tags_or_untagged(span, complaints)) if api else None
+            )
             # The proxy has a better record of what was sent through it, reply id or not.
             if self._nesting.counts(span, call) and not is_this_server(*_address(span.attributes)):
                 assert call is not None
@@ -75,7 +138,7 @@ class SpanMeter:
         said = span.attributes
         provider, region = self._provider(said)
         asked = RequestFields(
-            text(said, named.ASKED_MODEL), service_tier=text(said, named.ASKED_TIER)
+            text(said, named.REQUESTED_MODEL), service_tier=text(said, named.REQUESTED_TIER)
         )
         capture = ResponseMeter(book, provider, Endpoint(api, "", None), asked)
         time_ms = parse_call_time_ms(span.start_ns // 10**6)
@@ -93,7 +156,7 @@ class SpanMeter:
         status = number(said, named.STATUS)
         if status and 100 <= status < 600:
             capture.begin_reply(status, {"x-request-id": text(said, named.REQUEST_ID) or ""})
-        reading = _reading(span, api, provider, asked)
+        reading = _read_usage(span, api, provider, asked)
         if reading.raw_usage is None and capture.reader:  # It was turned down.
             reading = replace(capture.reading(), error=reading.error or "error")
         first_chunk = said.get(named.SECONDS_TO_FIRST_CHUNK)
@@ -113,16 +176,16 @@ class SpanMeter:
         configured = self._configured.get((host, port or 443), ())
         if len(configured) == 1:
             (provider,) = configured
-        return provider or provider_named(named.provider_called(text(said, named.PROVIDER))), region
+        return provider or provider_named(named.provider_name(text(said, named.PROVIDER))), region
 
 
-def _reading(span: Span, api: str, provider: Provider, asked: RequestFields) -> UsageResult:
+def _read_usage(span: Span, api: str, provider: Provider, asked: RequestFields) -> UsageResult:
     said = span.attributes
     known = SpanUsageReader(ResponseContext(provider.name), api, span.scope)
     # On Bedrock only the model that was asked for tells a global one from a dearer regional one.
     is_priced_as_asked = provider.name == "bedrock" and asked.model
     known.model = None if is_priced_as_asked else text(said, named.SERVED_MODEL)
-    known.response_id = text(said, named.REPLY_ID)
+    known.response_id = text(said, named.RESPONSE_ID)
     known.tier = normalize_tier(text(said, named.SERVED_TIER))
     known.finish_reason = text(said, named.FINISH_REASON)
     if span.has_failed:
@@ -150,9 +213,9 @@ def _duration_ms(value: float) -> int | None:
     return round(value) if 0 <= value < 30 * DAY_MS else None
 
 
-def _tags(span: Span, complaints: Complaints) -> Tags:
+def _tags_or_untagged(span: Span, complaints: SpanProblems) -> Tags:
     try:
-        return named.tags_of(span)
+        return named.span_tags(span)
     except InputError as error:  # The call was paid for all the same.
         complaints.message = complaints.message or f"a call is recorded untagged: {error}"
         return UNTAGGED

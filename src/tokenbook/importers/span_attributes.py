@@ -9,12 +9,12 @@ from tokenbook.wire.otlp import Attributes, Span
 
 OPERATION = ("gen_ai.operation.name", "llm.request.type", "traceloop.span.kind")
 PROVIDER = ("gen_ai.provider.name", "gen_ai.system")
-ASKED_MODEL, SERVED_MODEL = ("gen_ai.request.model",), ("gen_ai.response.model",)
-REPLY_ID = ("gen_ai.response.id",)
+REQUESTED_MODEL, SERVED_MODEL = ("gen_ai.request.model",), ("gen_ai.response.model",)
+RESPONSE_ID = ("gen_ai.response.id",)
 REQUEST_ID = ("anthropic.request.id", "aws.request_id")
 FINISH_REASON = ("anthropic.message.stop_reason", "gen_ai.response.finish_reasons")
 _TIER_PREFIXES = ("openai", "gen_ai.openai", "anthropic")
-ASKED_TIER = tuple(f"{prefix}.request.service_tier" for prefix in _TIER_PREFIXES)
+REQUESTED_TIER = tuple(f"{prefix}.request.service_tier" for prefix in _TIER_PREFIXES)
 SERVED_TIER = tuple(f"{prefix}.response.service_tier" for prefix in _TIER_PREFIXES)
 HOST, PORT = ("server.address",), ("server.port",)
 ERROR = ("error.type",)
@@ -33,8 +33,9 @@ _TAGS = {
 }
 # fmt: off
 _WANTED = USAGE_ATTRIBUTES.union(
-    OPERATION, PROVIDER, ASKED_MODEL, SERVED_MODEL, REPLY_ID, REQUEST_ID, FINISH_REASON, ASKED_TIER,
-    SERVED_TIER, HOST, PORT, STATUS, RESENDS, [SECONDS_TO_FIRST_CHUNK], *_TAGS.values(),
+    OPERATION, PROVIDER, REQUESTED_MODEL, SERVED_MODEL, RESPONSE_ID, REQUEST_ID, FINISH_REASON,
+    REQUESTED_TIER, SERVED_TIER, HOST, PORT, STATUS, RESENDS, [SECONDS_TO_FIRST_CHUNK],
+    *_TAGS.values(),
 )
 _API_OF_OPERATION = {
     "chat": "chat", "generate_content": "generate_content", "text_completion": "completions",
@@ -74,23 +75,23 @@ def number(attributes: Attributes, names: tuple[str, ...]) -> int | None:
     return next((int(each) for each in given if each.isdecimal() and len(each) < 7), None)
 
 
-def api_of(attributes: Attributes) -> str | None:
+def span_api(attributes: Attributes) -> str | None:
     """None for a span that is no call to a model, though it may repeat the usage of some."""
     operation = (text(attributes, OPERATION) or "").lower()
     if operation in _API_OF_OPERATION:
         return _API_OF_OPERATION[operation]
     if any(word in operation for word in _WRAPPER_WORDS) or USAGE_ATTRIBUTES.isdisjoint(attributes):
         return None
-    return "chat" if text(attributes, SERVED_MODEL + ASKED_MODEL + PROVIDER) else None
+    return "chat" if text(attributes, SERVED_MODEL + REQUESTED_MODEL + PROVIDER) else None
 
 
 @lru_cache(maxsize=256)
-def provider_called(spelling: str | None) -> str:
+def provider_name(spelling: str | None) -> str:
     name = (spelling or "unknown").lower()
     return next((ours for ours, theirs in _PROVIDER_NAMES.items() if name in theirs), name)
 
 
-def tags_of(span: Span) -> Tags:
+def span_tags(span: Span) -> Tags:
     """The span's own outrank its resource's. Raises InputError for ones that cannot be stored."""
     known = span.resource | span.attributes
     given = {

@@ -23,7 +23,7 @@ _BLOCK_BYTES = 2**18
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
-class Source(msgspec.Struct, frozen=True):
+class InputPath(msgspec.Struct, frozen=True):
     path: Path
     # None for a pipe, and for a file whose fault opening it will tell.
     size: int | None
@@ -31,10 +31,10 @@ class Source(msgspec.Struct, frozen=True):
     is_named: bool
 
 
-def sources_at(path: Path, home: Path, fail: Callable[[OSError], None]) -> list[Source]:
+def find_inputs(path: Path, home: Path, fail: Callable[[OSError], None]) -> list[InputPath]:
     if path == STANDARD_INPUT or not path.is_dir():
-        return [Source(path, _size_of(path), True)]
-    found = (Source(file, _size_of(file), False) for file in _files_in(path, home, fail))
+        return [InputPath(path, _file_size(path), True)]
+    found = (InputPath(file, _file_size(file), False) for file in _files_in(path, home, fail))
     return [source for source in found if source.size is not None]
 
 
@@ -51,7 +51,7 @@ def _files_in(folder: Path, home: Path, fail: Callable[[OSError], None]) -> list
     return [Path(parent, name) for name, parent in sorted(found)]
 
 
-def _size_of(path: Path) -> int | None:
+def _file_size(path: Path) -> int | None:
     with suppress(OSError):
         if path != STANDARD_INPUT and stat.S_ISREG((facts := path.stat()).st_mode):
             return facts.st_size
@@ -106,7 +106,7 @@ def blocks(text: io.BufferedIOBase) -> Iterator[bytes]:
         yield b"".join(held)
 
 
-def opening(text: io.BufferedIOBase) -> tuple[bytes, Iterator[bytes]]:
+def read_head(text: io.BufferedIOBase) -> tuple[bytes, Iterator[bytes]]:
     """Enough of a file's start to tell what it is, and all of its blocks."""
     rest = blocks(text)
     head = b""

@@ -30,8 +30,8 @@ _ANY = msgspec.json.Decoder()
 _PENDING_JOBS = Query(where=(Filter("api", ("batch",)), Filter("usage_status", ("pending",))))
 
 
-def is_reply(line: bytes) -> bool:
-    """Whether `ReplyMeter` is the one to read this line. It never raises.
+def is_response(line: bytes) -> bool:
+    """Whether `ResponseImporter` is the one to read this line. It never raises.
 
     It is false for an exchange, an export's line, an agent's log line and anything but JSON.
     """
@@ -54,7 +54,7 @@ def _is_error(reply: LazyObject) -> bool:
     return reply.inner("error").has("message") and not reply.has("timestamp", "usage")
 
 
-class ReplyMeter:
+class ResponseImporter:
     def __init__(
         self,
         book: PriceBook,

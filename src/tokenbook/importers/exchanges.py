@@ -1,8 +1,9 @@
-"""An exchange is one recorded request and its reply. This turns one into calls."""
+"""`tokenbook.meter`: one exchange to priced calls, under the user's settings."""
 
 import base64
 import json
 import logging
+import os
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,21 +11,26 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 from pathlib import Path
+from time import perf_counter
 from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.config.home import HOME_VARIABLE, default_home
 from tokenbook.config.logs import ErrorLogger
+from tokenbook.config.settings import Settings
 from tokenbook.metering.digests import digest, numbered
 from tokenbook.metering.prompts import prompts_of
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, tags_from
 from tokenbook.metering.targets import find_target
-from tokenbook.model.call import Call
+from tokenbook.model.call import DEFAULT_ACCOUNT, Call
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.periods import now_ms, parse_call_time_ms
+from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.current import CurrentPrices
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.prompt import PROMPTED_APIS, RequestWithPrompt, read_with_prompt
 from tokenbook.wire.request import (
@@ -39,7 +45,7 @@ from tokenbook.wire.request import (
 )
 
 
-class Exchange(msgspec.Struct, gc=False):
+class RecordedExchange(msgspec.Struct, gc=False):
     url: str
     status: Annotated[int, msgspec.Meta(ge=100, le=599)]
     method: str = "POST"
@@ -52,14 +58,14 @@ class Exchange(msgspec.Struct, gc=False):
     pages: Any = None
 
 
-_EXCHANGE = msgspec.json.Decoder(Exchange, strict=False)
+_EXCHANGE = msgspec.json.Decoder(RecordedExchange, strict=False)
 
 
-def parse_exchange(given: str | bytes | Mapping[str, Any]) -> Exchange:
+def parse_exchange(given: str | bytes | Mapping[str, Any]) -> RecordedExchange:
     try:
         if isinstance(given, (str, bytes)):
             return decode(_EXCHANGE, given.encode() if isinstance(given, str) else given)
-        return msgspec.convert(given, Exchange, strict=False)
+        return msgspec.convert(given, RecordedExchange, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"this is not an exchange: {error}") from None
     except UnicodeError:
@@ -80,7 +86,9 @@ class ExchangeMeter:
         self._complaint = ErrorLogger(logging.getLogger(__name__))
         self._locate = lru_cache(maxsize=1024)(partial(find_target, book.settings.accounts()))
 
-    def records(self, exchange: Exchange, occurrences: Counter[str] | None = None) -> list[Call]:
+    def records(
+        self, exchange: RecordedExchange, occurrences: Counter[str] | None = None
+    ) -> list[Call]:
         """`occurrences` tells apart equal lines of one file that have no reply id."""
         address, _, query = exchange.url.partition("?")
         target = self._locate(exchange.method, address)
@@ -102,7 +110,7 @@ class ExchangeMeter:
 
         time_ms: int | None
         if exchange.time is not None and exchange.time != "":
-            time_ms, capture.trusts_reply_time = _stated_time(exchange.time), False
+            time_ms, capture.trusts_reply_time = _parse_time(exchange.time), False
         else:
             time_ms = _header_time(headers["date"]) if "date" in headers else None
             time_ms = time_ms or parse_call_time_ms(reading.created)
@@ -128,7 +136,10 @@ class ExchangeMeter:
         if time_ms is None:
             start = replace(start, price_time_ms=None)
         if (home := self._home) and endpoint.creates and endpoint.api in PROMPTED_APIS:
-            sent, settings = _as_sent(exchange.request, endpoint.api), self.book.settings.bodies
+            sent, settings = (
+                _request_bytes(exchange.request, endpoint.api),
+                self.book.settings.bodies,
+            )
             if type(asked := read_with_prompt(endpoint.api, sent)) is RequestWithPrompt:
                 start = replace(start, prefixes=prompts_of(home).prefixes(asked, settings))
             if settings.stores(start.feature):
@@ -143,7 +154,7 @@ class ExchangeMeter:
         return [record, *parts] if record else parts
 
 
-def _request(exchange: Exchange, api: str) -> RequestFields:
+def _request(exchange: RecordedExchange, api: str) -> RequestFields:
     given = exchange.request
     if isinstance(given, dict):
         request = detailed_request(api, given) if api in DETAILED_APIS else request_from_dict(given)
@@ -158,7 +169,7 @@ def _request(exchange: Exchange, api: str) -> RequestFields:
     )
 
 
-def _as_sent(request: Any, api: str) -> bytes:
+def _request_bytes(request: Any, api: str) -> bytes:
     """An object has lost its spelling. It gets that of the provider's own Python SDK."""
     if isinstance(request, str):
         return request.encode(errors="replace")
@@ -170,7 +181,7 @@ def _as_sent(request: Any, api: str) -> bytes:
     return _encode(request)
 
 
-def _body(exchange: Exchange) -> bytes:
+def _body(exchange: RecordedExchange) -> bytes:
     if isinstance(exchange.body, str):
         return exchange.body.encode(errors="replace")
     if exchange.body is not None:
@@ -197,7 +208,7 @@ def _header_time(date_header: str) -> int | None:
     return None
 
 
-def _stated_time(value: object) -> int:
+def _parse_time(value: object) -> int:
     time_ms = parse_call_time_ms(value)
     if time_ms is None:
         raise InputError(
@@ -205,3 +216,43 @@ def _stated_time(value: object) -> int:
             "write it like 2026-12-20T12:00:00Z or 2026-12-20T21:00:00+09:00"
         )
     return time_ms
+
+
+# Looking at the files is a quarter of a call's time. A loop of calls with gaps too short to have
+# written a file in looks only now and then, for other programs' edits.
+_TOO_SHORT_TO_WRITE_SECONDS = 10e-6
+_RECHECK_SECONDS = 0.1
+
+
+class _HomeMeter:
+    def __init__(self) -> None:
+        self._prices = CurrentPrices(default_home(), Settings())
+        self._meter = ExchangeMeter(self._prices.book, DEFAULT_ACCOUNT)
+        self._looked_at = self._finished_at = float("-inf")
+
+    def calls(self, exchange: str | bytes | Mapping[str, Any]) -> list[Call]:
+        now = perf_counter()
+        in_a_loop = now - self._finished_at < _TOO_SHORT_TO_WRITE_SECONDS
+        if not in_a_loop or now - self._looked_at > _RECHECK_SECONDS:
+            if self._prices.refresh() is not self._meter.book:
+                self._meter = ExchangeMeter(self._prices.book, DEFAULT_ACCOUNT)
+            self._looked_at = now
+        records = self._meter.records(parse_exchange(exchange))
+        self._finished_at = perf_counter()
+        if len(records) == 1 and records[0].creates:
+            return records
+        return [record for record in records if record.usage_status != SETTLED]
+
+
+@lru_cache(maxsize=4)
+def _meter_for_home(home_variable: str | None) -> _HomeMeter:
+    return _HomeMeter()
+
+
+def meter(exchange: str | bytes | Mapping[str, Any]) -> list[Call]:
+    """Price one exchange, given as a mapping or as JSON text, and store nothing.
+
+    The list is empty for a request that is never billed. Raises TokenbookError for input that is
+    not an exchange; a reply that cannot be read gives a call that says so.
+    """
+    return _meter_for_home(os.environ.get(HOME_VARIABLE)).calls(exchange)

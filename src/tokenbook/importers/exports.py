@@ -29,7 +29,7 @@ _MAX_NUMBER = 2**53
 _PUBLIC = (*PUBLIC_FIELDS, "charges", "raw_usage")
 
 
-class Restored(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class ExportedCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # What the call is merged from.
     records: Sequence[Call]
     reprices: Sequence[Reprice] = ()
@@ -42,7 +42,7 @@ class _Version(msgspec.Struct, gc=False):
 
 
 class _Line(msgspec.Struct, gc=False):
-    ledger: Restored
+    ledger: ExportedCall
 
 
 _IN_FLIGHT = "the call was in flight when it was exported"
@@ -52,8 +52,8 @@ _FIELDS = msgspec.json.Decoder(dict[str, Any])
 _encode = msgspec.json.Encoder().encode
 
 
-def exported(row: Row, reprices: Sequence[Reprice], settled: Sequence[Call]) -> dict[str, Any]:
-    kept = Restored(row.records or (row.call,), reprices or (), settled or ())
+def export_line(row: Row, reprices: Sequence[Reprice], settled: Sequence[Call]) -> dict[str, Any]:
+    kept = ExportedCall(row.records or (row.call,), reprices or (), settled or ())
     return {"tokenbook": FORMAT_VERSION, **row.call.to_json(), "ledger": kept}
 
 
@@ -65,7 +65,7 @@ def is_exported(line: bytes) -> bool:
         return line.startswith(b'{"tokenbook":')
 
 
-def restore(line: bytes) -> Restored:
+def restore(line: bytes) -> ExportedCall:
     """Raises InputError for a line that is damaged, edited, or from a newer tokenbook."""
     try:
         stated = _FIELDS.decode(line)
@@ -99,7 +99,7 @@ def _check_record(record: Call) -> None:
     times = record.time_ms, record.recorded_ms, record.price_time_ms or record.time_ms
     if any(parse_call_time_ms(time_ms) != time_ms for time_ms in times):
         raise _edited("a record's time cannot be a call's")
-    _check_marks(record)
+    _check_tombstones(record)
     for charge in record.charges:
         _check_numbers(charge)
     if (record.cost_nanos or 0) != sum(charge.cost_nanos or 0 for charge in record.charges):
@@ -108,7 +108,7 @@ def _check_record(record: Call) -> None:
         raise _edited("a record's cost does not go with its status")
 
 
-def _check_marks(record: Call) -> None:
+def _check_tombstones(record: Call) -> None:
     try:
         marks = marks_in(record)
     except (ValueError, msgspec.DecodeError):
