@@ -20,7 +20,7 @@ from tests.support.product import Product
 from tokenbook.model.periods import now_ms
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.services.context import open_context
-from tokenbook.web.server.companion import NICENESS
+from tokenbook.web.server.subprocess import NICENESS
 
 SETTINGS = """timezone = "Asia/Seoul"
 [[budgets]]

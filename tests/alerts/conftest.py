@@ -7,7 +7,7 @@ import pytest
 from tests.support.notifiers import Webhook
 from tests.support.records import finished
 from tokenbook.model.periods import to_ms
-from tokenbook.services.alert_check import raise_alerts
+from tokenbook.services.alerts import check_alerts
 from tokenbook.services.context import open_context
 
 
@@ -39,7 +39,7 @@ class Book:
 
     def check(self, time):
         with open_context(self.home) as books:
-            check = raise_alerts(books, ms(time))
+            check = check_alerts(books, ms(time))
         assert check.failures == []
         return check.raised
 

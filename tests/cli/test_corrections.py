@@ -10,7 +10,7 @@ from tests.support.product import CASES
 from tests.support.replies import CHAT_URL, RESPONSES_URL, chat, chat_usage, exchange, response
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.services import reprice
+from tokenbook.services import prices
 from tokenbook.services.context import open_context
 
 PRICES = """
@@ -88,7 +88,7 @@ def test_the_cases_reprice_to_what_they_were(product):
 def test_an_interrupted_reprice_is_sound_and_can_be_run_again(product, monkeypatch):
     product.add(*(exchange(CHAT_URL, chat(f"r{number}", "new")) for number in range(25)))
     add_settings(product.home, PRICES)
-    monkeypatch.setattr(reprice, "BATCH_ROWS", 10)
+    monkeypatch.setattr(prices, "BATCH_ROWS", 10)
     log, batches = Store.log_cost_changes, iter([True, False])
 
     def interrupt_the_second_batch(*arguments):
@@ -98,7 +98,7 @@ def test_an_interrupted_reprice_is_sound_and_can_be_run_again(product, monkeypat
 
     monkeypatch.setattr(Store, "log_cost_changes", interrupt_the_second_batch)
     with open_context(product.home) as books, pytest.raises(KeyboardInterrupt):
-        reprice.reprice(books, Query(), apply=True)
+        prices.reprice(books, Query(), apply=True)
     assert product.report()["total"]["cost_usd"] == "0.04"
     product.run("reprice", "--apply")
     assert product.report()["total"]["cost_usd"] == "0.1"

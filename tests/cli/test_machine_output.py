@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tokenbook.cli.machine_output import print_csv, print_json, print_json_lines
+from tokenbook.cli.output import print_csv, print_json, print_json_lines
 
 # A terminal's CSI, a right-to-left override and an isolate, among text that is only foreign.
 TAG = "회의\x9b2J\u202egpj\u2066\x1b[0m\\"

@@ -13,7 +13,7 @@ from tokenbook.ledger.query import Query
 from tokenbook.model.periods import to_ms
 from tokenbook.services.context import open_context
 from tokenbook.services.reconcile import account_named, reconcile_account
-from tokenbook.services.savings import find_savings
+from tokenbook.services.reports import find_savings
 
 ZONE = "Asia/Seoul"
 FIRST_OF_A_MONTH = datetime(2027, 1, 1, 0, 5, tzinfo=ZoneInfo(ZONE))

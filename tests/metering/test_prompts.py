@@ -24,7 +24,7 @@ from tests.support.replies import MODEL, WORDS, answer_chats, sse
 from tests.support.sdks import APIS, received
 from tokenbook.model.prefixes import prefix_hashes
 from tokenbook.model.transcript import Turn
-from tokenbook.services.bodies import erase_bodies, stored_transcript
+from tokenbook.services.calls import erase_bodies, read_transcript
 from tokenbook.services.context import open_context
 
 RULES = "Answer in 한국어, and never mention the heliotrope. " * 200
@@ -56,7 +56,7 @@ def rows_of(server):
 
 def transcript_of(product, call):
     with open_context(product.home) as books:
-        return stored_transcript(books, call)
+        return read_transcript(books, call)
 
 
 def stored(server):

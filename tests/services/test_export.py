@@ -15,7 +15,7 @@ from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Changes
 from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context
-from tokenbook.services.export import export_lines
+from tokenbook.services.transfer import export_lines
 
 
 @pytest.fixture

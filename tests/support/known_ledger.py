@@ -11,7 +11,7 @@ from tokenbook.model.bills import Bill, BillLine, billing_period
 from tokenbook.model.call import Charge
 from tokenbook.model.periods import HOUR_MS, day_start_ms, now_ms
 from tokenbook.model.transcript import Transcript, Turn
-from tokenbook.services.alert_check import raise_alerts
+from tokenbook.services.alerts import check_alerts
 from tokenbook.services.context import open_context
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'></title></pre></svg><script>alert(2)</script>{{7*7}}&lt;"
@@ -116,4 +116,4 @@ def fill(home):
         store_bills(books.store, bills)
         turn = Turn("user", "text", HOSTILE, HOSTILE)
         Bodies(home, books.prices.settings.bodies).write(recent[0], Transcript([turn], [turn]))
-        raise_alerts(books, now_ms())
+        check_alerts(books, now_ms())

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
+from tokenbook.cli.output import print_json
 from tokenbook.config.home import default_home
 from tokenbook.config.loading import SETTINGS_FILE, load_settings
 from tokenbook.model.errors import SettingsError, TokenbookError
@@ -51,10 +51,10 @@ def check(form: TableOrJson = "table") -> None:
     from tokenbook.alerts.delivery import Courier
     from tokenbook.alerts.state import alert_history
     from tokenbook.render.alert_list import alert_json, alerts_text
-    from tokenbook.services.alert_check import raise_alerts
+    from tokenbook.services.alerts import check_alerts
 
     with open_context(default_home()) as books:
-        found = raise_alerts(books, now_ms())
+        found = check_alerts(books, now_ms())
     settings, courier = books.prices.settings, Courier(books.home)
     courier.dispatch(channels_of(settings.alerts), settings.counters_service)
     is_delivered = courier.wait()

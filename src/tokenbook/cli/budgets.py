@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
+from tokenbook.cli.output import print_json
 from tokenbook.config.home import default_home
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.model.errors import InputError, suggest

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from tokenbook.cli.first_call import print_no_calls
-from tokenbook.cli.machine_output import print_csv, print_json_lines
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
+from tokenbook.cli.output import print_csv, print_json_lines
 from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call
 from tokenbook.render import tables
 from tokenbook.render.tables import Column, certainty_mark

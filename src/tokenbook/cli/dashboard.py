@@ -20,15 +20,15 @@ def dashboard(
 ) -> None:
     """Serve the dashboard, its JSON API and metrics, without the proxy."""
     from tokenbook.proxy.listening import listen
-    from tokenbook.web.server.serving import Server
-    from tokenbook.web.server.site import Site, origin_of
+    from tokenbook.web.server.serving import DashboardServer
+    from tokenbook.web.server.site import Site, parse_origin
     from tokenbook.web.server.warming import start_warming
 
     home, certificate = default_home(), given.certificate_from(tls_cert, tls_key)
-    origin = origin_of(public_url)
+    origin = parse_origin(public_url)
     with open_context(home):  # Broken settings or a broken ledger are told here, not on every page.
         site = Site(home, listen(host, port), certificate, origin)
-    server = Server(site)
+    server = DashboardServer(site)
     server.stop_on_signals()
     print(f"{given.dashboard_lines(site)}\nThe ledger is in {home}", flush=True)
     given.warn_of_clear_text(site.url)

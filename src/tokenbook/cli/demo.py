@@ -51,13 +51,13 @@ def demo(
     """Open the dashboard on made-up calls. Needs no key or network, and spares your ledger."""
     from tokenbook.demo.home import fill_home
     from tokenbook.proxy.listening import listen
-    from tokenbook.web.server.site import listen_near
+    from tokenbook.web.server.site import listen_or_any_port
 
     if keep:
         _claim(keep)
     listener = None
     if serve or (serve is None and (port is not None or sys.stdout.isatty())):
-        listener = listen_near(_HOST, DEMO_PORT) if port is None else listen(_HOST, port)
+        listener = listen_or_any_port(_HOST, DEMO_PORT) if port is None else listen(_HOST, port)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the folder is removed.
     with (
         nullcontext(keep) if keep else tempfile.TemporaryDirectory(None, "tokenbook-demo-") as path
@@ -106,11 +106,11 @@ def _print_report(home: Path) -> None:
 def _serve(home: Path, listener: "socket", opens_browser: bool) -> None:
     import webbrowser
 
-    from tokenbook.web.server.serving import Server
+    from tokenbook.web.server.serving import DashboardServer
     from tokenbook.web.server.site import Site
 
     site = Site(home, listener)
-    server = Server(site)
+    server = DashboardServer(site)
     server.stop_on_signals()
     print(f"\nThe dashboard is on {site.url}\nCtrl-C stops it.", flush=True)
     if opens_browser:  # Some browsers are waited for until they close.

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from tokenbook.cli.first_call import print_no_calls
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone, open_query
+from tokenbook.cli.output import print_json
 from tokenbook.ledger.query import Query
 from tokenbook.render import tables
 

@@ -7,9 +7,8 @@ from typing import Annotated, Literal, TextIO
 
 import typer
 
-from tokenbook.cli.machine_output import print_csv, print_csv_values, print_json_lines
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
-from tokenbook.cli.output_file import output_file
+from tokenbook.cli.output import output_file, print_csv, print_csv_values, print_json_lines
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import PUBLIC_FIELDS
@@ -45,7 +44,7 @@ def export(
 def _write(store: Store, query: Query, form: Form, file: TextIO) -> list[str]:
     # The readers of replies are slow to import, and no other command should wait for them.
     from tokenbook.render import focus
-    from tokenbook.services.export import export_lines
+    from tokenbook.services.transfer import export_lines
 
     if form == "jsonl":
         with closing(export_lines(store, query)) as lines:  # Before the store, if a pipe breaks.

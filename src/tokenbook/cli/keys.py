@@ -7,8 +7,8 @@ from typing import Annotated, get_args
 
 import typer
 
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
+from tokenbook.cli.output import print_json
 from tokenbook.config.home import default_home
 from tokenbook.config.loading import load_settings
 from tokenbook.model.errors import InputError, suggest

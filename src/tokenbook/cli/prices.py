@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperGroup
 
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson
+from tokenbook.cli.output import print_json
 from tokenbook.config.home import default_home
 from tokenbook.model.money import usd_text
 from tokenbook.model.periods import day_start_ms, now_ms

@@ -9,8 +9,8 @@ import typer
 from msgspec.structs import replace
 
 from tokenbook.cli import bill_options as given
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until
+from tokenbook.cli.output import print_json
 from tokenbook.config.home import default_home
 from tokenbook.config.settings import Account
 from tokenbook.model.bills import Bill, billing_zone

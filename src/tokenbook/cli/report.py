@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from tokenbook.cli.first_call import print_no_calls
-from tokenbook.cli.machine_output import print_csv, print_json
 from tokenbook.cli.options import Since, Until, Where, Zone, open_query
+from tokenbook.cli.output import print_csv, print_json
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
 from tokenbook.render import tables
 from tokenbook.render.report_table import flat_table, report_text

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone, open_query
+from tokenbook.cli.output import print_json
 from tokenbook.model.money import usd_text
 from tokenbook.render import tables
 from tokenbook.render.tables import Column, printable
-from tokenbook.services import reprice as repricing
-from tokenbook.services.reprice import Changes
+from tokenbook.services import prices as repricing
+from tokenbook.services.prices import Changes
 
 
 def reprice(

@@ -1,8 +1,8 @@
 """`tokenbook savings`"""
 
 from tokenbook.cli.first_call import print_no_calls
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone, open_query
+from tokenbook.cli.output import print_json
 from tokenbook.ledger.query import Query
 from tokenbook.render import tables
 
@@ -16,7 +16,7 @@ def savings(
 ) -> None:
     """Rank the ways to spend less, by repricing your own calls of the last 30 days."""
     from tokenbook.render.savings import savings_text
-    from tokenbook.services.savings import find_savings
+    from tokenbook.services.reports import find_savings
 
     with open_query(None, where, since, until, zone) as (books, query):
         found = find_savings(books, query)

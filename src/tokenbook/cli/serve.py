@@ -34,12 +34,12 @@ def serve(
     """Run the proxy and the dashboard. Calls sent through it are metered, priced and stored."""
     from tokenbook.proxy.supervisor import Supervisor
     from tokenbook.services.background import start_background_jobs
-    from tokenbook.web.server.companion import Companion
-    from tokenbook.web.server.site import Site, origin_of
+    from tokenbook.web.server.site import Site, parse_origin
+    from tokenbook.web.server.subprocess import DashboardProcess
 
     if not dashboard and (dashboard_port, dashboard_url) != (None, None):
         raise InputError("--dashboard-port and --dashboard-url cannot go with --no-dashboard.")
-    certificate, public_url = given.certificate_from(tls_cert, tls_key), origin_of(dashboard_url)
+    certificate, public_url = given.certificate_from(tls_cert, tls_key), parse_origin(dashboard_url)
     home = default_home()
     settings = load_settings(home)
     supervisor = Supervisor(home, settings, host, port, workers, certificate)
@@ -48,7 +48,7 @@ def serve(
     if dashboard:
         listener = _dashboard_listener(host, port, dashboard_port)
         site = Site(home, listener, certificate, public_url, given.for_others(supervisor.url))
-        companion = Companion(site)
+        companion = DashboardProcess(site)
         banner.append(given.dashboard_lines(site))
     banner += [
         f"The ledger is in {settings.store_service or home}",
@@ -72,10 +72,10 @@ def serve(
 
 def _dashboard_listener(host: str, proxy_port: int, chosen: int | None) -> "socket":
     from tokenbook.proxy.listening import listen
-    from tokenbook.web.server.site import listen_near
+    from tokenbook.web.server.site import listen_or_any_port
 
     if chosen is None:
-        return listen_near(host, given.DASHBOARD_PORT if proxy_port else 0)
+        return listen_or_any_port(host, given.DASHBOARD_PORT if proxy_port else 0)
     try:
         return listen(host, chosen)
     except InputError as error:

@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from tokenbook.cli.machine_output import print_json
 from tokenbook.cli.options import TableOrJson, Zone, open_query
+from tokenbook.cli.output import print_json
 from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import usd_text
@@ -27,12 +27,12 @@ def show(
     form: TableOrJson = "table",
 ) -> None:
     """Show one call, down to its rates and raw usage, and its prompt and answer if stored."""
-    from tokenbook.services.bodies import stored_transcript
+    from tokenbook.services.calls import read_transcript
 
     with open_query(zone=zone) as (books, query):
         found = books.store.find(identifier.strip())
         changes = books.store.cost_changes(found[0].id) if found else []
-        transcript = stored_transcript(books, found[0]) if found else None
+        transcript = read_transcript(books, found[0]) if found else None
         unless = ", unless it was pruned" * books.store.has_summaries(query)
     if not found:
         raise InputError(

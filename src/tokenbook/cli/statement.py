@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 import typer
 
 from tokenbook.cli.bill_options import Rate, parse_percent, parse_rate
-from tokenbook.cli.machine_output import print_csv
 from tokenbook.cli.options import open_query
-from tokenbook.cli.output_file import output_file
+from tokenbook.cli.output import output_file, print_csv
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD, currency_code, units_per_usd

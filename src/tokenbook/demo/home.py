@@ -20,7 +20,7 @@ from tokenbook.ledger.bodies import Bodies
 from tokenbook.model.call import Call
 from tokenbook.model.errors import TokenbookError
 from tokenbook.model.periods import HOUR_MS, day_start_ms, to_ms
-from tokenbook.services.alert_check import raise_alerts
+from tokenbook.services.alerts import check_alerts
 from tokenbook.services.context import AppContext, load_prices, open_context
 
 ALERT_DAYS = 30
@@ -43,7 +43,7 @@ def fill_home(home: Path, now: datetime) -> None:
             stored = upto
             if moment_ms == now_ms:
                 store_bills(books.store, made_up_bills(served, now_ms))
-            if failures := raise_alerts(books, moment_ms).failures:
+            if failures := check_alerts(books, moment_ms).failures:
                 raise TokenbookError(failures[0])
         _store_prompts(books, tracked[-STORED_PROMPTS:])
         books.store.summarize()

@@ -6,7 +6,7 @@ from decimal import Decimal
 from tokenbook.model.usage import unit_of
 from tokenbook.render.tables import printable
 from tokenbook.reports.price_list import ListedPrice
-from tokenbook.services.doctor import Unpriced
+from tokenbook.services.doctor import MissingRates
 
 MAIN_KINDS = ("input", "cache_read", "cache_write", "output")
 
@@ -31,7 +31,7 @@ def other_terms(price: ListedPrice) -> str:
     )
 
 
-def settings_lines(entry: Unpriced) -> str:
+def settings_lines(entry: MissingRates) -> str:
     # A JSON string is a TOML string too. The rates are left open: a 0 would book the calls as free.
     provider, model = (
         printable(json.dumps(name, ensure_ascii=False)) for name in (entry.provider, entry.model)

@@ -7,7 +7,7 @@ from typing import Any
 from tokenbook.render.savings import savings_text
 from tokenbook.reports.savings.result import Savings
 from tokenbook.sdk.python_answers import Answer, Day, Where, open_query
-from tokenbook.services.savings import find_savings
+from tokenbook.services.reports import find_savings
 
 
 def _with_decimals(value: Any, name: str = "") -> Any:

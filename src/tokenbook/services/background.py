@@ -22,7 +22,7 @@ from tokenbook.model.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.model.periods import HOUR_MS, now_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.current import CurrentPrices
-from tokenbook.services.alert_check import raise_alerts
+from tokenbook.services.alerts import check_alerts
 from tokenbook.services.bill_refresh import BillRefresher
 from tokenbook.services.context import AppContext
 
@@ -88,7 +88,7 @@ class AlertJob:
             self._settings, self._slow_due_ms, skip = settings, now_ms() + _SLOW_RULES_MS, ()
         service, began_ms = settings.store_service, now_ms()
         with open_ledger(self._home, settings.zone, prices.reprice, service=service) as store:
-            check = raise_alerts(AppContext(self._home, prices, store), now_ms(), skip)
+            check = check_alerts(AppContext(self._home, prices, store), now_ms(), skip)
         if service:
             self._took_ms = now_ms() - began_ms
             self._rests_until_ms = now_ms() + _REST * self._took_ms

@@ -26,7 +26,7 @@ _UNSURE = [
 ]
 
 
-class Unpriced(msgspec.Struct):
+class MissingRates(msgspec.Struct):
     provider: str
     model: str
     calls: int = 0
@@ -43,7 +43,7 @@ class Cause(msgspec.Struct, frozen=True):
 
 
 class Findings(msgspec.Struct, frozen=True):
-    unpriced: list[Unpriced]
+    unpriced: list[MissingRates]
     # Calls with unpriced lines that today's prices would fill in.
     repriceable: int
     usage: list[Cause]
@@ -53,7 +53,7 @@ class Findings(msgspec.Struct, frozen=True):
 
 
 def examine(books: AppContext) -> Findings:
-    unpriced: dict[tuple[str, str], Unpriced] = {}
+    unpriced: dict[tuple[str, str], MissingRates] = {}
     repriceable = 0
     usage: _Tally = Counter()
     estimates: _Tally = Counter()
@@ -71,7 +71,9 @@ def examine(books: AppContext) -> Findings:
             now = books.prices.reprice(call)
             repriceable += _amount(now) != _amount(call)
             for model, kinds in missing_rates(now).items():
-                entry = unpriced.setdefault((call.provider, model), Unpriced(call.provider, model))
+                entry = unpriced.setdefault(
+                    (call.provider, model), MissingRates(call.provider, model)
+                )
                 entry.calls += 1
                 entry.kinds.update(kinds)
 

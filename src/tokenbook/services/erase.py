@@ -23,10 +23,10 @@ from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.merge import Row
 from tokenbook.model.periods import now_ms
 from tokenbook.model.usage import SETTLED
-from tokenbook.services.bodies import erase_bodies
+from tokenbook.services.calls import erase_bodies
 from tokenbook.services.context import AppContext
 from tokenbook.services.prune import BATCH_ROWS, free_to_go, summarized
-from tokenbook.services.savings import CACHE_FOLDER
+from tokenbook.services.reports import CACHE_FOLDER
 
 
 class Found(msgspec.Struct):

@@ -5,7 +5,7 @@ import msgspec
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.reports.report import ReportLine
 from tokenbook.services.context import AppContext
-from tokenbook.services.doctor import Unpriced, missing_rates
+from tokenbook.services.doctor import MissingRates, missing_rates
 
 _MOST_MODELS = 20
 _CALLS_READ = 10
@@ -17,7 +17,7 @@ class UnpricedModel(msgspec.Struct, frozen=True):
     # Its group is the provider and the model.
     line: ReportLine
     # What its latest calls need. Empty if today's prices cover them, or if no entry can.
-    entries: list[Unpriced]
+    entries: list[MissingRates]
     is_priced_now: bool
 
 
@@ -34,7 +34,9 @@ def unpriced_models(books: AppContext) -> list[UnpricedModel]:
         for call in repriced:
             for model, settings in missing_rates(call).items():
                 kinds.setdefault(model, set()).update(settings)
-        entries = [Unpriced(str(group[0]), model, totals.calls, kinds[model]) for model in kinds]
+        entries = [
+            MissingRates(str(group[0]), model, totals.calls, kinds[model]) for model in kinds
+        ]
         is_priced_now = all(call.cost_status in ("priced", "estimated") for call in repriced)
         found.append(UnpricedModel(ReportLine(group, totals), entries, is_priced_now))
     return found

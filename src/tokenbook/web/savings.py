@@ -7,7 +7,7 @@ from pydantic import Field
 from tokenbook.ledger.query import Query
 from tokenbook.reports.savings.result import Certainty
 from tokenbook.services.context import AppContext
-from tokenbook.services.savings import find_savings
+from tokenbook.services.reports import find_savings
 from tokenbook.web.schemas import Amount, Answer, Figures, Group
 from tokenbook.web.scope import Scope
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.product import Product, eventually
 from tokenbook.keys.store import create_key, revoke_key
 from tokenbook.model.errors import Rejection
-from tokenbook.web.server import sessions
+from tokenbook.web.server import sign_in
 
 HTML = {"accept": "text/html"}
 _visitors = itertools.count(1)
@@ -116,8 +116,8 @@ def test_wrong_guesses_stop_that_address_and_no_other(server, client):
 
 
 def test_guesses_and_sessions_are_forgotten_in_time(monkeypatch):
-    monkeypatch.setattr(sessions, "monotonic", lambda: now)
-    now, guesses, open_sessions = 0, sessions.Guesses(), sessions.Sessions()
+    monkeypatch.setattr(sign_in, "monotonic", lambda: now)
+    now, guesses, open_sessions = 0, sign_in.GuessLimiter(), sign_in.SignInSessions()
     token = open_sessions.begin("hash")
     for _ in range(10):
         guesses.note_wrong("address")

@@ -10,7 +10,7 @@ from pydantic import Field
 from tokenbook.model.periods import from_ms, load_zone
 from tokenbook.model.transcript import Transcript, TurnKind
 from tokenbook.model.usage import unit_of
-from tokenbook.services.bodies import stored_transcript
+from tokenbook.services.calls import read_transcript
 from tokenbook.web.books import books_for
 from tokenbook.web.pages.calls import LoggedCall
 from tokenbook.web.parameters import Parameters
@@ -91,7 +91,7 @@ def call(request: Request, identifier: str, asked: Annotated[Asked, Query()]) ->
                 )
                 for change in books.store.cost_changes(one.id)
             ],
-            transcript=_conversation(stored_transcript(books, one)),
+            transcript=_conversation(read_transcript(books, one)),
             timezone=str(load_zone(asked.tz or books.prices.settings.timezone)),
         )
 

@@ -30,7 +30,7 @@ _FOREIGN_HOST = (
 _FOREIGN_SITE = "Another site cannot make requests to this dashboard.\n"
 
 
-class Guards:
+class BrowserGuards:
     """Outside the whole app, so that error pages have the headers too."""
 
     def __init__(self, app: ASGIApp, site: Site) -> None:

@@ -10,7 +10,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp
 
 from tokenbook.web.app import create_app
-from tokenbook.web.server.guards import Guards
+from tokenbook.web.server.guards import BrowserGuards
 from tokenbook.web.server.metrics import metrics
 from tokenbook.web.server.sign_in import HEALTH, SignIn
 from tokenbook.web.server.site import Site
@@ -24,10 +24,10 @@ def guarded_app(site: Site) -> ASGIApp:
         app.state.proxy_url = site.proxy_url
     app.add_route(HEALTH, lambda _: PlainTextResponse("ok\n"))
     app.add_route("/metrics", metrics)
-    return Guards(SignIn(app, site), site)
+    return BrowserGuards(SignIn(app, site), site)
 
 
-class Server(uvicorn.Server):
+class DashboardServer(uvicorn.Server):
     """Raises at once if the certificate cannot be used. Signals are left to its owner."""
 
     def __init__(self, site: Site) -> None:

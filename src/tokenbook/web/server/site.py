@@ -35,7 +35,7 @@ class Site(msgspec.Struct, frozen=True):
         return bool(self.public_url) or not is_on_loopback(self.listener)
 
 
-def listen_near(host: str, port: int) -> socket.socket:
+def listen_or_any_port(host: str, port: int) -> socket.socket:
     """On this port, or on any free one if it is taken."""
     try:
         return listen(host, port)
@@ -43,7 +43,7 @@ def listen_near(host: str, port: int) -> socket.socket:
         return listen(host, 0)
 
 
-def origin_of(public_url: str | None) -> str | None:
+def parse_origin(public_url: str | None) -> str | None:
     """As a browser spells it in `Origin`."""
     if public_url is None:
         return None

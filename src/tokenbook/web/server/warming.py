@@ -9,7 +9,7 @@ from tokenbook.model.errors import TokenbookError
 from tokenbook.services.bill_days import months_to_compare
 from tokenbook.services.context import open_context
 from tokenbook.services.reconcile import reconcile_everywhere
-from tokenbook.services.savings import find_savings
+from tokenbook.services.reports import find_savings
 
 
 def start_warming(home: Path) -> None:

@@ -18,7 +18,7 @@ from tokenbook.services.context import AppContext
 from tokenbook.services.reconcile import reconcile_account
 
 
-class Check(msgspec.Struct):
+class AlertCheck(msgspec.Struct):
     raised: list[Alert] = []
     # A sentence for each rule that could not run.
     failures: list[str] = []
@@ -43,9 +43,9 @@ def _rules(books: AppContext) -> dict[RuleName, Callable[[Moment], Iterator[Find
     }
 
 
-def raise_alerts(books: AppContext, now_ms: int, skip: Collection[RuleName] = ()) -> Check:
+def check_alerts(books: AppContext, now_ms: int, skip: Collection[RuleName] = ()) -> AlertCheck:
     """Nothing is sent: each new alert is left owing to the channels in the settings."""
-    settings, check = books.prices.settings, Check()
+    settings, check = books.prices.settings, AlertCheck()
     tuning, channels = settings.alerts, labels_of(channels_of(settings.alerts))
     if channels:
         settings.require_counters("alerts")

@@ -20,7 +20,7 @@ _BELOW_NORMAL_PRIORITY_CLASS = 0x4000
 log = logging.getLogger(__name__)
 
 
-class Companion:
+class DashboardProcess:
     """The port stays open here, so requests wait while the process starts or is replaced."""
 
     def __init__(self, site: Site) -> None:
@@ -76,11 +76,11 @@ def _serve(site: Site) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     log_to_stderr()
     # Only this process needs the web stack.
-    from tokenbook.web.server.serving import Server
+    from tokenbook.web.server.serving import DashboardServer
     from tokenbook.web.server.warming import start_warming
 
     try:
-        server = Server(site)
+        server = DashboardServer(site)
         start_warming(site.home)
         server.run_until_stopped()
     except TokenbookError as error:

@@ -8,7 +8,7 @@ from tokenbook.model.transcript import Transcript
 from tokenbook.services.context import AppContext
 
 
-def stored_transcript(books: AppContext, call: Call) -> Transcript | None:
+def read_transcript(books: AppContext, call: Call) -> Transcript | None:
     """None unless one was stored and is within its retention period."""
     bodies = Bodies(books.home, books.prices.settings.bodies)
     records = books.store.records([call.id]).values()
