@@ -64,7 +64,7 @@ def main(count: int) -> None:
             "SELECT table, sum(bytes_on_disk), sum(primary_key_bytes_in_memory) "
             "FROM system.parts WHERE active AND database = currentDatabase() GROUP BY table"
         )
-        for table, size, index in server_at(url).ask(sizes):
+        for table, size, index in server_at(url).fetch(sizes):
             print(
                 f"{table}: {size / count:.0f} bytes a call on disk, {index / count:.2f} in memory"
             )
@@ -84,7 +84,7 @@ def _questions(store: Store, call: Call) -> dict[str, Callable[[], object]]:
         "the 50 latest calls": lambda: store.page(Query(), 50),
         "a call by its id": lambda: store.find(call.id),
         "calls in flight": lambda: store.in_flight(None),
-        "marks of a month's hours": lambda: store.hour_marks(now - 744 * HOUR_MS, now),
+        "marks of a month's hours": lambda: store.hour_versions(now - 744 * HOUR_MS, now),
     }
 
 

@@ -64,7 +64,7 @@ def prepare(home):
     (home / "tokenbook.toml").write_text(SETTINGS)
     with open_context(home) as books:
         ledgers.add_bills(books.store)
-        books.store.summarize()
+        books.store.warm_cache()
 
 
 def timed(server, path):

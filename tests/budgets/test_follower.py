@@ -20,7 +20,7 @@ from tokenbook.budgets.follow import claim_on
 from tokenbook.budgets.scope import BudgetScope
 from tokenbook.budgets.sync import OVERDUE_MS, CounterSync
 from tokenbook.config.loading import parse_settings
-from tokenbook.ledger.ledger import open_store
+from tokenbook.ledger.opening import open_store
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
@@ -77,7 +77,7 @@ def rig(request, home, valkey, monkeypatch):
     settings = parse_settings(servers + PER_USER)
     with ExitStack() as stack:
         store = stack.enter_context(open_store(home, unchanged, settings.store_service))
-        store.keep_rollups_in("UTC")
+        store.set_zone("UTC")
         found = Rig(home, settings, store, stack)
         monkeypatch.setattr(sync, "now_ms", lambda: found.now)
         monkeypatch.setattr(sync, "_REST", 0)

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON
 from tests.support.varied import ODD, varied
-from tokenbook.ledger import recent
-from tokenbook.ledger.backlog import calls_in_flight
-from tokenbook.ledger.charge_totals import AccountLedger, accounts_with_spend, lines_by_day
+from tokenbook.ledger import time_windows
+from tokenbook.ledger.account_totals import AccountLedger, accounts_with_spend, lines_by_day
 from tokenbook.ledger.clickhouse import reader
-from tokenbook.ledger.dump import dump
+from tokenbook.ledger.ingest import calls_in_flight
 from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.transfer import dump_rows
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
@@ -78,30 +78,30 @@ def answers_to(store, query):
         "sessions": store.sessions(query, 3, "cost"),
         "span": store.time_span(query),
         "newest": list(store.calls(query, 9)),
-        "assumed": sorted(store.with_assumed_spend(query), key=str),
+        "assumed": sorted(store.rows_with_assumed_spend(query), key=str),
     }
 
 
 def other_answers(store):
-    account, span = AccountLedger(store, "openai", "default"), recent.Span(store, *SPAN)
+    account, span = AccountLedger(store, "openai", "default"), time_windows.CallWindow(store, *SPAN)
     ids = [f"c{number}" for number in range(220)]
     return {
-        "rows": list(dump(store, Query())),
+        "rows": list(dump_rows(store, Query())),
         "stream": list(store.stream(("id", "tags", "charges", "prefixes"), Query(), *SPAN)),
         "found": [store.find(name) for name in ("c3", "r5", "q2", ODD)],
         "records": store.records(ids[:40]),
         "ended": store.have_ended(ids),
         "in flight": [sorted(store.in_flight(writer), key=str) for writer in ("w1", None)],
         "count in flight": calls_in_flight(store),
-        "hours": store.hour_marks(*SPAN).keys() >= {ms // HOUR_MS for ms in span.active_hours()},
+        "hours": store.hour_versions(*SPAN).keys() >= {ms // HOUR_MS for ms in span.active_hours()},
         "accounts": accounts_with_spend(store, date(2027, 4, 1), date(2027, 4, 2)),
         "by day": lines_by_day(store),
         "charges": sorted(account.charge_totals(*SPAN), key=str),
         "incomplete": account.incomplete_calls(*SPAN),
         "around": account.calls_around(FIRST_MS + 19 * DAY_MS // 2, 9 * HOUR_MS, DAY_MS, HOUR_MS),
         "bands": account.band_totals("m", *SPAN, 150),
-        "by hour": recent.spend_by_hour(store, *SPAN),
-        "unpriced": recent.unpriced_models(store, *SPAN),
+        "by hour": time_windows.spend_by_hour(store, *SPAN),
+        "unpriced": time_windows.unpriced_models(store, *SPAN),
         "recent spend": [span.spend(), span.spend(["user", "tag:team"])],
         "counts": [span.counts(["status", "user"], newest) for newest in (None, 30)],
         "last": (span.last_call_ms(), span.active_hours()),

@@ -7,7 +7,7 @@ import pytest
 
 from tokenbook.config.sections import BodySettings
 from tokenbook.ledger import bodies
-from tokenbook.ledger.bodies import Bodies
+from tokenbook.ledger.bodies import BodyStore
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import DAY_MS, now_ms
@@ -23,7 +23,7 @@ def call_of(call_id, days_ago=0):
 
 
 def kept_for(days, home, **more):
-    return Bodies(home, BodySettings(store=True, keep_days=Decimal(days), **more))
+    return BodyStore(home, BodySettings(store=True, keep_days=Decimal(days), **more))
 
 
 def files(home):

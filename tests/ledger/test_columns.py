@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tests.support.records import NOON, finished, unchanged
 from tests.support.varied import QUERIES, add, varied
-from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger.opening import open_ledger
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.sqlite import reader, slots
 from tokenbook.model.errors import LedgerError
@@ -93,7 +93,7 @@ def test_a_reader_survives_a_repair_by_another(store, tmp_path):
     ],
 )
 def test_damage_is_found_and_repaired(store, tmp_path, file, harm):
-    store.summarize()
+    store.warm_cache()
     assert store.faults() == []
     with closing(sqlite3.connect(tmp_path / file)) as plain, plain:
         plain.execute(harm)
@@ -111,7 +111,7 @@ def test_a_file_that_is_no_cache_is_named(store, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
 def test_the_cache_is_private(store, tmp_path):
-    store.summarize()
+    store.warm_cache()
     assert stat.S_IMODE((tmp_path / "ledger.db-columns").stat().st_mode) == 0o600
 
 

@@ -9,7 +9,7 @@ from tests.support.clickhouse import use_store
 from tests.support.records import NOON, finished, random_records, started
 from tokenbook.budgets.status import release_holds
 from tokenbook.ledger.journal import Journal
-from tokenbook.ledger.ledger import catch_up
+from tokenbook.ledger.opening import catch_up
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import records_of
 from tokenbook.model.call import FIELD_DIMENSIONS, Charge
@@ -99,7 +99,7 @@ def test_assumed_spend_is_kept_and_can_be_released(books):
     pruning.prune(books, LATER, ())
     assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 42)}
     with books.store.writing():
-        release_holds(books.store, books.store.with_assumed_spend(Query()))
+        release_holds(books.store, books.store.rows_with_assumed_spend(Query()))
     assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 0)}
 
 
@@ -110,7 +110,7 @@ def test_summed_latencies_are_in_means_and_not_in_percentiles(books):
     assert books.store.sums(Query(), ("latency_ms", "latency_known")) == {(): (930, 3)}
     assert books.store.percentiles(Query(), (99,))[()].latency_ms == {99: 30}
     (sizes,) = books.store.call_sizes(Query()).values()
-    assert (sizes.mean_nanos, sizes.dearest_nanos) == (80, 100)
+    assert (sizes.mean_nanos, sizes.max_nanos) == (80, 100)
 
 
 def test_a_short_id_that_comes_round_again_is_not_taken_for_a_cut_call(books):
@@ -146,7 +146,7 @@ def test_the_dearest_call_is_still_known_to_reconcile(books):
     for forget in ((), ("user",)):
         pruning.prune(books, LATER, forget)
         (sizes,) = books.store.call_sizes(Query()).values()
-        assert (sizes.mean_nanos, sizes.dearest_nanos) == (40, 90)
+        assert (sizes.mean_nanos, sizes.max_nanos) == (40, 90)
     assert sorted(call.weight for call in books.store.calls(Query())) == [1, 2]
 
 

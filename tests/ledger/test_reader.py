@@ -139,10 +139,10 @@ def test_a_stream_has_the_fields_of_the_calls_in_its_span(store):
 
 def test_only_the_mark_of_a_changed_hour_changes(store):
     span = NOON, NOON + 50 * DAY_MS
-    before = store.hour_marks(*span)
+    before = store.hour_versions(*span)
     hour = min(before)
     add(store, [finished("late", tokens=5, time_ms=hour * HOUR_MS + HOUR_MS - 1)])
-    after = store.hour_marks(*span)
+    after = store.hour_versions(*span)
     assert [each for each in after if after[each] != before[each]] == [hour]
 
 

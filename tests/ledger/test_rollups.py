@@ -5,9 +5,9 @@ from random import Random
 from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON, finished, unchanged
 from tests.support.varied import add
-from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger.opening import open_ledger
 from tokenbook.ledger.query import CallSizes, Query
-from tokenbook.ledger.sqlite import columns
+from tokenbook.ledger.sqlite import column_queries
 from tokenbook.model.periods import DAY_MS, load_zone
 
 DAYS = None, date(2026, 9, 1), date(2026, 9, 30), date(2026, 10, 2), date(2026, 11, 30)
@@ -40,7 +40,7 @@ def test_users_months_follow_late_calls_corrections_and_a_new_zone(tmp_path):
 
 
 def test_call_sizes_add_up_over_the_parts_that_are_read_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(columns, "CALLS_AT_ONCE", 2)
+    monkeypatch.setattr(column_queries, "CALLS_AT_ONCE", 2)
     costs = 10, 90, 20, 30, 50
     with open_ledger(tmp_path, load_zone("UTC"), unchanged) as store:
         with store.writing():

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.clickhouse import ledger_at
 from tests.support.records import finished, random_records, unchanged
-from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger.opening import open_ledger
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.sqlite.reader import MIGRATIONS
 from tokenbook.model.errors import LedgerError

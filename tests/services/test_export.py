@@ -10,9 +10,9 @@ from tests.metering.test_jobs import BATCHES
 from tests.support.records import NOON, finished, random_records
 from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.importers.exports import is_exported, restore
-from tokenbook.ledger import dump
+from tokenbook.ledger import transfer
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.ledger.store import Changes
+from tokenbook.ledger.store import WriteResult
 from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context
 from tokenbook.services.transfer import export_lines
@@ -47,14 +47,16 @@ def put_back(store, lines):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_ledger_is_restored_with_all_its_records(books, empty, seed, monkeypatch):
-    monkeypatch.setattr(dump, "PAGE_ROWS", 7)
+    monkeypatch.setattr(transfer, "PAGE_ROWS", 7)
     records = random_records(Random(seed), 120)
     add(books.store, records)
     lines = export(books.store)
     assert all(map(is_exported, lines))
     assert put_back(empty, lines).added == len(lines)
-    assert list(dump.dump(empty, Query())) == list(dump.dump(books.store, Query()))
-    assert put_back(books.store, lines) == add(empty, records) == Changes()
+    assert list(transfer.dump_rows(empty, Query())) == list(
+        transfer.dump_rows(books.store, Query())
+    )
+    assert put_back(books.store, lines) == add(empty, records) == WriteResult()
 
 
 @pytest.mark.parametrize("name", BATCHES)
@@ -77,7 +79,7 @@ def test_a_filter_keeps_other_users_jobs_out_too(books):
 
 
 def test_what_is_written_during_an_export_is_not_in_it(home, books, monkeypatch):
-    monkeypatch.setattr(dump, "PAGE_ROWS", 2)
+    monkeypatch.setattr(transfer, "PAGE_ROWS", 2)
     add(books.store, [finished(f"c{n}", time_ms=NOON + n) for n in range(9)])
     lines = export_lines(books.store, Query())
     next(lines)

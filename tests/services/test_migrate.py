@@ -16,11 +16,11 @@ from tests.support.product import eventually
 from tests.support.records import NOON, finished
 from tests.support.varied import add, varied
 from tokenbook.config.service_url import STORE, parse_service_url
-from tokenbook.ledger import moving
+from tokenbook.ledger import transfer
 from tokenbook.ledger.bills import store_bills
-from tokenbook.ledger.bookmarks import Occurrences, find_bookmark, save_bookmark
-from tokenbook.ledger.dump import dump
+from tokenbook.ledger.bookmarks import OccurrenceCounter, find_bookmark, save_bookmark
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.transfer import dump_rows
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.services.context import load_prices, open_context
 from tokenbook.services.migrate import migrate
@@ -30,15 +30,15 @@ from tokenbook.services.prune import prune
 DYING = """
 import os, sys
 from tokenbook.cli.app import main
-from tokenbook.ledger import moving
-from tokenbook.ledger.clickhouse.server import Server
-moving.BATCH_ROWS, insert, tables = 20, Server.insert, []
+from tokenbook.ledger import transfer
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
+transfer.BATCH_ROWS, insert, tables = 20, ClickHouseClient.insert, []
 def counted(server, table, *rest):
     tables.append(table)
     if tables.count("call_rows") == 3:
         os.kill(os.getpid(), 9)
     insert(server, table, *rest)
-Server.insert = counted
+ClickHouseClient.insert = counted
 main()
 """
 
@@ -54,8 +54,8 @@ def move(home, url):
 def contents(home):
     with open_context(home) as books:
         store = books.store
-        imports = find_bookmark(store, b"/a"), Occurrences(store, b"/a", True)["line"]
-        return list(dump(store, Query())), moving.all_bills(store), imports
+        imports = find_bookmark(store, b"/a"), OccurrenceCounter(store, b"/a", True)["line"]
+        return list(dump_rows(store, Query())), transfer.all_bills(store), imports
 
 
 def hourly(home, hours):
@@ -63,7 +63,7 @@ def hourly(home, hours):
 
 
 def test_everything_goes_to_a_server_on_to_another_and_back(home, clickhouse, monkeypatch):
-    monkeypatch.setattr(moving, "BATCH_ROWS", 70)
+    monkeypatch.setattr(transfer, "BATCH_ROWS", 70)
     with open_context(home) as books:
         store, old = books.store, list(known_ledger.march())
         add(store, [*varied(random.Random(5), 200), *old])
@@ -72,7 +72,7 @@ def test_everything_goes_to_a_server_on_to_another_and_back(home, clickhouse, mo
         with store.writing():
             store.log_cost_changes(NOON, [(replace(old[-1], cost_nanos=5), old[-1])])
             save_bookmark(store, b"/a", b"halfway")
-            seen = Occurrences(store, b"/a", False)
+            seen = OccurrenceCounter(store, b"/a", False)
             seen["line"] += 2
             seen.save()
     before = contents(home)

@@ -11,8 +11,8 @@ import pytest
 
 from tests.support.records import unchanged
 from tokenbook.config.service_url import STORE, parse_service_url
-from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
+from tokenbook.ledger.opening import open_ledger
 
 # As in clickhouse://user:password@127.0.0.1:8123. Tests make and drop databases of their own.
 SERVER_VARIABLE = "TEST_CLICKHOUSE_URL"
@@ -84,7 +84,7 @@ def shared_clickhouse(folder):
 
 def server_at(url):
     """For SQL of a test's own: `.ask(sql)` and `.command(sql)`."""
-    return Server(parse_service_url(url, STORE))
+    return ClickHouseClient(parse_service_url(url, STORE))
 
 
 def ledger_at(home, url, zone=UTC, price=unchanged):

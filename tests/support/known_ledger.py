@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 from tests.support.product import CASES
 from tests.support.records import finished
 from tokenbook.ledger.bills import store_bills
-from tokenbook.ledger.bodies import Bodies
+from tokenbook.ledger.bodies import BodyStore
 from tokenbook.model.bills import Bill, BillLine, billing_period
 from tokenbook.model.call import Charge
 from tokenbook.model.periods import HOUR_MS, day_start_ms, now_ms
@@ -115,5 +115,5 @@ def fill(home):
         bills = [bill(date(2025, 3, 1), [("case-model", 13)]), bill(yesterday, [(HOSTILE, 50)])]
         store_bills(books.store, bills)
         turn = Turn("user", "text", HOSTILE, HOSTILE)
-        Bodies(home, books.prices.settings.bodies).write(recent[0], Transcript([turn], [turn]))
+        BodyStore(home, books.prices.settings.bodies).write(recent[0], Transcript([turn], [turn]))
         check_alerts(books, now_ms())

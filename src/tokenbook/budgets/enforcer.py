@@ -15,7 +15,7 @@ from tokenbook.budgets.follow import claim_on
 from tokenbook.budgets.scope import BudgetScope, blocking_scopes
 from tokenbook.budgets.sync import CounterSync
 from tokenbook.config.settings import Settings
-from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger.opening import open_ledger
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError, Rejection, TokenbookError
 from tokenbook.model.periods import DAY_MS, load_zone, now_ms

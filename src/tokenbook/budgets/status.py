@@ -24,7 +24,7 @@ def rows_counted_at_hold(
 ) -> list[Row]:
     """The calls that count at their hold in this period: one allowance's, or with None all."""
     period = scope.period_at(now_ms)
-    rows = store.with_assumed_spend(Query(since=period.first_day, zone=scope.zone))
+    rows = store.rows_with_assumed_spend(Query(since=period.first_day, zone=scope.zone))
     found = ((row, scope.allowance_of(row.call)) for row in rows)
     return [row for row, own in found if own is not None and value in (None, own)]
 

@@ -19,8 +19,8 @@ from tokenbook.budgets.follow import claim_on, follow_ledger
 from tokenbook.budgets.scope import BudgetScope, blocking_scopes
 from tokenbook.budgets.tally import Tally
 from tokenbook.config.settings import Settings
-from tokenbook.ledger.ledger import explained_failures
 from tokenbook.ledger.location import location_of
+from tokenbook.ledger.opening import translate_sqlite_errors
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError
@@ -64,7 +64,7 @@ class CounterSync:
             self._counters, self._has_seen_counts = None, False
         self._settings = settings
         if settings.store:  # By its id, since two servers may have databases of one name.
-            with explained_failures(self._home):
+            with translate_sqlite_errors(self._home):
                 location = location_of(self._home)
             self._ledger = location.ledger_id if location else _NEVER_REACHED
         else:
@@ -121,7 +121,7 @@ class CounterSync:
             return True
         if self._ledger == _NEVER_REACHED:
             with self._checked(ledger) as store:
-                store.hour_marks(0, 0)  # Any question makes the store note its id.
+                store.hour_versions(0, 0)  # Any question makes the store note its id.
             self.take_up(settings)
         own = [budget for budget in settings.budgets if budget.action == "block"]
         # Other proxies' too, as they may have a change of the settings sooner or later than this.

@@ -52,7 +52,7 @@ class Tally:
         """
         cuts = {scope: _cuts(scope, end_ms) for scope in scopes}
         # Before the sums, so that a call which comes between them is counted at the next time.
-        marks = store.hour_marks(min(own[0] for own in cuts.values()), end_ms) if cuts else {}
+        marks = store.hour_versions(min(own[0] for own in cuts.values()), end_ms) if cuts else {}
         parts, spend = {}, Counter[str]()
         for scope in scopes:
             for number, span in enumerate(pairwise(cuts[scope])):

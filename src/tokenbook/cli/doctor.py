@@ -8,7 +8,7 @@ from tokenbook.cli.options import TableOrJson
 from tokenbook.cli.output import print_json
 from tokenbook.config.home import default_home
 from tokenbook.config.loading import SETTINGS_FILE
-from tokenbook.ledger.reader import ROLLUP_FAULT
+from tokenbook.ledger.reader import ROLLUP_MISMATCH
 from tokenbook.render import tables
 from tokenbook.render.price_text import settings_lines
 from tokenbook.render.tables import Column, printable
@@ -49,7 +49,7 @@ def _print_findings(findings: Findings) -> None:
         print("No call lacks a price or its usage.")
     for line in [*findings.notes, *(findings.faults or ["The ledger is sound."])]:
         print(line)
-    if any(ROLLUP_FAULT in fault for fault in findings.faults):
+    if any(ROLLUP_MISMATCH in fault for fault in findings.faults):
         print("`tokenbook doctor --repair` sums the totals again.")
 
 

@@ -16,7 +16,7 @@ from tokenbook.demo.replies import metered
 from tokenbook.demo.settings import settings_text
 from tokenbook.demo.traffic import OUTAGE_HOURS, is_outage, planned_calls
 from tokenbook.ledger.bills import store_bills
-from tokenbook.ledger.bodies import Bodies
+from tokenbook.ledger.bodies import BodyStore
 from tokenbook.model.call import Call
 from tokenbook.model.errors import TokenbookError
 from tokenbook.model.periods import HOUR_MS, day_start_ms, to_ms
@@ -46,7 +46,7 @@ def fill_home(home: Path, now: datetime) -> None:
             if failures := check_alerts(books, moment_ms).failures:
                 raise TokenbookError(failures[0])
         _store_prompts(books, tracked[-STORED_PROMPTS:])
-        books.store.summarize()
+        books.store.warm_cache()
 
 
 def _calls(home: Path, now: datetime) -> tuple[list[Call], list[Call]]:
@@ -76,7 +76,7 @@ def _checks(now: datetime) -> Iterator[int]:
 
 
 def _store_prompts(books: AppContext, calls: list[Call]) -> None:
-    bodies = Bodies(books.home, books.prices.settings.bodies)
+    bodies = BodyStore(books.home, books.prices.settings.bodies)
     for call in calls:
         if transcript := transcript_of(call):
             bodies.write(call, transcript)

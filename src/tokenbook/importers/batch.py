@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tokenbook.importers.agents.log import LoggedCall
 from tokenbook.importers.exports import ExportedCall
 from tokenbook.importers.lines import ParsedLine
-from tokenbook.ledger.rows import Reprice
+from tokenbook.ledger.rows import RepriceEntry
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import Call
 from tokenbook.model.usage import SETTLED
@@ -92,7 +92,7 @@ class ImportBatch:
         self._records: list[Call] = []
         self._restored: list[Call] = []
         self._logged: dict[str, LoggedCall] = {}
-        self._reprices: list[Reprice] = []
+        self._reprices: list[RepriceEntry] = []
         self._calls = 0
 
     @property

@@ -15,8 +15,8 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.ledger.retention.tombstones import marks_in
-from tokenbook.ledger.rows import Reprice
+from tokenbook.ledger.retention.tombstones import read_tombstones
+from tokenbook.ledger.rows import RepriceEntry
 from tokenbook.model.call import DEFAULT_ACCOUNT, PUBLIC_FIELDS, Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import Row, lost_record
@@ -32,7 +32,7 @@ _PUBLIC = (*PUBLIC_FIELDS, "charges", "raw_usage")
 class ExportedCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # What the call is merged from.
     records: Sequence[Call]
-    reprices: Sequence[Reprice] = ()
+    reprices: Sequence[RepriceEntry] = ()
     # The records of batch jobs that have ended. They are no calls, so they ride with one.
     settled: Sequence[Call] = ()
 
@@ -52,7 +52,9 @@ _FIELDS = msgspec.json.Decoder(dict[str, Any])
 _encode = msgspec.json.Encoder().encode
 
 
-def export_line(row: Row, reprices: Sequence[Reprice], settled: Sequence[Call]) -> dict[str, Any]:
+def export_line(
+    row: Row, reprices: Sequence[RepriceEntry], settled: Sequence[Call]
+) -> dict[str, Any]:
     kept = ExportedCall(row.records or (row.call,), reprices or (), settled or ())
     return {"tokenbook": FORMAT_VERSION, **row.call.to_json(), "ledger": kept}
 
@@ -110,7 +112,7 @@ def _check_record(record: Call) -> None:
 
 def _check_tombstones(record: Call) -> None:
     try:
-        marks = marks_in(record)
+        marks = read_tombstones(record)
     except (ValueError, msgspec.DecodeError):
         raise _edited("a record's marks cannot be read") from None
     if any(not (-(2**63) <= mark < 2**63 and 0 <= detail < 2**63) for mark, detail in marks):

@@ -22,7 +22,7 @@ from tokenbook.importers.exchanges import ExchangeMeter
 from tokenbook.importers.inputs import InputPath
 from tokenbook.importers.lines import AgentLogState, LineReader, has_usage, is_unfinished
 from tokenbook.importers.responses import ResponseImporter
-from tokenbook.ledger.bookmarks import Occurrences, find_bookmark, save_bookmark
+from tokenbook.ledger.bookmarks import OccurrenceCounter, find_bookmark, save_bookmark
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED, SUBSCRIPTION
 from tokenbook.model.errors import InputError
@@ -44,7 +44,7 @@ class _OpenFile(msgspec.Struct):
     # The file's real path; None for a pipe, which cannot be read again.
     key: bytes | None
     bookmark: Bookmark
-    occurrences: Occurrences
+    occurrences: OccurrenceCounter
     has_batch_results: bool = False
 
 
@@ -180,7 +180,9 @@ class FileImporter:
         logs = AgentLogState(gemini_cli=GeminiCliLog.at(os.fsdecode(key or b"")))
         bookmark = known or Bookmark(self._options, logs)
         bookmark.version = None
-        return _OpenFile(name, key, bookmark, Occurrences(self._store, key, known is not None))
+        return _OpenFile(
+            name, key, bookmark, OccurrenceCounter(self._store, key, known is not None)
+        )
 
     def _followed(self, blocks: Iterable[bytes], file: io.BufferedReader) -> Iterator[bytes]:
         position = 0

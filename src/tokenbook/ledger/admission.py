@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from tokenbook.ledger.query import NOT_SUMMARIES, Query
 from tokenbook.ledger.retention.erasure import Erasure
 from tokenbook.ledger.retention.tombstones import (
-    OF_A_RECORD,
-    by_hash,
+    RECORD_DETAIL,
     id_hash,
-    is_marked,
-    marks_in,
-    reply_hash,
+    index_tombstones,
+    read_tombstones,
+    response_hash,
     user_hash,
+    was_pruned,
 )
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.merge import Row
@@ -30,17 +30,17 @@ def screened(store: "Store", records: list[Call]) -> tuple[list[Call], int]:
     """The records to store, and the number of calls that summaries hold already."""
     users = {user: user_hash(user) for user in {record.user for record in records} if user}
     hashes = {*users.values(), *(id_hash(record.id) for record in records)}
-    hashes.update(reply_hash(r.provider, r.response_id) for r in records if r.response_id)
-    if not (known := by_hash(store.known_marks(hashes))):
+    hashes.update(response_hash(r.provider, r.response_id) for r in records if r.response_id)
+    if not (known := index_tombstones(store.find_tombstones(hashes))):
         return records, 0
     erasures = {u: Erasure(u, max(known[hashed])) for u, hashed in users.items() if hashed in known}
-    marked = {record.id for record in records if is_marked(record, known)}
+    marked = {record.id for record in records if was_pruned(record, known)}
     # A row that was left, or came later, may share a reply's id with one that was pruned.
     stored = store.records(marked) if marked else {}
     admitted, pruned = [], set()
     for record in records:
         has_row = record.id in stored and stored[record.id].revision >= record.revision
-        if record.id in marked and not has_row and is_marked(record, known):
+        if record.id in marked and not has_row and was_pruned(record, known):
             pruned.add(record.id)
             if record.source != "import" and id_hash(record.id) not in known:
                 admitted.append(_ended(record))
@@ -68,8 +68,11 @@ def _ended(record: Call) -> Call:
 
 def adopt(store: "Store", summaries: Collection[Call]) -> int:
     """Store summaries from an export in place of the calls that they hold. Returns how many."""
-    ids = [{hashed for hashed, of in marks_in(each) if of == OF_A_RECORD} for each in summaries]
-    held = {hashed for hashed, _ in store.known_marks(set().union(*ids))}
+    ids = [
+        {hashed for hashed, of in read_tombstones(each) if of == RECORD_DETAIL}
+        for each in summaries
+    ]
+    held = {hashed for hashed, _ in store.find_tombstones(set().union(*ids))}
     new = []
     for summary, own in zip(summaries, ids, strict=True):
         if own.isdisjoint(held):
@@ -88,7 +91,7 @@ def adopt(store: "Store", summaries: Collection[Call]) -> int:
 
 
 def _rows_in(store: "Store", summaries: list[Call]) -> list[Row]:
-    known = by_hash(mark for summary in summaries for mark in marks_in(summary))
+    known = index_tombstones(mark for summary in summaries for mark in read_tombstones(summary))
     times = [summary.time_ms for summary in summaries]
     # Another record of the same reply may have a slightly different time.
     span = min(times) - SLOT_MS, max(times) + 2 * SLOT_MS
@@ -96,6 +99,6 @@ def _rows_in(store: "Store", summaries: list[Call]) -> list[Row]:
     ids = [
         call_id
         for call_id, provider, reply in calls
-        if id_hash(call_id) in known or (reply and reply_hash(provider, reply) in known)
+        if id_hash(call_id) in known or (reply and response_hash(provider, reply) in known)
     ]
-    return [row for row in store.rows_holding(ids).values() if is_marked(row.call, known)]
+    return [row for row in store.rows_containing(ids).values() if was_pruned(row.call, known)]

@@ -13,7 +13,7 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.bills import Bill, BillLine, days_text
 from tokenbook.model.errors import InputError
 
-TOTALS_SORT = "totals"
+TOTALS_TYPE = "totals"
 
 
 class WouldSplitLine(InputError):
@@ -37,11 +37,11 @@ def store_bills(store: Store, bills: Sequence[Bill]) -> list[Bill]:
     with store.writing():
         for done, new in enumerate(bills):
             _check(new)
-            pieces = store.bill_pieces(new.provider, new.account, new.start_ms, new.end_ms)
-            for old in laid_over(pieces, bills[:done]):
-                if _gives_way(old, new):
-                    replaced.append(_taken_from(old, new))
-        store.lay_bills(bills)
+            pieces = store.read_bills(new.provider, new.account, new.start_ms, new.end_ms)
+            for old in apply_bills(pieces, bills[:done]):
+                if _is_replaced_by(old, new):
+                    replaced.append(_replaced_part(old, new))
+        store.write_bills(bills)
     return replaced
 
 
@@ -49,7 +49,7 @@ def totals_and_days(
     store: Store, provider: str | None, account: str | None, start_ms: int, end_ms: int
 ) -> tuple[list[Bill], list[Bill]]:
     """The totals that overlap the period, and the other pieces. Both may be for the same time."""
-    pieces = store.bill_pieces(provider, account, start_ms, end_ms)
+    pieces = store.read_bills(provider, account, start_ms, end_ms)
     return [bill for bill in pieces if bill.is_total], [b for b in pieces if not b.is_total]
 
 
@@ -64,27 +64,27 @@ def stored_bills(
     totals, days = totals_and_days(store, provider, account, start_ms, end_ms)
 
     def stands(total: Bill) -> bool:
-        rivals = rivals_of(total, days)
+        rivals = overlapping_daily_bills(total, days)
         if total.open_from_ms and any(bill.obtained_ms > total.obtained_ms for bill in rivals):
             return False
         return not rivals or (start_ms <= total.start_ms and total.end_ms <= end_ms)
 
-    return with_totals(days, filter(stands, totals))
+    return replace_days_with_totals(days, filter(stands, totals))
 
 
-def rivals_of(total: Bill, days: Iterable[Bill]) -> list[Bill]:
+def overlapping_daily_bills(total: Bill, days: Iterable[Bill]) -> list[Bill]:
     """The costs by day that are for some of a total's time."""
     own = total.provider, total.account, "costs"
     return [b for b in days if (b.provider, b.account, b.holds) == own and b.overlaps(total)]
 
 
-def with_totals(days: Iterable[Bill], totals: Iterable[Bill]) -> list[Bill]:
+def replace_days_with_totals(days: Iterable[Bill], totals: Iterable[Bill]) -> list[Bill]:
     """Each total in place of the costs of its days, so that no time has two amounts."""
     bills = list(days)
     for total in totals:
-        for rival in rivals_of(total, bills):
+        for rival in overlapping_daily_bills(total, bills):
             bills.remove(rival)
-            bills += outside(rival, total)
+            bills += parts_outside(rival, total)
         bills.append(total)
     return sorted(bills, key=lambda bill: (bill.provider, bill.account, bill.holds, bill.start_ms))
 
@@ -103,37 +103,37 @@ def _check(bill: Bill) -> None:
         raise InputError("Nothing was stored: the bill has a figure too large to be true.")
 
 
-def sort_of(bill: Bill) -> str:
-    return TOTALS_SORT if bill.is_total else bill.holds
+def bill_type(bill: Bill) -> str:
+    return TOTALS_TYPE if bill.is_total else bill.holds
 
 
-def _gives_way(old: Bill, new: Bill) -> bool:
+def _is_replaced_by(old: Bill, new: Bill) -> bool:
     is_alike = (old.provider, old.account) == (new.provider, new.account)
-    return is_alike and old.overlaps(new) and sort_of(old) == sort_of(new)
+    return is_alike and old.overlaps(new) and bill_type(old) == bill_type(new)
 
 
-def laid_over(pieces: Iterable[Bill], bills: Iterable[Bill]) -> list[Bill]:
+def apply_bills(pieces: Iterable[Bill], bills: Iterable[Bill]) -> list[Bill]:
     """What is left when each of the bills in turn has taken its period."""
     left = list(pieces)
     for new in bills:
-        parts = (outside(old, new) if _gives_way(old, new) else [old] for old in left)
+        parts = (parts_outside(old, new) if _is_replaced_by(old, new) else [old] for old in left)
         left = [*chain.from_iterable(parts), new]
     return left
 
 
-def _taken_from(old: Bill, new: Bill) -> Bill:
+def _replaced_part(old: Bill, new: Bill) -> Bill:
     for line in old.lines:
         if any(line.start_ms < edge < line.end_ms for edge in (new.start_ms, new.end_ms)):
             raise WouldSplitLine(new, old, line)
-    return part_of(old, max(old.start_ms, new.start_ms), min(old.end_ms, new.end_ms))
+    return slice_bill(old, max(old.start_ms, new.start_ms), min(old.end_ms, new.end_ms))
 
 
-def outside(bill: Bill, other: Bill) -> list[Bill]:
+def parts_outside(bill: Bill, other: Bill) -> list[Bill]:
     spans = (bill.start_ms, other.start_ms), (other.end_ms, bill.end_ms)
-    return [part_of(bill, start_ms, end_ms) for start_ms, end_ms in spans if start_ms < end_ms]
+    return [slice_bill(bill, start_ms, end_ms) for start_ms, end_ms in spans if start_ms < end_ms]
 
 
-def part_of(bill: Bill, start_ms: int, end_ms: int) -> Bill:
+def slice_bill(bill: Bill, start_ms: int, end_ms: int) -> Bill:
     opens = bill.open_from_ms
     return replace(
         bill,

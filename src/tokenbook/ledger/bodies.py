@@ -38,7 +38,7 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, OWNER_ONLY_FILE)
 
 
-class Bodies:
+class BodyStore:
     def __init__(self, home: Path, settings: BodySettings) -> None:
         self._root, self._settings = home / BODIES_FOLDER, settings
 
@@ -129,10 +129,10 @@ class Bodies:
         return LedgerError(f"Bodies cannot be {what} {self._root}: {error.strerror}.")
 
 
-def delete_expired(home: Path, settings: BodySettings) -> None:
+def delete_expired_bodies(home: Path, settings: BodySettings) -> None:
     """For a command, which has other work and goes on with it."""
     try:
-        Bodies(home, settings).delete_expired()
+        BodyStore(home, settings).delete_expired()
     except LedgerError as error:
         logging.getLogger(__name__).error("%s", error)
 

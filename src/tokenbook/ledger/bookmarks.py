@@ -27,7 +27,7 @@ def save_bookmark(store: Store, path: bytes, bookmark: bytes) -> None:
     )
 
 
-def forget_bookmarks(connection: sqlite3.Connection, text: str) -> None:
+def delete_bookmarks(connection: sqlite3.Connection, text: str) -> None:
     """Those with the text in their path or content. Their files are read anew, to the same end."""
     mention = "import_files WHERE instr(path, ?1) OR instr(CAST(bookmark AS BLOB), ?1)"
     for sql in (
@@ -37,7 +37,7 @@ def forget_bookmarks(connection: sqlite3.Connection, text: str) -> None:
         connection.execute(sql, (text.encode(),))
 
 
-class Occurrences(Counter[str]):
+class OccurrenceCounter(Counter[str]):
     """How often each content has come in one file. Memory holds only what `save` has not taken."""
 
     def __init__(self, store: Store, path: bytes | None, is_resumed: bool) -> None:
@@ -67,7 +67,7 @@ class Occurrences(Counter[str]):
         self.clear()
 
 
-def hand_over_progress(source: sqlite3.Connection | None, target: sqlite3.Connection) -> None:
+def copy_progress(source: sqlite3.Connection | None, target: sqlite3.Connection) -> None:
     """Replace the target's bookmarks and journal offsets with the source's, or with none."""
     for table, width in (("journal_offsets", 2), ("import_files", 3), ("import_occurrences", 3)):
         target.execute(f"DELETE FROM {table}")

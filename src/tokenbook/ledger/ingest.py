@@ -14,11 +14,29 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from tokenbook.ledger.journal import liveness_lock
-from tokenbook.ledger.leases import lapsed
+from tokenbook.ledger.journal import JOURNAL_FOLDER, liveness_lock
+from tokenbook.ledger.leases import expired_leases
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import Call
 from tokenbook.model.merge import lost_record
+
+
+def unstored_bytes(home: Path, store: Store) -> int:
+    waiting = 0
+    for segment in (home / JOURNAL_FOLDER).glob("*.*.jsonl"):
+        # The offset first: it is forgotten only after its file has gone.
+        stored = store.journal_offset(segment.name)
+        with suppress(FileNotFoundError):
+            waiting += segment.stat().st_size - stored
+    return waiting
+
+
+def calls_in_flight(store: Store) -> int:
+    statement = store.sql_builder()
+    source = statement.sparse_rows("writer IS NOT NULL", "call_rows_in_flight")
+    ((count,),) = store.fetch(f"SELECT count(*) FROM {source}", statement)
+    return int(count)
+
 
 BATCH_BYTES = 4 * 2**20
 UNREADABLE_FILE = "unreadable.txt"
@@ -30,7 +48,7 @@ log = logging.getLogger(__name__)
 def ingest_journals(folder: Path, store: Store) -> None:
     """Store all that the journals held when this was called."""
     # Asked first, so that the files have all that these writers sent.
-    gone = lapsed(folder)
+    gone = expired_leases(folder)
     # So is this: only if a writer was dead before its files are read is their end its last word.
     dead = {writer for writer in _segments(folder) if _is_dead(folder, writer, store)}
     segments = _segments(folder)
@@ -38,11 +56,11 @@ def ingest_journals(folder: Path, store: Store) -> None:
     for writer in dead.union(segments):
         _tidy(folder, writer, segments.get(writer, []), writer in dead, store)
     for lease in gone:
-        close_calls(lease.stem, store)
+        mark_calls_lost(lease.stem, store)
         lease.unlink(missing_ok=True)
 
 
-def close_calls(writer: str | None, store: Store) -> None:
+def mark_calls_lost(writer: str | None, store: Store) -> None:
     with store.writing():
         store.add(lost_record(call) for call in store.in_flight(writer))
 
@@ -56,7 +74,7 @@ def _segments(folder: Path) -> dict[str, list[Path]]:
 def _tidy(folder: Path, writer: str, segments: list[Path], dead: bool, store: Store) -> None:
     finished = segments if dead else segments[:-1]
     if dead:
-        close_calls(writer, store)
+        mark_calls_lost(writer, store)
     for segment in finished:
         with suppress(OSError):  # Windows refuses while another reader has it open.
             segment.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ LEASE_SECONDS = 30
 
 
 @contextmanager
-def renewed(folder: Path, writer: str, is_last: bool) -> Iterator[None]:
+def renew_lease(folder: Path, writer: str, is_last: bool) -> Iterator[None]:
     """Before and after its records are journalled, so that none is left with no lease."""
     lease = folder / f"{writer}.lease"
     try:
@@ -29,7 +29,7 @@ def renewed(folder: Path, writer: str, is_last: bool) -> Iterator[None]:
         ) from error
 
 
-def lapsed(folder: Path) -> list[Path]:
+def expired_leases(folder: Path) -> list[Path]:
     """A file named after each writer that has gone, to be deleted once its calls are closed."""
     for lease in folder.glob("*.lease"):
         with suppress(OSError):

@@ -14,7 +14,7 @@ LEDGER_FILE = "ledger.db"
 LOCATION_FILE = "clickhouse.db"
 
 
-class Location(msgspec.Struct, frozen=True):
+class LedgerLocation(msgspec.Struct, frozen=True):
     # With no password.
     address: str
     ledger_id: str
@@ -24,20 +24,20 @@ def open_location_file(home: Path) -> sqlite3.Connection:
     return connect(home / LOCATION_FILE, migrations_beside(__file__))
 
 
-def location_in(db: sqlite3.Connection) -> Location | None:
+def read_location(db: sqlite3.Connection) -> LedgerLocation | None:
     found = db.execute("SELECT address, ledger_id FROM location").fetchone()
-    return Location(*found) if found else None
+    return LedgerLocation(*found) if found else None
 
 
-def location_of(home: Path) -> Location | None:
+def location_of(home: Path) -> LedgerLocation | None:
     """None unless the ledger is on a server."""
     if not (home / LOCATION_FILE).exists():
         return None
     with closing(open_location_file(home)) as db:
-        return location_in(db)
+        return read_location(db)
 
 
-def set_location(db: sqlite3.Connection, location: Location | None) -> None:
+def set_location(db: sqlite3.Connection, location: LedgerLocation | None) -> None:
     if location is None:
         db.execute("DELETE FROM location")
     else:
@@ -45,7 +45,7 @@ def set_location(db: sqlite3.Connection, location: Location | None) -> None:
         db.execute(sql, (location.address, location.ledger_id))
 
 
-def check_is_in_file(home: Path) -> None:
+def require_local_ledger(home: Path) -> None:
     if location := location_of(home):
         raise LedgerError(
             f"This home folder's ledger is in {location.address}. Write "
@@ -54,7 +54,7 @@ def check_is_in_file(home: Path) -> None:
         )
 
 
-def check_nothing_is_left_behind(home: Path, service: ServiceUrl) -> None:
+def require_no_local_ledger(home: Path, service: ServiceUrl) -> None:
     """For a home folder that has no location yet."""
     if (home / LEDGER_FILE).exists():
         from tokenbook.ledger.sqlite.reader import MIGRATIONS
@@ -69,7 +69,7 @@ def check_nothing_is_left_behind(home: Path, service: ServiceUrl) -> None:
                 )
 
 
-def another_ledger(home: Path, location: Location, service: ServiceUrl) -> LedgerError:
+def wrong_ledger_error(home: Path, location: LedgerLocation, service: ServiceUrl) -> LedgerError:
     if location.address == str(service):
         cause = f"{service} no longer holds this home folder's ledger. Restore it from a backup"
     else:

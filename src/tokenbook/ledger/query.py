@@ -108,10 +108,10 @@ class CallSizes(msgspec.Struct, frozen=True):
     """Of the calls that cost something."""
 
     mean_nanos: int
-    dearest_nanos: int
+    max_nanos: int
 
 
-class Session(msgspec.Struct, frozen=True):
+class SessionTotals(msgspec.Struct, frozen=True):
     """`user` and `feature` are those of its latest call."""
 
     name: str

@@ -15,20 +15,20 @@ from tokenbook.ledger.query import (
     ChargeSum,
     Group,
     Query,
-    Session,
     SessionOrder,
+    SessionTotals,
     Timings,
     Totals,
 )
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
-from tokenbook.ledger.sql import Statement
+from tokenbook.ledger.sql import SqlBuilder
 from tokenbook.model.call import Call
 
-ROLLUP_FAULT = "do not agree with the calls"
+ROLLUP_MISMATCH = "do not agree with the calls"
 Sums = dict[Group, tuple[int, ...]]
 
 
-def greatest(found: Mapping[Group, Totals], limit: int, order: str) -> dict[Group, Totals]:
+def top_groups(found: Mapping[Group, Totals], limit: int, order: str) -> dict[Group, Totals]:
     """Ties go by name."""
     return dict(nsmallest(limit, found.items(), lambda at: (-getattr(at[1], order), str(at[0]))))
 
@@ -37,16 +37,16 @@ class Reader(ABC):
     """`statement`, `ask` and `in_order` are for the modules of this package."""
 
     @abstractmethod
-    def statement(self, zone: tzinfo = UTC) -> Statement: ...
+    def sql_builder(self, zone: tzinfo = UTC) -> SqlBuilder: ...
 
     @abstractmethod
-    def ask(self, sql: str, statement: Statement) -> Iterable[tuple[Any, ...]]: ...
+    def fetch(self, sql: str, statement: SqlBuilder) -> Iterable[tuple[Any, ...]]: ...
 
     @abstractmethod
-    def in_order(
+    def fetch_ordered(
         self,
         columns: str,
-        statement: Statement,
+        statement: SqlBuilder,
         condition: str,
         limit: int | None = None,
         backwards: bool = False,
@@ -69,18 +69,18 @@ class Reader(ABC):
         return self._scanned(query, measures)
 
     def _scanned(self, query: Query, measures: Sequence[str]) -> Sums:
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         return self._sums_of(statement.sums(query, measures), statement, len(query.by))
 
-    def _sums_of(self, sql: str, statement: Statement, width: int) -> Sums:
+    def _sums_of(self, sql: str, statement: SqlBuilder, width: int) -> Sums:
         # There is a line of zeros for no calls at all, and where a rollup has lost its last.
-        return {row[:width]: row[width + 1 :] for row in self.ask(sql, statement) if row[width]}
+        return {row[:width]: row[width + 1 :] for row in self.fetch(sql, statement) if row[width]}
 
     def spend(self, query: Query, without: Collection[str] = ()) -> dict[Group, int]:
         """What budgets count: costs and assumed spend, but for the calls with these ids."""
         measures = "cost_nanos", "assumed_nanos"
         if without:
-            statement = self.statement(query.zone)
+            statement = self.sql_builder(query.zone)
             sql = statement.sums(query, measures, f"id NOT {statement.among(without)}")
             found = self._sums_of(sql, statement, len(query.by))
         else:
@@ -98,7 +98,9 @@ class Reader(ABC):
         """Exact, by nearest rank: the least time that so many percent of timed calls kept to."""
 
     @abstractmethod
-    def sessions(self, query: Query, limit: int, order: SessionOrder = "recent") -> list[Session]:
+    def sessions(
+        self, query: Query, limit: int, order: SessionOrder = "recent"
+    ) -> list[SessionTotals]:
         """The latest or dearest. Only the calls that the query keeps are counted in them."""
 
     @abstractmethod
@@ -110,23 +112,23 @@ class Reader(ABC):
 
     def time_span(self, query: Query) -> tuple[int, int] | None:
         """The times of the first and the last call."""
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         condition = statement.where(query)
         with self.reading():
             ends = [
                 time_ms
                 for backwards in (False, True)
-                for (time_ms,) in self.in_order("time_ms", statement, condition, 1, backwards)
+                for (time_ms,) in self.fetch_ordered("time_ms", statement, condition, 1, backwards)
             ]
         return (ends[0], ends[-1]) if ends else None
 
     def page(self, query: Query, limit: int, before: tuple[int, str] | None = None) -> list[Call]:
         """Newest first. `before` is the time and id of the last call of the page before."""
-        return self._page(self.statement(query.zone), query, limit, before)
+        return self._page(self.sql_builder(query.zone), query, limit, before)
 
     def _page(
         self,
-        statement: Statement,
+        statement: SqlBuilder,
         query: Query,
         limit: int,
         before: tuple[int, str] | None,
@@ -135,33 +137,35 @@ class Reader(ABC):
         condition += f" AND {statement.where(query)}"
         if before:
             condition += f" AND {statement.beyond(before, backwards=True)}"
-        found = self.in_order(CALL_COLUMNS, statement, condition, limit, backwards=True)
+        found = self.fetch_ordered(CALL_COLUMNS, statement, condition, limit, backwards=True)
         return list(map(from_columns, found))
 
     def stream(
         self, fields: Sequence[str], query: Query, start_ms: int, end_ms: int
     ) -> Iterator[tuple[Any, ...]]:
         """Some fields of the calls of a span, in order of time. Tags and charges stay JSON."""
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         start, end = query.span_ms
         condition = statement.where(
             replace(query, start_ms=max(start, start_ms), end_ms=min(end, end_ms))
         )
-        return self.in_order(", ".join(map(statement.column, fields)), statement, condition)
+        return self.fetch_ordered(", ".join(map(statement.column, fields)), statement, condition)
 
     def calls(self, query: Query, newest: int | None = None) -> Iterator[Call]:
         """The calls in order of time; with `newest`, only that many from the end."""
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         if newest is not None:
             return reversed(self._page(statement, query, newest, None))
-        return map(from_columns, self.in_order(CALL_COLUMNS, statement, statement.where(query)))
+        return map(
+            from_columns, self.fetch_ordered(CALL_COLUMNS, statement, statement.where(query))
+        )
 
     @abstractmethod
-    def hour_marks(self, start_ms: int, end_ms: int) -> dict[int, int]:
+    def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
         """For each UTC hour of the span that has calls, a number that changes when they do."""
 
     @abstractmethod
-    def summarize(self) -> None:
+    def warm_cache(self) -> None:
         """Build ahead what the usual questions need. Their answers are the same without it."""
 
     @abstractmethod

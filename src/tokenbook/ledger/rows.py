@@ -14,8 +14,8 @@ OWN_RECORD, OWN_RECORD_WITHOUT_ACCOUNT, MERGED = range(3)
 
 _FIELDS = Call.__struct_fields__
 _TAGS, _CHARGES, _CREATES, _RETOLD = map(_FIELDS.index, ("tags", "charges", "creates", "retold"))
-NAMES = (*_FIELDS, "assumed_nanos", "lineage")
-COLUMNS = ", ".join(NAMES)
+COLUMN_NAMES = (*_FIELDS, "assumed_nanos", "lineage")
+COLUMNS = ", ".join(COLUMN_NAMES)
 CALL_COLUMNS = ", ".join(_FIELDS)
 
 encode = msgspec.json.Encoder().encode
@@ -48,7 +48,7 @@ def from_columns(columns: tuple[Any, ...]) -> Call:
 
 def row_from(columns: tuple[Any, ...], merged: Callable[[str], tuple[Call, ...]]) -> Row:
     """`merged` gives the records of a row that has several, by its id."""
-    call, lineage = from_columns(columns), columns[len(NAMES) - 1]
+    call, lineage = from_columns(columns), columns[len(COLUMN_NAMES) - 1]
     if lineage == OWN_RECORD_WITHOUT_ACCOUNT:
         return Row(call, (msgspec.structs.replace(call, account=None),))
     return Row(call, merged(call.id) if lineage == MERGED else ())
@@ -58,7 +58,7 @@ def records_of(rows: Iterable[Row]) -> list[Call]:
     return [record for row in rows for record in row.records or (row.call,)]
 
 
-class Reprice(msgspec.Struct, frozen=True, gc=False):
+class RepriceEntry(msgspec.Struct, frozen=True, gc=False):
     """What one run of `reprice` did to one call. The fields are the table's columns, in order."""
 
     changed_ms: int
@@ -73,5 +73,5 @@ class Reprice(msgspec.Struct, frozen=True, gc=False):
         return *msgspec.structs.astuple(self)[:-1], encode(self.old_charges).decode()
 
     @classmethod
-    def from_columns(cls, columns: tuple[Any, ...]) -> "Reprice":
+    def from_columns(cls, columns: tuple[Any, ...]) -> "RepriceEntry":
         return msgspec.structs.replace(cls(*columns), old_charges=CHARGE_LINES.decode(columns[-1]))

@@ -1,4 +1,4 @@
-"""A query as SQL. Each store's subclass of `Statement` supplies the few words that differ."""
+"""A query as SQL. Each store's subclass of `SqlBuilder` supplies the few words that differ."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -42,7 +42,7 @@ PER_CALL = (
 COUNTED = f"usage_status != '{SETTLED}'"
 
 
-class Statement(ABC):
+class SqlBuilder(ABC):
     """Builds the parts of one SELECT. Users' text only ever goes through `bind`."""
 
     # What to select from: the rows, and the rows each with one of its charge lines.
@@ -135,7 +135,7 @@ class Statement(ABC):
         """Charge lines summed by UTC hour, with the columns of SQLite's `hourly_charge_totals`."""
 
     @abstractmethod
-    def few_rows(self, condition: str, index: str | None) -> str:
+    def sparse_rows(self, condition: str, index: str | None) -> str:
         """A table and a WHERE clause for a condition that few rows meet. The index is SQLite's."""
 
     @abstractmethod

@@ -13,9 +13,9 @@ from tokenbook.ledger.admission import adopt, screened
 from tokenbook.ledger.database import transaction
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.reader import Reader
-from tokenbook.ledger.retention.tombstones import Mark
-from tokenbook.ledger.rows import COLUMNS, Reprice, records_of
-from tokenbook.ledger.sql import Statement
+from tokenbook.ledger.retention.tombstones import Tombstone
+from tokenbook.ledger.rows import COLUMNS, RepriceEntry, records_of
+from tokenbook.ledger.sql import SqlBuilder
 from tokenbook.model.bills import Bill
 from tokenbook.model.call import SUBSCRIPTION, Call
 from tokenbook.model.merge import Pricer, Row, merge
@@ -28,7 +28,7 @@ def _some_stay_billed(records: list[Call], rows: list[Row]) -> bool:
     return any(record.id in offered for record in records_of(billed))
 
 
-class Changes(msgspec.Struct):
+class WriteResult(msgspec.Struct):
     added: int = 0
     updated: int = 0
     # Whether a record of subscription use belongs to a row that is not.
@@ -64,11 +64,11 @@ class Store(Reader):
     is_shared: ClassVar[bool]
     _ROW_COLUMNS: ClassVar[str] = COLUMNS
     # Raises unless this is the store that the home folder's calls belong in.
-    check_place: Callable[[], None]
+    check_location: Callable[[], None]
 
     def __init__(self, price: Pricer) -> None:
         self._price, self._is_writing = price, False
-        self.check_place = lambda: None
+        self.check_location = lambda: None
 
     @property
     @abstractmethod
@@ -86,10 +86,10 @@ class Store(Reader):
         """The home time zone, whose days are the quickest to sum."""
 
     @abstractmethod
-    def keep_rollups_in(self, zone: str) -> None: ...
+    def set_zone(self, zone: str) -> None: ...
 
     @abstractmethod
-    def follow_file(self) -> None:
+    def reopen_if_replaced(self) -> None:
         """If the local file has been deleted or replaced, go on in the one that is there now."""
 
     @abstractmethod
@@ -100,26 +100,26 @@ class Store(Reader):
     def writing(self) -> Iterator[None]:
         """Offsets and bookmarks are committed with what is added inside, or after it."""
         with transaction(self.local):
-            self.check_place()
+            self.check_location()
             self._is_writing = True
             try:
                 yield
             finally:
                 self._is_writing = False
 
-    def add(self, records: Iterable[Call]) -> Changes:
+    def add(self, records: Iterable[Call]) -> WriteResult:
         """Merge records into the rows. Call it inside `writing`."""
         records, adopted, pruned = list(records), 0, 0
         if summaries := [record for record in records if record.summarizes]:
-            stored = self.rows_holding([summary.id for summary in summaries])
+            stored = self.rows_containing([summary.id for summary in summaries])
             adopted = adopt(self, [summary for summary in summaries if summary.id not in stored])
             records = [each for each in records if not each.summarizes or each.id in stored]
         if records and self.has_summaries(Query()):
             records, pruned = screened(self, records)
-        changes = self.merge_in(records) if records else Changes()
+        changes = self.merge_records(records) if records else WriteResult()
         return msgspec.structs.replace(changes, added=changes.added + adopted, pruned=pruned)
 
-    def merge_in(self, records: list[Call]) -> Changes:
+    def merge_records(self, records: list[Call]) -> WriteResult:
         """As `add`, for records that have been admitted already."""
         before = self.rows_touched_by(records)
         rows = merge(records_of(before.values()) + records, self._price)
@@ -130,7 +130,7 @@ class Store(Reader):
             key not in before or before[key].call != call for key, call in counted.items()
         )
         added = min(max(len(after) - len(before), 0), changed)
-        return Changes(added, changed - added, _some_stay_billed(records, rows))
+        return WriteResult(added, changed - added, _some_stay_billed(records, rows))
 
     @abstractmethod
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
@@ -141,38 +141,38 @@ class Store(Reader):
         """Store the outcome of a merge."""
 
     @abstractmethod
-    def rows_holding(self, ids: Collection[str]) -> dict[str, Row]: ...
+    def rows_containing(self, ids: Collection[str]) -> dict[str, Row]: ...
 
     @abstractmethod
-    def _rows_of_reply(self, reply_id: str) -> dict[str, Row]: ...
+    def _rows_with_response_id(self, reply_id: str) -> dict[str, Row]: ...
 
     @abstractmethod
     def _row(self, columns: tuple[Any, ...]) -> Row: ...
 
-    def select(self, source: str, statement: Statement) -> dict[str, Row]:
+    def select(self, source: str, statement: SqlBuilder) -> dict[str, Row]:
         """For the modules of this package: the rows of a table and its conditions, by id."""
-        found = list(self.ask(f"SELECT {self._ROW_COLUMNS} FROM {source}", statement))
+        found = list(self.fetch(f"SELECT {self._ROW_COLUMNS} FROM {source}", statement))
         return {row.call.id: row for row in map(self._row, found)}
 
     def records(self, ids: Iterable[str]) -> dict[str, Call]:
         """The stored records with these ids, and those that share a row with them."""
-        return {record.id: record for record in records_of(self.rows_holding(set(ids)).values())}
+        return {record.id: record for record in records_of(self.rows_containing(set(ids)).values())}
 
     def in_flight(self, writer: str | None) -> list[Call]:
         """With None, those of every writer."""
-        statement = self.statement()
+        statement = self.sql_builder()
         condition = "writer IS NOT NULL" if writer is None else f"writer = {statement.bind(writer)}"
-        found = self.select(statement.few_rows(condition, "call_rows_in_flight"), statement)
+        found = self.select(statement.sparse_rows(condition, "call_rows_in_flight"), statement)
         return [row.call for row in found.values()]
 
     @abstractmethod
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
         """Of the requests with these ids that are stored, whether each is no longer in flight."""
 
-    def with_assumed_spend(self, query: Query) -> list[Row]:
-        statement = self.statement(query.zone)
+    def rows_with_assumed_spend(self, query: Query) -> list[Row]:
+        statement = self.sql_builder(query.zone)
         condition = f"assumed_nanos IS NOT NULL AND {statement.where(query)}"
-        source = statement.few_rows(condition, "call_rows_assumed")
+        source = statement.sparse_rows(condition, "call_rows_assumed")
         return list(self.select(source, statement).values())
 
     def journal_offset(self, file: str) -> int:
@@ -188,11 +188,11 @@ class Store(Reader):
 
     def find(self, identifier: str) -> list[Call]:
         """The calls with this id, be it ours, that of a request merged into one, or the reply's."""
-        rows = self.rows_holding([identifier]) | self._rows_of_reply(identifier)
+        rows = self.rows_containing([identifier]) | self._rows_with_response_id(identifier)
         if not rows:
-            statement = self.statement()
+            statement = self.sql_builder()
             condition = f"request_id = {statement.bind(identifier)}"
-            rows = self.select(statement.few_rows(condition, None), statement)
+            rows = self.select(statement.sparse_rows(condition, None), statement)
         found = (row.call for row in rows.values() if row.call.usage_status != SETTLED)
         return sorted(found, key=lambda call: (call.time_ms, call.id))
 
@@ -204,24 +204,26 @@ class Store(Reader):
         with_settled: bool = False,
     ) -> Iterator[Row]:
         """In order of time, with their records."""
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         if after:  # Of two lower bounds SQLite seeks by one, and would scan from the earlier.
             query = msgspec.structs.replace(query, start_ms=max(query.start_ms, after.time_ms))
         condition = statement.where(query, with_settled)
         if after:
             condition += f" AND {statement.beyond((after.time_ms, after.id))}"
-        return map(self._row, self.in_order(self._ROW_COLUMNS, statement, condition, limit))
+        return map(self._row, self.fetch_ordered(self._ROW_COLUMNS, statement, condition, limit))
 
     def rows_after(self, query: Query, last: Call | None, limit: int) -> list[Row]:
         return list(self.rows(query, last, limit))
 
     def rows_mentioning(self, text: str, last: Call | None, limit: int) -> list[Row]:
         """The next rows in order of time that may have the text in any record, settled or not."""
-        statement = self.statement()
+        statement = self.sql_builder()
         condition = statement.mentioning(text)
         if last:
             condition += f" AND {statement.beyond((last.time_ms, last.id))}"
-        return list(map(self._row, self.in_order(self._ROW_COLUMNS, statement, condition, limit)))
+        return list(
+            map(self._row, self.fetch_ordered(self._ROW_COLUMNS, statement, condition, limit))
+        )
 
     def replace_rows(self, old: Iterable[Row], new: Iterable[Row]) -> None:
         """The old rows go for good, with their records. Call it inside `writing`."""
@@ -229,13 +231,13 @@ class Store(Reader):
 
     def has_summaries(self, query: Query) -> bool:
         """Whether anything in the query's period is pruned or erased, whatever its filters."""
-        statement = self.statement()
+        statement = self.sql_builder()
         condition = f"marks IS NOT NULL AND {statement.between(*query.span_ms)}"
-        sql = f"SELECT 1 FROM {statement.few_rows(condition, 'call_rows_marked')} LIMIT 1"
-        return bool(list(self.ask(sql, statement)))
+        sql = f"SELECT 1 FROM {statement.sparse_rows(condition, 'call_rows_marked')} LIMIT 1"
+        return bool(list(self.fetch(sql, statement)))
 
     @abstractmethod
-    def known_marks(self, hashes: Collection[int]) -> set[Mark]:
+    def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
         """The marks with these hashes that any row has ever had."""
 
     @abstractmethod
@@ -243,16 +245,16 @@ class Store(Reader):
         """Leave nothing on disk of the rows that are gone, nor a bookmark that has the text."""
 
     @abstractmethod
-    def reprices(self, call_ids: Iterable[str]) -> list[Reprice]:
+    def reprices(self, call_ids: Iterable[str]) -> list[RepriceEntry]:
         """Oldest first."""
 
     @abstractmethod
-    def add_reprices(self, changes: Iterable[Reprice]) -> None:
+    def add_reprices(self, changes: Iterable[RepriceEntry]) -> None:
         """Add those that are not there yet. Call it inside `writing`."""
 
     def log_cost_changes(self, changed_ms: int, changes: Iterable[tuple[Call, Call]]) -> None:
         self.add_reprices(
-            Reprice(
+            RepriceEntry(
                 changed_ms,
                 old.id,
                 old.cost_nanos,
@@ -269,11 +271,11 @@ class Store(Reader):
         return [CostChange(c.changed_ms, c.old_cost_nanos, c.new_cost_nanos) for c in found]
 
     @abstractmethod
-    def bill_pieces(
+    def read_bills(
         self, provider: str | None, account: str | None, start_ms: int, end_ms: int
     ) -> list[Bill]:
         """What is left of the bills that overlap the period. `ledger.bills` has the rules."""
 
     @abstractmethod
-    def lay_bills(self, bills: Sequence[Bill]) -> None:
+    def write_bills(self, bills: Sequence[Bill]) -> None:
         """Each takes its period from the earlier ones of its sort. Call it inside `writing`."""

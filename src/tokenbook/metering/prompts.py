@@ -8,7 +8,7 @@ from time import monotonic
 
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.sections import BodySettings
-from tokenbook.ledger.bodies import BODIES_FOLDER, Bodies
+from tokenbook.ledger.bodies import BODIES_FOLDER, BodyStore
 from tokenbook.metering.background import chores
 from tokenbook.model.prefixes import MIN_PROMPT_BYTES, SECRET_BYTES, PrefixHasher
 from tokenbook.wire.prompt import RequestWithPrompt
@@ -39,7 +39,7 @@ class Prompts:
         if now - self._tidied_at >= min(TIDY_SECONDS, settings.keep_ms / 10_000):
             self._tidied_at = now
             if os.access(self._home / BODIES_FOLDER, os.F_OK):
-                chores.add(Bodies(self._home, settings).delete_expired)
+                chores.add(BodyStore(self._home, settings).delete_expired)
 
     def _secret(self) -> bytes:
         """Processes that race may each append one. All then take the first."""

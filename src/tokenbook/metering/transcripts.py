@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.sections import BodySettings
-from tokenbook.ledger.bodies import Bodies
+from tokenbook.ledger.bodies import BodyStore
 from tokenbook.metering.background import chores
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.response_meter import ResponseMeter
@@ -39,7 +39,7 @@ class Recording:
         query: str,
     ) -> None:
         """`headers` are the request's, and must answer to lower-case names."""
-        self._bodies, self._max_bytes = Bodies(home, settings), settings.max_kb * 1024
+        self._bodies, self._max_bytes = BodyStore(home, settings), settings.max_kb * 1024
         self._framing = endpoint.format.framing if endpoint.format else None
         self._body, self._encoding, self._query = body, headers.get("content-encoding"), query
         self._keys = [headers.get(name, "") for name in (*KEY_HEADERS, "x-amz-security-token")]

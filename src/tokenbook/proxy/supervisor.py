@@ -16,7 +16,7 @@ from typing import Any
 from tokenbook.budgets.sync import CounterSync
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
-from tokenbook.ledger.ledger import catch_up, explained_failures, open_store
+from tokenbook.ledger.opening import catch_up, open_store, translate_sqlite_errors
 from tokenbook.ledger.store import Store
 from tokenbook.metering.own_proxies import announced
 from tokenbook.model.errors import InputError, SettingsError, TokenbookError
@@ -133,8 +133,8 @@ class Supervisor:
         # Calls wait safely in the journal for as long as this fails.
         with self._complaint.about(TokenbookError):
             settings = self._prices.book.settings
-            with explained_failures(self._home):
-                store.keep_rollups_in(str(settings.zone))
+            with translate_sqlite_errors(self._home):
+                store.set_zone(str(settings.zone))
                 catch_up(self._home, store)
                 self._follower.sync(settings, settings.zone, lambda: nullcontext(store))
             if settings.store != self._settings.store:

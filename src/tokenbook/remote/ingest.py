@@ -141,7 +141,7 @@ class ReportIngester:
             ) from None
         sender = _Sender(self._door, key, key_tags, report.session)
         complaint = None
-        with leases.renewed(self._journals, sender.writer, report.is_last):
+        with leases.renew_lease(self._journals, sender.writer, report.is_last):
             for raw in report.records:
                 try:
                     sender.book(raw)

@@ -92,7 +92,7 @@ class ProcessBooks:
         self.fresh_until = monotonic() + LOOK_AGAIN_SECONDS
 
     def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
-        from tokenbook.ledger.ledger import open_ledger  # Most programs never need SQLite.
+        from tokenbook.ledger.opening import open_ledger  # Most programs never need SQLite.
 
         settings = self.prices.book.settings
         try:

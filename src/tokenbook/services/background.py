@@ -17,7 +17,7 @@ from tokenbook.alerts.state import open_state
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.sections import RuleName
 from tokenbook.config.settings import Settings
-from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger.opening import open_ledger
 from tokenbook.model.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.model.periods import HOUR_MS, now_ms
 from tokenbook.pricing.book import PriceBook

@@ -12,9 +12,9 @@ from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.loading import LAST_GOOD_FILE, SETTINGS_FILE, load_settings
 from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.database import copy_database
-from tokenbook.ledger.ingest import UNREADABLE_FILE, close_calls
+from tokenbook.ledger.ingest import UNREADABLE_FILE, mark_calls_lost
 from tokenbook.ledger.journal import JOURNAL_FOLDER
-from tokenbook.ledger.ledger import LEDGER_FILE
+from tokenbook.ledger.opening import LEDGER_FILE
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.metering.prompts import SECRET_FILE
@@ -77,7 +77,7 @@ def _copy_ledger(books: AppContext, path: Path) -> ReportLine:
         copy_database(books.home / LEDGER_FILE, path)
         with closing(SqliteStore(path, books.prices.reprice)) as copy:
             # Their results go to a journal that the copy will never see.
-            close_calls(None, copy)
+            mark_calls_lost(None, copy)
             copy.detach()
             kept, scanned = copy.totals(Query()), copy.totals(Query(), scan=True)
     except sqlite3.Error as error:

@@ -4,7 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 
 from tokenbook.config.settings import Account
-from tokenbook.ledger.bills import rivals_of, totals_and_days, with_totals
+from tokenbook.ledger.bills import (
+    overlapping_daily_bills,
+    replace_days_with_totals,
+    totals_and_days,
+)
 from tokenbook.ledger.store import Store
 from tokenbook.model.bills import Bill, BillLine, billing_period, days_text
 from tokenbook.model.money import usd
@@ -19,7 +23,7 @@ def bills_to_compare(
     totals, daily = totals_and_days(store, provider, account.name, start_ms, end_ms)
     used, notes = [], []
     for total in totals:
-        rivals, new = rivals_of(total, daily), rivals_of(total, fresh)
+        rivals, new = overlapping_daily_bills(total, daily), overlapping_daily_bills(total, fresh)
         span = total.start_ms, total.end_ms
         is_asked_for = start_ms <= span[0] and span[1] <= end_ms
         covered_ms = sum(min(b.end_ms, span[1]) - max(b.start_ms, span[0]) for b in rivals)
@@ -34,7 +38,7 @@ def bills_to_compare(
                 f"Two bills are kept for {days_text(provider, *span)}: {_sum_text(total.lines)} "
                 f"from {total.source}, and {_sum_text(lines)} by day from {sources}."
             )
-    return with_totals(daily, used), notes
+    return replace_days_with_totals(daily, used), notes
 
 
 def replacement_notes(replaced: Iterable[Bill], new: Sequence[Bill]) -> Iterator[str]:

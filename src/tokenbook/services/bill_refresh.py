@@ -10,7 +10,7 @@ from pathlib import Path
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Account, Settings
 from tokenbook.ledger.bills import store_bills, totals_and_days
-from tokenbook.ledger.ledger import open_store
+from tokenbook.ledger.opening import open_store
 from tokenbook.ledger.store import Store
 from tokenbook.model.bills import billing_day, billing_period
 from tokenbook.model.periods import now_ms
@@ -50,7 +50,7 @@ class BillRefresher:
                 for since, until in _days_to_refresh(store, account)
                 for bill in fetch_bills(self._settings, account, since, until)
             ]
-            store.follow_file()
+            store.reopen_if_replaced()
             store_bills(store, bills)
 
 

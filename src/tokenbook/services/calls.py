@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tokenbook.ledger.bodies import Bodies
+from tokenbook.ledger.bodies import BodyStore
 from tokenbook.model.call import Call
 from tokenbook.model.transcript import Transcript
 from tokenbook.services.context import AppContext
@@ -10,7 +10,7 @@ from tokenbook.services.context import AppContext
 
 def read_transcript(books: AppContext, call: Call) -> Transcript | None:
     """None unless one was stored and is within its retention period."""
-    bodies = Bodies(books.home, books.prices.settings.bodies)
+    bodies = BodyStore(books.home, books.prices.settings.bodies)
     records = books.store.records([call.id]).values()
     return next(filter(None, map(bodies.read, records)), None)
 
@@ -18,4 +18,6 @@ def read_transcript(books: AppContext, call: Call) -> Transcript | None:
 def erase_bodies(books: AppContext, call_ids: Iterable[str]) -> int:
     """How many were deleted. Call it while the rows are there, as they name the merged records."""
     ids = set(call_ids)
-    return Bodies(books.home, books.prices.settings.bodies).erase({*ids, *books.store.records(ids)})
+    return BodyStore(books.home, books.prices.settings.bodies).erase(
+        {*ids, *books.store.records(ids)}
+    )

@@ -8,8 +8,8 @@ import msgspec
 
 from tokenbook.config.loading import load_settings
 from tokenbook.config.settings import Settings
-from tokenbook.ledger.bodies import delete_expired
-from tokenbook.ledger.ledger import explained_failures, open_ledger
+from tokenbook.ledger.bodies import delete_expired_bodies
+from tokenbook.ledger.opening import open_ledger, translate_sqlite_errors
 from tokenbook.ledger.store import Store
 from tokenbook.model.errors import LedgerError
 from tokenbook.pricing.book import PriceBook
@@ -29,7 +29,7 @@ def load_prices(home: Path) -> PriceBook:
 @contextmanager
 def open_context(home: Path) -> Iterator[AppContext]:
     prices = load_prices(home)
-    delete_expired(home, prices.settings.bodies)
+    delete_expired_bodies(home, prices.settings.bodies)
     zone, service = prices.settings.zone, prices.settings.store_service
     with open_ledger(home, zone, prices.reprice, service=service) as store:
         yield AppContext(home, prices, store)
@@ -42,5 +42,9 @@ def _tell_limits(home: Path, settings: Settings, store: Store) -> None:
     from tokenbook.budgets.sync import CounterSync
 
     # If this fails, the next process to hold a call does it.
-    with closing(CounterSync(home)) as follower, suppress(LedgerError), explained_failures(home):
+    with (
+        closing(CounterSync(home)) as follower,
+        suppress(LedgerError),
+        translate_sqlite_errors(home),
+    ):
         follower.sync(settings, settings.zone, lambda: nullcontext(store))

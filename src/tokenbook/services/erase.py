@@ -13,8 +13,8 @@ from tokenbook.budgets.scope import BudgetScope
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.blanking import blank_journals
-from tokenbook.ledger.bodies import Bodies
-from tokenbook.ledger.ledger import catch_up
+from tokenbook.ledger.bodies import BodyStore
+from tokenbook.ledger.opening import catch_up
 from tokenbook.ledger.retention.erasure import ERASED, Erasure
 from tokenbook.ledger.retention.summaries import PRUNED
 from tokenbook.ledger.rows import records_of
@@ -122,7 +122,7 @@ def _sweep(books: AppContext, erasure: Erasure) -> None:
     """Everything that is derived from the calls, or holds them on their way in."""
     home, store, settings = books.home, books.store, books.prices.settings
     if erasure.everywhere:
-        Bodies(home, settings.bodies).erase_where(erasure.is_in)
+        BodyStore(home, settings.bodies).erase_where(erasure.is_in)
     catch_up(home, store)
     store.purge(erasure.name)
     # After the purge, which waits for every reader that could still see the name.

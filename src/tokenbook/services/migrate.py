@@ -12,13 +12,13 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.service_url import STORE, ServiceUrl, parse_service_url
-from tokenbook.ledger.charge_totals import lines_by_day
-from tokenbook.ledger.ledger import LEDGER_FILE, catch_up, open_ledger, open_store
+from tokenbook.ledger.account_totals import lines_by_day
 from tokenbook.ledger.location import location_of
-from tokenbook.ledger.moving import Move, all_bills
+from tokenbook.ledger.opening import LEDGER_FILE, catch_up, open_ledger, open_store
 from tokenbook.ledger.query import TOTALS, Group, Query, Totals
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.ledger.store import Store
+from tokenbook.ledger.transfer import LedgerTransfer, all_bills
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.merge import Pricer
 from tokenbook.model.periods import EPOCH
@@ -58,8 +58,8 @@ def migrate(
         open_ledger(home, zone, prices.reprice, service=origin) as source,
         _open_target(home, to, prices.reprice) as target,
     ):
-        target.keep_rollups_in(str(zone))
-        move = Move(source, target)
+        target.set_zone(str(zone))
+        move = LedgerTransfer(source, target)
         if not move.has_begun and _is_used(target):
             raise InputError(_not_empty(names[1], to))
         move.begin()
@@ -73,7 +73,7 @@ def migrate(
             move.copy_changes(advance)
             move.copy_bills()
             moved = _prove(source, target, zone, names)
-            move.change_over(home)
+            move.switch_over(home)
         move.end()
     shutil.rmtree(home / WORK_FOLDER, ignore_errors=True)
     return moved

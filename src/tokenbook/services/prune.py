@@ -8,10 +8,14 @@ from functools import cache
 import msgspec
 
 from tokenbook.budgets.scope import BudgetScope
-from tokenbook.ledger.bodies import Bodies
+from tokenbook.ledger.bodies import BodyStore
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
-from tokenbook.ledger.retention.summaries import can_be_summarized, summaries_of, without
-from tokenbook.ledger.retention.tombstones import by_hash, is_marked, marks_of
+from tokenbook.ledger.retention.summaries import (
+    build_summaries,
+    can_be_summarized,
+    forget_dimensions,
+)
+from tokenbook.ledger.retention.tombstones import index_tombstones, tombstones_for, was_pruned
 from tokenbook.ledger.rows import records_of
 from tokenbook.model.call import TAG_PREFIX, parse_dimension
 from tokenbook.model.errors import InputError
@@ -65,7 +69,7 @@ def plan(books: AppContext, before: date, forget: Collection[str]) -> Plan:
 
 def prune(books: AppContext, before: date, forget: Collection[str]) -> None:
     store, query = books.store, _old(books, before, *(() if forget else (NOT_SUMMARIES,)))
-    bodies = Bodies(books.home, books.prices.settings.bodies)
+    bodies = BodyStore(books.home, books.prices.settings.bodies)
     end_ms, last = query.span_ms[1], None
     # Found with no lock held, which is when `serve` has its turn to write.
     while found := store.rows_after(query, last, BATCH_ROWS):
@@ -84,7 +88,9 @@ def summarized(books: AppContext, rows: Iterable[Row], forget: Collection[str]) 
         offers = books.prices.lookup.offers(provider, account, api, model)
         return {band.above for offer in offers for band in offer.card.bands}
 
-    return summaries_of([Row(without(r.call, forget), r.records) for r in rows], thresholds)
+    return build_summaries(
+        [Row(forget_dimensions(r.call, forget), r.records) for r in rows], thresholds
+    )
 
 
 def free_to_go(
@@ -102,11 +108,13 @@ def free_to_go(
             going.append(row)
         elif row.call.response_id:
             staying[row.call.response_id].append(row)
-    known = by_hash(mark for r in going if r.call.response_id in staying for mark in marks_of(r))
+    known = index_tombstones(
+        mark for r in going if r.call.response_id in staying for mark in tombstones_for(r)
+    )
     tangled = {
         reply
         for reply, left in staying.items()
-        if any(is_marked(record, known) for row in left for record in (row.call, *row.records))
+        if any(was_pruned(record, known) for row in left for record in (row.call, *row.records))
         or {row.call.id: row.call for row in merge(records_of(left), books.prices.reprice)}
         != {row.call.id: row.call for row in left}
     }

@@ -7,8 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account, ProviderSettings, Settings
+from tokenbook.ledger.account_totals import AccountLedger, accounts_with_spend
 from tokenbook.ledger.bills import WouldSplitLine, store_bills, stored_bills
-from tokenbook.ledger.charge_totals import AccountLedger, accounts_with_spend
 from tokenbook.ledger.query import Query
 from tokenbook.model.bills import Bill, billing_day, billing_period
 from tokenbook.model.call import DEFAULT_ACCOUNT

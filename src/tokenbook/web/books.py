@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fastapi import Request
 
-from tokenbook.ledger.ledger import open_ledger
+from tokenbook.ledger.opening import open_ledger
 from tokenbook.model.errors import TokenbookError
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.current import CurrentPrices

@@ -5,7 +5,7 @@ import pytest
 from tests.support import replies
 from tests.support.clickhouse import PASSWORD, ClickHouse, ledger_at, server_at, use_store
 from tests.support.product import Product, eventually
-from tokenbook.ledger.clickhouse import server
+from tokenbook.ledger.clickhouse import client
 from tokenbook.ledger.query import Query
 from tokenbook.model.errors import LedgerError
 
@@ -83,8 +83,8 @@ def test_a_tracked_program_needs_no_server(product, engine, provider):
 def test_a_server_that_hangs_is_given_up_on(tmp_path, engine, monkeypatch):
     with ledger_at(tmp_path, engine.new_url()) as store:
         store.totals(Query())
-        store.check_place()
-        monkeypatch.setattr(server, "GREETING_SECONDS", 0.2)
+        store.check_location()
+        monkeypatch.setattr(client, "GREETING_SECONDS", 0.2)
         engine.process.suspend()
         try:
             with pytest.raises(LedgerError, match="cannot be reached: timed out"):

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from tests.support.clickhouse import ledger_at, server_at, use_store
 from tests.support.records import NOON, finished, random_records, started, unchanged
 from tests.support.varied import add
-from tokenbook.ledger.clickhouse import integrity, server
-from tokenbook.ledger.clickhouse.server import Server
+from tokenbook.ledger.clickhouse import client, integrity
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
 from tokenbook.ledger.ingest import UNREADABLE_FILE
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Query
@@ -32,13 +32,13 @@ def url(clickhouse):
 @pytest.fixture
 def before_insert(monkeypatch):
     """Does something once, just before the next insert into a table."""
-    insert, waiting = Server.insert, {}
+    insert, waiting = ClickHouseClient.insert, {}
 
     def interrupted(server, table, names, rows):
         waiting.pop(table, lambda: None)()
         insert(server, table, names, rows)
 
-    monkeypatch.setattr(Server, "insert", interrupted)
+    monkeypatch.setattr(ClickHouseClient, "insert", interrupted)
     return waiting.__setitem__
 
 
@@ -62,8 +62,8 @@ def test_corrections_are_right_before_any_background_merge(tmp_path, url):
         # In another month, and so in another partition.
         add(store, [finished("earlier", "reply", 100, time_ms=NOON - 40 * 86_400_000)])
         assert costs(store) == {"earlier": 100}
-        assert server_at(url).ask("SELECT count() FROM call_rows") == [(4,)]
-        assert server_at(url).ask("SELECT id, toString(cost_usd) FROM calls") == [
+        assert server_at(url).fetch("SELECT count() FROM call_rows") == [(4,)]
+        assert server_at(url).fetch("SELECT id, toString(cost_usd) FROM calls") == [
             ("earlier", "0.0000001")
         ]
 
@@ -145,8 +145,8 @@ def test_a_servers_limits_fail_a_sum_and_never_cut_it_short(tmp_path, url, monke
         for number in range(6):
             add(store, [finished(f"c{number}", time_ms=NOON + number, user=f"u{number}")])
         small_blocks = {"max_block_size": 1, "max_threads": 1}
-        monkeypatch.setattr(server, "_SETTINGS", profile | small_blocks | server._SETTINGS)
-        monkeypatch.setattr(server._kept, "clients", {})
+        monkeypatch.setattr(client, "_SETTINGS", profile | small_blocks | client._SETTINGS)
+        monkeypatch.setattr(client._kept, "clients", {})
         with pytest.raises(LedgerError, match="exceeded"):
             store.spend(Query(("user",)))
 
@@ -210,7 +210,7 @@ def test_two_machines_cannot_prune_at_once(home, tmp_path, url, before_insert):
 
 def test_lookups_and_folds_read_only_a_few_granules(tmp_path, url, monkeypatch):
     with ledger_at(tmp_path, url) as store:
-        server, ask = server_at(url), Server.ask
+        server, ask = server_at(url), ClickHouseClient.fetch
         add(store, [finished("a", "reply", request_id="q"), started("b", writer="w")])
         server.command(
             "INSERT INTO entries (kind, key) SELECT ['record', 'reply'][number % 2 + 1], "
@@ -224,11 +224,11 @@ def test_lookups_and_folds_read_only_a_few_granules(tmp_path, url, monkeypatch):
         def limited(server, sql, *more):
             return ask(server, f"{sql} SETTINGS max_rows_to_read = 40000", *more)
 
-        monkeypatch.setattr(Server, "ask", limited)
+        monkeypatch.setattr(ClickHouseClient, "fetch", limited)
         assert [len(store.find(name)) for name in ("a", "reply", "q", "none")] == [1, 1, 1, 0]
         assert store.have_ended(["a", "b"]) == {"a": True, "b": False}
         assert [len(store.in_flight(writer)) for writer in ("w", None)] == [1, 1]
-        assert list(store.hour_marks(0, 2 * NOON)) == [NOON // 3_600_000]
+        assert list(store.hour_versions(0, 2 * NOON)) == [NOON // 3_600_000]
         add(store, [finished("b", "reply")])
         with pytest.raises(LedgerError, match="Limit for rows"):
             store.totals(Query())

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.records import finished, started, unchanged
 from tokenbook.config.settings import Settings
-from tokenbook.ledger.charge_totals import AccountLedger
+from tokenbook.ledger.account_totals import AccountLedger
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.model.bills import Bill, BillLine
 from tokenbook.model.call import Charge

@@ -12,7 +12,7 @@ from tokenbook.budgets.rejections import EXCEEDED, was_refused_by
 from tokenbook.budgets.status import Allowance, BudgetStatus
 from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Filter
-from tokenbook.ledger.recent import Span
+from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.call import TAG_PREFIX
 from tokenbook.model.periods import from_ms
 
@@ -66,7 +66,7 @@ def refusals(moment: Moment) -> Iterator[Finding]:
         if standing.first_day and standing.resets_ms:
             start_ms = max(start_ms, moment.start_ms(standing.first_day))
             end_ms = min(end_ms, standing.resets_ms)
-        calls = _refused_by(budget, Span(moment.store, start_ms, end_ms, _REFUSED))
+        calls = _refused_by(budget, CallWindow(moment.store, start_ms, end_ms, _REFUSED))
         prefix = _identity("refusal", standing)
         refused = {f"{prefix}{value!r}": value for value in calls}
         if not (new := moment.untold(refused)):
@@ -86,7 +86,7 @@ def refusals(moment: Moment) -> Iterator[Finding]:
         )
 
 
-def _refused_by(budget: Budget, span: Span) -> Counter[str | None]:
+def _refused_by(budget: Budget, span: CallWindow) -> Counter[str | None]:
     calls: Counter[str | None] = Counter()
     found = span.counts(["usage_note", budget.per or "error"], _MOST_REFUSALS)
     for (note, value), count in found.items():

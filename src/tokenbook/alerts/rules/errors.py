@@ -8,7 +8,7 @@ from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
 from tokenbook.budgets.rejections import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
 from tokenbook.ledger.query import Filter
-from tokenbook.ledger.recent import Span
+from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.periods import HOUR_MS
 
 # These say nothing of the provider, for better or worse.
@@ -22,7 +22,7 @@ def error_rates(moment: Moment) -> Iterator[Finding]:
     start_ms = moment.now_ms - tuning.errors_minutes * 60_000
     if moment.total(moment.day_of(start_ms), moment.today).errors < tuning.errors_min_calls:
         return
-    span = Span(
+    span = CallWindow(
         moment.store,
         start_ms,
         moment.now_ms + 1,

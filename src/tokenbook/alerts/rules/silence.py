@@ -8,7 +8,7 @@ from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import WEEK, Moment, fact
 from tokenbook.alerts.text import counted, quoted
 from tokenbook.ledger.query import Filter, Group
-from tokenbook.ledger.recent import Span
+from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms
 
 _SOURCE = ("source", "provider", "account")
@@ -28,7 +28,7 @@ def silent_sources(moment: Moment) -> Iterator[Finding]:
         last_day = moment.start_ms(max(active)), min(moment.end_ms(max(active)), moment.now_ms + 1)
         if moment.now_ms - last_day[1] > _WEEK_MS:
             continue
-        last_ms = Span(moment.store, *last_day, *where).last_call_ms()
+        last_ms = CallWindow(moment.store, *last_day, *where).last_call_ms()
         name = fact("silence", source, last_ms)
         if last_ms is None or moment.is_told(name):
             continue
@@ -56,5 +56,5 @@ def _was_at_work(moment: Moment, start_ms: int, end_ms: int, where: list[Filter]
     least = moment.tuning.silence_hours
     if end_ms - start_ms < least * HOUR_MS:
         return False
-    hours = Span(moment.store, start_ms + 1, end_ms, *where).active_hours()
+    hours = CallWindow(moment.store, start_ms + 1, end_ms, *where).active_hours()
     return len(hours) >= least or len(set(map(moment.day_of, hours))) >= _MISSED_DAYS

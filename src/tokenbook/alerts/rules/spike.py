@@ -8,7 +8,7 @@ from fractions import Fraction
 from tokenbook.alerts.alert import Finding
 from tokenbook.alerts.rules.moment import SPEND, WEEK, Moment, fact
 from tokenbook.alerts.text import doubts, money, not_priced, quoted
-from tokenbook.ledger.recent import Span, spend_by_hour
+from tokenbook.ledger.time_windows import CallWindow, spend_by_hour
 from tokenbook.model.money import to_nanos
 from tokenbook.model.periods import HOUR_MS, from_ms
 
@@ -38,13 +38,13 @@ def spikes(moment: Moment) -> Iterator[Finding]:
                 break
 
 
-def _suspects(moment: Moment, day: date) -> Iterator[tuple[str, str, Span, int, int]]:
+def _suspects(moment: Moment, day: date) -> Iterator[tuple[str, str, CallWindow, int, int]]:
     """Spans that the rollups put over their limit: name, unit, calls, norm and that limit."""
     start_ms, end_ms = moment.start_ms(day), min(moment.end_ms(day), moment.now_ms + 1)
     spent = moment.spend_by_day[day].cost_nanos
     busy_day = _busy({d: totals.cost_nanos for d, totals in moment.spend_by_day.items()}, day)
     if spent > (least := _limit(moment, busy_day)):
-        yield f"on {day}", "day", Span(moment.store, start_ms, end_ms, SPEND), busy_day, least
+        yield f"on {day}", "day", CallWindow(moment.store, start_ms, end_ms, SPEND), busy_day, least
     hours = spend_by_hour(moment.store, moment.start_ms(day - _NORM), end_ms)
     peaks: dict[date, int] = {}
     for hour_ms, nanos in hours.items():
@@ -55,7 +55,9 @@ def _suspects(moment: Moment, day: date) -> Iterator[tuple[str, str, Span, int, 
     for hour_ms, nanos in hours.items():
         if nanos > least and hour_ms >= max(start_ms, moment.news_from_ms - HOUR_MS):
             name = f"in the hour from {from_ms(hour_ms).astimezone(moment.zone):%Y-%m-%d %H:%M %Z}"
-            span = Span(moment.store, hour_ms, min(hour_ms + HOUR_MS, moment.now_ms + 1), SPEND)
+            span = CallWindow(
+                moment.store, hour_ms, min(hour_ms + HOUR_MS, moment.now_ms + 1), SPEND
+            )
             yield name, "hour", span, busy_hour, least
 
 
@@ -70,7 +72,7 @@ def _limit(moment: Moment, norm: int) -> int:
     return max(int(norm * Fraction(tuning.spike_factor)), norm + to_nanos(tuning.spike_min_usd))
 
 
-def _causes(moment: Moment, day: date, span: Span, norm: int) -> Iterator[str]:
+def _causes(moment: Moment, day: date, span: CallWindow, norm: int) -> Iterator[str]:
     """What has grown most over its usual share, which need not be what costs most."""
     for dimension in ("model", "feature", "user"):
         before = moment.totals([dimension], day - _NORM, day - timedelta(1), SPEND)

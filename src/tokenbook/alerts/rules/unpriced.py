@@ -8,7 +8,7 @@ from tokenbook.alerts.rules.moment import Moment, fact
 from tokenbook.alerts.text import counted, listed, quoted
 from tokenbook.budgets.rejections import UNPRICED, lacks_price
 from tokenbook.ledger.query import Filter
-from tokenbook.ledger.recent import Span, unpriced_models
+from tokenbook.ledger.time_windows import CallWindow, unpriced_models
 from tokenbook.model.periods import DAY_MS
 
 _MOST_REFUSALS = 20_000
@@ -56,7 +56,9 @@ def _refused(moment: Moment) -> Iterator[tuple[str, str, int, str]]:
     """A block budget turns such a model down, so it never has any usage."""
     if not any(budget.action == "block" for budget in moment.settings.budgets):
         return
-    span = Span(moment.store, moment.news_from_ms, moment.now_ms + 1, Filter("error", (UNPRICED,)))
+    span = CallWindow(
+        moment.store, moment.news_from_ms, moment.now_ms + 1, Filter("error", (UNPRICED,))
+    )
     calls: Counter[tuple[str, str]] = Counter()
     found = span.counts(["provider", "model", "usage_note"], _MOST_REFUSALS)
     for (provider, model, note), count in found.items():

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tokenbook.ledger.bills import laid_over, sort_of
-from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.clickhouse.statement import literal
+from tokenbook.ledger.bills import apply_bills, bill_type
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
+from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.rows import encode
 from tokenbook.model.bills import Bill
 
@@ -16,14 +16,14 @@ _BILL = msgspec.json.Decoder(Bill)
 
 
 def _given(
-    server: Server, provider: str | None, account: str | None, start_ms: int, end_ms: int
+    server: ClickHouseClient, provider: str | None, account: str | None, start_ms: int, end_ms: int
 ) -> dict[tuple[int, int], Bill]:
     """Those that overlap the period, and all that could have taken a part of them."""
     own = "bills FINAL WHERE NOT is_deleted"
     for name, value in (("provider", provider), ("account", account)):
         own += "" if value is None else f" AND {name} = {literal(value)}"
     overlapping = f"{own} AND end_ms > {start_ms:d} AND start_ms < {end_ms:d}"
-    found = server.ask(
+    found = server.fetch(
         f"WITH (SELECT (min(start_ms), max(end_ms)) FROM {overlapping}) AS reach "
         f"SELECT number, lot, bill FROM {own} AND end_ms > least(reach.1, {start_ms:d}) "
         f"AND start_ms < greatest(reach.2, {end_ms:d}) ORDER BY number, lot"
@@ -32,19 +32,19 @@ def _given(
 
 
 def stored_pieces(
-    server: Server, provider: str | None, account: str | None, start_ms: int, end_ms: int
+    server: ClickHouseClient, provider: str | None, account: str | None, start_ms: int, end_ms: int
 ) -> list[Bill]:
-    left = laid_over([], _given(server, provider, account, start_ms, end_ms).values())
+    left = apply_bills([], _given(server, provider, account, start_ms, end_ms).values())
     pieces = (piece for piece in left if piece.end_ms > start_ms and piece.start_ms < end_ms)
-    return sorted(pieces, key=lambda b: (b.provider, b.account, sort_of(b), b.start_ms))
+    return sorted(pieces, key=lambda b: (b.provider, b.account, bill_type(b), b.start_ms))
 
 
-def lay_bills(server: Server, bills: Sequence[Bill]) -> None:
+def lay_bills(server: ClickHouseClient, bills: Sequence[Bill]) -> None:
     if not bills:
         return
     span = min(bill.start_ms for bill in bills), max(bill.end_ms for bill in bills)
     given = _given(server, None, None, *span)
-    ((last,),) = server.ask("SELECT max(number) FROM bills")
+    ((last,),) = server.fetch("SELECT max(number) FROM bills")
     lot = secrets.randbits(64)
     rows = [
         (number, lot, b.provider, b.account, b.start_ms, b.end_ms, encode(b).decode(), 0)
@@ -54,7 +54,7 @@ def lay_bills(server: Server, bills: Sequence[Bill]) -> None:
     for place, (key, old) in enumerate(given.items(), 1):
         left = [old]
         for later in in_order[place:]:
-            *left, _ = laid_over(left, [later])
+            *left, _ = apply_bills(left, [later])
         if not left:
             rows.append((*key, "", "", 0, 0, "", 1))
     server.insert("bills", _COLUMNS, rows)

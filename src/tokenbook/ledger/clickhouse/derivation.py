@@ -3,25 +3,28 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from tokenbook.ledger.clickhouse.entries import Families, entries_of, insert_entries
-from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.rows import NAMES, encode, records_of, to_columns
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
+from tokenbook.ledger.clickhouse.entries import RelatedEntries, entries_of, insert_entries
+from tokenbook.ledger.rows import COLUMN_NAMES, encode, records_of, to_columns
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
 
-_COLUMNS = (*NAMES, "records", "version", "is_deleted")
+_COLUMNS = (*COLUMN_NAMES, "records", "version", "is_deleted")
 
 
-def insert_records(server: Server, records: Iterable[Call]) -> None:
+def insert_records(server: ClickHouseClient, records: Iterable[Call]) -> None:
     insert_entries(server, (entry for record in records for entry in entries_of(record)))
 
 
 def derive_rows(
-    server: Server, price: Pricer, ids: Collection[str], replies: Collection[str | None] = ()
+    server: ClickHouseClient,
+    price: Pricer,
+    ids: Collection[str],
+    replies: Collection[str | None] = (),
 ) -> None:
     """Of these requests and all that are related. Naming their replies saves a question."""
     while True:
-        families = Families(server, ids, replies)
+        families = RelatedEntries(server, ids, replies)
         rows = families.rows(price)
         # A merge that prices a record again must keep it, or a later one would use later rates.
         if not (priced_again := families.lacking(records_of(rows))):
@@ -30,7 +33,7 @@ def derive_rows(
     versions = families.versions()
     live = {(row.call.time_ms, row.call.id) for row in rows}
     gone = [
-        _tombstone(time_ms, request, versions[request])
+        _deleted_row(time_ms, request, versions[request])
         for request, times in families.times.items()
         for time_ms in times
         if (time_ms, request) not in live
@@ -43,7 +46,7 @@ def _live(row: Row, version: int) -> list[Any]:
     return [*to_columns(row), records, version, 0]
 
 
-def _tombstone(time_ms: int, request: str, version: int) -> list[Any]:
+def _deleted_row(time_ms: int, request: str, version: int) -> list[Any]:
     blank: dict[str, Any] = dict.fromkeys(("source", "provider", "account", "api", "endpoint"), "")
     call = Call(id=request, time_ms=time_ms, recorded_ms=time_ms, **blank)
     return [*to_columns(Row(call)), "", version, 1]

@@ -18,10 +18,10 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.clickhouse.statement import among
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
+from tokenbook.ledger.clickhouse.sql import among
 from tokenbook.ledger.retention.erasure import FREE_TEXT
-from tokenbook.ledger.retention.tombstones import Mark, marks_in
+from tokenbook.ledger.retention.tombstones import Tombstone, read_tombstones
 from tokenbook.ledger.rows import encode, records_of
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row, merge
@@ -34,7 +34,7 @@ _VOID = msgspec.json.Decoder(tuple[int, str | None])
 _KEYS_AT_ONCE = 20_000
 
 
-class Entry(NamedTuple):
+class StoredEntry(NamedTuple):
     kind: Kind
     key: str
     digest: int
@@ -56,26 +56,27 @@ def _traces(record: Call) -> tuple[int, str | None]:
     return record.time_ms, _reply_key(record.response_id) if record.response_id else None
 
 
-def entries_of(record: Call) -> Iterator[Entry]:
+def entries_of(record: Call) -> Iterator[StoredEntry]:
     text = encode(record)
-    yield Entry("record", record.id, _digest(text), 0, text.decode())
+    yield StoredEntry("record", record.id, _digest(text), 0, text.decode())
     if record.response_id:
         reply_key = _reply_key(record.response_id)
-        yield Entry("reply", reply_key, _digest(record.id.encode()), 0, record.id)
+        yield StoredEntry("reply", reply_key, _digest(record.id.encode()), 0, record.id)
     if record.marks:
         yield from (
-            Entry("mark", f"{hashed:x}", detail, 0, "") for hashed, detail in marks_in(record)
+            StoredEntry("mark", f"{hashed:x}", detail, 0, "")
+            for hashed, detail in read_tombstones(record)
         )
 
 
-def closing_entry(record: Call, has_siblings: bool) -> Entry:
+def closing_entry(record: Call, has_siblings: bool) -> StoredEntry:
     """Ends a request for good. Other rows of its reply keep apart only while its outline stays."""
     outline = ""
     if has_siblings:
         blank: dict[str, Any] = dict.fromkeys((*FREE_TEXT, "user", "prefixes", "marks"))
         blank |= {"tags": {}, "raw_usage_json": None, "endpoint": record.endpoint and "/"}
         outline = encode(msgspec.structs.replace(record, **blank)).decode()
-    return Entry("record", record.id, _CLOSED, 1, outline)
+    return StoredEntry("record", record.id, _CLOSED, 1, outline)
 
 
 def closed_among(requests: str) -> str:
@@ -86,30 +87,34 @@ def closed_among(requests: str) -> str:
     )
 
 
-def read_entries(server: Server, keys: dict[Kind, Collection[str]]) -> Iterator[Entry]:
+def read_entries(
+    server: ClickHouseClient, keys: dict[Kind, Collection[str]]
+) -> Iterator[StoredEntry]:
     """One may come twice, or both live and void, until ClickHouse has merged its parts."""
     for start in range(0, max(map(len, keys.values())), _KEYS_AT_ONCE):
         pieces = {kind: [*own][start : start + _KEYS_AT_ONCE] for kind, own in keys.items()}
         wanted = (f"kind = '{kind}' AND key {among(own)}" for kind, own in pieces.items() if own)
-        sql = f"SELECT {', '.join(Entry._fields)} FROM entries WHERE {' OR '.join(wanted)}"
-        yield from map(Entry._make, server.ask(sql))
+        sql = f"SELECT {', '.join(StoredEntry._fields)} FROM entries WHERE {' OR '.join(wanted)}"
+        yield from map(StoredEntry._make, server.fetch(sql))
 
 
-def stored_marks(server: Server, hashes: Collection[int]) -> set[Mark]:
+def stored_tombstones(server: ClickHouseClient, hashes: Collection[int]) -> set[Tombstone]:
     found = read_entries(server, {"mark": [f"{hashed:x}" for hashed in hashes]})
     return {(int(entry.key, 16), entry.digest) for entry in found}
 
 
-def insert_entries(server: Server, entries: Iterable[Entry]) -> None:
-    server.insert("entries", Entry._fields, list(entries))
+def insert_entries(server: ClickHouseClient, entries: Iterable[StoredEntry]) -> None:
+    server.insert("entries", StoredEntry._fields, list(entries))
 
 
-class Families:
+class RelatedEntries:
     """All the entries that are related to some requests and replies, as they were just now."""
 
-    def __init__(self, server: Server, ids: Iterable[str], replies: Iterable[str | None] = ()):
+    def __init__(
+        self, server: ClickHouseClient, ids: Iterable[str], replies: Iterable[str | None] = ()
+    ):
         # By request, then by digest.
-        self._entries: dict[str, dict[int, Entry]] = {}
+        self._entries: dict[str, dict[int, StoredEntry]] = {}
         self._records: dict[str, list[Call]] = {}
         # By request, every time at which a row of it may have been written.
         self.times: dict[str, set[int]] = {}
@@ -125,8 +130,8 @@ class Families:
             asked_ids |= new_ids
             asked_replies |= new_replies
 
-    def _take(self, entries: Iterable[Entry]) -> None:
-        found: dict[str, dict[int, Entry]] = {}
+    def _take(self, entries: Iterable[StoredEntry]) -> None:
+        found: dict[str, dict[int, StoredEntry]] = {}
         for entry in entries:
             if entry.kind == "reply":
                 self._link(entry.value, entry.key)
@@ -188,7 +193,7 @@ class Families:
                     family |= self._requests[reply_key]
         return family
 
-    def voided(self, request: str, kept: Collection[Call]) -> Iterator[Entry]:
+    def voided(self, request: str, kept: Collection[Call]) -> Iterator[StoredEntry]:
         """What takes a request's records away, but for those kept."""
         live = (entry for entry in self._entries.get(request, {}).values() if not entry.is_void)
         for entry, record in zip(live, self._records.get(request, ()), strict=True):

@@ -1,8 +1,8 @@
 """Checks that the rows agree with the records that they are derived from."""
 
-from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.clickhouse.statement import literal
-from tokenbook.ledger.reader import ROLLUP_FAULT
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
+from tokenbook.ledger.clickhouse.sql import literal
+from tokenbook.ledger.reader import ROLLUP_MISMATCH
 
 # A record that is younger than this may be one whose rows are being written.
 GRACE_SECONDS = 60
@@ -25,19 +25,21 @@ def _disagreeing() -> str:
         HAVING (version < entries OR entries = 0) AND max(latest) <= now() - {GRACE_SECONDS}"""
 
 
-def find_faults(server: Server) -> list[str]:
+def find_faults(server: ClickHouseClient) -> list[str]:
     sql = f"SELECT countIf(entries > 0), countIf(entries = 0) FROM ({_disagreeing()})"
-    ((behind, unfounded),) = server.ask(sql, LONG_SECONDS)
-    ((unbalanced,),) = server.ask(_UNBALANCED_CALLS, LONG_SECONDS)
+    ((behind, unfounded),) = server.fetch(sql, LONG_SECONDS)
+    ((unbalanced,),) = server.fetch(_UNBALANCED_CALLS, LONG_SECONDS)
     faults = {
-        f"The totals {ROLLUP_FAULT}: {behind:,} have records that their rows lack.": behind,
+        f"The totals {ROLLUP_MISMATCH}: {behind:,} have records that their rows lack.": behind,
         f"{unfounded:,} calls have lost their records.": unfounded,
         f"The cost of {unbalanced:,} calls is not the sum of their charge lines.": unbalanced,
     }
     return [text for text, count in faults.items() if count]
 
 
-def requests_behind(server: Server, after: str, limit: int) -> list[str]:
+def requests_behind(server: ClickHouseClient, after: str, limit: int) -> list[str]:
     """The next, in order of id, whose rows have yet to be written."""
     sql = f"SELECT id FROM ({_disagreeing()}) WHERE entries > 0 AND id > {literal(after)}"
-    return [request for (request,) in server.ask(f"{sql} ORDER BY id LIMIT {limit}", LONG_SECONDS)]
+    return [
+        request for (request,) in server.fetch(f"{sql} ORDER BY id LIMIT {limit}", LONG_SECONDS)
+    ]

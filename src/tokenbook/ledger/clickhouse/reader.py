@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.clickhouse.statement import LATEST_ROWS, ClickHouseStatement, integers
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
+from tokenbook.ledger.clickhouse.sql import LATEST_ROWS, ClickHouseBuilder, integers
 from tokenbook.ledger.query import (
     TOTALS,
     UNRATED_BASES,
@@ -18,13 +18,13 @@ from tokenbook.ledger.query import (
     Filter,
     Group,
     Query,
-    Session,
     SessionOrder,
+    SessionTotals,
     Timings,
     Totals,
 )
-from tokenbook.ledger.reader import Reader, Sums, greatest
-from tokenbook.ledger.sql import WEIGHT, Statement
+from tokenbook.ledger.reader import Reader, Sums, top_groups
+from tokenbook.ledger.sql import WEIGHT, SqlBuilder
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.usage import STANDARD_TIER
 
@@ -38,13 +38,13 @@ class ClickHouseReader(Reader):
 
     @property
     @abstractmethod
-    def _server(self) -> Server: ...
+    def _server(self) -> ClickHouseClient: ...
 
-    def statement(self, zone: tzinfo = UTC) -> Statement:
-        return ClickHouseStatement(zone, self._last_insert)
+    def sql_builder(self, zone: tzinfo = UTC) -> SqlBuilder:
+        return ClickHouseBuilder(zone, self._last_insert)
 
-    def ask(self, sql: str, statement: Statement) -> Iterable[tuple[Any, ...]]:
-        return self._server.ask(sql)
+    def fetch(self, sql: str, statement: SqlBuilder) -> Iterable[tuple[Any, ...]]:
+        return self._server.fetch(sql)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -52,7 +52,7 @@ class ClickHouseReader(Reader):
         if self._last_insert is not None:
             yield
             return
-        ((self._last_insert,),) = self._server.ask(
+        ((self._last_insert,),) = self._server.fetch(
             "SELECT max(max_block_number) FROM system.parts "
             "WHERE database = currentDatabase() AND table = 'call_rows' AND active"
         )
@@ -61,10 +61,10 @@ class ClickHouseReader(Reader):
         finally:
             self._last_insert = None
 
-    def in_order(
+    def fetch_ordered(
         self,
         columns: str,
-        statement: Statement,
+        statement: SqlBuilder,
         condition: str,
         limit: int | None = None,
         backwards: bool = False,
@@ -74,7 +74,7 @@ class ClickHouseReader(Reader):
         rest, size = condition, PAGE_ROWS if limit is None else min(2 * limit, PAGE_ROWS)
         while limit != 0:
             # FINAL may read all that it is given, so the page's end is found without it.
-            edge = self._server.ask(
+            edge = self._server.fetch(
                 f"SELECT time_ms, id FROM call_rows WHERE {rest} {order} LIMIT 1 OFFSET {size}"
             )
             page = f"{rest} AND {statement.beyond(edge[0], not backwards)}" if edge else rest
@@ -84,7 +84,7 @@ class ClickHouseReader(Reader):
                 rest = f"{condition} AND time_ms {sign}= {time_ms}"
                 rest += f" AND (time_ms {sign} {time_ms} OR id {sign}= {call_id})"
             most = "" if limit is None else f"LIMIT {limit:d}"
-            found = self._server.ask(
+            found = self._server.fetch(
                 f"SELECT {columns} FROM {LATEST_ROWS} WHERE {page} {order} {most}"
             )
             yield from found
@@ -96,16 +96,16 @@ class ClickHouseReader(Reader):
 
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
         # In order of group, so that ties in a report fall the same way each time.
-        statement, places = self.statement(query.zone), range(1, len(query.by) + 1)
+        statement, places = self.sql_builder(query.zone), range(1, len(query.by) + 1)
         order = ", ".join(f"{place} NULLS FIRST" for place in places)
         sql = f"{statement.sums(query, measures)} {order and f'ORDER BY {order}'}"
         return self._sums_of(sql, statement, len(query.by))
 
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         sql = f"{statement.sums(query, TOTALS)} {_first(statement.measure(order), limit)}"
         found = self._sums_of(sql, statement, len(query.by))
-        return greatest({group: Totals(*sums) for group, sums in found.items()}, limit, order)
+        return top_groups({group: Totals(*sums) for group, sums in found.items()}, limit, order)
 
     def percentiles(
         self, query: Query, ranks: Sequence[int] = (50, 95, 99)
@@ -122,9 +122,11 @@ class ClickHouseReader(Reader):
             for group, both in found.items()
         }
 
-    def sessions(self, query: Query, limit: int, order: SessionOrder = "recent") -> list[Session]:
+    def sessions(
+        self, query: Query, limit: int, order: SessionOrder = "recent"
+    ) -> list[SessionTotals]:
         tagged = (*query.where, Filter("session", ("",), exclude=True))
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         score = "max(time_ms)" if order == "recent" else statement.measure("cost_nanos")
         latest = "argMax((nullif(user, ''), nullif(feature, '')), (time_ms, id))"
         values = [score, "min(time_ms)", "max(time_ms)", latest, *map(statement.measure, TOTALS)]
@@ -132,12 +134,12 @@ class ClickHouseReader(Reader):
         found = self._by_group(query, values, ending=_first(score, limit))
         ranked = sorted(found.items(), key=lambda item: (-item[1][0], str(item[0])))
         return [
-            Session(str(name), first_ms, last_ms, user, feature, Totals(*sums))
+            SessionTotals(str(name), first_ms, last_ms, user, feature, Totals(*sums))
             for (name,), (_, first_ms, last_ms, (user, feature), *sums) in ranked[:limit]
         ]
 
     def charge_sums(self, query: Query, thresholds: Sequence[int] = ()) -> list[ChargeSum]:
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         bases = (f"line.source = '{source}', '{basis}'" for source, basis in UNRATED_BASES.items())
         keys = (
             f"line.model, ifnull(nullif(tier, ''), '{STANDARD_TIER}'), line.kind, "
@@ -147,11 +149,11 @@ class ClickHouseReader(Reader):
         sums = map(statement.total, (WEIGHT, "line.quantity", "line.cost_nanos"))
         source = f"{statement.lines} WHERE {statement.where(query)}"
         sql = statement.grouped(query.by, [keys, *sums], source)
-        found = self._server.ask(f"{sql}{',' if query.by else ' GROUP BY'} {keys}")
+        found = self._server.fetch(f"{sql}{',' if query.by else ' GROUP BY'} {keys}")
         return [ChargeSum(row[: len(query.by)], *row[len(query.by) :]) for row in found]
 
     def call_sizes(self, query: Query) -> dict[Group, CallSizes]:
-        total = self.statement().total("cost_nanos")
+        total = self.sql_builder().total("cost_nanos")
         values = [total, f"sum({WEIGHT})", f"max(intDiv(cost_nanos, {WEIGHT}))"]
         found = self._by_group(query, values, "cost_nanos > 0")
         return {
@@ -162,20 +164,20 @@ class ClickHouseReader(Reader):
     def _by_group(
         self, query: Query, values: Sequence[str], condition: str = "1", ending: str = ""
     ) -> dict[Group, tuple[Any, ...]]:
-        statement = self.statement(query.zone)
+        statement = self.sql_builder(query.zone)
         source = f"{statement.rows} WHERE {statement.where(query)} AND {condition}"
         sql = statement.grouped(query.by, ["count()", *values], source)
         return self._sums_of(f"{sql} {ending}", statement, len(query.by))
 
-    def hour_marks(self, start_ms: int, end_ms: int) -> dict[int, int]:
+    def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
         # Over all versions, so a mark may also change when ClickHouse drops an old one.
-        found = self._server.ask(
+        found = self._server.fetch(
             f"SELECT {_HOUR}, sum(cityHash64(id, time_ms, version)) FROM call_rows "
             f"WHERE {_hours(start_ms, end_ms)} GROUP BY {_HOUR}"
         )
         return {hour: mark >> 8 for hour, mark in found}
 
-    def summarize(self) -> None:
+    def warm_cache(self) -> None:
         """Nothing is kept ahead."""
 
 

@@ -14,19 +14,19 @@ import msgspec
 from tokenbook.config.home import make_private_folder
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger import location
-from tokenbook.ledger.bookmarks import forget_bookmarks
+from tokenbook.ledger.bookmarks import delete_bookmarks
 from tokenbook.ledger.clickhouse import integrity, replacement
 from tokenbook.ledger.clickhouse.bills import lay_bills, stored_pieces
+from tokenbook.ledger.clickhouse.client import ClickHouseClient
 from tokenbook.ledger.clickhouse.derivation import derive_rows, insert_records
-from tokenbook.ledger.clickhouse.entries import Families, closed_among, stored_marks
+from tokenbook.ledger.clickhouse.entries import RelatedEntries, closed_among, stored_tombstones
 from tokenbook.ledger.clickhouse.reader import ClickHouseReader
-from tokenbook.ledger.clickhouse.server import Server
-from tokenbook.ledger.clickhouse.statement import among, literal
+from tokenbook.ledger.clickhouse.sql import among, literal
 from tokenbook.ledger.database import overwrite_deleted, transaction
-from tokenbook.ledger.location import LOCATION_FILE, Location
+from tokenbook.ledger.location import LOCATION_FILE, LedgerLocation
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.retention.tombstones import Mark
-from tokenbook.ledger.rows import COLUMNS, MERGED, Reprice, records_of, row_from
+from tokenbook.ledger.retention.tombstones import Tombstone
+from tokenbook.ledger.rows import COLUMNS, MERGED, RepriceEntry, records_of, row_from
 from tokenbook.ledger.store import Store
 from tokenbook.model.bills import Bill
 from tokenbook.model.call import Call
@@ -44,11 +44,11 @@ class ClickHouseStore(ClickHouseReader, Store):
     def __init__(self, home: Path, service: ServiceUrl, price: Pricer) -> None:
         super().__init__(price)
         self._home, self._zone = home, "UTC"
-        self._unchecked_server = Server(service)
+        self._unchecked_server = ClickHouseClient(service)
         self._ledger_id: str | None = None
-        self.check_place = self._check_place
+        self.check_location = self._check_place
         if not location.location_of(home):
-            location.check_nothing_is_left_behind(home, service)
+            location.require_no_local_ledger(home, service)
         self._connect()
 
     def _connect(self) -> None:
@@ -58,7 +58,7 @@ class ClickHouseStore(ClickHouseReader, Store):
     def close(self) -> None:
         self._local.close()
 
-    def follow_file(self) -> None:
+    def reopen_if_replaced(self) -> None:
         path = self._home / LOCATION_FILE
         if not (path.exists() and os.path.samestat(path.stat(), self._opened_as)):
             self.close()
@@ -77,32 +77,34 @@ class ClickHouseStore(ClickHouseReader, Store):
     def zone(self) -> tzinfo:
         return load_zone(self._zone)
 
-    def keep_rollups_in(self, zone: str) -> None:
+    def set_zone(self, zone: str) -> None:
         self._zone = zone
 
     def _check_place(self) -> None:
         """All that can be checked with no server. The rest is when one is next needed."""
         self._ledger_id = None
-        if not location.location_in(self._local):
-            location.check_nothing_is_left_behind(self._home, self._unchecked_server.service)
+        if not location.read_location(self._local):
+            location.require_no_local_ledger(self._home, self._unchecked_server.service)
 
     @property
-    def _server(self) -> Server:
+    def _server(self) -> ClickHouseClient:
         """Known to hold the ledger that this home folder's earlier calls went to."""
         server = self._unchecked_server
         if self._ledger_id is None:
-            known = location.location_in(self._local)
+            known = location.read_location(self._local)
             found = server.ledger_id(may_create=known is None)
             if known and found != known.ledger_id:
-                raise location.another_ledger(self._home, known, server.service)
-            if known != (here := Location(str(server.service), str(found))):
+                raise location.wrong_ledger_error(self._home, known, server.service)
+            if known != (here := LedgerLocation(str(server.service), str(found))):
                 with nullcontext() if self._is_writing else transaction(self._local):
                     location.set_location(self._local, here)
             self._ledger_id = found
         return server
 
     def _merged(self, ids: Iterable[str], replies: Iterable[str | None] = ()) -> dict[str, Row]:
-        return {row.call.id: row for row in Families(self._server, ids, replies).rows(self._price)}
+        return {
+            row.call.id: row for row in RelatedEntries(self._server, ids, replies).rows(self._price)
+        }
 
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
         return self._merged({r.id for r in records}, {r.response_id for r in records})
@@ -115,7 +117,7 @@ class ClickHouseStore(ClickHouseReader, Store):
         ids, replies = {r.id for r in records}, {r.response_id for r in records}
         derive_rows(self._server, self._price, ids, replies)
 
-    def rows_holding(self, ids: Collection[str]) -> dict[str, Row]:
+    def rows_containing(self, ids: Collection[str]) -> dict[str, Row]:
         wanted = set(ids)
         return {
             key: row
@@ -123,7 +125,7 @@ class ClickHouseStore(ClickHouseReader, Store):
             if any(record.id in wanted for record in records_of([row]))
         }
 
-    def _rows_of_reply(self, reply_id: str) -> dict[str, Row]:
+    def _rows_with_response_id(self, reply_id: str) -> dict[str, Row]:
         rows = self._merged((), [reply_id])
         return {key: row for key, row in rows.items() if row.call.response_id == reply_id}
 
@@ -133,11 +135,11 @@ class ClickHouseStore(ClickHouseReader, Store):
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
         # By the rows, which the totals come from: the records may be ahead of them.
         wanted = set(ids)
-        families = Families(self._server, wanted)
+        families = RelatedEntries(self._server, wanted)
         ended = dict.fromkeys(wanted.intersection(families.times), False)
         if keys := [f"({ms}, {literal(id_)})" for id_ in ended for ms in families.times[id_]]:
             is_over = f"is_deleted OR writer IS NULL OR lineage = {MERGED}"
-            found = self._server.ask(
+            found = self._server.fetch(
                 f"SELECT id, min(is_over) FROM (SELECT id, argMax({is_over}, version) AS is_over "
                 f"FROM call_rows WHERE (time_ms, id) IN ({', '.join(keys)}) GROUP BY time_ms, id) "
                 "GROUP BY id"
@@ -151,12 +153,12 @@ class ClickHouseStore(ClickHouseReader, Store):
         replacement.replace_rows(self._server, self._price, holder, list(old), list(new))
 
     def has_summaries(self, query: Query) -> bool:
-        if not self._server.ask("SELECT 1 FROM entries WHERE kind = 'mark' LIMIT 1"):
+        if not self._server.fetch("SELECT 1 FROM entries WHERE kind = 'mark' LIMIT 1"):
             return False
         return query.span_ms == Query().span_ms or super().has_summaries(query)
 
-    def known_marks(self, hashes: Collection[int]) -> set[Mark]:
-        if marks := stored_marks(self._server, hashes):  # Their summaries must be rows by now.
+    def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
+        if marks := stored_tombstones(self._server, hashes):  # Their summaries must be rows by now.
             replacement.finish_replacements(self._server, self._price)
         return marks
 
@@ -175,28 +177,28 @@ class ClickHouseStore(ClickHouseReader, Store):
             )
         if text:
             with self.writing():
-                forget_bookmarks(self._local, text)
+                delete_bookmarks(self._local, text)
             overwrite_deleted(self._local)
 
-    def reprices(self, call_ids: Iterable[str]) -> list[Reprice]:
+    def reprices(self, call_ids: Iterable[str]) -> list[RepriceEntry]:
         if not (call_ids := list(call_ids)):
             return []
-        found = self._server.ask(
-            f"SELECT {', '.join(Reprice.__struct_fields__)} FROM cost_changes FINAL "
+        found = self._server.fetch(
+            f"SELECT {', '.join(RepriceEntry.__struct_fields__)} FROM cost_changes FINAL "
             f"WHERE call_id {among(call_ids)} AND NOT is_deleted ORDER BY changed_ms, call_id"
         )
-        return list(map(Reprice.from_columns, found))
+        return list(map(RepriceEntry.from_columns, found))
 
-    def add_reprices(self, changes: Iterable[Reprice]) -> None:
-        if rows := list(map(Reprice.to_columns, changes)):
-            self._server.insert("cost_changes", Reprice.__struct_fields__, rows)
+    def add_reprices(self, changes: Iterable[RepriceEntry]) -> None:
+        if rows := list(map(RepriceEntry.to_columns, changes)):
+            self._server.insert("cost_changes", RepriceEntry.__struct_fields__, rows)
 
-    def bill_pieces(
+    def read_bills(
         self, provider: str | None, account: str | None, start_ms: int, end_ms: int
     ) -> list[Bill]:
         return stored_pieces(self._server, provider, account, start_ms, end_ms)
 
-    def lay_bills(self, bills: Sequence[Bill]) -> None:
+    def write_bills(self, bills: Sequence[Bill]) -> None:
         lay_bills(self._server, bills)
 
     def faults(self) -> list[str]:

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.ledger.retention.summaries import without
-from tokenbook.ledger.retention.tombstones import marks_in, packed, user_hash
+from tokenbook.ledger.retention.summaries import forget_dimensions
+from tokenbook.ledger.retention.tombstones import pack_tombstones, read_tombstones, user_hash
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Row
 
@@ -65,9 +65,11 @@ class Erasure:
             for name, value in record.tags.items()
         }
         if is_own:
-            marks = packed([*marks_in(record), (user_hash(self.name), self.time_ms)])
+            marks = pack_tombstones(
+                [*read_tombstones(record), (user_hash(self.name), self.time_ms)]
+            )
             fields |= {"user": ERASED, "session": record.session and ERASED, "marks": marks}
-            return without(replace(record, tags=tags, prefixes=None, **fields), forget)
+            return forget_dimensions(replace(record, tags=tags, prefixes=None, **fields), forget)
         return replace(record, tags=tags, **fields) if fields or tags != record.tags else record
 
     def rewritten(self, row: Row, forget: Collection[str]) -> Row:

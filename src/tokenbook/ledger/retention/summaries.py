@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
-from tokenbook.ledger.retention.tombstones import marks_of, packed
+from tokenbook.ledger.retention.tombstones import pack_tombstones, tombstones_for
 from tokenbook.model.bills import SKEW_MS, UNTIMED_MS, billing_day
 from tokenbook.model.call import (
     FIELD_DIMENSIONS,
@@ -26,7 +26,7 @@ from tokenbook.model.usage import SETTLED
 # In place of a value that was forgotten. Null would say that the call never had one.
 PRUNED = "(pruned)"
 # So that a summary's marks, and its line in an export, stay small.
-MOST_CALLS = 2000
+MAX_CALLS_PER_SUMMARY = 2000
 
 # The prompt sizes at which the price of a provider's, account's and API's model has ever changed.
 Thresholds = Callable[[str, str, str, str], Iterable[int]]
@@ -51,7 +51,7 @@ def can_be_summarized(call: Call) -> bool:
     return call.usage_status not in ("pending", SETTLED) and (call.expires_ms or 0) <= now_ms()
 
 
-def without(call: Call, dimensions: Collection[str]) -> Call:
+def forget_dimensions(call: Call, dimensions: Collection[str]) -> Call:
     """`dimensions` are the user, the session or tags."""
     if not dimensions:
         return call
@@ -60,7 +60,7 @@ def without(call: Call, dimensions: Collection[str]) -> Call:
     return replace(call, tags=tags, **named)
 
 
-def summaries_of(rows: Collection[Row], thresholds: Thresholds) -> list[Row]:
+def build_summaries(rows: Collection[Row], thresholds: Thresholds) -> list[Row]:
     groups: dict[object, list[list[Row]]] = {}
     room: dict[object, int] = {}
     dearest = _dearest([row.call for row in rows])
@@ -69,7 +69,7 @@ def summaries_of(rows: Collection[Row], thresholds: Thresholds) -> list[Row]:
         key = _likeness(call), _bands(call, thresholds), call.id in dearest
         if room.get(key, 0) < weight:
             groups.setdefault(key, []).append([])
-            room[key] = MOST_CALLS
+            room[key] = MAX_CALLS_PER_SUMMARY
         groups[key][-1].append(row)
         room[key] -= weight
     return [Row(_summary(alike)) for parts in groups.values() for alike in parts]
@@ -127,7 +127,7 @@ def _is_near_midnight(call: Call) -> bool:
 def _summary(rows: list[Row]) -> Call:
     calls = [row.call for row in rows]
     first = min(calls, key=attrgetter("time_ms"))
-    marks = packed(mark for row in rows for mark in marks_of(row))
+    marks = pack_tombstones(mark for row in rows for mark in tombstones_for(row))
     fields: dict[str, Any] = dict(zip(_KEPT, _kept(first), strict=True))
     for name, values in zip(_SUMMED, zip(*map(_summed, calls), strict=True), strict=True):
         fields[name] = None if values[0] is None else sum(values)

@@ -13,13 +13,13 @@ from tokenbook.model.call import Call
 from tokenbook.model.merge import UNIQUE_ID_LENGTH, Row, usage_counts
 from tokenbook.model.periods import DAY_MS
 
-Mark = tuple[int, int]
+Tombstone = tuple[int, int]
 # By hash.
-Details = dict[int, list[int]]
+TombstoneIndex = dict[int, list[int]]
 
 # A record's detail is 0, and a user's the time of erasure. A reply's is 1 or a hash of its counts,
 # and above those 16 bits its day, if its id is short enough to come round again.
-OF_A_RECORD, _ANY_COUNTS, _A_DAY = 0, 1, 2**16
+RECORD_DETAIL, _ANY_COUNTS, _A_DAY = 0, 1, 2**16
 _NUMBERS = msgspec.msgpack.Decoder(list[int])
 _encode = msgspec.json.Encoder().encode
 
@@ -32,7 +32,7 @@ def id_hash(record_id: str) -> int:
     return _hash("record", record_id)
 
 
-def reply_hash(provider: str, reply_id: str) -> int:
+def response_hash(provider: str, reply_id: str) -> int:
     return _hash("reply", provider if len(reply_id) < UNIQUE_ID_LENGTH else None, reply_id)
 
 
@@ -47,20 +47,20 @@ def _reply_detail(record: Call) -> int:
     return record.time_ms // DAY_MS * _A_DAY * is_short + counts
 
 
-def by_hash(marks: Iterable[Mark]) -> Details:
-    details: Details = {}
+def index_tombstones(marks: Iterable[Tombstone]) -> TombstoneIndex:
+    details: TombstoneIndex = {}
     for hashed, detail in marks:
         details.setdefault(hashed, []).append(detail)
     return details
 
 
-def is_marked(record: Call, known: Details) -> bool:
+def was_pruned(record: Call, known: TombstoneIndex) -> bool:
     """Whether `merge` would have put the record into one of the rows that left these marks."""
     if id_hash(record.id) in known:
         return True
     if not record.response_id:
         return False
-    if not (details := known.get(reply_hash(record.provider, record.response_id))):
+    if not (details := known.get(response_hash(record.provider, record.response_id))):
         return False
     own_day, own = divmod(_reply_detail(record), _A_DAY)
     # Such a record has a time of its own, which need not be the reply's.
@@ -71,21 +71,21 @@ def is_marked(record: Call, known: Details) -> bool:
     )
 
 
-def marks_of(row: Row) -> Iterator[Mark]:
+def tombstones_for(row: Row) -> Iterator[Tombstone]:
     """Those that a summary of the row must carry."""
     call = row.call
-    yield from marks_in(call)
+    yield from read_tombstones(call)
     if not call.summarizes:
-        yield from ((id_hash(record.id), OF_A_RECORD) for record in row.records or (call,))
+        yield from ((id_hash(record.id), RECORD_DETAIL) for record in row.records or (call,))
         if call.response_id:
-            yield reply_hash(call.provider, call.response_id), _reply_detail(call)
+            yield response_hash(call.provider, call.response_id), _reply_detail(call)
 
 
-def marks_in(call: Call) -> list[Mark]:
+def read_tombstones(call: Call) -> list[Tombstone]:
     """Raises ValueError or msgspec.DecodeError if they are damaged."""
     numbers = _NUMBERS.decode(call.marks) if call.marks else []
     return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
-def packed(marks: Iterable[Mark]) -> bytes:
+def pack_tombstones(marks: Iterable[Tombstone]) -> bytes:
     return msgspec.msgpack.encode(list(chain.from_iterable(sorted(set(marks)))))

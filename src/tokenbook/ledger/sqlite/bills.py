@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from tokenbook.ledger.bills import TOTALS_SORT, outside, sort_of
+from tokenbook.ledger.bills import TOTALS_TYPE, bill_type, parts_outside
 from tokenbook.model.bills import Bill, BillLine
 
 _PIECE = tuple(name for name in Bill.__struct_fields__ if name != "lines")
@@ -33,7 +33,7 @@ def stored_pieces(
     for (piece, *columns), rows in groupby(found, lambda row: row[:width]):
         fields = dict(zip(_PIECE, columns, strict=True))
         fields["notes"] = tuple(msgspec.json.decode(fields["notes"]))
-        if fields["holds"] == TOTALS_SORT:
+        if fields["holds"] == TOTALS_TYPE:
             fields["holds"] = "costs"
         lines = tuple(_line(row[width:]) for row in rows if row[width] is not None)
         pieces[piece] = Bill(**fields, lines=lines)
@@ -51,10 +51,10 @@ def lay_bill(db: sqlite3.Connection, new: Bill) -> None:
     for piece, old in stored_pieces(
         db, new.provider, new.account, new.start_ms, new.end_ms
     ).items():
-        if sort_of(old) == sort_of(new):
+        if bill_type(old) == bill_type(new):
             db.execute("DELETE FROM bill_rows WHERE piece = ?", (piece,))
             db.execute("DELETE FROM bill_pieces WHERE id = ?", (piece,))
-            for part in outside(old, new):
+            for part in parts_outside(old, new):
                 _insert(db, part)
     _insert(db, new)
 
@@ -64,7 +64,7 @@ def _insert_sql(table: str, names: Sequence[str]) -> str:
 
 
 def _insert(db: sqlite3.Connection, bill: Bill) -> None:
-    fields = asdict(bill) | {"holds": sort_of(bill)}
+    fields = asdict(bill) | {"holds": bill_type(bill)}
     fields["notes"] = msgspec.json.encode(bill.notes).decode()
     piece = db.execute(_insert_sql("bill_pieces", _PIECE), fields).lastrowid
     db.executemany(

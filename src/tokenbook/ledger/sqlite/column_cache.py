@@ -15,10 +15,70 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenbook.ledger.database import connect, overwrite_deleted, transaction
-from tokenbook.ledger.sqlite.column_source import holds_words, read_block
-from tokenbook.ledger.sqlite.slots import Block
-from tokenbook.ledger.sqlite.statement import snapshot
+from tokenbook.ledger.query import UNRATED_BASES
+from tokenbook.ledger.sql import COUNTED, PER_CALL
+from tokenbook.ledger.sqlite.slots import TimeBlock
+from tokenbook.ledger.sqlite.sql import SqliteBuilder, snapshot
 from tokenbook.model.errors import LedgerError
+
+# Milliseconds since the block's start.
+TIME = "time"
+# How many lines each call has. The other four have an entry for each line, in the same order.
+LINE_COUNT = "line.count"
+# The line's model, kind and basis, as JSON.
+LINE_NAME = "line.name"
+LINE_COLUMNS = (LINE_COUNT, LINE_NAME, "line.quantity", "line.context", "line.cost")
+
+_NUMBERS = {TIME: "time_ms - :start", **PER_CALL}
+# Charges as plain tuples, whose rates are not parsed.
+_LINES = msgspec.json.Decoder(list[list[tuple[str | None, str, int, int, Any, Any, int | None]]])
+
+
+def holds_words(name: str) -> bool:
+    return name == LINE_NAME or not (name in _NUMBERS or name in LINE_COLUMNS)
+
+
+def read_block(
+    connection: sqlite3.Connection, block: TimeBlock, names: Collection[str]
+) -> dict[str, list[Any]]:
+    """In the order of the time index. The columns of lines come all together or not at all."""
+    statement = SqliteBuilder("")
+    plain = [name for name in names if name not in LINE_COLUMNS]
+    values = [_NUMBERS.get(name) or f"nullif({statement.column(name)}, '')" for name in plain]
+    arrays = [f"json_group_array({value})" for value in values]
+    has_lines = len(plain) < len(names)
+    if has_lines:
+        arrays.append("'[' || ifnull(group_concat(charges), '') || ']'")
+    if not arrays:
+        return {}
+    found = connection.execute(
+        f"SELECT {', '.join(arrays)} FROM call_rows INDEXED BY call_rows_by_time "
+        f"WHERE time_ms >= :start AND time_ms < :end AND {COUNTED}",
+        statement.parameters | {"start": block.start_ms, "end": block.end_ms},
+    ).fetchone()
+    columns = {name: msgspec.json.decode(text) for name, text in zip(plain, found, strict=False)}
+    return columns | _line_columns(found[-1]) if has_lines else columns
+
+
+def _line_columns(charges: str) -> dict[str, list[Any]]:
+    calls = _LINES.decode(charges)
+    lines = [line for call in calls for line in call]
+    keys = [(line[0], line[1], line[5], line[6] is None) for line in lines]
+    names = {
+        key: msgspec.json.encode(
+            (key[0], key[1], "unpriced" if key[3] else UNRATED_BASES.get(key[2], "rate"))
+        ).decode()
+        for key in set(keys)
+    }
+    columns: tuple[list[Any], ...] = (
+        list(map(len, calls)),
+        list(map(names.__getitem__, keys)),
+        [line[2] for line in lines],
+        [line[3] for line in lines],
+        [line[6] or 0 for line in lines],
+    )
+    return dict(zip(LINE_COLUMNS, columns, strict=True))
+
 
 Numbers = NDArray[Any]
 
@@ -66,7 +126,7 @@ class ColumnCache:
             overwrite_deleted(self._db)
 
     @contextmanager
-    def holding(self, blocks: list[Block], names: Collection[str]) -> Iterator[None]:
+    def holding(self, blocks: list[TimeBlock], names: Collection[str]) -> Iterator[None]:
         """Inside, these columns can be read, and stay as they are. The ledger must too."""
         with self._explained_failures():
             for _ in range(2):
@@ -84,8 +144,8 @@ class ColumnCache:
                     self._fill(block, absent)
                 yield
 
-    def missing(self, blocks: list[Block], names: Iterable[str]) -> dict[Block, list[str]]:
-        found: dict[Block, list[str]] = {}
+    def missing(self, blocks: list[TimeBlock], names: Iterable[str]) -> dict[TimeBlock, list[str]]:
+        found: dict[TimeBlock, list[str]] = {}
         for name in names if blocks else ():
             span = name, blocks[0].start_ms, blocks[-1].start_ms
             stamps = dict(self._db.execute(f"SELECT start_ms, stamp {_IN_BLOCKS}", span))
@@ -94,7 +154,7 @@ class ColumnCache:
                     found.setdefault(block, []).append(name)
         return found
 
-    def _fill(self, block: Block, names: list[str]) -> None:
+    def _fill(self, block: TimeBlock, names: list[str]) -> None:
         # Another process may have built it meanwhile.
         columns = read_block(self._ledger, block, self.missing([block], names).get(block, []))
         for name, values in columns.items():
@@ -138,7 +198,7 @@ class ColumnCache:
         found = {0: None, **dict(self._db.execute(sql, (name, wanted)))}
         return list(map(found.__getitem__, codes))
 
-    def column(self, name: str, blocks: list[Block]) -> tuple[Numbers, list[int]]:
+    def column(self, name: str, blocks: list[TimeBlock]) -> tuple[Numbers, list[int]]:
         """The column, and the length of each block's part of it."""
         span = (blocks[0].start_ms, blocks[-1].start_ms) if blocks else (0, -1)
         sql = f"SELECT start_ms, length, type, data {_IN_BLOCKS}"
@@ -157,7 +217,7 @@ class ColumnCache:
         """It changes when another connection writes."""
         return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
-    def agrees_with_ledger(self, blocks: list[Block]) -> bool:
+    def agrees_with_ledger(self, blocks: list[TimeBlock]) -> bool:
         """Whether all that would be used is what the calls give now."""
         with self.holding([], []):
             names = [name for (name,) in self._db.execute("SELECT DISTINCT name FROM blocks")]
@@ -169,7 +229,7 @@ class ColumnCache:
                         return False
         return True
 
-    def _holds(self, name: str, block: Block, values: list[Any]) -> bool:
+    def _holds(self, name: str, block: TimeBlock, values: list[Any]) -> bool:
         if holds_words(name):
             values = list(map({None: 0, **self.codes(name, list(set(values)))}.get, values))
         return bool(self.column(name, [block])[0].tolist() == values)

@@ -4,10 +4,10 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Any
 
-from tokenbook.ledger.reader import ROLLUP_FAULT
+from tokenbook.ledger.reader import ROLLUP_MISMATCH
 from tokenbook.ledger.sqlite import rollups, slots
 from tokenbook.ledger.sqlite.charge_rollup import Charged, calls_by_hour, charge_sums
-from tokenbook.ledger.sqlite.statement import MEASURES
+from tokenbook.ledger.sqlite.sql import MEASURES
 
 _CHARGES = "hourly_charge_totals"
 _STRAY_RECORDS = (
@@ -51,7 +51,7 @@ def _disagreements(connection: sqlite3.Connection) -> list[str]:
     do_charges_agree, unbalanced = _check_charges(connection)
     if not do_charges_agree:
         wrong.append(_CHARGES)
-    faults = [f"The totals in {table} {ROLLUP_FAULT}." for table in wrong]
+    faults = [f"The totals in {table} {ROLLUP_MISMATCH}." for table in wrong]
     if unbalanced:
         faults.append(f"The cost of {unbalanced:,} calls is not the sum of their charge lines.")
     if stray := connection.execute(_STRAY_RECORDS).fetchone()[0]:

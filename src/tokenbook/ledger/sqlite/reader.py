@@ -13,27 +13,27 @@ from tokenbook.ledger.query import (
     ChargeSum,
     Group,
     Query,
-    Session,
     SessionOrder,
+    SessionTotals,
     Timings,
     Totals,
 )
-from tokenbook.ledger.reader import ROLLUP_FAULT, Reader, Sums, greatest
+from tokenbook.ledger.reader import ROLLUP_MISMATCH, Reader, Sums, top_groups
 from tokenbook.ledger.rows import encode
-from tokenbook.ledger.sql import Statement
+from tokenbook.ledger.sql import SqlBuilder
 from tokenbook.ledger.sqlite import rollups, slots
 from tokenbook.ledger.sqlite.integrity import find_faults
-from tokenbook.ledger.sqlite.statement import (
+from tokenbook.ledger.sqlite.sql import (
     IN_LIST,
-    RollupStatement,
-    SqliteStatement,
+    RollupBuilder,
+    SqliteBuilder,
     add_functions,
     snapshot,
 )
 from tokenbook.model.call import FIELD_DIMENSIONS, Call
 
 if TYPE_CHECKING:
-    from tokenbook.ledger.sqlite.columns import Columns
+    from tokenbook.ledger.sqlite.column_queries import ColumnQueries
 
 MIGRATIONS = migrations_beside(__file__)
 COLUMNS_SUFFIX = "-columns"
@@ -51,7 +51,7 @@ class SqliteReader(Reader):
         # For the other modules of this package. It is replaced when the file is.
         self.db = connect(self._path, MIGRATIONS)
         self._opened_as = self._path.stat()
-        self._opened_columns: Columns | None = None
+        self._opened_columns: ColumnQueries | None = None
         add_functions(self.db)
 
     @property
@@ -59,11 +59,13 @@ class SqliteReader(Reader):
         return self._path.with_name(self._path.name + COLUMNS_SUFFIX)
 
     @property
-    def _columns(self) -> "Columns":
+    def _columns(self) -> "ColumnQueries":
         if self._opened_columns is None:
-            from tokenbook.ledger.sqlite.columns import Columns  # NumPy is slow to import.
+            from tokenbook.ledger.sqlite.column_queries import (
+                ColumnQueries,  # NumPy is slow to import.
+            )
 
-            self._opened_columns = Columns(self._columns_path, self.db)
+            self._opened_columns = ColumnQueries(self._columns_path, self.db)
         return self._opened_columns
 
     def close(self) -> None:
@@ -81,16 +83,16 @@ class SqliteReader(Reader):
             if self._opened_columns and not self.db.in_transaction:
                 self._opened_columns.forget()
 
-    def statement(self, zone: tzinfo = UTC) -> Statement:
-        return SqliteStatement(zone)
+    def sql_builder(self, zone: tzinfo = UTC) -> SqlBuilder:
+        return SqliteBuilder(zone)
 
-    def ask(self, sql: str, statement: Statement) -> Iterable[tuple[Any, ...]]:
+    def fetch(self, sql: str, statement: SqlBuilder) -> Iterable[tuple[Any, ...]]:
         return self.db.execute(sql, statement.parameters)
 
-    def in_order(
+    def fetch_ordered(
         self,
         columns: str,
-        statement: Statement,
+        statement: SqlBuilder,
         condition: str,
         limit: int | None = None,
         backwards: bool = False,
@@ -99,14 +101,14 @@ class SqliteReader(Reader):
         if "time_ms" not in condition:  # With no range, SQLite sorts the table and skips the index.
             condition = f"time_ms >= 0 AND ({condition})"
         sql = f"SELECT {columns} FROM call_rows WHERE {condition} ORDER BY {order}"
-        return iter(self.ask(sql if limit is None else f"{sql} LIMIT {limit:d}", statement))
+        return iter(self.fetch(sql if limit is None else f"{sql} LIMIT {limit:d}", statement))
 
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
         rollup = rollups.rollup_for(self.db, query)
         if self._columns_are_better(query, measures, rollup):
             return self._columns.sums(query, measures)
         lines = rollup and rollups.lines_for(rollup, query)
-        statement = RollupStatement(query.zone, lines) if lines else self.statement(query.zone)
+        statement = RollupBuilder(query.zone, lines) if lines else self.sql_builder(query.zone)
         return self._sums_of(statement.sums(query, measures), statement, len(query.by))
 
     def _columns_are_better(
@@ -128,14 +130,16 @@ class SqliteReader(Reader):
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
         if rollups.rollup_for(self.db, query) != rollups.SMALLEST:
             return self._columns.top(query, limit, order)
-        return greatest(self.totals(query), limit, order)
+        return top_groups(self.totals(query), limit, order)
 
     def percentiles(
         self, query: Query, ranks: Sequence[int] = (50, 95, 99)
     ) -> dict[Group, Timings]:
         return self._columns.percentiles(query, ranks)
 
-    def sessions(self, query: Query, limit: int, order: SessionOrder = "recent") -> list[Session]:
+    def sessions(
+        self, query: Query, limit: int, order: SessionOrder = "recent"
+    ) -> list[SessionTotals]:
         return self._columns.sessions(query, limit, order)
 
     def charge_sums(self, query: Query, thresholds: Sequence[int] = ()) -> list[ChargeSum]:
@@ -158,14 +162,14 @@ class SqliteReader(Reader):
             times = self._columns.times(query)
             earlier = times[times < before[0]] if before else times
             moments = [*earlier[max(len(earlier) - limit, 0) :].tolist(), *(before or ())[:1]]
-            statement = self.statement(query.zone)
+            statement = self.sql_builder(query.zone)
             statement.parameters["value"] = encode(moments).decode()
             return self._page(statement, query, limit, before, f"time_ms {IN_LIST}")
 
-    def hour_marks(self, start_ms: int, end_ms: int) -> dict[int, int]:
-        return slots.hour_marks(self.db, start_ms, end_ms)
+    def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
+        return slots.hour_versions(self.db, start_ms, end_ms)
 
-    def summarize(self) -> None:
+    def warm_cache(self) -> None:
         self._columns.build([*FIELD_DIMENSIONS, "asked_model"])
 
     def faults(self) -> list[str]:
@@ -174,4 +178,6 @@ class SqliteReader(Reader):
             if faults or not self._columns_path.exists():
                 return faults
             agrees = self._columns.cache.agrees_with_ledger(slots.blocks(self.db, Query()))
-            return [] if agrees else [f"The columns in {self._columns_path.name} {ROLLUP_FAULT}."]
+            return (
+                [] if agrees else [f"The columns in {self._columns_path.name} {ROLLUP_MISMATCH}."]
+            )

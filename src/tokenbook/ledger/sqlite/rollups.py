@@ -10,7 +10,7 @@ from typing import get_args
 
 from tokenbook.ledger.query import TOTALS, Query
 from tokenbook.ledger.sql import COUNTED
-from tokenbook.ledger.sqlite.statement import MEASURES, SqliteStatement, period_label
+from tokenbook.ledger.sqlite.sql import MEASURES, SqliteBuilder, period_label
 from tokenbook.model.call import BILLED, Call
 from tokenbook.model.periods import SLOT_MS, from_ms, load_zone, now_ms, period_days
 from tokenbook.model.usage import CostStatus
@@ -27,7 +27,7 @@ DAILY = {
 SMALLEST = "daily_totals"
 _USERS, MONTHLY = "daily_user_totals", "monthly_user_totals"
 IN_DAY = "time_ms >= :start AND time_ms < :end"
-_DAY, _MONTH_OF = SqliteStatement("").column("day"), "substr({}, 1, 8) || '01'"
+_DAY, _MONTH_OF = SqliteBuilder("").column("day"), "substr({}, 1, 8) || '01'"
 # The measures that are 0 for a call with no value in a field.
 _FROM_FIELD = {
     "error": ("errors",),

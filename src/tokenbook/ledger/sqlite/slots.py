@@ -15,7 +15,7 @@ _NEW_STAMP = "random() >> 8"
 _PER_DAY = DAY_MS // SLOT_MS
 
 
-class Block(NamedTuple):
+class TimeBlock(NamedTuple):
     """A finished UTC day, or a quarter hour of today: what the column cache builds at once."""
 
     start_ms: int
@@ -38,7 +38,7 @@ def rebuild(connection: sqlite3.Connection) -> None:
     connection.execute(f"INSERT INTO call_slots SELECT *, {_NEW_STAMP} FROM ({BY_SCAN})")
 
 
-def hour_marks(connection: sqlite3.Connection, start_ms: int, end_ms: int) -> dict[int, int]:
+def hour_versions(connection: sqlite3.Connection, start_ms: int, end_ms: int) -> dict[int, int]:
     per_hour = HOUR_MS // SLOT_MS
     sql = (
         f"SELECT slot / {per_hour}, sum(stamp) FROM call_slots "
@@ -48,7 +48,7 @@ def hour_marks(connection: sqlite3.Connection, start_ms: int, end_ms: int) -> di
     return dict(connection.execute(sql, [hour * per_hour for hour in hours]))
 
 
-def blocks(connection: sqlite3.Connection, query: Query) -> list[Block]:
+def blocks(connection: sqlite3.Connection, query: Query) -> list[TimeBlock]:
     """Those that the query's period touches, in order of time."""
     start_ms, end_ms = query.span_ms
     first, last, today = (ms // DAY_MS * _PER_DAY for ms in (start_ms, end_ms - 1, now_ms()))
@@ -58,7 +58,7 @@ def blocks(connection: sqlite3.Connection, query: Query) -> list[Block]:
         "FROM call_slots WHERE slot >= :start AND slot < :end AND calls > 0 GROUP BY 1 ORDER BY 1"
     )
     return [
-        Block(*row)
+        TimeBlock(*row)
         for size, start, stop in ((_PER_DAY, first, min(today, end)), (1, max(today, first), end))
         for row in connection.execute(
             sql, {"size": size, "ms": size * SLOT_MS, "start": start, "end": stop}

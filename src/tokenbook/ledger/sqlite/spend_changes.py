@@ -5,7 +5,7 @@ import sqlite3
 from datetime import tzinfo
 
 from tokenbook.ledger.query import Group
-from tokenbook.ledger.sqlite.statement import SqliteStatement
+from tokenbook.ledger.sqlite.sql import SqliteBuilder
 from tokenbook.model.call import BILLED
 
 _NANOS = "ifnull(cost_nanos, 0) + ifnull(assumed_nanos, 0)"
@@ -36,7 +36,7 @@ class SpendLog:
         return bool(self._db.execute("SELECT 1 FROM spend_changes LIMIT 1").fetchone())
 
     def totals(self, by: tuple[str, ...], zone: tzinfo) -> dict[Group, int]:
-        statement = SqliteStatement(zone)
+        statement = SqliteBuilder(zone)
         groups = [statement.column(dimension) for dimension in by]
         sql = f"SELECT {', '.join([*groups, 'ifnull(sum(nanos), 0)'])} FROM spend_changes"
         if groups:

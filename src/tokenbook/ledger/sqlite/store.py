@@ -11,16 +11,23 @@ from typing import Any
 import msgspec
 
 from tokenbook.config.home import make_private_folder
-from tokenbook.ledger.bookmarks import forget_bookmarks
+from tokenbook.ledger.bookmarks import delete_bookmarks
 from tokenbook.ledger.database import overwrite_deleted
-from tokenbook.ledger.retention.tombstones import Mark, marks_in
-from tokenbook.ledger.rows import NAMES, Reprice, encode, json_list, row_from, to_columns
+from tokenbook.ledger.retention.tombstones import Tombstone, read_tombstones
+from tokenbook.ledger.rows import (
+    COLUMN_NAMES,
+    RepriceEntry,
+    encode,
+    json_list,
+    row_from,
+    to_columns,
+)
 from tokenbook.ledger.sqlite import rollups, slots
 from tokenbook.ledger.sqlite.bills import lay_bill, stored_pieces
 from tokenbook.ledger.sqlite.charge_rollup import count_charges, rebuild_charges
 from tokenbook.ledger.sqlite.reader import SqliteReader
 from tokenbook.ledger.sqlite.spend_changes import SpendLog
-from tokenbook.ledger.sqlite.statement import IN_LIST
+from tokenbook.ledger.sqlite.sql import IN_LIST
 from tokenbook.ledger.store import Store
 from tokenbook.model.bills import Bill
 from tokenbook.model.call import Call
@@ -28,14 +35,14 @@ from tokenbook.model.merge import Pricer, Row
 from tokenbook.model.periods import load_zone
 
 _RECORD = msgspec.json.Decoder(Call)
-_REPRICE = ", ".join(Reprice.__struct_fields__)
-_REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(Reprice.__struct_fields__) + 1))
+_REPRICE = ", ".join(RepriceEntry.__struct_fields__)
+_REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(RepriceEntry.__struct_fields__) + 1))
 
 
 def _filled_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
     """Python is slow to bind None. So NaN, which SQLite stores as null, stands in for it."""
     filled: dict[str, Sequence[Any]] = {}
-    for name, values in zip(NAMES, zip(*map(to_columns, rows), strict=True), strict=True):
+    for name, values in zip(COLUMN_NAMES, zip(*map(to_columns, rows), strict=True), strict=True):
         if not (nulls := values.count(None)):
             filled[name] = values
         elif nulls < len(rows):
@@ -62,7 +69,7 @@ class SqliteStore(SqliteReader, Store):
     def zone(self) -> tzinfo:
         return load_zone(rollups.zone_name(self.db))
 
-    def follow_file(self) -> None:
+    def reopen_if_replaced(self) -> None:
         if not (self._path.exists() and os.path.samestat(self._path.stat(), self._opened_as)):
             self.close()
             make_private_folder(self._path.parent)
@@ -72,22 +79,22 @@ class SqliteStore(SqliteReader, Store):
         self._delete([row for key, row in before.items() if after.get(key) != row])
         self._insert([row for key, row in after.items() if before.get(key) != row])
 
-    def rows_holding(self, ids: Collection[str]) -> dict[str, Row]:
+    def rows_containing(self, ids: Collection[str]) -> dict[str, Row]:
         owners = f"SELECT call_id FROM merged_records WHERE id {IN_LIST}"
         return self._rows(f"id {IN_LIST} OR id IN ({owners})", json_list(ids))
 
-    def _rows_of_reply(self, reply_id: str) -> dict[str, Row]:
+    def _rows_with_response_id(self, reply_id: str) -> dict[str, Row]:
         return self._rows("response_id = :value", reply_id)
 
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
-        rows = self.rows_holding({record.id for record in records})
+        rows = self.rows_containing({record.id for record in records})
         # A record that is replaced may leave one reply and join another: both are merged again.
         calls = [*records, *(row.call for row in rows.values())]
         replies = json_list({call.response_id for call in calls})
         return rows | self._rows(f"response_id {IN_LIST}", replies)
 
     def _rows(self, condition: str, value: str) -> dict[str, Row]:
-        statement = self.statement()
+        statement = self.sql_builder()
         statement.parameters["value"] = value
         return self.select(f"call_rows WHERE {condition}", statement)
 
@@ -127,7 +134,7 @@ class SqliteStore(SqliteReader, Store):
         )
         calls = [row.call for row in rows]
         if "marks" in filled:
-            marks = sorted(mark for call in calls for mark in marks_in(call))
+            marks = sorted(mark for call in calls for mark in read_tombstones(call))
             self.db.executemany("INSERT OR IGNORE INTO pruned_marks VALUES (?, ?)", marks)
         self._count(1, calls, "rowid > :value", last)
 
@@ -138,7 +145,7 @@ class SqliteStore(SqliteReader, Store):
         slots.note(self.db, sign, calls)
         self.spend_changes.note(sign, condition, value)
 
-    def known_marks(self, hashes: Collection[int]) -> set[Mark]:
+    def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
         sql = f"SELECT mark, detail FROM pruned_marks WHERE mark {IN_LIST}"
         return set(self.db.execute(sql, {"value": encode(list(hashes)).decode()}))
 
@@ -151,7 +158,7 @@ class SqliteStore(SqliteReader, Store):
             rollups.drop_empty_lines(self.db)
             self.spend_changes.stop()
             if text:
-                forget_bookmarks(self.db, text)
+                delete_bookmarks(self.db, text)
         overwrite_deleted(self.db)
         # Only now is there no reader left that could fill the cache from the old rows.
         if self._columns_path.exists():
@@ -171,31 +178,31 @@ class SqliteStore(SqliteReader, Store):
         )
         return dict(self.db.execute(sql, {"value": json_list(ids)}))
 
-    def keep_rollups_in(self, zone: str) -> None:
+    def set_zone(self, zone: str) -> None:
         if rollups.zone_name(self.db) != zone:
             with self.writing():
                 rollups.rebuild(self.db, zone)
 
-    def reprices(self, call_ids: Iterable[str]) -> list[Reprice]:
+    def reprices(self, call_ids: Iterable[str]) -> list[RepriceEntry]:
         sql = f"SELECT {_REPRICE} FROM cost_changes WHERE call_id {IN_LIST}"
         found = self.db.execute(
             f"{sql} ORDER BY changed_ms, call_id", {"value": json_list(call_ids)}
         )
-        return list(map(Reprice.from_columns, found))
+        return list(map(RepriceEntry.from_columns, found))
 
-    def add_reprices(self, changes: Iterable[Reprice]) -> None:
+    def add_reprices(self, changes: Iterable[RepriceEntry]) -> None:
         self.db.executemany(
             f"INSERT INTO cost_changes ({_REPRICE}) SELECT {_REPRICE_PLACES} WHERE NOT EXISTS"
             " (SELECT 1 FROM cost_changes WHERE changed_ms = ?1 AND call_id = ?2)",
-            map(Reprice.to_columns, changes),
+            map(RepriceEntry.to_columns, changes),
         )
 
-    def bill_pieces(
+    def read_bills(
         self, provider: str | None, account: str | None, start_ms: int, end_ms: int
     ) -> list[Bill]:
         return list(stored_pieces(self.db, provider, account, start_ms, end_ms).values())
 
-    def lay_bills(self, bills: Sequence[Bill]) -> None:
+    def write_bills(self, bills: Sequence[Bill]) -> None:
         for bill in bills:
             lay_bill(self.db, bill)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import msgspec
 
-from tokenbook.ledger.charge_totals import ChargeTotal
+from tokenbook.ledger.account_totals import ChargeTotal
 from tokenbook.model.bills import BillLine
 from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.reconcile.gap.model_matching import Families, wider_kinds

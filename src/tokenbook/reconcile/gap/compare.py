@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from tokenbook.config.settings import Settings
-from tokenbook.ledger.charge_totals import AccountLedger, ChargeTotal, IncompleteCall
+from tokenbook.ledger.account_totals import AccountLedger, ChargeTotal, IncompleteCall
 from tokenbook.model.bills import Bill, billing_day, billing_period, days_text
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.usage import unit_of

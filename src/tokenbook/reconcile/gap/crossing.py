@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tokenbook.ledger.charge_totals import ChargeTotal
+from tokenbook.ledger.account_totals import ChargeTotal
 
 # Every choice among this many of the nearest calls is tried.
 _FEW = 6

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from tokenbook.ledger.charge_totals import AccountLedger, CallSizes, IncompleteCall
+from tokenbook.ledger.account_totals import AccountLedger, CallSizes, IncompleteCall
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.gap.causes import Split
@@ -14,7 +14,7 @@ from tokenbook.reconcile.gap.periods import Period
 _PLAUSIBLE = 4
 # ...or this many, where the provider's count of requests leaves no other call that it could be.
 _PLAUSIBLE_IF_COUNTED = 50
-_WITH_NO_PRECEDENT = CallSizes(mean_nanos=0, dearest_nanos=NANOS_PER_USD // 4)
+_WITH_NO_PRECEDENT = CallSizes(mean_nanos=0, max_nanos=NANOS_PER_USD // 4)
 # The most tokens that one call takes in, and gives out.
 _MOST_IN, _MOST_OUT = 1_050_000, 128_000
 
@@ -38,7 +38,7 @@ def credit_incomplete_calls(
     sizes: dict[str | None, CallSizes] = {}
     for model, size in ledger.call_sizes(periods[0].start_ms, periods[-1].end_ms).items():
         family = grid.families.of(model)
-        sizes[family] = max(size, sizes.get(family, size), key=lambda each: each.dearest_nanos)
+        sizes[family] = max(size, sizes.get(family, size), key=lambda each: each.max_nanos)
     for group, cut in groups.items():
         own = [sizes.get(grid.families.of(call.model), _WITH_NO_PRECEDENT) for call in cut]
         unseen = _unseen_requests(group, cells[group], cut, grid)
@@ -100,7 +100,7 @@ def _credit(
     has_other_traffic = (unseen or 0) > 0 or sum(map(_excess, splits.values())) > excess
     is_counted = unseen is not None and not has_other_traffic
     times = _PLAUSIBLE_IF_COUNTED if is_counted else _PLAUSIBLE
-    is_plausible = excess <= times * sum(size.dearest_nanos for size in sizes)
+    is_plausible = excess <= times * sum(size.max_nanos for size in sizes)
     # Where no other call shows, or no complete one to go by, only a call's own limits count.
     if is_counted or _WITH_NO_PRECEDENT in sizes:
         is_plausible |= _could_hold([cell for cell in splits if _excess(splits[cell])], len(cut))

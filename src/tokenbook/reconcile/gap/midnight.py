@@ -8,7 +8,7 @@ from collections import defaultdict
 from fractions import Fraction
 from itertools import pairwise
 
-from tokenbook.ledger.charge_totals import AccountLedger, charges_of
+from tokenbook.ledger.account_totals import AccountLedger, charge_totals_of
 from tokenbook.model.bills import SKEW_MS, UNTIMED_MS
 from tokenbook.reconcile.gap.cells import Cell, Grid, Key, is_billable
 from tokenbook.reconcile.gap.crossing import Charges, Crossing, Measure, scaled
@@ -36,7 +36,7 @@ def move_straddlers(grid: Grid, ledger: AccountLedger) -> None:
         calls = ledger.calls_around(midnight, untimed_ms, _LONGEST_MS, SKEW_MS)
         for call in sorted(calls, key=lambda call: abs(call.time_ms - midnight)):
             parts: dict[Key, Charges] = defaultdict(list)
-            for charge in filter(is_billable, charges_of(call)):
+            for charge in filter(is_billable, charge_totals_of(call)):
                 parts[grid.key(period, charge.model, charge.kind)].append(charge)
             for key, charges in parts.items():
                 signed = charges if call.time_ms < midnight else scaled(charges, -1)

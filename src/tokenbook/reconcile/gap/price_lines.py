@@ -11,7 +11,7 @@ from itertools import pairwise
 import msgspec
 
 from tokenbook.config.prices import MAX_RATE_DECIMALS, Rates
-from tokenbook.ledger.charge_totals import AccountLedger, BandTotal
+from tokenbook.ledger.account_totals import AccountLedger, BandTotal
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.periods import DAY_MS, from_ms
 from tokenbook.model.usage import STANDARD_TIER, is_token_kind, unit_of

@@ -78,7 +78,9 @@ def _spans(first: date, last: date, zone: tzinfo, now_ms: int) -> Iterator[Span]
 
 def _stamps(store: Store, prices: PriceBook, spans: list[Span], now_ms: int) -> dict[Span, str]:
     """For the spans that have calls."""
-    marks = store.hour_marks(spans[0][0] - WINDOW_MS - HOUR_MS, spans[-1][1] + WINDOW_MS + HOUR_MS)
+    marks = store.hour_versions(
+        spans[0][0] - WINDOW_MS - HOUR_MS, spans[-1][1] + WINDOW_MS + HOUR_MS
+    )
     rules = _digest(_program_stamp(), _prices_stamp(store, prices))
 
     def marks_of(start_ms: int, end_ms: int) -> list[object]:

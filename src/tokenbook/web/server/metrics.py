@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from tokenbook.budgets.status import BudgetStatus
-from tokenbook.ledger.backlog import calls_in_flight, unstored_bytes
-from tokenbook.ledger.ledger import open_store
+from tokenbook.ledger.ingest import calls_in_flight, unstored_bytes
+from tokenbook.ledger.opening import open_store
 from tokenbook.ledger.query import Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import TOKEN_FIELDS

@@ -21,6 +21,6 @@ def _warm(home: Path) -> None:
     with suppress(TokenbookError), open_context(home) as books:
         if books.store.totals(Query()):
             zone = books.prices.settings.zone
-            books.store.summarize()
+            books.store.warm_cache()
             reconcile_everywhere(books, *months_to_compare(None, None, zone), fetch=False)
             find_savings(books, Query(zone=zone))

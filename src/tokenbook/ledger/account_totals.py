@@ -8,7 +8,7 @@ import msgspec
 from tokenbook.ledger.query import CallSizes as CallSizes
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
-from tokenbook.ledger.sql import WEIGHT, Statement
+from tokenbook.ledger.sql import WEIGHT, SqlBuilder
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED, Call
 from tokenbook.model.periods import HOUR_MS
@@ -47,7 +47,7 @@ class BandTotal(msgspec.Struct, frozen=True):
     cost_nanos: int
 
 
-def charges_of(call: Call) -> Iterator[ChargeTotal]:
+def charge_totals_of(call: Call) -> Iterator[ChargeTotal]:
     for line in call.charges:
         unpriced = line.quantity if line.cost_nanos is None else 0
         names = line.model, line.kind, call.tier or STANDARD_TIER
@@ -56,13 +56,13 @@ def charges_of(call: Call) -> Iterator[ChargeTotal]:
 
 def lines_by_day(store: Store) -> dict[Group, tuple[int, ...]]:
     """By the number of the UTC day, model and kind: lines, unpriced lines, quantity and cost."""
-    statement = store.statement()
+    statement = store.sql_builder()
     sums = map(statement.total, ("lines", "unpriced_lines", "quantity", "cost_nanos"))
     sql = (
         f"SELECT {statement.quotient('hour', 24)}, model, kind, {', '.join(sums)} "
         f"FROM {statement.hourly_charges(0, Query().span_ms[1] // HOUR_MS)} GROUP BY 1, 2, 3"
     )
-    return {row[:3]: row[3:] for row in store.ask(sql, statement)}
+    return {row[:3]: row[3:] for row in store.fetch(sql, statement)}
 
 
 def accounts_with_spend(store: Store, since: date, until: date) -> list[tuple[str, str]]:
@@ -84,17 +84,17 @@ class AccountLedger:
         self._store = store
         self.provider, self.account = provider, account
 
-    def _own(self, statement: Statement) -> str:
+    def _own(self, statement: SqlBuilder) -> str:
         provider, account = statement.bind(self.provider), statement.bind(self.account)
         return f"provider = {provider} AND account = {account} AND billing = '{BILLED}'"
 
-    def _calls(self, start_ms: int, end_ms: int) -> tuple[Statement, str]:
-        statement = self._store.statement()
+    def _calls(self, start_ms: int, end_ms: int) -> tuple[SqlBuilder, str]:
+        statement = self._store.sql_builder()
         return statement, f"{self._own(statement)} AND {statement.between(start_ms, end_ms)}"
 
     def charge_totals(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
         """Of whole hours. Each is dated by its first."""
-        statement = self._store.statement()
+        statement = self._store.sql_builder()
         sums = map(statement.total, ("lines", "quantity", "unpriced_lines", "cost_nanos"))
         sql = (
             f"SELECT min(hour) * {HOUR_MS}, nullif(model, ''), kind, tier, {', '.join(sums)} "
@@ -105,7 +105,7 @@ class AccountLedger:
             "WHEN unpriced_lines = lines THEN -2 ELSE hour END ORDER BY 1, tier, model, kind"
         )
         totals = []
-        found = list(self._store.ask(sql, statement))
+        found = list(self._store.fetch(sql, statement))
         for time_ms, model, kind, tier, lines, quantity, unpriced_lines, nanos in found:
             unpriced = quantity if unpriced_lines else 0
             if 0 < unpriced_lines < lines:
@@ -123,7 +123,7 @@ class AccountLedger:
             f"AND ifnull({line('model')}, '') = {bind(model or '')} "
             f"AND ifnull(tier, '') = {bind(tier)}"
         )
-        ((quantity,),) = self._store.ask(sql, statement)
+        ((quantity,),) = self._store.fetch(sql, statement)
         return int(quantity or 0)
 
     def incomplete_calls(self, start_ms: int, end_ms: int) -> list[IncompleteCall]:
@@ -132,9 +132,9 @@ class AccountLedger:
         sql = (
             "SELECT time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL, "
             f"{WEIGHT} "
-            f"FROM {statement.few_rows(calls, 'call_rows_incomplete')} ORDER BY time_ms, id"
+            f"FROM {statement.sparse_rows(calls, 'call_rows_incomplete')} ORDER BY time_ms, id"
         )
-        found = self._store.ask(sql, statement)
+        found = self._store.fetch(sql, statement)
         return [
             IncompleteCall(time_ms, model, bool(knows))
             for time_ms, model, knows, calls in found
@@ -166,11 +166,11 @@ class AccountLedger:
         near = f"{self._own(statement)} AND {statement.between(near_ms, moment_ms + untimed_ms)}"
         slow = f"{early} AND latency_ms > {_SLOW_MS} AND {in_flight}"
         sources = (
-            statement.few_rows(slow, "call_rows_slow"),
+            statement.sparse_rows(slow, "call_rows_slow"),
             f"{statement.rows} WHERE {near} AND {in_flight}",
         )
         sql = " UNION ALL ".join(f"SELECT {CALL_COLUMNS} FROM {source}" for source in sources)
-        calls = map(from_columns, self._store.ask(sql, statement))
+        calls = map(from_columns, self._store.fetch(sql, statement))
         return sorted(calls, key=lambda call: (call.time_ms, call.id))
 
     def band_totals(self, model: str, start_ms: int, end_ms: int, above: int) -> list[BandTotal]:
@@ -186,4 +186,4 @@ class AccountLedger:
             f"AND {line('cost_nanos')} IS NOT NULL AND {line('quantity')} > 0 "
             "GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3 NULLS FIRST, 4 NULLS FIRST, 5"
         )
-        return [BandTotal(*row) for row in self._store.ask(sql, statement)]
+        return [BandTotal(*row) for row in self._store.fetch(sql, statement)]

@@ -13,7 +13,7 @@ from tokenbook.ledger.database import LOCK_WAIT_SECONDS, wait_for_locks
 from tokenbook.ledger.ingest import ingest_journals
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE as LEDGER_FILE
-from tokenbook.ledger.location import LOCATION_FILE, check_is_in_file
+from tokenbook.ledger.location import LOCATION_FILE, require_local_ledger
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.ledger.store import Store
 from tokenbook.model.errors import LedgerError
@@ -21,7 +21,7 @@ from tokenbook.model.merge import Pricer
 
 
 @contextmanager
-def explained_failures(home: Path) -> Iterator[None]:
+def translate_sqlite_errors(home: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
@@ -30,9 +30,9 @@ def explained_failures(home: Path) -> Iterator[None]:
 
 
 def catch_up(home: Path, store: Store) -> None:
-    with explained_failures(home):
+    with translate_sqlite_errors(home):
         try:
-            store.follow_file()
+            store.reopen_if_replaced()
             ingest_journals(home / JOURNAL_FOLDER, store)
         except OSError as error:
             raise LedgerError(f"{error.filename} cannot be used: {error.strerror}.") from error
@@ -41,10 +41,10 @@ def catch_up(home: Path, store: Store) -> None:
 @contextmanager
 def open_store(home: Path, price: Pricer, service: ServiceUrl | None) -> Iterator[Store]:
     """The store as it is, without what waits in the journals. No server is asked yet."""
-    with explained_failures(home):
+    with translate_sqlite_errors(home):
         try:
             make_private_folder(home)
-            store = _on_server(home, service, price) if service else _in_file(home, price)
+            store = _open_clickhouse(home, service, price) if service else _open_sqlite(home, price)
         except OSError as error:
             raise LedgerError(
                 f"The ledger in {home} cannot be opened: {error.strerror}. "
@@ -54,14 +54,16 @@ def open_store(home: Path, price: Pricer, service: ServiceUrl | None) -> Iterato
             yield store
 
 
-def _in_file(home: Path, price: Pricer) -> Store:
-    check_is_in_file(home)
+def _open_sqlite(home: Path, price: Pricer) -> Store:
+    require_local_ledger(home)
     store = SqliteStore(home / LEDGER_FILE, price)
-    store.check_place = partial(check_is_in_file, home)  # It may be moved while this is open.
+    store.check_location = partial(
+        require_local_ledger, home
+    )  # It may be moved while this is open.
     return store
 
 
-def _on_server(home: Path, service: ServiceUrl, price: Pricer) -> Store:
+def _open_clickhouse(home: Path, service: ServiceUrl, price: Pricer) -> Store:
     from tokenbook.ledger.clickhouse.store import ClickHouseStore
 
     return ClickHouseStore(home, service, price)
@@ -78,6 +80,6 @@ def open_ledger(
     """The store, holding every call that any process here, alive or dead, has journalled."""
     with open_store(home, price, service) as store:
         wait_for_locks(store.local, wait_seconds)
-        store.keep_rollups_in(str(zone))
+        store.set_zone(str(zone))
         catch_up(home, store)
         yield store

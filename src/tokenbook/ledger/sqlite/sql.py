@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import json_list
-from tokenbook.ledger.sql import PER_CALL, Statement
+from tokenbook.ledger.sql import PER_CALL, SqlBuilder
 from tokenbook.model.call import Charge
 from tokenbook.model.periods import SLOT_MS, from_ms, load_zone, period_days
 
@@ -46,7 +46,7 @@ def period_label(period: str, slot: int, zone_name: str) -> str:
     return hour[: {"month": 7, "day": 10}.get(period)]
 
 
-class SqliteStatement(Statement):
+class SqliteBuilder(SqlBuilder):
     rows = "call_rows"
     lines = "call_rows, json_each(call_rows.charges) AS line"
 
@@ -73,7 +73,7 @@ class SqliteStatement(Statement):
         hours = f"hour >= {self.bind(first_hour)} AND hour < {self.bind(end_hour)}"
         return f"(SELECT * FROM hourly_charge_totals WHERE {hours} AND lines > 0)"
 
-    def few_rows(self, condition: str, index: str | None) -> str:
+    def sparse_rows(self, condition: str, index: str | None) -> str:
         return f"call_rows {f'INDEXED BY {index}' if index else ''} WHERE {condition}"
 
     def _period(self, name: str) -> str:
@@ -84,7 +84,7 @@ class SqliteStatement(Statement):
         return f"(SELECT tag.value FROM json_each(tags) AS tag WHERE tag.key = {bound_name})"
 
 
-class RollupStatement(SqliteStatement):
+class RollupBuilder(SqliteBuilder):
     def __init__(self, zone: tzinfo, table: str) -> None:
         super().__init__(zone)
         self.rows = table

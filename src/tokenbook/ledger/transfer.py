@@ -1,28 +1,47 @@
 """Copies one store into another while the first is in use, and then changes over."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
-from tokenbook.ledger.bookmarks import hand_over_progress
+from tokenbook.ledger.bookmarks import copy_progress
 from tokenbook.ledger.database import transaction
-from tokenbook.ledger.location import location_in, open_location_file, set_location
+from tokenbook.ledger.location import open_location_file, read_location, set_location
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.rows import records_of
+from tokenbook.ledger.rows import RepriceEntry, records_of
 from tokenbook.ledger.store import Store
 from tokenbook.model.bills import Bill
+from tokenbook.model.merge import Row
 from tokenbook.model.periods import HOUR_MS
+
+PAGE_ROWS = 5000
+
+
+def dump_rows(store: Store, query: Query) -> Iterator[tuple[Row, list[RepriceEntry]]]:
+    """The rows in order of time, settled jobs among them, in one `reading` of the store."""
+    with store.reading():
+        rows = store.rows(query, with_settled=True)
+        while page := list(islice(rows, PAGE_ROWS)):
+            # A call that was repriced may since have been merged into another.
+            owners = {record.id: row.call.id for row in page for record in records_of([row])}
+            history = defaultdict(list)
+            for change in store.reprices(owners):
+                history[owners[change.call_id]].append(change)
+            for row in page:
+                yield row, history.get(row.call.id, [])
+
 
 BATCH_ROWS = 5000
 _ALL_TIME = Query().span_ms
 
 
 def all_bills(store: Store) -> list[Bill]:
-    return store.bill_pieces(None, None, *_ALL_TIME)
+    return store.read_bills(None, None, *_ALL_TIME)
 
 
-class Move:
+class LedgerTransfer:
     """The target notes the mark that each hour had when it was copied, which is how it resumes."""
 
     def __init__(self, source: Store, target: Store) -> None:
@@ -44,7 +63,7 @@ class Move:
     def copy_changes(self, advance: Callable[[int, int], None]) -> int:
         """Returns the number of rows. `advance` hears how many hours are copied, and of all."""
         # Read first: an hour that changes from here on is copied again next time.
-        marks = dict(sorted(self._source.hour_marks(*_ALL_TIME).items()))
+        marks = dict(sorted(self._source.hour_versions(*_ALL_TIME).items()))
         moved = dict(self._target.local.execute("SELECT hour, mark FROM moved_hours"))
         rows = hours = 0
         for is_moved, run in groupby(marks, lambda hour: moved.get(hour) == marks[hour]):
@@ -66,7 +85,7 @@ class Move:
             last = rows[-1].call if len(rows) == BATCH_ROWS else None
             done = [hour for hour in waiting if not last or hour < last.time_ms // HOUR_MS]
             with target.writing():
-                target.merge_in(records)
+                target.merge_records(records)
                 target.add_reprices(reprices)
                 moved = [(hour, waiting.pop(hour)) for hour in done]
                 target.local.executemany("REPLACE INTO moved_hours VALUES (?, ?)", moved)
@@ -74,19 +93,19 @@ class Move:
 
     def copy_bills(self) -> None:
         with self._target.writing():
-            self._target.lay_bills(all_bills(self._source))
+            self._target.write_bills(all_bills(self._source))
 
-    def change_over(self, home: Path) -> None:
+    def switch_over(self, home: Path) -> None:
         """Call it inside the source's `writing`. One commit decides where the ledger is."""
         source, target = self._source, self._target
         if not target.is_shared:
             with target.writing():
-                hand_over_progress(source.local, target.local)
-            hand_over_progress(None, source.local)
+                copy_progress(source.local, target.local)
+            copy_progress(None, source.local)
             set_location(source.local, None)
         elif source.is_shared:
-            set_location(source.local, location_in(target.local))
+            set_location(source.local, read_location(target.local))
         else:
             with closing(open_location_file(home)) as local, transaction(local):
-                hand_over_progress(source.local, local)
-                set_location(local, location_in(target.local))
+                copy_progress(source.local, local)
+                set_location(local, read_location(target.local))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, tzinfo
 from functools import lru_cache
 
-from tokenbook.ledger.sql import PER_CALL, WEIGHT, Statement
+from tokenbook.ledger.sql import PER_CALL, WEIGHT, SqlBuilder
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
@@ -52,7 +52,7 @@ def _local_ms(zone: tzinfo) -> str:
     return f"(time_ms + transform(roundDown(time_ms, {starts}), {starts}, {integers(offsets)}, 0))"
 
 
-class ClickHouseStatement(Statement):
+class ClickHouseBuilder(SqlBuilder):
     def __init__(self, zone: tzinfo, last_insert: int | None = None) -> None:
         """Sums leave out whatever came after the insert of that number."""
         super().__init__(zone)
@@ -101,7 +101,7 @@ class ClickHouseStatement(Statement):
             "GROUP BY 1, 2, 3, 4, 5, 6, 7)"
         )
 
-    def few_rows(self, condition: str, index: str | None) -> str:
+    def sparse_rows(self, condition: str, index: str | None) -> str:
         # An index cannot be used under FINAL, as it would skip a row's later versions.
         keys = f"SELECT time_ms, id FROM call_rows WHERE {condition}"
         return f"{LATEST_ROWS} WHERE (time_ms, id) IN ({keys}) AND {condition}"

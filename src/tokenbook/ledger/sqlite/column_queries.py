@@ -19,18 +19,29 @@ from tokenbook.ledger.query import (
     Filter,
     Group,
     Query,
-    Session,
     SessionOrder,
+    SessionTotals,
     Timings,
     Totals,
 )
 from tokenbook.ledger.sqlite import slots
-from tokenbook.ledger.sqlite.column_cache import ColumnCache, Numbers
-from tokenbook.ledger.sqlite.column_source import LINE_COLUMNS, LINE_COUNT, LINE_NAME
-from tokenbook.ledger.sqlite.frame import Frame
-from tokenbook.ledger.sqlite.selection import Grouping, Selection, columns_for, combined, summed
-from tokenbook.ledger.sqlite.slots import Block
-from tokenbook.ledger.sqlite.statement import snapshot
+from tokenbook.ledger.sqlite.column_cache import (
+    LINE_COLUMNS,
+    LINE_COUNT,
+    LINE_NAME,
+    ColumnCache,
+    Numbers,
+)
+from tokenbook.ledger.sqlite.column_groups import (
+    CallGrouping,
+    CallSelection,
+    ColumnFrame,
+    columns_for,
+    combined,
+    summed,
+)
+from tokenbook.ledger.sqlite.slots import TimeBlock
+from tokenbook.ledger.sqlite.sql import snapshot
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.usage import STANDARD_TIER
 
@@ -39,20 +50,20 @@ _SUMMARY = NOT_SUMMARIES.dimension
 _TIMED = {"latency_ms": "latency_known", "first_token_ms": "first_token_known"}
 
 
-class Columns:
+class ColumnQueries:
     """`Store` has the methods of the same names, and says what they answer."""
 
     def __init__(self, path: Path, ledger: sqlite3.Connection) -> None:
         self.cache, self._ledger = ColumnCache(path, ledger), ledger
         # What has been read in one snapshot of the ledger, as a page asks several questions.
-        self._frames: dict[tuple[Block, ...], Frame] = {}
+        self._frames: dict[tuple[TimeBlock, ...], ColumnFrame] = {}
         self._version = 0
 
     def forget(self) -> None:
         self._frames.clear()
 
     @contextmanager
-    def _selected(self, query: Query, more: Iterable[str] = ()) -> Iterator[Selection]:
+    def _selected(self, query: Query, more: Iterable[str] = ()) -> Iterator[CallSelection]:
         is_alone = not self._ledger.in_transaction
         with snapshot(self._ledger):
             blocks = slots.blocks(self._ledger, query)
@@ -62,7 +73,9 @@ class Columns:
                     self._version = version
                     self.forget()
                 frames = {} if is_alone else self._frames
-                yield Selection(frames.setdefault(tuple(blocks), Frame(self.cache, blocks)), query)
+                yield CallSelection(
+                    frames.setdefault(tuple(blocks), ColumnFrame(self.cache, blocks)), query
+                )
 
     def build(self, names: Iterable[str]) -> None:
         wanted = columns_for(Query(), [*names, *TOTALS, *LINE_COLUMNS, _SUMMARY])
@@ -79,18 +92,18 @@ class Columns:
 
     def sums(self, query: Query, measures: Sequence[str]) -> dict[Group, tuple[int, ...]]:
         with self._selected(query, measures) as selection:
-            grouping = Grouping(selection, query.by)
+            grouping = CallGrouping(selection, query.by)
             return dict(zip(grouping.labels(), grouping.sums(measures), strict=True))
 
     def top(self, query: Query, limit: int, order: str) -> dict[Group, Totals]:
         with self._selected(query, TOTALS) as selection:
-            grouping = Grouping(selection, query.by)
+            grouping = CallGrouping(selection, query.by)
             return _ranked(grouping, grouping.sum(order), limit)[1]
 
     def percentiles(self, query: Query, ranks: Sequence[int]) -> dict[Group, Timings]:
         with self._selected(query, [*_TIMED, *_TIMED.values(), _SUMMARY]) as selection:
             is_call = selection.column(_SUMMARY) == 0
-            grouping = Grouping(selection, query.by)
+            grouping = CallGrouping(selection, query.by)
             found = (
                 _percentiles(
                     grouping,
@@ -124,7 +137,7 @@ class Columns:
         """Of each group's calls that cost something: their cost, their number, the dearest."""
         with self._selected(query, ["cost_nanos", "calls"]) as everything:
             selection = everything.only(np.flatnonzero(everything.column("cost_nanos") > 0))
-            grouping, costs = Grouping(selection, query.by), selection.column("cost_nanos")
+            grouping, costs = CallGrouping(selection, query.by), selection.column("cost_nanos")
             costs = costs // selection.column("calls")  # Of a summary, only the mean is known.
             dearest = np.zeros(grouping.size, costs.dtype)
             np.maximum.at(dearest, grouping.of_calls, costs)
@@ -135,11 +148,11 @@ class Columns:
         with self._selected(replace(query, by=())) as selection:
             return selection.times
 
-    def sessions(self, query: Query, limit: int, order: SessionOrder) -> list[Session]:
+    def sessions(self, query: Query, limit: int, order: SessionOrder) -> list[SessionTotals]:
         tagged = (*query.where, Filter("session", ("",), exclude=True))
         query = replace(query, by=("session",), where=tagged)
         with self._selected(query, [*TOTALS, "user", "feature"]) as selection:
-            grouping, times = Grouping(selection, query.by), selection.times
+            grouping, times = CallGrouping(selection, query.by), selection.times
             first, last = np.full(grouping.size, len(times)), np.zeros(grouping.size, np.intp)
             np.minimum.at(first, grouping.of_calls, np.arange(len(times)))
             np.maximum.at(last, grouping.of_calls, np.arange(len(times)))
@@ -149,12 +162,12 @@ class Columns:
             tags = (selection.words(n, selection.column(n)[last]) for n in ("user", "feature"))
             names = [str(name) for (name,) in totals]
             ends = times[first].tolist(), times[last].tolist()
-            return list(map(Session, names, *ends, *tags, totals.values()))
+            return list(map(SessionTotals, names, *ends, *tags, totals.values()))
 
     def charge_sums(self, query: Query, thresholds: Sequence[int]) -> list[ChargeSum]:
         edges = sorted({0, *thresholds})
         with self._selected(query, ["tier", "calls", *LINE_COLUMNS]) as selection:
-            grouping = Grouping(selection, (*query.by, "tier"))
+            grouping = CallGrouping(selection, (*query.by, "tier"))
             counts, span = selection.frame.column(LINE_COUNT), selection.span
             lines = slice(int(counts[: span.start].sum()), int(counts[: span.stop].sum()))
             names, quantities, contexts, costs = (
@@ -185,7 +198,9 @@ class Columns:
         return [ChargeSum(*key, *amounts) for key, amounts in sums.items()]
 
 
-def _ranked(grouping: Grouping, scores: Numbers, limit: int) -> tuple[Numbers, dict[Group, Totals]]:
+def _ranked(
+    grouping: CallGrouping, scores: Numbers, limit: int
+) -> tuple[Numbers, dict[Group, Totals]]:
     """The groups with the highest scores. Ties go by name, since codes depend on history."""
     cut = np.partition(scores, -limit)[-limit] if 0 < limit < len(scores) else None
     near = np.arange(len(scores)) if cut is None else np.flatnonzero(scores >= cut)
@@ -197,7 +212,7 @@ def _ranked(grouping: Grouping, scores: Numbers, limit: int) -> tuple[Numbers, d
 
 
 def _percentiles(
-    grouping: Grouping, values: Numbers, known: Numbers, ranks: Sequence[int]
+    grouping: CallGrouping, values: Numbers, known: Numbers, ranks: Sequence[int]
 ) -> list[dict[int, int]]:
     # One sort of group and value together. A call that was not timed sorts last in its group.
     low, high = int(values.min(initial=0)), int(values.max(initial=0))

@@ -2,17 +2,59 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from functools import reduce
+from functools import cached_property, reduce
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from tokenbook.ledger.query import Filter, Group, Query
-from tokenbook.ledger.sqlite.column_cache import Numbers
-from tokenbook.ledger.sqlite.column_source import TIME
-from tokenbook.ledger.sqlite.frame import Frame
+from tokenbook.ledger.sqlite.column_cache import TIME, ColumnCache, Numbers
+from tokenbook.ledger.sqlite.slots import TimeBlock
+from tokenbook.ledger.sqlite.sql import period_label
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import LedgerError
+from tokenbook.model.periods import SLOT_MS
+
+
+class ColumnFrame:
+    """Every array is in order of time. Use it inside `ColumnCache.holding`."""
+
+    def __init__(self, cache: ColumnCache, blocks: list[TimeBlock]) -> None:
+        self.cache, self._blocks = cache, blocks
+        self._loaded: dict[str, Numbers] = {}
+        self._zeros: dict[str, bool] = {}
+        self._periods: dict[tuple[str, str], tuple[Numbers, dict[str, int]]] = {}
+
+    def column(self, name: str) -> Numbers:
+        if name not in self._loaded:
+            self._loaded[name] = self.cache.column(name, self._blocks)[0]
+        return self._loaded[name]
+
+    def is_all_zeros(self, name: str) -> bool:
+        if name not in self._zeros:
+            self._zeros[name] = not np.count_nonzero(self.column(name))
+        return self._zeros[name]
+
+    @cached_property
+    def times(self) -> Numbers:
+        offsets, lengths = self.cache.column(TIME, self._blocks)
+        times = np.repeat(np.array([block.start_ms for block in self._blocks], np.int64), lengths)
+        times += offsets
+        return times
+
+    def periods(self, name: str, zone: str) -> tuple[Numbers, dict[str, int]]:
+        """Each call's period as a code, and the codes by label. The cache knows of no zone."""
+        if (name, zone) not in self._periods:
+            edges = [ms for b in self._blocks for ms in range(b.start_ms, b.end_ms, SLOT_MS)]
+            counts = np.diff(np.searchsorted(self.times, edges), append=len(self.times))
+            busy = compress(edges, counts.tolist())
+            labels = [period_label(name, ms // SLOT_MS, zone) for ms in busy]
+            codes = {label: code for code, label in enumerate(dict.fromkeys(labels))}
+            of_slots = np.array([codes[label] for label in labels], np.min_scalar_type(len(codes)))
+            self._periods[name, zone] = np.repeat(of_slots, counts[counts > 0]), codes
+        return self._periods[name, zone]
+
 
 # Up to this many possible keys, a table of them all is quicker than a sort.
 _DENSE_KEYS = 2**22
@@ -70,8 +112,8 @@ def summed(values: Numbers, groups: Numbers, size: int) -> Numbers:
     return sums
 
 
-class Selection:
-    def __init__(self, frame: Frame, query: Query) -> None:
+class CallSelection:
+    def __init__(self, frame: ColumnFrame, query: Query) -> None:
         self.frame, self._zone = frame, str(query.zone)
         self.span = slice(*np.searchsorted(frame.times, query.span_ms).tolist())
         # The places in the span of the calls that are kept; None for all of them.
@@ -91,7 +133,7 @@ class Selection:
     def _kept_of(self, whole: Numbers) -> Numbers:
         return whole[self.span] if self.kept is None else whole[self.span].take(self.kept)
 
-    def only(self, places: Numbers) -> "Selection":
+    def only(self, places: Numbers) -> "CallSelection":
         narrower = copy(self)
         narrower.kept = places if self.kept is None else self.kept.take(places)
         narrower.calls = len(places)
@@ -133,10 +175,10 @@ class Selection:
         return summed(self.column(name), groups, size)
 
 
-class Grouping:
+class CallGrouping:
     """`of_calls` has each call's group, counted from 0. No group is empty."""
 
-    def __init__(self, selection: Selection, by: Sequence[str]) -> None:
+    def __init__(self, selection: CallSelection, by: Sequence[str]) -> None:
         self._selection, self._by = selection, by
         self._codes: list[Numbers] = []
         if by:

@@ -72,13 +72,13 @@ def _new_pool() -> "PoolManager":
     return Pool()
 
 
-class Server:
+class ClickHouseClient:
     def __init__(self, service: ServiceUrl) -> None:
         service.require_client()
         self.service = service
         self._column_types: dict[str, Any] = {}
 
-    def ask(self, sql: str, seconds: float = ANSWER_SECONDS) -> list[tuple[Any, ...]]:
+    def fetch(self, sql: str, seconds: float = ANSWER_SECONDS) -> list[tuple[Any, ...]]:
         with self._explained_failures():
             return self._query(sql, seconds)
 
