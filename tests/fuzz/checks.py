@@ -32,7 +32,9 @@ from tokenbook.pricing.current import CurrentPrices
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.reconcile.files.read import read_bill_file
 from tokenbook.reconcile.hints import Hints
-from tokenbook.translate import exchange as translating
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.request import read_request
+from tokenbook.translate.translation import for_compatible_host, translate_request
 from tokenbook.wire.bounds import request_ceiling
 from tokenbook.wire.otlp import read_spans
 from tokenbook.wire.request import RequestFields
@@ -120,8 +122,8 @@ class Checks:
             assert whole[1].split() == in_pieces[1].split()
 
     def translated_reply(self, route, body, draw):
-        request = translating.read_request(samples.CHATS[1][1])
-        translation = translating.translated(request, route[0], samples.MODEL)
+        request = read_request(samples.CHATS[1][1])
+        translation = translate_request(request, route[0], samples.MODEL)
         json.loads(translation.reply(draw.choice((200, 200, 400)), body)[1])
 
         def streamed(chunks):
@@ -161,10 +163,10 @@ class Checks:
         self._journal.clear()
 
     def chat(self, target, body, draw):
-        with suppress(translating.Untranslatable):
-            request = translating.read_request(body)
-            _loosely(translating.for_compatible_host(request, "m", cache_markers=True))
-            _loosely(translating.translated(request, target, request.model).body)
+        with suppress(Untranslatable):
+            request = read_request(body)
+            _loosely(for_compatible_host(request, "m", cache_markers=True))
+            _loosely(translate_request(request, target, request.model).body)
 
     def file(self, kind, content, draw):
         path = self._books.home.parent / "fuzzed.jsonl"

@@ -7,7 +7,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from tokenbook.translate import Untranslatable, to_anthropic, to_gemini
-from tokenbook.translate.exchange import read_request, translated
+from tokenbook.translate.request import read_request
+from tokenbook.translate.translation import translate_request
 
 MODELS = {"gemini": "gemini-3-flash-preview", "anthropic": "claude-sonnet-4-6"}
 HELLO = {"role": "user", "content": "Hello"}
@@ -28,7 +29,7 @@ def refusal(target, *messages, **fields):
 
 def translation(target, **fields):
     request = {"model": MODELS[target], "messages": [HELLO], **fields}
-    return translated(read_request(json.dumps(request).encode()), target, request["model"])
+    return translate_request(read_request(json.dumps(request).encode()), target, request["model"])
 
 
 def user(*parts):

@@ -18,12 +18,9 @@ from tests.translate.helpers import (
     translation,
 )
 from tests.translate.sdk_types import validate
-from tokenbook.translate.exchange import (
-    Untranslatable,
-    for_compatible_host,
-    read_request,
-    translated,
-)
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.request import read_request
+from tokenbook.translate.translation import for_compatible_host, translate_request
 
 # The SDK warns, and goes on, where a value is not in one of its enums.
 pytestmark = [needs_corpus, pytest.mark.filterwarnings("error:.*is not a valid")]
@@ -67,7 +64,9 @@ def test_requests(target):
     requests, refusals = chat_requests(), Counter()
     for request in requests:
         try:
-            made = translated(read_request(json.dumps(request).encode()), target, MODELS[target])
+            made = translate_request(
+                read_request(json.dumps(request).encode()), target, MODELS[target]
+            )
         except Untranslatable as refusal:
             is_absent = "is required" in str(refusal)
             field_at(request, refusal.param.rpartition(".")[0] if is_absent else refusal.param)

@@ -27,13 +27,10 @@ from tests.translate.helpers import (
 from tests.translate.test_replies import CALL, EVENTS, USE
 from tests.translate.test_schemas import Owner, wanting
 from tokenbook import translate
-from tokenbook.translate.exchange import (
-    Untranslatable,
-    for_compatible_host,
-    read_request,
-    retry_after,
-    translated,
-)
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.failures import retry_after
+from tokenbook.translate.request import read_request
+from tokenbook.translate.translation import for_compatible_host, translate_request
 
 ERRORS = {
     "gemini": {"error": {"code": 429, "message": "Slow down", "status": "RESOURCE_EXHAUSTED"}},
@@ -202,7 +199,7 @@ def test_any_damaged_request_is_translated_or_refused_by_name(target):
         try:
             read = read_request(json.dumps(damaged(request, chance)).encode())
             assert json.loads(for_compatible_host(read, "m"))["model"] == "m"
-            outcomes.add(type(json.loads(translated(read, target, MODELS[target]).body)))
+            outcomes.add(type(json.loads(translate_request(read, target, MODELS[target]).body)))
         except Untranslatable as refusal:
             assert refusal.param
             outcomes.add(Untranslatable)
@@ -230,7 +227,7 @@ def test_nesting_near_pythons_limit(target):
         nested = "[" * depth + "]" * depth
         try:
             read = read_request(request.replace('["city"]', nested).encode())
-            assert nested.encode() in translated(read, target, "m").body
+            assert nested.encode() in translate_request(read, target, "m").body
         except Untranslatable as refusal:
             assert "deep" in str(refusal)
         status, _ = translation(target).reply(200, reply.replace("null", nested).encode())

@@ -24,7 +24,8 @@ from tests.translate.helpers import (
     user,
 )
 from tokenbook.translate import FailedReply, from_anthropic, from_anthropic_stream, from_gemini
-from tokenbook.translate.exchange import for_compatible_host, read_request
+from tokenbook.translate.request import read_request
+from tokenbook.translate.translation import for_compatible_host
 
 THINKING = strict.thinking(0)
 USE = {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {}}

@@ -17,7 +17,9 @@ from tests.translate.helpers import (
     user,
 )
 from tests.translate.sdk_types import validate
-from tokenbook.translate.exchange import Untranslatable, read_request, translated
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.request import read_request
+from tokenbook.translate.translation import translate_request
 
 TOOLS = [tool("weather"), tool("clock")]
 SAMPLING = {
@@ -252,7 +254,7 @@ def test_a_body_that_cannot_be_routed(body, param):
 
 def test_text_cut_inside_an_emoji_is_still_sent():
     request = read_request(rb'{"model": "m", "messages": [{"role": "user", "content": "a\ud83d"}]}')
-    body = json.loads(translated(request, "gemini", "m").body)
+    body = json.loads(translate_request(request, "gemini", "m").body)
     assert body["contents"][0]["parts"] == [{"text": "a\ufffd"}]
 
 

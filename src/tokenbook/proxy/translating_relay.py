@@ -7,8 +7,8 @@ from multidict import CIMultiDict
 from tokenbook.metering.headers import CALL_ID_HEADER
 from tokenbook.proxy.http.client import ReplyHead
 from tokenbook.proxy.relay import Relay
-from tokenbook.translate.exchange import Translation
 from tokenbook.translate.routing import stream_headers, whole_response
+from tokenbook.translate.translation import Translation
 from tokenbook.wire.compression import Undecodable, decompressor_for
 from tokenbook.wire.response import MAX_BODY_BYTES
 

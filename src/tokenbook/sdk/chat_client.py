@@ -10,14 +10,14 @@ from typing import Any
 
 from tokenbook.sdk.chat_requests import ChatRequests, Native
 from tokenbook.sdk.clients.httpx_calls import metered_async, metered_sync
-from tokenbook.translate.exchange import Stream
+from tokenbook.translate.response import StreamTranslator
 from tokenbook.translate.routing import stream_headers, whole_response
 
 
 class _Events:
     """A native stream as OpenAI's, for either kind of client."""
 
-    def __init__(self, native: Any, stream: Stream) -> None:
+    def __init__(self, native: Any, stream: StreamTranslator) -> None:
         self._native, self._stream = native, stream
 
     @property

@@ -16,7 +16,6 @@ from tokenbook.sdk.attempt import Attempt, attempt_for
 from tokenbook.sdk.chat_keys import ChatKeys
 from tokenbook.sdk.clients.httpx_calls import READERS
 from tokenbook.sdk.process import books_of
-from tokenbook.translate.exchange import Translation
 from tokenbook.translate.routing import (
     ChatRejected,
     ModelRoutes,
@@ -26,6 +25,7 @@ from tokenbook.translate.routing import (
     read_chat,
     route_request,
 )
+from tokenbook.translate.translation import Translation
 from tokenbook.wire.request import decompressed, read_request
 
 _OPENAI_URL = "https://api.openai.com/v1"

@@ -1,7 +1,7 @@
 """OpenAI Chat to and from Gemini and Anthropic, with no I/O."""
 
 from tokenbook.translate.errors import FailedReply, Untranslatable
-from tokenbook.translate.functions import (
+from tokenbook.translate.python_api import (
     GeminiContents,
     NativeBody,
     from_anthropic,

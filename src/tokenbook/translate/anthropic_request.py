@@ -1,16 +1,190 @@
 """A Chat request as the body of Anthropic's Messages."""
 
+import base64
 import hashlib
+import re
 
 import msgspec
 
-from tokenbook.translate import options, schemas
-from tokenbook.translate.anthropic_tools import Declarations
-from tokenbook.translate.anthropic_turns import Turns
-from tokenbook.translate.chat import Chat, Json
+from tokenbook.translate import call_ids, request, schemas
+from tokenbook.translate.chat import CacheControl, ChatBody, Json
+from tokenbook.translate.conversation import LOST_STATE, PDF, HistoryCall, Media, TurnBuilder
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.generations import Claude, claude_named
+from tokenbook.translate.model_features import ClaudeModel, claude_model
+from tokenbook.translate.request import OfferedTool
 from tokenbook.wire.decoding import raw_or_none
+
+THINKING = ("thinking", "redacted_thinking")
+_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+
+
+class _AnthropicTurns(TurnBuilder):
+    ASSISTANT = "assistant"
+    _last_role = ""
+
+    def text(self, text: str) -> list[Json]:
+        return [{"type": "text", "text": text}] if text and not text.isspace() else []
+
+    def check_media_from(self, role: str) -> None:
+        if role == "assistant":
+            raise Untranslatable("", "cannot be the assistant's for Anthropic. Make it a user's.")
+
+    def media(self, media: Media) -> Json:
+        if media.url[:3].lower() == "gs:":
+            raise Untranslatable("", "is a gs: URL, which Anthropic cannot read. Send the data.")
+        if media.url and (media.is_image or media.type in (PDF, "")):
+            source = {"type": "url", "url": media.url}
+        elif media.data and (media.type in _IMAGES or media.type == PDF):
+            source = {"type": "base64", "media_type": media.type, "data": media.data}
+        elif media.data and (media.type.startswith("text/") or media.type == "application/json"):
+            source = {"type": "text", "media_type": "text/plain", "data": _decoded(media.data)}
+        else:
+            problem = "is not a JPEG, PNG, GIF, WebP, PDF or inline text, which Anthropic takes."
+            raise Untranslatable("", f"{problem} Convert it, or use another provider.")
+        if media.is_image:
+            return {"type": "image", "source": source}
+        titled = {"title": media.filename} if media.filename else {}
+        return {"type": "document", "source": source, **titled}
+
+    def mark(self, blocks: list[Json], marker: CacheControl) -> None:
+        if blocks:
+            blocks[-1]["cache_control"] = marker
+        else:
+            self.dropped.append("cache_control")
+
+    def add(self, role: str, blocks: list[Json]) -> None:
+        if role == self._last_role:
+            self.turns[-1]["content"] += blocks
+        else:
+            self._last_role = role
+            self.turns.append({"role": role, "content": blocks})
+
+    def add_calls(self, blocks: list[Json], calls: list[HistoryCall]) -> list[Json]:
+        uses: list[Json] = []
+        leads: list[call_ids.PrecedingBlocks] = []
+        for call in calls:
+            uses.append(
+                {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+            )
+        try:
+            for call in calls:
+                leads.append(call_ids.decode_blocks(call.rider) if call.rider else [])
+        except call_ids.DamagedState:
+            # Anthropic takes a turn with no thinking, but counts a part of it as an edit.
+            self.dropped.append(LOST_STATE)
+            leads = []
+        if not any(leads):
+            blocks += uses
+        else:
+            if self._last_role == "assistant" and calls[0] is self._calls[0]:
+                # Some clients keep the text as a message of its own, but thinking must lead.
+                blocks = self.turns.pop()["content"] + blocks
+                self._last_role = ""
+            blocks = self._interleaved(blocks, leads, uses)
+        self.add("assistant", blocks)
+        return blocks
+
+    def _interleaved(
+        self, texts: list[Json], leads: list[call_ids.PrecedingBlocks], uses: list[Json]
+    ) -> list[Json]:
+        lengths = [item for lead in leads for item in lead if isinstance(item, int)]
+        # The client saw one string. Unless it has changed that, it is cut where it was joined.
+        text = texts[0]["text"] if len(texts) == 1 and len(texts[0]) == 2 else None
+        is_intact = text is not None and len(text) == sum(lengths)
+        blocks: list[Json] = []
+        start = 0
+        for lead, use in zip(leads, uses, strict=True):
+            for item in lead:
+                if not isinstance(item, int):
+                    blocks.append(item)
+                elif text is not None and is_intact:
+                    blocks += self.text(text[start : start + item])
+                    start += item
+            if use is uses[0] and not is_intact:
+                blocks += texts
+            blocks.append(use)
+        return blocks
+
+    def add_results(self, calls: list[HistoryCall]) -> None:
+        results = []
+        for call in calls:
+            result: Json = {"type": "tool_result", "tool_use_id": call.id}
+            if blocks := call.result:
+                # A marker counts only on the result itself.
+                for block in blocks:
+                    if "cache_control" in block:
+                        result["cache_control"] = block.pop("cache_control")
+                is_text = len(blocks) == 1 and "text" in blocks[0]
+                result["content"] = blocks[0]["text"] if is_text else blocks
+            results.append(result)
+        self.add("user", results)
+
+    def forget_stale_thinking(self) -> None:
+        """New models refuse thinking that was done under another system prompt."""
+        for turn in self.turns[: self.turns_before_system]:
+            kept = [block for block in turn["content"] if block.get("type") not in THINKING]
+            if len(kept) < len(turn["content"]):
+                turn["content"] = kept
+                self.dropped.append(LOST_STATE)
+
+
+def _decoded(data: str) -> str:
+    try:
+        return base64.b64decode("".join(data.split()), validate=True).decode()
+    except ValueError:
+        raise Untranslatable("", "is not UTF-8 text in base64. Encode it so.") from None
+
+
+_is_function_name = re.compile(r"[A-Za-z0-9_-]{1,128}").fullmatch
+
+
+class _ToolDeclarations:
+    """Frameworks mark every tool strict unasked, so one that cannot be is sent plain, and named."""
+
+    def __init__(self, model: ClaudeModel, output: msgspec.Raw | None, dropped: list[str]) -> None:
+        self._dropped = dropped
+        self._tools_left, self._optional_left, self._unions_left = model.strict_limits
+        if output is not None:
+            optional, unions = schemas.complexity(output)
+            self._optional_left -= optional
+            self._unions_left -= unions
+
+    def declare(self, offer: OfferedTool) -> Json:
+        function = offer.function
+        if not _is_function_name(function.name):
+            problem = "must be 1 to 128 letters, digits, _ or - for Anthropic."
+            raise Untranslatable(f"tools[{offer.at}].function.name", problem)
+        tool: Json = {"name": function.name}
+        if function.description:
+            tool["description"] = function.description
+        if function.strict and (schema := self._enforced(function.parameters)):
+            tool["input_schema"], tool["strict"] = schema, True
+        else:
+            path, rule = f"tools[{offer.at}].function.parameters", schemas.anthropic_tool
+            tool["input_schema"] = schemas.adapt(function.parameters, rule, path, self._dropped)
+            if function.strict:
+                self._dropped.append("tools.strict")
+        if offer.cache_control:
+            tool["cache_control"] = offer.cache_control
+        return tool
+
+    def _enforced(self, parameters: msgspec.Raw) -> msgspec.Raw | None:
+        if not self._tools_left:
+            return None
+        unenforced: list[str] = []
+        try:
+            schema = schemas.adapt(parameters, schemas.anthropic_strict_tool, "", unenforced)
+        except Untranslatable:
+            return None
+        optional, unions = schemas.complexity(schema)
+        if optional > self._optional_left or unions > self._unions_left:
+            return None
+        self._tools_left -= 1
+        self._optional_left -= optional
+        self._unions_left -= unions
+        self._dropped += unenforced
+        return schema
+
 
 API_VERSION = "2026-10-21"
 
@@ -23,12 +197,12 @@ _MAX_BUDGET = 32_768
 _CHOICES = {None: "auto", "auto": "auto", "none": "none", "required": "any"}
 
 
-def anthropic_body(chat: Chat, name: str) -> tuple[Json, list[str]]:
+def anthropic_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
     """The body, and the hints that were dropped."""
-    model = claude_named(name)
-    dropped = options.check_options(chat)
+    model = claude_model(name)
+    dropped = request.check_options(chat)
     _check(chat)
-    conversation = Turns(dropped)
+    conversation = _AnthropicTurns(dropped)
     conversation.read(chat.messages)
     if model.version >= (4, 6) and conversation.turns[-1]["role"] == "assistant":
         problem = "ends with the assistant, and this model cannot continue an answer."
@@ -42,8 +216,8 @@ def anthropic_body(chat: Chat, name: str) -> tuple[Json, list[str]]:
         body["system"] = conversation.system
     if output := _output_schema(chat, dropped):
         body["output_config"] = {"format": {"type": "json_schema", "schema": output}}
-    if tools := options.read_tools(chat):
-        body["tools"] = list(map(Declarations(model, output, dropped).declare, tools.offers))
+    if tools := request.read_tools(chat):
+        body["tools"] = list(map(_ToolDeclarations(model, output, dropped).declare, tools.offers))
         if tools.mode or chat.parallel_tool_calls is False:
             body["tool_choice"] = _tool_choice(tools, chat, model)
     if chat.reasoning_effort:
@@ -54,7 +228,7 @@ def anthropic_body(chat: Chat, name: str) -> tuple[Json, list[str]]:
     return body, dropped
 
 
-def _check(chat: Chat) -> None:
+def _check(chat: ChatBody) -> None:
     if chat.n and chat.n > 1:
         raise Untranslatable("n", "must be 1 for Anthropic. Make a call for each answer.")
     if chat.modalities and "image" in chat.modalities:
@@ -64,11 +238,11 @@ def _check(chat: Chat) -> None:
         raise Untranslatable("service_tier", problem)
 
 
-def _add_settings(body: Json, chat: Chat, dropped: list[str]) -> None:
+def _add_settings(body: Json, chat: ChatBody, dropped: list[str]) -> None:
     if chat.stream:
         body["stream"] = True
     if chat.stop:
-        body["stop_sequences"] = options.stop_sequences(chat)
+        body["stop_sequences"] = request.stop_sequences(chat)
     if user := chat.safety_identifier or chat.user:
         # Anthropic wants an opaque id, and never an e-mail address.
         if "@" in user or len(user) > _MAX_USER_LENGTH:
@@ -80,11 +254,11 @@ def _add_settings(body: Json, chat: Chat, dropped: list[str]) -> None:
         body["service_tier"] = "standard_only"
     elif chat.service_tier not in (None, "auto"):
         dropped.append("service_tier")
-    dropped += options.given(chat, ("temperature", "top_p", "top_k", "seed"))
+    dropped += request.fields_set(chat, ("temperature", "top_p", "top_k", "seed"))
     dropped += [name for name in ("presence_penalty", "frequency_penalty") if getattr(chat, name)]
 
 
-def _tool_choice(tools: options.Tools, chat: Chat, model: Claude) -> Json:
+def _tool_choice(tools: request.ToolSet, chat: ChatBody, model: ClaudeModel) -> Json:
     if tools.mode == "required" and not model.takes_forced_tools:
         problem = "forces a call, which this model refuses. Use auto, or `response_format`."
         raise Untranslatable("tool_choice", problem)
@@ -96,8 +270,8 @@ def _tool_choice(tools: options.Tools, chat: Chat, model: Claude) -> Json:
     return choice
 
 
-def _output_schema(chat: Chat, dropped: list[str]) -> msgspec.Raw | None:
-    wanted = options.output_schema(chat)
+def _output_schema(chat: ChatBody, dropped: list[str]) -> msgspec.Raw | None:
+    wanted = request.output_schema(chat)
     if wanted is None:
         return None
     if not raw_or_none(wanted.schema):
@@ -105,10 +279,10 @@ def _output_schema(chat: Chat, dropped: list[str]) -> msgspec.Raw | None:
         raise Untranslatable("response_format", f"{problem} Use json_schema, with a schema.")
     path = "response_format.json_schema.schema"
     rule = schemas.anthropic_output
-    return schemas.fitted(wanted.schema, rule, path, dropped, wanted.description)
+    return schemas.adapt(wanted.schema, rule, path, dropped, wanted.description)
 
 
-def _add_thinking(body: Json, effort: str, model: Claude, is_forced: bool) -> bool:
+def _add_thinking(body: Json, effort: str, model: ClaudeModel, is_forced: bool) -> bool:
     """Returns whether the effort could be honoured."""
     if model.version < (3, 7):
         return effort == "none"

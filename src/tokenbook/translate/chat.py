@@ -11,86 +11,86 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class _Closed(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     pass
 
 
-class CacheControl(_Closed):
+class CacheControl(_Strict):
     type: Literal["ephemeral"]
     ttl: Literal["5m", "1h"] | None = None
 
 
-class Breakpoint(_Closed):
+class CacheBreakpoint(_Strict):
     mode: Literal["explicit"]
     ttl: str | None = None
 
 
-class ImageUrl(_Closed):
+class ImageUrl(_Strict):
     url: str
     detail: str | None = None
 
 
-class Audio(_Closed):
+class InputAudio(_Strict):
     data: str
     format: str
 
 
-class File(_Closed):
+class InputFile(_Strict):
     file_data: str | None = None
     file_id: str | None = None
     filename: str | None = None
 
 
-class Part(_Closed):
+class ContentPart(_Strict):
     type: Literal["text", "refusal", "image_url", "input_audio", "file"]
     text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | str | None = None
-    input_audio: Audio | None = None
-    file: File | None = None
+    input_audio: InputAudio | None = None
+    file: InputFile | None = None
     cache_control: CacheControl | None = None
-    prompt_cache_breakpoint: Breakpoint | None = None
+    prompt_cache_breakpoint: CacheBreakpoint | None = None
     # Left behind by a stream's accumulator, and by LangChain's content blocks.
     index: int | None = None
     id: str | None = None
 
 
-class Invocation(_Closed):
+class FunctionCall(_Strict):
     name: str
     arguments: str | None = None
     # The SDK's decoded copy of `arguments`.
     parsed_arguments: msgspec.Raw = ABSENT
 
 
-class _GoogleState(_Closed):
+class _GoogleState(_Strict):
     thought_signature: str | None = None
 
 
-class _ExtraContent(_Closed):
+class _ExtraContent(_Strict):
     google: _GoogleState | None = None
 
 
-class ToolCall(_Closed):
+class ToolCall(_Strict):
     id: str
-    function: Invocation
+    function: FunctionCall
     type: Literal["function"] | None = None
     index: int | None = None
     extra_content: _ExtraContent | None = None
 
 
-class NativePart(_Closed):
+class NativePart(_Strict):
     part: Json
     index: int | None = None
 
 
-class Message(_Closed):
+class ChatMessage(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
     refusal: str | None = None
-    images: list[Part] | None = None
+    images: list[ContentPart] | None = None
     native_parts: list[NativePart] | None = None
     cache_control: CacheControl | None = None
     annotations: list[Any] | None = None
@@ -104,50 +104,50 @@ class Message(_Closed):
     parsed: Any = None
 
 
-class Function(_Closed):
+class Function(_Strict):
     name: str
     description: str | None = None
     parameters: msgspec.Raw = ABSENT
     strict: bool | None = None
 
 
-class Tool(_Closed):
+class Tool(_Strict):
     type: Literal["function"] = "function"
     function: Function | None = None
     cache_control: CacheControl | None = None
 
 
-class _Allowed(_Closed):
+class _AllowedTools(_Strict):
     mode: Literal["auto", "required"]
     tools: list[Tool]
 
 
-class ToolChoice(_Closed):
+class ToolChoice(_Strict):
     type: Literal["function", "allowed_tools"]
     function: Function | None = None
-    allowed_tools: _Allowed | None = None
+    allowed_tools: _AllowedTools | None = None
 
 
-class OutputSchema(_Closed):
+class OutputSchema(_Strict):
     name: str | None = None
     description: str | None = None
     schema: msgspec.Raw = ABSENT
     strict: bool | None = None
 
 
-class ResponseFormat(_Closed):
+class ResponseFormat(_Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: OutputSchema | None = None
 
 
-class StreamOptions(_Closed):
+class StreamOptions(_Strict):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
 
-class Chat(_Closed):
+class ChatBody(_Strict):
     model: str
-    messages: list[Message]
+    messages: list[ChatMessage]
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     tools: list[Tool] | None = None

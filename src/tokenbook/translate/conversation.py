@@ -1,15 +1,106 @@
 """Walks a message list once, pairing calls with results, for a target that writes the turns."""
 
+import base64
 from abc import ABC, abstractmethod
 from typing import ClassVar
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 
 from tokenbook.translate import call_ids
-from tokenbook.translate.chat import CacheControl, ImageUrl, Json, Message, Part, ToolCall
+from tokenbook.translate.chat import (
+    CacheControl,
+    ChatMessage,
+    ContentPart,
+    ImageUrl,
+    InputAudio,
+    InputFile,
+    Json,
+    ToolCall,
+)
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.media import Media, read_media
 from tokenbook.wire.decoding import BAD_JSON, decode
+
+PDF = "application/pdf"
+_SCHEMES = ("https://", "http://", "gs://")
+# `mimetypes` reads the machine's files, so its answers differ from worker to worker.
+_EXTENSIONS = {
+    "image": ("png", "jpeg", "gif", "webp", "heic", "heif"),
+    "audio": ("wav", "mp3", "aac", "aiff", "flac", "ogg"),
+    "video": ("mp4", "webm", "mpeg"),
+    "text": ("csv", "html"),
+}
+_TYPES = {name: f"{kind}/{name}" for kind, names in _EXTENSIONS.items() for name in names} | {
+    "jpg": "image/jpeg",
+    "pdf": PDF,
+    "txt": "text/plain",
+    "md": "text/markdown",
+}
+# How each kind of file begins, in base64.
+_BASE64_SIGNATURES = {
+    "JVBER": PDF,
+    "iVBOR": "image/png",
+    "/9j/": "image/jpeg",
+    "R0lGOD": "image/gif",
+}
+_MAX_HEADER = 256
+
+
+class Media(msgspec.Struct, gc=False):
+    """Either `data`, in base64, or `url`. A URL's `type` is empty if its name does not tell."""
+
+    type: str
+    data: str = ""
+    url: str = ""
+    filename: str | None = None
+    is_image: bool = False
+
+
+def read_media(source: ImageUrl | InputAudio | InputFile) -> Media:
+    if isinstance(source, ImageUrl):
+        media = _parse_url(source.url)
+        if media is None:
+            raise Untranslatable("", "must be a data: URL or an http(s) URL.")
+    elif isinstance(source, InputAudio):
+        media = _parse_url(source.data) or Media(f"audio/{source.format}", source.data)
+    elif source.file_id:
+        raise Untranslatable("file_id", "names a file kept at OpenAI. Send it as `file_data`.")
+    else:
+        data = source.file_data or ""
+        media = _parse_url(data) or Media("", data)
+        media.filename = source.filename
+    if not media.data and not media.url:
+        raise Untranslatable("", "has no data. Add it, or remove the part.")
+    if media.type in ("", "application/octet-stream"):
+        sniffed = (
+            kind for start, kind in _BASE64_SIGNATURES.items() if media.data.startswith(start)
+        )
+        media.type = next(sniffed, "") or _type_from_extension(media.filename or "")
+    if not media.type and not media.url:
+        raise Untranslatable("", "has no media type. Send it as data:<type>;base64,<data>.")
+    media.is_image = media.type.startswith("image/") if media.type else isinstance(source, ImageUrl)
+    return media
+
+
+def _type_from_extension(name: str) -> str:
+    return _TYPES.get(name.rpartition(".")[2].lower(), "")
+
+
+def _parse_url(url: str) -> Media | None:
+    start = url[:_MAX_HEADER].lower()
+    if start.startswith(_SCHEMES):
+        return Media(_type_from_extension(url.partition("#")[0].partition("?")[0]), url=url)
+    if not start.startswith("data:"):
+        return None
+    comma = start.find(",")
+    if comma < 0:
+        raise Untranslatable("", "is not a whole data: URL. Write data:<type>;base64,<data>.")
+    kind, *settings = start[5:comma].split(";")
+    data = url[comma + 1 :]
+    if "base64" not in settings:
+        data = base64.b64encode(unquote_to_bytes(data)).decode()
+    return Media("image/jpeg" if kind == "image/jpg" else kind, data)
+
 
 # The name under which thinking or a signature that could not be sent back is reported.
 LOST_STATE = "tool_call_state"
@@ -17,9 +108,15 @@ LOST_STATE = "tool_call_state"
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _EPHEMERAL = CacheControl("ephemeral")
 _PAYLOADS = ("text", "refusal", "image_url", "input_audio", "file")
-_ASIDES = ("annotations", "reasoning_content", "reasoning", "reasoning_details", "native_parts")
-_SOURCE_LISTS = {"citations", "citationMetadata", "groundingMetadata"}
-_REFUSED = {
+_DROPPED_FIELDS = (
+    "annotations",
+    "reasoning_content",
+    "reasoning",
+    "reasoning_details",
+    "native_parts",
+)
+_CITATION_FIELDS = {"citations", "citationMetadata", "groundingMetadata"}
+_REJECTED_FIELDS = {
     "audio": "refers to audio kept at OpenAI. Send its transcript as `content`.",
     "function_call": "is the old form of a call. Use `tool_calls`.",
     "prefix": "is not a field that can be translated. Remove it.",
@@ -27,7 +124,7 @@ _REFUSED = {
 _ONLY_FOR = {"tool_calls": "assistant", "tool_call_id": "tool"}
 
 
-class Call(msgspec.Struct, gc=False):
+class HistoryCall(msgspec.Struct, gc=False):
     # Valid for any provider, and unique in the conversation.
     id: str
     name: str
@@ -39,7 +136,7 @@ class Call(msgspec.Struct, gc=False):
     result: list[Json] | None = None
 
 
-class Conversation(ABC):
+class TurnBuilder(ABC):
     """No turn depends on the turns after it, so a prefix is written the same way every time."""
 
     ASSISTANT: ClassVar[str]
@@ -50,8 +147,8 @@ class Conversation(ABC):
         self.turns: list[Json] = []
         # How many turns came before the last system message.
         self.turns_before_system = 0
-        self._calls: list[Call] = []
-        self._unanswered: dict[str, list[Call]] = {}
+        self._calls: list[HistoryCall] = []
+        self._unanswered: dict[str, list[HistoryCall]] = {}
         self._answering = False
         self._uses: dict[str, int] = {}
 
@@ -70,14 +167,14 @@ class Conversation(ABC):
     def add(self, role: str, blocks: list[Json]) -> None: ...
 
     @abstractmethod
-    def add_calls(self, blocks: list[Json], calls: list[Call]) -> list[Json]:
+    def add_calls(self, blocks: list[Json], calls: list[HistoryCall]) -> list[Json]:
         """Add an assistant's message that makes calls, and return its blocks."""
 
     @abstractmethod
-    def add_results(self, calls: list[Call]) -> None:
+    def add_results(self, calls: list[HistoryCall]) -> None:
         """Add the one turn that answers all these calls."""
 
-    def read(self, messages: list[Message]) -> None:
+    def read(self, messages: list[ChatMessage]) -> None:
         roles = {"user": "user", "assistant": self.ASSISTANT}
         text, add = self.text, self.add
         for at, message in enumerate(messages):
@@ -86,7 +183,7 @@ class Conversation(ABC):
                 type(content) is str
                 and role in roles
                 and not self._calls
-                and message == Message(role, content)
+                and message == ChatMessage(role, content)
                 and (blocks := text(content))
             ):
                 add(roles[role], blocks)
@@ -102,7 +199,7 @@ class Conversation(ABC):
         if not self.turns:
             raise Untranslatable("messages", "has nothing to answer. Add a user message.")
 
-    def _read_message(self, message: Message, at: int) -> None:
+    def _read_message(self, message: ChatMessage, at: int) -> None:
         role, content = message.role, message.content
         if isinstance(content, str):
             blocks = self.text(content)
@@ -110,7 +207,7 @@ class Conversation(ABC):
             blocks = self._parts(content, role) if content else []
         tool_calls = message.tool_calls if role == "assistant" else None
         answered = message.tool_call_id if role == "tool" else None
-        if message != Message(role, content, tool_calls, answered):
+        if message != ChatMessage(role, content, tool_calls, answered):
             blocks = self._with_extras(message, blocks)
         if tool_calls:
             calls = [self._call(sent, (at, index)) for index, sent in enumerate(tool_calls)]
@@ -130,18 +227,18 @@ class Conversation(ABC):
         elif blocks and not tool_calls:
             self.add(self.ASSISTANT, blocks)
 
-    def _with_extras(self, message: Message, blocks: list[Json]) -> list[Json]:
-        for name, problem in _REFUSED.items():
+    def _with_extras(self, message: ChatMessage, blocks: list[Json]) -> list[Json]:
+        for name, problem in _REJECTED_FIELDS.items():
             if getattr(message, name):
                 raise Untranslatable(name, problem)
         for name, role in _ONLY_FOR.items():
             if getattr(message, name) and message.role != role:
                 raise Untranslatable(name, f"belongs on a message whose role is {role}.")
         for at, native in enumerate(message.native_parts or ()):
-            if not native.part.keys() <= _SOURCE_LISTS:
+            if not native.part.keys() <= _CITATION_FIELDS:
                 problem = "is in one provider's own shape. Put what matters of it in `content`."
                 raise Untranslatable(f"native_parts[{at}]", problem)
-        self.dropped += [f"messages.{name}" for name in _ASIDES if getattr(message, name)]
+        self.dropped += [f"messages.{name}" for name in _DROPPED_FIELDS if getattr(message, name)]
         blocks += self.text(message.refusal or "")
         blocks += self._parts(message.images, message.role, "images")
         if message.name and message.role == "assistant":
@@ -151,10 +248,12 @@ class Conversation(ABC):
             return self.text(f"{message.name}:") + blocks
         return blocks
 
-    def _parts(self, parts: list[Part] | None, role: str, field: str = "content") -> list[Json]:
+    def _parts(
+        self, parts: list[ContentPart] | None, role: str, field: str = "content"
+    ) -> list[Json]:
         blocks: list[Json] = []
         for at, part in enumerate(parts or ()):
-            is_plain = part.text is not None and part == Part("text", part.text)
+            is_plain = part.text is not None and part == ContentPart("text", part.text)
             try:
                 made = self.text(part.text or "") if is_plain else self._part(part, role)
             except Untranslatable as error:
@@ -169,7 +268,7 @@ class Conversation(ABC):
                 self.mark(blocks, part.cache_control or _EPHEMERAL)
         return blocks
 
-    def _part(self, part: Part, role: str) -> list[Json]:
+    def _part(self, part: ContentPart, role: str) -> list[Json]:
         for name in _PAYLOADS:
             if name != part.type and getattr(part, name):
                 raise Untranslatable(name, f"is in a part of type {part.type}. Give it its own.")
@@ -193,7 +292,7 @@ class Conversation(ABC):
     def check_media_from(self, role: str) -> None:  # noqa: B027
         """Refuse media in a message of this role, if the target would."""
 
-    def _call(self, sent: ToolCall, place: tuple[int, int]) -> Call:
+    def _call(self, sent: ToolCall, place: tuple[int, int]) -> HistoryCall:
         function = sent.function
         if not function.name:
             raise Untranslatable(f"tool_calls[{place[1]}].function.name", "is empty. Name it.")
@@ -205,19 +304,19 @@ class Conversation(ABC):
         except BAD_JSON:
             path = f"tool_calls[{place[1]}].function.arguments"
             raise Untranslatable(path, "must be the JSON text of an object.") from None
-        plain, rider = call_ids.split(sent.id)
-        call_id = call_ids.portable(plain)
+        plain, rider = call_ids.split_state(sent.id)
+        call_id = call_ids.portable_id(plain)
         # Some hosts number their calls afresh in each turn, and Anthropic refuses a repeat.
         while uses := self._uses.get(call_id):
             self._uses[call_id] = uses + 1
-            call_id = call_ids.portable(f"{call_id}:{uses}")
+            call_id = call_ids.portable_id(f"{call_id}:{uses}")
         self._uses[call_id] = 1
-        call = Call(call_id, function.name, msgspec.Raw(arguments), rider, sent, place)
+        call = HistoryCall(call_id, function.name, msgspec.Raw(arguments), rider, sent, place)
         self._unanswered.setdefault(plain, []).append(call)
         return call
 
     def _answer(self, call_id: str | None, blocks: list[Json]) -> None:
-        plain = call_ids.split(call_id or "")[0]
+        plain = call_ids.split_state(call_id or "")[0]
         waiting = self._unanswered.get(plain)
         if not waiting:
             problem = "matches no unanswered call of the assistant message before it."

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 
 from tokenbook.translate.errors import FailedReply
-from tokenbook.translate.reading import ANY_JSON
+from tokenbook.translate.request import ANY_JSON
 from tokenbook.wire.decoding import BAD_JSON, decode
 
 # What reading a reply of the wrong shape can raise.
-MISSHAPEN = (*BAD_JSON, TypeError, LookupError, AttributeError)
+SHAPE_ERRORS = (*BAD_JSON, TypeError, LookupError, AttributeError)
 
 _TYPES = {
     401: "authentication_error",
@@ -28,22 +28,22 @@ _STATUSES = {kind: status for status, kind in _TYPES.items()} | {
     "overloaded_error": 529,
 }
 # Agents shorten their history when they see OpenAI's code for this.
-_is_overflow = re.compile(r"prompt is too long|The input token count .{0,20}exceeds").match
+_is_context_overflow = re.compile(r"prompt is too long|The input token count .{0,20}exceeds").match
 # Google quotes a suspended key in full, and the message ends up in logs.
 _QUOTED_KEY = re.compile(r"(?<=api_key:)[\w.-]+")
 _RETRY_DELAY = re.compile(rb'"retryDelay"\s*:\s*"(\d{1,9}(?:\.\d{1,9})?)s"')
 
 
-def unreadable(why: str) -> FailedReply:
+def unreadable_response(why: str) -> FailedReply:
     return FailedReply(f"tokenbook: the provider's reply {why}.", 502, "bad_upstream_reply")
 
 
-def cut_short() -> FailedReply:
+def incomplete_stream() -> FailedReply:
     message = "tokenbook: the provider's stream ended before the reply was complete."
     return FailedReply(message, 502, "incomplete_stream")
 
 
-def stated_failure(error: Any, status: int | None = None) -> FailedReply:
+def provider_error(error: Any, status: int | None = None) -> FailedReply:
     """From the `error` of either provider. Inside a 200, only it can tell the status."""
     fields = error if isinstance(error, dict) else {"message": error}
     name = fields.get("status") or fields.get("type")
@@ -57,11 +57,11 @@ def stated_failure(error: Any, status: int | None = None) -> FailedReply:
         message = f"tokenbook: the provider failed with status {status}, and gave no message."
     message = _QUOTED_KEY.sub("...", message)
     return FailedReply(
-        message, status, "context_length_exceeded" if _is_overflow(message) else name
+        message, status, "context_length_exceeded" if _is_context_overflow(message) else name
     )
 
 
-def failure_in(body: bytes, status: int | None = None) -> FailedReply | None:
+def find_error(body: bytes, status: int | None = None) -> FailedReply | None:
     try:
         document = decode(ANY_JSON, body)
     except BAD_JSON:
@@ -71,14 +71,14 @@ def failure_in(body: bytes, status: int | None = None) -> FailedReply | None:
         document = document[0]
     if not isinstance(document, dict) or not (status or document.get("error")):
         return None
-    return stated_failure(document.get("error") or document, status)
+    return provider_error(document.get("error") or document, status)
 
 
-def failure_of(status: int, body: bytes) -> FailedReply:
+def http_error(status: int, body: bytes) -> FailedReply:
     if not 400 <= status < 600:
-        return unreadable(f"has the unexpected status {status}")
+        return unreadable_response(f"has the unexpected status {status}")
     # A gateway's page is not quoted, since it can echo the request's headers.
-    return failure_in(body, status) or stated_failure(None, status)
+    return find_error(body, status) or provider_error(None, status)
 
 
 def error_json(failure: FailedReply) -> bytes:

@@ -2,12 +2,11 @@
 
 import re
 
-from tokenbook.translate import call_ids, options, schemas
-from tokenbook.translate.chat import CacheControl, Chat, Json
-from tokenbook.translate.conversation import LOST_STATE, Call, Conversation
+from tokenbook.translate import call_ids, request, schemas
+from tokenbook.translate.chat import CacheControl, ChatBody, Json
+from tokenbook.translate.conversation import LOST_STATE, HistoryCall, Media, TurnBuilder
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.generations import Gemini, gemini_named
-from tokenbook.translate.media import Media
+from tokenbook.translate.model_features import GeminiModel, gemini_model
 from tokenbook.wire.decoding import raw_or_none
 
 # Google's documented stand-in, for a call that Gemini did not make.
@@ -19,10 +18,10 @@ _TIERS = {"default": "standard", "flex": "flex", "priority": "priority", "fast":
 _is_function_name = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}").fullmatch
 
 
-class _Contents(Conversation):
+class _GeminiTurns(TurnBuilder):
     ASSISTANT = "model"
 
-    def __init__(self, dropped: list[str], model: Gemini) -> None:
+    def __init__(self, dropped: list[str], model: GeminiModel) -> None:
         super().__init__(dropped)
         self._is_recent = model.version >= (3, 0)
         # The role of the last turn, if more may join it.
@@ -49,7 +48,7 @@ class _Contents(Conversation):
             self._open_role = role
             self.turns.append({"role": role, "parts": blocks})
 
-    def add_calls(self, blocks: list[Json], calls: list[Call]) -> list[Json]:
+    def add_calls(self, blocks: list[Json], calls: list[HistoryCall]) -> list[Json]:
         for call in calls:
             part: Json = {
                 "functionCall": {"id": call.id, "name": call.name, "args": call.arguments}
@@ -62,19 +61,19 @@ class _Contents(Conversation):
         self.add("model", blocks)
         return blocks
 
-    def _signature(self, call: Call) -> str | None:
+    def _signature(self, call: HistoryCall) -> str | None:
         extra = call.sent.extra_content
         stated = extra.google.thought_signature if extra and extra.google else None
         # A framework that finds no signature where Google puts one may write the stand-in there.
         if not call.rider or (stated and stated != _NO_SIGNATURE):
             return stated
         try:
-            return call_ids.signature_in(call.rider) or stated
-        except call_ids.Damaged:
+            return call_ids.decode_signature(call.rider) or stated
+        except call_ids.DamagedState:
             self.dropped.append(LOST_STATE)
             return stated
 
-    def add_results(self, calls: list[Call]) -> None:
+    def add_results(self, calls: list[HistoryCall]) -> None:
         parts: list[Json] = []
         attached: list[Json] = []
         for call in calls:
@@ -105,16 +104,16 @@ def _fits_in_response(part: Json) -> bool:
     return kind in ("image/png", "image/jpeg", "image/webp", "application/pdf", "text/plain")
 
 
-def gemini_body(chat: Chat, name: str) -> tuple[Json, list[str]]:
+def gemini_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
     """The body, and the hints that were dropped."""
-    model = gemini_named(name)
-    dropped = options.check_options(chat)
-    conversation = _Contents(dropped, model)
+    model = gemini_model(name)
+    dropped = request.check_options(chat)
+    conversation = _GeminiTurns(dropped, model)
     conversation.read(chat.messages)
     body: Json = {"contents": conversation.turns}
     if conversation.system:
         body["systemInstruction"] = {"parts": conversation.system}
-    if tools := options.read_tools(chat):
+    if tools := request.read_tools(chat):
         _add_tools(body, tools, model, dropped)
         if chat.parallel_tool_calls is False and tools.mode != "none":
             dropped.append("parallel_tool_calls")
@@ -124,11 +123,11 @@ def gemini_body(chat: Chat, name: str) -> tuple[Json, list[str]]:
         body["serviceTier"] = _TIERS[chat.service_tier]
     elif chat.service_tier == "scale":
         dropped.append("service_tier")
-    dropped += options.given(chat, ("user", "safety_identifier", "cache_control"))
+    dropped += request.fields_set(chat, ("user", "safety_identifier", "cache_control"))
     return body, dropped
 
 
-def _add_tools(body: Json, tools: options.Tools, model: Gemini, dropped: list[str]) -> None:
+def _add_tools(body: Json, tools: request.ToolSet, model: GeminiModel, dropped: list[str]) -> None:
     declarations = []
     is_strict = False
     for offer in tools.offers:
@@ -141,7 +140,7 @@ def _add_tools(body: Json, tools: options.Tools, model: Gemini, dropped: list[st
             declaration["description"] = function.description
         if raw_or_none(function.parameters):
             path = f"tools[{offer.at}].function.parameters"
-            schema = schemas.fitted(function.parameters, schemas.gemini_tool, path, dropped)
+            schema = schemas.adapt(function.parameters, schemas.gemini_tool, path, dropped)
             declaration["parametersJsonSchema"] = schema
         if offer.cache_control:
             dropped.append("cache_control")
@@ -159,8 +158,8 @@ def _add_tools(body: Json, tools: options.Tools, model: Gemini, dropped: list[st
         body["toolConfig"] = {"functionCallingConfig": {"mode": mode, **names}}
 
 
-def _sampling(chat: Chat, model: Gemini, dropped: list[str]) -> Json:
-    config = {_SAMPLING[name]: getattr(chat, name) for name in options.given(chat, _SAMPLING)}
+def _sampling(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Json:
+    config = {_SAMPLING[name]: getattr(chat, name) for name in request.fields_set(chat, _SAMPLING)}
     for name, native in _PENALTIES.items():
         if penalty := getattr(chat, name):
             if model.version < (3, 0):
@@ -170,21 +169,21 @@ def _sampling(chat: Chat, model: Gemini, dropped: list[str]) -> Json:
     return config
 
 
-def _output(chat: Chat, model: Gemini, dropped: list[str]) -> Json:
+def _output(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Json:
     config: Json = {}
     if limit := chat.max_completion_tokens or chat.max_tokens:
         config["maxOutputTokens"] = limit
     if chat.stop:
-        config["stopSequences"] = options.stop_sequences(chat)
+        config["stopSequences"] = request.stop_sequences(chat)
     if chat.n and chat.n > 1:
         config["candidateCount"] = chat.n
     if chat.modalities:
         config["responseModalities"] = [name.upper() for name in chat.modalities]
-    if wanted := options.output_schema(chat):
+    if wanted := request.output_schema(chat):
         config["responseMimeType"] = "application/json"
         if raw_or_none(wanted.schema):
             path = "response_format.json_schema.schema"
-            config["responseJsonSchema"] = schemas.fitted(
+            config["responseJsonSchema"] = schemas.adapt(
                 wanted.schema, schemas.gemini_output, path, dropped, wanted.description
             )
     if effort := chat.reasoning_effort:

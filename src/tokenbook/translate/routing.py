@@ -12,15 +12,10 @@ from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import own_entries
 from tokenbook.providers.registry import PROVIDERS, identify_host
-from tokenbook.translate.exchange import (
-    ChatRequest,
-    Translation,
-    Untranslatable,
-    for_compatible_host,
-    read_request,
-    retry_after,
-    translated,
-)
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.failures import retry_after
+from tokenbook.translate.request import ChatRequest, read_request
+from tokenbook.translate.translation import Translation, for_compatible_host, translate_request
 from tokenbook.wire.error_shapes import error_body
 from tokenbook.wire.request import KEY_HEADERS
 
@@ -271,7 +266,9 @@ def route_request(routes: ModelRoutes, request: ChatRequest) -> RoutedRequest:
         account, model = routes.route(request.model)
         name = account.provider.name
         if name in ("gemini", "anthropic"):
-            native = translated(request, "gemini" if name == "gemini" else "anthropic", model)
+            native = translate_request(
+                request, "gemini" if name == "gemini" else "anthropic", model
+            )
             return RoutedRequest(account, native.path, native.body, request.stream, native)
         body = for_compatible_host(request, model, cache_markers=name == "openrouter")
     except NoSuchModel as error:

@@ -10,7 +10,7 @@ import msgspec
 
 from tokenbook.translate.chat import Json
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.reading import ANY_JSON
+from tokenbook.translate.request import ANY_JSON
 from tokenbook.wire.decoding import BAD_JSON, decode, raw_or_none
 
 MAX_DEPTH = 64
@@ -33,11 +33,11 @@ _is_keyword = re.compile(r"[$A-Za-z_-]{1,32}").fullmatch
 Rule = Callable[[Json, set[str]], None]
 
 
-def fitted(
+def adapt(
     raw: msgspec.Raw, rule: Rule, path: str, dropped: list[str], description: str | None = None
 ) -> msgspec.Raw:
     text = raw_or_none(raw) or b"{}"
-    fit = _fit_cached if len(text) + len(description or "") <= _MAX_CACHED_BYTES else _fit
+    fit = _adapt_cached if len(text) + len(description or "") <= _MAX_CACHED_BYTES else _adapt
     try:
         schema, unenforced = fit(text, rule, description)
     except Untranslatable as error:
@@ -48,28 +48,28 @@ def fitted(
     return schema
 
 
-def _fit(text: bytes, rule: Rule, description: str | None) -> tuple[msgspec.Raw, tuple[str, ...]]:
+def _adapt(text: bytes, rule: Rule, description: str | None) -> tuple[msgspec.Raw, tuple[str, ...]]:
     root = decode(ANY_JSON, text)
     if not isinstance(root, dict):
         raise Untranslatable("", "must be a JSON Schema object.")
     if description:
         _describe(root, description)
     if rule in (gemini_tool, anthropic_tool, anthropic_strict_tool):
-        _make_arguments(root)
+        _require_object(root)
     unenforced: set[str] = set()
     if rule is not anthropic_tool:
         _walk(root, rule, unenforced, 0)
     if rule in (anthropic_output, anthropic_strict_tool):
-        _refuse_cycles(root)
+        _reject_cycles(root)
     names = {f"schema.{name if _is_keyword(name) else 'other'}" for name in unenforced}
     return msgspec.Raw(msgspec.json.encode(root)), tuple(sorted(names))
 
 
 # An agent sends the same schemas with every turn.
-_fit_cached = lru_cache(maxsize=512)(_fit)
+_adapt_cached = lru_cache(maxsize=512)(_adapt)
 
 
-def _make_arguments(root: Json) -> None:
+def _require_object(root: Json) -> None:
     if root.setdefault("type", "object") != "object":
         raise Untranslatable("type", "must be object, since a function takes named arguments.")
     if len(root) == 1:
@@ -109,7 +109,7 @@ def _describe(node: Json, words: str) -> None:
     node["description"] = f"{before}\n\n{words}" if before else words
 
 
-def _tell(node: Json, keywords: list[str], unenforced: set[str]) -> None:
+def _move_to_description(node: Json, keywords: list[str], unenforced: set[str]) -> None:
     told = {key: node.pop(key) for key in keywords}
     if told := {key: value for key, value in told.items() if key not in _REDUNDANT}:
         _describe(node, msgspec.json.encode(told).decode())
@@ -135,7 +135,7 @@ def gemini_output(node: Json, unenforced: set[str]) -> None:
     gemini_tool(node, unenforced)
     if "allOf" in node:
         raise Untranslatable("allOf", "is not supported by Gemini. Merge its schemas into one.")
-    _tell(node, [key for key in node if key not in _GEMINI], unenforced)
+    _move_to_description(node, [key for key in node if key not in _GEMINI], unenforced)
     _isolate_reference(node)
 
 
@@ -150,7 +150,7 @@ def anthropic_output(node: Json, unenforced: set[str]) -> None:
         raise Untranslatable("", "allows any value, which Anthropic cannot enforce. Give a type.")
     kinds = node.get("type")
     if "properties" in node or "object" in (kinds if isinstance(kinds, list) else [kinds]):
-        _close(node)
+        _close_object(node)
     if isinstance(node.get("prefixItems"), list) and "items" not in node:
         node["items"] = {"anyOf": node["prefixItems"]}
     beyond = [key for key in node if key not in _ANTHROPIC]
@@ -158,14 +158,14 @@ def anthropic_output(node: Json, unenforced: set[str]) -> None:
         beyond.append("minItems")
     if node.get("format", "uri") not in _ANTHROPIC_FORMATS:
         beyond.append("format")
-    _tell(node, beyond, unenforced)
+    _move_to_description(node, beyond, unenforced)
 
 
 def anthropic_strict_tool(node: Json, unenforced: set[str]) -> None:
     anthropic_output(node, unenforced)
 
 
-def _close(node: Json) -> None:
+def _close_object(node: Json) -> None:
     # Closing a dictionary would make the model answer {} every time, with no error.
     others = node.get("additionalProperties")
     is_dictionary = "patternProperties" in node or not (others is False or "properties" in node)
@@ -189,14 +189,14 @@ def _definitions(root: Json) -> dict[str, Json]:
     return {"#": root} | {f"#/$defs/{name}": each for name, each in named if isinstance(each, dict)}
 
 
-def _used_first(definitions: dict[str, Json]) -> list[str]:
+def _dependency_order(definitions: dict[str, Json]) -> list[str]:
     graph = {name: _references(node) for name, node in definitions.items()}
     return list(TopologicalSorter(graph).static_order())
 
 
-def _refuse_cycles(root: Json) -> None:
+def _reject_cycles(root: Json) -> None:
     try:
-        _used_first(_definitions(root))
+        _dependency_order(_definitions(root))
     except CycleError:
         problem = "refers to itself, which Anthropic cannot enforce. Unroll it to a fixed depth."
         raise Untranslatable("", problem) from None
@@ -226,7 +226,7 @@ def _complexity(text: bytes) -> tuple[int, int]:
                 unions += inner[1] + (is_union and path.startswith("properties."))
         return optional, unions
 
-    for name in _used_first(definitions):
+    for name in _dependency_order(definitions):
         counted[name] = count(definitions.get(name, {}))
     return counted["#"]
 

@@ -16,7 +16,7 @@ _GEMINI_MAX_BUDGET = 24_576
 _GEMINI_MIN_PRO_BUDGET = 128
 
 
-class Gemini(msgspec.Struct, frozen=True, gc=False):
+class GeminiModel(msgspec.Struct, frozen=True, gc=False):
     name: str
     version: tuple[int, int]
 
@@ -36,7 +36,7 @@ class Gemini(msgspec.Struct, frozen=True, gc=False):
         return {"thinkingLevel": "XHIGH" if has_xhigh and effort in ("xhigh", "max") else "HIGH"}
 
 
-class Claude(msgspec.Struct, frozen=True, gc=False):
+class ClaudeModel(msgspec.Struct, frozen=True, gc=False):
     version: tuple[int, int]
     max_output: int
     takes_forced_tools: bool
@@ -47,13 +47,13 @@ class Claude(msgspec.Struct, frozen=True, gc=False):
 
 
 @lru_cache(maxsize=256)
-def gemini_named(model: str) -> Gemini:
+def gemini_model(model: str) -> GeminiModel:
     is_old_gemma = model.startswith(("gemma-2", "gemma-3"))
-    return Gemini(model, (2, 0) if is_old_gemma else _version(_GEMINI_VERSION, model))
+    return GeminiModel(model, (2, 0) if is_old_gemma else _version(_GEMINI_VERSION, model))
 
 
 @lru_cache(maxsize=256)
-def claude_named(model: str) -> Claude:
+def claude_model(model: str) -> ClaudeModel:
     version = _version(_CLAUDE_VERSION, model)
     if version < (3, 7):
         max_output = 8192 if version >= (3, 5) else 4096
@@ -65,7 +65,7 @@ def claude_named(model: str) -> Claude:
         off = "between_tools"
     # For a name that tells nothing, Anthropic is left to say whether it can force a call.
     takes_forced_tools = is_lenient or version == _NEWEST
-    return Claude(version, max_output, takes_forced_tools, off, _strict_limits(model, version))
+    return ClaudeModel(version, max_output, takes_forced_tools, off, _strict_limits(model, version))
 
 
 def _strict_limits(model: str, version: tuple[int, int]) -> tuple[float, float, float]:

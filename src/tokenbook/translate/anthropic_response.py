@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 
 from tokenbook.translate import call_ids
-from tokenbook.translate.anthropic_turns import THINKING
+from tokenbook.translate.anthropic_request import THINKING
 from tokenbook.translate.chat import Json
-from tokenbook.translate.completion import Reader, Writer, chat_usage
-from tokenbook.translate.failures import stated_failure, unreadable
-from tokenbook.translate.reading import ANY_JSON
+from tokenbook.translate.failures import provider_error, unreadable_response
+from tokenbook.translate.request import ANY_JSON
+from tokenbook.translate.response import ChatWriter, NativeReader, chat_usage
 from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
 from tokenbook.wire.formats.anthropic_messages import MessagesReader
 from tokenbook.wire.usage_reader import ResponseContext
@@ -22,7 +22,7 @@ _REASONS = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
-_SCENE = ResponseContext("anthropic")
+_CONTEXT = ResponseContext("anthropic")
 
 
 class _Message(msgspec.Struct, gc=False):
@@ -59,14 +59,14 @@ _MESSAGE = msgspec.json.Decoder(_Message)
 _EVENT = msgspec.json.Decoder(_Event)
 
 
-class AnthropicReader(Reader):
-    def __init__(self, writer: Writer) -> None:
+class AnthropicReader(NativeReader):
+    def __init__(self, writer: ChatWriter) -> None:
         super().__init__(writer)
-        self._sums = MessagesReader(_SCENE)
+        self._sums = MessagesReader(_CONTEXT)
         self._counts: bytes | None = None
         self._open: dict[int, _Block] = {}
         # What has come since the last call, to ride on the next.
-        self._lead: call_ids.Lead = []
+        self._lead: call_ids.PrecedingBlocks = []
         self._has_thought = self._has_called = False
         self._reason: str | None = None
 
@@ -88,15 +88,15 @@ class AnthropicReader(Reader):
             else:
                 self._read_delta(block, delta)
         elif kind == "error" or event.error:
-            raise stated_failure(event.error)
+            raise provider_error(event.error)
         elif kind == "message_start" and event.message:
             if self.writer.head:
-                raise unreadable("starts twice")
+                raise unreadable_response("starts twice")
             self._sums.read_event(data)
             self._read_message(event.message)
             self._reason = event.message.stop_reason
         elif kind in ("content_block_start", "message_delta") and not self.writer.head:
-            raise unreadable("has no start")
+            raise unreadable_response("has no start")
         elif kind == "content_block_start" and event.content_block:
             self._open[event.index] = self._start(event.content_block)
         elif kind == "content_block_stop":
@@ -113,7 +113,7 @@ class AnthropicReader(Reader):
 
     def _read_message(self, message: _Message) -> None:
         if message.error:
-            raise stated_failure(message.error)
+            raise provider_error(message.error)
         self.writer.begin(message.id, message.model)
         for fields in message.content or ():
             self._stop(self._start(fields))
@@ -132,9 +132,9 @@ class AnthropicReader(Reader):
             if fields.get("citations"):
                 self.writer.keep(0, {"citations": fields["citations"]})
         elif kind == "tool_use":
-            call_id = call_ids.portable(fields["id"])
+            call_id = call_ids.portable_id(fields["id"])
             if self._has_thought and self._lead:
-                call_id = call_ids.with_lead(call_id, self._lead)
+                call_id = call_ids.with_blocks(call_id, self._lead)
             self._lead, self._has_called = [], True
             block.place = self.writer.call(0, call_id, fields["name"], "")
         elif kind == "thinking" and fields.get("thinking"):

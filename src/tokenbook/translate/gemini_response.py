@@ -6,8 +6,8 @@ import msgspec
 
 from tokenbook.translate import call_ids
 from tokenbook.translate.chat import Json
-from tokenbook.translate.completion import Reader, Writer, chat_usage, made_id
-from tokenbook.translate.failures import stated_failure, unreadable
+from tokenbook.translate.failures import provider_error, unreadable_response
+from tokenbook.translate.response import ChatWriter, NativeReader, chat_usage, random_id
 from tokenbook.wire.decoding import ABSENT, decode
 from tokenbook.wire.formats.gemini_generate import GEMINI_COUNTS, gemini_usage
 
@@ -43,7 +43,7 @@ class _Feedback(msgspec.Struct, rename="camel", gc=False):
     block_reason: str | None = None
 
 
-class _Reply(msgspec.Struct, rename="camel", gc=False):
+class _Response(msgspec.Struct, rename="camel", gc=False):
     response_id: str | None = None
     model_version: str | None = None
     candidates: list[_Candidate] | None = None
@@ -52,11 +52,11 @@ class _Reply(msgspec.Struct, rename="camel", gc=False):
     error: Any = None
 
 
-_REPLY = msgspec.json.Decoder(_Reply)
+_RESPONSE = msgspec.json.Decoder(_Response)
 
 
-class GeminiReader(Reader):
-    def __init__(self, writer: Writer) -> None:
+class GeminiReader(NativeReader):
+    def __init__(self, writer: ChatWriter) -> None:
         super().__init__(writer)
         self._reasons: dict[int, str | None] = {}
         self._calling: set[int] = set()
@@ -69,9 +69,9 @@ class GeminiReader(Reader):
         self._awaiting_code.clear()
 
     def read_event(self, data: bytes) -> None:
-        reply = decode(_REPLY, data)
+        reply = decode(_RESPONSE, data)
         if reply.error:
-            raise stated_failure(reply.error)
+            raise provider_error(reply.error)
         writer = self.writer
         if not writer.head:
             writer.begin(reply.response_id, (reply.model_version or "").removeprefix("models/"))
@@ -88,7 +88,7 @@ class GeminiReader(Reader):
                 writer.keep(choice, {"groundingMetadata": candidate.grounding_metadata})
             if candidate.citation_metadata:
                 writer.keep(choice, {"citationMetadata": candidate.citation_metadata})
-            if candidate.finish_reason or not self._reasons.get(choice) or _says_more(parts):
+            if candidate.finish_reason or not self._reasons.get(choice) or _has_content(parts):
                 self._reasons[choice] = candidate.finish_reason
                 self._counts = None
             if self._reasons[choice]:
@@ -110,14 +110,16 @@ class GeminiReader(Reader):
             writer.say(choice, "reasoning_content" if part.get("thought") else "content", text)
         if call := part.get("functionCall"):
             if call.get("willContinue") or call.get("partialArgs"):
-                raise unreadable("streams a call's arguments in pieces, which is not supported")
-            call_id = call_ids.portable(call["id"]) if call.get("id") else made_id("call_")
+                raise unreadable_response(
+                    "streams a call's arguments in pieces, which is not supported"
+                )
+            call_id = call_ids.portable_id(call["id"]) if call.get("id") else random_id("call_")
             if signature := part.get("thoughtSignature"):
                 call_id = call_ids.with_signature(call_id, signature)
             arguments = msgspec.json.encode(call.get("args") or {}).decode()
             writer.call(choice, call_id, call["name"], arguments)
             self._calling.add(choice)
-        elif _is_picture(part):
+        elif _is_image(part):
             # google-genai's dumps use the alphabet for URLs, which a data: URL does not.
             data = part["inlineData"]["data"].replace("-", "+").replace("_", "/")
             url = f"data:{part['inlineData']['mimeType']};base64,{data}"
@@ -147,10 +149,10 @@ class GeminiReader(Reader):
         return usage
 
 
-def _says_more(parts: list[Json] | None) -> bool:
+def _has_content(parts: list[Json] | None) -> bool:
     return any(part.get("text") or part.keys() - _NOT_CONTENT for part in parts or ())
 
 
-def _is_picture(part: Json) -> bool:
+def _is_image(part: Json) -> bool:
     kind: str = (part.get("inlineData") or {}).get("mimeType", "")
     return kind.startswith("image/") and not part.get("thought")

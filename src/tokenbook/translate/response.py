@@ -1,4 +1,4 @@
-"""Writes what a reply says in OpenAI's shape, as one completion or as chunks."""
+"""Runs a reader over a whole reply or a stream, so that a failure never looks like an answer."""
 
 import os
 import time
@@ -8,11 +8,22 @@ import msgspec
 
 from tokenbook.model.usage import Usage
 from tokenbook.translate.chat import Json
+from tokenbook.translate.errors import FailedReply
+from tokenbook.translate.failures import (
+    SHAPE_ERRORS,
+    error_json,
+    find_error,
+    incomplete_stream,
+    unreadable_response,
+)
+from tokenbook.wire.compression import Undecodable
+from tokenbook.wire.counts import InvalidCounts, NoCounts
+from tokenbook.wire.framing import ServerSentEvents
 
 _encode = msgspec.json.Encoder().encode
 
 
-def made_id(prefix: str) -> str:
+def random_id(prefix: str) -> str:
     return prefix + os.urandom(12).hex()
 
 
@@ -34,7 +45,7 @@ def chat_usage(usage: Usage) -> Json | None:
     return counts
 
 
-class Writer(ABC):
+class ChatWriter(ABC):
     """Takes a reply piece by piece. `choice` is the index of the answer that a piece is part of."""
 
     KIND: str
@@ -45,7 +56,7 @@ class Writer(ABC):
 
     def begin(self, reply_id: str | None, model: str | None) -> None:
         self.head = {
-            "id": reply_id or made_id("chatcmpl-"),
+            "id": reply_id or random_id("chatcmpl-"),
             "object": self.KIND,
             "created": int(time.time()),
             "model": model or self._model,
@@ -77,7 +88,7 @@ class Writer(ABC):
         self.append(choice, "native_parts", {"part": part})
 
 
-class Whole(Writer):
+class CompletionWriter(ChatWriter):
     KIND = "chat.completion"
 
     def __init__(self, model: str) -> None:
@@ -113,7 +124,7 @@ class Whole(Writer):
         self.head["usage"] = usage
 
 
-class Chunks(Writer):
+class ChunkWriter(ChatWriter):
     """Leaves server-sent events in `frames`, for the caller to take."""
 
     KIND = "chat.completion.chunk"
@@ -169,13 +180,13 @@ class Chunks(Writer):
             self.frames.append(b'%b,"choices":[],"usage":%b}\n\n' % (self._opening, _encode(usage)))
 
 
-class Reader(ABC):
+class NativeReader(ABC):
     """Reads one provider's reply into a writer. Raises FailedReply for the provider's error."""
 
     # The provider's terminal event has come. Gemini has none.
     ended = False
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: ChatWriter) -> None:
         self.writer = writer
 
     @abstractmethod
@@ -191,3 +202,116 @@ class Reader(ABC):
     @abstractmethod
     def usage(self) -> Json | None:
         """May raise what the sums in `wire` do."""
+
+
+WRONG_SHAPE = "is not in the shape that its API documents"
+_MAX_STRAY_BYTES = 65_536
+
+
+def write_ending(reader: NativeReader) -> bool:
+    """Write the finish reasons and the usage, if the reply is complete."""
+    reasons = reader.reasons()
+    if reasons is None:
+        return False
+    try:
+        usage = reader.usage()
+    except (InvalidCounts, NoCounts, *SHAPE_ERRORS):
+        usage = None  # The answer is still good, and the ledger marks its own row.
+    reader.writer.end(reasons, usage)
+    return True
+
+
+def translate_response(kind: type[NativeReader], body: bytes, model: str) -> Json:
+    writer = CompletionWriter(model)
+    reader = kind(writer)
+    try:
+        reader.read_whole(body)
+        is_complete = write_ending(reader)
+    except SHAPE_ERRORS:
+        raise find_error(body) or unreadable_response(WRONG_SHAPE) from None
+    if not is_complete:
+        raise unreadable_response("has no finished answer")
+    return writer.head
+
+
+class StreamTranslator:
+    """Native server-sent events in, OpenAI's out. Ends with `[DONE]` or an error, never both."""
+
+    def __init__(self, kind: type[NativeReader], model: str, include_usage: bool) -> None:
+        writer = ChunkWriter(model, include_usage)
+        self._frames = writer.frames
+        self._reader = kind(writer)
+        self._framing = ServerSentEvents()
+        # Lines outside any event, which is how Gemini can write an error.
+        self._stray = b""
+        self._is_over = False
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Take the next bytes, cut anywhere."""
+        if self._is_over:
+            return b""
+        try:
+            self._read(self._framing.feed(chunk))
+        except Undecodable:
+            self._fail(unreadable_response("has an event that is too large"))
+        return self._take()
+
+    def close(self, cut: bool) -> bytes:
+        """Learn that no more will come, and whether that is because the connection broke."""
+        if not self._is_over and not cut:
+            self._read(self._framing.rest() + b"\n\n", incomplete_stream())
+        if not self._is_over:
+            failure = find_error(self._stray) if self._stray else None
+            if failure or cut:
+                self._fail(failure or incomplete_stream())
+            else:
+                self._finish()
+        return self._take()
+
+    def _read(self, block: bytes, misshapen: FailedReply | None = None) -> None:
+        reader = self._reader
+        data: list[bytes] = []
+        try:
+            # One pass over the lines, since this runs for every chunk.
+            for line in block.splitlines():
+                if line[:5] == b"data:":
+                    data.append(line[5:])
+                elif line:
+                    if line[:6] != b"event:":
+                        self._note_stray(line)
+                    elif line == b"event: ping":
+                        # While Claude thinks unseen, only these keep the caller from timing out.
+                        self._frames.append(b": ping\n\n")
+                elif data:
+                    if payload := b"\n".join(data).strip():
+                        reader.read_event(payload)
+                    data = []
+                    if reader.ended:
+                        self._finish()
+                        return
+        except FailedReply as failure:
+            self._fail(failure)
+        except SHAPE_ERRORS:
+            self._fail(misshapen or unreadable_response(WRONG_SHAPE))
+
+    def _note_stray(self, line: bytes) -> None:
+        if not line.startswith((b":", b"id:", b"retry:")):
+            self._stray += line[: _MAX_STRAY_BYTES - len(self._stray)]
+
+    def _finish(self) -> None:
+        if self._stray:
+            self._fail(find_error(self._stray) or unreadable_response("is not a stream of events"))
+        elif write_ending(self._reader):
+            self._frames.append(b"data: [DONE]\n\n")
+            self._is_over = True
+        else:
+            self._fail(incomplete_stream())
+
+    def _fail(self, failure: FailedReply) -> None:
+        self._frames.append(b"data: %b\n\n" % error_json(failure))
+        self._is_over = True
+
+    def _take(self) -> bytes:
+        taken = b"".join(self._frames)
+        self._frames.clear()
+        return taken

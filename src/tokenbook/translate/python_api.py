@@ -6,15 +6,20 @@ from typing import Any, NamedTuple, overload
 
 import msgspec
 
-from tokenbook.translate.anthropic_reply import AnthropicReader
+from tokenbook.translate.anthropic_response import AnthropicReader
 from tokenbook.translate.chat import Json
-from tokenbook.translate.completion import Chunks, Reader
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.exchange import Target, translated
-from tokenbook.translate.failures import MISSHAPEN, cut_short, unreadable
-from tokenbook.translate.gemini_reply import GeminiReader
-from tokenbook.translate.reading import ANY_JSON, read_request
-from tokenbook.translate.replies import NOT_A_REPLY, completion_of, finish
+from tokenbook.translate.failures import SHAPE_ERRORS, incomplete_stream, unreadable_response
+from tokenbook.translate.gemini_response import GeminiReader
+from tokenbook.translate.request import ANY_JSON, read_request
+from tokenbook.translate.response import (
+    WRONG_SHAPE,
+    ChunkWriter,
+    NativeReader,
+    translate_response,
+    write_ending,
+)
+from tokenbook.translate.translation import TargetApi, translate_request
 from tokenbook.wire.decoding import BAD_JSON, decode
 
 _UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
@@ -39,12 +44,12 @@ class GeminiContents(NamedTuple):
 
 def to_gemini(request: Mapping[str, Any]) -> NativeBody:
     """The body for `generateContent`. Its URL, not the body, has the model and the streaming."""
-    return _native(request, "gemini")
+    return _native_body(request, "gemini")
 
 
 def to_anthropic(request: Mapping[str, Any]) -> NativeBody:
     """The body for `/v1/messages`."""
-    return _native(request, "anthropic")
+    return _native_body(request, "anthropic")
 
 
 def gemini_contents(messages: Iterable[Any], model: str = "gemini") -> GeminiContents:
@@ -55,12 +60,12 @@ def gemini_contents(messages: Iterable[Any], model: str = "gemini") -> GeminiCon
 
 def from_gemini(reply: Any) -> Json:
     """A chat completion. Raises FailedReply for an error, or for what is not a reply."""
-    return completion_of(GeminiReader, _gemini_json(reply), "gemini")
+    return translate_response(GeminiReader, _gemini_json(reply), "gemini")
 
 
 def from_anthropic(reply: Any) -> Json:
     """A chat completion. Raises FailedReply for an error, or for what is not a reply."""
-    return completion_of(AnthropicReader, _reply_json(reply), "claude")
+    return translate_response(AnthropicReader, _response_json(reply), "claude")
 
 
 @overload
@@ -71,7 +76,9 @@ def from_gemini_stream(
 ) -> AsyncIterator[Json]: ...
 def from_gemini_stream(chunks: _Events, include_usage: bool = True) -> _Chunks:
     """Completion chunks, async if `chunks` is. Raises FailedReply for a failure or an early end."""
-    return _Chunker(GeminiReader, _gemini_json, Chunks("gemini", include_usage)).over(chunks)
+    return _ChunkTranslator(GeminiReader, _gemini_json, ChunkWriter("gemini", include_usage)).over(
+        chunks
+    )
 
 
 @overload
@@ -82,7 +89,9 @@ def from_anthropic_stream(
 ) -> AsyncIterator[Json]: ...
 def from_anthropic_stream(events: _Events, include_usage: bool = True) -> _Chunks:
     """Completion chunks, async if `events` is. Raises FailedReply for a failure or an early end."""
-    return _Chunker(AnthropicReader, _reply_json, Chunks("claude", include_usage)).over(events)
+    return _ChunkTranslator(
+        AnthropicReader, _response_json, ChunkWriter("claude", include_usage)
+    ).over(events)
 
 
 def _plain(value: Any) -> Any:
@@ -100,11 +109,11 @@ def _plain(value: Any) -> Any:
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
-def _native(request: Mapping[str, Any], target: Target) -> NativeBody:
+def _native_body(request: Mapping[str, Any], target: TargetApi) -> NativeBody:
     if not isinstance(request, Mapping):
         raise Untranslatable("body", "must be a dict with `model` and `messages`.")
     chat = read_request(_encode({name: _field(name, value) for name, value in request.items()}))
-    translation = translated(chat, target, chat.model.removeprefix(f"{target}/"))
+    translation = translate_request(chat, target, chat.model.removeprefix(f"{target}/"))
     try:
         body = NativeBody(decode(ANY_JSON, translation.body))
     except BAD_JSON:
@@ -121,19 +130,19 @@ def _field(name: str, value: Any) -> msgspec.Raw:
         raise Untranslatable(name, f"cannot be written as JSON{why}. Use plain values.") from None
 
 
-def _reply_json(reply: Any) -> bytes:
+def _response_json(reply: Any) -> bytes:
     try:
         return _encode(reply)
     except _UNENCODABLE:
-        raise unreadable("is neither a dict nor an object of its SDK") from None
+        raise unreadable_response("is neither a dict nor an object of its SDK") from None
 
 
 def _gemini_json(reply: Any) -> bytes:
     """google-genai dumps its objects in snake_case unless told otherwise."""
     try:
-        return _reply_json(_camel_cased(reply) if isinstance(reply, dict) else reply)
+        return _response_json(_camel_cased(reply) if isinstance(reply, dict) else reply)
     except RecursionError:
-        raise unreadable("is nested too deeply") from None
+        raise unreadable_response("is nested too deeply") from None
 
 
 def _camel_cased(value: Any) -> Any:
@@ -150,8 +159,10 @@ def _camel_cased(value: Any) -> Any:
     }
 
 
-class _Chunker:
-    def __init__(self, kind: type[Reader], as_json: Callable[[Any], bytes], writer: Chunks) -> None:
+class _ChunkTranslator:
+    def __init__(
+        self, kind: type[NativeReader], as_json: Callable[[Any], bytes], writer: ChunkWriter
+    ) -> None:
         self._reader, self._as_json, self._frames = kind(writer), as_json, writer.frames
 
     def over(self, events: _Events) -> _Chunks:
@@ -172,13 +183,13 @@ class _Chunker:
     def _read(self, event: Any) -> list[Json]:
         try:
             self._reader.read_event(self._as_json(event))
-        except MISSHAPEN:
-            raise unreadable(NOT_A_REPLY) from None
+        except SHAPE_ERRORS:
+            raise unreadable_response(WRONG_SHAPE) from None
         return self._take()
 
     def _end(self) -> list[Json]:
-        if not finish(self._reader):
-            raise cut_short()
+        if not write_ending(self._reader):
+            raise incomplete_stream()
         return self._take()
 
     def _take(self) -> list[Json]:

@@ -1,0 +1,207 @@
+"""The settings of a request that read the same whatever the target."""
+
+import re
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from tokenbook.translate.chat import CacheControl, ChatBody, Function, OutputSchema, ToolChoice
+from tokenbook.translate.errors import Untranslatable
+from tokenbook.wire.decoding import BAD_JSON, check_value_count, decode
+
+MAX_MODEL_LENGTH = 256
+
+
+class _RoutingFields(msgspec.Struct, gc=False):
+    model: str
+    stream: bool | None = None
+
+
+_CHAT = msgspec.json.Decoder(ChatBody)
+_ROUTE = msgspec.json.Decoder(_RoutingFields)
+ANY_JSON = msgspec.json.Decoder()
+_FIELD_ERROR = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
+# A null inside these is part of the user's own data.
+_OPAQUE = ("parameters", "schema")
+
+
+class ChatRequest(msgspec.Struct, frozen=True, gc=False):
+    """Enough to route by. A field that only a compatible host knows is no fault yet."""
+
+    body: bytes
+    model: str
+    stream: bool
+    # None if some field is not one that we know.
+    decoded: ChatBody | None
+
+    def chat(self) -> ChatBody:
+        if self.decoded is not None:
+            return self.decoded
+        try:
+            # Clients write null for what is unset, even in fields that we do not know.
+            return _CHAT.decode(msgspec.json.encode(_without_nulls(decode(ANY_JSON, self.body))))
+        except BAD_JSON as error:
+            raise _decode_error(error) from None
+
+
+def read_request(body: bytes) -> ChatRequest:
+    chat = None
+    route: ChatBody | _RoutingFields
+    try:
+        check_value_count(body)
+        try:
+            route = chat = _CHAT.decode(body)
+        except msgspec.DecodeError:
+            route = decode(_ROUTE, body)
+    except BAD_JSON as error:
+        raise _decode_error(error) from None
+    if not 0 < len(route.model) <= MAX_MODEL_LENGTH:
+        raise Untranslatable("model", f"must be a name of 1 to {MAX_MODEL_LENGTH} characters.")
+    return ChatRequest(body, route.model, bool(route.stream), chat)
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: item if name in _OPAQUE else _without_nulls(item)
+        for name, item in value.items()
+        if item is not None
+    }
+
+
+def _decode_error(error: Exception) -> Untranslatable:
+    if isinstance(error, RecursionError):
+        return Untranslatable("body", "is nested too deeply. Flatten it.")
+    if not isinstance(error, msgspec.ValidationError):
+        reason = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+        return Untranslatable("body", f"is not JSON ({reason}). Send one JSON object.")
+    fault, at, path = str(error).rpartition(" - at `$")
+    fault, path = (fault, path.strip(".`")) if at else (path, "")
+    if found := _FIELD_ERROR.fullmatch(fault):
+        path = f"{path}.{found[2][:64]}".lstrip(".")
+        if found[1] == "missing required":
+            return Untranslatable(path, "is required. Add it.")
+        return Untranslatable(path, "is not a field that can be translated. Remove it.")
+    if fault.startswith("Invalid enum value"):
+        return Untranslatable(
+            path, f"has a value that cannot be translated. {_allowed_values(path)}"
+        )
+    return Untranslatable(path or "body", f"is not valid: {fault}.")
+
+
+def _allowed_values(path: str) -> str:
+    """What the field at `path` may be. The value that was sent is never quoted."""
+    kinds = [msgspec.inspect.type_info(ChatBody)]
+    for name in re.findall(r"[a-z_]+", path):
+        fields = [field for kind in kinds for field in getattr(kind, "fields", ())]
+        kinds = [leaf for field in fields if field.name == name for leaf in _leaves(field.type)]
+    values = [value for kind in kinds for value in getattr(kind, "values", ())]
+    return f"Choose from: {', '.join(values)}."
+
+
+def _leaves(kind: msgspec.inspect.Type) -> list[msgspec.inspect.Type]:
+    if isinstance(kind, msgspec.inspect.UnionType):
+        return [leaf for member in kind.types for leaf in _leaves(member)]
+    return _leaves(kind.item_type) if isinstance(kind, msgspec.inspect.ListType) else [kind]
+
+
+_HINTS = (
+    "logit_bias",
+    "metadata",
+    "store",
+    "prediction",
+    "verbosity",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+)
+_REJECTED_OPTIONS = {
+    "logprobs": "cannot be translated. Remove it.",
+    "top_logprobs": "cannot be translated. Remove it.",
+    "audio": "asks for spoken output, which cannot be translated. Remove it.",
+    "functions": "is the old form of tools. Use `tools`.",
+    "function_call": "is the old form of tool choice. Use `tool_choice`.",
+    "moderation": "is a service of OpenAI's own. Remove it.",
+}
+_unportable = attrgetter(*_HINTS, *_REJECTED_OPTIONS)
+
+
+class OfferedTool(msgspec.Struct, gc=False):
+    # The tool's place in the request.
+    at: int
+    function: Function
+    cache_control: CacheControl | None
+
+
+class ToolSet(msgspec.Struct, gc=False):
+    offers: list[OfferedTool]
+    # auto, none or required; None where the request does not say.
+    mode: str | None = None
+    # The one function that must be called.
+    forced: str | None = None
+
+
+def check_options(chat: ChatBody) -> list[str]:
+    """Refuse what no target can honour, and return the hints that none takes."""
+    if chat.web_search_options is not None:
+        problem = "is a service of OpenAI's own. Use the provider's search through its own API."
+        raise Untranslatable("web_search_options", problem)
+    if chat.modalities and "audio" in chat.modalities:
+        raise Untranslatable("modalities", _REJECTED_OPTIONS["audio"])
+    if not any(_unportable(chat)):
+        return []
+    for name, problem in _REJECTED_OPTIONS.items():
+        if getattr(chat, name):
+            raise Untranslatable(name, problem)
+    return [name for name in _HINTS if getattr(chat, name)]
+
+
+def fields_set(chat: ChatBody, names: Iterable[str]) -> list[str]:
+    return [name for name in names if getattr(chat, name) is not None]
+
+
+def stop_sequences(chat: ChatBody) -> list[str]:
+    stop = chat.stop or []
+    return [stop] if isinstance(stop, str) else stop
+
+
+def output_schema(chat: ChatBody) -> OutputSchema | None:
+    """None for free text. Where any JSON will do, its `schema` is absent."""
+    wanted = chat.response_format
+    if wanted is None:
+        return None
+    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        problem = "must be given when the type is json_schema, and only then."
+        raise Untranslatable("response_format.json_schema", problem)
+    return None if wanted.type == "text" else wanted.json_schema or OutputSchema()
+
+
+def read_tools(chat: ChatBody) -> ToolSet | None:
+    offers = []
+    for at, tool in enumerate(chat.tools or ()):
+        if tool.function is None:
+            raise Untranslatable(f"tools[{at}].function", "is required. Add it.")
+        offers.append(OfferedTool(at, tool.function, tool.cache_control))
+    choice = chat.tool_choice
+    if isinstance(choice, ToolChoice):
+        return _apply_tool_choice(offers, choice)
+    mode = "required" if choice == "any" else choice
+    if mode == "required" and not offers:
+        raise Untranslatable("tool_choice", "asks for a call, but there are no `tools`. Add one.")
+    return ToolSet(offers, mode) if offers else None
+
+
+def _apply_tool_choice(offers: list[OfferedTool], choice: ToolChoice) -> ToolSet:
+    allowed = choice.allowed_tools
+    functions = [tool.function for tool in allowed.tools] if allowed else [choice.function]
+    names = {function and function.name for function in functions}
+    if not names or not names <= {offer.function.name for offer in offers}:
+        raise Untranslatable("tool_choice", "must name a function that is in `tools`.")
+    if allowed:
+        return ToolSet([offer for offer in offers if offer.function.name in names], allowed.mode)
+    return ToolSet(offers, "required", choice.function.name if choice.function else None)

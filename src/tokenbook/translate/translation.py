@@ -1,0 +1,175 @@
+"""One translated call as bytes in and bytes out, for the proxy and the in-process client."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Literal
+from urllib.parse import quote
+
+import msgspec
+
+from tokenbook.translate import call_ids
+from tokenbook.translate.anthropic_request import API_VERSION, anthropic_body
+from tokenbook.translate.anthropic_response import AnthropicReader
+from tokenbook.translate.chat import ChatBody
+from tokenbook.translate.errors import FailedReply, Untranslatable
+from tokenbook.translate.failures import error_json, http_error, unreadable_response
+from tokenbook.translate.gemini_request import gemini_body
+from tokenbook.translate.gemini_response import GeminiReader
+from tokenbook.translate.request import ChatRequest
+from tokenbook.translate.response import NativeReader, StreamTranslator, translate_response
+from tokenbook.wire.decoding import BAD_JSON, decode
+
+# Values stay as the text that was sent, so that no number or escape is respelled.
+_Fields = dict[str, msgspec.Raw]
+
+_FIELDS = msgspec.json.Decoder(_Fields)
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+_TEXT = msgspec.json.Decoder(str)
+_STATE_SEPARATOR = call_ids.STATE_SEPARATOR.encode()
+
+
+def for_compatible_host(request: ChatRequest, model: str, cache_markers: bool = False) -> bytes:
+    """`cache_markers` keeps `cache_control`, for a host that passes it on to Anthropic."""
+    body = request.body
+    # Searching a large body costs more than looking through what is decoded already.
+    may_have_ours = request.decoded is None or _has_extensions(request.decoded)
+    has_markers = may_have_ours and not cache_markers and b'"cache_control"' in body
+    has_state = may_have_ours and (_STATE_SEPARATOR in body or b'"native_parts"' in body)
+    if not has_markers and not has_state and model == request.model:
+        return body
+    try:
+        fields = decode(_FIELDS, body)
+    except BAD_JSON:
+        raise Untranslatable("body", "is not JSON in UTF-8. Send one JSON object.") from None
+    fields["model"] = _raw(model)
+    if has_state:
+        _edit_each(fields, "messages", _strip_message_state)
+    if has_markers:
+        _edit_each(fields, "messages", _strip_message_cache_control)
+        _edit_each(fields, "tools", _strip_cache_control)
+        _strip_cache_control(fields)
+    return msgspec.json.encode(fields)
+
+
+def _has_extensions(chat: ChatBody) -> bool:
+    for message in chat.messages:
+        if message.cache_control or message.native_parts:
+            return True
+        if message.tool_call_id and call_ids.STATE_SEPARATOR in message.tool_call_id:
+            return True
+        if message.tool_calls and any(
+            call_ids.STATE_SEPARATOR in call.id for call in message.tool_calls
+        ):
+            return True
+        if type(message.content) is list and any(part.cache_control for part in message.content):
+            return True
+    return bool(chat.cache_control) or any(tool.cache_control for tool in chat.tools or ())
+
+
+def _raw(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
+def _edit_each(fields: _Fields, name: str, edit: Callable[[_Fields], bool]) -> bool:
+    """Edit the objects of a list, and say if any changed. Other shapes are the host's to judge."""
+    try:
+        items = _ITEMS.decode(fields[name]) if name in fields else []
+    except BAD_JSON:
+        return False
+    changed = False
+    for at, item in enumerate(items):
+        try:
+            inner = _FIELDS.decode(item)
+        except BAD_JSON:
+            continue
+        if edit(inner):
+            items[at], changed = _raw(inner), True
+    if changed:
+        fields[name] = _raw(items)
+    return changed
+
+
+def _strip_message_state(message: _Fields) -> bool:
+    had_state = _edit_each(message, "tool_calls", lambda call: _strip_state(call, "id"))
+    if had_state:
+        # On other messages this may be the host's own, which some need back.
+        message.pop("reasoning_content", None)
+    had_parts = message.pop("native_parts", None) is not None
+    return _strip_state(message, "tool_call_id") or had_state or had_parts
+
+
+def _strip_state(fields: _Fields, name: str) -> bool:
+    try:
+        plain, rider = call_ids.split_state(_TEXT.decode(fields[name]) if name in fields else "")
+    except BAD_JSON:
+        return False
+    if rider:
+        fields[name] = _raw(call_ids.portable_id(plain))
+    return bool(rider)
+
+
+def _strip_cache_control(fields: _Fields) -> bool:
+    return fields.pop("cache_control", None) is not None
+
+
+def _strip_message_cache_control(message: _Fields) -> bool:
+    return _edit_each(message, "content", _strip_cache_control) | _strip_cache_control(message)
+
+
+TargetApi = Literal["gemini", "anthropic"]
+
+# Schema keywords are the user's own words, and a header has little room.
+_MAX_DROPPED = 48
+_encode = msgspec.json.Encoder().encode
+
+
+class Translation(msgspec.Struct, frozen=True, gc=False):
+    # From the host's root, with the query.
+    path: str
+    body: bytes
+    # All but the key.
+    headers: dict[str, str]
+    dropped: tuple[str, ...]
+    _reader: type[NativeReader]
+    _model: str
+    _include_usage: bool
+
+    def reply(self, status: int, body: bytes) -> tuple[int, bytes]:
+        """A whole native reply, good or bad, as a status and OpenAI's JSON. Never raises."""
+        try:
+            if not 200 <= status < 300:
+                raise http_error(status, body)
+            return 200, _encode(translate_response(self._reader, body, self._model))
+        except FailedReply as failure:
+            return failure.status, error_json(failure)
+        except RecursionError:
+            return 502, error_json(unreadable_response("is nested too deeply"))
+
+    def stream(self) -> StreamTranslator:
+        return StreamTranslator(self._reader, self._model, self._include_usage)
+
+
+def translate_request(request: ChatRequest, target: TargetApi, model: str) -> Translation:
+    """`model` is the provider's own name for it."""
+    chat = request.chat()
+    headers = {"content-type": "application/json"}
+    reader: type[NativeReader]
+    if target == "gemini":
+        model = model.removeprefix("models/")
+        body, dropped = gemini_body(chat, model)
+        path, reader = _gemini_path(model, request.stream), GeminiReader
+    else:
+        body, dropped = anthropic_body(chat, model)
+        path, reader = "/v1/messages", AnthropicReader
+        headers["anthropic-version"] = API_VERSION
+    if not model:
+        raise Untranslatable("model", "names a provider but no model. Add one after the slash.")
+    names = tuple(dict.fromkeys(dropped))[:_MAX_DROPPED] if dropped else ()
+    include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
+    return Translation(path, _encode(body), headers, names, reader, model, include_usage)
+
+
+@lru_cache(maxsize=256)
+def _gemini_path(model: str, stream: bool) -> str:
+    method = "streamGenerateContent?alt=sse" if stream else "generateContent"
+    return f"/v1beta/models/{quote(model, safe='')}:{method}"
