@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokenbook.demo.bills import made_up_bills
+from tokenbook.demo.providers import sample_bills
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
@@ -165,7 +165,7 @@ def add_bills(store: Store) -> None:
         msgspec.structs.replace(call, charges=call.charges * (2 if number % 20 == 0 else 1))
         for number, call in enumerate(store.calls(Query(since=since)))
     )
-    store_bills(store, made_up_bills(served, now_ms()))
+    store_bills(store, sample_bills(served, now_ms()))
 
 
 if __name__ == "__main__":

@@ -114,15 +114,19 @@ def test_the_table_is_aligned_and_says_how_sure_it_is(books):
 
 
 def test_a_tiny_amount_is_never_shown_as_nothing():
-    assert tables.amounts([3, 0, 1_234_500_000_000]) == ["<$0.000001", "$0.000000", "$1,234.500000"]
+    assert tables.format_amounts([3, 0, 1_234_500_000_000]) == [
+        "<$0.000001",
+        "$0.000000",
+        "$1,234.500000",
+    ]
 
 
 def test_a_narrow_terminal_loses_detail_but_never_money(monkeypatch, capsys):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setattr(shutil, "get_terminal_size", lambda: os.terminal_size((30, 24)))
-    name = tables.Column("feature", ["회의록" * 20], numeric=False, shrinks=True)
-    detail = tables.Column("latency", ["1,234,567 ms"], expendable=1)
-    tables.print_table([name, detail, tables.Column("cost", ["$1,234.56"])])
+    name = tables.TextColumn("feature", ["회의록" * 20], numeric=False, shrinks=True)
+    detail = tables.TextColumn("latency", ["1,234,567 ms"], expendable=1)
+    tables.print_table([name, detail, tables.TextColumn("cost", ["$1,234.56"])])
     lines = capsys.readouterr().out.splitlines()
     assert max(map(cell_len, lines)) <= 30
     assert lines[-1].endswith("…  $1,234.56")

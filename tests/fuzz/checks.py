@@ -31,7 +31,7 @@ from tokenbook.model.merge import merge
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.reconcile.files.read import read_bill_file
-from tokenbook.reconcile.hints import Hints
+from tokenbook.reconcile.hints import BillHints
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.request import read_request
 from tokenbook.translate.translation import for_compatible_host, translate_request
@@ -53,9 +53,9 @@ COMPRESSORS = {
     "zstd": zstd.compress,
 }
 _HINTS = [
-    Hints(),
-    Hints(rate=Decimal(1400), vat="included"),
-    Hints(rate=Decimal(1400), date_order="dmy", decimal="comma"),
+    BillHints(),
+    BillHints(rate=Decimal(1400), vat="included"),
+    BillHints(rate=Decimal(1400), date_order="dmy", decimal="comma"),
 ]
 
 

@@ -5,14 +5,16 @@ import pytest
 
 from tests.support.bigquery_server import google_row
 from tokenbook.model.errors import InputError
-from tokenbook.reconcile.google_rows import google_bill
+from tokenbook.reconcile.providers.google_export import bill_from_export_rows
 
 SKU = "Generate content input token count gemini 3.5 flash text"
 NOON = "2026-03-08 20:00:00 UTC"
 
 
 def read(*rows, provider="gemini", **options):
-    return google_bill(rows, provider=provider, account="default", source="x.json", **options)
+    return bill_from_export_rows(
+        rows, provider=provider, account="default", source="x.json", **options
+    )
 
 
 def ms(text):

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import astuple
 
-from tokenbook.reconcile import items
+from tokenbook.reconcile.providers import items
 
 
 @pytest.mark.parametrize(

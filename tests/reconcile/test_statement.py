@@ -16,15 +16,14 @@ from tests.support.records import finished, started
 from tokenbook.ledger.bills import store_bills
 from tokenbook.model.bills import Bill, BillLine, billing_period
 from tokenbook.model.periods import to_ms
-from tokenbook.reconcile.google_rows import google_bill
-from tokenbook.reconcile.hints import Hints
-from tokenbook.reconcile.statement import Terms, build_statement
-from tokenbook.reconcile.statement_figures import Denomination
-from tokenbook.reconcile.typed import typed_bill
+from tokenbook.reconcile.files.read import bill_from_total
+from tokenbook.reconcile.hints import BillHints
+from tokenbook.reconcile.providers.google_export import bill_from_export_rows
+from tokenbook.reconcile.statement import StatementCurrency, StatementOptions, build_statement
 from tokenbook.services.context import open_context
 
 FIRST, LAST = date(2026, 12, 1), date(2026, 12, 31)
-WON = Denomination("KRW", Decimal("1387.45"))
+WON = StatementCurrency("KRW", Decimal("1387.45"))
 
 
 @pytest.fixture
@@ -59,7 +58,9 @@ def bill(store, since=FIRST, until=LAST, provider="openai", open_from_ms=None, *
 
 
 def statement(store, by="feature", zone=UTC, **terms):
-    return build_statement(store, Terms(first=FIRST, last=LAST, by=(by,), zone=zone, **terms))
+    return build_statement(
+        store, StatementOptions(first=FIRST, last=LAST, by=(by,), zone=zone, **terms)
+    )
 
 
 def test_shares_and_remainder_make_the_invoice(store):
@@ -85,7 +86,7 @@ def test_shares_and_remainder_make_the_invoice(store):
 
 
 @pytest.mark.parametrize(
-    ("money", "total", "ledger"), [(Denomination(), "13.58", "1.00"), (WON, "18842", "1387")]
+    ("money", "total", "ledger"), [(StatementCurrency(), "13.58", "1.00"), (WON, "18842", "1387")]
 )
 def test_rounding_loses_nothing(store, money, total, ledger):
     cuts = sorted(random.Random(1).sample(range(1, 10**9), 299))
@@ -102,9 +103,9 @@ def test_rounding_loses_nothing(store, money, total, ledger):
 
 def test_an_invoice_in_won_is_met_to_the_won_at_any_rate(store):
     spend(store, ("2026-12-05 10:00", "10", {"provider": "upstage"}))
-    hints = Hints(since=FIRST, until=LAST, rate=Decimal(1400), vat="included")
-    store_bills(store, [typed_bill(account("upstage"), "₩100,000", hints)])
-    (found,) = statement(store, money=Denomination("KRW", Decimal(1300))).sections
+    hints = BillHints(since=FIRST, until=LAST, rate=Decimal(1400), vat="included")
+    store_bills(store, [bill_from_total(account("upstage"), "₩100,000", hints)])
+    (found,) = statement(store, money=StatementCurrency("KRW", Decimal(1300))).sections
     assert (found.ledger, found.remainder, found.vat) == (13_000, 77_909, 9091)
     assert any("a rate other than 1,300" in note for note in found.notes)
 
@@ -236,6 +237,6 @@ def test_late_usage_is_on_the_invoice_that_google_names(store):
         ]
     ]
     whose = {"provider": "gemini", "account": "default", "source": "an export"}
-    store_bills(store, [google_bill(rows, **whose)])
+    store_bills(store, [bill_from_export_rows(rows, **whose)])
     (found,) = statement(store).sections
     assert found.total == 2 + 4

@@ -27,7 +27,7 @@ def history(
     if context.invoked_subcommand:
         return
     from tokenbook.alerts.state import alert_history
-    from tokenbook.render.alert_list import alert_json, alerts_text
+    from tokenbook.render.budgets import alert_json, alerts_text
 
     home = default_home()
     settings = load_settings(home)
@@ -50,7 +50,7 @@ def check(form: TableOrJson = "table") -> None:
     from tokenbook.alerts.channels import channels_of
     from tokenbook.alerts.delivery import Courier
     from tokenbook.alerts.state import alert_history
-    from tokenbook.render.alert_list import alert_json, alerts_text
+    from tokenbook.render.budgets import alert_json, alerts_text
     from tokenbook.services.alerts import check_alerts
 
     with open_context(default_home()) as books:

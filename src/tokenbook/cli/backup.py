@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tokenbook.config.home import HOME_VARIABLE, default_home
-from tokenbook.render.tables import amounts
+from tokenbook.render.tables import format_amounts
 
 _PATH_HELP = "A new folder, for all that a restore needs; or NAME.db, for the ledger alone."
 
@@ -16,7 +16,7 @@ def backup(path: Annotated[Path, typer.Argument(metavar="PATH", help=_PATH_HELP)
     from tokenbook.services.backup import back_up
 
     total = back_up(default_home(), path)
-    calls, cost = total.totals.calls, amounts([total.cost_nanos])[0]
+    calls, cost = total.totals.calls, format_amounts([total.cost_nanos])[0]
     print(
         f"Backed up to {path}, and checked: {calls:,} call{'s' * (calls != 1)} "
         f"({cost}; {calls - total.totals.priced:,} not priced)."

@@ -9,7 +9,7 @@ import typer
 
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile import hints
-from tokenbook.reconcile.currencies import currency_code
+from tokenbook.reconcile.currencies import parse_currency_code
 
 Total = Annotated[
     str | None,
@@ -23,7 +23,9 @@ Rate = Annotated[
     str | None,
     typer.Option(metavar="NUMBER", help="Units of that currency to one US dollar, such as 1400."),
 ]
-Vat = Annotated[hints.Vat | None, typer.Option(help="Whether the amounts have VAT in them.")]
+Vat = Annotated[
+    hints.VatTreatment | None, typer.Option(help="Whether the amounts have VAT in them.")
+]
 VatPercent = Annotated[
     str | None,
     typer.Option(metavar="NUMBER", help="The VAT included. [default: 10 for KRW and Upstage]"),
@@ -61,14 +63,14 @@ def build_hints(
     sheet: Sheet = None,
     amount_column: AmountColumn = None,
     whole_period: WholePeriod = False,
-) -> hints.Hints:
+) -> hints.BillHints:
     if vat_percent is not None and vat != "included":
         raise InputError("--vat-percent is the VAT inside the amounts. Pass --vat included too.")
-    return hints.Hints(
+    return hints.BillHints(
         since=since,
         until=until,
         whole_period=whole_period,
-        currency=currency_code(currency) if currency else None,
+        currency=parse_currency_code(currency) if currency else None,
         rate=parse_rate(rate),
         vat=vat,
         vat_percent=parse_percent(vat_percent),

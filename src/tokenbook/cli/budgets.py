@@ -36,7 +36,7 @@ def budgets(
     """What each budget has spent, holds and has left, and its forecast."""
     if context.invoked_subcommand:
         return
-    from tokenbook.render.budget_table import print_standing
+    from tokenbook.render.budgets import print_budget_status
     from tokenbook.services.budgets import current_standings
 
     with open_context(default_home()) as books:
@@ -50,7 +50,7 @@ def budgets(
         )
     for number, standing in enumerate(found):
         print("\n" if number else "", end="")
-        print_standing(standing, None if every else FULLEST)
+        print_budget_status(standing, None if every else FULLEST)
     if any(allowance.assumed_nanos for standing in found for allowance in standing.allowances):
         print(
             "\nAssumed: calls that were cut or showed no usage count at their hold. "

@@ -11,7 +11,7 @@ from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.cli.output import print_csv, print_json_lines
 from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call
 from tokenbook.render import tables
-from tokenbook.render.tables import Column, certainty_mark
+from tokenbook.render.tables import TextColumn, certainty_sign
 from tokenbook.reports.report import pruning_notes
 
 TABLE_ROWS = 25
@@ -55,29 +55,33 @@ def _remark(call: Call) -> str:
 def _worth(call: Call) -> str | None:
     if call.billing != SUBSCRIPTION:
         return None
-    mark = certainty_mark(call.list_status == "partial", call.list_status == "estimated")
-    return f"subscription, worth {tables.amounts([call.list_nanos])[0]}{mark}".rstrip()
+    mark = certainty_sign(call.list_status == "partial", call.list_status == "estimated")
+    return f"subscription, worth {tables.format_amounts([call.list_nanos])[0]}{mark}".rstrip()
 
 
 def _print_calls(found: list[Call], zone: tzinfo) -> None:
-    def text(title: str, values: list[str | None], expendable: int = 0) -> Column:
+    def text(title: str, values: list[str | None], expendable: int = 0) -> TextColumn:
         cells = [tables.printable(value or "") for value in values]
-        return Column(title, cells, numeric=False, expendable=expendable, shrinks=True)
+        return TextColumn(title, cells, numeric=False, expendable=expendable, shrinks=True)
 
-    costs = tables.amounts([call.cost_nanos for call in found])
+    costs = tables.format_amounts([call.cost_nanos for call in found])
     marks = [
-        certainty_mark(c.cost_status == "partial", c.cost_status == "estimated") for c in found
+        certainty_sign(c.cost_status == "partial", c.cost_status == "estimated") for c in found
     ]
     times = [f"{call.time.astimezone(zone):%Y-%m-%d %H:%M:%S}" for call in found]
     columns = [
-        Column("id", [call.id for call in found], numeric=False),
-        Column("time", times, numeric=False, expendable=1),
+        TextColumn("id", [call.id for call in found], numeric=False),
+        TextColumn("time", times, numeric=False, expendable=1),
         text("model", [call.model for call in found]),
         text("feature", [call.feature for call in found], 2),
         text("user", [call.user for call in found], 4),
-        Column("input", [tables.count(call.input_tokens) for call in found], expendable=3),
-        Column("output", [tables.count(call.output_tokens) for call in found], expendable=3),
-        Column("cost ", [cost + mark for cost, mark in zip(costs, marks, strict=True)]),
+        TextColumn(
+            "input", [tables.format_count(call.input_tokens) for call in found], expendable=3
+        ),
+        TextColumn(
+            "output", [tables.format_count(call.output_tokens) for call in found], expendable=3
+        ),
+        TextColumn("cost ", [cost + mark for cost, mark in zip(costs, marks, strict=True)]),
         text("note", [_remark(call) for call in found]),
     ]
     tables.print_table(column for column in columns if any(column.cells))

@@ -89,7 +89,7 @@ def _claim(folder: Path) -> None:
 
 
 def _print_report(home: Path) -> None:
-    from tokenbook.demo.tour import things_to_find
+    from tokenbook.demo.features import tour_stops
     from tokenbook.demo.traffic import DAYS
 
     with open_context(home) as books:
@@ -99,7 +99,7 @@ def _print_report(home: Path) -> None:
         query = parse_query(zone, ["feature"], since="30d")
         print_report(build_report(books.store, query, books.prices.catalog))
     print("\nThings to find:\n")
-    for find in things_to_find(datetime.now(zone).date()):
+    for find in tour_stops(datetime.now(zone).date()):
         print(f"  {find.what}\n    {find.page} page, or `tokenbook {find.command}`")
 
 

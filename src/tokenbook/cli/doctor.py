@@ -10,8 +10,8 @@ from tokenbook.config.home import default_home
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.ledger.reader import ROLLUP_MISMATCH
 from tokenbook.render import tables
-from tokenbook.render.price_text import settings_lines
-from tokenbook.render.tables import Column, printable
+from tokenbook.render.money import price_entry_template
+from tokenbook.render.tables import TextColumn, printable
 from tokenbook.services.context import open_context
 from tokenbook.services.doctor import Cause, Findings, examine
 
@@ -38,7 +38,7 @@ def _print_findings(findings: Findings) -> None:
         print(f"Models with no price. Put their rates in {default_home() / SETTINGS_FILE},")
         print("then run `tokenbook reprice --apply`:\n")
         for entry in findings.unpriced:
-            print(settings_lines(entry), end="\n\n")
+            print(price_entry_template(entry), end="\n\n")
     if findings.repriceable:
         print(
             f"{findings.repriceable:,} calls have a price now. Run `tokenbook reprice --apply`.\n"
@@ -59,11 +59,11 @@ def _print_causes(title: str, causes: list[Cause]) -> None:
     print(f"{title}:\n")
     tables.print_table(
         [
-            Column("calls", [tables.count(cause.calls) for cause in causes]),
-            Column("provider", [printable(cause.provider) for cause in causes], numeric=False),
-            Column("api", [cause.api for cause in causes], numeric=False),
-            Column("status", [cause.status for cause in causes], numeric=False),
-            Column("cause", [printable(cause.note) for cause in causes], numeric=False),
+            TextColumn("calls", [tables.format_count(cause.calls) for cause in causes]),
+            TextColumn("provider", [printable(cause.provider) for cause in causes], numeric=False),
+            TextColumn("api", [cause.api for cause in causes], numeric=False),
+            TextColumn("status", [cause.status for cause in causes], numeric=False),
+            TextColumn("cause", [printable(cause.note) for cause in causes], numeric=False),
         ]
     )
     print()

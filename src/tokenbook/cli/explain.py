@@ -29,7 +29,7 @@ def explain(
     form: TableOrJson = "table",
 ) -> None:
     """Say why spend changed: this month against the last, or any two periods."""
-    from tokenbook.render.explain_table import explanation_text
+    from tokenbook.render.explain import explanation_text
     from tokenbook.reports import explain as explaining
     from tokenbook.reports.comparison import choose_periods
 

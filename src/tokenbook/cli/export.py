@@ -54,7 +54,7 @@ def _write(store: Store, query: Query, form: Form, file: TextIO) -> list[str]:
         file.write("\ufeff")  # Without it, Excel takes the text for the system's old encoding.
         print_csv(PUBLIC_FIELDS, (call.to_json() for call in store.calls(query)), file)
         return []
-    short = focus.Shortfall()
+    short = focus.OmittedCalls()
     print_csv_values(focus.COLUMNS, focus.focus_rows(store.calls(query), short), file)
     remarks = (
         (short.unknown, "left out, as the cost is unknown", "cost_status=unknown"),

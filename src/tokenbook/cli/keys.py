@@ -20,7 +20,7 @@ from tokenbook.model.periods import (
     now_ms,
     parse_call_time_ms,
 )
-from tokenbook.render.tables import Column, print_table, printable
+from tokenbook.render.tables import TextColumn, print_table, printable
 from tokenbook.reports.queries import parse_days
 
 app = typer.Typer(
@@ -121,7 +121,7 @@ def list_keys(output: TableOrJson = "table") -> None:
         "Expires": [when(key.expires_ms) for key in keys],
     }
     print_table(
-        Column(title, list(map(printable, texts)), numeric=False, shrinks=title != "Name")
+        TextColumn(title, list(map(printable, texts)), numeric=False, shrinks=title != "Name")
         for title, texts in cells.items()
     )
 

@@ -11,7 +11,7 @@ from tokenbook.config.home import default_home
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.config.service_url import COUNTERS, STORE, ServiceUrl, parse_service_url
 from tokenbook.model.errors import InputError, SettingsError
-from tokenbook.render.tables import amounts
+from tokenbook.render.tables import format_amounts
 from tokenbook.services.context import load_prices
 
 _TO_HELP = f"sqlite, or a URL such as {STORE.example}. Default: what the settings name."
@@ -35,7 +35,7 @@ def migrate(
     else:
         totals = moved.total.totals
         print(
-            f"Moved {totals.calls:,} calls ({amounts([moved.total.cost_nanos])[0]}; "
+            f"Moved {totals.calls:,} calls ({format_amounts([moved.total.cost_nanos])[0]}; "
             f"{totals.calls - totals.priced:,} not priced) to {place}.\n"
             f"Equal in both: {moved.days_and_models:,} totals by day and model, {moved.kinds:,} by "
             f"day, model and token kind, and {moved.bills:,} bills.\n"

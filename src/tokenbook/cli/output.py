@@ -16,7 +16,7 @@ from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE, LOCATION_FILE
 from tokenbook.model.errors import InputError
-from tokenbook.render.csv_table import write_csv
+from tokenbook.render.tables import write_csv
 
 _OWN_FILES = (LEDGER_FILE, LOCATION_FILE, SETTINGS_FILE)
 

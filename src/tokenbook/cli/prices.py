@@ -12,8 +12,8 @@ from tokenbook.config.home import default_home
 from tokenbook.model.money import usd_text
 from tokenbook.model.periods import day_start_ms, now_ms
 from tokenbook.render import tables
-from tokenbook.render.price_text import MAIN_KINDS, other_terms, rate_text
-from tokenbook.render.tables import Column, certainty_mark, printable
+from tokenbook.render.money import MAIN_KINDS, price_details_text, rate_text
+from tokenbook.render.tables import TextColumn, certainty_sign, printable
 from tokenbook.reports.price_list import ListedPrice, Workload, cost_of_one_call, search_prices
 from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import load_prices
@@ -61,14 +61,16 @@ def search(
 
 
 def _print_prices(found: list[ListedPrice]) -> None:
-    def text(title: str, values: list[Any], expendable: int = 0) -> Column:
-        return Column(title, [printable(value or "") for value in values], False, expendable, True)
+    def text(title: str, values: list[Any], expendable: int = 0) -> TextColumn:
+        return TextColumn(
+            title, [printable(value or "") for value in values], False, expendable, True
+        )
 
     columns = [
         text("provider", [price.provider for price in found]),
         text("model", [price.model for price in found]),
         *(
-            Column(
+            TextColumn(
                 kind,
                 [rate_text(price.rates.get(kind)) for price in found],
                 True,
@@ -79,7 +81,7 @@ def _print_prices(found: list[ListedPrice]) -> None:
         text("from", [price.since for price in found], 1),
         text("until", [price.until for price in found], 1),
         text("source", [price.source for price in found], 2),
-        text("also", [other_terms(price) for price in found], 4),
+        text("also", [price_details_text(price) for price in found], 4),
     ]
     tables.print_table(column for column in columns if any(column.cells))
 
@@ -119,14 +121,19 @@ def compare(
         print_json(rows)
         return
     marks = [
-        certainty_mark(c.cost_status == "partial", c.cost_status == "estimated") for c in costs
+        certainty_sign(c.cost_status == "partial", c.cost_status == "estimated") for c in costs
     ]
     columns = [
-        Column("provider", [provider for provider, _, _ in quotes], numeric=False),
-        Column("model", [printable(model) for _, model, _ in quotes], numeric=False),
-        Column("cost ", [a + mark for a, mark in zip(tables.amounts(totals), marks, strict=True)]),
-        Column("note", [printable(cost.cost_note or "") for cost in costs], False, shrinks=True),
-        Column("", tables.bars([total or 0 for total in totals]), False, expendable=1),
+        TextColumn("provider", [provider for provider, _, _ in quotes], numeric=False),
+        TextColumn("model", [printable(model) for _, model, _ in quotes], numeric=False),
+        TextColumn(
+            "cost ",
+            [a + mark for a, mark in zip(tables.format_amounts(totals), marks, strict=True)],
+        ),
+        TextColumn(
+            "note", [printable(cost.cost_note or "") for cost in costs], False, shrinks=True
+        ),
+        TextColumn("", tables.bars([total or 0 for total in totals]), False, expendable=1),
     ]
     tables.print_table(column for column in columns if any(column.cells))
     print("\nModels count the same text as different numbers of tokens.")

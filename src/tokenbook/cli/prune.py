@@ -7,7 +7,7 @@ import typer
 
 from tokenbook.config.home import default_home
 from tokenbook.model.errors import InputError
-from tokenbook.render.tables import amounts, printable
+from tokenbook.render.tables import format_amounts, printable
 from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import AppContext, open_context
 
@@ -44,7 +44,7 @@ def _calls(count: int) -> str:
 
 
 def _sum(calls: int, not_priced: int, nanos: int | None) -> str:
-    return f"{_calls(calls)} ({amounts([nanos])[0]}; {not_priced:,} not priced)"
+    return f"{_calls(calls)} ({format_amounts([nanos])[0]}; {not_priced:,} not priced)"
 
 
 def _drop_old(books: AppContext, before: str, forget: list[str], apply: bool) -> None:
@@ -93,10 +93,10 @@ def _erase(books: AppContext, name: str, forget: list[str], everywhere: bool, ap
             "others' prompts and alerts. If it always means this user, add --everywhere."
         )
     for budget, nanos in found.freed.items():
-        usd = amounts([nanos])[0]
+        usd = format_amounts([nanos])[0]
         print(f"Under the budget {budget!r}, {usd} that is spent can then be spent again.")
     for budget, nanos in found.charged.items():
-        usd = amounts([nanos])[0]
+        usd = format_amounts([nanos])[0]
         print(f"The budget {budget!r} then counts {usd} that it has left out so far.")
     if found.kept_tags and not apply:
         tags = printable(",".join(f"tag:{tag}" for tag in sorted(found.kept_tags)[:20]))

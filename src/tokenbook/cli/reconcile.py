@@ -16,7 +16,7 @@ from tokenbook.config.settings import Account
 from tokenbook.model.bills import Bill, billing_zone
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.model.money import usd_text
-from tokenbook.reconcile.hints import Hints
+from tokenbook.reconcile.hints import BillHints
 from tokenbook.render.tables import terminal_width
 from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import AppContext, open_context
@@ -82,7 +82,7 @@ def reconcile(
     is_given = bool(files) or total is not None
     if files and total is not None:
         raise InputError("Give the bill as --file or as --total, not both.")
-    if hints != Hints() and not is_given:
+    if hints != BillHints() and not is_given:
         raise InputError("Options such as --currency and --vat describe a --file or a --total.")
     if provider is None and (is_given or account_name):
         raise InputError("Name the provider, as in `tokenbook reconcile openai`.")
@@ -114,13 +114,12 @@ def _days(since: str | None, until: str | None, zone: tzinfo) -> tuple[date | No
 
 
 def _given_bills(
-    account: Account, files: list[Path], total: str | None, hints: Hints
+    account: Account, files: list[Path], total: str | None, hints: BillHints
 ) -> list[Bill]:
-    from tokenbook.reconcile.files.read import read_bill_file
-    from tokenbook.reconcile.typed import typed_bill
+    from tokenbook.reconcile.files.read import bill_from_total, read_bill_file
 
     if total is not None:
-        return [typed_bill(account, total, hints)]
+        return [bill_from_total(account, total, hints)]
     bills = [bill for path in files for bill in read_bill_file(path, account, hints)]
     for place, bill in enumerate(bills):
         for other in bills[:place]:
@@ -133,7 +132,7 @@ def _given_bills(
 
 
 def _one(
-    books: AppContext, account: Account, hints: Hints, bills: list[Bill], fetch: bool, form: str
+    books: AppContext, account: Account, hints: BillHints, bills: list[Bill], fetch: bool, form: str
 ) -> "Outcome":
     from tokenbook.render.reconciliation import reconciliation_text
     from tokenbook.services.reconcile import chosen_days, reconcile_account
@@ -159,14 +158,14 @@ def _one(
 def _everywhere(
     books: AppContext, since: date | None, until: date | None, fetch: bool, form: str
 ) -> list["Outcome"]:
-    from tokenbook.render.reconciliation import everywhere_text
+    from tokenbook.render.reconciliation import all_accounts_text
     from tokenbook.services.reconcile import reconcile_everywhere
 
     outcomes = reconcile_everywhere(books, since, until, fetch)
     if form == "json":
         print_json(_everywhere_json(outcomes))
     elif outcomes:
-        print(everywhere_text(outcomes, terminal_width()))
+        print(all_accounts_text(outcomes, terminal_width()))
     else:
         print(
             "There are no billed calls and no bills in that period. --since names an earlier one."
@@ -191,10 +190,10 @@ def _everywhere_json(outcomes: list["Outcome"]) -> dict[str, Any]:
 
 
 def _check(outcomes: list["Outcome"]) -> None:
-    from tokenbook.render.reconciliation import failed_check
+    from tokenbook.render.reconciliation import failed_check_text
 
     failed = [outcome.found for outcome in outcomes if not outcome.found.is_within_tolerance]
     for found in failed:
-        print(f"tokenbook: {failed_check(found)}", file=sys.stderr)
+        print(f"tokenbook: {failed_check_text(found)}", file=sys.stderr)
     if failed:
         raise typer.Exit(BEYOND_TOLERANCE)

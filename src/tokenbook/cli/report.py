@@ -10,7 +10,7 @@ from tokenbook.cli.options import Since, Until, Where, Zone, open_query
 from tokenbook.cli.output import print_csv, print_json
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
 from tokenbook.render import tables
-from tokenbook.render.report_table import flat_table, report_text
+from tokenbook.render.report import flat_table, report_text
 from tokenbook.reports.queries import DEFAULT_GROUPING
 from tokenbook.reports.report import Report, build_report, pruning_notes
 

@@ -9,7 +9,7 @@ from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone, open_q
 from tokenbook.cli.output import print_json
 from tokenbook.model.money import usd_text
 from tokenbook.render import tables
-from tokenbook.render.tables import Column, printable
+from tokenbook.render.tables import TextColumn, printable
 from tokenbook.services import prices as repricing
 from tokenbook.services.prices import Changes
 
@@ -73,22 +73,24 @@ def _print_changes(changes: Changes) -> None:
 
     def money(field: str, unknown: str) -> list[str]:
         rows = zip(summed(field), summed(unknown), summed("calls"), strict=True)
-        return tables.amounts([None if gaps == calls else nanos for nanos, gaps, calls in rows])
+        return tables.format_amounts(
+            [None if gaps == calls else nanos for nanos, gaps, calls in rows]
+        )
 
     differences = [
         new - old for old, new in zip(summed("old_nanos"), summed("new_nanos"), strict=True)
     ]
-    sizes = tables.amounts([abs(difference) for difference in differences])
+    sizes = tables.format_amounts([abs(difference) for difference in differences])
     columns = [
-        Column("month", [*(month for month, *_ in changes), "total"], numeric=False),
-        Column("provider", [*(printable(name) for _, name, *_ in changes), ""], False, 2),
-        Column(
+        TextColumn("month", [*(month for month, *_ in changes), "total"], numeric=False),
+        TextColumn("provider", [*(printable(name) for _, name, *_ in changes), ""], False, 2),
+        TextColumn(
             "model", [*(printable(model or "") for _, _, model, _ in changes), ""], False, 0, True
         ),
-        Column("calls", list(map(tables.count, summed("calls")))),
-        Column("before", money("old_nanos", "was_unknown")),
-        Column("after", money("new_nanos", "becomes_unknown")),
-        Column(
+        TextColumn("calls", list(map(tables.format_count, summed("calls")))),
+        TextColumn("before", money("old_nanos", "was_unknown")),
+        TextColumn("after", money("new_nanos", "becomes_unknown")),
+        TextColumn(
             "change",
             ["+-"[d < 0] + size for d, size in zip(differences, sizes, strict=True)],
             True,

@@ -15,7 +15,7 @@ from tokenbook.model.periods import from_ms
 from tokenbook.model.transcript import Transcript
 from tokenbook.model.usage import unit_of
 from tokenbook.render import tables
-from tokenbook.render.tables import Column, printable
+from tokenbook.render.tables import TextColumn, printable
 
 
 def show(
@@ -111,11 +111,11 @@ def _print_charges(charges: tuple[Charge, ...]) -> None:
     costs = ["unknown" if c.cost_usd is None else f"${c.cost_usd:.9f}" for c in charges]
     tables.print_table(
         [
-            Column("model", [printable(c.model or "") for c in charges], False, shrinks=True),
-            Column("kind", [c.kind for c in charges], numeric=False),
-            Column("quantity", [tables.count(c.quantity) for c in charges]),
-            Column("rate", [_rate(c) for c in charges]),
-            Column("cost", costs),
-            Column("source", [printable(c.source or "") for c in charges], False, shrinks=True),
+            TextColumn("model", [printable(c.model or "") for c in charges], False, shrinks=True),
+            TextColumn("kind", [c.kind for c in charges], numeric=False),
+            TextColumn("quantity", [tables.format_count(c.quantity) for c in charges]),
+            TextColumn("rate", [_rate(c) for c in charges]),
+            TextColumn("cost", costs),
+            TextColumn("source", [printable(c.source or "") for c in charges], False, shrinks=True),
         ]
     )

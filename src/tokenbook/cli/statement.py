@@ -12,7 +12,7 @@ from tokenbook.cli.options import open_query
 from tokenbook.cli.output import output_file, print_csv
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
-from tokenbook.reconcile.currencies import USD, currency_code, units_per_usd
+from tokenbook.reconcile.currencies import USD, parse_currency_code, units_per_usd
 from tokenbook.render.tables import terminal_width
 from tokenbook.reports.queries import parse_days
 
@@ -51,15 +51,14 @@ def statement(
     ] = None,
 ) -> None:
     """Share out a month's invoices by feature, user or tag."""
-    from tokenbook.reconcile.statement import Terms, build_statement
-    from tokenbook.reconcile.statement_figures import Denomination
+    from tokenbook.reconcile.statement import StatementCurrency, StatementOptions, build_statement
 
     form = form or _FORMS.get(output.suffix.lower() if output else "", "table")
     if form == "xlsx" and not output:
         raise InputError("A workbook needs a file. Pass --output statement.xlsx.")
     if not re.fullmatch(r"2\d{3}[-/.](0?[1-9]|1[0-2])", month):
         raise InputError(f"{month!r} is not a month. Write it like 2026-12.")
-    currency, per_usd = currency_code(currency), parse_rate(rate)
+    currency, per_usd = parse_currency_code(currency), parse_rate(rate)
     units_per_usd(currency, per_usd)
     with open_query(by or ["feature"], zone=zone) as (books, query):
         if not query.by or set(query.by) & set(PERIOD_DIMENSIONS):
@@ -67,12 +66,12 @@ def statement(
                 "A statement is for the whole month. Use --by feature, user or tag:NAME."
             )
         first, last = parse_days(month, query.zone)
-        terms = Terms(
+        terms = StatementOptions(
             first=first,
             last=last,
             by=query.by,
             zone=query.zone,
-            money=Denomination(currency, per_usd or Decimal(1)),
+            money=StatementCurrency(currency, per_usd or Decimal(1)),
             vat_percent=parse_percent(vat_percent),
             providers=tuple(name.lower() for name in provider or ()),
         )
@@ -87,7 +86,8 @@ def statement(
 
 
 def _write(found: "Statement", form: Form, file: TextIO) -> None:
-    from tokenbook.render import statement_sheet, statement_table
+    from tokenbook.render import statement
+    from tokenbook.render import statement as statement_sheet
 
     if form == "xlsx":
         file.buffer.write(statement_sheet.workbook(found))
@@ -96,4 +96,4 @@ def _write(found: "Statement", form: Form, file: TextIO) -> None:
         print_csv(*statement_sheet.detail_sheet(found), file)
     else:
         room = terminal_width() if file.isatty() else None
-        print(statement_table.statement_text(found, room), file=file)
+        print(statement.statement_text(found, room), file=file)

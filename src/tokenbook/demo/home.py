@@ -1,7 +1,7 @@
 """Fills a home folder with the demo."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from random import Random
@@ -10,18 +10,76 @@ from msgspec.structs import replace
 
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.loading import SETTINGS_FILE
-from tokenbook.demo.bills import made_up_bills
-from tokenbook.demo.prompts import transcript_of
-from tokenbook.demo.replies import metered
-from tokenbook.demo.settings import settings_text
+from tokenbook.demo.features import transcript_of
+from tokenbook.demo.providers import metered, sample_bills
 from tokenbook.demo.traffic import OUTAGE_HOURS, is_outage, planned_calls
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.bodies import BodyStore
 from tokenbook.model.call import Call
 from tokenbook.model.errors import TokenbookError
-from tokenbook.model.periods import HOUR_MS, day_start_ms, to_ms
+from tokenbook.model.money import NANOS_PER_USD
+from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, to_ms
 from tokenbook.services.alerts import check_alerts
 from tokenbook.services.context import AppContext, load_prices, open_context
+
+PILOT_FEATURE = "contract-analysis"
+
+_SETTINGS = """\
+# Commands run on this folder must not fetch real bills with the keys of whoever tries them.
+[providers]
+openai.admin_key_env = "TOKENBOOK_DEMO_ADMIN_KEY"
+anthropic.admin_key_env = "TOKENBOOK_DEMO_ADMIN_KEY"
+
+[dashboard]
+currency = "KRW"
+rate = 1400
+
+[bodies]
+store = true
+max_kb = 4
+
+[alerts]
+spike_factor = 2
+errors_minutes = 240
+
+[[budgets]]
+name = "company"
+limit_usd = {company}
+period = "month"
+
+[[budgets]]
+name = "contracts pilot"
+limit_usd = {pilot}
+period = "total"
+where = {{ feature = "{pilot_feature}" }}
+action = "block"
+
+[[budgets]]
+name = "code review"
+limit_usd = 45
+period = "week"
+where = {{ feature = "code-review" }}
+thresholds = [80, 100]
+
+[[budgets]]
+name = "each user"
+limit_usd = 5
+period = "day"
+per = "user"
+unless = {{ user = "" }}
+thresholds = [100]
+"""
+
+
+def settings_text(calls: Sequence[Call], now_ms: int) -> str:
+    recent = sum(call.cost_nanos or 0 for call in calls if call.time_ms > now_ms - 30 * DAY_MS)
+    pilot = sum(call.cost_nanos or 0 for call in calls if call.feature == PILOT_FEATURE)
+    return _SETTINGS.format(
+        company=(recent // NANOS_PER_USD // 50 + 2) * 50,
+        pilot=(pilot // NANOS_PER_USD // 5 + 2) * 5,
+        pilot_feature=PILOT_FEATURE,
+    )
+
 
 ALERT_DAYS = 30
 STORED_PROMPTS = 400
@@ -42,7 +100,7 @@ def fill_home(home: Path, now: datetime) -> None:
                 books.store.add(tracked[stored:upto])
             stored = upto
             if moment_ms == now_ms:
-                store_bills(books.store, made_up_bills(served, now_ms))
+                store_bills(books.store, sample_bills(served, now_ms))
             if failures := check_alerts(books, moment_ms).failures:
                 raise TokenbookError(failures[0])
         _store_prompts(books, tracked[-STORED_PROMPTS:])

@@ -8,28 +8,28 @@ import msgspec
 Ending = Literal["whole", "truncated", "cut", "limited", "overloaded", "timeout"]
 
 
-class Model(msgspec.Struct, frozen=True):
+class DemoModel(msgspec.Struct, frozen=True):
     provider: str
     name: str
     wait_ms: int
     tokens_a_second: int
 
 
-GPT = Model("openai", "gpt-5.4", 620, 75)
-GPT_MINI = Model("openai", "gpt-5.4-mini", 340, 150)
-GPT_LARGE = Model("openai", "gpt-5.5", 900, 70)
-EMBEDDING = Model("openai", "text-embedding-3-small", 160, 1)
-UNLISTED = Model("openai", "router-preview-2", 280, 170)
-SONNET = Model("anthropic", "claude-sonnet-4-6", 950, 60)
-HAIKU = Model("anthropic", "claude-haiku-4-5", 430, 120)
-GEMINI_PRO = Model("gemini", "gemini-3.1-pro-preview", 2400, 95)
-GEMINI_FLASH = Model("gemini", "gemini-3.5-flash", 520, 190)
-SOLAR = Model("upstage", "solar-pro4", 450, 100)
-PARSER = Model("upstage", "document-parse", 2100, 1)
+GPT = DemoModel("openai", "gpt-5.4", 620, 75)
+GPT_MINI = DemoModel("openai", "gpt-5.4-mini", 340, 150)
+GPT_LARGE = DemoModel("openai", "gpt-5.5", 900, 70)
+EMBEDDING = DemoModel("openai", "text-embedding-3-small", 160, 1)
+UNLISTED = DemoModel("openai", "router-preview-2", 280, 170)
+SONNET = DemoModel("anthropic", "claude-sonnet-4-6", 950, 60)
+HAIKU = DemoModel("anthropic", "claude-haiku-4-5", 430, 120)
+GEMINI_PRO = DemoModel("gemini", "gemini-3.1-pro-preview", 2400, 95)
+GEMINI_FLASH = DemoModel("gemini", "gemini-3.5-flash", 520, 190)
+SOLAR = DemoModel("upstage", "solar-pro4", 450, 100)
+PARSER = DemoModel("upstage", "document-parse", 2100, 1)
 
 
-class Plan(msgspec.Struct, gc=False):
-    model: Model
+class PlannedCall(msgspec.Struct, gc=False):
+    model: DemoModel
     # The parts of the prompt do not overlap, and nor do `answer` and `reasoning`.
     fresh: int = 0
     answer: int = 0
@@ -64,6 +64,6 @@ class Plan(msgspec.Struct, gc=False):
         return self.answer + self.reasoning
 
 
-def about(dice: Random, median: int, spread: float = 0.45) -> int:
+def random_size(dice: Random, median: int, spread: float = 0.45) -> int:
     """Sizes and waits have a long tail to the right."""
     return max(round(median * dice.lognormvariate(0, spread)), 1)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenbook.demo import features
 from tokenbook.demo.features import FEATURES, Feature
-from tokenbook.demo.plan import EMBEDDING, Ending, Plan, about
+from tokenbook.demo.plan import EMBEDDING, Ending, PlannedCall, random_size
 from tokenbook.model.periods import HOUR_MS, day_start_ms, to_ms
 
 DAYS = 90
@@ -31,7 +31,7 @@ def is_outage(day: date, days_ago: int) -> bool:
     return day.weekday() == calendar.WEDNESDAY and 18 <= days_ago < 25
 
 
-def planned_calls(now: datetime, zone: tzinfo) -> list[Plan]:
+def planned_calls(now: datetime, zone: tzinfo) -> list[PlannedCall]:
     """In order of time. All of them have ended by `now`."""
     today, now_ms = now.astimezone(zone).date(), to_ms(now)
     days = (_Day(today - timedelta(ago), ago, zone) for ago in range(DAYS))
@@ -46,7 +46,7 @@ class _Day:
         self._days_ago, self._weekday = days_ago, day.weekday()
         self._start_ms, self._is_outage = day_start_ms(day, zone), is_outage(day, days_ago)
 
-    def calls(self) -> Iterator[Plan]:
+    def calls(self) -> Iterator[PlannedCall]:
         dice, days_ago = self._dice, self._days_ago
         size = dice.uniform(0.92, 1.08) / _DAILY_GROWTH**days_ago
         for feature in FEATURES:
@@ -72,8 +72,8 @@ class _Day:
         return self._start_ms + hour * HOUR_MS + self._dice.randrange(HOUR_MS)
 
     def _use(
-        self, feature: Feature, plans: Iterable[Plan], user: str | None, time_ms: int
-    ) -> Iterator[Plan]:
+        self, feature: Feature, plans: Iterable[PlannedCall], user: str | None, time_ms: int
+    ) -> Iterator[PlannedCall]:
         dice = self._dice
         session = f"s-{dice.getrandbits(32):08x}" if feature.pause else None
         tags = {"team": feature.team} if feature.team else {}
@@ -85,22 +85,24 @@ class _Day:
                 self._time(plan, feature.streams and plan.model is not EMBEDDING)
                 yield from self._earlier_tries(plan)
             yield plan
-            time_ms = plan.time_ms + (plan.latency_ms or 0) + about(dice, feature.pause or 0) * 1000
+            time_ms = (
+                plan.time_ms + (plan.latency_ms or 0) + random_size(dice, feature.pause or 0) * 1000
+            )
 
-    def _earlier_tries(self, plan: Plan) -> Iterator[Plan]:
+    def _earlier_tries(self, plan: PlannedCall) -> Iterator[PlannedCall]:
         """Moves the plan on to the try that follows them."""
         while plan.attempt < 3 and (mishap := self._draw_mishap(plan)):
-            waited = _PATIENCE_MS if mishap == "timeout" else about(self._dice, 180)
+            waited = _PATIENCE_MS if mishap == "timeout" else random_size(self._dice, 180)
             yield replace(plan, ending=mishap, latency_ms=waited, first_token_ms=None)
-            plan.time_ms += waited + about(self._dice, 700)
+            plan.time_ms += waited + random_size(self._dice, 700)
             plan.attempt += 1
         # The caller gives up and asks again, and both are answered and billed.
         if plan.first_token_ms is None and (plan.latency_ms or 0) > _PATIENCE_MS:
             yield replace(plan)
-            plan.time_ms += _PATIENCE_MS + about(self._dice, 700)
+            plan.time_ms += _PATIENCE_MS + random_size(self._dice, 700)
             plan.attempt += 1
 
-    def _draw_mishap(self, plan: Plan) -> Ending | None:
+    def _draw_mishap(self, plan: PlannedCall) -> Ending | None:
         luck = self._dice.random()
         if self._is_outage and plan.model.provider == "anthropic":
             hour = (plan.time_ms - self._start_ms) // HOUR_MS
@@ -108,10 +110,12 @@ class _Day:
                 return "overloaded"
         return "timeout" if luck < 0.001 else "limited" if luck < 0.011 else None
 
-    def _time(self, plan: Plan, streams: bool) -> None:
+    def _time(self, plan: PlannedCall, streams: bool) -> None:
         dice, model = self._dice, plan.model
         token_ms = 1000 / model.tokens_a_second * dice.uniform(0.8, 1.3)
-        wait_ms = about(dice, model.wait_ms) + plan.fresh // 40 + round(plan.reasoning * token_ms)
+        wait_ms = (
+            random_size(dice, model.wait_ms) + plan.fresh // 40 + round(plan.reasoning * token_ms)
+        )
         writing_ms = round(plan.answer * token_ms)
         if streams and plan.answer:
             plan.first_token_ms = wait_ms

@@ -37,7 +37,7 @@ def currencies_in(text: str) -> set[str]:
     return {code for word in _WORD.findall(text.lower()) if (code := currency_spelled(word))}
 
 
-def currency_code(text: str) -> str:
+def parse_currency_code(text: str) -> str:
     """The code for what was given as --currency, or in a currency column."""
     code = currency_spelled(text) or text.strip().upper()
     if code != DOLLAR_SIGN and not re.fullmatch("[A-Z]{3}", code):
@@ -87,7 +87,7 @@ def nanos_of(amount: Decimal, per_usd: Fraction) -> int:
     return round(Fraction(amount) * NANOS_PER_USD / per_usd)
 
 
-def rounded(amount: Fraction, places: int) -> Decimal:
+def round_half_up(amount: Fraction, places: int) -> Decimal:
     """Halves go away from zero, as on invoices."""
     units = int(abs(amount) * 10**places + Fraction(1, 2))
     return Decimal(f"{-units if amount < 0 else units}E-{places}")

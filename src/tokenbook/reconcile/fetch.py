@@ -13,7 +13,7 @@ from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.model.periods import now_ms
 from tokenbook.providers.registry import GOOGLE_HOSTS
-from tokenbook.reconcile.apis.order import FetchFailed, NoSuchReport, Order
+from tokenbook.reconcile.providers.base import FetchFailed, NoSuchReport, Order
 
 _KEY_VARIABLES = {"openai": "OPENAI_ADMIN_KEY", "anthropic": "ANTHROPIC_ADMIN_KEY"}
 _GOOGLE_EXPORT = "the CSV of Billing > Reports in the Google Cloud console, grouped by date and SKU"
@@ -89,17 +89,17 @@ def _from_bigquery(order: Order, source: ProviderSettings, url: str | None) -> l
     if not source.bigquery_table:
         how = f"Set `bigquery_table` under [providers.{order.account.path_name}]"
         raise NoBillSource(order.account, how)
-    from tokenbook.reconcile.apis import bigquery
+    from tokenbook.reconcile.providers import google
 
-    return bigquery.fetch(order, source.bigquery_table, source.bigquery_project, url)
+    return google.fetch(order, source.bigquery_table, source.bigquery_project, url)
 
 
 def _from_admin_api(order: Order, source: ProviderSettings, url: str | None) -> list[Bill]:
     account = order.account
     variable, key = _admin_key(account, source)
     # The HTTP stack is slow to import, and most commands never need it.
-    from tokenbook.reconcile.apis import anthropic, openai
-    from tokenbook.reconcile.apis.client import Client
+    from tokenbook.reconcile.providers import anthropic, openai
+    from tokenbook.reconcile.providers.admin_api import Client
 
     def read(fetch: Callable[[Client, Order], list[Bill]], headers: dict[str, str]) -> list[Bill]:
         address = url or str(account.provider.base_url)

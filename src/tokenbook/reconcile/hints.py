@@ -10,12 +10,12 @@ from tokenbook.model.errors import InputError
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]
-Vat = Literal["included", "excluded"]
+VatTreatment = Literal["included", "excluded"]
 # The first day, and the day after the last.
 Days = tuple[date, date]
 
 
-class Hints(msgspec.Struct, frozen=True, kw_only=True):
+class BillHints(msgspec.Struct, frozen=True, kw_only=True):
     # Both inclusive, in the provider's days. They date whatever has no dates of its own.
     since: date | None = None
     until: date | None = None
@@ -24,7 +24,7 @@ class Hints(msgspec.Struct, frozen=True, kw_only=True):
     currency: str | None = None
     # Units of the currency for one US dollar.
     rate: Decimal | None = None
-    vat: Vat | None = None
+    vat: VatTreatment | None = None
     vat_percent: Decimal | None = None
     date_order: DateOrder | None = None
     decimal: DecimalMark | None = None

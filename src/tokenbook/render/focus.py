@@ -44,7 +44,7 @@ _UNITS = {
 }
 
 
-class Shortfall(msgspec.Struct):
+class OmittedCalls(msgspec.Struct):
     """The calls that the rows do not show in full. FOCUS has no way to write an unknown cost."""
 
     unknown: int = 0
@@ -52,7 +52,7 @@ class Shortfall(msgspec.Struct):
     subscription: int = 0
 
 
-def focus_rows(calls: Iterable[Call], shortfall: Shortfall) -> Iterator[tuple[object, ...]]:
+def focus_rows(calls: Iterable[Call], shortfall: OmittedCalls) -> Iterator[tuple[object, ...]]:
     """Values in the order of COLUMNS. `shortfall` is complete when the last has been taken."""
     for call in calls:
         if call.billing == SUBSCRIPTION:

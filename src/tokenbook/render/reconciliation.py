@@ -11,16 +11,16 @@ from tokenbook.model.bills import billing_zone
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.money import usd
 from tokenbook.model.usage import unit_of
-from tokenbook.reconcile.gap.causes import CAUSES, Cause
+from tokenbook.reconcile.gap.causes import CAUSES, GapCause
 from tokenbook.reconcile.gap.periods import CENT_NANOS
-from tokenbook.reconcile.gap.result import Reconciliation, Row
-from tokenbook.render.tables import NOT_KNOWN, Column, printable, table_text
+from tokenbook.reconcile.gap.result import GapRow, Reconciliation
+from tokenbook.render.tables import UNKNOWN_CELL, TextColumn, printable, table_text
 from tokenbook.services.reconcile import Outcome
 
 _CENT = Decimal("0.01")
 _HALF_CENT_NANOS = CENT_NANOS // 2
 _MOST_ROWS = 10
-_MEANINGS: dict[Cause, str] = {
+_MEANINGS: dict[GapCause, str] = {
     "untracked_traffic": "usage that the ledger did not see",
     "incomplete_calls": "calls that were cut, or had no usage",
     "unpriced_calls": "usage that has no price in the ledger",
@@ -29,7 +29,7 @@ _MEANINGS: dict[Cause, str] = {
     "not_yet_billed": "days that the provider has not finished",
     "unexplained": "no evidence for any other cause",
 }
-_NEXT_STEPS: dict[Cause, str] = {
+_NEXT_STEPS: dict[GapCause, str] = {
     "untracked_traffic": "Look for programs or keys that call the provider without tokenbook.",
     "incomplete_calls": "`tokenbook doctor` says why those calls have no final usage.",
     "unpriced_calls": "`tokenbook doctor` gives the settings lines for the models with no price.",
@@ -41,7 +41,7 @@ _NEXT_STEPS: dict[Cause, str] = {
 }
 
 
-def money(nanos: int, signed: bool = False) -> str:
+def _usd(nanos: int, signed: bool = False) -> str:
     cents = usd(abs(nanos)).quantize(_CENT)
     digits = f"<${_CENT}" if nanos and not cents else f"${cents:,f}"
     return ("-" if nanos < 0 else "+" if signed and nanos else "") + digits
@@ -56,7 +56,7 @@ def account_label(found: Reconciliation) -> str:
     return printable(found.provider if is_default else f"{found.provider} ({found.account})")
 
 
-def _sizes(found: Reconciliation) -> Counter[Cause]:
+def _sizes(found: Reconciliation) -> Counter[GapCause]:
     """How much each cause holds, in either direction, rounding aside."""
     sizes = Counter(dict.fromkeys(CAUSES, 0))
     for row in found.rows:
@@ -69,26 +69,26 @@ def reconciliation_text(found: Reconciliation, room: int | None) -> str:
     parts = ["\n".join(_answer(found))]
     if _sizes(found):
         parts += [_causes_table(found, room), *_advice(found), _rows_table(found, room)]
-    parts.append("\n".join(notes_of(found)))
+    parts.append("\n".join(reconciliation_notes(found)))
     return "\n\n".join(parts)
 
 
 def _answer(found: Reconciliation) -> Iterator[str]:
     zone = billing_zone(found.provider)
     yield f"{account_label(found)}, {_days(found.since, found.until)} ({zone})"
-    amounts = f"Billed {money(found.billed_nanos)}, ledger {money(found.ledger_nanos)}"
+    amounts = f"Billed {_usd(found.billed_nanos)}, ledger {_usd(found.ledger_nanos)}"
     if not _sizes(found):
         yield f"{amounts}: they agree{'' if found.is_whole else ' on the days that have a bill'}."
         return
-    yield f"{amounts}: a gap of {money(found.gap_nanos, signed=True)}."
+    yield f"{amounts}: a gap of {_usd(found.gap_nanos, signed=True)}."
     verdict = "within" if found.disputed_nanos <= found.tolerated_nanos else "beyond"
     yield (
         f"Without tax, credits and the last unfinished days, the differences add up to "
-        f"{money(found.disputed_nanos)}, {verdict} the tolerance of {money(found.tolerated_nanos)}."
+        f"{_usd(found.disputed_nanos)}, {verdict} the tolerance of {_usd(found.tolerated_nanos)}."
     )
 
 
-def meanings(found: Reconciliation) -> dict[Cause, str]:
+def cause_descriptions(found: Reconciliation) -> dict[GapCause, str]:
     """Of the causes that are worth showing."""
     sizes, inferred = _sizes(found), found.inferred
     return {
@@ -100,12 +100,12 @@ def meanings(found: Reconciliation) -> dict[Cause, str]:
 
 
 def _causes_table(found: Reconciliation, room: int | None) -> str:
-    shown, causes = meanings(found), found.causes
-    amounts = [money(n, signed=True) for n in (*(causes[c] for c in shown), found.gap_nanos)]
+    shown, causes = cause_descriptions(found), found.causes
+    amounts = [_usd(n, signed=True) for n in (*(causes[c] for c in shown), found.gap_nanos)]
     columns = [
-        Column("cause", [*shown, "gap"], numeric=False),
-        Column("usd", amounts),
-        Column("meaning", [*shown.values(), ""], numeric=False, shrinks=True),
+        TextColumn("cause", [*shown, "gap"], numeric=False),
+        TextColumn("usd", amounts),
+        TextColumn("meaning", [*shown.values(), ""], numeric=False, shrinks=True),
     ]
     return table_text(columns, has_total=True, room=room)
 
@@ -137,34 +137,34 @@ def _advice(found: Reconciliation) -> Iterator[str]:
         yield from found.price_lines
 
 
-def _what(row: Row) -> str:
+def _what(row: GapRow) -> str:
     tier = None if row.tier == "standard" else row.tier
     return printable(" ".join(filter(None, (row.model, row.kind, tier))) or row.item or "all usage")
 
 
-def _rate_text(row: Row) -> str:
+def _rate_text(row: GapRow) -> str:
     ours = "no rate" if row.ledger_rate is None else f"${row.ledger_rate:f}"
     unit = unit_of(row.kind or "")[1]
     return f"{_what(row)}: the bill implies ${row.implied_rate:f} {unit}; the ledger has {ours}."
 
 
-class Difference(NamedTuple):
+class GapItem(NamedTuple):
     what: str
-    cause: Cause
+    cause: GapCause
     since: date
     until: date
     nanos: int
 
 
-def differences(found: Reconciliation) -> list[Difference]:
+def largest_differences(found: Reconciliation) -> list[GapItem]:
     """The largest first, with the days of each heading and cause together."""
-    groups: dict[tuple[str, Cause], list[Row]] = {}
+    groups: dict[tuple[str, GapCause], list[GapRow]] = {}
     for row in found.rows:
         for cause in row.causes:
             if row.beyond_rounding(cause):
                 groups.setdefault((_what(row), cause), []).append(row)
     summed = (
-        Difference(
+        GapItem(
             what, cause, rows[0].since, rows[-1].until, sum(r.beyond_rounding(cause) for r in rows)
         )
         for (what, cause), rows in groups.items()
@@ -173,14 +173,14 @@ def differences(found: Reconciliation) -> list[Difference]:
 
 
 def _rows_table(found: Reconciliation, room: int | None) -> str:
-    totals = differences(found)
+    totals = largest_differences(found)
     shown = totals[:_MOST_ROWS]
     spans = [_days(each.since, each.until) for each in shown]
     columns = [
-        Column("where", [each.what for each in shown], numeric=False, shrinks=True),
-        Column("days", spans, numeric=False, expendable=1),
-        Column("cause", [each.cause for each in shown], numeric=False),
-        Column("usd", [money(each.nanos, signed=True) for each in shown]),
+        TextColumn("where", [each.what for each in shown], numeric=False, shrinks=True),
+        TextColumn("days", spans, numeric=False, expendable=1),
+        TextColumn("cause", [each.cause for each in shown], numeric=False),
+        TextColumn("usd", [_usd(each.nanos, signed=True) for each in shown]),
     ]
     more = len(totals) - len(shown)
     rest = f"\nAnd {more:,} more. --format json has every row." if more else ""
@@ -189,33 +189,33 @@ def _rows_table(found: Reconciliation, room: int | None) -> str:
 
 def _uncovered(found: Reconciliation) -> Iterator[str]:
     for days in found.uncovered:
-        calls = f"the ledger's {money(days.ledger_nanos)}" if days.has_calls else "that time"
+        calls = f"the ledger's {_usd(days.ledger_nanos)}" if days.has_calls else "that time"
         yield f"No bill covers {_days(days.since, days.until)}, so {calls} is not compared."
 
 
-def notes_of(found: Reconciliation) -> Iterator[str]:
+def reconciliation_notes(found: Reconciliation) -> Iterator[str]:
     yield from _uncovered(found)
     if found.straddling_nanos:
         yield (
-            f"The ledger's figure includes {money(found.straddling_nanos, signed=True)} for calls "
+            f"The ledger's figure includes {_usd(found.straddling_nanos, signed=True)} for calls "
             "at the period's ends that were billed on the other side of midnight."
         )
     if abs(found.rounding_nanos) > _HALF_CENT_NANOS:
-        yield f"The rounding of the bill's lines comes to {money(found.rounding_nanos, True)}."
+        yield f"The rounding of the bill's lines comes to {_usd(found.rounding_nanos, True)}."
     yield from map(printable, found.notes)
     yield printable(f"From {' and '.join(found.sources)}.")
 
 
-def failed_check(found: Reconciliation) -> str:
+def failed_check_text(found: Reconciliation) -> str:
     if found.disputed_nanos <= found.tolerated_nanos:
         return f"{account_label(found)} has calls on days that no bill covers."
     return (
-        f"{account_label(found)} differs from its bill by {money(found.disputed_nanos)}, "
-        f"and the tolerance is {money(found.tolerated_nanos)}."
+        f"{account_label(found)} differs from its bill by {_usd(found.disputed_nanos)}, "
+        f"and the tolerance is {_usd(found.tolerated_nanos)}."
     )
 
 
-def everywhere_text(outcomes: Sequence[Outcome], room: int | None) -> str:
+def all_accounts_text(outcomes: Sequence[Outcome], room: int | None) -> str:
     results = [outcome.found for outcome in outcomes]
     billed = [found for found in results if found.sources]
     ledgers = [found.ledger_nanos + found.uncovered_nanos for found in results]
@@ -223,19 +223,19 @@ def everywhere_text(outcomes: Sequence[Outcome], room: int | None) -> str:
     marks = ["+" if unsure else " " for unsure in (*is_unsure, any(is_unsure))]
 
     def of_bills(name: str, signed: bool = False) -> list[str]:
-        cells = [money(getattr(f, name), signed) if f.sources else NOT_KNOWN for f in results]
-        total = money(sum(getattr(found, name) for found in billed), signed)
-        return [*cells, total if billed else NOT_KNOWN]
+        cells = [_usd(getattr(f, name), signed) if f.sources else UNKNOWN_CELL for f in results]
+        total = _usd(sum(getattr(found, name) for found in billed), signed)
+        return [*cells, total if billed else UNKNOWN_CELL]
 
-    spent = [money(n) + mark for n, mark in zip([*ledgers, sum(ledgers)], marks, strict=True)]
+    spent = [_usd(n) + mark for n, mark in zip([*ledgers, sum(ledgers)], marks, strict=True)]
     unbilled = sum(found.uncovered_nanos for found in results)
-    left_out = f"{money(unbilled)} of the ledger has no bill" if unbilled else ""
+    left_out = f"{_usd(unbilled)} of the ledger has no bill" if unbilled else ""
     columns = [
-        Column("provider", [*map(account_label, results), "total"], numeric=False),
-        Column("ledger", spent),
-        Column("billed", of_bills("billed_nanos")),
-        Column("gap", of_bills("gap_nanos", signed=True)),
-        Column("status", [*map(status_of, outcomes), left_out], numeric=False, shrinks=True),
+        TextColumn("provider", [*map(account_label, results), "total"], numeric=False),
+        TextColumn("ledger", spent),
+        TextColumn("billed", of_bills("billed_nanos")),
+        TextColumn("gap", of_bills("gap_nanos", signed=True)),
+        TextColumn("status", [*map(status_text, outcomes), left_out], numeric=False, shrinks=True),
     ]
     days = _days(results[0].since, max(found.until for found in results))
     lines = [f"{days}, in each provider's own days", ""]
@@ -252,7 +252,7 @@ def everywhere_text(outcomes: Sequence[Outcome], room: int | None) -> str:
     return "\n".join(lines)
 
 
-def status_of(outcome: Outcome) -> str:
+def status_text(outcome: Outcome) -> str:
     found, sizes = outcome.found, _sizes(outcome.found)
     if outcome.failure:
         return "the fetch failed" + ("; this is the stored bill" if found.sources else "")

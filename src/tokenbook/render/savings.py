@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from tokenbook.render import tables
-from tokenbook.render.tables import Column, printable
+from tokenbook.render.tables import TextColumn, printable
 from tokenbook.reports.queries import UNTAGGED_LABEL
 from tokenbook.reports.savings.result import (
     HEADINGS,
@@ -33,7 +33,7 @@ def savings_text(found: Savings, room: int | None = None) -> str:
 
 
 def _dollars(nanos: int) -> str:
-    return tables.amounts([nanos])[0]
+    return tables.format_amounts([nanos])[0]
 
 
 def _wrapped(sentences: Iterable[str], width: int, indent: str = "") -> str:
@@ -60,7 +60,9 @@ def _headlines(found: Savings) -> Iterator[str]:
     if found.most_cost:
         yield _lead("cost", found.most_cost, _dollars(found.most_cost.amount))
     if found.most_tokens:
-        yield _lead("tokens", found.most_tokens, tables.short_count(found.most_tokens.amount))
+        yield _lead(
+            "tokens", found.most_tokens, tables.format_short_count(found.most_tokens.amount)
+        )
     cache = found.cache
     if cache.read_saved_nanos or cache.fee_nanos:
         verb = "saved" if cache.net_nanos >= 0 else "lost"
@@ -92,11 +94,11 @@ def _ranking(found: Savings, room: int | None) -> str:
 
     shares = [f"{(amount or 0) / (pace or 1):.1%}" for amount in nanos]
     columns = [
-        Column("#", numbers),
-        Column("saving", titles, numeric=False, shrinks=True),
-        Column("calls", cells(calls, list(map(tables.count, calls))), expendable=2),
-        Column("a month", cells(nanos, tables.amounts(nanos))),
-        Column("of cost", cells(nanos, shares), expendable=1),
+        TextColumn("#", numbers),
+        TextColumn("saving", titles, numeric=False, shrinks=True),
+        TextColumn("calls", cells(calls, list(map(tables.format_count, calls))), expendable=2),
+        TextColumn("a month", cells(nanos, tables.format_amounts(nanos))),
+        TextColumn("of cost", cells(nanos, shares), expendable=1),
     ]
     return tables.table_text(columns, True, room)
 

@@ -1,16 +1,50 @@
 """Output for people: aligned tables in which users' text stays text."""
 
+import csv
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from decimal import ROUND_HALF_UP, Decimal
+from typing import TextIO
 
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
 from tokenbook.model.money import usd
 
-NOT_KNOWN = "-"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_RISKY_STARTS = frozenset((" ", *_FORMULA_STARTS))
+
+
+def write_csv(columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_csv_cell, columns))
+    # Most cells need nothing done, and a call for each would take a third of the time.
+    writer.writerows(
+        [
+            value
+            if value is None
+            or type(value) is int
+            or (type(value) is str and value[:1] not in _RISKY_STARTS and "\r" not in value)
+            else _csv_cell(value)
+            for value in row
+        ]
+        for row in rows
+    )
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, str):
+        # A spreadsheet would run a tag that looks like a formula.
+        text = f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+        return text.replace("\r", "\n") if "\r" in text else text
+    if isinstance(value, datetime):
+        return msgspec.to_builtins(value)
+    return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value
+
+
+UNKNOWN_CELL = "-"
 BAR_WIDTH = 12
 _MOST_PLACES = 6
 _GAP = "  "
@@ -18,7 +52,7 @@ _NARROWEST_TEXT = 12
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
-class Column(msgspec.Struct):
+class TextColumn(msgspec.Struct):
     title: str
     cells: list[str]
     numeric: bool = True
@@ -36,24 +70,24 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def count(number: int | None) -> str:
-    return NOT_KNOWN if number is None else f"{number:,}"
+def format_count(number: int | None) -> str:
+    return UNKNOWN_CELL if number is None else f"{number:,}"
 
 
-def short_count(number: int | None) -> str:
+def format_short_count(number: int | None) -> str:
     for size, letter in ((10**9, "B"), (10**6, "M")):
         if number is not None and number >= size:
             return f"{number / size:,.2f}{letter}"
-    return count(number)
+    return format_count(number)
 
 
-def duration(ms: int | None) -> str:
+def format_duration(ms: int | None) -> str:
     if ms is None:
-        return NOT_KNOWN
+        return UNKNOWN_CELL
     return f"{ms} ms" if ms < 1000 else f"{ms / 1000:,.1f} s"
 
 
-def amounts(column: Sequence[int | None]) -> list[str]:
+def format_amounts(column: Sequence[int | None]) -> list[str]:
     """Nano-dollars as dollars, with places for the smallest to show. Nothing is rounded to $0."""
     smallest = min((abs(nanos) for nanos in column if nanos), default=10**9)
     step = Decimal(1).scaleb(-min(max(11 - len(str(smallest)), 2), _MOST_PLACES))
@@ -65,7 +99,7 @@ def amounts(column: Sequence[int | None]) -> list[str]:
     return ["unknown" if nanos is None else amount(nanos) for nanos in column]
 
 
-def certainty_mark(lower_bound: object, estimated: object) -> str:
+def certainty_sign(lower_bound: object, estimated: object) -> str:
     return "+" if lower_bound else "~" if estimated else " "
 
 
@@ -80,11 +114,11 @@ def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
-def print_table(columns: Iterable[Column], has_total: bool = False) -> None:
+def print_table(columns: Iterable[TextColumn], has_total: bool = False) -> None:
     print(table_text(columns, has_total, terminal_width()))
 
 
-def table_text(columns: Iterable[Column], has_total: bool, room: int | None) -> str:
+def table_text(columns: Iterable[TextColumn], has_total: bool, room: int | None) -> str:
     """With `has_total`, the last row is set apart."""
     sized = [(c, max(map(_width, [c.title, *c.cells]))) for c in columns]
     if room:
@@ -98,7 +132,7 @@ def table_text(columns: Iterable[Column], has_total: bool, room: int | None) -> 
     return "\n".join(lines)
 
 
-def _fit(sized: list[tuple[Column, int]], room: int) -> list[tuple[Column, int]]:
+def _fit(sized: list[tuple[TextColumn, int]], room: int) -> list[tuple[TextColumn, int]]:
     while (excess := sum(width + len(_GAP) for _, width in sized) - len(_GAP) - room) > 0:
         spare = max(sized, key=lambda entry: entry[0].expendable)
         widest = max(sized, key=lambda entry: entry[1] * entry[0].shrinks)

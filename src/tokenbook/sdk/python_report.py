@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from tokenbook.model.errors import TokenbookError
-from tokenbook.render import report_table
+from tokenbook.render import report as report_table
 from tokenbook.reports.queries import DEFAULT_GROUPING
 from tokenbook.reports.report import Report, build_report
 from tokenbook.sdk.python_answers import Answer, Day, Where, open_query
@@ -62,7 +62,7 @@ class PythonReport(Answer):
         head = line("th", (column.title for column in columns))
         lines = [line("td", cells) for cells in zip(*(c.cells for c in columns), strict=True)]
         body = "".join(f"<tr>{cells}</tr>" for cells in lines)
-        remarks = "".join(f"<p>{escape(r)}</p>" for r in report_table.report_remarks(self._found))
+        remarks = "".join(f"<p>{escape(r)}</p>" for r in report_table.report_notes(self._found))
         # The classes keep a notebook from reading what lies between two $ signs as mathematics.
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'

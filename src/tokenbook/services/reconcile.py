@@ -15,10 +15,10 @@ from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import InputError, TokenbookError, suggest
 from tokenbook.model.periods import from_ms, now_ms
 from tokenbook.providers.registry import provider_named
+from tokenbook.reconcile.account import bills_to_compare, replacement_notes
 from tokenbook.reconcile.fetch import NoBillSource, fetch_bills
-from tokenbook.reconcile.gap.compare import compare
+from tokenbook.reconcile.gap.compare import compare_bills
 from tokenbook.reconcile.gap.result import Reconciliation
-from tokenbook.services.bill_choice import bills_to_compare, replacement_notes
 from tokenbook.services.context import AppContext
 
 Days = tuple[date, date]
@@ -102,7 +102,7 @@ def _compared(
     notes: list[str],
 ) -> Reconciliation:
     ledger = AccountLedger(books.store, account.provider.name, account.name)
-    found = compare(bills, ledger, books.prices, *days, now_ms())
+    found = compare_bills(bills, ledger, books.prices, *days, now_ms())
     new = {bill.obtained_ms for bill in fresh}
     old = [b.obtained_ms for b in bills if b.holds == "costs" and b.obtained_ms not in new]
     if old and found.sources:

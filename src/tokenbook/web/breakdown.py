@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from tokenbook.render.currency import Currency
+from tokenbook.render.money import DisplayCurrency
 from tokenbook.reports.rankings import REST, Ranking
 from tokenbook.reports.report import ReportLine
 from tokenbook.web import charts, wording
@@ -45,7 +45,7 @@ def plot(
     rows: Sequence[Group],
     cells: Sequence[Sequence[Group]],
     measure: Measure,
-    money: Currency,
+    money: DisplayCurrency,
 ) -> charts.Plot:
     """Periods along the bottom, and a series for each column of the cells."""
     period, split = dimensions

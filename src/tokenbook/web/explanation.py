@@ -5,7 +5,7 @@ from datetime import date, datetime
 from pydantic import Field
 
 from tokenbook.model.money import usd
-from tokenbook.render.explain_table import main_part
+from tokenbook.render.explain import main_reason
 from tokenbook.reports import explain as explaining
 from tokenbook.reports.comparison import PeriodComparison
 from tokenbook.services.context import AppContext
@@ -68,7 +68,7 @@ def explanation(books: AppContext, comparison: PeriodComparison) -> Explanation:
                 largest=[
                     Driver(
                         **driver.to_json(),
-                        mostly=main_part(driver),
+                        mostly=main_reason(driver),
                         before_link=before.only(dimension, driver.name).link(),
                         after_link=after.only(dimension, driver.name).link(),
                     )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenbook.render.currency import Currency
+from tokenbook.render.money import DisplayCurrency
 from tokenbook.web import wording
 from tokenbook.web.charts import Axis, Number
 from tokenbook.web.scope import errors_address
@@ -37,13 +37,13 @@ class Measure(msgspec.Struct, frozen=True):
     def greatest(self, groups: Iterable[Any]) -> Number:
         return max((self.read(group) or 0 for group in groups), default=0)
 
-    def text(self, figures: Any, money: Currency) -> str:
+    def text(self, figures: Any, money: DisplayCurrency) -> str:
         value = self.read(figures)
         if self.unit == "usd":
             return money.text(None if value is None else Decimal(value))
         return _WRITERS[self.unit](value)
 
-    def axis(self, money: Currency) -> Axis:
+    def axis(self, money: DisplayCurrency) -> Axis:
         return {
             "usd": Axis(lambda tick: wording.round_amount(money.sign, tick), float(money.per_usd)),
             "count": Axis(wording.compact, least_step=1),

@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from tokenbook.config.settings import Settings
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.render.currency import Currency, currencies
+from tokenbook.render.money import DisplayCurrency, display_currencies
 from tokenbook.render.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
 from tokenbook.render.tables import printable
 from tokenbook.web import charts, wording
@@ -67,17 +67,17 @@ class Here:
         return address(self.path, kept)
 
 
-def _offered(request: Request) -> dict[str, Currency]:
+def _offered(request: Request) -> dict[str, DisplayCurrency]:
     prices = request.app.state.shelf.prices
-    return currencies((prices.settings if prices else Settings()).dashboard)
+    return display_currencies((prices.settings if prices else Settings()).dashboard)
 
 
-def currency_of(request: Request) -> Currency:
+def currency_of(request: Request) -> DisplayCurrency:
     """The one in the address, or else the last one that this browser chose."""
     offered, named = _offered(request), request.query_params.get("currency")
     if named and named not in offered:
         raise InputError(f"[dashboard] has no rate for {named!r}. {suggest(named, offered)}")
-    return offered.get(named or request.cookies.get(_CURRENCY_COOKIE, ""), Currency())
+    return offered.get(named or request.cookies.get(_CURRENCY_COOKIE, ""), DisplayCurrency())
 
 
 def frame(request: Request) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def frame(request: Request) -> dict[str, Any]:
         "here": Here(request),
         "section": None,
         "api": None,
-        "money": Currency(),
+        "money": DisplayCurrency(),
         "currencies": _offered(request),
         "settings_fault": request.app.state.shelf.fault,
     }

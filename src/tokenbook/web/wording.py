@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.periods import from_ms, load_zone
-from tokenbook.render.report_table import group_label
+from tokenbook.render.report import group_label
 from tokenbook.render.tables import printable
 from tokenbook.web.charts import Number
 

@@ -9,8 +9,8 @@ import pytest
 from tests.support.bill_servers import Billed
 from tokenbook.config.loading import parse_settings
 from tokenbook.model.errors import TokenbookError
-from tokenbook.reconcile.apis import client
 from tokenbook.reconcile.fetch import NoBillSource, bills_url
+from tokenbook.reconcile.providers import admin_api
 
 MARCH = [Billed(date(2026, 3, day), "m", "input", 1, "1") for day in range(1, 32)]
 
@@ -19,7 +19,7 @@ MARCH = [Billed(date(2026, 3, day), "m", "input", 1, "1") for day in range(1, 32
 def waits(server, monkeypatch):
     server.openai, server.anthropic, server.page_size = MARCH, MARCH, 10
     asked = []
-    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=asked.append))
+    monkeypatch.setattr(admin_api, "time", SimpleNamespace(sleep=asked.append))
     return asked
 
 

@@ -6,7 +6,7 @@ from tokenbook.config.settings import ProviderSettings, Settings
 from tokenbook.model.bills import days_text
 from tokenbook.model.money import usd
 from tokenbook.reconcile.files.read import read_bill_file
-from tokenbook.reconcile.hints import Hints
+from tokenbook.reconcile.hints import BillHints
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -17,7 +17,7 @@ def account(provider, *projects):
 
 
 def read(path, provider="upstage", *projects, **hints):
-    (bill,) = read_bill_file(SAMPLES / path, account(provider, *projects), Hints(**hints))
+    (bill,) = read_bill_file(SAMPLES / path, account(provider, *projects), BillHints(**hints))
     return bill
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.reconcile.files.reading import SAMPLES, by_category, costs, decimals, period, read
 from tokenbook.model.errors import InputError
-from tokenbook.reconcile.files.grid import MOST_BYTES, MOST_ROWS
+from tokenbook.reconcile.tables.grid import MAX_BYTES, MAX_ROWS
 
 HEAD = "date,item,amount\n"
 ROWS = "2026-12-01,a,1234.50\n2026-12-14,b,-20.25\n"
@@ -280,8 +280,8 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
 
 def test_size_limits(table, tmp_path):
     with pytest.raises(InputError, match="more than 200,000 rows"):
-        table(HEAD + "2026-12-01,a,1.50\n" * MOST_ROWS)
+        table(HEAD + "2026-12-01,a,1.50\n" * MAX_ROWS)
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(MOST_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(InputError, match="more than 50 MB"):
         read(tmp_path / "huge.csv")

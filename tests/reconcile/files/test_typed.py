@@ -8,13 +8,13 @@ import pytest
 from tests.reconcile.files.reading import account, by_category, decimals
 from tokenbook.cli.bill_options import build_hints
 from tokenbook.model.errors import InputError
-from tokenbook.reconcile.typed import typed_bill
+from tokenbook.reconcile.files.read import bill_from_total
 
 DECEMBER = date(2026, 12, 1), date(2026, 12, 31)
 
 
 def typed(total, provider="openai", days=DECEMBER, **options):
-    return typed_bill(account(provider), total, build_hints(*days, **options))
+    return bill_from_total(account(provider), total, build_hints(*days, **options))
 
 
 def test_a_total_is_for_the_providers_own_month():

@@ -16,7 +16,7 @@ from tokenbook.model.bills import Bill, BillLine
 from tokenbook.model.call import Charge
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
-from tokenbook.reconcile.gap.compare import compare
+from tokenbook.reconcile.gap.compare import compare_bills
 
 DAY, USD, MILLION = 86_400_000, 10**9, 10**6
 NOON, LATE = DAY // 2, DAY - 5_000
@@ -70,7 +70,7 @@ def reconcile(tmp_path):
         book = PriceBook(Settings(**settings), Catalog(None))
         days = date(2026, 12, first), date(2026, 12, last)
         ledger = AccountLedger(store, provider, "default")
-        found = compare(bills, ledger, book, *days, midnight(today) + NOON)
+        found = compare_bills(bills, ledger, book, *days, midnight(today) + NOON)
         store.close()
         assert sum(found.causes.values()) == found.billed_nanos - found.ledger_nanos
         return found

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
 from tokenbook.model.bills import BillLine
-from tokenbook.reconcile.entries import Entry
 from tokenbook.reconcile.files.contents import Contents, covered, spans_ms
 from tokenbook.reconcile.files.exports import cost_rows, count_rows
-from tokenbook.reconcile.files.grid import Row
-from tokenbook.reconcile.files.table import Table
 from tokenbook.reconcile.hints import Days
-from tokenbook.reconcile.items import anthropic_item
+from tokenbook.reconcile.providers.items import anthropic_item
+from tokenbook.reconcile.tables.entries import Entry
+from tokenbook.reconcile.tables.grid import Row
+from tokenbook.reconcile.tables.table import Table
 
 _KINDS = {
     "usage_input_tokens_no_cache": "input",

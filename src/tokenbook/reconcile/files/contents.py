@@ -9,8 +9,8 @@ from tokenbook.config.settings import Account
 from tokenbook.model.bills import NO_PROJECT, covers_project
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD
-from tokenbook.reconcile.entries import Entry, span_ms
-from tokenbook.reconcile.hints import Days, Hints
+from tokenbook.reconcile.hints import BillHints, Days
+from tokenbook.reconcile.tables.entries import Entry, span_ms
 
 _MOST_NAMED = 5
 
@@ -35,7 +35,7 @@ def spans_ms(days: Sequence[Days], account: Account) -> list[tuple[int, int]]:
 
 
 def covered(
-    account: Account, hints: Hints, *columns: Sequence[str | None]
+    account: Account, hints: BillHints, *columns: Sequence[str | None]
 ) -> tuple[list[bool], list[str]]:
     """Which rows are the account's, by the columns that name their project; and notes."""
     own = {name.casefold() for name in account.settings.projects}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from decimal import Decimal
 
 from tokenbook.reconcile.currencies import USD, minor_places
-from tokenbook.reconcile.files.grid import Row
-from tokenbook.reconcile.files.table import BLANKS, Table
 from tokenbook.reconcile.files.totals import without_totals
+from tokenbook.reconcile.tables.grid import Row
+from tokenbook.reconcile.tables.table import BLANKS, Table
 
 
 def export_rows(table: Table) -> list[Row]:

@@ -10,9 +10,9 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.money import EXACT_JSON
 from tokenbook.model.periods import day_start_ms
 from tokenbook.reconcile.files.exports import export_rows
-from tokenbook.reconcile.files.grid import check_row_count
-from tokenbook.reconcile.files.table import Table
 from tokenbook.reconcile.files.totals import without_totals
+from tokenbook.reconcile.tables.grid import check_row_count
+from tokenbook.reconcile.tables.table import Table
 
 # fmt: off
 _TEXTS = (

@@ -8,13 +8,13 @@ from tokenbook.model.bills import billing_zone
 from tokenbook.model.errors import InputError
 from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.currencies import USD, minor_places
-from tokenbook.reconcile.entries import Entry, span_ms
 from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms
 from tokenbook.reconcile.files.exports import export_rows
-from tokenbook.reconcile.files.grid import Row
-from tokenbook.reconcile.files.table import Table, column_key
 from tokenbook.reconcile.files.totals import without_totals
-from tokenbook.reconcile.items import Meaning, google_item, google_provider
+from tokenbook.reconcile.providers.items import Meaning, google_item, google_provider
+from tokenbook.reconcile.tables.entries import Entry, span_ms
+from tokenbook.reconcile.tables.grid import Row
+from tokenbook.reconcile.tables.table import Table, column_key
 
 _SINGLE_UNITS = (None, "count", "token", "tokens")
 

@@ -10,11 +10,11 @@ from tokenbook.model.errors import InputError, suggest
 from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reconcile.files import anthropic_exports, google_report, openai_exports
 from tokenbook.reconcile.files.contents import Contents, listed
-from tokenbook.reconcile.files.grid import Grid, Row, grids
 from tokenbook.reconcile.files.plain import read_plain
 from tokenbook.reconcile.files.plain_columns import is_plain_header
-from tokenbook.reconcile.files.table import Table, column_key
-from tokenbook.reconcile.hints import Hints
+from tokenbook.reconcile.hints import BillHints
+from tokenbook.reconcile.tables.grid import Grid, Row, grids
+from tokenbook.reconcile.tables.table import Table, column_key
 
 _MOST_ROWS_ABOVE = 50
 
@@ -53,7 +53,7 @@ _EXPORTS = (
 PLAIN = Layout("a plain table", (), (), read_plain)
 
 
-def find_table(content: str | bytes, hints: Hints) -> tuple[Layout, Table]:
+def find_table(content: str | bytes, hints: BillHints) -> tuple[Layout, Table]:
     candidates = grids(content)
     if hints.sheet and isinstance(content, bytes):
         names = [grid.sheet or "" for grid in candidates]
@@ -72,7 +72,7 @@ def find_table(content: str | bytes, hints: Hints) -> tuple[Layout, Table]:
     return found[0]
 
 
-def _below_header(grid: Grid, hints: Hints) -> tuple[Layout, Table] | None:
+def _below_header(grid: Grid, hints: BillHints) -> tuple[Layout, Table] | None:
     above: list[Row] = []
     for row in islice(grid.rows, _MOST_ROWS_ABOVE):
         keys = set(map(column_key, row.cells))

@@ -10,13 +10,13 @@ from tokenbook.config.settings import Account
 from tokenbook.model.periods import DAY_MS, from_ms, parse_call_time_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.counts import openai_counts
-from tokenbook.reconcile.entries import Entry
 from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms
 from tokenbook.reconcile.files.exports import cost_rows, count_rows
-from tokenbook.reconcile.files.grid import Row
-from tokenbook.reconcile.files.table import Table
 from tokenbook.reconcile.hints import Days
-from tokenbook.reconcile.items import Meaning, is_top_up, openai_item, tier_of
+from tokenbook.reconcile.providers.items import Meaning, is_top_up, openai_item, tier_of
+from tokenbook.reconcile.tables.entries import Entry
+from tokenbook.reconcile.tables.grid import Row
+from tokenbook.reconcile.tables.table import Table
 
 _TOKENS_IN_UNIT = {"tokens": 1, "1000_tokens": 1000}
 _COUNT_TITLE = re.compile(r"(in|out)put_(\w+_)?tokens|num_model_requests")

@@ -9,16 +9,16 @@ from tokenbook.config.settings import Account
 from tokenbook.model.bills import billing_zone
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import USD, currencies_in, minor_places
-from tokenbook.reconcile.entries import Entry, with_vat_apart
 from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms
-from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.plain_columns import BILLING_DATES, PlainColumns, plain_columns
 from tokenbook.reconcile.files.plain_days import row_days
 from tokenbook.reconcile.files.plain_items import item_of, meaning_of, role_of
 from tokenbook.reconcile.files.plain_vat import vat_column, vat_inside
-from tokenbook.reconcile.files.table import BLANKS, Table, column_key
 from tokenbook.reconcile.files.totals import without_totals
-from tokenbook.reconcile.items import Meaning, google_provider, is_top_up
+from tokenbook.reconcile.providers.items import Meaning, google_provider, is_top_up
+from tokenbook.reconcile.tables.entries import Entry, with_vat_apart
+from tokenbook.reconcile.tables.grid import Row
+from tokenbook.reconcile.tables.table import BLANKS, Table, column_key
 
 _VOID = re.compile(r"(?i)\b(void|cancel|fail|declin)|취소|실패")
 # How Excel's accounting format shows zero.

@@ -8,7 +8,7 @@ import msgspec
 from tokenbook.model.errors import suggest
 from tokenbook.reconcile.currencies import currency_spelled
 from tokenbook.reconcile.files.dates import is_date
-from tokenbook.reconcile.files.table import Table, column_key
+from tokenbook.reconcile.tables.table import Table, column_key
 
 # fmt: off
 BILLING_DATES = (

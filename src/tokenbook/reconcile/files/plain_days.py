@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from datetime import timedelta, tzinfo
 
 from tokenbook.reconcile.files.dates import days_between
-from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.plain_columns import PlainColumns
 from tokenbook.reconcile.files.plain_items import is_label
-from tokenbook.reconcile.files.table import Table
 from tokenbook.reconcile.hints import Days
+from tokenbook.reconcile.tables.grid import Row
+from tokenbook.reconcile.tables.table import Table
 
 
 def row_days(

@@ -5,10 +5,16 @@ from functools import lru_cache
 
 from tokenbook.model.errors import InputError
 from tokenbook.providers.registry import PROVIDERS, Provider
-from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.plain_columns import PlainColumns
 from tokenbook.reconcile.files.plain_vat import without_vat_words
-from tokenbook.reconcile.items import Meaning, anthropic_model, category_of, is_top_up, token_kind
+from tokenbook.reconcile.providers.items import (
+    Meaning,
+    anthropic_model,
+    category_of,
+    is_top_up,
+    token_kind,
+)
+from tokenbook.reconcile.tables.grid import Row
 
 _PAYMENT = re.compile(
     r"(?i)\b(payments?|balance|deposit|amount paid|paid (by|with|via|on))\b(?! sheet)"

@@ -7,10 +7,10 @@ from functools import lru_cache
 
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import one_currency
-from tokenbook.reconcile.files.grid import Row
 from tokenbook.reconcile.files.plain_columns import PlainColumns
-from tokenbook.reconcile.files.table import Table
-from tokenbook.reconcile.hints import Vat
+from tokenbook.reconcile.hints import VatTreatment
+from tokenbook.reconcile.tables.grid import Row
+from tokenbook.reconcile.tables.table import Table
 
 _PERCENT = r"\(?[\d.]{1,20} ?%\)?"
 _TAX = rf"({_PERCENT} )?(\b(vat|tax(es)?|gst)(?![a-z])|부가(가치)?세|세금)( ?{_PERCENT})?"
@@ -27,10 +27,10 @@ def without_vat_words(text: str) -> str:
 
 
 @lru_cache(maxsize=2**12)
-def _said(text: str) -> frozenset[Vat]:
+def _said(text: str) -> frozenset[VatTreatment]:
     # "Not including VAT" has the words of the opposite in it.
     rest, denials = _OUTSIDE.subn("", text)
-    found: dict[Vat, object] = {"excluded": denials, "included": _INSIDE.search(rest)}
+    found: dict[VatTreatment, object] = {"excluded": denials, "included": _INSIDE.search(rest)}
     return frozenset(vat for vat, is_said in found.items() if is_said)
 
 

@@ -8,18 +8,51 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import Bill, billing_day, billing_period, days_text
+from tokenbook.model.bills import Bill, BillLine, billing_day, billing_period, days_text
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import now_ms
-from tokenbook.reconcile.entries import bill_of, in_dollars, rate_notes, span_ms
+from tokenbook.reconcile.currencies import USD, one_currency
 from tokenbook.reconcile.files.google_export import json_rows, table_rows
-from tokenbook.reconcile.files.grid import file_content
 from tokenbook.reconcile.files.layouts import GOOGLE_EXPORT, PLAIN, Layout, find_table
-from tokenbook.reconcile.google_rows import Row, google_bill
-from tokenbook.reconcile.hints import Hints
+from tokenbook.reconcile.hints import BillHints
+from tokenbook.reconcile.providers.google_export import Row, bill_from_export_rows
+from tokenbook.reconcile.tables.entries import (
+    Entry,
+    bill_of,
+    in_dollars,
+    is_korean,
+    rate_notes,
+    span_ms,
+    with_vat_apart,
+)
+from tokenbook.reconcile.tables.grid import file_content
+from tokenbook.reconcile.tables.values import numeral
 
 
-def read_bill_file(path: Path, account: Account, hints: Hints) -> list[Bill]:
+def bill_from_total(account: Account, total: str, hints: BillHints) -> Bill:
+    span = span_ms(hints.period("A total has no dates"), account)
+    typed = numeral(total)
+    currency = one_currency({typed.currency} if typed.currency else set(), hints.currency) or USD
+    amount = typed.value(hints.decimal or typed.mark_in(currency))
+    if amount < 0:
+        raise InputError(f"--total {total} is negative. Give what the invoice charges for usage.")
+    entries = [Entry(BillLine(start_ms=span[0], end_ms=span[1], item="Invoice total"), amount)]
+    notes = []
+    if hints.vat == "included":
+        entries, note = with_vat_apart(entries, account, currency, hints)
+        notes.append(note)
+    elif hints.vat is None:
+        if currency != USD or is_korean(account, currency):
+            raise InputError(
+                f"Say whether {total} has VAT in it: pass --vat included or --vat excluded."
+            )
+        notes.append("The total is taken to hold no VAT. If it does, pass --vat included.")
+    lines = list(in_dollars(entries, currency, hints))
+    notes += rate_notes(currency, hints)
+    return bill_of(account, "costs", "a typed total", span, lines, now_ms(), notes)
+
+
+def read_bill_file(path: Path, account: Account, hints: BillHints) -> list[Bill]:
     try:
         bill = _read(path, account, hints)
         _check_range(bill)
@@ -32,7 +65,7 @@ def read_bill_file(path: Path, account: Account, hints: Hints) -> list[Bill]:
         raise InputError(f"{path.name}: {error}") from None
 
 
-def _read(path: Path, account: Account, hints: Hints) -> Bill:
+def _read(path: Path, account: Account, hints: BillHints) -> Bill:
     content = file_content(path)
     # What the provider had finished is judged by when the file was saved.
     saved_ms = min(path.stat().st_mtime_ns // 10**6, now_ms())
@@ -61,7 +94,7 @@ def _check_range(bill: Bill) -> None:
             raise InputError("Its figures are too large to be true. Look for a damaged number.")
 
 
-def _check_fit(layout: Layout, account: Account, hints: Hints) -> None:
+def _check_fit(layout: Layout, account: Account, hints: BillHints) -> None:
     if layout.providers and account.provider.name not in layout.providers:
         raise InputError(
             f"It is {layout.name}, and was given for {account.provider.name}. "
@@ -74,9 +107,9 @@ def _check_fit(layout: Layout, account: Account, hints: Hints) -> None:
 
 
 def _google_bill(
-    rows: Iterable[Row], path: Path, account: Account, hints: Hints, saved_ms: int
+    rows: Iterable[Row], path: Path, account: Account, hints: BillHints, saved_ms: int
 ) -> Bill:
-    bill = google_bill(
+    bill = bill_from_export_rows(
         rows,
         provider=account.provider.name,
         account=account.name,
@@ -96,7 +129,7 @@ def _google_bill(
     return bill
 
 
-def _for_own_days(bill: Bill, account: Account, hints: Hints) -> Bill:
+def _for_own_days(bill: Bill, account: Account, hints: BillHints) -> Bill:
     if not (hints.since and hints.until):
         return bill
     start_ms, end_ms = billing_period(account.provider.name, hints.since, hints.until)
@@ -109,7 +142,7 @@ def _for_own_days(bill: Bill, account: Account, hints: Hints) -> Bill:
     return replace(bill, notes=(*bill.notes, note))
 
 
-def _for_whole_period(bill: Bill, account: Account, hints: Hints) -> Bill:
+def _for_whole_period(bill: Bill, account: Account, hints: BillHints) -> Bill:
     start_ms, end_ms = span_ms(hints.period("--whole-period needs a period"), account)
     if bill.end_ms <= start_ms or bill.start_ms >= end_ms:
         own = days_text(bill.provider, bill.start_ms, bill.end_ms)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 
-from tokenbook.reconcile.files.grid import Row
-from tokenbook.reconcile.files.table import Table
+from tokenbook.reconcile.tables.grid import Row
+from tokenbook.reconcile.tables.table import Table
 
 # OpenAI's `gpt-5.4, total` is a type of token.
 _WORD = re.compile(

@@ -7,9 +7,9 @@ import msgspec
 
 from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.gap.cells import Cell, Tally
-from tokenbook.reconcile.gap.ratios import SAME, Ratio, fits, is_lagging
+from tokenbook.reconcile.gap.rates import SAME, Ratio, fits, is_lagging
 
-Cause = Literal[
+GapCause = Literal[
     "untracked_traffic",
     "incomplete_calls",
     "unpriced_calls",
@@ -18,7 +18,7 @@ Cause = Literal[
     "not_yet_billed",
     "unexplained",
 ]
-CAUSES: tuple[Cause, ...] = get_args(Cause)
+CAUSES: tuple[GapCause, ...] = get_args(GapCause)
 # The most that one of each is believed to cost, where the bill has no count: $200 and $30 for a
 # million tokens, and $1 for anything else.
 _DEAREST_OUTPUT_NANOS, _DEAREST_INPUT_NANOS, _DEAREST_ITEM_NANOS = 200_000, 30_000, 10**9
@@ -27,14 +27,14 @@ _OTHER_KINDS = ("storage", "container")
 
 
 class Split(msgspec.Struct):
-    nanos: dict[Cause, int] = {}
-    inferred: set[Cause] = set()
+    nanos: dict[GapCause, int] = {}
+    inferred: set[GapCause] = set()
     # The part of `unexplained` that is only the rounding of the bill's lines.
     rounding_nanos: int = 0
     # What the bill has too much of, and no count says why. It is a part of `unexplained` too.
     uncounted_nanos: int = 0
 
-    def add(self, cause: Cause, nanos: int, is_inferred: bool = False) -> None:
+    def add(self, cause: GapCause, nanos: int, is_inferred: bool = False) -> None:
         if total := self.nanos.pop(cause, 0) + nanos:
             self.nanos[cause] = total
         if nanos and is_inferred:

@@ -21,11 +21,11 @@ from tokenbook.reconcile.gap.midnight import move_straddlers
 from tokenbook.reconcile.gap.model_matching import Families, Outline
 from tokenbook.reconcile.gap.periods import Calendar, Span, cut_periods, days_in, joined
 from tokenbook.reconcile.gap.price_lines import price_lines, shortest
-from tokenbook.reconcile.gap.ratios import Ratio, find_ratios
-from tokenbook.reconcile.gap.result import Reconciliation, Row, Uncovered
+from tokenbook.reconcile.gap.rates import Ratio, find_ratios
+from tokenbook.reconcile.gap.result import GapRow, Reconciliation, UncoveredDays
 
 
-def compare(
+def compare_bills(
     bills: Sequence[Bill],
     ledger: AccountLedger,
     book: PriceBook,
@@ -119,7 +119,9 @@ def _days(provider: str, start_ms: int, end_ms: int) -> tuple[date, date]:
     return billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
 
 
-def _row(cell: Cell, split: Split, ratio: Ratio | None, families: Families, provider: str) -> Row:
+def _row(
+    cell: Cell, split: Split, ratio: Ratio | None, families: Families, provider: str
+) -> GapRow:
     def rate(nanos: Fraction | int, quantity: int | None) -> Decimal | None:
         if not (cell.kind and quantity and quantity > 0 and nanos >= 0):
             return None
@@ -134,7 +136,7 @@ def _row(cell: Cell, split: Split, ratio: Ratio | None, families: Families, prov
     elif "unpriced_calls" in split.nanos:
         theirs = rate(split.nanos["unpriced_calls"], cell.unpriced)
     since, until = _days(provider, cell.period.start_ms, cell.period.end_ms)
-    return Row(
+    return GapRow(
         since=since,
         until=until,
         item="; ".join(dict.fromkeys(line.item for line in cell.costs)) or None,
@@ -158,12 +160,12 @@ def _is_compared(calendar: Calendar, start_ms: int, end_ms: int) -> bool:
     return bool(calendar.at(start_ms) and calendar.at(end_ms - 1))
 
 
-def _other_rows(bills: Sequence[Bill], calendar: Calendar, provider: str) -> Iterator[Row]:
+def _other_rows(bills: Sequence[Bill], calendar: Calendar, provider: str) -> Iterator[GapRow]:
     for line in (line for bill in bills if bill.holds == "costs" for line in bill.lines):
         span = line.start_ms, line.end_ms
         if line.category != "usage" and line.cost_nanos and _is_compared(calendar, *span):
             since, until = _days(provider, *span)
-            yield Row(
+            yield GapRow(
                 since=since,
                 until=until,
                 category=line.category,
@@ -193,11 +195,11 @@ def _uncovered(
     charges: list[ChargeTotal],
     cut: list[IncompleteCall],
     now_ms: int,
-) -> Iterator[Uncovered]:
+) -> Iterator[UncoveredDays]:
     days = {day for day in days_in(span, provider) if not calendar.at(day[0])}
     for start, end in joined(days, touching=True):
         own = [charge for charge in charges if start <= charge.time_ms < end]
         has_calls = bool(own) or any(start <= call.time_ms < end for call in cut)
         if has_calls or start <= now_ms:
             nanos = sum(charge.cost_nanos for charge in own)
-            yield Uncovered(*_days(provider, start, end), nanos, has_calls)
+            yield UncoveredDays(*_days(provider, start, end), nanos, has_calls)

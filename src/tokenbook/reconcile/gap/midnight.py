@@ -13,7 +13,7 @@ from tokenbook.model.bills import SKEW_MS, UNTIMED_MS
 from tokenbook.reconcile.gap.cells import Cell, Grid, Key, is_billable
 from tokenbook.reconcile.gap.crossing import Charges, Crossing, Measure, scaled
 from tokenbook.reconcile.gap.periods import Period
-from tokenbook.reconcile.gap.ratios import SAME, shown_by_amounts
+from tokenbook.reconcile.gap.rates import SAME, shown_by_amounts
 
 _LONGEST_MS = 2 * 3_600_000
 

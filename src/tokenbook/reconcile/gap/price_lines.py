@@ -22,7 +22,7 @@ from tokenbook.pricing.tariff import Terms, build_tariff
 from tokenbook.reconcile.gap.cells import Cell
 from tokenbook.reconcile.gap.model_matching import wider_kinds
 from tokenbook.reconcile.gap.periods import Period
-from tokenbook.reconcile.gap.ratios import SAME, Ratio
+from tokenbook.reconcile.gap.rates import SAME, Ratio
 
 # A rate that changes more often than this is no price that could be written down.
 _MOST_CHANGES = 3

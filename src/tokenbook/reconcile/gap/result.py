@@ -9,21 +9,21 @@ import msgspec
 from tokenbook.config.settings import BillSettings
 from tokenbook.model.bills import BillCategory, billing_zone
 from tokenbook.model.money import usd_text
-from tokenbook.reconcile.gap.causes import CAUSES, Cause
+from tokenbook.reconcile.gap.causes import CAUSES, GapCause
 
 
 def _text(nanos: int | None) -> str | None:
     return None if nanos is None else usd_text(nanos)
 
 
-def _causes_json(nanos: dict[Cause, int], inferred: set[Cause]) -> list[dict[str, Any]]:
+def _causes_json(nanos: dict[GapCause, int], inferred: set[GapCause]) -> list[dict[str, Any]]:
     return [
         {"cause": cause, "usd": usd_text(amount), "inferred": cause in inferred}
         for cause, amount in nanos.items()
     ]
 
 
-class Row(msgspec.Struct, frozen=True, kw_only=True):
+class GapRow(msgspec.Struct, frozen=True, kw_only=True):
     """One heading of the bill in one period. What the bill does not tell apart is None."""
 
     since: date
@@ -41,8 +41,8 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     # In the unit of the kind's `[[prices]]` key.
     ledger_rate: Decimal | None = None
     implied_rate: Decimal | None = None
-    causes: dict[Cause, int]
-    inferred: set[Cause] = set()
+    causes: dict[GapCause, int]
+    inferred: set[GapCause] = set()
     rounding_nanos: int = 0
     is_outdated: bool = False
 
@@ -50,7 +50,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     def gap_nanos(self) -> int:
         return (self.billed_nanos or 0) - self.ledger_nanos
 
-    def beyond_rounding(self, cause: Cause) -> int:
+    def beyond_rounding(self, cause: GapCause) -> int:
         return self.causes.get(cause, 0) - (self.rounding_nanos if cause == "unexplained" else 0)
 
     def to_json(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
         }
 
 
-class Uncovered(msgspec.Struct, frozen=True):
+class UncoveredDays(msgspec.Struct, frozen=True):
     """Days that no bill covers, and that are left out of the comparison."""
 
     since: date
@@ -85,8 +85,8 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
     tolerance: BillSettings
     # Empty if no bill covers any of the days.
     sources: list[str]
-    rows: list[Row]
-    uncovered: list[Uncovered]
+    rows: list[GapRow]
+    uncovered: list[UncoveredDays]
     # What calls at the period's ends, which the provider booked a day apart, add to the ledger.
     straddling_nanos: int
     # Calls whose cost is not known, or only in part.
@@ -116,11 +116,11 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
         return sum(row.rounding_nanos for row in self.rows)
 
     @property
-    def causes(self) -> dict[Cause, int]:
+    def causes(self) -> dict[GapCause, int]:
         return {cause: sum(row.causes.get(cause, 0) for row in self.rows) for cause in CAUSES}
 
     @property
-    def inferred(self) -> set[Cause]:
+    def inferred(self) -> set[GapCause]:
         return {cause for row in self.rows for cause in row.inferred}
 
     @property

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import usd
-from tokenbook.reconcile.gap.causes import Cause
+from tokenbook.reconcile.gap.causes import GapCause
 from tokenbook.render import reconciliation as said
-from tokenbook.render.currency import Currency
+from tokenbook.render.money import DisplayCurrency
 from tokenbook.services.bill_days import bill_days, billed_calls, months_to_compare
 from tokenbook.services.context import AppContext
 from tokenbook.services.reconcile import Outcome, account_named, reconcile_everywhere
@@ -59,14 +59,14 @@ class Days(Answer):
 
 
 class Part(Answer):
-    cause: Cause
+    cause: GapCause
     usd: Amount
     meaning: str
 
 
 class Difference(Answer):
     what: str
-    cause: Cause
+    cause: GapCause
     since: date
     until: date
     usd: Amount
@@ -96,7 +96,7 @@ def _account(books: AppContext, outcome: Outcome) -> Account:
         provider=found.provider,
         account=found.account,
         name=said.account_label(found),
-        status=said.status_of(outcome).replace("_", " "),
+        status=said.status_text(outcome).replace("_", " "),
         timezone=str(scope.query.zone),
         calls=Spend.read(books, scope),
         ledger_usd=usd(found.ledger_nanos),
@@ -126,13 +126,15 @@ def _gap(books: AppContext, outcome: Outcome, account: Account) -> Gap:
         ],
         causes=[
             Part(cause=cause, usd=usd(causes[cause]), meaning=meaning)
-            for cause, meaning in said.meanings(found).items()
+            for cause, meaning in said.cause_descriptions(found).items()
         ],
-        differences=[Difference(**d._asdict(), usd=usd(d.nanos)) for d in said.differences(found)],
+        differences=[
+            Difference(**d._asdict(), usd=usd(d.nanos)) for d in said.largest_differences(found)
+        ],
         next_steps=said.next_steps(found),
         implied_rates=said.implied_rates(found),
         price_lines=found.price_lines,
-        notes=list(said.notes_of(found)) if found.sources else [],
+        notes=list(said.reconciliation_notes(found)) if found.sources else [],
     )
 
 
@@ -160,7 +162,7 @@ def bills(request: Request, asked: Annotated[Asked, Query()]) -> Bills:
         )
 
 
-def _chart(gap: Gap, money: Currency) -> charts.Plot:
+def _chart(gap: Gap, money: DisplayCurrency) -> charts.Plot:
     def point(days: Days, side: str) -> charts.Point | None:
         amount = days.billed_usd if side == "Bill" else days.calls.cost_usd
         tip = [wording.days(days.since, days.until), f"{side}: {money.text(amount)}"]

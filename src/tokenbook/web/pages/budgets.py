@@ -15,8 +15,8 @@ from tokenbook.budgets import scope as counted
 from tokenbook.budgets.status import BudgetStatus, burn_down
 from tokenbook.model.money import usd
 from tokenbook.model.periods import from_ms, load_zone, now_ms
-from tokenbook.render.budget_table import terms, used_percent
-from tokenbook.render.currency import Currency
+from tokenbook.render.budgets import budget_limit_text, used_percent
+from tokenbook.render.money import DisplayCurrency
 from tokenbook.reports.queries import budget_query
 from tokenbook.services.budgets import current_standings
 from tokenbook.services.context import AppContext
@@ -124,7 +124,7 @@ def budget_of(
     ]
     return Budget(
         **fields,
-        terms=terms(budget),
+        terms=budget_limit_text(budget),
         until=standing.last_day,
         allowance_count=len(standing.allowances),
         burn_down=[
@@ -156,7 +156,7 @@ def budgets(request: Request, asked: Annotated[Asked, Query()]) -> Budgets:
         )
 
 
-def _chart(budget: Budget, today: date, money: Currency) -> charts.Plot | None:
+def _chart(budget: Budget, today: date, money: DisplayCurrency) -> charts.Plot | None:
     if not budget.burn_down:
         return None
     known = {each.day: each for each in budget.burn_down}

@@ -9,8 +9,8 @@ from pydantic import Field
 from tokenbook.ledger.query import Timings
 from tokenbook.model.call import PERIOD_DIMENSIONS, parse_dimension
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.render.csv_table import write_csv
-from tokenbook.render.report_table import flat_table
+from tokenbook.render.report import flat_table
+from tokenbook.render.tables import write_csv
 from tokenbook.reports.rankings import cross_tabulate, percentiles_by_line, rank_by, total_line
 from tokenbook.reports.report import build_report
 from tokenbook.web.books import books_for

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from pydantic import Field
 
 from tokenbook.ledger import query as ledger
-from tokenbook.render.price_text import MAIN_KINDS, other_terms, settings_lines
+from tokenbook.render.money import MAIN_KINDS, price_details_text, price_entry_template
 from tokenbook.reports.price_list import prices_in_use, providers_in, search_prices
 from tokenbook.reports.queries import parse_days
 from tokenbook.services.unpriced import LACKS_A_RATE, unpriced_models
@@ -79,7 +79,9 @@ def prices(request: Request, asked: Annotated[Asked, Query()]) -> Prices:
         return Prices(
             as_of=book.catalog.as_of,
             are_in_use=are_in_use,
-            prices=[Price(**asdict(price), other_terms=other_terms(price)) for price in found],
+            prices=[
+                Price(**asdict(price), other_terms=price_details_text(price)) for price in found
+            ],
             unpriced=[
                 UnpricedModel.of(
                     each.line,
@@ -87,7 +89,7 @@ def prices(request: Request, asked: Annotated[Asked, Query()]) -> Prices:
                     provider=provider,
                     model=model,
                     is_priced_now=each.is_priced_now,
-                    settings_lines=list(map(settings_lines, each.entries)),
+                    settings_lines=list(map(price_entry_template, each.entries)),
                 )
                 for each in unpriced_models(books)
                 for provider, model in [each.line.group]

@@ -6,8 +6,8 @@ from decimal import Decimal
 from tokenbook.model.money import usd
 from tokenbook.model.periods import from_ms
 from tokenbook.render import tables
-from tokenbook.render.report_table import group_label, marked_amounts
-from tokenbook.render.tables import Column
+from tokenbook.render.report import amounts_with_certainty, group_label
+from tokenbook.render.tables import TextColumn
 from tokenbook.reports.explain import COMPONENTS, ChangeDriver, ExplainedPeriod, Explanation
 
 
@@ -29,7 +29,7 @@ def explanation_text(found: Explanation, room: int | None = None) -> str:
 
 def _dollars(column: Sequence[int | None]) -> list[str]:
     """To the places that the greatest needs: a nano-dollar of rounding is no reason for six."""
-    zero = tables.amounts([0, max((abs(nanos or 0) for nanos in column), default=0)])[0]
+    zero = tables.format_amounts([0, max((abs(nanos or 0) for nanos in column), default=0)])[0]
 
     def text(nanos: int) -> str:
         rounded = usd(abs(nanos)).quantize(Decimal(zero.removeprefix("$")))
@@ -38,7 +38,7 @@ def _dollars(column: Sequence[int | None]) -> list[str]:
     return ["unknown" if nanos is None else text(nanos) for nanos in column]
 
 
-def signed(column: Sequence[int]) -> list[str]:
+def _signed_amounts(column: Sequence[int]) -> list[str]:
     signs = ["+" if nanos > 0 else "-" if nanos else "" for nanos in column]
     return [sign + text for sign, text in zip(signs, _dollars(column), strict=True)]
 
@@ -51,17 +51,19 @@ def period_text(period: ExplainedPeriod) -> str:
     return f"{days}, up to {from_ms(query.end_ms).astimezone(query.zone):%H:%M}"
 
 
-def _period_columns(found: Explanation) -> list[Column]:
+def _period_columns(found: Explanation) -> list[TextColumn]:
     periods = found.before, found.after
     lines = [period.line for period in periods]
-    costs = marked_amounts(
+    costs = amounts_with_certainty(
         [line.cost_nanos for line in lines], [line.figures()["cost_status"] for line in lines]
     )
     return [
-        Column("period", list(map(period_text, periods)), numeric=False),
-        Column("calls", [tables.count(line.totals.calls) for line in lines], expendable=1),
-        Column("not priced", [f"{line.totals.calls - line.totals.priced:,}" for line in lines]),
-        Column("cost ", costs),
+        TextColumn("period", list(map(period_text, periods)), numeric=False),
+        TextColumn(
+            "calls", [tables.format_count(line.totals.calls) for line in lines], expendable=1
+        ),
+        TextColumn("not priced", [f"{line.totals.calls - line.totals.priced:,}" for line in lines]),
+        TextColumn("cost ", costs),
     ]
 
 
@@ -75,30 +77,30 @@ def _headline(found: Explanation) -> str:
     if not change:
         return f"{subject} has not changed."
     share = f" ({abs(change) / before:,.1%})" if before else ""
-    amount = tables.amounts([abs(change)])[0]
+    amount = tables.format_amounts([abs(change)])[0]
     return f"{subject} is {'up' if change > 0 else 'down'} {amount}{share}."
 
 
-def _part_columns(found: Explanation) -> list[Column]:
+def _part_columns(found: Explanation) -> list[TextColumn]:
     rows: list[tuple[str, int, bool]] = []
     for part in found.parts:
         rows.append((part.title, part.nanos, False))
         rows += [(f"  {title}", nanos, True) for title, nanos in part.details.items()]
     titles, amounts, are_details = zip(*rows, ("total", found.change_nanos, False), strict=True)
-    texts = list(zip(signed(amounts), are_details, strict=True))
+    texts = list(zip(_signed_amounts(amounts), are_details, strict=True))
     bars = tables.bars([0 if is_detail else abs(nanos) for _, nanos, is_detail in rows])
     columns = [
-        Column("part", list(titles), numeric=False),
-        Column("of which" * any(are_details), [text * is_detail for text, is_detail in texts]),
-        Column("change", ["" if is_detail else text for text, is_detail in texts]),
-        Column("", [*bars, ""], numeric=False, expendable=1),
+        TextColumn("part", list(titles), numeric=False),
+        TextColumn("of which" * any(are_details), [text * is_detail for text, is_detail in texts]),
+        TextColumn("change", ["" if is_detail else text for text, is_detail in texts]),
+        TextColumn("", [*bars, ""], numeric=False, expendable=1),
     ]
     return [column for column in columns if any(column.cells)]
 
 
 def _driver_columns(
     found: Explanation, dimension: str, drivers: list[ChangeDriver]
-) -> list[Column]:
+) -> list[TextColumn]:
     rest = found.rest_nanos(drivers)
     blank = [""] * bool(rest)
     costs = [nanos for driver in drivers for nanos in (driver.before_nanos, driver.after_nanos)]
@@ -106,17 +108,20 @@ def _driver_columns(
     names = [group_label(dimension, driver.name) for driver in drivers] + ["the rest"] * bool(rest)
     unsure = [f"{driver.not_priced:,}" if driver.not_priced else "" for driver in drivers]
     columns = [
-        Column(dimension, names, numeric=False, shrinks=True),
-        Column("before", texts[::2] + blank, expendable=3),
-        Column("after", texts[1::2] + blank, expendable=3),
-        Column("change", signed([driver.change_nanos for driver in drivers] + [rest] * bool(rest))),
-        Column("not priced", unsure + blank, expendable=2),
-        Column("mostly", list(map(main_part, drivers)) + blank, numeric=False, expendable=1),
+        TextColumn(dimension, names, numeric=False, shrinks=True),
+        TextColumn("before", texts[::2] + blank, expendable=3),
+        TextColumn("after", texts[1::2] + blank, expendable=3),
+        TextColumn(
+            "change",
+            _signed_amounts([driver.change_nanos for driver in drivers] + [rest] * bool(rest)),
+        ),
+        TextColumn("not priced", unsure + blank, expendable=2),
+        TextColumn("mostly", list(map(main_reason, drivers)) + blank, numeric=False, expendable=1),
     ]
     return [column for column in columns if any(column.cells)]
 
 
-def main_part(driver: ChangeDriver) -> str:
+def main_reason(driver: ChangeDriver) -> str:
     if not driver.parts:
         return ""
     name = max(driver.parts, key=lambda name: driver.parts[name] * driver.change_nanos)

@@ -17,10 +17,10 @@ import msgspec
 
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import currencies_in
-from tokenbook.reconcile.numbers import plain_text
+from tokenbook.reconcile.tables.values import plain_text
 
-MOST_BYTES = 50 * 2**20
-MOST_ROWS = 200_000
+MAX_BYTES = 50 * 2**20
+MAX_ROWS = 200_000
 _MOST_COLUMNS = 200
 # Far more than true bills have. Each takes many times its size in memory.
 _MOST_VALUES, _MOST_TAGS_IN_A_ROW = 8_000_000, 500_000
@@ -55,7 +55,7 @@ def file_content(path: Path) -> str | bytes:
     """A workbook's bytes, or any other file's text."""
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"It cannot be read: {error.strerror}.") from error
     _check_size(len(data))
@@ -78,13 +78,13 @@ def file_content(path: Path) -> str | bytes:
 
 
 def _check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        raise InputError(f"It holds more than {MOST_BYTES >> 20} MB. {_SHORTER}")
+    if size > MAX_BYTES:
+        raise InputError(f"It holds more than {MAX_BYTES >> 20} MB. {_SHORTER}")
 
 
 def check_row_count(count: int) -> None:
-    if count > MOST_ROWS:
-        raise InputError(f"It has more than {MOST_ROWS:,} rows. {_SHORTER}")
+    if count > MAX_ROWS:
+        raise InputError(f"It has more than {MAX_ROWS:,} rows. {_SHORTER}")
 
 
 def grids(content: str | bytes) -> list[Grid]:

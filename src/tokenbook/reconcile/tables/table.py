@@ -9,11 +9,11 @@ from itertools import groupby
 from typing import TypeVar
 
 from tokenbook.model.errors import InputError
-from tokenbook.reconcile.currencies import currencies_in, currency_code, one_currency
+from tokenbook.reconcile.currencies import currencies_in, one_currency, parse_currency_code
 from tokenbook.reconcile.files.dates import ORDERS, date_readings, with_year
-from tokenbook.reconcile.files.grid import Figure, Grid, Row
-from tokenbook.reconcile.hints import Days, DecimalMark, Hints
-from tokenbook.reconcile.numbers import Numeral, numeral
+from tokenbook.reconcile.hints import BillHints, Days, DecimalMark
+from tokenbook.reconcile.tables.grid import Figure, Grid, Row
+from tokenbook.reconcile.tables.values import Numeral, numeral
 
 T = TypeVar("T")
 BLANKS = frozenset(("", "-", "--", "\u2013", "\u2014"))
@@ -33,7 +33,7 @@ def column_key(title: str) -> str:
 
 
 class Table:
-    def __init__(self, grid: Grid, above: Sequence[Row], header: Row, hints: Hints) -> None:
+    def __init__(self, grid: Grid, above: Sequence[Row], header: Row, hints: BillHints) -> None:
         self.grid, self.header, self.hints = grid, header, hints
         # The title, and any footnotes that a layout adds.
         self.remarks = "\n".join(" ".join(row.cells) for row in above)
@@ -178,7 +178,7 @@ class Table:
                 self.header, f"the amounts are in {unit[0]!r}. Write them in whole currency units."
             )
         stated = self.currencies(rows, amounts)
-        stated.update(filter(None, self._each(rows, codes, cache(currency_code))))
+        stated.update(filter(None, self._each(rows, codes, cache(parse_currency_code))))
         if not stated and len(named := currencies_in(_EXCHANGE_RATE.sub("", self.remarks))) == 1:
             stated = named
         return one_currency(stated, self.hints.currency)

@@ -6,19 +6,19 @@ from typing import Any
 from tokenbook.ledger.query import Totals
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.render import tables
-from tokenbook.render.tables import Column, certainty_mark
+from tokenbook.render.tables import TextColumn, certainty_sign
 from tokenbook.reports.queries import UNTAGGED_LABEL
 from tokenbook.reports.report import Report, ReportLine
 
 # The title, the figure, how to write it, and how readily it gives way in a narrow terminal.
 _TOKEN_COLUMNS = (
-    ("input", "input_tokens", tables.short_count, 2),
-    ("cached", "cache_read_tokens", tables.short_count, 6),
-    ("output", "output_tokens", tables.short_count, 2),
-    ("reasoning", "reasoning_tokens", tables.short_count, 7),
-    ("errors", "errors", tables.count, 4),
-    ("latency", "mean_latency_ms", tables.duration, 5),
-    ("1st token", "mean_first_token_ms", tables.duration, 8),
+    ("input", "input_tokens", tables.format_short_count, 2),
+    ("cached", "cache_read_tokens", tables.format_short_count, 6),
+    ("output", "output_tokens", tables.format_short_count, 2),
+    ("reasoning", "reasoning_tokens", tables.format_short_count, 7),
+    ("errors", "errors", tables.format_count, 4),
+    ("latency", "mean_latency_ms", tables.format_duration, 5),
+    ("1st token", "mean_first_token_ms", tables.format_duration, 8),
 )
 
 
@@ -45,14 +45,14 @@ def group_label(dimension: str, value: object) -> str:
 
 def report_text(found: Report, room: int | None = None) -> str:
     table = tables.table_text(report_columns(found), has_total(found), room)
-    return "\n".join([table, "", *report_remarks(found)])
+    return "\n".join([table, "", *report_notes(found)])
 
 
 def has_total(found: Report) -> bool:
     return bool(found.query.by and found.lines)
 
 
-def report_columns(found: Report) -> list[Column]:
+def report_columns(found: Report) -> list[TextColumn]:
     lines = [*found.lines, found.total] if found.query.by else [found.total]
     figures = [line.figures() for line in lines]
     columns = []
@@ -60,14 +60,18 @@ def report_columns(found: Report) -> list[Column]:
         labels = [group_label(name, line.group[index]) for line in found.lines]
         labels.append("" if index else "total")
         title = tables.printable(name)
-        columns.append(Column(title, labels, numeric=False, shrinks=name not in PERIOD_DIMENSIONS))
-    columns.append(Column("calls", [tables.count(line.totals.calls) for line in lines]))
+        columns.append(
+            TextColumn(title, labels, numeric=False, shrinks=name not in PERIOD_DIMENSIONS)
+        )
+    columns.append(TextColumn("calls", [tables.format_count(line.totals.calls) for line in lines]))
     for title, name, write, expendable in _TOKEN_COLUMNS:
         if figures[-1][name] is not None:
-            columns.append(Column(title, [write(row[name]) for row in figures], True, expendable))
+            columns.append(
+                TextColumn(title, [write(row[name]) for row in figures], True, expendable)
+            )
     if found.total.totals.priced < found.total.totals.calls:
         unsure = [line.totals.calls - line.totals.priced for line in lines]
-        columns.append(Column("not priced", [f"{n:,}" if n else "" for n in unsure], True, 3))
+        columns.append(TextColumn("not priced", [f"{n:,}" if n else "" for n in unsure], True, 3))
     total = found.total.totals
     has_spend = _has_spend(total)
     if total.subscription_calls:
@@ -75,16 +79,18 @@ def report_columns(found: Report) -> list[Column]:
     if has_spend:
         statuses = [row["cost_status"] for row in figures]
         columns.append(
-            Column("cost ", marked_amounts([line.cost_nanos for line in lines], statuses))
+            TextColumn(
+                "cost ", amounts_with_certainty([line.cost_nanos for line in lines], statuses)
+            )
         )
     if len(found.lines) > 1:
         sums = [line.totals for line in found.lines]
         bars = tables.bars([t.cost_nanos if has_spend else t.subscription_nanos for t in sums])
-        columns.append(Column("", [*bars, ""], numeric=False, expendable=1))
+        columns.append(TextColumn("", [*bars, ""], numeric=False, expendable=1))
     return columns
 
 
-def report_remarks(found: Report) -> Iterator[str]:
+def report_notes(found: Report) -> Iterator[str]:
     total = found.total.totals
     yield _certainty(total) if _has_spend(total) else "None of this is spend."
     if found.query.since or found.query.until or set(found.query.by) & set(PERIOD_DIMENSIONS):
@@ -96,21 +102,21 @@ def _has_spend(total: Totals) -> bool:
     return not 0 < total.calls == total.subscription_calls
 
 
-def marked_amounts(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[str]:
+def amounts_with_certainty(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[str]:
     """Each amount, with a mark for how sure the calls in it are."""
     return [
-        text + certainty_mark(nanos is not None and n["partial"] + n["unknown"], n["estimated"])
-        for text, nanos, n in zip(tables.amounts(amounts), amounts, statuses, strict=True)
+        text + certainty_sign(nanos is not None and n["partial"] + n["unknown"], n["estimated"])
+        for text, nanos, n in zip(tables.format_amounts(amounts), amounts, statuses, strict=True)
     ]
 
 
-def _subscription_columns(lines: list[ReportLine], has_spend: bool) -> list[Column]:
+def _subscription_columns(lines: list[ReportLine], has_spend: bool) -> list[TextColumn]:
     calls = [line.totals.subscription_calls for line in lines]
-    worths = marked_amounts(
+    worths = amounts_with_certainty(
         [line.subscription_nanos for line in lines], [line.subscription_status for line in lines]
     )
-    worth = Column("worth ", [text if n else "" for text, n in zip(worths, calls, strict=True)])
-    count = Column("subscription", [f"{n:,}" if n else "" for n in calls], expendable=3)
+    worth = TextColumn("worth ", [text if n else "" for text, n in zip(worths, calls, strict=True)])
+    count = TextColumn("subscription", [f"{n:,}" if n else "" for n in calls], expendable=3)
     return [count, worth] if has_spend else [worth]
 
 

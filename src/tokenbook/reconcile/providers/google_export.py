@@ -22,7 +22,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.money import EXACT_JSON, NANOS_PER_USD, usd
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import is_token_kind
-from tokenbook.reconcile.items import Meaning, google_item, google_provider
+from tokenbook.reconcile.providers.items import Meaning, google_item, google_provider
 
 # About how long usage takes to reach the export.
 LAG_MS = DAY_MS
@@ -55,7 +55,7 @@ class _Sum(msgspec.Struct):
         )
 
 
-def google_bill(
+def bill_from_export_rows(
     rows: Iterable[Row],
     *,
     provider: str,

@@ -13,9 +13,9 @@ from tokenbook.model.bills import Bill, BillLine, billing_zone, first_unfinished
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import HOUR_MS, day_start_ms
 from tokenbook.providers.registry import GOOGLE_HOSTS
-from tokenbook.reconcile.currencies import USD, minor_places, nanos_of, rounded, units_per_usd
-from tokenbook.reconcile.google_rows import LAG_MS
-from tokenbook.reconcile.hints import Days, Hints
+from tokenbook.reconcile.currencies import USD, minor_places, nanos_of, round_half_up, units_per_usd
+from tokenbook.reconcile.hints import BillHints, Days
+from tokenbook.reconcile.providers.google_export import LAG_MS
 
 _KOREAN_VAT_PERCENT = Decimal(10)
 # How long usage may take to reach a console.
@@ -40,7 +40,7 @@ def is_korean(account: Account, currency: str) -> bool:
 
 
 def with_vat_apart(
-    entries: Sequence[Entry], account: Account, currency: str, hints: Hints
+    entries: Sequence[Entry], account: Account, currency: str, hints: BillHints
 ) -> tuple[list[Entry], str]:
     """Amounts that include VAT as amounts and tax, with the same sum; and a note that says so."""
     percent = hints.vat_percent
@@ -54,14 +54,14 @@ def with_vat_apart(
         # Rounding the running sum keeps the whole tax right, however many lines share it.
         gross += Fraction(amount)
         places = max(minor_places(currency), -int(amount.as_tuple().exponent))
-        tax = rounded(gross * share, places) - taxed
+        tax = round_half_up(gross * share, places) - taxed
         taxed += tax
         vat = BillLine(start_ms=line.start_ms, end_ms=line.end_ms, item="VAT", category="tax")
         apart += [Entry(line, amount - tax), Entry(replace(vat, project=line.project), tax)]
     return apart, f"VAT of {percent}% was taken out of the amounts, and is shown as tax."
 
 
-def in_dollars(entries: Iterable[Entry], currency: str, hints: Hints) -> Iterator[BillLine]:
+def in_dollars(entries: Iterable[Entry], currency: str, hints: BillHints) -> Iterator[BillLine]:
     per_usd = units_per_usd(currency, hints.rate)
     for entry in entries:
         line = entry.line
@@ -74,7 +74,7 @@ def in_dollars(entries: Iterable[Entry], currency: str, hints: Hints) -> Iterato
         yield line
 
 
-def rate_notes(currency: str, hints: Hints) -> list[str]:
+def rate_notes(currency: str, hints: BillHints) -> list[str]:
     return [] if currency == USD else [f"Converted at {hints.rate:,f} {currency} to the dollar."]
 
 

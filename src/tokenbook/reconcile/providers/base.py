@@ -20,7 +20,7 @@ from tokenbook.model.bills import (
 from tokenbook.model.errors import TokenbookError
 from tokenbook.model.money import to_nanos, usd_text
 from tokenbook.model.periods import DAY_MS
-from tokenbook.reconcile.items import Meaning, is_top_up
+from tokenbook.reconcile.providers.items import Meaning, is_top_up
 
 
 class FetchFailed(TokenbookError):

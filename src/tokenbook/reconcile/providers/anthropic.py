@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from tokenbook.model.bills import Bill, BillLine
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, parse_call_time_ms, to_ms
-from tokenbook.reconcile.apis.client import Client, Item, Page
-from tokenbook.reconcile.apis.order import (
+from tokenbook.reconcile.counts import anthropic_counts, count
+from tokenbook.reconcile.providers.admin_api import Client, Item, Page
+from tokenbook.reconcile.providers.base import (
     FetchFailed,
     NoSuchReport,
     Order,
@@ -21,8 +22,7 @@ from tokenbook.reconcile.apis.order import (
     count_lines,
     dollar_nanos,
 )
-from tokenbook.reconcile.counts import anthropic_counts, count
-from tokenbook.reconcile.items import Meaning, anthropic_item, tier_of
+from tokenbook.reconcile.providers.items import Meaning, anthropic_item, tier_of
 
 LEGACY_LAG_MS = HOUR_MS
 # The longest that is documented. It stands in where a report does not say when it was refreshed.

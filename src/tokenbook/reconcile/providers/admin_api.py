@@ -14,7 +14,7 @@ import truststore
 import urllib3
 
 from tokenbook.config.settings import is_loopback
-from tokenbook.reconcile.apis.order import FetchFailed, NoSuchReport
+from tokenbook.reconcile.providers.base import FetchFailed, NoSuchReport
 
 ATTEMPTS = 4
 FIRST_WAIT_SECONDS = 0.5

@@ -9,8 +9,9 @@ import msgspec
 from tokenbook.model.bills import Bill, BillLine
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 from tokenbook.model.usage import is_token_kind
-from tokenbook.reconcile.apis.client import Client, Item, Page
-from tokenbook.reconcile.apis.order import (
+from tokenbook.reconcile.counts import count, openai_counts
+from tokenbook.reconcile.providers.admin_api import Client, Item, Page
+from tokenbook.reconcile.providers.base import (
     NoSuchReport,
     Order,
     bucket_day,
@@ -18,8 +19,7 @@ from tokenbook.reconcile.apis.order import (
     count_lines,
     dollar_nanos,
 )
-from tokenbook.reconcile.counts import count, openai_counts
-from tokenbook.reconcile.items import Meaning, openai_item, tier_of
+from tokenbook.reconcile.providers.items import Meaning, openai_item, tier_of
 
 # OpenAI states no lag. Costs are known to take hours.
 LAG_MS = 12 * HOUR_MS

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from tokenbook.config.settings import is_loopback
 from tokenbook.model.bills import Bill, billing_day
 from tokenbook.model.periods import from_ms, to_ms
-from tokenbook.reconcile.apis.order import FetchFailed, Order
-from tokenbook.reconcile.google_rows import google_bill
-from tokenbook.reconcile.items import GOOGLE_SERVICES
+from tokenbook.reconcile.providers.base import FetchFailed, Order
+from tokenbook.reconcile.providers.google_export import bill_from_export_rows
+from tokenbook.reconcile.providers.items import GOOGLE_SERVICES
 
 _REQUEST_SECONDS, _RETRY_SECONDS, _QUERY_SECONDS = 60, 30, 300
 # The export's amounts are floats, so they are made exact before they are added up.
@@ -49,7 +49,7 @@ def fetch(order: Order, table: str, job_project: str | None, url: str | None) ->
         service = {"service_id": service_id, "service_name": service_name}
         rows = run(_ROWS, {"start_time": start, "end_time": end, **service})
     first, last = (billing_day(provider, to_ms(extent[edge])) for edge in ("earliest", "latest"))
-    bill = google_bill(
+    bill = bill_from_export_rows(
         rows,
         provider=provider,
         account=account.name,

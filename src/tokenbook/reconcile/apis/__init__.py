@@ -1,1 +1,0 @@
-"""Clients of the reports that providers give of their own bills."""
