@@ -22,9 +22,9 @@ from tokenbook.importers.exports import export_line
 from tokenbook.importers.files import FileImporter
 from tokenbook.importers.span_attributes import is_wanted
 from tokenbook.importers.spans import SpanMeter, SpanProblems
-from tokenbook.metering.conversation import SocketCalls
-from tokenbook.metering.recorder import CallRecorder, Destination, examine
+from tokenbook.metering.recorder import CallRecorder, Destination, inspect_request
 from tokenbook.metering.tags import UNTAGGED
+from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import merge
@@ -150,7 +150,7 @@ class Checks:
         endpoint = endpoint_for(route[0], "POST", route[1])
         encoding = draw.choice(list(COMPRESSORS))
         sent = COMPRESSORS[encoding](body)
-        asked, amended = examine(_destination(route[0]), endpoint, sent, encoding, {})
+        asked, amended = inspect_request(_destination(route[0]), endpoint, sent, encoding, {})
         ceiling = request_ceiling(route[0], endpoint.api, asked, body, self._book.settings.holds)
         assert all(bound.quantity >= 0 for bound in ceiling.bounds)
         if amended:

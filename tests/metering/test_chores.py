@@ -1,11 +1,11 @@
 import threading
 
 from tests.support.product import eventually
-from tokenbook.metering.background import MAX_WAITING_BYTES, Chores
+from tokenbook.metering.background import MAX_WAITING_BYTES, BackgroundQueue
 
 
 def test_a_stalled_disk_stalls_no_caller_and_holds_bounded_memory(caplog):
-    chores, begun, freed, done = Chores(), threading.Event(), threading.Event(), []
+    chores, begun, freed, done = BackgroundQueue(), threading.Event(), threading.Event(), []
     chores.add(lambda: (begun.set(), freed.wait(20)))
     assert begun.wait(20)
     for number in range(5):
@@ -19,7 +19,7 @@ def test_a_stalled_disk_stalls_no_caller_and_holds_bounded_memory(caplog):
 
 
 def test_a_fault_is_told_without_its_text_and_the_work_goes_on(caplog):
-    chores, done = Chores(), threading.Event()
+    chores, done = BackgroundQueue(), threading.Event()
     chores.add(lambda: int("words of a prompt"))
     chores.add(done.set)
     assert done.wait(20)

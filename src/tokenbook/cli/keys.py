@@ -135,7 +135,7 @@ def revoke(name: Annotated[str, typer.Argument(help="Its name, or the key itself
 
 
 def _tags(pairs: list[str], **named: str | None) -> dict[str, str]:
-    from tokenbook.metering.tags import tags_from
+    from tokenbook.metering.tags import parse_tags
 
     given = {name: value for name, value in named.items() if value is not None}
     for pair in pairs:
@@ -144,7 +144,7 @@ def _tags(pairs: list[str], **named: str | None) -> dict[str, str]:
     # An empty one, as from a shell variable that is not set, would leave the tag to the caller.
     if not all(given) or not all(given.values()):
         raise InputError("A tag needs a name and a value. Write it like --tag team=search.")
-    return tags_from(given).as_dict()
+    return parse_tags(given).as_dict()
 
 
 def _listed(option: str, given: _Many, choices: list[str] | None = None) -> tuple[str, ...]:

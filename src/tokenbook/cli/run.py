@@ -36,12 +36,12 @@ def run(
     ] = None,
 ) -> None:
     """Run a program in any language, and print on stderr what its calls cost."""
-    from tokenbook.metering.tags import tags_from
+    from tokenbook.metering.tags import parse_tags
     from tokenbook.sdk.run import job
     from tokenbook.sdk.run.command import NotStarted
 
-    named = tags_from({"feature": feature, "user": user, "session": session})
-    tags, began = named.over(tags_from(dict(map(_tag, tag or ())))), datetime.now(UTC)
+    named = parse_tags({"feature": feature, "user": user, "session": session})
+    tags, began = named.over(parse_tags(dict(map(_tag, tag or ())))), datetime.now(UTC)
     if limit is not None:
         tags = tags.with_limit(parse_limit_nanos(limit))
     try:

@@ -20,11 +20,11 @@ from msgspec.structs import replace
 from tokenbook.config.home import HOME_VARIABLE, default_home
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
-from tokenbook.metering.digests import digest, numbered
-from tokenbook.metering.prompts import prompts_of
+from tokenbook.metering.finished import digest, number_repeats
+from tokenbook.metering.prompts import prompt_storage
+from tokenbook.metering.request_info import resolve_url
 from tokenbook.metering.response_meter import ResponseMeter
-from tokenbook.metering.tags import UNTAGGED, tags_from
-from tokenbook.metering.targets import find_target
+from tokenbook.metering.tags import UNTAGGED, parse_tags
 from tokenbook.model.call import DEFAULT_ACCOUNT, Call
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.periods import now_ms, parse_call_time_ms
@@ -84,7 +84,7 @@ class ExchangeMeter:
         """
         self.book, self._fallback_account, self._home = book, fallback_account, home
         self._complaint = ErrorLogger(logging.getLogger(__name__))
-        self._locate = lru_cache(maxsize=1024)(partial(find_target, book.settings.accounts()))
+        self._locate = lru_cache(maxsize=1024)(partial(resolve_url, book.settings.accounts()))
 
     def records(
         self, exchange: RecordedExchange, occurrences: Counter[str] | None = None
@@ -114,7 +114,7 @@ class ExchangeMeter:
         else:
             time_ms = _header_time(headers["date"]) if "date" in headers else None
             time_ms = time_ms or parse_call_time_ms(reading.created)
-        tags = tags_from(exchange.tags) if exchange.tags else UNTAGGED
+        tags = parse_tags(exchange.tags) if exchange.tags else UNTAGGED
         # Of the content, not the line, so that a file saved again by another tool adds nothing.
         identity = target.provider.name, endpoint.path, exchange.status, time_ms, tags
         if target.provider.unique_id(reading.response_id, is_live=False):
@@ -123,7 +123,7 @@ class ExchangeMeter:
             name = digest(_encode((identity, said)))
         else:
             content = _encode((identity, exchange.request, headers), "deterministic")
-            name = numbered(digest(content + body), occurrences, time_ms)
+            name = number_repeats(digest(content + body), occurrences, time_ms)
         start = capture.start_record(
             name if time_ms is None else f"{time_ms:011x}{name[:13]}",
             time_ms or now_ms(),
@@ -141,11 +141,11 @@ class ExchangeMeter:
                 self.book.settings.bodies,
             )
             if type(asked := read_with_prompt(endpoint.api, sent)) is RequestWithPrompt:
-                start = replace(start, prefixes=prompts_of(home).prefixes(asked, settings))
+                start = replace(start, prefixes=prompt_storage(home).prefixes(asked, settings))
             if settings.stores(start.feature):
-                from tokenbook.metering.transcripts import Recording
+                from tokenbook.metering.transcripts import BodyRecording
 
-                recording = Recording(home, settings, endpoint, sent, {}, query)
+                recording = BodyRecording(home, settings, endpoint, sent, {}, query)
                 recording.add(body)
                 with self._complaint.about(LedgerError):  # The call is booked all the same.
                     recording.store(start, capture)

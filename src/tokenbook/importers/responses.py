@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Store
-from tokenbook.metering.digests import digest, numbered
-from tokenbook.metering.response_only import BareMeter, Occasion, Told
+from tokenbook.metering.finished import digest, number_repeats
+from tokenbook.metering.response_only import CallContext, Overrides, ResponseOnlyMeter
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.usage import SETTLED
@@ -69,7 +69,9 @@ class ResponseImporter:
         Raises InputError for a provider that is not known, or an impossible number of pages.
         """
         self._book = book
-        self._meter = BareMeter(book, "import", Told(provider, model, batch, pages), "--{}")
+        self._meter = ResponseOnlyMeter(
+            book, "import", Overrides(provider, model, batch, pages), "--{}"
+        )
         self._batch_providers: set[str] = set()
 
     def records(self, line: bytes, occurrences: Counter[str] | None = None) -> list[Call]:
@@ -82,7 +84,9 @@ class ResponseImporter:
             shape = LazyObject(line)
             if _is_error(shape) and not (recognize_response(shape) or is_batch_job(shape)):
                 return []
-            records = self._meter.records(shape, Occasion(partial(_content_id, line, occurrences)))
+            records = self._meter.records(
+                shape, CallContext(partial(_content_id, line, occurrences))
+            )
         except UnicodeError:
             raise InputError("this is not UTF-8 text; save the file again as UTF-8") from None
         except BAD_JSON as error:
@@ -117,4 +121,4 @@ class ResponseImporter:
 def _content_id(line: bytes, occurrences: Counter[str] | None) -> str:
     """Of the content, not the line, so that a file saved again by another tool adds nothing."""
     content = digest(msgspec.json.encode(decode(_ANY, line), order="deterministic"))
-    return numbered(content, occurrences)
+    return number_repeats(content, occurrences)

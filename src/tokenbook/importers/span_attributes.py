@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from tokenbook.metering.tags import Tags, tags_from
+from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.wire.decoding import short_name
 from tokenbook.wire.formats.span_usage import USAGE_ATTRIBUTES
 from tokenbook.wire.otlp import Attributes, Span
@@ -102,4 +102,4 @@ def span_tags(span: Span) -> Tags:
     for name, value in known.items():
         if name.startswith(_OWN_TAG_PREFIX):
             given[name.removeprefix(_OWN_TAG_PREFIX)] = value
-    return tags_from({tag: str(v) if isinstance(v, float) else v for tag, v in given.items()})
+    return parse_tags({tag: str(v) if isinstance(v, float) else v for tag, v in given.items()})

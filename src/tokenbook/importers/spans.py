@@ -11,7 +11,7 @@ from yarl import URL
 from tokenbook.config.settings import Settings
 from tokenbook.importers import span_attributes as named
 from tokenbook.importers.span_attributes import number, text
-from tokenbook.metering.digests import digest
+from tokenbook.metering.finished import digest
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import Call

@@ -12,14 +12,14 @@ from tokenbook.config.logs import ErrorLogger
 from tokenbook.model.errors import LedgerError
 
 MAX_WAITING_BYTES = 128 * 2**20
-MAX_WAITING_CHORES = 10_000
+MAX_WAITING_TASKS = 10_000
 # Starting a thread costs a call more than handing over a chore does.
 _LINGER_SECONDS = 0.05
 
 log = logging.getLogger("tokenbook")
 
 
-class Chores:
+class BackgroundQueue:
     """No lock is ever waited for: a finalizer can end a call while its thread is ending another."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Chores:
         """`size` is the memory that it holds. It is dropped if too much waits already."""
         if not self._waiting:
             self._waiting_bytes = 0  # The count is not locked, so it is kept from drifting.
-        if self._waiting_bytes > MAX_WAITING_BYTES or len(self._waiting) >= MAX_WAITING_CHORES:
+        if self._waiting_bytes > MAX_WAITING_BYTES or len(self._waiting) >= MAX_WAITING_TASKS:
             if not self._has_dropped:
                 log.error("Calls end faster than their bodies can be stored; some are left out.")
             self._has_dropped = True
@@ -74,4 +74,4 @@ class Chores:
             log.error("A body could not be stored or deleted (%s).", type(error).__name__)
 
 
-chores = Chores()
+background_queue = BackgroundQueue()

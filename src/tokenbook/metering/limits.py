@@ -2,15 +2,51 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from tokenbook.model.call import Call
+from msgspec.structs import replace
+
+from tokenbook.metering.request_info import CALL_ID_HEADER
+from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import Rejection
 from tokenbook.model.usage import RequestBounds
 from tokenbook.pricing.current import CurrentPrices
+from tokenbook.wire.error_shapes import error_body
 
 if TYPE_CHECKING:
     from tokenbook.budgets.enforcer import BudgetEnforcer
+
+
+class RejectionResponse(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+def rejection_response(denied: Rejection, shape: str) -> RejectionResponse:
+    headers = {"content-type": "application/json"}
+    if denied.retry_seconds is not None:
+        headers["retry-after"] = str(denied.retry_seconds)
+    if denied.call_id:
+        headers[CALL_ID_HEADER] = denied.call_id
+    body = error_body(shape, denied.status, denied.code, str(denied))
+    return RejectionResponse(denied.status, headers, body)
+
+
+def rejection_record(start: Call, denied: Rejection) -> Call:
+    """The result of a call that a limit did not let through."""
+    return replace(
+        start,
+        revision=FIRST_RESULT,
+        writer=None,
+        held_nanos=None,
+        status=denied.status,
+        error=denied.code,
+        usage_status="none",
+        usage_note=str(denied),
+        cost_nanos=0,
+        cost_status="priced",
+    )
 
 
 class Limits(Protocol):
@@ -30,7 +66,7 @@ class Limits(Protocol):
     def settle(self, result: Call) -> None: ...
 
 
-class LimitsOnDemand:
+class LazyLimits:
     """For a program of the user's, most of which never need SQLite."""
 
     def __init__(self, prices: CurrentPrices) -> None:

@@ -14,14 +14,14 @@ _FOLDER = "proxies"
 _LOOPBACK_WITHIN = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def _sign(home: Path, host: str, port: int) -> str:
+def _lock_path(home: Path, host: str, port: int) -> str:
     return f"{home}/{_FOLDER}/{host.replace(':', '.')}-{port}.lock"
 
 
 @contextmanager
-def announced(home: Path, host: str, port: int) -> Iterator[None]:
+def announce_proxy(home: Path, host: str, port: int) -> Iterator[None]:
     """The sign is a lock, which the system takes down however the process ends."""
-    sign = Path(_sign(home, _LOOPBACK_WITHIN.get(host, host), port))
+    sign = Path(_lock_path(home, _LOOPBACK_WITHIN.get(host, host), port))
     lock = filelock.FileLock(sign, timeout=10, mode=OWNER_ONLY_FILE, thread_local=False)
     try:
         make_private_folder(home)
@@ -39,7 +39,7 @@ def announced(home: Path, host: str, port: int) -> Iterator[None]:
 
 def is_own_proxy(home: Path, host: str, port: int) -> bool:
     for address in ("127.0.0.1", "::1") if host == "localhost" else (host,):
-        if os.access(sign := _sign(home, address, port), os.F_OK):
+        if os.access(sign := _lock_path(home, address, port), os.F_OK):
             try:
                 with filelock.FileLock(sign, timeout=0, mode=OWNER_ONLY_FILE):
                     pass

@@ -9,7 +9,7 @@ from time import monotonic
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.sections import BodySettings
 from tokenbook.ledger.bodies import BODIES_FOLDER, BodyStore
-from tokenbook.metering.background import chores
+from tokenbook.metering.background import background_queue
 from tokenbook.model.prefixes import MIN_PROMPT_BYTES, SECRET_BYTES, PrefixHasher
 from tokenbook.wire.prompt import RequestWithPrompt
 
@@ -18,7 +18,7 @@ TIDY_SECONDS = 60
 _READ_OR_ADD = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
-class Prompts:
+class PromptStorage:
     def __init__(self, home: Path) -> None:
         self._home = home
         self._marker: PrefixHasher | None = None
@@ -39,7 +39,7 @@ class Prompts:
         if now - self._tidied_at >= min(TIDY_SECONDS, settings.keep_ms / 10_000):
             self._tidied_at = now
             if os.access(self._home / BODIES_FOLDER, os.F_OK):
-                chores.add(BodyStore(self._home, settings).delete_expired)
+                background_queue.add(BodyStore(self._home, settings).delete_expired)
 
     def _secret(self) -> bytes:
         """Processes that race may each append one. All then take the first."""
@@ -52,4 +52,4 @@ class Prompts:
             return file.read(SECRET_BYTES)
 
 
-prompts_of = lru_cache(maxsize=None)(Prompts)
+prompt_storage = lru_cache(maxsize=None)(PromptStorage)

@@ -7,11 +7,10 @@ from typing import Any, Self
 import msgspec
 
 from tokenbook.config.settings import Account
-from tokenbook.metering.denial import turned_down
-from tokenbook.metering.headers import attempt_number, credential, with_header_facts
-from tokenbook.metering.limits import Limits
+from tokenbook.metering.limits import Limits, rejection_record
 from tokenbook.metering.live import LiveCall, RecordSink, new_call_id
-from tokenbook.metering.prompts import prompts_of
+from tokenbook.metering.prompts import prompt_storage
+from tokenbook.metering.request_info import attempt_number, credential, with_pricing_headers
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.periods import now_ms
@@ -49,7 +48,7 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-def examine(
+def inspect_request(
     to: Destination,
     endpoint: Endpoint,
     body: bytes,
@@ -65,11 +64,13 @@ def examine(
     amended = None
     if asked.streams_without_usage and to.requests_usage and endpoint.needs_usage_requested:
         amended = with_usage_requested(content, asked)
-    return with_header_facts(asked, headers), amended
+    return with_pricing_headers(asked, headers), amended
 
 
 @lru_cache(maxsize=64)
-def _caller(key: str | None, query: str, user_agent: str | None) -> tuple[str | None, str | None]:
+def _identify_caller(
+    key: str | None, query: str, user_agent: str | None
+) -> tuple[str | None, str | None]:
     return key_fingerprint(key, query), short_name(user_agent)
 
 
@@ -103,11 +104,13 @@ class CallRecorder:
         `key` is the name of the tokenbook key that it came with.
         """
         time_ms, journal, book = now_ms(), self.journal, self.prices.book
-        fingerprint, client = _caller(credential(headers), query, headers.get("user-agent"))
+        fingerprint, client = _identify_caller(
+            credential(headers), query, headers.get("user-agent")
+        )
         tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
         bodies, prefixes, kept = book.settings.bodies, None, asked
         if type(asked) is RequestWithPrompt:
-            prefixes = prompts_of(self.prices.home).prefixes(asked, bodies)
+            prefixes = prompt_storage(self.prices.home).prefixes(asked, bodies)
             kept = asked.without_prompt()
         capture = ResponseMeter(book, to.provider, endpoint, kept)
         start = capture.start_record(
@@ -129,10 +132,10 @@ class CallRecorder:
         new_call: Callable[..., LiveCall] = LiveCall
         # A WebSocket's turn has no body.
         if bodies.store and body and endpoint.api in PROMPTED_APIS and bodies.stores(tags.feature):
-            from tokenbook.metering.transcripts import RecordedCall, Recording
+            from tokenbook.metering.transcripts import BodyRecording, TranscribedCall
 
-            recording = Recording(self.prices.home, bodies, endpoint, body, headers, query)
-            new_call = partial(RecordedCall, recording)
+            recording = BodyRecording(self.prices.home, bodies, endpoint, body, headers, query)
+            new_call = partial(TranscribedCall, recording)
         if not (self.limits.covers(start, asked.tier) or tags.limits):
             write(start)
             return new_call(journal, start, capture)
@@ -141,7 +144,7 @@ class CallRecorder:
         ceiling = request_ceiling(to.provider.name, endpoint.api, asked, body, book.settings.holds)
         start, denied = self.limits.admit(start, ceiling, tags.limits, write, is_under_way)
         if denied and not is_under_way:
-            journal.append_or_keep(turned_down(start, denied))
+            journal.append_or_keep(rejection_record(start, denied))
             denied.call_id = start.id
             raise denied
         call = new_call(journal, start, capture, self.limits.settle if start.held_nanos else None)

@@ -7,8 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account, ProviderSettings
-from tokenbook.metering.assumptions import with_unknown_region_marked
-from tokenbook.metering.digests import digest
+from tokenbook.metering.finished import digest, flag_unknown_region
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import DEFAULT_ACCOUNT, FIRST_RESULT, Call
@@ -41,11 +40,11 @@ _RESELLERS = ("azure", "bedrock", "vertex", "openrouter")
 _NO_WINDOW = "a background reply does not name its completion window, so the soonest is taken"
 
 
-class UnknownReply(InputError):
+class UnknownResponse(InputError):
     """It has the shape of no reply."""
 
 
-class Told(msgspec.Struct, frozen=True):
+class Overrides(msgspec.Struct, frozen=True):
     """What the user says that a reply cannot. A model that the reply names is not replaced."""
 
     provider: str | None = None
@@ -54,7 +53,7 @@ class Told(msgspec.Struct, frozen=True):
     pages: int | None = None
 
 
-class Occasion(msgspec.Struct, frozen=True, gc=False):
+class CallContext(msgspec.Struct, frozen=True, gc=False):
     """What a door knows of one reply."""
 
     # Makes a digest that stands for a reply with no id of its own.
@@ -67,8 +66,8 @@ class Occasion(msgspec.Struct, frozen=True, gc=False):
     fallback_ms: int | None = None
 
 
-class BareMeter:
-    def __init__(self, book: PriceBook, source: str, told: Told, option: str) -> None:
+class ResponseOnlyMeter:
+    def __init__(self, book: PriceBook, source: str, told: Overrides, option: str) -> None:
         """`option` is how the user passes one, with {} for its name. Raises for a wrong one."""
         self._book, self._source, self._told, self._option = book, source, told, option.format
         self._accounts = {account.path_name: account for account in book.settings.accounts()}
@@ -89,16 +88,16 @@ class BareMeter:
 
         self._offers, self._is_listed = offers, is_listed
 
-    def records(self, given: LazyObject, occasion: Occasion) -> list[Call]:
+    def records(self, given: LazyObject, occasion: CallContext) -> list[Call]:
         """Raises InputError for what it cannot know, and one of BAD_JSON for a damaged reply."""
         reply = unwrap_response(undo_sdk_dump(given))
         if kind := recognize_response(reply):
             return [self.record(kind, reply, occasion)]
         if held := batch_contents(reply):
             return self._batch_records(held, reply, occasion)
-        raise UnknownReply("this is not a reply of any API that tokenbook reads")
+        raise UnknownResponse("this is not a reply of any API that tokenbook reads")
 
-    def record(self, kind: Kind, reply: LazyObject, occasion: Occasion) -> Call:
+    def record(self, kind: Kind, reply: LazyObject, occasion: CallContext) -> Call:
         account = self.account_of(kind, reply)
         form = kind.api, reply.text("model")
         if kind is MESSAGES and account.provider.name == "bedrock":
@@ -124,8 +123,8 @@ class BareMeter:
         record = capture.result(start, reading, FIRST_RESULT + self._told.batch)
         assert record is not None
         if not reply.has("choices", "object", "type"):
-            refuse_unread_cache(record, reply.inner("usage"))
-        return with_unknown_region_marked(self._book, record)
+            reject_framework_usage(record, reply.inner("usage"))
+        return flag_unknown_region(self._book, record)
 
     def account_of(self, kind: Kind, reply: LazyObject) -> Account:
         model = (reply.text("model") or self._model or "").lower()
@@ -157,7 +156,7 @@ class BareMeter:
             raise InputError(f"this reply is from {host or kind.hosts[0]}, not from {told.name}")
 
     def _batch_records(
-        self, held: BatchContents, line: LazyObject, occasion: Occasion
+        self, held: BatchContents, line: LazyObject, occasion: CallContext
     ) -> list[Call]:
         if held.reply is None:
             if held.path:
@@ -191,10 +190,10 @@ class BareMeter:
         if part.response_id:
             said = part.api, part.raw_usage_json
             part = replace(part, id=self._name(account, part.response_id, said))
-        return with_unknown_region_marked(self._book, part)
+        return flag_unknown_region(self._book, part)
 
     def _capture(
-        self, account: Account, endpoint: Endpoint, reply: LazyObject, occasion: Occasion
+        self, account: Account, endpoint: Endpoint, reply: LazyObject, occasion: CallContext
     ) -> ResponseMeter:
         capture = ResponseMeter(self._book, account.provider, endpoint, self._request)
         capture.trusts_reply_time = occasion.time_ms is None
@@ -215,7 +214,7 @@ class BareMeter:
         capture: ResponseMeter,
         account: Account,
         reading: UsageResult | None,
-        occasion: Occasion,
+        occasion: CallContext,
         form: object = None,
     ) -> Call:
         own_ms = parse_call_time_ms(reading.created) if reading else None
@@ -235,7 +234,7 @@ class BareMeter:
         self,
         account: Account,
         reading: UsageResult,
-        occasion: Occasion,
+        occasion: CallContext,
         own_ms: int | None,
         form: object,
     ) -> str:
@@ -274,7 +273,7 @@ class BareMeter:
         return InputError(f"{reason}; pass {self._option(option)}")
 
 
-def refuse_unread_cache(call: Call, usage: LazyObject) -> None:
+def reject_framework_usage(call: Call, usage: LazyObject) -> None:
     """Frameworks copy counts under names of their own, which would pass for fresh input."""
     is_uncached = call.cache_read_tokens == call.cache_write_tokens == 0
     if name := find_framework_count(usage) or (find_cache_count(usage) if is_uncached else None):

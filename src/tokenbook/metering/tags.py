@@ -50,7 +50,7 @@ class Tags(msgspec.Struct, frozen=True, gc=False):
 UNTAGGED = Tags()
 
 
-def tags_from(given: Mapping[str, object]) -> Tags:
+def parse_tags(given: Mapping[str, object]) -> Tags:
     """Names are kept in lower case, as headers have no other. An empty value is no tag."""
     if len(given) > MAX_TAGS:
         raise InputError(f"there are {len(given)} tags, and the limit is {MAX_TAGS}")

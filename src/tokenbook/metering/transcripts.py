@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tokenbook.config.sections import BodySettings
 from tokenbook.ledger.bodies import BodyStore
-from tokenbook.metering.background import chores
+from tokenbook.metering.background import background_queue
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.model.call import Call
@@ -24,11 +24,11 @@ from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.transcripts import answer_turns, prompt_turns
 
 # A stream is some fifty times as long as its text.
-MAX_REPLY_BYTES = 32 * 2**20
+MAX_RESPONSE_BYTES = 32 * 2**20
 _REQUEST = msgspec.json.Decoder(dict[str, Any])
 
 
-class Recording:
+class BodyRecording:
     def __init__(
         self,
         home: Path,
@@ -48,11 +48,11 @@ class Recording:
 
     @property
     def size(self) -> int:
-        return len(self._body) + min(self._reply_bytes, MAX_REPLY_BYTES)
+        return len(self._body) + min(self._reply_bytes, MAX_RESPONSE_BYTES)
 
     def add(self, chunk: bytes) -> None:
         self._reply_bytes += len(chunk)
-        if self._reply_bytes <= MAX_REPLY_BYTES:
+        if self._reply_bytes <= MAX_RESPONSE_BYTES:
             self._chunks.append(bytes(chunk))
 
     def store(self, call: Call, capture: ResponseMeter) -> None:
@@ -68,7 +68,7 @@ class Recording:
         except BAD_JSON:
             prompt = [Turn("user", "error", "The request could not be read.")] if self._body else []
         answer, is_read = answer_turns(self._chunks, capture.reply_encoding, self._framing)
-        is_cut = not is_read or self._reply_bytes > MAX_REPLY_BYTES or _ended_early(capture)
+        is_cut = not is_read or self._reply_bytes > MAX_RESPONSE_BYTES or _ended_early(capture)
         # First cut loosely, so that little is searched and the true cut splits no credential.
         draft = Transcript(prompt, answer, is_cut=is_cut).within(4 * self._max_bytes)
         cleared = Redactor(secrets).redact
@@ -79,12 +79,12 @@ class Recording:
         return replace(draft, prompt=prompt, answer=answer)
 
 
-class RecordedCall(LiveCall):
+class TranscribedCall(LiveCall):
     """A call whose bodies are stored. Any other pays nothing for that."""
 
-    def __init__(self, recording: Recording, *more: Any) -> None:
+    def __init__(self, recording: BodyRecording, *more: Any) -> None:
         super().__init__(*more)
-        self._recording: Recording | None = recording
+        self._recording: BodyRecording | None = recording
         self._process = os.getpid()
 
     def feed(self, chunk: bytes) -> bytes:
@@ -96,7 +96,9 @@ class RecordedCall(LiveCall):
         rest = super().finish(failure, was_sent)
         recording, self._recording = self._recording, None
         if recording and self._process == os.getpid():  # A forked child has only a part of it.
-            chores.add(partial(recording.store, self._start, self.capture), recording.size)
+            background_queue.add(
+                partial(recording.store, self._start, self.capture), recording.size
+            )
         return rest
 
 

@@ -11,7 +11,7 @@ from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
 from tokenbook.keys.key import KeyUse
 from tokenbook.keys.paths import WEBSOCKET
-from tokenbook.metering.denial import denial_of
+from tokenbook.metering.limits import rejection_response
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
@@ -124,7 +124,7 @@ class Proxy(HttpServer):
         else:
             upstream = self._setup.upstreams.get(exchange.raw_path[1:].partition("/")[0])
             shape = upstream.target.provider.error_shape if upstream else "openai"
-            exchange.respond(*denial_of(_as_denied(error), shape))
+            exchange.respond(*rejection_response(_as_denied(error), shape))
         # Its frames hold the body, and often the error itself, which only the collector would free.
         error.__traceback__ = None
 

@@ -12,7 +12,7 @@ from multidict import CIMultiDict
 from tokenbook.config.settings import ProxySettings
 from tokenbook.keys.key import KEY_HEADER, KEY_PREFIX, SECRET_PATTERN, KeyUse, VirtualKey
 from tokenbook.keys.store import Keyring
-from tokenbook.metering.tags import Tags, tags_from
+from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import identify_host
 from tokenbook.proxy.http.exchange import Exchange
@@ -109,7 +109,7 @@ class Authenticator:
         return Admitted(caller, kept, f"{path}?{query}" if query else path)
 
     def _tags_of(self, key: VirtualKey) -> Tags:
-        return self._tags.get(key.hash) or self._tags.setdefault(key.hash, tags_from(key.tags))
+        return self._tags.get(key.hash) or self._tags.setdefault(key.hash, parse_tags(key.tags))
 
     def _check_needs_no_key(self, headers: CIMultiDict[str], settings: ProxySettings) -> None:
         is_local = _is_this_machine(headers.get("host", ""))

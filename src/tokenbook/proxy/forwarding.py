@@ -6,7 +6,7 @@ from collections.abc import Callable
 from multidict import CIMultiDict
 
 from tokenbook.config.settings import ProxySettings
-from tokenbook.metering.recorder import CallRecorder, examine
+from tokenbook.metering.recorder import CallRecorder, inspect_request
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import Rejection
 from tokenbook.proxy.credentials import AuthorizedRequest
@@ -74,7 +74,9 @@ class Forwarding:
             body = self._passage.checked(headers, body)
         if endpoint := self._endpoint:
             encoding, given = headers.get("content-encoding"), self._exchange.headers
-            self._asked, amended = examine(self._upstream.target, endpoint, body, encoding, given)
+            self._asked, amended = inspect_request(
+                self._upstream.target, endpoint, body, encoding, given
+            )
             if amended:
                 body, self._withhold_usage = amended, True
                 headers.popall("content-encoding", None)

@@ -3,8 +3,8 @@
 from multidict import CIMultiDict
 
 from tokenbook.keys.key import KEY_HEADER
-from tokenbook.metering.headers import OUR_PREFIX, PAGES_HEADER, tag_in_header
-from tokenbook.metering.tags import UNTAGGED, Tags, tags_from
+from tokenbook.metering.request_info import HEADER_PREFIX, PAGES_HEADER, parse_tag_header
+from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 
 # These describe one connection, not the message.
 _HOP_BY_HOP = frozenset({
@@ -22,11 +22,11 @@ def split_request_headers(given: CIMultiDict[str]) -> tuple[CIMultiDict[str], Ta
     for name in map(str.lower, given):
         if name in _NOT_FORWARDED:
             headers.popall(name, None)
-        elif OUR_PREFIX in name and name.startswith(OUR_PREFIX) and name != KEY_HEADER:
+        elif HEADER_PREFIX in name and name.startswith(HEADER_PREFIX) and name != KEY_HEADER:
             headers.popall(name, None)
-            tag, value = tag_in_header(name, given[name])
+            tag, value = parse_tag_header(name, given[name])
             tags[tag] = value
-    return headers, tags_from(tags) if tags else UNTAGGED
+    return headers, parse_tags(tags) if tags else UNTAGGED
 
 
 def drop_connection_headers(headers: CIMultiDict[str]) -> None:

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from tokenbook.metering.headers import CALL_ID_HEADER
 from tokenbook.metering.live import LiveCall
+from tokenbook.metering.request_info import CALL_ID_HEADER
 from tokenbook.proxy.headers import drop_connection_headers
 from tokenbook.proxy.http.client import ProviderConnection, ReplyHead
 from tokenbook.proxy.http.exchange import JSON_TYPE, Exchange

@@ -12,7 +12,7 @@ from tokenbook.budgets.enforcer import BudgetEnforcer
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.journal import Journal
-from tokenbook.metering.prompts import prompts_of
+from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.errors import LedgerError, TokenbookError
@@ -68,7 +68,7 @@ async def _refresh(prices: CurrentPrices, gate: BudgetEnforcer, complaint: Error
         try:
             prices.refresh(preload=True)
         finally:
-            prompts_of(prices.home).tidy(prices.book.settings.bodies)
+            prompt_storage(prices.home).tidy(prices.book.settings.bodies)
             gate.catch_up()
 
     with complaint.about(TokenbookError):  # The last good settings stay in force.

@@ -12,9 +12,9 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
-from tokenbook.metering.conversation import SocketCalls
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
+from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.errors import LedgerError, Rejection
 from tokenbook.proxy import upstream
 from tokenbook.proxy.credentials import AuthorizedRequest

@@ -18,7 +18,7 @@ from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.opening import catch_up, open_store, translate_sqlite_errors
 from tokenbook.ledger.store import Store
-from tokenbook.metering.own_proxies import announced
+from tokenbook.metering.own_proxies import announce_proxy
 from tokenbook.model.errors import InputError, SettingsError, TokenbookError
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.proxy.collector import spare_the_collector
@@ -95,7 +95,7 @@ class Supervisor:
         with (
             open_store(self._home, self._prices.reprice, self._settings.store_service) as store,
             closing(self._follower),
-            announced(self._home, *self._listener.getsockname()[:2]),
+            announce_proxy(self._home, *self._listener.getsockname()[:2]),
         ):
             if not store.is_shared:  # A server that is down must not hold up the start.
                 self._fold(store)

@@ -4,7 +4,7 @@ from typing import Any
 
 from multidict import CIMultiDict
 
-from tokenbook.metering.headers import CALL_ID_HEADER
+from tokenbook.metering.request_info import CALL_ID_HEADER
 from tokenbook.proxy.http.client import ReplyHead
 from tokenbook.proxy.relay import Relay
 from tokenbook.translate.routing import stream_headers, whole_response

@@ -23,7 +23,7 @@ from tokenbook.budgets import rejections
 from tokenbook.budgets.scope import blocking_scopes
 from tokenbook.config.sections import Budget
 from tokenbook.keys.key import KEY_HEADER
-from tokenbook.metering.tags import tags_from
+from tokenbook.metering.tags import parse_tags
 from tokenbook.model.call import STARTED, Call
 from tokenbook.model.errors import Rejection, TokenbookError
 from tokenbook.model.reported import is_reported
@@ -282,7 +282,7 @@ class BudgetCoverage:
     """Which calls may be under a `block` budget."""
 
     def __init__(self, terms: ServerSettings) -> None:
-        self._key = terms.key_name, tags_from(terms.key_tags)
+        self._key = terms.key_name, parse_tags(terms.key_tags)
         self.scopes = blocking_scopes(map(_for_any_model, terms.budgets), UTC)
 
     def as_booked(self, record: Call) -> Call:

@@ -11,10 +11,10 @@ from tokenbook.config.settings import Settings
 from tokenbook.keys.key import KEY_PREFIX, SECRET_PATTERN, VirtualKey
 from tokenbook.ledger import leases
 from tokenbook.ledger.journal import JOURNAL_FOLDER
-from tokenbook.metering.denial import turned_down
-from tokenbook.metering.digests import digest
+from tokenbook.metering.finished import digest
+from tokenbook.metering.limits import rejection_record
 from tokenbook.metering.recorder import CallRecorder
-from tokenbook.metering.tags import Tags, tags_from
+from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.call import BILLED, FIRST_RESULT, STARTED, TOKEN_FIELDS, Call
 from tokenbook.model.errors import InputError, Rejection
 from tokenbook.model.money import EXACT_JSON
@@ -75,7 +75,7 @@ def validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
     _check(record, time_ms)
     may_state = record.provider in _STATE_A_PRICE or record.provider not in PROVIDERS
     return replace(
-        with_tags(record, tags_from(record_tags(record).as_dict())),
+        with_tags(record, parse_tags(record_tags(record).as_dict())),
         recorded_ms=time_ms,
         # The rates of any other day might be lower.
         price_time_ms=record.price_time_ms and record.time_ms,
@@ -196,7 +196,7 @@ class _Sender:
         if denied:
             refusal = HoldRejection(denied.status, denied.code, str(denied), denied.retry_seconds)
         if denied and not asked.is_under_way:
-            journal.append_or_keep(turned_down(start, denied))
+            journal.append_or_keep(rejection_record(start, denied))
             return HoldResponse(start.id, None, None, refusal)
         sealed_id = f"{own_id}{SIGNATURE_SEPARATOR}{self._seal(start)}"
         return HoldResponse(sealed_id, start.held_nanos, start.asked_model, refusal)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tokenbook.config.settings import Account
-from tokenbook.metering.denial import Denial, denial_of
-from tokenbook.metering.headers import CALL_ID_HEADER, PAGES_HEADER
+from tokenbook.metering.limits import RejectionResponse, rejection_response
 from tokenbook.metering.live import LiveCall
-from tokenbook.metering.recorder import examine
+from tokenbook.metering.recorder import inspect_request
+from tokenbook.metering.request_info import CALL_ID_HEADER, PAGES_HEADER
 from tokenbook.model.errors import InputError, Rejection
 from tokenbook.sdk.diagnostics import log_error, warn_once
 from tokenbook.sdk.outgoing import Headers, Outgoing, recognise
@@ -45,7 +45,7 @@ class Attempt:
     # To be sent in place of the request's own, if usage had to be asked for.
     body: bytes | None = None
     # Set when a limit turns the request down. It is then answered with this, and not sent.
-    denial: Denial | None = None
+    denial: RejectionResponse | None = None
     # Whether `feed` returns other bytes than it is given.
     rewrites = False
     # Whether its reply is wanted: for its usage, or for the id that the proxy gives it.
@@ -68,11 +68,11 @@ class Attempt:
             return
         encoding = headers.get("content-encoding")
         try:
-            asked, amended = examine(to, endpoint, body, encoding, headers)
+            asked, amended = inspect_request(to, endpoint, body, encoding, headers)
         except InputError as error:
             warn_once(f"{PAGES_HEADER}: {error}.")
             del headers[PAGES_HEADER]
-            asked, amended = examine(to, endpoint, body, encoding, headers)
+            asked, amended = inspect_request(to, endpoint, body, encoding, headers)
         if amended and not outgoing.is_signed:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
@@ -88,7 +88,7 @@ class Attempt:
         try:
             self._call = self._keeper.door().begin_call(*self._asked)
         except Rejection as denied:
-            self.denial = denial_of(denied, self._asked[0].provider.error_shape)
+            self.denial = rejection_response(denied, self._asked[0].provider.error_shape)
 
     def begin(self) -> None:
         self.must_begin = False

@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.metering.assumptions import mark_estimated
+from tokenbook.metering.finished import mark_estimated
 from tokenbook.metering.response_only import (
-    BareMeter,
-    Occasion,
-    Told,
-    UnknownReply,
-    refuse_unread_cache,
+    CallContext,
+    Overrides,
+    ResponseOnlyMeter,
+    UnknownResponse,
+    reject_framework_usage,
 )
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import Call
@@ -49,8 +49,8 @@ def records_of(
     """
     if not all(isinstance(name, str | None) for name in (provider, model)):
         raise InputError("provider= and model= take names, as text")
-    meter = _meter(book, Told(provider, model, bool(batch), pages))
-    occasion = Occasion(_new_name, tags, _headers(response), _stated_time(time), now_ms())
+    meter = _meter(book, Overrides(provider, model, bool(batch), pages))
+    occasion = CallContext(_new_name, tags, _headers(response), _stated_time(time), now_ms())
     try:
         if "x-amzn-bedrock-input-token-count" in occasion.headers and _has_unread_body(response):
             call = meter.record(INVOKED, EMPTY_OBJECT, occasion)
@@ -58,7 +58,7 @@ def records_of(
         given = _shape_of(response)
         try:
             return meter.records(given, occasion)
-        except UnknownReply:
+        except UnknownResponse:
             is_anthropics = provider == "anthropic" or "claude" in (model or "")
             is_anthropics |= type(response).__module__.startswith("anthropic.")
             return [_record_of_usage(meter, given, occasion, is_anthropics, response)]
@@ -67,12 +67,16 @@ def records_of(
 
 
 @lru_cache(maxsize=32)
-def _meter(book: PriceBook, told: Told) -> BareMeter:
-    return BareMeter(book, "record", told, "{}=")
+def _meter(book: PriceBook, told: Overrides) -> ResponseOnlyMeter:
+    return ResponseOnlyMeter(book, "record", told, "{}=")
 
 
 def _record_of_usage(
-    meter: BareMeter, given: LazyObject, occasion: Occasion, is_anthropics: bool, response: object
+    meter: ResponseOnlyMeter,
+    given: LazyObject,
+    occasion: CallContext,
+    is_anthropics: bool,
+    response: object,
 ) -> Call:
     if given.inner("metadata").inner("usage").has("inputTokens"):  # The end of a Converse stream.
         return meter.record(CONVERSE, given.inner("metadata"), occasion)
@@ -81,7 +85,7 @@ def _record_of_usage(
     if found is None:
         raise _unreadable(response)
     call = meter.record(*found, occasion)
-    refuse_unread_cache(call, usage)
+    reject_framework_usage(call, usage)
     return replace(call, usage_note=call.usage_note or _ONLY_USAGE)
 
 

@@ -9,9 +9,14 @@ from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
 from tokenbook.keys.key import KEY_HEADER
-from tokenbook.metering.headers import OUR_PREFIX, PAGES_HEADER, tag_in_header, tags_as_headers
 from tokenbook.metering.recorder import Destination
-from tokenbook.metering.tags import UNTAGGED, Tags, tags_from
+from tokenbook.metering.request_info import (
+    HEADER_PREFIX,
+    PAGES_HEADER,
+    parse_tag_header,
+    tags_as_headers,
+)
+from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.errors import InputError
 from tokenbook.sdk.diagnostics import warn_once
 from tokenbook.sdk.process import Bookkeeper, books_of
@@ -60,7 +65,7 @@ def recognise(
         return None
     headers = read_headers(request)
     is_call = route.is_socket_call(path, headers) if is_socket else route.is_call(headers)
-    has_ours = OUR_PREFIX in "".join(headers)
+    has_ours = HEADER_PREFIX in "".join(headers)
     if books.is_own_proxy(origin, route):
         return _for_own_proxy(route, headers, Bookkeeper(books))
     if not (is_call or (has_ours and route.is_known)):
@@ -85,7 +90,7 @@ def _for_own_proxy(route: Route, headers: Headers, keeper: Bookkeeper) -> Outgoi
 
 
 def _ours_in(headers: Headers) -> list[str]:
-    return [name for name in headers if name.startswith(OUR_PREFIX)]
+    return [name for name in headers if name.startswith(HEADER_PREFIX)]
 
 
 def _tags_in(names: list[str], headers: Mapping[str, str]) -> Tags:
@@ -93,7 +98,7 @@ def _tags_in(names: list[str], headers: Mapping[str, str]) -> Tags:
     for name in names:
         try:
             if name not in _NOT_TAGS:
-                tags = tags_from(dict([tag_in_header(name, headers[name])])).over(tags)
+                tags = parse_tags(dict([parse_tag_header(name, headers[name])])).over(tags)
         except InputError as error:
             warn_once(f"{error}.")
     return tags

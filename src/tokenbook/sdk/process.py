@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Settings
-from tokenbook.metering.limits import Limits, LimitsOnDemand
+from tokenbook.metering.limits import LazyLimits, Limits
 from tokenbook.metering.own_proxies import is_own_proxy
-from tokenbook.metering.prompts import prompts_of
+from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import Call
@@ -58,7 +58,7 @@ class ProcessBooks:
     def start_afresh(self) -> None:
         """Makes the parts that a forked child cannot share: another thread may hold their locks."""
         self.journal: ProcessJournal = QuietJournal(self.home)
-        self.limits: Limits = LimitsOnDemand(self.prices)
+        self.limits: Limits = LazyLimits(self.prices)
 
     def close(self) -> None:
         self.journal.flush()
@@ -83,7 +83,7 @@ class ProcessBooks:
             if self.prices.refresh() is not before or not self.has_settings:
                 self.router = Router(self.prices.book.settings)
             self.has_settings = True
-            prompts_of(self.home).tidy(self.prices.book.settings.bodies)
+            prompt_storage(self.home).tidy(self.prices.book.settings.bodies)
         except SettingsError as error:
             warn_once(str(error))
             if not self.has_settings and self.prices.fall_back():

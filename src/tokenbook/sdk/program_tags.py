@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import Enum
 
-from tokenbook.metering.tags import MAX_TAG_LENGTH, Tags, tags_from
+from tokenbook.metering.tags import MAX_TAG_LENGTH, Tags, parse_tags
 from tokenbook.model.errors import InputError
 from tokenbook.sdk.diagnostics import warn_once
 
@@ -13,7 +13,7 @@ LIMIT = "limit_usd"
 def tags_of_program(given: Mapping[str, object]) -> Tags:
     """With `limit_usd` among them, they are those of a new job."""
     named = {name: as_tag_text(name, value) for name, value in given.items() if name != LIMIT}
-    return tags_from(named).with_limit(limit_in(given))
+    return parse_tags(named).with_limit(limit_in(given))
 
 
 def limit_in(given: Mapping[str, object]) -> int | None:

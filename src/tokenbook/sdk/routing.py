@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tokenbook.config.settings import Account, ProviderSettings, Settings
 from tokenbook.metering.recorder import Destination
-from tokenbook.metering.targets import find_target
+from tokenbook.metering.request_info import resolve_url
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.providers.base_urls import BASE_URL_VARIABLES
 from tokenbook.providers.registry import LOOPBACK_HOSTS, identify_host
@@ -92,7 +92,7 @@ class Router:
         matching = [a for a in matching if a.provider.name == maker] or matching
         # The others keep their names and settings, but not their claim to this address.
         others = [replace(account, base_url=None) for account in accounts]
-        target = find_target(matching + others, method, address)
+        target = resolve_url(matching + others, method, address)
         name = target.account or target.provider.name
         unlisted = Account(name, target.provider, DEFAULT_ACCOUNT, None, ProviderSettings())
         account = next((a for a in accounts if a.path_name == name), unlisted)

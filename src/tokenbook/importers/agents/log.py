@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.metering.digests import digest
+from tokenbook.metering.finished import digest
 from tokenbook.metering.response_meter import ResponseMeter
-from tokenbook.metering.tags import UNTAGGED, Tags, tags_from
+from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import parse_call_time_ms
@@ -152,7 +152,7 @@ class AgentLog(msgspec.Struct, omit_defaults=True):
         # A Windows path takes either separator.
         project = PureWindowsPath(folder).name if isinstance(folder, str) else None
         names = {"agent": self.agent, "session": session, "project": project}
-        self.tags = tags_from({name: short_name(value) for name, value in names.items()})
+        self.tags = parse_tags({name: short_name(value) for name, value in names.items()})
 
 
 def has_counts(text: bytes) -> bool:

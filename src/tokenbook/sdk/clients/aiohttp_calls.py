@@ -8,7 +8,7 @@ from http import HTTPStatus
 from types import ModuleType
 from typing import Any
 
-from tokenbook.metering.denial import Denial
+from tokenbook.metering.limits import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.sdk.patches import Method, Patches
 from tokenbook.sdk.routing import Origin
@@ -104,7 +104,7 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
     patches.wrap(aiohttp.ClientSession, "_request", around)
 
 
-def _denied(aiohttp: ModuleType, request: Any, denial: Denial) -> Any:
+def _denied(aiohttp: ModuleType, request: Any, denial: RejectionResponse) -> Any:
     from multidict import CIMultiDict, CIMultiDictProxy
 
     loop, protocol = request.loop, aiohttp.base_protocol.BaseProtocol(request.loop)

@@ -13,7 +13,7 @@ from itertools import chain
 from types import ModuleType
 from typing import Any, Self
 
-from tokenbook.metering.denial import Denial
+from tokenbook.metering.limits import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.sdk.clients.aiohttp_calls import was_sent as aiohttp_was_sent
 from tokenbook.sdk.patches import Method, Patches
@@ -133,7 +133,7 @@ async def metered_async(
     return _tapped(httpx, request, response, attempt, _tap_type(_AsyncTap, httpx.AsyncByteStream))
 
 
-def _denied(httpx: ModuleType, request: Any, denial: Denial) -> Any:
+def _denied(httpx: ModuleType, request: Any, denial: RejectionResponse) -> Any:
     status, headers, body = denial
     response = httpx.Response(status, headers=headers, content=body, request=request)
     response.elapsed = timedelta(0)

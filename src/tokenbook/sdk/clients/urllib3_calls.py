@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from tokenbook.metering.denial import Denial
+from tokenbook.metering.limits import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, attempt_for, sending
 from tokenbook.sdk.patches import Method, Patches
 from tokenbook.sdk.routing import Origin
@@ -171,7 +171,7 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
     patches.wrap(urllib3.HTTPConnectionPool, "_make_request", around)
 
 
-def _denied(urllib3: ModuleType, denial: Denial, request: _Request) -> Any:
+def _denied(urllib3: ModuleType, denial: RejectionResponse, request: _Request) -> Any:
     pool, method, url, options = request
     response = urllib3.HTTPResponse(
         io.BytesIO(denial.body),

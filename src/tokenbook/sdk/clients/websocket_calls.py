@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tokenbook.metering.conversation import SocketCalls
+from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.errors import Rejection
 from tokenbook.sdk.diagnostics import log_error
 from tokenbook.sdk.outgoing import recognise

@@ -16,8 +16,8 @@ from tokenbook.budgets.rejections import EXCEEDED, UNPRICED
 from tokenbook.config.loading import load_settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.metering.own_proxies import announced
-from tokenbook.metering.tags import Tags, tags_from
+from tokenbook.metering.own_proxies import announce_proxy
+from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.call import TAG_PREFIX
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.proxy.listening import listen
@@ -53,7 +53,7 @@ def run(home: Path, command: Sequence[str], tags: Tags) -> Finished:
     outer = outer_run().tags
     # A run inside another has an id that begins with that one's, and so counts in its total.
     run_id = ".".join(filter(None, (outer.get(RUN_TAG), os.urandom(5).hex())))
-    tags = tags_from({RUN_TAG: run_id}).over(tags.over(tags_from(outer)))
+    tags = parse_tags({RUN_TAG: run_id}).over(tags.over(parse_tags(outer)))
     finished = Finished(run_id, left_alone=set_by_env_files(command))
     with tempfile.TemporaryDirectory(prefix="tokenbook-run-") as folder:
         untracked = Path(folder, "untracked")
@@ -72,7 +72,7 @@ async def _behind_proxy(
     listener = listen("127.0.0.1", 0)
     host, port = listener.getsockname()
     redirection = Redirection(home, settings, f"http://{host}:{port}", finished.left_alone)
-    redirected, tags = redirection.variables, tags_from(notice.tags)
+    redirected, tags = redirection.variables, parse_tags(notice.tags)
     with ExitStack() as stack:
         if server := server_in_use():
             finished.server_url = server.url
@@ -87,7 +87,7 @@ async def _behind_proxy(
             prices = CurrentPrices(home, settings)
             proxy = serving(redirection.settings, journal, prices, listener, tags=tags)
         environment = command_environment(home, replace(notice, redirected=redirected))
-        stack.enter_context(announced(home, host, port))
+        stack.enter_context(announce_proxy(home, host, port))
         async with asyncio.timeout(None) as patience, proxy:
 
             def stop_waiting() -> None:

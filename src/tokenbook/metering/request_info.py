@@ -1,0 +1,105 @@
+"""What a request's headers tell of a call. Each mapping must answer to lower-case names."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from http import HTTPMethod
+from urllib.parse import quote, unquote, urlsplit
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.config.settings import Account
+from tokenbook.metering.tags import Tags
+from tokenbook.model.errors import InputError
+from tokenbook.providers.registry import LOOPBACK_HOSTS, Provider, identify_host, provider_named
+from tokenbook.wire.request import KEY_HEADERS, RequestFields, parse_page_count
+from tokenbook.wire.routes import Endpoint, endpoint_for
+
+
+class UrlTarget(msgspec.Struct, frozen=True):
+    provider: Provider
+    # None unless the URL is one account's alone.
+    account: str | None
+    region: str | None
+    endpoint: Endpoint | None
+
+
+def resolve_url(accounts: list[Account], method: str, address: str) -> UrlTarget:
+    method, address = method.strip().upper(), address.strip()
+    if method not in HTTPMethod.__members__:
+        raise InputError(f"`method` {method[:20]!r} is not an HTTP method; write POST or GET")
+    try:
+        url = urlsplit(address)
+        host, port = url.hostname, url.port
+    except ValueError:
+        host = port = None
+    if not host:
+        raise InputError("`url` has no host; write it like https://api.openai.com/v1/responses")
+    known, region = identify_host(host, port)
+    path = url.path
+    matching = [a for a in accounts if a.base_url and address.startswith(f"{a.base_url}/")]
+    if not matching and not known and host in LOOPBACK_HOSTS:
+        # Recorded on its way to our own proxy.
+        first, _, rest = path.lstrip("/").partition("/")
+        matching = [account for account in accounts if account.path_name == first]
+        path = f"/{rest}" if matching else path
+    providers = {account.provider for account in matching}
+    provider = providers.pop() if len(providers) == 1 else known or provider_named(host)
+    # The default account's URL says little: any key can have been used with it.
+    named = matching[0] if len(matching) == 1 and matching[0].path_name != provider.name else None
+    account = named or next((a for a in accounts if a.path_name == provider.name), None)
+    region = (account.settings.region if account else None) or region
+    endpoint = endpoint_for(provider.name, method, path)
+    return UrlTarget(provider, named.name if named else None, region, endpoint)
+
+
+HEADER_PREFIX = "x-tokenbook-"
+PAGES_HEADER = "x-tokenbook-pages"
+CALL_ID_HEADER = "x-tokenbook-call-id"
+
+_KEY_AS_SUBPROTOCOL = re.compile(r"openai-insecure-api-key\.([^,\s]+)")
+_TAG_HEADER = re.compile(r"x-tokenbook-(?:(feature|user|session)|tag-(.+))")
+
+
+def parse_tag_header(name: str, value: str) -> tuple[str, str]:
+    return _tag_name(name), unquote(value) if "%" in value else value
+
+
+@lru_cache(maxsize=256)
+def _tag_name(name: str) -> str:
+    found = _TAG_HEADER.fullmatch(name)
+    if not found:
+        # Passing over a misspelt tag would book the call as untagged, unnoticed.
+        raise InputError(
+            f"{name} is not a header of ours. Use x-tokenbook-feature, -user, -session or -tag-NAME"
+        )
+    return found[1] or unquote(found[2])
+
+
+def tags_as_headers(tags: Tags) -> Iterator[tuple[str, str]]:
+    for name, value in tags.as_dict().items():
+        yield f"{HEADER_PREFIX}tag-{quote(name, safe='')}", quote(value, safe="")
+
+
+def credential(headers: Mapping[str, str]) -> str | None:
+    for name in KEY_HEADERS:
+        if value := headers.get(name):
+            return value
+    # A browser can give a WebSocket its key in no other way.
+    offered = _KEY_AS_SUBPROTOCOL.search(headers.get("sec-websocket-protocol", ""))
+    return offered[1] if offered else None
+
+
+def with_pricing_headers(request: RequestFields, headers: Mapping[str, str]) -> RequestFields:
+    """Adds what a caller says of the price in headers: the pages, and Vertex's tier."""
+    if (pages := headers.get(PAGES_HEADER)) is not None:
+        request = replace(request, pages=parse_page_count(pages))
+    if tier := headers.get("x-vertex-ai-llm-shared-request-type"):
+        request = replace(request, service_tier=tier)
+    return request
+
+
+def attempt_number(headers: Mapping[str, str]) -> int | None:
+    retries = headers.get("x-stainless-retry-count", "")
+    return int(retries) + 1 if retries.isdecimal() and len(retries) < 6 else None
