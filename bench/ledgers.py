@@ -19,7 +19,7 @@ from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, now_ms
 from tokenbook.model.usage import UsageItem, UsageStatus
 from tokenbook.pricing.book import PriceBook, PricingInput
-from tokenbook.pricing.tariff import Terms
+from tokenbook.pricing.tariff import PricingTerms
 from tokenbook.services.context import open_context
 
 DAYS, USERS, BATCH = 90, 5000, 2000
@@ -86,7 +86,7 @@ def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> It
     provider, user = feature.provider, int(USERS * dice.random() ** 2)
     api, endpoint, finish = _APIS[provider]
     model = feature.models[-1 if dice.random() < 0.2 else 0]
-    terms, time_ms = Terms(provider, feature.tier, api=api), hour + dice.randrange(HOUR_MS)
+    terms, time_ms = PricingTerms(provider, feature.tier, api=api), hour + dice.randrange(HOUR_MS)
     shared: dict[str, Any] = {
         "source": "proxy",
         "provider": provider,

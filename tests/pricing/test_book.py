@@ -16,7 +16,7 @@ from tokenbook.model.periods import to_ms
 from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.catalog import Catalog
-from tokenbook.pricing.tariff import Terms
+from tokenbook.pricing.tariff import PricingTerms
 
 MILLION = 1_000_000
 
@@ -26,7 +26,7 @@ def cost(name, quantities, day="2026-12-20", context=1000, settings="", **terms)
     items = [UsageItem(kind, quantity, context) for kind, quantity in quantities.items()]
     time_ms = to_ms(datetime.fromisoformat(day).replace(tzinfo=UTC))
     book = PriceBook(parse_settings(settings), Catalog())
-    found = book.cost(PricingInput(items, "final", model, time_ms, Terms(provider, **terms)))
+    found = book.cost(PricingInput(items, "final", model, time_ms, PricingTerms(provider, **terms)))
     return None if found.cost_nanos is None else usd(found.cost_nanos), found.cost_status
 
 

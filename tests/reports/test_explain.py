@@ -15,7 +15,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.periods import to_ms
 from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PricingInput
-from tokenbook.pricing.tariff import Terms
+from tokenbook.pricing.tariff import PricingTerms
 from tokenbook.reports.comparison import choose_periods
 from tokenbook.reports.explain import explain
 from tokenbook.services.context import open_context
@@ -50,7 +50,7 @@ def priced(prices, moment, wanted):
         status,
         fields["model"],
         time_ms,
-        Terms("openai", fields["tier"]),
+        PricingTerms("openai", fields["tier"]),
         fields["key"],
         fields["stated_nanos"],
         is_subscription=fields["billing"] == "subscription",

@@ -10,7 +10,7 @@ from tokenbook.model.periods import DAY_MS
 from tokenbook.model.prefixes import PrefixHasher
 from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PricingInput
-from tokenbook.pricing.tariff import Terms
+from tokenbook.pricing.tariff import PricingTerms
 from tokenbook.reports.queries import parse_query
 from tokenbook.reports.savings.build import build_savings
 from tokenbook.services.context import open_context
@@ -54,7 +54,7 @@ def plant(home, *calls):
 def _record(prices, fields, counts):
     record = finished(f"c{next(_numbers):08d}", **fields)
     items = [UsageItem(kind, n, record.input_tokens or 0) for kind, n in counts.items() if n]
-    terms = Terms(record.provider, record.tier, record.region, api=record.api)
+    terms = PricingTerms(record.provider, record.tier, record.region, api=record.api)
     bill = PricingInput(items, record.usage_status, record.model, record.time_ms, terms)
     bill = msgspec.structs.replace(
         bill, stated_nanos=record.stated_nanos, is_subscription=record.billing == "subscription"

@@ -20,16 +20,16 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError, Rejection, TokenbookError
 from tokenbook.model.periods import DAY_MS, load_zone, now_ms
 from tokenbook.model.usage import RequestBounds
-from tokenbook.pricing.book import MAX_LINE_NANOS, PriceBook, PricingInput, terms_of
+from tokenbook.pricing.book import MAX_LINE_NANOS, PriceBook, PricingInput, call_terms
 from tokenbook.pricing.current import CurrentPrices
-from tokenbook.pricing.tariff import rate_in
+from tokenbook.pricing.tariff import find_rate
 
 FREE = Hold(0, 0)
 
 
 def estimate_hold(book: PriceBook, start: Call, ceiling: RequestBounds) -> Hold | None:
     """None if the call cannot be priced."""
-    terms = terms_of(start, ceiling.tier, ceiling.region or start.region)
+    terms = call_terms(start, ceiling.tier, ceiling.region or start.region)
     bill = PricingInput((), "final", start.model, start.time_ms, terms, start.key)
     if book.is_free(start.model, bill):
         return FREE
@@ -40,7 +40,7 @@ def estimate_hold(book: PriceBook, start: Call, ceiling: RequestBounds) -> Hold 
         tariffs = book.tariffs(bound.model, bill) if bound.model else own
         dearest = -1
         for kind in bound.kinds:
-            if rate := rate_in(tariffs, kind, bound.context_tokens):
+            if rate := find_rate(tariffs, kind, bound.context_tokens):
                 dearest = max(dearest, -(-bound.quantity * rate.numerator // rate.denominator))
         if dearest >= 0:
             has_rates = True
@@ -53,7 +53,7 @@ def estimate_hold(book: PriceBook, start: Call, ceiling: RequestBounds) -> Hold 
 
 def listed_model_name(book: PriceBook, start: Call) -> str | None:
     """The model that an alias or a deployment stands for, as its replies are likely to name it."""
-    offers = start.model and book.offers(terms_of(start, None, None), start.model)
+    offers = start.model and book.offers(call_terms(start, None, None), start.model)
     return offers[0].model if offers else start.model
 
 

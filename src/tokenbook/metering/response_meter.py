@@ -9,7 +9,7 @@ from tokenbook.metering.tags import Tags
 from tokenbook.model.call import FIRST_RESULT, SUBSCRIPTION, Call
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, UsageStatus
-from tokenbook.pricing.book import PriceBook, PricingInput, terms_of
+from tokenbook.pricing.book import PriceBook, PricingInput, call_terms
 from tokenbook.providers.registry import Provider
 from tokenbook.wire.decoding import normalize_tier, short_name
 from tokenbook.wire.formats.failure import ErrorReader
@@ -200,7 +200,7 @@ class ResponseMeter:
             # On Bedrock only the URL tells a global model from a dearer regional one.
             self._endpoint.model if start.api == "invoke_model" else model,
             start.time_ms,
-            terms_of(start, tier, region),
+            call_terms(start, tier, region),
             start.key,
             reading.stated_nanos,
             assumption,

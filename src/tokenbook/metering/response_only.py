@@ -15,7 +15,7 @@ from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
-from tokenbook.pricing.lookup import Offer
+from tokenbook.pricing.lookup import PriceMatch
 from tokenbook.providers.registry import PROVIDERS, provider_named
 from tokenbook.wire.batches import BatchContents, batch_contents
 from tokenbook.wire.decoding import LazyObject, short_name
@@ -78,7 +78,7 @@ class ResponseOnlyMeter:
         self._account = self._account_named(told.provider) if told.provider else None
 
         @lru_cache(maxsize=256)
-        def offers(provider: str, account: str, model: str) -> list[Offer]:
+        def offers(provider: str, account: str, model: str) -> list[PriceMatch]:
             return book.lookup.offers(provider, account, None, model)
 
         @lru_cache(maxsize=256)

@@ -13,8 +13,8 @@ from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Ch
 from tokenbook.model.money import NANOS_PER_USD, divide_half_even, usd
 from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, is_token_kind
 from tokenbook.pricing.catalog import Catalog
-from tokenbook.pricing.lookup import Lookup, Offer
-from tokenbook.pricing.tariff import Rate, Tariff, Terms, build_tariff, rate_in
+from tokenbook.pricing.lookup import PriceLookup, PriceMatch
+from tokenbook.pricing.tariff import PricingTerms, Rate, Tariff, build_tariff, find_rate
 
 # No single request costs this much; the limit also keeps sums within the store's integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
@@ -36,8 +36,8 @@ class Cost(msgspec.Struct, frozen=True, gc=False):
     list_status: CostStatus | None = None
 
 
-NOTHING = Cost(0, "priced")
-UNKNOWN = Cost(None, "unknown")
+NO_COST = Cost(0, "priced")
+UNKNOWN_COST = Cost(None, "unknown")
 
 
 class PricingInput(msgspec.Struct, frozen=True, gc=False):
@@ -47,7 +47,7 @@ class PricingInput(msgspec.Struct, frozen=True, gc=False):
     usage_status: UsageStatus
     model: str | None
     time_ms: int
-    terms: Terms
+    terms: PricingTerms
     key: str | None = None
     stated_nanos: int | None = None
     assumption: str | None = None
@@ -58,15 +58,15 @@ class PricingInput(msgspec.Struct, frozen=True, gc=False):
 class _Tariffs:
     """An offer, with the tariffs that have been built from it."""
 
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, offer: PriceMatch) -> None:
         self.offer = offer
-        self.built: dict[tuple[Terms, Decimal | None], Tariff] = {}
+        self.built: dict[tuple[PricingTerms, Decimal | None], Tariff] = {}
 
 
 class PriceBook:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self.settings, self.catalog = settings, catalog
-        self.lookup = Lookup(settings, catalog)
+        self.lookup = PriceLookup(settings, catalog)
         self._regions = {(a.provider.name, a.name): a.settings.region for a in settings.accounts()}
 
         @lru_cache(maxsize=2048)
@@ -79,7 +79,7 @@ class PriceBook:
         if bill.usage_status in ("final", "partial"):
             cost = self._list_cost(bill)
         else:
-            cost = NOTHING if bill.usage_status in ("none", SETTLED) else UNKNOWN
+            cost = NO_COST if bill.usage_status in ("none", SETTLED) else UNKNOWN_COST
         if bill.is_subscription:
             # The lines keep their rates, which are what the worth rests on.
             lines = tuple([_at_no_cost(line) for line in cost.charges])
@@ -92,7 +92,9 @@ class PriceBook:
                 return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
             if free and cost.charges:
                 cost = self._partly_free(bill, free)
-        return cost if bill.stated_nanos is None else _as_stated(cost, bill, bill.stated_nanos)
+        return (
+            cost if bill.stated_nanos is None else _with_stated_cost(cost, bill, bill.stated_nanos)
+        )
 
     def reprice(self, call: Call) -> Call:
         """The same call with its lines priced again, at the rates of its own time."""
@@ -108,7 +110,7 @@ class PriceBook:
             # On Bedrock the lines keep the URL's model, which is the one that has a price.
             lines[0].model if lines and call.api == "invoke_model" else call.model,
             call.price_time_ms or call.time_ms,
-            terms_of(call, call.tier, region),
+            call_terms(call, call.tier, region),
             call.key,
             call.stated_nanos,
             call.assumption,
@@ -139,7 +141,7 @@ class PriceBook:
                 break
         return found
 
-    def offers(self, terms: Terms, model: str) -> list[Offer]:
+    def offers(self, terms: PricingTerms, model: str) -> list[PriceMatch]:
         return [
             found.offer for found in self._offers(terms.provider, terms.account, terms.api, model)
         ]
@@ -177,7 +179,9 @@ class PriceBook:
             name = item.model or model
             tariffs = own if name == model else self.tariffs(name, bill)
             kind, quantity, context = item.kind, item.quantity, item.context_tokens
-            rate = rate_in(tariffs, kind, context) or _rate_of_unbilled_tokens(tariffs, kind, bill)
+            rate = find_rate(tariffs, kind, context) or _rate_of_unbilled_tokens(
+                tariffs, kind, bill
+            )
             nanos = quantity * rate.numerator if rate else 0
             if rate and rate.denominator != 1:
                 nanos = divide_half_even(nanos, rate.denominator)
@@ -205,16 +209,18 @@ class PriceBook:
         return Cost(total, status, note, tuple(charges))
 
 
-def terms_of(call: Call, tier: str | None, region: str | None) -> Terms:
+def call_terms(call: Call, tier: str | None, region: str | None) -> PricingTerms:
     account = call.account or DEFAULT_ACCOUNT
-    return Terms(call.provider, tier, region, call.completion_window, call.mode, account, call.api)
+    return PricingTerms(
+        call.provider, tier, region, call.completion_window, call.mode, account, call.api
+    )
 
 
 def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, bill: PricingInput) -> Rate | None:
     """A model that is billed by time may count its tokens too. They are free beside the time."""
     if not is_token_kind(kind) or not any(item.kind == "audio" for item in bill.items):
         return None
-    by_time = None if any(t.sets_input for t in tariffs) else rate_in(tariffs, "audio", 0)
+    by_time = None if any(t.sets_input for t in tariffs) else find_rate(tariffs, "audio", 0)
     return by_time and replace(by_time, usd=Decimal(0), numerator=0)
 
 
@@ -228,7 +234,7 @@ def _at_no_cost(line: Charge) -> Charge:
     )
 
 
-def _as_stated(ours: Cost, bill: PricingInput, nanos: int) -> Cost:
+def _with_stated_cost(ours: Cost, bill: PricingInput, nanos: int) -> Cost:
     """The host's price is the cost. The usage keeps its lines, at no charge of their own."""
     stated = Charge(bill.model, STATED, 1, 0, usd(nanos), "the host's reply", nanos)
     lines = (*_at_no_charge(ours.charges, "in the stated price"), stated)

@@ -20,7 +20,7 @@ class Band(msgspec.Struct, frozen=True, array_like=True):
     inherited: tuple[str, ...] = ()
 
 
-class Card(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
+class RateCard(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
     source: str
     bands: tuple[Band, ...]
     since_ms: int | None = None
@@ -43,12 +43,12 @@ class Card(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
         )
 
 
-class Match(msgspec.Struct, frozen=True, array_like=True):
+class NameRule(msgspec.Struct, frozen=True, array_like=True):
     """A rule of genai-prices for which names are a model's."""
 
     operator: str
     text: str = ""
-    clauses: tuple["Match", ...] = ()
+    clauses: tuple["NameRule", ...] = ()
 
     def accepts(self, name: str) -> bool:
         match self.operator:
@@ -84,16 +84,16 @@ class Match(msgspec.Struct, frozen=True, array_like=True):
 
 class Listing(msgspec.Struct, frozen=True, array_like=True):
     model: str
-    match: Match
+    match: NameRule
     # Of those that cover a moment, the last one applies.
-    cards: tuple[Card, ...]
+    cards: tuple[RateCard, ...]
 
 
-def card_of(entry: PriceEntry, source: str, configured: bool) -> Card:
+def build_card(entry: PriceEntry, source: str, configured: bool) -> RateCard:
     bands = [Band(0, entry.by_kind())]
     if entry.long_context:
         bands.append(Band(entry.long_context.above, entry.long_context.by_kind()))
-    return Card(
+    return RateCard(
         source=entry.source or source,
         bands=tuple(bands),
         since_ms=day_start_ms(entry.since) if entry.since else None,

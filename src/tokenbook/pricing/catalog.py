@@ -55,7 +55,7 @@ class CatalogFile(msgspec.Struct):
 
 class Catalog:
     def __init__(self, home: Path | None = None) -> None:
-        self._fetched = _fetched(home / UPDATE_FILE) if home else None
+        self._fetched = _load_fetched(home / UPDATE_FILE) if home else None
         self._decoded: dict[str, list[Listing]] = {}
 
     @property
@@ -71,16 +71,16 @@ class Catalog:
 
     @property
     def table_names(self) -> list[str]:
-        return list((self._fetched or _installed()).tables)
+        return list((self._fetched or _load_installed()).tables)
 
     def listings(self, table: str) -> list[Listing]:
         if table not in self._decoded:
-            encoded = (self._fetched or _installed()).tables.get(table, msgspec.Raw(b"[]"))
+            encoded = (self._fetched or _load_installed()).tables.get(table, msgspec.Raw(b"[]"))
             self._decoded[table] = msgspec.json.decode(encoded, type=list[Listing])
         return self._decoded[table]
 
 
-def _fetched(path: Path) -> CatalogFile | None:
+def _load_fetched(path: Path) -> CatalogFile | None:
     try:
         fetched = msgspec.json.decode(path.read_bytes(), type=CatalogFile)
     except (FileNotFoundError, NotADirectoryError):
@@ -94,7 +94,7 @@ def _fetched(path: Path) -> CatalogFile | None:
 
 
 @cache
-def _installed() -> CatalogFile:
+def _load_installed() -> CatalogFile:
     here = Path(__file__).parent
     # Ours first: a program under `run` may have another version for its own use.
     spec = PathFinder.find_spec("genai_prices", [str(here.parents[1])]) or find_spec("genai_prices")

@@ -11,7 +11,7 @@ from genai_prices import data, types
 
 from tokenbook.model.periods import DAY_MS, EPOCH, day_start_ms, from_ms, to_ms
 from tokenbook.model.usage import is_token_kind
-from tokenbook.pricing.cards import Band, Card, Listing, Match
+from tokenbook.pricing.cards import Band, Listing, NameRule, RateCard
 
 # Their name for a rate: our kind, and how many of our units their price is for.
 _KINDS = {
@@ -73,7 +73,7 @@ def _listing(model: types.ModelInfo, source: str) -> Listing:
 
 def _card(
     model: types.ModelInfo, since: date | None, hours: tuple[int, int] | None, source: str
-) -> Card:
+) -> RateCard:
     moment = from_ms(day_start_ms(since or _LONG_AGO) + (hours[0] if hours else 0))
     standard = _prices(model.get_prices(moment))
     tier_bands: dict[str, tuple[Band, ...]] = {}
@@ -89,7 +89,7 @@ def _card(
                 Band(band.above, band.rates, inherited) for band in _bands(prices, standard)
             )
     is_free = not standard and _FREE_MODELS.search(model.id)
-    return Card(
+    return RateCard(
         source=source,
         bands=_NO_CHARGE if is_free else _bands(standard, standard),
         since_ms=day_start_ms(since) if since else None,
@@ -131,8 +131,8 @@ def _bands(prices: dict[str, Any], standard: dict[str, Any]) -> tuple[Band, ...]
     return tuple(bands)
 
 
-def _match(clause: Any) -> Match:
+def _match(clause: Any) -> NameRule:
     ((operator, operand),) = vars(clause).items()
     if isinstance(operand, list):
-        return Match(operator.rstrip("_"), clauses=tuple(map(_match, operand)))
-    return Match(operator, operand if operator == "regex" else operand.lower())
+        return NameRule(operator.rstrip("_"), clauses=tuple(map(_match, operand)))
+    return NameRule(operator, operand if operator == "regex" else operand.lower())

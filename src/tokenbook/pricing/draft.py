@@ -5,7 +5,7 @@ from decimal import Decimal
 from tokenbook.model.usage import is_token_kind
 
 
-class Draft:
+class DraftRates:
     """One band's rates. A rate that rests on a guess carries that guess, in words."""
 
     def __init__(self, rates: dict[str, Decimal]) -> None:

@@ -3,8 +3,8 @@
 import re
 from decimal import Decimal
 
-from tokenbook.pricing.draft import Draft
-from tokenbook.pricing.lookup import Offer
+from tokenbook.pricing.draft import DraftRates
+from tokenbook.pricing.lookup import PriceMatch
 from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
 
 _ZERO = Decimal(0)
@@ -27,7 +27,7 @@ BILLED_AS = {
 _OPENAI_BEFORE_WRITE_FEES = re.compile(r"(ft:)?(gpt-[34]|gpt-5(\.[1-5])?(-|$)|o\d|chatgpt|codex)")
 
 
-def derive_kinds(draft: Draft, offer: Offer, mode: str | None, api: str | None) -> None:
+def derive_kinds(draft: DraftRates, offer: PriceMatch, mode: str | None, api: str | None) -> None:
     provider = offer.provider
     if not offer.card.configured:
         if provider in OPENAI_HOSTS:
@@ -51,7 +51,7 @@ def derive_kinds(draft: Draft, offer: Offer, mode: str | None, api: str | None) 
     draft.derive("page_any_mode", "page_enhanced" if mode == "enhanced" else "page", 1, guess)
 
 
-def _derive_openai_kinds(draft: Draft, model: str, api: str | None) -> None:
+def _derive_openai_kinds(draft: DraftRates, model: str, api: str | None) -> None:
     if _OPENAI_BEFORE_WRITE_FEES.match(model):
         draft.derive("cache_write", "input")
         draft.derive("cache_write_12h", "input")
@@ -65,7 +65,7 @@ def _derive_openai_kinds(draft: Draft, model: str, api: str | None) -> None:
         draft.derive("output", "input", 0)
 
 
-def _derive_google_kinds(draft: Draft, model: str) -> None:
+def _derive_google_kinds(draft: DraftRates, model: str) -> None:
     if not model.startswith(("gemini-1", "gemini-2")):
         draft.put("input_search", _ZERO, "tool input is taken to be search results, which are free")
     elif "web_search" in draft.rates:

@@ -14,7 +14,7 @@ from tokenbook.config.prices import PriceEntry
 from tokenbook.config.settings import Settings
 from tokenbook.model.model_names import name_variants
 from tokenbook.model.periods import day_start_ms
-from tokenbook.pricing.cards import Card, Listing, card_of
+from tokenbook.pricing.cards import Listing, RateCard, build_card
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.providers.registry import GOOGLE_HOSTS, PROVIDERS, provider_named
 
@@ -28,10 +28,10 @@ _VERTEX_WRITE_FEES = (
 )
 
 
-class Offer(msgspec.Struct, frozen=True):
+class PriceMatch(msgspec.Struct, frozen=True):
     """A card that may price a model, and what taking it assumes."""
 
-    card: Card
+    card: RateCard
     # The name that the card is listed under, and by whom.
     model: str
     provider: str
@@ -41,7 +41,7 @@ class Offer(msgspec.Struct, frozen=True):
     is_for_any_provider: bool = False
 
 
-class Lookup:
+class PriceLookup:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self._catalog = catalog
         self._entries = settings.prices
@@ -52,33 +52,37 @@ class Lookup:
             for name, model in account.settings.deployments.items()
         }
 
-    def offers(self, provider: str, account: str, api: str | None, model: str) -> list[Offer]:
+    def offers(self, provider: str, account: str, api: str | None, model: str) -> list[PriceMatch]:
         """In order of precedence, whatever their dates."""
         # Google's names can be whole resource paths.
         name = model.lower().rpartition("models/")[2] if provider in GOOGLE_HOSTS else model.lower()
         meant = self._deployments.get((provider, account, name)) or self._aliases.get(name)
         if not meant:
             return self._offers(provider, api, name)
-        found = _written(provider, name, self._entries, configured=True)
+        found = _match_entries(provider, name, self._entries, configured=True)
         found += self._offers(provider, api, meant.lower())
         other, _, other_name = meant.lower().partition("/")
         return found + (self._offers(other, api, other_name) if other in PROVIDERS else [])
 
-    def _offers(self, provider: str, api: str | None, name: str) -> list[Offer]:
-        found = _written(provider, name, self._entries, configured=True)
+    def _offers(self, provider: str, api: str | None, name: str) -> list[PriceMatch]:
+        found = _match_entries(provider, name, self._entries, configured=True)
         if provider == "upstage":
-            found += _written(provider, _upstage_name(name), own_entries(), configured=False)
+            found += _match_entries(
+                provider, _upstage_name(name), bundled_prices(), configured=False
+            )
         is_decision = (provider, api) == ("openai", "decisions")
         tables = ("openai-decisions",) if is_decision else provider_named(provider).price_tables
-        return found + _listed(provider, name, map(self._catalog.listings, tables))
+        return found + _match_listings(provider, name, map(self._catalog.listings, tables))
 
 
-def _written(
+def _match_entries(
     provider: str, name: str, entries: Iterable[PriceEntry], configured: bool
-) -> list[Offer]:
+) -> list[PriceMatch]:
     latest_first = sorted(entries, key=lambda entry: entry.since or date.min, reverse=True)
     return [
-        Offer(card_of(entry, SETTINGS_FILE, configured), stem, provider, name, None, wanted == "*")
+        PriceMatch(
+            build_card(entry, SETTINGS_FILE, configured), stem, provider, name, None, wanted == "*"
+        )
         for stem in name_variants(name)
         for wanted in (provider, "*")
         for entry in latest_first
@@ -87,7 +91,7 @@ def _written(
 
 
 @cache
-def own_entries() -> tuple[PriceEntry, ...]:
+def bundled_prices() -> tuple[PriceEntry, ...]:
     return parse_settings(Path(__file__).with_name("upstage.toml").read_text("utf-8")).prices
 
 
@@ -97,7 +101,7 @@ def _upstage_name(name: str) -> str:
     return re.sub(r"-(query|passage)\b", "", name)
 
 
-def _listed(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[Offer]:
+def _match_listings(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[PriceMatch]:
     candidates = [listing for table in tables for listing in table]
     for stem in name_variants(name):
         for listing in candidates:
@@ -105,7 +109,7 @@ def _listed(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[O
                 exact = stem == name and _is_spelled_out(listing, name)
                 guess = None if exact else f"{name} is not listed, and is priced as {listing.model}"
                 found = [
-                    Offer(card, listing.model, provider, name, guess)
+                    PriceMatch(card, listing.model, provider, name, guess)
                     for card in listing.cards[::-1]
                 ]
                 return _on_vertex(found) if provider == "vertex" else found
@@ -127,7 +131,7 @@ def _is_spelled_out(listing: Listing, name: str) -> bool:
     return any(stem == listing.model or listing.match.spells_out(stem) for stem in names)
 
 
-def _on_vertex(offers: list[Offer]) -> list[Offer]:
+def _on_vertex(offers: list[PriceMatch]) -> list[PriceMatch]:
     latest = offers[0]
     if latest.model in _REROUTED:
         return [offer for offer in offers if (offer.card.since_ms or 0) < _REROUTED_MS]

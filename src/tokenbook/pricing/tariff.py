@@ -14,9 +14,9 @@ from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.usage import STANDARD_TIER, is_token_kind, unit_of
 from tokenbook.pricing.cards import Band
-from tokenbook.pricing.draft import Draft
+from tokenbook.pricing.draft import DraftRates
 from tokenbook.pricing.kinds import derive_kinds
-from tokenbook.pricing.lookup import Offer
+from tokenbook.pricing.lookup import PriceMatch
 
 _HALF, _TENTH_MORE = Decimal("0.5"), Decimal("1.1")
 
@@ -64,7 +64,7 @@ class Rate(msgspec.Struct, frozen=True, gc=False):
     is_fallback: bool = False
 
 
-class Terms(msgspec.Struct, frozen=True, gc=False):
+class PricingTerms(msgspec.Struct, frozen=True, gc=False):
     """Everything but the model and the day that chooses a call's rates."""
 
     provider: str
@@ -89,7 +89,7 @@ class Tariff(msgspec.Struct, frozen=True):
         return None
 
 
-def build_tariff(offer: Offer, terms: Terms, discount: Decimal | None = None) -> Tariff:
+def build_tariff(offer: PriceMatch, terms: PricingTerms, discount: Decimal | None = None) -> Tariff:
     card = offer.card
     source = f"{card.source}, less {discount}%" if discount else card.source
     listed = card.tier_bands.get(terms.tier or "") or card.bands
@@ -112,7 +112,7 @@ def build_tariff(offer: Offer, terms: Terms, discount: Decimal | None = None) ->
     return Tariff(bands, "input" in listed[0].rates, card.has_hidden_fee or searches)
 
 
-def rate_in(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | None:
+def find_rate(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | None:
     """Given the user's tariff and the listed one, what the first leaves out is the second's."""
     if len(tariffs) < 2:
         return tariffs[0].rate(kind, context_tokens) if tariffs else None
@@ -129,16 +129,16 @@ def rate_in(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | Non
     return rate
 
 
-def _rate(kind: str, usd: Decimal, source: str, draft: Draft, offer: Offer) -> Rate:
+def _rate(kind: str, usd: Decimal, source: str, draft: DraftRates, offer: PriceMatch) -> Rate:
     numerator, denominator = (Fraction(usd) * NANOS_PER_USD / unit_of(kind)[0]).as_integer_ratio()
     assumption = draft.assumptions.get(kind) or offer.assumption
     plain = Decimal(f"{usd.normalize():f}")
     return Rate(plain, numerator, denominator, source, assumption, kind in draft.fallbacks)
 
 
-def _complete_band(band: Band, base: Band) -> Draft:
+def _complete_band(band: Band, base: Band) -> DraftRates:
     """A long-context band need not repeat every rate."""
-    draft = Draft(band.rates)
+    draft = DraftRates(band.rates)
     for kind in filter(is_token_kind, band.inherited):
         draft.put(
             kind, band.rates[kind], f"the tier lists no {kind} rate, so the standard one is used"
@@ -155,7 +155,7 @@ def _complete_band(band: Band, base: Band) -> Draft:
     return draft
 
 
-def _apply_tier(draft: Draft, offer: Offer, terms: Terms) -> None:
+def _apply_tier(draft: DraftRates, offer: PriceMatch, terms: PricingTerms) -> None:
     card, tier = offer.card, terms.tier
     if tier is None or tier == STANDARD_TIER or tier in card.tier_bands:
         return
@@ -167,7 +167,7 @@ def _apply_tier(draft: Draft, offer: Offer, terms: Terms) -> None:
     draft.scale_tokens(multiplier, assumption, _NOTHING if card.configured else sure)
 
 
-def _apply_window(draft: Draft, terms: Terms) -> None:
+def _apply_window(draft: DraftRates, terms: PricingTerms) -> None:
     window = terms.completion_window
     if window in _COMPLETION_WINDOWS:
         draft.scale_tokens(_COMPLETION_WINDOWS[window])
@@ -175,7 +175,7 @@ def _apply_window(draft: Draft, terms: Terms) -> None:
         draft.scale_tokens(Decimal(1), f"the {window} completion window has no listed rate")
 
 
-def _apply_region(draft: Draft, offer: Offer, terms: Terms) -> None:
+def _apply_region(draft: DraftRates, offer: PriceMatch, terms: PricingTerms) -> None:
     provider, region = terms.provider, terms.region
     if region == "global":
         return

@@ -14,7 +14,7 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.call import SUBSCRIPTION
 from tokenbook.model.usage import is_token_kind
 from tokenbook.pricing.book import STATED, PriceBook, PricingInput
-from tokenbook.pricing.tariff import Terms, rate_in
+from tokenbook.pricing.tariff import PricingTerms, find_rate
 
 # After the calls and the quantities, what each further place in a Path decides.
 _SHARES = ("not_priced", "model_mix", "tier", "free_use", "long_context", "media", "cache")
@@ -165,9 +165,9 @@ class ActivityReader:
         listed: list[Amount] = []
         for line in lines:
             bill = PricingInput(
-                (), "final", line.model, self._at_ms, Terms(str(line.group[1]), line.tier)
+                (), "final", line.model, self._at_ms, PricingTerms(str(line.group[1]), line.tier)
             )
-            if rate := rate_in(self._prices.tariffs(line.model, bill), line.kind, line.above + 1):
+            if rate := find_rate(self._prices.tariffs(line.model, bill), line.kind, line.above + 1):
                 listed.append(Fraction(line.quantity * rate.numerator, rate.denominator))
         if len(listed) == len(lines) and any(listed):
             return listed

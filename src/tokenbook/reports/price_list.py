@@ -12,9 +12,9 @@ from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms
 from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import Cost, PriceBook, PricingInput
-from tokenbook.pricing.cards import Card
-from tokenbook.pricing.lookup import Offer, own_entries
-from tokenbook.pricing.tariff import Terms
+from tokenbook.pricing.cards import RateCard
+from tokenbook.pricing.lookup import PriceMatch, bundled_prices
+from tokenbook.pricing.tariff import PricingTerms
 from tokenbook.providers.registry import PROVIDERS, provider_named
 
 # Where a model is looked for when no provider is named: its maker, not a reseller.
@@ -48,7 +48,7 @@ def search_prices(
         models = {model: cards for model, cards in _models(book, name) if wanted in model}
         for model, cards in models.items():
             # Some names in the list are labels that no reply uses, and so find nothing.
-            listed = [Offer(card, model, name, model) for card in reversed(cards)]
+            listed = [PriceMatch(card, model, name, model) for card in reversed(cards)]
             offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, model) or listed
             found += _prices(name, model, offers, day)
         if wanted and not models:  # A dated snapshot or an alias is no part of any listed name.
@@ -81,8 +81,8 @@ def _providers(book: PriceBook) -> list[str]:
     return list(dict.fromkeys([*PROVIDERS, *named]))
 
 
-def _models(book: PriceBook, provider: str) -> Iterator[tuple[str, tuple[Card, ...]]]:
-    for entry in (*book.settings.prices, *own_entries()):
+def _models(book: PriceBook, provider: str) -> Iterator[tuple[str, tuple[RateCard, ...]]]:
+    for entry in (*book.settings.prices, *bundled_prices()):
         if entry.provider == provider:
             yield entry.model.lower(), ()
     for table in provider_named(provider).price_tables[:1]:
@@ -92,9 +92,11 @@ def _models(book: PriceBook, provider: str) -> Iterator[tuple[str, tuple[Card, .
             yield listing.model, () if provider == "vertex" else listing.cards
 
 
-def _prices(provider: str, model: str, offers: list[Offer], day: date | None) -> list[ListedPrice]:
+def _prices(
+    provider: str, model: str, offers: list[PriceMatch], day: date | None
+) -> list[ListedPrice]:
     """A card ends where the next one that takes precedence begins."""
-    periods: list[tuple[ListedPrice, list[Offer]]] = []
+    periods: list[tuple[ListedPrice, list[PriceMatch]]] = []
     for index, offer in enumerate(offers):
         card = offer.card
         above = [o.card for o in offers[:index] if o.card.hours in (None, card.hours)]
@@ -118,7 +120,7 @@ def _prices(provider: str, model: str, offers: list[Offer], day: date | None) ->
     return [price for price, _ in reversed(periods)]
 
 
-def _price(provider: str, model: str, offer: Offer, until_ms: int | None) -> ListedPrice:
+def _price(provider: str, model: str, offer: PriceMatch, until_ms: int | None) -> ListedPrice:
     card = offer.card
     hours = card.hours and "-".join(
         f"{ms // 3_600_000:02d}:{ms // 60_000 % 60:02d}" for ms in card.hours
@@ -167,7 +169,7 @@ def cost_of_one_call(
     )
     for provider, model in candidates:
         bill = PricingInput(
-            workload.items(), "final", model, time_ms, Terms(provider, workload.tier)
+            workload.items(), "final", model, time_ms, PricingTerms(provider, workload.tier)
         )
         if book.tariffs(model, bill):
             return provider, model, book.cost(bill)

@@ -10,7 +10,7 @@ from tokenbook.config.settings import Account
 from tokenbook.model.errors import suggest
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
-from tokenbook.pricing.lookup import own_entries
+from tokenbook.pricing.lookup import bundled_prices
 from tokenbook.providers.registry import PROVIDERS, identify_host
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.failures import retry_after
@@ -103,7 +103,7 @@ class ModelRoutes:
     def _models_of(self, account: Account) -> Iterator[str]:
         provider, now = account.provider, now_ms()
         yield from account.settings.deployments
-        for entry in (*self.book.settings.prices, *own_entries()):
+        for entry in (*self.book.settings.prices, *bundled_prices()):
             is_for_chat = "output" in entry.by_kind() and not _NOT_FOR_CHAT.search(entry.model)
             if entry.provider == provider.name and is_for_chat:
                 yield entry.model

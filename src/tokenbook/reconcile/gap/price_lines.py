@@ -16,9 +16,9 @@ from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.periods import DAY_MS, from_ms
 from tokenbook.model.usage import STANDARD_TIER, is_token_kind, unit_of
 from tokenbook.pricing.book import PriceBook, PricingInput
-from tokenbook.pricing.cards import Band, Card
-from tokenbook.pricing.lookup import Offer
-from tokenbook.pricing.tariff import Terms, build_tariff
+from tokenbook.pricing.cards import Band, RateCard
+from tokenbook.pricing.lookup import PriceMatch
+from tokenbook.pricing.tariff import PricingTerms, build_tariff
 from tokenbook.reconcile.gap.cells import Cell
 from tokenbook.reconcile.gap.model_matching import wider_kinds
 from tokenbook.reconcile.gap.periods import Period
@@ -124,7 +124,7 @@ def _entry(
 ) -> Iterator[str]:
     def listed(tier: str) -> list[tuple[int, Decimal]]:
         """Each band's threshold and input rate, as the model is priced now."""
-        terms = Terms(ledger.provider, tier, account=ledger.account)
+        terms = PricingTerms(ledger.provider, tier, account=ledger.account)
         tariffs = book.tariffs(model, PricingInput((), "final", model, run.start_ms, terms))
         bands = [band for tariff in tariffs for band in tariff.bands]
         return [(above, rates["input"].usd) for above, rates in bands if "input" in rates]
@@ -182,7 +182,7 @@ def _multiplier(tier: str, means: Mapping[tuple[str, str, bool], _Mean]) -> Deci
 
 def _surcharge(total: BandTotal, model: str, provider: str) -> Fraction:
     """What a region or a completion window would multiply a written rate by."""
-    card = Card("", (Band(0, {total.kind: Decimal(1)}),), configured=True)
-    terms = Terms(provider, None, total.region, total.completion_window)
-    rate = build_tariff(Offer(card, model, provider, model), terms).rate(total.kind, 0)
+    card = RateCard("", (Band(0, {total.kind: Decimal(1)}),), configured=True)
+    terms = PricingTerms(provider, None, total.region, total.completion_window)
+    rate = build_tariff(PriceMatch(card, model, provider, model), terms).rate(total.kind, 0)
     return Fraction(rate.usd) if rate and rate.usd else SAME

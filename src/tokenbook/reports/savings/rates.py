@@ -14,8 +14,8 @@ from tokenbook.model.money import divide_half_even
 from tokenbook.model.periods import DAY_MS, SLOT_MS
 from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.pricing.book import PriceBook, PricingInput
-from tokenbook.pricing.lookup import own_entries
-from tokenbook.pricing.tariff import Tariff, Terms, rate_in
+from tokenbook.pricing.lookup import bundled_prices
+from tokenbook.pricing.tariff import PricingTerms, Tariff, find_rate
 from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS, provider_named
 from tokenbook.reports.savings.calls import MINUTE_MS, AnalyzedCall
 
@@ -76,7 +76,9 @@ def smaller_models(prices: PriceBook, provider: str, model: str) -> list[str]:
     """The next size down: of the same version, then the nearest newer, then the nearest older."""
     tables = provider_named(provider).price_tables[:1]
     names = {listing.model for table in tables for listing in prices.catalog.listings(table)}
-    names |= {e.model for e in (*own_entries(), *prices.settings.prices) if e.provider == provider}
+    names |= {
+        e.model for e in (*bundled_prices(), *prices.settings.prices) if e.provider == provider
+    }
     for pattern, sizes in _FAMILIES:
         own = pattern.fullmatch(undated_name(model.lower()))
         if own and own["size"] in sizes[:-1]:
@@ -134,7 +136,7 @@ class ModelRates:
 
 def _sure_rates(tariffs: list[Tariff], context_tokens: int) -> dict[str, tuple[int, int]]:
     kinds = {kind for tariff in tariffs for _, rates in tariff.bands for kind in rates}
-    rates = {kind: rate_in(tariffs, kind, context_tokens) for kind in kinds}
+    rates = {kind: find_rate(tariffs, kind, context_tokens) for kind in kinds}
     return {k: (r.numerator, r.denominator) for k, r in rates.items() if r and not r.assumption}
 
 
@@ -148,7 +150,7 @@ class RateLookup:
 
         @lru_cache(maxsize=1024)
         def sheet(time_ms: int, model: str | None, key: str | None, *given: Any) -> ModelRates:
-            terms = Terms(*given)
+            terms = PricingTerms(*given)
             region = terms.region or regions.get((terms.provider, terms.account))
             bill = PricingInput((), "final", model, time_ms, replace(terms, region=region), key)
             return ModelRates(self, bill)
