@@ -10,15 +10,14 @@ if TYPE_CHECKING:
     from tokenbook.model.errors import TokenbookError
     from tokenbook.sdk.chat_client import async_http_client, http_client
     from tokenbook.sdk.instrument import track, untrack
-    from tokenbook.sdk.python_report import report
+    from tokenbook.sdk.queries import report, savings
     from tokenbook.sdk.record import record
-    from tokenbook.sdk.savings_python import savings
-    from tokenbook.sdk.scope_cost import Spent
+    from tokenbook.sdk.scope_cost import ScopeCost
     from tokenbook.sdk.tagging import TagMiddleware, tags
 
 # fmt: off
 __all__ = [
-    "Call", "Charge", "Spent", "TagMiddleware", "TokenbookError", "async_http_client",
+    "Call", "Charge", "ScopeCost", "TagMiddleware", "TokenbookError", "async_http_client",
     "http_client", "meter", "record", "report", "savings", "tags", "track", "translate", "untrack",
 ]
 # fmt: on
@@ -27,15 +26,15 @@ __all__ = [
 _HOMES = {
     "Call": "model.call",
     "Charge": "model.call",
-    "Spent": "sdk.scope_cost",
+    "ScopeCost": "sdk.scope_cost",
     "TagMiddleware": "sdk.tagging",
     "TokenbookError": "model.errors",
     "async_http_client": "sdk.chat_client",
     "http_client": "sdk.chat_client",
     "meter": "importers.exchanges",
     "record": "sdk.record",
-    "report": "sdk.python_report",
-    "savings": "sdk.savings_python",
+    "report": "sdk.queries",
+    "savings": "sdk.queries",
     "tags": "sdk.tagging",
     "track": "sdk.instrument",
     "untrack": "sdk.instrument",

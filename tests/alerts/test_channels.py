@@ -11,8 +11,8 @@ from apprise.plugins.slack import NotifySlack
 from apprise.plugins.telegram import NotifyTelegram
 
 from tests.support.notifiers import SECRET, Mailbox
-from tokenbook.alerts.channels import Channel
-from tokenbook.alerts.text import inert, money, quoted
+from tokenbook.alerts.delivery import Channel
+from tokenbook.alerts.text import format_usd, neutralize_markup, quoted
 
 TAGS = [
     "@everyone @here <!channel> <@U123> <@&42> <#C1>",
@@ -77,7 +77,7 @@ def test_tags_add_no_header_or_markup_to_mail(option):
 
 def test_ordinary_names_and_figures_are_sent_as_they_are():
     text = "Model 'openai/gpt-5.4-mini': $1,234.50 for 'support_chat', '한국어' at 09:30 (80%)."
-    assert inert(text) == text
+    assert neutralize_markup(text) == text
 
 
 def test_a_long_tag_is_cut():
@@ -86,7 +86,13 @@ def test_a_long_tag_is_cut():
 
 def test_small_amounts_are_not_rounded_to_nothing():
     amounts = [0, 1, 1_234_567, 10**7, -1_234_500_000_000]
-    assert list(map(money, amounts)) == ["$0.00", "$0.000000001", "$0.0012", "$0.01", "-$1,234.50"]
+    assert list(map(format_usd, amounts)) == [
+        "$0.00",
+        "$0.000000001",
+        "$0.0012",
+        "$0.01",
+        "-$1,234.50",
+    ]
 
 
 @pytest.mark.parametrize(

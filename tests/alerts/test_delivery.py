@@ -5,9 +5,8 @@ import pytest
 
 from tests.support.notifiers import SECRET, Webhook
 from tests.support.product import eventually
-from tokenbook.alerts.alert import Finding
-from tokenbook.alerts.channels import Channel
-from tokenbook.alerts.delivery import Courier
+from tokenbook.alerts.alert import PendingAlert
+from tokenbook.alerts.delivery import AlertDispatcher, Channel
 from tokenbook.alerts.state import CLAIM_MS, alert_history, open_state
 from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.services.context import open_context
@@ -28,12 +27,12 @@ def other():
 
 def record(home, title, channels=(), time_ms=None):
     with open_state(home) as state:
-        found = Finding(rule="spike", title=title, lines=["text"], facts=[title])
+        found = PendingAlert(rule="spike", title=title, lines=["text"], facts=[title])
         state.record(found, {c.fingerprint: c.label for c in channels}, time_ms or now_ms(), 10)
 
 
 def deliver(home, *channels):
-    courier = Courier(home)
+    courier = AlertDispatcher(home)
     courier.dispatch(channels)
     return courier.wait()
 
@@ -71,7 +70,7 @@ def test_checks_at_the_same_time_send_once(book, product, hook):
 def test_a_channel_that_hangs_delays_no_other_and_is_not_sent_to_twice(home, hook, other):
     channels = Channel(hook.url, 1), Channel(other.url, 2)
     hook.awake.clear()
-    courier = Courier(home)
+    courier = AlertDispatcher(home)
     for title in ("first", "second"):
         record(home, title, channels)
         eventually(lambda: courier.dispatch(channels) or title in other.titles)  # noqa: B023

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from tests.support.valkey import ValkeyServer
-from tokenbook.alerts import shared_state
-from tokenbook.alerts.alert import Delivery, Finding
+from tokenbook.alerts import valkey_state
+from tokenbook.alerts.alert import Delivery, PendingAlert
 from tokenbook.alerts.state import CLAIM_MS, open_state
 from tokenbook.config.settings import Settings
 from tokenbook.model.periods import DAY_MS, HOUR_MS
@@ -38,7 +38,9 @@ def state(opened):
 
 
 def record(state, *facts, channels=BOTH, time_ms=NOW, **more):
-    found = Finding(rule="spike", title=facts[0], lines=["é", *facts], facts=list(facts), **more)
+    found = PendingAlert(
+        rule="spike", title=facts[0], lines=["é", *facts], facts=list(facts), **more
+    )
     return state.record(found, channels, time_ms, burst=2)
 
 
@@ -125,7 +127,7 @@ def test_one_proxy_at_a_time_runs_the_rules(state):
 
 @pytest.mark.parametrize("opened", ["valkey"], indirect=True)
 def test_the_shared_history_has_an_end_but_keeps_what_is_owed(state, monkeypatch):
-    monkeypatch.setattr(shared_state, "KEPT_ALERTS", 1)
+    monkeypatch.setattr(valkey_state, "KEPT_ALERTS", 1)
     for number, channels in enumerate([BOTH, {}, {}]):
         record(state, f"{number}", channels=channels, time_ms=NOW + number)
     state.note_check(NOW)

@@ -19,8 +19,8 @@ from tokenbook.pricing.current import CurrentPrices
 from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
 from tokenbook.proxy.http.server import IDLE_SECONDS, LINGER_SECONDS, REQUEST_SECONDS
-from tokenbook.proxy.listening import listen
-from tokenbook.proxy.serving import new_loop
+from tokenbook.proxy.startup import listen
+from tokenbook.proxy.worker import new_loop
 
 POST = b"POST /openai/v1/files HTTP/1.1\r\nhost: h\r\ncontent-length: 2\r\n\r\n"
 

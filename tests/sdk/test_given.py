@@ -17,7 +17,7 @@ from tests.support.replies import MODEL, sse
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import merge
-from tokenbook.sdk.given import records_of
+from tokenbook.sdk.record import build_records
 from tokenbook.services.context import load_prices
 
 ASKED = {"model": MODEL, "messages": [{"role": "user", "content": "hi"}]}
@@ -36,7 +36,7 @@ def book(home):
 @pytest.fixture
 def record(book):
     def one(response, **told):
-        (call,) = records_of(book, response, UNTAGGED, **told)
+        (call,) = build_records(book, response, UNTAGGED, **told)
         return call
 
     return one
@@ -123,7 +123,7 @@ def test_anthropic(provider, record, book):
     provider.answer = lambda visit: visit.reply(results if "results" in visit.path else job)
     succeeded, expired = client.messages.batches.results("b1")
     check(record(succeeded), "anthropic", "messages", "0.0015")
-    assert records_of(book, expired, UNTAGGED) == []
+    assert build_records(book, expired, UNTAGGED) == []
 
 
 def test_google(provider, record, book):
@@ -171,7 +171,7 @@ def test_google(provider, record, book):
     check(record(interaction.usage, model=MODEL), "gemini", "interactions")
 
     answer(provider, {"name": "batches/b1", "metadata": GEMINI_JOB | {"output": INLINE}})
-    *results, job = records_of(book, client.batches.get(name="batches/b1"), UNTAGGED)
+    *results, job = build_records(book, client.batches.get(name="batches/b1"), UNTAGGED)
     assert [call.cost_usd for call in results] == [Decimal("0.0015")] * 2
     assert (job.response_id, job.usage_status) == ("b1", "settled")
 
@@ -249,6 +249,6 @@ def test_one_reply_is_one_row_and_two_equal_usages_are_two(record, book):
 def test_the_time_given_outranks_the_replys_and_chooses_the_price(book):
     reply, tags = replies.chat(model="case-dated", note="half an emoji: \ud83d"), Tags("summary")
     early = datetime(2026, 12, 1, tzinfo=UTC)
-    (own,), (told,) = records_of(book, reply, tags), records_of(book, reply, tags, time=early)
+    (own,), (told,) = build_records(book, reply, tags), build_records(book, reply, tags, time=early)
     assert (own.cost_usd, told.cost_usd) == (Decimal("0.0015"), Decimal("0.003"))
     assert (told.time, told.feature) == (early, "summary")

@@ -20,7 +20,7 @@ from tests.support import replies
 from tests.support.replies import answer_chats
 from tests.support.sdks import PROMPT, ask_chat
 from tokenbook import tags
-from tokenbook.proxy.serving import new_loop
+from tokenbook.proxy.worker import new_loop
 from tokenbook.sdk import tag_scope
 
 ONE_CALL = Decimal("0.003")
@@ -266,7 +266,7 @@ def test_a_task_that_starts_its_successor_piles_up_no_blocks():
     async def rounds(left):
         with tags(round=left):
             following = asyncio.create_task(rounds(left - 1)) if left else None
-            in_force = len(tag_scope.in_force())
+            in_force = len(tag_scope.active_scopes())
         return await following if following else in_force
 
     assert asyncio.run(rounds(50)) == 1

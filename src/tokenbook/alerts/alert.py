@@ -7,15 +7,15 @@ import msgspec
 from tokenbook.config.sections import RuleName
 from tokenbook.model.periods import DAY_MS
 
-Level = Literal["info", "warning", "critical"]
+AlertLevel = Literal["info", "warning", "critical"]
 # Longer than any period that ends.
 _KEPT_MS = 70 * DAY_MS
-FOR_GOOD_MS = 100 * 365 * DAY_MS
+FOREVER_MS = 100 * 365 * DAY_MS
 
 
-class Finding(msgspec.Struct, frozen=True, kw_only=True):
+class PendingAlert(msgspec.Struct, frozen=True, kw_only=True):
     rule: RuleName
-    level: Level = "warning"
+    level: AlertLevel = "warning"
     title: str
     lines: list[str]
     # A name for each fact that it tells. No fact is told again until `quiet_ms` have passed.
@@ -40,7 +40,7 @@ class Alert(msgspec.Struct, frozen=True):
     id: int
     time_ms: int
     rule: RuleName
-    level: Level
+    level: AlertLevel
     title: str
     body: str
     deliveries: tuple[Delivery, ...] = ()

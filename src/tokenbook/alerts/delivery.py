@@ -1,17 +1,83 @@
 """Sends what is owed. Each channel has a thread of its own, so that none waits for another."""
 
+import hashlib
 import logging
+import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tokenbook.alerts.alert import Alert
-from tokenbook.alerts.channels import Channel, labels_of
+from tokenbook.alerts.alert import Alert, AlertLevel
 from tokenbook.alerts.state import open_state
+from tokenbook.alerts.text import neutralize_markup
+from tokenbook.config.sections import AlertSettings
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import from_ms, now_ms
+
+# Apprise waits four, and a slower webhook would be sent every alert again and again.
+_READ_SECONDS = 20
+_TYPES = {"info": "info", "warning": "warning", "critical": "failure"}
+
+
+class Channel:
+    def __init__(self, url: str, number: int) -> None:
+        self._url = url
+        self.fingerprint = hashlib.sha256(url.encode()).hexdigest()[:12]
+        self.label = f"{url.partition(':')[0].lower()} #{number}"
+
+    def send(self, level: AlertLevel, title: str, body: str) -> str | None:
+        """None once it is delivered, or else why not."""
+        try:
+            return self._send(level, title, body)
+        except Exception as error:  # Its message may quote the URL.
+            return f"Apprise failed with {type(error).__name__}"
+
+    def _send(self, level: AlertLevel, title: str, body: str) -> str | None:
+        import apprise  # Slow to import, and most checks send nothing.
+
+        _hush("apprise", "urllib3")
+        # Or it would name Apprise as the sender, and link to its logo.
+        asset = apprise.AppriseAsset(app_id="tokenbook", app_desc="tokenbook", image_url_mask="")
+        service = apprise.Apprise.instantiate(self._url, asset=asset)
+        if service is None:
+            return "Apprise cannot use this URL"
+        if "rto=" not in self._url:
+            service.socket_read_timeout = max(service.socket_read_timeout, _READ_SECONDS)
+        with apprise.Apprise(service, asset=asset).notify(
+            neutralize_markup(body),
+            neutralize_markup(title),
+            _TYPES[level],
+            body_format=apprise.NotifyFormat.TEXT,
+        ) as result:
+            return None if result else _reason(entry.message for entry in result.logs())
+
+
+def configured_channels(settings: AlertSettings) -> list[Channel]:
+    urls = settings.notify
+    return [Channel(url, urls.index(url) + 1) for url in dict.fromkeys(urls)]
+
+
+def channel_labels(channels: Iterable[Channel]) -> dict[str, str]:
+    return {channel.fingerprint: channel.label for channel in channels}
+
+
+def _hush(*libraries: str) -> None:
+    """Their logs quote URLs, in whole or in part."""
+    for logger in map(logging.getLogger, libraries):
+        logger.propagate = False
+
+
+def _reason(messages: Iterable[str]) -> str:
+    """In our own words, for the same reason."""
+    said = " ".join(messages)
+    if status := re.search(r"\berror=([1-5]\d\d)\b", said):
+        return f"it answered HTTP {status[1]}"
+    if re.search("connection|timed out", said, re.IGNORECASE):
+        return "the connection failed"
+    return "it did not accept the message"
+
 
 _LATE_MS = 5 * 60_000
 # A channel is tried at every round for this long, and then less and less often.
@@ -69,7 +135,7 @@ def _body(alert: Alert) -> str:
     return f"{alert.body}\nThis was raised at {from_ms(alert.time_ms):%Y-%m-%d %H:%M} UTC."
 
 
-class Courier:
+class AlertDispatcher:
     def __init__(self, home: Path) -> None:
         self._home = home
         self._senders: dict[str, _Sender] = {}
@@ -77,7 +143,7 @@ class Courier:
     def dispatch(self, channels: Sequence[Channel], service: ServiceUrl | None = None) -> None:
         """Start sending to each channel that is owed something, and return at once."""
         with open_state(self._home, service) as state:
-            owed = state.route(labels_of(channels), now_ms())
+            owed = state.route(channel_labels(channels), now_ms())
         for channel in channels:
             if channel.fingerprint in owed:
                 new = _Sender(self._home, channel)

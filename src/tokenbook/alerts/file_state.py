@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.alerts.alert import Alert, Delivery, Finding
+from tokenbook.alerts.alert import Alert, Delivery, PendingAlert
 from tokenbook.alerts.state import CLAIM_MS, Channels, cleared, must_wait
 from tokenbook.ledger.database import connect, migrations_beside, overwrite_deleted, transaction
 from tokenbook.model.periods import DAY_MS
@@ -47,7 +47,9 @@ class FileAlertState:
         )
         return {fact for (fact,) in self._db.execute(sql, (_json(facts), now_ms))}
 
-    def record(self, finding: Finding, channels: Channels, now_ms: int, burst: int) -> Alert | None:
+    def record(
+        self, finding: PendingAlert, channels: Channels, now_ms: int, burst: int
+    ) -> Alert | None:
         with transaction(self._db):
             is_new = self.untold(finding.facts, now_ms) == set(finding.facts)
             if not is_new or self._must_wait(finding.subject, now_ms, burst):

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from tokenbook.alerts.alert import Alert, Finding
+from tokenbook.alerts.alert import Alert, PendingAlert
 from tokenbook.config.home import make_private_folder
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.config.settings import Settings
@@ -35,7 +35,9 @@ class AlertState(Protocol):
 
     def untold(self, facts: Iterable[str], now_ms: int) -> set[str]: ...
 
-    def record(self, finding: Finding, channels: Channels, now_ms: int, burst: int) -> Alert | None:
+    def record(
+        self, finding: PendingAlert, channels: Channels, now_ms: int, burst: int
+    ) -> Alert | None:
         """None if some of it has been told, or its subject has to wait. Nothing is kept then."""
 
     def route(self, channels: Channels, now_ms: int) -> set[str]:
@@ -70,10 +72,10 @@ def open_state(home: Path, service: ServiceUrl | None = None) -> Iterator[AlertS
     """`service` is the settings' `counters_service`."""
     if service:
         service.require_client()
-        from tokenbook.alerts.shared_state import SharedAlertState
+        from tokenbook.alerts.valkey_state import ValkeyAlertState
         from tokenbook.budgets.valkey.connection import as_ledger_errors
 
-        with as_ledger_errors(service), closing(SharedAlertState(service)) as shared:
+        with as_ledger_errors(service), closing(ValkeyAlertState(service)) as shared:
             yield shared
         return
     from tokenbook.alerts.file_state import FileAlertState

@@ -27,7 +27,7 @@ _ACTIVE = re.compile(
 _ONE_DOT_LEADER = "\u2024"
 
 
-def inert(text: str) -> str:
+def neutralize_markup(text: str) -> str:
     """With nothing that could ping, link or format."""
     return _ACTIVE.sub(
         lambda found: (
@@ -45,7 +45,7 @@ def quoted(value: object) -> str:
     return text if len(text) <= _LONGEST_NAME else f"{text[: _LONGEST_NAME - 2]}…{text[0]}"
 
 
-def money(nanos: int) -> str:
+def format_usd(nanos: int) -> str:
     """In cents; or, below one, to two digits."""
     places = 2 if not nanos or abs(nanos) >= 10**7 else min(11 - len(str(abs(nanos))), 9)
     return f"{'-' * (nanos < 0)}${usd(abs(nanos)).quantize(Decimal(1).scaleb(-places)):,f}"

@@ -47,16 +47,15 @@ def check(form: TableOrJson = "table") -> None:
 
     With nothing new it prints nothing. It exits with 1 if a rule or a channel failed.
     """
-    from tokenbook.alerts.channels import channels_of
-    from tokenbook.alerts.delivery import Courier
+    from tokenbook.alerts.delivery import AlertDispatcher, configured_channels
     from tokenbook.alerts.state import alert_history
     from tokenbook.render.budgets import alert_json, alerts_text
     from tokenbook.services.alerts import check_alerts
 
     with open_context(default_home()) as books:
         found = check_alerts(books, now_ms())
-    settings, courier = books.prices.settings, Courier(books.home)
-    courier.dispatch(channels_of(settings.alerts), settings.counters_service)
+    settings, courier = books.prices.settings, AlertDispatcher(books.home)
+    courier.dispatch(configured_channels(settings.alerts), settings.counters_service)
     is_delivered = courier.wait()
     raised = found.raised
     if raised:  # Again, for what became of them. Another process may have raised some since.
@@ -78,9 +77,9 @@ def test() -> None:
     """Send a test message to each channel. It exits with 1 if one fails."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from tokenbook.alerts.channels import channels_of
+    from tokenbook.alerts.delivery import configured_channels
 
-    channels = channels_of(load_settings(default_home()).alerts)
+    channels = configured_channels(load_settings(default_home()).alerts)
     if not channels:
         raise SettingsError(f"There is no channel to try. {_ADD_A_CHANNEL}")
     message = "A test from tokenbook", "Alerts will arrive here."

@@ -19,7 +19,7 @@ def dashboard(
     tls_key: given.TlsKey = None,
 ) -> None:
     """Serve the dashboard, its JSON API and metrics, without the proxy."""
-    from tokenbook.proxy.listening import listen
+    from tokenbook.proxy.startup import listen
     from tokenbook.web.server.serving import DashboardServer
     from tokenbook.web.server.site import Site, parse_origin
     from tokenbook.web.server.warming import start_warming

@@ -50,7 +50,7 @@ def demo(
 ) -> None:
     """Open the dashboard on made-up calls. Needs no key or network, and spares your ledger."""
     from tokenbook.demo.home import fill_home
-    from tokenbook.proxy.listening import listen
+    from tokenbook.proxy.startup import listen
     from tokenbook.web.server.site import listen_or_any_port
 
     if keep:

@@ -17,7 +17,7 @@ from tokenbook.render.tables import printable
 from tokenbook.services.context import open_context
 
 if TYPE_CHECKING:
-    from tokenbook.sdk.run.job import Finished
+    from tokenbook.sdk.run.job import RunResult
 
 # What follows the command's name is the command's, with or without `--`.
 CONTEXT = {"allow_interspersed_args": False}
@@ -38,7 +38,7 @@ def run(
     """Run a program in any language, and print on stderr what its calls cost."""
     from tokenbook.metering.tags import parse_tags
     from tokenbook.sdk.run import job
-    from tokenbook.sdk.run.command import NotStarted
+    from tokenbook.sdk.run.job import CommandNotStarted
 
     named = parse_tags({"feature": feature, "user": user, "session": session})
     tags, began = named.over(parse_tags(dict(map(_tag, tag or ())))), datetime.now(UTC)
@@ -46,7 +46,7 @@ def run(
         tags = tags.with_limit(parse_limit_nanos(limit))
     try:
         finished = job.run(default_home(), command, tags)
-    except NotStarted as error:
+    except CommandNotStarted as error:
         print(f"tokenbook: {printable(error)}", file=sys.stderr)
         raise typer.Exit(error.status) from None
     # Whatever becomes of the summary, the status must be the command's.
@@ -72,7 +72,7 @@ def _tag(given: str) -> tuple[str, str]:
     return name.strip(), value
 
 
-def _print_teams_summary(finished: "Finished") -> None:
+def _print_teams_summary(finished: "RunResult") -> None:
     from tokenbook.sdk.run.job import RUN_TAG
 
     print(f"\ntokenbook: the calls are booked to {finished.server_url}.")
@@ -81,12 +81,12 @@ def _print_teams_summary(finished: "Finished") -> None:
     print(f"List them there with `tokenbook calls --where tag:{RUN_TAG}={finished.run_id}`.")
 
 
-def _print_own_summary(finished: "Finished", began: datetime) -> None:
-    from tokenbook.sdk.run.job import RUN_TAG, cost_of, turned_down
+def _print_own_summary(finished: "RunResult", began: datetime) -> None:
+    from tokenbook.sdk.run.job import RUN_TAG, list_rejections, report_run_cost
 
     with open_context(default_home()) as books:
-        found = cost_of(books, finished.run_id, began)
-        refusals = turned_down(books, found.query, began)
+        found = report_run_cost(books, finished.run_id, began)
+        refusals = list_rejections(books, found.query, began)
     if found.lines:
         print()
         print_report(found)
@@ -100,7 +100,7 @@ def _print_own_summary(finished: "Finished", began: datetime) -> None:
         print(f"A limit turned down {len(refusals):,} of them: {printable(refusals[-1])}")
 
 
-def _print_summary(finished: "Finished", began: datetime) -> None:
+def _print_summary(finished: "RunResult", began: datetime) -> None:
     if finished.server_url:
         _print_teams_summary(finished)
     else:

@@ -71,7 +71,7 @@ def serve(
 
 
 def _dashboard_listener(host: str, proxy_port: int, chosen: int | None) -> "socket":
-    from tokenbook.proxy.listening import listen
+    from tokenbook.proxy.startup import listen
     from tokenbook.web.server.site import listen_or_any_port
 
     if chosen is None:

@@ -12,7 +12,7 @@ from tokenbook.config.settings import is_loopback
 from tokenbook.model.errors import InputError
 
 if TYPE_CHECKING:
-    from tokenbook.proxy.listening import Certificate
+    from tokenbook.proxy.startup import Certificate
     from tokenbook.web.server.site import Site
 
 DASHBOARD_PORT = 4101
@@ -29,7 +29,7 @@ TlsKey = Annotated[Path | None, typer.Option(help="Its key, if that is in anothe
 
 
 def certificate_from(tls_cert: Path | None, tls_key: Path | None) -> "Certificate | None":
-    from tokenbook.proxy.listening import Certificate
+    from tokenbook.proxy.startup import Certificate
 
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs --tls-cert.")

@@ -17,19 +17,16 @@ from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.proxy.auth import Admitted, Authenticator, Caller
-from tokenbook.proxy.chat_endpoint import ChatEndpoint
 from tokenbook.proxy.credentials import AuthorizedRequest
-from tokenbook.proxy.forwarding import Forwarding, check_journal, too_large
+from tokenbook.proxy.forwarding import ChatEndpoint, Forwarding, check_journal, too_large
 from tokenbook.proxy.headers import split_request_headers
 from tokenbook.proxy.http.exchange import JSON_TYPE, Exchange, TooLarge
 from tokenbook.proxy.http.messages import Malformed
 from tokenbook.proxy.http.server import HttpServer
 from tokenbook.proxy.relay import Relay
-from tokenbook.proxy.socket_relay import SocketRelay
-from tokenbook.proxy.socket_server import SocketServer
-from tokenbook.proxy.targets import targets
 from tokenbook.proxy.traces import TraceReceiver
-from tokenbook.proxy.upstream import Pool, Upstream
+from tokenbook.proxy.upstream import Pool, Upstream, configured_targets
+from tokenbook.proxy.websocket_relay import SocketRelay, SocketServer
 from tokenbook.remote.ingest import ReportIngester
 from tokenbook.remote.messages import MAX_REPORT_BYTES, REPORT_PATH
 from tokenbook.translate.routing import ChatRejected
@@ -61,7 +58,9 @@ class _Setup:
     def __init__(self, settings: Settings, door: CallRecorder, pool: Pool) -> None:
         self.settings, self._providers = settings.proxy, settings.providers
         self.max_request_bytes = settings.proxy.max_request_mb * 2**20
-        self.upstreams = {name: Upstream(pool, to) for name, to in targets(settings).items()}
+        self.upstreams = {
+            name: Upstream(pool, to) for name, to in configured_targets(settings).items()
+        }
         self.chat = ChatEndpoint(settings, door)
         self.traces = TraceReceiver(settings, door)
 

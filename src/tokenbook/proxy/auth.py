@@ -16,8 +16,8 @@ from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import identify_host
 from tokenbook.proxy.http.exchange import Exchange
-from tokenbook.proxy.listening import is_on_loopback
-from tokenbook.proxy.targets import Target
+from tokenbook.proxy.startup import is_on_loopback
+from tokenbook.proxy.upstream import UpstreamTarget
 from tokenbook.wire.request import KEY_HEADERS
 
 SUBPROTOCOLS = "sec-websocket-protocol"
@@ -59,7 +59,7 @@ class Authenticator:
         self._tags: dict[str, Tags] = {}
 
     def admit(
-        self, request: Exchange, settings: ProxySettings, use: KeyUse, to: Target | None
+        self, request: Exchange, settings: ProxySettings, use: KeyUse, to: UpstreamTarget | None
     ) -> Admitted:
         headers, raw_path = request.headers, request.raw_path
         address = unquote(raw_path) if "%" in raw_path else raw_path

@@ -2,19 +2,60 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from multidict import CIMultiDict
 
-from tokenbook.config.settings import ProxySettings
+from tokenbook.config.settings import ProxySettings, Settings
+from tokenbook.keys.key import VirtualKey
 from tokenbook.metering.recorder import CallRecorder, inspect_request
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import Rejection
 from tokenbook.proxy.credentials import AuthorizedRequest
 from tokenbook.proxy.http.exchange import Exchange
-from tokenbook.proxy.relay import Relay
+from tokenbook.proxy.relay import Relay, TranslatingRelay
 from tokenbook.proxy.upstream import Upstream
-from tokenbook.wire.request import DETAILED_APIS, UNREAD
+from tokenbook.translate.routing import ModelRoutes, bearer_key, read_chat, route_request
+from tokenbook.wire.request import DETAILED_APIS, UNREAD, decompressed
 from tokenbook.wire.routes import endpoint_for
+
+
+class Onward(NamedTuple):
+    account: str
+    path: str
+    headers: CIMultiDict[str]
+    body: bytes
+    new_relay: Callable[..., Relay]
+
+
+class ChatEndpoint:
+    def __init__(self, settings: Settings, door: CallRecorder) -> None:
+        self._door, self._accounts = door, settings.accounts()
+        self._routes = ModelRoutes(door.prices.book, self._accounts)
+
+    def models(self, key: VirtualKey | None) -> dict[str, object]:
+        if key is None:
+            return self._current_routes().listing()
+        return self._current_routes().listing(
+            lambda account, model: key.allows_account(account) and key.allows_model(model)
+        )
+
+    def onward(self, callers: CIMultiDict[str], body: bytes) -> Onward:
+        """Raises Refused for a request that cannot be sent."""
+        if encoding := callers.get("content-encoding"):
+            body = decompressed(body, encoding)
+        plan = route_request(self._current_routes(), read_chat(body))
+        headers = CIMultiDict(plan.headers(callers.items(), bearer_key(callers.get)))
+        relay = (
+            partial(TranslatingRelay, plan.translation, plan.streams) if plan.translation else Relay
+        )
+        return Onward(plan.account.path_name, plan.path, headers, plan.body, relay)
+
+    def _current_routes(self) -> ModelRoutes:
+        if self._routes.book is not self._door.prices.book:
+            self._routes = ModelRoutes(self._door.prices.book, self._accounts)
+        return self._routes
 
 
 def too_large(settings: ProxySettings) -> Rejection:

@@ -21,8 +21,7 @@ from tokenbook.ledger.store import Store
 from tokenbook.metering.own_proxies import announce_proxy
 from tokenbook.model.errors import InputError, SettingsError, TokenbookError
 from tokenbook.pricing.current import CurrentPrices
-from tokenbook.proxy.collector import spare_the_collector
-from tokenbook.proxy.listening import Certificate, listen
+from tokenbook.proxy.startup import Certificate, listen, tune_gc
 
 FOLD_SECONDS = 0.5
 WANTED_DESCRIPTORS = 65_536
@@ -104,7 +103,7 @@ class Supervisor:
                 for worker in self._workers:
                     worker.wait_until_ready()
                 on_ready()
-                spare_the_collector()
+                tune_gc()
                 while not self._signals:
                     time.sleep(FOLD_SECONDS)
                     self._fold(store)

@@ -6,17 +6,55 @@ aiohttp's connector opens them, through DNS, TLS and any outbound proxy. From th
 import asyncio
 import socket
 import ssl
+import urllib.request
+from contextlib import suppress
 from functools import partial
 
 import aiohttp
 import truststore
 from aiohttp.connector import Connection
 from multidict import CIMultiDict
+from yarl import URL
 
+from tokenbook.config.settings import Account, Settings
+from tokenbook.metering.recorder import Destination
+from tokenbook.model.errors import SettingsError
+from tokenbook.providers.registry import identify_host
 from tokenbook.proxy.http.client import ProviderConnection
-from tokenbook.proxy.http.messages import head_bytes
-from tokenbook.proxy.http.writes import Writes
-from tokenbook.proxy.targets import Target
+from tokenbook.proxy.http.messages import Writes, head_bytes
+
+
+class UpstreamTarget(Destination, frozen=True, kw_only=True):
+    url: URL
+    configured: Account
+    # The outbound proxy, if the environment names one.
+    via: URL | None
+
+
+def configured_targets(settings: Settings) -> dict[str, UpstreamTarget]:
+    """By the name that starts a path. A provider whose host only the user knows may have none."""
+    return {a.path_name: _target(a, URL(a.base_url)) for a in settings.accounts() if a.base_url}
+
+
+def _target(account: Account, url: URL) -> UpstreamTarget:
+    region = identify_host(url.host or "")[1]
+    return UpstreamTarget.of(account, region, url=url, configured=account, via=_outbound_proxy(url))
+
+
+def _outbound_proxy(url: URL) -> URL | None:
+    proxies = urllib.request.getproxies()
+    address = proxies.get(url.scheme) or (proxies.get("all") if url.scheme == "https" else None)
+    if not address or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
+        return None
+    with suppress(ValueError):
+        via = URL(address if "://" in address else f"http://{address}")
+        if via.scheme in ("http", "https") and via.host:
+            return via
+    raise SettingsError(
+        f"The proxy set for {url.scheme} in the environment is not an http:// or https:// address. "
+        f"Correct {url.scheme.upper()}_PROXY, or add {url.host} to NO_PROXY."
+    )
+
 
 CONNECT_TIMEOUT = aiohttp.ClientTimeout(connect=30)
 # Below any server's own, or a request could be sent on a connection that it is closing.
@@ -81,7 +119,7 @@ class Pool:
 class Upstream:
     """One provider. Connecting is apart from sending, which is what proves a request unsent."""
 
-    def __init__(self, pool: Pool, target: Target) -> None:
+    def __init__(self, pool: Pool, target: UpstreamTarget) -> None:
         self.target, self._pool = target, pool
         loop = asyncio.get_running_loop()
         self._route = aiohttp.ClientRequest("GET", target.url, proxy=target.via, loop=loop)

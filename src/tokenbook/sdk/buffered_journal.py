@@ -21,7 +21,7 @@ SYNC_SECONDS = 1
 UNOPENED = "unopened"
 
 
-class QuietJournal:
+class BufferedJournal:
     """Never raises. What cannot be written now waits in memory for the next try."""
 
     def __init__(self, home: Path) -> None:

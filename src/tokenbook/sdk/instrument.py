@@ -30,12 +30,12 @@ _HOOKS = {
     "aiohttp": "aiohttp_calls",
     "urllib3": "urllib3_calls",
     "websockets.client": "websocket_calls",
-    "threading": "carried_tags",
-    "concurrent.futures.thread": "carried_tags",
-    "concurrent.futures.process": "carried_tags",
-    "multiprocessing.pool": "carried_tags",
-    "asyncio.base_events": "carried_tags",
-    "uvloop": "carried_tags",
+    "threading": "tag_propagation",
+    "concurrent.futures.thread": "tag_propagation",
+    "concurrent.futures.process": "tag_propagation",
+    "multiprocessing.pool": "tag_propagation",
+    "asyncio.base_events": "tag_propagation",
+    "uvloop": "tag_propagation",
 }
 
 
@@ -51,7 +51,7 @@ class _Hooks:
 
     def _hook(self, library: ModuleType) -> None:
         try:
-            ours = import_module(f"{__package__}.clients.{_HOOKS[library.__name__]}")
+            ours = import_module(f"{__package__}.hooks.{_HOOKS[library.__name__]}")
             ours.hook(library, self.patches)
         except Exception as error:
             name = library.__name__
@@ -64,7 +64,7 @@ class _Hooks:
 def _meet_server() -> None:
     """As soon as calls can be made, so that none has to wait for the server's budgets."""
     process = sys.modules.get(f"{__package__}.process")
-    if (now := tracking) and now.server and (books_of := getattr(process, "books_of", None)):
+    if (now := tracking) and now.server and (books_of := getattr(process, "tracker_state", None)):
         try:
             books_of(now.home)
         except Exception as error:  # This may be inside one of the program's imports.

@@ -19,7 +19,7 @@ from tokenbook.metering.request_info import (
 from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.errors import InputError
 from tokenbook.sdk.diagnostics import warn_once
-from tokenbook.sdk.process import Bookkeeper, books_of
+from tokenbook.sdk.process import CallSink, tracker_state
 from tokenbook.sdk.routing import Origin, Route
 
 Headers = dict[str, str]  # With lower-case names.
@@ -29,7 +29,7 @@ _NOT_TAGS = (PAGES_HEADER, KEY_HEADER)
 class Outgoing(msgspec.Struct):
     route: Route
     headers: Headers
-    keeper: Bookkeeper
+    keeper: CallSink
     # What the program has put in headers, as it would for the proxy.
     tags: Tags = UNTAGGED
     # None takes a header out.
@@ -53,7 +53,7 @@ def recognise(
     is_socket: bool = False,
 ) -> Outgoing | None:
     """None for a request that is none of our business. `account` overrules what the URL tells."""
-    books = books_of(home)
+    books = tracker_state(home)
     try:
         route = books.router.route(method, origin, path)
     except ValueError:  # A method or a host that no provider has.
@@ -67,12 +67,12 @@ def recognise(
     is_call = route.is_socket_call(path, headers) if is_socket else route.is_call(headers)
     has_ours = HEADER_PREFIX in "".join(headers)
     if books.is_own_proxy(origin, route):
-        return _for_own_proxy(route, headers, Bookkeeper(books))
+        return _for_own_proxy(route, headers, CallSink(books))
     if not (is_call or (has_ours and route.is_known)):
         return None
     if not is_call:  # It is never billed, and only has to lose its tags.
         route = replace(route, endpoint=None)
-    outgoing = Outgoing(route, headers, Bookkeeper(books))
+    outgoing = Outgoing(route, headers, CallSink(books))
     if has_ours:
         ours = _ours_in(headers)
         outgoing.tags = _tags_in(ours, headers)
@@ -81,7 +81,7 @@ def recognise(
     return outgoing
 
 
-def _for_own_proxy(route: Route, headers: Headers, keeper: Bookkeeper) -> Outgoing:
+def _for_own_proxy(route: Route, headers: Headers, keeper: CallSink) -> Outgoing:
     """The proxy books it, and only has to be told the tags."""
     ours = _ours_in(headers)
     edits: dict[str, str | None] = {name: None for name in ours if name not in _NOT_TAGS}

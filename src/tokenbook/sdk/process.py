@@ -19,10 +19,10 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import SettingsError, TokenbookError
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.sdk import instrument, tag_scope
-from tokenbook.sdk.buffered_journal import QuietJournal
+from tokenbook.sdk.buffered_journal import BufferedJournal
 from tokenbook.sdk.diagnostics import warn_once
 from tokenbook.sdk.routing import Origin, Route, Router
-from tokenbook.sdk.scope_cost import Spent
+from tokenbook.sdk.scope_cost import ScopeCost
 
 if TYPE_CHECKING:
     from tokenbook.remote.server import RemoteServer
@@ -46,7 +46,7 @@ class ProcessJournal(Protocol):
     def disown(self) -> None: ...
 
 
-class ProcessBooks:
+class TrackerState:
     def __init__(self, home: Path) -> None:
         self.home = home
         self.prices = CurrentPrices(home)
@@ -57,7 +57,7 @@ class ProcessBooks:
 
     def start_afresh(self) -> None:
         """Makes the parts that a forked child cannot share: another thread may hold their locks."""
-        self.journal: ProcessJournal = QuietJournal(self.home)
+        self.journal: ProcessJournal = BufferedJournal(self.home)
         self.limits: Limits = LazyLimits(self.prices)
 
     def close(self) -> None:
@@ -105,19 +105,19 @@ class ProcessBooks:
             return {}
 
 
-class Bookkeeper:
+class CallSink:
     """Takes one call's records to the journal, and to the blocks that it was made in."""
 
     is_behind = False
-    listeners: tuple[Spent, ...] = ()
+    listeners: tuple[ScopeCost, ...] = ()
 
-    def __init__(self, books: ProcessBooks) -> None:
+    def __init__(self, books: TrackerState) -> None:
         self._books = books
         # The one of this moment: in a forked child it is disowned, and the call with it.
         self._journal = books.journal
         self.writer = books.journal.writer
         tags = instrument.tracking.tags if instrument.tracking else UNTAGGED
-        for block in tag_scope.in_force():
+        for block in tag_scope.active_scopes():
             tags = block.tags if tags is UNTAGGED else block.tags.over(tags)
             if spent := block.spent and block.spent():
                 self.listeners += (spent,)
@@ -145,23 +145,23 @@ class Bookkeeper:
             spent.follow(call_id, self._books)
 
 
-_books: "dict[Path | RemoteServer, ProcessBooks]" = {}
+_books: "dict[Path | RemoteServer, TrackerState]" = {}
 unfinished: weakref.WeakSet[Unfinished] = weakref.WeakSet()
 
 
-def books_of(home: Path) -> ProcessBooks:
+def tracker_state(home: Path) -> TrackerState:
     if server := instrument.server_in_use():
         return _books.get(server) or _team_books(home, server)
-    books = _books.get(home) or _books.setdefault(home, ProcessBooks(home))
+    books = _books.get(home) or _books.setdefault(home, TrackerState(home))
     if monotonic() > books.fresh_until:
         books.refresh()
     return books
 
 
-def _team_books(home: Path, server: "RemoteServer") -> ProcessBooks:
-    from tokenbook.sdk.team_books import TeamBooks
+def _team_books(home: Path, server: "RemoteServer") -> TrackerState:
+    from tokenbook.sdk.remote_state import RemoteTrackerState
 
-    made = TeamBooks(home, server)
+    made = RemoteTrackerState(home, server)
     if _books.setdefault(server, made) is made:
         made.connect()
     return _books[server]

@@ -11,26 +11,26 @@ from tokenbook.sdk import instrument
 from tokenbook.sdk.diagnostics import warn_once
 
 if TYPE_CHECKING:
-    from tokenbook.sdk.process import ProcessBooks
+    from tokenbook.sdk.process import TrackerState
 
 
-class Spent:
+class ScopeCost:
     """Can be read at any time. It follows a call that ends after its block does."""
 
     def __init__(self, is_tracked: bool = False) -> None:
         self._records: dict[str, Call] = {}
         # The ids of the proxy's rows that have to be looked up, until their last word has come.
         self._followed: set[str] = set()
-        self._books: ProcessBooks | None = None
+        self._books: TrackerState | None = None
         self._was_tracking = is_tracked or instrument.tracking is not None
         # Set when some of the block's work has gone to another process.
         self.has_left_process = False
 
-    def note(self, record: Call, books: "ProcessBooks") -> None:
+    def note(self, record: Call, books: "TrackerState") -> None:
         self._books = books
         self._records[record.id] = record
 
-    def follow(self, call_id: str, books: "ProcessBooks") -> None:
+    def follow(self, call_id: str, books: "TrackerState") -> None:
         self._books = books
         self._followed.add(call_id)
 

@@ -19,21 +19,23 @@ from tokenbook.metering.tags import Tags
 from tokenbook.sdk.diagnostics import warn_once
 
 if TYPE_CHECKING:
-    from tokenbook.sdk.scope_cost import Spent
+    from tokenbook.sdk.scope_cost import ScopeCost
 
 # These drive a generator as a context manager, whose block is meant for the code that it yields to.
 _YIELDS_TO_ITS_BODY = ("contextlib", "_pytest.")
 
 
 class TagScope:
-    def __init__(self, tags: Tags, spent: "Spent | None", opened_in: FrameType | None) -> None:
+    def __init__(self, tags: Tags, spent: "ScopeCost | None", opened_in: FrameType | None) -> None:
         self.tags = tags
         # Weak, so that a block around a whole server collects nothing unless someone will read it.
         self.spent = weakref.ref(spent) if spent else None
         self.is_open = True
         self.generator = _generator_of(opened_in)
         self.runner = _runner() if self.generator else None
-        self.inside = [block for block in in_force() if block.generator] if _in_generators else []
+        self.inside = (
+            [block for block in active_scopes() if block.generator] if _in_generators else []
+        )
         if self.generator:
             global _has_had_generators  # noqa: PLW0603
             _has_had_generators = True
@@ -70,7 +72,7 @@ _in_generators: dict[int, list[TagScope]] = {}
 _has_had_generators = False
 
 
-def in_force() -> Sequence[TagScope]:
+def active_scopes() -> Sequence[TagScope]:
     """The outermost first."""
     if not (_has_had_generators or _lent.get()):
         return _entered.get()
@@ -103,7 +105,7 @@ def has_had_generators() -> bool:
 
 def settle(context: Context) -> None:
     """Give a context that is about to run apart the blocks of just the generators running now."""
-    here, theirs = in_force(), context.get(_entered, ())
+    here, theirs = active_scopes(), context.get(_entered, ())
     kept = [block for block in theirs if not block.generator or block in here]
     kept += [block for block in here if block.generator and block not in kept]
     if kept != list(theirs):

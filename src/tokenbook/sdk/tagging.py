@@ -12,7 +12,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.sdk import instrument, tag_scope
 from tokenbook.sdk.diagnostics import warn_once
 from tokenbook.sdk.program_tags import tags_of_program
-from tokenbook.sdk.scope_cost import Spent
+from tokenbook.sdk.scope_cost import ScopeCost
 from tokenbook.sdk.tag_scope import TagScope
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,15 +25,15 @@ class Tagged:
         self._tags = given
         self._open: list[TagScope] = []
 
-    def __enter__(self) -> Spent:
-        spent = Spent()
+    def __enter__(self) -> ScopeCost:
+        spent = ScopeCost()
         self._open.append(TagScope(_for_one_run(self._tags), spent, sys._getframe(1)))
         return spent
 
     def __exit__(self, *details: object) -> None:
         ours = self._open
         if len(ours) > 1:
-            ours = [block for block in tag_scope.in_force() if block in ours] or ours
+            ours = [block for block in tag_scope.active_scopes() if block in ours] or ours
         block = ours[-1]
         self._open.remove(block)
         block.close()

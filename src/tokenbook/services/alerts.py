@@ -5,10 +5,11 @@ from datetime import date
 
 import msgspec
 
-from tokenbook.alerts.alert import Alert, Finding
-from tokenbook.alerts.channels import channels_of, labels_of
-from tokenbook.alerts.rules import budgets, digest, errors, gap, silence, spike, unpriced
-from tokenbook.alerts.rules.moment import Moment
+from tokenbook.alerts import budget_rules
+from tokenbook.alerts.alert import Alert, PendingAlert
+from tokenbook.alerts.context import RuleContext
+from tokenbook.alerts.delivery import channel_labels, configured_channels
+from tokenbook.alerts.rules import digest, errors, gap, silence, spike, unpriced
 from tokenbook.alerts.state import open_state
 from tokenbook.config.sections import RuleName
 from tokenbook.config.settings import Account, ProviderSettings
@@ -24,33 +25,33 @@ class AlertCheck(msgspec.Struct):
     failures: list[str] = []
 
 
-def _rules(books: AppContext) -> dict[RuleName, Callable[[Moment], Iterator[Finding]]]:
+def _rules(books: AppContext) -> dict[RuleName, Callable[[RuleContext], Iterator[PendingAlert]]]:
     def compare(provider: str, name: str, since: date, until: date) -> Reconciliation:
         # Enough for a stored bill, whether or not the settings still name the account.
         account = Account(name, provider_named(provider), name, None, ProviderSettings())
         return reconcile_account(books, account, (since, until), fetch=False).found
 
     return {
-        "threshold": budgets.thresholds,
-        "refusal": budgets.refusals,
-        "forecast": budgets.forecasts,
-        "spike": spike.spikes,
-        "errors": errors.error_rates,
-        "unpriced": unpriced.new_unpriced_models,
-        "silence": silence.silent_sources,
-        "digest": digest.digests,
-        "gap": lambda moment: gap.gaps(moment, compare),
+        "threshold": budget_rules.check_thresholds,
+        "refusal": budget_rules.check_rejections,
+        "forecast": budget_rules.check_forecasts,
+        "spike": spike.check_spikes,
+        "errors": errors.check_error_rates,
+        "unpriced": unpriced.check_unpriced_models,
+        "silence": silence.check_silent_sources,
+        "digest": digest.check_digest,
+        "gap": lambda moment: gap.check_bill_gaps(moment, compare),
     }
 
 
 def check_alerts(books: AppContext, now_ms: int, skip: Collection[RuleName] = ()) -> AlertCheck:
     """Nothing is sent: each new alert is left owing to the channels in the settings."""
     settings, check = books.prices.settings, AlertCheck()
-    tuning, channels = settings.alerts, labels_of(channels_of(settings.alerts))
+    tuning, channels = settings.alerts, channel_labels(configured_channels(settings.alerts))
     if channels:
         settings.require_counters("alerts")
     with open_state(books.home, settings.counters_service) as state:
-        moment = Moment(books.store, settings, state, now_ms)
+        moment = RuleContext(books.store, settings, state, now_ms)
         for name, rule in _rules(books).items():
             if name in tuning.off or name in skip:
                 continue

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tokenbook.alerts.channels import channels_of
-from tokenbook.alerts.delivery import Courier
+from tokenbook.alerts.delivery import AlertDispatcher, configured_channels
 from tokenbook.alerts.state import open_state
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.sections import RuleName
@@ -60,7 +59,7 @@ def _repeat(job: Callable[[PriceBook], None], prices: CurrentPrices) -> None:
 
 class AlertJob:
     def __init__(self, home: Path) -> None:
-        self._home, self._courier = home, Courier(home)
+        self._home, self._courier = home, AlertDispatcher(home)
         self._settings: Settings | None = None
         self._slow_due_ms = self._rests_until_ms = self._took_ms = 0
 
@@ -76,7 +75,7 @@ class AlertJob:
             self._take_turn(settings, 0)  # Another proxy may be able to reach the ledger.
             raise
         finally:  # What is owed goes out even while the ledger cannot be read.
-            self._courier.dispatch(channels_of(settings.alerts), settings.counters_service)
+            self._courier.dispatch(configured_channels(settings.alerts), settings.counters_service)
 
     def _take_turn(self, settings: Settings, length_ms: int) -> bool:
         with open_state(self._home, settings.counters_service) as state:

@@ -11,7 +11,7 @@ from tests.support import strict_providers
 from tests.support.provider import Provider
 from tests.support.replies import MODEL, answer_chats
 from tests.support.sdks import PROMPT
-from tokenbook.sdk.chat_requests import ChatRequests
+from tokenbook.sdk.chat_client import ChatRequests
 from tokenbook.services.context import load_prices
 from tokenbook.translate.routing import ChatRejected, ModelRoutes, read_chat, route_request
 

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tokenbook.alerts.alert import Finding
-from tokenbook.alerts.rules.moment import Moment, fact
+from tokenbook.alerts.alert import PendingAlert
+from tokenbook.alerts.context import RuleContext, dedup_key
 from tokenbook.alerts.text import counted, listed, quoted
 from tokenbook.budgets.rejections import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
 from tokenbook.ledger.query import Filter
@@ -17,7 +17,7 @@ _SAMPLE = 20_000
 _QUIET_MS = 6 * HOUR_MS
 
 
-def error_rates(moment: Moment) -> Iterator[Finding]:
+def check_error_rates(moment: RuleContext) -> Iterator[PendingAlert]:
     tuning = moment.tuning
     start_ms = moment.now_ms - tuning.errors_minutes * 60_000
     if moment.total(moment.day_of(start_ms), moment.today).errors < tuning.errors_min_calls:
@@ -40,7 +40,7 @@ def error_rates(moment: Moment) -> Iterator[Finding]:
     for provider, kinds in failures.items():
         failed, ended = kinds.total(), calls[provider]
         if failed >= tuning.errors_min_calls and failed * 100 >= tuning.errors_percent * ended:
-            yield Finding(
+            yield PendingAlert(
                 rule="errors",
                 level="critical",
                 title=f"Error rate of {failed * 100 // ended}% at {quoted(provider)}",
@@ -49,7 +49,7 @@ def error_rates(moment: Moment) -> Iterator[Finding]:
                     f"{counted(tuning.errors_minutes, 'minute')}.",
                     *listed([f"{kind}: {count:,}." for kind, count in kinds.most_common()]),
                 ],
-                facts=[fact("errors", provider)],
+                facts=[dedup_key("errors", provider)],
                 quiet_ms=_QUIET_MS,
                 subject="errors",
             )

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from datetime import date, timedelta
 
-from tokenbook.alerts.alert import Finding
-from tokenbook.alerts.rules.moment import SPEND, Moment, fact
-from tokenbook.alerts.text import money, quoted
+from tokenbook.alerts.alert import PendingAlert
+from tokenbook.alerts.context import SPEND, RuleContext, dedup_key
+from tokenbook.alerts.text import format_usd, quoted
 from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.bills import billing_day
@@ -19,7 +19,7 @@ _DAY = timedelta(1)
 _CENT_NANOS = 10**7
 
 
-def gaps(moment: Moment, compare: Compare) -> Iterator[Finding]:
+def check_bill_gaps(moment: RuleContext, compare: Compare) -> Iterator[PendingAlert]:
     last_month = period_days("month", moment.today.replace(day=1) - _DAY)
     for month in (last_month, period_days("month", moment.today)):
         span = moment.start_ms(month[0]), moment.end_ms(month[1])
@@ -27,7 +27,7 @@ def gaps(moment: Moment, compare: Compare) -> Iterator[Finding]:
         for provider, account in sorted(
             {(b.provider, b.account) for b in bills if b.holds == "costs"}
         ):
-            name = fact("gap", provider, account, month[0])
+            name = dedup_key("gap", provider, account, month[0])
             if moment.is_told(name) or not (begun := _first_whole_day(moment, provider, account)):
                 continue
             since, until = max(month[0], begun), min(month[1], billing_day(provider, moment.now_ms))
@@ -40,7 +40,7 @@ def gaps(moment: Moment, compare: Compare) -> Iterator[Finding]:
                 yield _finding(found, name)
 
 
-def _first_whole_day(moment: Moment, provider: str, account: str) -> date | None:
+def _first_whole_day(moment: RuleContext, provider: str, account: str) -> date | None:
     """A bill reaches back to before the account's calls were recorded, and that is no gap."""
     where = SPEND, Filter("provider", (provider,)), Filter("account", (account,))
     days = moment.store.totals(Query(("day",), where, zone=moment.zone))
@@ -50,26 +50,27 @@ def _first_whole_day(moment: Moment, provider: str, account: str) -> date | None
     return billing_day(provider, moment.end_ms(first) - 1) + _DAY
 
 
-def _finding(found: Reconciliation, name: str) -> Finding:
+def _finding(found: Reconciliation, name: str) -> PendingAlert:
     sums = {cause: sum(row.beyond_rounding(cause) for row in found.rows) for cause in found.causes}
     causes = [entry for entry in sums.items() if abs(entry[1]) >= _CENT_NANOS]
     causes.sort(key=lambda entry: -abs(entry[1]))
-    parts = (f"{cause.replace('_', ' ')} {money(nanos)}" for cause, nanos in causes)
+    parts = (f"{cause.replace('_', ' ')} {format_usd(nanos)}" for cause, nanos in causes)
     lines = [
         f"From {found.since} to {found.until}, account {quoted(found.account)} was billed "
-        f"{money(found.billed_nanos)}, and the ledger has {money(found.ledger_nanos)}.",
+        f"{format_usd(found.billed_nanos)}, and the ledger has {format_usd(found.ledger_nanos)}.",
         f"By cause: {', '.join(parts) or 'gaps on different days that cancel out'}.",
     ]
     if abs(found.disputed_nanos - abs(found.gap_nanos)) >= _CENT_NANOS:
         lines.append(
             "Without tax, credits, rounding and the last unfinished days, the differences add up "
-            f"to {money(found.disputed_nanos)}."
+            f"to {format_usd(found.disputed_nanos)}."
         )
     if found.incomplete_calls:
         lines.append(f"Calls whose cost is not fully known: {found.incomplete_calls:,}.")
-    return Finding(
+    return PendingAlert(
         rule="gap",
-        title=f"Reconciliation gap of {money(found.disputed_nanos)} at {quoted(found.provider)}",
+        title=f"Reconciliation gap of {format_usd(found.disputed_nanos)} "
+        f"at {quoted(found.provider)}",
         lines=[*lines, "Run tokenbook reconcile for the days and models."],
         facts=[name],
     )

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import date
 
-from tokenbook.alerts.alert import Finding
-from tokenbook.alerts.rules.moment import WEEK, Moment, fact
+from tokenbook.alerts.alert import PendingAlert
+from tokenbook.alerts.context import WEEK, RuleContext, dedup_key
 from tokenbook.alerts.text import counted, quoted
 from tokenbook.ledger.query import Filter, Group
 from tokenbook.ledger.time_windows import CallWindow
@@ -19,7 +19,7 @@ _WEEK_MS = 7 * DAY_MS
 _MISSED_DAYS = 5
 
 
-def silent_sources(moment: Moment) -> Iterator[Finding]:
+def check_silent_sources(moment: RuleContext) -> Iterator[PendingAlert]:
     days: defaultdict[Group, list[date]] = defaultdict(list)
     for group in moment.totals([*_SOURCE, "day"], moment.today - 3 * WEEK, moment.today, _LIVE):
         days[group[:-1]].append(date.fromisoformat(str(group[-1])))
@@ -29,7 +29,7 @@ def silent_sources(moment: Moment) -> Iterator[Finding]:
         if moment.now_ms - last_day[1] > _WEEK_MS:
             continue
         last_ms = CallWindow(moment.store, *last_day, *where).last_call_ms()
-        name = fact("silence", source, last_ms)
+        name = dedup_key("silence", source, last_ms)
         if last_ms is None or moment.is_told(name):
             continue
         # The same hours of the last two weeks, or of one if the source is newer than that.
@@ -39,7 +39,7 @@ def silent_sources(moment: Moment) -> Iterator[Finding]:
             door, provider, account = map(quoted, source)
             hours = counted((moment.now_ms - last_ms) // HOUR_MS, "hour")
             last = from_ms(last_ms).astimezone(moment.zone)
-            yield Finding(
+            yield PendingAlert(
                 rule="silence",
                 title=f"Source {door} has been silent on {provider} for {hours}",
                 lines=[
@@ -52,7 +52,7 @@ def silent_sources(moment: Moment) -> Iterator[Finding]:
             )
 
 
-def _was_at_work(moment: Moment, start_ms: int, end_ms: int, where: list[Filter]) -> bool:
+def _was_at_work(moment: RuleContext, start_ms: int, end_ms: int, where: list[Filter]) -> bool:
     least = moment.tuning.silence_hours
     if end_ms - start_ms < least * HOUR_MS:
         return False

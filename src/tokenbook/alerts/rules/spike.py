@@ -5,9 +5,9 @@ from datetime import date, timedelta
 from decimal import Decimal
 from fractions import Fraction
 
-from tokenbook.alerts.alert import Finding
-from tokenbook.alerts.rules.moment import SPEND, WEEK, Moment, fact
-from tokenbook.alerts.text import doubts, money, not_priced, quoted
+from tokenbook.alerts.alert import PendingAlert
+from tokenbook.alerts.context import SPEND, WEEK, RuleContext, dedup_key
+from tokenbook.alerts.text import doubts, format_usd, not_priced, quoted
 from tokenbook.ledger.time_windows import CallWindow, spend_by_hour
 from tokenbook.model.money import to_nanos
 from tokenbook.model.periods import HOUR_MS, from_ms
@@ -17,9 +17,9 @@ _NORM = 2 * WEEK
 _HOUR_SHARE = Fraction(1, 4)
 
 
-def spikes(moment: Moment) -> Iterator[Finding]:
+def check_spikes(moment: RuleContext) -> Iterator[PendingAlert]:
     for day in moment.days_with_news():
-        name = fact("spike", day)
+        name = dedup_key("spike", day)
         if day not in moment.spend_by_day or not moment.has_norm(day) or moment.is_told(name):
             continue
         for span_name, unit, span, norm, least in _suspects(moment, day):
@@ -28,17 +28,17 @@ def spikes(moment: Moment) -> Iterator[Finding]:
                 ratio = Decimal(spent) / norm if norm else 0
                 times = f", {ratio:,.1f} times as much" if ratio >= 2 else ""
                 lines = [
-                    f"A busy {unit} of the two weeks before cost {money(norm)}. This is "
-                    f"{money(spent - norm)} more{times}.",
+                    f"A busy {unit} of the two weeks before cost {format_usd(norm)}. This is "
+                    f"{format_usd(spent - norm)} more{times}.",
                     *_causes(moment, day, span, norm),
                     *doubts(not_priced(moment.spend_by_day[day])),
                 ]
-                title = f"Spend spike: {money(spent)} {span_name}"
-                yield Finding(rule="spike", title=title, lines=lines, facts=[name])
+                title = f"Spend spike: {format_usd(spent)} {span_name}"
+                yield PendingAlert(rule="spike", title=title, lines=lines, facts=[name])
                 break
 
 
-def _suspects(moment: Moment, day: date) -> Iterator[tuple[str, str, CallWindow, int, int]]:
+def _suspects(moment: RuleContext, day: date) -> Iterator[tuple[str, str, CallWindow, int, int]]:
     """Spans that the rollups put over their limit: name, unit, calls, norm and that limit."""
     start_ms, end_ms = moment.start_ms(day), min(moment.end_ms(day), moment.now_ms + 1)
     spent = moment.spend_by_day[day].cost_nanos
@@ -67,12 +67,12 @@ def _busy(by_day: Mapping[date, int], day: date) -> int:
     return max([*before[-2:][:1], by_day.get(day - WEEK, 0)])
 
 
-def _limit(moment: Moment, norm: int) -> int:
+def _limit(moment: RuleContext, norm: int) -> int:
     tuning = moment.tuning
     return max(int(norm * Fraction(tuning.spike_factor)), norm + to_nanos(tuning.spike_min_usd))
 
 
-def _causes(moment: Moment, day: date, span: CallWindow, norm: int) -> Iterator[str]:
+def _causes(moment: RuleContext, day: date, span: CallWindow, norm: int) -> Iterator[str]:
     """What has grown most over its usual share, which need not be what costs most."""
     for dimension in ("model", "feature", "user"):
         before = moment.totals([dimension], day - _NORM, day - timedelta(1), SPEND)
@@ -82,6 +82,6 @@ def _causes(moment: Moment, day: date, span: CallWindow, norm: int) -> Iterator[
         _, group = max(((n - usual.get(g, 0), g) for g, n in now.items()), key=lambda e: e[0])
         if group != (None,) or len(now) > 1:
             yield (
-                f"{dimension.capitalize()} {quoted(group[0])}: {money(now[group])}, "
-                f"usually {money(usual.get(group, 0))}."
+                f"{dimension.capitalize()} {quoted(group[0])}: {format_usd(now[group])}, "
+                f"usually {format_usd(usual.get(group, 0))}."
             )

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
-from tokenbook.alerts.rules.moment import Moment, fact
+from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
+from tokenbook.alerts.context import RuleContext, dedup_key
 from tokenbook.alerts.text import counted, listed, quoted
 from tokenbook.budgets.rejections import UNPRICED, lacks_price
 from tokenbook.ledger.query import Filter
@@ -14,9 +14,9 @@ from tokenbook.model.periods import DAY_MS
 _MOST_REFUSALS = 20_000
 
 
-def new_unpriced_models(moment: Moment) -> Iterator[Finding]:
+def check_unpriced_models(moment: RuleContext) -> Iterator[PendingAlert]:
     models = {
-        fact("unpriced", provider, model): (calls, quoted(model), quoted(provider), what)
+        dedup_key("unpriced", provider, model): (calls, quoted(model), quoted(provider), what)
         for provider, model, calls, what in (*_refused(moment), *_used(moment))
         if calls >= moment.tuning.unpriced_min_calls
     }
@@ -28,7 +28,7 @@ def new_unpriced_models(moment: Moment) -> Iterator[Finding]:
         for calls, model, provider, what in found
     ]
     which = f"model {found[0][1]}" if len(new) == 1 else counted(len(new), "model")
-    yield Finding(
+    yield PendingAlert(
         rule="unpriced",
         title=f"No price for {which}",
         lines=[
@@ -37,12 +37,12 @@ def new_unpriced_models(moment: Moment) -> Iterator[Finding]:
             "add a price to the settings.",
         ],
         facts=list(new),
-        quiet_ms=FOR_GOOD_MS,
+        quiet_ms=FOREVER_MS,
         subject="unpriced",
     )
 
 
-def _used(moment: Moment) -> Iterator[tuple[str, str, int, str]]:
+def _used(moment: RuleContext) -> Iterator[tuple[str, str, int, str]]:
     kinds: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     start_ms = min(moment.news_from_ms, moment.now_ms - DAY_MS)
     for provider, model, kind, calls in unpriced_models(moment.store, start_ms, moment.now_ms + 1):
@@ -52,7 +52,7 @@ def _used(moment: Moment) -> Iterator[tuple[str, str, int, str]]:
         yield provider, model, max(by_kind.values()), what
 
 
-def _refused(moment: Moment) -> Iterator[tuple[str, str, int, str]]:
+def _refused(moment: RuleContext) -> Iterator[tuple[str, str, int, str]]:
     """A block budget turns such a model down, so it never has any usage."""
     if not any(budget.action == "block" for budget in moment.settings.budgets):
         return

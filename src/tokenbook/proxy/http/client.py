@@ -9,8 +9,7 @@ import httptools
 import msgspec
 from multidict import CIMultiDict
 
-from tokenbook.proxy.http.messages import HttpConnection, Malformed, text_of
-from tokenbook.proxy.http.writes import SMALL_BYTES, Writes
+from tokenbook.proxy.http.messages import SMALL_BYTES, HttpConnection, Malformed, Writes, text_of
 
 log = logging.getLogger(__name__)
 

@@ -20,10 +20,10 @@ from tokenbook.proxy.http.messages import (
     MAX_HEADER_BYTES,
     HttpConnection,
     Malformed,
+    Writes,
     head_bytes,
     text_of,
 )
-from tokenbook.proxy.http.writes import Writes
 from tokenbook.wire.error_shapes import error_body
 
 # Longer than any load balancer's own, or it could send a request on one that we are closing.

@@ -1,8 +1,10 @@
 """What the command is told, and where the private proxy then sends what it is given."""
 
 import os
+import re
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
@@ -16,6 +18,33 @@ from tokenbook.metering.own_proxies import is_own_proxy
 from tokenbook.model.errors import InputError
 from tokenbook.providers.base_urls import BASE_URL_VARIABLES, BaseUrlVariable
 from tokenbook.providers.registry import identify_host
+
+_NAMES = "|".join(v.name for v in BASE_URL_VARIABLES if v.path is not None)
+_SETTING = re.compile(rf"^[^\w#\n]*(?:export +)?({_NAMES})[ \t]*[=:][ \t\"']*\w", re.I | re.M)
+_NEVER_LOADED = (".example", ".sample", ".template", ".dist")
+
+
+def set_by_env_files(command: Sequence[str]) -> dict[str, Path]:
+    """Each such variable that is not set now, and its file."""
+    found = {}
+    for file in _candidates(command):
+        with suppress(OSError):
+            for name in _SETTING.findall(file.read_text("utf-8", errors="replace")):
+                if not os.environ.get(name.upper()):
+                    found[name.upper()] = file
+    return found
+
+
+def _candidates(command: Sequence[str]) -> list[Path]:
+    """Loaders look in the working folder or the script's, and in those above, or are told."""
+    words = (word.rpartition("=")[2] for word in command)
+    # Not Path.is_file, which raises for a word that is too long to be a name.
+    named = [Path(word).absolute() for word in words if os.path.isfile(word)]  # noqa: PTH113
+    folders = {Path.cwd(), *Path.cwd().parents, *(up for file in named for up in file.parents)}
+    files = [file for folder in sorted(folders) for file in folder.glob(".env*")]
+    files += [file for file in named if file.suffix.lower() == ".env"]
+    return [file for file in files if file.suffix not in _NEVER_LOADED and file.is_file()]
+
 
 RUN_VARIABLE = "TOKENBOOK_RUN"
 _BOOT_FOLDER = str(Path(__file__).with_name("boot"))

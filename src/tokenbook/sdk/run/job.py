@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import os
+import signal
+import socket
+import subprocess
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
@@ -14,22 +17,99 @@ from msgspec.structs import replace
 
 from tokenbook.budgets.rejections import EXCEEDED, UNPRICED
 from tokenbook.config.loading import load_settings
+from tokenbook.config.settings import Settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.metering.own_proxies import announce_proxy
 from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.call import TAG_PREFIX
+from tokenbook.model.errors import TokenbookError
 from tokenbook.pricing.current import CurrentPrices
-from tokenbook.proxy.listening import listen
-from tokenbook.proxy.serving import new_loop, serving
+from tokenbook.proxy.app import Proxy
+from tokenbook.proxy.auth import Authenticator
+from tokenbook.proxy.startup import listen
+from tokenbook.proxy.worker import new_loop, serving
+from tokenbook.remote.server import RemoteServer
 from tokenbook.reports.report import Report, build_report
 from tokenbook.sdk.instrument import server_in_use
-from tokenbook.sdk.run.command import run_command
-from tokenbook.sdk.run.env_files import set_by_env_files
-from tokenbook.sdk.run.environment import Redirection, RunNotice, command_environment, outer_run
-from tokenbook.sdk.run.team import serving_for_team
-from tokenbook.sdk.scope_cost import Spent
+from tokenbook.sdk.process import CallSink
+from tokenbook.sdk.remote_state import RemoteTrackerState
+from tokenbook.sdk.run.environment import (
+    Redirection,
+    RunNotice,
+    command_environment,
+    outer_run,
+    set_by_env_files,
+)
+from tokenbook.sdk.scope_cost import ScopeCost
 from tokenbook.services.context import AppContext
+
+_PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT", "SIGBREAK")
+_ENDING = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGBREAK")
+
+
+class CommandNotStarted(TokenbookError):
+    def __init__(self, name: str, error: OSError) -> None:
+        super().__init__(f"{name} cannot be run: {error.strerror}.")
+        self.status = 127 if isinstance(error, FileNotFoundError) else 126
+
+
+async def run_command(
+    command: Sequence[str], environment: Mapping[str, str], on_late_signal: Callable[[], object]
+) -> int:
+    """Its exit status, which is minus the number of a signal that ended it."""
+    loop = asyncio.get_running_loop()
+    started: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: signal.Signals) -> None:
+        child = started[0]
+        if child.returncode is not None:
+            if number.name in _ENDING:
+                on_late_signal()
+        elif not (number.name in _FROM_THE_KEYBOARD and _has_the_keyboard()):
+            child.send_signal(number)
+
+    def handle(number: int, _: object) -> None:
+        with suppress(RuntimeError):  # The loop has ended, and only the summary is left.
+            loop.call_soon_threadsafe(pass_on, signal.Signals(number))
+
+    for name in _PASSED_ON:
+        # One that is ignored, as under nohup, must stay so for the command.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), handle)
+    try:
+        started.append(subprocess.Popen(command, env=environment, close_fds=False))
+    except OSError as error:
+        raise CommandNotStarted(command[0], error) from None
+    return await asyncio.to_thread(started[0].wait)
+
+
+def _has_the_keyboard() -> bool:
+    """If so, the command has had Ctrl-C from the terminal, and a second would mean "at once"."""
+    if not hasattr(os, "tcgetpgrp"):
+        return True
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:  # noqa: PTH123
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+@asynccontextmanager
+async def serving_for_team(
+    home: Path,
+    server: RemoteServer,
+    settings: Settings,
+    listener: socket.socket,
+    tags: Tags,
+    spent: ScopeCost,
+) -> AsyncIterator[None]:
+    with closing(RemoteTrackerState(home, server)) as books:
+        books.connect()
+        keeper = CallSink(books)
+        keeper.tags, keeper.listeners = tags, (spent,)
+        async with Proxy(settings, keeper.door(), Authenticator(home)).listening(listener):
+            yield
+
 
 RUN_TAG = "tokenbook_run"
 # How long replies are waited for that the command left behind, which are billed all the same.
@@ -38,7 +118,7 @@ LAST_REPLIES_SECONDS = 30
 log = logging.getLogger(__name__)
 
 
-class Finished(msgspec.Struct):
+class RunResult(msgspec.Struct):
     run_id: str
     status: int = 0
     # Each Python that could not load the tracker, and why.
@@ -46,15 +126,15 @@ class Finished(msgspec.Struct):
     left_alone: dict[str, Path] = {}
     # The shared server that has its rows, if one does, and the calls that our proxy booked there.
     server_url: str | None = None
-    proxied: Spent = msgspec.field(default_factory=lambda: Spent(is_tracked=True))
+    proxied: ScopeCost = msgspec.field(default_factory=lambda: ScopeCost(is_tracked=True))
 
 
-def run(home: Path, command: Sequence[str], tags: Tags) -> Finished:
+def run(home: Path, command: Sequence[str], tags: Tags) -> RunResult:
     outer = outer_run().tags
     # A run inside another has an id that begins with that one's, and so counts in its total.
     run_id = ".".join(filter(None, (outer.get(RUN_TAG), os.urandom(5).hex())))
     tags = parse_tags({RUN_TAG: run_id}).over(tags.over(parse_tags(outer)))
-    finished = Finished(run_id, left_alone=set_by_env_files(command))
+    finished = RunResult(run_id, left_alone=set_by_env_files(command))
     with tempfile.TemporaryDirectory(prefix="tokenbook-run-") as folder:
         untracked = Path(folder, "untracked")
         untracked.touch()
@@ -66,7 +146,7 @@ def run(home: Path, command: Sequence[str], tags: Tags) -> Finished:
 
 
 async def _behind_proxy(
-    home: Path, command: Sequence[str], notice: RunNotice, finished: Finished
+    home: Path, command: Sequence[str], notice: RunNotice, finished: RunResult
 ) -> None:
     settings, loop = load_settings(home), asyncio.get_running_loop()
     listener = listen("127.0.0.1", 0)
@@ -100,7 +180,7 @@ async def _behind_proxy(
             loop.call_later(1, log.warning, message)
 
 
-def cost_of(books: AppContext, run_id: str, began: datetime) -> Report:
+def report_run_cost(books: AppContext, run_id: str, began: datetime) -> Report:
     tag = TAG_PREFIX + RUN_TAG
     recent = Query(by=(tag,), since=_day_before(began))
     found = (str(name) for (name,) in books.store.totals(recent))
@@ -110,7 +190,7 @@ def cost_of(books: AppContext, run_id: str, began: datetime) -> Report:
     return replace(found_report, query=replace(query, since=None))
 
 
-def turned_down(books: AppContext, calls: Query, began: datetime) -> list[str | None]:
+def list_rejections(books: AppContext, calls: Query, began: datetime) -> list[str | None]:
     """What the command was told each time that a limit stopped one of these calls."""
     where = (*calls.where, Filter("error", (EXCEEDED, UNPRICED)))
     query = Query(where=where, since=_day_before(began))

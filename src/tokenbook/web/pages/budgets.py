@@ -9,7 +9,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 from pydantic import Field
 
-from tokenbook.alerts.alert import Level
+from tokenbook.alerts.alert import AlertLevel
 from tokenbook.alerts.state import alert_history
 from tokenbook.budgets import scope as counted
 from tokenbook.budgets.status import BudgetStatus, burn_down
@@ -83,7 +83,7 @@ class Delivery(Answer):
 class Alert(Answer):
     time: datetime
     rule: str
-    level: Level
+    level: AlertLevel
     title: str
     body: str
     status: Literal["recorded", "pending", "delivered"]

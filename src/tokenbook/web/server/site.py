@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tokenbook.model.errors import InputError
-from tokenbook.proxy.listening import Certificate, is_on_loopback, listen
+from tokenbook.proxy.startup import Certificate, is_on_loopback, listen
 
 
 class Site(msgspec.Struct, frozen=True):

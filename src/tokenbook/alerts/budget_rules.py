@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tokenbook.alerts.alert import FOR_GOOD_MS, Finding
-from tokenbook.alerts.rules.moment import Moment, fact
-from tokenbook.alerts.text import MOST_LISTED, counted, doubts, listed, money, quoted
+from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
+from tokenbook.alerts.context import RuleContext, dedup_key
+from tokenbook.alerts.text import MOST_LISTED, counted, doubts, format_usd, listed, quoted
 from tokenbook.budgets.rejections import EXCEEDED, was_refused_by
 from tokenbook.budgets.status import Allowance, BudgetStatus
 from tokenbook.config.sections import Budget
@@ -22,7 +22,7 @@ _REFUSED = Filter("error", (EXCEEDED,))
 _MOST_REFUSALS = 50_000
 
 
-def thresholds(moment: Moment) -> Iterator[Finding]:
+def check_thresholds(moment: RuleContext) -> Iterator[PendingAlert]:
     for standing in moment.standings:
         budget, limit = standing.budget, standing.budget.limit_nanos
         prefix, percents = _identity("threshold", standing), sorted(set(budget.thresholds))
@@ -46,7 +46,7 @@ def thresholds(moment: Moment) -> Iterator[Finding]:
             title, summary = f"{_who(budget, allowances)} reached {max(at)}%", []
         yield _finding(
             standing,
-            Finding(
+            PendingAlert(
                 rule="threshold",
                 level="critical" if max(at) >= 100 else "warning",
                 title=title,
@@ -56,7 +56,7 @@ def thresholds(moment: Moment) -> Iterator[Finding]:
         )
 
 
-def refusals(moment: Moment) -> Iterator[Finding]:
+def check_rejections(moment: RuleContext) -> Iterator[PendingAlert]:
     """A block budget stops short of its limit, so it may never reach 100%."""
     for standing in moment.standings:
         budget = standing.budget
@@ -82,7 +82,9 @@ def refusals(moment: Moment) -> Iterator[Finding]:
         ]
         yield _finding(
             standing,
-            Finding(rule="refusal", level="critical", title=title, lines=lines, facts=list(new)),
+            PendingAlert(
+                rule="refusal", level="critical", title=title, lines=lines, facts=list(new)
+            ),
         )
 
 
@@ -95,7 +97,7 @@ def _refused_by(budget: Budget, span: CallWindow) -> Counter[str | None]:
     return calls
 
 
-def forecasts(moment: Moment) -> Iterator[Finding]:
+def check_forecasts(moment: RuleContext) -> Iterator[PendingAlert]:
     for standing in moment.standings:
         budget, limit = standing.budget, standing.budget.limit_nanos
         if (
@@ -117,28 +119,30 @@ def forecasts(moment: Moment) -> Iterator[Finding]:
         allowances = [allowance for name, allowance in over.items() if name in new]
         most = max(allowance.forecast_nanos or 0 for allowance in allowances)
         title = (
-            f"{_who(budget, allowances)} on course for {'up to ' * (len(new) > 1)}{money(most)} "
-            f"of {money(limit)}"
+            f"{_who(budget, allowances)} on course for {'up to ' * (len(new) > 1)}"
+            f"{format_usd(most)} of {format_usd(limit)}"
         )
         lines = ["That is at the pace of the last seven days.", *_use(moment, standing, allowances)]
         yield _finding(
-            standing, Finding(rule="forecast", title=title, lines=lines, facts=list(new))
+            standing, PendingAlert(rule="forecast", title=title, lines=lines, facts=list(new))
         )
 
 
 def _identity(rule: str, standing: BudgetStatus) -> str:
     """With the limit in it, so that another limit arms the rule again."""
     budget = standing.budget
-    return fact(rule, budget.name, budget.period, standing.period, budget.per, budget.limit_nanos)
+    return dedup_key(
+        rule, budget.name, budget.period, standing.period, budget.per, budget.limit_nanos
+    )
 
 
-def _finding(standing: BudgetStatus, found: Finding) -> Finding:
+def _finding(standing: BudgetStatus, found: PendingAlert) -> PendingAlert:
     if standing.budget.per:
-        found = replace(found, subject=fact(found.rule, standing.budget.name, standing.period))
-    return found if standing.resets_ms else replace(found, quiet_ms=FOR_GOOD_MS)
+        found = replace(found, subject=dedup_key(found.rule, standing.budget.name, standing.period))
+    return found if standing.resets_ms else replace(found, quiet_ms=FOREVER_MS)
 
 
-def _has_ended(moment: Moment, standing: BudgetStatus) -> bool:
+def _has_ended(moment: RuleContext, standing: BudgetStatus) -> bool:
     return standing.resets_ms is not None and standing.resets_ms <= moment.now_ms
 
 
@@ -155,12 +159,12 @@ def _who(budget: Budget, allowances: list[Allowance]) -> str:
     return f"{name}: {_values(budget, [a.value for a in allowances])}" if budget.per else name
 
 
-def _use(moment: Moment, standing: BudgetStatus, allowances: list[Allowance]) -> list[str]:
+def _use(moment: RuleContext, standing: BudgetStatus, allowances: list[Allowance]) -> list[str]:
     budget, lines = standing.budget, []
     for allowance in allowances[:MOST_LISTED]:
-        line = f"{money(allowance.used_nanos)} of {money(budget.limit_nanos)} used"
+        line = f"{format_usd(allowance.used_nanos)} of {format_usd(budget.limit_nanos)} used"
         if allowance.assumed_nanos:
-            line += f", {money(allowance.assumed_nanos)} of it assumed"
+            line += f", {format_usd(allowance.assumed_nanos)} of it assumed"
         lines.append(f"{quoted(allowance.value)}: {line}." if budget.per else f"{line}.")
     lines = listed(lines, len(allowances)) + doubts(sum(a.not_priced for a in allowances))
     if standing.resets_ms is None:

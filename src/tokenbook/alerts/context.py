@@ -22,11 +22,11 @@ _OVERLAP_MS = 2 * HOUR_MS
 _LONGEST_CATCH_UP_MS = 7 * DAY_MS
 
 
-def fact(*parts: object) -> str:
+def dedup_key(*parts: object) -> str:
     return msgspec.json.encode(parts).decode()
 
 
-class Moment:
+class RuleContext:
     def __init__(self, store: Store, settings: Settings, state: AlertState, now_ms: int) -> None:
         self.store, self.settings, self.now_ms, self._state = store, settings, now_ms, state
         self.tuning, self.zone = settings.alerts, settings.zone

@@ -16,7 +16,7 @@ from tokenbook.remote.client import BudgetCoverage, Outbox, RemoteLimits, Server
 from tokenbook.remote.messages import ServerSettings
 from tokenbook.remote.server import RemoteServer
 from tokenbook.sdk.diagnostics import warn_once
-from tokenbook.sdk.process import ProcessBooks
+from tokenbook.sdk.process import TrackerState
 from tokenbook.sdk.routing import Origin, Route, Router, origin_text
 
 # Both are kept in a home folder.
@@ -24,7 +24,7 @@ _NO_BODIES = BodySettings(prefix_hashes=False)
 UNHEARD = "the server has not answered yet, so list prices were used"
 
 
-class TeamBooks(ProcessBooks):
+class RemoteTrackerState(TrackerState):
     """Of a home folder it reads only the providers' tables, if there is one, and writes nothing."""
 
     journal: Outbox

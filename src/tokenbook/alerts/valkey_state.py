@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.alerts.alert import Alert, Delivery, Finding
+from tokenbook.alerts.alert import Alert, Delivery, PendingAlert
 from tokenbook.alerts.state import CLAIM_MS, Channels, cleared, must_wait
 from tokenbook.budgets.valkey.connection import make_client, take_lease
 from tokenbook.config.service_url import ServiceUrl
@@ -67,7 +67,7 @@ def _write(step: Any, *entries: _Entry) -> None:
         (step.sadd if entry.owed else step.srem)(_OWED, entry.alert.id)
 
 
-class SharedAlertState:
+class ValkeyAlertState:
     """`alerts.state.AlertState` describes each method."""
 
     def __init__(self, service: ServiceUrl) -> None:
@@ -99,7 +99,9 @@ class SharedAlertState:
     def untold(self, facts: Iterable[str], now_ms: int) -> set[str]:
         return _untold(self._client, facts, now_ms)
 
-    def record(self, finding: Finding, channels: Channels, now_ms: int, burst: int) -> Alert | None:
+    def record(
+        self, finding: PendingAlert, channels: Channels, now_ms: int, burst: int
+    ) -> Alert | None:
         def change(step: Any) -> Alert | None:
             if _untold(step, finding.facts, now_ms) != set(finding.facts):
                 return None

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from tokenbook.metering.limits import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, attempt_for, sending
-from tokenbook.sdk.clients.aiohttp_calls import was_sent as aiohttp_was_sent
+from tokenbook.sdk.hooks.aiohttp_calls import was_sent as aiohttp_was_sent
 from tokenbook.sdk.patches import Method, Patches
 from tokenbook.sdk.routing import Origin
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 import aiohttp
-from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp import TCPConnector, WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -19,9 +19,10 @@ from tokenbook.model.errors import LedgerError, Rejection
 from tokenbook.proxy import upstream
 from tokenbook.proxy.credentials import AuthorizedRequest
 from tokenbook.proxy.headers import drop_connection_headers
-from tokenbook.proxy.http.messages import text_of
+from tokenbook.proxy.http.exchange import Exchange
+from tokenbook.proxy.http.messages import MAX_HEAD_BYTES, text_of
 from tokenbook.proxy.key_redaction import error_without_key, without_key
-from tokenbook.proxy.targets import Target
+from tokenbook.proxy.upstream import UpstreamTarget
 from tokenbook.wire.error_shapes import error_body
 from tokenbook.wire.framing import MAX_EVENT_BYTES
 
@@ -42,7 +43,7 @@ class SocketRelay:
     def __init__(
         self,
         door: CallRecorder,
-        target: Target,
+        target: UpstreamTarget,
         path: str,
         headers: CIMultiDict[str],
         tags: Tags,
@@ -214,3 +215,60 @@ async def _close_as(socket: _Socket, code: int, reason: str) -> None:
     sendable = WSCloseCode.INTERNAL_ERROR if code == WSCloseCode.ABNORMAL_CLOSURE else code
     shortened = reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
     await socket.close(code=sendable, message=shortened.encode())
+
+
+log = logging.getLogger(__name__)
+
+
+class SocketServer(web.Server):
+    def __init__(self, connector: TCPConnector) -> None:
+        super().__init__(
+            self._handle,
+            access_log=None,
+            # aiohttp's own log of a malformed request quotes its lines, and so perhaps a key.
+            logger=logging.Logger("silent", logging.CRITICAL),
+            max_field_size=MAX_HEAD_BYTES,
+        )
+        self._connector = connector
+        self._admitted: dict[web.RequestHandler, SocketRelay] = {}
+        self._running: dict[SocketRelay, asyncio.Task[object] | None] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        transports = [each.transport for each in self.connections if each.transport]
+        return bool(self._running) or any(each.get_write_buffer_size() for each in transports)
+
+    def take(self, exchange: Exchange, relay: SocketRelay) -> None:
+        self._admitted[handler := self()] = relay
+        exchange.connection.hand_over(handler)
+
+    def connection_lost(
+        self, handler: web.RequestHandler, exc: BaseException | None = None
+    ) -> None:
+        super().connection_lost(handler, exc)
+        self._admitted.pop(handler, None)
+
+    def stop_when_idle(self) -> None:
+        for relay in (*self._admitted.values(), *self._running):
+            relay.stop_when_idle()
+
+    async def close(self) -> None:
+        for task in filter(None, self._running.values()):
+            task.cancel()
+        self.pre_shutdown()
+        await self.shutdown(timeout=1)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if (relay := self._admitted.pop(request.protocol, None)) is None:
+            raise ConnectionResetError
+        self._running[relay] = asyncio.current_task()
+        try:
+            response = await relay.run(request, self._connector)
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                log.exception("The proxy failed on a WebSocket.")
+            raise
+        finally:
+            del self._running[relay]
+        response.force_close()  # After a refusal, a next request would not pass the reception.
+        return response

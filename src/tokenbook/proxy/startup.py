@@ -1,6 +1,7 @@
 """The port that the proxy listens on, and its TLS."""
 
 import errno
+import gc
 import ipaddress
 import socket
 import ssl
@@ -9,6 +10,12 @@ from pathlib import Path
 import msgspec
 
 from tokenbook.model.errors import InputError
+
+
+def tune_gc() -> None:
+    """Nearly all that a call allocates is freed by reference counts; it only costs time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 class Certificate(msgspec.Struct, frozen=True):

@@ -38,7 +38,7 @@ def _job_in_another_process(function: Method, tags: Any, server: Any) -> _Job:
 
 
 def _note_leaving(left: Sequence[TagScope] | None = None) -> None:
-    for block in tag_scope.in_force() if left is None else left:
+    for block in tag_scope.active_scopes() if left is None else left:
         if spent := block.spent and block.spent():
             spent.has_left_process = True
 
@@ -50,7 +50,7 @@ if hasattr(os, "register_at_fork"):
 def hook(library: ModuleType, patches: Patches) -> None:
     def around_start(start: Method) -> Method:
         def tracked(thread: Any) -> None:
-            if patches.home and (lent := tag_scope.in_force()):
+            if patches.home and (lent := tag_scope.active_scopes()):
                 run = thread.run
 
                 def run_with_tags() -> None:
@@ -70,9 +70,9 @@ def hook(library: ModuleType, patches: Patches) -> None:
                 context = getattr(getattr(arguments[0], "func", arguments[0]), "__self__", None)
                 if isinstance(context, Context) and tag_scope.has_had_generators():
                     tag_scope.settle(context)
-                arguments = _Job(arguments[0], tag_scope.in_force()), *arguments[1:]
+                arguments = _Job(arguments[0], tag_scope.active_scopes()), *arguments[1:]
             elif patches.home and "func" in keywords:
-                keywords["func"] = _Job(keywords["func"], tag_scope.in_force())
+                keywords["func"] = _Job(keywords["func"], tag_scope.active_scopes())
             return submit(pool, *arguments, **keywords)
 
         return tracked
