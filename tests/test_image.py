@@ -100,7 +100,7 @@ def test_the_cluster_shares_what_it_must_and_has_no_password_of_its_own():
     settings = parse_settings((ROOT / "docker/settings" / SETTINGS_FILE).read_text())
     for service in (settings.store_service, settings.counters_service):
         server = SERVICES[service.host]
-        assert (service.written_password, "ports" in server) == (None, False)
+        assert (service.url_password, "ports" in server) == (None, False)
         assert f"${{{service.kind.password_variable}:?" in json.dumps(server)
     store, made = settings.store_service, SERVICES["clickhouse"]["environment"]
     assert (store.user, store.database) == (made["CLICKHOUSE_USER"], made["CLICKHOUSE_DB"])

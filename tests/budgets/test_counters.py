@@ -48,8 +48,8 @@ def counters(opened):
 def follow(counters, spend=(), ended=(), kept=SCOPES, time_ms=1):
     after = SyncState(f"mark-{next(serials)}", "UTC", SCOPES, time_ms)
     amounts = {claim.key: (nanos, claim.expires_ms) for claim, nanos in dict(spend).items()}
-    assert counters.follow(counters.progress(), after, kept, amounts, ended)
-    assert counters.progress() == after
+    assert counters.apply_sync(counters.sync_state(), after, kept, amounts, ended)
+    assert counters.sync_state() == after
 
 
 def hold(counters, call, nanos, *claims, anyway=False):
@@ -139,21 +139,25 @@ def test_a_step_larger_than_one_command_is_taken_whole(counters):
 
 
 def test_a_step_from_a_mark_that_has_passed_changes_nothing(counters, opened):
-    before = counters.progress()
+    before = counters.sync_state()
     follow(opened(), {ANN: 40})
     late = SyncState("late", "UTC", SCOPES, 1)
-    assert not counters.follow(before, late, SCOPES, {ANN.key: (40, None)}, ())
+    assert not counters.apply_sync(before, late, SCOPES, {ANN.key: (40, None)}, ())
     assert figures(counters, ANN) == (40, 0)
 
 
 def test_one_leads_at_a_time(counters, opened):
     other = opened()
-    assert [counters.lead(), other.lead(), counters.lead()] == [True, False, True]
-    other.resign()
-    assert not other.lead()
-    counters.resign()
-    assert [other.lead(), counters.lead()] == [True, False]
-    other.resign()
+    assert [counters.acquire_lease(), other.acquire_lease(), counters.acquire_lease()] == [
+        True,
+        False,
+        True,
+    ]
+    other.release_lease()
+    assert not other.acquire_lease()
+    counters.release_lease()
+    assert [other.acquire_lease(), counters.acquire_lease()] == [True, False]
+    other.release_lease()
 
 
 def test_what_has_expired_is_forgotten(counters):
@@ -169,11 +173,11 @@ def test_what_has_expired_is_forgotten(counters):
 def test_a_purge_takes_one_name_out_and_has_all_counted_again(counters):
     follow(counters, {ANN: 5, BOB: 6})
     hold(counters, "a", 10, ANN, ALL)
-    mark = counters.progress().mark
+    mark = counters.sync_state().mark
     counters.purge(lambda value: value == "ann")
     assert counters.held(but=()) == {ALL.key: 10}
     assert (figures(counters, ANN), figures(counters, BOB)) == ((0, 0), (6, 0))
-    assert counters.progress().mark != mark
+    assert counters.sync_state().mark != mark
 
 
 def test_racing_processes_fill_an_allowance_exactly(counters, opened):

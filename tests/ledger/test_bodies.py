@@ -94,6 +94,6 @@ def test_the_cap_holds_and_spares_the_short_turns(tmp_path, max_kb, filling):
 
 def test_a_long_history_keeps_its_two_ends():
     turns = [Turn("user", "text", str(number)) for number in range(50_000)]
-    kept = Transcript(turns, SAID.answer).within(8192)
+    kept = Transcript(turns, SAID.answer).shortened_to(8192)
     assert (kept.prompt[0], kept.prompt[-1], kept.answer) == (turns[0], turns[-1], SAID.answer)
     assert len(msgspec.json.encode(kept)) <= 8192

@@ -14,7 +14,7 @@ class Counters(Protocol):
     """Any thread may use them. A method raises LedgerError if they cannot be reached."""
 
     @property
-    def are_in_use(self) -> bool: ...
+    def exist(self) -> bool: ...
 
     def close(self) -> None: ...
 
@@ -35,20 +35,20 @@ class Counters(Protocol):
     def held(self, but: Collection[str]) -> dict[str, int]:
         """What the holds count for in each allowance, but for those of these calls."""
 
-    def progress(self) -> SyncState: ...
+    def sync_state(self) -> SyncState: ...
 
-    def want(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
+    def register_budgets(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         """Ask for these to be counted for a while. Returns all that are asked for."""
 
-    def answer_roll_call(self, home: str, has_stored_all: bool) -> bool:
+    def report_backlog(self, home: str, has_stored_all: bool) -> bool:
         """For counters that have lost their holds. Whether all who answered have stored all."""
 
-    def lead(self) -> bool:
+    def acquire_lease(self) -> bool:
         """Take or keep the turn to follow the ledger, unless another has it."""
 
-    def resign(self) -> None: ...
+    def release_lease(self) -> None: ...
 
-    def follow(
+    def apply_sync(
         self,
         before: SyncState,
         after: SyncState,

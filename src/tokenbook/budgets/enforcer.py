@@ -106,7 +106,7 @@ class BudgetEnforcer:
             # A failure matters only if a scope has never been counted.
             with self._looking, suppress(LedgerError):
                 if self._is_behind():  # Unless another thread has just done it.
-                    self.catch_up()
+                    self.refresh()
         scopes = self._scopes
         claims = self._claims(scopes, start, ceiling.tier, limits)
         hold = estimate_hold(self._prices.book, start, ceiling) if claims else FREE
@@ -139,7 +139,7 @@ class BudgetEnforcer:
         is_edited = self._settings is not self._prices.book.settings
         return is_edited or monotonic() > (self._look_again_at or 0)
 
-    def catch_up(self) -> None:
+    def refresh(self) -> None:
         """Bring the settings' budgets into force, counted. Raises LedgerError if that fails."""
         with self._looking:
             settings = self._prices.book.settings
@@ -147,7 +147,7 @@ class BudgetEnforcer:
                 give_up_at = monotonic() + COUNT_WAIT_SECONDS
                 while not self._follow(settings):
                     if monotonic() > give_up_at:
-                        raise LedgerError(self._follower.why_not_counted())
+                        raise LedgerError(self._follower.explain_delay())
                     sleep(0.1)
             except TokenbookError as error:
                 self._trouble = error
@@ -163,11 +163,11 @@ class BudgetEnforcer:
         """False while some budget waits for another process to count it."""
         follower, blocking = self._follower, [b for b in settings.budgets if b.action == "block"]
         wanted = {scope.id for scope in blocking_scopes(blocking, UTC)}
-        follower.take_up(settings)
+        follower.configure(settings)
         if not follower.is_needed:
             return True
-        progress = follower.progress()
-        follower.counters.want(blocking)
+        progress = follower.sync_state()
+        follower.counters.register_budgets(blocking)
         is_fresh = 0 <= now_ms() - progress.time_ms < STALE_MS
         # With no zone in the settings, processes that differ in TZ must still share their days.
         is_agreed = is_fresh or settings.counters
@@ -187,7 +187,7 @@ class BudgetEnforcer:
         except LedgerError:
             # A busy ledger only delays other doors' spend: every held call is among the counters.
             if not is_counted:
-                if follower.progress().scope_ids == progress.scope_ids:
+                if follower.sync_state().scope_ids == progress.scope_ids:
                     raise
                 return False  # Another process has counted meanwhile.
         self._counted = frozenset(wanted)

@@ -57,7 +57,7 @@ class FileCounters:
         _instances.add(self)
 
     @property
-    def are_in_use(self) -> bool:
+    def exist(self) -> bool:
         return self._path.exists()
 
     def __enter__(self) -> sqlite3.Connection:
@@ -123,24 +123,24 @@ class FileCounters:
         with self as db:
             db.execute(sql, _as_list(call_ids))
 
-    def want(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
+    def register_budgets(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         return budgets
 
-    def answer_roll_call(self, home: str, has_stored_all: bool) -> bool:
+    def report_backlog(self, home: str, has_stored_all: bool) -> bool:
         return has_stored_all
 
-    def lead(self) -> bool:
+    def acquire_lease(self) -> bool:
         with self, suppress(filelock.Timeout):
             self._turn.acquire()
         return self._turn.is_locked
 
-    def resign(self) -> None:
+    def release_lease(self) -> None:
         self._turn.release(force=True)
 
-    def progress(self) -> SyncState:
+    def sync_state(self) -> SyncState:
         with self._mutex:
             if self._db and not (
-                self.are_in_use and os.path.samestat(self._path.stat(), self._opened_as)
+                self.exist and os.path.samestat(self._path.stat(), self._opened_as)
             ):
                 self.close()  # It has been deleted, and other processes are on a new one.
             with self as db:
@@ -158,7 +158,7 @@ class FileCounters:
         with self as db:
             return dict(db.execute(sql, _as_list(but)))
 
-    def follow(
+    def apply_sync(
         self,
         before: SyncState,
         after: SyncState,
@@ -194,7 +194,7 @@ class FileCounters:
         return True
 
     def purge(self, is_unwanted: Callable[[str], bool]) -> None:
-        if not self.are_in_use:
+        if not self.exist:
             return
         with self as db:
             db.create_function("is_unwanted", 1, lambda key: is_unwanted(allowance_value(key)))

@@ -22,11 +22,11 @@ def follow_ledger(
     scopes = {scope.id: scope for scope in blocking_scopes(budgets, zone)}
     spend_changes = store.spend_changes
     assert spend_changes, "A shared ledger has no lock to follow it under."
-    if not (scopes or counters.are_in_use or spend_changes.mark()):
+    if not (scopes or counters.exist or spend_changes.mark()):
         return
     # Under the ledger's lock: no call can end, and no other process follow, meanwhile.
     with store.writing():
-        before, mark, time_ms = counters.progress(), spend_changes.mark(), now_ms()
+        before, mark, time_ms = counters.sync_state(), spend_changes.mark(), now_ms()
         is_in_step = mark and (before.mark, before.zone) == (mark, str(zone))
         kept = before.scope_ids & scopes.keys() if is_in_step else frozenset()
         spend: dict[str, tuple[int, int | None]] = {}
@@ -50,7 +50,7 @@ def follow_ledger(
             mark = spend_changes.start_afresh()
         # If the ledger's commit then fails, the marks differ and all is counted again.
         after = SyncState(mark, str(zone), frozenset(scopes), time_ms)
-        counters.follow(before, after, kept, spend, ended)
+        counters.apply_sync(before, after, kept, spend, ended)
 
 
 def grouping(scope: BudgetScope) -> tuple[str, ...]:

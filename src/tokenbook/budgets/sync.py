@@ -17,7 +17,7 @@ from tokenbook.budgets.claims import Claim, Hold, SyncState
 from tokenbook.budgets.counters import Counters, open_counters
 from tokenbook.budgets.follow import claim_on, follow_ledger
 from tokenbook.budgets.scope import BudgetScope, blocking_scopes
-from tokenbook.budgets.tally import Tally
+from tokenbook.budgets.spend import Tally
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.location import location_of
 from tokenbook.ledger.opening import translate_sqlite_errors
@@ -58,7 +58,7 @@ class CounterSync:
         self._has_seen_counts = False
         self._rests_until = self._grace_until = 0.0
 
-    def take_up(self, settings: Settings) -> None:
+    def configure(self, settings: Settings) -> None:
         if (settings.store, settings.counters) != (self._settings.store, self._settings.counters):
             self.close()
             self._counters, self._has_seen_counts = None, False
@@ -83,17 +83,17 @@ class CounterSync:
         settings = self._settings
         if any(budget.action == "block" for budget in settings.budgets):
             return True
-        return bool(settings.counters or not settings.store) and self.counters.are_in_use
+        return bool(settings.counters or not settings.store) and self.counters.exist
 
     def close(self) -> None:
         if self._counters:
             if self._is_lasting:
-                self._counters.resign()
+                self._counters.release_lease()
             self._counters.close()
 
-    def progress(self) -> SyncState:
+    def sync_state(self) -> SyncState:
         """With nothing counted, if it is another ledger's."""
-        progress = self.counters.progress()
+        progress = self.counters.sync_state()
         if progress.ledger != self._ledger:
             progress = SyncState(progress.mark, time_ms=progress.time_ms, ledger=progress.ledger)
         if progress.scope_ids:
@@ -102,8 +102,8 @@ class CounterSync:
             self._has_seen_counts, self._grace_until = False, monotonic() + GRACE_SECONDS
         return progress
 
-    def why_not_counted(self) -> str:
-        progress, settings = self.counters.progress(), self._settings
+    def explain_delay(self) -> str:
+        progress, settings = self.counters.sync_state(), self._settings
         if progress.ledger not in (None, self._ledger):
             return _ANOTHER_LEDGER
         if settings.timezone and progress.zone not in (None, str(settings.zone)):
@@ -112,7 +112,7 @@ class CounterSync:
 
     def sync(self, settings: Settings, zone: tzinfo, ledger: OpenLedger) -> bool:
         """One round. False if it is not this follower's turn, or not yet."""
-        self.take_up(settings)
+        self.configure(settings)
         if not (settings.store or settings.counters_service):
             with self._checked(ledger) as store:
                 follow_ledger(store, self.counters, settings.budgets, zone)
@@ -122,17 +122,19 @@ class CounterSync:
         if self._ledger == _NEVER_REACHED:
             with self._checked(ledger) as store:
                 store.hour_versions(0, 0)  # Any question makes the store note its id.
-            self.take_up(settings)
+            self.configure(settings)
         own = [budget for budget in settings.budgets if budget.action == "block"]
         # Other proxies' too, as they may have a change of the settings sooner or later than this.
-        scopes = {scope.id: scope for scope in blocking_scopes(self.counters.want(own), zone)}
-        before = self.progress()
+        scopes = {
+            scope.id: scope for scope in blocking_scopes(self.counters.register_budgets(own), zone)
+        }
+        before = self.sync_state()
         is_anothers = before.ledger not in (None, self._ledger)
         if is_anothers and abs(now_ms() - before.time_ms) < _TAKEOVER_MS:
             return False
         if before.zone is None and not self._has_ledger_all_calls(ledger):
             return False
-        if not self.counters.lead():
+        if not self.counters.acquire_lease():
             return False
         is_in_step = before.zone == str(zone) and before.scope_ids == scopes.keys()
         began = monotonic()
@@ -147,7 +149,7 @@ class CounterSync:
                 self._rests_until = monotonic() + rest
         finally:
             if not (self._is_lasting and self._mark):  # Another may reach the ledger better.
-                self.counters.resign()
+                self.counters.release_lease()
 
     @contextmanager
     def _checked(self, ledger: OpenLedger) -> Iterator[Store]:
@@ -159,9 +161,9 @@ class CounterSync:
 
     def _has_ledger_all_calls(self, ledger: OpenLedger) -> bool:
         """With the holds gone, nothing else knows of the calls that wait in proxies' journals."""
-        self.counters.answer_roll_call(self._name, has_stored_all=False)
+        self.counters.report_backlog(self._name, has_stored_all=False)
         with ledger():
-            have_all = self.counters.answer_roll_call(self._name, has_stored_all=True)
+            have_all = self.counters.report_backlog(self._name, has_stored_all=True)
         return have_all and monotonic() >= self._grace_until
 
     def _follow(
@@ -187,7 +189,7 @@ class CounterSync:
         spend = self._tally.recount(store, scopes, kept, time_ms, held, ended.values())
         mark, scope_ids = os.urandom(8).hex(), frozenset(scope.id for scope in scopes)
         after = SyncState(mark, str(zone), scope_ids, time_ms, self._ledger)
-        if not counters.follow(before, after, kept, spend, [*ended]):
+        if not counters.apply_sync(before, after, kept, spend, [*ended]):
             return False
         self._mark = mark
         if overdue := {call for call, ms in held.items() if ms < time_ms - OVERDUE_MS}:

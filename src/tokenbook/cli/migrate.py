@@ -61,7 +61,7 @@ def _named(to: str, configured: ServiceUrl | None) -> ServiceUrl | None:
     except SettingsError as error:
         raise InputError(f"--to takes sqlite or the URL of a {error}") from None
     # The settings may have its password.
-    return configured if str(configured) == str(named) and not named.written_password else named
+    return configured if str(configured) == str(named) and not named.url_password else named
 
 
 @contextmanager

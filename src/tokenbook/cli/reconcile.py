@@ -93,7 +93,7 @@ def reconcile(
         else:
             account = account_named(books.prices.settings, provider, account_name)
             first, last = _days(since, until, billing_zone(account.provider.name))
-            others = books.prices.settings.projects_of_others(account)
+            others = books.prices.settings.other_accounts_projects(account)
             hints = replace(hints, since=first, until=last, other_projects=others)
             bills = _given_bills(account, files or [], total, hints)
             outcomes = [_one(books, account, hints, bills, not no_fetch, form)]

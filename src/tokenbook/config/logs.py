@@ -17,7 +17,7 @@ class ErrorLogger:
         self._last: str | None = None
 
     @contextmanager
-    def about(self, kind: type[Exception]) -> Iterator[None]:
+    def catching(self, kind: type[Exception]) -> Iterator[None]:
         try:
             yield
         except kind as error:

@@ -54,11 +54,11 @@ class ServiceUrl(msgspec.Struct, frozen=True):
     port: int
     database: str
     user: str | None
-    written_password: str | None
+    url_password: str | None
 
     @property
     def password(self) -> str | None:
-        return self.written_password or os.environ.get(self.kind.password_variable) or None
+        return self.url_password or os.environ.get(self.kind.password_variable) or None
 
     @property
     def uses_tls(self) -> bool:
@@ -69,7 +69,7 @@ class ServiceUrl(msgspec.Struct, frozen=True):
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{user}{host}:{self.port}/{self.database}"
 
-    def scrubbed(self, text: object) -> str:
+    def redact(self, text: object) -> str:
         """A library's or a server's words, fit to be shown."""
         return str(text).replace(self.password, "***") if self.password else str(text)
 

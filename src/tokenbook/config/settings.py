@@ -201,7 +201,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             )
         return found
 
-    def projects_of_others(self, account: Account) -> frozenset[str]:
+    def other_accounts_projects(self, account: Account) -> frozenset[str]:
         """What an account that names no projects leaves to its provider's other accounts."""
         return frozenset(
             project

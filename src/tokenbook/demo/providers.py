@@ -226,4 +226,4 @@ def metered(plan: PlannedCall, book: PriceBook, dice: Random) -> Call:
         start, capture.reading(), latency_ms=plan.latency_ms, first_token_ms=plan.first_token_ms
     )
     assert call
-    return replace(call, prefixes=_MARKER.mark(_prompt(plan)))
+    return replace(call, prefixes=_MARKER.hash_prompt(_prompt(plan)))

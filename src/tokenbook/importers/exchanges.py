@@ -147,7 +147,7 @@ class ExchangeMeter:
 
                 recording = BodyRecording(home, settings, endpoint, sent, {}, query)
                 recording.add(body)
-                with self._complaint.about(LedgerError):  # The call is booked all the same.
+                with self._complaint.catching(LedgerError):  # The call is booked all the same.
                     recording.store(start, capture)
         record = capture.result(start, reading)
         parts = capture.take_parts(start) if endpoint.api == "batch" else []

@@ -117,9 +117,9 @@ class Keyring:
 
     def check(self, secret: str, use: KeyUse) -> VirtualKey:
         """Raises Denied: 401 for a key that is not valid, and 403 for one with another use."""
-        return self.check_hash(hash_secret(secret), use)
+        return self.authenticate_hash(hash_secret(secret), use)
 
-    def check_hash(self, hashed: str, use: KeyUse) -> VirtualKey:
+    def authenticate_hash(self, hashed: str, use: KeyUse) -> VirtualKey:
         """The same, for a session or a socket that outlasts the request that brought its key."""
         key = self._current().get(hashed)
         if key is None:
@@ -147,6 +147,6 @@ class Keyring:
         if stamp != self._stamp or self._by_hash is None:
             # The last good keys do not stay in force: the change may have been a revocation.
             keys = None
-            with self._complaint.about(SettingsError):
+            with self._complaint.catching(SettingsError):
                 keys = {key.hash: key for key in read_keys(self._home)}
             self._by_hash, self._stamp = keys, stamp

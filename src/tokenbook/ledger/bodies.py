@@ -47,7 +47,7 @@ class BodyStore:
         keep_ms, time_ms = self._settings.keep_ms, call.time_ms
         if time_ms + keep_ms <= now_ms():
             return
-        content = msgspec.json.encode(transcript.within(self._settings.max_kb * 1024))
+        content = msgspec.json.encode(transcript.shortened_to(self._settings.max_kb * 1024))
         folder = self._root / f"{time_ms // _HOUR_MS}-{keep_ms}"
         try:
             for each in (self._root.parent, self._root, folder):

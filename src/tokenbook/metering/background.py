@@ -68,7 +68,7 @@ class BackgroundQueue:
 
     def _do(self, chore: Callable[[], object]) -> None:
         try:
-            with self._complaint.about(LedgerError):
+            with self._complaint.catching(LedgerError):
                 chore()
         except Exception as error:  # Only its type is told, as its text might quote a prompt.
             log.error("A body could not be stored or deleted (%s).", type(error).__name__)

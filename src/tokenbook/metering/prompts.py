@@ -31,7 +31,7 @@ class PromptStorage:
         if self._marker is None and len(prompt) >= MIN_PROMPT_BYTES:
             with suppress(OSError):  # The journal tells of a folder that cannot be written.
                 self._marker = PrefixHasher(self._secret())
-        return self._marker.mark(prompt) if self._marker else None
+        return self._marker.hash_prompt(prompt) if self._marker else None
 
     def tidy(self, settings: BodySettings) -> None:
         """Call it often. Now and then it has the expired bodies deleted, in another thread."""

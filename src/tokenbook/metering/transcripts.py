@@ -70,7 +70,7 @@ class BodyRecording:
         answer, is_read = answer_turns(self._chunks, capture.reply_encoding, self._framing)
         is_cut = not is_read or self._reply_bytes > MAX_RESPONSE_BYTES or _ended_early(capture)
         # First cut loosely, so that little is searched and the true cut splits no credential.
-        draft = Transcript(prompt, answer, is_cut=is_cut).within(4 * self._max_bytes)
+        draft = Transcript(prompt, answer, is_cut=is_cut).shortened_to(4 * self._max_bytes)
         cleared = Redactor(secrets).redact
         prompt, answer = (
             [replace(t, text=cleared(t.text), name=t.name and cleared(t.name)) for t in side]

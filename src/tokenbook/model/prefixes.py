@@ -30,7 +30,7 @@ class PrefixHasher:
         self._keyed = blake2s(key=secret, digest_size=_WIDTH)
         self._keyed.update(b"prefixes")  # Works off the key's block once, not for every mark.
 
-    def mark(self, prompt: bytes) -> bytes | None:
+    def hash_prompt(self, prompt: bytes) -> bytes | None:
         """The field for a prompt; None if it is too short to be cached."""
         size = len(prompt)
         if size < MIN_PROMPT_BYTES:

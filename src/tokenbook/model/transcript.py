@@ -43,7 +43,7 @@ class Transcript(msgspec.Struct, frozen=True, gc=False):
         }
         return [note for note, applies in said.items() if applies]
 
-    def within(self, max_bytes: int) -> "Transcript":
+    def shortened_to(self, max_bytes: int) -> "Transcript":
         """At most that long as JSON. The longest turns, and then histories, lose their middles."""
         if _size(self) <= max_bytes:
             return self

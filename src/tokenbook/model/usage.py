@@ -54,7 +54,7 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     output_tokens: int | None = None  # Includes reasoning.
     reasoning_tokens: int | None = None
     # Why the counts are only a lower bound.
-    unproved: str | None = None
+    lower_bound_reason: str | None = None
     # What had to be assumed to split them into items.
     assumption: str | None = None
 

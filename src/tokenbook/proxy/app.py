@@ -104,7 +104,7 @@ class Proxy(HttpServer):
             self._settings = latest
             # A file that is gone, or empty while it is saved, must not send calls elsewhere.
             if latest != Settings() and not self._setup.is_for(latest):
-                with ErrorLogger(log).about(SettingsError):
+                with ErrorLogger(log).catching(SettingsError):
                     self._setup = _Setup(latest, self._door, self._pool)
         return self._setup
 

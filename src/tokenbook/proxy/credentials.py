@@ -5,8 +5,8 @@ import os
 from multidict import CIMultiDict
 
 from tokenbook.config.settings import Account
+from tokenbook.keys.authorizer import RequestAuthorizer
 from tokenbook.keys.paths import WEBSOCKET
-from tokenbook.keys.permit import Permit
 from tokenbook.keys.store import Keyring
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import PROVIDERS
@@ -41,8 +41,8 @@ class AuthorizedRequest:
         name = account.provider.name
         self._may_be_keyless = name == KEYLESS or name not in PROVIDERS
         self._is_confined = self._may_be_keyless or not caller.has_own_key
-        self._permit = Permit(caller.key, account, self._is_confined)
-        self._permit.check_address(method, path_and_query)
+        self._permit = RequestAuthorizer(caller.key, account, self._is_confined)
+        self._permit.check_url(method, path_and_query)
         self.lent_key = None if caller.has_own_key else self._provider_key()
         self._is_socket = method == WEBSOCKET
 
@@ -86,7 +86,7 @@ class AuthorizedRequest:
 
     def check_message(self, message: bytes) -> None:
         """A socket can outlast its key."""
-        self._keyring.check_hash(self.key.hash, "calls")
+        self._keyring.authenticate_hash(self.key.hash, "calls")
         self._permit.check_message(message)
 
     def _provider_key(self) -> str | None:

@@ -70,7 +70,7 @@ class Supervisor:
         self._home, self._settings, self._worker_count = home, settings, workers
         self._prices = CurrentPrices(home, settings)
         self._follower = CounterSync(home, is_lasting=True)
-        self._follower.take_up(settings)
+        self._follower.configure(settings)
         if self._follower.is_needed:
             _ = self._follower.counters  # Raises now if the settings rule them out.
         self._certificate = certificate
@@ -130,7 +130,7 @@ class Supervisor:
         with suppress(SettingsError):  # The workers report it.
             self._prices.refresh()
         # Calls wait safely in the journal for as long as this fails.
-        with self._complaint.about(TokenbookError):
+        with self._complaint.catching(TokenbookError):
             settings = self._prices.book.settings
             with translate_sqlite_errors(self._home):
                 store.set_zone(str(settings.zone))

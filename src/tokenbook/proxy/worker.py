@@ -73,9 +73,9 @@ async def _refresh(prices: CurrentPrices, gate: BudgetEnforcer, complaint: Error
             prices.refresh(preload=True)
         finally:
             prompt_storage(prices.home).tidy(prices.book.settings.bodies)
-            gate.catch_up()
+            gate.refresh()
 
-    with complaint.about(TokenbookError):  # The last good settings stay in force.
+    with complaint.catching(TokenbookError):  # The last good settings stay in force.
         await asyncio.to_thread(refresh)
 
 
@@ -90,7 +90,7 @@ async def _sync(journal: Journal) -> None:
     complaint = ErrorLogger(log)
     while True:
         await asyncio.sleep(SYNC_SECONDS)
-        with complaint.about(LedgerError):
+        with complaint.catching(LedgerError):
             await asyncio.to_thread(journal.sync)
 
 

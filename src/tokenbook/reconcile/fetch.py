@@ -40,7 +40,7 @@ def fetch_bills(settings: Settings, account: Account, since: date, until: date) 
     """The costs, and the counts if they come apart, of the provider's days. Stores nothing."""
     if since > until:
         raise InputError(f"There are no days from {since} to {until}. Put the earlier one first.")
-    order = Order(account, settings.projects_of_others(account), since, until, now_ms())
+    order = Order(account, settings.other_accounts_projects(account), since, until, now_ms())
     source, url = _source_settings(settings, account), bills_url(settings, account)
     try:
         if account.provider.name in GOOGLE_HOSTS:

@@ -20,7 +20,7 @@ class RemoteServer(msgspec.Struct, frozen=True):
     # None: only while the program knows of no limit, as when it starts during an outage.
     fails_open: bool | None
 
-    def is_at(self, url: str) -> bool:
+    def serves_url(self, url: str) -> bool:
         return f"{url.lower()}/".startswith(f"{self.url.lower()}/")
 
     def __repr__(self) -> str:

@@ -50,7 +50,7 @@ def start_background_jobs(home: Path, settings: Settings) -> None:
 def _repeat(job: Callable[[PriceBook], None], prices: CurrentPrices) -> None:
     complaint = ErrorLogger(log)
     while True:
-        with complaint.about(Exception):
+        with complaint.catching(Exception):
             with suppress(SettingsError):  # The workers report it, and the last good ones hold.
                 prices.refresh()
             job(prices.book)

@@ -33,7 +33,7 @@ class BillRefresher:
         has_source = False
         for account in self._settings.accounts():
             # Whatever goes wrong with one account, the others and the next round still run.
-            with self._complaints[account.path_name].about(Exception):
+            with self._complaints[account.path_name].catching(Exception):
                 try:
                     self._refresh(account)
                 except NoBillSource:

@@ -23,7 +23,7 @@ def _held(books: AppContext) -> Mapping[str, int]:
         return {}
     try:
         with closing(open_counters(books.home, settings)) as counters:
-            calls = counters.calls() if counters.are_in_use else {}
+            calls = counters.calls() if counters.exist else {}
             # The ledger has the cost of these, or counts them at their hold.
             ended = [call for call, is_over in have_ended(books.store, calls).items() if is_over]
             return counters.held(but=ended) if calls else {}

@@ -105,7 +105,7 @@ def combine(first: Usage, second: Usage) -> Usage:
 
     return Usage(
         items=first.items + second.items,
-        unproved=first.unproved or second.unproved,
+        lower_bound_reason=first.lower_bound_reason or second.lower_bound_reason,
         assumption=first.assumption or second.assumption,
         **{field: add(field) for field in TOKEN_FIELDS},
     )

@@ -171,5 +171,5 @@ def _judge(
     except BAD_JSON as error:
         return "invalid", str(error), NO_USAGE, raw_usage
     unfinished = None if known.complete else "the stream ended before its last counts"
-    doubt = damage or unfinished or usage.unproved
+    doubt = damage or unfinished or usage.lower_bound_reason
     return "partial" if doubt else "final", doubt, usage, raw_usage

@@ -49,7 +49,7 @@ def make_client(service: ServiceUrl, wait_seconds: float = WAIT_SECONDS) -> Any:
 
 def server_error(service: ServiceUrl, cause: object) -> LedgerError:
     """Callers of the proxy are shown it, so it does not say where the server is."""
-    words = service.scrubbed(cause).replace(f"{service.host}:{service.port}", "it")
+    words = service.redact(cause).replace(f"{service.host}:{service.port}", "it")
     words = words.replace(f"'{service.host}'", "its name").removesuffix(".")
     return LedgerError(f"The server in `counters` cannot be used: {words}.")
 

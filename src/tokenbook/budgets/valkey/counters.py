@@ -66,7 +66,7 @@ def _text(time_ms: int | None) -> str:
 class ValkeyCounters:
     """`budgets.counters.Counters` describes each method."""
 
-    are_in_use = True
+    exist = True
 
     def __init__(self, service: ServiceUrl, is_tended: bool) -> None:
         self._service, self._client = service, make_client(service)
@@ -106,7 +106,7 @@ class ValkeyCounters:
         for some in _in_steps(call_ids):
             self._do("write off", *some)
 
-    def progress(self) -> SyncState:
+    def sync_state(self) -> SyncState:
         self._line.tend()
         with as_ledger_errors(self._service):
             asked = self._client.pipeline(transaction=False).info("server")
@@ -125,26 +125,26 @@ class ValkeyCounters:
             amounts.update(dict.fromkeys(keys, int(held) + int(spent)))
         return dict(+amounts)
 
-    def want(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
+    def register_budgets(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         own = map(msgspec.json.encode, budgets)
         with as_ledger_errors(self._service):
             found = self._client.eval(_WANT, 1, _WANTED, HEARD_SECONDS, *own)
         return [msgspec.json.decode(json, type=Budget) for json in found]
 
-    def answer_roll_call(self, home: str, has_stored_all: bool) -> bool:
+    def report_backlog(self, home: str, has_stored_all: bool) -> bool:
         name, answer = f"tokenbook:roll:{self._run_id}", (home, int(has_stored_all))
         with as_ledger_errors(self._service):
             return not self._client.eval(_ROLL_CALL, 1, name, HEARD_SECONDS, *answer)
 
-    def lead(self) -> bool:
+    def acquire_lease(self) -> bool:
         with as_ledger_errors(self._service):
             return take_lease(self._client, "follower", self, LEASE_MS)
 
-    def resign(self) -> None:
+    def release_lease(self) -> None:
         with suppress(LedgerError), as_ledger_errors(self._service):  # It lapses by itself.
             take_lease(self._client, "follower", self, 0)
 
-    def follow(
+    def apply_sync(
         self,
         before: SyncState,
         after: SyncState,

@@ -189,7 +189,7 @@ class ClickHouseClient:
         try:
             yield
         except (ClickHouseError, HTTPError, OSError) as error:
-            raise LedgerError(self.service.scrubbed(self._explain(error))) from None
+            raise LedgerError(self.service.redact(self._explain(error))) from None
 
     def _explain(self, error: BaseException) -> str:
         from urllib3.exceptions import HTTPError

@@ -157,7 +157,7 @@ async def _behind_proxy(
         if server := server_in_use():
             finished.server_url = server.url
             # That server's proxy books its own calls.
-            direct = (n for n, (url, _) in redirected.items() if not server.is_at(url))
+            direct = (n for n, (url, _) in redirected.items() if not server.serves_url(url))
             redirected = {name: redirected[name] for name in direct}
             proxy = serving_for_team(
                 home, server, redirection.settings, listener, tags, finished.proxied

@@ -113,7 +113,7 @@ class SignIn:
     def _admit(self, request: Request) -> None:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         if key_hash := self._sessions.key_hash(self._token(request)):
-            self._keyring.check_hash(key_hash, "dashboard")
+            self._keyring.authenticate_hash(key_hash, "dashboard")
             request.state.signed_in = True
         elif scheme.lower() == "bearer":
             self._check(request, secret)

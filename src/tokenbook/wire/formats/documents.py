@@ -118,6 +118,6 @@ class ExtractionReader(ChatReader):
     def usage(self, raw_usage: bytes) -> Usage:
         tokens = super().usage(raw_usage)
         if pages := self.context.request.pages:
-            return replace(tokens, items=_items({_ANY_MODE: pages}), unproved=None)
+            return replace(tokens, items=_items({_ANY_MODE: pages}), lower_bound_reason=None)
         unproved = "the upload's pages could not be counted; send them in x-tokenbook-pages"
-        return replace(tokens, items=_items({"uncounted_document": 1}), unproved=unproved)
+        return replace(tokens, items=_items({"uncounted_document": 1}), lower_bound_reason=unproved)

@@ -133,7 +133,9 @@ def _image_usage(response: _Response) -> Usage | None:
     # The default model changes, so one that the reply does not name stays unpriced.
     usage = media_usage(counts, "image", model or "image_generation")
     # The call's token totals stay those of its own model, as the provider reports them.
-    return Usage(usage.items, unproved=usage.unproved, assumption=usage.assumption)
+    return Usage(
+        usage.items, lower_bound_reason=usage.lower_bound_reason, assumption=usage.assumption
+    )
 
 
 class ResponsesReader(UsageReader):

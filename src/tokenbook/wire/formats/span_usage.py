@@ -120,7 +120,7 @@ class SpanUsageReader(UsageReader):
             else None,
         )
         if self.error:
-            usage = replace(usage, unproved="the span ended in an error")
+            usage = replace(usage, lower_bound_reason="the span ended in an error")
         return replace(usage, assumption="; ".join(assumed) or None)
 
     def _input(self, counts: _Counts, assumed: list[str]) -> int | None:

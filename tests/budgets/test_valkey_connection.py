@@ -23,7 +23,7 @@ def hold(counters, call_id):
 
 def is_reachable(counters):
     try:
-        return bool(counters.progress())
+        return bool(counters.sync_state())
     except LedgerError:
         return False
 
@@ -34,7 +34,7 @@ def tended(home, tmp_path):
         ValkeyServer(tmp_path / "valkey") as server,
         closing(open_counters(home, Settings(counters=server.url), is_tended=True)) as counters,
     ):
-        counters.progress()
+        counters.sync_state()
         yield server, counters
 
 

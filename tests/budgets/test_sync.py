@@ -41,7 +41,7 @@ class Rig:
 
     def follower(self, home=None, is_lasting=False):
         new = CounterSync(home or self.home, is_lasting=is_lasting)
-        new.take_up(self.settings)
+        new.configure(self.settings)
         return self._stack.enter_context(closing(new))
 
     def round(self, by=None, settings=None):
@@ -194,7 +194,7 @@ def test_a_server_that_restarts_from_an_old_snapshot_is_not_believed(rig, valkey
         pass
     (valkey.folder / "dump.rdb").unlink()
     assert valkey.client().dbsize()
-    assert not rig.leader.progress().scope_ids
+    assert not rig.leader.sync_state().scope_ids
     with pytest.raises(LedgerError, match="being counted again"):
         rig.hold("b", 1)
     rig.round()
@@ -234,8 +234,8 @@ def test_another_proxys_budget_is_counted_by_the_leader(rig):
 @pytest.mark.parametrize("rig", ["sqlite"], indirect=True)
 def test_counters_that_follow_one_sqlite_ledger_are_not_taken_for_anothers(rig, tmp_path):
     other = rig.follower(tmp_path / "other")
-    assert (rig.round(other), other.progress().scope_ids) == (False, frozenset())
-    assert "budgets of another ledger" in other.why_not_counted()
+    assert (rig.round(other), other.sync_state().scope_ids) == (False, frozenset())
+    assert "budgets of another ledger" in other.explain_delay()
 
 
 @pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
@@ -247,8 +247,8 @@ def test_nor_are_those_of_a_database_of_the_same_name_on_another_server(rig, tmp
         settings, other = replace(rig.settings, store=url), rig.follower(tmp_path / "other")
         ledger = partial(ledger_at, tmp_path / "other", url)
         assert not other.sync(settings, UTC, ledger)
-    assert (rig.figures(), other.progress().scope_ids) == ((20, 0), frozenset())
-    assert "budgets of another ledger" in other.why_not_counted()
+    assert (rig.figures(), other.sync_state().scope_ids) == ((20, 0), frozenset())
+    assert "budgets of another ledger" in other.explain_delay()
 
 
 @pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
@@ -265,8 +265,8 @@ def test_a_store_that_the_settings_no_longer_name_is_not_followed(rig, tmp_path)
 
 @pytest.mark.parametrize("rig", ["sqlite"], indirect=True)
 def test_a_proxy_in_another_time_zone_is_told_so(rig):
-    rig.leader.take_up(replace(rig.settings, timezone="Asia/Seoul"))
-    assert "counts them in UTC" in rig.leader.why_not_counted()
+    rig.leader.configure(replace(rig.settings, timezone="Asia/Seoul"))
+    assert "counts them in UTC" in rig.leader.explain_delay()
 
 
 @pytest.mark.parametrize(

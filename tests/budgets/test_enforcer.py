@@ -163,7 +163,7 @@ def test_a_count_by_another_process_serves_when_the_ledger_then_fails(home, monk
 
     def fail_after_the_others_count(*_):
         monkeypatch.setattr(enforcer, "open_ledger", opens)
-        other.gate.catch_up()
+        other.gate.refresh()
         raise LedgerError("It is away.")
 
     monkeypatch.setattr(enforcer, "open_ledger", fail_after_the_others_count)

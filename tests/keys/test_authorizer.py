@@ -6,9 +6,9 @@ import httpx
 import pytest
 
 from tokenbook.config.settings import ProviderSettings, Settings
+from tokenbook.keys.authorizer import RequestAuthorizer
 from tokenbook.keys.key import VirtualKey
 from tokenbook.keys.paths import WEBSOCKET
-from tokenbook.keys.permit import Permit
 from tokenbook.model.errors import Rejection
 
 ACCOUNTS = {
@@ -30,8 +30,8 @@ def refusal(request, body=b"", form_type=None, is_confined=True, **terms):
     account, _, path = address.partition("/")
     key = VirtualKey(name="k", hash="", created_ms=0, **terms)
     try:
-        permit = Permit(key, ACCOUNTS[account], is_confined)
-        permit.check_address(method, f"/{path}")
+        permit = RequestAuthorizer(key, ACCOUNTS[account], is_confined)
+        permit.check_url(method, f"/{path}")
         if permit.reads_body and method != WEBSOCKET:
             permit.check_body(json.dumps(body).encode() if type(body) is dict else body, form_type)
     except Rejection as denied:

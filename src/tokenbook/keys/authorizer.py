@@ -23,7 +23,7 @@ _is_for_lists = re.compile(
 _PROJECT = re.compile(r"/projects/([^/]+)/")
 
 
-class Permit:
+class RequestAuthorizer:
     """Each step raises Denied. `is_confined` is False for a caller on its own provider key."""
 
     def __init__(self, key: VirtualKey, account: Account, is_confined: bool) -> None:
@@ -39,7 +39,7 @@ class Permit:
             return self._reach.grant != "files"
         return self._reach.runs_model
 
-    def check_address(self, method: str, path_and_query: str) -> None:
+    def check_url(self, method: str, path_and_query: str) -> None:
         """`method` is SOCKET for a WebSocket."""
         if not (self._is_confined or self._key.models):
             return
