@@ -1,5 +1,6 @@
 """Turns usage into charge lines, each rounded once to a nano-dollar."""
 
+import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from functools import lru_cache
@@ -15,13 +16,12 @@ from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, i
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import PriceLookup, PriceMatch
 from tokenbook.pricing.tariff import PricingTerms, Rate, Tariff, build_tariff, find_rate
+from tokenbook.providers.registry import provider_named
 
 # No single request costs this much; the limit also keeps sums within the store's integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
 STATED = "stated"
 UNDATED = "the call has no time, and is priced at the rates of the day it was recorded"
-# Ollama runs on the user's own machine, but passes the models named so on to its cloud.
-_CLOUD_SUFFIXES = (":cloud", "-cloud")
 
 
 class Cost(msgspec.Struct, frozen=True, gc=False):
@@ -85,7 +85,7 @@ class PriceBook:
             lines = tuple([_at_no_cost(line) for line in cost.charges])
             worth = cost.cost_nanos, cost.cost_status
             return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *worth)
-        if self.settings.free or bill.terms.provider == "ollama":
+        if self.settings.free or provider_named(bill.terms.provider).prices.local_models:
             free = [item for item in bill.items if self.is_free(item.model or bill.model, bill)]
             if len(free) == len(bill.items) and self.is_free(bill.model, bill):
                 lines = _at_no_charge(cost.charges, "free")
@@ -159,7 +159,8 @@ class PriceBook:
         for deal in self.settings.free:
             if deal.covers(terms.provider, terms.account, model, bill.key, bill.time_ms):
                 return True
-        runs_locally = terms.provider == "ollama" and not (model or "").endswith(_CLOUD_SUFFIXES)
+        pattern = provider_named(terms.provider).prices.local_models
+        runs_locally = bool(pattern and re.match(pattern, model or ""))
         return runs_locally and not self.tariffs(model, bill)
 
     def _partly_free(self, bill: PricingInput, free: list[UsageItem]) -> Cost:

@@ -10,6 +10,7 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import SettingsError
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import UPDATE_FILE, Catalog
+from tokenbook.providers.registry import FEATURED_TABLES
 
 
 class CurrentPrices:
@@ -29,7 +30,7 @@ class CurrentPrices:
             return self.book
         book = self.book if is_unchanged else self._load()
         if preload:  # So that no call has to wait for them.
-            for table in ("openai", "anthropic", "google"):
+            for table in FEATURED_TABLES:
                 book.catalog.listings(table)
         self.book, self._stamp = book, stamp
         return book

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from datetime import date
 from functools import cache
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -16,16 +15,8 @@ from tokenbook.model.model_names import name_variants
 from tokenbook.model.periods import day_start_ms
 from tokenbook.pricing.cards import Listing, RateCard, build_card
 from tokenbook.pricing.catalog import Catalog
-from tokenbook.providers.registry import GOOGLE_HOSTS, PROVIDERS, provider_named
-
-# genai-prices has one table for both of Google's hosts. From this day the Gemini API serves these
-# models with newer ones, at those models' prices; Vertex does not.
-_REROUTED = ("gemini-2.5-pro", "gemini-2.5-flash")
-_REROUTED_MS = day_start_ms(date(2026, 12, 1))
-_VERTEX_WRITE_FEES_MS = day_start_ms(date(2027, 1, 12))
-_VERTEX_WRITE_FEES = (
-    "Vertex may charge this model for cache writes, which no reply is known to show"
-)
+from tokenbook.providers.profile import PriceRules
+from tokenbook.providers.registry import PROVIDERS, provider_named
 
 
 class PriceMatch(msgspec.Struct, frozen=True):
@@ -54,8 +45,7 @@ class PriceLookup:
 
     def offers(self, provider: str, account: str, api: str | None, model: str) -> list[PriceMatch]:
         """In order of precedence, whatever their dates."""
-        # Google's names can be whole resource paths.
-        name = model.lower().rpartition("models/")[2] if provider in GOOGLE_HOSTS else model.lower()
+        name = provider_named(provider).prices.lookup_name(model.lower())
         meant = self._deployments.get((provider, account, name)) or self._aliases.get(name)
         if not meant:
             return self._offers(provider, api, name)
@@ -66,12 +56,11 @@ class PriceLookup:
 
     def _offers(self, provider: str, api: str | None, name: str) -> list[PriceMatch]:
         found = _match_entries(provider, name, self._entries, configured=True)
-        if provider == "upstage":
-            found += _match_entries(
-                provider, _upstage_name(name), bundled_prices(), configured=False
-            )
-        is_decision = (provider, api) == ("openai", "decisions")
-        tables = ("openai-decisions",) if is_decision else provider_named(provider).price_tables
+        rules = provider_named(provider).prices
+        if rules.bundled_file:
+            bundled_name = rules.bundled_name(name)
+            found += _match_entries(provider, bundled_name, bundled_prices(), configured=False)
+        tables = rules.tables_by_api.get(api or "", rules.tables)
         return found + _match_listings(provider, name, map(self._catalog.listings, tables))
 
 
@@ -92,13 +81,11 @@ def _match_entries(
 
 @cache
 def bundled_prices() -> tuple[PriceEntry, ...]:
-    return parse_settings(Path(__file__).with_name("upstage.toml").read_text("utf-8")).prices
-
-
-def _upstage_name(name: str) -> str:
-    """Upstage spells both solar-pro4 and solar-pro-4, and sells embeddings in pairs."""
-    name = re.sub(r"^solar-(pro|mini)-(\d)\b", r"solar-\1\2", name)
-    return re.sub(r"-(query|passage)\b", "", name)
+    """Return the prices that ship with tokenbook, for providers that genai-prices lacks."""
+    files = filter(None, (provider.prices.bundled_file for provider in PROVIDERS.values()))
+    return tuple(
+        entry for file in files for entry in parse_settings(file.read_text("utf-8")).prices
+    )
 
 
 def _match_listings(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[PriceMatch]:
@@ -112,7 +99,7 @@ def _match_listings(provider: str, name: str, tables: Iterable[list[Listing]]) -
                     PriceMatch(card, listing.model, provider, name, guess)
                     for card in listing.cards[::-1]
                 ]
-                return _on_vertex(found) if provider == "vertex" else found
+                return _adjust_listed(found, provider_named(provider).prices)
     return []
 
 
@@ -131,13 +118,18 @@ def _is_spelled_out(listing: Listing, name: str) -> bool:
     return any(stem == listing.model or listing.match.spells_out(stem) for stem in names)
 
 
-def _on_vertex(offers: list[PriceMatch]) -> list[PriceMatch]:
-    latest = offers[0]
-    if latest.model in _REROUTED:
-        return [offer for offer in offers if (offer.card.since_ms or 0) < _REROUTED_MS]
-    if latest.model.startswith("gemini-4"):
-        since_ms = max(latest.card.since_ms or 0, _VERTEX_WRITE_FEES_MS)
-        card = replace(latest.card, since_ms=since_ms)
-        return [replace(latest, card=card, assumption=_VERTEX_WRITE_FEES), *offers]
-    # What the Gemini API gives away, Vertex does not.
-    return [offer for offer in offers if any(offer.card.bands[0].rates.values())]
+def _adjust_listed(matches: list[PriceMatch], rules: PriceRules) -> list[PriceMatch]:
+    """Apply a provider's exceptions to one model's listed cards, which come latest first."""
+    if not matches:
+        return matches
+    latest = matches[0]
+    if day := rules.ignores_changes_from.get(latest.model):
+        return [match for match in matches if (match.card.since_ms or 0) < day_start_ms(day)]
+    for caveat in rules.caveats:
+        if latest.model.startswith(caveat.model_prefix):
+            since_ms = max(latest.card.since_ms or 0, day_start_ms(caveat.since))
+            card = replace(latest.card, since_ms=since_ms)
+            return [replace(latest, card=card, assumption=caveat.assumption), *matches]
+    if rules.borrows_table:
+        return [match for match in matches if any(match.card.bands[0].rates.values())]
+    return matches

@@ -1,6 +1,6 @@
 """Stacks a card's rates into the ones that a call pays: context, kind, tier, then region.
 
-The tables hold what the providers publish and genai-prices does not model.
+The provider profiles supply the published rules that genai-prices does not model.
 """
 
 import re
@@ -17,41 +17,12 @@ from tokenbook.pricing.cards import Band
 from tokenbook.pricing.draft import DraftRates
 from tokenbook.pricing.kinds import derive_kinds
 from tokenbook.pricing.lookup import PriceMatch
+from tokenbook.providers.profile import TierRule
+from tokenbook.providers.registry import provider_named
 
-_HALF, _TENTH_MORE = Decimal("0.5"), Decimal("1.1")
-
-# For a tier that a card does not list: its usual multiplier, and the kinds that this is sure for.
-_ALL, _UNCACHED, _NOTHING = ("input", "cache", "output"), ("input", "output"), ()
-_Tiers = dict[str, tuple[Decimal, tuple[str, ...]]]
-_GOOGLE_TIERS: _Tiers = {
-    "batch": (_HALF, _UNCACHED),
-    "flex": (_HALF, _UNCACHED),
-    "priority": (Decimal("1.8"), _UNCACHED),
-}
-_USUAL_TIERS: dict[str, _Tiers] = {
-    "openai": {
-        "batch": (_HALF, _UNCACHED),
-        "flex": (_HALF, _UNCACHED),
-        "priority": (Decimal(2), _NOTHING),
-        "fast": (Decimal(2), _NOTHING),
-        "ultrafast": (Decimal(3), _NOTHING),
-    },
-    "anthropic": {"batch": (_HALF, _ALL), "fast": (Decimal(2), _NOTHING)},
-    "azure": {"batch": (_HALF, _UNCACHED)},
-    "mistral": {"batch": (_HALF, _ALL)},
-    "groq": {"batch": (_HALF, _NOTHING)},
-    "gemini": _GOOGLE_TIERS,
-    "vertex": _GOOGLE_TIERS,
-}
+_REGIONAL_FEE = Decimal("1.1")
+_UNLISTED_TIER = TierRule(Decimal(1))
 _COMPLETION_WINDOWS = {"2h": Decimal("0.7"), "8h": Decimal("0.6")}
-
-# Where a region costs more, and the models that are too old for that.
-_REGION_FEES = {
-    "openai": re.compile(r"(ft:)?(gpt-[34]|gpt-5(\.[1-3])?(-|$)|o\d|text-)"),
-    "vertex": re.compile(r"gemini-[12]|claude-3|claude-4-(opus|sonnet)$"),
-    "azure": re.compile("(?!)"),
-    "anthropic": re.compile(r"claude-3|claude-[a-z]+-4(-[0-5])?(-\d{8})?$"),
-}
 
 
 class Rate(msgspec.Struct, frozen=True, gc=False):
@@ -107,9 +78,9 @@ def build_tariff(offer: PriceMatch, terms: PricingTerms, discount: Decimal | Non
                 for kind, usd in draft.rates.items()
             }
             bands.append((band.above, rates))
-    # OpenAI's search models bill a search with every call.
-    searches = offer.provider == "openai" and "-search-" in offer.asked and not card.configured
-    return Tariff(bands, "input" in listed[0].rates, card.has_hidden_fee or searches)
+    pattern = provider_named(offer.provider).prices.hidden_fee_models
+    has_unlisted_fee = bool(pattern and re.search(pattern, offer.asked)) and not card.configured
+    return Tariff(bands, "input" in listed[0].rates, card.has_hidden_fee or has_unlisted_fee)
 
 
 def find_rate(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | None:
@@ -162,9 +133,10 @@ def _apply_tier(draft: DraftRates, offer: PriceMatch, terms: PricingTerms) -> No
     if tier in card.tier_multipliers:
         draft.scale_tokens(card.tier_multipliers[tier])
         return
-    multiplier, sure = _USUAL_TIERS.get(offer.provider, {}).get(tier, (Decimal(1), _NOTHING))
+    rule = provider_named(offer.provider).prices.tiers.get(tier, _UNLISTED_TIER)
+    multiplier = rule.multiplier
     assumption = f"the {tier} tier has no listed rate, and is priced at {multiplier} times standard"
-    draft.scale_tokens(multiplier, assumption, _NOTHING if card.configured else sure)
+    draft.scale_tokens(multiplier, assumption, () if card.configured else rule.certain_for)
 
 
 def _apply_window(draft: DraftRates, terms: PricingTerms) -> None:
@@ -176,17 +148,16 @@ def _apply_window(draft: DraftRates, terms: PricingTerms) -> None:
 
 
 def _apply_region(draft: DraftRates, offer: PriceMatch, terms: PricingTerms) -> None:
-    provider, region = terms.provider, terms.region
+    rules, region = provider_named(terms.provider).prices, terms.region
     if region == "global":
         return
-    costs_more = (
-        region and provider in _REGION_FEES and not _REGION_FEES[provider].match(offer.model)
-    )
-    if costs_more and (provider, region) == ("anthropic", "us"):
-        draft.scale_tokens(_TENTH_MORE)
+    pattern = rules.regional_fee_models
+    costs_more = region and pattern and re.match(pattern, offer.model)
+    if costs_more and region in rules.certain_fee_regions:
+        draft.scale_tokens(_REGIONAL_FEE)
     elif offer.card.configured:
         return  # The user's price is for where they call it.
-    elif provider == "azure" and not region:
-        draft.scale_tokens(Decimal(1), "the deployment is taken to be global; set its `region`")
+    elif rules.no_region_assumption and not region:
+        draft.scale_tokens(Decimal(1), rules.no_region_assumption)
     elif costs_more:
-        draft.scale_tokens(_TENTH_MORE, f"region {region} is taken to cost 10% more")
+        draft.scale_tokens(_REGIONAL_FEE, f"region {region} is taken to cost 10% more")

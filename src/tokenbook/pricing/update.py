@@ -12,9 +12,9 @@ from tokenbook.model.errors import SettingsError, TokenbookError
 from tokenbook.pricing.cards import Listing
 from tokenbook.pricing.catalog import UPDATE_FILE, Catalog, CatalogFile
 from tokenbook.pricing.compile import compile_providers
+from tokenbook.providers.registry import FEATURED_TABLES
 
 DEFAULT_URL = UpdatePrices.url
-_ESSENTIAL_TABLES = ("openai", "anthropic", "google")
 
 
 class Update(msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ def _with_dropped_models(tables: dict[str, list[Listing]], home: Path) -> dict[s
 
 def _check(tables: dict[str, list[Listing]]) -> None:
     installed = Catalog()
-    for name in _ESSENTIAL_TABLES:
+    for name in FEATURED_TABLES:
         priced = [listing for listing in tables.get(name, ()) if _has_a_price(listing)]
         if len(priced) < len(installed.listings(name)) // 2:
             raise ValueError(f"the feed prices only {len(priced)} models of {name}")

@@ -18,7 +18,7 @@ from tokenbook.pricing.tariff import PricingTerms
 from tokenbook.providers.registry import PROVIDERS, provider_named
 
 # Where a model is looked for when no provider is named: its maker, not a reseller.
-_MAKERS = ("openai", "anthropic", "gemini", "upstage", "xai", "deepseek", "mistral")
+_MAKERS = [provider.name for provider in PROVIDERS.values() if provider.models]
 
 
 class ListedPrice(msgspec.Struct, frozen=True):
@@ -85,11 +85,12 @@ def _models(book: PriceBook, provider: str) -> Iterator[tuple[str, tuple[RateCar
     for entry in (*book.settings.prices, *bundled_prices()):
         if entry.provider == provider:
             yield entry.model.lower(), ()
-    for table in provider_named(provider).price_tables[:1]:
+    profile = provider_named(provider)
+    rules = profile.prices
+    for table in rules.tables[:1]:
         for listing in book.catalog.listings(table):
-            if provider == "gemini" and not listing.model.startswith(("gemini", "gemma")):
-                continue  # Google's one table also has what only Vertex sells.
-            yield listing.model, () if provider == "vertex" else listing.cards
+            if profile.makes(listing.model) or not rules.sells_only_own_models:
+                yield listing.model, () if rules.borrows_table else listing.cards
 
 
 def _prices(

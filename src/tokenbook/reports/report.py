@@ -15,6 +15,7 @@ from tokenbook.model.money import usd_text
 from tokenbook.model.periods import SLOT_MS
 from tokenbook.model.usage import CostStatus
 from tokenbook.pricing.catalog import Catalog
+from tokenbook.providers.registry import PROVIDERS
 
 SUMMARIES_NOTE = (
     "Some calls of this period are pruned. They are in every total, but not in percentiles, and "
@@ -170,5 +171,6 @@ def _free_notes(store: Store, query: Query, total: Totals) -> Iterator[str]:
     worth = f", worth ${usd_text(total.free_nanos)} at list prices" if total.free_nanos else ""
     yield f"Free, and not in the cost: {total.free_calls:,} calls{worth}."
     by_provider = store.totals(msgspec.structs.replace(query, by=("provider",)))
-    if by_provider.get(("gemini",), Totals()).free_calls:
-        yield "Google may train on what is sent with a free-tier key."
+    for provider in PROVIDERS.values():
+        if provider.free_tier_warning and by_provider.get((provider.name,), Totals()).free_calls:
+            yield provider.free_tier_warning

@@ -21,7 +21,7 @@ def error_body(shape: str, status: int, code: str, message: str, param: str | No
     body: dict[str, object]
     if shape == "anthropic":
         body = {"type": "error", "error": {"type": anthropic, "message": message}}
-    elif shape == "gemini":
+    elif shape == "google":
         body = {"error": {"code": status, "message": message, "status": google}}
     else:
         body = {"error": {"message": message, "type": openai, "param": param, "code": code}}

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.prefixes import prefix_hashes, shared_tokens
-from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
+from tokenbook.providers.profile import SHORTEST_CACHE_LIFETIME_MS
 from tokenbook.reports.savings.calls import TEXT_APIS, WINDOW_MS, AnalyzedCall, ExpiringMap
-from tokenbook.reports.savings.rates import SHORTEST_LIFETIME_MS, cache_rule
+from tokenbook.reports.savings.rates import advice_for, cache_rule
 from tokenbook.reports.savings.scenarios import WRITE_KINDS, ChangeRule, Scenario, as_plain_input
 
 _Cache = tuple[str, str, str | None]
@@ -57,7 +57,7 @@ class UnreadWriteDetector:
             until_ms = writer.unread_at_ms if is_known else writer.time_ms + WINDOW_MS
             if until_ms and now_ms <= until_ms:
                 writer.unread_at_ms = None
-        self._keep_alive(entry, now_ms, SHORTEST_LIFETIME_MS)
+        self._keep_alive(entry, now_ms, SHORTEST_CACHE_LIFETIME_MS)
         self._read.put(entry, True, now_ms, WINDOW_MS)
 
     def _keep_alive(self, entry: _Entry, now_ms: int, lifetime_ms: int) -> None:
@@ -77,12 +77,7 @@ def _without_writes(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
 
 
 def _unread_write_advice(provider: str, model: str, detail: str | None) -> str:
-    if provider in OPENAI_HOSTS and "claude" not in model:
-        return (
-            'Set prompt_cache_options.mode to "explicit", and put a breakpoint only after '
-            "text that is sent again."
-        )
-    return "Remove cache_control, or move it to the end of the text that is sent again."
+    return advice_for(provider, model).unread_write_advice
 
 
 UNREAD_WRITES = ChangeRule(
@@ -128,7 +123,7 @@ class PrefixDetector:
         if not (call.prefixes and call.input_tokens and call.api in TEXT_APIS):
             return
         rule = cache_rule(call.provider, call.model)
-        if rule is None or call.input_tokens < rule.least_tokens:
+        if rule is None or call.input_tokens < rule.min_tokens:
             return
         now_ms = call.time_ms
         ready_ms = now_ms + (call.first_token_ms or call.latency_ms or 0)
@@ -166,7 +161,7 @@ def _cached(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
     cached = sum([count for kind, count in counts.items() if kind.startswith("cache_")])
 
     def is_missed(tokens: int) -> bool:
-        return tokens >= rule.least_tokens and cached * 100 < tokens * _ALL_PERCENT
+        return tokens >= rule.min_tokens and cached * 100 < tokens * _ALL_PERCENT
 
     if not is_missed(call.marked_tokens):
         return None
@@ -179,16 +174,8 @@ def _cached(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
 
 
 def _prefix_advice(provider: str, model: str, detail: str | None) -> str:
-    if provider == "anthropic" or "claude" in model:
-        return 'Add cache_control: {"type": "ephemeral"} to the last block that repeats.'
-    if provider in GOOGLE_HOSTS:
-        return (
-            "Gemini's implicit cache missed these. Send like prompts close together, or keep "
-            "the shared text in an explicit cache, whose storage is billed on top."
-        )
     rule = cache_rule(provider, model)
-    mark = ", and a prompt_cache_breakpoint after it" if rule and rule.has_write_fee else ""
-    return f"Give requests that share a prefix the same prompt_cache_key{mark}."
+    return rule.advice if rule else "Turn on prompt caching for the text that repeats."
 
 
 PREFIXES = ChangeRule(

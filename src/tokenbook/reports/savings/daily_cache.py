@@ -111,7 +111,7 @@ def _prices_stamp(store: Store, prices: PriceBook) -> str:
     providers = [str(name) for (name,) in store.totals(Query(by=("provider",)))]
     settings = prices.settings
     providers += [model.partition("/")[0] for model in settings.aliases.values()]
-    tables = sorted({table for name in providers for table in provider_named(name).price_tables})
+    tables = sorted({table for name in providers for table in provider_named(name).prices.tables})
     accounts = {
         name: (p.provider, p.region, p.deployments) for name, p in settings.providers.items()
     }
@@ -124,7 +124,8 @@ def _program_stamp() -> str:
     """Another version of tokenbook may count otherwise."""
     here = Path(__file__).parent
     root = here.parents[1]
-    files = [*here.rglob("*.py"), *(root / "pricing").glob("*.*"), *(root / "core").glob("*.py")]
+    folders = here, root / "pricing", root / "providers", root / "wire/formats", root / "model"
+    files = [file for folder in folders for file in folder.glob("*.*")]
     return _digest([(file.name, file.stat().st_mtime_ns) for file in sorted(files)])
 
 

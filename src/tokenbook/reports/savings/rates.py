@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.model_names import undated_name
@@ -16,70 +15,34 @@ from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.lookup import bundled_prices
 from tokenbook.pricing.tariff import PricingTerms, Tariff, find_rate
-from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS, provider_named
-from tokenbook.reports.savings.calls import MINUTE_MS, AnalyzedCall
+from tokenbook.providers.profile import CacheRule, SavingsRules
+from tokenbook.providers.registry import PROVIDERS, model_maker, provider_named
+from tokenbook.reports.savings.calls import AnalyzedCall
 
-SHORTEST_LIFETIME_MS = 5 * MINUTE_MS
-_CLAUDE_HOSTS = ("anthropic", "vertex", "bedrock", "azure")
-# A model that is not named takes the highest minimum that its maker has.
-_CLAUDE_LEAST_TOKENS = {
-    512: r"opus-5(-5)?|(sonnet|haiku)-5-5|(fable|mythos)-5(-1)?",
-    1024: r"opus-4(-[018])?|sonnet-(4(-[056])?|5)|3-[57]-sonnet",
-    2048: r"opus-4-7|mythos-preview|3(-5)?-haiku",
-}
-_NO_MORE_VERSION = r"(?![-.]\d\b)"
-_OPENAI_WITH_WRITES = re.compile(r"gpt-(5\.[6-9]|[6-9])")
-
-
-class CacheRule(msgspec.Struct, frozen=True):
-    least_tokens: int
-    # Each read starts it again.
-    lifetime_ms: int
-    has_write_fee: bool
+_FAMILIES = [family for provider in PROVIDERS.values() for family in provider.savings.families]
 
 
 @lru_cache(maxsize=1024)
 def cache_rule(provider: str, model: str | None) -> CacheRule | None:
-    name = (model or "").lower()
-    if provider == "anthropic" or (provider in _CLAUDE_HOSTS and "claude" in name):
-        sizes = _CLAUDE_LEAST_TOKENS.items()
-        named = (n for n, models in sizes if re.search(f"({models}){_NO_MORE_VERSION}", name))
-        return CacheRule(next(named, 4096), 5 * MINUTE_MS, True)
-    if provider in OPENAI_HOSTS and _OPENAI_WITH_WRITES.search(name):
-        return CacheRule(1024, 30 * MINUTE_MS, True)
-    if provider == "openai" or (provider == "azure" and re.match(r"gpt-|o\d", name)):
-        return CacheRule(1024, SHORTEST_LIFETIME_MS, False)
-    if provider in GOOGLE_HOSTS and re.search(r"gemini-(?!1\.|2\.0)", name):
-        return CacheRule(4096, SHORTEST_LIFETIME_MS, False)
-    return None
+    """Return how the model's prompt cache works at this provider, if that is known."""
+    rule_for = provider_named(provider).savings.cache_rule
+    return rule_for((model or "").lower()) if rule_for else None
 
 
-# Each family's names, and its sizes from the largest down. A model made for one job, such as
-# audio or search, matches none.
-_FAMILIES = [
-    (re.compile(pattern), sizes)
-    for pattern, sizes in (
-        (r"claude-(?P<size>[a-z]+)-(?P<version>\d(-\d)?)", ("fable", "opus", "sonnet", "haiku")),
-        (r"gpt-(?P<version>[\d.]+)-(?P<size>[a-z]+)", ("astra", "sol", "terra", "luna")),
-        (r"gpt-(?P<version>[\d.]+o?)(?P<size>-[a-z]+|)", ("-pro", "", "-mini", "-nano")),
-        (r"o(?P<version>\d)(?P<size>-[a-z]+|)", ("-pro", "", "-mini")),
-        (
-            r"gemini-(?P<version>[\d.]+)-(?P<size>[a-z-]+?)(-preview)?",
-            ("pro", "flash", "flash-lite"),
-        ),
-        (r"solar-(?P<size>[a-z]+)-?(?P<version>\d)", ("pro", "mini")),
-    )
-]
+def advice_for(provider: str, model: str) -> SavingsRules:
+    """Return the rules whose advice fits a model: its maker's if that is known, or its host's."""
+    return (model_maker(model) or provider_named(provider)).savings
 
 
 def smaller_models(prices: PriceBook, provider: str, model: str) -> list[str]:
     """The next size down: of the same version, then the nearest newer, then the nearest older."""
-    tables = provider_named(provider).price_tables[:1]
+    tables = provider_named(provider).prices.tables[:1]
     names = {listing.model for table in tables for listing in prices.catalog.listings(table)}
     names |= {
         e.model for e in (*bundled_prices(), *prices.settings.prices) if e.provider == provider
     }
-    for pattern, sizes in _FAMILIES:
+    for family in _FAMILIES:
+        pattern, sizes = re.compile(family.pattern), family.sizes
         own = pattern.fullmatch(undated_name(model.lower()))
         if own and own["size"] in sizes[:-1]:
             size, version = sizes[sizes.index(own["size"]) + 1], own["version"]

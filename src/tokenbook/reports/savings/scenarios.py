@@ -101,4 +101,4 @@ def as_plain_input(counts: Counts, kinds: str | tuple[str, ...]) -> Counts:
 def _cacheable(counts: Counts, sheet: ModelRates) -> Counts:
     cached = sum([counts.get(kind, 0) for kind in _CACHE_KINDS])
     rule = sheet.cache_rule
-    return as_plain_input(counts, "cache_") if rule and 0 < cached < rule.least_tokens else counts
+    return as_plain_input(counts, "cache_") if rule and 0 < cached < rule.min_tokens else counts

@@ -5,7 +5,7 @@ from collections import deque
 
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.usage import STANDARD_TIER
-from tokenbook.providers.registry import GOOGLE_HOSTS
+from tokenbook.providers.registry import provider_named
 from tokenbook.reports.savings.calls import (
     MINUTE_MS,
     TEXT_APIS,
@@ -14,7 +14,7 @@ from tokenbook.reports.savings.calls import (
     ExpiringMap,
     decode_charges,
 )
-from tokenbook.reports.savings.rates import ModelRates
+from tokenbook.reports.savings.rates import ModelRates, advice_for
 from tokenbook.reports.savings.scenarios import ChangeRule, Scenario, WasteRule, price_scenario
 
 _OUT_OF_ROOM = frozenset(("length", "max_tokens", "MAX_TOKENS", "max_output_tokens"))
@@ -131,16 +131,15 @@ RETRIED = WasteRule(
 _DEFERRABLE_APIS = TEXT_APIS | {"embeddings"}
 _AWAITS_A_TOOL = frozenset(("tool_calls", "function_call", "tool_use", "pause_turn"))
 # Flex comes first, so that it wins a tie: it takes one parameter, and a batch takes new code.
-_HOSTS = {
-    "flex": ("openai", *GOOGLE_HOSTS),
-    "batch": ("openai", "anthropic", *GOOGLE_HOSTS, "bedrock", "mistral", "groq"),
-}
+_SLOW_TIERS = ("flex", "batch")
 
 
 def offers_tier(sheet: ModelRates, tier: str) -> bool:
     """A host that borrows another's price list, as Azure does, may not have that list's tiers."""
-    is_own = sheet.card is not None and sheet.card.configured and sheet.provider != "anthropic"
-    return sheet.lists_tier(tier) and (is_own or sheet.provider in _HOSTS.get(tier, ()))
+    rules = provider_named(sheet.provider).savings
+    is_own = sheet.card is not None and sheet.card.configured
+    is_sold = tier in rules.slow_tiers or (is_own and tier not in rules.unavailable_tiers)
+    return sheet.lists_tier(tier) and is_sold
 
 
 def _deferred(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
@@ -151,7 +150,9 @@ def _deferred(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
     if sheet.tier != STANDARD_TIER or call.completion_window:
         return None
     if "tiers" not in sheet.memo:
-        sheet.memo["tiers"] = [sheet.on_tier(tier) for tier in _HOSTS if offers_tier(sheet, tier)]
+        sheet.memo["tiers"] = [
+            sheet.on_tier(tier) for tier in _SLOW_TIERS if offers_tier(sheet, tier)
+        ]
     best = plan
     for other in sheet.memo["tiers"]:
         moved = price_scenario(other, plan.counts, plan.context_tokens)
@@ -163,9 +164,7 @@ def _deferred(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
 def _tier_advice(provider: str, model: str, tier: str | None) -> str:
     if tier == "batch":
         return "Send these through the provider's batch API, which answers within a day."
-    if provider == "vertex":
-        return "Send the header X-Vertex-AI-LLM-Shared-Request-Type: flex, with a long timeout."
-    return 'Set service_tier to "flex", with a long timeout and a retry for when it is busy.'
+    return provider_named(provider).savings.flex_advice
 
 
 TIERS = ChangeRule(
@@ -271,10 +270,7 @@ def _shorter_answer(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
 
 
 def _reasoning_step(provider: str, model: str, detail: str | None) -> str:
-    if provider == "anthropic" or "claude" in model:
-        return "Lower the effort, or the thinking budget, by one step and compare the answers."
-    setting = "thinking level or budget" if provider in GOOGLE_HOSTS else "reasoning effort"
-    return f"Lower the {setting} by one step and compare the answers."
+    return advice_for(provider, model).reasoning_advice
 
 
 REASONING = ChangeRule(

@@ -1,0 +1,84 @@
+"""Anthropic's profile, and the rules of Claude's prompt cache, which other hosts share."""
+
+import re
+from decimal import Decimal
+
+from tokenbook.providers.profile import (
+    ALL_TOKENS,
+    HALF,
+    SHORTEST_CACHE_LIFETIME_MS,
+    STORAGE_AND_ADMIN_PATHS,
+    Auth,
+    CacheRule,
+    Clients,
+    ModelFamily,
+    PriceRules,
+    Provider,
+    Quirks,
+    SavingsRules,
+    TierRule,
+)
+
+# The shortest prompt that each model can cache. Any other model is assumed to need 4,096 tokens.
+_MIN_CACHED_TOKENS = {
+    512: r"opus-5(-5)?|(sonnet|haiku)-5-5|(fable|mythos)-5(-1)?",
+    1024: r"opus-4(-[018])?|sonnet-(4(-[056])?|5)|3-[57]-sonnet",
+    2048: r"opus-4-7|mythos-preview|3(-5)?-haiku",
+}
+_END_OF_VERSION = r"(?![-.]\d\b)"
+_CACHE_ADVICE = 'Add cache_control: {"type": "ephemeral"} to the last block that repeats.'
+
+
+def claude_cache_rule(model: str) -> CacheRule:
+    minimums = (
+        tokens
+        for tokens, models in _MIN_CACHED_TOKENS.items()
+        if re.search(f"({models}){_END_OF_VERSION}", model)
+    )
+    return CacheRule(next(minimums, 4096), SHORTEST_CACHE_LIFETIME_MS, True, _CACHE_ADVICE)
+
+
+ANTHROPIC = Provider(
+    name="anthropic",
+    featured_as="Anthropic",
+    base_url="https://api.anthropic.com",
+    hosts=r"api\.anthropic\.com|claude\.googleapis\.com|aws-external-anthropic\..+\.api\.aws",
+    path_segments=("anthropic",),
+    free_paths=STORAGE_AND_ADMIN_PATHS,
+    error_shape="anthropic",
+    models="claude-",
+    model_word="claude",
+    auth=Auth(
+        key_header="x-api-key",
+        key_prefixes=("sk-ant-",),
+        token_prefixes=("sk-ant-oat",),
+        project_header="anthropic-workspace-id",
+        safe_headers=("anthropic-version", "anthropic-beta"),
+    ),
+    clients=Clients(
+        base_url_variables={"ANTHROPIC_BASE_URL": "", "ANTHROPIC_API_URL": None},
+        user_agent="Anthropic",
+        header="anthropic-version",
+        span_names=("anthropic.messages",),
+    ),
+    quirks=Quirks(request_id_header="request-id"),
+    prices=PriceRules(
+        tables=("anthropic",),
+        tiers={"batch": TierRule(HALF, ALL_TOKENS), "fast": TierRule(Decimal(2))},
+        regional_fee_models=r"(?!claude-3|claude-[a-z]+-4(-[0-5])?(-\d{8})?$)",
+        certain_fee_regions=("us",),
+    ),
+    savings=SavingsRules(
+        cache_rule=claude_cache_rule,
+        slow_tiers=("batch",),
+        unavailable_tiers=("flex",),
+        families=(
+            ModelFamily(
+                r"claude-(?P<size>[a-z]+)-(?P<version>\d(-\d)?)",
+                ("fable", "opus", "sonnet", "haiku"),
+            ),
+        ),
+        reasoning_advice="Lower the effort, or the thinking budget, by one step and compare the "
+        "answers.",
+    ),
+)

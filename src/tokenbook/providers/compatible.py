@@ -1,0 +1,151 @@
+"""The profiles of the smaller providers that serve OpenAI's formats."""
+
+from tokenbook.providers.profile import (
+    ALL_TOKENS,
+    HALF,
+    Auth,
+    Clients,
+    PriceRules,
+    Provider,
+    Quirks,
+    SavingsRules,
+    Signature,
+    TierRule,
+)
+
+# Fields that several hosts add. They show that a response is not from the maker of its format,
+# but not whose it is.
+SHARED_SIGNATURES = (
+    Signature(
+        fields=("provider", "time_info", "kv_transfer_params", "cost"),
+        usage_fields=("cost",),
+        rank=2,
+    ),
+    Signature(
+        fields=("content_filters",),
+        usage_fields=("num_sources_used", "prompt_cache_miss_tokens"),
+        rank=4,
+    ),
+)
+
+PROFILES = (
+    Provider(
+        name="openrouter",
+        base_url="https://openrouter.ai",
+        hosts=r"(\w+\.)?openrouter\.ai",
+        chat_path="/api/v1/chat/completions",
+        resells=("openai", "anthropic"),
+        auth=Auth(key_prefixes=("sk-or-",), safe_headers=("http-referer", "x-title")),
+        quirks=Quirks(stated_cost="number", accepts_cache_markers=True),
+        signature=Signature(id_prefix="gen-", usage_fields=("is_byok",), rank=0),
+        prices=PriceRules(tables=("openrouter",)),
+    ),
+    Provider(
+        name="xai",
+        base_url="https://api.x.ai",
+        hosts=r"([\w-]+\.)?api\.x\.ai",
+        models="grok-",
+        auth=Auth(key_prefixes=("xai-",)),
+        clients=Clients(span_names=("x_ai", "grok")),
+        quirks=Quirks(chat_reasoning="left_out", stated_cost="ticks"),
+        signature=Signature(usage_fields=("cost_in_usd_ticks",), rank=3),
+        prices=PriceRules(tables=("x-ai",)),
+    ),
+    Provider(
+        name="deepseek",
+        base_url="https://api.deepseek.com",
+        path_segments=("beta",),
+        models="deepseek-(chat|reasoner)$",
+        prices=PriceRules(tables=("deepseek",)),
+    ),
+    Provider(
+        name="groq",
+        base_url="https://api.groq.com",
+        chat_path="/openai/v1/chat/completions",
+        auth=Auth(key_prefixes=("gsk_",)),
+        signature=Signature(fields=("x_groq",)),
+        prices=PriceRules(tables=("groq",), tiers={"batch": TierRule(HALF)}),
+        savings=SavingsRules(slow_tiers=("batch",)),
+    ),
+    Provider(
+        name="mistral",
+        base_url="https://api.mistral.ai",
+        hosts=r"(api|codestral)\.mistral\.ai",
+        models="(mistral|codestral|magistral|ministral)-",
+        clients=Clients(span_names=("mistral_ai", "mistralai")),
+        quirks=Quirks(
+            accepts_include_usage=False,
+            bills_audio_by_time=True,
+            request_id_header="mistral-correlation-id",
+        ),
+        prices=PriceRules(tables=("mistral",), tiers={"batch": TierRule(HALF, ALL_TOKENS)}),
+        savings=SavingsRules(slow_tiers=("batch",)),
+    ),
+    Provider(
+        name="ollama",
+        base_url="http://127.0.0.1:11434",
+        hosts=r"(localhost|127\.0\.0\.1):11434",
+        resells=("*",),
+        auth=Auth(needs_key=False),
+        quirks=Quirks(has_unique_ids=False),
+        # It passes models whose names end in "cloud" on to its paid service.
+        prices=PriceRules(local_models=r"(?!.*[:-]cloud$)"),
+    ),
+    Provider(
+        name="ollama-cloud",
+        base_url="https://ollama.com",
+        resells=("*",),
+        quirks=Quirks(has_unique_ids=False),
+    ),
+    Provider(
+        name="perplexity",
+        base_url="https://api.perplexity.ai",
+        chat_path="/chat/completions",
+        models="sonar",
+        quirks=Quirks(accepts_include_usage=False, stated_cost="object"),
+        signature=Signature(usage_fields=("search_context_size",)),
+        prices=PriceRules(tables=("perplexity",)),
+    ),
+    Provider(
+        name="venice",
+        base_url="https://api.venice.ai",
+        chat_path="/api/v1/chat/completions",
+        quirks=Quirks(stated_cost="beside_usage"),
+        signature=Signature(fields=("venice_parameters",)),
+    ),
+    Provider(
+        name="cerebras", base_url="https://api.cerebras.ai", prices=PriceRules(tables=("cerebras",))
+    ),
+    Provider(
+        name="doubleword",
+        base_url="https://api.doubleword.ai",
+        prices=PriceRules(tables=("doubleword",)),
+    ),
+    Provider(
+        name="fireworks",
+        base_url="https://api.fireworks.ai",
+        path_segments=("inference",),
+        chat_path="/inference/v1/chat/completions",
+        prices=PriceRules(tables=("fireworks",)),
+    ),
+    Provider(
+        name="together",
+        base_url="https://api.together.xyz",
+        hosts=r"api\.together\.(xyz|ai)",
+        clients=Clients(span_names=("togetherai",)),
+        prices=PriceRules(tables=("together",)),
+    ),
+    Provider(
+        name="voyage",
+        base_url="https://api.voyageai.com",
+        chat_path=None,
+        prices=PriceRules(tables=("voyageai",)),
+    ),
+    Provider(
+        name="zai",
+        base_url="https://api.z.ai",
+        path_segments=("paas",),
+        chat_path="/api/paas/v4/chat/completions",
+        prices=PriceRules(tables=("zai",)),
+    ),
+)

@@ -1,0 +1,160 @@
+"""The profiles of Google's two hosts: the Gemini API and Vertex AI."""
+
+import re
+from datetime import date
+from decimal import Decimal
+
+from msgspec.structs import replace
+
+from tokenbook.providers.anthropic import claude_cache_rule
+from tokenbook.providers.profile import (
+    HALF,
+    SHORTEST_CACHE_LIFETIME_MS,
+    STORAGE_AND_ADMIN_PATHS,
+    UNCACHED_TOKENS,
+    Auth,
+    CacheRule,
+    Clients,
+    EditableRates,
+    ModelFamily,
+    PriceCaveat,
+    PriceRules,
+    Provider,
+    Quirks,
+    SavingsRules,
+    Signature,
+    TierRule,
+)
+
+_ACCESS_TOKEN = "ya29."
+_CACHE_ADVICE = (
+    "Gemini's implicit cache missed these. Send like prompts close together, or keep "
+    "the shared text in an explicit cache, whose storage is billed on top."
+)
+
+
+def _add_rates(rates: EditableRates, model: str, api: str | None) -> None:
+    if not model.startswith("gemini-"):
+        return
+    if not model.startswith(("gemini-1", "gemini-2")):
+        assumption = "tool input is taken to be search results, which are free"
+        rates.put("input_search", Decimal(0), assumption)
+    elif "web_search" in rates.rates:  # Older models bill each grounded prompt, not each query.
+        rates.put("grounded_prompt", rates.rates.pop("web_search"))
+    storage = Decimal("4.5") if "-pro" in model else Decimal(1)
+    rates.put("storage", storage, "storage has no listed rate, and takes the usual one")
+
+
+def _cache_rule(model: str) -> CacheRule | None:
+    if not re.search(r"gemini-(?!1\.|2\.0)", model):
+        return None
+    return CacheRule(4096, SHORTEST_CACHE_LIFETIME_MS, has_write_fee=False, advice=_CACHE_ADVICE)
+
+
+_PRICES = PriceRules(
+    lookup_name=lambda model: model.rpartition("models/")[2],  # A name can be a resource path.
+    add_rates=_add_rates,
+    lists_every_medium=True,
+    tiers={
+        "batch": TierRule(HALF, UNCACHED_TOKENS),
+        "flex": TierRule(HALF, UNCACHED_TOKENS),
+        "priority": TierRule(Decimal("1.8"), UNCACHED_TOKENS),
+    },
+)
+
+GEMINI = Provider(
+    name="gemini",
+    featured_as="Gemini",
+    base_url="https://generativelanguage.googleapis.com",
+    path_segments=("upload", "download"),
+    free_paths=STORAGE_AND_ADMIN_PATHS,
+    error_shape="google",
+    models="gemini-|gemma-",
+    billing_zone="America/Los_Angeles",
+    free_tier_warning="Google may train on what is sent with a free-tier key.",
+    auth=Auth(
+        key_header="x-goog-api-key",
+        choose_header=lambda path, key: "authorization" if "/openai/" in path else None,
+        key_prefixes=("AIza", _ACCESS_TOKEN),
+        token_prefixes=(_ACCESS_TOKEN,),
+        other_key_variables=("GOOGLE_API_KEY",),
+        project_header="x-goog-user-project",
+        safe_headers=("x-goog-api-client", "x-goog-upload-", "x-server-timeout"),
+    ),
+    clients=Clients(
+        base_url_variables={"GOOGLE_GEMINI_BASE_URL": ""},
+        user_agent="google-genai",
+        span_names=(
+            "gcp.gemini", "gcp.gen_ai", "google", "google-gla", "google_genai",
+            "google.generative-ai",
+        ),
+    ),
+    quirks=Quirks(
+        chat_reasoning="only_in_total",
+        span_input_includes_cache=True,
+        served_tier_header="x-gemini-service-tier",
+    ),
+    prices=replace(_PRICES, tables=("google",), sells_only_own_models=True),
+    savings=SavingsRules(
+        cache_rule=_cache_rule,
+        slow_tiers=("flex", "batch"),
+        families=(
+            ModelFamily(
+                r"gemini-(?P<version>[\d.]+)-(?P<size>[a-z-]+?)(-preview)?",
+                ("pro", "flash", "flash-lite"),
+            ),
+        ),
+        reasoning_advice="Lower the thinking level or budget by one step and compare the answers.",
+    ),
+)  # fmt: skip
+
+VERTEX = Provider(
+    name="vertex",
+    base_url="https://aiplatform.googleapis.com",
+    hosts=r"((?P<region>[\w-]+)-)?aiplatform(\.\w+\.rep)?\.googleapis\.com",
+    free_paths=STORAGE_AND_ADMIN_PATHS,
+    error_shape="google",
+    chat_path=None,
+    resells=("openai", "anthropic"),
+    billing_zone=GEMINI.billing_zone,
+    auth=Auth(
+        choose_header=lambda path, key: None if key.startswith(_ACCESS_TOKEN) else "x-goog-api-key",
+        key_prefixes=GEMINI.auth.key_prefixes,
+        safe_headers=("x-vertex-ai-llm-",),
+    ),
+    clients=Clients(
+        base_url_variables={"GOOGLE_VERTEX_BASE_URL": None, "ANTHROPIC_VERTEX_BASE_URL": None},
+        span_names=("gcp.vertex_ai", "vertex_ai", "vertexai", "google-cloud", "google-vertex"),
+    ),
+    quirks=Quirks(
+        chat_reasoning="only_in_total",
+        bills_cache_creation=True,
+        requested_tier_header="x-vertex-ai-llm-shared-request-type",
+    ),
+    signature=Signature(id_prefix="msg_vrtx_"),
+    prices=replace(
+        _PRICES,
+        tables=("google", "anthropic"),
+        borrows_table=True,
+        # From this day the Gemini API serves these with newer models, at those models' prices.
+        ignores_changes_from=dict.fromkeys(
+            ("gemini-2.5-pro", "gemini-2.5-flash"), date(2026, 12, 1)
+        ),
+        caveats=(
+            PriceCaveat(
+                "gemini-4",
+                date(2027, 1, 12),
+                "Vertex may charge this model for cache writes, which no reply is known to show",
+            ),
+        ),
+        regional_fee_models=r"(?!gemini-[12]|claude-3|claude-4-(opus|sonnet)$)",
+        typical_region="us-central1",
+    ),
+    savings=replace(
+        GEMINI.savings,
+        cache_rule=lambda model: (claude_cache_rule if "claude" in model else _cache_rule)(model),
+        families=(),
+        flex_advice="Send the header X-Vertex-AI-LLM-Shared-Request-Type: flex, with a long "
+        "timeout.",
+    ),
+)
