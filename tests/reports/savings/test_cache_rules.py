@@ -17,5 +17,5 @@ LEAST = {
 def test_claudes_least_prefix(least):
     names = LEAST[least].split()
     for provider, form in (("anthropic", "claude-%s"), ("bedrock", "us.anthropic.claude-%s-v1:0")):
-        found = {name: cache_rule(provider, form % name).least_tokens for name in names}
+        found = {name: cache_rule(provider, form % name).min_tokens for name in names}
         assert found == dict.fromkeys(names, least)

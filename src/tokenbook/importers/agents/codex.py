@@ -161,7 +161,7 @@ class CodexLog(AgentLog):
         if not (usage and response_id):
             return ()  # Its count tells the call.
         figures, self.turn_has_record = _TOKEN_COUNTS.decode(usage), True
-        if not PROVIDERS[self.provider].has_unique_ids:
+        if not PROVIDERS[self.provider].quirks.has_unique_ids:
             response_id = f"{response_id}/{figures.input_tokens}/{figures.output_tokens}"
         record = _Sighting(figures, parse_log_time(timestamp), response_id)
         count = self._pair(record)
