@@ -5,9 +5,9 @@ import pytest
 
 from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.bills import store_bills
-from tokenbook.model.bills import Bill, BillLine, billing_period
 from tokenbook.model.call import Charge
 from tokenbook.model.errors import SettingsError
+from tokenbook.providers.bills import Bill, BillLine, billing_period
 from tokenbook.services.context import open_context
 
 MONDAY = datetime.fromisoformat("2026-12-14")

@@ -8,7 +8,7 @@ import pytest
 from tests.support import replies
 from tests.support.bill_servers import ADMIN_KEYS, Billed, BillServer
 from tokenbook.ledger.bills import store_bills
-from tokenbook.model.bills import Bill, BillLine, billing_period
+from tokenbook.providers.bills import Bill, BillLine, billing_period
 from tokenbook.services.context import open_context
 
 DAY = date(2026, 12, 20)

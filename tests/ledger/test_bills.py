@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from tests.support.clickhouse import ledger_at
 from tokenbook.ledger.bills import store_bills, stored_bills
-from tokenbook.model.bills import Bill, BillLine
 from tokenbook.model.errors import InputError
+from tokenbook.providers.bills import Bill, BillLine
 
 MARCH_MS, DAY_MS = 1_772_323_200_000, 86_400_000
 

@@ -14,8 +14,8 @@ from tests.reconcile.files.reading import SAMPLES, account
 from tests.support.bigquery_server import google_row
 from tests.support.records import finished, started
 from tokenbook.ledger.bills import store_bills
-from tokenbook.model.bills import Bill, BillLine, billing_period
 from tokenbook.model.periods import to_ms
+from tokenbook.providers.bills import Bill, BillLine, billing_period
 from tokenbook.reconcile.files.read import bill_from_total
 from tokenbook.reconcile.hints import BillHints
 from tokenbook.reconcile.providers.google_export import bill_from_export_rows

@@ -9,7 +9,7 @@ from tests.support.bill_servers import ADMIN_KEYS, Billed, BillServer
 from tests.support.product import Product, eventually
 from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.bills import store_bills, stored_bills
-from tokenbook.model.bills import Bill, BillLine, billing_period
+from tokenbook.providers.bills import Bill, BillLine, billing_period
 from tokenbook.services.background import BillJob
 from tokenbook.services.bill_refresh import BillRefresher
 from tokenbook.services.context import load_prices, open_context

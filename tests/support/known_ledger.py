@@ -7,10 +7,10 @@ from tests.support.product import CASES
 from tests.support.records import finished
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.bodies import BodyStore
-from tokenbook.model.bills import Bill, BillLine, billing_period
 from tokenbook.model.call import Charge
 from tokenbook.model.periods import HOUR_MS, day_start_ms, now_ms
 from tokenbook.model.transcript import Transcript, Turn
+from tokenbook.providers.bills import Bill, BillLine, billing_period
 from tokenbook.services.alerts import check_alerts
 from tokenbook.services.context import open_context
 

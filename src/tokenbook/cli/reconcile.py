@@ -13,9 +13,9 @@ from tokenbook.cli.options import Since, TableOrJson, Until
 from tokenbook.cli.output import print_json
 from tokenbook.config.home import default_home
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import Bill, billing_zone
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.model.money import usd_text
+from tokenbook.providers.bills import Bill, billing_zone
 from tokenbook.reconcile.hints import BillHints
 from tokenbook.render.tables import terminal_width
 from tokenbook.reports.queries import parse_days

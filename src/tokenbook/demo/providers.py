@@ -13,7 +13,12 @@ from msgspec.structs import replace
 from tokenbook.demo.plan import EMBEDDING, PARSER, SOLAR, UNLISTED, DemoModel, PlannedCall
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import Tags
-from tokenbook.model.bills import (
+from tokenbook.model.call import DEFAULT_ACCOUNT, Call
+from tokenbook.model.periods import HOUR_MS
+from tokenbook.model.prefixes import PrefixHasher
+from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.bills import (
     Bill,
     BillCategory,
     BillLine,
@@ -21,11 +26,6 @@ from tokenbook.model.bills import (
     billing_period,
     first_unfinished_ms,
 )
-from tokenbook.model.call import DEFAULT_ACCOUNT, Call
-from tokenbook.model.periods import HOUR_MS
-from tokenbook.model.prefixes import PrefixHasher
-from tokenbook.model.usage import STANDARD_TIER
-from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
 from tokenbook.wire.request import RequestFields
 from tokenbook.wire.routes import Endpoint, endpoint_for

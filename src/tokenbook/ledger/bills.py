@@ -10,8 +10,8 @@ from itertools import chain
 from msgspec.structs import replace
 
 from tokenbook.ledger.store import Store
-from tokenbook.model.bills import Bill, BillLine, days_text
 from tokenbook.model.errors import InputError
+from tokenbook.providers.bills import Bill, BillLine, days_text
 
 TOTALS_TYPE = "totals"
 

@@ -16,10 +16,10 @@ from tokenbook.ledger.reader import Reader
 from tokenbook.ledger.retention.tombstones import Tombstone
 from tokenbook.ledger.rows import COLUMNS, RepriceEntry, records_of
 from tokenbook.ledger.sql import SqlBuilder
-from tokenbook.model.bills import Bill
 from tokenbook.model.call import SUBSCRIPTION, Call
 from tokenbook.model.merge import Pricer, Row, merge
 from tokenbook.model.usage import SETTLED
+from tokenbook.providers.bills import Bill
 
 
 def _some_stay_billed(records: list[Call], rows: list[Row]) -> bool:

@@ -12,9 +12,9 @@ from tokenbook.ledger.location import open_location_file, read_location, set_loc
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import RepriceEntry, records_of
 from tokenbook.ledger.store import Store
-from tokenbook.model.bills import Bill
 from tokenbook.model.merge import Row
 from tokenbook.model.periods import HOUR_MS
+from tokenbook.providers.bills import Bill
 
 PAGE_ROWS = 5000
 

@@ -10,8 +10,8 @@ from tokenbook.ledger.bills import (
     totals_and_days,
 )
 from tokenbook.ledger.store import Store
-from tokenbook.model.bills import Bill, BillLine, billing_period, days_text
 from tokenbook.model.money import usd
+from tokenbook.providers.bills import Bill, BillLine, billing_period, days_text
 
 
 def bills_to_compare(

@@ -8,10 +8,10 @@ from datetime import date
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account, ProviderSettings, Settings, is_loopback
-from tokenbook.model.bills import Bill
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.model.periods import now_ms
+from tokenbook.providers.bills import Bill
 from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reconcile.providers.base import FetchFailed, NoSuchReport, Order
 

@@ -15,7 +15,10 @@ from msgspec.structs import astuple, replace
 from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Group, Query, Totals
 from tokenbook.ledger.store import Store
-from tokenbook.model.bills import (
+from tokenbook.model.call import DEFAULT_ACCOUNT, Call
+from tokenbook.model.money import NANOS_PER_USD
+from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms
+from tokenbook.providers.bills import (
     Bill,
     BillLine,
     billing_day,
@@ -23,9 +26,6 @@ from tokenbook.model.bills import (
     billing_zone,
     days_text,
 )
-from tokenbook.model.call import DEFAULT_ACCOUNT, Call
-from tokenbook.model.money import NANOS_PER_USD
-from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms
 from tokenbook.reconcile.currencies import USD, minor_places, round_half_up
 
 

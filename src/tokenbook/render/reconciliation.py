@@ -7,10 +7,10 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from tokenbook.config.loading import SETTINGS_FILE
-from tokenbook.model.bills import billing_zone
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.money import usd
 from tokenbook.model.usage import unit_of
+from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.gap.causes import CAUSES, GapCause
 from tokenbook.reconcile.gap.periods import CENT_NANOS
 from tokenbook.reconcile.gap.result import GapRow, Reconciliation

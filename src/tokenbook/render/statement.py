@@ -9,9 +9,9 @@ from typing import Any, Literal
 import msgspec
 
 from tokenbook.ledger.query import Group
-from tokenbook.model.bills import billing_zone
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.periods import from_ms
+from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.currencies import USD
 from tokenbook.reconcile.statement import (
     CallSpend,

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Store
-from tokenbook.model.bills import billing_zone
 from tokenbook.model.call import BILLED
 from tokenbook.model.errors import InputError
+from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.gap.result import Reconciliation
 from tokenbook.reports.queries import parse_days
 from tokenbook.reports.report import ReportLine, sum_totals

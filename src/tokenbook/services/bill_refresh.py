@@ -12,10 +12,10 @@ from tokenbook.config.settings import Account, Settings
 from tokenbook.ledger.bills import store_bills, totals_and_days
 from tokenbook.ledger.opening import open_store
 from tokenbook.ledger.store import Store
-from tokenbook.model.bills import billing_day, billing_period
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
+from tokenbook.providers.bills import billing_day, billing_period
 from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reconcile.fetch import NoBillSource, fetch_bills
 

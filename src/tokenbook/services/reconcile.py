@@ -10,10 +10,10 @@ from tokenbook.config.settings import Account, ProviderSettings, Settings
 from tokenbook.ledger.account_totals import AccountLedger, accounts_with_spend
 from tokenbook.ledger.bills import WouldSplitLine, store_bills, stored_bills
 from tokenbook.ledger.query import Query
-from tokenbook.model.bills import Bill, billing_day, billing_period
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import InputError, TokenbookError, suggest
 from tokenbook.model.periods import from_ms, now_ms
+from tokenbook.providers.bills import Bill, billing_day, billing_period
 from tokenbook.providers.registry import provider_named
 from tokenbook.reconcile.account import bills_to_compare, replacement_notes
 from tokenbook.reconcile.fetch import NoBillSource, fetch_bills

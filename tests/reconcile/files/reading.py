@@ -3,8 +3,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from tokenbook.config.settings import ProviderSettings, Settings
-from tokenbook.model.bills import days_text
 from tokenbook.model.money import usd
+from tokenbook.providers.bills import days_text
 from tokenbook.reconcile.files.read import read_bill_file
 from tokenbook.reconcile.hints import BillHints
 

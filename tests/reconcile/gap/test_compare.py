@@ -12,10 +12,10 @@ from tests.support.records import finished, started, unchanged
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.account_totals import AccountLedger
 from tokenbook.ledger.sqlite.store import SqliteStore
-from tokenbook.model.bills import Bill, BillLine
 from tokenbook.model.call import Charge
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
+from tokenbook.providers.bills import Bill, BillLine
 from tokenbook.reconcile.gap.compare import compare_bills
 
 DAY, USD, MILLION = 86_400_000, 10**9, 10**6

@@ -8,9 +8,9 @@ from tokenbook.alerts.context import SPEND, RuleContext, dedup_key
 from tokenbook.alerts.text import format_usd, quoted
 from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.model.bills import billing_day
 from tokenbook.model.money import to_nanos
 from tokenbook.model.periods import period_days
+from tokenbook.providers.bills import billing_day
 from tokenbook.reconcile.gap.result import Reconciliation
 
 # Takes a provider, an account, and the first and last day.

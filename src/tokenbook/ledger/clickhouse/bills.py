@@ -9,7 +9,7 @@ from tokenbook.ledger.bills import apply_bills, bill_type
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
 from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.rows import encode
-from tokenbook.model.bills import Bill
+from tokenbook.providers.bills import Bill
 
 _COLUMNS = ("number", "lot", "provider", "account", "start_ms", "end_ms", "bill", "is_deleted")
 _BILL = msgspec.json.Decoder(Bill)

@@ -28,10 +28,10 @@ from tokenbook.ledger.query import Query
 from tokenbook.ledger.retention.tombstones import Tombstone
 from tokenbook.ledger.rows import COLUMNS, MERGED, RepriceEntry, records_of, row_from
 from tokenbook.ledger.store import Store
-from tokenbook.model.bills import Bill
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
 from tokenbook.model.periods import load_zone
+from tokenbook.providers.bills import Bill
 
 _RECORDS = msgspec.json.Decoder(tuple[Call, ...])
 _REPAIRED_AT_ONCE = 50_000

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from tokenbook.ledger.retention.tombstones import pack_tombstones, tombstones_for
-from tokenbook.model.bills import SKEW_MS, UNTIMED_MS, billing_day
 from tokenbook.model.call import (
     FIELD_DIMENSIONS,
     FIRST_RESULT,
@@ -22,6 +21,7 @@ from tokenbook.model.call import (
 from tokenbook.model.merge import Row
 from tokenbook.model.periods import HOUR_MS, SLOT_MS, now_ms
 from tokenbook.model.usage import SETTLED
+from tokenbook.providers.bills import SKEW_MS, UNTIMED_MS, billing_day
 
 # In place of a value that was forgotten. Null would say that the call never had one.
 PRUNED = "(pruned)"

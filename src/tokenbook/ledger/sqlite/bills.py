@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from tokenbook.ledger.bills import TOTALS_TYPE, bill_type, parts_outside
-from tokenbook.model.bills import Bill, BillLine
+from tokenbook.providers.bills import Bill, BillLine
 
 _PIECE = tuple(name for name in Bill.__struct_fields__ if name != "lines")
 _LINE = BillLine.__struct_fields__

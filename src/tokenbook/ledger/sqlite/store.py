@@ -29,10 +29,10 @@ from tokenbook.ledger.sqlite.reader import SqliteReader
 from tokenbook.ledger.sqlite.spend_changes import SpendLog
 from tokenbook.ledger.sqlite.sql import IN_LIST
 from tokenbook.ledger.store import Store
-from tokenbook.model.bills import Bill
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
 from tokenbook.model.periods import load_zone
+from tokenbook.providers.bills import Bill
 
 _RECORD = msgspec.json.Decoder(Call)
 _REPRICE = ", ".join(RepriceEntry.__struct_fields__)

@@ -7,7 +7,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import BillLine
+from tokenbook.providers.bills import BillLine
 from tokenbook.reconcile.files.contents import Contents, covered, spans_ms
 from tokenbook.reconcile.files.exports import cost_rows, count_rows
 from tokenbook.reconcile.hints import Days

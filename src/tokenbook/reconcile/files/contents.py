@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import NO_PROJECT, covers_project
 from tokenbook.model.errors import InputError
+from tokenbook.providers.bills import NO_PROJECT, covers_project
 from tokenbook.reconcile.currencies import USD
 from tokenbook.reconcile.hints import BillHints, Days
 from tokenbook.reconcile.tables.entries import Entry, span_ms

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.model.bills import billing_zone
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import EXACT_JSON
 from tokenbook.model.periods import day_start_ms
+from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.files.exports import export_rows
 from tokenbook.reconcile.files.totals import without_totals
 from tokenbook.reconcile.tables.grid import check_row_count

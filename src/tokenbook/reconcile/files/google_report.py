@@ -4,9 +4,9 @@ from decimal import Decimal
 from functools import cache
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import billing_zone
 from tokenbook.model.errors import InputError
 from tokenbook.model.usage import is_token_kind
+from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.currencies import USD, minor_places
 from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms
 from tokenbook.reconcile.files.exports import export_rows

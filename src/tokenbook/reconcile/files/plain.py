@@ -6,8 +6,8 @@ from decimal import Decimal
 from functools import cache
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import billing_zone
 from tokenbook.model.errors import InputError
+from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.currencies import USD, currencies_in, minor_places
 from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms
 from tokenbook.reconcile.files.plain_columns import BILLING_DATES, PlainColumns, plain_columns

@@ -8,9 +8,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import Bill, BillLine, billing_day, billing_period, days_text
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import now_ms
+from tokenbook.providers.bills import Bill, BillLine, billing_day, billing_period, days_text
 from tokenbook.reconcile.currencies import USD, one_currency
 from tokenbook.reconcile.files.google_export import json_rows, table_rows
 from tokenbook.reconcile.files.layouts import GOOGLE_EXPORT, PLAIN, Layout, find_table

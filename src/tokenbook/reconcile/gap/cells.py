@@ -7,8 +7,8 @@ from functools import cached_property
 import msgspec
 
 from tokenbook.ledger.account_totals import ChargeTotal
-from tokenbook.model.bills import BillLine
 from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.providers.bills import BillLine
 from tokenbook.reconcile.gap.model_matching import Families, wider_kinds
 from tokenbook.reconcile.gap.periods import FINEST_NANOS, Calendar, Period
 

@@ -9,10 +9,10 @@ from functools import lru_cache
 
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.account_totals import AccountLedger, ChargeTotal, IncompleteCall
-from tokenbook.model.bills import Bill, billing_day, billing_period, days_text
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.usage import unit_of
 from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.bills import Bill, billing_day, billing_period, days_text
 from tokenbook.reconcile.gap.aggregate_lines import add_tallies
 from tokenbook.reconcile.gap.causes import Split, split_gap
 from tokenbook.reconcile.gap.cells import Cell, Grid, by_tier

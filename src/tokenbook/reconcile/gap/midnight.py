@@ -9,7 +9,7 @@ from fractions import Fraction
 from itertools import pairwise
 
 from tokenbook.ledger.account_totals import AccountLedger, charge_totals_of
-from tokenbook.model.bills import SKEW_MS, UNTIMED_MS
+from tokenbook.providers.bills import SKEW_MS, UNTIMED_MS
 from tokenbook.reconcile.gap.cells import Cell, Grid, Key, is_billable
 from tokenbook.reconcile.gap.crossing import Charges, Crossing, Measure, scaled
 from tokenbook.reconcile.gap.periods import Period

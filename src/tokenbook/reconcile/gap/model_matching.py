@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
-from tokenbook.model.bills import BillLine
 from tokenbook.model.model_names import undated_name
 from tokenbook.pricing.kinds import BILLED_AS
+from tokenbook.providers.bills import BillLine
 from tokenbook.providers.registry import PROVIDERS
 
 # Where a bill has no line for a kind, it is inside this one.

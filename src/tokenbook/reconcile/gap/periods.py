@@ -6,8 +6,8 @@ from decimal import Decimal
 
 import msgspec
 
-from tokenbook.model.bills import Bill, BillLine, billing_day, billing_period
 from tokenbook.model.periods import DAY_MS
+from tokenbook.providers.bills import Bill, BillLine, billing_day, billing_period
 
 CENT_NANOS = 10**7
 # Even a bill with every digit differs from us by the rounding of each call's lines.

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from tokenbook.config.settings import BillSettings
-from tokenbook.model.bills import BillCategory, billing_zone
 from tokenbook.model.money import usd_text
+from tokenbook.providers.bills import BillCategory, billing_zone
 from tokenbook.reconcile.gap.causes import CAUSES, GapCause
 
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.bills import Bill, BillLine
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, parse_call_time_ms, to_ms
+from tokenbook.providers.bills import Bill, BillLine
 from tokenbook.reconcile.counts import anthropic_counts, count
 from tokenbook.reconcile.providers.admin_api import Client, Item, Page
 from tokenbook.reconcile.providers.base import (

@@ -9,7 +9,10 @@ from typing import Literal
 import msgspec
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import (
+from tokenbook.model.errors import TokenbookError
+from tokenbook.model.money import to_nanos, usd_text
+from tokenbook.model.periods import DAY_MS
+from tokenbook.providers.bills import (
     NO_PROJECT,
     Bill,
     BillLine,
@@ -17,9 +20,6 @@ from tokenbook.model.bills import (
     covers_project,
     first_unfinished_ms,
 )
-from tokenbook.model.errors import TokenbookError
-from tokenbook.model.money import to_nanos, usd_text
-from tokenbook.model.periods import DAY_MS
 from tokenbook.reconcile.providers.items import Meaning, is_top_up
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokenbook.config.settings import is_loopback
-from tokenbook.model.bills import Bill, billing_day
 from tokenbook.model.periods import from_ms, to_ms
+from tokenbook.providers.bills import Bill, billing_day
 from tokenbook.reconcile.providers.base import FetchFailed, Order
 from tokenbook.reconcile.providers.google_export import bill_from_export_rows
 from tokenbook.reconcile.providers.items import GOOGLE_SERVICES

@@ -10,7 +10,11 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.model.bills import (
+from tokenbook.model.errors import InputError
+from tokenbook.model.money import EXACT_JSON, NANOS_PER_USD, usd
+from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
+from tokenbook.model.usage import is_token_kind
+from tokenbook.providers.bills import (
     Bill,
     BillLine,
     billing_day,
@@ -18,10 +22,6 @@ from tokenbook.model.bills import (
     covers_project,
     first_unfinished_ms,
 )
-from tokenbook.model.errors import InputError
-from tokenbook.model.money import EXACT_JSON, NANOS_PER_USD, usd
-from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
-from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.providers.items import Meaning, google_item, google_provider
 
 # About how long usage takes to reach the export.

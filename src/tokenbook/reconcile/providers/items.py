@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenbook.model.bills import BillCategory, BillLine
 from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.providers.bills import BillCategory, BillLine
 
 _Name = TypeVar("_Name", bound=str)
 

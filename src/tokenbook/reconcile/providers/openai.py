@@ -6,9 +6,9 @@ from typing import Any, Generic
 
 import msgspec
 
-from tokenbook.model.bills import Bill, BillLine
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 from tokenbook.model.usage import is_token_kind
+from tokenbook.providers.bills import Bill, BillLine
 from tokenbook.reconcile.counts import count, openai_counts
 from tokenbook.reconcile.providers.admin_api import Client, Item, Page
 from tokenbook.reconcile.providers.base import (

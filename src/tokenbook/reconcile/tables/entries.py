@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
-from tokenbook.model.bills import Bill, BillLine, billing_zone, first_unfinished_ms
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import HOUR_MS, day_start_ms
+from tokenbook.providers.bills import Bill, BillLine, billing_zone, first_unfinished_ms
 from tokenbook.providers.registry import GOOGLE_HOSTS
 from tokenbook.reconcile.currencies import USD, minor_places, nanos_of, round_half_up, units_per_usd
 from tokenbook.reconcile.hints import BillHints, Days

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from tokenbook.model.periods import day_start_ms, from_ms
-from tokenbook.providers.registry import GOOGLE_HOSTS
+from tokenbook.providers.registry import provider_named
 
 # `usage` is what replies show and the ledger prices. `other` is what they do not: storage,
 # containers, adjustments. A credit is negative. Prepaid top-ups are not lines at all.
@@ -23,9 +23,8 @@ SKEW_MS, UNTIMED_MS = 60_000, 10 * 60_000
 
 def billing_zone(provider: str) -> tzinfo:
     """Whose midnight cuts the provider's days and invoice months."""
-    if provider in GOOGLE_HOSTS:
-        return ZoneInfo("America/Los_Angeles")
-    return ZoneInfo("Asia/Seoul") if provider == "upstage" else UTC
+    zone = provider_named(provider).billing_zone
+    return UTC if zone == "UTC" else ZoneInfo(zone)
 
 
 def billing_day(provider: str, time_ms: int) -> date:
