@@ -1,4 +1,4 @@
-"""Short ways to write requests and native replies, and to read results with the real SDKs."""
+"""Short ways to write requests and native responses, and to read results with the real SDKs."""
 
 import json
 

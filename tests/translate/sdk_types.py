@@ -1,4 +1,4 @@
-"""Validates a native body against the types of the provider's own SDK, refusing unknown keys."""
+"""Validates a native body against the types of the provider's own SDK, rejecting unknown keys."""
 
 import json
 from collections.abc import Iterator
@@ -44,5 +44,5 @@ def validate(target, body):
         GeminiBody.model_validate_json(json.dumps(body))
     else:
         checked = anthropic_adapter(bool(body.get("stream"))).validate_python([body])
-        # Inside an Iterable an unknown key is left out, not refused, so the two must be equal.
+        # Inside an Iterable an unknown key is left out, not rejected, so the two must be equal.
         assert forced(checked) == [body]

@@ -1,4 +1,4 @@
-"""A tool loop against providers that refuse what the real ones do, and proof that they refuse."""
+"""Tool loops against mock providers that validate requests as the real ones do."""
 
 import base64
 import json
@@ -49,7 +49,7 @@ def ask(http, target, messages, stream=False):
 
 
 def answered(completion):
-    """The reply and its results, which come back in another order than the calls'."""
+    """The response and its results, which come back in another order than the calls'."""
     message = remembered(completion["choices"][0]["message"])
     results = []
     for each in reversed(message["tool_calls"]):
@@ -127,7 +127,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize(("target", "why"), [(t, why) for t in DAMAGE for why in DAMAGE[t]])
-def test_the_providers_refuse(http, target, why):
+def test_the_providers_reject(http, target, why):
     messages = [HELLO, *answered(ask(http, target, [HELLO]))]
     made = translation(target, messages=messages, tools=strict.TOOLS)
     body = json.loads(made.body)

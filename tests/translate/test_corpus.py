@@ -1,4 +1,4 @@
-"""Every recorded Chat request is translated or refused by name, and every reply comes back."""
+"""Every recorded Chat request is translated or rejected by name, and every response comes back."""
 
 import json
 import re
@@ -60,7 +60,7 @@ def field_at(request, path):
 
 
 @both_targets
-def test_requests(target):
+def test_every_recorded_request_is_translated_or_rejected_by_field(target):
     requests, refusals = chat_requests(), Counter()
     for request in requests:
         try:
@@ -127,7 +127,7 @@ def completion_from(target, body):
         chunks = streamed(target, sse(events_of(body)) if is_array else body.encode())
         assert chunks[-1] == "[DONE]"
         return accumulated(chunks)
-    status, reply = translation(target).reply(200, body.encode())
+    status, reply = translation(target).response(200, body.encode())
     assert status == 200
     reply = json.loads(reply)
     if reply["choices"][0]["finish_reason"] in ("pause_turn", "UNEXPECTED_TOOL_CALL"):
@@ -142,7 +142,7 @@ def completion_from(target, body):
         ("anthropic", "anthropic-messages", said_by_anthropic),
     ],
 )
-def test_replies(target, file, said):
+def test_every_recorded_response_is_translated(target, file, said):
     assert len(recordings(file)) > 700
     for exchange in recordings(file):
         completion, expect = completion_from(target, exchange["body"]), exchange["expect"]
@@ -168,6 +168,8 @@ def test_errors_keep_their_status_and_message():
         exchanges = [each for each in recordings("errors") if host in each["url"]]
         assert exchanges
         for exchange in exchanges:
-            status, body = translation(target).reply(exchange["status"], exchange["body"].encode())
+            status, body = translation(target).response(
+                exchange["status"], exchange["body"].encode()
+            )
             stated = json.loads(exchange["body"])["error"]["message"]
             assert (status, json.loads(body)["error"]["message"]) == (exchange["status"], stated)

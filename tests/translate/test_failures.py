@@ -24,11 +24,10 @@ from tests.translate.helpers import (
     translation,
     user,
 )
-from tests.translate.test_replies import CALL, EVENTS, USE
+from tests.translate.test_responses import CALL, EVENTS, USE
 from tests.translate.test_schemas import Owner, wanting
 from tokenbook import translate
-from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.failures import retry_after
+from tokenbook.translate.errors import Untranslatable, retry_after
 from tokenbook.translate.request import read_request
 from tokenbook.translate.translation import for_compatible_host, translate_request
 
@@ -50,7 +49,7 @@ def stated(target):
 
 def replied(target, status, body):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    status, reply = translation(target).reply(status, body)
+    status, reply = translation(target).response(status, body)
     return status, json.loads(reply)
 
 
@@ -62,7 +61,7 @@ def assert_failed(chunks):
 
 @both_targets
 @pytest.mark.parametrize("status", [429, 200])
-def test_a_providers_error(target, status):
+def test_a_provider_error_is_converted_to_openais_format(target, status):
     assert replied(target, status, ERRORS[target]) == (429, stated(target))
     assert replied(target, status, [ERRORS[target]]) == (429, stated(target))
 
@@ -70,7 +69,7 @@ def test_a_providers_error(target, status):
 @both_targets
 @pytest.mark.parametrize("body", [b"", b"<html>sk-secret</html>", b"\xff", b"[]", b"{}", b"null"])
 @pytest.mark.parametrize(("status", "ours"), [(200, 502), (302, 502), (413, 413), (529, 529)])
-def test_a_body_that_says_nothing(target, body, status, ours):
+def test_an_error_body_with_no_message_is_not_quoted(target, body, status, ours):
     got, reply = replied(target, status, body)
     assert got == ours
     assert reply["error"]["message"].startswith("tokenbook: ")
@@ -122,13 +121,13 @@ def test_an_unreadable_event_is_not_skipped(target, garbage):
     assert_failed(streamed(target, sse(EVENTS[target][:1]), garbage, sse(EVENTS[target][1:])))
 
 
-def test_an_endless_event_is_given_up_on():
+def test_an_oversized_event_ends_the_stream_with_an_error():
     chunks = streamed("gemini", b"data: ", b"a" * (64 * 2**20))
     assert "too large" in chunks[-1]["error"]["message"]
 
 
 @both_targets
-def test_the_functions_raise(target):
+def test_the_python_functions_raise_on_failure(target):
     whole, stream = (getattr(translate, f"from_{target}{end}") for end in ("", "_stream"))
     for fail, status in [
         (lambda: whole(ERRORS[target]), 429),
@@ -184,7 +183,7 @@ def damaged(document, chance):
 
 
 @both_targets
-def test_any_damaged_request_is_translated_or_refused_by_name(target):
+def test_any_damaged_request_is_translated_or_rejected_by_name(target):
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     request = {
         "model": MODELS[target],
@@ -207,7 +206,7 @@ def test_any_damaged_request_is_translated_or_refused_by_name(target):
 
 
 @both_targets
-def test_any_damaged_reply_is_an_answer_or_an_error(target):
+def test_any_damaged_response_is_an_answer_or_an_error(target):
     chance = random.Random(5)
     for _ in range(1500):
         status, reply = replied(target, 200, damaged(REPLIES[target], chance))
@@ -230,5 +229,5 @@ def test_nesting_near_pythons_limit(target):
             assert nested.encode() in translate_request(read, target, "m").body
         except Untranslatable as refusal:
             assert "deep" in str(refusal)
-        status, _ = translation(target).reply(200, reply.replace("null", nested).encode())
+        status, _ = translation(target).response(200, reply.replace("null", nested).encode())
         assert status in (200, 502)

@@ -43,7 +43,7 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "UklGRg==", "format": "w
 PICTURE = image(f"data:image/png;base64,{PNG}")
 
 
-def test_every_system_message_is_kept_in_order_and_like_turns_join():
+def test_system_messages_keep_their_order_and_same_role_turns_merge():
     messages = [
         {"role": "system", "content": "one"},
         HELLO,
@@ -115,7 +115,7 @@ def test_media(part, gemini, anthropic):
         validate(target, body)
 
 
-def test_audio_goes_to_gemini_and_is_refused_for_anthropic():
+def test_audio_goes_to_gemini_and_is_rejected_for_anthropic():
     parts = native("gemini", user(AUDIO))["contents"][0]["parts"]
     assert parts == [inline("audio/wav", "UklGRg==")]
     assert refusal("anthropic", user(AUDIO)).param == "messages[0].content[0].input_audio"
@@ -181,7 +181,7 @@ def test_foreign_ids_become_valid_and_unique_even_when_reused(ids):
     )
 
 
-def test_a_picture_in_a_result():
+def test_an_image_in_a_tool_result():
     messages = HELLO, calling(call("a")), result("a", [text("See"), PICTURE])
     response = native("gemini", *messages)["contents"][2]["parts"][0]["functionResponse"]
     assert response["parts"] == [inline("image/png", PNG)]
@@ -224,7 +224,7 @@ def test_the_sdks_own_messages_and_their_dumps_are_taken_and_left_unchanged(targ
 
 
 @both_targets
-def test_asides_are_dropped_by_name(target):
+def test_unsupported_message_fields_are_reported_as_dropped(target):
     sources = [{"part": {"citationMetadata": {}}}]
     said = {"role": "assistant", "content": "Hi", "name": "bot", "reasoning_content": "Hm"}
     picture = user(image(f"data:image/png;base64,{PNG}", detail="low"))
@@ -265,7 +265,7 @@ def test_asides_are_dropped_by_name(target):
         ([HELLO, calling(call("a", "f", '{},"x":{}'))], "[1].tool_calls[0].function.arguments"),
     ],
 )
-def test_refusals_name_the_field(target, messages, param):
+def test_rejections_name_the_field(target, messages, param):
     assert refusal(target, *messages).param == f"messages{param}"
 
 
@@ -279,7 +279,7 @@ def test_refusals_name_the_field(target, messages, param):
         ({"role": "assistant", "content": "The answer is"}, ""),
     ],
 )
-def test_what_only_anthropic_refuses(message, param):
+def test_what_only_anthropic_rejects(message, param):
     assert refusal("anthropic", HELLO, message).param == f"messages{param}"
     validate("gemini", native("gemini", HELLO, message))
 

@@ -1,4 +1,4 @@
-"""The schemas that Pydantic generates, fitted to what each provider can enforce."""
+"""The schemas that Pydantic generates, adapted to what each provider can enforce."""
 
 from typing import Any, Literal
 
@@ -39,7 +39,7 @@ def wanting(schema, **fields):
     return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 
-def test_for_gemini():
+def test_an_output_schema_is_adapted_for_gemini():
     body = native("gemini", **wanting(Owner.model_json_schema(), description="An owner"))
     validate("gemini", body)
     assert body["generationConfig"]["responseMimeType"] == "application/json"
@@ -55,7 +55,7 @@ def test_for_gemini():
     assert body.dropped == ("schema.pattern",)
 
 
-def test_for_anthropic():
+def test_an_output_schema_is_adapted_for_anthropic():
     body = native("anthropic", **wanting(Owner.model_json_schema()), reasoning_effort="low")
     validate("anthropic", body)
     assert body["output_config"]["effort"] == "low"
@@ -140,7 +140,7 @@ def test_other_tools_keep_their_whole_schema():
         (Tree, ""),
     ],
 )
-def test_what_anthropic_cannot_enforce_is_refused_not_narrowed(kind, path):
+def test_what_anthropic_cannot_enforce_is_rejected_not_narrowed(kind, path):
     wanted = wanting(create_model("Holder", x=(kind, ...)).model_json_schema())
     assert refusal("anthropic", **wanted).param == PATH + path
     validate("gemini", native("gemini", **wanted))

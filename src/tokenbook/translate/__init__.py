@@ -1,4 +1,9 @@
-"""OpenAI Chat to and from Gemini and Anthropic, with no I/O."""
+"""Translates OpenAI Chat Completions to and from Gemini and Anthropic, with no I/O.
+
+The names below are the public Python API. Start with `translation.py`, which turns one request into
+a provider's own and returns the translator for its response. `routing.py` chooses the provider from
+the model's name.
+"""
 
 from tokenbook.translate.errors import FailedReply, Untranslatable
 from tokenbook.translate.python_api import (

@@ -1,4 +1,4 @@
-"""A Chat request as the body of Anthropic's Messages."""
+"""Translates a Chat request into the body of Anthropic's Messages API."""
 
 import base64
 import hashlib
@@ -6,12 +6,20 @@ import re
 
 import msgspec
 
-from tokenbook.translate import call_ids, request, schemas
+from tokenbook.translate import call_ids, schemas
 from tokenbook.translate.chat import CacheControl, ChatBody, Json
 from tokenbook.translate.conversation import LOST_STATE, PDF, HistoryCall, Media, TurnBuilder
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.model_features import ClaudeModel, claude_model
-from tokenbook.translate.request import OfferedTool
+from tokenbook.translate.request import (
+    OfferedTool,
+    ToolSet,
+    check_options,
+    fields_set,
+    output_schema,
+    read_tools,
+    stop_sequences,
+)
 from tokenbook.wire.decoding import raw_or_none
 
 THINKING = ("thinking", "redacted_thinking")
@@ -19,6 +27,8 @@ _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
 class _AnthropicTurns(TurnBuilder):
+    """Builds Anthropic's turns, and restores each thinking block to its original position."""
+
     ASSISTANT = "assistant"
     _last_role = ""
 
@@ -27,7 +37,9 @@ class _AnthropicTurns(TurnBuilder):
 
     def check_media_from(self, role: str) -> None:
         if role == "assistant":
-            raise Untranslatable("", "cannot be the assistant's for Anthropic. Make it a user's.")
+            raise Untranslatable(
+                "", "cannot be in an assistant message for Anthropic. Move it to a user message."
+            )
 
     def media(self, media: Media) -> Json:
         if media.url[:3].lower() == "gs:":
@@ -37,16 +49,16 @@ class _AnthropicTurns(TurnBuilder):
         elif media.data and (media.type in _IMAGES or media.type == PDF):
             source = {"type": "base64", "media_type": media.type, "data": media.data}
         elif media.data and (media.type.startswith("text/") or media.type == "application/json"):
-            source = {"type": "text", "media_type": "text/plain", "data": _decoded(media.data)}
+            source = {"type": "text", "media_type": "text/plain", "data": _decode_text(media.data)}
         else:
-            problem = "is not a JPEG, PNG, GIF, WebP, PDF or inline text, which Anthropic takes."
+            problem = "is not a JPEG, PNG, GIF, WebP, PDF or inline text, as Anthropic requires."
             raise Untranslatable("", f"{problem} Convert it, or use another provider.")
         if media.is_image:
             return {"type": "image", "source": source}
         titled = {"title": media.filename} if media.filename else {}
         return {"type": "document", "source": source, **titled}
 
-    def mark(self, blocks: list[Json], marker: CacheControl) -> None:
+    def add_cache_marker(self, blocks: list[Json], marker: CacheControl) -> None:
         if blocks:
             blocks[-1]["cache_control"] = marker
         else:
@@ -61,40 +73,43 @@ class _AnthropicTurns(TurnBuilder):
 
     def add_calls(self, blocks: list[Json], calls: list[HistoryCall]) -> list[Json]:
         uses: list[Json] = []
-        leads: list[call_ids.PrecedingBlocks] = []
+        all_preceding: list[call_ids.PrecedingBlocks] = []
         for call in calls:
             uses.append(
                 {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
             )
         try:
             for call in calls:
-                leads.append(call_ids.decode_blocks(call.rider) if call.rider else [])
+                all_preceding.append(call_ids.decode_blocks(call.state) if call.state else [])
         except call_ids.DamagedState:
-            # Anthropic takes a turn with no thinking, but counts a part of it as an edit.
+            # Anthropic accepts a turn with no thinking, but rejects one with only a part of it.
             self.dropped.append(LOST_STATE)
-            leads = []
-        if not any(leads):
+            all_preceding = []
+        if not any(all_preceding):
             blocks += uses
         else:
             if self._last_role == "assistant" and calls[0] is self._calls[0]:
-                # Some clients keep the text as a message of its own, but thinking must lead.
+                # Some clients send the text as a separate message, but thinking must come first.
                 blocks = self.turns.pop()["content"] + blocks
                 self._last_role = ""
-            blocks = self._interleaved(blocks, leads, uses)
+            blocks = self._interleave(blocks, all_preceding, uses)
         self.add("assistant", blocks)
         return blocks
 
-    def _interleaved(
-        self, texts: list[Json], leads: list[call_ids.PrecedingBlocks], uses: list[Json]
+    def _interleave(
+        self, texts: list[Json], all_preceding: list[call_ids.PrecedingBlocks], uses: list[Json]
     ) -> list[Json]:
-        lengths = [item for lead in leads for item in lead if isinstance(item, int)]
-        # The client saw one string. Unless it has changed that, it is cut where it was joined.
+        lengths = [
+            item for preceding in all_preceding for item in preceding if isinstance(item, int)
+        ]
+        # The client received the text blocks as one string. If its length is unchanged, split it
+        # again at the original boundaries.
         text = texts[0]["text"] if len(texts) == 1 and len(texts[0]) == 2 else None
         is_intact = text is not None and len(text) == sum(lengths)
         blocks: list[Json] = []
         start = 0
-        for lead, use in zip(leads, uses, strict=True):
-            for item in lead:
+        for preceding, use in zip(all_preceding, uses, strict=True):
+            for item in preceding:
                 if not isinstance(item, int):
                     blocks.append(item)
                 elif text is not None and is_intact:
@@ -110,7 +125,7 @@ class _AnthropicTurns(TurnBuilder):
         for call in calls:
             result: Json = {"type": "tool_result", "tool_use_id": call.id}
             if blocks := call.result:
-                # A marker counts only on the result itself.
+                # A cache marker takes effect only on the result, not on the blocks inside it.
                 for block in blocks:
                     if "cache_control" in block:
                         result["cache_control"] = block.pop("cache_control")
@@ -119,8 +134,8 @@ class _AnthropicTurns(TurnBuilder):
             results.append(result)
         self.add("user", results)
 
-    def forget_stale_thinking(self) -> None:
-        """New models refuse thinking that was done under another system prompt."""
+    def drop_stale_thinking(self) -> None:
+        """Drop thinking that was done under another system prompt, which new models reject."""
         for turn in self.turns[: self.turns_before_system]:
             kept = [block for block in turn["content"] if block.get("type") not in THINKING]
             if len(kept) < len(turn["content"]):
@@ -128,18 +143,22 @@ class _AnthropicTurns(TurnBuilder):
                 self.dropped.append(LOST_STATE)
 
 
-def _decoded(data: str) -> str:
+def _decode_text(data: str) -> str:
     try:
         return base64.b64decode("".join(data.split()), validate=True).decode()
     except ValueError:
-        raise Untranslatable("", "is not UTF-8 text in base64. Encode it so.") from None
+        raise Untranslatable("", "is not base64-encoded UTF-8 text. Encode it that way.") from None
 
 
 _is_function_name = re.compile(r"[A-Za-z0-9_-]{1,128}").fullmatch
 
 
 class _ToolDeclarations:
-    """Frameworks mark every tool strict unasked, so one that cannot be is sent plain, and named."""
+    """Declares tools, keeping `strict` only where Anthropic can enforce it.
+
+    Frameworks mark every tool as strict by default. A tool that cannot be strict is therefore sent
+    without the flag and reported as dropped, instead of failing the request.
+    """
 
     def __init__(self, model: ClaudeModel, output: msgspec.Raw | None, dropped: list[str]) -> None:
         self._dropped = dropped
@@ -149,26 +168,26 @@ class _ToolDeclarations:
             self._optional_left -= optional
             self._unions_left -= unions
 
-    def declare(self, offer: OfferedTool) -> Json:
-        function = offer.function
+    def declare(self, offered: OfferedTool) -> Json:
+        function = offered.function
         if not _is_function_name(function.name):
             problem = "must be 1 to 128 letters, digits, _ or - for Anthropic."
-            raise Untranslatable(f"tools[{offer.at}].function.name", problem)
+            raise Untranslatable(f"tools[{offered.index}].function.name", problem)
         tool: Json = {"name": function.name}
         if function.description:
             tool["description"] = function.description
-        if function.strict and (schema := self._enforced(function.parameters)):
+        if function.strict and (schema := self._strict_schema(function.parameters)):
             tool["input_schema"], tool["strict"] = schema, True
         else:
-            path, rule = f"tools[{offer.at}].function.parameters", schemas.anthropic_tool
+            path, rule = f"tools[{offered.index}].function.parameters", schemas.anthropic_tool
             tool["input_schema"] = schemas.adapt(function.parameters, rule, path, self._dropped)
             if function.strict:
                 self._dropped.append("tools.strict")
-        if offer.cache_control:
-            tool["cache_control"] = offer.cache_control
+        if offered.cache_control:
+            tool["cache_control"] = offered.cache_control
         return tool
 
-    def _enforced(self, parameters: msgspec.Raw) -> msgspec.Raw | None:
+    def _strict_schema(self, parameters: msgspec.Raw) -> msgspec.Raw | None:
         if not self._tools_left:
             return None
         unenforced: list[str] = []
@@ -188,7 +207,7 @@ class _ToolDeclarations:
 
 API_VERSION = "2026-10-21"
 
-# Anthropic's SDKs refuse to wait for much more than this without a stream.
+# Anthropic's SDKs reject a much higher limit unless the request streams.
 _UNSTREAMED_MAX_TOKENS = 16_384
 _MAX_USER_LENGTH = 256
 _MIN_BUDGET = 1024
@@ -198,17 +217,17 @@ _CHOICES = {None: "auto", "auto": "auto", "none": "none", "required": "any"}
 
 
 def anthropic_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
-    """The body, and the hints that were dropped."""
+    """Return the request body and the names of the options that were dropped."""
     model = claude_model(name)
-    dropped = request.check_options(chat)
-    _check(chat)
+    dropped = check_options(chat)
+    _reject_unsupported(chat)
     conversation = _AnthropicTurns(dropped)
     conversation.read(chat.messages)
     if model.version >= (4, 6) and conversation.turns[-1]["role"] == "assistant":
         problem = "ends with the assistant, and this model cannot continue an answer."
         raise Untranslatable("messages", f"{problem} End with a user or tool message.")
     if model.version > (5, 0):
-        conversation.forget_stale_thinking()
+        conversation.drop_stale_thinking()
     default = model.max_output if chat.stream else min(model.max_output, _UNSTREAMED_MAX_TOKENS)
     limit = chat.max_completion_tokens or chat.max_tokens or default
     body: Json = {"model": name, "max_tokens": limit, "messages": conversation.turns}
@@ -216,8 +235,8 @@ def anthropic_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
         body["system"] = conversation.system
     if output := _output_schema(chat, dropped):
         body["output_config"] = {"format": {"type": "json_schema", "schema": output}}
-    if tools := request.read_tools(chat):
-        body["tools"] = list(map(_ToolDeclarations(model, output, dropped).declare, tools.offers))
+    if tools := read_tools(chat):
+        body["tools"] = list(map(_ToolDeclarations(model, output, dropped).declare, tools.offered))
         if tools.mode or chat.parallel_tool_calls is False:
             body["tool_choice"] = _tool_choice(tools, chat, model)
     if chat.reasoning_effort:
@@ -228,7 +247,7 @@ def anthropic_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
     return body, dropped
 
 
-def _check(chat: ChatBody) -> None:
+def _reject_unsupported(chat: ChatBody) -> None:
     if chat.n and chat.n > 1:
         raise Untranslatable("n", "must be 1 for Anthropic. Make a call for each answer.")
     if chat.modalities and "image" in chat.modalities:
@@ -242,9 +261,9 @@ def _add_settings(body: Json, chat: ChatBody, dropped: list[str]) -> None:
     if chat.stream:
         body["stream"] = True
     if chat.stop:
-        body["stop_sequences"] = request.stop_sequences(chat)
+        body["stop_sequences"] = stop_sequences(chat)
     if user := chat.safety_identifier or chat.user:
-        # Anthropic wants an opaque id, and never an e-mail address.
+        # Anthropic requires an opaque id, never an e-mail address.
         if "@" in user or len(user) > _MAX_USER_LENGTH:
             user = hashlib.sha256(user.encode()).hexdigest()
         body["metadata"] = {"user_id": user}
@@ -254,13 +273,13 @@ def _add_settings(body: Json, chat: ChatBody, dropped: list[str]) -> None:
         body["service_tier"] = "standard_only"
     elif chat.service_tier not in (None, "auto"):
         dropped.append("service_tier")
-    dropped += request.fields_set(chat, ("temperature", "top_p", "top_k", "seed"))
+    dropped += fields_set(chat, ("temperature", "top_p", "top_k", "seed"))
     dropped += [name for name in ("presence_penalty", "frequency_penalty") if getattr(chat, name)]
 
 
-def _tool_choice(tools: request.ToolSet, chat: ChatBody, model: ClaudeModel) -> Json:
+def _tool_choice(tools: ToolSet, chat: ChatBody, model: ClaudeModel) -> Json:
     if tools.mode == "required" and not model.takes_forced_tools:
-        problem = "forces a call, which this model refuses. Use auto, or `response_format`."
+        problem = "forces a call, which this model does not allow. Use auto, or `response_format`."
         raise Untranslatable("tool_choice", problem)
     choice: Json = {"type": _CHOICES[tools.mode]}
     if tools.forced:
@@ -271,19 +290,19 @@ def _tool_choice(tools: request.ToolSet, chat: ChatBody, model: ClaudeModel) -> 
 
 
 def _output_schema(chat: ChatBody, dropped: list[str]) -> msgspec.Raw | None:
-    wanted = request.output_schema(chat)
-    if wanted is None:
+    requested = output_schema(chat)
+    if requested is None:
         return None
-    if not raw_or_none(wanted.schema):
+    if not raw_or_none(requested.schema):
         problem = "asks for JSON with no schema, which Anthropic cannot enforce."
         raise Untranslatable("response_format", f"{problem} Use json_schema, with a schema.")
     path = "response_format.json_schema.schema"
     rule = schemas.anthropic_output
-    return schemas.adapt(wanted.schema, rule, path, dropped, wanted.description)
+    return schemas.adapt(requested.schema, rule, path, dropped, requested.description)
 
 
 def _add_thinking(body: Json, effort: str, model: ClaudeModel, is_forced: bool) -> bool:
-    """Returns whether the effort could be honoured."""
+    """Add the thinking settings, and return whether the requested effort could be honoured."""
     if model.version < (3, 7):
         return effort == "none"
     if effort == "none" and model.thinking_off:
@@ -296,7 +315,8 @@ def _add_thinking(body: Json, effort: str, model: ClaudeModel, is_forced: bool) 
         body["thinking"] = {"type": "adaptive"}
         body.setdefault("output_config", {})["effort"] = nearest.get(effort, effort)
         return effort != "none"
-    # A budget cannot go with a forced call or a prefill, and must leave room for the answer.
+    # A thinking budget cannot be combined with a forced tool call or a prefill, and it must leave
+    # room for the answer.
     limit = body["max_tokens"]
     if is_forced or limit <= _MIN_BUDGET or body["messages"][-1]["role"] == "assistant":
         return False

@@ -1,4 +1,4 @@
-"""Reads Anthropic's reply, whole or event by event."""
+"""Reads Anthropic's response, whole or event by event, into a `ChatWriter`."""
 
 from typing import Any
 
@@ -6,9 +6,8 @@ import msgspec
 
 from tokenbook.translate import call_ids
 from tokenbook.translate.anthropic_request import THINKING
-from tokenbook.translate.chat import Json
-from tokenbook.translate.failures import provider_error, unreadable_response
-from tokenbook.translate.request import ANY_JSON
+from tokenbook.translate.chat import ANY_JSON, Json
+from tokenbook.translate.errors import provider_error, unreadable_response
 from tokenbook.translate.response import ChatWriter, NativeReader, chat_usage
 from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
 from tokenbook.wire.formats.anthropic_messages import MessagesReader
@@ -45,12 +44,12 @@ class _Event(msgspec.Struct, gc=False):
 
 
 class _Block(msgspec.Struct, gc=False):
-    """A block that has started and not stopped."""
+    """A content block that has started and not yet stopped."""
 
     fields: Json
-    # Its place among the calls.
-    place: int = 0
-    # The pieces of each field that comes as deltas.
+    # For a tool call, its index among the message's tool calls.
+    call_index: int = 0
+    # The deltas received so far, by field.
     pieces: dict[str, list[str]] = {}
     length: int = 0
 
@@ -60,13 +59,15 @@ _EVENT = msgspec.json.Decoder(_Event)
 
 
 class AnthropicReader(NativeReader):
+    """Reads a response of the Messages API."""
+
     def __init__(self, writer: ChatWriter) -> None:
         super().__init__(writer)
-        self._sums = MessagesReader(_CONTEXT)
+        self._usage_reader = MessagesReader(_CONTEXT)
         self._counts: bytes | None = None
         self._open: dict[int, _Block] = {}
-        # What has come since the last call, to ride on the next.
-        self._lead: call_ids.PrecedingBlocks = []
+        # The blocks since the last tool call. They are stored in the id of the next one.
+        self._preceding: call_ids.PrecedingBlocks = []
         self._has_thought = self._has_called = False
         self._reason: str | None = None
 
@@ -84,7 +85,7 @@ class AnthropicReader(NativeReader):
             block, delta = self._open[event.index], event.delta
             if text := delta.get("text"):
                 block.length += len(text)
-                self.writer.say(0, "content", text)
+                self.writer.add_text(0, "content", text)
             else:
                 self._read_delta(block, delta)
         elif kind == "error" or event.error:
@@ -92,7 +93,7 @@ class AnthropicReader(NativeReader):
         elif kind == "message_start" and event.message:
             if self.writer.head:
                 raise unreadable_response("starts twice")
-            self._sums.read_event(data)
+            self._usage_reader.read_event(data)
             self._read_message(event.message)
             self._reason = event.message.stop_reason
         elif kind in ("content_block_start", "message_delta") and not self.writer.head:
@@ -102,13 +103,13 @@ class AnthropicReader(NativeReader):
         elif kind == "content_block_stop":
             self._stop(self._open.pop(event.index))
         elif kind == "message_delta":
-            self._sums.read_event(data)
+            self._usage_reader.read_event(data)
             self._read_ending(event.delta.get("stop_reason"), event.delta.get("stop_details"))
         elif kind == "message_stop":
             while self._open:
                 self._stop(self._open.pop(min(self._open)))
-            self._sums.read_event(data)
-            self._counts = self._sums.raw_usage if self._sums.complete else None
+            self._usage_reader.read_event(data)
+            self._counts = self._usage_reader.raw_usage if self._usage_reader.complete else None
             self.ended = True
 
     def _read_message(self, message: _Message) -> None:
@@ -121,24 +122,24 @@ class AnthropicReader(NativeReader):
     def _read_ending(self, reason: str | None, details: Json | None) -> None:
         self._reason = reason or self._reason
         if details and details.get("explanation"):
-            self.writer.say(0, "refusal", details["explanation"])
+            self.writer.add_text(0, "refusal", details["explanation"])
 
     def _start(self, fields: Json) -> _Block:
         block, kind = _Block(fields), fields["type"]
         if kind == "text":
             if text := fields.get("text"):
                 block.length = len(text)
-                self.writer.say(0, "content", text)
+                self.writer.add_text(0, "content", text)
             if fields.get("citations"):
-                self.writer.keep(0, {"citations": fields["citations"]})
+                self.writer.add_native_part(0, {"citations": fields["citations"]})
         elif kind == "tool_use":
             call_id = call_ids.portable_id(fields["id"])
-            if self._has_thought and self._lead:
-                call_id = call_ids.with_blocks(call_id, self._lead)
-            self._lead, self._has_called = [], True
-            block.place = self.writer.call(0, call_id, fields["name"], "")
+            if self._has_thought and self._preceding:
+                call_id = call_ids.with_blocks(call_id, self._preceding)
+            self._preceding, self._has_called = [], True
+            block.call_index = self.writer.add_tool_call(0, call_id, fields["name"], "")
         elif kind == "thinking" and fields.get("thinking"):
-            self.writer.say(0, "reasoning_content", fields["thinking"])
+            self.writer.add_text(0, "reasoning_content", fields["thinking"])
         return block
 
     def _read_delta(self, block: _Block, delta: Json) -> None:
@@ -146,15 +147,15 @@ class AnthropicReader(NativeReader):
         if kind == "input_json_delta" and block.fields["type"] == "tool_use":
             if piece := delta["partial_json"]:
                 block.length += len(piece)
-                self.writer.more_arguments(0, block.place, piece)
+                self.writer.add_arguments(0, block.call_index, piece)
         elif kind == "citations_delta":
-            self.writer.keep(0, {"citations": [delta["citation"]]})
+            self.writer.add_native_part(0, {"citations": [delta["citation"]]})
         elif block.fields["type"] in ("text", "tool_use"):
             if kind != "text_delta":
-                self.writer.keep(0, delta)
+                self.writer.add_native_part(0, delta)
         else:
             if delta.get("thinking"):
-                self.writer.say(0, "reasoning_content", delta["thinking"])
+                self.writer.add_text(0, "reasoning_content", delta["thinking"])
             for name, piece in delta.items():
                 if name != "type" and isinstance(piece, str):
                     block.pieces.setdefault(name, []).append(piece)
@@ -164,23 +165,23 @@ class AnthropicReader(NativeReader):
         for name, pieces in block.pieces.items():
             fields[name] = (fields.get(name) or "") + "".join(pieces)
         if kind == "text":
-            self._lead.append(block.length)
+            self._preceding.append(block.length)
         elif kind in THINKING:
-            self._lead.append(fields)
+            self._preceding.append(fields)
             self._has_thought = True
         elif kind != "tool_use":
             if text := fields.pop("partial_json", None):
                 fields["input"] = decode(ANY_JSON, text.encode())
-            self.writer.keep(0, fields)
+            self.writer.add_native_part(0, fields)
         elif not block.length:
             arguments = msgspec.json.encode(fields.get("input") or {}).decode()
-            self.writer.more_arguments(0, block.place, arguments)
+            self.writer.add_arguments(0, block.call_index, arguments)
 
-    def reasons(self) -> dict[int, str] | None:
+    def finish_reasons(self) -> dict[int, str] | None:
         if not self.ended or not self._reason:
             return None
         reason = _REASONS.get(self._reason, self._reason)
         return {0: "tool_calls" if self._reason == "end_turn" and self._has_called else reason}
 
     def usage(self) -> Json | None:
-        return chat_usage(self._sums.usage(self._counts)) if self._counts else None
+        return chat_usage(self._usage_reader.usage(self._counts)) if self._counts else None

@@ -1,4 +1,7 @@
-"""The fields of a Chat Completions request. One that is not listed here is refused."""
+"""The schema of a Chat Completions request. A field that is not listed cannot be translated.
+
+The classes mirror the objects in OpenAI's API reference.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -7,41 +10,54 @@ import msgspec
 from tokenbook.wire.decoding import ABSENT
 
 Json = dict[str, Any]
+ANY_JSON = msgspec.json.Decoder()
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
-    pass
+    """Decoding fails on an unknown field."""
 
 
 class CacheControl(_Strict):
+    """Anthropic's `cache_control` marker."""
+
     type: Literal["ephemeral"]
     ttl: Literal["5m", "1h"] | None = None
 
 
 class CacheBreakpoint(_Strict):
+    """OpenAI's `prompt_cache_breakpoint` marker."""
+
     mode: Literal["explicit"]
     ttl: str | None = None
 
 
 class ImageUrl(_Strict):
+    """The payload of an `image_url` part."""
+
     url: str
     detail: str | None = None
 
 
 class InputAudio(_Strict):
+    """The payload of an `input_audio` part."""
+
     data: str
     format: str
 
 
 class InputFile(_Strict):
+    """The payload of a `file` part."""
+
     file_data: str | None = None
     file_id: str | None = None
     filename: str | None = None
 
 
 class ContentPart(_Strict):
+    """One part of a message's content."""
+
     type: Literal["text", "refusal", "image_url", "input_audio", "file"]
     text: str | None = None
     refusal: str | None = None
@@ -50,12 +66,14 @@ class ContentPart(_Strict):
     file: InputFile | None = None
     cache_control: CacheControl | None = None
     prompt_cache_breakpoint: CacheBreakpoint | None = None
-    # Left behind by a stream's accumulator, and by LangChain's content blocks.
+    # Added by the SDK's stream accumulator, and by LangChain's content blocks.
     index: int | None = None
     id: str | None = None
 
 
 class FunctionCall(_Strict):
+    """The function and arguments of a tool call."""
+
     name: str
     arguments: str | None = None
     # The SDK's decoded copy of `arguments`.
@@ -71,6 +89,8 @@ class _ExtraContent(_Strict):
 
 
 class ToolCall(_Strict):
+    """A tool call in an assistant message."""
+
     id: str
     function: FunctionCall
     type: Literal["function"] | None = None
@@ -79,11 +99,15 @@ class ToolCall(_Strict):
 
 
 class NativePart(_Strict):
+    """A part of an earlier response that has no equivalent in OpenAI's format."""
+
     part: Json
     index: int | None = None
 
 
 class ChatMessage(_Strict):
+    """One message, including the extra fields that SDKs and frameworks send back."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     tool_calls: list[ToolCall] | None = None
@@ -105,6 +129,8 @@ class ChatMessage(_Strict):
 
 
 class Function(_Strict):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: msgspec.Raw = ABSENT
@@ -112,6 +138,8 @@ class Function(_Strict):
 
 
 class Tool(_Strict):
+    """An entry of `tools`."""
+
     type: Literal["function"] = "function"
     function: Function | None = None
     cache_control: CacheControl | None = None
@@ -123,12 +151,16 @@ class _AllowedTools(_Strict):
 
 
 class ToolChoice(_Strict):
+    """The object form of `tool_choice`."""
+
     type: Literal["function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: _AllowedTools | None = None
 
 
 class OutputSchema(_Strict):
+    """The `json_schema` of a response format."""
+
     name: str | None = None
     description: str | None = None
     schema: msgspec.Raw = ABSENT
@@ -136,16 +168,22 @@ class OutputSchema(_Strict):
 
 
 class ResponseFormat(_Strict):
+    """The value of `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: OutputSchema | None = None
 
 
 class StreamOptions(_Strict):
+    """The value of `stream_options`."""
+
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
 
 class ChatBody(_Strict):
+    """The whole request body."""
+
     model: str
     messages: list[ChatMessage]
     stream: bool | None = None
@@ -170,7 +208,7 @@ class ChatBody(_Strict):
     frequency_penalty: float | None = None
     user: str | None = None
     safety_identifier: str | None = None
-    # No target takes the rest; `options.py` says which are dropped and which refused.
+    # No provider supports the fields below. `request.py` decides which are dropped or rejected.
     logit_bias: Any = None
     metadata: Any = None
     store: Any = None

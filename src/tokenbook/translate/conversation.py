@@ -1,4 +1,8 @@
-"""Walks a message list once, pairing calls with results, for a target that writes the turns."""
+"""Converts a Chat message list, with its media, into a provider's turns.
+
+`TurnBuilder` validates the messages and pairs tool calls with their results. A subclass for each
+provider writes the blocks. Media URLs are passed on and never fetched.
+"""
 
 import base64
 from abc import ABC, abstractmethod
@@ -23,7 +27,7 @@ from tokenbook.wire.decoding import BAD_JSON, decode
 
 PDF = "application/pdf"
 _SCHEMES = ("https://", "http://", "gs://")
-# `mimetypes` reads the machine's files, so its answers differ from worker to worker.
+# `mimetypes` is not used: it reads system files, so its answers differ between machines.
 _EXTENSIONS = {
     "image": ("png", "jpeg", "gif", "webp", "heic", "heif"),
     "audio": ("wav", "mp3", "aac", "aiff", "flac", "ogg"),
@@ -36,7 +40,7 @@ _TYPES = {name: f"{kind}/{name}" for kind, names in _EXTENSIONS.items() for name
     "txt": "text/plain",
     "md": "text/markdown",
 }
-# How each kind of file begins, in base64.
+# How each file type begins, in base64.
 _BASE64_SIGNATURES = {
     "JVBER": PDF,
     "iVBOR": "image/png",
@@ -47,7 +51,7 @@ _MAX_HEADER = 256
 
 
 class Media(msgspec.Struct, gc=False):
-    """Either `data`, in base64, or `url`. A URL's `type` is empty if its name does not tell."""
+    """An image, audio clip or file, as base64 `data` or as a `url`. `type` is "" if unknown."""
 
     type: str
     data: str = ""
@@ -64,7 +68,7 @@ def read_media(source: ImageUrl | InputAudio | InputFile) -> Media:
     elif isinstance(source, InputAudio):
         media = _parse_url(source.data) or Media(f"audio/{source.format}", source.data)
     elif source.file_id:
-        raise Untranslatable("file_id", "names a file kept at OpenAI. Send it as `file_data`.")
+        raise Untranslatable("file_id", "names a file stored at OpenAI. Send it as `file_data`.")
     else:
         data = source.file_data or ""
         media = _parse_url(data) or Media("", data)
@@ -102,7 +106,7 @@ def _parse_url(url: str) -> Media | None:
     return Media("image/jpeg" if kind == "image/jpg" else kind, data)
 
 
-# The name under which thinking or a signature that could not be sent back is reported.
+# Reported as dropped when thinking or a signature could not be sent back to the provider.
 LOST_STATE = "tool_call_state"
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -117,7 +121,7 @@ _DROPPED_FIELDS = (
 )
 _CITATION_FIELDS = {"citations", "citationMetadata", "groundingMetadata"}
 _REJECTED_FIELDS = {
-    "audio": "refers to audio kept at OpenAI. Send its transcript as `content`.",
+    "audio": "refers to audio stored at OpenAI. Send its transcript as `content`.",
     "function_call": "is the old form of a call. Use `tool_calls`.",
     "prefix": "is not a field that can be translated. Remove it.",
 }
@@ -125,19 +129,25 @@ _ONLY_FOR = {"tool_calls": "assistant", "tool_call_id": "tool"}
 
 
 class HistoryCall(msgspec.Struct, gc=False):
-    # Valid for any provider, and unique in the conversation.
+    """A tool call in the message history, with its result once that has been read."""
+
+    # Valid for every provider, and unique in the conversation.
     id: str
     name: str
     arguments: msgspec.Raw
-    rider: str
+    state: str
     sent: ToolCall
-    # The message, and the place in its `tool_calls`.
-    place: tuple[int, int]
+    # The index of the message, and of the call in its `tool_calls`.
+    position: tuple[int, int]
     result: list[Json] | None = None
 
 
 class TurnBuilder(ABC):
-    """No turn depends on the turns after it, so a prefix is written the same way every time."""
+    """Reads messages in one pass and builds a provider's turns.
+
+    A turn never depends on later ones, so a prefix always translates the same way and can be
+    cached.
+    """
 
     ASSISTANT: ClassVar[str]
 
@@ -149,18 +159,18 @@ class TurnBuilder(ABC):
         self.turns_before_system = 0
         self._calls: list[HistoryCall] = []
         self._unanswered: dict[str, list[HistoryCall]] = {}
-        self._answering = False
+        self._is_reading_results = False
         self._uses: dict[str, int] = {}
 
     @abstractmethod
     def text(self, text: str) -> list[Json]:
-        """The block for some text, or none if the target would refuse it as empty."""
+        """Return the block for this text, or no block if the provider would reject it as empty."""
 
     @abstractmethod
     def media(self, media: Media) -> Json: ...
 
     @abstractmethod
-    def mark(self, blocks: list[Json], marker: CacheControl) -> None:
+    def add_cache_marker(self, blocks: list[Json], marker: CacheControl) -> None:
         """Put a cache marker after these blocks."""
 
     @abstractmethod
@@ -168,11 +178,11 @@ class TurnBuilder(ABC):
 
     @abstractmethod
     def add_calls(self, blocks: list[Json], calls: list[HistoryCall]) -> list[Json]:
-        """Add an assistant's message that makes calls, and return its blocks."""
+        """Add an assistant message that has tool calls, and return its blocks."""
 
     @abstractmethod
     def add_results(self, calls: list[HistoryCall]) -> None:
-        """Add the one turn that answers all these calls."""
+        """Add a single turn with the results of all these calls."""
 
     def read(self, messages: list[ChatMessage]) -> None:
         roles = {"user": "user", "assistant": self.ASSISTANT}
@@ -188,7 +198,9 @@ class TurnBuilder(ABC):
             ):
                 add(roles[role], blocks)
                 continue
-            if self._calls and (role == "user" or (role == "assistant" and self._answering)):
+            if self._calls and (
+                role == "user" or (role == "assistant" and self._is_reading_results)
+            ):
                 raise self._missing_result()
             try:
                 self._read_message(message, at)
@@ -204,19 +216,21 @@ class TurnBuilder(ABC):
         if isinstance(content, str):
             blocks = self.text(content)
         else:
-            blocks = self._parts(content, role) if content else []
+            blocks = self._read_parts(content, role) if content else []
         tool_calls = message.tool_calls if role == "assistant" else None
         answered = message.tool_call_id if role == "tool" else None
         if message != ChatMessage(role, content, tool_calls, answered):
             blocks = self._with_extras(message, blocks)
         if tool_calls:
-            calls = [self._call(sent, (at, index)) for index, sent in enumerate(tool_calls)]
+            calls = [
+                self._read_tool_call(sent, (at, index)) for index, sent in enumerate(tool_calls)
+            ]
             self._calls += calls
             blocks = self.add_calls(blocks, calls)
         if message.cache_control:
-            self.mark(blocks, message.cache_control)
+            self.add_cache_marker(blocks, message.cache_control)
         if role == "tool":
-            self._answer(answered, blocks)
+            self._add_result(answered, blocks)
         elif role == "user":
             if not blocks:
                 raise Untranslatable("content", "is empty. Give it some text, or remove it.")
@@ -236,49 +250,57 @@ class TurnBuilder(ABC):
                 raise Untranslatable(name, f"belongs on a message whose role is {role}.")
         for at, native in enumerate(message.native_parts or ()):
             if not native.part.keys() <= _CITATION_FIELDS:
-                problem = "is in one provider's own shape. Put what matters of it in `content`."
+                problem = (
+                    "is in a provider-specific format. Put what you need from it in `content`."
+                )
                 raise Untranslatable(f"native_parts[{at}]", problem)
         self.dropped += [f"messages.{name}" for name in _DROPPED_FIELDS if getattr(message, name)]
         blocks += self.text(message.refusal or "")
-        blocks += self._parts(message.images, message.role, "images")
+        blocks += self._read_parts(message.images, message.role, "images")
         if message.name and message.role == "assistant":
-            # Written into its own turns, a name would teach the model to sign its answers.
+            # A name in the assistant's own turns would teach the model to sign its answers.
             self.dropped.append("messages.name")
         elif message.name and message.role != "tool" and blocks:
             return self.text(f"{message.name}:") + blocks
         return blocks
 
-    def _parts(
+    def _read_parts(
         self, parts: list[ContentPart] | None, role: str, field: str = "content"
     ) -> list[Json]:
         blocks: list[Json] = []
         for at, part in enumerate(parts or ()):
             is_plain = part.text is not None and part == ContentPart("text", part.text)
             try:
-                made = self.text(part.text or "") if is_plain else self._part(part, role)
+                part_blocks = (
+                    self.text(part.text or "") if is_plain else self._read_part(part, role)
+                )
             except Untranslatable as error:
                 raise error.inside(f"{field}[{at}]") from None
-            if made:
-                blocks += made
+            if part_blocks:
+                blocks += part_blocks
             elif part.text and blocks and "text" in blocks[-1]:
-                blocks[-1]["text"] += part.text  # White space cannot be a block of its own.
+                blocks[-1]["text"] += part.text  # Whitespace cannot be a block of its own.
             if point := part.prompt_cache_breakpoint:
                 self.dropped += ["prompt_cache_breakpoint.ttl"] if point.ttl else []
             if part.cache_control or point:
-                self.mark(blocks, part.cache_control or _EPHEMERAL)
+                self.add_cache_marker(blocks, part.cache_control or _EPHEMERAL)
         return blocks
 
-    def _part(self, part: ContentPart, role: str) -> list[Json]:
+    def _read_part(self, part: ContentPart, role: str) -> list[Json]:
         for name in _PAYLOADS:
             if name != part.type and getattr(part, name):
-                raise Untranslatable(name, f"is in a part of type {part.type}. Give it its own.")
+                raise Untranslatable(
+                    name, f"is in a part of type {part.type}. Move it to its own part."
+                )
         payload = getattr(part, part.type)
         if payload is None:
             raise Untranslatable(part.type, "is required in a part of this type. Add it.")
         if part.type in ("text", "refusal"):
             return self.text(payload)
         if role in ("system", "developer"):
-            raise Untranslatable(part.type, "cannot be in a system message. Move it to a user's.")
+            raise Untranslatable(
+                part.type, "cannot be in a system message. Move it to a user message."
+            )
         if isinstance(payload, str):
             payload = ImageUrl(payload)
         if isinstance(payload, ImageUrl) and payload.detail not in (None, "auto"):
@@ -290,32 +312,32 @@ class TurnBuilder(ABC):
             raise error.inside(part.type) from None
 
     def check_media_from(self, role: str) -> None:  # noqa: B027
-        """Refuse media in a message of this role, if the target would."""
+        """Raise Untranslatable if the provider rejects media in a message with this role."""
 
-    def _call(self, sent: ToolCall, place: tuple[int, int]) -> HistoryCall:
+    def _read_tool_call(self, sent: ToolCall, position: tuple[int, int]) -> HistoryCall:
         function = sent.function
         if not function.name:
-            raise Untranslatable(f"tool_calls[{place[1]}].function.name", "is empty. Name it.")
+            raise Untranslatable(f"tool_calls[{position[1]}].function.name", "is empty. Name it.")
         arguments = (function.arguments or "").encode().strip()
         if arguments in (b"", b"null"):
             arguments = b"{}"
         try:
             decode(_OBJECT, arguments)
         except BAD_JSON:
-            path = f"tool_calls[{place[1]}].function.arguments"
+            path = f"tool_calls[{position[1]}].function.arguments"
             raise Untranslatable(path, "must be the JSON text of an object.") from None
-        plain, rider = call_ids.split_state(sent.id)
+        plain, state = call_ids.split_state(sent.id)
         call_id = call_ids.portable_id(plain)
-        # Some hosts number their calls afresh in each turn, and Anthropic refuses a repeat.
+        # Some providers restart their call ids in each turn, and Anthropic rejects duplicates.
         while uses := self._uses.get(call_id):
             self._uses[call_id] = uses + 1
             call_id = call_ids.portable_id(f"{call_id}:{uses}")
         self._uses[call_id] = 1
-        call = HistoryCall(call_id, function.name, msgspec.Raw(arguments), rider, sent, place)
+        call = HistoryCall(call_id, function.name, msgspec.Raw(arguments), state, sent, position)
         self._unanswered.setdefault(plain, []).append(call)
         return call
 
-    def _answer(self, call_id: str | None, blocks: list[Json]) -> None:
+    def _add_result(self, call_id: str | None, blocks: list[Json]) -> None:
         plain = call_ids.split_state(call_id or "")[0]
         waiting = self._unanswered.get(plain)
         if not waiting:
@@ -324,12 +346,12 @@ class TurnBuilder(ABC):
         waiting.pop(0).result = blocks
         if not waiting:
             del self._unanswered[plain]
-        self._answering = bool(self._unanswered)
-        if not self._answering:
+        self._is_reading_results = bool(self._unanswered)
+        if not self._is_reading_results:
             self.add_results(self._calls)
             self._calls = []
 
     def _missing_result(self) -> Untranslatable:
-        at, index = next(call.place for call in self._calls if call.result is None)
+        at, index = next(call.position for call in self._calls if call.result is None)
         problem = "has no result. Answer it with a tool message before the next turn."
         return Untranslatable(f"messages[{at}].tool_calls[{index}]", problem)

@@ -1,15 +1,23 @@
-"""A Chat request as the body of Gemini's generateContent."""
+"""Translates a Chat request into the body of Gemini's generateContent."""
 
 import re
 
-from tokenbook.translate import call_ids, request, schemas
+from tokenbook.translate import call_ids, schemas
 from tokenbook.translate.chat import CacheControl, ChatBody, Json
 from tokenbook.translate.conversation import LOST_STATE, HistoryCall, Media, TurnBuilder
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.model_features import GeminiModel, gemini_model
+from tokenbook.translate.request import (
+    ToolSet,
+    check_options,
+    fields_set,
+    output_schema,
+    read_tools,
+    stop_sequences,
+)
 from tokenbook.wire.decoding import raw_or_none
 
-# Google's documented stand-in, for a call that Gemini did not make.
+# Google's documented placeholder signature, for a tool call that Gemini did not make.
 _NO_SIGNATURE = "skip_thought_signature_validator"
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _SAMPLING = {"temperature": "temperature", "top_p": "topP", "top_k": "topK", "seed": "seed"}
@@ -24,7 +32,7 @@ class _GeminiTurns(TurnBuilder):
     def __init__(self, dropped: list[str], model: GeminiModel) -> None:
         super().__init__(dropped)
         self._is_recent = model.version >= (3, 0)
-        # The role of the last turn, if more may join it.
+        # The role of the last turn, or "" if no more parts may be added to it.
         self._open_role = ""
 
     def text(self, text: str) -> list[Json]:
@@ -38,7 +46,7 @@ class _GeminiTurns(TurnBuilder):
         typed = {"mimeType": media.type} if media.type else {}
         return {"fileData": {**typed, "fileUri": media.url}}
 
-    def mark(self, blocks: list[Json], marker: CacheControl) -> None:
+    def add_cache_marker(self, blocks: list[Json], marker: CacheControl) -> None:
         self.dropped.append("cache_control")
 
     def add(self, role: str, blocks: list[Json]) -> None:
@@ -63,15 +71,15 @@ class _GeminiTurns(TurnBuilder):
 
     def _signature(self, call: HistoryCall) -> str | None:
         extra = call.sent.extra_content
-        stated = extra.google.thought_signature if extra and extra.google else None
-        # A framework that finds no signature where Google puts one may write the stand-in there.
-        if not call.rider or (stated and stated != _NO_SIGNATURE):
-            return stated
+        explicit = extra.google.thought_signature if extra and extra.google else None
+        # Some frameworks fill in the placeholder when they find no signature in `extra_content`.
+        if not call.state or (explicit and explicit != _NO_SIGNATURE):
+            return explicit
         try:
-            return call_ids.decode_signature(call.rider) or stated
+            return call_ids.decode_signature(call.state) or explicit
         except call_ids.DamagedState:
             self.dropped.append(LOST_STATE)
-            return stated
+            return explicit
 
     def add_results(self, calls: list[HistoryCall]) -> None:
         parts: list[Json] = []
@@ -92,7 +100,7 @@ class _GeminiTurns(TurnBuilder):
                 else:
                     attached += [{"text": f"From {call.name} ({call.id}):"}, *media]
             parts.append({"functionResponse": response})
-        # The turn must have as many parts as there were calls, so nothing else may join it.
+        # This turn must have exactly one part for each call, so nothing may be added to it.
         self.turns.append({"role": "user", "parts": parts})
         self._open_role = ""
         if attached:
@@ -105,44 +113,44 @@ def _fits_in_response(part: Json) -> bool:
 
 
 def gemini_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
-    """The body, and the hints that were dropped."""
+    """Return the request body and the names of the options that were dropped."""
     model = gemini_model(name)
-    dropped = request.check_options(chat)
+    dropped = check_options(chat)
     conversation = _GeminiTurns(dropped, model)
     conversation.read(chat.messages)
     body: Json = {"contents": conversation.turns}
     if conversation.system:
         body["systemInstruction"] = {"parts": conversation.system}
-    if tools := request.read_tools(chat):
+    if tools := read_tools(chat):
         _add_tools(body, tools, model, dropped)
         if chat.parallel_tool_calls is False and tools.mode != "none":
             dropped.append("parallel_tool_calls")
-    if config := _sampling(chat, model, dropped) | _output(chat, model, dropped):
+    if config := _sampling_config(chat, model, dropped) | _output_config(chat, model, dropped):
         body["generationConfig"] = config
     if chat.service_tier in _TIERS:
         body["serviceTier"] = _TIERS[chat.service_tier]
     elif chat.service_tier == "scale":
         dropped.append("service_tier")
-    dropped += request.fields_set(chat, ("user", "safety_identifier", "cache_control"))
+    dropped += fields_set(chat, ("user", "safety_identifier", "cache_control"))
     return body, dropped
 
 
-def _add_tools(body: Json, tools: request.ToolSet, model: GeminiModel, dropped: list[str]) -> None:
+def _add_tools(body: Json, tools: ToolSet, model: GeminiModel, dropped: list[str]) -> None:
     declarations = []
     is_strict = False
-    for offer in tools.offers:
-        function = offer.function
+    for offered in tools.offered:
+        function = offered.function
         if not _is_function_name(function.name):
             problem = "must start with a letter or _, and be up to 128 letters, digits or _.:-"
-            raise Untranslatable(f"tools[{offer.at}].function.name", f"{problem} for Gemini.")
+            raise Untranslatable(f"tools[{offered.index}].function.name", f"{problem} for Gemini.")
         declaration: Json = {"name": function.name}
         if function.description:
             declaration["description"] = function.description
         if raw_or_none(function.parameters):
-            path = f"tools[{offer.at}].function.parameters"
+            path = f"tools[{offered.index}].function.parameters"
             schema = schemas.adapt(function.parameters, schemas.gemini_tool, path, dropped)
             declaration["parametersJsonSchema"] = schema
-        if offer.cache_control:
+        if offered.cache_control:
             dropped.append("cache_control")
         is_strict = is_strict or bool(function.strict)
         declarations.append(declaration)
@@ -158,8 +166,8 @@ def _add_tools(body: Json, tools: request.ToolSet, model: GeminiModel, dropped: 
         body["toolConfig"] = {"functionCallingConfig": {"mode": mode, **names}}
 
 
-def _sampling(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Json:
-    config = {_SAMPLING[name]: getattr(chat, name) for name in request.fields_set(chat, _SAMPLING)}
+def _sampling_config(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Json:
+    config = {_SAMPLING[name]: getattr(chat, name) for name in fields_set(chat, _SAMPLING)}
     for name, native in _PENALTIES.items():
         if penalty := getattr(chat, name):
             if model.version < (3, 0):
@@ -169,22 +177,22 @@ def _sampling(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Json:
     return config
 
 
-def _output(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Json:
+def _output_config(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Json:
     config: Json = {}
     if limit := chat.max_completion_tokens or chat.max_tokens:
         config["maxOutputTokens"] = limit
     if chat.stop:
-        config["stopSequences"] = request.stop_sequences(chat)
+        config["stopSequences"] = stop_sequences(chat)
     if chat.n and chat.n > 1:
         config["candidateCount"] = chat.n
     if chat.modalities:
         config["responseModalities"] = [name.upper() for name in chat.modalities]
-    if wanted := request.output_schema(chat):
+    if requested := output_schema(chat):
         config["responseMimeType"] = "application/json"
-        if raw_or_none(wanted.schema):
+        if raw_or_none(requested.schema):
             path = "response_format.json_schema.schema"
             config["responseJsonSchema"] = schemas.adapt(
-                wanted.schema, schemas.gemini_output, path, dropped, wanted.description
+                requested.schema, schemas.gemini_output, path, dropped, requested.description
             )
     if effort := chat.reasoning_effort:
         thinking = model.thinking(effort)

@@ -1,4 +1,4 @@
-"""Reads Gemini's reply, whole or chunk by chunk."""
+"""Reads Gemini's response, whole or chunk by chunk, into a `ChatWriter`."""
 
 from typing import Annotated, Any
 
@@ -6,7 +6,7 @@ import msgspec
 
 from tokenbook.translate import call_ids
 from tokenbook.translate.chat import Json
-from tokenbook.translate.failures import provider_error, unreadable_response
+from tokenbook.translate.errors import provider_error, unreadable_response
 from tokenbook.translate.response import ChatWriter, NativeReader, chat_usage, random_id
 from tokenbook.wire.decoding import ABSENT, decode
 from tokenbook.wire.formats.gemini_generate import GEMINI_COUNTS, gemini_usage
@@ -56,12 +56,14 @@ _RESPONSE = msgspec.json.Decoder(_Response)
 
 
 class GeminiReader(NativeReader):
+    """Reads a response of generateContent."""
+
     def __init__(self, writer: ChatWriter) -> None:
         super().__init__(writer)
         self._reasons: dict[int, str | None] = {}
         self._calling: set[int] = set()
         self._awaiting_code: set[int] = set()
-        # Only counts that came with the end, or after it, are the totals.
+        # Only counts that arrive with the finish reason, or after it, are the final totals.
         self._counts: bytes | None = None
 
     def read_whole(self, body: bytes) -> None:
@@ -69,45 +71,51 @@ class GeminiReader(NativeReader):
         self._awaiting_code.clear()
 
     def read_event(self, data: bytes) -> None:
-        reply = decode(_RESPONSE, data)
-        if reply.error:
-            raise provider_error(reply.error)
+        response = decode(_RESPONSE, data)
+        if response.error:
+            raise provider_error(response.error)
         writer = self.writer
         if not writer.head:
-            writer.begin(reply.response_id, (reply.model_version or "").removeprefix("models/"))
-        may_be_last = not reply.candidates
-        for candidate in reply.candidates or ():
+            writer.begin(
+                response.response_id, (response.model_version or "").removeprefix("models/")
+            )
+        may_be_last = not response.candidates
+        for candidate in response.candidates or ():
             choice = candidate.index or 0
             parts = candidate.content.parts if candidate.content else None
             for part in parts or ():
                 if len(part) == 1 and (text := part.get("text")):
-                    writer.say(choice, "content", text)
+                    writer.add_text(choice, "content", text)
                 else:
                     self._read_part(choice, part)
             if candidate.grounding_metadata:
-                writer.keep(choice, {"groundingMetadata": candidate.grounding_metadata})
+                writer.add_native_part(choice, {"groundingMetadata": candidate.grounding_metadata})
             if candidate.citation_metadata:
-                writer.keep(choice, {"citationMetadata": candidate.citation_metadata})
+                writer.add_native_part(choice, {"citationMetadata": candidate.citation_metadata})
             if candidate.finish_reason or not self._reasons.get(choice) or _has_content(parts):
                 self._reasons[choice] = candidate.finish_reason
                 self._counts = None
             if self._reasons[choice]:
                 may_be_last = True
-                # Gemini says STOP after code that it is about to run, and then goes on.
+                # Gemini sends STOP after code that it is about to run, and then continues.
                 if parts and "executableCode" in parts[-1] and candidate.finish_reason == "STOP":
                     self._awaiting_code.add(choice)
                 elif candidate.finish_reason:
                     self._awaiting_code.discard(choice)
         if may_be_last:
-            if not self._reasons and reply.prompt_feedback and reply.prompt_feedback.block_reason:
+            if (
+                not self._reasons
+                and response.prompt_feedback
+                and response.prompt_feedback.block_reason
+            ):
                 self._reasons[0] = "SAFETY"
-            if b'TokenCount"' in (counts := bytes(reply.usage_metadata)):
+            if b'TokenCount"' in (counts := bytes(response.usage_metadata)):
                 self._counts = counts
 
     def _read_part(self, choice: int, part: Json) -> None:
         writer = self.writer
         if text := part.get("text"):
-            writer.say(choice, "reasoning_content" if part.get("thought") else "content", text)
+            writer.add_text(choice, "reasoning_content" if part.get("thought") else "content", text)
         if call := part.get("functionCall"):
             if call.get("willContinue") or call.get("partialArgs"):
                 raise unreadable_response(
@@ -117,17 +125,17 @@ class GeminiReader(NativeReader):
             if signature := part.get("thoughtSignature"):
                 call_id = call_ids.with_signature(call_id, signature)
             arguments = msgspec.json.encode(call.get("args") or {}).decode()
-            writer.call(choice, call_id, call["name"], arguments)
+            writer.add_tool_call(choice, call_id, call["name"], arguments)
             self._calling.add(choice)
         elif _is_image(part):
-            # google-genai's dumps use the alphabet for URLs, which a data: URL does not.
+            # google-genai dumps URL-safe base64, but a data: URL needs the standard alphabet.
             data = part["inlineData"]["data"].replace("-", "+").replace("_", "/")
             url = f"data:{part['inlineData']['mimeType']};base64,{data}"
             writer.append(choice, "images", {"type": "image_url", "image_url": {"url": url}})
         elif any(part[key] is not None for key in part.keys() - _NOT_CONTENT):
-            writer.keep(choice, part)
+            writer.add_native_part(choice, part)
 
-    def reasons(self) -> dict[int, str] | None:
+    def finish_reasons(self) -> dict[int, str] | None:
         reasons = {}
         for choice in range(max(self._reasons, default=0) + 1):
             reason = self._reasons.get(choice)
@@ -142,7 +150,7 @@ class GeminiReader(NativeReader):
             return None
         counts = GEMINI_COUNTS.decode(self._counts)
         if counts.candidates_token_count is None and not counts.total_token_count:
-            return None  # Only a total can prove that a count left out is zero.
+            return None  # Without a total, an omitted count cannot be taken as zero.
         usage = chat_usage(gemini_usage(counts))
         if usage and counts.total_token_count:
             usage["total_tokens"] = counts.total_token_count

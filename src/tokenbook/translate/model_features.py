@@ -1,4 +1,7 @@
-"""What each generation of model takes, told from its name. An unknown name is taken as new."""
+"""What each generation of Gemini and Claude supports, inferred from the model's name.
+
+An unrecognised name is treated as the newest generation.
+"""
 
 import re
 from functools import lru_cache
@@ -17,11 +20,13 @@ _GEMINI_MIN_PRO_BUDGET = 128
 
 
 class GeminiModel(msgspec.Struct, frozen=True, gc=False):
+    """A Gemini model's name and version."""
+
     name: str
     version: tuple[int, int]
 
     def thinking(self, effort: Effort) -> Json | None:
-        """The nearest `thinkingConfig`, or None for a model that does not think."""
+        """Return the closest `thinkingConfig`, or None if the model does not support thinking."""
         name, version = self.name, self.version
         if version < (2, 5) or (version < (3, 0) and "image" in name):
             return None
@@ -37,24 +42,26 @@ class GeminiModel(msgspec.Struct, frozen=True, gc=False):
 
 
 class ClaudeModel(msgspec.Struct, frozen=True, gc=False):
+    """The limits and features of a Claude model."""
+
     version: tuple[int, int]
     max_output: int
     takes_forced_tools: bool
-    # The `thinking` type that turns it off, if there is one.
+    # The `thinking` type that turns thinking off, if the model has one.
     thinking_off: str | None
-    # The most strict tools, optional parameters and union parameters in one request.
+    # The maximum numbers of strict tools, optional parameters and union parameters in a request.
     strict_limits: tuple[float, float, float]
 
 
 @lru_cache(maxsize=256)
 def gemini_model(model: str) -> GeminiModel:
     is_old_gemma = model.startswith(("gemma-2", "gemma-3"))
-    return GeminiModel(model, (2, 0) if is_old_gemma else _version(_GEMINI_VERSION, model))
+    return GeminiModel(model, (2, 0) if is_old_gemma else _parse_version(_GEMINI_VERSION, model))
 
 
 @lru_cache(maxsize=256)
 def claude_model(model: str) -> ClaudeModel:
-    version = _version(_CLAUDE_VERSION, model)
+    version = _parse_version(_CLAUDE_VERSION, model)
     if version < (3, 7):
         max_output = 8192 if version >= (3, 5) else 4096
     else:
@@ -63,7 +70,7 @@ def claude_model(model: str) -> ClaudeModel:
     off = "disabled" if is_lenient and "fable" not in model and "mythos" not in model else None
     if "sonnet" in model and version == (5, 5):
         off = "between_tools"
-    # For a name that tells nothing, Anthropic is left to say whether it can force a call.
+    # For an unrecognised name, send the forced call and let Anthropic decide.
     takes_forced_tools = is_lenient or version == _NEWEST
     return ClaudeModel(version, max_output, takes_forced_tools, off, _strict_limits(model, version))
 
@@ -75,6 +82,6 @@ def _strict_limits(model: str, version: tuple[int, int]) -> tuple[float, float, 
     return (256, inf, inf) if is_raised else (20, 24, 16)
 
 
-def _version(pattern: re.Pattern[str], model: str) -> tuple[int, int]:
-    found = pattern.search(model)
-    return (int(found[1]), int(found[2] or 0)) if found else _NEWEST
+def _parse_version(pattern: re.Pattern[str], model: str) -> tuple[int, int]:
+    match = pattern.search(model)
+    return (int(match[1]), int(match[2] or 0)) if match else _NEWEST

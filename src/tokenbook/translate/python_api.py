@@ -1,4 +1,4 @@
-"""The translation for Python values: dicts or the SDKs' objects in, dicts out."""
+"""The public translation functions, which take dicts or SDK objects and return dicts."""
 
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
@@ -7,11 +7,15 @@ from typing import Any, NamedTuple, overload
 import msgspec
 
 from tokenbook.translate.anthropic_response import AnthropicReader
-from tokenbook.translate.chat import Json
-from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.failures import SHAPE_ERRORS, incomplete_stream, unreadable_response
+from tokenbook.translate.chat import ANY_JSON, Json
+from tokenbook.translate.errors import (
+    SHAPE_ERRORS,
+    Untranslatable,
+    incomplete_stream,
+    unreadable_response,
+)
 from tokenbook.translate.gemini_response import GeminiReader
-from tokenbook.translate.request import ANY_JSON, read_request
+from tokenbook.translate.request import read_request
 from tokenbook.translate.response import (
     WRONG_SHAPE,
     ChunkWriter,
@@ -23,7 +27,7 @@ from tokenbook.translate.translation import TargetApi, translate_request
 from tokenbook.wire.decoding import BAD_JSON, decode
 
 _UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
-# The keys inside these are the user's own.
+# The keys inside these objects are user data, and are never renamed.
 _OPAQUE = ("args", "response")
 _SNAKE = re.compile(r"_([a-z])")
 
@@ -32,39 +36,41 @@ _Chunks = Iterator[Json] | AsyncIterator[Json]
 
 
 class NativeBody(dict[str, Any]):
-    """A request body in the provider's own shape. `dropped` names the hints left out of it."""
+    """A request body in the provider's format. `dropped` names the options that were left out."""
 
     dropped: tuple[str, ...] = ()
 
 
 class GeminiContents(NamedTuple):
+    """The two arguments that carry a conversation in google-genai."""
+
     contents: list[Any]
     system_instruction: Any
 
 
 def to_gemini(request: Mapping[str, Any]) -> NativeBody:
-    """The body for `generateContent`. Its URL, not the body, has the model and the streaming."""
+    """Return the body for `generateContent`. The model and streaming belong in the URL."""
     return _native_body(request, "gemini")
 
 
 def to_anthropic(request: Mapping[str, Any]) -> NativeBody:
-    """The body for `/v1/messages`."""
+    """Return the body for `/v1/messages`."""
     return _native_body(request, "anthropic")
 
 
 def gemini_contents(messages: Iterable[Any], model: str = "gemini") -> GeminiContents:
-    """The `contents` and `system_instruction` for a google-genai client."""
+    """Return the `contents` and `system_instruction` for a google-genai client."""
     body = to_gemini({"model": model, "messages": messages})
     return GeminiContents(body["contents"], body.get("systemInstruction"))
 
 
 def from_gemini(reply: Any) -> Json:
-    """A chat completion. Raises FailedReply for an error, or for what is not a reply."""
+    """Return a chat completion. Raises FailedReply for an error or an unreadable response."""
     return translate_response(GeminiReader, _gemini_json(reply), "gemini")
 
 
 def from_anthropic(reply: Any) -> Json:
-    """A chat completion. Raises FailedReply for an error, or for what is not a reply."""
+    """Return a chat completion. Raises FailedReply for an error or an unreadable response."""
     return translate_response(AnthropicReader, _response_json(reply), "claude")
 
 
@@ -75,10 +81,10 @@ def from_gemini_stream(
     chunks: AsyncIterable[Any], include_usage: bool = True
 ) -> AsyncIterator[Json]: ...
 def from_gemini_stream(chunks: _Events, include_usage: bool = True) -> _Chunks:
-    """Completion chunks, async if `chunks` is. Raises FailedReply for a failure or an early end."""
-    return _ChunkTranslator(GeminiReader, _gemini_json, ChunkWriter("gemini", include_usage)).over(
-        chunks
-    )
+    """Yield chat chunks, async if `chunks` is. Raises FailedReply on an error or an early end."""
+    return _ChunkTranslator(
+        GeminiReader, _gemini_json, ChunkWriter("gemini", include_usage)
+    ).translate(chunks)
 
 
 @overload
@@ -88,13 +94,13 @@ def from_anthropic_stream(
     events: AsyncIterable[Any], include_usage: bool = True
 ) -> AsyncIterator[Json]: ...
 def from_anthropic_stream(events: _Events, include_usage: bool = True) -> _Chunks:
-    """Completion chunks, async if `events` is. Raises FailedReply for a failure or an early end."""
+    """Yield chat chunks, async if `events` is. Raises FailedReply on an error or an early end."""
     return _ChunkTranslator(
         AnthropicReader, _response_json, ChunkWriter("claude", include_usage)
-    ).over(events)
+    ).translate(events)
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     if hasattr(value, "model_dump") and not isinstance(value, type):
         return value.model_dump(by_alias=True, exclude_none=True, warnings=False)
     if isinstance(value, Mapping):
@@ -106,23 +112,25 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
 
 
 def _native_body(request: Mapping[str, Any], target: TargetApi) -> NativeBody:
     if not isinstance(request, Mapping):
         raise Untranslatable("body", "must be a dict with `model` and `messages`.")
-    chat = read_request(_encode({name: _field(name, value) for name, value in request.items()}))
+    chat = read_request(
+        _encode({name: _encode_field(name, value) for name, value in request.items()})
+    )
     translation = translate_request(chat, target, chat.model.removeprefix(f"{target}/"))
     try:
         body = NativeBody(decode(ANY_JSON, translation.body))
     except BAD_JSON:
-        raise Untranslatable("messages", "has call arguments that Python cannot hold.") from None
+        raise Untranslatable("messages", "has tool arguments that Python cannot decode.") from None
     body.dropped = translation.dropped
     return body
 
 
-def _field(name: str, value: Any) -> msgspec.Raw:
+def _encode_field(name: str, value: Any) -> msgspec.Raw:
     try:
         return msgspec.Raw(_encode(value))
     except _UNENCODABLE as error:
@@ -130,17 +138,17 @@ def _field(name: str, value: Any) -> msgspec.Raw:
         raise Untranslatable(name, f"cannot be written as JSON{why}. Use plain values.") from None
 
 
-def _response_json(reply: Any) -> bytes:
+def _response_json(response: Any) -> bytes:
     try:
-        return _encode(reply)
+        return _encode(response)
     except _UNENCODABLE:
-        raise unreadable_response("is neither a dict nor an object of its SDK") from None
+        raise unreadable_response("is neither a dict nor an SDK object") from None
 
 
-def _gemini_json(reply: Any) -> bytes:
-    """google-genai dumps its objects in snake_case unless told otherwise."""
+def _gemini_json(response: Any) -> bytes:
+    """Encode in camelCase, because google-genai dumps its objects in snake_case by default."""
     try:
-        return _response_json(_camel_cased(reply) if isinstance(reply, dict) else reply)
+        return _response_json(_camel_cased(response) if isinstance(response, dict) else response)
     except RecursionError:
         raise unreadable_response("is nested too deeply") from None
 
@@ -151,7 +159,7 @@ def _camel_cased(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {
-        _SNAKE.sub(lambda found: found[1].upper(), str(name)): (
+        _SNAKE.sub(lambda match: match[1].upper(), str(name)): (
             item if name in _OPAQUE else _camel_cased(item)
         )
         for name, item in value.items()
@@ -161,11 +169,11 @@ def _camel_cased(value: Any) -> Any:
 
 class _ChunkTranslator:
     def __init__(
-        self, kind: type[NativeReader], as_json: Callable[[Any], bytes], writer: ChunkWriter
+        self, reader_type: type[NativeReader], as_json: Callable[[Any], bytes], writer: ChunkWriter
     ) -> None:
-        self._reader, self._as_json, self._frames = kind(writer), as_json, writer.frames
+        self._reader, self._as_json, self._frames = reader_type(writer), as_json, writer.frames
 
-    def over(self, events: _Events) -> _Chunks:
+    def translate(self, events: _Events) -> _Chunks:
         return self._async(events) if isinstance(events, AsyncIterable) else self._sync(events)
 
     def _sync(self, events: Iterable[Any]) -> Iterator[Json]:

@@ -1,4 +1,4 @@
-"""The settings of a request that read the same whatever the target."""
+"""Decodes and validates a Chat request, and reads the options that all providers share."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,14 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.translate.chat import CacheControl, ChatBody, Function, OutputSchema, ToolChoice
+from tokenbook.translate.chat import (
+    ANY_JSON,
+    CacheControl,
+    ChatBody,
+    Function,
+    OutputSchema,
+    ToolChoice,
+)
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.wire.decoding import BAD_JSON, check_value_count, decode
 
@@ -21,26 +28,29 @@ class _RoutingFields(msgspec.Struct, gc=False):
 
 _CHAT = msgspec.json.Decoder(ChatBody)
 _ROUTE = msgspec.json.Decoder(_RoutingFields)
-ANY_JSON = msgspec.json.Decoder()
 _FIELD_ERROR = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
-# A null inside these is part of the user's own data.
+# A null inside these objects is user data, and is kept.
 _OPAQUE = ("parameters", "schema")
 
 
 class ChatRequest(msgspec.Struct, frozen=True, gc=False):
-    """Enough to route by. A field that only a compatible host knows is no fault yet."""
+    """A request that is decoded far enough to route it.
+
+    An unknown field is not an error yet, because an OpenAI-compatible provider may support it.
+    """
 
     body: bytes
     model: str
     stream: bool
-    # None if some field is not one that we know.
+    # None if the body does not match `ChatBody`.
     decoded: ChatBody | None
 
     def chat(self) -> ChatBody:
+        """Return the fully decoded body. Raises Untranslatable, naming the offending field."""
         if self.decoded is not None:
             return self.decoded
         try:
-            # Clients write null for what is unset, even in fields that we do not know.
+            # Clients send null for unset fields, including fields that we do not know.
             return _CHAT.decode(msgspec.json.encode(_without_nulls(decode(ANY_JSON, self.body))))
         except BAD_JSON as error:
             raise _decode_error(error) from None
@@ -80,22 +90,22 @@ def _decode_error(error: Exception) -> Untranslatable:
     if not isinstance(error, msgspec.ValidationError):
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else error
         return Untranslatable("body", f"is not JSON ({reason}). Send one JSON object.")
-    fault, at, path = str(error).rpartition(" - at `$")
-    fault, path = (fault, path.strip(".`")) if at else (path, "")
-    if found := _FIELD_ERROR.fullmatch(fault):
-        path = f"{path}.{found[2][:64]}".lstrip(".")
-        if found[1] == "missing required":
+    problem, at, path = str(error).rpartition(" - at `$")
+    problem, path = (problem, path.strip(".`")) if at else (path, "")
+    if match := _FIELD_ERROR.fullmatch(problem):
+        path = f"{path}.{match[2][:64]}".lstrip(".")
+        if match[1] == "missing required":
             return Untranslatable(path, "is required. Add it.")
         return Untranslatable(path, "is not a field that can be translated. Remove it.")
-    if fault.startswith("Invalid enum value"):
+    if problem.startswith("Invalid enum value"):
         return Untranslatable(
             path, f"has a value that cannot be translated. {_allowed_values(path)}"
         )
-    return Untranslatable(path or "body", f"is not valid: {fault}.")
+    return Untranslatable(path or "body", f"is not valid: {problem}.")
 
 
 def _allowed_values(path: str) -> str:
-    """What the field at `path` may be. The value that was sent is never quoted."""
+    """List the values allowed at `path`, without quoting the value that was sent."""
     kinds = [msgspec.inspect.type_info(ChatBody)]
     for name in re.findall(r"[a-z_]+", path):
         fields = [field for kind in kinds for field in getattr(kind, "fields", ())]
@@ -110,7 +120,7 @@ def _leaves(kind: msgspec.inspect.Type) -> list[msgspec.inspect.Type]:
     return _leaves(kind.item_type) if isinstance(kind, msgspec.inspect.ListType) else [kind]
 
 
-_HINTS = (
+_DROPPED_OPTIONS = (
     "logit_bias",
     "metadata",
     "store",
@@ -126,39 +136,42 @@ _REJECTED_OPTIONS = {
     "audio": "asks for spoken output, which cannot be translated. Remove it.",
     "functions": "is the old form of tools. Use `tools`.",
     "function_call": "is the old form of tool choice. Use `tool_choice`.",
-    "moderation": "is a service of OpenAI's own. Remove it.",
+    "moderation": "is available only at OpenAI. Remove it.",
 }
-_unportable = attrgetter(*_HINTS, *_REJECTED_OPTIONS)
+_unsupported_values = attrgetter(*_DROPPED_OPTIONS, *_REJECTED_OPTIONS)
 
 
 class OfferedTool(msgspec.Struct, gc=False):
-    # The tool's place in the request.
-    at: int
+    """A function in the request's `tools`."""
+
+    index: int
     function: Function
     cache_control: CacheControl | None
 
 
 class ToolSet(msgspec.Struct, gc=False):
-    offers: list[OfferedTool]
-    # auto, none or required; None where the request does not say.
+    """The tools that the model may call, and the request's `tool_choice`."""
+
+    offered: list[OfferedTool]
+    # "auto", "none" or "required"; None if the request does not specify it.
     mode: str | None = None
     # The one function that must be called.
     forced: str | None = None
 
 
 def check_options(chat: ChatBody) -> list[str]:
-    """Refuse what no target can honour, and return the hints that none takes."""
+    """Reject options that cannot be translated, and return the names of those to drop."""
     if chat.web_search_options is not None:
-        problem = "is a service of OpenAI's own. Use the provider's search through its own API."
+        problem = "is available only at OpenAI. Use the provider's search through its own API."
         raise Untranslatable("web_search_options", problem)
     if chat.modalities and "audio" in chat.modalities:
         raise Untranslatable("modalities", _REJECTED_OPTIONS["audio"])
-    if not any(_unportable(chat)):
+    if not any(_unsupported_values(chat)):
         return []
     for name, problem in _REJECTED_OPTIONS.items():
         if getattr(chat, name):
             raise Untranslatable(name, problem)
-    return [name for name in _HINTS if getattr(chat, name)]
+    return [name for name in _DROPPED_OPTIONS if getattr(chat, name)]
 
 
 def fields_set(chat: ChatBody, names: Iterable[str]) -> list[str]:
@@ -171,37 +184,37 @@ def stop_sequences(chat: ChatBody) -> list[str]:
 
 
 def output_schema(chat: ChatBody) -> OutputSchema | None:
-    """None for free text. Where any JSON will do, its `schema` is absent."""
-    wanted = chat.response_format
-    if wanted is None:
+    """Return None for free text. If any JSON is acceptable, the result has no `schema`."""
+    requested = chat.response_format
+    if requested is None:
         return None
-    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+    if (requested.type == "json_schema") != (requested.json_schema is not None):
         problem = "must be given when the type is json_schema, and only then."
         raise Untranslatable("response_format.json_schema", problem)
-    return None if wanted.type == "text" else wanted.json_schema or OutputSchema()
+    return None if requested.type == "text" else requested.json_schema or OutputSchema()
 
 
 def read_tools(chat: ChatBody) -> ToolSet | None:
-    offers = []
+    offered = []
     for at, tool in enumerate(chat.tools or ()):
         if tool.function is None:
             raise Untranslatable(f"tools[{at}].function", "is required. Add it.")
-        offers.append(OfferedTool(at, tool.function, tool.cache_control))
+        offered.append(OfferedTool(at, tool.function, tool.cache_control))
     choice = chat.tool_choice
     if isinstance(choice, ToolChoice):
-        return _apply_tool_choice(offers, choice)
+        return _apply_tool_choice(offered, choice)
     mode = "required" if choice == "any" else choice
-    if mode == "required" and not offers:
+    if mode == "required" and not offered:
         raise Untranslatable("tool_choice", "asks for a call, but there are no `tools`. Add one.")
-    return ToolSet(offers, mode) if offers else None
+    return ToolSet(offered, mode) if offered else None
 
 
-def _apply_tool_choice(offers: list[OfferedTool], choice: ToolChoice) -> ToolSet:
+def _apply_tool_choice(offered: list[OfferedTool], choice: ToolChoice) -> ToolSet:
     allowed = choice.allowed_tools
     functions = [tool.function for tool in allowed.tools] if allowed else [choice.function]
     names = {function and function.name for function in functions}
-    if not names or not names <= {offer.function.name for offer in offers}:
+    if not names or not names <= {each.function.name for each in offered}:
         raise Untranslatable("tool_choice", "must name a function that is in `tools`.")
     if allowed:
-        return ToolSet([offer for offer in offers if offer.function.name in names], allowed.mode)
-    return ToolSet(offers, "required", choice.function.name if choice.function else None)
+        return ToolSet([each for each in offered if each.function.name in names], allowed.mode)
+    return ToolSet(offered, "required", choice.function.name if choice.function else None)

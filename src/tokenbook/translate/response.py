@@ -1,4 +1,8 @@
-"""Runs a reader over a whole reply or a stream, so that a failure never looks like an answer."""
+"""Writes a provider's response in OpenAI's format, as one completion or as a stream.
+
+A `NativeReader` parses the provider's format and passes each piece to a `ChatWriter`. A failed or
+truncated response always becomes an error, never a shorter answer.
+"""
 
 import os
 import time
@@ -8,9 +12,9 @@ import msgspec
 
 from tokenbook.model.usage import Usage
 from tokenbook.translate.chat import Json
-from tokenbook.translate.errors import FailedReply
-from tokenbook.translate.failures import (
+from tokenbook.translate.errors import (
     SHAPE_ERRORS,
+    FailedReply,
     error_json,
     find_error,
     incomplete_stream,
@@ -28,7 +32,7 @@ def random_id(prefix: str) -> str:
 
 
 def chat_usage(usage: Usage) -> Json | None:
-    """None unless both totals are known, since OpenAI's shape cannot say that one is not."""
+    """Return None unless both totals are known, as OpenAI's format cannot express unknown."""
     if usage.input_tokens is None or usage.output_tokens is None:
         return None
     counts: Json = {
@@ -46,50 +50,52 @@ def chat_usage(usage: Usage) -> Json | None:
 
 
 class ChatWriter(ABC):
-    """Takes a reply piece by piece. `choice` is the index of the answer that a piece is part of."""
+    """Receives a response piece by piece. `choice` is the index of the choice being written."""
 
-    KIND: str
+    OBJECT_TYPE: str
 
     def __init__(self, model: str) -> None:
         self._model = model
         self.head: Json = {}
 
-    def begin(self, reply_id: str | None, model: str | None) -> None:
+    def begin(self, response_id: str | None, model: str | None) -> None:
         self.head = {
-            "id": reply_id or random_id("chatcmpl-"),
-            "object": self.KIND,
+            "id": response_id or random_id("chatcmpl-"),
+            "object": self.OBJECT_TYPE,
             "created": int(time.time()),
             "model": model or self._model,
         }
 
     @abstractmethod
-    def say(self, choice: int, field: str, text: str) -> None:
+    def add_text(self, choice: int, field: str, text: str) -> None:
         """Add to `content`, `reasoning_content` or `refusal`."""
 
     @abstractmethod
     def append(self, choice: int, field: str, item: Json) -> int:
-        """Add to a list of the message, and return the item's place in it."""
+        """Append to a list field of the message, and return the item's index."""
 
     @abstractmethod
-    def more_arguments(self, choice: int, call: int, text: str) -> None: ...
+    def add_arguments(self, choice: int, call: int, text: str) -> None: ...
 
     @abstractmethod
     def end(self, reasons: dict[int, str], usage: Json | None) -> None: ...
 
-    def call(self, choice: int, call_id: str, name: str, arguments: str) -> int:
+    def add_tool_call(self, choice: int, call_id: str, name: str, arguments: str) -> int:
         if not name or not isinstance(name, str):
             raise TypeError("a call has no name")
         function = {"name": name, "arguments": arguments}
         item = {"id": call_id, "type": "function", "function": function}
         return self.append(choice, "tool_calls", item)
 
-    def keep(self, choice: int, part: Json) -> None:
-        """Hand on something that OpenAI's shape has no place for."""
+    def add_native_part(self, choice: int, part: Json) -> None:
+        """Pass on a part that has no equivalent in OpenAI's format."""
         self.append(choice, "native_parts", {"part": part})
 
 
 class CompletionWriter(ChatWriter):
-    KIND = "chat.completion"
+    """Builds one `chat.completion` object in `head`."""
+
+    OBJECT_TYPE = "chat.completion"
 
     def __init__(self, model: str) -> None:
         super().__init__(model)
@@ -100,7 +106,7 @@ class CompletionWriter(ChatWriter):
             self._messages[choice] = {"role": "assistant", "content": None, "refusal": None}
         return self._messages[choice]
 
-    def say(self, choice: int, field: str, text: str) -> None:
+    def add_text(self, choice: int, field: str, text: str) -> None:
         message = self._message(choice)
         message[field] = (message.get(field) or "") + text
 
@@ -109,14 +115,14 @@ class CompletionWriter(ChatWriter):
         items.append(item)
         return len(items) - 1
 
-    def more_arguments(self, choice: int, call: int, text: str) -> None:
+    def add_arguments(self, choice: int, call: int, text: str) -> None:
         self._messages[choice]["tool_calls"][call]["function"]["arguments"] += text
 
     def end(self, reasons: dict[int, str], usage: Json | None) -> None:
         for choice in reasons:
-            # As with OpenAI, only a message that makes calls has null content.
+            # As at OpenAI, content is null only in a message with tool calls.
             if "tool_calls" not in self._message(choice):
-                self.say(choice, "content", "")
+                self.add_text(choice, "content", "")
         self.head["choices"] = [
             {"index": at, "message": self._message(at), "finish_reason": reason, "logprobs": None}
             for at, reason in sorted(reasons.items())
@@ -125,21 +131,21 @@ class CompletionWriter(ChatWriter):
 
 
 class ChunkWriter(ChatWriter):
-    """Leaves server-sent events in `frames`, for the caller to take."""
+    """Appends server-sent events to `frames`, which the caller drains."""
 
-    KIND = "chat.completion.chunk"
+    OBJECT_TYPE = "chat.completion.chunk"
 
     def __init__(self, model: str, include_usage: bool) -> None:
         super().__init__(model)
         self.frames: list[bytes] = []
         self._include_usage = include_usage
         self._opening = b""
-        # For each choice begun, its frame up to the delta.
+        # For each started choice, the bytes of its event that precede the delta.
         self._starts: list[bytes] = []
         self._lengths: dict[tuple[int, str], int] = {}
 
-    def begin(self, reply_id: str | None, model: str | None) -> None:
-        super().begin(reply_id, model)
+    def begin(self, response_id: str | None, model: str | None) -> None:
+        super().begin(response_id, model)
         self._opening = b"data: " + _encode(self.head)[:-1]
         self._begin_choices(0)
 
@@ -158,7 +164,7 @@ class ChunkWriter(ChatWriter):
             self._begin_choices(choice)
         self.frames.append(self._starts[choice] + _encode(delta) + end)
 
-    def say(self, choice: int, field: str, text: str) -> None:
+    def add_text(self, choice: int, field: str, text: str) -> None:
         if type(text) is not str:
             raise TypeError("text is not a string")
         self._delta(choice, {field: text})
@@ -169,7 +175,7 @@ class ChunkWriter(ChatWriter):
         self._delta(choice, {field: [{"index": index, **item}]})
         return index
 
-    def more_arguments(self, choice: int, call: int, text: str) -> None:
+    def add_arguments(self, choice: int, call: int, text: str) -> None:
         self._delta(choice, {"tool_calls": [{"index": call, "function": {"arguments": text}}]})
 
     def end(self, reasons: dict[int, str], usage: Json | None) -> None:
@@ -181,9 +187,9 @@ class ChunkWriter(ChatWriter):
 
 
 class NativeReader(ABC):
-    """Reads one provider's reply into a writer. Raises FailedReply for the provider's error."""
+    """Reads a provider's response into a writer. Raises FailedReply if it is an error."""
 
-    # The provider's terminal event has come. Gemini has none.
+    # Whether the provider's terminal event has arrived. Gemini has none.
     ended = False
 
     def __init__(self, writer: ChatWriter) -> None:
@@ -196,34 +202,34 @@ class NativeReader(ABC):
     def read_event(self, data: bytes) -> None: ...
 
     @abstractmethod
-    def reasons(self) -> dict[int, str] | None:
-        """Why each choice finished, or None unless all have."""
+    def finish_reasons(self) -> dict[int, str] | None:
+        """Return each choice's finish reason, or None if any choice is unfinished."""
 
     @abstractmethod
     def usage(self) -> Json | None:
-        """May raise what the sums in `wire` do."""
+        """Return usage in OpenAI's format. May raise the errors of `wire.counts`."""
 
 
-WRONG_SHAPE = "is not in the shape that its API documents"
+WRONG_SHAPE = "is not in the format that its API documents"
 _MAX_STRAY_BYTES = 65_536
 
 
 def write_ending(reader: NativeReader) -> bool:
-    """Write the finish reasons and the usage, if the reply is complete."""
-    reasons = reader.reasons()
+    """Write the finish reasons and usage. Returns False if the response is incomplete."""
+    reasons = reader.finish_reasons()
     if reasons is None:
         return False
     try:
         usage = reader.usage()
     except (InvalidCounts, NoCounts, *SHAPE_ERRORS):
-        usage = None  # The answer is still good, and the ledger marks its own row.
+        usage = None  # The answer is still valid; metering reports the bad usage.
     reader.writer.end(reasons, usage)
     return True
 
 
-def translate_response(kind: type[NativeReader], body: bytes, model: str) -> Json:
+def translate_response(reader_type: type[NativeReader], body: bytes, model: str) -> Json:
     writer = CompletionWriter(model)
-    reader = kind(writer)
+    reader = reader_type(writer)
     try:
         reader.read_whole(body)
         is_complete = write_ending(reader)
@@ -235,19 +241,19 @@ def translate_response(kind: type[NativeReader], body: bytes, model: str) -> Jso
 
 
 class StreamTranslator:
-    """Native server-sent events in, OpenAI's out. Ends with `[DONE]` or an error, never both."""
+    """Converts a provider's event stream to OpenAI's, which ends in `[DONE]` or an error."""
 
-    def __init__(self, kind: type[NativeReader], model: str, include_usage: bool) -> None:
+    def __init__(self, reader_type: type[NativeReader], model: str, include_usage: bool) -> None:
         writer = ChunkWriter(model, include_usage)
         self._frames = writer.frames
-        self._reader = kind(writer)
+        self._reader = reader_type(writer)
         self._framing = ServerSentEvents()
-        # Lines outside any event, which is how Gemini can write an error.
+        # Lines outside any event. Gemini sometimes sends an error this way.
         self._stray = b""
         self._is_over = False
 
     def feed(self, chunk: bytes) -> bytes:
-        """Take the next bytes, cut anywhere."""
+        """Take the next bytes, split anywhere, and return the bytes to send to the client."""
         if self._is_over:
             return b""
         try:
@@ -257,7 +263,7 @@ class StreamTranslator:
         return self._take()
 
     def close(self, cut: bool) -> bytes:
-        """Learn that no more will come, and whether that is because the connection broke."""
+        """End the stream and return its last bytes. `cut` is whether the connection broke."""
         if not self._is_over and not cut:
             self._read(self._framing.rest() + b"\n\n", incomplete_stream())
         if not self._is_over:
@@ -268,7 +274,7 @@ class StreamTranslator:
                 self._finish()
         return self._take()
 
-    def _read(self, block: bytes, misshapen: FailedReply | None = None) -> None:
+    def _read(self, block: bytes, shape_error: FailedReply | None = None) -> None:
         reader = self._reader
         data: list[bytes] = []
         try:
@@ -280,7 +286,7 @@ class StreamTranslator:
                     if line[:6] != b"event:":
                         self._note_stray(line)
                     elif line == b"event: ping":
-                        # While Claude thinks unseen, only these keep the caller from timing out.
+                        # During hidden thinking, only pings keep the client from timing out.
                         self._frames.append(b": ping\n\n")
                 elif data:
                     if payload := b"\n".join(data).strip():
@@ -292,7 +298,7 @@ class StreamTranslator:
         except FailedReply as failure:
             self._fail(failure)
         except SHAPE_ERRORS:
-            self._fail(misshapen or unreadable_response(WRONG_SHAPE))
+            self._fail(shape_error or unreadable_response(WRONG_SHAPE))
 
     def _note_stray(self, line: bytes) -> None:
         if not line.startswith((b":", b"id:", b"retry:")):

@@ -1,4 +1,8 @@
-"""An OpenAI chat request, made into the request that its model's provider takes. No I/O."""
+"""Routes an OpenAI chat request to a provider by its model's name, with no I/O.
+
+The proxy's `/v1/chat/completions` and the in-process client share this module. It chooses the
+account, prepares the body and headers, and converts the response's headers.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,41 +16,42 @@ from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import bundled_prices
 from tokenbook.providers.registry import PROVIDERS, identify_host
-from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.failures import retry_after
+from tokenbook.translate.errors import Untranslatable, retry_after
 from tokenbook.translate.request import ChatRequest, read_request
 from tokenbook.translate.translation import Translation, for_compatible_host, translate_request
 from tokenbook.wire.error_shapes import error_body
 from tokenbook.wire.request import KEY_HEADERS
 
-# The providers whose models are listed without a table in the settings.
+# These providers' models are listed even if the settings do not mention the provider.
 _ALWAYS_LISTED = ("openai", "anthropic", "gemini", "upstage")
 _NOT_FOR_CHAT = re.compile(
     r"embed|moderation|tts|whisper|transcribe|realtime|live|dall-e|gpt-image|imagen|sora|veo|decide"
 )
-# Gemini takes the name in its URL, where a slash could make a call look like a free request.
+# Gemini's model goes in the URL, where a slash could disguise a call as an unbilled request.
 _is_gemini_name = re.compile(r"(models/)?[A-Za-z0-9_.@-]+").fullmatch
 
 
 class NoSuchModel(Exception):
-    """Its message is for the caller."""
+    """The model cannot be routed. The message is shown to the client."""
 
 
 class ModelRoutes:
+    """Maps model names to accounts."""
+
     def __init__(
         self, book: PriceBook, accounts: list[Account], default: str | None = None
     ) -> None:
-        """`default` is the account for a name that belongs to no one provider."""
+        """`default` is the account for a model that cannot be attributed to one provider."""
         self.book, self._default = book, default
         self.accounts = {account.path_name: account for account in accounts}
         self.route = lru_cache(maxsize=1024)(self._route)
 
     def _route(self, model: str) -> tuple[Account, str]:
-        """The account, and the provider's own name for the model."""
+        """Return the account, and the name that its provider uses for the model."""
         prefix, slash, rest = model.partition("/")
         account = self.accounts.get(prefix.lower()) if slash else None
         if account is None:
-            account, rest = self.accounts[self._owner_of(model)], model
+            account, rest = self.accounts[self._infer_account(model)], model
         name = account.path_name
         if not rest:
             raise NoSuchModel(f"{model!r} names no model. Add one after the slash.")
@@ -62,18 +67,18 @@ class ModelRoutes:
             )
         return account, rest
 
-    def _owner_of(self, model: str) -> str:
-        """The user's word first, then the maker's: a wrong guess would send a key astray."""
+    def _infer_account(self, model: str) -> str:
+        """Check the user's deployments first, because a wrong guess would misdirect an API key."""
         name = model.lower()
         settings = self.book.settings
-        named = {
+        deployed = {
             account.path_name
             for account in self.accounts.values()
             if name in map(str.lower, account.settings.deployments)
         }
         makers = {p.name for p in PROVIDERS.values() if p.makes(name.removeprefix("models/"))}
         priced = {entry.provider for entry in settings.prices if entry.model.lower() == name}
-        owners = sorted(named or makers or priced & self.accounts.keys())
+        owners = sorted(deployed or makers or priced & self.accounts.keys())
         if len(owners) == 1:
             return owners[0]
         if self._default:
@@ -87,7 +92,7 @@ class ModelRoutes:
         raise NoSuchModel(f"the model {model[:100]!r} belongs to no one provider. {fix}")
 
     def listing(self, keep: Callable[[str, str], bool] = lambda *_: True) -> dict[str, object]:
-        """`GET /v1/models`: the chat models that have a price today. Any other can be asked for."""
+        """Return the body of `GET /v1/models`, which lists the chat models that have a price."""
         configured = self.book.settings.providers
         data = [
             {"id": f"{name}/{model}", "object": "model", "created": 0, "owned_by": a.provider.name}
@@ -95,12 +100,12 @@ class ModelRoutes:
             if a.base_url
             and a.provider.chat_path
             and (name in _ALWAYS_LISTED or name in configured)
-            for model in sorted(set(self._models_of(a)))
+            for model in sorted(set(self._chat_models(a)))
             if keep(name, model)
         ]
         return {"object": "list", "data": data}
 
-    def _models_of(self, account: Account) -> Iterator[str]:
+    def _chat_models(self, account: Account) -> Iterator[str]:
         provider, now = account.provider, now_ms()
         yield from account.settings.deployments
         for entry in (*self.book.settings.prices, *bundled_prices()):
@@ -109,14 +114,16 @@ class ModelRoutes:
                 yield entry.model
         for table in provider.price_tables[:1]:
             for listed in self.book.catalog.listings(table):
-                writes = any(c.covers(now) and "output" in c.bands[0].rates for c in listed.cards)
-                is_its_own = not provider.models or provider.makes(listed.model)
-                if writes and is_its_own and not _NOT_FOR_CHAT.search(listed.model):
+                has_output_price = any(
+                    c.covers(now) and "output" in c.bands[0].rates for c in listed.cards
+                )
+                is_own_model = not provider.models or provider.makes(listed.model)
+                if has_output_price and is_own_model and not _NOT_FOR_CHAT.search(listed.model):
                     yield listed.model
 
 
 class ChatRejected(Exception):
-    """The request is answered here, in OpenAI's shape, and never sent."""
+    """The request is answered with an error in OpenAI's format, and is never sent."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -124,48 +131,52 @@ class ChatRejected(Exception):
         self.body = error_body("openai", status, code, message, param)
 
 
-# Access tokens, which both providers take as a bearer and not as a key.
-_TOKENS = ("ya29.", "sk-ant-oat")
+# Both providers take access tokens as bearer tokens, not in their API key header.
+_ACCESS_TOKEN_PREFIXES = ("ya29.", "sk-ant-oat")
 _OWNERS = {prefix: p.name for p in PROVIDERS.values() for prefix in p.key_prefixes}
 _OWNERS["ya29."] = "gemini"
 _PREFIXES = tuple(_OWNERS)
-# OpenAI's older keys begin with a bare `sk-`, as others' do, but hold its name in base64.
-_OPENAI_MARK = "T3BlbkFJ"
+# OpenAI's older keys start with a plain `sk-`, like others', but contain "OpenAI" in base64.
+_OPENAI_KEY_MARKER = "T3BlbkFJ"
 KEYLESS = "ollama"
 
 
 def bearer_key(get_header: Callable[[str], str | None]) -> str | None:
-    given = next(filter(None, map(get_header, reversed(KEY_HEADERS))), "")
-    return given.rpartition(" ")[2] or None
+    value = next(filter(None, map(get_header, reversed(KEY_HEADERS))), "")
+    return value.rpartition(" ")[2] or None
 
 
 def key_issuer(key: str) -> str | None:
-    """The provider that issued a key, where its form tells."""
+    """Return the provider that issued a key, if its format shows that."""
     if key.startswith(_PREFIXES):
         return next(_OWNERS[prefix] for prefix in _PREFIXES if key.startswith(prefix))
-    return "openai" if _OPENAI_MARK in key else None
+    return "openai" if _OPENAI_KEY_MARKER in key else None
 
 
 def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
-    """Changing the model and not the key must not hand one provider's key to another."""
+    """Return the header that carries the key to this account. No error quotes the key.
+
+    Raises ChatRejected if the key belongs to another provider, so that changing the model but not
+    the key cannot leak it.
+    """
     if not key:
         return []
     provider = account.provider
-    if not (key.isascii() and key.isprintable()):  # An HTTP library's own error would quote it.
-        raise invalid_key(
-            f"the key for {provider.name} has a character that no key has. Copy it again."
-        )
+    if not (key.isascii() and key.isprintable()):  # The HTTP library would quote it.
+        raise invalid_key(f"the key for {provider.name} has an invalid character. Copy it again.")
     if (owner := key_issuer(key)) and owner != provider.name:
-        # A host that we do not know may be a gateway, which takes any provider's key.
-        reached = identify_host((account.base_url or "").partition("//")[2].partition("/")[0])[0]
-        if reached and reached.name == KEYLESS:
+        # An unknown host may be a gateway, which accepts any provider's key.
+        host_provider = identify_host(
+            (account.base_url or "").partition("//")[2].partition("/")[0]
+        )[0]
+        if host_provider and host_provider.name == KEYLESS:
             return []
-        if reached and reached.name != owner:
+        if host_provider and host_provider.name != owner:
             raise invalid_key(
-                f"the key is {owner}'s and the request is for {reached.name}, so nothing was "
-                f"sent. Use a key for {reached.name}."
+                f"the key is {owner}'s and the request is for {host_provider.name}, so nothing was "
+                f"sent. Use a key for {host_provider.name}."
             )
-    name = None if key.startswith(_TOKENS) else provider.key_header
+    name = None if key.startswith(_ACCESS_TOKEN_PREFIXES) else provider.key_header
     return [(name, key) if name else ("authorization", f"Bearer {key}")]
 
 
@@ -174,7 +185,7 @@ def invalid_key(message: str) -> ChatRejected:
 
 
 DROPPED_HEADER = "x-tokenbook-dropped"
-# The provider's headers that mean the same to OpenAI's clients, and their names there.
+# The provider's headers that OpenAI's clients understand, and the names that they expect.
 _FORWARDED_HEADERS = {
     "retry-after": "retry-after",
     "retry-after-ms": "retry-after-ms",
@@ -184,7 +195,10 @@ _FORWARDED_HEADERS = {
     "x-tokenbook-call-id": "x-tokenbook-call-id",
 }
 _CUT_SHORT_BODY = error_body(
-    "openai", 502, "upstream_broke", "the provider's reply was cut short, and may have been billed."
+    "openai",
+    502,
+    "upstream_broke",
+    "the provider's response was cut short, and may have been billed.",
 )
 
 Headers = dict[str, str]
@@ -194,9 +208,9 @@ def _response_headers(
     translation: Translation, native: Mapping[str, str], content_type: str
 ) -> Headers:
     headers = {
-        ours: native[name]
-        for name, ours in _FORWARDED_HEADERS.items()
-        if name in native and native[name].isascii()  # httpx takes no other text.
+        renamed: native[name]
+        for name, renamed in _FORWARDED_HEADERS.items()
+        if name in native and native[name].isascii()  # httpx requires ASCII.
     }
     headers["content-type"] = content_type
     if translation.dropped:
@@ -213,45 +227,51 @@ def stream_headers(translation: Translation, native: Mapping[str, str]) -> Heade
 def whole_response(
     translation: Translation, status: int, native: Mapping[str, str], body: bytes | None
 ) -> tuple[int, Headers, bytes]:
-    """`body` is decompressed, or None if it did not arrive whole."""
+    """Translate a response. `body` is decompressed, or None if it did not arrive whole."""
     headers = _response_headers(translation, native, "application/json")
     if body is None and status < 300:
         return 502, headers, _CUT_SHORT_BODY
     if status >= 400 and (delay := retry_after(body or b"")):
         headers.setdefault("retry-after", delay)
-    status, answer = translation.reply(status, body or b"")
-    return status, headers, answer
+    status, translated = translation.response(status, body or b"")
+    return status, headers, translated
 
 
-# They describe the body that is replaced, or are OpenAI's alone.
+# These headers describe the original body, or apply only to OpenAI.
 _REPLACED = frozenset({*KEY_HEADERS, "host", "content-length", "content-type", "content-encoding"})
 _NOT_FOR_OTHERS = ("openai-", "cookie", "transfer-encoding")
 _NOT_TRANSLATED = ("accept", *_NOT_FOR_OTHERS)
 
 
 class RoutedRequest(msgspec.Struct, frozen=True, gc=False):
+    """A chat request that is ready to be sent to the account that serves its model."""
+
     account: Account
-    # Under the account's base URL, with the query.
+    # Relative to the account's base URL, including the query string.
     path: str
     body: bytes
     streams: bool
-    # None for a host that takes OpenAI's shape as it is.
+    # None for an OpenAI-compatible provider.
     translation: Translation | None
 
-    def headers(self, callers: Iterable[tuple[str, str]], key: str | None) -> list[tuple[str, str]]:
-        """The caller's headers that still hold, and the key in the form that the provider wants."""
+    def headers(
+        self, client_headers: Iterable[tuple[str, str]], key: str | None
+    ) -> list[tuple[str, str]]:
+        """Return the client's headers that still apply, with the key in the provider's format."""
         dropped: tuple[str, ...] = _NOT_TRANSLATED if self.translation else _NOT_FOR_OTHERS
         if self.account.provider.name == "openai":
             dropped = ("transfer-encoding",)
-        own = self.translation.headers if self.translation else {"content-type": "application/json"}
+        added = (
+            self.translation.headers if self.translation else {"content-type": "application/json"}
+        )
         headers = [
             (name, value)
-            for name, value in callers
+            for name, value in client_headers
             if not (
-                (lower := name.lower()) in _REPLACED or lower in own or lower.startswith(dropped)
+                (lower := name.lower()) in _REPLACED or lower in added or lower.startswith(dropped)
             )
         ]
-        return [*headers, *own.items(), *key_headers(key, self.account)]
+        return [*headers, *added.items(), *key_headers(key, self.account)]
 
 
 def read_chat(body: bytes) -> ChatRequest:
@@ -276,7 +296,7 @@ def route_request(routes: ModelRoutes, request: ChatRequest) -> RoutedRequest:
     except Untranslatable as error:
         raise _rejection(error) from None
     path = account.provider.chat_path or ""
-    # People often give a host's base URL as its own documents do, with the version.
+    # A configured base URL often includes the version, as in the provider's own documentation.
     if (account.base_url or "").endswith(version := path.removesuffix("/chat/completions")):
         path = path.removeprefix(version)
     return RoutedRequest(account, path, body, request.stream, None)

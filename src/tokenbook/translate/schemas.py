@@ -1,4 +1,7 @@
-"""Fits a JSON Schema to a target's subset. A limit that it cannot enforce is told in words."""
+"""Adapts a JSON Schema to the subset that a provider supports.
+
+A constraint that the provider cannot enforce is moved into the schema's description.
+"""
 
 import re
 from collections.abc import Callable
@@ -8,9 +11,8 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.translate.chat import Json
+from tokenbook.translate.chat import ANY_JSON, Json
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.request import ANY_JSON
 from tokenbook.wire.decoding import BAD_JSON, decode, raw_or_none
 
 MAX_DEPTH = 64
@@ -24,12 +26,12 @@ _ANTHROPIC = _SHARED | {"const", "allOf"}
 _ANTHROPIC_FORMATS = ["date-time", "time", "date", "duration", "email", "hostname", "uri"]
 _ANTHROPIC_FORMATS += ["ipv4", "ipv6", "uuid"]
 _TYPING = {"type", "anyOf", "allOf", "enum", "const", "$ref"}
-# These say nothing of the value that the rest of the schema does not.
+# These keywords add nothing to the rest of the schema.
 _REDUNDANT = ("$schema", "$comment", "discriminator")
 _NOTES = ("default", "examples", "deprecated", "readOnly", "writeOnly")
 _is_keyword = re.compile(r"[$A-Za-z_-]{1,32}").fullmatch
 
-# Changes one node, whose children are fitted already, and adds to the keywords left unenforced.
+# Adapts one node, after its children, and adds the keywords that are left unenforced to the set.
 Rule = Callable[[Json, set[str]], None]
 
 
@@ -37,9 +39,11 @@ def adapt(
     raw: msgspec.Raw, rule: Rule, path: str, dropped: list[str], description: str | None = None
 ) -> msgspec.Raw:
     text = raw_or_none(raw) or b"{}"
-    fit = _adapt_cached if len(text) + len(description or "") <= _MAX_CACHED_BYTES else _adapt
+    adapt_text = (
+        _adapt_cached if len(text) + len(description or "") <= _MAX_CACHED_BYTES else _adapt
+    )
     try:
-        schema, unenforced = fit(text, rule, description)
+        schema, unenforced = adapt_text(text, rule, description)
     except Untranslatable as error:
         raise error.inside(path) from None
     except BAD_JSON:
@@ -96,7 +100,7 @@ def _walk(node: Json, rule: Rule, unenforced: set[str], depth: int) -> None:
             _walk(child, rule, unenforced, depth + 1)
         except Untranslatable as error:
             raise error.inside(path) from None
-    # Pydantic 1 writes the older name.
+    # Pydantic 1 uses the older name `definitions`.
     if isinstance(node.get("definitions"), dict) and "$defs" not in node:
         node["$defs"] = node.pop("definitions")
     if isinstance(node.get("$ref"), str):
@@ -104,26 +108,26 @@ def _walk(node: Json, rule: Rule, unenforced: set[str], depth: int) -> None:
     rule(node, unenforced)
 
 
-def _describe(node: Json, words: str) -> None:
+def _describe(node: Json, text: str) -> None:
     before = node.get("description")
-    node["description"] = f"{before}\n\n{words}" if before else words
+    node["description"] = f"{before}\n\n{text}" if before else text
 
 
 def _move_to_description(node: Json, keywords: list[str], unenforced: set[str]) -> None:
-    told = {key: node.pop(key) for key in keywords}
-    if told := {key: value for key, value in told.items() if key not in _REDUNDANT}:
-        _describe(node, msgspec.json.encode(told).decode())
-        unenforced.update(key for key in told if key not in _NOTES)
+    moved = {key: node.pop(key) for key in keywords}
+    if moved := {key: value for key, value in moved.items() if key not in _REDUNDANT}:
+        _describe(node, msgspec.json.encode(moved).decode())
+        unenforced.update(key for key in moved if key not in _NOTES)
 
 
 def _isolate_reference(node: Json) -> None:
-    """Gemini allows nothing plain beside a `$ref`."""
+    """Gemini allows only keywords that start with `$` beside a `$ref`."""
     if "$ref" in node and "anyOf" not in node and any(not key.startswith("$") for key in node):
         node["anyOf"] = [{"$ref": node.pop("$ref")}]
 
 
 def gemini_tool(node: Json, unenforced: set[str]) -> None:
-    """A declaration may hold other keywords too, so only what Gemini would misread is changed."""
+    """A tool's schema may contain any keyword, so change only what Gemini would misread."""
     if type(node.get("const")) in (str, int, float):
         node["enum"] = [node.pop("const")]
     if isinstance(node.get("allOf"), list) and len(node["allOf"]) == 1 and "anyOf" not in node:
@@ -140,7 +144,7 @@ def gemini_output(node: Json, unenforced: set[str]) -> None:
 
 
 def anthropic_tool(node: Json, unenforced: set[str]) -> None:
-    """A tool that is not strict takes any schema."""
+    """A tool that is not strict accepts any schema."""
 
 
 def anthropic_output(node: Json, unenforced: set[str]) -> None:
@@ -153,12 +157,12 @@ def anthropic_output(node: Json, unenforced: set[str]) -> None:
         _close_object(node)
     if isinstance(node.get("prefixItems"), list) and "items" not in node:
         node["items"] = {"anyOf": node["prefixItems"]}
-    beyond = [key for key in node if key not in _ANTHROPIC]
+    unsupported = [key for key in node if key not in _ANTHROPIC]
     if node.get("minItems", 0) not in (0, 1):
-        beyond.append("minItems")
+        unsupported.append("minItems")
     if node.get("format", "uri") not in _ANTHROPIC_FORMATS:
-        beyond.append("format")
-    _move_to_description(node, beyond, unenforced)
+        unsupported.append("format")
+    _move_to_description(node, unsupported, unenforced)
 
 
 def anthropic_strict_tool(node: Json, unenforced: set[str]) -> None:
@@ -166,7 +170,7 @@ def anthropic_strict_tool(node: Json, unenforced: set[str]) -> None:
 
 
 def _close_object(node: Json) -> None:
-    # Closing a dictionary would make the model answer {} every time, with no error.
+    # Closing a free-form dictionary would silently make the model answer {} every time.
     others = node.get("additionalProperties")
     is_dictionary = "patternProperties" in node or not (others is False or "properties" in node)
     if is_dictionary or isinstance(others, dict) or (others and not node["properties"]):
@@ -178,13 +182,13 @@ def _close_object(node: Json) -> None:
 
 
 def _references(node: Json) -> set[str]:
-    found = {node["$ref"]} if isinstance(node.get("$ref"), str) else set()
+    references = {node["$ref"]} if isinstance(node.get("$ref"), str) else set()
     inner = [child for path, child in _children(node) if not path.startswith("$defs.")]
-    return found.union(*map(_references, inner))
+    return references.union(*map(_references, inner))
 
 
 def _definitions(root: Json) -> dict[str, Json]:
-    """By the `$ref` that names each."""
+    """Return the definitions, keyed by the `$ref` that points to each."""
     named = root["$defs"].items() if isinstance(root.get("$defs"), dict) else ()
     return {"#": root} | {f"#/$defs/{name}": each for name, each in named if isinstance(each, dict)}
 
@@ -203,7 +207,7 @@ def _reject_cycles(root: Json) -> None:
 
 
 def complexity(schema: msgspec.Raw) -> tuple[int, int]:
-    """The optional and the union parameters of a fitted schema, which Anthropic limits."""
+    """Count the optional and union parameters of an adapted schema. Anthropic limits both."""
     text = bytes(schema)
     return (_complexity_cached if len(text) <= _MAX_CACHED_BYTES else _complexity)(text)
 

@@ -1,4 +1,8 @@
-"""One translated call as bytes in and bytes out, for the proxy and the in-process client."""
+"""Prepares the request body for a provider, for the proxy and the in-process client.
+
+`translate_request` converts it to another API. `for_compatible_host` keeps OpenAI's format and
+removes only tokenbook's extensions.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,15 +15,20 @@ from tokenbook.translate import call_ids
 from tokenbook.translate.anthropic_request import API_VERSION, anthropic_body
 from tokenbook.translate.anthropic_response import AnthropicReader
 from tokenbook.translate.chat import ChatBody
-from tokenbook.translate.errors import FailedReply, Untranslatable
-from tokenbook.translate.failures import error_json, http_error, unreadable_response
+from tokenbook.translate.errors import (
+    FailedReply,
+    Untranslatable,
+    error_json,
+    http_error,
+    unreadable_response,
+)
 from tokenbook.translate.gemini_request import gemini_body
 from tokenbook.translate.gemini_response import GeminiReader
 from tokenbook.translate.request import ChatRequest
 from tokenbook.translate.response import NativeReader, StreamTranslator, translate_response
 from tokenbook.wire.decoding import BAD_JSON, decode
 
-# Values stay as the text that was sent, so that no number or escape is respelled.
+# Values stay as raw JSON, so that numbers and escapes are sent exactly as they arrived.
 _Fields = dict[str, msgspec.Raw]
 
 _FIELDS = msgspec.json.Decoder(_Fields)
@@ -29,12 +38,15 @@ _STATE_SEPARATOR = call_ids.STATE_SEPARATOR.encode()
 
 
 def for_compatible_host(request: ChatRequest, model: str, cache_markers: bool = False) -> bytes:
-    """`cache_markers` keeps `cache_control`, for a host that passes it on to Anthropic."""
+    """Return the body for an OpenAI-compatible provider, without tokenbook's extensions.
+
+    `cache_markers` keeps `cache_control`, for a provider that passes it on to Anthropic.
+    """
     body = request.body
-    # Searching a large body costs more than looking through what is decoded already.
-    may_have_ours = request.decoded is None or _has_extensions(request.decoded)
-    has_markers = may_have_ours and not cache_markers and b'"cache_control"' in body
-    has_state = may_have_ours and (_STATE_SEPARATOR in body or b'"native_parts"' in body)
+    # Checking the decoded fields is cheaper than searching a large body.
+    may_have_extensions = request.decoded is None or _has_extensions(request.decoded)
+    has_markers = may_have_extensions and not cache_markers and b'"cache_control"' in body
+    has_state = may_have_extensions and (_STATE_SEPARATOR in body or b'"native_parts"' in body)
     if not has_markers and not has_state and model == request.model:
         return body
     try:
@@ -71,7 +83,7 @@ def _raw(value: object) -> msgspec.Raw:
 
 
 def _edit_each(fields: _Fields, name: str, edit: Callable[[_Fields], bool]) -> bool:
-    """Edit the objects of a list, and say if any changed. Other shapes are the host's to judge."""
+    """Edit each object in a list, and return whether any changed. Other shapes are skipped."""
     try:
         items = _ITEMS.decode(fields[name]) if name in fields else []
     except BAD_JSON:
@@ -92,7 +104,7 @@ def _edit_each(fields: _Fields, name: str, edit: Callable[[_Fields], bool]) -> b
 def _strip_message_state(message: _Fields) -> bool:
     had_state = _edit_each(message, "tool_calls", lambda call: _strip_state(call, "id"))
     if had_state:
-        # On other messages this may be the host's own, which some need back.
+        # On other messages this field may come from the provider, which may need it back.
         message.pop("reasoning_content", None)
     had_parts = message.pop("native_parts", None) is not None
     return _strip_state(message, "tool_call_id") or had_state or had_parts
@@ -100,12 +112,12 @@ def _strip_message_state(message: _Fields) -> bool:
 
 def _strip_state(fields: _Fields, name: str) -> bool:
     try:
-        plain, rider = call_ids.split_state(_TEXT.decode(fields[name]) if name in fields else "")
+        plain, state = call_ids.split_state(_TEXT.decode(fields[name]) if name in fields else "")
     except BAD_JSON:
         return False
-    if rider:
+    if state:
         fields[name] = _raw(call_ids.portable_id(plain))
-    return bool(rider)
+    return bool(state)
 
 
 def _strip_cache_control(fields: _Fields) -> bool:
@@ -118,24 +130,26 @@ def _strip_message_cache_control(message: _Fields) -> bool:
 
 TargetApi = Literal["gemini", "anthropic"]
 
-# Schema keywords are the user's own words, and a header has little room.
+# The names go in a response header, and user-defined schema keywords could make it too long.
 _MAX_DROPPED = 48
 _encode = msgspec.json.Encoder().encode
 
 
 class Translation(msgspec.Struct, frozen=True, gc=False):
-    # From the host's root, with the query.
+    """A translated request, with the means to translate its response back."""
+
+    # Relative to the host's root, including the query string.
     path: str
     body: bytes
-    # All but the key.
+    # Every header except the API key.
     headers: dict[str, str]
     dropped: tuple[str, ...]
     _reader: type[NativeReader]
     _model: str
     _include_usage: bool
 
-    def reply(self, status: int, body: bytes) -> tuple[int, bytes]:
-        """A whole native reply, good or bad, as a status and OpenAI's JSON. Never raises."""
+    def response(self, status: int, body: bytes) -> tuple[int, bytes]:
+        """Convert a whole response or error to a status and OpenAI's JSON. Never raises."""
         try:
             if not 200 <= status < 300:
                 raise http_error(status, body)
@@ -150,7 +164,7 @@ class Translation(msgspec.Struct, frozen=True, gc=False):
 
 
 def translate_request(request: ChatRequest, target: TargetApi, model: str) -> Translation:
-    """`model` is the provider's own name for it."""
+    """Translate a request. `model` is the name that the provider uses."""
     chat = request.chat()
     headers = {"content-type": "application/json"}
     reader: type[NativeReader]

@@ -1,4 +1,4 @@
-"""Everything in a request but its messages and schemas."""
+"""Request options other than messages and schemas."""
 
 import json
 
@@ -199,7 +199,7 @@ def test_anthropic_reasoning(model, effort, fields, thinking, level, is_dropped)
         ({"model": ""}, "model"),
     ],
 )
-def test_refusals_name_the_field(target, fields, param):
+def test_rejections_name_the_field(target, fields, param):
     assert refusal(target, **fields).param == param
 
 

@@ -41,7 +41,7 @@ def test_one_providers_key_is_not_sent_to_another(home, model, key):
     assert (refusal.value.status, key in refusal.value.body.decode()) == (401, False)
 
 
-def test_a_token_stays_a_bearer_and_openais_headers_stay_behind(home):
+def test_an_access_token_stays_a_bearer_and_openais_headers_are_dropped(home):
     headers = headers_for(home, "claude-x", "sk-ant-oat01-1")
     assert (headers["authorization"], headers["anthropic-beta"]) == ("Bearer sk-ant-oat01-1", "b")
     assert "OpenAI-Organization" not in headers

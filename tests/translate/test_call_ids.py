@@ -1,4 +1,4 @@
-"""Signatures and thinking blocks go out in call ids and come back as they were."""
+"""Signatures and thinking blocks survive a round trip through tool-call ids."""
 
 import base64
 import json
@@ -85,7 +85,7 @@ def test_any_order_of_blocks_comes_back_exactly(stream):
         assert native("anthropic", HELLO, *step(completion))["messages"][1]["content"] == blocks
 
 
-def test_thinking_leads_even_if_the_client_edits_or_moves_the_text():
+def test_thinking_stays_first_even_if_the_client_edits_or_moves_the_text():
     message, answer = step_from("anthropic")
     edited = [message | {"content": "Edited"}]
     moved = [{"role": "assistant", "content": "Edited"}, message | {"content": None}]
@@ -125,7 +125,7 @@ def test_googles_own_way_to_carry_a_signature_is_read():
     assert turns[1]["parts"][0]["thoughtSignature"] == "AAAA"
 
 
-def test_thinking_from_before_a_new_system_message_is_left_out_where_it_is_bound():
+def test_thinking_before_a_new_system_message_is_dropped_for_new_models():
     messages = [HELLO, *step_from("anthropic"), {"role": "system", "content": "New rule"}]
     assert native("anthropic", *messages)["messages"][1]["content"][:2] == THINKING
     body = native("anthropic", *messages, model="claude-opus-5-5")
@@ -146,7 +146,7 @@ def for_host(*messages, model="m", cache_markers=False, **fields):
 
 @both_targets
 @pytest.mark.parametrize("fields", [{}, {"provider": {"only": ["x"]}}])
-def test_state_comes_off_for_a_compatible_host(target, fields):
+def test_state_is_stripped_for_a_compatible_host(target, fields):
     message, answer = step_from(target)
     ours = {"reasoning_content": "Hm", "native_parts": [{"part": {"citations": []}}]}
     theirs = calling(call("functions.x:0__tbd" + "y" * 50)) | {"reasoning_content": "Mine"}
@@ -159,7 +159,7 @@ def test_state_comes_off_for_a_compatible_host(target, fields):
 
 
 @pytest.mark.parametrize("place", ["part", "message", "tool", "request"])
-def test_cache_markers_come_off_unless_the_host_takes_them(place):
+def test_cache_markers_are_stripped_unless_the_host_accepts_them(place):
     def request(place):
         marker = {place: {"cache_control": {"type": "ephemeral"}}}
         schema = {"properties": {"cache_control": {"type": "string"}}}
@@ -180,7 +180,7 @@ def test_other_values_reach_a_compatible_host_byte_for_byte():
     assert for_compatible_host(read_request(body), "m") == b'{"model":"m",%b}' % values
 
 
-def test_a_frameworks_stand_in_does_not_replace_the_signature():
+def test_a_frameworks_placeholder_does_not_replace_the_signature():
     message, answer = step_from("gemini")
     extra = {"google": {"thought_signature": strict.SKIP_SIGNATURE}}
     message["tool_calls"][0]["extra_content"] = extra

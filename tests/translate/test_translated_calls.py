@@ -43,8 +43,8 @@ def running(tmp_path_factory):
             yield server, upstream
 
 
-class Door:
-    """One of the two ways in. Its calls are known by a tag of their own."""
+class EntryPoint:
+    """The proxy or the in-process client. Its calls carry a tag that identifies them."""
 
     def __init__(self, kind, server, provider):
         self.kind, self.server, self.provider = kind, server, provider
@@ -68,20 +68,20 @@ class Door:
 
 
 @pytest.fixture(params=["proxy", "in-process"])
-def door(request, running, monkeypatch):
+def entry_point(request, running, monkeypatch):
     server, provider = running
     monkeypatch.setenv("TOKENBOOK_HOME", str(server.product.home))
     provider.visits.clear()
     provider.answer = strict_providers.either
-    return Door(request.param, server, provider)
+    return EntryPoint(request.param, server, provider)
 
 
-def completion(door, is_async, stream, **request):
+def completion(entry_point, is_async, stream, **request):
     if stream:
         request["stream_options"] = {"include_usage": True}
 
     async def ask():
-        async with door.client(is_async) as client:
+        async with entry_point.client(is_async) as client:
             if not stream:
                 return await client.chat.completions.create(**request)
             async with client.chat.completions.stream(**request) as events:
@@ -89,7 +89,7 @@ def completion(door, is_async, stream, **request):
 
     if is_async:
         return asyncio.run(ask())
-    with door.client() as client:
+    with entry_point.client() as client:
         if not stream:
             return client.chat.completions.create(**request)
         with client.chat.completions.stream(**request) as events:
@@ -115,34 +115,35 @@ def take_turn(messages, choice):
 @both_targets
 @streamed_and_not
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
-def test_three_turns_of_parallel_tools(door, target, stream, is_async):
+def test_three_turns_of_parallel_tools(entry_point, target, stream, is_async):
     messages, finishes = [{"role": "system", "content": "Be brief."}, *PROMPT], []
     for _ in range(3):
         asked = {"model": f"{target}/{MODEL}", "messages": messages, "tools": TOOLS}
-        reply = completion(door, is_async, stream, **asked)
+        reply = completion(entry_point, is_async, stream, **asked)
         (choice,) = reply.choices
         finishes.append(choice.finish_reason)
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (1000, 80)
         if choice.message.tool_calls:
             take_turn(messages, choice)
     assert (finishes, choice.message.content) == (["tool_calls", "tool_calls", "stop"], FINAL_TEXT)
-    rows = [(c.provider, c.cost_usd, c.cost_status, c.error) for c in door.rows()]
+    rows = [(c.provider, c.cost_usd, c.cost_status, c.error) for c in entry_point.rows()]
     assert rows == [(target, ONE_TURN, "priced", None)] * 3
-    assert not any("tokenbook" in str(visit.headers) for visit in door.provider.visits)
+    assert not any("tokenbook" in str(visit.headers) for visit in entry_point.provider.visits)
 
 
 @both_targets
-def test_a_history_goes_on_at_other_providers(door, target):
+def test_a_conversation_can_continue_at_another_provider(entry_point, target):
     messages = list(PROMPT)
     request = {"messages": messages, "tools": TOOLS}
     take_turn(
-        messages, completion(door, False, False, model=f"{target}/{MODEL}", **request).choices[0]
+        messages,
+        completion(entry_point, False, False, model=f"{target}/{MODEL}", **request).choices[0],
     )
     other = "anthropic" if target == "gemini" else "gemini"
-    assert completion(door, False, False, model=f"{other}/{MODEL}", **request).choices
-    door.provider.answer = answer_chats
-    completion(door, False, False, model=f"openai/{MODEL}", **request)
-    sent = json.loads(door.provider.visits[-1].body)["messages"]
+    assert completion(entry_point, False, False, model=f"{other}/{MODEL}", **request).choices
+    entry_point.provider.answer = answer_chats
+    completion(entry_point, False, False, model=f"openai/{MODEL}", **request)
+    sent = json.loads(entry_point.provider.visits[-1].body)["messages"]
     ids = [call["id"] for call in sent[1]["tool_calls"]]
     assert ids == [message["tool_call_id"] for message in sent[2:]]
     assert max(map(len, ids)) <= 40
@@ -165,30 +166,30 @@ def test_a_history_goes_on_at_other_providers(door, target):
         ("house-model", "/v1/chat/completions", "authorization", "lab"),
     ],
 )
-def test_the_model_chooses_the_provider(door, model, path, key_header, booked):
-    door.provider.answer = answer_chats if "chat" in path else strict_providers.either
-    door.ask(model)
-    (visit,) = door.provider.visits
+def test_the_model_chooses_the_provider(entry_point, model, path, key_header, booked):
+    entry_point.provider.answer = answer_chats if "chat" in path else strict_providers.either
+    entry_point.ask(model)
+    (visit,) = entry_point.provider.visits
     assert visit.path == path
     assert [name for name, value in visit.headers.items() if KEY in value] == [key_header]
     assert json.loads(visit.body).get("model", model).endswith(model.partition("/")[2] or model)
-    (call,) = door.rows()
+    (call,) = entry_point.rows()
     assert f"{call.provider} {call.account}".removesuffix(" default") == booked
 
 
-def test_a_compatible_hosts_stream_is_asked_for_its_usage(door):
-    door.provider.answer = answer_chats
-    assert all(chunk.choices for chunk in door.ask(f"upstage/{MODEL}", stream=True))
-    assert [call.cost_usd for call in door.rows()] == [Decimal("0.003")]
+def test_a_compatible_hosts_stream_is_asked_for_its_usage(entry_point):
+    entry_point.provider.answer = answer_chats
+    assert all(chunk.choices for chunk in entry_point.ask(f"upstage/{MODEL}", stream=True))
+    assert [call.cost_usd for call in entry_point.rows()] == [Decimal("0.003")]
 
 
-def test_the_listed_models_can_be_asked_for(door):
-    listed = {model.id for model in door.client().models.list()}
+def test_the_listed_models_can_be_asked_for(entry_point):
+    listed = {model.id for model in entry_point.client().models.list()}
     assert {"anthropic/claude-sonnet-4-6", "openai/gpt-5.4", "lab/house-model"} <= listed
     assert any(name.startswith("gemini/gemini-") for name in listed)
     assert any(name.startswith("upstage/solar-") for name in listed)
     assert not any("embedding" in name or name.startswith("gemini/claude") for name in listed)
-    assert door.provider.visits == []
+    assert entry_point.provider.visits == []
 
 
 @pytest.mark.parametrize(
@@ -202,27 +203,29 @@ def test_the_listed_models_can_be_asked_for(door):
         (f"anthropic/{MODEL}", {"n": 2}, 400, "n"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name_and_not_sent(door, model, more, status, param):
+def test_what_cannot_be_honoured_is_rejected_by_name_and_not_sent(
+    entry_point, model, more, status, param
+):
     with pytest.raises(openai.APIStatusError) as refusal:
-        door.ask(model, **more)
+        entry_point.ask(model, **more)
     assert (refusal.value.status_code, refusal.value.param) == (status, param)
-    assert (door.provider.visits, door.rows()) == ([], [])
+    assert (entry_point.provider.visits, entry_point.rows()) == ([], [])
 
 
 @streamed_and_not
-def test_a_dropped_hint_is_named_in_a_header(door, stream):
-    ask = door.client().chat.completions.with_raw_response.create
+def test_a_dropped_option_is_named_in_a_header(entry_point, stream):
+    ask = entry_point.client().chat.completions.with_raw_response.create
     reply = ask(model=f"anthropic/{MODEL}", messages=PROMPT, temperature=0.2, stream=stream)
     assert reply.headers["x-tokenbook-dropped"] == "temperature"
     assert list(reply.parse())
     assert reply.elapsed.total_seconds() > 0
 
 
-def test_a_reply_header_that_is_not_ascii(door):
-    door.provider.answer = lambda visit: visit.reply({}, 429, [("request-id", "é")])
+def test_a_response_header_that_is_not_ascii(entry_point):
+    entry_point.provider.answer = lambda visit: visit.reply({}, 429, [("request-id", "é")])
     with pytest.raises(openai.RateLimitError):
-        door.ask(f"anthropic/{MODEL}")
-    assert [call.status for call in door.rows()] == [429]
+        entry_point.ask(f"anthropic/{MODEL}")
+    assert [call.status for call in entry_point.rows()] == [429]
 
 
 @streamed_and_not
@@ -233,74 +236,84 @@ def test_a_reply_header_that_is_not_ascii(door):
         ("gemini", {"code": 429, "message": "Slow.", "details": [{"retryDelay": "6.2s"}]}, []),
     ],
 )
-def test_an_error_keeps_its_status_and_delay(door, stream, target, error, headers):
-    door.provider.answer = lambda visit: visit.reply({"error": error}, 429, headers)
+def test_an_error_keeps_its_status_and_delay(entry_point, stream, target, error, headers):
+    entry_point.provider.answer = lambda visit: visit.reply({"error": error}, 429, headers)
     with pytest.raises(openai.RateLimitError) as failure:
-        door.ask(f"{target}/{MODEL}", stream=stream)
+        entry_point.ask(f"{target}/{MODEL}", stream=stream)
     assert failure.value.body["message"] == "Slow."
     assert failure.value.response.headers["retry-after"] == "7"
-    assert [(call.status, call.cost_usd) for call in door.rows()] == [(429, 0)]
+    assert [(call.status, call.cost_usd) for call in entry_point.rows()] == [(429, 0)]
 
 
 @pytest.mark.parametrize("ending", ["error", "cut", "early"])
-def test_a_stream_that_fails_raises_and_is_booked_as_partial(door, ending):
+def test_a_stream_that_fails_raises_and_is_recorded_as_partial(entry_point, ending):
     overloaded = {"type": "error", "error": {"type": "overloaded_error", "message": "Busy."}}
 
     def answer(visit):
         visit.begin_stream()
         visit.chunk(
-            sse(replies.message_events(door.feature)[:3] + [overloaded] * (ending == "error"), True)
+            sse(
+                replies.message_events(entry_point.feature)[:3]
+                + [overloaded] * (ending == "error"),
+                True,
+            )
         )
         visit.hang_up() if ending == "cut" else visit.chunk(b"")
 
-    door.provider.answer = answer
+    entry_point.provider.answer = answer
     words = []
     with pytest.raises(openai.APIError, match="Busy" if ending == "error" else None):
-        for chunk in door.ask(f"anthropic/{MODEL}", stream=True):
+        for chunk in entry_point.ask(f"anthropic/{MODEL}", stream=True):
             words.append(chunk.choices[0].delta.content or "")
     assert "".join(words) == replies.WORDS[0]
-    assert [(call.usage_status, call.input_tokens) for call in door.rows()] == [("partial", 1000)]
+    assert [(call.usage_status, call.input_tokens) for call in entry_point.rows()] == [
+        ("partial", 1000)
+    ]
 
 
-def test_a_cut_reply_is_an_error(door):
+def test_a_cut_response_is_an_error(entry_point):
     def answer(visit):
         visit.head(200, [("content-length", 900)])
         visit.wfile.write(b'{"candidates": [')
         visit.hang_up()
 
-    door.provider.answer = answer
+    entry_point.provider.answer = answer
     with pytest.raises(openai.APIError):
-        door.ask(f"gemini/{MODEL}")
-    assert [(call.usage_status, call.cost_usd) for call in door.rows()] == [("missing", None)]
+        entry_point.ask(f"gemini/{MODEL}")
+    assert [(call.usage_status, call.cost_usd) for call in entry_point.rows()] == [
+        ("missing", None)
+    ]
 
 
 @streamed_and_not
-def test_a_reply_that_a_gateway_has_compressed(door, stream):
+def test_a_response_that_a_gateway_has_compressed(entry_point, stream):
     body = sse(replies.generated_events()) if stream else json.dumps(replies.generated("zipped"))
     packed = gzip.compress(body.encode())
-    door.provider.answer = lambda visit: visit.stream(packed, 40, [("content-encoding", "gzip")])
-    reply = completion(door, False, stream, model=f"gemini/{MODEL}", messages=PROMPT)
+    entry_point.provider.answer = lambda visit: visit.stream(
+        packed, 40, [("content-encoding", "gzip")]
+    )
+    reply = completion(entry_point, False, stream, model=f"gemini/{MODEL}", messages=PROMPT)
     assert reply.choices[0].message.content.startswith("".join(replies.WORDS))
 
 
-def test_text_comes_at_once_and_leaving_stops_the_provider(door):
+def test_text_comes_at_once_and_leaving_stops_the_provider(entry_point):
     hung_up = threading.Event()
 
     def answer(visit):
         visit.begin_stream()
-        visit.chunk(sse(replies.generated_events(door.feature)[:1]))
+        visit.chunk(sse(replies.generated_events(entry_point.feature)[:1]))
         if visit.is_hung_up_on(within=20):
             hung_up.set()
 
-    door.provider.answer = answer
-    with door.ask(f"gemini/{MODEL}", stream=True) as chunks:
+    entry_point.provider.answer = answer
+    with entry_point.ask(f"gemini/{MODEL}", stream=True) as chunks:
         assert next(filter(None, (c.choices[0].delta.content for c in chunks))) == replies.WORDS[0]
     assert hung_up.wait(20)
-    eventually(lambda: [call.error for call in door.rows()] == ["caller_left"])
+    eventually(lambda: [call.error for call in entry_point.rows()] == ["caller_left"])
 
 
-def test_pings_keep_a_silent_stream_from_timing_out(door):
-    events = replies.message_events(door.feature)
+def test_pings_keep_a_silent_stream_from_timing_out(entry_point):
+    events = replies.message_events(entry_point.feature)
 
     def answer(visit):
         visit.begin_stream()
@@ -311,13 +324,17 @@ def test_pings_keep_a_silent_stream_from_timing_out(door):
         visit.chunk(sse(events[1:], True))
         visit.chunk(b"")
 
-    door.provider.answer = answer
-    chunks = list(door.ask(f"anthropic/{MODEL}", stream=True, timeout=1))
+    entry_point.provider.answer = answer
+    chunks = list(entry_point.ask(f"anthropic/{MODEL}", stream=True, timeout=1))
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
-def test_under_track_a_translated_call_is_still_one_row(door):
+def test_under_track_a_translated_call_is_still_one_row(entry_point):
     with tokenbook.track(), tokenbook.tags(user="u") as spent:
-        door.ask(f"gemini/{MODEL}")
-    assert [(c.provider, c.user, c.cost_usd) for c in door.rows()] == [("gemini", "u", ONE_TURN)]
-    assert [(call.id, call.cost_usd) for call in spent.calls] == [(door.rows()[0].id, ONE_TURN)]
+        entry_point.ask(f"gemini/{MODEL}")
+    assert [(c.provider, c.user, c.cost_usd) for c in entry_point.rows()] == [
+        ("gemini", "u", ONE_TURN)
+    ]
+    assert [(call.id, call.cost_usd) for call in spent.calls] == [
+        (entry_point.rows()[0].id, ONE_TURN)
+    ]

@@ -1,4 +1,4 @@
-"""Native replies, whole and streamed, in OpenAI's shape."""
+"""Native responses, whole and streamed, in OpenAI's shape."""
 
 import json
 import random
@@ -39,7 +39,7 @@ EVENTS = {
 
 
 def both_ways(target, reply):
-    """The completion, after checking that the reply's stream adds up to the same."""
+    """The completion, after checking that the response's stream adds up to the same."""
     whole = (from_gemini if target == "gemini" else from_anthropic)(reply)
     events = [reply] if target == "gemini" else anthropic_events(reply)
     added_up = accumulated(streamed(target, sse(events))).to_dict()
@@ -170,7 +170,7 @@ def test_several_candidates():
     assert said == [("a", "stop"), ("b", "length")]
 
 
-def test_what_has_no_place_in_the_shape_is_handed_on():
+def test_parts_with_no_openai_equivalent_become_native_parts():
     search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "q"}}
     cited = text("a", citations=[{"url": "https://example.com"}])
     reply = anthropic_reply(search, cited)
