@@ -124,7 +124,7 @@ class Checks:
     def translated_reply(self, route, body, draw):
         request = read_request(samples.CHATS[1][1])
         translation = translate_request(request, route[0], samples.MODEL)
-        json.loads(translation.response(draw.choice((200, 200, 400)), body)[1])
+        json.loads(translation.reply(draw.choice((200, 200, 400)), body)[1])
 
         def streamed(chunks):
             stream = translation.stream()
