@@ -1,4 +1,7 @@
-"""A book of account for LLM spend."""
+"""A ledger of LLM spend.
+
+This module is the Python API. Most of it is implemented in `sdk/`; start with `track` and `tags`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -12,21 +15,21 @@ if TYPE_CHECKING:
     from tokenbook.sdk.instrument import track, untrack
     from tokenbook.sdk.queries import report, savings
     from tokenbook.sdk.record import record
-    from tokenbook.sdk.scope_cost import ScopeCost
+    from tokenbook.sdk.scope_cost import ScopeCost as Spent
     from tokenbook.sdk.tagging import TagMiddleware, tags
 
 # fmt: off
 __all__ = [
-    "Call", "Charge", "ScopeCost", "TagMiddleware", "TokenbookError", "async_http_client",
+    "Call", "Charge", "Spent", "TagMiddleware", "TokenbookError", "async_http_client",
     "http_client", "meter", "record", "report", "savings", "tags", "track", "translate", "untrack",
 ]
 # fmt: on
 
-# Loaded on first use, so that a program pays only for the parts that it needs.
-_HOMES = {
+# Each name is imported on first use, so that a program loads only the parts that it needs.
+_MODULES = {
     "Call": "model.call",
     "Charge": "model.call",
-    "ScopeCost": "sdk.scope_cost",
+    "Spent": "sdk.scope_cost",
     "TagMiddleware": "sdk.tagging",
     "TokenbookError": "model.errors",
     "async_http_client": "sdk.chat_client",
@@ -45,9 +48,10 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name == "translate":
             return import_module("tokenbook.translate")
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'tokenbook' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"tokenbook.{_HOMES[name]}"), name)
+        module = import_module(f"tokenbook.{_MODULES[name]}")
+        value = globals()[name] = getattr(module, "ScopeCost" if name == "Spent" else name)
         return value
 
     def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ from tests.support.budgets import CHAT, FULL_COST, allowances, answer_in_full, b
 from tests.support.product import Product, eventually
 from tests.support.provider import Provider
 from tests.support.replies import MODEL
-from tokenbook.proxy.supervisor import FOLD_SECONDS
+from tokenbook.proxy.supervisor import INGEST_SECONDS
 
 PER_USER = budget(limit="0.025", period="total", per='"user"', where='{ feature = "chat" }')
 
@@ -271,7 +271,7 @@ def test_a_worker_that_is_replaced_during_a_broken_edit_has_the_last_good_budget
     with product.serving(provider.url) as server:
         product.point_at(provider.url, budget(limit=0))
         eventually(lambda: server.request(CHAT, capped()).status == 402)
-        time.sleep(2 * FOLD_SECONDS)  # The main process looks at the settings this often.
+        time.sleep(2 * INGEST_SECONDS)  # The main process looks at the settings this often.
         product.point_at(provider.url, budget(limit="oops"))
         (worker,) = server.workers()
         worker.kill()

@@ -114,7 +114,7 @@ def test_large_bodies_cross_whole_to_a_caller_that_pauses(run):
         for _ in range(2):
             writer.write(POST.replace(b": 2", b": %d" % len(body)) + body)
             await reader.readuntil(b"\r\n\r\n")
-            await until(lambda: not all(each.has_room for each in proxy.connections))
+            await until(lambda: not all(each.is_writable for each in proxy.connections))
             assert await reader.readexactly(len(body)) == body
 
     run(scene)
@@ -210,7 +210,7 @@ def test_a_fault_in_the_meter_does_not_leave_the_caller_waiting(run, monkeypatch
     async def scene(provider, proxy, reader, writer):
         writer.write(POST.replace(b"files", b"responses") + b"{}")
         assert not (await asyncio.wait_for(reader.read(), 5)).endswith(b"{}")
-        assert "The proxy failed on a reply." in caplog.text
+        assert "The proxy failed on a response." in caplog.text
         caplog.clear()
 
     run(scene)

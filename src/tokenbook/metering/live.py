@@ -74,6 +74,10 @@ class LiveCall:
         self._sent_at = perf_counter()
 
     @property
+    def has_hold(self) -> bool:
+        return self._settle is not None
+
+    @property
     def is_answered(self) -> bool:
         """Whether a stream's last word has come, so that the rest is only its closing bytes."""
         return self._recorded is not None and self._recorded[0].usage_status == "final"

@@ -1,4 +1,4 @@
-"""The proxy's request handler: finds the provider, admits the request and starts its relay."""
+"""The proxy's request handler: routes each request to a provider or to one of its own endpoints."""
 
 import asyncio
 import logging
@@ -16,66 +16,75 @@ from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
 from tokenbook.providers.registry import PROVIDERS
-from tokenbook.proxy.auth import Admitted, Authenticator, Caller
-from tokenbook.proxy.credentials import AuthorizedRequest
-from tokenbook.proxy.forwarding import ChatEndpoint, Forwarding, check_journal, too_large
-from tokenbook.proxy.headers import split_request_headers
-from tokenbook.proxy.http.exchange import JSON_TYPE, Exchange, TooLarge
-from tokenbook.proxy.http.messages import Malformed
+from tokenbook.proxy.auth import AuthenticatedRequest, Authenticator, Caller
+from tokenbook.proxy.credentials import UpstreamRequest
+from tokenbook.proxy.forwarding import (
+    ChatEndpoint,
+    Forwarder,
+    check_journal,
+    request_too_large,
+    split_request_headers,
+)
+from tokenbook.proxy.http.exchange import JSON_TYPE, BodyTooLarge, Exchange
+from tokenbook.proxy.http.messages import MalformedMessage
 from tokenbook.proxy.http.server import HttpServer
 from tokenbook.proxy.relay import Relay
 from tokenbook.proxy.traces import TraceReceiver
-from tokenbook.proxy.upstream import Pool, Upstream, configured_targets
-from tokenbook.proxy.websocket_relay import SocketRelay, SocketServer
+from tokenbook.proxy.upstream import ConnectionPool, Upstream, configured_targets
+from tokenbook.proxy.websocket_relay import WebSocketRelay, WebSocketServer
 from tokenbook.remote.ingest import ReportIngester
 from tokenbook.remote.messages import MAX_REPORT_BYTES, REPORT_PATH
 from tokenbook.translate.routing import ChatRejected
 
-# A larger one is booked in a thread, so that streams go on meanwhile.
-INLINE_REPORT_BYTES = 2**15
+# A larger report is ingested in a thread, so that it does not stall other calls' streams.
+MAX_INLINE_REPORT_BYTES = 2**15
 
 log = logging.getLogger(__name__)
 
 
-def _as_denied(refusal: Exception) -> Rejection:
-    if isinstance(refusal, Rejection):
-        return refusal
-    if isinstance(refusal, LedgerError):
-        return Rejection(503, "journal_unwritable", f"{refusal} The call was not sent.")
-    if isinstance(refusal, InputError | Malformed):
-        return Rejection(400, "bad_header", f"{refusal}.")
-    log.error("The proxy failed on a request.", exc_info=refusal)
+def _as_rejection(error: Exception) -> Rejection:
+    if isinstance(error, Rejection):
+        return error
+    if isinstance(error, LedgerError):
+        return Rejection(503, "journal_unwritable", f"{error} The call was not sent.")
+    if isinstance(error, InputError | MalformedMessage):
+        return Rejection(400, "bad_header", f"{error}.")
+    log.error("The proxy failed on a request.", exc_info=error)
     return Rejection(500, "proxy_failed", "the proxy failed on this request. Its log says why.")
 
 
-def _answer(exchange: Exchange, document: object) -> None:
+def _respond_json(exchange: Exchange, document: object) -> None:
     exchange.respond(200, JSON_TYPE, msgspec.json.encode(document))
 
 
-class _Setup:
-    """All that follows from the settings. A request keeps the one that it began with."""
+class _Routes:
+    """Everything that is built from the settings. A request keeps the routes it started with."""
 
-    def __init__(self, settings: Settings, door: CallRecorder, pool: Pool) -> None:
+    def __init__(self, settings: Settings, recorder: CallRecorder, pool: ConnectionPool) -> None:
         self.settings, self._providers = settings.proxy, settings.providers
         self.max_request_bytes = settings.proxy.max_request_mb * 2**20
         self.upstreams = {
             name: Upstream(pool, to) for name, to in configured_targets(settings).items()
         }
-        self.chat = ChatEndpoint(settings, door)
-        self.traces = TraceReceiver(settings, door)
+        self.chat = ChatEndpoint(settings, recorder)
+        self.traces = TraceReceiver(settings, recorder)
 
-    def is_for(self, settings: Settings) -> bool:
+    def matches(self, settings: Settings) -> bool:
         return (settings.proxy, settings.providers) == (self.settings, self._providers)
 
 
 class Proxy(HttpServer):
-    def __init__(self, settings: Settings, door: CallRecorder, reception: Authenticator) -> None:
+    """The HTTP server of one worker."""
+
+    def __init__(
+        self, settings: Settings, recorder: CallRecorder, authenticator: Authenticator
+    ) -> None:
         super().__init__()
-        self._pool = Pool(self.writes)
-        self._door = door
-        self._reception, self._intake = reception, ReportIngester(door)
-        self._settings, self._setup = settings, _Setup(settings, door, self._pool)
-        self._sockets = SocketServer(self._pool.connector)
+        self._pool = ConnectionPool(self.writes)
+        self._recorder = recorder
+        self._authenticator, self._ingester = authenticator, ReportIngester(recorder)
+        self._settings, self._routes = settings, _Routes(settings, recorder, self._pool)
+        self._sockets = WebSocketServer(self._pool.connector)
         self._relays: set[Relay] = set()
 
     def tick(self, seconds: int) -> None:
@@ -83,7 +92,7 @@ class Proxy(HttpServer):
         self._pool.close_stale()
 
     async def drain(self) -> None:
-        """Let the calls in hand finish, those whose caller has left too, and take no more."""
+        """Reject new requests, and wait for calls in flight, even those whose caller has left."""
         self.is_draining = True
         self._sockets.stop_when_idle()
         try:
@@ -97,117 +106,115 @@ class Proxy(HttpServer):
             await self._sockets.close()
             await self._pool.close()
 
-    def _current_setup(self) -> _Setup:
-        # A private proxy's settings hold its program's own base URLs, which the file does not.
-        latest = self._door.prices.book.settings
-        if latest is not self._settings and not self._reception.is_private:
+    def _current_routes(self) -> _Routes:
+        # A private proxy never reloads: its settings include base URLs from the environment.
+        latest = self._recorder.prices.book.settings
+        if latest is not self._settings and not self._authenticator.is_private:
             self._settings = latest
-            # A file that is gone, or empty while it is saved, must not send calls elsewhere.
-            if latest != Settings() and not self._setup.is_for(latest):
+            # A settings file that is missing, or empty while being saved, must not reroute calls.
+            if latest != Settings() and not self._routes.matches(latest):
                 with ErrorLogger(log).catching(SettingsError):
-                    self._setup = _Setup(latest, self._door, self._pool)
-        return self._setup
+                    self._routes = _Routes(latest, self._recorder, self._pool)
+        return self._routes
 
     def handle(self, exchange: Exchange) -> None:
-        setup = self._current_setup()
+        routes = self._current_routes()
         if self.is_draining:
             raise Rejection(503, "shutting_down", "the proxy is shutting down.")
-        if upstream := setup.upstreams.get(exchange.raw_path[1:].partition("/")[0]):
-            self._forward(exchange, setup, upstream)
+        if upstream := routes.upstreams.get(exchange.raw_path[1:].partition("/")[0]):
+            self._forward(exchange, routes, upstream)
         else:
-            self._handle_own_path(exchange, setup)
+            self._handle_own_path(exchange, routes)
 
-    def failed(self, exchange: Exchange, error: Exception) -> None:
+    def reject_malformed(self, exchange: Exchange, status: int, cause: str) -> None:
+        self.handle_error(exchange, Rejection(status, "bad_request", f"{cause}."))
+
+    def handle_error(self, exchange: Exchange, error: Exception) -> None:
         if isinstance(error, ChatRejected):
             exchange.respond(error.status, JSON_TYPE, error.body)
         else:
-            upstream = self._setup.upstreams.get(exchange.raw_path[1:].partition("/")[0])
+            upstream = self._routes.upstreams.get(exchange.raw_path[1:].partition("/")[0])
             shape = upstream.target.provider.error_shape if upstream else "openai"
-            exchange.respond(*rejection_response(_as_denied(error), shape))
-        # Its frames hold the body, and often the error itself, which only the collector would free.
+            exchange.respond(*rejection_response(_as_rejection(error), shape))
+        # The traceback references the body in a cycle, which only the collector would free.
         error.__traceback__ = None
 
-    def _handle_own_path(self, exchange: Exchange, setup: _Setup) -> None:
-        def admit(use: KeyUse) -> Admitted:
-            return self._reception.admit(exchange, setup.settings, use, None)
+    def _handle_own_path(self, exchange: Exchange, routes: _Routes) -> None:
+        def authenticate(use: KeyUse) -> AuthenticatedRequest:
+            return self._authenticator.authenticate(exchange, routes.settings, use, None)
 
         path = exchange.raw_path.partition("?")[0]
         if path == "/healthz":
-            check_journal(self._door)
-            return _answer(exchange, {"status": "ok"})
+            check_journal(self._recorder)
+            return _respond_json(exchange, {"status": "ok"})
         if path == "/v1/traces":
-            return self.spawn(exchange, setup.traces.handle(exchange, lambda: admit("ledger")))
+            return self.spawn(
+                exchange, routes.traces.handle(exchange, lambda: authenticate("ledger"))
+            )
         if path == REPORT_PATH:
-            return self.spawn(exchange, self._take_report(exchange, admit("ledger").caller))
-        caller, headers, raw_path = admit("calls")
+            return self.spawn(
+                exchange, self._ingest_report(exchange, authenticate("ledger").caller)
+            )
+        caller, headers, raw_path = authenticate("calls")
         if path == "/v1/chat/completions":
             if exchange.method != "POST":
                 raise Rejection(405, "method_not_allowed", f"{path} takes a POST.")
-            then = partial(
-                self._forward_chat, exchange, setup, caller, *split_request_headers(headers)
+            on_body = partial(
+                self._forward_chat, exchange, routes, caller, *split_request_headers(headers)
             )
-            return exchange.read_body(setup.max_request_bytes, then)
+            return exchange.read_body(routes.max_request_bytes, on_body)
         if path == "/v1/models":
-            return _answer(exchange, setup.chat.models(caller.key if caller else None))
+            return _respond_json(exchange, routes.chat.list_models(caller.key if caller else None))
         name = raw_path[1:].partition("/")[0]
         if name in PROVIDERS:
             message = f"{name} has no address. Give it a base_url under [providers.{name}]."
             raise Rejection(404, "unknown_provider", message)
-        fix = suggest(name.partition("?")[0], setup.upstreams)
+        fix = suggest(name.partition("?")[0], routes.upstreams)
         message = f"a path must start with a provider, as in /openai/v1/responses. {fix}"
         raise Rejection(404, "unknown_provider", message)
 
-    async def _take_report(self, exchange: Exchange, caller: Caller | None) -> None:
+    async def _ingest_report(self, exchange: Exchange, caller: Caller | None) -> None:
         if caller is None:
-            raise Rejection(401, "missing_api_key", "rows are taken only with a key of ours.")
+            raise Rejection(401, "missing_api_key", "a report needs a virtual key.")
         try:
             body = await exchange.body(MAX_REPORT_BYTES)
-        except TooLarge:
+        except BodyTooLarge:
             raise Rejection(413, "request_too_large", "the report is too large.") from None
-        take = partial(self._intake.take, body, caller.key, caller.tags)
-        receipt = await asyncio.to_thread(take) if len(body) > INLINE_REPORT_BYTES else take()
-        _answer(exchange, receipt)
+        take = partial(self._ingester.take, body, caller.key, caller.tags)
+        response = await asyncio.to_thread(take) if len(body) > MAX_INLINE_REPORT_BYTES else take()
+        _respond_json(exchange, response)
 
-    def _passage(
-        self, caller: Caller | None, upstream: Upstream, method: str, path: str
-    ) -> AuthorizedRequest | None:
-        if caller is None:
-            return None
-        return AuthorizedRequest(
-            self._reception.keyring, caller, upstream.target.configured, method, path
+    def _forward(self, exchange: Exchange, routes: _Routes, upstream: Upstream) -> None:
+        target, settings = upstream.target, routes.settings
+        caller, original, raw_path = self._authenticator.authenticate(
+            exchange, settings, "calls", target
         )
-
-    def _forward(self, exchange: Exchange, setup: _Setup, upstream: Upstream) -> None:
-        target, settings = upstream.target, setup.settings
-        caller, given, raw_path = self._reception.admit(exchange, settings, "calls", target)
         path = "/" + raw_path[1:].partition("/")[2]
-        headers, tags = split_request_headers(given)
-        is_socket = given.get("upgrade", "").lower() == "websocket"
-        passage = self._passage(caller, upstream, WEBSOCKET if is_socket else exchange.method, path)
+        headers, tags = split_request_headers(original)
+        is_socket = original.get("upgrade", "").lower() == "websocket"
+        method, keyring = WEBSOCKET if is_socket else exchange.method, self._authenticator.keyring
+        request = UpstreamRequest(keyring, caller, upstream, method, path, headers, tags)
         if is_socket:
-            check_journal(self._door)
-            if passage:
-                headers, tags = passage.headers(headers), passage.tags.over(tags)
-            relay = SocketRelay(self._door, target, path, headers, tags, passage)
-            self._sockets.take(exchange, relay)
-            return
-        forwarding = Forwarding(
-            self._door, self._relays, settings, exchange, upstream, path, headers, tags, passage
-        )
-        exchange.read_body(setup.max_request_bytes, forwarding.send)
+            check_journal(self._recorder)
+            self._sockets.take_over(exchange, WebSocketRelay(self._recorder, request))
+        else:
+            forwarder = Forwarder(self, self._recorder, self._relays, settings, exchange, request)
+            exchange.read_body(routes.max_request_bytes, forwarder.send)
 
     def _forward_chat(
         self,
         exchange: Exchange,
-        setup: _Setup,
+        routes: _Routes,
         caller: Caller | None,
-        callers: CIMultiDict[str],
+        original: CIMultiDict[str],
         tags: Tags,
         body: bytes | None,
     ) -> None:
         if body is None:
-            raise too_large(setup.settings)
-        account, path, headers, body, relay = setup.chat.onward(callers, body)
-        upstream = setup.upstreams[account]
-        onward = upstream, path, headers, tags, self._passage(caller, upstream, "POST", path)
-        Forwarding(self._door, self._relays, setup.settings, exchange, *onward, relay).send(body)
+            raise request_too_large(routes.settings)
+        account, path, headers, body, new_relay = routes.chat.route(original, body)
+        upstream, keyring = routes.upstreams[account], self._authenticator.keyring
+        request = UpstreamRequest(keyring, caller, upstream, "POST", path, headers, tags)
+        Forwarder(
+            self, self._recorder, self._relays, routes.settings, exchange, request, new_relay
+        ).send(body)

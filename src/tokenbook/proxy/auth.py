@@ -1,4 +1,4 @@
-"""Who is calling: finds our key in a request, takes it out, and turns away those who need one."""
+"""Authenticates callers: finds the virtual key in a request, checks it and removes it."""
 
 import re
 import socket
@@ -23,8 +23,8 @@ from tokenbook.wire.request import KEY_HEADERS
 SUBPROTOCOLS = "sec-websocket-protocol"
 KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
-# No site on the web can own one of these names, as DNS rebinding would need.
-_is_this_machine = lru_cache(maxsize=64)(
+# DNS rebinding needs a public domain name, and none of these can be one.
+_is_local_host = lru_cache(maxsize=64)(
     re.compile(
         r"(([\w-]+\.)*localhost\.?|127(\.\d+){3}|0\.0\.0\.0|\[::1\]|host\.(docker|containers)"
         r"\.internal|[\w-]*)(:\d+)?",
@@ -34,16 +34,18 @@ _is_this_machine = lru_cache(maxsize=64)(
 
 
 class Caller(NamedTuple):
+    """The holder of a valid virtual key."""
+
     key: VirtualKey
     tags: Tags
-    # Whether it brought a provider's key of its own.
+    # Whether the request also carries the caller's own provider key.
     has_own_key: bool
-    # The header that held its API key, if one did.
-    slot: str | None
+    # The name of the header that carried the API key, if any.
+    key_header: str | None
 
 
-class Admitted(NamedTuple):
-    """A request's headers and address with no key of ours left in them."""
+class AuthenticatedRequest(NamedTuple):
+    """A request's caller, and its headers and URL with every virtual key removed."""
 
     caller: Caller | None
     headers: CIMultiDict[str]
@@ -51,16 +53,19 @@ class Admitted(NamedTuple):
 
 
 class Authenticator:
+    """Identifies each request's caller, and decides whether it may come without a key."""
+
     def __init__(self, home: Path, listener: socket.socket | None = None) -> None:
-        """With no `listener` this is the private proxy of one program, which needs no key."""
+        """Without a `listener`, this is the private proxy of `run`, which needs no key."""
         self.keyring = Keyring(home)
         self.is_private = listener is None
         self._is_public = listener is not None and not is_on_loopback(listener)
         self._tags: dict[str, Tags] = {}
 
-    def admit(
-        self, request: Exchange, settings: ProxySettings, use: KeyUse, to: UpstreamTarget | None
-    ) -> Admitted:
+    def authenticate(
+        self, request: Exchange, settings: ProxySettings, use: KeyUse, target: UpstreamTarget | None
+    ) -> AuthenticatedRequest:
+        """Raise Rejection if the key is invalid, or if one is required and is missing."""
         headers, raw_path = request.headers, request.raw_path
         address = unquote(raw_path) if "%" in raw_path else raw_path
         if (
@@ -69,68 +74,80 @@ class Authenticator:
             or KEY_PREFIX in "".join(headers.values())
         ):
             try:
-                admitted = self._identify(headers, raw_path, use)
-            except Rejection as denied:
-                # The program's base URL may be a team's server, which issued the key.
-                is_onward = self.is_private and to and not identify_host(to.url.host or "")[0]
-                if not (is_onward and denied.code == "invalid_api_key"):
+                result = self._extract_key(headers, raw_path, use)
+            except Rejection as rejection:
+                # Under `run`, the upstream may be a shared server that issued this key.
+                may_be_for_upstream = (
+                    self.is_private and target and not identify_host(target.url.host or "")[0]
+                )
+                if not (may_be_for_upstream and rejection.code == "invalid_api_key"):
                     raise
-                admitted = Admitted(None, headers, raw_path)
-            if admitted.caller:
-                return admitted
-            _, headers, raw_path = admitted
-        self._check_needs_no_key(headers, settings)
-        return Admitted(None, headers, raw_path)
+                result = AuthenticatedRequest(None, headers, raw_path)
+            if result.caller:
+                return result
+            _, headers, raw_path = result
+        self._check_keyless_request(headers, settings)
+        return AuthenticatedRequest(None, headers, raw_path)
 
-    def _identify(self, headers: CIMultiDict[str], raw_path: str, use: KeyUse) -> Admitted:
+    def _extract_key(
+        self, headers: CIMultiDict[str], raw_path: str, use: KeyUse
+    ) -> AuthenticatedRequest:
         path, _, query = raw_path.partition("?")
         if SECRET_PATTERN.search(unquote(path)):
             raise Rejection(400, "misplaced_key", "a key belongs in a header, and not in the path.")
         parameters = query.split("&") if query else []
         offered = [p.strip() for p in ",".join(headers.getall(SUBPROTOCOLS, ())).split(",")]
-        slots = [name for name in KEY_HEADERS if name in headers]
-        given = [value.rpartition(" ")[2] for name in slots for value in headers.getall(name)]
-        given += [p.removeprefix(KEY_SUBPROTOCOL) for p in offered if p.startswith(KEY_SUBPROTOCOL)]
-        given += [p[4:] for p in map(unquote, parameters) if p.startswith("key=")]
-        as_api_key = {value for value in given if value.startswith(KEY_PREFIX)}
-        secrets = as_api_key.union(headers.getall(KEY_HEADER, ()))
+        key_headers = [name for name in KEY_HEADERS if name in headers]
+        api_keys = [
+            value.rpartition(" ")[2] for name in key_headers for value in headers.getall(name)
+        ]
+        api_keys += [
+            p.removeprefix(KEY_SUBPROTOCOL) for p in offered if p.startswith(KEY_SUBPROTOCOL)
+        ]
+        api_keys += [p[4:] for p in map(unquote, parameters) if p.startswith("key=")]
+        virtual_keys = {value for value in api_keys if value.startswith(KEY_PREFIX)}
+        secrets = virtual_keys.union(headers.getall(KEY_HEADER, ()))
         if len(secrets) > 1:
-            raise Rejection(401, "invalid_api_key", "the request has two keys of ours. Send one.")
+            raise Rejection(401, "invalid_api_key", "the request has two virtual keys. Send one.")
         caller = None
         if secrets:
             key = self.keyring.check(secrets.pop(), use)
-            has_own_key = any(given) and not as_api_key
-            caller = Caller(key, self._tags_of(key), has_own_key, next(iter(slots), None))
+            has_own_key = any(api_keys) and not virtual_keys
+            caller = Caller(key, self._key_tags(key), has_own_key, next(iter(key_headers), None))
 
-        kept = CIMultiDict(pair for pair in headers.items() if not _holds_secret(pair[1]))
+        kept = CIMultiDict(pair for pair in headers.items() if not _contains_virtual_key(pair[1]))
         if SUBPROTOCOLS in headers:
-            kept[SUBPROTOCOLS] = ", ".join(name for name in offered if not _holds_secret(name))
-        query = "&".join(parameter for parameter in parameters if not _holds_secret(parameter))
-        return Admitted(caller, kept, f"{path}?{query}" if query else path)
+            kept[SUBPROTOCOLS] = ", ".join(
+                name for name in offered if not _contains_virtual_key(name)
+            )
+        query = "&".join(
+            parameter for parameter in parameters if not _contains_virtual_key(parameter)
+        )
+        return AuthenticatedRequest(caller, kept, f"{path}?{query}" if query else path)
 
-    def _tags_of(self, key: VirtualKey) -> Tags:
+    def _key_tags(self, key: VirtualKey) -> Tags:
         return self._tags.get(key.hash) or self._tags.setdefault(key.hash, parse_tags(key.tags))
 
-    def _check_needs_no_key(self, headers: CIMultiDict[str], settings: ProxySettings) -> None:
-        is_local = _is_this_machine(headers.get("host", ""))
+    def _check_keyless_request(self, headers: CIMultiDict[str], settings: ProxySettings) -> None:
+        is_local = _is_local_host(headers.get("host", ""))
         if self._is_public or (settings.require_keys and not self.is_private) or not is_local:
             raise Rejection(
                 401,
                 "missing_api_key",
                 "this server needs a key from `tokenbook keys create`. Send it as the API key, or "
-                f"in {KEY_HEADER} beside your own.",
+                f"in {KEY_HEADER} along with your provider key.",
             )
-        # Any page that the user opens can post to loopback, and a browser always names the page.
+        # Any web page can post to loopback, but browsers always send its origin.
         if (origin := headers.get("origin")) and origin not in settings.allowed_origins:
             scheme, _, host = origin.partition("://")
-            if origin == "null" or (scheme in ("http", "https") and not _is_this_machine(host)):
+            if origin == "null" or (scheme in ("http", "https") and not _is_local_host(host)):
                 raise Rejection(
                     403,
                     "origin_not_allowed",
-                    "calls are not taken from other sites' web pages. To allow one, add it to "
+                    "calls are not accepted from other sites' web pages. To allow one, add it to "
                     "allowed_origins under [proxy].",
                 )
 
 
-def _holds_secret(text: str) -> bool:
+def _contains_virtual_key(text: str) -> bool:
     return bool(SECRET_PATTERN.search(unquote(text)))

@@ -1,38 +1,42 @@
-"""Keeps a lent key out of the provider's errors, which can quote it whole or in part."""
+"""Removes the server's provider key from error responses, which can quote all or part of it."""
 
 import re
 
 from multidict import CIMultiDict
 
-from tokenbook.proxy.http.client import Listener, ReplyHead
+from tokenbook.proxy.http.client import ResponseHead, ResponseListener
 from tokenbook.wire.request import decompressed
 
 MAX_ERROR_BYTES = 2**20
-_PIECE = 8
+_FRAGMENT_LENGTH = 8
 _WORD = re.compile(rb"[\w*+/=-]+(?:\.+[\w*+/=-]+)*")
 _MASKED = re.compile(rb"[\w-](\*{2,}|\.{3})[\w-]|^\*{3,}[\w-]{2,8}$")
 
 
-def without_key(text: bytes, key: str) -> bytes:
+def redact_key(text: bytes, key: str) -> bytes:
+    """Replace every word that contains a fragment of the key, or a masked form of it."""
     secret = key.encode()
-    pieces = {secret[at : at + _PIECE] for at in range(max(len(secret) - _PIECE, 0) + 1)}
-    has_piece = re.compile(b"|".join(map(re.escape, pieces))).search
+    fragments = {
+        secret[at : at + _FRAGMENT_LENGTH]
+        for at in range(max(len(secret) - _FRAGMENT_LENGTH, 0) + 1)
+    }
+    has_fragment = re.compile(b"|".join(map(re.escape, fragments))).search
 
-    def kept(found: re.Match[bytes]) -> bytes:
-        word = found[0]
+    def redact(match: re.Match[bytes]) -> bytes:
+        word = match[0]
         is_masked = _MASKED.search(word) and word.endswith(secret[-2:])
-        return b"[key]" if is_masked or has_piece(word) else word
+        return b"[key]" if is_masked or has_fragment(word) else word
 
-    return _WORD.sub(kept, text.replace(secret, b"[key]"))
+    return _WORD.sub(redact, text.replace(secret, b"[key]"))
 
 
-def error_without_key(
+def redact_error_response(
     headers: CIMultiDict[str], body: bytes, key: str
 ) -> tuple[CIMultiDict[str], bytes]:
     body = decompressed(body, ",".join(headers.getall("content-encoding", ())) or None)
-    body = without_key(body[:MAX_ERROR_BYTES], key)
+    body = redact_key(body[:MAX_ERROR_BYTES], key)
     kept = CIMultiDict(
-        (name, without_key(value.encode(errors="replace"), key).decode())
+        (name, redact_key(value.encode(errors="replace"), key).decode())
         for name, value in headers.items()
         if name.lower() not in ("content-encoding", "transfer-encoding")
     )
@@ -41,31 +45,33 @@ def error_without_key(
 
 
 class KeyRedactingListener:
-    """Reads an error whole, and passes it on as if it had come without the key."""
+    """Buffers an error response and passes it on redacted. Other responses stream through."""
 
-    def __init__(self, listener: Listener, key: str) -> None:
+    def __init__(self, listener: ResponseListener, key: str) -> None:
         self._listener, self._key, self.fail = listener, key, listener.fail
-        self._error: ReplyHead | None = None
+        self._error: ResponseHead | None = None
         self._body = bytearray()
 
-    def reply_began(self, head: ReplyHead) -> None:
+    def response_started(self, head: ResponseHead) -> None:
         if head.status >= 300:
             self._error = head
         else:
-            self._listener.reply_began(head)
+            self._listener.response_started(head)
 
-    def reply_continued(self, data: bytes) -> None:
+    def response_data(self, data: bytes) -> None:
         if self._error is None:
-            self._listener.reply_continued(data)
+            self._listener.response_data(data)
         elif len(self._body) + len(data) < MAX_ERROR_BYTES:
             self._body += data
         else:
-            self.reply_ended(data, is_broken=False)
+            self.response_ended(data, is_broken=False)
 
-    def reply_ended(self, data: bytes, is_broken: bool) -> None:
+    def response_ended(self, data: bytes, is_broken: bool) -> None:
         if error := self._error:
-            headers, data = error_without_key(error.headers, bytes(self._body) + data, self._key)
-            reason = without_key(error.reason.encode(), self._key).decode()
-            self._listener.reply_began(ReplyHead(error.status, reason, headers, True))
+            headers, data = redact_error_response(
+                error.headers, bytes(self._body) + data, self._key
+            )
+            reason = redact_key(error.reason.encode(), self._key).decode()
+            self._listener.response_started(ResponseHead(error.status, reason, headers, True))
             is_broken = False
-        self._listener.reply_ended(data, is_broken)
+        self._listener.response_ended(data, is_broken)

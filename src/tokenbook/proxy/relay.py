@@ -1,133 +1,147 @@
-"""Carries one request to its provider and the reply back, past the meter."""
+"""Sends one request upstream and streams the response back, metering it on the way."""
 
 import asyncio
 from typing import Any
 
 from multidict import CIMultiDict
 
+from tokenbook.metering.limits import rejection_response
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.request_info import CALL_ID_HEADER
-from tokenbook.proxy.headers import drop_connection_headers
-from tokenbook.proxy.http.client import ProviderConnection, ReplyHead
-from tokenbook.proxy.http.exchange import JSON_TYPE, Exchange
+from tokenbook.model.errors import Rejection
+from tokenbook.proxy.http.client import ResponseHead, UpstreamConnection
+from tokenbook.proxy.http.exchange import Exchange
+from tokenbook.proxy.http.messages import drop_hop_by_hop_headers
 from tokenbook.proxy.key_redaction import KeyRedactingListener
-from tokenbook.proxy.upstream import FAILURES, Upstream, describe
+from tokenbook.proxy.upstream import CONNECTION_ERRORS, Upstream, describe_connection_error
 from tokenbook.translate.routing import stream_headers, whole_response
 from tokenbook.translate.translation import Translation
 from tokenbook.wire.compression import Undecodable, decompressor_for
-from tokenbook.wire.error_shapes import error_body
 from tokenbook.wire.response import MAX_BODY_BYTES
 
-# How long a reply is waited for once its caller has gone.
+# How long to wait for a response after its caller has disconnected.
 ABANDONED_CALL_SECONDS = 3600
+MAX_DELAYED_BYTES = 2**20
 
 
 class Relay:
-    # Whose errors the caller reads, if not the provider's.
+    """Carries one request and its response. The result is recorded before the last bytes leave."""
+
+    # The error format that the caller expects, if it is not the provider's.
     error_shape: str | None = None
+    # The body so far, while the response is being delayed until the call's hold is settled.
+    _delayed: bytearray | None = None
 
     def __init__(
         self,
         exchange: Exchange,
-        provider: Upstream,
+        upstream: Upstream,
         call: LiveCall | None,
+        expects_stream: bool,
         withhold_usage: bool,
         outlives_caller: bool,
         running: "set[Relay]",
     ) -> None:
-        """It is among the `running` until its call has a result."""
-        self._exchange, self._provider, self._call = exchange, provider, call
+        """The relay stays in `running` until its call has a result.
+
+        If it `outlives_caller`, it goes on reading the response after the caller has disconnected.
+        """
+        self._exchange, self._upstream, self._call = exchange, upstream, call
         self._withhold_usage, self._outlives_caller = withhold_usage, outlives_caller
-        self._running = running
-        self._connection: ProviderConnection | None = None
-        self._head: ReplyHead | None = None
+        self._running, self._expects_stream = running, expects_stream
+        self._connection: UpstreamConnection | None = None
+        self._head: ResponseHead | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._deadline: asyncio.TimerHandle | None = None
 
-    def start(self, head: bytes, body: bytes, lent_key: str | None) -> None:
+    def start(self, head: bytes, body: bytes, provider_key: str | None) -> None:
         self._running.add(self)
         self._exchange.watcher = self
-        if connection := self._provider.idle_connection():
-            self._send(connection, head, body, lent_key)
+        if connection := self._upstream.idle_connection():
+            self._send(connection, head, body, provider_key)
         else:
-            self._connecting = asyncio.create_task(self._connect(head, body, lent_key))
+            self._connecting = asyncio.create_task(self._connect(head, body, provider_key))
 
-    async def _connect(self, head: bytes, body: bytes, lent_key: str | None) -> None:
+    async def _connect(self, head: bytes, body: bytes, provider_key: str | None) -> None:
         try:
             try:
-                connection = await self._provider.connect()
+                connection = await self._upstream.connect()
             finally:
                 self._connecting = None
         except Exception as error:
-            self._unanswered(
-                describe(error) if isinstance(error, FAILURES) else "connecting failed"
+            self._respond_bad_gateway(
+                describe_connection_error(error)
+                if isinstance(error, CONNECTION_ERRORS)
+                else "connecting failed"
             )
         else:
             if self in self._running:
-                self._send(connection, head, body, lent_key)
-            else:  # Its row already says that it was never sent.
+                self._send(connection, head, body, provider_key)
+            else:  # The call is already recorded as never sent.
                 connection.drop()
 
     def _send(
-        self, connection: ProviderConnection, head: bytes, body: bytes, lent_key: str | None
+        self, connection: UpstreamConnection, head: bytes, body: bytes, provider_key: str | None
     ) -> None:
         self._connection = connection
-        connection.send(head, body, KeyRedactingListener(self, lent_key) if lent_key else self)
-        if not self._exchange.connection.has_room and not self._exchange.is_over:
+        connection.send(
+            head, body, KeyRedactingListener(self, provider_key) if provider_key else self
+        )
+        if not self._exchange.connection.is_writable and not self._exchange.is_finished:
             connection.set_reading(False)
 
-    def caller_has_room(self, has_room: bool) -> None:
+    def caller_writable(self, is_writable: bool) -> None:
         if self._connection and self in self._running:
-            self._connection.set_reading(has_room)
+            self._connection.set_reading(is_writable)
 
     def caller_left(self) -> None:
         if self._outlives_caller:
-            patience = ABANDONED_CALL_SECONDS
+            timeout = ABANDONED_CALL_SECONDS
         elif self._call and self._call.is_answered:
             # Only the closing bytes remain, and reading them saves the connection for reuse.
-            patience = 1
+            timeout = 1
         else:
             self.stop()
             return
-        self.caller_has_room(True)
+        self.caller_writable(True)
         if self in self._running:
-            self._deadline = asyncio.get_running_loop().call_later(patience, self.stop)
+            self._deadline = asyncio.get_running_loop().call_later(timeout, self.stop)
 
     def stop(self) -> None:
-        self._finish("caller_left" if self._exchange.is_over else "proxy_stopped")
+        self._finish("caller_left" if self._exchange.is_finished else "proxy_stopped")
 
     def fail(self) -> None:
         try:
             self._finish("upstream_broke")
         finally:
-            self._exchange.break_off()
+            self._exchange.abort()
 
-    def reply_began(self, head: ReplyHead) -> None:
+    def response_started(self, head: ResponseHead) -> None:
         self._head = head
-        drop_connection_headers(head.headers)
+        drop_hop_by_hop_headers(head.headers)
         self._begin(head)
 
-    def reply_continued(self, data: bytes) -> None:
+    def response_data(self, data: bytes) -> None:
         try:
-            self._pass_on(self._call.feed(data) if self._call and data else data)
+            self._forward(self._call.feed(data) if self._call and data else data)
         except Undecodable:
-            self.reply_ended(b"", is_broken=True)
+            self.response_ended(b"", is_broken=True)
 
-    def reply_ended(self, data: bytes, is_broken: bool) -> None:
+    def response_ended(self, data: bytes, is_broken: bool) -> None:
         if self._head is None:
-            self._unanswered("the connection broke")
+            self._respond_bad_gateway("the connection broke")
             return
         if call := self._call:
             try:
                 data = call.feed(data) if data else data
             except Undecodable:
                 data, is_broken = b"", True
-            # A reply that ends by closing its connection ends no differently when it breaks.
-            if not self._head.marks_its_end and call.awaits_terminal_event:
+            # Without framing, only a missing terminal event shows that a stream was cut.
+            if not self._head.is_delimited and call.awaits_terminal_event:
                 is_broken = True
         self._end(data + self._finish("upstream_broke" if is_broken else None), is_broken)
 
-    def _begin(self, head: ReplyHead) -> None:
+    def _begin(self, head: ResponseHead) -> None:
         headers = head.headers
         if call := self._call:
             headers[CALL_ID_HEADER] = call.id
@@ -135,29 +149,45 @@ class Relay:
             if call.capture.reader and call.capture.reader.rewrites:
                 headers.popall("content-length", None)
                 headers.popall("content-encoding", None)
+            # A caller can act on the status alone, and must not then run into its own hold.
+            if call.has_hold and (head.status >= 300 or not self._expects_stream):
+                self._delayed = bytearray()
         self._exchange.begin(head.status, head.reason, headers)
 
-    def _pass_on(self, data: bytes) -> None:
+    def _forward(self, data: bytes) -> None:
+        if (delayed := self._delayed) is not None:
+            delayed += data
+            if not delayed or (len(delayed) < MAX_DELAYED_BYTES and self._can_wait_for_end()):
+                return
+            data, self._delayed = bytes(delayed), None
         self._exchange.write(data)
 
+    def _can_wait_for_end(self) -> bool:
+        """Errors and JSON documents can wait. Audio and keep-alive blank lines cannot."""
+        assert self._head is not None and self._call is not None
+        reader = self._call.capture.reader
+        return self._head.status >= 300 or bool(reader and reader.is_document)
+
     def _end(self, data: bytes, is_broken: bool) -> None:
+        if self._delayed:
+            data = bytes(self._delayed) + data
         if is_broken:
-            self._exchange.break_off(data)
+            self._exchange.abort(data)
         else:
             self._exchange.end(data)
 
-    def _unanswered(self, cause: str) -> None:
-        target, was_sent = self._provider.target, self._connection is not None
+    def _respond_bad_gateway(self, cause: str) -> None:
+        target, was_sent = self._upstream.target, self._connection is not None
         code = "upstream_broke" if was_sent else "upstream_unreachable"
         outcome = "did not answer, and may have billed the call" if was_sent else "is unreachable"
         shape = self.error_shape or target.provider.error_shape
-        body = error_body(shape, 502, code, f"{target.url.host} {outcome}: {cause}.")
+        error = Rejection(502, code, f"{target.url.host} {outcome}: {cause}.")
+        error.call_id = self._call.id if self._call else None
         self._finish(code)
-        headers = JSON_TYPE | {CALL_ID_HEADER: self._call.id} if self._call else JSON_TYPE
-        self._exchange.respond(502, headers, body)
+        self._exchange.respond(*rejection_response(error, shape))
 
     def _finish(self, failure: str | None) -> bytes:
-        """Lets go of the provider and books the call. Returns bytes that were held back."""
+        """Release the connection and record the result. Returns bytes that the meter held back."""
         if self not in self._running:
             return b""
         self._running.remove(self)
@@ -171,58 +201,60 @@ class Relay:
 
 
 class TranslatingRelay(Relay):
+    """Meters the response as the provider sent it, and forwards it in OpenAI's chat format."""
+
     error_shape = "openai"
 
     def __init__(self, translation: Translation, streams: bool, *more: Any) -> None:
         super().__init__(*more)
         self._translation, self._streams = translation, streams
 
-    def _begin(self, head: ReplyHead) -> None:
+    def _begin(self, head: ResponseHead) -> None:
         assert self._call is not None
-        native = head.headers
-        native[CALL_ID_HEADER] = self._call.id
-        self._call.capture.begin_reply(head.status, native)
-        self._body = _Body(native.get("content-encoding"))
+        headers = head.headers
+        headers[CALL_ID_HEADER] = self._call.id
+        self._call.capture.begin_reply(head.status, headers)
+        self._body = _DecodedBody(headers.get("content-encoding"))
         self._stream = self._translation.stream() if self._streams and head.status == 200 else None
         if self._stream:
-            self._exchange.begin(200, "OK", CIMultiDict(stream_headers(self._translation, native)))
+            self._exchange.begin(200, "OK", CIMultiDict(stream_headers(self._translation, headers)))
 
-    def _pass_on(self, data: bytes) -> None:
+    def _forward(self, data: bytes) -> None:
         if self._stream:
-            self._exchange.write(self._translated(data))
+            self._exchange.write(self._translate(data))
         else:
-            self._body.keep(data)
+            self._body.append(data)
 
     def _end(self, data: bytes, is_broken: bool) -> None:
         body, head = self._body, self._head
         assert head is not None
         if self._stream:
-            # A break is told in an error event, which says more than a broken connection would.
-            events = self._translated(data)
+            # An error event tells the caller more than a broken connection would.
+            events = self._translate(data)
             self._exchange.end(events + self._stream.close(cut=is_broken or body.is_lost))
         else:
-            body.keep(data)
-            whole = None if is_broken or body.is_lost else bytes(body.kept)
+            body.append(data)
+            content = None if is_broken or body.is_lost else bytes(body.content)
             self._exchange.respond(
-                *whole_response(self._translation, head.status, head.headers, whole)
+                *whole_response(self._translation, head.status, head.headers, content)
             )
 
-    def _translated(self, data: bytes) -> bytes:
-        return self._stream.feed(self._body.decoded(data)) if self._stream and data else b""
+    def _translate(self, data: bytes) -> bytes:
+        return self._stream.feed(self._body.decode(data)) if self._stream and data else b""
 
 
-class _Body:
-    """No compression is asked for, but a gateway on the way may add some."""
+class _DecodedBody:
+    """Decompresses a response body. No compression is requested, but a gateway may add it."""
 
     def __init__(self, encoding: str | None) -> None:
-        self.kept = bytearray()
+        self.content = bytearray()
         self.is_lost = False
         try:
             self._decompressor = decompressor_for(encoding, MAX_BODY_BYTES) if encoding else None
         except Undecodable:
             self.is_lost = True
 
-    def decoded(self, chunk: bytes) -> bytes:
+    def decode(self, chunk: bytes) -> bytes:
         try:
             if chunk and not self.is_lost:
                 return self._decompressor.feed(chunk) if self._decompressor else chunk
@@ -230,6 +262,6 @@ class _Body:
             self.is_lost = True
         return b""
 
-    def keep(self, chunk: bytes) -> None:
-        self.kept += self.decoded(chunk)
-        self.is_lost |= len(self.kept) > MAX_BODY_BYTES
+    def append(self, chunk: bytes) -> None:
+        self.content += self.decode(chunk)
+        self.is_lost |= len(self.content) > MAX_BODY_BYTES

@@ -1,24 +1,30 @@
-"""The port that the proxy listens on, and its TLS."""
+"""Sets up a server process: its listening socket, TLS, file descriptor limit and collector."""
 
 import errno
 import gc
 import ipaddress
 import socket
 import ssl
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from tokenbook.model.errors import InputError
 
+WANTED_DESCRIPTORS = 65_536
+
 
 def tune_gc() -> None:
-    """Nearly all that a call allocates is freed by reference counts; it only costs time."""
+    """Run the cycle collector rarely. Reference counting frees nearly all of a call's data."""
     gc.freeze()
     gc.set_threshold(20_000)
 
 
 class Certificate(msgspec.Struct, frozen=True):
+    """The paths of a server's TLS certificate chain and private key."""
+
     chain: Path
     # None if the chain's file holds the key too.
     key: Path | None
@@ -50,3 +56,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 def is_on_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def raise_descriptor_limit() -> None:
+    """Allow more open files. Each stream uses two, and the default on macOS is 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in (WANTED_DESCRIPTORS, 10_240, hard):
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+                return

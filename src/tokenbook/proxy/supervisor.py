@@ -1,6 +1,6 @@
-"""The main process of `serve`: owns the port, keeps the workers alive and fills the store.
+"""The main process of `serve`: owns the port, keeps the workers alive and ingests their journals.
 
-SQLite is written from here so that a slow disk or a locked database never stalls a stream.
+The ledger is written from here, so that a slow disk or a locked database never stalls a stream.
 """
 
 import logging
@@ -21,10 +21,9 @@ from tokenbook.ledger.store import Store
 from tokenbook.metering.own_proxies import announce_proxy
 from tokenbook.model.errors import InputError, SettingsError, TokenbookError
 from tokenbook.pricing.current import CurrentPrices
-from tokenbook.proxy.startup import Certificate, listen, tune_gc
+from tokenbook.proxy.startup import Certificate, listen, raise_descriptor_limit, tune_gc
 
-FOLD_SECONDS = 0.5
-WANTED_DESCRIPTORS = 65_536
+INGEST_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -38,24 +37,26 @@ def _start_worker(*arguments: Any) -> None:
 class _Worker:
     def __init__(self, *arguments: object) -> None:
         context = multiprocessing.get_context("spawn")
-        self._orders, theirs = context.Pipe()
-        self.process = context.Process(target=_start_worker, args=(*arguments, theirs))
+        self._pipe, child_end = context.Pipe()
+        self.process = context.Process(target=_start_worker, args=(*arguments, child_end))
         self.process.start()
-        theirs.close()
+        child_end.close()
 
     def wait_until_ready(self) -> None:
         try:
-            problem = self._orders.recv()
+            problem = self._pipe.recv()
         except (EOFError, OSError):
             problem = "A worker failed as it started."
         if problem:
             raise TokenbookError(problem)
 
     def stop(self) -> None:
-        self._orders.close()
+        self._pipe.close()
 
 
 class Supervisor:
+    """Runs the workers, and stores their journals in the ledger twice a second."""
+
     def __init__(
         self,
         home: Path,
@@ -69,15 +70,15 @@ class Supervisor:
             raise InputError("Windows cannot share a port between workers. Leave out --workers.")
         self._home, self._settings, self._worker_count = home, settings, workers
         self._prices = CurrentPrices(home, settings)
-        self._follower = CounterSync(home, is_lasting=True)
-        self._follower.configure(settings)
-        if self._follower.is_needed:
-            _ = self._follower.counters  # Raises now if the settings rule them out.
+        self._counter_sync = CounterSync(home, is_lasting=True)
+        self._counter_sync.configure(settings)
+        if self._counter_sync.is_needed:
+            _ = self._counter_sync.counters  # Fail at start if they are misconfigured.
         self._certificate = certificate
         self._listener = listen(host, port)
         self._workers: list[_Worker] = []
         self._signals = 0
-        self._complaint = ErrorLogger(log)
+        self._errors = ErrorLogger(log)
 
     @property
     def url(self) -> str:
@@ -87,17 +88,17 @@ class Supervisor:
 
     def run(self, on_ready: Callable[[], None]) -> None:
         """Serve until a signal, then let calls finish. A second signal stops at once."""
-        _raise_descriptor_limit()
+        raise_descriptor_limit()
         for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
             if hasattr(signal, name):
-                signal.signal(getattr(signal, name), self._count_signal)
+                signal.signal(getattr(signal, name), self._on_signal)
         with (
             open_store(self._home, self._prices.reprice, self._settings.store_service) as store,
-            closing(self._follower),
+            closing(self._counter_sync),
             announce_proxy(self._home, *self._listener.getsockname()[:2]),
         ):
-            if not store.is_shared:  # A server that is down must not hold up the start.
-                self._fold(store)
+            if not store.is_shared:  # An unreachable database must not delay the start.
+                self._ingest(store)
             try:
                 self._workers = [self._new_worker() for _ in range(self._worker_count)]
                 for worker in self._workers:
@@ -105,15 +106,15 @@ class Supervisor:
                 on_ready()
                 tune_gc()
                 while not self._signals:
-                    time.sleep(FOLD_SECONDS)
-                    self._fold(store)
+                    time.sleep(INGEST_SECONDS)
+                    self._ingest(store)
                     self._replace_dead_workers()
             finally:
                 self._stop_workers(store)
 
-    def _count_signal(self, *_: object) -> None:
+    def _on_signal(self, *_: object) -> None:
         self._signals += 1
-        # Acted on here, since the main loop may be waiting for a locked database.
+        # Stop the workers here, since the main loop may be waiting for a locked database.
         self._listener.close()
         for worker in self._workers:
             worker.stop()
@@ -121,21 +122,21 @@ class Supervisor:
                 worker.process.kill()
 
     def _new_worker(self) -> _Worker:
-        # The last good ones, in case the file is broken now. One that is gone changes no route.
+        # Use the last valid settings. If the file has gone missing, keep the original routes.
         latest = self._prices.book.settings
         settings = self._settings if latest == Settings() else latest
         return _Worker(self._home, settings, self._listener, self._certificate)
 
-    def _fold(self, store: Store) -> None:
+    def _ingest(self, store: Store) -> None:
         with suppress(SettingsError):  # The workers report it.
             self._prices.refresh()
         # Calls wait safely in the journal for as long as this fails.
-        with self._complaint.catching(TokenbookError):
+        with self._errors.catching(TokenbookError):
             settings = self._prices.book.settings
             with translate_sqlite_errors(self._home):
                 store.set_zone(str(settings.zone))
                 catch_up(self._home, store)
-                self._follower.sync(settings, settings.zone, lambda: nullcontext(store))
+                self._counter_sync.sync(settings, settings.zone, lambda: nullcontext(store))
             if settings.store != self._settings.store:
                 raise SettingsError("`store` has changed. It takes effect when `serve` restarts.")
 
@@ -145,7 +146,7 @@ class Supervisor:
                 log.warning("A worker ended with status %s.", worker.process.exitcode)
                 worker.stop()
                 self._workers[index] = self._new_worker()
-                # One that cannot start ends the server: callers would wait on the port for ever.
+                # If it cannot start, the server exits. Otherwise callers would wait forever.
                 self._workers[index].wait_until_ready()
 
     def _stop_workers(self, store: Store) -> None:
@@ -153,22 +154,10 @@ class Supervisor:
         for worker in self._workers:
             worker.stop()
         for worker in self._workers:
-            worker.process.join(FOLD_SECONDS)
+            worker.process.join(INGEST_SECONDS)
             if worker.process.is_alive():
                 log.warning("Waiting for calls to finish. Interrupt again to stop at once.")
             while worker.process.is_alive():
-                self._fold(store)
-                worker.process.join(FOLD_SECONDS)
-        self._fold(store)
-
-
-def _raise_descriptor_limit() -> None:
-    """Each stream takes two, and macOS allows 256 until it is asked for more."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        for wanted in (WANTED_DESCRIPTORS, 10_240, hard):
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-                return
+                self._ingest(store)
+                worker.process.join(INGEST_SECONDS)
+        self._ingest(store)

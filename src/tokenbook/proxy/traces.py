@@ -1,4 +1,4 @@
-"""POST /v1/traces: an OTLP/HTTP receiver that journals the model calls among its spans."""
+"""`POST /v1/traces`: an OTLP/HTTP receiver that records the model calls found among spans."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from tokenbook.importers.spans import SpanMeter, SpanProblems
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.model.errors import InputError, LedgerError, Rejection
 from tokenbook.providers.registry import LOOPBACK_HOSTS
-from tokenbook.proxy.auth import Admitted, Caller
-from tokenbook.proxy.http.exchange import Exchange, TooLarge
+from tokenbook.proxy.auth import AuthenticatedRequest, Caller
+from tokenbook.proxy.http.exchange import BodyTooLarge, Exchange
 from tokenbook.remote.messages import attribute_to_key
 from tokenbook.wire.compression import Oversized, Undecodable, decompressor_for
 from tokenbook.wire.otlp import JSON, PROTOBUF, failure_body, read_spans, success_body
@@ -20,58 +20,64 @@ _ENCODINGS = ("", "identity", "gzip", "deflate", "zstd")
 
 
 class TraceReceiver:
-    def __init__(self, settings: Settings, door: CallRecorder) -> None:
-        self._door = door
+    """Handles OTLP exports, decoding one at a time in a thread."""
+
+    def __init__(self, settings: Settings, recorder: CallRecorder) -> None:
+        self._recorder = recorder
         self._meter = SpanMeter(settings)
         self._max_mb = min(MAX_EXPORT_MB, settings.proxy.max_request_mb)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
-    async def handle(self, request: Exchange, admit: Callable[[], Admitted]) -> None:
-        form = PROTOBUF if _content_type(request) == PROTOBUF else JSON
+    async def handle(
+        self, request: Exchange, authenticate: Callable[[], AuthenticatedRequest]
+    ) -> None:
+        media_type = PROTOBUF if _content_type(request) == PROTOBUF else JSON
         try:
-            caller = admit().caller
-            status, message = _refusal(request) or await self._receive(request, form, caller)
-        except Rejection as denied:
-            status, message = denied.status, str(denied).rstrip(".")
+            caller = authenticate().caller
+            status, message = _check_request(request) or await self._receive(
+                request, media_type, caller
+            )
+        except Rejection as rejection:
+            status, message = rejection.status, str(rejection).rstrip(".")
         if isinstance(message, str):
-            body = await asyncio.to_thread(failure_body, form, f"tokenbook: {message}.")
+            body = await asyncio.to_thread(failure_body, media_type, f"tokenbook: {message}.")
         else:
-            body = success_body(form, message.rejected, message.message)
+            body = success_body(media_type, message.rejected, message.message)
         allowed = {"allow": "POST"} if status == 405 else {}
-        request.respond(status, {"content-type": form} | allowed, body)
+        request.respond(status, {"content-type": media_type} | allowed, body)
 
     async def _receive(
-        self, request: Exchange, form: str, caller: Caller | None
+        self, request: Exchange, media_type: str, caller: Caller | None
     ) -> tuple[int, str | SpanProblems]:
         encoding = request.headers.get("content-encoding")
         try:
             body = await request.body(self._max_mb * 2**20)
-            async with self._turn:
-                sent = body, encoding, form, _is_server_of(request), caller
-                return 200, await asyncio.to_thread(self._journal, *sent)
-        except (TooLarge, Oversized):
+            async with self._lock:
+                arguments = body, encoding, media_type, _own_address_matcher(request), caller
+                return 200, await asyncio.to_thread(self._record_spans, *arguments)
+        except (BodyTooLarge, Oversized):
             return 413, f"the export is larger than {self._max_mb} MB; send fewer spans at a time"
         except (InputError, Undecodable) as error:
             return 400, str(error)
-        except LedgerError as error:  # An exporter sends again after this status.
+        except LedgerError as error:  # Exporters retry after a 503.
             return 503, str(error).rstrip(".")
 
-    def _journal(
+    def _record_spans(
         self,
         body: bytes,
         encoding: str | None,
-        form: str,
+        media_type: str,
         is_this_server: Callable[[str, int | None], bool],
         caller: Caller | None,
     ) -> SpanProblems:
         if decompressor := decompressor_for(encoding, self._max_mb * 2**20):
             body = decompressor.feed(body)
-            if not decompressor.is_at_end:  # What came may still decode, as fewer spans.
+            if not decompressor.is_at_end:  # A truncated body could decode as fewer spans.
                 raise Undecodable("the compressed body is cut short")
-        complaints, spans = SpanProblems(), read_spans(body, form, is_wanted)
-        book = self._door.prices.book
+        complaints, spans = SpanProblems(), read_spans(body, media_type, is_wanted)
+        book = self._recorder.prices.book
         for record in self._meter.records(book, spans, is_this_server, complaints):
-            self._door.journal.append(
+            self._recorder.journal.append(
                 attribute_to_key(record, caller.key.name, caller.tags) if caller else record
             )
         return complaints
@@ -81,10 +87,11 @@ def _content_type(request: Exchange) -> str:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
-def _refusal(request: Exchange) -> tuple[int, str] | None:
-    # Any page that the user opens can post to loopback, and a browser always names the page.
+def _check_request(request: Exchange) -> tuple[int, str] | None:
+    """Return the status and message to reject the request with, if it is not acceptable."""
+    # Any web page can post to loopback, but browsers always send its origin.
     if "origin" in request.headers:
-        return 403, "spans are not taken from web pages"
+        return 403, "spans are not accepted from web pages"
     if request.method != "POST":
         return 405, "send spans with POST"
     if _content_type(request) not in (PROTOBUF, JSON):
@@ -94,12 +101,12 @@ def _refusal(request: Exchange) -> tuple[int, str] | None:
     return None
 
 
-def _is_server_of(request: Exchange) -> Callable[[str, int | None], bool]:
-    """A test of whether an address is the one that this request was sent to."""
-    named = request.headers.get("host", "").lower()
-    host, _, port = named.rpartition(":")
+def _own_address_matcher(request: Exchange) -> Callable[[str, int | None], bool]:
+    """Return a function that tests whether a host and port are those that `request` was sent to."""
+    host_header = request.headers.get("host", "").lower()
+    host, _, port = host_header.rpartition(":")
     if not port.isdecimal():
-        host, port = named, ""
+        host, port = host_header, ""
     host = host.strip("[]")
     hosts = LOOPBACK_HOSTS if host in LOOPBACK_HOSTS else (host,)
     ports = (port,) if port else ("None", "80", "443")

@@ -1,6 +1,7 @@
-"""The connections to the providers.
+"""Where each account's calls are sent, and the pool of connections to those hosts.
 
-aiohttp's connector opens them, through DNS, TLS and any outbound proxy. From then on they are ours.
+The address always comes from the settings, never from a request. aiohttp's connector handles DNS,
+TLS and outbound proxies. Once a connection is open, `http/client.py` takes it over.
 """
 
 import asyncio
@@ -20,51 +21,61 @@ from tokenbook.config.settings import Account, Settings
 from tokenbook.metering.recorder import Destination
 from tokenbook.model.errors import SettingsError
 from tokenbook.providers.registry import identify_host
-from tokenbook.proxy.http.client import ProviderConnection
-from tokenbook.proxy.http.messages import Writes, head_bytes
+from tokenbook.proxy.http.client import UpstreamConnection
+from tokenbook.proxy.http.messages import WriteBatcher, encode_head
+
+CONNECT_TIMEOUT = aiohttp.ClientTimeout(connect=30)
+# This is below servers' idle timeouts, so no request is sent on a connection that is closing.
+IDLE_CONNECTION_SECONDS = 4
+
+CONNECTION_ERRORS = (
+    aiohttp.ClientError,
+    aiohttp.http.HttpProcessingError,
+    aiohttp.EofStream,
+    OSError,
+)
 
 
 class UpstreamTarget(Destination, frozen=True, kw_only=True):
+    """An account's base URL, with what metering needs to know about the account."""
+
     url: URL
-    configured: Account
+    account_config: Account
     # The outbound proxy, if the environment names one.
-    via: URL | None
+    outbound_proxy: URL | None
 
 
 def configured_targets(settings: Settings) -> dict[str, UpstreamTarget]:
-    """By the name that starts a path. A provider whose host only the user knows may have none."""
-    return {a.path_name: _target(a, URL(a.base_url)) for a in settings.accounts() if a.base_url}
+    """Return the accounts that have a base URL, keyed by the first segment of their path."""
+    return {
+        a.path_name: _build_target(a, URL(a.base_url)) for a in settings.accounts() if a.base_url
+    }
 
 
-def _target(account: Account, url: URL) -> UpstreamTarget:
+def _build_target(account: Account, url: URL) -> UpstreamTarget:
     region = identify_host(url.host or "")[1]
-    return UpstreamTarget.of(account, region, url=url, configured=account, via=_outbound_proxy(url))
+    return UpstreamTarget.of(
+        account, region, url=url, account_config=account, outbound_proxy=_find_outbound_proxy(url)
+    )
 
 
-def _outbound_proxy(url: URL) -> URL | None:
+def _find_outbound_proxy(url: URL) -> URL | None:
     proxies = urllib.request.getproxies()
     address = proxies.get(url.scheme) or (proxies.get("all") if url.scheme == "https" else None)
     if not address or urllib.request.proxy_bypass(url.host_port_subcomponent or ""):
         return None
     with suppress(ValueError):
-        via = URL(address if "://" in address else f"http://{address}")
-        if via.scheme in ("http", "https") and via.host:
-            return via
+        outbound_proxy = URL(address if "://" in address else f"http://{address}")
+        if outbound_proxy.scheme in ("http", "https") and outbound_proxy.host:
+            return outbound_proxy
     raise SettingsError(
         f"The proxy set for {url.scheme} in the environment is not an http:// or https:// address. "
         f"Correct {url.scheme.upper()}_PROXY, or add {url.host} to NO_PROXY."
     )
 
 
-CONNECT_TIMEOUT = aiohttp.ClientTimeout(connect=30)
-# Below any server's own, or a request could be sent on a connection that it is closing.
-IDLE_CONNECTION_SECONDS = 4
-
-FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, aiohttp.EofStream, OSError)
-
-
-def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A reply can be silent for many minutes, and a router forgets a connection that is."""
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Create a socket with TCP keep-alive, so that routers keep a long-silent connection."""
     connection = socket.socket(*address[:3])
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if idle := getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", None):
@@ -72,32 +83,34 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
-class Pool:
-    def __init__(self, writes: Writes) -> None:
+class ConnectionPool:
+    """A worker's upstream connections, open and idle."""
+
+    def __init__(self, writes: WriteBatcher) -> None:
         self._writes = writes
         self.connector = aiohttp.TCPConnector(
             limit=0,
             force_close=True,
             ssl=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-            socket_factory=_probing_socket,
+            socket_factory=_keepalive_socket,
         )
         self.time = asyncio.get_running_loop().time
-        # By where they lead, and with the longest idle first.
-        self._idle: dict[object, list[ProviderConnection]] = {}
+        # Idle connections by destination, longest idle first.
+        self._idle: dict[object, list[UpstreamConnection]] = {}
         self._open: dict[Connection, asyncio.Transport] = {}
 
-    def idle_for(self, route: aiohttp.ClientRequest) -> list[ProviderConnection]:
+    def idle_for(self, route: aiohttp.ClientRequest) -> list[UpstreamConnection]:
         return self._idle.setdefault(route.connection_key, [])
 
     async def connect(
-        self, route: aiohttp.ClientRequest, idle: list[ProviderConnection]
-    ) -> ProviderConnection:
+        self, route: aiohttp.ClientRequest, idle: list[UpstreamConnection]
+    ) -> UpstreamConnection:
         opened = await self.connector.connect(route, [], CONNECT_TIMEOUT)
         if (transport := opened.transport) is None or transport.is_closing():
             opened.close()
             raise ConnectionResetError
         self._open[opened] = transport
-        return ProviderConnection(transport, self._writes, idle, partial(self._forget, opened))
+        return UpstreamConnection(transport, self._writes, idle, partial(self._forget, opened))
 
     def close_stale(self) -> None:
         oldest = self.time() - IDLE_CONNECTION_SECONDS
@@ -117,30 +130,39 @@ class Pool:
 
 
 class Upstream:
-    """One provider. Connecting is apart from sending, which is what proves a request unsent."""
+    """Opens and reuses connections for one account.
 
-    def __init__(self, pool: Pool, target: UpstreamTarget) -> None:
+    Connecting is separate from sending, so a failure to connect proves that nothing was sent.
+    """
+
+    def __init__(self, pool: ConnectionPool, target: UpstreamTarget) -> None:
         self.target, self._pool = target, pool
         loop = asyncio.get_running_loop()
-        self._route = aiohttp.ClientRequest("GET", target.url, proxy=target.via, loop=loop)
+        self._route = aiohttp.ClientRequest(
+            "GET", target.url, proxy=target.outbound_proxy, loop=loop
+        )
         self._idle = pool.idle_for(self._route)
         self._host = ("Host", self._route.headers["host"])
-        # With no TLS there is no tunnel, and the outbound proxy is given the whole URL.
-        via = target.via if target.url.scheme == "http" else None
-        self._prefix = (str(target.url) if via else target.url.raw_path).rstrip("/")
-        self._login = None
-        if via and via.user:
-            self._login = aiohttp.encode_basic_auth(via.user, via.password or "")
+        # Plain HTTP is not tunnelled, so the outbound proxy needs the absolute URL.
+        outbound_proxy = target.outbound_proxy if target.url.scheme == "http" else None
+        self._prefix = (str(target.url) if outbound_proxy else target.url.raw_path).rstrip("/")
+        self._proxy_authorization = None
+        if outbound_proxy and outbound_proxy.user:
+            self._proxy_authorization = aiohttp.encode_basic_auth(
+                outbound_proxy.user, outbound_proxy.password or ""
+            )
 
-    def head(self, method: str, path: str, headers: CIMultiDict[str], size: int) -> bytes:
+    def encode_request_head(
+        self, method: str, path: str, headers: CIMultiDict[str], size: int
+    ) -> bytes:
         fields = [self._host, *headers.items()]
         if size or method in ("POST", "PUT", "PATCH"):
             fields.append(("Content-Length", str(size)))
-        if self._login:
-            fields.append(("Proxy-Authorization", self._login))
-        return head_bytes(f"{method} {self._prefix}{path} HTTP/1.1", fields)
+        if self._proxy_authorization:
+            fields.append(("Proxy-Authorization", self._proxy_authorization))
+        return encode_head(f"{method} {self._prefix}{path} HTTP/1.1", fields)
 
-    def idle_connection(self) -> ProviderConnection | None:
+    def idle_connection(self) -> UpstreamConnection | None:
         while self._idle:
             connection = self._idle.pop()
             is_fresh = self._pool.time() - connection.idle_since < IDLE_CONNECTION_SECONDS
@@ -149,12 +171,12 @@ class Upstream:
             connection.drop()
         return None
 
-    async def connect(self) -> ProviderConnection:
+    async def connect(self) -> UpstreamConnection:
         return await self._pool.connect(self._route, self._idle)
 
 
-def describe(error: BaseException) -> str:
-    """The cause in our own words: the library's text can hold the URL, and so a key."""
+def describe_connection_error(error: BaseException) -> str:
+    """Describe the error without aiohttp's own text, which can include the URL and thus a key."""
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return "its TLS certificate is not trusted"
     if isinstance(error, aiohttp.ClientSSLError):

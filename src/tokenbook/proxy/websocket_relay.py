@@ -1,4 +1,4 @@
-"""Carries a WebSocket conversation, message by message, past the meter."""
+"""Relays a WebSocket between a caller and a provider, metering each message."""
 
 import asyncio
 import logging
@@ -12,55 +12,46 @@ from aiohttp import TCPConnector, WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
+from tokenbook.metering.limits import rejection_response
 from tokenbook.metering.recorder import CallRecorder
-from tokenbook.metering.tags import Tags
 from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.errors import LedgerError, Rejection
 from tokenbook.proxy import upstream
-from tokenbook.proxy.credentials import AuthorizedRequest
-from tokenbook.proxy.headers import drop_connection_headers
+from tokenbook.proxy.credentials import UpstreamRequest
 from tokenbook.proxy.http.exchange import Exchange
-from tokenbook.proxy.http.messages import MAX_HEAD_BYTES, text_of
-from tokenbook.proxy.key_redaction import error_without_key, without_key
-from tokenbook.proxy.upstream import UpstreamTarget
-from tokenbook.wire.error_shapes import error_body
+from tokenbook.proxy.http.messages import MAX_HEAD_BYTES, decode_text, drop_hop_by_hop_headers
+from tokenbook.proxy.key_redaction import redact_error_response, redact_key
 from tokenbook.wire.framing import MAX_EVENT_BYTES
 
 _Socket: TypeAlias = "web.WebSocketResponse[Any] | aiohttp.ClientWebSocketResponse[Any]"
-_MAX_REFUSAL_BYTES = 2**20
+_MAX_ERROR_BYTES = 2**20
 _MAX_REASON_BYTES = 123
 _is_error = re.compile(rb'"error"\s*:\s*[{"]').search
 
-# It logs the subprotocols that a caller offers, and a browser sends its key as one.
+log = logging.getLogger(__name__)
+# aiohttp logs the subprotocols that a caller offers, and a browser sends its key as one.
 logging.getLogger("aiohttp.websocket").disabled = True
 
 
-class _Declined(Exception):
-    """The provider answered the handshake with an ordinary reply, which is the one argument."""
+class _HandshakeRejected(Exception):
+    """The provider answered the handshake with an HTTP response, which is the only argument."""
 
 
-class SocketRelay:
-    def __init__(
-        self,
-        door: CallRecorder,
-        target: UpstreamTarget,
-        path: str,
-        headers: CIMultiDict[str],
-        tags: Tags,
-        passage: AuthorizedRequest | None,
-    ) -> None:
-        self._target, self._headers, self._passage = target, headers, passage
-        self._lent_key = passage.lent_key if passage else None
+class WebSocketRelay:
+    """Connects one caller's WebSocket to the provider and carries messages both ways."""
+
+    def __init__(self, recorder: CallRecorder, request: UpstreamRequest) -> None:
+        target, path, headers = request.upstream.target, request.path_and_query, request.headers
+        self._target, self._headers = target, headers
+        self._authorized, self._provider_key = request.authorized, request.provider_key
         self._url = URL(str(target.url).rstrip("/") + path, encoded=True)
-        self._calls = SocketCalls(
-            door, target, path, headers, tags, passage.key.name if passage else None
-        )
-        self._reply_headers: CIMultiDict[str] = CIMultiDict()
+        self._calls = SocketCalls(recorder, target, path, headers, request.tags, request.key_name)
+        self._response_headers: CIMultiDict[str] = CIMultiDict()
         self._stopping = False
         self._stop = asyncio.Event()
 
     def stop_when_idle(self) -> None:
-        """A socket can stay open for hours, so a shutdown waits only for its calls."""
+        """Close as soon as no call is in progress, since an idle socket can stay open for hours."""
         self._stopping = True
         if self._calls.is_idle:
             self._stop.set()
@@ -81,25 +72,28 @@ class SocketRelay:
     ) -> web.StreamResponse:
         shape = self._target.provider.error_shape
         if not web.WebSocketResponse().can_prepare(request):
-            return _error_response(shape, 400, "bad_handshake", "this is no WebSocket handshake.")
+            return _error_response(
+                shape, 400, "bad_handshake", "this is not a WebSocket handshake."
+            )
         try:
             provider = await self._connect(session)
-        except _Declined as declined:
-            refusal: web.Response = declined.args[0]
-            return refusal
-        except upstream.FAILURES as error:
-            message = f"{self._target.url.host} is unreachable: {upstream.describe(error)}."
+        except _HandshakeRejected as rejected:
+            response: web.Response = rejected.args[0]
+            return response
+        except upstream.CONNECTION_ERRORS as error:
+            cause = upstream.describe_connection_error(error)
+            message = f"{self._target.url.host} is unreachable: {cause}."
             return _error_response(shape, 502, "upstream_unreachable", message)
         protocols = [provider.protocol] if provider.protocol else []
         caller = web.WebSocketResponse(
             protocols=protocols, compress=False, max_msg_size=MAX_EVENT_BYTES, decode_text=False
         )
-        caller.headers.extend(self._reply_headers)
+        caller.headers.extend(self._response_headers)
         failure = "proxy_stopped"
         try:
             self._calls.opened()
             await caller.prepare(request)
-            failure = await self._converse(caller, provider)
+            failure = await self._relay_messages(caller, provider)
         finally:
             self._calls.end(failure)
             await provider.close()
@@ -113,7 +107,7 @@ class SocketRelay:
             self._url,
             headers=_without_handshake(self._headers),
             protocols=[name.strip() for name in offered.split(",") if name.strip()],
-            proxy=self._target.via,
+            proxy=self._target.outbound_proxy,
             max_msg_size=MAX_EVENT_BYTES,
             decode_text=False,
         )
@@ -121,29 +115,36 @@ class SocketRelay:
     async def _watch_handshake(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        """aiohttp would follow a redirect, retry a dropped handshake, and drop a refusal's body."""
+        """Keep aiohttp from following a redirect, retrying, or discarding an error's body."""
         try:
-            reply = await send(request)
+            response = await send(request)
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
             if isinstance(error, aiohttp.ClientConnectorError):
                 raise
             raise aiohttp.ClientConnectionError from error
-        headers = CIMultiDict((text_of(name), text_of(value)) for name, value in reply.raw_headers)
-        drop_connection_headers(headers)
-        if reply.status != 101:
-            async with reply:
+        headers = CIMultiDict(
+            (decode_text(name), decode_text(value)) for name, value in response.raw_headers
+        )
+        drop_hop_by_hop_headers(headers)
+        if response.status != 101:
+            async with response:
                 body = b""
-                while len(body) < _MAX_REFUSAL_BYTES and (chunk := await reply.content.readany()):
+                while len(body) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
                     body += chunk
-            if self._lent_key:
-                headers, body = error_without_key(headers, body, self._lent_key)
+            if self._provider_key:
+                headers, body = redact_error_response(headers, body, self._provider_key)
             headers.popall("content-length", None)
-            raise _Declined(web.Response(status=reply.status, headers=headers, body=body))
-        self._reply_headers = _without_handshake(headers)
-        return reply
+            raise _HandshakeRejected(
+                web.Response(status=response.status, headers=headers, body=body)
+            )
+        self._response_headers = _without_handshake(headers)
+        return response
 
-    async def _converse(self, caller: _Socket, provider: _Socket) -> str:
-        """Relay until one side ends, close the other as it did, and name what cut open calls."""
+    async def _relay_messages(self, caller: _Socket, provider: _Socket) -> str:
+        """Relay until one side closes, and then close the other in the same way.
+
+        Returns the error code to record for calls that are still open.
+        """
         sending = asyncio.create_task(self._pump(caller, provider, self._from_caller))
         receiving = asyncio.create_task(self._pump(provider, caller, self._from_provider))
         stopping = asyncio.create_task(self._stop.wait())
@@ -156,29 +157,30 @@ class SocketRelay:
             await asyncio.wait(tasks)
         if receiving in done:
             code, reason = receiving.result()
-            if self._lent_key:
-                reason = without_key(reason.encode(), self._lent_key).decode()
-            await _close_as(caller, code, reason)
+            if self._provider_key:
+                reason = redact_key(reason.encode(), self._provider_key).decode()
+            await _close_with(caller, code, reason)
             return "upstream_broke"
         code, reason = sending.result() if sending in done else (WSCloseCode.GOING_AWAY, "")
-        await asyncio.gather(_close_as(caller, code, reason), _close_as(provider, code, reason))
+        await asyncio.gather(_close_with(caller, code, reason), _close_with(provider, code, reason))
         return "caller_left"
 
     def _from_caller(self, message: bytes) -> bytes:
-        if self._passage:
-            self._passage.check_message(message)
+        if self._authorized:
+            self._authorized.check_message(message)
         self._calls.from_caller(message)
         return message
 
     def _from_provider(self, message: bytes) -> bytes:
         self._calls.from_provider(message)
-        if self._lent_key and len(message) < _MAX_REFUSAL_BYTES and _is_error(message):
-            return without_key(message, self._lent_key)
+        if self._provider_key and len(message) < _MAX_ERROR_BYTES and _is_error(message):
+            return redact_key(message, self._provider_key)
         return message
 
     async def _pump(
-        self, source: _Socket, sink: _Socket, hear: Callable[[bytes], bytes]
+        self, source: _Socket, sink: _Socket, inspect_message: Callable[[bytes], bytes]
     ) -> tuple[int, str]:
+        """Forward messages in one direction. Returns the code and reason to close with."""
         while True:
             message = await source.receive()
             if message.type == WSMsgType.CLOSE:
@@ -186,11 +188,11 @@ class SocketRelay:
             if message.type not in (WSMsgType.TEXT, WSMsgType.BINARY):
                 return WSCloseCode.ABNORMAL_CLOSURE, ""
             try:
-                data = hear(message.data)
-            except Rejection as denied:
-                is_final = denied.retry_seconds is None
+                data = inspect_message(message.data)
+            except Rejection as rejection:
+                is_final = rejection.retry_seconds is None
                 code = WSCloseCode.POLICY_VIOLATION if is_final else WSCloseCode.TRY_AGAIN_LATER
-                return code, f"tokenbook: {denied}"
+                return code, f"tokenbook: {rejection}"
             except LedgerError:
                 return WSCloseCode.TRY_AGAIN_LATER, "tokenbook: the journal cannot be written"
             with suppress(ConnectionError):  # The other pump notices that its source has gone.
@@ -200,8 +202,8 @@ class SocketRelay:
 
 
 def _error_response(shape: str, status: int, code: str, message: str) -> web.Response:
-    body = error_body(shape, status, code, message)
-    return web.Response(status=status, body=body, content_type="application/json")
+    _, headers, body = rejection_response(Rejection(status, code, message), shape)
+    return web.Response(status=status, headers=headers, body=body)
 
 
 def _without_handshake(headers: CIMultiDict[str]) -> CIMultiDict[str]:
@@ -210,46 +212,45 @@ def _without_handshake(headers: CIMultiDict[str]) -> CIMultiDict[str]:
     )
 
 
-async def _close_as(socket: _Socket, code: int, reason: str) -> None:
+async def _close_with(socket: _Socket, code: int, reason: str) -> None:
     # 1006 means that there was no close frame, and may not be sent in one.
     sendable = WSCloseCode.INTERNAL_ERROR if code == WSCloseCode.ABNORMAL_CLOSURE else code
     shortened = reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
     await socket.close(code=sendable, message=shortened.encode())
 
 
-log = logging.getLogger(__name__)
+class WebSocketServer(web.Server):
+    """An aiohttp server that takes over a connection once its handshake has been authorized."""
 
-
-class SocketServer(web.Server):
     def __init__(self, connector: TCPConnector) -> None:
         super().__init__(
             self._handle,
             access_log=None,
-            # aiohttp's own log of a malformed request quotes its lines, and so perhaps a key.
+            # aiohttp's log of a malformed request quotes its lines, which may contain a key.
             logger=logging.Logger("silent", logging.CRITICAL),
             max_field_size=MAX_HEAD_BYTES,
         )
         self._connector = connector
-        self._admitted: dict[web.RequestHandler, SocketRelay] = {}
-        self._running: dict[SocketRelay, asyncio.Task[object] | None] = {}
+        self._waiting: dict[web.RequestHandler, WebSocketRelay] = {}
+        self._running: dict[WebSocketRelay, asyncio.Task[object] | None] = {}
 
     @property
     def is_busy(self) -> bool:
         transports = [each.transport for each in self.connections if each.transport]
         return bool(self._running) or any(each.get_write_buffer_size() for each in transports)
 
-    def take(self, exchange: Exchange, relay: SocketRelay) -> None:
-        self._admitted[handler := self()] = relay
+    def take_over(self, exchange: Exchange, relay: WebSocketRelay) -> None:
+        self._waiting[handler := self()] = relay
         exchange.connection.hand_over(handler)
 
     def connection_lost(
         self, handler: web.RequestHandler, exc: BaseException | None = None
     ) -> None:
         super().connection_lost(handler, exc)
-        self._admitted.pop(handler, None)
+        self._waiting.pop(handler, None)
 
     def stop_when_idle(self) -> None:
-        for relay in (*self._admitted.values(), *self._running):
+        for relay in (*self._waiting.values(), *self._running):
             relay.stop_when_idle()
 
     async def close(self) -> None:
@@ -259,7 +260,7 @@ class SocketServer(web.Server):
         await self.shutdown(timeout=1)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if (relay := self._admitted.pop(request.protocol, None)) is None:
+        if (relay := self._waiting.pop(request.protocol, None)) is None:
             raise ConnectionResetError
         self._running[relay] = asyncio.current_task()
         try:
@@ -270,5 +271,5 @@ class SocketServer(web.Server):
             raise
         finally:
             del self._running[relay]
-        response.force_close()  # After a refusal, a next request would not pass the reception.
+        response.force_close()  # A further request on this connection would bypass authentication.
         return response

@@ -1,4 +1,4 @@
-"""A worker process: one event loop that serves the proxy until it is told to stop."""
+"""A worker process: one event loop that serves the proxy and keeps its settings current."""
 
 import asyncio
 import logging
@@ -46,51 +46,54 @@ async def serving(
     listener: socket.socket,
     tls: ssl.SSLContext | None = None,
     tags: Tags = UNTAGGED,
-    reception: Authenticator | None = None,
+    authenticator: Authenticator | None = None,
 ) -> AsyncIterator[None]:
-    """Takes calls until the block ends, and then lets those in hand finish."""
-    gate = BudgetEnforcer(prices, is_tended=True)
+    """Serve calls until the block ends, and then let those in flight finish."""
+    enforcer = BudgetEnforcer(prices, is_tended=True)
     proxy = Proxy(
         settings,
-        CallRecorder("proxy", journal, prices, gate, tags),
-        reception or Authenticator(prices.home),
+        CallRecorder("proxy", journal, prices, enforcer, tags),
+        authenticator or Authenticator(prices.home),
     )
-    await _refresh(prices, gate, ErrorLogger(log))
+    await _refresh(prices, enforcer, ErrorLogger(log))
     tune_gc()
-    # Apart, since counting a new budget may take long and the journal must not wait for that.
-    chores = [asyncio.create_task(job) for job in (_sync(journal), _keep_current(prices, gate))]
+    # These are separate tasks, so that syncing the journal never waits for a budget to be counted.
+    tasks = [
+        asyncio.create_task(job)
+        for job in (_sync_journal_periodically(journal), _refresh_periodically(prices, enforcer))
+    ]
     try:
         async with proxy.listening(listener, tls):
             yield
     finally:
-        for chore in chores:
-            chore.cancel()
+        for task in tasks:
+            task.cancel()
 
 
-async def _refresh(prices: CurrentPrices, gate: BudgetEnforcer, complaint: ErrorLogger) -> None:
+async def _refresh(prices: CurrentPrices, enforcer: BudgetEnforcer, errors: ErrorLogger) -> None:
     def refresh() -> None:
         try:
             prices.refresh(preload=True)
         finally:
             prompt_storage(prices.home).tidy(prices.book.settings.bodies)
-            gate.refresh()
+            enforcer.refresh()
 
-    with complaint.catching(TokenbookError):  # The last good settings stay in force.
+    with errors.catching(TokenbookError):  # On error, the last valid settings stay.
         await asyncio.to_thread(refresh)
 
 
-async def _keep_current(prices: CurrentPrices, gate: BudgetEnforcer) -> None:
-    complaint = ErrorLogger(log)
+async def _refresh_periodically(prices: CurrentPrices, enforcer: BudgetEnforcer) -> None:
+    errors = ErrorLogger(log)
     while True:
         await asyncio.sleep(SYNC_SECONDS)
-        await _refresh(prices, gate, complaint)
+        await _refresh(prices, enforcer, errors)
 
 
-async def _sync(journal: Journal) -> None:
-    complaint = ErrorLogger(log)
+async def _sync_journal_periodically(journal: Journal) -> None:
+    errors = ErrorLogger(log)
     while True:
         await asyncio.sleep(SYNC_SECONDS)
-        with complaint.catching(LedgerError):
+        with errors.catching(LedgerError):
             await asyncio.to_thread(journal.sync)
 
 
@@ -99,9 +102,9 @@ def run_worker(
     settings: Settings,
     listener: socket.socket,
     certificate: Certificate | None,
-    orders: Connection,
+    pipe: Connection,
 ) -> None:
-    """Sends None on `orders` when ready, or else why it cannot start."""
+    """Send None on `pipe` when ready, or else the reason why the worker cannot start."""
     # Ctrl-C reaches every process of the group, and the supervisor decides what it means.
     for name in ("SIGINT", "SIGBREAK"):
         if hasattr(signal, name):
@@ -111,10 +114,10 @@ def run_worker(
         tls = certificate.context() if certificate else None
         with closing(Journal(home)) as journal, asyncio.Runner(loop_factory=new_loop) as runner:
             runner.run(
-                _serve(settings, journal, CurrentPrices(home, settings), listener, tls, orders)
+                _serve(settings, journal, CurrentPrices(home, settings), listener, tls, pipe)
             )
     except TokenbookError as error:
-        orders.send(str(error))
+        pipe.send(str(error))
 
 
 async def _serve(
@@ -123,27 +126,27 @@ async def _serve(
     prices: CurrentPrices,
     listener: socket.socket,
     tls: ssl.SSLContext | None,
-    orders: Connection,
+    pipe: Connection,
 ) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
-    reception = Authenticator(prices.home, listener)
-    async with serving(settings, journal, prices, listener, tls, reception=reception):
+    authenticator = Authenticator(prices.home, listener)
+    async with serving(settings, journal, prices, listener, tls, authenticator=authenticator):
         with suppress(NotImplementedError):
             loop.add_signal_handler(signal.SIGTERM, stop.set)
-        _when_closed(orders, lambda: loop.call_soon_threadsafe(stop.set))
+        _on_pipe_closed(pipe, lambda: loop.call_soon_threadsafe(stop.set))
         with suppress(OSError):
-            orders.send(None)
+            pipe.send(None)
         await stop.wait()
 
 
-def _when_closed(orders: Connection, then: Callable[[], object]) -> None:
-    """The supervisor closes its end to stop a worker, and so does its death."""
+def _on_pipe_closed(pipe: Connection, callback: Callable[[], object]) -> None:
+    """Call `callback` when the supervisor closes its end of the pipe, or dies."""
 
     def wait() -> None:
         with suppress(EOFError, OSError):
-            orders.recv()
+            pipe.recv()
         with suppress(RuntimeError):  # The loop has already ended.
-            then()
+            callback()
 
     threading.Thread(target=wait, daemon=True).start()

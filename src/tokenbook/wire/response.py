@@ -44,6 +44,11 @@ class ResponseReader:
     def is_stream(self) -> bool:
         return self._framing is not None and self.format.streams
 
+    @property
+    def is_document(self) -> bool:
+        """Whether the bytes so far are the start of a single JSON document."""
+        return self._document is not None
+
     def feed(self, chunk: bytes) -> bytes:
         """Read the next bytes, and return the ones to pass on.
 

@@ -1,97 +1,121 @@
-"""What both sides of the proxy share of HTTP/1.1. llhttp parses it, and this sets the limits."""
+"""What the HTTP server and client share: header handling, size limits and batched writes."""
 
 import asyncio
 from collections.abc import Iterable
 
 from multidict import CIMultiDict
 
-# A larger one is written at once, so that a full socket stops its source in time.
+# A larger message is written at once, so that a full socket pauses its source in time.
 SMALL_BYTES = 2**14
+MAX_HEADERS = 128
+MAX_HEADER_BYTES = 2**16
+MAX_HEAD_BYTES = 2**20
+_TOO_LARGE = "the headers are too many or too long"
+
+# These headers describe one connection, so a proxy must not forward them.
+HOP_BY_HOP_HEADERS = frozenset({
+    "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection",
+    "te", "trailer", "transfer-encoding", "upgrade",
+})  # fmt: skip
 
 
-class Writes:
+class MalformedMessage(Exception):
+    """A message is not valid HTTP. The text never quotes the message, which may contain a key."""
+
+
+def decode_text(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw.decode("latin-1")
+
+
+def encode_head(first_line: str, headers: Iterable[tuple[str, str]]) -> bytes:
+    lines = [first_line, *map(": ".join, headers), "\r\n"]
+    text = "".join(lines)
+    if text.find("\n") != len(text) - 1 or text.find("\r") != len(text) - 2:
+        raise MalformedMessage("a header has a line break")
+    return "\r\n".join(lines).encode(errors="replace")
+
+
+def drop_hop_by_hop_headers(headers: CIMultiDict[str]) -> None:
+    for name in filter(headers.__contains__, HOP_BY_HOP_HEADERS):
+        if name == "connection":
+            drop_headers_listed_in_connection(headers)
+        else:
+            del headers[name]
+
+
+def drop_headers_listed_in_connection(headers: CIMultiDict[str]) -> None:
+    for name in ",".join(headers.popall("connection")).split(","):
+        headers.popall(name.strip(), None)
+
+
+class WriteBatcher:
+    """Delays small writes until the end of the event loop's iteration.
+
+    A write wakes its reader and leaves the CPU's caches cold. Calls that arrive together cost about
+    a tenth less if they are all processed first and all written afterwards.
+    """
+
     def __init__(self) -> None:
         self._call_soon = asyncio.get_running_loop().call_soon
-        self._held: list[tuple[asyncio.Transport, bytes]] = []
+        self._pending: list[tuple[asyncio.Transport, bytes]] = []
 
     def soon(self, transport: asyncio.Transport, data: bytes) -> None:
         if len(data) > SMALL_BYTES:
             self.now(transport, data)
             return
-        if not self._held:
+        if not self._pending:
             self._call_soon(self.flush)
-        self._held.append((transport, data))
+        self._pending.append((transport, data))
 
     def now(self, transport: asyncio.Transport, data: bytes) -> None:
-        if self._held:
+        if self._pending:
             self.flush()
         if not transport.is_closing():
             transport.write(data)
 
     def flush(self) -> None:
-        """Also due before a connection is closed, or given away."""
-        held, self._held = self._held, []
-        for transport, data in held:
+        """Write everything that is pending. Call this before closing or handing over a socket."""
+        pending, self._pending = self._pending, []
+        for transport, data in pending:
             if not transport.is_closing():
                 transport.write(data)
 
 
-MAX_HEADERS = 128
-MAX_HEADER_BYTES = 2**16
-MAX_HEAD_BYTES = 2**20
-
-
-class Malformed(Exception):
-    """Its text never quotes the message, which may hold a key."""
-
-
-_TOO_LARGE = "the headers are too many or too long"
-
-
-def text_of(sent: bytes) -> str:
-    try:
-        return sent.decode()
-    except UnicodeDecodeError:
-        return sent.decode("latin-1")
-
-
-def head_bytes(first_line: str, headers: Iterable[tuple[str, str]]) -> bytes:
-    lines = [first_line, *map(": ".join, headers), "\r\n"]
-    text = "".join(lines)
-    if text.find("\n") != len(text) - 1 or text.find("\r") != len(text) - 2:
-        raise Malformed("a header has a line break")
-    return "\r\n".join(lines).encode(errors="replace")
-
-
 class HttpConnection(asyncio.Protocol):
-    """The `on_` methods are the parser's. They only take note; the work follows each read."""
+    """The base of both kinds of connection.
+
+    The parser calls the `on_` methods. They only collect data, which is acted on after each read.
+    """
 
     transport: asyncio.Transport
 
-    def __init__(self, writes: Writes) -> None:
+    def __init__(self, writes: WriteBatcher) -> None:
         self.writes = writes
         self._fields: list[tuple[str, str]] = []
-        # The parts of a body that the present read has brought.
+        # The body fragments from the current read.
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
-        # Bytes read since a head was last whole or a body last grew. The parser holds on to them.
+        # Bytes that the parser has buffered since it last completed a head or a body fragment.
         self._unparsed = 0
 
     def on_header(self, name: bytes, value: bytes) -> None:
         try:
             self._fields.append((name.decode(), value.rstrip().decode()))
         except UnicodeDecodeError:
-            self._fields.append((name.decode(), text_of(value.rstrip())))
+            self._fields.append((name.decode(), decode_text(value.rstrip())))
 
     def _take_headers(self) -> CIMultiDict[str]:
-        """Trailers come after this, and are dropped when the next message begins."""
+        """Return the message's headers. Trailers arrive later, and the next message drops them."""
         fields = self._fields
         if len(fields) > MAX_HEADERS:
-            raise Malformed(_TOO_LARGE)
+            raise MalformedMessage(_TOO_LARGE)
         if self._unparsed > MAX_HEADER_BYTES:
             sizes = [len(name) + len(value) for name, value in fields]
             if max(sizes, default=0) > MAX_HEADER_BYTES or sum(sizes) > MAX_HEAD_BYTES:
-                raise Malformed(_TOO_LARGE)
+                raise MalformedMessage(_TOO_LARGE)
         self._unparsed = 0
         return CIMultiDict(fields)
 
@@ -102,9 +126,9 @@ class HttpConnection(asyncio.Protocol):
             self._unparsed = 0
             return body
         if self._unparsed > MAX_HEAD_BYTES:
-            raise Malformed(_TOO_LARGE)
+            raise MalformedMessage(_TOO_LARGE)
         return b""
 
-    def set_reading(self, is_wanted: bool) -> None:
+    def set_reading(self, enabled: bool) -> None:
         if not self.transport.is_closing():
-            (self.transport.resume_reading if is_wanted else self.transport.pause_reading)()
+            (self.transport.resume_reading if enabled else self.transport.pause_reading)()

@@ -1,6 +1,6 @@
-"""The HTTP server: reads each caller's requests, and has them answered one at a time, in order.
+"""The HTTP server: parses each connection's requests and dispatches them one at a time, in order.
 
-It is made of callbacks, as a task for each call would cost more than the metering does.
+It uses callbacks, because a task for each call would cost more than metering the call does.
 """
 
 import asyncio
@@ -15,65 +15,71 @@ from typing import Any, cast
 import httptools
 from multidict import CIMultiDict
 
-from tokenbook.proxy.http.exchange import JSON_TYPE, Exchange
+from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.http.messages import (
     MAX_HEADER_BYTES,
     HttpConnection,
-    Malformed,
-    Writes,
-    head_bytes,
-    text_of,
+    MalformedMessage,
+    WriteBatcher,
+    decode_text,
+    encode_head,
 )
-from tokenbook.wire.error_shapes import error_body
 
-# Longer than any load balancer's own, or it could send a request on one that we are closing.
+# This exceeds load balancers' idle timeouts, so none sends a request on a closing connection.
 IDLE_SECONDS = 3700
-# For a request's head, and for each silence in its body.
+# The time allowed for a request's head, and for each pause in its body.
 REQUEST_SECONDS = 60
-# Closing on unread bytes resets a connection, which can cost the caller our refusal.
+# Closing with unread bytes resets the connection, and the caller may then miss the error response.
 LINGER_SECONDS = 30
 BACKLOG = 4096
 _FRAMING = ("content-length", "transfer-encoding")
 
 
 class HttpServer(ABC):
+    """Accepts connections and enforces their deadlines. A subclass handles the requests."""
+
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self.writes = Writes()
+        self.writes = WriteBatcher()
         self.connections: set[ClientConnection] = set()
         self.tasks: set[asyncio.Task[None]] = set()
         self.is_draining = False
-        # Seconds, as `tick` counts them.
+        # The seconds counted by `tick`.
         self.clock = 0
 
     @abstractmethod
     def handle(self, exchange: Exchange) -> None:
-        """Called once the head is read."""
+        """Start handling a request. This is called as soon as its head has been read."""
 
     @abstractmethod
-    def failed(self, exchange: Exchange, error: Exception) -> None:
-        """Answers a request whose handling has raised."""
+    def handle_error(self, exchange: Exchange, error: Exception) -> None:
+        """Respond to a request whose handling has raised."""
 
     @abstractmethod
-    async def drain(self) -> None: ...
+    def reject_malformed(self, exchange: Exchange, status: int, cause: str) -> None:
+        """Respond to a request that could not be parsed, or that stalled."""
+
+    @abstractmethod
+    async def drain(self) -> None:
+        """Let the requests in progress finish, and then close every connection."""
 
     @asynccontextmanager
     async def listening(
         self, listener: socket.socket, tls: ssl.SSLContext | None = None
     ) -> AsyncIterator[None]:
-        """Takes requests until the block ends, and then lets those in hand finish."""
+        """Accept requests until the block ends, and then let those in progress finish."""
         server = await self.loop.create_server(
             lambda: ClientConnection(self), sock=listener, backlog=BACKLOG, ssl=tls
         )
-        ticking = self.loop.create_task(self._keep_time())
+        clock_task = self.loop.create_task(self._run_clock())
         try:
             with closing(server):
                 yield
             await self.drain()
         finally:
-            ticking.cancel()
+            clock_task.cancel()
 
-    async def _keep_time(self) -> None:
+    async def _run_clock(self) -> None:
         while True:
             await asyncio.sleep(1)
             self.tick(1)
@@ -84,15 +90,19 @@ class HttpServer(ABC):
         return bool(self.tasks) or any(each.is_busy for each in self.connections)
 
     async def flush_tls(self) -> None:
-        """TLS hides the socket's own buffer. Once reading ends, that is sent before it closes."""
-        if sys.platform == "win32":  # There this would not end a read that is waiting.
+        """Close TLS connections without losing data in the socket's buffer, which TLS hides.
+
+        Shutting down the reading side makes the transport send that data before it closes.
+        """
+        if sys.platform == "win32":  # On Windows, a shutdown does not end a pending read.
             return
         secure = {each for each in self.connections if each.transport.get_extra_info("sslcontext")}
         for connection in secure:
             connection.deadline = self.clock + LINGER_SECONDS
-            lent = connection.transport.get_extra_info("socket")
-            with suppress(OSError, AttributeError), lent.dup() as own:  # It may have gone already.
-                own.shutdown(socket.SHUT_RD)
+            shared_socket = connection.transport.get_extra_info("socket")
+            # It may be closed already.
+            with suppress(OSError, AttributeError), shared_socket.dup() as duplicate:
+                duplicate.shutdown(socket.SHUT_RD)
         while secure & self.connections:
             await asyncio.sleep(0.02)
 
@@ -103,47 +113,55 @@ class HttpServer(ABC):
             connection.transport.close()
 
     def spawn(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+        """Handle the rest of a request in a task."""
+
         def done(task: asyncio.Task[None]) -> None:
             self.tasks.discard(task)
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
-                self.failed(exchange, error)
+                self.handle_error(exchange, error)
 
         self.tasks.add(task := self.loop.create_task(work))
         task.add_done_callback(done)
 
     def tick(self, seconds: int) -> None:
-        """One pass for all deadlines, in place of a timer for each request."""
+        """Check every connection's deadline in one pass, which is cheaper than a timer each."""
         self.clock += seconds
         for connection in [each for each in self.connections if each.deadline < self.clock]:
             connection.time_out()
 
 
 class ClientConnection(HttpConnection):
+    """One caller's connection, with its queue of pipelined requests."""
+
     def __init__(self, server: HttpServer) -> None:
         super().__init__(server.writes)
         self.server, self.deadline = server, server.clock + IDLE_SECONDS
-        self.has_room = True
-        # None once nothing more is read as HTTP.
+        self.is_writable = True
+        # The parser is None once no more input is read as HTTP.
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._url = b""
-        # The first is being answered. The last is `_reading` until it is whole.
+        # The first exchange is being handled. The last is `_incomplete` until all of it is read.
         self._queue: list[Exchange] = []
-        self._reading: Exchange | None = None
+        self._incomplete: Exchange | None = None
         self._is_in_request = self._is_paused = False
-        # The status and cause of a refusal that is due after the replies before it.
-        self._flaw: tuple[int, str] | None = None
+        # The status and cause of an error to send after the responses that are still due.
+        self._pending_error: tuple[int, str] | None = None
         self._after_handshake = b""
 
     @property
     def is_busy(self) -> bool:
-        """A reply that is written may still be waiting for a slow caller to take it."""
+        """Whether a request is in progress, or a slow caller has yet to read its response."""
         is_flushed = self.transport.get_write_buffer_size() == 0
         return bool(self._queue) or not is_flushed
+
+    @property
+    def is_draining(self) -> bool:
+        return self.server.is_draining
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.server.connections.add(self)
-        with suppress(OSError, AttributeError):  # It has gone already.
+        with suppress(OSError, AttributeError):  # The socket may be closed already.
             set_option = transport.get_extra_info("socket").setsockopt
             set_option(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             set_option(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -154,11 +172,11 @@ class ClientConnection(HttpConnection):
         self._unparsed += len(data)
         try:
             self._parse(self._parser, data)
-            if self._is_in_request and (part := self._take_body()) and self._reading:
-                self._reading.receive(part)
+            if self._is_in_request and (part := self._take_body()) and self._incomplete:
+                self._incomplete.receive(part)
                 self.deadline = self.server.clock + REQUEST_SECONDS
-        except (httptools.HttpParserError, Malformed) as error:
-            cause = error.__context__ if isinstance(error.__context__, Malformed) else error
+        except (httptools.HttpParserError, MalformedMessage) as error:
+            cause = error.__context__ if isinstance(error.__context__, MalformedMessage) else error
             self._stop_reading(400, f"this is not valid HTTP: {cause}")
         self._advance()
 
@@ -170,13 +188,18 @@ class ClientConnection(HttpConnection):
                 data = data[upgrade.args[0] :]
             exchange = self._queue[-1]
             if exchange.headers.get("upgrade", "").lower() == "websocket":
-                self._parser, self._reading, self._is_in_request = None, None, False
-                self._after_handshake, exchange.keeps_alive, exchange.is_whole = data, False, True
+                self._parser, self._incomplete, self._is_in_request = None, None, False
+                self._after_handshake, exchange.keeps_alive, exchange.has_full_request = (
+                    data,
+                    False,
+                    True,
+                )
                 return None
-            # Java offers HTTP/2 this way. The parser has skipped the body, and must be led to it.
+            # Java clients offer HTTP/2 with an Upgrade header. The parser then skips the body, so a
+            # new parser is primed with the same framing headers to read it.
             framing = [pair for pair in exchange.headers.items() if pair[0].lower() in _FRAMING]
             parser = self._parser = httptools.HttpRequestParser(self)
-            parser.feed_data(head_bytes("POST / HTTP/1.1", framing))
+            parser.feed_data(encode_head("POST / HTTP/1.1", framing))
 
     def on_message_begin(self) -> None:
         self._fields, self._url, self._is_in_request = [], b"", True
@@ -187,63 +210,68 @@ class ClientConnection(HttpConnection):
 
     def on_headers_complete(self) -> None:
         parser = self._parser
-        if self._reading or parser is None:
+        if self._incomplete or parser is None:
             return
         headers, version = self._take_headers(), parser.get_http_version()
-        method, url = parser.get_method().decode(), text_of(self._url)
-        is_old = version != "1.1"
-        if (is_old and version != "1.0") or method == "CONNECT":
-            raise Malformed("only plain requests in HTTP/1.1 or 1.0 are taken")
+        method, url = parser.get_method().decode(), decode_text(self._url)
+        is_http10 = version != "1.1"
+        if (is_http10 and version != "1.0") or method == "CONNECT":
+            raise MalformedMessage("only plain HTTP/1.1 and HTTP/1.0 requests are supported")
         if len(url) > MAX_HEADER_BYTES or "#" in url:
-            raise Malformed("the address is too long, or has a fragment")
-        if len(headers.getall("host", ())) != 1 and (not is_old or "host" in headers):
-            raise Malformed("there must be one Host header")
+            raise MalformedMessage("the URL is too long, or has a fragment")
+        if len(headers.getall("host", ())) != 1 and (not is_http10 or "host" in headers):
+            raise MalformedMessage("there must be one Host header")
         if "transfer-encoding" in headers:
             codings = ",".join(headers.getall("transfer-encoding"))
-            if is_old or codings.lower() != "chunked":
-                raise Malformed("Transfer-Encoding can only be chunked, in HTTP/1.1")
-        keeps_alive = not is_old and parser.should_keep_alive()
-        self._reading = Exchange(self, method, url, headers, is_old, keeps_alive)
-        self._queue.append(self._reading)
+            if is_http10 or codings.lower() != "chunked":
+                raise MalformedMessage("Transfer-Encoding can only be chunked, in HTTP/1.1")
+        keeps_alive = not is_http10 and parser.should_keep_alive()
+        self._incomplete = Exchange(self, method, url, headers, is_http10, keeps_alive)
+        self._queue.append(self._incomplete)
 
     def on_message_complete(self) -> None:
-        if (exchange := self._reading) and self._parser and not self._parser.should_upgrade():
+        if (exchange := self._incomplete) and self._parser and not self._parser.should_upgrade():
             exchange.receive(self._take_body())
-            exchange.is_whole, self._reading, self._is_in_request = True, None, False
+            exchange.has_full_request, self._incomplete, self._is_in_request = True, None, False
 
     def _advance(self) -> None:
+        """Dispatch the first queued request, deliver its body, or send the pending error."""
         queue = self._queue
         if queue:
             exchange = queue[0]
             try:
-                if exchange.is_begun:
-                    exchange.offer_body()
-                elif self.has_room:
-                    exchange.is_begun = True
+                if exchange.is_dispatched:
+                    exchange.deliver_body()
+                elif self.is_writable:
+                    exchange.is_dispatched = True
                     self.server.handle(exchange)
             except Exception as error:
-                self.server.failed(exchange, error)
-        elif self._flaw:
-            (status, cause), self._flaw = self._flaw, None
+                self.server.handle_error(exchange, error)
+        elif self._pending_error:
+            (status, cause), self._pending_error = self._pending_error, None
             queue.append(Exchange(self, "GET", "", CIMultiDict(), False, False))
-            body = error_body("openai", status, "bad_request", f"{cause}.")
-            queue[0].respond(status, JSON_TYPE, body)
-        # Requests that must wait their turn are left in the socket.
-        must_wait = bool(queue) and not queue[-1].is_begun
+            self.server.reject_malformed(queue[0], status, cause)
+        # Leave further pipelined requests in the socket until the queue reaches them.
+        must_wait = bool(queue) and not queue[-1].is_dispatched
         if must_wait != self._is_paused:
             self._is_paused = must_wait
             self.set_reading(not must_wait)
 
-    def answered(self, exchange: Exchange) -> None:
+    def exchange_finished(self, exchange: Exchange) -> None:
         del self._queue[0]
         if exchange.keeps_alive:
-            patience = REQUEST_SECONDS if self._is_in_request else IDLE_SECONDS
-            self.deadline = self.server.clock + patience
-            if self._queue or self._flaw:
+            timeout = REQUEST_SECONDS if self._is_in_request else IDLE_SECONDS
+            self.deadline = self.server.clock + timeout
+            if self._queue or self._pending_error:
                 self.server.loop.call_soon(self._advance)
             return
         self.writes.flush()
-        may_send_more = not exchange.is_whole or self._queue or self._flaw or self._is_in_request
+        may_send_more = (
+            not exchange.has_full_request
+            or self._queue
+            or self._pending_error
+            or self._is_in_request
+        )
         self._abandon()
         if may_send_more and not self.transport.is_closing():
             self.deadline = self.server.clock + LINGER_SECONDS
@@ -252,16 +280,16 @@ class ClientConnection(HttpConnection):
                 with suppress(OSError):
                     self.transport.write_eof()
                 return
-            if not exchange.is_whole:  # Only a refusal, which says how long it is.
+            if not exchange.has_full_request:  # The response was an error with a Content-Length.
                 return
         self.deadline = self.server.clock + IDLE_SECONDS
         self.transport.close()
 
     def hand_over(self, successor: asyncio.Protocol) -> None:
-        """Gives the connection, and the handshake that is being answered, to a WebSocket server."""
+        """Pass the connection and its current request, a handshake, to a WebSocket server."""
         exchange = self._queue[0]
         fields = [pair for pair in exchange.headers.items() if pair[0].lower() not in _FRAMING]
-        handshake = head_bytes(f"{exchange.method} / HTTP/1.1", fields)
+        handshake = encode_head(f"{exchange.method} / HTTP/1.1", fields)
         self.writes.flush()
         self.connection_lost(None)
         self.set_reading(True)
@@ -270,25 +298,25 @@ class ClientConnection(HttpConnection):
         successor.data_received(handshake + self._after_handshake)
 
     def time_out(self) -> None:
-        if self._queue and (self._queue[0].is_whole or not self._queue[0].is_begun):
-            return  # It is we who are slow, or a caller that is still reading.
+        if self._queue and (self._queue[0].has_full_request or not self._queue[0].is_dispatched):
+            return  # The delay is on this side, or the caller is still reading a response.
         if self._is_in_request:
-            self._stop_reading(408, f"nothing more came for {REQUEST_SECONDS} seconds")
+            self._stop_reading(408, f"no data arrived for {REQUEST_SECONDS} seconds")
             self._advance()
         else:
             self.transport.abort()
 
     def pause_writing(self) -> None:
-        self._set_room(False)
+        self._set_writable(False)
 
     def resume_writing(self) -> None:
-        self._set_room(True)
+        self._set_writable(True)
         self.server.loop.call_soon(self._advance)
 
-    def _set_room(self, has_room: bool) -> None:
-        self.has_room = has_room
+    def _set_writable(self, is_writable: bool) -> None:
+        self.is_writable = is_writable
         if self._queue and (watcher := self._queue[0].watcher):
-            watcher.caller_has_room(has_room)
+            watcher.caller_writable(is_writable)
 
     def eof_received(self) -> None:
         self.writes.flush()
@@ -299,13 +327,13 @@ class ClientConnection(HttpConnection):
         self._abandon()
 
     def _stop_reading(self, status: int, cause: str) -> None:
-        self._parser, self._flaw, self._is_in_request = None, (status, cause), False
-        if self._reading:
-            self._reading = None
+        self._parser, self._pending_error, self._is_in_request = None, (status, cause), False
+        if self._incomplete:
+            self._incomplete = None
             self._queue.pop().abandon()
 
     def _abandon(self) -> None:
-        self._parser = self._reading = self._flaw = None
+        self._parser = self._incomplete = self._pending_error = None
         self._is_in_request = self._is_paused = False
         while self._queue:
             self._queue.pop().abandon()
