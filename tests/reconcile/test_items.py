@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import astuple
 
-from tokenbook.reconcile.providers import items
+from tokenbook.reconcile.providers import anthropic, google_export, items, openai
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from tokenbook.reconcile.providers import items
     ],
 )
 def test_openai_line_items(item, meaning):
-    assert astuple(items.openai_item(item)) == meaning
+    assert astuple(openai.classify_line_item(item)) == meaning
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_openai_line_items(item, meaning):
     ],
 )
 def test_google_skus(sku, meaning):
-    assert astuple(items.google_item(sku)) == ("usage", *meaning)
+    assert astuple(google_export.classify_sku(sku)) == ("usage", *meaning)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_google_skus(sku, meaning):
     ],
 )
 def test_token_types(spelling, kind):
-    assert items.token_kind(spelling) == kind
+    assert items.parse_token_kind(spelling) == kind
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_token_types(spelling, kind):
     ],
 )
 def test_anthropic_display_names(name, model):
-    assert items.anthropic_model(name) == model
+    assert anthropic.parse_claude_name(name) == model
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_anthropic_display_names(name, model):
     ],
 )
 def test_categories(text, category):
-    assert items.category_of(text) == category
+    assert items.parse_category(text) == category
 
 
 def test_a_top_up_is_told_from_a_credit():

@@ -24,7 +24,7 @@ from tokenbook.services.context import AppContext, open_context
 # The comparison and the readers of bills are imported where they are used: every command loads
 # this module, and only this one needs them.
 if TYPE_CHECKING:
-    from tokenbook.services.reconcile import Outcome
+    from tokenbook.reconcile.account import AccountOutcome
 
 FAILED, BEYOND_TOLERANCE = 1, 3
 
@@ -66,7 +66,7 @@ def reconcile(
     whole_period: given.WholePeriod = False,
 ) -> None:
     """Compare the ledger with the provider's bill, and say where the gap comes from."""
-    from tokenbook.services.reconcile import account_named
+    from tokenbook.reconcile.account import find_account
 
     hints = given.build_hints(
         currency=currency,
@@ -91,7 +91,7 @@ def reconcile(
             days = _days(since, until, books.prices.settings.zone)
             outcomes = _everywhere(books, *days, not no_fetch, form)
         else:
-            account = account_named(books.prices.settings, provider, account_name)
+            account = find_account(books.prices.settings, provider, account_name)
             first, last = _days(since, until, billing_zone(account.provider.name))
             others = books.prices.settings.other_accounts_projects(account)
             hints = replace(hints, since=first, until=last, other_projects=others)
@@ -133,13 +133,14 @@ def _given_bills(
 
 def _one(
     books: AppContext, account: Account, hints: BillHints, bills: list[Bill], fetch: bool, form: str
-) -> "Outcome":
+) -> "AccountOutcome":
+    from tokenbook.reconcile.account import days_to_compare
     from tokenbook.render.reconciliation import reconciliation_text
-    from tokenbook.services.reconcile import chosen_days, reconcile_account
+    from tokenbook.services.reconcile import reconcile_account
 
-    days = chosen_days(account.provider.name, hints.since, hints.until, bills)
+    days = days_to_compare(account.provider.name, hints.since, hints.until, bills)
     outcome = reconcile_account(books, account, days, bills, fetch)
-    found = outcome.found
+    found = outcome.reconciliation
     if outcome.failure:
         raise TokenbookError(
             outcome.failure + (" --no-fetch uses the stored bill." if found.sources else "")
@@ -157,7 +158,7 @@ def _one(
 
 def _everywhere(
     books: AppContext, since: date | None, until: date | None, fetch: bool, form: str
-) -> list["Outcome"]:
+) -> list["AccountOutcome"]:
     from tokenbook.render.reconciliation import all_accounts_text
     from tokenbook.services.reconcile import reconcile_everywhere
 
@@ -173,8 +174,8 @@ def _everywhere(
     return outcomes
 
 
-def _everywhere_json(outcomes: list["Outcome"]) -> dict[str, Any]:
-    results = [outcome.found for outcome in outcomes]
+def _everywhere_json(outcomes: list["AccountOutcome"]) -> dict[str, Any]:
+    results = [outcome.reconciliation for outcome in outcomes]
     billed = [found for found in results if found.sources]
     uncovered = sum(found.uncovered_nanos for found in results)
     return {
@@ -183,16 +184,21 @@ def _everywhere_json(outcomes: list["Outcome"]) -> dict[str, Any]:
         "billed_usd": usd_text(sum(found.billed_nanos for found in billed)) if billed else None,
         "gap_usd": usd_text(sum(found.gap_nanos for found in billed)) if billed else None,
         "providers": [
-            outcome.found.to_json() | {"error": outcome.failure, "no_source": outcome.no_source}
+            outcome.reconciliation.to_json()
+            | {"error": outcome.failure, "no_source": outcome.no_source}
             for outcome in outcomes
         ],
     }
 
 
-def _check(outcomes: list["Outcome"]) -> None:
+def _check(outcomes: list["AccountOutcome"]) -> None:
     from tokenbook.render.reconciliation import failed_check_text
 
-    failed = [outcome.found for outcome in outcomes if not outcome.found.is_within_tolerance]
+    failed = [
+        outcome.reconciliation
+        for outcome in outcomes
+        if not outcome.reconciliation.is_within_tolerance
+    ]
     for found in failed:
         print(f"tokenbook: {failed_check_text(found)}", file=sys.stderr)
     if failed:

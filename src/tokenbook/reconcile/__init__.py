@@ -1,1 +1,7 @@
-"""Providers' bills, and how the ledger differs from them."""
+"""Gets providers' bills, compares them with the ledger, and builds the monthly statement.
+
+Start with `account.py`, which reconciles one account from end to end. A bill comes from a billing
+API (`fetch.py`) or from the user (`files/`). `gap/` splits its difference from the ledger into
+causes, and `statement.py` divides it among features or users. Everything that is specific to one
+provider is in `providers/`.
+"""

@@ -1,37 +1,192 @@
-"""Which stored bill a comparison uses where there are two, and what it says of the other."""
+"""Reconciles an account: gets its bill, stores it, and compares it with the ledger."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
+from itertools import groupby
 
-from tokenbook.config.settings import Account
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.config.settings import Account, ProviderSettings, Settings
+from tokenbook.ledger.account_totals import AccountLedger, accounts_with_spend
 from tokenbook.ledger.bills import (
+    WouldSplitLine,
     overlapping_daily_bills,
     replace_days_with_totals,
+    store_bills,
+    stored_bills,
     totals_and_days,
 )
+from tokenbook.ledger.query import Filter, Query, Totals
 from tokenbook.ledger.store import Store
+from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT
+from tokenbook.model.errors import InputError, TokenbookError, suggest
 from tokenbook.model.money import usd
-from tokenbook.providers.bills import Bill, BillLine, billing_period, days_text
+from tokenbook.model.periods import from_ms, now_ms
+from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.bills import (
+    Bill,
+    BillLine,
+    billing_day,
+    billing_period,
+    billing_zone,
+    days_text,
+)
+from tokenbook.providers.registry import provider_named
+from tokenbook.reconcile.fetch import fetch_bills
+from tokenbook.reconcile.gap.compare import compare_bills
+from tokenbook.reconcile.gap.result import Reconciliation
+from tokenbook.reconcile.hints import check_day_order
+from tokenbook.reconcile.providers.base import NoBillSource
+
+Days = tuple[date, date]  # Both inclusive.
 
 
-def bills_to_compare(
-    store: Store, account: Account, days: tuple[date, date], fresh: Sequence[Bill]
+class AccountOutcome(msgspec.Struct, frozen=True):
+    """An account's reconciliation, and what happened when its bill was fetched and stored."""
+
+    reconciliation: Reconciliation
+    # The error message if the fetch failed.
+    failure: str | None = None
+    # The message that says what to set up, if there is nothing to fetch from.
+    no_source: str | None = None
+    # Notes on the stored bills that the new one replaced. They are in the reconciliation too.
+    replaced: list[str] = []
+
+
+class DailyGap(msgspec.Struct, frozen=True):
+    """The calls and billed usage of one day, or of the days that a bill has one amount for."""
+
+    since: date
+    until: date
+    # The ledger's totals for each of the days that has calls.
+    calls: list[Totals]
+    # Both are None if there is no bill.
+    billed_nanos: int | None = None
+    gap_nanos: int | None = None
+    # The net cost of calls near midnight that the provider billed on these days instead.
+    moved_nanos: int = 0
+
+
+def find_account(settings: Settings, provider: str, name: str | None) -> Account:
+    """Find an account by provider and name. `provider` may also be just the account's name."""
+    accounts, provider = settings.accounts(), provider.strip()
+    matches = [a for a in accounts if a.path_name.lower() == provider.lower()]
+    if not matches and "." in provider:  # Imported calls can have a host name as their provider.
+        return _unconfigured_account(provider, name or DEFAULT_ACCOUNT)
+    if not matches:
+        fix = suggest(provider, [account.path_name for account in accounts])
+        raise InputError(f"There is no provider {provider!r}. {fix}")
+    siblings = {a.name: a for a in accounts if a.provider == matches[0].provider}
+    if name and name not in siblings:
+        raise InputError(f"{provider} has no account {name!r}. {suggest(name, siblings)}")
+    return siblings[name] if name else matches[0]
+
+
+def _unconfigured_account(provider: str, name: str) -> Account:
+    path_name = provider if name == DEFAULT_ACCOUNT else name
+    return Account(path_name, provider_named(provider), name, None, ProviderSettings())
+
+
+def days_to_compare(
+    provider: str, since: date | None, until: date | None, user_bills: Sequence[Bill] = ()
+) -> Days:
+    """Fill in a missing end from the user's bills, or else from the month so far."""
+    if user_bills:
+        since = since or billing_day(provider, min(bill.start_ms for bill in user_bills))
+        until = until or billing_day(provider, max(bill.end_ms for bill in user_bills) - 1)
+    until = until or billing_day(provider, now_ms())
+    since = since or until.replace(day=1)
+    check_day_order(since, until)
+    return since, until
+
+
+def reconcile_account(
+    store: Store,
+    prices: PriceBook,
+    account: Account,
+    days: Days,
+    user_bills: Sequence[Bill] = (),
+    fetch: bool = True,
+) -> AccountOutcome:
+    """Store the user's bills, or else fetch and store the provider's, and then compare."""
+    failure = no_source = None
+    replaced: list[str] = []
+    new = list(user_bills)
+    if user_bills:
+        replaced += _replacement_notes(store_bills(store, new), new)
+    elif fetch:
+        try:
+            new = fetch_bills(prices.settings, account, *days)
+            replaced += _replacement_notes(store_bills(store, new), new)
+        except NoBillSource as error:
+            no_source = str(error)
+        except WouldSplitLine as error:
+            notes = [f"The fetched bill is compared. {error}"]
+            return AccountOutcome(_compare(store, prices, account, days, new, new, notes))
+        except TokenbookError as error:
+            failure, new = str(error), []
+    bills, notes = _choose_bills(store, account, days, new)
+    result = _compare(store, prices, account, days, bills, new, replaced + notes)
+    if no_source and result.sources:
+        result = replace(result, notes=[no_source, *result.notes])
+    return AccountOutcome(result, failure, no_source, replaced)
+
+
+def reconcile_all_accounts(
+    store: Store, prices: PriceBook, since: date | None, until: date | None, fetch: bool = True
+) -> list[AccountOutcome]:
+    """Reconcile each account that has calls or a bill, or whose fetch fails."""
+    # All accounts get the same month, although for a few hours providers are in different months.
+    today = from_ms(now_ms()).astimezone(prices.settings.zone).date()
+    since = since or (until or today).replace(day=1)
+    accounts = {(a.provider.name, a.name): a for a in prices.settings.accounts()}
+    for key in accounts_with_spend(store, since, until or max(since, today)):
+        accounts.setdefault(key, _unconfigured_account(*key))
+    with_calls = store.sums(Query(("provider", "account")), ("calls",))
+    outcomes = []
+    for key, account in accounts.items():
+        provider = account.provider.name
+        days = days_to_compare(
+            provider, since, until or max(since, billing_day(provider, now_ms()))
+        )
+        if (
+            fetch
+            or key in with_calls
+            or stored_bills(store, *key, *billing_period(provider, *days))
+        ):
+            outcomes.append(reconcile_account(store, prices, account, days, fetch=fetch))
+    return [
+        outcome
+        for outcome in outcomes
+        if outcome.failure
+        or outcome.reconciliation.sources
+        or any(days.has_calls for days in outcome.reconciliation.uncovered)
+    ]
+
+
+def _choose_bills(
+    store: Store, account: Account, days: Days, new: Sequence[Bill]
 ) -> tuple[list[Bill], list[str]]:
-    """What was just given or fetched; else the days, if they cover a total's time; else that."""
+    """Return the stored bills to compare, and notes.
+
+    A total and daily amounts may both be stored for the same days. The one that was just given or
+    fetched wins. Otherwise the daily amounts do, if they cover all of the total's days.
+    """
     provider = account.provider.name
     start_ms, end_ms = billing_period(provider, *days)
     totals, daily = totals_and_days(store, provider, account.name, start_ms, end_ms)
     used, notes = [], []
     for total in totals:
-        rivals, new = overlapping_daily_bills(total, daily), overlapping_daily_bills(total, fresh)
+        rivals, fresh = overlapping_daily_bills(total, daily), overlapping_daily_bills(total, new)
         span = total.start_ms, total.end_ms
-        is_asked_for = start_ms <= span[0] and span[1] <= end_ms
+        is_in_period = start_ms <= span[0] and span[1] <= end_ms
         covered_ms = sum(min(b.end_ms, span[1]) - max(b.start_ms, span[0]) for b in rivals)
         is_covered = covered_ms == span[1] - span[0]
-        is_better = any(bill.is_total for bill in new) if new else not is_covered
-        if not rivals or (is_asked_for and is_better):
+        total_wins = any(bill.is_total for bill in fresh) if fresh else not is_covered
+        if not rivals or (is_in_period and total_wins):
             used.append(total)
-        if rivals and is_asked_for:
+        if rivals and is_in_period:
             lines = (line for b in rivals for line in b.lines if span[0] <= line.start_ms < span[1])
             sources = " and ".join(dict.fromkeys(bill.source for bill in rivals))
             notes.append(
@@ -41,8 +196,8 @@ def bills_to_compare(
     return replace_days_with_totals(daily, used), notes
 
 
-def replacement_notes(replaced: Iterable[Bill], new: Sequence[Bill]) -> Iterator[str]:
-    """A source that revises its own days needs no remark."""
+def _replacement_notes(replaced: Iterable[Bill], new: Sequence[Bill]) -> Iterator[str]:
+    """A source that revises its own daily amounts is routine, and gets no note."""
     for old in replaced:
         is_revised = not old.is_total and any(bill.source == old.source for bill in new)
         if old.holds == "costs" and old.lines and not is_revised:
@@ -56,3 +211,56 @@ def _sum_text(lines: Iterable[BillLine]) -> str:
     amounts = [(line.cost_nanos or 0, line.category == "tax") for line in lines]
     total, tax = sum(n for n, _ in amounts), sum(n for n, is_tax in amounts if is_tax)
     return f"${usd(total):,.2f}" + (f" (${usd(tax):,.2f} of it tax)" if tax else "")
+
+
+def _compare(
+    store: Store,
+    prices: PriceBook,
+    account: Account,
+    days: Days,
+    bills: Sequence[Bill],
+    new: Sequence[Bill],
+    notes: list[str],
+) -> Reconciliation:
+    ledger = AccountLedger(store, account.provider.name, account.name)
+    result = compare_bills(bills, ledger, prices, *days, now_ms())
+    new_times = {bill.obtained_ms for bill in new}
+    old = [b.obtained_ms for b in bills if b.holds == "costs" and b.obtained_ms not in new_times]
+    if old and result.sources:
+        notes.append(f"A stored bill is used, as of {from_ms(min(old)):%Y-%m-%d %H:%M} UTC.")
+    others = [
+        name
+        for provider, name in accounts_with_spend(store, *days)
+        if provider == result.provider and name != account.name
+    ]
+    if others and result.causes["untracked_traffic"]:
+        notes.append(
+            f"The calls of other accounts ({', '.join(others)}) are not counted here. If this bill "
+            "includes them, set each account's `projects`."
+        )
+    return replace(result, notes=notes + result.notes)
+
+
+def billed_calls_query(result: Reconciliation) -> Query:
+    """Return the query for the calls that a reconciliation covers."""
+    values = {"provider": result.provider, "account": result.account, "billing": BILLED}
+    where = tuple(Filter(name, (value,)) for name, value in values.items())
+    return Query((), where, result.since, result.until, billing_zone(result.provider))
+
+
+def daily_gaps(store: Store, result: Reconciliation) -> list[DailyGap]:
+    """Split a reconciliation by day. Tax, credits and other charges are left out."""
+    by_day = store.totals(replace(billed_calls_query(result), by=("day",)))
+    daily = {date.fromisoformat(str(day)): totals for (day,), totals in by_day.items()}
+    usage = sorted((r for r in result.rows if r.category == "usage"), key=lambda r: r.since)
+    gaps = []
+    for (since, until), group in groupby(usage, key=lambda row: (row.since, row.until)):
+        rows = list(group)
+        calls = [daily.pop(day) for day in list(daily) if since <= day <= until]
+        compared, amounts = sum(row.ledger_nanos for row in rows), [r.billed_nanos for r in rows]
+        billed = None if None in amounts else sum(filter(None, amounts))
+        gap = None if billed is None else billed - compared
+        moved = compared - sum(totals.cost_nanos for totals in calls)
+        gaps.append(DailyGap(since, until, calls, billed, gap, moved))
+    gaps += [DailyGap(day, day, [totals]) for day, totals in daily.items()]
+    return sorted(gaps, key=lambda gap: gap.since)

@@ -1,14 +1,13 @@
-"""Currencies as people write them, and amounts in them as dollars."""
+"""Recognises currency names and symbols, checks exchange rates, and rounds amounts."""
 
 import re
 from decimal import Decimal
 from fractions import Fraction
 
 from tokenbook.model.errors import InputError
-from tokenbook.model.money import NANOS_PER_USD
 
 USD = "USD"
-# Many currencies share this sign. It is the US dollar unless something else names one of them.
+# Many currencies use this sign. It means the US dollar unless another of them is named as well.
 DOLLAR_SIGN = "$"
 _WITHOUT_CENTS = ("KRW", "JPY", "VND", "CLP")
 # fmt: off
@@ -20,7 +19,7 @@ _CODES = (
 _SPELLINGS = {code.lower(): code for code in _CODES} | {
     "$": DOLLAR_SIGN, "dollar": DOLLAR_SIGN, "dollars": DOLLAR_SIGN, "달러": DOLLAR_SIGN,
     "us$": USD, "ca$": "CAD", "a$": "AUD", "r$": "BRL", "hk$": "HKD", "nt$": "TWD",
-    # Korean Windows keeps the won sign where others have the backslash.
+    # Korean Windows stores the won sign as a backslash.
     "₩": "KRW", "\\": "KRW", "원": "KRW", "원화": "KRW", "won": "KRW",
     "€": "EUR", "euro": "EUR", "euros": "EUR", "£": "GBP", "₹": "INR",
     "¥": "JPY", "円": "JPY", "yen": "JPY",
@@ -29,47 +28,50 @@ _SPELLINGS = {code.lower(): code for code in _CODES} | {
 _WORD = re.compile(r"[a-z]*\$|[₩€£₹¥]|[^\W\d_]+")
 
 
-def currency_spelled(text: str) -> str | None:
+def lookup_currency(text: str) -> str | None:
+    """Return the code for a currency's name or symbol, or None if it is not recognised."""
     return _SPELLINGS.get(text.strip().lower())
 
 
-def currencies_in(text: str) -> set[str]:
-    return {code for word in _WORD.findall(text.lower()) if (code := currency_spelled(word))}
+def find_currencies(text: str) -> set[str]:
+    return {code for word in _WORD.findall(text.lower()) if (code := lookup_currency(word))}
 
 
 def parse_currency_code(text: str) -> str:
-    """The code for what was given as --currency, or in a currency column."""
-    code = currency_spelled(text) or text.strip().upper()
+    """Parse the value of --currency, or a cell of a currency column."""
+    code = lookup_currency(text) or text.strip().upper()
     if code != DOLLAR_SIGN and not re.fullmatch("[A-Z]{3}", code):
         raise InputError(f"{text!r} is not a currency. Write its code, such as USD or KRW.")
     return USD if code == DOLLAR_SIGN else code
 
 
-def one_currency(stated: set[str], given: str | None) -> str | None:
-    """The currency on which the amounts and --currency agree; None if nothing names one."""
-    named = stated | {given} if given else set(stated)
-    if DOLLAR_SIGN in named:
-        named.remove(DOLLAR_SIGN)
-        if not any(code.endswith("D") or code in ("MXN", "CLP") for code in named):
-            named.add(USD)
-    if len(named) > 1:
-        fix = "Correct --currency, or keep" if given else "Keep"
+def single_currency(stated: set[str], option: str | None) -> str | None:
+    """Return the currency that the amounts and --currency agree on, or None if none is named."""
+    codes = stated | {option} if option else set(stated)
+    if DOLLAR_SIGN in codes:
+        codes.remove(DOLLAR_SIGN)
+        if not any(code.endswith("D") or code in ("MXN", "CLP") for code in codes):
+            codes.add(USD)
+    if len(codes) > 1:
+        fix = "Correct --currency, or use" if option else "Use"
         raise InputError(
-            f"The amounts are said to be in {' and in '.join(sorted(named))}. "
-            f"{fix} to one currency in a bill."
+            f"The amounts are marked as being in {' and in '.join(sorted(codes))}. "
+            f"{fix} one currency for the whole bill."
         )
-    return named.pop() if named else None
+    return codes.pop() if codes else None
 
 
 def minor_places(currency: str) -> int:
+    """Return the number of decimal places in the currency's smallest unit."""
     return 0 if currency in _WITHOUT_CENTS else 2
 
 
 def units_per_usd(currency: str, rate: Decimal | None) -> Fraction:
+    """Check that --rate suits the currency, and return it as an exact number."""
     if currency == USD:
         if rate not in (None, 1):
             raise InputError(
-                f"--rate {rate} has nothing to convert, as the amounts are taken to be in USD. "
+                f"--rate {rate} has nothing to convert, because the amounts are read as USD. "
                 "Name their currency with --currency, or leave out --rate."
             )
         return Fraction(1)
@@ -79,15 +81,13 @@ def units_per_usd(currency: str, rate: Decimal | None) -> Fraction:
             f"Pass --rate with the number of {currency} to one US dollar."
         )
     if currency in _WITHOUT_CENTS and rate < 10:
-        raise InputError(f"--rate {rate} cannot be right: it is {currency} to one US dollar.")
+        raise InputError(
+            f"--rate {rate} cannot be right: it must be the number of {currency} to one US dollar."
+        )
     return Fraction(rate)
 
 
-def nanos_of(amount: Decimal, per_usd: Fraction) -> int:
-    return round(Fraction(amount) * NANOS_PER_USD / per_usd)
-
-
 def round_half_up(amount: Fraction, places: int) -> Decimal:
-    """Halves go away from zero, as on invoices."""
+    """Round halves away from zero, as invoices do."""
     units = int(abs(amount) * 10**places + Fraction(1, 2))
     return Decimal(f"{-units if amount < 0 else units}E-{places}")

@@ -1,4 +1,4 @@
-"""What a bill's file, or a typed total, cannot say for itself."""
+"""The user's options for reading a bill file or a typed total."""
 
 from datetime import date, timedelta
 from decimal import Decimal
@@ -12,14 +12,16 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]
 VatTreatment = Literal["included", "excluded"]
 # The first day, and the day after the last.
-Days = tuple[date, date]
+DayRange = tuple[date, date]
 
 
 class BillHints(msgspec.Struct, frozen=True, kw_only=True):
-    # Both inclusive, in the provider's days. They date whatever has no dates of its own.
+    """Facts that a file may leave out or leave ambiguous, such as its currency or date order."""
+
+    # The period in the provider's days, both inclusive. It applies to amounts that have no date.
     since: date | None = None
     until: date | None = None
-    # A file with dates covers that whole period too, though its first or last days have no rows.
+    # Whether a dated file covers that whole period, even if its first or last days have no rows.
     whole_period: bool = False
     currency: str | None = None
     # Units of the currency for one US dollar.
@@ -30,15 +32,20 @@ class BillHints(msgspec.Struct, frozen=True, kw_only=True):
     decimal: DecimalMark | None = None
     sheet: str | None = None
     amount_column: str | None = None
-    # Those that the provider's other accounts cover.
+    # The projects that belong to the provider's other accounts.
     other_projects: frozenset[str] = frozenset()
 
-    def period(self, why: str) -> Days:
+    def require_period(self, reason: str) -> DayRange:
+        """Return the period. If there is none, the error starts with `reason`."""
         if not (self.since and self.until):
             raise InputError(
-                f"{why}. Pass the period with --since and --until, "
+                f"{reason}. Pass the period with --since and --until, "
                 "as in --since 2026-12 --until 2026-12."
             )
-        if self.until < self.since:
-            raise InputError(f"The period ends ({self.until}) before it begins ({self.since}).")
+        check_day_order(self.since, self.until)
         return self.since, self.until + timedelta(1)
+
+
+def check_day_order(since: date, until: date) -> None:
+    if until < since:
+        raise InputError(f"The period ends ({until}) before it begins ({since}).")

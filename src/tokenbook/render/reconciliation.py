@@ -11,11 +11,11 @@ from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.money import usd
 from tokenbook.model.usage import unit_of
 from tokenbook.providers.bills import billing_zone
+from tokenbook.reconcile.account import AccountOutcome
 from tokenbook.reconcile.gap.causes import CAUSES, GapCause
 from tokenbook.reconcile.gap.periods import CENT_NANOS
 from tokenbook.reconcile.gap.result import GapRow, Reconciliation
 from tokenbook.render.tables import UNKNOWN_CELL, TextColumn, printable, table_text
-from tokenbook.services.reconcile import Outcome
 
 _CENT = Decimal("0.01")
 _HALF_CENT_NANOS = CENT_NANOS // 2
@@ -215,8 +215,8 @@ def failed_check_text(found: Reconciliation) -> str:
     )
 
 
-def all_accounts_text(outcomes: Sequence[Outcome], room: int | None) -> str:
-    results = [outcome.found for outcome in outcomes]
+def all_accounts_text(outcomes: Sequence[AccountOutcome], room: int | None) -> str:
+    results = [outcome.reconciliation for outcome in outcomes]
     billed = [found for found in results if found.sources]
     ledgers = [found.ledger_nanos + found.uncovered_nanos for found in results]
     is_unsure = [bool(found.incomplete_calls or found.has_unpriced) for found in results]
@@ -243,17 +243,17 @@ def all_accounts_text(outcomes: Sequence[Outcome], room: int | None) -> str:
     if any(is_unsure):
         lines.append("+ marks a lower bound: some calls have no price, or no final usage.")
     for outcome in outcomes:
-        if outcome.found.sources:
-            remarks = [*_uncovered(outcome.found), *map(printable, outcome.replaced)]
-            lines += [f"{account_label(outcome.found)}: {text}" for text in remarks]
+        if outcome.reconciliation.sources:
+            remarks = [*_uncovered(outcome.reconciliation), *map(printable, outcome.replaced)]
+            lines += [f"{account_label(outcome.reconciliation)}: {text}" for text in remarks]
         elif outcome.no_source:
             lines.append(printable(outcome.no_source))
     lines.append("`tokenbook reconcile PROVIDER` explains a gap.")
     return "\n".join(lines)
 
 
-def status_text(outcome: Outcome) -> str:
-    found, sizes = outcome.found, _sizes(outcome.found)
+def status_text(outcome: AccountOutcome) -> str:
+    found, sizes = outcome.reconciliation, _sizes(outcome.reconciliation)
     if outcome.failure:
         return "the fetch failed" + ("; this is the stored bill" if found.sources else "")
     if not found.sources:

@@ -29,7 +29,7 @@ def _rules(books: AppContext) -> dict[RuleName, Callable[[RuleContext], Iterator
     def compare(provider: str, name: str, since: date, until: date) -> Reconciliation:
         # Enough for a stored bill, whether or not the settings still name the account.
         account = Account(name, provider_named(provider), name, None, ProviderSettings())
-        return reconcile_account(books, account, (since, until), fetch=False).found
+        return reconcile_account(books, account, (since, until), fetch=False).reconciliation
 
     return {
         "threshold": budget_rules.check_thresholds,

@@ -2,6 +2,7 @@
 
 from datetime import UTC, date, datetime, timedelta
 from email.utils import format_datetime
+from time import time
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +10,8 @@ import pytest
 from tests.support.bill_servers import Billed
 from tokenbook.config.loading import parse_settings
 from tokenbook.model.errors import TokenbookError
-from tokenbook.reconcile.fetch import NoBillSource, bills_url
-from tokenbook.reconcile.providers import admin_api
+from tokenbook.reconcile.fetch import bills_url
+from tokenbook.reconcile.providers.base import NoBillSource
 
 MARCH = [Billed(date(2026, 3, day), "m", "input", 1, "1") for day in range(1, 32)]
 
@@ -19,7 +20,7 @@ MARCH = [Billed(date(2026, 3, day), "m", "input", 1, "1") for day in range(1, 32
 def waits(server, monkeypatch):
     server.openai, server.anthropic, server.page_size = MARCH, MARCH, 10
     asked = []
-    monkeypatch.setattr(admin_api, "time", SimpleNamespace(sleep=asked.append))
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=asked.append, time=time))
     return asked
 
 
@@ -47,10 +48,22 @@ def test_a_key_that_cannot_be_a_header_is_not_repeated(fetch, monkeypatch):
     assert "secret" not in str(raised.value)
 
 
-def test_retry_after_is_waited_for(server, fetch, waits):
-    server.fail(429, "costs", page=2, times=2, retry_after="7")
+@pytest.mark.parametrize("status", [408, 429, 500, 503, 529])
+@pytest.mark.parametrize(
+    ("retry_after", "expected"), [("7", [7, 7]), ("1.5", [1.5, 1.5]), ("0", []), ("soon", [0.5, 1])]
+)
+def test_retry_after_is_waited_for(server, fetch, waits, status, retry_after, expected):
+    server.fail(status, "costs", page=2, times=2, retry_after=retry_after)
     assert len(fetch("openai")[0].lines) == 31
-    assert waits == [7, 7]
+    assert waits == expected
+
+
+@pytest.mark.parametrize("status", [400, 413, 501])
+def test_a_permanent_failure_is_not_retried(server, fetch, status):
+    server.fail(status, retry_after="1")
+    with pytest.raises(TokenbookError, match=f"status {status}"):
+        fetch("openai")
+    assert len(server.visits) == 1
 
 
 @pytest.mark.parametrize(
@@ -175,7 +188,7 @@ def test_a_reply_that_is_no_whole_report_is_not_an_empty_bill(server, fetch, bod
 
 def test_a_dropped_connection_is_tried_again_and_then_named(server, fetch):
     server.answer = lambda visit: visit.hang_up()
-    with pytest.raises(TokenbookError, match="no whole reply"):
+    with pytest.raises(TokenbookError, match="no complete response"):
         fetch("openai")
     assert len(server.visits) == 4
 

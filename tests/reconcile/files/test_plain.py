@@ -110,7 +110,7 @@ REFUSED = [
     ("date,amount,discount\n2026-12-01,10,2", "both 'amount' and 'discount'"),
     ("date,amount,total\n2026-12-01,1000,2.50", "both 'amount' and 'total'"),
     (f"{HEAD}{ROWS}2026-12-31,December total,1300", "Line 4: its total is 1,300"),
-    ("date,vendor,cost\n2026-12-01,Upstage,1\n2026-12-01,Google,2", "one provider in a file"),
+    ("date,vendor,cost\n2026-12-01,Upstage,1\n2026-12-01,Google,2", "one file for each provider"),
     (f"{HEAD}{ROWS}(단위: 천원)", "the amounts are in '천원'"),
     (f"{HEAD}{ROWS}All amounts in EUR", "EUR need an exchange rate"),
     ("date,AmountEUR\n2026-12-01,1.50", "EUR need an exchange rate"),

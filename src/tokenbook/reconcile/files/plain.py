@@ -1,103 +1,187 @@
-"""A plain table of dates, items and amounts, in English or Korean."""
+"""Reads a plain table of dates, items and amounts, in English or Korean, for any provider."""
 
 import re
 from collections.abc import Sequence
+from datetime import timedelta, tzinfo
 from decimal import Decimal
-from functools import cache
+from fractions import Fraction
+from functools import cache, lru_cache
 
-from tokenbook.config.settings import Account
 from tokenbook.model.errors import InputError
-from tokenbook.providers.bills import billing_zone
-from tokenbook.reconcile.currencies import USD, currencies_in, minor_places
-from tokenbook.reconcile.files.contents import Contents, covered, listed, spans_ms
-from tokenbook.reconcile.files.plain_columns import BILLING_DATES, PlainColumns, plain_columns
-from tokenbook.reconcile.files.plain_days import row_days
-from tokenbook.reconcile.files.plain_items import item_of, meaning_of, role_of
-from tokenbook.reconcile.files.plain_vat import vat_column, vat_inside
-from tokenbook.reconcile.files.totals import without_totals
-from tokenbook.reconcile.providers.items import Meaning, google_provider, is_top_up
-from tokenbook.reconcile.tables.entries import Entry, with_vat_apart
-from tokenbook.reconcile.tables.grid import Row
-from tokenbook.reconcile.tables.table import BLANKS, Table, column_key
+from tokenbook.providers.bills import Bill, BillLine, billing_zone
+from tokenbook.providers.registry import provider_named
+from tokenbook.reconcile.currencies import USD, find_currencies, minor_places, round_half_up
+from tokenbook.reconcile.files.plain_columns import (
+    BILLING_DATE_TITLES,
+    PlainColumns,
+    find_plain_columns,
+    read_vat_column,
+    rows_including_vat,
+    strip_vat_phrases,
+)
+from tokenbook.reconcile.hints import DayRange
+from tokenbook.reconcile.providers.base import KOREAN_VAT_PERCENT
+from tokenbook.reconcile.providers.items import (
+    ItemType,
+    is_top_up,
+    parse_category,
+    parse_token_kind,
+)
+from tokenbook.reconcile.providers.registry import PROVIDER_BILLING, billing_for
+from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, quote_names
+from tokenbook.reconcile.tables.grid import FileRow
+from tokenbook.reconcile.tables.table import BLANKS, BillTable, column_key, non_total_indexes
+from tokenbook.reconcile.tables.values import days_between, enclosing_days
 
 _VOID = re.compile(r"(?i)\b(void|cancel|fail|declin)|취소|실패")
-# How Excel's accounting format shows zero.
-_DASH = re.compile(r"[$₩€£¥\\]? *[-\u2013\u2014]")
+# Excel's accounting format shows zero as a dash.
+_ZERO_DASH = re.compile(r"[$₩€£¥\\]? *[-\u2013\u2014]")
+_PAYMENT = re.compile(
+    r"(?i)\b(payments?|balance|deposit|amount paid|paid (by|with|via|on))\b(?! sheet)"
+    r"|\b(brought|carried) (forward|over)|입금|잔액|납부|이월|(카드|자동) ?결제|^결제( ?완료)?$"
+)
+# A tax invoice is a kind of document, so an item that mentions one is not tax.
+_TAX_INVOICE = re.compile(r"(?i)tax invoice|세금 ?계산서")
 
 
-def read_plain(table: Table, account: Account) -> Contents:
-    columns = plain_columns(table)
-    rows = _figure_rows(table, columns)
+def read_plain_table(table: BillTable, builder: BillBuilder) -> Bill:
+    columns = find_plain_columns(table)
+    rows = _data_rows(table, columns)
     stated = table.currency(rows, columns.amount, columns.currency)
     values = table.numbers(rows, columns.amount, stated)
-    currency, notes = _currency(table, stated, values)
-    items = [item_of(row, columns) for row in rows]
-    roles = [role_of(item) for item in items]
-    kept = without_totals(table, rows, values, columns.date, minor_places(currency), roles, items)
+    currency, notes = (stated, []) if stated else _assume_dollars(table, values)
+    items = [_item_text(row, columns) for row in rows]
+    roles = [_role(item) for item in items]
+    kept = non_total_indexes(
+        table, rows, values, columns.date, minor_places(currency), roles, items
+    )
     totals = [rows[i] for i in sorted(set(range(len(rows))).difference(kept))]
-    if paid_in := {items[i] for i in kept if roles[i] == "top-up"}:
-        notes.append(f"Top-ups and payments are not usage, and were left out: {listed(paid_in)}.")
+    if top_ups := quote_names({items[i] for i in kept if roles[i] == "top-up"}):
+        notes.append(f"Top-ups and payments are not usage, and were left out: {top_ups}.")
     kept = [i for i in kept if roles[i] != "top-up"]
     rows, items, roles = [rows[i] for i in kept], [items[i] for i in kept], [roles[i] for i in kept]
-    amounts = table.filled(rows, [values[i] for i in kept], columns.amount)
+    amounts = table.require(rows, [values[i] for i in kept], columns.amount)
     _check_charges(table, columns, rows, roles, amounts)
-    meanings = _meanings(table, columns, rows, items, account)
-    days = row_days(table, rows, columns, roles, billing_zone(account.provider.name))
-    taxes = vat_column(table, columns.vat, rows, totals, currency)
-    inside = vat_inside(table, columns, rows, totals, "tax" in roles or any(taxes))
+    _check_single_provider(columns, rows, builder.provider)
+    item_types = _classify_rows(table, columns, rows, items, builder.provider)
+    days = _row_days(table, rows, columns, roles, billing_zone(builder.provider))
+    taxes = read_vat_column(table, columns.vat, rows, totals, currency)
+    includes_vat = rows_including_vat(table, columns, rows, totals, "tax" in roles or any(taxes))
     projects = [row.at(columns.project) or None for row in rows]
-    keeps, narrowing = covered(account, table.hints, projects)
-    spans = spans_ms(days, account)
-    entries: list[Entry] = []
-    gross: list[Entry] = []
-    for i in filter(keeps.__getitem__, range(len(rows))):
-        start_ms, end_ms = spans[i]
-        where = {"start_ms": start_ms, "end_ms": end_ms, "project": projects[i]}
-        line = meanings[i].line(item=items[i] or "Usage", **where)
-        (gross if inside[i] else entries).append(Entry(line, amounts[i]))
+    is_own, project_notes = builder.match_projects(projects)
+    spans = builder.spans_ms(days)
+    entries: list[BillEntry] = []
+    gross: list[BillEntry] = []
+    for i in filter(is_own.__getitem__, range(len(rows))):
+        line = item_types[i].line(spans[i], items[i] or "Usage", project=projects[i])
+        (gross if includes_vat[i] else entries).append(BillEntry(line, amounts[i]))
         if taxes[i]:
-            entries.append(Entry(Meaning("tax").line(item="VAT", **where), taxes[i]))
+            entries.append(BillEntry(_vat_line(line), taxes[i]))
     if gross:
-        apart, note = with_vat_apart(gross, account, currency, table.hints)
-        notes += [note, "Only the rows that say so were taken to hold it."] if entries else [note]
-        entries += apart
-    notes += narrowing + _doubts(table, columns, items, roles, amounts)
-    return Contents(holds="costs", entries=entries, days=days, currency=currency, notes=notes)
+        split_entries, note = split_out_vat(gross, builder, currency)
+        notes.append(note)
+        if entries:
+            notes.append("VAT was taken only out of the rows that say they include it.")
+        entries += split_entries
+    notes += project_notes + _ambiguity_notes(table, columns, items, roles, amounts)
+    return builder.build(entries, days, table.notes + notes, currency)
 
 
-def _figure_rows(table: Table, columns: PlainColumns) -> list[Row]:
-    """Without lines of words alone, such as headings and footnotes, which join the remarks."""
+def split_out_vat(
+    entries: Sequence[BillEntry], builder: BillBuilder, currency: str
+) -> tuple[list[BillEntry], str]:
+    """Split each amount that includes VAT into a net amount and tax. Also return a note."""
+    percent = builder.hints.vat_percent
+    if percent is None:
+        is_won = currency == "KRW"
+        percent = KOREAN_VAT_PERCENT if is_won else billing_for(builder.provider).vat_percent
+    if percent is None:
+        raise InputError("The amounts include VAT. Pass its rate, as in --vat-percent 10.")
+    tax_share = Fraction(percent) / (100 + Fraction(percent))
+    split, gross_so_far, tax_so_far = [], Fraction(0), Decimal(0)
+    for entry in entries:
+        amount = entry.amount or Decimal(0)
+        # Rounding the running sum keeps the total tax right, however many lines there are.
+        gross_so_far += Fraction(amount)
+        places = max(minor_places(currency), -int(amount.as_tuple().exponent))
+        tax = round_half_up(gross_so_far * tax_share, places) - tax_so_far
+        tax_so_far += tax
+        split += [BillEntry(entry.line, amount - tax), BillEntry(_vat_line(entry.line), tax)]
+    return split, f"VAT of {percent}% was taken out of the amounts, and is shown as tax."
+
+
+def _vat_line(line: BillLine) -> BillLine:
+    return ItemType("tax").line((line.start_ms, line.end_ms), "VAT", project=line.project)
+
+
+def _data_rows(table: BillTable, columns: PlainColumns) -> list[FileRow]:
+    """Return the rows, and move headings and footnotes among them to the table's caption."""
     margin = next(index for index, title in enumerate(table.header.cells) if title)
-    rows, remarks = [], [table.remarks]
+    rows, caption = [], [table.caption]
     for row in table.rows:
-        filled = [cell for cell in row.cells if cell not in BLANKS]
-        is_alone = len(filled) == 1 and filled[0] in row.cells[: margin + 1]
-        figure = r".*\d" if filled and filled[0] == row.at(columns.amount) else r"\W*\d"
-        if is_alone and not re.match(figure, filled[0]):
-            remarks.append(filled[0])
-        elif filled:
-            if _DASH.fullmatch(row.at(columns.amount)):
+        cells = [cell for cell in row.cells if cell not in BLANKS]
+        is_alone = len(cells) == 1 and cells[0] in row.cells[: margin + 1]
+        number = r".*\d" if cells and cells[0] == row.at(columns.amount) else r"\W*\d"
+        if is_alone and not re.match(number, cells[0]):
+            caption.append(cells[0])
+        elif cells:
+            if _ZERO_DASH.fullmatch(row.at(columns.amount)):
                 row.cells[columns.amount] = "0"
             rows.append(row)
-    table.remarks = "\n".join(remarks)
+    table.caption = "\n".join(caption)
     return rows
 
 
+def _assume_dollars(table: BillTable, values: Sequence[Decimal | None]) -> tuple[str, list[str]]:
+    """Read a table that names no currency as dollars, unless its amounts look like won."""
+    amounts = [value for value in values if value]
+    is_whole = not any(value % 1 for value in amounts)
+    is_korean = re.search("[가-힣]", "".join(table.header.cells))
+    is_large = max(amounts, default=0) >= 1000
+    looks_like_won = (is_whole and is_large) or (is_korean and (is_whole or is_large))
+    if looks_like_won or find_currencies(table.caption):
+        raise InputError(
+            "It does not say which currency its amounts are in. "
+            "Pass --currency USD, or another such as --currency KRW --rate 1400."
+        )
+    return USD, ["The file names no currency, so it is read as USD. --currency names another."]
+
+
+def _item_text(row: FileRow, columns: PlainColumns) -> str:
+    """At the foot of a table, a label such as VAT is often in the date column."""
+    words = " ".join(dict.fromkeys(filter(None, map(row.at, columns.items))))
+    return words or (row.at(columns.date) if _role(row.at(columns.date)) != "usage" else "")
+
+
+def _strip_qualifiers(item: str) -> str:
+    return _TAX_INVOICE.sub("", strip_vat_phrases(item))
+
+
+@lru_cache(maxsize=2**12)
+def _role(item: str) -> str:
+    """Return "usage", "credit", "tax" or "top-up"."""
+    if is_top_up(item) or _PAYMENT.search(item):
+        return "top-up"
+    category = parse_category(_strip_qualifiers(item))
+    return "usage" if category == "other" else category
+
+
 def _check_charges(
-    table: Table,
+    table: BillTable,
     columns: PlainColumns,
-    rows: Sequence[Row],
+    rows: Sequence[FileRow],
     roles: Sequence[str],
     amounts: Sequence[Decimal],
 ) -> None:
+    """Reject rows that may not be real charges, and tables whose signs are reversed."""
     for row, role, amount in zip(rows, roles, amounts, strict=True):
         if amount <= 0:
             continue
         if role == "credit":
             raise table.error(
                 row,
-                f"{item_of(row, columns)!r} is {amount:,f}, above zero. Give it a minus sign if "
-                "it lowers the bill, or call it a top-up if it was money paid in ahead.",
+                f"{_item_text(row, columns)!r} is {amount:,f}, above zero. Give it a minus sign "
+                "if it lowers the bill, or call it a top-up if it was a prepayment.",
             )
         if _VOID.search(status := row.at(columns.status)):
             raise table.error(row, f"it is {status!r}. Remove the row if it was not charged.")
@@ -106,74 +190,115 @@ def _check_charges(
                 row,
                 f"its memo says {memo!r}. Call the item a top-up if it is one, or clear the memo.",
             )
-    used = [amount for role, amount in zip(roles, amounts, strict=True) if role == "usage"]
-    if used and max(used) <= 0 > min(used):
+    usage = [amount for role, amount in zip(roles, amounts, strict=True) if role == "usage"]
+    if usage and max(usage) <= 0 > min(usage):
         raise InputError(
             "All of its usage is below zero, as in the history of a balance. "
             "Write charges without a minus sign."
         )
 
 
-def _meanings(
-    table: Table, columns: PlainColumns, rows: Sequence[Row], items: Sequence[str], account: Account
-) -> list[Meaning]:
-    if len(sellers := {row.at(columns.provider).lower() for row in rows} - {""}) > 1:
-        raise InputError(f"It has rows of {listed(sellers)}. Keep to one provider in a file.")
-    # A table made from a Google Cloud bill may have all of its services.
+def _check_single_provider(columns: PlainColumns, rows: Sequence[FileRow], provider: str) -> None:
+    if len(vendors := {row.at(columns.provider).lower() for row in rows} - {""}) > 1:
+        raise InputError(f"It has rows of {quote_names(vendors)}. Use one file for each provider.")
+    # A table that was made from a cloud bill may list all of that cloud's services.
     services = {row.at(columns.service) for row in rows} - {""}
-    others = {name for name in services if google_provider(name) != account.provider.name}
-    if others != services and (others := {name for name in others if role_of(name) == "usage"}):
-        raise InputError(f"It has rows of other services too: {listed(others)}. Remove them.")
-    meaning = cache(lambda item, seller: meaning_of(item, seller, account.provider))
-    meanings = []
+    is_own = billing_for(provider).is_own_service
+    if is_own and any(map(is_own, services)):
+        others = {name for name in services if not is_own(name) and _role(name) == "usage"}
+        if others:
+            raise InputError(
+                f"It has rows of other services too: {quote_names(others)}. Remove them."
+            )
+
+
+def _classify_rows(
+    table: BillTable,
+    columns: PlainColumns,
+    rows: Sequence[FileRow],
+    items: Sequence[str],
+    provider: str,
+) -> list[ItemType]:
+    classify, item_types = cache(_classify), []
     for row, item in zip(rows, items, strict=True):
         try:
-            meanings.append(meaning(item, row.at(columns.provider)))
+            item_types.append(classify(item, row.at(columns.provider), provider))
         except InputError as error:
             raise table.error(row, error) from None
-    return meanings
+    return item_types
 
 
-def _doubts(
-    table: Table,
+def _classify(item: str, vendor: str, provider: str) -> ItemType:
+    item = _strip_qualifiers(item)
+    if (category := parse_category(item)) != "usage":
+        return ItemType(category)
+    names = [
+        b.parse_model_name(item) or "" for b in PROVIDER_BILLING.values() if b.parse_model_name
+    ]
+    names += re.findall(r"[\w.:-]+", item.lower())
+    if model := next(filter(provider_named(provider).makes, names), None):
+        return ItemType(category, model.rstrip(".:-"), parse_token_kind(item))
+    makers = [name for name, billing in PROVIDER_BILLING.items() if billing.sells_only_own_models]
+    for maker in makers if provider in makers else ():
+        if vendor.lower() == maker != provider or any(map(provider_named(maker).makes, names)):
+            raise InputError(
+                f"{item!r} is billed by {maker}, and the file was given for {provider}. "
+                "Use one file for each provider."
+            )
+    return ItemType(category)
+
+
+def _row_days(
+    table: BillTable,
+    rows: Sequence[FileRow],
+    columns: PlainColumns,
+    roles: Sequence[str],
+    zone: tzinfo,
+) -> list[DayRange]:
+    if columns.date is None:
+        return [table.hints.require_period("It has no column of dates")] * len(rows)
+    rows = [r if _role(r.at(columns.date)) == "usage" else FileRow(r.number, []) for r in rows]
+    days = table.days(rows, columns.date, zone)
+    pairs = list(zip(days, table.days(rows, columns.end_date, zone), strict=True))
+    # If every row ends on the day after it starts, the end dates are exclusive.
+    if not all(end[0] - start[0] == timedelta(1) for start, end in pairs if start and end):
+        days = [start and days_between(start, end or start) for start, end in pairs]
+    for index, period in enumerate(table.days(rows, columns.period, zone)):
+        own = days[index]
+        if own and own[1] <= own[0]:
+            raise table.error(rows[index], "it ends before it begins.")
+        # A date outside the row's period is the billing date, not the day of use.
+        if period and not (own and period[0] <= own[0] < period[1]):
+            days[index] = period
+    if dated := list(filter(None, days)):
+        # Tax or a credit with no date applies to the whole table.
+        whole = enclosing_days(dated)
+        days = [
+            own or (None if role == "usage" else whole)
+            for own, role in zip(days, roles, strict=True)
+        ]
+    return table.require(rows, days, columns.date)
+
+
+def _ambiguity_notes(
+    table: BillTable,
     columns: PlainColumns,
     items: Sequence[str],
     roles: Sequence[str],
     amounts: Sequence[Decimal],
 ) -> list[str]:
     notes = []
-    used = [i for i, role in enumerate(roles) if role == "usage" and amounts[i]]
-    last = max(used, default=0)
-    if len(used) > 2 and items.count(items[last]) == 1 and amounts[last] == sum(amounts[:last]):
+    usage = [i for i, role in enumerate(roles) if role == "usage" and amounts[i]]
+    last = max(usage, default=0)
+    if len(usage) > 2 and items.count(items[last]) == 1 and amounts[last] == sum(amounts[:last]):
         notes.append(
             f"{items[last]!r} equals the sum of the rows above it, and is counted too. "
             "If it is their total, call it Total."
         )
     title = table.header.at(columns.date)
-    if columns.period is None and column_key(title) in BILLING_DATES:
+    if columns.period is None and column_key(title) in BILLING_DATE_TITLES:
         notes.append(
-            f"Each amount is taken as the usage of its {title!r}. If it is for an earlier month, "
+            f"Each amount is counted as usage on its {title!r}. If it is for an earlier month, "
             "add a column called period, with a month such as 2026-12."
         )
     return notes
-
-
-def _currency(
-    table: Table, stated: str | None, values: Sequence[Decimal | None]
-) -> tuple[str, list[str]]:
-    if stated:
-        return stated, []
-    amounts = [value for value in values if value]
-    is_whole = not any(value % 1 for value in amounts)
-    is_korean = re.search("[가-힣]", "".join(table.header.cells))
-    is_large = max(amounts, default=0) >= 1000
-    if (
-        currencies_in(table.remarks)
-        or (is_whole and is_large)
-        or (is_korean and (is_whole or is_large))
-    ):
-        raise InputError(
-            "It does not say which currency its amounts are in. "
-            "Pass --currency USD, or another such as --currency KRW --rate 1400."
-        )
-    return USD, ["The file names no currency, and is taken to be in USD. --currency names another."]

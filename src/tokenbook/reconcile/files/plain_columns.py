@@ -1,17 +1,21 @@
-"""Which column of a plain table is which."""
+"""Finds the columns of a plain table by their English or Korean titles, and reads its VAT."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from decimal import Decimal
+from functools import lru_cache
 
 import msgspec
 
-from tokenbook.model.errors import suggest
-from tokenbook.reconcile.currencies import currency_spelled
-from tokenbook.reconcile.files.dates import is_date
-from tokenbook.reconcile.tables.table import Table, column_key
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.reconcile.currencies import lookup_currency, single_currency
+from tokenbook.reconcile.hints import VatTreatment
+from tokenbook.reconcile.tables.grid import FileRow
+from tokenbook.reconcile.tables.table import BillTable, column_key
+from tokenbook.reconcile.tables.values import is_clearly_date
 
 # fmt: off
-BILLING_DATES = (
+BILLING_DATE_TITLES = (
     "billingdate", "invoicedate", "issuedate", "청구일", "청구일자", "결제일", "결제일자",
     "작성일자", "발행일", "발행일자",
 )
@@ -22,7 +26,7 @@ _PERIODS = (
 _DATES = (
     "usagedate", "사용일", "사용일자", "이용일", "이용일자", "date", "day", "날짜", "일자", "일시",
     "startdate", "start", "from", "periodstart", "시작일", *_PERIODS, "datetime", "timestamp",
-    "month", "월", "청구월", "transactiondate", "거래일", "거래일자", *BILLING_DATES, "time",
+    "month", "월", "청구월", "transactiondate", "거래일", "거래일자", *BILLING_DATE_TITLES, "time",
 )
 _END_DATES = ("enddate", "end", "to", "periodend", "종료일")
 _ITEMS = (
@@ -33,7 +37,7 @@ _ITEMS = (
     "거래구분", "유형", "서비스설명",
 )
 _MEMOS = ("memo", "note", "notes", "remark", "remarks", "comment", "비고", "메모")
-# The first group that a table has is read: amounts before tax, then amounts, then totals.
+# In order of preference: amounts before tax, unqualified amounts, and totals.
 _AMOUNTS = (
     ("공급가액", "공급가", "netamount", "net", "subtotal", "소계"),
     ("amount", "cost", "charge", "charges", "spend", "금액", "비용", "요금", "사용금액", "이용금액",
@@ -42,15 +46,25 @@ _AMOUNTS = (
      "결제금액"),
 )
 _VAT = ("vat", "tax", "vatamount", "taxamount", "부가세", "부가가치세", "세액", "부가세액")
-_REDUCTIONS = ("discount", "discounts", "credit", "credits", "refund", "할인", "할인금액", "크레딧")
+_DISCOUNTS = ("discount", "discounts", "credit", "credits", "refund", "할인", "할인금액", "크레딧")
 # fmt: on
+_PERCENT = r"\(?[\d.]{1,20} ?%\)?"
+_TAX = rf"({_PERCENT} )?(\b(vat|tax(es)?|gst)(?![a-z])|부가(가치)?세|세금)( ?{_PERCENT})?"
+_TAX_IS = rf"{_TAX}( is| are|[가는를은이을])?[ :]*"
+_VAT_EXCLUDED = re.compile(
+    rf"(?i)\b(excl?\w*\.?|ex\.?|before|without|pre|not incl\w*)( of)?[- ]{_TAX}"
+    rf"|{_TAX_IS}(excl\w*|not incl\w*|별도|제외|[미불] ?포함|포함(되|하|되어 있)지|포함 ?(안|전))"
+)
+_VAT_INCLUDED = re.compile(rf"(?i)\b(incl?\w*\.?|with|after)( of)? {_TAX}|{_TAX_IS}(incl\w*|포함)")
 
 
 class PlainColumns(msgspec.Struct, frozen=True):
+    """The indexes of a plain table's columns."""
+
     amount: int
     date: int | None
     end_date: int | None
-    # The days of use, where the date may be that of billing.
+    # The period of use, in a table whose date column may be the billing date.
     period: int | None
     items: list[int]
     memos: list[int]
@@ -62,89 +76,151 @@ class PlainColumns(msgspec.Struct, frozen=True):
     service: int | None
 
 
-def _without_currency(key: str) -> str:
-    return key[:-3] if currency_spelled(key[-3:]) else key
+def _strip_currency(key: str) -> str:
+    return key[:-3] if lookup_currency(key[-3:]) else key
 
 
 def is_plain_header(keys: Collection[str], amount_column: str | None) -> bool:
     amounts = {column_key(amount_column)} if amount_column else set()
-    has_amounts = any(_without_currency(key) in amounts.union(*_AMOUNTS) for key in keys)
+    has_amounts = any(_strip_currency(key) in amounts.union(*_AMOUNTS) for key in keys)
     return (has_amounts or bool(amounts & {*keys})) and any(k in _DATES + _ITEMS for k in keys)
 
 
-def plain_columns(table: Table) -> PlainColumns:
-    amount, vat = _amount_column(table), _vat_column(table)
-    # Beside such a column, an amount may be before it or after it, or may be a quantity.
-    if _without_currency(table.keys[amount]) in _AMOUNTS[-1]:
-        doubt = vat
+def find_plain_columns(table: BillTable) -> PlainColumns:
+    amount, vat = _find_amount_column(table), _find_vat_column(table)
+    # Next to a VAT, discount or total column, it can be unclear what the amounts include.
+    if _strip_currency(table.keys[amount]) in _AMOUNTS[-1]:
+        rival = vat
     else:
-        doubts = _called(table, _REDUCTIONS + (_AMOUNTS[-1] if vat is None else ()))
-        doubt = next(iter(doubts), None)
-    if doubt is not None and not table.hints.amount_column:
+        rival = next(iter(_titled(table, _DISCOUNTS + (_AMOUNTS[-1] if vat is None else ()))), None)
+    if rival is not None and not table.hints.amount_column:
         raise table.error(
             table.header,
-            f"it has both {table.header.at(amount)!r} and {table.header.at(doubt)!r}. Name the "
+            f"it has both {table.header.at(amount)!r} and {table.header.at(rival)!r}. Name the "
             "column of amounts after discounts and before tax with --amount-column.",
         )
     date, period = table.column(*_DATES), table.column(*_PERIODS)
     code = table.column("currency", "currencycode", "통화", "화폐")
-    memos = _called(table, _MEMOS)
+    memos = _titled(table, _MEMOS)
     return PlainColumns(
         amount=amount,
-        date=_holding(table, is_date) if date is None else date,
+        date=_find_by_content(table, is_clearly_date) if date is None else date,
         end_date=table.column(*_END_DATES),
         period=None if period == date else period,
-        items=_called(table, _ITEMS) or _called(table, ("name", "이름")) or memos,
+        items=_titled(table, _ITEMS) or _titled(table, ("name", "이름")) or memos,
         memos=memos,
         status=table.column("status", "상태", "결제상태"),
         vat=vat,
-        currency=_holding(table, currency_spelled) if code is None else code,
+        currency=_find_by_content(table, lookup_currency) if code is None else code,
         project=table.column("projectid", "project", "workspace", "프로젝트", "워크스페이스"),
         provider=table.column("provider", "vendor", "공급자", "업체"),
         service=table.column("service", "servicename", "서비스", "서비스명", "서비스설명"),
     )
 
 
-def _called(table: Table, keys: Collection[str]) -> list[int]:
-    return [index for index, key in enumerate(table.keys) if _without_currency(key) in keys]
+def _titled(table: BillTable, keys: Collection[str]) -> list[int]:
+    return [index for index, key in enumerate(table.keys) if _strip_currency(key) in keys]
 
 
-def _holding(table: Table, is_such: Callable[[str], object]) -> int | None:
-    """A column whose title is not known, by what most of its first cells are."""
+def _find_by_content(table: BillTable, matches: Callable[[str], object]) -> int | None:
+    """Return the first column in which most of the first cells match."""
     rows = table.rows[:20]
     for column in range(table.width):
         cells = [row.at(column) for row in rows if row.at(column)]
-        if 2 * len(list(filter(is_such, cells))) > len(cells):
+        if 2 * len(list(filter(matches, cells))) > len(cells):
             return column
     return None
 
 
-def _vat_column(table: Table) -> int | None:
-    found = [
+def _find_vat_column(table: BillTable) -> int | None:
+    columns = [
         index
         for index, (key, title) in enumerate(zip(table.keys, table.header.cells, strict=True))
-        # `VAT 10%` holds amounts, and `VAT (%)` their rate.
-        if _without_currency(key).rstrip("0123456789") in _VAT
+        # A column called `VAT 10%` holds amounts, but one called `VAT (%)` holds the rate.
+        if _strip_currency(key).rstrip("0123456789") in _VAT
         and not re.search(r"(?<![\d ]) *%|[a-z] %|rate", title.lower())
     ]
-    if len(found) > 1:
-        either = " or ".join(repr(table.header.at(index)) for index in found)
+    if len(columns) > 1:
+        either = " or ".join(repr(table.header.at(index)) for index in columns)
         raise table.error(table.header, f"the VAT may be {either}. Keep one.")
-    return next(iter(found), None)
+    return next(iter(columns), None)
 
 
-def _amount_column(table: Table) -> int:
+def _find_amount_column(table: BillTable) -> int:
     titles, chosen = table.header.cells, table.hints.amount_column
     if chosen:
         groups = [[i for i, title in enumerate(titles) if title.lower() == chosen.strip().lower()]]
     else:
-        groups = [_called(table, group) for group in _AMOUNTS]
-    found = next(filter(None, groups), [])
-    if not found:
+        groups = [_titled(table, group) for group in _AMOUNTS]
+    columns = next(filter(None, groups), [])
+    if not columns:
         raise table.error(table.header, f"no column is {chosen!r}. {suggest(chosen or '', titles)}")
-    if len(found) > 1:
-        either = " or ".join(repr(titles[index]) for index in found)
+    if len(columns) > 1:
+        either = " or ".join(repr(titles[index]) for index in columns)
         raise table.error(
             table.header, f"the amounts may be {either}. Name one with --amount-column."
         )
-    return found[0]
+    return columns[0]
+
+
+def strip_vat_phrases(text: str) -> str:
+    return _VAT_INCLUDED.sub("", _VAT_EXCLUDED.sub("", text))
+
+
+@lru_cache(maxsize=2**12)
+def _stated_vat(text: str) -> frozenset[VatTreatment]:
+    # Exclusions are removed first, because "not including VAT" contains "including VAT".
+    rest, exclusions = _VAT_EXCLUDED.subn("", text)
+    phrases: dict[VatTreatment, object] = {
+        "excluded": exclusions,
+        "included": _VAT_INCLUDED.search(rest),
+    }
+    return frozenset(treatment for treatment, is_stated in phrases.items() if is_stated)
+
+
+def rows_including_vat(
+    table: BillTable,
+    columns: PlainColumns,
+    rows: Sequence[FileRow],
+    totals: Sequence[FileRow],
+    lists_tax: bool,
+) -> list[bool]:
+    """Return whether each row's amount includes VAT. A row's own text overrides the table's."""
+    if table.hints.vat:
+        includes_vat = [table.hints.vat == "included"] * len(rows)
+    else:
+        # If VAT is listed separately, "VAT included" around the rows refers only to the total.
+        around = [] if lists_tax else [table.caption, *(" ".join(row.cells) for row in totals)]
+        default = _stated_vat(table.header.at(columns.amount)) or _stated_vat("\n".join(around))
+        text_columns = [*columns.items, *columns.memos]
+        stated = [_stated_vat(" ".join(map(row.at, text_columns))) or default for row in rows]
+        if any(len(treatments) > 1 for treatments in stated):
+            raise InputError(
+                "It says both that its amounts include VAT and that they do not. "
+                "Pass --vat included or --vat excluded."
+            )
+        includes_vat = ["included" in treatments for treatments in stated]
+    if lists_tax and any(includes_vat):
+        raise InputError(
+            "It lists VAT separately, but its amounts are also marked as including VAT. "
+            "Pass --vat excluded if they do not, or remove the VAT rows or column."
+        )
+    return includes_vat
+
+
+def read_vat_column(
+    table: BillTable,
+    column: int | None,
+    rows: Sequence[FileRow],
+    totals: Sequence[FileRow],
+    currency: str,
+) -> list[Decimal | None]:
+    if column is None:
+        return [None] * len(rows)
+    if stated := table.currencies(rows, column):
+        single_currency(stated | {currency}, None)
+    taxes = table.numbers(rows, column, currency)
+    for row, tax in zip(totals, table.numbers(totals, column, currency), strict=True):
+        if tax and not any(taxes):
+            raise table.error(row, "only this total has VAT. Give it a row of its own.", column)
+    return taxes

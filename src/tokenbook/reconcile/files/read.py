@@ -1,62 +1,52 @@
-"""A file of any known layout as a bill."""
+"""Recognises the layout of a bill file and reads it, or builds a bill from a typed total."""
 
 import re
-from collections.abc import Iterable
-from datetime import timedelta
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
-from tokenbook.model.errors import InputError
+from tokenbook.model.errors import InputError, suggest
+from tokenbook.model.money import EXACT_JSON
 from tokenbook.model.periods import now_ms
-from tokenbook.providers.bills import Bill, BillLine, billing_day, billing_period, days_text
-from tokenbook.reconcile.currencies import USD, one_currency
-from tokenbook.reconcile.files.google_export import json_rows, table_rows
-from tokenbook.reconcile.files.layouts import GOOGLE_EXPORT, PLAIN, Layout, find_table
+from tokenbook.providers.bills import Bill, billing_period, days_text
+from tokenbook.reconcile.currencies import USD, single_currency
+from tokenbook.reconcile.files.plain import read_plain_table, split_out_vat
+from tokenbook.reconcile.files.plain_columns import is_plain_header
 from tokenbook.reconcile.hints import BillHints
-from tokenbook.reconcile.providers.google_export import Row, bill_from_export_rows
-from tokenbook.reconcile.tables.entries import (
-    Entry,
-    bill_of,
-    in_dollars,
-    is_korean,
-    rate_notes,
-    span_ms,
-    with_vat_apart,
+from tokenbook.reconcile.providers.base import FileLayout
+from tokenbook.reconcile.providers.items import ItemType
+from tokenbook.reconcile.providers.registry import EXPORT_LAYOUTS, PROVIDER_BILLING, billing_for
+from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, quote_names
+from tokenbook.reconcile.tables.grid import (
+    FileGrid,
+    FileRow,
+    candidate_grids,
+    check_row_count,
+    read_content,
 )
-from tokenbook.reconcile.tables.grid import file_content
-from tokenbook.reconcile.tables.values import numeral
+from tokenbook.reconcile.tables.table import BillTable, column_key
+from tokenbook.reconcile.tables.values import parse_number
 
-
-def bill_from_total(account: Account, total: str, hints: BillHints) -> Bill:
-    span = span_ms(hints.period("A total has no dates"), account)
-    typed = numeral(total)
-    currency = one_currency({typed.currency} if typed.currency else set(), hints.currency) or USD
-    amount = typed.value(hints.decimal or typed.mark_in(currency))
-    if amount < 0:
-        raise InputError(f"--total {total} is negative. Give what the invoice charges for usage.")
-    entries = [Entry(BillLine(start_ms=span[0], end_ms=span[1], item="Invoice total"), amount)]
-    notes = []
-    if hints.vat == "included":
-        entries, note = with_vat_apart(entries, account, currency, hints)
-        notes.append(note)
-    elif hints.vat is None:
-        if currency != USD or is_korean(account, currency):
-            raise InputError(
-                f"Say whether {total} has VAT in it: pass --vat included or --vat excluded."
-            )
-        notes.append("The total is taken to hold no VAT. If it does, pass --vat included.")
-    lines = list(in_dollars(entries, currency, hints))
-    notes += rate_notes(currency, hints)
-    return bill_of(account, "costs", "a typed total", span, lines, now_ms(), notes)
+_MAX_ROWS_ABOVE_HEADER = 50
+_PLAIN_LAYOUT = FileLayout("a plain table", (), read_plain_table)
 
 
 def read_bill_file(path: Path, account: Account, hints: BillHints) -> list[Bill]:
     try:
-        bill = _read(path, account, hints)
-        _check_range(bill)
-        return [(_for_whole_period if hints.whole_period else _for_own_days)(bill, account, hints)]
+        content = read_content(path)
+        # The time when the file was saved decides which of its days were final.
+        saved_ms = min(path.stat().st_mtime_ns // 10**6, now_ms())
+        builder = _builder(account, hints, path.name, saved_ms)
+        bill = _read_bill(content, builder)
+        _check_magnitudes(bill)
+        if hints.whole_period:
+            return [_extend_to_period(bill, builder)]
+        return [_note_short_period(bill, hints)]
     except RecursionError:
         raise InputError(f"{path.name}: Its JSON is nested too deeply to be a bill.") from None
     except InputError as error:
@@ -65,74 +55,130 @@ def read_bill_file(path: Path, account: Account, hints: BillHints) -> list[Bill]
         raise InputError(f"{path.name}: {error}") from None
 
 
-def _read(path: Path, account: Account, hints: BillHints) -> Bill:
-    content = file_content(path)
-    # What the provider had finished is judged by when the file was saved.
-    saved_ms = min(path.stat().st_mtime_ns // 10**6, now_ms())
+def bill_from_total(account: Account, total: str, hints: BillHints) -> Bill:
+    """Build a bill from nothing but the invoice's total."""
+    builder = _builder(account, hints, "a typed total", now_ms())
+    days, number = hints.require_period("A total has no dates"), parse_number(total)
+    stated = {number.currency} if number.currency else set()
+    currency = single_currency(stated, hints.currency) or USD
+    amount = number.value(hints.decimal, currency)
+    if amount < 0:
+        raise InputError(f"--total {total} is negative. Give what the invoice charges for usage.")
+    entries = [BillEntry(ItemType().line(builder.span_ms(days), "Invoice total"), amount)]
+    notes = []
+    if hints.vat == "included":
+        entries, note = split_out_vat(entries, builder, currency)
+        notes.append(note)
+    elif hints.vat is None:
+        if currency != USD or billing_for(builder.provider).vat_percent:
+            raise InputError(
+                f"Say whether {total} includes VAT: pass --vat included or --vat excluded."
+            )
+        notes.append("The total is assumed to include no VAT. If it does, pass --vat included.")
+    return builder.build(entries, [days], notes, currency)
+
+
+def _builder(account: Account, hints: BillHints, source: str, obtained_ms: int) -> BillBuilder:
+    lag_ms = billing_for(account.provider.name).export_lag_ms
+    return BillBuilder(account, hints, source, obtained_ms, lag_ms)
+
+
+def _read_bill(content: str | bytes, builder: BillBuilder) -> Bill:
     if isinstance(content, str) and re.match(r"\s*(\[\s*[{\]]|{)", content):
-        rows = json_rows(content)
-        _check_fit(GOOGLE_EXPORT, account, hints)
-        return _google_bill(rows, path, account, hints, saved_ms)
-    layout, table = find_table(content, hints)
-    _check_fit(layout, account, hints)
-    if not layout.read:
-        bill = _google_bill(table_rows(table), path, account, hints, saved_ms)
-        return replace(bill, notes=(*table.notes, *bill.notes))
-    found = layout.read(table, account)
-    if not found.days:
-        raise InputError(" ".join(["It has no rows of usage.", *found.notes]))
-    days = min(found.days)[0], max(after for _, after in found.days)
-    lines = list(in_dollars(found.entries, found.currency, hints))
-    notes = table.notes + found.notes + rate_notes(found.currency, hints)
-    return bill_of(account, found.holds, path.name, span_ms(days, account), lines, saved_ms, notes)
+        return _read_json(content, builder)
+    layout, table = _find_table(content, builder.hints)
+    if layout is not _PLAIN_LAYOUT:
+        _check_export(layout, builder)
+    return layout.read(table, builder)
 
 
-def _check_range(bill: Bill) -> None:
-    """The store adds a bill's lines up in 64 bits."""
+def _check_export(layout: FileLayout, builder: BillBuilder) -> None:
+    providers = [name for name, billing in PROVIDER_BILLING.items() if layout in billing.layouts]
+    if builder.provider not in providers:
+        raise InputError(
+            f"It is {layout.name}, and was given for {builder.provider}. "
+            f"Give it to `tokenbook reconcile {providers[0]}`."
+        )
+    if builder.hints.vat == "included":
+        raise InputError(f"It is {layout.name}, whose amounts are before VAT. Leave out --vat.")
+
+
+def _read_json(text: str, builder: BillBuilder) -> Bill:
+    """The text is either one array or JSON Lines."""
+    try:
+        value = EXACT_JSON.decode(text)
+    except msgspec.DecodeError as error:
+        if text.lstrip().startswith("["):
+            raise InputError(f"It is not valid JSON: {error}. Save it again.") from None
+        value = list(_json_lines(text))
+    rows = value if isinstance(value, list) else [value]
+    check_row_count(len(rows))
+    if rows and all(isinstance(row, dict) for row in rows):
+        for layout in EXPORT_LAYOUTS:
+            if layout.read_json and layout.json_field in rows[0]:
+                _check_export(layout, builder)
+                return layout.read_json(rows, builder)
+    known = (f"{x.name}, each with a `{x.json_field}`" for x in EXPORT_LAYOUTS if x.read_json)
+    raise InputError(
+        f"It is JSON, but not rows of {' or of '.join(known)}. "
+        "Other bills are read from CSV or xlsx."
+    )
+
+
+def _json_lines(text: str) -> Iterator[Any]:
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        if line.strip():
+            try:
+                yield EXACT_JSON.decode(line)
+            except msgspec.DecodeError as error:
+                raise InputError(f"Line {number} is not valid JSON: {error}.") from None
+
+
+def _find_table(content: str | bytes, hints: BillHints) -> tuple[FileLayout, BillTable]:
+    grids = candidate_grids(content)
+    if hints.sheet and isinstance(content, bytes):
+        names = [grid.sheet or "" for grid in grids]
+        grids = [grid for grid in grids if grid.sheet == hints.sheet]
+        if not grids:
+            raise InputError(f"It has no sheet {hints.sheet!r}. {suggest(hints.sheet, names)}")
+    matches = [match for grid in grids if (match := _find_header(grid, hints))]
+    if not matches:
+        raise InputError(
+            "No header was found, and the file is not JSON. It should be an export as it was "
+            "downloaded, or a table with columns called date, item and amount "
+            "(날짜, 항목, 금액). If the amounts have another title, pass it with --amount-column."
+        )
+    if len(sheets := {table.grid.sheet for _, table in matches if table.grid.sheet}) > 1:
+        raise InputError(
+            f"Several sheets hold a bill: {quote_names(sheets)}. Name one with --sheet."
+        )
+    return matches[0]
+
+
+def _find_header(grid: FileGrid, hints: BillHints) -> tuple[FileLayout, BillTable] | None:
+    above: list[FileRow] = []
+    for row in islice(grid.rows, _MAX_ROWS_ABOVE_HEADER):
+        keys = set(map(column_key, row.cells))
+        layout = next((layout for layout in EXPORT_LAYOUTS if layout.matches(keys)), None)
+        # A title such as `Period,2026-12,Total,120` has numbers, but a header has none.
+        has_numbers = any(cell.lstrip("$₩€ ")[:1].isdigit() for cell in row.cells)
+        if layout or (is_plain_header(keys, hints.amount_column) and not has_numbers):
+            return layout or _PLAIN_LAYOUT, BillTable(grid, above, row, hints)
+        above.append(row)
+    return None
+
+
+def _check_magnitudes(bill: Bill) -> None:
+    """The store sums a bill's lines in 64-bit integers."""
     for name in ("cost_nanos", "list_nanos", "quantity", "requests"):
         if sum(abs(getattr(line, name) or 0) for line in bill.lines) >= 2**63:
             raise InputError("Its figures are too large to be true. Look for a damaged number.")
 
 
-def _check_fit(layout: Layout, account: Account, hints: BillHints) -> None:
-    if layout.providers and account.provider.name not in layout.providers:
-        raise InputError(
-            f"It is {layout.name}, and was given for {account.provider.name}. "
-            f"Give it to `tokenbook reconcile {layout.providers[0]}`."
-        )
-    if hints.vat == "included" and layout is not PLAIN:
-        raise InputError(f"It is {layout.name}, whose amounts are before VAT. Leave out --vat.")
-    if layout is GOOGLE_EXPORT and (hints.rate or hints.currency):
-        raise InputError("Its rows state their currency and rate. Leave out --currency and --rate.")
-
-
-def _google_bill(
-    rows: Iterable[Row], path: Path, account: Account, hints: BillHints, saved_ms: int
-) -> Bill:
-    bill = bill_from_export_rows(
-        rows,
-        provider=account.provider.name,
-        account=account.name,
-        source=path.name,
-        projects=account.settings.projects,
-        except_projects=hints.other_projects,
-        obtained_ms=saved_ms,
-    )
-    # An export of a UTC month begins in the afternoon of Google's day before it.
-    first = billing_day(bill.provider, bill.start_ms)
-    if (first + timedelta(1)).day == 1 and first < billing_day(bill.provider, bill.end_ms - 1):
-        note = (
-            f"It begins on {first} in Pacific time. If it was cut at midnight UTC, its first and "
-            "last days are incomplete: export whole Pacific days."
-        )
-        return replace(bill, notes=(*bill.notes, note))
-    return bill
-
-
-def _for_own_days(bill: Bill, account: Account, hints: BillHints) -> Bill:
+def _note_short_period(bill: Bill, hints: BillHints) -> Bill:
     if not (hints.since and hints.until):
         return bill
-    start_ms, end_ms = billing_period(account.provider.name, hints.since, hints.until)
+    start_ms, end_ms = billing_period(bill.provider, hints.since, hints.until)
     if bill.start_ms <= start_ms and end_ms <= bill.end_ms:
         return bill
     note = (
@@ -142,10 +188,13 @@ def _for_own_days(bill: Bill, account: Account, hints: BillHints) -> Bill:
     return replace(bill, notes=(*bill.notes, note))
 
 
-def _for_whole_period(bill: Bill, account: Account, hints: BillHints) -> Bill:
-    start_ms, end_ms = span_ms(hints.period("--whole-period needs a period"), account)
+def _extend_to_period(bill: Bill, builder: BillBuilder) -> Bill:
+    start_ms, end_ms = builder.span_ms(
+        builder.hints.require_period("--whole-period needs a period")
+    )
     if bill.end_ms <= start_ms or bill.start_ms >= end_ms:
-        own = days_text(bill.provider, bill.start_ms, bill.end_ms)
-        raise InputError(f"Its rows are for {own}, which is outside --since and --until.")
-    span = min(start_ms, bill.start_ms), max(end_ms, bill.end_ms)
-    return bill_of(account, bill.holds, bill.source, span, bill.lines, bill.obtained_ms, bill.notes)
+        days = days_text(bill.provider, bill.start_ms, bill.end_ms)
+        raise InputError(f"Its rows are for {days}, which is outside --since and --until.")
+    start_ms, end_ms = min(start_ms, bill.start_ms), max(end_ms, bill.end_ms)
+    open_from_ms = builder.open_from_ms(start_ms, end_ms)
+    return replace(bill, start_ms=start_ms, end_ms=end_ms, open_from_ms=open_from_ms)

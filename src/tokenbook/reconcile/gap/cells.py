@@ -11,15 +11,10 @@ from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.providers.bills import BillLine
 from tokenbook.reconcile.gap.model_matching import Families, wider_kinds
 from tokenbook.reconcile.gap.periods import FINEST_NANOS, Calendar, Period
+from tokenbook.reconcile.providers.registry import billing_for
 
 # A model's family and a kind. None stands for all those that the bill does not name.
 Key = tuple[str | None, str | None]
-# Capacity that is paid for ahead, and so is in counts but not in costs.
-_PREPAID_TIERS = {
-    ("anthropic", "priority"),
-    ("openai", "scale"),
-    ("vertex", "provisioned_throughput"),
-}
 # Tokens that replies show and that providers neither bill nor count.
 _FREE_KINDS = ("input_refused", "input_search")
 # A cost line may give its quantity in thousands.
@@ -152,7 +147,7 @@ def by_tier(cell: Cell, provider: str) -> Iterator[Cell]:
     """Tiers are compared apart where the bill has an amount for each that was used."""
     billed = set(map(_tier, cell.costs))
     used = set(map(_tier, cell.counts)) | set(map(_tier, cell.charges))
-    if not all(tier in billed or (provider, tier) in _PREPAID_TIERS for tier in used):
+    if not all(tier in billed or tier in billing_for(provider).prepaid_tiers for tier in used):
         yield cell
         return
     if len(tiers := billed | used) == 1:

@@ -1,11 +1,14 @@
-"""Reads every page of a report with an admin key, or fails."""
+"""An HTTP client that reads every page of a report with an admin key, or fails.
 
+urllib3 is slow to import, so this module is imported only when a bill is fetched.
+"""
+
+import logging
 import re
 import ssl
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Self
 from urllib.parse import unquote, urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -14,28 +17,65 @@ import truststore
 import urllib3
 
 from tokenbook.config.settings import is_loopback
-from tokenbook.reconcile.providers.base import FetchFailed, NoSuchReport
+from tokenbook.reconcile.providers.base import (
+    BillRequest,
+    FetchFailed,
+    ReportNotFound,
+    ReportPage,
+    RowT,
+)
 
 ATTEMPTS = 4
 FIRST_WAIT_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 90
 MAX_PAGES = 2000
 _TIMEOUT = urllib3.Timeout(connect=15, read=120)
-_PASSING = (408, 429, 500, 502, 503, 504, 529)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 _CURSOR_EXPIRED = 410
 
-Item = TypeVar("Item")
-Query = Mapping[str, str | int | Sequence[str]]
+_Query = Mapping[str, str | int | Sequence[str]]
 
 
-class Page(msgspec.Struct, Generic[Item]):
-    data: list[Item]
-    has_more: bool
-    next_page: str | None = None
-    data_refreshed_at: str | None = None
+class _Retry(urllib3.Retry):
+    """Backs off from the first retry, and gives up if the host asks for a long wait."""
+
+    RETRY_AFTER_STATUS_CODES = frozenset()  # `status_forcelist` alone decides what is retried.
+
+    def get_backoff_time(self) -> float:
+        return super().get_backoff_time() or self.backoff_factor
+
+    def get_retry_after(self, response: urllib3.BaseHTTPResponse) -> float | None:
+        """Accept fractional seconds too, and ignore a header that cannot be parsed."""
+        value = response.headers.get("retry-after", "").strip()
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+            return float(value)
+        with suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+            return self.parse_retry_after(value)
+        return None
+
+    def sleep_for_retry(self, response: urllib3.BaseHTTPResponse) -> bool:
+        return super().sleep_for_retry(response) or self.get_retry_after(response) == 0
+
+    def is_long_wait(self, response: urllib3.BaseHTTPResponse | None) -> bool:
+        seconds = self.get_retry_after(response) if response else None
+        return (seconds or 0) > LONGEST_WAIT_SECONDS
+
+    def increment(self, *args: Any, **kwargs: Any) -> Self:
+        retry = self.new(total=0) if self.is_long_wait(kwargs.get("response")) else self
+        return urllib3.Retry.increment(retry, *args, **kwargs)
 
 
-def _pool(url: str) -> urllib3.PoolManager:
+_RETRY = _Retry(
+    total=ATTEMPTS - 1,
+    status_forcelist=_TRANSIENT_STATUSES,
+    backoff_factor=FIRST_WAIT_SECONDS,
+    raise_on_status=False,
+)
+
+
+def _open_pool(url: str) -> urllib3.PoolManager:
+    # urllib3 would warn of each retry. Only the final failure is worth reporting.
+    logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     proxies = {} if is_loopback(url) or proxy_bypass(urlsplit(url).netloc) else getproxies()
     if not (proxy := proxies.get("https") or proxies.get("all")):
@@ -48,103 +88,89 @@ def _pool(url: str) -> urllib3.PoolManager:
         raise FetchFailed("HTTPS_PROXY is not the address of an HTTP proxy") from None
 
 
-class Client:
-    def __init__(self, url: str, key: str, variable: str, headers: Mapping[str, str]) -> None:
-        self._url, self._key, self._variable, self._headers = url, key, variable, dict(headers)
-        self._pool = _pool(url)
-        self._answered: set[str] = set()
+class AdminApiClient:
+    """A connection to a provider's admin API. Its error messages never contain the key."""
+
+    def __init__(self, request: BillRequest, key: str, headers: Mapping[str, str]) -> None:
+        self._url = request.url or str(request.account.provider.base_url)
+        self._key, self._key_variable = key, request.settings.admin_key_env
+        self._headers = dict(headers)
+        self._pool = _open_pool(self._url)
+        self._existing_paths: set[str] = set()
 
     def close(self) -> None:
         self._pool.clear()
 
-    def pages(self, path: str, query: Query, shape: type[Page[Item]]) -> list[Page[Item]]:
-        """If the cursor expires, the pages so far are dropped: the data has changed under them."""
+    def pages(
+        self, path: str, query: _Query, page_type: type[ReportPage[RowT]]
+    ) -> list[ReportPage[RowT]]:
+        """Read a whole report. If the cursor expires, the data has changed, so start again."""
         for _ in range(ATTEMPTS - 1):
             try:
-                return self._pages(path, query, shape)
+                return self._read_pages(path, query, page_type)
             except FetchFailed as failure:
-                if failure.status == 404 and path not in self._answered:
-                    raise NoSuchReport(str(failure), failure.status) from None
+                if failure.status == 404 and path not in self._existing_paths:
+                    raise ReportNotFound(str(failure), failure.status) from None
                 if failure.status != _CURSOR_EXPIRED:
                     raise
-        return self._pages(path, query, shape)
+        return self._read_pages(path, query, page_type)
 
-    def _pages(self, path: str, query: Query, shape: type[Page[Item]]) -> list[Page[Item]]:
-        pages: list[Page[Item]] = []
+    def _read_pages(
+        self, path: str, query: _Query, page_type: type[ReportPage[RowT]]
+    ) -> list[ReportPage[RowT]]:
+        pages: list[ReportPage[RowT]] = []
         cursors: set[str] = set()
-        earlier: set[bytes] = set()
+        earlier_rows: set[bytes] = set()
         while len(pages) < MAX_PAGES:
-            where = f"page {len(pages) + 1} of {path}"
-            body = self._get(f"{self._url}{path}?{urlencode(query, doseq=True)}", where)
-            self._answered.add(path)
+            label = f"page {len(pages) + 1} of {path}"
+            body = self._get(f"{self._url}{path}?{urlencode(query, doseq=True)}", label)
+            self._existing_paths.add(path)
             try:
-                pages.append(page := msgspec.json.decode(body, type=shape, strict=False))
+                pages.append(page := msgspec.json.decode(body, type=page_type, strict=False))
             except (msgspec.DecodeError, UnicodeError) as error:
-                raise FetchFailed(f"{where} is not a report: {self._scrub(str(error))}") from None
-            filled = [row for row in page.data if getattr(row, "results", True)]
-            rows = set(map(msgspec.json.encode, filled))
-            # Flat rows can be equal where a host groups by more than it shows; buckets cannot.
-            has_twins = len(rows) < len(filled) and hasattr(filled[0], "results")
-            if has_twins or rows & earlier:
-                raise FetchFailed(f"{where} repeats rows, which would be counted twice. Try again")
-            earlier |= rows
+                raise FetchFailed(f"{label} is not a report: {self._redact(str(error))}") from None
+            non_empty = [row for row in page.data if getattr(row, "results", True)]
+            rows = set(map(msgspec.json.encode, non_empty))
+            # Flat rows can be equal if the host groups by a field that it omits. Buckets cannot.
+            has_duplicates = len(rows) < len(non_empty) and hasattr(non_empty[0], "results")
+            if has_duplicates or rows & earlier_rows:
+                raise FetchFailed(f"{label} repeats rows, which would be counted twice. Try again")
+            earlier_rows |= rows
             if not page.has_more:
                 return pages
             if not page.next_page or page.next_page in cursors:
-                raise FetchFailed(f"{where} says that there is more, and gives no new cursor")
+                raise FetchFailed(f"{label} says that there is more, but gives no new cursor")
             cursors.add(page.next_page)
             query = {**query, "page": page.next_page}
         raise FetchFailed(f"{path} has more than {MAX_PAGES} pages")
 
-    def _get(self, url: str, where: str) -> bytes:
-        for attempt in range(1, ATTEMPTS + 1):
-            wait = FIRST_WAIT_SECONDS * 2 ** (attempt - 1)
-            try:
-                # A redirect would carry the key to a host that nobody chose.
-                reply = self._pool.request(
-                    "GET",
-                    url,
-                    headers=self._headers,
-                    redirect=False,
-                    retries=False,
-                    timeout=_TIMEOUT,
-                )
-            except urllib3.exceptions.HTTPError as error:
-                cause = type(error).__name__
-                failure = FetchFailed(f"{self._url} gave no whole reply for {where} ({cause})")
-            else:
-                if reply.status == 200:
-                    return reply.data
-                failure = FetchFailed(f"{where} {self._refusal(reply)}", reply.status)
-                if reply.status not in _PASSING:
-                    break
-                wait = _retry_after(reply, wait)
-            if wait > LONGEST_WAIT_SECONDS:
-                raise FetchFailed(f"{failure}. It asks for a long wait, so try again later")
-            if attempt < ATTEMPTS:
-                time.sleep(wait)
-        raise failure
+    def _get(self, url: str, label: str) -> bytes:
+        try:
+            # Following a redirect would send the key to a host that the user did not choose.
+            response = self._pool.request(
+                "GET", url, headers=self._headers, redirect=False, retries=_RETRY, timeout=_TIMEOUT
+            )
+        except urllib3.exceptions.HTTPError as error:
+            cause = error.reason if isinstance(error, urllib3.exceptions.MaxRetryError) else error
+            raise FetchFailed(
+                f"{self._url} gave no complete response for {label} ({type(cause).__name__})"
+            ) from None
+        if response.status == 200:
+            return response.data
+        message = f"{label} failed with status {response.status}{self._error_detail(response)}"
+        if response.status in _TRANSIENT_STATUSES and _RETRY.is_long_wait(response):
+            message += ". The host asks for a long wait, so try again later"
+        raise FetchFailed(message, response.status)
 
-    def _refusal(self, reply: urllib3.BaseHTTPResponse) -> str:
-        answer = f"was answered with status {reply.status}"
-        if reply.status in (401, 403):  # Their text quotes part of the key.
-            return f"{answer}. {self._variable} must hold an admin key, not an ordinary API key"
-        if 300 <= reply.status < 400:
-            return f"{answer}, a redirect, which an admin key never follows. Check `bills_url`"
+    def _error_detail(self, response: urllib3.BaseHTTPResponse) -> str:
+        if response.status in (401, 403):  # These bodies quote part of the key, so are not shown.
+            return f". {self._key_variable} must hold an admin key, not an ordinary API key"
+        if 300 <= response.status < 400:
+            return ", a redirect, which is never followed with an admin key. Check `bills_url`"
         with suppress(ValueError, LookupError, TypeError):
-            message = msgspec.json.decode(reply.data)["error"]["message"]
-            return f"{answer}: {self._scrub(str(message))}"
-        return answer
+            return f": {self._redact(str(msgspec.json.decode(response.data)['error']['message']))}"
+        return ""
 
-    def _scrub(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         text = re.sub(r"\bsk-\S+", "[key]", text.replace(self._key, "[key]"))
         return " ".join(text.split())[:300].rstrip(".")
-
-
-def _retry_after(reply: urllib3.BaseHTTPResponse, otherwise: float) -> float:
-    written = reply.headers.get("retry-after", "").strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", written):
-        return float(written)
-    with suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
-        return urllib3.Retry().parse_retry_after(written)
-    return otherwise

@@ -1,52 +1,83 @@
-"""Anthropic's cost and usage reports, legacy and analytics. Amounts are in cents."""
+"""Anthropic's bills: its legacy and analytics APIs, in cents, and its CSV exports, in dollars."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from datetime import date, datetime
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from datetime import UTC, date, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Generic, TypeVar
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, parse_call_time_ms, to_ms
+from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.providers.bills import Bill, BillLine
-from tokenbook.reconcile.counts import anthropic_counts, count
-from tokenbook.reconcile.providers.admin_api import Client, Item, Page
+from tokenbook.reconcile.hints import DayRange
 from tokenbook.reconcile.providers.base import (
+    BillRequest,
     FetchFailed,
-    NoSuchReport,
-    Order,
+    FileLayout,
+    JsonRow,
+    ProviderBilling,
+    ReportNotFound,
+    ReportPage,
+    RowT,
     bucket_day,
     count_lines,
     dollar_nanos,
+    read_count,
 )
-from tokenbook.reconcile.providers.items import Meaning, anthropic_item, tier_of
+from tokenbook.reconcile.providers.items import (
+    ItemType,
+    find_fee_kind,
+    find_tier,
+    normalize_words,
+    parse_category,
+    parse_tier,
+    parse_token_kind,
+)
+from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, cost_rows, count_rows
+from tokenbook.reconcile.tables.grid import FileRow
+from tokenbook.reconcile.tables.table import BillTable
 
-LEGACY_LAG_MS = HOUR_MS
-# The longest that is documented. It stands in where a report does not say when it was refreshed.
-ANALYTICS_LAG_MS = DAY_MS
-ANALYTICS_BEGIN = date(2026, 1, 1)
-_SPAN_DAYS, _ANALYTICS_ROWS, _CENTS_PER_USD = 31, 1000, 100
-_USAGE_BY = ("model", "workspace_id", "service_tier", "speed")
-# What is billed to API keys. Code execution has no product, so the report's own filter by
-# product would lose it.
+if TYPE_CHECKING:
+    pass
+
+_LEGACY_LAG_MS = HOUR_MS
+# The longest documented lag. It is used when a report does not say when it was refreshed.
+_ANALYTICS_LAG_MS = DAY_MS
+_ANALYTICS_BEGIN = date(2026, 1, 1)
+_MAX_DAYS, _ANALYTICS_PAGE_ROWS, _CENTS_PER_USD = 31, 1000, 100
+_USAGE_GROUPS = ("model", "workspace_id", "service_tier", "speed")
+# The products that are billed to API keys. They are filtered here, because code execution has no
+# product and the API's own filter would drop it.
 _API_PRODUCTS = (
     *(None, "messages_api", "message_batches_api", "managed_agents_api"),
     *("claude_console", "claude_code", "other"),
 )
 _NO_PRIORITY_COST = (
     "Priority Tier was used, and the legacy cost report leaves its cost out. "
-    'Set bills_api = "analytics" to have it.'
+    'Set bills_api = "analytics" to include it.'
 )
 _NO_COUNTS = "There is no usage report, so only amounts are compared."
-_REVISED = "Anthropic may revise these costs until about seven days after their month ends."
+_MAY_BE_REVISED = "Anthropic may revise these costs until about seven days after their month ends."
+_DISPLAY_NAME = re.compile(r"claude (?:([a-z]+) (\d+(?:[. ]\d)?)|(\d+(?:[. ]\d)?) ([a-z]+))\b")
+_EXPORT_KINDS = {
+    "usage_input_tokens_no_cache": "input",
+    "usage_input_tokens_cache_write_5m": "cache_write",
+    "usage_input_tokens_cache_write_1h": "cache_write_1h",
+    "usage_input_tokens_cache_read": "cache_read",
+    "usage_output_tokens": "output",
+    "web_search_count": "web_search",
+}
+_EXPORT_DATE = "usage_date_utc"
+_REQUIRED_COUNTS = ("usage_input_tokens_no_cache", "usage_output_tokens")
 
-_Time = Annotated[datetime, msgspec.Meta(tz=True)]
 
-
-class _Group(msgspec.Struct, kw_only=True):
+class _ReportGroup(msgspec.Struct, kw_only=True):
     description: str | None = None
     model: str | None = None
     cost_type: str | None = None
@@ -57,156 +88,285 @@ class _Group(msgspec.Struct, kw_only=True):
     product: str | None = None
 
 
-class _Cost(_Group, kw_only=True):
+class _ReportCost(_ReportGroup, kw_only=True):
     amount: Decimal
     currency: str | None = None
     list_amount: Decimal | None = None
 
 
-class _Timed(msgspec.Struct):
-    starting_at: _Time
-    ending_at: _Time
+class _TimedRow(msgspec.Struct):
+    starting_at: Annotated[datetime, msgspec.Meta(tz=True)]
+    ending_at: Annotated[datetime, msgspec.Meta(tz=True)]
 
 
-_Dated = TypeVar("_Dated", bound=_Timed)
+class _LegacyBucket(_TimedRow, Generic[RowT]):
+    results: list[RowT]
 
 
-class _Bucket(_Timed, Generic[Item]):
-    results: list[Item]
+class _AnalyticsCostRow(_TimedRow):
+    cost: _ReportCost
+    group: _ReportGroup = msgspec.field(default_factory=_ReportGroup)
 
 
-class _CostRow(_Timed):
-    cost: _Cost
-    group: _Group = msgspec.field(default_factory=_Group)
-
-
-class _UsageRow(_Timed):
+class _AnalyticsUsageRow(_TimedRow):
     usage: dict[str, Any]
-    group: _Group = msgspec.field(default_factory=_Group)
+    group: _ReportGroup = msgspec.field(default_factory=_ReportGroup)
 
 
-def headers(key: str, is_analytics: bool) -> dict[str, str]:
-    # The legacy usage report splits by speed only under the second of these.
-    beta = "analytics-usage-cost-2026-08-24" if is_analytics else "fast-mode-2026-02-01"
-    return {"x-api-key": key, "anthropic-version": "2023-06-01", "anthropic-beta": beta}
+_TimedT = TypeVar("_TimedT", bound=_TimedRow)
 
 
-def fetch_legacy(client: Client, order: Order) -> list[Bill]:
-    reports = _Reports(client, order, {"bucket_width": "1d", "limit": _SPAN_DAYS})
-    by = ("description", "workspace_id")
-    costs = [
-        _cost_line(day_ms, row, row)
-        for day_ms, bucket in reports.read("cost_report", by, Page[_Bucket[_Cost]])
-        for row in bucket.results
-    ]
-    usage = reports.read("usage_report/messages", _USAGE_BY, Page[_Bucket[dict[str, Any]]])
-    settled_ms = order.asked_ms - LEGACY_LAG_MS
-    try:
-        counts = [
-            line
-            for day_ms, bucket in usage
-            for row in bucket.results
-            for line in _count_lines(day_ms, msgspec.convert(row, _Group), row)
-        ]
-    except NoSuchReport:
-        return [order.bill("costs", "Anthropic's cost report", costs, settled_ms, [_NO_COUNTS])]
-    # This cost report has no speed, so its standard tier may hold what fast mode cost.
-    fast = {(line.start_ms, line.model, "standard") for line in counts if line.tier == "fast"}
-    costs = [
-        replace(line, tier=None) if (line.start_ms, line.model, line.tier) in fast else line
-        for line in costs
-    ]
-    has_priority = any(line.tier == "priority" and order.covers(line.project) for line in counts)
-    notes = [_NO_PRIORITY_COST] if has_priority else []
-    return [
-        order.bill("costs", "Anthropic's cost report", costs, settled_ms, notes),
-        order.bill("counts", "Anthropic's usage report", counts, settled_ms),
-    ]
+def parse_claude_name(name: str | None) -> str | None:
+    """Turn a display name such as `Claude Opus 4.6` into the API name. An API name is kept."""
+    if not name or name.startswith("claude-"):
+        return name or None
+    match = _DISPLAY_NAME.search(normalize_words(name))
+    if not match:
+        return None
+    family, version = match[1] or match[4], re.sub("[. ]", "-", match[2] or match[3])
+    # Before Claude 4, the version came first.
+    return f"claude-{version}-{family}" if version[0] in "23" else f"claude-{family}-{version}"
 
 
-def fetch_analytics(client: Client, order: Order) -> list[Bill]:
-    if order.since < ANALYTICS_BEGIN:
-        raise FetchFailed(f'analytics begin on {ANALYTICS_BEGIN}. Set bills_api = "legacy"')
-    # By time, since a ranking by amount could shift between one page and the next.
-    fixed = {"time_bucket_width": "1d", "limit": _ANALYTICS_ROWS, "order_by": "time"}
-    reports, by = _Reports(client, order, fixed), (*_USAGE_BY, "product")
-    costs = []
-    seats: Counter[str] = Counter()
-    by_type = (*by, "cost_type", "token_type")
-    for day_ms, row in reports.read("analytics/cost", by_type, Page[_CostRow]):
-        line = _cost_line(day_ms, row.group, row.cost)
-        if row.group.product in _API_PRODUCTS:
-            costs.append(line)
-        elif order.covers(line.project):
-            seats[str(row.group.product)] += line.cost_nanos or 0
-    counts = None
-    with suppress(NoSuchReport):
-        counts = [
-            line
-            for day_ms, row in reports.read("analytics/usage", by, Page[_UsageRow])
-            if row.group.product in _API_PRODUCTS
-            for line in _count_lines(day_ms, row.group, row.usage)
-        ]
-    settled_ms = min(reports.refreshed_ms, default=order.asked_ms - ANALYTICS_LAG_MS)
-    notes = order.left_out_note("products other than the API", seats)
-    if order.until >= from_ms(order.asked_ms - 7 * DAY_MS).date().replace(day=1):
-        notes.append(_REVISED)
-    if counts is None:
-        notes.append(_NO_COUNTS)
-        return [order.bill("costs", "Anthropic's cost analytics", costs, settled_ms, notes)]
-    return [
-        order.bill("costs", "Anthropic's cost analytics", costs, settled_ms, notes),
-        order.bill("counts", "Anthropic's usage analytics", counts, settled_ms),
-    ]
+def _classify(
+    description: str | None,
+    model: str | None,
+    cost_type: str | None,
+    token_type: str | None,
+    tier: str | None,
+    speed: str | None,
+) -> ItemType:
+    """`tier` is the API's `service_tier`, or the console's `usage_type`."""
+    words = normalize_words(cost_type, description)
+    category, kind = parse_category(words), find_fee_kind(words)
+    if category == "usage" and not kind:
+        kind = parse_token_kind(token_type) or parse_token_kind(description)
+    tier = parse_tier(tier, speed="fast" if find_tier(words) == "fast" else speed)
+    model = parse_claude_name(model) or model or parse_claude_name(description)
+    tier = STANDARD_TIER if tier == "message" else tier or find_tier(words)
+    return ItemType(category, model, kind, tier)
 
 
-class _Reports:
-    def __init__(self, client: Client, order: Order, fixed: dict[str, Any]) -> None:
-        self._client, self._order, self._fixed = client, order, fixed
+class _ReportReader:
+    """Reads the rows of either API's reports, and keeps the times when they were refreshed."""
+
+    def __init__(self, request: BillRequest, beta: str, options: dict[str, Any]) -> None:
+        key = request.admin_key()
+        from tokenbook.reconcile.providers.admin_api import AdminApiClient
+
+        headers = {"x-api-key": key, "anthropic-version": "2023-06-01", "anthropic-beta": beta}
+        self._client = AdminApiClient(request, key, headers)
+        self._request, self._options = request, options
         self.refreshed_ms: list[int] = []
 
+    def close(self) -> None:
+        self._client.close()
+
     def read(
-        self, report: str, by: tuple[str, ...], shape: type[Page[_Dated]]
-    ) -> Iterator[tuple[int, _Dated]]:
-        for window in self._order.windows(_SPAN_DAYS):
+        self, report: str, group_by: tuple[str, ...], page_type: type[ReportPage[_TimedT]]
+    ) -> Iterator[tuple[tuple[int, int], _TimedT]]:
+        for window in self._request.windows(_MAX_DAYS):
             start, end = (f"{from_ms(edge):%Y-%m-%dT%H:%M:%SZ}" for edge in window)
-            query = {"starting_at": start, "ending_at": end, "group_by[]": by, **self._fixed}
-            for page in self._client.pages(f"/v1/organizations/{report}", query, shape):
+            query = {
+                "starting_at": start,
+                "ending_at": end,
+                "group_by[]": group_by,
+                **self._options,
+            }
+            for page in self._client.pages(f"/v1/organizations/{report}", query, page_type):
                 refreshed_ms = parse_call_time_ms(page.data_refreshed_at)
                 if refreshed_ms:
                     self.refreshed_ms.append(refreshed_ms)
                 for row in page.data:
                     day_ms = bucket_day(to_ms(row.starting_at), to_ms(row.ending_at), window)
                     if day_ms and not (refreshed_ms and day_ms >= refreshed_ms):
-                        yield day_ms, row
+                        yield (day_ms, day_ms + DAY_MS), row
 
 
-def _cost_line(day_ms: int, group: _Group, cost: _Cost) -> BillLine:
+def _fetch(request: BillRequest) -> list[Bill]:
+    """Use the API that the settings name. By default, try the legacy API and then analytics."""
+    if request.settings.bills_api == "analytics":
+        return _fetch_analytics(request)
+    try:
+        return _fetch_legacy(request)
+    except ReportNotFound:
+        if request.settings.bills_api is None and request.since >= _ANALYTICS_BEGIN:
+            with suppress(ReportNotFound):
+                return _fetch_analytics(request)
+        raise
+
+
+def _fetch_legacy(request: BillRequest) -> list[Bill]:
+    source, final_ms = "Anthropic's cost report", request.started_ms - _LEGACY_LAG_MS
+    # The usage report can be grouped by speed only with this beta header.
+    beta, options = "fast-mode-2026-02-01", {"bucket_width": "1d", "limit": _MAX_DAYS}
+    with closing(_ReportReader(request, beta, options)) as reader:
+        by = ("description", "workspace_id")
+        costs = [
+            _cost_line(span, row, row)
+            for span, bucket in reader.read(
+                "cost_report", by, ReportPage[_LegacyBucket[_ReportCost]]
+            )
+            for row in bucket.results
+        ]
+        page_type = ReportPage[_LegacyBucket[dict[str, Any]]]
+        try:
+            counts = [
+                line
+                for span, bucket in reader.read("usage_report/messages", _USAGE_GROUPS, page_type)
+                for row in bucket.results
+                for line in _usage_lines(span, msgspec.convert(row, _ReportGroup), row)
+            ]
+        except ReportNotFound:
+            return [request.build_bill("costs", source, costs, final_ms, [_NO_COUNTS])]
+    # The cost report has no speed field, so its standard tier may include the cost of fast mode.
+    fast = {(line.start_ms, line.model, "standard") for line in counts if line.tier == "fast"}
+    costs = [
+        replace(line, tier=None) if (line.start_ms, line.model, line.tier) in fast else line
+        for line in costs
+    ]
+    has_priority = any(line.tier == "priority" and request.covers(line.project) for line in counts)
+    notes = [_NO_PRIORITY_COST] if has_priority else []
+    return [
+        request.build_bill("costs", source, costs, final_ms, notes),
+        request.build_bill("counts", "Anthropic's usage report", counts, final_ms),
+    ]
+
+
+def _fetch_analytics(request: BillRequest) -> list[Bill]:
+    # Rows are ordered by time, because an order by amount could change between pages.
+    options = {"time_bucket_width": "1d", "limit": _ANALYTICS_PAGE_ROWS, "order_by": "time"}
+    by = (*_USAGE_GROUPS, "product")
+    costs, counts = [], None
+    other_products: Counter[str] = Counter()
+    with closing(_ReportReader(request, "analytics-usage-cost-2026-08-24", options)) as reader:
+        if request.since < _ANALYTICS_BEGIN:
+            raise FetchFailed(f'analytics begin on {_ANALYTICS_BEGIN}. Set bills_api = "legacy"')
+        by_type = (*by, "cost_type", "token_type")
+        for span, row in reader.read("analytics/cost", by_type, ReportPage[_AnalyticsCostRow]):
+            line = _cost_line(span, row.group, row.cost)
+            if row.group.product in _API_PRODUCTS:
+                costs.append(line)
+            elif request.covers(line.project):
+                other_products[str(row.group.product)] += line.cost_nanos or 0
+        with suppress(ReportNotFound):
+            counts = [
+                line
+                for span, row in reader.read("analytics/usage", by, ReportPage[_AnalyticsUsageRow])
+                if row.group.product in _API_PRODUCTS
+                for line in _usage_lines(span, row.group, row.usage)
+            ]
+    final_ms = min(reader.refreshed_ms, default=request.started_ms - _ANALYTICS_LAG_MS)
+    notes = request.left_out_notes("products other than the API", other_products)
+    if request.until >= from_ms(request.started_ms - 7 * DAY_MS).date().replace(day=1):
+        notes.append(_MAY_BE_REVISED)
+    if counts is None:
+        notes.append(_NO_COUNTS)
+    bills = [request.build_bill("costs", "Anthropic's cost analytics", costs, final_ms, notes)]
+    if counts is not None:
+        bills.append(request.build_bill("counts", "Anthropic's usage analytics", counts, final_ms))
+    return bills
+
+
+def _cost_line(span: tuple[int, int], group: _ReportGroup, cost: _ReportCost) -> BillLine:
     def nanos(cents: Decimal) -> int:
-        return dollar_nanos(cents, cost.currency or "USD", _CENTS_PER_USD)
+        return dollar_nanos(cents, cost.currency, _CENTS_PER_USD)
 
     words = ", ".join(filter(None, (group.model, group.token_type or group.cost_type)))
-    meaning = anthropic_item(
-        group.description,
-        group.model,
-        group.cost_type,
-        group.token_type,
-        group.service_tier,
-        group.speed,
-    )
-    return meaning.line(
-        start_ms=day_ms,
-        end_ms=day_ms + DAY_MS,
-        item=group.description or words or "(no description)",
+    types = group.cost_type, group.token_type, group.service_tier, group.speed
+    return _classify(group.description, group.model, *types).line(
+        span,
+        group.description or words or "(no description)",
         cost_nanos=nanos(cost.amount),
         list_nanos=None if cost.list_amount is None else nanos(cost.list_amount),
         project=group.workspace_id,
     )
 
 
-def _count_lines(day_ms: int, group: _Group, usage: dict[str, Any]) -> Iterator[BillLine]:
-    meaning = Meaning(model=group.model, tier=tier_of(group.service_tier, speed=group.speed))
-    # The `requests` of a row with no model are runs of code.
-    requests = count(usage, "requests") if group.model and usage.get("requests") else None
-    counts = anthropic_counts(usage)
-    return count_lines(day_ms, "messages", meaning, counts, requests, group.workspace_id)
+def _usage_lines(span: tuple[int, int], group: _ReportGroup, usage: JsonRow) -> Iterator[BillLine]:
+    # In a row with no model, `requests` counts code executions.
+    requests = read_count(usage, "requests") if group.model and usage.get("requests") else None
+    writes, tools = usage.get("cache_creation") or {}, usage.get("server_tool_use") or {}
+    if not (isinstance(writes, Mapping) and isinstance(tools, Mapping)):
+        raise ValueError("`cache_creation` and `server_tool_use` must hold counts")
+    counts = {
+        "input": read_count(usage, "uncached_input_tokens"),
+        "cache_read": read_count(usage, "cache_read_input_tokens", 0),
+        "cache_write": read_count(writes, "ephemeral_5m_input_tokens", 0),
+        "cache_write_1h": read_count(writes, "ephemeral_1h_input_tokens", 0),
+        "output": read_count(usage, "output_tokens"),
+        "web_search": read_count(tools, "web_search_requests", 0),
+    }
+    item_type = ItemType(model=group.model, tier=parse_tier(group.service_tier, speed=group.speed))
+    line = item_type.line(span, "messages", project=group.workspace_id)
+    return count_lines(line, counts, requests)
+
+
+def _read_cost_export(table: BillTable, builder: BillBuilder) -> Bill:
+    column = table.keys.index("costusd")
+    rows, values, currency = cost_rows(table, column, table.column(_EXPORT_DATE))
+    amounts = table.require(rows, values, column)
+    list_amounts = table.numbers(rows, table.column("list_price_usd"))
+    days, lines, notes = _export_lines(table, rows, builder)
+    entries = [
+        BillEntry(line, amount, list_amount)
+        for line, amount, list_amount in zip(lines, amounts, list_amounts, strict=True)
+        if line
+    ]
+    return builder.build(entries, days, table.notes + notes, currency)
+
+
+def _read_token_export(table: BillTable, builder: BillBuilder) -> Bill:
+    rows, counts = count_rows(table, _EXPORT_KINDS, table.column(_EXPORT_DATE))
+    # The console writes `--` for zero, so an empty cell means that a count was lost.
+    for column in map(table.column, _REQUIRED_COUNTS):
+        table.require(rows, [row.at(column) or None for row in rows], column)
+    days, lines, notes = _export_lines(table, rows, builder)
+    entries = [
+        BillEntry(replace(line, item=f"{line.item} {kind}", kind=kind, quantity=quantity))
+        for line, row_counts in zip(lines, counts, strict=True)
+        for kind, quantity in row_counts.items()
+        if line and quantity
+    ]
+    return builder.build(entries, days, table.notes + notes, holds="counts")
+
+
+def _export_lines(
+    table: BillTable, rows: Sequence[FileRow], builder: BillBuilder
+) -> tuple[list[DayRange], list[BillLine | None], list[str]]:
+    """Return the rows' days, a line without amounts for each of the account's rows, and notes."""
+    date_column = table.column(_EXPORT_DATE)
+    days = table.require(rows, table.days(rows, date_column, UTC), date_column)
+    workspaces = table.texts(rows, "workspace")
+    is_own, notes = builder.match_projects(workspaces, table.texts(rows, "workspace_id"))
+    fields = zip(
+        table.texts(rows, "model", "model_version"),
+        *(
+            table.keywords(rows, name)
+            for name in ("cost_type", "token_type", "usage_type", "speed")
+        ),
+        strict=True,
+    )
+    lines: list[BillLine | None] = []
+    classify, spans = cache(_classify), builder.spans_ms(days)
+    for i, (model, cost_type, token_type, tier, speed) in enumerate(fields):
+        item = " ".join(filter(None, (model, token_type or cost_type))) or "Usage"
+        item_type = classify(None, model, cost_type, token_type, tier, speed)
+        lines.append(item_type.line(spans[i], item, project=workspaces[i]) if is_own[i] else None)
+    return days, lines, notes
+
+
+BILLING = ProviderBilling(
+    fetch=_fetch,
+    admin_key_variable="ANTHROPIC_ADMIN_KEY",
+    layouts=(
+        FileLayout("Anthropic's cost export", (_EXPORT_DATE, "cost_usd"), _read_cost_export),
+        FileLayout(
+            "Anthropic's token export", (_EXPORT_DATE, *_REQUIRED_COUNTS), _read_token_export
+        ),
+    ),
+    export_hint="the CSV that the Cost page of the Claude Console exports",
+    prepaid_tiers=("priority",),
+    sells_only_own_models=True,
+    parse_model_name=parse_claude_name,
+)

@@ -1,53 +1,78 @@
-"""Rows of Google Cloud's billing export, from BigQuery or a file, as a bill in Pacific days."""
+"""Turns the rows of Google Cloud's billing export into a bill, by Pacific day.
+
+The rows come from BigQuery, or from a JSON or CSV file that was saved from it.
+"""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from datetime import UTC, date, datetime
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import EXACT_JSON, NANOS_PER_USD, usd
-from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
-from tokenbook.model.usage import is_token_kind
+from tokenbook.model.periods import DAY_MS, day_start_ms, now_ms, parse_call_time_ms
+from tokenbook.model.usage import STANDARD_TIER, is_token_kind
 from tokenbook.providers.bills import (
     Bill,
     BillLine,
     billing_day,
     billing_period,
+    billing_zone,
     covers_project,
     first_unfinished_ms,
 )
-from tokenbook.reconcile.providers.items import Meaning, google_item, google_provider
+from tokenbook.reconcile.providers.anthropic import parse_claude_name
+from tokenbook.reconcile.providers.base import FileLayout, JsonRow
+from tokenbook.reconcile.providers.items import (
+    MODALITY_WORD,
+    ItemType,
+    add_modality,
+    find_fee_kind,
+    find_tier,
+    normalize_words,
+    parse_category,
+    parse_token_kind,
+)
+from tokenbook.reconcile.tables.entries import BillBuilder, export_rows
+from tokenbook.reconcile.tables.table import BillTable, non_total_indexes
 
-# About how long usage takes to reach the export.
-LAG_MS = DAY_MS
+# Roughly how long usage takes to reach the export.
+EXPORT_LAG_MS = DAY_MS
+# Each provider's service id and name pattern. On Vertex, each Claude model is its own service.
+SERVICES = {
+    "gemini": ("AEFD-7695-64FA", "^(gemini|generative language) api$"),
+    "vertex": ("C7E2-9256-1C43", "^(vertex ai$|claude )"),
+}
+_GEMINI_NAME = re.compile(
+    r"gemini (embedding(?: \d+)?|\d+(?:\.\d+)? (?!input|output|text)[a-z]+(?: lite)?"
+    r"(?: (?:live|tts|native audio))?)"
+)
+_TEXT_FIELDS = ("service.description", "service.id", "sku.description", "project.id", "cost_type")
 
-Row = Mapping[str, Any]
-_NAMES = {"service.id", "service.description", "sku.description", "project.id", "cost_type"}
 
-
-class _Key(msgspec.Struct, frozen=True):
+class _LineKey(msgspec.Struct, frozen=True):
     day: date
     item: str
-    meaning: Meaning
+    item_type: ItemType
     project: str | None
     currency: str
     invoice_month: str | None
 
 
-class _Sum(msgspec.Struct):
-    """Exact until the day's line is made, so that hourly rows are rounded once."""
+class _LineSum(msgspec.Struct):
+    """The exact sum of a day's hourly rows, which is rounded only once, for the bill's line."""
 
     amount: Fraction = Fraction(0)
     dollars: Fraction = Fraction(0)
     quantity: Fraction | None = Fraction(0)
 
-    def add(self, amount: Fraction, rate: Fraction, quantity: Fraction | None) -> None:
+    def add(self, amount: Fraction, rate: Fraction, quantity: Fraction | None = None) -> None:
         self.amount += amount
         self.dollars += amount / rate
         self.quantity = (
@@ -55,8 +80,36 @@ class _Sum(msgspec.Struct):
         )
 
 
+def provider_of_service(service: str | None, service_id: str | None = None) -> str | None:
+    for provider, (known_id, pattern) in SERVICES.items():
+        if service_id == known_id or re.search(pattern, normalize_words(service)):
+            return provider
+    return None
+
+
+def classify_sku(sku: str, cost_type: str | None = None, service: str | None = None) -> ItemType:
+    """A SKU is free text, so the model's name is approximate and has no `-preview` or date."""
+    if (category := parse_category(cost_type)) != "usage":
+        return ItemType(category)
+    words, model = normalize_words(sku), parse_claude_name(normalize_words(sku, service))
+    if match := _GEMINI_NAME.search(words):
+        model = match[0].replace(" ", "-")
+        before, after = words[: match.start()], words[match.end() :]
+        # `image` after the name is part of the name only if the SKU gives the modality elsewhere.
+        rest = after.removeprefix(" image")
+        if rest != after and MODALITY_WORD.search(before + rest):
+            model, after = f"{model}-image", rest
+        words = before + after
+    kind = find_fee_kind(words)
+    if not kind and not re.search(r"\bchar(acter)?s?\b", words):
+        kind = add_modality(parse_token_kind(words), words)
+    # The SKUs of all other tiers name their tier.
+    tier = find_tier(words) or (STANDARD_TIER if kind else None)
+    return ItemType(parse_category(words), model, kind, tier)
+
+
 def bill_from_export_rows(
-    rows: Iterable[Row],
+    rows: Iterable[JsonRow],
     *,
     provider: str,
     account: str,
@@ -66,31 +119,31 @@ def bill_from_export_rows(
     days: tuple[date, date] | None = None,
     obtained_ms: int | None = None,
 ) -> Bill:
-    """The bill of `gemini` or `vertex`, for `days` (both included) or else those of the rows.
+    """Build the bill for `days` (both inclusive), or by default for the days that have rows.
 
     A row is nested as in the export, or flat, with names such as `sku.description` or
     `sku_description`. `credits` is a list, its JSON text, or the sum of its amounts.
     """
-    sums: defaultdict[_Key, _Sum] = defaultdict(_Sum)
-    remarks: Counter[str] = Counter()
-    seen: set[date] = set()
+    sums: defaultdict[_LineKey, _LineSum] = defaultdict(_LineSum)
+    notes: Counter[str] = Counter()
+    seen_days: set[date] = set()
     for number, row in enumerate(rows, 1):
         try:
             day = billing_day(provider, _start_ms(row))
             if days and not days[0] <= day <= days[1]:
                 continue
-            seen.add(day)
-            if reason := _why_left_out(row, provider, projects, except_projects):
-                remarks[f"Rows {reason} were left out"] += 1
+            seen_days.add(day)
+            if reason := _exclusion_reason(row, provider, projects, except_projects):
+                notes[f"Rows {reason} were left out"] += 1
             else:
-                _add(sums, row, day)
-                remarks.update(_remarks(row, day))
+                _add_row(sums, row, day)
+                notes.update(_row_notes(row, day))
         except ValueError as error:
             raise InputError(f"{source}, row {number}: {error}.") from None
     if not days and not sums:
-        why = "".join(f" {remark}." for remark in remarks)
-        raise InputError(f"{source} has no rows for {provider}.{why}")
-    start_ms, end_ms = billing_period(provider, *(days or (min(seen), max(seen))))
+        reasons = "".join(f" {note}." for note in notes)
+        raise InputError(f"{source} has no rows for {provider}.{reasons}")
+    start_ms, end_ms = billing_period(provider, *(days or (min(seen_days), max(seen_days))))
     obtained_ms = now_ms() if obtained_ms is None else obtained_ms
     return Bill(
         provider=provider,
@@ -101,29 +154,29 @@ def bill_from_export_rows(
         end_ms=end_ms,
         lines=tuple(_line(provider, key, sums[key]) for key in sorted(sums, key=lambda k: k.day)),
         obtained_ms=obtained_ms,
-        open_from_ms=first_unfinished_ms(provider, obtained_ms - LAG_MS, start_ms, end_ms),
-        notes=tuple(f"{remark} ({count})." for remark, count in remarks.items()),
+        open_from_ms=first_unfinished_ms(provider, obtained_ms - EXPORT_LAG_MS, start_ms, end_ms),
+        notes=tuple(f"{note} ({count})." for note, count in notes.items()),
     )
 
 
-def _field(row: Row, name: str) -> Any:
+def _field(row: JsonRow, name: str) -> Any:
     outer, _, inner = name.partition(".")
     if inner and isinstance(nested := row.get(outer), Mapping):
         value = nested.get(inner)
     else:
         value = row.get(name, row.get(name.replace(".", "_")))
-    if name in _NAMES and not isinstance(value, str | None):
+    if name in _TEXT_FIELDS and not isinstance(value, str | None):
         raise ValueError(f"`{name}` is not text")
     return None if value == "" else value
 
 
-def _required(row: Row, name: str) -> Any:
+def _required_field(row: JsonRow, name: str) -> Any:
     if (value := _field(row, name)) is None:
         raise ValueError(f"it has no `{name}`")
     return value
 
 
-def _number(value: object, name: str) -> Fraction:
+def _exact_number(value: object, name: str) -> Fraction:
     try:
         number = Decimal(str(value))
     except InvalidOperation:
@@ -133,23 +186,23 @@ def _number(value: object, name: str) -> Fraction:
     return Fraction(number) if number else Fraction(0)
 
 
-def _start_ms(row: Row) -> int:
-    value = written = _required(row, "usage_start_time")
+def _start_ms(row: JsonRow) -> int:
+    value = raw = _required_field(row, "usage_start_time")
     if isinstance(value, str) and ":" in value:
         value = datetime.fromisoformat(value.strip().removesuffix(" UTC"))
     if isinstance(value, datetime) and not value.tzinfo:
-        value = value.replace(tzinfo=UTC)  # As all of BigQuery's timestamps are.
+        value = value.replace(tzinfo=UTC)  # All of BigQuery's timestamps are in UTC.
     if (time_ms := parse_call_time_ms(value)) is None:
-        raise ValueError(f"`usage_start_time` is {written!r}, not like 2026-12-31 03:00:00 UTC")
+        raise ValueError(f"`usage_start_time` is {raw!r}, not like 2026-12-31 03:00:00 UTC")
     return time_ms
 
 
-def _why_left_out(
-    row: Row, provider: str, projects: Collection[str], except_projects: Collection[str]
+def _exclusion_reason(
+    row: JsonRow, provider: str, projects: Collection[str], except_projects: Collection[str]
 ) -> str | None:
     service_id = _field(row, "service.id")
-    service = (_field if service_id else _required)(row, "service.description")
-    if google_provider(service, service_id) != provider:
+    service = (_field if service_id else _required_field)(row, "service.description")
+    if provider_of_service(service, service_id) != provider:
         return "of other services"
     project = _field(row, "project.id")
     if covers_project(project, projects, except_projects):
@@ -157,16 +210,16 @@ def _why_left_out(
     return "of other projects" if project else "that name no project"
 
 
-def _rate(row: Row, currency: str) -> Fraction:
+def _exchange_rate(row: JsonRow, currency: str) -> Fraction:
     if currency == "USD":
         return Fraction(1)
     name = "currency_conversion_rate"
-    if (rate := _number(_required(row, name), name)) <= 0:
+    if (rate := _exact_number(_required_field(row, name), name)) <= 0:
         raise ValueError(f"`{name}` must be above 0 to turn {currency} into dollars")
     return rate
 
 
-def _credits(row: Row) -> list[tuple[str, Fraction]]:
+def _credits(row: JsonRow) -> list[tuple[str, Fraction]]:
     credits = _field(row, "credits")
     if isinstance(credits, str) and credits.lstrip().startswith("["):
         credits = EXACT_JSON.decode(credits)
@@ -175,57 +228,58 @@ def _credits(row: Row) -> list[tuple[str, Fraction]]:
     if not all(isinstance(credit, Mapping) for credit in credits):
         raise ValueError("`credits` is not a list of records")
     return [
-        (str(credit.get("name") or "Credits"), _number(credit.get("amount"), "credits.amount"))
+        (
+            str(credit.get("name") or "Credits"),
+            _exact_number(credit.get("amount"), "credits.amount"),
+        )
         for credit in credits
     ]
 
 
-def _add(sums: defaultdict[_Key, _Sum], row: Row, day: date) -> None:
+def _add_row(sums: defaultdict[_LineKey, _LineSum], row: JsonRow, day: date) -> None:
     service = _field(row, "service.description")
     item = str(_field(row, "sku.description") or service)
-    meaning = google_item(item, _field(row, "cost_type"), service)
-    currency, project = str(_required(row, "currency")).upper(), _field(row, "project.id")
-    rate, used = _rate(row, currency), _field(row, "usage.amount")
+    item_type = classify_sku(item, _field(row, "cost_type"), service)
+    currency, project = str(_required_field(row, "currency")).upper(), _field(row, "project.id")
+    rate, quantity = _exchange_rate(row, currency), _field(row, "usage.amount")
     month = _other_invoice_month(row, day)
-    is_counted = used is not None and is_token_kind(meaning.kind or "")
-    sums[_Key(day, item, meaning, project, currency, month)].add(
-        _number(_required(row, "cost"), "cost"),
+    has_tokens = quantity is not None and is_token_kind(item_type.kind or "")
+    sums[_LineKey(day, item, item_type, project, currency, month)].add(
+        _exact_number(_required_field(row, "cost"), "cost"),
         rate,
-        _number(used, "usage.amount") if is_counted else None,
+        _exact_number(quantity, "usage.amount") if has_tokens else None,
     )
     for name, amount in _credits(row):
         if amount:
-            sums[_Key(day, name, Meaning("credit"), project, currency, month)].add(
-                amount, rate, None
+            sums[_LineKey(day, name, ItemType("credit"), project, currency, month)].add(
+                amount, rate
             )
 
 
-def _other_invoice_month(row: Row, day: date) -> str | None:
-    """Usage that is reported late goes on the next invoice."""
-    written = _field(row, "invoice.month")
-    if written is None:
+def _other_invoice_month(row: JsonRow, day: date) -> str | None:
+    """Return the row's invoice month if it is not that of `day`, as when usage is reported late."""
+    raw = _field(row, "invoice.month")
+    if raw is None:
         return None
-    if not (found := re.fullmatch(r"(2\d{3})-?(0[1-9]|1[0-2])(\.0)?", str(written).strip())):
-        raise ValueError(f"`invoice.month` is {written!r}, not like 202612")
-    month = f"{found[1]}-{found[2]}"
+    if not (match := re.fullmatch(r"(2\d{3})-?(0[1-9]|1[0-2])(\.0)?", str(raw).strip())):
+        raise ValueError(f"`invoice.month` is {raw!r}, not like 202612")
+    month = f"{match[1]}-{match[2]}"
     return None if month == f"{day:%Y-%m}" else month
 
 
-def _remarks(row: Row, day: date) -> list[str]:
-    remarks = [] if "credits" in row else ["Rows with no `credits` are taken before any credits"]
+def _row_notes(row: JsonRow, day: date) -> Iterator[str]:
+    if "credits" not in row:
+        yield "Rows with no `credits` field are counted before any credits"
     if month := _other_invoice_month(row, day):
-        remarks.append(f"Rows used in {day:%Y-%m} are counted there, but are on invoice {month}")
-    return remarks
+        yield f"Rows used in {day:%Y-%m} are counted there, but are on invoice {month}"
 
 
-def _line(provider: str, key: _Key, total: _Sum) -> BillLine:
-    start_ms, end_ms = billing_period(provider, key.day, key.day)
+def _line(provider: str, key: _LineKey, total: _LineSum) -> BillLine:
     quantity, is_foreign = total.quantity, key.currency != "USD"
-    return key.meaning.line(
-        start_ms=start_ms,
-        end_ms=end_ms,
-        item=key.item,
-        # A fraction shows that the unit is not single tokens.
+    return key.item_type.line(
+        billing_period(provider, key.day, key.day),
+        key.item,
+        # A fractional quantity means that the unit is not single tokens.
         quantity=int(quantity) if quantity is not None and quantity.denominator == 1 else None,
         cost_nanos=round(total.dollars * NANOS_PER_USD),
         currency=key.currency if is_foreign else None,
@@ -233,3 +287,61 @@ def _line(provider: str, key: _Key, total: _Sum) -> BillLine:
         project=key.project,
         invoice_month=key.invoice_month,
     )
+
+
+def _read_saved_rows(rows: Sequence[JsonRow], builder: BillBuilder) -> Bill:
+    if builder.hints.rate or builder.hints.currency:
+        raise InputError("Its rows state their currency and rate. Leave out --currency and --rate.")
+    bill = bill_from_export_rows(
+        rows,
+        provider=builder.provider,
+        account=builder.account.name,
+        source=builder.source,
+        projects=builder.account.settings.projects,
+        except_projects=builder.hints.other_projects,
+        obtained_ms=builder.obtained_ms,
+    )
+    # An export of a UTC month begins in the afternoon of the previous Pacific day.
+    first = billing_day(bill.provider, bill.start_ms)
+    if (first + timedelta(1)).day == 1 and first < billing_day(bill.provider, bill.end_ms - 1):
+        note = (
+            f"The export begins on {first} in Pacific time. If it was cut at midnight UTC, its "
+            "first and last days are incomplete: export whole Pacific days."
+        )
+        return replace(bill, notes=(*bill.notes, note))
+    return bill
+
+
+def _read_saved_table(table: BillTable, builder: BillBuilder) -> Bill:
+    """Undo a spreadsheet's reformatting of numbers and times, and read the rows as JSON ones."""
+    time_column, cost_column = table.column("usage_start_time"), table.column("cost")
+    rows = export_rows(table)
+    costs = table.numbers(rows, cost_column)
+    kept = non_total_indexes(table, rows, costs, time_column, 2)
+    rows, zone = [rows[i] for i in kept], billing_zone(builder.provider)
+    days = table.require(rows, table.days(rows, time_column, zone, is_utc_time=True), time_column)
+    columns: dict[str, list[Any]] = {
+        name: table.texts(rows, name) for name in (*_TEXT_FIELDS, "currency", "invoice.month")
+    }
+    columns["usage_start_time"] = [day_start_ms(first, zone) for first, _ in days]
+    columns["cost"] = table.require(rows, [costs[i] for i in kept], cost_column)
+    rate_column = table.column("currency_conversion_rate")
+    columns["currency_conversion_rate"] = table.numbers(rows, rate_column)
+    columns["usage.amount"] = table.numbers(rows, table.column("usage.amount"), whole=True)
+    credit_column = table.column("credits", "credits.amount", "total_credits")
+    if credit_column is not None:
+        cells = [row.at(credit_column) for row in rows]
+        is_json = any(cell.startswith("[") for cell in cells)
+        columns["credits"] = cells if is_json else table.numbers(rows, credit_column)
+    records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    bill = _read_saved_rows(records, builder)
+    return replace(bill, notes=(*table.notes, *bill.notes))
+
+
+EXPORT_LAYOUT = FileLayout(
+    "Google's billing export",
+    ("usage_start_time", "cost"),
+    _read_saved_table,
+    json_field="cost",
+    read_json=_read_saved_rows,
+)

@@ -1,56 +1,93 @@
-"""OpenAI's costs and usage APIs. Amounts are in dollars."""
+"""OpenAI's bills: its costs and usage APIs, and its console's CSV exports, all in dollars."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from datetime import UTC
 from decimal import Decimal
-from typing import Any, Generic
+from functools import cache
+from typing import TYPE_CHECKING, Any, Generic
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.model.periods import DAY_MS, HOUR_MS
+from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, parse_call_time_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.providers.bills import Bill, BillLine
-from tokenbook.reconcile.counts import count, openai_counts
-from tokenbook.reconcile.providers.admin_api import Client, Item, Page
+from tokenbook.reconcile.hints import DayRange
 from tokenbook.reconcile.providers.base import (
-    NoSuchReport,
-    Order,
+    BillRequest,
+    FileLayout,
+    JsonRow,
+    ProviderBilling,
+    ReportNotFound,
+    ReportPage,
+    RowT,
     bucket_day,
-    checked,
+    check_magnitude,
     count_lines,
     dollar_nanos,
+    read_count,
 )
-from tokenbook.reconcile.providers.items import Meaning, openai_item, tier_of
+from tokenbook.reconcile.providers.items import (
+    ItemType,
+    add_modality,
+    find_fee_kind,
+    find_tier,
+    is_top_up,
+    normalize_words,
+    parse_category,
+    parse_tier,
+    parse_token_kind,
+)
+from tokenbook.reconcile.tables.entries import (
+    BillBuilder,
+    BillEntry,
+    cost_rows,
+    count_rows,
+    quote_names,
+)
+from tokenbook.reconcile.tables.grid import FileRow
+from tokenbook.reconcile.tables.table import BillTable
 
-# OpenAI states no lag. Costs are known to take hours.
-LAG_MS = 12 * HOUR_MS
-_COST_DAYS, _USAGE_DAYS = 180, 31
-_TOKENS_IN = {"tokens": 1, "1000_tokens": 1000}
-# The usage reports that count what the ledger does, and what each is split by beside the model.
+if TYPE_CHECKING:
+    from tokenbook.reconcile.providers.admin_api import AdminApiClient
+
+# OpenAI documents no lag, but costs are known to take hours to appear.
+_API_LAG_MS = 12 * HOUR_MS
+_MAX_COST_DAYS, _MAX_USAGE_DAYS = 180, 31
+_TOKENS_PER_UNIT = {"tokens": 1, "1000_tokens": 1000}
+# The usage reports that the ledger can be compared with, and the extra fields to group each by.
 _USAGE_REPORTS = {
     "completions": ("batch", "service_tier"),
     "decisions": ("batch", "service_tier"),
     "embeddings": (),
     "web_search_calls": (),
 }
+_MODALITY_FIELD_PREFIXES = {"input": "input", "cache_read": "input_cached", "output": "output"}
+_MODEL_NAME = re.compile(
+    r"(ft[:-])?(gpt-|o\d\b|chatgpt-|codex-|text-|dall-e|whisper|tts-|sora|computer-use|omni-)\S*"
+)
+_COUNT_TITLE = re.compile(r"(in|out)put_(\w+_)?tokens|num_model_requests")
 
 
-class _Bucket(msgspec.Struct, Generic[Item]):
+class _CostOrUsageBucket(msgspec.Struct, Generic[RowT]):
     start_time: int
     end_time: int
-    results: list[Item]
+    results: list[RowT]
 
 
-class _Amount(msgspec.Struct):
+class _Money(msgspec.Struct):
     value: Decimal
     currency: str | None = None
 
     def nanos(self) -> int:
-        return dollar_nanos(self.value, self.currency or "usd")
+        return dollar_nanos(self.value, self.currency)
 
 
-class _Cost(msgspec.Struct):
-    amount: _Amount
-    list_amount: _Amount | None = None
+class _CostResult(msgspec.Struct):
+    amount: _Money
+    list_amount: _Money | None = None
     line_item: str | None = None
     model: str | None = None
     token_type: str | None = None
@@ -59,91 +96,238 @@ class _Cost(msgspec.Struct):
     project_id: str | None = None
 
 
-class _Group(msgspec.Struct):
+class _UsageGroup(msgspec.Struct):
     model: str | None = None
     service_tier: str | None = None
     project_id: str | None = None
 
 
-def headers(key: str) -> dict[str, str]:
-    return {"authorization": f"Bearer {key}"}
+def classify_line_item(
+    line_item: str | None, model: str | None = None, token_type: str | None = None
+) -> ItemType:
+    """Classify text such as `gpt-5.4, cached input` or `batch api | gpt-image-1 image, output`."""
+    parts = re.split(r"[\s,|]+", (line_item or "").lower())
+    named_model = next(filter(_MODEL_NAME.fullmatch, parts), None)
+    model = model or named_model
+    # The model's name is left out, because it can contain words such as `image` and `search`.
+    words = normalize_words(*(part for part in parts if part not in (named_model, model)))
+    category = parse_category(words)
+    kind = parse_token_kind(token_type) or parse_token_kind(words)
+    if category != "usage" or not kind:
+        kind = find_fee_kind(words)
+    if category == "usage" and not kind and "embedding" in (model or ""):
+        kind = "input"
+    return ItemType(category, model, add_modality(kind, words), find_tier(words))
 
 
-def fetch(client: Client, order: Order) -> list[Bill]:
-    by = ("line_item", "project_id")
-    rows = _rows(client, order, "costs", _COST_DAYS, by, Page[_Bucket[_Cost]])
-    costs = [_cost_line(day_ms, row) for day_ms, row in rows]
-    counts: list[BillLine] = []
-    absent = []
-    for report in _USAGE_REPORTS:
-        try:
-            counts += list(_count_lines(client, order, report))
-        except NoSuchReport:
-            # Not every organisation or gateway has every report, and no money is in them.
-            absent.append(report)
-    notes = [f"There is no usage report for {', '.join(absent)}, so those are not counted."]
-    notes, settled_ms = notes if absent else [], order.asked_ms - LAG_MS
-    if "completions" in absent:
-        return [order.bill("costs", "OpenAI's costs API", costs, settled_ms, notes)]
+def _disjoint_counts(row: JsonRow) -> dict[str, int]:
+    """`input_tokens` includes cache reads and writes, and each total includes audio and images."""
+    long_writes = read_count(row, "input_cache_write_12h_tokens", 0)
+    short_writes = read_count(row, "input_cache_write_30m_tokens", 0)
+    writes = read_count(row, "input_cache_write_tokens", short_writes + long_writes)
+    reads = read_count(row, "input_cached_tokens", 0)
+    uncached = read_count(row, "input_tokens") - reads - writes
+    counts = {
+        "input": uncached,
+        "cache_read": reads,
+        "cache_write": writes - long_writes,
+        "cache_write_12h": long_writes,
+        "output": read_count(row, "output_tokens"),
+    }
+    for kind, prefix in _MODALITY_FIELD_PREFIXES.items():
+        for modality in ("audio", "image"):
+            counts[f"{kind}_{modality}"] = tokens = read_count(
+                row, f"{prefix}_{modality}_tokens", 0
+            )
+            counts[kind] -= tokens
+    if min(counts.values()) < 0 or read_count(row, "input_uncached_tokens", uncached) != uncached:
+        raise ValueError("the token counts of a row do not add up")
+    return counts
+
+
+def _fetch(request: BillRequest) -> list[Bill]:
+    key = request.admin_key()
+    from tokenbook.reconcile.providers.admin_api import AdminApiClient
+
+    with closing(AdminApiClient(request, key, {"authorization": f"Bearer {key}"})) as client:
+        by, page_type = ("line_item", "project_id"), ReportPage[_CostOrUsageBucket[_CostResult]]
+        rows = _report_rows(client, request, "costs", _MAX_COST_DAYS, by, page_type)
+        costs = [_cost_line(span, row) for span, row in rows]
+        counts: list[BillLine] = []
+        missing = []
+        for report in _USAGE_REPORTS:
+            try:
+                counts += list(_usage_lines(client, request, report))
+            except ReportNotFound:
+                # Some organisations and gateways lack some reports. The costs are still complete.
+                missing.append(report)
+    note = f"There is no usage report for {', '.join(missing)}, so those are not counted."
+    notes, final_ms = [note] if missing else [], request.started_ms - _API_LAG_MS
+    if "completions" in missing:
+        return [request.build_bill("costs", "OpenAI's costs API", costs, final_ms, notes)]
     return [
-        order.bill("costs", "OpenAI's costs API", costs, settled_ms),
-        order.bill("counts", "OpenAI's usage API", counts, settled_ms, notes),
+        request.build_bill("costs", "OpenAI's costs API", costs, final_ms),
+        request.build_bill("counts", "OpenAI's usage API", counts, final_ms, notes),
     ]
 
 
-def _rows(
-    client: Client,
-    order: Order,
+def _report_rows(
+    client: "AdminApiClient",
+    request: BillRequest,
     report: str,
-    days: int,
-    by: tuple[str, ...],
-    shape: type[Page[_Bucket[Item]]],
-) -> Iterator[tuple[int, Item]]:
-    for window in order.windows(days):
+    max_days: int,
+    group_by: tuple[str, ...],
+    page_type: type[ReportPage[_CostOrUsageBucket[RowT]]],
+) -> Iterator[tuple[tuple[int, int], RowT]]:
+    for window in request.windows(max_days):
         query: dict[str, Any] = {
             "start_time": window[0] // 1000,
             "end_time": window[1] // 1000,
             "bucket_width": "1d",
-            "limit": days,
-            "group_by[]": by,
+            "limit": max_days,
+            "group_by[]": group_by,
         }
-        for page in client.pages(f"/v1/organization/{report}", query, shape):
+        for page in client.pages(f"/v1/organization/{report}", query, page_type):
             for bucket in page.data:
                 if day_ms := bucket_day(bucket.start_time * 1000, bucket.end_time * 1000, window):
-                    yield from ((day_ms, row) for row in bucket.results)
+                    yield from (((day_ms, day_ms + DAY_MS), row) for row in bucket.results)
 
 
-def _cost_line(day_ms: int, row: _Cost) -> BillLine:
-    meaning = openai_item(row.line_item, row.model, row.token_type)
-    return meaning.line(
-        start_ms=day_ms,
-        end_ms=day_ms + DAY_MS,
-        item=row.line_item or "(no line item)",
-        quantity=_tokens(row) if is_token_kind(meaning.kind or "") else None,
+def _cost_line(span: tuple[int, int], row: _CostResult) -> BillLine:
+    item_type = classify_line_item(row.line_item, row.model, row.token_type)
+    tokens, unit_size = None, _TOKENS_PER_UNIT.get(row.quantity_unit or "")
+    if is_token_kind(item_type.kind or "") and row.quantity is not None and unit_size:
+        tokens = round(check_magnitude(row.quantity) * unit_size)
+    return item_type.line(
+        span,
+        row.line_item or "(no line item)",
+        quantity=tokens,
         cost_nanos=row.amount.nanos(),
         list_nanos=row.list_amount.nanos() if row.list_amount else None,
         project=row.project_id,
     )
 
 
-def _tokens(row: _Cost) -> int | None:
-    if row.quantity is None or row.quantity_unit not in _TOKENS_IN:
-        return None
-    return round(checked(row.quantity) * _TOKENS_IN[row.quantity_unit])
-
-
-def _count_lines(client: Client, order: Order, report: str) -> Iterator[BillLine]:
+def _usage_lines(client: "AdminApiClient", request: BillRequest, report: str) -> Iterator[BillLine]:
     by = ("model", "project_id", *_USAGE_REPORTS[report])
-    shape = Page[_Bucket[dict[str, Any]]]
-    for day_ms, row in _rows(client, order, f"usage/{report}", _USAGE_DAYS, by, shape):
+    page_type = ReportPage[_CostOrUsageBucket[dict[str, Any]]]
+    rows = _report_rows(client, request, f"usage/{report}", _MAX_USAGE_DAYS, by, page_type)
+    for span, row in rows:
         requests = None
-        if report == "web_search_calls":  # Its model requests are among the completions.
-            counts = {"web_search": count(row, "num_requests")}
+        if report == "web_search_calls":  # Its model requests are counted under completions.
+            counts = {"web_search": read_count(row, "num_requests")}
         else:
-            counts = openai_counts(row | {"output_tokens": 0} if report == "embeddings" else row)
+            counts = _disjoint_counts(row | {"output_tokens": 0} if report == "embeddings" else row)
             if row.get("num_model_requests") is not None:
-                requests = count(row, "num_model_requests")
-        group = msgspec.convert(row, _Group)
-        tier = tier_of(group.service_tier, is_batch=row.get("batch") is True)
-        meaning = Meaning(model=group.model, tier=tier)
-        yield from count_lines(day_ms, report, meaning, counts, requests, group.project_id)
+                requests = read_count(row, "num_model_requests")
+        group = msgspec.convert(row, _UsageGroup)
+        tier = parse_tier(group.service_tier, is_batch=row.get("batch") is True)
+        line = ItemType(model=group.model, tier=tier).line(span, report, project=group.project_id)
+        yield from count_lines(line, counts, requests)
+
+
+def _read_cost_export(table: BillTable, builder: BillBuilder) -> Bill:
+    column, code_column = table.keys.index("amountvalue"), table.column("amount_currency")
+    start_column = table.column("start_time", "start_time_iso")
+    rows, values, currency = cost_rows(table, column, start_column, code_column)
+    days, items = _export_days(table, rows), table.texts(rows, "line_item")
+    # A day with no spend has a row with nothing but its times.
+    used = [i for i, row in enumerate(rows) if items[i] or row.at(column) or row.at(code_column)]
+    rows = [rows[i] for i in used]
+    amounts = table.require(rows, [values[i] for i in used], column)
+    quantities = table.numbers(rows, table.column("quantity"), whole=True)
+    units, projects = table.keywords(rows, "quantity_unit"), table.texts(rows, "project_id")
+    models, token_types = table.texts(rows, "model"), table.texts(rows, "token_type")
+    is_own, notes = builder.match_projects(projects, table.texts(rows, "project_name"))
+    entries, top_ups = [], set(filter(is_top_up, filter(None, set(items))))
+    classify, spans = cache(classify_line_item), builder.spans_ms(days)
+    for i, index in enumerate(used):
+        item = items[index] or "Usage"
+        if is_own[i] and item not in top_ups:
+            item_type = classify(item, models[i], token_types[i])
+            is_tokens = is_token_kind(item_type.kind or "")
+            tokens = _whole_tokens(quantities[i], units[i]) if is_tokens else None
+            line = item_type.line(spans[index], item, quantity=tokens, project=projects[i])
+            entries.append(BillEntry(line, amounts[i]))
+    if top_ups:
+        notes.append(f"Top-ups are not usage, and were left out: {quote_names(top_ups)}.")
+    return builder.build(entries, days, table.notes + notes, currency)
+
+
+def _whole_tokens(quantity: Decimal | None, unit: str | None) -> int | None:
+    size = _TOKENS_PER_UNIT.get(unit or "")
+    return None if quantity is None or not size or quantity * size % 1 else int(quantity * size)
+
+
+def _read_usage_export(table: BillTable, builder: BillBuilder) -> Bill:
+    fields = {title: re.sub(r"\W+", "_", title.lower()) for title in table.header.cells}
+    fields = {title: field for title, field in fields.items() if _COUNT_TITLE.fullmatch(field)}
+    rows, counts = count_rows(table, fields, table.column("start_time", "start_time_iso"))
+    days = _export_days(table, rows)
+    models, projects = table.texts(rows, "model"), table.texts(rows, "project_id")
+    tiers, batches = table.keywords(rows, "service_tier"), table.keywords(rows, "batch")
+    is_own, notes = builder.match_projects(projects, table.texts(rows, "project_name"))
+    entries, spans = [], builder.spans_ms(days)
+    for i, row in enumerate(rows):
+        if not (is_own[i] and (counts[i] or models[i])):
+            continue
+        try:
+            by_kind = _disjoint_counts(counts[i])
+        except ValueError as error:
+            raise table.error(row, f"{error}. Use the file as it was exported.") from None
+        tier = parse_tier(tiers[i], batches[i] in ("true", "1", "yes"))
+        item_type, item = ItemType(model=models[i], tier=tier), models[i] or "All models"
+        row_line = item_type.line(spans[i], item, project=projects[i])
+        for line in count_lines(row_line, by_kind, counts[i].get("num_model_requests")):
+            entries.append(BillEntry(replace(line, item=f"{item}, {line.kind}")))
+    return builder.build(entries, days, table.notes + notes, holds="counts")
+
+
+def _export_days(table: BillTable, rows: Sequence[FileRow]) -> list[DayRange]:
+    """Prefer the Unix times, because spreadsheets reformat the ISO dates."""
+    starts, ends = table.column("start_time"), table.column("end_time")
+    if starts is None or ends is None:
+        starts, ends = table.column("start_time_iso", "start_time"), table.column("end_time_iso")
+        firsts = table.require(rows, table.days(rows, starts, UTC), starts)
+        afters = table.days(rows, ends, UTC)
+        return [(a[0], max(a[1], (b or a)[0])) for a, b in zip(firsts, afters, strict=True)]
+    start_ms, end_ms = (_unix_times_ms(table, rows, column) for column in (starts, ends))
+    for edge, times in ((min, start_ms), (max, end_ms)):
+        if rows and (time_ms := edge(times)) % DAY_MS:
+            raise table.error(
+                rows[times.index(time_ms)],
+                f"the export is cut at {from_ms(time_ms):%Y-%m-%d %H:%M} UTC, within one of "
+                "OpenAI's days. Export whole UTC days.",
+            )
+    return [
+        (from_ms(start).date(), from_ms(max(end - 1, start) + DAY_MS).date())
+        for start, end in zip(start_ms, end_ms, strict=True)
+    ]
+
+
+def _unix_times_ms(table: BillTable, rows: Sequence[FileRow], column: int) -> list[int]:
+    times = []
+    for row, seconds in zip(rows, table.counts(rows, column), strict=True):
+        # A spreadsheet saves a narrow column as 1.8E+09.
+        is_rounded = "e" in row.at(column).lower() and len(row.at(column)) < 14
+        if is_rounded or (time_ms := parse_call_time_ms(seconds)) is None:
+            problem = f"{row.at(column)!r} is not an exact Unix time. Use the file as exported."
+            raise table.error(row, problem, column)
+        times.append(time_ms)
+    return times
+
+
+_START = "start_time|start_time_iso"
+BILLING = ProviderBilling(
+    fetch=_fetch,
+    admin_key_variable="OPENAI_ADMIN_KEY",
+    layouts=(
+        FileLayout("OpenAI's cost export", (_START, "amount_value"), _read_cost_export),
+        FileLayout(
+            "OpenAI's usage export", (_START, "input_tokens", "output_tokens"), _read_usage_export
+        ),
+    ),
+    export_hint="the cost CSV that the Usage page of OpenAI's console exports",
+    prepaid_tiers=("scale",),
+    sells_only_own_models=True,
+)

@@ -1,8 +1,9 @@
-"""Amounts as a file or a person gives them, and the bill that they make."""
+"""Selects a table's data rows for one account, and turns their amounts into a bill in dollars."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from functools import cache
 from typing import Literal
 
 import msgspec
@@ -10,94 +11,183 @@ from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import HOUR_MS, day_start_ms
-from tokenbook.providers.bills import Bill, BillLine, billing_zone, first_unfinished_ms
-from tokenbook.providers.registry import GOOGLE_HOSTS
-from tokenbook.reconcile.currencies import USD, minor_places, nanos_of, round_half_up, units_per_usd
-from tokenbook.reconcile.hints import BillHints, Days
-from tokenbook.reconcile.providers.google_export import LAG_MS
+from tokenbook.model.money import NANOS_PER_USD
+from tokenbook.model.periods import day_start_ms
+from tokenbook.providers.bills import (
+    NO_PROJECT,
+    Bill,
+    BillLine,
+    billing_zone,
+    covers_project,
+    first_unfinished_ms,
+)
+from tokenbook.reconcile.currencies import USD, minor_places, units_per_usd
+from tokenbook.reconcile.hints import BillHints, DayRange
+from tokenbook.reconcile.tables.grid import FileRow
+from tokenbook.reconcile.tables.table import BLANKS, BillTable, non_total_indexes
+from tokenbook.reconcile.tables.values import enclosing_days
 
-_KOREAN_VAT_PERCENT = Decimal(10)
-# How long usage may take to reach a console.
-_USUAL_LAG_MS = 12 * HOUR_MS
+_MAX_LISTED_NAMES = 5
 
 
-class Entry(msgspec.Struct, frozen=True, gc=False):
-    """A line whose amounts are still in the bill's own currency."""
+class BillEntry(msgspec.Struct, frozen=True, gc=False):
+    """A bill line whose amounts have not been converted to dollars yet."""
 
     line: BillLine
     amount: Decimal | None = None
     list_amount: Decimal | None = None
 
 
-def span_ms(days: Days, account: Account) -> tuple[int, int]:
-    zone = billing_zone(account.provider.name)
-    return day_start_ms(days[0], zone), day_start_ms(days[1], zone)
+class BillBuilder(msgspec.Struct, frozen=True):
+    """Builds one account's bill from a file or a typed total."""
+
+    account: Account
+    hints: BillHints
+    source: str
+    obtained_ms: int
+    # How long the provider takes to report usage.
+    lag_ms: int
+
+    @property
+    def provider(self) -> str:
+        return self.account.provider.name
+
+    def span_ms(self, days: DayRange) -> tuple[int, int]:
+        zone = billing_zone(self.provider)
+        return day_start_ms(days[0], zone), day_start_ms(days[1], zone)
+
+    def spans_ms(self, ranges: Sequence[DayRange]) -> list[tuple[int, int]]:
+        return list(map(cache(self.span_ms), ranges))
+
+    def match_projects(self, *columns: Sequence[str | None]) -> tuple[list[bool], list[str]]:
+        """Return whether each row is the account's, by its project's id or name, and any notes."""
+        own = {name.casefold() for name in self.account.settings.projects}
+        taken = {name.casefold() for name in self.hints.other_projects}
+        projects = [[name for name in names if name] for names in zip(*columns, strict=True)]
+        if not (projects and (own or taken)):
+            return [True] * len(projects), []
+        if not any(projects):
+            note = "The file names no projects, so all of it is counted as this account's."
+            return [True] * len(projects), [note]
+        is_own = [
+            (any if own else all)(covers_project(n.casefold(), own, taken) for n in names or [""])
+            for names in projects
+        ]
+        others = quote_names(
+            {(n or [NO_PROJECT])[-1] for n, kept in zip(projects, is_own, strict=True) if not kept}
+        )
+        if not any(is_own):
+            raise InputError(
+                f"No row belongs to this account's projects or workspaces: the file has {others}. "
+                f"Add the account's to `projects` under [providers.{self.account.path_name}], "
+                "spelled as in the file."
+            )
+        return is_own, [f"Rows of other projects were left out: {others}."] if others else []
+
+    def build(
+        self,
+        entries: Iterable[BillEntry],
+        days: Sequence[DayRange],
+        notes: Sequence[str],
+        currency: str = USD,
+        holds: Literal["costs", "counts"] = "costs",
+    ) -> Bill:
+        """`days` has the dates of all rows, including those that were empty or left out."""
+        if not days:
+            raise InputError(" ".join(["It has no rows of usage.", *notes]))
+        per_usd = units_per_usd(currency, self.hints.rate)
+        if currency != USD:
+            notes = [*notes, f"Converted at {self.hints.rate:,f} {currency} to the dollar."]
+        start_ms, end_ms = self.span_ms(enclosing_days(days))
+        return Bill(
+            provider=self.provider,
+            account=self.account.name,
+            holds=holds,
+            source=self.source,
+            start_ms=start_ms,
+            end_ms=end_ms,
+            lines=tuple(_dollar_line(entry, currency, per_usd) for entry in entries),
+            obtained_ms=self.obtained_ms,
+            open_from_ms=self.open_from_ms(start_ms, end_ms),
+            notes=tuple(notes),
+        )
+
+    def open_from_ms(self, start_ms: int, end_ms: int) -> int | None:
+        return first_unfinished_ms(self.provider, self.obtained_ms - self.lag_ms, start_ms, end_ms)
 
 
-def is_korean(account: Account, currency: str) -> bool:
-    return currency == "KRW" or account.provider.name == "upstage"
+def _dollar_line(entry: BillEntry, currency: str, per_usd: Fraction) -> BillLine:
+    def nanos(amount: Decimal) -> int:
+        return round(Fraction(amount) * NANOS_PER_USD / per_usd)
+
+    line = entry.line
+    if entry.amount is not None:
+        line = replace(line, cost_nanos=nanos(entry.amount))
+        if currency != USD:
+            line = replace(line, currency=currency, amount=entry.amount)
+    if entry.list_amount is not None:
+        line = replace(line, list_nanos=nanos(entry.list_amount))
+    return line
 
 
-def with_vat_apart(
-    entries: Sequence[Entry], account: Account, currency: str, hints: BillHints
-) -> tuple[list[Entry], str]:
-    """Amounts that include VAT as amounts and tax, with the same sum; and a note that says so."""
-    percent = hints.vat_percent
-    if percent is None and not is_korean(account, currency):
-        raise InputError("The amounts include VAT. Pass its rate, as in --vat-percent 10.")
-    percent = _KOREAN_VAT_PERCENT if percent is None else percent
-    share = Fraction(percent) / (100 + Fraction(percent))
-    apart, gross, taxed = [], Fraction(0), Decimal(0)
-    for entry in entries:
-        amount, line = entry.amount or Decimal(0), entry.line
-        # Rounding the running sum keeps the whole tax right, however many lines share it.
-        gross += Fraction(amount)
-        places = max(minor_places(currency), -int(amount.as_tuple().exponent))
-        tax = round_half_up(gross * share, places) - taxed
-        taxed += tax
-        vat = BillLine(start_ms=line.start_ms, end_ms=line.end_ms, item="VAT", category="tax")
-        apart += [Entry(line, amount - tax), Entry(replace(vat, project=line.project), tax)]
-    return apart, f"VAT of {percent}% was taken out of the amounts, and is shown as tax."
+def quote_names(names: set[str]) -> str:
+    """List the first few names for a message."""
+    more = len(names) - _MAX_LISTED_NAMES
+    quoted = ", ".join(map(repr, sorted(names)[:_MAX_LISTED_NAMES]))
+    return f"{quoted} and {more} more" if more > 0 else quoted
 
 
-def in_dollars(entries: Iterable[Entry], currency: str, hints: BillHints) -> Iterator[BillLine]:
-    per_usd = units_per_usd(currency, hints.rate)
-    for entry in entries:
-        line = entry.line
-        if entry.amount is not None:
-            line = replace(line, cost_nanos=nanos_of(entry.amount, per_usd))
-            if currency != USD:
-                line = replace(line, currency=currency, amount=entry.amount)
-        if entry.list_amount is not None:
-            line = replace(line, list_nanos=nanos_of(entry.list_amount, per_usd))
-        yield line
+def export_rows(table: BillTable) -> list[FileRow]:
+    """Return the rows of a console's export, without footnotes.
+
+    A truncated row is kept, so that its missing amount is reported.
+    """
+    if table.grid.delimiter == ",":
+        table.default_decimal_mark = "point"
+    if len(table.parts) > 1:
+        _check_no_overlap(table)
+    return [
+        row
+        for row in table.rows
+        if row.cells[0][:1].isdigit() or any(cell not in BLANKS for cell in row.cells[1:])
+    ]
 
 
-def rate_notes(currency: str, hints: BillHints) -> list[str]:
-    return [] if currency == USD else [f"Converted at {hints.rate:,f} {currency} to the dollar."]
+def _check_no_overlap(table: BillTable) -> None:
+    # Rows with nothing but times may repeat: two projects' exports can have the same idle days.
+    data_columns = [i for i, key in enumerate(table.keys) if not key.startswith(("start", "end"))]
+    seen: dict[tuple[str, ...], int] = {}
+    for part in table.parts:
+        rows = {tuple(row.cells): row for row in part if any(map(row.at, data_columns))}
+        for cells, row in rows.items():
+            if cells in seen:
+                problem = f"it repeats row {seen[cells]}. Join only exports that do not overlap."
+                raise table.error(row, problem)
+            seen[cells] = row.number
 
 
-def bill_of(
-    account: Account,
-    holds: Literal["costs", "counts"],
-    source: str,
-    span: tuple[int, int],
-    lines: Iterable[BillLine],
-    obtained_ms: int,
-    notes: Iterable[str],
-) -> Bill:
-    provider = account.provider.name
-    settled_ms = obtained_ms - (LAG_MS if provider in GOOGLE_HOSTS else _USUAL_LAG_MS)
-    return Bill(
-        provider=provider,
-        account=account.name,
-        holds=holds,
-        source=source,
-        start_ms=span[0],
-        end_ms=span[1],
-        lines=tuple(lines),
-        obtained_ms=obtained_ms,
-        open_from_ms=first_unfinished_ms(provider, settled_ms, *span),
-        notes=tuple(notes),
-    )
+def cost_rows(
+    table: BillTable, amount_column: int, date_column: int | None, code_column: int | None = None
+) -> tuple[list[FileRow], list[Decimal | None], str]:
+    """Return an export's rows without totals, their amounts, and the currency."""
+    rows = export_rows(table)
+    currency = table.currency(rows, amount_column, code_column) or USD
+    values = table.numbers(rows, amount_column, currency)
+    kept = non_total_indexes(table, rows, values, date_column, minor_places(currency))
+    return [rows[i] for i in kept], [values[i] for i in kept], currency
+
+
+def count_rows(
+    table: BillTable, names: Mapping[str, str], date_column: int | None
+) -> tuple[list[FileRow], list[dict[str, int]]]:
+    """Return an export's rows without totals, and their counts. `names` maps titles to keys."""
+    rows = export_rows(table)
+    columns = {name: table.counts(rows, table.column(title)) for title, name in names.items()}
+    kept = set(range(len(rows)))
+    for counts in columns.values():
+        values = [None if count is None else Decimal(count) for count in counts]
+        kept.intersection_update(non_total_indexes(table, rows, values, date_column, None))
+    return [rows[i] for i in sorted(kept)], [
+        {name: count for name, counts in columns.items() if (count := counts[i]) is not None}
+        for i in sorted(kept)
+    ]

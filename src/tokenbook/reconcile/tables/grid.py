@@ -1,6 +1,5 @@
-"""A file as rows of text, whether it is delimited text or a workbook."""
+"""Reads delimited text or an Excel workbook as rows of text, within size limits."""
 
-import codecs
 import csv
 import io
 import re
@@ -16,26 +15,29 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.errors import InputError
-from tokenbook.reconcile.currencies import currencies_in
-from tokenbook.reconcile.tables.values import plain_text
+from tokenbook.reconcile.currencies import find_currencies
+from tokenbook.reconcile.tables.values import normalize_text
 
 MAX_BYTES = 50 * 2**20
 MAX_ROWS = 200_000
-_MOST_COLUMNS = 200
-# Far more than true bills have. Each takes many times its size in memory.
-_MOST_VALUES, _MOST_TAGS_IN_A_ROW = 8_000_000, 500_000
+_MAX_COLUMNS = 200
+# These are far above any real bill. A parsed value or XML tag takes many times its size in memory.
+_MAX_VALUES, _MAX_TAGS_PER_ROW = 8_000_000, 500_000
+_ENCODINGS = ["utf_8", "utf_16", "cp949"]
 _DELIMITERS = ",;\t|"
-_SHORTER = "Export a shorter period, or group by fewer fields."
+_EXPORT_LESS = "Export a shorter period, or group by fewer fields."
 _SAVE_AS = "Save it as CSV UTF-8 or as an Excel workbook (.xlsx)."
 
 
-class Figure(str):
-    """A workbook's number. Its point is a decimal one, and its format may name a currency."""
+class WorkbookNumber(str):
+    """A numeric cell of a workbook. It has a decimal point, and its format may name a currency."""
 
     currency: str | None = None
 
 
-class Row(msgspec.Struct, frozen=True, gc=False):
+class FileRow(msgspec.Struct, frozen=True, gc=False):
+    """The cells of one row, with its line or row number for error messages."""
+
     number: int
     cells: list[str]
 
@@ -43,16 +45,16 @@ class Row(msgspec.Struct, frozen=True, gc=False):
         return self.cells[column] if column is not None and column < len(self.cells) else ""
 
 
-class Grid(msgspec.Struct, frozen=True):
-    """One way to see the file: a sheet of it, or its text cut at one delimiter."""
+class FileGrid(msgspec.Struct, frozen=True):
+    """One way to read a file as rows: one of its sheets, or its text split at one delimiter."""
 
-    rows: Iterator[Row]
+    rows: Iterator[FileRow]
     sheet: str | None = None
     delimiter: str | None = None
 
 
-def file_content(path: Path) -> str | bytes:
-    """A workbook's bytes, or any other file's text."""
+def read_content(path: Path) -> str | bytes:
+    """Return a workbook's bytes, or the text of any other file."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -63,61 +65,67 @@ def file_content(path: Path) -> str | bytes:
         return data
     if data.startswith(b"%PDF"):
         raise InputError("A PDF cannot be read. Type the invoice's total with --total.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_utf16 else ("utf-8-sig", "cp949"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            cells, containers = (sum(map(text.count, marks)) for marks in (_DELIMITERS, "{["))
-            if cells + 2 * containers > _MOST_VALUES:
-                raise InputError(f"It has too many values. {_SHORTER}")
-            return text.removesuffix("\x1a")
-    raise InputError(f"It is not text in UTF-8, UTF-16 or CP949, nor an .xlsx file. {_SAVE_AS}")
+    text = _decode(data)
+    cells, containers = (sum(map(text.count, chars)) for chars in (_DELIMITERS, "{["))
+    if cells + 2 * containers > _MAX_VALUES:
+        raise InputError(f"It has too many values. {_EXPORT_LESS}")
+    return text.removesuffix("\x1a")
+
+
+def _decode(data: bytes) -> str:
+    from charset_normalizer import from_bytes  # Slow to import.
+
+    # An empty sample turns off the library's statistics, which misjudge short files: they take
+    # some UTF-8 for CP949 and reject valid CP949. Only a BOM and strict decoding then decide.
+    match = from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise InputError(f"It is not text in UTF-8, UTF-16 or CP949, nor an .xlsx file. {_SAVE_AS}")
+    return text
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise InputError(f"It holds more than {MAX_BYTES >> 20} MB. {_SHORTER}")
+        raise InputError(f"It holds more than {MAX_BYTES >> 20} MB. {_EXPORT_LESS}")
 
 
 def check_row_count(count: int) -> None:
     if count > MAX_ROWS:
-        raise InputError(f"It has more than {MAX_ROWS:,} rows. {_SHORTER}")
+        raise InputError(f"It has more than {MAX_ROWS:,} rows. {_EXPORT_LESS}")
 
 
-def grids(content: str | bytes) -> list[Grid]:
+def candidate_grids(content: str | bytes) -> list[FileGrid]:
     if isinstance(content, bytes):
-        return _sheets(content)
-    return [Grid(_filled(_text_rows(content, mark)), delimiter=mark) for mark in _DELIMITERS]
+        return _workbook_grids(content)
+    return [FileGrid(_non_empty(_text_rows(content, d)), delimiter=d) for d in _DELIMITERS]
 
 
-def _filled(rows: Iterable[Row]) -> Iterator[Row]:
+def _non_empty(rows: Iterable[FileRow]) -> Iterator[FileRow]:
     for row in rows:
         check_row_count(row.number)
         if any(row.cells):
             yield row
 
 
-def _text_rows(text: str, delimiter: str) -> Iterator[Row]:
+def _text_rows(text: str, delimiter: str) -> Iterator[FileRow]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     number = 1
     try:
         for cells in reader:
-            # Such a cell has swallowed the rows after it.
+            # An unclosed quotation mark makes one cell of all the rows after it.
             if reader.line_num > number and any(
                 cell.partition("\n")[2].count(delimiter) > 1 and re.search(r"\n\d", cell)
                 for cell in cells
             ):
                 raise InputError(f"Line {number} opens a quotation mark and does not close it.")
-            yield Row(number, list(map(plain_text, cells)))
+            yield FileRow(number, list(map(normalize_text, cells)))
             number = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"Line {number} is not CSV: {error}.") from error
 
 
-def _sheets(data: bytes) -> list[Grid]:
+def _workbook_grids(data: bytes) -> list[FileGrid]:
     import openpyxl  # Slow to import.
 
     try:
@@ -125,44 +133,44 @@ def _sheets(data: bytes) -> list[Grid]:
             _check_size(sum(member.file_size for member in archive.infolist()))
             for name in archive.namelist():
                 if "worksheets/" in name:
-                    _check_tags(archive.read(name))
-            book = openpyxl.load_workbook(archive.fp, read_only=True, data_only=True)
+                    _check_tag_count(archive.read(name))
+            sheets = openpyxl.load_workbook(archive.fp, read_only=True, data_only=True).worksheets
     except InputError:
         raise
-    except Exception as error:  # openpyxl has no error of its own for a damaged file.
+    except Exception as error:  # openpyxl has no exception class for a damaged file.
         raise InputError(f"It is not a workbook that can be opened. {_SAVE_AS}") from error
-    return [Grid(_filled(_sheet_rows(sheet)), sheet=sheet.title) for sheet in book.worksheets]
+    return [FileGrid(_non_empty(_sheet_rows(sheet)), sheet=sheet.title) for sheet in sheets]
 
 
-def _check_tags(sheet: bytes) -> None:
-    """A sheet is read a row at a time, but each row, and what lies around them, is held whole."""
-    ends = chain([0], (found.end() for found in re.finditer(b"row>", sheet)), [len(sheet)])
-    if any(sheet.count(b"<", *part) > _MOST_TAGS_IN_A_ROW for part in pairwise(ends)):
-        raise InputError(f"A row of it has too many cells or tags. {_SAVE_AS}")
+def _check_tag_count(sheet: bytes) -> None:
+    """openpyxl streams a sheet, but keeps a whole row, and the XML around the rows, in memory."""
+    ends = chain([0], (match.end() for match in re.finditer(b"row>", sheet)), [len(sheet)])
+    if any(sheet.count(b"<", *part) > _MAX_TAGS_PER_ROW for part in pairwise(ends)):
+        raise InputError(f"One of its rows has too many cells or tags. {_SAVE_AS}")
 
 
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
+def _sheet_rows(sheet: Any) -> Iterator[FileRow]:
     sheet.reset_dimensions()  # Some programs state too small a size, which would drop rows.
     try:
         for number, cells in enumerate(sheet.iter_rows(), 1):
-            yield Row(number, [_cell_text(cell) for cell in cells[:_MOST_COLUMNS]])
-    except Exception as error:  # As when it is opened.
+            yield FileRow(number, [_cell_text(cell) for cell in cells[:_MAX_COLUMNS]])
+    except Exception as error:  # openpyxl has no exception class for a damaged file.
         raise InputError(f"The sheet {sheet.title!r} is damaged. {_SAVE_AS}") from error
 
 
 def _cell_text(cell: Any) -> str:
     value = cell.value
     if isinstance(value, date):
-        # A cell that shows a month holds its first day.
-        shown = re.sub(r'\[.*?]|".*?"', "", cell.number_format.lower())
-        return f"{value:%Y-%m}" if "d" not in shown and value.day == 1 else value.isoformat()
+        # A cell that displays a month stores the month's first day.
+        pattern = re.sub(r'\[.*?]|".*?"', "", cell.number_format.lower())
+        return f"{value:%Y-%m}" if "d" not in pattern and value.day == 1 else value.isoformat()
     if type(value) not in (int, float):
-        return "" if value is None else plain_text(str(value))
+        return "" if value is None else normalize_text(str(value))
     if re.search(r"[0#]%", cell.number_format):
-        return f"{value * 100:g}%"  # A rate, which must not pass for an amount.
-    # Excel keeps 15 digits. Whatever a float has beyond them is error.
-    figure = Figure(f"{Decimal(f'{value:.15g}'):f}")
-    # In [$€-407] the dollar sign only introduces the symbol.
-    named = currencies_in(re.sub(r"\[\$([^\]-]*)[^\]]*]", r" \1 ", plain_text(cell.number_format)))
-    figure.currency = max(named, default=None)
-    return figure
+        return f"{value * 100:g}%"  # A percentage must not be mistaken for an amount.
+    # Excel keeps 15 digits, so any further digits of the float are noise.
+    number = WorkbookNumber(f"{Decimal(f'{value:.15g}'):f}")
+    # In the format [$€-407], the dollar sign only introduces the currency symbol.
+    pattern = re.sub(r"\[\$([^\]-]*)[^\]]*]", r" \1 ", normalize_text(cell.number_format))
+    number.currency = max(find_currencies(pattern), default=None)
+    return number

@@ -8,12 +8,13 @@ from pydantic import Field
 
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import usd
+from tokenbook.reconcile.account import AccountOutcome, billed_calls_query, daily_gaps, find_account
 from tokenbook.reconcile.gap.causes import GapCause
 from tokenbook.render import reconciliation as said
 from tokenbook.render.money import DisplayCurrency
-from tokenbook.services.bill_days import bill_days, billed_calls, months_to_compare
+from tokenbook.reports.report import sum_totals
 from tokenbook.services.context import AppContext
-from tokenbook.services.reconcile import Outcome, account_named, reconcile_everywhere
+from tokenbook.services.reconcile import months_to_compare, reconcile_everywhere
 from tokenbook.web import charts, wording
 from tokenbook.web.books import books_for
 from tokenbook.web.measures import COST
@@ -89,9 +90,12 @@ class Bills(Answer):
     chosen: Gap | None
 
 
-def _account(books: AppContext, outcome: Outcome) -> Account:
-    found = outcome.found
-    scope, has_bill = Scope(billed_calls(found), books.prices.settings.zone), bool(found.sources)
+def _account(books: AppContext, outcome: AccountOutcome) -> Account:
+    found = outcome.reconciliation
+    scope, has_bill = (
+        Scope(billed_calls_query(found), books.prices.settings.zone),
+        bool(found.sources),
+    )
     return Account(
         provider=found.provider,
         account=found.account,
@@ -108,21 +112,21 @@ def _account(books: AppContext, outcome: Outcome) -> Account:
     )
 
 
-def _gap(books: AppContext, outcome: Outcome, account: Account) -> Gap:
-    found = outcome.found
-    scope, causes = Scope(billed_calls(found), books.prices.settings.zone), found.causes
+def _gap(books: AppContext, outcome: AccountOutcome, account: Account) -> Gap:
+    found = outcome.reconciliation
+    scope, causes = Scope(billed_calls_query(found), books.prices.settings.zone), found.causes
     return Gap(
         **dict(account),
         days=[
             Days(
                 since=days.since,
                 until=days.until,
-                calls=Figures.of(days.calls, scope.between(days.since, days.until)),
+                calls=Figures.of(sum_totals(days.calls), scope.between(days.since, days.until)),
                 moved_usd=usd(days.moved_nanos),
                 billed_usd=dollars(days.billed_nanos),
                 gap_usd=dollars(days.gap_nanos),
             )
-            for days in bill_days(books.store, found)
+            for days in daily_gaps(books.store, found)
         ],
         causes=[
             Part(cause=cause, usd=usd(causes[cause]), meaning=meaning)
@@ -150,13 +154,13 @@ def bills(request: Request, asked: Annotated[Asked, Query()]) -> Bills:
         accounts = [_account(books, outcome) for outcome in outcomes]
         choices = list(zip(outcomes, accounts, strict=True))
         if asked.provider:
-            named = account_named(settings, asked.provider, asked.account)
+            named = find_account(settings, asked.provider, asked.account)
             wanted = named.provider.name, named.name
             choices = [(o, a) for o, a in choices if (a.provider, a.account) == wanted]
         chosen = max(choices, key=lambda c: (c[1].disputed_usd, c[1].ledger_usd), default=None)
         return Bills(
             since=since,
-            until=until or max([since, *(outcome.found.until for outcome in outcomes)]),
+            until=until or max([since, *(outcome.reconciliation.until for outcome in outcomes)]),
             accounts=accounts,
             chosen=_gap(books, *chosen) if chosen else None,
         )

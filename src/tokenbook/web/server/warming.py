@@ -6,9 +6,8 @@ from pathlib import Path
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.errors import TokenbookError
-from tokenbook.services.bill_days import months_to_compare
 from tokenbook.services.context import open_context
-from tokenbook.services.reconcile import reconcile_everywhere
+from tokenbook.services.reconcile import months_to_compare, reconcile_everywhere
 from tokenbook.services.reports import find_savings
 
 
