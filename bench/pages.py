@@ -64,7 +64,6 @@ def prepare(home):
     (home / "tokenbook.toml").write_text(SETTINGS)
     with open_context(home) as books:
         ledgers.add_bills(books.store)
-        books.store.warm_cache()
 
 
 def timed(server, path):
@@ -88,7 +87,7 @@ def measure(home, rounds=5):
 
         with urlopen(server.url + "/api/calls") as reply:
             log = json.load(reply)
-        # This waits for the caches that the dashboard builds at its start.
+        # Caches are built on first use, which the median of several rounds leaves out.
         timed(server, "/api/insights")
         print(f"{log['total']['calls']:,} calls. Milliseconds, median of {rounds}\n")
         print("| Page | Data | Its CPU | Whole page |\n| --- | ---: | ---: | ---: |")

@@ -22,7 +22,6 @@ def dashboard(
     from tokenbook.proxy.startup import listen
     from tokenbook.web.server.serving import DashboardServer
     from tokenbook.web.server.site import Site, parse_origin
-    from tokenbook.web.server.warming import start_warming
 
     home, certificate = default_home(), given.certificate_from(tls_cert, tls_key)
     origin = parse_origin(public_url)
@@ -32,5 +31,4 @@ def dashboard(
     server.stop_on_signals()
     print(f"{given.dashboard_lines(site)}\nThe ledger is in {home}", flush=True)
     given.warn_of_clear_text(site.url)
-    start_warming(home)
     server.run_until_stopped()

@@ -104,7 +104,6 @@ def fill_home(home: Path, now: datetime) -> None:
             if failures := check_alerts(books, moment_ms).failures:
                 raise TokenbookError(failures[0])
         _store_prompts(books, tracked[-STORED_PROMPTS:])
-        books.store.warm_cache()
 
 
 def _calls(home: Path, now: datetime) -> tuple[list[Call], list[Call]]:

@@ -77,11 +77,9 @@ def _serve(site: Site) -> None:
     log_to_stderr()
     # Only this process needs the web stack.
     from tokenbook.web.server.serving import DashboardServer
-    from tokenbook.web.server.warming import start_warming
 
     try:
         server = DashboardServer(site)
-        start_warming(site.home)
         server.run_until_stopped()
     except TokenbookError as error:
         sys.exit(f"tokenbook: {error}")
