@@ -160,13 +160,13 @@ def test_a_short_id_joins_nothing_at_another_host():
 
 
 def reported(number, tokens=100, **fields):
-    return finished(f"{NOON:011x}k{number}", "r", tokens, **fields)
+    return finished(f"reported-{number}", "r", tokens, client_reported=True, **fields)
 
 
 def test_a_span_that_lacks_the_cached_tokens_does_not_outbid_the_programs_own_report():
     tracked = reported(1, source="track", cache_read_tokens=90, cost_nanos=19, key="service")
     span = reported(2, retold=True, key="collector")
-    for copy in (span, replace(span, id="unkeyed")):
+    for copy in (span, replace(span, client_reported=False)):
         (row,) = rows(tracked, copy)
         assert (row.cost_nanos, row.cache_read_tokens) == (19, 90)
 

@@ -5,7 +5,7 @@ from xxhash import xxh3_64_digest
 
 from tokenbook.model.prefixes import PrefixHasher, prefix_hashes, prompt_size, shared_tokens
 
-mark = PrefixHasher(b"one secret").mark
+mark = PrefixHasher(b"one secret").hash_prompt
 TEXT = random.Random(1).randbytes(400_000)
 
 
@@ -41,7 +41,7 @@ def test_an_early_change_alters_every_later_mark():
 
 def test_no_mark_can_be_made_without_the_secret():
     ours = prefix_hashes(mark(TEXT))
-    assert not set(ours) & set(prefix_hashes(PrefixHasher(b"another").mark(TEXT)))
+    assert not set(ours) & set(prefix_hashes(PrefixHasher(b"another").hash_prompt(TEXT)))
     assert ours[0] not in xxh3_64_digest(TEXT[:3328])
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenbook.model.call import Call
 from tokenbook.model.merge import correction_record, merge
-from tokenbook.model.reported import reported_id
+from tokenbook.remote.messages import reported_id
 
 RATES = {"dear": 10, "cheap": 1}
 
@@ -20,7 +20,7 @@ def reported(key, arrival, **more):
     fields = {"time_ms": 5000, "model": "dear", "response_id": "r", "usage_status": "final"} | more
     fields |= {"source": "track", "provider": "openai", "api": "chat", "endpoint": "/chat"}
     call = Call(id="", key=key, recorded_ms=arrival, price_time_ms=fields["time_ms"], **fields)
-    return price(replace(call, id=reported_id(call, str(arrival))))
+    return price(replace(call, id=reported_id(call, str(arrival)), client_reported=True))
 
 
 def stored(records):

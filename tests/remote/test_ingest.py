@@ -60,6 +60,22 @@ def test_no_price_key_or_hold_is_taken_on_the_senders_word(team):
     ]
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_client_cannot_set_the_fields_that_only_the_server_may(team, version):
+    report(team, result(team, tokens=2000))
+    claims = {"client_reported": False, "reported_nanos": 10**12, "corrections": 9, "v": version}
+    claims |= {"rejected_by": "other", "rejected_limit_nanos": 1, "unpriced_model": MODEL}
+    claims |= {"summarizes": 50, "marks": "kgEA", "error": "budget_exceeded"}
+    claims["usage_note"] = "the budget 'other' is used up: $1 of $1 is spent."
+    claims["charges"] = [[MODEL, "output", 1000, 0, "0", "free", 0, "free"]]
+    report(team, result(team, **claims), result(team, id="call-2", **claims))
+    fields = "cost_nanos", "reported_nanos", "client_reported", "corrections", "rejected_by"
+    fields += "rejected_limit_nanos", "unpriced_model", "summarizes", "marks"
+    assert sorted(team.rows(*fields)) == [
+        (nanos, nanos, True, 0, None, None, None, None, None) for nanos in (10_000_000, 20_000_000)
+    ]
+
+
 @pytest.mark.parametrize("key", ["service", "other"])
 def test_later_records_neither_lower_nor_move_spend(team, key):
     reply_id = uuid.uuid4().hex

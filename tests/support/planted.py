@@ -17,7 +17,7 @@ from tokenbook.services.context import open_context
 
 DAY = date(2026, 12, 20)
 MINUTE = 60_000
-mark = PrefixHasher(b"secret").mark
+mark = PrefixHasher(b"secret").hash_prompt
 _numbers = count()
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
 from tokenbook.alerts.context import RuleContext, dedup_key
 from tokenbook.alerts.text import MOST_LISTED, counted, doubts, format_usd, listed, quoted
-from tokenbook.budgets.rejections import EXCEEDED, was_refused_by
+from tokenbook.budgets.rejections import EXCEEDED
 from tokenbook.budgets.status import Allowance, BudgetStatus
 from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Filter
@@ -90,9 +90,11 @@ def check_rejections(moment: RuleContext) -> Iterator[PendingAlert]:
 
 def _refused_by(budget: Budget, span: CallWindow) -> Counter[str | None]:
     calls: Counter[str | None] = Counter()
-    found = span.counts(["usage_note", budget.per or "error"], _MOST_REFUSALS)
-    for (note, value), count in found.items():
-        if was_refused_by(note, budget):
+    found = span.counts(
+        ["rejected_by", "rejected_limit_nanos", budget.per or "error"], _MOST_REFUSALS
+    )
+    for (name, limit_nanos, value), count in found.items():
+        if (name, limit_nanos) == (budget.name, budget.limit_nanos):
             calls[str(value) if budget.per and value else None] += count
     return calls
 

@@ -17,6 +17,7 @@ import msgspec
 
 from tokenbook.ledger.retention.tombstones import read_tombstones
 from tokenbook.ledger.rows import RepriceEntry
+from tokenbook.ledger.upgrade import AnyRecord, upgrade_record
 from tokenbook.model.call import DEFAULT_ACCOUNT, PUBLIC_FIELDS, Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import Row, lost_record
@@ -31,10 +32,10 @@ _PUBLIC = (*PUBLIC_FIELDS, "charges", "raw_usage")
 
 class ExportedCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # What the call is merged from.
-    records: Sequence[Call]
+    records: Sequence[AnyRecord]
     reprices: Sequence[RepriceEntry] = ()
     # The records of batch jobs that have ended. They are no calls, so they ride with one.
-    settled: Sequence[Call] = ()
+    settled: Sequence[AnyRecord] = ()
 
 
 class _Version(msgspec.Struct, gc=False):
@@ -72,7 +73,12 @@ def restore(line: bytes) -> ExportedCall:
     try:
         stated = _FIELDS.decode(line)
         _check_version(stated.get("tokenbook"))
-        restored = _LINE.decode(line).ledger
+        stored = _LINE.decode(line).ledger
+        restored = ExportedCall(
+            [*map(upgrade_record, stored.records)],
+            stored.reprices,
+            tuple(map(upgrade_record, stored.settled)),
+        )
         for record in (*restored.records, *restored.settled):
             _check_record(record)
         for change in restored.reprices:

@@ -39,7 +39,7 @@ def screened(store: "Store", records: list[Call]) -> tuple[list[Call], int]:
     stored = store.records(marked) if marked else {}
     admitted, pruned = [], set()
     for record in records:
-        has_row = record.id in stored and stored[record.id].revision >= record.revision
+        has_row = record.id in stored and stored[record.id].precedence >= record.precedence
         if record.id in marked and not has_row and was_pruned(record, known):
             pruned.add(record.id)
             if record.source != "import" and id_hash(record.id) not in known:
@@ -62,7 +62,9 @@ def _ended(record: Call) -> Call:
         api=record.api,
         endpoint="",
         usage_status=SETTLED,
+        client_reported=record.client_reported,
         revision=max(record.revision, FIRST_RESULT),
+        reported_nanos=record.reported_nanos,
     )
 
 

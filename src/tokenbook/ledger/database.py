@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -11,13 +11,17 @@ from tokenbook.config.home import OWNER_ONLY_FILE
 from tokenbook.model.errors import LedgerError
 
 LOCK_WAIT_SECONDS = 60
+# Runs after the SQL migrations, in their transaction. It is given the version that the file had.
+Upgrade = Callable[[sqlite3.Connection, int], None]
 
 
 def migrations_beside(module_file: str) -> list[Path]:
     return sorted(Path(module_file).with_name("migrations").glob("[0-9]*.sql"))
 
 
-def connect(path: Path, migrations: Sequence[Path], any_thread: bool = False) -> sqlite3.Connection:
+def connect(
+    path: Path, migrations: Sequence[Path], any_thread: bool = False, upgrade: Upgrade | None = None
+) -> sqlite3.Connection:
     if not path.exists():
         # SQLite gives its side files the mode of the main one. An existing file is left alone:
         # closing any handle to it would drop this process's locks on it.
@@ -33,7 +37,7 @@ def connect(path: Path, migrations: Sequence[Path], any_thread: bool = False) ->
         connection.execute("PRAGMA fullfsync = ON")
         connection.execute("PRAGMA cache_size = -32768")
         connection.execute("PRAGMA wal_autocheckpoint = 8192")
-        _migrate(connection, path, migrations)
+        _migrate(connection, path, migrations, upgrade)
     except BaseException:
         connection.close()
         raise
@@ -94,14 +98,19 @@ def _version(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _migrate(connection: sqlite3.Connection, path: Path, migrations: Sequence[Path]) -> None:
+def _migrate(
+    connection: sqlite3.Connection, path: Path, migrations: Sequence[Path], upgrade: Upgrade | None
+) -> None:
     if _version(connection) > len(migrations):
         raise LedgerError(f"{path} was written by a newer tokenbook. Upgrade tokenbook to open it.")
     if _version(connection) == len(migrations):
         return
     with transaction(connection):
-        for migration in migrations[_version(connection) :]:
+        version = _version(connection)
+        for migration in migrations[version:]:
             # Not executescript, which commits first and would let go of the lock.
             for statement in migration.read_text("utf-8").split(";\n"):
                 connection.execute(statement)
+        if upgrade:
+            upgrade(connection, version)
         connection.execute(f"PRAGMA user_version = {len(migrations)}")

@@ -17,6 +17,7 @@ import msgspec
 from tokenbook.ledger.journal import JOURNAL_FOLDER, liveness_lock
 from tokenbook.ledger.leases import expired_leases
 from tokenbook.ledger.store import Store
+from tokenbook.ledger.upgrade import decode_record
 from tokenbook.model.call import Call
 from tokenbook.model.merge import lost_record
 
@@ -132,11 +133,11 @@ def _whole_lines(segment: Path, offset: int, about_bytes: int) -> bytes:
 
 def _decode(block: bytes, unreadable: list[tuple[bytes, Exception]]) -> list[Call]:
     with suppress(msgspec.DecodeError, UnicodeError):
-        return _RECORD.decode_lines(block)
+        return _RECORD.decode_lines(block)  # Fails if any line is damaged or in an older format.
     records = []
     for line in filter(None, block.split(b"\n")):
         try:
-            records.append(_RECORD.decode(line))
+            records.append(decode_record(line))
         except (msgspec.DecodeError, UnicodeError) as error:
             unreadable.append((line, error))
     return records

@@ -8,6 +8,7 @@ import msgspec
 
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger.database import connect, migrations_beside
+from tokenbook.ledger.upgrade import upgrade_sqlite_rows
 from tokenbook.model.errors import LedgerError
 
 LEDGER_FILE = "ledger.db"
@@ -60,7 +61,7 @@ def require_no_local_ledger(home: Path, service: ServiceUrl) -> None:
         from tokenbook.ledger.sqlite.reader import MIGRATIONS
 
         sql = "SELECT 1 FROM call_rows UNION ALL SELECT 1 FROM bill_pieces LIMIT 1"
-        with closing(connect(home / LEDGER_FILE, MIGRATIONS)) as db:
+        with closing(connect(home / LEDGER_FILE, MIGRATIONS, upgrade=upgrade_sqlite_rows)) as db:
             if db.execute(sql).fetchone():
                 raise LedgerError(
                     f"This home folder's ledger is in {home / LEDGER_FILE}, not in {service}. "

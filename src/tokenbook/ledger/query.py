@@ -94,7 +94,6 @@ SessionOrder = Literal["recent", "cost"]
 # What a line's cost rests on. A `stated` line costs 0: its call has a line of the kind `stated`.
 Basis = Literal["rate", "free", "stated", "unpriced"]
 # By the `source` of a line that has a cost and no rate.
-UNRATED_BASES: dict[str, Basis] = {"free": "free", "in the stated price": "stated"}
 
 
 class Timings(msgspec.Struct, frozen=True, gc=False):

@@ -13,7 +13,8 @@ from tokenbook.model.usage import CostStatus
 OWN_RECORD, OWN_RECORD_WITHOUT_ACCOUNT, MERGED = range(3)
 
 _FIELDS = Call.__struct_fields__
-_TAGS, _CHARGES, _CREATES, _RETOLD = map(_FIELDS.index, ("tags", "charges", "creates", "retold"))
+_TAGS, _CHARGES = map(_FIELDS.index, ("tags", "charges"))
+_CREATES, _RETOLD, _REPORTED = map(_FIELDS.index, ("creates", "retold", "client_reported"))
 COLUMN_NAMES = (*_FIELDS, "assumed_nanos", "lineage")
 COLUMNS = ", ".join(COLUMN_NAMES)
 CALL_COLUMNS = ", ".join(_FIELDS)
@@ -32,6 +33,7 @@ def to_columns(row: Row) -> list[Any]:
     columns[_TAGS] = encode(call.tags).decode() if call.tags else "{}"
     columns[_CHARGES] = encode(call.charges).decode()
     columns[_CREATES], columns[_RETOLD] = int(call.creates), int(call.retold)
+    columns[_REPORTED] = int(call.client_reported)
     lineage = OWN_RECORD if not row.records else OWN_RECORD_WITHOUT_ACCOUNT
     columns.append(call.assumed_nanos or None)
     columns.append(MERGED if len(row.records) > 1 else lineage)
@@ -43,6 +45,7 @@ def from_columns(columns: tuple[Any, ...]) -> Call:
     fields["tags"] = msgspec.json.decode(columns[_TAGS])
     fields["charges"] = CHARGE_LINES.decode(columns[_CHARGES])
     fields["creates"], fields["retold"] = bool(columns[_CREATES]), bool(columns[_RETOLD])
+    fields["client_reported"] = bool(columns[_REPORTED])
     return Call(**fields)
 
 

@@ -44,6 +44,9 @@ def rejection_record(start: Call, denied: Rejection) -> Call:
         error=denied.code,
         usage_status="none",
         usage_note=str(denied),
+        rejected_by=denied.budget,
+        rejected_limit_nanos=denied.limit_nanos,
+        unpriced_model=denied.unpriced_model,
         cost_nanos=0,
         cost_status="priced",
     )

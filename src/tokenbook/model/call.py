@@ -1,8 +1,8 @@
-"""A call: both a record in the journal and, merged with its like, a row of the ledger."""
+"""`Call`, which is both a journal record and a ledger row, and the fields to group calls by."""
 
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -11,36 +11,13 @@ from tokenbook.model.money import EXACT_JSON, usd, usd_text
 from tokenbook.model.periods import from_ms
 from tokenbook.model.usage import CostStatus, UsageStatus, unit_of
 
-TAG_PREFIX = "tag:"
-PERIOD_DIMENSIONS = ("hour", "day", "week", "month")
-# fmt: off
-FIELD_DIMENSIONS = (
-    "provider", "account", "model", "feature", "user", "session", "tier", "key", "api", "status",
-    "finish_reason", "error", "source", "billing", "usage_status", "cost_status", "list_status",
-)
-# fmt: on
-
-
-def parse_dimension(spelling: str) -> str:
-    name = spelling.strip().lower()
-    if name.startswith((TAG_PREFIX, "tag.")) and name[len(TAG_PREFIX) :]:
-        tag = name[len(TAG_PREFIX) :]
-        return tag if tag in ("feature", "user", "session") else TAG_PREFIX + tag
-    name = name.replace("-", "_").replace(" ", "_")
-    if name in PERIOD_DIMENSIONS or name in FIELD_DIMENSIONS:
-        return name
-    if name in ("tag", "tags", TAG_PREFIX):
-        raise InputError("Name the tag, as in tag:team.")
-    choices = [*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS, "tag:NAME"]
-    raise InputError(f"{spelling!r} is not a field. {suggest(name, choices)}")
-
-
 DEFAULT_ACCOUNT = "default"
-# Values of `billing`. Subscription use costs nothing here; `list_nanos` holds its worth.
+# Values of `billing`. Subscription use has a cost of zero, and its list value in `list_nanos`.
 BILLED, SUBSCRIPTION = "billed", "subscription"
-
-# A request's later record replaces its earlier one. Results count up from FIRST_RESULT.
+# Values of `revision`. Each further result for the same request has a higher one.
 STARTED, LOST, FIRST_RESULT = 0, 1, 2
+# The usage is free of charge, or it is included in the price that the response states.
+NoChargeReason = Literal["free", "stated"]
 
 
 class Charge(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -51,8 +28,10 @@ class Charge(msgspec.Struct, frozen=True, array_like=True, gc=False):
     quantity: int
     context_tokens: int
     rate: Decimal | None
+    # Where the rate came from. This text is only for display.
     source: str | None
     cost_nanos: int | None
+    no_charge_reason: NoChargeReason | None = None
 
     @property
     def per(self) -> int:
@@ -76,16 +55,19 @@ class Charge(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Call(
-    msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="v", tag=1
+    msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="v", tag=2
 ):
-    """One request and what it cost. `docs/ledger.md` describes each public field."""
+    """One request and what it cost. `docs/ledger.md` describes each public field.
+
+    The tag is the version of the record format. `ledger.upgrade` reads the earlier one.
+    """
 
     id: str
     time_ms: int
     recorded_ms: int
     source: str
     provider: str
-    # None in a record that cannot know its account; never in a row.
+    # None in a record whose account is not known. A row always has one.
     account: str | None = None
     api: str
     endpoint: str
@@ -116,13 +98,16 @@ class Call(
     usage_status: UsageStatus = "pending"
     usage_note: str | None = None
     raw_usage_json: str | None = None
-    # The counts were copied by another program, not read from the provider's reply.
+    # The counts are second-hand: they come from a log or a span, not from the response.
     retold: bool = False
-    # What reading the reply had to assume. Pricing repeats it in `cost_note`.
+    # The holder of a virtual key sent this record, so it is trusted less than what we observed.
+    # A span that is sent with a key is both client-reported and second-hand.
+    client_reported: bool = False
+    # What had to be assumed to read the usage. Pricing repeats it in `cost_note`.
     assumption: str | None = None
-    # The price that the host's reply states.
+    # The price that the response states.
     stated_nanos: int | None = None
-    # Until when a cache is kept, as far as this record knows.
+    # When the provider's cache expires, as far as this record knows.
     expires_ms: int | None = None
 
     cost_nanos: int | None = None
@@ -130,35 +115,51 @@ class Call(
     cost_note: str | None = None
     charges: tuple[Charge, ...] = ()
     billing: str = BILLED
-    # Our own price, where the cost is something else: nothing, or what the host stated.
+    # The list value, where the cost is something else: zero, or the stated price.
     list_nanos: int | None = None
-    # How sure the worth of subscription use is; `cost_note` says why.
+    # How certain the list value of subscription use is. `cost_note` gives the reason.
     list_status: CostStatus | None = None
-    # What was set aside for it under a limit, and the model that this was for if not `model`.
+    # The amount held for the call under a limit, and the model that the request named.
     held_nanos: int | None = None
     asked_model: str | None = None
-    # Keyed marks of the prompt's beginnings, which `core.prefixes` makes and reads.
+    # Keyed hashes of the prompt's prefixes; see `model.prefixes`.
     prefixes: bytes | None = None
 
-    # The rest serves the merge and recovery.
+    # For a call that a limit rejected: the budget's name (None for a job's limit), the limit
+    # that the call did not fit, and the model if the reason was that it has no price.
+    rejected_by: str | None = None
+    rejected_limit_nanos: int | None = None
+    unpriced_model: str | None = None
+
+    # The remaining fields are used for merging and recovery.
     revision: int = STARTED
-    # False for a request that only fetches a reply that another request caused.
+    # What a client's result cost when the server received it. Repricing leaves this alone.
+    reported_nanos: int | None = None
+    # False for a request that only fetches a response that another request created.
     creates: bool = True
-    # The moment whose rates apply; None if the call came with no time at all.
+    # The time whose rates apply. None if the call came with no time at all.
     price_time_ms: int | None = None
     completion_window: str | None = None
     mode: str | None = None
+    # How often the stored record was amended. An amended record outranks a replay of the original.
     repriced: int = 0
-    # The journal that owes this call a result, while it is in flight.
+    # How often `tokenbook reprice` corrected a client's record. It then outranks other reports.
+    corrections: int = 0
+    # While the call is in flight, the journal that its result will be written to.
     writer: str | None = None
-    # Set in a row that stands for so many pruned calls. Its figures are their sums.
+    # In a summary row, the number of pruned calls whose figures it sums.
     summarizes: int | None = None
-    # What pruned calls and erased users are known again by; `core.marks` has the form.
+    # The tombstones of pruned calls and erased users; see `ledger.retention.tombstones`.
     marks: bytes | None = None
 
     @property
+    def precedence(self) -> tuple[int, int]:
+        """Orders one request's records. If a client reports it twice, the higher cost is kept."""
+        return -1 if self.reported_nanos is None else self.reported_nanos, self.revision
+
+    @property
     def weight(self) -> int:
-        """The number of calls that it counts as."""
+        """The number of calls that this row counts as."""
         return self.summarizes or 1
 
     @property
@@ -179,7 +180,7 @@ class Call(
 
     @property
     def assumed_nanos(self) -> int:
-        """What budgets count beyond its cost: a call that may have cost more counts at its hold."""
+        """What budgets count beyond the cost: a call with an incomplete cost counts at its hold."""
         if not self.held_nanos or self.writer or self.cost_status in ("priced", "estimated"):
             return 0
         return max(self.held_nanos - (self.cost_nanos or 0), 0)
@@ -200,21 +201,36 @@ class Call(
 
 
 TOKEN_FIELDS = (
-    "input_tokens",
-    "cache_read_tokens",
-    "cache_write_tokens",
-    "output_tokens",
-    "reasoning_tokens",
-)
-# fmt: off
+    "input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "reasoning_tokens",
+)  # fmt: skip
 COST_FIELDS = (
     "cost_nanos", "cost_status", "cost_note", "charges", "billing", "list_nanos", "list_status",
-)
+)  # fmt: skip
 PUBLIC_FIELDS = (
     "id", "time", "provider", "account", "api", "model", "response_id", "request_id", "attempt",
     "source", "key", "billing", "recorded_at", "endpoint", "client", "status", "error",
     "finish_reason", "tier", "region", "completion_window", "mode", "latency_ms", "first_token_ms",
     "feature", "user", "session", "tags", *TOKEN_FIELDS, "cost_usd", "list_usd", "usage_status",
     "usage_note", "cost_status", "cost_note", "list_status", "retold", "summarizes",
-)
-# fmt: on
+)  # fmt: skip
+
+# A dimension is what calls can be grouped and filtered by: a period, a field or a tag.
+TAG_PREFIX = "tag:"
+PERIOD_DIMENSIONS = ("hour", "day", "week", "month")
+FIELD_DIMENSIONS = (
+    "provider", "account", "model", "feature", "user", "session", "tier", "key", "api", "status",
+    "finish_reason", "error", "source", "billing", "usage_status", "cost_status", "list_status",
+)  # fmt: skip
+
+
+def parse_dimension(text: str) -> str:
+    name = text.strip().lower()
+    if name.startswith((TAG_PREFIX, "tag.")) and (tag := name[len(TAG_PREFIX) :]):
+        return tag if tag in ("feature", "user", "session") else TAG_PREFIX + tag
+    name = name.replace("-", "_").replace(" ", "_")
+    if name in PERIOD_DIMENSIONS or name in FIELD_DIMENSIONS:
+        return name
+    if name in ("tag", "tags", TAG_PREFIX):
+        raise InputError("Name the tag, as in tag:team.")
+    choices = [*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS, "tag:NAME"]
+    raise InputError(f"{text!r} is not a field. {suggest(name, choices)}")

@@ -23,8 +23,12 @@ class LedgerError(TokenbookError):
 class Rejection(TokenbookError):
     """A request is answered by us, in its provider's error shape, and never sent."""
 
-    # The row that records it, if one does.
+    # The id of the row that records the rejection, if there is one.
     call_id: str | None = None
+    # Set when a limit rejected the call, and stored in `Call.rejected_by` and the fields after it.
+    budget: str | None = None
+    limit_nanos: int | None = None
+    unpriced_model: str | None = None
 
     def __init__(
         self, status: int, code: str, message: str, retry_seconds: int | None = None

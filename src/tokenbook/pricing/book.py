@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Settings
-from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge
+from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge, NoChargeReason
 from tokenbook.model.money import NANOS_PER_USD, divide_half_even, usd
 from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, is_token_kind
 from tokenbook.pricing.catalog import Catalog
@@ -225,8 +225,12 @@ def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, bill: PricingInpu
     return by_time and replace(by_time, usd=Decimal(0), numerator=0)
 
 
-def _at_no_charge(charges: Iterable[Charge], source: str) -> tuple[Charge, ...]:
-    return tuple(replace(line, rate=Decimal(0), source=source, cost_nanos=0) for line in charges)
+def _at_no_charge(charges: Iterable[Charge], reason: NoChargeReason) -> tuple[Charge, ...]:
+    source = "free" if reason == "free" else "in the stated price"
+    return tuple(
+        replace(line, rate=Decimal(0), source=source, cost_nanos=0, no_charge_reason=reason)
+        for line in charges
+    )
 
 
 def _at_no_cost(line: Charge) -> Charge:
@@ -238,7 +242,7 @@ def _at_no_cost(line: Charge) -> Charge:
 def _with_stated_cost(ours: Cost, bill: PricingInput, nanos: int) -> Cost:
     """The host's price is the cost. The usage keeps its lines, at no charge of their own."""
     stated = Charge(bill.model, STATED, 1, 0, usd(nanos), "the host's reply", nanos)
-    lines = (*_at_no_charge(ours.charges, "in the stated price"), stated)
+    lines = (*_at_no_charge(ours.charges, "stated"), stated)
     status: CostStatus = "estimated" if bill.assumption else "priced"
     status = "partial" if bill.usage_status == "partial" else status
     list_nanos = (

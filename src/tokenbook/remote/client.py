@@ -26,7 +26,6 @@ from tokenbook.keys.key import KEY_HEADER
 from tokenbook.metering.tags import parse_tags
 from tokenbook.model.call import STARTED, Call
 from tokenbook.model.errors import Rejection, TokenbookError
-from tokenbook.model.reported import is_reported
 from tokenbook.model.usage import RequestBounds
 from tokenbook.remote.messages import (
     MAX_RECORDS,
@@ -37,6 +36,7 @@ from tokenbook.remote.messages import (
     ReportResponse,
     ServerSettings,
     attribute_to_key,
+    encode_record,
 )
 from tokenbook.remote.server import RemoteServer
 from tokenbook.wire.decoding import BAD_JSON
@@ -167,7 +167,7 @@ class Outbox:
         return bool(self._waiting or self._is_filling or self._batch)
 
     def append(self, record: Call) -> None:
-        if self._is_disowned or is_reported(record):  # The server made that one itself.
+        if self._is_disowned or record.client_reported:  # The server has that one already.
             return
         if len(self._waiting) == MAX_WAITING_RECORDS:
             self._say_once(
@@ -245,7 +245,7 @@ class Outbox:
         self._is_filling = True
         while self._waiting and len(latest) < MAX_RECORDS and size < BATCH_BYTES:
             record = self._waiting.popleft()
-            latest[record.id] = msgspec.json.encode(record)
+            latest[record.id] = encode_record(record)
             size, taken = size + len(latest[record.id]), taken + 1
         self._batch = list(map(msgspec.Raw, latest.values()))
         self._is_filling = False
@@ -327,9 +327,11 @@ class RemoteLimits:
                 fails_open = error.is_outage and not limits and self._coverage() is None
             return start, None if fails_open else rejections.for_failure(_sentence(error))
         start = replace(start, held_nanos=verdict.held_nanos, asked_model=verdict.asked_model)
-        start = replace(start, id=verdict.call_id)
-        write(start)
         refusal = verdict.refusal
+        # The server has recorded a call that it stopped, and the id is then the one in its ledger.
+        is_recorded = refusal is not None and not is_under_way
+        start = replace(start, id=verdict.call_id, client_reported=is_recorded)
+        write(start)
         return start, Rejection(*msgspec.structs.astuple(refusal)) if refusal else None
 
     def settle(self, result: Call) -> None:
@@ -348,7 +350,7 @@ class RemoteLimits:
 
 
 def _raw(record: Call) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.json.encode(record))
+    return msgspec.Raw(encode_record(record))
 
 
 def _sentence(error: Exception) -> str:

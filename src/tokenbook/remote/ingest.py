@@ -11,6 +11,7 @@ from tokenbook.config.settings import Settings
 from tokenbook.keys.key import KEY_PREFIX, SECRET_PATTERN, VirtualKey
 from tokenbook.ledger import leases
 from tokenbook.ledger.journal import JOURNAL_FOLDER
+from tokenbook.ledger.upgrade import decode_record
 from tokenbook.metering.finished import digest
 from tokenbook.metering.limits import rejection_record
 from tokenbook.metering.recorder import CallRecorder
@@ -44,7 +45,11 @@ MAX_CALL_NANOS = 10_000 * 10**9
 
 _SOURCES = ("track", "record")
 _STATE_A_PRICE = ("openrouter", "xai", "perplexity", "venice")
-_RECORD = msgspec.json.Decoder(Call)
+# Only the server may set these fields, so whatever a client sent in them is replaced.
+_SERVER_FIELDS = dict.fromkeys((
+    "reported_nanos", "rejected_by", "rejected_limit_nanos", "unpriced_model", "prefixes",
+    "summarizes", "marks",
+)) | {"billing": BILLED, "repriced": 0, "corrections": 0}  # fmt: skip
 _counts = attrgetter(*TOKEN_FIELDS, "latency_ms", "first_token_ms", "attempt", "status", "revision")
 _times = attrgetter("time_ms", "price_time_ms", "expires_ms")
 # fmt: off
@@ -63,7 +68,7 @@ def validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
     sent = bytes(raw)
     try:
         # Not refused: a tag may be an end user's text, who could then keep calls off the book.
-        record = _RECORD.decode(
+        record = decode_record(
             SECRET_PATTERN.sub("[key]", sent.decode()) if KEY_PREFIX.encode() in sent else sent
         )
         if record.raw_usage_json is not None:
@@ -80,9 +85,7 @@ def validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
         # The rates of any other day might be lower.
         price_time_ms=record.price_time_ms and record.time_ms,
         stated_nanos=record.stated_nanos if may_state else None,
-        billing=BILLED,
-        repriced=0,
-        prefixes=None,
+        **_SERVER_FIELDS,
     )
 
 
@@ -119,7 +122,6 @@ def _are_within(most: int, *numbers: int | None) -> bool:
 
 # A hold counts in the period of the call's time.
 MAX_CLOCK_GAP_MS = 5 * 60_000
-_REVISIONS = 1024
 _REPORT = msgspec.json.Decoder(ClientReport)
 
 
@@ -173,9 +175,7 @@ class _Sender:
             cost = record.cost_nanos or 0
             if cost > MAX_CALL_NANOS:
                 raise InputError(f"it would cost more than ${MAX_CALL_NANOS // 10**9:,}")
-            # A call's dearest result is its last word, so that none can take spend back.
-            order = cost * _REVISIONS + min(record.revision, _REVISIONS - 1)
-            record = replace(record, revision=FIRST_RESULT + order)
+            record = replace(record, reported_nanos=cost)
             if record.held_nanos:
                 self._door.limits.settle(record)
         self._door.journal.append(record)

@@ -1,5 +1,6 @@
 """The one request that a tracked program makes of the server, and its answer."""
 
+import hashlib
 from typing import Annotated
 
 import msgspec
@@ -10,7 +11,6 @@ from tokenbook.config.sections import Budget, HoldSettings
 from tokenbook.config.settings import ProviderSettings, Settings
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import Call
-from tokenbook.model.reported import reported_id
 from tokenbook.model.usage import RequestBounds
 
 REPORT_PATH = "/v1/ledger"
@@ -107,6 +107,20 @@ def with_tags(record: Call, tags: Tags) -> Call:
 
 
 def attribute_to_key(record: Call, key_name: str, key_tags: Tags) -> Call:
-    """With the id that it has in the server's ledger."""
+    """The record as the server's ledger has it: with the key's name and tags, and a new id."""
     record = replace(with_tags(record, key_tags.over(record_tags(record))), key=key_name)
-    return replace(record, id=reported_id(record, record.id.partition(SIGNATURE_SEPARATOR)[0]))
+    client_id = record.id.partition(SIGNATURE_SEPARATOR)[0]
+    return replace(record, id=reported_id(record, client_id), client_reported=True)
+
+
+def reported_id(record: Call, client_id: str) -> str:
+    """Hash the key, time and tags, so that a later record cannot reassign the spend."""
+    tags = record.feature, record.user, record.session, sorted(record.tags.items())
+    owner = record.key, client_id, record.time_ms, record.provider, record.account, record.api, tags
+    # Clients compute this too, and stored ids must keep matching, so its form cannot change.
+    return f"{record.time_ms:011x}k{hashlib.sha256(ascii(owner).encode()).hexdigest()[:16]}"
+
+
+def encode_record(record: Call) -> bytes:
+    """Label it as format 1, which has all that a client may set, so any server release takes it."""
+    return msgspec.json.encode(record).replace(b'{"v":2', b'{"v":1', 1)

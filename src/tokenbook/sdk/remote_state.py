@@ -10,7 +10,6 @@ from tokenbook.config.settings import Settings
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import SettingsError
-from tokenbook.model.reported import is_reported
 from tokenbook.pricing.book import PriceBook
 from tokenbook.remote.client import BudgetCoverage, Outbox, RemoteLimits, ServerConnection
 from tokenbook.remote.messages import ServerSettings
@@ -67,7 +66,7 @@ class RemoteTrackerState(TrackerState):
 
     def as_booked(self, record: Call) -> Call:
         coverage = self._coverage
-        return coverage.as_booked(record) if coverage and not is_reported(record) else record
+        return coverage.as_booked(record) if coverage and not record.client_reported else record
 
     def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
         return {}

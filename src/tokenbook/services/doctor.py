@@ -60,7 +60,7 @@ def examine(books: AppContext) -> Findings:
     for call in chain.from_iterable(map(books.store.calls, _UNSURE)):
         has_gaps = any(line.rate is None for line in call.charges)
         if call.usage_status != "final" and not call.writer:
-            cause = "; ".join(filter(None, (call.error, _without_counts(call.usage_note))))
+            cause = "; ".join(filter(None, (call.error, _without_counts(call))))
             usage[call.provider, call.api, call.usage_status, cause] += call.weight
         elif call.cost_note and not (has_gaps and call.model):
             status = call.list_status or call.cost_status
@@ -112,6 +112,7 @@ def _setting(kind: str) -> str | None:
     return name if name in Rates.__struct_fields__ else None
 
 
-def _without_counts(note: str | None) -> str | None:
-    """Notes that differ only in their numbers have one cause."""
-    return note if not note or note.startswith("the answer was") else re.sub(r"\b\d+\b", "N", note)
+def _without_counts(call: Call) -> str | None:
+    """Notes that differ only in their counts have one cause. A failure's note gives its status."""
+    note = call.usage_note
+    return note if not note or (call.status or 0) >= 300 else re.sub(r"\b\d+\b", "N", note)

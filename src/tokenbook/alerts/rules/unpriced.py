@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
 from tokenbook.alerts.context import RuleContext, dedup_key
 from tokenbook.alerts.text import counted, listed, quoted
-from tokenbook.budgets.rejections import UNPRICED, lacks_price
+from tokenbook.budgets.rejections import UNPRICED
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.time_windows import CallWindow, unpriced_models
 from tokenbook.model.periods import DAY_MS
@@ -60,9 +60,9 @@ def _refused(moment: RuleContext) -> Iterator[tuple[str, str, int, str]]:
         moment.store, moment.news_from_ms, moment.now_ms + 1, Filter("error", (UNPRICED,))
     )
     calls: Counter[tuple[str, str]] = Counter()
-    found = span.counts(["provider", "model", "usage_note"], _MOST_REFUSALS)
-    for (provider, model, note), count in found.items():
-        if lacks_price(note):
+    found = span.counts(["provider", "unpriced_model"], _MOST_REFUSALS)
+    for (provider, model), count in found.items():
+        if model:
             calls[str(provider), str(model)] += count
     for names, count in calls.items():
         yield *names, count, "refused under a limit"

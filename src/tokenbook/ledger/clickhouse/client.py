@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -104,8 +104,11 @@ class ClickHouseClient:
             finally:
                 columns.clear()  # The context is a cycle, and would keep them until collected.
 
-    def ledger_id(self, may_create: bool) -> str | None:
-        """What tells this ledger from every other. Its schema is brought up to date."""
+    def ledger_id(self, may_create: bool, upgrade_rows: Callable[[int], None]) -> str | None:
+        """Bring the schema up to date, and return the id that tells this ledger from all others.
+
+        `upgrade_rows` rewrites the rows of the old records that were stored since a Unix time.
+        """
         with self._explained_failures():
             ledger_id, version = self._about()
             if version > len(MIGRATIONS):
@@ -113,7 +116,7 @@ class ClickHouseClient:
                     f"{self.service} was written by a newer tokenbook. Upgrade tokenbook to use it."
                 )
             if version < len(MIGRATIONS) and (ledger_id or may_create):
-                self._migrate(ledger_id, version)
+                self._migrate(ledger_id, version, upgrade_rows)
                 ledger_id, _ = self._about()
             return ledger_id
 
@@ -128,7 +131,9 @@ class ClickHouseClient:
             return None, 0
         return ledger_id, version
 
-    def _migrate(self, ledger_id: str | None, version: int) -> None:
+    def _migrate(
+        self, ledger_id: str | None, version: int, upgrade_rows: Callable[[int], None]
+    ) -> None:
         """Each statement can be run twice, as several proxies may start at once."""
         client, database = self._client(ANSWER_SECONDS), self.service.database
         if not client.min_version(OLDEST_VERSION):
@@ -142,12 +147,15 @@ class ClickHouseClient:
         for migration in MIGRATIONS[version:]:
             for statement in migration.read_text("utf-8").split(";\n"):
                 client.command(statement)
+        ((began,),) = self._query("SELECT toUnixTimestamp(now())", ANSWER_SECONDS)
+        upgrade_rows(0)  # Before the new version is recorded, so that a crash cannot skip it.
         # Of those who create it at once, one wins, and all then read the same id.
         create = "CREATE OR REPLACE VIEW" if ledger_id else "CREATE VIEW IF NOT EXISTS"
         client.command(
             f"{create} about_ledger AS SELECT '{ledger_id or os.urandom(8).hex()}' AS id, "
             f"{len(MIGRATIONS)} AS schema_version"
         )
+        upgrade_rows(began)  # Older releases could still write until the version changed.
 
     def _query(self, sql: str, seconds: float) -> list[tuple[Any, ...]]:
         found = self._client(seconds).query(sql, column_formats=_BINARY)

@@ -5,11 +5,14 @@ from typing import Any
 
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
 from tokenbook.ledger.clickhouse.entries import RelatedEntries, entries_of, insert_entries
+from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.rows import COLUMN_NAMES, encode, records_of, to_columns
+from tokenbook.ledger.upgrade import may_need_upgrade
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
 
 _COLUMNS = (*COLUMN_NAMES, "records", "version", "is_deleted")
+_UPGRADED_AT_ONCE = 50_000
 
 
 def insert_records(server: ClickHouseClient, records: Iterable[Call]) -> None:
@@ -39,6 +42,21 @@ def derive_rows(
         if (time_ms, request) not in live
     ]
     server.insert("call_rows", _COLUMNS, [_live(r, versions[r.call.id]) for r in rows] + gone)
+
+
+def upgrade_rows(server: ClickHouseClient, price: Pricer, since_seconds: int) -> None:
+    """Derive again the rows that change when their format 1 records, stored since then, are read.
+
+    The entries stay as they are. A row keeps its version, and replaces the old one by being later.
+    """
+    sql = (
+        "SELECT DISTINCT key FROM entries WHERE kind = 'record' AND NOT is_void "
+        f"AND stored_at >= {since_seconds:d} AND {may_need_upgrade('key', 'value')} AND key > "
+    )
+    last, page = "", f"ORDER BY key LIMIT {_UPGRADED_AT_ONCE}"
+    while ids := [key for (key,) in server.fetch(f"{sql}{literal(last)} {page}")]:
+        derive_rows(server, price, ids)
+        last = ids[-1]
 
 
 def _live(row: Row, version: int) -> list[Any]:

@@ -23,13 +23,13 @@ from tokenbook.ledger.clickhouse.sql import among
 from tokenbook.ledger.retention.erasure import FREE_TEXT
 from tokenbook.ledger.retention.tombstones import Tombstone, read_tombstones
 from tokenbook.ledger.rows import encode, records_of
+from tokenbook.ledger.upgrade import decode_record
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row, merge
 
 Kind = Literal["record", "reply", "mark", "unfinished"]
 # The digest of a void entry which says that no record of its request counts any more.
 _CLOSED = 0
-_RECORD = msgspec.json.Decoder(Call)
 _VOID = msgspec.json.Decoder(tuple[int, str | None])
 _KEYS_AT_ONCE = 20_000
 
@@ -142,7 +142,7 @@ class RelatedEntries:
             records, times = [], set()
             for entry in own.values():
                 if not entry.is_void:
-                    records.append(record := _RECORD.decode(entry.value))
+                    records.append(record := decode_record(entry.value))
                     time_ms, reply_key = _traces(record)
                 elif entry.digest != _CLOSED:
                     time_ms, reply_key = _VOID.decode(entry.value)
@@ -164,7 +164,7 @@ class RelatedEntries:
             if request not in closed:
                 records += own
             elif closed[request]:
-                records.append(_RECORD.decode(closed[request]))
+                records.append(decode_record(closed[request]))
         rows = merge(records, price)
         if not closed:
             return rows

@@ -12,7 +12,6 @@ from tokenbook.ledger.clickhouse.client import ClickHouseClient
 from tokenbook.ledger.clickhouse.sql import LATEST_ROWS, ClickHouseBuilder, integers
 from tokenbook.ledger.query import (
     TOTALS,
-    UNRATED_BASES,
     CallSizes,
     ChargeSum,
     Filter,
@@ -40,7 +39,7 @@ class ClickHouseReader(Reader):
     @abstractmethod
     def _server(self) -> ClickHouseClient: ...
 
-    def sql_builder(self, zone: tzinfo = UTC) -> SqlBuilder:
+    def sql_builder(self, zone: tzinfo = UTC) -> ClickHouseBuilder:
         return ClickHouseBuilder(zone, self._last_insert)
 
     def fetch(self, sql: str, statement: SqlBuilder) -> Iterable[tuple[Any, ...]]:
@@ -140,14 +139,14 @@ class ClickHouseReader(Reader):
 
     def charge_sums(self, query: Query, thresholds: Sequence[int] = ()) -> list[ChargeSum]:
         statement = self.sql_builder(query.zone)
-        bases = (f"line.source = '{source}', '{basis}'" for source, basis in UNRATED_BASES.items())
         keys = (
             f"line.model, ifnull(nullif(tier, ''), '{STANDARD_TIER}'), line.kind, "
-            f"multiIf(line.cost_nanos IS NULL, 'unpriced', {', '.join(bases)}, 'rate'), "
+            "multiIf(line.cost_nanos IS NULL, 'unpriced', "
+            "no_charge_reason = '', 'rate', no_charge_reason), "
             f"roundDown(line.context_tokens - 1, {integers(sorted({0, *thresholds}))})"
         )
         sums = map(statement.total, (WEIGHT, "line.quantity", "line.cost_nanos"))
-        source = f"{statement.lines} WHERE {statement.where(query)}"
+        source = f"{statement.lines_with_reasons} WHERE {statement.where(query)}"
         sql = statement.grouped(query.by, [keys, *sums], source)
         found = self._server.fetch(f"{sql}{',' if query.by else ' GROUP BY'} {keys}")
         return [ChargeSum(row[: len(query.by)], *row[len(query.by) :]) for row in found]

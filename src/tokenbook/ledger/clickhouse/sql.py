@@ -11,7 +11,7 @@ from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 # FINAL leaves only each row's highest version, whether or not its parts have been merged.
 LATEST_ROWS = "call_rows FINAL"
-_NUMBERS = ("status", "summarizes")
+_NUMBERS = ("status", "summarizes", "rejected_limit_nanos")
 # No zone changes its clocks and back within the step, and no call is later than the last second.
 _STEP_SECONDS, _LAST_SECOND = 4 * 86_400, 231 * 365 * 86_400
 
@@ -61,6 +61,8 @@ class ClickHouseBuilder(SqlBuilder):
         earlier = "" if last_insert is None else f"PREWHERE _block_number <= {last_insert:d}"
         self.rows = f"{LATEST_ROWS} {earlier}"
         self.lines = f"{LATEST_ROWS} ARRAY JOIN charge_lines AS line {earlier}"
+        arrays = "charge_lines AS line, no_charge_reasons AS no_charge_reason"
+        self.lines_with_reasons = f"{LATEST_ROWS} ARRAY JOIN {arrays} {earlier}"
 
     def bind(self, value: str | int) -> str:
         return literal(value)

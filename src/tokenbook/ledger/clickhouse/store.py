@@ -6,10 +6,9 @@ import sqlite3
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from datetime import tzinfo
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from tokenbook.config.home import make_private_folder
 from tokenbook.config.service_url import ServiceUrl
@@ -18,7 +17,7 @@ from tokenbook.ledger.bookmarks import delete_bookmarks
 from tokenbook.ledger.clickhouse import integrity, replacement
 from tokenbook.ledger.clickhouse.bills import lay_bills, stored_pieces
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
-from tokenbook.ledger.clickhouse.derivation import derive_rows, insert_records
+from tokenbook.ledger.clickhouse.derivation import derive_rows, insert_records, upgrade_rows
 from tokenbook.ledger.clickhouse.entries import RelatedEntries, closed_among, stored_tombstones
 from tokenbook.ledger.clickhouse.reader import ClickHouseReader
 from tokenbook.ledger.clickhouse.sql import among, literal
@@ -28,12 +27,12 @@ from tokenbook.ledger.query import Query
 from tokenbook.ledger.retention.tombstones import Tombstone
 from tokenbook.ledger.rows import COLUMNS, MERGED, RepriceEntry, records_of, row_from
 from tokenbook.ledger.store import Store
+from tokenbook.ledger.upgrade import decode_records
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
 from tokenbook.model.periods import load_zone
 from tokenbook.providers.bills import Bill
 
-_RECORDS = msgspec.json.Decoder(tuple[Call, ...])
 _REPAIRED_AT_ONCE = 50_000
 
 
@@ -92,7 +91,7 @@ class ClickHouseStore(ClickHouseReader, Store):
         server = self._unchecked_server
         if self._ledger_id is None:
             known = location.read_location(self._local)
-            found = server.ledger_id(may_create=known is None)
+            found = server.ledger_id(known is None, partial(upgrade_rows, server, self._price))
             if known and found != known.ledger_id:
                 raise location.wrong_ledger_error(self._home, known, server.service)
             if known != (here := LedgerLocation(str(server.service), str(found))):
@@ -130,7 +129,7 @@ class ClickHouseStore(ClickHouseReader, Store):
         return {key: row for key, row in rows.items() if row.call.response_id == reply_id}
 
     def _row(self, columns: tuple[Any, ...]) -> Row:
-        return row_from(columns, lambda _: _RECORDS.decode(columns[-1]))
+        return row_from(columns, lambda _: decode_records(columns[-1]))
 
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
         # By the rows, which the totals come from: the records may be ahead of them.

@@ -14,7 +14,7 @@ from tokenbook.model.merge import Row
 
 ERASED = "(erased)"
 # Beside the user and the tags, the fields whose text can come from the caller.
-FREE_TEXT = ("session", "feature", "key", "client", "endpoint", "usage_note")
+FREE_TEXT = ("session", "feature", "key", "client", "endpoint", "usage_note", "rejected_by")
 # An address or an id, unlike chat, team-a, v1 or 42, is hardly ever part of something else.
 _DISTINCTIVE = re.compile(r".+@.|(?=.*\d)(?=.*[^\W\d_]).{6}")
 
@@ -58,7 +58,7 @@ class Erasure:
             return bool(text and self._word.search(text))
 
         # A feature and a tag's name are chosen for all users alike.
-        free = FREE_TEXT if self.everywhere else ("key", "usage_note")
+        free = FREE_TEXT if self.everywhere else ("key", "usage_note", "rejected_by")
         fields: dict[str, Any] = {f: ERASED for f in free if shows(getattr(record, f))}
         tags = {
             ERASED if self.everywhere and shows(name) else name: ERASED if shows(value) else value

@@ -43,7 +43,7 @@ _KEPT = (
 _SUMMED = (*TOKEN_FIELDS, "latency_ms", "first_token_ms", "cost_nanos", "list_nanos")
 _kept, _summed = attrgetter(*_KEPT), attrgetter(*_SUMMED)
 _rivals = attrgetter("provider", "account", "model", "billing", "usage_status")
-_shape = attrgetter("model", "kind", "rate", "source")
+_shape = attrgetter("model", "kind", "rate", "source", "no_charge_reason")
 
 
 def can_be_summarized(call: Call) -> bool:

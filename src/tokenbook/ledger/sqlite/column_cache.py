@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenbook.ledger.database import connect, overwrite_deleted, transaction
-from tokenbook.ledger.query import UNRATED_BASES
 from tokenbook.ledger.sql import COUNTED, PER_CALL
 from tokenbook.ledger.sqlite.slots import TimeBlock
 from tokenbook.ledger.sqlite.sql import SqliteBuilder, snapshot
@@ -30,8 +29,22 @@ LINE_NAME = "line.name"
 LINE_COLUMNS = (LINE_COUNT, LINE_NAME, "line.quantity", "line.context", "line.cost")
 
 _NUMBERS = {TIME: "time_ms - :start", **PER_CALL}
-# Charges as plain tuples, whose rates are not parsed.
-_LINES = msgspec.json.Decoder(list[list[tuple[str | None, str, int, int, Any, Any, int | None]]])
+
+
+class _StoredCharge(msgspec.Struct, array_like=True, gc=False):
+    """A `Charge` whose rate and source are not parsed."""
+
+    model: str | None
+    kind: str
+    quantity: int
+    context_tokens: int
+    rate: msgspec.Raw
+    source: msgspec.Raw
+    cost_nanos: int | None
+    no_charge_reason: str | None = None
+
+
+_LINES = msgspec.json.Decoder(list[list[_StoredCharge]])
 
 
 def holds_words(name: str) -> bool:
@@ -63,19 +76,21 @@ def read_block(
 def _line_columns(charges: str) -> dict[str, list[Any]]:
     calls = _LINES.decode(charges)
     lines = [line for call in calls for line in call]
-    keys = [(line[0], line[1], line[5], line[6] is None) for line in lines]
+    keys = [
+        (line.model, line.kind, line.no_charge_reason, line.cost_nanos is None) for line in lines
+    ]
     names = {
         key: msgspec.json.encode(
-            (key[0], key[1], "unpriced" if key[3] else UNRATED_BASES.get(key[2], "rate"))
+            (key[0], key[1], "unpriced" if key[3] else key[2] or "rate")
         ).decode()
         for key in set(keys)
     }
     columns: tuple[list[Any], ...] = (
         list(map(len, calls)),
         list(map(names.__getitem__, keys)),
-        [line[2] for line in lines],
-        [line[3] for line in lines],
-        [line[6] or 0 for line in lines],
+        [line.quantity for line in lines],
+        [line.context_tokens for line in lines],
+        [line.cost_nanos or 0 for line in lines],
     )
     return dict(zip(LINE_COLUMNS, columns, strict=True))
 

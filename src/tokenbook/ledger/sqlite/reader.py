@@ -30,6 +30,7 @@ from tokenbook.ledger.sqlite.sql import (
     add_functions,
     snapshot,
 )
+from tokenbook.ledger.upgrade import upgrade_sqlite_rows
 from tokenbook.model.call import FIELD_DIMENSIONS, Call
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class SqliteReader(Reader):
 
     def _connect(self) -> None:
         # For the other modules of this package. It is replaced when the file is.
-        self.db = connect(self._path, MIGRATIONS)
+        self.db = connect(self._path, MIGRATIONS, upgrade=upgrade_sqlite_rows)
         self._opened_as = self._path.stat()
         self._opened_columns: ColumnQueries | None = None
         add_functions(self.db)

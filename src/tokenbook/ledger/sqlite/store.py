@@ -8,8 +8,6 @@ from math import nan
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from tokenbook.config.home import make_private_folder
 from tokenbook.ledger.bookmarks import delete_bookmarks
 from tokenbook.ledger.database import overwrite_deleted
@@ -29,12 +27,12 @@ from tokenbook.ledger.sqlite.reader import SqliteReader
 from tokenbook.ledger.sqlite.spend_changes import SpendLog
 from tokenbook.ledger.sqlite.sql import IN_LIST
 from tokenbook.ledger.store import Store
+from tokenbook.ledger.upgrade import decode_record
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
 from tokenbook.model.periods import load_zone
 from tokenbook.providers.bills import Bill
 
-_RECORD = msgspec.json.Decoder(Call)
 _REPRICE = ", ".join(RepriceEntry.__struct_fields__)
 _REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(RepriceEntry.__struct_fields__) + 1))
 
@@ -103,7 +101,7 @@ class SqliteStore(SqliteReader, Store):
 
     def _merged_records(self, call_id: str) -> tuple[Call, ...]:
         sql = "SELECT record FROM merged_records WHERE call_id = ? ORDER BY rowid"
-        return tuple(_RECORD.decode(record) for (record,) in self.db.execute(sql, (call_id,)))
+        return tuple(decode_record(record) for (record,) in self.db.execute(sql, (call_id,)))
 
     def _delete(self, rows: list[Row]) -> None:
         if not rows:
