@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.demo.plan import EMBEDDING, PARSER, SOLAR, UNLISTED, DemoModel, PlannedCall
+from tokenbook.metering.finished import FinishedCall, meter_finished, timed_id
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import DEFAULT_ACCOUNT, Call
@@ -200,30 +201,26 @@ def _prompt(plan: PlannedCall) -> bytes:
 
 def metered(plan: PlannedCall, book: PriceBook, dice: Random) -> Call:
     model, (endpoint, shape) = plan.model, _route(plan.model)
-    capture = ResponseMeter(
-        book, provider_named(model.provider), endpoint, RequestFields(model.name)
-    )
-    start = capture.start_record(
-        f"{plan.time_ms:011x}{dice.getrandbits(52):013x}",
-        plan.time_ms,
+    meter = ResponseMeter(book, provider_named(model.provider), endpoint, RequestFields(model.name))
+    call_id = timed_id(f"{dice.getrandbits(52):013x}", plan.time_ms)
+    status, error = _FAILURES.get(plan.ending, (200, None))
+    reply_id = f"{dice.getrandbits(96):024x}"
+    body = _encode({"error": {"type": error}} if error else shape(plan, reply_id))
+    if plan.ending == "cut":
+        body, meter.failure = b"data: %b\n\n" % body, "caller_left"
+    call = FinishedCall(
+        call_id,
         plan.source or "import",
+        meter,
+        meter.read_whole(status, {}, body),
+        plan.time_ms,
         Tags(plan.feature, plan.user, plan.session, plan.tags),
         account=DEFAULT_ACCOUNT,
         key=_KEYS[model.provider],
         attempt=plan.attempt,
-        writer="demo",
+        prefixes=_MARKER.hash_prompt(_prompt(plan)),
+        latency_ms=plan.latency_ms,
+        first_token_ms=plan.first_token_ms,
     )
-    status, error = _FAILURES.get(plan.ending, (200, None))
-    reply_id = f"{dice.getrandbits(96):024x}"
-    body = _encode({"error": {"type": error}} if error else shape(plan, reply_id))
-    if is_cut := plan.ending == "cut":
-        body, capture.failure = b"data: %b\n\n" % body, "caller_left"
-    capture.begin_reply(status, {})
-    assert capture.reader
-    capture.reader.feed(body)
-    capture.reader.close(cut=is_cut)
-    call = capture.result(
-        start, capture.reading(), latency_ms=plan.latency_ms, first_token_ms=plan.first_token_ms
-    )
-    assert call
-    return replace(call, prefixes=_MARKER.hash_prompt(_prompt(plan)))
+    (record,) = meter_finished(book, call)
+    return replace(record, recorded_ms=plan.time_ms)

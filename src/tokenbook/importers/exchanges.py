@@ -20,14 +20,20 @@ from msgspec.structs import replace
 from tokenbook.config.home import HOME_VARIABLE, default_home
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
-from tokenbook.metering.finished import digest, number_repeats
+from tokenbook.metering.finished import (
+    FinishedCall,
+    digest,
+    meter_finished,
+    number_repeats,
+    timed_id,
+)
 from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.request_info import resolve_url
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, parse_tags
 from tokenbook.model.call import DEFAULT_ACCOUNT, Call
 from tokenbook.model.errors import InputError, LedgerError
-from tokenbook.model.periods import now_ms, parse_call_time_ms
+from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.current import CurrentPrices
@@ -99,59 +105,45 @@ class ExchangeMeter:
         body = _body(exchange)
         if exchange.body is not None:
             headers.pop("content-encoding", None)  # Text has been decompressed already.
-        capture = ResponseMeter(
-            self.book, target.provider, endpoint, _request(exchange, endpoint.api)
-        )
-        capture.begin_reply(exchange.status, headers)
-        if reader := capture.reader:
-            reader.feed(body)
-            reader.close(cut=False)
-        reading = capture.reading()
+        request = _request(exchange, endpoint.api)
+        meter = ResponseMeter(self.book, target.provider, endpoint, request)
+        usage = meter.read_whole(exchange.status, headers, body)
 
         time_ms: int | None
         if exchange.time is not None and exchange.time != "":
-            time_ms, capture.trusts_reply_time = _parse_time(exchange.time), False
+            time_ms, meter.trusts_reply_time = _parse_time(exchange.time), False
         else:
             time_ms = _header_time(headers["date"]) if "date" in headers else None
-            time_ms = time_ms or parse_call_time_ms(reading.created)
+            time_ms = time_ms or parse_call_time_ms(usage.created)
         tags = parse_tags(exchange.tags) if exchange.tags else UNTAGGED
         # Of the content, not the line, so that a file saved again by another tool adds nothing.
         identity = target.provider.name, endpoint.path, exchange.status, time_ms, tags
-        if target.provider.unique_id(reading.response_id, is_live=False):
+        if target.provider.unique_id(usage.response_id, is_live=False):
             # The merge finds a reply that has an id; this need only differ for another record.
-            said = reading.response_id, reading.raw_usage, reading.usage_status, reading.expires_ms
+            said = usage.response_id, usage.raw_usage, usage.usage_status, usage.expires_ms
             name = digest(_encode((identity, said)))
         else:
             content = _encode((identity, exchange.request, headers), "deterministic")
             name = number_repeats(digest(content + body), occurrences, time_ms)
-        start = capture.start_record(
-            name if time_ms is None else f"{time_ms:011x}{name[:13]}",
-            time_ms or now_ms(),
-            "import",
-            tags,
-            account=target.account or self._fallback_account,
-            region=target.region,
-            key=key_fingerprint(None, query) if query else None,
-        )
-        if time_ms is None:
-            start = replace(start, price_time_ms=None)
-        if (home := self._home) and endpoint.creates and endpoint.api in PROMPTED_APIS:
-            sent, settings = (
-                _request_bytes(exchange.request, endpoint.api),
-                self.book.settings.bodies,
-            )
-            if type(asked := read_with_prompt(endpoint.api, sent)) is RequestWithPrompt:
-                start = replace(start, prefixes=prompt_storage(home).prefixes(asked, settings))
-            if settings.stores(start.feature):
-                from tokenbook.metering.transcripts import BodyRecording
+        call = FinishedCall(timed_id(name, time_ms), "import", meter, usage, time_ms, tags)
+        call.account, call.region = target.account or self._fallback_account, target.region
+        call.key = key_fingerprint(None, query) if query else None
+        home, settings = self._home, self.book.settings.bodies
+        if not (home and endpoint.creates and endpoint.api in PROMPTED_APIS):
+            return meter_finished(self.book, call)
 
-                recording = BodyRecording(home, settings, endpoint, sent, {}, query)
-                recording.add(body)
-                with self._complaint.catching(LedgerError):  # The call is booked all the same.
-                    recording.store(start, capture)
-        record = capture.result(start, reading)
-        parts = capture.take_parts(start) if endpoint.api == "batch" else []
-        return [record, *parts] if record else parts
+        sent = _request_bytes(exchange.request, endpoint.api)
+        if type(prompted := read_with_prompt(endpoint.api, sent)) is RequestWithPrompt:
+            call.prefixes = prompt_storage(home).prefixes(prompted, settings)
+        records = meter_finished(self.book, call)
+        if settings.stores(tags.feature):
+            from tokenbook.metering.transcripts import BodyRecording
+
+            recording = BodyRecording(home, settings, endpoint, sent, {}, query)
+            recording.add(body)
+            with self._complaint.catching(LedgerError):  # The call is recorded anyway.
+                recording.store(records[0], meter)
+        return records
 
 
 def _request(exchange: RecordedExchange, api: str) -> RequestFields:

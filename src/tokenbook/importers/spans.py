@@ -11,12 +11,12 @@ from yarl import URL
 from tokenbook.config.settings import Settings
 from tokenbook.importers import span_attributes as named
 from tokenbook.importers.span_attributes import number, text
-from tokenbook.metering.finished import digest
+from tokenbook.metering.finished import FinishedCall, digest, meter_finished, timed_id
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
+from tokenbook.model.periods import DAY_MS, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import Provider, identify_host, provider_named
 from tokenbook.wire.decoding import error_name, normalize_tier, short_name
@@ -125,49 +125,44 @@ class SpanMeter:
                 complaints.rejected += 1
                 complaints.message = "a span needs a trace id and a span id"
         for span in inner_first(known):
-            api = named.span_api(span.attributes)
-            call = (
-                self._record(book, span, api, _tags_or_untagged(span, complaints)) if api else None
-            )
+            call = None
+            if api := named.span_api(span.attributes):
+                finished = self._parse(book, span, api, _tags_or_untagged(span, complaints))
+                (call,) = meter_finished(book, finished)
             # The proxy has a better record of what was sent through it, reply id or not.
             if self._nesting.counts(span, call) and not is_this_server(*_address(span.attributes)):
                 assert call is not None
                 yield call
 
-    def _record(self, book: PriceBook, span: Span, api: str, tags: Tags) -> Call:
+    def _parse(self, book: PriceBook, span: Span, api: str, tags: Tags) -> FinishedCall:
         said = span.attributes
         provider, region = self._provider(said)
         asked = RequestFields(
             text(said, named.REQUESTED_MODEL), service_tier=text(said, named.REQUESTED_TIER)
         )
-        capture = ResponseMeter(book, provider, Endpoint(api, "", None), asked)
+        meter = ResponseMeter(book, provider, Endpoint(api, "", None), asked)
+        status = number(said, named.STATUS)
+        if status and 100 <= status < 600:
+            meter.begin_reply(status, {"x-request-id": text(said, named.REQUEST_ID) or ""})
+        usage = _read_usage(span, api, provider, asked)
+        if usage.raw_usage is None and meter.reader:  # The provider rejected the request.
+            usage = replace(meter.reading(), error=usage.error or "error")
         time_ms = parse_call_time_ms(span.start_ns // 10**6)
-        name = digest(f"{span.trace_id} {span.span_id}".encode())
-        resends = number(said, named.RESENDS)
-        start = capture.start_record(
-            f"{time_ms:011x}{name[:13]}" if time_ms else name,
-            time_ms or now_ms(),
+        resends, first_chunk = number(said, named.RESENDS), said.get(named.SECONDS_TO_FIRST_CHUNK)
+        return FinishedCall(
+            timed_id(digest(f"{span.trace_id} {span.span_id}".encode()), time_ms),
             "otel",
+            meter,
+            usage,
+            time_ms,
             tags,
             region=self._regions.get(provider.name) or region,
             client=short_name(span.scope),
             attempt=resends and resends + 1,
-        )
-        status = number(said, named.STATUS)
-        if status and 100 <= status < 600:
-            capture.begin_reply(status, {"x-request-id": text(said, named.REQUEST_ID) or ""})
-        reading = _read_usage(span, api, provider, asked)
-        if reading.raw_usage is None and capture.reader:  # It was turned down.
-            reading = replace(capture.reading(), error=reading.error or "error")
-        first_chunk = said.get(named.SECONDS_TO_FIRST_CHUNK)
-        record = capture.result(
-            replace(start, retold=True, price_time_ms=time_ms),
-            reading,
             latency_ms=_duration_ms((span.end_ns - span.start_ns) // 10**6) if time_ms else None,
             first_token_ms=_duration_ms(first_chunk * 1000) if type(first_chunk) is float else None,
+            is_second_hand=True,
         )
-        assert record is not None
-        return record
 
     def _provider(self, said: Attributes) -> tuple[Provider, str | None]:
         """The host says more than the name, which is often that of the SDK's maker."""

@@ -1,40 +1,123 @@
-"""Marks a cost that rests on something which only the request could have told."""
+"""Meters calls that are already over: recorded exchanges, bare responses, agent logs and spans.
+
+Each source parses its input into a `FinishedCall`, and `meter_finished` builds and prices the
+records. Their ids are digests of the input, so importing the same input again adds nothing. The
+bytes that go into a digest must therefore never change.
+"""
 
 import hashlib
 from collections import Counter
 
+import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.call import Call
+from tokenbook.metering.response_meter import ResponseMeter
+from tokenbook.metering.tags import Tags
+from tokenbook.model.call import BILLED, FIRST_RESULT, Call
+from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
+from tokenbook.wire.usage_reader import UsageResult
+
+_GLOBAL = "the region is not known, and the global endpoint's price is taken"
+
+
+class FinishedCall(msgspec.Struct, gc=False):
+    """Everything that a source knows about a call that is over."""
+
+    id: str
+    source: str
+    # The provider, endpoint, request and status, and any batch results in the response.
+    meter: ResponseMeter
+    # None if only the batch results inside the response are to be recorded.
+    usage: UsageResult | None
+    # None if the input has no time. The call is then priced at today's rates, and says so.
+    time_ms: int | None
+    tags: Tags
+    account: str | None = None
+    region: str | None = None
+    key: str | None = None
+    client: str | None = None
+    attempt: int | None = None
+    prefixes: bytes | None = None
+    latency_ms: int | None = None
+    first_token_ms: int | None = None
+    # The counts were copied by another program, not read from the provider's response.
+    is_second_hand: bool = False
+    billing: str = BILLED
+    # Of two records with the same id, the one with the higher rank is kept.
+    rank: int = 0
+    # Kept even if the provider's ids are not unique, because the source has made it unique.
+    response_id: str | None = None
+    # The URL was not seen, so the call may have gone to a more expensive regional endpoint.
+    may_be_regional: bool = False
+
+
+def meter_finished(book: PriceBook, call: FinishedCall) -> list[Call]:
+    """Return the call's priced record, followed by one for each batch result inside it.
+
+    A request that only fetches something, and shows no response of a model, has no record.
+    """
+    meter = call.meter
+    start = meter.start_record(
+        call.id,
+        call.time_ms or now_ms(),
+        call.source,
+        call.tags,
+        account=call.account,
+        region=call.region,
+        key=call.key,
+        client=call.client,
+        attempt=call.attempt,
+        prefixes=call.prefixes,
+    )
+    if call.time_ms is None or call.is_second_hand or call.billing != BILLED:
+        start = replace(
+            start, price_time_ms=call.time_ms, retold=call.is_second_hand, billing=call.billing
+        )
+    record = call.usage and meter.result(
+        start, call.usage, FIRST_RESULT + call.rank, call.latency_ms, call.first_token_ms
+    )
+    if record and call.response_id and not record.response_id:
+        record = replace(record, response_id=call.response_id)
+    records = [record] if record else []
+    if start.api == "batch":
+        records += meter.take_parts(start)
+    if call.may_be_regional:
+        return [_flag_unknown_region(book, each) for each in records]
+    return records
+
+
+def mark_estimated(book: PriceBook, call: Call, assumption: str) -> Call:
+    """Add an assumption to the call, which makes its cost an estimate."""
+    return book.reprice(
+        replace(call, assumption="; ".join(filter(None, (call.assumption, assumption))))
+    )
+
+
+def _flag_unknown_region(book: PriceBook, call: Call) -> Call:
+    """Most Vertex calls use a regional endpoint, which costs more for recent models."""
+    if call.provider != "vertex" or call.region:
+        return call
+    regional = book.reprice(replace(call, region="us-central1"))
+    return call if regional.cost_nanos == call.cost_nanos else mark_estimated(book, call, _GLOBAL)
 
 
 def digest(content: bytes) -> str:
     return hashlib.blake2b(content, digest_size=12).hexdigest()
 
 
-def number_repeats(name: str, occurrences: Counter[str] | None, time_ms: int | None = None) -> str:
-    """Another digest for each time that the same content comes again in one file."""
+def timed_id(content_id: str, time_ms: int | None) -> str:
+    """Put the time before a digest, so that ids sort by time and are cheap to index."""
+    return content_id if time_ms is None else f"{time_ms:011x}{content_id[:13]}"
+
+
+def number_repeats(
+    content_id: str, occurrences: Counter[str] | None, time_ms: int | None = None
+) -> str:
+    """Return a different digest each time that the same content appears again in one file."""
     if occurrences is None:
-        return name
-    # Led by the time, so that the counts of one batch lie together on disk.
-    content = f"{time_ms or 0:x}{name}"
-    times = occurrences[content] = occurrences[content] + 1
-    return name if times == 1 else digest(f"{name} {times}".encode())
-
-
-_GLOBAL = "the region is not known, and the global endpoint's price is taken"
-
-
-def mark_estimated(book: PriceBook, call: Call, assumption: str) -> Call:
-    return book.reprice(
-        replace(call, assumption="; ".join(filter(None, (call.assumption, assumption))))
-    )
-
-
-def flag_unknown_region(book: PriceBook, call: Call) -> Call:
-    """On Vertex a regional endpoint is the usual one, and costs more for recent models."""
-    if call.provider != "vertex" or call.region:
-        return call
-    regional = book.reprice(replace(call, region="us-central1"))
-    return call if regional.cost_nanos == call.cost_nanos else mark_estimated(book, call, _GLOBAL)
+        return content_id
+    # The time comes first, so that the counters of one batch are stored close together.
+    counter = f"{time_ms or 0:x}{content_id}"
+    times = occurrences[counter] = occurrences[counter] + 1
+    return content_id if times == 1 else digest(f"{content_id} {times}".encode())

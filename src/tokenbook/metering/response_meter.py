@@ -125,6 +125,14 @@ class ResponseMeter:
             encoding = self.reply_encoding = headers.get("content-encoding")
             self.reader = ResponseReader(wire_format, encoding, withhold_usage and succeeded)
 
+    def read_whole(self, status: int, headers: Mapping[str, str], body: bytes) -> UsageResult:
+        """Read a response that has already ended, and return its usage."""
+        self.begin_reply(status, headers)
+        if reader := self.reader:
+            reader.feed(body)
+            reader.close(cut=self.failure is not None)
+        return self.reading()
+
     def reading(self) -> UsageResult:
         status = self.status
         if not self.was_sent:

@@ -7,12 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account, ProviderSettings
-from tokenbook.metering.finished import digest, flag_unknown_region
+from tokenbook.metering.finished import FinishedCall, digest, meter_finished, timed_id
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
-from tokenbook.model.call import DEFAULT_ACCOUNT, FIRST_RESULT, Call
+from tokenbook.model.call import DEFAULT_ACCOUNT, Call
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.periods import now_ms, parse_call_time_ms
+from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import PriceMatch
@@ -109,8 +109,8 @@ class ResponseOnlyMeter:
                 "pages", "this is billed by the page, and the reply does not count them"
             )
         endpoint = Endpoint(kind.api, kind.path, kind.format, model=self._model)
-        capture = self._capture(account, endpoint, reply, occasion)
-        reading = self._as_told(capture.reading())
+        meter = ResponseMeter(self._book, account.provider, endpoint, self._request)
+        reading = self._as_told(meter.read_whole(200, occasion.headers, reply.json))
         if reading.usage_status in ("final", "missing") and (why := incomplete_reason(reply)):
             if not reading.response_id:
                 raise InputError(f"{why}, and has no id to join it to the rest")
@@ -118,13 +118,20 @@ class ResponseOnlyMeter:
             reading = replace(reading, usage_status=status, note=why)
         if reply.raw("background") == b"true" and account.provider.name == "openai":
             reading = replace(reading, assumption=reading.assumption or _NO_WINDOW)
-        start = self._start(capture, account, reading, occasion, form)
-        # Given again as a batch's, a reply replaces what it was first taken for.
-        record = capture.result(start, reading, FIRST_RESULT + self._told.batch)
-        assert record is not None
+        created_ms = parse_call_time_ms(reading.created)
+        if account.provider.unique_id(reading.response_id, is_live=self._source != "import"):
+            content = form, reading.usage_status, reading.raw_usage, reading.finish_reason
+            content_id = self._name(account, reading.response_id, content)
+        else:
+            content_id = occasion.name()
+        call = self._finished_call(account, meter, occasion, created_ms)
+        call.id, call.usage = timed_id(content_id, created_ms), reading
+        # A response that is given again as a batch result replaces its standard-tier record.
+        call.rank = int(self._told.batch)
+        (record,) = meter_finished(self._book, call)
         if not reply.has("choices", "object", "type"):
             reject_framework_usage(record, reply.inner("usage"))
-        return flag_unknown_region(self._book, record)
+        return record
 
     def account_of(self, kind: Kind, reply: LazyObject) -> Account:
         model = (reply.text("model") or self._model or "").lower()
@@ -170,38 +177,23 @@ class ResponseOnlyMeter:
         # A result with no id of its own is named after its path.
         has_id = first.has("id", "responseId") or line.has("id")
         path = held.path or ("" if has_id else occasion.name())
-        capture = self._capture(account, Endpoint("batch", path, held.format), line, occasion)
-        assert capture.reader is not None
-        parts = capture.reader.format.parts
+        endpoint = Endpoint("batch", path, held.format)
+        meter = ResponseMeter(self._book, account.provider, endpoint, self._request)
+        meter.read_whole(200, occasion.headers, line.json)
+        parts = meter.reader.format.parts if meter.reader else None
         if not parts:
             raise InputError("this is not a line of any provider's batch results")
         parts[:] = [
             part if part.api == "batch" else NestedResult(part.api, self._as_told(part.reading))
             for part in parts
         ]
-        start = self._start(capture, account, None, occasion)
-        records = capture.take_parts(replace(start, endpoint=""))
-        return [
-            each if each.usage_status == SETTLED else self._as_result(account, each)
-            for each in records
-        ]
+        records = meter_finished(self._book, self._finished_call(account, meter, occasion))
+        return [replace(each, id=self._result_id(account, each), endpoint="") for each in records]
 
-    def _as_result(self, account: Account, part: Call) -> Call:
-        if part.response_id:
-            said = part.api, part.raw_usage_json
-            part = replace(part, id=self._name(account, part.response_id, said))
-        return flag_unknown_region(self._book, part)
-
-    def _capture(
-        self, account: Account, endpoint: Endpoint, reply: LazyObject, occasion: CallContext
-    ) -> ResponseMeter:
-        capture = ResponseMeter(self._book, account.provider, endpoint, self._request)
-        capture.trusts_reply_time = occasion.time_ms is None
-        capture.begin_reply(200, occasion.headers)
-        assert capture.reader is not None
-        capture.reader.feed(reply.json)
-        capture.reader.close(cut=False)
-        return capture
+    def _result_id(self, account: Account, result: Call) -> str:
+        if result.usage_status == SETTLED or not result.response_id:
+            return result.id
+        return self._name(account, result.response_id, (result.api, result.raw_usage_json))
 
     def _as_told(self, reading: UsageResult) -> UsageResult:
         model = reading.model or self._model
@@ -209,42 +201,21 @@ class ResponseOnlyMeter:
             raise self._ask("model", "the reply does not name its model")
         return replace(reading, model=model, tier="batch" if self._told.batch else reading.tier)
 
-    def _start(
-        self,
-        capture: ResponseMeter,
-        account: Account,
-        reading: UsageResult | None,
-        occasion: CallContext,
-        form: object = None,
-    ) -> Call:
-        own_ms = parse_call_time_ms(reading.created) if reading else None
-        time_ms = occasion.time_ms or own_ms or occasion.fallback_ms
-        start = capture.start_record(
-            self._call_id(account, reading, occasion, own_ms, form) if reading else "",
-            time_ms or now_ms(),
-            self._source,
-            occasion.tags,
-            # Any key can have been used, unless the user names an account.
-            account=None if account.name == DEFAULT_ACCOUNT else account.name,
-            region=account.settings.region,
-        )
-        return start if time_ms else replace(start, price_time_ms=None)
-
-    def _call_id(
+    def _finished_call(
         self,
         account: Account,
-        reading: UsageResult,
+        meter: ResponseMeter,
         occasion: CallContext,
-        own_ms: int | None,
-        form: object,
-    ) -> str:
-        provider = account.provider
-        if provider.unique_id(reading.response_id, is_live=self._source != "import"):
-            said = form, reading.usage_status, reading.raw_usage, reading.finish_reason
-            name = self._name(account, reading.response_id, said)
-        else:
-            name = occasion.name()
-        return name if own_ms is None else f"{own_ms:011x}{name[:13]}"
+        created_ms: int | None = None,
+    ) -> FinishedCall:
+        """Describe a call that has no record of its own until its id and usage are set."""
+        meter.trusts_reply_time = occasion.time_ms is None
+        time_ms = occasion.time_ms or created_ms or occasion.fallback_ms
+        call = FinishedCall("", self._source, meter, None, time_ms, occasion.tags)
+        # The account is unknown unless the user names one.
+        call.account = None if account.name == DEFAULT_ACCOUNT else account.name
+        call.region, call.may_be_regional = account.settings.region, True
+        return call
 
     def _name(self, account: Account, reply_id: str | None, said: object) -> str:
         """The merge finds a reply that has an id; this need only differ for another record."""

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.metering.finished import digest
+from tokenbook.metering.finished import FinishedCall, digest, meter_finished
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
-from tokenbook.model.call import FIRST_RESULT, Call
+from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
@@ -84,7 +84,7 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
             and replace(self, key=earlier.key, time_ms=earlier.time_ms) == earlier
         )
 
-    def record(self, book: PriceBook, billing: str) -> Call:
+    def finished_call(self, book: PriceBook, billing: str) -> FinishedCall:
         endpoint, doubt = self.endpoint, self.doubt
         assert endpoint.format
         reply = endpoint.format(ResponseContext(self.provider, endpoint.path))
@@ -93,16 +93,20 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
             reply.read_whole(self.body)
         except BAD_JSON:
             doubt = "the log's copy of the reply is damaged"
-        capture = ResponseMeter(book, PROVIDERS[self.provider], endpoint, UNREAD)
-        capture.request_id = self.request_id
-        call_id = digest(self.key.encode())
-        start = capture.start_record(call_id, self.time_ms, "import", self.tags)
-        start = replace(start, retold=True, billing=billing)
-        record = capture.result(start, usage_result(reply, doubt), FIRST_RESULT + self.rank)
-        assert record
-        if self.response_id and not record.response_id:  # It is what joins the two tellings.
-            return replace(record, response_id=self.response_id)
-        return record
+        meter = ResponseMeter(book, PROVIDERS[self.provider], endpoint, UNREAD)
+        meter.request_id = self.request_id
+        return FinishedCall(
+            digest(self.key.encode()),
+            "import",
+            meter,
+            usage_result(reply, doubt),
+            self.time_ms,
+            self.tags,
+            is_second_hand=True,
+            billing=billing,
+            rank=self.rank,
+            response_id=self.response_id,
+        )
 
 
 def meter_logged_calls(book: PriceBook, billing: str, tellings: Iterable[LoggedCall]) -> list[Call]:
@@ -114,7 +118,7 @@ def meter_logged_calls(book: PriceBook, billing: str, tellings: Iterable[LoggedC
             call_id = digest(logged.key.encode())
             records.append(replace(records[-1], id=call_id, time_ms=logged.time_ms))
         else:
-            records.append(logged.record(book, billing))
+            records += meter_finished(book, logged.finished_call(book, billing))
         last = logged
     return records
 
