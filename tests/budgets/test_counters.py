@@ -8,8 +8,8 @@ from itertools import count
 import pytest
 
 from tests.support.valkey import ValkeyServer
-from tokenbook.budgets.claims import Claim, Hold, Shortfall, SyncState, find_shortfall
-from tokenbook.budgets.counters import open_counters
+from tokenbook.budgets.counters import Claim, Hold, Shortfall, SyncState, find_shortfall
+from tokenbook.budgets.sync import open_counters
 from tokenbook.budgets.valkey.counters import STEP
 from tokenbook.config.settings import Settings
 from tokenbook.model.periods import DAY_MS, HOUR_MS
@@ -52,8 +52,8 @@ def follow(counters, spend=(), ended=(), kept=SCOPES, time_ms=1):
     assert counters.sync_state() == after
 
 
-def hold(counters, call, nanos, *claims, anyway=False):
-    return counters.hold(call, 5, claims, Hold(nanos, nanos), anyway)
+def hold(counters, call, nanos, *claims, force=False):
+    return counters.hold(call, 5, claims, Hold(nanos, nanos), force)
 
 
 def figures(counters, claim):
@@ -65,10 +65,10 @@ def figures(counters, claim):
 def test_a_hold_is_granted_on_every_claim_or_none(counters):
     assert hold(counters, "a", 90, ANN, ALL) is None
     assert hold(counters, "b", 90, BOB, ALL) == Shortfall("busy", ALL, 0, 90)
-    assert counters.held(but=()) == {ANN.key: 90, ALL.key: 90}
+    assert counters.held_amounts(excluding=()) == {ANN.key: 90, ALL.key: 90}
     assert hold(counters, "c", 60, BOB, ALL) is None
-    assert counters.calls() == {"a": 5, "c": 5}
-    assert counters.held(but=["a"]) == {BOB.key: 60, ALL.key: 60}
+    assert counters.hold_times() == {"a": 5, "c": 5}
+    assert counters.held_amounts(excluding=["a"]) == {BOB.key: 60, ALL.key: 60}
 
 
 def test_being_out_of_money_is_told_before_being_busy(counters):
@@ -80,8 +80,8 @@ def test_being_out_of_money_is_told_before_being_busy(counters):
 
 def test_a_call_under_way_is_held_whatever_the_verdict_and_only_once(counters):
     for _ in range(2):
-        assert hold(counters, "a", 120, ANN, anyway=True).reason == "exceeded"
-    hold(counters, "a", 120, ANN, ALL, anyway=True)
+        assert hold(counters, "a", 120, ANN, force=True).reason == "exceeded"
+    hold(counters, "a", 120, ANN, ALL, force=True)
     assert figures(counters, ANN) == figures(counters, ALL) == (0, 120)
 
 
@@ -94,10 +94,10 @@ def test_the_verdict_is_the_rules_to_the_nano_dollar_at_any_size(counters):
         edge = dice.choice([spent + bounded, spent + held + asked.nanos])
         claim = Claim(f"one total {number}", max(edge + dice.choice([-1, 0, 1]), 0), None)
         follow(counters, {claim: spent})
-        hold(counters, f"other-{number}", held, claim, anyway=True)
+        hold(counters, f"other-{number}", held, claim, force=True)
         verdict = counters.hold(f"call-{number}", 5, [claim], asked, False)
         assert verdict == find_shortfall(claim, asked, spent, held)
-        assert (f"call-{number}" in counters.calls()) == (verdict is None)
+        assert (f"call-{number}" in counters.hold_times()) == (verdict is None)
 
 
 def test_a_cost_replaces_its_hold_and_the_ledgers_figure_replaces_that(counters):
@@ -108,7 +108,7 @@ def test_a_cost_replaces_its_hold_and_the_ledgers_figure_replaces_that(counters)
     follow(counters, {ANN: 31}, ended=["a"])
     counters.settle("a", 30)
     assert (figures(counters, ANN), figures(counters, JOB)) == ((31, 0), (30, 0))
-    assert counters.calls() == {}
+    assert counters.hold_times() == {}
 
 
 def test_a_hold_that_is_written_off_is_spent_until_its_result_comes(counters):
@@ -116,7 +116,7 @@ def test_a_hold_that_is_written_off_is_spent_until_its_result_comes(counters):
     hold(counters, "b", 30, ANN)
     counters.settle("b", 10)
     counters.write_off(["a", "b", "unknown"])
-    assert (figures(counters, ANN), counters.held(but=())) == ((70, 0), {ANN.key: 70})
+    assert (figures(counters, ANN), counters.held_amounts(excluding=())) == ((70, 0), {ANN.key: 70})
     counters.settle("a", 5)
     assert figures(counters, ANN) == (15, 0)
 
@@ -167,17 +167,17 @@ def test_what_has_expired_is_forgotten(counters):
     counters.write_off(["dead"])
     follow(counters, time_ms=DAY_MS + HOUR_MS)
     assert (figures(counters, yesterday), figures(counters, ANN)) == ((0, 0), (5, 0))
-    assert counters.calls() == {}
+    assert counters.hold_times() == {}
 
 
 def test_a_purge_takes_one_name_out_and_has_all_counted_again(counters):
     follow(counters, {ANN: 5, BOB: 6})
     hold(counters, "a", 10, ANN, ALL)
-    mark = counters.sync_state().mark
+    mark = counters.sync_state().cursor
     counters.purge(lambda value: value == "ann")
-    assert counters.held(but=()) == {ALL.key: 10}
+    assert counters.held_amounts(excluding=()) == {ALL.key: 10}
     assert (figures(counters, ANN), figures(counters, BOB)) == ((0, 0), (6, 0))
-    assert counters.sync_state().mark != mark
+    assert counters.sync_state().cursor != mark
 
 
 def test_racing_processes_fill_an_allowance_exactly(counters, opened):

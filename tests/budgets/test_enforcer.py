@@ -182,7 +182,7 @@ def test_threads_do_not_take_turns_to_wait_for_a_locked_ledger(home, monkeypatch
         return caller.call()
 
     monkeypatch.setattr(enforcer, "open_ledger", locked)
-    monkeypatch.setattr(enforcer, "LOOK_AGAIN_SECONDS", 60)
+    monkeypatch.setattr(enforcer, "REFRESH_SECONDS", 60)
     with ThreadPoolExecutor(8) as pool:
         assert (list(pool.map(call, range(8))), len(waits)) == ([503] * 8, 1)
 

@@ -1,4 +1,4 @@
-"""Counters in Valkey kept level with a ledger, one round at a time."""
+"""Syncs the counters with a ledger, one step at a time. They are in Valkey unless named."""
 
 import random
 from contextlib import ExitStack, closing, nullcontext
@@ -15,8 +15,8 @@ from tests.support.clickhouse import ClickHouse, ledger_at
 from tests.support.records import finished, started, unchanged
 from tests.support.valkey import ValkeyServer
 from tokenbook.budgets import sync
-from tokenbook.budgets.claims import Hold
-from tokenbook.budgets.follow import claim_on
+from tokenbook.budgets.counters import Hold
+from tokenbook.budgets.file_counters import COUNTERS_FILE
 from tokenbook.budgets.scope import BudgetScope
 from tokenbook.budgets.sync import OVERDUE_MS, CounterSync
 from tokenbook.config.loading import parse_settings
@@ -39,8 +39,8 @@ class Rig:
         self.home, self.settings, self.store, self._stack = home, settings, store, stack
         self.now, self.zone, self.leader = NOW, UTC, self.follower()
 
-    def follower(self, home=None, is_lasting=False):
-        new = CounterSync(home or self.home, is_lasting=is_lasting)
+    def follower(self, home=None, keeps_lease=False):
+        new = CounterSync(home or self.home, keeps_lease=keeps_lease)
         new.configure(self.settings)
         return self._stack.enter_context(closing(new))
 
@@ -54,7 +54,7 @@ class Rig:
             self.store.add(calls)
 
     def claim(self, user):
-        return claim_on(BudgetScope(self.settings.budgets[0], self.zone), user, self.now)
+        return BudgetScope(self.settings.budgets[0], self.zone).claim(user, self.now)
 
     def hold(self, call_id, nanos, user="ann"):
         """The start record, which has not reached the ledger."""
@@ -71,8 +71,9 @@ class Rig:
 @pytest.fixture(params=["sqlite", "clickhouse"])
 def rig(request, home, valkey, monkeypatch):
     valkey.empty()
-    servers = valkey.setting
-    if request.param == "clickhouse":
+    counters = {"files": "", "clickhouse and file": 'counters = "local"\n'}
+    servers = counters.get(request.param, valkey.setting)
+    if "clickhouse" in request.param:
         servers += f'store = "{request.getfixturevalue("clickhouse").new_url()}"\n'
     settings = parse_settings(servers + PER_USER)
     with ExitStack() as stack:
@@ -80,7 +81,7 @@ def rig(request, home, valkey, monkeypatch):
         store.set_zone("UTC")
         found = Rig(home, settings, store, stack)
         monkeypatch.setattr(sync, "now_ms", lambda: found.now)
-        monkeypatch.setattr(sync, "_REST", 0)
+        monkeypatch.setattr(sync, "_PAUSE_FACTOR", 0)
         monkeypatch.setattr(sync, "GRACE_SECONDS", 0)
         assert found.round()
         yield found
@@ -95,6 +96,7 @@ def spent(call_id, nanos, time_ms, user="ann"):
     return finished(call_id, tokens=nanos, time_ms=time_ms, user=user)
 
 
+@pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)  # SQLite is locked during a sync.
 def test_a_call_that_is_stored_in_the_middle_of_a_round_counts_once(rig, monkeypatch):
     start = rig.hold("a", 50)
     rig.leader.counters.settle("a", 30)
@@ -110,9 +112,9 @@ def test_a_call_that_is_stored_in_the_middle_of_a_round_counts_once(rig, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(sync, "have_ended", ask_then_store)
         rig.round()
-    assert (rig.figures(), len(rig.leader.counters.calls())) == ((34, 0), 2)
+    assert (rig.figures(), len(rig.leader.counters.hold_times())) == ((34, 0), 2)
     rig.round()
-    assert (rig.figures(), rig.leader.counters.calls()) == ((34, 0), {})
+    assert (rig.figures(), rig.leader.counters.hold_times()) == ((34, 0), {})
 
 
 def test_a_call_from_a_proxy_whose_clock_is_ahead_never_drops_out(rig):
@@ -125,7 +127,7 @@ def test_a_call_from_a_proxy_whose_clock_is_ahead_never_drops_out(rig):
         rig.round()
         assert rig.figures() == (30, 0)
         rig.now += 1000
-    assert rig.leader.counters.calls() == {}
+    assert rig.leader.counters.hold_times() == {}
 
 
 def test_calls_that_wait_for_hours_in_another_journal_are_not_freed(rig):
@@ -136,7 +138,7 @@ def test_calls_that_wait_for_hours_in_another_journal_are_not_freed(rig):
     assert rig.figures() == (37, 0)
     rig.add(result(settled, 30), result(in_flight, 2))
     rig.round()
-    assert (rig.figures(), rig.leader.counters.calls()) == ((32, 0), {})
+    assert (rig.figures(), rig.leader.counters.hold_times()) == ((32, 0), {})
 
 
 def test_the_calls_of_a_proxy_that_died_for_good_become_assumed_spend(rig):
@@ -149,7 +151,11 @@ def test_the_calls_of_a_proxy_that_died_for_good_become_assumed_spend(rig):
         rig.round()
         assert rig.figures() == (50, 0)
     (row,) = rig.store.find("a")
-    assert (row.usage_status, row.assumed_nanos, rig.leader.counters.calls()) == ("missing", 50, {})
+    assert (row.usage_status, row.assumed_nanos, rig.leader.counters.hold_times()) == (
+        "missing",
+        50,
+        {},
+    )
     rig.add(result(start, 8))
     rig.round()
     assert rig.figures() == (8, 0)
@@ -201,6 +207,34 @@ def test_a_server_that_restarts_from_an_old_snapshot_is_not_believed(rig, valkey
     assert rig.figures() == (20, 0)
 
 
+@pytest.mark.parametrize("rig", ["sqlite", "files"], indirect=True)
+def test_a_sqlite_ledger_is_never_summed_again(rig, monkeypatch):
+    monkeypatch.setattr(rig.store, "spend", Mock(side_effect=AssertionError))
+    for number, time_ms in enumerate((NOW, NOW - HOUR_MS, NOW - 5 * DAY_MS)):
+        rig.add(spent(f"c{number}", 1, time_ms))
+        rig.round(rig.follower())
+    assert rig.figures() == (3, 0)
+
+
+@pytest.mark.parametrize("rig", ["files"], indirect=True)
+def test_deleted_counters_get_back_the_spend_and_the_holds(rig):
+    rig.add(spent("old", 20, NOW - 5 * DAY_MS), rig.hold("a", 50))
+    rig.leader.close()
+    (rig.home / COUNTERS_FILE).unlink()
+    rig.round()
+    assert rig.figures() == (20, 50)
+
+
+@pytest.mark.parametrize("rig", ["files"], indirect=True)
+def test_a_local_hold_is_dropped_only_if_its_start_record_was_lost(rig):
+    rig.hold("lost in a power cut", 7)
+    rig.add(rig.hold("slow", 50))
+    rig.now += 2 * OVERDUE_MS
+    rig.round()
+    assert (rig.figures(), rig.store.find("slow")[0].usage_status) == ((0, 50), "pending")
+
+
+@pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
 def test_only_the_part_of_the_month_that_changed_is_counted_again(rig, monkeypatch):
     spans, count = [], rig.store.spend
 
@@ -221,7 +255,7 @@ def test_only_the_part_of_the_month_that_changed_is_counted_again(rig, monkeypat
 
 
 def test_another_proxys_budget_is_counted_by_the_leader(rig):
-    leader = rig.follower(is_lasting=True)
+    leader = rig.follower(keeps_lease=True)
     assert rig.round(leader)
     rig.add(spent("a", 20, NOW - 40 * DAY_MS))
     earlier = rig.settings
@@ -271,7 +305,13 @@ def test_a_proxy_in_another_time_zone_is_told_so(rig):
 
 @pytest.mark.parametrize(
     ("rig", "seed", "steps"),
-    [("sqlite", 0, 60), ("sqlite", 1, 60), ("clickhouse", 2, 12)],
+    [
+        ("sqlite", 0, 60),
+        ("sqlite", 1, 60),
+        ("clickhouse", 2, 12),
+        ("files", 3, 60),
+        ("clickhouse and file", 4, 12),
+    ],
     indirect=["rig"],
 )
 def test_followers_taking_turns_across_midnights_never_miss_or_double(rig, seed, steps):
@@ -289,7 +329,8 @@ def test_followers_taking_turns_across_midnights_never_miss_or_double(rig, seed,
             time_ms = NOW - 3 * DAY_MS if call_id == "imported" else rig.now - number * HOUR_MS
             rig.add(replace(spent(call_id, nanos, time_ms), repriced=number))
         costs[call_id] = nanos
-        if dice.random() < 0.3:
+        # File counters serve one home folder, whose journals are stored before each sync.
+        if dice.random() < 0.3 or not rig.settings.counters_service:
             rig.add(*journal)
         rig.now += dice.choice([0, 0, HOUR_MS // 3, 7 * HOUR_MS])
         assert rig.round(dice.choice(followers))

@@ -8,8 +8,8 @@ import trustme
 
 from tests.support.product import eventually
 from tests.support.valkey import ValkeyServer
-from tokenbook.budgets.claims import Claim, Hold
-from tokenbook.budgets.counters import open_counters
+from tokenbook.budgets.counters import Claim, Hold
+from tokenbook.budgets.sync import open_counters
 from tokenbook.budgets.valkey import connection
 from tokenbook.config.settings import Settings
 from tokenbook.model.errors import LedgerError
@@ -32,7 +32,9 @@ def is_reachable(counters):
 def tended(home, tmp_path):
     with (
         ValkeyServer(tmp_path / "valkey") as server,
-        closing(open_counters(home, Settings(counters=server.url), is_tended=True)) as counters,
+        closing(
+            open_counters(home, Settings(counters=server.url), has_background_sync=True)
+        ) as counters,
     ):
         counters.sync_state()
         yield server, counters
@@ -57,7 +59,7 @@ def test_tls_and_a_password_and_no_error_shows_them(home, tmp_path, monkeypatch)
         monkeypatch.setenv("TOKENBOOK_COUNTERS_PASSWORD", PASSWORD)
         settings = Settings(counters=f"rediss://127.0.0.1:{server.port}/3")
         with closing(open_counters(home, settings)) as counters:
-            assert (hold(counters, "a"), counters.calls()) == (None, {"a": 1})
+            assert (hold(counters, "a"), counters.hold_times()) == (None, {"a": 1})
     assert "refused" in failure(server.url)
 
 
@@ -80,15 +82,17 @@ def test_after_one_stall_no_hold_touches_the_network(tended, monkeypatch):
         with pytest.raises(LedgerError, match="Timeout"):
             hold(counters, "never asked")
     # The result is told late, and the hold that the server took after all is given back.
-    eventually(lambda: is_reachable(counters) and counters.held(but=()) == {JOB.key: 3})
+    eventually(
+        lambda: is_reachable(counters) and counters.held_amounts(excluding=()) == {JOB.key: 3}
+    )
     assert hold(counters, "b") is None
 
 
 def test_a_server_that_is_only_slow_is_hung_up_on_too(tended, monkeypatch):
     counters = tended[1]
     monkeypatch.setattr(connection, "SLOW_SECONDS", 0)
-    assert [hold(counters, f"{n}") for n in range(connection.SLOW_ANSWERS)] == [
+    assert [hold(counters, f"{n}") for n in range(connection.SLOW_RESPONSES)] == [
         None
-    ] * connection.SLOW_ANSWERS
+    ] * connection.SLOW_RESPONSES
     with pytest.raises(LedgerError, match="its answers take over"):
         hold(counters, "next")

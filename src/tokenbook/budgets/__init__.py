@@ -1,1 +1,5 @@
-"""Limits on spend: what each has used, and the holds that keep calls within it."""
+"""Budgets: what each has used, and the holds that keep calls within the blocking ones.
+
+Start with `enforcer`, which admits or rejects a call. It takes holds in the `counters`, and `sync`
+brings the ledger's spend into those. `status` reports on budgets from the ledger.
+"""

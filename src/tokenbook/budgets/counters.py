@@ -1,17 +1,76 @@
-"""What counts against each allowance, shared by every process that may send a call under it."""
+"""The counters' interface, and the rule by which a hold is granted.
+
+For each allowance the counters keep what is spent and what is held. Every process that may send a
+call shares them, through a SQLite file or through Valkey.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
-from tokenbook.budgets.claims import Claim, Hold, Shortfall, SyncState
-from tokenbook.budgets.file_counters import FileCounters
+import msgspec
+
 from tokenbook.config.sections import Budget
-from tokenbook.config.settings import Settings
+
+# Begins the key of a job's limit. `BudgetScope.key` makes the key of a budget's allowance.
+JOB_PREFIX = "job "
+# The amount and the expiry time for each allowance's key.
+SpendByKey = dict[str, tuple[int, int | None]]
+
+
+class Claim(msgspec.Struct, frozen=True, gc=False):
+    """An allowance that a call has to fit into."""
+
+    key: str
+    limit_nanos: int
+    # When the allowance may be deleted. None means never.
+    expires_ms: int | None
+
+
+class Hold(msgspec.Struct, frozen=True, gc=False):
+    """The amount set aside for a call in flight, which is the most that it is likely to cost."""
+
+    nanos: int
+    # The part that the request itself bounds. The rest is an estimate.
+    bounded_nanos: int
+
+
+class Shortfall(msgspec.Struct, frozen=True, gc=False):
+    """Why a hold was not granted: the allowance is spent, or is held by calls in flight."""
+
+    reason: Literal["exceeded", "busy"]
+    claim: Claim
+    spent_nanos: int
+    held_nanos: int
+
+
+def find_shortfall(claim: Claim, hold: Hold, spent: int, held: int) -> Shortfall | None:
+    if spent + max(hold.bounded_nanos, 1) > claim.limit_nanos:
+        return Shortfall("exceeded", claim, spent, held)
+    # If a call's estimate exceeds the remaining budget, admit it only while no other call holds
+    # funds. Otherwise the end of an allowance could never be used.
+    if held and spent + held + hold.nanos > claim.limit_nanos:
+        return Shortfall("busy", claim, spent, held)
+    return None
+
+
+def allowance_value(key: str) -> str:
+    """The `per` value in an allowance's key."""
+    return "" if key.startswith(JOB_PREFIX) else key.split(" ", 2)[2]
+
+
+class SyncState(msgspec.Struct, frozen=True):
+    """What the counters have taken from the ledger so far. They store it as JSON."""
+
+    cursor: str | None = msgspec.field(default=None, name="mark")
+    zone: str | None = None
+    scope_ids: frozenset[str] = frozenset()
+    time_ms: int = 0
+    # Identifies the ledger. None if the ledger and the counters are files in one home folder.
+    ledger: str | None = None
 
 
 class Counters(Protocol):
-    """Any thread may use them. A method raises LedgerError if they cannot be reached."""
+    """Safe to use from any thread. A method raises LedgerError if they cannot be reached."""
 
     @property
     def exist(self) -> bool: ...
@@ -19,32 +78,32 @@ class Counters(Protocol):
     def close(self) -> None: ...
 
     def hold(
-        self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, anyway: bool
+        self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, force: bool
     ) -> Shortfall | None:
-        """Grant every claim or, unless `anyway`, none. Being out of money is told before all."""
+        """Grant all claims, or none unless `force`. "exceeded" is reported before "busy"."""
 
     def settle(self, call_id: str, nanos: int) -> None:
-        """The call has ended, and counts as this much until the ledger has it."""
+        """Count a finished call at this amount until the ledger has it."""
 
     def write_off(self, call_ids: Collection[str]) -> None:
-        """What is still held for these calls counts as spent, until they are settled."""
+        """Count what is still held for these calls as spent, until they are settled."""
 
-    def calls(self) -> dict[str, int]:
-        """The id of each call that has a hold, and when that was taken."""
+    def hold_times(self) -> dict[str, int]:
+        """When each hold was taken, by call id."""
 
-    def held(self, but: Collection[str]) -> dict[str, int]:
-        """What the holds count for in each allowance, but for those of these calls."""
+    def held_amounts(self, excluding: Collection[str]) -> dict[str, int]:
+        """The sum of the holds on each allowance, without the holds of these calls."""
 
     def sync_state(self) -> SyncState: ...
 
     def register_budgets(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
-        """Ask for these to be counted for a while. Returns all that are asked for."""
+        """Ask for these budgets to be synced for a while. Returns those of all processes."""
 
     def report_backlog(self, home: str, has_stored_all: bool) -> bool:
-        """For counters that have lost their holds. Whether all who answered have stored all."""
+        """Say whether a home folder's journals are stored. True if all who reported are done."""
 
     def acquire_lease(self) -> bool:
-        """Take or keep the turn to follow the ledger, unless another has it."""
+        """Take or renew the lease on syncing, unless another process has it."""
 
     def release_lease(self) -> None: ...
 
@@ -56,21 +115,11 @@ class Counters(Protocol):
         spend: Mapping[str, tuple[int, int | None]],
         ended: Collection[str],
     ) -> bool:
-        """Add the ledger's new spend, and take away the holds that it replaces.
+        """Add the ledger's new spend, and remove the holds of the ended calls that it replaces.
 
-        `spend` has an amount and an expiry for each key. A scope that is not kept starts from zero.
-        False if someone else has followed since `before`.
+        A scope that is not kept starts from zero. The update is a compare-and-swap on the sync
+        cursor: it returns False if another process has synced since `before`.
         """
 
     def purge(self, is_unwanted: Callable[[str], bool]) -> None:
-        """Forget the allowances whose `per` value is unwanted, and have all counted again."""
-
-
-def open_counters(home: Path, settings: Settings, is_tended: bool = False) -> Counters:
-    """If `is_tended`, holds never wait for a connection: `progress` makes it, in another thread."""
-    if not (service := settings.counters_service):
-        return FileCounters(home)
-    service.require_client()
-    from tokenbook.budgets.valkey.counters import ValkeyCounters
-
-    return ValkeyCounters(service, is_tended)
+        """Delete the allowances whose `per` value is unwanted, and force a full recount."""

@@ -1,4 +1,4 @@
-"""Decides, before a call is sent, whether the limits that cover it leave room for it."""
+"""Estimates what a call may cost, and admits it only if the limits that cover it have room."""
 
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -10,8 +10,7 @@ from time import monotonic, sleep
 from msgspec.structs import replace
 
 from tokenbook.budgets import rejections
-from tokenbook.budgets.claims import JOB_PREFIX, Claim, Hold
-from tokenbook.budgets.follow import claim_on
+from tokenbook.budgets.counters import JOB_PREFIX, Claim, Hold
 from tokenbook.budgets.scope import BudgetScope, blocking_scopes
 from tokenbook.budgets.sync import CounterSync
 from tokenbook.config.settings import Settings
@@ -27,167 +26,173 @@ from tokenbook.pricing.tariff import find_rate
 FREE = Hold(0, 0)
 
 
-def estimate_hold(book: PriceBook, start: Call, ceiling: RequestBounds) -> Hold | None:
-    """None if the call cannot be priced."""
-    terms = call_terms(start, ceiling.tier, ceiling.region or start.region)
-    bill = PricingInput((), "final", start.model, start.time_ms, terms, start.key)
-    if book.is_free(start.model, bill):
+def estimate_hold(book: PriceBook, start: Call, request: RequestBounds) -> Hold | None:
+    """Price the request's bounds at the rates that would apply. None if it cannot be priced."""
+    terms = call_terms(start, request.tier, request.region or start.region)
+    pricing = PricingInput((), "final", start.model, start.time_ms, terms, start.key)
+    if book.is_free(start.model, pricing):
         return FREE
-    own = book.tariffs(start.model, bill)
-    most = bounded = 0
+    call_tariffs = book.tariffs(start.model, pricing)
+    total = bounded = 0
     has_rates = False
-    for bound in ceiling.bounds:
-        tariffs = book.tariffs(bound.model, bill) if bound.model else own
-        dearest = -1
+    for bound in request.bounds:
+        tariffs = book.tariffs(bound.model, pricing) if bound.model else call_tariffs
+        highest = -1
         for kind in bound.kinds:
             if rate := find_rate(tariffs, kind, bound.context_tokens):
-                dearest = max(dearest, -(-bound.quantity * rate.numerator // rate.denominator))
-        if dearest >= 0:
+                highest = max(highest, -(-bound.quantity * rate.numerator // rate.denominator))
+        if highest >= 0:
             has_rates = True
-            most += dearest
-            bounded += 0 if bound.is_guess else dearest
+            total += highest
+            bounded += 0 if bound.is_guess else highest
         elif bound.is_essential:
             return None
-    return Hold(min(most, MAX_LINE_NANOS), min(bounded, MAX_LINE_NANOS)) if has_rates else None
+    return Hold(min(total, MAX_LINE_NANOS), min(bounded, MAX_LINE_NANOS)) if has_rates else None
 
 
 def listed_model_name(book: PriceBook, start: Call) -> str | None:
-    """The model that an alias or a deployment stands for, as its replies are likely to name it."""
+    """The model behind an alias or a deployment, as its responses are likely to name it."""
     offers = start.model and book.offers(call_terms(start, None, None), start.model)
     return offers[0].model if offers else start.model
 
 
-LOOK_AGAIN_SECONDS = 0.5
-# `serve` follows the ledger more often than this. When nothing does, a gate does it itself.
+REFRESH_SECONDS = 0.5
+# `serve` syncs more often than this. If the counters are older, the enforcer syncs them itself.
 STALE_MS = 1500
-# How long a gate waits for another process to count a budget.
+# How long to wait for another process to count a budget.
 COUNT_WAIT_SECONDS = 10
-# A job's limit is forgotten this long after its last call.
+# A job's limit is deleted this long after its last call.
 JOB_KEPT_MS = 7 * DAY_MS
 
 
 class BudgetEnforcer:
+    """Enforces the blocking budgets in the settings, and the limits of jobs."""
+
     def __init__(self, prices: CurrentPrices, is_tended: bool) -> None:
-        """If `is_tended`, another thread calls `catch_up`, and no call waits for the ledger."""
-        self._prices, self._is_tended = prices, is_tended
-        self._follower = CounterSync(prices.home, is_tended)
-        # The settings in force, and their scopes with whether the counters have each one's spend.
+        """With a background sync, another thread calls `refresh`, and calls never wait for it."""
+        self._prices, self._has_background_sync = prices, is_tended
+        self._counter_sync = CounterSync(prices.home, is_tended)
+        # The settings in force, and for each of their scopes whether the counters have its spend.
         self._settings: Settings | None = None
         self._scopes: dict[BudgetScope, bool] = {}
-        # Newer ones, so that a call which no budget covers never waits for the ledger.
+        # The newest settings and scopes, so that a call outside every budget never waits to sync.
         self._latest: tuple[Settings | None, list[BudgetScope]] = None, []
         # The scopes and the zone that the counters are known to have.
         self._counted: frozenset[str] = frozenset()
         self._zone: tzinfo = UTC
-        self._trouble: object = None
-        self._look_again_at: float | None = None
-        self._looking = threading.RLock()
+        self._sync_error: object = None
+        self._refresh_at: float | None = None
+        self._refresh_lock = threading.RLock()
 
     def covers(self, start: Call, tier: str | None) -> bool:
-        if not self._is_tended and self._latest[0] is not (settings := self._prices.book.settings):
+        if not self._has_background_sync and self._latest[0] is not (
+            settings := self._prices.book.settings
+        ):
             self._latest = settings, blocking_scopes(settings.budgets, UTC)
-        scopes = self._scopes if self._is_tended else self._latest[1]
+        scopes = self._scopes if self._has_background_sync else self._latest[1]
         return bool(scopes and self._allowances(scopes, start, tier))
 
     def admit(
         self,
         start: Call,
-        ceiling: RequestBounds,
+        request: RequestBounds,
         limits: Mapping[str, int],
         write: Callable[[Call], None],
         is_under_way: bool = False,
     ) -> tuple[Call, Rejection | None]:
-        """Writes the start record and takes its hold. Returns it, and any reason not to send it.
+        """Write the start record and take its hold. Returns the record, and any rejection.
 
-        `limits` are those of the jobs that the call belongs to, by id. A call that `is_under_way`
-        cannot be stopped, and so is held whatever the verdict.
+        `limits` has the limit of each job that the call belongs to, by job id. A call that
+        `is_under_way` cannot be stopped, so it is held even if it is rejected.
         """
-        if not self._is_tended and self._is_behind():
+        if not self._has_background_sync and self._needs_refresh():
             # A failure matters only if a scope has never been counted.
-            with self._looking, suppress(LedgerError):
-                if self._is_behind():  # Unless another thread has just done it.
+            with self._refresh_lock, suppress(LedgerError):
+                if self._needs_refresh():  # Unless another thread has just done it.
                     self.refresh()
         scopes = self._scopes
-        claims = self._claims(scopes, start, ceiling.tier, limits)
-        hold = estimate_hold(self._prices.book, start, ceiling) if claims else FREE
+        claims = self._claims(scopes, start, request.tier, limits)
+        hold = estimate_hold(self._prices.book, start, request) if claims else FREE
         if hold and hold.nanos:
             start = replace(start, held_nanos=hold.nanos, asked_model=start.model)
-        # First, so that no hold can be left without a row to settle it.
+        # Written first, so that every hold has a row to settle it.
         write(start)
         if hold is None:
             scope = next(iter(claims.values()))
-            return start, rejections.for_no_price(start, scope, bool(ceiling.bounds))
+            return start, rejections.for_no_price(start, scope, bool(request.bounds))
         if not hold.nanos:
             return start, None
         if not all(scope is None or scopes[scope] for scope in claims.values()):
-            return start, rejections.for_failure(self._trouble)
+            return start, rejections.for_failure(self._sync_error)
         try:
-            counters = self._follower.counters
-            short = counters.hold(start.id, start.time_ms, [*claims], hold, is_under_way)
+            counters = self._counter_sync.counters
+            shortfall = counters.hold(start.id, start.time_ms, [*claims], hold, is_under_way)
         except TokenbookError as error:
             return start, rejections.for_failure(error)
-        if short is None:
+        if shortfall is None:
             return start, None
-        return start, rejections.for_shortfall(short, hold, claims[short.claim], start.time_ms)
+        return start, rejections.for_shortfall(
+            shortfall, hold, claims[shortfall.claim], start.time_ms
+        )
 
     def settle(self, result: Call) -> None:
         nanos = (result.cost_nanos or 0) + result.assumed_nanos
-        with suppress(TokenbookError):  # The hold then stands until the ledger has the result.
-            self._follower.counters.settle(result.id, nanos)
+        with suppress(TokenbookError):  # The hold then remains until the ledger has the result.
+            self._counter_sync.counters.settle(result.id, nanos)
 
-    def _is_behind(self) -> bool:
+    def _needs_refresh(self) -> bool:
         is_edited = self._settings is not self._prices.book.settings
-        return is_edited or monotonic() > (self._look_again_at or 0)
+        return is_edited or monotonic() > (self._refresh_at or 0)
 
     def refresh(self) -> None:
-        """Bring the settings' budgets into force, counted. Raises LedgerError if that fails."""
-        with self._looking:
+        """Put the current budgets in force, with their spend counted. Raises LedgerError."""
+        with self._refresh_lock:
             settings = self._prices.book.settings
             try:
                 give_up_at = monotonic() + COUNT_WAIT_SECONDS
-                while not self._follow(settings):
+                while not self._sync(settings):
                     if monotonic() > give_up_at:
-                        raise LedgerError(self._follower.explain_delay())
+                        raise LedgerError(self._counter_sync.explain_delay())
                     sleep(0.1)
             except TokenbookError as error:
-                self._trouble = error
+                self._sync_error = error
                 raise LedgerError(str(error)) from error
             finally:
                 scopes = blocking_scopes(settings.budgets, self._zone)
-                # Of budgets that count the same calls, the one with the lowest limit binds.
+                # Among budgets that count the same calls, only the lowest limit matters.
                 binding = {s.id: s for s in sorted(scopes, key=lambda s: -s.limit_nanos)}
                 self._scopes = {scope: id_ in self._counted for id_, scope in binding.items()}
-                self._settings, self._look_again_at = settings, monotonic() + LOOK_AGAIN_SECONDS
+                self._settings, self._refresh_at = settings, monotonic() + REFRESH_SECONDS
 
-    def _follow(self, settings: Settings) -> bool:
-        """False while some budget waits for another process to count it."""
-        follower, blocking = self._follower, [b for b in settings.budgets if b.action == "block"]
+    def _sync(self, settings: Settings) -> bool:
+        """Returns False while a budget is waiting for another process to count it."""
+        counter_sync, blocking = self._counter_sync, settings.blocking_budgets
         wanted = {scope.id for scope in blocking_scopes(blocking, UTC)}
-        follower.configure(settings)
-        if not follower.is_needed:
+        counter_sync.configure(settings)
+        if not counter_sync.is_needed:
             return True
-        progress = follower.sync_state()
-        follower.counters.register_budgets(blocking)
-        is_fresh = 0 <= now_ms() - progress.time_ms < STALE_MS
+        state = counter_sync.sync_state()
+        counter_sync.counters.register_budgets(blocking)
+        is_fresh = 0 <= now_ms() - state.time_ms < STALE_MS
         # With no zone in the settings, processes that differ in TZ must still share their days.
-        is_agreed = is_fresh or settings.counters
-        zone = load_zone(settings.timezone or (progress.zone if is_agreed else None))
-        is_same_zone = str(zone) == progress.zone
-        self._counted, self._zone = progress.scope_ids if is_same_zone else frozenset(), zone
-        is_counted = is_same_zone and wanted <= progress.scope_ids
-        if is_counted and is_fresh and self._look_again_at:
+        uses_counters_zone = is_fresh or settings.counters
+        zone = load_zone(settings.timezone or (state.zone if uses_counters_zone else None))
+        is_same_zone = str(zone) == state.zone
+        self._counted, self._zone = state.scope_ids if is_same_zone else frozenset(), zone
+        is_counted = is_same_zone and wanted <= state.scope_ids
+        if is_counted and is_fresh and self._refresh_at:
             return True
         prices, wait_seconds = self._prices, 0.2 if is_counted else 30
         ledger = partial(
             open_ledger, prices.home, zone, prices.reprice, wait_seconds, settings.store_service
         )
         try:
-            if not follower.sync(settings, zone, ledger):
+            if not counter_sync.sync(settings, zone, ledger):
                 return is_counted or not wanted
         except LedgerError:
-            # A busy ledger only delays other doors' spend: every held call is among the counters.
+            # A busy ledger only delays spend that was never held, such as imports.
             if not is_counted:
-                if follower.sync_state().scope_ids == progress.scope_ids:
+                if counter_sync.sync_state().scope_ids == state.scope_ids:
                     raise
                 return False  # Another process has counted meanwhile.
         self._counted = frozenset(wanted)
@@ -201,11 +206,11 @@ class BudgetEnforcer:
             start = replace(start, model=listed, asked_model=start.model)
         if tier:
             start = replace(start, tier=tier)
-        found = []
+        allowances = []
         for scope in scopes:
             if (value := scope.allowance_of(start)) is not None:
-                found.append((scope, value))
-        return found
+                allowances.append((scope, value))
+        return allowances
 
     def _claims(
         self,
@@ -217,10 +222,10 @@ class BudgetEnforcer:
         time_ms = start.time_ms
         claims: dict[Claim, BudgetScope | None] = {}
         for scope, value in self._allowances(scopes, start, tier):
-            claims[claim_on(scope, value, time_ms)] = scope
+            claims[scope.claim(value, time_ms)] = scope
         for job, limit_nanos in limits.items():
             claims[Claim(JOB_PREFIX + job, limit_nanos, time_ms + JOB_KEPT_MS)] = None
         return claims
 
     def close(self) -> None:
-        self._follower.close()
+        self._counter_sync.close()

@@ -1,7 +1,7 @@
-"""The holds and allowances that every process of a home folder shares, in a file of their own.
+"""Counters in a SQLite file, which all the processes of a home folder share.
 
-The ledger's lock can be held for seconds and its commits wait for the disk, so it cannot serve.
-Nothing here has to outlive a power cut: the ledger has each hold too, and is counted again.
+The ledger's own file would be too slow: its lock can be held for seconds, and its commits wait for
+the disk. This file need not survive a power cut, since it can be rebuilt from the ledger.
 """
 
 import os
@@ -16,7 +16,7 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from tokenbook.budgets.claims import (
+from tokenbook.budgets.counters import (
     JOB_PREFIX,
     Claim,
     Hold,
@@ -36,22 +36,22 @@ LOCK_WAIT_SECONDS = 5
 _MIGRATIONS = migrations_beside(__file__)
 _THESE_CALLS = "call_id IN (SELECT value FROM json_each(?))"
 _SETTLE = "UPDATE holds SET held = 0, spent = ? WHERE call_id = ?"
-# Holds are slight while they come to less than a twentieth of what is left.
-_SLIGHT = 20
-_MOST_PUT_OFF = 4096
+# Holds are small while together they are less than a twentieth of the remaining budget.
+_SMALL_FACTOR = 20
+_MAX_DEFERRED = 4096
 _IS_JOB = f"key GLOB '{JOB_PREFIX}*'"
 
 
 class FileCounters:
-    """`budgets.counters.Counters` describes each method."""
+    """Implements `Counters`. Used as a context manager, it locks and yields its connection."""
 
     def __init__(self, home: Path) -> None:
         self._path = home / COUNTERS_FILE
         self._db: sqlite3.Connection | None = None
         self._mutex = threading.RLock()
-        self._slight: dict[str, int] = {}
-        self._put_off: deque[tuple[int, str]] = deque(maxlen=_MOST_PUT_OFF)
-        self._turn = filelock.FileLock(
+        self._small_holds: dict[str, int] = {}
+        self._deferred: deque[tuple[int, str]] = deque(maxlen=_MAX_DEFERRED)
+        self._lease = filelock.FileLock(
             home / "holds.lock", timeout=0, mode=OWNER_ONLY_FILE, thread_local=False
         )
         _instances.add(self)
@@ -88,40 +88,40 @@ class FileCounters:
             self._db = None
 
     def hold(
-        self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, anyway: bool
+        self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, force: bool
     ) -> Shortfall | None:
         with self as db, db:
             db.execute("BEGIN IMMEDIATE")
-            worst, is_slight = _judge(db, claims, hold)
-            if worst and self._put_off:
-                settled = [self._put_off.popleft() for _ in range(len(self._put_off))]
+            shortfall, is_small = _check_claims(db, claims, hold)
+            if shortfall and self._deferred:
+                settled = [self._deferred.popleft() for _ in range(len(self._deferred))]
                 db.executemany(f"{_SETTLE} AND held", settled)
-                worst, is_slight = _judge(db, claims, hold)
-            if is_slight:
-                if len(self._slight) > _MOST_PUT_OFF:  # Their results went to other processes.
-                    self._slight.clear()
-                self._slight[call_id] = hold.nanos
-            for claim in claims if anyway or not worst else ():
+                shortfall, is_small = _check_claims(db, claims, hold)
+            if is_small:
+                if len(self._small_holds) > _MAX_DEFERRED:  # Their results went to other processes.
+                    self._small_holds.clear()
+                self._small_holds[call_id] = hold.nanos
+            for claim in claims if force or not shortfall else ():
                 db.execute(
                     "INSERT OR IGNORE INTO holds VALUES (?, ?, 0, ?, ?, ?)",
                     (call_id, claim.key, hold.nanos, time_ms, claim.expires_ms),
                 )
-        return worst
+        return shortfall
 
     def settle(self, call_id: str, nanos: int) -> None:
-        # The ledger settles it within moments, and until then a slight hold is in nobody's way.
-        if nanos <= self._slight.pop(call_id, -1):
-            self._put_off.append((nanos, call_id))
+        # The next sync settles it, and a small hold blocks nobody until then. This saves a write.
+        if nanos <= self._small_holds.pop(call_id, -1):
+            self._deferred.append((nanos, call_id))
             return
         with self as db:
-            # A finalizer can end a call while its thread is in here. The ledger settles that one.
+            # A finalizer can end a call in the middle of a transaction. The next sync settles it.
             if not db.in_transaction:
                 db.execute(_SETTLE, (nanos, call_id))
 
     def write_off(self, call_ids: Collection[str]) -> None:
         sql = f"UPDATE holds SET held = 0, spent = spent + held WHERE {_THESE_CALLS}"
         with self as db:
-            db.execute(sql, _as_list(call_ids))
+            db.execute(sql, _json_parameter(call_ids))
 
     def register_budgets(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
         return budgets
@@ -131,32 +131,32 @@ class FileCounters:
 
     def acquire_lease(self) -> bool:
         with self, suppress(filelock.Timeout):
-            self._turn.acquire()
-        return self._turn.is_locked
+            self._lease.acquire()
+        return self._lease.is_locked
 
     def release_lease(self) -> None:
-        self._turn.release(force=True)
+        self._lease.release(force=True)
 
     def sync_state(self) -> SyncState:
         with self._mutex:
             if self._db and not (
                 self.exist and os.path.samestat(self._path.stat(), self._opened_as)
             ):
-                self.close()  # It has been deleted, and other processes are on a new one.
+                self.close()  # The file was deleted, and other processes use a new one.
             with self as db:
-                return _progress(db)
+                return _read_state(db)
 
-    def calls(self) -> dict[str, int]:
+    def hold_times(self) -> dict[str, int]:
         with self as db:
             return dict(db.execute("SELECT call_id, taken_ms FROM holds"))
 
-    def held(self, but: Collection[str]) -> dict[str, int]:
+    def held_amounts(self, excluding: Collection[str]) -> dict[str, int]:
         sql = (
             "SELECT key, sum(held + spent) FROM holds "
             f"WHERE held + spent AND NOT {_THESE_CALLS} GROUP BY key"
         )
         with self as db:
-            return dict(db.execute(sql, _as_list(but)))
+            return dict(db.execute(sql, _json_parameter(excluding)))
 
     def apply_sync(
         self,
@@ -166,18 +166,18 @@ class FileCounters:
         spend: Mapping[str, tuple[int, int | None]],
         ended: Collection[str],
     ) -> bool:
-        """A scope that has gone is left as it is, since another process may not have heard yet."""
-        ids = _as_list(ended)
+        """A removed scope keeps its figures, since another process may still have old settings."""
+        ids = _json_parameter(ended)
         with self as db, db:
             db.execute("BEGIN IMMEDIATE")
-            if _progress(db).mark != before.mark:
+            if _read_state(db).cursor != before.cursor:
                 return False
-            # The ledger knows nothing of a job's limit, so what its calls counted for stays.
+            # The ledger does not know about jobs' limits, so a job's calls stay counted here.
             counted = f"iif({_IS_JOB}, spent + held, 0)"
             db.execute(f"UPDATE holds SET held = 0, spent = {counted} WHERE {_THESE_CALLS}", ids)
             db.execute(f"DELETE FROM holds WHERE {_THESE_CALLS}", ids)
             for scope_id in after.scope_ids.difference(kept_scope_ids):
-                _forget_ledgers_spend(db, scope_id)
+                _reset_synced_spend(db, scope_id)
             db.executemany(
                 "INSERT INTO allowances VALUES (?, ?, 0, ?) "
                 "ON CONFLICT DO UPDATE SET spent = spent + excluded.spent",
@@ -202,38 +202,38 @@ class FileCounters:
                 db.execute("BEGIN IMMEDIATE")
                 db.execute("DELETE FROM holds WHERE is_unwanted(key)")
                 db.execute("DELETE FROM allowances WHERE is_unwanted(key)")
-                unmarked = msgspec.structs.replace(_progress(db), mark=os.urandom(8).hex())
-                db.execute("UPDATE progress SET json = ?", (msgspec.json.encode(unmarked),))
+                state = msgspec.structs.replace(_read_state(db), cursor=os.urandom(8).hex())
+                db.execute("UPDATE progress SET json = ?", (msgspec.json.encode(state),))
             overwrite_deleted(db)
 
 
-def _progress(db: sqlite3.Connection) -> SyncState:
+def _read_state(db: sqlite3.Connection) -> SyncState:
     (json,) = db.execute("SELECT json FROM progress").fetchone()
     return msgspec.json.decode(json, type=SyncState)
 
 
-def _judge(
+def _check_claims(
     db: sqlite3.Connection, claims: Sequence[Claim], hold: Hold
 ) -> tuple[Shortfall | None, bool]:
-    """Why the hold cannot be granted, and whether all holds are slight beside what is left."""
-    worst, is_slight = None, True
+    """The reason not to grant the hold, if any, and whether it is small in every allowance."""
+    shortfall, is_small = None, True
     for claim in claims:
-        found = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
-        spent, held = found.fetchone() or (0, 0)
-        if (held + hold.nanos) * _SLIGHT > claim.limit_nanos - spent:
-            is_slight = False
-            if worst is None or worst.reason == "busy":
-                worst = find_shortfall(claim, hold, spent, held) or worst
-        elif claim.key.startswith(JOB_PREFIX):  # The ledger cannot settle these.
-            is_slight = False
-    return worst, is_slight
+        row = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
+        spent, held = row.fetchone() or (0, 0)
+        if (held + hold.nanos) * _SMALL_FACTOR > claim.limit_nanos - spent:
+            is_small = False
+            if shortfall is None or shortfall.reason == "busy":
+                shortfall = find_shortfall(claim, hold, spent, held) or shortfall
+        elif claim.key.startswith(JOB_PREFIX):  # A sync cannot settle a job's hold.
+            is_small = False
+    return shortfall, is_small
 
 
-def _as_list(call_ids: Collection[str]) -> tuple[str]:
+def _json_parameter(call_ids: Collection[str]) -> tuple[str]:
     return (msgspec.json.encode(list(call_ids)).decode(),)
 
 
-def _forget_ledgers_spend(db: sqlite3.Connection, scope_id: str) -> None:
+def _reset_synced_spend(db: sqlite3.Connection, scope_id: str) -> None:
     keys = (f"{scope_id} *",)
     db.execute("DELETE FROM allowances WHERE key GLOB ?", keys)
     db.execute(
@@ -248,7 +248,7 @@ _paused: list[FileCounters] = []
 
 
 def _close_for_fork() -> None:
-    """A child that inherited a connection would take its parent's locks for its own."""
+    """A child that inherited a connection would mistake its parent's locks for its own."""
     for counters in list(_instances):
         counters._mutex.acquire()
         _paused.append(counters)
@@ -256,10 +256,14 @@ def _close_for_fork() -> None:
             counters.close()
 
 
-def _go_on() -> None:
+def _resume_after_fork() -> None:
     while _paused:
         _paused.pop()._mutex.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_close_for_fork, after_in_parent=_go_on, after_in_child=_go_on)
+    os.register_at_fork(
+        before=_close_for_fork,
+        after_in_parent=_resume_after_fork,
+        after_in_child=_resume_after_fork,
+    )

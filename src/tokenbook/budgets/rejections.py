@@ -1,6 +1,6 @@
 """The errors that a caller gets when a limit rejects its call."""
 
-from tokenbook.budgets.claims import Hold, Shortfall, allowance_value
+from tokenbook.budgets.counters import Hold, Shortfall, allowance_value
 from tokenbook.budgets.scope import BudgetScope
 from tokenbook.model.call import Call
 from tokenbook.model.errors import Rejection

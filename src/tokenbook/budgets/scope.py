@@ -1,4 +1,4 @@
-"""Which calls a budget counts, in which period and against whose allowance."""
+"""Decides which calls a budget counts, in which period, and against which allowance."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -8,24 +8,27 @@ from typing import TypeVar
 
 import msgspec
 
+from tokenbook.budgets.counters import Claim
 from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Group
 from tokenbook.model.call import DEFAULT_ACCOUNT, TAG_PREFIX, Call
 from tokenbook.model.model_names import undated_name
-from tokenbook.model.periods import day_start_ms, from_ms, period_days
+from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms, period_days
 from tokenbook.model.usage import STANDARD_TIER
 
 Value = TypeVar("Value")
-# Gives a call's value of a dimension.
+# Returns a call's value for a dimension.
 DimensionReader = Callable[[str], object]
 
 # The allowance of the calls that lack the `per` tag, and the only one of a budget with no `per`.
 SHARED = ""
-_WHEN_UNSAID = {"tier": STANDARD_TIER, "account": DEFAULT_ACCOUNT}
+_DEFAULTS = {"tier": STANDARD_TIER, "account": DEFAULT_ACCOUNT}
 
 
 class PeriodRange(msgspec.Struct, frozen=True):
-    # As a report names it. The rest is None for a budget that never resets.
+    """One period of a budget. If the budget never resets, it has only a name."""
+
+    # As reports name it.
     name: str = "total"
     first_day: date | None = None
     last_day: date | None = None
@@ -34,8 +37,8 @@ class PeriodRange(msgspec.Struct, frozen=True):
 
 
 @lru_cache(maxsize=1024)
-def _plain_model(name: object) -> str:
-    """A request names a model, and its reply the snapshot that served it."""
+def _base_model(name: object) -> str:
+    """A request names a model, but its response names the snapshot that served it."""
     return undated_name(str(name or "").lower().rpartition("models/")[2])
 
 
@@ -46,37 +49,39 @@ def dimension_value(call: Call, dimension: str) -> object:
 
 
 class BudgetScope:
+    """A budget's conditions and periods in one time zone."""
+
     def __init__(self, budget: Budget, zone: tzinfo) -> None:
         self.budget, self.zone, self.limit_nanos = budget, zone, budget.limit_nanos
         conditions = budget.conditions()
-        # Not of the name or the limit, so that changing those needs no new count.
+        # The name and the limit are left out, so that changing them needs no recount.
         self.id = hashlib.sha256(
             repr((budget.period, budget.per, conditions)).encode()
         ).hexdigest()[:12]
         self._conditions = [
-            (name, set(map(_plain_model, values) if name == "model" else values), leaves_out)
-            for name, values, leaves_out in conditions
+            (name, set(map(_base_model, values) if name == "model" else values), excludes)
+            for name, values, excludes in conditions
         ]
         names = [name for name, _, _ in conditions]
         names += ["asked_model"] if "model" in names else []
-        # What the ledger is to be grouped by, for `allowances_in`.
+        # What to group the ledger by for `allowances_in`.
         self.dimensions = tuple(dict.fromkeys(filter(None, (budget.per, *names))))
         self._period = PeriodRange()
 
     def allowance(self, read: DimensionReader) -> str | None:
-        """The `per` value that a call counts against; None if it is not this budget's."""
-        for name, values, leaves_out in self._conditions:
+        """The `per` value that a call counts against, or None if the budget does not cover it."""
+        for name, values, excludes in self._conditions:
             if name == "model":
                 asked = read("asked_model")
-                has_one = _plain_model(read(name)) in values or (
-                    bool(asked) and _plain_model(asked) in values
+                matches = _base_model(read(name)) in values or (
+                    bool(asked) and _base_model(asked) in values
                 )
             else:
-                has_one = str(read(name) or _WHEN_UNSAID.get(name, "")) in values
-            if has_one == leaves_out:
+                matches = str(read(name) or _DEFAULTS.get(name, "")) in values
+            if matches == excludes:
                 return None
         per = self.budget.per
-        return str(read(per) or _WHEN_UNSAID.get(per, SHARED)) if per else SHARED
+        return str(read(per) or _DEFAULTS.get(per, SHARED)) if per else SHARED
 
     def allowance_of(self, call: Call) -> str | None:
         return self.allowance(partial(dimension_value, call))
@@ -84,16 +89,16 @@ class BudgetScope:
     def allowances_in(
         self, groups: Iterable[tuple[Group, Value]]
     ) -> Iterator[tuple[str, Group, Value]]:
-        """For the groups that count: the allowance, what follows `dimensions`, and the figure."""
+        """Yield each covered group's allowance, its parts after `dimensions`, and its figure."""
         width, per = len(self.dimensions), self.budget.per
-        # The conditions are judged once for all who share them, as there may be very many users.
+        # The conditions are checked once for all `per` values, since there may be very many users.
         skipped = bool(per) and all(name != per for name, _, _ in self._conditions)
-        verdicts: dict[Group, str | None] = {}
+        decided: dict[Group, str | None] = {}
         for group, figure in groups:
-            if (shared := group[skipped:width]) not in verdicts:
+            if (shared := group[skipped:width]) not in decided:
                 read = dict(zip(self.dimensions[skipped:], shared, strict=True)).get
-                verdicts[shared] = self.allowance(read)
-            value = verdicts[shared]
+                decided[shared] = self.allowance(read)
+            value = decided[shared]
             if value is not None and skipped and group[0]:
                 value = str(group[0])
             if value is not None:
@@ -114,8 +119,17 @@ class BudgetScope:
         return period
 
     def key(self, period_name: object, value: str) -> str:
-        """Names one allowance among the counters."""
+        """The key of one allowance in the counters."""
         return f"{self.id} {period_name} {value}"
+
+    def expiry_at(self, time_ms: int) -> int | None:
+        """When the counters may delete the allowances of the period that contains this time."""
+        resets_ms = self.period_at(time_ms).resets_ms
+        return resets_ms and resets_ms + DAY_MS
+
+    def claim(self, value: str, time_ms: int) -> Claim:
+        key = self.key(self.period_at(time_ms).name, value)
+        return Claim(key, self.limit_nanos, self.expiry_at(time_ms))
 
 
 def blocking_scopes(budgets: Iterable[Budget], zone: tzinfo) -> list[BudgetScope]:

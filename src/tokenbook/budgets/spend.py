@@ -1,108 +1,172 @@
-"""Counts budgets' spend in a ledger that others write to meanwhile, and keeps what still holds.
+"""Finds how the ledger's spend has changed since the counters' cursor, for `CounterSync`.
 
-A period is cut in three: the finished days, the hours since, and the last hour or so. A part is
-counted again only when its calls change, which for the first two is seldom.
+SQLite logs each change in the transaction that makes it. ClickHouse has no transaction to log
+changes in, so there they are found by summing again the periods whose rows have changed.
 """
 
+import os
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import date
 from itertools import pairwise
 
 import msgspec
 
-from tokenbook.budgets.follow import by_key, grouping
+from tokenbook.budgets.counters import SpendByKey
 from tokenbook.budgets.scope import BudgetScope
 from tokenbook.ledger.query import Group, Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.store import SpendChanges, Store
 from tokenbook.model.periods import HOUR_MS, day_start_ms, from_ms
 
 # Nearly every call has ended this long after it began.
 _SETTLING_MS = HOUR_MS // 4
-# A call that is dated ahead of our clock counts within this long of its time.
+# A call that is dated ahead of our clock is counted within this long of its time.
 _TICK_MS = 5000
-# A query has room for no more. Of the rest, one that is stored during a count is in it and held
-# too, until the next.
-_MOST_LEFT_OUT = 100_000
+# A query has room for this many ids. Any further call that is stored during a recount is counted
+# as both spent and held, until the next sync.
+_MAX_EXCLUDED_IDS = 100_000
+
+
+class SpendRequest(msgspec.Struct, frozen=True):
+    """What one sync needs from the ledger."""
+
+    scopes: Collection[BudgetScope]
+    # The counters' cursor, and the scopes that they have counted up to it.
+    cursor: str | None
+    counted_ids: frozenset[str]
+    time_ms: int
+    # When each hold was taken, by call id, and the calls among them whose result is stored.
+    holds: Mapping[str, int]
+    ended: Collection[str]
+
+
+class SpendUpdate(msgspec.Struct, frozen=True):
+    """The change in spend of each kept scope, and the whole spend of the other scopes."""
+
+    cursor: str | None
+    kept_scope_ids: frozenset[str]
+    spend: SpendByKey
+    # The calls that `spend` includes, and whose holds it therefore replaces.
+    replaced: Collection[str]
+
+
+def read_logged_spend(store: Store, log: SpendChanges, request: SpendRequest) -> SpendUpdate:
+    """Call this under the ledger's write lock, so that no call can end meanwhile."""
+    cursor = log.mark()
+    kept = request.counted_ids if cursor and cursor == request.cursor else frozenset()
+    spend: SpendByKey = {}
+    for scope in request.scopes:
+        if scope.id in kept:
+            totals = log.totals(_grouping(scope), scope.zone)
+        else:  # From a minute ago, for a call that began just before the period did.
+            since = scope.period_at(request.time_ms - 60_000).first_day
+            totals = store.spend(Query(_grouping(scope), since=since, zone=scope.zone))
+        for key, nanos, expires_ms in _by_allowance(scope, totals.items()):
+            spend[key] = spend.get(key, (0,))[0] + nanos, expires_ms
+    if not request.scopes:
+        log.stop()
+        cursor = None
+    elif not cursor or log.are_waiting():
+        # If the ledger's commit or the counters' update then fails, the cursors differ, and the
+        # next sync counts everything again.
+        cursor = log.start_afresh()
+    return SpendUpdate(cursor, kept, spend, request.ended)
 
 
 class _Part(msgspec.Struct, frozen=True):
-    # All that its count depends on.
-    stamp: object = None
+    # Everything that the sums depend on.
+    version: object = None
     nanos: Mapping[str, int] = {}
 
 
-class Tally:
+class SpendRecount:
+    """Sums a ledger that others are writing to, and remembers the sums that are still valid.
+
+    A period has three parts: the finished days, the hours since, and the last hour or so. A part is
+    summed again only when its calls change, which is seldom for the first two.
+    """
+
     def __init__(self) -> None:
+        self._cursor = ""
         self._parts: dict[tuple[str, int], _Part] = {}
         self._expiries: dict[str, int | None] = {}
 
-    def recount(
-        self,
-        store: Store,
-        scopes: Collection[BudgetScope],
-        kept_scope_ids: Collection[str],
-        end_ms: int,
-        held: Mapping[str, int],
-        ended_ms: Collection[int],
-    ) -> dict[str, tuple[int, int | None]]:
-        """The spend and expiry of each allowance; of a kept scope, the change since the last time.
-
-        It leaves out the calls from `end_ms` on, and those in `held`, which has their times.
-        `ended_ms` has the times of the calls whose holds this count is to replace.
-        """
-        cuts = {scope: _cuts(scope, end_ms) for scope in scopes}
-        # Before the sums, so that a call which comes between them is counted at the next time.
-        marks = store.hour_versions(min(own[0] for own in cuts.values()), end_ms) if cuts else {}
-        parts, spend = {}, Counter[str]()
-        for scope in scopes:
-            for number, span in enumerate(pairwise(cuts[scope])):
+    def read(self, store: Store, request: SpendRequest) -> SpendUpdate:
+        # There is no lock, so the sums are made consistent by what they cover: every call that
+        # had ended is included, every call that is still held is excluded, and so are later calls.
+        end_ms = request.time_ms
+        ended = {call: ms for call in request.ended if (ms := request.holds[call]) < end_ms}
+        held = {call: ms for call, ms in request.holds.items() if call not in ended}
+        kept = request.counted_ids if request.cursor == self._cursor else frozenset()
+        edges = {scope: _part_edges(scope, end_ms) for scope in request.scopes}
+        # Read before the sums, so that a call stored in between is counted by the next sync.
+        hours = store.hour_versions(min(own[0] for own in edges.values()), end_ms) if edges else {}
+        parts, change = {}, Counter[str]()
+        for scope in request.scopes:
+            for number, span in enumerate(pairwise(edges[scope])):
                 old = self._parts.get((scope.id, number), _Part())
-                # Such a call may have been in the last marks, and yet after the last sum's end.
-                known = _Part() if any(span[0] <= ms < span[1] for ms in ended_ms) else old
-                new = parts[scope.id, number] = self._part(store, scope, span, marks, held, known)
-                if scope.id not in kept_scope_ids:
-                    spend.update(new.nanos)
+                # An ended call may be in the previous versions, yet after the previous sum's end.
+                cached = _Part() if any(span[0] <= ms < span[1] for ms in ended.values()) else old
+                new = parts[scope.id, number] = self._sum(store, scope, span, hours, held, cached)
+                if scope.id not in kept:
+                    change.update(new.nanos)
                 elif new is not old:
-                    spend.update(new.nanos)
-                    spend.subtract(old.nanos)
-        self._parts = parts
-        return {key: (nanos, self._expiries[_period(key)]) for key, nanos in spend.items() if nanos}
+                    change.update(new.nanos)
+                    change.subtract(old.nanos)
+        self._parts, self._cursor = parts, os.urandom(8).hex()
+        spend = {key: (n, self._expiries[_scope_and_period(key)]) for key, n in change.items() if n}
+        return SpendUpdate(self._cursor, kept, spend, [*ended])
 
-    def _part(
+    def _sum(
         self,
         store: Store,
         scope: BudgetScope,
         span: tuple[int, int],
-        marks: Mapping[int, int],
+        hour_versions: Mapping[int, int],
         held: Mapping[str, int],
-        old: _Part,
+        cached: _Part,
     ) -> _Part:
         start_ms, end_ms = span
         hours = range(start_ms // HOUR_MS, -(-end_ms // HOUR_MS))
-        left_out = {call for call, time_ms in held.items() if start_ms <= time_ms < end_ms}
-        own_marks = {hour: mark for hour, mark in marks.items() if hour in hours}
-        stamp = str(scope.zone), start_ms, end_ms // _TICK_MS, own_marks, left_out
-        if stamp == old.stamp:
-            return old
-        query = Query(grouping(scope), zone=scope.zone, start_ms=start_ms, end_ms=end_ms)
-        found = store.spend(query, [*left_out][:_MOST_LEFT_OUT]) if start_ms < end_ms else {}
-        return _Part(stamp, self._by_key(scope, found))
-
-    def _by_key(self, scope: BudgetScope, found: Mapping[Group, int]) -> Counter[str]:
+        excluded = {call for call, time_ms in held.items() if start_ms <= time_ms < end_ms}
+        versions = {hour: version for hour, version in hour_versions.items() if hour in hours}
+        version = str(scope.zone), start_ms, end_ms // _TICK_MS, versions, excluded
+        if version == cached.version:
+            return cached
+        query = Query(_grouping(scope), zone=scope.zone, start_ms=start_ms, end_ms=end_ms)
+        totals = store.spend(query, [*excluded][:_MAX_EXCLUDED_IDS]) if start_ms < end_ms else {}
         amounts = Counter[str]()
-        for key, nanos, expires_ms in by_key(scope, found.items()):
+        for key, nanos, expires_ms in _by_allowance(scope, totals.items()):
             amounts[key] += nanos
-            self._expiries[_period(key)] = expires_ms
-        return amounts
+            self._expiries[_scope_and_period(key)] = expires_ms
+        return _Part(version, amounts)
 
 
-def _cuts(scope: BudgetScope, end_ms: int) -> list[int]:
+def _part_edges(scope: BudgetScope, end_ms: int) -> list[int]:
     settled_ms = end_ms - _SETTLING_MS
     start_ms, hour_ms = scope.period_at(settled_ms).starts_ms or 0, settled_ms // HOUR_MS * HOUR_MS
-    # An hour earlier still, as not every zone's day ends with an hour.
+    # An hour earlier still, because not every zone's day ends on the hour.
     day_ms = day_start_ms(from_ms(hour_ms - HOUR_MS).astimezone(scope.zone).date(), scope.zone)
     return [start_ms, max(start_ms, day_ms), max(start_ms, hour_ms), end_ms]
 
 
-def _period(key: str) -> str:
+def _scope_and_period(key: str) -> str:
     return key[: key.index(" ", key.index(" ") + 1)]
+
+
+def _grouping(scope: BudgetScope) -> tuple[str, ...]:
+    period = scope.budget.period
+    return scope.dimensions if period == "total" else (*scope.dimensions, period)
+
+
+def _by_allowance(
+    scope: BudgetScope, totals: Iterable[tuple[Group, int]]
+) -> Iterator[tuple[str, int, int | None]]:
+    """Yield the allowance's key, the amount and the expiry of each total that the scope counts."""
+    expiries: dict[Group, int | None] = {(): None}
+    for value, period, nanos in scope.allowances_in(totals):
+        if period not in expiries:
+            first_day = date.fromisoformat(f"{period[0]}-01"[:10])
+            expiries[period] = scope.expiry_at(day_start_ms(first_day, scope.zone))
+        if nanos:
+            yield scope.key(period[0] if period else "total", value), nanos, expiries[period]

@@ -1,4 +1,4 @@
-"""How much of each budget is used, and where that is heading."""
+"""Reports how much of each budget is used and forecast, and releases assumed spend."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -22,15 +22,17 @@ from tokenbook.model.periods import PACE_DAYS, day_start_ms, forecast_nanos, fro
 def rows_counted_at_hold(
     store: Store, scope: BudgetScope, value: str | None, now_ms: int
 ) -> list[Row]:
-    """The calls that count at their hold in this period: one allowance's, or with None all."""
+    """This period's calls that count at their hold, in one allowance or, with None, in all."""
     period = scope.period_at(now_ms)
     rows = store.rows_with_assumed_spend(Query(since=period.first_day, zone=scope.zone))
-    found = ((row, scope.allowance_of(row.call)) for row in rows)
-    return [row for row, own in found if own is not None and value in (None, own)]
+    covered = ((row, scope.allowance_of(row.call)) for row in rows)
+    return [
+        row for row, allowance in covered if allowance is not None and value in (None, allowance)
+    ]
 
 
 def release_holds(store: Store, rows: Iterable[Row]) -> list[Call]:
-    """Call it inside `store.writing`. Each then counts at its known cost, in every budget."""
+    """Count these calls at their known cost in every budget. Call it inside `store.writing`."""
     rows = list(rows)
     store.add(map(release_record, rows))
     return [row.call for row in rows]
@@ -41,6 +43,8 @@ USED_SUMS = ("cost_nanos", "assumed_nanos")
 
 
 class Allowance(msgspec.Struct, gc=False):
+    """What one `per` value has used of a budget in one period."""
+
     # The `per` value. None for the calls without one, and in a budget with no `per`.
     value: str | None
     limit_nanos: int
@@ -56,7 +60,7 @@ class Allowance(msgspec.Struct, gc=False):
 
     @property
     def remaining_nanos(self) -> int:
-        """Below zero when it is overspent."""
+        """Negative when the allowance is overspent."""
         return self.limit_nanos - self.used_nanos - self.held_nanos
 
     def to_json(self) -> dict[str, Any]:
@@ -69,12 +73,14 @@ class Allowance(msgspec.Struct, gc=False):
 
 
 class BudgetStatus(msgspec.Struct, frozen=True):
+    """A budget's allowances in one period."""
+
     budget: Budget
     period: str
     first_day: date | None
     last_day: date | None
     resets_ms: int | None
-    # The fullest first, and never none.
+    # The most used comes first. There is always at least one.
     allowances: list[Allowance]
 
     def to_json(self) -> dict[str, Any]:
@@ -96,7 +102,7 @@ class BudgetStatus(msgspec.Struct, frozen=True):
 def budget_statuses(
     store: Store, settings: Settings, now_ms: int, held: Mapping[str, int] | None = None
 ) -> list[BudgetStatus]:
-    """`held` is what `Counters.held` gives."""
+    """`held` comes from `Counters.held_amounts`."""
     zone = settings.zone
     return [
         budget_status(store, BudgetScope(budget, zone), now_ms, held or {})
@@ -108,12 +114,12 @@ def budget_status(
     store: Store, scope: BudgetScope, now_ms: int, held: Mapping[str, int]
 ) -> BudgetStatus:
     period = scope.period_at(now_ms)
-    found: dict[str, Allowance] = {}
+    allowances: dict[str, Allowance] = {}
 
     def allowance(value: str) -> Allowance:
-        if value not in found:
-            found[value] = Allowance(value or None, scope.limit_nanos)
-        return found[value]
+        if value not in allowances:
+            allowances[value] = Allowance(value or None, scope.limit_nanos)
+        return allowances[value]
 
     query = Query(scope.dimensions, since=period.first_day, until=period.last_day, zone=scope.zone)
     sums = store.sums(query, (*USED_SUMS, "calls", "priced"))
@@ -126,27 +132,27 @@ def budget_status(
     for key, nanos in held.items():
         if key.startswith(prefix):
             allowance(key.removeprefix(prefix)).held_nanos = nanos
-    if not found:
+    if not allowances:
         allowance(SHARED)
-    # A session ends long before its pace could say anything.
+    # A session is too short to forecast.
     if period.resets_ms and scope.budget.per != "session":
         recent, recent_ms = _recent_spend(store, scope, now_ms)
-        for value, used in found.items():
+        for value, used in allowances.items():
             used.forecast_nanos = forecast_nanos(
                 used.used_nanos, period.resets_ms - now_ms, recent[value], recent_ms
             )
-    fullest = sorted(found.values(), key=lambda used: (used.remaining_nanos, used.value or ""))
+    ordered = sorted(allowances.values(), key=lambda used: (used.remaining_nanos, used.value or ""))
     return BudgetStatus(
-        scope.budget, period.name, period.first_day, period.last_day, period.resets_ms, fullest
+        scope.budget, period.name, period.first_day, period.last_day, period.resets_ms, ordered
     )
 
 
 def pace_window(store: Store, recent: Query, now_ms: int) -> tuple[Query, int]:
-    """The days that set the pace, and their length: a young ledger has fewer of them."""
+    """The recent days that a forecast is based on, and their length. A new ledger has fewer."""
     today = from_ms(now_ms).astimezone(recent.zone).date()
     # Old imports and subscription use do not show that spending had begun.
-    lately = today - timedelta(2 * PACE_DAYS), today
-    billed = Query(("day",), (Filter("billing", (BILLED,)),), *lately, recent.zone)
+    last_two_weeks = today - timedelta(2 * PACE_DAYS), today
+    billed = Query(("day",), (Filter("billing", (BILLED,)),), *last_two_weeks, recent.zone)
     days = store.sums(billed, ("calls",))
     began = min((date.fromisoformat(str(day)) for (day,) in days), default=today)
     since = max(began, today - timedelta(PACE_DAYS))
@@ -165,10 +171,10 @@ def _recent_spend(store: Store, scope: BudgetScope, now_ms: int) -> tuple[Counte
 def burn_down(
     store: Store, scope: BudgetScope, value: str | None, now_ms: int
 ) -> list[tuple[date, int]]:
-    """What an allowance had used by the end of each day of this period on which it used any."""
+    """An allowance's cumulative use at the end of each day of this period that had any."""
     period, per = scope.period_at(now_ms), scope.budget.per
-    own = (Filter(per, (value or SHARED,)),) if per else ()
-    query = Query((*scope.dimensions, "day"), own, period.first_day, period.last_day, scope.zone)
+    where = (Filter(per, (value or SHARED,)),) if per else ()
+    query = Query((*scope.dimensions, "day"), where, period.first_day, period.last_day, scope.zone)
     by_day: Counter[date] = Counter()
     for _, (day,), used in scope.allowances_in(store.sums(query, USED_SUMS).items()):
         by_day[date.fromisoformat(str(day))] += sum(used)

@@ -1,23 +1,22 @@
-"""The counters that the settings name, and the turns that processes take to keep them level.
+"""Brings the ledger's spend into the counters, whichever way that spend was recorded.
 
-The home folder's own ledger and counters are followed under the ledger's lock (`follow.py`). With
-either on a server there is no such lock. A lease then saves work, and each step is safe without
-it, since the counters take a step only from the mark at which it was begun.
+One step serves both stores and both kinds of counters: list the holds, ask the ledger which of
+those calls have ended and how its spend has changed, then add that change and remove those holds
+in one update. Updates are compare-and-swap on the sync cursor, so any process may sync. When a
+server is involved, a lease saves the other processes the work.
 """
 
-import os
 import platform
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import tzinfo
 from pathlib import Path
 from time import monotonic
 
-from tokenbook.budgets.claims import Claim, Hold, SyncState
-from tokenbook.budgets.counters import Counters, open_counters
-from tokenbook.budgets.follow import claim_on, follow_ledger
+from tokenbook.budgets.counters import Claim, Counters, Hold, SyncState
+from tokenbook.budgets.file_counters import FileCounters
 from tokenbook.budgets.scope import BudgetScope, blocking_scopes
-from tokenbook.budgets.spend import Tally
+from tokenbook.budgets.spend import SpendRecount, SpendRequest, read_logged_spend
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.location import location_of
 from tokenbook.ledger.opening import translate_sqlite_errors
@@ -27,199 +26,232 @@ from tokenbook.model.errors import LedgerError
 from tokenbook.model.merge import lost_record
 from tokenbook.model.periods import HOUR_MS, now_ms
 
-# A hold with no result after this long counts as spent. A result that comes later replaces that.
+# A hold with no result after this long counts as spent. A later result replaces that amount.
 OVERDUE_MS = HOUR_MS // 2
-# When the counters have lost their holds, the time that proxies get to answer the roll call.
+# After the counters have lost their holds, proxies get this long to report a backlog.
 GRACE_SECONDS = 1.5
-# A follower rests this many times as long as its last round took.
-_REST = 5
-_LONGEST_REST_SECONDS = 30
-_IDS_AT_ONCE = 5000
+# A call is journalled before it is held, so a local hold with no row after this long lost its
+# start record in a power cut.
+_ORPHAN_MS = HOUR_MS // 6
+# The lease holder pauses for this many times as long as its last step took.
+_PAUSE_FACTOR = 5
+_MAX_PAUSE_SECONDS = 30
+_IDS_PER_QUERY = 5000
+# Counters that belong to another ledger are taken over once it has not synced for this long.
 _TAKEOVER_MS = 5000
 _NEVER_REACHED = "a server that this home folder has yet to reach"
 _ANOTHER_LEDGER = (
     "The server in `counters` holds the budgets of another ledger. Give all proxies the same "
-    "`store`, or this one another database number in `counters`."
+    "`store`, or give this one another database number in `counters`."
 )
 
-# Gives the store once it has caught up with the journals of this home folder.
+# Opens the store, with this home folder's journals ingested.
 OpenLedger = Callable[[], AbstractContextManager[Store]]
 
 
+def open_counters(home: Path, settings: Settings, has_background_sync: bool = False) -> Counters:
+    """With a background sync, a hold never waits for a connection: the sync's thread makes it."""
+    if not (service := settings.counters_service):
+        return FileCounters(home)
+    service.require_client()
+    from tokenbook.budgets.valkey.counters import ValkeyCounters
+
+    return ValkeyCounters(service, has_background_sync)
+
+
 class CounterSync:
-    def __init__(self, home: Path, is_tended: bool = False, is_lasting: bool = False) -> None:
-        """One that `is_lasting` keeps its turn between rounds. `is_tended` is the gate's."""
-        self._home, self._is_tended, self._is_lasting = home, is_tended, is_lasting
-        self._name, self._settings = f"{platform.node()} {home.resolve()}", Settings()
+    """Opens the counters that the settings name, and keeps them in sync with the ledger."""
+
+    def __init__(
+        self, home: Path, has_background_sync: bool = False, keeps_lease: bool = False
+    ) -> None:
+        self._home, self._has_background_sync = home, has_background_sync
+        self._keeps_lease = keeps_lease
+        self._home_name, self._settings = f"{platform.node()} {home.resolve()}", Settings()
         self._counters: Counters | None = None
-        # Which ledger the counters follow, unless both are the home folder's files.
-        self._ledger: str | None = None
-        self._tally, self._mark = Tally(), ""
-        self._has_seen_counts = False
-        self._rests_until = self._grace_until = 0.0
+        # As in `SyncState.ledger`.
+        self._ledger_id: str | None = None
+        self._recount = SpendRecount()
+        self._has_seen_counts = self._last_step_worked = False
+        self._paused_until = self._grace_until = 0.0
 
     def configure(self, settings: Settings) -> None:
         if (settings.store, settings.counters) != (self._settings.store, self._settings.counters):
             self.close()
             self._counters, self._has_seen_counts = None, False
         self._settings = settings
-        if settings.store:  # By its id, since two servers may have databases of one name.
+        if settings.store:  # By its id, since two servers may have databases with the same name.
             with translate_sqlite_errors(self._home):
                 location = location_of(self._home)
-            self._ledger = location.ledger_id if location else _NEVER_REACHED
+            self._ledger_id = location.ledger_id if location else _NEVER_REACHED
         else:
-            self._ledger = self._name if settings.counters_service else None
+            self._ledger_id = self._home_name if settings.counters_service else None
 
     @property
     def counters(self) -> Counters:
-        """Raises SettingsError if the settings leave none that can be trusted."""
+        """Raises SettingsError if the ledger is shared and the settings name no counters."""
         if not self._counters:
             self._settings.require_counters("`block` budgets and jobs' limits")
-            self._counters = open_counters(self._home, self._settings, self._is_tended)
+            self._counters = open_counters(self._home, self._settings, self._has_background_sync)
         return self._counters
 
     @property
     def is_needed(self) -> bool:
         settings = self._settings
-        if any(budget.action == "block" for budget in settings.budgets):
-            return True
-        return bool(settings.counters or not settings.store) and self.counters.exist
+        has_counters = bool(settings.counters or not settings.store)
+        return bool(settings.blocking_budgets) or (has_counters and self.counters.exist)
 
     def close(self) -> None:
         if self._counters:
-            if self._is_lasting:
+            if self._keeps_lease:
                 self._counters.release_lease()
             self._counters.close()
 
     def sync_state(self) -> SyncState:
-        """With nothing counted, if it is another ledger's."""
-        progress = self.counters.sync_state()
-        if progress.ledger != self._ledger:
-            progress = SyncState(progress.mark, time_ms=progress.time_ms, ledger=progress.ledger)
-        if progress.scope_ids:
+        """If the counters belong to another ledger, the state shows no scope as counted."""
+        state = self.counters.sync_state()
+        if state.ledger != self._ledger_id:
+            state = SyncState(state.cursor, time_ms=state.time_ms, ledger=state.ledger)
+        if state.scope_ids:
             self._has_seen_counts = True
-        elif self._has_seen_counts and progress.zone is None:
+        elif self._has_seen_counts and state.zone is None:
             self._has_seen_counts, self._grace_until = False, monotonic() + GRACE_SECONDS
-        return progress
+        return state
 
     def explain_delay(self) -> str:
-        progress, settings = self.counters.sync_state(), self._settings
-        if progress.ledger not in (None, self._ledger):
+        """Why a budget has not been counted yet."""
+        state, settings = self.counters.sync_state(), self._settings
+        if state.ledger not in (None, self._ledger_id):
             return _ANOTHER_LEDGER
-        if settings.timezone and progress.zone not in (None, str(settings.zone)):
-            return f"Budgets need one `timezone`, and another proxy counts them in {progress.zone}."
+        if settings.timezone and state.zone not in (None, str(settings.zone)):
+            return f"Budgets need one `timezone`, and another proxy counts them in {state.zone}."
         return "The spend so far is still being counted, or some proxy has yet to store its calls."
 
-    def sync(self, settings: Settings, zone: tzinfo, ledger: OpenLedger) -> bool:
-        """One round. False if it is not this follower's turn, or not yet."""
+    def sync(self, settings: Settings, zone: tzinfo, open_ledger: OpenLedger) -> bool:
+        """Returns False if another process has the lease, or if the sync has to wait."""
         self.configure(settings)
-        if not (settings.store or settings.counters_service):
-            with self._checked(ledger) as store:
-                follow_ledger(store, self.counters, settings.budgets, zone)
-            return True
         if not self.is_needed:
+            if not settings.store:
+                _stop_logging_spend(open_ledger)
             return True
-        if self._ledger == _NEVER_REACHED:
-            with self._checked(ledger) as store:
-                store.hour_versions(0, 0)  # Any question makes the store note its id.
+        if self._ledger_id == _NEVER_REACHED:
+            with self._open(open_ledger) as store:
+                store.hour_versions(0, 0)  # Any query makes the store note the ledger's id.
             self.configure(settings)
-        own = [budget for budget in settings.budgets if budget.action == "block"]
-        # Other proxies' too, as they may have a change of the settings sooner or later than this.
-        scopes = {
-            scope.id: scope for scope in blocking_scopes(self.counters.register_budgets(own), zone)
-        }
+        # Other proxies' budgets too, since a change of the settings reaches each at its own time.
+        budgets = self.counters.register_budgets(settings.blocking_budgets)
+        scopes = {scope.id: scope for scope in blocking_scopes(budgets, zone)}
+        if self._ledger_id is None:  # Local processes take turns through the ledger's write lock.
+            return self._step(open_ledger, scopes, zone, None)
         before = self.sync_state()
-        is_anothers = before.ledger not in (None, self._ledger)
-        if is_anothers and abs(now_ms() - before.time_ms) < _TAKEOVER_MS:
+        if not (self._may_sync(before, open_ledger) and self.counters.acquire_lease()):
             return False
-        if before.zone is None and not self._has_ledger_all_calls(ledger):
-            return False
-        if not self.counters.acquire_lease():
-            return False
-        is_in_step = before.zone == str(zone) and before.scope_ids == scopes.keys()
+        is_counted = before.zone == str(zone) and before.scope_ids == scopes.keys()
         began = monotonic()
         try:
-            if is_in_step and began < self._rests_until:
+            if is_counted and began < self._paused_until:
                 return True
             try:
-                with self._checked(ledger) as store:
-                    return self._follow(store, before, scopes.values(), zone)
-            finally:  # After a failure too, as a ledger that hangs keeps each round waiting.
-                rest = min((monotonic() - began) * _REST, _LONGEST_REST_SECONDS)
-                self._rests_until = monotonic() + rest
+                self._last_step_worked = False
+                self._last_step_worked = self._step(open_ledger, scopes, zone, before)
+                return self._last_step_worked
+            finally:  # After a failure too, since a ledger that hangs makes every step wait.
+                pause = min((monotonic() - began) * _PAUSE_FACTOR, _MAX_PAUSE_SECONDS)
+                self._paused_until = monotonic() + pause
         finally:
-            if not (self._is_lasting and self._mark):  # Another may reach the ledger better.
+            # After a failure the lease is given up, in case another process can reach the ledger.
+            if not (self._keeps_lease and self._last_step_worked):
                 self.counters.release_lease()
 
+    def _may_sync(self, state: SyncState, open_ledger: OpenLedger) -> bool:
+        is_foreign = state.ledger not in (None, self._ledger_id)
+        if is_foreign and abs(now_ms() - state.time_ms) < _TAKEOVER_MS:
+            return False
+        if state.zone is not None:
+            return True
+        # The holds are gone, so only the proxies' journals know of the calls not yet stored.
+        self.counters.report_backlog(self._home_name, has_stored_all=False)
+        with open_ledger():
+            all_stored = self.counters.report_backlog(self._home_name, has_stored_all=True)
+        return all_stored and monotonic() >= self._grace_until
+
     @contextmanager
-    def _checked(self, ledger: OpenLedger) -> Iterator[Store]:
-        """`serve` keeps the store that it began with, whatever the settings come to say."""
-        with ledger() as store:
+    def _open(self, open_ledger: OpenLedger) -> Iterator[Store]:
+        """`serve` keeps the store that it started with, even if the settings change."""
+        with open_ledger() as store:
             if store.is_shared != bool(self._settings.store):
                 raise LedgerError("`store` has changed. It takes effect when `serve` restarts.")
             yield store
 
-    def _has_ledger_all_calls(self, ledger: OpenLedger) -> bool:
-        """With the holds gone, nothing else knows of the calls that wait in proxies' journals."""
-        self.counters.report_backlog(self._name, has_stored_all=False)
-        with ledger():
-            have_all = self.counters.report_backlog(self._name, has_stored_all=True)
-        return have_all and monotonic() >= self._grace_until
-
-    def _follow(
-        self, store: Store, before: SyncState, scopes: Collection[BudgetScope], zone: tzinfo
+    def _step(
+        self,
+        open_ledger: OpenLedger,
+        scopes: dict[str, BudgetScope],
+        zone: tzinfo,
+        before: SyncState | None,
     ) -> bool:
-        counters, time_ms = self.counters, now_ms()
-        is_own_count = (before.mark, before.zone) == (self._mark, str(zone))
-        kept, self._mark = before.scope_ids if is_own_count else frozenset(), ""
-        if uncounted := [scope for scope in scopes if scope.id not in before.scope_ids]:
-            for call, claims in claims_in_flight(store, uncounted, time_ms):
-                hold = Hold(call.held_nanos or 0, 0)
-                counters.hold(call.id, call.time_ms, claims, hold, anyway=True)
-            if store.spend_changes:  # They would pile up, unread.
-                with store.writing():
-                    store.spend_changes.stop()
-        # The order makes one moment of it: every call that has ended is in the sums, every call
-        # that is still held is left out of them, and later ones are cut off by the time.
-        held = counters.calls()
-        known = have_ended(store, held)
-        ended = {call: ms for call, ms in held.items() if ms < time_ms and known.get(call)}
-        for call_id in ended:
-            del held[call_id]
-        spend = self._tally.recount(store, scopes, kept, time_ms, held, ended.values())
-        mark, scope_ids = os.urandom(8).hex(), frozenset(scope.id for scope in scopes)
-        after = SyncState(mark, str(zone), scope_ids, time_ms, self._ledger)
-        if not counters.apply_sync(before, after, kept, spend, [*ended]):
-            return False
-        self._mark = mark
-        if overdue := {call for call, ms in held.items() if ms < time_ms - OVERDUE_MS}:
-            counters.write_off(overdue)
-            if overdue & known.keys():
-                with store.writing():
-                    store.add(
-                        lost_record(call) for call in store.in_flight(None) if call.id in overdue
-                    )
+        """If `before` is None, the state is read under the ledger's write lock."""
+        counters, is_local = self.counters, self._ledger_id is None
+        with self._open(open_ledger) as store:
+            with store.writing() if (log := store.spend_changes) else nullcontext():
+                before, time_ms = before or self.sync_state(), now_ms()
+                uncounted = [scope for id_, scope in scopes.items() if id_ not in before.scope_ids]
+                for call, claims in claims_in_flight(store, uncounted, time_ms):
+                    hold = Hold(call.held_nanos or 0, 0)
+                    counters.hold(call.id, call.time_ms, claims, hold, force=True)
+                holds = counters.hold_times()
+                stored = have_ended(store, holds)
+                orphaned_ms = time_ms - _ORPHAN_MS if is_local else 0
+                ended = [call for call, ms in holds.items() if stored.get(call, ms < orphaned_ms)]
+                counted = before.scope_ids if before.zone == str(zone) else frozenset()
+                request = SpendRequest(
+                    scopes.values(), before.cursor, counted, time_ms, holds, ended
+                )
+                if log:
+                    update = read_logged_spend(store, log, request)
+                else:
+                    update = self._recount.read(store, request)
+                after = SyncState(
+                    update.cursor, str(zone), frozenset(scopes), time_ms, self._ledger_id
+                )
+                changes = update.kept_scope_ids, update.spend, update.replaced
+                if not counters.apply_sync(before, after, *changes):
+                    return False
+            if not is_local:  # Locally, the journals' locks show when a process has died.
+                overdue = {call for call, ms in holds.items() if ms < time_ms - OVERDUE_MS}
+                self._write_off(store, overdue.difference(ended), stored)
         return True
+
+    def _write_off(self, store: Store, overdue: set[str], stored: Collection[str]) -> None:
+        if overdue:
+            self.counters.write_off(overdue)
+        if not overdue.isdisjoint(stored):
+            with store.writing():
+                store.add(lost_record(call) for call in store.in_flight(None) if call.id in overdue)
+
+
+def _stop_logging_spend(open_ledger: OpenLedger) -> None:
+    """With no counters to read the log, it would grow for ever."""
+    with open_ledger() as store:
+        if (log := store.spend_changes) and log.mark():
+            with store.writing():
+                log.stop()
 
 
 def have_ended(store: Store, call_ids: Collection[str]) -> dict[str, bool]:
-    ids, known = list(call_ids), dict[str, bool]()
-    for start in range(0, len(ids), _IDS_AT_ONCE):
-        known |= store.have_ended(ids[start : start + _IDS_AT_ONCE])
-    return known
+    """For each of these calls that the ledger has, whether it has its result."""
+    ids, stored = list(call_ids), dict[str, bool]()
+    for start in range(0, len(ids), _IDS_PER_QUERY):
+        stored |= store.have_ended(ids[start : start + _IDS_PER_QUERY])
+    return stored
 
 
 def claims_in_flight(
     store: Store, scopes: Sequence[BudgetScope], time_ms: int
 ) -> Iterator[tuple[Call, list[Claim]]]:
-    """The holds as the ledger has them, for when the counters do not."""
-    for call in store.in_flight(None):
-        claims = [
-            claim
-            for scope in scopes
-            if call.held_nanos and (value := scope.allowance_of(call)) is not None
-            for claim in [claim_on(scope, value, call.time_ms)]
-            if (claim.expires_ms or time_ms) >= time_ms
-        ]
-        if claims:
-            yield call, claims
+    """The holds according to the ledger's start records, for when the counters lack them."""
+    for call in store.in_flight(None) if scopes else ():
+        values = ((scope, scope.allowance_of(call)) for scope in scopes if call.held_nanos)
+        claims = [scope.claim(value, call.time_ms) for scope, value in values if value is not None]
+        if current := [claim for claim in claims if (claim.expires_ms or time_ms) >= time_ms]:
+            yield call, current

@@ -164,6 +164,10 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return load_zone(self.timezone)
 
     @property
+    def blocking_budgets(self) -> tuple[Budget, ...]:
+        return tuple(budget for budget in self.budgets if budget.action == "block")
+
+    @property
     def store_service(self) -> ServiceUrl | None:
         """None where the ledger is the home folder's SQLite file."""
         return None if self.store is None else parse_service_url(self.store, STORE)

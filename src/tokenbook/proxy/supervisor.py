@@ -70,7 +70,7 @@ class Supervisor:
             raise InputError("Windows cannot share a port between workers. Leave out --workers.")
         self._home, self._settings, self._worker_count = home, settings, workers
         self._prices = CurrentPrices(home, settings)
-        self._counter_sync = CounterSync(home, is_lasting=True)
+        self._counter_sync = CounterSync(home, keeps_lease=True)
         self._counter_sync.configure(settings)
         if self._counter_sync.is_needed:
             _ = self._counter_sync.counters  # Fail at start if they are misconfigured.

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 
-from tokenbook.budgets.counters import open_counters
 from tokenbook.budgets.scope import blocking_scopes
 from tokenbook.budgets.status import BudgetStatus, budget_statuses
-from tokenbook.budgets.sync import claims_in_flight, have_ended
+from tokenbook.budgets.sync import claims_in_flight, have_ended, open_counters
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import now_ms
 from tokenbook.services.context import AppContext
@@ -23,10 +22,10 @@ def _held(books: AppContext) -> Mapping[str, int]:
         return {}
     try:
         with closing(open_counters(books.home, settings)) as counters:
-            calls = counters.calls() if counters.exist else {}
+            calls = counters.hold_times() if counters.exist else {}
             # The ledger has the cost of these, or counts them at their hold.
             ended = [call for call, is_over in have_ended(books.store, calls).items() if is_over]
-            return counters.held(but=ended) if calls else {}
+            return counters.held_amounts(excluding=ended) if calls else {}
     except LedgerError:  # The ledger has the holds too, a moment later.
         held = Counter[str]()
         for call, claims in claims_in_flight(books.store, scopes, now_ms()):

@@ -33,7 +33,9 @@ def open_context(home: Path) -> Iterator[AppContext]:
     zone, service = prices.settings.zone, prices.settings.store_service
     with open_ledger(home, zone, prices.reprice, service=service) as store:
         yield AppContext(home, prices, store)
-        if store.spend_changes and store.spend_changes.are_waiting():
+        # A command never waits for a Valkey server: whoever has the lease syncs those counters.
+        log = None if prices.settings.counters_service else store.spend_changes
+        if log and log.are_waiting():
             _tell_limits(home, prices.settings, store)
 
 

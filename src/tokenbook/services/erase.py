@@ -8,8 +8,8 @@ from contextlib import closing
 import msgspec
 
 from tokenbook.alerts.state import purge_alerts
-from tokenbook.budgets.counters import open_counters
 from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.sync import open_counters
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.blanking import blank_journals

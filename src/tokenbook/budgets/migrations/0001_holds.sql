@@ -1,4 +1,4 @@
--- What counts against each allowance. `spent` is the ledger's, and that of the settled holds.
+-- What counts against each allowance. `spent` is the ledger's spend plus the settled holds.
 CREATE TABLE allowances (
     key TEXT PRIMARY KEY,
     spent INTEGER NOT NULL,
@@ -6,7 +6,7 @@ CREATE TABLE allowances (
     expires_ms INTEGER
 ) WITHOUT ROWID;
 
--- A call's claim on an allowance, from before it is sent until the ledger has its end.
+-- A call's claim on an allowance, from before it is sent until the ledger has its result.
 CREATE TABLE holds (
     call_id TEXT NOT NULL,
     key TEXT NOT NULL,
@@ -25,6 +25,6 @@ CREATE TRIGGER settle AFTER UPDATE ON holds BEGIN
     UPDATE allowances SET spent = spent + new.spent - old.spent, held = held + new.held - old.held
     WHERE key = new.key; END;
 
--- How far the counters have followed the ledger, as JSON.
+-- The `SyncState`, as JSON.
 CREATE TABLE progress (json BLOB NOT NULL);
 INSERT INTO progress VALUES ('{}');

@@ -1,1 +1,1 @@
-"""The counters that several machines share, in Valkey or Redis."""
+"""Counters in Valkey or Redis, for several machines to share. Start with `counters.lua`."""

@@ -1,4 +1,4 @@
-"""The connection that calls wait on. A proxy's event loop never waits for it to be made."""
+"""Connections to the Valkey server that `counters` names, and leases on that server."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ import valkey
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.errors import LedgerError
 
-_TAKE = """
+_TAKE_LEASE = """
 if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
 if ARGV[2] == '0' then return redis.call('DEL', KEYS[1]) end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
@@ -23,16 +23,16 @@ _PROCESS = os.urandom(8).hex()
 
 
 def take_lease(client: Any, name: str, holder: object, length_ms: int) -> bool:
-    """Take or renew it for `holder`, an object of this process. A length of 0 gives it up."""
+    """Take or renew a lease for `holder`, an object in this process. A length of 0 releases it."""
     owner = f"{_PROCESS} {os.getpid()} {id(holder)}"
-    return bool(client.eval(_TAKE, 1, f"tokenbook:lease:{name}", owner, length_ms))
+    return bool(client.eval(_TAKE_LEASE, 1, f"tokenbook:lease:{name}", owner, length_ms))
 
 
 WAIT_SECONDS = 2
 
 
 def make_client(service: ServiceUrl, wait_seconds: float = WAIT_SECONDS) -> Any:
-    """It connects when first used. The library types each reply as maybe awaitable, hence Any."""
+    """It connects on first use. It is Any because the library types results as maybe awaitable."""
     return valkey.Valkey(
         service.host,
         service.port,
@@ -48,10 +48,10 @@ def make_client(service: ServiceUrl, wait_seconds: float = WAIT_SECONDS) -> Any:
 
 
 def server_error(service: ServiceUrl, cause: object) -> LedgerError:
-    """Callers of the proxy are shown it, so it does not say where the server is."""
-    words = service.redact(cause).replace(f"{service.host}:{service.port}", "it")
-    words = words.replace(f"'{service.host}'", "its name").removesuffix(".")
-    return LedgerError(f"The server in `counters` cannot be used: {words}.")
+    """The proxy's callers see this message, so it leaves out the server's address."""
+    reason = service.redact(cause).replace(f"{service.host}:{service.port}", "it")
+    reason = reason.replace(f"'{service.host}'", "its name").removesuffix(".")
+    return LedgerError(f"The server in `counters` cannot be used: {reason}.")
 
 
 @contextmanager
@@ -62,56 +62,61 @@ def as_ledger_errors(service: ServiceUrl) -> Iterator[None]:
         raise server_error(service, error) from None
 
 
-# What a proxy allows one answer, and each of several in a row, before it hangs up.
+# A proxy disconnects if one response stalls, or if several in a row are slow.
 STALL_SECONDS = 0.25
-SLOW_SECONDS, SLOW_ANSWERS = 0.05, 5
+SLOW_SECONDS, SLOW_RESPONSES = 0.05, 5
 # Each stall doubles the pause before the next connection, unless the last one lived this long.
-_LONGEST_PAUSE_SECONDS = 30
-_MOST_UNREAD = 64
-_MOST_UNSENT = 10_000
+_MAX_PAUSE_SECONDS = 30
+_MAX_UNREAD = 64
+_MAX_UNSENT = 10_000
 
 Arguments = tuple[str | int, ...]
 
 
 class ScriptConnection:
-    """Runs one script, whose first argument is the id of the server's present run."""
+    """The connection that calls wait on. It runs one script, passing the server's run id first."""
 
     def __init__(
-        self, service: ServiceUrl, script: str, keys: tuple[str, ...], is_tended: bool
+        self, service: ServiceUrl, script: str, keys: tuple[str, ...], has_background_sync: bool
     ) -> None:
-        """If `is_tended`, only `tend` connects, and another thread calls it now and then."""
-        self._service, self._script, self._keys, self._is_tended = service, script, keys, is_tended
+        """With a background sync only `maintain` connects, so an event loop never waits for it."""
+        self._service, self._script, self._keys, self._has_background_sync = (
+            service,
+            script,
+            keys,
+            has_background_sync,
+        )
         self._pool = make_client(
-            service, STALL_SECONDS if is_tended else WAIT_SECONDS
+            service, STALL_SECONDS if has_background_sync else WAIT_SECONDS
         ).connection_pool
         self._reset()
 
     def _reset(self) -> None:
         self._pid, self._mutex = os.getpid(), threading.Lock()
         self._connection: Any = None
-        self._unsent: deque[Arguments] = deque(maxlen=_MOST_UNSENT)
+        self._unsent: deque[Arguments] = deque(maxlen=_MAX_UNSENT)
         self._unread: deque[Arguments] = deque()
-        self._trouble = str(server_error(self._service, "it has not been reached yet"))
+        self._failure = str(server_error(self._service, "it has not been reached yet"))
         self._connected_at = self._paused_until = self._pause = 0.0
-        self._slow_answers = 0
+        self._slow_responses = 0
 
-    def ask(self, *arguments: str | int) -> Any:
-        if not self._is_tended:
+    def request(self, *arguments: str | int) -> Any:
+        if not self._has_background_sync:
             self._connect()
         with self._mutex:
-            answer = self._exchange(arguments)
+            response = self._exchange(arguments)
         if self._unsent:
             self._flush()
-        return answer
+        return response
 
-    def tell(self, *arguments: str | int) -> None:
-        """For what may be told twice. It is kept until the server has had it, and never raises."""
+    def send(self, *arguments: str | int) -> None:
+        """Send an idempotent command. It is kept until the server has it, and never raises."""
         self._unsent.append(arguments)
         if self._pid == os.getpid():
             self._flush()
 
-    def tend(self) -> None:
-        """Connect, or find out that the connection has gone, so that no call has to."""
+    def maintain(self) -> None:
+        """Check the connection and reconnect if necessary, so that no call has to."""
         self._ping()
         self._connect()
         self._flush()
@@ -131,7 +136,7 @@ class ScriptConnection:
         if self._connection:
             return
         if monotonic() < self._paused_until:
-            raise LedgerError(self._trouble)
+            raise LedgerError(self._failure)
         connection = self._pool.connection_class(**self._pool.connection_kwargs)
         began = monotonic()
         try:
@@ -141,7 +146,7 @@ class ScriptConnection:
                 connection.send_command("INFO", "server")
                 run_id = connection.read_response().partition("run_id:")[2].partition("\r")[0]
         except LedgerError as error:
-            self._trouble, self._paused_until = str(error), 2 * monotonic() - began
+            self._failure, self._paused_until = str(error), 2 * monotonic() - began
             raise
         with self._mutex:
             if not self._connection:
@@ -149,7 +154,7 @@ class ScriptConnection:
                 self._connection, self._connected_at = connection, monotonic()
 
     def _flush(self) -> None:
-        # Never waited for: a finalizer can end a call while its thread is in here.
+        # Does not block, because a finalizer can end a call while its thread has the mutex.
         if self._connection and self._mutex.acquire(blocking=False):
             try:
                 with suppress(LedgerError):
@@ -157,46 +162,48 @@ class ScriptConnection:
             finally:
                 self._mutex.release()
 
-    def _exchange(self, question: Arguments | None) -> Any:
-        """A proxy reads the answers to what it has told along with that of its next question."""
+    def _exchange(self, command: Arguments | None) -> Any:
+        """A proxy reads the responses to earlier `send`s together with that of its next request."""
         if not (connection := self._connection):
-            raise LedgerError(self._trouble)
-        began, answer = monotonic(), None
+            raise LedgerError(self._failure)
+        began, response = monotonic(), None
         try:
             while self._unsent:
                 self._unread.append(self._unsent.popleft())
                 connection.send_command(*self._head, *self._unread[-1])
-                if len(self._unread) >= _MOST_UNREAD or not self._is_tended:
+                if len(self._unread) >= _MAX_UNREAD or not self._has_background_sync:
                     self._read_unread()
-            if question:
-                connection.send_command(*self._head, *question)
+            if command:
+                connection.send_command(*self._head, *command)
                 self._read_unread()
-                answer = connection.read_response()
+                response = connection.read_response()
         except (valkey.ValkeyError, OSError) as error:
-            self._hang_up(error, isinstance(error, valkey.TimeoutError))
-            raise LedgerError(self._trouble) from None
-        except BaseException:  # As by Ctrl-C. Later answers would go to the wrong questions.
-            self._hang_up("a request was interrupted", has_stalled=False)
+            self._disconnect(error, isinstance(error, valkey.TimeoutError))
+            raise LedgerError(self._failure) from None
+        except BaseException:  # Such as Ctrl-C. Later responses would match the wrong requests.
+            self._disconnect("a request was interrupted", has_stalled=False)
             raise
-        if question and self._is_tended:
-            self._slow_answers = self._slow_answers + 1 if monotonic() - began > SLOW_SECONDS else 0
-            if self._slow_answers >= SLOW_ANSWERS:
-                self._hang_up(f"its answers take over {SLOW_SECONDS * 1000:.0f} ms", True)
-        return answer
+        if command and self._has_background_sync:
+            self._slow_responses = (
+                self._slow_responses + 1 if monotonic() - began > SLOW_SECONDS else 0
+            )
+            if self._slow_responses >= SLOW_RESPONSES:
+                self._disconnect(f"its responses take over {SLOW_SECONDS * 1000:.0f} ms", True)
+        return response
 
     def _read_unread(self) -> None:
         while self._unread:
-            with suppress(valkey.ResponseError):  # Told again, it would only fail again.
+            with suppress(valkey.ResponseError):  # Sending it again would only fail again.
                 self._connection.read_response()
             self._unread.popleft()
 
-    def _hang_up(self, cause: object, has_stalled: bool) -> None:
+    def _disconnect(self, cause: object, has_stalled: bool) -> None:
         self._connection.disconnect()
-        self._connection, self._slow_answers = None, 0
-        self._trouble = str(server_error(self._service, cause))
+        self._connection, self._slow_responses = None, 0
+        self._failure = str(server_error(self._service, cause))
         self._unsent.extendleft(reversed(self._unread))
         self._unread.clear()
         if has_stalled:
-            was_steady = monotonic() - self._connected_at > _LONGEST_PAUSE_SECONDS
-            self._pause = min(max(0 if was_steady else 2 * self._pause, 1), _LONGEST_PAUSE_SECONDS)
+            was_steady = monotonic() - self._connected_at > _MAX_PAUSE_SECONDS
+            self._pause = min(max(0 if was_steady else 2 * self._pause, 1), _MAX_PAUSE_SECONDS)
             self._paused_until = monotonic() + self._pause

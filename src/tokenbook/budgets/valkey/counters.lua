@@ -1,11 +1,11 @@
 -- Amounts are text throughout, since Lua's numbers are floats.
 --
 -- FIGURES is one hash, so that it is lost whole or not at all. For each allowance it has
---   s:KEY  spent: the ledger's, and that of the settled holds     l:KEY  the ledger's part of that
+--   s:KEY  spent: the ledger's spend plus the settled holds       l:KEY  the ledger's part of that
 --   h:KEY  held                                                   e:KEY  its expiry, or ''
--- and c:SCOPE, the run of this server in which a scope was counted. Another run may have come
--- from an old snapshot.
--- HOLDS has [taken_ms, held, spent, KEY...] for each call, until the ledger has its end.
+-- It also has the sync cursor in 'mark', and in c:SCOPE the server's run id when that scope was
+-- counted. Figures from another run are not trusted, since they may come from an old snapshot.
+-- HOLDS has [taken_ms, held, spent, KEY...] for each call, until the ledger has its result.
 local FIGURES, HOLDS, run, action = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 
 local function add(field, amount, sign)
@@ -37,31 +37,31 @@ local function count(hold, key, spent)
   end
 end
 
-local function whole(hold) return hold[2] ~= '0' and hold[2] or hold[3] end
+local function counted_amount(hold) return hold[2] ~= '0' and hold[2] or hold[3] end
 
 local function settle(call, spent)
   local hold = hold_of(call)
   if not hold then return end
-  spent = spent or whole(hold)
+  spent = spent or counted_amount(hold)
   for i = 4, #hold do count(hold, hold[i], spent) end
   hold[2], hold[3] = '0', spent
   redis.call('HSET', HOLDS, call, cjson.encode(hold))
 end
 
 if action == 'hold' then
-  -- Answers nothing if it is granted, 'uncounted', or what is spent and held of each claim.
-  local call, nanos, least, anyway = ARGV[3], ARGV[5], ARGV[6], ARGV[7] == '1'
+  -- Returns nothing if the hold is granted; else 'uncounted', or each claim's spent and held.
+  local call, nanos, least, force = ARGV[3], ARGV[5], ARGV[6], ARGV[7] == '1'
   local figures, is_short = {}, false
   for i = 8, #ARGV, 3 do
     local key, limit = ARGV[i], ARGV[i + 1]
-    local found = redis.call('HMGET', FIGURES, 's:' .. key, 'h:' .. key, 'c:' .. key:match('^%S*'))
-    if found[3] ~= run and not (anyway or is_job(key)) then return 'uncounted' end
-    local spent, held = found[1] or '0', found[2] or '0'
+    local stored = redis.call('HMGET', FIGURES, 's:' .. key, 'h:' .. key, 'c:' .. key:match('^%S*'))
+    if stored[3] ~= run and not (force or is_job(key)) then return 'uncounted' end
+    local spent, held = stored[1] or '0', stored[2] or '0'
     figures[#figures + 1] = {spent, held}
     is_short = is_short or exceeds(limit, spent, least)
       or held ~= '0' and exceeds(limit, spent, held, nanos)
   end
-  if anyway or not is_short then
+  if force or not is_short then
     local hold, has = hold_of(call) or {ARGV[4], nanos, '0'}, {}
     for i = 4, #hold do has[hold[i]] = true end
     for i = 8, #ARGV, 3 do
@@ -83,7 +83,7 @@ elseif action == 'settle' then
 elseif action == 'write off' then
   for i = 3, #ARGV do settle(ARGV[i]) end
 
-elseif action == 'follow' then
+elseif action == 'sync' then
   if (redis.call('HGET', FIGURES, 'mark') or '') ~= ARGV[3] then return 0 end
   local step = cjson.decode(ARGV[4])
   for field, value in pairs(step.fields) do redis.call('HSET', FIGURES, field, value) end
@@ -94,14 +94,14 @@ elseif action == 'follow' then
   end
   for _, call in ipairs(step.ended) do
     local hold = hold_of(call) or {}
-    -- The ledger knows nothing of a job's limit, so what its calls counted for stays.
-    for i = 4, #hold do count(hold, hold[i], is_job(hold[i]) and whole(hold) or '0') end
+    -- The ledger does not know about jobs' limits, so a job's calls stay counted here.
+    for i = 4, #hold do count(hold, hold[i], is_job(hold[i]) and counted_amount(hold) or '0') end
     redis.call('HDEL', HOLDS, call)
   end
   return 1
 
 elseif action == 'forget' then
-  -- Those of these allowances that expire before ARGV[3]; with '' there, all of them.
+  -- Deletes the listed allowances that expire before ARGV[3], or all of them if that is ''.
   for i = 4, #ARGV do
     local key = ARGV[i]
     local expires = tonumber(redis.call('HGET', FIGURES, 'e:' .. key) or '')
@@ -111,7 +111,7 @@ elseif action == 'forget' then
   end
 
 elseif action == 'trim' then
-  -- These holds let go of the allowances that have been forgotten.
+  -- Removes deleted allowances from the listed holds.
   for i = 3, #ARGV do
     local hold = hold_of(ARGV[i]) or {}
     for at = #hold, 4, -1 do

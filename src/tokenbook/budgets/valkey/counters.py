@@ -1,4 +1,4 @@
-"""The holds and allowances of any number of machines. `counters.lua` describes what is kept."""
+"""Counters in Valkey, for any number of machines. `counters.lua` describes what is stored."""
 
 import os
 from collections import Counter
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenbook.budgets.claims import (
+from tokenbook.budgets.counters import (
     Claim,
     Hold,
     Shortfall,
@@ -32,20 +32,20 @@ from tokenbook.model.periods import HOUR_MS
 Item = TypeVar("Item")
 
 LEASE_MS = 5000
-# What a process has said of its budgets, or of its journal, stands for this long.
-HEARD_SECONDS = 60
-# The server does one thing at a time, so holds wait while it does this many of anything.
+# A process's registered budgets and its backlog report are valid for this long.
+REGISTRATION_SECONDS = 60
+# The server is single-threaded and holds wait for it, so long jobs go in batches of this size.
 STEP = 500
-_FIGURES, _HOLDS, _WANTED = (f"tokenbook:{name}" for name in ("figures", "holds", "budgets"))
+_FIGURES, _HOLDS, _BUDGETS = (f"tokenbook:{name}" for name in ("figures", "holds", "budgets"))
 _SCRIPT = (files(__package__) / "counters.lua").read_text(encoding="utf-8")
-_WANT = """
+_REGISTER_BUDGETS = """
 local now = redis.call('TIME')[1]
 for i = 2, #ARGV do redis.call('ZADD', KEYS[1], now, ARGV[i]) end
 redis.call('ZREMRANGEBYSCORE', KEYS[1], 0, now - ARGV[1])
 return redis.call('ZRANGE', KEYS[1], 0, -1)
 """
-# Each home folder has the time when it last said that it is behind, or infinity once it is not.
-_ROLL_CALL = """
+# A home folder's score is the time when it last reported a backlog, or infinity once it has none.
+_REPORT_BACKLOG = """
 local now = redis.call('TIME')[1]
 redis.call('ZADD', KEYS[1], 'GT', ARGV[3] == '1' and '+inf' or now, ARGV[2])
 redis.call('EXPIRE', KEYS[1], ARGV[1])
@@ -54,7 +54,7 @@ return redis.call('ZCOUNT', KEYS[1], now - ARGV[1], '(+inf')
 _HOLD = msgspec.json.Decoder(list[str])
 
 
-def _in_steps(items: Iterable[Item]) -> Iterator[list[Item]]:
+def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
     rest = iter(items)
     return iter(lambda: list(islice(rest, STEP)), [])
 
@@ -64,84 +64,90 @@ def _text(time_ms: int | None) -> str:
 
 
 class ValkeyCounters:
-    """`budgets.counters.Counters` describes each method."""
+    """Implements `Counters`."""
 
     exist = True
 
-    def __init__(self, service: ServiceUrl, is_tended: bool) -> None:
+    def __init__(self, service: ServiceUrl, has_background_sync: bool) -> None:
         self._service, self._client = service, make_client(service)
-        self._line = ScriptConnection(service, _SCRIPT, (_FIGURES, _HOLDS), is_tended)
+        self._connection = ScriptConnection(
+            service, _SCRIPT, (_FIGURES, _HOLDS), has_background_sync
+        )
         self._script = self._client.register_script(_SCRIPT)
         self._run_id = ""
 
     def close(self) -> None:
-        self._line.close()
+        self._connection.close()
         self._client.close()
 
     def hold(
-        self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, anyway: bool
+        self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, force: bool
     ) -> Shortfall | None:
-        terms: list[str | int] = [hold.nanos, max(hold.bounded_nanos, 1), int(anyway)]
+        arguments: list[str | int] = [hold.nanos, max(hold.bounded_nanos, 1), int(force)]
         for claim in claims:
-            terms += claim.key, claim.limit_nanos, _text(claim.expires_ms)
+            arguments += claim.key, claim.limit_nanos, _text(claim.expires_ms)
         try:
-            figures = self._line.ask("hold", call_id, time_ms, *terms)
+            figures = self._connection.request("hold", call_id, time_ms, *arguments)
         except LedgerError:
-            if not anyway:  # The server may have granted it all the same.
+            if not force:  # The server may have granted the hold anyway.
                 self.settle(call_id, 0)
             raise
         if not figures:
             return None
         if figures == "uncounted":
             raise LedgerError("The spend so far is being counted again from the ledger.")
-        found = (
+        shortfalls = (
             find_shortfall(c, hold, *map(int, f)) for c, f in zip(claims, figures, strict=True)
         )
-        return min(filter(None, found), key=lambda short: short.reason == "busy")
+        return min(filter(None, shortfalls), key=lambda each: each.reason == "busy")
 
     def settle(self, call_id: str, nanos: int) -> None:
-        self._line.tell("settle", call_id, nanos)
+        self._connection.send("settle", call_id, nanos)
 
     def write_off(self, call_ids: Collection[str]) -> None:
-        for some in _in_steps(call_ids):
-            self._do("write off", *some)
+        for batch in _batches(call_ids):
+            self._run_script("write off", *batch)
 
     def sync_state(self) -> SyncState:
-        self._line.tend()
+        self._connection.maintain()
         with as_ledger_errors(self._service):
-            asked = self._client.pipeline(transaction=False).info("server")
-            server, (mark, run_id, json) = asked.hmget(_FIGURES, "mark", "run", "json").execute()
+            pipeline = self._client.pipeline(transaction=False).info("server")
+            server, (cursor, run_id, json) = pipeline.hmget(
+                _FIGURES, "mark", "run", "json"
+            ).execute()
         self._run_id = str(server["run_id"])
-        found = msgspec.json.decode(json, type=SyncState) if run_id == self._run_id else SyncState()
-        return msgspec.structs.replace(found, mark=mark)
+        state = msgspec.json.decode(json, type=SyncState) if run_id == self._run_id else SyncState()
+        return msgspec.structs.replace(state, cursor=cursor)
 
-    def calls(self) -> dict[str, int]:
+    def hold_times(self) -> dict[str, int]:
         return {call: int(_HOLD.decode(hold)[0]) for call, hold in self._scan(_HOLDS).items()}
 
-    def held(self, but: Collection[str]) -> dict[str, int]:
+    def held_amounts(self, excluding: Collection[str]) -> dict[str, int]:
         holds, amounts = self._scan(_HOLDS), Counter[str]()
-        for call in holds.keys() - but:
+        for call in holds.keys() - excluding:
             _, held, spent, *keys = _HOLD.decode(holds[call])
             amounts.update(dict.fromkeys(keys, int(held) + int(spent)))
         return dict(+amounts)
 
     def register_budgets(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
-        own = map(msgspec.json.encode, budgets)
+        encoded = map(msgspec.json.encode, budgets)
         with as_ledger_errors(self._service):
-            found = self._client.eval(_WANT, 1, _WANTED, HEARD_SECONDS, *own)
-        return [msgspec.json.decode(json, type=Budget) for json in found]
+            registered = self._client.eval(
+                _REGISTER_BUDGETS, 1, _BUDGETS, REGISTRATION_SECONDS, *encoded
+            )
+        return [msgspec.json.decode(json, type=Budget) for json in registered]
 
     def report_backlog(self, home: str, has_stored_all: bool) -> bool:
         name, answer = f"tokenbook:roll:{self._run_id}", (home, int(has_stored_all))
         with as_ledger_errors(self._service):
-            return not self._client.eval(_ROLL_CALL, 1, name, HEARD_SECONDS, *answer)
+            return not self._client.eval(_REPORT_BACKLOG, 1, name, REGISTRATION_SECONDS, *answer)
 
     def acquire_lease(self) -> bool:
         with as_ledger_errors(self._service):
             return take_lease(self._client, "follower", self, LEASE_MS)
 
     def release_lease(self) -> None:
-        with suppress(LedgerError), as_ledger_errors(self._service):  # It lapses by itself.
+        with suppress(LedgerError), as_ledger_errors(self._service):  # Otherwise it expires.
             take_lease(self._client, "follower", self, 0)
 
     def apply_sync(
@@ -154,49 +160,49 @@ class ValkeyCounters:
     ) -> bool:
         changes = dict(spend)
         for scope_id in after.scope_ids.difference(kept_scope_ids):
-            for field, had in self._scan(_FIGURES, f"l:{scope_id} *").items():
+            for field, synced in self._scan(_FIGURES, f"l:{scope_id} *").items():
                 nanos, expires_ms = changes.get(field[2:], (0, None))
-                changes[field[2:]] = nanos - int(had), expires_ms
+                changes[field[2:]] = nanos - int(synced), expires_ms
         added = [(key, str(nanos), _text(ms)) for key, (nanos, ms) in changes.items() if nanos]
-        # Much is done in several steps. The spend goes first, so that none is ever missing.
-        steps: list[tuple[list[Any], list[str]]] = [(some, []) for some in _in_steps(added)]
-        endings = _in_steps(ended)
+        # A large update takes several steps. The spend goes first, so that none is ever missing.
+        steps: list[tuple[list[Any], list[str]]] = [(batch, []) for batch in _batches(added)]
+        endings = _batches(ended)
         steps[-1:] = [(steps[-1][0] if steps else [], next(endings, []))]
-        steps += [([], some) for some in endings]
+        steps += [([], batch) for batch in endings]
         last = {f"c:{scope_id}": "" for scope_id in before.scope_ids}
         last |= {f"c:{scope_id}": self._run_id for scope_id in after.scope_ids}
         json = msgspec.json.encode(after).decode()
-        last |= {"mark": after.mark or "", "run": self._run_id, "json": json}
-        mark = before.mark or ""
-        for number, (some, calls) in enumerate(steps, 1):
-            # If the rest never comes, the mark is nobody's, and all is counted again.
+        last |= {"mark": after.cursor or "", "run": self._run_id, "json": json}
+        cursor = before.cursor or ""
+        for number, (batch, calls) in enumerate(steps, 1):
+            # If the later steps never run, nobody has this cursor, which forces a full recount.
             fields = last if number == len(steps) else {"mark": os.urandom(8).hex()}
-            step = msgspec.json.encode({"fields": fields, "spend": some, "ended": calls})
-            if not self._do("follow", mark, step):
+            step = msgspec.json.encode({"fields": fields, "spend": batch, "ended": calls})
+            if not self._run_script("sync", cursor, step):
                 return False
-            mark = fields["mark"]
+            cursor = fields["mark"]
         if before.time_ms // HOUR_MS != after.time_ms // HOUR_MS:
             expiries = self._scan(_FIGURES, "e:*").items()
-            gone = (field[2:] for field, ms in expiries if ms and int(ms) < after.time_ms)
-            self._forget(gone, after.time_ms)
+            expired = (field[2:] for field, ms in expiries if ms and int(ms) < after.time_ms)
+            self._delete_allowances(expired, after.time_ms)
         return True
 
     def purge(self, is_unwanted: Callable[[str], bool]) -> None:
         keys = (field[2:] for field in self._scan(_FIGURES, "e:*"))
-        self._forget((key for key in keys if is_unwanted(allowance_value(key))), None)
+        self._delete_allowances((key for key in keys if is_unwanted(allowance_value(key))), None)
         with as_ledger_errors(self._service):
             self._client.hset(_FIGURES, "mark", os.urandom(8).hex())
 
-    def _forget(self, keys: Iterable[str], before_ms: int | None) -> None:
-        for some in _in_steps(keys):
-            self._do("forget", _text(before_ms), *some)
-        for some in _in_steps(self._scan(_HOLDS)):
-            self._do("trim", *some)
+    def _delete_allowances(self, keys: Iterable[str], before_ms: int | None) -> None:
+        for batch in _batches(keys):
+            self._run_script("forget", _text(before_ms), *batch)
+        for batch in _batches(self._scan(_HOLDS)):
+            self._run_script("trim", *batch)
 
     def _scan(self, name: str, pattern: str | None = None) -> dict[str, str]:
         with as_ledger_errors(self._service):
             return dict(self._client.hscan_iter(name, pattern, STEP))
 
-    def _do(self, *arguments: str | bytes) -> Any:
+    def _run_script(self, *arguments: str | bytes) -> Any:
         with as_ledger_errors(self._service):
             return self._script((_FIGURES, _HOLDS), (self._run_id, *arguments))
