@@ -14,10 +14,11 @@ from tokenbook.config.sections import HoldSettings
 from tokenbook.model.call import Call
 from tokenbook.model.money import usd
 from tokenbook.model.periods import DAY_MS, from_ms, now_ms
+from tokenbook.providers.registry import PROVIDERS
 from tokenbook.services.context import load_prices
-from tokenbook.wire.bounds import request_ceiling
-from tokenbook.wire.prompt_size import prompt_size
-from tokenbook.wire.request import read_detailed_request, read_request
+from tokenbook.wire.bounds import prompt_size
+from tokenbook.wire.request import read_request
+from tokenbook.wire.routes import api_named
 
 GUESSES = HoldSettings()
 
@@ -28,7 +29,9 @@ def hold(book, request, api="chat", provider="upstage", start=None):
     named = {"provider": provider, "api": api, "model": asked.model_name or MODEL}
     start = start or Call(id="", time_ms=0, recorded_ms=0, source="", endpoint="", **named)
     return estimate_hold(
-        book, start, request_ceiling(start.provider, start.api, asked, body, GUESSES)
+        book,
+        start,
+        api_named(start.api).request_bounds(PROVIDERS[start.provider], asked, body, GUESSES),
     )
 
 
@@ -138,9 +141,13 @@ def test_media_are_held_at_their_list_rates(tmp_path):
     def dollars(provider, api, model, body):
         named = {"provider": provider, "api": api, "model": model}
         start = Call(id="", time_ms=now_ms(), recorded_ms=0, source="", endpoint="", **named)
-        asked = read_detailed_request(api, body)
+        asked = api_named(api).read_request(body)
         return usd(
-            estimate_hold(book, start, request_ceiling(provider, api, asked, body, GUESSES)).nanos
+            estimate_hold(
+                book,
+                start,
+                api_named(api).request_bounds(PROVIDERS[provider], asked, body, GUESSES),
+            ).nanos
         )
 
     # An image is 1,290 tokens at $30 a million, whether or not the request asks for one.
@@ -158,7 +165,11 @@ def test_media_are_held_at_their_list_rates(tmp_path):
 def test_a_cache_is_held_for_as_long_as_it_is_kept(field):
     kept = "864000s" if field == "ttl" else from_ms(now_ms() + 10 * DAY_MS).isoformat()
     body = json.dumps({field: kept}).encode()
-    bounds = request_ceiling("gemini", "cache", read_request(body), body, GUESSES).bounds
+    bounds = (
+        api_named("cache")
+        .request_bounds(PROVIDERS["gemini"], read_request(body), body, GUESSES)
+        .bounds
+    )
     stored = sum(bound.quantity for bound in bounds if bound.kinds == ("storage",))
     assert stored / bounds[0].context_tokens == pytest.approx(864_000, abs=60)
 

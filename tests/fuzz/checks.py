@@ -35,7 +35,6 @@ from tokenbook.reconcile.hints import BillHints
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.request import read_request
 from tokenbook.translate.translation import for_compatible_host, translate_request
-from tokenbook.wire.bounds import request_ceiling
 from tokenbook.wire.otlp import read_spans
 from tokenbook.wire.request import RequestFields
 from tokenbook.wire.routes import endpoint_for
@@ -151,7 +150,9 @@ class Checks:
         encoding = draw.choice(list(COMPRESSORS))
         sent = COMPRESSORS[encoding](body)
         asked, amended = inspect_request(_destination(route[0]), endpoint, sent, encoding, {})
-        ceiling = request_ceiling(route[0], endpoint.api, asked, body, self._book.settings.holds)
+        ceiling = endpoint.spec.request_bounds(
+            PROVIDERS[route[0]], asked, body, self._book.settings.holds
+        )
         assert all(bound.quantity >= 0 for bound in ceiling.bounds)
         if amended:
             before, after = _loosely(body), _loosely(amended)

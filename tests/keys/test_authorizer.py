@@ -8,8 +8,8 @@ import pytest
 from tokenbook.config.settings import ProviderSettings, Settings
 from tokenbook.keys.authorizer import RequestAuthorizer
 from tokenbook.keys.key import VirtualKey
-from tokenbook.keys.paths import WEBSOCKET
 from tokenbook.model.errors import Rejection
+from tokenbook.wire.spec import WEBSOCKET
 
 ACCOUNTS = {
     account.path_name: account

@@ -13,7 +13,9 @@ from tests.support import replies
 from tests.support.corpus import needs_corpus, recordings
 from tests.support.replies import sse
 from tokenbook.model.transcript import Turn
+from tokenbook.wire.formats.openai_responses import RESPONSES
 from tokenbook.wire.framing import JsonLines
+from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.transcripts import answer_turns, prompt_turns
 
 ANSWER = [
@@ -187,7 +189,8 @@ def test_a_prompt_keeps_its_words_and_none_of_its_media_or_tool_definitions():
             {"type": "invented_later", "payload": "opaque"},
         ],
     }
-    assert prompt_turns(request) == [
+    layout = PromptLayout(tools=("tools",), system=("systemInstruction",), messages=("messages",))
+    assert prompt_turns(request, layout) == [
         Turn("system", "tools", "crm, weather, clock"),
         Turn("system", "text", "Be brief."),
         Turn("user", "media", "[image]"),
@@ -215,7 +218,9 @@ def test_values_of_the_wrong_type_cause_no_fault(caplog):
     for reply in [r for r in REPLIES.values() if not isinstance(r, bytes)] * 60:
         events = spoiled(events_of(reply) if isinstance(reply, str) else [reply], chance)
         body = sse([json.dumps(events)] if not isinstance(events, list) else events)
-        turns = answer_turns([body.encode()], None)[0] + prompt_turns({"input": events})
+        turns = answer_turns([body.encode()], None)[0] + prompt_turns(
+            {"input": events}, RESPONSES.prompt
+        )
         assert all(type(turn.text) is str for turn in turns)
     assert not caplog.records
 

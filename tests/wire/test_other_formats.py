@@ -19,7 +19,7 @@ from tests.support.replies import (
     gemini_url,
     sse,
 )
-from tokenbook.wire.request import read_detailed_request
+from tokenbook.wire.formats.documents import DOCUMENTS
 
 pytestmark = pytest.mark.usefixtures("home")
 OPENAI, UPSTAGE = "https://api.openai.com/v1", "https://api.upstage.ai/v1"
@@ -204,7 +204,7 @@ def test_a_forms_fields_are_read_and_its_files_are_not():
     decoy = b'\r\nContent-Disposition: form-data; name="model"\r\n\r\nwrong\r\n--'
     body = part(b'name="model"', b"whisper-1") + part(b'name="file"; filename="a"', decoy)
     body += part(b'name="mode"', b"enhanced") + b"--edge--\r\n"
-    request = read_detailed_request("documents", body)
+    request = DOCUMENTS.read_request(body)
     assert (request.model, request.mode) == ("whisper-1", "enhanced")
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tokenbook.wire.prompt import read_with_prompt
+from tokenbook.wire.routes import api_named
 
 LONG = "rule " * 1000
 TOOLS, TURNS = [{"name": "find"}], [{"role": "user", "content": "hi"}]
@@ -16,13 +16,13 @@ SHAPES = {
 
 
 def read(api, fields):
-    return read_with_prompt(api, json.dumps(fields).encode())
+    return api_named(api).read_request(json.dumps(fields).encode())
 
 
 def test_a_request_without_its_prompt_lets_go_of_the_body():
     body = json.dumps(SHAPES["chat"] | {"model": "m", "service_tier": "flex"}).encode()
     holders = sys.getrefcount(body)
-    kept = read_with_prompt("chat", body).without_prompt()
+    kept = api_named("chat").read_request(body).without_prompt()
     assert (kept.model, kept.tier, sys.getrefcount(body) - holders) == ("m", "flex", 0)
 
 
@@ -42,11 +42,19 @@ def test_bedrocks_choice_of_tool_is_no_part_of_the_prompt():
     assert asked.whole_prompt() == "".join(map(json.dumps, (TOOLS, LONG, TURNS))).encode()
 
 
-@pytest.mark.parametrize("name", ["previous_response_id", "conversation", "cachedContent"])
-def test_a_prompt_that_the_provider_holds_a_part_of_is_not_measured(name):
-    assert read("responses", SHAPES["responses"] | {name: "earlier"}).whole_prompt() == b""
+@pytest.mark.parametrize(
+    ("api", "name"),
+    [
+        ("responses", "previous_response_id"),
+        ("responses", "conversation"),
+        ("generate_content", "cachedContent"),
+    ],
+)
+def test_a_prompt_that_is_partly_stored_at_the_provider_is_not_hashed(api, name):
+    assert read(api, SHAPES[api] | {name: "earlier"}).whole_prompt() == b""
 
 
 @pytest.mark.parametrize("odd", [1, 2**70, 0.5, "x", [1], True, None, {"tools": 3}])
-def test_an_odd_value_does_not_hide_the_model(odd):
-    assert read("chat", {"model": "m", "messages": LONG, "toolConfig": odd}).model == "m"
+def test_an_odd_value_does_not_hide_the_model_or_the_prompt(odd):
+    request = read("converse", {"model": "m", "messages": LONG, "toolConfig": odd})
+    assert (request.model, request.whole_prompt()) == ("m", json.dumps(LONG).encode())

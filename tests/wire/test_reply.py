@@ -72,18 +72,18 @@ REPLIES = {
     ),
 }
 every_reply = pytest.mark.parametrize(
-    ("wire_format", "body", "last_word"),
+    ("reader_type", "body", "last_word"),
     [(kind, b if isinstance(b, bytes) else b.encode(), word) for kind, b, word in REPLIES.values()],
     ids=REPLIES,
 )
 
 
-def read(wire_format, chunks, cut=False, encoding=None):
-    reader = ResponseReader(wire_format(ResponseContext()), encoding)
+def read(reader_type, chunks, cut=False, encoding=None):
+    reader = ResponseReader(reader_type(ResponseContext()), encoding)
     for chunk in chunks:
         assert reader.feed(chunk) == chunk
     assert reader.close(cut) == b""
-    return reader.reading()
+    return reader.result()
 
 
 def pieces(data, dice, longest=200):
@@ -99,22 +99,22 @@ def counts(reading):
 
 
 @every_reply
-def test_the_same_wherever_the_bytes_are_cut(wire_format, body, last_word):
-    whole = read(wire_format, [body])
+def test_the_same_wherever_the_bytes_are_cut(reader_type, body, last_word):
+    whole = read(reader_type, [body])
     assert counts(whole) == ("final", 1000, 100)
-    assert read(wire_format, [bytes([byte]) for byte in body]) == whole
+    assert read(reader_type, [bytes([byte]) for byte in body]) == whole
     for at in range(len(body) + 1):
-        assert read(wire_format, [body[:at], body[at:]]) == whole, at
+        assert read(reader_type, [body[:at], body[at:]]) == whole, at
 
 
 @every_reply
 @pytest.mark.parametrize("cut", [True, False])
-def test_a_truncated_reply_is_never_final_without_its_last_word(wire_format, body, last_word, cut):
+def test_a_truncated_reply_is_never_final_without_its_last_word(reader_type, body, last_word, cut):
     dice = random.Random(1)
     needed = body.rindex(last_word.encode())
     for at in range(len(body)):
-        reading = read(wire_format, [body[:at]], cut)
-        assert reading == read(wire_format, pieces(body[:at], dice), cut), at
+        reading = read(reader_type, [body[:at]], cut)
+        assert reading == read(reader_type, pieces(body[:at], dice), cut), at
         if reading.usage_status == "final":
             assert at > needed
             assert counts(reading) == ("final", 1000, 100)
@@ -122,7 +122,7 @@ def test_a_truncated_reply_is_never_final_without_its_last_word(wire_format, bod
 
 @every_reply
 def test_corruption_raises_nothing_and_reads_the_same_in_pieces(
-    wire_format, body, last_word, caplog
+    reader_type, body, last_word, caplog
 ):
     dice = random.Random(2)
     closing = body.rindex(last_word.encode())
@@ -130,10 +130,10 @@ def test_corruption_raises_nothing_and_reads_the_same_in_pieces(
         at = dice.randrange(len(body))
         patch = dice.choice([b"", b"\xff", b'"', b"}", b"[", b"\n\n"])
         damaged = body[:at] + patch + body[at + dice.randint(0, 20) :]
-        reading = read(wire_format, pieces(damaged, dice))
-        assert reading == read(wire_format, [damaged]), damaged
+        reading = read(reader_type, pieces(damaged, dice))
+        assert reading == read(reader_type, [damaged]), damaged
         if at < closing:  # With its last word lost as well, it cannot be final.
-            assert read(wire_format, [damaged[: closing - 20]]).usage_status != "final", damaged
+            assert read(reader_type, [damaged[: closing - 20]]).usage_status != "final", damaged
     assert not caplog.records
 
 
@@ -147,10 +147,10 @@ def test_corruption_raises_nothing_and_reads_the_same_in_pieces(
         ("zstd", zstd.compress),
     ],
 )
-def test_compressed_replies(wire_format, body, last_word, encoding, compress):
+def test_compressed_replies(reader_type, body, last_word, encoding, compress):
     frames = [body] if encoding == "br" else [body[:50], body[50:]]
     chunks = [*pieces(b"".join(map(compress, frames)), random.Random(3), 20), b""]
-    assert counts(read(wire_format, chunks, encoding=encoding)) == ("final", 1000, 100)
+    assert counts(read(reader_type, chunks, encoding=encoding)) == ("final", 1000, 100)
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "made-up"])
@@ -169,8 +169,8 @@ def test_a_reply_past_the_limits_passes_and_is_marked(start, monkeypatch):
 
 
 @every_reply
-def test_blank_bytes_before_a_reply_change_nothing(wire_format, body, last_word):
-    assert read(wire_format, [b"\r\n " + body]) == read(wire_format, [b"\r\n ", body])
+def test_blank_bytes_before_a_reply_change_nothing(reader_type, body, last_word):
+    assert read(reader_type, [b"\r\n " + body]) == read(reader_type, [b"\r\n ", body])
 
 
 def test_deep_nesting_is_marked():
@@ -186,11 +186,11 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
     for at in range(len(body) + 1):
         reader = ResponseReader(ChatReader(ResponseContext()), withhold_usage=True)
         assert reader.feed(body[:at]) + reader.feed(body[at:]) + reader.close(False) == expected
-        assert counts(reader.reading()) == ("final", 1000, 100)
+        assert counts(reader.result()) == ("final", 1000, 100)
 
 
 @pytest.mark.parametrize(
-    ("wire_format", "events"),
+    ("reader_type", "events"),
     [
         (ChatReader, replies.chat_events()),
         (ResponsesReader, replies.response_events()),
@@ -198,8 +198,8 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
         (GenerateContentReader, replies.generated_events()),
     ],
 )
-def test_a_long_stream_is_neither_kept_nor_decoded(wire_format, events):
-    reader = ResponseReader(wire_format(ResponseContext()))
+def test_a_long_stream_is_neither_kept_nor_decoded(reader_type, events):
+    reader = ResponseReader(reader_type(ResponseContext()))
     reader.feed(sse(events[:3]).encode())
     text_event = sse(events[2:3]).encode()
     tracemalloc.start()
@@ -211,7 +211,7 @@ def test_a_long_stream_is_neither_kept_nor_decoded(wire_format, events):
     reader.feed(sse(events[3:]).encode())
     assert peak < 20 * len(text_event)
     assert reader.events_read < 10
-    assert counts(reader.reading()) == ("final", 1000, 100)
+    assert counts(reader.result()) == ("final", 1000, 100)
 
 
 @needs_corpus
@@ -220,12 +220,12 @@ def test_recordings_read_the_same_in_pieces_and_are_not_final_when_cut_early(nam
     dice = random.Random(4)
     for recording in recordings(name):
         endpoint = endpoint_for("openai", recording["method"], urlsplit(recording["url"]).path)
-        if not (endpoint and endpoint.format):
+        if not (endpoint and endpoint.reader):
             continue
         body = recording.get("body", "").encode() or base64.b64decode(recording["body_base64"])
-        whole = read(endpoint.format, [body])
-        assert read(endpoint.format, pieces(body, dice)) == whole, recording["id"]
+        whole = read(endpoint.reader, [body])
+        assert read(endpoint.reader, pieces(body, dice)) == whole, recording["id"]
         for _ in range(3):
-            cut = read(endpoint.format, [body[: dice.randrange(len(body))]], cut=True)
+            cut = read(endpoint.reader, [body[: dice.randrange(len(body))]], cut=True)
             assert cut.usage_status != "final" or cut.usage == whole.usage, recording["id"]
     assert not caplog.records

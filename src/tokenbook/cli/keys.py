@@ -60,8 +60,8 @@ def create(
     ] = False,
 ) -> None:
     """Make a key and print it, this once. --tag, --provider, --model and --grant repeat."""
-    from tokenbook.keys.key import Grant
     from tokenbook.keys.store import create_key
+    from tokenbook.wire.spec import Grant
 
     home = default_home()
     settings = load_settings(home)

@@ -38,17 +38,15 @@ from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.current import CurrentPrices
 from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.prompt import PROMPTED_APIS, RequestWithPrompt, read_with_prompt
 from tokenbook.wire.request import (
-    DETAILED_APIS,
     UNREAD,
     RequestFields,
-    detailed_request,
+    RequestWithPrompt,
     key_fingerprint,
     parse_page_count,
-    read_detailed_request,
-    request_from_dict,
+    read_form_or_json,
 )
+from tokenbook.wire.spec import ApiSpec
 
 
 class RecordedExchange(msgspec.Struct, gc=False):
@@ -105,7 +103,7 @@ class ExchangeMeter:
         body = _body(exchange)
         if exchange.body is not None:
             headers.pop("content-encoding", None)  # Text has been decompressed already.
-        request = _request(exchange, endpoint.api)
+        request = _request(exchange, endpoint.spec)
         meter = ResponseMeter(self.book, target.provider, endpoint, request)
         usage = meter.read_whole(exchange.status, headers, body)
 
@@ -129,11 +127,11 @@ class ExchangeMeter:
         call.account, call.region = target.account or self._fallback_account, target.region
         call.key = key_fingerprint(None, query) if query else None
         home, settings = self._home, self.book.settings.bodies
-        if not (home and endpoint.creates and endpoint.api in PROMPTED_APIS):
+        if not (home and endpoint.creates and endpoint.spec.prompt):
             return meter_finished(self.book, call)
 
-        sent = _request_bytes(exchange.request, endpoint.api)
-        if type(prompted := read_with_prompt(endpoint.api, sent)) is RequestWithPrompt:
+        sent = _request_bytes(exchange.request, endpoint.spec)
+        if isinstance(prompted := endpoint.spec.read_request(sent), RequestWithPrompt):
             call.prefixes = prompt_storage(home).prefixes(prompted, settings)
         records = meter_finished(self.book, call)
         if settings.stores(tags.feature):
@@ -146,12 +144,12 @@ class ExchangeMeter:
         return records
 
 
-def _request(exchange: RecordedExchange, api: str) -> RequestFields:
+def _request(exchange: RecordedExchange, spec: ApiSpec) -> RequestFields:
     given = exchange.request
     if isinstance(given, dict):
-        request = detailed_request(api, given) if api in DETAILED_APIS else request_from_dict(given)
+        request = spec.request_from_dict(given)
     elif isinstance(given, str):
-        request = read_detailed_request(api, given.encode(errors="replace"))
+        request = spec.request_from_dict(read_form_or_json(given.encode(errors="replace")))
     else:
         request = UNREAD
     return (
@@ -161,13 +159,13 @@ def _request(exchange: RecordedExchange, api: str) -> RequestFields:
     )
 
 
-def _request_bytes(request: Any, api: str) -> bytes:
+def _request_bytes(request: Any, spec: ApiSpec) -> bytes:
     """An object has lost its spelling. It gets that of the provider's own Python SDK."""
     if isinstance(request, str):
         return request.encode(errors="replace")
     if not isinstance(request, dict):
         return b""
-    if api in ("generate_content", "converse"):
+    if spec.sends_spaced_json:
         with suppress(RecursionError):
             return json.dumps(request).encode()
     return _encode(request)

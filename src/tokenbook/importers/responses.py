@@ -23,7 +23,6 @@ from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.wire.batches import is_batch_job, is_batch_result, is_file_named_after
 from tokenbook.wire.decoding import BAD_JSON, LazyObject, decode
-from tokenbook.wire.google_spelling import undo_sdk_dump
 from tokenbook.wire.recognition import recognize_response, unwrap_response
 
 _ANY = msgspec.json.Decoder()
@@ -39,7 +38,7 @@ def is_response(line: bytes) -> bool:
         shape = LazyObject(line)
         if shape.has("tokenbook") or (shape.has("url") and shape.has("status")):
             return False
-        reply = unwrap_response(undo_sdk_dump(shape))
+        reply = unwrap_response(shape)
         return (
             bool(recognize_response(reply))
             or is_batch_result(reply)

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from tokenbook.metering.tags import Tags, parse_tags
+from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.decoding import short_name
 from tokenbook.wire.formats.span_usage import USAGE_ATTRIBUTES
 from tokenbook.wire.otlp import Attributes, Span
@@ -43,18 +44,6 @@ _API_OF_OPERATION = {
     "image_generation": "images", "transcription": "transcription",
 }
 _WRAPPER_WORDS = ("agent", "tool", "workflow", "chain", "task", "retriev")
-_PROVIDER_NAMES = {
-    "gemini": ("gcp.gemini", "gcp.gen_ai", "google", "google-gla", "google_genai",
-               "google.generative-ai"),
-    "vertex": ("gcp.vertex_ai", "vertex_ai", "vertexai", "google-cloud", "google-vertex"),
-    "bedrock": ("aws.bedrock", "aws", "aws_bedrock", "amazon-bedrock"),
-    "azure": ("azure.ai.openai", "azure.ai.inference", "az.ai.openai", "az.ai.inference"),
-    "xai": ("x_ai", "grok"),
-    "mistral": ("mistral_ai", "mistralai"),
-    "together": ("togetherai",),
-    "openai": ("openai.chat", "openai.responses"),
-    "anthropic": ("anthropic.messages",),
-}
 # fmt: on
 
 
@@ -88,7 +77,7 @@ def span_api(attributes: Attributes) -> str | None:
 @lru_cache(maxsize=256)
 def provider_name(spelling: str | None) -> str:
     name = (spelling or "unknown").lower()
-    return next((ours for ours, theirs in _PROVIDER_NAMES.items() if name in theirs), name)
+    return next((p.name for p in PROVIDERS.values() if name in p.clients.span_names), name)
 
 
 def span_tags(span: Span) -> Tags:

@@ -18,13 +18,14 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import DAY_MS, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
-from tokenbook.providers.registry import Provider, identify_host, provider_named
+from tokenbook.providers.profile import Provider
+from tokenbook.providers.registry import identify_host, provider_named
 from tokenbook.wire.decoding import error_name, normalize_tier, short_name
 from tokenbook.wire.formats.span_usage import SpanUsageReader, usage_json
 from tokenbook.wire.otlp import Attributes, Span
 from tokenbook.wire.request import RequestFields
-from tokenbook.wire.routes import Endpoint
-from tokenbook.wire.usage_reader import ResponseContext, UsageResult, usage_result
+from tokenbook.wire.routes import Endpoint, api_named
+from tokenbook.wire.usage_reader import ResponseContext, UsageResult
 
 MAX_OPEN_SPANS = 50_000
 
@@ -140,7 +141,7 @@ class SpanMeter:
         asked = RequestFields(
             text(said, named.REQUESTED_MODEL), service_tier=text(said, named.REQUESTED_TIER)
         )
-        meter = ResponseMeter(book, provider, Endpoint(api, "", None), asked)
+        meter = ResponseMeter(book, provider, Endpoint(api_named(api), "", None), asked)
         status = number(said, named.STATUS)
         if status and 100 <= status < 600:
             meter.begin_reply(status, {"x-request-id": text(said, named.REQUEST_ID) or ""})
@@ -176,9 +177,8 @@ class SpanMeter:
 
 def _read_usage(span: Span, api: str, provider: Provider, asked: RequestFields) -> UsageResult:
     said = span.attributes
-    known = SpanUsageReader(ResponseContext(provider.name), api, span.scope)
-    # On Bedrock only the model that was asked for tells a global one from a dearer regional one.
-    is_priced_as_asked = provider.name == "bedrock" and asked.model
+    known = SpanUsageReader(ResponseContext(provider), api, span.scope)
+    is_priced_as_asked = provider.quirks.prices_by_requested_model and asked.model
     known.model = None if is_priced_as_asked else text(said, named.SERVED_MODEL)
     known.response_id = text(said, named.RESPONSE_ID)
     known.tier = normalize_tier(text(said, named.SERVED_TIER))
@@ -187,7 +187,7 @@ def _read_usage(span: Span, api: str, provider: Provider, asked: RequestFields) 
         known.error = error_name({"type": (text(said, named.ERROR) or "").rpartition(".")[2]})
     if usage := usage_json(said):
         known.read_whole(usage)
-    reading = usage_result(known)
+    reading = known.result()
     if not reading.usage.items:
         return reading
     assumed = [reading.assumption]

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from urllib.parse import parse_qsl
 
 from tokenbook.config.settings import Account
-from tokenbook.keys.key import Grant, VirtualKey
-from tokenbook.keys.paths import WEBSOCKET, EndpointAccess, endpoint_access, plain_path
+from tokenbook.keys.key import VirtualKey
+from tokenbook.keys.paths import EndpointAccess, endpoint_access, plain_path
 from tokenbook.keys.resource_refs import ReferencedResources, references_in_form, references_in_json
 from tokenbook.model.errors import Rejection
 from tokenbook.wire.routes import endpoint_for
+from tokenbook.wire.spec import WEBSOCKET, Grant
 
 MAX_PATH_LENGTH = 2048
 # Others can change the method or the project, hide the usage, or join someone else's session.
@@ -95,7 +96,7 @@ class RequestAuthorizer:
             named = (endpoint.model,) if endpoint and endpoint.model else ()
             return reach or EndpointAccess(None, runs_model, named)
         # Spend that the meter cannot read would not be counted against anyone.
-        if reach is None or (endpoint and endpoint.format is None):
+        if reach is None or (endpoint and endpoint.reader is None):
             raise self._refusal("is for metered inference endpoints, and this is not one")
         return reach
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenbook.model.periods import from_ms
+from tokenbook.wire.spec import Grant
 
 KEY_PREFIX = "tbk_"
 # For a caller whose API key is a provider's.
@@ -16,10 +17,9 @@ KEY_HEADER = "x-tokenbook-key"
 SECRET_PATTERN = re.compile(KEY_PREFIX + "[0-9a-f]{48}")
 # A "calls" key may also send rows and spans, which is all that a "ledger" key may do.
 KeyUse = Literal["calls", "ledger", "dashboard"]
-Grant = Literal["files", "stored", "batches", "lookups"]
 KeyState = Literal["active", "expired", "revoked"]
 
-_GOOGLE_PARENT = re.compile(r"^(projects/[^/]+/locations/[^/]+/)?(publishers/[^/]+/)?models/")
+_RESOURCE_PREFIX = re.compile(r"^(projects/[^/]+/locations/[^/]+/)?(publishers/[^/]+/)?models/")
 
 
 def new_secret() -> str:
@@ -56,7 +56,7 @@ class VirtualKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
         return not self.providers or path_name in self.providers
 
     def allows_model(self, model: str) -> bool:
-        name, *patterns = (_GOOGLE_PARENT.sub("", text) for text in (model, *self.models))
+        name, *patterns = (_RESOURCE_PREFIX.sub("", text) for text in (model, *self.models))
         return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
 
     def to_json(self, time_ms: int) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenbook.keys.key import Grant
 from tokenbook.model.errors import Rejection
+from tokenbook.wire.routes import APIS
+from tokenbook.wire.spec import Grant
 
 # Below this, reading it twice costs more than it saves.
 MIN_BYTES = 1024
@@ -82,17 +83,7 @@ def without_plain_turns(body: bytes) -> bytes:
 MAX_FORM_PARTS = 1000
 
 # In lower case with no underscores: Google takes two spellings, and servers in Go any case.
-_REFERENCES: dict[str, Grant] = {
-    **dict.fromkeys((
-        "previousresponseid", "previousinteractionid", "conversation", "conversationid",
-        "cachedcontent", "containerid", "preset", "handle",
-    ), "stored"),
-    **dict.fromkeys((
-        "fileid", "fileids", "inputfileid", "inputfiles", "vectorstoreids", "filesearchstorenames",
-        "collectionids", "libraryids", "vertexragstore", "vertexaisearch", "s3location", "gcsuri",
-    ), "files"),
-}  # fmt: skip
-_STORED_IF_BY_ID = frozenset({"prompt", "audio", "video", "voice", "container", "inputreference"})
+_REFERENCES = {name: rule for spec in APIS for name, rule in spec.references.items()}
 _ADDRESSES = frozenset({"fileuri", "uri", "url", "imageurl", "fileurl"})
 # The caller's own data, in which a field named `model` or `file_id` means nothing to the provider.
 _OPAQUE = frozenset({
@@ -100,7 +91,7 @@ _OPAQUE = frozenset({
     "jsonschema", "responseschema", "responsejsonschema", "metadata", "labels", "args", "arguments",
     "json",
 })  # fmt: skip
-_TELLING = {*_REFERENCES, *_STORED_IF_BY_ID, *_ADDRESSES, "model", "models", "fallbacks", "skillid"}
+_TELLING = {*_REFERENCES, *_ADDRESSES, "model", "models", "fallbacks"}
 _is_address = re.compile(r"\s*(\w+:|(/?v1\w*/)?files/)").match
 _is_public = re.compile(
     r"data:|https?://(?![\w.-]*(googleapis|google)\.com\.?[:/])[\w.-]+(:\d+)?([/?]|$)", re.I | re.A
@@ -140,16 +131,9 @@ class ReferencedResources:
             given = value if type(value) is list else [value]
             self.models.update(model for model in given if isinstance(model, str))
             self.names_its_model |= is_text and field == "model" and parent in ("", "params")
-        elif name in _REFERENCES:
-            # Realtime's words for whether a reply joins the socket's own conversation.
-            if not (name == "conversation" and value in ("auto", "none")):
-                self.grants[_REFERENCES[name]] = field
-        elif name in _STORED_IF_BY_ID:
-            if (type(value) is dict and value.get("id")) or (is_text and name == "container"):
-                self.grants["stored"] = field
-        elif name == "skillid":
-            if owner.get("type") != "anthropic":
-                self.grants["files"] = field
+        elif rule := _REFERENCES.get(name):
+            if grant := rule if isinstance(rule, str) else rule(value, owner):
+                self.grants[grant] = field
         elif is_text and _is_address(value) and not _is_public(value):
             self.grants["files"] = field
 

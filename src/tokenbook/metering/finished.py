@@ -16,6 +16,7 @@ from tokenbook.metering.tags import Tags
 from tokenbook.model.call import BILLED, FIRST_RESULT, Call
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.registry import provider_named
 from tokenbook.wire.usage_reader import UsageResult
 
 _GLOBAL = "the region is not known, and the global endpoint's price is taken"
@@ -95,10 +96,11 @@ def mark_estimated(book: PriceBook, call: Call, assumption: str) -> Call:
 
 
 def _flag_unknown_region(book: PriceBook, call: Call) -> Call:
-    """Most Vertex calls use a regional endpoint, which costs more for recent models."""
-    if call.provider != "vertex" or call.region:
+    """At some providers most calls use a regional endpoint, which can cost more."""
+    region = provider_named(call.provider).prices.typical_region
+    if call.region or not region:
         return call
-    regional = book.reprice(replace(call, region="us-central1"))
+    regional = book.reprice(replace(call, region=region))
     return call if regional.cost_nanos == call.cost_nanos else mark_estimated(book, call, _GLOBAL)
 
 

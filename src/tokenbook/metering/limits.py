@@ -11,7 +11,7 @@ from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import Rejection
 from tokenbook.model.usage import RequestBounds
 from tokenbook.pricing.current import CurrentPrices
-from tokenbook.wire.error_shapes import error_body
+from tokenbook.wire.formats.registry import error_body
 
 if TYPE_CHECKING:
     from tokenbook.budgets.enforcer import BudgetEnforcer

@@ -86,7 +86,9 @@ class LiveCall:
     def awaits_terminal_event(self) -> bool:
         reader = self.capture.reader
         return bool(
-            reader and reader.is_stream and not (reader.format.ended or reader.format.complete)
+            reader
+            and reader.is_stream
+            and not (reader.usage_reader.ended or reader.usage_reader.complete)
         )
 
     def feed(self, chunk: bytes) -> bytes:
@@ -97,10 +99,14 @@ class LiveCall:
         chunk = reader.feed(chunk)
         if reader.events_read != self._events_seen:
             self._events_seen = reader.events_read
-            if self._first_token_ms is None and reader.format.has_output:
+            if self._first_token_ms is None and reader.usage_reader.has_output:
                 self._first_token_ms = self._elapsed_ms()
             # An SDK stops reading at the terminal event, so the stream's close is too late.
-            if reader.format.ended or reader.format.complete or reader.format.parts:
+            if (
+                reader.usage_reader.ended
+                or reader.usage_reader.complete
+                or reader.usage_reader.nested
+            ):
                 self._record()
         return chunk
 

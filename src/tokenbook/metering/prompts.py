@@ -11,7 +11,7 @@ from tokenbook.config.sections import BodySettings
 from tokenbook.ledger.bodies import BODIES_FOLDER, BodyStore
 from tokenbook.metering.background import background_queue
 from tokenbook.model.prefixes import MIN_PROMPT_BYTES, SECRET_BYTES, PrefixHasher
-from tokenbook.wire.prompt import RequestWithPrompt
+from tokenbook.wire.request import RequestWithPrompt
 
 SECRET_FILE = "prefixes.key"
 TIDY_SECONDS = 60

@@ -15,16 +15,13 @@ from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.current import CurrentPrices
-from tokenbook.providers.registry import Provider
-from tokenbook.wire.bounds import request_ceiling
+from tokenbook.providers.profile import Provider
 from tokenbook.wire.decoding import short_name
-from tokenbook.wire.prompt import PROMPTED_APIS, RequestWithPrompt, read_with_prompt
 from tokenbook.wire.request import (
-    DETAILED_APIS,
     RequestFields,
+    RequestWithPrompt,
     decompressed,
     key_fingerprint,
-    read_detailed_request,
     with_usage_requested,
 )
 from tokenbook.wire.routes import Endpoint
@@ -43,7 +40,9 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
             provider=account.provider,
             account=account.name,
             region=account.settings.region or host_region,
-            requests_usage=account.provider.accepts_include_usage if wanted is None else wanted,
+            requests_usage=account.provider.quirks.accepts_include_usage
+            if wanted is None
+            else wanted,
             **more,
         )
 
@@ -57,12 +56,9 @@ def inspect_request(
 ) -> tuple[RequestFields, bytes | None]:
     """What a request asks for, and the uncompressed body to send instead if usage must be added."""
     content = decompressed(body, encoding) if encoding else body
-    if endpoint.api in DETAILED_APIS:
-        asked = read_detailed_request(endpoint.api, content)
-    else:
-        asked = read_with_prompt(endpoint.api, content)
+    asked = endpoint.spec.read_request(content)
     amended = None
-    if asked.streams_without_usage and to.requests_usage and endpoint.needs_usage_requested:
+    if asked.streams_without_usage and to.requests_usage and endpoint.spec.needs_usage_requested:
         amended = with_usage_requested(content, asked)
     return with_pricing_headers(asked, headers), amended
 
@@ -109,7 +105,7 @@ class CallRecorder:
         )
         tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
         bodies, prefixes, kept = book.settings.bodies, None, asked
-        if type(asked) is RequestWithPrompt:
+        if isinstance(asked, RequestWithPrompt):
             prefixes = prompt_storage(self.prices.home).prefixes(asked, bodies)
             kept = asked.without_prompt()
         capture = ResponseMeter(book, to.provider, endpoint, kept)
@@ -131,7 +127,7 @@ class CallRecorder:
             return LiveCall(journal, start, capture)
         new_call: Callable[..., LiveCall] = LiveCall
         # A WebSocket's turn has no body.
-        if bodies.store and body and endpoint.api in PROMPTED_APIS and bodies.stores(tags.feature):
+        if bodies.store and body and endpoint.spec.prompt and bodies.stores(tags.feature):
             from tokenbook.metering.transcripts import BodyRecording, TranscribedCall
 
             recording = BodyRecording(self.prices.home, bodies, endpoint, body, headers, query)
@@ -141,7 +137,7 @@ class CallRecorder:
             return new_call(journal, start, capture)
         if encoding := headers.get("content-encoding"):
             body = decompressed(body, encoding)
-        ceiling = request_ceiling(to.provider.name, endpoint.api, asked, body, book.settings.holds)
+        ceiling = endpoint.spec.request_bounds(to.provider, asked, body, book.settings.holds)
         start, denied = self.limits.admit(start, ceiling, tags.limits, write, is_under_way)
         if denied and not is_under_way:
             journal.append_or_keep(rejection_record(start, denied))

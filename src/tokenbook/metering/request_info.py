@@ -12,8 +12,16 @@ from msgspec.structs import replace
 from tokenbook.config.settings import Account
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError
-from tokenbook.providers.registry import LOOPBACK_HOSTS, Provider, identify_host, provider_named
-from tokenbook.wire.request import KEY_HEADERS, RequestFields, parse_page_count
+from tokenbook.providers.profile import Provider
+from tokenbook.providers.registry import (
+    DEFAULT_PROVIDER,
+    KEY_HEADERS,
+    LOOPBACK_HOSTS,
+    REQUESTED_TIER_HEADERS,
+    identify_host,
+    provider_named,
+)
+from tokenbook.wire.request import RequestFields, parse_page_count
 from tokenbook.wire.routes import Endpoint, endpoint_for
 
 
@@ -58,7 +66,7 @@ HEADER_PREFIX = "x-tokenbook-"
 PAGES_HEADER = "x-tokenbook-pages"
 CALL_ID_HEADER = "x-tokenbook-call-id"
 
-_KEY_AS_SUBPROTOCOL = re.compile(r"openai-insecure-api-key\.([^,\s]+)")
+_KEY_AS_SUBPROTOCOL = re.compile(rf"{re.escape(DEFAULT_PROVIDER.auth.key_subprotocol)}([^,\s]+)")
 _TAG_HEADER = re.compile(r"x-tokenbook-(?:(feature|user|session)|tag-(.+))")
 
 
@@ -92,11 +100,12 @@ def credential(headers: Mapping[str, str]) -> str | None:
 
 
 def with_pricing_headers(request: RequestFields, headers: Mapping[str, str]) -> RequestFields:
-    """Adds what a caller says of the price in headers: the pages, and Vertex's tier."""
+    """Adds what a caller says of the price in headers: the pages, and the service tier."""
     if (pages := headers.get(PAGES_HEADER)) is not None:
         request = replace(request, pages=parse_page_count(pages))
-    if tier := headers.get("x-vertex-ai-llm-shared-request-type"):
-        request = replace(request, service_tier=tier)
+    for name in REQUESTED_TIER_HEADERS:
+        if tier := headers.get(name):
+            request = replace(request, service_tier=tier)
     return request
 
 

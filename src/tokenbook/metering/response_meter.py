@@ -10,27 +10,20 @@ from tokenbook.model.call import FIRST_RESULT, SUBSCRIPTION, Call
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, UsageStatus
 from tokenbook.pricing.book import PriceBook, PricingInput, call_terms
-from tokenbook.providers.registry import Provider
+from tokenbook.providers.profile import Provider
+from tokenbook.providers.registry import REQUEST_ID_HEADERS, SERVED_TIER_HEADERS
 from tokenbook.wire.decoding import normalize_tier, short_name
-from tokenbook.wire.formats.failure import ErrorReader
 from tokenbook.wire.framing import Framing
 from tokenbook.wire.request import RequestFields
 from tokenbook.wire.response import ResponseReader
 from tokenbook.wire.routes import Endpoint
-from tokenbook.wire.usage_reader import ENDS_NOW, ResponseContext, UsageResult
+from tokenbook.wire.usage_reader import ENDS_NOW, ErrorReader, ResponseContext, UsageResult
 
 # With these the provider may have done the work, and billed it, though no reply came.
 _UNANSWERED_STATUSES = (408, 502, 504)
 # The longest that a provider keeps a batch's results.
 _RESULTS_KEPT_MS = 42 * DAY_MS
 _PRICED_AS_FETCHED = "the result has no date, and the price changed shortly before its download"
-_REQUEST_ID_HEADERS = (
-    "x-request-id",
-    "request-id",
-    "x-amzn-requestid",
-    "apim-request-id",
-    "mistral-correlation-id",
-)
 
 
 class ResponseMeter:
@@ -80,7 +73,7 @@ class ResponseMeter:
             source=source,
             provider=self._provider.name,
             account=account,
-            api=endpoint.api,
+            api=endpoint.spec.name,
             endpoint=endpoint.path,
             creates=endpoint.creates,
             model=endpoint.model or request.model_name,
@@ -110,20 +103,21 @@ class ResponseMeter:
     ) -> None:
         """`headers` must answer to lower-case names."""
         self.status = status
-        for name in _REQUEST_ID_HEADERS:
+        for name in REQUEST_ID_HEADERS:
             if name in headers:
                 self.request_id = short_name(headers[name])
                 break
-        self._header_tier = headers.get("x-gemini-service-tier")
+        for name in SERVED_TIER_HEADERS:
+            self._header_tier = headers.get(name, self._header_tier)
         succeeded = 200 <= status < 300
-        if format_type := self._endpoint.format if succeeded else ErrorReader:
-            wire_format = format_type(
-                ResponseContext(self._provider.name, self._endpoint.path, self._request, headers)
+        if reader_type := self._endpoint.reader if succeeded else ErrorReader:
+            usage_reader = reader_type(
+                ResponseContext(self._provider, self._endpoint.path, self._request, headers)
             )
             if framing:
-                wire_format.framing = framing
+                usage_reader.framing = framing
             encoding = self.reply_encoding = headers.get("content-encoding")
-            self.reader = ResponseReader(wire_format, encoding, withhold_usage and succeeded)
+            self.reader = ResponseReader(usage_reader, encoding, withhold_usage and succeeded)
 
     def read_whole(self, status: int, headers: Mapping[str, str], body: bytes) -> UsageResult:
         """Read a response that has already ended, and return its usage."""
@@ -142,20 +136,20 @@ class ResponseMeter:
         if self.reader is None:
             return UsageResult("missing", "tokenbook cannot read this endpoint's usage")
         if 200 <= status < 300:
-            return self.reader.reading()
+            return self.reader.result()
         unanswered = status in _UNANSWERED_STATUSES
         usage_status: UsageStatus = "missing" if unanswered else "none"
         note = f"the answer was {status}, and the call may have run" if unanswered else None
-        return UsageResult(usage_status, note, error=self.reader.format.error or "error")
+        return UsageResult(usage_status, note, error=self.reader.usage_reader.error or "error")
 
     def take_parts(self, start: Call) -> list[Call]:
         """Records for the replies that have been found inside this one since the last time."""
-        found = self.reader.format.parts if self.reader else None
+        found = self.reader.usage_reader.nested if self.reader else None
         if not found:
             return []
         records = []
         for part in found:
-            reading = part.reading
+            reading = part.result
             # The same on every download, so that a second one is a replay of the first.
             identity = (
                 start.provider,
@@ -205,8 +199,7 @@ class ResponseMeter:
         bill = PricingInput(
             usage.items,
             reading.usage_status,
-            # On Bedrock only the URL tells a global model from a dearer regional one.
-            self._endpoint.model if start.api == "invoke_model" else model,
+            self._endpoint.model if self._endpoint.spec.model_is_in_url else model,
             start.time_ms,
             call_terms(start, tier, region),
             start.key,

@@ -17,26 +17,22 @@ from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import PriceMatch
 from tokenbook.providers.registry import PROVIDERS, provider_named
-from tokenbook.wire.batches import BatchContents, batch_contents
+from tokenbook.wire.batches import BATCH, BatchContents, batch_contents
 from tokenbook.wire.decoding import LazyObject, short_name
-from tokenbook.wire.google_spelling import undo_sdk_dump
 from tokenbook.wire.recognition import (
-    EXTRACTION,
-    INVOKED,
-    MESSAGES,
-    Kind,
     find_cache_count,
     find_framework_count,
     identify_provider,
     incomplete_reason,
     recognize_response,
+    spec_at,
     unwrap_response,
 )
 from tokenbook.wire.request import RequestFields, parse_page_count
 from tokenbook.wire.routes import Endpoint
+from tokenbook.wire.spec import ApiSpec
 from tokenbook.wire.usage_reader import NestedResult, UsageResult
 
-_RESELLERS = ("azure", "bedrock", "vertex", "openrouter")
 _NO_WINDOW = "a background reply does not name its completion window, so the soonest is taken"
 
 
@@ -90,33 +86,33 @@ class ResponseOnlyMeter:
 
     def records(self, given: LazyObject, occasion: CallContext) -> list[Call]:
         """Raises InputError for what it cannot know, and one of BAD_JSON for a damaged reply."""
-        reply = unwrap_response(undo_sdk_dump(given))
-        if kind := recognize_response(reply):
-            return [self.record(kind, reply, occasion)]
+        reply = unwrap_response(given)
+        if spec := recognize_response(reply):
+            return [self.record(spec, reply, occasion)]
         if held := batch_contents(reply):
             return self._batch_records(held, reply, occasion)
         raise UnknownResponse("this is not a reply of any API that tokenbook reads")
 
-    def record(self, kind: Kind, reply: LazyObject, occasion: CallContext) -> Call:
-        account = self.account_of(kind, reply)
-        form = kind.api, reply.text("model")
-        if kind is MESSAGES and account.provider.name == "bedrock":
-            kind = INVOKED
-        if kind.hosts == ("bedrock",) and not self._model:
-            raise self._ask("model", "Bedrock's price follows the model id that was asked for")
-        if kind is EXTRACTION and not self._request.pages:
+    def record(self, spec: ApiSpec, reply: LazyObject, occasion: CallContext) -> Call:
+        account = self.account_of(spec, reply)
+        form = spec.name, reply.text("model")
+        spec = spec_at(spec, account.provider.name)
+        if spec.model_is_in_url and not self._model:
+            reason = f"{spec.maker.capitalize()}'s price follows the model id that was asked for"
+            raise self._ask("model", reason)
+        if spec.needs_page_count and not self._request.pages:
             raise self._ask(
                 "pages", "this is billed by the page, and the reply does not count them"
             )
-        endpoint = Endpoint(kind.api, kind.path, kind.format, model=self._model)
+        endpoint = Endpoint(spec, spec.recognition.path, spec.reader, model=self._model)
         meter = ResponseMeter(self._book, account.provider, endpoint, self._request)
         reading = self._as_told(meter.read_whole(200, occasion.headers, reply.json))
-        if reading.usage_status in ("final", "missing") and (why := incomplete_reason(reply)):
+        if reading.usage_status in ("final", "missing") and (why := incomplete_reason(spec, reply)):
             if not reading.response_id:
                 raise InputError(f"{why}, and has no id to join it to the rest")
             status = "partial" if reading.usage_status == "final" else reading.usage_status
             reading = replace(reading, usage_status=status, note=why)
-        if reply.raw("background") == b"true" and account.provider.name == "openai":
+        if reply.raw("background") == b"true" and account.provider.quirks.has_completion_windows:
             reading = replace(reading, assumption=reading.assumption or _NO_WINDOW)
         created_ms = parse_call_time_ms(reading.created)
         if account.provider.unique_id(reading.response_id, is_live=self._source != "import"):
@@ -133,11 +129,11 @@ class ResponseOnlyMeter:
             reject_framework_usage(record, reply.inner("usage"))
         return record
 
-    def account_of(self, kind: Kind, reply: LazyObject) -> Account:
+    def account_of(self, spec: ApiSpec, reply: LazyObject) -> Account:
         model = (reply.text("model") or self._model or "").lower()
-        host = identify_provider(kind, reply, model, partial(self._has_own_price, model))
+        host = identify_provider(spec, reply, model, partial(self._has_own_price, model))
         if account := self._account:
-            self._check_host(account, kind, host, model)
+            self._check_host(account, spec, host, model)
             return account
         if host:
             return self._accounts[host]
@@ -145,46 +141,46 @@ class ResponseOnlyMeter:
             raise self._ask("model", "the reply does not name its model")
         raise self._ask("provider", f"several hosts could have sent this reply from {model[:60]!r}")
 
-    def _check_host(self, account: Account, kind: Kind, host: str | None, model: str) -> None:
+    def _check_host(self, account: Account, spec: ApiSpec, host: str | None, model: str) -> None:
         """A file can hold several providers' replies, and one filed twice would count twice."""
         told = account.provider
-        if told.name not in PROVIDERS or told.name == host:
+        if not told.is_built_in or told.name == host:
             return
-        if kind.hosts:
-            is_plausible = told.name in kind.hosts
+        if spec.hosts:
+            is_plausible = told.name in spec.hosts
         else:
             is_plausible = (
                 not (host and self._offers(host, DEFAULT_ACCOUNT, model))
                 or bool(self._offers(told.name, account.name, model))
-                or told.name.startswith("ollama")
-                or (told.name in _RESELLERS and host in ("openai", "anthropic"))
+                or "*" in told.resells
+                or host in told.resells
             )
         if not is_plausible:
-            raise InputError(f"this reply is from {host or kind.hosts[0]}, not from {told.name}")
+            raise InputError(f"this reply is from {host or spec.hosts[0]}, not from {told.name}")
 
     def _batch_records(
         self, held: BatchContents, line: LazyObject, occasion: CallContext
     ) -> list[Call]:
-        if held.reply is None:
+        if held.response is None:
             if held.path:
                 raise InputError("this is a batch job without its results; give those instead")
             return []  # It failed, and is not billed.
-        first = LazyObject(held.reply)
-        kind = recognize_response(first)
-        if kind is None:
+        first = LazyObject(held.response)
+        spec = recognize_response(first)
+        if spec is None:
             raise InputError("this batch result is not a reply of any API that tokenbook reads")
-        account = self.account_of(kind, first)
+        account = self.account_of(spec, first)
         # A result with no id of its own is named after its path.
         has_id = first.has("id", "responseId") or line.has("id")
         path = held.path or ("" if has_id else occasion.name())
-        endpoint = Endpoint("batch", path, held.format)
+        endpoint = Endpoint(BATCH, path, held.reader)
         meter = ResponseMeter(self._book, account.provider, endpoint, self._request)
         meter.read_whole(200, occasion.headers, line.json)
-        parts = meter.reader.format.parts if meter.reader else None
+        parts = meter.reader.usage_reader.nested if meter.reader else None
         if not parts:
             raise InputError("this is not a line of any provider's batch results")
         parts[:] = [
-            part if part.api == "batch" else NestedResult(part.api, self._as_told(part.reading))
+            part if part.api == "batch" else NestedResult(part.api, self._as_told(part.result))
             for part in parts
         ]
         records = meter_finished(self._book, self._finished_call(account, meter, occasion))

@@ -17,9 +17,10 @@ from tokenbook.metering.live import LiveCall
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.model.call import Call
 from tokenbook.model.transcript import Transcript, Turn
+from tokenbook.providers.registry import SECRET_HEADERS
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.redaction import Redactor, find_secrets
-from tokenbook.wire.request import KEY_HEADERS, decompressed
+from tokenbook.wire.request import decompressed
 from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.transcripts import answer_turns, prompt_turns
 
@@ -40,9 +41,10 @@ class BodyRecording:
     ) -> None:
         """`headers` are the request's, and must answer to lower-case names."""
         self._bodies, self._max_bytes = BodyStore(home, settings), settings.max_kb * 1024
-        self._framing = endpoint.format.framing if endpoint.format else None
+        self._spec = endpoint.spec
+        self._framing = endpoint.reader.framing if endpoint.reader else None
         self._body, self._encoding, self._query = body, headers.get("content-encoding"), query
-        self._keys = [headers.get(name, "") for name in (*KEY_HEADERS, "x-amz-security-token")]
+        self._keys = [headers.get(name, "") for name in SECRET_HEADERS]
         self._chunks: list[bytes] = []
         self._reply_bytes = 0
 
@@ -63,11 +65,13 @@ class BodyRecording:
         secrets = [*self._keys, *parse_qs(self._query).get("key", ())]
         try:
             request = decode(_REQUEST, decompressed(self._body, self._encoding))
-            prompt = prompt_turns(request)
+            prompt = prompt_turns(request, self._spec.prompt) if self._spec.prompt else []
             secrets += find_secrets(request)
         except BAD_JSON:
             prompt = [Turn("user", "error", "The request could not be read.")] if self._body else []
-        answer, is_read = answer_turns(self._chunks, capture.reply_encoding, self._framing)
+        answer, is_read = answer_turns(
+            self._chunks, capture.reply_encoding, self._framing, self._spec.answer_text
+        )
         is_cut = not is_read or self._reply_bytes > MAX_RESPONSE_BYTES or _ended_early(capture)
         # First cut loosely, so that little is searched and the true cut splits no credential.
         draft = Transcript(prompt, answer, is_cut=is_cut).shortened_to(4 * self._max_bytes)
@@ -105,5 +109,9 @@ class TranscribedCall(LiveCall):
 def _ended_early(capture: ResponseMeter) -> bool:
     reader = capture.reader
     if reader and reader.is_stream:
-        return not (reader.format.ended or reader.format.complete or reader.format.finish_reason)
+        return not (
+            reader.usage_reader.ended
+            or reader.usage_reader.complete
+            or reader.usage_reader.finish_reason
+        )
     return capture.failure is not None

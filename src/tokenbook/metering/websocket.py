@@ -9,8 +9,7 @@ from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import Rejection
 from tokenbook.wire.framing import WholeMessages
 from tokenbook.wire.request import RequestFields
-from tokenbook.wire.routes import Endpoint, clean_path
-from tokenbook.wire.sockets import socket_protocol_for
+from tokenbook.wire.routes import Endpoint, api_named, clean_path, socket_protocol_for
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -82,11 +81,11 @@ class SocketCalls:
             turn.end(failure)
 
     def _begin_turn(
-        self, api: str, wire_format: type[UsageReader] | None, request: RequestFields
+        self, api: str, reader: type[UsageReader] | None, request: RequestFields
     ) -> _Turn:
         call = self._door.begin_call(
             self._to,
-            Endpoint(api, self._path, wire_format),
+            Endpoint(api_named(api), self._path, reader),
             request,
             self._headers,
             self._query,

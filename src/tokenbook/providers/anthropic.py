@@ -46,6 +46,7 @@ ANTHROPIC = Provider(
     path_segments=("anthropic",),
     free_paths=STORAGE_AND_ADMIN_PATHS,
     error_shape="anthropic",
+    translator="anthropic",
     models="claude-",
     model_word="claude",
     auth=Auth(

@@ -69,6 +69,7 @@ GEMINI = Provider(
     path_segments=("upload", "download"),
     free_paths=STORAGE_AND_ADMIN_PATHS,
     error_shape="google",
+    translator="gemini",
     models="gemini-|gemma-",
     billing_zone="America/Los_Angeles",
     free_tier_warning="Google may train on what is sent with a free-tier key.",

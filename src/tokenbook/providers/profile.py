@@ -248,6 +248,8 @@ class Provider(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     error_shape: str = "openai"
     # Where it takes an OpenAI chat request. None if that needs more than a model's name.
     chat_path: str | None = "/v1/chat/completions"
+    # The translator for a chat request, if its native API is used instead of `chat_path`.
+    translator: str | None = None
     # Matches the start of the names of the models that it makes.
     models: str | None = None
     # A word that marks its models wherever they are hosted.
@@ -287,19 +289,3 @@ class Provider(msgspec.Struct, frozen=True, kw_only=True, eq=False):
 
     def match_host(self, host: str) -> re.Match[str] | None:
         return re.fullmatch(self.hosts or re.escape((self.base_url or "").partition("//")[2]), host)
-
-    @property
-    def accepts_include_usage(self) -> bool:
-        return self.quirks.accepts_include_usage
-
-    @property
-    def price_tables(self) -> tuple[str, ...]:
-        return self.prices.tables
-
-    @property
-    def key_prefixes(self) -> tuple[str, ...]:
-        return () if self.name == "vertex" else self.auth.key_prefixes
-
-    @property
-    def key_header(self) -> str | None:
-        return self.auth.key_header

@@ -43,6 +43,7 @@ TOKEN_PREFIXES = _distinct(prefix for p in _PROFILES for prefix in p.auth.token_
 REQUEST_ID_HEADERS = _distinct(p.quirks.request_id_header for p in _PROFILES)
 REQUESTED_TIER_HEADERS = _distinct(p.quirks.requested_tier_header for p in _PROFILES)
 SERVED_TIER_HEADERS = _distinct(p.quirks.served_tier_header for p in _PROFILES)
+PATH_SEGMENTS = _distinct(segment for p in _PROFILES for segment in p.path_segments)
 _KEY_ISSUERS = tuple(p for p in _PROFILES if p.auth.key_prefixes)
 
 

@@ -10,12 +10,11 @@ from multidict import CIMultiDict
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
 from tokenbook.keys.key import KeyUse
-from tokenbook.keys.paths import WEBSOCKET
 from tokenbook.metering.limits import rejection_response
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
-from tokenbook.providers.registry import PROVIDERS
+from tokenbook.providers.registry import DEFAULT_PROVIDER, PROVIDERS
 from tokenbook.proxy.auth import AuthenticatedRequest, Authenticator, Caller
 from tokenbook.proxy.credentials import UpstreamRequest
 from tokenbook.proxy.forwarding import (
@@ -35,6 +34,7 @@ from tokenbook.proxy.websocket_relay import WebSocketRelay, WebSocketServer
 from tokenbook.remote.ingest import ReportIngester
 from tokenbook.remote.messages import MAX_REPORT_BYTES, REPORT_PATH
 from tokenbook.translate.routing import ChatRejected
+from tokenbook.wire.spec import WEBSOCKET
 
 # A larger report is ingested in a thread, so that it does not stall other calls' streams.
 MAX_INLINE_REPORT_BYTES = 2**15
@@ -134,7 +134,7 @@ class Proxy(HttpServer):
             exchange.respond(error.status, JSON_TYPE, error.body)
         else:
             upstream = self._routes.upstreams.get(exchange.raw_path[1:].partition("/")[0])
-            shape = upstream.target.provider.error_shape if upstream else "openai"
+            shape = (upstream.target.provider if upstream else DEFAULT_PROVIDER).error_shape
             exchange.respond(*rejection_response(_as_rejection(error), shape))
         # The traceback references the body in a cycle, which only the collector would free.
         error.__traceback__ = None

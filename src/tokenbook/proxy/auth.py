@@ -14,14 +14,13 @@ from tokenbook.keys.key import KEY_HEADER, KEY_PREFIX, SECRET_PATTERN, KeyUse, V
 from tokenbook.keys.store import Keyring
 from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.errors import Rejection
-from tokenbook.providers.registry import identify_host
+from tokenbook.providers.registry import DEFAULT_PROVIDER, KEY_HEADERS, identify_host
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.startup import is_on_loopback
 from tokenbook.proxy.upstream import UpstreamTarget
-from tokenbook.wire.request import KEY_HEADERS
 
 SUBPROTOCOLS = "sec-websocket-protocol"
-KEY_SUBPROTOCOL = "openai-insecure-api-key."
+KEY_SUBPROTOCOL = DEFAULT_PROVIDER.auth.key_subprotocol
 
 # DNS rebinding needs a public domain name, and none of these can be one.
 _is_local_host = lru_cache(maxsize=64)(

@@ -6,28 +6,30 @@ from multidict import CIMultiDict
 
 from tokenbook.config.settings import Account
 from tokenbook.keys.authorizer import RequestAuthorizer
-from tokenbook.keys.paths import WEBSOCKET
 from tokenbook.keys.store import Keyring
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import Rejection
-from tokenbook.providers.registry import PROVIDERS
-from tokenbook.proxy.auth import SUBPROTOCOLS, Caller
+from tokenbook.providers.registry import (
+    DEFAULT_PROVIDER,
+    KEY_HEADERS,
+    PROJECT_HEADERS,
+    SAFE_HEADERS,
+)
+from tokenbook.proxy.auth import KEY_SUBPROTOCOL, SUBPROTOCOLS, Caller
 from tokenbook.proxy.upstream import Upstream
-from tokenbook.translate.routing import KEYLESS, key_headers
-from tokenbook.wire.request import KEY_HEADERS, decompressed
+from tokenbook.translate.routing import key_headers
+from tokenbook.wire.request import decompressed
+from tokenbook.wire.spec import WEBSOCKET
 
 # A larger body is checked in a thread, so that it does not stall other calls' streams.
 MAX_INLINE_BYTES = 2**18
 # Other headers are dropped, because they might select an organisation, a method or a path.
 _ALLOWED_HEADER_PREFIXES = (
-    "accept", "content-type", "content-encoding", "user-agent", "anthropic-version",
-    "anthropic-beta", "openai-beta", "openai-safety-identifier", "x-stainless-", "x-app",
-    "x-goog-api-client", "x-goog-upload-", "x-server-timeout", "x-vertex-ai-llm-", "sec-websocket-",
-    "x-amzn-bedrock-", "x-client-request-id", "idempotency-key", "traceparent", "tracestate",
-    "http-referer", "x-title", "range", "last-event-id",
+    "accept", "content-type", "content-encoding", "user-agent", "x-stainless-", "x-app",
+    "sec-websocket-", "x-client-request-id", "idempotency-key", "traceparent", "tracestate",
+    "range", "last-event-id", *SAFE_HEADERS,
 )  # fmt: skip
-_PROJECT_HEADERS = ("openai-project", "anthropic-workspace-id", "x-goog-user-project")
-_PROJECT_SUBPROTOCOLS = ("openai-organization.", "openai-project.", "openai-insecure-api-key.")
+_PROJECT_SUBPROTOCOLS = (*DEFAULT_PROVIDER.auth.project_subprotocols, KEY_SUBPROTOCOL)
 
 
 class AuthorizedRequest:
@@ -39,8 +41,7 @@ class AuthorizedRequest:
         self._keyring = keyring
         self._caller, self._account, self._path = caller, account, path_and_query
         # A self-hosted server may accept any key, so a caller's own key proves nothing there.
-        name = account.provider.name
-        self._may_be_keyless = name == KEYLESS or name not in PROVIDERS
+        self._may_be_keyless = account.provider.may_need_no_key
         self._is_restricted = self._may_be_keyless or not caller.has_own_key
         self._authorizer = RequestAuthorizer(caller.key, account, self._is_restricted)
         self._authorizer.check_url(method, path_and_query)
@@ -60,7 +61,7 @@ class AuthorizedRequest:
             (name, value)
             for name, value in original.items()
             if name.lower().startswith(allowed)
-            or (name.lower() in _PROJECT_HEADERS and value in projects)
+            or (name.lower() in PROJECT_HEADERS and value in projects)
         )
         if self._is_socket and SUBPROTOCOLS in headers and not self._caller.has_own_key:
             offered = map(str.strip, headers[SUBPROTOCOLS].split(","))
@@ -117,14 +118,12 @@ class AuthorizedRequest:
     def _build_key_header(self, key: str) -> tuple[str, str]:
         # The list is empty only if another provider's key is set for a keyless provider.
         (usual,) = key_headers(key, self._account) or [("authorization", "Bearer none")]
-        provider, key_header = self._account.provider.name, self._caller.key_header
-        if provider == "gemini" and "/openai/" in self._path:
-            key_header = "authorization"
-        elif provider == "vertex" and not key.startswith("ya29."):
-            key_header = "x-goog-api-key"
-        elif provider == "azure":
-            key_header = "x-api-key" if "/anthropic/" in self._path else "api-key"
-        elif provider in PROVIDERS or key_header is None:
+        provider = self._account.provider
+        # An unknown host gets the key in the header that the caller used.
+        key_header = None if provider.is_built_in else self._caller.key_header
+        if provider.auth.choose_header:
+            key_header = provider.auth.choose_header(self._path, key)
+        if key_header is None:
             return usual
         return key_header, f"Bearer {key}" if key_header == "authorization" else key
 

@@ -19,7 +19,7 @@ from tokenbook.proxy.http.messages import HOP_BY_HOP_HEADERS, drop_headers_liste
 from tokenbook.proxy.http.server import HttpServer
 from tokenbook.proxy.relay import Relay, TranslatingRelay
 from tokenbook.translate.routing import ModelRoutes, bearer_key, read_chat, route_request
-from tokenbook.wire.request import DETAILED_APIS, UNREAD, decompressed
+from tokenbook.wire.request import UNREAD, decompressed
 from tokenbook.wire.routes import endpoint_for
 
 _NOT_FORWARDED = HOP_BY_HOP_HEADERS | {"host", "content-length", "expect", PAGES_HEADER}
@@ -116,7 +116,7 @@ class Forwarder:
             raise request_too_large(self._settings)
         endpoint, authorized = self._endpoint, self._request.authorized
         # Counting a PDF's pages, or checking a large body, would stall every stream.
-        if (endpoint and endpoint.api in DETAILED_APIS) or (
+        if (endpoint and endpoint.spec.read_details) or (
             authorized and authorized.is_slow_to_check(self._request.headers, body)
         ):
             self._server.spawn(self._exchange, self._inspect_in_thread(body))

@@ -9,6 +9,7 @@ from tokenbook.metering.limits import rejection_response
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.request_info import CALL_ID_HEADER
 from tokenbook.model.errors import Rejection
+from tokenbook.providers.registry import DEFAULT_PROVIDER
 from tokenbook.proxy.http.client import ResponseHead, UpstreamConnection
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.http.messages import drop_hop_by_hop_headers
@@ -203,7 +204,7 @@ class Relay:
 class TranslatingRelay(Relay):
     """Meters the response as the provider sent it, and forwards it in OpenAI's chat format."""
 
-    error_shape = "openai"
+    error_shape = DEFAULT_PROVIDER.error_shape
 
     def __init__(self, translation: Translation, streams: bool, *more: Any) -> None:
         super().__init__(*more)

@@ -15,6 +15,7 @@ from tokenbook.model.call import SUBSCRIPTION
 from tokenbook.model.usage import is_token_kind
 from tokenbook.pricing.book import STATED, PriceBook, PricingInput
 from tokenbook.pricing.tariff import PricingTerms, find_rate
+from tokenbook.wire.routes import api_named
 
 # After the calls and the quantities, what each further place in a Path decides.
 _SHARES = ("not_priced", "model_mix", "tier", "free_use", "long_context", "media", "cache")
@@ -95,11 +96,6 @@ def _sums(lines: list[tuple[Path, int, Amount]], depth: int) -> dict[Path, tuple
 
 # What finds a model in the price book.
 OFFER = ("provider", "account", "api", "model")
-# A call of one of these is nothing like a call for text, so their numbers are not added.
-_OTHER_WORK = frozenset((
-    "embeddings", "images", "transcription", "speech", "videos", "realtime", "live", "cache",
-    "documents", "extraction",
-))  # fmt: skip
 _NO_SUBSCRIPTION = Filter("billing", (SUBSCRIPTION,), exclude=True)
 _COST_KNOWN = Filter("cost_status", ("unknown",), exclude=True)
 
@@ -108,7 +104,7 @@ Work = tuple[object, object]
 
 
 def _work(feature: object, api: object) -> Work:
-    return feature, api if api in _OTHER_WORK else None
+    return feature, api if api_named(str(api)).is_separate_work else None
 
 
 class ActivityReader:

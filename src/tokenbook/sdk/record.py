@@ -25,12 +25,13 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.merge import merge
 from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.registry import model_maker
 from tokenbook.sdk import instrument
 from tokenbook.sdk.process import CallSink, tracker_state
 from tokenbook.sdk.program_tags import tags_of_program
 from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject
-from tokenbook.wire.google_spelling import undo_sdk_dump
-from tokenbook.wire.recognition import CONVERSE, INVOKED, wrap_bare_usage
+from tokenbook.wire.formats.bedrock import CONVERSE, INVOKE_MODEL
+from tokenbook.wire.recognition import unwrap_response, wrap_bare_usage
 
 _ONLY_USAGE = "only the usage was given, so a tier or tool fees outside it are not seen"
 _HEADER_WRITES = "Bedrock's headers give no lifetime for cache writes, so 5 minutes is taken"
@@ -58,15 +59,15 @@ def build_records(
     occasion = CallContext(_new_name, tags, _headers(response), _stated_time(time), now_ms())
     try:
         if "x-amzn-bedrock-input-token-count" in occasion.headers and _has_unread_body(response):
-            call = meter.record(INVOKED, EMPTY_OBJECT, occasion)
+            call = meter.record(INVOKE_MODEL, EMPTY_OBJECT, occasion)
             return [mark_estimated(book, call, _HEADER_WRITES) if call.cache_write_tokens else call]
         given = _shape_of(response)
         try:
             return meter.records(given, occasion)
         except UnknownResponse:
-            is_anthropics = provider == "anthropic" or "claude" in (model or "")
-            is_anthropics |= type(response).__module__.startswith("anthropic.")
-            return [_record_of_usage(meter, given, occasion, is_anthropics, response)]
+            maker, package = model_maker(model or ""), type(response).__module__.partition(".")[0]
+            makers = provider, maker.name if maker else None, package
+            return [_record_of_usage(meter, given, occasion, makers, response)]
     except (*BAD_JSON, TypeError):
         raise _unreadable(response) from None
 
@@ -80,13 +81,13 @@ def _record_of_usage(
     meter: ResponseOnlyMeter,
     given: LazyObject,
     occasion: CallContext,
-    is_anthropics: bool,
+    makers: tuple[str | None, ...],
     response: object,
 ) -> Call:
     if given.inner("metadata").inner("usage").has("inputTokens"):  # The end of a Converse stream.
         return meter.record(CONVERSE, given.inner("metadata"), occasion)
-    usage = undo_sdk_dump(given)
-    found = wrap_bare_usage(usage, is_anthropics)
+    usage = unwrap_response(given)
+    found = wrap_bare_usage(usage, makers)
     if found is None:
         raise _unreadable(response)
     call = meter.record(*found, occasion)

@@ -1,7 +1,6 @@
 """Tells which of a program's requests are LLM calls, and whose."""
 
 import os
-import re
 from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import urlsplit
@@ -13,24 +12,21 @@ from tokenbook.config.settings import Account, ProviderSettings, Settings
 from tokenbook.metering.recorder import Destination
 from tokenbook.metering.request_info import resolve_url
 from tokenbook.model.call import DEFAULT_ACCOUNT
-from tokenbook.providers.base_urls import BASE_URL_VARIABLES
-from tokenbook.providers.registry import LOOPBACK_HOSTS, identify_host
-from tokenbook.wire.routes import Endpoint, endpoint_for
-from tokenbook.wire.sockets import UnknownSocket, socket_protocol_for
+from tokenbook.providers.registry import (
+    BASE_URL_VARIABLES,
+    DEFAULT_PROVIDER,
+    LOOPBACK_HOSTS,
+    PROVIDERS,
+    identify_host,
+)
+from tokenbook.wire.routes import UNKNOWN, Endpoint, endpoint_for, socket_protocol_for
+from tokenbook.wire.sockets import UnknownSocket
+from tokenbook.wire.spec import ApiSpec
 
 Origin = tuple[str, str, int | None]  # Scheme, host and port.
 
 _DEFAULT_PORTS = {"https": 443, "http": 80}
-_SDK_NAMES = re.compile("OpenAI|Anthropic|google-genai")
-_BEDROCK_APIS = ("converse", "invoke_model")
-# Whose call it is, where several providers are set to one address. Any other API is OpenAI's.
-_MAKERS = {
-    "messages": "anthropic",
-    "documents": "upstage",
-    "extraction": "upstage",
-    **dict.fromkeys(("generate_content", "interactions", "cache"), "gemini"),
-    **dict.fromkeys(_BEDROCK_APIS, "bedrock"),
-}
+_SDKS = [(p.name, p.clients) for p in PROVIDERS.values() if p.clients.user_agent]
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -46,24 +42,23 @@ class Route(msgspec.Struct, frozen=True):
     def is_call(self, headers: Mapping[str, str]) -> bool:
         if self.endpoint is None:
             return False
-        is_readable = self.endpoint.format is not None
+        is_readable = self.endpoint.reader is not None
         if self.is_known and is_readable:
             return True
-        return (self.is_known or is_readable) and _is_from_an_sdk(headers, self.endpoint.api)
+        return (self.is_known or is_readable) and _is_from_an_sdk(headers, self.endpoint.spec)
 
     def is_socket_call(self, path: str, headers: Mapping[str, str]) -> bool:
         is_readable = socket_protocol_for(self.to.provider.name, path) is not UnknownSocket
-        return (self.is_known and is_readable) or _is_from_an_sdk(headers, "socket")
+        return (self.is_known and is_readable) or _is_from_an_sdk(headers, UNKNOWN)
 
 
-def _is_from_an_sdk(headers: Mapping[str, str], api: str) -> bool:
+def _is_from_an_sdk(headers: Mapping[str, str], spec: ApiSpec) -> bool:
     names = f"{headers.get('user-agent')} {headers.get('x-goog-api-client')}"
-    if _SDK_NAMES.search(names) or "anthropic-version" in headers:
-        return True
-    if "Botocore" in names:
-        return api in _BEDROCK_APIS
+    for provider, sdk in _SDKS:
+        if (sdk.user_agent and sdk.user_agent in names) or (sdk.header and sdk.header in headers):
+            return not sdk.is_general_purpose or spec.maker == provider
     # Frameworks put their own name in the user agent. Other services' SDKs send this header too.
-    return "x-stainless-lang" in headers and api in ("chat", "responses", "embeddings")
+    return "x-stainless-lang" in headers and spec.is_widely_copied
 
 
 class Router:
@@ -85,8 +80,9 @@ class Router:
         if not (matching or is_known or proxy):
             matching = _at(address, self._from_environment())
         endpoint = endpoint_for("", method, path)
-        maker = _MAKERS.get(endpoint.api, "openai") if endpoint else "openai"
-        if not (matching or is_known or proxy) and maker == "bedrock":  # A private endpoint.
+        # Where several providers are set to one address, the call belongs to the API's maker.
+        maker = endpoint.spec.maker if endpoint else DEFAULT_PROVIDER.name
+        if not (matching or is_known or proxy) and PROVIDERS[maker].has_private_endpoints:
             own = next(account for account in accounts if account.path_name == maker)
             matching = [replace(own, base_url=origin)]
         matching = [a for a in matching if a.provider.name == maker] or matching

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from tokenbook.providers.anthropic import ANTHROPIC
 from tokenbook.translate import call_ids
 from tokenbook.translate.anthropic_request import THINKING
 from tokenbook.translate.chat import ANY_JSON, Json
@@ -21,7 +22,7 @@ _REASONS = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
-_CONTEXT = ResponseContext("anthropic")
+_CONTEXT = ResponseContext(ANTHROPIC)
 
 
 class _Message(msgspec.Struct, gc=False):

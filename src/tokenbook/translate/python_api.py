@@ -23,7 +23,7 @@ from tokenbook.translate.response import (
     translate_response,
     write_ending,
 )
-from tokenbook.translate.translation import TargetApi, translate_request
+from tokenbook.translate.translation import translate_request
 from tokenbook.wire.decoding import BAD_JSON, decode
 
 _UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
@@ -115,7 +115,7 @@ def _to_builtin(value: Any) -> Any:
 _encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
 
 
-def _native_body(request: Mapping[str, Any], target: TargetApi) -> NativeBody:
+def _native_body(request: Mapping[str, Any], target: str) -> NativeBody:
     if not isinstance(request, Mapping):
         raise Untranslatable("body", "must be a dict with `model` and `messages`.")
     chat = read_request(

@@ -15,15 +15,19 @@ from tokenbook.model.errors import suggest
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import bundled_prices
-from tokenbook.providers.registry import PROVIDERS, identify_host
+from tokenbook.providers.registry import (
+    DEFAULT_PROVIDER,
+    KEY_HEADERS,
+    PROVIDERS,
+    TOKEN_PREFIXES,
+    identify_host,
+)
+from tokenbook.providers.registry import key_issuer as find_key_issuer
 from tokenbook.translate.errors import Untranslatable, retry_after
 from tokenbook.translate.request import ChatRequest, read_request
 from tokenbook.translate.translation import Translation, for_compatible_host, translate_request
-from tokenbook.wire.error_shapes import error_body
-from tokenbook.wire.request import KEY_HEADERS
+from tokenbook.wire.formats.registry import error_body
 
-# These providers' models are listed even if the settings do not mention the provider.
-_ALWAYS_LISTED = ("openai", "anthropic", "gemini", "upstage")
 _NOT_FOR_CHAT = re.compile(
     r"embed|moderation|tts|whisper|transcribe|realtime|live|dall-e|gpt-image|imagen|sora|veo|decide"
 )
@@ -55,7 +59,7 @@ class ModelRoutes:
         name = account.path_name
         if not rest:
             raise NoSuchModel(f"{model!r} names no model. Add one after the slash.")
-        if account.provider.name == "gemini" and not _is_gemini_name(rest):
+        if account.provider.translator == "gemini" and not _is_gemini_name(rest):
             raise NoSuchModel(
                 f"a Gemini model's name has only letters, digits and _.@- after {name}/."
             )
@@ -99,7 +103,7 @@ class ModelRoutes:
             for name, a in self.accounts.items()
             if a.base_url
             and a.provider.chat_path
-            and (name in _ALWAYS_LISTED or name in configured)
+            and (a.provider.featured_as or name in configured)
             for model in sorted(set(self._chat_models(a)))
             if keep(name, model)
         ]
@@ -112,7 +116,7 @@ class ModelRoutes:
             is_for_chat = "output" in entry.by_kind() and not _NOT_FOR_CHAT.search(entry.model)
             if entry.provider == provider.name and is_for_chat:
                 yield entry.model
-        for table in provider.price_tables[:1]:
+        for table in provider.prices.tables[:1]:
             for listed in self.book.catalog.listings(table):
                 has_output_price = any(
                     c.covers(now) and "output" in c.bands[0].rates for c in listed.cards
@@ -131,13 +135,6 @@ class ChatRejected(Exception):
         self.body = error_body("openai", status, code, message, param)
 
 
-# Both providers take access tokens as bearer tokens, not in their API key header.
-_ACCESS_TOKEN_PREFIXES = ("ya29.", "sk-ant-oat")
-_OWNERS = {prefix: p.name for p in PROVIDERS.values() for prefix in p.key_prefixes}
-_OWNERS["ya29."] = "gemini"
-_PREFIXES = tuple(_OWNERS)
-# OpenAI's older keys start with a plain `sk-`, like others', but contain "OpenAI" in base64.
-_OPENAI_KEY_MARKER = "T3BlbkFJ"
 KEYLESS = "ollama"
 
 
@@ -148,9 +145,8 @@ def bearer_key(get_header: Callable[[str], str | None]) -> str | None:
 
 def key_issuer(key: str) -> str | None:
     """Return the provider that issued a key, if its format shows that."""
-    if key.startswith(_PREFIXES):
-        return next(_OWNERS[prefix] for prefix in _PREFIXES if key.startswith(prefix))
-    return "openai" if _OPENAI_KEY_MARKER in key else None
+    issuer = find_key_issuer(key)
+    return issuer.name if issuer else None
 
 
 def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
@@ -164,19 +160,19 @@ def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
     provider = account.provider
     if not (key.isascii() and key.isprintable()):  # The HTTP library would quote it.
         raise invalid_key(f"the key for {provider.name} has an invalid character. Copy it again.")
-    if (owner := key_issuer(key)) and owner != provider.name:
+    if (owner := key_issuer(key)) and not provider.auth.issued(key):
         # An unknown host may be a gateway, which accepts any provider's key.
         host_provider = identify_host(
             (account.base_url or "").partition("//")[2].partition("/")[0]
         )[0]
-        if host_provider and host_provider.name == KEYLESS:
+        if host_provider and not host_provider.auth.needs_key:
             return []
-        if host_provider and host_provider.name != owner:
+        if host_provider and not host_provider.auth.issued(key):
             raise invalid_key(
                 f"the key is {owner}'s and the request is for {host_provider.name}, so nothing was "
                 f"sent. Use a key for {host_provider.name}."
             )
-    name = None if key.startswith(_ACCESS_TOKEN_PREFIXES) else provider.key_header
+    name = None if key.startswith(TOKEN_PREFIXES) else provider.auth.key_header
     return [(name, key) if name else ("authorization", f"Bearer {key}")]
 
 
@@ -259,7 +255,7 @@ class RoutedRequest(msgspec.Struct, frozen=True, gc=False):
     ) -> list[tuple[str, str]]:
         """Return the client's headers that still apply, with the key in the provider's format."""
         dropped: tuple[str, ...] = _NOT_TRANSLATED if self.translation else _NOT_FOR_OTHERS
-        if self.account.provider.name == "openai":
+        if self.account.provider == DEFAULT_PROVIDER:
             dropped = ("transfer-encoding",)
         added = (
             self.translation.headers if self.translation else {"content-type": "application/json"}
@@ -284,13 +280,11 @@ def read_chat(body: bytes) -> ChatRequest:
 def route_request(routes: ModelRoutes, request: ChatRequest) -> RoutedRequest:
     try:
         account, model = routes.route(request.model)
-        name = account.provider.name
-        if name in ("gemini", "anthropic"):
-            native = translate_request(
-                request, "gemini" if name == "gemini" else "anthropic", model
-            )
+        provider = account.provider
+        if provider.translator:
+            native = translate_request(request, provider.translator, model)
             return RoutedRequest(account, native.path, native.body, request.stream, native)
-        body = for_compatible_host(request, model, cache_markers=name == "openrouter")
+        body = for_compatible_host(request, model, provider.quirks.accepts_cache_markers)
     except NoSuchModel as error:
         raise ChatRejected(404, "model_not_found", str(error), "model") from None
     except Untranslatable as error:

@@ -6,7 +6,7 @@ removes only tokenbook's extensions.
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Literal
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -128,8 +128,6 @@ def _strip_message_cache_control(message: _Fields) -> bool:
     return _edit_each(message, "content", _strip_cache_control) | _strip_cache_control(message)
 
 
-TargetApi = Literal["gemini", "anthropic"]
-
 # The names go in a response header, and user-defined schema keywords could make it too long.
 _MAX_DROPPED = 48
 _encode = msgspec.json.Encoder().encode
@@ -163,19 +161,14 @@ class Translation(msgspec.Struct, frozen=True, gc=False):
         return StreamTranslator(self._reader, self._model, self._include_usage)
 
 
-def translate_request(request: ChatRequest, target: TargetApi, model: str) -> Translation:
-    """Translate a request. `model` is the name that the provider uses."""
+def translate_request(request: ChatRequest, translator: str, model: str) -> Translation:
+    """Translate a request. `translator` is from the profile, and `model` is the provider's name."""
     chat = request.chat()
-    headers = {"content-type": "application/json"}
-    reader: type[NativeReader]
-    if target == "gemini":
-        model = model.removeprefix("models/")
-        body, dropped = gemini_body(chat, model)
-        path, reader = _gemini_path(model, request.stream), GeminiReader
-    else:
-        body, dropped = anthropic_body(chat, model)
-        path, reader = "/v1/messages", AnthropicReader
-        headers["anthropic-version"] = API_VERSION
+    native = _TRANSLATORS[translator]
+    model = model.removeprefix(native.model_prefix)
+    body, dropped = native.body(chat, model)
+    path, reader = native.path(model, request.stream), native.reader
+    headers = {"content-type": "application/json", **native.headers}
     if not model:
         raise Untranslatable("model", "names a provider but no model. Add one after the slash.")
     names = tuple(dict.fromkeys(dropped))[:_MAX_DROPPED] if dropped else ()
@@ -187,3 +180,26 @@ def translate_request(request: ChatRequest, target: TargetApi, model: str) -> Tr
 def _gemini_path(model: str, stream: bool) -> str:
     method = "streamGenerateContent?alt=sse" if stream else "generateContent"
     return f"/v1beta/models/{quote(model, safe='')}:{method}"
+
+
+class _Translator(msgspec.Struct, frozen=True):
+    """How to send a chat request to one native API, and how to read its response."""
+
+    body: Callable[[ChatBody, str], tuple[Any, list[str]]]
+    # Given the model, and whether the request streams.
+    path: Callable[[str, bool], str]
+    reader: type[NativeReader]
+    headers: dict[str, str] = {}
+    # An optional start of a model's name, which is removed.
+    model_prefix: str = ""
+
+
+_TRANSLATORS = {
+    "gemini": _Translator(gemini_body, _gemini_path, GeminiReader, model_prefix="models/"),
+    "anthropic": _Translator(
+        anthropic_body,
+        lambda *_: "/v1/messages",
+        AnthropicReader,
+        {"anthropic-version": API_VERSION},
+    ),
+}

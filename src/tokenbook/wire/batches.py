@@ -1,7 +1,7 @@
-"""Batch jobs and their results.
+"""The batch APIs of every provider, whose results hold responses in the other formats.
 
-Each result is an ordinary reply in a wrapper, and becomes a call of its own at batch prices. A job
-is `pending` until its results have been seen, so that spend which nobody downloads is not hidden.
+Each result becomes a call of its own at batch prices. A job is `pending` until its results have
+been seen, so that spend is not hidden just because nobody downloads them.
 """
 
 import re
@@ -10,24 +10,44 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import SETTLED
-from tokenbook.providers.registry import GOOGLE_HOSTS
-from tokenbook.wire.decoding import ABSENT, BAD_JSON, LazyObject, decode, raw_or_none, short_name
+from tokenbook.model.usage import SETTLED, UsageBound
+from tokenbook.wire.bounds import (
+    UnsentRequest,
+)
+from tokenbook.wire.decoding import (
+    ABSENT,
+    BAD_JSON,
+    LazyObject,
+    decode,
+    raw_or_none,
+    short_name,
+)
+from tokenbook.wire.formats.anthropic_messages import MESSAGES
+from tokenbook.wire.formats.gemini_generate import GENERATE_CONTENT, GOOGLE_HOSTS
+from tokenbook.wire.formats.openai_media import IMAGES
 from tokenbook.wire.framing import JsonLines
-from tokenbook.wire.recognition import GENERATED, IMAGES, recognize_response
+from tokenbook.wire.recognition import recognize_response
+from tokenbook.wire.spec import (
+    ANY_METHOD,
+    ID,
+    KEY_MODEL_PATH,
+    MODEL_PATH,
+    ApiSpec,
+    KeyRoute,
+    MeteredRoute,
+)
 from tokenbook.wire.usage_reader import (
     NestedResult,
     ResponseContext,
     UsageReader,
     UsageResult,
-    usage_result,
 )
 
 AWAITING_RESULTS = "the batch's results have not been downloaded through tokenbook or imported"
 
 
 class _Wrapper(msgspec.Struct, gc=False):
-    """Any layer around a result. Each provider has a few of these fields."""
+    """Any of the objects that a result is nested in. Each provider has a few of these fields."""
 
     id: Any = None
     custom_id: Any = None
@@ -86,8 +106,8 @@ _OUTCOMES = ("succeeded", "errored", "canceled", "expired")
 _ENDED_STATES = ("completed", "succeeded", "success", "failed", "expired", "cancelled")
 
 
-def _last_name(path: object) -> str | None:
-    """The id at the end of a path or a resource name, less the action on it."""
+def _resource_id(path: object) -> str | None:
+    """Return the id at the end of a path or a resource name, without any action after it."""
     if not isinstance(path, str):
         return None
     resource = path.removesuffix("/results").removesuffix("/content").removesuffix(":download")
@@ -109,61 +129,66 @@ def _unwrap(wrapper: _Wrapper, is_google: bool) -> bytes | None:
 
 
 def _read_job(body: bytes, is_google: bool) -> tuple[_Job, list[_Wrapper], str | None]:
-    """A job, the results that it holds, and the file that it names for them."""
+    """Return a job, the results inside it, and the id of its results file."""
     operation = decode(_OPERATION, body) if is_google else _Operation()
     job = operation.metadata or decode(_JOB, body)
     # Gemini lists the same results in both places.
     inlined = job.output or operation.response or job.dest or _Inlined()
-    file = _last_name(job.output_file_id or job.output_file or inlined.responses_file)
+    file = _resource_id(job.output_file_id or job.output_file or inlined.responses_file)
     return job, job.outputs or job.results or inlined.results(), file
 
 
-class _Results(UsageReader):
+class _BatchReader(UsageReader):
+    """Collects a nested result for each billed response, and for each job that changes state."""
+
     streams = False
 
     def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
-        self.parts = []
-        self._is_google = self.context.provider in GOOGLE_HOSTS
+        self.nested = []
+        self._is_google = self.context.provider.name in GOOGLE_HOSTS
         self._results_seen = 0
         self._has_billed_results = False
 
-    def _add(self, api: str, reading: UsageResult) -> None:
-        if self.parts is not None:
-            self.parts.append(NestedResult(api, reading))
+    def _add(self, api: str, result: UsageResult) -> None:
+        if self.nested is not None:
+            self.nested.append(NestedResult(api, result))
 
     def _settle(self, job: object) -> None:
-        self._add("batch", UsageResult(SETTLED, response_id=_last_name(job)))
+        self._add("batch", UsageResult(SETTLED, response_id=_resource_id(job)))
 
     def _await(self, job: object) -> None:
-        self._add("batch", UsageResult("pending", AWAITING_RESULTS, response_id=_last_name(job)))
+        self._add("batch", UsageResult("pending", AWAITING_RESULTS, response_id=_resource_id(job)))
 
     def _read_result(self, wrapper: _Wrapper, job: _Job = _NO_JOB) -> None:
         self._results_seen += 1
         if not (body := _unwrap(wrapper, self._is_google)):
             return  # It failed, and is not billed.
         self._has_billed_results = True
-        kind = recognize_response(LazyObject(body)) or (GENERATED if self._is_google else IMAGES)
-        reply, damage = kind.format(self.context), None
+        spec = recognize_response(LazyObject(body)) or (
+            GENERATE_CONTENT if self._is_google else IMAGES
+        )
+        assert spec.reader is not None
+        reader, damage = spec.reader(self.context), None
         try:
-            reply.read_whole(body)
+            reader.read_whole(body)
         except BAD_JSON:
             damage = "the result is damaged"
-        reading = usage_result(reply, damage)
+        result = reader.result(damage)
         label = wrapper.custom_id or wrapper.key or wrapper.batch_request_id or self._results_seen
-        source = _last_name(self.context.path)
+        source = _resource_id(self.context.path)
         own_id = short_name(wrapper.id) or short_name(source and f"{source}/{label}")
         # The body can name the standard tier, though it is billed as a batch.
-        known: dict[str, Any] = {
-            "response_id": reading.response_id or own_id,
-            "model": reading.model or short_name(job.model),
-            "created": reading.created or job.create_time,
+        defaults: dict[str, Any] = {
+            "response_id": result.response_id or own_id,
+            "model": result.model or short_name(job.model),
+            "created": result.created or job.create_time,
         }
-        self._add(kind.api, replace(reading, tier="batch", **known))
+        self._add(spec.name, replace(result, tier="batch", **defaults))
 
 
-class ResultLines(_Results):
-    """A download that may be a batch's results. Any other file gives nothing."""
+class ResultLinesReader(_BatchReader):
+    """Reads a download that may be a batch's results. Any other file produces nothing."""
 
     framing = JsonLines
     _lost_lines = False
@@ -172,8 +197,8 @@ class ResultLines(_Results):
     def _holds_results(self) -> bool:
         return self._has_billed_results or self.context.path.endswith("/results")
 
-    def matters(self, block: bytes) -> object:
-        return self._holds_results or b'"response"' in block or b'"result"' in block
+    def is_relevant(self, events: bytes) -> object:
+        return self._holds_results or b'"response"' in events or b'"result"' in events
 
     def read_whole(self, body: bytes) -> None:
         try:
@@ -188,17 +213,19 @@ class ResultLines(_Results):
             self._await(self.context.path)
 
 
-class Submission(_Results):
+class SubmissionReader(_BatchReader):
+    """Reads the response that creates a job."""
+
     pending_note = AWAITING_RESULTS
 
     def read_whole(self, body: bytes) -> None:
         job = decode(_JOB, body)
-        self.response_id = _last_name(job.id or job.batch_id or job.name)
+        self.response_id = _resource_id(job.id or job.batch_id or job.name)
         self.model, self.running = job.model, True
 
 
-class JobStatus(_Results):
-    """A poll of a job. Some providers give the results in it; others name their file."""
+class JobStatusReader(_BatchReader):
+    """Reads a poll of a job. Some providers include the results, and others name their file."""
 
     def read_whole(self, body: bytes) -> None:
         job, results, file = _read_job(body, self._is_google)
@@ -213,31 +240,31 @@ class JobStatus(_Results):
             self._settle(self.context.path)
 
 
-class OneResult(_Results):
-    """A line of a results file, met on its own."""
+class ResultLineReader(_BatchReader):
+    """Reads one line of a results file, which was imported on its own."""
 
     def read_whole(self, body: bytes) -> None:
         self._read_result(decode(_WRAPPER, body))
 
 
 class BatchContents(msgspec.Struct, frozen=True, gc=False):
-    """What an object that came with no URL holds of a batch."""
+    """Describes a batch job or a batch result that came without a URL."""
 
-    format: type[UsageReader]
-    # The first billed reply, to tell the provider by. None if there is none.
-    reply: bytes | None
+    reader: type[UsageReader]
+    # The first billed response, if any, which shows whose batch it is.
+    response: bytes | None
     path: str = ""
 
 
 def is_batch_result(line: LazyObject) -> bool:
-    """People wrap replies in logs of their own too, so only a batch's own labels count."""
+    """Users wrap responses in their own logs too, so only a batch's own labels count."""
     if line.has("batch_result") or line.inner("result").text("type") in _OUTCOMES:
         return True
     is_labelled = line.has("custom_id", "key", "processed_time", "processedTime")
     is_labelled = is_labelled or line.text("id").startswith("batch_req_")
     if line.has("response"):
         return is_labelled and line.raw("response").startswith(b"{")
-    # A call of ours has a `key` and an `error` too.
+    # A call that tokenbook exported has a `key` and an `error` too.
     has_failed = line.has("error") or line.raw("status").startswith(b"{")
     has_failed = has_failed or (line.has("status") and line.has("processed_time", "processedTime"))
     return is_labelled and has_failed and not line.has("time")
@@ -256,33 +283,86 @@ def is_batch_job(line: LazyObject) -> bool:
     )
 
 
-def _says_it_succeeded(result: LazyObject) -> bool:
+def _has_succeeded(result: LazyObject) -> bool:
     status = result.inner("response").raw("status_code")
     return status == b"200" or result.inner("result").text("type") == "succeeded"
 
 
 def batch_contents(line: LazyObject) -> BatchContents | None:
-    """None for anything but a result or a job. May raise one of BAD_JSON."""
+    """Return None for anything but a batch's result or job. May raise one of BAD_JSON."""
     if is_batch_job(line):
         is_google = _google_name(line).startswith("batches/")
         job, results, _ = _read_job(line.json, is_google)
         first = next(filter(None, (_unwrap(each, is_google) for each in results)), None)
-        return BatchContents(JobStatus, first, f"/batches/{_last_name(job.id or job.name) or ''}")
-    if is_batch_result(line):
-        reply = _unwrap(decode(_WRAPPER, line.json), is_google=True)
-        if reply is None and _says_it_succeeded(line):
-            return BatchContents(
-                OneResult, b"{}"
-            )  # It was billed, and its reply has been taken out.
         return BatchContents(
-            OneResult, None if reply == b"{}" else reply
-        )  # Vertex's for one that failed.
+            JobStatusReader, first, f"/batches/{_resource_id(job.id or job.name) or ''}"
+        )
+    if is_batch_result(line):
+        response = _unwrap(decode(_WRAPPER, line.json), is_google=True)
+        if response is None and _has_succeeded(line):
+            return BatchContents(
+                ResultLineReader, b"{}"
+            )  # It was billed, but its response was removed.
+        # Vertex gives an empty response for a request that failed.
+        return BatchContents(ResultLineReader, None if response == b"{}" else response)
     return None
 
 
 def is_file_named_after(file_name: str, path_or_id: str | None) -> bool:
-    """Whether a file is named after a job or its output, as providers' consoles name it."""
-    name = _last_name(path_or_id)
-    if not name or name.isalpha():  # The end of a path such as /v1/batches is no id.
+    """Return whether a file is named after a job or its output, as providers' consoles name it."""
+    name = _resource_id(path_or_id)
+    if not name or name.isalpha():  # The end of a path such as /v1/batches is not an id.
         return False
     return bool(re.search(rf"(?<![a-zA-Z0-9]){re.escape(name)}(?![a-zA-Z0-9])", file_name))
+
+
+class _Entry(msgspec.Struct, gc=False):
+    params: msgspec.Raw
+
+
+class _InlineRequests(msgspec.Struct, gc=False):
+    requests: list[_Entry]
+
+
+_INLINE_REQUESTS = msgspec.json.Decoder(_InlineRequests)
+_JOBS = r"/((messages/)?batches|batch/jobs)"
+_GEMINI_ACTIONS = r":(batchGenerateContent|asyncBatchEmbedContent)"
+
+
+def _bounds(batch: UnsentRequest) -> list[UsageBound]:
+    """Only Anthropic's batches always carry their requests. Any other batch has no bounds."""
+    try:
+        entries = decode(_INLINE_REQUESTS, batch.body).requests
+    except BAD_JSON:
+        return []
+    requests = (
+        UnsentRequest(batch.provider, batch.fields, bytes(entry.params), batch.guesses)
+        for entry in entries
+    )
+    return [
+        replace(bound, model=short_name(request.field("model")))
+        for request in requests
+        for bound in MESSAGES.bounds(request)
+    ]
+
+
+BATCH = ApiSpec(
+    name="batch",
+    reader=SubmissionReader,
+    routes=(
+        MeteredRoute("POST", r"/(batches|batch/jobs)"),
+        MeteredRoute("POST", MODEL_PATH + _GEMINI_ACTIONS),
+        MeteredRoute("GET", rf"/messages/batches/{ID}/results", False, ResultLinesReader),
+        MeteredRoute("GET", rf"/files/{ID}(/content|:download)", False, ResultLinesReader),
+        MeteredRoute("GET", rf"/(batches|batch/jobs)/{ID}(/results)?", False, JobStatusReader),
+    ),
+    free_paths=r"/batches/[^/]+/requests$",
+    key_routes=(
+        KeyRoute("POST", _JOBS, "batches"),
+        KeyRoute("POST", KEY_MODEL_PATH + _GEMINI_ACTIONS, "batches"),
+        KeyRoute(ANY_METHOD, rf"{_JOBS}(/.+)?", "batches", runs_model=False),
+    ),
+    references=dict.fromkeys(("inputfileid", "inputfiles"), "files"),
+    bounds=_bounds,
+    tier="batch",
+)

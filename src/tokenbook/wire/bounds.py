@@ -1,202 +1,231 @@
-"""The most that a request is likely to use, for each kind of API."""
+"""Estimates the most that a request can use, before it is sent and without a tokenizer.
+
+A format spec's `bounds` function is given an `UnsentRequest`, and most build on `token_bounds`.
+"""
 
 import re
-from collections.abc import Iterator
+import string
 from contextlib import suppress
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from tokenbook.config.sections import HoldSettings
-from tokenbook.model.periods import now_ms, parse_call_time_ms
-from tokenbook.model.usage import RequestBounds, UsageBound
-from tokenbook.providers.registry import OPENAI_HOSTS
-from tokenbook.wire.decoding import BAD_JSON, decode, short_name
-from tokenbook.wire.prompt_size import prompt_size
-from tokenbook.wire.request import RequestFields
+from tokenbook.model.usage import UsageBound
+from tokenbook.providers.profile import Provider
+from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject
+from tokenbook.wire.request import PromptLayout, RequestFields
 
+# The guess for audio whose length a request does not show.
+AUDIO_SECONDS = 600
+IMAGE_TOKENS = 5000
 _SEARCHES = 5
-_TOKENS_AN_IMAGE_MADE = 8000
-_PAGES = 100
-_AUDIO_SECONDS = 600
-_AUDIO_BYTES_A_SECOND = 4000
-_AUDIO_TOKENS_A_SECOND = 32
-_VIDEO_SECONDS = 20
-_CACHE_SECONDS = 3600
-_SHORTEST_CACHED_TOKENS = 1024
-_LARGEST_COUNT = 10**9
+_MIN_CACHED_TOKENS = 1024
+_MAX_COUNT = 10**9
 _FORM_COUNT = re.compile(rb'name="(n|seconds)"\r\n\r\n(\d+)')
 
-
-class _Limits(msgspec.Struct, gc=False):
-    """Every field takes any type: a wrong one is the provider's to refuse."""
-
-    model: Any = None
-    max_tokens: Any = None
-    max_completion_tokens: Any = None
-    max_output_tokens: Any = None
-    max_gen_len: Any = None
-    n: Any = None
-    best_of: Any = None
-    generation_config: Any = None
-    gemini_config: Any = msgspec.field(default=None, name="generationConfig")
-    bedrock_config: Any = msgspec.field(default=None, name="inferenceConfig")
-    modalities: Any = None
-    inference_geo: Any = None
-    seconds: Any = None
-    ttl: Any = None
-    expire_time: Any = msgspec.field(default=None, name="expireTime")
-    prompt: Any = None
-    training_file: Any = None
-    training_files: Any = None
-
-
-class _BatchEntry(msgspec.Struct, gc=False):
-    params: msgspec.Raw
-
-
-class _Batch(msgspec.Struct, gc=False):
-    requests: list[_BatchEntry]
-
-
-_LIMITS, _BATCH = msgspec.json.Decoder(_Limits), msgspec.json.Decoder(_Batch)
+_SAMPLE_BYTES = 2048
+_MIN_FILE_BYTES = 64
+_FILE_BYTES_PER_TOKEN = 100
+# Some providers add instructions of their own to every prompt, and all do when there are tools.
+_PREAMBLE_TOKENS, _TOOL_PREAMBLE_TOKENS = 250, 1000
+_LETTERS = (string.ascii_letters + " ").encode()
+_NOT_ASCII = bytes(range(128, 256))
+_IMAGE_STARTS = (b"data:image", b"iVBOR", b"/9j/", b"_9j_", b"R0lGO")
+# Finds, at any depth and in any API's spelling, the features that make a request cost more than its
+# text. A quote inside a string is escaped, so only the request's own structure can match.
+_FEATURES = re.compile(
+    rb""""(?<!\\")(?:
+        (?P<file>(?:(?:image_|file_|document_)?url|(?:file_?)?[dD]ata|bytes|file_id|(?:file_?)?[uU]ri)
+            "\s*:\s*")
+        | (?P<state>(?:previous_(?:response|interaction)_id|conversation|cached_?[cC]ontent
+            |encrypted_content)"\s*:\s*["{])
+        | (?P<cache>cache(?:_control|Point)")
+        | (?P<long_cache>ttl"\s*:\s*"1h")
+        | (?P<audio>(?:input_)?audio["/])
+        | (?P<search>(?:web_search|google_?[sS]earch)\w*")
+        | (?P<server_tool>(?:file_?[sS]earch|web_fetch|url_?[cC]ontext|mcp|advisor|image_generation
+            |code_?(?:interpreter|[eE]xecution)|tool_search|computer)\w*")
+        | (?P<tools>tool(?:s|Config)"\s*:\s*[\[{]\s*[{"])
+    )""",
+    re.VERBOSE,
+)
+# A plain `url` names a file only inside one of these. Agents' tool calls are full of other links.
+_IN_FILE_PART = re.compile(rb'"(?:\w+_url|source|file)"\s*:\s*\{[^{}]*$')
+_IN_IMAGE_PART = re.compile(rb'"image(?:_url)?"[^{}]*\{[^{}]*$|"image_url"\s*:\s*"$')
+_LOOK_BACK_BYTES = 120
 
 
-def request_ceiling(
-    provider: str, api: str, asked: RequestFields, body: bytes, guesses: HoldSettings
-) -> RequestBounds:
-    """`body` is uncompressed."""
-    if api == "batch":
-        return RequestBounds(list(_batch_bounds(provider, body, guesses)), "batch")
-    limits = _limits_in(body)
-    if api == "unknown" and (limits.training_file or limits.training_files):
-        return RequestBounds(())
-    if api in ("images", "speech", "transcription", "videos", "documents", "extraction"):
-        return RequestBounds(_media_bounds(api, asked, limits, body, guesses), asked.tier)
-    bounds = _token_bounds(provider, api, limits, body, guesses)
-    return RequestBounds(bounds, asked.tier, short_name(limits.inference_geo))
+class UnsentRequest:
+    """A request that is about to be sent, whose top-level fields are decoded on demand."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        fields: RequestFields,
+        body: bytes,
+        guesses: HoldSettings,
+        layout: PromptLayout | None = None,
+    ) -> None:
+        self.provider, self.fields, self.body, self.guesses = provider, fields, body, guesses
+        self._json = EMPTY_OBJECT
+        if body.startswith(b"--"):
+            counts = {name.decode(): count.decode() for name, count in _FORM_COUNT.findall(body)}
+            body = msgspec.json.encode(counts)
+        with suppress(*BAD_JSON):
+            self._json = LazyObject(body)
+        self.uses_stored_prompt = bool(layout and any(map(self.field, layout.stored)))
+
+    def field(self, name: str) -> Any:
+        """Return a field's value, which may be of any type, or None."""
+        return self._json.value(name)
+
+    def count(self, *names: str) -> int | None:
+        """Return the largest positive count in these fields."""
+        return largest_count(*map(self._json.value, names))
+
+    def settings(self, *names: str) -> dict[str, Any]:
+        """Return the first of these fields that is set, if it is an object."""
+        value = next(filter(None, map(self.field, names)), None)
+        return value if isinstance(value, dict) else {}
 
 
-def _limits_in(body: bytes) -> _Limits:
-    if body.startswith(b"--"):
-        return _Limits(**{name.decode(): count for name, count in _FORM_COUNT.findall(body)})
-    try:
-        return decode(_LIMITS, body)
-    except BAD_JSON:
-        return _Limits()
+class OutputLimits(msgspec.Struct, frozen=True, gc=False):
+    """What a request says about the size of its output."""
+
+    # The most tokens in each answer, if the request sets a limit.
+    max_tokens: int | None
+    answers: int = 1
+    # Text that contains "audio" or "image" if the output may include that medium.
+    media: str = ""
 
 
-def _greatest(*given: Any) -> int | None:
-    """Some providers read a count from text or a fraction too."""
-    greatest = 0
-    for value in given:
+def largest_count(*values: Any) -> int | None:
+    """Some providers accept a count as text or as a fraction, so those are read too."""
+    largest = 0
+    for value in values:
         if value is not None:
             with suppress(TypeError, ValueError, OverflowError):
-                greatest = max(greatest, int(float(value)))
-    return min(greatest, _LARGEST_COUNT) or None
+                largest = max(largest, int(float(value)))
+    return min(largest, _MAX_COUNT) or None
 
 
-def _output_limits(api: str, limits: _Limits) -> tuple[int | None, int, str]:
-    """The cap of each answer, their number, and the media asked for, by the API's own names."""
-    is_converse = api == "converse" or (api == "invoke_model" and limits.bedrock_config)
-    if is_converse or api in ("generate_content", "interactions"):
-        config = limits.gemini_config or limits.generation_config or limits.bedrock_config
-        read = (config if isinstance(config, dict) else {}).get
-        cap = _greatest(read("maxOutputTokens"), read("max_output_tokens"), read("maxTokens"))
-        answers = _greatest(read("candidateCount"), read("candidate_count"))
-        # Gemini's image models draw unasked, and its others have one rate for all output.
-        media = read("responseModalities") or read("response_modalities") or "image"
-        return cap, answers or 1, str(media)
-    if api in ("responses", "decisions"):
-        return _greatest(limits.max_output_tokens), 1, ""
-    llamas_cap = limits.max_gen_len if api == "invoke_model" else None
-    cap = _greatest(limits.max_tokens, limits.max_completion_tokens, llamas_cap)
-    answers = _greatest(limits.n, limits.best_of) or 1
-    if api == "completions" and isinstance(limits.prompt, list):  # Of prompts, or of one's tokens.
-        answers *= sum(not isinstance(prompt, int) for prompt in limits.prompt) or 1
-    return cap, min(answers, _LARGEST_COUNT), str(limits.modalities or "")
+def chat_limits(request: UnsentRequest, *other_names: str) -> OutputLimits:
+    """Read the limits by the names that most APIs use. `other_names` also limit the tokens."""
+    return OutputLimits(
+        request.count("max_tokens", "max_completion_tokens", *other_names),
+        request.count("n", "best_of") or 1,
+        str(request.field("modalities") or ""),
+    )
 
 
-def _token_bounds(
-    provider: str, api: str, limits: _Limits, body: bytes, guesses: HoldSettings
+def chat_bounds(request: UnsentRequest) -> list[UsageBound]:
+    return token_bounds(request, chat_limits(request))
+
+
+def spoken_bounds(request: UnsentRequest) -> list[UsageBound]:
+    """The bounds of one turn of a voice conversation."""
+    return token_bounds(request, chat_limits(request), is_spoken=True)
+
+
+def token_bounds(
+    request: UnsentRequest, limits: OutputLimits | None, is_spoken: bool = False
 ) -> list[UsageBound]:
-    is_spoken = api in ("realtime", "live")
-    # A turn is billed for the whole conversation, of which its message shows nothing.
-    size = prompt_size(b"" if is_spoken else body, guesses)
-    signs, context = size.signs, size.tokens + size.unseen_tokens
+    """Return the bounds of a call that is billed by the token. `limits` is None without output."""
+    # A spoken turn is billed for the whole conversation, which its message does not show.
+    body = b"" if is_spoken else request.body
+    size = prompt_size(body, request.guesses, request.uses_stored_prompt)
+    features, context = size.features, size.tokens + size.unseen_tokens
     inputs: tuple[str, ...] = ("input",)
-    if "cache" in signs or (provider in OPENAI_HOSTS and context >= _SHORTEST_CACHED_TOKENS):
-        inputs += ("cache_write", "cache_write_1h") if "long_cache" in signs else ("cache_write",)
-    if is_spoken or "audio" in signs:
+    writes_unasked = request.provider.quirks.writes_cache_unasked and context >= _MIN_CACHED_TOKENS
+    if "cache" in features or writes_unasked:
+        is_long = "long_cache" in features
+        inputs += ("cache_write", "cache_write_1h") if is_long else ("cache_write",)
+    if is_spoken or "audio" in features:
         inputs += ("input_audio",)
-    # A live session may be billed by time alone.
+    # A spoken session may be billed by time alone, so it does not need rates for tokens.
     bounds = [
         UsageBound(inputs, size.tokens, context, False, not is_spoken),
         UsageBound(inputs, size.unseen_tokens, context, True),
     ]
-    if api == "embeddings":
+    if limits is None:
         return bounds
-    if api == "cache":
-        left_ms = (parse_call_time_ms(limits.expire_time) or 0) - now_ms()
-        seconds = _greatest(str(limits.ttl).removesuffix("s"), left_ms // 1000) or _CACHE_SECONDS
-        kept = (UsageBound(("storage",), b.quantity * seconds, context, b.is_guess) for b in bounds)
-        return [*bounds, *kept]
-    cap, answers, media = _output_limits(api, limits)
     outputs: tuple[str, ...] = ("output",)
-    if is_spoken or "audio" in media.lower():
+    if is_spoken or "audio" in limits.media.lower():
         outputs += ("output_audio",)
-    if "image" in media.lower():
+    if "image" in limits.media.lower():
         outputs += ("output_image",)
-    tokens = (cap or guesses.output_tokens) * answers
-    bounds.append(UsageBound(outputs, tokens, context, not cap, not is_spoken))
-    if "search" in signs:
+    tokens = (limits.max_tokens or request.guesses.output_tokens) * min(limits.answers, _MAX_COUNT)
+    bounds.append(UsageBound(outputs, tokens, context, not limits.max_tokens, not is_spoken))
+    if "search" in features:
         kinds = ("web_search", "web_search_preview", "grounded_prompt")
         bounds.append(UsageBound(kinds, _SEARCHES, context, True))
-    if api == "live":
-        bounds.append(UsageBound(("audio",), _AUDIO_SECONDS, 0, True))
     return bounds
 
 
-def _media_bounds(
-    api: str, asked: RequestFields, limits: _Limits, body: bytes, guesses: HoldSettings
-) -> list[UsageBound]:
-    """Such a model is billed by one measure or another, and has no rate for the rest."""
-    if api in ("documents", "extraction"):
-        kinds = (
-            ("page",) if asked.mode == "standard" else ("page", "page_enhanced", "page_annotated")
-        )
-        return [UsageBound(kinds, asked.pages or _PAGES, 0, not asked.pages)]
-    if api == "videos":
-        return [UsageBound(("video",), _greatest(limits.seconds) or _VIDEO_SECONDS, 0, True)]
-    if api == "images":
-        made = (_greatest(limits.n) or 1) * _TOKENS_AN_IMAGE_MADE
-        return [
-            UsageBound(("input", "input_image"), _TOKENS_AN_IMAGE_MADE, 0, True),
-            UsageBound(("output", "output_image"), made, 0, True),
-        ]
-    if api == "speech":
-        characters = asked.characters or len(body)
-        return [
-            UsageBound(("characters", "input"), characters),
-            UsageBound(("output", "output_audio"), 3 * characters, 0, True),
-        ]
-    seconds = max(len(body) // _AUDIO_BYTES_A_SECOND, _AUDIO_SECONDS)
-    return [
-        UsageBound(("audio",), seconds, 0, True),
-        UsageBound(("input_audio",), seconds * _AUDIO_TOKENS_A_SECOND, 0, True),
-        UsageBound(("output",), guesses.output_tokens, 0, True),
-    ]
+class PromptSize(msgspec.Struct, gc=False):
+    """A generous estimate of the tokens in a prompt."""
+
+    # The tokens that the request itself carries.
+    tokens: int
+    # The tokens that it only refers to, or has the provider fetch.
+    unseen_tokens: int
+    # The names of the groups of `_FEATURES` that were found.
+    features: set[str | None]
 
 
-def _batch_bounds(provider: str, body: bytes, guesses: HoldSettings) -> Iterator[UsageBound]:
-    """Only Anthropic's batches always carry their requests."""
-    try:
-        entries = decode(_BATCH, body).requests
-    except BAD_JSON:
-        return
-    for entry in entries:
-        request = bytes(entry.params)
-        limits = _limits_in(request)
-        for bound in _token_bounds(provider, "messages", limits, request, guesses):
-            yield replace(bound, model=short_name(limits.model))
+def prompt_size(body: bytes, guesses: HoldSettings, uses_stored_prompt: bool = False) -> PromptSize:
+    size = PromptSize(0, _PREAMBLE_TOKENS if body else guesses.unseen_input_tokens, set())
+    text_from = 0
+    texts = []
+    match = _FEATURES.search(body)
+    while match:
+        size.features.add(match.lastgroup)
+        at = match.end()
+        if match.lastgroup == "file":
+            end = max(body.find(b'"', at), at)
+            before = body[max(at - _LOOK_BACK_BYTES, 0) : at]
+            start = body[at : min(end, at + 200)]
+            is_link = match[0].startswith(b'"url') and b"://" in start
+            is_text = is_link and not _IN_FILE_PART.search(before)
+            if not is_text and _count_file(size, before, start, end - at, guesses):
+                texts.append(body[text_from:at])
+                text_from = at = end
+        match = _FEATURES.search(body, at)
+    size.tokens += _text_tokens(b"".join((*texts, body[text_from:])) if texts else body)
+    size.tokens += _TOOL_PREAMBLE_TOKENS * ("tools" in size.features)
+    fetches = not size.features.isdisjoint(("search", "server_tool"))
+    has_state = uses_stored_prompt or "state" in size.features
+    size.unseen_tokens += guesses.unseen_input_tokens * (fetches + has_state)
+    return size
+
+
+def _count_file(
+    size: PromptSize, before: bytes, start: bytes, length: int, guesses: HoldSettings
+) -> bool:
+    """Add a file's tokens to `size`. Return False if the value turns out to be text."""
+    is_reference = b"://" in start or b'"file_id"' in before[-16:]
+    if not is_reference and (length < _MIN_FILE_BYTES or b" " in start):
+        return False
+    if start.startswith(_IMAGE_STARTS) or _IN_IMAGE_PART.search(before):
+        size.tokens += IMAGE_TOKENS
+    else:
+        size.unseen_tokens += guesses.unseen_input_tokens + length // _FILE_BYTES_PER_TOKEN
+    return True
+
+
+def _text_tokens(text: bytes) -> int:
+    """Count a token per three letters or spaces, per two non-ASCII bytes, and per other byte."""
+    sample = _sample(text)
+    # Python's `json` writes non-ASCII text as escapes. A few are not worth a pass over the text.
+    if sample.count(b"\\") * 20 > len(sample) and text.isascii():
+        text = text.decode("raw_unicode_escape", "replace").encode(errors="surrogatepass")
+        sample = _sample(text)
+    others = sample.translate(None, _LETTERS)
+    symbols = len(others.translate(None, _NOT_ASCII))
+    sixths = 2 * (len(sample) - len(others)) + 3 * (len(others) - symbols) + 6 * symbols
+    return -(-sixths * len(text) // (6 * len(sample))) if text else 0
+
+
+def _sample(text: bytes) -> bytes:
+    return text[:: len(text) // _SAMPLE_BYTES | 1]

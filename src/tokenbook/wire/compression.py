@@ -1,4 +1,4 @@
-"""Decodes a copy of a compressed body, piece by piece and within a limit."""
+"""Decompresses a body chunk by chunk, with limits that stop a decompression bomb."""
 
 import sys
 import zlib
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 _GZIP_OR_ZLIB_HEADER = zlib.MAX_WBITS | 32
-# At a frame's end a codec copies all the input that is left, so it is given little at a time.
+# At the end of a frame a codec copies all the remaining input, so it gets a little at a time.
 _STEP_BYTES = 2**14
 _MAX_FRAMES_AT_ONCE = 100_000
 # Text that repeats, as a prompt does in many spans, may shrink by any ratio up to this size.
@@ -14,11 +14,11 @@ _MAX_RATIO, _ANY_RATIO_BYTES = 100, 64 * 2**20
 
 
 class Undecodable(Exception):
-    """The body cannot be read. The message is fit for a row's note."""
+    """The body cannot be read. The message is used as the call's note."""
 
 
 class Oversized(Undecodable):
-    """The body would be past the limit once decompressed."""
+    """The body would exceed the limit once decompressed."""
 
 
 class _Codec(Protocol):
@@ -68,6 +68,8 @@ _CODECS: dict[str, Callable[[], _Codec]] = {
 
 
 class Decompressor:
+    """Decompresses one body. `limit` is the most bytes that one chunk may expand to."""
+
     def __init__(self, encoding: str, limit: int) -> None:
         if encoding not in _CODECS:
             raise Undecodable("the body's compression is not one that tokenbook reads")
@@ -77,7 +79,7 @@ class Decompressor:
 
     @property
     def is_at_end(self) -> bool:
-        """Whether a frame has just ended. Brotli's end is not told."""
+        """Whether a frame has just ended. Always false for Brotli."""
         return self._codec.eof
 
     def feed(self, chunk: bytes) -> bytes:
@@ -90,7 +92,7 @@ class Decompressor:
                 frames += 1
             try:
                 pieces.append(self._codec.decompress(step, room + 1))
-            except Exception as error:  # The three libraries share no narrower base.
+            except Exception as error:  # The three libraries have no narrower base class in common.
                 raise Undecodable("the compressed body is damaged") from error
             room -= len(pieces[-1])
             if room < 0 or frames > _MAX_FRAMES_AT_ONCE:

@@ -1,4 +1,4 @@
-"""The arithmetic that every format shares: checking counts and splitting them into items."""
+"""Checks token counts and splits them into billable items, for every format's usage reader."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ Parts = Mapping[str, int | None]
 
 
 class InvalidCounts(Exception):
-    """The counts cannot all be true. `unaffected` has any that the doubt does not touch."""
+    """The counts cannot all be true. `unaffected` holds those that are still reliable."""
 
     unaffected = Usage()
 
@@ -26,7 +26,7 @@ class NoCounts(Exception):
 
 
 def split(kind: str, total: int, parts: Parts, context: int, model: str | None) -> list[UsageItem]:
-    """An item for each part of `total`, and one of `kind` for what they leave."""
+    """Return an item for each part of `total`, and an item of `kind` for the remainder."""
     if not any(parts.values()):
         return [UsageItem(kind, total, context, model)] if total else []
     items = []
@@ -52,17 +52,17 @@ def token_usage(
     *,
     fees: Parts | None = None,
     model: str | None = None,
-    unproved: str | None = None,
+    lower_bound_reason: str | None = None,
     assumption: str | None = None,
 ) -> Usage:
-    """Usage from totals that include their parts. The parts must not overlap each other."""
+    """Build usage from totals that include their parts. The parts must not overlap each other."""
     if input_tokens is None and output_tokens is None:
         raise NoCounts
     items = []
     context = input_tokens or 0
     cache_read = cache_write = None
     if input_tokens is None:
-        unproved = "the reply has no input count"
+        lower_bound_reason = "the reply has no input count"
     else:
         try:
             items = split("input", input_tokens, input_parts, context, model)
@@ -78,7 +78,7 @@ def token_usage(
             elif "cache_write" in item.kind:
                 cache_write += item.quantity
     if output_tokens is None:
-        unproved = "the reply has no output count"
+        lower_bound_reason = "the reply has no output count"
     elif reasoning_tokens and reasoning_tokens > output_tokens:
         raise InvalidCounts(
             f"{reasoning_tokens} reasoning tokens cannot be part of {output_tokens} output tokens"
@@ -88,16 +88,16 @@ def token_usage(
     if fees:
         items += [UsageItem(kind, count, 0, model) for kind, count in fees.items() if count]
     counts = input_tokens, cache_read, cache_write, output_tokens, reasoning_tokens
-    return Usage(tuple(items), *counts, unproved, assumption)
+    return Usage(tuple(items), *counts, lower_bound_reason, assumption)
 
 
 def whole_seconds(seconds: float) -> int:
-    """Time is billed by the second begun."""
+    """A second that has begun is billed in full."""
     return math.ceil(seconds)
 
 
 def combine(first: Usage, second: Usage) -> Usage:
-    """The usage of a call that has two parts."""
+    """Add up the usage of two parts of one call."""
 
     def add(field: str) -> int | None:
         counts = [getattr(first, field), getattr(second, field)]
@@ -114,7 +114,7 @@ def combine(first: Usage, second: Usage) -> Usage:
 def check_total(
     total: int | None, input_tokens: int | None, output_tokens: int | None = 0
 ) -> str | None:
-    """Compare the counts with the reply's own total. Returns why they are unproved, if so."""
+    """Compare the counts with the response's own total. Return a note if they fall short of it."""
     if not total:
         return None
     counted = (input_tokens or 0) + (output_tokens or 0)

@@ -1,6 +1,7 @@
-"""The one way that JSON from the wire is decoded."""
+"""Decodes JSON from the wire within limits, and normalizes the names that are read from it."""
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -8,8 +9,20 @@ import msgspec
 
 from tokenbook.model.usage import STANDARD_TIER
 
+T = TypeVar("T")
+
+# What decoding can raise for bad input. Too deep a nesting raises RecursionError.
+BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
+ABSENT = msgspec.Raw(b"null")
+# Decoded JSON can take 25 times its size. The largest embeddings response has fewer values.
+MAX_VALUES = 9_000_000
 MAX_NAME_LENGTH = 200
 
+# Group 1 is an escaped backslash or a whole surrogate pair. Any other match is a lone surrogate.
+_SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
+_MAX_REPAIRED_ESCAPES = 1_000_000
+_RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ANY_VALUE = msgspec.json.Decoder(Any)
 _TIERS = {
     "auto": None,
     "unspecified": None,
@@ -19,51 +32,11 @@ _TIERS = {
 }
 
 
-def short_name(value: object) -> str | None:
-    """A name or an id from the wire; None for an empty one."""
-    return value[:MAX_NAME_LENGTH] if value and isinstance(value, str) else None
-
-
-def normalize_tier(spelling: object) -> str | None:
-    """One name for a tier, whichever way the provider spells it."""
-    if not spelling or not isinstance(spelling, str):
-        return None
-    return _tier_spelled(spelling[:MAX_NAME_LENGTH])
-
-
-@lru_cache(maxsize=256)
-def _tier_spelled(spelling: str) -> str | None:
-    name = spelling.lower()
-    for prefix in ("service_tier_", "traffic_type_", "on_demand_"):
-        name = name.removeprefix(prefix)
-    return _TIERS.get(name, name)
-
-
-def error_name(error: Any) -> str:
-    """The kind of an error. Never its message, which can quote a key or a prompt."""
-    for field in ("status", "code", "type"):
-        name = error.get(field) if isinstance(error, dict) else None
-        if isinstance(name, str) and name.isidentifier() and len(name) <= 40:
-            return name
-    return "error"
-
-
-T = TypeVar("T")
-
-# What decoding can raise for bad input; RecursionError is how deep nesting is refused.
-BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
-ABSENT = msgspec.Raw(b"null")
-
-# An escaped backslash or a whole pair, which stay, or else half a pair.
-_SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
-
-# Decoded, JSON can take 25 times its size. This is more than the largest reply of embeddings has.
-MAX_VALUES = 9_000_000
-_MAX_REPAIRED_ESCAPES = 1_000_000
-
-
 def check_value_count(data: bytes) -> None:
-    """An object or a list weighs as three values. Marks inside text count too, as it is quicker."""
+    """Raise DecodeError if the JSON would take too much memory once decoded.
+
+    An object or a list counts as three values. For speed, punctuation inside strings counts too.
+    """
     if len(data) > MAX_VALUES:
         values = 0
         for start in range(0, len(data), MAX_VALUES):
@@ -75,40 +48,46 @@ def check_value_count(data: bytes) -> None:
 
 
 def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
-    if len(data) > MAX_VALUES:  # Saves the ordinary call a step.
+    """Decode untrusted JSON. Raises one of BAD_JSON."""
+    if len(data) > MAX_VALUES:  # This saves an ordinary call a function call.
         check_value_count(data)
     try:
         return decoder.decode(data)
     except msgspec.DecodeError:
         if sum(map(data.count, (rb"\\", rb"\ud", rb"\uD"))) > _MAX_REPAIRED_ESCAPES:
             raise
-        # Text cut in the middle of an emoji is legal JSON that msgspec refuses.
-        repaired = _SURROGATES.sub(lambda found: found[1] or rb"\ufffd", data)
+        # Text that was cut in the middle of an emoji is legal JSON, but msgspec rejects it.
+        repaired = _SURROGATES.sub(lambda match: match[1] or rb"\ufffd", data)
         if repaired == data:
             raise
         return decoder.decode(repaired)
 
 
 def raw_or_none(raw: msgspec.Raw) -> bytes | None:
-    """The JSON text of a field, unless it was null or left out."""
+    """Return the JSON text of a field, or None if it was null or left out."""
     return None if raw is ABSENT or raw == ABSENT else bytes(raw)
 
 
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_TEXT = msgspec.json.Decoder(str)
+def dig(value: Any, *keys: str) -> Any:
+    """Follow keys through nested objects. Return None where one is missing."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 class LazyObject:
+    """A JSON object whose field names are known, and whose values are decoded only on demand."""
+
     __slots__ = ("_fields", "_inner", "json")
 
     def __init__(self, json: bytes) -> None:
         """Raises one of BAD_JSON for anything but an object."""
         self.json = json
-        self._fields = decode(_FIELDS, json)
+        self._fields = decode(_RAW_FIELDS, json)
         self._inner: dict[str, LazyObject] = {}
 
     def has(self, *names: str) -> bool:
-        """Whether any of these fields is there, and not null."""
+        """Return whether any of these fields is present and not null."""
         fields = self._fields
         for name in names:  # noqa: SIM110
             if name in fields and fields[name] != ABSENT:
@@ -116,19 +95,28 @@ class LazyObject:
         return False
 
     def lists(self, name: str) -> bool:
-        """Whether the field is there, even if null."""
+        """Return whether the field is present, even if it is null."""
         return name in self._fields
 
     def raw(self, name: str) -> bytes:
         return bytes(self._fields.get(name, ABSENT))
 
+    def value(self, name: str) -> Any:
+        """Return the decoded field, or None if it is missing or cannot be decoded."""
+        if name in self._fields:
+            with suppress(*BAD_JSON):
+                return decode(_ANY_VALUE, self.raw(name))
+        return None
+
     def text(self, name: str) -> str:
-        """Empty unless the field is text."""
+        """Return the field if it is a string, or else an empty one."""
+        if name not in self._fields:
+            return ""
         value = self.raw(name)
-        return decode(_TEXT, value) if value.startswith(b'"') else ""
+        return str(decode(_ANY_VALUE, value)) if value.startswith(b'"') else ""
 
     def inner(self, name: str) -> "LazyObject":
-        """Empty unless the field is an object."""
+        """Return the field if it is an object, or else an empty one."""
         if name not in self._fields:
             return EMPTY_OBJECT
         if name not in self._inner:
@@ -138,3 +126,32 @@ class LazyObject:
 
 
 EMPTY_OBJECT = LazyObject(b"{}")
+
+
+def short_name(value: object) -> str | None:
+    """Return a name or an id cut to a length that can be stored, or None if it is not a string."""
+    return value[:MAX_NAME_LENGTH] if value and isinstance(value, str) else None
+
+
+def normalize_tier(spelling: object) -> str | None:
+    """Return one name for a service tier, however the provider spells it."""
+    if not spelling or not isinstance(spelling, str):
+        return None
+    return _normalize_tier(spelling[:MAX_NAME_LENGTH])
+
+
+@lru_cache(maxsize=256)
+def _normalize_tier(spelling: str) -> str | None:
+    name = spelling.lower()
+    for prefix in ("service_tier_", "traffic_type_", "on_demand_"):
+        name = name.removeprefix(prefix)
+    return _TIERS.get(name, name)
+
+
+def error_name(error: Any) -> str:
+    """Return the kind of an error. Its message is never used: it can quote a key or a prompt."""
+    for field in ("status", "code", "type"):
+        name = error.get(field) if isinstance(error, dict) else None
+        if isinstance(name, str) and name.isidentifier() and len(name) <= 40:
+            return name
+    return "error"

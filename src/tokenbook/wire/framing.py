@@ -1,4 +1,4 @@
-"""Finds whole events in a stream that may be cut anywhere. Knows nothing of what they mean."""
+"""Splits a stream into whole events, wherever its chunks end, without interpreting them."""
 
 import base64
 import re
@@ -10,28 +10,30 @@ import msgspec
 from tokenbook.wire.compression import Undecodable
 
 MAX_EVENT_BYTES = 64 * 2**20
-# In one chunk or one event. Only a reply that was compressed a thousandfold comes near it.
+# The most lines or objects in one chunk or event. Only a decompression bomb comes near it.
 MAX_PIECES = 1_000_000
 
 
 class Framing(Protocol):
+    """One way of dividing a stream into events."""
+
     def feed(self, chunk: bytes) -> bytes:
-        """A block of the whole events that this chunk completes; often the chunk itself."""
+        """Return the whole events that this chunk completes, as one block."""
 
     def rest(self) -> bytes:
-        """What is held back because its end has not come."""
+        """Return and forget the bytes of the event that is not yet complete."""
 
     def events(self, block: bytes) -> Iterator[bytes]:
-        """The events of a block, each with its framing."""
+        """Yield the events of a block, each with its framing."""
 
     def payload(self, event: bytes) -> bytes:
-        """The JSON text of an event."""
+        """Return the JSON text of an event."""
 
 
-def _hold(held: bytearray, data: bytes) -> None:
-    if len(held) + len(data) > MAX_EVENT_BYTES:
+def _add_pending(pending: bytearray, data: bytes) -> None:
+    if len(pending) + len(data) > MAX_EVENT_BYTES:
         raise Undecodable("an event of the stream is too large to read")
-    held += data
+    pending += data
 
 
 def _check_pieces(count: int) -> None:
@@ -45,31 +47,33 @@ def _check_lines(text: bytes | bytearray) -> None:
 
 
 class ServerSentEvents:
+    """Events that end with a blank line and carry their JSON in `data:` lines."""
+
     _ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
     _ENDING = re.compile(b"|".join(_ENDINGS))
 
     def __init__(self) -> None:
-        self._held = bytearray()
+        self._pending = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
-        held = self._held
-        if not held and len(chunk) < MAX_PIECES and chunk.endswith(self._ENDINGS):
+        pending = self._pending
+        if not pending and len(chunk) < MAX_PIECES and chunk.endswith(self._ENDINGS):
             return chunk
         _check_lines(chunk)
-        # An ending may begin in the held bytes; the rest of them has been searched already.
-        overlap = bytes(held[-2:])
+        # An ending may begin in the pending bytes; the rest of them has been searched already.
+        overlap = bytes(pending[-2:])
         window = overlap + chunk
         ends = [at + len(end) for end in self._ENDINGS if (at := window.rfind(end)) >= 0]
         if not ends:
-            _hold(held, chunk)
+            _add_pending(pending, chunk)
             return b""
-        _check_lines(held)
+        _check_lines(pending)
         cut = max(ends) - len(overlap)
-        self._held = bytearray(chunk[cut:])
-        return bytes(held) + chunk[:cut]
+        self._pending = bytearray(chunk[cut:])
+        return bytes(pending) + chunk[:cut]
 
     def rest(self) -> bytes:
-        rest, self._held = bytes(self._held), bytearray()
+        rest, self._pending = bytes(self._pending), bytearray()
         return rest
 
     def events(self, block: bytes) -> Iterator[bytes]:
@@ -86,7 +90,7 @@ class ServerSentEvents:
 
 
 class _Payloads:
-    """A framing whose events are passed on bare, with a separator between them."""
+    """The base of framings whose blocks are bare JSON payloads with a separator between them."""
 
     # JSON text cannot hold this byte.
     _SEPARATOR = b"\x00"
@@ -116,20 +120,22 @@ class NoEvents(_Payloads):
 
 
 class JsonLines(_Payloads):
+    """One JSON object on each line."""
+
     _SEPARATOR = b"\n"
 
     def __init__(self) -> None:
-        self._held = bytearray()
+        self._pending = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         _check_lines(chunk)
         lines, newline, rest = chunk.rpartition(b"\n")
         block = self.rest() + lines if newline else b""
-        _hold(self._held, rest)
+        _add_pending(self._pending, rest)
         return block
 
     def rest(self) -> bytes:
-        rest, self._held = bytes(self._held), bytearray()
+        rest, self._pending = bytes(self._pending), bytearray()
         return rest
 
 
@@ -143,38 +149,38 @@ class JsonObjects(_Payloads):
     _WINDOW = 65_536
 
     def __init__(self) -> None:
-        self._held = bytearray()
+        self._pending = bytearray()
         self._scanned = 0
         self._depth = 0
         self._in_string = False
 
     def feed(self, chunk: bytes) -> bytes:
-        held = self._held
+        pending = self._pending
         _check_pieces(chunk.count(b"{") + chunk.count(b"}"))
-        _hold(held, chunk)
+        _add_pending(pending, chunk)
         objects = []
         start, at = 0, self._scanned
-        while at < len(held):
+        while at < len(pending):
             pattern = self._TO_END_OF_STRING if self._in_string else self._TO_NEXT_BRACE
-            skipped = pattern.match(held, at, at + self._WINDOW)
+            skipped = pattern.match(pending, at, at + self._WINDOW)
             if skipped and skipped.end() > at:
                 at = skipped.end()
                 continue
-            mark = held[at : at + 1]
-            if mark == b"\\":  # The escaped character is in the next chunk.
+            byte = pending[at : at + 1]
+            if byte == b"\\":  # The escaped character is in the next chunk.
                 break
             at += 1
-            if mark == b'"':
+            if byte == b'"':
                 self._in_string = not self._in_string
-            elif mark == b"{":
+            elif byte == b"{":
                 start = start if self._depth else at - 1
                 self._depth += 1
             elif self._depth:
                 self._depth -= 1
                 if not self._depth:
-                    objects.append(held[start:at])
+                    objects.append(pending[start:at])
         done = start if self._depth else at
-        del held[:done]
+        del pending[:done]
         self._scanned = at - done
         return self._SEPARATOR.join(objects)
 
@@ -185,7 +191,7 @@ class AwsEventStream(_Payloads):
     _STEP_BYTES = 65_536
 
     def __init__(self) -> None:
-        from botocore.eventstream import EventStreamBuffer  # Only Bedrock's users pay for this.
+        from botocore.eventstream import EventStreamBuffer  # Slow to import.
 
         self._buffer: EventStreamBuffer | None = EventStreamBuffer()
 
@@ -200,8 +206,8 @@ class AwsEventStream(_Payloads):
                 for message in self._buffer:
                     events.append(self._as_json(message.headers, message.payload))
                 _check_pieces(5 * len(events))  # Each costs as much as several lines.
-        except Exception:  # botocore's parser has no one base for what damage raises.
-            # Nothing after a bad frame can be found. This event fails to decode, and so marks it.
+        except Exception:  # botocore's parsing errors have no base class in common.
+            # Nothing after a bad frame can be found. This invalid event reports the damage.
             self._buffer = None
             events.append(b'{"error"')
         return self._SEPARATOR.join(events)

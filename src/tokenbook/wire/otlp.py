@@ -1,4 +1,4 @@
-"""OTLP/HTTP trace exports and their answers, in protobuf and in JSON."""
+"""Decodes OTLP/HTTP trace exports and encodes the responses to them, in protobuf and in JSON."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -16,10 +16,12 @@ _SMALL_LENGTHS, _MAX_SMALL_FIELDS = bytes(range(32)), 4_000_000
 _TOO_MANY = "the export has too many spans or fields; send fewer spans at a time"
 
 Attributes = dict[str, Any]
-Wanted = Callable[[str], bool]
+AttributeFilter = Callable[[str], bool]
 
 
 class Span(msgspec.Struct, frozen=True, gc=False):
+    """The parts of an OpenTelemetry span that tokenbook uses."""
+
     trace_id: str
     span_id: str
     parent_id: str
@@ -28,12 +30,12 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     has_failed: bool
     # The name of the library that made it.
     scope: str
-    # A list stands here as its first value.
+    # A list is represented by its first value.
     attributes: Attributes
     resource: Attributes
 
 
-def read_spans(body: bytes, content_type: str, is_wanted: Wanted) -> list[Span]:
+def read_spans(body: bytes, content_type: str, is_wanted: AttributeFilter) -> list[Span]:
     """Only the wanted attributes are read, so prompts stay in `body`. Raises InputError."""
     read = _from_protobuf if content_type == PROTOBUF else _from_json
     spans = list(islice(read(body, is_wanted), MAX_SPANS + 1))
@@ -44,16 +46,16 @@ def read_spans(body: bytes, content_type: str, is_wanted: Wanted) -> list[Span]:
 
 def success_body(content_type: str, rejected: int, message: str) -> bytes:
     if content_type == PROTOBUF:
-        return bytes(_protobuf_answer(rejected, message).SerializeToString()) if message else b""
+        return bytes(_protobuf_response(rejected, message).SerializeToString()) if message else b""
     partly = {"rejectedSpans": str(rejected), "errorMessage": message}
     return msgspec.json.encode({"partialSuccess": partly} if message else {})
 
 
 def failure_body(content_type: str, message: str) -> bytes:
-    """A google.rpc.Status, whose code OTLP leaves unused."""
+    """Return a google.rpc.Status, whose code OTLP leaves unused."""
     if content_type == PROTOBUF:
-        # On the wire a partial success is the same: a number, then a message.
-        return bytes(_protobuf_answer(0, message).partial_success.SerializeToString())
+        # A partial success has the same encoding: a number, then a message.
+        return bytes(_protobuf_response(0, message).partial_success.SerializeToString())
     return msgspec.json.encode({"message": message})
 
 
@@ -64,16 +66,16 @@ def _messages() -> Any:
     return trace_service_pb2
 
 
-def _protobuf_answer(number: int, message: str) -> Any:
+def _protobuf_response(number: int, message: str) -> Any:
     partly = {"rejected_spans": number, "error_message": message}
     return _messages().ExportTraceServiceResponse(partial_success=partly)
 
 
-def _from_protobuf(body: bytes, is_wanted: Wanted) -> Iterator[Span]:
+def _from_protobuf(body: bytes, is_wanted: AttributeFilter) -> Iterator[Span]:
     def attributes(pairs: Iterable[Any]) -> Attributes:
         return {pair.key: _protobuf_value(pair.value) for pair in pairs if is_wanted(pair.key)}
 
-    # A small message takes up to a hundred times its size, and begins with a small length.
+    # Parsed, a small message takes up to 100 times its size. Each begins with a small length byte.
     if len(body) - len(body.translate(None, _SMALL_LENGTHS)) > _MAX_SMALL_FIELDS:
         raise InputError(_TOO_MANY)
     parse = _messages().ExportTraceServiceRequest.FromString
@@ -135,28 +137,28 @@ class _Pair(_Json, frozen=True):
     value: msgspec.Raw = ABSENT
 
 
-class _Described(_Json, frozen=True):
+class _Attributed(_Json, frozen=True):
     name: str | None = None
     code: int | str | None = None
     attributes: list[_Pair] | None = None
 
 
-class _Span(_Described, frozen=True):
+class _Span(_Attributed, frozen=True):
     trace_id: str | None = None
     span_id: str | None = None
     parent_span_id: str | None = None
     start_time_unix_nano: int | None = None
     end_time_unix_nano: int | None = None
-    status: _Described | None = None
+    status: _Attributed | None = None
 
 
 class _Library(_Json, frozen=True):
-    scope: _Described | None = None
+    scope: _Attributed | None = None
     spans: list[_Span] | None = None
 
 
 class _Source(_Json, frozen=True):
-    resource: _Described | None = None
+    resource: _Attributed | None = None
     scope_spans: list[_Library] | None = None
 
 
@@ -167,17 +169,17 @@ class _Export(_Json, frozen=True):
 
 _EXPORT = msgspec.json.Decoder(_Export, strict=False)
 _VALUE = msgspec.json.Decoder(_Value | None)
-_NOTHING = _Described()
+_EMPTY = _Attributed()
 
 
-def _from_json(body: bytes, is_wanted: Wanted) -> Iterator[Span]:
-    def attributes(owner: _Described | None) -> Attributes:
-        pairs = (pair for pair in (owner or _NOTHING).attributes or () if is_wanted(pair.key))
+def _from_json(body: bytes, is_wanted: AttributeFilter) -> Iterator[Span]:
+    def attributes(owner: _Attributed | None) -> Attributes:
+        pairs = (pair for pair in (owner or _EMPTY).attributes or () if is_wanted(pair.key))
         return {pair.key: (_VALUE.decode(pair.value) or _Value()).plain() for pair in pairs}
 
     try:
         export = decode(_EXPORT, body)
-        if export.misspelt is not ABSENT:  # Or every span would be passed over in silence.
+        if export.misspelt is not ABSENT:  # Otherwise every span would be silently ignored.
             raise InputError("OTLP's JSON spells its fields in camelCase, as in resourceSpans")
         for source in export.resource_spans or ():
             resource = attributes(source.resource)
@@ -189,8 +191,8 @@ def _from_json(body: bytes, is_wanted: Wanted) -> Iterator[Span]:
                         (span.parent_span_id or "").lower(),
                         span.start_time_unix_nano or 0,
                         span.end_time_unix_nano or 0,
-                        (span.status or _NOTHING).code in _STATUS_ERROR,
-                        (library.scope or _NOTHING).name or "",
+                        (span.status or _EMPTY).code in _STATUS_ERROR,
+                        (library.scope or _EMPTY).name or "",
                         attributes(span),
                         resource,
                     )

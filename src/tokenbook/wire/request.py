@@ -1,29 +1,38 @@
-"""The little that is read from a request, and the one change that is ever made to one."""
+"""Reads the few fields of a request that metering needs, and makes the one change it may need."""
 
-import base64
 import hashlib
-import io
 import json
-import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 from urllib.parse import parse_qs
 
 import msgspec
-from msgspec.structs import replace
+from msgspec import Raw
+from msgspec.structs import astuple
 
 from tokenbook.model.errors import InputError
+from tokenbook.model.prefixes import MIN_PROMPT_BYTES
 from tokenbook.wire.compression import Undecodable, decompressor_for
-from tokenbook.wire.decoding import BAD_JSON, decode, normalize_tier, short_name
+from tokenbook.wire.decoding import ABSENT, BAD_JSON, LazyObject, decode, normalize_tier, short_name
 
 MAX_DECOMPRESSED_BYTES = 128 * 2**20
-KEY_HEADERS = ("x-api-key", "x-goog-api-key", "api-key", "authorization")
+_SHORT_FORM_FIELD = re.compile(
+    rb'\r\ncontent-disposition: *form-data; *name="?(\w+)"?\r\n'
+    rb"(?:[^\r\n]+\r\n)*\r\n(.{0,200}?)\r\n--",
+    re.IGNORECASE,
+)
+# A field whose JSON is no longer than `null` adds nothing to a prompt.
+_EMPTY_JSON_BYTES = 4
 
 
 class RequestFields(msgspec.Struct, frozen=True, gc=False):
-    """Every field takes any type: a wrong one is the provider's to refuse."""
+    """The fields of a request that affect its price, under the names that any API gives them.
+
+    Each takes any type, because rejecting a wrong one is up to the provider.
+    """
 
     model: Any = None
     stream: Any = None
@@ -31,11 +40,15 @@ class RequestFields(msgspec.Struct, frozen=True, gc=False):
     service_tier: Any = None
     background_options: Any = None
     speed: Any = None
-    gemini_tier: Any = msgspec.field(default=None, name="serviceTier")
-    # Worked out by us, so named as no provider's field is.
+    camel_case_tier: Any = msgspec.field(default=None, name="serviceTier")
+    # A spec's `read_details` works these out. Their JSON names are ones that no API uses.
     characters: int | None = msgspec.field(default=None, name="tokenbook characters")
     pages: int | None = msgspec.field(default=None, name="tokenbook pages")
     mode: str | None = msgspec.field(default=None, name="tokenbook mode")
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> "RequestFields":
+        return RequestFields(*map(fields.get, _SENT_FIELDS))
 
     @property
     def model_name(self) -> str | None:
@@ -43,9 +56,9 @@ class RequestFields(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def tier(self) -> str | None:
-        asked = "fast" if self.speed == "fast" else self.service_tier or self.gemini_tier
-        # Anthropic's way to decline its priority tier.
-        return None if asked == "standard_only" else normalize_tier(asked)
+        tier = "fast" if self.speed == "fast" else self.service_tier or self.camel_case_tier
+        # This is how a request to Anthropic declines the priority tier.
+        return None if tier == "standard_only" else normalize_tier(tier)
 
     @property
     def completion_window(self) -> str | None:
@@ -65,16 +78,70 @@ class RequestFields(msgspec.Struct, frozen=True, gc=False):
 
 UNREAD = RequestFields()
 _SENT_FIELDS = [name for name in RequestFields.__struct_encode_fields__ if " " not in name]
+_FIELD_COUNT = len(RequestFields.__struct_fields__)
 _REQUEST = msgspec.json.Decoder(RequestFields)
+_ALL_FIELDS = msgspec.json.Decoder(dict[str, Any])
 
 
-def decompressed(body: bytes, content_encoding: str | None) -> bytes:
-    """The request's own bytes; none if they cannot be had."""
-    try:
-        decompressor = decompressor_for(content_encoding, MAX_DECOMPRESSED_BYTES)
-        return decompressor.feed(body) if decompressor else body
-    except Undecodable:
-        return b""
+class RequestWithPrompt(RequestFields, frozen=True, gc=False):
+    """A request with its prompt. A `PromptLayout` makes a subclass that has the prompt's fields."""
+
+    layout: ClassVar["PromptLayout"]
+
+    def without_prompt(self) -> RequestFields:
+        """Return a copy to keep while the response streams, so that the body can be freed."""
+        return RequestFields(*astuple(self)[:_FIELD_COUNT])
+
+    def whole_prompt(self) -> bytes:
+        """Return the prompt in the order it is cached, or nothing if the provider holds a part."""
+        layout, values = self.layout, astuple(self)
+        first_part = _FIELD_COUNT + len(layout.stored)
+        if any(values[_FIELD_COUNT:first_part]):
+            return b""
+        parts = values[first_part:]
+        if layout.tools_inside:
+            parts = (_inner_field(parts[0], layout.tools[0]), *parts[1:])
+        return b"".join([part for part in parts if len(part) > _EMPTY_JSON_BYTES])
+
+
+def _inner_field(parent: Raw, name: str) -> bytes:
+    with suppress(*BAD_JSON):
+        return LazyObject(bytes(parent)).raw(name)
+    return b""
+
+
+class PromptLayout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    """The top-level fields of a request that hold each part of its prompt."""
+
+    tools: tuple[str, ...] = ()
+    # An object that may hold the tools instead. Its other fields are not part of the prompt.
+    tools_inside: str | None = None
+    system: tuple[str, ...] = ()
+    messages: tuple[str, ...]
+    # The fields that refer to a part of the prompt that the provider has stored.
+    stored: tuple[str, ...] = ()
+
+    def read_request(self, body: bytes) -> RequestFields:
+        """Return a RequestWithPrompt, in the same single pass, if the prompt may be cacheable."""
+        if len(body) < MIN_PROMPT_BYTES:
+            return read_request(body)
+        try:
+            return decode(self._decoder, body)
+        except BAD_JSON:
+            return UNREAD
+
+    @cached_property
+    def _decoder(self) -> msgspec.json.Decoder[RequestFields]:
+        tools = (self.tools_inside, *self.tools) if self.tools_inside else self.tools
+        # A Raw field is a view of the body, so the prompt is neither parsed nor copied.
+        fields = [
+            *((name, Any, None) for name in self.stored),
+            *((name, Raw, ABSENT) for name in (*tools, *self.system, *self.messages)),
+        ]
+        request_type = msgspec.defstruct(
+            "RequestWithPrompt", fields, bases=(RequestWithPrompt,), namespace={"layout": self}
+        )
+        return msgspec.json.Decoder(request_type)
 
 
 def read_request(body: bytes) -> RequestFields:
@@ -84,15 +151,55 @@ def read_request(body: bytes) -> RequestFields:
         return UNREAD
 
 
-def request_from_dict(fields: Mapping[str, Any]) -> RequestFields:
-    return RequestFields(*map(fields.get, _SENT_FIELDS))
+def read_form_or_json(body: bytes) -> dict[str, Any]:
+    """Return every field of a JSON body, or the short text fields of a multipart form."""
+    if body.startswith(b"--"):
+        return form_as_json_fields(_form_fields(body))
+    try:
+        return decode(_ALL_FIELDS, body)
+    except BAD_JSON:
+        return {}
+
+
+def _form_fields(body: bytes) -> dict[str, Any]:
+    """The form's files are skipped without being copied."""
+    boundary = body[: body.find(b"\r\n", 0, 200)]
+    fields: dict[str, Any] = {}
+    at = 0 if len(boundary) < 200 else -1
+    while at >= 0:
+        at += len(boundary)
+        if field := _SHORT_FORM_FIELD.match(body, at):
+            fields[field[1].decode()] = field[2].decode(errors="replace")
+        at = body.find(boundary, at)
+    return fields
+
+
+def form_as_json_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Convert a form's text fields to the types that they would have in a JSON request."""
+    return fields | {"stream": str(fields.get("stream")).lower() == "true"}
+
+
+def parse_page_count(value: object) -> int:
+    """Parse a number of pages that the user has given."""
+    if not re.fullmatch("[1-9][0-9]{0,5}", str(value).strip()):
+        raise InputError("the number of pages must be a whole number from 1 to 999999")
+    return int(str(value))
+
+
+def decompressed(body: bytes, content_encoding: str | None) -> bytes:
+    """Return a request body without its compression, or no bytes if that cannot be removed."""
+    try:
+        decompressor = decompressor_for(content_encoding, MAX_DECOMPRESSED_BYTES)
+        return decompressor.feed(body) if decompressor else body
+    except Undecodable:
+        return b""
 
 
 def with_usage_requested(body: bytes, request: RequestFields) -> bytes | None:
-    """The body with `include_usage` on and every other value as it was, if that can be done."""
+    """Return the body with `include_usage` on, or None if that would change any other value."""
     if b'"stream_options"' not in body:
         return body.replace(b"{", b'{"stream_options":{"include_usage":true},', 1)
-    # The standard library's JSON, since it keeps half an emoji as it was.
+    # Unlike msgspec, the standard library preserves a lone surrogate, such as half an emoji.
     try:
         fields = json.loads(body)
         fields["stream_options"] = {**(request.stream_options or {}), "include_usage": True}
@@ -102,93 +209,8 @@ def with_usage_requested(body: bytes, request: RequestFields) -> bytes | None:
 
 
 def key_fingerprint(credential: str | None, query: str) -> str | None:
-    """Enough to tell keys apart, and no help in finding one."""
+    """Return a short hash that tells keys apart but does not help anyone to recover one."""
     if not credential and "key=" in query:
         credential = parse_qs(query).get("key", [""])[0]
     key = credential.rpartition(" ")[2] if credential else None
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:12] if key else None
-
-
-# The APIs whose request is read whole; for the rest, a few top-level fields are enough.
-DETAILED_APIS = frozenset(
-    {"documents", "extraction", "images", "speech", "transcription", "videos"}
-)
-
-_FIELDS = msgspec.json.Decoder(dict[str, Any])
-_SHORT_FORM_FIELD = re.compile(
-    rb'\r\ncontent-disposition: *form-data; *name="?(\w+)"?\r\n'
-    rb"(?:[^\r\n]+\r\n)*\r\n(.{0,200}?)\r\n--",
-    re.IGNORECASE,
-)
-_ONE_PAGE_FILES = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"RIFF")
-
-
-def parse_page_count(given: object) -> int:
-    """The number of pages as a caller gives it."""
-    if not re.fullmatch("[1-9][0-9]{0,5}", str(given).strip()):
-        raise InputError("the number of pages must be a whole number from 1 to 999999")
-    return int(str(given))
-
-
-def read_detailed_request(api: str, body: bytes) -> RequestFields:
-    if body.startswith(b"--"):
-        return detailed_request(api, _form_fields(body))
-    try:
-        return detailed_request(api, decode(_FIELDS, body))
-    except BAD_JSON:
-        return RequestFields()
-
-
-def detailed_request(api: str, fields: Mapping[str, Any]) -> RequestFields:
-    request = request_from_dict(fields)
-    if api == "speech" and isinstance(text := fields.get("input"), str):
-        return replace(request, characters=len(text))
-    if api in ("documents", "extraction"):
-        mode = fields.get("mode") if fields.get("mode") in ("enhanced", "auto") else "standard"
-        if fields.get("document_annotation_format") or fields.get("bbox_annotation_format"):
-            mode = "annotated"  # Mistral
-        pages = _pages(fields.get("messages")) if api == "extraction" else None
-        return replace(request, mode=mode, pages=pages)
-    return request
-
-
-def _form_fields(body: bytes) -> dict[str, Any]:
-    """The short text fields of a multipart form. Its files are skipped without being copied."""
-    boundary = body[: body.find(b"\r\n", 0, 200)]
-    fields: dict[str, Any] = {}
-    at = 0 if len(boundary) < 200 else -1
-    while at >= 0:
-        at += len(boundary)
-        if field := _SHORT_FORM_FIELD.match(body, at):
-            fields[field[1].decode()] = field[2].decode(errors="replace")
-        at = body.find(boundary, at)
-    return form_as_json_fields(fields)
-
-
-def form_as_json_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """A form's text fields, as the same request would have them in JSON."""
-    return fields | {"stream": str(fields.get("stream")).lower() == "true"}
-
-
-def _pages(messages: Any) -> int | None:
-    """The pages of the files in a chat-shaped request, if every one can be counted."""
-    try:
-        parts = [p for m in messages if isinstance(m["content"], list) for p in m["content"]]
-        urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
-        files = [base64.b64decode(url.partition(";base64,")[2]) for url in urls]
-    except (TypeError, LookupError, AttributeError, ValueError):
-        return None
-    counts = [_pages_of_file(file) for file in files]
-    return sum(filter(None, counts)) if counts and all(counts) else None
-
-
-def _pages_of_file(file: bytes) -> int | None:
-    if file.startswith(_ONE_PAGE_FILES):
-        return 1
-    if file.startswith(b"%PDF"):
-        import pypdf
-
-        logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It would quote the document.
-        with suppress(Exception):  # A damaged PDF can raise anything.
-            return len(pypdf.PdfReader(io.BytesIO(file)).pages)
-    return None

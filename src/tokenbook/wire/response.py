@@ -1,32 +1,32 @@
-"""Reads one reply as its bytes pass: decompression, then framing, then its format."""
+"""Reads one response as its bytes pass: decompression, then framing, then the usage reader."""
 
 import logging
 
 from tokenbook.wire.compression import Decompressor, Undecodable, decompressor_for
 from tokenbook.wire.decoding import BAD_JSON
 from tokenbook.wire.framing import AwsEventStream, Framing, JsonObjects, ServerSentEvents
-from tokenbook.wire.usage_reader import UsageReader, UsageResult, usage_result
+from tokenbook.wire.usage_reader import UsageReader, UsageResult
 
 MAX_BODY_BYTES = 256 * 2**20
-# Told by its first byte, as replies are often recorded without their content type.
+# The first byte decides, because responses are often recorded without their content type.
 _FRAMINGS: dict[bytes, type[Framing]] = {b"[": JsonObjects, b"\0": AwsEventStream}
 
 log = logging.getLogger(__name__)
 
 
 class ResponseReader:
-    """Takes bytes cut anywhere. Bad input is noted for `reading`, never raised."""
+    """Takes a response in chunks that may end anywhere. Bad input is noted in the result."""
 
     def __init__(
         self,
-        wire_format: UsageReader,
+        usage_reader: UsageReader,
         content_encoding: str | None = None,
         withhold_usage: bool = False,
     ) -> None:
-        self.format = wire_format
-        # Counts the events that may have changed the reading.
+        self.usage_reader = usage_reader
+        # Counts the events that may have changed the result.
         self.events_read = 0
-        self._framing = wire_format.framing() if wire_format.framing else None
+        self._framing = usage_reader.framing() if usage_reader.framing else None
         self._document: bytearray | None = None
         self._unread_counts: bytes | None = None
         self._damage: str | None = None
@@ -37,22 +37,26 @@ class ResponseReader:
                 self._decompressor = decompressor_for(content_encoding, MAX_BODY_BYTES)
             except Undecodable as error:
                 self._give_up(error)
-        # If set, what `feed` returns is the decompressed reply, less its usage-only event.
+        # If set, `feed` returns the decompressed response without its usage-only event.
         self.rewrites = withhold_usage and not self._gave_up
 
     @property
     def is_stream(self) -> bool:
-        return self._framing is not None and self.format.streams
+        return self._framing is not None and self.usage_reader.streams
 
     @property
     def is_document(self) -> bool:
         """Whether the bytes so far are the start of a single JSON document."""
         return self._document is not None
 
+    @property
+    def format(self) -> UsageReader:
+        return self.usage_reader
+
     def feed(self, chunk: bytes) -> bytes:
         """Read the next bytes, and return the ones to pass on.
 
-        Raises Undecodable only if it `rewrites` and cannot decompress, leaving nothing to pass on.
+        Raises Undecodable only if `rewrites` is set and decompression fails.
         """
         data = chunk
         if self._decompressor and (self.rewrites or not self._gave_up):
@@ -73,7 +77,7 @@ class ResponseReader:
         return data if self.rewrites else chunk
 
     def close(self, cut: bool) -> bytes:
-        """Learn that no more will come, and return any bytes that were held back."""
+        """End the response, and return any bytes that were held back."""
         rest = b""
         if self._document is not None:
             document, self._document = bytes(self._document), None
@@ -81,13 +85,13 @@ class ResponseReader:
         elif self._framing:
             # A last event may lack its blank line; one that was cut short will not decode.
             rest = self._read_block(self._framing, self._framing.rest())
-        self.format.read_end(cut or self._gave_up)
+        self.usage_reader.read_end(cut or self._gave_up)
         return rest if self.rewrites else b""
 
     def _begin(self, data: bytes) -> bytes:
-        """Until the reply turns out to be a stream, collect it as one document."""
+        """Until the response turns out to be a stream, collect it as one document."""
         if self._document is None:
-            # Blank bytes are left out whether or not they came in a chunk of their own.
+            # Leading whitespace is skipped, however it was divided into chunks.
             start = data.lstrip()
             first = start[:1]
             if not first:
@@ -103,40 +107,40 @@ class ResponseReader:
         return data
 
     def _read_block(self, framing: Framing, block: bytes) -> bytes:
-        wire_format = self.format
-        if not wire_format.matters(block):
-            if wire_format.running_counts and wire_format.running_counts in block:
+        usage_reader = self.usage_reader
+        if not usage_reader.is_relevant(block):
+            if usage_reader.running_counts and usage_reader.running_counts in block:
                 self._unread_counts = block
             return block
         kept = []
         for event in framing.events(block):
-            if not wire_format.matters(event):
+            if not usage_reader.is_relevant(event):
                 self._read_block(framing, event)
             elif payload := framing.payload(event):
                 self._read_latest_counts()
                 self._read(payload, whole=False)
-                if wire_format.usage_only:
+                if usage_reader.usage_only:
                     continue
             kept.append(event)
         return b"".join(kept) if self.rewrites else block
 
     def _read_latest_counts(self) -> None:
         block, self._unread_counts = self._unread_counts, None
-        if block and self._framing and (sign := self.format.running_counts):
-            latest = [event for event in self._framing.events(block) if sign in event][-1]
+        if block and self._framing and (marker := self.usage_reader.running_counts):
+            latest = [event for event in self._framing.events(block) if marker in event][-1]
             self._read(self._framing.payload(latest), whole=False)
 
     def _read(self, data: bytes, whole: bool) -> None:
         self.events_read += 1
         try:
             if whole:
-                self.format.read_whole(data)
+                self.usage_reader.read_whole(data)
             else:
-                self.format.read_event(data)
+                self.usage_reader.read_event(data)
         except BAD_JSON:
             self._damage = "the reply is damaged or cut short"
         except Exception:
-            log.exception("A reply could not be read; its call is marked.")
+            log.exception("A response could not be read. Its call is recorded with a note.")
             self._damage = "tokenbook failed to read the reply"
 
     def _give_up(self, reason: Undecodable) -> bytes:
@@ -146,7 +150,7 @@ class ResponseReader:
         self._framing = self._document = None
         return held
 
-    def reading(self) -> UsageResult:
+    def result(self) -> UsageResult:
         if self._unread_counts:
             self._read_latest_counts()
-        return usage_result(self.format, self._damage)
+        return self.usage_reader.result(self._damage)

@@ -1,99 +1,43 @@
-"""What a wire format must do: say which events matter, read them, and do its own sums."""
+"""The base class of every format's usage reader, and the result that a reader produces."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import ClassVar
+from decimal import Decimal
+from typing import Any, ClassVar
 
 import msgspec
 
+from tokenbook.model.money import EXACT_JSON, to_nanos
 from tokenbook.model.usage import Usage, UsageStatus
+from tokenbook.providers.profile import Provider
+from tokenbook.providers.registry import DEFAULT_PROVIDER
 from tokenbook.wire.counts import InvalidCounts, NoCounts
-from tokenbook.wire.decoding import BAD_JSON, short_name
+from tokenbook.wire.decoding import BAD_JSON, decode, error_name, short_name
 from tokenbook.wire.framing import Framing
 from tokenbook.wire.request import UNREAD, RequestFields
-from tokenbook.wire.stated_cost import stated_cost
-
-
-class ResponseContext(msgspec.Struct, frozen=True, gc=False):
-    """What is known of a reply apart from its body."""
-
-    provider: str = "openai"
-    path: str = ""
-    request: RequestFields = UNREAD
-    # Must answer to lower-case names.
-    headers: Mapping[str, str] = {}
-
-
-# As `expires_ms`: at the time of this request, which a reader does not know.
-ENDS_NOW = -1
-
-
-class UsageReader(ABC):
-    """The state of one reply. The attributes are what has been learned of it so far."""
-
-    # Set where the reply's first byte does not tell.
-    framing: type[Framing] | None = None
-    # False where there is no terminal event to wait for.
-    streams: ClassVar[bool] = True
-    # The sign of an event with running counts: of those in a row, only the last is decoded.
-    running_counts: ClassVar[bytes | None] = None
-
-    model: str | None = None
-    response_id: str | None = None
-    created: object = None
-    tier: str | None = None
-    region: str | None = None
-    finish_reason: str | None = None
-    error: str | None = None
-    raw_usage: bytes | None = None
-    # A price that the host states outside its usage object.
-    raw_cost: bytes | None = None
-    expires_ms: int | None = None
-    has_output = False
-    # The counts are the provider's last word.
-    complete = False
-    # The stream's terminal event has come, be it a success or a failure.
-    ended = False
-    # A job that goes on at the provider, whatever becomes of this reply.
-    running = False
-    # The event just read holds usage and nothing for the caller.
-    usage_only = False
-    # Why there is no usage, if the reply is whole and has none.
-    no_usage_note = "the reply has no usage"
-    pending_note = "the job has not finished"
-    # Other replies found inside this one and not yet taken, as in a batch's results.
-    parts: "list[NestedResult] | None" = None
-
-    def __init__(self, scene: ResponseContext) -> None:
-        self.context = scene
-
-    def matters(self, block: bytes) -> object:
-        """Whether any of these events can change what is known. Runs on every chunk."""
-        return True
-
-    @abstractmethod
-    def read_whole(self, body: bytes) -> None:
-        """Read a reply that is one JSON document."""
-
-    def read_event(self, data: bytes) -> None:
-        """Read one event of a stream."""
-        self.read_whole(data)
-
-    def read_end(self, cut: bool) -> None:  # noqa: B027
-        """Learn that no more will come, and whether that is because the reply was cut."""
-
-    def usage(self, raw_usage: bytes) -> Usage:
-        """Do the sums. May raise InvalidCounts, NoCounts or msgspec's ValidationError."""
-        raise NoCounts
-
 
 MAX_USAGE_BYTES = 2**20
 NO_USAGE = Usage()
+# A value of `expires_ms` that means the time of this request, which a reader does not know.
+ENDS_NOW = -1
+_TICKS_PER_USD = 10**10
+_MAX_STATED_USD = 1_000_000
+_OWN_KEY = "the provider is taken to bill your own key what OpenRouter says it costs"
+
+
+class ResponseContext(msgspec.Struct, frozen=True, gc=False):
+    """What is known about a response apart from its body."""
+
+    provider: Provider = DEFAULT_PROVIDER
+    path: str = ""
+    request: RequestFields = UNREAD
+    # Looked up by lower-case names.
+    headers: Mapping[str, str] = {}
 
 
 class UsageResult(msgspec.Struct, frozen=True, gc=False):
-    """What a reply has said so far."""
+    """What a response has reported so far, and how certain its usage is."""
 
     usage_status: UsageStatus
     note: str | None = None
@@ -112,64 +56,175 @@ class UsageResult(msgspec.Struct, frozen=True, gc=False):
 
 
 class NestedResult(msgspec.Struct, frozen=True, gc=False):
-    """A reply that was found inside another."""
+    """The result of a response that was found inside another, as in a batch's results."""
 
     api: str
-    reading: UsageResult
+    result: UsageResult
 
 
-def usage_result(known: UsageReader, damage: str | None = None) -> UsageResult:
-    status, note, usage, raw_usage = _judge(known, damage)
-    stated = assumption = None
-    if raw_usage and (known.raw_cost or "cost" in raw_usage):
-        with suppress(ArithmeticError, *BAD_JSON):
-            stated, assumption = stated_cost(
-                known.context.provider, known.raw_usage, known.raw_cost
-            )
-        if stated is not None and status == "missing":
-            # A price with no counts, as for an image, is all the usage that there is.
-            status, note = ("final", None) if known.complete else ("partial", note)
-    return UsageResult(
-        status,
-        note,
-        usage,
-        raw_usage,
-        short_name(known.model),
-        short_name(known.response_id),
-        known.tier,
-        known.region,
-        short_name(known.finish_reason),
-        known.error,
-        known.created,
-        known.expires_ms,
-        stated,
-        assumption or (usage.assumption if stated is None else None),
-    )
+class UsageReader(ABC):
+    """Reads one response in one format. Its attributes hold what it has learned so far.
+
+    A subclass sets the attributes in `read_whole` and `read_event`, and converts `raw_usage` to
+    billable items in `usage`.
+    """
+
+    # Set this if the response's first byte does not show how its events are framed.
+    framing: type[Framing] | None = None
+    # False if the format has no terminal event to wait for.
+    streams: ClassVar[bool] = True
+    # Bytes that mark an event with running counts. Of several in a row, only the last is decoded.
+    running_counts: ClassVar[bytes | None] = None
+
+    model: str | None = None
+    response_id: str | None = None
+    created: object = None
+    tier: str | None = None
+    region: str | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    # The provider's usage object, as JSON.
+    raw_usage: bytes | None = None
+    # A cost that the host states outside its usage object.
+    raw_cost: bytes | None = None
+    expires_ms: int | None = None
+    has_output = False
+    # The counts are final.
+    complete = False
+    # The stream's terminal event has arrived, whether it is a success or a failure.
+    ended = False
+    # The response describes a job that is still running at the provider.
+    running = False
+    # The event that was just read holds usage and nothing that the caller asked for.
+    usage_only = False
+    # The notes for a complete response without usage, and for a running job.
+    no_usage_note = "the reply has no usage"
+    pending_note = "the job has not finished"
+    # The results found inside this response that metering has not yet taken.
+    nested: list[NestedResult] | None = None
+
+    def __init__(self, context: ResponseContext) -> None:
+        self.context = context
+
+    def is_relevant(self, events: bytes) -> object:
+        """Return whether any of these events needs decoding. This runs on every chunk."""
+        return True
+
+    @abstractmethod
+    def read_whole(self, body: bytes) -> None:
+        """Read a response that is one JSON document."""
+
+    def read_event(self, data: bytes) -> None:
+        """Read one event of a stream."""
+        self.read_whole(data)
+
+    def read_end(self, cut: bool) -> None:  # noqa: B027
+        """Called when no more bytes will come. `cut` is true if the response was cut short."""
+
+    def usage(self, raw_usage: bytes) -> Usage:
+        """Convert the usage object. May raise InvalidCounts, NoCounts or a decoding error."""
+        raise NoCounts
+
+    def result(self, damage: str | None = None) -> UsageResult:
+        """Return what has been read. `damage` says why a part of the response was unreadable."""
+        status, note, usage, raw_usage = self._judge_usage(damage)
+        stated = assumption = None
+        if raw_usage and (self.raw_cost or "cost" in raw_usage):
+            with suppress(ArithmeticError, *BAD_JSON):
+                stated, assumption = self._stated_cost()
+            if stated is not None and status == "missing":
+                # For some calls, such as for an image, a cost is all the usage that is reported.
+                status, note = ("final", None) if self.complete else ("partial", note)
+        return UsageResult(
+            status,
+            note,
+            usage,
+            raw_usage,
+            short_name(self.model),
+            short_name(self.response_id),
+            self.tier,
+            self.region,
+            short_name(self.finish_reason),
+            self.error,
+            self.created,
+            self.expires_ms,
+            stated,
+            assumption or (usage.assumption if stated is None else None),
+        )
+
+    def _judge_usage(self, damage: str | None) -> tuple[UsageStatus, str | None, Usage, str | None]:
+        if self.running:
+            return "pending", self.pending_note, NO_USAGE, None
+        absent = self.no_usage_note if self.complete else "the stream ended before its usage"
+        if self.raw_usage is None:
+            return "missing", damage or absent, NO_USAGE, None
+        if len(self.raw_usage) > MAX_USAGE_BYTES:
+            return "invalid", "the usage object is too large to be true", NO_USAGE, None
+        raw_usage = None
+        try:
+            raw_usage = msgspec.json.format(self.raw_usage, indent=-1).decode()
+            usage = self.usage(self.raw_usage)
+        except NoCounts:
+            return "missing", damage or absent, NO_USAGE, raw_usage
+        except InvalidCounts as error:
+            return "invalid", str(error), error.unaffected, raw_usage
+        except BAD_JSON as error:
+            return "invalid", str(error), NO_USAGE, raw_usage
+        unfinished = None if self.complete else "the stream ended before its last counts"
+        note = damage or unfinished or usage.lower_bound_reason
+        return "partial" if note else "final", note, usage, raw_usage
+
+    def _stated_cost(self) -> tuple[int | None, str | None]:
+        """Return the cost that the host states, in nano-dollars, and any assumption behind it.
+
+        A cost whose unit is not certain is ignored. No float is involved.
+        """
+        form, usage = self.context.provider.quirks.stated_cost, _exact_object(self.raw_usage)
+        cost = usage.get("cost")
+        if form == "ticks":  # Resellers pass this field on as 0, so it is not read from them.
+            return _nanos(usage.get("cost_in_usd_ticks"), _TICKS_PER_USD), None
+        if isinstance(cost, dict):
+            is_in_usd = cost.get("currency", "USD" if form == "object" else None) == "USD"
+            return _nanos(cost.get("total_cost")) if is_in_usd else None, None
+        if usage.get("is_byok"):  # With the user's own provider key, `cost` is only a fee.
+            details = usage.get("cost_details")
+            details = details if isinstance(details, dict) else {}
+            fee, upstream = _nanos(cost), _nanos(details.get("upstream_inference_cost"))
+            return (None, None) if fee is None or upstream is None else (fee + upstream, _OWN_KEY)
+        if form == "number" or "is_byok" in usage:
+            return _nanos(cost), None
+        amounts = _exact_object(self.raw_cost)
+        # A call that is paid for in Venice's own currency states 0 dollars.
+        return None if amounts.get("diem") else _nanos(amounts.get("usd")), None
 
 
-def _why_absent(known: UsageReader) -> str:
-    return known.no_usage_note if known.complete else "the stream ended before its usage"
+def _exact_object(raw: bytes | None) -> dict[str, Any]:
+    value = EXACT_JSON.decode(raw) if raw else None
+    return value if isinstance(value, dict) else {}
 
 
-def _judge(
-    known: UsageReader, damage: str | None
-) -> tuple[UsageStatus, str | None, Usage, str | None]:
-    if known.running:
-        return "pending", known.pending_note, NO_USAGE, None
-    if known.raw_usage is None:
-        return "missing", damage or _why_absent(known), NO_USAGE, None
-    if len(known.raw_usage) > MAX_USAGE_BYTES:
-        return "invalid", "the usage object is too large to be true", NO_USAGE, None
-    raw_usage = None
-    try:
-        raw_usage = msgspec.json.format(known.raw_usage, indent=-1).decode()
-        usage = known.usage(known.raw_usage)
-    except NoCounts:
-        return "missing", damage or _why_absent(known), NO_USAGE, raw_usage
-    except InvalidCounts as error:
-        return "invalid", str(error), error.unaffected, raw_usage
-    except BAD_JSON as error:
-        return "invalid", str(error), NO_USAGE, raw_usage
-    unfinished = None if known.complete else "the stream ended before its last counts"
-    doubt = damage or unfinished or usage.lower_bound_reason
-    return "partial" if doubt else "final", doubt, usage, raw_usage
+def _nanos(value: object, units_per_usd: int = 1) -> int | None:
+    if isinstance(value, bool) or not isinstance(value, int | Decimal):
+        return None
+    if not 0 <= value <= _MAX_STATED_USD * units_per_usd:
+        return None
+    # A hugely negative exponent would make the exact fraction enormous.
+    if Decimal(value).adjusted() < -30:
+        return 0
+    return to_nanos(Decimal(value), units_per_usd)
+
+
+class _ErrorResponse(msgspec.Struct, gc=False):
+    error: Any = None
+
+
+_ERROR_RESPONSE = msgspec.json.Decoder(_ErrorResponse)
+
+
+class ErrorReader(UsageReader):
+    """Reads the kind of error from a response with an error status, in any format."""
+
+    streams = False
+
+    def read_whole(self, body: bytes) -> None:
+        self.error = error_name(decode(_ERROR_RESPONSE, body).error)

@@ -13,11 +13,11 @@ from tokenbook.importers.agents.log import (
 )
 from tokenbook.model.errors import InputError
 from tokenbook.wire.decoding import ABSENT, decode, short_name
-from tokenbook.wire.formats.anthropic_messages import MessagesReader
+from tokenbook.wire.formats.anthropic_messages import MESSAGES, MessagesReader
 from tokenbook.wire.recognition import provider_of_response_id
 from tokenbook.wire.routes import Endpoint
 
-_ENDPOINT = Endpoint(api="messages", path="/v1/messages", format=MessagesReader)
+_ENDPOINT = Endpoint(MESSAGES, "/v1/messages", MessagesReader)
 _WITHOUT_SESSION = ("user", "assistant", "summary", "file-history-snapshot")
 # Claude Code's own words, such as an error message, in the form of a reply.
 _SYNTHETIC_MODEL = "<synthetic>"

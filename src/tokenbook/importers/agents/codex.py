@@ -15,6 +15,7 @@ from tokenbook.model.usage import Usage
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.counts import Count, check_total, token_usage
 from tokenbook.wire.decoding import ABSENT, normalize_tier, raw_or_none, short_name
+from tokenbook.wire.formats.openai_responses import RESPONSES
 from tokenbook.wire.routes import Endpoint
 
 # fmt: off
@@ -100,11 +101,13 @@ class _CodexCounts(UsageOnlyFormat):
             counts.output_tokens,
             {},
             counts.reasoning_output_tokens,
-            unproved=check_total(counts.total_tokens, counts.input_tokens, counts.output_tokens),
+            lower_bound_reason=check_total(
+                counts.total_tokens, counts.input_tokens, counts.output_tokens
+            ),
         )
 
 
-_ENDPOINT = Endpoint(api="responses", path="/v1/responses", format=_CodexCounts)
+_ENDPOINT = Endpoint(RESPONSES, "/v1/responses", _CodexCounts)
 
 
 class CodexLog(AgentLog):

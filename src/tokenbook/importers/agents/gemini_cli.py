@@ -16,7 +16,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, NoCounts
 from tokenbook.wire.decoding import ABSENT, raw_or_none, short_name
-from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, gemini_usage
+from tokenbook.wire.formats.gemini_generate import GENERATE_CONTENT, GeminiTokenCounts, gemini_usage
 from tokenbook.wire.routes import Endpoint
 
 _MESSAGE_TYPES = ("gemini", "user", "info", "warning", "error")
@@ -62,7 +62,7 @@ class _GeminiCounts(UsageOnlyFormat):
         )
 
 
-_ENDPOINT = Endpoint(api="generate_content", path=":generateContent", format=_GeminiCounts)
+_ENDPOINT = Endpoint(GENERATE_CONTENT, ":generateContent", _GeminiCounts)
 
 
 class GeminiCliLog(AgentLog):

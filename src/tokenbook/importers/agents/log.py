@@ -16,12 +16,12 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
-from tokenbook.providers.registry import PROVIDERS
+from tokenbook.providers.registry import PROVIDERS, provider_named
 from tokenbook.wire.counts import MAX_COUNT
 from tokenbook.wire.decoding import BAD_JSON, decode, short_name
 from tokenbook.wire.request import UNREAD
 from tokenbook.wire.routes import Endpoint
-from tokenbook.wire.usage_reader import ResponseContext, UsageReader, usage_result
+from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
 def _folders_from_env(variable: str, *defaults: Path) -> list[Path]:
@@ -86,8 +86,8 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
 
     def finished_call(self, book: PriceBook, billing: str) -> FinishedCall:
         endpoint, doubt = self.endpoint, self.doubt
-        assert endpoint.format
-        reply = endpoint.format(ResponseContext(self.provider, endpoint.path))
+        assert endpoint.reader
+        reply = endpoint.reader(ResponseContext(provider_named(self.provider), endpoint.path))
         reply.model, reply.response_id, reply.tier = self.model, self.response_id, self.tier
         try:
             reply.read_whole(self.body)
@@ -99,7 +99,7 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
             digest(self.key.encode()),
             "import",
             meter,
-            usage_result(reply, doubt),
+            reply.result(doubt),
             self.time_ms,
             self.tags,
             is_second_hand=True,

@@ -36,6 +36,7 @@ from tokenbook.reports.savings.usage_rules import (
     HistoryDetector,
     RetryDetector,
 )
+from tokenbook.wire.routes import api_named
 
 # Sums that are kept beside those of the levers.
 CACHE_READS, CACHE_FEES, NOT_REPRICED = "cache_reads", "cache_fees", "not_repriced"
@@ -134,7 +135,7 @@ def annotate_calls(
 
 def add_savings(call: AnalyzedCall, sheets: RateLookup, tally: SavingTotals) -> None:
     cost = call.cost_nanos or 0
-    if call.api == "cache":
+    if api_named(call.api).is_cache_storage:
         tally.add(call, CachingCase.ALWAYS, CACHE_FEES, None, cost)
         return
     if call.cost_note or call.cost_status not in ("priced", "partial"):

@@ -10,6 +10,7 @@ from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED
 from tokenbook.model.periods import HOUR_MS
+from tokenbook.wire.routes import APIS
 
 MINUTE_MS = HOUR_MS // 60
 # Nothing further than this from a call bears on it: an hour's cache, and time to answer.
@@ -40,9 +41,7 @@ class ExpiringMap(Generic[Key, Value]):
 
 
 # The APIs that answer a prompt with text, one request at a time.
-TEXT_APIS = frozenset(
-    ("chat", "completions", "responses", "messages", "generate_content", "interactions", "converse")
-)
+TEXT_APIS = frozenset(spec.name for spec in APIS if spec.generates_text)
 
 
 class AnalyzedCall(msgspec.Struct, gc=False):

@@ -16,6 +16,7 @@ from tokenbook.reports.savings.calls import (
 )
 from tokenbook.reports.savings.rates import ModelRates, advice_for
 from tokenbook.reports.savings.scenarios import ChangeRule, Scenario, WasteRule, price_scenario
+from tokenbook.wire.routes import APIS, api_named
 
 _OUT_OF_ROOM = frozenset(("length", "max_tokens", "MAX_TOKENS", "max_output_tokens"))
 _PICTURES = ("output_image", "image_generation")
@@ -28,6 +29,8 @@ def is_empty(call: AnalyzedCall) -> bool:
         return False
     if call.output_tokens is None:
         return False
+    if not (call.output_tokens or call.finish_reason) and api_named(call.api).runs_any_model:
+        return False  # It made an embedding or an image.
     warms_cache = not call.output_tokens and (call.cache_write_tokens or call.cache_read_tokens)
     # A picture that a tool drew is not among the call's output tokens.
     draws = any(line.kind in _PICTURES for line in decode_charges(call.charges))
@@ -128,7 +131,7 @@ RETRIED = WasteRule(
 )
 
 
-_DEFERRABLE_APIS = TEXT_APIS | {"embeddings"}
+_DEFERRABLE_APIS = frozenset(spec.name for spec in APIS if spec.can_be_deferred)
 _AWAITS_A_TOOL = frozenset(("tool_calls", "function_call", "tool_use", "pause_turn"))
 # Flex comes first, so that it wins a tie: it takes one parameter, and a batch takes new code.
 _SLOW_TIERS = ("flex", "batch")

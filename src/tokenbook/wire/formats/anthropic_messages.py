@@ -1,7 +1,7 @@
-"""Anthropic's Messages, where cache counts are outside the input and a reply can have parts."""
+"""Anthropic's Messages API. Its input count excludes the cache, and usage can come in parts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,7 +10,31 @@ from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
-from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    error_name,
+    normalize_tier,
+)
+from tokenbook.wire.formats.openai_chat import is_trimmed
+from tokenbook.wire.formats.openai_media import has_input_and_output
+from tokenbook.wire.request import PromptLayout
+from tokenbook.wire.spec import (
+    CERTAIN,
+    KEY_MODEL_PATH,
+    LIKELY,
+    MODEL_PATH,
+    NO,
+    POSSIBLE,
+    STREAM_PIECE,
+    ApiSpec,
+    ErrorShape,
+    KeyRoute,
+    MeteredRoute,
+    OwnError,
+    Recognition,
+)
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 # A refusal before any output reports its tokens, but is billed only in these categories.
@@ -89,7 +113,7 @@ def _part_usage(part: _Part, billed: bool) -> Usage:
         writes = known_writes
     if known_writes > writes:
         raise InvalidCounts(f"{known_writes} writes by lifetime cannot be part of {writes} writes")
-    grew = part.cache_creation is not None and writes > known_writes
+    has_unstated_lifetime = part.cache_creation is not None and writes > known_writes
     usage = token_usage(
         None if part.input_tokens is None else part.input_tokens + reads + writes,
         {"cache_read": reads, "cache_write": writes - long_writes, "cache_write_1h": long_writes},
@@ -97,7 +121,9 @@ def _part_usage(part: _Part, billed: bool) -> Usage:
         {},
         None,
         model=part.model,
-        assumption="cache writes of unstated lifetime are taken as 5-minute ones" if grew else None,
+        assumption="cache writes of unstated lifetime are taken as 5-minute ones"
+        if has_unstated_lifetime
+        else None,
     )
     if billed:
         return usage
@@ -107,17 +133,19 @@ def _part_usage(part: _Part, billed: bool) -> Usage:
 
 
 class MessagesReader(UsageReader):
+    """Reads a message, including its refusals, fallback attempts and web searches."""
+
     _has_closing_counts = False
     _refusal_category: Any = None
 
     def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
         self._fields: dict[str, msgspec.Raw] = {}
-        # Why each declined attempt was declined, in order.
+        # The refusal category of each attempt that fell back to another model, in order.
         self._fallback_categories: list[Any] = []
 
-    def matters(self, block: bytes) -> object:
-        return not self.has_output or _find_marker(block)
+    def is_relevant(self, events: bytes) -> object:
+        return not self.has_output or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
         self._read_message(decode(_MESSAGE, body))
@@ -132,7 +160,7 @@ class MessagesReader(UsageReader):
         elif event.type == "message_delta":
             self._read_ending(event.delta or _Ending())
             self._read_usage(event.usage)
-            # Without it, the output would stay at the opening count.
+            # Without a closing count, the output would stay at its opening value.
             self._has_closing_counts = (event.usage or {}).get("output_tokens", ABSENT) != ABSENT
         elif event.type == "message_stop":
             self.ended = True
@@ -181,7 +209,7 @@ class MessagesReader(UsageReader):
 
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _COUNTS.decode(raw_usage)
-        # The top-level counts leave out compaction, advisors and declined attempts.
+        # The top-level counts leave out compaction, advisors and refused attempts.
         parts: Sequence[_Part] = counts.iterations or [counts]
         usage = reduce(
             combine,
@@ -202,7 +230,7 @@ class MessagesReader(UsageReader):
         return replace(usage, items=usage.items + fees, reasoning_tokens=thinking)
 
     def _is_billed(self, parts: Sequence[_Part], index: int) -> bool:
-        """Whether a part with no output is billed."""
+        """Return whether a part with no output is billed."""
         attempts = [at for at, part in enumerate(parts) if part.type in _ATTEMPTS]
         if index not in attempts:
             return True
@@ -211,3 +239,84 @@ class MessagesReader(UsageReader):
         categories = self._fallback_categories
         position = min(attempts.index(index), len(categories) - 1)
         return not categories or categories[position] in _BILLED_REFUSALS
+
+
+_OWN_COUNTS = (
+    "cache_read_input_tokens", "cache_creation_input_tokens", "cache_creation", "server_tool_use",
+    "inference_geo", "iterations", "speed",
+)  # fmt: skip
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+}
+
+
+def _error(error: OwnError) -> dict[str, object]:
+    details = {"type": error.type_name(_ERROR_TYPES), "message": error.message}
+    return {"type": "error", "error": details}
+
+
+def _recognize_usage(usage: LazyObject) -> int:
+    if not has_input_and_output(usage):
+        return NO
+    return LIKELY if usage.has(*_OWN_COUNTS) else POSSIBLE
+
+
+def _recognize(response: LazyObject) -> int:
+    if response.has("usage") and response.text("type") == "message":
+        return CERTAIN
+    confidence = _recognize_usage(response.inner("usage")) if is_trimmed(response) else NO
+    has_own_marks = confidence and (
+        response.has("role", "stop_reason")
+        or response.text("id").startswith("msg_")
+        or "claude" in response.text("model")
+    )
+    return LIKELY if has_own_marks else confidence
+
+
+def _incomplete_reason(response: LazyObject) -> str | None:
+    is_unfinished = response.lists("stop_reason") and not response.has("stop_reason", "stopReason")
+    return STREAM_PIECE if is_unfinished else None
+
+
+def _choose_provider(
+    response: LazyObject, model: str, has_own_price: Callable[[str], bool]
+) -> str | None:
+    is_own_model = re.fullmatch(r"claude-[\w-]+", model) or has_own_price("anthropic")
+    return "anthropic" if is_own_model else None
+
+
+MESSAGES = ApiSpec(
+    name="messages",
+    reader=MessagesReader,
+    maker="anthropic",
+    routes=(
+        MeteredRoute("POST", r"/v1/messages"),
+        MeteredRoute("POST", rf"/anthropic{MODEL_PATH}(?<!count-tokens):(streamR|r)awPredict"),
+    ),
+    key_routes=(
+        KeyRoute(
+            "POST", r"/messages/count_tokens|/models/count-tokens:rawPredict", "lookups", False
+        ),
+        KeyRoute("POST", rf"/messages|{KEY_MODEL_PATH}:(streamR|r)awPredict"),
+    ),
+    # Anthropic's own skills are public. Any other was uploaded to the account.
+    references={"skillid": lambda _, skill: None if skill.get("type") == "anthropic" else "files"},
+    prompt=PromptLayout(tools=("tools",), system=("system",), messages=("messages",)),
+    recognition=Recognition(
+        response=_recognize,
+        usage=_recognize_usage,
+        usage_wrapper=b'{"type":"message","usage":%b}',
+        incomplete_reason=_incomplete_reason,
+        provider=_choose_provider,
+    ),
+    error_shape=ErrorShape("anthropic", _error),
+    generates_text=True,
+    can_be_deferred=True,
+)

@@ -1,14 +1,40 @@
-"""Bedrock's Converse, and InvokeModel, which wraps each model's own format."""
+"""Bedrock's Converse API, and its InvokeModel API, which passes on each model's own format."""
 
 import re
 from typing import Any
 
 import msgspec
 
-from tokenbook.model.usage import Usage
+from tokenbook.model.usage import Usage, UsageBound
+from tokenbook.wire.bounds import (
+    OutputLimits,
+    UnsentRequest,
+    chat_limits,
+    largest_count,
+    token_bounds,
+)
 from tokenbook.wire.counts import Count, InvalidCounts, check_total, token_usage
-from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier, raw_or_none
-from tokenbook.wire.formats.anthropic_messages import MessagesReader
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    error_name,
+    normalize_tier,
+    raw_or_none,
+)
+from tokenbook.wire.formats.anthropic_messages import MESSAGES, MessagesReader
+from tokenbook.wire.formats.openai_chat import openai_error
+from tokenbook.wire.request import PromptLayout
+from tokenbook.wire.spec import (
+    CERTAIN,
+    NO,
+    ApiSpec,
+    ErrorShape,
+    KeyRoute,
+    MeteredRoute,
+    OwnError,
+    Recognition,
+)
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
@@ -17,13 +43,13 @@ class _Setting(msgspec.Struct, gc=False):
     latency: Any = None
 
 
-class _Reply(msgspec.Struct, rename="camel", gc=False):
+class _Response(msgspec.Struct, rename="camel", gc=False):
     stop_reason: Any = None
     usage: msgspec.Raw = ABSENT
     service_tier: _Setting | None = None
     performance_config: _Setting | None = None
-    message_stop: "_Reply | None" = None
-    metadata: "_Reply | None" = None
+    message_stop: "_Response | None" = None
+    metadata: "_Response | None" = None
     content_block_delta: msgspec.Raw = ABSENT
     error: Any = None
 
@@ -40,7 +66,7 @@ class _Result(msgspec.Struct, rename="camel", gc=False):
 
 
 class _OwnCounts(msgspec.Struct, gc=False):
-    """Where Titan, Llama and Nova put their counts, for a recording that has lost its headers."""
+    """The counts in a Titan, Llama or Nova response, for a recording that has no headers."""
 
     titan_input: Any = msgspec.field(default=None, name="inputTextTokenCount")
     results: list[_Result] | None = None
@@ -78,7 +104,7 @@ class _Counts(msgspec.Struct, rename="camel", gc=False):
     cache_write_input_token_count: Count | None = None
 
 
-_REPLY = msgspec.json.Decoder(_Reply)
+_RESPONSE = msgspec.json.Decoder(_Response)
 _INVOCATION = msgspec.json.Decoder(_Invocation)
 _OWN_COUNTS = msgspec.json.Decoder(_OwnCounts)
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
@@ -112,7 +138,9 @@ def _bedrock_usage(raw_usage: bytes, has_no_output: bool = False) -> Usage:
         0 if output is None and has_no_output else output,
         {},
         None,
-        unproved=None if without_cache else check_total(counts.total_tokens, input_tokens, output),
+        lower_bound_reason=None
+        if without_cache
+        else check_total(counts.total_tokens, input_tokens, output),
     )
 
 
@@ -121,35 +149,40 @@ def _tier(service_tier: object, latency: object) -> str | None:
 
 
 class ConverseReader(UsageReader):
-    def matters(self, block: bytes) -> object:
-        return not self.has_output or _find_converse_marker(block)
+    """Reads a Converse response, whole or streamed."""
+
+    def is_relevant(self, events: bytes) -> object:
+        return not self.has_output or _find_converse_marker(events)
 
     def read_whole(self, body: bytes) -> None:
-        self._read(decode(_REPLY, body))
+        self._read(decode(_RESPONSE, body))
         self.complete = True
 
     def read_event(self, data: bytes) -> None:
-        event = decode(_REPLY, data)
+        event = decode(_RESPONSE, data)
         self.has_output = self.has_output or event.content_block_delta != ABSENT
         self._read(event.message_stop or event.metadata or event)
         # The usage comes after messageStop.
         self.complete = self.complete or event.metadata is not None
         self.ended = self.complete or bool(self.error)
 
-    def _read(self, reply: _Reply) -> None:
-        self.finish_reason = reply.stop_reason or self.finish_reason
-        self.raw_usage = raw_or_none(reply.usage) or self.raw_usage
-        served, speed = reply.service_tier or _Setting(), reply.performance_config or _Setting()
+    def _read(self, response: _Response) -> None:
+        self.finish_reason = response.stop_reason or self.finish_reason
+        self.raw_usage = raw_or_none(response.usage) or self.raw_usage
+        served, speed = (
+            response.service_tier or _Setting(),
+            response.performance_config or _Setting(),
+        )
         self.tier = _tier(served.type, speed.latency) or self.tier
-        if reply.error:
-            self.error = error_name(reply.error)
+        if response.error:
+            self.error = error_name(response.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
         return _bedrock_usage(raw_usage)
 
 
 class InvokeModelReader(MessagesReader):
-    """Claude's messages are read as Anthropic's. For the rest, Bedrock's own counts are enough."""
+    """Reads Claude's responses as Anthropic's messages, and others by Bedrock's own counts."""
 
     _is_claude = False
     _has_header_counts = False
@@ -164,17 +197,17 @@ class InvokeModelReader(MessagesReader):
         }
         self.raw_usage = msgspec.json.encode(counts) if counts else None
 
-    def matters(self, block: bytes) -> object:
-        return super().matters(block) or _find_invoke_marker(block)
+    def is_relevant(self, events: bytes) -> object:
+        return super().is_relevant(events) or _find_invoke_marker(events)
 
     def read_whole(self, body: bytes) -> None:
-        reply = decode(_INVOCATION, body)
-        self._is_claude = reply.type == "message"
+        response = decode(_INVOCATION, body)
+        self._is_claude = response.type == "message"
         if self._is_claude:
             super().read_whole(body)
         self._has_header_counts = self.raw_usage is not None
         self.raw_usage = self.raw_usage or decode(_OWN_COUNTS, body).raw_usage()
-        self.model, self.tier = reply.model, self._served_tier or self.tier
+        self.model, self.tier = response.model, self._served_tier or self.tier
         self.complete = True
 
     def read_event(self, data: bytes) -> None:
@@ -191,5 +224,83 @@ class InvokeModelReader(MessagesReader):
     def usage(self, raw_usage: bytes) -> Usage:
         if self._is_claude and self._fields:
             return super().usage(raw_usage)
-        # An embedding's reply has no header for its output.
+        # An embedding response has no header with an output count.
         return _bedrock_usage(raw_usage, has_no_output=self._has_header_counts)
+
+
+_MODEL = r"/model/(?P<model>.+)"
+
+
+def _error(error: OwnError) -> dict[str, object]:
+    """Bedrock serves OpenAI's SDK as well as boto3, which reads only the top-level fields."""
+    return openai_error(error) | {"code": error.code, "message": error.message}
+
+
+def _converse_bounds(request: UnsentRequest) -> list[UsageBound]:
+    max_tokens = largest_count(request.settings("inferenceConfig").get("maxTokens"))
+    # A model that can draw needs no setting to do so.
+    return token_bounds(request, OutputLimits(max_tokens, media="image"))
+
+
+def _invoke_bounds(request: UnsentRequest) -> list[UsageBound]:
+    if request.field("inferenceConfig"):  # Nova takes the same request as Converse.
+        return _converse_bounds(request)
+    return token_bounds(request, chat_limits(request, "max_gen_len"))
+
+
+def _recognize_converse(response: LazyObject) -> int:
+    has_counts = response.has("output", "metrics") and response.inner("usage").has("inputTokens")
+    return CERTAIN if has_counts or (response.has("stopReason") and response.has("usage")) else NO
+
+
+def _recognize_invocation(response: LazyObject) -> int:
+    has_own_counts = response.has("inputTextTokenCount", "generation_token_count")
+    return CERTAIN if has_own_counts and not response.has("usage") else NO
+
+
+CONVERSE = ApiSpec(
+    name="converse",
+    reader=ConverseReader,
+    maker="bedrock",
+    hosts=("bedrock",),
+    routes=(MeteredRoute("POST", rf"{_MODEL}/converse(-stream)?"),),
+    key_routes=(KeyRoute("POST", rf"{_MODEL}/converse(-stream)?"),),
+    references={"s3location": "files"},
+    prompt=PromptLayout(
+        tools=("tools",), tools_inside="toolConfig", system=("system",), messages=("messages",)
+    ),
+    bounds=_converse_bounds,
+    recognition=Recognition(
+        response=_recognize_converse,
+        usage=lambda usage: CERTAIN if usage.has("inputTokens") else NO,
+    ),
+    error_shape=ErrorShape("bedrock", _error),
+    model_is_in_url=True,
+    sends_spaced_json=True,
+    generates_text=True,
+    can_be_deferred=True,
+)
+INVOKE_MODEL = ApiSpec(
+    name="invoke_model",
+    reader=InvokeModelReader,
+    maker="bedrock",
+    hosts=("bedrock",),
+    routes=(MeteredRoute("POST", rf"{_MODEL}/invoke(-with-response-stream)?"),),
+    key_routes=(KeyRoute("POST", rf"{_MODEL}/invoke(-with-response-stream)?"),),
+    # The body is in the model's own format, so this has the fields of all of them.
+    prompt=PromptLayout(
+        tools=("tools",),
+        tools_inside="toolConfig",
+        system=("system",),
+        messages=("messages", "input", "prompt", "inputText"),
+    ),
+    bounds=_invoke_bounds,
+    recognition=Recognition(
+        response=_recognize_invocation, incomplete_reason=MESSAGES.recognition.incomplete_reason
+    ),
+    model_is_in_url=True,
+    wraps=MESSAGES.name,
+    generates_text=True,
+    runs_any_model=True,
+    can_be_deferred=True,
+)

@@ -1,21 +1,45 @@
-"""What is billed by the page: Upstage's Parse, OCR, Extract and Classify, and Mistral's OCR."""
+"""The APIs that bill by the page: Upstage's Parse, OCR, Extract and Classify, and Mistral OCR."""
 
+import base64
+import io
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Usage, UsageItem
+from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.wire.bounds import (
+    UnsentRequest,
+)
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts
-from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
-from tokenbook.wire.formats.openai_chat import ChatReader
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    raw_or_none,
+)
+from tokenbook.wire.formats.openai_chat import CHAT, ChatReader
+from tokenbook.wire.request import RequestFields
+from tokenbook.wire.spec import (
+    CERTAIN,
+    ID,
+    LIKELY,
+    NO,
+    ApiSpec,
+    KeyRoute,
+    MeteredRoute,
+    Recognition,
+)
 from tokenbook.wire.usage_reader import UsageReader
 
-# Pages whose mode the reply does not give. They are priced by the mode that was asked for.
+# Pages whose mode the response does not give. They are priced by the requested mode.
 _ANY_MODE = "page_any_mode"
 
 
-class _Reply(msgspec.Struct, gc=False):
+class _Response(msgspec.Struct, gc=False):
     model: Any = None
     model_version: Any = msgspec.field(default=None, name="modelVersion")
     usage: msgspec.Raw = ABSENT
@@ -38,12 +62,12 @@ class _Pages(msgspec.Struct, gc=False):
     pages_processed: Count | None = None
     total_pages: Count | None = None
     completed_pages: Count | None = None
-    # Page numbers, not counts.
+    # These list page numbers.
     standard: list[int] | None = None
     enhanced: list[int] | None = None
 
 
-_REPLY = msgspec.json.Decoder(_Reply)
+_RESPONSE = msgspec.json.Decoder(_Response)
 _JOB = msgspec.json.Decoder(_Job)
 _PAGES = msgspec.json.Decoder(_Pages, strict=False)
 
@@ -53,13 +77,15 @@ def _items(by_kind: dict[str, int]) -> tuple[UsageItem, ...]:
 
 
 class DocumentsReader(UsageReader):
+    """Reads the page counts of a parsed document."""
+
     streams = False
 
     def read_whole(self, body: bytes) -> None:
-        reply = decode(_REPLY, body)
-        self.model = reply.model or reply.model_version
-        self.raw_usage = raw_or_none(reply.usage) or raw_or_none(reply.usage_info)
-        if self.raw_usage is None and (billed := raw_or_none(reply.billed_pages)):
+        response = decode(_RESPONSE, body)
+        self.model = response.model or response.model_version
+        self.raw_usage = raw_or_none(response.usage) or raw_or_none(response.usage_info)
+        if self.raw_usage is None and (billed := raw_or_none(response.billed_pages)):
             self.raw_usage = b'{"numBilledPages":%b}' % billed  # Upstage's OCR has no usage object.
         self.complete = True
 
@@ -73,7 +99,7 @@ class DocumentsReader(UsageReader):
             raise NoCounts
         if listed > pages:
             raise InvalidCounts(f"{listed} pages by mode cannot be part of {pages} pages")
-        # Replies from before there were modes list none.
+        # Responses from before modes were introduced list none.
         has_modes = listed or (counts.pages and self.context.request.mode in ("enhanced", "auto"))
         if not has_modes:
             is_annotated = self.context.request.mode == "annotated"
@@ -84,7 +110,7 @@ class DocumentsReader(UsageReader):
 
 
 class DocumentJobReader(UsageReader):
-    """Asynchronous parsing: the submission, and each poll of it."""
+    """Reads the submission of an asynchronous parsing job, or a poll of it."""
 
     streams = False
 
@@ -113,11 +139,129 @@ class DocumentJobReader(UsageReader):
 
 
 class ExtractionReader(ChatReader):
-    """Its reply is shaped like chat and counts tokens, but it is billed by the page."""
+    """Reads a response that is shaped like chat and counts tokens, but is billed by the page."""
 
     def usage(self, raw_usage: bytes) -> Usage:
         tokens = super().usage(raw_usage)
         if pages := self.context.request.pages:
             return replace(tokens, items=_items({_ANY_MODE: pages}), lower_bound_reason=None)
-        unproved = "the upload's pages could not be counted; send them in x-tokenbook-pages"
-        return replace(tokens, items=_items({"uncounted_document": 1}), lower_bound_reason=unproved)
+        lower_bound_reason = (
+            "the upload's pages could not be counted; send them in x-tokenbook-pages"
+        )
+        return replace(
+            tokens, items=_items({"uncounted_document": 1}), lower_bound_reason=lower_bound_reason
+        )
+
+
+_GUESSED_PAGES = 100
+_ONE_PAGE_FILES = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"RIFF")
+_EXTRACTION_MODELS = ("information-extract", "document-classif")
+_EXTRACTION_PATH = r"/(information-extraction|document-classification)(/chat/completions)?"
+_PARSE_PATH = r"/(document-digitization|document-ai/[\w-]+|ocr)"
+_JOB_PATH = r"/(document-digitization/async|document-ai/async/[\w-]+)"
+
+
+def _read_mode(request: RequestFields, fields: Mapping[str, Any]) -> RequestFields:
+    mode = fields.get("mode") if fields.get("mode") in ("enhanced", "auto") else "standard"
+    if fields.get("document_annotation_format") or fields.get("bbox_annotation_format"):
+        mode = "annotated"  # Mistral's mode
+    return replace(request, mode=mode)
+
+
+def _read_mode_and_pages(request: RequestFields, fields: Mapping[str, Any]) -> RequestFields:
+    return replace(_read_mode(request, fields), pages=_count_pages(fields.get("messages")))
+
+
+def _count_pages(messages: Any) -> int | None:
+    """Return the total pages of the files in a chat-shaped request, if all can be counted."""
+    try:
+        parts = [p for m in messages if isinstance(m["content"], list) for p in m["content"]]
+        urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+        files = [base64.b64decode(url.partition(";base64,")[2]) for url in urls]
+    except (TypeError, LookupError, AttributeError, ValueError):
+        return None
+    counts = [_count_file_pages(file) for file in files]
+    return sum(filter(None, counts)) if counts and all(counts) else None
+
+
+def _count_file_pages(file: bytes) -> int | None:
+    if file.startswith(_ONE_PAGE_FILES):
+        return 1
+    if file.startswith(b"%PDF"):
+        import pypdf
+
+        logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It would quote the document.
+        with suppress(Exception):  # A damaged PDF can raise anything.
+            return len(pypdf.PdfReader(io.BytesIO(file)).pages)
+    return None
+
+
+def _bounds(request: UnsentRequest) -> list[UsageBound]:
+    mode, pages = request.fields.mode, request.fields.pages
+    kinds = ("page",) if mode == "standard" else ("page", "page_enhanced", "page_annotated")
+    return [UsageBound(kinds, pages or _GUESSED_PAGES, 0, not pages)]
+
+
+def _recognize_documents(response: LazyObject) -> int:
+    if response.has("usage"):
+        return CERTAIN if response.inner("usage").has("pages", "standard", "enhanced") else NO
+    return CERTAIN if response.has("numBilledPages", "usage_info") else NO
+
+
+def _recognize_job(response: LazyObject) -> int:
+    is_job = response.has("total_pages") and response.has("status")
+    return LIKELY if is_job and not response.has("usage") else NO
+
+
+def _recognize_extraction(response: LazyObject) -> int:
+    if not response.has("choices"):
+        return NO
+    has_own_id = response.text("id").startswith("iex-")
+    return CERTAIN if has_own_id or response.text("model").startswith(_EXTRACTION_MODELS) else NO
+
+
+DOCUMENTS = ApiSpec(
+    name="documents",
+    reader=DocumentsReader,
+    maker="upstage",
+    hosts=("upstage", "mistral", "azure", "vertex"),
+    routes=(MeteredRoute("POST", _PARSE_PATH),),
+    key_routes=(KeyRoute("POST", _PARSE_PATH),),
+    read_details=_read_mode,
+    bounds=_bounds,
+    recognition=Recognition(
+        response=_recognize_documents,
+        usage=lambda usage: CERTAIN if usage.raw("pages").isdigit() else NO,
+        provider=lambda response, *_: "mistral" if response.has("usage_info") else "upstage",
+    ),
+    is_separate_work=True,
+)
+DOCUMENT_JOB = replace(
+    DOCUMENTS,
+    reader=DocumentJobReader,
+    hosts=("upstage",),
+    routes=(
+        MeteredRoute("POST", _JOB_PATH),
+        MeteredRoute("GET", rf"/document-(digitization|ai)/requests/{ID}", creates=False),
+    ),
+    key_routes=(
+        KeyRoute("POST", _JOB_PATH),
+        KeyRoute("GET", r"/document-(digitization|ai)/requests(/.+)?", "stored", runs_model=False),
+    ),
+    recognition=Recognition(response=_recognize_job),
+)
+EXTRACTION = ApiSpec(
+    name="extraction",
+    reader=ExtractionReader,
+    maker="upstage",
+    hosts=("upstage",),
+    routes=(MeteredRoute("POST", _EXTRACTION_PATH),),
+    key_routes=(KeyRoute("POST", _EXTRACTION_PATH),),
+    read_details=_read_mode_and_pages,
+    bounds=_bounds,
+    recognition=Recognition(
+        response=_recognize_extraction, incomplete_reason=CHAT.recognition.incomplete_reason
+    ),
+    needs_page_count=True,
+    is_separate_work=True,
+)

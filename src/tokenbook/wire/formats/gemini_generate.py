@@ -1,22 +1,57 @@
-"""Gemini's generateContent: one document, SSE or a JSON array."""
+"""Gemini's generateContent API, and the token arithmetic that all of Gemini's APIs count.
+
+Gemini reports thinking and tool prompts outside its main input and output counts.
+"""
 
 import re
 from typing import Any
 
 import msgspec
 
-from tokenbook.model.usage import Usage
+from tokenbook.model.usage import Usage, UsageBound
+from tokenbook.wire.bounds import (
+    OutputLimits,
+    UnsentRequest,
+    largest_count,
+    token_bounds,
+)
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, check_total, token_usage
-from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier, raw_or_none
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    error_name,
+    normalize_tier,
+    raw_or_none,
+)
+from tokenbook.wire.request import PromptLayout
+from tokenbook.wire.spec import (
+    CERTAIN,
+    KEY_MODEL_PATH,
+    LIKELY,
+    MODEL_PATH,
+    NO,
+    STREAM_PIECE,
+    ApiSpec,
+    ErrorShape,
+    KeyRoute,
+    MeteredRoute,
+    OwnError,
+    Recognition,
+)
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
 class ModalityCount(msgspec.Struct, rename="camel", gc=False):
+    """The tokens of one medium."""
+
     modality: str = "TEXT"
     token_count: Count = 0
 
 
 class GeminiTokenCounts(msgspec.Struct, rename="camel", gc=False):
+    """Gemini's `usageMetadata`."""
+
     prompt_token_count: Count | None = None
     cached_content_token_count: Count | None = None
     tool_use_prompt_token_count: Count | None = None
@@ -33,18 +68,18 @@ _CACHED_TEXT = "as many of the cached tokens as can be are taken to be text"
 _MEDIA = {"AUDIO": "audio", "IMAGE": "image", "VIDEO": "video"}
 
 
-def _media(shares: list[ModalityCount] | None) -> dict[str, int]:
-    """Tokens by medium. The lists need not add up to their totals; the rest is text."""
+def _tokens_by_medium(counts: list[ModalityCount] | None) -> dict[str, int]:
+    """The list need not add up to its total. The remaining tokens are text."""
     tokens: dict[str, int] = {}
-    for share in shares or ():
-        if medium := _MEDIA.get(share.modality.upper()):
-            tokens[medium] = tokens.get(medium, 0) + share.token_count
+    for count in counts or ():
+        if medium := _MEDIA.get(count.modality.upper()):
+            tokens[medium] = tokens.get(medium, 0) + count.token_count
     return tokens
 
 
 def _prompt_parts(counts: GeminiTokenCounts) -> dict[str, int]:
     prompt, cached = counts.prompt_token_count or 0, counts.cached_content_token_count or 0
-    cached_media = _media(counts.cache_tokens_details)
+    cached_media = _tokens_by_medium(counts.cache_tokens_details)
     cached_text = cached - sum(cached_media.values())
     if cached > prompt or cached_text < 0:
         raise InvalidCounts(f"the cache counts cannot be part of {prompt} prompt tokens")
@@ -53,7 +88,7 @@ def _prompt_parts(counts: GeminiTokenCounts) -> dict[str, int]:
         parts[f"cache_read_{medium}"] = tokens
     # The prompt's list includes what was cached, whether or not the cache has a list of its own.
     uncached = prompt - cached
-    media = _media(counts.prompt_tokens_details)
+    media = _tokens_by_medium(counts.prompt_tokens_details)
     if sum(media.values()) > prompt + (counts.tool_use_prompt_token_count or 0):
         raise InvalidCounts(f"the counts by medium cannot be part of {prompt} prompt tokens")
     for medium, tokens in media.items():
@@ -70,23 +105,23 @@ def gemini_usage(counts: GeminiTokenCounts, searches: int = 0, maps: int = 0) ->
     input_tokens = counts.prompt_token_count + tool_prompt
     # A count of zero is left out, so only the total can prove that an absent one is zero.
     output_tokens = (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0)
-    unproved = check_total(counts.total_token_count, input_tokens, output_tokens)
+    lower_bound_reason = check_total(counts.total_token_count, input_tokens, output_tokens)
     unstated = counts.thoughts_token_count is None or counts.candidates_token_count is None
     if unstated and not counts.total_token_count:
-        unproved = "with no total, the counts that are left out are not proved to be zero"
+        lower_bound_reason = "with no total, the counts that are left out are not proved to be zero"
     cache_is_unsplit = counts.cached_content_token_count and not counts.cache_tokens_details
-    output_media = _media(counts.candidates_tokens_details)
+    output_media = _tokens_by_medium(counts.candidates_tokens_details)
     return token_usage(
         input_tokens,
         _prompt_parts(counts) | {"input_search" if searches else "input_tool": tool_prompt},
         output_tokens,
         {f"output_{medium}": tokens for medium, tokens in output_media.items()},
         counts.thoughts_token_count,
-        # Some models are billed by the query and some by the prompt; the price book knows.
+        # Some models are billed by the query and some by the prompt. The price decides which.
         fees={"web_search": searches, "grounded_prompt": min(searches, 1), "maps_search": maps},
-        unproved=unproved,
+        lower_bound_reason=lower_bound_reason,
         assumption=_CACHED_TEXT
-        if cache_is_unsplit and _media(counts.prompt_tokens_details)
+        if cache_is_unsplit and _tokens_by_medium(counts.prompt_tokens_details)
         else None,
     )
 
@@ -125,7 +160,7 @@ class _Feedback(msgspec.Struct, rename="camel", gc=False):
     block_reason: str | None = None
 
 
-class _Reply(msgspec.Struct, rename="camel", gc=False):
+class _Response(msgspec.Struct, rename="camel", gc=False):
     response_id: Any = None
     model_version: str | None = None
     create_time: Any = None
@@ -140,12 +175,14 @@ class _Tier(msgspec.Struct, rename="camel", gc=False):
     traffic_type: Any = None
 
 
-_REPLY = msgspec.json.Decoder(_Reply)
+_RESPONSE = msgspec.json.Decoder(_Response)
 _TIER = msgspec.json.Decoder(_Tier)
 _find_marker = re.compile(rb'"(?:finishReason|groundingMetadata|blockReason|error)"').search
 
 
 class GenerateContentReader(UsageReader):
+    """Reads one document, server-sent events, or a streamed JSON array."""
+
     running_counts = b'"promptTokenCount"'
 
     _used_maps = False
@@ -154,25 +191,25 @@ class GenerateContentReader(UsageReader):
         super().__init__(scene)
         self._queries: set[str] = set()
 
-    def matters(self, block: bytes) -> object:
-        # There is no terminal event, so whatever follows an ending may undo it.
-        return not self.has_output or self.ended or _find_marker(block)
+    def is_relevant(self, events: bytes) -> object:
+        # There is no terminal event, so an event after a finish reason may continue the answer.
+        return not self.has_output or self.ended or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
         self.read_event(body)
         self.complete = True
 
     def read_event(self, data: bytes) -> None:
-        reply = decode(_REPLY, data)
-        self.response_id = reply.response_id or self.response_id
-        self.created = reply.create_time or self.created
-        self.model = reply.model_version or self.model
-        if reply.candidates:
-            self._read_candidates(reply.candidates)
-        elif reply.prompt_feedback and reply.prompt_feedback.block_reason:
-            self.finish_reason = reply.prompt_feedback.block_reason
+        response = decode(_RESPONSE, data)
+        self.response_id = response.response_id or self.response_id
+        self.created = response.create_time or self.created
+        self.model = response.model_version or self.model
+        if response.candidates:
+            self._read_candidates(response.candidates)
+        elif response.prompt_feedback and response.prompt_feedback.block_reason:
+            self.finish_reason = response.prompt_feedback.block_reason
             self.ended = True
-        if metadata := raw_or_none(reply.usage_metadata):
+        if metadata := raw_or_none(response.usage_metadata):
             tier = _TIER.decode(metadata)
             self.tier = (
                 normalize_tier(tier.service_tier) or normalize_tier(tier.traffic_type) or self.tier
@@ -182,8 +219,8 @@ class GenerateContentReader(UsageReader):
                 self.raw_usage = metadata
             if has_counts:
                 self.complete = self.ended and not self.error
-        if reply.error:
-            self.error = error_name(reply.error)
+        if response.error:
+            self.error = error_name(response.error)
             self.ended = True
 
     def _read_candidates(self, candidates: list[_Candidate]) -> None:
@@ -201,3 +238,148 @@ class GenerateContentReader(UsageReader):
         return gemini_usage(
             GEMINI_COUNTS.decode(raw_usage), len(self._queries - {""}), self._used_maps
         )
+
+
+_ANY = msgspec.json.Decoder(Any)
+_DUMP_FIELDS = (
+    "usage_metadata",
+    "prompt_token_count",
+    "dest",
+    "sdk_http_response",
+    "sdkHttpResponse",
+)
+_find_dump_name = re.compile(
+    rb'"(?:(?:prompt_|total_)?token_count|sdk_?[hH]ttp_?[rR]esponse)"'
+).search
+
+
+def _undo_sdk_dump(response: LazyObject) -> LazyObject:
+    """Convert google-genai's dump, which has snake_case names and nulls, to what the API sent."""
+    is_dumped = any(map(response.lists, _DUMP_FIELDS)) or b'"statistics"' in response.raw(
+        "embeddings"
+    )
+    if not (is_dumped or response.inner("response").lists("usage_metadata")):
+        return response
+    # LangChain and Llama use some of the same names.
+    if not _find_dump_name(response.json) or response.lists("generation_token_count"):
+        return response
+    fields = _to_camel_case(decode(_ANY, response.json))
+    # For Vertex, the SDK moves the counts of `predictions` to `embeddings`.
+    counts = [each.get("statistics") for each in _objects(fields.get("embeddings"))]
+    if counts and all(isinstance(each, dict) for each in counts) and "usageMetadata" not in fields:
+        statistics = [{"token_count": each.get("tokenCount")} for each in counts if each]
+        fields["predictions"] = [{"embeddings": {"statistics": each}} for each in statistics]
+    return LazyObject(msgspec.json.encode(fields))
+
+
+def _objects(values: object) -> list[dict[str, Any]]:
+    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+
+
+def _to_camel_case(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            _camel_name(name): _to_camel_case(each)
+            for name, each in value.items()
+            if each is not None
+        }
+    return [_to_camel_case(each) for each in value] if isinstance(value, list) else value
+
+
+def _camel_name(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(map(str.capitalize, rest))
+
+
+GOOGLE_HOSTS = ("gemini", "vertex")
+_ERROR_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    402: "FAILED_PRECONDITION",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    500: "UNAVAILABLE",
+}
+
+
+def _error(error: OwnError) -> dict[str, object]:
+    status = error.type_name(_ERROR_STATUSES)
+    return {"error": {"code": error.status, "message": error.message, "status": status}}
+
+
+def gemini_or_vertex(response: LazyObject, *_: object) -> str:
+    """Choose the provider of a response from any of Gemini's APIs."""
+    is_from_vertex = (
+        response.inner("usageMetadata").has("trafficType")
+        or response.has("predictions")
+        or (response.has("createTime") and not response.has("expireTime"))
+        or response.text("name").startswith("projects/")
+    )
+    return "vertex" if is_from_vertex else "gemini"
+
+
+def generation_bounds(request: UnsentRequest) -> list[UsageBound]:
+    setting = request.settings("generationConfig", "generation_config").get
+    # Gemini's image models draw without being asked, and its others have one rate for all output.
+    media = setting("responseModalities") or setting("response_modalities") or "image"
+    limits = OutputLimits(
+        largest_count(setting("maxOutputTokens"), setting("max_output_tokens")),
+        largest_count(setting("candidateCount"), setting("candidate_count")) or 1,
+        str(media),
+    )
+    return token_bounds(request, limits)
+
+
+def _recognize(response: LazyObject) -> int:
+    if response.has("usage"):
+        return NO
+    if response.has("candidates", "promptFeedback"):
+        return CERTAIN
+    return LIKELY if response.has("usageMetadata") else NO
+
+
+def _incomplete_reason(response: LazyObject) -> str | None:
+    if b'"functionResponse"' in response.raw("automaticFunctionCallingHistory"):
+        return "the SDK called functions itself, and its reply counts only the last request"
+    candidates = response.raw("candidates")
+    return STREAM_PIECE if b"{" in candidates and b'"finishReason"' not in candidates else None
+
+
+GENERATE_CONTENT = ApiSpec(
+    name="generate_content",
+    reader=GenerateContentReader,
+    maker="gemini",
+    hosts=GOOGLE_HOSTS,
+    routes=(MeteredRoute("POST", rf"{MODEL_PATH}:(streamG|g)enerateContent"),),
+    key_routes=(
+        KeyRoute("POST", rf"{KEY_MODEL_PATH}:(streamG|g)enerateContent"),
+        KeyRoute("POST", rf"{KEY_MODEL_PATH}:(count|compute)Tokens", "lookups", runs_model=False),
+    ),
+    references={
+        "cachedcontent": "stored",
+        "filesearchstorenames": "files",
+        "gcsuri": "files",
+        "vertexaisearch": "files",
+        "vertexragstore": "files",
+    },
+    prompt=PromptLayout(
+        tools=("tools",),
+        system=("systemInstruction", "system_instruction"),
+        messages=("contents",),
+        stored=("cachedContent", "cached_content"),
+    ),
+    bounds=generation_bounds,
+    recognition=Recognition(
+        response=_recognize,
+        usage=lambda usage: LIKELY if usage.has("promptTokenCount") else NO,
+        usage_wrapper=b'{"usageMetadata":%b}',
+        unwrap=_undo_sdk_dump,
+        incomplete_reason=_incomplete_reason,
+        provider=gemini_or_vertex,
+    ),
+    error_shape=ErrorShape("google", _error),
+    sends_spaced_json=True,
+    generates_text=True,
+    can_be_deferred=True,
+)

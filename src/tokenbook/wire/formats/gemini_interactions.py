@@ -1,4 +1,4 @@
-"""Gemini's Interactions: plain, streamed and polled."""
+"""Gemini's Interactions API: whole, streamed and polled."""
 
 import re
 from typing import Any
@@ -7,8 +7,32 @@ import msgspec
 
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count
-from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier, raw_or_none
-from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, ModalityCount, gemini_usage
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    error_name,
+    normalize_tier,
+    raw_or_none,
+)
+from tokenbook.wire.formats.gemini_generate import (
+    GOOGLE_HOSTS,
+    GeminiTokenCounts,
+    ModalityCount,
+    gemini_or_vertex,
+    gemini_usage,
+    generation_bounds,
+)
+from tokenbook.wire.request import PromptLayout
+from tokenbook.wire.spec import (
+    CERTAIN,
+    ID,
+    NO,
+    ApiSpec,
+    KeyRoute,
+    MeteredRoute,
+    Recognition,
+)
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -29,7 +53,7 @@ class _Event(msgspec.Struct, gc=False):
     error: Any = None
 
 
-class _Share(msgspec.Struct, gc=False):
+class _ModalityTokens(msgspec.Struct, gc=False):
     modality: str = "text"
     tokens: Count = 0
 
@@ -46,9 +70,9 @@ class _Counts(msgspec.Struct, gc=False):
     total_output_tokens: Count | None = None
     total_thought_tokens: Count | None = None
     total_tokens: Count | None = None
-    input_tokens_by_modality: list[_Share] | None = None
-    cached_tokens_by_modality: list[_Share] | None = None
-    output_tokens_by_modality: list[_Share] | None = None
+    input_tokens_by_modality: list[_ModalityTokens] | None = None
+    cached_tokens_by_modality: list[_ModalityTokens] | None = None
+    output_tokens_by_modality: list[_ModalityTokens] | None = None
     grounding_tool_count: list[_Grounding] | None = None
 
 
@@ -59,13 +83,15 @@ _find_marker = re.compile(rb'"(?:interaction|usage|error)"').search
 _TERMINAL_EVENTS = ("interaction.completed", "interaction.complete", "interaction.cancelled")
 
 
-def _shares(shares: list[_Share] | None) -> list[ModalityCount]:
-    return [ModalityCount(share.modality, share.tokens) for share in shares or ()]
+def _by_modality(counts: list[_ModalityTokens] | None) -> list[ModalityCount]:
+    return [ModalityCount(count.modality, count.tokens) for count in counts or ()]
 
 
 class InteractionsReader(UsageReader):
-    def matters(self, block: bytes) -> object:
-        return not self.has_output or _find_marker(block)
+    """Reads an interaction, whose counts are those of generateContent under other names."""
+
+    def is_relevant(self, events: bytes) -> object:
+        return not self.has_output or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
         interaction = decode(_INTERACTION, body)
@@ -79,7 +105,7 @@ class InteractionsReader(UsageReader):
             return
         event = decode(_EVENT, data)
         if not self.complete:
-            # Never added up. It is only a lower bound, for a stream that is cut.
+            # A step's usage is never added up. It is only a lower bound, in case the stream is cut.
             self.raw_usage = raw_or_none(event.usage) or self.raw_usage
         if event.interaction:
             self._read(event.interaction)
@@ -99,17 +125,56 @@ class InteractionsReader(UsageReader):
         self.raw_usage = raw_or_none(interaction.usage) or self.raw_usage
 
     def usage(self, raw_usage: bytes) -> Usage:
-        given = _COUNTS.decode(raw_usage)
+        totals = _COUNTS.decode(raw_usage)
         counts = GeminiTokenCounts(
-            prompt_token_count=given.total_input_tokens,
-            cached_content_token_count=given.total_cached_tokens,
-            tool_use_prompt_token_count=given.total_tool_use_tokens,
-            candidates_token_count=given.total_output_tokens,
-            thoughts_token_count=given.total_thought_tokens,
-            total_token_count=given.total_tokens,
-            prompt_tokens_details=_shares(given.input_tokens_by_modality),
-            cache_tokens_details=_shares(given.cached_tokens_by_modality),
-            candidates_tokens_details=_shares(given.output_tokens_by_modality),
+            prompt_token_count=totals.total_input_tokens,
+            cached_content_token_count=totals.total_cached_tokens,
+            tool_use_prompt_token_count=totals.total_tool_use_tokens,
+            candidates_token_count=totals.total_output_tokens,
+            thoughts_token_count=totals.total_thought_tokens,
+            total_token_count=totals.total_tokens,
+            prompt_tokens_details=_by_modality(totals.input_tokens_by_modality),
+            cache_tokens_details=_by_modality(totals.cached_tokens_by_modality),
+            candidates_tokens_details=_by_modality(totals.output_tokens_by_modality),
         )
-        uses = {tool.type: tool.count for tool in given.grounding_tool_count or ()}
+        uses = {tool.type: tool.count for tool in totals.grounding_tool_count or ()}
         return gemini_usage(counts, uses.get("google_search", 0), uses.get("google_maps", 0))
+
+
+def _recognize(response: LazyObject) -> int:
+    has_counts = response.inner("usage").has("total_input_tokens") and response.has("status")
+    return CERTAIN if has_counts or response.text("object") == "interaction" else NO
+
+
+INTERACTIONS = ApiSpec(
+    name="interactions",
+    reader=InteractionsReader,
+    maker="gemini",
+    hosts=GOOGLE_HOSTS,
+    routes=(
+        MeteredRoute("POST", r"/interactions"),
+        MeteredRoute("GET", rf"/interactions/{ID}", creates=False),
+        MeteredRoute("POST", rf"/interactions/{ID}[/:]cancel", creates=False),
+    ),
+    key_routes=(
+        KeyRoute("POST", r"/interactions"),
+        KeyRoute("POST", rf"/interactions/{ID}[/:]cancel", "stored", runs_model=False),
+        KeyRoute("GET DELETE", r"/interactions(/.+)?", "stored", runs_model=False),
+    ),
+    references={"previousinteractionid": "stored"},
+    prompt=PromptLayout(
+        tools=("tools",),
+        system=("systemInstruction", "system_instruction"),
+        messages=("input",),
+        stored=("previous_interaction_id", "cached_content"),
+    ),
+    bounds=generation_bounds,
+    recognition=Recognition(
+        response=_recognize,
+        usage=lambda usage: CERTAIN if usage.has("total_input_tokens") else NO,
+        unwrap=lambda event: event.inner("interaction") if event.has("event_type") else event,
+        provider=gemini_or_vertex,
+    ),
+    generates_text=True,
+    can_be_deferred=True,
+)

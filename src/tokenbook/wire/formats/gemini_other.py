@@ -1,15 +1,50 @@
-"""Gemini's embeddings, its explicit caches, and the turns of its Live socket."""
+"""Gemini's smaller APIs, which all report `usageMetadata`: embeddings, caches and Live."""
 
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.periods import parse_call_time_ms
-from tokenbook.model.usage import Usage, UsageItem
+from tokenbook.model.periods import now_ms, parse_call_time_ms
+from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.wire.bounds import (
+    UnsentRequest,
+    largest_count,
+    token_bounds,
+)
 from tokenbook.wire.counts import Count, NoCounts
-from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
-from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, ModalityCount, gemini_usage
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    dig,
+    raw_or_none,
+)
+from tokenbook.wire.formats.gemini_generate import (
+    GENERATE_CONTENT,
+    GOOGLE_HOSTS,
+    GeminiTokenCounts,
+    ModalityCount,
+    gemini_or_vertex,
+    gemini_usage,
+)
+from tokenbook.wire.formats.openai_chat import EMBEDDINGS
+from tokenbook.wire.formats.openai_realtime import LIVE
+from tokenbook.wire.request import RequestFields
+from tokenbook.wire.sockets import SocketCall, SocketProtocol
+from tokenbook.wire.spec import (
+    CERTAIN,
+    ID,
+    KEY_MODEL_PATH,
+    MODEL_PATH,
+    NO,
+    WEBSOCKET,
+    ApiSpec,
+    KeyRoute,
+    MeteredRoute,
+    Recognition,
+    SocketRoute,
+)
 from tokenbook.wire.usage_reader import ENDS_NOW, UsageReader
 
 
@@ -25,7 +60,7 @@ class _Prediction(msgspec.Struct, gc=False):
     embeddings: _Embedding | None = None
 
 
-class _Reply(msgspec.Struct, rename="camel", gc=False):
+class _Response(msgspec.Struct, rename="camel", gc=False):
     name: Any = None
     model: Any = None
     create_time: Any = None
@@ -40,40 +75,42 @@ class _Counts(GeminiTokenCounts, rename="camel"):
     response_tokens_details: list[ModalityCount] | None = None
 
 
-_REPLY = msgspec.json.Decoder(_Reply, strict=False)
+_RESPONSE = msgspec.json.Decoder(_Response, strict=False)
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
 
 
 class GeminiEmbeddingsReader(UsageReader):
+    """Reads the input tokens of an embeddings response."""
+
     streams = False
 
     def read_whole(self, body: bytes) -> None:
-        reply = decode(_REPLY, body)
-        self.raw_usage = raw_or_none(reply.usage_metadata)
-        # Vertex's :predict counts each text apart.
-        statistics = [p.embeddings and p.embeddings.statistics for p in reply.predictions or ()]
+        response = decode(_RESPONSE, body)
+        self.raw_usage = raw_or_none(response.usage_metadata)
+        # Vertex's :predict counts each text separately.
+        statistics = [p.embeddings and p.embeddings.statistics for p in response.predictions or ()]
         tokens = [each.token_count if each else None for each in statistics]
         if tokens and None not in tokens:
             self.raw_usage = b'{"promptTokenCount":%d}' % sum(filter(None, tokens))
         self.complete = True
 
     def usage(self, raw_usage: bytes) -> Usage:
-        given = _COUNTS.decode(raw_usage)
+        reported = _COUNTS.decode(raw_usage)
         counts = GeminiTokenCounts(
-            prompt_token_count=given.prompt_token_count,
-            total_token_count=given.total_token_count or given.prompt_token_count,
-            prompt_tokens_details=given.prompt_tokens_details or given.prompt_token_details,
+            prompt_token_count=reported.prompt_token_count,
+            total_token_count=reported.total_token_count or reported.prompt_token_count,
+            prompt_tokens_details=reported.prompt_tokens_details or reported.prompt_token_details,
         )
         return gemini_usage(counts)
 
 
 class CacheCreationReader(UsageReader):
-    """Storage is tokens times hours. No reply states it, so it is taken from the cache's life."""
+    """Reads a new explicit cache. No response states its storage, so its lifetime is used."""
 
     streams = False
 
     def read_whole(self, body: bytes) -> None:
-        cache = decode(_REPLY, body)
+        cache = decode(_RESPONSE, body)
         self.response_id, self.model = _cache_id(cache.name), cache.model
         self.created, self.expires_ms = cache.create_time, parse_call_time_ms(cache.expire_time)
         self.raw_usage = raw_or_none(cache.usage_metadata)
@@ -87,50 +124,172 @@ class CacheCreationReader(UsageReader):
         seconds = max(self.expires_ms // 1000 - created_ms // 1000, 0)
         storage = UsageItem("storage", tokens * seconds, tokens)
         assumption = "the cache is taken to be kept until its last known expiry or its deletion"
-        if self.context.provider == "vertex":  # It bills the creation as input too.
+        if self.context.provider.quirks.bills_cache_creation:
             items = UsageItem("input", tokens, tokens), storage
             return Usage(items, tokens, 0, 0, 0, assumption=assumption)
         return Usage((storage,), assumption=assumption)
 
 
 class CacheChangeReader(UsageReader):
-    """An update gives a cache a new end. A deletion, whose reply is empty, ends it now."""
+    """Reads an update, which sets a new expiry, or a deletion, whose response is empty."""
 
     streams = False
     no_usage_note = "the creation of this cache was not seen"
 
     def read_whole(self, body: bytes) -> None:
-        cache = decode(_REPLY, body)
+        cache = decode(_RESPONSE, body)
         self.response_id, self.model = _cache_id(self.context.path), cache.model
         self.expires_ms = parse_call_time_ms(cache.expire_time) if cache.name else ENDS_NOW
         self.complete = True
 
 
 def _cache_id(name: object) -> str | None:
-    # Vertex names the project by its number in replies, and by its id in requests.
+    # Vertex names the project by its number in responses, but by its id in requests.
     return f"cachedContents/{name.rpartition('/')[2]}" if isinstance(name, str) else None
 
 
 class LiveTurnReader(UsageReader):
-    def matters(self, block: bytes) -> object:
-        return not self.has_output or b'"usageMetadata"' in block
+    """Reads one turn of a Live session."""
+
+    def is_relevant(self, events: bytes) -> object:
+        return not self.has_output or b'"usageMetadata"' in events
 
     def read_whole(self, body: bytes) -> None:
         self.has_output = True
-        self.raw_usage = raw_or_none(decode(_REPLY, body).usage_metadata)
+        self.raw_usage = raw_or_none(decode(_RESPONSE, body).usage_metadata)
         self.ended = self.complete = self.raw_usage is not None
 
     def usage(self, raw_usage: bytes) -> Usage:
-        given = _COUNTS.decode(raw_usage)
+        reported = _COUNTS.decode(raw_usage)
         counts = replace(
-            given,
-            candidates_token_count=given.response_token_count or given.candidates_token_count,
-            candidates_tokens_details=given.response_tokens_details
-            or given.candidates_tokens_details,
+            reported,
+            candidates_token_count=reported.response_token_count or reported.candidates_token_count,
+            candidates_tokens_details=reported.response_tokens_details
+            or reported.candidates_tokens_details,
         )
         without_thoughts = (counts.prompt_token_count or 0) + (counts.candidates_token_count or 0)
         if counts.total_token_count == without_thoughts + (counts.tool_use_prompt_token_count or 0):
-            # Here the total can leave out the thoughts.
+            # In Live, the total can leave out the thoughts.
             counts.total_token_count += counts.thoughts_token_count or 0
         assumption = "each turn of a Live session is taken to be billed in full"
         return replace(gemini_usage(counts), assumption=assumption)
+
+
+class _LiveMessage(msgspec.Struct, rename="camel", gc=False):
+    setup: dict[str, Any] | None = None
+    client_content: dict[str, Any] | None = None
+    snake_content: dict[str, Any] | None = msgspec.field(default=None, name="client_content")
+
+
+_LIVE_MESSAGE = msgspec.json.Decoder(_LiveMessage)
+
+
+class GeminiLiveSocket(SocketProtocol):
+    """A Live session, in which each turn is a call that ends with its usage."""
+
+    _turn: SocketCall | None = None
+
+    def _sent(self, message: bytes) -> None:
+        sent = decode(_LIVE_MESSAGE, message)
+        self._model = dig(sent.setup, "model") or self._model
+        content = sent.client_content or sent.snake_content
+        if dig(content, "turnComplete") or dig(content, "turn_complete"):
+            self._current()
+
+    def _received(self, message: bytes) -> None:
+        has_usage = b'"usageMetadata"' in message
+        if has_usage or b'"modelTurn"' in message or b'"toolCall"' in message:
+            turn = self._current()
+            turn.read(message)
+            if has_usage:
+                self._turn = None
+                turn.end()
+
+    def _current(self) -> SocketCall:
+        self._turn = self._turn or self._begin("live", LiveTurnReader, RequestFields(self._model))
+        return self._turn
+
+
+_DEFAULT_CACHE_SECONDS = 3600
+
+
+def _cache_bounds(request: UnsentRequest) -> list[UsageBound]:
+    ttl = str(request.field("ttl")).removesuffix("s")
+    left_ms = (parse_call_time_ms(request.field("expireTime")) or 0) - now_ms()
+    seconds = largest_count(ttl, left_ms // 1000) or _DEFAULT_CACHE_SECONDS
+    inputs = token_bounds(request, None)
+    storage = [
+        UsageBound(("storage",), bound.quantity * seconds, bound.context_tokens, bound.is_guess)
+        for bound in inputs
+    ]
+    return inputs + storage
+
+
+def _recognize_cache(response: LazyObject) -> int:
+    return CERTAIN if response.has("usageMetadata") and response.has("expireTime") else NO
+
+
+def _recognize_embeddings(response: LazyObject) -> int:
+    if response.has("usageMetadata"):
+        return CERTAIN if response.has("embedding", "embeddings") else NO
+    vectors = (response.raw(name) for name in ("embedding", "embeddings", "predictions"))
+    return CERTAIN if not response.has("usage") and any(b'"values"' in v for v in vectors) else NO
+
+
+def _recognize_live(response: LazyObject) -> int:
+    is_live = response.inner("usageMetadata").has("responseTokenCount") or response.has(
+        "serverContent"
+    )
+    return CERTAIN if is_live and response.has("usageMetadata") else NO
+
+
+def _recognize_live_usage(usage: LazyObject) -> int:
+    return CERTAIN if usage.has("promptTokenCount") and usage.has("responseTokenCount") else NO
+
+
+GEMINI_EMBEDDINGS = replace(
+    EMBEDDINGS,
+    reader=GeminiEmbeddingsReader,
+    maker="gemini",
+    hosts=GOOGLE_HOSTS,
+    routes=(
+        MeteredRoute("POST", rf"{MODEL_PATH}:(embedContent|batchEmbedContents)"),
+        MeteredRoute("POST", r"/models/(?P<model>[^/]*embedding[^/]*):predict"),
+    ),
+    key_routes=(KeyRoute("POST", rf"{KEY_MODEL_PATH}:(embedContent|batchEmbedContents|predict)"),),
+    recognition=Recognition(response=_recognize_embeddings, provider=gemini_or_vertex),
+)
+CACHE = ApiSpec(
+    name="cache",
+    reader=CacheCreationReader,
+    maker="gemini",
+    hosts=GOOGLE_HOSTS,
+    routes=(
+        MeteredRoute("POST", r"/cachedContents"),
+        MeteredRoute("PATCH DELETE", rf"/cachedContents/{ID}", False, CacheChangeReader),
+    ),
+    key_routes=(
+        KeyRoute("POST", r"/cachedContents", "stored"),
+        KeyRoute("GET PATCH DELETE", rf"/cachedContents(/{ID})?", "stored", runs_model=False),
+    ),
+    bounds=_cache_bounds,
+    recognition=Recognition(response=_recognize_cache, provider=gemini_or_vertex),
+    is_separate_work=True,
+    is_cache_storage=True,
+)
+GEMINI_LIVE = replace(
+    LIVE,
+    reader=LiveTurnReader,
+    maker="gemini",
+    hosts=GOOGLE_HOSTS,
+    socket=SocketRoute("BidiGenerateContent", GeminiLiveSocket),
+    # A message names the model.
+    key_routes=(KeyRoute(WEBSOCKET, r"/ws/google\.[\w.]+[./]BidiGenerateContent", None, False),),
+    references={"handle": "stored"},  # It resumes an earlier session.
+    recognition=Recognition(
+        response=_recognize_live,
+        usage=_recognize_live_usage,
+        usage_wrapper=GENERATE_CONTENT.recognition.usage_wrapper,
+        provider=gemini_or_vertex,
+    ),
+)

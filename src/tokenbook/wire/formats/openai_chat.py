@@ -1,14 +1,158 @@
-"""OpenAI's Chat Completions, legacy Completions and embeddings, and the hosts that copy them."""
+"""OpenAI's Chat Completions, legacy Completions and embeddings, which many other hosts copy."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.model.usage import Usage
-from tokenbook.wire.decoding import ABSENT, decode, error_name, normalize_tier, raw_or_none
-from tokenbook.wire.formats.chat_counts import chat_usage, embedding_usage
+from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.providers.profile import Quirks
+from tokenbook.providers.registry import PROVIDERS
+from tokenbook.wire.bounds import (
+    UnsentRequest,
+    chat_limits,
+    token_bounds,
+)
+from tokenbook.wire.counts import Count, Seconds, check_total, token_usage, whole_seconds
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    error_name,
+    normalize_tier,
+    raw_or_none,
+)
+from tokenbook.wire.request import PromptLayout
+from tokenbook.wire.spec import (
+    CERTAIN,
+    NO,
+    POSSIBLE,
+    STREAM_PIECE,
+    ApiSpec,
+    ErrorShape,
+    KeyRoute,
+    MeteredRoute,
+    OwnError,
+    Recognition,
+    stored_if_named_by_id,
+)
 from tokenbook.wire.usage_reader import UsageReader
+
+
+class _Details(msgspec.Struct, frozen=True, gc=False):
+    cached_tokens: Count | None = None
+    cache_write_tokens: Count | None = None
+    audio_tokens: Count | None = None
+    image_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
+
+
+class _Counts(msgspec.Struct, gc=False):
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    total_tokens: Count | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    # Other hosts' names for the details above.
+    num_cached_tokens: Count | None = None
+    prompt_cache_hit_tokens: Count | None = None
+    cached_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
+    prompt_audio_seconds: Seconds | None = None
+
+
+_COUNTS = msgspec.json.Decoder(_Counts, strict=False)
+_NO_DETAILS = _Details()
+
+
+def usable_reasoning(reasoning: int | None, output: int | None, quirks: Quirks) -> int | None:
+    """Treat an estimated reasoning count that cannot be true as unknown. It is not billed."""
+    is_impossible = reasoning and output is not None and reasoning > output
+    return None if is_impossible and not quirks.has_exact_reasoning_count else reasoning
+
+
+def chat_usage(raw_usage: bytes, quirks: Quirks) -> Usage:
+    counts = _COUNTS.decode(raw_usage)
+    prompt = counts.prompt_tokens_details or _NO_DETAILS
+    completion = counts.completion_tokens_details or _NO_DETAILS
+    reasoning = completion.reasoning_tokens
+    reasoning = counts.reasoning_tokens if reasoning is None else reasoning
+    input_tokens, output_tokens, assumption = _totals(counts, prompt, reasoning, quirks)
+    lower_bound_reason = check_total(counts.total_tokens, input_tokens, output_tokens)
+    if quirks.chat_reasoning == "only_in_total" and not counts.total_tokens:
+        lower_bound_reason = "with no total, thinking is not counted"
+
+    cached = (
+        prompt.cached_tokens
+        or counts.num_cached_tokens
+        or counts.prompt_cache_hit_tokens
+        or counts.cached_tokens
+        or counts.cache_read_input_tokens
+    )
+    audio = prompt.audio_tokens
+    if cached and audio and not quirks.bills_audio_by_time:
+        # Cached audio is counted both as cached and as audio, and no field says how much.
+        audio = min(audio, max((input_tokens or 0) - cached, 0))
+        assumption = "as many of the cached tokens as can be are taken to be text"
+    usage = token_usage(
+        input_tokens,
+        {
+            "cache_read": cached,
+            "cache_write": prompt.cache_write_tokens or counts.cache_creation_input_tokens,
+            "input_audio": audio,
+        },
+        output_tokens,
+        {"output_audio": completion.audio_tokens, "output_image": completion.image_tokens},
+        usable_reasoning(reasoning, output_tokens, quirks),
+        lower_bound_reason=lower_bound_reason,
+        assumption=assumption,
+    )
+    if counts.prompt_audio_seconds and quirks.bills_audio_by_time:
+        by_time = UsageItem("audio", whole_seconds(counts.prompt_audio_seconds))
+        return replace(usage, items=(*(i for i in usage.items if i.kind != "input_audio"), by_time))
+    return usage
+
+
+def _totals(
+    counts: _Counts, details: _Details, reasoning: int | None, quirks: Quirks
+) -> tuple[int | None, int | None, str | None]:
+    """Return the whole input, the whole output, and what had to be assumed."""
+    prompt, completion, total = counts.prompt_tokens, counts.completion_tokens, counts.total_tokens
+    if prompt is None:
+        return None, completion, None
+    if quirks.chat_reasoning == "only_in_total" and total:
+        # Thinking is outside `completion_tokens`, and shows only in the total.
+        return prompt, max(completion or 0, total - prompt), None
+    if completion is None:
+        return prompt, 0 if prompt == total else None, None
+    outside = total - prompt - completion if total else None
+    if outside == 0:
+        return prompt, completion, None
+    if quirks.chat_reasoning == "left_out":
+        return prompt, completion + (reasoning or 0), None
+    if quirks.bills_audio_by_time:
+        return prompt + (details.audio_tokens or 0), completion, None
+    if outside and outside == reasoning and quirks.chat_reasoning != "included":
+        return (
+            prompt,
+            completion + outside,
+            "by the total, reasoning is billed on top of the output",
+        )
+    return prompt, completion, None
+
+
+def _embedding_usage(raw_usage: bytes) -> Usage:
+    counts = _COUNTS.decode(raw_usage)
+    tokens = counts.prompt_tokens or counts.total_tokens
+    tokens = counts.prompt_tokens if tokens is None else tokens
+    output = None if tokens is None else 0
+    return token_usage(
+        tokens, {}, output, {}, None, lower_bound_reason=check_total(counts.total_tokens, tokens)
+    )
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -21,18 +165,18 @@ class _Choice(msgspec.Struct, gc=False):
         return bool(self.text) or any(value for name, value in delta.items() if name != "role")
 
 
-class _Groq(msgspec.Struct, gc=False):
+class _GroqExtras(msgspec.Struct, gc=False):
     usage: msgspec.Raw = ABSENT
 
 
-class _Reply(msgspec.Struct, gc=False):
+class _Response(msgspec.Struct, gc=False):
     id: Any = None
     model: Any = None
     created: Any = None
     service_tier: Any = None
     choices: list[_Choice] | None = None
     usage: msgspec.Raw = ABSENT
-    x_groq: _Groq | None = None
+    x_groq: _GroqExtras | None = None
     cost: msgspec.Raw = ABSENT
     error: Any = None
 
@@ -40,20 +184,23 @@ class _Reply(msgspec.Struct, gc=False):
         return raw_or_none(self.usage) or (raw_or_none(self.x_groq.usage) if self.x_groq else None)
 
 
-_REPLY = msgspec.json.Decoder(_Reply)
+_RESPONSE = msgspec.json.Decoder(_Response)
+_CHOICES = msgspec.json.Decoder(list[_Choice])
 _find_marker = re.compile(rb'"(?:usage|finish_reason|error)"\s*:\s*[^n\s]').search
 
 
 class ChatReader(UsageReader):
-    # Usage has come with or after the end of the answer, so it is not a running count.
+    """Reads a chat or legacy completion, whole or streamed."""
+
+    # The usage came with or after the end of the answer, so it is not a running count.
     _usage_is_closing = False
 
-    def matters(self, block: bytes) -> object:
-        # After the answer's end, every event is read: [DONE] has no marker.
-        return not self.has_output or self.finish_reason or self.raw_usage or _find_marker(block)
+    def is_relevant(self, events: bytes) -> object:
+        # After the answer ends every event is read, because [DONE] has no marker.
+        return not self.has_output or self.finish_reason or self.raw_usage or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
-        self._read(decode(_REPLY, body))
+        self._read(decode(_RESPONSE, body))
         self.complete = True
 
     def read_event(self, data: bytes) -> None:
@@ -62,7 +209,7 @@ class ChatReader(UsageReader):
             self.ended = True
             self.complete = self._usage_is_closing or not self.error
             return
-        chunk = decode(_REPLY, data)
+        chunk = decode(_RESPONSE, data)
         self._read(chunk)
         if chunk.choices and not self.has_output:
             self.has_output = any(choice.has_output() for choice in chunk.choices)
@@ -75,23 +222,178 @@ class ChatReader(UsageReader):
     def read_end(self, cut: bool) -> None:
         self.complete = self.complete or (self._usage_is_closing and not cut)
 
-    def _read(self, reply: _Reply) -> None:
-        self.response_id = reply.id or self.response_id
-        self.model = reply.model or self.model
-        self.created = self.created or reply.created
-        self.tier = normalize_tier(reply.service_tier) or self.tier
-        self.raw_usage = reply.raw_usage() or self.raw_usage
-        if reply.cost is not ABSENT:
-            self.raw_cost = raw_or_none(reply.cost) or self.raw_cost
-        for choice in reply.choices or ():
+    def _read(self, response: _Response) -> None:
+        self.response_id = response.id or self.response_id
+        self.model = response.model or self.model
+        self.created = self.created or response.created
+        self.tier = normalize_tier(response.service_tier) or self.tier
+        self.raw_usage = response.raw_usage() or self.raw_usage
+        if response.cost is not ABSENT:
+            self.raw_cost = raw_or_none(response.cost) or self.raw_cost
+        for choice in response.choices or ():
             self.finish_reason = self.finish_reason or choice.finish_reason
-        if reply.error:
-            self.error = error_name(reply.error)
+        if response.error:
+            self.error = error_name(response.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
-        return chat_usage(raw_usage, self.context.provider)
+        return chat_usage(raw_usage, self.context.provider.quirks)
 
 
 class EmbeddingsReader(ChatReader):
+    """Reads an embeddings response, which has input tokens only."""
+
     def usage(self, raw_usage: bytes) -> Usage:
-        return embedding_usage(raw_usage)
+        return _embedding_usage(raw_usage)
+
+
+_OWN_IDS = re.compile(r"(chat)?cmpl-[0-9A-Za-z]{29}|resp_[0-9a-f]{48,50}")
+_ID_PREFIXES = ("chatcmpl-", "cmpl-", "resp_", "video_")
+_COUNT = re.compile(rb'"?(\d{1,18})(\.0*)?"?')
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    402: "insufficient_quota",
+    429: "rate_limit_error",
+    500: "server_error",
+}
+
+
+def openai_error(error: OwnError) -> dict[str, object]:
+    kind = error.type_name(_ERROR_TYPES)
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def choose_provider(
+    response: LazyObject, model: str, has_own_price: Callable[[str], bool]
+) -> str | None:
+    """Choose the provider of a response in any of OpenAI's formats that has no host's signature."""
+    for provider in PROVIDERS.values():
+        if provider.signature.models and re.fullmatch(provider.signature.models, model):
+            return provider.name
+    response_id = response.text("id")
+    if PROVIDERS["openai"].makes(model) or _OWN_IDS.fullmatch(response_id):
+        return "openai"
+    has_its_id = (
+        response_id.startswith(_ID_PREFIXES) if response_id else response.has("object", "data")
+    )
+    could_be_openai = has_its_id or _reads_alike_at_any_host(response)
+    return "openai" if could_be_openai and has_own_price("openai") else None
+
+
+def _reads_alike_at_any_host(response: LazyObject) -> bool:
+    """Return whether it has OpenAI's shape, and a total that is just the input and the output."""
+    usage = response.inner("usage")
+    is_chat = usage.has("prompt_tokens") and response.has("model")
+    if not (is_chat or response.has("choices", "object", "output")):
+        return False
+
+    def count(name: str) -> int | None:
+        match = _COUNT.fullmatch(usage.raw(name))  # The reader rejects a count that is no number.
+        return int(match[1]) if match else None
+
+    parts = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
+    return count("total_tokens") in (None, sum(count(name) or 0 for name in parts))
+
+
+def is_trimmed(response: LazyObject) -> bool:
+    """Return whether this may be a response that was saved without its text and its labels.
+
+    An object with a `type` is an event. Its usage may add up calls that are recorded elsewhere.
+    """
+    return response.has("usage") and response.has("model", "object") and not response.text("type")
+
+
+def _recognize_chat(response: LazyObject) -> int:
+    if response.has("choices"):
+        return NO if response.text("object").startswith("text") else CERTAIN
+    usage = response.inner("usage")
+    has_counts = usage.has("prompt_tokens") and usage.has("completion_tokens")
+    return POSSIBLE if has_counts and is_trimmed(response) else NO
+
+
+def _recognize_chat_usage(usage: LazyObject) -> int:
+    # A null count is an unknown one. Only embeddings have no such field at all.
+    return CERTAIN if usage.has("prompt_tokens") and usage.lists("completion_tokens") else NO
+
+
+def _recognize_embeddings(response: LazyObject) -> int:
+    has_vectors = response.has("data") and response.inner("usage").has("prompt_tokens")
+    is_list = response.has("usage") and response.text("object") == "list"
+    return CERTAIN if has_vectors or is_list else NO
+
+
+def _incomplete_reason(response: LazyObject) -> str | None:
+    if not response.text("object").endswith(".chunk"):
+        return None
+    choices = _CHOICES.decode(response.raw("choices"))
+    return None if all(choice.finish_reason for choice in choices) else STREAM_PIECE
+
+
+def _completions_bounds(request: UnsentRequest) -> list[UsageBound]:
+    limits, prompts = chat_limits(request), request.field("prompt")
+    if isinstance(prompts, list):  # Either several prompts, or the token ids of one.
+        count = sum(not isinstance(prompt, int) for prompt in prompts) or 1
+        limits = replace(limits, answers=limits.answers * count)
+    return token_bounds(request, limits)
+
+
+CHAT = ApiSpec(
+    name="chat",
+    reader=ChatReader,
+    routes=(MeteredRoute("POST", r"/chat/completions"),),
+    key_routes=(
+        KeyRoute("POST", r"(/models)?/chat/completions"),
+        KeyRoute("GET DELETE", r"/chat/completions(/.+)?", "stored", runs_model=False),
+    ),
+    references={
+        "audio": stored_if_named_by_id,
+        "preset": "stored",  # OpenRouter's
+        "collectionids": "files",  # xAI's
+        "libraryids": "files",  # Mistral's
+    },
+    prompt=PromptLayout(tools=("tools", "functions"), messages=("messages",)),
+    recognition=Recognition(
+        response=_recognize_chat,
+        usage=_recognize_chat_usage,
+        incomplete_reason=_incomplete_reason,
+        provider=choose_provider,
+    ),
+    error_shape=ErrorShape("openai", openai_error),
+    needs_usage_requested=True,
+    is_widely_copied=True,
+    generates_text=True,
+    can_be_deferred=True,
+)
+COMPLETIONS = ApiSpec(
+    name="completions",
+    reader=ChatReader,
+    routes=(MeteredRoute("POST", r"(?<!/chat)/completions"),),
+    key_routes=(KeyRoute("POST", r"(/models)?(/fim)?/completions"),),
+    prompt=PromptLayout(messages=("prompt",)),
+    bounds=_completions_bounds,
+    # CHAT comes first, and leaves only the responses that are labeled as text completions.
+    recognition=replace(
+        CHAT.recognition,
+        response=lambda response: CERTAIN if response.has("choices") else NO,
+        usage=None,
+    ),
+    needs_usage_requested=True,
+    generates_text=True,
+    can_be_deferred=True,
+)
+EMBEDDINGS = ApiSpec(
+    name="embeddings",
+    reader=EmbeddingsReader,
+    routes=(MeteredRoute("POST", r"/embeddings"),),
+    key_routes=(KeyRoute("POST", r"(/models)?/embeddings"),),
+    bounds=lambda request: token_bounds(request, None),
+    recognition=Recognition(
+        response=_recognize_embeddings,
+        usage=lambda usage: CERTAIN if usage.has("prompt_tokens") else NO,
+        provider=choose_provider,
+    ),
+    is_widely_copied=True,
+    can_be_deferred=True,
+    is_separate_work=True,
+)

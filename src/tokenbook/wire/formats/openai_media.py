@@ -1,11 +1,17 @@
-"""Images, transcription, speech and video."""
+"""OpenAI's APIs for images, transcription, speech and video, which count usage by medium."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.model.usage import Usage, UsageItem
+from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.wire.bounds import (
+    AUDIO_SECONDS,
+    UnsentRequest,
+)
 from tokenbook.wire.counts import (
     Count,
     InvalidCounts,
@@ -16,9 +22,27 @@ from tokenbook.wire.counts import (
     token_usage,
     whole_seconds,
 )
-from tokenbook.wire.decoding import ABSENT, decode, error_name, raw_or_none
-from tokenbook.wire.formats.chat_counts import chat_usage
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    error_name,
+    raw_or_none,
+)
+from tokenbook.wire.formats.openai_chat import chat_usage, choose_provider
 from tokenbook.wire.framing import NoEvents
+from tokenbook.wire.request import RequestFields
+from tokenbook.wire.spec import (
+    CERTAIN,
+    ID,
+    LIKELY,
+    NO,
+    ApiSpec,
+    KeyRoute,
+    MeteredRoute,
+    Recognition,
+    stored_if_named_by_id,
+)
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
@@ -33,12 +57,14 @@ class _ByMedium(msgspec.Struct, frozen=True, gc=False):
 
 
 class MediaCounts(_ByMedium, frozen=True):
+    """The usage object of the image, audio and Realtime APIs."""
+
     input_tokens: Count | None = None
     output_tokens: Count | None = None
     total_tokens: Count | None = None
     seconds: Seconds | None = None
     model: str | None = None
-    # Images spell these in the plural, and audio in the singular.
+    # The image APIs spell these names in the plural, and the audio APIs in the singular.
     input_tokens_details: _ByMedium | None = None
     input_token_details: _ByMedium | None = None
     output_tokens_details: _ByMedium | None = None
@@ -52,13 +78,13 @@ _NONE = _ByMedium()
 def media_usage(
     counts: MediaCounts, output_medium: str | None = None, model: str | None = None
 ) -> Usage:
-    """`output_medium` is what the output is if the counts do not split it."""
+    """`output_medium` applies to the whole output, unless the counts split it by medium."""
     if counts.seconds is not None and counts.input_tokens is None:
         return Usage((UsageItem("audio", whole_seconds(counts.seconds), 0, model),))
-    given = counts.input_tokens_details or counts.input_token_details or _NONE
-    made = counts.output_tokens_details or counts.output_token_details
-    cached = given.cached_tokens or counts.cached_tokens or 0
-    by_medium = given.cached_tokens_details or counts.cached_tokens_details
+    inputs = counts.input_tokens_details or counts.input_token_details or _NONE
+    outputs = counts.output_tokens_details or counts.output_token_details
+    cached = inputs.cached_tokens or counts.cached_tokens or 0
+    by_medium = inputs.cached_tokens_details or counts.cached_tokens_details
     cached_audio = (by_medium or _NONE).audio_tokens or 0
     cached_image = (
         (by_medium or _NONE).image_tokens or (by_medium or _NONE).cached_image_tokens or 0
@@ -67,28 +93,30 @@ def media_usage(
         "cache_read": cached - cached_audio - cached_image,
         "cache_read_audio": cached_audio,
         "cache_read_image": cached_image,
-        "input_audio": (given.audio_tokens or 0) - cached_audio,
-        "input_image": (given.image_tokens or 0) - cached_image,
+        "input_audio": (inputs.audio_tokens or 0) - cached_audio,
+        "input_image": (inputs.image_tokens or 0) - cached_image,
     }
     if min(input_parts.values()) < 0:
         raise InvalidCounts("the cached tokens of a medium are more than its tokens")
     output_parts = {f"output_{output_medium}": counts.output_tokens} if output_medium else {}
-    if made and (made.text_tokens or made.audio_tokens or made.image_tokens):
-        output_parts = {"output_audio": made.audio_tokens, "output_image": made.image_tokens}
-    unsplit = cached and not by_medium and (given.audio_tokens or given.image_tokens)
+    if outputs and (outputs.text_tokens or outputs.audio_tokens or outputs.image_tokens):
+        output_parts = {"output_audio": outputs.audio_tokens, "output_image": outputs.image_tokens}
+    unsplit = cached and not by_medium and (inputs.audio_tokens or inputs.image_tokens)
     return token_usage(
         counts.input_tokens,
         input_parts,
         counts.output_tokens,
         output_parts,
-        (made or counts).reasoning_tokens,
+        (outputs or counts).reasoning_tokens,
         model=model,
-        unproved=check_total(counts.total_tokens, counts.input_tokens, counts.output_tokens),
+        lower_bound_reason=check_total(
+            counts.total_tokens, counts.input_tokens, counts.output_tokens
+        ),
         assumption="the cached tokens are taken to be text" if unsplit else None,
     )
 
 
-class _Reply(msgspec.Struct, gc=False):
+class _Response(msgspec.Struct, gc=False):
     id: Any = None
     type: Any = None
     model: Any = None
@@ -106,12 +134,14 @@ class _Length(msgspec.Struct, gc=False):
     seconds: Count | None = None
 
 
-_REPLY = msgspec.json.Decoder(_Reply)
+_RESPONSE = msgspec.json.Decoder(_Response)
 _LENGTH = msgspec.json.Decoder(_Length, strict=False)
 _find_marker = re.compile(rb'"(?:usage|error|[\w.]+\.(?:done|completed))"').search
 
 
 class TranscriptionReader(UsageReader):
+    """Reads a transcription, which reports either tokens or seconds."""
+
     _output_medium: str | None = None
     _svg_usage: bytes | None = None
 
@@ -122,32 +152,32 @@ class TranscriptionReader(UsageReader):
             self.framing = NoEvents  # Audio, plain text or subtitles.
             self.ended = self.complete = True
 
-    def matters(self, block: bytes) -> object:
-        return not self.has_output or _find_marker(block)
+    def is_relevant(self, events: bytes) -> object:
+        return not self.has_output or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
-        self._read(decode(_REPLY, body))
+        self._read(decode(_RESPONSE, body))
         self.complete = True
 
     def read_event(self, data: bytes) -> None:
         if data != b"[DONE]":
-            event = decode(_REPLY, data)
+            event = decode(_RESPONSE, data)
             self._read(event)
             self.has_output = True
             self.complete = self.complete or str(event.type).endswith((".done", ".completed"))
             self.ended = self.complete or bool(self.error)
 
-    def _read(self, reply: _Reply) -> None:
-        self.model = reply.model or self.model
-        self.created = reply.created or reply.created_at
-        self.raw_usage = raw_or_none(reply.usage) or self.raw_usage
-        self._svg_usage = raw_or_none(reply.svg_usage) or self._svg_usage
-        if reply.error:
-            self.error = error_name(reply.error)
+    def _read(self, response: _Response) -> None:
+        self.model = response.model or self.model
+        self.created = response.created or response.created_at
+        self.raw_usage = raw_or_none(response.usage) or self.raw_usage
+        self._svg_usage = raw_or_none(response.svg_usage) or self._svg_usage
+        if response.error:
+            self.error = error_name(response.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
-        if b'"prompt_tokens"' in raw_usage:  # Mistral and OpenRouter answer in chat's shape.
-            return chat_usage(raw_usage, self.context.provider)
+        if b'"prompt_tokens"' in raw_usage:  # Mistral and OpenRouter report chat's usage object.
+            return chat_usage(raw_usage, self.context.provider.quirks)
         usage = media_usage(MEDIA_COUNTS.decode(raw_usage), self._output_medium)
         if self._svg_usage:
             svg = MEDIA_COUNTS.decode(self._svg_usage)
@@ -156,11 +186,13 @@ class TranscriptionReader(UsageReader):
 
 
 class ImagesReader(TranscriptionReader):
+    """Reads a generated or edited image."""
+
     _output_medium = "image"
 
 
 class SpeechReader(TranscriptionReader):
-    """A stream of events reports tokens. Raw audio reports nothing, and is billed by its text."""
+    """Reads speech. Events report tokens, while raw audio is billed by the request's text."""
 
     def __init__(self, scene: ResponseContext) -> None:
         super().__init__(scene)
@@ -177,12 +209,12 @@ class SpeechReader(TranscriptionReader):
 
 
 class VideoReader(UsageReader):
-    """A job, billed by the length of what it makes."""
+    """Reads a video job, which is billed by the length of the video."""
 
     streams = False
 
     def read_whole(self, body: bytes) -> None:
-        job = decode(_REPLY, body)
+        job = decode(_RESPONSE, body)
         self.response_id, self.model, self.created = job.id, job.model, job.created_at
         self.running = job.status in ("queued", "in_progress")
         self.complete = not self.running
@@ -196,3 +228,131 @@ class VideoReader(UsageReader):
             raise NoCounts
         assumption = "the video's whole length is taken to be billed, at one rate for every size"
         return Usage((UsageItem("video", seconds),), assumption=assumption)
+
+
+_TOKENS_PER_IMAGE = 8000
+_AUDIO_BYTES_PER_SECOND = 4000
+_AUDIO_TOKENS_PER_SECOND = 32
+_VIDEO_SECONDS = 20
+
+# A model is billed by only one of the measures in these bounds, and has no rate for the rest.
+
+
+def _image_bounds(request: UnsentRequest) -> list[UsageBound]:
+    output_tokens = (request.count("n") or 1) * _TOKENS_PER_IMAGE
+    return [
+        UsageBound(("input", "input_image"), _TOKENS_PER_IMAGE, 0, True),
+        UsageBound(("output", "output_image"), output_tokens, 0, True),
+    ]
+
+
+def _transcription_bounds(request: UnsentRequest) -> list[UsageBound]:
+    seconds = max(len(request.body) // _AUDIO_BYTES_PER_SECOND, AUDIO_SECONDS)
+    return [
+        UsageBound(("audio",), seconds, 0, True),
+        UsageBound(("input_audio",), seconds * _AUDIO_TOKENS_PER_SECOND, 0, True),
+        UsageBound(("output",), request.guesses.output_tokens, 0, True),
+    ]
+
+
+def _speech_bounds(request: UnsentRequest) -> list[UsageBound]:
+    characters = request.fields.characters or len(request.body)
+    return [
+        UsageBound(("characters", "input"), characters),
+        UsageBound(("output", "output_audio"), 3 * characters, 0, True),
+    ]
+
+
+def _video_bounds(request: UnsentRequest) -> list[UsageBound]:
+    return [UsageBound(("video",), request.count("seconds") or _VIDEO_SECONDS, 0, True)]
+
+
+def _no_details(request: RequestFields, fields: Mapping[str, Any]) -> RequestFields:
+    """Having this function makes a spec read the usual fields from a form as well as from JSON."""
+    return request
+
+
+def _count_characters(request: RequestFields, fields: Mapping[str, Any]) -> RequestFields:
+    text = fields.get("input")
+    return replace(request, characters=len(text)) if isinstance(text, str) else request
+
+
+def has_input_and_output(usage: LazyObject) -> bool:
+    """A free request to count tokens is answered with the input alone."""
+    return usage.has("input_tokens") and usage.has("output_tokens")
+
+
+def _recognize_images(response: LazyObject) -> int:
+    if not response.has("usage"):
+        return LIKELY if response.has("data") and response.has("created") else NO
+    is_unlabeled_list = response.has("data") and not response.has("object")
+    return LIKELY if is_unlabeled_list or response.text("type").startswith("image_") else NO
+
+
+def _recognize_image_usage(usage: LazyObject) -> int:
+    is_by_medium = usage.inner("input_tokens_details").has("image_tokens", "text_tokens")
+    return CERTAIN if is_by_medium and has_input_and_output(usage) else NO
+
+
+def _recognize_transcription(response: LazyObject) -> int:
+    has_its_usage = response.inner("usage").has("type", "seconds", "prompt_audio_seconds")
+    return LIKELY if has_its_usage and response.has("text") else NO
+
+
+IMAGES = ApiSpec(
+    name="images",
+    reader=ImagesReader,
+    routes=(MeteredRoute("POST", r"/images(/(generations|edits|variations))?"),),
+    key_routes=(KeyRoute("POST", r"/images(/(generations|edits|variations))?"),),
+    read_details=_no_details,
+    bounds=_image_bounds,
+    recognition=Recognition(
+        response=_recognize_images, usage=_recognize_image_usage, provider=choose_provider
+    ),
+    is_separate_work=True,
+)
+TRANSCRIPTION = ApiSpec(
+    name="transcription",
+    reader=TranscriptionReader,
+    routes=(MeteredRoute("POST", r"/audio/(transcriptions|translations)"),),
+    key_routes=(KeyRoute("POST", r"/audio/(transcriptions|translations)"),),
+    read_details=_no_details,
+    bounds=_transcription_bounds,
+    recognition=Recognition(
+        response=_recognize_transcription,
+        usage=lambda usage: CERTAIN if usage.text("type") in ("tokens", "duration") else NO,
+        provider=choose_provider,
+    ),
+    is_separate_work=True,
+)
+SPEECH = ApiSpec(
+    name="speech",
+    reader=SpeechReader,
+    routes=(MeteredRoute("POST", r"/audio/speech"),),
+    key_routes=(KeyRoute("POST", r"/audio/speech"),),
+    references={"voice": stored_if_named_by_id},
+    read_details=_count_characters,
+    bounds=_speech_bounds,
+    is_separate_work=True,
+)
+VIDEOS = ApiSpec(
+    name="videos",
+    reader=VideoReader,
+    routes=(
+        MeteredRoute("POST", rf"/videos(/edits|/extensions|/{ID}/remix)?"),
+        MeteredRoute("GET", rf"/videos/{ID}", creates=False),
+    ),
+    key_routes=(
+        KeyRoute("POST", r"/videos"),
+        KeyRoute("POST", rf"/videos/(edits|extensions|{ID}/remix)", "stored"),
+        KeyRoute("GET DELETE", r"/videos(/.+)?", "stored", runs_model=False),
+    ),
+    references=dict.fromkeys(("video", "inputreference"), stored_if_named_by_id),
+    read_details=_no_details,
+    bounds=_video_bounds,
+    recognition=Recognition(
+        response=lambda response: CERTAIN if response.text("object") == "video" else NO,
+        provider=choose_provider,
+    ),
+    is_separate_work=True,
+)

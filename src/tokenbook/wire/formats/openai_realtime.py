@@ -1,13 +1,38 @@
-"""The replies inside OpenAI's Realtime and Live sockets."""
+"""OpenAI's Realtime and Live APIs, which run over WebSockets."""
 
 from typing import Any
 
 import msgspec
 
-from tokenbook.model.usage import Usage, UsageItem
+from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.wire.bounds import (
+    AUDIO_SECONDS,
+    UnsentRequest,
+    spoken_bounds,
+)
 from tokenbook.wire.counts import Count, InvalidCounts, Seconds, whole_seconds
-from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
-from tokenbook.wire.formats.openai_media import MEDIA_COUNTS, media_usage
+from tokenbook.wire.decoding import (
+    ABSENT,
+    LazyObject,
+    decode,
+    dig,
+    raw_or_none,
+)
+from tokenbook.wire.formats.openai_chat import choose_provider
+from tokenbook.wire.formats.openai_media import MEDIA_COUNTS, has_input_and_output, media_usage
+from tokenbook.wire.formats.openai_responses import SOCKET_EVENT, ResponsesSocket, SocketEvent
+from tokenbook.wire.request import RequestFields
+from tokenbook.wire.sockets import BeginCall, SocketCall
+from tokenbook.wire.spec import (
+    CERTAIN,
+    LIKELY,
+    NO,
+    WEBSOCKET,
+    ApiSpec,
+    KeyRoute,
+    Recognition,
+    SocketRoute,
+)
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -38,10 +63,10 @@ _TIME = msgspec.json.Decoder(_Time, strict=False)
 
 
 class RealtimeReader(UsageReader):
-    """One response, or one transcription of the caller's audio."""
+    """Reads one response, or one transcription of the caller's audio."""
 
-    def matters(self, block: bytes) -> object:
-        return not self.has_output or b'"response.done"' in block
+    def is_relevant(self, events: bytes) -> object:
+        return not self.has_output or b'"response.done"' in events
 
     def read_whole(self, body: bytes) -> None:
         event = decode(_EVENT, body)
@@ -63,7 +88,7 @@ class RealtimeReader(UsageReader):
 
 
 class LiveSessionReader(UsageReader):
-    """A whole session, billed by time. Its counts are running totals."""
+    """Reads a whole Live session, which is billed by time. Its counts are running totals."""
 
     def read_whole(self, body: bytes) -> None:
         event = decode(_EVENT, body)
@@ -82,3 +107,114 @@ class LiveSessionReader(UsageReader):
             raise InvalidCounts(f"{paused} paused seconds cannot be part of {seconds} seconds")
         by_kind = {"audio": seconds - paused, "paused_audio": paused, "video": time.video_seconds}
         return Usage(tuple(UsageItem(kind, count) for kind, count in by_kind.items() if count))
+
+
+class RealtimeSocket(ResponsesSocket):
+    """A Realtime session, in which each response and each transcription is a call."""
+
+    _api = "realtime"
+    _reader = RealtimeReader
+    _terminal_events = ("response.done",)
+
+    def __init__(self, begin: BeginCall, model: str | None) -> None:
+        super().__init__(begin, model)
+        self._transcriber: Any = None
+        self._transcribing: dict[str, SocketCall] = {}
+
+    def _route(self, event: SocketEvent, message: bytes) -> None:
+        if session := event.session:
+            self._model = session.get("model") or self._model
+            self._transcriber = dig(session, "audio", "input", "transcription", "model") or dig(
+                session, "input_audio_transcription", "model"
+            )
+        elif event.type == "input_audio_buffer.committed" and self._transcriber:
+            self._transcribing[str(event.item_id)] = self._open_transcription()
+        elif event.type.endswith("input_audio_transcription.completed"):
+            call = self._transcribing.pop(str(event.item_id), None) or self._open_transcription()
+            call.read(message)
+            call.end()
+        elif event.type.endswith("input_audio_transcription.failed"):
+            if failed := self._transcribing.pop(str(event.item_id), None):
+                failed.decline(400, message)
+        else:
+            super()._route(event, message)
+
+    def _open_transcription(self) -> SocketCall:
+        return self._begin("transcription", RealtimeReader, RequestFields(self._transcriber))
+
+    def _fail(self, event: SocketEvent, message: bytes) -> None:
+        """In Realtime an error can be about any event from the caller. It never ends a response."""
+        cause = dig(event.error, "event_id")
+        subject = f"{dig(event.error, 'code')} {dig(event.error, 'param')}"
+        is_about_a_request = "has_active_response" in subject or " response" in subject
+        waiting = self._waiting[event.stream_id]
+        for request in waiting:
+            if request[0] == cause and (cause or is_about_a_request):
+                waiting.remove(request)
+                request[1].decline(400, message)
+                return
+
+
+class LiveSocket(ResponsesSocket):
+    """A Live session, which is one call, and the responses that it delegates, which are others."""
+
+    def opened(self) -> None:
+        self._session = self._begin("live", LiveSessionReader, RequestFields(self._model))
+
+    def _sent(self, message: bytes) -> None:
+        """Only the server starts a delegated response."""
+
+    def _received(self, message: bytes) -> None:
+        event = decode(SOCKET_EVENT, message)
+        if event.type == "response.event":
+            super()._received(bytes(event.event))
+        elif event.type in ("session.started", "session.usage.updated", "session.closed"):
+            self._session.read(message)
+            if event.type == "session.closed":
+                self._session.end()
+
+
+_DONE_EVENT = b'{"type":"response.done","response":%b}'
+# Other hosts copy both protocols, but bill by something that no event shows, such as minutes.
+_HOSTS = ("openai", "azure")
+
+
+def _as_done_event(response: LazyObject) -> LazyObject:
+    is_bare = response.text("object") == "realtime.response"
+    return LazyObject(_DONE_EVENT % response.json) if is_bare else response
+
+
+def _recognize_usage(usage: LazyObject) -> int:
+    is_by_medium = usage.inner("input_token_details").has("audio_tokens", "text_tokens")
+    return CERTAIN if is_by_medium and has_input_and_output(usage) else NO
+
+
+def _live_bounds(request: UnsentRequest) -> list[UsageBound]:
+    return [*spoken_bounds(request), UsageBound(("audio",), AUDIO_SECONDS, 0, True)]
+
+
+REALTIME = ApiSpec(
+    name="realtime",
+    reader=RealtimeReader,
+    socket=SocketRoute(r"/realtime$", RealtimeSocket, _HOSTS),
+    key_routes=(KeyRoute(WEBSOCKET, r"/realtime"),),
+    bounds=spoken_bounds,
+    recognition=Recognition(
+        response=lambda event: (
+            LIKELY if event.text("type") == "response.done" and not event.has("usage") else NO
+        ),
+        usage=_recognize_usage,
+        usage_wrapper=_DONE_EVENT % b'{"usage":%b}',
+        unwrap=_as_done_event,
+        provider=choose_provider,
+    ),
+    is_separate_work=True,
+)
+LIVE = ApiSpec(
+    name="live",
+    reader=LiveSessionReader,
+    socket=SocketRoute(r"/live/sessions", LiveSocket, _HOSTS),
+    key_routes=(KeyRoute(WEBSOCKET, r"/live/sessions"),),
+    bounds=_live_bounds,
+    is_separate_work=True,
+)

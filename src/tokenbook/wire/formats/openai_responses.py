@@ -1,22 +1,47 @@
-"""OpenAI's Responses: plain, streamed, polled in the background, and compacted."""
+"""OpenAI's Responses API: whole, streamed, polled in the background, and over a WebSocket."""
 
 import re
+from collections import defaultdict, deque
 from typing import Any
 
 import msgspec
 
-from tokenbook.model.usage import Usage
+from tokenbook.model.usage import Usage, UsageBound
+from tokenbook.wire.bounds import (
+    OutputLimits,
+    UnsentRequest,
+    token_bounds,
+)
 from tokenbook.wire.counts import Count, InvalidCounts, check_total, combine, token_usage
 from tokenbook.wire.decoding import (
     ABSENT,
+    LazyObject,
     decode,
     error_name,
     normalize_tier,
     raw_or_none,
     short_name,
 )
-from tokenbook.wire.formats.chat_counts import usable_reasoning
-from tokenbook.wire.formats.openai_media import MediaCounts, media_usage
+from tokenbook.wire.formats.openai_chat import choose_provider, is_trimmed, usable_reasoning
+from tokenbook.wire.formats.openai_media import MediaCounts, has_input_and_output, media_usage
+from tokenbook.wire.request import PromptLayout, RequestFields, read_request
+from tokenbook.wire.sockets import BeginCall, SocketCall, SocketProtocol
+from tokenbook.wire.spec import (
+    ANY_METHOD,
+    CERTAIN,
+    ID,
+    LIKELY,
+    NO,
+    POSSIBLE,
+    WEBSOCKET,
+    ApiSpec,
+    Grant,
+    KeyRoute,
+    MeteredRoute,
+    Recognition,
+    SocketRoute,
+    stored_if_named_by_id,
+)
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -103,7 +128,7 @@ def _tool_fees(response: _Response) -> dict[str, int]:
     containers = set()
     for item in response.output or ():
         if item.type == "web_search_call":
-            # Opening a page or finding in one is free.
+            # Opening a page, or finding text in one, is free.
             searches += not isinstance(item.action, _Typed) or item.action.type == "search"
         elif item.type == "code_interpreter_call":
             containers.add(str(item.container_id))
@@ -124,13 +149,13 @@ def _tool_fees(response: _Response) -> dict[str, int]:
 
 
 def _image_usage(response: _Response) -> Usage | None:
-    """The image tool's tokens, which are another model's and outside `usage`."""
+    """Return the image tool's tokens, which belong to another model and are not in `usage`."""
     counts = response.tool_usage.image_gen if response.tool_usage else None
     if not counts or not counts.output_tokens:
         return None
     tools = [tool for tool in response.tools or () if tool.type == "image_generation"]
     model = short_name(tools[0].model) if tools else None
-    # The default model changes, so one that the reply does not name stays unpriced.
+    # The default model changes, so the tool stays unpriced unless the response names one.
     usage = media_usage(counts, "image", model or "image_generation")
     # The call's token totals stay those of its own model, as the provider reports them.
     return Usage(
@@ -139,10 +164,12 @@ def _image_usage(response: _Response) -> Usage | None:
 
 
 class ResponsesReader(UsageReader):
+    """Reads a response, including the fees of its hosted tools."""
+
     _response = _Response()
 
-    def matters(self, block: bytes) -> object:
-        return not self.has_output or _find_marker(block)
+    def is_relevant(self, events: bytes) -> object:
+        return not self.has_output or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
         response = decode(_RESPONSE, body)
@@ -198,9 +225,184 @@ class ResponsesReader(UsageReader):
             },
             counts.output_tokens,
             {},
-            usable_reasoning(reasoning, counts.output_tokens, self.context.provider),
+            usable_reasoning(reasoning, counts.output_tokens, self.context.provider.quirks),
             fees=fees,
-            unproved=check_total(counts.total_tokens, counts.input_tokens, counts.output_tokens),
+            lower_bound_reason=check_total(
+                counts.total_tokens, counts.input_tokens, counts.output_tokens
+            ),
             assumption="each container is taken to be new" if "container" in fees else None,
         )
         return combine(usage, images) if images else usage
+
+
+class _Named(msgspec.Struct, gc=False):
+    id: Any = None
+
+
+class SocketEvent(msgspec.Struct, gc=False):
+    """The fields of a WebSocket message that show which call it belongs to."""
+
+    type: str = ""
+    stream_id: str | None = None
+    response_id: Any = None
+    event_id: Any = None
+    item_id: Any = None
+    error: Any = None
+    status: Any = None
+    response: _Named | None = None
+    session: dict[str, Any] | None = None
+    event: msgspec.Raw = ABSENT
+
+
+SOCKET_EVENT = msgspec.json.Decoder(SocketEvent)
+
+
+class ResponsesSocket(SocketProtocol):
+    """A WebSocket that carries many responses, interleaved in streams that `stream_id` names."""
+
+    _api = "responses"
+    _reader: type[UsageReader] = ResponsesReader
+    _terminal_events: tuple[str, ...] = TERMINAL_EVENTS
+
+    def __init__(self, begin: BeginCall, model: str | None) -> None:
+        super().__init__(begin, model)
+        # Each stream's requests that have no response yet, with the caller's ids for them.
+        self._waiting: defaultdict[str | None, deque[tuple[object, SocketCall]]] = defaultdict(
+            deque
+        )
+        self._running: dict[str, SocketCall] = {}
+        self._latest_in_stream: dict[str | None, str] = {}
+
+    def _sent(self, message: bytes) -> None:
+        if (
+            b'"response.create"' in message
+            and (event := decode(SOCKET_EVENT, message)).type == "response.create"
+        ):
+            self._waiting[event.stream_id].append(
+                (event.event_id, self._open(read_request(message)))
+            )
+
+    def _open(self, request: RequestFields) -> SocketCall:
+        request = msgspec.structs.replace(request, model=request.model or self._model)
+        return self._begin(self._api, self._reader, request)
+
+    def _received(self, message: bytes) -> None:
+        self._route(decode(SOCKET_EVENT, message), message)
+
+    def _route(self, event: SocketEvent, message: bytes) -> None:
+        if event.type == "error":
+            self._fail(event, message)
+            return
+        waiting = self._waiting.get(event.stream_id)
+        named = event.response.id if event.response else event.response_id
+        response_id = str(named or self._latest_in_stream.get(event.stream_id))
+        if event.response and response_id not in self._running:
+            # In Realtime the server starts responses of its own, when the caller stops speaking.
+            self._running[response_id] = (
+                waiting.popleft()[1] if waiting else self._open(RequestFields())
+            )
+            self._latest_in_stream[event.stream_id] = response_id
+        if call := self._running.get(response_id):
+            call.read(message)
+            if event.type in self._terminal_events:
+                self._running.pop(response_id).end()
+
+    def _fail(self, event: SocketEvent, message: bytes) -> None:
+        """An error names no response. It rejects a waiting request, or ends the running one."""
+        waiting = self._waiting.get(event.stream_id)
+        running = self._latest_in_stream.get(event.stream_id)
+        status = event.status if type(event.status) is int and 100 <= event.status < 600 else None
+        if waiting and (running not in self._running or (status or 500) < 500):
+            waiting.popleft()[1].decline(status or 400, message)
+        elif running in self._running:
+            call = self._running.pop(running)
+            call.read(message)
+            call.end()
+
+
+def _unwrap_last_event(event: LazyObject) -> LazyObject:
+    is_last = event.has("response") and event.text("type") in TERMINAL_EVENTS
+    return event.inner("response") if is_last else event
+
+
+def _recognize_usage(usage: LazyObject) -> int:
+    if not has_input_and_output(usage):
+        return NO
+    return LIKELY if usage.has("input_tokens_details") else POSSIBLE
+
+
+def _recognize(response: LazyObject) -> int:
+    if response.text("object") in ("response", "response.compaction"):
+        return CERTAIN
+    return _recognize_usage(response.inner("usage")) if is_trimmed(response) else NO
+
+
+def _bounds(request: UnsentRequest) -> list[UsageBound]:
+    return token_bounds(request, OutputLimits(request.count("max_output_tokens")))
+
+
+def _conversation_grant(value: Any, parent: dict[str, Any]) -> Grant | None:
+    # In Realtime, these words say whether a response joins the socket's own conversation.
+    return None if value in ("auto", "none") else "stored"
+
+
+def _container_grant(value: Any, parent: dict[str, Any]) -> Grant | None:
+    return "stored" if isinstance(value, str) else stored_if_named_by_id(value, parent)
+
+
+RESPONSES = ApiSpec(
+    name="responses",
+    reader=ResponsesReader,
+    routes=(
+        MeteredRoute("POST", r"/responses(/compact)?"),
+        MeteredRoute("GET", rf"/responses/{ID}", creates=False),
+        MeteredRoute("POST", rf"/responses/{ID}/cancel", creates=False),
+    ),
+    socket=SocketRoute(r"/responses$", ResponsesSocket),
+    key_routes=(
+        KeyRoute("POST", r"/responses(/compact)?"),
+        KeyRoute(WEBSOCKET, r"/responses", runs_model=False),  # Its messages name the model.
+        KeyRoute("POST", r"/responses/input_tokens", "lookups", runs_model=False),
+        KeyRoute("POST", rf"/responses/{ID}[/:]cancel", "stored", runs_model=False),
+        KeyRoute("GET DELETE", r"/responses(/.+)?", "stored", runs_model=False),
+        KeyRoute(ANY_METHOD, r"/conversations(/.+)?", "stored", runs_model=False),
+    ),
+    references={
+        "previousresponseid": "stored",
+        "conversation": _conversation_grant,
+        "conversationid": "stored",
+        "container": _container_grant,
+        "containerid": "stored",
+        "prompt": stored_if_named_by_id,
+        "vectorstoreids": "files",
+    },
+    prompt=PromptLayout(
+        tools=("tools",),
+        system=("instructions",),
+        messages=("input", "prompt"),
+        stored=("previous_response_id", "conversation"),
+    ),
+    bounds=_bounds,
+    recognition=Recognition(
+        response=_recognize,
+        usage=_recognize_usage,
+        unwrap=_unwrap_last_event,
+        provider=choose_provider,
+    ),
+    is_widely_copied=True,
+    generates_text=True,
+    can_be_deferred=True,
+)
+DECISIONS = ApiSpec(
+    name="decisions",
+    reader=ResponsesReader,
+    routes=(MeteredRoute("POST", r"/(decisions|systemone)"),),
+    key_routes=(KeyRoute("POST", r"/(decisions|systemone)"),),
+    bounds=_bounds,
+    recognition=Recognition(
+        response=lambda response: (
+            CERTAIN if response.has("answers") and response.has("usage") else NO
+        ),
+        provider=choose_provider,
+    ),
+)

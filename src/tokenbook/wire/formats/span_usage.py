@@ -1,4 +1,7 @@
-"""The usage attributes of an OpenTelemetry GenAI span, which each library spells its own way."""
+"""Reads the usage attributes of an OpenTelemetry GenAI span. Each library spells them differently.
+
+A span is not an API that requests are sent to, so this module has a reader but no spec.
+"""
 
 from collections.abc import Mapping
 
@@ -6,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageItem
-from tokenbook.providers.registry import GOOGLE_HOSTS, OPENAI_HOSTS
 from tokenbook.wire.counts import (
     Count,
     InvalidCounts,
@@ -22,7 +24,7 @@ def _usage(*names: str) -> tuple[str, ...]:
     return tuple(f"gen_ai.usage.{name}" for name in names)
 
 
-# Each count's spellings, the newest first.
+# The spellings of each count, newest first.
 # fmt: off
 _SPELLINGS = {
     "input": _usage("input_tokens", "prompt_tokens"),
@@ -47,7 +49,7 @@ _SPELLINGS = {
 }
 # fmt: on
 USAGE_ATTRIBUTES = frozenset(name for names in _SPELLINGS.values() for name in names)
-# Their input is known to include the cache, and their output the reasoning.
+# These libraries are known to include the cache in the input, and reasoning in the output.
 _INCLUSIVE_LIBRARIES = ("com.anthropic.sdk.python", "pydantic-ai")
 _MAX_DIGITS = 20
 
@@ -69,17 +71,17 @@ class _Counts(msgspec.Struct, gc=False):
 
 
 def usage_json(attributes: Mapping[str, object]) -> bytes | None:
-    """The usage attributes as they came. Of a long text, which is no count, only the start."""
-    given = {
+    """Return the usage attributes as JSON. A string too long to be a count is cut short."""
+    usage_attributes = {
         name: value[:_MAX_DIGITS] if isinstance(value, str) else value
         for name, value in attributes.items()
         if name in USAGE_ATTRIBUTES and value is not None
     }
-    return msgspec.json.encode(given) if given else None
+    return msgspec.json.encode(usage_attributes) if usage_attributes else None
 
 
 class SpanUsageReader(UsageReader):
-    """Reads what `usage_json` gives."""
+    """Reads the JSON that `usage_json` returns."""
 
     streams = False
     no_usage_note = "the span has no usage"
@@ -93,60 +95,61 @@ class SpanUsageReader(UsageReader):
         self.raw_usage = body
 
     def usage(self, raw_usage: bytes) -> Usage:
-        given = msgspec.json.decode(raw_usage)
+        usage_attributes = msgspec.json.decode(raw_usage)
         spelled = {
-            count: given[name]
+            count: usage_attributes[name]
             for count, names in _SPELLINGS.items()
             for name in reversed(names)
-            if name in given
+            if name in usage_attributes
         }
         counts = msgspec.convert(spelled, _Counts, strict=False)
         if counts.seconds is not None and not counts.input:
             return Usage((UsageItem("audio", whole_seconds(counts.seconds)),))
-        assumed: list[str] = []
-        input_tokens, output_tokens = self._input(counts, assumed), self._output(counts, assumed)
+        assumptions: list[str] = []
+        input_tokens, output_tokens = (
+            self._input(counts, assumptions),
+            self._output(counts, assumptions),
+        )
         makes_images = self._api == "images"
         usage = token_usage(
             input_tokens,
-            _input_parts(counts, assumed),
+            _input_parts(counts, assumptions),
             output_tokens,
             {"output_image": output_tokens}
             if makes_images
             else {"output_audio": counts.output_audio},
             counts.reasoning,
             fees={"web_search": counts.searches},
-            unproved=check_total(counts.total, input_tokens, output_tokens)
+            lower_bound_reason=check_total(counts.total, input_tokens, output_tokens)
             if counts.total != (counts.input or 0) + (counts.output or 0)
             else None,
         )
         if self.error:
             usage = replace(usage, lower_bound_reason="the span ended in an error")
-        return replace(usage, assumption="; ".join(assumed) or None)
+        return replace(usage, assumption="; ".join(assumptions) or None)
 
-    def _input(self, counts: _Counts, assumed: list[str]) -> int | None:
+    def _input(self, counts: _Counts, assumptions: list[str]) -> int | None:
         cached = counts.reads + counts.writes
-        always_includes_cache = self.context.provider in (*OPENAI_HOSTS, "gemini")
+        always_includes_cache = self.context.provider.quirks.span_input_includes_cache
         if counts.input is None or not cached or always_includes_cache:
             return counts.input
         if counts.input < cached or counts.total == counts.input + cached + (counts.output or 0):
             return counts.input + cached
         if self._library not in _INCLUSIVE_LIBRARIES:
-            assumed.append("the span's input count is taken to include the cache")
+            assumptions.append("the span's input count is taken to include the cache")
         return counts.input
 
-    def _output(self, counts: _Counts, assumed: list[str]) -> int | None:
+    def _output(self, counts: _Counts, assumptions: list[str]) -> int | None:
         if counts.output is None:
             # Pydantic AI leaves out a count of zero.
             is_zero = self._library == "pydantic-ai" and self.finish_reason
             return (
                 0 if counts.input is not None and (is_zero or self._api == "embeddings") else None
             )
-        if (
-            self.context.provider not in (*GOOGLE_HOSTS, "xai")
-            or self._library in _INCLUSIVE_LIBRARIES
-        ):
+        is_apart = self.context.provider.quirks.chat_reasoning in ("left_out", "only_in_total")
+        if not is_apart or self._library in _INCLUSIVE_LIBRARIES:
             return counts.output
-        # These hosts' own replies leave reasoning out of the output, and a span may copy that.
+        # This provider's own responses leave reasoning out of the output, and a span may copy that.
         reasoning = counts.reasoning or 0
         if counts.total and counts.input is not None:
             is_outside = counts.total == counts.input + counts.output + reasoning
@@ -154,14 +157,14 @@ class SpanUsageReader(UsageReader):
         if reasoning > counts.output:
             return counts.output + reasoning
         if self._api != "embeddings":
-            assumed.append("the span's output count is taken to include reasoning")
+            assumptions.append("the span's output count is taken to include reasoning")
         return counts.output
 
 
-def _input_parts(counts: _Counts, assumed: list[str]) -> dict[str, int]:
+def _input_parts(counts: _Counts, assumptions: list[str]) -> dict[str, int]:
     long_writes = counts.long_writes or 0
     if counts.writes > long_writes + (counts.short_writes or 0):
-        assumed.append("cache writes of unstated lifetime are taken as the shortest")
+        assumptions.append("cache writes of unstated lifetime are taken as the shortest")
     parts = {
         "cache_read": counts.reads - counts.cached_audio,
         "cache_read_audio": counts.cached_audio,

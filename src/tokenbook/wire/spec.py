@@ -1,0 +1,200 @@
+"""Defines `ApiSpec`, which holds everything that tokenbook knows about one API."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from tokenbook.config.sections import HoldSettings
+from tokenbook.model.usage import RequestBounds, UsageBound
+from tokenbook.providers.profile import Provider
+from tokenbook.providers.registry import DEFAULT_PROVIDER
+from tokenbook.wire.bounds import UnsentRequest, chat_bounds
+from tokenbook.wire.decoding import LazyObject, short_name
+from tokenbook.wire.request import PromptLayout, RequestFields, read_form_or_json, read_request
+from tokenbook.wire.sockets import SocketProtocol
+from tokenbook.wire.usage_reader import UsageReader
+
+# Parts of path patterns. A group named `model` captures the model.
+ID = r"[^/:]+"
+MODEL_PATH = r"/(?:models|tunedModels|endpoints)/(?P<model>[^/]+)"
+# A virtual key's list of models is matched against the collection as well as the name.
+KEY_MODEL_PATH = rf"/(?P<model>(models|tunedModels|endpoints)/{ID})"
+ANY_METHOD = "GET HEAD POST PUT PATCH DELETE"
+# Takes the place of the HTTP method for a WebSocket.
+WEBSOCKET = "WEBSOCKET"
+
+# How sure a spec is that a JSON object is in its format. The highest answer wins.
+NO, POSSIBLE, LIKELY, CERTAIN = range(4)
+# An `incomplete_reason` that several formats share.
+STREAM_PIECE = "with no finish reason, this is a piece of a stream"
+
+# A permission that a virtual key needs for anything besides running a model.
+Grant = Literal["files", "stored", "batches", "lookups"]
+# The grant that a request field needs, or a function of the field's value and its parent object.
+ReferenceRule = Grant | Callable[[Any, dict[str, Any]], Grant | None]
+
+
+def stored_if_named_by_id(value: Any, parent: dict[str, Any]) -> Grant | None:
+    """A reference rule for a field that holds either its content or the id of stored content."""
+    return "stored" if type(value) is dict and value.get("id") else None
+
+
+class MeteredRoute(msgspec.Struct, frozen=True):
+    """Requests that are recorded as calls. `path` must match the end of the request's path."""
+
+    # Separated by spaces.
+    methods: str
+    path: str
+    # False for a request that is free itself, but shows what an earlier one cost.
+    creates: bool = True
+    # Set if these responses need another reader than the spec's.
+    reader: type[UsageReader] | None = None
+
+
+class SocketRoute(msgspec.Struct, frozen=True):
+    """WebSockets that carry calls. `path` is searched for in the request's path."""
+
+    path: str
+    protocol: type[SocketProtocol]
+    # Set where other hosts copy the protocol but bill by something that no event shows.
+    only_at: tuple[str, ...] = ()
+
+
+class KeyRoute(msgspec.Struct, frozen=True):
+    """Requests that a virtual key may make. Any request that no spec lists is rejected.
+
+    `path` must match the whole path after its version and project, because the path of an admin
+    endpoint can be made to end like a metered one.
+    """
+
+    methods: str
+    path: str
+    grant: Grant | None = None
+    # Whether the request must name a model that the key allows.
+    runs_model: bool = True
+
+
+class Recognition(msgspec.Struct, frozen=True, kw_only=True):
+    """How to recognize and read a response that comes without its URL, as in a log."""
+
+    # Each returns NO, POSSIBLE, LIKELY or CERTAIN: for a whole response, or a usage object alone.
+    response: Callable[[LazyObject], int] | None = None
+    usage: Callable[[LazyObject], int] | None = None
+    # The smallest response that the reader accepts, with %b where the usage object goes.
+    usage_wrapper: bytes = b'{"usage":%b}'
+    # Converts a stream's last event or an SDK's dump to a response, and returns anything else as
+    # it is.
+    unwrap: Callable[[LazyObject], LazyObject] | None = None
+    # Returns why the counts are not all that was billed, where the reader cannot see that.
+    incomplete_reason: Callable[[LazyObject], str | None] | None = None
+    # Chooses the provider where `hosts` and the providers' signatures do not. It is given the
+    # response, the model, and a function that says whether the user has priced the model at a
+    # provider.
+    provider: Callable[[LazyObject, str, Callable[[str], bool]], str | None] | None = None
+    # The path to assume, if the reader looks at it.
+    path: str = ""
+
+
+class OwnError(msgspec.Struct, frozen=True):
+    """An error that tokenbook itself answers a request with."""
+
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+
+    def type_name(self, names: Mapping[int, str]) -> str:
+        """Look up the status, or else 400 or 500, in an API's names for errors."""
+        return names.get(self.status) or names[400 if self.status < 500 else 500]
+
+
+class ErrorShape(msgspec.Struct, frozen=True):
+    """The form of error body that an API's SDKs can read. A profile chooses one by its name."""
+
+    name: str
+    build: Callable[[OwnError], dict[str, object]]
+
+
+class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """One API: its routes, its usage reader, its requests and what can be done with its calls.
+
+    Specs that share a name, such as OpenAI's and Gemini's embeddings, must agree on everything that
+    is looked up by a stored call's `api`: `bounds`, `prompt`, `read_details` and the capabilities.
+    """
+
+    # Stored as the `api` of its calls.
+    name: str
+    # None if its calls may be billed but their usage cannot be read.
+    reader: type[UsageReader] | None
+    # The provider that defined it, which is assumed where several share an address.
+    maker: str = DEFAULT_PROVIDER.name
+    # The only built-in providers that serve it. Empty if many do.
+    hosts: tuple[str, ...] = ()
+
+    routes: tuple[MeteredRoute, ...] = ()
+    socket: SocketRoute | None = None
+    # Matches related paths that no provider bills for, such as those that count tokens.
+    free_paths: str | None = None
+    key_routes: tuple[KeyRoute, ...] = ()
+    # The request fields that refer to files or state kept by the provider, in lower case and
+    # without underscores. They apply to every request, since a gateway may pass any field on.
+    references: Mapping[str, ReferenceRule] = {}
+
+    # Where a request has its prompt. With it, prompts are hashed for `savings` and can be stored.
+    prompt: PromptLayout | None = None
+    # Returns the answer text in a response or a stream event. It is needed only for a shape that
+    # `transcripts` does not already read.
+    answer_text: Callable[[dict[str, Any]], str] | None = None
+    # For an API that is billed by something only the request shows, such as characters. It is
+    # given the usual fields and all the fields of the JSON body or form.
+    read_details: Callable[[RequestFields, Mapping[str, Any]], RequestFields] | None = None
+    # The most that a request is likely to use, which a blocking budget holds funds for.
+    bounds: Callable[[UnsentRequest], list[UsageBound]] = chat_bounds
+    # The service tier of all of its calls.
+    tier: str | None = None
+    recognition: Recognition = Recognition()
+    error_shape: ErrorShape | None = None
+
+    # A stream reports usage only if the request sets `stream_options.include_usage`.
+    needs_usage_requested: bool = False
+    # The model that decides the price is the one in the URL, whatever the response says.
+    model_is_in_url: bool = False
+    # It is billed by the page, and only the request shows how many there are.
+    needs_page_count: bool = False
+    # The name of another API whose responses it passes on unchanged.
+    wraps: str | None = None
+    # Its Python SDK sends JSON with spaces, which matters for hashing an imported prompt.
+    sends_spaced_json: bool = False
+    # Many hosts copy it, so a generated SDK's call to an unknown host is assumed to be an LLM call.
+    is_widely_copied: bool = False
+
+    # Its calls generate text, so `savings` looks at their caching, their output and their model.
+    generates_text: bool = False
+    # It runs embedding or image models too, so a call with no output is not an empty answer.
+    runs_any_model: bool = False
+    # Its calls can move to a batch or flex tier, at a provider that sells one.
+    can_be_deferred: bool = False
+    # Its calls are unlike calls for text, so `explain` does not add their numbers together.
+    is_separate_work: bool = False
+    # Its calls pay for keeping a prompt cache.
+    is_cache_storage: bool = False
+
+    def read_request(self, body: bytes) -> RequestFields:
+        """Read what metering needs from an uncompressed request body."""
+        if self.read_details:
+            return self.request_from_dict(read_form_or_json(body))
+        return self.prompt.read_request(body) if self.prompt else read_request(body)
+
+    def request_from_dict(self, fields: Mapping[str, Any]) -> RequestFields:
+        """Like `read_request`, for a body that is already decoded. The prompt is not kept."""
+        request = RequestFields.from_dict(fields)
+        return self.read_details(request, fields) if self.read_details else request
+
+    def request_bounds(
+        self, provider: Provider, request: RequestFields, body: bytes, guesses: HoldSettings
+    ) -> RequestBounds:
+        """Return the most that a request is likely to use. `body` must be uncompressed."""
+        unsent = UnsentRequest(provider, request, body, guesses, self.prompt)
+        region = short_name(unsent.field("inference_geo"))
+        return RequestBounds(self.bounds(unsent), self.tier or request.tier, region)
