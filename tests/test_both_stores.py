@@ -138,7 +138,7 @@ def test_commands(homes):
 
 
 def test_answers_hold_together_while_other_machines_add_calls(homes, tmp_path, monkeypatch):
-    home, ask, numbers = homes[1], ClickHouseReader._sums_of, count()
+    home, ask, numbers = homes[1], ClickHouseReader._fetch_sums, count()
     client, url = TestClient(create_app(home)), load_settings(home).store
 
     def after_a_new_call(*arguments):
@@ -150,7 +150,7 @@ def test_answers_hold_together_while_other_machines_add_calls(homes, tmp_path, m
 
     crossed = f"/api/explore?{PERIOD}&by=user&split=model&limit=2"
     before = client.get(crossed).json()
-    monkeypatch.setattr(ClickHouseReader, "_sums_of", after_a_new_call)
+    monkeypatch.setattr(ClickHouseReader, "_fetch_sums", after_a_new_call)
     assert client.get(crossed).json() == before
     told = json.loads(output(home, "explain --since 2025-03 --until 2025-03 --format json")[:-1])
     assert (

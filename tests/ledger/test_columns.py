@@ -14,7 +14,7 @@ from tests.support.records import NOON, finished, unchanged
 from tests.support.varied import QUERIES, add, varied
 from tokenbook.ledger.opening import open_ledger
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.sqlite import reader, slots
+from tokenbook.ledger.sqlite import hourly_rollups, reader
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import DAY_MS
 
@@ -22,9 +22,9 @@ from tokenbook.model.periods import DAY_MS
 @pytest.fixture(autouse=True)
 def always_by_columns(monkeypatch):
     monkeypatch.setattr(reader, "FEW_CALLS", -1)
-    monkeypatch.setattr(reader.rollups, "rollup_for", lambda *_: None)
+    monkeypatch.setattr(reader.daily_rollups, "rollup_for", lambda *_: None)
     # Some of the calls are of today and later, whose blocks are smaller.
-    monkeypatch.setattr(slots, "now_ms", lambda: NOON + 36 * DAY_MS)
+    monkeypatch.setattr(hourly_rollups, "now_ms", lambda: NOON + 36 * DAY_MS)
 
 
 @pytest.fixture
@@ -32,6 +32,11 @@ def store(tmp_path):
     with open_ledger(tmp_path, UTC, unchanged) as opened:
         add(opened, varied(random.Random(1), 300))
         yield opened
+
+
+def fill_cache(store):
+    store.totals(Query(("user",)))
+    store.charge_sums(Query())
 
 
 def test_totals_equal_a_scan(store):
@@ -48,7 +53,7 @@ def test_answers_follow_late_calls_corrections_and_the_turn_of_the_day(tmp_path,
     dice.shuffle(records)
     with open_ledger(tmp_path, UTC, unchanged) as store:
         for day, start in enumerate(range(0, len(records), 10)):
-            monkeypatch.setattr(slots, "now_ms", lambda day=day: NOON + 2 * day * DAY_MS)
+            monkeypatch.setattr(hourly_rollups, "now_ms", lambda day=day: NOON + 2 * day * DAY_MS)
             add(store, records[start : start + 10])
             assert store.totals(query) == store.totals(query, scan=True) != {}
         assert store.faults() == []
@@ -93,7 +98,7 @@ def test_a_reader_survives_a_repair_by_another(store, tmp_path):
     ],
 )
 def test_damage_is_found_and_repaired(store, tmp_path, file, harm):
-    store.warm_cache()
+    fill_cache(store)
     assert store.faults() == []
     with closing(sqlite3.connect(tmp_path / file)) as plain, plain:
         plain.execute(harm)
@@ -111,7 +116,7 @@ def test_a_file_that_is_no_cache_is_named(store, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
 def test_the_cache_is_private(store, tmp_path):
-    store.warm_cache()
+    fill_cache(store)
     assert stat.S_IMODE((tmp_path / "ledger.db-columns").stat().st_mode) == 0o600
 
 

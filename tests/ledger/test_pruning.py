@@ -11,11 +11,12 @@ from tokenbook.budgets.status import release_holds
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.opening import catch_up
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.retention import pruning
 from tokenbook.ledger.rows import records_of
 from tokenbook.model.call import FIELD_DIMENSIONS, Charge
 from tokenbook.model.periods import DAY_MS, load_zone, now_ms
-from tokenbook.services import prune as pruning
 from tokenbook.services.context import open_context
+from tokenbook.services.prune import prune
 
 LATER = date(2028, 1, 1)
 
@@ -60,9 +61,9 @@ def test_totals_survive_an_interrupted_prune_and_any_replay(books, monkeypatch):
     monkeypatch.setattr(pruning, "BATCH_ROWS", 100)
     monkeypatch.setattr(store, "replace_rows", fail_the_third)
     with pytest.raises(KeyboardInterrupt):
-        pruning.prune(books, LATER, ())
+        prune(books, LATER, ())
     assert answers() == before
-    pruning.prune(books, LATER, ())
+    prune(books, LATER, ())
     rows = list(store.calls(Query()))
     waiting = {row.response_id for row in rows if row.usage_status == "pending"}
     assert all(row.summarizes or row.response_id in waiting for row in rows)
@@ -76,7 +77,7 @@ def test_totals_survive_an_interrupted_prune_and_any_replay(books, monkeypatch):
 
 def test_a_request_that_fetches_a_pruned_reply_is_no_call(books):
     add(books, finished("first", "reply"))
-    pruning.prune(books, LATER, ())
+    prune(books, LATER, ())
     with closing(Journal(books.home)) as journal:
         journal.append(started("fetch", writer=journal.writer, creates=False))
         catch_up(books.home, books.store)
@@ -87,7 +88,7 @@ def test_a_request_that_fetches_a_pruned_reply_is_no_call(books):
 
 def test_another_reply_with_a_pruned_ones_id_is_a_call(books):
     add(books, finished("first", "1"))
-    pruning.prune(books, LATER, ())
+    prune(books, LATER, ())
     add(books, finished("other counts", "1", 7), finished("other host", "1", provider="groq"))
     add(books, finished("a log's copy", "1", 99, retold=True, source="import"))
     assert total(books) == (3, 207)
@@ -96,7 +97,7 @@ def test_another_reply_with_a_pruned_ones_id_is_a_call(books):
 def test_assumed_spend_is_kept_and_can_be_released(books):
     lost = {"usage_status": "missing", "revision": 2}
     add(books, started("a", held_nanos=30, **lost), started("b", held_nanos=12, **lost))
-    pruning.prune(books, LATER, ())
+    prune(books, LATER, ())
     assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 42)}
     with books.store.writing():
         release_holds(books.store, books.store.rows_with_assumed_spend(Query()))
@@ -105,7 +106,7 @@ def test_assumed_spend_is_kept_and_can_be_released(books):
 
 def test_summed_latencies_are_in_means_and_not_in_percentiles(books):
     add(books, finished("a", latency_ms=400), finished("b", latency_ms=500))
-    pruning.prune(books, LATER, ())
+    prune(books, LATER, ())
     add(books, finished("c", tokens=40, latency_ms=30))
     assert books.store.sums(Query(), ("latency_ms", "latency_known")) == {(): (930, 3)}
     assert books.store.percentiles(Query(), (99,))[()].latency_ms == {99: 30}
@@ -116,7 +117,7 @@ def test_summed_latencies_are_in_means_and_not_in_percentiles(books):
 def test_a_short_id_that_comes_round_again_is_not_taken_for_a_cut_call(books):
     cut, next_week = {"usage_status": "partial"}, {"time_ms": NOON + 7 * DAY_MS}
     add(books, finished("cut", "id-1", 1, **cut), finished("whole", "id-2", 2))
-    pruning.prune(books, LATER, ())
+    prune(books, LATER, ())
     add(books, finished("the cut one's end", "id-1", 1000, source="import"))
     add(books, finished("new", "id-1", 10, **next_week))
     add(books, finished("new and cut", "id-2", 20, **cut, **next_week))
@@ -126,7 +127,7 @@ def test_a_short_id_that_comes_round_again_is_not_taken_for_a_cut_call(books):
 def test_a_cache_that_is_still_kept_can_take_a_new_end(books):
     end_ms = now_ms() + DAY_MS
     add(books, finished("kept", "c1", expires_ms=end_ms), finished("over", "c2", expires_ms=NOON))
-    pruning.prune(books, LATER, ())
+    prune(books, LATER, ())
     add(books, finished("longer", "c1", expires_ms=end_ms + DAY_MS, creates=False))
     ends = {call.summarizes: call.expires_ms for call in books.store.calls(Query())}
     assert ends == {None: end_ms + DAY_MS, 1: None}
@@ -136,7 +137,7 @@ def test_prompts_stay_on_their_side_of_a_threshold_that_an_earlier_price_had(boo
     for size in (100_000, 250_000):
         line = Charge("claude-sonnet-4-6", "input", size, size, None, "test", size)
         add(books, finished(f"c{size}", tokens=size, provider="anthropic", charges=(line,)))
-    pruning.prune(books, LATER, ())
+    prune(books, LATER, ())
     lines = books.store.charge_sums(Query(), [200_000])
     assert {line.above: line.quantity for line in lines} == {0: 100_000, 200_000: 250_000}
 
@@ -144,7 +145,7 @@ def test_prompts_stay_on_their_side_of_a_threshold_that_an_earlier_price_had(boo
 def test_the_dearest_call_is_still_known_to_reconcile(books):
     add(books, *(finished(f"c{tokens}", tokens=tokens, user="u") for tokens in (10, 20, 90)))
     for forget in ((), ("user",)):
-        pruning.prune(books, LATER, forget)
+        prune(books, LATER, forget)
         (sizes,) = books.store.call_sizes(Query()).values()
         assert (sizes.mean_nanos, sizes.max_nanos) == (40, 90)
     assert sorted(call.weight for call in books.store.calls(Query())) == [1, 2]
@@ -153,7 +154,7 @@ def test_the_dearest_call_is_still_known_to_reconcile(books):
 def test_a_copy_has_the_calls_that_share_a_reply_id_with_pruned_ones(books, tmp_path):
     add(books, *random_records(Random(3), 300))
     before = total(books)
-    pruning.prune(books, date(2027, 1, 10), ())
+    prune(books, date(2027, 1, 10), ())
     with open_context(tmp_path / "fresh") as fresh:
         add(fresh, *records_of(books.store.rows(Query(), with_settled=True)))
         assert total(fresh) == before

@@ -11,7 +11,7 @@ from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON, finished
 from tests.support.varied import QUERIES, add, varied
 from tokenbook.ledger.query import CallSizes, Query
-from tokenbook.ledger.sqlite import reader, slots
+from tokenbook.ledger.sqlite import hourly_rollups, reader
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
@@ -19,9 +19,9 @@ from tokenbook.model.periods import DAY_MS, HOUR_MS
 @pytest.fixture(autouse=True)
 def always_by_columns(monkeypatch):
     monkeypatch.setattr(reader, "FEW_CALLS", -1)
-    monkeypatch.setattr(reader.rollups, "rollup_for", lambda *_: None)
+    monkeypatch.setattr(reader.daily_rollups, "rollup_for", lambda *_: None)
     # Some of the calls are of today and later, whose blocks are smaller.
-    monkeypatch.setattr(slots, "now_ms", lambda: NOON + 36 * DAY_MS)
+    monkeypatch.setattr(hourly_rollups, "now_ms", lambda: NOON + 36 * DAY_MS)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.importers.exports import is_exported, restore
 from tokenbook.ledger import transfer
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.ledger.store import WriteResult
+from tokenbook.ledger.records import WriteResult
 from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context
 from tokenbook.services.transfer import export_lines

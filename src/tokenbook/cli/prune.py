@@ -54,8 +54,7 @@ def _drop_old(books: AppContext, before: str, forget: list[str], apply: bool) ->
     day = parse_days(before, zone)[0]
     if day > datetime.now(zone).date():
         raise InputError(f"{day} has not come yet. The latest day for --before is today.")
-    pruning.check_budgets(books, forget, day)
-    plan = pruning.plan(books, day, forget)
+    plan = pruning.preview_prune(books, day, forget)
     totals = plan.total.totals
     if apply:
         pruning.prune(books, day, forget)
@@ -74,7 +73,7 @@ def _drop_old(books: AppContext, before: str, forget: list[str], apply: bool) ->
 
 def _erase(books: AppContext, name: str, forget: list[str], everywhere: bool, apply: bool) -> None:
     from tokenbook.ledger.retention.erasure import ERASED
-    from tokenbook.services.erase import erase
+    from tokenbook.services.prune import erase
 
     forget = [field for field in forget if field not in ("user", "session")]  # They go anyway.
     found = erase(books, name, forget, everywhere, apply)

@@ -31,7 +31,7 @@ def show(
 
     with open_query(zone=zone) as (books, query):
         found = books.store.find(identifier.strip())
-        changes = books.store.cost_changes(found[0].id) if found else []
+        changes = books.store.reprices([found[0].id]) if found else []
         transcript = read_transcript(books, found[0]) if found else None
         unless = ", unless it was pruned" * books.store.has_summaries(query)
     if not found:
@@ -49,7 +49,7 @@ def show(
         for change in changes:
             old, new = (
                 "unknown" if n is None else f"${usd_text(n)}"
-                for n in (change.old_nanos, change.new_nanos)
+                for n in (change.old_cost_nanos, change.new_cost_nanos)
             )
             when = from_ms(change.changed_ms).astimezone(query.zone)
             what = (

@@ -1,20 +1,19 @@
-"""What the ledger holds of one account's billed calls, in the terms that bills use."""
+"""Sums an account's billed calls in the terms that providers' bills use, for reconciliation."""
 
 from collections.abc import Iterator
 from datetime import date, timedelta
 
 import msgspec
 
-from tokenbook.ledger.query import CallSizes as CallSizes
-from tokenbook.ledger.query import Filter, Group, Query
+from tokenbook.ledger.query import CallSizes, Filter, Group, Query
+from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
 from tokenbook.ledger.sql import WEIGHT, SqlBuilder
-from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED, Call
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.usage import STANDARD_TIER
 
-# As in the index call_rows_slow.
+# This must match the condition of the index call_rows_slow.
 _SLOW_MS = 300_000
 
 
@@ -32,12 +31,16 @@ class ChargeTotal(msgspec.Struct, frozen=True, gc=False):
 
 
 class IncompleteCall(msgspec.Struct, frozen=True, gc=False):
+    """A call whose usage is missing or only partly known."""
+
     time_ms: int
     model: str | None
     knows_input: bool
 
 
 class BandTotal(msgspec.Struct, frozen=True):
+    """A sum of one model's priced charge lines that were charged at the same rates."""
+
     kind: str
     tier: str
     region: str | None
@@ -54,59 +57,65 @@ def charge_totals_of(call: Call) -> Iterator[ChargeTotal]:
         yield ChargeTotal(call.time_ms, *names, 1, line.quantity, unpriced, line.cost_nanos or 0)
 
 
-def lines_by_day(store: Store) -> dict[Group, tuple[int, ...]]:
-    """By the number of the UTC day, model and kind: lines, unpriced lines, quantity and cost."""
-    statement = store.sql_builder()
-    sums = map(statement.total, ("lines", "unpriced_lines", "quantity", "cost_nanos"))
+def lines_by_day(store: CallReader) -> dict[Group, tuple[int, ...]]:
+    """Return lines, unpriced lines, quantity and cost, by UTC day number, model and kind."""
+    builder = store.sql_builder()
+    sums = map(builder.total, ("lines", "unpriced_lines", "quantity", "cost_nanos"))
     sql = (
-        f"SELECT {statement.quotient('hour', 24)}, model, kind, {', '.join(sums)} "
-        f"FROM {statement.hourly_charges(0, Query().span_ms[1] // HOUR_MS)} GROUP BY 1, 2, 3"
+        f"SELECT {builder.quotient('hour', 24)}, model, kind, {', '.join(sums)} "
+        f"FROM {builder.hourly_charges(0, Query().span_ms[1] // HOUR_MS)} GROUP BY 1, 2, 3"
     )
-    return {row[:3]: row[3:] for row in store.fetch(sql, statement)}
+    return {row[:3]: row[3:] for row in store.fetch(sql, builder)}
 
 
-def accounts_with_spend(store: Store, since: date, until: date) -> list[tuple[str, str]]:
-    """Providers and accounts. A day is added at each end, for any zone's midnight."""
+def accounts_with_spend(store: CallReader, since: date, until: date) -> list[tuple[str, str]]:
+    """List the providers and accounts that may have been billed in the period.
+
+    The period is widened by a day at each end, to allow for any billing time zone.
+    """
     days = since - timedelta(1), until + timedelta(1)
     query = Query(("provider", "account"), (Filter("billing", (BILLED,)),), *days, store.zone)
-    found = store.sums(query, ("cost_nanos", "calls", "priced"))
+    rows = store.sums(query, ("cost_nanos", "calls", "priced"))
     return sorted(
         (str(provider), str(account))
-        for (provider, account), (nanos, calls, priced) in found.items()
+        for (provider, account), (nanos, calls, priced) in rows.items()
         if nanos > 0 or calls > priced
     )
 
 
 class AccountLedger:
-    """Every span of time is in milliseconds, with its end excluded."""
+    """Queries one account's billed calls. Times are in milliseconds, and ends are excluded."""
 
-    def __init__(self, store: Store, provider: str, account: str) -> None:
+    def __init__(self, store: CallReader, provider: str, account: str) -> None:
         self._store = store
         self.provider, self.account = provider, account
 
-    def _own(self, statement: SqlBuilder) -> str:
-        provider, account = statement.bind(self.provider), statement.bind(self.account)
+    def _own_calls(self, builder: SqlBuilder) -> str:
+        provider, account = builder.bind(self.provider), builder.bind(self.account)
         return f"provider = {provider} AND account = {account} AND billing = '{BILLED}'"
 
-    def _calls(self, start_ms: int, end_ms: int) -> tuple[SqlBuilder, str]:
-        statement = self._store.sql_builder()
-        return statement, f"{self._own(statement)} AND {statement.between(start_ms, end_ms)}"
+    def _calls_between(self, start_ms: int, end_ms: int) -> tuple[SqlBuilder, str]:
+        builder = self._store.sql_builder()
+        return (
+            builder,
+            f"{self._own_calls(builder)} AND {builder.between(start_ms, end_ms)}",
+        )
 
     def charge_totals(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
-        """Of whole hours. Each is dated by its first."""
-        statement = self._store.sql_builder()
-        sums = map(statement.total, ("lines", "quantity", "unpriced_lines", "cost_nanos"))
+        """Sum the charge lines of whole hours. Each sum is dated by its first hour."""
+        builder = self._store.sql_builder()
+        sums = map(builder.total, ("lines", "quantity", "unpriced_lines", "cost_nanos"))
         sql = (
             f"SELECT min(hour) * {HOUR_MS}, nullif(model, ''), kind, tier, {', '.join(sums)} "
-            f"FROM {statement.hourly_charges(start_ms // HOUR_MS, end_ms // HOUR_MS)} "
-            f"WHERE {self._own(statement)} "
-            # An hour that is priced only in part stays apart, since its calls must be read.
+            f"FROM {builder.hourly_charges(start_ms // HOUR_MS, end_ms // HOUR_MS)} "
+            f"WHERE {self._own_calls(builder)} "
+            # A partly priced hour is kept separate, because its calls must be read.
             "GROUP BY model, kind, tier, CASE WHEN unpriced_lines = 0 THEN -1 "
             "WHEN unpriced_lines = lines THEN -2 ELSE hour END ORDER BY 1, tier, model, kind"
         )
         totals = []
-        found = list(self._store.fetch(sql, statement))
-        for time_ms, model, kind, tier, lines, quantity, unpriced_lines, nanos in found:
+        rows = list(self._store.fetch(sql, builder))
+        for time_ms, model, kind, tier, lines, quantity, unpriced_lines, nanos in rows:
             unpriced = quantity if unpriced_lines else 0
             if 0 < unpriced_lines < lines:
                 unpriced = self._unpriced_quantity(time_ms, model, kind, tier)
@@ -115,75 +124,78 @@ class AccountLedger:
         return totals
 
     def _unpriced_quantity(self, hour_ms: int, model: str | None, kind: str, tier: str) -> int:
-        statement, calls = self._calls(hour_ms, hour_ms + HOUR_MS)
-        line, bind = statement.line, statement.bind
+        builder, calls = self._calls_between(hour_ms, hour_ms + HOUR_MS)
+        line, bind = builder.line, builder.bind
         sql = (
-            f"SELECT {statement.total(line('quantity'))} FROM {statement.lines} WHERE {calls} "
+            f"SELECT {builder.total(line('quantity'))} FROM {builder.lines} WHERE {calls} "
             f"AND {line('cost_nanos')} IS NULL AND {line('kind')} = {bind(kind)} "
             f"AND ifnull({line('model')}, '') = {bind(model or '')} "
             f"AND ifnull(tier, '') = {bind(tier)}"
         )
-        ((quantity,),) = self._store.fetch(sql, statement)
+        ((quantity,),) = self._store.fetch(sql, builder)
         return int(quantity or 0)
 
     def incomplete_calls(self, start_ms: int, end_ms: int) -> list[IncompleteCall]:
-        statement, calls = self._calls(start_ms, end_ms)
+        builder, calls = self._calls_between(start_ms, end_ms)
         calls += " AND usage_status IN ('partial', 'pending', 'missing', 'invalid')"
         sql = (
             "SELECT time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL, "
             f"{WEIGHT} "
-            f"FROM {statement.sparse_rows(calls, 'call_rows_incomplete')} ORDER BY time_ms, id"
+            f"FROM {builder.sparse_rows(calls, 'call_rows_incomplete')} ORDER BY time_ms, id"
         )
-        found = self._store.fetch(sql, statement)
+        rows = self._store.fetch(sql, builder)
         return [
-            IncompleteCall(time_ms, model, bool(knows))
-            for time_ms, model, knows, calls in found
+            IncompleteCall(time_ms, model, bool(knows_input))
+            for time_ms, model, knows_input, calls in rows
             for _ in range(calls)
         ]
 
     def call_sizes(self, start_ms: int, end_ms: int) -> dict[str | None, CallSizes]:
-        """Of each model's complete calls."""
-        own = {"provider": self.provider, "account": self.account}
-        own |= {"billing": BILLED, "usage_status": "final"}
-        where = tuple(Filter(name, (value,)) for name, value in own.items())
-        found = self._store.call_sizes(Query(("model",), where, start_ms=start_ms, end_ms=end_ms))
-        return {None if model is None else str(model): sizes for (model,), sizes in found.items()}
+        """Return the sizes of the calls with complete usage, by model."""
+        fields = {"provider": self.provider, "account": self.account}
+        fields |= {"billing": BILLED, "usage_status": "final"}
+        where = tuple(Filter(name, (value,)) for name, value in fields.items())
+        rows = self._store.call_sizes(Query(("model",), where, start_ms=start_ms, end_ms=end_ms))
+        return {None if model is None else str(model): sizes for (model,), sizes in rows.items()}
 
     def calls_around(
         self, moment_ms: int, untimed_ms: int, longest_ms: int, skew_ms: int
     ) -> list[Call]:
-        """The calls in flight at a moment, give or take the skew; if not timed, those near it."""
-        # Of the calls that began earlier than this, only the slow ones need be read.
+        """Return the calls that were in flight at a moment, give or take the clock skew.
+
+        A call with no latency is included if it began within `untimed_ms` of the moment.
+        """
+        # Among the calls that began before this time, only the slow ones need to be read.
         near_ms = moment_ms - min(max(untimed_ms, _SLOW_MS + skew_ms), longest_ms)
-        statement, early = self._calls(moment_ms - longest_ms, near_ms)
-        bind = statement.bind
+        builder, early = self._calls_between(moment_ms - longest_ms, near_ms)
+        bind = builder.bind
         in_flight = (
             f"{WEIGHT} = 1 "
             f"AND CASE WHEN latency_ms IS NULL THEN time_ms >= {bind(moment_ms - untimed_ms)} "
             f"ELSE time_ms <= {bind(moment_ms + skew_ms)} "
             f"AND time_ms + latency_ms >= {bind(moment_ms - skew_ms)} END"
         )
-        near = f"{self._own(statement)} AND {statement.between(near_ms, moment_ms + untimed_ms)}"
+        near = f"{self._own_calls(builder)} AND {builder.between(near_ms, moment_ms + untimed_ms)}"
         slow = f"{early} AND latency_ms > {_SLOW_MS} AND {in_flight}"
         sources = (
-            statement.sparse_rows(slow, "call_rows_slow"),
-            f"{statement.rows} WHERE {near} AND {in_flight}",
+            builder.sparse_rows(slow, "call_rows_slow"),
+            f"{builder.rows} WHERE {near} AND {in_flight}",
         )
         sql = " UNION ALL ".join(f"SELECT {CALL_COLUMNS} FROM {source}" for source in sources)
-        calls = map(from_columns, self._store.fetch(sql, statement))
+        calls = map(from_columns, self._store.fetch(sql, builder))
         return sorted(calls, key=lambda call: (call.time_ms, call.id))
 
     def band_totals(self, model: str, start_ms: int, end_ms: int, above: int) -> list[BandTotal]:
-        """A model's priced lines, with those of prompts longer than `above` apart."""
-        statement, calls = self._calls(start_ms, end_ms)
-        line, total = statement.line, statement.total
+        """Sum a model's priced lines, separating the prompts that are longer than `above`."""
+        builder, calls = self._calls_between(start_ms, end_ms)
+        line, total = builder.line, builder.total
         sql = (
             f"SELECT {line('kind')}, ifnull(nullif(tier, ''), '{STANDARD_TIER}'), region, "
             f"completion_window, {line('context_tokens')} > {above:d}, "
             f"{total(line('quantity'))}, {total(line('cost_nanos'))} "
-            f"FROM {statement.lines} WHERE {calls} AND {statement.may_have_line_of(model)} "
-            f"AND {line('model')} = {statement.bind(model)} "
+            f"FROM {builder.lines} WHERE {calls} AND {builder.may_have_line_of(model)} "
+            f"AND {line('model')} = {builder.bind(model)} "
             f"AND {line('cost_nanos')} IS NOT NULL AND {line('quantity')} > 0 "
             "GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3 NULLS FIRST, 4 NULLS FIRST, 5"
         )
-        return [BandTotal(*row) for row in self._store.fetch(sql, statement)]
+        return [BandTotal(*row) for row in self._store.fetch(sql, builder)]

@@ -1,23 +1,38 @@
-"""Providers' bills. A new one takes its period away from the others of its sort.
+"""Stores and reads providers' bills. A new bill replaces older ones of its type for its period.
 
-There are three sorts: costs by day, counts, and totals for many days. A total has an invoice's tax
-and currency, and the days have the detail, so neither replaces the other.
+There are three types: daily costs, usage counts, and totals for several days. A total has an
+invoice's tax and currency, and daily costs have the detail, so neither replaces the other.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from msgspec.structs import replace
 
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.database import LocalDatabase
 from tokenbook.model.errors import InputError
 from tokenbook.providers.bills import Bill, BillLine, days_text
 
 TOTALS_TYPE = "totals"
 
 
+class BillStore(ABC, LocalDatabase):
+    """The role of a store that keeps bills. Use it through the functions of this module."""
+
+    @abstractmethod
+    def read_bills(
+        self, provider: str | None, account: str | None, start_ms: int, end_ms: int
+    ) -> list[Bill]:
+        """Return the parts of bills that have not been replaced and that overlap the period."""
+
+    @abstractmethod
+    def write_bills(self, bills: Sequence[Bill]) -> None:
+        """Store the bills in order, as `apply_bills` would. Call it inside `writing`."""
+
+
 class WouldSplitLine(InputError):
-    """A total for several days cannot be shared out between the old bill and the new."""
+    """A total for several days cannot be divided between the old bill and the new one."""
 
     def __init__(self, new: Bill, old: Bill, line: BillLine) -> None:
         super().__init__(
@@ -28,17 +43,14 @@ class WouldSplitLine(InputError):
         )
 
 
-def store_bills(store: Store, bills: Sequence[Bill]) -> list[Bill]:
-    """Each replaces what was stored of its provider, account, sort and period. All or none.
-
-    Returns what was replaced.
-    """
+def store_bills(store: BillStore, bills: Sequence[Bill]) -> list[Bill]:
+    """Store all of the bills or none, and return the parts of older bills that they replace."""
     replaced: list[Bill] = []
     with store.writing():
-        for done, new in enumerate(bills):
-            _check(new)
-            pieces = store.read_bills(new.provider, new.account, new.start_ms, new.end_ms)
-            for old in apply_bills(pieces, bills[:done]):
+        for index, new in enumerate(bills):
+            _validate(new)
+            stored = store.read_bills(new.provider, new.account, new.start_ms, new.end_ms)
+            for old in apply_bills(stored, bills[:index]):
                 if _is_replaced_by(old, new):
                     replaced.append(_replaced_part(old, new))
         store.write_bills(bills)
@@ -46,51 +58,52 @@ def store_bills(store: Store, bills: Sequence[Bill]) -> list[Bill]:
 
 
 def totals_and_days(
-    store: Store, provider: str | None, account: str | None, start_ms: int, end_ms: int
+    store: BillStore, provider: str | None, account: str | None, start_ms: int, end_ms: int
 ) -> tuple[list[Bill], list[Bill]]:
-    """The totals that overlap the period, and the other pieces. Both may be for the same time."""
-    pieces = store.read_bills(provider, account, start_ms, end_ms)
-    return [bill for bill in pieces if bill.is_total], [b for b in pieces if not b.is_total]
+    """Return the totals that overlap the period, and the other bills, which may overlap them."""
+    stored = store.read_bills(provider, account, start_ms, end_ms)
+    return [bill for bill in stored if bill.is_total], [b for b in stored if not b.is_total]
 
 
 def stored_bills(
-    store: Store, provider: str | None, account: str | None, start_ms: int, end_ms: int
+    store: BillStore, provider: str | None, account: str | None, start_ms: int, end_ms: int
 ) -> list[Bill]:
-    """The pieces that overlap the period, whole: they and their lines may reach outside it.
+    """Return the bills that overlap the period. They and their lines may extend beyond it.
 
-    Time that no piece covers is unknown. A covered day with no line cost nothing. A total stands in
-    place of its days, unless it reaches outside the period or was unfinished when they were taken.
+    The cost of time that no bill covers is unknown, but a covered day with no line cost nothing. A
+    total is used instead of the daily costs for its days, unless it extends beyond the period, or
+    it was unfinished and the daily costs are newer.
     """
     totals, days = totals_and_days(store, provider, account, start_ms, end_ms)
 
-    def stands(total: Bill) -> bool:
-        rivals = overlapping_daily_bills(total, days)
-        if total.open_from_ms and any(bill.obtained_ms > total.obtained_ms for bill in rivals):
+    def is_usable(total: Bill) -> bool:
+        overlapping = overlapping_daily_bills(total, days)
+        if total.open_from_ms and any(bill.obtained_ms > total.obtained_ms for bill in overlapping):
             return False
-        return not rivals or (start_ms <= total.start_ms and total.end_ms <= end_ms)
+        return not overlapping or (start_ms <= total.start_ms and total.end_ms <= end_ms)
 
-    return replace_days_with_totals(days, filter(stands, totals))
+    return replace_days_with_totals(days, filter(is_usable, totals))
 
 
 def overlapping_daily_bills(total: Bill, days: Iterable[Bill]) -> list[Bill]:
-    """The costs by day that are for some of a total's time."""
+    """Return the daily costs of the same account that overlap a total."""
     own = total.provider, total.account, "costs"
     return [b for b in days if (b.provider, b.account, b.holds) == own and b.overlaps(total)]
 
 
 def replace_days_with_totals(days: Iterable[Bill], totals: Iterable[Bill]) -> list[Bill]:
-    """Each total in place of the costs of its days, so that no time has two amounts."""
+    """Put each total in place of the daily costs that it covers, so that nothing counts twice."""
     bills = list(days)
     for total in totals:
-        for rival in overlapping_daily_bills(total, bills):
-            bills.remove(rival)
-            bills += parts_outside(rival, total)
+        for daily in overlapping_daily_bills(total, bills):
+            bills.remove(daily)
+            bills += parts_outside(daily, total)
         bills.append(total)
     return sorted(bills, key=lambda bill: (bill.provider, bill.account, bill.holds, bill.start_ms))
 
 
-def _check(bill: Bill) -> None:
-    """A line outside its bill's period would not be replaced with it, and so would be doubled."""
+def _validate(bill: Bill) -> None:
+    # A line outside its bill's period would not be replaced with the bill, and would count twice.
     inside = (bill.start_ms <= line.start_ms < line.end_ms <= bill.end_ms for line in bill.lines)
     if bill.start_ms >= bill.end_ms or not all(inside):
         raise InputError(f"Nothing was stored: {bill.source} has lines outside its own period.")
@@ -100,7 +113,7 @@ def _check(bill: Bill) -> None:
         for figure in (line.quantity, line.requests, line.cost_nanos, line.list_nanos)
     )
     if any(abs(figure) >= 2**63 for figure in figures):
-        raise InputError("Nothing was stored: the bill has a figure too large to be true.")
+        raise InputError("Nothing was stored: the bill has a figure that is too large to store.")
 
 
 def bill_type(bill: Bill) -> str:
@@ -108,17 +121,19 @@ def bill_type(bill: Bill) -> str:
 
 
 def _is_replaced_by(old: Bill, new: Bill) -> bool:
-    is_alike = (old.provider, old.account) == (new.provider, new.account)
-    return is_alike and old.overlaps(new) and bill_type(old) == bill_type(new)
+    same_account = (old.provider, old.account) == (new.provider, new.account)
+    return same_account and old.overlaps(new) and bill_type(old) == bill_type(new)
 
 
-def apply_bills(pieces: Iterable[Bill], bills: Iterable[Bill]) -> list[Bill]:
-    """What is left when each of the bills in turn has taken its period."""
-    left = list(pieces)
+def apply_bills(stored: Iterable[Bill], bills: Iterable[Bill]) -> list[Bill]:
+    """Return what is left after each of the bills, in turn, replaces its period."""
+    remaining = list(stored)
     for new in bills:
-        parts = (parts_outside(old, new) if _is_replaced_by(old, new) else [old] for old in left)
-        left = [*chain.from_iterable(parts), new]
-    return left
+        parts = (
+            parts_outside(old, new) if _is_replaced_by(old, new) else [old] for old in remaining
+        )
+        remaining = [*chain.from_iterable(parts), new]
+    return remaining
 
 
 def _replaced_part(old: Bill, new: Bill) -> Bill:
@@ -129,6 +144,7 @@ def _replaced_part(old: Bill, new: Bill) -> Bill:
 
 
 def parts_outside(bill: Bill, other: Bill) -> list[Bill]:
+    """Return the parts of a bill that are before and after another bill's period."""
     spans = (bill.start_ms, other.start_ms), (other.end_ms, bill.end_ms)
     return [slice_bill(bill, start_ms, end_ms) for start_ms, end_ms in spans if start_ms < end_ms]
 

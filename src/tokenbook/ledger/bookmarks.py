@@ -1,48 +1,63 @@
-"""How far each imported file has been read. It is committed with its rows, or after them."""
+"""Tracks how far each journal and each imported file has been read."""
 
 import sqlite3
 from collections import Counter
 
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.database import LocalDatabase
 
-# Standard input has no second reading, so its counts go when the connection does.
+# Standard input is never read twice, so its counts last only as long as the connection.
 _STREAM_TABLE = """
     CREATE TEMP TABLE IF NOT EXISTS stream_occurrences (
         file, content, times, PRIMARY KEY (file, content)
     ) WITHOUT ROWID"""
 
 
-def find_bookmark(store: Store, path: bytes) -> bytes | None:
-    found = store.local.execute(
-        "SELECT bookmark FROM import_files WHERE path = ?", (path,)
-    ).fetchone()
-    return bytes(found[0]) if found else None
+class BookmarkStore(LocalDatabase):
+    """The role of a store that keeps reading positions. It is the same for every store."""
+
+    def journal_offset(self, file: str) -> int:
+        sql = "SELECT bytes_read FROM journal_offsets WHERE file = ?"
+        row = self.db.execute(sql, (file,)).fetchone()
+        return int(row[0]) if row else 0
+
+    def set_journal_offset(self, file: str, offset: int | None) -> None:
+        if offset is None:
+            self.db.execute("DELETE FROM journal_offsets WHERE file = ?", (file,))
+        else:
+            self.db.execute("REPLACE INTO journal_offsets VALUES (?, ?)", (file, offset))
+
+    def delete_bookmarks(self, text: str) -> None:
+        """Delete the bookmarks that mention the text. Reading their files again adds nothing."""
+        matching = "import_files WHERE instr(path, ?1) OR instr(CAST(bookmark AS BLOB), ?1)"
+        for sql in (
+            f"DELETE FROM import_occurrences WHERE file IN (SELECT id FROM {matching})",
+            f"DELETE FROM {matching}",
+        ):
+            self.db.execute(sql, (text.encode(),))
 
 
-def save_bookmark(store: Store, path: bytes, bookmark: bytes) -> None:
-    store.local.execute(
+def find_bookmark(store: BookmarkStore, path: bytes) -> bytes | None:
+    row = store.db.execute("SELECT bookmark FROM import_files WHERE path = ?", (path,)).fetchone()
+    return bytes(row[0]) if row else None
+
+
+def save_bookmark(store: BookmarkStore, path: bytes, bookmark: bytes) -> None:
+    store.db.execute(
         "INSERT INTO import_files (path, bookmark) VALUES (?1, ?2)"
         " ON CONFLICT (path) DO UPDATE SET bookmark = ?2",
         (path, bookmark),
     )
 
 
-def delete_bookmarks(connection: sqlite3.Connection, text: str) -> None:
-    """Those with the text in their path or content. Their files are read anew, to the same end."""
-    mention = "import_files WHERE instr(path, ?1) OR instr(CAST(bookmark AS BLOB), ?1)"
-    for sql in (
-        f"DELETE FROM import_occurrences WHERE file IN (SELECT id FROM {mention})",
-        f"DELETE FROM {mention}",
-    ):
-        connection.execute(sql, (text.encode(),))
-
-
 class OccurrenceCounter(Counter[str]):
-    """How often each content has come in one file. Memory holds only what `save` has not taken."""
+    """Counts how often each line's content has occurred in an imported file.
 
-    def __init__(self, store: Store, path: bytes | None, is_resumed: bool) -> None:
+    Only the counts since the last `save` are kept in memory.
+    """
+
+    def __init__(self, store: BookmarkStore, path: bytes | None, is_resumed: bool) -> None:
         super().__init__()
-        self._db, self._path, self._has_saved = store.local, path, is_resumed
+        self._db, self._path, self._has_saved = store.db, path, is_resumed
         self._table = "import_occurrences" if path else "stream_occurrences"
         self._file = "(SELECT id FROM import_files WHERE path = ?1)" if path else "ifnull(?1, 0)"
         self._find = f"SELECT times FROM {self._table} WHERE file = {self._file} AND content = ?2"
@@ -50,11 +65,11 @@ class OccurrenceCounter(Counter[str]):
     def __missing__(self, content: str) -> int:
         if not self._has_saved:
             return 0
-        found = self._db.execute(self._find, (self._path, content)).fetchone()
-        return int(found[0]) if found else 0
+        row = self._db.execute(self._find, (self._path, content)).fetchone()
+        return int(row[0]) if row else 0
 
     def save(self) -> None:
-        """Call it inside `Store.writing`, after the file's bookmark has been saved."""
+        """Write the counts. Call it inside `writing`, after saving the file's bookmark."""
         if not self._has_saved:
             if not self._path:
                 self._db.execute(_STREAM_TABLE)
@@ -68,7 +83,7 @@ class OccurrenceCounter(Counter[str]):
 
 
 def copy_progress(source: sqlite3.Connection | None, target: sqlite3.Connection) -> None:
-    """Replace the target's bookmarks and journal offsets with the source's, or with none."""
+    """Replace the target's bookmarks and journal offsets with the source's, or just clear them."""
     for table, width in (("journal_offsets", 2), ("import_files", 3), ("import_occurrences", 3)):
         target.execute(f"DELETE FROM {table}")
         rows = source.execute(f"SELECT * FROM {table}") if source else ()

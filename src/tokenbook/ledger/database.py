@@ -1,4 +1,4 @@
-"""Opens a SQLite file and brings its schema up to date."""
+"""Opens SQLite files, brings their schemas up to date, and runs transactions on them."""
 
 import os
 import sqlite3
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from tokenbook.config.home import OWNER_ONLY_FILE
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.model.errors import LedgerError
 
 LOCK_WAIT_SECONDS = 60
@@ -16,6 +16,7 @@ Upgrade = Callable[[sqlite3.Connection, int], None]
 
 
 def migrations_beside(module_file: str) -> list[Path]:
+    """List the SQL files in the `migrations` folder next to a module, in order."""
     return sorted(Path(module_file).with_name("migrations").glob("[0-9]*.sql"))
 
 
@@ -31,7 +32,7 @@ def connect(
     )
     try:
         _use_write_ahead_log(connection)
-        # Journal files are deleted once they are in here, so a commit must survive a power cut.
+        # Journal files are deleted once they are stored, so a commit must survive a power cut.
         connection.execute("PRAGMA synchronous = FULL")
         # macOS's plain fsync stops at the drive's cache.
         connection.execute("PRAGMA fullfsync = ON")
@@ -50,17 +51,61 @@ def wait_for_locks(connection: sqlite3.Connection, seconds: float) -> None:
 
 @contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    """Holds the write lock, so that what is read inside stays true until the commit."""
+    """Hold the write lock, so that whatever is read inside stays true until the commit."""
     connection.execute("BEGIN IMMEDIATE")
     with connection:
         yield
 
 
+class LocalDatabase:
+    """The SQLite file that every store has on this machine, and the write lock that it provides.
+
+    For the SQLite store it is the ledger itself. Other stores keep only bookmarks in it.
+    """
+
+    def __init__(
+        self, path: Path, migrations: Sequence[Path], upgrade: Upgrade | None = None
+    ) -> None:
+        self._path, self._migrations, self._upgrade = path, migrations, upgrade
+        self._is_writing = False
+        # Raises LedgerError if the home folder's calls now belong in a different store.
+        self.check_location: Callable[[], None] = lambda: None
+        self._connect()
+
+    def _connect(self) -> None:
+        self.db = connect(self._path, self._migrations, upgrade=self._upgrade)
+        self._opened_as = self._path.stat()
+
+    def close(self) -> None:
+        self.db.close()
+
+    def reopen_if_replaced(self) -> None:
+        """If the file has been deleted or replaced, switch to the one that is there now."""
+        if not (self._path.exists() and os.path.samestat(self._path.stat(), self._opened_as)):
+            self.close()
+            make_private_folder(self._path.parent)
+            self._connect()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep out this machine's other writers. All changes to a store are made inside this.
+
+        Bookmarks are committed together with the records that are added inside, or after them.
+        """
+        with transaction(self.db):
+            self.check_location()
+            self._is_writing = True
+            try:
+                yield
+            finally:
+                self._is_writing = False
+
+
 def overwrite_deleted(connection: sqlite3.Connection) -> None:
-    """Leave nothing of deleted rows in the file or its log."""
+    """Remove every trace of deleted rows from the file and its write-ahead log."""
     connection.execute("VACUUM")
     deadline = time.monotonic() + LOCK_WAIT_SECONDS
-    # It waits for readers, but not for another connection's checkpoint.
+    # A checkpoint waits for readers, but not for another connection's checkpoint.
     while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
         if time.monotonic() > deadline:
             raise sqlite3.OperationalError(
@@ -70,7 +115,7 @@ def overwrite_deleted(connection: sqlite3.Connection) -> None:
 
 
 def copy_database(source: Path, target: Path) -> None:
-    """As it is at one moment, while others write. Raises sqlite3.Error unless the copy is sound."""
+    """Copy a snapshot while others write. Raise sqlite3.Error if the copy is damaged."""
     target.touch(OWNER_ONLY_FILE, exist_ok=False)
     with (
         closing(sqlite3.connect(source, timeout=LOCK_WAIT_SECONDS)) as original,
@@ -108,7 +153,7 @@ def _migrate(
     with transaction(connection):
         version = _version(connection)
         for migration in migrations[version:]:
-            # Not executescript, which commits first and would let go of the lock.
+            # executescript would commit first, and so release the lock.
             for statement in migration.read_text("utf-8").split(";\n"):
                 connection.execute(statement)
         if upgrade:

@@ -1,8 +1,14 @@
-"""One process's append-only record of its calls: a line of JSON for each event."""
+"""The journal: one process's append-only log of its calls, with a line of JSON for each record.
+
+A local writer shows that it is alive by holding a file lock. A writer on another machine cannot
+hold a lock here, so it has a lease instead: a file whose modification time is renewed.
+"""
 
 import os
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -12,20 +18,62 @@ from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError
 
+LEASE_SECONDS = 30
+
+
+@contextmanager
+def renew_lease(folder: Path, writer: str, is_last: bool) -> Iterator[None]:
+    """Renew a remote writer's lease before and after its records are written.
+
+    This way no record is ever without a lease. After the writer's last records, it expires at once.
+    """
+    lease = folder / f"{writer}.lease"
+    try:
+        lease.touch(OWNER_ONLY_FILE)
+        yield
+        lease.touch(OWNER_ONLY_FILE)
+        if is_last:
+            with suppress(FileNotFoundError):
+                os.utime(lease, (0, 0))
+    except OSError as error:
+        raise _write_error(folder, error) from error
+
+
+def expired_leases(folder: Path) -> list[Path]:
+    """Return a file named after each remote writer whose lease has expired.
+
+    The caller deletes the file once it has marked that writer's unfinished calls as lost.
+    """
+    for lease in folder.glob("*.lease"):
+        with suppress(OSError):
+            if lease.stat().st_mtime < time.time() - LEASE_SECONDS:
+                lease.replace(lease.with_suffix(".lapsed"))
+    return list(folder.glob("*.lapsed"))
+
+
 JOURNAL_FOLDER = "journal"
+# Where the lines that cannot be decoded are kept.
+UNREADABLE_FILE = "unreadable.txt"
 SEGMENT_BYTES = 16 * 2**20
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _encode = msgspec.json.Encoder().encode
 
 
 def liveness_lock(folder: Path, writer: str) -> filelock.BaseFileLock:
-    """Held for as long as a writer lives. The system lets go of it however the process ends."""
+    """Return the lock that a writer holds. The system releases it however the process ends."""
     path = folder / f"{writer}.lock"
     return filelock.FileLock(path, timeout=0, mode=OWNER_ONLY_FILE, thread_local=False)
 
 
+def _write_error(folder: Path, error: OSError) -> LedgerError:
+    return LedgerError(f"The journal in {folder} cannot be written: {error.strerror}.")
+
+
 class Journal:
-    """Files are named `<writer>.<number>.jsonl`. Only the highest number is still written."""
+    """Appends records to files named `<writer>.<number>.jsonl`, called segments.
+
+    Only the segment with the highest number is still written to.
+    """
 
     def __init__(self, home: Path) -> None:
         self.writer = os.urandom(8).hex()
@@ -40,14 +88,15 @@ class Journal:
             make_private_folder(home)
             self._open_segment()
         except OSError as error:
-            raise self._failure(error) from error
+            raise _write_error(self._folder, error) from error
 
     @property
     def is_behind(self) -> bool:
+        """Whether a write has failed and has not been made up for yet."""
         return bool(self._unwritten) or self._torn
 
     def append(self, record: Call) -> None:
-        """Hand the record to the system, where it outlives this process, or raise LedgerError."""
+        """Write the record so that it outlives this process, or raise LedgerError."""
         line = _encode(record) + b"\n"
         with self._mutex:
             try:
@@ -55,10 +104,10 @@ class Journal:
                     self._write_backlog()
                 self._write(line)
             except OSError as error:
-                raise self._failure(error) from error
+                raise _write_error(self._folder, error) from error
 
     def append_or_keep(self, record: Call) -> None:
-        """For what has happened already: if it cannot be written now, it is written later."""
+        """Append a record of something that has already happened, retrying later on failure."""
         try:
             self.append(record)
         except LedgerError:
@@ -66,7 +115,10 @@ class Journal:
                 self._unwritten.append(_encode(record) + b"\n")
 
     def sync(self) -> None:
-        """Call about once a second, from any thread, to bound what a power cut can lose."""
+        """Flush to disk. Call it about once a second to limit what a power cut can lose.
+
+        It may be called from any thread.
+        """
         try:
             with self._mutex:
                 if not self._path.exists():  # Someone emptied the home folder.
@@ -74,7 +126,7 @@ class Journal:
                     self._next_segment()
                 self._write_backlog()
                 if self._torn:
-                    self._write(b"\n")  # Finds out whether there is room again.
+                    self._write(b"\n")  # Check whether the disk has room again.
                 if not self._unsynced:
                     return
                 self._unsynced = False
@@ -84,7 +136,7 @@ class Journal:
             finally:
                 os.close(handle)
         except OSError as error:
-            raise self._failure(error) from error
+            raise _write_error(self._folder, error) from error
 
     def close(self) -> None:
         with suppress(LedgerError):
@@ -112,7 +164,7 @@ class Journal:
             del self._unwritten[0]
 
     def _write(self, line: bytes) -> None:
-        # Nothing may follow a line that a full disk cut short, so it ends its file.
+        # If a full disk cut the last line short, that line must be the last in its segment.
         if self._size >= SEGMENT_BYTES or (self._torn and self._size):
             self._next_segment()
         self._torn = self._unsynced = True
@@ -121,6 +173,3 @@ class Journal:
             self._size += written
             line = line[written:]
         self._torn = False
-
-    def _failure(self, error: OSError) -> LedgerError:
-        return LedgerError(f"The journal in {self._folder} cannot be written: {error.strerror}.")

@@ -1,4 +1,4 @@
-"""Where a home folder's ledger is, so that an edit of the settings cannot split it or lose it."""
+"""Records where a home folder's ledger is, so that editing the settings cannot split or lose it."""
 
 import sqlite3
 from contextlib import closing
@@ -13,25 +13,28 @@ from tokenbook.model.errors import LedgerError
 
 LEDGER_FILE = "ledger.db"
 LOCATION_FILE = "clickhouse.db"
+LOCATION_MIGRATIONS = migrations_beside(__file__)
 
 
 class LedgerLocation(msgspec.Struct, frozen=True):
-    # With no password.
+    """The server that holds a ledger, and the id by which that ledger is recognized."""
+
+    # The URL, without its password.
     address: str
     ledger_id: str
 
 
 def open_location_file(home: Path) -> sqlite3.Connection:
-    return connect(home / LOCATION_FILE, migrations_beside(__file__))
+    return connect(home / LOCATION_FILE, LOCATION_MIGRATIONS)
 
 
 def read_location(db: sqlite3.Connection) -> LedgerLocation | None:
-    found = db.execute("SELECT address, ledger_id FROM location").fetchone()
-    return LedgerLocation(*found) if found else None
+    row = db.execute("SELECT address, ledger_id FROM location").fetchone()
+    return LedgerLocation(*row) if row else None
 
 
 def location_of(home: Path) -> LedgerLocation | None:
-    """None unless the ledger is on a server."""
+    """Return None unless the ledger is on a server."""
     if not (home / LOCATION_FILE).exists():
         return None
     with closing(open_location_file(home)) as db:
@@ -47,6 +50,7 @@ def set_location(db: sqlite3.Connection, location: LedgerLocation | None) -> Non
 
 
 def require_local_ledger(home: Path) -> None:
+    """Raise LedgerError if the home folder's ledger has moved to a server."""
     if location := location_of(home):
         raise LedgerError(
             f"This home folder's ledger is in {location.address}. Write "
@@ -56,7 +60,7 @@ def require_local_ledger(home: Path) -> None:
 
 
 def require_no_local_ledger(home: Path, service: ServiceUrl) -> None:
-    """For a home folder that has no location yet."""
+    """Raise LedgerError if using a server would leave calls or bills behind in the SQLite file."""
     if (home / LEDGER_FILE).exists():
         from tokenbook.ledger.sqlite.reader import MIGRATIONS
 
@@ -65,7 +69,7 @@ def require_no_local_ledger(home: Path, service: ServiceUrl) -> None:
             if db.execute(sql).fetchone():
                 raise LedgerError(
                     f"This home folder's ledger is in {home / LEDGER_FILE}, not in {service}. "
-                    "Move it there with `tokenbook migrate`, or take `store` out of "
+                    "Move it there with `tokenbook migrate`, or remove `store` from "
                     "tokenbook.toml. Then restart tokenbook."
                 )
 
@@ -78,4 +82,4 @@ def wrong_ledger_error(home: Path, location: LedgerLocation, service: ServiceUrl
             f"This home folder's ledger is in {location.address}, not in {service}. Move it with "
             "`tokenbook migrate`, or correct `store` in tokenbook.toml and restart tokenbook"
         )
-    return LedgerError(f"{cause}. To do without that ledger, delete {home / LOCATION_FILE}.")
+    return LedgerError(f"{cause}. To continue without that ledger, delete {home / LOCATION_FILE}.")

@@ -1,4 +1,4 @@
-"""The ledger of one home folder: its store, kept level with its journals."""
+"""Opens a home folder's ledger on the right store, and brings it up to date with the journals."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ from tokenbook.model.merge import Pricer
 
 @contextmanager
 def translate_sqlite_errors(home: Path) -> Iterator[None]:
+    """Turn SQLite's errors into a LedgerError that names the ledger."""
     try:
         yield
     except sqlite3.Error as error:
@@ -30,6 +31,7 @@ def translate_sqlite_errors(home: Path) -> Iterator[None]:
 
 
 def catch_up(home: Path, store: Store) -> None:
+    """Store whatever the journals hold that the store does not have yet."""
     with translate_sqlite_errors(home):
         try:
             store.reopen_if_replaced()
@@ -40,7 +42,7 @@ def catch_up(home: Path, store: Store) -> None:
 
 @contextmanager
 def open_store(home: Path, price: Pricer, service: ServiceUrl | None) -> Iterator[Store]:
-    """The store as it is, without what waits in the journals. No server is asked yet."""
+    """Open the store without reading the journals. This makes no request to a server."""
     with translate_sqlite_errors(home):
         try:
             make_private_folder(home)
@@ -59,7 +61,7 @@ def _open_sqlite(home: Path, price: Pricer) -> Store:
     store = SqliteStore(home / LEDGER_FILE, price)
     store.check_location = partial(
         require_local_ledger, home
-    )  # It may be moved while this is open.
+    )  # The ledger may be moved while it is open.
     return store
 
 
@@ -77,9 +79,9 @@ def open_ledger(
     wait_seconds: float = LOCK_WAIT_SECONDS,
     service: ServiceUrl | None = None,
 ) -> Iterator[Store]:
-    """The store, holding every call that any process here, alive or dead, has journalled."""
+    """Open the store with every call that a local process, alive or dead, has journalled."""
     with open_store(home, price, service) as store:
-        wait_for_locks(store.local, wait_seconds)
+        wait_for_locks(store.db, wait_seconds)
         store.set_zone(str(zone))
         catch_up(home, store)
         yield store

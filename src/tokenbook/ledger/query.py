@@ -1,4 +1,4 @@
-"""The one way to ask the ledger a question, and the totals that come back."""
+"""The query type that selects and groups calls, and the types of the results."""
 
 from datetime import UTC, date, timedelta, tzinfo
 from typing import Literal
@@ -12,7 +12,7 @@ _END_OF_TIME_MS = 2**53
 
 
 class Filter(msgspec.Struct, frozen=True):
-    """Keeps the calls that have one of the values, or with `exclude` none. '' stands for null."""
+    """Keeps the calls that have one of the values, or with `exclude`, none. '' matches null."""
 
     dimension: str
     values: tuple[str, ...]
@@ -23,13 +23,15 @@ NOT_SUMMARIES = Filter("summarizes", ("",))
 
 
 class Query(msgspec.Struct, frozen=True):
+    """Which calls to select, by period and filters, and the dimensions to group them by."""
+
     by: tuple[str, ...] = ()
     where: tuple[Filter, ...] = ()
-    # Both inclusive.
+    # Both days are included.
     since: date | None = None
     until: date | None = None
     zone: tzinfo = UTC
-    # They narrow the period to moments. The end is excluded.
+    # These narrow the period further, to the millisecond. The end is excluded.
     end_ms: int | None = None
     start_ms: int = 0
 
@@ -43,7 +45,7 @@ class Query(msgspec.Struct, frozen=True):
 
     @property
     def span_ms(self) -> tuple[int, int]:
-        """The period's start, and its end, which is excluded."""
+        """The start of the period and its end, which is excluded."""
         start = max(day_start_ms(self.since, self.zone) if self.since else 0, self.start_ms)
         end = day_start_ms(self.until + timedelta(1), self.zone) if self.until else _END_OF_TIME_MS
         return start, max(start, end if self.end_ms is None else min(end, self.end_ms))
@@ -63,12 +65,12 @@ class Totals(msgspec.Struct, frozen=True, gc=False):
     unknown: int = 0
     errors: int = 0
     cost_nanos: int = 0
-    # No cost, but counted by budgets: the rest of the holds of calls that may have cost more.
+    # Not a cost, but budgets count it: the unused holds of calls whose cost may be incomplete.
     assumed_nanos: int = 0
-    # Calls that cost nothing, and what they would have cost.
+    # Free calls and their list value.
     free_calls: int = 0
     free_nanos: int = 0
-    # Subscription use, its worth at list prices, and the calls whose worth is not sure.
+    # Subscription calls, their list value, and how many of them have an uncertain list value.
     subscription_calls: int = 0
     subscription_nanos: int = 0
     subscription_estimated: int = 0
@@ -91,27 +93,28 @@ class Totals(msgspec.Struct, frozen=True, gc=False):
 TOTALS = Totals.__struct_fields__
 Group = tuple[str | int | None, ...]
 SessionOrder = Literal["recent", "cost"]
-# What a line's cost rests on. A `stated` line costs 0: its call has a line of the kind `stated`.
+# How a line was priced. A `stated` line costs 0, because the provider stated the call's whole cost,
+# which is on a separate line of the kind `stated`.
 Basis = Literal["rate", "free", "stated", "unpriced"]
 # By the `source` of a line that has a cost and no rate.
 
 
 class Timings(msgspec.Struct, frozen=True, gc=False):
-    """Milliseconds by percentile rank. Empty where no call was timed."""
+    """Milliseconds by percentile. A mapping is empty if no call was timed."""
 
     latency_ms: dict[int, int]
     first_token_ms: dict[int, int]
 
 
 class CallSizes(msgspec.Struct, frozen=True):
-    """Of the calls that cost something."""
+    """The mean and the highest cost among the calls that cost anything."""
 
     mean_nanos: int
     max_nanos: int
 
 
 class SessionTotals(msgspec.Struct, frozen=True):
-    """`user` and `feature` are those of its latest call."""
+    """The totals of one session. `user` and `feature` are those of its latest call."""
 
     name: str
     first_ms: int
@@ -122,12 +125,14 @@ class SessionTotals(msgspec.Struct, frozen=True):
 
 
 class ChargeSum(msgspec.Struct, frozen=True, gc=False):
+    """The sum of a group's charge lines that share a model, tier, kind, basis and prompt band."""
+
     group: Group
     model: str | None
     tier: str
     kind: str
     basis: Basis
-    # The highest of the thresholds asked for that the prompts exceed, or 0.
+    # The highest of the requested thresholds that the prompts exceed, or 0.
     above: int
     lines: int
     quantity: int

@@ -1,4 +1,4 @@
-"""The questions that every ledger answers."""
+"""The role of a store that answers queries about calls and their totals."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +13,7 @@ from tokenbook.ledger.query import (
     TOTALS,
     CallSizes,
     ChargeSum,
+    Filter,
     Group,
     Query,
     SessionOrder,
@@ -24,150 +25,161 @@ from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
 from tokenbook.ledger.sql import SqlBuilder
 from tokenbook.model.call import Call
 
+# Both stores use these texts in their messages.
 ROLLUP_MISMATCH = "do not agree with the calls"
+UNBALANCED_CALLS = "The cost of {:,} calls is not the sum of their charge lines."
+TOTAL_TOO_LARGE = "A total is too large for the ledger's 64-bit integers."
 Sums = dict[Group, tuple[int, ...]]
 
 
-def top_groups(found: Mapping[Group, Totals], limit: int, order: str) -> dict[Group, Totals]:
-    """Ties go by name."""
-    return dict(nsmallest(limit, found.items(), lambda at: (-getattr(at[1], order), str(at[0]))))
+def top_groups(groups: Mapping[Group, Totals], limit: int, order: str) -> dict[Group, Totals]:
+    """Return the groups with the most of one field of Totals. Ties are broken by name."""
+    return dict(nsmallest(limit, groups.items(), lambda at: (-getattr(at[1], order), str(at[0]))))
 
 
-class Reader(ABC):
-    """`statement`, `ask` and `in_order` are for the modules of this package."""
+class CallReader(ABC):
+    """Reads calls and totals. Most methods are written once, on top of the first three.
+
+    `sql_builder`, `fetch` and `fetch_ordered` are for use inside the ledger package only.
+    """
 
     @abstractmethod
     def sql_builder(self, zone: tzinfo = UTC) -> SqlBuilder: ...
 
     @abstractmethod
-    def fetch(self, sql: str, statement: SqlBuilder) -> Iterable[tuple[Any, ...]]: ...
+    def fetch(self, sql: str, builder: SqlBuilder) -> Iterable[tuple[Any, ...]]: ...
 
     @abstractmethod
     def fetch_ordered(
         self,
         columns: str,
-        statement: SqlBuilder,
+        builder: SqlBuilder,
         condition: str,
         limit: int | None = None,
         backwards: bool = False,
     ) -> Iterator[tuple[Any, ...]]:
-        """By time and id, in flat memory."""
-
-    @abstractmethod
-    def close(self) -> None: ...
+        """Yield columns of the matching rows in order of time and id, in constant memory."""
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[None]:
-        """Every sum inside is about the same moment."""
+        """Take a snapshot, so that all sums that are read inside agree with each other."""
+
+    @property
+    @abstractmethod
+    def zone(self) -> tzinfo:
+        """The home time zone, whose days are the fastest to sum."""
 
     def totals(self, query: Query, scan: bool = False) -> dict[Group, Totals]:
-        found = (self._scanned if scan else self.sums)(query, TOTALS)
-        return {group: Totals(*sums) for group, sums in found.items()}
+        """Return each group's totals. With `scan`, bypass all rollups and caches."""
+        groups = (self._scan_sums if scan else self.sums)(query, TOTALS)
+        return {group: Totals(*sums) for group, sums in groups.items()}
 
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
-        """Only the named fields of Totals, which is quicker than all of them."""
-        return self._scanned(query, measures)
+        """Return only the named fields of Totals, which is faster than computing them all."""
+        return self._scan_sums(query, measures)
 
-    def _scanned(self, query: Query, measures: Sequence[str]) -> Sums:
-        statement = self.sql_builder(query.zone)
-        return self._sums_of(statement.sums(query, measures), statement, len(query.by))
+    def _scan_sums(self, query: Query, measures: Sequence[str]) -> Sums:
+        builder = self.sql_builder(query.zone)
+        return self._fetch_sums(builder.sums(query, measures), builder, len(query.by))
 
-    def _sums_of(self, sql: str, statement: SqlBuilder, width: int) -> Sums:
-        # There is a line of zeros for no calls at all, and where a rollup has lost its last.
-        return {row[:width]: row[width + 1 :] for row in self.fetch(sql, statement) if row[width]}
+    def _fetch_sums(self, sql: str, builder: SqlBuilder, width: int) -> Sums:
+        # Skip empty groups, which come from a query that matches nothing or an emptied rollup row.
+        return {row[:width]: row[width + 1 :] for row in self.fetch(sql, builder) if row[width]}
 
     def spend(self, query: Query, without: Collection[str] = ()) -> dict[Group, int]:
         """What budgets count: costs and assumed spend, but for the calls with these ids."""
         measures = "cost_nanos", "assumed_nanos"
         if without:
-            statement = self.sql_builder(query.zone)
-            sql = statement.sums(query, measures, f"id NOT {statement.among(without)}")
-            found = self._sums_of(sql, statement, len(query.by))
+            builder = self.sql_builder(query.zone)
+            sql = builder.sums(query, measures, f"id NOT {builder.among(without)}")
+            found = self._fetch_sums(sql, builder, len(query.by))
         else:
             found = self.sums(query, measures)
         return {group: sum(nanos) for group, nanos in found.items()}
 
     @abstractmethod
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
-        """The groups with the most of one field of Totals, greatest first."""
+        """Return the groups with the most of one field of Totals, largest first."""
 
     @abstractmethod
     def percentiles(
         self, query: Query, ranks: Sequence[int] = (50, 95, 99)
     ) -> dict[Group, Timings]:
-        """Exact, by nearest rank: the least time that so many percent of timed calls kept to."""
+        """Return exact percentiles of latency and time to first token, by nearest rank."""
 
-    @abstractmethod
     def sessions(
         self, query: Query, limit: int, order: SessionOrder = "recent"
     ) -> list[SessionTotals]:
-        """The latest or dearest. Only the calls that the query keeps are counted in them."""
+        """Return the latest or most expensive sessions, counting only the calls that match."""
+        where = (*query.where, Filter("session", ("",), exclude=True))
+        return self._top_sessions(replace(query, by=("session",), where=where), limit, order)
+
+    @abstractmethod
+    def _top_sessions(self, query: Query, limit: int, order: SessionOrder) -> list[SessionTotals]:
+        """Rank the groups of a query that is already grouped by session."""
 
     @abstractmethod
     def charge_sums(self, query: Query, thresholds: Sequence[int] = ()) -> list[ChargeSum]:
-        """The lines of each group of calls, with prompts apart by the thresholds they exceed."""
+        """Sum each group's charge lines, separating prompts by the thresholds that they exceed."""
 
     @abstractmethod
     def call_sizes(self, query: Query) -> dict[Group, CallSizes]: ...
 
     def time_span(self, query: Query) -> tuple[int, int] | None:
-        """The times of the first and the last call."""
-        statement = self.sql_builder(query.zone)
-        condition = statement.where(query)
+        """Return the times of the first and the last call."""
+        builder = self.sql_builder(query.zone)
+        condition = builder.where(query)
         with self.reading():
             ends = [
                 time_ms
                 for backwards in (False, True)
-                for (time_ms,) in self.fetch_ordered("time_ms", statement, condition, 1, backwards)
+                for (time_ms,) in self.fetch_ordered("time_ms", builder, condition, 1, backwards)
             ]
         return (ends[0], ends[-1]) if ends else None
 
     def page(self, query: Query, limit: int, before: tuple[int, str] | None = None) -> list[Call]:
-        """Newest first. `before` is the time and id of the last call of the page before."""
+        """Return calls, newest first, starting after the time and id in `before`."""
         return self._page(self.sql_builder(query.zone), query, limit, before)
 
     def _page(
         self,
-        statement: SqlBuilder,
+        builder: SqlBuilder,
         query: Query,
         limit: int,
         before: tuple[int, str] | None,
         condition: str = "1",
     ) -> list[Call]:
-        condition += f" AND {statement.where(query)}"
+        condition += f" AND {builder.where(query)}"
         if before:
-            condition += f" AND {statement.beyond(before, backwards=True)}"
-        found = self.fetch_ordered(CALL_COLUMNS, statement, condition, limit, backwards=True)
-        return list(map(from_columns, found))
+            condition += f" AND {builder.beyond(before, backwards=True)}"
+        rows = self.fetch_ordered(CALL_COLUMNS, builder, condition, limit, backwards=True)
+        return list(map(from_columns, rows))
 
     def stream(
         self, fields: Sequence[str], query: Query, start_ms: int, end_ms: int
     ) -> Iterator[tuple[Any, ...]]:
-        """Some fields of the calls of a span, in order of time. Tags and charges stay JSON."""
-        statement = self.sql_builder(query.zone)
+        """Yield some fields of the calls in a span, in order of time. Tags and charges are JSON."""
+        builder = self.sql_builder(query.zone)
         start, end = query.span_ms
-        condition = statement.where(
+        condition = builder.where(
             replace(query, start_ms=max(start, start_ms), end_ms=min(end, end_ms))
         )
-        return self.fetch_ordered(", ".join(map(statement.column, fields)), statement, condition)
+        return self.fetch_ordered(", ".join(map(builder.column, fields)), builder, condition)
 
     def calls(self, query: Query, newest: int | None = None) -> Iterator[Call]:
-        """The calls in order of time; with `newest`, only that many from the end."""
-        statement = self.sql_builder(query.zone)
+        """Yield the calls in order of time. With `newest`, yield only that many of the latest."""
+        builder = self.sql_builder(query.zone)
         if newest is not None:
-            return reversed(self._page(statement, query, newest, None))
-        return map(
-            from_columns, self.fetch_ordered(CALL_COLUMNS, statement, statement.where(query))
-        )
+            return reversed(self._page(builder, query, newest, None))
+        return map(from_columns, self.fetch_ordered(CALL_COLUMNS, builder, builder.where(query)))
+
+    def has_summaries(self, query: Query) -> bool:
+        """Return whether anything in the period is pruned or erased. Filters are ignored."""
+        builder = self.sql_builder()
+        condition = f"marks IS NOT NULL AND {builder.between(*query.span_ms)}"
+        sql = f"SELECT 1 FROM {builder.sparse_rows(condition, 'call_rows_marked')} LIMIT 1"
+        return bool(list(self.fetch(sql, builder)))
 
     @abstractmethod
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
-        """For each UTC hour of the span that has calls, a number that changes when they do."""
-
-    @abstractmethod
-    def warm_cache(self) -> None:
-        """Build ahead what the usual questions need. Their answers are the same without it."""
-
-    @abstractmethod
-    def faults(self) -> list[str]:
-        """What is wrong with the ledger, in words; nothing if it is sound."""
+        """Return a version for each UTC hour with calls. It changes whenever those calls do."""

@@ -1,4 +1,4 @@
-"""A row of the ledger as the columns of `call_rows`, and back."""
+"""Converts between the ledger's rows and the columns of the table `call_rows`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,7 +9,8 @@ from tokenbook.model.call import Call, Charge
 from tokenbook.model.merge import Row
 from tokenbook.model.usage import CostStatus
 
-# How a row's records are found again; the migration describes the `lineage` column.
+# The values of the column `lineage`, which says where a row's records are kept. The first SQLite
+# migration describes them.
 OWN_RECORD, OWN_RECORD_WITHOUT_ACCOUNT, MERGED = range(3)
 
 _FIELDS = Call.__struct_fields__
@@ -18,6 +19,11 @@ _CREATES, _RETOLD, _REPORTED = map(_FIELDS.index, ("creates", "retold", "client_
 COLUMN_NAMES = (*_FIELDS, "assumed_nanos", "lineage")
 COLUMNS = ", ".join(COLUMN_NAMES)
 CALL_COLUMNS = ", ".join(_FIELDS)
+
+# Besides the user and the tags, the fields whose text can come from the caller.
+FREE_TEXT = ("session", "feature", "key", "client", "endpoint", "usage_note", "rejected_by")
+# A 64-bit hash and a detail. `retention/tombstones.py` explains them.
+Tombstone = tuple[int, int]
 
 encode = msgspec.json.Encoder().encode
 CHARGE_LINES = msgspec.json.Decoder(tuple[Charge, ...])
@@ -50,7 +56,7 @@ def from_columns(columns: tuple[Any, ...]) -> Call:
 
 
 def row_from(columns: tuple[Any, ...], merged: Callable[[str], tuple[Call, ...]]) -> Row:
-    """`merged` gives the records of a row that has several, by its id."""
+    """Rebuild a row. `merged` looks up the records of a row that has several, by its id."""
     call, lineage = from_columns(columns), columns[len(COLUMN_NAMES) - 1]
     if lineage == OWN_RECORD_WITHOUT_ACCOUNT:
         return Row(call, (msgspec.structs.replace(call, account=None),))
@@ -58,6 +64,7 @@ def row_from(columns: tuple[Any, ...], merged: Callable[[str], tuple[Call, ...]]
 
 
 def records_of(rows: Iterable[Row]) -> list[Call]:
+    """List the records that the rows were merged from."""
     return [record for row in rows for record in row.records or (row.call,)]
 
 

@@ -1,25 +1,24 @@
-"""A query as SQL. Each store's subclass of `SqlBuilder` supplies the few words that differ."""
+"""Turns a Query into SQL. Each store subclasses `SqlBuilder` for the parts that differ."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from datetime import tzinfo
 
 from tokenbook.ledger.query import TOTALS, Query
-from tokenbook.ledger.retention.erasure import FREE_TEXT
-from tokenbook.ledger.rows import MERGED
+from tokenbook.ledger.rows import FREE_TEXT, MERGED
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.usage import SETTLED
 
-_UNSURE = ("estimated", "partial", "unknown")
+_UNCERTAIN_STATUSES = ("estimated", "partial", "unknown")
 
 
-def _worth_if(billing: str) -> str:
+def _list_value_if(billing: str) -> str:
     return f"CASE WHEN billing = '{billing}' THEN ifnull(list_nanos, 0) ELSE 0 END"
 
 
-# The calls that a row stands for.
+# The number of calls that a row represents, which is more than 1 for a summary.
 WEIGHT = "ifnull(summarizes, 1)"
-# The fields of Totals that count the calls of which something holds.
+# The fields of Totals that count calls, each with the condition that a call must meet.
 _COUNTS = (
     {
         "errors": "error IS NOT NULL",
@@ -29,25 +28,30 @@ _COUNTS = (
         "first_token_known": "first_token_ms IS NOT NULL",
     }
     | {f"{side}_known": f"{side}_tokens IS NOT NULL" for side in ("input", "output", "reasoning")}
-    | {f"subscription_{status}": f"ifnull(list_status, '') = '{status}'" for status in _UNSURE}
-    | {status: f"cost_status = '{status}'" for status in ("priced", *_UNSURE)}
+    | {
+        f"subscription_{status}": f"ifnull(list_status, '') = '{status}'"
+        for status in _UNCERTAIN_STATUSES
+    }
+    | {status: f"cost_status = '{status}'" for status in ("priced", *_UNCERTAIN_STATUSES)}
 )
 # What one row adds to each field of Totals.
 PER_CALL = (
     {name: f"ifnull({name}, 0)" for name in TOTALS}
-    | {name: f"CASE WHEN {holds} THEN {WEIGHT} ELSE 0 END" for name, holds in _COUNTS.items()}
-    | {f"{billing}_nanos": _worth_if(billing) for billing in ("free", "subscription")}
+    | {name: f"CASE WHEN {test} THEN {WEIGHT} ELSE 0 END" for name, test in _COUNTS.items()}
+    | {f"{billing}_nanos": _list_value_if(billing) for billing in ("free", "subscription")}
     | {"calls": WEIGHT}
 )
 COUNTED = f"usage_status != '{SETTLED}'"
 
 
 class SqlBuilder(ABC):
-    """Builds the parts of one SELECT. Users' text only ever goes through `bind`."""
+    """Builds the parts of one SELECT. Text from users only ever goes through `bind`."""
 
-    # What to select from: the rows, and the rows each with one of its charge lines.
+    # Sources for FROM: the call rows, and the rows joined with their charge lines.
     rows: str
     lines: str
+    # The source of the reprice history.
+    reprices = "cost_changes"
 
     def __init__(self, zone: tzinfo | str) -> None:
         self.parameters: dict[str, str | int] = {"zone": str(zone)}
@@ -81,20 +85,23 @@ class SqlBuilder(ABC):
     def between(self, start_ms: int, end_ms: int) -> str:
         return f"time_ms >= {self.bind(start_ms)} AND time_ms < {self.bind(end_ms)}"
 
-    def beyond(self, place: tuple[int, str], backwards: bool = False) -> str:
-        """The rows that come after this time and id, or before them."""
+    def beyond(
+        self, position: tuple[int, str], backwards: bool = False, inclusive: bool = False
+    ) -> str:
+        """Match the rows after this time and id, or with `backwards`, those before it."""
         sign = "<" if backwards else ">"
-        time_ms, call_id = self.bind(place[0]), self.bind(place[1])
-        return f"time_ms {sign}= {time_ms} AND (time_ms {sign} {time_ms} OR id {sign} {call_id})"
+        time_ms, call_id = self.bind(position[0]), self.bind(position[1])
+        by_id = f"id {sign}{'=' if inclusive else ''} {call_id}"
+        return f"time_ms {sign}= {time_ms} AND (time_ms {sign} {time_ms} OR {by_id})"
 
     def grouped(self, by: Sequence[str], values: Iterable[str], source: str) -> str:
-        """Selects each group and then the values, from a table and its conditions."""
+        """Select each group's labels and then the values. `source` may include a WHERE clause."""
         groups = list(map(self.group, by))
         sql = f"SELECT {', '.join([*(label for label, _ in groups), *values])} FROM {source}"
         return f"{sql} GROUP BY {', '.join(key for _, key in groups)}" if groups else sql
 
     def sums(self, query: Query, measures: Sequence[str], condition: str = "1") -> str:
-        """Selects the group, the number of calls, and then the measures."""
+        """Select each group's labels, its number of calls, and then the measures."""
         source = f"{self.rows} WHERE {self.where(query)} AND {condition}"
         return self.grouped(query.by, map(self.measure, ("calls", *measures)), source)
 
@@ -102,41 +109,44 @@ class SqlBuilder(ABC):
         return self.total(PER_CALL[name])
 
     def mentioning(self, text: str) -> str:
-        """True of every row with the text in a field that callers set, or with several records."""
+        """Match the rows with the text in a field that callers set, and all merged rows."""
         bound = self.bind(text)
-        found = (f"instr(ifnull({name}, ''), {bound}) > 0" for name in ("user", "tags", *FREE_TEXT))
-        return f"({' OR '.join(found)} OR lineage = {MERGED})"
+        tests = (f"instr(ifnull({name}, ''), {bound}) > 0" for name in ("user", "tags", *FREE_TEXT))
+        return f"({' OR '.join(tests)} OR lineage = {MERGED})"
 
     def may_have_line_of(self, model: str) -> str:
-        """A cheap test that spares some rows the reading of their lines."""
+        """Return a cheap test that skips some of the rows with no charge line for the model."""
         return "1"
 
     @abstractmethod
     def group(self, dimension: str) -> tuple[str, str]:
-        """What to select, with null for '', and what to group by for it."""
+        """Return the expression to select, with null for '', and the expression to group by."""
 
     @abstractmethod
     def total(self, value: str) -> str:
-        """A sum that fails, and does not wrap, past 64 bits."""
+        """Return a sum that fails instead of wrapping around if it exceeds 64 bits."""
 
     @abstractmethod
     def among(self, texts: Iterable[str]) -> str:
-        """An IN clause for any number of them."""
+        """Return an IN clause that works for any number of values."""
 
     @abstractmethod
     def quotient(self, value: str, divisor: int) -> str: ...
 
     @abstractmethod
     def line(self, field: str) -> str:
-        """A field of the Charge in `lines`."""
+        """Return the expression for a field of Charge, when selecting from `lines`."""
 
     @abstractmethod
     def hourly_charges(self, first_hour: int, end_hour: int) -> str:
-        """Charge lines summed by UTC hour, with the columns of SQLite's `hourly_charge_totals`."""
+        """Return a table of charge lines summed by UTC hour, like `hourly_charge_totals`."""
 
     @abstractmethod
     def sparse_rows(self, condition: str, index: str | None) -> str:
-        """A table and a WHERE clause for a condition that few rows meet. The index is SQLite's."""
+        """Return a table and WHERE clause for a condition that few rows meet.
+
+        `index` names the SQLite index that covers the condition.
+        """
 
     @abstractmethod
     def _period(self, name: str) -> str: ...

@@ -1,51 +1,56 @@
-"""Questions about spans shorter than a day. Each is in milliseconds, with its end excluded."""
+"""Queries over windows shorter than a day, for alerts. Times are in milliseconds, ends excluded."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenbook.ledger.query import Filter, Group, Query
+from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.sql import PER_CALL, SqlBuilder
-from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED
 from tokenbook.model.periods import HOUR_MS
 
 
-def _billed_hours(statement: SqlBuilder, start_ms: int, end_ms: int) -> str:
-    hours = statement.hourly_charges(start_ms // HOUR_MS, -(-end_ms // HOUR_MS))
+def _billed_hours(builder: SqlBuilder, start_ms: int, end_ms: int) -> str:
+    hours = builder.hourly_charges(start_ms // HOUR_MS, -(-end_ms // HOUR_MS))
     return f"{hours} WHERE billing = '{BILLED}'"
 
 
-def spend_by_hour(store: Store, start_ms: int, end_ms: int) -> dict[int, int]:
-    """By the start of each UTC hour that the span touches."""
-    statement = store.sql_builder()
-    hours = _billed_hours(statement, start_ms, end_ms)
-    sql = f"SELECT hour, {statement.total('cost_nanos')} FROM {hours} GROUP BY hour ORDER BY hour"
-    return {hour * HOUR_MS: nanos for hour, nanos in store.fetch(sql, statement)}
+def spend_by_hour(store: CallReader, start_ms: int, end_ms: int) -> dict[int, int]:
+    """Return the billed cost of each UTC hour that the window touches, keyed by its start."""
+    builder = store.sql_builder()
+    hours = _billed_hours(builder, start_ms, end_ms)
+    sql = f"SELECT hour, {builder.total('cost_nanos')} FROM {hours} GROUP BY hour ORDER BY hour"
+    return {hour * HOUR_MS: nanos for hour, nanos in store.fetch(sql, builder)}
 
 
-def unpriced_models(store: Store, start_ms: int, end_ms: int) -> list[tuple[str, str, str, int]]:
-    """Provider, model, a kind of usage with no rate, and its calls, in the hours touched."""
-    statement = store.sql_builder()
+def unpriced_models(
+    store: CallReader, start_ms: int, end_ms: int
+) -> list[tuple[str, str, str, int]]:
+    """List provider, model, kind and number of calls for usage with no rate, in whole hours."""
+    builder = store.sql_builder()
     sql = (
         "SELECT provider, model, kind, sum(unpriced_lines) "
-        f"FROM {_billed_hours(statement, start_ms, end_ms)} "
+        f"FROM {_billed_hours(builder, start_ms, end_ms)} "
         "AND unpriced_lines > 0 GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"
     )
-    return list(store.fetch(sql, statement))
+    return list(store.fetch(sql, builder))
 
 
 class CallWindow:
-    """The calls of a span. Those imported with no time, and so dated now, are left out."""
+    """The calls in a window of time.
 
-    def __init__(self, store: Store, start_ms: int, end_ms: int, *where: Filter) -> None:
+    Calls that were imported with no time are left out, because they are dated by the import.
+    """
+
+    def __init__(self, store: CallReader, start_ms: int, end_ms: int, *where: Filter) -> None:
         self._store, self._start_ms, self._end_ms, self._where = store, start_ms, end_ms, where
 
     def spend(self, by: Sequence[str] = ()) -> dict[Group, int]:
         return self._sums("cost_nanos", by)
 
     def counts(self, by: Sequence[str], newest: int | None = None) -> dict[Group, int]:
-        """With `newest`, of only that many calls from the end."""
+        """Count the calls in each group. With `newest`, count only that many of the latest."""
         if newest is None:
             return self._sums("calls", by)
         counts: Counter[Group] = Counter()
@@ -57,26 +62,24 @@ class CallWindow:
         return next((time_ms for (time_ms,) in self._newest(1, "time_ms")), None)
 
     def active_hours(self) -> list[int]:
-        """The start of each UTC hour that has a call, latest first."""
-        statement = self._store.sql_builder()
-        hours = f"DISTINCT {statement.quotient('time_ms', HOUR_MS)}"
-        sql = f"SELECT {hours} FROM {statement.rows} WHERE {self._condition(statement)}"
-        return sorted(
-            (hour * HOUR_MS for (hour,) in self._store.fetch(sql, statement)), reverse=True
-        )
+        """Return the start of each UTC hour that has a call, latest first."""
+        builder = self._store.sql_builder()
+        hours = f"DISTINCT {builder.quotient('time_ms', HOUR_MS)}"
+        sql = f"SELECT {hours} FROM {builder.rows} WHERE {self._condition(builder)}"
+        return sorted((hour * HOUR_MS for (hour,) in self._store.fetch(sql, builder)), reverse=True)
 
     def _sums(self, measure: str, by: Sequence[str]) -> dict[Group, int]:
-        statement = self._store.sql_builder()
-        source = f"{statement.rows} WHERE {self._condition(statement)}"
-        sql = statement.grouped(by, [statement.measure(measure)], source)
-        return {row[:-1]: row[-1] or 0 for row in self._store.fetch(sql, statement)}
+        builder = self._store.sql_builder()
+        source = f"{builder.rows} WHERE {self._condition(builder)}"
+        sql = builder.grouped(by, [builder.measure(measure)], source)
+        return {row[:-1]: row[-1] or 0 for row in self._store.fetch(sql, builder)}
 
     def _newest(self, limit: int, value: str, by: Sequence[str] = ()) -> Iterator[tuple[Any, ...]]:
-        statement = self._store.sql_builder()
-        columns = ", ".join([value, *(statement.group(name)[0] for name in by)])
-        condition = self._condition(statement)
-        return self._store.fetch_ordered(columns, statement, condition, limit, backwards=True)
+        builder = self._store.sql_builder()
+        columns = ", ".join([value, *(builder.group(name)[0] for name in by)])
+        condition = self._condition(builder)
+        return self._store.fetch_ordered(columns, builder, condition, limit, backwards=True)
 
-    def _condition(self, statement: SqlBuilder) -> str:
+    def _condition(self, builder: SqlBuilder) -> str:
         query = Query(where=self._where, start_ms=self._start_ms, end_ms=self._end_ms)
-        return f"{statement.where(query)} AND (price_time_ms IS NOT NULL OR source != 'import')"
+        return f"{builder.where(query)} AND (price_time_ms IS NOT NULL OR source != 'import')"

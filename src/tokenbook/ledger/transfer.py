@@ -1,4 +1,4 @@
-"""Copies one store into another while the first is in use, and then changes over."""
+"""Copies calls out of a store: for an export, or into another store while both are in use."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +10,7 @@ from tokenbook.ledger.bookmarks import copy_progress
 from tokenbook.ledger.database import transaction
 from tokenbook.ledger.location import open_location_file, read_location, set_location
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.rows import RepriceEntry, records_of
 from tokenbook.ledger.store import Store
 from tokenbook.model.merge import Row
@@ -19,8 +20,8 @@ from tokenbook.providers.bills import Bill
 PAGE_ROWS = 5000
 
 
-def dump_rows(store: Store, query: Query) -> Iterator[tuple[Row, list[RepriceEntry]]]:
-    """The rows in order of time, settled jobs among them, in one `reading` of the store."""
+def dump_rows(store: RecordStore, query: Query) -> Iterator[tuple[Row, list[RepriceEntry]]]:
+    """Yield rows with their reprice history, in order of time, including settled batch jobs."""
     with store.reading():
         rows = store.rows(query, with_settled=True)
         while page := list(islice(rows, PAGE_ROWS)):
@@ -42,7 +43,11 @@ def all_bills(store: Store) -> list[Bill]:
 
 
 class LedgerTransfer:
-    """The target notes the mark that each hour had when it was copied, which is how it resumes."""
+    """Copies one store into another hour by hour, and then switches the home folder over.
+
+    The target records the version that each hour had when it was copied. That lets an interrupted
+    transfer resume, and shows which hours have changed since.
+    """
 
     def __init__(self, source: Store, target: Store) -> None:
         self._source, self._target = source, target
@@ -50,36 +55,40 @@ class LedgerTransfer:
     @property
     def has_begun(self) -> bool:
         sql = "SELECT 1 FROM sqlite_master WHERE name = 'moved_hours'"
-        return bool(self._target.local.execute(sql).fetchone())
+        return bool(self._target.db.execute(sql).fetchone())
 
     def begin(self) -> None:
-        self._target.local.execute(
+        self._target.db.execute(
             "CREATE TABLE IF NOT EXISTS moved_hours (hour INTEGER PRIMARY KEY, mark INTEGER)"
         )
 
     def end(self) -> None:
-        self._target.local.execute("DROP TABLE moved_hours")
+        self._target.db.execute("DROP TABLE moved_hours")
 
     def copy_changes(self, advance: Callable[[int, int], None]) -> int:
-        """Returns the number of rows. `advance` hears how many hours are copied, and of all."""
-        # Read first: an hour that changes from here on is copied again next time.
-        marks = dict(sorted(self._source.hour_versions(*_ALL_TIME).items()))
-        moved = dict(self._target.local.execute("SELECT hour, mark FROM moved_hours"))
+        """Copy the new and changed hours, and return the number of rows copied.
+
+        `advance` is called with the number of hours done and the number in all.
+        """
+        # Read the versions first, so that an hour that changes from now on is copied again.
+        versions = dict(sorted(self._source.hour_versions(*_ALL_TIME).items()))
+        moved = dict(self._target.db.execute("SELECT hour, mark FROM moved_hours"))
         rows = hours = 0
-        for is_moved, run in groupby(marks, lambda hour: moved.get(hour) == marks[hour]):
-            own = {hour: marks[hour] for hour in run}
-            for more_rows, more_hours in [(0, len(own))] if is_moved else self._copy(own):
+        for is_moved, run in groupby(versions, lambda hour: moved.get(hour) == versions[hour]):
+            batch = {hour: versions[hour] for hour in run}
+            for more_rows, more_hours in [(0, len(batch))] if is_moved else self._copy(batch):
                 rows, hours = rows + more_rows, hours + more_hours
-                advance(hours, len(marks))
+                advance(hours, len(versions))
         return rows
 
-    def _copy(self, marks: Mapping[int, int]) -> Iterator[tuple[int, int]]:
-        source, target, waiting, last = self._source, self._target, dict(marks), None
-        query = Query(start_ms=min(marks) * HOUR_MS, end_ms=(max(marks) + 1) * HOUR_MS)
+    def _copy(self, versions: Mapping[int, int]) -> Iterator[tuple[int, int]]:
+        source, target, waiting, last = self._source, self._target, dict(versions), None
+        query = Query(start_ms=min(versions) * HOUR_MS, end_ms=(max(versions) + 1) * HOUR_MS)
         while waiting:
             with source.reading():
                 rows = list(source.rows(query, last, BATCH_ROWS, with_settled=True))
-                # With the other rows of their replies, without which they could merge otherwise.
+                # Include rows with the same response ids, without which these could merge
+                # differently.
                 records = records_of(source.rows_touched_by(records_of(rows)).values())
                 reprices = source.reprices(record.id for record in records)
             last = rows[-1].call if len(rows) == BATCH_ROWS else None
@@ -88,7 +97,7 @@ class LedgerTransfer:
                 target.merge_records(records)
                 target.add_reprices(reprices)
                 moved = [(hour, waiting.pop(hour)) for hour in done]
-                target.local.executemany("REPLACE INTO moved_hours VALUES (?, ?)", moved)
+                target.db.executemany("REPLACE INTO moved_hours VALUES (?, ?)", moved)
             yield len(rows), len(done)
 
     def copy_bills(self) -> None:
@@ -96,16 +105,16 @@ class LedgerTransfer:
             self._target.write_bills(all_bills(self._source))
 
     def switch_over(self, home: Path) -> None:
-        """Call it inside the source's `writing`. One commit decides where the ledger is."""
+        """Make the target the home's ledger in one commit. Call it in the source's `writing`."""
         source, target = self._source, self._target
         if not target.is_shared:
             with target.writing():
-                copy_progress(source.local, target.local)
-            copy_progress(None, source.local)
-            set_location(source.local, None)
+                copy_progress(source.db, target.db)
+            copy_progress(None, source.db)
+            set_location(source.db, None)
         elif source.is_shared:
-            set_location(source.local, read_location(target.local))
+            set_location(source.db, read_location(target.db))
         else:
             with closing(open_location_file(home)) as local, transaction(local):
-                copy_progress(source.local, local)
-                set_location(local, read_location(target.local))
+                copy_progress(source.db, local)
+                set_location(local, read_location(target.db))

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from tokenbook.config.settings import Settings
 from tokenbook.keys.key import KEY_PREFIX, SECRET_PATTERN, VirtualKey
-from tokenbook.ledger import leases
-from tokenbook.ledger.journal import JOURNAL_FOLDER
+from tokenbook.ledger.journal import JOURNAL_FOLDER, renew_lease
 from tokenbook.ledger.upgrade import decode_record
 from tokenbook.metering.finished import digest
 from tokenbook.metering.limits import rejection_record
@@ -143,7 +142,7 @@ class ReportIngester:
             ) from None
         sender = _Sender(self._door, key, key_tags, report.session)
         complaint = None
-        with leases.renew_lease(self._journals, sender.writer, report.is_last):
+        with renew_lease(self._journals, sender.writer, report.is_last):
             for raw in report.records:
                 try:
                     sender.book(raw)

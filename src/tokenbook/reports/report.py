@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.query import Filter, Group, Query, Totals
-from tokenbook.ledger.retention.summaries import PRUNED
+from tokenbook.ledger.retention.pruning import PRUNED
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.money import usd_text

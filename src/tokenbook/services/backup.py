@@ -12,8 +12,8 @@ from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.loading import LAST_GOOD_FILE, SETTINGS_FILE, load_settings
 from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.database import copy_database
-from tokenbook.ledger.ingest import UNREADABLE_FILE, mark_calls_lost
-from tokenbook.ledger.journal import JOURNAL_FOLDER
+from tokenbook.ledger.ingest import mark_calls_lost
+from tokenbook.ledger.journal import JOURNAL_FOLDER, UNREADABLE_FILE
 from tokenbook.ledger.opening import LEDGER_FILE
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.sqlite.store import SqliteStore

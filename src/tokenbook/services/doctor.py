@@ -7,8 +7,7 @@ from itertools import chain
 import msgspec
 
 from tokenbook.config.prices import Rates
-from tokenbook.ledger.ingest import UNREADABLE_FILE
-from tokenbook.ledger.journal import JOURNAL_FOLDER
+from tokenbook.ledger.journal import JOURNAL_FOLDER, UNREADABLE_FILE
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.call import SUBSCRIPTION, Call
 from tokenbook.pricing.kinds import BILLED_AS

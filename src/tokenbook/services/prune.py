@@ -1,49 +1,76 @@
-"""Replaces old calls with summaries. Each batch is stored whole, so it can be run again."""
+"""Prunes old calls and erases users, across the ledger, budgets, alerts and caches."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import closing
 from datetime import date, timedelta
-from functools import cache
 
 import msgspec
 
+from tokenbook.alerts.state import purge_alerts
 from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.sync import open_counters
+from tokenbook.config.loading import SETTINGS_FILE
+from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.bodies import BodyStore
-from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
-from tokenbook.ledger.retention.summaries import (
-    build_summaries,
-    can_be_summarized,
-    forget_dimensions,
+from tokenbook.ledger.opening import catch_up
+from tokenbook.ledger.query import NOT_SUMMARIES, Query
+from tokenbook.ledger.retention.erasure import (
+    ERASED,
+    Erasure,
+    erase_from_journals,
+    erase_rows,
+    rows_mentioning,
 )
-from tokenbook.ledger.retention.tombstones import index_tombstones, tombstones_for, was_pruned
-from tokenbook.ledger.rows import records_of
-from tokenbook.model.call import TAG_PREFIX, parse_dimension
-from tokenbook.model.errors import InputError
-from tokenbook.model.merge import Row, merge
+from tokenbook.ledger.retention.pruning import PRUNED, Pruner
+from tokenbook.model.call import BILLED, TAG_PREFIX, Call, parse_dimension
+from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.periods import now_ms
+from tokenbook.model.usage import SETTLED
 from tokenbook.reports.report import ReportLine, sum_totals
 from tokenbook.services.context import AppContext
+from tokenbook.services.reports import CACHE_FOLDER
 
-BATCH_ROWS = 2000
 
+class PrunePreview(msgspec.Struct, frozen=True):
+    """The calls that pruning turns into summaries, and how many stay because they are pending."""
 
-class Plan(msgspec.Struct, frozen=True):
-    # The calls that become summaries.
     total: ReportLine
-    # Those that stay as they are, because they have not ended.
     pending: int
 
 
-def fields_to_forget(spellings: Iterable[str]) -> list[str]:
-    names = [parse_dimension(name) for given in spellings for name in given.split(",")]
+class ErasureResult(msgspec.Struct):
+    """What erasing a user changed, or would change."""
+
+    calls: int = 0
+    not_priced: int = 0
+    cost_nanos: int = 0
+    in_flight: int = 0
+    # Other users' calls that have the name in a tag or a session.
+    mentions: int = 0
+    # The calls that keep the word because it may mean something else. None if it goes everywhere.
+    spared: int | None = None
+    # By budget, this period's spend that stops being counted, and that starts being counted.
+    freed: Counter[str] = msgspec.field(default_factory=Counter)
+    charged: Counter[str] = msgspec.field(default_factory=Counter)
+    # The names of the tags whose values stay on the user's summaries.
+    kept_tags: set[str] = set()
+    # The hand-edited files that have the name.
+    own_files: list[str] = []
+
+
+def fields_to_forget(arguments: Iterable[str]) -> list[str]:
+    names = [parse_dimension(name) for argument in arguments for name in argument.split(",")]
     for name in names:
         if name not in ("user", "session") and not name.startswith(TAG_PREFIX):
             raise InputError(f"Summaries keep {name}. They can forget user, session and tag:NAME.")
     return list(dict.fromkeys(names))
 
 
-def check_budgets(books: AppContext, forget: Collection[str], before: date) -> None:
-    settings = books.prices.settings
+def preview_prune(context: AppContext, before: date, forget: Collection[str]) -> PrunePreview:
+    """Raise InputError if a budget still needs one of the fields to forget."""
+    settings = context.prices.settings
     for budget in settings.budgets:
         scope = BudgetScope(budget, settings.zone)
         first_day = scope.period_at(now_ms()).first_day or date.min
@@ -52,70 +79,96 @@ def check_budgets(books: AppContext, forget: Collection[str], before: date) -> N
                 f"The budget {budget.name!r} still counts those calls by their {min(needed)}, so "
                 "it cannot be forgotten. Choose an earlier day, or change the budget."
             )
+    query = Query(("usage_status",), until=before - timedelta(1), zone=settings.zone)
+    if not forget and context.store.has_summaries(query):
+        query = msgspec.structs.replace(query, where=(NOT_SUMMARIES,))
+    by_status = context.store.totals(query)
+    pending = by_status.pop(("pending",), None)
+    return PrunePreview(sum_totals(by_status.values()), pending.calls if pending else 0)
 
 
-def _old(books: AppContext, before: date, *where: Filter) -> Query:
-    return Query(where=where, until=before - timedelta(1), zone=books.prices.settings.zone)
+def prune(context: AppContext, before: date, forget: Collection[str]) -> None:
+    period = Query(until=before - timedelta(1), zone=context.prices.settings.zone)
+    _pruner(context).prune(period, forget)
+    context.store.purge(None)
 
 
-def plan(books: AppContext, before: date, forget: Collection[str]) -> Plan:
-    query = _old(books, before)
-    if not forget and books.store.has_summaries(query):
-        query = _old(books, before, NOT_SUMMARIES)
-    found = books.store.totals(msgspec.structs.replace(query, by=("usage_status",)))
-    pending = found.pop(("pending",), None)
-    return Plan(sum_totals(found.values()), pending.calls if pending else 0)
-
-
-def prune(books: AppContext, before: date, forget: Collection[str]) -> None:
-    store, query = books.store, _old(books, before, *(() if forget else (NOT_SUMMARIES,)))
-    bodies = BodyStore(books.home, books.prices.settings.bodies)
-    end_ms, last = query.span_ms[1], None
-    # Found with no lock held, which is when `serve` has its turn to write.
-    while found := store.rows_after(query, last, BATCH_ROWS):
-        last = found[-1].call
-        with store.writing():
-            family = store.rows_touched_by(records_of(found)).values()
-            rows = free_to_go(books, family, lambda row: row.call.time_ms < end_ms)
-            bodies.erase(record.id for record in records_of(rows))
-            store.replace_rows(rows, summarized(books, rows, forget))
-    store.purge(None)
-
-
-def summarized(books: AppContext, rows: Iterable[Row], forget: Collection[str]) -> list[Row]:
-    @cache
+def _pruner(context: AppContext) -> Pruner:
     def thresholds(provider: str, account: str, api: str, model: str) -> set[int]:
-        offers = books.prices.lookup.offers(provider, account, api, model)
+        offers = context.prices.lookup.offers(provider, account, api, model)
         return {band.above for offer in offers for band in offer.card.bands}
 
-    return build_summaries(
-        [Row(forget_dimensions(r.call, forget), r.records) for r in rows], thresholds
-    )
+    bodies = BodyStore(context.home, context.prices.settings.bodies)
+    return Pruner(context.store, bodies, thresholds)
 
 
-def free_to_go(
-    books: AppContext, rows: Iterable[Row], is_wanted: Callable[[Row], bool]
-) -> list[Row]:
-    """The wanted rows that can become summaries. `rows` has all that share a reply's id with one.
+def erase(
+    context: AppContext, name: str, forget: list[str], everywhere: bool, apply: bool
+) -> ErasureResult:
+    """Remove a user's name from the home folder and keep the totals. It is safe to repeat."""
+    if not name or name in (ERASED, PRUNED):
+        raise InputError(f"{name!r} is not a user. `tokenbook report --by user` lists them.")
+    erasure, widest = Erasure(name, now_ms(), everywhere), Erasure(name, now_ms(), everywhere=True)
+    settings, pruner = context.prices.settings, _pruner(context)
+    scopes = [BudgetScope(budget, settings.zone) for budget in settings.budgets]
+    result = ErasureResult(spared=None if erasure.everywhere else 0)
+    for batch in rows_mentioning(context.store, widest):
+        rows = list(filter(erasure.touches, batch))
+        for row in rows:
+            cleared = erasure.cleared(row.call, forget)
+            _count_call(result, erasure.owns(row), row.call, cleared)
+            _count_budget_changes(result, scopes, row.call, cleared)
+        if result.spared is not None:
+            rewritten = (erasure.rewritten(row, forget) for row in batch)
+            result.spared += sum(row.call.weight for row in rewritten if widest.touches(row))
+        if apply and rows:
+            erase_rows(pruner, rows, erasure, forget)
+    if apply:
+        try:
+            _erase_copies(context, pruner.bodies, erasure)
+        except OSError as error:
+            raise LedgerError(
+                f"{error.filename} may still hold the name: {error.strerror}. Run this again."
+            ) from error
+    for file in (context.home / SETTINGS_FILE, context.home / KEYS_FILE):
+        if file.exists() and erasure.is_in(file.read_text("utf-8")):
+            result.own_files.append(str(file))
+    return result
 
-    A row must stay if those that are left would merge otherwise without it, or if a ledger that
-    imports them would take one of them for it.
-    """
-    going: list[Row] = []
-    staying: dict[str | None, list[Row]] = defaultdict(list)
-    for row in rows:
-        if is_wanted(row) and can_be_summarized(row.call):
-            going.append(row)
-        elif row.call.response_id:
-            staying[row.call.response_id].append(row)
-    known = index_tombstones(
-        mark for r in going if r.call.response_id in staying for mark in tombstones_for(r)
-    )
-    tangled = {
-        reply
-        for reply, left in staying.items()
-        if any(was_pruned(record, known) for row in left for record in (row.call, *row.records))
-        or {row.call.id: row.call for row in merge(records_of(left), books.prices.reprice)}
-        != {row.call.id: row.call for row in left}
-    }
-    return [row for row in going if row.call.response_id not in tangled]
+
+def _count_call(result: ErasureResult, is_own: bool, call: Call, cleared: Call) -> None:
+    if not is_own:
+        result.mentions += call.weight
+    elif call.usage_status != SETTLED:
+        result.calls += call.weight
+        result.not_priced += call.weight * (call.cost_status != "priced")
+        result.in_flight += bool(call.writer)
+        result.cost_nanos += call.cost_nanos or 0
+        result.kept_tags.update(tag for tag, v in cleared.tags.items() if v not in (ERASED, PRUNED))
+
+
+def _count_budget_changes(
+    result: ErasureResult, scopes: list[BudgetScope], call: Call, cleared: Call
+) -> None:
+    if call.billing != BILLED or not (nanos := (call.cost_nanos or 0) + call.assumed_nanos):
+        return
+    for scope in scopes:
+        old, new = scope.allowance_of(call), scope.allowance_of(cleared)
+        if old != new and call.time_ms >= (scope.period_at(now_ms()).starts_ms or 0):
+            (result.charged if old is None else result.freed)[scope.budget.name] += nanos
+
+
+def _erase_copies(context: AppContext, bodies: BodyStore, erasure: Erasure) -> None:
+    """Remove the name from the journals and from everything that is derived from the calls."""
+    home, store, settings = context.home, context.store, context.prices.settings
+    if erasure.everywhere:
+        bodies.erase_where(erasure.is_in)
+    catch_up(home, store)
+    store.purge(erasure.name)
+    # This comes after the purge, which waits for every reader that could still see the name.
+    erase_from_journals(home, store, erasure)
+    if (home / CACHE_FOLDER).exists():
+        shutil.rmtree(home / CACHE_FOLDER)
+    with closing(open_counters(home, settings)) as counters:
+        counters.purge(erasure.is_in)
+    purge_alerts(home, settings, erasure.is_in_alert)

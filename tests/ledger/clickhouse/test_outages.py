@@ -84,7 +84,7 @@ def test_a_server_that_hangs_is_given_up_on(tmp_path, engine, monkeypatch):
     with ledger_at(tmp_path, engine.new_url()) as store:
         store.totals(Query())
         store.check_location()
-        monkeypatch.setattr(client, "GREETING_SECONDS", 0.2)
+        monkeypatch.setattr(client, "CONNECT_SECONDS", 0.2)
         engine.process.suspend()
         try:
             with pytest.raises(LedgerError, match="cannot be reached: timed out"):

@@ -11,10 +11,9 @@ from msgspec.structs import replace
 from tests.support.clickhouse import ledger_at, server_at, use_store
 from tests.support.records import NOON, finished, random_records, started, unchanged
 from tests.support.varied import add
-from tokenbook.ledger.clickhouse import client, integrity
+from tokenbook.ledger.clickhouse import client, maintenance
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
-from tokenbook.ledger.ingest import UNREADABLE_FILE
-from tokenbook.ledger.journal import Journal
+from tokenbook.ledger.journal import UNREADABLE_FILE, Journal
 from tokenbook.ledger.query import Query
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.merge import merge
@@ -146,13 +145,13 @@ def test_a_servers_limits_fail_a_sum_and_never_cut_it_short(tmp_path, url, monke
             add(store, [finished(f"c{number}", time_ms=NOON + number, user=f"u{number}")])
         small_blocks = {"max_block_size": 1, "max_threads": 1}
         monkeypatch.setattr(client, "_SETTINGS", profile | small_blocks | client._SETTINGS)
-        monkeypatch.setattr(client._kept, "clients", {})
+        monkeypatch.setattr(client._per_thread, "clients", {})
         with pytest.raises(LedgerError, match="exceeded"):
             store.spend(Query(("user",)))
 
 
 def test_doctor_finds_and_writes_rows_that_nobody_will(tmp_path, url, before_insert, monkeypatch):
-    monkeypatch.setattr(integrity, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(maintenance, "GRACE_SECONDS", 0)
     with ledger_at(tmp_path, url) as store:
         add(store, [started("a")])
         before_insert("call_rows", die)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger.database import migrations_beside
+from tokenbook.ledger.reader import TOTAL_TOO_LARGE
 from tokenbook.model.errors import LedgerError
 
 if TYPE_CHECKING:
@@ -18,11 +19,11 @@ if TYPE_CHECKING:
 
 MIGRATIONS = migrations_beside(__file__)
 OLDEST_VERSION = "25.3"
-# A server gets this long to show that it is there, and then much longer for each answer.
-GREETING_SECONDS = 5
-ANSWER_SECONDS = 300
+# A server has a few seconds to show that it is up, and then much longer for each query.
+CONNECT_SECONDS = 5
+QUERY_SECONDS = 300
 
-# What the statements count on, whatever the server's profile says.
+# The settings that our queries rely on, whatever the server's profile says.
 _SETTINGS = {
     "cast_keep_nullable": 1,
     "prefer_column_name_to_alias": 1,
@@ -31,33 +32,33 @@ _SETTINGS = {
     "use_query_cache": 0,
     "use_skip_indexes_if_final": 0,
     "do_not_merge_across_partitions_select_final": 1,
-    # What has been inserted must be there for the next read.
+    # An insert must be visible to the next read.
     "async_insert": 0,
     "select_sequential_consistency": 1,
     "max_partitions_per_insert_block": 0,
     "max_query_size": 2**26,
-    # A limit that is met must be an error, and never a part of the answer.
+    # Reaching a limit must be an error, never a partial result.
     **{
         f"{limit}_overflow_mode": "throw"
         for limit in ("read", "result", "group_by", "sort", "set", "timeout")
     },
 }
 _BINARY: dict[str, Any] = dict.fromkeys(("prefixes", "marks"), "bytes")
-_NOT_THERE = ("UNKNOWN_TABLE", "UNKNOWN_DATABASE")
-_REFUSED = ("AUTHENTICATION_FAILED", "REQUIRED_PASSWORD")
+_MISSING_ERRORS = ("UNKNOWN_TABLE", "UNKNOWN_DATABASE")
+_AUTHENTICATION_ERRORS = ("AUTHENTICATION_FAILED", "REQUIRED_PASSWORD")
 
-# It logs each failure that it also raises.
+# The library logs each failure that it also raises.
 logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
 
 
-class _Kept(threading.local):
-    """A new client asks the server three questions, so each thread keeps its own."""
+class _ThreadClients(threading.local):
+    """Each thread keeps its own clients, because creating one takes three requests."""
 
     def __init__(self) -> None:
         self.clients: dict[tuple[int, str, str | None], HttpClient] = {}
 
 
-_kept = _Kept()
+_per_thread = _ThreadClients()
 
 
 def _new_pool() -> "PoolManager":
@@ -65,7 +66,7 @@ def _new_pool() -> "PoolManager":
 
     class Pool(PoolManager):
         def request(self, *arguments: Any, **options: Any) -> Any:
-            # It would log each retry, twice a second for as long as an outage lasts.
+            # urllib3 would log each retry, twice a second for as long as an outage lasts.
             options["retries"] = False
             return super().request(*arguments, **options)
 
@@ -73,25 +74,27 @@ def _new_pool() -> "PoolManager":
 
 
 class ClickHouseClient:
+    """Runs SQL on the server that holds a ledger, and keeps its schema up to date."""
+
     def __init__(self, service: ServiceUrl) -> None:
         service.require_client()
         self.service = service
         self._column_types: dict[str, Any] = {}
 
-    def fetch(self, sql: str, seconds: float = ANSWER_SECONDS) -> list[tuple[Any, ...]]:
-        with self._explained_failures():
+    def fetch(self, sql: str, seconds: float = QUERY_SECONDS) -> list[tuple[Any, ...]]:
+        with self._translate_errors():
             return self._query(sql, seconds)
 
-    def command(self, sql: str, seconds: float = ANSWER_SECONDS) -> None:
-        with self._explained_failures():
+    def command(self, sql: str, seconds: float = QUERY_SECONDS) -> None:
+        with self._translate_errors():
             self._client(seconds).command(sql)
 
     def insert(self, table: str, names: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-        """As one block, which ClickHouse stores whole or not at all in each partition."""
+        """Insert the rows as one block, which is atomic within each partition."""
         if not rows:
             return
-        with self._explained_failures():
-            client = self._client(ANSWER_SECONDS)
+        with self._translate_errors():
+            client = self._client(QUERY_SECONDS)
             types = self._column_types.get(table)
             context = client.create_insert_context(
                 table, names, column_types=types, column_oriented=True
@@ -102,31 +105,32 @@ class ClickHouseClient:
             try:
                 client.insert(data=columns, context=context)
             finally:
-                columns.clear()  # The context is a cycle, and would keep them until collected.
+                # The context is in a reference cycle, and would keep the data alive.
+                columns.clear()
 
     def ledger_id(self, may_create: bool, upgrade_rows: Callable[[int], None]) -> str | None:
         """Bring the schema up to date, and return the id that tells this ledger from all others.
 
         `upgrade_rows` rewrites the rows of the old records that were stored since a Unix time.
         """
-        with self._explained_failures():
-            ledger_id, version = self._about()
+        with self._translate_errors():
+            ledger_id, version = self._id_and_version()
             if version > len(MIGRATIONS):
                 raise LedgerError(
                     f"{self.service} was written by a newer tokenbook. Upgrade tokenbook to use it."
                 )
             if version < len(MIGRATIONS) and (ledger_id or may_create):
                 self._migrate(ledger_id, version, upgrade_rows)
-                ledger_id, _ = self._about()
+                ledger_id, _ = self._id_and_version()
             return ledger_id
 
-    def _about(self) -> tuple[str | None, int]:
+    def _id_and_version(self) -> tuple[str | None, int]:
         from clickhouse_connect.driver.exceptions import DatabaseError
 
         try:
-            ((ledger_id, version),) = self._query("SELECT * FROM about_ledger", GREETING_SECONDS)
+            ((ledger_id, version),) = self._query("SELECT * FROM about_ledger", CONNECT_SECONDS)
         except DatabaseError as error:
-            if error.name not in _NOT_THERE:
+            if error.name not in _MISSING_ERRORS:
                 raise
             return None, 0
         return ledger_id, version
@@ -134,22 +138,22 @@ class ClickHouseClient:
     def _migrate(
         self, ledger_id: str | None, version: int, upgrade_rows: Callable[[int], None]
     ) -> None:
-        """Each statement can be run twice, as several proxies may start at once."""
-        client, database = self._client(ANSWER_SECONDS), self.service.database
+        """Every statement is idempotent, because several proxies may start at once."""
+        client, database = self._client(QUERY_SECONDS), self.service.database
         if not client.min_version(OLDEST_VERSION):
             raise LedgerError(
                 f"{self.service} runs ClickHouse {client.server_version}, and tokenbook needs "
                 f"{OLDEST_VERSION} or later."
             )
-        # Asked first, since a user who may use a database need not be allowed to create it.
+        # Check first, since a user who may use a database may not be allowed to create it.
         if not client.command(f"EXISTS DATABASE `{database}`", use_database=False):
             client.command(f"CREATE DATABASE IF NOT EXISTS `{database}`", use_database=False)
         for migration in MIGRATIONS[version:]:
             for statement in migration.read_text("utf-8").split(";\n"):
                 client.command(statement)
-        ((began,),) = self._query("SELECT toUnixTimestamp(now())", ANSWER_SECONDS)
+        ((began,),) = self._query("SELECT toUnixTimestamp(now())", QUERY_SECONDS)
         upgrade_rows(0)  # Before the new version is recorded, so that a crash cannot skip it.
-        # Of those who create it at once, one wins, and all then read the same id.
+        # If several create the ledger at once, one wins, and all then read the same id.
         create = "CREATE OR REPLACE VIEW" if ledger_id else "CREATE VIEW IF NOT EXISTS"
         client.command(
             f"{create} about_ledger AS SELECT '{ledger_id or os.urandom(8).hex()}' AS id, "
@@ -158,8 +162,8 @@ class ClickHouseClient:
         upgrade_rows(began)  # Older releases could still write until the version changed.
 
     def _query(self, sql: str, seconds: float) -> list[tuple[Any, ...]]:
-        found = self._client(seconds).query(sql, column_formats=_BINARY)
-        return list(map(tuple, found.result_rows))
+        result = self._client(seconds).query(sql, column_formats=_BINARY)
+        return list(map(tuple, result.result_rows))
 
     def _client(self, seconds: float) -> "HttpClient":
         from clickhouse_connect.driver.httpclient import HttpClient
@@ -167,8 +171,8 @@ class ClickHouseClient:
 
         service = self.service
         key = os.getpid(), str(service), service.password
-        if key not in _kept.clients:
-            _kept.clients[key] = HttpClient(
+        if key not in _per_thread.clients:
+            _per_thread.clients[key] = HttpClient(
                 "https" if service.uses_tls else "http",
                 service.host,
                 service.port,
@@ -177,39 +181,39 @@ class ClickHouseClient:
                 database=None,
                 compress="lz4",
                 query_retries=0,
-                connect_timeout=GREETING_SECONDS,
-                send_receive_timeout=GREETING_SECONDS,
+                connect_timeout=CONNECT_SECONDS,
+                send_receive_timeout=CONNECT_SECONDS,
                 client_name="tokenbook",
                 settings=_SETTINGS,
                 pool_mgr=_new_pool(),
                 autogenerate_session_id=False,
             )
-        client = _kept.clients[key]
+        client = _per_thread.clients[key]
         client.database = service.database
-        client.timeout = Timeout(connect=GREETING_SECONDS, read=seconds)
+        client.timeout = Timeout(connect=CONNECT_SECONDS, read=seconds)
         return client
 
     @contextmanager
-    def _explained_failures(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         from clickhouse_connect.driver.exceptions import ClickHouseError
         from urllib3.exceptions import HTTPError
 
         try:
             yield
         except (ClickHouseError, HTTPError, OSError) as error:
-            raise LedgerError(self.service.redact(self._explain(error))) from None
+            raise LedgerError(self.service.redact(self._describe(error))) from None
 
-    def _explain(self, error: BaseException) -> str:
+    def _describe(self, error: BaseException) -> str:
         from urllib3.exceptions import HTTPError
 
         service = self.service
-        if getattr(error, "name", None) in _REFUSED:
+        if getattr(error, "name", None) in _AUTHENTICATION_ERRORS:
             return (
                 f"{service} refuses the user or the password. Give the user in `store`, and the "
                 f"password in {service.kind.password_variable}."
             )
         if "Int128 cannot be safely converted" in str(error):
-            return "A total is too large for the ledger's 64-bit integers."
+            return TOTAL_TOO_LARGE
         if any(isinstance(each, (HTTPError, OSError)) for each in (error, error.__cause__)):
             while cause := error.__cause__ or error.__context__:
                 error = cause
@@ -218,7 +222,7 @@ class ClickHouseClient:
                 f"The ledger in {service} cannot be reached: {reason}. "
                 "New calls wait in the journal until it can."
             )
-        # The server goes on to quote the statement.
-        words = re.split(r"\n|: [Ww]hile |\.? In (?:scope|query) ", str(error))[0]
-        words = words.rpartition("DB::Exception: ")[2]
-        return f"The ledger in {service} cannot be used: {words[:400].rstrip('.')}."
+        # Drop the rest of the message, in which the server quotes the SQL.
+        message = re.split(r"\n|: [Ww]hile |\.? In (?:scope|query) ", str(error))[0]
+        message = message.rpartition("DB::Exception: ")[2]
+        return f"The ledger in {service} cannot be used: {message[:400].rstrip('.')}."

@@ -1,15 +1,15 @@
-"""The table of entries, from which every row is derived.
+"""The table of entries, which is the source of truth, and the derivation of rows from it.
 
 | kind       | key                  | value                                                  |
 | ---------- | -------------------- | ------------------------------------------------------ |
-| record     | The request's id     | The record. Once void, its time and reply key, in JSON |
-| reply      | A reply id's hash    | The id of a request that has a record of that reply    |
-| mark       | A pruned call's hash | Nothing: the digest is the mark's detail               |
-| unfinished | Random               | The ids whose rows a replacement has yet to write      |
+| record     | The request's id     | The record, or once void, its time and response key    |
+| reply      | A response id's hash | The id of a request that has a record of that response |
+| mark       | A tombstone's hash   | Nothing. The digest is the tombstone's detail          |
+| unfinished | Random               | The ids whose rows a replacement has not written yet   |
 
-Records are related if they share a request or a reply, directly or through others. Entries are
-added or made void and never taken away, so the size of a family of related ones only grows. That
-is the version of its rows: whoever inserts last reads all of it, and so outranks everyone else.
+Records are related if they share a request id or a response id, directly or through others. Entries
+are added or voided but never removed, so a family of related entries only grows. Its size is the
+version of its rows: the writer that inserts last sees the whole family, so its rows win.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -19,23 +19,24 @@ import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
-from tokenbook.ledger.clickhouse.sql import among
-from tokenbook.ledger.retention.erasure import FREE_TEXT
-from tokenbook.ledger.retention.tombstones import Tombstone, read_tombstones
-from tokenbook.ledger.rows import encode, records_of
-from tokenbook.ledger.upgrade import decode_record
+from tokenbook.ledger.clickhouse.sql import among, literal
+from tokenbook.ledger.retention.tombstones import read_tombstones
+from tokenbook.ledger.rows import COLUMN_NAMES, FREE_TEXT, Tombstone, encode, records_of, to_columns
+from tokenbook.ledger.upgrade import decode_record, may_need_upgrade
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row, merge
 
-Kind = Literal["record", "reply", "mark", "unfinished"]
-# The digest of a void entry which says that no record of its request counts any more.
+EntryKind = Literal["record", "reply", "mark", "unfinished"]
+# The digest of the void entry that closes a request, after which none of its records count.
 _CLOSED = 0
 _VOID = msgspec.json.Decoder(tuple[int, str | None])
 _KEYS_AT_ONCE = 20_000
 
 
 class StoredEntry(NamedTuple):
-    kind: Kind
+    """One row of the table `entries`."""
+
+    kind: EntryKind
     key: str
     digest: int
     is_void: int
@@ -46,22 +47,23 @@ def _digest(text: bytes) -> int:
     return xxh3_64_intdigest(text) - 2**63
 
 
-def _reply_key(reply_id: str) -> str:
-    # Two replies with one hash are only merged side by side, to no effect.
-    return xxh3_64_hexdigest(reply_id.encode(errors="surrogatepass"))
+def _response_key(response_id: str) -> str:
+    # If two responses share a hash, their rows are just merged in the same batch, which is
+    # harmless.
+    return xxh3_64_hexdigest(response_id.encode(errors="surrogatepass"))
 
 
-def _traces(record: Call) -> tuple[int, str | None]:
-    """What must be known of a record even when it is void."""
-    return record.time_ms, _reply_key(record.response_id) if record.response_id else None
+def _time_and_key(record: Call) -> tuple[int, str | None]:
+    """Return what must still be known about a record after it is voided."""
+    return record.time_ms, _response_key(record.response_id) if record.response_id else None
 
 
 def entries_of(record: Call) -> Iterator[StoredEntry]:
     text = encode(record)
     yield StoredEntry("record", record.id, _digest(text), 0, text.decode())
     if record.response_id:
-        reply_key = _reply_key(record.response_id)
-        yield StoredEntry("reply", reply_key, _digest(record.id.encode()), 0, record.id)
+        response_key = _response_key(record.response_id)
+        yield StoredEntry("reply", response_key, _digest(record.id.encode()), 0, record.id)
     if record.marks:
         yield from (
             StoredEntry("mark", f"{hashed:x}", detail, 0, "")
@@ -70,17 +72,21 @@ def entries_of(record: Call) -> Iterator[StoredEntry]:
 
 
 def closing_entry(record: Call, has_siblings: bool) -> StoredEntry:
-    """Ends a request for good. Other rows of its reply keep apart only while its outline stays."""
-    outline = ""
+    """Return the entry that closes a request permanently.
+
+    If other rows share its response id, it keeps a stub of the record, without which they would
+    merge differently.
+    """
+    stub = ""
     if has_siblings:
         blank: dict[str, Any] = dict.fromkeys((*FREE_TEXT, "user", "prefixes", "marks"))
         blank |= {"tags": {}, "raw_usage_json": None, "endpoint": record.endpoint and "/"}
-        outline = encode(msgspec.structs.replace(record, **blank)).decode()
-    return StoredEntry("record", record.id, _CLOSED, 1, outline)
+        stub = encode(msgspec.structs.replace(record, **blank)).decode()
+    return StoredEntry("record", record.id, _CLOSED, 1, stub)
 
 
-def closed_among(requests: str) -> str:
-    """A SELECT of those, of another SELECT's, that have been ended for good."""
+def select_closed(requests: str) -> str:
+    """Return a SELECT of the closed requests among those that another SELECT gives."""
     return (
         f"SELECT key FROM entries WHERE kind = 'record' AND key IN ({requests}) "
         f"AND digest = {_CLOSED} AND is_void"
@@ -88,74 +94,74 @@ def closed_among(requests: str) -> str:
 
 
 def read_entries(
-    server: ClickHouseClient, keys: dict[Kind, Collection[str]]
+    client: ClickHouseClient, keys: dict[EntryKind, Collection[str]]
 ) -> Iterator[StoredEntry]:
-    """One may come twice, or both live and void, until ClickHouse has merged its parts."""
+    """Yield entries by key. Until ClickHouse merges its parts, one may appear more than once."""
     for start in range(0, max(map(len, keys.values())), _KEYS_AT_ONCE):
-        pieces = {kind: [*own][start : start + _KEYS_AT_ONCE] for kind, own in keys.items()}
-        wanted = (f"kind = '{kind}' AND key {among(own)}" for kind, own in pieces.items() if own)
+        batches = {kind: [*own][start : start + _KEYS_AT_ONCE] for kind, own in keys.items()}
+        wanted = (f"kind = '{kind}' AND key {among(own)}" for kind, own in batches.items() if own)
         sql = f"SELECT {', '.join(StoredEntry._fields)} FROM entries WHERE {' OR '.join(wanted)}"
-        yield from map(StoredEntry._make, server.fetch(sql))
+        yield from map(StoredEntry._make, client.fetch(sql))
 
 
-def stored_tombstones(server: ClickHouseClient, hashes: Collection[int]) -> set[Tombstone]:
-    found = read_entries(server, {"mark": [f"{hashed:x}" for hashed in hashes]})
-    return {(int(entry.key, 16), entry.digest) for entry in found}
+def stored_tombstones(client: ClickHouseClient, hashes: Collection[int]) -> set[Tombstone]:
+    entries = read_entries(client, {"mark": [f"{hashed:x}" for hashed in hashes]})
+    return {(int(entry.key, 16), entry.digest) for entry in entries}
 
 
-def insert_entries(server: ClickHouseClient, entries: Iterable[StoredEntry]) -> None:
-    server.insert("entries", StoredEntry._fields, list(entries))
+def insert_entries(client: ClickHouseClient, entries: Iterable[StoredEntry]) -> None:
+    client.insert("entries", StoredEntry._fields, list(entries))
 
 
 class RelatedEntries:
-    """All the entries that are related to some requests and replies, as they were just now."""
+    """A snapshot of all the entries that are related to some requests and responses."""
 
     def __init__(
-        self, server: ClickHouseClient, ids: Iterable[str], replies: Iterable[str | None] = ()
+        self, client: ClickHouseClient, ids: Iterable[str], response_ids: Iterable[str | None] = ()
     ):
         # By request, then by digest.
         self._entries: dict[str, dict[int, StoredEntry]] = {}
         self._records: dict[str, list[Call]] = {}
-        # By request, every time at which a row of it may have been written.
+        # For each request, every time at which a row for it may have been written.
         self.times: dict[str, set[int]] = {}
-        # The requests of each reply key, and the reverse.
+        # The requests of each response key, and the reverse.
         self._requests: dict[str, set[str]] = {}
-        self._replies: dict[str, set[str]] = {}
-        new_ids, new_replies = set(ids), {_reply_key(reply) for reply in replies if reply}
-        asked_ids, asked_replies = set(new_ids), set(new_replies)
-        while new_ids or new_replies:
-            self._take(read_entries(server, {"record": new_ids, "reply": new_replies}))
-            new_ids = self._replies.keys() - asked_ids
-            new_replies = self._requests.keys() - asked_replies
+        self._responses: dict[str, set[str]] = {}
+        new_ids, new_responses = set(ids), {_response_key(each) for each in response_ids if each}
+        asked_ids, asked_responses = set(new_ids), set(new_responses)
+        while new_ids or new_responses:
+            self._add_entries(read_entries(client, {"record": new_ids, "reply": new_responses}))
+            new_ids = self._responses.keys() - asked_ids
+            new_responses = self._requests.keys() - asked_responses
             asked_ids |= new_ids
-            asked_replies |= new_replies
+            asked_responses |= new_responses
 
-    def _take(self, entries: Iterable[StoredEntry]) -> None:
-        found: dict[str, dict[int, StoredEntry]] = {}
+    def _add_entries(self, entries: Iterable[StoredEntry]) -> None:
+        by_request: dict[str, dict[int, StoredEntry]] = {}
         for entry in entries:
             if entry.kind == "reply":
                 self._link(entry.value, entry.key)
-            elif entry.is_void or entry.digest not in found.get(entry.key, ()):
-                found.setdefault(entry.key, {})[entry.digest] = entry
-        self._entries |= found
-        for request, own in found.items():
+            elif entry.is_void or entry.digest not in by_request.get(entry.key, ()):
+                by_request.setdefault(entry.key, {})[entry.digest] = entry
+        self._entries |= by_request
+        for request, own in by_request.items():
             records, times = [], set()
             for entry in own.values():
                 if not entry.is_void:
                     records.append(record := decode_record(entry.value))
-                    time_ms, reply_key = _traces(record)
+                    time_ms, response_key = _time_and_key(record)
                 elif entry.digest != _CLOSED:
-                    time_ms, reply_key = _VOID.decode(entry.value)
+                    time_ms, response_key = _VOID.decode(entry.value)
                 else:
                     continue
                 times.add(time_ms)
-                if reply_key:
-                    self._link(request, reply_key)
+                if response_key:
+                    self._link(request, response_key)
             self._records[request], self.times[request] = records, times
 
-    def _link(self, request: str, reply_key: str) -> None:
-        self._requests.setdefault(reply_key, set()).add(request)
-        self._replies.setdefault(request, set()).add(reply_key)
+    def _link(self, request: str, response_key: str) -> None:
+        self._requests.setdefault(response_key, set()).add(request)
+        self._responses.setdefault(request, set()).add(response_key)
 
     def rows(self, price: Pricer) -> list[Row]:
         records: list[Call] = []
@@ -170,11 +176,11 @@ class RelatedEntries:
             return rows
         return [row for row in rows if not any(each.id in closed for each in records_of([row]))]
 
-    def lacking(self, records: Iterable[Call]) -> list[Call]:
+    def missing(self, records: Iterable[Call]) -> list[Call]:
         return [record for record in records if record not in self._records.get(record.id, ())]
 
     def versions(self) -> dict[str, int]:
-        """By request, the size of its family. A void entry has been two."""
+        """Return each request's family size. A void entry counts twice, as it was once live."""
         versions: dict[str, int] = {}
         for first in self._entries:
             if first not in versions:
@@ -186,16 +192,80 @@ class RelatedEntries:
     def _family(self, first: str) -> set[str]:
         family, waiting, seen = {first}, [first], set[str]()
         while waiting:
-            for reply_key in self._replies.get(waiting.pop(), ()):
-                if reply_key not in seen:
-                    seen.add(reply_key)
-                    waiting += self._requests[reply_key] - family
-                    family |= self._requests[reply_key]
+            for response_key in self._responses.get(waiting.pop(), ()):
+                if response_key not in seen:
+                    seen.add(response_key)
+                    waiting += self._requests[response_key] - family
+                    family |= self._requests[response_key]
         return family
 
     def voided(self, request: str, kept: Collection[Call]) -> Iterator[StoredEntry]:
-        """What takes a request's records away, but for those kept."""
+        """Yield the entries that void a request's records, except for those in `kept`."""
         live = (entry for entry in self._entries.get(request, {}).values() if not entry.is_void)
         for entry, record in zip(live, self._records.get(request, ()), strict=True):
             if record not in kept:
-                yield entry._replace(is_void=1, value=encode(_traces(record)).decode())
+                yield entry._replace(is_void=1, value=encode(_time_and_key(record)).decode())
+
+
+_ROW_COLUMNS = (*COLUMN_NAMES, "records", "version", "is_deleted")
+_UPGRADED_AT_ONCE = 50_000
+
+
+def insert_records(client: ClickHouseClient, records: Iterable[Call]) -> None:
+    insert_entries(client, (entry for record in records for entry in entries_of(record)))
+
+
+def derive_rows(
+    client: ClickHouseClient,
+    price: Pricer,
+    ids: Collection[str],
+    response_ids: Collection[str | None] = (),
+) -> None:
+    """Write the rows of these requests and all related ones. It is safe to repeat at any time.
+
+    Passing their response ids saves one query.
+    """
+    while True:
+        related = RelatedEntries(client, ids, response_ids)
+        rows = related.rows(price)
+        # If the merge repriced a record, store it, or a later merge would use later rates.
+        if not (priced_again := related.missing(records_of(rows))):
+            break
+        insert_records(client, priced_again)
+    versions = related.versions()
+    live = {(row.call.time_ms, row.call.id) for row in rows}
+    deleted = [
+        _deleted_row(time_ms, request, versions[request])
+        for request, times in related.times.items()
+        for time_ms in times
+        if (time_ms, request) not in live
+    ]
+    client.insert(
+        "call_rows", _ROW_COLUMNS, [_live_row(r, versions[r.call.id]) for r in rows] + deleted
+    )
+
+
+def upgrade_rows(client: ClickHouseClient, price: Pricer, since_seconds: int) -> None:
+    """Derive again the rows that change when their format 1 records, stored since then, are read.
+
+    The entries stay as they are. A row keeps its version, and replaces the old one by being later.
+    """
+    sql = (
+        "SELECT DISTINCT key FROM entries WHERE kind = 'record' AND NOT is_void "
+        f"AND stored_at >= {since_seconds:d} AND {may_need_upgrade('key', 'value')} AND key > "
+    )
+    last, page = "", f"ORDER BY key LIMIT {_UPGRADED_AT_ONCE}"
+    while ids := [key for (key,) in client.fetch(f"{sql}{literal(last)} {page}")]:
+        derive_rows(client, price, ids)
+        last = ids[-1]
+
+
+def _live_row(row: Row, version: int) -> list[Any]:
+    records = encode(row.records).decode() if len(row.records) > 1 else ""
+    return [*to_columns(row), records, version, 0]
+
+
+def _deleted_row(time_ms: int, request: str, version: int) -> list[Any]:
+    blank: dict[str, Any] = dict.fromkeys(("source", "provider", "account", "api", "endpoint"), "")
+    call = Call(id=request, time_ms=time_ms, recorded_ms=time_ms, **blank)
+    return [*to_columns(Row(call)), "", version, 1]

@@ -1,4 +1,4 @@
-"""ClickHouse's words for a query."""
+"""ClickHouse's dialect of the query builder."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -9,15 +9,15 @@ from tokenbook.ledger.sql import PER_CALL, WEIGHT, SqlBuilder
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
-# FINAL leaves only each row's highest version, whether or not its parts have been merged.
+# FINAL keeps only each row's highest version, whether or not its parts have been merged.
 LATEST_ROWS = "call_rows FINAL"
 _NUMBERS = ("status", "summarizes", "rejected_limit_nanos")
-# No zone changes its clocks and back within the step, and no call is later than the last second.
+# No zone changes its offset twice within one step, and no call is later than the last second.
 _STEP_SECONDS, _LAST_SECOND = 4 * 86_400, 231 * 365 * 86_400
 
 
 def literal(value: str | int) -> str:
-    """Text goes as hex, which neither the server nor the client library can take for SQL."""
+    """Quote a value. Text is sent as hex, which nothing on the way can mistake for SQL."""
     if isinstance(value, int):
         return f"{value:d}"
     return f"x'{value.encode(errors='surrogatepass').hex()}'" if value else "''"
@@ -33,7 +33,10 @@ def integers(values: Iterable[int]) -> str:
 
 @lru_cache(maxsize=64)
 def _local_ms(zone: tzinfo) -> str:
-    """By this machine's zone rules, as the period's ends are: the server's may be older."""
+    """Return SQL for a call's local time.
+
+    It uses this machine's zone rules, as the period's limits do, because the server's may be older.
+    """
 
     def offset_ms(second: int) -> int:
         offset = datetime.fromtimestamp(second, zone).utcoffset()
@@ -53,11 +56,15 @@ def _local_ms(zone: tzinfo) -> str:
 
 
 class ClickHouseBuilder(SqlBuilder):
+    """Builds SQL for ClickHouse, with values written inline as literals."""
+
+    reprices = "(SELECT * FROM cost_changes FINAL WHERE NOT is_deleted)"
+
     def __init__(self, zone: tzinfo, last_insert: int | None = None) -> None:
-        """Sums leave out whatever came after the insert of that number."""
+        """With `last_insert`, sums ignore everything after the insert with that number."""
         super().__init__(zone)
         self._zone = zone
-        # Unlike WHERE, this comes before FINAL, and so brings back a row's earlier version.
+        # Unlike WHERE, this is applied before FINAL, so a row's earlier version reappears.
         earlier = "" if last_insert is None else f"PREWHERE _block_number <= {last_insert:d}"
         self.rows = f"{LATEST_ROWS} {earlier}"
         self.lines = f"{LATEST_ROWS} ARRAY JOIN charge_lines AS line {earlier}"
@@ -69,9 +76,7 @@ class ClickHouseBuilder(SqlBuilder):
 
     def group(self, dimension: str) -> tuple[str, str]:
         column = self.column(dimension)
-        if (
-            dimension in PERIOD_DIMENSIONS
-        ):  # So that a label is made for each group, not for each row.
+        if dimension in PERIOD_DIMENSIONS:  # Format a label once for each group, not for each row.
             return column, self._period_start(dimension)
         label = column if dimension in _NUMBERS else f"nullif({column}, '')"
         return label, label

@@ -1,8 +1,7 @@
-"""A shared ledger: records are inserted first, and rows derived from all that are then there."""
+"""The ClickHouse store. It inserts records, and then derives rows from all that are there."""
 
-import os
+import secrets
 import socket
-import sqlite3
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from datetime import tzinfo
@@ -10,22 +9,35 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenbook.config.home import make_private_folder
+import msgspec
+
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger import location
-from tokenbook.ledger.bookmarks import delete_bookmarks
-from tokenbook.ledger.clickhouse import integrity, replacement
-from tokenbook.ledger.clickhouse.bills import lay_bills, stored_pieces
+from tokenbook.ledger.bills import apply_bills, bill_type
+from tokenbook.ledger.clickhouse import maintenance
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
-from tokenbook.ledger.clickhouse.derivation import derive_rows, insert_records, upgrade_rows
-from tokenbook.ledger.clickhouse.entries import RelatedEntries, closed_among, stored_tombstones
+from tokenbook.ledger.clickhouse.entries import (
+    RelatedEntries,
+    derive_rows,
+    insert_records,
+    select_closed,
+    stored_tombstones,
+    upgrade_rows,
+)
 from tokenbook.ledger.clickhouse.reader import ClickHouseReader
-from tokenbook.ledger.clickhouse.sql import among, literal
+from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.database import overwrite_deleted, transaction
 from tokenbook.ledger.location import LOCATION_FILE, LedgerLocation
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.retention.tombstones import Tombstone
-from tokenbook.ledger.rows import COLUMNS, MERGED, RepriceEntry, records_of, row_from
+from tokenbook.ledger.rows import (
+    COLUMNS,
+    MERGED,
+    RepriceEntry,
+    Tombstone,
+    encode,
+    records_of,
+    row_from,
+)
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.upgrade import decode_records
 from tokenbook.model.call import Call
@@ -33,40 +45,77 @@ from tokenbook.model.merge import Pricer, Row
 from tokenbook.model.periods import load_zone
 from tokenbook.providers.bills import Bill
 
+_BILL_COLUMNS = ("number", "lot", "provider", "account", "start_ms", "end_ms", "bill", "is_deleted")
+_BILL = msgspec.json.Decoder(Bill)
+
+
+def _submitted_bills(
+    client: ClickHouseClient, provider: str | None, account: str | None, start_ms: int, end_ms: int
+) -> dict[tuple[int, int], Bill]:
+    """Return the bills that overlap the period, and all that may have replaced a part of them.
+
+    The table keeps bills as they were submitted, in order. Replacement is worked out on reading.
+    """
+    source = "bills FINAL WHERE NOT is_deleted"
+    for name, value in (("provider", provider), ("account", account)):
+        source += "" if value is None else f" AND {name} = {literal(value)}"
+    overlapping = f"{source} AND end_ms > {start_ms:d} AND start_ms < {end_ms:d}"
+    rows = client.fetch(
+        f"WITH (SELECT (min(start_ms), max(end_ms)) FROM {overlapping}) AS reach "
+        f"SELECT number, lot, bill FROM {source} AND end_ms > least(reach.1, {start_ms:d}) "
+        f"AND start_ms < greatest(reach.2, {end_ms:d}) ORDER BY number, lot"
+    )
+    return {(number, lot): _BILL.decode(bill) for number, lot, bill in rows}
+
+
+def _read_bills(
+    client: ClickHouseClient, provider: str | None, account: str | None, start_ms: int, end_ms: int
+) -> list[Bill]:
+    remaining = apply_bills(
+        [], _submitted_bills(client, provider, account, start_ms, end_ms).values()
+    )
+    parts = (part for part in remaining if part.end_ms > start_ms and part.start_ms < end_ms)
+    return sorted(parts, key=lambda b: (b.provider, b.account, bill_type(b), b.start_ms))
+
+
+def _write_bills(client: ClickHouseClient, bills: Sequence[Bill]) -> None:
+    if not bills:
+        return
+    span = min(bill.start_ms for bill in bills), max(bill.end_ms for bill in bills)
+    submitted = _submitted_bills(client, None, None, *span)
+    ((last,),) = client.fetch("SELECT max(number) FROM bills")
+    lot = secrets.randbits(64)
+    rows = [
+        (number, lot, b.provider, b.account, b.start_ms, b.end_ms, encode(b).decode(), 0)
+        for number, b in enumerate(bills, last + 1)
+    ]
+    in_order = [*submitted.values(), *bills]
+    for place, (key, old) in enumerate(submitted.items(), 1):
+        left = [old]
+        for later in in_order[place:]:
+            *left, _ = apply_bills(left, [later])
+        if not left:
+            rows.append((*key, "", "", 0, 0, "", 1))
+    client.insert("bills", _BILL_COLUMNS, rows)
+
+
 _REPAIRED_AT_ONCE = 50_000
 
 
 class ClickHouseStore(ClickHouseReader, Store):
+    """The ledger on a ClickHouse server, with this machine's bookmarks in a local file."""
+
     is_shared = True
     _ROW_COLUMNS = f"{COLUMNS}, records"
 
     def __init__(self, home: Path, service: ServiceUrl, price: Pricer) -> None:
-        super().__init__(price)
-        self._home, self._zone = home, "UTC"
-        self._unchecked_server = ClickHouseClient(service)
+        self.price, self._home, self._zone = price, home, "UTC"
+        self._unchecked_client = ClickHouseClient(service)
         self._ledger_id: str | None = None
-        self.check_location = self._check_place
         if not location.location_of(home):
             location.require_no_local_ledger(home, service)
-        self._connect()
-
-    def _connect(self) -> None:
-        self._local = location.open_location_file(self._home)
-        self._opened_as = (self._home / LOCATION_FILE).stat()
-
-    def close(self) -> None:
-        self._local.close()
-
-    def reopen_if_replaced(self) -> None:
-        path = self._home / LOCATION_FILE
-        if not (path.exists() and os.path.samestat(path.stat(), self._opened_as)):
-            self.close()
-            make_private_folder(self._home)
-            self._connect()
-
-    @property
-    def local(self) -> sqlite3.Connection:
-        return self._local
+        super().__init__(home / LOCATION_FILE, location.LOCATION_MIGRATIONS)
+        self.check_location = self._check_location
 
     @property
     def spend_changes(self) -> None:
@@ -79,42 +128,45 @@ class ClickHouseStore(ClickHouseReader, Store):
     def set_zone(self, zone: str) -> None:
         self._zone = zone
 
-    def _check_place(self) -> None:
-        """All that can be checked with no server. The rest is when one is next needed."""
+    def _check_location(self) -> None:
+        """Check what needs no server. The ledger's id is checked when the server is next used."""
         self._ledger_id = None
-        if not location.read_location(self._local):
-            location.require_no_local_ledger(self._home, self._unchecked_server.service)
+        if not location.read_location(self.db):
+            location.require_no_local_ledger(self._home, self._unchecked_client.service)
 
     @property
-    def _server(self) -> ClickHouseClient:
-        """Known to hold the ledger that this home folder's earlier calls went to."""
-        server = self._unchecked_server
+    def _client(self) -> ClickHouseClient:
+        """The client, once the server is known to hold this home folder's ledger."""
+        client = self._unchecked_client
         if self._ledger_id is None:
-            known = location.read_location(self._local)
-            found = server.ledger_id(known is None, partial(upgrade_rows, server, self._price))
-            if known and found != known.ledger_id:
-                raise location.wrong_ledger_error(self._home, known, server.service)
-            if known != (here := LedgerLocation(str(server.service), str(found))):
-                with nullcontext() if self._is_writing else transaction(self._local):
-                    location.set_location(self._local, here)
-            self._ledger_id = found
-        return server
+            known = location.read_location(self.db)
+            ledger_id = client.ledger_id(known is None, partial(upgrade_rows, client, self.price))
+            if known and ledger_id != known.ledger_id:
+                raise location.wrong_ledger_error(self._home, known, client.service)
+            if known != (here := LedgerLocation(str(client.service), str(ledger_id))):
+                with nullcontext() if self._is_writing else transaction(self.db):
+                    location.set_location(self.db, here)
+            self._ledger_id = ledger_id
+        return client
 
-    def _merged(self, ids: Iterable[str], replies: Iterable[str | None] = ()) -> dict[str, Row]:
+    def _merged(
+        self, ids: Iterable[str], response_ids: Iterable[str | None] = ()
+    ) -> dict[str, Row]:
         return {
-            row.call.id: row for row in RelatedEntries(self._server, ids, replies).rows(self._price)
+            row.call.id: row
+            for row in RelatedEntries(self._client, ids, response_ids).rows(self.price)
         }
 
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
         return self._merged({r.id for r in records}, {r.response_id for r in records})
 
-    def _keep(self, before: dict[str, Row], after: dict[str, Row]) -> None:
+    def _write_rows(self, before: dict[str, Row], after: dict[str, Row]) -> None:
         stored = {record.id: record for record in records_of(before.values())}
         records = records_of(after.values())
-        insert_records(self._server, (each for each in records if stored.get(each.id) != each))
-        # Even if nothing is new: whoever inserted it may have been stopped before this step.
-        ids, replies = {r.id for r in records}, {r.response_id for r in records}
-        derive_rows(self._server, self._price, ids, replies)
+        insert_records(self._client, (each for each in records if stored.get(each.id) != each))
+        # Derive rows even if no record is new, as their writer may have died before this step.
+        ids, response_ids = {r.id for r in records}, {r.response_id for r in records}
+        derive_rows(self._client, self.price, ids, response_ids)
 
     def rows_containing(self, ids: Collection[str]) -> dict[str, Row]:
         wanted = set(ids)
@@ -124,88 +176,80 @@ class ClickHouseStore(ClickHouseReader, Store):
             if any(record.id in wanted for record in records_of([row]))
         }
 
-    def _rows_with_response_id(self, reply_id: str) -> dict[str, Row]:
-        rows = self._merged((), [reply_id])
-        return {key: row for key, row in rows.items() if row.call.response_id == reply_id}
+    def _rows_with_response_id(self, response_id: str) -> dict[str, Row]:
+        rows = self._merged((), [response_id])
+        return {key: row for key, row in rows.items() if row.call.response_id == response_id}
 
     def _row(self, columns: tuple[Any, ...]) -> Row:
         return row_from(columns, lambda _: decode_records(columns[-1]))
 
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
-        # By the rows, which the totals come from: the records may be ahead of them.
+        # Go by the rows, which the totals come from, because the records may be ahead of them.
         wanted = set(ids)
-        families = RelatedEntries(self._server, wanted)
-        ended = dict.fromkeys(wanted.intersection(families.times), False)
-        if keys := [f"({ms}, {literal(id_)})" for id_ in ended for ms in families.times[id_]]:
+        related = RelatedEntries(self._client, wanted)
+        ended = dict.fromkeys(wanted.intersection(related.times), False)
+        if keys := [f"({ms}, {literal(id_)})" for id_ in ended for ms in related.times[id_]]:
             is_over = f"is_deleted OR writer IS NULL OR lineage = {MERGED}"
-            found = self._server.fetch(
+            rows = self._client.fetch(
                 f"SELECT id, min(is_over) FROM (SELECT id, argMax({is_over}, version) AS is_over "
                 f"FROM call_rows WHERE (time_ms, id) IN ({', '.join(keys)}) GROUP BY time_ms, id) "
                 "GROUP BY id"
             )
-            ended |= {request: bool(has_ended) for request, has_ended in found}
+            ended |= {request: bool(has_ended) for request, has_ended in rows}
         return ended
 
     def replace_rows(self, old: Iterable[Row], new: Iterable[Row]) -> None:
         # `writing` keeps out the other processes of this home folder.
         holder = f"{socket.gethostname()}:{self._home}"
-        replacement.replace_rows(self._server, self._price, holder, list(old), list(new))
+        maintenance.replace_rows(self._client, self.price, holder, list(old), list(new))
 
     def has_summaries(self, query: Query) -> bool:
-        if not self._server.fetch("SELECT 1 FROM entries WHERE kind = 'mark' LIMIT 1"):
+        if not self._client.fetch("SELECT 1 FROM entries WHERE kind = 'mark' LIMIT 1"):
             return False
         return query.span_ms == Query().span_ms or super().has_summaries(query)
 
     def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
-        if marks := stored_tombstones(self._server, hashes):  # Their summaries must be rows by now.
-            replacement.finish_replacements(self._server, self._price)
-        return marks
+        # Make sure that their summaries have been written as rows.
+        if tombstones := stored_tombstones(self._client, hashes):
+            maintenance.finish_replacements(self._client, self.price)
+        return tombstones
 
     def purge(self, text: str | None) -> None:
-        server, long = self._server, integrity.LONG_SECONDS
-        replacement.finish_replacements(server, self._price)
-        server.command(
+        client, long = self._client, maintenance.LONG_SECONDS
+        maintenance.finish_replacements(client, self.price)
+        client.command(
             "INSERT INTO cost_changes (call_id, changed_ms, is_deleted) "
             "SELECT call_id, changed_ms, 1 FROM cost_changes FINAL WHERE NOT is_deleted "
-            f"AND call_id IN ({closed_among('SELECT call_id FROM cost_changes')})",
+            f"AND call_id IN ({select_closed('SELECT call_id FROM cost_changes')})",
             long,
         )
         for table in ("entries", "call_rows", "cost_changes"):  # A merge drops what was replaced.
-            server.command(
+            client.command(
                 f"OPTIMIZE TABLE {table} FINAL SETTINGS optimize_skip_merged_partitions = 1", long
             )
         if text:
             with self.writing():
-                delete_bookmarks(self._local, text)
-            overwrite_deleted(self._local)
-
-    def reprices(self, call_ids: Iterable[str]) -> list[RepriceEntry]:
-        if not (call_ids := list(call_ids)):
-            return []
-        found = self._server.fetch(
-            f"SELECT {', '.join(RepriceEntry.__struct_fields__)} FROM cost_changes FINAL "
-            f"WHERE call_id {among(call_ids)} AND NOT is_deleted ORDER BY changed_ms, call_id"
-        )
-        return list(map(RepriceEntry.from_columns, found))
+                self.delete_bookmarks(text)
+            overwrite_deleted(self.db)
 
     def add_reprices(self, changes: Iterable[RepriceEntry]) -> None:
         if rows := list(map(RepriceEntry.to_columns, changes)):
-            self._server.insert("cost_changes", RepriceEntry.__struct_fields__, rows)
+            self._client.insert("cost_changes", RepriceEntry.__struct_fields__, rows)
 
     def read_bills(
         self, provider: str | None, account: str | None, start_ms: int, end_ms: int
     ) -> list[Bill]:
-        return stored_pieces(self._server, provider, account, start_ms, end_ms)
+        return _read_bills(self._client, provider, account, start_ms, end_ms)
 
     def write_bills(self, bills: Sequence[Bill]) -> None:
-        lay_bills(self._server, bills)
+        _write_bills(self._client, bills)
 
     def faults(self) -> list[str]:
-        return integrity.find_faults(self._server)
+        return maintenance.find_faults(self._client)
 
     def repair(self) -> None:
-        replacement.finish_replacements(self._server, self._price)
+        maintenance.finish_replacements(self._client, self.price)
         last = ""
-        while ids := integrity.requests_behind(self._server, last, _REPAIRED_AT_ONCE):
-            derive_rows(self._server, self._price, ids)
+        while ids := maintenance.requests_behind(self._client, last, _REPAIRED_AT_ONCE):
+            derive_rows(self._client, self.price, ids)
             last = ids[-1]

@@ -1,9 +1,9 @@
--- What a home folder keeps for itself when its ledger is on a server.
+-- The state that a home folder keeps locally when its ledger is on a server.
 
--- Has a row from the first time that the server answers until the ledger is moved away.
+-- Has one row, from the first time that the server answers until the ledger is moved away.
 CREATE TABLE location (address TEXT NOT NULL, ledger_id TEXT NOT NULL);
 
--- The rest are as in ledger.db.
+-- The other tables are the same as in ledger.db.
 CREATE TABLE journal_offsets (file TEXT PRIMARY KEY, bytes_read INTEGER NOT NULL) WITHOUT ROWID;
 
 CREATE TABLE import_files (id INTEGER PRIMARY KEY, path BLOB NOT NULL UNIQUE, bookmark BLOB NOT NULL);

@@ -1,34 +1,41 @@
-"""Finds a user's name in calls and other text, and takes it out."""
+"""Finds a user's name in calls, journals and other text, and removes it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.ledger.retention.summaries import forget_dimensions
+from tokenbook.ledger.bookmarks import BookmarkStore
+from tokenbook.ledger.journal import JOURNAL_FOLDER, UNREADABLE_FILE
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.records import RecordStore
+from tokenbook.ledger.retention.pruning import BATCH_ROWS, Pruner, forget_dimensions
 from tokenbook.ledger.retention.tombstones import pack_tombstones, read_tombstones, user_hash
+from tokenbook.ledger.rows import FREE_TEXT, records_of
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Row
 
 ERASED = "(erased)"
-# Beside the user and the tags, the fields whose text can come from the caller.
-FREE_TEXT = ("session", "feature", "key", "client", "endpoint", "usage_note", "rejected_by")
-# An address or an id, unlike chat, team-a, v1 or 42, is hardly ever part of something else.
+# An email address or an id almost always means the user, unlike chat, team-a, v1 or 42.
 _DISTINCTIVE = re.compile(r".+@.|(?=.*\d)(?=.*[^\W\d_]).{6}")
 
 
 class Erasure:
+    """The removal of one user's name: where it counts as found, and what replaces it."""
+
     def __init__(self, name: str, time_ms: int, everywhere: bool = False) -> None:
         self.name, self.time_ms = name, time_ms
-        # Whether the word means the user wherever it stands.
+        # Whether every occurrence of the word is taken to mean the user.
         self.everywhere = everywhere or bool(_DISTINCTIVE.match(name))
         self._in_json = msgspec.json.encode(name).decode()[1:-1]
         either = "|".join(map(re.escape, {name, self._in_json}))
-        # What the two spellings share, for a store to search for.
+        # The longest part that the plain and JSON spellings share, for a store to search for.
         self.fragment = max(re.split(r'["\\\x00-\x1f]', name), key=len)
-        # As a whole word, so that user-1 is not found in user-12. JSON has \n for a new line.
+        # Match whole words, so that user-1 is not found in user-12. In JSON, \n ends a word too.
         self._word = re.compile(rf"(?:(?<![^\W_])|(?<=\\[nrt]))(?:{either})(?![^\W_])")
 
     def is_in(self, text: str) -> bool:
@@ -38,42 +45,47 @@ class Erasure:
         return self.is_in(json) if self.everywhere else f'"user":"{self._in_json}"' in json
 
     def is_in_alert(self, text: str) -> bool:
-        """An alert puts names in quotes, which tells the user 42 from an amount."""
+        """Alerts put names in quotes, which distinguishes the user 42 from an amount."""
         return self.is_in(text) if self.everywhere else repr(self.name) in text
 
     def owns(self, row: Row) -> bool:
         return row.call.user == self.name
 
     def cleared(self, record: Call, forget: Collection[str] = ()) -> Call:
-        """The record itself if the name is not in it. The user's own lose `forget` too."""
+        """Return the record without the name, or the same object if the name is not in it.
+
+        The user's own records also lose the dimensions in `forget`.
+        """
         is_own = record.user == self.name
         if not (is_own or self.everywhere):
             return record
-        # Another user's name may hold this one, as team-a-lead holds team-a.
+        # Another user's name may contain this one, as team-a-lead contains team-a.
         other = "" if is_own else record.user or ""
 
-        def shows(text: str | None) -> bool:
+        def has_name(text: str | None) -> bool:
             if text and self.name in other:
                 text = text.replace(other, "")
             return bool(text and self._word.search(text))
 
-        # A feature and a tag's name are chosen for all users alike.
+        # Features and tag names are the same for all users, so a common word stays in them.
         free = FREE_TEXT if self.everywhere else ("key", "usage_note", "rejected_by")
-        fields: dict[str, Any] = {f: ERASED for f in free if shows(getattr(record, f))}
+        fields: dict[str, Any] = {f: ERASED for f in free if has_name(getattr(record, f))}
         tags = {
-            ERASED if self.everywhere and shows(name) else name: ERASED if shows(value) else value
+            ERASED if self.everywhere and has_name(name) else name: ERASED
+            if has_name(value)
+            else value
             for name, value in record.tags.items()
         }
         if is_own:
-            marks = pack_tombstones(
+            tombstones = pack_tombstones(
                 [*read_tombstones(record), (user_hash(self.name), self.time_ms)]
             )
-            fields |= {"user": ERASED, "session": record.session and ERASED, "marks": marks}
+            fields |= {"user": ERASED, "session": record.session and ERASED, "marks": tombstones}
             return forget_dimensions(replace(record, tags=tags, prefixes=None, **fields), forget)
         return replace(record, tags=tags, **fields) if fields or tags != record.tags else record
 
     def rewritten(self, row: Row, forget: Collection[str]) -> Row:
-        """The row without the name. It outranks any replay of the records as they were."""
+        """Return the row without the name, ranked above any replay of its original records."""
         call, *records = (
             replace(self.cleared(record, forget), repriced=record.repriced + 1)
             for record in (row.call, *row.records)
@@ -82,3 +94,49 @@ class Erasure:
 
     def touches(self, row: Row) -> bool:
         return any(self.cleared(record) is not record for record in (row.call, *row.records))
+
+
+def rows_mentioning(store: RecordStore, erasure: Erasure) -> Iterator[list[Row]]:
+    """Yield the rows that the erasure would change, in batches."""
+    last = None
+    while rows := list(store.rows(Query(), last, BATCH_ROWS, True, erasure.fragment)):
+        last = rows[-1].call
+        if touched := list(filter(erasure.touches, rows)):
+            yield touched
+
+
+def erase_rows(pruner: Pruner, batch: list[Row], erasure: Erasure, forget: list[str]) -> None:
+    """Turn the user's finished calls into summaries, and remove the name from the other rows."""
+    store, ids = pruner.store, {row.call.id for row in batch}
+    with store.writing():
+        rows = store.rows_touched_by(records_of(batch))
+        going = pruner.prunable(rows.values(), lambda r: r.call.id in ids and erasure.owns(r))
+        ids.difference_update(row.call.id for row in going)
+        staying = [row for call_id, row in rows.items() if call_id in ids]
+        own = {record.id for record in records_of(going + staying) if record.user == erasure.name}
+        # A row's prompt may be stored under the id of any record that was merged into it.
+        pruner.bodies.erase({*own, *store.records(own)})
+        new = pruner.summarize((Row(erasure.cleared(r.call), r.records) for r in going), forget)
+        new += [erasure.rewritten(row, forget) for row in staying]
+        store.replace_rows(going + staying, new)
+
+
+def erase_from_journals(home: Path, store: BookmarkStore, erasure: Erasure) -> None:
+    """Blank out the stored journal lines that have the name, while writers keep appending."""
+    folder = home / JOURNAL_FOLDER
+    for segment in folder.glob("*.*.jsonl"):
+        _blank_lines(segment, store.journal_offset(segment.name), erasure)
+    _blank_lines(folder / UNREADABLE_FILE, 2**63, erasure)
+
+
+def _blank_lines(path: Path, end: int, erasure: Erasure) -> None:
+    """Overwrite each matching line with as many newlines, so that every offset stays valid."""
+    with suppress(FileNotFoundError), path.open("rb") as lines, path.open("r+b") as file:
+        offset = 0
+        for line in lines:
+            if offset + len(line) > end:
+                return
+            if len(line) > 1 and erasure.is_in_record(line.decode(errors="replace")):
+                file.seek(offset)
+                file.write(b"\n" * len(line))
+            offset += len(line)

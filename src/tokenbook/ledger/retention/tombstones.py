@@ -1,6 +1,7 @@
-"""What is left to know a pruned call by: hashes of its ids, so that it is never counted again.
+"""Tombstones: hashes of a pruned call's ids, by which it is recognized if it is imported again.
 
-A mark is a 64-bit hash and a detail. Summaries carry theirs, so they go wherever the totals go.
+A tombstone is a 64-bit hash and a detail. A summary carries the tombstones of its calls, so they go
+wherever its totals go, including into exports.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,17 +10,18 @@ from itertools import chain
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from tokenbook.ledger.rows import Tombstone
 from tokenbook.model.call import Call
 from tokenbook.model.merge import UNIQUE_ID_LENGTH, Row, usage_counts
 from tokenbook.model.periods import DAY_MS
 
-Tombstone = tuple[int, int]
-# By hash.
+# The details of some tombstones, by hash.
 TombstoneIndex = dict[int, list[int]]
 
-# A record's detail is 0, and a user's the time of erasure. A reply's is 1 or a hash of its counts,
-# and above those 16 bits its day, if its id is short enough to come round again.
-RECORD_DETAIL, _ANY_COUNTS, _A_DAY = 0, 1, 2**16
+# The detail of a record id is 0, and that of a user is the time of erasure. For a response id, the
+# low 16 bits are a hash of its token counts, or 1 if they are uncertain. The higher bits are its
+# day, if the id is short enough that a provider might use it again.
+RECORD_DETAIL, _ANY_COUNTS, _DAY_UNIT = 0, 1, 2**16
 _NUMBERS = msgspec.msgpack.Decoder(list[int])
 _encode = msgspec.json.Encoder().encode
 
@@ -32,60 +34,60 @@ def id_hash(record_id: str) -> int:
     return _hash("record", record_id)
 
 
-def response_hash(provider: str, reply_id: str) -> int:
-    return _hash("reply", provider if len(reply_id) < UNIQUE_ID_LENGTH else None, reply_id)
+def response_hash(provider: str, response_id: str) -> int:
+    return _hash("reply", provider if len(response_id) < UNIQUE_ID_LENGTH else None, response_id)
 
 
 def user_hash(name: str) -> int:
     return _hash("user", name)
 
 
-def _reply_detail(record: Call) -> int:
-    is_sure = record.usage_status == "final" and not record.retold
-    counts = 2 + _hash(usage_counts(record)) % (_A_DAY - 2) if is_sure else _ANY_COUNTS
+def _response_detail(record: Call) -> int:
+    is_certain = record.usage_status == "final" and not record.retold
+    counts = 2 + _hash(usage_counts(record)) % (_DAY_UNIT - 2) if is_certain else _ANY_COUNTS
     is_short = len(record.response_id or "") < UNIQUE_ID_LENGTH
-    return record.time_ms // DAY_MS * _A_DAY * is_short + counts
+    return record.time_ms // DAY_MS * _DAY_UNIT * is_short + counts
 
 
-def index_tombstones(marks: Iterable[Tombstone]) -> TombstoneIndex:
+def index_tombstones(tombstones: Iterable[Tombstone]) -> TombstoneIndex:
     details: TombstoneIndex = {}
-    for hashed, detail in marks:
+    for hashed, detail in tombstones:
         details.setdefault(hashed, []).append(detail)
     return details
 
 
 def was_pruned(record: Call, known: TombstoneIndex) -> bool:
-    """Whether `merge` would have put the record into one of the rows that left these marks."""
+    """Return whether `merge` would have put the record in a row that left these tombstones."""
     if id_hash(record.id) in known:
         return True
     if not record.response_id:
         return False
     if not (details := known.get(response_hash(record.provider, record.response_id))):
         return False
-    own_day, own = divmod(_reply_detail(record), _A_DAY)
-    # Such a record has a time of its own, which need not be the reply's.
+    own_day, own = divmod(_response_detail(record), _DAY_UNIT)
+    # The time of such a record need not be the time at which the response was created.
     is_untimed = record.retold or not record.creates
     return any(
         is_untimed or abs(day - own_day) <= 1 if _ANY_COUNTS in (own, counts) else counts == own
-        for day, counts in (divmod(detail, _A_DAY) for detail in details)
+        for day, counts in (divmod(detail, _DAY_UNIT) for detail in details)
     )
 
 
 def tombstones_for(row: Row) -> Iterator[Tombstone]:
-    """Those that a summary of the row must carry."""
+    """Yield the tombstones that a summary of the row must carry."""
     call = row.call
     yield from read_tombstones(call)
     if not call.summarizes:
         yield from ((id_hash(record.id), RECORD_DETAIL) for record in row.records or (call,))
         if call.response_id:
-            yield response_hash(call.provider, call.response_id), _reply_detail(call)
+            yield response_hash(call.provider, call.response_id), _response_detail(call)
 
 
 def read_tombstones(call: Call) -> list[Tombstone]:
-    """Raises ValueError or msgspec.DecodeError if they are damaged."""
+    """Decode a call's tombstones. Raise ValueError or msgspec.DecodeError if they are damaged."""
     numbers = _NUMBERS.decode(call.marks) if call.marks else []
     return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
-def pack_tombstones(marks: Iterable[Tombstone]) -> bytes:
-    return msgspec.msgpack.encode(list(chain.from_iterable(sorted(set(marks)))))
+def pack_tombstones(tombstones: Iterable[Tombstone]) -> bytes:
+    return msgspec.msgpack.encode(list(chain.from_iterable(sorted(set(tombstones)))))

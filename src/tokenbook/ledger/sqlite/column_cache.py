@@ -1,7 +1,8 @@
-"""The calls again, a column at a time, in a file that is built as questions need it.
+"""The column cache: a copy of the calls, stored column by column as NumPy arrays.
 
-A block of a column is used only while its stamp is the ledger's, so no answer is ever stale. The
-file is apart from the ledger so that filling it never holds up a writer, and it may be deleted.
+Blocks are built when a query first needs them, and used only while their version matches the
+ledger's, so no answer is ever stale. The cache has a file of its own, so filling it never blocks a
+writer, and it may be deleted.
 """
 
 import sqlite3
@@ -16,13 +17,13 @@ from numpy.typing import NDArray
 
 from tokenbook.ledger.database import connect, overwrite_deleted, transaction
 from tokenbook.ledger.sql import COUNTED, PER_CALL
-from tokenbook.ledger.sqlite.slots import TimeBlock
+from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock
 from tokenbook.ledger.sqlite.sql import SqliteBuilder, snapshot
 from tokenbook.model.errors import LedgerError
 
-# Milliseconds since the block's start.
+# The column of times, in milliseconds since the start of the block.
 TIME = "time"
-# How many lines each call has. The other four have an entry for each line, in the same order.
+# The number of charge lines of each call. The other line columns have an entry for each line.
 LINE_COUNT = "line.count"
 # The line's model, kind and basis, as JSON.
 LINE_NAME = "line.name"
@@ -47,30 +48,33 @@ class _StoredCharge(msgspec.Struct, array_like=True, gc=False):
 _LINES = msgspec.json.Decoder(list[list[_StoredCharge]])
 
 
-def holds_words(name: str) -> bool:
+def _is_text(name: str) -> bool:
     return name == LINE_NAME or not (name in _NUMBERS or name in LINE_COLUMNS)
 
 
-def read_block(
+def _read_block(
     connection: sqlite3.Connection, block: TimeBlock, names: Collection[str]
 ) -> dict[str, list[Any]]:
-    """In the order of the time index. The columns of lines come all together or not at all."""
-    statement = SqliteBuilder("")
+    """Read a block's columns from the calls, in order of time.
+
+    If any line column is requested, all of them are returned.
+    """
+    builder = SqliteBuilder("")
     plain = [name for name in names if name not in LINE_COLUMNS]
-    values = [_NUMBERS.get(name) or f"nullif({statement.column(name)}, '')" for name in plain]
+    values = [_NUMBERS.get(name) or f"nullif({builder.column(name)}, '')" for name in plain]
     arrays = [f"json_group_array({value})" for value in values]
     has_lines = len(plain) < len(names)
     if has_lines:
         arrays.append("'[' || ifnull(group_concat(charges), '') || ']'")
     if not arrays:
         return {}
-    found = connection.execute(
+    row = connection.execute(
         f"SELECT {', '.join(arrays)} FROM call_rows INDEXED BY call_rows_by_time "
         f"WHERE time_ms >= :start AND time_ms < :end AND {COUNTED}",
-        statement.parameters | {"start": block.start_ms, "end": block.end_ms},
+        builder.parameters | {"start": block.start_ms, "end": block.end_ms},
     ).fetchone()
-    columns = {name: msgspec.json.decode(text) for name, text in zip(plain, found, strict=False)}
-    return columns | _line_columns(found[-1]) if has_lines else columns
+    columns = {name: msgspec.json.decode(text) for name, text in zip(plain, row, strict=False)}
+    return columns | _line_columns(row[-1]) if has_lines else columns
 
 
 def _line_columns(charges: str) -> dict[str, list[Any]]:
@@ -103,8 +107,8 @@ _TYPES = ("u1", "<u2", "<u4", "<i8")
 _WORDS_AT_ONCE = 500
 
 
-def _packed(values: Sequence[int]) -> tuple[int, str, bytes]:
-    """In the narrowest type that holds them. Zeros alone take no room."""
+def _pack(values: Sequence[int]) -> tuple[int, str, bytes]:
+    """Pack integers in the narrowest type that fits. A block of zeros takes no space."""
     numbers = np.array(values, np.int64)
     low, high = numbers.min(initial=0), numbers.max(initial=0)
     kind = next(kind for kind in _TYPES if np.iinfo(kind).min <= low <= high <= np.iinfo(kind).max)
@@ -112,16 +116,16 @@ def _packed(values: Sequence[int]) -> tuple[int, str, bytes]:
 
 
 class ColumnCache:
-    """A column of text holds codes: 0 for null, and the others as the table `words` has them."""
+    """The cache's file. Text is stored as codes: 0 for null, and the rest in the table `words`."""
 
     def __init__(self, path: Path, ledger: sqlite3.Connection) -> None:
         self._path, self._ledger = path, ledger
-        with self._explained_failures():
+        with self._translate_errors():
             self._db = connect(path, _MIGRATIONS)
             self._db.execute("PRAGMA synchronous = NORMAL")
 
     @contextmanager
-    def _explained_failures(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
@@ -134,16 +138,19 @@ class ColumnCache:
         self._db.close()
 
     def clear(self) -> None:
-        with self._explained_failures():
+        with self._translate_errors():
             with transaction(self._db):
                 self._db.execute("DELETE FROM blocks")
                 self._db.execute("DELETE FROM words")
             overwrite_deleted(self._db)
 
     @contextmanager
-    def holding(self, blocks: list[TimeBlock], names: Collection[str]) -> Iterator[None]:
-        """Inside, these columns can be read, and stay as they are. The ledger must too."""
-        with self._explained_failures():
+    def ensure(self, blocks: list[TimeBlock], names: Collection[str]) -> Iterator[None]:
+        """Build the columns if needed, and keep them unchanged inside the `with` block.
+
+        The caller must hold a snapshot of the ledger.
+        """
+        with self._translate_errors():
             for _ in range(2):
                 with snapshot(self._db):
                     missing = self.missing(blocks, names)
@@ -153,37 +160,38 @@ class ColumnCache:
                 for block, absent in missing.items():
                     with transaction(self._db):
                         self._fill(block, absent)
-            # Readers of other moments keep replacing the same blocks, so they must take turns.
+            # Readers with other snapshots keep replacing these blocks, so hold the write lock
+            # instead.
             with transaction(self._db):
                 for block, absent in self.missing(blocks, names).items():
                     self._fill(block, absent)
                 yield
 
     def missing(self, blocks: list[TimeBlock], names: Iterable[str]) -> dict[TimeBlock, list[str]]:
-        found: dict[TimeBlock, list[str]] = {}
+        absent: dict[TimeBlock, list[str]] = {}
         for name in names if blocks else ():
             span = name, blocks[0].start_ms, blocks[-1].start_ms
-            stamps = dict(self._db.execute(f"SELECT start_ms, stamp {_IN_BLOCKS}", span))
+            versions = dict(self._db.execute(f"SELECT start_ms, stamp {_IN_BLOCKS}", span))
             for block in blocks:
-                if stamps.get(block.start_ms) != block.stamp:
-                    found.setdefault(block, []).append(name)
-        return found
+                if versions.get(block.start_ms) != block.version:
+                    absent.setdefault(block, []).append(name)
+        return absent
 
     def _fill(self, block: TimeBlock, names: list[str]) -> None:
         # Another process may have built it meanwhile.
-        columns = read_block(self._ledger, block, self.missing([block], names).get(block, []))
+        columns = _read_block(self._ledger, block, self.missing([block], names).get(block, []))
         for name, values in columns.items():
-            numbers = self._coded(name, values) if holds_words(name) else values
+            numbers = self._encode_words(name, values) if _is_text(name) else values
             self._db.execute(
                 "DELETE FROM blocks WHERE name = ? AND start_ms >= ? AND start_ms < ?",
                 (name, block.start_ms, block.end_ms),
             )
             self._db.execute(
                 "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?)",
-                (name, block.start_ms, block.stamp, *_packed(numbers)),
+                (name, block.start_ms, block.version, *_pack(numbers)),
             )
 
-    def _coded(self, name: str, values: list[Any]) -> list[int]:
+    def _encode_words(self, name: str, values: list[Any]) -> list[int]:
         distinct = [word for word in dict.fromkeys(values) if word is not None]
         codes = self.codes(name, distinct)
         sql = "SELECT ifnull(max(code), 0) FROM words WHERE name = ?"
@@ -195,14 +203,14 @@ class ColumnCache:
         return list(map({None: 0, **codes, **new}.__getitem__, values))
 
     def codes(self, name: str, words: Sequence[Any]) -> dict[Any, int]:
-        """Of the words that have one."""
-        found: dict[Any, int] = {}
+        """Return the codes of those words that have one."""
+        codes: dict[Any, int] = {}
         for start in range(0, len(words), _WORDS_AT_ONCE):
-            some = words[start : start + _WORDS_AT_ONCE]
-            places = ", ".join("?" * len(some))
+            batch = words[start : start + _WORDS_AT_ONCE]
+            places = ", ".join("?" * len(batch))
             sql = f"SELECT word, code FROM words WHERE name = ? AND word IN ({places})"
-            found.update(self._db.execute(sql, (name, *some)))
-        return found
+            codes.update(self._db.execute(sql, (name, *batch)))
+        return codes
 
     def words(self, name: str, codes: list[int]) -> list[Any]:
         sql = (
@@ -210,15 +218,15 @@ class ColumnCache:
             "WHERE name = ? AND code IN (SELECT value FROM json_each(?))"
         )
         wanted = msgspec.json.encode(sorted(set(codes))).decode()
-        found = {0: None, **dict(self._db.execute(sql, (name, wanted)))}
-        return list(map(found.__getitem__, codes))
+        by_code = {0: None, **dict(self._db.execute(sql, (name, wanted)))}
+        return list(map(by_code.__getitem__, codes))
 
     def column(self, name: str, blocks: list[TimeBlock]) -> tuple[Numbers, list[int]]:
-        """The column, and the length of each block's part of it."""
+        """Return the column, and the length of each block's part of it."""
         span = (blocks[0].start_ms, blocks[-1].start_ms) if blocks else (0, -1)
         sql = f"SELECT start_ms, length, type, data {_IN_BLOCKS}"
-        found = {row[0]: row[1:] for row in self._db.execute(sql, (name, *span))}
-        parts = [found[block.start_ms] for block in blocks]
+        by_start = {row[0]: row[1:] for row in self._db.execute(sql, (name, *span))}
+        parts = [by_start[block.start_ms] for block in blocks]
         lengths = [length for length, _, _ in parts]
         widest = max((kind for _, kind, _ in parts), key=_TYPES.index, default=_TYPES[0])
         column, start = np.zeros(sum(lengths), widest), 0
@@ -229,22 +237,22 @@ class ColumnCache:
         return column, lengths
 
     def version(self) -> int:
-        """It changes when another connection writes."""
+        """Return a number that changes when another connection writes to the cache."""
         return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def agrees_with_ledger(self, blocks: list[TimeBlock]) -> bool:
-        """Whether all that would be used is what the calls give now."""
-        with self.holding([], []):
+        """Return whether every block that would be used matches the calls."""
+        with self.ensure([], []):
             names = [name for (name,) in self._db.execute("SELECT DISTINCT name FROM blocks")]
             missing = self.missing(blocks, names)
             for block in blocks:
-                held = set(names).difference(missing.get(block, ()))
-                for name, values in read_block(self._ledger, block, held).items():
-                    if name in held and not self._holds(name, block, values):
+                cached = set(names).difference(missing.get(block, ()))
+                for name, values in _read_block(self._ledger, block, cached).items():
+                    if name in cached and not self._matches(name, block, values):
                         return False
         return True
 
-    def _holds(self, name: str, block: TimeBlock, values: list[Any]) -> bool:
-        if holds_words(name):
+    def _matches(self, name: str, block: TimeBlock, values: list[Any]) -> bool:
+        if _is_text(name):
             values = list(map({None: 0, **self.codes(name, list(set(values)))}.get, values))
         return bool(self.column(name, [block])[0].tolist() == values)

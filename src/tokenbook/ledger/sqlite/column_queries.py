@@ -1,4 +1,4 @@
-"""Answers from the column cache, for the questions that no rollup or index can serve."""
+"""Answers from the column cache the queries that no rollup or index can serve."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,6 @@ from tokenbook.ledger.query import (
     TOTALS,
     CallSizes,
     ChargeSum,
-    Filter,
     Group,
     Query,
     SessionOrder,
@@ -24,7 +23,7 @@ from tokenbook.ledger.query import (
     Timings,
     Totals,
 )
-from tokenbook.ledger.sqlite import slots
+from tokenbook.ledger.sqlite import hourly_rollups
 from tokenbook.ledger.sqlite.column_cache import (
     LINE_COLUMNS,
     LINE_COUNT,
@@ -37,10 +36,10 @@ from tokenbook.ledger.sqlite.column_groups import (
     CallSelection,
     ColumnFrame,
     columns_for,
-    combined,
-    summed,
+    group_by,
+    sum_by_group,
 )
-from tokenbook.ledger.sqlite.slots import TimeBlock
+from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock
 from tokenbook.ledger.sqlite.sql import snapshot
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.usage import STANDARD_TIER
@@ -51,43 +50,36 @@ _TIMED = {"latency_ms": "latency_known", "first_token_ms": "first_token_known"}
 
 
 class ColumnQueries:
-    """`Store` has the methods of the same names, and says what they answer."""
+    """Implements the `CallReader` methods of the same names on the column cache."""
 
     def __init__(self, path: Path, ledger: sqlite3.Connection) -> None:
         self.cache, self._ledger = ColumnCache(path, ledger), ledger
-        # What has been read in one snapshot of the ledger, as a page asks several questions.
+        # The columns read during one snapshot of the ledger, since a page runs several queries.
         self._frames: dict[tuple[TimeBlock, ...], ColumnFrame] = {}
         self._version = 0
 
-    def forget(self) -> None:
+    def clear_frames(self) -> None:
         self._frames.clear()
 
     @contextmanager
     def _selected(self, query: Query, more: Iterable[str] = ()) -> Iterator[CallSelection]:
-        is_alone = not self._ledger.in_transaction
+        is_outside_snapshot = not self._ledger.in_transaction
         with snapshot(self._ledger):
-            blocks = slots.blocks(self._ledger, query)
-            with self.cache.holding(blocks, columns_for(query, more)):
-                # Whoever wrote to the cache may have emptied it, and the codes are new.
+            blocks = hourly_rollups.time_blocks(self._ledger, query)
+            with self.cache.ensure(blocks, columns_for(query, more)):
+                # Another connection may have emptied the cache, which changes all the codes.
                 if (version := self.cache.version()) != self._version:
                     self._version = version
-                    self.forget()
-                frames = {} if is_alone else self._frames
+                    self.clear_frames()
+                frames = {} if is_outside_snapshot else self._frames
                 yield CallSelection(
                     frames.setdefault(tuple(blocks), ColumnFrame(self.cache, blocks)), query
                 )
 
-    def build(self, names: Iterable[str]) -> None:
-        wanted = columns_for(Query(), [*names, *TOTALS, *LINE_COLUMNS, _SUMMARY])
-        with (
-            snapshot(self._ledger),
-            self.cache.holding(slots.blocks(self._ledger, Query()), wanted),
-        ):
-            pass
-
     def calls_to_build(self, query: Query, measures: Sequence[str]) -> int:
-        blocks = slots.blocks(self._ledger, query)
-        with self.cache.holding([], []):
+        """Return how many calls would have to be read to fill the cache for this query."""
+        blocks = hourly_rollups.time_blocks(self._ledger, query)
+        with self.cache.ensure([], []):
             return sum(b.calls for b in self.cache.missing(blocks, columns_for(query, measures)))
 
     def sums(self, query: Query, measures: Sequence[str]) -> dict[Group, tuple[int, ...]]:
@@ -104,7 +96,7 @@ class ColumnQueries:
         with self._selected(query, [*_TIMED, *_TIMED.values(), _SUMMARY]) as selection:
             is_call = selection.column(_SUMMARY) == 0
             grouping = CallGrouping(selection, query.by)
-            found = (
+            by_field = (
                 _percentiles(
                     grouping,
                     selection.column(name) * is_call,
@@ -113,20 +105,20 @@ class ColumnQueries:
                 )
                 for name, known in _TIMED.items()
             )
-            return dict(zip(grouping.labels(), map(Timings, *found), strict=True))
+            return dict(zip(grouping.labels(), map(Timings, *by_field), strict=True))
 
     def call_sizes(self, query: Query) -> dict[Group, CallSizes]:
         sums: dict[Group, tuple[int, int, int]] = {}
         for part in self._parts(query):
-            for group, nanos, calls, dearest in self._costs(part):
+            for group, nanos, calls, highest in self._costs(part):
                 known = sums.get(group, (0, 0, 0))
-                sums[group] = known[0] + nanos, known[1] + calls, max(known[2], dearest)
+                sums[group] = known[0] + nanos, known[1] + calls, max(known[2], highest)
         return {group: CallSizes(nanos // n, most) for group, (nanos, n, most) in sums.items()}
 
     def _parts(self, query: Query) -> Iterator[Query]:
-        """The query in spans of time, so that memory does not grow with the period."""
+        """Split the query into spans of time, so that memory does not grow with the period."""
         (start_ms, end_ms), calls = query.span_ms, 0
-        for block in slots.blocks(self._ledger, query):
+        for block in hourly_rollups.time_blocks(self._ledger, query):
             if calls >= CALLS_AT_ONCE and start_ms < block.start_ms < end_ms:
                 yield replace(query, start_ms=start_ms, end_ms=block.start_ms)
                 start_ms, calls = block.start_ms, 0
@@ -134,28 +126,26 @@ class ColumnQueries:
         yield replace(query, start_ms=start_ms)
 
     def _costs(self, query: Query) -> Iterable[tuple[Group, int, int, int]]:
-        """Of each group's calls that cost something: their cost, their number, the dearest."""
+        """Return each group's total cost, number of calls and highest cost, ignoring free calls."""
         with self._selected(query, ["cost_nanos", "calls"]) as everything:
             selection = everything.only(np.flatnonzero(everything.column("cost_nanos") > 0))
             grouping, costs = CallGrouping(selection, query.by), selection.column("cost_nanos")
-            costs = costs // selection.column("calls")  # Of a summary, only the mean is known.
-            dearest = np.zeros(grouping.size, costs.dtype)
-            np.maximum.at(dearest, grouping.of_calls, costs)
+            costs = costs // selection.column("calls")  # For a summary, only the mean is known.
+            highest = np.zeros(grouping.size, costs.dtype)
+            np.maximum.at(highest, grouping.group_ids, costs)
             nanos, calls = (grouping.sum(name).tolist() for name in ("cost_nanos", "calls"))
-            return zip(grouping.labels(), nanos, calls, dearest.tolist(), strict=True)
+            return zip(grouping.labels(), nanos, calls, highest.tolist(), strict=True)
 
     def times(self, query: Query) -> Numbers:
         with self._selected(replace(query, by=())) as selection:
             return selection.times
 
     def sessions(self, query: Query, limit: int, order: SessionOrder) -> list[SessionTotals]:
-        tagged = (*query.where, Filter("session", ("",), exclude=True))
-        query = replace(query, by=("session",), where=tagged)
         with self._selected(query, [*TOTALS, "user", "feature"]) as selection:
             grouping, times = CallGrouping(selection, query.by), selection.times
             first, last = np.full(grouping.size, len(times)), np.zeros(grouping.size, np.intp)
-            np.minimum.at(first, grouping.of_calls, np.arange(len(times)))
-            np.maximum.at(last, grouping.of_calls, np.arange(len(times)))
+            np.minimum.at(first, grouping.group_ids, np.arange(len(times)))
+            np.maximum.at(last, grouping.group_ids, np.arange(len(times)))
             scores = times[last] if order == "recent" else grouping.sum("cost_nanos")
             chosen, totals = _ranked(grouping, scores, limit)
             first, last = first[chosen], last[chosen]
@@ -173,15 +163,15 @@ class ColumnQueries:
             names, quantities, contexts, costs = (
                 selection.frame.column(name)[lines] for name in LINE_COLUMNS[1:]
             )
-            # The calls that are left out go into one more group, which is cheaper than a copy.
+            # Calls that do not match go into one extra group, which is cheaper than copying.
             owners = np.full(span.stop - span.start, grouping.size, np.int32)
-            owners[slice(None) if selection.kept is None else selection.kept] = grouping.of_calls
+            owners[slice(None) if selection.kept is None else selection.kept] = grouping.group_ids
             bands = np.zeros(len(names), np.min_scalar_type(len(edges)))
             for edge in edges[1:]:
                 bands += contexts > edge
-            cells, (owner, name, band) = combined([np.repeat(owners, counts[span]), names, bands])
+            cells, (owner, name, band) = group_by([np.repeat(owners, counts[span]), names, bands])
             weights = np.repeat(selection.frame.column("calls")[span], counts[span])
-            figures = [summed(c, cells, len(owner)) for c in (weights, quantities, costs)]
+            figures = [sum_by_group(c, cells, len(owner)) for c in (weights, quantities, costs)]
             labels, words = grouping.labels(), selection.words(LINE_NAME, name)
         parsed = {word: msgspec.json.decode(word) for word in set(words)}
         sums: dict[tuple[Any, ...], list[Any]] = {}
@@ -201,12 +191,12 @@ class ColumnQueries:
 def _ranked(
     grouping: CallGrouping, scores: Numbers, limit: int
 ) -> tuple[Numbers, dict[Group, Totals]]:
-    """The groups with the highest scores. Ties go by name, since codes depend on history."""
+    """Return the groups with the highest scores. Ties are broken by name, since codes can vary."""
     cut = np.partition(scores, -limit)[-limit] if 0 < limit < len(scores) else None
-    near = np.arange(len(scores)) if cut is None else np.flatnonzero(scores >= cut)
-    labels, losses = grouping.labels(near), (-scores[near]).tolist()
-    order = sorted(range(len(near)), key=lambda at: (losses[at], str(labels[at])))[:limit]
-    chosen = near[order]
+    candidates = np.arange(len(scores)) if cut is None else np.flatnonzero(scores >= cut)
+    labels, negated = grouping.labels(candidates), (-scores[candidates]).tolist()
+    order = sorted(range(len(candidates)), key=lambda at: (negated[at], str(labels[at])))[:limit]
+    chosen = candidates[order]
     sums = grouping.sums(TOTALS, chosen)
     return chosen, {labels[at]: Totals(*row) for at, row in zip(order, sums, strict=True)}
 
@@ -214,7 +204,7 @@ def _ranked(
 def _percentiles(
     grouping: CallGrouping, values: Numbers, known: Numbers, ranks: Sequence[int]
 ) -> list[dict[int, int]]:
-    # One sort of group and value together. A call that was not timed sorts last in its group.
+    # Sort once by a key that combines group and value. Untimed calls sort last in their group.
     low, high = int(values.min(initial=0)), int(values.max(initial=0))
     untimed = high - low + 1
     if grouping.size * (untimed + 1) >= 2**63:
@@ -222,15 +212,15 @@ def _percentiles(
     kind: Any = np.uint32 if grouping.size * (untimed + 1) < 2**32 and untimed < 2**31 else np.int64
     bases = np.arange(grouping.size, dtype=kind) * kind(untimed + 1)
     keys = np.where(known, (values - low).astype(kind), kind(untimed))
-    keys += bases.take(grouping.of_calls)
+    keys += bases.take(grouping.group_ids)
     keys.sort()
     starts = np.searchsorted(keys, bases)
     counts = np.searchsorted(keys, bases + kind(untimed)) - starts
-    places = [starts + np.maximum(-(-counts * rank // 100) - 1, 0) for rank in ranks]
-    found = zip(
-        *(((keys[at] - bases).astype(np.int64) + low).tolist() for at in places), strict=True
+    indexes = [starts + np.maximum(-(-counts * rank // 100) - 1, 0) for rank in ranks]
+    by_group = zip(
+        *(((keys[at] - bases).astype(np.int64) + low).tolist() for at in indexes), strict=True
     )
     return [
         dict(zip(ranks, row, strict=True)) if count else {}
-        for count, row in zip(counts.tolist(), found, strict=True)
+        for count, row in zip(counts.tolist(), by_group, strict=True)
     ]

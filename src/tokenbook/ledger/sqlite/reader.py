@@ -1,4 +1,4 @@
-"""Answers each question from a rollup, the column cache or the calls."""
+"""Answers each query from a rollup, the column cache or the call rows, whichever is fastest."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokenbook.ledger.database import connect, migrations_beside
+from tokenbook.ledger.database import LocalDatabase, migrations_beside
 from tokenbook.ledger.query import (
     CallSizes,
     ChargeSum,
@@ -18,11 +18,10 @@ from tokenbook.ledger.query import (
     Timings,
     Totals,
 )
-from tokenbook.ledger.reader import ROLLUP_MISMATCH, Reader, Sums, top_groups
+from tokenbook.ledger.reader import CallReader, Sums, top_groups
 from tokenbook.ledger.rows import encode
 from tokenbook.ledger.sql import SqlBuilder
-from tokenbook.ledger.sqlite import rollups, slots
-from tokenbook.ledger.sqlite.integrity import find_faults
+from tokenbook.ledger.sqlite import daily_rollups, hourly_rollups
 from tokenbook.ledger.sqlite.sql import (
     IN_LIST,
     RollupBuilder,
@@ -30,28 +29,24 @@ from tokenbook.ledger.sqlite.sql import (
     add_functions,
     snapshot,
 )
-from tokenbook.ledger.upgrade import upgrade_sqlite_rows
-from tokenbook.model.call import FIELD_DIMENSIONS, Call
+from tokenbook.model.call import Call
+from tokenbook.model.periods import load_zone
 
 if TYPE_CHECKING:
     from tokenbook.ledger.sqlite.column_queries import ColumnQueries
 
 MIGRATIONS = migrations_beside(__file__)
 COLUMNS_SUFFIX = "-columns"
-# Up to this many calls, a scan is done before the column cache could be opened.
+# Up to this many calls, a scan finishes before the column cache could be opened.
 FEW_CALLS = 5000
-_QUICKLY_BUILT = 25_000
+_MAX_CALLS_TO_BUILD = 25_000
 
 
-class SqliteReader(Reader):
-    def __init__(self, path: Path) -> None:
-        self._path, self._is_writing = path, False
-        self._connect()
+class SqliteReader(CallReader, LocalDatabase):
+    """The reading half of `SqliteStore`."""
 
     def _connect(self) -> None:
-        # For the other modules of this package. It is replaced when the file is.
-        self.db = connect(self._path, MIGRATIONS, upgrade=upgrade_sqlite_rows)
-        self._opened_as = self._path.stat()
+        super()._connect()
         self._opened_columns: ColumnQueries | None = None
         add_functions(self.db)
 
@@ -72,64 +67,69 @@ class SqliteReader(Reader):
     def close(self) -> None:
         if self._opened_columns:
             self._opened_columns.cache.close()
-        self.db.close()
+        super().close()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Inside, columns are read only once."""
+        """Within one snapshot, each column is also loaded only once."""
         try:
             with snapshot(self.db):
                 yield
         finally:
             if self._opened_columns and not self.db.in_transaction:
-                self._opened_columns.forget()
+                self._opened_columns.clear_frames()
+
+    @property
+    def zone(self) -> tzinfo:
+        return load_zone(daily_rollups.zone_name(self.db))
 
     def sql_builder(self, zone: tzinfo = UTC) -> SqlBuilder:
         return SqliteBuilder(zone)
 
-    def fetch(self, sql: str, statement: SqlBuilder) -> Iterable[tuple[Any, ...]]:
-        return self.db.execute(sql, statement.parameters)
+    def fetch(self, sql: str, builder: SqlBuilder) -> Iterable[tuple[Any, ...]]:
+        return self.db.execute(sql, builder.parameters)
 
     def fetch_ordered(
         self,
         columns: str,
-        statement: SqlBuilder,
+        builder: SqlBuilder,
         condition: str,
         limit: int | None = None,
         backwards: bool = False,
     ) -> Iterator[tuple[Any, ...]]:
         order = "time_ms DESC, id DESC" if backwards else "time_ms, id"
-        if "time_ms" not in condition:  # With no range, SQLite sorts the table and skips the index.
+        # With no time range, SQLite would sort the table instead of using the index.
+        if "time_ms" not in condition:
             condition = f"time_ms >= 0 AND ({condition})"
         sql = f"SELECT {columns} FROM call_rows WHERE {condition} ORDER BY {order}"
-        return iter(self.fetch(sql if limit is None else f"{sql} LIMIT {limit:d}", statement))
+        return iter(self.fetch(sql if limit is None else f"{sql} LIMIT {limit:d}", builder))
 
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
-        rollup = rollups.rollup_for(self.db, query)
+        rollup = daily_rollups.rollup_for(self.db, query)
         if self._columns_are_better(query, measures, rollup):
             return self._columns.sums(query, measures)
-        lines = rollup and rollups.lines_for(rollup, query)
-        statement = RollupBuilder(query.zone, lines) if lines else self.sql_builder(query.zone)
-        return self._sums_of(statement.sums(query, measures), statement, len(query.by))
+        source = rollup and daily_rollups.rollup_source(rollup, query)
+        builder = RollupBuilder(query.zone, source) if source else self.sql_builder(query.zone)
+        return self._fetch_sums(builder.sums(query, measures), builder, len(query.by))
 
     def _columns_are_better(
         self, query: Query, measures: Sequence[str], rollup: str | None
     ) -> bool:
         # A writer must not hold the lock while columns are built, and a program that
         # `tokenbook run` tracks may have no NumPy.
-        is_quick = rollup == rollups.SMALLEST or (rollup and rollups.covers_months(query))
-        if is_quick or self._is_writing or self._is_small(query):
+        is_fast = rollup == daily_rollups.MAIN or (rollup and daily_rollups.covers_months(query))
+        if is_fast or self._is_writing or self._is_small(query):
             return False
         if not find_spec("numpy") or (rollup and not self._columns_path.exists()):
             return False
-        # The users' rollup is slower than the columns, but quicker than building them.
-        return not rollup or self._columns.calls_to_build(query, measures) <= _QUICKLY_BUILT
+        # The users' rollup is slower than the columns, but faster than building them.
+        return not rollup or self._columns.calls_to_build(query, measures) <= _MAX_CALLS_TO_BUILD
 
     def _is_small(self, query: Query) -> bool:
-        return sum(block.calls for block in slots.blocks(self.db, query)) <= FEW_CALLS
+        return sum(block.calls for block in hourly_rollups.time_blocks(self.db, query)) <= FEW_CALLS
 
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:
-        if rollups.rollup_for(self.db, query) != rollups.SMALLEST:
+        if daily_rollups.rollup_for(self.db, query) != daily_rollups.MAIN:
             return self._columns.top(query, limit, order)
         return top_groups(self.totals(query), limit, order)
 
@@ -138,9 +138,7 @@ class SqliteReader(Reader):
     ) -> dict[Group, Timings]:
         return self._columns.percentiles(query, ranks)
 
-    def sessions(
-        self, query: Query, limit: int, order: SessionOrder = "recent"
-    ) -> list[SessionTotals]:
+    def _top_sessions(self, query: Query, limit: int, order: SessionOrder) -> list[SessionTotals]:
         return self._columns.sessions(query, limit, order)
 
     def charge_sums(self, query: Query, thresholds: Sequence[int] = ()) -> list[ChargeSum]:
@@ -159,26 +157,13 @@ class SqliteReader(Reader):
         with self.reading():
             if not query.where or self._is_small(query):
                 return super().page(query, limit, before)
-            # The columns say when the calls were, which spares an index for every field.
+            # The column cache finds the times of the calls, which avoids an index on every field.
             times = self._columns.times(query)
             earlier = times[times < before[0]] if before else times
             moments = [*earlier[max(len(earlier) - limit, 0) :].tolist(), *(before or ())[:1]]
-            statement = self.sql_builder(query.zone)
-            statement.parameters["value"] = encode(moments).decode()
-            return self._page(statement, query, limit, before, f"time_ms {IN_LIST}")
+            builder = self.sql_builder(query.zone)
+            builder.parameters["value"] = encode(moments).decode()
+            return self._page(builder, query, limit, before, f"time_ms {IN_LIST}")
 
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
-        return slots.hour_versions(self.db, start_ms, end_ms)
-
-    def warm_cache(self) -> None:
-        self._columns.build([*FIELD_DIMENSIONS, "asked_model"])
-
-    def faults(self) -> list[str]:
-        with self.reading():
-            faults = find_faults(self.db)
-            if faults or not self._columns_path.exists():
-                return faults
-            agrees = self._columns.cache.agrees_with_ledger(slots.blocks(self.db, Query()))
-            return (
-                [] if agrees else [f"The columns in {self._columns_path.name} {ROLLUP_MISMATCH}."]
-            )
+        return hourly_rollups.hour_versions(self.db, start_ms, end_ms)

@@ -1,4 +1,4 @@
-"""SQLite's words for a query, on the calls themselves or on a rollup of them."""
+"""SQLite's dialect of the query builder, for the calls themselves and for their rollups."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ _FROM_DAY = {"day": "{}", "week": "date({}, '-6 days', 'weekday 1')", "month": "
 
 @contextmanager
 def snapshot(connection: sqlite3.Connection) -> Iterator[None]:
-    """What is read inside is all of one moment. Inside a transaction, that is so already."""
+    """Make all reads inside see the same moment. Inside a transaction, they already do."""
     if connection.in_transaction:
         yield
         return
@@ -39,7 +39,7 @@ def _local_hour(slot: int, zone_name: str) -> str:
 
 @lru_cache(maxsize=2**16)
 def period_label(period: str, slot: int, zone_name: str) -> str:
-    """What `Statement.column` gives for the period."""
+    """Return the label that `SqlBuilder.column` gives the period that contains this slot."""
     hour = _local_hour(slot, zone_name)
     if period == "week":
         return str(period_days(period, date.fromisoformat(hour[:10]))[0])
@@ -47,6 +47,8 @@ def period_label(period: str, slot: int, zone_name: str) -> str:
 
 
 class SqliteBuilder(SqlBuilder):
+    """Builds SQL that scans the call rows."""
+
     rows = "call_rows"
     lines = "call_rows, json_each(call_rows.charges) AS line"
 
@@ -85,18 +87,20 @@ class SqliteBuilder(SqlBuilder):
 
 
 class RollupBuilder(SqliteBuilder):
+    """Builds SQL that reads a daily or monthly rollup instead of the call rows."""
+
     def __init__(self, zone: tzinfo, table: str) -> None:
         super().__init__(zone)
         self.rows = table
 
     def where(self, query: Query, with_settled: bool = True) -> str:
-        return super().where(query, with_settled=True)  # A rollup has none.
+        return super().where(query, with_settled=True)  # A rollup has no settled rows.
 
     def measure(self, name: str) -> str:
         return f"sum({name})"
 
     def group(self, dimension: str) -> tuple[str, str]:
-        # A rollup has no nulls, and its bare keys can be read in order.
+        # A rollup has no nulls, and grouping by the bare key lets SQLite read it in index order.
         return super().group(dimension)[0], self.column(dimension)
 
     def _span(self, query: Query) -> list[str]:

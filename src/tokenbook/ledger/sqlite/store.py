@@ -1,44 +1,115 @@
-"""Rows in SQLite, written in one transaction with their totals."""
+"""The SQLite store, which writes rows and their rollups in one transaction."""
 
-import os
 import sqlite3
 from collections.abc import Collection, Iterable, Sequence
-from datetime import tzinfo
+from decimal import Decimal
+from itertools import groupby
 from math import nan
 from pathlib import Path
 from typing import Any
 
-from tokenbook.config.home import make_private_folder
-from tokenbook.ledger.bookmarks import delete_bookmarks
+import msgspec
+from msgspec.structs import asdict
+
+from tokenbook.ledger.bills import TOTALS_TYPE, bill_type, parts_outside
 from tokenbook.ledger.database import overwrite_deleted
-from tokenbook.ledger.retention.tombstones import Tombstone, read_tombstones
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
+from tokenbook.ledger.retention.tombstones import read_tombstones
 from tokenbook.ledger.rows import (
     COLUMN_NAMES,
     RepriceEntry,
+    Tombstone,
     encode,
     json_list,
     row_from,
     to_columns,
 )
-from tokenbook.ledger.sqlite import rollups, slots
-from tokenbook.ledger.sqlite.bills import lay_bill, stored_pieces
-from tokenbook.ledger.sqlite.charge_rollup import count_charges, rebuild_charges
-from tokenbook.ledger.sqlite.reader import SqliteReader
+from tokenbook.ledger.sqlite import daily_rollups, hourly_rollups
+from tokenbook.ledger.sqlite.reader import MIGRATIONS, SqliteReader
 from tokenbook.ledger.sqlite.spend_changes import SpendLog
 from tokenbook.ledger.sqlite.sql import IN_LIST
 from tokenbook.ledger.store import Store
-from tokenbook.ledger.upgrade import decode_record
+from tokenbook.ledger.upgrade import decode_record, upgrade_sqlite_rows
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
-from tokenbook.model.periods import load_zone
-from tokenbook.providers.bills import Bill
+from tokenbook.providers.bills import Bill, BillLine
+
+_BILL_FIELDS = tuple(name for name in Bill.__struct_fields__ if name != "lines")
+_LINE_FIELDS = BillLine.__struct_fields__
+# This is one statement, so that a refresh by another process is seen whole or not at all.
+_OVERLAPPING = f"""
+    SELECT bill.id, {", ".join(f"bill.{name}" for name in _BILL_FIELDS)},
+        {", ".join(f"line.{name}" for name in _LINE_FIELDS)}
+    FROM bill_pieces AS bill LEFT JOIN bill_rows AS line ON line.piece = bill.id
+    WHERE provider = ifnull(?, provider) AND account = ifnull(?, account)
+        AND bill.end_ms > ? AND bill.start_ms < ?
+    ORDER BY provider, account, holds, bill.start_ms, bill.id, line.rowid"""
+
+
+def _read_bills(
+    db: sqlite3.Connection, provider: str | None, account: str | None, start_ms: int, end_ms: int
+) -> dict[int, Bill]:
+    found = db.execute(_OVERLAPPING, (provider, account, start_ms, end_ms)).fetchall()
+    width = 1 + len(_BILL_FIELDS)
+    pieces = {}
+    for (piece, *columns), rows in groupby(found, lambda row: row[:width]):
+        fields = dict(zip(_BILL_FIELDS, columns, strict=True))
+        fields["notes"] = tuple(msgspec.json.decode(fields["notes"]))
+        if fields["holds"] == TOTALS_TYPE:
+            fields["holds"] = "costs"
+        lines = tuple(_bill_line(row[width:]) for row in rows if row[width] is not None)
+        pieces[piece] = Bill(**fields, lines=lines)
+    return pieces
+
+
+def _bill_line(columns: tuple[Any, ...]) -> BillLine:
+    fields = dict(zip(_LINE_FIELDS, columns, strict=True))
+    if fields["amount"] is not None:
+        fields["amount"] = Decimal(fields["amount"])
+    return BillLine(**fields)
+
+
+def _write_bill(db: sqlite3.Connection, new: Bill) -> None:
+    for piece, old in _read_bills(db, new.provider, new.account, new.start_ms, new.end_ms).items():
+        if bill_type(old) == bill_type(new):
+            db.execute("DELETE FROM bill_rows WHERE piece = ?", (piece,))
+            db.execute("DELETE FROM bill_pieces WHERE id = ?", (piece,))
+            for part in parts_outside(old, new):
+                _insert_bill(db, part)
+    _insert_bill(db, new)
+
+
+def _insert_sql(table: str, names: Sequence[str]) -> str:
+    return f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
+
+
+def _insert_bill(db: sqlite3.Connection, bill: Bill) -> None:
+    fields = asdict(bill) | {"holds": bill_type(bill)}
+    fields["notes"] = msgspec.json.encode(bill.notes).decode()
+    piece = db.execute(_insert_sql("bill_pieces", _BILL_FIELDS), fields).lastrowid
+    db.executemany(
+        _insert_sql("bill_rows", ("piece", *_LINE_FIELDS)),
+        (
+            asdict(line)
+            | {"piece": piece, "amount": None if line.amount is None else f"{line.amount:f}"}
+            for line in bill.lines
+        ),
+    )
+
 
 _REPRICE = ", ".join(RepriceEntry.__struct_fields__)
+_ORPHANED_RECORDS = (
+    "SELECT count(*) FROM merged_records WHERE call_id NOT IN (SELECT id FROM call_rows)"
+)
 _REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(RepriceEntry.__struct_fields__) + 1))
 
 
 def _filled_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
-    """Python is slow to bind None. So NaN, which SQLite stores as null, stands in for it."""
+    """Return the columns that have any value, with NaN for None.
+
+    Python is slow to bind None, and SQLite stores NaN as null.
+    """
     filled: dict[str, Sequence[Any]] = {}
     for name, values in zip(COLUMN_NAMES, zip(*map(to_columns, rows), strict=True), strict=True):
         if not (nulls := values.count(None)):
@@ -49,31 +120,19 @@ def _filled_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
 
 
 class SqliteStore(SqliteReader, Store):
+    """The ledger in one SQLite file, which only one machine writes to."""
+
     is_shared = False
 
     def __init__(self, path: Path, price: Pricer) -> None:
-        Store.__init__(self, price)
-        SqliteReader.__init__(self, path)
-
-    @property
-    def local(self) -> sqlite3.Connection:
-        return self.db
+        super().__init__(path, MIGRATIONS, upgrade_sqlite_rows)
+        self.price = price
 
     @property
     def spend_changes(self) -> SpendLog:
         return SpendLog(self.db)
 
-    @property
-    def zone(self) -> tzinfo:
-        return load_zone(rollups.zone_name(self.db))
-
-    def reopen_if_replaced(self) -> None:
-        if not (self._path.exists() and os.path.samestat(self._path.stat(), self._opened_as)):
-            self.close()
-            make_private_folder(self._path.parent)
-            self._connect()
-
-    def _keep(self, before: dict[str, Row], after: dict[str, Row]) -> None:
+    def _write_rows(self, before: dict[str, Row], after: dict[str, Row]) -> None:
         self._delete([row for key, row in before.items() if after.get(key) != row])
         self._insert([row for key, row in after.items() if before.get(key) != row])
 
@@ -81,20 +140,20 @@ class SqliteStore(SqliteReader, Store):
         owners = f"SELECT call_id FROM merged_records WHERE id {IN_LIST}"
         return self._rows(f"id {IN_LIST} OR id IN ({owners})", json_list(ids))
 
-    def _rows_with_response_id(self, reply_id: str) -> dict[str, Row]:
-        return self._rows("response_id = :value", reply_id)
+    def _rows_with_response_id(self, response_id: str) -> dict[str, Row]:
+        return self._rows("response_id = :value", response_id)
 
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
         rows = self.rows_containing({record.id for record in records})
-        # A record that is replaced may leave one reply and join another: both are merged again.
+        # A replaced record may move from one response to another, so both are merged again.
         calls = [*records, *(row.call for row in rows.values())]
-        replies = json_list({call.response_id for call in calls})
-        return rows | self._rows(f"response_id {IN_LIST}", replies)
+        response_ids = json_list({call.response_id for call in calls})
+        return rows | self._rows(f"response_id {IN_LIST}", response_ids)
 
     def _rows(self, condition: str, value: str) -> dict[str, Row]:
-        statement = self.sql_builder()
-        statement.parameters["value"] = value
-        return self.select(f"call_rows WHERE {condition}", statement)
+        builder = self.sql_builder()
+        builder.parameters["value"] = value
+        return self._select(builder, condition)
 
     def _row(self, columns: tuple[Any, ...]) -> Row:
         return row_from(columns, self._merged_records)
@@ -132,15 +191,15 @@ class SqliteStore(SqliteReader, Store):
         )
         calls = [row.call for row in rows]
         if "marks" in filled:
-            marks = sorted(mark for call in calls for mark in read_tombstones(call))
-            self.db.executemany("INSERT OR IGNORE INTO pruned_marks VALUES (?, ?)", marks)
+            tombstones = sorted(each for call in calls for each in read_tombstones(call))
+            self.db.executemany("INSERT OR IGNORE INTO pruned_marks VALUES (?, ?)", tombstones)
         self._count(1, calls, "rowid > :value", last)
 
     def _count(self, sign: int, calls: list[Call], condition: str, value: str | int) -> None:
-        """`condition` holds of :value for the rows of these calls, and no others."""
-        rollups.count_calls(self.db, sign, calls, condition, value)
-        count_charges(self.db, sign, calls)
-        slots.note(self.db, sign, calls)
+        """Update every rollup. `condition` must match exactly these calls' rows, given :value."""
+        daily_rollups.count_calls(self.db, sign, calls, condition, value)
+        hourly_rollups.count_charges(self.db, sign, calls)
+        hourly_rollups.count_slots(self.db, sign, calls)
         self.spend_changes.note(sign, condition, value)
 
     def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
@@ -153,18 +212,16 @@ class SqliteStore(SqliteReader, Store):
                 "DELETE FROM cost_changes WHERE call_id NOT IN (SELECT id FROM call_rows) "
                 "AND call_id NOT IN (SELECT id FROM merged_records)"
             )
-            rollups.drop_empty_lines(self.db)
+            daily_rollups.delete_empty_rows(self.db)
             self.spend_changes.stop()
             if text:
-                delete_bookmarks(self.db, text)
+                self.delete_bookmarks(text)
         overwrite_deleted(self.db)
-        # Only now is there no reader left that could fill the cache from the old rows.
-        if self._columns_path.exists():
-            self._columns.cache.clear()
-            self._columns.forget()
+        # Do this last, when no reader is left that could refill the cache from the old rows.
+        self._clear_column_cache()
 
     def detach(self) -> None:
-        """For a copy: forget the journals and the holds of the home folder that it came from."""
+        """Make a backup copy forget the journals and holds of the home folder it came from."""
         with self.writing():
             self.db.execute("DELETE FROM journal_offsets")
             self.spend_changes.stop()
@@ -177,16 +234,9 @@ class SqliteStore(SqliteReader, Store):
         return dict(self.db.execute(sql, {"value": json_list(ids)}))
 
     def set_zone(self, zone: str) -> None:
-        if rollups.zone_name(self.db) != zone:
+        if daily_rollups.zone_name(self.db) != zone:
             with self.writing():
-                rollups.rebuild(self.db, zone)
-
-    def reprices(self, call_ids: Iterable[str]) -> list[RepriceEntry]:
-        sql = f"SELECT {_REPRICE} FROM cost_changes WHERE call_id {IN_LIST}"
-        found = self.db.execute(
-            f"{sql} ORDER BY changed_ms, call_id", {"value": json_list(call_ids)}
-        )
-        return list(map(RepriceEntry.from_columns, found))
+                daily_rollups.rebuild(self.db, zone)
 
     def add_reprices(self, changes: Iterable[RepriceEntry]) -> None:
         self.db.executemany(
@@ -198,17 +248,38 @@ class SqliteStore(SqliteReader, Store):
     def read_bills(
         self, provider: str | None, account: str | None, start_ms: int, end_ms: int
     ) -> list[Bill]:
-        return list(stored_pieces(self.db, provider, account, start_ms, end_ms).values())
+        return list(_read_bills(self.db, provider, account, start_ms, end_ms).values())
 
     def write_bills(self, bills: Sequence[Bill]) -> None:
         for bill in bills:
-            lay_bill(self.db, bill)
+            _write_bill(self.db, bill)
+
+    def faults(self) -> list[str]:
+        # Use one snapshot, so that calls which arrive meanwhile cannot look like a fault.
+        with self.reading():
+            damage = [text for (text,) in self.db.execute("PRAGMA integrity_check(5)")]
+            if damage != ["ok"]:
+                return [f"SQLite reports damage: {text}" for text in damage]
+            wrong, unbalanced = hourly_rollups.check(self.db)
+            wrong = daily_rollups.check(self.db) + wrong
+            faults = [f"The totals in {table} {ROLLUP_MISMATCH}." for table in wrong]
+            if unbalanced:
+                faults.append(UNBALANCED_CALLS.format(unbalanced))
+            if orphans := self.db.execute(_ORPHANED_RECORDS).fetchone()[0]:
+                faults.append(f"{orphans:,} merged records have lost their call.")
+            if not faults and self._columns_path.exists():
+                blocks = hourly_rollups.time_blocks(self.db, Query())
+                if not self._columns.cache.agrees_with_ledger(blocks):
+                    faults.append(f"The columns in {self._columns_path.name} {ROLLUP_MISMATCH}.")
+            return faults
+
+    def _clear_column_cache(self) -> None:
+        if self._columns_path.exists():
+            self._columns.cache.clear()
+            self._columns.clear_frames()
 
     def repair(self) -> None:
         with self.writing():
-            rollups.rebuild(self.db, rollups.zone_name(self.db))
-            rebuild_charges(self.db)
-            slots.rebuild(self.db)
-        if self._columns_path.exists():
-            self._columns.cache.clear()
-            self._columns.forget()
+            daily_rollups.rebuild(self.db, daily_rollups.zone_name(self.db))
+            hourly_rollups.rebuild(self.db)
+        self._clear_column_cache()

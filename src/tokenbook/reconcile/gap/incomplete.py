@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
-from tokenbook.ledger.account_totals import AccountLedger, CallSizes, IncompleteCall
+from tokenbook.ledger.account_totals import AccountLedger, IncompleteCall
+from tokenbook.ledger.query import CallSizes
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.usage import is_token_kind
 from tokenbook.reconcile.gap.causes import Split

@@ -86,10 +86,10 @@ def call(request: Request, identifier: str, asked: Annotated[Asked, Query()]) ->
             repricings=[
                 Repricing(
                     time=from_ms(change.changed_ms),
-                    old_usd=dollars(change.old_nanos),
-                    new_usd=dollars(change.new_nanos),
+                    old_usd=dollars(change.old_cost_nanos),
+                    new_usd=dollars(change.new_cost_nanos),
                 )
-                for change in books.store.cost_changes(one.id)
+                for change in books.store.reprices([one.id])
             ],
             transcript=_conversation(read_transcript(books, one)),
             timezone=str(load_zone(asked.tz or books.prices.settings.timezone)),

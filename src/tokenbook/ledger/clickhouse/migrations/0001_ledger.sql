@@ -1,5 +1,5 @@
--- The truth, which is only added to. entries.py says what each kind holds. Its granules and
--- blocks are small, since it is read by keys that fall anywhere.
+-- The source of truth, which is append-only. entries.py describes each kind. Granules and blocks
+-- are small, because it is read by random keys.
 CREATE TABLE IF NOT EXISTS entries (
     kind Enum8('record' = 1, 'reply' = 2, 'mark' = 3, 'unfinished' = 4),
     key String CODEC(ZSTD(1)),
@@ -74,11 +74,11 @@ CREATE TABLE IF NOT EXISTS call_rows (
     marks Nullable(String),
     assumed_nanos Nullable(Int64) CODEC(T64, LZ4),
     lineage UInt8,
-    -- A JSON array, in a row that has several.
+    -- The row's records as a JSON array, if it has more than one.
     records String CODEC(ZSTD(1)),
     version UInt64 CODEC(T64, LZ4),
     is_deleted UInt8,
-    -- `charges` again, so that sums of them parse nothing.
+    -- A parsed copy of `charges`, so that sums do not have to parse JSON.
     charge_lines Array(Tuple(
         model LowCardinality(Nullable(String)), kind LowCardinality(String), quantity Int64,
         context_tokens Int64, rate LowCardinality(Nullable(String)),
@@ -89,7 +89,7 @@ CREATE TABLE IF NOT EXISTS call_rows (
     ) CODEC(ZSTD(1)),
     INDEX in_flight writer TYPE set(100) GRANULARITY 1,
     INDEX by_request request_id TYPE bloom_filter(0.001) GRANULARITY 1,
-    -- Written with the rows or not at all, so that a mark is never ahead of them or behind.
+    -- Each hour's version. It is written atomically with the rows, so it always matches them.
     PROJECTION hour_marks (
         SELECT intDiv(time_ms, 3600000), sum(cityHash64(id, time_ms, version))
         GROUP BY intDiv(time_ms, 3600000)
@@ -115,10 +115,10 @@ ENGINE = ReplacingMergeTree(is_deleted)
 ORDER BY (call_id, changed_ms)
 SETTINGS index_granularity = 1024, fsync_after_insert = 1, fsync_part_directory = 1;
 
--- Each bill as it was given, in JSON. One of which later ones have left nothing is deleted.
+-- Each bill as it was submitted, in JSON. A bill that later ones have fully replaced is deleted.
 CREATE TABLE IF NOT EXISTS bills (
     number UInt64,
-    -- Orders two that were given the same number at the same moment.
+    -- A random tie-breaker for two bills that were given the same number at the same time.
     lot UInt64,
     provider String,
     account String,
@@ -131,7 +131,7 @@ ENGINE = ReplacingMergeTree(is_deleted)
 ORDER BY (number, lot)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
--- Which home folders are replacing calls with summaries.
+-- The pruning leases: which home folders are replacing calls with summaries.
 CREATE TABLE IF NOT EXISTS turns (
     holder String,
     is_held UInt8,
@@ -140,7 +140,7 @@ CREATE TABLE IF NOT EXISTS turns (
 ENGINE = ReplacingMergeTree
 ORDER BY holder;
 
--- For people's own SQL.
+-- For users' own SQL.
 CREATE VIEW IF NOT EXISTS calls AS
 SELECT
     id, fromUnixTimestamp64Milli(time_ms, 'UTC') AS time, time_ms,

@@ -76,7 +76,7 @@ CREATE TABLE cost_changes (
 );
 CREATE INDEX cost_changes_by_call ON cost_changes (call_id);
 
--- How much of each journal file is in the tables above.
+-- How many bytes of each journal file have been stored in the tables above.
 CREATE TABLE journal_offsets (file TEXT PRIMARY KEY, bytes_read INTEGER NOT NULL) WITHOUT ROWID;
 
 -- The zone that `day` is in, in the two daily rollups.
@@ -104,14 +104,14 @@ CREATE TABLE daily_user_totals (
     PRIMARY KEY (day, user, billing)
 ) WITHOUT ROWID;
 
--- By the hour, so that it adds up to any provider's day: UTC or US Pacific.
+-- Summed by the hour, so that it adds up to any provider's billing day.
 CREATE TABLE hourly_charge_totals (
     hour, provider, account, billing, tier, model, kind,
     lines, unpriced_lines, quantity, cost_nanos,
     PRIMARY KEY (hour, provider, account, billing, tier, model, kind)
 ) WITHOUT ROWID;
 
--- The views are for people's own SQL. Their columns stay, whatever becomes of the tables.
+-- The views are for users' own SQL. Their columns stay the same even if the tables change.
 CREATE VIEW calls AS
 SELECT
     id, strftime('%Y-%m-%dT%H:%M:%fZ', time_ms / 1000.0, 'unixepoch') AS time, time_ms,

@@ -12,10 +12,10 @@ ALTER TABLE daily_user_totals ADD COLUMN subscription_estimated DEFAULT 0;
 ALTER TABLE daily_user_totals ADD COLUMN subscription_partial DEFAULT 0;
 ALTER TABLE daily_user_totals ADD COLUMN subscription_unknown DEFAULT 0;
 
--- How far each imported file has been read. The importer owns the form of `bookmark`.
+-- How far each imported file has been read. The importer decides the format of `bookmark`.
 CREATE TABLE import_files (id INTEGER PRIMARY KEY, path BLOB NOT NULL UNIQUE, bookmark BLOB NOT NULL);
 
--- How often each line with no reply id has come in a file, up to its bookmark.
+-- How often each line with no response id has occurred in a file, up to its bookmark.
 CREATE TABLE import_occurrences (
     file INTEGER NOT NULL,
     content TEXT NOT NULL,

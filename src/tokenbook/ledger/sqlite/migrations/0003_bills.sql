@@ -1,4 +1,5 @@
--- What is left of each stored bill. Those of one provider, account and `holds` never overlap.
+-- The parts of bills that have not been replaced. For one provider, account and `holds`, no two
+-- overlap.
 CREATE TABLE bill_pieces (
     id INTEGER PRIMARY KEY,
     provider TEXT NOT NULL,

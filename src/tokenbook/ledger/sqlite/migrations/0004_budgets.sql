@@ -6,10 +6,10 @@ CREATE INDEX call_rows_assumed ON call_rows (time_ms) WHERE assumed_nanos IS NOT
 ALTER TABLE daily_totals ADD COLUMN assumed_nanos DEFAULT 0;
 ALTER TABLE daily_user_totals ADD COLUMN assumed_nanos DEFAULT 0;
 
--- Has a row while limits follow the ledger. `mark` is drawn anew each time they have caught up.
+-- Has a row while budget counters are synced with the ledger. `mark` is the sync cursor.
 CREATE TABLE spend_follower (mark TEXT NOT NULL);
 
--- The spend that has come, or with a negative amount gone, since that mark.
+-- The spend that has been added since that cursor. A negative amount has been removed.
 CREATE TABLE spend_changes (
     time_ms, provider, account, api, model, asked_model, tier, source, key,
     feature, user, session, tags, nanos

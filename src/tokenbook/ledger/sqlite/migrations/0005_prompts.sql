@@ -1,2 +1,2 @@
--- Keyed marks of the prompt's beginnings; core/prefixes.py has the layout.
+-- Keyed hashes of the prompt's prefixes.
 ALTER TABLE call_rows ADD COLUMN prefixes BLOB;

@@ -1,2 +1,2 @@
--- A comparison with a bill asks for the calls that were still in flight at each midnight.
+-- Reconciliation looks for the calls that were still in flight at each midnight.
 CREATE INDEX call_rows_slow ON call_rows (time_ms) WHERE latency_ms > 300000;

@@ -1,9 +1,9 @@
--- Rows that stand for pruned calls: core/summaries.py makes them.
+-- Summaries of pruned calls: the number of calls, and their tombstones.
 ALTER TABLE call_rows ADD COLUMN summarizes INTEGER;
 ALTER TABLE call_rows ADD COLUMN marks BLOB;
 CREATE INDEX call_rows_marked ON call_rows (time_ms) WHERE marks IS NOT NULL;
 
--- Every mark that a row has had, to look records up by.
+-- Every tombstone that any row has carried, indexed for checking new records.
 CREATE TABLE pruned_marks (
     mark INTEGER NOT NULL,
     detail INTEGER NOT NULL,
@@ -25,8 +25,8 @@ SELECT
 FROM call_rows
 WHERE usage_status != 'settled';
 
--- The lines of daily_user_totals from before the day `open_day`, summed by month. A day joins when
--- it is over, so that storing a call costs no more. `day` is the month's first.
+-- The rows of daily_user_totals from before `open_day`, summed by month. A day is added only once
+-- it is over, so that storing a call costs no more. `day` is the first of the month.
 ALTER TABLE rollup_zone ADD COLUMN open_day TEXT NOT NULL DEFAULT '';
 CREATE TABLE monthly_user_totals (
     day, user, billing,

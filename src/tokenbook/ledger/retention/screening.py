@@ -1,10 +1,10 @@
-"""Keeps a call that has been pruned from coming back, and an erased name with it."""
+"""Checks incoming records against tombstones, so that pruned calls and erased names stay gone."""
 
 import logging
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from tokenbook.ledger.query import NOT_SUMMARIES, Query
+from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.retention.erasure import Erasure
 from tokenbook.ledger.retention.tombstones import (
     RECORD_DETAIL,
@@ -20,30 +20,27 @@ from tokenbook.model.merge import Row
 from tokenbook.model.periods import SLOT_MS
 from tokenbook.model.usage import SETTLED
 
-if TYPE_CHECKING:
-    from tokenbook.ledger.store import Store
-
 log = logging.getLogger(__name__)
 
 
-def screened(store: "Store", records: list[Call]) -> tuple[list[Call], int]:
-    """The records to store, and the number of calls that summaries hold already."""
+def screen_records(store: RecordStore, records: list[Call]) -> tuple[list[Call], int]:
+    """Return the records to store, and the number of calls that summaries already count."""
     users = {user: user_hash(user) for user in {record.user for record in records} if user}
     hashes = {*users.values(), *(id_hash(record.id) for record in records)}
     hashes.update(response_hash(r.provider, r.response_id) for r in records if r.response_id)
     if not (known := index_tombstones(store.find_tombstones(hashes))):
         return records, 0
     erasures = {u: Erasure(u, max(known[hashed])) for u, hashed in users.items() if hashed in known}
-    marked = {record.id for record in records if was_pruned(record, known)}
-    # A row that was left, or came later, may share a reply's id with one that was pruned.
-    stored = store.records(marked) if marked else {}
+    matched = {record.id for record in records if was_pruned(record, known)}
+    # A row that was kept, or came later, may share a response id with one that was pruned.
+    stored = store.records(matched) if matched else {}
     admitted, pruned = [], set()
     for record in records:
         has_row = record.id in stored and stored[record.id].precedence >= record.precedence
-        if record.id in marked and not has_row and was_pruned(record, known):
+        if record.id in matched and not has_row and was_pruned(record, known):
             pruned.add(record.id)
             if record.source != "import" and id_hash(record.id) not in known:
-                admitted.append(_ended(record))
+                admitted.append(_settled_record(record))
         elif (erasure := erasures.get(record.user or "")) and record.time_ms <= erasure.time_ms:
             admitted.append(erasure.cleared(record))
         else:
@@ -51,8 +48,11 @@ def screened(store: "Store", records: list[Call]) -> tuple[list[Call], int]:
     return admitted, len(pruned)
 
 
-def _ended(record: Call) -> Call:
-    """A new request has fetched a pruned reply. Its start record must not stay as a call."""
+def _settled_record(record: Call) -> Call:
+    """Return a record that hides a request which only fetched a pruned response.
+
+    Otherwise the request's start record would stay in the ledger as a call.
+    """
     return Call(
         id=record.id,
         time_ms=record.time_ms,
@@ -68,39 +68,42 @@ def _ended(record: Call) -> Call:
     )
 
 
-def adopt(store: "Store", summaries: Collection[Call]) -> int:
-    """Store summaries from an export in place of the calls that they hold. Returns how many."""
+def import_summaries(store: RecordStore, summaries: Collection[Call]) -> int:
+    """Store exported summaries in place of the calls that they count, and return how many."""
     ids = [
-        {hashed for hashed, of in read_tombstones(each) if of == RECORD_DETAIL}
+        {hashed for hashed, detail in read_tombstones(each) if detail == RECORD_DETAIL}
         for each in summaries
     ]
-    held = {hashed for hashed, _ in store.find_tombstones(set().union(*ids))}
+    pruned = {hashed for hashed, _ in store.find_tombstones(set().union(*ids))}
     new = []
-    for summary, own in zip(summaries, ids, strict=True):
-        if own.isdisjoint(held):
+    for summary, hashes in zip(summaries, ids, strict=True):
+        if hashes.isdisjoint(pruned):
             new.append(summary)
-            held |= own
-        elif not own <= held:
+            pruned |= hashes
+        elif not hashes <= pruned:
             log.warning(
-                "The summary %s of %d calls is left out: this ledger has pruned some of them into "
-                "another. The rest are not in its totals unless they are imported one by one.",
+                "The summary %s of %d calls was skipped: this ledger has pruned some of them into "
+                "another. The rest are not in its totals unless you import them one by one.",
                 summary.id,
                 summary.weight,
             )
     if new:
-        store.replace_rows(_rows_in(store, new), list(map(Row, new)))
+        store.replace_rows(_rows_summarized_by(store, new), list(map(Row, new)))
     return len(new)
 
 
-def _rows_in(store: "Store", summaries: list[Call]) -> list[Row]:
-    known = index_tombstones(mark for summary in summaries for mark in read_tombstones(summary))
+def _rows_summarized_by(store: RecordStore, summaries: list[Call]) -> list[Row]:
+    known = index_tombstones(
+        tombstone for summary in summaries for tombstone in read_tombstones(summary)
+    )
     times = [summary.time_ms for summary in summaries]
-    # Another record of the same reply may have a slightly different time.
+    # Another record of the same response may have a slightly different time.
     span = min(times) - SLOT_MS, max(times) + 2 * SLOT_MS
     calls = store.stream(("id", "provider", "response_id"), Query(where=(NOT_SUMMARIES,)), *span)
     ids = [
         call_id
-        for call_id, provider, reply in calls
-        if id_hash(call_id) in known or (reply and response_hash(provider, reply) in known)
+        for call_id, provider, response_id in calls
+        if id_hash(call_id) in known
+        or (response_id and response_hash(provider, response_id) in known)
     ]
     return [row for row in store.rows_containing(ids).values() if was_pruned(row.call, known)]

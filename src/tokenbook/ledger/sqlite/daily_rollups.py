@@ -1,4 +1,8 @@
-"""Running totals, kept in the same transaction as the calls that they sum."""
+"""Totals by day and by month, updated in the same transaction as the calls that they sum.
+
+Days are those of the home time zone. One rollup has the dimensions with few values, and one has
+users. The users' finished days are also summed by month.
+"""
 
 import sqlite3
 from collections.abc import Iterator, Mapping
@@ -24,11 +28,11 @@ DAILY = {
     "daily_user_totals": ("day", "user", "billing"),
 }
 # fmt: on
-SMALLEST = "daily_totals"
+MAIN = "daily_totals"
 _USERS, MONTHLY = "daily_user_totals", "monthly_user_totals"
-IN_DAY = "time_ms >= :start AND time_ms < :end"
+_IN_DAY = "time_ms >= :start AND time_ms < :end"
 _DAY, _MONTH_OF = SqliteBuilder("").column("day"), "substr({}, 1, 8) || '01'"
-# The measures that are 0 for a call with no value in a field.
+# For each field of Call, the measures that are 0 if the field has no value.
 _FROM_FIELD = {
     "error": ("errors",),
     "held_nanos": ("assumed_nanos",),
@@ -44,6 +48,7 @@ _OPTIONAL = {*_NOT_BILLED, *get_args(CostStatus), *chain.from_iterable(_FROM_FIE
 
 @lru_cache(maxsize=256)
 def accumulate(measures: tuple[str, ...]) -> str:
+    """Return the clause that makes an INSERT add its measures to an existing row."""
     sums = ", ".join(f"{name} = {name} + excluded.{name}" for name in measures)
     return f"ON CONFLICT DO UPDATE SET {sums}"
 
@@ -53,7 +58,7 @@ def zone_name(connection: sqlite3.Connection) -> str:
 
 
 def rollup_for(connection: sqlite3.Connection, query: Query) -> str | None:
-    """The table that can answer the query without a scan, if there is one."""
+    """Return the rollup that can answer the query without a scan, if there is one."""
     needed = {"day" if name in ("week", "month") else name for name in query.dimensions}
     has_days = "day" in needed or query.since or query.until
     if not query.has_whole_days or (has_days and str(query.zone) != zone_name(connection)):
@@ -62,59 +67,67 @@ def rollup_for(connection: sqlite3.Connection, query: Query) -> str | None:
 
 
 def covers_months(query: Query) -> bool:
-    """Whether the users' totals for the query come from a line a month, and hardly any days."""
+    """Return whether the monthly rollup can supply nearly all of the query's totals by user."""
     today = from_ms(now_ms()).astimezone(query.zone).date()
     ends = query.until is None or query.until >= today or (query.until + timedelta(1)).day == 1
     begins = query.since is None or query.since.day == 1
     return begins and ends and query.dimensions.isdisjoint(("day", "week"))
 
 
-def lines_for(table: str, query: Query) -> str:
-    """What to select from. For users, whole months stand in for their days."""
-    if table == SMALLEST or not query.dimensions.isdisjoint(("day", "week")):
+def rollup_source(table: str, query: Query) -> str:
+    """Return the table to select from. For users, whole months come from the monthly rollup."""
+    if table == MAIN or not query.dimensions.isdisjoint(("day", "week")):
         return table
     start = (
         period_days("month", query.since - timedelta(1))[1] + timedelta(1) if query.since else ""
     )
     end = (query.until + timedelta(1)).replace(day=1) if query.until else date.max
-    lines = f"SELECT {', '.join([*DAILY[table], *MEASURES])} FROM"
+    select = f"SELECT {', '.join([*DAILY[table], *MEASURES])} FROM"
     rest = f"max('{start}', min('{end}', (SELECT open_day FROM rollup_zone)))"
     return (
-        f"({lines} {MONTHLY} WHERE day >= '{start}' AND day < '{end}' "
-        f"UNION ALL {lines} {table} WHERE day < '{start}' "
-        f"UNION ALL {lines} {table} WHERE day >= {rest})"
+        f"({select} {MONTHLY} WHERE day >= '{start}' AND day < '{end}' "
+        f"UNION ALL {select} {table} WHERE day < '{start}' "
+        f"UNION ALL {select} {table} WHERE day >= {rest})"
     )
 
 
 def count_calls(
     connection: sqlite3.Connection, sign: int, calls: list[Call], condition: str, value: str | int
 ) -> None:
-    """Add the calls to the rollups of days and months, or take them out.
+    """Add the calls to the rollups, or subtract them if `sign` is -1.
 
-    `condition` holds of :value for their rows.
+    `condition` is SQL that matches exactly their rows when :value is bound to `value`.
     """
     zone, open_day = connection.execute("SELECT name, open_day FROM rollup_zone").fetchone()
     times = [call.time_ms for call in calls]
     first, last, today = (
         period_label("day", ms // SLOT_MS, zone) for ms in (min(times), max(times), now_ms())
     )
-    day, measures = ":day" if first == last else _DAY, _measures_in(calls)
+    day, measures = ":day" if first == last else _DAY, _measures_used(calls)
     parameters = {"zone": zone, "value": value, "day": first, "open": open_day}
     for table in DAILY:
         _add(
-            connection, table, by_scan(table, condition, sign, day, measures), parameters, measures
+            connection,
+            table,
+            _scan_sql(table, condition, sign, day, measures),
+            parameters,
+            measures,
         )
     if first < open_day:
         late, month = f"{condition} AND {day} < :open", _MONTH_OF.format(day)
         _add(
-            connection, MONTHLY, by_scan(_USERS, late, sign, month, measures), parameters, measures
+            connection,
+            MONTHLY,
+            _scan_sql(_USERS, late, sign, month, measures),
+            parameters,
+            measures,
         )
     if min(last, today) > open_day:
         _close_days(connection, open_day, min(last, today))
 
 
-def _measures_in(calls: list[Call]) -> tuple[str, ...]:
-    """Those that may not be 0. Each one left out makes storing a call cheaper."""
+def _measures_used(calls: list[Call]) -> tuple[str, ...]:
+    """Return the measures that may be nonzero. Skipping the others makes writes cheaper."""
     needed = {name for field, names in _FROM_FIELD.items() if _has(calls, field) for name in names}
     if any(call.billing != BILLED or call.list_status for call in calls):
         needed.update(_NOT_BILLED)
@@ -139,14 +152,14 @@ def _add(
 
 
 @lru_cache(maxsize=256)
-def by_scan(
+def _scan_sql(
     table: str,
     condition: str,
     sign: int = 1,
     day: str = _DAY,
     measures: tuple[str, ...] = TOTALS,
 ) -> str:
-    """A SELECT of what some rows add to a daily rollup, in the zone that :zone names."""
+    """Return a SELECT of what some rows add to a daily rollup, in the zone bound to :zone."""
     keys = [day if key == "day" else key for key in DAILY[table]]
     stored = ", ".join(f"ifnull({key}, '')" for key in keys)
     minus = "-" * (sign < 0)
@@ -157,8 +170,8 @@ def by_scan(
     )
 
 
-def months_of_days(condition: str) -> str:
-    """A SELECT of what some lines of the users' daily rollup add to the monthly one."""
+def _months_sql(condition: str) -> str:
+    """Return a SELECT of what some rows of the users' daily rollup add to the monthly one."""
     sums = ", ".join(f"sum({name})" for name in MEASURES)
     keys = f"{_MONTH_OF.format('day')}, user, billing"
     return f"SELECT {keys}, {sums} FROM {_USERS} WHERE {condition} GROUP BY 1, 2, 3"
@@ -166,18 +179,18 @@ def months_of_days(condition: str) -> str:
 
 def _close_days(connection: sqlite3.Connection, first: str, end: str) -> None:
     days = {"first": first, "end": end}
-    _add(connection, MONTHLY, months_of_days("day >= :first AND day < :end"), days)
+    _add(connection, MONTHLY, _months_sql("day >= :first AND day < :end"), days)
     connection.execute("UPDATE rollup_zone SET open_day = :end", days)
 
 
-def drop_empty_lines(connection: sqlite3.Connection) -> None:
-    """A line stays when its last call is taken out, and still has the names."""
+def delete_empty_rows(connection: sqlite3.Connection) -> None:
+    """Delete the rollup rows that have no calls left, since they still contain names."""
     for table in (*DAILY, MONTHLY):
         connection.execute(f"DELETE FROM {table} WHERE calls = 0")
 
 
-def days_with_rows(connection: sqlite3.Connection, zone: str) -> Iterator[dict[str, str | int]]:
-    """The parameters of `IN_DAY` for each. A day at a time, sorting stays in memory."""
+def _days_with_rows(connection: sqlite3.Connection, zone: str) -> Iterator[dict[str, str | int]]:
+    """Yield the parameters of `_IN_DAY` for each day. One day's sort fits in memory."""
     end_ms = 0
     sql = "SELECT min(time_ms) FROM call_rows WHERE time_ms >= ?"
     while (time_ms := connection.execute(sql, (end_ms,)).fetchone()[0]) is not None:
@@ -186,14 +199,33 @@ def days_with_rows(connection: sqlite3.Connection, zone: str) -> Iterator[dict[s
         yield {"day": str(day), "start": start_ms, "end": end_ms}
 
 
+def check(connection: sqlite3.Connection) -> list[str]:
+    """Return the names of the rollups that do not agree with the calls."""
+
+    def differs(table: str, condition: str, expected: str, day: Mapping[str, object]) -> bool:
+        columns = ", ".join([*DAILY.get(table, DAILY[_USERS]), *MEASURES])
+        stored = f"SELECT {columns} FROM {table} WHERE calls != 0 AND {condition}"
+        return set(connection.execute(stored, day)) != set(connection.execute(expected, day))
+
+    days, wrong = list(_days_with_rows(connection, zone_name(connection))), []
+    for table in DAILY:
+        counted = connection.execute(f"SELECT DISTINCT day FROM {table} WHERE calls != 0")
+        scan = _scan_sql(table, _IN_DAY, day=":day")
+        has_extra_days = not set(counted) <= {(day["day"],) for day in days}
+        if has_extra_days or any(differs(table, "day = :day", scan, day) for day in days):
+            wrong.append(table)
+    closed = _months_sql("calls != 0 AND day < (SELECT open_day FROM rollup_zone)")
+    return [*wrong, MONTHLY] if differs(MONTHLY, "1", closed, {}) else wrong
+
+
 def rebuild(connection: sqlite3.Connection, zone: str) -> None:
-    """Cut the daily rollups again, at another zone's midnight."""
+    """Rebuild the rollups from the calls, with the days of this time zone."""
     connection.execute("UPDATE rollup_zone SET name = ?, open_day = ''", (zone,))
     for table in (*DAILY, MONTHLY):
         connection.execute(f"DELETE FROM {table}")
     last = ""
-    for day in days_with_rows(connection, zone):
+    for day in _days_with_rows(connection, zone):
         last = str(day["day"])
         for table in DAILY:
-            _add(connection, table, by_scan(table, IN_DAY, day=":day"), day)
+            _add(connection, table, _scan_sql(table, _IN_DAY, day=":day"), day)
     _close_days(connection, "", min(last, period_label("day", now_ms() // SLOT_MS, zone)))

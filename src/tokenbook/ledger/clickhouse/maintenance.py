@@ -1,0 +1,126 @@
+"""Replaces rows permanently, and checks that rows agree with the records they are derived from.
+
+ClickHouse has no transactions, so a replacement takes two inserts. The first voids the old records,
+adds the new ones, and notes their ids as unfinished. The second writes their rows. After a crash
+between the two, the old rows remain, so the totals are right, and the next process to look finishes
+the work.
+"""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from tokenbook.ledger.clickhouse.client import QUERY_SECONDS, ClickHouseClient
+from tokenbook.ledger.clickhouse.entries import (
+    RelatedEntries,
+    StoredEntry,
+    closing_entry,
+    derive_rows,
+    entries_of,
+    insert_entries,
+)
+from tokenbook.ledger.clickhouse.sql import literal
+from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
+from tokenbook.ledger.rows import json_list, records_of
+from tokenbook.model.call import Call
+from tokenbook.model.errors import LedgerError
+from tokenbook.model.merge import Pricer, Row
+
+# The rows of a record newer than this may still be on their way.
+GRACE_SECONDS = 60
+LONG_SECONDS = 24 * 3600
+
+_COUNT_UNBALANCED = """
+    SELECT count() FROM call_rows FINAL
+    WHERE ifnull(cost_nanos, 0) != arraySum(line -> ifnull(line.cost_nanos, 0), charge_lines)"""
+
+
+def _mismatched_sql() -> str:
+    """Select the requests whose rows have a version lower than their entries require, or none."""
+    return f"""
+        SELECT id, sum(size) AS entries, max(highest) AS version FROM (
+            SELECT key AS id, 1 + is_void AS size, 0 AS highest, stored_at AS latest
+            FROM entries FINAL WHERE kind = 'record'
+            UNION ALL SELECT id, 0, version, toDateTime(0) FROM call_rows
+        )
+        GROUP BY id
+        HAVING (version < entries OR entries = 0) AND max(latest) <= now() - {GRACE_SECONDS}"""
+
+
+def find_faults(client: ClickHouseClient) -> list[str]:
+    sql = f"SELECT countIf(entries > 0), countIf(entries = 0) FROM ({_mismatched_sql()})"
+    ((behind, orphaned),) = client.fetch(sql, LONG_SECONDS)
+    ((unbalanced,),) = client.fetch(_COUNT_UNBALANCED, LONG_SECONDS)
+    faults = {
+        f"The totals {ROLLUP_MISMATCH}: {behind:,} have records that their rows lack.": behind,
+        f"{orphaned:,} calls have lost their records.": orphaned,
+        UNBALANCED_CALLS.format(unbalanced): unbalanced,
+    }
+    return [text for text, count in faults.items() if count]
+
+
+def requests_behind(client: ClickHouseClient, after: str, limit: int) -> list[str]:
+    """Return the next requests, in order of id, whose rows are out of date."""
+    sql = f"SELECT id FROM ({_mismatched_sql()}) WHERE entries > 0 AND id > {literal(after)}"
+    return [
+        request for (request,) in client.fetch(f"{sql} ORDER BY id LIMIT {limit}", LONG_SECONDS)
+    ]
+
+
+_LEASE_SECONDS = 2 * QUERY_SECONDS
+
+
+def replace_rows(
+    client: ClickHouseClient, price: Pricer, holder: str, old: Collection[Row], new: Collection[Row]
+) -> None:
+    """Replace the old rows with the new. `holder` must be unique among concurrent callers."""
+    kept: dict[str, list[Call]] = {record.id: [] for record in records_of(old)}
+    requests = {record.id for record in records_of([*old, *new])}
+    with _pruning_lease(client, holder):
+        related = RelatedEntries(client, kept)
+        current = {row.call.id: row for row in related.rows(price)}
+        if any(current.get(row.call.id) != row for row in old):
+            raise LedgerError("Another process has just changed these calls. Run this again.")
+        staying = [row for key, row in current.items() if key not in kept]
+        response_ids = {row.call.response_id for row in (*staying, *new)} - {None}
+        entries = [StoredEntry("unfinished", os.urandom(8).hex(), 0, 0, json_list(requests))]
+        for record in records_of(new):
+            kept.setdefault(record.id, []).append(record)
+            entries += entries_of(record)
+        for record in records_of(old):
+            entries += related.voided(record.id, kept[record.id])
+            if not kept[record.id]:
+                entries.append(closing_entry(record, record.response_id in response_ids))
+        insert_entries(client, entries)
+    finish_replacements(client, price)
+
+
+def finish_replacements(client: ClickHouseClient, price: Pricer) -> None:
+    sql = "SELECT key, value FROM entries FINAL WHERE kind = 'unfinished' AND NOT is_void"
+    for key, ids in client.fetch(sql):
+        derive_rows(client, price, msgspec.json.decode(ids))
+        insert_entries(client, [StoredEntry("unfinished", key, 0, 1, "")])
+
+
+@contextmanager
+def _pruning_lease(client: ClickHouseClient, holder: str) -> Iterator[None]:
+    """Stop two machines from putting the same call into different summaries.
+
+    Each one announces itself first, and then looks for another.
+    """
+    columns = "holder", "is_held"
+    client.insert("turns", columns, [(holder, 1)])
+    try:
+        if client.fetch(
+            f"SELECT 1 FROM turns FINAL WHERE is_held AND holder != {literal(holder)} "
+            f"AND stored_at > now() - {_LEASE_SECONDS}"
+        ):
+            raise LedgerError(
+                "Another machine is pruning this ledger. Run this again when it has ended, or "
+                f"{_LEASE_SECONDS // 60} minutes after it was stopped."
+            )
+        yield
+    finally:
+        client.insert("turns", columns, [(holder, 0)])
