@@ -87,7 +87,7 @@ def test_rate_per_million(name, kind, conditions, rate, status):
         ("gemini/gemini-2.5-flash", {"web_search": 3, "grounded_prompt": 1}, {}, "0.035"),
     ],
 )
-def test_fees(name, fees, conditions, total):
+def test_tool_and_page_fees_are_charged(name, fees, conditions, total):
     assert cost(name, fees, **conditions) == (Decimal(total), "priced")
 
 
@@ -129,12 +129,12 @@ output = 0.0035
     ("day", "rate"),
     [("2026-11-30", "2.5"), ("2026-12-01", "1"), ("2026-12-31T23:59", "1"), ("2027-01-01", "2.5")],
 )
-def test_the_users_price_is_above_the_list_on_its_days(day, rate):
+def test_the_users_price_overrides_the_list_on_its_days(day, rate):
     found = cost("openai/gpt-5.4-2026-03-05", {"input": MILLION}, day, settings=CONTRACT)
     assert found == (Decimal(rate), "priced")
 
 
-def test_what_the_users_price_leaves_out_is_marked():
+def test_a_rate_missing_from_the_users_price_makes_the_cost_an_estimate():
     name, tokens = "openai/gpt-5.4", {"input": MILLION}
     assert cost(name, tokens | {"output": MILLION}, settings=CONTRACT) == (16, "estimated")
     assert cost(name, tokens | {"web_search": 100}, settings=CONTRACT) == (2, "priced")
@@ -178,7 +178,7 @@ def test_our_copy_of_the_rates_agrees_with_genai_prices(ours, theirs):
     assert compared > 50
 
 
-def test_cached_rates_spare_the_import_of_genai_prices():
+def test_cached_rates_avoid_importing_genai_prices():
     program = (
         "import sys; from tokenbook.pricing.catalog import Catalog;"
         "print(len(Catalog().listings('openai')) > 0, 'genai_prices' in sys.modules)"

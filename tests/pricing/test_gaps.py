@@ -1,4 +1,4 @@
-"""Where a list or a user's entry says nothing, no cost may pass for certain."""
+"""A missing rate makes a cost estimated or unknown, never exact."""
 
 from decimal import Decimal
 
@@ -43,7 +43,7 @@ def test_a_model_listed_with_no_price_is_not_free():
     assert outcome(call) == (None, "unknown")
 
 
-def test_your_text_rate_is_not_used_for_a_medium_that_the_list_prices_apart(home):
+def test_a_users_text_rate_is_not_used_for_separately_priced_media(home):
     model = "gemini-2.5-flash-image"
     configure(home, f'[[prices]]\nprovider = "gemini"\nmodel = "{model}"\ninput = 1\noutput = 2')
     drawn = [{"modality": "IMAGE", "tokenCount": 1000}]
@@ -53,7 +53,7 @@ def test_your_text_rate_is_not_used_for_a_medium_that_the_list_prices_apart(home
 
 
 @pytest.mark.parametrize(("prompt", "status"), [(200_000, "priced"), (300_000, "estimated")])
-def test_your_price_that_lacks_the_lists_long_context_rate(home, prompt, status):
+def test_a_users_price_with_no_long_context_rate_is_an_estimate(home, prompt, status):
     configure(home, '[[prices]]\nprovider = "openai"\nmodel = "gpt-5.4"\ninput = 1\noutput = 0')
     call = metered(replies.CHAT_URL, chat(model="gpt-5.4", usage=chat_usage(prompt)))
     assert outcome(call) == (Decimal(prompt) / 10**6, status)
@@ -89,7 +89,7 @@ def test_annotated_pages_have_their_own_rate(home):
     assert metered("https://api.mistral.ai/v1/ocr", body, request=asked).cost_usd == 6
 
 
-def test_a_local_model_that_has_your_price_is_not_free(home):
+def test_a_local_model_with_a_users_price_is_not_free(home):
     configure(home, '[[prices]]\nprovider = "ollama"\nmodel = "m"\ninput = 1\noutput = 1')
     url = "http://localhost:11434/v1/chat/completions"
     assert [metered(url, chat(model=name)).cost_usd for name in "mn"] == [Decimal("0.0011"), 0]

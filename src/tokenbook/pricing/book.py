@@ -1,4 +1,4 @@
-"""Turns usage into charge lines, each rounded once to a nano-dollar."""
+"""Prices a call: turns its usage into charges, each rounded once to a nano-dollar."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,14 +18,14 @@ from tokenbook.pricing.lookup import PriceLookup, PriceMatch
 from tokenbook.pricing.tariff import PricingTerms, Rate, Tariff, build_tariff, find_rate
 from tokenbook.providers.registry import provider_named
 
-# No single request costs this much; the limit also keeps sums within the store's integers.
+# No real request costs this much. The limit also keeps sums within the store's 64-bit integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
 STATED = "stated"
 UNDATED = "the call has no time, and is priced at the rates of the day it was recorded"
 
 
 class Cost(msgspec.Struct, frozen=True, gc=False):
-    """Named as the fields of a Call."""
+    """The result of pricing a call. Its fields have the same names as those of `Call`."""
 
     cost_nanos: int | None
     cost_status: CostStatus
@@ -41,7 +41,7 @@ UNKNOWN_COST = Cost(None, "unknown")
 
 
 class PricingInput(msgspec.Struct, frozen=True, gc=False):
-    """All that pricing needs to know of a call."""
+    """Everything that pricing needs to know about a call."""
 
     items: Sequence[UsageItem]
     usage_status: UsageStatus
@@ -56,14 +56,16 @@ class PricingInput(msgspec.Struct, frozen=True, gc=False):
 
 
 class _Tariffs:
-    """An offer, with the tariffs that have been built from it."""
+    """A matching rate card, with a cache of the tariffs built from it."""
 
-    def __init__(self, offer: PriceMatch) -> None:
-        self.offer = offer
+    def __init__(self, match: PriceMatch) -> None:
+        self.match = match
         self.built: dict[tuple[PricingTerms, Decimal | None], Tariff] = {}
 
 
 class PriceBook:
+    """Prices calls under one version of the settings and the list prices."""
+
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self.settings, self.catalog = settings, catalog
         self.lookup = PriceLookup(settings, catalog)
@@ -75,33 +77,37 @@ class PriceBook:
 
         self._offers = offers
 
-    def cost(self, bill: PricingInput) -> Cost:
-        if bill.usage_status in ("final", "partial"):
-            cost = self._list_cost(bill)
+    def cost(self, inputs: PricingInput) -> Cost:
+        if inputs.usage_status in ("final", "partial"):
+            cost = self._list_cost(inputs)
         else:
-            cost = NO_COST if bill.usage_status in ("none", SETTLED) else UNKNOWN_COST
-        if bill.is_subscription:
-            # The lines keep their rates, which are what the worth rests on.
-            lines = tuple([_at_no_cost(line) for line in cost.charges])
-            worth = cost.cost_nanos, cost.cost_status
-            return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *worth)
-        if self.settings.free or provider_named(bill.terms.provider).prices.local_models:
-            free = [item for item in bill.items if self.is_free(item.model or bill.model, bill)]
-            if len(free) == len(bill.items) and self.is_free(bill.model, bill):
+            cost = NO_COST if inputs.usage_status in ("none", SETTLED) else UNKNOWN_COST
+        if inputs.is_subscription:
+            # The charges keep their rates, which explain the list value.
+            lines = tuple([_at_zero_cost(line) for line in cost.charges])
+            list_value = cost.cost_nanos, cost.cost_status
+            return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *list_value)
+        if self.settings.free or provider_named(inputs.terms.provider).prices.local_models:
+            free = [
+                item for item in inputs.items if self.is_free(item.model or inputs.model, inputs)
+            ]
+            if len(free) == len(inputs.items) and self.is_free(inputs.model, inputs):
                 lines = _at_no_charge(cost.charges, "free")
                 return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
             if free and cost.charges:
-                cost = self._partly_free(bill, free)
+                cost = self._partly_free(inputs, free)
         return (
-            cost if bill.stated_nanos is None else _with_stated_cost(cost, bill, bill.stated_nanos)
+            cost
+            if inputs.stated_nanos is None
+            else _with_stated_cost(cost, inputs, inputs.stated_nanos)
         )
 
     def reprice(self, call: Call) -> Call:
-        """The same call with its lines priced again, at the rates of its own time."""
+        """Return the call with its charges priced again, at the rates in effect at its time."""
         lines = [line for line in call.charges if line.kind != STATED]
-        # A region may be set only after the calls that it is for.
+        # The account's region may have been configured after the call was recorded.
         region = call.region or self._regions.get((call.provider, call.account or DEFAULT_ACCOUNT))
-        bill = PricingInput(
+        inputs = PricingInput(
             [
                 UsageItem(line.kind, line.quantity, line.context_tokens, line.model)
                 for line in lines
@@ -117,25 +123,25 @@ class PriceBook:
             call.price_time_ms is None,
             call.billing == SUBSCRIPTION,
         )
-        fields: dict[str, Any] = msgspec.structs.asdict(self.cost(bill))
+        fields: dict[str, Any] = msgspec.structs.asdict(self.cost(inputs))
         return replace(call, **fields)
 
-    def tariffs(self, model: str | None, bill: PricingInput) -> list[Tariff]:
-        """The user's tariff and then the listed one, of those that there are for that time."""
+    def tariffs(self, model: str | None, inputs: PricingInput) -> list[Tariff]:
+        """Return the user's tariff and then the listed one, if each covers the call's time."""
         found: list[Tariff] = []
-        terms = bill.terms
+        terms = inputs.terms
         for tariffs in (
             self._offers(terms.provider, terms.account, terms.api, model) if model else ()
         ):
-            card = tariffs.offer.card
-            if (found and card.configured) or not card.covers(bill.time_ms):
+            card = tariffs.match.card
+            if (found and card.configured) or not card.covers(inputs.time_ms):
                 continue
-            # A price that the user wrote is already the one that they pay.
+            # A price from the settings is already what the user pays, so no discount applies.
             discounted = self.settings.discounts and not card.configured
-            key = terms, self._discount(model, bill) if discounted else None
+            key = terms, self._discount(model, inputs) if discounted else None
             tariff = tariffs.built.get(key)
             if tariff is None:
-                tariff = tariffs.built[key] = build_tariff(tariffs.offer, *key)
+                tariff = tariffs.built[key] = build_tariff(tariffs.match, *key)
             found.append(tariff)
             if not card.configured:
                 break
@@ -143,70 +149,72 @@ class PriceBook:
 
     def offers(self, terms: PricingTerms, model: str) -> list[PriceMatch]:
         return [
-            found.offer for found in self._offers(terms.provider, terms.account, terms.api, model)
+            found.match for found in self._offers(terms.provider, terms.account, terms.api, model)
         ]
 
-    def _discount(self, model: str | None, bill: PricingInput) -> Decimal | None:
+    def _discount(self, model: str | None, inputs: PricingInput) -> Decimal | None:
         for discount in self.settings.discounts:
             if discount.covers(
-                bill.terms.provider, bill.terms.account, model, bill.key, bill.time_ms
+                inputs.terms.provider, inputs.terms.account, model, inputs.key, inputs.time_ms
             ):
                 return discount.percent
         return None
 
-    def is_free(self, model: str | None, bill: PricingInput) -> bool:
-        terms = bill.terms
+    def is_free(self, model: str | None, inputs: PricingInput) -> bool:
+        terms = inputs.terms
         for deal in self.settings.free:
-            if deal.covers(terms.provider, terms.account, model, bill.key, bill.time_ms):
+            if deal.covers(terms.provider, terms.account, model, inputs.key, inputs.time_ms):
                 return True
         pattern = provider_named(terms.provider).prices.local_models
         runs_locally = bool(pattern and re.match(pattern, model or ""))
-        return runs_locally and not self.tariffs(model, bill)
+        return runs_locally and not self.tariffs(model, inputs)
 
-    def _partly_free(self, bill: PricingInput, free: list[UsageItem]) -> Cost:
-        """One call can use several models, of which a deal covers only some."""
-        paid = self._list_cost(replace(bill, items=[i for i in bill.items if i not in free]))
-        lines = _at_no_charge(self._list_cost(replace(bill, items=free)).charges, "free")
+    def _partly_free(self, inputs: PricingInput, free: list[UsageItem]) -> Cost:
+        """Price a call that used several models, of which only some are free."""
+        paid = self._list_cost(replace(inputs, items=[i for i in inputs.items if i not in free]))
+        lines = _at_no_charge(self._list_cost(replace(inputs, items=free)).charges, "free")
         return replace(paid, charges=lines + paid.charges)
 
-    def _list_cost(self, bill: PricingInput) -> Cost:
+    def _list_cost(self, inputs: PricingInput) -> Cost:
         charges = []
         total = 0
-        gaps: list[str] = []
-        assumed = [bill.assumption] if bill.assumption else []
-        model = bill.model
-        own = self.tariffs(model, bill)
-        for item in bill.items:
+        missing: list[str] = []
+        assumptions = [inputs.assumption] if inputs.assumption else []
+        model = inputs.model
+        model_tariffs = self.tariffs(model, inputs)
+        for item in inputs.items:
             name = item.model or model
-            tariffs = own if name == model else self.tariffs(name, bill)
+            tariffs = model_tariffs if name == model else self.tariffs(name, inputs)
             kind, quantity, context = item.kind, item.quantity, item.context_tokens
             rate = find_rate(tariffs, kind, context) or _rate_of_unbilled_tokens(
-                tariffs, kind, bill
+                tariffs, kind, inputs
             )
             nanos = quantity * rate.numerator if rate else 0
             if rate and rate.denominator != 1:
                 nanos = divide_half_even(nanos, rate.denominator)
             if rate is None or nanos > MAX_LINE_NANOS:
                 charges.append(Charge(name, kind, quantity, context, None, None, None))
-                gaps.append(f"no {kind} rate for {name}" if tariffs else _no_price(name))
+                missing.append(f"no {kind} rate for {name}" if tariffs else _no_price(name))
                 continue
             charges.append(Charge(name, kind, quantity, context, rate.usd, rate.source, nanos))
             total += nanos
             if rate.assumption:
-                assumed.append(rate.assumption)
-        if not own and not charges:
-            gaps.append(_no_price(model))
-        is_unknown = bool(gaps) and all(charge.rate is None for charge in charges)
-        if own and own[0].has_hidden_fee:
-            gaps.append("a fee for each request or search is billed too, and has no rate")
-        if bill.is_undated and not is_unknown:
-            assumed.append(UNDATED)
-        if not (gaps or assumed) and bill.usage_status == "final":
+                assumptions.append(rate.assumption)
+        if not model_tariffs and not charges:
+            missing.append(_no_price(model))
+        is_unknown = bool(missing) and all(charge.rate is None for charge in charges)
+        if model_tariffs and model_tariffs[0].has_hidden_fee:
+            missing.append("a fee for each request or search is billed too, and has no rate")
+        if inputs.is_undated and not is_unknown:
+            assumptions.append(UNDATED)
+        if not (missing or assumptions) and inputs.usage_status == "final":
             return Cost(total, "priced", None, tuple(charges))
-        note = "; ".join(dict.fromkeys(gaps + assumed)) or None
+        note = "; ".join(dict.fromkeys(missing + assumptions)) or None
         if is_unknown:
             return Cost(None, "unknown", note, tuple(charges))
-        status: CostStatus = "partial" if gaps or bill.usage_status == "partial" else "estimated"
+        status: CostStatus = (
+            "partial" if missing or inputs.usage_status == "partial" else "estimated"
+        )
         return Cost(total, status, note, tuple(charges))
 
 
@@ -217,9 +225,9 @@ def call_terms(call: Call, tier: str | None, region: str | None) -> PricingTerms
     )
 
 
-def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, bill: PricingInput) -> Rate | None:
-    """A model that is billed by time may count its tokens too. They are free beside the time."""
-    if not is_token_kind(kind) or not any(item.kind == "audio" for item in bill.items):
+def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, inputs: PricingInput) -> Rate | None:
+    """Return a zero rate for the tokens of a model that is billed by audio time instead."""
+    if not is_token_kind(kind) or not any(item.kind == "audio" for item in inputs.items):
         return None
     by_time = None if any(t.sets_input for t in tariffs) else find_rate(tariffs, "audio", 0)
     return by_time and replace(by_time, usd=Decimal(0), numerator=0)
@@ -233,22 +241,24 @@ def _at_no_charge(charges: Iterable[Charge], reason: NoChargeReason) -> tuple[Ch
     )
 
 
-def _at_no_cost(line: Charge) -> Charge:
+def _at_zero_cost(line: Charge) -> Charge:
     return Charge(
         line.model, line.kind, line.quantity, line.context_tokens, line.rate, line.source, 0
     )
 
 
-def _with_stated_cost(ours: Cost, bill: PricingInput, nanos: int) -> Cost:
-    """The host's price is the cost. The usage keeps its lines, at no charge of their own."""
-    stated = Charge(bill.model, STATED, 1, 0, usd(nanos), "the host's reply", nanos)
-    lines = (*_at_no_charge(ours.charges, "stated"), stated)
-    status: CostStatus = "estimated" if bill.assumption else "priced"
-    status = "partial" if bill.usage_status == "partial" else status
+def _with_stated_cost(listed: Cost, inputs: PricingInput, nanos: int) -> Cost:
+    """Use the cost that the provider reported. The usage keeps its charges, at zero cost."""
+    stated = Charge(inputs.model, STATED, 1, 0, usd(nanos), "the host's reply", nanos)
+    lines = (*_at_no_charge(listed.charges, "stated"), stated)
+    status: CostStatus = "estimated" if inputs.assumption else "priced"
+    status = "partial" if inputs.usage_status == "partial" else status
     list_nanos = (
-        ours.cost_nanos if ours.cost_status in ("priced", "estimated") and ours.charges else None
+        listed.cost_nanos
+        if listed.cost_status in ("priced", "estimated") and listed.charges
+        else None
     )
-    return Cost(nanos, status, bill.assumption, lines, BILLED, list_nanos)
+    return Cost(nanos, status, inputs.assumption, lines, BILLED, list_nanos)
 
 
 def _no_price(model: str | None) -> str:

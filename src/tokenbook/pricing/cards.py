@@ -1,4 +1,7 @@
-"""The shape of the price book: each model has dated cards, and each card has rates."""
+"""The data model of list prices: each model has dated rate cards, and each card has rates.
+
+These structs are stored in `prices.json`, so their field names and order are fixed.
+"""
 
 import re
 from decimal import Decimal
@@ -16,23 +19,25 @@ class Band(msgspec.Struct, frozen=True, array_like=True):
 
     above: int
     rates: Rates
-    # The kinds that a tier does not list, and for which it has the standard rate.
+    # The kinds for which the tier lists no rate, and so uses the standard one.
     inherited: tuple[str, ...] = ()
 
 
 class RateCard(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
+    """A model's rates during one period."""
+
     source: str
     bands: tuple[Band, ...]
     since_ms: int | None = None
     until_ms: int | None = None
-    # The part of each UTC day that it is for, in milliseconds: from, and up to.
+    # The start and end of the part of each UTC day that it covers, in milliseconds.
     hours: tuple[int, int] | None = None
-    # Something is billed that we cannot count, such as a fee for each request.
+    # The provider also bills something that we cannot count, such as a fee for each request.
     has_hidden_fee: bool = False
-    # A tier has rates of its own, or a multiplier of the standard ones.
+    # A tier has either its own rates or a multiplier of the standard ones.
     tier_bands: dict[str, tuple[Band, ...]] = {}
     tier_multipliers: dict[str, Decimal] = {}
-    # Written by the user, so our rules about list prices are only a guess for it.
+    # The card comes from the user's settings, so the rules for list prices may not apply to it.
     configured: bool = False
 
     def covers(self, time_ms: int) -> bool:
@@ -44,7 +49,7 @@ class RateCard(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
 
 
 class NameRule(msgspec.Struct, frozen=True, array_like=True):
-    """A rule of genai-prices for which names are a model's."""
+    """A genai-prices rule that says which names refer to a model."""
 
     operator: str
     text: str = ""
@@ -67,14 +72,14 @@ class NameRule(msgspec.Struct, frozen=True, array_like=True):
         return name == self.text
 
     def check(self) -> None:
-        """Raise re.error now, not when a call comes, if a pattern is wrong."""
+        """Raise re.error for an invalid pattern now, instead of during a call."""
         if self.operator == "regex":
             re.compile(self.text)
         for clause in self.clauses:
             clause.check()
 
     def spells_out(self, name: str) -> bool:
-        """Whether the rule names this very model, as opposed to letting it through."""
+        """Return whether the rule names exactly this model, instead of merely matching it."""
         if self.clauses:
             return any(clause.spells_out(name) for clause in self.clauses)
         if self.operator == "regex":
@@ -83,9 +88,11 @@ class NameRule(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Listing(msgspec.Struct, frozen=True, array_like=True):
+    """A model in a price list."""
+
     model: str
     match: NameRule
-    # Of those that cover a moment, the last one applies.
+    # If several cards cover a moment, the last one applies.
     cards: tuple[RateCard, ...]
 
 

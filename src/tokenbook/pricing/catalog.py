@@ -1,6 +1,6 @@
-"""The list prices of genai-prices: the installed ones, or newer ones that the user fetched.
+"""Loads the list prices of genai-prices: the installed ones, or newer ones that the user fetched.
 
-The installed ones are read from a cached file, since importing them takes most of a second.
+The installed prices are cached in a file, because importing them takes most of a second.
 """
 
 import hashlib
@@ -22,15 +22,17 @@ from tokenbook.pricing.cards import Listing
 
 UPDATE_FILE = "prices.json"
 OLD_AFTER_DAYS = 30
-# The last day on which the genai-prices that we require was known to be the newest.
+# The last day on which the required version of genai-prices was known to be the latest.
 INSTALLED_AS_OF = date(2027, 1, 2)
 
 
 class CatalogFile(msgspec.Struct):
+    """The stored form of the list prices, both for an update and for the cache."""
+
     as_of: date
     # Left encoded, so that only the tables in use are decoded.
     tables: dict[str, msgspec.Raw]
-    # In the cache: what the file was made from.
+    # For the cache: the sizes and modification times of the files that it was built from.
     stamp: str = ""
 
     @classmethod
@@ -39,21 +41,23 @@ class CatalogFile(msgspec.Struct):
         return cls(as_of, encoded, stamp)
 
     def save(self, path: Path) -> None:
-        """A reader sees the old file or the new one, never a part."""
+        """Replace the file atomically."""
         make_private_folder(path.parent)
-        draft = path.with_suffix(f".{os.getpid()}.tmp")
+        temporary = path.with_suffix(f".{os.getpid()}.tmp")
         try:
-            draft.touch(OWNER_ONLY_FILE)
-            with draft.open("wb") as file:
+            temporary.touch(OWNER_ONLY_FILE)
+            with temporary.open("wb") as file:
                 file.write(msgspec.json.encode(self))
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 class Catalog:
+    """The list prices, as one table of models for each provider."""
+
     def __init__(self, home: Path | None = None) -> None:
         self._fetched = _load_fetched(home / UPDATE_FILE) if home else None
         self._decoded: dict[str, list[Listing]] = {}
@@ -96,7 +100,7 @@ def _load_fetched(path: Path) -> CatalogFile | None:
 @cache
 def _load_installed() -> CatalogFile:
     here = Path(__file__).parent
-    # Ours first: a program under `run` may have another version for its own use.
+    # Prefer the copy beside tokenbook, since a program under `run` may have its own version.
     spec = PathFinder.find_spec("genai_prices", [str(here.parents[1])]) or find_spec("genai_prices")
     rates = Path(spec.origin if spec and spec.origin else "").with_name("data.py")
     inputs = [path.stat() for path in (rates, here / "compile.py", here / "cards.py")]
@@ -108,10 +112,10 @@ def _load_installed() -> CatalogFile:
         if cached.stamp == stamp:
             return cached
 
-    with localcontext(Context()):  # Not the calling program's, whose precision may be low.
+    with localcontext(Context()):  # The caller's decimal precision may be too low.
         from tokenbook.pricing.compile import compile_installed
 
         compiled = CatalogFile.of(INSTALLED_AS_OF, compile_installed(), stamp)
-    with suppress(OSError):  # Without a cache, the next start is only slower.
+    with suppress(OSError):  # Without the cache, the next start is only slower.
         compiled.save(path)
     return compiled

@@ -1,4 +1,4 @@
-"""Copies the rates of genai-prices into our cards. The only module that imports it."""
+"""Converts the price data of genai-prices into rate cards. It is slow to import."""
 
 import re
 from datetime import UTC, date, datetime
@@ -13,7 +13,7 @@ from tokenbook.model.periods import DAY_MS, EPOCH, day_start_ms, from_ms, to_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.pricing.cards import Band, Listing, NameRule, RateCard
 
-# Their name for a rate: our kind, and how many of our units their price is for.
+# Maps a genai-prices key to our usage kind, and the number of our units that its price covers.
 _KINDS = {
     "input_mtok": ("input", 1),
     "input_audio_mtok": ("input_audio", 1),
@@ -35,10 +35,10 @@ _KINDS = {
     "audio_hours": ("audio", 1),
     "input_mchars": ("characters", 1),
 }
-_UNCOUNTED = ("requests_kcount", "output_citation_mtok", "input_text_messages_kcount")
+_HIDDEN_FEE_KEYS = ("requests_kcount", "output_citation_mtok", "input_text_messages_kcount")
 _TIER_SELECTORS = ("processing", "service_tier", "speed")
 _LONG_AGO = date(2000, 1, 1)
-# They list no price both for a free model and for one whose price they do not know.
+# genai-prices lists no price both for free models and for those whose price is unknown.
 _FREE_MODELS = re.compile(r":free$|^gemma|moderation")
 _NO_CHARGE = (Band(0, dict.fromkeys(("input", "cache_read", "output"), Decimal(0))),)
 
@@ -68,7 +68,7 @@ def _listing(model: types.ModelInfo, source: str) -> Listing:
     cards = [
         _card(model, since, hours, source) for since in [None, *sorted(days)] for hours in spans
     ]
-    return Listing(model.id.lower(), _match(model.match), tuple(cards))
+    return Listing(model.id.lower(), _name_rule(model.match), tuple(cards))
 
 
 def _card(
@@ -82,9 +82,11 @@ def _card(
         active = variant.constraint is None or variant.constraint.active(moment)
         if tiers and active and _prices(variant.prices) and tiers[0] not in tier_bands:
             prices = _prices(model.get_prices(moment, variant.when))
-            # A batch that lists no cache rate does keep the standard one.
-            kept = [k for k in standard.keys() & _KINDS.keys() if prices[k] is standard[k]]
-            inherited = () if tiers[0] == "batch" else tuple(sorted(_KINDS[key][0] for key in kept))
+            # The batch tier is known to keep the standard cache rate when it lists none.
+            unlisted = [k for k in standard.keys() & _KINDS.keys() if prices[k] is standard[k]]
+            inherited = (
+                () if tiers[0] == "batch" else tuple(sorted(_KINDS[key][0] for key in unlisted))
+            )
             tier_bands[tiers[0]] = tuple(
                 Band(band.above, band.rates, inherited) for band in _bands(prices, standard)
             )
@@ -94,7 +96,7 @@ def _card(
         bands=_NO_CHARGE if is_free else _bands(standard, standard),
         since_ms=day_start_ms(since) if since else None,
         hours=hours,
-        has_hidden_fee=not standard.keys().isdisjoint(_UNCOUNTED),
+        has_hidden_fee=not standard.keys().isdisjoint(_HIDDEN_FEE_KEYS),
         tier_bands=tier_bands,
     )
 
@@ -124,15 +126,15 @@ def _bands(prices: dict[str, Any], standard: dict[str, Any]) -> tuple[Band, ...]
             base = standard.get(key)
             is_flat = not isinstance(prices[key], types.TieredPrices)
             if is_flat and is_token_kind(kind) and base and _rate_above(base, 0):
-                # Long context multiplies a tier's rate too, also where only one is listed.
+                # Long context raises a tier's rate too, even if the tier lists only one rate.
                 rate = rate * _rate_above(base, threshold) / _rate_above(base, 0)
             rates[kind] = rate / units
         bands.append(Band(threshold, rates))
     return tuple(bands)
 
 
-def _match(clause: Any) -> NameRule:
+def _name_rule(clause: Any) -> NameRule:
     ((operator, operand),) = vars(clause).items()
     if isinstance(operand, list):
-        return NameRule(operator.rstrip("_"), clauses=tuple(map(_match, operand)))
+        return NameRule(operator.rstrip("_"), clauses=tuple(map(_name_rule, operand)))
     return NameRule(operator, operand if operator == "regex" else operand.lower())

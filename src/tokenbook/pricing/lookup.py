@@ -1,4 +1,4 @@
-"""Finds a model's cards: the user's first, then our own data, then genai-prices."""
+"""Finds a model's rate cards: in the settings first, then bundled prices, then genai-prices."""
 
 import re
 from collections.abc import Iterable
@@ -20,10 +20,10 @@ from tokenbook.providers.registry import PROVIDERS, provider_named
 
 
 class PriceMatch(msgspec.Struct, frozen=True):
-    """A card that may price a model, and what taking it assumes."""
+    """A rate card that may apply to a model, and what using it assumes."""
 
     card: RateCard
-    # The name that the card is listed under, and by whom.
+    # The model name and the provider that the card is listed under.
     model: str
     provider: str
     # The name that was looked up.
@@ -33,6 +33,8 @@ class PriceMatch(msgspec.Struct, frozen=True):
 
 
 class PriceLookup:
+    """Resolves aliases and deployments, and matches model names to rate cards."""
+
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self._catalog = catalog
         self._entries = settings.prices
@@ -44,24 +46,24 @@ class PriceLookup:
         }
 
     def offers(self, provider: str, account: str, api: str | None, model: str) -> list[PriceMatch]:
-        """In order of precedence, whatever their dates."""
+        """Return every matching card in order of precedence, whatever dates it covers."""
         name = provider_named(provider).prices.lookup_name(model.lower())
-        meant = self._deployments.get((provider, account, name)) or self._aliases.get(name)
-        if not meant:
-            return self._offers(provider, api, name)
-        found = _match_entries(provider, name, self._entries, configured=True)
-        found += self._offers(provider, api, meant.lower())
-        other, _, other_name = meant.lower().partition("/")
-        return found + (self._offers(other, api, other_name) if other in PROVIDERS else [])
+        resolved = self._deployments.get((provider, account, name)) or self._aliases.get(name)
+        if not resolved:
+            return self._find_matches(provider, api, name)
+        matches = _match_entries(provider, name, self._entries, configured=True)
+        matches += self._find_matches(provider, api, resolved.lower())
+        other, _, other_name = resolved.lower().partition("/")
+        return matches + (self._find_matches(other, api, other_name) if other in PROVIDERS else [])
 
-    def _offers(self, provider: str, api: str | None, name: str) -> list[PriceMatch]:
-        found = _match_entries(provider, name, self._entries, configured=True)
+    def _find_matches(self, provider: str, api: str | None, name: str) -> list[PriceMatch]:
+        matches = _match_entries(provider, name, self._entries, configured=True)
         rules = provider_named(provider).prices
         if rules.bundled_file:
             bundled_name = rules.bundled_name(name)
-            found += _match_entries(provider, bundled_name, bundled_prices(), configured=False)
+            matches += _match_entries(provider, bundled_name, bundled_prices(), configured=False)
         tables = rules.tables_by_api.get(api or "", rules.tables)
-        return found + _match_listings(provider, name, map(self._catalog.listings, tables))
+        return matches + _match_listings(provider, name, map(self._catalog.listings, tables))
 
 
 def _match_entries(
@@ -70,12 +72,17 @@ def _match_entries(
     latest_first = sorted(entries, key=lambda entry: entry.since or date.min, reverse=True)
     return [
         PriceMatch(
-            build_card(entry, SETTINGS_FILE, configured), stem, provider, name, None, wanted == "*"
+            build_card(entry, SETTINGS_FILE, configured),
+            variant,
+            provider,
+            name,
+            None,
+            wanted == "*",
         )
-        for stem in name_variants(name)
+        for variant in name_variants(name)
         for wanted in (provider, "*")
         for entry in latest_first
-        if entry.provider == wanted and entry.model.lower().removeprefix("models/") == stem
+        if entry.provider == wanted and entry.model.lower().removeprefix("models/") == variant
     ]
 
 
@@ -90,32 +97,34 @@ def bundled_prices() -> tuple[PriceEntry, ...]:
 
 def _match_listings(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[PriceMatch]:
     candidates = [listing for table in tables for listing in table]
-    for stem in name_variants(name):
+    for variant in name_variants(name):
         for listing in candidates:
-            if listing.match.accepts(stem):
-                exact = stem == name and _is_spelled_out(listing, name)
-                guess = None if exact else f"{name} is not listed, and is priced as {listing.model}"
-                found = [
-                    PriceMatch(card, listing.model, provider, name, guess)
+            if listing.match.accepts(variant):
+                exact = variant == name and _is_spelled_out(listing, name)
+                assumption = (
+                    None if exact else f"{name} is not listed, and is priced as {listing.model}"
+                )
+                matches = [
+                    PriceMatch(card, listing.model, provider, name, assumption)
                     for card in listing.cards[::-1]
                 ]
-                return _adjust_listed(found, provider_named(provider).prices)
+                return _adjust_listed(matches, provider_named(provider).prices)
     return []
 
 
 def _is_spelled_out(listing: Listing, name: str) -> bool:
     # A fine-tune is named after its base model, then its owner: ft:gpt-4o-2024-08-06:acme::id
     name = ":".join(name.split(":")[:2]) if name.startswith("ft:") else name
-    # Bedrock wraps a name in a resource, a geography, a maker and a version.
+    # Bedrock wraps a model's name in a resource path, a geography, a vendor and a version.
     bare = re.sub(r"-(v\d+(:\w+)*|\d:\d)$", "", name.rpartition("/")[2])
     unwrapped = [name, bare, *(bare.split(".", depth)[-1] for depth in (1, 2))]
     names = {
-        stem.removesuffix(end)
+        variant.removesuffix(end)
         for each in unwrapped
-        for stem in name_variants(each)
+        for variant in name_variants(each)
         for end in ("", "-preview")
     }
-    return any(stem == listing.model or listing.match.spells_out(stem) for stem in names)
+    return any(variant == listing.model or listing.match.spells_out(variant) for variant in names)
 
 
 def _adjust_listed(matches: list[PriceMatch], rules: PriceRules) -> list[PriceMatch]:

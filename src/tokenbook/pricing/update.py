@@ -1,4 +1,4 @@
-"""Fetches newer list prices. Nothing else in tokenbook reaches out for them."""
+"""Downloads newer list prices, for `tokenbook prices update`. Nothing else fetches them."""
 
 import warnings
 from datetime import UTC, date, datetime
@@ -17,44 +17,46 @@ from tokenbook.providers.registry import FEATURED_TABLES
 DEFAULT_URL = UpdatePrices.url
 
 
-class Update(msgspec.Struct, frozen=True):
+class PriceUpdate(msgspec.Struct, frozen=True):
+    """The date of a successful update, and how many models it lists."""
+
     as_of: date
     models: int
 
 
-def update_prices(home: Path, url: str = DEFAULT_URL) -> Update:
+def update_prices(home: Path, url: str = DEFAULT_URL) -> PriceUpdate:
     today = datetime.now(UTC).date()
     try:
         # Its warnings are about parts of the feed that we do not use.
         with warnings.catch_warnings(action="ignore"):
             snapshot = UpdatePrices(url=url).fetch()
         tables = compile_providers(snapshot.providers if snapshot else [], f"genai-prices {today}")
-        _check(tables)
-        file = (home / UPDATE_FILE).resolve()  # Several proxies may link to one.
+        _validate(tables)
+        file = (home / UPDATE_FILE).resolve()  # Several home folders may link to one file.
         CatalogFile.of(today, _with_dropped_models(tables, home)).save(file)
-    except Exception as error:  # A feed can be wrong in any way, and the outcome is the same.
+    except Exception as error:  # Whatever is wrong with the feed, the old prices stay.
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise TokenbookError(
             f"The prices were not updated, and the old ones stay: {cause}"
         ) from error
-    return Update(today, sum(map(len, tables.values())))
+    return PriceUpdate(today, sum(map(len, tables.values())))
 
 
 def _with_dropped_models(tables: dict[str, list[Listing]], home: Path) -> dict[str, list[Listing]]:
-    """Old calls still need the price of a model that the feed no longer lists."""
+    """Keep models that the feed no longer lists, because old calls still need their prices."""
     try:
-        known = Catalog(home)
+        current = Catalog(home)
     except SettingsError:  # An update is how a damaged file is repaired.
-        known = Catalog()
-    whole = dict(tables)
-    for name in known.table_names:
+        current = Catalog()
+    merged = dict(tables)
+    for name in current.table_names:
         fresh = tables.get(name, [])
         listed = {listing.model for listing in fresh}
-        whole[name] = fresh + [old for old in known.listings(name) if old.model not in listed]
-    return whole
+        merged[name] = fresh + [old for old in current.listings(name) if old.model not in listed]
+    return merged
 
 
-def _check(tables: dict[str, list[Listing]]) -> None:
+def _validate(tables: dict[str, list[Listing]]) -> None:
     installed = Catalog()
     for name in FEATURED_TABLES:
         priced = [listing for listing in tables.get(name, ()) if _has_a_price(listing)]

@@ -10,7 +10,7 @@ from tokenbook.config.prices import Rates
 from tokenbook.ledger.journal import JOURNAL_FOLDER, UNREADABLE_FILE
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.call import SUBSCRIPTION, Call
-from tokenbook.pricing.kinds import BILLED_AS
+from tokenbook.pricing.tariff import BILLED_AS
 from tokenbook.services.context import AppContext
 
 # Calls by provider, API, status and cause.

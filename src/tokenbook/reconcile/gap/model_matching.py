@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import msgspec
 
 from tokenbook.model.model_names import undated_name
-from tokenbook.pricing.kinds import BILLED_AS
+from tokenbook.pricing.tariff import BILLED_AS
 from tokenbook.providers.bills import BillLine
 from tokenbook.providers.registry import PROVIDERS
 
