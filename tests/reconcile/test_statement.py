@@ -93,7 +93,7 @@ def test_rounding_loses_nothing(store, money, total, ledger):
     parts = [Decimal(b - a) / 10**9 for a, b in zip([0, *cuts], [*cuts, 10**9], strict=True)]
     spend(store, *(("2026-12-05 10:00", part, {"user": f"u{n}"}) for n, part in enumerate(parts)))
     bill(store, usage="12.345", tax="1.2345")  # An invoice of $13.58: 18,841.57 won.
-    (found,) = statement(store, "user", money=money).sections
+    (found,) = statement(store, "user", currency=money).sections
     shares = sum(share.amount for share in found.shares)
     assert (shares, shares + found.remainder + found.vat) == (Decimal(ledger), Decimal(total))
     for share in found.shares:
@@ -105,7 +105,7 @@ def test_an_invoice_in_won_is_met_to_the_won_at_any_rate(store):
     spend(store, ("2026-12-05 10:00", "10", {"provider": "upstage"}))
     hints = BillHints(since=FIRST, until=LAST, rate=Decimal(1400), vat="included")
     store_bills(store, [bill_from_total(account("upstage"), "₩100,000", hints)])
-    (found,) = statement(store, money=StatementCurrency("KRW", Decimal(1300))).sections
+    (found,) = statement(store, currency=StatementCurrency("KRW", Decimal(1300))).sections
     assert (found.ledger, found.remainder, found.vat) == (13_000, 77_909, 9091)
     assert any("a rate other than 1,300" in note for note in found.notes)
 

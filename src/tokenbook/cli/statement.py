@@ -71,7 +71,7 @@ def statement(
             last=last,
             by=query.by,
             zone=query.zone,
-            money=StatementCurrency(currency, per_usd or Decimal(1)),
+            currency=StatementCurrency(currency, per_usd or Decimal(1)),
             vat_percent=parse_percent(vat_percent),
             providers=tuple(name.lower() for name in provider or ()),
         )
@@ -87,13 +87,12 @@ def statement(
 
 def _write(found: "Statement", form: Form, file: TextIO) -> None:
     from tokenbook.render import statement
-    from tokenbook.render import statement as statement_sheet
 
     if form == "xlsx":
-        file.buffer.write(statement_sheet.workbook(found))
+        file.buffer.write(statement.workbook(found))
     elif form == "csv":
         file.write("\ufeff")  # Without it, Excel takes the text for the system's old encoding.
-        print_csv(*statement_sheet.detail_sheet(found), file)
+        print_csv(*statement.detail_sheet(found), file)
     else:
         room = terminal_width() if file.isatty() else None
         print(statement.statement_text(found, room), file=file)

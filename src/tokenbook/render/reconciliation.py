@@ -12,9 +12,8 @@ from tokenbook.model.money import usd
 from tokenbook.model.usage import unit_of
 from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.account import AccountOutcome
-from tokenbook.reconcile.gap.causes import CAUSES, GapCause
 from tokenbook.reconcile.gap.periods import CENT_NANOS
-from tokenbook.reconcile.gap.result import GapRow, Reconciliation
+from tokenbook.reconcile.gap.result import CAUSES, GapCause, GapRow, Reconciliation
 from tokenbook.render.tables import UNKNOWN_CELL, TextColumn, printable, table_text
 
 _CENT = Decimal("0.01")

@@ -1,7 +1,10 @@
-"""A statement's lines, in the words that its table, CSV and workbook share."""
+"""Renders a statement as a terminal table, as CSV rows or as a workbook, all with the same lines.
+
+In a spreadsheet, totals go in a `memo` column, so that summing `amount` counts nothing twice.
+"""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import tzinfo
 from decimal import Decimal
 from typing import Any, Literal
@@ -17,24 +20,27 @@ from tokenbook.reconcile.statement import (
     CallSpend,
     GroupShare,
     InvoiceBasis,
-    Span,
     Statement,
     StatementOptions,
     StatementSection,
-    known_sum,
+    sum_known,
 )
-from tokenbook.render.tables import TextColumn, format_count, printable, table_text
+from tokenbook.render.tables import TextColumn, printable, table_text
 from tokenbook.reports.queries import UNTAGGED_LABEL
 
-_TOTALS: dict[InvoiceBasis, str] = {
+_TOTAL_LABELS: dict[InvoiceBasis, str] = {
     "invoice": "Invoice total",
     "unfinished bill": "Total so far (bill not final)",
     "part of a bill": "Total (billed in part)",
     "no bill": "Total (ledger only, no bill)",
 }
+_MISSING_AMOUNT_TEXTS = {"remainder": "no bill", "vat": "not stated"}
+_AMOUNT_COLUMN_BY_KIND = {"spend": "amount", "remainder": "amount", "vat": "vat"}
+_MONEY_COLUMNS = ("amount", "vat", "memo")
+_MAX_COLUMN_WIDTH = 48
 
 
-class StatementLine(msgspec.Struct, frozen=True):
+class _StatementLine(msgspec.Struct, frozen=True):
     kind: Literal["spend", "remainder", "subtotal", "vat", "total", "bridge"]
     label: str
     amount: Decimal | None
@@ -42,31 +48,29 @@ class StatementLine(msgspec.Struct, frozen=True):
     group: Group = ()
 
 
-def heading(terms: StatementOptions) -> str:
-    money = terms.money
-    rate = "" if money.currency == USD else f" at {money.per_usd:,f} to the US dollar"
-    return f"Statement for {terms.first:%Y-%m}, by {', '.join(terms.by)}, in {money.currency}{rate}"
+def _title(options: StatementOptions) -> str:
+    currency, by = options.currency, ", ".join(options.by)
+    rate = "" if currency.code == USD else f" at {currency.per_usd:,f} to the US dollar"
+    return f"Statement for {options.first:%Y-%m}, by {by}, in {currency.code}{rate}"
 
 
-def account_name(section: StatementSection) -> str:
-    return section.provider + ("" if section.account == DEFAULT_ACCOUNT else f" {section.account}")
-
-
-def span_text(span: Span, zone: tzinfo) -> str:
+def _span_text(span: tuple[int, int], zone: tzinfo) -> str:
     start, end = (f"{from_ms(time_ms).astimezone(zone):%Y-%m-%d %H:%M}" for time_ms in span)
     return f"{start} to {end} {zone}"
 
 
-def boundaries(section: StatementSection, terms: StatementOptions) -> str:
-    own, local = (span_text(section.span, z) for z in (billing_zone(section.provider), terms.zone))
-    also = "" if section.span == terms.local_span else f", which is {local}"
+def _invoice_month_text(section: StatementSection, options: StatementOptions) -> str:
+    own, local = (
+        _span_text(section.span, z) for z in (billing_zone(section.provider), options.zone)
+    )
+    also = "" if section.span == options.local_span else f", which is {local}"
     return f"Invoice month: {own}{also}."
 
 
-def _share_lines(shares: Iterable[GroupShare]) -> Iterator[StatementLine]:
+def _share_lines(shares: Iterable[GroupShare]) -> Iterator[_StatementLine]:
     for share in shares:
         label = " / ".join(UNTAGGED_LABEL if part is None else str(part) for part in share.group)
-        yield StatementLine("spend", label, share.amount, share.spend, share.group)
+        yield _StatementLine("spend", label, share.amount, share.spend, share.group)
 
 
 def _total_label(label: str, sections: Iterable[StatementSection]) -> str:
@@ -74,145 +78,143 @@ def _total_label(label: str, sections: Iterable[StatementSection]) -> str:
     return f"{label}, plus computed VAT" if any(s.is_vat_computed for s in sections) else label
 
 
-def section_lines(section: StatementSection) -> list[StatementLine]:
+def _section_lines(section: StatementSection) -> list[_StatementLine]:
     return [
         *_share_lines(section.shares),
-        StatementLine("remainder", "Remainder of the bill", section.remainder),
-        StatementLine("subtotal", "Before VAT", section.before_vat, section.spend),
-        StatementLine("vat", "VAT", section.vat),
-        StatementLine("total", _total_label(_TOTALS[section.basis], [section]), section.total),
+        _StatementLine("remainder", "Remainder of the bill", section.remainder),
+        _StatementLine("subtotal", "Before VAT", section.before_vat, section.spend),
+        _StatementLine("vat", "VAT", section.vat),
+        _StatementLine(
+            "total", _total_label(_TOTAL_LABELS[section.basis], [section]), section.total
+        ),
     ]
 
 
-def summary_lines(statement: Statement) -> list[StatementLine]:
+def _summary_lines(statement: Statement) -> list[_StatementLine]:
     sections = statement.sections
-    spend = sum((section.spend for section in sections), CallSpend())
+    spend, remainders = (
+        sum((s.spend for s in sections), CallSpend()),
+        (s.remainder for s in sections),
+    )
     label = "Total of the invoices" if statement.is_invoiced else "Total (not all invoiced)"
     return [
         *_share_lines(statement.shares()),
-        StatementLine(
-            "remainder", "Remainder of the bills", known_sum(s.remainder for s in sections)
+        _StatementLine("remainder", "Remainder of the bills", sum_known(remainders)),
+        _StatementLine("subtotal", "Before VAT", sum_known(s.before_vat for s in sections), spend),
+        _StatementLine("vat", "VAT", sum_known(s.vat for s in sections)),
+        _StatementLine(
+            "total", _total_label(label, sections), sum_known(s.total for s in sections)
         ),
-        StatementLine("subtotal", "Before VAT", known_sum(s.before_vat for s in sections), spend),
-        StatementLine("vat", "VAT", known_sum(s.vat for s in sections)),
-        StatementLine("total", _total_label(label, sections), known_sum(s.total for s in sections)),
     ]
 
 
-def bridge_lines(section: StatementSection, terms: StatementOptions) -> list[StatementLine]:
-    if section.span == terms.local_span:
+def _bridge_lines(section: StatementSection, options: StatementOptions) -> list[_StatementLine]:
+    if section.span == options.local_span:
         return []
-    lines = [StatementLine("bridge", "Ledger, invoice month", section.ledger, section.spend)]
+    lines = [_StatementLine("bridge", "Ledger, invoice month", section.ledger, section.spend)]
     for step in section.bridge:
-        label = f"{'Plus' if step.is_added else 'Less'} {span_text(step.span, terms.zone)}"
-        lines.append(StatementLine("bridge", label, step.amount, step.spend))
-    label = f"Ledger, {terms.first:%Y-%m} in {terms.zone}"
-    return [*lines, StatementLine("bridge", label, section.local_ledger)]
+        label = f"{'Plus' if step.is_added else 'Less'} {_span_text(step.span, options.zone)}"
+        lines.append(_StatementLine("bridge", label, step.amount, step.spend))
+    label = f"Ledger, {options.first:%Y-%m} in {options.zone}"
+    return [*lines, _StatementLine("bridge", label, section.local_ledger)]
 
 
-Sheet = tuple[list[str], list[dict[str, Any]]]
-_COLUMN_OF = {"spend": "amount", "remainder": "amount", "vat": "vat"}
-_MONEY = ("amount", "vat", "memo")
-_WIDEST = 48
+def statement_text(statement: Statement, max_width: int | None) -> str:
+    options = statement.options
+    by, code = " / ".join(options.by), options.currency.code
+    parts = [_title(options)]
+    for section in statement.sections:
+        name = section.provider + (
+            "" if section.account == DEFAULT_ACCOUNT else f" {section.account}"
+        )
+        parts.append(f"{printable(name)}\n{_invoice_month_text(section, options)}")
+        parts.append(_lines_table(_section_lines(section), by, code, max_width))
+        if bridge := _bridge_lines(section, options):
+            parts.append(_lines_table(bridge, "bridge to your month", code, max_width))
+        parts.append("\n".join(map(printable, section.notes)))
+    if len(statement.sections) > 1:
+        parts += ["All providers", _lines_table(_summary_lines(statement), by, code, max_width)]
+    return "\n\n".join(parts)
 
 
-def _columns(terms: StatementOptions) -> list[str]:
-    return ["line", "description", *terms.by, "calls", "not_priced", *_MONEY, "currency", "rate"]
+def _lines_table(lines: list[_StatementLine], title: str, code: str, max_width: int | None) -> str:
+    amounts = [
+        _MISSING_AMOUNT_TEXTS.get(x.kind, "unknown") if x.amount is None else f"{x.amount:,f}"
+        for x in lines
+    ]
+    columns = [
+        TextColumn(title, [printable(line.label) for line in lines], numeric=False, shrinks=True),
+        TextColumn("calls", [f"{x.spend.calls:,}" if x.spend else "" for x in lines]),
+        TextColumn("not priced", [f"{x.spend.not_priced:,}" if x.spend else "" for x in lines]),
+        TextColumn(code, amounts),
+    ]
+    return table_text(columns, True, max_width)
 
 
-def _row(line: StatementLine, terms: StatementOptions) -> dict[str, Any]:
+def _sheet_columns(options: StatementOptions) -> list[str]:
+    figures = "calls", "not_priced", *_MONEY_COLUMNS
+    return ["line", "description", *options.by, *figures, "currency", "rate"]
+
+
+def _sheet_row(line: _StatementLine, options: StatementOptions) -> dict[str, Any]:
     row: dict[str, Any] = {"line": line.kind, "description": line.label}
-    row |= dict(zip(terms.by, line.group, strict=False))
+    row |= dict(zip(options.by, line.group, strict=False))
     if line.spend and line.kind == "spend":
         row |= {"calls": line.spend.calls, "not_priced": line.spend.not_priced}
-    row[_COLUMN_OF.get(line.kind, "memo")] = line.amount
-    return row | {"currency": terms.money.currency, "rate": terms.money.per_usd}
+    row[_AMOUNT_COLUMN_BY_KIND.get(line.kind, "memo")] = line.amount
+    return row | {"currency": options.currency.code, "rate": options.currency.per_usd}
 
 
-def detail_sheet(statement: Statement) -> Sheet:
-    columns = ["provider", "account", *_columns(statement.terms), "basis", "from", "to"]
-    return list(dict.fromkeys(columns)), list(_detail_rows(statement))
-
-
-def _detail_rows(statement: Statement) -> Iterator[dict[str, Any]]:
-    terms = statement.terms
+def detail_sheet(statement: Statement) -> tuple[list[str], list[dict[str, Any]]]:
+    """Return the columns and rows of the CSV, which is also the workbook's first sheet."""
+    options, rows = statement.options, []
     for section in statement.sections:
         zone = billing_zone(section.provider)
         start, end = (from_ms(time_ms).astimezone(zone).isoformat() for time_ms in section.span)
-        whose = {"provider": section.provider, "account": section.account, "basis": section.basis}
-        for line in (*section_lines(section), *bridge_lines(section, terms)):
-            yield _row(line, terms) | whose | {"from": start, "to": end}
-        for note in (boundaries(section, terms), *section.notes):
-            yield {"line": "note", "description": note} | whose
+        shared = {"provider": section.provider, "account": section.account, "basis": section.basis}
+        for line in (*_section_lines(section), *_bridge_lines(section, options)):
+            rows.append(_sheet_row(line, options) | shared | {"from": start, "to": end})
+        for note in (_invoice_month_text(section, options), *section.notes):
+            rows.append({"line": "note", "description": note} | shared)
+    columns = ["provider", "account", *_sheet_columns(options), "basis", "from", "to"]
+    return list(dict.fromkeys(columns)), rows
 
 
 def workbook(statement: Statement) -> bytes:
     import openpyxl  # Slow to import.
 
-    terms, book = statement.terms, openpyxl.Workbook()
-    summary = [_row(line, terms) for line in summary_lines(statement)]
-    book.active.title = f"{terms.first:%Y-%m}"
-    book.properties.title, book.properties.creator = heading(terms), "tokenbook"
-    _fill(book.active, *detail_sheet(statement), terms.money.places)
-    _fill(book.create_sheet("All providers"), _columns(terms), summary, terms.money.places)
+    options, file, places = (
+        statement.options,
+        openpyxl.Workbook(),
+        statement.options.currency.places,
+    )
+    summary = [_sheet_row(line, options) for line in _summary_lines(statement)]
+    file.active.title = f"{options.first:%Y-%m}"
+    file.properties.title, file.properties.creator = _title(options), "tokenbook"
+    _fill_sheet(file.active, *detail_sheet(statement), places)
+    _fill_sheet(file.create_sheet("All providers"), _sheet_columns(options), summary, places)
     saved = io.BytesIO()
-    book.save(saved)
+    file.save(saved)
     return saved.getvalue()
 
 
-def _fill(sheet: Any, columns: Sequence[str], rows: list[dict[str, Any]], places: int) -> None:
+def _fill_sheet(sheet: Any, columns: list[str], rows: list[dict[str, Any]], places: int) -> None:
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
     from openpyxl.styles import Font
 
     money_format, bold = f"#,##0.{'0' * places}".rstrip("."), Font(bold=True)
     sheet.freeze_panes = "A2"
-    for place, name in enumerate(columns, 1):
+    for index, name in enumerate(columns, 1):
         for number, row in enumerate([{name: name}, *rows], 1):
-            cell, value = sheet.cell(number, place), row.get(name)
+            cell, value = sheet.cell(number, index), row.get(name)
             if isinstance(value, str):
                 cell.value = printable(value) if ILLEGAL_CHARACTERS_RE.search(value) else value
-                # Or a tag that begins with = would be a formula.
+                # Force text, so that a tag that begins with = does not become a formula.
                 cell.data_type, cell.number_format = "s", "@"
             elif value is not None:
                 cell.value = value
-                cell.number_format = money_format if name in _MONEY else "General"
+                cell.number_format = money_format if name in _MONEY_COLUMNS else "General"
             if number == 1 or row["line"] == "total":
                 cell.font = bold
         widest = max(len(str(row.get(name) or "")) for row in [{name: name}, *rows])
-        sheet.column_dimensions[cell.column_letter].width = min(widest + 5, _WIDEST)
-
-
-_ABSENT = {"remainder": "no bill", "vat": "not stated"}
-
-
-def statement_text(statement: Statement, room: int | None) -> str:
-    terms = statement.terms
-    by, currency = " / ".join(terms.by), terms.money.currency
-    parts = [heading(terms)]
-    for section in statement.sections:
-        parts.append(f"{printable(account_name(section))}\n{boundaries(section, terms)}")
-        parts.append(_table(section_lines(section), by, currency, room))
-        if bridge := bridge_lines(section, terms):
-            parts.append(_table(bridge, "bridge to your month", currency, room))
-        parts.append("\n".join(map(printable, section.notes)))
-    if len(statement.sections) > 1:
-        parts += ["All providers", _table(summary_lines(statement), by, currency, room)]
-    return "\n\n".join(parts)
-
-
-def _table(lines: Sequence[StatementLine], title: str, currency: str, room: int | None) -> str:
-    amounts = [
-        _ABSENT.get(line.kind, "unknown") if line.amount is None else f"{line.amount:,f}"
-        for line in lines
-    ]
-    columns = [
-        TextColumn(title, [printable(line.label) for line in lines], numeric=False, shrinks=True),
-        TextColumn(
-            "calls", [format_count(line.spend.calls) if line.spend else "" for line in lines]
-        ),
-        TextColumn(
-            "not priced", [format_count(x.spend.not_priced) if x.spend else "" for x in lines]
-        ),
-        TextColumn(currency, amounts),
-    ]
-    return table_text(columns, True, room)
+        sheet.column_dimensions[cell.column_letter].width = min(widest + 5, _MAX_COLUMN_WIDTH)

@@ -1,48 +1,163 @@
-"""Lays the ledger's charges beside the bill's lines, as finely as the bill allows."""
+"""Matches the ledger's charges to the bill's lines, at the finest level that the bill allows.
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+A heading is a model family and a kind of usage. A cell holds both sides for one heading in one
+period.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.ledger.account_totals import ChargeTotal
+from tokenbook.model.model_names import undated_name
 from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.pricing.tariff import BILLED_AS
 from tokenbook.providers.bills import BillLine
-from tokenbook.reconcile.gap.model_matching import Families, wider_kinds
-from tokenbook.reconcile.gap.periods import FINEST_NANOS, Calendar, Period
-from tokenbook.reconcile.providers.registry import billing_for
+from tokenbook.providers.registry import PROVIDERS
+from tokenbook.reconcile.gap.periods import MIN_ROUNDING_NANOS, BillCalendar, BillPeriod
 
-# A model's family and a kind. None stands for all those that the bill does not name.
-Key = tuple[str | None, str | None]
-# Tokens that replies show and that providers neither bill nor count.
+# None stands for all the families, or all the kinds, that the bill does not name.
+Heading = tuple[str | None, str | None]
+
+# If a bill has no line for a kind, it counts that kind as part of another.
+_PARENT_KINDS = BILLED_AS | {
+    "cache_write_1h": "cache_write",
+    "cache_write_12h": "cache_write",
+    "cache_write": "input",
+    "cache_read": "input",
+    "grounded_prompt": "web_search",
+    "page_any_mode": "page",
+    "page_enhanced": "page",
+    "page_annotated": "page",
+}
+# Responses report these tokens, but providers neither bill nor count them.
 _FREE_KINDS = ("input_refused", "input_search")
-# A cost line may give its quantity in thousands.
-_COARSEST_COUNT = 1000
+# A cost line may round its quantity to thousands.
+_QUANTITY_ROUNDING = 1000
+_USAGE_WORDS = re.compile(r"\b(input|output|cached?|tokens?|usage|api|pages?)\b|입력|출력|토큰")
+# Two names are matched as one model if their totals differ by less than this.
+_MATCH_PERCENT = 2
 
 
-class Tally(msgspec.Struct, frozen=True):
-    """How the provider's counts stand to ours, for an amount that holds several kinds."""
-
-    agrees: bool
-    # What it counted beyond ours, at our mean rate for each model and kind.
-    more_nanos: int
-    has_more_without_rate: bool
+def kind_and_parents(kind: str) -> Iterator[str]:
+    """Yield the kind, and then each wider kind that a bill may count it in."""
+    yield kind
+    if kind in _PARENT_KINDS:
+        yield from kind_and_parents(_PARENT_KINDS[kind])
 
 
-class Cell(msgspec.Struct, eq=False, dict=True):
-    period: Period
+def is_billable(charge: ChargeTotal) -> bool:
+    return bool(charge.cost_nanos) or charge.kind not in _FREE_KINDS
+
+
+class _ModelSpend(msgspec.Struct):
+    """One side's figures for a model: its cost by period start, and its total quantity."""
+
+    nanos: Counter[int] = msgspec.field(default_factory=Counter)
+    quantity: int = 0
+
+    def resembles(self, billed: "_ModelSpend") -> bool:
+        total, overlap = self.nanos.total(), (self.nanos & billed.nanos).total()
+        quantity_gap = abs(billed.quantity - self.quantity)
+        return (
+            abs(billed.nanos.total() - total) * 100 < total * _MATCH_PERCENT
+            and 2 * overlap > total  # The cost is mostly on the same days.
+            and (not billed.quantity or quantity_gap * 100 < self.quantity * _MATCH_PERCENT)
+        )
+
+
+class ModelMatcher:
+    """Maps model names to families. A family is a model with its snapshots and aliases."""
+
+    def __init__(self, aliases: Mapping[str, str], ledger_models: Iterable[str | None]) -> None:
+        self._aliases = {name.lower(): model.lower() for name, model in aliases.items()}
+        self._families: dict[str, str] = {}
+        self._matched: dict[str, str] = {}
+        # The first name that was seen for each family.
+        self.display_names: dict[str, str] = {}
+        self._ledger_families = set(map(self.family, ledger_models))
+
+    def family(self, model: str | None) -> str | None:
+        if model is None:
+            return None
+        if model not in self._families:
+            self._families[model] = self._normalize(model)
+            self.display_names.setdefault(self._families[model], model)
+        return self._matched.get(self._families[model], self._families[model])
+
+    def line_family(self, line: BillLine) -> str | None:
+        """A line with no model field may still name one in its text, as in `Solar Pro 4`."""
+        if line.model:
+            return self.family(line.model)
+        family = self._normalize(_USAGE_WORDS.sub("", line.item.lower()).strip())
+        return family if family in self._ledger_families else None
+
+    def _normalize(self, model: str) -> str:
+        name = model.lower().rpartition("models/")[2]
+        name = self._aliases.get(name, name)
+        provider, _, rest = name.partition("/")
+        stem = undated_name(rest if rest and provider in PROVIDERS else name)
+        return re.sub(r"-(preview|query|passage)$|[\W_]", "", stem)
+
+    def match_unpaired(
+        self, calendar: BillCalendar, charges: Iterable[ChargeTotal]
+    ) -> list[tuple[str, str]]:
+        """Match models that only the ledger names to those that only the bill does, by their spend.
+
+        Return the ledger's and the bill's name for each match.
+        """
+        billed: dict[str | None, _ModelSpend] = defaultdict(_ModelSpend)
+        recorded: dict[str | None, _ModelSpend] = defaultdict(_ModelSpend)
+        for period in calendar.periods:
+            for line in period.costs:
+                billed[self.line_family(line)].nanos[period.start_ms] += line.cost_nanos or 0
+            for line in period.counts or period.costs:
+                if (family := self.line_family(line)) in billed:
+                    billed[family].quantity += line.quantity or 0
+        for charge in charges:
+            if (its_period := calendar.at(charge.time_ms)) and its_period.bill:
+                spend = recorded[self.family(charge.model)]
+                spend.nanos[its_period.start_ms] += charge.cost_nanos
+                spend.quantity += charge.quantity
+        unpaired, matches = [name for name in billed if name and name not in recorded], []
+        for name in [name for name in recorded if name and name not in billed]:
+            similar = [other for other in unpaired if recorded[name].resembles(billed[other])]
+            if len(similar) == 1:
+                unpaired.remove(similar[0])
+                self._matched[name] = similar[0]
+                matches.append((self.display_names[name], self.display_names[similar[0]]))
+        return matches
+
+
+class AggregateCounts(msgspec.Struct, frozen=True):
+    """How billed counts compare with the ledger's, where one amount covers several kinds."""
+
+    agree: bool
+    # The usage that only the provider counted, at the ledger's mean rate for each model and kind.
+    extra_nanos: int
+    has_extra_without_rate: bool
+
+
+class GapCell(msgspec.Struct, eq=False, dict=True):
+    """The bill's lines and the ledger's charges for one heading in one period."""
+
+    period: BillPeriod
     family: str | None
     kind: str | None
     tier: str | None = None
     costs: list[BillLine] = []
     counts: list[BillLine] = []
     charges: list[ChargeTotal] = []
-    tally: Tally | None = None
+    aggregate: AggregateCounts | None = None
 
     def add(self, charge: ChargeTotal) -> None:
         self.charges.append(charge)
-        vars(self).clear()  # The sums below, which are asked for many times each.
+        vars(self).clear()  # Drop the cached sums.
 
     @cached_property
     def billed_nanos(self) -> int:
@@ -64,78 +179,81 @@ class Cell(msgspec.Struct, eq=False, dict=True):
     def unpriced(self) -> int:
         return sum(charge.unpriced for charge in self.charges)
 
+    @property
+    def priced(self) -> int:
+        return self.quantity - self.unpriced
+
     @cached_property
     def billed_quantity(self) -> int | None:
-        """None if the provider does not say, or if unlike kinds are billed as one amount."""
+        """None if the provider gives no quantity, or bills several kinds as one amount."""
         if self.kind is None:
             return None
-        charged, counted = _stated(self.costs), _stated(self.counts)
+        charged, counted = _total_quantity(self.costs), _total_quantity(self.counts)
         if charged is None or counted is None:
             return counted if charged is None else charged
-        # Counts hold free tokens too, and run ahead of costs. They are only the more exact.
-        is_close = abs(charged - counted) < _COARSEST_COUNT * len(self.costs)
+        # The usage report includes free tokens and is updated before the costs are, so it is used
+        # only as a more precise form of the cost lines' quantity.
+        is_close = abs(charged - counted) < _QUANTITY_ROUNDING * len(self.costs)
         return counted if is_close and not self.period.is_open else charged
 
     @cached_property
     def slack_nanos(self) -> int:
-        """How far rounding alone can set the two sides apart."""
-        ours = FINEST_NANOS + abs(sum(charge.lines for charge in self.charges))
-        return max(len(self.costs), 1) * self.period.step_nanos // 2 + ours
+        """The largest gap that rounding alone can cause."""
+        ledger_rounding = MIN_ROUNDING_NANOS + abs(sum(charge.lines for charge in self.charges))
+        return max(len(self.costs), 1) * self.period.step_nanos // 2 + ledger_rounding
 
 
-def _stated(lines: list[BillLine]) -> int | None:
+def _total_quantity(lines: list[BillLine]) -> int | None:
     if lines and all(line.quantity is not None for line in lines):
         return sum(line.quantity or 0 for line in lines)
     return None
 
 
-class Grid:
-    def __init__(self, calendar: Calendar, families: Families) -> None:
-        self.calendar, self.families = calendar, families
-        self.cells: dict[tuple[Period, Key], Cell] = {}
-        self._keys: dict[str | None, set[Key]] = defaultdict(set)
-        self._found: dict[tuple[str | None, str | None, str | None], Key] = {}
+class CellGrid:
+    """All the cells of a comparison, by period and heading."""
+
+    def __init__(self, calendar: BillCalendar, models: ModelMatcher) -> None:
+        self.calendar, self.models = calendar, models
+        self.cells: dict[tuple[BillPeriod, Heading], GapCell] = {}
+        self._headings_by_source: dict[str | None, set[Heading]] = defaultdict(set)
+        self._heading_cache: dict[tuple[str | None, str | None, str], Heading] = {}
         for period in calendar.periods:
             for line in period.costs:
-                key = families.of_line(line), line.kind
-                self._keys[_source(period)].add(key)
-                self.cell(period, key).costs.append(line)
+                heading = models.line_family(line), line.kind
+                self._headings_by_source[_source(period)].add(heading)
+                self.cell(period, heading).costs.append(line)
         for period in calendar.periods:
             for line in period.counts:
                 if line.kind and line.quantity is not None:
-                    self.cell(period, self.key(period, line.model, line.kind)).counts.append(line)
+                    self.cell(period, self.heading(period, line.model, line.kind)).counts.append(
+                        line
+                    )
 
-    def cell(self, period: Period, key: Key) -> Cell:
-        if (period, key) not in self.cells:
-            self.cells[period, key] = Cell(period, *key)
-        return self.cells[period, key]
+    def cell(self, period: BillPeriod, heading: Heading) -> GapCell:
+        if (period, heading) not in self.cells:
+            self.cells[period, heading] = GapCell(period, *heading)
+        return self.cells[period, heading]
 
-    def key(self, period: Period, model: str | None, kind: str) -> Key:
-        """The narrowest of the bill's headings that holds this; if none does, its own."""
-        asked = _source(period), model, kind
-        if asked not in self._found:
-            family, kinds = self.families.of(model), list(wider_kinds(kind))
-            headings: list[Key] = [(family, wider) for wider in kinds]
-            headings += [(None, kind), (family, None)]
-            headings += [(None, wider) for wider in (*kinds, None)]
-            named = self._keys[_source(period)]
-            self._found[asked] = next((key for key in headings if key in named), (family, kind))
-        return self._found[asked]
+    def heading(self, period: BillPeriod, model: str | None, kind: str) -> Heading:
+        """Return the bill's narrowest heading for this usage, or a new one if the bill has none."""
+        key = _source(period), model, kind
+        if key not in self._heading_cache:
+            family, kinds = self.models.family(model), list(kind_and_parents(kind))
+            options: list[Heading] = [(family, wider) for wider in kinds]
+            options += [(None, kind), (family, None)]
+            options += [(None, wider) for wider in (*kinds, None)]
+            billed = self._headings_by_source[_source(period)]
+            self._heading_cache[key] = next((h for h in options if h in billed), (family, kind))
+        return self._heading_cache[key]
 
-    def add(self, charges: Iterable[ChargeTotal]) -> None:
-        for charge in filter(is_billable, charges):
-            if period := self.calendar.at(charge.time_ms):
-                self.add_to(period, charge)
-
-    def add_to(self, period: Period, charge: ChargeTotal) -> None:
-        self.cell(period, self.key(period, charge.model, charge.kind)).add(charge)
-
-
-def is_billable(charge: ChargeTotal) -> bool:
-    return bool(charge.cost_nanos) or charge.kind not in _FREE_KINDS
+    def add(self, period: BillPeriod | None, *charges: ChargeTotal) -> None:
+        """Add charges to a period. With no period, they are outside the comparison."""
+        if period:
+            for charge in charges:
+                self.cell(period, self.heading(period, charge.model, charge.kind)).add(charge)
 
 
-def _source(period: Period) -> str | None:
+def _source(period: BillPeriod) -> str | None:
     return period.bill.source if period.bill else None
 
 
@@ -143,22 +261,57 @@ def _tier(entry: BillLine | ChargeTotal) -> str:
     return entry.tier or STANDARD_TIER
 
 
-def by_tier(cell: Cell, provider: str) -> Iterator[Cell]:
-    """Tiers are compared apart where the bill has an amount for each that was used."""
+def split_by_tier(cell: GapCell, prepaid_tiers: Collection[str]) -> Iterator[GapCell]:
+    """Split a cell by tier, if the bill has an amount for each tier that was used."""
     billed = set(map(_tier, cell.costs))
     used = set(map(_tier, cell.counts)) | set(map(_tier, cell.charges))
-    if not all(tier in billed or tier in billing_for(provider).prepaid_tiers for tier in used):
+    if not all(tier in billed or tier in prepaid_tiers for tier in used):
         yield cell
         return
     if len(tiers := billed | used) == 1:
-        cell.tier = tiers.pop()  # A copy would have to work out its sums again.
+        cell.tier = tiers.pop()  # A copy would have to compute its sums again.
         yield cell
         return
     for tier in sorted(tiers):
-        yield msgspec.structs.replace(
+        yield replace(
             cell,
             tier=tier,
             costs=[line for line in cell.costs if _tier(line) == tier],
             counts=[line for line in cell.counts if _tier(line) == tier],
             charges=[charge for charge in cell.charges if charge.tier == tier],
         )
+
+
+def compare_aggregate_quantities(cells: Sequence[GapCell], models: ModelMatcher) -> None:
+    """Set `aggregate` on each cell that has counts and one amount for several kinds."""
+    nanos: Counter[Heading] = Counter()
+    priced: Counter[Heading] = Counter()
+    for charge in (charge for cell in cells for charge in cell.charges):
+        for family in {models.family(charge.model), None}:
+            nanos[family, charge.kind] += charge.cost_nanos
+            priced[family, charge.kind] += charge.quantity - charge.unpriced
+    rates = {heading: Fraction(nanos[heading], count) for heading, count in (+priced).items()}
+    for cell in cells:
+        if cell.kind is None and cell.counts:
+            cell.aggregate = _aggregate_counts(cell, models, rates)
+
+
+def _aggregate_counts(
+    cell: GapCell, models: ModelMatcher, rates: dict[Heading, Fraction]
+) -> AggregateCounts:
+    difference: Counter[Heading] = Counter()
+    for line in cell.counts:
+        difference[models.family(line.model), line.kind or ""] += line.quantity or 0
+    counted = set(difference)
+    for charge in cell.charges:
+        family = models.family(charge.model)
+        options = [
+            (name, kind) for kind in kind_and_parents(charge.kind) for name in (family, None)
+        ]
+        difference[next((h for h in options if h in counted), options[0])] -= charge.quantity
+    extra = +difference
+    return AggregateCounts(
+        agree=not any(difference.values()),
+        extra_nanos=round(sum(count * rates.get(heading, 0) for heading, count in extra.items())),
+        has_extra_without_rate=not extra.keys() <= rates.keys(),
+    )

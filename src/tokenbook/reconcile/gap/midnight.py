@@ -1,107 +1,182 @@
-"""Moves calls that straddle midnight to the day on which the provider booked them.
+"""Moves calls that span midnight to the day on which the provider billed them.
 
-We date a call by its start, and a provider may by its end. Only calls that were near midnight can
-move, and they do only where that makes a day agree with its bill.
+The ledger dates a call by its start, but a provider may use its end. Only calls near midnight can
+move, and only if that makes a day agree with its bill. Amounts that move to the later day are
+positive, and amounts that move to the earlier day are negative.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
 from fractions import Fraction
 from itertools import pairwise
+from typing import Literal
 
-from tokenbook.ledger.account_totals import AccountLedger, charge_totals_of
+from msgspec.structs import replace
+
+from tokenbook.ledger.account_totals import AccountLedger, ChargeTotal, charge_totals_of
+from tokenbook.model.periods import HOUR_MS
 from tokenbook.providers.bills import SKEW_MS, UNTIMED_MS
-from tokenbook.reconcile.gap.cells import Cell, Grid, Key, is_billable
-from tokenbook.reconcile.gap.crossing import Charges, Crossing, Measure, scaled
-from tokenbook.reconcile.gap.periods import Period
-from tokenbook.reconcile.gap.rates import SAME, shown_by_amounts
+from tokenbook.reconcile.gap.cells import CellGrid, GapCell, Heading, is_billable
+from tokenbook.reconcile.gap.periods import BillPeriod
+from tokenbook.reconcile.gap.rates import SAME_RATE, ratios_from_amounts
 
-_LONGEST_MS = 2 * 3_600_000
+_LONGEST_CALL_MS = 2 * HOUR_MS
+# Every subset of this many calls nearest to midnight is tried.
+_MAX_SUBSET_CALLS = 6
+_SUMMED_FIELDS = ("lines", "quantity", "unpriced", "cost_nanos")
+
+_Charges = list[ChargeTotal]
+_SizeField = Literal["quantity", "cost_nanos"]
 
 
-def move_straddlers(grid: Grid, ledger: AccountLedger) -> None:
+def move_midnight_calls(grid: CellGrid, ledger: AccountLedger) -> None:
     differing = {
-        (cell.period, key)
-        for (_, key), cell in grid.cells.items()
+        heading
+        for (_, heading), cell in grid.cells.items()
         if cell.period.bill and (cell.unpriced or abs(cell.gap_nanos) > cell.slack_nanos)
     }
     if not differing:
         return
     periods = grid.calendar.periods
     # For each heading and midnight, the calls that could have crossed it.
-    near: dict[Key, dict[int, list[Charges]]] = defaultdict(lambda: defaultdict(list))
-    midnights = {ms: p for p in periods if p.bill for ms in (p.start_ms, p.end_ms)}
-    # An empty bill may be the wrong one, so it takes more than a guess to excuse a call from it.
+    candidates: dict[Heading, dict[int, list[_Charges]]] = defaultdict(lambda: defaultdict(list))
+    midnights = {ms: period for period in periods if period.bill for ms in _edges(period)}
+    # An empty bill may be the wrong bill, so only calls with a known duration can be moved off it.
     untimed_ms = UNTIMED_MS if any(period.costs for period in periods) else 0
     for midnight, period in midnights.items():
-        calls = ledger.calls_around(midnight, untimed_ms, _LONGEST_MS, SKEW_MS)
+        calls = ledger.calls_around(midnight, untimed_ms, _LONGEST_CALL_MS, SKEW_MS)
         for call in sorted(calls, key=lambda call: abs(call.time_ms - midnight)):
-            parts: dict[Key, Charges] = defaultdict(list)
+            by_heading: dict[Heading, _Charges] = defaultdict(list)
             for charge in filter(is_billable, charge_totals_of(call)):
-                parts[grid.key(period, charge.model, charge.kind)].append(charge)
-            for key, charges in parts.items():
-                signed = charges if call.time_ms < midnight else scaled(charges, -1)
-                near[key][midnight].append(signed)
-    for key in sorted({key for _, key in differing} & near.keys(), key=str):
-        cells = [grid.cell(period, key) for period in periods if period.bill]
-        for midnight, charges in _crossings(cells, near[key]).items():
-            _book(grid, grid.calendar.at(midnight - 1), scaled(charges, -1))
-            _book(grid, grid.calendar.at(midnight), charges)
+                by_heading[grid.heading(period, charge.model, charge.kind)].append(charge)
+            for heading, charges in by_heading.items():
+                signed = charges if call.time_ms < midnight else _scale(charges, -1)
+                candidates[heading][midnight].append(signed)
+    for heading in sorted(differing & candidates.keys(), key=str):
+        cells = [grid.cell(period, heading) for period in periods if period.bill]
+        for midnight, charges in _find_moves(cells, candidates[heading]).items():
+            grid.add(grid.calendar.at(midnight - 1), *_scale(charges, -1))
+            grid.add(grid.calendar.at(midnight), *charges)
 
 
-def _book(grid: Grid, period: Period | None, charges: Charges) -> None:
-    if period:
-        for charge in charges:
-            grid.add_to(period, charge)
+def _edges(period: BillPeriod) -> tuple[int, int]:
+    return period.start_ms, period.end_ms
 
 
-def _crossings(cells: list[Cell], near: dict[int, list[Charges]]) -> dict[int, Charges]:
-    """What crossed each midnight, for one heading of the bill."""
+def _scale(charges: _Charges, factor: Fraction | int) -> _Charges:
+    return [
+        replace(charge, **{name: round(getattr(charge, name) * factor) for name in _SUMMED_FIELDS})
+        for charge in charges
+    ]
+
+
+def _combine(charges: Iterable[ChargeTotal]) -> _Charges:
+    sums: dict[tuple[str | None, str, str], ChargeTotal] = {}
+    for charge in charges:
+        key = charge.model, charge.kind, charge.tier
+        if so_far := sums.get(key):
+            both = {name: getattr(so_far, name) + getattr(charge, name) for name in _SUMMED_FIELDS}
+            sums[key] = replace(so_far, **both)
+        else:
+            sums[key] = charge
+    return list(sums.values())
+
+
+class _PossibleMoves:
+    """The amounts that could have crossed one midnight, given its calls from nearest to farthest.
+
+    If `allow_partial` is set and there are too many calls to try every subset, then any amount up
+    to their sum is possible.
+    """
+
+    def __init__(self, calls: list[_Charges], size_field: _SizeField, allow_partial: bool) -> None:
+        self._size_field = size_field
+        self.is_continuous = allow_partial and len(calls) > _MAX_SUBSET_CALLS
+        self._by_size: dict[int, _Charges] = {0: []}
+        for call in calls[:_MAX_SUBSET_CALLS]:
+            size = self._size(call)
+            with_call = {n + size: subset + call for n, subset in self._by_size.items()}
+            self._by_size = with_call | self._by_size
+        # Also try each call alone, and each call together with all nearer calls on its side.
+        self._sides: dict[bool, _Charges] = {True: [], False: []}
+        for call in calls:
+            moves_later = self._size(call) > 0
+            side = self._sides[moves_later] = _combine(self._sides[moves_later] + call)
+            for subset in (call, side):
+                self._by_size.setdefault(self._size(subset), subset)
+        self._sizes = sorted(self._by_size)
+
+    def _size(self, charges: _Charges) -> int:
+        return sum(getattr(charge, self._size_field) for charge in charges)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return self._sizes[0], self._sizes[-1]
+
+    def sizes(self) -> list[int]:
+        """Return the amounts that whole calls add up to, smallest first."""
+        return sorted(self._sizes, key=abs)
+
+    def nearest(self, target: int) -> int:
+        if self.is_continuous:
+            return max(self._sizes[0], min(target, self._sizes[-1]))
+        index = bisect_left(self._sizes, target)
+        return min(self._sizes[max(index - 1, 0) : index + 1], key=lambda n: abs(n - target))
+
+    def charges(self, size: int) -> _Charges:
+        if size in self._by_size:
+            return self._by_size[size]
+        side = self._sides[size > 0]
+        first, *rest = _scale(side, Fraction(size, self._size(side)))
+        # The first charge absorbs the rounding of the others, so that they add up to `size`.
+        return [replace(first, **{str(self._size_field): size - self._size(rest)}), *rest]
+
+
+def _find_moves(cells: list[GapCell], candidates: dict[int, list[_Charges]]) -> dict[int, _Charges]:
+    """Return the charges that crossed each midnight, for one heading."""
     has_counts = all(cell.billed_quantity is not None for cell in cells if cell.costs)
-    measure: Measure = "quantity" if has_counts else "cost_nanos"
-    excesses = _counted_excesses(cells) if has_counts else _billed_excesses(cells)
+    size_field: _SizeField = "quantity" if has_counts else "cost_nanos"
+    excesses = _quantity_excesses(cells) if has_counts else _cost_excesses(cells)
     slacks = {cell: 0 if has_counts else cell.slack_nanos for cell in cells}
     agreeing = [cell for cell in cells if abs(excesses[cell][0]) <= slacks[cell]]
-    # Where most days agree as they are, crossings are rare, and only whole calls are believed.
-    may_be_any = 2 * len(agreeing) < len(cells) and len(cells) > 1
-    crossings = {
-        midnight: Crossing(near.get(midnight, []), measure, may_be_any)
-        for midnight in {ms for cell in cells for ms in _ends(cell)}
+    # If most days already agree, crossings are rare, so only whole calls are allowed to move.
+    allow_partial = 2 * len(agreeing) < len(cells) and len(cells) > 1
+    possible = {
+        midnight: _PossibleMoves(candidates.get(midnight, []), size_field, allow_partial)
+        for midnight in {ms for cell in cells for ms in _edges(cell.period)}
     }
-    moved = {ms: 0 for cell in agreeing for ms in _ends(cell) if crossings[ms].is_any}
-    for place, cell in enumerate(cells):
+    moved = {ms: 0 for cell in agreeing for ms in _edges(cell.period) if possible[ms].is_continuous}
+    for index, cell in enumerate(cells):
         start = cell.period.start_ms
         if start in moved:
-            arrivals = [moved[start]]
-        elif crossings[start].is_any:
-            arrivals = [_least_arrival(cells[place:], excesses, crossings)]
+            inflows = [moved[start]]
+        elif possible[start].is_continuous:
+            inflows = [_smallest_inflow(cells[index:], excesses, possible)]
         else:
-            arrivals = crossings[start].sizes()
+            inflows = possible[start].sizes()
         for excess in excesses[cell]:
-            if found := _balance(cell, arrivals, excess, slacks[cell], crossings, moved):
-                moved |= found
+            if moves := _balance(cell, inflows, excess, slacks[cell], possible, moved):
+                moved |= moves
                 break
-    # Between two days that each have a real gap, only what one lacks and the other has too much of.
+    # Between two days that both have a real gap, move only what one lacks and the other has extra.
     for earlier, later in pairwise(cells):
         midnight = earlier.period.end_ms
         if midnight == later.period.start_ms and midnight not in moved:
             lacking = moved.get(earlier.period.start_ms, 0) - excesses[earlier][0]
             spare = excesses[later][0] + moved.get(later.period.end_ms, 0)
             if lacking * spare > 0:
-                moved[midnight] = crossings[midnight].nearest(min(lacking, spare, key=abs))
-    return {midnight: crossings[midnight].charges(size) for midnight, size in moved.items() if size}
+                moved[midnight] = possible[midnight].nearest(min(lacking, spare, key=abs))
+    return {midnight: possible[midnight].charges(size) for midnight, size in moved.items() if size}
 
 
-def _ends(cell: Cell) -> tuple[int, int]:
-    return cell.period.start_ms, cell.period.end_ms
-
-
-def _counted_excesses(cells: list[Cell]) -> dict[Cell, list[int]]:
+def _quantity_excesses(cells: list[GapCell]) -> dict[GapCell, list[int]]:
     return {cell: [(cell.billed_quantity or 0) - cell.quantity] for cell in cells}
 
 
-def _billed_excesses(cells: list[Cell]) -> dict[Cell, list[int]]:
-    """What each day is billed beyond ours, at each rate that other days show; the least first."""
-    ratios = {SAME, *(ratio.value for ratio in shown_by_amounts(cells).values() if ratio.value)}
+def _cost_excesses(cells: list[GapCell]) -> dict[GapCell, list[int]]:
+    """Return each day's billed excess at each rate that the days show, smallest first."""
+    ratios = {SAME_RATE, *(r.value for r in ratios_from_amounts(cells).values() if r.value)}
     return {
         cell: sorted(
             (round(Fraction(cell.billed_nanos) / ratio) - cell.ledger_nanos for ratio in ratios),
@@ -111,15 +186,15 @@ def _billed_excesses(cells: list[Cell]) -> dict[Cell, list[int]]:
     }
 
 
-def _least_arrival(
-    cells: list[Cell], excesses: dict[Cell, list[int]], crossings: dict[int, Crossing]
+def _smallest_inflow(
+    cells: list[GapCell], excesses: dict[GapCell, list[int]], possible: dict[int, _PossibleMoves]
 ) -> int:
-    """The least that can have come into the first day, for the most days in a row to agree."""
-    low, high = crossings[cells[0].period.start_ms].limits
+    """Return the smallest move into the first day that lets the longest run of days agree."""
+    low, high = possible[cells[0].period.start_ms].limits
     absorbed = 0
     for cell in cells:
         absorbed += excesses[cell][0]
-        least, most = (limit + absorbed for limit in crossings[cell.period.end_ms].limits)
+        least, most = (limit + absorbed for limit in possible[cell.period.end_ms].limits)
         if most < low or high < least:
             break
         low, high = max(low, least), min(high, most)
@@ -127,18 +202,18 @@ def _least_arrival(
 
 
 def _balance(
-    cell: Cell,
-    arrivals: list[int],
+    cell: GapCell,
+    inflows: list[int],
     excess: int,
     slack: int,
-    crossings: dict[int, Crossing],
+    possible: dict[int, _PossibleMoves],
     moved: dict[int, int],
 ) -> dict[int, int] | None:
-    """What must have come into the day and left it, for it to agree with the bill."""
-    start, end = _ends(cell)
-    for came in arrivals:
-        wanted = came - excess
-        left = moved.get(end, 0 if abs(wanted) <= slack else crossings[end].nearest(wanted))
-        if abs(wanted - left) <= slack:
-            return {start: came, end: left}
+    """Return the moves at a day's start and end that make it agree with the bill, if any do."""
+    start, end = _edges(cell.period)
+    for inflow in inflows:
+        needed = inflow - excess
+        outflow = moved.get(end, 0 if abs(needed) <= slack else possible[end].nearest(needed))
+        if abs(needed - outflow) <= slack:
+            return {start: inflow, end: outflow}
     return None

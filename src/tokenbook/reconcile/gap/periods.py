@@ -1,4 +1,4 @@
-"""Cuts the time that bills cover into the shortest periods that their lines allow."""
+"""Divides the time that bills cover into the shortest periods that their lines allow."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -10,77 +10,84 @@ from tokenbook.model.periods import DAY_MS
 from tokenbook.providers.bills import Bill, BillLine, billing_day, billing_period
 
 CENT_NANOS = 10**7
-# Even a bill with every digit differs from us by the rounding of each call's lines.
-FINEST_NANOS = 1000
-# How long after a day ends it is no surprise that there is no bill for it.
-_LAG_MS = 2 * DAY_MS
+# Even an unrounded bill differs from the ledger by the rounding of each call's charges.
+MIN_ROUNDING_NANOS = 1000
+# For this long after a day ends, it is normal for the day to have no bill yet.
+_BILLING_LAG_MS = 2 * DAY_MS
 
-Span = tuple[int, int]
+SpanMs = tuple[int, int]
 
 
-class Period(msgspec.Struct, eq=False):
+class BillPeriod(msgspec.Struct, eq=False):
+    """One of the provider's days, or several days that a bill has one amount for."""
+
     start_ms: int
     end_ms: int
     # None for a recent day that no bill covers yet.
     bill: Bill | None
+    # Whether the provider was still adding to it when the bill was obtained.
     is_open: bool
-    # It was unfinished when its bill was taken, and the provider must have finished it since.
+    # Whether it was open then, but must be final at the provider by now.
     is_outdated: bool = False
     costs: list[BillLine] = []
     counts: list[BillLine] = []
-    # The step that the bill's amounts are rounded to.
-    step_nanos: int = FINEST_NANOS
+    # The bill's amounts are rounded to a multiple of this.
+    step_nanos: int = MIN_ROUNDING_NANOS
 
 
-class Calendar:
-    def __init__(self, periods: list[Period]) -> None:
+class BillCalendar:
+    """Periods that do not overlap, with lookup by time."""
+
+    def __init__(self, periods: list[BillPeriod]) -> None:
         self.periods = sorted(periods, key=lambda period: period.start_ms)
         self._starts = [period.start_ms for period in self.periods]
 
-    def at(self, time_ms: int) -> Period | None:
-        place = bisect_right(self._starts, time_ms) - 1
-        return self.periods[place] if place >= 0 and time_ms < self.periods[place].end_ms else None
+    def at(self, time_ms: int) -> BillPeriod | None:
+        index = bisect_right(self._starts, time_ms) - 1
+        return self.periods[index] if index >= 0 and time_ms < self.periods[index].end_ms else None
+
+    def covers(self, start_ms: int, end_ms: int) -> bool:
+        return bool(self.at(start_ms) and self.at(end_ms - 1))
 
 
-def days_in(span: Span, provider: str) -> Iterator[Span]:
+def split_into_days(span: SpanMs, provider: str) -> Iterator[SpanMs]:
     start_ms, end_ms = span
     while start_ms < end_ms:
         day = billing_day(provider, start_ms)
-        following = min(billing_period(provider, day, day)[1], end_ms)
-        yield start_ms, following
-        start_ms = following
+        next_ms = min(billing_period(provider, day, day)[1], end_ms)
+        yield start_ms, next_ms
+        start_ms = next_ms
 
 
-def cut_periods(bills: Sequence[Bill], span: Span, provider: str, now_ms: int) -> Calendar:
-    periods = [
-        period
-        for bill in bills
-        if bill.holds == "costs"
-        for period in _periods(bill, span, provider)
-    ]
+def build_calendar(bills: Sequence[Bill], span: SpanMs, provider: str, now_ms: int) -> BillCalendar:
+    cost_bills = (bill for bill in bills if bill.holds == "costs")
+    periods = [period for bill in cost_bills for period in _bill_periods(bill, span, provider)]
+    recent_ms = now_ms - _BILLING_LAG_MS
     for period in periods:
         if period.bill and period.is_open:
-            period.is_outdated = max(period.end_ms, period.bill.obtained_ms) <= now_ms - _LAG_MS
-    billed = Calendar(periods)
-    # With no bill at all, there is nothing for the last days to be behind.
-    for start_ms, end_ms in days_in(span, provider) if periods else ():
-        if now_ms - _LAG_MS < end_ms and start_ms <= now_ms and not billed.at(start_ms):
-            periods.append(Period(start_ms, end_ms, None, is_open=True))
-    calendar = Calendar(periods)
-    _add_counts(calendar, [bill for bill in bills if bill.holds == "counts"], provider)
-    return calendar
+            period.is_outdated = max(period.end_ms, period.bill.obtained_ms) <= recent_ms
+    billed = BillCalendar(periods)
+    # Recent days count as not yet billed, but only if there is a bill for some other day.
+    for start_ms, end_ms in split_into_days(span, provider) if periods else ():
+        if recent_ms < end_ms and start_ms <= now_ms and not billed.at(start_ms):
+            periods.append(BillPeriod(start_ms, end_ms, None, is_open=True))
+    result = BillCalendar(periods)
+    _add_counts(result, [bill for bill in bills if bill.holds == "counts"], provider)
+    return result
 
 
-def _periods(bill: Bill, span: Span, provider: str) -> list[Period]:
+def _bill_periods(bill: Bill, span: SpanMs, provider: str) -> list[BillPeriod]:
     usage = [line for line in bill.lines if line.category == "usage"]
     spans = {(line.start_ms, line.end_ms) for line in usage}
-    spans.update(days_in((max(bill.start_ms, span[0]), min(bill.end_ms, span[1])), provider))
-    step = _step_nanos([line for line in usage if line.cost_nanos])
-    calendar = Calendar(
+    spans.update(
+        split_into_days((max(bill.start_ms, span[0]), min(bill.end_ms, span[1])), provider)
+    )
+    step = _rounding_step_nanos([line for line in usage if line.cost_nanos])
+    calendar = BillCalendar(
         [
-            Period(start, end, bill, _is_open(bill, end), step_nanos=step)
-            for start, end in joined(spans, touching=False)
-            # An amount for a longer time than was asked about cannot be shared out.
+            BillPeriod(start, end, bill, _is_open(bill, end), step_nanos=step)
+            for start, end in merge_spans(spans, touching=False)
+            # An amount that reaches outside the requested span cannot be divided, so is left out.
             if span[0] <= start and end <= span[1]
         ]
     )
@@ -90,9 +97,9 @@ def _periods(bill: Bill, span: Span, provider: str) -> list[Period]:
     return calendar.periods
 
 
-def joined(spans: set[Span], touching: bool) -> list[Span]:
-    """Spans that overlap become one; with `touching`, so do those that only meet."""
-    merged: list[Span] = []
+def merge_spans(spans: set[SpanMs], touching: bool) -> list[SpanMs]:
+    """Merge spans that overlap. With `touching`, also merge those that only meet."""
+    merged: list[SpanMs] = []
     for start, end in sorted(spans):
         if merged and start < merged[-1][1] + touching:
             merged[-1] = merged[-1][0], max(end, merged[-1][1])
@@ -105,8 +112,8 @@ def _is_open(bill: Bill, end_ms: int) -> bool:
     return bill.open_from_ms is not None and bill.open_from_ms < end_ms
 
 
-def _step_nanos(lines: list[BillLine]) -> int:
-    """The coarsest step that every amount is a multiple of, up to a cent or one won or yen."""
+def _rounding_step_nanos(lines: list[BillLine]) -> int:
+    """Return the largest step that divides every amount, up to one cent, won or yen."""
     foreign = [(line.amount, line.cost_nanos or 0) for line in lines if line.amount]
     if foreign:
         amount, nanos = max(foreign)
@@ -117,23 +124,23 @@ def _step_nanos(lines: list[BillLine]) -> int:
     for places in range(8):
         step = unit_nanos.scaleb(-places)
         if step < 2 * CENT_NANOS and not any(amount.scaleb(places) % 1 for amount in amounts):
-            return max(int(step), FINEST_NANOS)
-    return FINEST_NANOS
+            return max(int(step), MIN_ROUNDING_NANOS)
+    return MIN_ROUNDING_NANOS
 
 
-def _add_counts(calendar: Calendar, bills: list[Bill], provider: str) -> None:
-    """A period gets its counts only if they are for the whole of it, and for no more."""
-    covered = joined({(bill.start_ms, bill.end_ms) for bill in bills}, touching=True)
-    spoiled = set()
+def _add_counts(calendar: BillCalendar, bills: list[Bill], provider: str) -> None:
+    """Give each period its counts, but only if they cover exactly that period."""
+    covered = merge_spans({(bill.start_ms, bill.end_ms) for bill in bills}, touching=True)
+    unusable = set()
     for bill in bills:
         for line in bill.lines:
             if period := calendar.at(line.start_ms):
                 period.counts.append(line)
             if not period or period.end_ms < line.end_ms:
-                days = days_in((line.start_ms, line.end_ms), provider)
-                spoiled |= {calendar.at(start_ms) for start_ms, _ in days}
-        # Counts that were taken before the day was over say nothing of costs taken after it.
-        spoiled |= {
+                days = split_into_days((line.start_ms, line.end_ms), provider)
+                unusable |= {calendar.at(start_ms) for start_ms, _ in days}
+        # Counts from before a day was final cannot be compared with its final costs.
+        unusable |= {
             period
             for period in calendar.periods
             if period.start_ms < bill.end_ms
@@ -142,6 +149,8 @@ def _add_counts(calendar: Calendar, bills: list[Bill], provider: str) -> None:
             and not period.is_open
         }
     for period in calendar.periods:
-        whole = any(start <= period.start_ms and period.end_ms <= end for start, end in covered)
-        if period in spoiled or not whole:
+        is_covered = any(
+            start <= period.start_ms and period.end_ms <= end for start, end in covered
+        )
+        if period in unusable or not is_covered:
             period.counts = []

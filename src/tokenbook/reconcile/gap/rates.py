@@ -1,80 +1,102 @@
-"""How the provider's rate stands to ours, as far as the days of one heading show it."""
+"""Derives the provider's rates from a bill, and writes the `[[prices]]` entries that match them."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, timedelta
+from decimal import Context, Decimal
 from fractions import Fraction
+from itertools import pairwise
 
 import msgspec
 
-from tokenbook.reconcile.gap.cells import Cell
+from tokenbook.config.prices import MAX_RATE_DECIMALS, Rates
+from tokenbook.ledger.account_totals import AccountLedger, BandTotal
+from tokenbook.model.money import NANOS_PER_USD
+from tokenbook.model.periods import DAY_MS, from_ms
+from tokenbook.model.usage import STANDARD_TIER, is_token_kind, unit_of
+from tokenbook.pricing.book import PriceBook, PricingInput
+from tokenbook.pricing.cards import Band, RateCard
+from tokenbook.pricing.lookup import PriceMatch
+from tokenbook.pricing.tariff import PricingTerms, build_tariff
+from tokenbook.reconcile.gap.cells import GapCell, kind_and_parents
+from tokenbook.reconcile.gap.periods import BillPeriod
 
-# Without counts, it takes this many days at one ratio to call it a price.
-_RUN = 3
-# A ratio can be read only from an amount this many times larger than its rounding.
-_LEGIBLE = 20
-SAME = Fraction(1)
+SAME_RATE = Fraction(1)
+# Without counts, this many days must share a ratio before it is treated as a price.
+_MIN_DAYS_AT_RATIO = 3
+# An amount shows a ratio only if it is this many times larger than its rounding error.
+_MIN_PRECISION = 20
+# A rate that changes more often than this is not a real price, and gets no entry.
+_MAX_PRICE_CHANGES = 3
+_NO_THRESHOLD = 2**62
+_MAX_DIGITS = 12
 
 
-class Ratio(msgspec.Struct, frozen=True):
-    """What the provider charges for the usage that we priced, over what we did."""
+class RateRatio(msgspec.Struct, frozen=True):
+    """The provider's rate divided by the ledger's, for the usage that the ledger priced."""
 
     value: Fraction
     is_inferred: bool
 
 
-def _series_of(cells: Iterable[Cell]) -> list[list[Cell]]:
-    """The cells of each heading, in order of time."""
-    series: dict[tuple[str | None, ...], list[Cell]] = defaultdict(list)
-    for cell in sorted(cells, key=lambda cell: cell.period.start_ms):
-        series[cell.family, cell.kind, cell.tier].append(cell)
-    return list(series.values())
-
-
-def fits(cell: Cell, ratio: Fraction) -> bool:
-    top, bottom = ratio.as_integer_ratio()  # Whole numbers are far quicker than fractions.
+def fits_ratio(cell: GapCell, ratio: Fraction) -> bool:
+    top, bottom = ratio.as_integer_ratio()  # Integers are much faster than fractions.
     return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= cell.slack_nanos * bottom
 
 
-def find_ratios(cells: Iterable[Cell]) -> dict[Cell, Ratio]:
-    """A cell is left out if nothing shows its rate."""
-    ratios: dict[Cell, Ratio] = {}
-    priced = (c for c in cells if c.costs and c.ledger_nanos > 0 and c.billed_nanos >= 0)
-    for whole in _series_of(priced):
-        shown = _shown_by_counts(whole) | shown_by_amounts(whole) | _shown_by_list_prices(whole)
-        for place, cell in enumerate(whole):
-            if ratio := shown.get(cell) or _estimate(cell, _around(whole, place, shown)):
+def is_lagging(cell: GapCell) -> bool:
+    """Whether the bill is lower than the ledger on an open day, and so may just be behind."""
+    billed = sum(line.quantity or 0 for line in cell.costs) if cell.kind else 0
+    return cell.period.is_open and cell.gap_nanos < -cell.slack_nanos and billed < cell.quantity
+
+
+def find_ratios(cells: Iterable[GapCell]) -> dict[GapCell, RateRatio]:
+    """Return the ratio of each cell for which there is evidence."""
+    by_heading: dict[tuple[str | None, ...], list[GapCell]] = defaultdict(list)
+    for cell in sorted(cells, key=lambda cell: cell.period.start_ms):
+        if cell.costs and cell.ledger_nanos > 0 and cell.billed_nanos >= 0:
+            by_heading[cell.family, cell.kind, cell.tier].append(cell)
+    ratios: dict[GapCell, RateRatio] = {}
+    for series in by_heading.values():
+        known = _ratios_from_counts(series) | ratios_from_amounts(series)
+        known |= _ratios_from_list_prices(series)
+        for index, cell in enumerate(series):
+            if ratio := known.get(cell) or _estimate(cell, _nearby_ratios(series, index, known)):
                 ratios[cell] = ratio
     return ratios
 
 
-def _own_ratio(cell: Cell) -> Fraction:
-    return SAME if fits(cell, SAME) else Fraction(cell.billed_nanos, cell.ledger_nanos)
+def _amount_ratio(cell: GapCell) -> Fraction:
+    is_same = fits_ratio(cell, SAME_RATE)
+    return SAME_RATE if is_same else Fraction(cell.billed_nanos, cell.ledger_nanos)
 
 
-def _is_legible(cell: Cell) -> bool:
-    return cell.ledger_nanos > _LEGIBLE * cell.slack_nanos
+def _is_precise(cell: GapCell) -> bool:
+    return cell.ledger_nanos > _MIN_PRECISION * cell.slack_nanos
 
 
-def _shown_by_counts(series: list[Cell]) -> dict[Cell, Ratio]:
+def _ratios_from_counts(series: list[GapCell]) -> dict[GapCell, RateRatio]:
     return {
-        cell: Ratio(_own_ratio(cell), is_inferred=cell.kind is None)
+        cell: RateRatio(_amount_ratio(cell), is_inferred=cell.kind is None)
         for cell in series
-        if _has_our_counts(cell) and not cell.unpriced and not is_lagging(cell)
+        if _counts_agree(cell) and not cell.unpriced and not is_lagging(cell)
     }
 
 
-def _has_our_counts(cell: Cell) -> bool:
-    if not cell.tally:
+def _counts_agree(cell: GapCell) -> bool:
+    if not cell.aggregate:
         return cell.billed_quantity == cell.quantity
-    # An invoice's total, or an item that we cannot name, may well be for more than tokens.
-    bill, is_all = cell.period.bill, len(cell.period.costs) == len(cell.costs) == 1
-    return cell.tally.agrees and bool(cell.family or (is_all and bill and not bill.is_total))
+    # An invoice's total, or one unrecognised item among others, may cover more than tokens.
+    bill, is_only_line = cell.period.bill, len(cell.period.costs) == len(cell.costs) == 1
+    is_tokens = cell.family or (is_only_line and bill and not bill.is_total)
+    return cell.aggregate.agree and bool(is_tokens)
 
 
-def _shown_by_list_prices(series: list[Cell]) -> dict[Cell, Ratio]:
-    """With no counts, a bill that equals the ledger before its discount is for the same usage."""
+def _ratios_from_list_prices(series: list[GapCell]) -> dict[GapCell, RateRatio]:
+    """If the bill before its discount equals the ledger, both are for the same usage."""
     return {
-        cell: Ratio(_own_ratio(cell), is_inferred=True)
+        cell: RateRatio(_amount_ratio(cell), is_inferred=True)
         for cell in series
         if cell.billed_quantity is None
         and all(line.list_nanos is not None for line in cell.costs)
@@ -83,73 +105,232 @@ def _shown_by_list_prices(series: list[Cell]) -> dict[Cell, Ratio]:
     }
 
 
-def is_lagging(cell: Cell) -> bool:
-    """Whether the bill is short, on an unfinished day, and may only be behind."""
-    stated = sum(line.quantity or 0 for line in cell.costs) if cell.kind else 0
-    return cell.period.is_open and cell.gap_nanos < -cell.slack_nanos and stated < cell.quantity
-
-
-def shown_by_amounts(series: list[Cell]) -> dict[Cell, Ratio]:
+def ratios_from_amounts(series: list[GapCell]) -> dict[GapCell, RateRatio]:
+    """Without counts, find the ratios that several days of different sizes share."""
     cells = [
-        cell
-        for cell in series
-        if cell.billed_quantity is None and _is_legible(cell) and not is_lagging(cell)
+        c for c in series if c.billed_quantity is None and _is_precise(c) and not is_lagging(c)
     ]
-    shown = {cell: Ratio(SAME, is_inferred=True) for cell in cells if fits(cell, SAME)}
-    for model in sorted(cells, key=lambda cell: -cell.ledger_nanos):
-        if model in shown:
+    known = {c: RateRatio(SAME_RATE, is_inferred=True) for c in cells if fits_ratio(c, SAME_RATE)}
+    for reference in sorted(cells, key=lambda cell: -cell.ledger_nanos):
+        if reference in known:
             continue
-        ratio = _own_ratio(model)
+        ratio = _amount_ratio(reference)
         alike = [
             cell
             for cell in cells
-            if cell not in shown
+            if cell not in known
             and abs(cell.billed_nanos - cell.ledger_nanos * ratio) <= 2 * cell.slack_nanos
         ]
         gaps = [cell.gap_nanos for cell in alike]
-        # The same gap each day is as likely a daily job that we do not see.
-        if len(alike) >= _RUN and max(gaps) - min(gaps) > 4 * model.slack_nanos:
+        # The same gap on every day could just as well be an untracked daily job.
+        if len(alike) >= _MIN_DAYS_AT_RATIO and max(gaps) - min(gaps) > 4 * reference.slack_nanos:
             billed = sum(cell.billed_nanos for cell in alike)
             ratio = Fraction(billed, sum(cell.ledger_nanos for cell in alike))
-            shown |= dict.fromkeys(alike, Ratio(ratio, is_inferred=True))
-    return shown
+            known |= dict.fromkeys(alike, RateRatio(ratio, is_inferred=True))
+    return known
 
 
-def _around(series: list[Cell], place: int, shown: dict[Cell, Ratio]) -> list[Fraction]:
-    """The ratios of the nearest earlier and later days that show one."""
-    sides = (series[:place][::-1], series[place + 1 :])
-    nearest = (next((c for c in side if c in shown and _is_legible(c)), None) for side in sides)
-    found = [cell for cell in nearest if cell]
-    if len(found) == 1 and series[place].billed_quantity is None:
-        # Many days that all differ, up to the end of the bill, may as well be a new price.
-        other = series.index(found[0])
-        if (other if place < other else len(series) - 1 - other) > _RUN:
+def _nearby_ratios(
+    series: list[GapCell], index: int, known: dict[GapCell, RateRatio]
+) -> list[Fraction]:
+    """Return the ratios of the nearest earlier and later days that have one."""
+    sides = (series[:index][::-1], series[index + 1 :])
+    nearest = (next((c for c in side if c in known and _is_precise(c)), None) for side in sides)
+    neighbours = [cell for cell in nearest if cell]
+    if len(neighbours) == 1 and series[index].billed_quantity is None:
+        # If many days differ, right up to one end of the bill, the price may have changed.
+        other = series.index(neighbours[0])
+        if (other if index < other else len(series) - 1 - other) > _MIN_DAYS_AT_RATIO:
             return []
-    return [shown[cell].value for cell in found]
+    return [known[cell].value for cell in neighbours]
 
 
-def _estimate(cell: Cell, around: list[Fraction]) -> Ratio | None:
-    if fits(cell, SAME):  # The counts may differ by calls that are free.
-        return Ratio(SAME, is_inferred=True)
-    counted, priced = cell.billed_quantity, cell.quantity - cell.unpriced
-    # Where the rate changed about this day, the ratio that leaves the least to explain.
-    usual = min(around, key=lambda r: abs(cell.billed_nanos - cell.ledger_nanos * r), default=None)
+def _estimate(cell: GapCell, nearby: list[Fraction]) -> RateRatio | None:
+    if fits_ratio(cell, SAME_RATE):  # The counts may differ because of free calls.
+        return RateRatio(SAME_RATE, is_inferred=True)
+    counted, priced = cell.billed_quantity, cell.priced
+    # If the rate changed around this day, take the ratio that leaves the smallest gap.
+    usual = min(nearby, key=lambda r: abs(cell.billed_nanos - cell.ledger_nanos * r), default=None)
     if not counted or priced <= 0 or is_lagging(cell):
-        return None if usual is None else Ratio(usual, is_inferred=True)
+        return None if usual is None else RateRatio(usual, is_inferred=True)
 
-    def is_borne_out(ratio: Fraction) -> bool:
+    def fits_counts(ratio: Fraction) -> bool:
         top, bottom = ratio.numerator * counted, ratio.denominator * priced
         slack = cell.slack_nanos * (1 + counted // priced)
         return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= slack * bottom
 
-    for ratio in (SAME, *around):
-        if is_borne_out(ratio):
-            return Ratio(ratio, is_inferred=False)
-    # The calls that one side lacks may be of another tier or context size, which moves the mean.
+    for ratio in (SAME_RATE, *nearby):
+        if fits_counts(ratio):
+            return RateRatio(ratio, is_inferred=False)
+    # The calls that one side lacks may have another tier or context size, which shifts the mean.
     if usual is None and len({line.item for line in cell.costs}) > 1:
-        usual = SAME
+        usual = SAME_RATE
     if usual is not None:
         rest = cell.billed_nanos - cell.ledger_nanos * usual
         if rest * (counted - priced) > 0:
-            return Ratio(usual, is_inferred=True)
-    return Ratio(Fraction(cell.billed_nanos * priced, counted * cell.ledger_nanos), True)
+            return RateRatio(usual, is_inferred=True)
+    return RateRatio(Fraction(cell.billed_nanos * priced, counted * cell.ledger_nanos), True)
+
+
+class _Quotient(msgspec.Struct):
+    """A ratio or a rate, kept as two sums. Rounding may have changed `amount` by up to `slack`."""
+
+    amount: Fraction = Fraction(0)
+    base: Fraction | int = 0
+    slack: Fraction | int = 0
+
+    def add(self, amount: Fraction, base: Fraction | int, slack: Fraction | int) -> None:
+        self.amount += amount
+        self.base += base
+        self.slack += slack
+
+    @property
+    def value(self) -> Fraction:
+        return self.amount / self.base
+
+    @property
+    def error(self) -> Fraction:
+        return Fraction(self.slack, self.base)
+
+
+_RatiosByKindAndTier = dict[tuple[str, str], _Quotient]
+
+
+class _PriceRun(msgspec.Struct):
+    """Consecutive periods in which a model's ratios stayed the same."""
+
+    start_ms: int
+    end_ms: int
+    ratios: _RatiosByKindAndTier = {}
+
+    def matches(self, ratios: _RatiosByKindAndTier) -> bool:
+        pairs = [(self.ratios[key], ratio) for key, ratio in ratios.items() if key in self.ratios]
+        # Each pair must be equal within its errors. Cross-multiplying avoids a division.
+        return all(
+            abs(a.amount * b.base - b.amount * a.base) <= a.slack * b.base + b.slack * a.base
+            for a, b in pairs
+        )
+
+
+def shortest_decimal(value: Fraction, error: Fraction) -> Decimal:
+    """Return the number with the fewest digits that is within `error` of the value."""
+    for digits in range(1, _MAX_DIGITS + 1):
+        number = Context(prec=digits).divide(value.numerator, value.denominator)
+        if abs(Fraction(number) - value) <= error:
+            break
+    rounded = round(number, MAX_RATE_DECIMALS) if number < 1 else number
+    return Decimal(f"{rounded.normalize():f}")
+
+
+def price_entries(
+    ratios: Mapping[GapCell, RateRatio], ledger: AccountLedger, prices: PriceBook
+) -> list[str]:
+    """Return the TOML entries with which the ledger would match the provider's charges."""
+    by_model: dict[str, dict[BillPeriod, _RatiosByKindAndTier]] = defaultdict(dict)
+    for cell, ratio in sorted(ratios.items(), key=lambda pair: pair[0].period.start_ms):
+        quotient = _Quotient(cell.ledger_nanos * ratio.value, cell.ledger_nanos, cell.slack_nanos)
+        for charge in cell.charges:
+            if charge.model and charge.cost_nanos > 0:
+                by_kind = by_model[charge.model].setdefault(cell.period, {})
+                by_kind[charge.kind, charge.tier] = quotient
+    entries = []
+    for model, periods in sorted(by_model.items()):
+        runs = _price_runs(periods)
+        if len(runs) <= _MAX_PRICE_CHANGES + 1:
+            for run, dates in zip(runs, _entry_dates(runs), strict=True):
+                if any(ratio.value != SAME_RATE for ratio in run.ratios.values()):
+                    entries.append("\n".join(_entry_lines(model, run, dates, ledger, prices)))
+    return entries
+
+
+def _entry_dates(runs: list[_PriceRun]) -> Iterator[dict[str, date]]:
+    """Entries change at midnight UTC, so each change uses the one nearest to the provider's."""
+    first = from_ms(runs[0].start_ms).date()
+    starts = [first, *(from_ms(run.start_ms + DAY_MS // 2).date() for run in runs[1:])]
+    for since, next_start in pairwise(starts):
+        yield {"from": since, "until": next_start - timedelta(1)}
+    yield {"from": starts[-1]}
+
+
+def _price_runs(periods: Mapping[BillPeriod, _RatiosByKindAndTier]) -> list[_PriceRun]:
+    runs: list[_PriceRun] = []
+    for period, ratios in periods.items():
+        if not (runs and runs[-1].matches(ratios)):
+            runs.append(_PriceRun(period.start_ms, period.end_ms))
+        runs[-1].end_ms = period.end_ms
+        for key, ratio in ratios.items():
+            runs[-1].ratios.setdefault(key, _Quotient()).add(ratio.amount, ratio.base, ratio.slack)
+    return runs
+
+
+def _entry_lines(
+    model: str, run: _PriceRun, dates: Mapping[str, date], ledger: AccountLedger, prices: PriceBook
+) -> Iterator[str]:
+    def current_input_rates(tier: str) -> dict[int, Decimal]:
+        """The model's input rate by context threshold, as the ledger prices it now."""
+        terms = PricingTerms(ledger.provider, tier, account=ledger.account)
+        tariffs = prices.tariffs(model, PricingInput((), "final", model, run.start_ms, terms))
+        bands = [band for tariff in tariffs for band in tariff.bands]
+        return {above: rates["input"].usd for above, rates in bands if "input" in rates}
+
+    above = max(current_input_rates(STANDARD_TIER), default=0)
+    # The billed rate for each kind, tier and whether the prompt was long.
+    billed: dict[tuple[str, str, bool], _Quotient] = defaultdict(_Quotient)
+    for total in ledger.band_totals(model, run.start_ms, run.end_ms, above or _NO_THRESHOLD):
+        kind = next((k for k in kind_and_parents(total.kind) if k in Rates.__struct_fields__), None)
+        if kind and (total.cost_nanos or kind == total.kind):
+            ratio = run.ratios.get((total.kind, total.tier)) or _Quotient(SAME_RATE, 1)
+            # Fees do not depend on the tier or on the prompt's length.
+            is_fee = not is_token_kind(kind)
+            band = (STANDARD_TIER, False) if is_fee else (total.tier, bool(total.is_long))
+            units = _surcharge(total, model, ledger.provider) * total.quantity / unit_of(kind)[0]
+            slack = total.cost_nanos * ratio.error + 1
+            billed[(kind, *band)].add(total.cost_nanos * ratio.value, units * NANOS_PER_USD, slack)
+    tiers = {STANDARD_TIER: Decimal(1)}
+    for tier in sorted({tier for _, tier, _ in billed} - {STANDARD_TIER}):
+        own, standard = (current_input_rates(name).get(0) for name in (tier, STANDARD_TIER))
+        current = own / standard if own and standard else Decimal(1)
+        tiers[tier] = _tier_multiplier(tier, billed) or current
+    rates: dict[bool, dict[str, Decimal]] = {False: {}, True: {}}
+    for (kind, tier, is_long), rate in sorted(billed.items(), key=lambda pair: -pair[1].amount):
+        factor = Fraction(tiers[tier])
+        rates[is_long].setdefault(kind, shortest_decimal(rate.value / factor, rate.error / factor))
+    del tiers[STANDARD_TIER]
+    # A JSON string is also a valid TOML string.
+    yield f"[[prices]]\nprovider = {json.dumps(ledger.provider)}\nmodel = {json.dumps(model)}"
+    yield from (f"{name} = {day}" for name, day in dates.items())
+    yield from _toml_pairs(rates[False] or rates[True])
+    if tiers:
+        yield f"tiers = {{ {', '.join(_toml_pairs(tiers))} }}"
+    if rates[True]:
+        yield f"long_context = {{ above = {above}, {', '.join(_toml_pairs(rates[True]))} }}"
+
+
+def _toml_pairs(numbers: Mapping[str, Decimal]) -> list[str]:
+    return [f"{name} = {number:f}" for name, number in sorted(numbers.items())]
+
+
+def _tier_multiplier(
+    tier: str, billed: Mapping[tuple[str, str, bool], _Quotient]
+) -> Decimal | None:
+    """Compare the tier with the standard one, on the shared kind with the most spend."""
+    pairs = [
+        (rate, standard)
+        for (kind, its_tier, is_long), rate in billed.items()
+        if its_tier == tier and rate.amount
+        if (standard := billed.get((kind, STANDARD_TIER, is_long))) and standard.amount
+    ]
+    if not pairs:
+        return None
+    own, standard = max(pairs, key=lambda pair: pair[0].amount)
+    value = own.value / standard.value
+    error = value * (own.slack / own.amount + standard.slack / standard.amount)
+    return shortest_decimal(value, error)
+
+
+def _surcharge(total: BandTotal, model: str, provider: str) -> Fraction:
+    """Return the factor that pricing applies to a configured rate for this region and window."""
+    card = RateCard("", (Band(0, {total.kind: Decimal(1)}),), configured=True)
+    terms = PricingTerms(provider, None, total.region, total.completion_window)
+    rate = build_tariff(PriceMatch(card, model, provider, model), terms).rate(total.kind, 0)
+    return Fraction(rate.usd) if rate and rate.usd else Fraction(1)

@@ -1,15 +1,25 @@
-"""What a reconciliation found."""
+"""The result of comparing a bill with the ledger."""
 
 from datetime import date
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal, get_args
 
 import msgspec
 
 from tokenbook.config.settings import BillSettings
 from tokenbook.model.money import usd_text
 from tokenbook.providers.bills import BillCategory, billing_zone
-from tokenbook.reconcile.gap.causes import CAUSES, GapCause
+
+GapCause = Literal[
+    "untracked_traffic",
+    "incomplete_calls",
+    "unpriced_calls",
+    "price_difference",
+    "other_charges",
+    "not_yet_billed",
+    "unexplained",
+]
+CAUSES: tuple[GapCause, ...] = get_args(GapCause)
 
 
 def _text(nanos: int | None) -> str | None:
@@ -24,7 +34,7 @@ def _causes_json(nanos: dict[GapCause, int], inferred: set[GapCause]) -> list[di
 
 
 class GapRow(msgspec.Struct, frozen=True, kw_only=True):
-    """One heading of the bill in one period. What the bill does not tell apart is None."""
+    """One heading of the bill in one period. A field is None if the bill is not split by it."""
 
     since: date
     until: date
@@ -38,7 +48,7 @@ class GapRow(msgspec.Struct, frozen=True, kw_only=True):
     ledger_nanos: int = 0
     billed_quantity: int | None = None
     ledger_quantity: int | None = None
-    # In the unit of the kind's `[[prices]]` key.
+    # The rates are in the unit of the kind's `[[prices]]` key.
     ledger_rate: Decimal | None = None
     implied_rate: Decimal | None = None
     causes: dict[GapCause, int]
@@ -69,7 +79,7 @@ class GapRow(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class UncoveredDays(msgspec.Struct, frozen=True):
-    """Days that no bill covers, and that are left out of the comparison."""
+    """Days that are left out of the comparison because no bill covers them."""
 
     since: date
     until: date
@@ -78,6 +88,8 @@ class UncoveredDays(msgspec.Struct, frozen=True):
 
 
 class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
+    """One account's bill compared with the ledger. The gap is the bill minus the ledger."""
+
     provider: str
     account: str
     since: date
@@ -87,11 +99,12 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
     sources: list[str]
     rows: list[GapRow]
     uncovered: list[UncoveredDays]
-    # What calls at the period's ends, which the provider booked a day apart, add to the ledger.
+    # The net cost of calls that the provider billed across the period's first or last midnight.
     straddling_nanos: int
-    # Calls whose cost is not known, or only in part.
+    # The number of calls whose usage is missing or partial.
     incomplete_calls: int
     has_unpriced: bool
+    # The `[[prices]]` entries that would match the provider's rates.
     price_lines: list[str]
     notes: list[str]
 
@@ -125,7 +138,7 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def disputed_nanos(self) -> int:
-        """The part of the gap that calls for a look. No part of it cancels another."""
+        """The amount that counts against the tolerance. Differences do not cancel each other."""
         return sum(
             abs(row.beyond_rounding(cause))
             for row in self.rows
@@ -142,7 +155,7 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_whole(self) -> bool:
-        """Whether every day with calls has met a bill, or is too recent to."""
+        """Whether every day with calls has a bill, or is too recent to have one."""
         return bool(self.sources) and not any(days.has_calls for days in self.uncovered)
 
     @property

@@ -9,7 +9,7 @@ from pydantic import Field
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import usd
 from tokenbook.reconcile.account import AccountOutcome, billed_calls_query, daily_gaps, find_account
-from tokenbook.reconcile.gap.causes import GapCause
+from tokenbook.reconcile.gap.result import GapCause
 from tokenbook.render import reconciliation as said
 from tokenbook.render.money import DisplayCurrency
 from tokenbook.reports.report import sum_totals
