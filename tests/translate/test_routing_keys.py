@@ -11,7 +11,7 @@ from tests.support import strict_providers
 from tests.support.provider import Provider
 from tests.support.replies import MODEL, answer_chats
 from tests.support.sdks import PROMPT
-from tokenbook.sdk.chat_client import ChatRequests
+from tokenbook.sdk.chat_client import ChatRouter
 from tokenbook.services.context import load_prices
 from tokenbook.translate.routing import ChatRejected, ModelRoutes, read_chat, route_request
 
@@ -81,7 +81,7 @@ def test_in_process_openai_is_not_given_anothers_key(home, path):
     """Nothing is sent: the request is only planned."""
     url, headers = f"https://api.openai.com/v1/{path}", {"authorization": "Bearer sk-ant-1"}
     request = httpx2.Request("POST", url, headers=headers, json={"model": "gpt-5.4"})
-    assert ChatRequests({}).native(httpx2, request).status_code == 401
+    assert ChatRouter({}).route(httpx2, request).status_code == 401
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ def test_openais_other_endpoints_follow_its_address_and_key(product, everyone):
     client = openai.OpenAI(api_key="for-gemini", http_client=http_client, max_retries=0)
     # Checked before anything is sent, so that a fault here cannot reach the real host.
     planned = httpx2.Request("GET", f"{client.base_url}files")
-    assert ChatRequests({}).native(httpx2, planned).request.url == f"{everyone.url}/v1/files"
+    assert ChatRouter({}).route(httpx2, planned).request.url == f"{everyone.url}/v1/files"
     client.responses.create(model=MODEL, input="a")
     with pytest.raises(openai.BadRequestError, match="only Chat Completions can reach gemini"):
         client.responses.create(model="gemini-2.5-flash", input="a")

@@ -105,7 +105,7 @@ def _print_summary(finished: "RunResult", began: datetime) -> None:
         _print_teams_summary(finished)
     else:
         _print_own_summary(finished, began)
-    for name, file in finished.left_alone.items():
+    for name, file in finished.env_file_variables.items():
         print(
             f"{name} was left alone, as {printable(file)} sets it, so only Python's calls to it "
             "were seen. Export it to have every program's seen."

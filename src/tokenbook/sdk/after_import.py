@@ -6,12 +6,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-Callback = Callable[[ModuleType], None]
+ImportCallback = Callable[[ModuleType], None]
 
 
-class _Loader:
-    def __init__(self, loader: Any, then: Callback) -> None:
-        self._loader, self._then = loader, then
+class _NotifyingLoader:
+    def __init__(self, loader: Any, callback: ImportCallback) -> None:
+        self._loader, self._callback = loader, callback
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -19,12 +19,12 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._then(module)
+        self._callback(module)
 
 
-class ImportWatcher:
-    def __init__(self, names: Sequence[str], then: Callback) -> None:
-        self._names, self._then = names, then
+class _ImportWatcher:
+    def __init__(self, names: Sequence[str], callback: ImportCallback) -> None:
+        self._names, self._callback = names, callback
         # Another library's finder may ask every finder in its turn, and so this one again.
         self._finding: set[str] = set()
 
@@ -33,7 +33,7 @@ class ImportWatcher:
         for name in self._names:
             if name in sys.modules:
                 __import__(name)  # Waits, if another thread is still importing it.
-                self._then(sys.modules[name])
+                self._callback(sys.modules[name])
 
     def stop(self) -> None:
         if self in sys.meta_path:
@@ -51,5 +51,5 @@ class ImportWatcher:
         finally:
             self._finding.discard(name)
         if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self._then)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec.loader, self._callback)  # type: ignore[assignment]
         return spec

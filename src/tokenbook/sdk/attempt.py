@@ -1,137 +1,243 @@
-"""One HTTP request of the program and its reply. Nothing here raises on account of the book."""
+"""Classifies a program's outgoing HTTP request, admits it, and meters its response.
+
+This is the part of tracking that all HTTP libraries share. A failure in metering is logged and
+never raised into the program.
+"""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
+from tokenbook.keys.key import KEY_HEADER
 from tokenbook.metering.limits import RejectionResponse, rejection_response
 from tokenbook.metering.live import LiveCall
-from tokenbook.metering.recorder import inspect_request
-from tokenbook.metering.request_info import CALL_ID_HEADER, PAGES_HEADER
+from tokenbook.metering.recorder import Destination, inspect_request
+from tokenbook.metering.request_info import (
+    CALL_ID_HEADER,
+    HEADER_PREFIX,
+    PAGES_HEADER,
+    parse_tag_header,
+    tags_as_headers,
+)
+from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.errors import InputError, Rejection
 from tokenbook.sdk.diagnostics import log_error, warn_once
-from tokenbook.sdk.outgoing import Headers, Outgoing, recognise
-from tokenbook.sdk.process import unfinished
-from tokenbook.sdk.routing import Origin
+from tokenbook.sdk.process import CallSink, is_in_event_loop, open_calls, tracker_state
+from tokenbook.sdk.routing import Origin, Route
 from tokenbook.wire.compression import Undecodable
 from tokenbook.wire.request import form_as_json_fields
 
-# The attempt whose transport is running. Another library may be that transport.
-sending: ContextVar["Attempt | None"] = ContextVar("tokenbook_sending", default=None)
+# The attempt that is being sent. Its transport may be another hooked library.
+current_attempt: ContextVar["Attempt | None"] = ContextVar("tokenbook_sending", default=None)
+
+
+Headers = dict[str, str]  # With lower-case names.
+_NOT_TAGS = (PAGES_HEADER, KEY_HEADER)
+
+
+class OutgoingRequest(msgspec.Struct):
+    """A request that is bound for a provider or for a tokenbook proxy."""
+
+    route: Route
+    headers: Headers
+    sink: CallSink
+    # Tags that the program sent as headers, as it would for the proxy.
+    tags: Tags = UNTAGGED
+    # A value of None removes the header.
+    header_edits: dict[str, str | None] = {}
+    is_for_own_proxy: bool = False
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether the request has an AWS signature, which any change would invalidate."""
+        return self.headers.get("authorization", "").startswith("AWS4-")
+
+
+def classify_request(
+    home: Path,
+    method: str,
+    origin: Origin,
+    path: str,
+    read_headers: Callable[[Any], Headers],
+    request: Any,
+    account: Account | None = None,
+    is_socket: bool = False,
+) -> OutgoingRequest | None:
+    """Return None for unrelated traffic. `account` overrides what the URL implies."""
+    state = tracker_state(home)
+    try:
+        route = state.router.route(method, origin, path)
+    except ValueError:  # No provider has this method or host.
+        return None
+    if account:
+        to = Destination.of(account, route.to.region)
+        route = replace(route, to=to, is_known=True)
+    if not (route.endpoint or route.is_known):
+        return None
+    headers = read_headers(request)
+    is_call = route.is_socket_call(path, headers) if is_socket else route.is_call(headers)
+    has_tokenbook_headers = HEADER_PREFIX in "".join(headers)
+    if state.is_own_proxy(origin, route):
+        return _for_own_proxy(route, headers, CallSink(state))
+    if not (is_call or (has_tokenbook_headers and route.is_known)):
+        return None
+    if not is_call:  # It is never billed, but its tag headers must be removed.
+        route = replace(route, endpoint=None)
+    outgoing = OutgoingRequest(route, headers, CallSink(state))
+    if has_tokenbook_headers:
+        tokenbook_headers = _tokenbook_header_names(headers)
+        outgoing.tags = _parse_header_tags(tokenbook_headers, headers)
+        if not (route.is_proxys_path or outgoing.is_signed):
+            outgoing.header_edits = dict.fromkeys(tokenbook_headers)
+    return outgoing
+
+
+def _for_own_proxy(route: Route, headers: Headers, sink: CallSink) -> OutgoingRequest:
+    """Pass the tags on as headers, and leave the recording to the proxy."""
+    tokenbook_headers = _tokenbook_header_names(headers)
+    edits: dict[str, str | None] = {
+        name: None for name in tokenbook_headers if name not in _NOT_TAGS
+    }
+    edits.update(tags_as_headers(_parse_header_tags(tokenbook_headers, headers).over(sink.tags)))
+    return OutgoingRequest(replace(route, endpoint=None), headers, sink, UNTAGGED, edits, True)
+
+
+def _tokenbook_header_names(headers: Headers) -> list[str]:
+    return [name for name in headers if name.startswith(HEADER_PREFIX)]
+
+
+def _parse_header_tags(names: list[str], headers: Mapping[str, str]) -> Tags:
+    tags = UNTAGGED
+    for name in names:
+        try:
+            if name not in _NOT_TAGS:
+                tags = parse_tags(dict([parse_tag_header(name, headers[name])])).over(tags)
+        except InputError as error:
+            warn_once(f"{error}.")
+    return tags
 
 
 class RequestReaders(NamedTuple):
-    """How to read one library's request. The last two are used only if it may be a call."""
+    """Functions that read one library's request. Only likely calls are read in full."""
 
-    # Its method, its origin, and its path with the query.
+    # Returns the method, the origin, and the path with its query.
     line: Callable[[Any], tuple[str, Origin, str]]
     headers: Callable[[Any], Headers]
-    # Its bytes, or the text fields of a form whose parts have not been joined yet.
+    # Returns the bytes, or the text fields of a multipart form that has not been encoded yet.
     body: Callable[[Any], bytes | dict[str, Any]]
-    # Whether its hook sees to an attempt that `must_begin`.
+    # Whether the hook checks `is_admission_deferred` and then admits the attempt itself.
     may_defer: bool = False
 
 
 class Attempt:
-    # The headers that stop being true of a reply when a chunk is withheld from it.
+    """One HTTP request and its response, from admission to the recorded result."""
+
+    # The headers that become wrong when the usage chunk is removed from a response.
     REWRITTEN_HEADERS = ("content-length", "content-encoding")
 
     _call: LiveCall | None = None
-    # To be sent in place of the request's own, if usage had to be asked for.
+    # The body to send instead of the program's, if usage had to be requested.
     body: bytes | None = None
-    # Set when a limit turns the request down. It is then answered with this, and not sent.
-    denial: RejectionResponse | None = None
-    # Whether `feed` returns other bytes than it is given.
+    # The response to return, without sending the request, if a limit rejects it.
+    rejection: RejectionResponse | None = None
+    # Whether `feed` changes the bytes.
     rewrites = False
-    # Whether its reply is wanted: for its usage, or for the id that the proxy gives it.
-    is_metered = False
+    # Whether the response is needed, for its usage or for the call id that a proxy adds.
+    needs_response = False
     # How the transport's latest try ended: its status, or its error and whether it was sent.
-    latest_try: int | tuple[BaseException, bool] | None = None
-    # Set where its hold may take a round trip, which must not stop an event loop.
-    must_begin = False
-    _has_tried = _is_cancelled = False
+    last_try: int | tuple[BaseException, bool] | None = None
+    # Set if admission may take a round trip, which must not block an event loop.
+    is_admission_deferred = False
+    _has_been_sent = _is_cancelled = False
 
     def __init__(
-        self, outgoing: Outgoing, path: str, query: str, body: bytes | None, may_defer: bool
+        self, outgoing: OutgoingRequest, path: str, query: str, body: bytes | None, may_defer: bool
     ) -> None:
-        self.header_edits, self._keeper = outgoing.header_edits, outgoing.keeper
+        self.header_edits, self.sink = outgoing.header_edits, outgoing.sink
         self._path = path
         self._is_for_own_proxy = outgoing.is_for_own_proxy
         to, endpoint, headers = outgoing.route.to, outgoing.route.endpoint, outgoing.headers
         if endpoint is None or body is None:
-            self.is_metered = outgoing.is_for_own_proxy and bool(self._keeper.listeners)
+            self.needs_response = outgoing.is_for_own_proxy and bool(self.sink.scope_costs)
             return
         encoding = headers.get("content-encoding")
         try:
-            asked, amended = inspect_request(to, endpoint, body, encoding, headers)
+            fields, amended = inspect_request(to, endpoint, body, encoding, headers)
         except InputError as error:
             warn_once(f"{PAGES_HEADER}: {error}.")
             del headers[PAGES_HEADER]
-            asked, amended = inspect_request(to, endpoint, body, encoding, headers)
+            fields, amended = inspect_request(to, endpoint, body, encoding, headers)
         if amended and not outgoing.is_signed:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
-        self._asked = to, endpoint, asked, headers, query, outgoing.tags, body
-        self.must_begin = may_defer and self._keeper.may_wait_for_hold()
-        if not self.must_begin:
-            self._begin()
-        self.is_metered = True
-        if asked.stream or endpoint.streams:
-            unfinished.add(self)
+        self._request = to, endpoint, fields, headers, query, outgoing.tags, body
+        self.is_admission_deferred = may_defer and self.sink.may_wait_for_hold()
+        if not self.is_admission_deferred:
+            self._admit()
+        self.needs_response = True
+        if fields.stream or endpoint.streams:
+            open_calls.add(self)
 
-    def _begin(self) -> None:
+    def _admit(self) -> None:
         try:
-            self._call = self._keeper.door().begin_call(*self._asked)
-        except Rejection as denied:
-            self.denial = rejection_response(denied, self._asked[0].provider.error_shape)
+            self._call = self.sink.recorder().begin_call(*self._request)
+        except Rejection as rejection:
+            self.rejection = rejection_response(rejection, self._request[0].provider.error_shape)
 
-    def begin(self) -> None:
-        self.must_begin = False
+    def admit(self) -> None:
+        self.is_admission_deferred = False
         try:
-            self._begin()
+            self._admit()
         except Exception as error:
             log_error(error)
         if self._is_cancelled:
             self.end("caller_left", was_sent=False)
 
-    async def begin_in_thread(self) -> None:
-        asyncio = sys.modules.get("asyncio")
-        if not (asyncio and asyncio._get_running_loop()):  # Under trio.
-            return self.begin()
+    async def admit_in_thread(self) -> None:
+        if not is_in_event_loop():  # For example, under trio.
+            return self.admit()
         try:
-            await asyncio.to_thread(self.begin)
+            await sys.modules["asyncio"].to_thread(self.admit)
         except RuntimeError:  # The loop's threads have been shut down.
-            self.begin()
+            self.admit()
         except BaseException:
-            self._is_cancelled = True  # Whichever of the two comes last frees the hold.
+            # Either the thread or this task releases the hold, whichever is last.
+            self._is_cancelled = True
             self.end("caller_left", was_sent=False)
             raise
 
-    def begins_try(self, path: str) -> bool:
-        """Whether a transport is sending this request. If it has before, that try is a row."""
+    async def settle(self) -> None:
+        """Wait until the server has the call's result. Call this if `sink.has_unsent_result`."""
+        with suppress(RuntimeError):  # The loop's threads have been shut down.
+            await sys.modules["asyncio"].to_thread(self.sink.send_result)
+
+    def start_transport_try(self, path: str) -> bool:
+        """Return whether a transport is sending this request. Each retry becomes a new call."""
         if path != self._path:
             return False
-        if self._has_tried and (call := self._call):
-            ended, self.latest_try = self.latest_try, None
+        if self._has_been_sent and (call := self._call):
+            ended, self.last_try = self.last_try, None
             if isinstance(ended, tuple):
                 self.interrupted(*ended)
             elif ended:
                 call.capture.begin_reply(ended, {})
             self.abandon()
-            self._begin()
-        self._has_tried = True
+            self._admit()
+        self._has_been_sent = True
         return True
 
-    def answered(self, status: int, headers: Headers, damaged: type[Exception]) -> None:
-        """`headers` must name the encoding of the bytes that will be fed."""
-        self._damaged = damaged
+    def begin_response(self, status: int, headers: Headers, decode_error: type[Exception]) -> None:
+        """`headers` must give the encoding of the bytes that will be passed to `feed`."""
+        self._decode_error = decode_error
         if self._is_for_own_proxy and CALL_ID_HEADER in headers:
-            self._keeper.follow(headers[CALL_ID_HEADER])
+            self.sink.add_proxied_call(headers[CALL_ID_HEADER])
         if call := self._call:
             try:
                 call.capture.begin_reply(status, headers, self.body is not None)
@@ -140,19 +246,19 @@ class Attempt:
                 log_error(error)
 
     def feed(self, chunk: bytes) -> bytes:
-        """The bytes to pass on. Raises `damaged` only where the library itself would fail."""
+        """Return the bytes to pass on. Raises `decode_error` only where the library would fail."""
         try:
             return self._call.feed(chunk) if self._call else chunk
         except Undecodable as error:
             self.end("upstream_broke")
-            raise self._damaged(str(error)) from None
+            raise self._decode_error(str(error)) from None
         except Exception as error:
             log_error(error)
             return chunk
 
     def end(self, failure: str | None = None, was_sent: bool = True) -> bytes:
-        """With no `failure`, the reply has come whole. Returns any bytes that were held back."""
-        call, self._call, self.latest_try = self._call, None, None
+        """Record the result, with `failure` if the response was cut. Returns held-back bytes."""
+        call, self._call, self.last_try = self._call, None, None
         try:
             return call.finish(failure, was_sent) if call else b""
         except Exception as error:
@@ -160,7 +266,7 @@ class Attempt:
             return b""
 
     def abandon(self) -> None:
-        """The program will read no more. An SDK stops so at a stream's terminal event."""
+        """End the call because the program stopped reading, as SDKs do at a terminal event."""
         if call := self._call:
             reader = call.capture.reader
             self.end(None if reader and reader.format.ended else "caller_left")
@@ -177,7 +283,7 @@ class Attempt:
     __del__ = abandon
 
 
-def _as_json(form: dict[str, Any]) -> bytes:
+def _encode_form(form: dict[str, Any]) -> bytes:
     fields = {
         name: value.decode(errors="replace") if isinstance(value, bytes) else value
         for name, value in form.items()
@@ -185,26 +291,26 @@ def _as_json(form: dict[str, Any]) -> bytes:
     return msgspec.json.encode(form_as_json_fields(fields))
 
 
-def attempt_for(
+def begin_attempt(
     home: Path | None,
     read: RequestReaders,
     request: Any,
     outer: Attempt | None = None,
     account: Account | None = None,
 ) -> Attempt | None:
-    """Books a call's start. None for other traffic, and for what `outer` is metering already."""
+    """Admit a request. Returns None for unrelated traffic, or if `outer` already meters it."""
     if home is None:
         return None
     try:
         method, origin, target = read.line(request)
         path, _, query = target.partition("?")
-        if outer and outer.begins_try(path):
-            return outer if outer.denial else None
-        outgoing = recognise(home, method, origin, path, read.headers, request, account)
+        if outer and outer.start_transport_try(path):
+            return outer if outer.rejection else None
+        outgoing = classify_request(home, method, origin, path, read.headers, request, account)
         if outgoing is None:
             return None
         body = read.body(request) if outgoing.route.endpoint else None
-        body = _as_json(body) if isinstance(body, dict) else body
+        body = _encode_form(body) if isinstance(body, dict) else body
         return Attempt(outgoing, path, query, body, read.may_defer)
     except Exception as error:
         log_error(error)

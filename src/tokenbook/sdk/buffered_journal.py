@@ -1,4 +1,4 @@
-"""A journal that is safe to write from anywhere in someone else's program."""
+"""A journal that is safe to write from anywhere in the tracked program."""
 
 import sys
 import threading
@@ -17,12 +17,12 @@ from tokenbook.sdk.diagnostics import warn_once
 
 MAX_WAITING_RECORDS = 10_000
 SYNC_SECONDS = 1
-# Stands for the writer in a start record that is made before the journal is open.
+# The placeholder writer in a start record that is created before the journal is open.
 UNOPENED = "unopened"
 
 
 class BufferedJournal:
-    """Never raises. What cannot be written now waits in memory for the next try."""
+    """Never raises. Records that cannot be written wait in memory for the next attempt."""
 
     def __init__(self, home: Path) -> None:
         self.writer = UNOPENED
@@ -57,15 +57,15 @@ class BufferedJournal:
         return not self._waiting
 
     def _write(self, record: Call | None, to_disk: bool = False) -> None:
-        """Whatever waits goes first. A record that cannot be written joins it."""
+        """Write the waiting records and then `record`, which waits too if that fails."""
         thread = get_ident()
         if thread in self._writing:
-            self._keep(record)
+            self._enqueue(record)
             return
         self._writing.add(thread)
         try:
             if self._waiting or not self._journal or (record and record.writer == UNOPENED):
-                self._keep(record)
+                self._enqueue(record)
                 record = None
                 self._write_waiting()
             elif record:
@@ -73,19 +73,19 @@ class BufferedJournal:
             if to_disk and self._journal:
                 self._journal.sync()
         except LedgerError:
-            self._keep(record)
+            self._enqueue(record)
             warn_once(
-                f"the journal in {self._home} cannot be written. Calls go on, and the latest are "
-                "booked when it can be. Free some space, or set TOKENBOOK_HOME to another folder."
+                f"the journal in {self._home} cannot be written. Calls continue, and the latest "
+                "are recorded once it can be. Free some space, or move TOKENBOOK_HOME."
             )
         finally:
             self._writing.discard(thread)
 
     def disown(self) -> None:
-        """In a forked child: the files, and the calls in flight, are the parent's."""
+        """Stop writing in a forked child, since the files and open calls belong to the parent."""
         self._is_disowned = True
 
-    def _keep(self, record: Call | None) -> None:
+    def _enqueue(self, record: Call | None) -> None:
         if record:
             self._waiting.append(record)
 
@@ -102,7 +102,7 @@ class BufferedJournal:
                     raise
 
     def _sync_while_busy(self) -> None:
-        """Ends when calls do, so that a program which then forks has no thread of ours."""
+        """Sync until calls stop, so that no thread is left if the program forks later."""
         while self._is_unsynced or self._waiting:
             self._is_unsynced = False
             time.sleep(SYNC_SECONDS)

@@ -1,4 +1,4 @@
-"""`tokenbook.http_client`: OpenAI's SDK reaches every provider, with no server between."""
+"""`tokenbook.http_client`: lets OpenAI's SDK call every provider, with no server in between."""
 
 import os
 import sys
@@ -20,8 +20,8 @@ from tokenbook.model.errors import InputError, SettingsError, suggest
 from tokenbook.providers.base_urls import BASE_URL_VARIABLES
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.sdk import instrument
-from tokenbook.sdk.attempt import Attempt, attempt_for
-from tokenbook.sdk.hooks.httpx_calls import READERS, metered_async, metered_sync
+from tokenbook.sdk.attempt import Attempt, begin_attempt
+from tokenbook.sdk.hooks.httpx_calls import READERS, send_metered, send_metered_async
 from tokenbook.sdk.process import tracker_state
 from tokenbook.translate.response import StreamTranslator
 from tokenbook.translate.routing import (
@@ -43,115 +43,121 @@ from tokenbook.wire.request import decompressed, read_request
 
 
 class ChatKeys:
-    def __init__(self, given: Mapping[str, str], accounts: list[Account], home: Path) -> None:
+    """Chooses which of the program's API keys to send to each account."""
+
+    def __init__(self, explicit: Mapping[str, str], accounts: list[Account], home: Path) -> None:
         self._home = home
-        self.given: dict[str, str] = {}
+        self.explicit: dict[str, str] = {}
         names = [account.path_name for account in accounts]
-        for name, key in given.items():
+        for name, key in explicit.items():
             if name not in names:
                 raise InputError(
                     f"keys: there is no provider {name[:20]!r}. {suggest(name, names)}"
                 )
             if not (isinstance(key, str) and key.strip()):
                 raise InputError(f"keys[{name!r}] is empty, or is not text.")
-            self.given[name] = key.strip()  # One read from a file ends in a line break.
+            self.explicit[name] = key.strip()  # A key read from a file ends in a newline.
 
-    def key_for(self, account: Account, sdk_key: str | None, own_url: str | None) -> str | None:
-        """`own_url` is the base URL that the program gave the SDK, if it gave one."""
+    def key_for(self, account: Account, sdk_key: str | None, client_url: str | None) -> str | None:
+        """`client_url` is the base URL that the program gave the SDK, if it gave one."""
         name, provider = account.path_name, account.provider.name
-        if name in self.given:
-            return self.given[name]
-        host = self._host_of(own_url) if own_url and name != "openai" else None
+        if name in self.explicit:
+            return self.explicit[name]
+        host = self._key_host(client_url) if client_url and name != "openai" else None
         # The SDK's key was meant for the SDK's host, or for OpenAI if it is from OpenAI's variable.
-        is_its_host = host is not None and host == urlsplit(account.base_url or "").netloc
+        is_same_host = host is not None and host == urlsplit(account.base_url or "").netloc
         is_from_variable = sdk_key == os.environ.get("OPENAI_API_KEY")
-        is_its_own = is_its_host or key_issuer(sdk_key or "") == provider
+        is_for_provider = is_same_host or key_issuer(sdk_key or "") == provider
         if host is None and (provider == "openai" or not is_from_variable):
             return sdk_key
-        if is_its_own and not is_from_variable:
+        if is_for_provider and not is_from_variable:
             return sdk_key
         variable = f"{name}_API_KEY".upper().replace("-", "_")
         for each in (variable, "GOOGLE_API_KEY") if name == "gemini" else (variable,):
             if key := os.environ.get(each, "").strip():
                 return key
-        if is_its_own or not sdk_key:
+        if is_for_provider or not sdk_key:
             return sdk_key
         if provider == KEYLESS or provider not in PROVIDERS:
-            return None  # A server of the user's own may need none.
-        whose = "from OPENAI_API_KEY" if is_from_variable else "for its own base_url"
+            return None  # A self-hosted server may not need a key.
+        origin = "from OPENAI_API_KEY" if is_from_variable else "for its own base_url"
         raise invalid_key(
-            f"the client's key is {whose}, so nothing was sent to {name}. "
+            f"the client's key is {origin}, so nothing was sent to {name}. "
             f"Set {variable}, or give the HTTP client keys={{{name!r}: ...}}."
         )
 
-    def _host_of(self, own_url: str) -> str | None:
-        """None for our own proxy, which has no key and only stands in for OpenAI."""
-        url = urlsplit(own_url)
-        is_ours = url.port and is_own_proxy(self._home, url.hostname or "", url.port)
-        return None if is_ours else url.netloc
+    def _key_host(self, client_url: str) -> str | None:
+        """Return the host that the SDK's key was meant for. A tokenbook proxy does not count."""
+        url = urlsplit(client_url)
+        is_proxy = url.port and is_own_proxy(self._home, url.hostname or "", url.port)
+        return None if is_proxy else url.netloc
 
 
 _OPENAI_URL = "https://api.openai.com/v1"
 _CHAT_PATH = "/chat/completions"
-_OF_THE_OLD_BODY = ("content-length", "content-encoding", "transfer-encoding")
+_BODY_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
 _JSON = {"content-type": "application/json"}
 
 
-class Native(NamedTuple):
+class ProviderRequest(NamedTuple):
+    """An SDK's request, rewritten for the provider that will serve it."""
+
     request: Any
     attempt: Attempt | None
     translation: Translation | None = None
     streams: bool = False
 
 
-class ChatRequests:
-    def __init__(self, keys: Mapping[str, str]) -> None:
-        self._home = instrument.own_home()
-        self._routes: dict[str | None, ModelRoutes] = {}
-        books = tracker_state(self._home)
-        if not books.has_settings:  # They say where keys go, so the defaults are no stand-in.
-            books.prices.refresh()
-            raise SettingsError(f"The settings in {self._home} have just changed. Try again.")
-        self._keys = ChatKeys(keys, books.prices.book.settings.accounts(), self._home)
+class ChatRouter:
+    """Decides where each of the SDK's requests goes, and admits it."""
 
-    def native(self, httpx: ModuleType, request: Any) -> Any:
-        """What to send, or else the response to give without sending."""
+    def __init__(self, keys: Mapping[str, str]) -> None:
+        self._home = instrument.tracked_home()
+        self._routes: dict[str | None, ModelRoutes] = {}
+        state = tracker_state(self._home)
+        if not state.has_settings:  # The settings decide where keys go, so defaults are not safe.
+            state.prices.refresh()
+            raise SettingsError(f"The settings in {self._home} have just changed. Try again.")
+        self._keys = ChatKeys(keys, state.prices.book.settings.accounts(), self._home)
+
+    def route(self, httpx: ModuleType, request: Any) -> Any:
+        """Return a ProviderRequest, or a response to give the SDK without sending anything."""
         address = str(request.url).partition("?")[0]
         try:
             if request.method == "POST" and address.endswith(_CHAT_PATH):
-                return self._chat(httpx, request, address.removesuffix(_CHAT_PATH))
+                return self._route_chat(httpx, request, address.removesuffix(_CHAT_PATH))
             if not address.startswith(f"{_OPENAI_URL}/"):
-                return Native(request, attempt_for(self._home, READERS, request))
+                return ProviderRequest(request, begin_attempt(self._home, READERS, request))
             if (request.method, address) != ("GET", f"{_OPENAI_URL}/models"):
-                return self._for_openai(httpx, request)
-            status, body = 200, msgspec.json.encode(self._routes_from(_OPENAI_URL).listing())
-        except ChatRejected as refusal:
-            status, body = refusal.status, refusal.body
+                return self._route_to_openai(httpx, request)
+            status, body = 200, msgspec.json.encode(self._model_routes(_OPENAI_URL).listing())
+        except ChatRejected as rejection:
+            status, body = rejection.status, rejection.body
         return httpx.Response(status, headers=_JSON, content=body, request=request)
 
-    def _chat(self, httpx: ModuleType, request: Any, own_url: str) -> Native:
+    def _route_chat(self, httpx: ModuleType, request: Any, client_url: str) -> ProviderRequest:
         body = decompressed(request.read(), request.headers.get("content-encoding"))
-        plan = route_request(self._routes_from(own_url), read_chat(body))
+        plan = route_request(self._model_routes(client_url), read_chat(body))
         account, headers = plan.account, request.headers.multi_items()
-        is_own = (account.path_name, account.base_url) == ("openai", own_url)
-        chosen_url = None if own_url == _OPENAI_URL else own_url
-        if is_own and chosen_url and "openai" not in self._keys.given:
+        is_client_url = (account.path_name, account.base_url) == ("openai", client_url)
+        chosen_url = None if client_url == _OPENAI_URL else client_url
+        if is_client_url and chosen_url and "openai" not in self._keys.explicit:
             # It may be Azure's, which takes its key in a header of its own.
-            headers = [pair for pair in headers if pair[0] not in _OF_THE_OLD_BODY]
+            headers = [pair for pair in headers if pair[0] not in _BODY_HEADERS]
         else:
             key = self._keys.key_for(account, bearer_key(request.headers.get), chosen_url)
             headers = plan.headers(headers, key)
-        url = request.url if is_own else f"{account.base_url}{plan.path}"
+        url = request.url if is_client_url else f"{account.base_url}{plan.path}"
         sent = httpx.Request(
             "POST", url, headers=headers, content=plan.body, extensions=request.extensions
         )
-        attempt = attempt_for(self._home, READERS, sent, None, None if is_own else account)
-        return Native(sent, attempt, plan.translation, plan.streams)
+        attempt = begin_attempt(self._home, READERS, sent, None, None if is_client_url else account)
+        return ProviderRequest(sent, attempt, plan.translation, plan.streams)
 
-    def _for_openai(self, httpx: ModuleType, request: Any) -> Native:
-        """Any other request has the address and the key that a chat with OpenAI would."""
-        routes = self._routes_from(_OPENAI_URL)
-        _check_model_is_openais(routes, request)
+    def _route_to_openai(self, httpx: ModuleType, request: Any) -> ProviderRequest:
+        """Send a request that is not a chat to OpenAI, with the same URL and key as a chat."""
+        routes = self._model_routes(_OPENAI_URL)
+        _reject_other_providers_models(routes, request)
         account = routes.accounts["openai"]
         key = self._keys.key_for(account, bearer_key(request.headers.get), None)
         base = (account.base_url or "").removesuffix("/v1")
@@ -165,24 +171,27 @@ class ChatRequests:
             stream=request.stream,
             extensions=request.extensions,
         )
-        is_moved = account.base_url != _OPENAI_URL
-        return Native(
-            sent, attempt_for(self._home, READERS, sent, None, account if is_moved else None)
+        has_custom_url = account.base_url != _OPENAI_URL
+        return ProviderRequest(
+            sent,
+            begin_attempt(self._home, READERS, sent, None, account if has_custom_url else None),
         )
 
-    def _routes_from(self, own_url: str) -> ModelRoutes:
-        """A base URL that the program gave its client serves OpenAI's models and unknown ones."""
+    def _model_routes(self, client_url: str) -> ModelRoutes:
+        """Return the routes. A custom `client_url` serves OpenAI's models and unknown ones."""
         book = tracker_state(self._home).prices.book
-        routes = self._routes.get(own_url)
+        routes = self._routes.get(client_url)
         if routes is None or routes.book is not book:
-            accounts = [_where_set(account, own_url) for account in book.settings.accounts()]
-            default = None if own_url == _OPENAI_URL else "openai"
-            routes = self._routes[own_url] = ModelRoutes(book, accounts, default)
+            accounts = [
+                _with_effective_url(account, client_url) for account in book.settings.accounts()
+            ]
+            default = None if client_url == _OPENAI_URL else "openai"
+            routes = self._routes[client_url] = ModelRoutes(book, accounts, default)
         return routes
 
 
-def _check_model_is_openais(routes: ModelRoutes, request: Any) -> None:
-    """Frameworks prefer the Responses API, which would take another's prompt and key to OpenAI."""
+def _reject_other_providers_models(routes: ModelRoutes, request: Any) -> None:
+    """Keep another provider's prompt and key from reaching OpenAI through the Responses API."""
     body = READERS.body(request)
     model = read_request(body).model if isinstance(body, bytes) else body.get("model")
     try:
@@ -197,19 +206,19 @@ def _check_model_is_openais(routes: ModelRoutes, request: Any) -> None:
         raise ChatRejected(400, "untranslatable", message, "model")
 
 
-def _where_set(account: Account, own_url: str) -> Account:
+def _with_effective_url(account: Account, client_url: str) -> Account:
     name = account.path_name
     if name == "openai":
-        is_moved = account.settings.base_url and own_url == _OPENAI_URL
-        return account if is_moved else replace(account, base_url=own_url)
+        has_custom_url = account.settings.base_url and client_url == _OPENAI_URL
+        return account if has_custom_url else replace(account, base_url=client_url)
     variables = (v.name for v in BASE_URL_VARIABLES if v.provider == name and v.path is not None)
     url = next(filter(None, map(os.environ.get, variables)), None)
     is_set = account.settings.base_url or not url
     return account if is_set else replace(account, base_url=(url or "").rstrip("/"))
 
 
-class _Events:
-    """A native stream as OpenAI's, for either kind of client."""
+class _TranslatedStream:
+    """Translates a provider's stream into OpenAI's events, for sync and async clients."""
 
     def __init__(self, native: Any, stream: StreamTranslator) -> None:
         self._native, self._stream = native, stream
@@ -237,87 +246,92 @@ class _Events:
 
 @cache
 def _events_type(httpx: ModuleType) -> type:
-    return type("Events", (_Events, httpx.SyncByteStream, httpx.AsyncByteStream), {})
+    return type("Events", (_TranslatedStream, httpx.SyncByteStream, httpx.AsyncByteStream), {})
 
 
-def _is_read_whole(native: Native, reply: Any) -> bool:
-    return native.translation is not None and not (native.streams and reply.status_code == 200)
+def _needs_full_body(native: ProviderRequest, response: Any) -> bool:
+    return native.translation is not None and not (native.streams and response.status_code == 200)
 
 
-def _answer(httpx: ModuleType, request: Any, native: Native, reply: Any) -> Any:
-    """What the SDK gets for its own request."""
-    made = native.translation
-    if made is None:
-        if native.request.url != request.url and reply.is_redirect:
-            # It would be followed from the SDK's own address, and with the SDK's own key.
-            reply.headers.pop("location", None)
-        reply.request = request
-        return reply
-    if not _is_read_whole(native, reply):
-        headers = stream_headers(made, reply.headers)
-        events = _events_type(httpx)(reply, made.stream())
+def _response_for_sdk(
+    httpx: ModuleType, request: Any, native: ProviderRequest, response: Any
+) -> Any:
+    """Return the response to the SDK's original request, translated if necessary."""
+    translation = native.translation
+    if translation is None:
+        if native.request.url != request.url and response.is_redirect:
+            # The SDK would follow it from its original URL, with its original key.
+            response.headers.pop("location", None)
+        response.request = request
+        return response
+    if not _needs_full_body(native, response):
+        headers = stream_headers(translation, response.headers)
+        events = _events_type(httpx)(response, translation.stream())
         return httpx.Response(200, headers=headers, stream=events, request=request)
-    status, headers, body = whole_response(made, reply.status_code, reply.headers, reply.content)
-    answer = httpx.Response(status, headers=headers, content=body, request=request)
-    answer.elapsed = reply.elapsed
-    return answer
+    status, headers, body = whole_response(
+        translation, response.status_code, response.headers, response.content
+    )
+    translated = httpx.Response(status, headers=headers, content=body, request=request)
+    translated.elapsed = response.elapsed
+    return translated
 
 
-def _library_of(base: type) -> ModuleType:
-    """httpx2, or httpx under an older SDK."""
-    names = (kind.__module__.partition(".")[0] for kind in base.__mro__)
+def _httpx_module(base: type) -> ModuleType:
+    """Return httpx2, or httpx under an older SDK."""
+    names = (cls.__module__.partition(".")[0] for cls in base.__mro__)
     return sys.modules[next(name for name in names if name.startswith("httpx"))]
 
 
-class _Sync:
+class _SyncSender:
     def _send_single_request(self: Any, request: Any) -> Any:
-        httpx, send = self._tokenbook_httpx, self._tokenbook_base._send_single_request
-        native = self.tokenbook_requests.native(httpx, request)
-        if not isinstance(native, Native):
+        httpx, send = self._tokenbook_httpx, super()._send_single_request  # type: ignore[misc]
+        native = self.tokenbook_router.route(httpx, request)
+        if not isinstance(native, ProviderRequest):
             return native
-        reply = metered_sync(httpx, send, self, native.request, native.attempt)
-        if _is_read_whole(native, reply):
-            with closing(reply):
-                reply.read()
-        return _answer(httpx, request, native, reply)
+        response = send_metered(httpx, send, self, native.request, native.attempt)
+        if _needs_full_body(native, response):
+            with closing(response):
+                response.read()
+        return _response_for_sdk(httpx, request, native, response)
 
 
-class _Async:
+class _AsyncSender:
     async def _send_single_request(self: Any, request: Any) -> Any:
-        httpx, send = self._tokenbook_httpx, self._tokenbook_base._send_single_request
-        native = self.tokenbook_requests.native(httpx, request)
-        if not isinstance(native, Native):
+        httpx, send = self._tokenbook_httpx, super()._send_single_request  # type: ignore[misc]
+        native = self.tokenbook_router.route(httpx, request)
+        if not isinstance(native, ProviderRequest):
             return native
-        reply = await metered_async(httpx, send, self, native.request, native.attempt)
-        if _is_read_whole(native, reply):
-            async with aclosing(reply):
-                await reply.aread()
-        return _answer(httpx, request, native, reply)
+        response = await send_metered_async(httpx, send, self, native.request, native.attempt)
+        if _needs_full_body(native, response):
+            async with aclosing(response):
+                await response.aread()
+        return _response_for_sdk(httpx, request, native, response)
 
 
 @cache
 def _client_type(sender: type, sdk_name: str) -> type:
-    """The SDK's own client, which is imported only when one is asked for."""
+    """Subclass the SDK's own HTTP client. The SDK is not imported until this is called."""
     base = getattr(import_module("openai"), sdk_name)
-    known = {"_tokenbook_base": base, "_tokenbook_httpx": _library_of(base)}
-    return type(sdk_name.removeprefix("Default"), (sender, base), known)
+    attributes = {"_tokenbook_httpx": _httpx_module(base)}
+    return type(sdk_name.removeprefix("Default"), (sender, base), attributes)
 
 
 def http_client(*, keys: Mapping[str, str] | None = None, **options: Any) -> Any:
-    """For `openai.OpenAI(http_client=...)`: sends each chat to its model's provider, and books it.
+    """Return a client for `openai.OpenAI(http_client=...)` that routes chats by their model.
 
-    `keys` has an API key for each provider or account. Other keywords are the HTTP client's own.
+    Calls are recorded. `keys` has an API key for each provider or account. Other keywords go to the
+    HTTP client.
     """
-    return _made(_client_type(_Sync, "DefaultHttpxClient"), keys, options)
+    return _create_client(_client_type(_SyncSender, "DefaultHttpxClient"), keys, options)
 
 
 def async_http_client(*, keys: Mapping[str, str] | None = None, **options: Any) -> Any:
-    """As `http_client`, for `openai.AsyncOpenAI`."""
-    return _made(_client_type(_Async, "DefaultAsyncHttpxClient"), keys, options)
+    """Like `http_client`, for `openai.AsyncOpenAI`."""
+    return _create_client(_client_type(_AsyncSender, "DefaultAsyncHttpxClient"), keys, options)
 
 
-def _made(kind: Any, keys: Mapping[str, str] | None, options: dict[str, Any]) -> Any:
-    requests = ChatRequests(keys or {})
-    client = kind(**options)
-    client.tokenbook_requests = requests
+def _create_client(cls: Any, keys: Mapping[str, str] | None, options: dict[str, Any]) -> Any:
+    router = ChatRouter(keys or {})
+    client = cls(**options)
+    client.tokenbook_router = router
     return client

@@ -1,21 +1,26 @@
-"""The tracker never raises into the program. It says each kind of trouble once."""
+"""Logs the tracker's problems, since it must never raise into the tracked program."""
 
 import logging
 
 from tokenbook.model.errors import TokenbookError
 
 log = logging.getLogger("tokenbook")
-_said: set[str] = set()
+_logged: set[str] = set()
 
 
-def warn_once(message: str, fault: BaseException | None = None) -> None:
-    if message not in _said:
-        _said.add(message)
-        log.error("tokenbook: %s", message, exc_info=fault)
+def warn_once(message: str, cause: BaseException | None = None) -> None:
+    """Log the message, unless this process has logged the same text before."""
+    if message not in _logged:
+        _logged.add(message)
+        log.error("tokenbook: %s", message, exc_info=cause)
 
 
 def log_error(error: Exception) -> None:
+    """Log an error that the tracker has caught. An unexpected one gets a traceback."""
     if isinstance(error, TokenbookError):
         warn_once(str(error))
     else:
-        warn_once(f"a call could not be metered ({type(error).__name__}), and goes on.", error)
+        warn_once(
+            f"a call could not be metered ({type(error).__name__}), but it was not interrupted.",
+            error,
+        )

@@ -1,94 +1,189 @@
-"""`tokenbook.track` and `untrack`. The readers and prices load with the first HTTP library."""
+"""`tokenbook.track` and `untrack`: install and remove the hooks on HTTP libraries.
+
+No HTTP library is imported here. Each is hooked when the program imports it, and the response
+readers and prices load with the first one.
+"""
 
 import os
 import sys
 import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from tokenbook.config.home import default_home
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.errors import InputError
-from tokenbook.sdk.after_import import ImportWatcher
 from tokenbook.sdk.diagnostics import log_error, warn_once
-from tokenbook.sdk.patches import Patches
-from tokenbook.sdk.program_tags import tags_of_program
+from tokenbook.sdk.tag_scope import parse_program_tags
 
 if TYPE_CHECKING:
     from tokenbook.remote.server import RemoteServer
 
 SERVER_VARIABLE = "TOKENBOOK_SERVER"
 
-# Each library's module, and ours that hooks it. requests and boto3 send through urllib3.
+# The module in `hooks/` for each library. requests and boto3 send through urllib3.
 _HOOKS = {
     "httpx2": "httpx_calls",
     "httpx": "httpx_calls",
     "aiohttp": "aiohttp_calls",
     "urllib3": "urllib3_calls",
     "websockets.client": "websocket_calls",
-    "threading": "tag_propagation",
-    "concurrent.futures.thread": "tag_propagation",
     "concurrent.futures.process": "tag_propagation",
     "multiprocessing.pool": "tag_propagation",
-    "asyncio.base_events": "tag_propagation",
-    "uvloop": "tag_propagation",
 }
+# Importing wrapt takes longer than the rest of `track()`. So these are hooked only once they can
+# matter: when one of the libraries above, or `tokenbook.tags`, has been imported.
+_DEFERRED_HOOKS = dict.fromkeys(
+    ("threading", "concurrent.futures.thread", "asyncio.base_events", "uvloop"), "tag_propagation"
+)
+_TAGS_MODULE = f"{__package__}.tagging"
+
+Method = Callable[..., Any]
+# wrapt passes the bound method, its instance, and the positional and keyword arguments.
+Wrapper = Callable[[Method, Any, tuple[Any, ...], dict[str, Any]], Any]
+ImportCallback = Callable[[ModuleType], None]
 
 
-class _Hooks:
+class _NotifyingLoader:
+    def __init__(self, loader: Any, callback: ImportCallback) -> None:
+        self._loader, self._callback = loader, callback
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._callback(module)
+
+
+class _ImportWatcher:
+    """An import finder that calls back after each of the named modules has been imported.
+
+    wrapt has import hooks too, but they need wrapt loaded at start and cannot be removed again.
+    """
+
+    def __init__(self, names: Sequence[str], callback: ImportCallback) -> None:
+        self._names, self._callback = names, callback
+        # Another library's finder may call every finder in turn, and so call this one again.
+        self._finding: set[str] = set()
+
+    def start(self) -> None:
+        sys.meta_path.insert(0, self)
+        for name in self._names:
+            if name in sys.modules:
+                __import__(name)  # This waits if another thread is still importing it.
+                self._callback(sys.modules[name])
+
+    def stop(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._names or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(
+                filter(None, (each.find_spec(name, path, target) for each in finders)), None
+            )
+        finally:
+            self._finding.discard(name)
+        if spec and hasattr(spec.loader, "exec_module"):
+            spec.loader = _NotifyingLoader(spec.loader, self._callback)  # type: ignore[assignment]
+        return spec
+
+
+class Patches:
+    """Wraps methods of other libraries as they are imported, and can restore them."""
+
     def __init__(self, home: Path) -> None:
-        self.patches = Patches(home)
-        self._watcher = ImportWatcher(tuple(_HOOKS), self._hook)
+        # None after `remove`. A wrapper that cannot be removed then passes calls straight through.
+        self.home: Path | None = home
+        self._wrappers: dict[tuple[type, str], Any] = {}
+        self._deferred: list[ModuleType] = []
+        self._is_deferring = True
+        self._watcher = _ImportWatcher((*_DEFERRED_HOOKS, *_HOOKS, _TAGS_MODULE), self._on_import)
         self._watcher.start()
+
+    def wrap(self, owner: type, name: str, wrapper: Wrapper) -> None:
+        import wrapt
+
+        if (owner, name) not in self._wrappers:  # httpx can be an alias of httpx2.
+            self._wrappers[owner, name] = wrapt.wrap_function_wrapper(owner, name, wrapper)
 
     def remove(self) -> None:
         self._watcher.stop()
-        self.patches.undo()
+        self.home = None
+        for (owner, name), wrapper in self._wrappers.items():
+            import wrapt
 
-    def _hook(self, library: ModuleType) -> None:
+            # This fails if another library has put a plain function around the wrapper.
+            with suppress(wrapt.WrapperNotOutermostError):
+                wrapt.unwrap_object(owner, name, wrapper, missing_ok=True)
+
+    def _on_import(self, module: ModuleType) -> None:
+        name = module.__name__
+        if name in _DEFERRED_HOOKS:
+            self._deferred.append(module)
+        else:
+            with suppress(ImportError):  # Each hook reports that itself.
+                import_module("wrapt")  # It imports asyncio, which must still be deferred then.
+            self._is_deferring = False
+            if name in _HOOKS:
+                self._hook(module, _HOOKS[name])
+        with suppress(IndexError):  # Another thread may be emptying the list too.
+            while not self._is_deferring:
+                module = self._deferred.pop()
+                self._hook(module, _DEFERRED_HOOKS[module.__name__])
+        _connect_to_server()
+
+    def _hook(self, library: ModuleType, hooks: str) -> None:
         try:
-            ours = import_module(f"{__package__}.hooks.{_HOOKS[library.__name__]}")
-            ours.hook(library, self.patches)
+            import_module(f"{__package__}.hooks.{hooks}").hook(library, self)
         except Exception as error:
             name = library.__name__
             warn_once(
                 f"calls through this version of {name} are not tracked ({error}). Upgrade it."
             )
-        _meet_server()
 
 
-def _meet_server() -> None:
-    """As soon as calls can be made, so that none has to wait for the server's budgets."""
+def _connect_to_server() -> None:
+    """Connect as soon as calls are possible, so that none has to wait for the server's budgets."""
     process = sys.modules.get(f"{__package__}.process")
-    if (now := tracking) and now.server and (books_of := getattr(process, "tracker_state", None)):
+    if (now := tracking) and now.server and (get_state := getattr(process, "tracker_state", None)):
         try:
-            books_of(now.home)
-        except Exception as error:  # This may be inside one of the program's imports.
+            get_state(now.home)
+        except Exception as error:  # This may be running inside one of the program's imports.
             log_error(error)
 
 
 class Tracking:
-    """What `track()` returns. As a context manager, it is undone when the block ends."""
+    """The handle that `track()` returns. As a context manager, it stops at the block's end."""
 
     def __init__(
-        self, home: Path, tags: Tags, server: "RemoteServer | None", before: "Tracking | None"
+        self, home: Path, tags: Tags, server: "RemoteServer | None", previous: "Tracking | None"
     ) -> None:
         self.home, self.tags, self.server = home, tags, server
-        # Only one step of history is kept by each, and only while its handle is.
-        self._before = before and (before.home, before.tags, before.server)
+        # Keep the values and not the handle, so that repeated calls do not build a chain.
+        self._previous = previous and (previous.home, previous.tags, previous.server)
 
     def flush(self) -> bool:
-        """Try now to book whatever waits in memory. Returns whether nothing is left."""
+        """Try to write the records that are waiting in memory. Returns whether none are left."""
         process = sys.modules.get(f"{__package__}.process")
         return process is None or bool(process.flush_journals())
 
     def stop(self) -> None:
-        """Go back to how things were before this call of `track()`."""
-        _switch_to(Tracking(*self._before, None) if self._before else None)
+        """Restore the tracking that was in effect before this call of `track()`."""
+        _set_tracking(Tracking(*self._previous, None) if self._previous else None)
         if self.server:
             self.flush()
 
@@ -103,20 +198,20 @@ class Tracking:
 
 
 tracking: Tracking | None = None
-_hooks: _Hooks | None = None
-_switching = threading.RLock()
+_patches: Patches | None = None
+_lock = threading.RLock()
 
 
-def _switch_to(wanted: Tracking | None) -> None:
-    global tracking, _hooks  # noqa: PLW0603
-    with _switching:
-        tracking = wanted
-        if wanted:
-            _hooks = _hooks or _Hooks(wanted.home)
-            _hooks.patches.home = wanted.home
-        elif _hooks:
-            _hooks.remove()
-            _hooks = None
+def _set_tracking(new: Tracking | None) -> None:
+    global tracking, _patches  # noqa: PLW0603
+    with _lock:
+        tracking = new
+        if new:
+            _patches = _patches or Patches(new.home)
+            _patches.home = new.home
+        elif _patches:
+            _patches.remove()
+            _patches = None
 
 
 def track(
@@ -129,30 +224,31 @@ def track(
 ) -> Tracking:
     """Meter every LLM call that this process makes from now on, with these default tags.
 
-    With `server` and `key`, or TOKENBOOK_SERVER and TOKENBOOK_KEY, calls are booked to a shared
+    With `server` and `key`, or TOKENBOOK_SERVER and TOKENBOOK_KEY, calls are recorded on a shared
     `tokenbook serve`. Calling it again adds to the default tags.
     """
     if server is None and key is None and tracking:
         chosen = tracking.server
     else:
-        chosen = _server_from(server, key, allow_http)
+        chosen = _parse_server(server, key, allow_http)
     if chosen and fail_open is not None:
         chosen = replace(chosen, fails_open=fail_open)
-    return track_into(chosen, tags_of_program(tags))
+    return start_tracking(chosen, parse_program_tags(tags))
 
 
-def track_into(server: "RemoteServer | None", tags: Tags) -> Tracking:
+def start_tracking(server: "RemoteServer | None", tags: Tags) -> Tracking:
     defaults = tags.over(tracking.tags if tracking else UNTAGGED)
-    wanted = Tracking(default_home(), defaults, server, tracking)
-    _switch_to(wanted)
-    _meet_server()
-    return wanted
+    new = Tracking(default_home(), defaults, server, tracking)
+    _set_tracking(new)
+    _connect_to_server()
+    return new
 
 
-def _server_from(
+def _parse_server(
     url: str | None = None, key: str | None = None, allow_http: bool = False
 ) -> "RemoteServer | None":
-    # An empty argument is an error, or a variable left unset would book to a throwaway disk.
+    # An empty argument is an error. Otherwise an unset variable would quietly send the records to a
+    # local disk that may be temporary.
     if url is None and key is None and not os.environ.get(SERVER_VARIABLE):
         return None
     from tokenbook.remote.server import parse_remote_server
@@ -163,20 +259,20 @@ def _server_from(
 
 
 def untrack() -> None:
-    """Undo `track()`. Calls that are in flight are still booked."""
-    _switch_to(None)
+    """Undo `track()`. Calls that are in flight are still recorded."""
+    _set_tracking(None)
 
 
-def server_in_use() -> "RemoteServer | None":
-    return tracking.server if tracking else _server_from()
+def tracked_server() -> "RemoteServer | None":
+    return tracking.server if tracking else _parse_server()
 
 
-def own_home() -> Path:
+def tracked_home() -> Path:
     return tracking.home if tracking else default_home()
 
 
-def home_in_use() -> Path:
-    """The home folder whose ledger has this process's calls."""
-    if server := server_in_use():
-        raise InputError(f"this process books to {server.url}, so its reports are made there")
-    return own_home()
+def ledger_home() -> Path:
+    """Return the home folder whose ledger has this process's calls. Fails if a server has them."""
+    if server := tracked_server():
+        raise InputError(f"this process records its calls on {server.url}, so run reports there")
+    return tracked_home()

@@ -17,8 +17,8 @@ from tokenbook.render.savings import savings_text
 from tokenbook.reports.queries import DEFAULT_GROUPING, parse_query
 from tokenbook.reports.report import Report, build_report
 from tokenbook.reports.savings.result import Savings
-from tokenbook.sdk.instrument import home_in_use
-from tokenbook.sdk.program_tags import as_tag_text
+from tokenbook.sdk.instrument import ledger_home
+from tokenbook.sdk.tag_scope import format_tag_value
 from tokenbook.services.context import AppContext, open_context
 from tokenbook.services.reports import find_savings
 
@@ -46,7 +46,7 @@ def open_query(
     """The books have this process's latest calls too."""
     if process := sys.modules.get("tokenbook.sdk.process"):
         process.flush_journals()
-    with open_context(home_in_use()) as books:
+    with open_context(ledger_home()) as books:
         zone = load_zone(str(tz) if tz else books.prices.settings.timezone)
         yield books, parse_query(zone, by, _conditions(where), _day(since), _day(until))
 
@@ -65,7 +65,7 @@ def _conditions(where: Where) -> Iterable[str]:
         values = given if isinstance(given, (list, tuple, set, frozenset)) else [given]
         if not values:
             raise InputError(f"where[{name!r}] lists no value.")
-        conditions += [f"{name}={as_tag_text(name, value) or ''}" for value in values]
+        conditions += [f"{name}={format_tag_value(name, value) or ''}" for value in values]
     return conditions
 
 

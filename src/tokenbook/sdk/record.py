@@ -28,7 +28,7 @@ from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import model_maker
 from tokenbook.sdk import instrument
 from tokenbook.sdk.process import CallSink, tracker_state
-from tokenbook.sdk.program_tags import tags_of_program
+from tokenbook.sdk.tag_scope import parse_program_tags
 from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject
 from tokenbook.wire.formats.bedrock import CONVERSE, INVOKE_MODEL
 from tokenbook.wire.recognition import unwrap_response, wrap_bare_usage
@@ -180,12 +180,12 @@ def record(
             f"{name}= would only be a tag, and would not change the price. Pass the whole "
             f"response, which names its tier, or use tokenbook.tags({name}=...) for a tag"
         )
-    books = tracker_state(instrument.own_home())
+    books = tracker_state(instrument.tracked_home())
     keeper = CallSink(books)
     records = build_records(
         books.prices.book,
         response,
-        tags_of_program(tags).over(keeper.tags),
+        parse_program_tags(tags).over(keeper.tags),
         provider=provider,
         model=model,
         batch=batch,
@@ -197,4 +197,4 @@ def record(
     if not records:
         return None
     keeper.append(records[0])
-    return merge(map(books.as_booked, records), books.prices.reprice)[0].call
+    return merge(map(books.as_stored, records), books.prices.reprice)[0].call

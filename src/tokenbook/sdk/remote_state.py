@@ -1,4 +1,4 @@
-"""What this process holds of a shared server: its prices, its budgets and an outbox."""
+"""The tracker's state when calls are recorded on a shared server."""
 
 from pathlib import Path
 
@@ -15,17 +15,21 @@ from tokenbook.remote.client import BudgetCoverage, Outbox, RemoteLimits, Server
 from tokenbook.remote.messages import ServerSettings
 from tokenbook.remote.server import RemoteServer
 from tokenbook.sdk.diagnostics import warn_once
-from tokenbook.sdk.process import TrackerState
 from tokenbook.sdk.routing import Origin, Route, Router, origin_text
+from tokenbook.sdk.state import TrackerState
 
-# Both are kept in a home folder.
+# Bodies and prefix hashes need a local home folder.
 _NO_BODIES = BodySettings(prefix_hashes=False)
-UNHEARD = "the server has not answered yet, so list prices were used"
+_NO_SERVER_NOTE = "the server has not answered yet, so list prices were used"
 
 
 class RemoteTrackerState(TrackerState):
-    """Of a home folder it reads only the providers' tables, if there is one, and writes nothing."""
+    """Takes prices and budgets from the server, and sends records through an outbox.
 
+    It reads only the `[providers]` tables of the local home folder, and writes nothing there.
+    """
+
+    is_remote = True
     journal: Outbox
 
     def __init__(self, home: Path, server: RemoteServer) -> None:
@@ -34,15 +38,15 @@ class RemoteTrackerState(TrackerState):
         super().__init__(home)
         self.fresh_until = float("inf")
         try:
-            self._own_providers = load_settings(home).providers
+            self._local_providers = load_settings(home).providers
             self.has_settings = True
         except SettingsError as error:
             warn_once(str(error))
-            self._own_providers = {}
-        self._take_up(Settings())
+            self._local_providers = {}
+        self._apply_settings(Settings())
 
-    def start_afresh(self) -> None:
-        self.link = ServerConnection(self._server, self._hear)
+    def reset_process_resources(self) -> None:
+        self.link = ServerConnection(self._server, self._on_server_settings)
         self.journal = Outbox(self.link, warn_once)
         self.limits = RemoteLimits(self.link, lambda: self._coverage)
 
@@ -54,31 +58,42 @@ class RemoteTrackerState(TrackerState):
         self.journal.close()
 
     @property
-    def price_doubt(self) -> str | None:
-        return None if self._coverage else UNHEARD
+    def estimate_reason(self) -> str | None:
+        return None if self._coverage else _NO_SERVER_NOTE
 
     def may_wait_for_hold(self, tags: Tags) -> bool:
         return bool(tags.limits or self._coverage is None or self._coverage.scopes)
+
+    def send_results(self) -> None:
+        if not self.link.trouble:  # During an outage, the outbox keeps retrying by itself.
+            self.journal.flush()
 
     def is_own_proxy(self, origin: Origin, route: Route) -> bool:
         is_the_server = f"{self._server.url.lower()}/".startswith(f"{origin_text(*origin)}/")
         return is_the_server or super().is_own_proxy(origin, route)
 
-    def as_booked(self, record: Call) -> Call:
+    def as_stored(self, record: Call) -> Call:
         coverage = self._coverage
         return coverage.as_booked(record) if coverage and not record.client_reported else record
 
     def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
         return {}
 
-    def _hear(self, terms: ServerSettings) -> None:
+    def _on_server_settings(self, settings: ServerSettings) -> None:
         pricing = ("providers", "prices", "aliases", "discounts", "free", "holds")
-        self._take_up(Settings(**{name: getattr(terms, name) for name in pricing}))
-        self._coverage = BudgetCoverage(terms)
+        self._apply_settings(Settings(**{name: getattr(settings, name) for name in pricing}))
+        self._coverage = BudgetCoverage(settings)
 
-    def _take_up(self, servers: Settings) -> None:
-        self.router = Router(replace(servers, providers=servers.providers | self._own_providers))
-        # The server's addresses tell whose a call is, but never where this program's keys go.
-        unaddressed = {name: replace(t, base_url=None) for name, t in servers.providers.items()}
-        ours = replace(servers, providers=unaddressed | self._own_providers, bodies=_NO_BODIES)
-        self.prices.book = PriceBook(ours, self.prices.book.catalog)
+    def _apply_settings(self, server_settings: Settings) -> None:
+        self.router = Router(
+            replace(server_settings, providers=server_settings.providers | self._local_providers)
+        )
+        # The server's base URLs identify a call's account, but must never decide where keys are
+        # sent.
+        without_urls = {
+            name: replace(table, base_url=None) for name, table in server_settings.providers.items()
+        }
+        merged = replace(
+            server_settings, providers=without_urls | self._local_providers, bodies=_NO_BODIES
+        )
+        self.prices.book = PriceBook(merged, self.prices.book.catalog)

@@ -1,5 +1,6 @@
-"""What the calls inside a `tags` block cost."""
+"""Collects the calls made inside a `tags` block, and totals their cost."""
 
+from collections.abc import Callable
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
@@ -7,57 +8,59 @@ from tokenbook.model.call import Call
 from tokenbook.model.merge import merge
 from tokenbook.model.money import usd, usd_text
 from tokenbook.model.usage import SETTLED
-from tokenbook.sdk import instrument
 from tokenbook.sdk.diagnostics import warn_once
 
 if TYPE_CHECKING:
-    from tokenbook.sdk.process import TrackerState
+    from tokenbook.sdk.state import TrackerState
 
 
 class ScopeCost:
-    """Can be read at any time. It follows a call that ends after its block does."""
+    """What `with tags(...) as spent` yields. It is public as `tokenbook.Spent`.
 
-    def __init__(self, is_tracked: bool = False) -> None:
+    It can be read at any time, and includes calls that finish after the block has ended.
+    """
+
+    def __init__(self, is_tracking: Callable[[], bool]) -> None:
         self._records: dict[str, Call] = {}
-        # The ids of the proxy's rows that have to be looked up, until their last word has come.
-        self._followed: set[str] = set()
-        self._books: TrackerState | None = None
-        self._was_tracking = is_tracked or instrument.tracking is not None
+        # Calls that a proxy recorded. They are looked up in the ledger until they have finished.
+        self._proxied_ids: set[str] = set()
+        self._state: TrackerState | None = None
+        self._is_tracking, self._was_tracking = is_tracking, is_tracking()
         # Set when some of the block's work has gone to another process.
-        self.has_left_process = False
+        self.has_work_elsewhere = False
 
-    def note(self, record: Call, books: "TrackerState") -> None:
-        self._books = books
+    def add_record(self, record: Call, state: "TrackerState") -> None:
+        self._state = state
         self._records[record.id] = record
 
-    def follow(self, call_id: str, books: "TrackerState") -> None:
-        self._books = books
-        self._followed.add(call_id)
+    def add_proxied_call(self, call_id: str, state: "TrackerState") -> None:
+        self._state = state
+        self._proxied_ids.add(call_id)
 
     @property
     def calls(self) -> list[Call]:
-        """Oldest first, as the ledger has them: polls of one reply are one call."""
-        if self.has_left_process:
+        """The calls, oldest first. As in the ledger, all polls of one response are one call."""
+        if self.has_work_elsewhere:
             warn_once("a block's cost leaves out calls in other processes. report() has them all.")
-        if self._books is None:
-            if not (self._was_tracking or instrument.tracking):
+        if self._state is None:
+            if not (self._was_tracking or self._is_tracking()):
                 warn_once(
                     "a block's cost was read, but nothing is tracked. Call tokenbook.track()."
                 )
             return []
-        for call_id, found in (
-            self._books.find(list(self._followed)).items() if self._followed else ()
+        for call_id, stored in (
+            self._state.find(list(self._proxied_ids)).items() if self._proxied_ids else ()
         ):
-            self._records.update((call.id, call) for call in found)
-            if all(call.usage_status != "pending" for call in found):
-                self._followed.discard(call_id)
-        rows = merge(self._records.copy().values(), self._books.prices.reprice)
+            self._records.update((call.id, call) for call in stored)
+            if all(call.usage_status != "pending" for call in stored):
+                self._proxied_ids.discard(call_id)
+        rows = merge(self._records.copy().values(), self._state.prices.reprice)
         calls = (row.call for row in rows if row.call.usage_status != SETTLED)
         return sorted(calls, key=lambda call: call.time_ms)
 
     @property
     def cost_usd(self) -> Decimal | None:
-        """The sum of what is known; None if there may be calls and no cost is known."""
+        """The sum of the known costs, or None if there may be calls and no cost is known."""
         nanos = self._nanos()
         return None if nanos is None else usd(nanos)
 
@@ -69,12 +72,12 @@ class ScopeCost:
     def _nanos(self) -> int | None:
         costs = [call.cost_nanos for call in self.calls]
         known = [nanos for nanos in costs if nanos is not None]
-        may_have_calls = costs or self._followed or self.has_left_process
+        may_have_calls = costs or self._proxied_ids or self.has_work_elsewhere
         return sum(known) if known or not may_have_calls else None
 
     def __repr__(self) -> str:
         calls, nanos = len(self.calls), self._nanos()
         cost = "an unknown cost" if nanos is None else f"${usd_text(nanos)}"
-        doubt = f", {self.not_priced:,} not priced" if self.not_priced else ""
-        doubt += ", and any in other processes" if self.has_left_process else ""
-        return f"{cost} in {calls:,} call{'s' * (calls != 1)}{doubt}"
+        caveat = f", {self.not_priced:,} not priced" if self.not_priced else ""
+        caveat += ", and any in other processes" if self.has_work_elsewhere else ""
+        return f"{cost} in {calls:,} call{'s' * (calls != 1)}{caveat}"

@@ -1,128 +1,143 @@
-"""The `tags` blocks that are in force for the code that is running.
+"""Tracks which `tags` blocks, or scopes, are active for the running code, and parses their tags.
 
-A context variable alone follows tasks, but not generators: a block inside one would leak to its
-consumer at each `yield`, and be lost where each step runs in a new context, as in Starlette. So
-such a block is tied to its generator's frame, and is in force while that frame is on the stack.
+A context variable follows tasks, but not generators. A scope inside a generator would leak to its
+consumer at each `yield`, and would be lost where each step runs in a new context, as in Starlette.
+Such a scope is therefore tied to the generator's frame, and is active while that frame is running.
 """
 
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar
+from enum import Enum
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from tokenbook.metering.tags import Tags
+from tokenbook.metering.tags import MAX_TAG_LENGTH, Tags, parse_tags
+from tokenbook.model.errors import InputError
 from tokenbook.sdk.diagnostics import warn_once
 
 if TYPE_CHECKING:
     from tokenbook.sdk.scope_cost import ScopeCost
 
-# These drive a generator as a context manager, whose block is meant for the code that it yields to.
-_YIELDS_TO_ITS_BODY = ("contextlib", "_pytest.")
+# These modules run a generator as a context manager, so its scope covers the code it yields to.
+_CONTEXT_MANAGER_MODULES = ("contextlib", "_pytest.")
 
 
 class TagScope:
-    def __init__(self, tags: Tags, spent: "ScopeCost | None", opened_in: FrameType | None) -> None:
+    """One run of a `tags` block. Creating it enters the scope."""
+
+    def __init__(self, tags: Tags, cost: "ScopeCost | None", opened_in: FrameType | None) -> None:
         self.tags = tags
-        # Weak, so that a block around a whole server collects nothing unless someone will read it.
-        self.spent = weakref.ref(spent) if spent else None
+        # A weak reference, so that a scope around a whole server collects nothing that nobody will
+        # read.
+        self.cost = weakref.ref(cost) if cost else None
         self.is_open = True
-        self.generator = _generator_of(opened_in)
-        self.runner = _runner() if self.generator else None
-        self.inside = (
-            [block for block in active_scopes() if block.generator] if _in_generators else []
+        self.generator = _owning_generator(opened_in)
+        self.runner = _current_runner() if self.generator else None
+        self.enclosing_scopes = (
+            [scope for scope in active_scopes() if scope.generator] if _in_generators else []
         )
         if self.generator:
             global _has_had_generators  # noqa: PLW0603
             _has_had_generators = True
             _in_generators.setdefault(self.generator, []).append(self)
-        _entered.set((*(b for b in _entered.get() if b.is_open or self._needs(b)), self))
+        _entered.set(
+            (*(each for each in _entered.get() if each.is_open or self._must_keep(each)), self)
+        )
 
-    def _needs(self, closed: "TagScope") -> bool:
-        """A task keeps the blocks that it began in, but a chain of tasks must not pile them up."""
-        if closed.generator and closed.runner == _runner():
+    def _must_keep(self, closed: "TagScope") -> bool:
+        """Whether a closed scope that this task inherited still adds a tag or collects costs.
+
+        Other closed scopes are dropped, so that a chain of tasks does not accumulate them.
+        """
+        if closed.generator and closed.runner == _current_runner():
             return False
-        is_read = closed.spent and closed.spent()
-        return bool(is_read or closed.tags.as_dict().keys() - self.tags.as_dict().keys())
+        is_cost_read = closed.cost and closed.cost()
+        return bool(is_cost_read or closed.tags.as_dict().keys() - self.tags.as_dict().keys())
 
     def close(self) -> None:
         self.is_open = False
         if self.generator:
-            others = [block for block in _in_generators.pop(self.generator) if block is not self]
+            others = [scope for scope in _in_generators.pop(self.generator) if scope is not self]
             if others:
                 _in_generators[self.generator] = others
         elif self not in _entered.get():
             warn_once(
-                "a tags block ended in another context than it began in, so it may have tagged "
+                "a tags block ended in a different context than it began in, so it may have tagged "
                 "nothing. In FastAPI, make the dependency `async def`, or use TagMiddleware."
             )
-        # Not by a token, as generators end out of order and in other contexts.
-        _entered.set(tuple(block for block in _entered.get() if block is not self))
+        # A reset token would not do, because generators end out of order and in other contexts.
+        _entered.set(tuple(scope for scope in _entered.get() if scope is not self))
 
 
-_entered: ContextVar[tuple[TagScope, ...]] = ContextVar("tokenbook_blocks", default=())
-# From the thread that started this one. They lapse, since a worker may outlive its first job.
-_lent: ContextVar[tuple[TagScope, ...]] = ContextVar("tokenbook_lent_blocks", default=())
-# By the id of the frame: a reference to it would keep an abandoned generator alive.
+_entered: ContextVar[tuple[TagScope, ...]] = ContextVar("tokenbook_scopes", default=())
+# Scopes from the thread that started this one. They stop applying when they close, because a worker
+# thread may outlive its first job.
+_inherited: ContextVar[tuple[TagScope, ...]] = ContextVar("tokenbook_inherited_scopes", default=())
+# Keyed by the frame's id, because a reference would keep an abandoned generator alive.
 _in_generators: dict[int, list[TagScope]] = {}
 _has_had_generators = False
 
 
 def active_scopes() -> Sequence[TagScope]:
-    """The outermost first."""
-    if not (_has_had_generators or _lent.get()):
+    """Return the active scopes, outermost first."""
+    if not (_has_had_generators or _inherited.get()):
         return _entered.get()
-    lent = [block for block in _lent.get() if block.is_open]
+    inherited = [scope for scope in _inherited.get() if scope.is_open]
     # A task that was started inside a generator's block keeps it while the generator waits.
-    blocks = [b for b in _entered.get() if not b.generator or b.runner != _runner()]
-    for running in _of_running_generators() if _in_generators else ():
-        outer = [b for b in blocks if b is not running and running not in b.inside]
-        blocks = [*outer, running, *(b for b in blocks if running in b.inside)]
-    return lent + blocks
+    scopes = [
+        each for each in _entered.get() if not each.generator or each.runner != _current_runner()
+    ]
+    for running in _running_generator_scopes() if _in_generators else ():
+        outer = [
+            each for each in scopes if each is not running and running not in each.enclosing_scopes
+        ]
+        scopes = [*outer, running, *(each for each in scopes if running in each.enclosing_scopes)]
+    return inherited + scopes
 
 
-def lend(blocks: Sequence[TagScope]) -> None:
-    _lent.set(tuple(blocks))
+def inherit_scopes(scopes: Sequence[TagScope]) -> None:
+    _inherited.set(tuple(scopes))
 
 
 @contextmanager
-def only(blocks: Sequence[TagScope]) -> Iterator[None]:
-    entered, lent = _entered.set(tuple(blocks)), _lent.set(())
+def using_scopes(scopes: Sequence[TagScope]) -> Iterator[None]:
+    entered, inherited = _entered.set(tuple(scopes)), _inherited.set(())
     try:
         yield
     finally:
         _entered.reset(entered)
-        _lent.reset(lent)
+        _inherited.reset(inherited)
 
 
 def has_had_generators() -> bool:
     return _has_had_generators
 
 
-def settle(context: Context) -> None:
-    """Give a context that is about to run apart the blocks of just the generators running now."""
-    here, theirs = active_scopes(), context.get(_entered, ())
-    kept = [block for block in theirs if not block.generator or block in here]
-    kept += [block for block in here if block.generator and block not in kept]
-    if kept != list(theirs):
+def prune_generator_scopes(context: Context) -> None:
+    """Limit a copied context's generator scopes to those of the generators running now."""
+    active, copied = active_scopes(), context.get(_entered, ())
+    kept = [scope for scope in copied if not scope.generator or scope in active]
+    kept += [scope for scope in active if scope.generator and scope not in kept]
+    if kept != list(copied):
         with suppress(RuntimeError):  # It is running already.
             context.run(_entered.set, tuple(kept))
 
 
-def _of_running_generators() -> list[TagScope]:
-    found: list[TagScope] = []
+def _running_generator_scopes() -> list[TagScope]:
+    scopes: list[TagScope] = []
     frame: FrameType | None = sys._getframe()
     while frame:
-        found[:0] = _in_generators.get(id(frame), ())
+        scopes[:0] = _in_generators.get(id(frame), ())
         frame = frame.f_back
-    return found
+    return scopes
 
 
-def _generator_of(frame: FrameType | None) -> int | None:
+def _owning_generator(frame: FrameType | None) -> int | None:
     while frame:
         is_generator = frame.f_code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)
         if not _drives_context_managers(frame.f_back if is_generator else frame):
@@ -132,11 +147,46 @@ def _generator_of(frame: FrameType | None) -> int | None:
 
 
 def _drives_context_managers(frame: FrameType | None) -> bool:
-    return bool(frame and frame.f_globals.get("__name__", "").startswith(_YIELDS_TO_ITS_BODY))
+    return bool(frame and frame.f_globals.get("__name__", "").startswith(_CONTEXT_MANAGER_MODULES))
 
 
-def _runner() -> object:
-    """The task that is running, or else the thread."""
+def _current_runner() -> object:
+    """Return a weak reference to the running task, or else to the thread."""
     asyncio = sys.modules.get("asyncio")
     task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
     return weakref.ref(task or threading.current_thread())
+
+
+_LIMIT_KEYWORD = "limit_usd"
+
+
+def parse_program_tags(keywords: Mapping[str, object]) -> Tags:
+    """Parse tags given as keywords. A `limit_usd` among them starts a new job limit."""
+    texts = {
+        name: format_tag_value(name, value)
+        for name, value in keywords.items()
+        if name != _LIMIT_KEYWORD
+    }
+    return parse_tags(texts).with_limit(_parse_limit(keywords))
+
+
+def _parse_limit(keywords: Mapping[str, object]) -> int | None:
+    if (limit := keywords.get(_LIMIT_KEYWORD)) is None:
+        return None
+    from tokenbook.config.sections import parse_limit_nanos
+
+    return parse_limit_nanos(str(limit))
+
+
+def format_tag_value(name: str, value: object) -> str | None:
+    """Convert a tag's value to text. It can be any object that defines `__str__`, like a UUID."""
+    if isinstance(value, Enum):
+        value = value.value
+    if value is None:
+        return None
+    if type(value).__str__ is object.__str__ and not isinstance(value, (int, float)):
+        raise InputError(f"the tag {name[:40]!r} is a {type(value).__name__}; give it as text")
+    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    if len(text) > MAX_TAG_LENGTH:  # An end user's input must not break the program.
+        warn_once(f"the tag {name[:40]!r} is cut to {MAX_TAG_LENGTH} characters.")
+    return text.lower() if isinstance(value, bool) else text[:MAX_TAG_LENGTH]

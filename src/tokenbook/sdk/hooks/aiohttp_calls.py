@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from tokenbook.metering.limits import RejectionResponse
-from tokenbook.sdk.attempt import Attempt, RequestReaders, attempt_for, sending
-from tokenbook.sdk.patches import Method, Patches
+from tokenbook.sdk.attempt import Attempt, RequestReaders, begin_attempt, current_attempt
+from tokenbook.sdk.instrument import Method, Patches
 from tokenbook.sdk.routing import Origin
 
 _REDIRECTS_WITH_BODY = (307, 308)
@@ -22,23 +22,23 @@ def was_sent(error: BaseException) -> bool:
     return not isinstance(error, (*unsent, aiohttp.ClientHttpProxyError))
 
 
-class _Holder:
-    """A reader has no room for attributes, so its attempt rides first among its callbacks."""
+class _AttemptCallback:
+    """Stores the attempt as a reader's first EOF callback, since readers have `__slots__`."""
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
 
     def __call__(self) -> None:
-        """The reader calls this at its end, by when the attempt has ended."""
+        """Do nothing. The attempt has already ended when the reader reaches EOF."""
 
 
-def _tapped_reader_type(aiohttp: ModuleType) -> type:
+def _metered_reader_type(aiohttp: ModuleType) -> type:
     plain: Any = aiohttp.StreamReader
 
     def attempt_of(reader: Any, is_last_use: bool = False) -> Attempt:
         if is_last_use:
             reader.__class__ = plain
-        holder: _Holder = reader._eof_callbacks[0]
+        holder: _AttemptCallback = reader._eof_callbacks[0]
         return holder.attempt
 
     def feed_data(reader: Any, data: bytes, *more: Any) -> Any:
@@ -55,82 +55,89 @@ def _tapped_reader_type(aiohttp: ModuleType) -> type:
 
     def set_exception(reader: Any, error: BaseException, *more: Any) -> None:
         attempt = attempt_of(reader, is_last_use=True)
-        if type(error) is aiohttp.ClientConnectionError:  # The program let the reply go.
+        if type(error) is aiohttp.ClientConnectionError:  # The program released the response.
             attempt.abandon()
         else:
             attempt.interrupted(error)
         reader.set_exception(error, *more)
 
-    methods = {"feed_data": feed_data, "feed_eof": feed_eof, "set_exception": set_exception}
+    async def _wait(reader: Any, *more: Any) -> None:
+        attempt = attempt_of(reader)
+        await plain._wait(reader, *more)
+        if attempt.sink.has_unsent_result:
+            await attempt.settle()
+
+    methods = {method.__name__: method for method in (feed_data, feed_eof, set_exception, _wait)}
     return type("StreamReader", (plain,), {"__slots__": (), **methods})
 
 
 def hook(aiohttp: ModuleType, patches: Patches) -> None:
     if not hasattr(aiohttp, "ClientMiddlewareType"):
         raise ImportError("3.12 or later is needed")
-    tapped_type = _tapped_reader_type(aiohttp)
+    metered_type = _metered_reader_type(aiohttp)
 
     async def meter(is_decoded: bool, request: Any, send: Method) -> Any:
-        attempt = attempt_for(patches.home, _READERS, request, sending.get())
+        attempt = begin_attempt(patches.home, _READERS, request, current_attempt.get())
         if attempt is None:
             return await send(request)
-        if attempt.must_begin:
-            await attempt.begin_in_thread()
-        if attempt.denial:
-            return _denied(aiohttp, request, attempt.denial)
-        own_body = request.body
+        if attempt.is_admission_deferred:
+            await attempt.admit_in_thread()
+        if attempt.rejection:
+            return _rejection_response(aiohttp, request, attempt.rejection)
+        original_body = request.body
         try:
             await _amend(request, attempt)
             response = await send(request)
         except BaseException as error:
             attempt.interrupted(error, was_sent(error))
+            if attempt.sink.has_unsent_result and isinstance(error, Exception):
+                await attempt.settle()
             raise
         if attempt.body is not None and response.status in _REDIRECTS_WITH_BODY:
-            await request.update_body(own_body)
-        if attempt.is_metered:
-            _tap(response, attempt, is_decoded, tapped_type)
+            await request.update_body(original_body)
+        if attempt.needs_response:
+            _attach_meter(response, attempt, is_decoded, metered_type)
+        if attempt.sink.has_unsent_result:
+            await attempt.settle()
         return response
 
-    def around(request: Method) -> Method:
-        async def tracked(session: Any, *arguments: Any, **options: Any) -> Any:
-            theirs, decodes = options.get("middlewares"), options.get("auto_decompress")
-            ours = partial(meter, session.auto_decompress if decodes is None else decodes)
-            # The last is the innermost, and sees each redirect and each retry.
-            options["middlewares"] = (*(session._middlewares if theirs is None else theirs), ours)
-            return await request(session, *arguments, **options)
+    async def add_middleware(request: Method, session: Any, args: Any, options: Any) -> Any:
+        existing, decodes = options.get("middlewares"), options.get("auto_decompress")
+        existing = session._middlewares if existing is None else existing
+        metering = partial(meter, session.auto_decompress if decodes is None else decodes)
+        # The last middleware is the innermost, so it sees each redirect and each retry.
+        return await request(*args, **options | {"middlewares": (*existing, metering)})
 
-        return tracked
-
-    patches.wrap(aiohttp.ClientSession, "_request", around)
+    patches.wrap(aiohttp.ClientSession, "_request", add_middleware)
 
 
-def _denied(aiohttp: ModuleType, request: Any, denial: RejectionResponse) -> Any:
+def _rejection_response(aiohttp: ModuleType, request: Any, rejection: RejectionResponse) -> Any:
     from multidict import CIMultiDict, CIMultiDictProxy
 
     loop, protocol = request.loop, aiohttp.base_protocol.BaseProtocol(request.loop)
-    known = {
+    arguments = {
         "timer": aiohttp.helpers.TimerNoop(),
         "request_info": request.request_info,
         "traces": [],
         "loop": loop,
         "stream_writer": aiohttp.http.StreamWriter(protocol, loop),
     }
-    # What it asks for differs between releases, and the rest may be None.
+    # The constructor's parameters differ between releases. Those not listed may be None.
     names = list(inspect.signature(aiohttp.ClientResponse).parameters)[2:]
     response = request.response_class(
-        request.method, request.original_url, **{name: known.get(name) for name in names}
+        request.method, request.original_url, **{name: arguments.get(name) for name in names}
     )
-    response.version, response.status = request.version, denial.status
-    response.reason = HTTPStatus(denial.status).phrase
-    response._headers = CIMultiDictProxy(CIMultiDict(denial.headers))
-    response._raw_headers = tuple((k.encode(), v.encode()) for k, v in denial.headers.items())
+    response.version, response.status = request.version, rejection.status
+    response.reason = HTTPStatus(rejection.status).phrase
+    response._headers = CIMultiDictProxy(CIMultiDict(rejection.headers))
+    response._raw_headers = tuple((k.encode(), v.encode()) for k, v in rejection.headers.items())
     response.content = aiohttp.StreamReader(protocol, 2**16, loop=loop)
-    response.content.feed_data(denial.body)
+    response.content.feed_data(rejection.body)
     response.content._eof = True  # `feed_eof` would wake a connection, and there is none.
     return response
 
 
-def _line(request: Any) -> tuple[str, Origin, str]:
+def _request_line(request: Any) -> tuple[str, Origin, str]:
     url = request.url
     return request.method, (url.scheme, url.host, url.port), url.raw_path_qs
 
@@ -139,7 +146,7 @@ def _headers(message: Any) -> dict[str, str]:
     return {name.lower(): value for name, value in message.headers.items()}
 
 
-def _bytes_in(payload: Any) -> bytes:
+def _payload_bytes(payload: Any) -> bytes:
     value = getattr(payload, "_value", None)
     return bytes(value) if isinstance(value, (bytes, bytearray, memoryview)) else b""
 
@@ -148,16 +155,16 @@ def _body(request: Any) -> bytes | dict[str, Any]:
     from aiohttp.multipart import MultipartWriter, parse_content_disposition
 
     if not isinstance(request.body, MultipartWriter):
-        return _bytes_in(request.body)
+        return _payload_bytes(request.body)
     fields = {}
     for part, *_ in request.body:
-        named = parse_content_disposition(part.headers.get("content-disposition"))[1]
-        if "name" in named and "filename" not in named:
-            fields[named["name"]] = _bytes_in(part)
+        disposition = parse_content_disposition(part.headers.get("content-disposition"))[1]
+        if "name" in disposition and "filename" not in disposition:
+            fields[disposition["name"]] = _payload_bytes(part)
     return fields
 
 
-_READERS = RequestReaders(_line, _headers, _body, may_defer=True)
+_READERS = RequestReaders(_request_line, _headers, _body, may_defer=True)
 
 
 async def _amend(request: Any, attempt: Attempt) -> None:
@@ -170,20 +177,20 @@ async def _amend(request: Any, attempt: Attempt) -> None:
                 request.headers[name] = value
 
 
-def _tap(response: Any, attempt: Attempt, is_decoded: bool, tapped_type: type) -> None:
-    """Bytes are metered as they arrive, so a reply that is never read is booked too."""
+def _attach_meter(response: Any, attempt: Attempt, is_decoded: bool, metered_type: type) -> None:
+    """Meter bytes as they arrive, so that a response is recorded even if it is never read."""
     headers, reader = _headers(response), response.content
     if is_decoded:
         headers.pop("content-encoding", None)
-    attempt.answered(response.status, headers, sys.modules["aiohttp"].ClientPayloadError)
+    attempt.begin_response(response.status, headers, sys.modules["aiohttp"].ClientPayloadError)
     arrived = attempt.feed(b"".join(getattr(reader, "_buffer", ())))
     if error := reader.exception():
         attempt.interrupted(error)
     elif reader.is_eof():
         arrived += attempt.end()
     else:
-        reader._eof_callbacks.insert(0, _Holder(attempt))
-        reader.__class__ = tapped_type
+        reader._eof_callbacks.insert(0, _AttemptCallback(attempt))
+        reader.__class__ = metered_type
     if attempt.rewrites:
         kept = response.headers.copy()
         for name in attempt.REWRITTEN_HEADERS:

@@ -1,8 +1,8 @@
-"""Hooks httpx2 and httpx, and so the OpenAI, Anthropic and Google SDKs.
+"""Hooks httpx2 and httpx, and with them the OpenAI, Anthropic and Google SDKs.
 
-The hook is on the step that sends one request. `send` is too high: it follows redirects and
-answers challenges. A transport is too low, as programs bring their own; the stock ones are only
-watched, to find the retries that such a transport makes.
+The hook wraps the step that sends a single request. `send` is too high, because it follows
+redirects and answers auth challenges. A transport is too low, because programs bring their own. The
+stock transports are wrapped only to see the retries that a custom transport makes through them.
 """
 
 from collections.abc import Iterator
@@ -14,16 +14,16 @@ from types import ModuleType
 from typing import Any, Self
 
 from tokenbook.metering.limits import RejectionResponse
-from tokenbook.sdk.attempt import Attempt, RequestReaders, attempt_for, sending
+from tokenbook.sdk.attempt import Attempt, RequestReaders, begin_attempt, current_attempt
 from tokenbook.sdk.hooks.aiohttp_calls import was_sent as aiohttp_was_sent
-from tokenbook.sdk.patches import Method, Patches
+from tokenbook.sdk.instrument import Method, Patches
 from tokenbook.sdk.routing import Origin
 
 _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
 
 
-class _Tap:
-    """A reply's stream, with the meter in it."""
+class _MeteredStream:
+    """Wraps a response's stream, and feeds each chunk to the attempt."""
 
     def __init__(self, stream: Any, attempt: Attempt) -> None:
         self._stream, self._attempt = stream, attempt
@@ -32,12 +32,12 @@ class _Tap:
         return getattr(self._stream, name)
 
 
-class _SyncTap(_Tap):
+class _SyncMeteredStream(_MeteredStream):
     def __iter__(self) -> Iterator[bytes]:
         try:
             for chunk in self._stream:
-                if passed := self._attempt.feed(chunk):
-                    yield passed
+                if data := self._attempt.feed(chunk):
+                    yield data
         except BaseException as error:
             self._attempt.interrupted(error)
             raise
@@ -49,8 +49,8 @@ class _SyncTap(_Tap):
         self._stream.close()
 
 
-class _AsyncTap(_Tap):
-    """Not a generator, which the event loop would have to keep a list of."""
+class _AsyncMeteredStream(_MeteredStream):
+    """This is not an async generator, because the event loop would have to track each one."""
 
     _chunks: Any = None
     _has_ended = False
@@ -62,14 +62,16 @@ class _AsyncTap(_Tap):
     async def __anext__(self) -> bytes:
         while not self._has_ended:
             try:
-                passed = self._attempt.feed(await anext(self._chunks))
+                data = self._attempt.feed(await anext(self._chunks))
             except StopAsyncIteration:
-                passed, self._has_ended = self._attempt.end(), True
+                data, self._has_ended = self._attempt.end(), True
             except BaseException as error:
                 self._attempt.interrupted(error)
                 raise
-            if passed:
-                return passed
+            if self._attempt.sink.has_unsent_result:
+                await self._attempt.settle()
+            if data:
+                return data
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
@@ -78,153 +80,155 @@ class _AsyncTap(_Tap):
             if hasattr(self._chunks, "aclose") and not self._chunks.ag_running:
                 await self._chunks.aclose()
         await self._stream.aclose()
+        if self._attempt.sink.has_unsent_result:
+            await self._attempt.settle()
 
 
 @cache
-def _tap_type(tap: type, stream: type) -> type:
-    """httpx takes only streams of its own types."""
-    return type(tap.__name__, (tap, stream), {})
+def _stream_type(metered_type: type, stream: type) -> type:
+    """Add httpx's stream class as a base, since httpx checks for it."""
+    return type(metered_type.__name__, (metered_type, stream), {})
 
 
-def metered_sync(
+def send_metered(
     httpx: ModuleType, send: Method, client: Any, request: Any, attempt: Attempt | None
 ) -> Any:
     if attempt is None:
-        return send(client, request)
-    if attempt.must_begin:
-        attempt.begin()
-    if attempt.denial:
-        return _denied(httpx, request, attempt.denial)
-    sent = _amended(httpx, request, attempt) if attempt.header_edits else request
+        return send(request)
+    if attempt.is_admission_deferred:
+        attempt.admit()
+    if attempt.rejection:
+        return _rejection_response(httpx, request, attempt.rejection)
+    sent = _amended_copy(httpx, request, attempt) if attempt.header_edits else request
     is_stock = type(client._transport) is httpx.HTTPTransport and not client._mounts
-    token = None if is_stock and not sending.get() else sending.set(attempt)
+    token = None if is_stock and not current_attempt.get() else current_attempt.set(attempt)
     try:
-        response = send(client, sent)
+        response = send(sent)
     except BaseException as error:
         attempt.interrupted(error, _was_sent(error))
         raise
     finally:
         if token:
-            sending.reset(token)
-    return _tapped(httpx, request, response, attempt, _tap_type(_SyncTap, httpx.SyncByteStream))
+            current_attempt.reset(token)
+    return _attach_meter(
+        httpx, request, response, attempt, _stream_type(_SyncMeteredStream, httpx.SyncByteStream)
+    )
 
 
-async def metered_async(
+async def send_metered_async(
     httpx: ModuleType, send: Method, client: Any, request: Any, attempt: Attempt | None
 ) -> Any:
     if attempt is None:
-        return await send(client, request)
-    if attempt.must_begin:
-        await attempt.begin_in_thread()
-    if attempt.denial:
-        return _denied(httpx, request, attempt.denial)
-    sent = _amended(httpx, request, attempt) if attempt.header_edits else request
+        return await send(request)
+    if attempt.is_admission_deferred:
+        await attempt.admit_in_thread()
+    if attempt.rejection:
+        return _rejection_response(httpx, request, attempt.rejection)
+    sent = _amended_copy(httpx, request, attempt) if attempt.header_edits else request
     is_stock = type(client._transport) is httpx.AsyncHTTPTransport and not client._mounts
-    token = None if is_stock and not sending.get() else sending.set(attempt)
+    token = None if is_stock and not current_attempt.get() else current_attempt.set(attempt)
     try:
-        response = await send(client, sent)
+        response = await send(sent)
     except BaseException as error:
         attempt.interrupted(error, _was_sent(error))
+        if attempt.sink.has_unsent_result and isinstance(error, Exception):
+            await attempt.settle()
         raise
     finally:
         if token:
-            with suppress(ValueError):  # A coroutine that is collected ends in another context.
-                sending.reset(token)
-    return _tapped(httpx, request, response, attempt, _tap_type(_AsyncTap, httpx.AsyncByteStream))
+            with suppress(ValueError):  # A collected coroutine ends in another context.
+                current_attempt.reset(token)
+    return _attach_meter(
+        httpx, request, response, attempt, _stream_type(_AsyncMeteredStream, httpx.AsyncByteStream)
+    )
 
 
-def _denied(httpx: ModuleType, request: Any, denial: RejectionResponse) -> Any:
-    status, headers, body = denial
+def _rejection_response(httpx: ModuleType, request: Any, rejection: RejectionResponse) -> Any:
+    status, headers, body = rejection
     response = httpx.Response(status, headers=headers, content=body, request=request)
     response.elapsed = timedelta(0)
     return response
 
 
-def _around_transport(httpx: ModuleType, handle: Method) -> Method:
-    def watched(transport: Any, request: Any) -> Any:
-        if not (attempt := _attempt_trying(request)):
-            return handle(transport, request)
-        if attempt.denial:
-            return _denied(httpx, request, attempt.denial)
-        with _noting_failure(attempt):
-            response = handle(transport, request)
-        attempt.latest_try = response.status_code
-        return response
-
-    return watched
-
-
-def _around_async_transport(httpx: ModuleType, handle: Method) -> Method:
-    async def watched(transport: Any, request: Any) -> Any:
-        if not (attempt := _attempt_trying(request)):
-            return await handle(transport, request)
-        if attempt.denial:
-            return _denied(httpx, request, attempt.denial)
-        with _noting_failure(attempt):
-            response = await handle(transport, request)
-        attempt.latest_try = response.status_code
-        return response
-
-    return watched
-
-
-def _attempt_trying(request: Any) -> Attempt | None:
-    attempt = sending.get()
-    return attempt if attempt and attempt.begins_try(request.url._uri_reference.path) else None
+def _attempt_for_try(request: Any) -> Attempt | None:
+    attempt = current_attempt.get()
+    return (
+        attempt
+        if attempt and attempt.start_transport_try(request.url._uri_reference.path)
+        else None
+    )
 
 
 @contextmanager
-def _noting_failure(attempt: Attempt) -> Iterator[None]:
+def _recording_failure(attempt: Attempt) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        attempt.latest_try = error, _was_sent(error)
+        attempt.last_try = error, _was_sent(error)
         raise
 
 
 def hook(httpx: ModuleType, patches: Patches) -> None:
-    def around_send(metered: Method, send: Method) -> Method:
-        def tracked(client: Any, request: Any) -> Any:
-            if hasattr(client, "tokenbook_requests"):  # Our own client books what it sends.
-                return send(client, request)
-            return metered(
-                httpx, send, client, request, attempt_for(patches.home, READERS, request)
-            )
+    def handle_request(handle: Method, _: Any, args: Any, kwargs: Any) -> Any:
+        request = args[0] if args else kwargs["request"]
+        if not (attempt := _attempt_for_try(request)):
+            return handle(request)
+        if attempt.rejection:
+            return _rejection_response(httpx, request, attempt.rejection)
+        with _recording_failure(attempt):
+            response = handle(request)
+        attempt.last_try = response.status_code
+        return response
 
-        return tracked
+    async def handle_async_request(handle: Method, _: Any, args: Any, kwargs: Any) -> Any:
+        request = args[0] if args else kwargs["request"]
+        if not (attempt := _attempt_for_try(request)):
+            return await handle(request)
+        if attempt.rejection:
+            return _rejection_response(httpx, request, attempt.rejection)
+        with _recording_failure(attempt):
+            response = await handle(request)
+        attempt.last_try = response.status_code
+        return response
 
-    patches.wrap(httpx.HTTPTransport, "handle_request", partial(_around_transport, httpx))
+    def send_request(metered: Method, send: Method, client: Any, args: Any, kwargs: Any) -> Any:
+        request = args[0] if args else kwargs["request"]
+        if hasattr(client, "tokenbook_router"):  # `http_client()` meters its requests itself.
+            return send(request)
+        return metered(httpx, send, client, request, begin_attempt(patches.home, READERS, request))
+
+    patches.wrap(httpx.HTTPTransport, "handle_request", handle_request)
+    patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", handle_async_request)
+    patches.wrap(httpx.Client, "_send_single_request", partial(send_request, send_metered))
     patches.wrap(
-        httpx.AsyncHTTPTransport, "handle_async_request", partial(_around_async_transport, httpx)
+        httpx.AsyncClient, "_send_single_request", partial(send_request, send_metered_async)
     )
-    patches.wrap(httpx.Client, "_send_single_request", partial(around_send, metered_sync))
-    patches.wrap(httpx.AsyncClient, "_send_single_request", partial(around_send, metered_async))
 
 
-def _line(request: Any) -> tuple[str, Origin, str]:
+def _request_line(request: Any) -> tuple[str, Origin, str]:
     url = request.url._uri_reference
     return request.method, (url.scheme, url.host, url.port), f"{url.path}?{url.query or ''}"
 
 
 def _headers(message: Any) -> dict[str, str]:
-    # Each entry is a name, the same in lower case, and a value. One decoding is four times faster.
+    # Each entry is a name, its lower case and a value. Decoding all at once is four times faster.
     texts = b"\0".join(chain.from_iterable(message.headers._list)).decode("latin-1").split("\0")
     return dict(zip(texts[1::3], texts[2::3], strict=False))
 
 
 def _body(request: Any) -> bytes | dict[str, Any]:
-    """A body that is a stream is left unread: reading it would use it up."""
+    """Read the body, unless it is a stream, which reading would consume."""
     if type(request.stream).__name__ == "ByteStream":
         return b"".join(request.stream)
     form = getattr(request.stream, "fields", ())
     return {field.name: field.value for field in form if hasattr(field, "value")}
 
 
-READERS = RequestReaders(_line, _headers, _body, may_defer=True)
+READERS = RequestReaders(_request_line, _headers, _body, may_defer=True)
 
 
-def _amended(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:
-    """A copy, since a retry or a redirect begins again from the program's own."""
+def _amended_copy(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:
+    """Edit a copy, because a retry or a redirect starts again from the original request."""
     amended = object.__new__(type(request))
     vars(amended).update(vars(request))
     amended.headers = request.headers.copy()
@@ -238,26 +242,28 @@ def _amended(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:
 
 
 def _was_sent(error: BaseException) -> bool:
-    # The SDKs' aiohttp transport calls a connection that broke after sending a ConnectTimeout.
+    # The SDKs' aiohttp transport reports a connection that broke after sending as ConnectTimeout.
     if (cause := error.__cause__) and type(cause).__module__.startswith("aiohttp."):
         return aiohttp_was_sent(cause)
     return type(error).__name__ not in _NEVER_SENT
 
 
-def _tapped(httpx: ModuleType, request: Any, response: Any, attempt: Attempt, tap: type) -> Any:
+def _attach_meter(
+    httpx: ModuleType, request: Any, response: Any, attempt: Attempt, metered_type: type
+) -> Any:
     response.request = request
-    if not attempt.is_metered:
+    if not attempt.needs_response:
         return response
     headers = _headers(response)
-    is_read = hasattr(response, "_content")  # As from a cache, or a transport for tests.
+    is_read = hasattr(response, "_content")  # For example, from a cache or a mock transport.
     if is_read:
         headers.pop("content-encoding", None)
-    attempt.answered(response.status_code, headers, httpx.DecodingError)
+    attempt.begin_response(response.status_code, headers, httpx.DecodingError)
     if attempt.rewrites:
         for name in attempt.REWRITTEN_HEADERS:
             response.headers.pop(name, None)
     if is_read:
         response._content = attempt.feed(response.content) + attempt.end()
     else:
-        response.stream = tap(response.stream, attempt)
+        response.stream = metered_type(response.stream, attempt)
     return response

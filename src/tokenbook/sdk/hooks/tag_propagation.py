@@ -1,4 +1,4 @@
-"""Carries `tags` blocks to where a context does not go by itself: threads, pools and processes."""
+"""Carries tag scopes into threads, pools and processes, which do not inherit a context."""
 
 import os
 from collections.abc import Sequence
@@ -9,92 +9,84 @@ from typing import Any
 
 from tokenbook.metering.tags import UNTAGGED
 from tokenbook.sdk import instrument, tag_scope
-from tokenbook.sdk.patches import Method, Patches
+from tokenbook.sdk.instrument import Method, Patches
 from tokenbook.sdk.tag_scope import TagScope
 
 
-class _Job:
-    """A pool's job, with the blocks that it was given in. A worker serves many in turn."""
+class _ScopedJob:
+    """A pool's job, which runs in the scopes that were active when it was submitted."""
 
-    def __init__(self, function: Method, given_in: Sequence[TagScope]) -> None:
-        self._function, self._given_in = function, given_in
+    def __init__(self, function: Method, scopes: Sequence[TagScope]) -> None:
+        self._function, self._scopes = function, scopes
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        with tag_scope.only(self._given_in):
+        with tag_scope.using_scopes(self._scopes):
             return self._function(*arguments, **keywords)
 
     def __reduce__(self) -> tuple[Method, tuple[Any, ...]]:
-        _note_leaving(self._given_in)
+        _mark_work_elsewhere(self._scopes)
         defaults = instrument.tracking.tags if instrument.tracking else UNTAGGED
-        tags = reduce(lambda outer, block: block.tags.over(outer), self._given_in, defaults)
-        return _job_in_another_process, (self._function, tags, instrument.server_in_use())
+        tags = reduce(lambda outer, scope: scope.tags.over(outer), self._scopes, defaults)
+        return _job_in_another_process, (self._function, tags, instrument.tracked_server())
 
 
-def _job_in_another_process(function: Method, tags: Any, server: Any) -> _Job:
+def _job_in_another_process(function: Method, tags: Any, server: Any) -> _ScopedJob:
     if not instrument.tracking:  # It was spawned, not forked.
-        instrument.track_into(server, UNTAGGED)
-    with tag_scope.only(()):
-        return _Job(function, [TagScope(tags, None, None)])
+        instrument.start_tracking(server, UNTAGGED)
+    with tag_scope.using_scopes(()):
+        return _ScopedJob(function, [TagScope(tags, None, None)])
 
 
-def _note_leaving(left: Sequence[TagScope] | None = None) -> None:
-    for block in tag_scope.active_scopes() if left is None else left:
-        if spent := block.spent and block.spent():
-            spent.has_left_process = True
+def _mark_work_elsewhere(scopes: Sequence[TagScope] | None = None) -> None:
+    for scope in tag_scope.active_scopes() if scopes is None else scopes:
+        if cost := scope.cost and scope.cost():
+            cost.has_work_elsewhere = True
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_note_leaving)
+    os.register_at_fork(before=_mark_work_elsewhere)
 
 
 def hook(library: ModuleType, patches: Patches) -> None:
-    def around_start(start: Method) -> Method:
-        def tracked(thread: Any) -> None:
-            if patches.home and (lent := tag_scope.active_scopes()):
-                run = thread.run
+    def start_thread(start: Method, thread: Any, *_: Any) -> None:
+        if patches.home and (scopes := tag_scope.active_scopes()):
+            run = thread.run
 
-                def run_with_tags() -> None:
-                    del thread.run
-                    tag_scope.lend(lent)
-                    run()
+            def run_with_tags() -> None:
+                del thread.run
+                tag_scope.inherit_scopes(scopes)
+                run()
 
-                thread.run = run_with_tags
-            start(thread)
+            thread.run = run_with_tags
+        start()
 
-        return tracked
+    def submit_job(submit: Method, _: Any, args: Any, kwargs: Any) -> Any:
+        if patches.home and args:
+            # asyncio.to_thread submits a function that runs in a copy of the context.
+            context = getattr(getattr(args[0], "func", args[0]), "__self__", None)
+            if isinstance(context, Context) and tag_scope.has_had_generators():
+                tag_scope.prune_generator_scopes(context)
+            args = _ScopedJob(args[0], tag_scope.active_scopes()), *args[1:]
+        elif patches.home and "func" in kwargs:
+            kwargs = kwargs | {"func": _ScopedJob(kwargs["func"], tag_scope.active_scopes())}
+        return submit(*args, **kwargs)
 
-    def around_submit(submit: Method) -> Method:
-        def tracked(pool: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if patches.home and arguments:
-                # As asyncio.to_thread gives it: a function that runs in a copy of the context.
-                context = getattr(getattr(arguments[0], "func", arguments[0]), "__self__", None)
-                if isinstance(context, Context) and tag_scope.has_had_generators():
-                    tag_scope.settle(context)
-                arguments = _Job(arguments[0], tag_scope.active_scopes()), *arguments[1:]
-            elif patches.home and "func" in keywords:
-                keywords["func"] = _Job(keywords["func"], tag_scope.active_scopes())
-            return submit(pool, *arguments, **keywords)
-
-        return tracked
-
-    def around_create_task(create: Method) -> Method:
-        def tracked(loop: Any, /, *arguments: Any, **options: Any) -> Any:
-            if patches.home and tag_scope.has_had_generators():
-                if options.get("context") is None:
-                    options["context"] = copy_context()
-                tag_scope.settle(options["context"])
-            return create(loop, *arguments, **options)
-
-        return tracked
+    def create_task(create: Method, _: Any, args: Any, kwargs: Any) -> Any:
+        if patches.home and tag_scope.has_had_generators():
+            if kwargs.get("context") is None:
+                kwargs = kwargs | {"context": copy_context()}
+            tag_scope.prune_generator_scopes(kwargs["context"])
+        return create(*args, **kwargs)
 
     pool_methods = "apply_async", "_map_async", "imap", "imap_unordered"
-    owner, methods, around = {
-        "threading": ("Thread", ("start",), around_start),
-        "concurrent.futures.thread": ("ThreadPoolExecutor", ("submit",), around_submit),
-        "concurrent.futures.process": ("ProcessPoolExecutor", ("submit",), around_submit),
-        "multiprocessing.pool": ("Pool", pool_methods, around_submit),
-        "asyncio.base_events": ("BaseEventLoop", ("create_task",), around_create_task),
-        "uvloop": ("Loop", ("create_task",), around_create_task),
-    }[library.__name__]
+    targets: dict[str, tuple[str, Sequence[str], Method]] = {
+        "threading": ("Thread", ("start",), start_thread),
+        "concurrent.futures.thread": ("ThreadPoolExecutor", ("submit",), submit_job),
+        "concurrent.futures.process": ("ProcessPoolExecutor", ("submit",), submit_job),
+        "multiprocessing.pool": ("Pool", pool_methods, submit_job),
+        "asyncio.base_events": ("BaseEventLoop", ("create_task",), create_task),
+        "uvloop": ("Loop", ("create_task",), create_task),
+    }
+    owner, methods, wrapper = targets[library.__name__]
     for method in methods:
-        patches.wrap(getattr(library, owner), method, around)
+        patches.wrap(getattr(library, owner), method, wrapper)

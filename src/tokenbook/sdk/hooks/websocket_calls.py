@@ -1,4 +1,4 @@
-"""Hooks the protocol that both of the websockets library's clients share: Realtime and Live."""
+"""Hooks the protocol class that the websockets library's clients share, for realtime APIs."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,36 +7,38 @@ from typing import Any
 
 from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.errors import Rejection
+from tokenbook.sdk.attempt import classify_request
 from tokenbook.sdk.diagnostics import log_error
-from tokenbook.sdk.outgoing import recognise
-from tokenbook.sdk.patches import Method, Patches
-from tokenbook.sdk.process import unfinished
+from tokenbook.sdk.instrument import Method, Patches
+from tokenbook.sdk.process import open_calls
 
 _CONTINUATION, _TEXT, _BINARY, _CLOSE = 0, 1, 2, 8
 _SWITCHING_PROTOCOLS = 101
 
 
 class _Socket:
+    """Joins one WebSocket's frames into messages and passes them to the meter."""
+
     def __init__(self, calls: SocketCalls) -> None:
         self._calls = calls
         self._sent: list[bytes] = []
         self._received: list[bytes] = []
 
     def sent(self, frame: Any) -> None:
-        self._hear(frame, self._sent, self._calls.from_caller, "caller_left")
+        self._on_frame(frame, self._sent, self._calls.from_caller, "caller_left")
 
     def received(self, events: list[Any]) -> None:
         for event in events:
             if hasattr(event, "opcode"):
-                self._hear(event, self._received, self._calls.from_provider, "upstream_broke")
+                self._on_frame(event, self._received, self._calls.from_provider, "upstream_broke")
             elif event.status_code == _SWITCHING_PROTOCOLS:
                 self._calls.opened()
 
-    def _hear(
-        self, frame: Any, parts: list[bytes], read: Callable[[bytes], None], cut: str
+    def _on_frame(
+        self, frame: Any, parts: list[bytes], read: Callable[[bytes], None], failure: str
     ) -> None:
         if frame.opcode == _CLOSE:
-            self._calls.end(cut)
+            self._calls.end(failure)
         elif frame.opcode in (_CONTINUATION, _TEXT, _BINARY):
             parts.append(bytes(frame.data))
             if frame.fin:
@@ -54,7 +56,7 @@ class _Socket:
 
 
 def hook(client: ModuleType, patches: Patches) -> None:
-    def tell(protocol: Any, event: str, *details: Any) -> None:
+    def notify(protocol: Any, event: str, *details: Any) -> None:
         if socket := vars(protocol).get("_tokenbook_socket"):
             try:
                 getattr(socket, event)(*details)
@@ -63,51 +65,41 @@ def hook(client: ModuleType, patches: Patches) -> None:
             except Exception as error:
                 log_error(error)
 
-    def around_handshake(send: Method) -> Method:
-        def tracked(protocol: Any, request: Any) -> None:
-            try:
-                if patches.home:
-                    protocol._tokenbook_socket = _begin(patches.home, protocol.uri, request)
-            except Exception as error:
-                log_error(error)
-            send(protocol, request)
+    def send_request(send: Method, protocol: Any, args: Any, kwargs: Any) -> None:
+        try:
+            if patches.home:
+                request = args[0] if args else kwargs["request"]
+                protocol._tokenbook_socket = _start_metering(patches.home, protocol.uri, request)
+        except Exception as error:
+            log_error(error)
+        send(*args, **kwargs)
 
-        return tracked
+    def send_frame(send: Method, protocol: Any, args: Any, kwargs: Any) -> None:
+        notify(protocol, "sent", args[0] if args else kwargs["frame"])
+        send(*args, **kwargs)
 
-    def around_frame(send: Method) -> Method:
-        def tracked(protocol: Any, frame: Any) -> None:
-            tell(protocol, "sent", frame)
-            send(protocol, frame)
+    def events_received(take_events: Method, protocol: Any, *_: Any) -> Any:
+        events = take_events()
+        notify(protocol, "received", events)
+        return events
 
-        return tracked
+    def receive_eof(receive: Method, protocol: Any, *_: Any) -> None:
+        receive()
+        notify(protocol, "broke")
 
-    def around_events(take: Method) -> Method:
-        def tracked(protocol: Any) -> Any:
-            events = take(protocol)
-            tell(protocol, "received", events)
-            return events
-
-        return tracked
-
-    def around_eof(receive: Method) -> Method:
-        def tracked(protocol: Any) -> None:
-            receive(protocol)
-            tell(protocol, "broke")
-
-        return tracked
-
-    patches.wrap(client.ClientProtocol, "send_request", around_handshake)
-    patches.wrap(client.ClientProtocol, "send_frame", around_frame)
-    patches.wrap(client.ClientProtocol, "events_received", around_events)
-    patches.wrap(client.ClientProtocol, "receive_eof", around_eof)
+    wrappers: list[Method] = [send_request, send_frame, events_received, receive_eof]
+    for wrapper in wrappers:
+        patches.wrap(client.ClientProtocol, wrapper.__name__, wrapper)
 
 
-def _begin(home: Path, uri: Any, request: Any) -> _Socket | None:
+def _start_metering(home: Path, uri: Any, request: Any) -> _Socket | None:
 
     origin = "https" if uri.secure else "http", uri.host, uri.port
     headers = {name.lower(): value for name, value in request.headers.raw_items()}
-    # As a POST, since any POST to a provider has a route, and a socket is as likely to be billed.
-    outgoing = recognise(home, "POST", origin, uri.path or "/", dict, headers, is_socket=True)
+    # Route it as a POST, because every POST to a provider has a route and may be billed.
+    outgoing = classify_request(
+        home, "POST", origin, uri.path or "/", dict, headers, is_socket=True
+    )
     if outgoing is None:
         return None
     for name, value in outgoing.header_edits.items():
@@ -116,10 +108,10 @@ def _begin(home: Path, uri: Any, request: Any) -> _Socket | None:
         if value is not None:
             request.headers[name] = value
     if outgoing.route.endpoint is None:
-        for spent in outgoing.keeper.listeners if outgoing.is_for_own_proxy else ():
-            spent.has_left_process = True  # A socket's calls have no header to tell their ids.
+        for cost in outgoing.sink.scope_costs if outgoing.is_for_own_proxy else ():
+            cost.has_work_elsewhere = True  # The proxy cannot report the ids of a socket's calls.
         return None
-    door, to = outgoing.keeper.door(), outgoing.route.to
-    socket = _Socket(SocketCalls(door, to, request.path, headers, outgoing.tags))
-    unfinished.add(socket)
+    recorder, to = outgoing.sink.recorder(), outgoing.route.to
+    socket = _Socket(SocketCalls(recorder, to, request.path, headers, outgoing.tags))
+    open_calls.add(socket)
     return socket

@@ -1,1 +1,1 @@
-"""`tokenbook run`: one command behind a proxy of its own."""
+"""`tokenbook run`: runs one command behind a private proxy. Start with `job.py`."""

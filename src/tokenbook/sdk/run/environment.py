@@ -1,4 +1,4 @@
-"""What the command is told, and where the private proxy then sends what it is given."""
+"""Builds the command's environment, and the private proxy's settings that match it."""
 
 import os
 import re
@@ -24,19 +24,24 @@ _SETTING = re.compile(rf"^[^\w#\n]*(?:export +)?({_NAMES})[ \t]*[=:][ \t\"']*\w"
 _NEVER_LOADED = (".example", ".sample", ".template", ".dist")
 
 
-def set_by_env_files(command: Sequence[str]) -> dict[str, Path]:
-    """Each such variable that is not set now, and its file."""
-    found = {}
-    for file in _candidates(command):
+def find_env_file_variables(command: Sequence[str]) -> dict[str, Path]:
+    """Return each unset base URL variable that a `.env` file sets, with that file.
+
+    These must be left alone, because loaders let the environment win. Setting one would send a
+    gateway's key to the provider, and using the file's value would do the reverse for a program
+    that does not load the file.
+    """
+    files = {}
+    for file in _candidate_env_files(command):
         with suppress(OSError):
             for name in _SETTING.findall(file.read_text("utf-8", errors="replace")):
                 if not os.environ.get(name.upper()):
-                    found[name.upper()] = file
-    return found
+                    files[name.upper()] = file
+    return files
 
 
-def _candidates(command: Sequence[str]) -> list[Path]:
-    """Loaders look in the working folder or the script's, and in those above, or are told."""
+def _candidate_env_files(command: Sequence[str]) -> list[Path]:
+    """List `.env` files named in the command, or in or above the working or script folder."""
     words = (word.rpartition("=")[2] for word in command)
     # Not Path.is_file, which raises for a word that is too long to be a name.
     named = [Path(word).absolute() for word in words if os.path.isfile(word)]  # noqa: PTH113
@@ -48,39 +53,48 @@ def _candidates(command: Sequence[str]) -> list[Path]:
 
 RUN_VARIABLE = "TOKENBOOK_RUN"
 _BOOT_FOLDER = str(Path(__file__).with_name("boot"))
-# What a Python of the same version is lent, to track without tokenbook being installed for it.
-# fmt: off
+# Another Python of the same version imports these from here if it does not have tokenbook.
 _TRACKER_PACKAGES = (
-    "tokenbook", "msgspec", "platformdirs", "filelock", "typing_extensions", "tzdata", "tzlocal",
-    "pypdf", "genai_prices", "xxhash", "valkey",
+    "tokenbook",
+    "msgspec",
+    "platformdirs",
+    "filelock",
+    "typing_extensions",
+    "tzdata",
+    "tzlocal",
+    "pypdf",
+    "genai_prices",
+    "xxhash",
+    "valkey",
+    "wrapt",
 )
 # fmt: on
 
 
-class RunNotice(msgspec.Struct):
-    """For the Pythons that the command starts, and for a run inside this one."""
+class RunInfo(msgspec.Struct):
+    """What a run passes, as JSON in the environment, to Python children and to nested runs."""
 
     tags: dict[str, str] = {}
     # Each variable's value before it was pointed at the proxy, and after.
     redirected: dict[str, tuple[str, str]] = {}
-    # The file in which a Python says that it could not be tracked.
+    # The file in which a Python child reports that it could not be tracked.
     untracked: str = ""
     python: str = sys.implementation.cache_tag
     packages: dict[str, str] = {}
 
 
-def outer_run() -> RunNotice:
+def outer_run() -> RunInfo:
     try:
-        return msgspec.json.decode(os.environ.get(RUN_VARIABLE) or "{}", type=RunNotice)
+        return msgspec.json.decode(os.environ.get(RUN_VARIABLE) or "{}", type=RunInfo)
     except msgspec.DecodeError:
         raise InputError(f"{RUN_VARIABLE} is set by `tokenbook run` alone. Unset it.") from None
 
 
 class Redirection:
-    """The private proxy's settings, and the variables that lead to it."""
+    """Points each base URL variable at the private proxy, and the proxy at the old value."""
 
     def __init__(
-        self, home: Path, settings: Settings, proxy_url: str, left_alone: Container[str]
+        self, home: Path, settings: Settings, proxy_url: str, env_file_variables: Container[str]
     ) -> None:
         self.settings = settings
         self.variables: dict[str, tuple[str, str]] = {}
@@ -88,23 +102,23 @@ class Redirection:
         self._configured = settings.accounts()
         self._used: dict[str, str | None] = {}
         outer = outer_run().redirected
-        given = {}
+        values = {}
         for variable in BASE_URL_VARIABLES:
             value = os.environ.get(variable.name, "").strip()
             before, after = outer.get(variable.name, (value, value))
-            given[variable] = before if value == after else value
-        for variable, value in given.items():
+            values[variable] = before if value == after else value
+        for variable, value in values.items():
             if value:
-                self.variables[variable.name] = value, proxy_url + self._path_to(variable, value)
-            elif variable.path is not None and variable.name not in left_alone:
-                path = f"/{self._name_for(variable, variable.provider, None)}{variable.path}"
+                self.variables[variable.name] = value, proxy_url + self._proxy_path(variable, value)
+            elif variable.path is not None and variable.name not in env_file_variables:
+                path = f"/{self._account_path(variable, variable.provider, None)}{variable.path}"
                 self.variables[variable.name] = "", proxy_url + path
 
-    def _path_to(self, variable: BaseUrlVariable, value: str) -> str:
-        url = _checked(variable, value)
+    def _proxy_path(self, variable: BaseUrlVariable, value: str) -> str:
+        url = _parse_base_url(variable, value)
         host, path = url.hostname or "", url.path.rstrip("/")
         if url.port and is_own_proxy(self._home, host, url.port):
-            # It has the same settings, so it is left out: two proxies would make two rows.
+            # Bypass the other proxy, which has the same settings and would record a second row.
             name, slash, rest = path[1:].partition("/")
             self._used.setdefault(name, None)
             return f"/{name}{slash}{rest}"
@@ -112,16 +126,15 @@ class Redirection:
         matching = [a for a in self._configured if f"{address}/".startswith(f"{a.base_url}/")]
         account = next((a for a in matching if a.path_name == variable.provider), None)
         if account := account or next(iter(matching), None):
-            name = self._name_for(variable, account.path_name, None)
+            name = self._account_path(variable, account.path_name, None)
             return f"/{name}{address.removeprefix(account.base_url or '')}"
         known = identify_host(host, url.port)[0]
         origin = f"{url.scheme}://{url.netloc}"
-        return (
-            f"/{self._name_for(variable, known.name if known else variable.provider, origin)}{path}"
-        )
+        name = self._account_path(variable, known.name if known else variable.provider, origin)
+        return f"/{name}{path}"
 
-    def _name_for(self, variable: BaseUrlVariable, name: str, origin: str | None) -> str:
-        """The proxy's path for an account at `origin`, or for None at its configured address."""
+    def _account_path(self, variable: BaseUrlVariable, name: str, origin: str | None) -> str:
+        """Return the proxy path for an account at `origin`, or at its configured URL for None."""
         table = self.settings.providers.get(name, ProviderSettings())
         if self._used.setdefault(name, origin) != origin:
             # Two variables give one provider two addresses, so the second is an account of its own.
@@ -134,7 +147,7 @@ class Redirection:
         return name
 
 
-def _checked(variable: BaseUrlVariable, value: str) -> SplitResult:
+def _parse_base_url(variable: BaseUrlVariable, value: str) -> SplitResult:
     try:
         ProviderSettings(base_url=value)
     except ValueError:
@@ -145,20 +158,20 @@ def _checked(variable: BaseUrlVariable, value: str) -> SplitResult:
     return urlsplit(value)
 
 
-def command_environment(home: Path, notice: RunNotice) -> Mapping[str, str]:
+def command_environment(home: Path, info: RunInfo) -> Mapping[str, str]:
     specs = filter(None, map(find_spec, _TRACKER_PACKAGES))
     folders = {
         spec.name: str(Path(spec.origin).parents[bool(spec.submodule_search_locations)])
         for spec in specs
         if spec.origin
     }
-    environment = os.environ | {name: after for name, (_, after) in notice.redirected.items()}
+    environment = os.environ | {name: after for name, (_, after) in info.redirected.items()}
     environment[HOME_VARIABLE] = str(home)
-    environment[RUN_VARIABLE] = msgspec.json.encode(replace(notice, packages=folders)).decode()
+    environment[RUN_VARIABLE] = msgspec.json.encode(replace(info, packages=folders)).decode()
     paths = [_BOOT_FOLDER, environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
-        # An outbound proxy cannot reach this machine's loopback. Ours goes through it instead.
+        # An outbound proxy cannot reach this loopback. The private proxy goes through it instead.
         bypassed = environment.get("no_proxy") or environment.get("NO_PROXY")
         if bypassed != "*":
             hosts = ",".join(filter(None, (bypassed, "127.0.0.1")))

@@ -1,6 +1,6 @@
-"""Python runs this at start-up under `tokenbook run`, which puts its folder on PYTHONPATH.
+"""Starts tracking in each Python that `tokenbook run` launches, through PYTHONPATH.
 
-It is read by whichever Python the command starts, so it keeps to old syntax and imports little.
+Any version of Python may run this file, so it uses old syntax and imports little.
 """
 
 import json
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 
-class _Lender:
-    """Finds tokenbook, and what its tracker needs, for a Python that has none of its own."""
+class _FallbackFinder:
+    """Finds tokenbook and its dependencies for a Python that does not have them installed."""
 
     def __init__(self, folders: "dict[str, str]") -> None:
         self._folders = folders
@@ -23,14 +23,14 @@ class _Lender:
         return PathFinder.find_spec(name, [self._folders[name]]) if name in self._folders else None
 
 
-def _run_the_hidden_one() -> None:
-    """This file hides any sitecustomize that the Python has."""
-    ours, folder = sys.modules.pop(__name__), str(Path(__file__).parent)
+def _run_shadowed_module() -> None:
+    """Run the interpreter's own sitecustomize, which this file shadows."""
+    this_module, folder = sys.modules.pop(__name__), str(Path(__file__).parent)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     if find_spec(__name__):
         import_module(__name__)
     else:
-        sys.modules[__name__] = ours
+        sys.modules[__name__] = this_module
 
 
 def _track(run: "dict[str, Any]") -> None:
@@ -38,20 +38,20 @@ def _track(run: "dict[str, Any]") -> None:
         if not find_spec("tokenbook"):
             if sys.implementation.cache_tag != run["python"]:
                 raise ImportError("tokenbook is not installed for it")
-            sys.meta_path.append(_Lender(run["packages"]))
-        # Not by keyword, as a tag may have the name of one of track()'s own.
-        switch = import_module("tokenbook.sdk.instrument")
-        tags = import_module("tokenbook.metering.tags").tags_from(run["tags"])
-        switch.track_into(switch.server_in_use(), tags)
+            sys.meta_path.append(_FallbackFinder(run["packages"]))
+        # Tags are not passed to `track()` as keywords, because one may share a parameter's name.
+        instrument = import_module("tokenbook.sdk.instrument")
+        tags = import_module("tokenbook.metering.tags").parse_tags(run["tags"])
+        instrument.start_tracking(instrument.tracked_server(), tags)
     except Exception as error:
-        # Said once, in the summary: many a command starts Pythons that make no calls.
+        # Report it once, in the summary, since many commands start Pythons that make no calls.
         if Path(run["untracked"]).exists():
             with Path(run["untracked"]).open("a", encoding="utf-8") as file:
                 file.write(f"{sys.executable} ({error})\n")
 
 
 try:
-    _run_the_hidden_one()
+    _run_shadowed_module()
 finally:
     if "TOKENBOOK_RUN" in os.environ:
         _track(json.loads(os.environ["TOKENBOOK_RUN"]))

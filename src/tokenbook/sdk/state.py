@@ -1,0 +1,100 @@
+"""The prices, routes, journal and budgets that a tracked process uses for one home folder."""
+
+from pathlib import Path
+from time import monotonic
+from typing import Protocol
+
+from tokenbook.config.settings import Settings
+from tokenbook.metering.limits import LazyLimits, Limits
+from tokenbook.metering.own_proxies import is_own_proxy
+from tokenbook.metering.prompts import prompt_storage
+from tokenbook.metering.tags import Tags
+from tokenbook.model.call import Call
+from tokenbook.model.errors import SettingsError, TokenbookError
+from tokenbook.pricing.current import CurrentPrices
+from tokenbook.sdk.buffered_journal import BufferedJournal
+from tokenbook.sdk.diagnostics import warn_once
+from tokenbook.sdk.routing import Origin, Route, Router
+
+REFRESH_SECONDS = 1
+_NO_SETTINGS_NOTE = "the settings could not be read, so list prices were used; run reprice"
+
+
+class ProcessJournal(Protocol):
+    """Where a tracked process writes its records: a local journal, or the outbox to a server."""
+
+    writer: str
+
+    def append(self, record: Call) -> None: ...
+
+    def flush(self) -> bool: ...
+
+    def disown(self) -> None: ...
+
+
+class TrackerState:
+    """What all of a process's tracked calls share. `refresh` reloads the settings."""
+
+    is_remote = False
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.prices = CurrentPrices(home)
+        self.reset_process_resources()
+        self.router = Router(Settings())
+        self.has_settings = False
+        self.fresh_until = float("-inf")
+
+    def reset_process_resources(self) -> None:
+        """Create the parts that a forked child cannot share, since their locks may be held."""
+        self.journal: ProcessJournal = BufferedJournal(self.home)
+        self.limits: Limits = LazyLimits(self.prices)
+
+    def close(self) -> None:
+        self.journal.flush()
+
+    @property
+    def estimate_reason(self) -> str | None:
+        """Why costs can only be estimates at the moment, if that is so."""
+        return None if self.has_settings else _NO_SETTINGS_NOTE
+
+    def may_wait_for_hold(self, tags: Tags) -> bool:
+        """Whether admitting a call may take a round trip to another machine."""
+        return False
+
+    def is_own_proxy(self, origin: Origin, route: Route) -> bool:
+        return route.proxy is not None and is_own_proxy(self.home, *route.proxy)
+
+    def send_results(self) -> None:
+        """Deliver finished calls' results to a server that keeps their holds."""
+
+    def as_stored(self, record: Call) -> Call:
+        """Return the record as the ledger will store it."""
+        return record
+
+    def refresh(self) -> None:
+        before = self.prices.book
+        try:
+            if self.prices.refresh() is not before or not self.has_settings:
+                self.router = Router(self.prices.book.settings)
+            self.has_settings = True
+            prompt_storage(self.home).tidy(self.prices.book.settings.bodies)
+        except SettingsError as error:
+            warn_once(str(error))
+            if not self.has_settings and self.prices.fall_back():
+                self.router, self.has_settings = Router(self.prices.book.settings), True
+        # Set this last, so that no other thread proceeds before the settings are loaded.
+        self.fresh_until = monotonic() + REFRESH_SECONDS
+
+    def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
+        from tokenbook.ledger.opening import open_ledger  # Most programs never need SQLite.
+
+        settings = self.prices.book.settings
+        try:
+            with open_ledger(
+                self.home, settings.zone, self.prices.reprice, service=settings.store_service
+            ) as store:
+                return {call_id: store.find(call_id) for call_id in call_ids}
+        except TokenbookError as error:
+            warn_once(str(error))
+            return {}
