@@ -104,6 +104,8 @@ class PriceBook:
 
     def reprice(self, call: Call) -> Call:
         """Return the call with its charges priced again, at the rates in effect at its time."""
+        from tokenbook.wire.routes import api_named  # Most commands never need the formats.
+
         lines = [line for line in call.charges if line.kind != STATED]
         # The account's region may have been configured after the call was recorded.
         region = call.region or self._regions.get((call.provider, call.account or DEFAULT_ACCOUNT))
@@ -113,8 +115,8 @@ class PriceBook:
                 for line in lines
             ],
             call.usage_status,
-            # On Bedrock the lines keep the URL's model, which is the one that has a price.
-            lines[0].model if lines and call.api == "invoke_model" else call.model,
+            # The charges keep the URL's model, while the call has the response's.
+            lines[0].model if lines and api_named(call.api).model_is_in_url else call.model,
             call.price_time_ms or call.time_ms,
             call_terms(call, call.tier, region),
             call.key,

@@ -1,4 +1,4 @@
-"""A provider's bill, in terms that are the same wherever it came from."""
+"""A provider's bill in one form for every source, and the billing days that it is divided into."""
 
 from collections.abc import Collection
 from datetime import UTC, date, timedelta, tzinfo
@@ -11,18 +11,18 @@ import msgspec
 from tokenbook.model.periods import day_start_ms, from_ms
 from tokenbook.providers.registry import provider_named
 
-# `usage` is what replies show and the ledger prices. `other` is what they do not: storage,
-# containers, adjustments. A credit is negative. Prepaid top-ups are not lines at all.
+# `usage` is what responses report and the ledger prices. `other` is what they do not report, such
+# as storage, containers and adjustments. A credit is negative. A prepaid top-up is not a line.
 BillCategory = Literal["usage", "other", "tax", "credit"]
-# How the settings name what belongs to no project, such as Anthropic's default workspace.
+# The settings' name for spend that belongs to no project, such as Anthropic's default workspace.
 NO_PROJECT = "default"
-# A call may be billed on the other side of midnight: by how much clocks differ, and how long a
-# call that was not timed is taken to last.
+# A call near midnight may be billed on either day. These are how far clocks are assumed to differ,
+# and how long a call without a latency is assumed to last.
 SKEW_MS, UNTIMED_MS = 60_000, 10 * 60_000
 
 
 def billing_zone(provider: str) -> tzinfo:
-    """Whose midnight cuts the provider's days and invoice months."""
+    """Return the time zone whose midnight divides the provider's days and invoice months."""
     zone = provider_named(provider).billing_zone
     return UTC if zone == "UTC" else ZoneInfo(zone)
 
@@ -32,7 +32,7 @@ def billing_day(provider: str, time_ms: int) -> date:
 
 
 def billing_period(provider: str, since: date, until: date) -> tuple[int, int]:
-    """The start and the end of the provider's days from `since` to `until`, both included."""
+    """Return the start and end of the provider's days from `since` to `until`, inclusive."""
     zone = billing_zone(provider)
     return day_start_ms(since, zone), day_start_ms(until + timedelta(days=1), zone)
 
@@ -43,7 +43,7 @@ def days_text(provider: str, start_ms: int, end_ms: int) -> str:
 
 
 def first_unfinished_ms(provider: str, settled_ms: int, start_ms: int, end_ms: int) -> int | None:
-    """A period's `open_from_ms`, if the provider has told all that happened before `settled_ms`."""
+    """Return a period's `open_from_ms`, given that all usage before `settled_ms` is reported."""
     first_open = day_start_ms(billing_day(provider, settled_ms), billing_zone(provider))
     return None if first_open >= end_ms else max(first_open, start_ms)
 
@@ -55,22 +55,22 @@ def covers_project(project: str | None, own: Collection[str], others: Collection
 
 
 class BillLine(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
-    """An amount, a count, or both. What the source does not say is None."""
+    """One line of a bill: an amount, a count, or both. A field that the source lacks is None."""
 
-    # One of the provider's days, or a longer period where the source has no days. End excluded.
+    # One billing day, or a longer period if the source has no days. The end is exclusive.
     start_ms: int
     end_ms: int
-    # The provider's own words.
+    # The provider's own description of the line.
     item: str
     category: BillCategory = "usage"
-    # In the provider's API spelling, and with the kinds and tiers of the ledger's charge lines.
+    # The model as the provider's API spells it, and the kind and tier as the ledger's charges do.
     model: str | None = None
     kind: str | None = None
     tier: str | None = None
-    # In the unit of a charge line of this kind: single tokens, pages, searches.
+    # In the same unit as a charge of this kind, such as single tokens, pages or searches.
     quantity: int | None = None
     requests: int | None = None
-    # None in a line of counts alone.
+    # None if the line has only counts.
     cost_nanos: int | None = None
     # Before discounts.
     list_nanos: int | None = None
@@ -79,29 +79,29 @@ class BillLine(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc
     amount: Decimal | None = None
     # A project or a workspace.
     project: str | None = None
-    # As in 2026-12, where the line is on another month's invoice than that of its day.
+    # Set, as in 2026-12, if the line is on the invoice of another month than its own.
     invoice_month: str | None = None
 
 
 class Bill(msgspec.Struct, frozen=True, kw_only=True):
-    """All that one source says of a period. A day in it with no line cost nothing.
+    """Everything that one source reports for a period. A day without lines cost nothing.
 
-    Costs and counts are kept apart, since they come from different reports and files. A line of
-    `costs` may have a quantity too; where the two differ, that is what the amount is for.
+    Costs and counts are separate bills, because they come from different reports and files. A line
+    in a bill of costs may have a quantity too, which is then the quantity that was charged for.
     """
 
     provider: str
     account: str
     holds: Literal["costs", "counts"]
-    # For people: "OpenAI's costs API", or a file's name.
+    # Where it came from, such as "OpenAI's costs API" or a file's name.
     source: str
     start_ms: int
     end_ms: int
     lines: tuple[BillLine, ...]
     obtained_ms: int
-    # The provider had not finished the time from here on. None if it had finished all of it.
+    # From this time on, the provider's figures were not final. None if all of them were.
     open_from_ms: int | None = None
-    # What a reader should know: rows that were left out, or something that had to be assumed.
+    # Notes for the user, about rows that were skipped or assumptions that were made.
     notes: tuple[str, ...] = ()
 
     def overlaps(self, other: "Bill") -> bool:
@@ -109,7 +109,7 @@ class Bill(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_total(self) -> bool:
-        """Whether it has amounts for usage, and none of them for a single day."""
+        """Whether it has amounts for usage, but only for periods longer than a day."""
         spans = {(line.start_ms, line.end_ms) for line in self.lines if line.category == "usage"}
         return (
             self.holds == "costs"

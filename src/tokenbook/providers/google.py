@@ -28,7 +28,7 @@ from tokenbook.providers.profile import (
 
 _ACCESS_TOKEN = "ya29."
 _CACHE_ADVICE = (
-    "Gemini's implicit cache missed these. Send like prompts close together, or keep "
+    "Gemini's implicit cache missed these. Send similar prompts close together, or keep "
     "the shared text in an explicit cache, whose storage is billed on top."
 )
 
@@ -37,12 +37,12 @@ def _add_rates(rates: EditableRates, model: str, api: str | None) -> None:
     if not model.startswith("gemini-"):
         return
     if not model.startswith(("gemini-1", "gemini-2")):
-        assumption = "tool input is taken to be search results, which are free"
+        assumption = "tool input is assumed to be search results, which are free"
         rates.put("input_search", Decimal(0), assumption)
     elif "web_search" in rates.rates:  # Older models bill each grounded prompt, not each query.
         rates.put("grounded_prompt", rates.rates.pop("web_search"))
     storage = Decimal("4.5") if "-pro" in model else Decimal(1)
-    rates.put("storage", storage, "storage has no listed rate, and takes the usual one")
+    rates.put("storage", storage, "storage has no listed rate, so the usual one is assumed")
 
 
 def _cache_rule(model: str) -> CacheRule | None:
@@ -145,7 +145,7 @@ VERTEX = Provider(
             PriceCaveat(
                 "gemini-4",
                 date(2027, 1, 12),
-                "Vertex may charge this model for cache writes, which no reply is known to show",
+                "Vertex may charge this model for cache writes, which no response is known to show",
             ),
         ),
         regional_fee_models=r"(?!gemini-[12]|claude-3|claude-4-(opus|sonnet)$)",

@@ -156,7 +156,7 @@ AZURE = Provider(
         audio_needs_own_rate=True,
         tiers={"batch": TierRule(HALF, UNCACHED_TOKENS)},
         regional_fee_models=".*",
-        no_region_assumption="the deployment is taken to be global; set its `region`",
+        no_region_assumption="the deployment is assumed to be global; set its `region`",
     ),
     savings=SavingsRules(cache_rule=_azure_cache_rule, unread_write_advice=_UNREAD_WRITE_ADVICE),
 )

@@ -100,7 +100,3 @@ def setup_lines(proxy_url: str) -> dict[str, str]:
         version = (provider.chat_path or "").removesuffix("/chat/completions")
         lines[provider.featured_as or ""] = next(settings, f'base_url="{url}{version}"')
     return lines
-
-
-OPENAI_HOSTS = ("openai", "azure")
-GOOGLE_HOSTS = ("gemini", "vertex")

@@ -20,7 +20,7 @@ from tokenbook.model.errors import InputError, Rejection
 from tokenbook.model.money import EXACT_JSON
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import RequestBounds
-from tokenbook.providers.registry import PROVIDERS
+from tokenbook.providers.registry import provider_named
 from tokenbook.remote.messages import (
     SIGNATURE_SEPARATOR,
     ClientReport,
@@ -43,7 +43,6 @@ MAX_COUNT, MAX_QUANTITY = 10**10, 10**14
 MAX_CALL_NANOS = 10_000 * 10**9
 
 _SOURCES = ("track", "record")
-_STATE_A_PRICE = ("openrouter", "xai", "perplexity", "venice")
 # Only the server may set these fields, so whatever a client sent in them is replaced.
 _SERVER_FIELDS = dict.fromkeys((
     "reported_nanos", "rejected_by", "rejected_limit_nanos", "unpriced_model", "prefixes",
@@ -77,7 +76,8 @@ def validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
             "it is not a call's record. Give the program the server's version"
         ) from None
     _check(record, time_ms)
-    may_state = record.provider in _STATE_A_PRICE or record.provider not in PROVIDERS
+    provider = provider_named(record.provider)
+    may_state = provider.quirks.stated_cost or not provider.is_built_in
     return replace(
         with_tags(record, parse_tags(record_tags(record).as_dict())),
         recorded_ms=time_ms,

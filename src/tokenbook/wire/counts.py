@@ -62,7 +62,7 @@ def token_usage(
     context = input_tokens or 0
     cache_read = cache_write = None
     if input_tokens is None:
-        lower_bound_reason = "the reply has no input count"
+        lower_bound_reason = "the response has no input count"
     else:
         try:
             items = split("input", input_tokens, input_parts, context, model)
@@ -78,7 +78,7 @@ def token_usage(
             elif "cache_write" in item.kind:
                 cache_write += item.quantity
     if output_tokens is None:
-        lower_bound_reason = "the reply has no output count"
+        lower_bound_reason = "the response has no output count"
     elif reasoning_tokens and reasoning_tokens > output_tokens:
         raise InvalidCounts(
             f"{reasoning_tokens} reasoning tokens cannot be part of {output_tokens} output tokens"

@@ -102,7 +102,7 @@ class ResponseReader:
                 return blank + self._read_block(framing, framing.feed(start))
             self._document = bytearray()
         if len(self._document) + len(data) > MAX_BODY_BYTES:
-            raise Undecodable("the reply is too large to read")
+            raise Undecodable("the response is too large to read")
         self._document += data
         return data
 
@@ -138,10 +138,10 @@ class ResponseReader:
             else:
                 self.usage_reader.read_event(data)
         except BAD_JSON:
-            self._damage = "the reply is damaged or cut short"
+            self._damage = "the response is damaged or cut short"
         except Exception:
             log.exception("A response could not be read. Its call is recorded with a note.")
-            self._damage = "tokenbook failed to read the reply"
+            self._damage = "tokenbook failed to read the response"
 
     def _give_up(self, reason: Undecodable) -> bytes:
         self._read_latest_counts()

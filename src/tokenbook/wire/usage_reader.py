@@ -23,7 +23,7 @@ NO_USAGE = Usage()
 ENDS_NOW = -1
 _TICKS_PER_USD = 10**10
 _MAX_STATED_USD = 1_000_000
-_OWN_KEY = "the provider is taken to bill your own key what OpenRouter says it costs"
+_OWN_KEY = "the provider is assumed to bill your own key what OpenRouter says it costs"
 
 
 class ResponseContext(msgspec.Struct, frozen=True, gc=False):
@@ -98,7 +98,7 @@ class UsageReader(ABC):
     # The event that was just read holds usage and nothing that the caller asked for.
     usage_only = False
     # The notes for a complete response without usage, and for a running job.
-    no_usage_note = "the reply has no usage"
+    no_usage_note = "the response has no usage"
     pending_note = "the job has not finished"
     # The results found inside this response that metering has not yet taken.
     nested: list[NestedResult] | None = None
@@ -159,7 +159,7 @@ class UsageReader(ABC):
         if self.raw_usage is None:
             return "missing", damage or absent, NO_USAGE, None
         if len(self.raw_usage) > MAX_USAGE_BYTES:
-            return "invalid", "the usage object is too large to be true", NO_USAGE, None
+            return "invalid", "the usage object is too large to be valid", NO_USAGE, None
         raw_usage = None
         try:
             raw_usage = msgspec.json.format(self.raw_usage, indent=-1).decode()

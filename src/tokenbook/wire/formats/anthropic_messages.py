@@ -121,7 +121,7 @@ def _part_usage(part: _Part, billed: bool) -> Usage:
         {},
         None,
         model=part.model,
-        assumption="cache writes of unstated lifetime are taken as 5-minute ones"
+        assumption="cache writes of unstated lifetime are assumed to last 5 minutes"
         if has_unstated_lifetime
         else None,
     )
@@ -226,7 +226,9 @@ class MessagesReader(UsageReader):
         searches = (counts.server_tool_use or _NO_DETAILS).web_search_requests
         fees = (UsageItem("web_search", searches),) if searches else ()
         if b'"redeemed"' in bytes(counts.fallback_credit):
-            usage = replace(usage, assumption="the counts are taken to reflect the fallback credit")
+            usage = replace(
+                usage, assumption="the counts are assumed to reflect the fallback credit"
+            )
         return replace(usage, items=usage.items + fees, reasoning_tokens=thinking)
 
     def _is_billed(self, parts: Sequence[_Part], index: int) -> bool:

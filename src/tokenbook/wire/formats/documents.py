@@ -134,7 +134,7 @@ class DocumentJobReader(UsageReader):
             pages = counts.total_pages
         if pages is None:
             raise NoCounts
-        assumption = "the finished pages of a failed job are taken to be billed"
+        assumption = "the finished pages of a failed job are assumed to be billed"
         return Usage(_items({_ANY_MODE: pages}), assumption=assumption if self.error else None)
 
 

@@ -64,7 +64,7 @@ class GeminiTokenCounts(msgspec.Struct, rename="camel", gc=False):
 
 
 GEMINI_COUNTS = msgspec.json.Decoder(GeminiTokenCounts, strict=False)
-_CACHED_TEXT = "as many of the cached tokens as can be are taken to be text"
+_CACHED_TEXT = "as many of the cached tokens as possible are assumed to be text"
 _MEDIA = {"AUDIO": "audio", "IMAGE": "image", "VIDEO": "video"}
 
 
@@ -108,7 +108,7 @@ def gemini_usage(counts: GeminiTokenCounts, searches: int = 0, maps: int = 0) ->
     lower_bound_reason = check_total(counts.total_token_count, input_tokens, output_tokens)
     unstated = counts.thoughts_token_count is None or counts.candidates_token_count is None
     if unstated and not counts.total_token_count:
-        lower_bound_reason = "with no total, the counts that are left out are not proved to be zero"
+        lower_bound_reason = "with no total, the counts that are left out may not be zero"
     cache_is_unsplit = counts.cached_content_token_count and not counts.cache_tokens_details
     output_media = _tokens_by_medium(counts.candidates_tokens_details)
     return token_usage(
@@ -341,7 +341,7 @@ def _recognize(response: LazyObject) -> int:
 
 def _incomplete_reason(response: LazyObject) -> str | None:
     if b'"functionResponse"' in response.raw("automaticFunctionCallingHistory"):
-        return "the SDK called functions itself, and its reply counts only the last request"
+        return "the SDK called functions itself, and its response counts only the last request"
     candidates = response.raw("candidates")
     return STREAM_PIECE if b"{" in candidates and b'"finishReason"' not in candidates else None
 

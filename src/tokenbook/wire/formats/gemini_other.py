@@ -123,7 +123,7 @@ class CacheCreationReader(UsageReader):
             raise NoCounts
         seconds = max(self.expires_ms // 1000 - created_ms // 1000, 0)
         storage = UsageItem("storage", tokens * seconds, tokens)
-        assumption = "the cache is taken to be kept until its last known expiry or its deletion"
+        assumption = "the cache is assumed to be kept until its last known expiry or its deletion"
         if self.context.provider.quirks.bills_cache_creation:
             items = UsageItem("input", tokens, tokens), storage
             return Usage(items, tokens, 0, 0, 0, assumption=assumption)
@@ -171,7 +171,7 @@ class LiveTurnReader(UsageReader):
         if counts.total_token_count == without_thoughts + (counts.tool_use_prompt_token_count or 0):
             # In Live, the total can leave out the thoughts.
             counts.total_token_count += counts.thoughts_token_count or 0
-        assumption = "each turn of a Live session is taken to be billed in full"
+        assumption = "each turn of a Live session is assumed to be billed in full"
         return replace(gemini_usage(counts), assumption=assumption)
 
 

@@ -97,7 +97,7 @@ def chat_usage(raw_usage: bytes, quirks: Quirks) -> Usage:
     if cached and audio and not quirks.bills_audio_by_time:
         # Cached audio is counted both as cached and as audio, and no field says how much.
         audio = min(audio, max((input_tokens or 0) - cached, 0))
-        assumption = "as many of the cached tokens as can be are taken to be text"
+        assumption = "as many of the cached tokens as possible are assumed to be text"
     usage = token_usage(
         input_tokens,
         {
@@ -140,7 +140,7 @@ def _totals(
         return (
             prompt,
             completion + outside,
-            "by the total, reasoning is billed on top of the output",
+            "judging by the total, reasoning is billed on top of the output",
         )
     return prompt, completion, None
 

@@ -112,7 +112,7 @@ def media_usage(
         lower_bound_reason=check_total(
             counts.total_tokens, counts.input_tokens, counts.output_tokens
         ),
-        assumption="the cached tokens are taken to be text" if unsplit else None,
+        assumption="the cached tokens are assumed to be text" if unsplit else None,
     )
 
 
@@ -226,7 +226,7 @@ class VideoReader(UsageReader):
     def usage(self, raw_usage: bytes) -> Usage:
         if (seconds := _LENGTH.decode(raw_usage).seconds) is None:
             raise NoCounts
-        assumption = "the video's whole length is taken to be billed, at one rate for every size"
+        assumption = "the video's whole length is assumed to be billed, at one rate for every size"
         return Usage((UsageItem("video", seconds),), assumption=assumption)
 
 

@@ -230,7 +230,7 @@ class ResponsesReader(UsageReader):
             lower_bound_reason=check_total(
                 counts.total_tokens, counts.input_tokens, counts.output_tokens
             ),
-            assumption="each container is taken to be new" if "container" in fees else None,
+            assumption="each container is assumed to be new" if "container" in fees else None,
         )
         return combine(usage, images) if images else usage
 

@@ -136,7 +136,7 @@ class SpanUsageReader(UsageReader):
         if counts.input < cached or counts.total == counts.input + cached + (counts.output or 0):
             return counts.input + cached
         if self._library not in _INCLUSIVE_LIBRARIES:
-            assumptions.append("the span's input count is taken to include the cache")
+            assumptions.append("the span's input count is assumed to include the cache")
         return counts.input
 
     def _output(self, counts: _Counts, assumptions: list[str]) -> int | None:
@@ -157,14 +157,14 @@ class SpanUsageReader(UsageReader):
         if reasoning > counts.output:
             return counts.output + reasoning
         if self._api != "embeddings":
-            assumptions.append("the span's output count is taken to include reasoning")
+            assumptions.append("the span's output count is assumed to include reasoning")
         return counts.output
 
 
 def _input_parts(counts: _Counts, assumptions: list[str]) -> dict[str, int]:
     long_writes = counts.long_writes or 0
     if counts.writes > long_writes + (counts.short_writes or 0):
-        assumptions.append("cache writes of unstated lifetime are taken as the shortest")
+        assumptions.append("cache writes of unstated lifetime are assumed to be short-lived")
     parts = {
         "cache_read": counts.reads - counts.cached_audio,
         "cache_read_audio": counts.cached_audio,
