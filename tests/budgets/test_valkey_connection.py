@@ -94,5 +94,5 @@ def test_a_server_that_is_only_slow_is_hung_up_on_too(tended, monkeypatch):
     assert [hold(counters, f"{n}") for n in range(connection.SLOW_RESPONSES)] == [
         None
     ] * connection.SLOW_RESPONSES
-    with pytest.raises(LedgerError, match="its answers take over"):
+    with pytest.raises(LedgerError, match="its responses take over"):
         hold(counters, "next")

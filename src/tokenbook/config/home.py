@@ -1,4 +1,4 @@
-"""Where a user's settings, ledger and journal live."""
+"""Finds the home folder, which holds a user's settings, ledger and journal."""
 
 import os
 from pathlib import Path

@@ -21,7 +21,6 @@ from tokenbook.config.sections import (
     DashboardSettings,
     HoldSettings,
 )
-from tokenbook.config.service_url import COUNTERS, STORE
 from tokenbook.config.settings import BillSettings, ProviderSettings, ProxySettings, Settings
 from tokenbook.model.errors import InputError, SettingsError, suggest
 from tokenbook.model.money import EXACT_JSON
@@ -37,80 +36,44 @@ TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "
 _Document = dict[str, Any]
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _RESERVED_NAMES = ("healthz", "v1", "default")
+# The type of each table, for explaining errors. Its `EXAMPLES` show how to write each setting.
 _TABLES: dict[str, type[msgspec.Struct]] = {
-    "": Settings,
-    "proxy": ProxySettings,
-    "bills": BillSettings,
-    "providers": ProviderSettings,
-    "prices": PriceEntry,
-    "long_context": LongContext,
-    "discounts": Discount,
-    "free": DealScope,
-    "budgets": Budget,
-    "holds": HoldSettings,
-    "alerts": AlertSettings,
-    "dashboard": DashboardSettings,
-    "bodies": BodySettings,
-}
-_EXAMPLES = {
-    "timezone": 'timezone = "Asia/Seoul"',
-    "store": f'store = "{STORE.example}"',
-    "counters": f'counters = "{COUNTERS.example}"',
-    "proxy": "a table headed [proxy]",
-    "abandoned_streams": 'abandoned_streams = "close" or "finish"',
-    "max_request_mb": "max_request_mb = 600",
+    "": Settings, "proxy": ProxySettings, "bills": BillSettings, "providers": ProviderSettings,
+    "prices": PriceEntry, "long_context": LongContext, "discounts": Discount, "free": DealScope,
+    "budgets": Budget, "holds": HoldSettings, "alerts": AlertSettings,
+    "dashboard": DashboardSettings, "bodies": BodySettings,
+}  # fmt: skip
+_TABLE_EXAMPLES = {
+    **{name: f"a table headed [{name}]" for name in _TABLES},
+    **{
+        name: f"a table headed [[{name}]], with two brackets"
+        for name in ("prices", "discounts", "free", "budgets")
+    },
     "providers": "a table headed [providers.openai]",
-    "base_url": 'base_url = "http://127.0.0.1:9000"',
-    "bills": "a table headed [bills]",
-    "bills_url": 'bills_url = "http://127.0.0.1:9000"',
-    "admin_key_env": 'admin_key_env = "RESEARCH_ADMIN_KEY"',
-    "projects": 'projects = ["proj_abc"], in brackets',
-    "bills_api": 'bills_api = "legacy" or "analytics"',
-    "bigquery_table": 'bigquery_table = "project.dataset.table"',
-    "bigquery_project": 'bigquery_project = "my-project"',
-    "include_usage": "include_usage = false",
-    "prices": "a table headed [[prices]], with two brackets",
-    "provider": 'provider = "openai", or "*" for any',
-    "model": 'model = "my-finetune"',
-    "from": "from = 2026-12-15",
-    "until": "until = 2026-12-31",
-    "tiers": "tiers = { flex = 0.5 }",
     "long_context": "long_context = { above = 200_000, input = 4 }",
-    "above": "above = 200_000",
-    "region": 'region = "global"',
-    "deployments": 'deployments = { my-deployment = "gpt-5.4" }',
-    "aliases": 'a table headed [aliases], with names in quotes: "my-name" = "gpt-5.4"',
-    "discounts": "a table headed [[discounts]], with two brackets",
-    "percent": "percent = 15",
-    "free": "a table headed [[free]], with two brackets",
-    "account": 'account = "research"',
-    "key": 'key = "0123456789ab"',
-    "source": 'source = "our contract"',
-    "holds": "a table headed [holds]",
-    "output_tokens": "output_tokens = 8192",
-    "unseen_input_tokens": "unseen_input_tokens = 32_000",
 }
 
 
 def load_settings(home: Path) -> Settings:
-    """The settings in a home folder; the defaults if it has none."""
-    document, settings = _read(home / SETTINGS_FILE, _toml)
+    """Read a home folder's settings, or return the defaults if it has no settings file."""
+    document, settings = _read_file(home / SETTINGS_FILE, _parse_toml)
     document.pop("alerts", None)  # Its URLs are secrets.
     for service in filter(None, (settings.store_service, settings.counters_service)):
         document[service.kind.setting] = str(service)  # Without its password.
-    blocks = any(budget.action == "block" for budget in settings.budgets)
     with suppress(OSError):
-        _keep_copy(home / LAST_GOOD_FILE, _encode(document) if blocks else None)
+        _save_or_delete(
+            home / LAST_GOOD_FILE, _encode(document) if settings.blocking_budgets else None
+        )
     return settings
 
 
 def last_good_settings(home: Path) -> Settings | None:
-    """Kept while a budget blocks, so that a broken edit does not lift it for a new process."""
-    document, settings = _read(home / LAST_GOOD_FILE, EXACT_JSON.decode)
+    """A copy is saved while a budget blocks, so that a broken edit cannot lift that budget."""
+    document, settings = _read_file(home / LAST_GOOD_FILE, EXACT_JSON.decode)
     return settings if document else None
 
 
-def _keep_copy(path: Path, content: bytes | None) -> None:
+def _save_or_delete(path: Path, content: bytes | None) -> None:
     if content is None:
         path.unlink(missing_ok=True)
     elif not path.exists() or path.read_bytes() != content:
@@ -120,11 +83,11 @@ def _keep_copy(path: Path, content: bytes | None) -> None:
         draft.replace(path)
 
 
-def _read(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Settings]:
+def _read_file(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Settings]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             document = parse(file.read(MAX_CHARACTERS + 1))
-        return document, _settings_in(document)
+        return document, _validate(document)
     except FileNotFoundError:
         return {}, Settings()
     except OSError as error:
@@ -136,10 +99,10 @@ def _read(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Set
 
 
 def parse_settings(text: str) -> Settings:
-    return _settings_in(_toml(text))
+    return _validate(_parse_toml(text))
 
 
-def _toml(text: str) -> _Document:
+def _parse_toml(text: str) -> _Document:
     if len(text) > MAX_CHARACTERS:
         raise SettingsError(f"it is longer than {MAX_CHARACTERS:,} characters.")
     # tomllib's memory grows with the square of a key's parts.
@@ -153,10 +116,10 @@ def _toml(text: str) -> _Document:
         ) from None
 
 
-def _settings_in(document: _Document) -> Settings:
+def _validate(document: _Document) -> Settings:
     providers = document.get("providers")
     if isinstance(providers, dict):
-        # One by one, since msgspec's errors do not name the keys of a mapping.
+        # Checked one by one, since msgspec's errors do not name the keys of a mapping.
         for name, table in providers.items():
             _convert(table, ProviderSettings, f"providers.{name}")
     settings: Settings = _convert(document, Settings, "")
@@ -165,9 +128,9 @@ def _settings_in(document: _Document) -> Settings:
             load_zone(settings.timezone)
         except InputError as error:
             raise SettingsError(f"timezone: {error}") from None
-    _ = settings.store_service, settings.counters_service  # Each raises if its URL is wrong.
+    _ = settings.store_service, settings.counters_service  # Each raises if its URL is invalid.
     _check_providers(settings)
-    _check_scopes(settings)
+    _check_providers_named(settings)
     _check_prices(settings)
     _check_budgets(settings)
     return settings
@@ -187,7 +150,7 @@ def _explain(problem: str, location: str) -> str:
     key = re.sub(r"\[(\d+)]", lambda index: f" #{int(index[1]) + 1}", location).strip(".")
     key = key.replace("[...]", "")
     table = _TABLES[next((name for name in reversed(names) if name in _TABLES), "")]
-    examples = _EXAMPLES | getattr(table, "EXAMPLES", {})
+    examples = _TABLE_EXAMPLES | getattr(table, "EXAMPLES", {})
     if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         fix = suggest(unknown[1], table.__struct_encode_fields__)
         if table is not Settings and unknown[1] in Settings.__struct_fields__:
@@ -195,7 +158,7 @@ def _explain(problem: str, location: str) -> str:
         return f"{f'{key}.{unknown[1]}'.lstrip('.')}: no such setting. {fix}"
     if missing := re.match(r"Object missing required field `(.*)`", problem):
         return f"{key}.{missing[1]}: this is missing. Add {examples[missing[1]]}."
-    if ". " in problem:  # One of our own checks, which gives its fix.
+    if ". " in problem:  # It comes from one of our own checks, which include the fix.
         return f"{key}: {problem}" + ("" if problem.endswith("?") else ".")
     name = "providers" if len(names) > 1 and location == f"providers.{names[1]}" else names[-1]
     return f"{key}: {problem}. Write {examples.get(name, f'a plain number, as in {name} = 2.5')}."
@@ -217,26 +180,25 @@ def _check_providers(settings: Settings) -> None:
                 fix = suggest(table.provider or "", hosts)
                 raise SettingsError(f"{key}.provider: there is no such provider. {fix}")
         elif name not in PROVIDERS:
-            # Taken as a new host, a misspelt name would leave the real provider as it was.
-            alike = [known for known in PROVIDERS if known in name.split("-")]
-            alike += difflib.get_close_matches(name, PROVIDERS, n=1, cutoff=0.8)
-            if alike and not table.provider:
+            # A misspelt name would define a new host, and leave the real provider unchanged.
+            similar = [known for known in PROVIDERS if known in name.split("-")]
+            similar += difflib.get_close_matches(name, PROVIDERS, n=1, cutoff=0.8)
+            if similar and not table.provider:
                 raise SettingsError(
-                    f"{key}: no such provider. Did you mean {alike[0]!r}? For an account of it add "
-                    f'provider = "{alike[0]}"; for a new host add provider = "{name}".'
+                    f"{key}: no such provider. Did you mean {similar[0]!r}? For an account of it "
+                    f'add provider = "{similar[0]}"; for a new host add provider = "{name}".'
                 )
             if not table.base_url:
-                raise SettingsError(
-                    f"{key}.base_url: this is missing. Add {_EXAMPLES['base_url']}."
-                )
+                example = table.EXAMPLES["base_url"]
+                raise SettingsError(f"{key}.base_url: this is missing. Add {example}.")
 
 
-def _check_scopes(settings: Settings) -> None:
+def _check_providers_named(settings: Settings) -> None:
     accounts = settings.accounts()
     providers = [*dict.fromkeys(account.provider.name for account in accounts), "*"]
     for section in ("prices", "discounts", "free"):
         for number, entry in enumerate(getattr(settings, section), 1):
-            # An imported call to a host that we do not know has that host as its provider.
+            # An imported call to an unknown host has the host's name as its provider.
             if entry.provider not in providers and "." not in entry.provider:
                 raise SettingsError(
                     f"{section} #{number}.provider: there is no provider {entry.provider!r}. "

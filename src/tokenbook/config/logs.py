@@ -1,4 +1,4 @@
-"""What a long-running process says about its troubles."""
+"""Sets up logging, and keeps a long-running process from repeating the same error."""
 
 import logging
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ def log_to_stderr() -> None:
 
 
 class ErrorLogger:
-    """Logs a recurring failure when it begins, not each time that it is met."""
+    """Catches a recurring error, and logs it only when it first occurs or its message changes."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log

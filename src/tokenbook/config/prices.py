@@ -1,20 +1,33 @@
-"""A `[[prices]]` entry: the form of a price that someone wrote down."""
+"""The types of the `[[prices]]`, `[[discounts]]` and `[[free]]` entries."""
 
 import re
 from datetime import date
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 
+from tokenbook.config.sections import setting_examples
 from tokenbook.model.periods import from_ms
+
+MAX_RATE = 1_000_000
+MAX_RATE_DECIMALS = 18
+_EXAMPLES = setting_examples(
+    'provider = "openai", or "*" for any', 'account = "research"', 'model = "my-finetune"',
+    'key = "0123456789ab"', "from = 2026-12-15", "until = 2026-12-31", "percent = 15",
+    "tiers = { flex = 0.5 }", "above = 200_000", 'source = "our contract"',
+)  # fmt: skip
 
 
 class DealScope(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The calls that a discount covers. On its own, it is a `[[free]]` entry."""
+
+    EXAMPLES: ClassVar[dict[str, str]] = _EXAMPLES
+
     provider: str
     account: str | None = None
-    # May hold * for any text.
+    # May contain * as a wildcard.
     model: str | None = None
     key: str | None = None
     since: date | None = msgspec.field(name="from", default=None)
@@ -42,16 +55,14 @@ class DealScope(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
 
 
 class Discount(DealScope, frozen=True, kw_only=True):
+    """A `[[discounts]]` entry."""
+
     percent: Decimal
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.percent.is_finite() or not 0 < self.percent < 100:
             raise ValueError(f"`percent` is {self.percent}. Write 15 for a discount of 15%")
-
-
-MAX_RATE = 1_000_000
-MAX_RATE_DECIMALS = 18
 
 
 def check_rate(key: str, rate: Decimal) -> None:
@@ -62,7 +73,9 @@ def check_rate(key: str, rate: Decimal) -> None:
 
 
 class Rates(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """USD for the unit that `usage.unit_of` gives each kind."""
+    """The rate of each kind of usage, in USD per the unit that `usage.unit_of` gives."""
+
+    EXAMPLES: ClassVar[dict[str, str]] = _EXAMPLES
 
     input: Decimal | None = None
     input_audio: Decimal | None = None
@@ -105,10 +118,14 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 class LongContext(Rates, frozen=True, kw_only=True):
+    """The rates for prompts of more than `above` tokens."""
+
     above: Annotated[int, msgspec.Meta(gt=0)]
 
 
 class PriceEntry(Rates, frozen=True, kw_only=True):
+    """A `[[prices]]` entry."""
+
     provider: str
     model: Annotated[str, msgspec.Meta(min_length=1)]
     since: date | None = msgspec.field(name="from", default=None)

@@ -1,4 +1,4 @@
-"""A budget as the settings give it."""
+"""The types of the tables for budgets, holds, the dashboard, stored prompts and alerts."""
 
 import re
 from decimal import Decimal, InvalidOperation
@@ -12,17 +12,129 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.money import to_nanos
 from tokenbook.model.periods import DAY_MS
 
-_LEAST_RATE, _MOST_RATE = Decimal("0.000001"), 10**9
+_MIN_RATE, _MAX_RATE = Decimal("0.000001"), 10**9
+RuleName = Literal[
+    "threshold", "refusal", "forecast", "spike", "errors", "unpriced", "gap", "silence", "digest"
+]
+_Count = Annotated[int, msgspec.Meta(gt=0, le=10_000)]
+BudgetPeriod = Literal["day", "week", "month", "total"]
+Conditions = dict[str, str | int | tuple[str | int, ...]]
+MAX_LIMIT_USD = 10**9
+_PER_DIMENSIONS = ("user", "feature", "session", "key", "provider", "account")
+_KNOWN_AFTER_SENDING = (
+    "status", "finish_reason", "error", "usage_status", "cost_status", "list_status",
+)  # fmt: skip
+
+
+def setting_examples(*lines: str) -> dict[str, str]:
+    """Index example lines of TOML by their setting, for error messages to quote."""
+    return {line.partition(" = ")[0]: line for line in lines}
+
+
+def checked_limit_nanos(limit_usd: Decimal) -> int:
+    if not (limit_usd.is_finite() and 0 <= limit_usd <= MAX_LIMIT_USD):
+        raise InputError(f"a limit must be from 0 to {MAX_LIMIT_USD:,} dollars. Write it like 2.5")
+    return to_nanos(limit_usd)
+
+
+def parse_limit_nanos(text: str) -> int:
+    try:
+        return checked_limit_nanos(Decimal(text.strip().removeprefix("$")))
+    except InvalidOperation:
+        raise InputError(f"the limit {text[:40]!r} is not an amount. Write it like 2.5") from None
+
+
+class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A `[[budgets]]` entry."""
+
+    EXAMPLES: ClassVar[dict[str, str]] = setting_examples(
+        'name = "per-user"',
+        "limit_usd = 5",
+        'period = "day", "week", "month" or "total"',
+        'per = "user", "feature", "session", "key" or "tag:NAME"',
+        'where = { feature = "chat" }, and a tag as { "tag:team" = "search" }',
+        'unless = { feature = "evals" }',
+        'action = "alert" or "block"',
+        "thresholds = [50, 80, 100], in whole percent",
+    )
+
+    name: Annotated[str, msgspec.Meta(min_length=1, max_length=100)]
+    limit_usd: Decimal
+    period: BudgetPeriod
+    per: str | None = None
+    # After loading, each name is a dimension and each value is a tuple of strings.
+    where: Conditions = {}
+    unless: Conditions = {}
+    action: Literal["alert", "block"] = "alert"
+    thresholds: tuple[Annotated[int, msgspec.Meta(gt=0, le=10_000)], ...] = (50, 80, 100)
+
+    def __post_init__(self) -> None:
+        checked_limit_nanos(self.limit_usd)
+        if self.per is not None:
+            per = _parse_dimension_in("per", self.per)
+            if per not in _PER_DIMENSIONS and not per.startswith(TAG_PREFIX):
+                raise ValueError(f"`per` cannot be {per}. Write {self.EXAMPLES['per']}")
+            force_setattr(self, "per", per)
+        for name in ("where", "unless"):
+            force_setattr(self, name, self._normalize_conditions(name))
+
+    @property
+    def limit_nanos(self) -> int:
+        return to_nanos(self.limit_usd)
+
+    def conditions(self) -> list[tuple[str, tuple[str, ...], bool]]:
+        """Each dimension with its values, and whether matching calls are excluded."""
+        included = [(*condition, False) for condition in self.where.items()]
+        excluded = [(*condition, True) for condition in self.unless.items()]
+        return sorted(cast(list[tuple[str, tuple[str, ...], bool]], included + excluded))
+
+    def _normalize_conditions(self, setting: str) -> Conditions:
+        conditions: Conditions = {}
+        for name, value in getattr(self, setting).items():
+            dimension = _parse_dimension_in(setting, name)
+            if dimension in PERIOD_DIMENSIONS or dimension == "billing":
+                raise ValueError(
+                    f"`{setting}` cannot name {dimension}. A budget counts one period's spend"
+                )
+            if dimension in _KNOWN_AFTER_SENDING and self.action == "block":
+                raise ValueError(
+                    f"a call's {dimension} is not known until it has been sent. Take it out of "
+                    f'`{setting}`, or write action = "alert"'
+                )
+            values = tuple(map(str, value if isinstance(value, tuple) else (value,)))
+            if not values or dimension in conditions:
+                raise ValueError(
+                    f"`{setting}` must give {dimension} once, with a value. "
+                    'For several, write them like ["a", "b"]'
+                )
+            conditions[dimension] = values
+        return conditions
+
+
+def _parse_dimension_in(setting: str, name: str) -> str:
+    try:
+        return parse_dimension(name)
+    except InputError as error:
+        raise ValueError(f"in `{setting}`, {str(error).removesuffix('.')}") from None
+
+
+class HoldSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The `[holds]` table: the sizes to assume where a request does not bound them."""
+
+    EXAMPLES: ClassVar[dict[str, str]] = setting_examples(
+        "output_tokens = 8192", "unseen_input_tokens = 32_000"
+    )
+
+    output_tokens: Annotated[int, msgspec.Meta(gt=0, le=10**7)] = 8192
+    unseen_input_tokens: Annotated[int, msgspec.Meta(ge=0, le=10**8)] = 32_000
 
 
 class DashboardSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    EXAMPLES: ClassVar[dict[str, str]] = {
-        "dashboard": "a table headed [dashboard]",
-        "currency": 'currency = "KRW"',
-        "rate": "rate = 1400",
-    }
+    """The `[dashboard]` table."""
 
-    # A second currency that pages can show, and how many of it make one US dollar.
+    EXAMPLES: ClassVar[dict[str, str]] = setting_examples('currency = "KRW"', "rate = 1400")
+
+    # A second currency that pages can show, and its units per US dollar.
     currency: str | None = None
     rate: Decimal | None = None
 
@@ -34,7 +146,7 @@ class DashboardSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
                 "`currency` must be the code of a currency other than USD, in capitals. "
                 f"Write {self.EXAMPLES['currency']}"
             )
-        if not (self.rate and self.rate.is_finite() and _LEAST_RATE <= self.rate <= _MOST_RATE):
+        if not (self.rate and self.rate.is_finite() and _MIN_RATE <= self.rate <= _MAX_RATE):
             raise ValueError(
                 f"`rate` must be the number of {self.currency} to one US dollar. "
                 f"Write it like {self.EXAMPLES['rate']}"
@@ -42,19 +154,20 @@ class DashboardSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
 
 class BodySettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    EXAMPLES: ClassVar[dict[str, str]] = {
-        "bodies": "a table headed [bodies]",
-        "store": "store = true",
-        "features": 'features = ["support-chat"], in brackets',
-        "max_kb": "max_kb = 256, from 1 to 16384",
-        "keep_days": "keep_days = 7",
-        "prefix_hashes": "prefix_hashes = false",
-    }
+    """The `[bodies]` table, which says which prompts and responses are stored."""
+
+    EXAMPLES: ClassVar[dict[str, str]] = setting_examples(
+        "store = true",
+        'features = ["support-chat"], in brackets',
+        "max_kb = 256, from 1 to 16384",
+        "keep_days = 7",
+        "prefix_hashes = false",
+    )
 
     store: bool = False
-    # None is every call, tagged or not.
+    # None means every call, tagged or not.
     features: frozenset[str] | None = None
-    # For one call's prompt and answer together.
+    # For one call's prompt and response together.
     max_kb: Annotated[int, msgspec.Meta(ge=1, le=16_384)] = 256
     keep_days: Decimal = Decimal(7)
     prefix_hashes: bool = True
@@ -73,35 +186,30 @@ class BodySettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.store and (self.features is None or feature in self.features)
 
 
-RuleName = Literal[
-    "threshold", "refusal", "forecast", "spike", "errors", "unpriced", "gap", "silence", "digest"
-]
-_Count = Annotated[int, msgspec.Meta(gt=0, le=10_000)]
-
-
 class AlertSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    EXAMPLES: ClassVar[dict[str, str]] = {
-        "alerts": "a table headed [alerts]",
-        "notify": 'notify = ["json://127.0.0.1:9001/hook"], in brackets',
-        "off": 'off = ["spike"], from threshold, refusal, forecast, spike, errors, unpriced, gap, '
+    """The `[alerts]` table."""
+
+    EXAMPLES: ClassVar[dict[str, str]] = setting_examples(
+        'notify = ["json://127.0.0.1:9001/hook"], in brackets',
+        'off = ["spike"], from threshold, refusal, forecast, spike, errors, unpriced, gap, '
         "silence and digest",
-        "burst": "burst = 10",
-        "forecast_percent": "forecast_percent = 100, in whole percent",
-        "spike_factor": "spike_factor = 3",
-        "spike_min_usd": "spike_min_usd = 2",
-        "errors_percent": "errors_percent = 20, in whole percent",
-        "errors_min_calls": "errors_min_calls = 10",
-        "errors_minutes": "errors_minutes = 15, up to 1440",
-        "unpriced_min_calls": "unpriced_min_calls = 1",
-        "gap_min_usd": "gap_min_usd = 1",
-        "silence_hours": "silence_hours = 12, up to 72",
-        "digest": 'digest = "daily" or "weekly"',
-        "digest_hour": "digest_hour = 8, from 0 to 23",
-    }
+        "burst = 10",
+        "forecast_percent = 100, in whole percent",
+        "spike_factor = 3",
+        "spike_min_usd = 2",
+        "errors_percent = 20, in whole percent",
+        "errors_min_calls = 10",
+        "errors_minutes = 15, up to 1440",
+        "unpriced_min_calls = 1",
+        "gap_min_usd = 1",
+        "silence_hours = 12, up to 72",
+        'digest = "daily" or "weekly"',
+        "digest_hour = 8, from 0 to 23",
+    )
 
     notify: tuple[str, ...] = ()
     off: tuple[RuleName, ...] = ()
-    # How many alerts a day one subject may raise at once, before it is held to one an hour.
+    # How many alerts one subject may raise in a day before it is limited to one an hour.
     burst: _Count = 10
     forecast_percent: _Count = 100
     spike_factor: Decimal = Decimal(3)
@@ -116,11 +224,11 @@ class AlertSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     digest_hour: Annotated[int, msgspec.Meta(ge=0, le=23)] = 8
 
     def __post_init__(self) -> None:
-        for name, least in (("spike_factor", 1), ("spike_min_usd", 0), ("gap_min_usd", 0)):
+        for name, minimum in (("spike_factor", 1), ("spike_min_usd", 0), ("gap_min_usd", 0)):
             value = getattr(self, name)
-            if not (value.is_finite() and least <= value <= 10**9):
+            if not (value.is_finite() and minimum <= value <= 10**9):
                 raise ValueError(
-                    f"`{name}` must be from {least} to a billion. Write {self.EXAMPLES[name]}"
+                    f"`{name}` must be from {minimum} to a billion. Write {self.EXAMPLES[name]}"
                 )
         for number, url in enumerate(self.notify, 1):
             if not re.match(r"[a-zA-Z0-9]{1,32}://", url):
@@ -131,107 +239,3 @@ class AlertSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __repr__(self) -> str:
         # The URLs hold secrets.
         return f"AlertSettings({len(self.notify)} channels)"
-
-
-BudgetPeriod = Literal["day", "week", "month", "total"]
-Conditions = dict[str, str | int | tuple[str | int, ...]]
-
-MAX_LIMIT_USD = 10**9
-_PER = ("user", "feature", "session", "key", "provider", "account")
-_KNOWN_AFTERWARDS = (
-    "status", "finish_reason", "error", "usage_status", "cost_status", "list_status",
-)  # fmt: skip
-
-
-def checked_limit_nanos(limit_usd: Decimal) -> int:
-    if not (limit_usd.is_finite() and 0 <= limit_usd <= MAX_LIMIT_USD):
-        raise InputError(f"a limit must be from 0 to {MAX_LIMIT_USD:,} dollars. Write it like 2.5")
-    return to_nanos(limit_usd)
-
-
-def parse_limit_nanos(text: str) -> int:
-    try:
-        return checked_limit_nanos(Decimal(text.strip().removeprefix("$")))
-    except InvalidOperation:
-        raise InputError(f"the limit {text[:40]!r} is no amount. Write it like 2.5") from None
-
-
-class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    EXAMPLES: ClassVar[dict[str, str]] = {
-        "budgets": "a table headed [[budgets]], with two brackets",
-        "name": 'name = "per-user"',
-        "limit_usd": "limit_usd = 5",
-        "period": 'period = "day", "week", "month" or "total"',
-        "per": 'per = "user", "feature", "session", "key" or "tag:NAME"',
-        "where": 'where = { feature = "chat" }, and a tag as { "tag:team" = "search" }',
-        "unless": 'unless = { feature = "evals" }',
-        "action": 'action = "alert" or "block"',
-        "thresholds": "thresholds = [50, 80, 100], in whole percent",
-    }
-
-    name: Annotated[str, msgspec.Meta(min_length=1, max_length=100)]
-    limit_usd: Decimal
-    period: BudgetPeriod
-    per: str | None = None
-    # After loading, each name is a dimension and each value a tuple of texts.
-    where: Conditions = {}
-    unless: Conditions = {}
-    action: Literal["alert", "block"] = "alert"
-    thresholds: tuple[Annotated[int, msgspec.Meta(gt=0, le=10_000)], ...] = (50, 80, 100)
-
-    def __post_init__(self) -> None:
-        checked_limit_nanos(self.limit_usd)
-        if self.per is not None:
-            per = _dimension("per", self.per)
-            if per not in _PER and not per.startswith(TAG_PREFIX):
-                raise ValueError(f"`per` cannot be {per}. Write {self.EXAMPLES['per']}")
-            force_setattr(self, "per", per)
-        for name in ("where", "unless"):
-            force_setattr(self, name, self._checked(name))
-
-    @property
-    def limit_nanos(self) -> int:
-        return to_nanos(self.limit_usd)
-
-    def conditions(self) -> list[tuple[str, tuple[str, ...], bool]]:
-        """Each dimension with its values, and whether calls that have one are left out."""
-        given = [(*c, False) for c in self.where.items()] + [
-            (*c, True) for c in self.unless.items()
-        ]
-        return sorted(cast(list[tuple[str, tuple[str, ...], bool]], given))
-
-    def _checked(self, setting: str) -> Conditions:
-        checked: Conditions = {}
-        for name, given in getattr(self, setting).items():
-            dimension = _dimension(setting, name)
-            if dimension in PERIOD_DIMENSIONS or dimension == "billing":
-                raise ValueError(
-                    f"`{setting}` cannot name {dimension}. A budget counts one period's spend"
-                )
-            if dimension in _KNOWN_AFTERWARDS and self.action == "block":
-                raise ValueError(
-                    f"a call's {dimension} is not known until it has been sent. Take it out of "
-                    f'`{setting}`, or write action = "alert"'
-                )
-            values = tuple(map(str, given if isinstance(given, tuple) else (given,)))
-            if not values or dimension in checked:
-                raise ValueError(
-                    f"`{setting}` must give {dimension} once, with a value. "
-                    'For several, write them like ["a", "b"]'
-                )
-            checked[dimension] = values
-        return checked
-
-
-def _dimension(setting: str, name: str) -> str:
-    try:
-        return parse_dimension(name)
-    except InputError as error:
-        raise ValueError(f"in `{setting}`, {str(error).removesuffix('.')}") from None
-
-
-class HoldSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What a hold takes for the parts of a call that its request does not bound."""
-
-    output_tokens: Annotated[int, msgspec.Meta(gt=0, le=10**7)] = 8192
-    unseen_input_tokens: Annotated[int, msgspec.Meta(ge=0, le=10**8)] = 32_000

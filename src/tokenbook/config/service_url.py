@@ -1,4 +1,4 @@
-"""The address of a server that several machines share. It may hold a password."""
+"""Parses the URLs in `store` and `counters`, and keeps their passwords out of messages."""
 
 import os
 import re
@@ -11,8 +11,10 @@ from tokenbook.model.errors import SettingsError
 
 
 class ServiceKind(msgspec.Struct, frozen=True):
+    """Describes a setting that names a server, and the client package that it needs."""
+
     setting: str
-    # With their usual ports. Those that end in "s" use TLS.
+    # Each scheme with its default port. A further "s" at the end means TLS.
     schemes: dict[str, int]
     database_pattern: str
     default_database: str
@@ -46,7 +48,7 @@ COUNTERS = ServiceKind(
 
 
 class ServiceUrl(msgspec.Struct, frozen=True):
-    """`str` and `repr` leave the password out."""
+    """The address of a shared server. `str` and `repr` leave out its password."""
 
     kind: ServiceKind
     scheme: str
@@ -70,7 +72,7 @@ class ServiceUrl(msgspec.Struct, frozen=True):
         return f"{self.scheme}://{user}{host}:{self.port}/{self.database}"
 
     def redact(self, text: object) -> str:
-        """A library's or a server's words, fit to be shown."""
+        """Remove the password from a library's or a server's message."""
         return str(text).replace(self.password, "***") if self.password else str(text)
 
     def require_client(self) -> None:
@@ -94,7 +96,7 @@ def parse_service_url(url: str, kind: ServiceKind) -> ServiceUrl:
             return ServiceUrl(kind, parts.scheme, host, port, database, user or None, password)
     except ValueError:
         pass
-    # No part of it is repeated: a wrong one may have its password anywhere.
+    # The URL is not quoted, because an invalid one may have its password anywhere.
     raise SettingsError(
         f'{kind.setting}: write it like "{kind.example}", with no query, and with '
         f"{kind.example.partition(':')[0]}s:// for TLS. Put a password in "

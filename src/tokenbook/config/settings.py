@@ -1,4 +1,4 @@
-"""What `tokenbook.toml` can say."""
+"""The types of `tokenbook.toml` as a whole, and of its provider, bill and proxy tables."""
 
 import ipaddress
 import re
@@ -17,6 +17,7 @@ from tokenbook.config.sections import (
     Budget,
     DashboardSettings,
     HoldSettings,
+    setting_examples,
 )
 from tokenbook.config.service_url import COUNTERS, STORE, ServiceUrl, parse_service_url
 from tokenbook.model.call import DEFAULT_ACCOUNT
@@ -24,9 +25,9 @@ from tokenbook.model.errors import SettingsError
 from tokenbook.model.periods import load_zone
 from tokenbook.providers.registry import PROVIDERS, Provider, provider_named
 
-# A value of `counters`: no other home folder uses the ledger.
+# The value of `counters` that says that no other home folder uses the ledger.
 LOCAL = "local"
-# It becomes part of a query, since BigQuery takes no parameter for a table.
+# The name goes into a query as text, since BigQuery cannot take a table as a parameter.
 BIGQUERY_TABLE = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*\.\w+\.[\w-]+", re.ASCII)
 
 
@@ -47,32 +48,47 @@ def _is_base_url(text: str) -> bool:
 
 
 class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    EXAMPLES: ClassVar[dict[str, str]] = {"key_env": 'key_env = "OPENAI_API_KEY"'}
+    """A `[providers.NAME]` table."""
+
+    EXAMPLES: ClassVar[dict[str, str]] = setting_examples(
+        'provider = "openai"',
+        'base_url = "http://127.0.0.1:9000"',
+        'key_env = "OPENAI_API_KEY"',
+        "include_usage = false",
+        'region = "global"',
+        'deployments = { my-deployment = "gpt-5.4" }',
+        'bills_url = "http://127.0.0.1:9000"',
+        'admin_key_env = "RESEARCH_ADMIN_KEY"',
+        'projects = ["proj_abc"], in brackets',
+        'bills_api = "legacy" or "analytics"',
+        'bigquery_table = "project.dataset.table"',
+        'bigquery_project = "my-project"',
+    )
 
     # Makes this table a named account of that provider.
     provider: str | None = None
     base_url: str | None = None
-    # The environment variable that holds the key which the proxy sends in place of one of ours.
+    # The environment variable with the provider key that the proxy sends for a virtual key.
     key_env: str | None = None
     # Whether chat streams are asked for their usage. The default depends on the provider.
     include_usage: bool | None = None
-    # For where neither the host's name nor its replies tell.
+    # Needed only if neither the host's name nor its responses show the region.
     region: str | None = None
-    # The model behind each of the user's own names.
+    # The model behind each deployment name.
     deployments: dict[str, str] = {}
-    # Where bills are fetched from, and the environment variable that holds the key for that.
+    # Where bills are fetched from, and the environment variable that holds the admin key.
     bills_url: str | None = None
     admin_key_env: str | None = None
-    # The ids of the projects, or Anthropic's workspaces, that this account covers. Empty is all.
+    # The ids of the projects, or Anthropic's workspaces, of this account. Empty means all.
     projects: tuple[str, ...] = ()
-    # Which of Anthropic's two generations of reports is read.
+    # Which of Anthropic's two reporting APIs to read.
     bills_api: Literal["legacy", "analytics"] | None = None
-    # Google's billing export, and the project that runs queries on it if not the table's own.
+    # Google's billing export, and the project that runs the queries (by default, the table's).
     bigquery_table: str | None = None
     bigquery_project: str | None = None
 
     def __post_init__(self) -> None:
-        # No value is repeated: a wrong one may hold a key.
+        # The messages never quote a value, because a misplaced one may be a key.
         for name, url in (("base_url", self.base_url), ("bills_url", self.bills_url)):
             if url is not None and not _is_base_url(url):
                 raise ValueError(
@@ -84,12 +100,12 @@ class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError(
                 "`bills_url` would carry an admin key in the clear to another machine. Use https://"
             )
-        for name, like in (("key_env", "OPENAI_API_KEY"), ("admin_key_env", "RESEARCH_ADMIN_KEY")):
+        for name in ("key_env", "admin_key_env"):
             variable = getattr(self, name)
             if variable is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", variable):
                 raise ValueError(
                     f"`{name}` is the name of an environment variable, in capitals, and never "
-                    f'the key itself. Write it like "{like}"'
+                    f"the key itself. Write it like {self.EXAMPLES[name]}"
                 )
         if self.bigquery_table is not None and not BIGQUERY_TABLE.fullmatch(self.bigquery_table):
             raise ValueError(
@@ -99,9 +115,11 @@ class ProviderSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class BillSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    # How often `serve` fetches bills. None is never.
+    """The `[bills]` table."""
+
+    # How often `serve` fetches bills. None means never.
     refresh_hours: Decimal | None = None
-    # A gap is tolerated if it is within either.
+    # A gap is tolerated if it is within either of these.
     tolerance_usd: Decimal = Decimal("0.01")
     tolerance_percent: Decimal = Decimal(1)
 
@@ -117,22 +135,26 @@ class BillSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ProxySettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    EXAMPLES: ClassVar[dict[str, str]] = {
-        "require_keys": "require_keys = true",
-        "allowed_origins": 'allowed_origins = ["https://chat.example.com"], with no path',
-    }
+    """The `[proxy]` table."""
 
-    # On loopback too, as behind a reverse proxy. Elsewhere they are required whatever this says.
+    EXAMPLES: ClassVar[dict[str, str]] = setting_examples(
+        "require_keys = true",
+        'allowed_origins = ["https://chat.example.com"], with no path',
+        'abandoned_streams = "close" or "finish"',
+        "max_request_mb = 600",
+    )
+
+    # Require virtual keys on loopback too, as behind a reverse proxy. Other addresses always do.
     require_keys: bool = False
-    # Web pages, besides this machine's, that may call with no key of ours.
+    # The web origins, besides this machine's, that may call without a virtual key.
     allowed_origins: tuple[Annotated[str, msgspec.Meta(pattern=r"^https?://[^/A-Z]+$")], ...] = ()
     abandoned_streams: Literal["close", "finish"] = "close"
-    # Above the largest upload that the providers take in one request, OpenAI's 512 MB file.
+    # The default exceeds the largest upload that a provider accepts, OpenAI's 512 MB file.
     max_request_mb: Annotated[int, msgspec.Meta(gt=0)] = 600
 
 
 class Account(msgspec.Struct, frozen=True):
-    """One way to reach a provider: what the proxy serves under `/<path_name>/`."""
+    """An account with a provider. The proxy serves it under `/<path_name>/`."""
 
     path_name: str
     provider: Provider
@@ -142,6 +164,12 @@ class Account(msgspec.Struct, frozen=True):
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The whole of `tokenbook.toml`."""
+
+    EXAMPLES: ClassVar[dict[str, str]] = setting_examples(
+        'timezone = "Asia/Seoul"', f'store = "{STORE.example}"', f'counters = "{COUNTERS.example}"'
+    ) | {"aliases": 'a table headed [aliases], with names in quotes: "my-name" = "gpt-5.4"'}
+
     timezone: str | None = None
     # Either may hold a password: show `store_service` and `counters_service` instead.
     store: str | None = None
@@ -169,12 +197,12 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def store_service(self) -> ServiceUrl | None:
-        """None where the ledger is the home folder's SQLite file."""
+        """None if the ledger is the home folder's SQLite file."""
         return None if self.store is None else parse_service_url(self.store, STORE)
 
     @property
     def counters_service(self) -> ServiceUrl | None:
-        """None where they are files of the home folder."""
+        """None if the counters are a file in the home folder."""
         if self.counters is None or self.counters == LOCAL:
             return None
         return parse_service_url(self.counters, COUNTERS)
@@ -182,31 +210,28 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __repr__(self) -> str:
         return "Settings(...)"  # Its URLs may hold passwords.
 
-    def require_counters(self, for_what: str) -> None:
-        """Files of one home folder would give each proxy its own allowances and alerts."""
+    def require_counters(self, needed_by: str) -> None:
+        """With a shared ledger, local files would give each proxy its own allowances and alerts."""
         if self.store and not self.counters:
             raise SettingsError(
-                f"With `store` set, {for_what} need `counters` too, so that all proxies share "
+                f"With `store` set, {needed_by} need `counters` too, so that all proxies share "
                 f'them. Write counters = "{COUNTERS.example}" in tokenbook.toml, or counters = '
                 f'"{LOCAL}" if no other home folder uses this ledger.'
             )
 
     def accounts(self) -> list[Account]:
-        found = []
-        for path_name, table in (
-            dict.fromkeys(PROVIDERS, ProviderSettings()) | self.providers
-        ).items():
+        accounts = []
+        tables = dict.fromkeys(PROVIDERS, ProviderSettings()) | self.providers
+        for path_name, table in tables.items():
             provider = provider_named(table.provider or path_name)
             name = DEFAULT_ACCOUNT if provider.name == path_name else path_name
-            shared = self.providers.get(provider.name, table).base_url
-            base_url = table.base_url or shared or provider.base_url
-            found.append(
-                Account(path_name, provider, name, base_url and base_url.rstrip("/"), table)
-            )
-        return found
+            inherited_url = self.providers.get(provider.name, table).base_url
+            url = table.base_url or inherited_url or provider.base_url
+            accounts.append(Account(path_name, provider, name, url and url.rstrip("/"), table))
+        return accounts
 
     def other_accounts_projects(self, account: Account) -> frozenset[str]:
-        """What an account that names no projects leaves to its provider's other accounts."""
+        """The projects that the same provider's other accounts name."""
         return frozenset(
             project
             for other in self.accounts()

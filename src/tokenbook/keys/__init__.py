@@ -1,1 +1,4 @@
-"""The keys that tokenbook issues, and what each may do."""
+"""Virtual keys: the keys that tokenbook issues, and what each one may do.
+
+Start with `key`. `store` keeps and authenticates keys, and `authorizer` checks a request's rights.
+"""

@@ -1,4 +1,4 @@
-"""A key that tokenbook issued, as it is stored: everything but the secret."""
+"""Defines a virtual key, and makes and hashes its secret."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from tokenbook.model.periods import from_ms
 from tokenbook.wire.spec import Grant
 
 KEY_PREFIX = "tbk_"
-# For a caller whose API key is a provider's.
+# Carries the virtual key when the usual API key header holds a provider key.
 KEY_HEADER = "x-tokenbook-key"
 SECRET_PATTERN = re.compile(KEY_PREFIX + "[0-9a-f]{48}")
 # A "calls" key may also send rows and spans, which is all that a "ledger" key may do.
@@ -31,18 +31,22 @@ def hash_secret(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-# An unknown field may be a restriction that this version would pass over.
 class VirtualKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A virtual key as it is stored, which is without its secret.
+
+    Unknown fields are an error, since one may be a restriction that this version would ignore.
+    """
+
     name: str
     hash: str
-    # Seals what the key's holder carries for us and must not change.
+    # Signs the holds that the key's holder sends back to the server.
     salt: str = msgspec.field(default_factory=lambda: os.urandom(32).hex())
     use: KeyUse = "calls"
     created_ms: int
     expires_ms: int | None = None
     revoked_ms: int | None = None
     tags: dict[str, str] = {}
-    # Accounts, by the name that starts a path, and patterns of model names. Empty is all.
+    # The allowed accounts, by path name, and patterns of allowed models. Empty allows all.
     providers: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     grants: tuple[Grant, ...] = ()
@@ -61,11 +65,10 @@ class VirtualKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
     def to_json(self, time_ms: int) -> dict[str, Any]:
         times = {"created": self.created_ms, "expires": self.expires_ms, "revoked": self.revoked_ms}
-        return (
-            {"name": self.name, "state": self.state(time_ms)}
-            | {
-                name: getattr(self, name)
-                for name in ("use", "tags", "providers", "models", "grants")
-            }
-            | {f"{name}_at": ms and from_ms(ms) for name, ms in times.items()}
-        )
+        rights = ("use", "tags", "providers", "models", "grants")
+        return {
+            "name": self.name,
+            "state": self.state(time_ms),
+            **{name: getattr(self, name) for name in rights},
+            **{f"{name}_at": ms and from_ms(ms) for name, ms in times.items()},
+        }

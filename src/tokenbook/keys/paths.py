@@ -22,15 +22,16 @@ _ESCAPED_SYMBOLS = re.compile(r"%(3A|40)", re.IGNORECASE)
 
 
 class EndpointAccess(NamedTuple):
+    """The grant that an endpoint needs, whether it runs a model, and the models in its path."""
+
     grant: Grant | None
     runs_model: bool
-    # Those that the path names.
     models: tuple[str, ...]
 
 
 @lru_cache(maxsize=1024)
 def plain_path(raw_path: str) -> str | None:
-    """None if servers could differ on what it means: dot segments, doubled or encoded slashes."""
+    """Decode a path. None if it is ambiguous: it has dot segments, or double or escaped slashes."""
     path = _MODEL_ARN.sub(lambda arn: unquote(arn[0]), raw_path)
     path = _ESCAPED_SYMBOLS.sub(lambda symbol: unquote(symbol[0]), path)
     if path.startswith("//ws/"):  # As Google's SDKs write it.

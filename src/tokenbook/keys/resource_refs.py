@@ -1,4 +1,4 @@
-"""The models, files and stored replies that a request's body names. No I/O."""
+"""Finds the models, files and stored responses that a request's body refers to."""
 
 import json
 import re
@@ -13,7 +13,9 @@ from tokenbook.model.errors import Rejection
 from tokenbook.wire.routes import APIS
 from tokenbook.wire.spec import Grant
 
-# Below this, reading it twice costs more than it saves.
+# Most of a long request is its conversation, which msgspec can validate faster than we can walk
+# it. None of the structs below may have a field that `ReferencedResources` looks for.
+# For a body smaller than this, parsing it twice costs more than it saves.
 MIN_BYTES = 1024
 _HEAD_BYTES = 256
 
@@ -65,16 +67,16 @@ _turns = msgspec.json.Decoder(list[_Turn]).decode
 
 
 def without_plain_turns(body: bytes) -> bytes:
-    """The same JSON, with its conversation emptied if that is only text and calls of tools."""
+    """Return the JSON with its conversation emptied, if that has only text and tool calls."""
     if len(body) < MIN_BYTES:
         return body
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        found = _conversation(body)
-        turns = bytes(found.messages or found.input or found.contents)
+        fields = _conversation(body)
+        turns = bytes(fields.messages or fields.input or fields.contents)
         _turns(turns)
         head = turns[:_HEAD_BYTES]
         end = len(body) - len(turns) + len(head)
-        # Unless it can begin in only one place, something else might be taken out.
+        # The position must be unambiguous, or some other part of the body might be removed.
         if (start := body.find(head, 0, end)) == body.rfind(head, 0, end):
             return b"%b[]%b" % (body[:start], body[start + len(turns) :])
     return body
@@ -91,7 +93,7 @@ _OPAQUE = frozenset({
     "jsonschema", "responseschema", "responsejsonschema", "metadata", "labels", "args", "arguments",
     "json",
 })  # fmt: skip
-_TELLING = {*_REFERENCES, *_ADDRESSES, "model", "models", "fallbacks"}
+_RELEVANT_FIELDS = {*_REFERENCES, *_ADDRESSES, "model", "models", "fallbacks"}
 _is_address = re.compile(r"\s*(\w+:|(/?v1\w*/)?files/)").match
 _is_public = re.compile(
     r"data:|https?://(?![\w.-]*(googleapis|google)\.com\.?[:/])[\w.-]+(:\d+)?([/?]|$)", re.I | re.A
@@ -101,11 +103,13 @@ _DISPOSITION = re.compile(r'form-data; *name=("?)([\w\[\].-]+)\1(; *filename\*?=
 
 
 class ReferencedResources:
+    """Collects the models and the provider-stored resources that a request body names."""
+
     def __init__(self) -> None:
         self.models: set[str] = set()
-        # The grants that it takes, each with a field that is the reason.
+        # The grants that the request needs, each with a field that needs it.
         self.grants: dict[Grant, str] = {}
-        # False where only a tool or some other part names one.
+        # False if only a tool or some other nested part names a model.
         self.names_its_model = False
         self.lists_requests = False
 
@@ -118,18 +122,20 @@ class ReferencedResources:
         if parent == "input" and _is_item_reference(value):
             self.grants["stored"] = "input[].id"
         for field, inner in value.items():
-            name = _folded(field)
-            if name in _TELLING and inner:
-                self._note(name, field, inner, value, parent)
+            name = _normalized(field)
+            if name in _RELEVANT_FIELDS and inner:
+                self._record_field(name, field, inner, value, parent)
             if type(inner) in (dict, list) and not _is_opaque(name, value, parent):
                 self.lists_requests |= name == "requests" and bool(inner)
                 self.walk(inner, name)
 
-    def _note(self, name: str, field: str, value: Any, owner: dict[str, Any], parent: str) -> None:
+    def _record_field(
+        self, name: str, field: str, value: Any, owner: dict[str, Any], parent: str
+    ) -> None:
         is_text = isinstance(value, str)
         if name in ("model", "models", "fallbacks"):
-            given = value if type(value) is list else [value]
-            self.models.update(model for model in given if isinstance(model, str))
+            names = value if type(value) is list else [value]
+            self.models.update(model for model in names if isinstance(model, str))
             self.names_its_model |= is_text and field == "model" and parent in ("", "params")
         elif rule := _REFERENCES.get(name):
             if grant := rule if isinstance(rule, str) else rule(value, owner):
@@ -139,12 +145,12 @@ class ReferencedResources:
 
 
 @lru_cache(maxsize=4096)
-def _folded_short(field: str) -> str:
+def _normalized_short(field: str) -> str:
     return field.casefold().replace("_", "")
 
 
-def _folded(field: str) -> str:
-    return _folded_short(field) if len(field) < 64 else ""
+def _normalized(field: str) -> str:
+    return _normalized_short(field) if len(field) < 64 else ""
 
 
 def _is_opaque(name: str, owner: dict[str, Any], parent: str) -> bool:
@@ -157,15 +163,17 @@ def _is_opaque(name: str, owner: dict[str, Any], parent: str) -> bool:
 
 
 def _is_item_reference(item: dict[str, Any]) -> bool:
-    """An item that is sent whole keeps its id, and takes nothing from the provider's store."""
+    """An item that is sent in full may keep its id, but reads nothing stored at the provider."""
     if item.get("type") == "reasoning":
         return "id" in item and not item.get("encrypted_content")
     has_body = any(value for name, value in item.items() if name not in ("id", "type", "status"))
     return item.get("type") == "item_reference" or ("id" in item and not has_body)
 
 
-def _unreadable(why: str) -> Rejection:
-    return Rejection(400, "unreadable_request", f"{why}, so it cannot be checked against the key.")
+def _unreadable(reason: str) -> Rejection:
+    return Rejection(
+        400, "unreadable_request", f"{reason}, so it cannot be checked against the key."
+    )
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -179,15 +187,15 @@ _decode = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
 
 
 def references_in_json(body: bytes) -> ReferencedResources:
-    found = ReferencedResources()
+    refs = ReferencedResources()
     try:
         fields = _decode(without_plain_turns(body).decode())
         if type(fields) is not dict:
             raise ValueError
-        found.walk(fields, "")
+        refs.walk(fields, "")
     except (ValueError, RecursionError):
         raise _unreadable("the request is not a JSON object in UTF-8") from None
-    return found
+    return refs
 
 
 def references_in_form(body: bytes, content_type: str) -> ReferencedResources:
@@ -195,7 +203,7 @@ def references_in_form(body: bytes, content_type: str) -> ReferencedResources:
     parts = body.split(b"--" + form[2].encode(), MAX_FORM_PARTS + 1) if form else []
     if len(parts) < 3 or parts[0].strip() or parts[-1].strip() != b"--":
         raise _unreadable(f"the form is malformed, or has over {MAX_FORM_PARTS} parts")
-    found = ReferencedResources()
+    refs = ReferencedResources()
     for part in parts[1:-1]:
         head, _, value = part[:8192].partition(b"\r\n\r\n")
         headers = BytesHeaderParser().parsebytes(head.removeprefix(b"\r\n"))
@@ -207,5 +215,5 @@ def references_in_form(body: bytes, content_type: str) -> ReferencedResources:
         field: Any = value.removesuffix(b"\r\n").decode(errors="replace")
         for name in reversed(re.findall(r"[^\[\].\d][^\[\].]*", named[2]) or [""]):
             field = {name: field}
-        found.walk(field, "")
-    return found
+        refs.walk(field, "")
+    return refs

@@ -1,4 +1,7 @@
-"""The file of keys. It is replaced whole, under a lock, so a reader needs none."""
+"""Stores virtual keys and authenticates their secrets.
+
+The file is replaced atomically, so only writers need a lock.
+"""
 
 import logging
 import os
@@ -22,6 +25,15 @@ from tokenbook.model.periods import now_ms
 
 KEYS_FILE = "keys.json"
 _is_name = re.compile(r"\w[\w.@+-]{0,63}").fullmatch
+RELOAD_SECONDS = 0.5
+_WRONG_USE = {
+    "calls": "is for calls, and cannot sign in. Make one with `tokenbook keys create NAME "
+    "--dashboard`",
+    "ledger": "can only send rows and spans to the ledger",
+    "dashboard": "can only sign in to the dashboard",
+}
+
+log = logging.getLogger(__name__)
 
 
 def read_keys(home: Path) -> list[VirtualKey]:
@@ -39,16 +51,16 @@ def read_keys(home: Path) -> list[VirtualKey]:
         ) from None
 
 
-def create_key(home: Path, name: str, **terms: Any) -> tuple[VirtualKey, str]:
-    """The key, and its secret, which is kept nowhere. `terms` are fields of Key."""
+def create_key(home: Path, name: str, **fields: Any) -> tuple[VirtualKey, str]:
+    """Return the new key and its secret, which is not stored. `fields` are those of the key."""
     if not _is_name(name) or name.startswith(KEY_PREFIX):
         raise InputError(
             "A key's name has up to 64 letters, digits and _.@+- and does not begin with "
             f"{KEY_PREFIX}. Write it like search-service."
         )
     secret = new_secret()
-    key = VirtualKey(name=name, hash=hash_secret(secret), created_ms=now_ms(), **terms)
-    with _changing(home) as keys:
+    key = VirtualKey(name=name, hash=hash_secret(secret), created_ms=now_ms(), **fields)
+    with _editing_keys(home) as keys:
         if any(old.name == name and old.state(key.created_ms) == "active" for old in keys):
             raise InputError(
                 f"There is already a key named {name}. Choose another name, or revoke that one."
@@ -58,26 +70,26 @@ def create_key(home: Path, name: str, **terms: Any) -> tuple[VirtualKey, str]:
 
 
 def revoke_key(home: Path, name_or_secret: str) -> VirtualKey:
-    """A leaked secret can be revoked by someone who does not know whose it is."""
+    """The secret is accepted too, so that a leaked key can be revoked without knowing its name."""
     hashed = hash_secret(name_or_secret)
-    with _changing(home) as keys:
-        found = [
+    with _editing_keys(home) as keys:
+        matches = [
             i for i, key in enumerate(keys) if name_or_secret == key.name or hashed == key.hash
         ]
-        if not found and name_or_secret.startswith(KEY_PREFIX):
+        if not matches and name_or_secret.startswith(KEY_PREFIX):
             raise InputError(f"That key was not issued in {home}.")
-        if not found:
+        if not matches:
             names = sorted({key.name for key in keys})
             fix = suggest(name_or_secret, names) if names else "None has been created."
             raise InputError(f"There is no key of that name. {fix}")
-        # Of the keys that have had one name, only the last can be active.
-        last = found[-1]
+        # If several keys have had this name, only the last can be active.
+        last = matches[-1]
         keys[last] = replace(keys[last], revoked_ms=keys[last].revoked_ms or now_ms())
     return keys[last]
 
 
 @contextmanager
-def _changing(home: Path) -> Iterator[list[VirtualKey]]:
+def _editing_keys(home: Path) -> Iterator[list[VirtualKey]]:
     file = (home / KEYS_FILE).resolve()  # Several proxies may link to one.
     draft = file.with_suffix(".new")
     try:
@@ -85,50 +97,39 @@ def _changing(home: Path) -> Iterator[list[VirtualKey]]:
         with filelock.FileLock(file.with_suffix(".lock"), timeout=30, mode=OWNER_ONLY_FILE):
             keys = read_keys(home)
             yield keys
-            with open(draft, "wb", opener=partial(os.open, mode=OWNER_ONLY_FILE)) as written:
-                written.write(msgspec.json.format(msgspec.json.encode(keys)))
-                written.flush()
-                os.fsync(written.fileno())
+            with open(draft, "wb", opener=partial(os.open, mode=OWNER_ONLY_FILE)) as output:
+                output.write(msgspec.json.format(msgspec.json.encode(keys)))
+                output.flush()
+                os.fsync(output.fileno())
             draft.replace(file)
     except OSError as error:
-        raise SettingsError(f"{file} cannot be written: {error.strerror or error}.") from None
-
-
-RELOAD_SECONDS = 0.5
-_ONLY = {
-    "calls": "is for calls, and cannot sign in. Make one with `tokenbook keys create NAME "
-    "--dashboard`",
-    "ledger": "can only send rows and spans to the ledger",
-    "dashboard": "can only sign in to the dashboard",
-}
-
-log = logging.getLogger(__name__)
+        raise SettingsError(f"{file} cannot be output: {error.strerror or error}.") from None
 
 
 class Keyring:
-    """Safe to share between threads. No message quotes a secret."""
+    """Authenticates secrets against a cached copy of the keys. It is thread-safe."""
 
     def __init__(self, home: Path) -> None:
         self._home = home
         self._by_hash: dict[str, VirtualKey] | None = None
-        self._stamp: tuple[int, int, int] | None = None
+        self._file_version: tuple[int, int, int] | None = None
         self._fresh_until = 0.0
-        self._complaint = ErrorLogger(log)
+        self._errors = ErrorLogger(log)
 
     def check(self, secret: str, use: KeyUse) -> VirtualKey:
-        """Raises Denied: 401 for a key that is not valid, and 403 for one with another use."""
+        """Raises Rejection: 401 for an invalid key, and 403 for a key that has another use."""
         return self.authenticate_hash(hash_secret(secret), use)
 
     def authenticate_hash(self, hashed: str, use: KeyUse) -> VirtualKey:
-        """The same, for a session or a socket that outlasts the request that brought its key."""
+        """Like `check`, for a session or a socket that outlasts the request that sent its key."""
         key = self._current().get(hashed)
         if key is None:
             raise Rejection(401, "invalid_api_key", "this key was not issued by this server.")
         if (state := key.state(now_ms())) != "active":
-            was = "has expired" if state == "expired" else "was revoked"
-            raise Rejection(401, f"key_{state}", f"the key {key.name} {was}. Ask for a new one.")
+            status = "has expired" if state == "expired" else "was revoked"
+            raise Rejection(401, f"key_{state}", f"the key {key.name} {status}. Ask for a new one.")
         if key.use != use and (key.use, use) != ("calls", "ledger"):
-            raise Rejection(403, "key_not_allowed", f"the key {key.name} {_ONLY[key.use]}.")
+            raise Rejection(403, "key_not_allowed", f"the key {key.name} {_WRONG_USE[key.use]}.")
         return key
 
     def _current(self) -> dict[str, VirtualKey]:
@@ -140,13 +141,13 @@ class Keyring:
         return keys
 
     def _reload(self) -> None:
-        stamp = None
+        version = None
         with suppress(OSError):
             stat = (self._home / KEYS_FILE).stat()
-            stamp = stat.st_ino, stat.st_mtime_ns, stat.st_size
-        if stamp != self._stamp or self._by_hash is None:
-            # The last good keys do not stay in force: the change may have been a revocation.
+            version = stat.st_ino, stat.st_mtime_ns, stat.st_size
+        if version != self._file_version or self._by_hash is None:
+            # If the file is unreadable the old keys are dropped, since one may have been revoked.
             keys = None
-            with self._complaint.catching(SettingsError):
+            with self._errors.catching(SettingsError):
                 keys = {key.hash: key for key in read_keys(self._home)}
-            self._by_hash, self._stamp = keys, stamp
+            self._by_hash, self._file_version = keys, version

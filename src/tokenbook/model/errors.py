@@ -1,4 +1,4 @@
-"""Failures that users see. Each message names the cause and, where there is one, the fix."""
+"""The errors that users see. Each message names the cause and, where there is one, the fix."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,11 +9,11 @@ class TokenbookError(Exception):
 
 
 class SettingsError(TokenbookError):
-    """The settings cannot be used as they are."""
+    """The settings are invalid or cannot be read."""
 
 
 class InputError(TokenbookError, ValueError):
-    """An argument, a file or a line of one cannot be understood."""
+    """An argument, a file or a line of a file is invalid."""
 
 
 class LedgerError(TokenbookError):
@@ -21,7 +21,7 @@ class LedgerError(TokenbookError):
 
 
 class Rejection(TokenbookError):
-    """A request is answered by us, in its provider's error shape, and never sent."""
+    """tokenbook rejects a request without sending it, and responds in the API's error format."""
 
     # The id of the row that records the rejection, if there is one.
     call_id: str | None = None
@@ -38,7 +38,7 @@ class Rejection(TokenbookError):
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or else all of them."""
+    """Return a sentence that suggests the closest choice, or else lists all of them."""
     names = list(choices)
     if closest := difflib.get_close_matches(wrong.lower(), names, n=1, cutoff=0.7):
         return f"Did you mean {closest[0]!r}?"

@@ -1,4 +1,4 @@
-"""A model's name, with and without the date of its snapshot."""
+"""Strips the snapshot date from a model's name."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _SNAPSHOT_SUFFIX = re.compile(
 
 
 def name_variants(name: str) -> Iterator[str]:
-    """A model's name, and then the name that it is a dated snapshot of."""
+    """Yield the name, and then the name without its snapshot suffix if it has one."""
     yield name
     stem = _SNAPSHOT_SUFFIX.sub("", name)
     if stem != name:

@@ -1,18 +1,18 @@
-"""Money is a whole number of nano-dollars inside, and a Decimal or its string outside."""
+"""Converts money between whole nano-dollars, which the code uses, and Decimals or text."""
 
 from decimal import Context, Decimal
 
 import msgspec
 
 NANOS_PER_USD = 10**9
-# Our own, so that the precision of the caller's context cannot round an amount.
+# A context of our own, so that the caller's precision cannot round an amount.
 _EXACT = Context(prec=50)
 # For JSON that may hold an amount, which must never pass through a float.
 EXACT_JSON = msgspec.json.Decoder(float_hook=Decimal)
 
 
 def usd_text(nanos: int) -> str:
-    """Plain decimal digits, with no exponent and no trailing zeros."""
+    """Format an amount as plain decimal digits, with no exponent and no trailing zeros."""
     dollars, fraction = divmod(abs(nanos), NANOS_PER_USD)
     digits = f"{dollars}.{fraction:09d}".rstrip("0").rstrip(".")
     return f"-{digits}" if nanos < 0 else digits

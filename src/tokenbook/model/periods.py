@@ -1,4 +1,4 @@
-"""Time is whole milliseconds since the epoch inside, and days in a named zone outside."""
+"""Converts time between milliseconds since the epoch, which the code uses, and days in a zone."""
 
 import time
 from calendar import monthrange
@@ -10,7 +10,7 @@ from tokenbook.model.errors import InputError
 
 HOUR_MS = 3_600_000
 DAY_MS = 24 * HOUR_MS
-# Every zone's offset is a multiple of this, so no hour or day begins inside a slot.
+# Every zone's offset is a multiple of a quarter hour, so no hour or day begins inside a slot.
 SLOT_MS = HOUR_MS // 4
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
@@ -34,7 +34,7 @@ def day_start_ms(day: date, zone: tzinfo = UTC) -> int:
 
 
 def parse_call_time_ms(value: object) -> int | None:
-    """ISO text with a zone, a datetime or Unix time, if it can be the time of a call."""
+    """Parse ISO text with a zone, a datetime or Unix time. None if no call can have that time."""
     if type(value) is int and _EARLIEST_MS <= value * 1000 < _LATEST_MS:
         return value * 1000
     if isinstance(value, str):
@@ -50,15 +50,15 @@ def parse_call_time_ms(value: object) -> int | None:
 
 
 def load_zone(name: str | None) -> tzinfo:
-    """The zone with this IANA name; the machine's own for None, or for its name `local`."""
+    """Return the zone with this IANA name, or the machine's zone for None and for "local"."""
     if name is None or name == "local":
         return _local_zone()
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
         cities = {zone.rpartition("/")[2].lower(): zone for zone in sorted(available_timezones())}
-        meant = cities.get(name.rpartition("/")[2].lower().replace(" ", "_"))
-        fix = f"Did you mean {meant!r}?" if meant else "Use an IANA name such as 'Asia/Seoul'."
+        closest = cities.get(name.rpartition("/")[2].lower().replace(" ", "_"))
+        fix = f"Did you mean {closest!r}?" if closest else "Use an IANA name such as 'Asia/Seoul'."
         raise InputError(f"{name!r} is not a time zone. {fix}") from None
 
 
@@ -84,10 +84,10 @@ def period_days(period: str, day: date) -> tuple[date, date]:
     return day, day
 
 
-# The days that set the pace. A whole week, so that a quiet weekend counts as often as it comes.
+# A forecast uses the spend of this many days. A whole week gives weekends their true weight.
 PACE_DAYS = 7
 
 
 def forecast_nanos(spent: int, left_ms: int, recent: int, recent_ms: int) -> int | None:
-    """`spent`, and the time left at the pace of `recent`. None until a day has set a pace."""
+    """Add to `spent` the time left at the recent pace. None with less than a day of history."""
     return spent + recent * left_ms // recent_ms if recent_ms >= DAY_MS else None

@@ -1,8 +1,7 @@
-"""Tells which prompts begin alike, without keeping any of them.
+"""Hashes the prefixes of prompts, to find prompts that begin alike without storing any of them.
 
-`Call.prefixes` is the prompt's size in bytes, then one mark for each of the `PREFIX_LENGTHS`
-that the prompt
-reaches. A mark stands for all the bytes before its edge.
+`Call.prefixes` holds the prompt's size in bytes, and then one hash for each of `PREFIX_LENGTHS`
+that the prompt reaches. Each hash covers all the bytes up to that length.
 """
 
 from bisect import bisect_right
@@ -14,32 +13,34 @@ from xxhash import xxh3_64_digest
 SECRET_BYTES = 32
 _WIDTH = 4
 # From about the 1,024 tokens below which providers seldom cache, to 16 MB. With three to each
-# doubling, a guess between two edges is within 12% of the truth.
+# doubling, an estimate between two lengths is within 12% of the true one.
 PREFIX_LENGTHS = tuple(round(3328 * 2 ** (step / 3)) for step in range(38))
 MIN_PROMPT_BYTES = PREFIX_LENGTHS[0]
-_STRETCHES = tuple(slice(*ends) for ends in pairwise((0, *PREFIX_LENGTHS)))
+_SEGMENTS = tuple(slice(*ends) for ends in pairwise((0, *PREFIX_LENGTHS)))
 # Past this a prompt is mostly inline media, whose bytes say nothing of its tokens.
-_MOST_BYTES_PER_TOKEN = 12
+_MAX_BYTES_PER_TOKEN = 12
 # Below this the provider has added input of its own, such as search results or a linked file.
-_FEWEST_BYTES_PER_TOKEN = 2
+_MIN_BYTES_PER_TOKEN = 2
 _USUAL_BYTES_PER_TOKEN = 4
 
 
 class PrefixHasher:
+    """Hashes prefixes with a secret key, so that a stored hash cannot confirm a guessed prompt."""
+
     def __init__(self, secret: bytes) -> None:
         self._keyed = blake2s(key=secret, digest_size=_WIDTH)
-        self._keyed.update(b"prefixes")  # Works off the key's block once, not for every mark.
+        self._keyed.update(b"prefixes")  # Processes the key's block once, not for every prompt.
 
     def hash_prompt(self, prompt: bytes) -> bytes | None:
-        """The field for a prompt; None if it is too short to be cached."""
+        """Return the value of `Call.prefixes`, or None if the prompt is too short to be cached."""
         size = len(prompt)
         if size < MIN_PROMPT_BYTES:
             return None
-        # The fast hash only shortens the text. All that is stored comes from the keyed one.
+        # The fast hash only shortens the text. Everything stored comes from the keyed one.
         chain, view = self._keyed.copy(), memoryview(prompt)
         field = min(size, 2**32 - 1).to_bytes(_WIDTH)
-        for stretch in _STRETCHES[: bisect_right(PREFIX_LENGTHS, size)]:
-            chain.update(xxh3_64_digest(view[stretch]))
+        for segment in _SEGMENTS[: bisect_right(PREFIX_LENGTHS, size)]:
+            chain.update(xxh3_64_digest(view[segment]))
             field += chain.digest()
         return field
 
@@ -49,20 +50,20 @@ def prompt_size(field: bytes) -> int:
 
 
 def prefix_hashes(field: bytes) -> list[bytes]:
-    """Shortest prefix first. Two prompts with an equal mark at `i` share `EDGES[i]` bytes."""
+    """Shortest prefix first. Two prompts with equal hashes at `i` share `EDGES[i]` bytes."""
     return [field[at : at + _WIDTH] for at in range(_WIDTH, len(field), _WIDTH)][
         : len(PREFIX_LENGTHS)
     ]
 
 
-def shared_tokens(field: bytes, shared_marks: int, input_tokens: int) -> int:
-    """About how many of a call's input tokens lie in the prefix that its first marks stand for."""
+def shared_tokens(field: bytes, shared_hashes: int, input_tokens: int) -> int:
+    """Estimate how many of a call's input tokens are in the prefix that its first hashes cover."""
     size = prompt_size(field)
-    if not shared_marks or not MIN_PROMPT_BYTES <= size <= input_tokens * _MOST_BYTES_PER_TOKEN:
+    if not shared_hashes or not MIN_PROMPT_BYTES <= size <= input_tokens * _MAX_BYTES_PER_TOKEN:
         return 0
-    if size < input_tokens * _FEWEST_BYTES_PER_TOKEN:
+    if size < input_tokens * _MIN_BYTES_PER_TOKEN:
         input_tokens = size // _USUAL_BYTES_PER_TOKEN
-    least = min(PREFIX_LENGTHS[shared_marks - 1], size)
-    most = min((*PREFIX_LENGTHS[shared_marks : shared_marks + 1], size))
-    # The harmonic mean is as far, in proportion, from either end.
-    return input_tokens * 2 * least * most // ((least + most) * size)
+    low = min(PREFIX_LENGTHS[shared_hashes - 1], size)
+    high = min((*PREFIX_LENGTHS[shared_hashes : shared_hashes + 1], size))
+    # The harmonic mean has the same relative error at both ends of the range.
+    return input_tokens * 2 * low * high // ((low + high) * size)

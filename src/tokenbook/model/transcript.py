@@ -1,4 +1,4 @@
-"""A call's prompt and answer as they are stored and shown. Every string is untrusted text."""
+"""A call's prompt and response as they are stored and shown. Every string is untrusted text."""
 
 from bisect import bisect_right
 from typing import Literal
@@ -8,16 +8,18 @@ from msgspec.structs import replace
 
 TurnKind = Literal["text", "reasoning", "tools", "tool_call", "tool_result", "media", "error"]
 OMISSION = "\n[… left out …]\n"
-# A turn that has less room than this says too little to be worth its place.
+# With less room than this for each turn, whole turns are dropped instead of shortened.
 _BYTES_PER_TURN = 400
 
 
 class Turn(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    # system, user, assistant or tool.
+    """One part of a conversation."""
+
+    # One of system, user, assistant and tool.
     role: str
     kind: TurnKind
     text: str
-    # The tool's, where the provider gives it.
+    # The tool's name, if the provider gives it.
     name: str | None = None
 
     @property
@@ -27,29 +29,31 @@ class Turn(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Transcript(msgspec.Struct, frozen=True, gc=False):
+    """The turns of a call's prompt and of its response."""
+
     prompt: list[Turn]
     answer: list[Turn]
     # Text was left out to stay within the size cap.
     is_shortened: bool = False
-    # The reply did not come whole, or could not all be read.
+    # The response was interrupted, or part of it could not be read.
     is_cut: bool = False
 
     @property
     def notes(self) -> list[str]:
-        """What a reader must be told beside the turns."""
-        said = {
+        """The warnings to show with the turns."""
+        notes = {
             "Some text was left out to stay within max_kb under [bodies].": self.is_shortened,
-            "The answer is incomplete.": self.is_cut,
+            "The response is incomplete.": self.is_cut,
         }
-        return [note for note, applies in said.items() if applies]
+        return [note for note, applies in notes.items() if applies]
 
     def shortened_to(self, max_bytes: int) -> "Transcript":
-        """At most that long as JSON. The longest turns, and then histories, lose their middles."""
+        """Fit it into `max_bytes` of JSON, by cutting the middle of long histories and turns."""
         if _size(self) <= max_bytes:
             return self
-        most_turns = max_bytes // _BYTES_PER_TURN
-        answer = _without_middle(self.answer, most_turns // 2)
-        prompt = _without_middle(self.prompt, most_turns - len(answer))
+        max_turns = max_bytes // _BYTES_PER_TURN
+        answer = _without_middle(self.answer, max_turns // 2)
+        prompt = _without_middle(self.prompt, max_turns - len(answer))
 
         def clipped(length: int) -> Transcript:
             sides = ([_clip(turn, length) for turn in side] for side in (prompt, answer))
@@ -63,14 +67,14 @@ def _size(transcript: Transcript) -> int:
     return len(msgspec.json.encode(transcript))
 
 
-def _without_middle(turns: list[Turn], most: int) -> list[Turn]:
-    if len(turns) <= most:
+def _without_middle(turns: list[Turn], limit: int) -> list[Turn]:
+    if len(turns) <= limit:
         return turns
-    if most < 3:
-        return turns[-most:]
-    first = most // 3
+    if limit < 3:
+        return turns[-limit:]
+    first = limit // 3
     gap = Turn("system", "text", OMISSION.strip())
-    return [*turns[:first], gap, *turns[first + 1 - most :]]
+    return [*turns[:first], gap, *turns[first + 1 - limit :]]
 
 
 def _clip(turn: Turn, length: int) -> Turn:

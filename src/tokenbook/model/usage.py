@@ -1,4 +1,4 @@
-"""What a call used, in terms that are the same for every provider."""
+"""Describes what a call used, or may use, in the same terms for every provider."""
 
 from collections.abc import Sequence
 from typing import Final, Literal
@@ -13,7 +13,7 @@ STANDARD_TIER = "standard"
 SETTLED: Final = "settled"
 
 _TOKEN_KINDS = ("input", "cache_", "output")
-# For the other kinds that are not sold singly: the quantity that a rate is for, and its name.
+# The other kinds that are not priced per item: the quantity that a rate is for, and its label.
 _UNITS = {
     "audio": (3600, "per hour"),
     "paused_audio": (3600, "per hour"),
@@ -24,7 +24,7 @@ _UNITS = {
 
 
 def is_token_kind(kind: str) -> bool:
-    """Tiers and regions multiply the rates of tokens, and leave fees alone."""
+    """Tiers and regions multiply token rates, but not fees."""
     return kind.startswith(_TOKEN_KINDS)
 
 
@@ -40,12 +40,12 @@ class UsageItem(msgspec.Struct, frozen=True, gc=False):
     # The size of the prompt that this belongs to, which decides long-context rates. For
     # storage, whose quantity is in token-seconds, it is the tokens stored.
     context_tokens: int = 0
-    # Set only where this part ran on another model than the call's.
+    # Set only if this part ran on a different model from the call's.
     model: str | None = None
 
 
 class Usage(msgspec.Struct, frozen=True, gc=False):
-    """Totals for people, and items for pricing. A count that is not known is None."""
+    """A call's token totals for display, and its items for pricing. An unknown count is None."""
 
     items: tuple[UsageItem, ...] = ()
     input_tokens: int | None = None  # Includes cache reads and writes.
@@ -60,23 +60,23 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
 
 
 class UsageBound(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """The most that a call is likely to use of something, told from its request."""
+    """The most that a call is likely to use of one thing, judging by its request."""
 
-    # It will be billed as one of these, and the dearest is taken.
+    # It will be billed as one of these kinds. The most expensive is assumed.
     kinds: tuple[str, ...]
     quantity: int
     # The size of the prompt, which decides long-context rates.
     context_tokens: int = 0
-    # True where the request sets no limit to it.
+    # True if the request sets no limit, so that the quantity is an estimate.
     is_guess: bool = False
-    # Whether a call cannot be priced without a rate for it.
+    # True if the call cannot be priced without a rate for it.
     is_essential: bool = False
-    # Set only in a batch, whose requests each name their own.
+    # Set only in a batch, where each request names its own model.
     model: str | None = None
 
 
 class RequestBounds(msgspec.Struct, frozen=True, gc=False):
-    """A request's bounds, and the terms that it asks for. With no bounds, nothing can be told."""
+    """A request's bounds, tier and region. With no bounds, its cost cannot be estimated."""
 
     bounds: Sequence[UsageBound]
     tier: str | None = None
