@@ -1,4 +1,4 @@
-"""Budgets as text."""
+"""Renders the status of budgets, and the history of alerts, as text."""
 
 from collections.abc import Iterable
 from datetime import tzinfo
@@ -25,8 +25,8 @@ def alerts_text(alerts: Iterable[Alert], zone: tzinfo) -> str:
 def _delivery_text(delivery: Delivery) -> str:
     if delivery.delivered_ms:
         return f"Sent to {delivery.channel}."
-    why = f": on attempt {delivery.attempts:,}, {delivery.failure}" if delivery.failure else ""
-    return f"Not yet sent to {delivery.channel}{why}."
+    failure = f": on attempt {delivery.attempts:,}, {delivery.failure}" if delivery.failure else ""
+    return f"Not yet sent to {delivery.channel}{failure}."
 
 
 def alert_json(alert: Alert) -> dict[str, Any]:
@@ -51,27 +51,27 @@ _AMOUNTS = ("spent", "assumed", "held", "remaining", "forecast")
 
 
 def budget_limit_text(budget: Budget) -> str:
-    """As in "$5 a day for each user, where feature=chat"."""
+    """Describe a budget, as in "$5 a day for each user, where feature=chat"."""
     each = f" for each {budget.per}" if budget.per else ""
     conditions = ", ".join(
-        f"{name}{'!=' if leaves_out else '='}{'|'.join(v or UNTAGGED_LABEL for v in values)}"
-        for name, values, leaves_out in budget.conditions()
+        f"{name}{'!=' if is_negated else '='}{'|'.join(v or UNTAGGED_LABEL for v in values)}"
+        for name, values, is_negated in budget.conditions()
     )
     limit = f"${usd_text(budget.limit_nanos)} {_PERIODS[budget.period]}"
     return limit + each + (f", where {conditions}" if conditions else "")
 
 
 def used_percent(allowance: Allowance) -> str:
-    """Rounded down, so that 100% means used up."""
+    """Round down, so that 100% appears only when the allowance is used up."""
     limit = allowance.limit_nanos
     return f"{allowance.used_nanos * 100 // limit:,}%" if limit else UNKNOWN_CELL
 
 
-def print_budget_status(standing: BudgetStatus, most: int | None) -> None:
-    budget, shown = standing.budget, standing.allowances[:most]
-    ends = f", until the end of {standing.last_day}" if standing.last_day else ""
+def print_budget_status(status: BudgetStatus, max_rows: int | None) -> None:
+    budget, shown = status.budget, status.allowances[:max_rows]
+    period_end = f", until the end of {status.last_day}" if status.last_day else ""
     action = "Blocks" if budget.action == "block" else "Alerts"
-    print(printable(f"{budget.name}: {budget_limit_text(budget)}{ends}. {action}."))
+    print(printable(f"{budget.name}: {budget_limit_text(budget)}{period_end}. {action}."))
     columns = []
     if budget.per:
         values = [printable(allowance.value or UNTAGGED_LABEL) for allowance in shown]
@@ -88,5 +88,5 @@ def print_budget_status(standing: BudgetStatus, most: int | None) -> None:
         TextColumn("not priced", [f"{a.not_priced or '':}" for a in shown], expendable=1)
     )
     print_table(columns)
-    if left_out := len(standing.allowances) - len(shown):
+    if left_out := len(status.allowances) - len(shown):
         print(f"And {left_out:,} more. --all shows them.")

@@ -1,4 +1,4 @@
-"""Calls as a FOCUS 1.2 cost and usage dataset: one row for each charge line."""
+"""Exports calls as a FOCUS 1.2 cost and usage dataset, with one row for each charge."""
 
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -13,18 +13,18 @@ from tokenbook.model.periods import DAY_MS, from_ms
 from tokenbook.model.usage import is_token_kind
 
 # fmt: off
-_OF_THE_LINE = (
+_CHARGE_COLUMNS = (
     "BilledCost", "EffectiveCost", "ContractedCost", "ListCost", "PricingQuantity", "PricingUnit",
     "ConsumedQuantity", "ConsumedUnit", "ChargeDescription", "x_Model", "x_Kind", "x_Rate",
     "x_RatePer",
 )
-_OF_THE_CALL = (
+_CALL_COLUMNS = (
     "ChargePeriodStart", "ChargePeriodEnd", "BillingPeriodStart", "BillingPeriodEnd",
     "BillingAccountId", "BillingAccountName", "ProviderName", "PublisherName", "InvoiceIssuerName",
     "ServiceName", "Tags", "x_CallId", "x_Tier", "x_Billing", "x_CostStatus", "x_CostNote",
 )
 # fmt: on
-_FIXED = {
+_CONSTANT_COLUMNS = {
     "BillingCurrency": "USD",
     "ChargeCategory": "Usage",
     "ChargeClass": None,
@@ -32,7 +32,7 @@ _FIXED = {
     "ServiceCategory": "AI and Machine Learning",
     "ServiceSubcategory": "Generative AI",
 }
-COLUMNS = (*_OF_THE_LINE, *_OF_THE_CALL, *_FIXED)
+COLUMNS = (*_CHARGE_COLUMNS, *_CALL_COLUMNS, *_CONSTANT_COLUMNS)
 _UNITS = {
     "audio": "Seconds",
     "paused_audio": "Seconds",
@@ -45,35 +45,35 @@ _UNITS = {
 
 
 class OmittedCalls(msgspec.Struct):
-    """The calls that the rows do not show in full. FOCUS has no way to write an unknown cost."""
+    """Counts of the calls that the rows omit or understate. FOCUS cannot show an unknown cost."""
 
     unknown: int = 0
     partial: int = 0
     subscription: int = 0
 
 
-def focus_rows(calls: Iterable[Call], shortfall: OmittedCalls) -> Iterator[tuple[object, ...]]:
-    """Values in the order of COLUMNS. `shortfall` is complete when the last has been taken."""
+def focus_rows(calls: Iterable[Call], omitted: OmittedCalls) -> Iterator[tuple[object, ...]]:
+    """Yield rows in the order of COLUMNS. `omitted` is complete after the last row."""
     for call in calls:
         if call.billing == SUBSCRIPTION:
-            shortfall.subscription += call.weight
+            omitted.subscription += call.weight
         elif call.cost_nanos is None:
-            shortfall.unknown += call.weight
+            omitted.unknown += call.weight
         else:
-            shortfall.partial += call.weight * (call.cost_status == "partial")
-            shared = _of_the_call(call)
-            if call.billing != BILLED:  # What a free call is worth is known only for the whole.
+            omitted.partial += call.weight * (call.cost_status == "partial")
+            shared = _call_values(call)
+            if call.billing != BILLED:  # A free call has a list value only as a whole.
                 whole = Charge(call.model, "call", call.weight, 0, None, None, 0)
-                yield _of_the_line(whole, call) + shared
+                yield _charge_values(whole, call) + shared
                 continue
             for charge in call.charges:
                 if charge.cost_nanos is not None:
-                    yield _of_the_line(charge, call) + shared
+                    yield _charge_values(charge, call) + shared
 
 
-def _of_the_line(charge: Charge, call: Call) -> tuple[object, ...]:
+def _charge_values(charge: Charge, call: Call) -> tuple[object, ...]:
     cost = usd_text(charge.cost_nanos or 0)
-    listed = cost if call.billing == BILLED else usd_text(call.list_nanos or 0)
+    list_cost = cost if call.billing == BILLED else usd_text(call.list_nanos or 0)
     quantity = charge.quantity, _unit(charge.kind)
     description = f"{charge.model} {charge.kind}" if charge.model else charge.kind
     rate = (None, None) if charge.rate is None else (f"{charge.rate:f}", charge.per)
@@ -81,7 +81,7 @@ def _of_the_line(charge: Charge, call: Call) -> tuple[object, ...]:
         cost,
         cost,
         cost,
-        listed,
+        list_cost,
         *quantity,
         *quantity,
         description,
@@ -91,13 +91,13 @@ def _of_the_line(charge: Charge, call: Call) -> tuple[object, ...]:
     )
 
 
-def _of_the_call(call: Call) -> tuple[object, ...]:
+def _call_values(call: Call) -> tuple[object, ...]:
     second, provider = call.time_ms // 1000, call.provider
     tags = Tags(call.feature, call.user, call.session, call.tags).as_dict()
     return (
-        _moment(second),
-        _moment(second + 1),
-        *_month(call.time_ms // DAY_MS),
+        _timestamp(second),
+        _timestamp(second + 1),
+        *_month_bounds(call.time_ms // DAY_MS),
         f"{provider}/{call.account}",
         call.account,
         *(provider,) * 3,
@@ -108,7 +108,7 @@ def _of_the_call(call: Call) -> tuple[object, ...]:
         call.billing,
         call.cost_status,
         call.cost_note,
-        *_FIXED.values(),
+        *_CONSTANT_COLUMNS.values(),
     )
 
 
@@ -120,11 +120,11 @@ def _unit(kind: str) -> str:
 
 
 @lru_cache(maxsize=4)
-def _moment(second: int) -> str:
+def _timestamp(second: int) -> str:
     return f"{from_ms(second * 1000).isoformat()[:19]}Z"
 
 
 @lru_cache(maxsize=4)
-def _month(day: int) -> tuple[str, str]:
+def _month_bounds(day: int) -> tuple[str, str]:
     first = from_ms(day * DAY_MS).replace(day=1)
     return f"{first:%Y-%m}-01T00:00:00Z", f"{first + timedelta(days=31):%Y-%m}-01T00:00:00Z"

@@ -1,4 +1,4 @@
-"""Dollars for people, as they are or in another currency."""
+"""Formats amounts in the dashboard's currencies, and describes models' prices."""
 
 import json
 from decimal import Decimal
@@ -14,6 +14,56 @@ from tokenbook.reports.price_list import ListedPrice
 from tokenbook.services.doctor import MissingRates
 
 MAIN_KINDS = ("input", "cache_read", "cache_write", "output")
+_SIGNS = {USD: "$", "KRW": "₩", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
+_MAX_PLACES = 6
+
+
+class DisplayCurrency(msgspec.Struct, frozen=True):
+    """A currency in which to show dollar amounts, at a rate that the user set."""
+
+    code: str = USD
+    per_usd: Decimal = Decimal(1)
+
+    @property
+    def sign(self) -> str:
+        return _SIGNS.get(self.code, f"{self.code} ")
+
+    @property
+    def fine_places(self) -> int:
+        """Enough decimal places to show the cost of one call."""
+        return minor_places(self.code) + 2
+
+    @property
+    def remark(self) -> str:
+        return (
+            f"Amounts are in {self.code}, at your rate of {self.per_usd:,f} to the US dollar. "
+            "Those with a $ are not converted."
+        )
+
+    def text(self, usd: Decimal | None, signed: bool = False, places: int = 0) -> str:
+        """Show at least `places` decimals, and two significant digits of a small amount."""
+        needed = min(1 - (usd * self.per_usd).adjusted(), _MAX_PLACES) if usd else 0
+        return self._format(usd, signed, max(places, needed, minor_places(self.code)))
+
+    def cents(self, usd: Decimal | None, signed: bool = False) -> str:
+        return self._format(usd, signed, minor_places(self.code))
+
+    def _format(self, usd: Decimal | None, signed: bool, places: int) -> str:
+        """An amount that would round to 0 is shown as less than the smallest step."""
+        if usd is None:
+            return "unknown"
+        digits = round_half_up(abs(Fraction(usd) * Fraction(self.per_usd)), places)
+        direction = "\N{MINUS SIGN}" if usd < 0 else "+" if signed and usd else ""
+        if usd and not digits:
+            return f"{direction}<{self.sign}{Decimal(1).scaleb(-places):f}"
+        return f"{direction}{self.sign}{digits:,f}"
+
+
+def display_currencies(settings: DashboardSettings) -> dict[str, DisplayCurrency]:
+    currencies = {USD: DisplayCurrency()}
+    if settings.currency and settings.rate:
+        currencies[settings.currency] = DisplayCurrency(settings.currency, settings.rate)
+    return currencies
 
 
 def rate_text(rate: Decimal | None) -> str:
@@ -37,7 +87,8 @@ def price_details_text(price: ListedPrice) -> str:
 
 
 def price_entry_template(entry: MissingRates) -> str:
-    # A JSON string is a TOML string too. The rates are left open: a 0 would book the calls as free.
+    """Return a `[[prices]]` entry to fill in. Its rates are `?`, since 0 would mean free."""
+    # A JSON string is also a valid TOML string.
     provider, model = (
         printable(json.dumps(name, ensure_ascii=False)) for name in (entry.provider, entry.model)
     )
@@ -45,53 +96,3 @@ def price_entry_template(entry: MissingRates) -> str:
     return "\n".join(
         lines + [f"{kind} = ?  # USD {unit_of(kind)[1]}" for kind in sorted(entry.kinds)]
     )
-
-
-_SIGNS = {USD: "$", "KRW": "₩", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
-_MOST_PLACES = 6
-
-
-class DisplayCurrency(msgspec.Struct, frozen=True):
-    code: str = USD
-    per_usd: Decimal = Decimal(1)
-
-    @property
-    def sign(self) -> str:
-        return _SIGNS.get(self.code, f"{self.code} ")
-
-    @property
-    def fine_places(self) -> int:
-        """Enough for the cost of one call."""
-        return minor_places(self.code) + 2
-
-    @property
-    def remark(self) -> str:
-        return (
-            f"Amounts are in {self.code}, at your rate of {self.per_usd:,f} to the US dollar. "
-            "Those with a $ are not converted."
-        )
-
-    def text(self, usd: Decimal | None, signed: bool = False, places: int = 0) -> str:
-        """With at least `places`. A small amount gets those for two digits."""
-        needed = min(1 - (usd * self.per_usd).adjusted(), _MOST_PLACES) if usd else 0
-        return self._to_places(usd, signed, max(places, needed, minor_places(self.code)))
-
-    def cents(self, usd: Decimal | None, signed: bool = False) -> str:
-        return self._to_places(usd, signed, minor_places(self.code))
-
-    def _to_places(self, usd: Decimal | None, signed: bool, places: int) -> str:
-        """Nothing is rounded to 0."""
-        if usd is None:
-            return "unknown"
-        digits = round_half_up(abs(Fraction(usd) * Fraction(self.per_usd)), places)
-        direction = "\N{MINUS SIGN}" if usd < 0 else "+" if signed and usd else ""
-        if usd and not digits:
-            return f"{direction}<{self.sign}{Decimal(1).scaleb(-places):f}"
-        return f"{direction}{self.sign}{digits:,f}"
-
-
-def display_currencies(settings: DashboardSettings) -> dict[str, DisplayCurrency]:
-    found = {USD: DisplayCurrency()}
-    if settings.currency and settings.rate:
-        found[settings.currency] = DisplayCurrency(settings.currency, settings.rate)
-    return found

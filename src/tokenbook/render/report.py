@@ -1,4 +1,4 @@
-"""A report as a table: for people, or flat for a spreadsheet."""
+"""Renders a report as a terminal table, or as flat rows for a spreadsheet."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from tokenbook.render.tables import TextColumn, certainty_sign
 from tokenbook.reports.queries import UNTAGGED_LABEL
 from tokenbook.reports.report import Report, ReportLine
 
-# The title, the figure, how to write it, and how readily it gives way in a narrow terminal.
+# Each column's title, field, formatter and `expendable` rank.
 _TOKEN_COLUMNS = (
     ("input", "input_tokens", tables.format_short_count, 2),
     ("cached", "cache_read_tokens", tables.format_short_count, 6),
@@ -22,14 +22,16 @@ _TOKEN_COLUMNS = (
 )
 
 
-def flat_table(found: Report) -> tuple[list[str], list[dict[str, Any]]]:
-    """The column names and the rows, with no total."""
-    by = found.query.by
-    rows = [dict(zip(by, line.group, strict=True)) | _flat(line.figures()) for line in found.lines]
-    return [*by, *_flat(found.total.figures())], rows
+def flat_table(report: Report) -> tuple[list[str], list[dict[str, Any]]]:
+    """Return the column names and the rows, without the total."""
+    by = report.query.by
+    rows = [
+        dict(zip(by, line.group, strict=True)) | _flatten(line.figures()) for line in report.lines
+    ]
+    return [*by, *_flatten(report.total.figures())], rows
 
 
-def _flat(figures: dict[str, Any]) -> dict[str, Any]:
+def _flatten(figures: dict[str, Any]) -> dict[str, Any]:
     for field, prefix in (("cost_status", ""), ("subscription_status", "subscription_")):
         counts = figures.pop(field)
         figures |= {f"{prefix}{status}_calls": number for status, number in counts.items()}
@@ -43,36 +45,38 @@ def group_label(dimension: str, value: object) -> str:
     return UNTAGGED_LABEL if is_tag else "(none)"
 
 
-def report_text(found: Report, room: int | None = None) -> str:
-    table = tables.table_text(report_columns(found), has_total(found), room)
-    return "\n".join([table, "", *report_notes(found)])
+def report_text(report: Report, max_width: int | None = None) -> str:
+    table = tables.table_text(report_columns(report), has_total(report), max_width)
+    return "\n".join([table, "", *report_notes(report)])
 
 
-def has_total(found: Report) -> bool:
-    return bool(found.query.by and found.lines)
+def has_total(report: Report) -> bool:
+    return bool(report.query.by and report.lines)
 
 
-def report_columns(found: Report) -> list[TextColumn]:
-    lines = [*found.lines, found.total] if found.query.by else [found.total]
+def report_columns(report: Report) -> list[TextColumn]:
+    lines = [*report.lines, report.total] if report.query.by else [report.total]
     figures = [line.figures() for line in lines]
     columns = []
-    for index, name in enumerate(found.query.by):
-        labels = [group_label(name, line.group[index]) for line in found.lines]
+    for index, name in enumerate(report.query.by):
+        labels = [group_label(name, line.group[index]) for line in report.lines]
         labels.append("" if index else "total")
         title = tables.printable(name)
         columns.append(
             TextColumn(title, labels, numeric=False, shrinks=name not in PERIOD_DIMENSIONS)
         )
     columns.append(TextColumn("calls", [tables.format_count(line.totals.calls) for line in lines]))
-    for title, name, write, expendable in _TOKEN_COLUMNS:
+    for title, name, format_cell, expendable in _TOKEN_COLUMNS:
         if figures[-1][name] is not None:
             columns.append(
-                TextColumn(title, [write(row[name]) for row in figures], True, expendable)
+                TextColumn(title, [format_cell(row[name]) for row in figures], True, expendable)
             )
-    if found.total.totals.priced < found.total.totals.calls:
-        unsure = [line.totals.calls - line.totals.priced for line in lines]
-        columns.append(TextColumn("not priced", [f"{n:,}" if n else "" for n in unsure], True, 3))
-    total = found.total.totals
+    if report.total.totals.priced < report.total.totals.calls:
+        not_priced = [line.totals.calls - line.totals.priced for line in lines]
+        columns.append(
+            TextColumn("not priced", [f"{n:,}" if n else "" for n in not_priced], True, 3)
+        )
+    total = report.total.totals
     has_spend = _has_spend(total)
     if total.subscription_calls:
         columns += _subscription_columns(lines, has_spend)
@@ -83,19 +87,19 @@ def report_columns(found: Report) -> list[TextColumn]:
                 "cost ", amounts_with_certainty([line.cost_nanos for line in lines], statuses)
             )
         )
-    if len(found.lines) > 1:
-        sums = [line.totals for line in found.lines]
+    if len(report.lines) > 1:
+        sums = [line.totals for line in report.lines]
         bars = tables.bars([t.cost_nanos if has_spend else t.subscription_nanos for t in sums])
         columns.append(TextColumn("", [*bars, ""], numeric=False, expendable=1))
     return columns
 
 
-def report_notes(found: Report) -> Iterator[str]:
-    total = found.total.totals
-    yield _certainty(total) if _has_spend(total) else "None of this is spend."
-    if found.query.since or found.query.until or set(found.query.by) & set(PERIOD_DIMENSIONS):
-        yield f"Times are in {found.query.zone}."
-    yield from found.notes
+def report_notes(report: Report) -> Iterator[str]:
+    total = report.total.totals
+    yield _pricing_summary(total) if _has_spend(total) else "None of this is spend."
+    if report.query.since or report.query.until or set(report.query.by) & set(PERIOD_DIMENSIONS):
+        yield f"Times are in {report.query.zone}."
+    yield from report.notes
 
 
 def _has_spend(total: Totals) -> bool:
@@ -103,7 +107,7 @@ def _has_spend(total: Totals) -> bool:
 
 
 def amounts_with_certainty(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[str]:
-    """Each amount, with a mark for how sure the calls in it are."""
+    """Format each amount, with a sign if it is a lower bound or an estimate."""
     return [
         text + certainty_sign(nanos is not None and n["partial"] + n["unknown"], n["estimated"])
         for text, nanos, n in zip(tables.format_amounts(amounts), amounts, statuses, strict=True)
@@ -112,19 +116,21 @@ def amounts_with_certainty(amounts: list[int | None], statuses: list[dict[str, i
 
 def _subscription_columns(lines: list[ReportLine], has_spend: bool) -> list[TextColumn]:
     calls = [line.totals.subscription_calls for line in lines]
-    worths = amounts_with_certainty(
+    values = amounts_with_certainty(
         [line.subscription_nanos for line in lines], [line.subscription_status for line in lines]
     )
-    worth = TextColumn("worth ", [text if n else "" for text, n in zip(worths, calls, strict=True)])
+    list_value = TextColumn(
+        "list value ", [text if n else "" for text, n in zip(values, calls, strict=True)]
+    )
     count = TextColumn("subscription", [f"{n:,}" if n else "" for n in calls], expendable=3)
-    return [count, worth] if has_spend else [worth]
+    return [count, list_value] if has_spend else [list_value]
 
 
-def _certainty(total: Totals) -> str:
+def _pricing_summary(total: Totals) -> str:
     if total.priced == total.calls:
         return f"Every {'billed ' if total.subscription_calls else ''}call is priced."
-    meanings = {"unknown": total.unknown, "partial": total.partial, "estimated": total.estimated}
-    counts = ", ".join(f"{number:,} {status}" for status, number in meanings.items() if number)
+    by_status = {"unknown": total.unknown, "partial": total.partial, "estimated": total.estimated}
+    counts = ", ".join(f"{number:,} {status}" for status, number in by_status.items() if number)
     return (
         f"Not priced: {total.calls - total.priced:,} of {total.calls:,} calls ({counts}).\n"
         "+ marks a lower bound and ~ an estimate. `tokenbook doctor` gives the reasons."

@@ -1,4 +1,4 @@
-"""Savings as text for people."""
+"""Renders the suggested savings as text."""
 
 import shlex
 import textwrap
@@ -15,20 +15,20 @@ from tokenbook.reports.savings.result import (
     TopModel,
 )
 
-_MOST_SOURCES = 3
+_MAX_SOURCES = 3
 _PROSE_WIDTH = 100
 _INDENT = "   "
 
 
-def savings_text(found: Savings, room: int | None = None) -> str:
-    width = min(room or _PROSE_WIDTH, _PROSE_WIDTH)
-    blocks = [_wrapped(_headlines(found), width)]
-    ranked = [finding for certainty in HEADINGS for finding in found.of(certainty)]
+def savings_text(savings: Savings, max_width: int | None = None) -> str:
+    width = min(max_width or _PROSE_WIDTH, _PROSE_WIDTH)
+    blocks = [_wrap(_headlines(savings), width)]
+    ranked = [finding for certainty in HEADINGS for finding in savings.of(certainty)]
     if ranked:
-        blocks.append(_ranking(found, room))
+        blocks.append(_ranking_table(savings, max_width))
     for number, finding in enumerate(ranked, 1):
-        blocks.append("\n".join(_details(found, number, finding, width)))
-    blocks.append(_wrapped(found.notes, width))
+        blocks.append("\n".join(_details(savings, number, finding, width)))
+    blocks.append(_wrap(savings.notes, width))
     return "\n\n".join(blocks)
 
 
@@ -36,63 +36,63 @@ def _dollars(nanos: int) -> str:
     return tables.format_amounts([nanos])[0]
 
 
-def _wrapped(sentences: Iterable[str], width: int, indent: str = "") -> str:
+def _wrap(sentences: Iterable[str], width: int, indent: str = "") -> str:
     wrapper = textwrap.TextWrapper(width, indent, indent + "  ", break_on_hyphens=False)
     return "\n".join(wrapper.fill(printable(sentence)) for sentence in sentences)
 
 
-def _lead(what: str, leader: TopModel, amount: str) -> str:
-    share = f"{leader.amount / leader.total:.0%}"
-    return f"Most {what}: {leader.model or '(none)'}, {amount} ({share})."
+def _top_model_text(what: str, top: TopModel, amount: str) -> str:
+    share = f"{top.amount / top.total:.0%}"
+    return f"Most {what}: {top.model or '(none)'}, {amount} ({share})."
 
 
-def _headlines(found: Savings) -> Iterator[str]:
-    cost, pace, query = found.total.cost_nanos, found.monthly_cost_nanos, found.query
-    totals = found.total.totals
+def _headlines(savings: Savings) -> Iterator[str]:
+    cost, monthly, query = savings.total.cost_nanos, savings.monthly_cost_nanos, savings.query
+    totals = savings.total.totals
     calls = f"{totals.calls:,} calls from {query.since} to {query.until}"
-    if cost is None or pace is None:
+    if cost is None or monthly is None:
         yield f"{calls}, of unknown cost."
     else:
         bound = "at least " if totals.partial or totals.unknown else ""
         bound = bound or ("about " if totals.estimated else "")
-        scaled = "" if pace == cost else f", which is {_dollars(pace)} a month"
+        scaled = "" if monthly == cost else f", which is {_dollars(monthly)} a month"
         yield f"{calls} cost {bound}{_dollars(cost)}{scaled}."
-    if found.most_cost:
-        yield _lead("cost", found.most_cost, _dollars(found.most_cost.amount))
-    if found.most_tokens:
-        yield _lead(
-            "tokens", found.most_tokens, tables.format_short_count(found.most_tokens.amount)
+    if savings.most_cost:
+        yield _top_model_text("cost", savings.most_cost, _dollars(savings.most_cost.amount))
+    if savings.most_tokens:
+        yield _top_model_text(
+            "tokens", savings.most_tokens, tables.format_short_count(savings.most_tokens.amount)
         )
-    cache = found.cache
+    cache = savings.cache
     if cache.read_saved_nanos or cache.fee_nanos:
         verb = "saved" if cache.net_nanos >= 0 else "lost"
         yield (
             f"Caching has {verb} {_dollars(abs(cache.net_nanos))}: reads saved "
             f"{_dollars(cache.read_saved_nanos)}, and fees cost {_dollars(cache.fee_nanos)}."
         )
-    if first := found.first:
+    if first := savings.first:
         yield f"Try first: {first.title}, for {_dollars(first.monthly_nanos)} a month."
     else:
         yield "No saving was found."
 
 
-def _ranking(found: Savings, room: int | None) -> str:
+def _ranking_table(savings: Savings, max_width: int | None) -> str:
     rows: list[tuple[str, str, int | None, int | None]] = []
     number = 0
     for certainty, heading in HEADINGS.items():
-        if findings := found.of(certainty):
+        if findings := savings.of(certainty):
             rows.append(("", heading, None, None))
         for finding in findings:
             number += 1
             rows.append((str(number), f"  {finding.title}", finding.calls, finding.monthly_nanos))
-    rows.append(("", "all together", None, sum(f.monthly_nanos for f in found.findings)))
+    rows.append(("", "all together", None, sum(f.monthly_nanos for f in savings.findings)))
     numbers, titles, calls, nanos = map(list, zip(*rows, strict=True))
-    pace = found.monthly_cost_nanos
+    monthly = savings.monthly_cost_nanos
 
     def cells(values: list[int | None], texts: list[str]) -> list[str]:
         return ["" if value is None else text for value, text in zip(values, texts, strict=True)]
 
-    shares = [f"{(amount or 0) / (pace or 1):.1%}" for amount in nanos]
+    shares = [f"{(amount or 0) / (monthly or 1):.1%}" for amount in nanos]
     columns = [
         TextColumn("#", numbers),
         TextColumn("saving", titles, numeric=False, shrinks=True),
@@ -100,19 +100,19 @@ def _ranking(found: Savings, room: int | None) -> str:
         TextColumn("a month", cells(nanos, tables.format_amounts(nanos))),
         TextColumn("of cost", cells(nanos, shares), expendable=1),
     ]
-    return tables.table_text(columns, True, room)
+    return tables.table_text(columns, True, max_width)
 
 
-def _source(source: SavingSource) -> str:
+def _source_text(source: SavingSource) -> str:
     detail = f" ({source.detail})" if source.detail else ""
     names = f"{source.feature or UNTAGGED_LABEL} on {source.model or '(none)'}{detail}"
     return f"{names} {_dollars(source.monthly_nanos)}"
 
 
-def _details(found: Savings, number: int, finding: SavingFinding, width: int) -> Iterator[str]:
+def _details(savings: Savings, number: int, finding: SavingFinding, width: int) -> Iterator[str]:
     top, *others = finding.sources
-    sources = "; ".join(map(_source, finding.sources[:_MOST_SOURCES]))
-    if (more := len(finding.sources) - _MOST_SOURCES) > 0:
+    sources = "; ".join(map(_source_text, finding.sources[:_MAX_SOURCES]))
+    if (more := len(finding.sources) - _MAX_SOURCES) > 0:
         sources += f"; {more:,} more"
     target = f" for {top.feature or UNTAGGED_LABEL} on {top.model}" if others else ""
     sentences = (
@@ -121,9 +121,9 @@ def _details(found: Savings, number: int, finding: SavingFinding, width: int) ->
         f"Assumes: {' '.join(finding.assumptions)}",
     )
     yield f"{number}. {finding.title}: {_dollars(finding.monthly_nanos)} a month"
-    yield _wrapped(sentences, width, _INDENT)
-    # On one line, so that it can be copied.
-    period = ["--since", str(found.query.since), "--until", str(found.query.until)]
+    yield _wrap(sentences, width, _INDENT)
+    # The command is not wrapped, so that it can be copied.
+    period = ["--since", str(savings.query.since), "--until", str(savings.query.until)]
     conditions = [word for condition in top.where for word in ("--where", condition)]
-    zone = ["--tz", str(found.query.zone)]
+    zone = ["--tz", str(savings.query.zone)]
     yield _INDENT + printable(shlex.join(["tokenbook", "calls", *period, *zone, *conditions]))

@@ -1,4 +1,4 @@
-"""Output for people: aligned tables in which users' text stays text."""
+"""Lays out tables for the terminal and writes CSV, keeping users' text harmless in both."""
 
 import csv
 import shutil
@@ -13,57 +13,30 @@ from rich.cells import cell_len, set_cell_size
 
 from tokenbook.model.money import usd
 
+UNKNOWN_CELL = "-"
+BAR_WIDTH = 12
+_MAX_PLACES = 6
+_COLUMN_GAP = "  "
+_MIN_TEXT_WIDTH = 12
+_EIGHTHS = " ▏▎▍▌▋▊▉"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _RISKY_STARTS = frozenset((" ", *_FORMULA_STARTS))
 
 
-def write_csv(columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_csv_cell, columns))
-    # Most cells need nothing done, and a call for each would take a third of the time.
-    writer.writerows(
-        [
-            value
-            if value is None
-            or type(value) is int
-            or (type(value) is str and value[:1] not in _RISKY_STARTS and "\r" not in value)
-            else _csv_cell(value)
-            for value in row
-        ]
-        for row in rows
-    )
-
-
-def _csv_cell(value: object) -> object:
-    if isinstance(value, str):
-        # A spreadsheet would run a tag that looks like a formula.
-        text = f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
-        return text.replace("\r", "\n") if "\r" in text else text
-    if isinstance(value, datetime):
-        return msgspec.to_builtins(value)
-    return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value
-
-
-UNKNOWN_CELL = "-"
-BAR_WIDTH = 12
-_MOST_PLACES = 6
-_GAP = "  "
-_NARROWEST_TEXT = 12
-_EIGHTHS = " ▏▎▍▌▋▊▉"
-
-
 class TextColumn(msgspec.Struct):
+    """A column of a terminal table, with its cells already formatted."""
+
     title: str
     cells: list[str]
     numeric: bool = True
-    # In a narrow terminal the highest is left out first. With 0 a column always stays.
+    # In a narrow terminal, the column with the highest value is dropped first. 0 is never dropped.
     expendable: int = 0
-    # Whether its text may be cut to fit.
+    # Whether its text may be truncated to fit.
     shrinks: bool = False
 
 
 def printable(text: object) -> str:
-    """Users' text, with anything that could steer a terminal spelled out."""
+    """Escape control characters, so that users' text cannot control the terminal."""
     text = str(text)
     if text.isprintable():
         return text
@@ -88,9 +61,9 @@ def format_duration(ms: int | None) -> str:
 
 
 def format_amounts(column: Sequence[int | None]) -> list[str]:
-    """Nano-dollars as dollars, with places for the smallest to show. Nothing is rounded to $0."""
+    """Format nano-dollars with enough places for the smallest. No cost is shown as $0."""
     smallest = min((abs(nanos) for nanos in column if nanos), default=10**9)
-    step = Decimal(1).scaleb(-min(max(11 - len(str(smallest)), 2), _MOST_PLACES))
+    step = Decimal(1).scaleb(-min(max(11 - len(str(smallest)), 2), _MAX_PLACES))
 
     def amount(nanos: int) -> str:
         rounded = usd(nanos).quantize(step, ROUND_HALF_UP)
@@ -100,6 +73,7 @@ def format_amounts(column: Sequence[int | None]) -> list[str]:
 
 
 def certainty_sign(lower_bound: object, estimated: object) -> str:
+    """Return the sign that follows an amount that is not exact."""
     return "+" if lower_bound else "~" if estimated else " "
 
 
@@ -110,7 +84,7 @@ def bars(values: Sequence[int]) -> list[str]:
 
 
 def terminal_width() -> int | None:
-    """None for piped output, which is never narrowed."""
+    """Return None for piped output, which is never narrowed."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
@@ -118,32 +92,34 @@ def print_table(columns: Iterable[TextColumn], has_total: bool = False) -> None:
     print(table_text(columns, has_total, terminal_width()))
 
 
-def table_text(columns: Iterable[TextColumn], has_total: bool, room: int | None) -> str:
-    """With `has_total`, the last row is set apart."""
+def table_text(columns: Iterable[TextColumn], has_total: bool, max_width: int | None) -> str:
+    """With `has_total`, a rule is drawn above the last row."""
     sized = [(c, max(map(_width, [c.title, *c.cells]))) for c in columns]
-    if room:
-        sized = _fit(sized, room)
+    if max_width:
+        sized = _fit(sized, max_width)
     texts = [[_pad(text, width, c.numeric) for text in (c.title, *c.cells)] for c, width in sized]
-    lines = [_GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
-    rule = _GAP.join("-" * width for column, width in sized if column.title)
+    lines = [_COLUMN_GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
+    rule = _COLUMN_GAP.join("-" * width for column, width in sized if column.title)
     if has_total:
         lines.insert(-1, rule)
     lines.insert(1, rule)
     return "\n".join(lines)
 
 
-def _fit(sized: list[tuple[TextColumn, int]], room: int) -> list[tuple[TextColumn, int]]:
-    while (excess := sum(width + len(_GAP) for _, width in sized) - len(_GAP) - room) > 0:
-        spare = max(sized, key=lambda entry: entry[0].expendable)
+def _fit(sized: list[tuple[TextColumn, int]], max_width: int) -> list[tuple[TextColumn, int]]:
+    while (
+        excess := sum(width + len(_COLUMN_GAP) for _, width in sized) - len(_COLUMN_GAP) - max_width
+    ) > 0:
+        droppable = max(sized, key=lambda entry: entry[0].expendable)
         widest = max(sized, key=lambda entry: entry[1] * entry[0].shrinks)
         column, width = widest
-        can_shrink = column.shrinks and width > _NARROWEST_TEXT
-        if spare[0].expendable and not (can_shrink and width > room // 3):
-            sized.remove(spare)
+        can_shrink = column.shrinks and width > _MIN_TEXT_WIDTH
+        if droppable[0].expendable and not (can_shrink and width > max_width // 3):
+            sized.remove(droppable)
         elif can_shrink:
             sized[sized.index(widest)] = (
                 column,
-                max(width - excess, width * 3 // 4, _NARROWEST_TEXT),
+                max(width - excess, width * 3 // 4, _MIN_TEXT_WIDTH),
             )
         else:
             break
@@ -155,7 +131,34 @@ def _width(text: str) -> int:
 
 
 def _pad(text: str, width: int, numeric: bool) -> str:
-    room = width - _width(text)
-    if room < 0:
+    padding = width - _width(text)
+    if padding < 0:
         return set_cell_size(text, width - 1) + "…"
-    return " " * room + text if numeric else text + " " * room
+    return " " * padding + text if numeric else text + " " * padding
+
+
+def write_csv(columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_csv_cell, columns))
+    # Most cells need no escaping, and calling a function for each would take a third of the time.
+    writer.writerows(
+        [
+            value
+            if value is None
+            or type(value) is int
+            or (type(value) is str and value[:1] not in _RISKY_STARTS and "\r" not in value)
+            else _csv_cell(value)
+            for value in row
+        ]
+        for row in rows
+    )
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, str):
+        # A spreadsheet would evaluate a tag that looks like a formula.
+        text = f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+        return text.replace("\r", "\n") if "\r" in text else text
+    if isinstance(value, datetime):
+        return msgspec.to_builtins(value)
+    return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value
