@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 import trustme
@@ -8,6 +9,9 @@ from tests.support import leaks
 from tests.support.clickhouse import shared_clickhouse
 from tests.support.product import CASES, Product
 from tests.support.provider import Provider
+
+# A shell starts a background job with SIGINT ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

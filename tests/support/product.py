@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import forked
 from tokenbook.ledger.query import Query
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.services.context import open_context
@@ -42,14 +43,20 @@ class Product:
         self.environment = os.environ | {"TOKENBOOK_HOME": str(home)}
 
     def run(self, *arguments, status=0, **options):
-        done = subprocess.run(
-            [*self.command, *map(str, arguments)],
-            env=self.environment,
-            capture_output=True,
-            encoding="utf-8",
-            check=False,
-            **options,
-        )
+        arguments = list(map(str, arguments))
+        # `run` is left out because its children inherit its streams and signals.
+        is_plain = self.command == COMMAND and arguments[:1] != ["run"]
+        if is_plain and forked.can_fork(self.environment, options):
+            done = forked.run(arguments, self.environment, **options)
+        else:
+            done = subprocess.run(
+                [*self.command, *arguments],
+                env=self.environment,
+                capture_output=True,
+                encoding="utf-8",
+                check=False,
+                **options,
+            )
         assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr
         return done
 
