@@ -1,19 +1,233 @@
-"""What the company's product does with models. Most features waste money in some way."""
+"""The demo company's features: the calls that each makes, and the ways in which it wastes money."""
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import date, timedelta
 from random import Random
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from tokenbook.demo import plan
-from tokenbook.demo.plan import PlannedCall, random_size
 from tokenbook.model.call import Call
 from tokenbook.model.transcript import OMISSION, Transcript, Turn
 
-# By feature: the instructions, and then pairs of a question and its answer.
-_TEXTS: dict[str | None, tuple[str, Sequence[tuple[str, str]]]] = {
+Ending = Literal["whole", "truncated", "cut", "limited", "overloaded", "timeout"]
+
+
+class DemoModel(msgspec.Struct, frozen=True):
+    """A model that the company uses, and how fast it responds."""
+
+    provider: str
+    name: str
+    wait_ms: int
+    tokens_per_second: int
+
+
+GPT = DemoModel("openai", "gpt-5.4", 620, 75)
+GPT_MINI = DemoModel("openai", "gpt-5.4-mini", 340, 150)
+GPT_LARGE = DemoModel("openai", "gpt-5.5", 900, 70)
+EMBEDDING = DemoModel("openai", "text-embedding-3-small", 160, 1)
+UNLISTED = DemoModel("openai", "router-preview-2", 280, 170)
+SONNET = DemoModel("anthropic", "claude-sonnet-4-6", 950, 60)
+HAIKU = DemoModel("anthropic", "claude-haiku-4-5", 430, 120)
+GEMINI_PRO = DemoModel("gemini", "gemini-3.1-pro-preview", 2400, 95)
+GEMINI_FLASH = DemoModel("gemini", "gemini-3.5-flash", 520, 190)
+SOLAR = DemoModel("upstage", "solar-pro4", 450, 100)
+PARSER = DemoModel("upstage", "document-parse", 2100, 1)
+
+
+class PlannedCall(msgspec.Struct, gc=False):
+    """A made-up call, independent of any provider's wire format."""
+
+    model: DemoModel
+    # These token counts do not overlap.
+    fresh: int = 0
+    answer: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    reasoning: int = 0
+    pages: int = 0
+    # The number of tokens at the start that all of the feature's prompts share.
+    shared_prefix: int = 0
+    # A placeholder for the rest of the prompt. It is the same across a session and across retries.
+    own_text: str = ""
+    is_batch: bool = False
+    ending: Ending = "whole"
+
+    time_ms: int = 0
+    latency_ms: int | None = None
+    first_token_ms: int | None = None
+    attempt: int = 1
+    feature: str | None = None
+    user: str | None = None
+    session: str | None = None
+    tags: dict[str, str] = {}
+    # None for a call that bypassed tokenbook, and so is only on the bill.
+    source: str | None = "proxy"
+
+    @property
+    def prompt(self) -> int:
+        return self.fresh + self.cache_read + self.cache_write
+
+    @property
+    def output(self) -> int:
+        return self.answer + self.reasoning
+
+
+def random_size(rng: Random, median: int, spread: float = 0.45) -> int:
+    """Draw a size or a delay from a distribution with a long right tail."""
+    return max(round(median * rng.lognormvariate(0, spread)), 1)
+
+
+# How many days ago each change happened.
+CHAT_UPGRADE, EXPERIMENT_START, SCRIPT_START, CONTRACTS_START = 16, 12, 40, 55
+SPIKE_DAYS_AGO = 6
+SPIKE_USER = "user-0412"
+# OpenAI caches in blocks of this many tokens.
+_CACHE_BLOCK = 128
+
+
+class Feature(msgspec.Struct, frozen=True):
+    """A part of the company's product that calls models."""
+
+    name: str | None
+    team: str | None
+    # The number of uses on a weekday, at today's traffic. A use is one call or one session.
+    uses: float
+    calls: Callable[[Random, int], Iterator[PlannedCall]]
+    # For a scheduled job, the hour at which it runs each day.
+    hour: int | None = None
+    streams: bool = False
+    # The seconds between a session's calls. None if it has no sessions.
+    pause: int | None = None
+    since_days_ago: int | None = None
+    source: str | None = "proxy"
+
+
+def _support_chat(rng: Random, days_ago: int) -> Iterator[PlannedCall]:
+    """Resends the whole conversation each turn, and recently moved to a more expensive model."""
+    is_upgraded = days_ago <= CHAT_UPGRADE and rng.random() < 0.75
+    model, prompt, seen = GPT if is_upgraded else GPT_MINI, 3200, 3200
+    for _ in range(random_size(rng, 4, 0.7)):
+        cached = seen - seen % _CACHE_BLOCK if rng.random() < 0.7 else 0
+        prompt = seen = prompt + random_size(rng, 1500)
+        answer = random_size(rng, 320)
+        yield PlannedCall(model, prompt - cached, answer, cached, shared_prefix=3200)
+        prompt += answer
+
+
+def _agent_turns(rng: Random, turns: int, step: int) -> Iterator[PlannedCall]:
+    cached, added = 0, 14_000 + random_size(rng, 9000)
+    for _ in range(turns):
+        answer = random_size(rng, 520, 0.7)
+        yield PlannedCall(SONNET, rng.randint(3, 40), answer, cached, added, shared_prefix=14_000)
+        cached, added = cached + added, answer + random_size(rng, step, 0.7)
+
+
+def _code_review(rng: Random, _: int) -> Iterator[PlannedCall]:
+    """An agent that caches well."""
+    return _agent_turns(rng, random_size(rng, 7), 2600)
+
+
+def runaway_review(rng: Random) -> Iterator[PlannedCall]:
+    """The review agent, stuck in a loop for hours. It causes the spike in spend."""
+    for _ in range(7):
+        yield from _agent_turns(rng, 120, 600)
+
+
+def _ticket_triage(rng: Random, _: int) -> Iterator[PlannedCall]:
+    """Sends the same long instructions with each ticket, and does not cache them."""
+    for _ticket in range(random_size(rng, 6)):
+        yield PlannedCall(
+            SONNET, 9400 + random_size(rng, 450), random_size(rng, 45), shared_prefix=9400
+        )
+
+
+def _account_brief(rng: Random, _: int) -> Iterator[PlannedCall]:
+    """Writes each customer's file to the cache, and never asks a second question."""
+    yield PlannedCall(
+        SONNET,
+        random_size(rng, 90),
+        random_size(rng, 700),
+        cache_write=random_size(rng, 48_000, 0.3),
+    )
+
+
+def _deep_research(rng: Random, _: int) -> Iterator[PlannedCall]:
+    """Is mostly reasoning, which sometimes reaches the output limit before any answer."""
+    call = PlannedCall(
+        GPT_LARGE,
+        random_size(rng, 7000),
+        random_size(rng, 1300),
+        reasoning=random_size(rng, 8000),
+    )
+    if call.output > 16_000:
+        call.reasoning = min(call.reasoning, 16_000)
+        call.answer, call.ending = 16_000 - call.reasoning, "truncated"
+    yield call
+
+
+def _contract_analysis(rng: Random, _: int) -> Iterator[PlannedCall]:
+    """Many prompts are just past the 200,000 tokens at which the rate doubles."""
+    prompt = rng.randint(201_000, 214_000) if rng.random() < 0.55 else random_size(rng, 90_000, 0.3)
+    yield PlannedCall(GEMINI_PRO, prompt, random_size(rng, 1500), reasoning=random_size(rng, 1800))
+
+
+def _nightly_digest(rng: Random, _: int) -> Iterator[PlannedCall]:
+    """Could use the batch API, since nobody waits for it, but does not."""
+    yield PlannedCall(GPT, random_size(rng, 26_000), random_size(rng, 1100))
+
+
+def _catalog_tagging(rng: Random, _: int) -> Iterator[PlannedCall]:
+    yield PlannedCall(HAIKU, random_size(rng, 16_000), random_size(rng, 1900), is_batch=True)
+
+
+def _meeting_notes(rng: Random, _: int) -> Iterator[PlannedCall]:
+    yield PlannedCall(SOLAR, random_size(rng, 52_000), random_size(rng, 1700))
+
+
+def _invoice_scan(rng: Random, _: int) -> Iterator[PlannedCall]:
+    yield PlannedCall(PARSER, pages=random_size(rng, 6, 0.7))
+
+
+def _search(rng: Random, _: int) -> Iterator[PlannedCall]:
+    yield PlannedCall(EMBEDDING, random_size(rng, 30))
+    yield PlannedCall(
+        GEMINI_FLASH,
+        random_size(rng, 8500),
+        random_size(rng, 280),
+        reasoning=random_size(rng, 240),
+    )
+
+
+def _experiment(rng: Random, _: int) -> Iterator[PlannedCall]:
+    """Uses a model that is in no price list."""
+    yield PlannedCall(UNLISTED, random_size(rng, 9000), random_size(rng, 400))
+
+
+def _script(rng: Random, _: int) -> Iterator[PlannedCall]:
+    yield PlannedCall(GPT, random_size(rng, 30_000), random_size(rng, 1500))
+
+
+FEATURES = (
+    Feature("support-chat", "support", 30, _support_chat, streams=True, pause=45),
+    Feature("ticket-triage", "support", 11, _ticket_triage),
+    CODE_REVIEW := Feature("code-review", "engineering", 7, _code_review, streams=True, pause=4),
+    Feature("deep-research", "product", 9, _deep_research, streams=True),
+    Feature("search", "product", 22, _search, streams=True),
+    Feature("account-brief", "sales", 7, _account_brief, source="track"),
+    Feature("contract-analysis", "legal", 4, _contract_analysis, since_days_ago=CONTRACTS_START),
+    Feature("nightly-digest", "product", 22, _nightly_digest, hour=2, source="track"),
+    Feature("catalog-tagging", "product", 16, _catalog_tagging, hour=4, source="track"),
+    Feature("회의록 요약", "sales", 20, _meeting_notes, streams=True),
+    Feature("invoice-scan", "finance", 7, _invoice_scan, source="track"),
+    Feature("routing-experiment", "engineering", 6, _experiment, since_days_ago=EXPERIMENT_START),
+    Feature(None, None, 3, _script),
+    Feature(None, None, 7, _script, hour=0, since_days_ago=SCRIPT_START, source=None),
+)
+
+
+# The text of stored prompts, by feature: the instructions, and pairs of question and answer.
+_PROMPT_TEXTS: dict[str | None, tuple[str, Sequence[tuple[str, str]]]] = {
     "support-chat": (
         "You answer questions about our shipping software. Use only the help articles below.",
         [
@@ -84,180 +298,31 @@ _TEXTS: dict[str | None, tuple[str, Sequence[tuple[str, str]]]] = {
 }
 
 
-def transcript_of(call: Call) -> Transcript | None:
-    if call.feature not in _TEXTS or call.status != 200 or call.api == "embeddings":
+def sample_transcript(call: Call) -> Transcript | None:
+    """Make up a call's stored prompt. It is marked as shortened, as a real long one would be."""
+    if call.feature not in _PROMPT_TEXTS or call.status != 200 or call.api == "embeddings":
         return None
-    instructions, pairs = _TEXTS[call.feature]
+    instructions, pairs = _PROMPT_TEXTS[call.feature]
     question, answer = pairs[call.time_ms % len(pairs)]
     prompt = [
         Turn("system", "text", instructions + OMISSION.rstrip()),
         Turn("user", "text", question),
     ]
     is_cut = call.usage_status != "final"
-    said = Turn("assistant", "text", answer[: len(answer) // 2] if is_cut else answer)
-    return Transcript(prompt, [said], is_shortened=True, is_cut=is_cut)
-
-
-# The days ago on which things changed.
-CHAT_UPGRADE, EXPERIMENT_START, SCRIPT_START, CONTRACTS_START = 16, 12, 40, 55
-SPIKE = 6
-SPIKE_USER = "user-0412"
-# OpenAI caches in blocks of this many tokens.
-_CACHE_BLOCK = 128
-
-
-class Feature(msgspec.Struct, frozen=True):
-    name: str | None
-    team: str | None
-    # Uses on a weekday, at today's size. A use is one call, or the calls of one session.
-    uses: float
-    calls: Callable[[Random, int], Iterator[PlannedCall]]
-    # Set for a job that no user waits for: the hour at which it runs each day.
-    hour: int | None = None
-    streams: bool = False
-    # The seconds between a session's calls. None if it has no sessions.
-    pause: int | None = None
-    since_days_ago: int | None = None
-    source: str | None = "proxy"
-
-
-def _support_chat(dice: Random, days_ago: int) -> Iterator[PlannedCall]:
-    """Sends the whole conversation again each turn, and lately to a dearer model."""
-    is_upgraded = days_ago <= CHAT_UPGRADE and dice.random() < 0.75
-    model, prompt, seen = plan.GPT if is_upgraded else plan.GPT_MINI, 3200, 3200
-    for _ in range(random_size(dice, 4, 0.7)):
-        cached = seen - seen % _CACHE_BLOCK if dice.random() < 0.7 else 0
-        prompt = seen = prompt + random_size(dice, 1500)
-        answer = random_size(dice, 320)
-        yield PlannedCall(model, prompt - cached, answer, cached, shared_prefix=3200)
-        prompt += answer
-
-
-def _agent_turns(dice: Random, turns: int, step: int) -> Iterator[PlannedCall]:
-    cached, added = 0, 14_000 + random_size(dice, 9000)
-    for _ in range(turns):
-        answer = random_size(dice, 520, 0.7)
-        yield PlannedCall(
-            plan.SONNET, dice.randint(3, 40), answer, cached, added, shared_prefix=14_000
-        )
-        cached, added = cached + added, answer + random_size(dice, step, 0.7)
-
-
-def _code_review(dice: Random, _: int) -> Iterator[PlannedCall]:
-    """An agent that caches well."""
-    return _agent_turns(dice, random_size(dice, 7), 2600)
-
-
-def runaway_review(dice: Random) -> Iterator[PlannedCall]:
-    """The spike: the same agent, in a loop for hours."""
-    for _ in range(7):
-        yield from _agent_turns(dice, 120, 600)
-
-
-def _ticket_triage(dice: Random, _: int) -> Iterator[PlannedCall]:
-    """Sweeps the queue, with the same long instructions for each ticket and no cache."""
-    for _ticket in range(random_size(dice, 6)):
-        yield PlannedCall(
-            plan.SONNET, 9400 + random_size(dice, 450), random_size(dice, 45), shared_prefix=9400
-        )
-
-
-def _account_brief(dice: Random, _: int) -> Iterator[PlannedCall]:
-    """Writes each customer's file to the cache, and never asks a second question."""
-    yield PlannedCall(
-        plan.SONNET,
-        random_size(dice, 90),
-        random_size(dice, 700),
-        cache_write=random_size(dice, 48_000, 0.3),
-    )
-
-
-def _deep_research(dice: Random, _: int) -> Iterator[PlannedCall]:
-    """Mostly reasoning, which now and then uses up the cap before any answer."""
-    made = PlannedCall(
-        plan.GPT_LARGE,
-        random_size(dice, 7000),
-        random_size(dice, 1300),
-        reasoning=random_size(dice, 8000),
-    )
-    if made.output > 16_000:
-        made.reasoning = min(made.reasoning, 16_000)
-        made.answer, made.ending = 16_000 - made.reasoning, "truncated"
-    yield made
-
-
-def _contract_analysis(dice: Random, _: int) -> Iterator[PlannedCall]:
-    """Many prompts are just past the 200,000 tokens at which the rate doubles."""
-    prompt = (
-        dice.randint(201_000, 214_000) if dice.random() < 0.55 else random_size(dice, 90_000, 0.3)
-    )
-    yield PlannedCall(
-        plan.GEMINI_PRO, prompt, random_size(dice, 1500), reasoning=random_size(dice, 1800)
-    )
-
-
-def _nightly_digest(dice: Random, _: int) -> Iterator[PlannedCall]:
-    """Nobody waits for it, yet it is not sent as a batch."""
-    yield PlannedCall(plan.GPT, random_size(dice, 26_000), random_size(dice, 1100))
-
-
-def _catalog_tagging(dice: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(plan.HAIKU, random_size(dice, 16_000), random_size(dice, 1900), is_batch=True)
-
-
-def _meeting_notes(dice: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(plan.SOLAR, random_size(dice, 52_000), random_size(dice, 1700))
-
-
-def _invoice_scan(dice: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(plan.PARSER, pages=random_size(dice, 6, 0.7))
-
-
-def _search(dice: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(plan.EMBEDDING, random_size(dice, 30))
-    yield PlannedCall(
-        plan.GEMINI_FLASH,
-        random_size(dice, 8500),
-        random_size(dice, 280),
-        reasoning=random_size(dice, 240),
-    )
-
-
-def _experiment(dice: Random, _: int) -> Iterator[PlannedCall]:
-    """On a model that no price list has."""
-    yield PlannedCall(plan.UNLISTED, random_size(dice, 9000), random_size(dice, 400))
-
-
-def _script(dice: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(plan.GPT, random_size(dice, 30_000), random_size(dice, 1500))
-
-
-FEATURES = (
-    Feature("support-chat", "support", 30, _support_chat, streams=True, pause=45),
-    Feature("ticket-triage", "support", 11, _ticket_triage),
-    CODE_REVIEW := Feature("code-review", "engineering", 7, _code_review, streams=True, pause=4),
-    Feature("deep-research", "product", 9, _deep_research, streams=True),
-    Feature("search", "product", 22, _search, streams=True),
-    Feature("account-brief", "sales", 7, _account_brief, source="track"),
-    Feature("contract-analysis", "legal", 4, _contract_analysis, since_days_ago=CONTRACTS_START),
-    Feature("nightly-digest", "product", 22, _nightly_digest, hour=2, source="track"),
-    Feature("catalog-tagging", "product", 16, _catalog_tagging, hour=4, source="track"),
-    Feature("회의록 요약", "sales", 20, _meeting_notes, streams=True),
-    Feature("invoice-scan", "finance", 7, _invoice_scan, source="track"),
-    Feature("routing-experiment", "engineering", 6, _experiment, since_days_ago=EXPERIMENT_START),
-    Feature(None, None, 3, _script),
-    Feature(None, None, 7, _script, hour=0, since_days_ago=SCRIPT_START, source=None),
-)
+    response = Turn("assistant", "text", answer[: len(answer) // 2] if is_cut else answer)
+    return Transcript(prompt, [response], is_shortened=True, is_cut=is_cut)
 
 
 class TourStop(NamedTuple):
+    """A question for the user to answer, with the dashboard page and the command that do so."""
+
     what: str
     page: str
     command: str
 
 
 def tour_stops(today: date) -> list[TourStop]:
-    spike = today - timedelta(SPIKE)
+    spike = today - timedelta(SPIKE_DAYS_AGO)
     return [
         TourStop(
             f"Who caused the spike on {spike}?",

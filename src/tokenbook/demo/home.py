@@ -1,4 +1,4 @@
-"""Fills a home folder with the demo."""
+"""Fills a home folder with the demo's settings, calls, bills, alerts and prompts."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.loading import SETTINGS_FILE
-from tokenbook.demo.features import transcript_of
-from tokenbook.demo.providers import metered, sample_bills
+from tokenbook.demo.features import sample_transcript
+from tokenbook.demo.providers import meter_planned_call, sample_bills
 from tokenbook.demo.traffic import OUTAGE_HOURS, is_outage, planned_calls
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.bodies import BodyStore
@@ -71,7 +71,8 @@ thresholds = [100]
 """
 
 
-def settings_text(calls: Sequence[Call], now_ms: int) -> str:
+def _settings_text(calls: Sequence[Call], now_ms: int) -> str:
+    """Size the budgets to the traffic, so that the demo works on any date."""
     recent = sum(call.cost_nanos or 0 for call in calls if call.time_ms > now_ms - 30 * DAY_MS)
     pilot = sum(call.cost_nanos or 0 for call in calls if call.feature == PILOT_FEATURE)
     return _SETTINGS.format(
@@ -88,40 +89,44 @@ STORED_PROMPTS = 400
 def fill_home(home: Path, now: datetime) -> None:
     now_ms = to_ms(now)
     make_private_folder(home)
-    tracked, served = _calls(home, now)
+    tracked, served = _generate_calls(home, now)
     (home / SETTINGS_FILE).touch(OWNER_ONLY_FILE)
-    (home / SETTINGS_FILE).write_text(settings_text(tracked, now_ms), "utf-8")
-    with open_context(home) as books:
-        # The real rules make the alerts' history, as the calls come in.
+    (home / SETTINGS_FILE).write_text(_settings_text(tracked, now_ms), "utf-8")
+    with open_context(home) as context:
+        # The calls are stored in steps, so that the real rules build up a history of alerts.
         stored = 0
-        for moment_ms in _checks(now.astimezone(books.prices.settings.zone)):
-            upto = bisect_right(tracked, moment_ms, key=lambda call: call.time_ms)
-            with books.store.writing():
-                books.store.add(tracked[stored:upto])
-            stored = upto
+        for moment_ms in _alert_check_times(now.astimezone(context.prices.settings.zone)):
+            end = bisect_right(tracked, moment_ms, key=lambda call: call.time_ms)
+            with context.store.writing():
+                context.store.add(tracked[stored:end])
+            stored = end
             if moment_ms == now_ms:
-                store_bills(books.store, sample_bills(served, now_ms))
-            if failures := check_alerts(books, moment_ms).failures:
+                store_bills(context.store, sample_bills(served, now_ms))
+            if failures := check_alerts(context, moment_ms).failures:
                 raise TokenbookError(failures[0])
-        _store_prompts(books, tracked[-STORED_PROMPTS:])
+        _store_prompts(context, tracked[-STORED_PROMPTS:])
 
 
-def _calls(home: Path, now: datetime) -> tuple[list[Call], list[Call]]:
-    """As the ledger saw them, and as the providers did."""
-    dice, book = Random(0), load_prices(home)
+def _generate_calls(home: Path, now: datetime) -> tuple[list[Call], list[Call]]:
+    """Return the calls as the ledger recorded them, and as the providers served them."""
+    rng, prices = Random(0), load_prices(home)
     tracked, served = [], []
-    for plan in planned_calls(now, book.settings.zone):
-        call = metered(plan, book, dice)
+    for plan in planned_calls(now, prices.settings.zone):
+        call = meter_planned_call(plan, prices, rng)
         if plan.source:
             tracked.append(call)
-        # The provider finishes, and bills, what the caller did not stay to hear.
-        is_unheard = plan.ending in ("cut", "timeout")
-        served.append(metered(replace(plan, ending="whole"), book, dice) if is_unheard else call)
+        # The provider completes and bills a call even if the caller has disconnected.
+        was_abandoned = plan.ending in ("cut", "timeout")
+        served.append(
+            meter_planned_call(replace(plan, ending="whole"), prices, rng)
+            if was_abandoned
+            else call
+        )
     return tracked, served
 
 
-def _checks(now: datetime) -> Iterator[int]:
-    """Each evening, in the outage, and now."""
+def _alert_check_times(now: datetime) -> Iterator[int]:
+    """Alerts are checked each evening, at the end of the outage, and now."""
     assert now.tzinfo
     for days_ago in range(ALERT_DAYS, 0, -1):
         day = now.date() - timedelta(days_ago)
@@ -132,8 +137,8 @@ def _checks(now: datetime) -> Iterator[int]:
     yield to_ms(now)
 
 
-def _store_prompts(books: AppContext, calls: list[Call]) -> None:
-    bodies = BodyStore(books.home, books.prices.settings.bodies)
+def _store_prompts(context: AppContext, calls: list[Call]) -> None:
+    bodies = BodyStore(context.home, context.prices.settings.bodies)
     for call in calls:
-        if transcript := transcript_of(call):
+        if transcript := sample_transcript(call):
             bodies.write(call, transcript)

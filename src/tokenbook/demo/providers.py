@@ -1,4 +1,4 @@
-"""What each provider would have answered, read and priced as any real reply is."""
+"""Simulates the providers: their responses, which are metered like real ones, and their bills."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.demo.plan import EMBEDDING, PARSER, SOLAR, UNLISTED, DemoModel, PlannedCall
+from tokenbook.demo.features import EMBEDDING, PARSER, SOLAR, UNLISTED, DemoModel, PlannedCall
 from tokenbook.metering.finished import FinishedCall, meter_finished, timed_id
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import Tags
@@ -37,10 +37,10 @@ _SOURCES = {
     "gemini": "Google's billing export",
     "upstage": "upstage-usage.csv",
 }
-_DELAY_MS = 2 * HOUR_MS
-_UNLISTED_NANOS_A_TOKEN = {"input": 4000, "output": 16_000}
-_STORAGE_NANOS_A_DAY = 180_000_000
-# Upstage has charged double for its model for this many days, and the price list has not heard.
+_BILLING_DELAY_MS = 2 * HOUR_MS
+_UNLISTED_NANOS_PER_TOKEN = {"input": 4000, "output": 16_000}
+_STORAGE_NANOS_PER_DAY = 180_000_000
+# Upstage doubled its price this many days ago, and the price list is not updated yet.
 _PRICE_RISE_DAYS = 35
 
 # A day, a model, a kind and a tier.
@@ -48,11 +48,11 @@ _Heading = tuple[date, str | None, str, str]
 
 
 def sample_bills(served: Iterable[Call], now_ms: int) -> list[Bill]:
-    """`served` is every call as its provider saw it: whole, and tracked or not."""
+    """`served` has every call as its provider completed it, including the untracked ones."""
     day_of = lru_cache(maxsize=None)(lambda provider, hour: billing_day(provider, hour * HOUR_MS))
     sums: dict[str, dict[_Heading, list[int]]] = {n: defaultdict(lambda: [0, 0]) for n in _SOURCES}
     for call in served:
-        if call.time_ms >= now_ms - _DELAY_MS:
+        if call.time_ms >= now_ms - _BILLING_DELAY_MS:
             continue
         day = day_of(call.provider, call.time_ms // HOUR_MS)
         for line in call.charges:
@@ -66,11 +66,11 @@ def _bill(provider: str, totals: dict[_Heading, list[int]], now_ms: int) -> Bill
     today = billing_day(provider, now_ms)
     lines = []
     usage_by_day: dict[date, int] = defaultdict(int)
-    for (day, model, kind, tier), (quantity, listed) in totals.items():
+    for (day, model, kind, tier), (quantity, list_nanos) in totals.items():
         has_risen = model == SOLAR.name and day > today - timedelta(_PRICE_RISE_DAYS)
-        nanos = listed * 2 if has_risen else listed
+        nanos = list_nanos * 2 if has_risen else list_nanos
         if model == UNLISTED.name:
-            nanos = quantity * _UNLISTED_NANOS_A_TOKEN[kind]
+            nanos = quantity * _UNLISTED_NANOS_PER_TOKEN[kind]
         usage_by_day[day] += nanos
         start_ms, end_ms = billing_period(provider, day, day)
         lines.append(
@@ -88,8 +88,10 @@ def _bill(provider: str, totals: dict[_Heading, list[int]], now_ms: int) -> Bill
     for day, usage_nanos in usage_by_day.items():
         start_ms, end_ms = billing_period(provider, day, day)
         lines += [
-            BillLine(start_ms=start_ms, end_ms=end_ms, item=item, category=sort, cost_nanos=nanos)
-            for item, sort, nanos in _extras(provider, usage_nanos)
+            BillLine(
+                start_ms=start_ms, end_ms=end_ms, item=item, category=category, cost_nanos=nanos
+            )
+            for item, category, nanos in _non_usage_charges(provider, usage_nanos)
         ]
     start_ms, end_ms = billing_period(provider, min(usage_by_day), today)
     return Bill(
@@ -101,13 +103,13 @@ def _bill(provider: str, totals: dict[_Heading, list[int]], now_ms: int) -> Bill
         end_ms=end_ms,
         lines=tuple(lines),
         obtained_ms=now_ms,
-        open_from_ms=first_unfinished_ms(provider, now_ms - _DELAY_MS, start_ms, end_ms),
+        open_from_ms=first_unfinished_ms(provider, now_ms - _BILLING_DELAY_MS, start_ms, end_ms),
     )
 
 
-def _extras(provider: str, usage_nanos: int) -> Iterator[tuple[str, BillCategory, int]]:
+def _non_usage_charges(provider: str, usage_nanos: int) -> Iterator[tuple[str, BillCategory, int]]:
     if provider == "openai":
-        yield "vector store storage", "other", _STORAGE_NANOS_A_DAY
+        yield "vector store storage", "other", _STORAGE_NANOS_PER_DAY
     elif provider == "upstage":
         yield "VAT", "tax", usage_nanos // 10
 
@@ -118,18 +120,18 @@ _FAILURES = {
     "overloaded": (529, "overloaded_error"),
     "timeout": (504, "timeout_error"),
 }
-_KEYS = {
+_KEY_FINGERPRINTS = {
     "openai": "7c1e09b4a2f3",
     "anthropic": "d94f6a03be71",
     "gemini": "35b8e2c7d410",
     "upstage": "a06d51f9c8e2",
 }
-_BYTES_A_TOKEN = 4
-_MARKER = PrefixHasher(b"demo")
+_BYTES_PER_TOKEN = 4
+_PREFIX_HASHER = PrefixHasher(b"demo")
 _encode = msgspec.json.Encoder().encode
 
 
-def _chat(plan: PlannedCall, reply_id: str) -> Body:
+def _chat_body(plan: PlannedCall, response_id: str) -> Body:
     usage = {
         "prompt_tokens": plan.prompt,
         "completion_tokens": plan.output,
@@ -138,11 +140,11 @@ def _chat(plan: PlannedCall, reply_id: str) -> Body:
         "completion_tokens_details": {"reasoning_tokens": plan.reasoning},
     }
     choice = {"finish_reason": "length" if plan.ending == "truncated" else "stop"}
-    head = {"id": f"chatcmpl-{reply_id}", "model": plan.model.name}
+    head = {"id": f"chatcmpl-{response_id}", "model": plan.model.name}
     return head if plan.ending == "cut" else head | {"choices": [choice], "usage": usage}
 
 
-def _message(plan: PlannedCall, reply_id: str) -> Body:
+def _message_body(plan: PlannedCall, response_id: str) -> Body:
     usage = {
         "input_tokens": plan.fresh,
         "cache_creation_input_tokens": plan.cache_write,
@@ -150,29 +152,29 @@ def _message(plan: PlannedCall, reply_id: str) -> Body:
         "output_tokens": 1 if plan.ending == "cut" else plan.output,
         "service_tier": "batch" if plan.is_batch else "standard",
     }
-    head = {"id": f"msg_{reply_id}", "model": plan.model.name, "usage": usage}
+    head = {"id": f"msg_{response_id}", "model": plan.model.name, "usage": usage}
     if plan.ending == "cut":
         return {"type": "message_start", "message": head}
     return head | {"stop_reason": "end_turn"}
 
 
-def _generated(plan: PlannedCall, reply_id: str) -> Body:
+def _generate_content_body(plan: PlannedCall, response_id: str) -> Body:
     usage = {
         "promptTokenCount": plan.prompt,
         "candidatesTokenCount": plan.answer,
         "thoughtsTokenCount": plan.reasoning,
         "totalTokenCount": plan.prompt + plan.output,
     }
-    head = {"responseId": reply_id, "modelVersion": plan.model.name}
+    head = {"responseId": response_id, "modelVersion": plan.model.name}
     return head | {"candidates": [{"finishReason": "STOP"}], "usageMetadata": usage}
 
 
-def _embedded(plan: PlannedCall, _: str) -> Body:
+def _embedding_body(plan: PlannedCall, _: str) -> Body:
     usage = {"prompt_tokens": plan.prompt, "total_tokens": plan.prompt}
     return {"model": plan.model.name, "usage": usage}
 
 
-def _parsed(plan: PlannedCall, _: str) -> Body:
+def _document_body(plan: PlannedCall, _: str) -> Body:
     pages = list(range(1, plan.pages + 1))
     usage = {"pages": plan.pages, "standard": pages[1:], "enhanced": pages[:1]}
     return {"model": plan.model.name, "usage": usage}
@@ -180,32 +182,34 @@ def _parsed(plan: PlannedCall, _: str) -> Body:
 
 @cache
 def _route(model: DemoModel) -> tuple[Endpoint, Callable[[PlannedCall, str], Body]]:
-    path, shape = {
-        EMBEDDING.name: ("/v1/embeddings", _embedded),
-        PARSER.name: ("/v1/document-digitization", _parsed),
+    path, make_body = {
+        EMBEDDING.name: ("/v1/embeddings", _embedding_body),
+        PARSER.name: ("/v1/document-digitization", _document_body),
     }.get(model.name) or {
-        "anthropic": ("/v1/messages", _message),
-        "gemini": (f"/v1beta/models/{model.name}:generateContent", _generated),
-    }.get(model.provider, ("/v1/chat/completions", _chat))
+        "anthropic": ("/v1/messages", _message_body),
+        "gemini": (f"/v1beta/models/{model.name}:generateContent", _generate_content_body),
+    }.get(model.provider, ("/v1/chat/completions", _chat_body))
     endpoint = endpoint_for(model.provider, "POST", path)
     assert endpoint
-    return endpoint, shape
+    return endpoint, make_body
 
 
 def _prompt(plan: PlannedCall) -> bytes:
-    """Only its likeness to others matters."""
-    shared = str(plan.feature).encode().ljust(plan.shared_prefix * _BYTES_A_TOKEN)
-    size = plan.prompt * _BYTES_A_TOKEN
+    """Make a stand-in prompt. All that matters is which prefix it shares with others."""
+    shared = str(plan.feature).encode().ljust(plan.shared_prefix * _BYTES_PER_TOKEN)
+    size = plan.prompt * _BYTES_PER_TOKEN
     return (shared + plan.own_text.encode()).ljust(size)
 
 
-def metered(plan: PlannedCall, book: PriceBook, dice: Random) -> Call:
-    model, (endpoint, shape) = plan.model, _route(plan.model)
-    meter = ResponseMeter(book, provider_named(model.provider), endpoint, RequestFields(model.name))
-    call_id = timed_id(f"{dice.getrandbits(52):013x}", plan.time_ms)
+def meter_planned_call(plan: PlannedCall, prices: PriceBook, rng: Random) -> Call:
+    model, (endpoint, make_body) = plan.model, _route(plan.model)
+    meter = ResponseMeter(
+        prices, provider_named(model.provider), endpoint, RequestFields(model.name)
+    )
+    call_id = timed_id(f"{rng.getrandbits(52):013x}", plan.time_ms)
     status, error = _FAILURES.get(plan.ending, (200, None))
-    reply_id = f"{dice.getrandbits(96):024x}"
-    body = _encode({"error": {"type": error}} if error else shape(plan, reply_id))
+    response_id = f"{rng.getrandbits(96):024x}"
+    body = _encode({"error": {"type": error}} if error else make_body(plan, response_id))
     if plan.ending == "cut":
         body, meter.failure = b"data: %b\n\n" % body, "caller_left"
     call = FinishedCall(
@@ -216,11 +220,11 @@ def metered(plan: PlannedCall, book: PriceBook, dice: Random) -> Call:
         plan.time_ms,
         Tags(plan.feature, plan.user, plan.session, plan.tags),
         account=DEFAULT_ACCOUNT,
-        key=_KEYS[model.provider],
+        key=_KEY_FINGERPRINTS[model.provider],
         attempt=plan.attempt,
-        prefixes=_MARKER.hash_prompt(_prompt(plan)),
+        prefixes=_PREFIX_HASHER.hash_prompt(_prompt(plan)),
         latency_ms=plan.latency_ms,
         first_token_ms=plan.first_token_ms,
     )
-    (record,) = meter_finished(book, call)
+    (record,) = meter_finished(prices, call)
     return replace(record, recorded_ms=plan.time_ms)
