@@ -165,9 +165,9 @@ OTHERS = calls(3, feature="other", user="user-2", model="case-dear", input=777, 
 
 
 @pytest.mark.parametrize("beside", [[], OTHERS], ids=["alone", "beside-another-feature"])
-@pytest.mark.parametrize("lever", LEVERS)
-def test_a_lever_gets_its_whole_change(books, lever, beside):
-    before, after, expected = LEVERS[lever]
+@pytest.mark.parametrize("cause", LEVERS)
+def test_a_cause_gets_its_whole_change(books, cause, beside):
+    before, after, expected = LEVERS[cause]
     found = explained(books, before + beside, after + beside)
     assert moved(found) == expected
     change = sum(expected.values()) * MICRO
@@ -202,7 +202,7 @@ def test_all_six_at_once_are_taken_in_order(books):
     ]
 
 
-def test_a_longer_period_is_told_apart_from_busier_days(books):
+def test_a_longer_period_is_distinguished_from_busier_days(books):
     found = explained(books, calls(), calls(80), against="2026-12-07")
     assert moved(found) == {"volume: length of the period": 180_000, "volume: calls a day": 30_000}
 
@@ -294,7 +294,7 @@ SEOUL = ZoneInfo("Asia/Seoul")
         ("2027-01-06", "2027-01-04 2027-01-10", None, "2026-12-28 2026-12-30", True),
     ],
 )
-def test_the_period_before_is_a_like_one(today, given, after, before, is_cut):
+def test_the_period_before_is_comparable(today, given, after, before, is_cut):
     days = dict(zip(("since", "until"), map(date.fromisoformat, given.split()), strict=False))
     now = datetime.fromisoformat(f"{today} 08:30").replace(tzinfo=SEOUL)
     found = choose_periods(Query(zone=SEOUL, **days), now=now.astimezone(UTC))
@@ -305,7 +305,7 @@ def test_the_period_before_is_a_like_one(today, given, after, before, is_cut):
     assert not is_cut or found.lengths[0] == found.lengths[1]
 
 
-def test_half_a_day_is_not_set_against_a_whole_one(books):
+def test_half_a_day_is_not_compared_with_a_whole_one(books):
     evening = priced(books.prices, BEFORE + timedelta(hours=10), calls(1)[0])
     with books.store.writing():
         books.store.add([evening])
@@ -333,7 +333,7 @@ def test_a_ledger_begun_this_month_is_explained_on_its_second_day(books):
     )
 
 
-def test_a_condition_on_the_day_is_refused():
+def test_a_condition_on_the_day_is_rejected():
     with pytest.raises(InputError, match="both periods"):
         choose_periods(Query(where=(Filter("day", ("2026-12-07",)),)))
 

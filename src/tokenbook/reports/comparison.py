@@ -1,4 +1,4 @@
-"""Which two periods `explain` compares."""
+"""Chooses the periods to compare, for `explain` and for the month's outlook."""
 
 from datetime import date, datetime, time, timedelta
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenbook.budgets.status import pace_window
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import day_start_ms, forecast_nanos, from_ms, period_days, to_ms
@@ -15,24 +15,29 @@ from tokenbook.reports.queries import parse_days
 from tokenbook.reports.rankings import total_line
 from tokenbook.reports.report import ReportLine
 
-# Up to this day of a month, its few hours say more about the weekday than about the month.
-_TOO_EARLY = 2
+# In a month's first few days, spend says more about the weekday than about the month.
+_EARLY_DAYS = 2
 
 
 class PeriodComparison(msgspec.Struct, frozen=True):
+    """An earlier and a later period to compare."""
+
     before: Query
     after: Query
-    # How much of each has passed, by the wall clock.
+    # How much of each period has passed, in local time.
     lengths: tuple[timedelta, timedelta]
     note: str | None = None
     # What to compare instead if neither period has a call.
-    otherwise: "PeriodComparison | None" = None
+    fallback: "PeriodComparison | None" = None
 
 
 def choose_periods(
     query: Query, against: str | None = None, now: datetime | None = None
 ) -> PeriodComparison:
-    """The query's period and `against`; by default, this month and as much of the last."""
+    """Compare the query's period with `against`, or with the same stretch of the one before.
+
+    With no dates, the query's period is this month.
+    """
     if periods := query.dimensions.intersection(PERIOD_DIMENSIONS).difference(query.by):
         raise InputError(
             f"A condition on the {min(periods)} cannot hold in both periods. "
@@ -41,38 +46,38 @@ def choose_periods(
     clock = (now or datetime.now(query.zone)).astimezone(query.zone).replace(tzinfo=None)
     today = clock.date()
     until = query.until or today
-    if not (query.since or query.until or against) and today.day <= _TOO_EARLY:
+    if not (query.since or query.until or against) and today.day <= _EARLY_DAYS:
         until = today - timedelta(today.day)
         note = f"{today:%B} has only just begun, so this is {until:%B} against the month before."
         whole, begun = (
             choose_periods(replace(query, until=day), now=now) for day in (until, today)
         )
-        return replace(whole, note=note, otherwise=begun)
+        return replace(whole, note=note, fallback=begun)
     since = query.since or until.replace(day=1)
     after = replace(query, by=(), since=since, until=until)
     is_running, end_ms = since <= today <= until, None
     if against:
-        first, last = _days_of_range(against, query)
+        first, last = _parse_range(against, query)
     else:
-        first, last, is_as_far = _earlier(since, until, today if is_running else None)
-        if is_running and is_as_far:
+        first, last, is_same_length = _previous_period(since, until, today if is_running else None)
+        if is_running and is_same_length:
             end_ms = to_ms(datetime.combine(last, clock.time(), query.zone))
     before = replace(after, since=first, until=last, end_ms=end_ms)
-    before_length = _length(first, last, clock)
+    before_length = _elapsed(first, last, clock)
     if end_ms is not None:
-        before_length = _length(first, last, datetime.combine(last, clock.time()))
-    return PeriodComparison(before, after, (before_length, _length(since, until, clock)))
+        before_length = _elapsed(first, last, datetime.combine(last, clock.time()))
+    return PeriodComparison(before, after, (before_length, _elapsed(since, until, clock)))
 
 
-def _days_of_range(text: str, query: Query) -> tuple[date, date]:
+def _parse_range(text: str, query: Query) -> tuple[date, date]:
     start, dots, end = text.partition("..")
     return parse_days(start, query.zone)[0], parse_days(end if dots else start, query.zone)[1]
 
 
-def _earlier(since: date, until: date, today: date | None) -> tuple[date, date, bool]:
-    """The first and last day of the like period before, and whether it gets as far.
+def _previous_period(since: date, until: date, today: date | None) -> tuple[date, date, bool]:
+    """Return the previous period's first and last day, and whether it runs as far as this one.
 
-    `today` is given while the period runs.
+    `today` is None if this period has ended.
     """
     reached = today or until
     if since.day != 1:
@@ -90,44 +95,48 @@ def _month_number(day: date) -> int:
     return day.year * 12 + day.month - 1
 
 
-def _length(first: date, last: date, clock: datetime) -> timedelta:
+def _elapsed(first: date, last: date, clock: datetime) -> timedelta:
     start, end = (datetime.combine(day, time()) for day in (first, last + timedelta(1)))
     return (clock if start <= clock < end else end) - start
 
 
 class PeriodTotal(msgspec.Struct, frozen=True):
+    """A period and the total of its calls."""
+
     query: Query
     line: ReportLine
 
 
 class MonthOutlook(msgspec.Struct, frozen=True):
+    """This month so far, last month, and a forecast for this month."""
+
     month: PeriodTotal
     last_month: PeriodTotal
-    # The days that set the pace.
+    # The recent days that the forecast extrapolates from.
     recent: PeriodTotal
     forecast_nanos: int | None
 
 
-def month_outlook(store: Store, query: Query, now_ms: int) -> MonthOutlook:
-    """Of the calls that the query's filters keep. Its dates play no part."""
+def month_outlook(store: CallReader, query: Query, now_ms: int) -> MonthOutlook:
+    """Return the outlook for the calls that match the query's filters. Its dates are ignored."""
 
     query = replace(query, end_ms=None)
 
-    def stretch(since: date, until: date) -> PeriodTotal:
+    def total_for(since: date, until: date) -> PeriodTotal:
         days = replace(query, since=since, until=until)
         return PeriodTotal(days, total_line(store, days))
 
     today = from_ms(now_ms).astimezone(query.zone).date()
     first, last = period_days("month", today)
-    month = stretch(first, last)
+    month = total_for(first, last)
     window, paced_ms = pace_window(store, query, now_ms)
-    recent = stretch(window.since or today, today)
+    recent = total_for(window.since or today, today)
     spent, paced, forecast = month.line.cost_nanos, recent.line.cost_nanos, None
     if spent is not None and paced is not None:
         left_ms = day_start_ms(last + timedelta(1), query.zone) - now_ms
         forecast = forecast_nanos(spent, left_ms, paced, paced_ms)
     return MonthOutlook(
-        month, stretch(*period_days("month", first - timedelta(1))), recent, forecast
+        month, total_for(*period_days("month", first - timedelta(1))), recent, forecast
     )
 
 
@@ -136,8 +145,8 @@ def change_nanos(before: ReportLine, after: ReportLine) -> int | None:
     return None if was is None or now is None else now - was
 
 
-def period_before(store: Store, query: Query, now_ms: int) -> PeriodTotal | None:
-    """What `explain` compares the query's days with. None if they have no like before them."""
+def period_before(store: CallReader, query: Query, now_ms: int) -> PeriodTotal | None:
+    """Total the period that `explain` would compare with the query's, if there is one."""
     if (
         not query.since
         or query.end_ms is not None

@@ -11,12 +11,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.query import Group, Query, Totals
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.money import usd_text
 from tokenbook.model.periods import from_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.comparison import PeriodComparison
-from tokenbook.reports.explain_causes import OFFER, ActivityReader, causes
+from tokenbook.reports.explain_causes import PRICE_DIMENSIONS, ActivityReader, causes
 from tokenbook.reports.report import ReportLine, pruning_notes, sum_totals
 
 DRIVERS = 5
@@ -122,13 +122,13 @@ def _in_usd(amounts: Mapping[str, int | None]) -> dict[str, str | None]:
 
 
 def explain(
-    store: Store, prices: PriceBook, comparison: PeriodComparison, drivers: int = DRIVERS
+    store: CallReader, prices: PriceBook, comparison: PeriodComparison, drivers: int = DRIVERS
 ) -> Explanation:
     queries = comparison.before, comparison.after
     with store.reading():
-        used = [store.totals(replace(query, by=OFFER)) for query in queries]
-        if comparison.otherwise and not any(used):
-            return explain(store, prices, comparison.otherwise, drivers)
+        used = [store.totals(replace(query, by=PRICE_DIMENSIONS)) for query in queries]
+        if comparison.fallback and not any(used):
+            return explain(store, prices, comparison.fallback, drivers)
         reader = ActivityReader(store, prices, {*used[0], *used[1]}, queries[1].span_ms[0])
         old, new = map(reader.read, queries)
         spends = {

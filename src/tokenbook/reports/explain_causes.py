@@ -1,4 +1,9 @@
-"""Reads what each feature did in a period, in the terms that `explain` compares."""
+"""Splits the change in one feature's cost into causes.
+
+The cost is moved from the earlier period to the later one in steps. Each step takes one more factor
+from the later period and keeps the rest as they were. The change at each step is that cause's
+share, so the shares add up to the whole change.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -10,33 +15,34 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.query import ChargeSum, Filter, Group, Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import SUBSCRIPTION
 from tokenbook.model.usage import is_token_kind
 from tokenbook.pricing.book import STATED, PriceBook, PricingInput
 from tokenbook.pricing.tariff import PricingTerms, find_rate
 from tokenbook.wire.routes import api_named
 
-# After the calls and the quantities, what each further place in a Path decides.
-_SHARES = ("not_priced", "model_mix", "tier", "free_use", "long_context", "media", "cache")
-_TOKENS = ("input", "output")
+# The cause that each further element of a LinePath stands for, after the first.
+_PATH_CAUSES = ("not_priced", "model_mix", "tier", "free_use", "long_context", "media", "cache")
+_TOKEN_SIDES = ("input", "output")
 _PLAIN_KIND = re.compile(r"input|output|cache_read|cache_write(_\d+[mh])?")
 
-Path = tuple[object, ...]
+LinePath = tuple[object, ...]
 Amount = int | Fraction
 
 
 class Activity(msgspec.Struct):
-    """What one feature did in one period."""
+    """The calls and charges of one feature in one period."""
 
-    # Calls that used something: those whose cost is known at least in part, and the others.
+    # Calls with usage: those whose cost is at least partly known, and those whose cost is not.
     calls: int = 0
     unknown: int = 0
     cost_nanos: int = 0
-    lines: list[tuple[Path, int, Amount]] = []
+    lines: list[tuple[LinePath, int, Amount]] = []
 
 
-def path_of(line: ChargeSum, provider: object, band: int) -> Path:
+def _line_path(line: ChargeSum, provider: object, band: int) -> LinePath:
+    """Classify a sum of charge lines, from the most general property to the most specific."""
     kind, is_token = line.kind, is_token_kind(line.kind)
     family = kind if not is_token else "output" if kind.startswith("output") else "input"
     medium = _PLAIN_KIND.sub("", kind, count=1) if is_token else ""
@@ -45,71 +51,84 @@ def path_of(line: ChargeSum, provider: object, band: int) -> Path:
 
 
 def causes(before: Activity, after: Activity, stretch: Fraction) -> Counter[str]:
-    """Nano-dollars by cause. `stretch` is the later period's length over the earlier one's."""
-    found: Counter[str] = Counter()
+    """Return nano-dollars by cause. `stretch` is the later period's length over the earlier's."""
+    by_cause: Counter[str] = Counter()
     for side in ("input", "output", "fees"):
-        order = ("days", "calls", "not_priced", side, *_SHARES, "rates")
-        costs = map(round, _costs(before, after, stretch, side))
+        order = ("days", "calls", "not_priced", side, *_PATH_CAUSES, "rates")
+        costs = map(round, _step_costs(before, after, stretch, side))
         for cause, (earlier, later) in zip(order, pairwise(costs), strict=True):
-            found[cause] += later - earlier
-    # Nothing, as long as every call's cost is the sum of its lines.
-    found["rates"] += after.cost_nanos - before.cost_nanos - found.total()
-    return found
+            by_cause[cause] += later - earlier
+    # This adds 0, as long as every call's cost is the sum of its lines.
+    by_cause["rates"] += after.cost_nanos - before.cost_nanos - by_cause.total()
+    return by_cause
 
 
-def _costs(before: Activity, after: Activity, stretch: Fraction, side: str) -> Iterator[Amount]:
+def _step_costs(
+    before: Activity, after: Activity, stretch: Fraction, side: str
+) -> Iterator[Amount]:
+    """Yield the cost of input, output or fees before the first step and after each one."""
     old, new = (
-        [line for line in each.lines if (line[0][0] if line[0][0] in _TOKENS else "fees") == side]
+        [
+            line
+            for line in each.lines
+            if (line[0][0] if line[0][0] in _TOKEN_SIDES else "fees") == side
+        ]
         for each in (before, after)
     )
     old_cost, new_cost = (sum(cost for _, _, cost in lines) for lines in (old, new))
-    # What is new has no earlier cost, and enters at its own.
+    # Something new has no earlier cost per call, so it enters at its own.
     cost, calls = (old_cost, before.calls) if before.calls else (new_cost, after.calls)
     each_call = Fraction(cost, calls) if calls else Fraction()
     yield old_cost
     yield old_cost * stretch
     yield each_call * (after.calls - _newly_known(before, after, stretch))
     yield each_call * after.calls
-    for depth in range(1, len(_SHARES) + 2):
-        earlier = _sums(old, depth)
+    for depth in range(1, len(_PATH_CAUSES) + 2):
+        earlier = _sums_by_path(old, depth)
         yield sum(
             Fraction(quantity * earlier[path][1], earlier[path][0]) if earlier[path][0] else cost
-            for path, (quantity, cost) in _sums(new, depth).items()
+            for path, (quantity, cost) in _sums_by_path(new, depth).items()
         )
     yield new_cost
 
 
 def _newly_known(before: Activity, after: Activity, stretch: Fraction) -> Amount:
-    """Calls that only lost their price are no fall in volume, nor those that got one a rise."""
+    """Estimate the calls that only gained or lost a price, which is not a change in volume."""
     more_known = after.calls - before.calls * stretch
     fewer_unknown = before.unknown * stretch - after.unknown
     return min(more_known, fewer_unknown, key=abs) if more_known * fewer_unknown > 0 else 0
 
 
-def _sums(lines: list[tuple[Path, int, Amount]], depth: int) -> dict[Path, tuple[int, Amount]]:
-    sums: dict[Path, tuple[int, Amount]] = defaultdict(lambda: (0, 0))
+def _sums_by_path(
+    lines: list[tuple[LinePath, int, Amount]], depth: int
+) -> dict[LinePath, tuple[int, Amount]]:
+    sums: dict[LinePath, tuple[int, Amount]] = defaultdict(lambda: (0, 0))
     for path, quantity, cost in lines:
         known = sums[path[:depth]]
         sums[path[:depth]] = known[0] + quantity, known[1] + cost
     return sums
 
 
-# What finds a model in the price book.
-OFFER = ("provider", "account", "api", "model")
+# The dimensions that identify a model in the price book.
+PRICE_DIMENSIONS = ("provider", "account", "api", "model")
 _NO_SUBSCRIPTION = Filter("billing", (SUBSCRIPTION,), exclude=True)
 _COST_KNOWN = Filter("cost_status", ("unknown",), exclude=True)
 
-# A feature, and its API if that is one of the other kinds of work.
-Work = tuple[object, object]
+# A feature, and its API if that does not generate text.
+ActivityKey = tuple[object, object]
 
 
-def _work(feature: object, api: object) -> Work:
+def _activity_key(feature: object, api: object) -> ActivityKey:
     return feature, api if api_named(str(api)).is_separate_work else None
 
 
 class ActivityReader:
-    def __init__(self, store: Store, prices: PriceBook, used: Iterable[Group], at_ms: int) -> None:
-        """`used` has the OFFER of every call. List prices are taken at `at_ms` for both periods."""
+    """Reads each feature's activity in a period from the ledger."""
+
+    def __init__(
+        self, store: CallReader, prices: PriceBook, used: Iterable[Group], at_ms: int
+    ) -> None:
+        """`used` has every call's PRICE_DIMENSIONS. Both periods use the list prices at `at_ms`."""
         self._store, self._prices, self._at_ms = store, prices, at_ms
         self._thresholds: dict[Group, set[int]] = defaultdict(lambda: {0})
         for provider, account, api, model in used:
@@ -117,15 +136,15 @@ class ActivityReader:
             for offer in prices.lookup.offers(*names) if model else ():
                 self._thresholds[provider, model].update(band.above for band in offer.card.bands)
 
-    def read(self, period: Query) -> dict[Work, Activity]:
-        found: dict[Work, Activity] = defaultdict(Activity)
+    def read(self, period: Query) -> dict[ActivityKey, Activity]:
+        activities: dict[ActivityKey, Activity] = defaultdict(Activity)
         spend = replace(period, by=("feature", "api", "usage_status"))
         spend = replace(spend, where=(*period.where, _NO_SUBSCRIPTION))
         counts = self._store.sums(spend, ("calls", "unknown", "cost_nanos"))
         for (feature, api, status), (calls, unknown, nanos) in counts.items():
-            activity = found[_work(feature, api)]
+            activity = activities[_activity_key(feature, api)]
             activity.cost_nanos += nanos
-            # A call that was turned down would otherwise pass for a very short one.
+            # Skip rejected calls, which would otherwise look like very short ones.
             if status != "none":
                 activity.calls += calls - unknown
                 activity.unknown += unknown
@@ -133,20 +152,21 @@ class ActivityReader:
             spend, by=("feature", "provider", "api"), where=(*spend.where, _COST_KNOWN)
         )
         thresholds = set().union(*self._thresholds.values())
-        alike: dict[tuple[Group, str | None, str], list[ChargeSum]] = defaultdict(list)
+        grouped: dict[tuple[Group, str | None, str], list[ChargeSum]] = defaultdict(list)
         for line in self._store.charge_sums(priced, sorted(thresholds)):
-            alike[line.group, line.model, line.tier].append(line)
-        for ((feature, provider, api), model, _), lines in alike.items():
-            activity = found[_work(feature, api)]
-            for line, cost in self._with_stated_prices_spread(lines):
+            grouped[line.group, line.model, line.tier].append(line)
+        for ((feature, provider, api), model, _), lines in grouped.items():
+            activity = activities[_activity_key(feature, api)]
+            for line, cost in self._spread_stated_costs(lines):
                 band = max(edge for edge in self._thresholds[provider, model] if edge <= line.above)
-                activity.lines.append((path_of(line, provider, band), line.quantity, cost))
-        return found
+                activity.lines.append((_line_path(line, provider, band), line.quantity, cost))
+        return activities
 
-    def _with_stated_prices_spread(
-        self, lines: list[ChargeSum]
-    ) -> Iterator[tuple[ChargeSum, Amount]]:
-        """A host states one price for a call. Left so, more tokens would look like a new price."""
+    def _spread_stated_costs(self, lines: list[ChargeSum]) -> Iterator[tuple[ChargeSum, Amount]]:
+        """Spread a cost that the provider stated for a whole call over the call's lines.
+
+        Otherwise more tokens would look like a higher price.
+        """
         covered = [line for line in lines if line.basis == "stated"]
         weights = self._weights(covered)
         stated = sum(line.cost_nanos for line in lines if line.kind == STATED)
@@ -157,13 +177,15 @@ class ActivityReader:
             yield line, Fraction(stated * weight, sum(weights))
 
     def _weights(self, lines: list[ChargeSum]) -> list[Amount]:
-        """What the lines cost at list prices; without those, their tokens."""
+        """Weight the lines by their list value, or by their tokens if that is not known."""
         listed: list[Amount] = []
         for line in lines:
-            bill = PricingInput(
+            pricing_input = PricingInput(
                 (), "final", line.model, self._at_ms, PricingTerms(str(line.group[1]), line.tier)
             )
-            if rate := find_rate(self._prices.tariffs(line.model, bill), line.kind, line.above + 1):
+            if rate := find_rate(
+                self._prices.tariffs(line.model, pricing_input), line.kind, line.above + 1
+            ):
                 listed.append(Fraction(line.quantity * rate.numerator, rate.denominator))
         if len(listed) == len(lines) and any(listed):
             return listed

@@ -1,4 +1,4 @@
-"""A query as people type it."""
+"""Builds a Query from the options that people type, or from a budget."""
 
 import re
 from collections.abc import Iterable
@@ -9,30 +9,35 @@ from typing import get_args
 from tokenbook.budgets.scope import BudgetScope
 from tokenbook.budgets.status import BudgetStatus
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import parse_dimension
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import period_days
 from tokenbook.model.usage import SETTLED, CostStatus, UsageStatus
 
-# A budget also counts a model's snapshots, and takes no tier for the standard one.
-_LOOSE = ("model", "tier")
+# A budget matches these loosely: a model includes its snapshots, and no tier means standard.
+_INEXACT_DIMENSIONS = ("model", "tier")
 
 
-def budget_query(store: Store, scope: BudgetScope, standing: BudgetStatus) -> Query | None:
-    """None if no filters can part them from the others, as with a model that was renamed."""
-    conditions, days = scope.budget.conditions(), (standing.first_day, standing.last_day)
-    where = [Filter(*condition) for condition in conditions if condition[0] not in _LOOSE]
-    if loose := [name for name in _LOOSE if name in scope.dimensions]:
+def budget_query(store: CallReader, scope: BudgetScope, status: BudgetStatus) -> Query | None:
+    """Return a query for the calls that a budget counts in its current period.
+
+    Return None if no filters can select exactly those calls, as when a model has been renamed.
+    """
+    conditions, days = scope.budget.conditions(), (status.first_day, status.last_day)
+    where = [
+        Filter(*condition) for condition in conditions if condition[0] not in _INEXACT_DIMENSIONS
+    ]
+    if inexact := [name for name in _INEXACT_DIMENSIONS if name in scope.dimensions]:
         by = tuple(name for name in scope.dimensions if name != scope.budget.per or where)
         groups = store.sums(Query(by, tuple(where), *days, scope.zone), ("calls",))
         seen = [dict(zip(by, group, strict=True)) for group in groups]
         counted = [group for group in seen if scope.allowance(group.get) is not None]
-        values = {name: {group[name] for group in counted} for name in loose}
-        if len(counted) != sum(all(g[name] in values[name] for name in loose) for g in seen):
+        values = {name: {group[name] for group in counted} for name in inexact}
+        if len(counted) != sum(all(g[name] in values[name] for name in inexact) for g in seen):
             return None
-        for name, found in values.items():
-            named = sorted(str(value or "") for value in found)
+        for name, matched in values.items():
+            named = sorted(str(value or "") for value in matched)
             where += (
                 [Filter(name, tuple(named))]
                 if named
@@ -63,17 +68,17 @@ def parse_query(
     since: str | None = None,
     until: str | None = None,
 ) -> Query:
-    names = [name for given in by for name in given.split(",") if name.strip()]
+    names = [name for argument in by for name in argument.split(",") if name.strip()]
     return Query(
         by=tuple(dict.fromkeys(map(parse_dimension, names))),
-        where=_filters(where),
+        where=_parse_filters(where),
         since=parse_days(since, zone)[0] if since else None,
         until=parse_days(until, zone)[1] if until else None,
         zone=zone,
     )
 
 
-def _filters(conditions: Iterable[str]) -> tuple[Filter, ...]:
+def _parse_filters(conditions: Iterable[str]) -> tuple[Filter, ...]:
     values: dict[tuple[str, bool], list[str]] = {}
     for condition in conditions:
         name, equals, value = condition.partition("=")
@@ -83,11 +88,13 @@ def _filters(conditions: Iterable[str]) -> tuple[Filter, ...]:
         value = "" if value.strip() == UNTAGGED_LABEL else value.strip()
         _check_value(dimension, value)
         values.setdefault((dimension, name.endswith("!")), []).append(value)
-    return tuple(Filter(name, tuple(given), exclude) for (name, exclude), given in values.items())
+    return tuple(
+        Filter(name, tuple(accepted), exclude) for (name, exclude), accepted in values.items()
+    )
 
 
 def _check_value(dimension: str, value: str) -> None:
-    """A value that can never match is refused: an empty report would read as no spend."""
+    """Reject a value that can never match, since an empty report would suggest no spend."""
     if dimension in _CHOICES and value not in _CHOICES[dimension]:
         raise InputError(f"{value!r} is not a {dimension}. {suggest(value, _CHOICES[dimension])}")
     form = _PERIOD_FORMS.get(dimension)
@@ -98,9 +105,9 @@ def _check_value(dimension: str, value: str) -> None:
         raise InputError(f"A week is named by its Monday. Write week={monday}.")
 
 
-def parse_days(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
-    """The first and last day of what is named."""
-    text = spelling.strip().lower()
+def parse_days(argument: str, zone: tzinfo | None) -> tuple[date, date]:
+    """Return the first and last day of a day or month, as typed."""
+    text = argument.strip().lower()
     today = datetime.now(zone).date()
     if text in ("today", "yesterday"):
         day = today - timedelta(days=text == "yesterday")
@@ -108,11 +115,11 @@ def parse_days(spelling: str, zone: tzinfo | None) -> tuple[date, date]:
     if ago := re.fullmatch(r"(\d{1,4})d", text):
         day = today - timedelta(days=int(ago[1]))
         return day, day
-    # Only with the year first: 01/02/2027 is two different days.
+    # The year must come first, because 01/02/2027 is ambiguous.
     if parts := re.fullmatch(r"(2\d{3})[-/.] ?(\d\d?)(?:[-/.] ?(\d\d?)\.?)?", text):
         with suppress(ValueError):
             first = date(int(parts[1]), int(parts[2]), int(parts[3] or 1))
             return period_days("day" if parts[3] else "month", first)
     raise InputError(
-        f"{spelling!r} is not a date. Write 2026-12-20, 2026-12, today, yesterday or 7d."
+        f"{argument!r} is not a date. Write 2026-12-20, 2026-12, today, yesterday or 7d."
     )

@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.query import Filter, Group, Query, Totals
+from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.retention.pruning import PRUNED
-from tokenbook.ledger.store import Store
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.money import usd_text
 from tokenbook.model.periods import SLOT_MS
@@ -23,7 +23,7 @@ SUMMARIES_NOTE = (
 )
 
 
-def pruning_notes(store: Store, query: Query) -> Iterator[str]:
+def pruning_notes(store: CallReader, query: Query) -> Iterator[str]:
     """Where the query's totals are not what they were before pruning."""
     named = [c for c in query.where if c.dimension in ("user", "session") or _is_tag(c)]
     is_cut = any(ms % SLOT_MS for ms in (query.start_ms, query.end_ms or 0))
@@ -134,7 +134,7 @@ def sum_totals(parts: Iterable[Totals]) -> ReportLine:
     return ReportLine((), Totals(*map(sum, columns)))
 
 
-def build_report(store: Store, query: Query, catalog: Catalog) -> Report:
+def build_report(store: CallReader, query: Query, catalog: Catalog) -> Report:
     """Periods come in order of time, and everything else dearest first."""
     periods = [index for index, name in enumerate(query.by) if name in PERIOD_DIMENSIONS]
 
@@ -165,7 +165,7 @@ def _subscription_notes(total: ReportLine) -> Iterator[str]:
         yield f"The worth of some is not sure ({counts}). `tokenbook doctor` gives the reasons."
 
 
-def _free_notes(store: Store, query: Query, total: Totals) -> Iterator[str]:
+def _free_notes(store: CallReader, query: Query, total: Totals) -> Iterator[str]:
     if not total.free_calls:
         return
     worth = f", worth ${usd_text(total.free_nanos)} at list prices" if total.free_nanos else ""

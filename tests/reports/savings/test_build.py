@@ -1,4 +1,4 @@
-"""Levers together, the month, the filters and the cache file."""
+"""Saving rules in combination, scaling to a month, filters, and the cache file."""
 
 import random
 import shutil
@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.planted import MINUTE, amounts, call, mark, plant, savings_of
 from tests.support.records import NOON
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.errors import InputError
 from tokenbook.model.prefixes import PREFIX_LENGTHS
 from tokenbook.reports.queries import parse_query
@@ -18,7 +18,7 @@ PROMPT = mark(b"p" * PREFIX_LENGTHS[10])
 LONG = 1000 * 10_000  # What a 3,000-token answer saves.
 
 
-def test_overlapping_levers_share_a_call_without_counting_it_twice(home):
+def test_overlapping_rules_share_a_call_without_counting_it_twice(home):
     """Two calls to gpt-5.4: input 2,500, cached 250, output 15,000. Mini is 0.3 of that."""
     same = {"provider": "openai", "api": "chat", "model": "gpt-5.4", "first_token_ms": None}
     same |= {"input": 8000, "output": 6000, "reasoning": 4000, "prefixes": PROMPT}
@@ -36,7 +36,7 @@ def test_overlapping_levers_share_a_call_without_counting_it_twice(home):
     assert [f.saved_nanos for f in found.findings] == sorted(amounts(found).values(), reverse=True)
 
 
-def test_a_lost_call_gives_only_what_earlier_levers_left(home):
+def test_a_lost_call_gives_only_what_earlier_rules_left(home):
     lost = call(cache_write=8000, output=3000, finish_reason="max_tokens", first_token_ms=None)
     assert amounts(savings_of(home, lost)) == {
         "unread_writes": 8000 * 500,
@@ -50,7 +50,7 @@ def test_trimmed_history_can_be_what_takes_a_prompt_under_the_threshold(home):
     assert amounts(found) == {"history": 205_000 * 4000 - 155_000 * 2000 + 100 * 5000}
 
 
-def test_caching_that_would_not_pay_leaves_the_later_levers_as_they_were(home):
+def test_caching_that_would_not_pay_leaves_the_later_rules_as_they_were(home):
     calls = [call(m, input=8000, prefixes=PROMPT, first_token_ms=None) for m in (0, 10, 20)]
     assert amounts(savings_of(home, *calls)) == {"batch_or_flex": 3 * (8000 * 1000 + 100 * 5000)}
 
@@ -85,7 +85,7 @@ def test_no_calls_save_more_than_they_cost(home):
         assert all(source.saved_nanos > 0 for f in found.findings for source in f.sources)
 
 
-def test_what_is_kept_piece_by_piece_equals_one_pass(home):
+def test_cached_days_give_the_same_result_as_one_pass(home):
     dice = random.Random(2)
     for start in range(600, 900, 30):  # Across midnight, which is at 720.
         now = {"now_ms": NOON + (start + 30) * MINUTE, "until": "2026-12-21"}
@@ -94,7 +94,7 @@ def test_what_is_kept_piece_by_piece_equals_one_pass(home):
     assert kept.findings == savings_of(home, **now).findings != ()
 
 
-def test_the_leaders_and_the_first_thing_to_try(home):
+def test_the_top_models_and_the_first_thing_to_try(home):
     dear = call(model="case-dear", output=3000)
     found = savings_of(home, dear, call(input=50_000), call(output=0))
     assert (found.most_cost.model, found.most_cost.amount) == ("case-dear", 160_000_000)
@@ -169,20 +169,20 @@ def test_a_write_is_unread_only_once_it_has_expired(home):
 
 def test_only_the_days_that_changed_are_read_again(home, monkeypatch):
     savings_of(home, *(call(-n * DAY, output=3000) for n in range(5)))
-    read, stream = [], Store.stream
+    read, stream = [], CallReader.stream
 
     def counted(*arguments):
         rows = list(stream(*arguments))
         read.extend(rows)
         return iter(rows)
 
-    monkeypatch.setattr(Store, "stream", counted)
+    monkeypatch.setattr(CallReader, "stream", counted)
     assert (amounts(savings_of(home)), len(read)) == ({"long_outputs": 5 * LONG}, 0)
     late = call(-2 * DAY, output=3000)
     assert (amounts(savings_of(home, late)), len(read)) == ({"long_outputs": 6 * LONG}, 2)
 
 
-def test_a_late_call_on_the_next_day_changes_a_kept_day(home):
+def test_a_late_call_on_the_next_day_changes_a_cached_day(home):
     assert amounts(savings_of(home, call(719, cache_write=8000))) == {"unread_writes": 8000 * 500}
     assert amounts(savings_of(home, call(721, cache_read=8000))) == {}
 

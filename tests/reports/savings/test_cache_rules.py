@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenbook.reports.savings.rates import cache_rule
+from tokenbook.reports.savings.scenarios import cache_rule
 
 LEAST = {
     512: "opus-5 opus-5-5 sonnet-5-5 haiku-5-5 fable-5 fable-5-1 mythos-5 mythos-5-1",

@@ -1,4 +1,7 @@
-"""Passes each call through the levers, each acting on what the one before left."""
+"""Passes each call through the saving rules, and sums what they save.
+
+Each rule acts on what the previous one left, so no saving is counted twice.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,46 +9,30 @@ from enum import IntEnum
 
 import msgspec
 
+from tokenbook.reports.savings import caching_rules, usage_rules
 from tokenbook.reports.savings.caching_rules import (
     PREFIXES,
-    UNREAD_WRITES,
-    PrefixDetector,
-    UnreadWriteDetector,
 )
 from tokenbook.reports.savings.calls import WINDOW_MS, AnalyzedCall
-from tokenbook.reports.savings.rates import RateLookup
 from tokenbook.reports.savings.scenarios import (
     WRITE_KINDS,
     ChangeRule,
+    RateLookup,
     Scenario,
     WasteRule,
     as_plain_input,
     recorded_scenario,
 )
-from tokenbook.reports.savings.usage_rules import (
-    CHEAPER_MODEL,
-    CUT,
-    EMPTY,
-    HISTORY,
-    LONG_ANSWERS,
-    REASONING,
-    RETRIED,
-    THRESHOLDS,
-    TIERS,
-    TRUNCATED,
-    HistoryDetector,
-    RetryDetector,
-)
 from tokenbook.wire.routes import api_named
 
-# Sums that are kept beside those of the levers.
+# The names of sums that are kept alongside those of the rules.
 CACHE_READS, CACHE_FEES, NOT_REPRICED = "cache_reads", "cache_fees", "not_repriced"
-# The fields that a cell keeps, and so can be filtered by afterwards.
+# The call fields that a sum keeps, so that it can be filtered by them afterwards.
 SUM_FIELDS = ("provider", "model", "feature")
 
 
 class CachingCase(IntEnum):
-    """Whether a sum holds always, only if its feature's prefixes are cached, or only if not."""
+    """Whether a sum applies always, only if its feature's prefixes are cached, or only if not."""
 
     ALWAYS = 0
     CACHED = 1
@@ -53,139 +40,142 @@ class CachingCase(IntEnum):
 
 
 class SavingSum(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """What one rule saves on one feature's calls to one model."""
+
     provider: str
     model: str | None
     feature: str | None
     case: CachingCase
-    lever: str
+    rule: str
     detail: str | None
     calls: int
     nanos: int
 
 
+_SumKey = tuple[str, str | None, str | None, CachingCase, str, str | None]
+
+
 class SavingTotals:
+    """Adds up savings, call by call."""
+
     def __init__(self) -> None:
-        self._sums: dict[
-            tuple[str, str | None, str | None, CachingCase, str, str | None], list[int]
-        ] = {}
+        self._sums: dict[_SumKey, list[int]] = {}
 
     def add(
-        self, call: AnalyzedCall, case: CachingCase, lever: str, detail: str | None, nanos: int
+        self, call: AnalyzedCall, case: CachingCase, rule: str, detail: str | None, nanos: int
     ) -> None:
-        key = call.provider, call.model, call.feature, case, lever, detail
+        key = call.provider, call.model, call.feature, case, rule, detail
         sums = self._sums.get(key) or self._sums.setdefault(key, [0, 0])
         sums[0] += 1
         sums[1] += nanos
 
-    def cells(self) -> list[SavingSum]:
+    def sums(self) -> list[SavingSum]:
         return [SavingSum(*key, calls, nanos) for key, (calls, nanos) in self._sums.items()]
 
 
-# The surest come first, so that their amounts hold whether or not the later ones are taken.
+# The most certain come first, so that their amounts hold whether or not later ones are adopted.
 RULES: tuple[ChangeRule | WasteRule, ...] = (
-    EMPTY,
-    RETRIED,
-    UNREAD_WRITES,
-    CUT,
-    TRUNCATED,
+    usage_rules.EMPTY,
+    usage_rules.RETRIED,
+    caching_rules.UNREAD_WRITES,
+    usage_rules.CUT,
+    usage_rules.TRUNCATED,
     PREFIXES,
-    TIERS,
-    HISTORY,
-    THRESHOLDS,
-    REASONING,
-    LONG_ANSWERS,
-    CHEAPER_MODEL,
+    usage_rules.TIERS,
+    usage_rules.HISTORY,
+    usage_rules.THRESHOLDS,
+    usage_rules.REASONING,
+    usage_rules.LONG_ANSWERS,
+    usage_rules.CHEAPER_MODEL,
 )
 _BEFORE_PREFIXES = RULES[: RULES.index(PREFIXES)]
 _AFTER_PREFIXES = RULES[RULES.index(PREFIXES) + 1 :]
-_MOST_WAITING = 50_000
+_MAX_WAITING = 50_000
 
 
 def annotate_calls(
     calls: Iterable[tuple[AnalyzedCall, bool]], start_ms: int, end_ms: int, now_ms: int
 ) -> Iterator[AnalyzedCall]:
-    """The kept calls of that span that have a cost, once all that bears on each has been seen."""
-    watches = (
-        RetryDetector().see,
-        UnreadWriteDetector().see,
-        PrefixDetector().see,
-        HistoryDetector().see,
+    """Yield the span's matching calls that have a cost, once the detectors are done with each."""
+    detectors = (
+        usage_rules.RetryDetector().observe,
+        caching_rules.UnreadWriteDetector().observe,
+        caching_rules.PrefixDetector().observe,
+        usage_rules.HistoryDetector().observe,
     )
     waiting: deque[AnalyzedCall] = deque()
 
-    def settled(seen_until_ms: int) -> AnalyzedCall:
+    def release_oldest(seen_until_ms: int) -> AnalyzedCall:
         call = waiting.popleft()
         if call.unread_at_ms and call.unread_at_ms > min(seen_until_ms, call.time_ms + WINDOW_MS):
             call.unread_at_ms = None  # It may yet be read.
         return call
 
-    for call, is_kept in calls:
+    for call, matches in calls:
         time_ms = call.time_ms
-        while waiting and (
-            waiting[0].time_ms + WINDOW_MS < time_ms or len(waiting) > _MOST_WAITING
-        ):
-            yield settled(min(time_ms, now_ms))
-        for see in watches:
-            see(call)
-        if is_kept and call.cost_nanos and start_ms <= time_ms < end_ms:
+        while waiting and (waiting[0].time_ms + WINDOW_MS < time_ms or len(waiting) > _MAX_WAITING):
+            yield release_oldest(min(time_ms, now_ms))
+        for observe in detectors:
+            observe(call)
+        if matches and call.cost_nanos and start_ms <= time_ms < end_ms:
             waiting.append(call)
     while waiting:
-        yield settled(now_ms)
+        yield release_oldest(now_ms)
 
 
-def add_savings(call: AnalyzedCall, sheets: RateLookup, tally: SavingTotals) -> None:
+def add_savings(call: AnalyzedCall, lookup: RateLookup, totals: SavingTotals) -> None:
     cost = call.cost_nanos or 0
     if api_named(call.api).is_cache_storage:
-        tally.add(call, CachingCase.ALWAYS, CACHE_FEES, None, cost)
+        totals.add(call, CachingCase.ALWAYS, CACHE_FEES, None, cost)
         return
     if call.cost_note or call.cost_status not in ("priced", "partial"):
-        return  # Its cost rests on a guess.
-    plan = recorded_scenario(call, sheets)
-    if plan is None and call.cost_status == "priced":
-        tally.add(call, CachingCase.ALWAYS, NOT_REPRICED, None, cost)
-    if plan and (call.cache_read_tokens or call.cache_write_tokens):
-        _count_cache_effect(call, plan, tally)
-    plan = _apply_rules(_BEFORE_PREFIXES, call, plan, tally, CachingCase.ALWAYS)
-    if plan is None or call.cost_status != "priced":
+        return  # Its cost is an estimate.
+    scenario = recorded_scenario(call, lookup)
+    if scenario is None and call.cost_status == "priced":
+        totals.add(call, CachingCase.ALWAYS, NOT_REPRICED, None, cost)
+    if scenario and (call.cache_read_tokens or call.cache_write_tokens):
+        _count_cache_effect(call, scenario, totals)
+    scenario = _apply_rules(_BEFORE_PREFIXES, call, scenario, totals, CachingCase.ALWAYS)
+    if scenario is None or call.cost_status != "priced":
         return
-    cached = PREFIXES.apply(call, plan)
+    cached = PREFIXES.apply(call, scenario)
     if cached is None:
-        _apply_rules(_AFTER_PREFIXES, call, plan, tally, CachingCase.ALWAYS)
+        _apply_rules(_AFTER_PREFIXES, call, scenario, totals, CachingCase.ALWAYS)
         return
-    # Only the whole period tells whether a feature's hits would pay for its misses.
-    tally.add(call, CachingCase.CACHED, PREFIXES.name, None, plan.nanos - cached.nanos)
-    _apply_rules(_AFTER_PREFIXES, call, cached, tally, CachingCase.CACHED)
-    _apply_rules(_AFTER_PREFIXES, call, plan, tally, CachingCase.UNCACHED)
+    # Whether a feature's hits would pay for its misses depends on the whole period, so sum both.
+    totals.add(call, CachingCase.CACHED, PREFIXES.name, None, scenario.nanos - cached.nanos)
+    _apply_rules(_AFTER_PREFIXES, call, cached, totals, CachingCase.CACHED)
+    _apply_rules(_AFTER_PREFIXES, call, scenario, totals, CachingCase.UNCACHED)
 
 
 def _apply_rules(
-    levers: Sequence[ChangeRule | WasteRule],
+    rules: Sequence[ChangeRule | WasteRule],
     call: AnalyzedCall,
-    plan: Scenario | None,
-    tally: SavingTotals,
+    scenario: Scenario | None,
+    totals: SavingTotals,
     case: CachingCase,
 ) -> Scenario | None:
-    """Returns what is left of the call. One with no plan can only be lost whole."""
-    for lever in levers:
-        if isinstance(lever, WasteRule):
-            if lever.applies(call):
-                detail = getattr(call, lever.detail_field) if lever.detail_field else None
-                left = plan.nanos if plan else call.cost_nanos or 0
-                tally.add(call, case, lever.name, detail, left)
+    """Apply the rules in turn, and return what is left. With no scenario, only waste is found."""
+    for rule in rules:
+        if isinstance(rule, WasteRule):
+            if rule.applies(call):
+                detail = getattr(call, rule.detail_field) if rule.detail_field else None
+                left = scenario.nanos if scenario else call.cost_nanos or 0
+                totals.add(call, case, rule.name, detail, left)
                 return None
-        elif plan and (new := lever.apply(call, plan)) and new.nanos < plan.nanos:
-            detail = lever.detail(new) if lever.detail else None
-            tally.add(call, case, lever.name, detail, plan.nanos - new.nanos)
-            plan = new
-    return plan
+        elif scenario and (new := rule.apply(call, scenario)) and new.nanos < scenario.nanos:
+            detail = rule.detail(new) if rule.detail else None
+            totals.add(call, case, rule.name, detail, scenario.nanos - new.nanos)
+            scenario = new
+    return scenario
 
 
-def _count_cache_effect(call: AnalyzedCall, plan: Scenario, tally: SavingTotals) -> None:
+def _count_cache_effect(call: AnalyzedCall, scenario: Scenario, totals: SavingTotals) -> None:
     if call.cache_read_tokens and (
-        plain := plan.changed(as_plain_input(plan.counts, "cache_read"))
+        plain := scenario.changed(as_plain_input(scenario.counts, "cache_read"))
     ):
-        tally.add(call, CachingCase.ALWAYS, CACHE_READS, None, plain.nanos - plan.nanos)
+        totals.add(call, CachingCase.ALWAYS, CACHE_READS, None, plain.nanos - scenario.nanos)
     if call.cache_write_tokens and (
-        plain := plan.changed(as_plain_input(plan.counts, WRITE_KINDS))
+        plain := scenario.changed(as_plain_input(scenario.counts, WRITE_KINDS))
     ):
-        tally.add(call, CachingCase.ALWAYS, CACHE_FEES, None, plan.nanos - plain.nanos)
+        totals.add(call, CachingCase.ALWAYS, CACHE_FEES, None, scenario.nanos - plain.nanos)

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query, Totals
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import divide_half_even
@@ -25,9 +25,9 @@ from tokenbook.reports.savings.analysis import (
     SavingSum,
 )
 from tokenbook.reports.savings.caching_rules import (
+    MOSTLY_UNREAD_PERCENT,
     PREFIXES,
     SOME_UNREAD_WRITES,
-    SURE_FROM_PERCENT,
     UNREAD_WRITES,
 )
 from tokenbook.reports.savings.calls import ONLY_BILLED
@@ -55,12 +55,12 @@ def rank_findings(
     """Largest first."""
     by_lever: dict[str, Counter[tuple[str | None, ...]]] = defaultdict(Counter)
     for cell in cells:
-        by_lever[cell.lever][cell.provider, cell.model, cell.feature] += cell.nanos
+        by_lever[cell.rule][cell.provider, cell.model, cell.feature] += cell.nanos
     caching, unread, fees = (by_lever[n] for n in (PREFIXES.name, UNREAD_WRITES.name, CACHE_FEES))
     sums: dict[str, dict[_Key, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
     for cell in cells:
-        group, name = (cell.provider, cell.model, cell.feature), cell.lever
-        if name == UNREAD_WRITES.name and unread[group] * 100 < fees[group] * SURE_FROM_PERCENT:
+        group, name = (cell.provider, cell.model, cell.feature), cell.rule
+        if name == UNREAD_WRITES.name and unread[group] * 100 < fees[group] * MOSTLY_UNREAD_PERCENT:
             name = SOME_UNREAD_WRITES.name
         if cell.case is CachingCase.ALWAYS or (cell.case is CachingCase.CACHED) == (
             caching[group] > 0
@@ -117,7 +117,7 @@ _PRUNED_NOTE = "Some calls of this period are pruned. No saving can be found in 
 
 
 def build_savings(
-    store: Store, prices: PriceBook, query: Query, cache_folder: Path, now_ms: int
+    store: CallReader, prices: PriceBook, query: Query, cache_folder: Path, now_ms: int
 ) -> Savings:
     if periods := query.dimensions.intersection(PERIOD_DIMENSIONS).difference(query.by):
         raise InputError(
@@ -152,10 +152,10 @@ def build_savings(
             cells = [cell for cell in cells if _keeps(condition, cell)]
 
     def nanos_of(name: str) -> int:
-        return sum(cell.nanos for cell in cells if cell.lever == name)
+        return sum(cell.nanos for cell in cells if cell.rule == name)
 
     cost = models.total.cost_nanos
-    not_repriced = sum(cell.calls for cell in cells if cell.lever == NOT_REPRICED)
+    not_repriced = sum(cell.calls for cell in cells if cell.rule == NOT_REPRICED)
     return Savings(
         query,
         first,

@@ -1,4 +1,4 @@
-"""Prompts that begin as a recent one did, and paid the full rate for it."""
+"""Saving rules about prompt caching: prefixes that could be cached, and writes that nobody read."""
 
 from collections import deque
 
@@ -9,15 +9,27 @@ from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.prefixes import prefix_hashes, shared_tokens
 from tokenbook.providers.profile import SHORTEST_CACHE_LIFETIME_MS
 from tokenbook.reports.savings.calls import TEXT_APIS, WINDOW_MS, AnalyzedCall, ExpiringMap
-from tokenbook.reports.savings.rates import advice_for, cache_rule
-from tokenbook.reports.savings.scenarios import WRITE_KINDS, ChangeRule, Scenario, as_plain_input
+from tokenbook.reports.savings.scenarios import (
+    WRITE_KINDS,
+    ChangeRule,
+    Scenario,
+    advice_for,
+    as_plain_input,
+    cache_rule,
+)
 
 _Cache = tuple[str, str, str | None]
-# A cache, and the tokens in one of its entries.
+# A cache, and the length of one of its entries in tokens.
 _Entry = tuple[_Cache, int]
 
 
 class UnreadWriteDetector:
+    """Finds cache writes that expired before anything read them.
+
+    A response says how many tokens it read, but not from which write. A read of the same length as
+    a live entry is taken to be of that entry, and any other read may be of any write.
+    """
+
     def __init__(self) -> None:
         self._alive: ExpiringMap[_Entry, int] = ExpiringMap()
         self._read: ExpiringMap[_Entry, bool] = ExpiringMap()
@@ -25,7 +37,7 @@ class UnreadWriteDetector:
         self._unread: dict[_Cache, deque[AnalyzedCall]] = {}
         self._unread_by_entry: ExpiringMap[_Entry, deque[AnalyzedCall]] = ExpiringMap()
 
-    def see(self, call: AnalyzedCall) -> None:
+    def observe(self, call: AnalyzedCall) -> None:
         read, written = call.cache_read_tokens or 0, call.cache_write_tokens or 0
         if not (read or written):
             return
@@ -72,8 +84,12 @@ def _lifetime_ms(call: AnalyzedCall) -> int:
     return rule.lifetime_ms if rule and '"cache_write_1h"' not in call.charges else HOUR_MS
 
 
-def _without_writes(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
-    return plan.changed(as_plain_input(plan.counts, WRITE_KINDS)) if call.unread_at_ms else None
+def _without_writes(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
+    return (
+        scenario.changed(as_plain_input(scenario.counts, WRITE_KINDS))
+        if call.unread_at_ms
+        else None
+    )
 
 
 def _unread_write_advice(provider: str, model: str, detail: str | None) -> str:
@@ -91,8 +107,8 @@ UNREAD_WRITES = ChangeRule(
         "Every call that could read these writes is in this ledger.",
     ),
 )
-# Where a feature's other writes are read, turning them all off would lose more than it saves.
-SURE_FROM_PERCENT = 80
+# If a feature's other writes are read, turning them all off would lose more than it saves.
+MOSTLY_UNREAD_PERCENT = 80
 SOME_UNREAD_WRITES = replace(
     UNREAD_WRITES,
     name="some_unread_writes",
@@ -105,21 +121,23 @@ SOME_UNREAD_WRITES = replace(
 )
 
 
-# A prefix's length is only known to about 12%, so a call that cached this much of it has it all.
-_ALL_PERCENT = 80
+# A prefix's length is known only to about 12%, so caching this much of it counts as all of it.
+_FULLY_CACHED_PERCENT = 80
 
 
-class _Prefix(msgspec.Struct, gc=False):
+class _SeenPrefix(msgspec.Struct, gc=False):
     last_sender: AnalyzedCall
-    # Calls that are sent together all miss: an entry is there once the first answer begins.
+    # A cache entry exists only once the first response begins, so concurrent calls all miss.
     ready_ms: int
 
 
 class PrefixDetector:
-    def __init__(self) -> None:
-        self._sent: ExpiringMap[tuple[str, str, str | None, bytes], _Prefix] = ExpiringMap()
+    """Finds prompts that begin the same way as a recent one."""
 
-    def see(self, call: AnalyzedCall) -> None:
+    def __init__(self) -> None:
+        self._sent: ExpiringMap[tuple[str, str, str | None, bytes], _SeenPrefix] = ExpiringMap()
+
+    def observe(self, call: AnalyzedCall) -> None:
         if not (call.prefixes and call.input_tokens and call.api in TEXT_APIS):
             return
         rule = cache_rule(call.provider, call.model)
@@ -127,7 +145,7 @@ class PrefixDetector:
             return
         now_ms = call.time_ms
         ready_ms = now_ms + (call.first_token_ms or call.latency_ms or 0)
-        sent = held = None
+        sent = cached = None
         for depth, mark in enumerate(prefix_hashes(call.prefixes), 1):
             key = call.provider, call.account, call.model, mark
             prefix = self._sent.get(key, now_ms)
@@ -136,41 +154,41 @@ class PrefixDetector:
                 sent = depth, prefix.last_sender
                 if now_ms - prefix.last_sender.time_ms <= rule.lifetime_ms:
                     first_ready_ms = min(prefix.ready_ms, ready_ms)
-                    held = sent if prefix.ready_ms <= now_ms else held
-            self._sent.put(key, _Prefix(call, first_ready_ms), now_ms, HOUR_MS)
+                    cached = sent if prefix.ready_ms <= now_ms else cached
+            self._sent.put(key, _SeenPrefix(call, first_ready_ms), now_ms, HOUR_MS)
         if sent:
-            call.marked_tokens = _shared(call, *sent)
-            sent[1].marked_tokens = max(sent[1].marked_tokens, call.marked_tokens)
-        if held:
-            call.readable_tokens = min(_shared(call, *held), call.marked_tokens)
+            call.cacheable_tokens = _shared_length(call, *sent)
+            sent[1].cacheable_tokens = max(sent[1].cacheable_tokens, call.cacheable_tokens)
+        if cached:
+            call.readable_tokens = min(_shared_length(call, *cached), call.cacheable_tokens)
 
 
-def _shared(call: AnalyzedCall, depth: int, earlier: AnalyzedCall) -> int:
+def _shared_length(call: AnalyzedCall, depth: int, earlier: AnalyzedCall) -> int:
     return min(
         shared_tokens(c.prefixes or b"", depth, c.input_tokens or 0) for c in (call, earlier)
     )
 
 
-def _cached(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
-    """Dearer than before for a call that would only have written the cache."""
-    rule = plan.sheet.cache_rule
-    if not call.marked_tokens or rule is None:
+def _with_caching(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
+    """Cache the repeated prefix. This costs more for a call that would only write the cache."""
+    rule = scenario.rates.cache_rule
+    if not call.cacheable_tokens or rule is None:
         return None
-    counts = plan.counts
+    counts = scenario.counts
     plain = counts.get("input", 0)
     cached = sum([count for kind, count in counts.items() if kind.startswith("cache_")])
 
     def is_missed(tokens: int) -> bool:
-        return tokens >= rule.min_tokens and cached * 100 < tokens * _ALL_PERCENT
+        return tokens >= rule.min_tokens and cached * 100 < tokens * _FULLY_CACHED_PERCENT
 
-    if not is_missed(call.marked_tokens):
+    if not is_missed(call.cacheable_tokens):
         return None
     read = min(call.readable_tokens - cached, plain) if is_missed(call.readable_tokens) else 0
-    written = min(call.marked_tokens - cached, plain) - read if rule.has_write_fee else 0
+    written = min(call.cacheable_tokens - cached, plain) - read if rule.has_write_fee else 0
     if not (read or written):
         return None
     moved = {"input": -read - written, "cache_read": read, "cache_write": written}
-    return plan.changed(counts | {kind: counts.get(kind, 0) + n for kind, n in moved.items()})
+    return scenario.changed(counts | {kind: counts.get(kind, 0) + n for kind, n in moved.items()})
 
 
 def _prefix_advice(provider: str, model: str, detail: str | None) -> str:
@@ -182,7 +200,7 @@ PREFIXES = ChangeRule(
     name="prefixes",
     title="Cache the prefixes that repeat",
     certainty="guess",
-    apply=_cached,
+    apply=_with_caching,
     next_step=_prefix_advice,
     assumptions=(
         "A prefix of the model's least cacheable size hits if sent within the cache's lifetime.",

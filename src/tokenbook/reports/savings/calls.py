@@ -1,4 +1,4 @@
-"""A call as the levers see it, and how calls are read from the ledger."""
+"""Reads calls for the saving rules, and gives the rules a short memory of earlier calls."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -7,22 +7,22 @@ from typing import Generic, TypeVar
 import msgspec
 
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import BILLED
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.wire.routes import APIS
 
 MINUTE_MS = HOUR_MS // 60
-# Nothing further than this from a call bears on it: an hour's cache, and time to answer.
+# Calls further apart than this cannot affect each other: an hour in a cache, plus latency.
 WINDOW_MS = 70 * MINUTE_MS
-_MOST_ENTRIES = 100_000
+_MAX_ENTRIES = 100_000
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
 class ExpiringMap(Generic[Key, Value]):
-    """A mapping whose entries expire, and whose size does not grow with the ledger."""
+    """A mapping whose entries expire, so that its size does not grow with the ledger."""
 
     def __init__(self) -> None:
         self._entries: dict[Key, tuple[int, Value]] = {}
@@ -36,7 +36,7 @@ class ExpiringMap(Generic[Key, Value]):
         self._entries[key] = now_ms + lifetime_ms, value
         if len(self._entries) > self._sweep_at:
             alive = [item for item in self._entries.items() if now_ms <= item[1][0]]
-            self._entries = dict(islice(alive, max(len(alive) - _MOST_ENTRIES // 2, 0), None))
+            self._entries = dict(islice(alive, max(len(alive) - _MAX_ENTRIES // 2, 0), None))
             self._sweep_at = max(2 * len(self._entries), 1024)
 
 
@@ -45,7 +45,7 @@ TEXT_APIS = frozenset(spec.name for spec in APIS if spec.generates_text)
 
 
 class AnalyzedCall(msgspec.Struct, gc=False):
-    """Fields of a Call, and then what the calls around it show."""
+    """Some fields of a Call, followed by what the detectors learn from the calls around it."""
 
     id: str
     time_ms: int
@@ -79,14 +79,14 @@ class AnalyzedCall(msgspec.Struct, gc=False):
     charges: str
     prefixes: bytes | None
 
-    # An earlier try of the same request was answered and billed.
+    # An earlier attempt at the same request was answered and billed.
     is_paid_twice: bool = False
-    # When its cache write expires, for as long as no call is known to have read it.
+    # When its cache write expires. None once some call is known to have read it.
     unread_at_ms: int | None = None
-    # The start of its prompt that a cache would have held, and the start that would be marked.
+    # The length of the prefix that a cache would have held, and of the prefix worth caching.
     readable_tokens: int = 0
-    marked_tokens: int = 0
-    # What the earlier turns of its conversation add to its prompt, but for the latest few.
+    cacheable_tokens: int = 0
+    # The tokens that earlier turns of its conversation add to its prompt, except the last few.
     old_history_tokens: int = 0
 
     @property
@@ -110,22 +110,22 @@ _BILLED = ONLY_BILLED, NOT_SUMMARIES
 
 
 def read_calls(
-    store: Store, query: Query, start_ms: int, end_ms: int
+    store: CallReader, query: Query, start_ms: int, end_ms: int
 ) -> Iterator[tuple[AnalyzedCall, bool]]:
-    """Every billed call in order of time, and whether the query's filters keep it.
+    """Yield every billed call in order of time, and whether it matches the query's filters.
 
-    The others are needed too: one feature may read the cache that another wrote.
+    The other calls are needed too, because one feature may read a cache entry that another wrote.
     """
     rows = store.stream(_STORED, Query(where=_BILLED), start_ms, end_ms)
     if not query.where:
         yield from ((AnalyzedCall(*row), True) for row in rows)
         return
-    kept = store.stream(
+    matching = store.stream(
         ("id",), Query(where=(*_BILLED, *query.where), zone=query.zone), start_ms, end_ms
     )
-    next_kept = next(kept, None)
+    next_match = next(matching, None)
     for row in rows:
-        is_kept = row[:1] == next_kept
-        if is_kept:
-            next_kept = next(kept, None)
-        yield AnalyzedCall(*row), is_kept
+        matches = row[:1] == next_match
+        if matches:
+            next_match = next(matching, None)
+        yield AnalyzedCall(*row), matches

@@ -1,13 +1,150 @@
-"""What a call has become, after the levers so far."""
+"""Prices a call as it was and as it could have been, and defines the types of saving rule.
 
-from collections.abc import Callable
+Only rates that are in the price book are used, never estimated ones.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.model.usage import is_token_kind
+from tokenbook.model.model_names import undated_name
+from tokenbook.model.money import divide_half_even
+from tokenbook.model.periods import DAY_MS, SLOT_MS
+from tokenbook.model.usage import STANDARD_TIER, is_token_kind
+from tokenbook.pricing.book import PriceBook, PricingInput
+from tokenbook.pricing.lookup import bundled_prices
+from tokenbook.pricing.tariff import PricingTerms, Tariff, find_rate
+from tokenbook.providers.profile import CacheRule, SavingsRules
+from tokenbook.providers.registry import PROVIDERS, model_maker, provider_named
 from tokenbook.reports.savings.calls import AnalyzedCall, decode_charges
-from tokenbook.reports.savings.rates import ModelRates, RateLookup
 from tokenbook.reports.savings.result import Certainty
+
+_FAMILIES = [family for provider in PROVIDERS.values() for family in provider.savings.families]
+
+
+@lru_cache(maxsize=1024)
+def cache_rule(provider: str, model: str | None) -> CacheRule | None:
+    """Return how the model's prompt cache works at this provider, if that is known."""
+    rule_for = provider_named(provider).savings.cache_rule
+    return rule_for((model or "").lower()) if rule_for else None
+
+
+def advice_for(provider: str, model: str) -> SavingsRules:
+    """Return the rules whose advice fits a model: its maker's if that is known, or its host's."""
+    return (model_maker(model) or provider_named(provider)).savings
+
+
+def smaller_models(prices: PriceBook, provider: str, model: str) -> list[str]:
+    """List the next size down: the same version first, then newer ones, then older ones."""
+    tables = provider_named(provider).prices.tables[:1]
+    names = {listing.model for table in tables for listing in prices.catalog.listings(table)}
+    names |= {
+        e.model for e in (*bundled_prices(), *prices.settings.prices) if e.provider == provider
+    }
+    for family in _FAMILIES:
+        pattern, sizes = re.compile(family.pattern), family.sizes
+        own = pattern.fullmatch(undated_name(model.lower()))
+        if own and own["size"] in sizes[:-1]:
+            size, version = sizes[sizes.index(own["size"]) + 1], own["version"]
+            matches = filter(None, map(pattern.fullmatch, names))
+            candidates = sorted((m["version"], m[0]) for m in matches if m["size"] == size)
+            newer = [name for other, name in candidates if other >= version]
+            return newer + [name for other, name in reversed(candidates) if other < version]
+    return []
+
+
+class ModelRates:
+    """One model's rates for one call's terms and day, in a form that is fast to price with."""
+
+    def __init__(self, lookup: "RateLookup", pricing: PricingInput) -> None:
+        self.lookup, self._input = lookup, pricing
+        self.model, self.provider = pricing.model or "", pricing.terms.provider
+        self.tier = pricing.terms.tier or STANDARD_TIER
+        self.cache_rule = cache_rule(self.provider, self.model)
+        tariffs = lookup.prices.tariffs(self.model, pricing)
+        self.has_price = bool(tariffs) and not tariffs[0].has_hidden_fee
+        self.thresholds = sorted({above for t in tariffs for above, _ in t.bands if above})
+        self._bands = [_listed_rates(tariffs, above + 1) for above in (0, *self.thresholds)]
+        offers = lookup.offers(self.provider, pricing.terms.account, pricing.terms.api, self.model)
+        self.varies_by_hour = any(offer.card.hours for offer in offers)
+        self.card = next((o.card for o in offers if o.card.covers(pricing.time_ms)), None)
+        # Lets a rule keep what it has worked out from these rates alone.
+        self.memo: dict[str, Any] = {}
+
+    def price(self, counts: Mapping[str, int], context_tokens: int) -> int | None:
+        """Return the cost, or None if any kind has no rate or only an estimated one."""
+        band = self._bands[bisect_left(self.thresholds, context_tokens)]
+        total = 0
+        for kind, quantity in counts.items():
+            if rate := band.get(kind):
+                nanos = quantity * rate[0]
+                total += nanos if rate[1] == 1 else divide_half_even(nanos, rate[1])
+            elif quantity:
+                return None
+        return total
+
+    def lists_tier(self, tier: str) -> bool:
+        """Return whether the tier is on offer. The price book can also price some that are not."""
+        card = self.card
+        return card is not None and (tier in card.tier_bands or tier in card.tier_multipliers)
+
+    def on_tier(self, tier: str) -> "ModelRates":
+        return ModelRates(
+            self.lookup, replace(self._input, terms=replace(self._input.terms, tier=tier))
+        )
+
+    def for_model(self, model: str) -> "ModelRates":
+        return ModelRates(self.lookup, replace(self._input, model=model))
+
+
+def _listed_rates(tariffs: list[Tariff], context_tokens: int) -> dict[str, tuple[int, int]]:
+    kinds = {kind for tariff in tariffs for _, rates in tariff.bands for kind in rates}
+    rates = {kind: find_rate(tariffs, kind, context_tokens) for kind in kinds}
+    return {k: (r.numerator, r.denominator) for k, r in rates.items() if r and not r.assumption}
+
+
+class RateLookup:
+    """Finds the ModelRates for a call, and caches them."""
+
+    def __init__(self, prices: PriceBook) -> None:
+        self.prices = prices
+        self.offers = lru_cache(maxsize=1024)(prices.lookup.offers)
+        self.smaller_models = lru_cache(maxsize=1024)(partial(smaller_models, prices))
+        self._keys_matter = any(discount.key for discount in prices.settings.discounts)
+        regions = {(a.provider.name, a.name): a.settings.region for a in prices.settings.accounts()}
+
+        @lru_cache(maxsize=1024)
+        def build(time_ms: int, model: str | None, key: str | None, *arguments: Any) -> ModelRates:
+            terms = PricingTerms(*arguments)
+            region = terms.region or regions.get((terms.provider, terms.account))
+            pricing = PricingInput((), "final", model, time_ms, replace(terms, region=region), key)
+            return ModelRates(self, pricing)
+
+        self._cached_rates = build
+
+    def of(self, call: AnalyzedCall, model: str | None) -> ModelRates:
+        time_ms = call.price_time_ms or call.time_ms
+        selectors = (
+            model,
+            call.key if self._keys_matter else None,
+            call.provider,
+            call.tier,
+            call.region,
+            call.completion_window,
+            call.mode,
+            call.account,
+            call.api,
+        )
+        rates = self._cached_rates(time_ms - time_ms % DAY_MS, *selectors)
+        if rates.varies_by_hour:
+            return self._cached_rates(time_ms - time_ms % SLOT_MS, *selectors)
+        return rates
+
 
 Counts = dict[str, int]
 WRITE_KINDS = ("cache_write", "cache_write_1h", "cache_write_12h")
@@ -15,20 +152,22 @@ _CACHE_KINDS = ("cache_read", *WRITE_KINDS)
 
 
 class Scenario(msgspec.Struct, frozen=True, gc=False):
-    sheet: ModelRates
-    # By kind of charge.
+    """A call's usage and cost after the rules that have been applied so far."""
+
+    rates: ModelRates
+    # Quantities by kind of charge.
     counts: Counts
     context_tokens: int
     nanos: int
 
     def changed(self, counts: Counts) -> "Scenario | None":
-        return price_scenario(self.sheet, counts, self.context_tokens)
+        return price_scenario(self.rates, counts, self.context_tokens)
 
-    def moved_to(self, sheet: ModelRates) -> "Scenario | None":
-        return price_scenario(sheet, _cacheable(self.counts, sheet), self.context_tokens)
+    def moved_to(self, rates: ModelRates) -> "Scenario | None":
+        return price_scenario(rates, _within_cache_minimum(self.counts, rates), self.context_tokens)
 
     def with_shorter_prompt(self, fewer: int) -> "Scenario | None":
-        """The cheapest tokens go first, so that the saving is not overstated."""
+        """Remove the cheapest tokens first, so that the saving is not overstated."""
         counts, left = dict(self.counts), fewer
         for kind in ("cache_read", "input", *WRITE_KINDS):
             if taken := min(counts.get(kind, 0), left):
@@ -37,7 +176,7 @@ class Scenario(msgspec.Struct, frozen=True, gc=False):
         if left:
             return None
         return price_scenario(
-            self.sheet, _cacheable(counts, self.sheet), self.context_tokens - fewer
+            self.rates, _within_cache_minimum(counts, self.rates), self.context_tokens - fewer
         )
 
     def with_shorter_output(self, fewer: int) -> "Scenario | None":
@@ -46,36 +185,38 @@ class Scenario(msgspec.Struct, frozen=True, gc=False):
 
 
 class SavingRule(msgspec.Struct, frozen=True, kw_only=True):
+    """One way to spend less, and how it is described to the user."""
+
     name: str
     title: str
     certainty: Certainty
-    # What to do about a source, given its provider, model and detail.
+    # Returns advice, given a provider, a model and a detail.
     next_step: Callable[[str, str, str | None], str]
     assumptions: tuple[str, ...]
-    # The field that a source's detail is a value of, if it is one that can be filtered by.
+    # The call field that the detail is a value of, if calls can be filtered by it.
     detail_field: str | None = None
 
 
 class ChangeRule(SavingRule, frozen=True, kw_only=True):
-    """A lever that makes a call another one. `apply` gives None where it does not."""
+    """A rule that changes a call. `apply` returns None if the rule does not apply."""
 
     apply: Callable[[AnalyzedCall, Scenario], Scenario | None]
     detail: Callable[[Scenario], str] | None = None
 
 
 class WasteRule(SavingRule, frozen=True, kw_only=True):
-    """A lever that saves all that is left of a call."""
+    """A rule that finds a call to be wasted, and so saves all of its remaining cost."""
 
     applies: Callable[[AnalyzedCall], bool]
 
 
-def price_scenario(sheet: ModelRates, counts: Counts, context_tokens: int) -> Scenario | None:
-    nanos = sheet.price(counts, context_tokens)
-    return None if nanos is None else Scenario(sheet, counts, context_tokens, nanos)
+def price_scenario(rates: ModelRates, counts: Counts, context_tokens: int) -> Scenario | None:
+    nanos = rates.price(counts, context_tokens)
+    return None if nanos is None else Scenario(rates, counts, context_tokens, nanos)
 
 
-def recorded_scenario(call: AnalyzedCall, sheets: RateLookup) -> Scenario | None:
-    """None unless the price book gives the very cost that is on record."""
+def recorded_scenario(call: AnalyzedCall, lookup: RateLookup) -> Scenario | None:
+    """Return the call as it was, or None unless the price book gives exactly its recorded cost."""
     lines = decode_charges(call.charges)
     model, context = lines[0].model, lines[0].context_tokens
     counts: Counts = {}
@@ -83,12 +224,12 @@ def recorded_scenario(call: AnalyzedCall, sheets: RateLookup) -> Scenario | None
         if line.model != model or (line.context_tokens != context and is_token_kind(line.kind)):
             return None
         counts[line.kind] = counts.get(line.kind, 0) + line.quantity
-    plan = price_scenario(sheets.of(call, model), counts, context)
-    return plan if plan and plan.nanos == call.cost_nanos else None
+    scenario = price_scenario(lookup.of(call, model), counts, context)
+    return scenario if scenario and scenario.nanos == call.cost_nanos else None
 
 
 def as_plain_input(counts: Counts, kinds: str | tuple[str, ...]) -> Counts:
-    """The same tokens, with those whose kind begins so sent without the cache."""
+    """Return the counts with the kinds that start with `kinds` turned into uncached input."""
     plain: Counts = {}
     for kind, quantity in counts.items():
         name = kind
@@ -98,7 +239,7 @@ def as_plain_input(counts: Counts, kinds: str | tuple[str, ...]) -> Counts:
     return plain
 
 
-def _cacheable(counts: Counts, sheet: ModelRates) -> Counts:
+def _within_cache_minimum(counts: Counts, rates: ModelRates) -> Counts:
     cached = sum([counts.get(kind, 0) for kind in _CACHE_KINDS])
-    rule = sheet.cache_rule
+    rule = rates.cache_rule
     return as_plain_input(counts, "cache_") if rule and 0 < cached < rule.min_tokens else counts

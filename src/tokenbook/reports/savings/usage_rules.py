@@ -1,4 +1,4 @@
-"""The same tokens at the rates of the maker's next smaller model."""
+"""Saving rules about wasted calls, tiers, the length of prompts and output, and model size."""
 
 from bisect import bisect_left, insort
 from collections import deque
@@ -14,14 +14,20 @@ from tokenbook.reports.savings.calls import (
     ExpiringMap,
     decode_charges,
 )
-from tokenbook.reports.savings.rates import ModelRates, advice_for
-from tokenbook.reports.savings.scenarios import ChangeRule, Scenario, WasteRule, price_scenario
+from tokenbook.reports.savings.scenarios import (
+    ChangeRule,
+    ModelRates,
+    Scenario,
+    WasteRule,
+    advice_for,
+    price_scenario,
+)
 from tokenbook.wire.routes import APIS, api_named
 
 _OUT_OF_ROOM = frozenset(("length", "max_tokens", "MAX_TOKENS", "max_output_tokens"))
-_PICTURES = ("output_image", "image_generation")
-# A limit this low is set on purpose, as for a label or a score.
-_LONGEST_LABEL = 16
+_IMAGE_KINDS = ("output_image", "image_generation")
+# An output limit this low is deliberate, as for a label or a score.
+_MAX_LABEL_TOKENS = 16
 
 
 def is_empty(call: AnalyzedCall) -> bool:
@@ -32,22 +38,22 @@ def is_empty(call: AnalyzedCall) -> bool:
     if not (call.output_tokens or call.finish_reason) and api_named(call.api).runs_any_model:
         return False  # It made an embedding or an image.
     warms_cache = not call.output_tokens and (call.cache_write_tokens or call.cache_read_tokens)
-    # A picture that a tool drew is not among the call's output tokens.
-    draws = any(line.kind in _PICTURES for line in decode_charges(call.charges))
+    # An image that a tool generated is not among the call's output tokens.
+    draws = any(line.kind in _IMAGE_KINDS for line in decode_charges(call.charges))
     return not (warms_cache or draws)
 
 
 def _is_truncated(call: AnalyzedCall) -> bool:
-    return call.finish_reason in _OUT_OF_ROOM and (call.output_tokens or 0) > _LONGEST_LABEL
+    return call.finish_reason in _OUT_OF_ROOM and (call.output_tokens or 0) > _MAX_LABEL_TOKENS
 
 
-def _empty_step(provider: str, model: str, finish_reason: str | None) -> str:
+def _empty_advice(provider: str, model: str, finish_reason: str | None) -> str:
     if finish_reason in _OUT_OF_ROOM:
         return "Raise the output limit or lower the reasoning effort: thinking used it all."
     return "Look up why these ended with no answer, and stop sending such prompts."
 
 
-def _cut_step(provider: str, model: str, error: str | None) -> str:
+def _cut_advice(provider: str, model: str, error: str | None) -> str:
     if error in ("caller_left", "timeout"):
         return "Raise the client's timeout, and read each stream to its end."
     return "Look up these errors: the provider billed for answers that broke off."
@@ -59,7 +65,7 @@ EMPTY = WasteRule(
     certainty="sure",
     applies=is_empty,
     detail_field="finish_reason",
-    next_step=_empty_step,
+    next_step=_empty_advice,
     assumptions=("A call with no output but reasoning gave nothing, unless it warmed a cache.",),
 )
 CUT = WasteRule(
@@ -68,7 +74,7 @@ CUT = WasteRule(
     certainty="guess",
     applies=lambda call: call.error is not None,
     detail_field="error",
-    next_step=_cut_step,
+    next_step=_cut_advice,
     assumptions=(
         "The part that arrived was of no use.",
         "Only the tokens seen before the cut count, so the loss may be greater.",
@@ -81,20 +87,23 @@ TRUNCATED = WasteRule(
     applies=_is_truncated,
     detail_field="finish_reason",
     next_step=lambda *source: "Raise the output limit, or ask for an answer that fits it.",
-    assumptions=(f"A truncated answer of more than {_LONGEST_LABEL} tokens was thrown away.",),
+    assumptions=(f"A truncated answer of more than {_MAX_LABEL_TOKENS} tokens was thrown away.",),
 )
 
 
-# SDKs wait at most a minute between tries.
-_LONGEST_PAUSE_MS = 2 * MINUTE_MS
+# SDKs wait at most a minute between attempts.
+_MAX_RETRY_DELAY_MS = 2 * MINUTE_MS
 
 
 class RetryDetector:
-    def __init__(self) -> None:
-        # Until when each try may be retried: failed ones by sender, answered ones by request.
-        self._tries: ExpiringMap[tuple[object, ...], list[int]] = ExpiringMap()
+    """Finds requests that an SDK retried although the earlier attempt was answered and billed."""
 
-    def see(self, call: AnalyzedCall) -> None:
+    def __init__(self) -> None:
+        # Each attempt's deadline for a retry: by sender if it failed, by request if it was
+        # answered.
+        self._attempts: ExpiringMap[tuple[object, ...], list[int]] = ExpiringMap()
+
+    def observe(self, call: AnalyzedCall) -> None:
         if not call.attempt:
             return
         sender = call.provider, call.account, call.key, call.feature, call.user, call.session
@@ -104,11 +113,11 @@ class RetryDetector:
         is_answered = call.usage_status == "final" and not call.error and not is_empty(call)
         key = call.attempt, request if is_answered else sender
         waiting = self._waiting(key, call.time_ms)
-        insort(waiting, call.time_ms + min((call.latency_ms or 0) + _LONGEST_PAUSE_MS, WINDOW_MS))
-        self._tries.put(key, waiting, call.time_ms, waiting[-1] - call.time_ms)
+        insort(waiting, call.time_ms + min((call.latency_ms or 0) + _MAX_RETRY_DELAY_MS, WINDOW_MS))
+        self._attempts.put(key, waiting, call.time_ms, waiting[-1] - call.time_ms)
 
     def _waiting(self, key: tuple[object, ...], now_ms: int) -> list[int]:
-        waiting = self._tries.get(key, now_ms) or []
+        waiting = self._attempts.get(key, now_ms) or []
         del waiting[: bisect_left(waiting, now_ms)]
         return waiting
 
@@ -137,28 +146,28 @@ _AWAITS_A_TOOL = frozenset(("tool_calls", "function_call", "tool_use", "pause_tu
 _SLOW_TIERS = ("flex", "batch")
 
 
-def offers_tier(sheet: ModelRates, tier: str) -> bool:
+def offers_tier(rates: ModelRates, tier: str) -> bool:
     """A host that borrows another's price list, as Azure does, may not have that list's tiers."""
-    rules = provider_named(sheet.provider).savings
-    is_own = sheet.card is not None and sheet.card.configured
+    rules = provider_named(rates.provider).savings
+    is_own = rates.card is not None and rates.card.configured
     is_sold = tier in rules.slow_tiers or (is_own and tier not in rules.unavailable_tiers)
-    return sheet.lists_tier(tier) and is_sold
+    return rates.lists_tier(tier) and is_sold
 
 
-def _deferred(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
-    sheet = plan.sheet
+def _on_slower_tier(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
+    rates = scenario.rates
     is_awaited = call.first_token_ms is not None or call.session
     if is_awaited or call.finish_reason in _AWAITS_A_TOOL or call.api not in _DEFERRABLE_APIS:
         return None
-    if sheet.tier != STANDARD_TIER or call.completion_window:
+    if rates.tier != STANDARD_TIER or call.completion_window:
         return None
-    if "tiers" not in sheet.memo:
-        sheet.memo["tiers"] = [
-            sheet.on_tier(tier) for tier in _SLOW_TIERS if offers_tier(sheet, tier)
+    if "tiers" not in rates.memo:
+        rates.memo["tiers"] = [
+            rates.on_tier(tier) for tier in _SLOW_TIERS if offers_tier(rates, tier)
         ]
-    best = plan
-    for other in sheet.memo["tiers"]:
-        moved = price_scenario(other, plan.counts, plan.context_tokens)
+    best = scenario
+    for other in rates.memo["tiers"]:
+        moved = price_scenario(other, scenario.counts, scenario.context_tokens)
         if moved and moved.nanos < best.nanos:
             best = moved
     return best
@@ -174,8 +183,8 @@ TIERS = ChangeRule(
     name="batch_or_flex",
     title="Move work that can wait to batch or flex",
     certainty="guess",
-    apply=_deferred,
-    detail=lambda plan: plan.sheet.tier,
+    apply=_on_slower_tier,
+    detail=lambda scenario: scenario.rates.tier,
     next_step=_tier_advice,
     assumptions=(
         "A call can wait if it was not streamed, has no session and asked for no tool.",
@@ -188,11 +197,13 @@ _KEPT_TURNS = 5
 
 
 class HistoryDetector:
+    """Finds conversations that send their whole history again with each turn."""
+
     def __init__(self) -> None:
         # The time and prompt size of each turn in the last hour, since the prompt last shrank.
         self._turns: ExpiringMap[tuple[str | None, ...], deque[tuple[int, int]]] = ExpiringMap()
 
-    def see(self, call: AnalyzedCall) -> None:
+    def observe(self, call: AnalyzedCall) -> None:
         size = call.input_tokens
         if not (call.session and size and call.api in TEXT_APIS):
             return
@@ -200,7 +211,7 @@ class HistoryDetector:
         turns = self._turns.get(key, now_ms)
         if not turns or size < turns[-1][1]:
             turns = deque()
-        if not turns or size > turns[-1][1]:  # One of the same size is the same turn again.
+        if not turns or size > turns[-1][1]:  # A prompt of the same size is the same turn again.
             turns.append((now_ms, size))
         while len(turns) > 1 and turns[0][0] < now_ms - HOUR_MS:
             turns.popleft()
@@ -209,15 +220,17 @@ class HistoryDetector:
             call.old_history_tokens = turns[-1 - _KEPT_TURNS][1] - turns[0][1]
 
 
-def _trimmed(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
-    return plan.with_shorter_prompt(call.old_history_tokens) if call.old_history_tokens else None
+def _with_trimmed_history(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
+    return (
+        scenario.with_shorter_prompt(call.old_history_tokens) if call.old_history_tokens else None
+    )
 
 
 HISTORY = ChangeRule(
     name="history",
     title="Trim the history that grows with each turn",
     certainty="changes_answers",
-    apply=_trimmed,
+    apply=_with_trimmed_history,
     next_step=lambda *source: (
         f"Keep the opening prompt and the last {_KEPT_TURNS} turns. Drop or summarize the rest "
         "several turns at a time, so that the cache still hits."
@@ -229,14 +242,14 @@ HISTORY = ChangeRule(
 )
 
 
-_MOST_OVER_PERCENT = 10
+_MAX_OVER_PERCENT = 10
 
 
-def _under(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
-    size = plan.context_tokens
-    for threshold in plan.sheet.thresholds:
-        if threshold < size and size * 100 <= threshold * (100 + _MOST_OVER_PERCENT):
-            return plan.with_shorter_prompt(size - threshold)
+def _under_threshold(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
+    size = scenario.context_tokens
+    for threshold in scenario.rates.thresholds:
+        if threshold < size and size * 100 <= threshold * (100 + _MAX_OVER_PERCENT):
+            return scenario.with_shorter_prompt(size - threshold)
     return None
 
 
@@ -244,32 +257,32 @@ THRESHOLDS = ChangeRule(
     name="long_context",
     title="Keep prompts under the long-context threshold",
     certainty="changes_answers",
-    apply=_under,
-    detail=lambda plan: f"{plan.context_tokens:,} tokens",
+    apply=_under_threshold,
+    detail=lambda scenario: f"{scenario.context_tokens:,} tokens",
     next_step=lambda provider, model, size: (
         f"Cap prompts at {size}: one token more, and the whole request pays the higher rate."
     ),
-    assumptions=(f"A prompt at most {_MOST_OVER_PERCENT}% over the threshold can be cut to it.",),
+    assumptions=(f"A prompt at most {_MAX_OVER_PERCENT}% over the threshold can be cut to it.",),
 )
 
 
-_LEAST_REASONING = 256
+_MIN_REASONING = 256
 _LONG_ANSWER = 1000
 
 
-def _less_reasoning(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
+def _less_reasoning(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
     reasoning = call.reasoning_tokens
-    if not reasoning or reasoning < _LEAST_REASONING or reasoning <= call.visible_tokens:
+    if not reasoning or reasoning < _MIN_REASONING or reasoning <= call.visible_tokens:
         return None
-    return plan.with_shorter_output(reasoning // 2)
+    return scenario.with_shorter_output(reasoning // 2)
 
 
-def _shorter_answer(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
-    # Audio and images are output too, and are not made shorter by asking.
-    text = min(call.visible_tokens, plan.counts.get("output", 0))
+def _shorter_answer(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
+    # Audio and images are output too, but asking does not make them shorter.
+    text = min(call.visible_tokens, scenario.counts.get("output", 0))
     if text <= _LONG_ANSWER or call.api not in TEXT_APIS:
         return None
-    return plan.with_shorter_output((text - _LONG_ANSWER) // 2)
+    return scenario.with_shorter_output((text - _LONG_ANSWER) // 2)
 
 
 def _reasoning_step(provider: str, model: str, detail: str | None) -> str:
@@ -283,7 +296,7 @@ REASONING = ChangeRule(
     apply=_less_reasoning,
     next_step=_reasoning_step,
     assumptions=(
-        f"Reasoning of {_LEAST_REASONING} tokens or more is halved where it is most of the output.",
+        f"Reasoning of {_MIN_REASONING} tokens or more is halved where it is most of the output.",
     ),
 )
 LONG_ANSWERS = ChangeRule(
@@ -299,26 +312,26 @@ LONG_ANSWERS = ChangeRule(
 )
 
 
-# Small models have smaller windows, and the price list does not give them.
-_LONGEST_PROMPT = 200_000
+# Small models have smaller context windows, which the price list does not give.
+_MAX_SMALL_MODEL_PROMPT = 200_000
 
 
-def _smaller_sheet(sheet: ModelRates) -> ModelRates | None:
-    for name in sheet.sheets.smaller_models(sheet.provider, sheet.model):
-        smaller = sheet.for_model(name)
+def _smaller_model_rates(rates: ModelRates) -> ModelRates | None:
+    for name in rates.lookup.smaller_models(rates.provider, rates.model):
+        smaller = rates.for_model(name)
         if smaller.has_price:
-            keeps_tier = sheet.tier == STANDARD_TIER or offers_tier(smaller, sheet.tier)
+            keeps_tier = rates.tier == STANDARD_TIER or offers_tier(smaller, rates.tier)
             return smaller if keeps_tier else smaller.on_tier(STANDARD_TIER)
     return None
 
 
-def _on_smaller_model(call: AnalyzedCall, plan: Scenario) -> Scenario | None:
-    if call.api not in TEXT_APIS or plan.context_tokens > _LONGEST_PROMPT:
+def _on_smaller_model(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
+    if call.api not in TEXT_APIS or scenario.context_tokens > _MAX_SMALL_MODEL_PROMPT:
         return None
-    memo = plan.sheet.memo
+    memo = scenario.rates.memo
     if "smaller" not in memo:
-        memo["smaller"] = _smaller_sheet(plan.sheet)
-    return plan.moved_to(memo["smaller"]) if memo["smaller"] else None
+        memo["smaller"] = _smaller_model_rates(scenario.rates)
+    return scenario.moved_to(memo["smaller"]) if memo["smaller"] else None
 
 
 CHEAPER_MODEL = ChangeRule(
@@ -326,7 +339,7 @@ CHEAPER_MODEL = ChangeRule(
     title="Try the next smaller model",
     certainty="changes_answers",
     apply=_on_smaller_model,
-    detail=lambda plan: plan.sheet.model,
+    detail=lambda scenario: scenario.rates.model,
     next_step=lambda provider, model, smaller: (
         f"Run a sample of these prompts on {smaller}, and compare the answers."
     ),

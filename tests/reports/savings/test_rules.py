@@ -1,4 +1,4 @@
-"""Each lever alone. `planted.call` gives the rates that the amounts are worked out from."""
+"""Each saving rule alone. `planted.call` gives the rates that the amounts come from."""
 
 import pytest
 
