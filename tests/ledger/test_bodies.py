@@ -74,7 +74,7 @@ def test_erasing_takes_only_the_calls_named(tmp_path):
 
 def test_the_last_of_the_disk_is_left_to_the_journal(tmp_path, monkeypatch):
     monkeypatch.setattr(bodies, "RESERVED_BYTES", 2**62)
-    with pytest.raises(LedgerError, match="near full"):
+    with pytest.raises(LedgerError, match="nearly full"):
         kept_for(7, tmp_path).write(call_of("a"), SAID)
     assert not files(tmp_path)
 
