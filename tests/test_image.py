@@ -17,12 +17,12 @@ from tests.support import replies
 from tests.support.budgets import CHAT, capped
 from tests.support.image import ROOT, Image, values_of
 from tokenbook.cli.server_options import DASHBOARD_PORT
+from tokenbook.config.home import DEFAULT_PORT
 from tokenbook.config.loading import SETTINGS_FILE, parse_settings
 from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.bodies import BODIES_FOLDER
 from tokenbook.metering.prompts import SECRET_FILE
 from tokenbook.pricing.catalog import UPDATE_FILE
-from tokenbook.render.setup_lines import DEFAULT_PORT
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the entry point is a shell script")
 SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]

@@ -101,7 +101,7 @@ def test_very_long_cells_do_not_hang_a_bill(tmp_path):
 def test_a_bill_too_large_for_the_store_is_refused(tmp_path):
     content = dict(samples.BILLS[:4])["gemini"]
     (path := tmp_path / "bill").write_bytes(content.replace(b'"cost":', b'"cost":' + b"9" * 20))
-    with pytest.raises(InputError, match="too large to be valid"):
+    with pytest.raises(InputError, match="too large to be true"):
         read_bill_file(path, account("gemini"), BillHints())
 
 

@@ -27,7 +27,7 @@ VALUE = "Zq7" * 8
         json.dumps({"text": f"keys:\nAIza{VALUE}"}),
     ],
 )
-def test_a_credential_is_taken_out(text):
+def test_a_credential_is_redacted(text):
     assert "[redacted]" in cleared(text)
     assert VALUE not in cleared(text)
     assert "own-key" not in cleared(text)

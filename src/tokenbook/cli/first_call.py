@@ -5,10 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
-from tokenbook.config.home import default_home
+from tokenbook.config.home import DEFAULT_PROXY_URL, default_home
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.render.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
+from tokenbook.providers.registry import setup_lines
 
 
 def command() -> str:
@@ -22,7 +22,7 @@ def command() -> str:
 
 
 def base_urls(proxy_url: str) -> str:
-    return "\n".join(f"  {sdk:<11}{line}" for sdk, line in proxy_settings(proxy_url).items())
+    return "\n".join(f"  {sdk:<11}{line}" for sdk, line in setup_lines(proxy_url).items())
 
 
 def print_no_calls(store: Store) -> None:
@@ -32,7 +32,7 @@ def print_no_calls(store: Store) -> None:
     print(
         f"The ledger in {default_home()} is empty.\n\n"
         "To record a first call, start your program with `tokenbook run -- COMMAND`, or put\n"
-        f"`{TRACK}` in it.\n"
+        "`import tokenbook; tokenbook.track()` in it.\n"
         "Or run `tokenbook serve`, and give it one of these:\n\n"
         f"{base_urls(DEFAULT_PROXY_URL)}\n\n"
         "Your API key stays as it is. `tokenbook demo` shows reports on made-up calls."

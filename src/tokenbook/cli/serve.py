@@ -6,11 +6,10 @@ import typer
 
 from tokenbook.cli import server_options as given
 from tokenbook.cli.first_call import base_urls, command
-from tokenbook.config.home import default_home
+from tokenbook.config.home import DEFAULT_PORT, default_home
 from tokenbook.config.loading import load_settings
 from tokenbook.config.settings import is_loopback
 from tokenbook.model.errors import InputError
-from tokenbook.render.setup_lines import DEFAULT_PORT
 
 if TYPE_CHECKING:
     from socket import socket

@@ -6,6 +6,8 @@ from pathlib import Path
 import platformdirs
 
 HOME_VARIABLE = "TOKENBOOK_HOME"
+DEFAULT_PORT = 4100
+DEFAULT_PROXY_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
 OWNER_ONLY_FOLDER = 0o700
 OWNER_ONLY_FILE = 0o600
 

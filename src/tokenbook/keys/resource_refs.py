@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenbook.model.errors import Rejection
+from tokenbook.providers.registry import PRIVATE_DOMAINS
 from tokenbook.wire.routes import APIS
 from tokenbook.wire.spec import Grant
 
@@ -95,8 +96,9 @@ _OPAQUE = frozenset({
 })  # fmt: skip
 _RELEVANT_FIELDS = {*_REFERENCES, *_ADDRESSES, "model", "models", "fallbacks"}
 _is_address = re.compile(r"\s*(\w+:|(/?v1\w*/)?files/)").match
+_PRIVATE_DOMAIN = "|".join(map(re.escape, PRIVATE_DOMAINS))
 _is_public = re.compile(
-    r"data:|https?://(?![\w.-]*(googleapis|google)\.com\.?[:/])[\w.-]+(:\d+)?([/?]|$)", re.I | re.A
+    rf"data:|https?://(?![\w.-]*({_PRIVATE_DOMAIN})\.?[:/])[\w.-]+(:\d+)?([/?]|$)", re.I | re.A
 ).match
 _FORM = re.compile(r'multipart/form-data; *boundary=("?)([\w\'()+./:=?-]{1,70})\1', re.I | re.A)
 _DISPOSITION = re.compile(r'form-data; *name=("?)([\w\[\].-]+)\1(; *filename\*?=("[^"]*"|[^;]*))*')

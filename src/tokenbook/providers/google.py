@@ -81,6 +81,7 @@ GEMINI = Provider(
         other_key_variables=("GOOGLE_API_KEY",),
         project_header="x-goog-user-project",
         safe_headers=("x-goog-api-client", "x-goog-upload-", "x-server-timeout"),
+        private_domains=("googleapis.com", "google.com"),
     ),
     clients=Clients(
         base_url_variables={"GOOGLE_GEMINI_BASE_URL": ""},

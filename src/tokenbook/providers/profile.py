@@ -51,6 +51,8 @@ class Auth(msgspec.Struct, frozen=True, kw_only=True):
     project_header: str | None = None
     # Prefixes of its own request headers that are safe to forward for a virtual key.
     safe_headers: tuple[str, ...] = ()
+    # The domains whose URLs it fetches with the account's own permissions, so are not public.
+    private_domains: tuple[str, ...] = ()
 
     def issued(self, key: str) -> bool:
         """Return whether the key has the form of this provider's keys."""

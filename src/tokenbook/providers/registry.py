@@ -39,6 +39,7 @@ KEY_HEADERS = (
 SECRET_HEADERS = KEY_HEADERS + _distinct(name for p in _PROFILES for name in p.auth.secret_headers)
 SAFE_HEADERS = _distinct(prefix for p in _PROFILES for prefix in p.auth.safe_headers)
 PROJECT_HEADERS = _distinct(p.auth.project_header for p in _PROFILES)
+PRIVATE_DOMAINS = _distinct(domain for p in _PROFILES for domain in p.auth.private_domains)
 TOKEN_PREFIXES = _distinct(prefix for p in _PROFILES for prefix in p.auth.token_prefixes)
 REQUEST_ID_HEADERS = _distinct(p.quirks.request_id_header for p in _PROFILES)
 REQUESTED_TIER_HEADERS = _distinct(p.quirks.requested_tier_header for p in _PROFILES)

@@ -7,11 +7,12 @@ from fastapi import Request, Response
 from fastapi.templating import Jinja2Templates
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from tokenbook.config.home import DEFAULT_PROXY_URL
 from tokenbook.config.settings import Settings
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError, suggest
+from tokenbook.providers.registry import setup_lines
 from tokenbook.render.money import DisplayCurrency, display_currencies
-from tokenbook.render.setup_lines import DEFAULT_PROXY_URL, TRACK, proxy_settings
 from tokenbook.render.tables import printable
 from tokenbook.web import charts, wording
 from tokenbook.web.scope import address, call_address, errors_address, field_name
@@ -105,4 +106,7 @@ def render(request: Request, name: str, /, **values: Any) -> Response:
 
 def _setup(request: Request) -> dict[str, Any]:
     proxy_url = getattr(request.app.state, "proxy_url", DEFAULT_PROXY_URL)
-    return {"proxy_settings": proxy_settings(proxy_url), "track_line": TRACK}
+    return {
+        "proxy_settings": setup_lines(proxy_url),
+        "track_line": "import tokenbook; tokenbook.track()",
+    }

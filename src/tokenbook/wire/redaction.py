@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from tokenbook.providers.registry import PROVIDERS
+
 REDACTED = "[redacted]"
 # Anything shorter would match ordinary words.
 _MIN_SECRET_LENGTH = 8
@@ -19,14 +21,19 @@ _NOT_SEARCHED = ("messages", "input", "contents", "properties")
 # The quotes of JSON inside JSON have backslashes.
 _JSON_VALUE = re.compile(r'"\s?:\s?\\*"(?=([^"\\]+))')
 _SECRET_BEFORE_VALUE = re.compile(rf"{_SECRET_NAME}\\*$", re.IGNORECASE)
+# A shorter prefix, such as Upstage's `up_`, would match identifiers in source code.
+_PROVIDER_PREFIXES = {
+    re.escape(prefix)
+    for provider in PROVIDERS.values()
+    for prefix in provider.auth.key_prefixes
+    if len(prefix) >= 4 and not prefix.startswith("sk-")
+}
+_OTHER_PREFIXES = ("sk-", "tbk_", "xox[abp]-", "AKIA", "ASIA", "gh[opsu]_", "github_pat_")
 # Each pattern starts with literal text, which is found many times faster than an alternation.
 _KEYS = [
     re.compile(rf"{start}(?:(?<![A-Za-z0-9]{start})|(?<=\\n{start}))[\w*-]{{16,}}", re.ASCII)
-    for start in (
-        "sk-", "xai-", "xox[abp]-", "AIza", "AKIA", "ASIA", r"ya29\.", "gsk_", "gh[opsu]_", "tbk_",
-        "github_pat_",
-    )
-]  # fmt: skip
+    for start in (*_OTHER_PREFIXES, *sorted(_PROVIDER_PREFIXES))
+]
 _PARAMETER = r"[\w-]{0,30}(?i:key|token|secret|signature|sig|credential)="
 # Each match keeps its first group.
 _AFTER_A_MARKER = [

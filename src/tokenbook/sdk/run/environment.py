@@ -16,8 +16,7 @@ from tokenbook.config.home import HOME_VARIABLE
 from tokenbook.config.settings import ProviderSettings, Settings
 from tokenbook.metering.own_proxies import is_own_proxy
 from tokenbook.model.errors import InputError
-from tokenbook.providers.base_urls import BASE_URL_VARIABLES, BaseUrlVariable
-from tokenbook.providers.registry import identify_host
+from tokenbook.providers.registry import BASE_URL_VARIABLES, BaseUrlVariable, identify_host
 
 _NAMES = "|".join(v.name for v in BASE_URL_VARIABLES if v.path is not None)
 _SETTING = re.compile(rf"^[^\w#\n]*(?:export +)?({_NAMES})[ \t]*[=:][ \t\"']*\w", re.I | re.M)

@@ -88,7 +88,8 @@ class SpanUsageReader(UsageReader):
 
     def __init__(self, scene: ResponseContext, api: str = "chat", library: str = "") -> None:
         super().__init__(scene)
-        self._api, self._library = api, library
+        self.is_embedding, self._makes_images = api == "embeddings", api == "images"
+        self._library = library
         self.complete = True
 
     def read_whole(self, body: bytes) -> None:
@@ -110,13 +111,12 @@ class SpanUsageReader(UsageReader):
             self._input(counts, assumptions),
             self._output(counts, assumptions),
         )
-        makes_images = self._api == "images"
         usage = token_usage(
             input_tokens,
             _input_parts(counts, assumptions),
             output_tokens,
             {"output_image": output_tokens}
-            if makes_images
+            if self._makes_images
             else {"output_audio": counts.output_audio},
             counts.reasoning,
             fees={"web_search": counts.searches},
@@ -143,9 +143,7 @@ class SpanUsageReader(UsageReader):
         if counts.output is None:
             # Pydantic AI leaves out a count of zero.
             is_zero = self._library == "pydantic-ai" and self.finish_reason
-            return (
-                0 if counts.input is not None and (is_zero or self._api == "embeddings") else None
-            )
+            return 0 if counts.input is not None and (is_zero or self.is_embedding) else None
         is_apart = self.context.provider.quirks.chat_reasoning in ("left_out", "only_in_total")
         if not is_apart or self._library in _INCLUSIVE_LIBRARIES:
             return counts.output
@@ -156,7 +154,7 @@ class SpanUsageReader(UsageReader):
             return counts.output + reasoning * is_outside
         if reasoning > counts.output:
             return counts.output + reasoning
-        if self._api != "embeddings":
+        if not self.is_embedding:
             assumptions.append("the span's output count is assumed to include reasoning")
         return counts.output
 

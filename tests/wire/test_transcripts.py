@@ -1,4 +1,4 @@
-"""Replies put together again: made-up ones, and the real ones beside the SDKs' own reading."""
+"""Transcripts of made-up responses, and of recorded ones compared with what the SDKs read."""
 
 import base64
 import gzip
@@ -92,7 +92,7 @@ GEMINI_EVENTS = [
 FUNCTION = {"name": "weather", "arguments": ARGUMENTS}
 TOOL_USE = {"type": "tool_use", "name": "weather", "input": {}}
 CHAT_MESSAGE = {"reasoning": THOUGHT, "content": TEXT, "tool_calls": [{"function": FUNCTION}]}
-REPLIES = {
+RESPONSES_BY_FORM = {
     "chat": {"choices": [{"message": CHAT_MESSAGE}]},
     "chat-stream": chat_stream(),
     "responses": replies.response(output=[
@@ -133,9 +133,13 @@ def encoded(reply):
 
 
 @pytest.mark.parametrize("encoding", [None, "gzip"])
-@pytest.mark.parametrize("form", REPLIES)
+@pytest.mark.parametrize("form", RESPONSES_BY_FORM)
 def test_every_form_gives_the_same_turns_byte_by_byte(form, encoding):
-    body = gzip.compress(encoded(REPLIES[form])) if encoding else encoded(REPLIES[form])
+    body = (
+        gzip.compress(encoded(RESPONSES_BY_FORM[form]))
+        if encoding
+        else encoded(RESPONSES_BY_FORM[form])
+    )
     assert answer_turns((body[at : at + 1] for at in range(len(body))), encoding) == (ANSWER, True)
 
 
@@ -145,7 +149,7 @@ def test_a_stream_cut_inside_an_event_keeps_what_came_before():
     assert answer_turns([cut], None) == (ANSWER[:2], False)
 
 
-def test_calls_that_share_an_index_are_told_apart_by_their_ids():
+def test_calls_that_share_an_index_are_distinguished_by_their_ids():
     calls = [{"index": 0, "id": name, "function": FUNCTION} for name in "ab"]
     body = sse({"choices": [{"delta": {"tool_calls": [call]}}]} for call in calls)
     assert answer_turns([body.encode()], None)[0] == [ANSWER[2], ANSWER[2]]
@@ -201,22 +205,22 @@ def test_a_prompt_keeps_its_words_and_none_of_its_media_or_tool_definitions():
     ]
 
 
-def spoiled(value, chance):
+def corrupted(value, chance):
     if chance.random() < 0.08:
         return chance.choice([None, 1, "x", [], [[1]], {}, {"type": []}, True])
     if isinstance(value, dict):
-        return {name: spoiled(inner, chance) for name, inner in value.items()}
-    return [spoiled(inner, chance) for inner in value] if isinstance(value, list) else value
+        return {name: corrupted(inner, chance) for name, inner in value.items()}
+    return [corrupted(inner, chance) for inner in value] if isinstance(value, list) else value
 
 
 def events_of(body):
     return [json.loads(line[5:]) for line in body.split("\n") if line.startswith("data: {")]
 
 
-def test_values_of_the_wrong_type_cause_no_fault(caplog):
+def test_values_of_the_wrong_type_cause_no_error(caplog):
     chance = random.Random(3)
-    for reply in [r for r in REPLIES.values() if not isinstance(r, bytes)] * 60:
-        events = spoiled(events_of(reply) if isinstance(reply, str) else [reply], chance)
+    for reply in [r for r in RESPONSES_BY_FORM.values() if not isinstance(r, bytes)] * 60:
+        events = corrupted(events_of(reply) if isinstance(reply, str) else [reply], chance)
         body = sse([json.dumps(events)] if not isinstance(events, list) else events)
         turns = answer_turns([body.encode()], None)[0] + prompt_turns(
             {"input": events}, RESPONSES.prompt
@@ -232,7 +236,7 @@ def recorded_answer(exchange):
     return turns
 
 
-def said(turns, kind="text"):
+def text_of(turns, kind="text"):
     return "".join(turn.text for turn in turns if turn.kind == kind)
 
 
@@ -252,7 +256,7 @@ def test_real_chat_streams_read_as_in_openais_sdk():
             state.handle_chunk(ChatCompletionChunk.construct(**event))
         messages = [choice.message for choice in state.current_completion_snapshot.choices]
         turns = recorded_answer(exchange)
-        assert said(turns) == "".join(m.content or m.refusal or "" for m in messages)
+        assert text_of(turns) == "".join(m.content or m.refusal or "" for m in messages)
         calls = [c.function for m in messages for c in m.tool_calls or ()]
         calls += [m.function_call for m in messages if m.function_call]
         found = [(turn.name, turn.text) for turn in turns if turn.kind == "tool_call"]
@@ -269,16 +273,16 @@ def test_real_responses_read_as_their_last_event_or_if_cut_as_their_deltas():
             deltas = sse(e for e in events[:-1] if not e["type"].endswith(".done"))
             adding = ("response.output_text.delta", "response.refusal.delta")
             streamed = "".join(e["delta"] for e in events if e["type"] in adding)
-            assert said(recorded_answer({"id": "", "body": deltas})) == streamed, exchange["id"]
-            assert said(recorded_answer(exchange)) == text, exchange["id"]
+            assert text_of(recorded_answer({"id": "", "body": deltas})) == streamed, exchange["id"]
+            assert text_of(recorded_answer(exchange)) == text, exchange["id"]
 
 
 @needs_corpus
 def test_real_anthropic_streams_lose_no_delta():
     for exchange, events in streams("anthropic-messages"):
         deltas, turns = [event.get("delta", {}) for event in events], recorded_answer(exchange)
-        assert said(turns, "reasoning") == "".join(d.get("thinking", "") for d in deltas)
+        assert text_of(turns, "reasoning") == "".join(d.get("thinking", "") for d in deltas)
         text = "".join(d.get("text") or d.get("content") or "" for d in deltas)
-        assert said(turns) == text, exchange["id"]
+        assert text_of(turns) == text, exchange["id"]
         arguments = "".join(d.get("partial_json", "") for d in deltas)
-        assert said(turns, "tool_call") == arguments, exchange["id"]
+        assert text_of(turns, "tool_call") == arguments, exchange["id"]

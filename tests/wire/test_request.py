@@ -19,7 +19,7 @@ def read(api, fields):
     return api_named(api).read_request(json.dumps(fields).encode())
 
 
-def test_a_request_without_its_prompt_lets_go_of_the_body():
+def test_a_request_without_its_prompt_does_not_keep_the_body_in_memory():
     body = json.dumps(SHAPES["chat"] | {"model": "m", "service_tier": "flex"}).encode()
     holders = sys.getrefcount(body)
     kept = api_named("chat").read_request(body).without_prompt()
@@ -36,7 +36,7 @@ def test_the_prompt_is_in_cache_order_whatever_else_is_sent(api):
     assert (asked.model, asked.stream) == ("m", True)
 
 
-def test_bedrocks_choice_of_tool_is_no_part_of_the_prompt():
+def test_bedrocks_choice_of_tool_is_not_part_of_the_prompt():
     config = {"toolChoice": {"any": {}}, "tools": TOOLS}
     asked = read("converse", {"messages": TURNS, "system": LONG, "toolConfig": config})
     assert asked.whole_prompt() == "".join(map(json.dumps, (TOOLS, LONG, TURNS))).encode()

@@ -1,4 +1,4 @@
-"""What holds for every stream, however its bytes arrive."""
+"""Invariants of ResponseReader, however a response is divided into chunks."""
 
 import base64
 import gzip
@@ -44,8 +44,8 @@ IMAGE_EVENTS = [
 ]
 OLLAMA_LINES = [{"done": False}, {"done": True, "prompt_eval_count": 1000, "eval_count": 100}]
 
-# The format, a reply of 1,000 tokens in and 100 out, and the last thing that it must have sent.
-REPLIES = {
+# The reader, a response of 1,000 tokens in and 100 out, and the bytes that make it final.
+RESPONSES_BY_FORM = {
     "chat": (ChatReader, sse(replies.chat_events()), '"total_tokens"'),
     "chat-crlf": (
         ChatReader,
@@ -72,9 +72,12 @@ REPLIES = {
     ),
 }
 every_reply = pytest.mark.parametrize(
-    ("reader_type", "body", "last_word"),
-    [(kind, b if isinstance(b, bytes) else b.encode(), word) for kind, b, word in REPLIES.values()],
-    ids=REPLIES,
+    ("reader_type", "body", "final_bytes"),
+    [
+        (kind, b if isinstance(b, bytes) else b.encode(), word)
+        for kind, b, word in RESPONSES_BY_FORM.values()
+    ],
+    ids=RESPONSES_BY_FORM,
 )
 
 
@@ -94,12 +97,12 @@ def pieces(data, dice, longest=200):
         at += size
 
 
-def counts(reading):
-    return reading.usage_status, reading.usage.input_tokens, reading.usage.output_tokens
+def counts(result):
+    return result.usage_status, result.usage.input_tokens, result.usage.output_tokens
 
 
 @every_reply
-def test_the_same_wherever_the_bytes_are_cut(reader_type, body, last_word):
+def test_the_result_is_the_same_wherever_the_bytes_are_cut(reader_type, body, final_bytes):
     whole = read(reader_type, [body])
     assert counts(whole) == ("final", 1000, 100)
     assert read(reader_type, [bytes([byte]) for byte in body]) == whole
@@ -109,30 +112,32 @@ def test_the_same_wherever_the_bytes_are_cut(reader_type, body, last_word):
 
 @every_reply
 @pytest.mark.parametrize("cut", [True, False])
-def test_a_truncated_reply_is_never_final_without_its_last_word(reader_type, body, last_word, cut):
+def test_a_truncated_response_is_never_final_without_its_final_bytes(
+    reader_type, body, final_bytes, cut
+):
     dice = random.Random(1)
-    needed = body.rindex(last_word.encode())
+    needed = body.rindex(final_bytes.encode())
     for at in range(len(body)):
-        reading = read(reader_type, [body[:at]], cut)
-        assert reading == read(reader_type, pieces(body[:at], dice), cut), at
-        if reading.usage_status == "final":
+        result = read(reader_type, [body[:at]], cut)
+        assert result == read(reader_type, pieces(body[:at], dice), cut), at
+        if result.usage_status == "final":
             assert at > needed
-            assert counts(reading) == ("final", 1000, 100)
+            assert counts(result) == ("final", 1000, 100)
 
 
 @every_reply
 def test_corruption_raises_nothing_and_reads_the_same_in_pieces(
-    reader_type, body, last_word, caplog
+    reader_type, body, final_bytes, caplog
 ):
     dice = random.Random(2)
-    closing = body.rindex(last_word.encode())
+    closing = body.rindex(final_bytes.encode())
     for _ in range(400):
         at = dice.randrange(len(body))
         patch = dice.choice([b"", b"\xff", b'"', b"}", b"[", b"\n\n"])
         damaged = body[:at] + patch + body[at + dice.randint(0, 20) :]
-        reading = read(reader_type, pieces(damaged, dice))
-        assert reading == read(reader_type, [damaged]), damaged
-        if at < closing:  # With its last word lost as well, it cannot be final.
+        result = read(reader_type, pieces(damaged, dice))
+        assert result == read(reader_type, [damaged]), damaged
+        if at < closing:  # With its final bytes lost as well, it cannot be final.
             assert read(reader_type, [damaged[: closing - 20]]).usage_status != "final", damaged
     assert not caplog.records
 
@@ -147,39 +152,39 @@ def test_corruption_raises_nothing_and_reads_the_same_in_pieces(
         ("zstd", zstd.compress),
     ],
 )
-def test_compressed_replies(reader_type, body, last_word, encoding, compress):
+def test_compressed_responses(reader_type, body, final_bytes, encoding, compress):
     frames = [body] if encoding == "br" else [body[:50], body[50:]]
     chunks = [*pieces(b"".join(map(compress, frames)), random.Random(3), 20), b""]
     assert counts(read(reader_type, chunks, encoding=encoding)) == ("final", 1000, 100)
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "made-up"])
-def test_an_undecodable_reply_passes_and_is_marked(encoding):
-    reading = read(ChatReader, [b"not compressed", b"at all"], encoding=encoding)
-    assert reading.usage_status == "missing"
-    assert "compress" in reading.note
+def test_an_undecodable_response_passes_and_is_flagged(encoding):
+    result = read(ChatReader, [b"not compressed", b"at all"], encoding=encoding)
+    assert result.usage_status == "missing"
+    assert "compress" in result.note
 
 
 @pytest.mark.parametrize("start", [b"data: ", b'[{"text": "', b'{"text": "'])
-def test_a_reply_past_the_limits_passes_and_is_marked(start, monkeypatch):
+def test_a_response_past_the_limits_passes_and_is_flagged(start, monkeypatch):
     monkeypatch.setattr(framing, "MAX_EVENT_BYTES", 1000)
     monkeypatch.setattr(response, "MAX_BODY_BYTES", 1000)
-    reading = read(ChatReader, [start, *[b"x" * 600] * 3])
-    assert (reading.usage_status, "too large" in reading.note) == ("missing", True)
+    result = read(ChatReader, [start, *[b"x" * 600] * 3])
+    assert (result.usage_status, "too large" in result.note) == ("missing", True)
 
 
 @every_reply
-def test_blank_bytes_before_a_reply_change_nothing(reader_type, body, last_word):
+def test_blank_bytes_before_a_response_change_nothing(reader_type, body, final_bytes):
     assert read(reader_type, [b"\r\n " + body]) == read(reader_type, [b"\r\n ", body])
 
 
-def test_deep_nesting_is_marked():
+def test_deep_nesting_is_flagged():
     assert read(ChatReader, [b'{"a":' + b"[" * 200_000]).usage_status == "missing"
 
 
 @pytest.mark.parametrize("name", ["chat-crlf", "chat"])
 def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
-    body = REPLIES[name][1].encode()
+    body = RESPONSES_BY_FORM[name][1].encode()
     newline = "\r\n" if "crlf" in name else "\n"
     expected = body.replace(sse(replies.chat_events()[-2:-1], newline=newline).encode(), b"")
     assert len(expected) < len(body)

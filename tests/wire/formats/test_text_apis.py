@@ -1,4 +1,4 @@
-"""The sums of each wire format, on the invented card: $2 in, $0.20 cached and $10 out."""
+"""The usage of each text API, at the invented price: $2 in, $0.20 cached and $10 out."""
 
 from decimal import Decimal
 
@@ -72,7 +72,7 @@ def test_embeddings_have_no_output(host):
         ),
     ],
 )
-def test_doubtful_counts_are_marked_and_kept_as_sent(usage, status):
+def test_inconsistent_counts_are_flagged_and_kept_as_sent(usage, status):
     call = metered(CHAT_URL, chat(usage=usage))
     assert call.usage_status == status
     assert call.cost_status == ("partial" if status == "partial" else "unknown")
@@ -194,7 +194,7 @@ def test_a_refusal_is_billed_by_category_unless_it_had_output(category, output, 
 
 
 @pytest.mark.parametrize(("category", "usd"), [("cyber", "0.003"), ("bio", "0.013")])
-def test_a_declined_attempt_before_a_fallback(category, usd):
+def test_a_refused_attempt_before_a_fallback(category, usd):
     iterations = [
         {"type": "message", "model": "case-dear", "input_tokens": 1000, "output_tokens": 0},
         {"type": "fallback_message", "input_tokens": 1000, "output_tokens": 100},
@@ -212,7 +212,7 @@ def test_writes_that_grow_during_a_stream_have_an_assumed_lifetime():
     assert (call.cost_usd, call.cost_status) == (Decimal("0.00901"), "estimated")
 
 
-def test_a_compaction_block_does_not_spoil_a_stream():
+def test_a_compaction_block_does_not_break_a_stream():
     events = message_events()
     events[2]["delta"] = {"type": "compaction_delta", "content": "A summary."}
     assert metered(MESSAGES_URL, sse(events)).usage_status == "final"

@@ -1,4 +1,4 @@
-"""Hosts that copy OpenAI's shapes, each with its own differences."""
+"""The quirks of the hosts that copy OpenAI's formats."""
 
 from decimal import Decimal
 
@@ -35,7 +35,7 @@ def metered(host, body, **fields):
         ),
     ],
 )
-def test_each_hosts_sums(host, usage, counts):
+def test_each_hosts_counts_are_read_by_its_own_rules(host, usage, counts):
     call = metered(host, chat(usage=usage))
     assert (
         call.input_tokens,
@@ -97,7 +97,7 @@ def test_groq_counts_once_wherever_it_puts_its_usage():
         ),
     ],
 )
-def test_a_stated_price_is_the_cost_and_ours_is_kept_beside_it(host, body, usd, status):
+def test_a_stated_cost_is_used_and_the_list_cost_is_kept_too(host, body, usd, status):
     call = metered(host, body)
     assert (call.cost_usd, call.cost_status, call.list_usd) == (
         Decimal(usd),
@@ -111,7 +111,7 @@ def test_a_stated_price_is_the_cost_and_ours_is_kept_beside_it(host, body, usd, 
     ("host", "cost"),
     [("new.example", 7), ("openrouter.ai", -1), ("openrouter.ai", 1e300), ("openrouter.ai", "1")],
 )
-def test_a_stated_price_that_cannot_be_trusted_is_passed_over(host, cost):
+def test_a_stated_cost_that_cannot_be_trusted_is_ignored(host, cost):
     assert metered(host, chat(usage=chat_usage(cost=cost))).cost_usd == Decimal("0.003")
 
 
@@ -123,7 +123,7 @@ def test_deepseek_costs_double_at_its_peak_hours(hour, usd):
     assert call.cost_usd == Decimal(usd)
 
 
-def test_ollama_is_free_at_home_and_its_ids_are_not_trusted():
+def test_local_ollama_is_free_and_its_ids_are_not_trusted():
     pieces = '{"model":"llama3","done":false}\n'
     pieces += '{"model":"llama3","done":true,"prompt_eval_count":9,"eval_count":4}\n'
     (call,) = tokenbook.meter(exchange("http://localhost:11434/api/chat", pieces))
