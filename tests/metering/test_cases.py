@@ -17,7 +17,7 @@ def imported(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_case(imported, name):
+def test_each_case_is_metered_as_expected(imported, name):
     report, calls = imported
     (row,) = (row for row in report["rows"] if row["feature"] == name)
     for field, expected in EXPECTED[name].items():

@@ -34,7 +34,7 @@ def test_every_count_is_read_as_labelled(name):
                 assert summed(calls, field) == value, (recording["id"], field)
 
 
-def test_a_refused_request_costs_nothing():
+def test_a_rejected_request_costs_nothing():
     for recording in recordings("errors"):
         calls = tokenbook.meter(recording)
         counts_tokens = "count" in recording["url"].rpartition("/")[2].lower()
@@ -43,7 +43,7 @@ def test_a_refused_request_costs_nothing():
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_no_price_is_taken_from_a_reply_that_states_none(name):
+def test_no_price_is_taken_from_a_response_that_states_none(name):
     for recording in recordings(name):
         if "billed_usd" not in (recording["expect"] or {}):
             stated = [call for call in tokenbook.meter(recording) if call.stated_nanos is not None]

@@ -1,4 +1,4 @@
-"""What is billed across several requests: batches, caches and asynchronous parsing."""
+"""Billing that spans several requests: batches, caches and asynchronous parsing."""
 
 import itertools
 import json

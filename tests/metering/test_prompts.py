@@ -1,4 +1,4 @@
-"""What is kept of prompts, through the proxy, track() and import."""
+"""Prefix hashes and transcripts, through the proxy, track() and import."""
 
 import gzip
 import json
@@ -123,7 +123,7 @@ ASKING = {
 
 
 @pytest.mark.parametrize("api", ASKING)
-def test_one_prefix_has_the_same_marks_through_every_door(server, api):
+def test_one_prefix_has_the_same_hashes_from_every_source(server, api):
     host, provider, ask, reply = ASKING[api]
     before = {call.id for call in server.product.rows()}
     server.provider.answer = lambda visit: visit.reply(reply(uuid.uuid4().hex))
@@ -156,7 +156,7 @@ def test_by_default_the_home_folder_holds_no_word_of_a_prompt_or_an_answer(produ
     assert not (product.home / "bodies").exists()
 
 
-def test_an_export_carries_marks_that_another_home_cannot_make(product, tmp_path):
+def test_an_export_carries_prefix_hashes_that_another_home_cannot_compute(product, tmp_path):
     product.add(recent_exchange())
     other = Product(tmp_path / "other")
     other.run("import", "-", input=product.run("export").stdout)
@@ -166,7 +166,7 @@ def test_an_export_carries_marks_that_another_home_cannot_make(product, tmp_path
     assert not set(prefix_hashes(restored.prefixes)) & set(prefix_hashes(guessed.prefixes))
 
 
-def test_marks_can_be_turned_off_and_meter_makes_none(product):
+def test_prefix_hashes_can_be_turned_off_and_meter_computes_none(product):
     files = set(product.home.iterdir())
     assert tokenbook.meter(recent_exchange())[0].prefixes is None
     assert set(product.home.iterdir()) == files
@@ -176,7 +176,7 @@ def test_marks_can_be_turned_off_and_meter_makes_none(product):
     assert not (product.home / "prefixes.key").exists()
 
 
-def test_a_tracked_call_goes_on_where_nothing_of_prompts_can_be_written(product, provider, caplog):
+def test_a_tracked_call_succeeds_if_prompt_data_cannot_be_written(product, provider, caplog):
     provider.answer = answer_chats
     product.point_at(provider.url, STORING)
     (product.home / "prefixes.key").mkdir()
@@ -188,12 +188,12 @@ def test_a_tracked_call_goes_on_where_nothing_of_prompts_can_be_written(product,
     eventually(lambda: "Bodies cannot be stored" in caplog.text)
 
 
-@pytest.mark.parametrize("door", ["proxy", "track"])
+@pytest.mark.parametrize("source", ["proxy", "track"])
 @pytest.mark.parametrize("api", APIS)
-def test_a_streamed_answer_is_stored_beside_its_prompt(server, api, door):
+def test_a_streamed_answer_is_stored_beside_its_prompt(server, api, source):
     provider, client, ask, answer = APIS[api]
     server.provider.answer = lambda visit: visit.stream(answer(visit, uuid.uuid4().hex, True))
-    if door == "proxy":
+    if source == "proxy":
         received(client, ask, f"{server.url}/{provider}", server.tagged, False, True)
     else:
         with tokenbook.track():
@@ -204,7 +204,7 @@ def test_a_streamed_answer_is_stored_beside_its_prompt(server, api, door):
     assert not found.notes
 
 
-def test_a_compressed_request_and_reply_are_read(server):
+def test_a_compressed_request_and_response_are_read(server):
     packed, reply = {"content-encoding": "gzip"}, sse(replies.chat_events(uuid.uuid4().hex))
     server.provider.answer = lambda v: v.stream(gzip.compress(reply.encode()), 20, packed.items())
     server.request(CHAT_PATH, gzip.compress(json.dumps(CHAT).encode()), server.tagged | packed)
@@ -213,7 +213,7 @@ def test_a_compressed_request_and_reply_are_read(server):
     assert rows_of(server)[0].prefixes
 
 
-def test_a_cut_stream_keeps_what_came_and_says_so(server):
+def test_a_cut_stream_stores_what_arrived_and_is_flagged(server):
     def answer(visit):
         visit.begin_stream()
         visit.chunk(sse(replies.chat_events(uuid.uuid4().hex)[:3]))
@@ -291,7 +291,7 @@ def test_a_program_that_exits_at_once_leaves_its_bodies(product, provider, endin
 
 
 @pytest.mark.parametrize("by", ["command", "tracker", "serve"])
-def test_expired_bodies_are_deleted_unasked_even_after_storing_is_turned_off(product, provider, by):
+def test_expired_bodies_are_deleted_even_after_storing_is_turned_off(product, provider, by):
     provider.answer = answer_chats
     product.point_at(provider.url, STORING)
     product.add(recent_exchange())

@@ -1,1 +1,5 @@
-"""The door for traffic recorded elsewhere."""
+"""Imports calls that were recorded elsewhere: files, agent logs and OpenTelemetry spans.
+
+Start with `FileImporter` in `files.py`. `lines.py` works out what each line is and passes it to the
+module for that kind: `exchanges.py`, `responses.py`, `exports.py` or `agents/`.
+"""

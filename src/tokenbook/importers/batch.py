@@ -1,4 +1,4 @@
-"""What has been read and not stored yet, and the counts of what became of the rest."""
+"""Collects imported records, stores them in batches, and counts what happened to each."""
 
 from collections.abc import Callable, Iterable
 
@@ -15,7 +15,10 @@ from tokenbook.model.usage import SETTLED
 
 
 def _supersede_stored(store: Store, records: list[Call]) -> list[Call]:
-    """Each record outranks the stored one that it contradicts. Call it inside `Store.writing`."""
+    """Let a second import of bare responses correct the options that the first was given.
+
+    A record that contradicts the stored one gets a higher revision. Call it inside `Store.writing`.
+    """
     stored = store.records(
         record.id for record in records if record.source == "import" and not record.endpoint
     )
@@ -38,7 +41,7 @@ _EXAMPLES = 3
 
 
 class FileCount(msgspec.Struct):
-    """A count of files, and the first few of them."""
+    """A number of files, with the names of the first few."""
 
     count: int = 0
     examples: list[str] = []
@@ -54,85 +57,94 @@ class FileCount(msgspec.Struct):
 
 
 class ImportOutcome(msgspec.Struct):
-    """Counts of calls by what became of them, and of lines and files that gave none."""
+    """What an import did with each call, and which lines and files yielded none."""
 
     added: int = 0
     updated: int = 0
     duplicate: int = 0
     free: int = 0
     rejected: int = 0
-    # The duplicates that an earlier import read, and this one did not have to.
+    # Duplicates that were skipped unread, because an earlier import had read them.
     read_before: int = 0
-    # Records of the duplicates that are in summaries.
+    # Duplicates of calls that have been pruned into summaries.
     pruned: int = 0
-    # Files in folders that hold no usage.
+    # Files found in a folder that contain no usage.
     passed_over: FileCount = msgspec.field(default_factory=FileCount)
-    # Files that count tokens, and yet gave no call.
+    # Files that have token counts, but from which no call could be read.
     unread: FileCount = msgspec.field(default_factory=FileCount)
     has_agent_calls: bool = False
-    # Whether some of them have no reply id, and so cannot be matched to a call seen live.
+    # Some agent calls have no response id, so they cannot be matched with calls seen live.
     some_lack_ids: bool = False
-    # Whether some of them were in the ledger as spend, and so remain.
+    # Some agent calls were already in the ledger as billed, and stay billed.
     some_stay_billed: bool = False
 
 
 class ImportBatch:
+    """The records that have been read and not yet stored."""
+
     def __init__(
         self,
         store: Store,
         price: Callable[[Iterable[LoggedCall]], list[Call]],
         outcome: ImportOutcome,
-        restates: bool,
+        has_overrides: bool,
     ) -> None:
-        """`restates` is whether options describe the bare replies."""
-        self._store, self._price, self._outcome, self._restates = store, price, outcome, restates
-        self._empty()
+        """`has_overrides` is whether the user gave options that describe bare responses."""
+        self._store, self._price, self._outcome, self._has_overrides = (
+            store,
+            price,
+            outcome,
+            has_overrides,
+        )
+        self._reset()
 
-    def _empty(self) -> None:
+    def _reset(self) -> None:
         self._records: list[Call] = []
-        self._restored: list[Call] = []
+        self._exported: list[Call] = []
         self._logged: dict[str, LoggedCall] = {}
         self._reprices: list[RepriceEntry] = []
         self._calls = 0
 
     @property
     def is_full(self) -> bool:
-        return len(self._records) + len(self._restored) + len(self._logged) >= BATCH_RECORDS
+        return len(self._records) + len(self._exported) + len(self._logged) >= BATCH_RECORDS
 
-    def add(self, found: ParsedLine) -> int:
-        """Returns the number of calls that were told."""
-        if isinstance(found, list):
-            self._records += found
-            calls = sum([record.usage_status != SETTLED for record in found])
-        elif isinstance(found, ExportedCall):
-            self._restored += [*found.records, *found.settled]
-            self._reprices += found.reprices
+    def add(self, parsed: ParsedLine) -> int:
+        """Add a parsed line, and return the number of calls in it."""
+        if isinstance(parsed, list):
+            self._records += parsed
+            calls = sum([record.usage_status != SETTLED for record in parsed])
+        elif isinstance(parsed, ExportedCall):
+            self._exported += [*parsed.records, *parsed.settled]
+            self._reprices += parsed.reprices
             calls = 1
         else:
-            for logged in found:
+            for logged in parsed:
                 known = self._logged.get(logged.key)
                 if known is None or logged.outranks(known):
                     self._logged[logged.key] = logged
-            calls = len(found)
+            calls = len(parsed)
         self._calls += calls
         return calls
 
-    def store(self, alongside: Callable[[], None]) -> None:
-        """`alongside` writes what must be committed with the rows or not at all."""
-        # Priced before the lock is taken, so that other writers get their turn.
-        retold = self._price(self._logged.values())
+    def store(self, in_transaction: Callable[[], None]) -> None:
+        """Store the batch. `in_transaction` makes the writes that must commit together with it."""
+        # Price before taking the write lock, so that other writers are not held up.
+        agent_records = self._price(self._logged.values())
         with self._store.writing():
             records = (
-                _supersede_stored(self._store, self._records) if self._restates else self._records
+                _supersede_stored(self._store, self._records)
+                if self._has_overrides
+                else self._records
             )
-            changes = self._store.add(records + self._restored + retold)
+            changes = self._store.add(records + self._exported + agent_records)
             self._store.add_reprices(self._reprices)
-            alongside()
+            in_transaction()
         outcome = self._outcome
         outcome.added += changes.added
         outcome.updated += changes.updated
         outcome.pruned += changes.pruned
         outcome.duplicate += max(self._calls - changes.added - changes.updated, 0)
-        outcome.some_lack_ids |= not all(record.response_id for record in retold)
+        outcome.some_lack_ids |= not all(record.response_id for record in agent_records)
         outcome.some_stay_billed |= changes.some_stay_billed
-        self._empty()
+        self._reset()

@@ -1,4 +1,7 @@
-"""How much of a file has been imported, and what that part held."""
+"""Remembers how much of a file has been imported, so that the next import can skip that part.
+
+Bookmarks are stored in the ledger as JSON, so their field names are fixed.
+"""
 
 import zlib
 from pathlib import Path
@@ -11,7 +14,7 @@ MAX_LISTED_REJECTIONS = 100
 
 
 class ImportOptions(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What the user says of the files. Under other options a file is read again."""
+    """The options of `tokenbook import`. A file is read again if they have changed."""
 
     billed: bool = False
     provider: str | None = None
@@ -20,31 +23,33 @@ class ImportOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     pages: int | None = None
 
     @property
-    def describe_replies(self) -> bool:
+    def has_overrides(self) -> bool:
         return bool(self.provider or self.model or self.batch or self.pages)
 
 
 class Bookmark(msgspec.Struct, omit_defaults=True):
+    """The position reached in one file, and a summary of what was read up to there."""
+
     options: ImportOptions
     logs: AgentLogState
-    # What `file_version` gave before the file was read, if it was then read to its end.
+    # The `file_version` from before the file was read, if it was read to the end.
     version: list[int] | None = None
-    # Of the text, after any decompression.
+    # The size and CRC-32 of the text read so far, after any decompression.
     size: int = 0
     checksum: int = 0
     lines: int = 0
     calls: int = 0
     free: int = 0
     rejected: int = 0
-    # Each follows the file's name in a message.
+    # The messages for rejected lines, without the file's name.
     rejections: list[str] = []
     has_agent_calls: bool = False
-    # Whether a line before the first call counted tokens.
+    # Whether any line before the first call had token counts.
     has_counts: bool = False
 
     @property
-    def hides_calls(self) -> bool:
-        """As a log does when its agent has begun to write them in another way."""
+    def has_unread_calls(self) -> bool:
+        """Whether the file has token counts but no calls, as when an agent changes its format."""
         return self.has_counts and not self.calls
 
     def move_past(self, text: memoryview, lines: int) -> None:
@@ -53,7 +58,7 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
         self.lines += lines
 
     def reject(self, number: int, cause: object) -> str | None:
-        """Counts a line, and returns what is to be said of it."""
+        """Count a rejected line, and return its message unless too many have been listed."""
         self.rejected += 1
         if self.rejected <= MAX_LISTED_REJECTIONS:
             self.rejections.append(f", line {number}: {cause}")
@@ -70,11 +75,11 @@ _BOOKMARK = msgspec.json.Decoder(Bookmark)
 def usable_bookmark(stored: bytes | None, options: ImportOptions) -> Bookmark | None:
     try:
         bookmark = _BOOKMARK.decode(stored) if stored else None
-    except msgspec.ValidationError:  # Another version's. Reading again adds nothing twice.
+    except msgspec.ValidationError:  # Written by another version. Reading the file again is safe.
         return None
     return bookmark if bookmark and bookmark.size and bookmark.options == options else None
 
 
 def file_version(path: Path) -> list[int]:
-    facts = path.stat()
-    return [facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns, facts.st_ino]
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]

@@ -1,4 +1,7 @@
-"""`tokenbook.meter`: one exchange to priced calls, under the user's settings."""
+"""Meters exchanges, which are recorded HTTP requests with their responses.
+
+This serves both `tokenbook import` and the public `tokenbook.meter`.
+"""
 
 import base64
 import json
@@ -50,6 +53,8 @@ from tokenbook.wire.spec import ApiSpec
 
 
 class RecordedExchange(msgspec.Struct, gc=False):
+    """One HTTP request and its response, in the documented import format."""
+
     url: str
     status: Annotated[int, msgspec.Meta(ge=100, le=599)]
     method: str = "POST"
@@ -65,11 +70,11 @@ class RecordedExchange(msgspec.Struct, gc=False):
 _EXCHANGE = msgspec.json.Decoder(RecordedExchange, strict=False)
 
 
-def parse_exchange(given: str | bytes | Mapping[str, Any]) -> RecordedExchange:
+def parse_exchange(value: str | bytes | Mapping[str, Any]) -> RecordedExchange:
     try:
-        if isinstance(given, (str, bytes)):
-            return decode(_EXCHANGE, given.encode() if isinstance(given, str) else given)
-        return msgspec.convert(given, RecordedExchange, strict=False)
+        if isinstance(value, (str, bytes)):
+            return decode(_EXCHANGE, value.encode() if isinstance(value, str) else value)
+        return msgspec.convert(value, RecordedExchange, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"this is not an exchange: {error}") from None
     except UnicodeError:
@@ -79,51 +84,53 @@ def parse_exchange(given: str | bytes | Mapping[str, Any]) -> RecordedExchange:
 
 
 class ExchangeMeter:
+    """Turns exchanges into priced records."""
+
     def __init__(
         self, book: PriceBook, fallback_account: str | None = None, home: Path | None = None
     ) -> None:
-        """With no `fallback_account`, a record that cannot know its account says so.
+        """`fallback_account` is used when the URL does not identify an account.
 
-        With no `home`, nothing is kept of a prompt.
+        Prefix hashes and transcripts are stored only if `home` is given.
         """
         self.book, self._fallback_account, self._home = book, fallback_account, home
-        self._complaint = ErrorLogger(logging.getLogger(__name__))
-        self._locate = lru_cache(maxsize=1024)(partial(resolve_url, book.settings.accounts()))
+        self._error_logger = ErrorLogger(logging.getLogger(__name__))
+        self._resolve_url = lru_cache(maxsize=1024)(partial(resolve_url, book.settings.accounts()))
 
     def records(
         self, exchange: RecordedExchange, occurrences: Counter[str] | None = None
     ) -> list[Call]:
-        """`occurrences` tells apart equal lines of one file that have no reply id."""
+        """`occurrences` distinguishes identical lines in one file that have no response id."""
         address, _, query = exchange.url.partition("?")
-        target = self._locate(exchange.method, address)
+        target = self._resolve_url(exchange.method, address)
         endpoint = target.endpoint
         if endpoint is None:
             return []
         headers = {name.lower(): str(value) for name, value in (exchange.headers or {}).items()}
-        body = _body(exchange)
+        body = _response_body(exchange)
         if exchange.body is not None:
-            headers.pop("content-encoding", None)  # Text has been decompressed already.
-        request = _request(exchange, endpoint.spec)
+            headers.pop("content-encoding", None)  # A text body is already decompressed.
+        request = _request_fields(exchange, endpoint.spec)
         meter = ResponseMeter(self.book, target.provider, endpoint, request)
         usage = meter.read_whole(exchange.status, headers, body)
 
         time_ms: int | None
         if exchange.time is not None and exchange.time != "":
-            time_ms, meter.trusts_reply_time = _parse_time(exchange.time), False
+            time_ms, meter.trusts_response_time = _parse_time(exchange.time), False
         else:
             time_ms = _header_time(headers["date"]) if "date" in headers else None
             time_ms = time_ms or parse_call_time_ms(usage.created)
         tags = parse_tags(exchange.tags) if exchange.tags else UNTAGGED
-        # Of the content, not the line, so that a file saved again by another tool adds nothing.
+        # Hash the content, not the line, so that a file reformatted by another tool adds nothing.
         identity = target.provider.name, endpoint.path, exchange.status, time_ms, tags
         if target.provider.unique_id(usage.response_id, is_live=False):
-            # The merge finds a reply that has an id; this need only differ for another record.
-            said = usage.response_id, usage.raw_usage, usage.usage_status, usage.expires_ms
-            name = digest(_encode((identity, said)))
+            # Records merge by response id, so this id only has to differ between distinct records.
+            counts = usage.response_id, usage.raw_usage, usage.usage_status, usage.expires_ms
+            content_id = digest(_encode((identity, counts)))
         else:
             content = _encode((identity, exchange.request, headers), "deterministic")
-            name = number_repeats(digest(content + body), occurrences, time_ms)
-        call = FinishedCall(timed_id(name, time_ms), "import", meter, usage, time_ms, tags)
+            content_id = number_repeats(digest(content + body), occurrences, time_ms)
+        call = FinishedCall(timed_id(content_id, time_ms), "import", meter, usage, time_ms, tags)
         call.account, call.region = target.account or self._fallback_account, target.region
         call.key = key_fingerprint(None, query) if query else None
         home, settings = self._home, self.book.settings.bodies
@@ -139,17 +146,17 @@ class ExchangeMeter:
 
             recording = BodyRecording(home, settings, endpoint, sent, {}, query)
             recording.add(body)
-            with self._complaint.catching(LedgerError):  # The call is recorded anyway.
+            with self._error_logger.catching(LedgerError):  # The call is recorded anyway.
                 recording.store(records[0], meter)
         return records
 
 
-def _request(exchange: RecordedExchange, spec: ApiSpec) -> RequestFields:
-    given = exchange.request
-    if isinstance(given, dict):
-        request = spec.request_from_dict(given)
-    elif isinstance(given, str):
-        request = spec.request_from_dict(read_form_or_json(given.encode(errors="replace")))
+def _request_fields(exchange: RecordedExchange, spec: ApiSpec) -> RequestFields:
+    value = exchange.request
+    if isinstance(value, dict):
+        request = spec.request_from_dict(value)
+    elif isinstance(value, str):
+        request = spec.request_from_dict(read_form_or_json(value.encode(errors="replace")))
     else:
         request = UNREAD
     return (
@@ -160,7 +167,7 @@ def _request(exchange: RecordedExchange, spec: ApiSpec) -> RequestFields:
 
 
 def _request_bytes(request: Any, spec: ApiSpec) -> bytes:
-    """An object has lost its spelling. It gets that of the provider's own Python SDK."""
+    """Serialise a parsed request as the provider's Python SDK does, so prefix hashes match."""
     if isinstance(request, str):
         return request.encode(errors="replace")
     if not isinstance(request, dict):
@@ -171,7 +178,7 @@ def _request_bytes(request: Any, spec: ApiSpec) -> bytes:
     return _encode(request)
 
 
-def _body(exchange: RecordedExchange) -> bytes:
+def _response_body(exchange: RecordedExchange) -> bytes:
     if isinstance(exchange.body, str):
         return exchange.body.encode(errors="replace")
     if exchange.body is not None:
@@ -208,8 +215,8 @@ def _parse_time(value: object) -> int:
     return time_ms
 
 
-# Looking at the files is a quarter of a call's time. A loop of calls with gaps too short to have
-# written a file in looks only now and then, for other programs' edits.
+# Checking the settings files takes a quarter of a call's time. In a loop whose gaps are too short
+# for the caller to have written a file, check only occasionally, for edits by other programs.
 _TOO_SHORT_TO_WRITE_SECONDS = 10e-6
 _RECHECK_SECONDS = 0.1
 
@@ -218,15 +225,15 @@ class _HomeMeter:
     def __init__(self) -> None:
         self._prices = CurrentPrices(default_home(), Settings())
         self._meter = ExchangeMeter(self._prices.book, DEFAULT_ACCOUNT)
-        self._looked_at = self._finished_at = float("-inf")
+        self._checked_at = self._finished_at = float("-inf")
 
     def calls(self, exchange: str | bytes | Mapping[str, Any]) -> list[Call]:
         now = perf_counter()
         in_a_loop = now - self._finished_at < _TOO_SHORT_TO_WRITE_SECONDS
-        if not in_a_loop or now - self._looked_at > _RECHECK_SECONDS:
+        if not in_a_loop or now - self._checked_at > _RECHECK_SECONDS:
             if self._prices.refresh() is not self._meter.book:
                 self._meter = ExchangeMeter(self._prices.book, DEFAULT_ACCOUNT)
-            self._looked_at = now
+            self._checked_at = now
         records = self._meter.records(parse_exchange(exchange))
         self._finished_at = perf_counter()
         if len(records) == 1 and records[0].creates:
@@ -242,7 +249,7 @@ def _meter_for_home(home_variable: str | None) -> _HomeMeter:
 def meter(exchange: str | bytes | Mapping[str, Any]) -> list[Call]:
     """Price one exchange, given as a mapping or as JSON text, and store nothing.
 
-    The list is empty for a request that is never billed. Raises TokenbookError for input that is
-    not an exchange; a reply that cannot be read gives a call that says so.
+    Returns an empty list for a request that is never billed. Raises TokenbookError if the input is
+    not an exchange. An unreadable response gives a call whose `usage_status` says so.
     """
     return _meter_for_home(os.environ.get(HOME_VARIABLE)).calls(exchange)

@@ -1,13 +1,7 @@
-"""A line of our own export: a call's public fields, and under `ledger` what restores it.
+"""Writes and reads the lines of tokenbook's JSONL export.
 
-    if is_exported(line):
-        restored = restore(line)
-        with store.writing():
-            store.add([*restored.records, *restored.settled])
-            store.add_reprices(restored.reprices)
-
-Both writes can be repeated, and batched over many lines. A line is always one call, however many
-records it has. Nothing in it is priced again.
+Each line is one call: its public fields, and under `ledger` the records that restore it. Restored
+calls are not priced again, and restoring a line twice changes nothing.
 """
 
 from collections.abc import Sequence
@@ -25,16 +19,18 @@ from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.wire.decoding import ABSENT, BAD_JSON
 
 FORMAT_VERSION = 1
-# Far above any true figure, and low enough that the store's sums cannot overflow.
+# Far above any real number, and low enough that the store's sums cannot overflow.
 _MAX_NUMBER = 2**53
 _PUBLIC = (*PUBLIC_FIELDS, "charges", "raw_usage")
 
 
 class ExportedCall(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    # What the call is merged from.
+    """The `ledger` part of an exported line."""
+
+    # The records that merge into the call.
     records: Sequence[AnyRecord]
     reprices: Sequence[RepriceEntry] = ()
-    # The records of batch jobs that have ended. They are no calls, so they ride with one.
+    # Records of finished batch jobs. They are not calls, so they are attached to one.
     settled: Sequence[AnyRecord] = ()
 
 
@@ -61,7 +57,7 @@ def export_line(
 
 
 def is_exported(line: bytes) -> bool:
-    """Whether `restore` is the one to read this line. It never raises."""
+    """Return whether this line claims to be from an export. Never raises."""
     try:
         return b'"tokenbook"' in line and _VERSION.decode(line).tokenbook != ABSENT
     except BAD_JSON:
@@ -69,10 +65,10 @@ def is_exported(line: bytes) -> bool:
 
 
 def restore(line: bytes) -> ExportedCall:
-    """Raises InputError for a line that is damaged, edited, or from a newer tokenbook."""
+    """Parse a line. Raises InputError if it is damaged, edited, or from a newer tokenbook."""
     try:
-        stated = _FIELDS.decode(line)
-        _check_version(stated.get("tokenbook"))
+        public = _FIELDS.decode(line)
+        _check_version(public.get("tokenbook"))
         stored = _LINE.decode(line).ledger
         restored = ExportedCall(
             [*map(upgrade_record, stored.records)],
@@ -83,10 +79,10 @@ def restore(line: bytes) -> ExportedCall:
             _check_record(record)
         for change in restored.reprices:
             _check_numbers(change)
-        _check_agreement(stated, restored.records)
+        _check_agreement(public, restored.records)
     except BAD_JSON as error:
         raise InputError(f"this line of an export is damaged: {error}") from None
-    # Its journal stayed behind, so nothing here would ever end a call that was in flight.
+    # The journal was not exported, so a call that was in flight would never finish here.
     records = [lost_record(r, _IN_FLIGHT) if r.writer else r for r in restored.records]
     return msgspec.structs.replace(restored, records=records)
 
@@ -102,61 +98,63 @@ def _check_version(version: object) -> None:
 
 def _check_record(record: Call) -> None:
     if not (record.id and record.id.isprintable()):
-        raise _edited("a record has no usable id")
+        raise _edited_error("a record has no usable id")
     _check_numbers(record)
     times = record.time_ms, record.recorded_ms, record.price_time_ms or record.time_ms
     if any(parse_call_time_ms(time_ms) != time_ms for time_ms in times):
-        raise _edited("a record's time cannot be a call's")
+        raise _edited_error("a record's time cannot be a call's time")
     _check_tombstones(record)
     for charge in record.charges:
         _check_numbers(charge)
     if (record.cost_nanos or 0) != sum(charge.cost_nanos or 0 for charge in record.charges):
-        raise _edited("a record's cost is not the sum of its charges")
+        raise _edited_error("a record's cost is not the sum of its charges")
     if (record.cost_nanos is None) != (record.cost_status == "unknown"):
-        raise _edited("a record's cost does not go with its status")
+        raise _edited_error("a record's cost does not match its status")
 
 
 def _check_tombstones(record: Call) -> None:
     try:
-        marks = read_tombstones(record)
+        tombstones = read_tombstones(record)
     except (ValueError, msgspec.DecodeError):
-        raise _edited("a record's marks cannot be read") from None
-    if any(not (-(2**63) <= mark < 2**63 and 0 <= detail < 2**63) for mark, detail in marks):
-        raise _edited("a record's marks are out of range")
-    if record.summarizes is not None and not 0 < record.summarizes <= len(marks):
-        raise _edited("a summary does not mark each of its calls")
+        raise _edited_error("a record's tombstones cannot be read") from None
+    if any(
+        not (-(2**63) <= digest < 2**63 and 0 <= detail < 2**63) for digest, detail in tombstones
+    ):
+        raise _edited_error("a record's tombstones are out of range")
+    if record.summarizes is not None and not 0 < record.summarizes <= len(tombstones):
+        raise _edited_error("a summary lacks a tombstone for some of its calls")
 
 
 def _check_numbers(fields: msgspec.Struct) -> None:
     for value in msgspec.structs.astuple(fields):
         if type(value) is int and not 0 <= value < _MAX_NUMBER:
-            raise _edited(f"{str(value)[:30]} is out of range")
+            raise _edited_error(f"{str(value)[:30]} is out of range")
 
 
-def _check_agreement(stated: dict[str, Any], records: Sequence[Call]) -> None:
-    """The records are what is restored, so an edit to the fields beside them would be lost.
+def _check_agreement(public: dict[str, Any], records: Sequence[Call]) -> None:
+    """Reject a line whose public fields were edited, since only its records are restored.
 
-    A field may come from any record: the merge is not run, as its rules may have changed since.
+    A field may match any record. The merge is not run, because its rules may have changed since.
     """
     if not records:
-        raise _edited("it has no records")
-    unexplained = [name for name in _PUBLIC if name in stated]
+        raise _edited_error("it has no records")
+    unexplained = [name for name in _PUBLIC if name in public]
     for record in records:
         fields = record.to_json() | {"account": record.account or DEFAULT_ACCOUNT}
         own = _FIELDS.decode(_encode(fields))
-        unexplained = [name for name in unexplained if _differ(name, stated[name], own[name])]
+        unexplained = [name for name in unexplained if _differ(name, public[name], own[name])]
     if unexplained:
-        raise _edited(f"`{unexplained[0]}` differs from the records under `ledger`")
+        raise _edited_error(f"`{unexplained[0]}` differs from the records under `ledger`")
 
 
-def _differ(name: str, stated: object, own: object) -> bool:
-    if stated == own:
+def _differ(name: str, public: object, own: object) -> bool:
+    if public == own:
         return False
-    # Tools that read a time write it again in their own way.
-    return name not in ("time", "recorded_at") or parse_call_time_ms(stated) != parse_call_time_ms(
+    # Other tools may reformat a time without changing it.
+    return name not in ("time", "recorded_at") or parse_call_time_ms(public) != parse_call_time_ms(
         own
     )
 
 
-def _edited(fault: str) -> InputError:
-    return InputError(f"this line of an export has been changed: {fault}; export it again")
+def _edited_error(problem: str) -> InputError:
+    return InputError(f"this line of an export has been changed: {problem}; export it again")

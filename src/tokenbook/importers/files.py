@@ -1,4 +1,4 @@
-"""Imports files a batch at a time. Each file's bookmark is committed with its rows."""
+"""Imports files in batches. Each file's bookmark is committed together with its records."""
 
 import io
 import os
@@ -32,16 +32,18 @@ _MAX_UNSAVED_FILES = 1000
 
 
 class ImportListener(Protocol):
+    """Receives an import's messages and progress."""
+
     def tell(self, message: str) -> None:
-        """A rejection, or something else that the user should know at once."""
+        """Show a message at once, such as why a line was rejected."""
 
     def advance(self, done_bytes: int, total_bytes: int | None) -> None:
-        """The total is None where a pipe is among the sources."""
+        """Report progress. The total is None if one of the inputs is a pipe."""
 
 
 class _OpenFile(msgspec.Struct):
     name: str
-    # The file's real path; None for a pipe, which cannot be read again.
+    # The file's real path, or None for a pipe, which cannot be read again.
     key: bytes | None
     bookmark: Bookmark
     occurrences: OccurrenceCounter
@@ -49,6 +51,8 @@ class _OpenFile(msgspec.Struct):
 
 
 class FileImporter:
+    """Imports files and folders into the ledger, and counts the results in `outcome`."""
+
     def __init__(
         self,
         home: Path,
@@ -60,7 +64,7 @@ class FileImporter:
         self.outcome = ImportOutcome()
         self._home, self._store, self._options, self._listener = home, store, options, listener
         self._exchanges = ExchangeMeter(book, home=home)
-        self._replies = ResponseImporter(
+        self._responses = ResponseImporter(
             book,
             provider=options.provider,
             model=options.model,
@@ -72,36 +76,36 @@ class FileImporter:
             store,
             partial(meter_logged_calls, book, billing),
             self.outcome,
-            options.describe_replies,
+            options.has_overrides,
         )
         self._unsaved: dict[bytes | None, _OpenFile] = {}
-        self._done_bytes = self._passed_over = 0
+        self._done_bytes = self._skipped = 0
         self._total_bytes: int | None = None
 
     def import_paths(
         self, paths: Sequence[Path], agent_folders: Sequence[Path] = (), again: bool = False
     ) -> None:
-        """`again` ignores the bookmarks."""
+        """Import the paths, and the logs in `agent_folders`. `again` ignores bookmarks."""
         groups = {
             path: inputs.find_inputs(path, self._home, self._reject_folder)
             for path in (*paths, *agent_folders)
         }
-        sizes = [source.size for group in groups.values() for source in group]
+        sizes = [item.size for group in groups.values() for item in group]
         self._total_bytes = None if None in sizes else sum(filter(None, sizes))
-        with self._turn() if any(sizes) else nullcontext():
+        with self._import_lock() if any(sizes) else nullcontext():
             for path, group in groups.items():
-                passed_over = self._passed_over
-                for source in group:
-                    self._import(source, again, only_logs=path not in paths)
-                    self._done_bytes += source.size or 0
+                skipped = self._skipped
+                for item in group:
+                    self._import(item, again, only_logs=path not in paths)
+                    self._done_bytes += item.size or 0
                     self._listener.advance(self._done_bytes, self._total_bytes)
-                if path in paths and self._passed_over - passed_over == len(group):
-                    self._reject(f"{path}: no file in this folder is of a kind to import")
+                if path in paths and self._skipped - skipped == len(group):
+                    self._reject(f"{path}: no file in this folder can be imported")
             self._commit()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Two imports of one file at once would each number its lines after the other's."""
+    def _import_lock(self) -> Iterator[None]:
+        """Run one import at a time, or two imports of a file would each count the other's lines."""
         lock = filelock.FileLock(self._home / "import.lock", mode=OWNER_ONLY_FILE)
         try:
             held = lock.acquire(timeout=1)
@@ -111,80 +115,80 @@ class FileImporter:
         with held:
             yield
 
-    def _import(self, source: InputPath, again: bool, only_logs: bool) -> None:
-        path, name = source.path, str(source.path)
-        key = known = version = reading = None
+    def _import(self, item: InputPath, again: bool, only_logs: bool) -> None:
+        path, name = item.path, str(item.path)
+        key = saved = version = current = None
         try:
-            if source.size is not None:
+            if item.size is not None:
                 key, version = os.fsencode(os.path.realpath(path)), file_version(path)
-                known = None if again else self._known(key)
-            if known and known.version == version:
-                self._recall(name, known)
-                self._warn_if_unread(name, known)
+                saved = None if again else self._load_bookmark(key)
+            if saved and saved.version == version:
+                self._count_already_read(name, saved)
+                self._warn_if_unread(name, saved)
                 return
             piped = nullcontext(cast(io.BufferedReader, sys.stdin.buffer))
             with (
                 piped if path == inputs.STANDARD_INPUT else path.open("rb") as file,
                 inputs.decompressed(file) as text,
             ):
-                if known and inputs.skip_if_same(text, known.size, known.checksum):
-                    self._recall(name, known)
+                if saved and inputs.skip_if_same(text, saved.size, saved.checksum):
+                    self._count_already_read(name, saved)
                     head, blocks = b"", inputs.blocks(text)
                 else:
-                    known, (head, blocks) = None, inputs.read_head(text)
-                    if not _is_wanted(source, head, only_logs):
-                        self._pass_over(path, head, only_logs)
+                    saved, (head, blocks) = None, inputs.read_head(text)
+                    if not _should_import(item, head, only_logs):
+                        self._skip(path, head, only_logs)
                         return
-                reading = self._begin(name, key, known)
-                blocks = self._followed(blocks, file)
-                if self._read_blocks(reading, blocks, inputs.is_document(head)):
-                    reading.bookmark.version = version
+                current = self._open(name, key, saved)
+                blocks = self._with_progress(blocks, file)
+                if self._read_blocks(current, blocks, inputs.is_document(head)):
+                    current.bookmark.version = version
         except (OSError, InputError) as error:
-            lines = reading.bookmark.lines if reading else 0
+            lines = current.bookmark.lines if current else 0
             where = f" past line {lines}" if lines else ""
             cause = getattr(error, "strerror", None) or error
             self._reject(f"{name} cannot be read{where}: {cause}")
-        if reading:
-            self._warn_if_unread(name, reading.bookmark)
-        if reading and reading.has_batch_results:
-            self._commit(reading)
+        if current:
+            self._warn_if_unread(name, current.bookmark)
+        if current and current.has_batch_results:
+            self._commit(current)
         elif len(self._unsaved) >= _MAX_UNSAVED_FILES or not key:
             self._commit()
 
-    def _pass_over(self, path: Path, head: bytes, only_logs: bool) -> None:
-        self._passed_over += 1
+    def _skip(self, path: Path, head: bytes, only_logs: bool) -> None:
+        self._skipped += 1
         is_unread = (not only_logs or ".jsonl" in path.suffixes) and has_counts(head)
         (self.outcome.unread if is_unread else self.outcome.passed_over).add(str(path))
 
     def _warn_if_unread(self, name: str, bookmark: Bookmark) -> None:
-        if bookmark.hides_calls:
+        if bookmark.has_unread_calls:
             self.outcome.unread.add(name)
 
-    def _known(self, key: bytes) -> Bookmark | None:
-        if key in self._unsaved:  # It has been named twice.
+    def _load_bookmark(self, key: bytes) -> Bookmark | None:
+        if key in self._unsaved:  # The file was listed twice.
             self._commit()
         return usable_bookmark(find_bookmark(self._store, key), self._options)
 
-    def _recall(self, name: str, known: Bookmark) -> None:
-        """Counts the part that was read before as a second reading of it would."""
+    def _count_already_read(self, name: str, saved: Bookmark) -> None:
+        """Count the part that an earlier import read, as if it had been read again."""
         outcome = self.outcome
-        outcome.duplicate += known.calls
-        outcome.read_before += known.calls
-        outcome.free += known.free
-        outcome.rejected += known.rejected
-        outcome.has_agent_calls |= known.has_agent_calls
-        for rejection in known.rejections:
+        outcome.duplicate += saved.calls
+        outcome.read_before += saved.calls
+        outcome.free += saved.free
+        outcome.rejected += saved.rejected
+        outcome.has_agent_calls |= saved.has_agent_calls
+        for rejection in saved.rejections:
             self._listener.tell(f"{name}{rejection}")
 
-    def _begin(self, name: str, key: bytes | None, known: Bookmark | None) -> _OpenFile:
+    def _open(self, name: str, key: bytes | None, saved: Bookmark | None) -> _OpenFile:
         logs = AgentLogState(gemini_cli=GeminiCliLog.at(os.fsdecode(key or b"")))
-        bookmark = known or Bookmark(self._options, logs)
+        bookmark = saved or Bookmark(self._options, logs)
         bookmark.version = None
         return _OpenFile(
-            name, key, bookmark, OccurrenceCounter(self._store, key, known is not None)
+            name, key, bookmark, OccurrenceCounter(self._store, key, saved is not None)
         )
 
-    def _followed(self, blocks: Iterable[bytes], file: io.BufferedReader) -> Iterator[bytes]:
+    def _with_progress(self, blocks: Iterable[bytes], file: io.BufferedReader) -> Iterator[bytes]:
         position = 0
         for block in blocks:
             yield block
@@ -192,68 +196,68 @@ class FileImporter:
             self._listener.advance(self._done_bytes + position, self._total_bytes)
 
     def _read_blocks(
-        self, reading: _OpenFile, blocks: Iterable[bytes], is_document: bool = False
+        self, current: _OpenFile, blocks: Iterable[bytes], is_document: bool = False
     ) -> bool:
-        """Whether the file ended with a whole line."""
-        bookmark = reading.bookmark
-        reader = LineReader(self._exchanges, self._replies, bookmark.logs, reading.occurrences)
+        """Read a file's blocks, and return whether it ended with a complete line."""
+        bookmark = current.bookmark
+        reader = LineReader(self._exchanges, self._responses, bookmark.logs, current.occurrences)
         for block in blocks:
             if self._batch.is_full:
                 self._commit()
-            self._unsaved[reading.key] = reading
+            self._unsaved[current.key] = current
             if is_document and is_unfinished(block):
                 raise InputError("it is not one whole JSON object, nor one on each line")
             lines = [block] if is_document else io.BytesIO(block).readlines()
-            is_open = bool(block) and not block.endswith(b"\n")
-            ended_lines = len(lines) - is_open
-            # It may still be being written, so the bookmark stays before it.
-            cut = lines.pop() if is_open and is_unfinished(lines[-1]) else b""
-            self._read_lines(reading, reader, lines)
+            is_unterminated = bool(block) and not block.endswith(b"\n")
+            ended_lines = len(lines) - is_unterminated
+            # An incomplete last line may still be being written, so the bookmark stops before it.
+            cut = lines.pop() if is_unterminated and is_unfinished(lines[-1]) else b""
+            self._read_lines(current, reader, lines)
             bookmark.move_past(memoryview(block)[: len(block) - len(cut)], ended_lines)
             if cut:
-                if not bookmark.logs.are_open:
-                    where = f"{reading.name}, line {bookmark.lines + 1}"
+                if not bookmark.logs.is_in_agent_log:
+                    where = f"{current.name}, line {bookmark.lines + 1}"
                     self._reject(f"{where}: this is not one whole JSON object")
                 return False
         return True
 
-    def _read_lines(self, reading: _OpenFile, reader: LineReader, lines: list[bytes]) -> None:
-        bookmark, outcome = reading.bookmark, self.outcome
+    def _read_lines(self, current: _OpenFile, reader: LineReader, lines: list[bytes]) -> None:
+        bookmark, outcome = current.bookmark, self.outcome
         for number, line in enumerate(lines, bookmark.lines + 1):
             try:
-                found = reader.read(line)
+                parsed = reader.read(line)
             except InputError as error:
                 outcome.rejected += 1
                 if rejection := bookmark.reject(number, error):
-                    self._listener.tell(f"{reading.name}{rejection}")
+                    self._listener.tell(f"{current.name}{rejection}")
                 continue
-            if found:
-                bookmark.calls += self._batch.add(found)
-                if type(found) is tuple:
+            if parsed:
+                bookmark.calls += self._batch.add(parsed)
+                if type(parsed) is tuple:
                     bookmark.has_agent_calls = outcome.has_agent_calls = True
-                elif type(found) is list and found[0].tier == "batch":
-                    reading.has_batch_results = True
-            elif type(found) is list:
+                elif type(parsed) is list and parsed[0].tier == "batch":
+                    current.has_batch_results = True
+            elif type(parsed) is list:
                 bookmark.free += 1
                 outcome.free += 1
             elif not (bookmark.calls or bookmark.has_counts):
                 bookmark.has_counts = has_counts(line)
 
     def _commit(self, finished: _OpenFile | None = None) -> None:
-        """A `finished` file of results ends the jobs that it is named after."""
+        """Store the batch. A `finished` file of batch results also settles the jobs in its name."""
 
-        def alongside() -> None:
-            for reading in self._unsaved.values():
-                if reading.key:
-                    save_bookmark(self._store, reading.key, msgspec.json.encode(reading.bookmark))
-                reading.occurrences.save()
+        def in_transaction() -> None:
+            for current in self._unsaved.values():
+                if current.key:
+                    save_bookmark(self._store, current.key, msgspec.json.encode(current.bookmark))
+                current.occurrences.save()
             if finished:
-                settled = self._replies.settled_jobs(self._store, Path(finished.name).name)
+                settled = self._responses.settled_jobs(self._store, Path(finished.name).name)
                 if finished.bookmark.version and not finished.bookmark.rejected:
                     self._store.add(settled)
 
         if self._unsaved:
-            self._batch.store(alongside)
+            self._batch.store(in_transaction)
             self._unsaved.clear()
 
     def _reject(self, message: str) -> None:
@@ -264,13 +268,13 @@ class FileImporter:
         self._reject(f"{error.filename} cannot be read: {error.strerror}")
 
 
-def _is_wanted(source: InputPath, head: bytes, only_logs: bool) -> bool:
-    """A file that the user named is never passed over: it is read, or refused with the cause."""
-    wide = inputs.utf16_start(head)
-    if wide and (source.is_named or (wide.startswith("{") and not only_logs)):
+def _should_import(item: InputPath, head: bytes, only_logs: bool) -> bool:
+    """A file that the user named is never skipped: it is read, or rejected with the reason."""
+    utf16 = inputs.utf16_start(head)
+    if utf16 and (item.is_named or (utf16.startswith("{") and not only_logs)):
         raise InputError("it is UTF-16 text; save it again as UTF-8")
-    if not source.is_named:
-        # Beside its logs an agent keeps what its tools printed, which may be anyone's replies.
+    if not item.is_named:
+        # Agents also save tool output beside their logs, which may contain unrelated responses.
         return has_usage([head] if inputs.is_document(head) else head.split(b"\n"), only_logs)
     if inputs.is_array(head):
         raise InputError("it is a JSON array; put one exchange on each line, as jq -c '.[]' does")

@@ -1,4 +1,4 @@
-"""Finds the files to import, and gives their text in blocks of whole lines."""
+"""Finds the files to import, decompresses them, and reads them in blocks of whole lines."""
 
 import codecs
 import gzip
@@ -24,99 +24,101 @@ _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
 class InputPath(msgspec.Struct, frozen=True):
+    """A file or pipe to import."""
+
     path: Path
-    # None for a pipe, and for a file whose fault opening it will tell.
+    # None for a pipe, or for a file that cannot be read; opening it then reports why.
     size: int | None
-    # False for one that was found in a folder.
+    # True if the user named it, and False if it was found in a folder.
     is_named: bool
 
 
-def find_inputs(path: Path, home: Path, fail: Callable[[OSError], None]) -> list[InputPath]:
+def find_inputs(path: Path, home: Path, on_error: Callable[[OSError], None]) -> list[InputPath]:
     if path == STANDARD_INPUT or not path.is_dir():
         return [InputPath(path, _file_size(path), True)]
-    found = (InputPath(file, _file_size(file), False) for file in _files_in(path, home, fail))
-    return [source for source in found if source.size is not None]
+    inputs = (InputPath(file, _file_size(file), False) for file in _files_in(path, home, on_error))
+    return [each for each in inputs if each.size is not None]
 
 
-def _files_in(folder: Path, home: Path, fail: Callable[[OSError], None]) -> list[Path]:
-    """In order of name: Codex's names begin with their time, so a fork comes after its parent."""
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=fail):
+def _files_in(folder: Path, home: Path, on_error: Callable[[OSError], None]) -> list[Path]:
+    """Sort by name. Codex's file names start with a time, so a fork follows its parent."""
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=on_error):
         if Path(parent).samefile(home):
             # Closing a handle to the ledger would drop this process's locks on it.
             folders[:] = [name for name in folders if name != "journal"]
             own = "ledger.db", "clickhouse.db", "import.lock", "migrate.lock"
             names[:] = [name for name in names if not name.startswith(own)]
-        found += [(name, parent) for name in names]
-    return [Path(parent, name) for name, parent in sorted(found)]
+        files += [(name, parent) for name in names]
+    return [Path(parent, name) for name, parent in sorted(files)]
 
 
 def _file_size(path: Path) -> int | None:
     with suppress(OSError):
-        if path != STANDARD_INPUT and stat.S_ISREG((facts := path.stat()).st_mode):
-            return facts.st_size
+        if path != STANDARD_INPUT and stat.S_ISREG((info := path.stat()).st_mode):
+            return info.st_size
     return None
 
 
 @contextmanager
 def decompressed(file: io.BufferedReader) -> Iterator[io.BufferedIOBase]:
-    """Inside, whatever goes wrong with the file's bytes is an InputError."""
+    """Yield the file's decompressed bytes. Read errors inside the block become InputError."""
     text: io.BufferedIOBase = file
-    faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
+    errors: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
     try:
         start = file.peek(len(_ZSTANDARD))
         if start.startswith(_GZIP):
             text = gzip.GzipFile(fileobj=file)
-        elif start.startswith(_ZSTANDARD):  # As Codex keeps its older logs.
+        elif start.startswith(_ZSTANDARD):  # Codex compresses its older logs with Zstandard.
             if sys.version_info >= (3, 14):
                 from compression import zstd
             else:
                 from backports import zstd
-            text, faults = zstd.ZstdFile(file), (*faults, zstd.ZstdError)
+            text, errors = zstd.ZstdFile(file), (*errors, zstd.ZstdError)
         yield text
-    except faults as error:
+    except errors as error:
         raise InputError(getattr(error, "strerror", None) or str(error)) from None
 
 
 def skip_if_same(text: io.BufferedIOBase, size: int, checksum: int) -> bool:
-    """Moves past that many bytes, if they are still the ones that were read before."""
-    found = 0
+    """Skip `size` bytes if they match the checksum, and return whether they did."""
+    crc = 0
     while size and (data := text.read(min(size, _BLOCK_BYTES))):
-        size, found = size - len(data), zlib.crc32(data, found)
-    is_same = not size and found == checksum
+        size, crc = size - len(data), zlib.crc32(data, crc)
+    is_same = not size and crc == checksum
     if not is_same:
         text.seek(0)
     return is_same
 
 
 def blocks(text: io.BufferedIOBase) -> Iterator[bytes]:
-    """Only the last can lack a line's end."""
-    held: list[bytes] = []
-    held_bytes = 0
+    """Yield blocks of whole lines. Only the last block may lack a final newline."""
+    pending: list[bytes] = []
+    pending_bytes = 0
     while data := text.read1(_BLOCK_BYTES):
         end = data.rfind(b"\n") + 1
         if end:
-            yield b"".join([*held, memoryview(data)[:end]])
-            held, held_bytes = [], 0
-        held.append(data[end:])
-        held_bytes += len(data) - end
-        if held_bytes > MAX_LINE_BYTES:
+            yield b"".join([*pending, memoryview(data)[:end]])
+            pending, pending_bytes = [], 0
+        pending.append(data[end:])
+        pending_bytes += len(data) - end
+        if pending_bytes > MAX_LINE_BYTES:
             raise InputError(f"it has a line that is longer than {MAX_LINE_BYTES // 2**20} MB")
-    if held_bytes:
-        yield b"".join(held)
+    if pending_bytes:
+        yield b"".join(pending)
 
 
 def read_head(text: io.BufferedIOBase) -> tuple[bytes, Iterator[bytes]]:
-    """Enough of a file's start to tell what it is, and all of its blocks."""
+    """Return enough of a file's start to identify it, and an iterator over all its blocks."""
     rest = blocks(text)
     head = b""
     try:
         while len(head) < _BLOCK_BYTES // 2 and (block := next(rest, None)):
             head += block
-    except (OSError, EOFError) as fault:
+    except (OSError, EOFError) as error:
         if not head:
             raise
-        rest = _raising(fault)  # What came before the fault still goes in.
+        rest = _raising(error)  # The data before the error is still imported.
     if is_document(head):
         document = bytearray(head)
         for block in rest:
@@ -127,13 +129,13 @@ def read_head(text: io.BufferedIOBase) -> tuple[bytes, Iterator[bytes]]:
     return head, chain([head], rest)
 
 
-def _raising(fault: Exception) -> Iterator[bytes]:
+def _raising(error: Exception) -> Iterator[bytes]:
     yield from ()
-    raise fault
+    raise error
 
 
 def is_document(head: bytes) -> bool:
-    """Whether this is one JSON object spread over many lines."""
+    """Return whether this is one JSON object spread over many lines."""
     return _start(head).partition(b"\n")[0].rstrip() == b"{"
 
 
@@ -146,9 +148,9 @@ def may_hold_objects(head: bytes) -> bool:
 
 
 def utf16_start(head: bytes) -> str:
-    """Empty unless the text is UTF-16."""
-    is_marked = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return head[:64].decode("utf-16", "replace").lstrip() if is_marked else ""
+    """Return the first characters if the text is UTF-16, and "" otherwise."""
+    has_bom = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return head[:64].decode("utf-16", "replace").lstrip() if has_bom else ""
 
 
 def _start(head: bytes) -> bytes:

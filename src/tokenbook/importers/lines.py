@@ -1,4 +1,4 @@
-"""Tells from a line's content what it is, and hands it to the reader of its kind."""
+"""Identifies each line of an imported file, and passes it to the reader for its kind."""
 
 import codecs
 from collections import Counter
@@ -17,65 +17,66 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject, check_value_count
 
-# A list is a request's records, and is empty if it was never billed. A tuple is from a log.
+# A list holds one request's records, and is empty if it was not billed. A tuple is from an agent
+# log.
 ParsedLine = list[Call] | tuple[LoggedCall, ...] | ExportedCall
-# A file that has none of our kinds in this many lines is something else.
+# A file in a folder is skipped if none of this many lines at its start is recognised.
 _LINES_TO_SNIFF = 200
 
 
 class AgentLogState(msgspec.Struct, omit_defaults=True):
-    """What the agents' readers know of one file so far."""
+    """The state of each agent's reader within one file. It is saved in the bookmark."""
 
     claude_code: ClaudeCodeLog = msgspec.field(default_factory=ClaudeCodeLog)
     codex: CodexLog = msgspec.field(default_factory=CodexLog)
     gemini_cli: GeminiCliLog = msgspec.field(default_factory=GeminiCliLog)
-    # Whether the latest line that had a reader was an agent's.
-    are_open: bool = False
+    # Whether the last recognised line was from an agent's log.
+    is_in_agent_log: bool = msgspec.field(default=False, name="are_open")
 
     def readers(self) -> list[Callable[[bytes], tuple[LoggedCall, ...] | None]]:
         return [self.claude_code.read, self.codex.read, self.gemini_cli.read]
 
 
 class LineReader:
-    """Reads one file. Kinds may be mixed in it, as when files have been joined."""
+    """Reads the lines of one file. It may mix kinds of line, as when files are concatenated."""
 
     def __init__(
         self,
         exchanges: ExchangeMeter,
-        replies: ResponseImporter,
+        responses: ResponseImporter,
         logs: AgentLogState,
         occurrences: Counter[str],
     ) -> None:
-        self._exchanges, self._replies = exchanges, replies
+        self._exchanges, self._responses = exchanges, responses
         self._logs, self._occurrences = logs, occurrences
-        # Each answers None for a line that is not its own. The last to answer is asked first.
+        # Each returns None for a line of another kind. The last one to succeed is tried first.
         self._readers: list[Callable[[bytes], ParsedLine | None]]
-        self._readers = [self._exchange, _exported, *logs.readers(), self._reply]
+        self._readers = [self._exchange, _exported, *logs.readers(), self._response]
 
     def read(self, line: bytes) -> ParsedLine:
         """Raises InputError, whose message never quotes a prompt or an answer."""
         if line.isspace():
             return ()
         _check_width(line)
-        for place, reader in enumerate(self._readers):
-            found = reader(line)
-            if found is not None:
-                if place:
-                    self._readers.insert(0, self._readers.pop(place))
-                self._logs.are_open = type(found) is tuple
-                return found
-        # Files that were joined have a mark at the start of each.
+        for index, reader in enumerate(self._readers):
+            parsed = reader(line)
+            if parsed is not None:
+                if index:
+                    self._readers.insert(0, self._readers.pop(index))
+                self._logs.is_in_agent_log = type(parsed) is tuple
+                return parsed
+        # Concatenated files can have a byte order mark at the start of each.
         if line.startswith(codecs.BOM_UTF8):
             return self.read(_without_bom(line) or b"\n")
         shape = _parse_shape(line)
         if shape is EMPTY_OBJECT or shape.has("url", "status"):
-            parse_exchange(line)  # It has been tried, and raises with the cause.
-        if self._logs.are_open:
+            parse_exchange(line)  # This failed above; repeat it to raise the reason.
+        if self._logs.is_in_agent_log:
             if has_counts(line):
-                raise InputError("this entry counts tokens, but is of no kind that tokenbook reads")
-            return ()  # Agents keep adding kinds of entry that are no calls.
+                raise InputError("this entry counts tokens, but tokenbook does not know its type")
+            return ()  # Agents keep adding types of entry that are not calls.
         raise InputError(
-            "this is not an exchange (it has no `url`), a provider's reply, a batch result, "
+            "this is not an exchange (it has no `url`), a provider's response, a batch result, "
             "an export or an agent's log"
         )
 
@@ -86,8 +87,8 @@ class LineReader:
             return None
         return self._exchanges.records(exchange, self._occurrences)
 
-    def _reply(self, line: bytes) -> list[Call] | None:
-        return self._replies.records(line, self._occurrences) if is_response(line) else None
+    def _response(self, line: bytes) -> list[Call] | None:
+        return self._responses.records(line, self._occurrences) if is_response(line) else None
 
 
 def _check_width(line: bytes) -> None:
@@ -106,7 +107,7 @@ def _without_bom(line: bytes) -> bytes:
 
 
 def _parse_shape(line: bytes) -> LazyObject:
-    """EMPTY for anything but one whole JSON object."""
+    """Parse one JSON object. Anything else gives the empty object."""
     try:
         return LazyObject(line)
     except BAD_JSON:
@@ -119,7 +120,7 @@ def is_unfinished(line: bytes) -> bool:
 
 
 def has_usage(lines: Sequence[bytes], only_logs: bool) -> bool:
-    """Whether a file that begins with these lines is of a kind that can be imported."""
+    """Return whether a file that starts with these lines can be imported."""
     return any(
         _is_logged(line) or (not only_logs and _is_traffic(line))
         for line in map(_without_bom, lines[:_LINES_TO_SNIFF])
@@ -130,12 +131,12 @@ def _is_logged(line: bytes) -> bool:
     try:
         _check_width(line)
         return any(read(line) is not None for read in AgentLogState().readers())
-    except InputError:  # It is then refused with the cause, and not passed over.
+    except InputError:  # Import the file anyway, so that the error is reported.
         return True
 
 
 def _is_traffic(line: bytes) -> bool:
     shape = _parse_shape(line)
-    # A web server's log has a URL and a status too.
+    # A web server's log also has URLs and statuses, but no bodies.
     is_exchange = shape.has("url") and shape.has("status") and shape.has("body", "body_base64")
     return is_exchange or is_exported(line) or is_response(line)

@@ -1,11 +1,4 @@
-"""Lines that are bare provider replies, or the raw results of a batch.
-
-meter = ReplyMeter(book, provider=..., model=..., batch=..., pages=...)
-if is_reply(line):
-    records = meter.records(line, occurrences)
-# After the last line of a file, if none of its lines was rejected:
-records = meter.settled_jobs(store, path.name)
-"""
+"""Imports lines that are bare provider responses, or the raw results of a batch job."""
 
 from collections import Counter
 from functools import partial
@@ -30,30 +23,29 @@ _PENDING_JOBS = Query(where=(Filter("api", ("batch",)), Filter("usage_status", (
 
 
 def is_response(line: bytes) -> bool:
-    """Whether `ResponseImporter` is the one to read this line. It never raises.
-
-    It is false for an exchange, an export's line, an agent's log line and anything but JSON.
-    """
+    """Return whether this line is a response, a batch result or an error. Never raises."""
     try:
         shape = LazyObject(line)
         if shape.has("tokenbook") or (shape.has("url") and shape.has("status")):
             return False
-        reply = unwrap_response(shape)
+        response = unwrap_response(shape)
         return (
-            bool(recognize_response(reply))
-            or is_batch_result(reply)
-            or is_batch_job(reply)
-            or _is_error(reply)
+            bool(recognize_response(response))
+            or is_batch_result(response)
+            or is_batch_job(response)
+            or _is_error(response)
         )
     except BAD_JSON:
         return False
 
 
-def _is_error(reply: LazyObject) -> bool:
-    return reply.inner("error").has("message") and not reply.has("timestamp", "usage")
+def _is_error(response: LazyObject) -> bool:
+    return response.inner("error").has("message") and not response.has("timestamp", "usage")
 
 
 class ResponseImporter:
+    """Turns lines that have a response but no request into priced records."""
+
     def __init__(
         self,
         book: PriceBook,
@@ -63,10 +55,7 @@ class ResponseImporter:
         batch: bool = False,
         pages: int | None = None,
     ) -> None:
-        """The options are `import`'s --provider, --model, --batch and --pages; errors name them so.
-
-        Raises InputError for a provider that is not known, or an impossible number of pages.
-        """
+        """The keywords are the options of `import`. Raises InputError for an invalid one."""
         self._book = book
         self._meter = ResponseOnlyMeter(
             book, "import", Overrides(provider, model, batch, pages), "--{}"
@@ -74,10 +63,10 @@ class ResponseImporter:
         self._batch_providers: set[str] = set()
 
     def records(self, line: bytes, occurrences: Counter[str] | None = None) -> list[Call]:
-        """No records for a reply or a result that failed, which is not billed.
+        """Return the line's records. A failed response or result is not billed, and has none.
 
-        `occurrences` tells apart equal lines of one file that have no reply id; only they are
-        counted in it. Raises InputError, which names the option to pass if one would help.
+        `occurrences` distinguishes identical lines in one file that have no response id. Raises
+        InputError, which names the option to pass if one would help.
         """
         try:
             shape = LazyObject(line)
@@ -89,18 +78,18 @@ class ResponseImporter:
         except UnicodeError:
             raise InputError("this is not UTF-8 text; save the file again as UTF-8") from None
         except BAD_JSON as error:
-            raise InputError(f"this is not one whole reply: {error}") from None
+            raise InputError(f"this is not one whole response: {error}") from None
         self._batch_providers.update(each.provider for each in records if each.tier == "batch")
         return records
 
     def settled_jobs(self, store: Store, file_name: str) -> list[Call]:
-        """Records that end the pending jobs which the file just read is named after.
+        """Return records that settle the pending batch jobs named in the file's name.
 
-        Call it at the end of every file, and store what it gives only if no line was rejected.
-        It costs nothing for a file that held no batch results.
+        Call it at the end of each file, and store the records only if no line was rejected.
         """
         providers, self._batch_providers = self._batch_providers, set()
-        # A job that has been polled waits under its file's id, and keeps the poll's path.
+        # After a poll, a job's response id is that of its results file, and its path has the job
+        # id.
         return [
             self._settlement(job)
             for job in (store.calls(_PENDING_JOBS) if providers else ())
@@ -118,6 +107,6 @@ class ResponseImporter:
 
 
 def _content_id(line: bytes, occurrences: Counter[str] | None) -> str:
-    """Of the content, not the line, so that a file saved again by another tool adds nothing."""
+    """Hash the content, not the line, so that a file reformatted by another tool adds nothing."""
     content = digest(msgspec.json.encode(decode(_ANY, line), order="deterministic"))
     return number_repeats(content, occurrences)

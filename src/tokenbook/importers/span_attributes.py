@@ -1,4 +1,4 @@
-"""What a span says of a call, under the names of the GenAI conventions, old and new."""
+"""Reads a span's attributes, under both the old and the new names of the GenAI conventions."""
 
 from functools import lru_cache
 
@@ -59,13 +59,13 @@ def text(attributes: Attributes, names: tuple[str, ...]) -> str | None:
 
 
 def number(attributes: Attributes, names: tuple[str, ...]) -> int | None:
-    """A small whole number, which some libraries give as text."""
-    given = (str(attributes[name]) for name in names if name in attributes)
-    return next((int(each) for each in given if each.isdecimal() and len(each) < 7), None)
+    """Read a small whole number, which some libraries send as text."""
+    values = (str(attributes[name]) for name in names if name in attributes)
+    return next((int(each) for each in values if each.isdecimal() and len(each) < 7), None)
 
 
 def span_api(attributes: Attributes) -> str | None:
-    """None for a span that is no call to a model, though it may repeat the usage of some."""
+    """Return None if the span is not a model call, even if it repeats the usage of some."""
     operation = (text(attributes, OPERATION) or "").lower()
     if operation in _API_OF_OPERATION:
         return _API_OF_OPERATION[operation]
@@ -81,14 +81,14 @@ def provider_name(spelling: str | None) -> str:
 
 
 def span_tags(span: Span) -> Tags:
-    """The span's own outrank its resource's. Raises InputError for ones that cannot be stored."""
-    known = span.resource | span.attributes
-    given = {
-        tag: known[name] for tag, names in _TAGS.items() for name in names[::-1] if name in known
+    """Read tags from the span and, with lower priority, its resource. May raise InputError."""
+    merged = span.resource | span.attributes
+    values = {
+        tag: merged[name] for tag, names in _TAGS.items() for name in names[::-1] if name in merged
     }
-    if str(given.get("service")).startswith("unknown_service"):
-        del given["service"]
-    for name, value in known.items():
+    if str(values.get("service")).startswith("unknown_service"):
+        del values["service"]
+    for name, value in merged.items():
         if name.startswith(_OWN_TAG_PREFIX):
-            given[name.removeprefix(_OWN_TAG_PREFIX)] = value
-    return parse_tags({tag: str(v) if isinstance(v, float) else v for tag, v in given.items()})
+            values[name.removeprefix(_OWN_TAG_PREFIX)] = value
+    return parse_tags({tag: str(v) if isinstance(v, float) else v for tag, v in values.items()})

@@ -1,4 +1,4 @@
-"""Turns the spans of model calls into priced records."""
+"""Turns OpenTelemetry GenAI spans into priced records."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -31,12 +31,13 @@ MAX_OPEN_SPANS = 50_000
 
 
 class _InnerCall(msgspec.Struct, frozen=True, gc=False):
-    reply_id: str | None
-    # The output, since libraries differ on what the input includes. None where there is no usage.
+    response_id: str | None
+    # The output count, since libraries disagree on what input includes. None if there is no usage.
     tokens: int | None
 
 
 def inner_first(spans: list[Span]) -> list[Span]:
+    """Sort spans so that each comes before its parent."""
     by_key = {(span.trace_id, span.span_id): span for span in spans}
     order: TopologicalSorter[tuple[str, str]] = TopologicalSorter(dict.fromkeys(by_key, ()))
     for key, span in by_key.items():
@@ -48,25 +49,35 @@ def inner_first(spans: list[Span]) -> list[Span]:
 
 
 class SpanNesting:
+    """Distinguishes a call from a span that only repeats the calls inside it.
+
+    A framework and the SDK under it may each make a span for one call. An inner span ends, and is
+    sent, no later than its parent, so a span's inner calls are known by the time it arrives.
+    """
+
     def __init__(self) -> None:
-        # The calls inside each span, by their span ids, so that a second delivery changes nothing.
+        # The calls inside each span, keyed by span id so that a redelivery changes nothing.
         self._inside: OrderedDict[tuple[str, str], dict[str, _InnerCall]] = OrderedDict()
 
-    def counts(self, span: Span, call: Call | None) -> bool:
-        """Whether `call` is to be recorded. Give it every span, the inner ones first."""
+    def should_record(self, span: Span, call: Call | None) -> bool:
+        """Return whether to record `call`. Pass every span, inner ones first."""
         inside = self._inside.get((span.trace_id, span.span_id), {})
-        seen = (
+        call_summary = (
             _InnerCall(call.response_id, call.output_tokens or call.input_tokens) if call else None
         )
-        if seen is None or _repeats(seen, list(inside.values())):
-            self._tell_parent(span, inside)
-            # Two accounts of one reply are merged, and the outer one may know more.
-            replies = [each.reply_id for each in inside.values()]
-            return bool(seen and seen.reply_id and replies == [seen.reply_id])
-        self._tell_parent(span, inside | {span.span_id: seen})
+        if call_summary is None or _repeats(call_summary, list(inside.values())):
+            self._add_to_parent(span, inside)
+            # Two spans with one response id merge into one row, and the outer may know more.
+            response_ids = [each.response_id for each in inside.values()]
+            return bool(
+                call_summary
+                and call_summary.response_id
+                and response_ids == [call_summary.response_id]
+            )
+        self._add_to_parent(span, inside | {span.span_id: call_summary})
         return True
 
-    def _tell_parent(self, span: Span, calls: dict[str, _InnerCall]) -> None:
+    def _add_to_parent(self, span: Span, calls: dict[str, _InnerCall]) -> None:
         if calls and span.parent_id:
             key = span.trace_id, span.parent_id
             self._inside.setdefault(key, {}).update(calls)
@@ -79,10 +90,10 @@ def _repeats(outer: _InnerCall, inside: list[_InnerCall]) -> bool:
     if outer.tokens is None:
         return bool(inside)
     counted = [each for each in inside if each.tokens is not None]
-    if outer.reply_id and any(each.reply_id == outer.reply_id for each in counted):
+    if outer.response_id and any(each.response_id == outer.response_id for each in counted):
         return True
     tokens = [each.tokens or 0 for each in counted]
-    # It may add up the calls inside it, or give the last of several tries.
+    # An outer span may sum its inner calls, or report the last of several attempts.
     return bool(tokens) and outer.tokens in (sum(tokens), tokens[-1])
 
 
@@ -92,7 +103,7 @@ _NO_ID = "the span has no reply id, so it would not be joined to the same call s
 
 
 class SpanProblems:
-    """What to tell the sender of an export that was not taken whole."""
+    """What to report to the sender about spans that were not fully accepted."""
 
     def __init__(self) -> None:
         self.rejected = 0
@@ -100,7 +111,7 @@ class SpanProblems:
 
 
 class SpanMeter:
-    """For one thread at a time."""
+    """Turns batches of spans into priced records. It is not thread-safe."""
 
     def __init__(self, settings: Settings) -> None:
         self._nesting = SpanNesting()
@@ -116,40 +127,46 @@ class SpanMeter:
         book: PriceBook,
         spans: list[Span],
         is_this_server: Callable[[str, int | None], bool],
-        complaints: SpanProblems,
+        problems: SpanProblems,
     ) -> Iterator[Call]:
-        known = []
+        valid = []
         for span in spans:
             if span.trace_id.strip("0") and span.span_id.strip("0"):
-                known.append(span)
+                valid.append(span)
             elif named.span_api(span.attributes):
-                complaints.rejected += 1
-                complaints.message = "a span needs a trace id and a span id"
-        for span in inner_first(known):
+                problems.rejected += 1
+                problems.message = "a span needs a trace id and a span id"
+        for span in inner_first(valid):
             call = None
             if api := named.span_api(span.attributes):
-                finished = self._parse(book, span, api, _tags_or_untagged(span, complaints))
+                finished = self._parse(book, span, api, _tags_or_untagged(span, problems))
                 (call,) = meter_finished(book, finished)
-            # The proxy has a better record of what was sent through it, reply id or not.
-            if self._nesting.counts(span, call) and not is_this_server(*_address(span.attributes)):
+            # A call to this proxy is already recorded, with or without a response id.
+            if self._nesting.should_record(span, call) and not is_this_server(
+                *_address(span.attributes)
+            ):
                 assert call is not None
                 yield call
 
     def _parse(self, book: PriceBook, span: Span, api: str, tags: Tags) -> FinishedCall:
-        said = span.attributes
-        provider, region = self._provider(said)
-        asked = RequestFields(
-            text(said, named.REQUESTED_MODEL), service_tier=text(said, named.REQUESTED_TIER)
+        attributes = span.attributes
+        provider, region = self._identify_provider(attributes)
+        request = RequestFields(
+            text(attributes, named.REQUESTED_MODEL),
+            service_tier=text(attributes, named.REQUESTED_TIER),
         )
-        meter = ResponseMeter(book, provider, Endpoint(api_named(api), "", None), asked)
-        status = number(said, named.STATUS)
+        meter = ResponseMeter(book, provider, Endpoint(api_named(api), "", None), request)
+        status = number(attributes, named.STATUS)
         if status and 100 <= status < 600:
-            meter.begin_reply(status, {"x-request-id": text(said, named.REQUEST_ID) or ""})
-        usage = _read_usage(span, api, provider, asked)
+            meter.begin_reply(status, {"x-request-id": text(attributes, named.REQUEST_ID) or ""})
+        usage = _read_usage(span, api, provider, request)
         if usage.raw_usage is None and meter.reader:  # The provider rejected the request.
             usage = replace(meter.reading(), error=usage.error or "error")
         time_ms = parse_call_time_ms(span.start_ns // 10**6)
-        resends, first_chunk = number(said, named.RESENDS), said.get(named.SECONDS_TO_FIRST_CHUNK)
+        resends, first_chunk = (
+            number(attributes, named.RESENDS),
+            attributes.get(named.SECONDS_TO_FIRST_CHUNK),
+        )
         return FinishedCall(
             timed_id(digest(f"{span.trace_id} {span.span_id}".encode()), time_ms),
             "otel",
@@ -165,52 +182,56 @@ class SpanMeter:
             is_second_hand=True,
         )
 
-    def _provider(self, said: Attributes) -> tuple[Provider, str | None]:
-        """The host says more than the name, which is often that of the SDK's maker."""
-        host, port = _address(said)
+    def _identify_provider(self, attributes: Attributes) -> tuple[Provider, str | None]:
+        """Prefer the host to the provider's name, which often only names the SDK's vendor."""
+        host, port = _address(attributes)
         provider, region = identify_host(host, port) if host else (None, None)
         configured = self._configured.get((host, port or 443), ())
         if len(configured) == 1:
             (provider,) = configured
-        return provider or provider_named(named.provider_name(text(said, named.PROVIDER))), region
+        return provider or provider_named(
+            named.provider_name(text(attributes, named.PROVIDER))
+        ), region
 
 
-def _read_usage(span: Span, api: str, provider: Provider, asked: RequestFields) -> UsageResult:
-    said = span.attributes
-    known = SpanUsageReader(ResponseContext(provider), api, span.scope)
-    is_priced_as_asked = provider.quirks.prices_by_requested_model and asked.model
-    known.model = None if is_priced_as_asked else text(said, named.SERVED_MODEL)
-    known.response_id = text(said, named.RESPONSE_ID)
-    known.tier = normalize_tier(text(said, named.SERVED_TIER))
-    known.finish_reason = text(said, named.FINISH_REASON)
+def _read_usage(span: Span, api: str, provider: Provider, request: RequestFields) -> UsageResult:
+    attributes = span.attributes
+    reader = SpanUsageReader(ResponseContext(provider), api, span.scope)
+    uses_requested_model = provider.quirks.prices_by_requested_model and request.model
+    reader.model = None if uses_requested_model else text(attributes, named.SERVED_MODEL)
+    reader.response_id = text(attributes, named.RESPONSE_ID)
+    reader.tier = normalize_tier(text(attributes, named.SERVED_TIER))
+    reader.finish_reason = text(attributes, named.FINISH_REASON)
     if span.has_failed:
-        known.error = error_name({"type": (text(said, named.ERROR) or "").rpartition(".")[2]})
-    if usage := usage_json(said):
-        known.read_whole(usage)
-    reading = known.result()
-    if not reading.usage.items:
-        return reading
-    assumed = [reading.assumption]
+        reader.error = error_name(
+            {"type": (text(attributes, named.ERROR) or "").rpartition(".")[2]}
+        )
+    if usage := usage_json(attributes):
+        reader.read_whole(usage)
+    result = reader.result()
+    if not result.usage.items:
+        return result
+    assumptions = [result.assumption]
     if api != "embeddings":
-        assumed += [None if known.tier or asked.tier else _NO_TIER, _NO_EXTRAS]
+        assumptions += [None if reader.tier or request.tier else _NO_TIER, _NO_EXTRAS]
     return replace(
-        reading,
-        assumption="; ".join(filter(None, assumed)) or None,
-        note=reading.note or (None if reading.response_id else _NO_ID),
+        result,
+        assumption="; ".join(filter(None, assumptions)) or None,
+        note=result.note or (None if result.response_id else _NO_ID),
     )
 
 
-def _address(said: Attributes) -> tuple[str, int | None]:
-    return (text(said, named.HOST) or "").lower(), number(said, named.PORT)
+def _address(attributes: Attributes) -> tuple[str, int | None]:
+    return (text(attributes, named.HOST) or "").lower(), number(attributes, named.PORT)
 
 
 def _duration_ms(value: float) -> int | None:
     return round(value) if 0 <= value < 30 * DAY_MS else None
 
 
-def _tags_or_untagged(span: Span, complaints: SpanProblems) -> Tags:
+def _tags_or_untagged(span: Span, problems: SpanProblems) -> Tags:
     try:
         return named.span_tags(span)
-    except InputError as error:  # The call was paid for all the same.
-        complaints.message = complaints.message or f"a call is recorded untagged: {error}"
+    except InputError as error:  # The call was still paid for, so record it.
+        problems.message = problems.message or f"a call is recorded untagged: {error}"
         return UNTAGGED

@@ -1,4 +1,4 @@
-"""What one home folder keeps of prompts: their marks, and their bodies if it is asked to."""
+"""Computes prefix hashes of prompts, and schedules the deletion of expired transcripts."""
 
 import os
 from contextlib import suppress
@@ -19,22 +19,24 @@ _READ_OR_ADD = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 class PromptStorage:
+    """One home folder's secret for prefix hashes, and its transcript clean-up."""
+
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._marker: PrefixHasher | None = None
+        self._hasher: PrefixHasher | None = None
         self._tidied_at = float("-inf")
 
-    def prefixes(self, asked: RequestWithPrompt, settings: BodySettings) -> bytes | None:
+    def prefixes(self, request: RequestWithPrompt, settings: BodySettings) -> bytes | None:
         if not settings.prefix_hashes:
             return None
-        prompt = asked.whole_prompt()
-        if self._marker is None and len(prompt) >= MIN_PROMPT_BYTES:
-            with suppress(OSError):  # The journal tells of a folder that cannot be written.
-                self._marker = PrefixHasher(self._secret())
-        return self._marker.hash_prompt(prompt) if self._marker else None
+        prompt = request.whole_prompt()
+        if self._hasher is None and len(prompt) >= MIN_PROMPT_BYTES:
+            with suppress(OSError):  # The journal already reports an unwritable folder.
+                self._hasher = PrefixHasher(self._secret())
+        return self._hasher.hash_prompt(prompt) if self._hasher else None
 
     def tidy(self, settings: BodySettings) -> None:
-        """Call it often. Now and then it has the expired bodies deleted, in another thread."""
+        """Occasionally delete expired transcripts in the background. It is cheap to call often."""
         now = monotonic()
         if now - self._tidied_at >= min(TIDY_SECONDS, settings.keep_ms / 10_000):
             self._tidied_at = now
@@ -42,7 +44,7 @@ class PromptStorage:
                 background_queue.add(BodyStore(self._home, settings).delete_expired)
 
     def _secret(self) -> bytes:
-        """Processes that race may each append one. All then take the first."""
+        """Read or create the secret. Racing processes may each append one; all use the first."""
         make_private_folder(self._home)
         handle = os.open(self._home / SECRET_FILE, _READ_OR_ADD, OWNER_ONLY_FILE)
         with os.fdopen(handle, "a+b") as file:

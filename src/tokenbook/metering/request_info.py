@@ -1,4 +1,7 @@
-"""What a request's headers tell of a call. Each mapping must answer to lower-case names."""
+"""Reads what a request's URL and headers say about a call: its provider, tags, key and tier.
+
+Every mapping of headers must be searchable by lower-case names.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,8 +29,10 @@ from tokenbook.wire.routes import Endpoint, endpoint_for
 
 
 class UrlTarget(msgspec.Struct, frozen=True):
+    """The provider, account, region and endpoint that a URL leads to."""
+
     provider: Provider
-    # None unless the URL is one account's alone.
+    # None unless the URL belongs to exactly one named account.
     account: str | None
     region: str | None
     endpoint: Endpoint | None
@@ -48,13 +53,13 @@ def resolve_url(accounts: list[Account], method: str, address: str) -> UrlTarget
     path = url.path
     matching = [a for a in accounts if a.base_url and address.startswith(f"{a.base_url}/")]
     if not matching and not known and host in LOOPBACK_HOSTS:
-        # Recorded on its way to our own proxy.
+        # The request went to a tokenbook proxy, so the path starts with the account's name.
         first, _, rest = path.lstrip("/").partition("/")
         matching = [account for account in accounts if account.path_name == first]
         path = f"/{rest}" if matching else path
     providers = {account.provider for account in matching}
     provider = providers.pop() if len(providers) == 1 else known or provider_named(host)
-    # The default account's URL says little: any key can have been used with it.
+    # A URL does not identify the default account, since any key may have been used with it.
     named = matching[0] if len(matching) == 1 and matching[0].path_name != provider.name else None
     account = named or next((a for a in accounts if a.path_name == provider.name), None)
     region = (account.settings.region if account else None) or region
@@ -76,13 +81,14 @@ def parse_tag_header(name: str, value: str) -> tuple[str, str]:
 
 @lru_cache(maxsize=256)
 def _tag_name(name: str) -> str:
-    found = _TAG_HEADER.fullmatch(name)
-    if not found:
-        # Passing over a misspelt tag would book the call as untagged, unnoticed.
+    match = _TAG_HEADER.fullmatch(name)
+    if not match:
+        # Ignoring a misspelt header would silently record the call without its tag.
         raise InputError(
-            f"{name} is not a header of ours. Use x-tokenbook-feature, -user, -session or -tag-NAME"
+            f"{name} is not a tokenbook header. "
+            "Use x-tokenbook-feature, -user, -session or -tag-NAME"
         )
-    return found[1] or unquote(found[2])
+    return match[1] or unquote(match[2])
 
 
 def tags_as_headers(tags: Tags) -> Iterator[tuple[str, str]]:
@@ -94,13 +100,13 @@ def credential(headers: Mapping[str, str]) -> str | None:
     for name in KEY_HEADERS:
         if value := headers.get(name):
             return value
-    # A browser can give a WebSocket its key in no other way.
+    # This is the only way for a browser to send a key with a WebSocket.
     offered = _KEY_AS_SUBPROTOCOL.search(headers.get("sec-websocket-protocol", ""))
     return offered[1] if offered else None
 
 
 def with_pricing_headers(request: RequestFields, headers: Mapping[str, str]) -> RequestFields:
-    """Adds what a caller says of the price in headers: the pages, and the service tier."""
+    """Add the page count and service tier from the headers, which both affect the price."""
     if (pages := headers.get(PAGES_HEADER)) is not None:
         request = replace(request, pages=parse_page_count(pages))
     for name in REQUESTED_TIER_HEADERS:

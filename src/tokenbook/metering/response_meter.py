@@ -1,4 +1,4 @@
-"""The life of one call, from its request to its priced record. Every door goes through here."""
+"""Reads one call's response and builds its records. Live and finished calls both use it."""
 
 import hashlib
 from collections.abc import Mapping
@@ -19,7 +19,8 @@ from tokenbook.wire.response import ResponseReader
 from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.usage_reader import ENDS_NOW, ErrorReader, ResponseContext, UsageResult
 
-# With these the provider may have done the work, and billed it, though no reply came.
+_TIER_AS_REQUESTED = "the reply names no tier, so the one asked for is taken"
+# With these statuses the provider may still have done the work and billed for it.
 _UNANSWERED_STATUSES = (408, 502, 504)
 # The longest that a provider keeps a batch's results.
 _RESULTS_KEPT_MS = 42 * DAY_MS
@@ -27,17 +28,17 @@ _PRICED_AS_FETCHED = "the result has no date, and the price changed shortly befo
 
 
 class ResponseMeter:
-    """Follows one reply. Nothing in a reply makes it raise; the record is marked instead."""
+    """Meters one response. A malformed response never raises; its record says what was wrong."""
 
     reader: ResponseReader | None = None
     status: int | None = None
-    # Why the reply is incomplete, as a name for the row's `error`.
+    # Why the response is incomplete. It becomes the record's `error`.
     failure: str | None = None
     was_sent = True
-    # Whether a fetched reply is dated by its own timestamp, not by the request that fetched it.
-    trusts_reply_time = True
+    # Whether a fetched response is dated by its own timestamp, instead of the time of the fetch.
+    trusts_response_time = True
     request_id: str | None = None
-    reply_encoding: str | None = None
+    response_encoding: str | None = None
     _header_tier: str | None = None
 
     def __init__(
@@ -63,9 +64,9 @@ class ResponseMeter:
         writer: str | None = None,
         prefixes: bytes | None = None,
     ) -> Call:
-        """All that is known of a call before it is sent."""
+        """Return a record of everything that is known before the call is sent."""
         endpoint, request = self._endpoint, self._request
-        asked = Call(
+        call = Call(
             id=call_id,
             time_ms=time_ms,
             recorded_ms=time_ms if writer else now_ms(),
@@ -82,7 +83,7 @@ class ResponseMeter:
             mode=request.mode,
         )
         return replace(
-            asked,
+            call,
             key=key,
             client=client,
             attempt=attempt,
@@ -101,7 +102,7 @@ class ResponseMeter:
         withhold_usage: bool = False,
         framing: type[Framing] | None = None,
     ) -> None:
-        """`headers` must answer to lower-case names."""
+        """Take the response's status and headers, which must be searchable by lower-case names."""
         self.status = status
         for name in REQUEST_ID_HEADERS:
             if name in headers:
@@ -116,7 +117,7 @@ class ResponseMeter:
             )
             if framing:
                 usage_reader.framing = framing
-            encoding = self.reply_encoding = headers.get("content-encoding")
+            encoding = self.response_encoding = headers.get("content-encoding")
             self.reader = ResponseReader(usage_reader, encoding, withhold_usage and succeeded)
 
     def read_whole(self, status: int, headers: Mapping[str, str], body: bytes) -> UsageResult:
@@ -143,32 +144,32 @@ class ResponseMeter:
         return UsageResult(usage_status, note, error=self.reader.usage_reader.error or "error")
 
     def take_parts(self, start: Call) -> list[Call]:
-        """Records for the replies that have been found inside this one since the last time."""
-        found = self.reader.usage_reader.nested if self.reader else None
-        if not found:
+        """Return records for the batch results found in the response since the last call."""
+        nested = self.reader.usage_reader.nested if self.reader else None
+        if not nested:
             return []
         records = []
-        for part in found:
-            reading = part.result
-            # The same on every download, so that a second one is a replay of the first.
+        for each in nested:
+            result = each.result
+            # The id is the same on every download, so a second download adds nothing.
             identity = (
                 start.provider,
                 start.account,
-                reading.response_id,
-                reading.usage_status,
-                reading.raw_usage,
+                result.response_id,
+                result.usage_status,
+                result.raw_usage,
             )
-            part_id = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
-            part_start = replace(start, id=part_id, api=part.api, creates=False, model=None)
-            record = self.result(part_start, reading)
-            if record and not reading.created and self._had_another_price(record):
-                record = self.result(part_start, replace(reading, assumption=_PRICED_AS_FETCHED))
+            nested_id = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+            nested_start = replace(start, id=nested_id, api=each.api, creates=False, model=None)
+            record = self.result(nested_start, result)
+            if record and not result.created and self._price_changed_recently(record):
+                record = self.result(nested_start, replace(result, assumption=_PRICED_AS_FETCHED))
             records.append(record)
-        found.clear()
+        nested.clear()
         return [record for record in records if record]
 
-    def _had_another_price(self, result: Call) -> bool:
-        if not (self.trusts_reply_time and result.price_time_ms and result.cost_nanos):
+    def _price_changed_recently(self, result: Call) -> bool:
+        if not (self.trusts_response_time and result.price_time_ms and result.cost_nanos):
             return False
         oldest = replace(result, price_time_ms=result.price_time_ms - _RESULTS_KEPT_MS)
         return self._book.reprice(oldest).cost_nanos not in (None, result.cost_nanos)
@@ -176,72 +177,72 @@ class ResponseMeter:
     def result(
         self,
         start: Call,
-        reading: UsageResult,
+        result: UsageResult,
         revision: int = FIRST_RESULT,
         latency_ms: int | None = None,
         first_token_ms: int | None = None,
     ) -> Call | None:
-        """The priced record; None for a fetch that showed no reply, since it is not billed."""
+        """Return the priced record, or None for a fetch that returned no model response."""
         if not start.creates:
-            if not reading.response_id:
+            if not result.response_id:
                 return None
-            if self.trusts_reply_time and (created_ms := parse_call_time_ms(reading.created)):
+            if self.trusts_response_time and (created_ms := parse_call_time_ms(result.created)):
                 start = replace(start, time_ms=created_ms, price_time_ms=created_ms)
-        usage = reading.usage
-        model = reading.model or start.model
-        region = reading.region or start.region
-        tier = reading.tier or (normalize_tier(self._header_tier) if self._header_tier else None)
-        assumption = reading.assumption
-        if tier is None and usage.items and reading.stated_nanos is None:
-            asked = self._request.tier
-            if asked and asked != STANDARD_TIER:
-                tier, assumption = asked, "the reply names no tier, so the one asked for is taken"
-        bill = PricingInput(
+        usage = result.usage
+        model = result.model or start.model
+        region = result.region or start.region
+        tier = result.tier or (normalize_tier(self._header_tier) if self._header_tier else None)
+        assumption = result.assumption
+        if tier is None and usage.items and result.stated_nanos is None:
+            requested = self._request.tier
+            if requested and requested != STANDARD_TIER:
+                tier, assumption = requested, _TIER_AS_REQUESTED
+        inputs = PricingInput(
             usage.items,
-            reading.usage_status,
+            result.usage_status,
             self._endpoint.model if self._endpoint.spec.model_is_in_url else model,
             start.time_ms,
             call_terms(start, tier, region),
             start.key,
-            reading.stated_nanos,
+            result.stated_nanos,
             assumption,
             start.price_time_ms is None,
             start.billing == SUBSCRIPTION,
         )
-        cost = self._book.cost(bill)
-        # In steps, as Python takes a slow path for a call with 15 keywords or more.
-        answered = replace(
+        cost = self._book.cost(inputs)
+        # Built in steps, because Python is slower at calls with 15 or more keywords.
+        with_response = replace(
             start,
             revision=revision,
             writer=None,
             model=model,
-            response_id=self._provider.unique_id(reading.response_id, start.source != "import"),
+            response_id=self._provider.unique_id(result.response_id, start.source != "import"),
             request_id=self.request_id,
             status=self.status,
-            error=reading.error or (None if reading.usage_status == "final" else self.failure),
-            finish_reason=reading.finish_reason,
+            error=result.error or (None if result.usage_status == "final" else self.failure),
+            finish_reason=result.finish_reason,
             tier=tier,
             region=region,
             latency_ms=latency_ms,
             first_token_ms=first_token_ms,
         )
-        expires_ms = reading.expires_ms
-        counted = replace(
-            answered,
+        expires_ms = result.expires_ms
+        with_usage = replace(
+            with_response,
             input_tokens=usage.input_tokens,
             cache_read_tokens=usage.cache_read_tokens,
             cache_write_tokens=usage.cache_write_tokens,
             output_tokens=usage.output_tokens,
             reasoning_tokens=usage.reasoning_tokens,
-            usage_status=reading.usage_status,
-            usage_note=reading.note,
-            raw_usage_json=reading.raw_usage,
+            usage_status=result.usage_status,
+            usage_note=result.note,
+            raw_usage_json=result.raw_usage,
             assumption=assumption,
-            stated_nanos=reading.stated_nanos,
+            stated_nanos=result.stated_nanos,
             expires_ms=start.price_time_ms if expires_ms == ENDS_NOW else expires_ms,
         )
         return replace(
-            counted,
+            with_usage,
             cost_nanos=cost.cost_nanos,
             cost_status=cost.cost_status,
             cost_note=cost.cost_note,

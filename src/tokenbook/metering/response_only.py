@@ -1,4 +1,8 @@
-"""Prices a reply that comes with no request: a line of a log, or an object from an SDK."""
+"""Meters a response that comes without its request: an imported line, or an SDK's object.
+
+The provider and API are inferred from the response's shape. If they cannot be, the error names the
+option that the user should pass.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
@@ -37,11 +41,11 @@ _NO_WINDOW = "a background reply does not name its completion window, so the soo
 
 
 class UnknownResponse(InputError):
-    """It has the shape of no reply."""
+    """The input does not have the shape of any known response."""
 
 
 class Overrides(msgspec.Struct, frozen=True):
-    """What the user says that a reply cannot. A model that the reply names is not replaced."""
+    """What the user specifies about a response. `model` applies only if the response has none."""
 
     provider: str | None = None
     model: str | None = None
@@ -50,28 +54,35 @@ class Overrides(msgspec.Struct, frozen=True):
 
 
 class CallContext(msgspec.Struct, frozen=True, gc=False):
-    """What a door knows of one reply."""
+    """What the source knows about a response, apart from its body."""
 
-    # Makes a digest that stands for a reply with no id of its own.
-    name: Callable[[], str]
+    # Makes the digest that identifies a response with no id of its own.
+    make_id: Callable[[], str]
     tags: Tags = UNTAGGED
-    # Must answer to lower-case names.
+    # Must be searchable by lower-case names.
     headers: Mapping[str, str] = {}
-    # The first outranks the reply's own timestamp; the second stands in where it has none.
+    # `time_ms` overrides the response's own timestamp; `fallback_ms` is used if it has none.
     time_ms: int | None = None
     fallback_ms: int | None = None
 
 
 class ResponseOnlyMeter:
-    def __init__(self, book: PriceBook, source: str, told: Overrides, option: str) -> None:
-        """`option` is how the user passes one, with {} for its name. Raises for a wrong one."""
-        self._book, self._source, self._told, self._option = book, source, told, option.format
-        self._accounts = {account.path_name: account for account in book.settings.accounts()}
-        self._model = short_name(told.model)
-        self._request = RequestFields(
-            pages=None if told.pages is None else parse_page_count(told.pages)
+    """Meters bare responses and batch results for one source, under one set of overrides."""
+
+    def __init__(self, book: PriceBook, source: str, overrides: Overrides, option: str) -> None:
+        """`option` formats an option's name for errors. Raises InputError for a bad override."""
+        self._book, self._source, self._overrides, self._option = (
+            book,
+            source,
+            overrides,
+            option.format,
         )
-        self._account = self._account_named(told.provider) if told.provider else None
+        self._accounts = {account.path_name: account for account in book.settings.accounts()}
+        self._model = short_name(overrides.model)
+        self._request = RequestFields(
+            pages=None if overrides.pages is None else parse_page_count(overrides.pages)
+        )
+        self._account = self._account_named(overrides.provider) if overrides.provider else None
 
         @lru_cache(maxsize=256)
         def offers(provider: str, account: str, model: str) -> list[PriceMatch]:
@@ -84,164 +95,181 @@ class ResponseOnlyMeter:
 
         self._offers, self._is_listed = offers, is_listed
 
-    def records(self, given: LazyObject, occasion: CallContext) -> list[Call]:
-        """Raises InputError for what it cannot know, and one of BAD_JSON for a damaged reply."""
-        reply = unwrap_response(given)
-        if spec := recognize_response(reply):
-            return [self.record(spec, reply, occasion)]
-        if held := batch_contents(reply):
-            return self._batch_records(held, reply, occasion)
-        raise UnknownResponse("this is not a reply of any API that tokenbook reads")
+    def records(self, value: LazyObject, context: CallContext) -> list[Call]:
+        """Raises InputError if an option is needed, and one of BAD_JSON for a damaged response."""
+        response = unwrap_response(value)
+        if spec := recognize_response(response):
+            return [self.record(spec, response, context)]
+        if batch := batch_contents(response):
+            return self._batch_records(batch, response, context)
+        raise UnknownResponse("this is not a response of any API that tokenbook reads")
 
-    def record(self, spec: ApiSpec, reply: LazyObject, occasion: CallContext) -> Call:
-        account = self.account_of(spec, reply)
-        form = spec.name, reply.text("model")
+    def record(self, spec: ApiSpec, response: LazyObject, context: CallContext) -> Call:
+        account = self._find_account(spec, response)
+        form = spec.name, response.text("model")
         spec = spec_at(spec, account.provider.name)
         if spec.model_is_in_url and not self._model:
             reason = f"{spec.maker.capitalize()}'s price follows the model id that was asked for"
-            raise self._ask("model", reason)
+            raise self._missing_option("model", reason)
         if spec.needs_page_count and not self._request.pages:
-            raise self._ask(
-                "pages", "this is billed by the page, and the reply does not count them"
+            raise self._missing_option(
+                "pages", "this is billed by the page, and the response does not count them"
             )
         endpoint = Endpoint(spec, spec.recognition.path, spec.reader, model=self._model)
         meter = ResponseMeter(self._book, account.provider, endpoint, self._request)
-        reading = self._as_told(meter.read_whole(200, occasion.headers, reply.json))
-        if reading.usage_status in ("final", "missing") and (why := incomplete_reason(spec, reply)):
-            if not reading.response_id:
+        usage = self._apply_overrides(meter.read_whole(200, context.headers, response.json))
+        if usage.usage_status in ("final", "missing") and (
+            why := incomplete_reason(spec, response)
+        ):
+            if not usage.response_id:
                 raise InputError(f"{why}, and has no id to join it to the rest")
-            status = "partial" if reading.usage_status == "final" else reading.usage_status
-            reading = replace(reading, usage_status=status, note=why)
-        if reply.raw("background") == b"true" and account.provider.quirks.has_completion_windows:
-            reading = replace(reading, assumption=reading.assumption or _NO_WINDOW)
-        created_ms = parse_call_time_ms(reading.created)
-        if account.provider.unique_id(reading.response_id, is_live=self._source != "import"):
-            content = form, reading.usage_status, reading.raw_usage, reading.finish_reason
-            content_id = self._name(account, reading.response_id, content)
+            status = "partial" if usage.usage_status == "final" else usage.usage_status
+            usage = replace(usage, usage_status=status, note=why)
+        if response.raw("background") == b"true" and account.provider.quirks.has_completion_windows:
+            usage = replace(usage, assumption=usage.assumption or _NO_WINDOW)
+        created_ms = parse_call_time_ms(usage.created)
+        if account.provider.unique_id(usage.response_id, is_live=self._source != "import"):
+            content = form, usage.usage_status, usage.raw_usage, usage.finish_reason
+            content_id = self._content_id(account, usage.response_id, content)
         else:
-            content_id = occasion.name()
-        call = self._finished_call(account, meter, occasion, created_ms)
-        call.id, call.usage = timed_id(content_id, created_ms), reading
+            content_id = context.make_id()
+        call = self._finished_call(account, meter, context, created_ms)
+        call.id, call.usage = timed_id(content_id, created_ms), usage
         # A response that is given again as a batch result replaces its standard-tier record.
-        call.rank = int(self._told.batch)
+        call.rank = int(self._overrides.batch)
         (record,) = meter_finished(self._book, call)
-        if not reply.has("choices", "object", "type"):
-            reject_framework_usage(record, reply.inner("usage"))
+        if not response.has("choices", "object", "type"):
+            reject_framework_usage(record, response.inner("usage"))
         return record
 
-    def account_of(self, spec: ApiSpec, reply: LazyObject) -> Account:
-        model = (reply.text("model") or self._model or "").lower()
-        host = identify_provider(spec, reply, model, partial(self._has_own_price, model))
+    def _find_account(self, spec: ApiSpec, response: LazyObject) -> Account:
+        model = (response.text("model") or self._model or "").lower()
+        inferred = identify_provider(
+            spec, response, model, partial(self._has_configured_price, model)
+        )
         if account := self._account:
-            self._check_host(account, spec, host, model)
+            self._check_provider(account, spec, inferred, model)
             return account
-        if host:
-            return self._accounts[host]
+        if inferred:
+            return self._accounts[inferred]
         if not model:
-            raise self._ask("model", "the reply does not name its model")
-        raise self._ask("provider", f"several hosts could have sent this reply from {model[:60]!r}")
+            raise self._missing_option("model", "the response does not name its model")
+        raise self._missing_option(
+            "provider", f"several providers could have sent this response from {model[:60]!r}"
+        )
 
-    def _check_host(self, account: Account, spec: ApiSpec, host: str | None, model: str) -> None:
-        """A file can hold several providers' replies, and one filed twice would count twice."""
-        told = account.provider
-        if not told.is_built_in or told.name == host:
+    def _check_provider(
+        self, account: Account, spec: ApiSpec, inferred: str | None, model: str
+    ) -> None:
+        """Reject a response that cannot be from the provider that the user named.
+
+        A file may mix providers, and a response imported under two of them would count twice.
+        """
+        named = account.provider
+        if not named.is_built_in or named.name == inferred:
             return
         if spec.hosts:
-            is_plausible = told.name in spec.hosts
+            is_plausible = named.name in spec.hosts
         else:
             is_plausible = (
-                not (host and self._offers(host, DEFAULT_ACCOUNT, model))
-                or bool(self._offers(told.name, account.name, model))
-                or "*" in told.resells
-                or host in told.resells
+                not (inferred and self._offers(inferred, DEFAULT_ACCOUNT, model))
+                or bool(self._offers(named.name, account.name, model))
+                or "*" in named.resells
+                or inferred in named.resells
             )
         if not is_plausible:
-            raise InputError(f"this reply is from {host or spec.hosts[0]}, not from {told.name}")
+            raise InputError(
+                f"this response is from {inferred or spec.hosts[0]}, not from {named.name}"
+            )
 
     def _batch_records(
-        self, held: BatchContents, line: LazyObject, occasion: CallContext
+        self, batch: BatchContents, line: LazyObject, context: CallContext
     ) -> list[Call]:
-        if held.response is None:
-            if held.path:
+        if batch.response is None:
+            if batch.path:
                 raise InputError("this is a batch job without its results; give those instead")
-            return []  # It failed, and is not billed.
-        first = LazyObject(held.response)
+            return []  # A failed result is not billed.
+        first = LazyObject(batch.response)
         spec = recognize_response(first)
         if spec is None:
-            raise InputError("this batch result is not a reply of any API that tokenbook reads")
-        account = self.account_of(spec, first)
-        # A result with no id of its own is named after its path.
+            raise InputError("this batch result is not a response of any API that tokenbook reads")
+        account = self._find_account(spec, first)
+        # A result with no id is identified by its path.
         has_id = first.has("id", "responseId") or line.has("id")
-        path = held.path or ("" if has_id else occasion.name())
-        endpoint = Endpoint(BATCH, path, held.reader)
+        path = batch.path or ("" if has_id else context.make_id())
+        endpoint = Endpoint(BATCH, path, batch.reader)
         meter = ResponseMeter(self._book, account.provider, endpoint, self._request)
-        meter.read_whole(200, occasion.headers, line.json)
-        parts = meter.reader.usage_reader.nested if meter.reader else None
-        if not parts:
+        meter.read_whole(200, context.headers, line.json)
+        nested = meter.reader.usage_reader.nested if meter.reader else None
+        if not nested:
             raise InputError("this is not a line of any provider's batch results")
-        parts[:] = [
-            part if part.api == "batch" else NestedResult(part.api, self._as_told(part.result))
-            for part in parts
+        nested[:] = [
+            each
+            if each.api == "batch"
+            else NestedResult(each.api, self._apply_overrides(each.result))
+            for each in nested
         ]
-        records = meter_finished(self._book, self._finished_call(account, meter, occasion))
+        records = meter_finished(self._book, self._finished_call(account, meter, context))
         return [replace(each, id=self._result_id(account, each), endpoint="") for each in records]
 
     def _result_id(self, account: Account, result: Call) -> str:
         if result.usage_status == SETTLED or not result.response_id:
             return result.id
-        return self._name(account, result.response_id, (result.api, result.raw_usage_json))
+        return self._content_id(account, result.response_id, (result.api, result.raw_usage_json))
 
-    def _as_told(self, reading: UsageResult) -> UsageResult:
-        model = reading.model or self._model
+    def _apply_overrides(self, usage: UsageResult) -> UsageResult:
+        model = usage.model or self._model
         if not model:
-            raise self._ask("model", "the reply does not name its model")
-        return replace(reading, model=model, tier="batch" if self._told.batch else reading.tier)
+            raise self._missing_option("model", "the response does not name its model")
+        return replace(usage, model=model, tier="batch" if self._overrides.batch else usage.tier)
 
     def _finished_call(
         self,
         account: Account,
         meter: ResponseMeter,
-        occasion: CallContext,
+        context: CallContext,
         created_ms: int | None = None,
     ) -> FinishedCall:
         """Describe a call that has no record of its own until its id and usage are set."""
-        meter.trusts_reply_time = occasion.time_ms is None
-        time_ms = occasion.time_ms or created_ms or occasion.fallback_ms
-        call = FinishedCall("", self._source, meter, None, time_ms, occasion.tags)
+        meter.trusts_response_time = context.time_ms is None
+        time_ms = context.time_ms or created_ms or context.fallback_ms
+        call = FinishedCall("", self._source, meter, None, time_ms, context.tags)
         # The account is unknown unless the user names one.
         call.account = None if account.name == DEFAULT_ACCOUNT else account.name
         call.region, call.may_be_regional = account.settings.region, True
         return call
 
-    def _name(self, account: Account, reply_id: str | None, said: object) -> str:
-        """The merge finds a reply that has an id; this need only differ for another record."""
-        # Options are left out, so that a file imported again under others corrects its calls.
-        told = None if self._source == "import" else (account.path_name, self._told.pages)
-        return digest(repr((self._source, told, reply_id, said)).encode())
+    def _content_id(self, account: Account, response_id: str | None, content: object) -> str:
+        """Records merge by response id, so this id only has to differ between distinct records."""
+        # An import's options are left out, so that importing with other options corrects the call.
+        options = None if self._source == "import" else (account.path_name, self._overrides.pages)
+        return digest(repr((self._source, options, response_id, content)).encode())
 
-    def _account_named(self, given: str) -> Account:
-        name = str(given).strip()
+    def _account_named(self, value: str) -> Account:
+        name = str(value).strip()
         if account := self._accounts.get(name) or self._accounts.get(name.lower()):
             return account
-        # Other hosts go by their host name, or by the name that their prices are under.
+        # Any other provider is named by its host, or by its name in the user's prices.
         if "." not in name and all(entry.provider != name for entry in self._book.settings.prices):
             raise InputError(f"{name[:60]!r} is not a provider. {suggest(name, self._accounts)}")
         return Account(name, provider_named(name), DEFAULT_ACCOUNT, None, ProviderSettings())
 
-    def _has_own_price(self, model: str, provider: str) -> bool:
+    def _has_configured_price(self, model: str, provider: str) -> bool:
         offers = self._offers(provider, DEFAULT_ACCOUNT, model)
-        own = [each for each in offers if each.card.configured]
-        if len(own) < len(offers) or not all(each.is_for_any_provider for each in own):
-            return bool(own)
-        # A price for any provider says nothing of a model that another is known to sell.
-        return bool(own) and not self._is_listed(model)
+        configured = [each for each in offers if each.card.configured]
+        if len(configured) < len(offers) or not all(
+            each.is_for_any_provider for each in configured
+        ):
+            return bool(configured)
+        # A price for provider "*" is no evidence if a known provider lists the model.
+        return bool(configured) and not self._is_listed(model)
 
-    def _ask(self, option: str, reason: str) -> InputError:
+    def _missing_option(self, option: str, reason: str) -> InputError:
         return InputError(f"{reason}; pass {self._option(option)}")
 
 
 def reject_framework_usage(call: Call, usage: LazyObject) -> None:
-    """Frameworks copy counts under names of their own, which would pass for fresh input."""
+    """Reject usage that a framework has renamed, whose cached tokens would be priced in full."""
     is_uncached = call.cache_read_tokens == call.cache_write_tokens == 0
     if name := find_framework_count(usage) or (find_cache_count(usage) if is_uncached else None):
         raise InputError(f"{name[:40]!r} is no provider's own count; pass the provider's response")

@@ -1,4 +1,4 @@
-"""Tags as callers give them, made fit to store."""
+"""Validates and combines the tags that callers put on their calls."""
 
 import os
 from collections.abc import Mapping
@@ -13,11 +13,16 @@ _LIMIT_PREFIX = "tokenbook_limit_"
 
 
 class Tags(msgspec.Struct, frozen=True, gc=False):
+    """A call's tags and job limits.
+
+    It is encoded into the ids of imported records and into bookmarks, so its fields are fixed.
+    """
+
     feature: str | None = None
     user: str | None = None
     session: str | None = None
     others: dict[str, str] = {}
-    # In nano-dollars, by the id of the job. They go wherever tags go, but are not stored.
+    # Spending limits in nano-dollars, by job id. They travel with the tags, but are not stored.
     limits: dict[str, int] = {}
 
     def as_dict(self) -> dict[str, str]:
@@ -26,19 +31,20 @@ class Tags(msgspec.Struct, frozen=True, gc=False):
         return {name: value for name, value in named.items() if value} | self.others | limits
 
     def with_limit(self, nanos: int | None) -> "Tags":
-        """The tags of a new job, which may spend this much."""
+        """Return these tags with the limit of a new job added."""
         if nanos is None:
             return self
         return self.over(Tags(limits={"": nanos}).renewed())
 
     def renewed(self) -> "Tags":
-        """The same, with each limit unspent."""
+        """Return these tags with a new job id for each limit, so that nothing is spent under it."""
         if not self.limits:
             return self
         limits = {os.urandom(8).hex(): nanos for nanos in self.limits.values()}
         return msgspec.structs.replace(self, limits=limits)
 
     def over(self, defaults: "Tags") -> "Tags":
+        """Return these tags, with `defaults` filling in any that are missing."""
         if defaults is UNTAGGED or self is UNTAGGED:
             return self if defaults is UNTAGGED else defaults
         others = dict(sorted((defaults.others | self.others).items()))
@@ -50,12 +56,12 @@ class Tags(msgspec.Struct, frozen=True, gc=False):
 UNTAGGED = Tags()
 
 
-def parse_tags(given: Mapping[str, object]) -> Tags:
-    """Names are kept in lower case, as headers have no other. An empty value is no tag."""
-    if len(given) > MAX_TAGS:
-        raise InputError(f"there are {len(given)} tags, and the limit is {MAX_TAGS}")
+def parse_tags(values: Mapping[str, object]) -> Tags:
+    """Validate tags. Names become lower case, as in headers, and empty values are dropped."""
+    if len(values) > MAX_TAGS:
+        raise InputError(f"there are {len(values)} tags, and the limit is {MAX_TAGS}")
     tags, limits = {}, {}
-    for name, value in given.items():
+    for name, value in values.items():
         if value is None or value == "":
             continue
         if not isinstance(value, (str, int)):
@@ -65,12 +71,12 @@ def parse_tags(given: Mapping[str, object]) -> Tags:
             raise InputError(f"the tag {name[:40]!r} is longer than {MAX_TAG_LENGTH} characters")
         if name.startswith(_LIMIT_PREFIX):
             if not (text.isdecimal() and len(text) < 20 and name.isidentifier()):
-                raise InputError(f"tags that begin with {_LIMIT_PREFIX} are tokenbook's own")
+                raise InputError(f"tags that begin with {_LIMIT_PREFIX} are reserved")
             limits[name.removeprefix(_LIMIT_PREFIX)] = int(text)
             continue
-        if not text.isascii():  # Half of a surrogate pair cannot be stored.
+        if not text.isascii():  # A lone surrogate cannot be stored.
             text = text.encode(errors="replace").decode()
-        # SQLite's JSON functions end a text at a NUL.
+        # SQLite's JSON functions treat a NUL as the end of a string.
         tags[name.lower()] = text.replace("\0", "\ufffd")
     if not (tags or limits):
         return UNTAGGED

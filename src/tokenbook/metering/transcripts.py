@@ -1,4 +1,4 @@
-"""Keeps what one call sent and received, and makes its transcript once it has ended."""
+"""Buffers a call's request and response, and stores a redacted transcript when it ends."""
 
 import os
 from collections.abc import Mapping
@@ -24,12 +24,14 @@ from tokenbook.wire.request import decompressed
 from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.transcripts import answer_turns, prompt_turns
 
-# A stream is some fifty times as long as its text.
+# A stream is about fifty times as long as the text in it.
 MAX_RESPONSE_BYTES = 32 * 2**20
 _REQUEST = msgspec.json.Decoder(dict[str, Any])
 
 
 class BodyRecording:
+    """The request body and the response bytes of one call."""
+
     def __init__(
         self,
         home: Path,
@@ -39,29 +41,29 @@ class BodyRecording:
         headers: Mapping[str, str],
         query: str,
     ) -> None:
-        """`headers` are the request's, and must answer to lower-case names."""
+        """`headers` are the request's, and must be searchable by lower-case names."""
         self._bodies, self._max_bytes = BodyStore(home, settings), settings.max_kb * 1024
         self._spec = endpoint.spec
         self._framing = endpoint.reader.framing if endpoint.reader else None
         self._body, self._encoding, self._query = body, headers.get("content-encoding"), query
         self._keys = [headers.get(name, "") for name in SECRET_HEADERS]
         self._chunks: list[bytes] = []
-        self._reply_bytes = 0
+        self._response_bytes = 0
 
     @property
     def size(self) -> int:
-        return len(self._body) + min(self._reply_bytes, MAX_RESPONSE_BYTES)
+        return len(self._body) + min(self._response_bytes, MAX_RESPONSE_BYTES)
 
     def add(self, chunk: bytes) -> None:
-        self._reply_bytes += len(chunk)
-        if self._reply_bytes <= MAX_RESPONSE_BYTES:
+        self._response_bytes += len(chunk)
+        if self._response_bytes <= MAX_RESPONSE_BYTES:
             self._chunks.append(bytes(chunk))
 
-    def store(self, call: Call, capture: ResponseMeter) -> None:
-        """Raises LedgerError."""
-        self._bodies.write(call, self._transcript(capture))
+    def store(self, call: Call, meter: ResponseMeter) -> None:
+        """Build and write the transcript. Raises LedgerError if it cannot be written."""
+        self._bodies.write(call, self._transcript(meter))
 
-    def _transcript(self, capture: ResponseMeter) -> Transcript:
+    def _transcript(self, meter: ResponseMeter) -> Transcript:
         secrets = [*self._keys, *parse_qs(self._query).get("key", ())]
         try:
             request = decode(_REQUEST, decompressed(self._body, self._encoding))
@@ -70,10 +72,10 @@ class BodyRecording:
         except BAD_JSON:
             prompt = [Turn("user", "error", "The request could not be read.")] if self._body else []
         answer, is_read = answer_turns(
-            self._chunks, capture.reply_encoding, self._framing, self._spec.answer_text
+            self._chunks, meter.response_encoding, self._framing, self._spec.answer_text
         )
-        is_cut = not is_read or self._reply_bytes > MAX_RESPONSE_BYTES or _ended_early(capture)
-        # First cut loosely, so that little is searched and the true cut splits no credential.
+        is_cut = not is_read or self._response_bytes > MAX_RESPONSE_BYTES or _ended_early(meter)
+        # Truncate loosely first, so that redaction is cheap and the final cut splits no secret.
         draft = Transcript(prompt, answer, is_cut=is_cut).shortened_to(4 * self._max_bytes)
         cleared = Redactor(secrets).redact
         prompt, answer = (
@@ -84,7 +86,7 @@ class BodyRecording:
 
 
 class TranscribedCall(LiveCall):
-    """A call whose bodies are stored. Any other pays nothing for that."""
+    """A live call whose transcript is stored. It is a subclass so that other calls pay nothing."""
 
     def __init__(self, recording: BodyRecording, *more: Any) -> None:
         super().__init__(*more)
@@ -99,19 +101,20 @@ class TranscribedCall(LiveCall):
     def finish(self, failure: str | None = None, was_sent: bool = True) -> bytes:
         rest = super().finish(failure, was_sent)
         recording, self._recording = self._recording, None
-        if recording and self._process == os.getpid():  # A forked child has only a part of it.
+        # A forked child has seen only part of the call.
+        if recording and self._process == os.getpid():
             background_queue.add(
                 partial(recording.store, self._start, self.capture), recording.size
             )
         return rest
 
 
-def _ended_early(capture: ResponseMeter) -> bool:
-    reader = capture.reader
+def _ended_early(meter: ResponseMeter) -> bool:
+    reader = meter.reader
     if reader and reader.is_stream:
         return not (
             reader.usage_reader.ended
             or reader.usage_reader.complete
             or reader.usage_reader.finish_reason
         )
-    return capture.failure is not None
+    return meter.failure is not None

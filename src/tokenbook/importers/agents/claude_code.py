@@ -1,4 +1,4 @@
-"""Claude Code's transcripts, which copy a reply once for each of its blocks as its counts grow."""
+"""Reads Claude Code's transcripts, which repeat a response for each block as its counts grow."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ from tokenbook.wire.routes import Endpoint
 
 _ENDPOINT = Endpoint(MESSAGES, "/v1/messages", MessagesReader)
 _WITHOUT_SESSION = ("user", "assistant", "summary", "file-history-snapshot")
-# Claude Code's own words, such as an error message, in the form of a reply.
+# Claude Code logs its own messages, such as errors, as responses from this model.
 _SYNTHETIC_MODEL = "<synthetic>"
 _UNFINISHED = "the log has the reply only from before its end"
 
@@ -49,7 +49,7 @@ class _Counts(msgspec.Struct, frozen=True, gc=False):
 class _Response(msgspec.Struct, gc=False):
     id: Any = None
     model: Any = None
-    # Null until the stream ends. A log that leaves it out says nothing either way.
+    # Null until the stream ends. If the field is absent, the response is treated as complete.
     stop_reason: Any = ""
     usage: _Counts | None = None
 
@@ -59,6 +59,8 @@ _RESPONSE = msgspec.json.Decoder(_Response)
 
 
 class ClaudeCodeLog(AgentLog):
+    """Reads one Claude Code transcript."""
+
     agent = "claude-code"
     decoder = msgspec.json.Decoder(_Entry)
 
@@ -68,30 +70,30 @@ class ClaudeCodeLog(AgentLog):
             is_turn = kind in ("user", "assistant")
             if kind not in _WITHOUT_SESSION or (is_turn and entry.message is ABSENT):
                 return None
-        # The folder changes as the agent moves about; the first one is the project.
+        # The working directory changes as the agent moves around. The first one is the project.
         is_turn = kind == "assistant" or entry.cwd
         if is_turn and (session != self.tags.session or not self.tags.others):
             self.begin_session(session, entry.cwd)
-        if kind == "progress":  # It may quote a subagent's entry.
+        if kind == "progress":  # It may contain a subagent's entry.
             progress = decode(_PROGRESS, bytes(entry.data))
             if progress and isinstance(progress.message, _Entry):
                 entry = progress.message
         if entry.type == "assistant":
-            return self._reply(entry)
-        # A reply under a name that is not known must not pass for an entry that is no call.
+            return self._read_response(entry)
+        # An unknown type of entry that has token counts must be reported, not skipped.
         return None if entry.type != "user" and has_counts(bytes(entry.message)) else ()
 
-    def _reply(self, entry: _Entry) -> tuple[LoggedCall, ...]:
+    def _read_response(self, entry: _Entry) -> tuple[LoggedCall, ...]:
         message = bytes(entry.message)
-        reply = decode(_RESPONSE, message)
-        if reply.model == _SYNTHETIC_MODEL:
+        response = decode(_RESPONSE, message)
+        if response.model == _SYNTHETIC_MODEL:
             return ()
-        # Not the request's id, which may be missing, or differ on a copy.
-        key = short_name(reply.id) or short_name(entry.uuid)
+        # The request id is no use as a key: it may be missing, or differ between copies.
+        key = short_name(response.id) or short_name(entry.uuid)
         if not key:
-            raise InputError("the reply has no `id`, so its copies cannot be told apart")
-        has_ended = reply.stop_reason is not None
-        size = token_total(*msgspec.structs.astuple(reply.usage)) if reply.usage else 0
+            raise InputError("the response has no `id`, so its duplicates cannot be recognised")
+        has_ended = response.stop_reason is not None
+        size = token_total(*msgspec.structs.astuple(response.usage)) if response.usage else 0
         logged = LoggedCall(
             f"{self.agent} {key}",
             2 * size + has_ended,
@@ -101,6 +103,6 @@ class ClaudeCodeLog(AgentLog):
             _ENDPOINT,
             message,
             request_id=short_name(entry.request_id),
-            doubt=None if has_ended else _UNFINISHED,
+            incomplete_reason=None if has_ended else _UNFINISHED,
         )
         return (logged,)

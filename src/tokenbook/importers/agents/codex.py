@@ -1,8 +1,9 @@
-"""Codex CLI's rollouts, which tell a call in a usage record, in a running count, or in both.
+"""Reads Codex CLI's rollouts, which log a call as a usage record, a token count, or both.
 
-A record is known by its reply's id. A count has no id, and is known by its figures and the
-running total, which a fork copies unchanged. A count that mirrors a record is given that record's
-reply id: so the two are one row, and so is a fork's copy of the count alone.
+A record is identified by its response id. A token count has no id, so it is identified by its
+numbers and the running total, which a forked session copies unchanged. A count that matches a
+record is given that record's response id. The two then merge into one row, as does a fork's copy of
+the count.
 """
 
 from typing import Any
@@ -24,7 +25,7 @@ _ENTRY_TYPES = (
     "token_count", "compacted",
 )
 # fmt: on
-# The two tellings of a call come close together.
+# A call's record and its token count are logged close together.
 _MAX_UNPAIRED = 8
 
 
@@ -61,7 +62,7 @@ class _Counts(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class _TokenCounts(msgspec.Struct, frozen=True, gc=False):
-    """What tells counts apart. A running total can pass the limit of one call's counts."""
+    """The numbers that identify a count. Unbounded, since a running total can exceed `Count`."""
 
     input_tokens: int = 0
     cached_input_tokens: int = 0
@@ -77,9 +78,9 @@ class _Info(msgspec.Struct, gc=False):
 
 
 class _Sighting(msgspec.Struct, frozen=True, gc=False):
-    """A record, with its reply's id, or a count, with its key."""
+    """One appearance of a call: a record, with `response_id`, or a token count, with `key`."""
 
-    figures: _TokenCounts
+    counts: _TokenCounts = msgspec.field(name="figures")
     time_ms: int
     response_id: str | None = None
     key: str | None = None
@@ -91,7 +92,7 @@ _TOKEN_COUNTS = msgspec.json.Decoder(_TokenCounts, strict=False)
 _INFO = msgspec.json.Decoder(_Info | None, strict=False)
 
 
-class _CodexCounts(UsageOnlyFormat):
+class _CodexUsageReader(UsageOnlyFormat):
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _COUNTS.decode(raw_usage)
         reads, writes = counts.cached_input_tokens, counts.cache_write_input_tokens
@@ -107,10 +108,12 @@ class _CodexCounts(UsageOnlyFormat):
         )
 
 
-_ENDPOINT = Endpoint(RESPONSES, "/v1/responses", _CodexCounts)
+_ENDPOINT = Endpoint(RESPONSES, "/v1/responses", _CodexUsageReader)
 
 
 class CodexLog(AgentLog):
+    """Reads one Codex rollout."""
+
     agent = "codex"
     decoder = msgspec.json.Decoder(_Entry)
 
@@ -118,7 +121,7 @@ class CodexLog(AgentLog):
     model: str | None = None
     tier: str | None = None
     is_fork: bool = False
-    # The session whose opening a fork would copy next.
+    # The session whose `session_meta` a fork would copy next.
     ancestor: str | None = None
     total: _TokenCounts | None = None
     last_count: _Sighting | None = None
@@ -138,7 +141,7 @@ class CodexLog(AgentLog):
         if kind == "turn_context":
             self.model, self.turn_has_record = short_name(payload.model) or self.model, False
         elif kind == "session_meta":
-            self._read_opening(payload)
+            self._read_session_meta(payload)
         elif payload.type == "thread_settings_applied":
             settings = _SETTINGS.decode(payload.thread_settings)
             if settings and settings.service_tier is not msgspec.UNSET:
@@ -146,15 +149,15 @@ class CodexLog(AgentLog):
                 self.tier = "priority" if tier == "fast" else tier
         return ()
 
-    def _read_opening(self, opening: _Payload) -> None:
-        session, parent = short_name(opening.id), short_name(opening.forked_from_id)
+    def _read_session_meta(self, meta: _Payload) -> None:
+        session, parent = short_name(meta.id), short_name(meta.forked_from_id)
         if session and session == self.tags.session:
             return
         if not session or session != self.ancestor:
-            self.begin_session(session, opening.cwd)
-            # Any other name is the user's own for a way to OpenAI, such as through a proxy.
-            named = short_name(opening.model_provider)
-            self.provider = named if named and named in PROVIDERS else "openai"
+            self.begin_session(session, meta.cwd)
+            # Any other name is the user's label for a route to OpenAI, such as a proxy.
+            configured = short_name(meta.model_provider)
+            self.provider = configured if configured and configured in PROVIDERS else "openai"
             self.is_fork, self.unpaired = bool(parent), []
             self.model = self.tier = self.total = self.last_count = None
         self.ancestor = parent
@@ -162,14 +165,14 @@ class CodexLog(AgentLog):
     def _read_record(self, timestamp: object, payload: _Payload) -> tuple[LoggedCall, ...]:
         usage, response_id = raw_or_none(payload.usage), short_name(payload.response_id)
         if not (usage and response_id):
-            return ()  # Its count tells the call.
-        figures, self.turn_has_record = _TOKEN_COUNTS.decode(usage), True
+            return ()  # The call is read from its token count instead.
+        counts, self.turn_has_record = _TOKEN_COUNTS.decode(usage), True
         if not PROVIDERS[self.provider].quirks.has_unique_ids:
-            response_id = f"{response_id}/{figures.input_tokens}/{figures.output_tokens}"
-        record = _Sighting(figures, parse_log_time(timestamp), response_id)
+            response_id = f"{response_id}/{counts.input_tokens}/{counts.output_tokens}"
+        record = _Sighting(counts, parse_log_time(timestamp), response_id)
         count = self._pair(record)
-        tellings = [record, replace(count, response_id=response_id)] if count else [record]
-        return tuple(self._logged(telling, usage) for telling in tellings)
+        sightings = [record, replace(count, response_id=response_id)] if count else [record]
+        return tuple(self._logged_call(sighting, usage) for sighting in sightings)
 
     def _read_count(self, timestamp: object, info: _Info | None) -> tuple[LoggedCall, ...]:
         if info is None:  # Only the rate limits have changed.
@@ -179,52 +182,54 @@ class CodexLog(AgentLog):
         before, self.total = self.total, total or self.total
         if total and total == before:
             last = self.last_count
-            is_repeat = last and usage and _TOKEN_COUNTS.decode(usage) == last.figures
-            return (self._logged(last, usage),) if last and usage and is_repeat else ()
-        usage = usage or self._growth(before, total)
-        figures = _TOKEN_COUNTS.decode(usage) if usage else _TokenCounts()
-        if not usage or not (figures.input_tokens or figures.output_tokens):
-            return ()  # An estimate of the context's size, as after a compaction.
+            is_repeat = last and usage and _TOKEN_COUNTS.decode(usage) == last.counts
+            return (self._logged_call(last, usage),) if last and usage and is_repeat else ()
+        usage = usage or self._increase(before, total)
+        counts = _TOKEN_COUNTS.decode(usage) if usage else _TokenCounts()
+        if not usage or not (counts.input_tokens or counts.output_tokens):
+            return ()  # This only estimates the context's size, as after a compaction.
         time_ms = parse_log_time(timestamp)
-        key = f"{astuple(figures)} {astuple(total) if total else time_ms}"
-        count = _Sighting(figures, time_ms, key=key)
+        key = f"{astuple(counts)} {astuple(total) if total else time_ms}"
+        count = _Sighting(counts, time_ms, key=key)
         latest = self.unpaired[-1] if self.unpaired and self.turn_has_record else None
         record = self._pair(count)
-        if not record and latest and latest.response_id:  # They disagree, and the record stands.
+        # If the count disagrees with the turn's record, the record is used.
+        if not record and latest and latest.response_id:
             del self.unpaired[-2:]
-            record, usage = latest, msgspec.json.encode(latest.figures)
+            record, usage = latest, msgspec.json.encode(latest.counts)
         if record:
             count = replace(record, time_ms=time_ms, key=key)
         self.last_count = count
-        return (self._logged(count, usage),)
+        return (self._logged_call(count, usage),)
 
-    def _growth(self, before: _TokenCounts | None, total: _TokenCounts | None) -> bytes | None:
-        """A call's counts where only the running total is given."""
-        if total is None or (before is None and self.is_fork):  # Then it is the parent's.
+    def _increase(self, before: _TokenCounts | None, total: _TokenCounts | None) -> bytes | None:
+        """Derive a call's counts from the running total, if the log has nothing else."""
+        # A fork's first total belongs to its parent.
+        if total is None or (before is None and self.is_fork):
             return None
         pairs = zip(astuple(total), astuple(before or _TokenCounts()), strict=True)
-        growth = [now - then for now, then in pairs]
-        return msgspec.json.encode(_TokenCounts(*growth) if min(growth) >= 0 else total)
+        increase = [now - then for now, then in pairs]
+        return msgspec.json.encode(_TokenCounts(*increase) if min(increase) >= 0 else total)
 
-    def _pair(self, telling: _Sighting) -> _Sighting | None:
-        """The other telling of the same call, if it has come; if not, this one waits for it."""
+    def _pair(self, sighting: _Sighting) -> _Sighting | None:
+        """Return the other sighting of the same call. If there is none yet, keep this one."""
         for at, other in enumerate(self.unpaired):
-            if other.figures == telling.figures and bool(other.key) != bool(telling.key):
+            if other.counts == sighting.counts and bool(other.key) != bool(sighting.key):
                 return self.unpaired.pop(at)
-        self.unpaired = [*self.unpaired[1 - _MAX_UNPAIRED :], telling]
+        self.unpaired = [*self.unpaired[1 - _MAX_UNPAIRED :], sighting]
         return None
 
-    def _logged(self, telling: _Sighting, usage: bytes) -> LoggedCall:
+    def _logged_call(self, sighting: _Sighting, usage: bytes) -> LoggedCall:
         return LoggedCall(
-            f"{self.agent} {telling.key or telling.response_id}",
-            # A fork's copy may lack the record, and the turn that names the model.
-            2 * bool(telling.response_id) + bool(self.model),
-            telling.time_ms,
+            f"{self.agent} {sighting.key or sighting.response_id}",
+            # Rank complete sightings higher: a fork's copy may lack the record and the model.
+            2 * bool(sighting.response_id) + bool(self.model),
+            sighting.time_ms,
             self.tags,
             self.provider,
             _ENDPOINT,
             usage,
             self.model,
-            telling.response_id,
+            sighting.response_id,
             tier=self.tier,
         )

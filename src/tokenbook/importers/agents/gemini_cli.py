@@ -1,4 +1,4 @@
-"""Gemini CLI's chats: a line for each change to the conversation, or before that one document."""
+"""Reads Gemini CLI's chats, which have one line for each change, or in old versions one object."""
 
 import os
 from typing import Any, Self
@@ -33,7 +33,7 @@ class _Entry(msgspec.Struct, rename="camel", gc=False):
     start_time: Any = None
     messages: "list[_Entry] | None" = None
     change: "_Entry | None" = msgspec.field(default=None, name="$set")
-    # The calls that a rewind takes back were made all the same.
+    # A rewind removes messages, but their calls were still made.
     rewind: Any = msgspec.field(default=None, name="$rewindTo")
 
 
@@ -50,22 +50,29 @@ _TOKENS = msgspec.json.Decoder(_Tokens, strict=False)
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
 
 
-class _GeminiCounts(UsageOnlyFormat):
+class _GeminiUsageReader(UsageOnlyFormat):
     def usage(self, raw_usage: bytes) -> Usage:
-        told = _TOKENS.decode(raw_usage)
-        if not told.input:  # The log writes 0 for a count that it was not given.
+        counts = _TOKENS.decode(raw_usage)
+        if not counts.input:  # The log has 0 for a count that the API did not return.
             raise NoCounts
         return gemini_usage(
             GeminiTokenCounts(
-                told.input, told.cached, told.tool, told.output, told.thoughts, told.total
+                counts.input,
+                counts.cached,
+                counts.tool,
+                counts.output,
+                counts.thoughts,
+                counts.total,
             )
         )
 
 
-_ENDPOINT = Endpoint(GENERATE_CONTENT, ":generateContent", _GeminiCounts)
+_ENDPOINT = Endpoint(GENERATE_CONTENT, ":generateContent", _GeminiUsageReader)
 
 
 class GeminiCliLog(AgentLog):
+    """Reads one Gemini CLI chat."""
+
     agent = "gemini-cli"
     decoder = msgspec.json.Decoder(_Entry)
 
@@ -73,7 +80,7 @@ class GeminiCliLog(AgentLog):
 
     @classmethod
     def at(cls, path: str) -> Self:
-        """The log has only a hash of its project, but lies in a folder named after it."""
+        """Take the project's name from the log's folder, since the log has only a hash of it."""
         folder, found, _ = path.rpartition(f"{os.sep}chats{os.sep}")
         return cls(folder=folder.encode(errors="replace").decode() if found else None)
 
@@ -86,16 +93,16 @@ class GeminiCliLog(AgentLog):
         if not self.tags.others:
             self.begin_session(None, self.folder)
         return tuple(
-            self._call(message, tokens)
+            self._logged_call(message, tokens)
             for message in (entry.change or entry).messages or (entry,)
-            # One with no counts is written again when they come, or is not a call of its own.
+            # A message with no counts is either logged again with them, or is not a call.
             if message.type == "gemini" and (tokens := raw_or_none(message.tokens))
         )
 
-    def _call(self, message: _Entry, tokens: bytes) -> LoggedCall:
-        # The id is the log's own, not the reply's.
+    def _logged_call(self, message: _Entry, tokens: bytes) -> LoggedCall:
+        # This id is Gemini CLI's own, not the provider's response id.
         if not (key := short_name(message.id)):
-            raise InputError("a message has no `id`, so its copies cannot be told apart")
+            raise InputError("a message has no `id`, so its duplicates cannot be recognised")
         return LoggedCall(
             f"{self.agent} {key}",
             token_total(*_FIELDS.decode(tokens).values()),

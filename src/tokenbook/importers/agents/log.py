@@ -1,4 +1,4 @@
-"""What the logs of all agents share: a call as a log tells it, and its way into a record."""
+"""What all agents' logs share: where they are, the base reader, and the calls read from them."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def _folders_from_env(variable: str, *defaults: Path) -> list[Path]:
 
 
 def log_folders() -> list[Path]:
-    """Those that there are. Raises InputError, with the places looked in, if there is none."""
+    """Return the agents' log folders that exist. Raises InputError if there are none."""
     home = Path.home()
     (config,) = _folders_from_env("XDG_CONFIG_HOME", home / ".config")[:1]
     claude = _folders_from_env("CLAUDE_CONFIG_DIR", home / ".claude", config / "claude")
@@ -41,43 +41,44 @@ def log_folders() -> list[Path]:
     chats = [folder for projects in gemini for folder in sorted(projects.glob("*/chats"))]
     found = [folder for folder in places + chats if folder.is_dir()]
     if not found:
-        looked = ", ".join(map(str, places + gemini))
+        searched = ", ".join(map(str, places + gemini))
         raise InputError(
-            f"There are no agent logs in {looked}. Name their folder, or set "
+            f"There are no agent logs in {searched}. Name their folder, or set "
             "CLAUDE_CONFIG_DIR, CODEX_HOME or GEMINI_CLI_HOME."
         )
     return found
 
 
-# A field, not text that quotes one: there the closing quote would be escaped.
+# Matches a JSON field, but not text that quotes one, where the closing quote would be escaped.
 _COUNT = re.compile(rb'okens?(?:Count)?"\s*:\s*(?:[1-9]|\{\s*"\w+"\s*:\s*[1-9])')
 _KIND_OF_COUNT = re.compile(rb'"(?:(?:input|output|prompt|completion)_?[tT]|t)$')
 
 
 class LoggedCall(msgspec.Struct, frozen=True, gc=False):
-    """One telling of a call. Logs tell most calls several times, so it is not priced yet."""
+    """One appearance of a call in a log. Most calls appear several times, so pricing waits."""
 
-    # The same in every telling, in any file.
+    # Identifies the call in every appearance, in any file.
     key: str
-    # Of two tellings the higher rank is kept, and then the earlier time.
+    # Of two appearances, the one with the higher rank is kept, and then the earlier one.
     rank: int
     time_ms: int
     tags: Tags
     provider: str
     endpoint: Endpoint
-    # What the endpoint's format reads.
+    # The JSON that the endpoint's reader parses.
     body: bytes
     model: str | None = None
     response_id: str | None = None
     request_id: str | None = None
     tier: str | None = None
-    # Why the counts are only a lower bound.
-    doubt: str | None = None
+    # Set if the counts are only a lower bound.
+    incomplete_reason: str | None = None
 
     def outranks(self, other: "LoggedCall") -> bool:
         return (self.rank, other.time_ms) > (other.rank, self.time_ms)
 
-    def echoes(self, earlier: "LoggedCall") -> bool:
+    def duplicates(self, earlier: "LoggedCall") -> bool:
+        """Return whether this is the same call as `earlier`, logged again under another key."""
         return (
             self.response_id is not None
             and self.time_ms >= earlier.time_ms
@@ -85,21 +86,21 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
         )
 
     def finished_call(self, book: PriceBook, billing: str) -> FinishedCall:
-        endpoint, doubt = self.endpoint, self.doubt
+        endpoint, incomplete_reason = self.endpoint, self.incomplete_reason
         assert endpoint.reader
-        reply = endpoint.reader(ResponseContext(provider_named(self.provider), endpoint.path))
-        reply.model, reply.response_id, reply.tier = self.model, self.response_id, self.tier
+        reader = endpoint.reader(ResponseContext(provider_named(self.provider), endpoint.path))
+        reader.model, reader.response_id, reader.tier = self.model, self.response_id, self.tier
         try:
-            reply.read_whole(self.body)
+            reader.read_whole(self.body)
         except BAD_JSON:
-            doubt = "the log's copy of the reply is damaged"
+            incomplete_reason = "the log's copy of the reply is damaged"
         meter = ResponseMeter(book, PROVIDERS[self.provider], endpoint, UNREAD)
         meter.request_id = self.request_id
         return FinishedCall(
             digest(self.key.encode()),
             "import",
             meter,
-            reply.result(doubt),
+            reader.result(incomplete_reason),
             self.time_ms,
             self.tags,
             is_second_hand=True,
@@ -109,12 +110,12 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
         )
 
 
-def meter_logged_calls(book: PriceBook, billing: str, tellings: Iterable[LoggedCall]) -> list[Call]:
-    """A call that is told under two keys in a row, as Codex does, is priced once."""
+def meter_logged_calls(book: PriceBook, billing: str, calls: Iterable[LoggedCall]) -> list[Call]:
+    """Price the calls. Codex logs each under two keys in a row, which are priced only once."""
     records: list[Call] = []
     last = None
-    for logged in tellings:
-        if last and logged.echoes(last):
+    for logged in calls:
+        if last and logged.duplicates(last):
             call_id = digest(logged.key.encode())
             records.append(replace(records[-1], id=call_id, time_ms=logged.time_ms))
         else:
@@ -124,14 +125,18 @@ def meter_logged_calls(book: PriceBook, billing: str, tellings: Iterable[LoggedC
 
 
 class UsageOnlyFormat(UsageReader):
-    """For a log that keeps a reply's counts under names of its own, and nothing else of it."""
+    """Base reader for a log that stores only a response's counts, under its own field names."""
 
     def read_whole(self, body: bytes) -> None:
         self.raw_usage, self.complete = body, True
 
 
 class AgentLog(msgspec.Struct, omit_defaults=True):
-    """Reads one file's lines in order. Its fields are all that it needs to go on later."""
+    """Reads one log's lines in order.
+
+    Its fields are saved in the file's bookmark so that reading can resume, so their names are
+    fixed.
+    """
 
     agent: ClassVar[str]
     decoder: ClassVar[msgspec.json.Decoder[Any]]
@@ -139,7 +144,7 @@ class AgentLog(msgspec.Struct, omit_defaults=True):
     tags: Tags = UNTAGGED
 
     def read(self, line: bytes) -> tuple[LoggedCall, ...] | None:
-        """None for a line that is not this agent's."""
+        """Return the calls in a line, or None if the line is not from this agent."""
         try:
             entry = decode(self.decoder, line)
         except BAD_JSON:
@@ -153,15 +158,15 @@ class AgentLog(msgspec.Struct, omit_defaults=True):
         raise NotImplementedError
 
     def begin_session(self, session: object, folder: object) -> None:
-        # A Windows path takes either separator.
+        # PureWindowsPath accepts both separators.
         project = PureWindowsPath(folder).name if isinstance(folder, str) else None
         names = {"agent": self.agent, "session": session, "project": project}
         self.tags = parse_tags({name: short_name(value) for name, value in names.items()})
 
 
 def has_counts(text: bytes) -> bool:
-    """Whether this JSON counts a call's tokens, under any entry's name."""
-    # The literal start makes the search fast; what precedes it is checked only at a hit.
+    """Return whether this JSON has token counts, whatever type of entry it is."""
+    # A pattern with a literal start is fast. The text before it is checked only on a match.
     return any(
         _KIND_OF_COUNT.search(text, max(found.start() - 16, 0), found.start())
         for found in _COUNT.finditer(text)
@@ -176,5 +181,5 @@ def parse_log_time(timestamp: object) -> int:
 
 
 def token_total(*counts: object) -> int:
-    """For a rank alone: a count that cannot be true is judged when the call is read."""
+    """Sum the plausible counts, for ranking only. Invalid counts are reported when priced."""
     return sum([count for count in counts if type(count) is int and 0 < count <= MAX_COUNT])

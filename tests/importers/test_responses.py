@@ -1,4 +1,4 @@
-"""Bare replies and raw batch results. The card prices 1,000 in and 100 out at $0.003."""
+"""Bare responses and raw batch results. The card prices 1,000 in and 100 out at $0.003."""
 
 import json
 from collections import Counter
@@ -51,10 +51,10 @@ def books(home):
         yield opened
 
 
-def read(books, line, **told):
+def read(books, line, **options):
     encoded = json.dumps(line).encode()
     assert is_response(encoded)
-    return ResponseImporter(books.prices, **told).records(encoded)
+    return ResponseImporter(books.prices, **options).records(encoded)
 
 
 def store(books, records):
@@ -63,8 +63,8 @@ def store(books, records):
     return list(books.store.calls(Query()))
 
 
-def import_file(books, name, lines, **told):
-    meter, occurrences = ResponseImporter(books.prices, **told), Counter()
+def import_file(books, name, lines, **options):
+    meter, occurrences = ResponseImporter(books.prices, **options), Counter()
     store(books, [each for line in lines for each in meter.records(line.encode(), occurrences)])
     return store(books, meter.settled_jobs(books.store, name))
 
@@ -75,7 +75,7 @@ def see_traffic(books, exchanges):
 
 
 @pytest.mark.parametrize(
-    ("reply", "told", "provider", "api", "usd"),
+    ("reply", "options", "provider", "api", "usd"),
     [
         (chat(), {}, "openai", "chat", "0.003"),
         (chat("c1"), {}, "openai", "chat", "0.003"),
@@ -110,14 +110,14 @@ def see_traffic(books, exchanges):
         (CONVERSED, {"model": MODEL}, "bedrock", "converse", "0.003"),
     ],
 )
-def test_a_reply_is_priced_by_its_shape_and_host(books, reply, told, provider, api, usd):
-    (call,) = read(books, reply, **told)
+def test_a_response_is_priced_by_its_shape_and_provider(books, reply, options, provider, api, usd):
+    (call,) = read(books, reply, **options)
     assert (call.provider, call.api, call.usage_status) == (provider, api, "final")
     assert call.cost_usd == Decimal(usd)
 
 
 @pytest.mark.parametrize(
-    ("reply", "told", "words"),
+    ("reply", "options", "words"),
     [
         (chat("7f3a", "grok-4"), {}, "pass --provider"),
         (chat(model="gemini-2.5-flash"), {}, "pass --provider"),
@@ -136,13 +136,13 @@ def test_a_reply_is_priced_by_its_shape_and_host(books, reply, told, provider, a
         (generated(), {"provider": "openai"}, "from gemini, not from openai"),
         ({"id": "batch_1", "object": "batch"}, {}, "without its results"),
         ({"custom_id": "a", "response": chat()}, {}, "not a line of any provider's batch"),
-        (openai_result("a", None), {}, "not a reply of any API"),
+        (openai_result("a", None), {}, "not a response of any API"),
         (generated(None, finish=None), {}, "piece of a stream"),
     ],
 )
-def test_what_cannot_be_known_is_asked_for(books, reply, told, words):
+def test_the_error_names_the_option_that_is_needed(books, reply, options, words):
     with pytest.raises(InputError, match=words):
-        read(books, reply, **told)
+        read(books, reply, **options)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_what_cannot_be_known_is_asked_for(books, reply, told, words):
         [chat()],
     ],
 )
-def test_other_lines_are_not_taken_for_replies(line):
+def test_other_lines_are_not_taken_for_responses(line):
     assert not is_response(json.dumps(line).encode())
 
 
@@ -170,13 +170,13 @@ def test_a_price_for_any_provider_does_not_give_openai_another_makers_model(home
         read(books, chat("c1", "grok-4"))
 
 
-def test_a_reply_is_dated_by_itself_or_else_estimated(books):
+def test_a_response_is_dated_by_its_timestamp_or_else_estimated(books):
     (dated,), (undated,) = read(books, chat()), read(books, message())
     assert (f"{dated.time:%FT%TZ}", dated.cost_status) == (replies.TIME, "priced")
     assert undated.cost_status == "estimated"
 
 
-def test_an_unknown_region_is_marked_where_it_would_change_the_price(books):
+def test_an_unknown_region_makes_an_estimate_if_it_could_change_the_price(books):
     def on_vertex(model):
         usage = replies.gemini_usage(trafficType="ON_DEMAND")
         (call,) = read(books, generated(model=model, usage=usage) | {"createTime": replies.TIME})
@@ -197,7 +197,7 @@ def test_a_second_import_adds_nothing_and_equal_lines_without_an_id_are_two_call
     assert len(import_file(books, "b", (json.dumps(e, sort_keys=True) for e in lines))) == 3
 
 
-def test_saying_later_that_it_was_a_batch_corrects_the_price(books):
+def test_importing_again_as_a_batch_corrects_the_price(books):
     import_file(books, "a", [json.dumps(chat())])
     (call,) = import_file(books, "a", [json.dumps(chat())], batch=True)
     assert call.cost_usd == Decimal("0.0015")
@@ -240,7 +240,7 @@ def test_a_file_of_failures_or_of_another_provider_settles_nothing(books):
 
 
 @needs_corpus
-def test_real_replies_are_read_as_their_exchanges_are(books):
+def test_real_responses_are_read_as_their_exchanges_are(books):
     exchanges, meter, recognised = ExchangeMeter(books.prices), ResponseImporter(books.prices), 0
     for recording in (each for name in FILES for each in recordings(name)):
         body = (recording.get("body") or "").encode()
@@ -251,7 +251,7 @@ def test_real_replies_are_read_as_their_exchanges_are(books):
                 assert "; pass --" in str(error)
                 continue
             whole = exchanges.records(parse_exchange(recording))[0]
-            # A few of these hosts' replies are the maker's own, field for field.
+            # A few of these hosts' responses are the maker's own, field for field.
             assert bare.provider == whole.provider or whole.provider in ("azure", "bedrock")
             assert (bare.input_tokens, bare.output_tokens) == (
                 whole.input_tokens,

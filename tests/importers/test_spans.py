@@ -48,7 +48,7 @@ def rows(book, *exports, live=()):
 
 
 @pytest.mark.parametrize(
-    ("attributes", "usd", "doubt"),
+    ("attributes", "usd", "note"),
     [
         (usage(), "0.003", "names no tier"),
         (usage("1000", 100.0), "0.003", "tool fees"),
@@ -64,10 +64,10 @@ def rows(book, *exports, live=()):
         (GEMINI | usage(1000, 60, reasoning_tokens=40, total_tokens=1100), "0.003", "tool fees"),
     ],
 )
-def test_a_span_is_priced_and_says_what_it_could_not_tell(book, attributes, usd, doubt):
+def test_a_span_is_priced_with_its_assumptions_noted(book, attributes, usd, note):
     (call,) = rows(book, [span(CHAT | attributes)])
     assert (call.cost_usd, call.cost_status) == (Decimal(usd), "estimated")
-    assert doubt in call.cost_note
+    assert note in call.cost_note
     assert (call.source, call.retold, call.time_ms, call.latency_ms) == ("otel", True, NOON, 250)
 
 
@@ -99,7 +99,7 @@ def test_the_old_spellings_are_read(book):
         ),
     ],
 )
-def test_doubtful_usage_is_never_taken_for_zero(book, attributes, failed, status, usd):
+def test_missing_or_invalid_usage_is_never_zero(book, attributes, failed, status, usd):
     (call,) = rows(book, [span(CHAT | attributes, failed=failed)])
     assert (call.usage_status, call.cost_usd) == (status, usd)
 
@@ -119,7 +119,7 @@ def test_the_host_outranks_the_name_of_the_sdk(book):
         (CHAT | usage(50, 7) | {"gen_ai.response.id": "its own"}, 3),
     ],
 )
-def test_a_span_that_repeats_the_calls_inside_it_is_not_one_more(book, outer, calls):
+def test_a_span_that_repeats_its_inner_calls_is_not_counted_again(book, outer, calls):
     first, second = span(CHAT | usage(), "a", "step"), CHAT | usage() | {"gen_ai.response.id": "r2"}
     spans = [first, span({}, "step", "outer"), span(second, "b", "outer"), span(outer, "outer")]
     one_by_one = [[each] for each in spans]
