@@ -1,7 +1,7 @@
 import threading
 
 from tests.support.product import eventually
-from tokenbook.metering.background import MAX_WAITING_BYTES, BackgroundQueue
+from tokenbook.metering.prompts import MAX_WAITING_BYTES, BackgroundQueue
 
 
 def test_a_stalled_disk_stalls_no_caller_and_holds_bounded_memory(caplog):

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from tokenbook.config.sections import BodySettings
 from tokenbook.ledger.bodies import BodyStore
-from tokenbook.metering.background import background_queue
 from tokenbook.metering.live import LiveCall
+from tokenbook.metering.prompts import background_queue
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.model.call import Call
 from tokenbook.model.transcript import Transcript, Turn
