@@ -22,7 +22,7 @@ from tokenbook.budgets.file_counters import COUNTERS_FILE
 from tokenbook.budgets.status import budget_statuses
 from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.journal import Journal
-from tokenbook.metering.limits import rejection_record
+from tokenbook.metering.admission import rejection_record
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import LedgerError, SettingsError
 from tokenbook.model.periods import DAY_MS, now_ms, to_ms

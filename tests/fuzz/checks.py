@@ -22,7 +22,7 @@ from tokenbook.importers.exports import export_line
 from tokenbook.importers.files import FileImporter
 from tokenbook.importers.span_attributes import is_wanted
 from tokenbook.importers.spans import SpanMeter, SpanProblems
-from tokenbook.metering.recorder import CallRecorder, Destination, inspect_request
+from tokenbook.metering.recorder import CallRecorder, CallRequest, Destination, inspect_request
 from tokenbook.metering.tags import UNTAGGED
 from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.call import Call
@@ -216,7 +216,9 @@ class Checks:
 
     def _begin(self, route, asked):
         endpoint = endpoint_for(route[0], "POST", route[1])
-        return self._door.begin_call(_destination(route[0]), endpoint, asked, {}, "", UNTAGGED, b"")
+        return self._door.begin_call(
+            CallRequest(_destination(route[0]), endpoint, asked, {}, "", UNTAGGED, b"")
+        )
 
     def _must_be_sound(self, records):
         """One that the store could not take would hold up every call after it in the journal."""

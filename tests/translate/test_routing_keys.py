@@ -38,7 +38,7 @@ def headers_for(home, model, key):
 def test_one_providers_key_is_not_sent_to_another(home, model, key):
     with pytest.raises(ChatRejected) as refusal:
         headers_for(home, model, key)
-    assert (refusal.value.status, key in refusal.value.body.decode()) == (401, False)
+    assert (refusal.value.status, key in str(refusal.value)) == (401, False)
 
 
 def test_an_access_token_stays_a_bearer_and_openais_headers_are_dropped(home):

@@ -51,7 +51,7 @@ class RecordSink(Protocol):
 
 class LiveCall:
     # For a call that was under way already: why a limit would have turned it down.
-    denied: Rejection | None = None
+    rejection: Rejection | None = None
 
     def __init__(
         self,

@@ -1,13 +1,14 @@
-"""Opens the record of a call that is about to be sent, from the proxy or from the process."""
+"""Starts the record of a call that the proxy or a tracked program is about to send."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import astuple
 
 from tokenbook.config.settings import Account
-from tokenbook.metering.limits import Limits, rejection_record
+from tokenbook.metering.admission import Limits, admit_call
 from tokenbook.metering.live import LiveCall, RecordSink, new_call_id
 from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.request_info import attempt_number, credential, with_pricing_headers
@@ -28,6 +29,8 @@ from tokenbook.wire.routes import Endpoint
 
 
 class Destination(msgspec.Struct, frozen=True, kw_only=True):
+    """The account that a call is sent to, and whether its streams are asked for usage."""
+
     provider: Provider
     account: str | None
     region: str | None
@@ -35,16 +38,31 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, account: Account, host_region: str | None, **more: Any) -> Self:
-        wanted = account.settings.include_usage
+        requests_usage = account.settings.include_usage
+        if requests_usage is None:
+            requests_usage = account.provider.quirks.accepts_include_usage
         return cls(
             provider=account.provider,
             account=account.name,
             region=account.settings.region or host_region,
-            requests_usage=account.provider.quirks.accepts_include_usage
-            if wanted is None
-            else wanted,
+            requests_usage=requests_usage,
             **more,
         )
+
+
+class CallRequest(msgspec.Struct, gc=False):
+    """A request that is about to be sent, in the same form for every source of live calls."""
+
+    to: Destination
+    endpoint: Endpoint
+    fields: RequestFields
+    headers: Mapping[str, str]
+    query: str
+    tags: Tags
+    # Empty for a WebSocket turn that the provider started.
+    body: bytes
+    # The name of the caller's virtual key, if it used one.
+    key_name: str | None = None
 
 
 def inspect_request(
@@ -54,13 +72,13 @@ def inspect_request(
     encoding: str | None,
     headers: Mapping[str, str],
 ) -> tuple[RequestFields, bytes | None]:
-    """What a request asks for, and the uncompressed body to send instead if usage must be added."""
+    """Read a request's fields, and build an uncompressed new body if usage must be requested."""
     content = decompressed(body, encoding) if encoding else body
-    asked = endpoint.spec.read_request(content)
+    fields = endpoint.spec.read_request(content)
     amended = None
-    if asked.streams_without_usage and to.requests_usage and endpoint.spec.needs_usage_requested:
-        amended = with_usage_requested(content, asked)
-    return with_pricing_headers(asked, headers), amended
+    if fields.streams_without_usage and to.requests_usage and endpoint.spec.needs_usage_requested:
+        amended = with_usage_requested(content, fields)
+    return with_pricing_headers(fields, headers), amended
 
 
 @lru_cache(maxsize=64)
@@ -71,6 +89,8 @@ def _identify_caller(
 
 
 class CallRecorder:
+    """Admits the live calls of one source, and returns a `LiveCall` to meter each response."""
+
     def __init__(
         self,
         source: str,
@@ -79,37 +99,27 @@ class CallRecorder:
         limits: Limits,
         tags: Tags = UNTAGGED,
     ) -> None:
-        """`tags` go on every call that does not have its own of the same name."""
+        """`tags` are defaults, which a call's own tags override."""
         self.journal, self.prices, self.limits = journal, prices, limits
         self._source, self._tags = source, tags
 
-    def begin_call(
-        self,
-        to: Destination,
-        endpoint: Endpoint,
-        asked: RequestFields,
-        headers: Mapping[str, str],
-        query: str,
-        tags: Tags,
-        body: bytes,
-        is_under_way: bool = False,
-        key: str | None = None,
-    ) -> LiveCall:
-        """Unless the call `is_under_way`, raises LedgerError or Denied if it must not be sent.
+    def begin_call(self, request: CallRequest, is_under_way: bool = False) -> LiveCall:
+        """Admit a call and write its start record.
 
-        `key` is the name of the tokenbook key that it came with.
+        Raises Rejection or LedgerError if it must not be sent, unless it `is_under_way` already.
         """
+        to, endpoint, fields, headers, query, tags, body, key = astuple(request)
         time_ms, journal, book = now_ms(), self.journal, self.prices.book
         fingerprint, client = _identify_caller(
             credential(headers), query, headers.get("user-agent")
         )
         tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
-        bodies, prefixes, kept = book.settings.bodies, None, asked
-        if isinstance(asked, RequestWithPrompt):
-            prefixes = prompt_storage(self.prices.home).prefixes(asked, bodies)
-            kept = asked.without_prompt()
-        capture = ResponseMeter(book, to.provider, endpoint, kept)
-        start = capture.start_record(
+        bodies, prefixes, retained = book.settings.bodies, None, fields
+        if isinstance(fields, RequestWithPrompt):
+            prefixes = prompt_storage(self.prices.home).prefixes(fields, bodies)
+            retained = fields.without_prompt()
+        meter = ResponseMeter(book, to.provider, endpoint, retained)
+        start = meter.start_record(
             new_call_id(time_ms),
             time_ms,
             self._source,
@@ -122,9 +132,8 @@ class CallRecorder:
             writer=journal.writer,
             prefixes=prefixes,
         )
-        write = journal.append_or_keep if is_under_way else journal.append
         if not start.creates:
-            return LiveCall(journal, start, capture)
+            return LiveCall(journal, start, meter)
         new_call: Callable[..., LiveCall] = LiveCall
         # A WebSocket's turn has no body.
         if bodies.store and body and endpoint.spec.prompt and bodies.stores(tags.feature):
@@ -132,17 +141,17 @@ class CallRecorder:
 
             recording = BodyRecording(self.prices.home, bodies, endpoint, body, headers, query)
             new_call = partial(TranscribedCall, recording)
-        if not (self.limits.covers(start, asked.tier) or tags.limits):
-            write(start)
-            return new_call(journal, start, capture)
+        if not (self.limits.covers(start, fields.tier) or tags.limits):
+            (journal.append_or_keep if is_under_way else journal.append)(start)
+            return new_call(journal, start, meter)
         if encoding := headers.get("content-encoding"):
             body = decompressed(body, encoding)
-        ceiling = endpoint.spec.request_bounds(to.provider, asked, body, book.settings.holds)
-        start, denied = self.limits.admit(start, ceiling, tags.limits, write, is_under_way)
-        if denied and not is_under_way:
-            journal.append_or_keep(rejection_record(start, denied))
-            denied.call_id = start.id
-            raise denied
-        call = new_call(journal, start, capture, self.limits.settle if start.held_nanos else None)
-        call.denied = denied
+        bounds = endpoint.spec.request_bounds(to.provider, fields, body, book.settings.holds)
+        start, rejection = admit_call(
+            journal, self.limits, start, bounds, tags.limits, is_under_way
+        )
+        if rejection and not is_under_way:
+            raise rejection
+        call = new_call(journal, start, meter, self.limits.settle if start.held_nanos else None)
+        call.rejection = rejection
         return call

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from urllib.parse import parse_qs
 
 from tokenbook.metering.live import LiveCall
-from tokenbook.metering.recorder import CallRecorder, Destination
+from tokenbook.metering.recorder import CallRecorder, CallRequest, Destination
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import Rejection
 from tokenbook.wire.framing import WholeMessages
@@ -83,19 +83,20 @@ class SocketCalls:
     def _begin_turn(
         self, api: str, reader: type[UsageReader] | None, request: RequestFields
     ) -> _Turn:
-        call = self._door.begin_call(
+        endpoint = Endpoint(api_named(api), self._path, reader)
+        sent = CallRequest(
             self._to,
-            Endpoint(api_named(api), self._path, reader),
+            endpoint,
             request,
             self._headers,
             self._query,
             self._tags,
             self._message,
-            not self._hearing_caller,
-            key=self._key,
+            self._key,
         )
-        if call.denied and call.denied.retry_seconds is None:
-            self._denied = call.denied
+        call = self._door.begin_call(sent, is_under_way=not self._hearing_caller)
+        if call.rejection and call.rejection.retry_seconds is None:
+            self._denied = call.rejection
         turn = _Turn(call, self._turns.discard)
         self._turns.add(turn)
         return turn

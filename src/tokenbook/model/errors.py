@@ -25,6 +25,8 @@ class Rejection(TokenbookError):
 
     # The id of the row that records the rejection, if there is one.
     call_id: str | None = None
+    # The request parameter at fault, if there is one.
+    param: str | None = None
     # Set when a limit rejected the call, and stored in `Call.rejected_by` and the fields after it.
     budget: str | None = None
     limit_nanos: int | None = None

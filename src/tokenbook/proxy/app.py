@@ -10,17 +10,16 @@ from multidict import CIMultiDict
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
 from tokenbook.keys.key import KeyUse
-from tokenbook.metering.limits import rejection_response
+from tokenbook.metering.admission import check_journal, rejection_response
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
-from tokenbook.providers.registry import DEFAULT_PROVIDER, PROVIDERS
+from tokenbook.providers.registry import PROVIDERS
 from tokenbook.proxy.auth import AuthenticatedRequest, Authenticator, Caller
 from tokenbook.proxy.credentials import UpstreamRequest
 from tokenbook.proxy.forwarding import (
     ChatEndpoint,
     Forwarder,
-    check_journal,
     request_too_large,
     split_request_headers,
 )
@@ -33,7 +32,6 @@ from tokenbook.proxy.upstream import ConnectionPool, Upstream, configured_target
 from tokenbook.proxy.websocket_relay import WebSocketRelay, WebSocketServer
 from tokenbook.remote.ingest import ReportIngester
 from tokenbook.remote.messages import MAX_REPORT_BYTES, REPORT_PATH
-from tokenbook.translate.routing import ChatRejected
 from tokenbook.wire.spec import WEBSOCKET
 
 # A larger report is ingested in a thread, so that it does not stall other calls' streams.
@@ -130,12 +128,9 @@ class Proxy(HttpServer):
         self.handle_error(exchange, Rejection(status, "bad_request", f"{cause}."))
 
     def handle_error(self, exchange: Exchange, error: Exception) -> None:
-        if isinstance(error, ChatRejected):
-            exchange.respond(error.status, JSON_TYPE, error.body)
-        else:
-            upstream = self._routes.upstreams.get(exchange.raw_path[1:].partition("/")[0])
-            shape = (upstream.target.provider if upstream else DEFAULT_PROVIDER).error_shape
-            exchange.respond(*rejection_response(_as_rejection(error), shape))
+        upstream = self._routes.upstreams.get(exchange.raw_path[1:].partition("/")[0])
+        shape = upstream.target.provider.error_shape if upstream else "openai"
+        exchange.respond(*rejection_response(_as_rejection(error), shape))
         # The traceback references the body in a cycle, which only the collector would free.
         error.__traceback__ = None
 
@@ -145,7 +140,7 @@ class Proxy(HttpServer):
 
         path = exchange.raw_path.partition("?")[0]
         if path == "/healthz":
-            check_journal(self._recorder)
+            check_journal(self._recorder.journal)
             return _respond_json(exchange, {"status": "ok"})
         if path == "/v1/traces":
             return self.spawn(
@@ -195,7 +190,7 @@ class Proxy(HttpServer):
         method, keyring = WEBSOCKET if is_socket else exchange.method, self._authenticator.keyring
         request = UpstreamRequest(keyring, caller, upstream, method, path, headers, tags)
         if is_socket:
-            check_journal(self._recorder)
+            check_journal(self._recorder.journal)
             self._sockets.take_over(exchange, WebSocketRelay(self._recorder, request))
         else:
             forwarder = Forwarder(self, self._recorder, self._relays, settings, exchange, request)

@@ -9,7 +9,8 @@ from multidict import CIMultiDict
 
 from tokenbook.config.settings import ProxySettings, Settings
 from tokenbook.keys.key import KEY_HEADER, VirtualKey
-from tokenbook.metering.recorder import CallRecorder, inspect_request
+from tokenbook.metering.admission import check_journal
+from tokenbook.metering.recorder import CallRecorder, CallRequest, inspect_request
 from tokenbook.metering.request_info import HEADER_PREFIX, PAGES_HEADER, parse_tag_header
 from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.errors import Rejection
@@ -86,11 +87,6 @@ def request_too_large(settings: ProxySettings) -> Rejection:
     return Rejection(413, "request_too_large", f"the request is larger than {limit}.")
 
 
-def check_journal(recorder: CallRecorder) -> None:
-    if recorder.journal.is_behind:
-        raise Rejection(503, "journal_unwritable", "the journal cannot be written.")
-
-
 class Forwarder:
     """Takes one authorized request from its complete body to the start of its relay."""
 
@@ -153,13 +149,15 @@ class Forwarder:
         if endpoint := self._endpoint:
             # A poll writes no start record that could fail, so its results would pile up in memory.
             if exchange.method == "GET":
-                check_journal(self._recorder)
+                check_journal(self._recorder.journal)
             fields = self._fields
             streams = endpoint.streams or fields.stream is True
             finishes = not streams or self._settings.abandoned_streams == "finish"
             outlives_caller = finishes and endpoint.creates
-            sent = upstream.target, endpoint, fields, headers, self._query, request.tags, body
-            call = self._recorder.begin_call(*sent, False, request.key_name)
+            to, query, tags, key = upstream.target, self._query, request.tags, request.key_name
+            call = self._recorder.begin_call(
+                CallRequest(to, endpoint, fields, headers, query, tags, body, key)
+            )
         relay = self._new_relay(
             exchange, upstream, call, streams, self._withhold_usage, outlives_caller, self._running
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from multidict import CIMultiDict
 
-from tokenbook.metering.limits import rejection_response
+from tokenbook.metering.admission import rejection_response
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.request_info import CALL_ID_HEADER
 from tokenbook.model.errors import Rejection

@@ -12,7 +12,7 @@ from aiohttp import TCPConnector, WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
-from tokenbook.metering.limits import rejection_response
+from tokenbook.metering.admission import rejection_response
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.errors import LedgerError, Rejection

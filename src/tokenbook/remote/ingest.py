@@ -11,8 +11,8 @@ from tokenbook.config.settings import Settings
 from tokenbook.keys.key import KEY_PREFIX, SECRET_PATTERN, VirtualKey
 from tokenbook.ledger.journal import JOURNAL_FOLDER, renew_lease
 from tokenbook.ledger.upgrade import decode_record
+from tokenbook.metering.admission import admit_call
 from tokenbook.metering.finished import digest
-from tokenbook.metering.limits import rejection_record
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.call import BILLED, FIRST_RESULT, STARTED, TOKEN_FIELDS, Call
@@ -188,14 +188,13 @@ class _Sender:
         except InputError as error:
             raise Rejection(400, "bad_report", f"the call cannot be held: {error}.") from None
         journal, limits = self._door.journal, self._door.limits
-        start, denied = limits.admit(
-            start, asked.ceiling, asked.limits, journal.append, asked.is_under_way
+        start, denied = admit_call(
+            journal, limits, start, asked.ceiling, asked.limits, asked.is_under_way
         )
         refusal = None
         if denied:
             refusal = HoldRejection(denied.status, denied.code, str(denied), denied.retry_seconds)
         if denied and not asked.is_under_way:
-            journal.append_or_keep(rejection_record(start, denied))
             return HoldResponse(start.id, None, None, refusal)
         sealed_id = f"{own_id}{SIGNATURE_SEPARATOR}{self._seal(start)}"
         return HoldResponse(sealed_id, start.held_nanos, start.asked_model, refusal)

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
 from tokenbook.keys.key import KEY_HEADER
-from tokenbook.metering.limits import RejectionResponse, rejection_response
+from tokenbook.metering.admission import RejectionResponse, rejection_response
 from tokenbook.metering.live import LiveCall
-from tokenbook.metering.recorder import Destination, inspect_request
+from tokenbook.metering.recorder import CallRequest, Destination, inspect_request
 from tokenbook.metering.request_info import (
     CALL_ID_HEADER,
     HEADER_PREFIX,
@@ -177,7 +177,7 @@ class Attempt:
         if amended and not outgoing.is_signed:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
-        self._request = to, endpoint, fields, headers, query, outgoing.tags, body
+        self._request = CallRequest(to, endpoint, fields, headers, query, outgoing.tags, body)
         self.is_admission_deferred = may_defer and self.sink.may_wait_for_hold()
         if not self.is_admission_deferred:
             self._admit()
@@ -187,9 +187,9 @@ class Attempt:
 
     def _admit(self) -> None:
         try:
-            self._call = self.sink.recorder().begin_call(*self._request)
+            self._call = self.sink.recorder().begin_call(self._request)
         except Rejection as rejection:
-            self.rejection = rejection_response(rejection, self._request[0].provider.error_shape)
+            self.rejection = rejection_response(rejection, self._request.to.provider.error_shape)
 
     def admit(self) -> None:
         self.is_admission_deferred = False

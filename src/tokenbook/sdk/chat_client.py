@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
+from tokenbook.metering.admission import rejection_response
 from tokenbook.metering.own_proxies import is_own_proxy
 from tokenbook.model.errors import InputError, SettingsError, suggest
 from tokenbook.providers.base_urls import BASE_URL_VARIABLES
@@ -96,7 +96,6 @@ class ChatKeys:
 _OPENAI_URL = "https://api.openai.com/v1"
 _CHAT_PATH = "/chat/completions"
 _BODY_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
-_JSON = {"content-type": "application/json"}
 
 
 class ProviderRequest(NamedTuple):
@@ -130,10 +129,12 @@ class ChatRouter:
                 return ProviderRequest(request, begin_attempt(self._home, READERS, request))
             if (request.method, address) != ("GET", f"{_OPENAI_URL}/models"):
                 return self._route_to_openai(httpx, request)
-            status, body = 200, msgspec.json.encode(self._model_routes(_OPENAI_URL).listing())
+            return httpx.Response(
+                200, json=self._model_routes(_OPENAI_URL).listing(), request=request
+            )
         except ChatRejected as rejection:
-            status, body = rejection.status, rejection.body
-        return httpx.Response(status, headers=_JSON, content=body, request=request)
+            status, headers, body = rejection_response(rejection, "openai")
+            return httpx.Response(status, headers=headers, content=body, request=request)
 
     def _route_chat(self, httpx: ModuleType, request: Any, client_url: str) -> ProviderRequest:
         body = decompressed(request.read(), request.headers.get("content-encoding"))

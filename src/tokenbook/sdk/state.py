@@ -5,7 +5,7 @@ from time import monotonic
 from typing import Protocol
 
 from tokenbook.config.settings import Settings
-from tokenbook.metering.limits import LazyLimits, Limits
+from tokenbook.metering.admission import LazyLimits, Limits
 from tokenbook.metering.own_proxies import is_own_proxy
 from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.tags import Tags

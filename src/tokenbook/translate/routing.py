@@ -11,7 +11,7 @@ from functools import lru_cache
 import msgspec
 
 from tokenbook.config.settings import Account
-from tokenbook.model.errors import suggest
+from tokenbook.model.errors import Rejection, suggest
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import bundled_prices
@@ -126,13 +126,12 @@ class ModelRoutes:
                     yield listed.model
 
 
-class ChatRejected(Exception):
+class ChatRejected(Rejection):
     """The request is answered with an error in OpenAI's format, and is never sent."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.body = error_body("openai", status, code, message, param)
+        super().__init__(status, code, message)
+        self.param = param
 
 
 KEYLESS = "ollama"

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from types import ModuleType
 from typing import Any
 
-from tokenbook.metering.limits import RejectionResponse
+from tokenbook.metering.admission import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, begin_attempt, current_attempt
 from tokenbook.sdk.instrument import Method, Patches
 from tokenbook.sdk.routing import Origin

@@ -13,7 +13,7 @@ from itertools import chain
 from types import ModuleType
 from typing import Any, Self
 
-from tokenbook.metering.limits import RejectionResponse
+from tokenbook.metering.admission import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, begin_attempt, current_attempt
 from tokenbook.sdk.hooks.aiohttp_calls import was_sent as aiohttp_was_sent
 from tokenbook.sdk.instrument import Method, Patches
