@@ -1,4 +1,4 @@
-"""Computes prefix hashes of prompts, and schedules the deletion of expired transcripts."""
+"""What is kept of prompts: their prefix hashes, and the background work on stored transcripts."""
 
 import logging
 import os
@@ -28,10 +28,11 @@ log = logging.getLogger("tokenbook")
 
 
 class BackgroundQueue:
-    """A bounded queue of tasks.
+    """A bounded queue for work that no call should wait for, such as storing transcripts.
 
-    It never blocks on a lock, because a finalizer may end one call while its thread is ending
-    another.
+    Its thread exists only while there is work, so a program that forks later has no extra thread,
+    and one that exits waits for the work. It never blocks on a lock, because a finalizer may end
+    one call while its thread is ending another.
     """
 
     def __init__(self) -> None:
