@@ -269,7 +269,7 @@ class Attempt:
         """End the call because the program stopped reading, as SDKs do at a terminal event."""
         if call := self._call:
             reader = call.capture.reader
-            self.end(None if reader and reader.format.ended else "caller_left")
+            self.end(None if reader and reader.usage_reader.ended else "caller_left")
 
     def interrupted(self, error: BaseException, was_sent: bool = True) -> None:
         if not was_sent:

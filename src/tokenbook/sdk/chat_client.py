@@ -17,22 +17,19 @@ from tokenbook.config.settings import Account
 from tokenbook.metering.admission import rejection_response
 from tokenbook.metering.own_proxies import is_own_proxy
 from tokenbook.model.errors import InputError, SettingsError, suggest
-from tokenbook.providers.base_urls import BASE_URL_VARIABLES
-from tokenbook.providers.registry import PROVIDERS
+from tokenbook.providers.registry import BASE_URL_VARIABLES, key_issuer
 from tokenbook.sdk import instrument
 from tokenbook.sdk.attempt import Attempt, begin_attempt
 from tokenbook.sdk.hooks.httpx_calls import READERS, send_metered, send_metered_async
 from tokenbook.sdk.process import tracker_state
 from tokenbook.translate.response import StreamTranslator
 from tokenbook.translate.routing import (
-    KEYLESS,
     ChatRejected,
     ModelRoutes,
     NoSuchModel,
     bearer_key,
     invalid_key,
     key_headers,
-    key_issuer,
     read_chat,
     route_request,
     stream_headers,
@@ -60,7 +57,7 @@ class ChatKeys:
 
     def key_for(self, account: Account, sdk_key: str | None, client_url: str | None) -> str | None:
         """`client_url` is the base URL that the program gave the SDK, if it gave one."""
-        name, provider = account.path_name, account.provider.name
+        name, provider = account.path_name, account.provider
         if name in self.explicit:
             return self.explicit[name]
         host = self._key_host(client_url) if client_url and name != "openai" else None
@@ -68,17 +65,20 @@ class ChatKeys:
         is_same_host = host is not None and host == urlsplit(account.base_url or "").netloc
         is_from_variable = sdk_key == os.environ.get("OPENAI_API_KEY")
         is_for_provider = is_same_host or key_issuer(sdk_key or "") == provider
-        if host is None and (provider == "openai" or not is_from_variable):
+        if host is None and (provider.name == "openai" or not is_from_variable):
             return sdk_key
         if is_for_provider and not is_from_variable:
             return sdk_key
         variable = f"{name}_API_KEY".upper().replace("-", "_")
-        for each in (variable, "GOOGLE_API_KEY") if name == "gemini" else (variable,):
+        for each in (
+            variable,
+            *(provider.auth.other_key_variables if name == provider.name else ()),
+        ):
             if key := os.environ.get(each, "").strip():
                 return key
         if is_for_provider or not sdk_key:
             return sdk_key
-        if provider == KEYLESS or provider not in PROVIDERS:
+        if provider.may_need_no_key:
             return None  # A self-hosted server may not need a key.
         origin = "from OPENAI_API_KEY" if is_from_variable else "for its own base_url"
         raise invalid_key(

@@ -21,8 +21,8 @@ from tokenbook.providers.registry import (
     PROVIDERS,
     TOKEN_PREFIXES,
     identify_host,
+    key_issuer,
 )
-from tokenbook.providers.registry import key_issuer as find_key_issuer
 from tokenbook.translate.errors import Untranslatable, retry_after
 from tokenbook.translate.request import ChatRequest, read_request
 from tokenbook.translate.translation import Translation, for_compatible_host, translate_request
@@ -134,18 +134,9 @@ class ChatRejected(Rejection):
         self.param = param
 
 
-KEYLESS = "ollama"
-
-
 def bearer_key(get_header: Callable[[str], str | None]) -> str | None:
     value = next(filter(None, map(get_header, reversed(KEY_HEADERS))), "")
     return value.rpartition(" ")[2] or None
-
-
-def key_issuer(key: str) -> str | None:
-    """Return the provider that issued a key, if its format shows that."""
-    issuer = find_key_issuer(key)
-    return issuer.name if issuer else None
 
 
 def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
@@ -168,8 +159,8 @@ def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
             return []
         if host_provider and not host_provider.auth.issued(key):
             raise invalid_key(
-                f"the key is {owner}'s and the request is for {host_provider.name}, so nothing was "
-                f"sent. Use a key for {host_provider.name}."
+                f"the key is {owner.name}'s and the request is for {host_provider.name}, so "
+                f"nothing was sent. Use a key for {host_provider.name}."
             )
     name = None if key.startswith(TOKEN_PREFIXES) else provider.auth.key_header
     return [(name, key) if name else ("authorization", f"Bearer {key}")]

@@ -11,17 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.usage import SETTLED, UsageBound
-from tokenbook.wire.bounds import (
-    UnsentRequest,
-)
-from tokenbook.wire.decoding import (
-    ABSENT,
-    BAD_JSON,
-    LazyObject,
-    decode,
-    raw_or_none,
-    short_name,
-)
+from tokenbook.wire.bounds import UnsentRequest
+from tokenbook.wire.decoding import ABSENT, BAD_JSON, LazyObject, decode, raw_or_none, short_name
 from tokenbook.wire.formats.anthropic_messages import MESSAGES
 from tokenbook.wire.formats.gemini_generate import GENERATE_CONTENT, GOOGLE_HOSTS
 from tokenbook.wire.formats.openai_media import IMAGES
@@ -36,12 +27,7 @@ from tokenbook.wire.spec import (
     KeyRoute,
     MeteredRoute,
 )
-from tokenbook.wire.usage_reader import (
-    NestedResult,
-    ResponseContext,
-    UsageReader,
-    UsageResult,
-)
+from tokenbook.wire.usage_reader import NestedResult, ResponseContext, UsageReader, UsageResult
 
 AWAITING_RESULTS = "the batch's results have not been downloaded through tokenbook or imported"
 
@@ -143,8 +129,8 @@ class _BatchReader(UsageReader):
 
     streams = False
 
-    def __init__(self, scene: ResponseContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ResponseContext) -> None:
+        super().__init__(context)
         self.nested = []
         self._is_google = self.context.provider.name in GOOGLE_HOSTS
         self._results_seen = 0
@@ -300,9 +286,7 @@ def batch_contents(line: LazyObject) -> BatchContents | None:
     if is_batch_result(line):
         response = _unwrap(decode(_WRAPPER, line.json), is_google=True)
         if response is None and _has_succeeded(line):
-            return BatchContents(
-                ResultLineReader, b"{}"
-            )  # It was billed, but its response was removed.
+            return BatchContents(ResultLineReader, b"{}")  # It was billed, but has been emptied.
         # Vertex gives an empty response for a request that failed.
         return BatchContents(ResultLineReader, None if response == b"{}" else response)
     return None

@@ -68,12 +68,13 @@ class UnsentRequest:
         layout: PromptLayout | None = None,
     ) -> None:
         self.provider, self.fields, self.body, self.guesses = provider, fields, body, guesses
-        self._json = EMPTY_OBJECT
         if body.startswith(b"--"):
             counts = {name.decode(): count.decode() for name, count in _FORM_COUNT.findall(body)}
             body = msgspec.json.encode(counts)
-        with suppress(*BAD_JSON):
+        try:
             self._json = LazyObject(body)
+        except BAD_JSON:
+            self._json = EMPTY_OBJECT
         self.uses_stored_prompt = bool(layout and any(map(self.field, layout.stored)))
 
     def field(self, name: str) -> Any:

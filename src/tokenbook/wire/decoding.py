@@ -1,7 +1,6 @@
 """Decodes JSON from the wire within limits, and normalizes the names that are read from it."""
 
 import re
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -103,10 +102,10 @@ class LazyObject:
 
     def value(self, name: str) -> Any:
         """Return the decoded field, or None if it is missing or cannot be decoded."""
-        if name in self._fields:
-            with suppress(*BAD_JSON):
-                return decode(_ANY_VALUE, self.raw(name))
-        return None
+        try:
+            return decode(_ANY_VALUE, bytes(self._fields[name])) if name in self._fields else None
+        except BAD_JSON:
+            return None
 
     def text(self, name: str) -> str:
         """Return the field if it is a string, or else an empty one."""

@@ -49,10 +49,6 @@ class ResponseReader:
         """Whether the bytes so far are the start of a single JSON document."""
         return self._document is not None
 
-    @property
-    def format(self) -> UsageReader:
-        return self.usage_reader
-
     def feed(self, chunk: bytes) -> bytes:
         """Read the next bytes, and return the ones to pass on.
 

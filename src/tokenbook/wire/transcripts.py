@@ -213,8 +213,8 @@ class _AnswerReader(UsageReader):
     answer_text: Callable[[dict[str, Any]], str] | None = None
     is_damaged = _has_deltas = False
 
-    def __init__(self, scene: ResponseContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ResponseContext) -> None:
+        super().__init__(context)
         # A slot is a block, choice or tool call that the stream numbers. Each has its turns, with
         # the pieces of their text so far.
         self._slots: dict[str, list[tuple[Turn, list[str]]]] = {}

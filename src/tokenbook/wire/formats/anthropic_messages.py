@@ -10,13 +10,7 @@ from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    error_name,
-    normalize_tier,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, error_name, normalize_tier
 from tokenbook.wire.formats.openai_chat import is_trimmed
 from tokenbook.wire.formats.openai_media import has_input_and_output
 from tokenbook.wire.request import PromptLayout
@@ -138,8 +132,8 @@ class MessagesReader(UsageReader):
     _has_closing_counts = False
     _refusal_category: Any = None
 
-    def __init__(self, scene: ResponseContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ResponseContext) -> None:
+        super().__init__(context)
         self._fields: dict[str, msgspec.Raw] = {}
         # The refusal category of each attempt that fell back to another model, in order.
         self._fallback_categories: list[Any] = []

@@ -187,8 +187,8 @@ class InvokeModelReader(MessagesReader):
     _is_claude = False
     _has_header_counts = False
 
-    def __init__(self, scene: ResponseContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ResponseContext) -> None:
+        super().__init__(context)
         headers = self.context.headers
         latency = headers.get("x-amzn-bedrock-performanceconfig-latency")
         self._served_tier = self.tier = _tier(headers.get("x-amzn-bedrock-service-tier"), latency)

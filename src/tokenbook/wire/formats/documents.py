@@ -11,16 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageBound, UsageItem
-from tokenbook.wire.bounds import (
-    UnsentRequest,
-)
+from tokenbook.wire.bounds import UnsentRequest
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, raw_or_none
 from tokenbook.wire.formats.openai_chat import CHAT, ChatReader
 from tokenbook.wire.request import RequestFields
 from tokenbook.wire.spec import (

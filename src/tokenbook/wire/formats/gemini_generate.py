@@ -9,12 +9,7 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage, UsageBound
-from tokenbook.wire.bounds import (
-    OutputLimits,
-    UnsentRequest,
-    largest_count,
-    token_bounds,
-)
+from tokenbook.wire.bounds import OutputLimits, UnsentRequest, largest_count, token_bounds
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, check_total, token_usage
 from tokenbook.wire.decoding import (
     ABSENT,
@@ -187,8 +182,8 @@ class GenerateContentReader(UsageReader):
 
     _used_maps = False
 
-    def __init__(self, scene: ResponseContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ResponseContext) -> None:
+        super().__init__(context)
         self._queries: set[str] = set()
 
     def is_relevant(self, events: bytes) -> object:

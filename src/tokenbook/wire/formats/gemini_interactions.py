@@ -24,15 +24,7 @@ from tokenbook.wire.formats.gemini_generate import (
     generation_bounds,
 )
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import (
-    CERTAIN,
-    ID,
-    NO,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    Recognition,
-)
+from tokenbook.wire.spec import CERTAIN, ID, NO, ApiSpec, KeyRoute, MeteredRoute, Recognition
 from tokenbook.wire.usage_reader import UsageReader
 
 

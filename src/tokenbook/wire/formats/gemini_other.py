@@ -7,19 +7,9 @@ from msgspec.structs import replace
 
 from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.model.usage import Usage, UsageBound, UsageItem
-from tokenbook.wire.bounds import (
-    UnsentRequest,
-    largest_count,
-    token_bounds,
-)
+from tokenbook.wire.bounds import UnsentRequest, largest_count, token_bounds
 from tokenbook.wire.counts import Count, NoCounts
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    dig,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, dig, raw_or_none
 from tokenbook.wire.formats.gemini_generate import (
     GENERATE_CONTENT,
     GOOGLE_HOSTS,

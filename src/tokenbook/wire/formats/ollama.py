@@ -8,22 +8,10 @@ from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, token_usage
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, raw_or_none
 from tokenbook.wire.framing import JsonObjects
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import (
-    CERTAIN,
-    NO,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    Recognition,
-)
+from tokenbook.wire.spec import CERTAIN, NO, ApiSpec, KeyRoute, MeteredRoute, Recognition
 from tokenbook.wire.usage_reader import UsageReader
 
 

@@ -10,11 +10,7 @@ from msgspec.structs import replace
 from tokenbook.model.usage import Usage, UsageBound, UsageItem
 from tokenbook.providers.profile import Quirks
 from tokenbook.providers.registry import PROVIDERS
-from tokenbook.wire.bounds import (
-    UnsentRequest,
-    chat_limits,
-    token_bounds,
-)
+from tokenbook.wire.bounds import UnsentRequest, chat_limits, token_bounds
 from tokenbook.wire.counts import Count, Seconds, check_total, token_usage, whole_seconds
 from tokenbook.wire.decoding import (
     ABSENT,

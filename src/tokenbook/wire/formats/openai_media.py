@@ -8,10 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageBound, UsageItem
-from tokenbook.wire.bounds import (
-    AUDIO_SECONDS,
-    UnsentRequest,
-)
+from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest
 from tokenbook.wire.counts import (
     Count,
     InvalidCounts,
@@ -22,13 +19,7 @@ from tokenbook.wire.counts import (
     token_usage,
     whole_seconds,
 )
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    error_name,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, error_name, raw_or_none
 from tokenbook.wire.formats.openai_chat import chat_usage, choose_provider
 from tokenbook.wire.framing import NoEvents
 from tokenbook.wire.request import RequestFields
@@ -145,8 +136,8 @@ class TranscriptionReader(UsageReader):
     _output_medium: str | None = None
     _svg_usage: bytes | None = None
 
-    def __init__(self, scene: ResponseContext) -> None:
-        super().__init__(scene)
+    def __init__(self, context: ResponseContext) -> None:
+        super().__init__(context)
         content_type = self.context.headers.get("content-type") or "json"
         if "json" not in content_type and "event-stream" not in content_type:
             self.framing = NoEvents  # Audio, plain text or subtitles.
@@ -194,9 +185,9 @@ class ImagesReader(TranscriptionReader):
 class SpeechReader(TranscriptionReader):
     """Reads speech. Events report tokens, while raw audio is billed by the request's text."""
 
-    def __init__(self, scene: ResponseContext) -> None:
-        super().__init__(scene)
-        if "event-stream" not in (scene.headers.get("content-type") or ""):
+    def __init__(self, context: ResponseContext) -> None:
+        super().__init__(context)
+        if "event-stream" not in (context.headers.get("content-type") or ""):
             self.framing = NoEvents
             self.ended = self.complete = True
             if (characters := self.context.request.characters) is not None:

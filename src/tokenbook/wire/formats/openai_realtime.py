@@ -5,19 +5,9 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage, UsageBound, UsageItem
-from tokenbook.wire.bounds import (
-    AUDIO_SECONDS,
-    UnsentRequest,
-    spoken_bounds,
-)
+from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest, spoken_bounds
 from tokenbook.wire.counts import Count, InvalidCounts, Seconds, whole_seconds
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    dig,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, dig, raw_or_none
 from tokenbook.wire.formats.openai_chat import choose_provider
 from tokenbook.wire.formats.openai_media import MEDIA_COUNTS, has_input_and_output, media_usage
 from tokenbook.wire.formats.openai_responses import SOCKET_EVENT, ResponsesSocket, SocketEvent

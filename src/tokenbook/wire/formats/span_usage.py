@@ -86,8 +86,8 @@ class SpanUsageReader(UsageReader):
     streams = False
     no_usage_note = "the span has no usage"
 
-    def __init__(self, scene: ResponseContext, api: str = "chat", library: str = "") -> None:
-        super().__init__(scene)
+    def __init__(self, context: ResponseContext, api: str = "chat", library: str = "") -> None:
+        super().__init__(context)
         self.is_embedding, self._makes_images = api == "embeddings", api == "images"
         self._library = library
         self.complete = True
