@@ -3,18 +3,16 @@ from decimal import Decimal
 
 import pytest
 
+from tests.reconcile.files.reading import read_google_rows
 from tests.support.bigquery_server import google_row
 from tokenbook.model.errors import InputError
-from tokenbook.reconcile.providers.google_export import bill_from_export_rows
 
 SKU = "Generate content input token count gemini 3.5 flash text"
 NOON = "2026-03-08 20:00:00 UTC"
 
 
 def read(*rows, provider="gemini", **options):
-    return bill_from_export_rows(
-        rows, provider=provider, account="default", source="x.json", **options
-    )
+    return read_google_rows(rows, provider, **options)
 
 
 def ms(text):

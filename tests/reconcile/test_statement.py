@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 import openpyxl
 import pytest
 
-from tests.reconcile.files.reading import SAMPLES, account
+from tests.reconcile.files.reading import SAMPLES, account, read_google_rows
 from tests.support.bigquery_server import google_row
 from tests.support.records import finished, started
 from tokenbook.ledger.bills import store_bills
@@ -18,7 +18,6 @@ from tokenbook.model.periods import to_ms
 from tokenbook.providers.bills import Bill, BillLine, billing_period
 from tokenbook.reconcile.files.read import bill_from_total
 from tokenbook.reconcile.hints import BillHints
-from tokenbook.reconcile.providers.google_export import bill_from_export_rows
 from tokenbook.reconcile.statement import StatementCurrency, StatementOptions, build_statement
 from tokenbook.services.context import open_context
 
@@ -236,7 +235,6 @@ def test_late_usage_is_on_the_invoice_that_google_names(store):
             ("2026-12-31", "8", "202701"),
         ]
     ]
-    whose = {"provider": "gemini", "account": "default", "source": "an export"}
-    store_bills(store, [bill_from_export_rows(rows, **whose)])
+    store_bills(store, [read_google_rows(rows, "gemini")])
     (found,) = statement(store).sections
     assert found.total == 2 + 4

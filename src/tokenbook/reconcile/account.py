@@ -112,7 +112,7 @@ def reconcile_account(
     """Store the user's bills, or else fetch and store the provider's, and then compare."""
     failure = no_source = None
     replaced: list[str] = []
-    new = list(user_bills)
+    new, bills, notes = list(user_bills), None, []
     if user_bills:
         replaced += _replacement_notes(store_bills(store, new), new)
     elif fetch:
@@ -122,15 +122,26 @@ def reconcile_account(
         except NoBillSource as error:
             no_source = str(error)
         except WouldSplitLine as error:
-            notes = [f"The fetched bill is compared. {error}"]
-            return AccountOutcome(_compare(store, prices, account, days, new, new, notes))
+            bills, notes = new, [f"The fetched bill is compared. {error}"]
         except TokenbookError as error:
             failure, new = str(error), []
-    bills, notes = _choose_bills(store, account, days, new)
-    result = _compare(store, prices, account, days, bills, new, replaced + notes)
-    if no_source and result.sources:
-        result = replace(result, notes=[no_source, *result.notes])
-    return AccountOutcome(result, failure, no_source, replaced)
+    if bills is None:
+        bills, notes = _choose_bills(store, account, days, new)
+    ledger = AccountLedger(store, account.provider.name, account.name)
+    result = compare_bills(bills, ledger, prices, *days, now_ms())
+    notes = [no_source, *replaced, *notes] if no_source and result.sources else replaced + notes
+    new_times = {bill.obtained_ms for bill in new}
+    old = [b.obtained_ms for b in bills if b.holds == "costs" and b.obtained_ms not in new_times]
+    if old and result.sources:
+        notes.append(f"A stored bill is used, as of {from_ms(min(old)):%Y-%m-%d %H:%M} UTC.")
+    spenders = accounts_with_spend(store, *days)
+    others = [name for owner, name in spenders if owner == result.provider and name != account.name]
+    if others and result.causes["untracked_traffic"]:
+        notes.append(
+            f"The calls of other accounts ({', '.join(others)}) are not counted here. If this bill "
+            "includes them, set each account's `projects`."
+        )
+    return AccountOutcome(replace(result, notes=notes + result.notes), failure, no_source, replaced)
 
 
 def reconcile_all_accounts(
@@ -211,34 +222,6 @@ def _sum_text(lines: Iterable[BillLine]) -> str:
     amounts = [(line.cost_nanos or 0, line.category == "tax") for line in lines]
     total, tax = sum(n for n, _ in amounts), sum(n for n, is_tax in amounts if is_tax)
     return f"${usd(total):,.2f}" + (f" (${usd(tax):,.2f} of it tax)" if tax else "")
-
-
-def _compare(
-    store: Store,
-    prices: PriceBook,
-    account: Account,
-    days: Days,
-    bills: Sequence[Bill],
-    new: Sequence[Bill],
-    notes: list[str],
-) -> Reconciliation:
-    ledger = AccountLedger(store, account.provider.name, account.name)
-    result = compare_bills(bills, ledger, prices, *days, now_ms())
-    new_times = {bill.obtained_ms for bill in new}
-    old = [b.obtained_ms for b in bills if b.holds == "costs" and b.obtained_ms not in new_times]
-    if old and result.sources:
-        notes.append(f"A stored bill is used, as of {from_ms(min(old)):%Y-%m-%d %H:%M} UTC.")
-    others = [
-        name
-        for provider, name in accounts_with_spend(store, *days)
-        if provider == result.provider and name != account.name
-    ]
-    if others and result.causes["untracked_traffic"]:
-        notes.append(
-            f"The calls of other accounts ({', '.join(others)}) are not counted here. If this bill "
-            "includes them, set each account's `projects`."
-        )
-    return replace(result, notes=notes + result.notes)
 
 
 def billed_calls_query(result: Reconciliation) -> Query:

@@ -13,6 +13,7 @@ DecimalMark = Literal["point", "comma"]
 VatTreatment = Literal["included", "excluded"]
 # The first day, and the day after the last.
 DayRange = tuple[date, date]
+SpanMs = tuple[int, int]
 
 
 class BillHints(msgspec.Struct, frozen=True, kw_only=True):

@@ -27,7 +27,7 @@ from tokenbook.providers.bills import (
     days_text,
 )
 from tokenbook.reconcile.currencies import USD, minor_places, round_half_up
-from tokenbook.reconcile.gap.periods import SpanMs
+from tokenbook.reconcile.hints import SpanMs
 
 _BILLED_ONLY = Filter("billing", (BILLED,))
 # How far from the statement's month to search for lines that are on its invoice.

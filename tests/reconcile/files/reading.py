@@ -1,12 +1,18 @@
+"""Helpers that read sample bills and summarize them."""
+
 from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 
 from tokenbook.config.settings import ProviderSettings, Settings
 from tokenbook.model.money import usd
+from tokenbook.model.periods import now_ms
 from tokenbook.providers.bills import days_text
 from tokenbook.reconcile.files.read import read_bill_file
 from tokenbook.reconcile.hints import BillHints
+from tokenbook.reconcile.providers.google_export import bill_from_export_rows
+from tokenbook.reconcile.providers.registry import billing_for
+from tokenbook.reconcile.tables.entries import BillBuilder
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -19,6 +25,16 @@ def account(provider, *projects):
 def read(path, provider="upstage", *projects, **hints):
     (bill,) = read_bill_file(SAMPLES / path, account(provider, *projects), BillHints(**hints))
     return bill
+
+
+def read_google_rows(rows, provider, projects=(), except_projects=(), obtained_ms=None):
+    obtained_ms, hints = (
+        obtained_ms or now_ms(),
+        BillHints(other_projects=frozenset(except_projects)),
+    )
+    final_ms = obtained_ms - billing_for(provider).export_lag_ms
+    builder = BillBuilder(account(provider, *projects), hints, "x.json", obtained_ms, final_ms)
+    return bill_from_export_rows(rows, builder)
 
 
 def period(bill, part=None):

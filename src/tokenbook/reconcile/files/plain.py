@@ -1,11 +1,12 @@
 """Reads a plain table of dates, items and amounts, in English or Korean, for any provider."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta, tzinfo
 from decimal import Decimal
 from fractions import Fraction
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 from tokenbook.model.errors import InputError
 from tokenbook.providers.bills import Bill, BillLine, billing_zone
@@ -44,6 +45,13 @@ _PAYMENT = re.compile(
 _TAX_INVOICE = re.compile(r"(?i)tax invoice|세금 ?계산서")
 
 
+class _PlainRow(NamedTuple):
+    row: FileRow
+    item: str
+    role: str
+    amount: Decimal
+
+
 def read_plain_table(table: BillTable, builder: BillBuilder) -> Bill:
     columns = find_plain_columns(table)
     rows = _data_rows(table, columns)
@@ -51,29 +59,34 @@ def read_plain_table(table: BillTable, builder: BillBuilder) -> Bill:
     values = table.numbers(rows, columns.amount, stated)
     currency, notes = (stated, []) if stated else _assume_dollars(table, values)
     items = [_item_text(row, columns) for row in rows]
-    roles = [_role(item) for item in items]
-    kept = non_total_indexes(
-        table, rows, values, columns.date, minor_places(currency), roles, items
-    )
+    roles, places = [_role(item) for item in items], minor_places(currency)
+    kept = non_total_indexes(table, rows, values, columns.date, places, roles, items)
     totals = [rows[i] for i in sorted(set(range(len(rows))).difference(kept))]
     if top_ups := quote_names({items[i] for i in kept if roles[i] == "top-up"}):
         notes.append(f"Top-ups and payments are not usage, and were left out: {top_ups}.")
     kept = [i for i in kept if roles[i] != "top-up"]
-    rows, items, roles = [rows[i] for i in kept], [items[i] for i in kept], [roles[i] for i in kept]
-    amounts = table.require(rows, [values[i] for i in kept], columns.amount)
-    _check_charges(table, columns, rows, roles, amounts)
+    amounts = table.require([rows[i] for i in kept], [values[i] for i in kept], columns.amount)
+    data = [_PlainRow(rows[i], items[i], roles[i], n) for i, n in zip(kept, amounts, strict=True)]
+    rows = [each.row for each in data]
+    _check_charges(table, columns, data)
     _check_single_provider(columns, rows, builder.provider)
-    item_types = _classify_rows(table, columns, rows, items, builder.provider)
-    days = _row_days(table, rows, columns, roles, billing_zone(builder.provider))
+    classify, item_types = cache(_classify), []
+    for row, item, _, _ in data:
+        try:
+            item_types.append(classify(item, row.at(columns.provider), builder.provider))
+        except InputError as error:
+            raise table.error(row, error) from None
+    days = _row_days(table, columns, data, billing_zone(builder.provider))
     taxes = read_vat_column(table, columns.vat, rows, totals, currency)
-    includes_vat = rows_including_vat(table, columns, rows, totals, "tax" in roles or any(taxes))
+    lists_tax = any(taxes) or any(each.role == "tax" for each in data)
+    includes_vat = rows_including_vat(table, columns, rows, totals, lists_tax)
     projects = [row.at(columns.project) or None for row in rows]
     is_own, project_notes = builder.match_projects(projects)
     spans = builder.spans_ms(days)
     entries: list[BillEntry] = []
     gross: list[BillEntry] = []
     for i in filter(is_own.__getitem__, range(len(rows))):
-        line = item_types[i].line(spans[i], items[i] or "Usage", project=projects[i])
+        line = item_types[i].line(spans[i], data[i].item or "Usage", project=projects[i])
         (gross if includes_vat[i] else entries).append(BillEntry(line, amounts[i]))
         if taxes[i]:
             entries.append(BillEntry(_vat_line(line), taxes[i]))
@@ -83,7 +96,7 @@ def read_plain_table(table: BillTable, builder: BillBuilder) -> Bill:
         if entries:
             notes.append("VAT was taken only out of the rows that say they include it.")
         entries += split_entries
-    notes += project_notes + _ambiguity_notes(table, columns, items, roles, amounts)
+    notes += [*project_notes, *_ambiguity_notes(table, columns, data)]
     return builder.build(entries, days, table.notes + notes, currency)
 
 
@@ -166,21 +179,15 @@ def _role(item: str) -> str:
     return "usage" if category == "other" else category
 
 
-def _check_charges(
-    table: BillTable,
-    columns: PlainColumns,
-    rows: Sequence[FileRow],
-    roles: Sequence[str],
-    amounts: Sequence[Decimal],
-) -> None:
+def _check_charges(table: BillTable, columns: PlainColumns, data: list[_PlainRow]) -> None:
     """Reject rows that may not be real charges, and tables whose signs are reversed."""
-    for row, role, amount in zip(rows, roles, amounts, strict=True):
+    for row, item, role, amount in data:
         if amount <= 0:
             continue
         if role == "credit":
             raise table.error(
                 row,
-                f"{_item_text(row, columns)!r} is {amount:,f}, above zero. Give it a minus sign "
+                f"{item!r} is {amount:,f}, above zero. Give it a minus sign "
                 "if it lowers the bill, or call it a top-up if it was a prepayment.",
             )
         if _VOID.search(status := row.at(columns.status)):
@@ -190,7 +197,7 @@ def _check_charges(
                 row,
                 f"its memo says {memo!r}. Call the item a top-up if it is one, or clear the memo.",
             )
-    usage = [amount for role, amount in zip(roles, amounts, strict=True) if role == "usage"]
+    usage = [each.amount for each in data if each.role == "usage"]
     if usage and max(usage) <= 0 > min(usage):
         raise InputError(
             "All of its usage is below zero, as in the history of a balance. "
@@ -210,22 +217,6 @@ def _check_single_provider(columns: PlainColumns, rows: Sequence[FileRow], provi
             raise InputError(
                 f"It has rows of other services too: {quote_names(others)}. Remove them."
             )
-
-
-def _classify_rows(
-    table: BillTable,
-    columns: PlainColumns,
-    rows: Sequence[FileRow],
-    items: Sequence[str],
-    provider: str,
-) -> list[ItemType]:
-    classify, item_types = cache(_classify), []
-    for row, item in zip(rows, items, strict=True):
-        try:
-            item_types.append(classify(item, row.at(columns.provider), provider))
-        except InputError as error:
-            raise table.error(row, error) from None
-    return item_types
 
 
 def _classify(item: str, vendor: str, provider: str) -> ItemType:
@@ -249,15 +240,11 @@ def _classify(item: str, vendor: str, provider: str) -> ItemType:
 
 
 def _row_days(
-    table: BillTable,
-    rows: Sequence[FileRow],
-    columns: PlainColumns,
-    roles: Sequence[str],
-    zone: tzinfo,
+    table: BillTable, columns: PlainColumns, data: list[_PlainRow], zone: tzinfo
 ) -> list[DayRange]:
     if columns.date is None:
-        return [table.hints.require_period("It has no column of dates")] * len(rows)
-    rows = [r if _role(r.at(columns.date)) == "usage" else FileRow(r.number, []) for r in rows]
+        return [table.hints.require_period("It has no column of dates")] * len(data)
+    rows = [r if _role(r.at(columns.date)) == "usage" else FileRow(r.number, []) for r, *_ in data]
     days = table.days(rows, columns.date, zone)
     pairs = list(zip(days, table.days(rows, columns.end_date, zone), strict=True))
     # If every row ends on the day after it starts, the end dates are exclusive.
@@ -273,32 +260,25 @@ def _row_days(
     if dated := list(filter(None, days)):
         # Tax or a credit with no date applies to the whole table.
         whole = enclosing_days(dated)
-        days = [
-            own or (None if role == "usage" else whole)
-            for own, role in zip(days, roles, strict=True)
-        ]
+        days = [days[i] or (None if x.role == "usage" else whole) for i, x in enumerate(data)]
     return table.require(rows, days, columns.date)
 
 
 def _ambiguity_notes(
-    table: BillTable,
-    columns: PlainColumns,
-    items: Sequence[str],
-    roles: Sequence[str],
-    amounts: Sequence[Decimal],
-) -> list[str]:
-    notes = []
-    usage = [i for i, role in enumerate(roles) if role == "usage" and amounts[i]]
-    last = max(usage, default=0)
-    if len(usage) > 2 and items.count(items[last]) == 1 and amounts[last] == sum(amounts[:last]):
-        notes.append(
-            f"{items[last]!r} equals the sum of the rows above it, and is counted too. "
-            "If it is their total, call it Total."
-        )
+    table: BillTable, columns: PlainColumns, data: list[_PlainRow]
+) -> Iterator[str]:
+    usage = [i for i, each in enumerate(data) if each.role == "usage" and each.amount]
+    if len(usage) > 2:
+        last, above = data[usage[-1]], data[: usage[-1]]
+        is_unique = sum(each.item == last.item for each in data) == 1
+        if is_unique and last.amount == sum(each.amount for each in above):
+            yield (
+                f"{last.item!r} equals the sum of the rows above it, and is counted too. "
+                "If it is their total, call it Total."
+            )
     title = table.header.at(columns.date)
     if columns.period is None and column_key(title) in BILLING_DATE_TITLES:
-        notes.append(
+        yield (
             f"Each amount is counted as usage on its {title!r}. If it is for an earlier month, "
             "add a column called period, with a month such as 2026-12."
         )
-    return notes

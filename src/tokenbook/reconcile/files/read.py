@@ -80,7 +80,7 @@ def bill_from_total(account: Account, total: str, hints: BillHints) -> Bill:
 
 def _builder(account: Account, hints: BillHints, source: str, obtained_ms: int) -> BillBuilder:
     lag_ms = billing_for(account.provider.name).export_lag_ms
-    return BillBuilder(account, hints, source, obtained_ms, lag_ms)
+    return BillBuilder(account, hints, source, obtained_ms, obtained_ms - lag_ms)
 
 
 def _read_bill(content: str | bytes, builder: BillBuilder) -> Bill:
@@ -195,6 +195,5 @@ def _extend_to_period(bill: Bill, builder: BillBuilder) -> Bill:
     if bill.end_ms <= start_ms or bill.start_ms >= end_ms:
         days = days_text(bill.provider, bill.start_ms, bill.end_ms)
         raise InputError(f"Its rows are for {days}, which is outside --since and --until.")
-    start_ms, end_ms = min(start_ms, bill.start_ms), max(end_ms, bill.end_ms)
-    open_from_ms = builder.open_from_ms(start_ms, end_ms)
-    return replace(bill, start_ms=start_ms, end_ms=end_ms, open_from_ms=open_from_ms)
+    span = min(start_ms, bill.start_ms), max(end_ms, bill.end_ms)
+    return builder.bill(bill.holds, span, bill.lines, bill.notes)

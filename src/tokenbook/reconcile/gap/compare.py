@@ -24,13 +24,13 @@ from tokenbook.reconcile.gap.cells import (
 from tokenbook.reconcile.gap.midnight import move_midnight_calls
 from tokenbook.reconcile.gap.periods import (
     BillCalendar,
-    SpanMs,
     build_calendar,
     merge_spans,
     split_into_days,
 )
 from tokenbook.reconcile.gap.rates import RateRatio, find_ratios, price_entries, shortest_decimal
 from tokenbook.reconcile.gap.result import GapRow, Reconciliation, UncoveredDays
+from tokenbook.reconcile.hints import SpanMs
 from tokenbook.reconcile.providers.registry import billing_for
 
 

@@ -8,14 +8,13 @@ import msgspec
 
 from tokenbook.model.periods import DAY_MS
 from tokenbook.providers.bills import Bill, BillLine, billing_day, billing_period
+from tokenbook.reconcile.hints import SpanMs
 
 CENT_NANOS = 10**7
 # Even an unrounded bill differs from the ledger by the rounding of each call's charges.
 MIN_ROUNDING_NANOS = 1000
 # For this long after a day ends, it is normal for the day to have no bill yet.
 _BILLING_LAG_MS = 2 * DAY_MS
-
-SpanMs = tuple[int, int]
 
 
 class BillPeriod(msgspec.Struct, eq=False):

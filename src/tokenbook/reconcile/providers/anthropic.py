@@ -15,7 +15,8 @@ from msgspec.structs import replace
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, parse_call_time_ms, to_ms
 from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.providers.bills import Bill, BillLine
-from tokenbook.reconcile.hints import DayRange
+from tokenbook.reconcile.hints import DayRange, SpanMs
+from tokenbook.reconcile.providers import base, items
 from tokenbook.reconcile.providers.base import (
     BillRequest,
     FetchFailed,
@@ -25,20 +26,8 @@ from tokenbook.reconcile.providers.base import (
     ReportNotFound,
     ReportPage,
     RowT,
-    bucket_day,
-    count_lines,
-    dollar_nanos,
-    read_count,
 )
-from tokenbook.reconcile.providers.items import (
-    ItemType,
-    find_fee_kind,
-    find_tier,
-    normalize_words,
-    parse_category,
-    parse_tier,
-    parse_token_kind,
-)
+from tokenbook.reconcile.providers.items import ItemType
 from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, cost_rows, count_rows
 from tokenbook.reconcile.tables.grid import FileRow
 from tokenbook.reconcile.tables.table import BillTable
@@ -73,11 +62,14 @@ _EXPORT_KINDS = {
     "usage_output_tokens": "output",
     "web_search_count": "web_search",
 }
+_EXPORT_GROUPS = {n: n for n in ("cost_type", "token_type", "speed")} | {
+    "service_tier": "usage_type"
+}
 _EXPORT_DATE = "usage_date_utc"
 _REQUIRED_COUNTS = ("usage_input_tokens_no_cache", "usage_output_tokens")
 
 
-class _ReportGroup(msgspec.Struct, kw_only=True):
+class _ReportGroup(msgspec.Struct, frozen=True, kw_only=True):
     description: str | None = None
     model: str | None = None
     cost_type: str | None = None
@@ -88,7 +80,7 @@ class _ReportGroup(msgspec.Struct, kw_only=True):
     product: str | None = None
 
 
-class _ReportCost(_ReportGroup, kw_only=True):
+class _ReportCost(_ReportGroup, frozen=True, kw_only=True):
     amount: Decimal
     currency: str | None = None
     list_amount: Decimal | None = None
@@ -120,7 +112,7 @@ def parse_claude_name(name: str | None) -> str | None:
     """Turn a display name such as `Claude Opus 4.6` into the API name. An API name is kept."""
     if not name or name.startswith("claude-"):
         return name or None
-    match = _DISPLAY_NAME.search(normalize_words(name))
+    match = _DISPLAY_NAME.search(items.normalize_words(name))
     if not match:
         return None
     family, version = match[1] or match[4], re.sub("[. ]", "-", match[2] or match[3])
@@ -128,23 +120,15 @@ def parse_claude_name(name: str | None) -> str | None:
     return f"claude-{version}-{family}" if version[0] in "23" else f"claude-{family}-{version}"
 
 
-def _classify(
-    description: str | None,
-    model: str | None,
-    cost_type: str | None,
-    token_type: str | None,
-    tier: str | None,
-    speed: str | None,
-) -> ItemType:
-    """`tier` is the API's `service_tier`, or the console's `usage_type`."""
-    words = normalize_words(cost_type, description)
-    category, kind = parse_category(words), find_fee_kind(words)
+def _classify(group: _ReportGroup) -> ItemType:
+    words = items.normalize_words(group.cost_type, group.description)
+    category, kind = items.parse_category(words), items.find_fee_kind(words)
     if category == "usage" and not kind:
-        kind = parse_token_kind(token_type) or parse_token_kind(description)
-    tier = parse_tier(tier, speed="fast" if find_tier(words) == "fast" else speed)
-    model = parse_claude_name(model) or model or parse_claude_name(description)
-    tier = STANDARD_TIER if tier == "message" else tier or find_tier(words)
-    return ItemType(category, model, kind, tier)
+        kind = items.parse_token_kind(group.token_type) or items.parse_token_kind(group.description)
+    model = parse_claude_name(group.model) or group.model or parse_claude_name(group.description)
+    speed = "fast" if items.find_tier(words) == "fast" else group.speed
+    tier = items.parse_tier(group.service_tier, speed=speed) or items.find_tier(words)
+    return ItemType(category, model, kind, STANDARD_TIER if tier == "message" else tier)
 
 
 class _ReportReader:
@@ -164,7 +148,7 @@ class _ReportReader:
 
     def read(
         self, report: str, group_by: tuple[str, ...], page_type: type[ReportPage[_TimedT]]
-    ) -> Iterator[tuple[tuple[int, int], _TimedT]]:
+    ) -> Iterator[tuple[SpanMs, _TimedT]]:
         for window in self._request.windows(_MAX_DAYS):
             start, end = (f"{from_ms(edge):%Y-%m-%dT%H:%M:%SZ}" for edge in window)
             query = {
@@ -178,7 +162,7 @@ class _ReportReader:
                 if refreshed_ms:
                     self.refreshed_ms.append(refreshed_ms)
                 for row in page.data:
-                    day_ms = bucket_day(to_ms(row.starting_at), to_ms(row.ending_at), window)
+                    day_ms = base.bucket_day(to_ms(row.starting_at), to_ms(row.ending_at), window)
                     if day_ms and not (refreshed_ms and day_ms >= refreshed_ms):
                         yield (day_ms, day_ms + DAY_MS), row
 
@@ -268,13 +252,12 @@ def _fetch_analytics(request: BillRequest) -> list[Bill]:
     return bills
 
 
-def _cost_line(span: tuple[int, int], group: _ReportGroup, cost: _ReportCost) -> BillLine:
+def _cost_line(span: SpanMs, group: _ReportGroup, cost: _ReportCost) -> BillLine:
     def nanos(cents: Decimal) -> int:
-        return dollar_nanos(cents, cost.currency, _CENTS_PER_USD)
+        return base.dollar_nanos(cents, cost.currency, _CENTS_PER_USD)
 
     words = ", ".join(filter(None, (group.model, group.token_type or group.cost_type)))
-    types = group.cost_type, group.token_type, group.service_tier, group.speed
-    return _classify(group.description, group.model, *types).line(
+    return _classify(group).line(
         span,
         group.description or words or "(no description)",
         cost_nanos=nanos(cost.amount),
@@ -283,23 +266,25 @@ def _cost_line(span: tuple[int, int], group: _ReportGroup, cost: _ReportCost) ->
     )
 
 
-def _usage_lines(span: tuple[int, int], group: _ReportGroup, usage: JsonRow) -> Iterator[BillLine]:
+def _usage_lines(span: SpanMs, group: _ReportGroup, usage: JsonRow) -> Iterator[BillLine]:
     # In a row with no model, `requests` counts code executions.
-    requests = read_count(usage, "requests") if group.model and usage.get("requests") else None
+    requests = base.read_count(usage, "requests") if group.model and usage.get("requests") else None
     writes, tools = usage.get("cache_creation") or {}, usage.get("server_tool_use") or {}
     if not (isinstance(writes, Mapping) and isinstance(tools, Mapping)):
         raise ValueError("`cache_creation` and `server_tool_use` must hold counts")
     counts = {
-        "input": read_count(usage, "uncached_input_tokens"),
-        "cache_read": read_count(usage, "cache_read_input_tokens", 0),
-        "cache_write": read_count(writes, "ephemeral_5m_input_tokens", 0),
-        "cache_write_1h": read_count(writes, "ephemeral_1h_input_tokens", 0),
-        "output": read_count(usage, "output_tokens"),
-        "web_search": read_count(tools, "web_search_requests", 0),
+        "input": base.read_count(usage, "uncached_input_tokens"),
+        "cache_read": base.read_count(usage, "cache_read_input_tokens", 0),
+        "cache_write": base.read_count(writes, "ephemeral_5m_input_tokens", 0),
+        "cache_write_1h": base.read_count(writes, "ephemeral_1h_input_tokens", 0),
+        "output": base.read_count(usage, "output_tokens"),
+        "web_search": base.read_count(tools, "web_search_requests", 0),
     }
-    item_type = ItemType(model=group.model, tier=parse_tier(group.service_tier, speed=group.speed))
+    item_type = ItemType(
+        model=group.model, tier=items.parse_tier(group.service_tier, speed=group.speed)
+    )
     line = item_type.line(span, "messages", project=group.workspace_id)
-    return count_lines(line, counts, requests)
+    return base.count_lines(line, counts, requests)
 
 
 def _read_cost_export(table: BillTable, builder: BillBuilder) -> Bill:
@@ -339,20 +324,15 @@ def _export_lines(
     days = table.require(rows, table.days(rows, date_column, UTC), date_column)
     workspaces = table.texts(rows, "workspace")
     is_own, notes = builder.match_projects(workspaces, table.texts(rows, "workspace_id"))
-    fields = zip(
-        table.texts(rows, "model", "model_version"),
-        *(
-            table.keywords(rows, name)
-            for name in ("cost_type", "token_type", "usage_type", "speed")
-        ),
-        strict=True,
-    )
+    models = table.texts(rows, "model", "model_version")
+    columns = {field: table.keywords(rows, title) for field, title in _EXPORT_GROUPS.items()}
     lines: list[BillLine | None] = []
     classify, spans = cache(_classify), builder.spans_ms(days)
-    for i, (model, cost_type, token_type, tier, speed) in enumerate(fields):
-        item = " ".join(filter(None, (model, token_type or cost_type))) or "Usage"
-        item_type = classify(None, model, cost_type, token_type, tier, speed)
-        lines.append(item_type.line(spans[i], item, project=workspaces[i]) if is_own[i] else None)
+    for i, model in enumerate(models):
+        group = _ReportGroup(model=model, **{field: cells[i] for field, cells in columns.items()})
+        item = " ".join(filter(None, (model, group.token_type or group.cost_type))) or "Usage"
+        line = classify(group).line(spans[i], item, project=workspaces[i])
+        lines.append(line if is_own[i] else None)
     return days, lines, notes
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -14,16 +14,10 @@ from tokenbook.config.settings import Account, ProviderSettings
 from tokenbook.model.errors import TokenbookError
 from tokenbook.model.money import to_nanos, usd_text
 from tokenbook.model.periods import DAY_MS, HOUR_MS
-from tokenbook.providers.bills import (
-    NO_PROJECT,
-    Bill,
-    BillLine,
-    billing_period,
-    covers_project,
-    first_unfinished_ms,
-)
+from tokenbook.providers.bills import NO_PROJECT, Bill, BillLine, billing_period, covers_project
+from tokenbook.reconcile.hints import BillHints, SpanMs
 from tokenbook.reconcile.providers.items import is_top_up
-from tokenbook.reconcile.tables.entries import BillBuilder
+from tokenbook.reconcile.tables.entries import BillBuilder, BillContent
 from tokenbook.reconcile.tables.table import BillTable, column_key
 
 KOREAN_VAT_PERCENT = Decimal(10)
@@ -119,7 +113,7 @@ class BillRequest(msgspec.Struct, frozen=True, kw_only=True):
     started_ms: int
 
     @property
-    def period(self) -> tuple[int, int]:
+    def period(self) -> SpanMs:
         return billing_period(self.account.provider.name, self.since, self.until)
 
     def admin_key(self) -> str:
@@ -135,7 +129,7 @@ class BillRequest(msgspec.Struct, frozen=True, kw_only=True):
             raise FetchFailed(f"{variable} has characters that no key has. Copy the key again")
         return key
 
-    def windows(self, days: int) -> Iterator[tuple[int, int]]:
+    def windows(self, days: int) -> Iterator[SpanMs]:
         """Split the period, up to the end of the current UTC day, into spans of at most `days`."""
         start_ms, end_ms = self.period
         end_ms = min(end_ms, (self.started_ms // DAY_MS + 1) * DAY_MS)
@@ -147,7 +141,7 @@ class BillRequest(msgspec.Struct, frozen=True, kw_only=True):
 
     def build_bill(
         self,
-        holds: Literal["costs", "counts"],
+        holds: BillContent,
         source: str,
         lines: Iterable[BillLine],
         final_until_ms: int,
@@ -163,19 +157,13 @@ class BillRequest(msgspec.Struct, frozen=True, kw_only=True):
                 kept.append(line)
             else:
                 left_out[line.project or NO_PROJECT] += line.cost_nanos or 0
-        provider, (start_ms, end_ms) = self.account.provider.name, self.period
-        return Bill(
-            provider=provider,
-            account=self.account.name,
-            holds=holds,
-            source=source,
-            start_ms=start_ms,
-            end_ms=end_ms,
-            lines=tuple(sorted(kept, key=lambda line: line.start_ms)),
-            obtained_ms=self.started_ms,
-            open_from_ms=first_unfinished_ms(provider, final_until_ms, start_ms, end_ms),
-            notes=(*notes, *self.left_out_notes("not this account's usage", left_out)),
-        )
+        kept.sort(key=lambda line: line.start_ms)
+        notes = *notes, *self.left_out_notes("not this account's usage", left_out)
+        return self.builder(source, final_until_ms).bill(holds, self.period, kept, notes)
+
+    def builder(self, source: str, final_until_ms: int) -> BillBuilder:
+        hints = BillHints(other_projects=self.other_projects)
+        return BillBuilder(self.account, hints, source, self.started_ms, final_until_ms)
 
     def left_out_notes(self, reason: str, nanos: Counter[str]) -> list[str]:
         """The note names its days, because it stays on the bill when some days are replaced."""
@@ -184,7 +172,7 @@ class BillRequest(msgspec.Struct, frozen=True, kw_only=True):
         return [f"Left out of {days} as {reason}: {', '.join(parts)}."] if parts else []
 
 
-def bucket_day(start_ms: int, end_ms: int, window: tuple[int, int]) -> int | None:
+def bucket_day(start_ms: int, end_ms: int, window: SpanMs) -> int | None:
     """Return the start of a report bucket's UTC day, or None if it is outside the window."""
     day_ms = start_ms - start_ms % DAY_MS
     if not start_ms <= end_ms <= day_ms + DAY_MS:

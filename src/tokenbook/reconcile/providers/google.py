@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from tokenbook.config.settings import is_loopback
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import from_ms, to_ms
+from tokenbook.model.periods import DAY_MS, from_ms, to_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.providers.bills import Bill, billing_day, billing_zone
 from tokenbook.reconcile.currencies import USD, minor_places
@@ -26,7 +26,6 @@ from tokenbook.reconcile.providers.base import (
     ProviderBilling,
 )
 from tokenbook.reconcile.providers.google_export import (
-    EXPORT_LAG_MS,
     EXPORT_LAYOUT,
     SERVICES,
     bill_from_export_rows,
@@ -39,6 +38,8 @@ from tokenbook.reconcile.tables.grid import FileRow
 from tokenbook.reconcile.tables.table import BillTable, column_key, non_total_indexes
 from tokenbook.reconcile.tables.values import enclosing_days
 
+# Roughly how long usage takes to reach the export.
+_EXPORT_LAG_MS = DAY_MS
 _REQUEST_SECONDS, _RETRY_SECONDS, _QUERY_SECONDS = 60, 30, 300
 # The export's amounts are floats, so they are cast to exact numbers before they are summed.
 _ROWS_SQL = """
@@ -83,16 +84,8 @@ def _fetch(request: BillRequest) -> list[Bill]:
         service = {"service_id": service_id, "service_name": service_name}
         rows = run_query(_ROWS_SQL, {"start_time": start, "end_time": end, **service})
     first, last = (billing_day(provider, to_ms(extent[edge])) for edge in ("earliest", "latest"))
-    bill = bill_from_export_rows(
-        rows,
-        provider=provider,
-        account=account.name,
-        source="Google's billing export",
-        projects=account.settings.projects,
-        except_projects=request.other_projects,
-        days=(max(request.since, first), request.until),
-        obtained_ms=request.started_ms,
-    )
+    builder = request.builder("Google's billing export", request.started_ms - _EXPORT_LAG_MS)
+    bill = bill_from_export_rows(rows, builder, (max(request.since, first), request.until))
     notes = list(bill.notes)
     if first > request.since:
         notes.append(f"The export begins on {first}, so earlier days are unknown.")
@@ -226,7 +219,7 @@ _CLOUD_BILLING = ProviderBilling(
     api_reports_tax=True,
     layouts=(_REPORT_LAYOUT, EXPORT_LAYOUT),
     export_hint="the CSV of Billing > Reports in the Google Cloud console, grouped by date and SKU",
-    export_lag_ms=EXPORT_LAG_MS,
+    export_lag_ms=_EXPORT_LAG_MS,
 )
 GEMINI_BILLING = replace(
     _CLOUD_BILLING,

@@ -5,7 +5,7 @@ The rows come from BigQuery, or from a JSON or CSV file that was saved from it.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal, InvalidOperation
 from fractions import Fraction
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import EXACT_JSON, NANOS_PER_USD, usd
-from tokenbook.model.periods import DAY_MS, day_start_ms, now_ms, parse_call_time_ms
+from tokenbook.model.periods import day_start_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, is_token_kind
 from tokenbook.providers.bills import (
     Bill,
@@ -25,25 +25,14 @@ from tokenbook.providers.bills import (
     billing_period,
     billing_zone,
     covers_project,
-    first_unfinished_ms,
 )
+from tokenbook.reconcile.providers import items
 from tokenbook.reconcile.providers.anthropic import parse_claude_name
 from tokenbook.reconcile.providers.base import FileLayout, JsonRow
-from tokenbook.reconcile.providers.items import (
-    MODALITY_WORD,
-    ItemType,
-    add_modality,
-    find_fee_kind,
-    find_tier,
-    normalize_words,
-    parse_category,
-    parse_token_kind,
-)
+from tokenbook.reconcile.providers.items import ItemType
 from tokenbook.reconcile.tables.entries import BillBuilder, export_rows
 from tokenbook.reconcile.tables.table import BillTable, non_total_indexes
 
-# Roughly how long usage takes to reach the export.
-EXPORT_LAG_MS = DAY_MS
 # Each provider's service id and name pattern. On Vertex, each Claude model is its own service.
 SERVICES = {
     "gemini": ("AEFD-7695-64FA", "^(gemini|generative language) api$"),
@@ -82,48 +71,44 @@ class _LineSum(msgspec.Struct):
 
 def provider_of_service(service: str | None, service_id: str | None = None) -> str | None:
     for provider, (known_id, pattern) in SERVICES.items():
-        if service_id == known_id or re.search(pattern, normalize_words(service)):
+        if service_id == known_id or re.search(pattern, items.normalize_words(service)):
             return provider
     return None
 
 
 def classify_sku(sku: str, cost_type: str | None = None, service: str | None = None) -> ItemType:
     """A SKU is free text, so the model's name is approximate and has no `-preview` or date."""
-    if (category := parse_category(cost_type)) != "usage":
+    if (category := items.parse_category(cost_type)) != "usage":
         return ItemType(category)
-    words, model = normalize_words(sku), parse_claude_name(normalize_words(sku, service))
+    words, model = (
+        items.normalize_words(sku),
+        parse_claude_name(items.normalize_words(sku, service)),
+    )
     if match := _GEMINI_NAME.search(words):
         model = match[0].replace(" ", "-")
         before, after = words[: match.start()], words[match.end() :]
         # `image` after the name is part of the name only if the SKU gives the modality elsewhere.
         rest = after.removeprefix(" image")
-        if rest != after and MODALITY_WORD.search(before + rest):
+        if rest != after and items.MODALITY_WORD.search(before + rest):
             model, after = f"{model}-image", rest
         words = before + after
-    kind = find_fee_kind(words)
+    kind = items.find_fee_kind(words)
     if not kind and not re.search(r"\bchar(acter)?s?\b", words):
-        kind = add_modality(parse_token_kind(words), words)
+        kind = items.add_modality(items.parse_token_kind(words), words)
     # The SKUs of all other tiers name their tier.
-    tier = find_tier(words) or (STANDARD_TIER if kind else None)
-    return ItemType(parse_category(words), model, kind, tier)
+    tier = items.find_tier(words) or (STANDARD_TIER if kind else None)
+    return ItemType(items.parse_category(words), model, kind, tier)
 
 
 def bill_from_export_rows(
-    rows: Iterable[JsonRow],
-    *,
-    provider: str,
-    account: str,
-    source: str,
-    projects: Collection[str] = (),
-    except_projects: Collection[str] = (),
-    days: tuple[date, date] | None = None,
-    obtained_ms: int | None = None,
+    rows: Iterable[JsonRow], builder: BillBuilder, days: tuple[date, date] | None = None
 ) -> Bill:
     """Build the bill for `days` (both inclusive), or by default for the days that have rows.
 
     A row is nested as in the export, or flat, with names such as `sku.description` or
     `sku_description`. `credits` is a list, its JSON text, or the sum of its amounts.
     """
+    provider, source = builder.provider, builder.source
     sums: defaultdict[_LineKey, _LineSum] = defaultdict(_LineSum)
     notes: Counter[str] = Counter()
     seen_days: set[date] = set()
@@ -133,7 +118,7 @@ def bill_from_export_rows(
             if days and not days[0] <= day <= days[1]:
                 continue
             seen_days.add(day)
-            if reason := _exclusion_reason(row, provider, projects, except_projects):
+            if reason := _exclusion_reason(row, builder):
                 notes[f"Rows {reason} were left out"] += 1
             else:
                 _add_row(sums, row, day)
@@ -143,20 +128,9 @@ def bill_from_export_rows(
     if not days and not sums:
         reasons = "".join(f" {note}." for note in notes)
         raise InputError(f"{source} has no rows for {provider}.{reasons}")
-    start_ms, end_ms = billing_period(provider, *(days or (min(seen_days), max(seen_days))))
-    obtained_ms = now_ms() if obtained_ms is None else obtained_ms
-    return Bill(
-        provider=provider,
-        account=account,
-        holds="costs",
-        source=source,
-        start_ms=start_ms,
-        end_ms=end_ms,
-        lines=tuple(_line(provider, key, sums[key]) for key in sorted(sums, key=lambda k: k.day)),
-        obtained_ms=obtained_ms,
-        open_from_ms=first_unfinished_ms(provider, obtained_ms - EXPORT_LAG_MS, start_ms, end_ms),
-        notes=tuple(f"{note} ({count})." for note, count in notes.items()),
-    )
+    span = billing_period(provider, *(days or (min(seen_days), max(seen_days))))
+    lines = (_line(provider, key, sums[key]) for key in sorted(sums, key=lambda k: k.day))
+    return builder.bill("costs", span, lines, (f"{note} ({n})." for note, n in notes.items()))
 
 
 def _field(row: JsonRow, name: str) -> Any:
@@ -197,15 +171,13 @@ def _start_ms(row: JsonRow) -> int:
     return time_ms
 
 
-def _exclusion_reason(
-    row: JsonRow, provider: str, projects: Collection[str], except_projects: Collection[str]
-) -> str | None:
+def _exclusion_reason(row: JsonRow, builder: BillBuilder) -> str | None:
     service_id = _field(row, "service.id")
     service = (_field if service_id else _required_field)(row, "service.description")
-    if provider_of_service(service, service_id) != provider:
+    if provider_of_service(service, service_id) != builder.provider:
         return "of other services"
     project = _field(row, "project.id")
-    if covers_project(project, projects, except_projects):
+    if covers_project(project, builder.account.settings.projects, builder.hints.other_projects):
         return None
     return "of other projects" if project else "that name no project"
 
@@ -292,15 +264,7 @@ def _line(provider: str, key: _LineKey, total: _LineSum) -> BillLine:
 def _read_saved_rows(rows: Sequence[JsonRow], builder: BillBuilder) -> Bill:
     if builder.hints.rate or builder.hints.currency:
         raise InputError("Its rows state their currency and rate. Leave out --currency and --rate.")
-    bill = bill_from_export_rows(
-        rows,
-        provider=builder.provider,
-        account=builder.account.name,
-        source=builder.source,
-        projects=builder.account.settings.projects,
-        except_projects=builder.hints.other_projects,
-        obtained_ms=builder.obtained_ms,
-    )
+    bill = bill_from_export_rows(rows, builder)
     # An export of a UTC month begins in the afternoon of the previous Pacific day.
     first = billing_day(bill.provider, bill.start_ms)
     if (first + timedelta(1)).day == 1 and first < billing_day(bill.provider, bill.end_ms - 1):

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 
 from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.providers.bills import BillCategory, BillLine
+from tokenbook.reconcile.hints import SpanMs
 
 _Name = TypeVar("_Name", bound=str)
 
@@ -24,7 +25,7 @@ class ItemType(msgspec.Struct, frozen=True):
     kind: str | None = None
     tier: str | None = None
 
-    def line(self, span: tuple[int, int], item: str, **fields: Any) -> BillLine:
+    def line(self, span: SpanMs, item: str, **fields: Any) -> BillLine:
         return BillLine(start_ms=span[0], end_ms=span[1], item=item, **asdict(self), **fields)
 
 

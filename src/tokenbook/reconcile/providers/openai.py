@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, parse_call_time_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.providers.bills import Bill, BillLine
-from tokenbook.reconcile.hints import DayRange
+from tokenbook.reconcile.hints import DayRange, SpanMs
+from tokenbook.reconcile.providers import base, items
 from tokenbook.reconcile.providers.base import (
     BillRequest,
     FileLayout,
@@ -23,23 +24,8 @@ from tokenbook.reconcile.providers.base import (
     ReportNotFound,
     ReportPage,
     RowT,
-    bucket_day,
-    check_magnitude,
-    count_lines,
-    dollar_nanos,
-    read_count,
 )
-from tokenbook.reconcile.providers.items import (
-    ItemType,
-    add_modality,
-    find_fee_kind,
-    find_tier,
-    is_top_up,
-    normalize_words,
-    parse_category,
-    parse_tier,
-    parse_token_kind,
-)
+from tokenbook.reconcile.providers.items import ItemType
 from tokenbook.reconcile.tables.entries import (
     BillBuilder,
     BillEntry,
@@ -82,7 +68,7 @@ class _Money(msgspec.Struct):
     currency: str | None = None
 
     def nanos(self) -> int:
-        return dollar_nanos(self.value, self.currency)
+        return base.dollar_nanos(self.value, self.currency)
 
 
 class _CostResult(msgspec.Struct):
@@ -110,37 +96,40 @@ def classify_line_item(
     named_model = next(filter(_MODEL_NAME.fullmatch, parts), None)
     model = model or named_model
     # The model's name is left out, because it can contain words such as `image` and `search`.
-    words = normalize_words(*(part for part in parts if part not in (named_model, model)))
-    category = parse_category(words)
-    kind = parse_token_kind(token_type) or parse_token_kind(words)
+    words = items.normalize_words(*(part for part in parts if part not in (named_model, model)))
+    category = items.parse_category(words)
+    kind = items.parse_token_kind(token_type) or items.parse_token_kind(words)
     if category != "usage" or not kind:
-        kind = find_fee_kind(words)
+        kind = items.find_fee_kind(words)
     if category == "usage" and not kind and "embedding" in (model or ""):
         kind = "input"
-    return ItemType(category, model, add_modality(kind, words), find_tier(words))
+    return ItemType(category, model, items.add_modality(kind, words), items.find_tier(words))
 
 
 def _disjoint_counts(row: JsonRow) -> dict[str, int]:
     """`input_tokens` includes cache reads and writes, and each total includes audio and images."""
-    long_writes = read_count(row, "input_cache_write_12h_tokens", 0)
-    short_writes = read_count(row, "input_cache_write_30m_tokens", 0)
-    writes = read_count(row, "input_cache_write_tokens", short_writes + long_writes)
-    reads = read_count(row, "input_cached_tokens", 0)
-    uncached = read_count(row, "input_tokens") - reads - writes
+    long_writes = base.read_count(row, "input_cache_write_12h_tokens", 0)
+    short_writes = base.read_count(row, "input_cache_write_30m_tokens", 0)
+    writes = base.read_count(row, "input_cache_write_tokens", short_writes + long_writes)
+    reads = base.read_count(row, "input_cached_tokens", 0)
+    uncached = base.read_count(row, "input_tokens") - reads - writes
     counts = {
         "input": uncached,
         "cache_read": reads,
         "cache_write": writes - long_writes,
         "cache_write_12h": long_writes,
-        "output": read_count(row, "output_tokens"),
+        "output": base.read_count(row, "output_tokens"),
     }
     for kind, prefix in _MODALITY_FIELD_PREFIXES.items():
         for modality in ("audio", "image"):
-            counts[f"{kind}_{modality}"] = tokens = read_count(
+            counts[f"{kind}_{modality}"] = tokens = base.read_count(
                 row, f"{prefix}_{modality}_tokens", 0
             )
             counts[kind] -= tokens
-    if min(counts.values()) < 0 or read_count(row, "input_uncached_tokens", uncached) != uncached:
+    if (
+        min(counts.values()) < 0
+        or base.read_count(row, "input_uncached_tokens", uncached) != uncached
+    ):
         raise ValueError("the token counts of a row do not add up")
     return counts
 
@@ -178,7 +167,7 @@ def _report_rows(
     max_days: int,
     group_by: tuple[str, ...],
     page_type: type[ReportPage[_CostOrUsageBucket[RowT]]],
-) -> Iterator[tuple[tuple[int, int], RowT]]:
+) -> Iterator[tuple[SpanMs, RowT]]:
     for window in request.windows(max_days):
         query: dict[str, Any] = {
             "start_time": window[0] // 1000,
@@ -189,15 +178,17 @@ def _report_rows(
         }
         for page in client.pages(f"/v1/organization/{report}", query, page_type):
             for bucket in page.data:
-                if day_ms := bucket_day(bucket.start_time * 1000, bucket.end_time * 1000, window):
+                if day_ms := base.bucket_day(
+                    bucket.start_time * 1000, bucket.end_time * 1000, window
+                ):
                     yield from (((day_ms, day_ms + DAY_MS), row) for row in bucket.results)
 
 
-def _cost_line(span: tuple[int, int], row: _CostResult) -> BillLine:
+def _cost_line(span: SpanMs, row: _CostResult) -> BillLine:
     item_type = classify_line_item(row.line_item, row.model, row.token_type)
     tokens, unit_size = None, _TOKENS_PER_UNIT.get(row.quantity_unit or "")
     if is_token_kind(item_type.kind or "") and row.quantity is not None and unit_size:
-        tokens = round(check_magnitude(row.quantity) * unit_size)
+        tokens = round(base.check_magnitude(row.quantity) * unit_size)
     return item_type.line(
         span,
         row.line_item or "(no line item)",
@@ -215,34 +206,34 @@ def _usage_lines(client: "AdminApiClient", request: BillRequest, report: str) ->
     for span, row in rows:
         requests = None
         if report == "web_search_calls":  # Its model requests are counted under completions.
-            counts = {"web_search": read_count(row, "num_requests")}
+            counts = {"web_search": base.read_count(row, "num_requests")}
         else:
             counts = _disjoint_counts(row | {"output_tokens": 0} if report == "embeddings" else row)
             if row.get("num_model_requests") is not None:
-                requests = read_count(row, "num_model_requests")
+                requests = base.read_count(row, "num_model_requests")
         group = msgspec.convert(row, _UsageGroup)
-        tier = parse_tier(group.service_tier, is_batch=row.get("batch") is True)
+        tier = items.parse_tier(group.service_tier, is_batch=row.get("batch") is True)
         line = ItemType(model=group.model, tier=tier).line(span, report, project=group.project_id)
-        yield from count_lines(line, counts, requests)
+        yield from base.count_lines(line, counts, requests)
 
 
 def _read_cost_export(table: BillTable, builder: BillBuilder) -> Bill:
     column, code_column = table.keys.index("amountvalue"), table.column("amount_currency")
     start_column = table.column("start_time", "start_time_iso")
     rows, values, currency = cost_rows(table, column, start_column, code_column)
-    days, items = _export_days(table, rows), table.texts(rows, "line_item")
+    days, names = _export_days(table, rows), table.texts(rows, "line_item")
     # A day with no spend has a row with nothing but its times.
-    used = [i for i, row in enumerate(rows) if items[i] or row.at(column) or row.at(code_column)]
+    used = [i for i, row in enumerate(rows) if names[i] or row.at(column) or row.at(code_column)]
     rows = [rows[i] for i in used]
     amounts = table.require(rows, [values[i] for i in used], column)
     quantities = table.numbers(rows, table.column("quantity"), whole=True)
     units, projects = table.keywords(rows, "quantity_unit"), table.texts(rows, "project_id")
     models, token_types = table.texts(rows, "model"), table.texts(rows, "token_type")
     is_own, notes = builder.match_projects(projects, table.texts(rows, "project_name"))
-    entries, top_ups = [], set(filter(is_top_up, filter(None, set(items))))
+    entries, top_ups = [], set(filter(items.is_top_up, filter(None, set(names))))
     classify, spans = cache(classify_line_item), builder.spans_ms(days)
     for i, index in enumerate(used):
-        item = items[index] or "Usage"
+        item = names[index] or "Usage"
         if is_own[i] and item not in top_ups:
             item_type = classify(item, models[i], token_types[i])
             is_tokens = is_token_kind(item_type.kind or "")
@@ -275,10 +266,10 @@ def _read_usage_export(table: BillTable, builder: BillBuilder) -> Bill:
             by_kind = _disjoint_counts(counts[i])
         except ValueError as error:
             raise table.error(row, f"{error}. Use the file as it was exported.") from None
-        tier = parse_tier(tiers[i], batches[i] in ("true", "1", "yes"))
+        tier = items.parse_tier(tiers[i], batches[i] in ("true", "1", "yes"))
         item_type, item = ItemType(model=models[i], tier=tier), models[i] or "All models"
         row_line = item_type.line(spans[i], item, project=projects[i])
-        for line in count_lines(row_line, by_kind, counts[i].get("num_model_requests")):
+        for line in base.count_lines(row_line, by_kind, counts[i].get("num_model_requests")):
             entries.append(BillEntry(replace(line, item=f"{item}, {line.kind}")))
     return builder.build(entries, days, table.notes + notes, holds="counts")
 

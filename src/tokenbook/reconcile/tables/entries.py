@@ -22,12 +22,14 @@ from tokenbook.providers.bills import (
     first_unfinished_ms,
 )
 from tokenbook.reconcile.currencies import USD, minor_places, units_per_usd
-from tokenbook.reconcile.hints import BillHints, DayRange
+from tokenbook.reconcile.hints import BillHints, DayRange, SpanMs
 from tokenbook.reconcile.tables.grid import FileRow
 from tokenbook.reconcile.tables.table import BLANKS, BillTable, non_total_indexes
 from tokenbook.reconcile.tables.values import enclosing_days
 
 _MAX_LISTED_NAMES = 5
+
+BillContent = Literal["costs", "counts"]
 
 
 class BillEntry(msgspec.Struct, frozen=True, gc=False):
@@ -39,24 +41,24 @@ class BillEntry(msgspec.Struct, frozen=True, gc=False):
 
 
 class BillBuilder(msgspec.Struct, frozen=True):
-    """Builds one account's bill from a file or a typed total."""
+    """Builds one account's bill from a file, a typed total or a fetched report."""
 
     account: Account
     hints: BillHints
     source: str
     obtained_ms: int
-    # How long the provider takes to report usage.
-    lag_ms: int
+    # The provider had reported all usage before this time.
+    final_until_ms: int
 
     @property
     def provider(self) -> str:
         return self.account.provider.name
 
-    def span_ms(self, days: DayRange) -> tuple[int, int]:
+    def span_ms(self, days: DayRange) -> SpanMs:
         zone = billing_zone(self.provider)
         return day_start_ms(days[0], zone), day_start_ms(days[1], zone)
 
-    def spans_ms(self, ranges: Sequence[DayRange]) -> list[tuple[int, int]]:
+    def spans_ms(self, ranges: Sequence[DayRange]) -> list[SpanMs]:
         return list(map(cache(self.span_ms), ranges))
 
     def match_projects(self, *columns: Sequence[str | None]) -> tuple[list[bool], list[str]]:
@@ -90,7 +92,7 @@ class BillBuilder(msgspec.Struct, frozen=True):
         days: Sequence[DayRange],
         notes: Sequence[str],
         currency: str = USD,
-        holds: Literal["costs", "counts"] = "costs",
+        holds: BillContent = "costs",
     ) -> Bill:
         """`days` has the dates of all rows, including those that were empty or left out."""
         if not days:
@@ -98,22 +100,24 @@ class BillBuilder(msgspec.Struct, frozen=True):
         per_usd = units_per_usd(currency, self.hints.rate)
         if currency != USD:
             notes = [*notes, f"Converted at {self.hints.rate:,f} {currency} to the dollar."]
-        start_ms, end_ms = self.span_ms(enclosing_days(days))
+        lines = (_dollar_line(entry, currency, per_usd) for entry in entries)
+        return self.bill(holds, self.span_ms(enclosing_days(days)), lines, notes)
+
+    def bill(
+        self, holds: BillContent, span: SpanMs, lines: Iterable[BillLine], notes: Iterable[str]
+    ) -> Bill:
         return Bill(
             provider=self.provider,
             account=self.account.name,
             holds=holds,
             source=self.source,
-            start_ms=start_ms,
-            end_ms=end_ms,
-            lines=tuple(_dollar_line(entry, currency, per_usd) for entry in entries),
+            start_ms=span[0],
+            end_ms=span[1],
+            lines=tuple(lines),
             obtained_ms=self.obtained_ms,
-            open_from_ms=self.open_from_ms(start_ms, end_ms),
+            open_from_ms=first_unfinished_ms(self.provider, self.final_until_ms, *span),
             notes=tuple(notes),
         )
-
-    def open_from_ms(self, start_ms: int, end_ms: int) -> int | None:
-        return first_unfinished_ms(self.provider, self.obtained_ms - self.lag_ms, start_ms, end_ms)
 
 
 def _dollar_line(entry: BillEntry, currency: str, per_usd: Fraction) -> BillLine:
