@@ -99,7 +99,7 @@ def test_200_concurrent_calls_use_nine_tenths_of_the_limit_and_raise_one_alert(c
     assert cluster.hook.titles == ["Budget 'crowd' reached 50%"]
 
 
-def test_without_valkey_only_limited_calls_are_refused_and_then_all_is_counted_again(cluster):
+def test_without_valkey_only_limited_calls_are_rejected_and_then_all_is_counted_again(cluster):
     cluster.upstream.answer, (one, other) = answer_in_full, cluster.proxies
     assert decided(one, "chat", "ann") == 200
     with cluster.valkey.stopped():
@@ -157,7 +157,7 @@ def test_a_shared_ledger_with_no_counters_enforces_and_sends_nothing_by_itself(
     assert answers.startswith("503 503 503") and "need `counters` too" in answers
 
 
-def test_local_counters_follow_a_shared_ledger(clickhouse, provider, tmp_path):
+def test_local_counters_sync_with_a_shared_ledger(clickhouse, provider, tmp_path):
     lines = f'store = "{clickhouse.new_url()}"\ncounters = "local"\n'
     product, provider.answer = product_in(tmp_path, provider, lines, EACH), answer_in_full
     reply = replies.chat("imported", usage=replies.chat_usage(10, 1000))

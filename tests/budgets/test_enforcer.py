@@ -1,4 +1,4 @@
-"""The gate and its counters against a real ledger, at times of the test's choosing."""
+"""The enforcer and its counters with a real ledger, at times that the tests choose."""
 
 import random
 import sqlite3
@@ -44,15 +44,15 @@ class Caller:
             file.write_text(file.read_text().replace("UTC", "Asia/Seoul") + settings)
         prices = CurrentPrices(home)
         prices.refresh()
-        self.home, self.gate, self.journal = (
+        self.home, self.enforcer, self.journal = (
             home,
             BudgetEnforcer(prices, is_tended=False),
             Journal(home),
         )
 
     def begin(self, time_ms=None, **fields):
-        """The start record of a call that may cost a dollar, or the status that turns it down."""
-        start, denied = self.gate.admit(
+        """The start record of a call that may cost a dollar, or the status of its rejection."""
+        start, denied = self.enforcer.admit(
             record(time_ms, writer=self.journal.writer, **fields),
             ONE_DOLLAR_OF_OUTPUT,
             {},
@@ -64,14 +64,14 @@ class Caller:
 
     def end(self, start, nanos=DOLLAR, **fields):
         result = ended(start, nanos, **fields)
-        self.gate.settle(result)
+        self.enforcer.settle(result)
         self.journal.append(result)
 
     def call(self, time_ms=None, **fields):
         start = self.begin(time_ms, **fields)
         return start if isinstance(start, int) else self.end(start) or 200
 
-    def fold(self):
+    def ingest(self):
         with open_context(self.home):
             pass
 
@@ -88,8 +88,8 @@ def ended(start, nanos, **fields):
 
 
 def store_calls(home, *calls):
-    with open_context(home) as books, books.store.writing():
-        books.store.add(calls)
+    with open_context(home) as context, context.store.writing():
+        context.store.add(calls)
 
 
 def next_monday():
@@ -113,7 +113,7 @@ def test_a_period_ends_at_the_users_midnight(home, period, midnight, resets):
     caller, edge = Caller(home, budget(limit=1, period=period)), to_ms(midnight)
     across = caller.begin(edge - 1)
     caller.end(across)  # After midnight, but it belongs to the period in which it began.
-    caller.fold()
+    caller.ingest()
     assert caller.call(edge - 1) == 402
     assert [caller.call(edge), caller.call(edge)] == [200 if resets else 402, 402]
 
@@ -123,11 +123,11 @@ def test_a_budget_for_a_model_counts_it_under_any_of_its_names(home, named):
     alias = f'[aliases]\n"my-alias" = "{MODEL}"\n'
     caller = Caller(home, alias + budget(limit=1, where=f'{{ model = "{named}" }}'))
     caller.end(caller.begin(model="my-alias"), model=f"{MODEL}-2026-03-05")
-    caller.fold()
+    caller.ingest()
     assert [caller.call(model="my-alias"), caller.call(model="case-dear")] == [402, 200]
 
 
-def test_a_call_that_one_budget_turns_down_holds_nothing_of_another(home):
+def test_a_call_that_one_budget_rejects_holds_nothing_of_another(home):
     teams = budget("teams", 1, per='"tag:team"', unless='{ user = ["root", 7] }')
     caller = Caller(home, budget(limit=3) + teams)
     assert [caller.call(tags={"team": "a"}) for _ in range(4)] == [200, 402, 402, 402]
@@ -137,7 +137,7 @@ def test_a_call_that_one_budget_turns_down_holds_nothing_of_another(home):
 def test_lost_counters_are_counted_again_from_the_ledger(home):
     caller = Caller(home, budget(limit=2))
     assert caller.call() == 200
-    caller.gate.close()
+    caller.enforcer.close()
     (home / COUNTERS_FILE).unlink()
     again = Caller(home)
     assert [again.call(), again.call()] == [200, 402]
@@ -149,7 +149,7 @@ def test_only_calls_under_a_limit_fail_while_the_counters_cannot_be_used(home):
     assert [caller.call(feature="chat"), caller.call(feature="other")] == [503, 200]
 
 
-def test_days_stay_the_users_while_a_new_budget_cannot_be_counted(home, monkeypatch):
+def test_days_stay_in_the_users_zone_while_a_new_budget_cannot_be_counted(home, monkeypatch):
     early = to_ms(datetime(NEXT_YEAR, 3, 10, 1, tzinfo=SEOUL))  # The day before, in UTC.
     assert Caller(home, budget(limit=1, period="day")).call(early) == 200
     monkeypatch.setattr(enforcer, "open_ledger", Mock(side_effect=LedgerError("It is locked.")))
@@ -157,20 +157,20 @@ def test_days_stay_the_users_while_a_new_budget_cannot_be_counted(home, monkeypa
     assert [caller.call(early), caller.call(early, feature="chat")] == [402, 503]
 
 
-def test_a_count_by_another_process_serves_when_the_ledger_then_fails(home, monkeypatch):
+def test_a_count_by_another_process_is_used_when_the_ledger_then_fails(home, monkeypatch):
     caller, other = Caller(home, budget(limit=1)), Caller(home)
     opens = enforcer.open_ledger
 
     def fail_after_the_others_count(*_):
         monkeypatch.setattr(enforcer, "open_ledger", opens)
-        other.gate.refresh()
+        other.enforcer.refresh()
         raise LedgerError("It is away.")
 
     monkeypatch.setattr(enforcer, "open_ledger", fail_after_the_others_count)
     assert [caller.call(), caller.call()] == [200, 402]
 
 
-def test_threads_do_not_take_turns_to_wait_for_a_locked_ledger(home, monkeypatch):
+def test_only_one_thread_waits_for_a_locked_ledger(home, monkeypatch):
     caller, arrived, waits = Caller(home, budget(limit=100)), Barrier(8), []
 
     def locked(*_):
@@ -187,40 +187,40 @@ def test_threads_do_not_take_turns_to_wait_for_a_locked_ledger(home, monkeypatch
         assert (list(pool.map(call, range(8))), len(waits)) == ([503] * 8, 1)
 
 
-def test_a_later_reply_replaces_assumed_spend(home):
+def test_a_later_response_replaces_assumed_spend(home):
     caller = Caller(home, budget(limit="1.5"))
-    cut = {"usage_status": "partial", "cost_status": "partial", "response_id": "r"}
-    caller.end(caller.begin(), DOLLAR // 10, **cut)
+    partial = {"usage_status": "partial", "cost_status": "partial", "response_id": "r"}
+    caller.end(caller.begin(), DOLLAR // 10, **partial)
     assert caller.call() == 402
     store_calls(home, ended(record(source="import", response_id="r"), DOLLAR // 2))
     assert [caller.call(), caller.call()] == [200, 402]
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_counters_end_level_with_the_ledger_whatever_the_order(home, seed):
-    chance, users = random.Random(seed), ["a", "b", None]
+def test_the_counters_end_in_sync_with_the_ledger_whatever_the_order(home, seed):
+    rng, users = random.Random(seed), ["a", "b", None]
     callers = [Caller(home, budget(limit=12, period="total", per='"user"')), Caller(home)]
     spent, in_flight = dict.fromkeys(users, 0), []
     for _ in range(120):
-        caller, user, step = chance.choice(callers), chance.choice(users), chance.random()
-        nanos = chance.randrange(1, DOLLAR)
+        caller, user, step = rng.choice(callers), rng.choice(users), rng.random()
+        nanos = rng.randrange(1, DOLLAR)
         if step < 0.45:
             if isinstance(start := caller.begin(user=user), Call):
                 in_flight.append((caller, start))
         elif step < 0.8 and in_flight:
-            caller, start = in_flight.pop(chance.randrange(len(in_flight)))
-            is_cut = chance.random() < 0.2
-            caller.end(start, nanos, cost_status="partial" if is_cut else "priced")
-            spent[start.user] += DOLLAR if is_cut else nanos
+            caller, start = in_flight.pop(rng.randrange(len(in_flight)))
+            is_partial = rng.random() < 0.2
+            caller.end(start, nanos, cost_status="partial" if is_partial else "priced")
+            spent[start.user] += DOLLAR if is_partial else nanos
         elif step < 0.9:
             store_calls(home, ended(record(user=user), nanos))
             spent[user] += nanos
         else:
-            caller.fold()
+            caller.ingest()
     for caller, start in in_flight:
         caller.end(start)
         spent[start.user] += DOLLAR
-    callers[0].fold()
+    callers[0].ingest()
     with closing(sqlite3.connect(home / COUNTERS_FILE)) as db:
         found = db.execute("SELECT key, spent, held FROM allowances").fetchall()
     assert {key.split(" ")[2] or None: rest for key, *rest in found} == {
@@ -228,14 +228,14 @@ def test_the_counters_end_level_with_the_ledger_whatever_the_order(home, seed):
     }
 
 
-def test_the_forecast_goes_on_at_the_pace_of_the_last_week(home):
+def test_the_forecast_continues_at_the_pace_of_the_last_week(home):
     Caller(home, budget(limit=100, action="alert"))
     now = to_ms(datetime(2026, 11, 21, tzinfo=SEOUL))
     # $5 a day at first, and $2 a day in the last seven. Ten of November's days are left.
     days = [(ago, 2 if ago <= 7 else 5) for ago in range(1, 21)]
     store_calls(home, *(ended(record(now - ago * DAY_MS), usd * DOLLAR) for ago, usd in days))
-    with open_context(home) as books:
-        (found,) = budget_statuses(books.store, books.prices.settings, now)[0].allowances
+    with open_context(home) as context:
+        (found,) = budget_statuses(context.store, context.prices.settings, now)[0].allowances
     assert (found.spent_nanos, found.forecast_nanos) == (79 * DOLLAR, 99 * DOLLAR)
 
 
@@ -245,13 +245,13 @@ def test_old_imports_and_subscription_use_do_not_slow_the_pace(home):
     earlier = [ended(record(now - 5 * DAY_MS), 0, billing="subscription")]
     earlier += [ended(record(now - 60 * DAY_MS), DOLLAR)]
     store_calls(home, *earlier, ended(record(now - DAY_MS), 3 * DOLLAR))
-    with open_context(home) as books:
-        (found,) = budget_statuses(books.store, books.prices.settings, now)[0].allowances
+    with open_context(home) as context:
+        (found,) = budget_statuses(context.store, context.prices.settings, now)[0].allowances
     assert found.forecast_nanos == (3 + 10 * 3) * DOLLAR
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         (budget(period="daily"), 'period = "day", "week", "month" or "total"'),
         (budget(limit=-1), "from 0 to"),
@@ -267,7 +267,7 @@ def test_old_imports_and_subscription_use_do_not_slow_the_pace(home):
         ('[budgets]\nname = "a"', "two brackets"),
     ],
 )
-def test_a_wrong_budget_is_explained(settings, said):
+def test_a_wrong_budget_is_explained(settings, message):
     with pytest.raises(SettingsError) as raised:
         parse_settings(settings)
-    assert said in str(raised.value)
+    assert message in str(raised.value)

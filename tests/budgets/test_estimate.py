@@ -1,4 +1,4 @@
-"""What is held for a request. The invented card has $2 in and $10 out, for a million tokens."""
+"""The hold for a request, at test prices of $2 in and $10 out per million tokens."""
 
 import json
 from decimal import Decimal
@@ -156,7 +156,7 @@ def test_media_are_held_at_their_list_rates(tmp_path):
     # About a minute of speech, at $0.015.
     spoken = json.dumps({"input": "hello " * 150}).encode()
     assert dollars("openai", "speech", "gpt-4o-mini-tts", spoken) > 0.015
-    # Each of the dearest is $0.25.
+    # The most expensive size is $0.25 each.
     form = b'--x\r\nContent-Disposition: form-data; name="n"\r\n\r\n10\r\n--x--\r\n'
     assert dollars("openai", "images", "gpt-image-1", form) > 2.5
 

@@ -1,4 +1,4 @@
-"""Limits as a tracked program meets them."""
+"""Limits in a tracked program."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ def under(product, provider):
     tokenbook.untrack()
 
 
-def calls_until_refused(client):
+def calls_until_rejected(client):
     for made in range(100):
         try:
             client.chat.completions.create(**capped())
@@ -79,7 +79,7 @@ def test_other_libraries_get_a_402(under, provider):
             return reply.status, await reply.json()
 
     with requests.Session() as session:
-        # With one connection that is waited for, a refusal that kept it would hang the next.
+        # The pool has one connection, so a rejection that kept it would hang the next call.
         session.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=1, pool_block=True))
         got = [session.post(url, json=capped()) for _ in range(2)]
     got.append(httpx.post(url, json=capped()))
@@ -113,7 +113,7 @@ def test_a_transports_own_retries_are_held_too(under, provider):
     assert (reply.status_code, len(provider.visits)) == (402, 2)
 
 
-def test_the_translating_client_is_held(under, provider):
+def test_the_translating_client_is_limited(under, provider):
     under(budget(limit=0))
     client = openai.OpenAI(api_key="x", http_client=tokenbook.http_client(keys={"anthropic": "k"}))
     with pytest.raises(openai.APIStatusError, match="is used up") as raised:
@@ -135,14 +135,14 @@ def test_a_socket_is_closed_before_a_request_that_does_not_fit(product):
 def test_a_jobs_limit_stops_that_job_alone(under, product):
     client = under()
     with tokenbook.tags(limit_usd=0.035, feature="agent") as spent:
-        assert calls_until_refused(client) == 3
+        assert calls_until_rejected(client) == 3
     assert spent.cost_usd == 3 * FULL_COST
     client.chat.completions.create(**capped())
     assert [row.tags for row in product.rows()] == [{}] * 5
 
 
 def test_each_run_of_a_decorated_function_has_its_own_limit(under):
-    job = tokenbook.tags(limit_usd="0.025")(calls_until_refused)
+    job = tokenbook.tags(limit_usd="0.025")(calls_until_rejected)
     client = under()
     assert [job(client), job(client)] == [2, 2]
 
@@ -151,13 +151,13 @@ def test_an_inner_limit_cannot_raise_an_outer_one_and_threads_share_it(under):
     client = under()
     with tokenbook.tags(limit_usd=Decimal("0.035")), ThreadPoolExecutor(1) as pool:
         with tokenbook.tags(limit_usd="0.015"):
-            assert calls_until_refused(client) == 1
+            assert calls_until_rejected(client) == 1
         with tokenbook.tags(limit_usd=100):
-            assert pool.submit(calls_until_refused, client).result() == 2
+            assert pool.submit(calls_until_rejected, client).result() == 2
 
 
 def in_another_process(url):
-    return calls_until_refused(openai.OpenAI(base_url=f"{url}/v1", api_key="x"))
+    return calls_until_rejected(openai.OpenAI(base_url=f"{url}/v1", api_key="x"))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -167,7 +167,7 @@ def test_a_forked_worker_shares_its_parents_limit(under, provider):
         client.chat.completions.create(**capped())
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             assert pool.submit(in_another_process, provider.url).result() == 3
-        assert calls_until_refused(client) == 0
+        assert calls_until_rejected(client) == 0
 
 
 def test_a_limit_that_could_stop_nothing_is_an_error(home):
@@ -182,7 +182,7 @@ def test_a_new_process_keeps_the_last_good_budgets(under, product, provider):
     product.point_at(provider.url, budget(limit=0))
     product.run("budgets")
     client = under(budget(limit="oops"))
-    assert (calls_until_refused(client), provider.visits) == (0, [])
+    assert (calls_until_rejected(client), provider.visits) == (0, [])
 
 
 def test_the_copy_of_the_last_good_settings_has_no_notify_url(under, product, provider):
@@ -211,4 +211,4 @@ def test_the_fix_for_a_call_with_no_model_leaves_other_calls_limited(under, prov
 
 def test_a_damaged_price_update_lifts_no_budget(under, product, provider):
     (product.home / UPDATE_FILE).write_text("{")
-    assert (calls_until_refused(under(budget(limit=0))), provider.visits) == (0, [])
+    assert (calls_until_rejected(under(budget(limit=0))), provider.visits) == (0, [])

@@ -1,4 +1,4 @@
-"""Budgets as callers of the proxy meet them."""
+"""Budgets as the proxy's callers see them."""
 
 import json
 import shutil
@@ -75,7 +75,7 @@ def test_no_sdk_retries_a_402_and_each_reads_its_message(server, upstream, api):
     assert not upstream.visits
 
 
-def test_short_only_because_of_holds_is_a_429(server, upstream):
+def test_a_call_blocked_only_by_holds_gets_a_429(server, upstream):
     go_on = threading.Event()
 
     def answer_briefly(visit):
@@ -106,20 +106,20 @@ def test_a_call_with_no_usage_counts_at_its_hold_until_it_is_released(server, up
     assert statuses(server, "blind", 3) == [200, 200, 402]
 
 
-def test_a_call_that_the_provider_turns_down_frees_its_hold(server, upstream):
+def test_a_call_that_the_provider_rejects_frees_its_hold(server, upstream):
     upstream.answer = lambda visit: visit.reply({"error": {"type": "overloaded"}}, 500)
     assert statuses(server, "unlucky", 5) == [500] * 5
 
 
-def test_what_cannot_be_priced_is_refused_with_the_fix(server, upstream):
-    def refusal(path, body):
+def test_what_cannot_be_priced_is_rejected_with_the_fix(server, upstream):
+    def rejection(path, body):
         reply = server.request(path, body, tagged("new"))
         assert reply.status == 402
         return json.loads(reply.body)["error"]["message"]
 
-    assert "[[prices]]" in refusal(CHAT, capped(model="brand-new"))
-    assert 'unless = { api = "batch" }' in refusal("/openai/v1/batches", {"input_file_id": "f"})
-    assert "no priced model" in refusal(CHAT, b"{")
+    assert "[[prices]]" in rejection(CHAT, capped(model="brand-new"))
+    assert 'unless = { api = "batch" }' in rejection("/openai/v1/batches", {"input_file_id": "f"})
+    assert "no priced model" in rejection(CHAT, b"{")
     assert not upstream.visits
 
 
@@ -135,7 +135,7 @@ def test_a_call_with_no_cap_can_use_the_last_of_an_allowance(server):
     assert statuses(server, "uncapped", 4, uncapped) == [200, 200, 200, 402]
 
 
-def test_the_translating_endpoint_is_held(server, upstream):
+def test_the_translating_endpoint_is_limited(server, upstream):
     body = capped(model=f"anthropic/{MODEL}")
     reply = server.request("/v1/chat/completions", body, tagged("t", "closed"))
     assert (reply.status, json.loads(reply.body)["error"]["code"]) == (402, "budget_exceeded")

@@ -37,14 +37,14 @@ def valkey(tmp_path_factory):
 class Rig:
     def __init__(self, home, settings, store, stack):
         self.home, self.settings, self.store, self._stack = home, settings, store, stack
-        self.now, self.zone, self.leader = NOW, UTC, self.follower()
+        self.now, self.zone, self.leader = NOW, UTC, self.new_sync()
 
-    def follower(self, home=None, keeps_lease=False):
+    def new_sync(self, home=None, keeps_lease=False):
         new = CounterSync(home or self.home, keeps_lease=keeps_lease)
         new.configure(self.settings)
         return self._stack.enter_context(closing(new))
 
-    def round(self, by=None, settings=None):
+    def step(self, by=None, settings=None):
         self.now += 1
         by, settings = by or self.leader, settings or self.settings
         return by.sync(settings, self.zone, lambda: nullcontext(self.store))
@@ -83,7 +83,7 @@ def rig(request, home, valkey, monkeypatch):
         monkeypatch.setattr(sync, "now_ms", lambda: found.now)
         monkeypatch.setattr(sync, "_PAUSE_FACTOR", 0)
         monkeypatch.setattr(sync, "GRACE_SECONDS", 0)
-        assert found.round()
+        assert found.step()
         yield found
 
 
@@ -97,7 +97,7 @@ def spent(call_id, nanos, time_ms, user="ann"):
 
 
 @pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)  # SQLite is locked during a sync.
-def test_a_call_that_is_stored_in_the_middle_of_a_round_counts_once(rig, monkeypatch):
+def test_a_call_that_is_stored_in_the_middle_of_a_sync_counts_once(rig, monkeypatch):
     start = rig.hold("a", 50)
     rig.leader.counters.settle("a", 30)
     ask = sync.have_ended
@@ -111,9 +111,9 @@ def test_a_call_that_is_stored_in_the_middle_of_a_round_counts_once(rig, monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr(sync, "have_ended", ask_then_store)
-        rig.round()
+        rig.step()
     assert (rig.figures(), len(rig.leader.counters.hold_times())) == ((34, 0), 2)
-    rig.round()
+    rig.step()
     assert (rig.figures(), rig.leader.counters.hold_times()) == ((34, 0), {})
 
 
@@ -124,7 +124,7 @@ def test_a_call_from_a_proxy_whose_clock_is_ahead_never_drops_out(rig):
     rig.add(result(start, 30))
     rig.now -= 500
     for _ in range(2):
-        rig.round()
+        rig.step()
         assert rig.figures() == (30, 0)
         rig.now += 1000
     assert rig.leader.counters.hold_times() == {}
@@ -134,21 +134,21 @@ def test_calls_that_wait_for_hours_in_another_journal_are_not_freed(rig):
     settled, in_flight = rig.hold("a", 50), rig.hold("b", 7)
     rig.leader.counters.settle("a", 30)
     rig.now += 3 * HOUR_MS
-    rig.round()
+    rig.step()
     assert rig.figures() == (37, 0)
     rig.add(result(settled, 30), result(in_flight, 2))
-    rig.round()
+    rig.step()
     assert (rig.figures(), rig.leader.counters.hold_times()) == ((32, 0), {})
 
 
 def test_the_calls_of_a_proxy_that_died_for_good_become_assumed_spend(rig):
     start = rig.hold("a", 50)
     rig.add(start)
-    rig.round()
+    rig.step()
     assert rig.figures() == (0, 50)
     rig.now += OVERDUE_MS
     for _ in range(2):
-        rig.round()
+        rig.step()
         assert rig.figures() == (50, 0)
     (row,) = rig.store.find("a")
     assert (row.usage_status, row.assumed_nanos, rig.leader.counters.hold_times()) == (
@@ -157,45 +157,45 @@ def test_the_calls_of_a_proxy_that_died_for_good_become_assumed_spend(rig):
         {},
     )
     rig.add(result(start, 8))
-    rig.round()
+    rig.step()
     assert rig.figures() == (8, 0)
 
 
 def test_emptied_counters_admit_nothing_until_spend_and_holds_are_counted_again(rig, valkey):
     rig.add(spent("old", 20, NOW - 5 * DAY_MS), rig.hold("a", 50))
-    rig.round()
+    rig.step()
     valkey.empty()
     with pytest.raises(LedgerError, match="being counted again"):
         rig.hold("b", 1)
-    rig.round()
+    rig.step()
     assert rig.figures() == (20, 50)
 
 
 @pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
-def test_that_count_waits_for_a_proxy_with_calls_in_its_journal(rig, valkey, tmp_path):
-    waiting, behind = result(rig.hold("a", 50), 30), rig.follower(tmp_path / "behind")
+def test_the_recount_waits_for_a_proxy_with_calls_in_its_journal(rig, valkey, tmp_path):
+    waiting, behind = result(rig.hold("a", 50), 30), rig.new_sync(tmp_path / "behind")
     ledger = partial(ledger_at, tmp_path / "behind", rig.settings.store)
     behind.sync(rig.settings, UTC, ledger)
     valkey.empty()
     with pytest.raises(LedgerError, match="away"):
         behind.sync(rig.settings, UTC, Mock(side_effect=LedgerError("It is away.")))
-    assert not rig.round()
+    assert not rig.step()
     rig.add(waiting)
-    assert rig.round(behind)
+    assert rig.step(behind)
     assert rig.figures() == (30, 0)
 
 
-def test_proxies_get_time_to_say_so(rig, valkey, monkeypatch):
+def test_proxies_get_time_to_report_a_backlog(rig, valkey, monkeypatch):
     monkeypatch.setattr(sync, "GRACE_SECONDS", 60)
-    rig.round()
+    rig.step()
     valkey.empty()
-    assert not rig.round()
+    assert not rig.step()
 
 
-def test_a_server_that_restarts_from_an_old_snapshot_is_not_believed(rig, valkey):
+def test_a_server_that_restarts_from_an_old_snapshot_is_not_trusted(rig, valkey):
     valkey.client().save()
     rig.add(spent("since", 20, NOW - 1))
-    rig.round()
+    rig.step()
     with valkey.stopped():
         pass
     (valkey.folder / "dump.rdb").unlink()
@@ -203,7 +203,7 @@ def test_a_server_that_restarts_from_an_old_snapshot_is_not_believed(rig, valkey
     assert not rig.leader.sync_state().scope_ids
     with pytest.raises(LedgerError, match="being counted again"):
         rig.hold("b", 1)
-    rig.round()
+    rig.step()
     assert rig.figures() == (20, 0)
 
 
@@ -212,7 +212,7 @@ def test_a_sqlite_ledger_is_never_summed_again(rig, monkeypatch):
     monkeypatch.setattr(rig.store, "spend", Mock(side_effect=AssertionError))
     for number, time_ms in enumerate((NOW, NOW - HOUR_MS, NOW - 5 * DAY_MS)):
         rig.add(spent(f"c{number}", 1, time_ms))
-        rig.round(rig.follower())
+        rig.step(rig.new_sync())
     assert rig.figures() == (3, 0)
 
 
@@ -221,7 +221,7 @@ def test_deleted_counters_get_back_the_spend_and_the_holds(rig):
     rig.add(spent("old", 20, NOW - 5 * DAY_MS), rig.hold("a", 50))
     rig.leader.close()
     (rig.home / COUNTERS_FILE).unlink()
-    rig.round()
+    rig.step()
     assert rig.figures() == (20, 50)
 
 
@@ -230,7 +230,7 @@ def test_a_local_hold_is_dropped_only_if_its_start_record_was_lost(rig):
     rig.hold("lost in a power cut", 7)
     rig.add(rig.hold("slow", 50))
     rig.now += 2 * OVERDUE_MS
-    rig.round()
+    rig.step()
     assert (rig.figures(), rig.store.find("slow")[0].usage_status) == ((0, 50), "pending")
 
 
@@ -243,42 +243,42 @@ def test_only_the_part_of_the_month_that_changed_is_counted_again(rig, monkeypat
         return count(query, call_ids)
 
     monkeypatch.setattr(rig.store, "spend", noted)
-    rig.round()
+    rig.step()
     assert spans == []
     noon = NOW - HOUR_MS // 2
     midnight = noon - 12 * HOUR_MS
     for number, time_ms in enumerate((NOW, noon - 1, midnight - 1)):
         rig.add(spent(f"c{number}", 1, time_ms))
-        rig.round()
+        rig.step()
     assert spans == [(noon, NOW + 3), (midnight, noon), (midnight - 19 * DAY_MS, midnight)]
     assert rig.figures() == (3, 0)
 
 
-def test_another_proxys_budget_is_counted_by_the_leader(rig):
-    leader = rig.follower(keeps_lease=True)
-    assert rig.round(leader)
+def test_another_proxys_budget_is_counted_by_the_lease_holder(rig):
+    leader = rig.new_sync(keeps_lease=True)
+    assert rig.step(leader)
     rig.add(spent("a", 20, NOW - 40 * DAY_MS))
     earlier = rig.settings
     rig.settings = replace(earlier, budgets=parse_settings(budget(period="total")).budgets)
-    assert not rig.round()
-    assert rig.round(leader, earlier)
+    assert not rig.step()
+    assert rig.step(leader, earlier)
     assert rig.figures("") == (20, 0)
 
 
 @pytest.mark.parametrize("rig", ["sqlite"], indirect=True)
-def test_counters_that_follow_one_sqlite_ledger_are_not_taken_for_anothers(rig, tmp_path):
-    other = rig.follower(tmp_path / "other")
-    assert (rig.round(other), other.sync_state().scope_ids) == (False, frozenset())
+def test_one_sqlite_ledgers_counters_are_not_mistaken_for_anothers(rig, tmp_path):
+    other = rig.new_sync(tmp_path / "other")
+    assert (rig.step(other), other.sync_state().scope_ids) == (False, frozenset())
     assert "budgets of another ledger" in other.explain_delay()
 
 
 @pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
-def test_nor_are_those_of_a_database_of_the_same_name_on_another_server(rig, tmp_path):
+def test_a_database_of_the_same_name_on_another_server_is_another_ledger(rig, tmp_path):
     rig.add(spent("a", 20, NOW - 1))
-    rig.round()
+    rig.step()
     with ClickHouse(tmp_path / "engine") as engine:
         url = f"{engine.base_url}/{rig.settings.store_service.database}"
-        settings, other = replace(rig.settings, store=url), rig.follower(tmp_path / "other")
+        settings, other = replace(rig.settings, store=url), rig.new_sync(tmp_path / "other")
         ledger = partial(ledger_at, tmp_path / "other", url)
         assert not other.sync(settings, UTC, ledger)
     assert (rig.figures(), other.sync_state().scope_ids) == ((20, 0), frozenset())
@@ -286,19 +286,19 @@ def test_nor_are_those_of_a_database_of_the_same_name_on_another_server(rig, tmp
 
 
 @pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)
-def test_a_store_that_the_settings_no_longer_name_is_not_followed(rig, tmp_path):
+def test_a_store_that_the_settings_no_longer_name_is_not_synced(rig, tmp_path):
     rig.add(spent("a", 20, NOW - 1))
-    rig.round()
+    rig.step()
     with pytest.raises(LedgerError, match="`store` has changed"):
-        rig.round(rig.follower(), parse_settings(PER_USER))
-    joining = rig.follower(tmp_path / "joining")
+        rig.step(rig.new_sync(), parse_settings(PER_USER))
+    joining = rig.new_sync(tmp_path / "joining")
     with pytest.raises(LedgerError, match="`store` has changed"):
         joining.sync(rig.settings, UTC, partial(ledger_at, tmp_path / "joining", None))
     assert rig.figures() == (20, 0)
 
 
 @pytest.mark.parametrize("rig", ["sqlite"], indirect=True)
-def test_a_proxy_in_another_time_zone_is_told_so(rig):
+def test_a_proxy_in_another_time_zone_gets_an_explanation(rig):
     rig.leader.configure(replace(rig.settings, timezone="Asia/Seoul"))
     assert "counts them in UTC" in rig.leader.explain_delay()
 
@@ -314,24 +314,24 @@ def test_a_proxy_in_another_time_zone_is_told_so(rig):
     ],
     indirect=["rig"],
 )
-def test_followers_taking_turns_across_midnights_never_miss_or_double(rig, seed, steps):
-    dice, followers = random.Random(seed), [rig.leader, rig.follower()]
+def test_alternating_syncs_across_midnights_never_miss_or_double(rig, seed, steps):
+    rng, syncs = random.Random(seed), [rig.leader, rig.new_sync()]
     rig.zone = ZoneInfo("Asia/Kolkata")
-    rig.round()
+    rig.step()
     costs, journal = {}, []
     for number in range(steps):
-        call_id, nanos = f"c{number}", dice.randrange(1, 100)
-        if dice.random() < 0.6:
+        call_id, nanos = f"c{number}", rng.randrange(1, 100)
+        if rng.random() < 0.6:
             journal.append(result(rig.hold(call_id, 100), nanos))
             rig.leader.counters.settle(call_id, nanos)
         else:  # An import, or a correction of one.
-            call_id = dice.choice([call_id, "imported"])
+            call_id = rng.choice([call_id, "imported"])
             time_ms = NOW - 3 * DAY_MS if call_id == "imported" else rig.now - number * HOUR_MS
             rig.add(replace(spent(call_id, nanos, time_ms), repriced=number))
         costs[call_id] = nanos
         # File counters serve one home folder, whose journals are stored before each sync.
-        if dice.random() < 0.3 or not rig.settings.counters_service:
+        if rng.random() < 0.3 or not rig.settings.counters_service:
             rig.add(*journal)
-        rig.now += dice.choice([0, 0, HOUR_MS // 3, 7 * HOUR_MS])
-        assert rig.round(dice.choice(followers))
+        rig.now += rng.choice([0, 0, HOUR_MS // 3, 7 * HOUR_MS])
+        assert rig.step(rng.choice(syncs))
         assert rig.figures() == (sum(costs.values()), 0)

@@ -1,4 +1,4 @@
-"""What a key is lent for, request by request."""
+"""Which requests a virtual key may make with the server's provider key."""
 
 import json
 
@@ -25,7 +25,7 @@ MESSAGES = "POST anthropic/v1/messages"
 SMALL = {"model": "small"}
 
 
-def refusal(request, body=b"", form_type=None, is_confined=True, **terms):
+def rejection(request, body=b"", form_type=None, is_confined=True, **terms):
     method, address = request.split()
     account, _, path = address.partition("/")
     key = VirtualKey(name="k", hash="", created_ms=0, **terms)
@@ -62,12 +62,12 @@ def gemini_part(part):
     ],
 )
 def test_inference_needs_no_grant(request_line):
-    assert refusal(request_line, SMALL, models=("small",)) is None
+    assert rejection(request_line, SMALL, models=("small",)) is None
 
 
 def test_a_bedrock_arn_is_one_models_name():
     arn = "arn%3Aaws%3Abedrock%3Aus-east-1%3A1%3Ainference-profile%2Fus.small"
-    assert refusal(f"POST bedrock/model/{arn}/invoke", {}, models=("*/us.small",)) is None
+    assert rejection(f"POST bedrock/model/{arn}/invoke", {}, models=("*/us.small",)) is None
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_a_bedrock_arn_is_one_models_name():
         f"{WEBSOCKET} openai/v1/live/sessions/s1/attach",
     ],
 )
-def test_no_grant_reaches_these(request_line):
-    assert refusal(request_line, SMALL, grants=GRANTS).startswith("403")
+def test_no_grant_allows_these_endpoints(request_line):
+    assert rejection(request_line, SMALL, grants=GRANTS).startswith("403")
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,8 @@ def test_no_grant_reaches_these(request_line):
 )
 def test_each_grant_is_needed_and_enough(grant, request_line, body):
     others = tuple(name for name in GRANTS if name != grant)
-    assert f"--grant {grant}" in refusal(request_line, body, grants=others)
-    assert refusal(request_line, body, grants=GRANTS) is None
+    assert f"--grant {grant}" in rejection(request_line, body, grants=others)
+    assert rejection(request_line, body, grants=GRANTS) is None
 
 
 @pytest.mark.parametrize(
@@ -159,8 +159,8 @@ def test_each_grant_is_needed_and_enough(grant, request_line, body):
         {"messages": [{"content": [{"image_url": {"url": "data:image/png;base64,AA"}}]}]},
     ],
 )
-def test_the_callers_own_data_is_no_reference(more):
-    assert refusal(RESPONSES, SMALL | more, models=("small",)) is None
+def test_the_callers_own_data_is_not_a_reference(more):
+    assert rejection(RESPONSES, SMALL | more, models=("small",)) is None
 
 
 @pytest.mark.parametrize("is_confined", [True, False])
@@ -189,8 +189,8 @@ def test_the_callers_own_data_is_no_reference(more):
     ],
     ids=lambda value: str(value)[:50],
 )
-def test_a_model_outside_the_key_is_refused_however_it_is_named(request_line, body, is_confined):
-    assert refusal(request_line, body, None, is_confined, models=("small*",), grants=GRANTS)
+def test_a_model_outside_the_key_is_rejected_however_it_is_named(request_line, body, is_confined):
+    assert rejection(request_line, body, None, is_confined, models=("small*",), grants=GRANTS)
 
 
 LONG = json.dumps({"role": "user", "content": "word " * 2000})
@@ -216,7 +216,7 @@ LONG = json.dumps({"role": "user", "content": "word " * 2000})
     ],
 )
 def test_a_long_conversation_hides_nothing(body, said):
-    found = refusal(CHAT, body.replace("LONG", LONG).encode(), models=("small",))
+    found = rejection(CHAT, body.replace("LONG", LONG).encode(), models=("small",))
     assert (found and found[:3]) == said
 
 
@@ -225,20 +225,20 @@ def test_a_form_is_checked_field_by_field():
         sent = httpx.Request("POST", "http://h", data=fields, files={"file": ("회의.wav", b"RIFF")})
         return "POST openai/v1/audio/transcriptions", sent.read(), sent.headers["content-type"]
 
-    assert refusal(*form(model="small", prompt=""), models=("small",)) is None
-    assert "'large'" in refusal(*form(model=["small", "large"]), models=("small",))
-    assert "--grant files" in refusal(*form(**{"images[0][file_id]": "file-1"}))
+    assert rejection(*form(model="small", prompt=""), models=("small",)) is None
+    assert "'large'" in rejection(*form(model=["small", "large"]), models=("small",))
+    assert "--grant files" in rejection(*form(**{"images[0][file_id]": "file-1"}))
     line, body, content_type = form(model="small")
-    assert refusal(line, body, f"{content_type}; boundary=other").startswith("400")
+    assert rejection(line, body, f"{content_type}; boundary=other").startswith("400")
 
 
-def test_a_caller_on_its_own_key_is_held_only_to_accounts_and_models():
-    assert refusal("GET openai/v1/organization/costs", is_confined=False) is None
+def test_a_caller_on_its_own_provider_key_is_checked_only_for_accounts_and_models():
+    assert rejection("GET openai/v1/organization/costs", is_confined=False) is None
     stored = SMALL | {"previous_response_id": "r"}
-    assert refusal(RESPONSES, stored, is_confined=False, models=("small",)) is None
-    assert "may not use openai" in refusal(CHAT, SMALL, is_confined=False, providers=("gemini",))
+    assert rejection(RESPONSES, stored, is_confined=False, models=("small",)) is None
+    assert "may not use openai" in rejection(CHAT, SMALL, is_confined=False, providers=("gemini",))
 
 
 def test_a_pattern_may_name_a_model_as_google_does():
-    assert refusal(GEMINI, {}, models=("models/sm*",)) is None
-    assert refusal(GEMINI, {}, models=("models/la*",))
+    assert rejection(GEMINI, {}, models=("models/sm*",)) is None
+    assert rejection(GEMINI, {}, models=("models/la*",))

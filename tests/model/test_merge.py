@@ -16,7 +16,7 @@ def test_a_result_replaces_its_start():
     assert rows(finished("a"), started("a")) == [finished("a")]
 
 
-def test_one_reply_is_one_row_with_the_creators_time_and_tags():
+def test_one_response_is_one_row_with_the_creators_time_and_tags():
     created = finished("a", "r", usage_status="pending", feature="create", input_tokens=None)
     polled = finished("b", "r", time_ms=NOON - 5, creates=False, feature="poll")
     (row,) = rows(polled, created)
@@ -24,7 +24,7 @@ def test_one_reply_is_one_row_with_the_creators_time_and_tags():
     assert (row.usage_status, row.input_tokens) == ("final", 100)
 
 
-def test_figures_from_a_later_day_are_priced_for_the_creators():
+def test_figures_from_a_later_day_are_priced_at_the_creating_requests_time():
     created = finished("a", "r", usage_status="pending", completion_window="8h")
     polled = finished("b", "r", time_ms=NOON + 10**9, creates=False)
     asked = []
@@ -39,7 +39,7 @@ def test_figures_from_a_later_day_are_priced_for_the_creators():
     assert len(asked) == 1
 
 
-def test_different_final_counts_are_different_replies():
+def test_different_final_counts_are_different_responses():
     assert len(rows(finished("a", "r", 100), finished("b", "r", 200), finished("c", "r", 100))) == 2
 
 
@@ -49,7 +49,7 @@ def test_empty_ids_providers_and_accounts_keep_rows_apart():
     assert len(rows(finished("a", "r"), finished("b", "r", account="other"))) == 2
 
 
-def test_a_record_with_no_account_joins_the_one_reply_that_it_matches():
+def test_a_record_with_no_account_joins_the_one_response_that_it_matches():
     known = finished("a", "r", 100, account="one"), finished("b", "r", 200, account="two")
     imported = finished("c", "r", 200, account=None, source="import")
     assert rows(*known, imported) == list(known)
@@ -64,16 +64,16 @@ def test_a_replay_keeps_the_first_cost_and_a_reprice_outranks_both():
 
 
 def test_order_and_repetition_do_not_matter():
-    dice = random.Random(5)
+    rng = random.Random(5)
     for _ in range(200):
-        records = random_records(dice, 8)
-        shuffled = dice.sample(records * 2, len(records) * 2)
+        records = random_records(rng, 8)
+        shuffled = rng.sample(records * 2, len(records) * 2)
         assert rows(*shuffled) == rows(*records)
 
 
-def retold(call_id, tokens, **fields):
-    told = {"retold": True, "source": "import", "account": None, "time_ms": NOON - 9}
-    return finished(call_id, "r", tokens, **told | fields)
+def second_hand(call_id, tokens, **fields):
+    logged = {"retold": True, "source": "import", "account": None, "time_ms": NOON - 9}
+    return finished(call_id, "r", tokens, **logged | fields)
 
 
 def on_subscription(record):
@@ -81,51 +81,53 @@ def on_subscription(record):
 
 
 def by_billing(call):
-    """A nano-dollar a token, as `finished` has it."""
+    """Price at one nano-dollar a token, as `finished` does."""
     billed = replace(call, cost_nanos=call.input_tokens, list_nanos=None)
     return on_subscription(call) if call.billing == "subscription" else billed
 
 
 @pytest.mark.parametrize(
-    ("status", "seen", "told", "expected"),
+    ("status", "seen", "logged", "expected"),
     [
         ("final", 100, 900, ("final", 100, False)),
         ("partial", 100, 900, ("final", 900, True)),
-        pytest.param("partial", 100, 100, ("partial", 100, False), id="a-copy-of-the-same-cut"),
+        pytest.param(
+            "partial", 100, 100, ("partial", 100, False), id="a-copy-of-the-same-interrupted-stream"
+        ),
         ("partial", 100, 1, ("partial", 100, False)),
         ("missing", None, 900, ("final", 900, True)),
     ],
 )
-def test_a_retold_record_joins_the_reply_that_was_seen(status, seen, told, expected):
+def test_a_second_hand_record_joins_the_observed_response(status, seen, logged, expected):
     live = finished("a", "r", seen, usage_status=status, account="one", feature="live", status=200)
-    (row,) = rows(on_subscription(retold("b", told, feature="log")), live, price=by_billing)
+    (row,) = rows(on_subscription(second_hand("b", logged, feature="log")), live, price=by_billing)
     assert (row.usage_status, row.input_tokens, row.retold) == expected
     assert (row.id, row.account, row.feature, row.status) == ("a", "one", "live", 200)
     assert (row.billing, row.cost_nanos) == ("billed", expected[1])
 
 
-def test_of_retold_records_the_largest_wins():
-    (row,) = rows(retold("a", 5), retold("b", 70), retold("c", 6, account="other"))
+def test_the_largest_second_hand_record_wins():
+    (row,) = rows(second_hand("a", 5), second_hand("b", 70), second_hand("c", 6, account="other"))
     assert row.input_tokens == 70
 
 
-def test_a_retold_record_adds_no_row_where_an_id_has_two_replies():
+def test_a_second_hand_record_adds_no_row_when_an_id_has_two_responses():
     seen = finished("a", "r", 100), finished("b", "r", 200)
-    assert rows(*seen, retold("c", 200), retold("d", 300)) == list(seen)
+    assert rows(*seen, second_hand("c", 200), second_hand("d", 300)) == list(seen)
 
 
 def test_what_was_once_billed_stays_billed_in_any_order_and_batches():
-    dice = random.Random(8)
+    rng = random.Random(8)
     for _ in range(300):
-        told = [
-            retold(dice.choice("ab"), tokens, revision=tokens, recorded_ms=NOON + number)
-            for number, tokens in enumerate(dice.choices([5, 6, 7], k=4))
+        logged = [
+            second_hand(rng.choice("ab"), tokens, revision=tokens, recorded_ms=NOON + number)
+            for number, tokens in enumerate(rng.choices([5, 6, 7], k=4))
         ]
-        records = [on_subscription(r) if dice.random() < 0.8 else r for r in told]
-        held = []
-        for record in dice.sample(records * 2, 8):
-            (row,) = merge([*held, record], by_billing)
-            held = row.records or [row.call]
+        records = [on_subscription(r) if rng.random() < 0.8 else r for r in logged]
+        kept = []
+        for record in rng.sample(records * 2, 8):
+            (row,) = merge([*kept, record], by_billing)
+            kept = row.records or [row.call]
         largest = max(record.input_tokens for record in records)
         is_billed = any(record.billing == "billed" for record in records)
         for call in (row.call, *rows(*records, price=by_billing)):
@@ -133,20 +135,20 @@ def test_what_was_once_billed_stays_billed_in_any_order_and_batches():
             assert (call.cost_nanos, call.list_nanos) == worth
 
 
-def test_records_that_guess_their_host_join_the_reply_that_was_seen_at_another():
-    reply = "chatcmpl-" + "a" * 29
-    seen = finished("a", reply, 10, provider="azure", usage_status="partial")
-    bare = finished("b", reply, source="import", endpoint="", account=None)
-    span = finished("c", reply, 900, retold=True, endpoint="")
+def test_records_with_a_guessed_provider_join_the_response_observed_at_another():
+    response_id = "chatcmpl-" + "a" * 29
+    seen = finished("a", response_id, 10, provider="azure", usage_status="partial")
+    bare = finished("b", response_id, source="import", endpoint="", account=None)
+    span = finished("c", response_id, 900, retold=True, endpoint="")
 
     def price(call):
         return replace(call, cost_nanos={"azure": 110, "openai": 100}[call.provider])
 
     for order in permutations([seen, bare, span]):
-        held = []
+        kept = []
         for record in order:
-            merged = merge([*held, record], price)
-            held = [each for row in merged for each in row.records or [row.call]]
+            merged = merge([*kept, record], price)
+            kept = [each for row in merged for each in row.records or [row.call]]
         (row,) = merged
         assert (row.call.provider, row.call.input_tokens, row.call.cost_nanos) == (
             "azure",
@@ -156,14 +158,14 @@ def test_records_that_guess_their_host_join_the_reply_that_was_seen_at_another()
 
 
 def test_a_short_id_joins_nothing_at_another_host():
-    assert len(rows(finished("a", "r", provider="groq"), retold("b", 100))) == 2
+    assert len(rows(finished("a", "r", provider="groq"), second_hand("b", 100))) == 2
 
 
 def reported(number, tokens=100, **fields):
     return finished(f"reported-{number}", "r", tokens, client_reported=True, **fields)
 
 
-def test_a_span_that_lacks_the_cached_tokens_does_not_outbid_the_programs_own_report():
+def test_a_span_that_lacks_the_cached_tokens_does_not_outrank_the_programs_own_report():
     tracked = reported(1, source="track", cache_read_tokens=90, cost_nanos=19, key="service")
     span = reported(2, retold=True, key="collector")
     for copy in (span, replace(span, client_reported=False)):

@@ -1,4 +1,4 @@
-"""What the server takes from a key's holder, and what it does not."""
+"""What the server accepts from a client, and what it does not."""
 
 import json
 import time
@@ -35,9 +35,9 @@ def result(team, tokens=1000, **more):
 def report(team, *records, key="service", status=200, **more):
     headers = {"x-tokenbook-key": team.secrets[key]} if key else {}
     body = {"session": "one", "records": records} | more
-    reply = team.server.request("/v1/ledger", body, headers)
-    assert reply.status == status, reply.body
-    return json.loads(reply.body)
+    response = team.server.request("/v1/ledger", body, headers)
+    assert response.status == status, response.body
+    return json.loads(response.body)
 
 
 def hold(team, tokens=1000, status=200, **more):
@@ -51,7 +51,7 @@ def test_only_a_key_can_report_even_on_loopback(team):
     assert team.rows("id") == []
 
 
-def test_no_price_key_or_hold_is_taken_on_the_senders_word(team):
+def test_no_price_key_or_hold_from_a_client_is_trusted(team):
     claims = {"key": "other", "billing": "subscription", "stated_nanos": 1, "held_nanos": 5}
     for _ in range(2):
         report(team, result(team, tags={"team": "mine"}, **claims))
@@ -78,42 +78,44 @@ def test_a_client_cannot_set_the_fields_that_only_the_server_may(team, version):
 
 @pytest.mark.parametrize("key", ["service", "other"])
 def test_later_records_neither_lower_nor_move_spend(team, key):
-    reply_id = uuid.uuid4().hex
-    report(team, result(team, response_id=reply_id, user="user-1"))
+    response_id = uuid.uuid4().hex
+    report(team, result(team, response_id=response_id, user="user-1"))
     time.sleep(0.002)  # The server's clock, in milliseconds, tells which came first.
     for change in (
         {"revision": 900, "charges": [], "usage_status": "none", "repriced": 7},
         {"id": "another", "model": "unpriced", "charges": [], "time_ms": NOW - 40 * 86_400_000},
         {"user": "user-2", "usage_status": "settled", "charges": []},
     ):
-        report(team, result(team, response_id=reply_id, user="user-1") | change, key=key)
+        report(team, result(team, response_id=response_id, user="user-1") | change, key=key)
     assert team.rows("key", "user", "time_ms", "cost_nanos") == [
         ("service", "user-1", NOW, 10_000_000)
     ]
 
 
-def test_a_report_cannot_release_the_hold_of_a_call_that_the_proxy_saw_cut(team):
-    reply_id = uuid.uuid4().hex
+def test_a_report_cannot_release_the_hold_of_a_call_that_the_proxy_saw_interrupted(team):
+    response_id = uuid.uuid4().hex
 
-    def cut(visit):
+    def interrupted(visit):
         visit.begin_stream()
-        visit.chunk(replies.sse(replies.chat_events(reply_id)[:2]))
+        visit.chunk(replies.sse(replies.chat_events(response_id)[:2]))
         visit.chunk(b"")
 
-    team.upstream.answer = cut
+    team.upstream.answer = interrupted
     tags = {"x-tokenbook-session": team.session, "x-tokenbook-feature": "held"}
     team.server.request(CHAT, capped(stream=True), tags)
     (before,) = team.rows("source", "response_id", "usage_status", "assumed_nanos")
-    assert before[:3] == ("proxy", reply_id, "missing") and before[3] > 10_000_000
-    report(team, result(team, tokens=1, response_id=reply_id))
+    assert before[:3] == ("proxy", response_id, "missing") and before[3] > 10_000_000
+    report(team, result(team, tokens=1, response_id=response_id))
     assert team.rows("source", "response_id", "usage_status", "assumed_nanos") == [before]
 
 
-def test_a_hold_comes_back_with_a_cut_call_under_the_servers_seal(team):
+def test_a_signed_hold_comes_back_with_an_interrupted_call(team):
     verdict = hold(team)
     assert (verdict["held_nanos"], verdict["refusal"]) == (10_000_000, None)
-    cut = start(team, id=verdict["call_id"], feature="held", revision=2, usage_status="missing")
-    report(team, cut | {"held_nanos": 10_000_000, "asked_model": MODEL})
+    interrupted = start(
+        team, id=verdict["call_id"], feature="held", revision=2, usage_status="missing"
+    )
+    report(team, interrupted | {"held_nanos": 10_000_000, "asked_model": MODEL})
     assert team.rows("usage_status", "assumed_nanos") == [("missing", 10_000_000)]
     assert hold(team, 4001, id="call-2")["refusal"][0] == 402
 
@@ -142,6 +144,6 @@ def test_a_hold_cannot_be_negative_or_in_another_period(team):
     ],
     ids=lambda damage: next(iter(damage)),
 )
-def test_a_bad_record_is_named_and_costs_no_other(team, damage):
+def test_a_bad_record_is_reported_and_the_others_are_kept(team, damage):
     assert report(team, result(team, id="bad") | damage, result(team))["complaint"]
     assert team.rows("cost_nanos") == [(10_000_000,)]

@@ -1,4 +1,4 @@
-"""Programs that book to a shared server, each in a process with no home folder."""
+"""Programs that record to a shared server, each in a process with no home folder."""
 
 import os
 import socket
@@ -59,9 +59,11 @@ def program(tmp_path):
 
 
 def finished(process):
-    printed, said = process.communicate("", timeout=50)
-    assert (process.returncode, "tbk_" in said, "Traceback" in said) == (0, False, False), said
-    return printed.split(), said
+    printed, stderr = process.communicate("", timeout=50)
+    assert (process.returncode, "tbk_" in stderr, "Traceback" in stderr) == (0, False, False), (
+        stderr
+    )
+    return printed.split(), stderr
 
 
 def step(process, line=""):
@@ -84,7 +86,7 @@ for line in sys.stdin:
 """
 
 
-def test_rows_are_priced_and_stamped_by_the_server_and_flushed_at_exit(team, program):
+def test_rows_are_priced_and_attributed_by_the_server_and_flushed_at_exit(team, program):
     text = """
     with tokenbook.tags(user="user-0412") as spent:
         ask()
@@ -92,8 +94,8 @@ def test_rows_are_priced_and_stamped_by_the_server_and_flushed_at_exit(team, pro
     reply["usage"] = {"prompt_tokens": 10, "completion_tokens": 1000}
     print(spent.cost_usd * 10**9 // 1, spent.calls[0].id, tokenbook.record(reply).id)
     """
-    (cost, tracked, recorded), said = finished(program(team, text))
-    assert (int(cost), said) == (COST, "")
+    (cost, tracked, recorded), stderr = finished(program(team, text))
+    assert (int(cost), stderr) == (COST, "")
     assert team.rows("source", "id", "key", "user", "tags", "provider", "cost_nanos") == [
         ("record", recorded, "service", None, {"team": "search"}, "openai", COST),
         ("track", tracked, "service", "user-0412", {"team": "search"}, "openai", COST),
@@ -104,12 +106,12 @@ def test_programs_at_once_share_one_limit(team, program):
     text = """
     from concurrent.futures import ThreadPoolExecutor
 
-    def until_refused(_):
+    def until_rejected(_):
         while ask() != 402:
             pass
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(until_refused, range(4)))
+        list(pool.map(until_rejected, range(4)))
     """
     # The key's own tag is what puts these calls under the budget.
     for process in [program(team, text, key="bound") for _ in range(2)]:
@@ -182,7 +184,7 @@ def test_a_killed_program_leaves_a_missing_row_that_counts_at_its_hold(team, pro
     assert held == assumed > 1000 * 10_000
 
 
-def test_while_the_server_is_away_rows_wait_and_only_held_calls_are_refused(
+def test_while_the_server_is_down_rows_wait_and_only_held_calls_are_rejected(
     product, provider, program
 ):
     settings, secret = budget(where='{ feature = "held" }'), create_key(product.home, "a")[1]
@@ -191,7 +193,7 @@ def test_while_the_server_is_away_rows_wait_and_only_held_calls_are_refused(
         strict = program(team, ON_REQUEST)
         assert step(strict, "held") == "200"
     assert [step(strict, feature) for feature in ("free", "held", "free")] == ["200", "503", "200"]
-    # These have never heard of the budgets, so any call may be under one.
+    # These have never received the budgets, so any call may be under one.
     new, lenient = program(team, ON_REQUEST, TOKENBOOK_FAIL_OPEN="0"), program(team, ON_REQUEST)
     assert (step(new, "free"), step(lenient, "held")) == ("503", "200")
     with product.serving(provider.url, "--port", str(server.port), settings=settings):
@@ -221,11 +223,11 @@ def test_a_new_budget_and_a_revocation_reach_a_running_program_over_tls(
         eventually(lambda: step(process) == "402")
         revoke_key(product.home, "a")
         eventually(lambda: step(process) == "401")
-        said = finished(process)[1]
-    assert "was revoked" in said and "never reached" in said
+        stderr = finished(process)[1]
+    assert "was revoked" in stderr and "never reached" in stderr
 
 
-def test_a_full_buffer_is_said_once_and_keeps_the_latest(product, provider, program):
+def test_a_full_buffer_warns_once_and_keeps_the_latest(product, provider, program):
     text = """
     from tokenbook.remote import client as outbox
     outbox.MAX_WAITING_RECORDS = 3
@@ -250,7 +252,7 @@ def test_a_full_buffer_is_said_once_and_keeps_the_latest(product, provider, prog
 
 
 @pytest.mark.parametrize(
-    ("given", "said"),
+    ("given", "stderr"),
     [
         ({"server": "http://tokenbook.invalid:4100", "key": KEY}, "in the clear"),
         ({"server": KEY, "key": "https://tokenbook.invalid"}, "must be the address"),
@@ -259,8 +261,8 @@ def test_a_full_buffer_is_said_once_and_keeps_the_latest(product, provider, prog
         ({"server": "https://tokenbook.invalid", "key": "sk-a-providers"}, "keys create"),
     ],
 )
-def test_a_wrong_address_or_key_raises_before_anything_is_sent(given, said):
-    with pytest.raises(tokenbook.TokenbookError, match=said) as raised:
+def test_a_wrong_address_or_key_raises_before_anything_is_sent(given, stderr):
+    with pytest.raises(tokenbook.TokenbookError, match=stderr) as raised:
         tokenbook.track(**given)
     assert KEY not in str(raised.value)
 
@@ -268,7 +270,10 @@ def test_a_wrong_address_or_key_raises_before_anything_is_sent(given, said):
 def test_a_report_is_not_made_from_an_empty_local_ledger(home):
     product = Product(home)
     product.environment |= {"TOKENBOOK_SERVER": "https://tokenbook.invalid", "TOKENBOOK_KEY": KEY}
-    assert "made there" in product.python("import tokenbook; tokenbook.report()", status=1).stderr
+    assert (
+        "run reports there"
+        in product.python("import tokenbook; tokenbook.report()", status=1).stderr
+    )
 
 
 @pytest.fixture
@@ -281,7 +286,9 @@ def away(provider):
         )
 
 
-def test_a_program_that_starts_while_the_server_is_away_works_but_for_a_jobs_limit(away, program):
+def test_a_program_that_starts_while_the_server_is_down_works_except_for_a_jobs_limit(
+    away, program
+):
     text = """
     print(ask())
     with tokenbook.tags(limit_usd=1):
@@ -370,7 +377,7 @@ def test_a_hold_leaves_the_event_loop_free_and_a_cancelled_one_costs_nothing(
     ]
 
 
-def test_a_tag_that_looks_like_a_key_costs_no_row(team, program):
+def test_a_tag_that_looks_like_a_key_loses_no_row(team, program):
     text = f"""
     for feature in ("held", "free"):
         with tokenbook.tags(feature=feature, user="by {KEY}"):
@@ -399,14 +406,14 @@ def test_a_flush_waits_for_records_that_the_thread_has_just_taken(team, program)
 
 
 @pytest.mark.parametrize(("through", "source"), [("provider", "track"), ("server", "proxy")])
-def test_run_books_to_the_server_and_is_held_by_its_budgets(team, product, through, source):
+def test_run_records_to_the_server_and_is_held_by_its_budgets(team, product, through, source):
     secret, servers = team.secrets["bound"], f"{team.server.url}/openai"
     product.environment |= {
         "TOKENBOOK_SERVER": team.server.url,
         "TOKENBOOK_KEY": secret,
         "OPENAI_BASE_URL": (servers if through == "server" else team.upstream.url) + "/v1",
     }
-    # No hook sees http.client, so this is as a program in another language.
+    # No hook sees http.client, so this acts like a program in another language.
     text = f"""if True:
     import http.client, json, os, urllib.parse
     url = urllib.parse.urlsplit(os.environ["OPENAI_BASE_URL"])

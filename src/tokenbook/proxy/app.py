@@ -175,7 +175,7 @@ class Proxy(HttpServer):
             body = await exchange.body(MAX_REPORT_BYTES)
         except BodyTooLarge:
             raise Rejection(413, "request_too_large", "the report is too large.") from None
-        take = partial(self._ingester.take, body, caller.key, caller.tags)
+        take = partial(self._ingester.ingest, body, caller.key, caller.tags)
         response = await asyncio.to_thread(take) if len(body) > MAX_INLINE_REPORT_BYTES else take()
         _respond_json(exchange, response)
 

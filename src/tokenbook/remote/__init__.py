@@ -1,1 +1,4 @@
-"""One ledger for a team: what `track(server=...)` and a shared `serve` say to each other."""
+"""Lets tracked programs record their calls in the ledger of a shared `tokenbook serve`.
+
+Start with `messages`, the protocol. `client` runs in the program, and `ingest` in the server.
+"""

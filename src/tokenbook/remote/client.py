@@ -1,23 +1,22 @@
-"""The connection to the server. It is `http.client`, which the tracker does not hook."""
+"""The tracked program's side: sends its records to the server, and asks it to admit calls."""
 
 import http.client
 import os
 import ssl
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC
 from functools import cached_property
 from queue import Empty, SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from tokenbook.budgets import rejections
 from tokenbook.budgets.scope import blocking_scopes
@@ -43,74 +42,80 @@ from tokenbook.wire.decoding import BAD_JSON
 
 TIMEOUT_SECONDS = 5
 SLOW_SECONDS = 1
-_RECEIPT = msgspec.json.Decoder(ReportResponse)
+MAX_WAITING_RECORDS = 40_000
+# With one more record, a batch is still under the 1 MB that reverse proxies accept by default.
+BATCH_BYTES = 2**19
+GATHER_SECONDS = 0.05
+RETRY_SECONDS = 0.5
+# A heartbeat renews the lease on the calls in flight, and fetches any new budget.
+HEARTBEAT_SECONDS = 2
+FLUSH_SECONDS = 5
+_RESPONSE = msgspec.json.Decoder(ReportResponse)
 
 
 class ReportFailed(TokenbookError):
-    """The report may or may not have been taken. `status` is None if no reply of ours came."""
+    """The server may or may not have the report. `status` is None if tokenbook did not respond."""
 
     def __init__(self, message: str, status: int | None = None, is_outage: bool = False) -> None:
         super().__init__(message)
-        # False where waiting will not help: a wrong key, address or certificate.
+        # It is not an outage if waiting will not help, as with a wrong key, address or certificate.
         self.status, self.is_outage = status, is_outage
 
 
 class ServerConnection:
-    """For any thread of one process."""
+    """Posts reports from any thread. It uses `http.client`, which the tracker does not hook."""
 
-    def __init__(self, server: RemoteServer, on_terms: Callable[[ServerSettings], None]) -> None:
-        self.server, self._on_terms = server, on_terms
+    def __init__(self, server: RemoteServer, on_settings: Callable[[ServerSettings], None]) -> None:
+        self.server, self._on_settings = server, on_settings
         self._url = urlsplit(server.url)
-        self._session, self._terms_mark = os.urandom(16).hex(), ""
+        self._session, self._settings_version = os.urandom(16).hex(), ""
         self._idle: deque[http.client.HTTPConnection] = deque()
-        # Why the latest report failed, if it did, and whether it was slow to.
-        self.trouble: ReportFailed | None = None
+        # Why the latest report failed, if it did, and whether the failure took long.
+        self.failure: ReportFailed | None = None
         self.is_slow_to_fail = False
 
     def report(self, **fields: Any) -> ReportResponse:
-        """Takes the fields of a Report. Raises Unanswered."""
+        """Send a `ClientReport` with these fields. Raises ReportFailed."""
         began = monotonic()
+        report = ClientReport(self._session, self._settings_version, **fields)
         try:
-            receipt = self._receipt(
-                msgspec.json.encode(ClientReport(self._session, self._terms_mark, **fields))
-            )
+            response = self._post(msgspec.json.encode(report))
         except ReportFailed as error:
-            self.trouble = error
+            self.failure = error
             self.is_slow_to_fail = monotonic() - began > SLOW_SECONDS
             raise
-        self.trouble, self.is_slow_to_fail = None, False
-        if receipt.terms:
-            self._on_terms(receipt.terms)
-            self._terms_mark = receipt.terms_mark
-        return receipt
+        self.failure, self.is_slow_to_fail = None, False
+        if response.settings:
+            self._on_settings(response.settings)
+            self._settings_version = response.settings_version
+        return response
 
     def close(self) -> None:
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
 
-    def _receipt(self, body: bytes) -> ReportResponse:
+    def _post(self, body: bytes) -> ReportResponse:
         where = f"the server at {self.server.url}"
         try:
-            status, answer = self._exchange(body)
+            status, content = self._exchange(body)
         except ssl.SSLCertVerificationError as error:
-            fix = "Name its authority's file in SSL_CERT_FILE."
+            fix = "Set SSL_CERT_FILE to the file of its certificate authority."
             raise ReportFailed(f"the certificate of {where} is not trusted. {fix}") from error
         except (OSError, http.client.HTTPException) as error:
             raise ReportFailed(f"{where} cannot be reached.", is_outage=True) from error
         is_outage = status >= 500
         with suppress(*BAD_JSON, LookupError, TypeError):
             if status == 200:
-                return _RECEIPT.decode(answer)
-            said = str(msgspec.json.decode(answer)["error"]["message"])[:500]
-            raise ReportFailed(
-                f"{where} says: {said.removeprefix('tokenbook: ')}", status, is_outage
-            )
-        message = f"{where} answers {status}, and not as this version of tokenbook does."
+                return _RESPONSE.decode(content)
+            text = str(msgspec.json.decode(content)["error"]["message"])[:500]
+            message = f"{where} says: {text.removeprefix('tokenbook: ')}"
+            raise ReportFailed(message, status, is_outage)
+        message = f"{where} responded with {status}, in a form that this tokenbook does not know."
         raise ReportFailed(message, None, is_outage)
 
     def _exchange(self, body: bytes) -> tuple[int, bytes]:
-        # The server may have closed an idle connection, and a report can be sent twice.
+        # The server may have closed an idle connection, and it is safe to send a report twice.
         with suppress(IndexError, ConnectionError, ssl.SSLError):
             return self._send(self._idle.pop(), body)
         host, port = self._url.hostname or "", self._url.port
@@ -123,66 +128,55 @@ class ServerConnection:
         headers = {KEY_HEADER: self.server.key, "content-type": "application/json"}
         try:
             connection.request("POST", self._url.path + REPORT_PATH, body, headers)
-            reply = connection.getresponse()
-            answer = reply.read()
+            response = connection.getresponse()
+            content = response.read()
         except BaseException:
             connection.close()
             raise
         self._idle.append(connection)
-        return reply.status, answer
+        return response.status, content
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
 
 
-MAX_WAITING_RECORDS = 40_000
-# With its last record, under the 1 MB that reverse proxies take by default.
-BATCH_BYTES = 2**19
-GATHER_SECONDS = 0.05
-RETRY_SECONDS = 0.5
-# Renews the lease on its calls in flight, and brings any new budget.
-HEARTBEAT_SECONDS = 2
-FLUSH_SECONDS = 5
-
-
 class Outbox:
-    """`append` never raises and takes no lock, since a finalizer or a signal may call it."""
+    """Replaces the journal: records wait in memory, and a thread sends them to the server."""
 
-    # The server puts its own name for this process in its place.
+    # The server replaces this with its own name for the process.
     writer = "remote"
 
-    def __init__(self, link: ServerConnection, say_once: Callable[[str], None]) -> None:
-        self._link, self._say_once = link, say_once
+    def __init__(self, connection: ServerConnection, warn_once: Callable[[str], None]) -> None:
+        self._connection, self._warn_once, self._url = connection, warn_once, connection.server.url
         self._waiting: deque[Call] = deque(maxlen=MAX_WAITING_RECORDS)
-        # Taken from those, and kept until the server has them.
+        # The records being sent. They are kept until the server has them.
         self._batch: list[msgspec.Raw] = []
-        self._turn = threading.RLock()
+        self._send_lock = threading.RLock()
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._is_running = self._is_filling = self._is_disowned = self._has_finalizer = False
 
     @property
     def is_behind(self) -> bool:
-        # In the order that a record moves, so that one on its way is not missed.
+        # Checked in the order that a record moves, so that one in transit is not missed.
         return bool(self._waiting or self._is_filling or self._batch)
 
     def append(self, record: Call) -> None:
+        """This never raises or takes a lock, since a finalizer or a signal handler may call it."""
         if self._is_disowned or record.client_reported:  # The server has that one already.
             return
         if len(self._waiting) == MAX_WAITING_RECORDS:
-            self._say_once(
-                f"{MAX_WAITING_RECORDS:,} records are waiting for {self._link.server.url}, so the "
-                "oldest are being lost."
-            )
+            backlog = f"{MAX_WAITING_RECORDS:,} records are waiting for {self._url}"
+            self._warn_once(f"{backlog}, so the oldest are being lost.")
         self._waiting.append(record)
         self.start()
         if self._wake.empty():
             self._wake.put(None)
-        if record.revision != STARTED and self._may_be_killed() and not self._link.trouble:
+        if record.revision != STARTED and self._may_be_killed() and not self._connection.failure:
             self.flush()
 
     def _may_be_killed(self) -> bool:
-        """`multiprocessing` skips atexit in its children, and ends a pool's with a signal."""
+        """`multiprocessing` skips atexit in its children, and kills a pool's workers."""
         processes = sys.modules.get("multiprocessing.process")
         if not (processes and processes.parent_process()):
             return False
@@ -199,48 +193,48 @@ class Outbox:
             threading.Thread(target=self._run, name="tokenbook", daemon=True).start()
 
     def flush(self) -> bool:
-        """Whether the server now has every record."""
+        """Returns whether the server now has every record."""
         return not self.is_behind or self.send()
 
     def send(self, is_last: bool = False) -> bool:
-        """All that waits, or else an empty report."""
-        if self._is_disowned or not self._turn.acquire(timeout=FLUSH_SECONDS):
+        """Send all waiting records, or an empty report if there are none."""
+        if self._is_disowned or not self._send_lock.acquire(timeout=FLUSH_SECONDS):
             return False
         try:
-            # No more than waits now, or a busy program's flush would never end.
+            # Send only what is waiting now, or a busy program's flush would never end.
             left = len(self._waiting)
             while True:
                 if not self._batch:
                     left -= self._fill_batch()
-                is_all = left <= 0 or not self._waiting
-                self._send_batch(is_last and is_all)
-                if is_all:
+                is_done = left <= 0 or not self._waiting
+                self._send_batch(is_last and is_done)
+                if is_done:
                     return True
         except ReportFailed as error:
-            self._say_once(f"{error} Rows wait in memory, and are sent when it takes them.")
+            self._warn_once(f"{error} Records wait in memory until it accepts them.")
             return False
         finally:
-            self._turn.release()
+            self._send_lock.release()
 
     def close(self) -> None:
-        """As the process ends. A server that is restarting gets a few seconds."""
-        deadline = time.monotonic() + FLUSH_SECONDS
-        if self._is_disowned or (self._link.trouble and not self.is_behind):
+        """Send the last report as the process ends. A restarting server gets a few seconds."""
+        deadline = monotonic() + FLUSH_SECONDS
+        if self._is_disowned or (self._connection.failure and not self.is_behind):
             return
         while not self.send(is_last=True) and self.is_behind:
-            trouble = self._link.trouble
-            if time.monotonic() > deadline or (trouble and trouble.status in (401, 403)):
+            failure = self._connection.failure
+            if monotonic() > deadline or (failure and failure.status in (401, 403)):
                 lost = len(self._waiting) + len(self._batch)
-                self._say_once(f"{lost:,} records never reached {self._link.server.url}.")
+                self._warn_once(f"{lost:,} records never reached {self._url}.")
                 return
-            time.sleep(RETRY_SECONDS)
+            sleep(RETRY_SECONDS)
 
     def disown(self) -> None:
-        """In a forked child: what waits, and the calls in flight, are the parent's."""
+        """Call this in a forked child: the waiting records and calls in flight are the parent's."""
         self._is_disowned = True
 
     def _fill_batch(self) -> int:
-        latest: dict[str, bytes] = {}  # A call's result makes its start needless.
+        latest: dict[str, bytes] = {}  # A call's result replaces its start record.
         size = taken = 0
         self._is_filling = True
         while self._waiting and len(latest) < MAX_RECORDS and size < BATCH_BYTES:
@@ -254,21 +248,21 @@ class Outbox:
     def _send_batch(self, is_last: bool) -> None:
         batch = self._batch
         try:
-            complaint = self._link.report(records=batch, is_last=is_last).complaint
+            record_error = self._connection.report(records=batch, is_last=is_last).record_error
         except ReportFailed as error:
-            if error.status not in (400, 413):  # Those would hold up every later record for ever.
+            if error.status not in (400, 413):  # Retrying those would block all later records.
                 raise
-            complaint = str(error).removesuffix(".")
-        if complaint:
-            self._say_once(f"a call was not booked: {complaint}.")
+            record_error = str(error).removesuffix(".")
+        if record_error:
+            self._warn_once(f"a call was not recorded: {record_error}.")
         if self._batch is batch:
             self._batch = []
 
     def _run(self) -> None:
         while True:
             with suppress(Empty):
-                self._wake.get(timeout=0 if self._link.trouble else HEARTBEAT_SECONDS)
-            time.sleep(GATHER_SECONDS if self.send() else RETRY_SECONDS)
+                self._wake.get(timeout=0 if self._connection.failure else HEARTBEAT_SECONDS)
+            sleep(GATHER_SECONDS if self.send() else RETRY_SECONDS)
 
 
 def _for_any_model(budget: Budget) -> Budget:
@@ -279,79 +273,78 @@ def _for_any_model(budget: Budget) -> Budget:
 
 
 class BudgetCoverage:
-    """Which calls may be under a `block` budget."""
+    """Decides which calls may be under one of the server's blocking budgets."""
 
-    def __init__(self, terms: ServerSettings) -> None:
-        self._key = terms.key_name, parse_tags(terms.key_tags)
-        self.scopes = blocking_scopes(map(_for_any_model, terms.budgets), UTC)
+    def __init__(self, settings: ServerSettings) -> None:
+        self._key = settings.key_name, parse_tags(settings.key_tags)
+        self.scopes = blocking_scopes(map(_for_any_model, settings.budgets), UTC)
 
-    def as_booked(self, record: Call) -> Call:
+    def attribute(self, record: Call) -> Call:
         return attribute_to_key(record, *self._key)
 
     def covers(self, start: Call, tier: str | None) -> bool:
         if not self.scopes:
             return False
-        start = replace(self.as_booked(start), tier=tier)
+        start = replace(self.attribute(start), tier=tier)
         return any(scope.allowance_of(start) is not None for scope in self.scopes)
 
 
 class RemoteLimits:
-    """`budgets.gate.Gate` describes each method."""
+    """Implements `Limits` by asking the server. `BudgetEnforcer` describes each method."""
 
     def __init__(
-        self, link: ServerConnection, coverage: Callable[[], BudgetCoverage | None]
+        self, connection: ServerConnection, coverage: Callable[[], BudgetCoverage | None]
     ) -> None:
-        self._link, self._coverage = link, coverage
-        # Results go with the next hold too, which must not find their holds in its way.
+        self._connection, self._coverage = connection, coverage
+        # Results are also sent with the next hold, so that their own holds do not block it.
         self._settled: dict[str, Call] = {}
 
     def covers(self, start: Call, tier: str | None) -> bool:
-        coverage = self._coverage()  # None until the server has been heard from.
+        coverage = self._coverage()  # None until the server has responded.
         return coverage is None or coverage.covers(start, tier)
 
     def admit(
         self,
         start: Call,
-        ceiling: RequestBounds,
+        request: RequestBounds,
         limits: Mapping[str, int],
         write: Callable[[Call], None],
         is_under_way: bool = False,
     ) -> tuple[Call, Rejection | None]:
         try:
-            verdict = self._ask(HoldRequest(_raw(start), ceiling, dict(limits), is_under_way))
+            hold = self._request_hold(HoldRequest(_raw(start), request, dict(limits), is_under_way))
         except ReportFailed as error:
             write(start)
             if error.status in (400, 401, 403):
                 return start, Rejection(error.status, "hold_refused", f"{error} It was not sent.")
-            if (fails_open := self._link.server.fails_open) is None:
+            if (fails_open := self._connection.server.fails_open) is None:
                 fails_open = error.is_outage and not limits and self._coverage() is None
-            return start, None if fails_open else rejections.for_failure(_sentence(error))
-        start = replace(start, held_nanos=verdict.held_nanos, asked_model=verdict.asked_model)
-        refusal = verdict.refusal
+            return start, None if fails_open else rejections.for_failure(_capitalized(error))
+        start = replace(start, held_nanos=hold.held_nanos, asked_model=hold.asked_model)
         # The server has recorded a call that it stopped, and the id is then the one in its ledger.
-        is_recorded = refusal is not None and not is_under_way
-        start = replace(start, id=verdict.call_id, client_reported=is_recorded)
+        is_recorded = hold.rejection is not None and not is_under_way
+        start = replace(start, id=hold.call_id, client_reported=is_recorded)
         write(start)
-        return start, Rejection(*msgspec.structs.astuple(refusal)) if refusal else None
+        return start, Rejection(*astuple(hold.rejection)) if hold.rejection else None
 
     def settle(self, result: Call) -> None:
         self._settled[result.id] = result
 
-    def _ask(self, hold: HoldRequest) -> HoldResponse:
-        if self._link.is_slow_to_fail and (trouble := self._link.trouble):
-            raise ReportFailed(str(trouble))  # The outbox is trying, so no call has to wait.
+    def _request_hold(self, request: HoldRequest) -> HoldResponse:
+        if self._connection.is_slow_to_fail and (failure := self._connection.failure):
+            raise ReportFailed(str(failure))  # The outbox keeps retrying, so no call has to wait.
         settled = list(self._settled.copy().values())
         records = [_raw(result) for result in settled[-MAX_RECORDS // 20 :]]
-        verdict = self._link.report(records=records, hold=hold).verdict
+        hold = self._connection.report(records=records, hold=request).hold
         for result in settled:
             self._settled.pop(result.id, None)
-        assert verdict is not None
-        return verdict
+        assert hold is not None
+        return hold
 
 
 def _raw(record: Call) -> msgspec.Raw:
     return msgspec.Raw(encode_record(record))
 
 
-def _sentence(error: Exception) -> str:
+def _capitalized(error: Exception) -> str:
     return str(error)[:1].upper() + str(error)[1:]

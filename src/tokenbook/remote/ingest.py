@@ -1,4 +1,4 @@
-"""The server's side: books a key holder's records at its own prices, and takes their holds."""
+"""The server's side: validates a client's records, prices them itself, and takes their holds."""
 
 import hashlib
 import hmac
@@ -41,6 +41,8 @@ MAX_LINES = 256
 # Storage is counted in token-seconds. Below these, the ledger's sums stay within 64 bits.
 MAX_COUNT, MAX_QUANTITY = 10**10, 10**14
 MAX_CALL_NANOS = 10_000 * 10**9
+# A hold counts in the period of the call's time, so the client's clock must be close to ours.
+MAX_CLOCK_GAP_MS = 5 * 60_000
 
 _SOURCES = ("track", "record")
 # Only the server may set these fields, so whatever a client sent in them is replaced.
@@ -50,40 +52,37 @@ _SERVER_FIELDS = dict.fromkeys((
 )) | {"billing": BILLED, "repriced": 0, "corrections": 0}  # fmt: skip
 _counts = attrgetter(*TOKEN_FIELDS, "latency_ms", "first_token_ms", "attempt", "status", "revision")
 _times = attrgetter("time_ms", "price_time_ms", "expires_ms")
-# fmt: off
 _texts = attrgetter(
     "id", "provider", "account", "api", "endpoint", "client", "model", "response_id", "request_id",
     "error", "finish_reason", "tier", "region", "usage_note", "assumption", "asked_model",
     "completion_window", "mode",
-)
-# fmt: on
+)  # fmt: skip
+_REPORT = msgspec.json.Decoder(ClientReport)
 
 
-def validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
-    """Raises InputError. The record has yet to be stamped and priced."""
+def _validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
+    """Decode and check a record, or raise InputError. It is not yet attributed or priced."""
     if len(raw) > MAX_RECORD_BYTES:
         raise InputError(f"it is larger than {MAX_RECORD_BYTES // 1024} KB")
     sent = bytes(raw)
     try:
-        # Not refused: a tag may be an end user's text, who could then keep calls off the book.
+        # A secret is redacted, not rejected, or an end user could keep calls out by way of a tag.
         record = decode_record(
             SECRET_PATTERN.sub("[key]", sent.decode()) if KEY_PREFIX.encode() in sent else sent
         )
         if record.raw_usage_json is not None:
             EXACT_JSON.decode(record.raw_usage_json)
     except (*BAD_JSON, ArithmeticError):
-        raise InputError(
-            "it is not a call's record. Give the program the server's version"
-        ) from None
+        raise InputError("it is not a call's record. Use the server's tokenbook version") from None
     _check(record, time_ms)
     provider = provider_named(record.provider)
-    may_state = provider.quirks.stated_cost or not provider.is_built_in
+    may_state_price = provider.quirks.stated_cost or not provider.is_built_in
     return replace(
         with_tags(record, parse_tags(record_tags(record).as_dict())),
         recorded_ms=time_ms,
-        # The rates of any other day might be lower.
+        # The client may not pick another day, whose rates might be lower.
         price_time_ms=record.price_time_ms and record.time_ms,
-        stated_nanos=record.stated_nanos if may_state else None,
+        stated_nanos=record.stated_nanos if may_state_price else None,
         **_SERVER_FIELDS,
     )
 
@@ -92,9 +91,9 @@ def _check(record: Call, time_ms: int) -> None:
     lines = record.charges
     is_start = record.revision == STARTED and record.usage_status == "pending" and not lines
     if record.source not in _SOURCES or not (is_start or record.revision >= FIRST_RESULT):
-        raise InputError("it is not of a tracked call")
+        raise InputError("it is not the record of a tracked call")
     if any(ms is not None and parse_call_time_ms(ms) != ms for ms in _times(record)):
-        raise InputError("its time is not that of a call")
+        raise InputError("its time is out of range")
     if record.time_ms > time_ms + DAY_MS:
         raise InputError("its time is in the future. Set the program's clock")
     texts = (*_texts(record), *(text for line in lines for text in (line.model, line.kind)))
@@ -109,66 +108,66 @@ def _check(record: Call, time_ms: int) -> None:
         raise InputError("a count in it is negative or too large")
 
 
-def check_bounds(ceiling: RequestBounds) -> None:
-    counts = (n for bound in ceiling.bounds for n in (bound.quantity, bound.context_tokens))
+def _check_bounds(request: RequestBounds) -> None:
+    counts = (n for bound in request.bounds for n in (bound.quantity, bound.context_tokens))
     if not _are_within(MAX_QUANTITY**2, *counts):
         raise InputError("a count in it is negative or too large")
 
 
-def _are_within(most: int, *numbers: int | None) -> bool:
-    return all(number is None or 0 <= number <= most for number in numbers)
-
-
-# A hold counts in the period of the call's time.
-MAX_CLOCK_GAP_MS = 5 * 60_000
-_REPORT = msgspec.json.Decoder(ClientReport)
+def _are_within(maximum: int, *numbers: int | None) -> bool:
+    return all(number is None or 0 <= number <= maximum for number in numbers)
 
 
 class ReportIngester:
-    """It keeps nothing between reports, so that any worker can take any of them."""
+    """Handles clients' reports. It keeps no session state, so any worker can handle any report."""
 
-    def __init__(self, door: CallRecorder) -> None:
-        self._door = door
-        self._journals = door.prices.home / JOURNAL_FOLDER
-        self._terms: dict[str, tuple[Settings, ServerSettings, str]] = {}
+    def __init__(self, recorder: CallRecorder) -> None:
+        self._recorder = recorder
+        self._journals = recorder.prices.home / JOURNAL_FOLDER
+        self._client_settings: dict[str, tuple[Settings, ServerSettings, str]] = {}
 
-    def take(self, body: bytes, key: VirtualKey, key_tags: Tags) -> ReportResponse:
-        """Raises Denied or LedgerError. Some records may have been booked by then."""
+    def ingest(self, body: bytes, key: VirtualKey, key_tags: Tags) -> ReportResponse:
+        """Raises Rejection or LedgerError. Some records may have been journalled by then."""
         try:
             report = _REPORT.decode(body)
         except BAD_JSON:
-            raise Rejection(
-                400, "bad_report", "this is not a report of tokenbook.track()."
-            ) from None
-        sender = _Sender(self._door, key, key_tags, report.session)
-        complaint = None
+            raise Rejection(400, "bad_report", "this is not a tokenbook.track() report.") from None
+        sender = _Sender(self._recorder, key, key_tags, report.session)
+        record_error = None
         with renew_lease(self._journals, sender.writer, report.is_last):
             for raw in report.records:
                 try:
-                    sender.book(raw)
+                    sender.record(raw)
                 except InputError as error:
-                    complaint = str(error)
-            verdict = sender.hold(report.hold) if report.hold else None
-        terms, mark = self._terms_for(key)
-        return ReportResponse(
-            mark, None if mark == report.terms_mark else terms, complaint, verdict
-        )
+                    record_error = str(error)
+            hold = sender.hold(report.hold) if report.hold else None
+        settings, version = self._settings_for(key)
+        is_current = version == report.settings_version
+        return ReportResponse(version, None if is_current else settings, record_error, hold)
 
-    def _terms_for(self, key: VirtualKey) -> tuple[ServerSettings, str]:
-        settings, known = self._door.prices.book.settings, self._terms.get(key.hash)
-        if known is None or known[0] is not settings:
-            terms = ServerSettings.of(settings, key.name, key.tags)
-            known = self._terms[key.hash] = settings, terms, digest(msgspec.json.encode(terms))
-        return known[1:]
+    def _settings_for(self, key: VirtualKey) -> tuple[ServerSettings, str]:
+        settings, cached = self._recorder.prices.book.settings, self._client_settings.get(key.hash)
+        if cached is None or cached[0] is not settings:
+            shared = ServerSettings.of(settings, key.name, key.tags)
+            cached = self._client_settings[key.hash] = (
+                settings,
+                shared,
+                digest(msgspec.json.encode(shared)),
+            )
+        return cached[1:]
 
 
 class _Sender:
-    def __init__(self, door: CallRecorder, key: VirtualKey, key_tags: Tags, session: str) -> None:
-        self._door, self._key, self._key_tags = door, key, key_tags
+    """The client process that sent one report."""
+
+    def __init__(
+        self, recorder: CallRecorder, key: VirtualKey, key_tags: Tags, session: str
+    ) -> None:
+        self._recorder, self._key, self._key_tags = recorder, key, key_tags
         self.writer = digest(f"{key.hash} {session}".encode())
         self._time_ms = now_ms()
 
-    def book(self, raw: msgspec.Raw) -> None:
+    def record(self, raw: msgspec.Raw) -> None:
         _, record = self._read(raw)
         if record.revision != STARTED:
             cost = record.cost_nanos or 0
@@ -176,40 +175,42 @@ class _Sender:
                 raise InputError(f"it would cost more than ${MAX_CALL_NANOS // 10**9:,}")
             record = replace(record, reported_nanos=cost)
             if record.held_nanos:
-                self._door.limits.settle(record)
-        self._door.journal.append(record)
+                self._recorder.limits.settle(record)
+        self._recorder.journal.append(record)
 
-    def hold(self, asked: HoldRequest) -> HoldResponse:
+    def hold(self, hold: HoldRequest) -> HoldResponse:
         try:
-            own_id, start = self._read(asked.start)
-            check_bounds(asked.ceiling)
+            client_id, start = self._read(hold.start)
+            _check_bounds(hold.request)
             if start.revision != STARTED or abs(start.time_ms - self._time_ms) > MAX_CLOCK_GAP_MS:
                 raise InputError("the program's clock is over five minutes from the server's")
         except InputError as error:
             raise Rejection(400, "bad_report", f"the call cannot be held: {error}.") from None
-        journal, limits = self._door.journal, self._door.limits
-        start, denied = admit_call(
-            journal, limits, start, asked.ceiling, asked.limits, asked.is_under_way
+        journal, limits = self._recorder.journal, self._recorder.limits
+        start, rejected = admit_call(
+            journal, limits, start, hold.request, hold.limits, hold.is_under_way
         )
-        refusal = None
-        if denied:
-            refusal = HoldRejection(denied.status, denied.code, str(denied), denied.retry_seconds)
-        if denied and not asked.is_under_way:
-            return HoldResponse(start.id, None, None, refusal)
-        sealed_id = f"{own_id}{SIGNATURE_SEPARATOR}{self._seal(start)}"
-        return HoldResponse(sealed_id, start.held_nanos, start.asked_model, refusal)
+        rejection = None
+        if rejected:
+            rejection = HoldRejection(
+                rejected.status, rejected.code, str(rejected), rejected.retry_seconds
+            )
+        if rejected and not hold.is_under_way:
+            return HoldResponse(start.id, None, None, rejection)
+        signed_id = f"{client_id}{SIGNATURE_SEPARATOR}{self._sign(start)}"
+        return HoldResponse(signed_id, start.held_nanos, start.asked_model, rejection)
 
     def _read(self, raw: msgspec.Raw) -> tuple[str, Call]:
-        """The sender's id for a record, and the record as the ledger will have it."""
-        record = validate_record(raw, self._time_ms)
-        own_id, _, seal = record.id.partition(SIGNATURE_SEPARATOR)
+        """Return the client's id for a record, and the record as the ledger will have it."""
+        record = _validate_record(raw, self._time_ms)
+        client_id, _, signature = record.id.partition(SIGNATURE_SEPARATOR)
         record = attribute_to_key(record, self._key.name, self._key_tags)
-        if not (seal and hmac.compare_digest(seal.encode(), self._seal(record).encode())):
+        if not (signature and hmac.compare_digest(signature.encode(), self._sign(record).encode())):
             record = replace(record, held_nanos=None, asked_model=None)
         record = replace(record, writer=self.writer if record.revision == STARTED else None)
-        return own_id, self._door.prices.book.reprice(record)
+        return client_id, self._recorder.prices.book.reprice(record)
 
-    def _seal(self, record: Call) -> str:
-        """Lets a hold come back with its result, and still be our word."""
+    def _sign(self, record: Call) -> str:
+        """Sign a hold, so that it can be trusted when the client sends it back with the result."""
         hold = ascii((record.id, record.held_nanos, record.asked_model)).encode()
         return hmac.new(self._key.salt.encode(), hold, hashlib.sha256).hexdigest()[:24]

@@ -1,4 +1,7 @@
-"""The one request that a tracked program makes of the server, and its answer."""
+"""The report that a tracked program sends to the server, and the server's response.
+
+A field with an explicit `name` is sent under that name, which released clients and servers expect.
+"""
 
 import hashlib
 from typing import Annotated
@@ -16,35 +19,35 @@ from tokenbook.model.usage import RequestBounds
 REPORT_PATH = "/v1/ledger"
 MAX_RECORDS = 500
 MAX_REPORT_BYTES = 8 * 2**20
-# The id of a held call is its own, this, and the server's seal on the hold.
+# A held call's id is the client's id, this separator, and the server's signature of the hold.
 SIGNATURE_SEPARATOR = "."
 _Name = Annotated[str, msgspec.Meta(max_length=64)]
+_Nanos = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
 
 
 class HoldRequest(msgspec.Struct, frozen=True):
+    """Asks the server to admit a call. The fields are the arguments of `BudgetEnforcer.admit`."""
+
     start: msgspec.Raw
-    ceiling: RequestBounds
-    limits: Annotated[
-        dict[_Name, Annotated[int, msgspec.Meta(ge=0, le=10**18)]], msgspec.Meta(max_length=64)
-    ] = {}
+    request: RequestBounds = msgspec.field(name="ceiling")
+    limits: Annotated[dict[_Name, _Nanos], msgspec.Meta(max_length=64)] = {}
     is_under_way: bool = False
 
 
 class ClientReport(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Sending one twice adds nothing. An empty one says that its process is alive."""
+    """A batch of records. Sending it twice adds nothing, and an empty one is a heartbeat."""
 
-    # Random, and one process's.
+    # A random id for the sending process.
     session: _Name
-    # Of the terms that the sender has.
-    terms_mark: _Name = ""
-    # Each is a Call. They are read one by one, so that a bad one costs no other.
+    settings_version: _Name = msgspec.field(default="", name="terms_mark")
+    # Each is a Call. They are decoded one by one, so that a bad one does not lose the others.
     records: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_RECORDS)] = []
     hold: HoldRequest | None = None
     is_last: bool = False
 
 
 class ServerSettings(msgspec.Struct, frozen=True):
-    """What a program needs to tell whose call is whose, what it cost and if it must be held."""
+    """The part of the server's settings that a client needs to attribute, price and hold calls."""
 
     key_name: str
     key_tags: dict[str, str]
@@ -68,12 +71,15 @@ class ServerSettings(msgspec.Struct, frozen=True):
             )
             for name, table in settings.providers.items()
         }
-        blocking = tuple(budget for budget in settings.budgets if budget.action == "block")
         pricing = settings.prices, settings.aliases, settings.discounts, settings.free
-        return cls(key_name, key_tags, providers, *pricing, blocking, settings.holds)
+        return cls(
+            key_name, key_tags, providers, *pricing, settings.blocking_budgets, settings.holds
+        )
 
 
 class HoldRejection(msgspec.Struct, frozen=True, array_like=True):
+    """The arguments of a `Rejection`."""
+
     status: int
     code: str
     message: str
@@ -81,19 +87,23 @@ class HoldRejection(msgspec.Struct, frozen=True, array_like=True):
 
 
 class HoldResponse(msgspec.Struct, frozen=True):
+    """The id and the hold that the client's records of the call must carry."""
+
     call_id: str
     held_nanos: int | None
     asked_model: str | None
-    refusal: HoldRejection | None
+    rejection: HoldRejection | None = msgspec.field(name="refusal")
 
 
 class ReportResponse(msgspec.Struct, frozen=True, omit_defaults=True):
-    terms_mark: str
-    # Only if the report's mark was another.
-    terms: ServerSettings | None = None
-    # Why a record was not taken, if one was not.
-    complaint: str | None = None
-    verdict: HoldResponse | None = None
+    """The server's response to a `ClientReport`."""
+
+    settings_version: str = msgspec.field(name="terms_mark")
+    # Sent only if the client has another version.
+    settings: ServerSettings | None = msgspec.field(default=None, name="terms")
+    # Why a record was rejected, if one was.
+    record_error: str | None = msgspec.field(default=None, name="complaint")
+    hold: HoldResponse | None = msgspec.field(default=None, name="verdict")
 
 
 def record_tags(record: Call) -> Tags:

@@ -1,4 +1,4 @@
-"""Which shared server a program books to."""
+"""Validates the address and key of a shared server. It is apart so that it imports quickly."""
 
 import os
 from urllib.parse import urlsplit
@@ -10,14 +10,16 @@ from tokenbook.keys.key import SECRET_PATTERN
 from tokenbook.model.errors import InputError
 
 KEY_VARIABLE = "TOKENBOOK_KEY"
-_NO_TAG = "For a tag named server or key, use tokenbook.tags()"
+_TAG_HINT = "For a tag named server or key, use tokenbook.tags()"
 
 
 class RemoteServer(msgspec.Struct, frozen=True):
+    """The shared server that a program records its calls to."""
+
     url: str
     key: str
-    # Whether a call that cannot be held, since the server is away, is sent all the same.
-    # None: only while the program knows of no limit, as when it starts during an outage.
+    # Whether to send a call that cannot be held because the server is down. None means only while
+    # the program knows of no limit, as when it starts during an outage.
     fails_open: bool | None
 
     def serves_url(self, url: str) -> bool:
@@ -28,7 +30,7 @@ class RemoteServer(msgspec.Struct, frozen=True):
 
 
 def parse_remote_server(url: str | None, key: str | None, allow_http: bool = False) -> RemoteServer:
-    """No message repeats a value, since the two are easily swapped."""
+    """The messages never quote a value, since the URL and the key are easily swapped."""
     url = (url or "").strip().rstrip("/")
     key = (key or os.environ.get(KEY_VARIABLE, "")).strip()
     try:
@@ -36,22 +38,22 @@ def parse_remote_server(url: str | None, key: str | None, allow_http: bool = Fal
     except ValueError:
         raise InputError(
             "server= or TOKENBOOK_SERVER must be the address of a `tokenbook serve`. "
-            f'Write it like "https://tokenbook.internal:4100". {_NO_TAG}'
+            f'Write it like "https://tokenbook.internal:4100". {_TAG_HINT}'
         ) from None
     if not SECRET_PATTERN.fullmatch(key):
         raise InputError(
             f"key= or {KEY_VARIABLE} must be a key that `tokenbook keys create` made on the "
-            f"server. {_NO_TAG}"
+            f"server. {_TAG_HINT}"
         )
     is_exposed = urlsplit(url).scheme == "http" and not is_loopback(url)
-    if is_exposed and not (allow_http or _is_on("TOKENBOOK_ALLOW_HTTP")):
+    if is_exposed and not (allow_http or _environment_flag("TOKENBOOK_ALLOW_HTTP")):
         raise InputError(
             "the key would cross the network in the clear. Use https://, or on a private network "
             "pass allow_http=True or set TOKENBOOK_ALLOW_HTTP=1"
         )
-    return RemoteServer(url, key, _is_on("TOKENBOOK_FAIL_OPEN"))
+    return RemoteServer(url, key, _environment_flag("TOKENBOOK_FAIL_OPEN"))
 
 
-def _is_on(variable: str) -> bool | None:
+def _environment_flag(variable: str) -> bool | None:
     value = os.environ.get(variable)
     return value.lower() in ("1", "true", "yes") if value else None

@@ -65,7 +65,7 @@ class RemoteTrackerState(TrackerState):
         return bool(tags.limits or self._coverage is None or self._coverage.scopes)
 
     def send_results(self) -> None:
-        if not self.link.trouble:  # During an outage, the outbox keeps retrying by itself.
+        if not self.link.failure:  # During an outage, the outbox keeps retrying by itself.
             self.journal.flush()
 
     def is_own_proxy(self, origin: Origin, route: Route) -> bool:
@@ -74,7 +74,7 @@ class RemoteTrackerState(TrackerState):
 
     def as_stored(self, record: Call) -> Call:
         coverage = self._coverage
-        return coverage.as_booked(record) if coverage and not record.client_reported else record
+        return coverage.attribute(record) if coverage and not record.client_reported else record
 
     def find(self, call_ids: list[str]) -> dict[str, list[Call]]:
         return {}

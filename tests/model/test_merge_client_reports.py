@@ -1,4 +1,4 @@
-"""Merging the records that a key's holder sent."""
+"""Merging the records that a client reported."""
 
 from itertools import permutations
 
@@ -9,7 +9,7 @@ from tokenbook.model.call import Call
 from tokenbook.model.merge import correction_record, merge
 from tokenbook.remote.messages import reported_id
 
-RATES = {"dear": 10, "cheap": 1}
+RATES = {"expensive": 10, "cheap": 1}
 
 
 def price(call):
@@ -17,14 +17,19 @@ def price(call):
 
 
 def reported(key, arrival, **more):
-    fields = {"time_ms": 5000, "model": "dear", "response_id": "r", "usage_status": "final"} | more
+    fields = {
+        "time_ms": 5000,
+        "model": "expensive",
+        "response_id": "r",
+        "usage_status": "final",
+    } | more
     fields |= {"source": "track", "provider": "openai", "api": "chat", "endpoint": "/chat"}
     call = Call(id="", key=key, recorded_ms=arrival, price_time_ms=fields["time_ms"], **fields)
     return price(replace(call, id=reported_id(call, str(arrival)), client_reported=True))
 
 
 def stored(records):
-    """As the store merges them: one at a time, with what the row has kept."""
+    """Merge as the store does: one record at a time, with those that the row has kept."""
     kept = ()
     for record in records:
         (row,) = merge((*kept, record), price)
@@ -35,7 +40,7 @@ def stored(records):
 RECORDS = [
     reported("first", 1),
     reported("second", 2, model="cheap", time_ms=1000),
-    reported("second", 3, model="cheap", time_ms=2000, mode="dearer"),
+    reported("second", 3, model="cheap", time_ms=2000, mode="premium"),
 ]
 
 
@@ -45,7 +50,7 @@ def test_the_first_report_keeps_the_row_and_its_cost_in_any_order(records):
     assert (call.key, call.time_ms, call.cost_nanos) == ("first", 5000, 10)
 
 
-def test_a_reprice_can_still_lower_a_reply_that_was_reported_twice():
+def test_a_reprice_can_still_lower_a_response_that_was_reported_twice():
     records = [reported("first", 1), reported("first", 2)]
     row = stored(records)
     assert (
