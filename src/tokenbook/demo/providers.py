@@ -203,9 +203,7 @@ def _prompt(plan: PlannedCall) -> bytes:
 
 def meter_planned_call(plan: PlannedCall, prices: PriceBook, rng: Random) -> Call:
     model, (endpoint, make_body) = plan.model, _route(plan.model)
-    meter = ResponseMeter(
-        prices, provider_named(model.provider), endpoint, RequestFields(model.name)
-    )
+    meter = ResponseMeter(provider_named(model.provider), endpoint, RequestFields(model.name))
     call_id = timed_id(f"{rng.getrandbits(52):013x}", plan.time_ms)
     status, error = _FAILURES.get(plan.ending, (200, None))
     response_id = f"{rng.getrandbits(96):024x}"

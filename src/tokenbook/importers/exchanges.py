@@ -111,7 +111,7 @@ class ExchangeMeter:
         if exchange.body is not None:
             headers.pop("content-encoding", None)  # A text body is already decompressed.
         request = _request_fields(exchange, endpoint.spec)
-        meter = ResponseMeter(self.book, target.provider, endpoint, request)
+        meter = ResponseMeter(target.provider, endpoint, request)
         usage = meter.read_whole(exchange.status, headers, body)
 
         time_ms: int | None

@@ -139,7 +139,7 @@ class SpanMeter:
         for span in inner_first(valid):
             call = None
             if api := named.span_api(span.attributes):
-                finished = self._parse(book, span, api, _tags_or_untagged(span, problems))
+                finished = self._parse(span, api, _tags_or_untagged(span, problems))
                 (call,) = meter_finished(book, finished)
             # A call to this proxy is already recorded, with or without a response id.
             if self._nesting.should_record(span, call) and not is_this_server(
@@ -148,20 +148,20 @@ class SpanMeter:
                 assert call is not None
                 yield call
 
-    def _parse(self, book: PriceBook, span: Span, api: str, tags: Tags) -> FinishedCall:
+    def _parse(self, span: Span, api: str, tags: Tags) -> FinishedCall:
         attributes = span.attributes
         provider, region = self._identify_provider(attributes)
         request = RequestFields(
             text(attributes, named.REQUESTED_MODEL),
             service_tier=text(attributes, named.REQUESTED_TIER),
         )
-        meter = ResponseMeter(book, provider, Endpoint(api_named(api), "", None), request)
+        meter = ResponseMeter(provider, Endpoint(api_named(api), "", None), request)
         status = number(attributes, named.STATUS)
         if status and 100 <= status < 600:
             meter.begin_reply(status, {"x-request-id": text(attributes, named.REQUEST_ID) or ""})
         usage = _read_usage(span, api, provider, request)
         if usage.raw_usage is None and meter.reader:  # The provider rejected the request.
-            usage = replace(meter.reading(), error=usage.error or "error")
+            usage = replace(meter.usage_result(), error=usage.error or "error")
         time_ms = parse_call_time_ms(span.start_ns // 10**6)
         resends, first_chunk = (
             number(attributes, named.RESENDS),

@@ -75,14 +75,14 @@ def meter_finished(book: PriceBook, call: FinishedCall) -> list[Call]:
         start = replace(
             start, price_time_ms=call.time_ms, retold=call.is_second_hand, billing=call.billing
         )
-    record = call.usage and meter.result(
-        start, call.usage, FIRST_RESULT + call.rank, call.latency_ms, call.first_token_ms
+    record = call.usage and meter.result_record(
+        book, start, call.usage, FIRST_RESULT + call.rank, call.latency_ms, call.first_token_ms
     )
     if record and call.response_id and not record.response_id:
         record = replace(record, response_id=call.response_id)
     records = [record] if record else []
     if start.api == "batch":
-        records += meter.take_parts(start)
+        records += meter.take_nested_records(book, start)
     if call.may_be_regional:
         return [_flag_unknown_region(book, each) for each in records]
     return records

@@ -1,4 +1,4 @@
-"""A call in flight: journalled before it is sent, and again before its end is passed on."""
+"""Meters a call in flight, and journals its result before the last bytes are passed on."""
 
 import logging
 import os
@@ -10,20 +10,21 @@ from typing import Protocol
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import Rejection
+from tokenbook.pricing.book import PriceBook
 from tokenbook.wire.usage_reader import UsageResult
 
 log = logging.getLogger(__name__)
 
 
 class _Serials:
-    """Counts on from a random start, which a forked child draws again."""
+    """A counter that starts at a random number, and restarts in a forked child."""
 
     def __init__(self) -> None:
-        self.draw()
+        self.restart()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.draw)
+            os.register_at_fork(after_in_child=self.restart)
 
-    def draw(self) -> None:
+    def restart(self) -> None:
         self.take = count(int.from_bytes(os.urandom(7)) >> 5).__next__
 
 
@@ -31,12 +32,12 @@ _serials = _Serials()
 
 
 def new_call_id(time_ms: int) -> str:
-    # The time comes first so that ids sort by it, which keeps their index cheap to add to.
+    # The time comes first, so that ids sort by time and are cheap to index.
     return (time_ms << 52 | _serials.take()).to_bytes(12).hex()
 
 
 class RecordSink(Protocol):
-    """A journal, or something in front of one."""
+    """Where live records are written: a journal, or a wrapper around one."""
 
     @property
     def writer(self) -> str | None: ...
@@ -50,20 +51,23 @@ class RecordSink(Protocol):
 
 
 class LiveCall:
-    # For a call that was under way already: why a limit would have turned it down.
+    """A call whose start record has been written. Feed it the response, then finish it."""
+
+    # Set if a limit would have rejected the call, but it was already under way.
     rejection: Rejection | None = None
 
     def __init__(
         self,
         journal: RecordSink,
+        book: PriceBook,
         start: Call,
-        capture: ResponseMeter,
+        meter: ResponseMeter,
         settle: Callable[[Call], None] | None = None,
     ) -> None:
-        """The start record has been written. `settle` is told of each result."""
+        """`settle` replaces the call's budget hold with its cost, and is given each result."""
         self.id = start.id
-        self.capture = capture
-        self._journal = journal
+        self.capture = meter
+        self._journal, self._book = journal, book
         self._start = start
         self._revision = FIRST_RESULT
         self._recorded: tuple[UsageResult, str | None] | None = None
@@ -79,7 +83,7 @@ class LiveCall:
 
     @property
     def is_answered(self) -> bool:
-        """Whether a stream's last word has come, so that the rest is only its closing bytes."""
+        """Whether the final usage has arrived, so that only a stream's closing bytes remain."""
         return self._recorded is not None and self._recorded[0].usage_status == "final"
 
     @property
@@ -92,26 +96,23 @@ class LiveCall:
         )
 
     def feed(self, chunk: bytes) -> bytes:
-        """Read the next bytes of the reply, and return the ones that may now be passed on."""
+        """Read the next bytes of the response, and return those that can now be passed on."""
         reader = self.capture.reader
         if reader is None:
             return chunk
         chunk = reader.feed(chunk)
         if reader.events_read != self._events_seen:
             self._events_seen = reader.events_read
-            if self._first_token_ms is None and reader.usage_reader.has_output:
+            state = reader.usage_reader
+            if self._first_token_ms is None and state.has_output:
                 self._first_token_ms = self._elapsed_ms()
-            # An SDK stops reading at the terminal event, so the stream's close is too late.
-            if (
-                reader.usage_reader.ended
-                or reader.usage_reader.complete
-                or reader.usage_reader.nested
-            ):
+            # An SDK stops reading at the terminal event, so do not wait for the stream to close.
+            if state.ended or state.complete or state.nested:
                 self._record()
         return chunk
 
     def finish(self, failure: str | None = None, was_sent: bool = True) -> bytes:
-        """End the call, with the name of what cut it if anything did. Returns held-back bytes."""
+        """End the call and return any bytes held back. `failure` names what cut it short."""
         if self._finished:
             return b""
         self._finished = True
@@ -119,7 +120,7 @@ class LiveCall:
         reader = self.capture.reader
         try:
             return reader.close(cut=failure is not None) if reader else b""
-        finally:  # Or a fault of a reader's would leave the call in flight, and its hold open.
+        finally:  # Otherwise an error in a reader would leave the call in flight and its hold open.
             self._record()
 
     def _elapsed_ms(self) -> int:
@@ -127,24 +128,25 @@ class LiveCall:
 
     def _record(self) -> None:
         try:
-            for part in self.capture.take_parts(self._start):
-                self._journal.append_or_keep(part)
-            self._write(self.capture.reading())
+            for nested in self.capture.take_nested_records(self._book, self._start):
+                self._journal.append_or_keep(nested)
+            self._write(self.capture.usage_result())
         except Exception:
-            # A fault of ours must not cost the caller a reply that has been paid for.
-            log.exception("A call could not be metered; its row is marked.")
+            # A bug in metering must not cost the caller a response that has been paid for.
+            log.exception("A call could not be metered; its usage is recorded as missing.")
             self._write(UsageResult("missing", "tokenbook failed to meter the reply"))
 
-    def _write(self, reading: UsageResult) -> None:
-        failure = None if reading.usage_status == "final" else self.capture.failure
-        if (reading, failure) == self._recorded:
+    def _write(self, usage: UsageResult) -> None:
+        failure = None if usage.usage_status == "final" else self.capture.failure
+        if (usage, failure) == self._recorded:
             return
-        record = self.capture.result(
-            self._start, reading, self._revision, self._elapsed_ms(), self._first_token_ms
+        record = self.capture.result_record(
+            self._book, self._start, usage, self._revision, self._elapsed_ms(), self._first_token_ms
         )
-        self._recorded = reading, failure
+        self._recorded = usage, failure
         self._revision += 1
         if record:
-            if self._settle:  # First: once the ledger has the result, the hold may be gone.
+            # Settle first: once the ledger has the result, the hold may already be gone.
+            if self._settle:
                 self._settle(record)
             self._journal.append_or_keep(record)

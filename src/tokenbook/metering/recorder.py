@@ -118,7 +118,7 @@ class CallRecorder:
         if isinstance(fields, RequestWithPrompt):
             prefixes = prompt_storage(self.prices.home).prefixes(fields, bodies)
             retained = fields.without_prompt()
-        meter = ResponseMeter(book, to.provider, endpoint, retained)
+        meter = ResponseMeter(to.provider, endpoint, retained)
         start = meter.start_record(
             new_call_id(time_ms),
             time_ms,
@@ -133,7 +133,7 @@ class CallRecorder:
             prefixes=prefixes,
         )
         if not start.creates:
-            return LiveCall(journal, start, meter)
+            return LiveCall(journal, book, start, meter)
         new_call: Callable[..., LiveCall] = LiveCall
         # A WebSocket's turn has no body.
         if bodies.store and body and endpoint.spec.prompt and bodies.stores(tags.feature):
@@ -143,7 +143,7 @@ class CallRecorder:
             new_call = partial(TranscribedCall, recording)
         if not (self.limits.covers(start, fields.tier) or tags.limits):
             (journal.append_or_keep if is_under_way else journal.append)(start)
-            return new_call(journal, start, meter)
+            return new_call(journal, book, start, meter)
         if encoding := headers.get("content-encoding"):
             body = decompressed(body, encoding)
         bounds = endpoint.spec.request_bounds(to.provider, fields, body, book.settings.holds)
@@ -152,6 +152,8 @@ class CallRecorder:
         )
         if rejection and not is_under_way:
             raise rejection
-        call = new_call(journal, start, meter, self.limits.settle if start.held_nanos else None)
+        call = new_call(
+            journal, book, start, meter, self.limits.settle if start.held_nanos else None
+        )
         call.rejection = rejection
         return call

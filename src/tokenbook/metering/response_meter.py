@@ -9,7 +9,7 @@ from tokenbook.metering.tags import Tags
 from tokenbook.model.call import FIRST_RESULT, SUBSCRIPTION, Call
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, UsageStatus
-from tokenbook.pricing.book import PriceBook, PricingInput, call_terms
+from tokenbook.pricing.book import PriceBook, PricingInput, call_terms, priced_model
 from tokenbook.providers.profile import Provider
 from tokenbook.providers.registry import REQUEST_ID_HEADERS, SERVED_TIER_HEADERS
 from tokenbook.wire.decoding import normalize_tier, short_name
@@ -41,10 +41,7 @@ class ResponseMeter:
     response_encoding: str | None = None
     _header_tier: str | None = None
 
-    def __init__(
-        self, book: PriceBook, provider: Provider, endpoint: Endpoint, request: RequestFields
-    ) -> None:
-        self._book = book
+    def __init__(self, provider: Provider, endpoint: Endpoint, request: RequestFields) -> None:
         self._provider = provider
         self._endpoint = endpoint
         self._request = request
@@ -126,9 +123,10 @@ class ResponseMeter:
         if reader := self.reader:
             reader.feed(body)
             reader.close(cut=self.failure is not None)
-        return self.reading()
+        return self.usage_result()
 
-    def reading(self) -> UsageResult:
+    def usage_result(self) -> UsageResult:
+        """Return the usage that the response has shown so far, or why there is none."""
         status = self.status
         if not self.was_sent:
             return UsageResult("none", "the request was never sent")
@@ -143,7 +141,7 @@ class ResponseMeter:
         note = f"the answer was {status}, and the call may have run" if unanswered else None
         return UsageResult(usage_status, note, error=self.reader.usage_reader.error or "error")
 
-    def take_parts(self, start: Call) -> list[Call]:
+    def take_nested_records(self, book: PriceBook, start: Call) -> list[Call]:
         """Return records for the batch results found in the response since the last call."""
         nested = self.reader.usage_reader.nested if self.reader else None
         if not nested:
@@ -161,21 +159,24 @@ class ResponseMeter:
             )
             nested_id = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
             nested_start = replace(start, id=nested_id, api=each.api, creates=False, model=None)
-            record = self.result(nested_start, result)
-            if record and not result.created and self._price_changed_recently(record):
-                record = self.result(nested_start, replace(result, assumption=_PRICED_AS_FETCHED))
+            record = self.result_record(book, nested_start, result)
+            if record and not result.created and self._price_changed_recently(book, record):
+                record = self.result_record(
+                    book, nested_start, replace(result, assumption=_PRICED_AS_FETCHED)
+                )
             records.append(record)
         nested.clear()
         return [record for record in records if record]
 
-    def _price_changed_recently(self, result: Call) -> bool:
+    def _price_changed_recently(self, book: PriceBook, result: Call) -> bool:
         if not (self.trusts_response_time and result.price_time_ms and result.cost_nanos):
             return False
         oldest = replace(result, price_time_ms=result.price_time_ms - _RESULTS_KEPT_MS)
-        return self._book.reprice(oldest).cost_nanos not in (None, result.cost_nanos)
+        return book.reprice(oldest).cost_nanos not in (None, result.cost_nanos)
 
-    def result(
+    def result_record(
         self,
+        book: PriceBook,
         start: Call,
         result: UsageResult,
         revision: int = FIRST_RESULT,
@@ -200,7 +201,7 @@ class ResponseMeter:
         inputs = PricingInput(
             usage.items,
             result.usage_status,
-            self._endpoint.model if self._endpoint.spec.model_is_in_url else model,
+            priced_model(self._endpoint.spec, self._endpoint.model, model),
             start.time_ms,
             call_terms(start, tier, region),
             start.key,
@@ -209,7 +210,7 @@ class ResponseMeter:
             start.price_time_ms is None,
             start.billing == SUBSCRIPTION,
         )
-        cost = self._book.cost(inputs)
+        cost = book.cost(inputs)
         # Built in steps, because Python is slower at calls with 15 or more keywords.
         with_response = replace(
             start,

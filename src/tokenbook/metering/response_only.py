@@ -116,7 +116,7 @@ class ResponseOnlyMeter:
                 "pages", "this is billed by the page, and the response does not count them"
             )
         endpoint = Endpoint(spec, spec.recognition.path, spec.reader, model=self._model)
-        meter = ResponseMeter(self._book, account.provider, endpoint, self._request)
+        meter = ResponseMeter(account.provider, endpoint, self._request)
         usage = self._apply_overrides(meter.read_whole(200, context.headers, response.json))
         if usage.usage_status in ("final", "missing") and (
             why := incomplete_reason(spec, response)
@@ -198,7 +198,7 @@ class ResponseOnlyMeter:
         has_id = first.has("id", "responseId") or line.has("id")
         path = batch.path or ("" if has_id else context.make_id())
         endpoint = Endpoint(BATCH, path, batch.reader)
-        meter = ResponseMeter(self._book, account.provider, endpoint, self._request)
+        meter = ResponseMeter(account.provider, endpoint, self._request)
         meter.read_whole(200, context.headers, line.json)
         nested = meter.reader.usage_reader.nested if meter.reader else None
         if not nested:

@@ -1,4 +1,4 @@
-"""The calls inside one WebSocket: opens a record for each turn that the wire finds."""
+"""Meters a WebSocket connection, in which each model turn is a separate call."""
 
 from collections.abc import Callable, Mapping
 from urllib.parse import parse_qs
@@ -14,6 +14,8 @@ from tokenbook.wire.usage_reader import UsageReader
 
 
 class _Turn:
+    """One turn's call, as the socket's protocol reader sees it."""
+
     def __init__(self, call: LiveCall, on_end: Callable[["_Turn"], None]) -> None:
         self._call, self._on_end = call, on_end
         call.capture.begin_reply(200, {}, framing=WholeMessages)
@@ -32,9 +34,11 @@ class _Turn:
 
 
 class SocketCalls:
+    """Watches one connection's messages in both directions, and records each turn."""
+
     def __init__(
         self,
-        door: CallRecorder,
+        recorder: CallRecorder,
         to: Destination,
         path: str,
         headers: Mapping[str, str],
@@ -42,39 +46,37 @@ class SocketCalls:
         key: str | None = None,
     ) -> None:
         self._key = key
-        self._door, self._to, self._headers, self._tags = door, to, headers, tags
+        self._recorder, self._to, self._headers, self._tags = recorder, to, headers, tags
         raw_path, _, self._query = path.partition("?")
         self._path = clean_path(raw_path)
-        asked = parse_qs(self._query)
-        model = next(iter(asked.get("model") or asked.get("deployment") or ()), None)
-        self._conversation = socket_protocol_for(to.provider.name, self._path)(
-            self._begin_turn, model
-        )
+        parameters = parse_qs(self._query)
+        model = next(iter(parameters.get("model") or parameters.get("deployment") or ()), None)
+        self._protocol = socket_protocol_for(to.provider.name, self._path)(self._begin_turn, model)
         self._turns: set[_Turn] = set()
-        self._hearing_caller = False
+        self._is_from_caller = False
         self._message = b""
-        self._denied: Rejection | None = None
+        self._rejection: Rejection | None = None
 
     @property
     def is_idle(self) -> bool:
         return not self._turns
 
     def opened(self) -> None:
-        self._conversation.opened()
+        self._protocol.opened()
 
     def from_caller(self, message: bytes) -> None:
-        """Raises LedgerError or Denied if the message must not be sent."""
-        # The provider starts turns of its own, which only an end to the caller's input can stop.
-        if self._denied:
-            raise self._denied
-        self._hearing_caller, self._message = True, message
+        """Raises Rejection or LedgerError if the message must not be sent."""
+        # The provider can start turns itself. Only blocking the caller's input stops them.
+        if self._rejection:
+            raise self._rejection
+        self._is_from_caller, self._message = True, message
         try:
-            self._conversation.from_caller(message)
+            self._protocol.from_caller(message)
         finally:
-            self._hearing_caller, self._message = False, b""
+            self._is_from_caller, self._message = False, b""
 
     def from_provider(self, message: bytes) -> None:
-        self._conversation.from_provider(message)
+        self._protocol.from_provider(message)
 
     def end(self, failure: str) -> None:
         for turn in list(self._turns):
@@ -94,9 +96,9 @@ class SocketCalls:
             self._message,
             self._key,
         )
-        call = self._door.begin_call(sent, is_under_way=not self._hearing_caller)
+        call = self._recorder.begin_call(sent, is_under_way=not self._is_from_caller)
         if call.rejection and call.rejection.retry_seconds is None:
-            self._denied = call.rejection
+            self._rejection = call.rejection
         turn = _Turn(call, self._turns.discard)
         self._turns.add(turn)
         return turn

@@ -17,6 +17,7 @@ from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import PriceLookup, PriceMatch
 from tokenbook.pricing.tariff import PricingTerms, Rate, Tariff, build_tariff, find_rate
 from tokenbook.providers.registry import provider_named
+from tokenbook.wire.spec import ApiSpec
 
 # No real request costs this much. The limit also keeps sums within the store's 64-bit integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
@@ -115,8 +116,8 @@ class PriceBook:
                 for line in lines
             ],
             call.usage_status,
-            # The charges keep the URL's model, while the call has the response's.
-            lines[0].model if lines and api_named(call.api).model_is_in_url else call.model,
+            # A stored call has the URL's model only in its charges.
+            priced_model(api_named(call.api), lines[0].model if lines else call.model, call.model),
             call.price_time_ms or call.time_ms,
             call_terms(call, call.tier, region),
             call.key,
@@ -218,6 +219,11 @@ class PriceBook:
             "partial" if missing or inputs.usage_status == "partial" else "estimated"
         )
         return Cost(total, status, note, tuple(charges))
+
+
+def priced_model(api: ApiSpec, url_model: str | None, response_model: str | None) -> str | None:
+    """Prefer the URL's model if it has one, since only that id shows a regional price."""
+    return url_model if api.model_is_in_url else response_model
 
 
 def call_terms(call: Call, tier: str | None, region: str | None) -> PricingTerms:

@@ -85,7 +85,7 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
             and replace(self, key=earlier.key, time_ms=earlier.time_ms) == earlier
         )
 
-    def finished_call(self, book: PriceBook, billing: str) -> FinishedCall:
+    def finished_call(self, billing: str) -> FinishedCall:
         endpoint, incomplete_reason = self.endpoint, self.incomplete_reason
         assert endpoint.reader
         reader = endpoint.reader(ResponseContext(provider_named(self.provider), endpoint.path))
@@ -94,7 +94,7 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
             reader.read_whole(self.body)
         except BAD_JSON:
             incomplete_reason = "the log's copy of the reply is damaged"
-        meter = ResponseMeter(book, PROVIDERS[self.provider], endpoint, UNREAD)
+        meter = ResponseMeter(PROVIDERS[self.provider], endpoint, UNREAD)
         meter.request_id = self.request_id
         return FinishedCall(
             digest(self.key.encode()),
@@ -119,7 +119,7 @@ def meter_logged_calls(book: PriceBook, billing: str, calls: Iterable[LoggedCall
             call_id = digest(logged.key.encode())
             records.append(replace(records[-1], id=call_id, time_ms=logged.time_ms))
         else:
-            records += meter_finished(book, logged.finished_call(book, billing))
+            records += meter_finished(book, logged.finished_call(billing))
         last = logged
     return records
 
