@@ -22,7 +22,7 @@ from bench import ledgers
 from bench.servers import peer_programs
 from tokenbook.ledger.query import TOTALS, Query
 from tokenbook.model.periods import DAY_MS
-from tokenbook.reports.report import build_report
+from tokenbook.reports.report import sorted_lines
 from tokenbook.services.context import open_context
 
 LARGE, USUAL, ROUNDS = 10_000_000, 200_000, 7
@@ -131,9 +131,9 @@ def reports(folder, calls=LARGE):
             query = Query(by, zone=books.prices.settings.zone)
             for _ in range(ROUNDS):
                 began = time.perf_counter(), time.process_time()
-                report = build_report(books.store, query, books.prices.catalog)
+                lines = sorted_lines(books.store, query)
                 times.append((time.perf_counter() - began[0], time.process_time() - began[1]))
-            rows = {(*line.group, *astuple(line.totals)) for line in report.lines}
+            rows = {(*line.group, *astuple(line.totals)) for line in lines}
             if rows != set(map(tuple, scans[name]["rows"])):
                 raise SystemExit(f"DuckDB's figures by {name} are not ours.")
             ours, theirs = _least_ms(times), _least_ms(scans[name]["times"])

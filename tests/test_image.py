@@ -16,7 +16,7 @@ import yaml
 from tests.support import replies
 from tests.support.budgets import CHAT, capped
 from tests.support.image import ROOT, Image, values_of
-from tokenbook.cli.server_options import DASHBOARD_PORT
+from tokenbook.cli.serve import DASHBOARD_PORT
 from tokenbook.config.home import DEFAULT_PORT
 from tokenbook.config.loading import SETTINGS_FILE, parse_settings
 from tokenbook.keys.store import KEYS_FILE

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.notifiers import Webhook
 from tests.support.records import finished
+from tokenbook.alerts.check import check_alerts
 from tokenbook.model.periods import to_ms
-from tokenbook.services.alerts import check_alerts
 from tokenbook.services.context import open_context
 
 
@@ -39,7 +39,7 @@ class Book:
 
     def check(self, time):
         with open_context(self.home) as books:
-            check = check_alerts(books, ms(time))
+            check = check_alerts(books.home, books.store, books.prices, ms(time))
         assert check.failures == []
         return check.raised
 

@@ -11,9 +11,8 @@ from tokenbook.budgets.status import budget_statuses
 from tokenbook.demo.home import fill_home
 from tokenbook.ledger.query import Query
 from tokenbook.model.periods import to_ms
-from tokenbook.reconcile.account import find_account
+from tokenbook.reconcile.account import find_account, reconcile_account
 from tokenbook.services.context import open_context
-from tokenbook.services.reconcile import reconcile_account
 from tokenbook.services.reports import find_savings
 
 ZONE = "Asia/Seoul"
@@ -77,7 +76,9 @@ def test_the_bills_differ_for_the_planted_reasons(demo):
     days = now.date() - timedelta(30), now.date() - timedelta(2)
     for provider, expected in planted.items():
         account = find_account(books.prices.settings, provider, None)
-        found = reconcile_account(books, account, days, fetch=False).reconciliation
+        found = reconcile_account(
+            books.store, books.prices, account, days, fetch=False
+        ).reconciliation
         assert {cause for cause, nanos in found.causes.items() if nanos > 10**9} == expected
         assert abs(found.causes["unexplained"]) < 10**7
 

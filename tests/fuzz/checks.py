@@ -11,7 +11,6 @@ from decimal import Decimal
 
 import brotli
 import msgspec
-from tokenbook.importers.span_attributes import is_wanted
 
 from tests.fuzz import samples
 from tests.fuzz.mutation import cut_up, mutated
@@ -21,6 +20,7 @@ from tokenbook.importers.bookmark import ImportOptions
 from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.importers.exports import export_line
 from tokenbook.importers.files import FileImporter
+from tokenbook.importers.span_attributes import is_wanted
 from tokenbook.importers.spans import SpanMeter, SpanProblems
 from tokenbook.metering.recorder import CallRecorder, CallRequest, Destination, inspect_request
 from tokenbook.metering.tags import UNTAGGED

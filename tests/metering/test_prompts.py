@@ -22,9 +22,10 @@ from tests.support.product import Product, eventually
 from tests.support.provider import Provider
 from tests.support.replies import MODEL, WORDS, answer_chats, sse
 from tests.support.sdks import APIS, received
+from tokenbook.ledger.bodies import BodyStore
 from tokenbook.model.prefixes import prefix_hashes
 from tokenbook.model.transcript import Turn
-from tokenbook.services.calls import erase_bodies, read_transcript
+from tokenbook.services.calls import read_transcript
 from tokenbook.services.context import open_context
 
 RULES = "Answer in 한국어, and never mention the heliotrope. " * 200
@@ -260,7 +261,8 @@ def test_erasing_a_row_takes_the_bodies_of_all_its_records(server):
     stored(server)
     server.product.add(recent_exchange(reply_id, asked))
     with open_context(server.product.home) as books:
-        assert erase_bodies(books, [call.id for call in rows_of(server)]) == 2
+        records = books.store.records([call.id for call in rows_of(server)])
+        assert BodyStore(books.home, books.settings.bodies).erase(records) == 2
     assert b"forget " not in all_bytes(server.product.home)
 
 

@@ -12,6 +12,7 @@ import pytest
 from tests.support.records import finished
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.errors import InputError
+from tokenbook.model.money import encode_json, to_nanos, usd
 from tokenbook.model.periods import to_ms
 from tokenbook.model.usage import UsageItem
 from tokenbook.pricing.book import PricingInput
@@ -80,12 +81,12 @@ def explained(books, before, after, query=WEEK, against=None):
 
 def moved(found):
     """Micro-dollars by part, or by its details where it has any."""
-    assert sum(part.nanos for part in found.parts) == found.change_nanos
+    assert sum(part.change_usd for part in found.parts) == found.change_usd
     return {
-        f"{part.name}: {detail}" if detail else part.name: nanos / MICRO
+        f"{part.name}: {detail}" if detail else part.name: to_nanos(amount) / MICRO
         for part in found.parts
-        for detail, nanos in (part.details or {"": part.nanos}).items()
-        if nanos
+        for detail, amount in (part.details or {"": part.change_usd}).items()
+        if amount
     }
 
 
@@ -172,7 +173,7 @@ def test_a_cause_gets_its_whole_change(books, cause, beside):
     assert moved(found) == expected
     change = sum(expected.values()) * MICRO
     for drivers, name in ((found.features, "chat"), (found.users, "user-1")):
-        assert [(each.name, each.change_nanos) for each in drivers] == [(name, change)] * bool(
+        assert [(each.name, each.change_usd) for each in drivers] == [(name, usd(change))] * bool(
             change
         )
 
@@ -198,7 +199,7 @@ def test_all_six_at_once_are_taken_in_order(books):
     }
     assert [(each.name, each.parts["model_mix"]) for each in found.features] == [
         ("chat", 0),
-        ("other", 12_000 * MICRO),
+        ("other", usd(12_000 * MICRO)),
     ]
 
 
@@ -215,7 +216,7 @@ def test_a_filter_holds_in_both_periods(books):
 
 
 def test_an_unknown_cost_is_not_shown_as_nothing(books):
-    found = explained(books, calls(model="unlisted"), calls()).to_json()
+    found = json.loads(encode_json(explained(books, calls(model="unlisted"), calls())))
     assert found["before"]["cost_usd"] is None
     assert found["features"][0] | {"parts": 0} == {
         "name": "chat",
@@ -266,12 +267,12 @@ def test_the_parts_add_up_whatever_happened(books):
         query = msgspec.structs.replace(WEEK, where=(Filter("user", (case,)),))
         against = dice.choice([None, "2026-12-05..2026-12-07"])
         found = explain(books.store, books.prices, choose_periods(query, against, LATER))
-        assert sum(part.nanos for part in found.parts) == found.change_nanos == new - old
-        assert sum(each.change_nanos for each in found.features) == new - old
+        assert sum(part.change_usd for part in found.parts) == found.change_usd == usd(new - old)
+        assert sum(each.change_usd for each in found.features) == usd(new - old)
         for each in found.features:
-            assert sum(each.parts.values()) == each.change_nanos
+            assert sum(each.parts.values()) == each.change_usd
         for part in found.parts:
-            assert sum(part.details.values()) == (part.nanos if part.details else 0)
+            assert sum(part.details.values()) == (part.change_usd if part.details else 0)
 
 
 SEOUL = ZoneInfo("Asia/Seoul")
@@ -317,7 +318,7 @@ def test_half_a_day_is_not_compared_with_a_whole_one(books):
     found = explain(
         books.store, books.prices, choose_periods(today, now=next_day + timedelta(hours=3))
     )
-    assert (found.before.line.totals.calls, moved(found)) == (10, {})
+    assert (found.before.calls, moved(found)) == (10, {})
 
 
 def test_a_ledger_begun_this_month_is_explained_on_its_second_day(books):

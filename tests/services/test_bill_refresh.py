@@ -10,8 +10,7 @@ from tests.support.product import Product, eventually
 from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.bills import store_bills, stored_bills
 from tokenbook.providers.bills import Bill, BillLine, billing_period
-from tokenbook.services.background import BillJob
-from tokenbook.services.bill_refresh import BillRefresher
+from tokenbook.services.background import BillJob, BillRefresher
 from tokenbook.services.context import load_prices, open_context
 
 THIS_MONTH = datetime.now(UTC).date().replace(day=1)

@@ -22,6 +22,7 @@ from tokenbook.ledger.bookmarks import OccurrenceCounter, find_bookmark, save_bo
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.transfer import dump_rows
 from tokenbook.model.errors import InputError, LedgerError
+from tokenbook.model.money import usd
 from tokenbook.services.context import load_prices, open_context
 from tokenbook.services.migrate import migrate
 from tokenbook.services.prune import prune
@@ -98,7 +99,7 @@ def test_it_resumes_after_kill_9(product, clickhouse):
     known_ledger.add(product.home, finished("late", time_ms=NOON + 1))
     moved, steps = move(product.home, url)
     # The first hour has changed, the next 38 had been copied, and the rest go in one batch.
-    assert (steps[:3], moved.total.cost_nanos) == ([1, 39, 100], 101 * 100)
+    assert (steps[:3], moved.total.cost_usd) == ([1, 39, 100], usd(101 * 100))
     assert len(product.rows()) == 101
 
 

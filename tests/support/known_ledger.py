@@ -5,13 +5,13 @@ from datetime import UTC, date, datetime, timedelta
 
 from tests.support.product import CASES
 from tests.support.records import finished
+from tokenbook.alerts.check import check_alerts
 from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.bodies import BodyStore
 from tokenbook.model.call import Charge
 from tokenbook.model.periods import HOUR_MS, day_start_ms, now_ms
 from tokenbook.model.transcript import Transcript, Turn
 from tokenbook.providers.bills import Bill, BillLine, billing_period
-from tokenbook.services.alerts import check_alerts
 from tokenbook.services.context import open_context
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'></title></pre></svg><script>alert(2)</script>{{7*7}}&lt;"
@@ -116,4 +116,4 @@ def fill(home):
         store_bills(books.store, bills)
         turn = Turn("user", "text", HOSTILE, HOSTILE)
         BodyStore(home, books.prices.settings.bodies).write(recent[0], Transcript([turn], [turn]))
-        check_alerts(books, now_ms())
+        check_alerts(books.home, books.store, books.prices, now_ms())

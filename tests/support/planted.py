@@ -6,6 +6,7 @@ from itertools import count
 import msgspec
 
 from tests.support.records import NOON, finished
+from tokenbook.model.money import to_nanos
 from tokenbook.model.periods import DAY_MS
 from tokenbook.model.prefixes import PrefixHasher
 from tokenbook.model.usage import UsageItem
@@ -70,4 +71,4 @@ def savings_of(home, *calls, where=(), since=None, until=str(DAY), now_ms=NOON +
 
 
 def amounts(found):
-    return {finding.lever: finding.saved_nanos for finding in found.findings}
+    return {finding.lever: to_nanos(finding.saved_usd) for finding in found.findings}

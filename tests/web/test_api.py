@@ -63,7 +63,7 @@ def test_the_overview_of_a_month(known):
 
 def test_the_forecast_carries_the_last_weeks_pace_to_the_months_end(home, client, monkeypatch):
     now_ms = day_start_ms(date(2025, 4, 11))
-    monkeypatch.setattr("tokenbook.web.pages.overview.now_ms", lambda: now_ms)
+    monkeypatch.setattr("tokenbook.services.dashboard.breakdowns.now_ms", lambda: now_ms)
     add(home, call(date(2025, 4, 1), 100), *(call(date(2025, 4, n), 3) for n in range(4, 11)))
 
     found = client.get("/api/overview").json()
@@ -130,7 +130,7 @@ def test_each_link_leads_to_calls_with_the_same_sum(known, path):
 
 def test_a_running_month_meets_as_much_of_the_last_and_links_to_that(home, client, monkeypatch):
     noon_ms = day_start_ms(date(2025, 4, 10)) + DAY_MS // 2
-    monkeypatch.setattr("tokenbook.web.pages.overview.now_ms", lambda: noon_ms)
+    monkeypatch.setattr("tokenbook.services.dashboard.breakdowns.now_ms", lambda: noon_ms)
     add(home, call(date(2025, 3, 10), 1, hour=11), call(date(2025, 3, 10), 2, hour=13))
 
     before = client.get("/api/overview?since=2025-04&until=2025-04").json()["before"]

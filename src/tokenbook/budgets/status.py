@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import date, timedelta
 from itertools import accumulate
-from typing import Any
 
 import msgspec
 
@@ -15,7 +14,6 @@ from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED, Call
 from tokenbook.model.merge import Row, release_record
-from tokenbook.model.money import usd_text
 from tokenbook.model.periods import PACE_DAYS, day_start_ms, forecast_nanos, from_ms
 
 
@@ -63,14 +61,6 @@ class Allowance(msgspec.Struct, gc=False):
         """Negative when the allowance is overspent."""
         return self.limit_nanos - self.used_nanos - self.held_nanos
 
-    def to_json(self) -> dict[str, Any]:
-        amounts = {
-            f"{name}_usd": None if nanos is None else usd_text(nanos)
-            for name in ("spent", "assumed", "held", "remaining", "forecast")
-            for nanos in [getattr(self, f"{name}_nanos")]
-        }
-        return {"value": self.value, **amounts, "not_priced": self.not_priced}
-
 
 class BudgetStatus(msgspec.Struct, frozen=True):
     """A budget's allowances in one period."""
@@ -82,21 +72,6 @@ class BudgetStatus(msgspec.Struct, frozen=True):
     resets_ms: int | None
     # The most used comes first. There is always at least one.
     allowances: list[Allowance]
-
-    def to_json(self) -> dict[str, Any]:
-        budget = self.budget
-        return {
-            "name": budget.name,
-            "action": budget.action,
-            "limit_usd": usd_text(budget.limit_nanos),
-            "period": budget.period,
-            "per": budget.per,
-            "where": budget.where,
-            "unless": budget.unless,
-            "since": self.first_day,
-            "resets_at": self.resets_ms and from_ms(self.resets_ms),
-            "allowances": [allowance.to_json() for allowance in self.allowances],
-        }
 
 
 def budget_statuses(

@@ -1,4 +1,4 @@
-"""The `tokenbook` command."""
+"""The `tokenbook` command and the list of its subcommands."""
 
 import io
 import sys
@@ -7,65 +7,56 @@ from typing import Annotated
 import typer
 
 from tokenbook.cli import (
-    alerts,
-    backup,
     budgets,
     calls,
-    dashboard,
     demo,
-    doctor,
-    explain,
-    export,
-    import_,
     keys,
-    migrate,
+    maintenance,
     prices,
     prune,
     reconcile,
-    report,
-    reprice,
+    reports,
     run,
-    savings,
     serve,
-    show,
-    statement,
+    transfer,
 )
 from tokenbook.config.logs import log_to_stderr
 from tokenbook.model.errors import TokenbookError
 
 app = typer.Typer(
-    help="A book of account for LLM spend. It is kept in the folder that TOKENBOOK_HOME names.",
+    help="A ledger of LLM spend. Its data is in the folder that TOKENBOOK_HOME names.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 app.command("serve")(serve.serve)
-app.command("dashboard")(dashboard.dashboard)
-app.command("run", context_settings=run.CONTEXT)(run.run)
+app.command("dashboard")(serve.dashboard)
+# Everything after the program's name belongs to the program, with or without `--`.
+app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
 app.command("demo")(demo.demo)
-app.command("import")(import_.import_files)
-app.command("report")(report.report)
+app.command("import")(transfer.import_)
+app.command("report")(reports.report)
 app.command("calls")(calls.calls)
-app.command("show")(show.show)
-app.command("explain")(explain.explain)
-app.command("savings")(savings.savings)
-app.add_typer(budgets.app, name="budgets")
-app.add_typer(alerts.app, name="alerts")
+app.command("show")(calls.show)
+app.command("explain")(reports.explain)
+app.command("savings")(reports.savings)
+app.add_typer(budgets.budgets_app, name="budgets")
+app.add_typer(budgets.alerts_app, name="alerts")
 app.add_typer(keys.app, name="keys")
-app.command("export")(export.export)
+app.command("export")(transfer.export)
 app.add_typer(prices.app, name="prices")
-app.command("reprice")(reprice.reprice)
+app.command("reprice")(prices.reprice)
 app.command("reconcile")(reconcile.reconcile)
-app.command("statement")(statement.statement)
-app.command("doctor")(doctor.doctor)
-app.command("backup")(backup.backup)
+app.command("statement")(reconcile.statement)
+app.command("doctor")(maintenance.doctor)
+app.command("backup")(maintenance.backup)
 app.command("prune")(prune.prune)
-app.command("migrate")(migrate.migrate)
+app.command("migrate")(maintenance.migrate)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
         print(f"tokenbook {version('tokenbook')}")
@@ -82,7 +73,7 @@ def _options(
 
 
 def main() -> None:
-    # Tags come in every script, whatever the locale's encoding can hold.
+    # Tags can be in any script, which the locale's encoding may be unable to represent.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")

@@ -1,90 +1,172 @@
-"""`tokenbook budgets`"""
+"""`tokenbook budgets` and `alerts`."""
 
-from typing import Annotated
+from collections.abc import Iterable
+from datetime import tzinfo
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tokenbook.cli.options import TableOrJson
-from tokenbook.cli.output import print_json
+from tokenbook.cli.output import calls_text
 from tokenbook.config.home import default_home
-from tokenbook.config.loading import SETTINGS_FILE
-from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.money import usd_text
-from tokenbook.model.periods import now_ms
+from tokenbook.config.loading import SETTINGS_FILE, load_settings
+from tokenbook.config.sections import Budget
+from tokenbook.model.errors import SettingsError, TokenbookError
+from tokenbook.render.machine import print_json
+from tokenbook.render.tables import (
+    UNKNOWN_CELL,
+    TextColumn,
+    format_usd_amounts,
+    print_table,
+    printable,
+)
 from tokenbook.reports.queries import UNTAGGED_LABEL
 from tokenbook.services.context import open_context
 
-FULLEST = 10
-_EXAMPLE = """[[budgets]]
-name = "monthly"
-limit_usd = 100
-period = "month"
-action = "block"
-"""
+if TYPE_CHECKING:
+    from tokenbook.services.alerts import ListedAlert
+    from tokenbook.services.budgets import BudgetUsage
 
-app = typer.Typer(rich_markup_mode=None)
+_TABLE_ROWS = 10
+_ALL_HELP = f"Show every allowance, not only the {_TABLE_ROWS} most used."
+_FOR_HELP = "Only this allowance, such as one user's."
+_EXAMPLE = '[[budgets]]\nname = "monthly"\nlimit_usd = 100\nperiod = "month"\naction = "block"'
+_ADD_A_CHANNEL = f'Add one to {SETTINGS_FILE}, under [alerts]: notify = ["slack://..."].'
+
+budgets_app = typer.Typer(rich_markup_mode=None)
+alerts_app = typer.Typer(rich_markup_mode=None)
 
 
-@app.callback(invoke_without_command=True)
+@budgets_app.callback(invoke_without_command=True)
 def budgets(
-    context: typer.Context,
-    every: Annotated[
-        bool, typer.Option("--all", help=f"Every allowance, not only the {FULLEST} fullest.")
-    ] = False,
-    output: TableOrJson = "table",
+    invocation: typer.Context,
+    show_all: Annotated[bool, typer.Option("--all", help=_ALL_HELP)] = False,
+    output_format: TableOrJson = "table",
 ) -> None:
-    """What each budget has spent, holds and has left, and its forecast."""
-    if context.invoked_subcommand:
+    """Show each budget's spend, holds, remaining amount and forecast."""
+    if invocation.invoked_subcommand:
         return
-    from tokenbook.render.budgets import print_budget_status
-    from tokenbook.services.budgets import current_standings
+    from tokenbook.services.budgets import list_budgets
 
-    with open_context(default_home()) as books:
-        found = current_standings(books)
-    if output == "json":
-        print_json({"budgets": [standing.to_json() for standing in found]})
+    with open_context(default_home()) as context:
+        result = list_budgets(context)
+    if output_format == "json":
+        print_json(result)
         return
-    if not found:
+    if not result.budgets:
+        print(f"There are no budgets. Add one to {context.home / SETTINGS_FILE}:\n\n{_EXAMPLE}")
+    for index, usage in enumerate(result.budgets):
+        print("\n" if index else "", end="")
+        _print_budget(context.settings.budgets[index], usage, None if show_all else _TABLE_ROWS)
+    if any(allowance.assumed_usd for usage in result.budgets for allowance in usage.allowances):
         print(
-            f"There are no budgets. Add one to {books.home / SETTINGS_FILE}:\n\n{_EXAMPLE}", end=""
-        )
-    for number, standing in enumerate(found):
-        print("\n" if number else "", end="")
-        print_budget_status(standing, None if every else FULLEST)
-    if any(allowance.assumed_nanos for standing in found for allowance in standing.allowances):
-        print(
-            "\nAssumed: calls that were cut or showed no usage count at their hold. "
-            "`tokenbook budgets release NAME` takes that back."
+            "\nAssumed: a call with missing or partial usage counts at the amount held for it. "
+            "`tokenbook budgets release NAME` releases that amount."
         )
 
 
-@app.command()
+def _print_budget(budget: Budget, usage: "BudgetUsage", max_rows: int | None) -> None:
+    from tokenbook.render.budgets import budget_limit_text, used_percent
+
+    shown = usage.allowances[:max_rows]
+    ends = f", until the end of {usage.until}" if usage.until else ""
+    action = "Blocks" if usage.action == "block" else "Alerts"
+    print(printable(f"{usage.name}: {budget_limit_text(budget)}{ends}. {action}."))
+    columns = []
+    if usage.per:
+        values = [printable(allowance.value or UNTAGGED_LABEL) for allowance in shown]
+        columns.append(TextColumn(usage.per, values, numeric=False, shrinks=True))
+    for name in ("spent", "assumed", "held", "remaining", "forecast"):
+        texts = format_usd_amounts([getattr(allowance, f"{name}_usd") for allowance in shown])
+        cells = [text.replace("unknown", UNKNOWN_CELL).replace("$-", "-$") for text in texts]
+        columns.append(TextColumn(name, cells))
+    columns.append(TextColumn("used", [used_percent(a.used_usd, usage.limit_usd) for a in shown]))
+    columns.append(TextColumn("not priced", [str(a.not_priced or "") for a in shown], expendable=1))
+    print_table(columns)
+    if hidden := len(usage.allowances) - len(shown):
+        print(f"And {hidden:,} more. --all shows them.")
+
+
+@budgets_app.command()
 def release(
-    name: Annotated[str, typer.Argument(help="The budget.")],
-    value: Annotated[
-        str | None, typer.Option("--for", metavar="VALUE", help="Only this user's, or the like.")
-    ] = None,
-    call: Annotated[str | None, typer.Option(metavar="ID", help="Only this call's.")] = None,
+    name: Annotated[str, typer.Argument(help="The budget's name.")],
+    value: Annotated[str | None, typer.Option("--for", metavar="VALUE", help=_FOR_HELP)] = None,
+    call: Annotated[str | None, typer.Option(metavar="ID", help="Only this call.")] = None,
 ) -> None:
-    """Take back this period's assumed spend. Those calls then count at their known cost."""
-    from tokenbook.budgets.scope import SHARED, BudgetScope
-    from tokenbook.budgets.status import release_holds, rows_counted_at_hold
+    """Release this period's assumed spend, so that those calls count at their known cost."""
+    from tokenbook.services.budgets import release_assumed_spend
 
-    with open_context(default_home()) as books, books.store.writing():
-        settings = books.prices.settings
-        known = {budget.name: budget for budget in settings.budgets}
-        if name not in known:
-            raise InputError(
-                f"There is no budget {name!r}. {suggest(name, known) if known else ''}"
-            )
-        if value is not None and not known[name].per:
-            raise InputError(f"The budget {name!r} has no `per`. Leave out --for.")
-        scope, value = (
-            BudgetScope(known[name], settings.zone),
-            SHARED if value == UNTAGGED_LABEL else value,
-        )
-        rows = rows_counted_at_hold(books.store, scope, value, now_ms())
-        calls = release_holds(books.store, (row for row in rows if call in (None, row.call.id)))
-    nanos = sum(released.assumed_nanos for released in calls)
-    told = f"Released ${usd_text(nanos)}, assumed for {len(calls):,} call{'s' * (len(calls) != 1)}."
-    print(told if calls else "There is no such assumed spend in this period.")
+    with open_context(default_home()) as context:
+        released = release_assumed_spend(context, name, value, call)
+    if released.calls:
+        print(f"Released ${released.assumed_usd:f}, assumed for {calls_text(released.calls)}.")
+    else:
+        print("There is no such assumed spend in this period.")
+
+
+@alerts_app.callback(invoke_without_command=True)
+def alerts(
+    invocation: typer.Context,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many alerts to show.")] = 20,
+    output_format: TableOrJson = "table",
+) -> None:
+    """Show the latest alerts, check for new ones, or test the notification channels."""
+    if invocation.invoked_subcommand:
+        return
+    from tokenbook.services.alerts import list_alerts
+
+    settings = load_settings(default_home())
+    result = list_alerts(default_home(), settings, limit)
+    if output_format == "json":
+        print_json(result)
+        return
+    nothing = "No alerts so far. `serve` checks for them, and so does `tokenbook alerts check`."
+    print(_alerts_text(reversed(result.alerts), settings.zone) or nothing)
+    if not settings.alerts.notify:
+        print(f"\nThere is no channel to send alerts to. {_ADD_A_CHANNEL}")
+
+
+@alerts_app.command()
+def check(output_format: TableOrJson = "table") -> None:
+    """Run every alert rule once, print new alerts, and send pending notifications.
+
+    Prints nothing if there are no new alerts. Exits with 1 if a rule or a channel failed.
+    """
+    from tokenbook.services.alerts import check_and_notify
+
+    run = check_and_notify(default_home())
+    if output_format == "json":
+        print_json(run.new)
+    elif run.new.alerts:
+        print(_alerts_text(run.new.alerts, load_settings(default_home()).zone))
+    if run.failures:
+        raise TokenbookError(" ".join(run.failures))
+    if not run.is_delivered:
+        raise typer.Exit(1)
+
+
+@alerts_app.command()
+def test() -> None:
+    """Send a test message to each channel. Exits with 1 if one fails."""
+    from tokenbook.services.alerts import send_test_messages
+
+    failures = send_test_messages(load_settings(default_home()))
+    if not failures:
+        raise SettingsError(f"There is no channel to test. {_ADD_A_CHANNEL}")
+    for channel, failure in failures.items():
+        print(f"{channel}: {f'failed, {failure}' if failure else 'delivered'}")
+    if any(failures.values()):
+        raise typer.Exit(1)
+
+
+def _alerts_text(alerts: Iterable["ListedAlert"], zone: tzinfo) -> str:
+    blocks = []
+    for alert in alerts:
+        heading = f"{alert.time.astimezone(zone):%Y-%m-%d %H:%M}  {alert.title}"
+        lines = [heading, *alert.body.split("\n")]
+        for delivery in alert.deliveries:
+            failure = delivery.failure and f": on attempt {delivery.attempts:,}, {delivery.failure}"
+            pending = f"Not yet sent to {delivery.channel}{failure or ''}."
+            lines.append(f"Sent to {delivery.channel}." if delivery.delivered_at else pending)
+        blocks.append("\n    ".join(lines))
+    return "\n\n".join(blocks)

@@ -1,21 +1,29 @@
-"""`tokenbook calls`"""
+"""`tokenbook calls` and `show`."""
 
-import sys
-from datetime import tzinfo
+from datetime import datetime, tzinfo
 from typing import Annotated, Literal
 
+import msgspec
 import typer
 
-from tokenbook.cli.first_call import print_no_calls
-from tokenbook.cli.options import Since, Until, Where, Zone, open_query
-from tokenbook.cli.output import print_csv, print_json_lines
-from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call
+from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone
+from tokenbook.cli.output import print_no_calls, print_notes
+from tokenbook.config.home import default_home
+from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
+from tokenbook.model.money import usd_text
+from tokenbook.model.transcript import Transcript
+from tokenbook.model.usage import unit_of
 from tokenbook.render import tables
-from tokenbook.render.tables import TextColumn, certainty_sign
-from tokenbook.reports.report import pruning_notes
+from tokenbook.render.machine import print_csv, print_json, print_json_lines
+from tokenbook.render.tables import TextColumn, certainty_sign, printable
+from tokenbook.services.calls import count_calls, get_call, list_calls
+from tokenbook.services.context import open_query
 
-TABLE_ROWS = 25
-_LIMIT_HELP = f"Only this many, the latest. [default: {TABLE_ROWS} in a table, otherwise all]"
+_TABLE_ROWS = 25
+_LIMIT_HELP = (
+    f"List only this many of the latest calls. [default: {_TABLE_ROWS} in a table, or all]"
+)
+_ID_HELP = "A call's id, or the provider's response id or request id."
 
 
 def calls(
@@ -24,64 +32,145 @@ def calls(
     where: Where = None,
     zone: Zone = None,
     limit: Annotated[int | None, typer.Option(min=1, max=10**9, help=_LIMIT_HELP)] = None,
-    form: Annotated[Literal["table", "jsonl", "csv"], typer.Option("--format")] = "table",
+    output_format: Annotated[Literal["table", "jsonl", "csv"], typer.Option("--format")] = "table",
 ) -> None:
     """List calls, oldest first."""
-    with open_query(None, where, since, until, zone) as (books, query):
-        store = books.store
-        if form == "jsonl":
-            print_json_lines(call.to_json() for call in store.calls(query, limit))
-        elif form == "csv":
-            print_csv(PUBLIC_FIELDS, (call.to_json() for call in store.calls(query, limit)))
-        elif latest := list(store.calls(query, limit or TABLE_ROWS)):
+    if output_format == "table":
+        limit = limit or _TABLE_ROWS
+    with open_query(default_home(), None, where, since, until, zone) as (context, query):
+        listing = list_calls(context, query, limit)
+        if output_format == "jsonl":
+            print_json_lines(call.to_json() for call in listing.calls)
+        elif output_format == "csv":
+            print_csv(PUBLIC_FIELDS, (call.to_json() for call in listing.calls))
+        elif latest := list(listing.calls):
             _print_calls(latest, query.zone)
-            (matching,) = store.sums(query, ("calls",))[()]
-            if matching > (shown := sum(call.weight for call in latest)):
-                print(f"\nThe latest {shown:,} of {matching:,}. --limit shows more.")
+            shown, matching = sum(call.weight for call in latest), count_calls(context, query)
+            if matching > shown:
+                print(f"\nThe latest {shown:,} of {matching:,}. Use --limit to show more.")
         else:
-            print_no_calls(store)
-        for note in pruning_notes(store, query):
-            print(note, file=sys.stderr)
+            print_no_calls(context)
+    print_notes(listing.notes)
 
 
-def _remark(call: Call) -> str:
+def _print_calls(calls: list[Call], zone: tzinfo) -> None:
+    def text(title: str, values: list[str | None], expendable: int = 0) -> TextColumn:
+        cells = [printable(value or "") for value in values]
+        return TextColumn(title, cells, numeric=False, expendable=expendable, shrinks=True)
+
+    amounts = tables.format_amounts([call.cost_nanos for call in calls])
+    costs = [
+        amount + certainty_sign(call.cost_status == "partial", call.cost_status == "estimated")
+        for amount, call in zip(amounts, calls, strict=True)
+    ]
+    times = [f"{call.time.astimezone(zone):%Y-%m-%d %H:%M:%S}" for call in calls]
+    columns = [
+        TextColumn("id", [call.id for call in calls], numeric=False),
+        TextColumn("time", times, numeric=False, expendable=1),
+        text("model", [call.model for call in calls]),
+        text("feature", [call.feature for call in calls], 2),
+        text("user", [call.user for call in calls], 4),
+        TextColumn(
+            "input", [tables.format_count(call.input_tokens) for call in calls], expendable=3
+        ),
+        TextColumn(
+            "output", [tables.format_count(call.output_tokens) for call in calls], expendable=3
+        ),
+        TextColumn("cost ", costs),
+        text("note", [_note(call) for call in calls]),
+    ]
+    tables.print_table(column for column in columns if any(column.cells))
+
+
+def _note(call: Call) -> str:
     if call.usage_status == "pending":
         return call.usage_note or "in flight"
     error = call.error and " ".join(str(part) for part in (call.status, call.error) if part)
     pruned = f"summary of {call.summarizes:,}" if call.summarizes else None
-    return "; ".join(filter(None, (pruned, _worth(call), error, call.usage_note, call.cost_note)))
+    subscription = None
+    if call.billing == SUBSCRIPTION:
+        sign = certainty_sign(call.list_status == "partial", call.list_status == "estimated")
+        value = tables.format_amounts([call.list_nanos])[0] + sign
+        subscription = f"subscription, list value {value.rstrip()}"
+    return "; ".join(filter(None, (pruned, subscription, error, call.usage_note, call.cost_note)))
 
 
-def _worth(call: Call) -> str | None:
-    if call.billing != SUBSCRIPTION:
-        return None
-    mark = certainty_sign(call.list_status == "partial", call.list_status == "estimated")
-    return f"subscription, worth {tables.format_amounts([call.list_nanos])[0]}{mark}".rstrip()
+def show(
+    identifier: Annotated[str, typer.Argument(metavar="ID", help=_ID_HELP)],
+    zone: Zone = None,
+    output_format: TableOrJson = "table",
+) -> None:
+    """Show one call in full: its charges, its raw usage, and any stored prompt and response."""
+    with open_query(default_home(), zone=zone) as (context, query):
+        stored = get_call(context, identifier)
+    call = stored.call
+    if output_format == "json":
+        transcript = {"transcript": stored.transcript} if stored.transcript else {}
+        print_json(call.to_json() | _hold_fields(call) | transcript)
+        return
+    _print_call(call, query.zone)
+    for repricing in stored.repricings:
+        old, new = (
+            "unknown" if amount is None else f"${amount:f}"
+            for amount in (repricing.old_usd, repricing.new_usd)
+        )
+        change = f"Repriced from {old} to {new}"
+        if call.billing == SUBSCRIPTION:
+            change = "Its list value was repriced"
+        print(f"\n{change} on {repricing.time.astimezone(query.zone):%Y-%m-%d at %H:%M}.")
+    if stored.transcript:
+        _print_transcript(stored.transcript)
 
 
-def _print_calls(found: list[Call], zone: tzinfo) -> None:
-    def text(title: str, values: list[str | None], expendable: int = 0) -> TextColumn:
-        cells = [tables.printable(value or "") for value in values]
-        return TextColumn(title, cells, numeric=False, expendable=expendable, shrinks=True)
+def _hold_fields(call: Call) -> dict[str, str]:
+    amounts = {"held_usd": call.held_nanos, "assumed_usd": call.assumed_nanos}
+    return {name: usd_text(nanos) for name, nanos in amounts.items() if nanos}
 
-    costs = tables.format_amounts([call.cost_nanos for call in found])
-    marks = [
-        certainty_sign(c.cost_status == "partial", c.cost_status == "estimated") for c in found
-    ]
-    times = [f"{call.time.astimezone(zone):%Y-%m-%d %H:%M:%S}" for call in found]
-    columns = [
-        TextColumn("id", [call.id for call in found], numeric=False),
-        TextColumn("time", times, numeric=False, expendable=1),
-        text("model", [call.model for call in found]),
-        text("feature", [call.feature for call in found], 2),
-        text("user", [call.user for call in found], 4),
-        TextColumn(
-            "input", [tables.format_count(call.input_tokens) for call in found], expendable=3
-        ),
-        TextColumn(
-            "output", [tables.format_count(call.output_tokens) for call in found], expendable=3
-        ),
-        TextColumn("cost ", [cost + mark for cost, mark in zip(costs, marks, strict=True)]),
-        text("note", [_remark(call) for call in found]),
-    ]
-    tables.print_table(column for column in columns if any(column.cells))
+
+def _print_call(call: Call, zone: tzinfo) -> None:
+    document = call.to_json()
+    fields = {name: document[name] for name in PUBLIC_FIELDS if name != "tags"}
+    fields |= {f"tag:{name}": value for name, value in call.tags.items()}
+    fields["cost_usd"] = fields["cost_usd"] or "unknown"
+    fields["list_usd"] = "unknown" if call.list_status == "unknown" else fields["list_usd"]
+    fields |= _hold_fields(call)
+    fields["retold"] = "yes: the counts are from a log or a span" if call.retold else None
+    fields["summarizes"] = call.summarizes and f"{call.summarizes:,} pruned; the figures are sums"
+    for name, value in fields.items():
+        if isinstance(value, datetime):
+            print(f"{name:<20}{value.astimezone(zone).isoformat(' ', 'seconds')}")
+        elif value is not None:
+            print(f"{printable(name):<19} {printable(value)}")
+    if call.charges:
+        print()
+        _print_charges(call.charges)
+    if call.raw_usage_json:
+        lines = msgspec.json.format(call.raw_usage_json, indent=2).split("\n")
+        print("\nThe provider's usage:", *map(printable, lines), sep="\n")
+
+
+def _print_charges(charges: tuple[Charge, ...]) -> None:
+    rates = ["no rate" if c.rate is None else f"${c.rate:f} {unit_of(c.kind)[1]}" for c in charges]
+    costs = ["unknown" if c.cost_usd is None else f"${c.cost_usd:.9f}" for c in charges]
+    tables.print_table(
+        [
+            TextColumn("model", [printable(c.model or "") for c in charges], False, shrinks=True),
+            TextColumn("kind", [c.kind for c in charges], numeric=False),
+            TextColumn("quantity", [tables.format_count(c.quantity) for c in charges]),
+            TextColumn("rate", rates),
+            TextColumn("cost", costs),
+            TextColumn("source", [printable(c.source or "") for c in charges], False, shrinks=True),
+        ]
+    )
+
+
+def _print_transcript(transcript: Transcript) -> None:
+    for title, turns in (("prompt", transcript.prompt), ("response", transcript.answer)):
+        print(f"\nThe {title}:" if turns else f"\nNo {title} was seen.")
+        for turn in turns:
+            print(f"  {printable(turn.heading)}")
+            # The bar keeps stored text from being mistaken for a heading or a field.
+            for line in turn.text.replace("\r\n", "\n").split("\n"):
+                print(f"  | {printable(line.expandtabs(4))}")
+    for note in transcript.notes:
+        print(f"\n{note}")

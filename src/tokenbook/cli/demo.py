@@ -1,4 +1,4 @@
-"""`tokenbook demo`"""
+"""`tokenbook demo`."""
 
 import os
 import signal
@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenbook.cli.first_call import command
-from tokenbook.cli.report import print_report
+from tokenbook.cli.output import program_name
 from tokenbook.config.home import HOME_VARIABLE, default_home, make_private_folder
 from tokenbook.model.errors import InputError
-from tokenbook.reports.queries import parse_query
-from tokenbook.reports.report import build_report
-from tokenbook.services.context import open_context
+from tokenbook.render.report import report_text
+from tokenbook.render.tables import terminal_width
+from tokenbook.services.context import open_query
+from tokenbook.services.reports import report_totals
 
 if TYPE_CHECKING:
     from socket import socket
 
-# Not the real dashboard's, where a bookmark or a scraper would meet made-up figures.
+# This is not the real dashboard's port, where a bookmark or a scraper would get sample data.
 DEMO_PORT = 4102
 _HOST = "127.0.0.1"
 
@@ -33,7 +33,7 @@ def demo(
         bool | None,
         typer.Option(
             "--serve/--no-serve",
-            help="Serve the dashboard until Ctrl-C, or only print. "
+            help="Serve the dashboard until Ctrl-C, or only print a report. "
             "[default: serve in a terminal, or if --port is given]",
             show_default=False,
         ),
@@ -42,23 +42,23 @@ def demo(
         int | None,
         typer.Option(min=0, max=65535, help=f"[default: {DEMO_PORT}, or any free port]"),
     ] = None,
-    browser: Annotated[bool, typer.Option(help="From a terminal, open the dashboard.")] = True,
+    browser: Annotated[bool, typer.Option(help="In a terminal, open a browser too.")] = True,
     keep: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Keep the ledger in this new folder, to try commands."),
+        typer.Option(metavar="FOLDER", help="Keep the sample ledger in this new folder."),
     ] = None,
 ) -> None:
-    """Open the dashboard on made-up calls. Needs no key or network, and spares your ledger."""
+    """Open the dashboard on sample data. Needs no key or network, and leaves your ledger alone."""
     from tokenbook.demo.home import fill_home
     from tokenbook.proxy.startup import listen
     from tokenbook.web.server.site import listen_or_any_port
 
     if keep:
-        _claim(keep)
+        _prepare_folder(keep)
     listener = None
     if serve or (serve is None and (port is not None or sys.stdout.isatty())):
         listener = listen_or_any_port(_HOST, DEMO_PORT) if port is None else listen(_HOST, port)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the folder is removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     with (
         nullcontext(keep) if keep else tempfile.TemporaryDirectory(None, "tokenbook-demo-") as path
     ):
@@ -69,16 +69,16 @@ def demo(
             print(f"\nSet {HOME_VARIABLE}={home} to run any command on these calls.")
         else:
             print("\nTo try the commands on these calls, add --keep FOLDER.")
-        print(f"For your own calls, run `{command()} serve`.")
+        print(f"For your own calls, run `{program_name()} serve`.")
         if listener:
             _serve(home, listener, browser and _has_browser())
         else:
-            print(f"To see all this in the dashboard, run `{command()} demo --serve`.")
+            print(f"To see all this in the dashboard, run `{program_name()} demo --serve`.")
 
 
-def _claim(folder: Path) -> None:
+def _prepare_folder(folder: Path) -> None:
     if folder.resolve() == default_home().resolve():
-        raise InputError(f"{folder} is your own ledger's place. Name a new folder.")
+        raise InputError(f"{folder} holds your own ledger. Name a new folder.")
     try:
         make_private_folder(folder)
         problem = "It is not empty" if any(folder.iterdir()) else None
@@ -92,15 +92,13 @@ def _print_report(home: Path) -> None:
     from tokenbook.demo.features import tour_stops
     from tokenbook.demo.traffic import DAYS
 
-    with open_context(home) as books:
-        zone = books.prices.settings.zone
-        print(f"{DAYS} days of a made-up company's calls to four providers.\n")
-        print("$ tokenbook report --by feature --since 30d\n")
-        query = parse_query(zone, ["feature"], since="30d")
-        print_report(build_report(books.store, query, books.prices.catalog))
+    print(f"{DAYS} days of a fictional company's calls to four providers.\n")
+    print("$ tokenbook report --by feature --since 30d\n")
+    with open_query(home, ["feature"], since="30d") as (context, query):
+        print(report_text(report_totals(context, query), query, terminal_width()))
     print("\nThings to find:\n")
-    for find in tour_stops(datetime.now(zone).date()):
-        print(f"  {find.what}\n    {find.page} page, or `tokenbook {find.command}`")
+    for stop in tour_stops(datetime.now(query.zone).date()):
+        print(f"  {stop.what}\n    {stop.page} page, or `tokenbook {stop.command}`")
 
 
 def _serve(home: Path, listener: "socket", opens_browser: bool) -> None:
@@ -113,12 +111,12 @@ def _serve(home: Path, listener: "socket", opens_browser: bool) -> None:
     server = DashboardServer(site)
     server.stop_on_signals()
     print(f"\nThe dashboard is on {site.url}\nCtrl-C stops it.", flush=True)
-    if opens_browser:  # Some browsers are waited for until they close.
+    if opens_browser:  # For some browsers, `open` blocks until they exit.
         threading.Thread(target=webbrowser.open, args=(site.url,), daemon=True).start()
     server.run_until_stopped()
 
 
 def _has_browser() -> bool:
-    """With no screen, `webbrowser` would start a text browser on top of the report."""
+    """Without a display, `webbrowser` would start a text browser on top of the report."""
     has_screen = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
     return sys.stdout.isatty() and (has_screen or sys.platform in ("darwin", "win32"))

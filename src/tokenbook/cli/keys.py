@@ -1,124 +1,98 @@
-"""`tokenbook keys`"""
+"""`tokenbook keys`."""
 
 import re
 import sys
 from datetime import timedelta, tzinfo
-from typing import Annotated, get_args
+from typing import Annotated
 
 import typer
 
 from tokenbook.cli.options import TableOrJson
-from tokenbook.cli.output import print_json
 from tokenbook.config.home import default_home
 from tokenbook.config.loading import load_settings
-from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.periods import (
-    DAY_MS,
-    HOUR_MS,
-    day_start_ms,
-    from_ms,
-    now_ms,
-    parse_call_time_ms,
-)
+from tokenbook.model.errors import InputError
+from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms, parse_call_time_ms
+from tokenbook.render.machine import print_json
 from tokenbook.render.tables import TextColumn, print_table, printable
 from tokenbook.reports.queries import parse_days
 
+_UNIT_MS = {"s": 1000, "m": 60_000, "h": HOUR_MS, "d": DAY_MS, "w": 7 * DAY_MS}
+_TAG_HELP = "A tag for all its calls, which callers cannot override."
+_PROVIDER_HELP = "A provider or account that it may use. [default: all]"
+_MODEL_HELP = "A model that it may use, where * matches any text. [default: all]"
+_GRANT_HELP = "A permission beyond inference: files, stored, batches or lookups."
+_EXPIRES_HELP = "A duration such as 30d or 12h, or its last day, such as 2027-06-30."
+_LEDGER_HELP = "Allow only track(server=...) and spans, not the proxy."
+_DASHBOARD_HELP = "Allow only signing in to the dashboard."
+
 app = typer.Typer(
-    help="Issue keys for the proxy, the ledger and the dashboard.",
+    help="Manage virtual keys for the proxy, the ledger and the dashboard.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-_UNITS = {"s": 1000, "m": 60_000, "h": HOUR_MS, "d": DAY_MS, "w": 7 * DAY_MS}
-_Many = list[str] | None
 
 
 @app.command()
 def create(
-    name: Annotated[str, typer.Argument(help="The `key` field of its calls.")],
+    name: Annotated[str, typer.Argument(help="The key's name, recorded as its calls' `key`.")],
     feature: Annotated[str | None, typer.Option(help="The feature of all its calls.")] = None,
     user: Annotated[str | None, typer.Option(help="The user of all its calls.")] = None,
-    tag: Annotated[
-        _Many, typer.Option(metavar="NAME=VALUE", help="A tag that callers cannot override.")
-    ] = None,
-    provider: Annotated[
-        _Many, typer.Option(help="A provider or account that it may use. Default: all.")
-    ] = None,
-    model: Annotated[
-        _Many, typer.Option(help="A model that it may use; * matches any text. Default: all.")
-    ] = None,
-    grant: Annotated[
-        _Many, typer.Option(help="More than inference: files, stored, batches or lookups.")
-    ] = None,
-    expires: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="30d, 12h, or its last day: 2027-06-30.")
-    ] = None,
-    ledger_only: Annotated[
-        bool, typer.Option("--ledger-only", help="For track(server=...) and spans, not the proxy.")
-    ] = False,
-    dashboard: Annotated[
-        bool, typer.Option("--dashboard", help="For signing in to the dashboard, and no calls.")
-    ] = False,
+    tag: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help=_TAG_HELP)] = None,
+    provider: Annotated[list[str] | None, typer.Option(help=_PROVIDER_HELP)] = None,
+    model: Annotated[list[str] | None, typer.Option(help=_MODEL_HELP)] = None,
+    grant: Annotated[list[str] | None, typer.Option(help=_GRANT_HELP)] = None,
+    expires: Annotated[str | None, typer.Option(metavar="WHEN", help=_EXPIRES_HELP)] = None,
+    ledger_only: Annotated[bool, typer.Option("--ledger-only", help=_LEDGER_HELP)] = False,
+    dashboard: Annotated[bool, typer.Option("--dashboard", help=_DASHBOARD_HELP)] = False,
 ) -> None:
-    """Make a key and print it, this once. --tag, --provider, --model and --grant repeat."""
-    from tokenbook.keys.store import create_key
-    from tokenbook.wire.spec import Grant
+    """Create a key and print it once. --tag, --provider, --model and --grant are repeatable."""
+    from tokenbook.services import keys
 
     home = default_home()
-    settings = load_settings(home)
-    tags = _tags(tag or [], feature=feature, user=user)
-    if dashboard and (tags or ledger_only or provider or model or grant):
+    if dashboard and ledger_only:
         raise InputError("A --dashboard key sees everything, and takes no option but --expires.")
-    if ledger_only and (provider or model or grant):
-        raise InputError("--provider, --model and --grant bind the proxy, not a --ledger-only key.")
-    accounts = {account.path_name: account for account in settings.accounts()}
-    key, secret = create_key(
+    created = keys.create_key(
         home,
         name,
         use="dashboard" if dashboard else "ledger" if ledger_only else "calls",
-        tags=tags,
-        providers=_listed("--provider", provider, list(accounts)),
-        models=_listed("--model", model),
-        grants=_listed("--grant", grant, list(get_args(Grant))),
-        expires_ms=None if expires is None else _expiry_ms(expires, settings.zone),
+        tags=_parse_tags(tag or [], feature=feature, user=user),
+        providers=_split_commas(provider),
+        models=_split_commas(model),
+        grants=_split_commas(grant),
+        expires_ms=None if expires is None else _parse_expiry(expires, load_settings(home).zone),
     )
-    print(secret, flush=True)
+    print(created.secret, flush=True)
     print(f"This is the key {name}. Copy it now: it cannot be shown again.", file=sys.stderr)
-    if key.use == "calls" and not any(
-        account.settings.key_env for name, account in accounts.items() if key.allows_account(name)
-    ):
+    if created.lacks_provider_key:
         print(
-            "To have it stand for a provider's key, name that key's variable in tokenbook.toml, "
-            'as in key_env = "OPENAI_API_KEY" under [providers.openai].',
+            "To use it in place of a provider key, name that key's environment variable in "
+            'tokenbook.toml, as in key_env = "OPENAI_API_KEY" under [providers.openai].',
             file=sys.stderr,
         )
 
 
 @app.command("list")
-def list_keys(output: TableOrJson = "table") -> None:
-    """Every key that was made, and what it may do."""
-    from tokenbook.keys.store import read_keys
+def list_keys(output_format: TableOrJson = "table") -> None:
+    """List every key with its state and permissions."""
+    from tokenbook.services import keys
 
-    home, now = default_home(), now_ms()
-    keys = read_keys(home)
-    if output == "json":
-        print_json([key.to_json(now) for key in keys])
+    listed = keys.list_keys(default_home())
+    if output_format == "json":
+        print_json(listed)
         return
-    if not keys:
-        print("There are no keys. Make one with `tokenbook keys create NAME`.")
+    if not listed:
+        print("There are no keys. Create one with `tokenbook keys create NAME`.")
         return
-    zone = load_settings(home).zone
-
-    def when(ms: int | None) -> str:
-        return "never" if ms is None else f"{from_ms(ms).astimezone(zone):%Y-%m-%d %H:%M}"
-
+    zone = load_settings(default_home()).zone
+    expiries = (key.expires_at and key.expires_at.astimezone(zone) for key in listed)
     cells: dict[str, list[str]] = {
-        "Name": [key.name for key in keys],
-        "State": [key.state(now) for key in keys],
-        "For": [", ".join((key.use, *key.grants)) for key in keys],
-        "Providers": [", ".join(k.providers) or "all" * (k.use == "calls") for k in keys],
-        "Models": [", ".join(k.models) or "all" * (k.use == "calls") for k in keys],
-        "Tags": [", ".join(map("=".join, key.tags.items())) for key in keys],
-        "Expires": [when(key.expires_ms) for key in keys],
+        "Name": [key.name for key in listed],
+        "State": [key.state for key in listed],
+        "For": [", ".join((key.use, *key.grants)) for key in listed],
+        "Providers": [", ".join(k.providers) or "all" * (k.use == "calls") for k in listed],
+        "Models": [", ".join(k.models) or "all" * (k.use == "calls") for k in listed],
+        "Tags": [", ".join(map("=".join, key.tags.items())) for key in listed],
+        "Expires": [f"{expiry:%Y-%m-%d %H:%M}" if expiry else "never" for expiry in expiries],
     }
     print_table(
         TextColumn(title, list(map(printable, texts)), numeric=False, shrinks=title != "Name")
@@ -127,43 +101,35 @@ def list_keys(output: TableOrJson = "table") -> None:
 
 
 @app.command()
-def revoke(name: Annotated[str, typer.Argument(help="Its name, or the key itself.")]) -> None:
-    """Refuse a key from now on. A running server takes this up within a second."""
-    from tokenbook.keys.store import revoke_key
+def revoke(name: Annotated[str, typer.Argument(help="The key's name, or the key itself.")]) -> None:
+    """Revoke a key. A running server starts to reject it within a second."""
+    from tokenbook.services import keys
 
-    print(f"The key {revoke_key(default_home(), name).name} is revoked.")
+    print(f"The key {keys.revoke_key(default_home(), name).name} is revoked.")
 
 
-def _tags(pairs: list[str], **named: str | None) -> dict[str, str]:
-    from tokenbook.metering.tags import parse_tags
-
-    given = {name: value for name, value in named.items() if value is not None}
+def _parse_tags(pairs: list[str], **named: str | None) -> dict[str, str]:
+    tags = {name: value for name, value in named.items() if value is not None}
     for pair in pairs:
         name, _, value = pair.partition("=")
-        given[name.strip().lower().removeprefix("tag:")] = value.strip()
-    # An empty one, as from a shell variable that is not set, would leave the tag to the caller.
-    if not all(given) or not all(given.values()):
+        tags[name.strip().lower().removeprefix("tag:")] = value.strip()
+    # An empty value, as from an unset shell variable, would let callers choose the tag.
+    if not all(tags) or not all(tags.values()):
         raise InputError("A tag needs a name and a value. Write it like --tag team=search.")
-    return parse_tags(given).as_dict()
+    return tags
 
 
-def _listed(option: str, given: _Many, choices: list[str] | None = None) -> tuple[str, ...]:
-    names = [name.strip() for text in given or () for name in text.split(",")]
-    for name in names:
-        if not name:
-            raise InputError(f"{option} is empty. Give it a value, or leave it out.")
-        if choices and name not in choices:
-            raise InputError(f"{option} cannot be {name!r}. {suggest(name, choices)}")
-    return tuple(dict.fromkeys(names))
+def _split_commas(texts: list[str] | None) -> list[str]:
+    return [name.strip() for text in texts or () for name in text.split(",")]
 
 
-def _expiry_ms(text: str, zone: tzinfo) -> int:
-    if span := re.fullmatch(r"(\d{1,4})([smhdw])", text):
-        expiry = now_ms() + int(span[1]) * _UNITS[span[2]]
+def _parse_expiry(text: str, zone: tzinfo) -> int:
+    if duration := re.fullmatch(r"(\d{1,4})([smhdw])", text):
+        expiry_ms = now_ms() + int(duration[1]) * _UNIT_MS[duration[2]]
     elif re.fullmatch(r"\d{4}-\d\d-\d\d", text):
-        expiry = day_start_ms(parse_days(text, zone)[1] + timedelta(1), zone)
-    elif (expiry := parse_call_time_ms(text) or 0) == 0:
+        expiry_ms = day_start_ms(parse_days(text, zone)[1] + timedelta(1), zone)
+    elif (expiry_ms := parse_call_time_ms(text) or 0) == 0:
         raise InputError(f"{text!r} is not an expiry. Write 30d, 12h or 2027-06-30.")
-    if expiry <= now_ms():
+    if expiry_ms <= now_ms():
         raise InputError(f"--expires {text} is already past.")
-    return expiry
+    return expiry_ms

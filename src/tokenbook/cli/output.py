@@ -1,33 +1,90 @@
-"""Output for other programs: JSON, JSON Lines and CSV."""
+"""Output that several commands share: setup help, notes, progress bars and output files."""
 
 import gzip
-import io
 import os
-import re
+import shutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-import msgspec
-
+from tokenbook.config.home import DEFAULT_PROXY_URL
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE, LOCATION_FILE
 from tokenbook.model.errors import InputError
-from tokenbook.render.tables import write_csv
+from tokenbook.providers.registry import setup_lines
+from tokenbook.render.tables import format_usd_amounts
+from tokenbook.services.context import AppContext
 
-_OWN_FILES = (LEDGER_FILE, LOCATION_FILE, SETTINGS_FILE)
+_PROTECTED_FILES = (LEDGER_FILE, LOCATION_FILE, SETTINGS_FILE)
+
+
+def program_name() -> str:
+    """Return how to run tokenbook from here. In a source checkout, it is not on the PATH."""
+    program = Path(sys.argv[0])
+    is_off_path = program.stem == "tokenbook" and not shutil.which("tokenbook") and os.name != "nt"
+    return os.path.relpath(program) if is_off_path else "tokenbook"
+
+
+def base_url_lines(proxy_url: str) -> str:
+    return "\n".join(f"  {sdk:<11}{line}" for sdk, line in setup_lines(proxy_url).items())
+
+
+def calls_text(count: int) -> str:
+    return f"{count:,} call{'s' * (count != 1)}"
+
+
+def total_text(calls: int, cost_usd: Decimal | None, not_priced: int) -> str:
+    return f"{calls_text(calls)} ({format_usd_amounts([cost_usd])[0]}; {not_priced:,} not priced)"
+
+
+def print_no_calls(context: AppContext) -> None:
+    """Say that nothing matches or, if the ledger is empty, how to record a first call."""
+    if not context.is_ledger_empty():
+        print("No call matches. Leave out --since, --until or --where to see more.")
+        return
+    print(
+        f"The ledger in {context.home} is empty.\n\n"
+        "To record a first call, start your program with `tokenbook run -- COMMAND`, or put\n"
+        "`import tokenbook; tokenbook.track()` in it.\n"
+        "Or run `tokenbook serve`, and give your program one of these base URLs:\n\n"
+        f"{base_url_lines(DEFAULT_PROXY_URL)}\n\n"
+        "You keep using your own API key. `tokenbook demo` shows reports on sample data."
+    )
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    """Print to standard error, so that standard output holds only data."""
+    for note in notes:
+        print(note, file=sys.stderr)
+
+
+@contextmanager
+def progress_bar(title: str, in_bytes: bool = False) -> Iterator[Callable[[int, int | None], None]]:
+    """Show a bar if standard error is a terminal. Yield a function that takes (done, total)."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    columns = [*Progress.get_default_columns(), *([DownloadColumn()] if in_bytes else [])]
+    with Progress(*columns, console=Console(stderr=True, soft_wrap=True), transient=True) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 @contextmanager
 def output_file(path: Path | None, home: Path) -> Iterator[TextIO]:
+    """Open standard output, or a file that is replaced only once it is completely written."""
     if path is None or path == Path("-"):
         yield sys.stdout
         return
     try:
-        with _replacing(path, home) as draft, _open(draft, path.suffix == ".gz") as file:
+        with _replace_atomically(path, home) as draft, _open(draft, path.suffix == ".gz") as file:
             yield file
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from error
@@ -40,13 +97,13 @@ def _open(path: Path, compressed: bool) -> TextIO:
 
 
 @contextmanager
-def _replacing(path: Path, home: Path) -> Iterator[Path]:
+def _replace_atomically(path: Path, home: Path) -> Iterator[Path]:
     if path.exists() and not path.is_file():  # A pipe or a device is written in place.
         yield path
         return
     target, home = path.resolve(), home.resolve()
-    is_ours = target.parent == home and target.name.startswith(_OWN_FILES)
-    if is_ours or target.parent == home / JOURNAL_FOLDER:
+    is_protected = target.parent == home and target.name.startswith(_PROTECTED_FILES)
+    if is_protected or target.parent == home / JOURNAL_FOLDER:
         raise InputError(f"{path} is one of the ledger's own files. Choose another --output.")
     draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.part")
     try:
@@ -55,49 +112,3 @@ def _replacing(path: Path, home: Path) -> Iterator[Path]:
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
-
-
-# What can steer a terminal or reorder its text: controls but the line feed, and bidi marks.
-_STEERING = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
-
-
-def _spelled_out(text: str) -> str:
-    return _STEERING.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-
-
-def _json_text(encoded: bytes) -> str:
-    """The same value, since JSON reads these escapes. It has escaped ASCII's controls itself."""
-    text = encoded.decode()
-    return text if text.isascii() else _spelled_out(text)
-
-
-def print_json(document: object) -> None:
-    print(_json_text(msgspec.json.format(msgspec.json.encode(document), indent=2)))
-
-
-def print_json_lines(documents: Iterable[object], file: TextIO | None = None) -> None:
-    encode = msgspec.json.Encoder().encode
-    (file or sys.stdout).writelines(f"{_json_text(encode(document))}\n" for document in documents)
-
-
-def print_csv(
-    columns: Sequence[str], rows: Iterable[Mapping[str, Any]], file: TextIO | None = None
-) -> None:
-    print_csv_values(columns, (map(row.get, columns) for row in rows), file)
-
-
-def print_csv_values(
-    columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO | None = None
-) -> None:
-    file = file or sys.stdout
-    write_csv(columns, rows, _Terminal(file) if file.isatty() else file)
-
-
-class _Terminal(io.StringIO):
-    """CSV has no escapes, so a file or a pipe gets the text as it is."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-
-    def write(self, text: str) -> int:
-        return self._file.write(_spelled_out(text))

@@ -1,30 +1,37 @@
-"""`tokenbook prices`"""
+"""`tokenbook prices` and `reprice`."""
 
-from datetime import UTC, datetime
+from datetime import UTC
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperGroup
 
-from tokenbook.cli.options import TableOrJson
-from tokenbook.cli.output import print_json
+from tokenbook.cli.options import Apply, Since, TableOrJson, Until, Where, Zone
+from tokenbook.cli.output import print_notes
 from tokenbook.config.home import default_home
-from tokenbook.model.money import usd_text
-from tokenbook.model.periods import day_start_ms, now_ms
+from tokenbook.model.money import to_nanos
 from tokenbook.render import tables
+from tokenbook.render.machine import print_json
 from tokenbook.render.money import MAIN_KINDS, price_details_text, rate_text
-from tokenbook.render.tables import TextColumn, certainty_sign, printable
-from tokenbook.reports.price_list import ListedPrice, Workload, cost_of_one_call, search_prices
+from tokenbook.render.tables import TextColumn, certainty_sign, format_usd_amounts, printable
+from tokenbook.reports.price_list import ListedPrice, Workload
 from tokenbook.reports.queries import parse_days
-from tokenbook.services.context import load_prices
+from tokenbook.services import prices as pricing
+from tokenbook.services.context import load_prices, open_query
 
-_On = Annotated[str | None, typer.Option(metavar="DATE", help="The day. [default: today]")]
+_ON_HELP = "Use the prices of this day. [default: today]"
+_MODELS_HELP = "Models to compare, each as MODEL or PROVIDER/MODEL."
+_CACHED_HELP = "How many of the input tokens are read from the cache."
+_URL_HELP = "Fetch from this URL, which must serve the genai-prices format."
+
+_On = Annotated[str | None, typer.Option(metavar="DATE", help=_ON_HELP)]
 
 
 class _SearchByDefault(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        named = args and (args[0] in self.commands or args[0] == "--help")
-        return super().parse_args(ctx, args if named else ["search", *args])
+        names_command = args and (args[0] in self.commands or args[0] == "--help")
+        return super().parse_args(ctx, args if names_command else ["search", *args])
 
 
 app = typer.Typer(
@@ -37,119 +44,152 @@ app = typer.Typer(
 @app.command()
 def search(
     text: Annotated[str, typer.Argument(metavar="TEXT", help="Part of a model's name.")] = "",
-    provider: Annotated[str | None, typer.Option(help="Only this provider's.")] = None,
+    provider: Annotated[str | None, typer.Option(help="Only this provider's prices.")] = None,
     on: _On = None,
-    history: Annotated[bool, typer.Option("--history", help="Every dated price.")] = False,
-    form: TableOrJson = "table",
+    history: Annotated[bool, typer.Option("--history", help="Include past prices.")] = False,
+    output_format: TableOrJson = "table",
 ) -> None:
     """Show rates, with their dates and sources."""
-    book = load_prices(default_home())
-    day = parse_days(on, UTC)[0] if on else datetime.now(UTC).date()
-    found = search_prices(book, text, provider, None if history else day)
-    if form == "json":
-        print_json({"as_of": book.catalog.as_of, "prices": found})
+    book, day = load_prices(default_home()), parse_days(on or "today", UTC)[0]
+    result = pricing.find_prices(book, text, provider, None if history else day)
+    if output_format == "json":
+        print_json(result)
         return
-    if found:
-        _print_prices(found)
-        print(
-            f"\nTokens are in USD per million. The list prices are those of {book.catalog.as_of}."
-        )
+    if result.prices:
+        _print_prices(result.prices)
+        print(f"\nToken rates are in USD per million. List prices are as of {result.as_of}.")
     else:
-        print("No price matches. A [[prices]] entry in tokenbook.toml adds one.")
+        print("No price matches. To add one, write a [[prices]] entry in tokenbook.toml.")
     if warning := book.catalog.age_warning:
         print(warning)
 
 
-def _print_prices(found: list[ListedPrice]) -> None:
+def _print_prices(prices: list[ListedPrice]) -> None:
     def text(title: str, values: list[Any], expendable: int = 0) -> TextColumn:
         return TextColumn(
             title, [printable(value or "") for value in values], False, expendable, True
         )
 
+    def rates(kind: str) -> TextColumn:
+        cells = [rate_text(price.rates.get(kind)) for price in prices]
+        return TextColumn(kind, cells, expendable=3 if kind == "cache_write" else 0)
+
     columns = [
-        text("provider", [price.provider for price in found]),
-        text("model", [price.model for price in found]),
-        *(
-            TextColumn(
-                kind,
-                [rate_text(price.rates.get(kind)) for price in found],
-                True,
-                3 * (kind == "cache_write"),
-            )
-            for kind in MAIN_KINDS
-        ),
-        text("from", [price.since for price in found], 1),
-        text("until", [price.until for price in found], 1),
-        text("source", [price.source for price in found], 2),
-        text("also", [price_details_text(price) for price in found], 4),
+        text("provider", [price.provider for price in prices]),
+        text("model", [price.model for price in prices]),
+        *map(rates, MAIN_KINDS),
+        text("from", [price.since for price in prices], 1),
+        text("until", [price.until for price in prices], 1),
+        text("source", [price.source for price in prices], 2),
+        text("also", [price_details_text(price) for price in prices], 4),
     ]
     tables.print_table(column for column in columns if any(column.cells))
 
 
 @app.command()
 def compare(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Or provider/model.")],
-    input_tokens: Annotated[int, typer.Option("--input", min=0, max=10**9, help="Tokens a call.")],
-    output_tokens: Annotated[
-        int, typer.Option("--output", min=0, max=10**9, help="Tokens a call.")
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODELS_HELP)],
+    input_tokens: Annotated[
+        int, typer.Option("--input", min=0, max=10**9, help="Input tokens per call.")
     ],
-    cached: Annotated[int, typer.Option(min=0, help="Of the input, those read from cache.")] = 0,
-    calls: Annotated[int, typer.Option(min=1, max=10**12)] = 1,
+    output_tokens: Annotated[
+        int, typer.Option("--output", min=0, max=10**9, help="Output tokens per call.")
+    ],
+    cached: Annotated[int, typer.Option(min=0, help=_CACHED_HELP)] = 0,
+    calls: Annotated[int, typer.Option(min=1, max=10**12, help="The number of calls.")] = 1,
     tier: Literal["batch", "flex", "priority", "fast"] | None = None,
     on: _On = None,
-    form: TableOrJson = "table",
+    output_format: TableOrJson = "table",
 ) -> None:
     """Price one workload on several models, cheapest first."""
-    book = load_prices(default_home())
     workload = Workload(input_tokens, cached, output_tokens, tier)
-    time_ms = day_start_ms(parse_days(on, UTC)[0]) if on else now_ms()
-    quotes = [cost_of_one_call(book, name, workload, time_ms) for name in models]
-    quotes.sort(key=lambda quote: (quote[2].cost_nanos is None, quote[2].cost_nanos))
-    costs = [cost for _, _, cost in quotes]
-    totals = [None if cost.cost_nanos is None else cost.cost_nanos * calls for cost in costs]
-    if form == "json":
-        rows = [
-            {
-                "provider": provider,
-                "model": model,
-                "cost_usd": None if total is None else usd_text(total),
-                "cost_status": cost.cost_status,
-                "cost_note": cost.cost_note,
-            }
-            for (provider, model, cost), total in zip(quotes, totals, strict=True)
-        ]
-        print_json(rows)
+    day = parse_days(on, UTC)[0] if on else None
+    quotes = pricing.compare_models(load_prices(default_home()), models, workload, calls, day)
+    if output_format == "json":
+        print_json(quotes)
         return
-    marks = [
-        certainty_sign(c.cost_status == "partial", c.cost_status == "estimated") for c in costs
+    costs = [
+        amount + certainty_sign(quote.cost_status == "partial", quote.cost_status == "estimated")
+        for amount, quote in zip(
+            format_usd_amounts([q.cost_usd for q in quotes]), quotes, strict=True
+        )
     ]
+    bars = tables.bars([to_nanos(quote.cost_usd or Decimal(0)) for quote in quotes])
     columns = [
-        TextColumn("provider", [provider for provider, _, _ in quotes], numeric=False),
-        TextColumn("model", [printable(model) for _, model, _ in quotes], numeric=False),
+        TextColumn("provider", [quote.provider for quote in quotes], numeric=False),
+        TextColumn("model", [printable(quote.model) for quote in quotes], numeric=False),
+        TextColumn("cost ", costs),
         TextColumn(
-            "cost ",
-            [a + mark for a, mark in zip(tables.format_amounts(totals), marks, strict=True)],
+            "note", [printable(quote.cost_note or "") for quote in quotes], False, shrinks=True
         ),
-        TextColumn(
-            "note", [printable(cost.cost_note or "") for cost in costs], False, shrinks=True
-        ),
-        TextColumn("", tables.bars([total or 0 for total in totals]), False, expendable=1),
+        TextColumn("", bars, numeric=False, expendable=1),
     ]
     tables.print_table(column for column in columns if any(column.cells))
     print("\nModels count the same text as different numbers of tokens.")
 
 
 @app.command()
-def update(
-    url: Annotated[
-        str | None, typer.Option(help="Another feed in the form of genai-prices.")
-    ] = None,
-) -> None:
-    """Fetch the latest list prices. Stored calls keep their cost until `reprice`."""
-    from tokenbook.pricing.update import DEFAULT_URL, update_prices
-
-    done = update_prices(default_home(), url or DEFAULT_URL)
+def update(url: Annotated[str | None, typer.Option(help=_URL_HELP)] = None) -> None:
+    """Fetch the latest list prices. Stored calls keep their cost until you run `reprice`."""
+    updated = pricing.update_list_prices(default_home(), url)
     print(
-        f"The list prices are now those of {done.as_of}: {done.models:,} models.\n"
+        f"The list prices are now as of {updated.as_of}: {updated.models:,} models.\n"
         "`tokenbook reprice` shows what they would change in stored calls."
     )
+
+
+def reprice(
+    apply: Apply = False,
+    since: Since = None,
+    until: Until = None,
+    where: Where = None,
+    zone: Zone = None,
+    output_format: TableOrJson = "table",
+) -> None:
+    """Price stored calls again with the current price book, each at its own date."""
+    with open_query(default_home(), None, where, since, until, zone) as (context, query):
+        result = pricing.reprice(context, query, apply)
+        if context.has_pruned_calls(query):
+            print_notes(["Some calls of this period are pruned, and keep their cost."])
+    if output_format == "json":
+        print_json(result)
+        return
+    if result.rows:
+        _print_repriced(result.rows)
+    if result.subscription_rows:
+        print("\n" * bool(result.rows) + "The list value of subscription use, which is not a cost:")
+        _print_repriced(result.subscription_rows)
+    if not (result.rows or result.subscription_rows):
+        print("No cost would change.")
+    elif apply:
+        print("\nApplied. `tokenbook show ID` gives a call's earlier cost.")
+    else:
+        print("\nNothing has changed yet. Add --apply to make these changes.")
+
+
+def _print_repriced(rows: list[pricing.RepricedGroup]) -> None:
+    def with_total(amounts: list[Decimal | None]) -> list[Decimal | None]:
+        known = [amount for amount in amounts if amount is not None]
+        return [*amounts, sum(known, Decimal(0)) if known else None]
+
+    before, after = with_total([r.old_usd for r in rows]), with_total([r.new_usd for r in rows])
+    changes = [Decimal((new or 0) - (old or 0)) for old, new in zip(before, after, strict=True)]
+    sizes = format_usd_amounts([abs(change) for change in changes])
+    signed = ["+-"[change < 0] + size for change, size in zip(changes, sizes, strict=True)]
+    calls = [row.calls for row in rows]
+    columns = [
+        TextColumn("month", [*(row.month for row in rows), "total"], numeric=False),
+        TextColumn(
+            "provider", [*(printable(row.provider) for row in rows), ""], False, expendable=2
+        ),
+        TextColumn(
+            "model", [*(printable(row.model or "") for row in rows), ""], False, shrinks=True
+        ),
+        TextColumn("calls", [tables.format_count(count) for count in (*calls, sum(calls))]),
+        TextColumn("before", format_usd_amounts(before)),
+        TextColumn("after", format_usd_amounts(after)),
+        TextColumn("change", signed, expendable=1),
+    ]
+    tables.print_table(columns, has_total=True)
+    if lost := sum(max(row.becomes_unknown - row.was_unknown, 0) for row in rows):
+        print(f"\n{lost:,} calls lose their price, as the price book no longer has one for them.")

@@ -1,74 +1,77 @@
-"""`tokenbook reconcile`"""
+"""`tokenbook reconcile` and `statement`."""
 
-import sys
-from datetime import date, tzinfo
+import re
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
-from msgspec.structs import replace
 
-from tokenbook.cli import bill_options as given
-from tokenbook.cli.options import Since, TableOrJson, Until
-from tokenbook.cli.output import print_json
+from tokenbook.cli.options import Since, TableOrJson, Until, Zone
+from tokenbook.cli.output import output_file, print_notes
 from tokenbook.config.home import default_home
-from tokenbook.config.settings import Account
-from tokenbook.model.errors import InputError, TokenbookError
-from tokenbook.model.money import usd_text
-from tokenbook.providers.bills import Bill, billing_zone
-from tokenbook.reconcile.hints import BillHints
+from tokenbook.model.errors import InputError
+from tokenbook.reconcile.currencies import USD, parse_currency_code, units_per_usd
+from tokenbook.reconcile.hints import BillHints, DateOrder, DecimalMark, VatTreatment
+from tokenbook.render.machine import BYTE_ORDER_MARK, print_csv, print_json
 from tokenbook.render.tables import terminal_width
 from tokenbook.reports.queries import parse_days
-from tokenbook.services.context import AppContext, open_context
+from tokenbook.services.context import open_context, open_query
 
-# The comparison and the readers of bills are imported where they are used: every command loads
-# this module, and only this one needs them.
-if TYPE_CHECKING:
-    from tokenbook.reconcile.account import AccountOutcome
+_EXIT_FAILED, _EXIT_ABOVE_TOLERANCE = 1, 3
+_PROVIDER_HELP = "The provider to reconcile. [default: all]"
+_ACCOUNT_HELP = "One of the provider's accounts in the settings."
+_NO_FETCH_HELP = "Use the stored bills instead of fetching new ones."
+_CHECK_HELP = f"Exit with {_EXIT_ABOVE_TOLERANCE} if the gap exceeds the tolerance."
+_FILE_HELP = "A bill exported from the provider's console, or your own table. Repeatable."
+_TOTAL_HELP = "The invoice's total for the days from --since to --until."
+_CURRENCY_HELP = "The currency of the total or the file, such as KRW."
+_RATE_HELP = "Units of that currency per US dollar, such as 1400."
+_VAT_HELP = "Whether the amounts include VAT."
+_VAT_PERCENT_HELP = "The rate of the included VAT. [default: 10 for KRW and Upstage]"
+_DATE_ORDER_HELP = "How to read a date such as 01/02/2027."
+_DECIMAL_HELP = "The decimal separator, for a number such as 1.234."
+_SHEET_HELP = "The sheet to read from a workbook."
+_COLUMN_HELP = "The column that holds the amounts in your own table."
+_WHOLE_HELP = "The file covers every day from --since to --until, so a missing day cost nothing."
+_BY_HELP = "Allocate by feature, user or tag:NAME. [default: feature]"
+_ADD_VAT_HELP = "Add VAT at this rate to bills that state none."
+_FORMAT_HELP = "[default: from the output file's extension, otherwise table]"
 
-FAILED, BEYOND_TOLERANCE = 1, 3
-
-Provider = Annotated[
-    str | None,
-    typer.Argument(metavar="[PROVIDER]", help="With none, every provider's ledger and bill."),
-]
-Files = Annotated[
-    list[Path] | None,
-    typer.Option("--file", metavar="PATH", help="A console's export, or a table. Repeatable."),
-]
-AccountName = Annotated[
-    str | None, typer.Option("--account", metavar="NAME", help="An account from the settings.")
-]
-NoFetch = Annotated[bool, typer.Option("--no-fetch", help="Use the stored bills as they are.")]
-Check = Annotated[
-    bool, typer.Option("--check", help="Exit with 3 if the gap is beyond the tolerance.")
-]
+_Rate = Annotated[str | None, typer.Option(metavar="NUMBER", help=_RATE_HELP)]
 
 
 def reconcile(
-    provider: Provider = None,
+    provider: Annotated[
+        str | None, typer.Argument(metavar="[PROVIDER]", help=_PROVIDER_HELP)
+    ] = None,
     since: Since = None,
     until: Until = None,
-    account_name: AccountName = None,
-    no_fetch: NoFetch = False,
-    check: Check = False,
-    form: TableOrJson = "table",
-    files: Files = None,
-    total: given.Total = None,
-    currency: given.Currency = None,
-    rate: given.Rate = None,
-    vat: given.Vat = None,
-    vat_percent: given.VatPercent = None,
-    date_order: given.DateOrder = None,
-    decimal: given.DecimalMark = None,
-    sheet: given.Sheet = None,
-    amount_column: given.AmountColumn = None,
-    whole_period: given.WholePeriod = False,
+    account: Annotated[str | None, typer.Option(metavar="NAME", help=_ACCOUNT_HELP)] = None,
+    no_fetch: Annotated[bool, typer.Option("--no-fetch", help=_NO_FETCH_HELP)] = False,
+    check: Annotated[bool, typer.Option("--check", help=_CHECK_HELP)] = False,
+    output_format: TableOrJson = "table",
+    file: Annotated[list[Path] | None, typer.Option(metavar="PATH", help=_FILE_HELP)] = None,
+    total: Annotated[str | None, typer.Option(metavar="AMOUNT", help=_TOTAL_HELP)] = None,
+    currency: Annotated[str | None, typer.Option(metavar="CODE", help=_CURRENCY_HELP)] = None,
+    rate: _Rate = None,
+    vat: Annotated[VatTreatment | None, typer.Option(help=_VAT_HELP)] = None,
+    vat_percent: Annotated[
+        str | None, typer.Option(metavar="NUMBER", help=_VAT_PERCENT_HELP)
+    ] = None,
+    date_order: Annotated[DateOrder | None, typer.Option(help=_DATE_ORDER_HELP)] = None,
+    decimal: Annotated[DecimalMark | None, typer.Option(help=_DECIMAL_HELP)] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help=_SHEET_HELP)] = None,
+    amount_column: Annotated[str | None, typer.Option(metavar="TITLE", help=_COLUMN_HELP)] = None,
+    whole_period: Annotated[bool, typer.Option("--whole-period", help=_WHOLE_HELP)] = False,
 ) -> None:
-    """Compare the ledger with the provider's bill, and say where the gap comes from."""
-    from tokenbook.reconcile.account import find_account
+    """Compare the ledger with the provider's bill, and explain the gap."""
+    from tokenbook.reconcile.summary import summarize_account, summarize_all_accounts
+    from tokenbook.render import reconciliation as texts
+    from tokenbook.services.reconcile import reconcile_all, reconcile_one
 
-    hints = given.build_hints(
+    hints = build_hints(
         currency=currency,
         rate=rate,
         vat=vat,
@@ -79,127 +82,126 @@ def reconcile(
         amount_column=amount_column,
         whole_period=whole_period,
     )
-    is_given = bool(files) or total is not None
-    if files and total is not None:
+    has_bill = bool(file) or total is not None
+    if file and total is not None:
         raise InputError("Give the bill as --file or as --total, not both.")
-    if hints != BillHints() and not is_given:
+    if hints != BillHints() and not has_bill:
         raise InputError("Options such as --currency and --vat describe a --file or a --total.")
-    if provider is None and (is_given or account_name):
+    if provider is None and (has_bill or account):
         raise InputError("Name the provider, as in `tokenbook reconcile openai`.")
-    with open_context(default_home()) as books:
+    with open_context(default_home()) as context:
         if provider is None:
-            days = _days(since, until, books.prices.settings.zone)
-            outcomes = _everywhere(books, *days, not no_fetch, form)
+            outcomes = reconcile_all(context, since, until, not no_fetch)
         else:
-            account = find_account(books.prices.settings, provider, account_name)
-            first, last = _days(since, until, billing_zone(account.provider.name))
-            others = books.prices.settings.other_accounts_projects(account)
-            hints = replace(hints, since=first, until=last, other_projects=others)
-            bills = _given_bills(account, files or [], total, hints)
-            outcomes = [_one(books, account, hints, bills, not no_fetch, form)]
-    failures = [outcome.failure for outcome in outcomes if outcome.failure]
-    for failure in failures:
-        print(f"tokenbook: {failure}", file=sys.stderr)
-    if failures:
-        raise typer.Exit(FAILED)
-    if check:
-        _check(outcomes)
+            bill = file or [], total, hints
+            outcomes = [
+                reconcile_one(context, provider, account, since, until, not no_fetch, *bill)
+            ]
+    results = [outcome.reconciliation for outcome in outcomes]
+    if output_format == "json":
+        print_json(summarize_account(results[0]) if provider else summarize_all_accounts(outcomes))
+    elif provider:
+        print(texts.reconciliation_text(results[0], terminal_width()))
+    elif outcomes:
+        print(texts.all_accounts_text(outcomes, terminal_width()))
+    else:
+        print("There are no billed calls and no bills in that period. Try an earlier --since.")
+    if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
+        print_notes(f"tokenbook: {failure}" for failure in failures)
+        raise typer.Exit(_EXIT_FAILED)
+    if check and (failed := [result for result in results if not result.is_within_tolerance]):
+        print_notes(f"tokenbook: {texts.failed_check_text(result)}" for result in failed)
+        raise typer.Exit(_EXIT_ABOVE_TOLERANCE)
 
 
-def _days(since: str | None, until: str | None, zone: tzinfo) -> tuple[date | None, date | None]:
-    return (
-        parse_days(since, zone)[0] if since else None,
-        parse_days(until, zone)[1] if until else None,
+def statement(
+    month: Annotated[str, typer.Argument(metavar="MONTH", help="The month, such as 2026-12.")],
+    by: Annotated[list[str] | None, typer.Option(metavar="FIELDS", help=_BY_HELP)] = None,
+    provider: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this provider. Repeatable.")
+    ] = None,
+    currency: Annotated[
+        str, typer.Option(metavar="CODE", help="The statement's currency, such as KRW.")
+    ] = USD,
+    rate: _Rate = None,
+    vat_percent: Annotated[str | None, typer.Option(metavar="NUMBER", help=_ADD_VAT_HELP)] = None,
+    zone: Zone = None,
+    output_format: Annotated[
+        Literal["table", "csv", "xlsx"] | None, typer.Option("--format", help=_FORMAT_HELP)
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")
+    ] = None,
+) -> None:
+    """Allocate a month's invoices to features, users or tags."""
+    from tokenbook.reconcile.statement import StatementCurrency, StatementOptions
+    from tokenbook.render.statement import detail_sheet, statement_text, workbook
+    from tokenbook.services.reconcile import monthly_statement
+
+    file_type = output_format or (output.suffix.lower().removeprefix(".") if output else "table")
+    if file_type == "xlsx" and not output:
+        raise InputError("A workbook needs a file. Pass --output statement.xlsx.")
+    if not re.fullmatch(r"2\d{3}[-/.](0?[1-9]|1[0-2])", month):
+        raise InputError(f"{month!r} is not a month. Write it like 2026-12.")
+    currency, per_usd = parse_currency_code(currency), _parse_rate(rate)
+    units_per_usd(currency, per_usd)  # Raises if the rate is missing or makes no sense.
+    with open_query(default_home(), by or ["feature"], zone=zone) as (context, query):
+        first, last = parse_days(month, query.zone)
+        options = StatementOptions(
+            first=first,
+            last=last,
+            by=query.by,
+            zone=query.zone,
+            currency=StatementCurrency(currency, per_usd or Decimal(1)),
+            vat_percent=_parse_percent(vat_percent),
+            providers=tuple(name.lower() for name in provider or ()),
+        )
+        result = monthly_statement(context, options)
+    with output_file(output, context.home) as file:
+        if file_type == "xlsx":
+            file.buffer.write(workbook(result))
+        elif file_type == "csv":
+            file.write(BYTE_ORDER_MARK)
+            print_csv(*detail_sheet(result), file)
+        else:
+            print(statement_text(result, terminal_width() if file.isatty() else None), file=file)
+
+
+def build_hints(
+    since: date | None = None,
+    until: date | None = None,
+    *,
+    currency: str | None = None,
+    rate: str | None = None,
+    vat_percent: str | None = None,
+    **options: Any,
+) -> BillHints:
+    """Parse the options that describe a bill. `options` are those that need no parsing."""
+    if vat_percent is not None and options.get("vat") != "included":
+        raise InputError("--vat-percent is the VAT inside the amounts. Pass --vat included too.")
+    return BillHints(
+        since=since,
+        until=until,
+        currency=parse_currency_code(currency) if currency else None,
+        rate=_parse_rate(rate),
+        vat_percent=_parse_percent(vat_percent),
+        **options,
     )
 
 
-def _given_bills(
-    account: Account, files: list[Path], total: str | None, hints: BillHints
-) -> list[Bill]:
-    from tokenbook.reconcile.files.read import bill_from_total, read_bill_file
-
-    if total is not None:
-        return [bill_from_total(account, total, hints)]
-    bills = [bill for path in files for bill in read_bill_file(path, account, hints)]
-    for place, bill in enumerate(bills):
-        for other in bills[:place]:
-            if bill.overlaps(other) and other.holds == bill.holds:
-                raise InputError(
-                    f"{other.source} and {bill.source} have {bill.holds} for some of the same "
-                    "days, so one would replace the other. Give one, or join them in one file."
-                )
-    return bills
+def _parse_rate(text: str | None) -> Decimal | None:
+    if text is None:
+        return None
+    # A comma is accepted only where it cannot be a decimal separator.
+    is_number = re.fullmatch(r"\d{1,9}(\.\d+)?|[1-9]\d?,\d{3}\.\d+", text)
+    if is_number and (rate := Decimal(text.replace(",", ""))):
+        return rate
+    raise InputError(f"--rate {text} is not a rate. Write it like 1400 or 0.92, with no comma.")
 
 
-def _one(
-    books: AppContext, account: Account, hints: BillHints, bills: list[Bill], fetch: bool, form: str
-) -> "AccountOutcome":
-    from tokenbook.reconcile.account import days_to_compare
-    from tokenbook.render.reconciliation import reconciliation_text
-    from tokenbook.services.reconcile import reconcile_account
-
-    days = days_to_compare(account.provider.name, hints.since, hints.until, bills)
-    outcome = reconcile_account(books, account, days, bills, fetch)
-    found = outcome.reconciliation
-    if outcome.failure:
-        raise TokenbookError(
-            outcome.failure + (" --no-fetch uses the stored bill." if found.sources else "")
-        )
-    if not found.sources:
-        lack = f"No bill has the costs of {account.path_name} from {days[0]} to {days[1]}."
-        fix = outcome.no_source or "Give a --file of costs for those days, or a --total."
-        raise TokenbookError(" ".join([lack, *found.notes, fix]))
-    if form == "json":
-        print_json(found.to_json())
-    else:
-        print(reconciliation_text(found, terminal_width()))
-    return outcome
-
-
-def _everywhere(
-    books: AppContext, since: date | None, until: date | None, fetch: bool, form: str
-) -> list["AccountOutcome"]:
-    from tokenbook.render.reconciliation import all_accounts_text
-    from tokenbook.services.reconcile import reconcile_everywhere
-
-    outcomes = reconcile_everywhere(books, since, until, fetch)
-    if form == "json":
-        print_json(_everywhere_json(outcomes))
-    elif outcomes:
-        print(all_accounts_text(outcomes, terminal_width()))
-    else:
-        print(
-            "There are no billed calls and no bills in that period. --since names an earlier one."
-        )
-    return outcomes
-
-
-def _everywhere_json(outcomes: list["AccountOutcome"]) -> dict[str, Any]:
-    results = [outcome.reconciliation for outcome in outcomes]
-    billed = [found for found in results if found.sources]
-    uncovered = sum(found.uncovered_nanos for found in results)
-    return {
-        "ledger_usd": usd_text(sum(found.ledger_nanos for found in results) + uncovered),
-        "uncovered_usd": usd_text(uncovered),
-        "billed_usd": usd_text(sum(found.billed_nanos for found in billed)) if billed else None,
-        "gap_usd": usd_text(sum(found.gap_nanos for found in billed)) if billed else None,
-        "providers": [
-            outcome.reconciliation.to_json()
-            | {"error": outcome.failure, "no_source": outcome.no_source}
-            for outcome in outcomes
-        ],
-    }
-
-
-def _check(outcomes: list["AccountOutcome"]) -> None:
-    from tokenbook.render.reconciliation import failed_check_text
-
-    failed = [
-        outcome.reconciliation
-        for outcome in outcomes
-        if not outcome.reconciliation.is_within_tolerance
-    ]
-    for found in failed:
-        print(f"tokenbook: {failed_check_text(found)}", file=sys.stderr)
-    if failed:
-        raise typer.Exit(BEYOND_TOLERANCE)
+def _parse_percent(text: str | None) -> Decimal | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"(0|[1-9]\d?(\.\d+)?)%?", text):
+        raise InputError(f"--vat-percent {text} is not a percentage. Write 10 for 10%.")
+    return Decimal(text.removesuffix("%"))

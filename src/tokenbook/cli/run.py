@@ -1,4 +1,4 @@
-"""`tokenbook run`"""
+"""`tokenbook run`."""
 
 import os
 import signal
@@ -9,106 +9,97 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenbook.cli.report import print_report
 from tokenbook.config.home import default_home
 from tokenbook.config.sections import parse_limit_nanos
 from tokenbook.model.errors import InputError, TokenbookError
-from tokenbook.render.tables import printable
+from tokenbook.render.report import report_text
+from tokenbook.render.tables import printable, terminal_width
 from tokenbook.services.context import open_context
 
 if TYPE_CHECKING:
     from tokenbook.sdk.run.job import RunResult
 
-# What follows the command's name is the command's, with or without `--`.
-CONTEXT = {"allow_interspersed_args": False}
+_LIMIT_HELP = "Reject calls that would take the run's spend past this amount."
 
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGUMENT]...")],
-    feature: Annotated[str | None, typer.Option(help="For calls that name none.")] = None,
-    user: Annotated[str | None, typer.Option(help="For calls that name none.")] = None,
-    session: Annotated[str | None, typer.Option(help="For calls that name none.")] = None,
+    feature: Annotated[str | None, typer.Option(help="The default feature of its calls.")] = None,
+    user: Annotated[str | None, typer.Option(help="The default user of its calls.")] = None,
+    session: Annotated[str | None, typer.Option(help="The default session of its calls.")] = None,
     tag: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other tag. Repeatable.")
     ] = None,
-    limit: Annotated[
-        str | None, typer.Option(metavar="USD", help="Turn down calls that would spend more.")
-    ] = None,
+    limit: Annotated[str | None, typer.Option(metavar="USD", help=_LIMIT_HELP)] = None,
 ) -> None:
-    """Run a program in any language, and print on stderr what its calls cost."""
+    """Run a program in any language, and print the cost of its calls to standard error."""
     from tokenbook.metering.tags import parse_tags
     from tokenbook.sdk.run import job
-    from tokenbook.sdk.run.job import CommandNotStarted
 
     named = parse_tags({"feature": feature, "user": user, "session": session})
-    tags, began = named.over(parse_tags(dict(map(_tag, tag or ())))), datetime.now(UTC)
+    tags, started = named.over(parse_tags(dict(map(_parse_tag, tag or ())))), datetime.now(UTC)
     if limit is not None:
         tags = tags.with_limit(parse_limit_nanos(limit))
     try:
-        finished = job.run(default_home(), command, tags)
-    except CommandNotStarted as error:
+        result = job.run(default_home(), command, tags)
+    except job.CommandNotStarted as error:
         print(f"tokenbook: {printable(error)}", file=sys.stderr)
         raise typer.Exit(error.status) from None
-    # Whatever becomes of the summary, the status must be the command's.
+    # The exit status must be the program's, even if the summary cannot be printed.
     try:
         with redirect_stdout(sys.stderr):
             try:
-                _print_summary(finished, began)
+                _print_summary(result, started)
             except TokenbookError as error:
                 print(f"tokenbook: {error}")
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    if finished.status == -signal.SIGINT:
-        # A shell stops its script only if its child has died of the signal itself.
+    if result.status == -signal.SIGINT:
+        # A shell stops its script only if its child was killed by the signal itself.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
-    raise typer.Exit(finished.status if finished.status >= 0 else 128 - finished.status)
+    raise typer.Exit(result.status if result.status >= 0 else 128 - result.status)
 
 
-def _tag(given: str) -> tuple[str, str]:
-    name, equals, value = given.partition("=")
+def _parse_tag(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
     if not (name.strip() and equals):
-        raise InputError(f"{given!r} is not a tag. Write it like --tag team=search.")
+        raise InputError(f"{text!r} is not a tag. Write it like --tag team=search.")
     return name.strip(), value
 
 
-def _print_teams_summary(finished: "RunResult") -> None:
+def _print_summary(result: "RunResult", started: datetime) -> None:
     from tokenbook.sdk.run.job import RUN_TAG
 
-    print(f"\ntokenbook: the calls are booked to {finished.server_url}.")
-    if finished.proxied.calls:
-        print(f"Those that went through this run's proxy came to {finished.proxied}.")
-    print(f"List them there with `tokenbook calls --where tag:{RUN_TAG}={finished.run_id}`.")
+    list_command = f"`tokenbook calls --where tag:{RUN_TAG}={result.run_id}`"
+    if result.server_url:
+        print(f"\ntokenbook: the calls are recorded at {result.server_url}.")
+        if result.proxied.calls:
+            print(f"Those that went through this run's proxy came to {result.proxied}.")
+        print(f"List them there with {list_command}.")
+    else:
+        _print_local_cost(result.run_id, started, list_command)
+    for name, file in result.env_file_variables.items():
+        print(
+            f"{name} was left alone, as {printable(file)} sets it, so only Python's calls to it "
+            "were seen. Export it to record every program's calls."
+        )
+    for python in result.untracked:
+        print(f"Calls to a hard-coded base URL were not seen from {printable(python)}.")
 
 
-def _print_own_summary(finished: "RunResult", began: datetime) -> None:
-    from tokenbook.sdk.run.job import RUN_TAG, list_rejections, report_run_cost
+def _print_local_cost(run_id: str, started: datetime, list_command: str) -> None:
+    from tokenbook.sdk.run.job import list_rejections, report_run_cost
 
-    with open_context(default_home()) as books:
-        found = report_run_cost(books, finished.run_id, began)
-        refusals = list_rejections(books, found.query, began)
-    if found.lines:
-        print()
-        print_report(found)
-        print(f"List them with `tokenbook calls --where tag:{RUN_TAG}={finished.run_id}`.")
+    with open_context(default_home()) as context:
+        report, query = report_run_cost(context, run_id, started)
+        rejections = list_rejections(context, query, started)
+    if report.rows:
+        print(f"\n{report_text(report, query, terminal_width())}\nList them with {list_command}.")
     else:
         print(
             "tokenbook: no calls were seen. A program must take its base URL from the environment, "
-            "or be in Python."
+            "or be written in Python."
         )
-    if refusals:
-        print(f"A limit turned down {len(refusals):,} of them: {printable(refusals[-1])}")
-
-
-def _print_summary(finished: "RunResult", began: datetime) -> None:
-    if finished.server_url:
-        _print_teams_summary(finished)
-    else:
-        _print_own_summary(finished, began)
-    for name, file in finished.env_file_variables.items():
-        print(
-            f"{name} was left alone, as {printable(file)} sets it, so only Python's calls to it "
-            "were seen. Export it to have every program's seen."
-        )
-    for python in finished.untracked:
-        print(f"Calls to a hard-coded base URL were not seen from {printable(python)}.")
+    if rejections:
+        print(f"A limit rejected {len(rejections):,} of them: {printable(rejections[-1])}")

@@ -1,36 +1,50 @@
-"""`tokenbook serve`"""
+"""`tokenbook serve` and `dashboard`."""
 
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenbook.cli import server_options as given
-from tokenbook.cli.first_call import base_urls, command
+from tokenbook.cli.output import base_url_lines, print_notes, program_name
 from tokenbook.config.home import DEFAULT_PORT, default_home
 from tokenbook.config.loading import load_settings
 from tokenbook.config.settings import is_loopback
 from tokenbook.model.errors import InputError
+from tokenbook.services.context import open_context
 
 if TYPE_CHECKING:
     from socket import socket
 
-_HOST_HELP = "The address to listen on. Off loopback, every call and the dashboard need a key."
-_DASHBOARD_PORT_HELP = f"By default {given.DASHBOARD_PORT}, or any free port if that is taken."
+    from tokenbook.proxy.startup import Certificate
+    from tokenbook.web.server.site import Site
+
+DASHBOARD_PORT = 4101
+_HOST_HELP = "The address to listen on. If it is not loopback, every request needs a virtual key."
+_WORKERS_HELP = "The number of proxy worker processes."
+_DASHBOARD_PORT_HELP = f"The dashboard's port. [default: {DASHBOARD_PORT}, or any free port]"
+_URL_HELP = "The dashboard's public URL behind a reverse proxy. This turns on sign-in."
+
+_Host = Annotated[str, typer.Option(help=_HOST_HELP)]
+_Port = Annotated[int, typer.Option(min=0, max=65535, help="The port, or 0 for any free port.")]
+_PublicUrl = Annotated[str | None, typer.Option(metavar="URL", help=_URL_HELP)]
+_TlsCert = Annotated[Path | None, typer.Option(help="Serve HTTPS with this PEM certificate.")]
+_TlsKey = Annotated[Path | None, typer.Option(help="Its private key, if in a separate file.")]
 
 
 def serve(
-    host: Annotated[str, typer.Option(help=_HOST_HELP)] = "127.0.0.1",
-    port: given.Port = DEFAULT_PORT,
-    workers: Annotated[int, typer.Option(min=1, max=256, help="Processes that relay calls.")] = 1,
+    host: _Host = "127.0.0.1",
+    port: _Port = DEFAULT_PORT,
+    workers: Annotated[int, typer.Option(min=1, max=256, help=_WORKERS_HELP)] = 1,
     dashboard: Annotated[bool, typer.Option(help="Serve the dashboard too.")] = True,
     dashboard_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help=_DASHBOARD_PORT_HELP)
     ] = None,
-    dashboard_url: given.PublicUrl = None,
-    tls_cert: given.TlsCert = None,
-    tls_key: given.TlsKey = None,
+    dashboard_url: _PublicUrl = None,
+    tls_cert: _TlsCert = None,
+    tls_key: _TlsKey = None,
 ) -> None:
-    """Run the proxy and the dashboard. Calls sent through it are metered, priced and stored."""
+    """Run the proxy and the dashboard. Calls sent through the proxy are priced and recorded."""
     from tokenbook.proxy.supervisor import Supervisor
     from tokenbook.services.background import start_background_jobs
     from tokenbook.web.server.site import Site, parse_origin
@@ -38,54 +52,103 @@ def serve(
 
     if not dashboard and (dashboard_port, dashboard_url) != (None, None):
         raise InputError("--dashboard-port and --dashboard-url cannot go with --no-dashboard.")
-    certificate, public_url = given.certificate_from(tls_cert, tls_key), parse_origin(dashboard_url)
+    certificate, public_url = _certificate(tls_cert, tls_key), parse_origin(dashboard_url)
     home = default_home()
     settings = load_settings(home)
     supervisor = Supervisor(home, settings, host, port, workers, certificate)
-    companion = None
+    dashboard_process = None
     banner = [f"tokenbook is listening on {supervisor.url}"]
     if dashboard:
         listener = _dashboard_listener(host, port, dashboard_port)
-        site = Site(home, listener, certificate, public_url, given.for_others(supervisor.url))
-        companion = DashboardProcess(site)
-        banner.append(given.dashboard_lines(site))
-    banner += [
-        f"The ledger is in {settings.store_service or home}",
-        "",
-        _how_to_call(supervisor.url),
-    ]
+        site = Site(home, listener, certificate, public_url, _reachable_url(supervisor.url))
+        dashboard_process = DashboardProcess(site)
+        banner.append(_dashboard_banner(site))
+    banner += [f"The ledger is in {settings.store_service or home}", "", _usage(supervisor.url)]
 
     def on_ready() -> None:
         print("\n".join(banner), flush=True)
-        given.warn_of_clear_text(supervisor.url)
+        _warn_if_unencrypted(supervisor.url)
         start_background_jobs(home, settings)
-        if companion:
-            companion.start()
+        if dashboard_process:
+            dashboard_process.start()
 
     try:
         supervisor.run(on_ready)
     finally:
-        if companion:
-            companion.stop()
+        if dashboard_process:
+            dashboard_process.stop()
 
 
-def _dashboard_listener(host: str, proxy_port: int, chosen: int | None) -> "socket":
+def dashboard(
+    host: _Host = "127.0.0.1",
+    port: _Port = DASHBOARD_PORT,
+    public_url: _PublicUrl = None,
+    tls_cert: _TlsCert = None,
+    tls_key: _TlsKey = None,
+) -> None:
+    """Serve the dashboard, its JSON API and its metrics, without the proxy."""
+    from tokenbook.proxy.startup import listen
+    from tokenbook.web.server.serving import DashboardServer
+    from tokenbook.web.server.site import Site, parse_origin
+
+    home, certificate = default_home(), _certificate(tls_cert, tls_key)
+    origin = parse_origin(public_url)
+    with open_context(home):  # Report broken settings or a broken ledger now, not on every page.
+        site = Site(home, listen(host, port), certificate, origin)
+    server = DashboardServer(site)
+    server.stop_on_signals()
+    print(f"{_dashboard_banner(site)}\nThe ledger is in {home}", flush=True)
+    _warn_if_unencrypted(site.url)
+    server.run_until_stopped()
+
+
+def _certificate(tls_cert: Path | None, tls_key: Path | None) -> "Certificate | None":
+    from tokenbook.proxy.startup import Certificate
+
+    if tls_key and not tls_cert:
+        raise InputError("--tls-key needs --tls-cert.")
+    return Certificate(tls_cert, tls_key) if tls_cert else None
+
+
+def _dashboard_listener(host: str, proxy_port: int, port: int | None) -> "socket":
     from tokenbook.proxy.startup import listen
     from tokenbook.web.server.site import listen_or_any_port
 
-    if chosen is None:
-        return listen_or_any_port(host, given.DASHBOARD_PORT if proxy_port else 0)
+    if port is None:
+        return listen_or_any_port(host, DASHBOARD_PORT if proxy_port else 0)
     try:
-        return listen(host, chosen)
+        return listen(host, port)
     except InputError as error:
         raise InputError(str(error).replace("--port", "--dashboard-port")) from None
 
 
-def _how_to_call(url: str) -> str:
+def _dashboard_banner(site: "Site") -> str:
+    text = f"The dashboard is on {site.url}"
+    if site.public_url:
+        text += f" for {site.public_url}"
+    if site.needs_sign_in:
+        text += f"\nSigning in needs a key: `{program_name()} keys create NAME --dashboard`."
+    return text
+
+
+def _usage(url: str) -> str:
     keys = "and keep its API key"
     if not is_loopback(url):
-        keys = f"with a key from `{command()} keys create NAME`. Every call needs one"
+        keys = f"with a key from `{program_name()} keys create NAME`. Every call needs one"
     return (
-        f"Give your program one of these, {keys}:\n\n{base_urls(given.for_others(url))}\n\n"
-        f"Then run `{command()} report`."
+        f"Give your program one of these, {keys}:\n\n{base_url_lines(_reachable_url(url))}\n\n"
+        f"Then run `{program_name()} report`."
     )
+
+
+def _reachable_url(url: str) -> str:
+    """Replace a wildcard address, which clients cannot connect to, with this machine's name."""
+    import socket
+
+    return re.sub(r"(?<=//)(0\.0\.0\.0|\[::\])", lambda _: socket.gethostname(), url)
+
+
+def _warn_if_unencrypted(url: str) -> None:
+    if url.startswith("http:") and not is_loopback(url):
+        fix = "Pass --tls-cert, or put a reverse proxy with TLS in front."
+        print_notes([f"tokenbook: keys will cross the network in the clear. {fix}"])

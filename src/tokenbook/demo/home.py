@@ -8,6 +8,7 @@ from random import Random
 
 from msgspec.structs import replace
 
+from tokenbook.alerts.check import check_alerts
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.demo.features import sample_transcript
@@ -19,7 +20,6 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import TokenbookError
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, to_ms
-from tokenbook.services.alerts import check_alerts
 from tokenbook.services.context import AppContext, load_prices, open_context
 
 PILOT_FEATURE = "contract-analysis"
@@ -102,7 +102,9 @@ def fill_home(home: Path, now: datetime) -> None:
             stored = end
             if moment_ms == now_ms:
                 store_bills(context.store, sample_bills(served, now_ms))
-            if failures := check_alerts(context, moment_ms).failures:
+            if failures := check_alerts(
+                context.home, context.store, context.prices, moment_ms
+            ).failures:
                 raise TokenbookError(failures[0])
         _store_prompts(context, tracked[-STORED_PROMPTS:])
 

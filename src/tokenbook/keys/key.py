@@ -4,11 +4,10 @@ import hashlib
 import os
 import re
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
-from tokenbook.model.periods import from_ms
 from tokenbook.wire.spec import Grant
 
 KEY_PREFIX = "tbk_"
@@ -62,13 +61,3 @@ class VirtualKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     def allows_model(self, model: str) -> bool:
         name, *patterns = (_RESOURCE_PREFIX.sub("", text) for text in (model, *self.models))
         return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
-
-    def to_json(self, time_ms: int) -> dict[str, Any]:
-        times = {"created": self.created_ms, "expires": self.expires_ms, "revoked": self.revoked_ms}
-        rights = ("use", "tags", "providers", "models", "grants")
-        return {
-            "name": self.name,
-            "state": self.state(time_ms),
-            **{name: getattr(self, name) for name in rights},
-            **{f"{name}_at": ms and from_ms(ms) for name, ms in times.items()},
-        }

@@ -9,6 +9,8 @@ NANOS_PER_USD = 10**9
 _EXACT = Context(prec=50)
 # For JSON that may hold an amount, which must never pass through a float.
 EXACT_JSON = msgspec.json.Decoder(float_hook=Decimal)
+# Encodes public JSON, in which a Decimal is a string of plain digits, never an exponent.
+encode_json = msgspec.json.Encoder(decimal_format="{:f}".format).encode
 
 
 def usd_text(nanos: int) -> str:
@@ -20,6 +22,10 @@ def usd_text(nanos: int) -> str:
 
 def usd(nanos: int) -> Decimal:
     return _EXACT.divide(nanos, NANOS_PER_USD)
+
+
+def optional_usd(nanos: int | None) -> Decimal | None:
+    return None if nanos is None else usd(nanos)
 
 
 def to_nanos(amount: Decimal, per_usd: int = 1) -> int:

@@ -11,7 +11,7 @@ from tokenbook.model.usage import unit_of
 from tokenbook.reconcile.currencies import USD, minor_places, round_half_up
 from tokenbook.render.tables import printable
 from tokenbook.reports.price_list import ListedPrice
-from tokenbook.services.doctor import MissingRates
+from tokenbook.reports.unpriced import MissingRates
 
 MAIN_KINDS = ("input", "cache_read", "cache_write", "output")
 _SIGNS = {USD: "$", "KRW": "₩", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}

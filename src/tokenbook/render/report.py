@@ -1,16 +1,20 @@
-"""Renders a report as a terminal table, or as flat rows for a spreadsheet."""
+"""Renders a report as a table for people, or as flat rows for a spreadsheet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
-from tokenbook.ledger.query import Totals
+from msgspec.structs import asdict
+
+from tokenbook.ledger.query import Query
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
+from tokenbook.model.money import to_nanos
 from tokenbook.render import tables
 from tokenbook.render.tables import TextColumn, certainty_sign
 from tokenbook.reports.queries import UNTAGGED_LABEL
-from tokenbook.reports.report import Report, ReportLine
+from tokenbook.reports.report import Report, ReportFigures, StatusCounts
 
-# Each column's title, field, formatter and `expendable` rank.
+# Each column's title, its figure, its formatter, and how soon a narrow terminal drops it.
 _TOKEN_COLUMNS = (
     ("input", "input_tokens", tables.format_short_count, 2),
     ("cached", "cache_read_tokens", tables.format_short_count, 6),
@@ -22,20 +26,18 @@ _TOKEN_COLUMNS = (
 )
 
 
-def flat_table(report: Report) -> tuple[list[str], list[dict[str, Any]]]:
+def flat_table(report: Report, query: Query) -> tuple[list[str], list[dict[str, Any]]]:
     """Return the column names and the rows, without the total."""
-    by = report.query.by
-    rows = [
-        dict(zip(by, line.group, strict=True)) | _flatten(line.figures()) for line in report.lines
-    ]
-    return [*by, *_flatten(report.total.figures())], rows
+    rows = [dict(zip(query.by, r.group, strict=True)) | _flatten(r.figures) for r in report.rows]
+    return [*query.by, *_flatten(report.total)], rows
 
 
-def _flatten(figures: dict[str, Any]) -> dict[str, Any]:
-    for field, prefix in (("cost_status", ""), ("subscription_status", "subscription_")):
-        counts = figures.pop(field)
-        figures |= {f"{prefix}{status}_calls": number for status, number in counts.items()}
-    return figures
+def _flatten(figures: ReportFigures) -> dict[str, Any]:
+    fields = asdict(figures)
+    for name, prefix in (("cost_status", ""), ("subscription_status", "subscription_")):
+        counts = asdict(fields.pop(name))
+        fields |= {f"{prefix}{status}_calls": count for status, count in counts.items()}
+    return fields
 
 
 def group_label(dimension: str, value: object) -> str:
@@ -45,93 +47,81 @@ def group_label(dimension: str, value: object) -> str:
     return UNTAGGED_LABEL if is_tag else "(none)"
 
 
-def report_text(report: Report, max_width: int | None = None) -> str:
-    table = tables.table_text(report_columns(report), has_total(report), max_width)
-    return "\n".join([table, "", *report_notes(report)])
+def report_text(report: Report, query: Query, width: int | None = None) -> str:
+    table = tables.table_text(report_columns(report, query), bool(query.by and report.rows), width)
+    return "\n".join([table, "", *report_notes(report, query)])
 
 
-def has_total(report: Report) -> bool:
-    return bool(report.query.by and report.lines)
-
-
-def report_columns(report: Report) -> list[TextColumn]:
-    lines = [*report.lines, report.total] if report.query.by else [report.total]
-    figures = [line.figures() for line in lines]
+def report_columns(report: Report, query: Query) -> list[TextColumn]:
+    total, groups = report.total, [row.figures for row in report.rows]
+    rows = [*groups, total] if query.by else [total]
     columns = []
-    for index, name in enumerate(report.query.by):
-        labels = [group_label(name, line.group[index]) for line in report.lines]
+    for index, name in enumerate(query.by):
+        labels = [group_label(name, row.group[index]) for row in report.rows]
         labels.append("" if index else "total")
-        title = tables.printable(name)
-        columns.append(
-            TextColumn(title, labels, numeric=False, shrinks=name not in PERIOD_DIMENSIONS)
-        )
-    columns.append(TextColumn("calls", [tables.format_count(line.totals.calls) for line in lines]))
+        shrinks = name not in PERIOD_DIMENSIONS
+        columns.append(TextColumn(tables.printable(name), labels, numeric=False, shrinks=shrinks))
+    columns.append(TextColumn("calls", [tables.format_count(row.calls) for row in rows]))
     for title, name, format_cell, expendable in _TOKEN_COLUMNS:
-        if figures[-1][name] is not None:
-            columns.append(
-                TextColumn(title, [format_cell(row[name]) for row in figures], True, expendable)
-            )
-    if report.total.totals.priced < report.total.totals.calls:
-        not_priced = [line.totals.calls - line.totals.priced for line in lines]
-        columns.append(
-            TextColumn("not priced", [f"{n:,}" if n else "" for n in not_priced], True, 3)
-        )
-    total = report.total.totals
+        if getattr(total, name) is not None:
+            cells = [format_cell(getattr(row, name)) for row in rows]
+            columns.append(TextColumn(title, cells, True, expendable))
+    if total.not_priced:
+        cells = [f"{row.not_priced:,}" if row.not_priced else "" for row in rows]
+        columns.append(TextColumn("not priced", cells, True, 3))
     has_spend = _has_spend(total)
     if total.subscription_calls:
-        columns += _subscription_columns(lines, has_spend)
+        columns += _subscription_columns(rows, has_spend)
     if has_spend:
-        statuses = [row["cost_status"] for row in figures]
-        columns.append(
-            TextColumn(
-                "cost ", amounts_with_certainty([line.cost_nanos for line in lines], statuses)
-            )
-        )
-    if len(report.lines) > 1:
-        sums = [line.totals for line in report.lines]
-        bars = tables.bars([t.cost_nanos if has_spend else t.subscription_nanos for t in sums])
+        columns.append(cost_column(rows))
+    if len(groups) > 1:
+        amounts = (row.cost_usd if has_spend else row.subscription_list_usd for row in groups)
+        bars = tables.bars([to_nanos(amount) if amount else 0 for amount in amounts])
         columns.append(TextColumn("", [*bars, ""], numeric=False, expendable=1))
     return columns
 
 
-def report_notes(report: Report) -> Iterator[str]:
-    total = report.total.totals
-    yield _pricing_summary(total) if _has_spend(total) else "None of this is spend."
-    if report.query.since or report.query.until or set(report.query.by) & set(PERIOD_DIMENSIONS):
-        yield f"Times are in {report.query.zone}."
+def report_notes(report: Report, query: Query) -> Iterator[str]:
+    yield _certainty_note(report.total) if _has_spend(report.total) else "None of this is spend."
+    if query.since or query.until or set(query.by) & set(PERIOD_DIMENSIONS):
+        yield f"Times are in {query.zone}."
     yield from report.notes
 
 
-def _has_spend(total: Totals) -> bool:
+def _has_spend(total: ReportFigures) -> bool:
     return not 0 < total.calls == total.subscription_calls
 
 
-def amounts_with_certainty(amounts: list[int | None], statuses: list[dict[str, int]]) -> list[str]:
-    """Format each amount, with a sign if it is a lower bound or an estimate."""
+def cost_column(rows: Sequence[ReportFigures]) -> TextColumn:
+    costs, statuses = [row.cost_usd for row in rows], [row.cost_status for row in rows]
+    return TextColumn("cost ", _with_certainty(costs, statuses))
+
+
+def _with_certainty(amounts: list[Decimal | None], statuses: list[StatusCounts]) -> list[str]:
+    """Format each amount, followed by + if it is a lower bound or ~ if it is an estimate."""
+    texts = tables.format_usd_amounts(amounts)
     return [
-        text + certainty_sign(nanos is not None and n["partial"] + n["unknown"], n["estimated"])
-        for text, nanos, n in zip(tables.format_amounts(amounts), amounts, statuses, strict=True)
+        text + certainty_sign(amount is not None and status.incomplete, status.estimated)
+        for text, amount, status in zip(texts, amounts, statuses, strict=True)
     ]
 
 
-def _subscription_columns(lines: list[ReportLine], has_spend: bool) -> list[TextColumn]:
-    calls = [line.totals.subscription_calls for line in lines]
-    values = amounts_with_certainty(
-        [line.subscription_nanos for line in lines], [line.subscription_status for line in lines]
+def _subscription_columns(rows: list[ReportFigures], has_spend: bool) -> list[TextColumn]:
+    calls = [row.subscription_calls for row in rows]
+    texts = _with_certainty(
+        [row.subscription_list_usd for row in rows], [row.subscription_status for row in rows]
     )
-    list_value = TextColumn(
-        "list value ", [text if n else "" for text, n in zip(values, calls, strict=True)]
-    )
+    value = TextColumn("list value ", [t if n else "" for t, n in zip(texts, calls, strict=True)])
     count = TextColumn("subscription", [f"{n:,}" if n else "" for n in calls], expendable=3)
-    return [count, list_value] if has_spend else [list_value]
+    return [count, value] if has_spend else [value]
 
 
-def _pricing_summary(total: Totals) -> str:
-    if total.priced == total.calls:
+def _certainty_note(total: ReportFigures) -> str:
+    if not total.not_priced:
         return f"Every {'billed ' if total.subscription_calls else ''}call is priced."
-    by_status = {"unknown": total.unknown, "partial": total.partial, "estimated": total.estimated}
-    counts = ", ".join(f"{number:,} {status}" for status, number in by_status.items() if number)
+    by_status = ((s, getattr(total.cost_status, s)) for s in ("unknown", "partial", "estimated"))
+    counts = ", ".join(f"{count:,} {status}" for status, count in by_status if count)
     return (
-        f"Not priced: {total.calls - total.priced:,} of {total.calls:,} calls ({counts}).\n"
+        f"Not priced: {total.not_priced:,} of {total.calls:,} calls ({counts}).\n"
         "+ marks a lower bound and ~ an estimate. `tokenbook doctor` gives the reasons."
     )

@@ -1,39 +1,34 @@
-"""Renders the suggested savings as text."""
+"""Renders the result of `savings` as text."""
 
 import shlex
 import textwrap
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 
 from tokenbook.render import tables
 from tokenbook.render.tables import TextColumn, printable
 from tokenbook.reports.queries import UNTAGGED_LABEL
-from tokenbook.reports.savings.result import (
-    HEADINGS,
-    SavingFinding,
-    Savings,
-    SavingSource,
-    TopModel,
-)
+from tokenbook.reports.savings.result import HEADINGS, SavingFinding, Savings, SavingSource
 
 _MAX_SOURCES = 3
 _PROSE_WIDTH = 100
 _INDENT = "   "
 
 
-def savings_text(savings: Savings, max_width: int | None = None) -> str:
-    width = min(max_width or _PROSE_WIDTH, _PROSE_WIDTH)
-    blocks = [_wrap(_headlines(savings), width)]
-    ranked = [finding for certainty in HEADINGS for finding in savings.of(certainty)]
+def savings_text(savings: Savings, width: int | None = None) -> str:
+    prose_width = min(width or _PROSE_WIDTH, _PROSE_WIDTH)
+    blocks = [_wrap(_headlines(savings), prose_width)]
+    ranked = [finding for certainty in HEADINGS for finding in savings.findings_with(certainty)]
     if ranked:
-        blocks.append(_ranking_table(savings, max_width))
+        blocks.append(_ranking(savings, width))
     for number, finding in enumerate(ranked, 1):
-        blocks.append("\n".join(_details(savings, number, finding, width)))
-    blocks.append(_wrap(savings.notes, width))
+        blocks.append("\n".join(_details(savings, number, finding, prose_width)))
+    blocks.append(_wrap(savings.notes, prose_width))
     return "\n\n".join(blocks)
 
 
-def _dollars(nanos: int) -> str:
-    return tables.format_amounts([nanos])[0]
+def _dollars(amount: Decimal) -> str:
+    return tables.format_usd_amounts([amount])[0]
 
 
 def _wrap(sentences: Iterable[str], width: int, indent: str = "") -> str:
@@ -41,72 +36,68 @@ def _wrap(sentences: Iterable[str], width: int, indent: str = "") -> str:
     return "\n".join(wrapper.fill(printable(sentence)) for sentence in sentences)
 
 
-def _top_model_text(what: str, top: TopModel, amount: str) -> str:
-    share = f"{top.amount / top.total:.0%}"
-    return f"Most {what}: {top.model or '(none)'}, {amount} ({share})."
-
-
 def _headlines(savings: Savings) -> Iterator[str]:
-    cost, monthly, query = savings.total.cost_nanos, savings.monthly_cost_nanos, savings.query
-    totals = savings.total.totals
-    calls = f"{totals.calls:,} calls from {query.since} to {query.until}"
+    total, cost, monthly = savings.total, savings.total.cost_usd, savings.monthly_cost_usd
+    calls = f"{total.calls:,} calls from {savings.since} to {savings.until}"
     if cost is None or monthly is None:
         yield f"{calls}, of unknown cost."
     else:
-        bound = "at least " if totals.partial or totals.unknown else ""
-        bound = bound or ("about " if totals.estimated else "")
+        status = total.cost_status
+        bound = "at least " if status.incomplete else "about " if status.estimated else ""
         scaled = "" if monthly == cost else f", which is {_dollars(monthly)} a month"
         yield f"{calls} cost {bound}{_dollars(cost)}{scaled}."
-    if savings.most_cost:
-        yield _top_model_text("cost", savings.most_cost, _dollars(savings.most_cost.amount))
-    if savings.most_tokens:
-        yield _top_model_text(
-            "tokens", savings.most_tokens, tables.format_short_count(savings.most_tokens.amount)
+    if cost and (top := savings.most_cost):
+        share = top.cost_usd / cost
+        yield f"Most cost: {top.model or '(none)'}, {_dollars(top.cost_usd)} ({share:.0%})."
+    if busiest := savings.most_tokens:
+        tokens = (
+            f"{tables.format_short_count(busiest.tokens)} ({busiest.tokens / total.tokens:.0%})"
         )
+        yield f"Most tokens: {busiest.model or '(none)'}, {tokens}."
     cache = savings.cache
-    if cache.read_saved_nanos or cache.fee_nanos:
-        verb = "saved" if cache.net_nanos >= 0 else "lost"
+    if cache.read_saved_usd or cache.fee_usd:
+        verb = "saved" if cache.net_usd >= 0 else "lost"
         yield (
-            f"Caching has {verb} {_dollars(abs(cache.net_nanos))}: reads saved "
-            f"{_dollars(cache.read_saved_nanos)}, and fees cost {_dollars(cache.fee_nanos)}."
+            f"Caching has {verb} {_dollars(abs(cache.net_usd))}: reads saved "
+            f"{_dollars(cache.read_saved_usd)}, and fees cost {_dollars(cache.fee_usd)}."
         )
-    if first := savings.first:
-        yield f"Try first: {first.title}, for {_dollars(first.monthly_nanos)} a month."
+    if first := next((f for f in savings.findings if f.lever == savings.first), None):
+        yield f"Try first: {first.title}, for {_dollars(first.monthly_usd)} a month."
     else:
         yield "No saving was found."
 
 
-def _ranking_table(savings: Savings, max_width: int | None) -> str:
-    rows: list[tuple[str, str, int | None, int | None]] = []
+def _ranking(savings: Savings, width: int | None) -> str:
+    rows: list[tuple[str, str, int | None, Decimal | None]] = []
     number = 0
     for certainty, heading in HEADINGS.items():
-        if findings := savings.of(certainty):
+        if findings := savings.findings_with(certainty):
             rows.append(("", heading, None, None))
         for finding in findings:
             number += 1
-            rows.append((str(number), f"  {finding.title}", finding.calls, finding.monthly_nanos))
-    rows.append(("", "all together", None, sum(f.monthly_nanos for f in savings.findings)))
-    numbers, titles, calls, nanos = map(list, zip(*rows, strict=True))
-    monthly = savings.monthly_cost_nanos
+            rows.append((str(number), f"  {finding.title}", finding.calls, finding.monthly_usd))
+    total = sum((finding.monthly_usd for finding in savings.findings), Decimal(0))
+    rows.append(("", "all together", None, total))
+    numbers, titles, calls, amounts = map(list, zip(*rows, strict=True))
 
-    def cells(values: list[int | None], texts: list[str]) -> list[str]:
+    def cells(values: list[object], texts: list[str]) -> list[str]:
         return ["" if value is None else text for value, text in zip(values, texts, strict=True)]
 
-    shares = [f"{(amount or 0) / (monthly or 1):.1%}" for amount in nanos]
+    shares = [f"{(amount or 0) / (savings.monthly_cost_usd or 1):.1%}" for amount in amounts]
     columns = [
         TextColumn("#", numbers),
         TextColumn("saving", titles, numeric=False, shrinks=True),
         TextColumn("calls", cells(calls, list(map(tables.format_count, calls))), expendable=2),
-        TextColumn("a month", cells(nanos, tables.format_amounts(nanos))),
-        TextColumn("of cost", cells(nanos, shares), expendable=1),
+        TextColumn("a month", cells(amounts, tables.format_usd_amounts(amounts))),
+        TextColumn("of cost", cells(amounts, shares), expendable=1),
     ]
-    return tables.table_text(columns, True, max_width)
+    return tables.table_text(columns, True, width)
 
 
 def _source_text(source: SavingSource) -> str:
     detail = f" ({source.detail})" if source.detail else ""
     names = f"{source.feature or UNTAGGED_LABEL} on {source.model or '(none)'}{detail}"
-    return f"{names} {_dollars(source.monthly_nanos)}"
+    return f"{names} {_dollars(source.monthly_usd)}"
 
 
 def _details(savings: Savings, number: int, finding: SavingFinding, width: int) -> Iterator[str]:
@@ -120,10 +111,16 @@ def _details(savings: Savings, number: int, finding: SavingFinding, width: int) 
         f"Next{target}: {finding.next_step}",
         f"Assumes: {' '.join(finding.assumptions)}",
     )
-    yield f"{number}. {finding.title}: {_dollars(finding.monthly_nanos)} a month"
+    yield f"{number}. {finding.title}: {_dollars(finding.monthly_usd)} a month"
     yield _wrap(sentences, width, _INDENT)
     # The command is not wrapped, so that it can be copied.
-    period = ["--since", str(savings.query.since), "--until", str(savings.query.until)]
+    period = [
+        "--since",
+        str(savings.since),
+        "--until",
+        str(savings.until),
+        "--tz",
+        savings.timezone,
+    ]
     conditions = [word for condition in top.where for word in ("--where", condition)]
-    zone = ["--tz", str(savings.query.zone)]
-    yield _INDENT + printable(shlex.join(["tokenbook", "calls", *period, *zone, *conditions]))
+    yield _INDENT + printable(shlex.join(["tokenbook", "calls", *period, *conditions]))

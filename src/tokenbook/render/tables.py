@@ -11,7 +11,7 @@ from typing import TextIO
 import msgspec
 from rich.cells import cell_len, set_cell_size
 
-from tokenbook.model.money import usd
+from tokenbook.model.money import to_nanos, usd
 
 UNKNOWN_CELL = "-"
 BAR_WIDTH = 12
@@ -70,6 +70,11 @@ def format_amounts(column: Sequence[int | None]) -> list[str]:
         return f"<${step:f}" if nanos and not rounded else f"${rounded:,f}"
 
     return ["unknown" if nanos is None else amount(nanos) for nanos in column]
+
+
+def format_usd_amounts(column: Sequence[Decimal | None]) -> list[str]:
+    """Format a result's dollar amounts in the same way as `format_amounts`."""
+    return format_amounts([None if amount is None else to_nanos(amount) for amount in column])
 
 
 def certainty_sign(lower_bound: object, estimated: object) -> str:
@@ -159,6 +164,8 @@ def _csv_cell(value: object) -> object:
         # A spreadsheet would evaluate a tag that looks like a formula.
         text = f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
         return text.replace("\r", "\n") if "\r" in text else text
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     if isinstance(value, datetime):
         return msgspec.to_builtins(value)
     return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value

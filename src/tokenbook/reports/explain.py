@@ -3,21 +3,21 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from datetime import timedelta
+from datetime import date, datetime, timedelta
+from decimal import Decimal
 from fractions import Fraction
-from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tokenbook.ledger.query import Group, Query, Totals
 from tokenbook.ledger.reader import CallReader
-from tokenbook.model.money import usd_text
+from tokenbook.model.money import optional_usd, usd
 from tokenbook.model.periods import from_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.comparison import PeriodComparison
 from tokenbook.reports.explain_causes import PRICE_DIMENSIONS, ActivityReader, causes
-from tokenbook.reports.report import ReportLine, pruning_notes, sum_totals
+from tokenbook.reports.report import ReportFigures, ReportLine, pruning_notes, sum_totals
 
 DRIVERS = 5
 # Each part's title, and its causes with theirs.
@@ -38,87 +38,67 @@ COMPONENTS = {
     "tier": ("Tier", {"tier": ""}),
     "price": ("Price", {"rates": "rates", "free_use": "free use"}),
     # Shown only where it is not 0.
-    "not_priced": ("Use that lost or got a price", {"not_priced": ""}),
+    "not_priced": ("Calls priced in only one of the two periods", {"not_priced": ""}),
 }
 _SPEND = ("cost_nanos", "calls", "priced", "unknown", "subscription_calls")
 _NO_SPEND = (0,) * len(_SPEND)
 
 
-class ExplainedPeriod(msgspec.Struct, frozen=True):
-    query: Query
-    line: ReportLine
+class ExplainedPeriod(ReportFigures, frozen=True):
+    """One of the two periods. `cut_at` is set if it ends within its last day."""
 
-    def to_json(self) -> dict[str, Any]:
-        query = self.query
-        cut = None if query.end_ms is None else from_ms(query.end_ms)
-        return {"since": query.since, "until": query.until, "cut_at": cut} | self.line.figures()
+    since: date
+    until: date
+    cut_at: datetime | None
 
 
 class ChangeComponent(msgspec.Struct, frozen=True):
+    """The part of a change that has one kind of cause, such as call volume."""
+
     name: str
     title: str
-    nanos: int
-    # What it is made of, where there is more to say than its title.
-    details: dict[str, int]
-
-    def to_json(self) -> dict[str, Any]:
-        named = {"name": self.name, "title": self.title, "change_usd": usd_text(self.nanos)}
-        return named | {"details": _in_usd(self.details)}
+    change_usd: Decimal
+    # The amount for each cause, unless the title already says it all.
+    details: dict[str, Decimal]
 
 
-class ChangeDriver(msgspec.Struct, frozen=True):
-    """A feature, user or model. A cost is None where that of no call is known."""
+class ChangeDriver(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A feature, user or model whose cost changed. A cost is None if no call's cost is known."""
 
     name: str | None
-    before_nanos: int | None
-    after_nanos: int | None
-    change_nanos: int
-    # Of its calls in both periods.
-    not_priced: int
-    # For a feature, its change by part.
-    parts: dict[str, int]
-
-    def to_json(self) -> dict[str, Any]:
-        amounts = {"before_usd": self.before_nanos, "after_usd": self.after_nanos}
-        fields = _in_usd(amounts | {"change_usd": self.change_nanos})
-        parts = {"parts": _in_usd(self.parts)} if self.parts else {}
-        return {"name": self.name, **fields, "not_priced_calls": self.not_priced, **parts}
+    before_usd: Decimal | None
+    after_usd: Decimal | None
+    change_usd: Decimal
+    # The total for both periods.
+    not_priced_calls: int
+    # Only a feature has this: its change, split by component.
+    parts: dict[str, Decimal] = {}
 
 
 class Explanation(msgspec.Struct, frozen=True):
+    """The result of `explain`, which is also its JSON. Only known cost is explained."""
+
     before: ExplainedPeriod
     after: ExplainedPeriod
-    # Of the cost that is known.
-    change_nanos: int
+    change_usd: Decimal
     parts: list[ChangeComponent]
-    # Those that changed most, either way.
+    # For each dimension: the largest changes in either direction, and the sum of the others.
     features: list[ChangeDriver]
+    other_features_change_usd: Decimal
     users: list[ChangeDriver]
+    other_users_change_usd: Decimal
     models: list[ChangeDriver]
+    other_models_change_usd: Decimal
+    timezone: str
     notes: list[str]
 
     @property
-    def drivers(self) -> dict[str, list[ChangeDriver]]:
-        return {"feature": self.features, "user": self.users, "model": self.models}
-
-    def rest_nanos(self, drivers: list[ChangeDriver]) -> int:
-        return self.change_nanos - sum(driver.change_nanos for driver in drivers)
-
-    def to_json(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {
-            "before": self.before.to_json(),
-            "after": self.after.to_json(),
-            "change_usd": usd_text(self.change_nanos),
-            "parts": [part.to_json() for part in self.parts],
+    def drivers(self) -> dict[str, tuple[list[ChangeDriver], Decimal]]:
+        return {
+            "feature": (self.features, self.other_features_change_usd),
+            "user": (self.users, self.other_users_change_usd),
+            "model": (self.models, self.other_models_change_usd),
         }
-        for name, drivers in self.drivers.items():
-            fields[f"{name}s"] = [driver.to_json() for driver in drivers]
-            fields[f"other_{name}s_change_usd"] = usd_text(self.rest_nanos(drivers))
-        return fields | {"timezone": str(self.after.query.zone), "notes": self.notes}
-
-
-def _in_usd(amounts: Mapping[str, int | None]) -> dict[str, str | None]:
-    return {name: None if nanos is None else usd_text(nanos) for name, nanos in amounts.items()}
 
 
 def explain(
@@ -137,29 +117,34 @@ def explain(
         }
         first_ms = (store.time_span(Query()) or (0,))[0]
         pruned = dict.fromkeys(note for query in queries for note in pruning_notes(store, query))
-    before, after = (
-        ExplainedPeriod(query, sum_totals(totals.values()))
-        for query, totals in zip(queries, used, strict=True)
-    )
+    before, after = (sum_totals(totals.values()) for totals in used)
     earlier, later = (max(length // timedelta(seconds=1), 1) for length in comparison.lengths)
     # With nothing to stretch, or nothing left of it, the lengths explain nothing.
-    stretch = Fraction(later, earlier) if after.line.totals.calls else Fraction(1)
+    stretch = Fraction(later, earlier) if after.totals.calls else Fraction(1)
     by_feature: dict[object, Counter[str]] = defaultdict(Counter)
     total: Counter[str] = Counter()
     for work in {*old, *new}:
         found = causes(old[work], new[work], stretch)
         by_feature[work[0]].update(found)
         total.update(found)
+    periods = _period(queries[0], before), _period(queries[1], after)
+    notes = _notes(*periods, from_ms(first_ms).astimezone(queries[1].zone).date())
     return Explanation(
-        before,
-        after,
-        after.line.totals.cost_nanos - before.line.totals.cost_nanos,
+        *periods,
+        usd(after.totals.cost_nanos - before.totals.cost_nanos),
         _parts(total),
-        _drivers(spends["feature"], drivers, by_feature),
-        _drivers(spends["user"], drivers, {}),
-        _drivers(spends["model"], drivers, {}),
-        list(filter(None, [comparison.note, *_notes(before, after, first_ms), *pruned])),
+        *_drivers(spends["feature"], drivers, by_feature),
+        *_drivers(spends["user"], drivers, {}),
+        *_drivers(spends["model"], drivers, {}),
+        str(queries[1].zone),
+        list(filter(None, [comparison.note, *notes, *pruned])),
     )
+
+
+def _period(query: Query, total: ReportLine) -> ExplainedPeriod:
+    assert query.since and query.until  # `choose_periods` fills in both.
+    cut_at = None if query.end_ms is None else from_ms(query.end_ms)
+    return ExplainedPeriod(query.since, query.until, cut_at, **asdict(total.figures()))
 
 
 def _parts(by_cause: Mapping[str, int]) -> list[ChangeComponent]:
@@ -168,15 +153,15 @@ def _parts(by_cause: Mapping[str, int]) -> list[ChangeComponent]:
         amounts = {detail: by_cause[cause] for cause, detail in details.items() if by_cause[cause]}
         is_plain = list(amounts) in ([""], ["rates"], ["calls a day"])
         if amounts or name != "not_priced":
-            parts.append(
-                ChangeComponent(name, title, sum(amounts.values()), {} if is_plain else amounts)
-            )
+            shown = {} if is_plain else {detail: usd(nanos) for detail, nanos in amounts.items()}
+            parts.append(ChangeComponent(name, title, usd(sum(amounts.values())), shown))
     return parts
 
 
 def _drivers(
     spends: list[dict[Group, tuple[int, ...]]], limit: int, by_name: Mapping[object, Counter[str]]
-) -> list[ChangeDriver]:
+) -> tuple[list[ChangeDriver], Decimal]:
+    """Return the largest changes, and the sum of all the others."""
     old, new = spends
     changes = {
         group: change
@@ -191,26 +176,24 @@ def _drivers(
             for each in spends
         ]
         not_priced = sum(line.totals.calls - line.totals.priced for line in lines)
-        parts = {part.name: part.nanos for part in _parts(by_name[name])} if by_name else {}
-        costs = lines[0].cost_nanos, lines[1].cost_nanos, changes[group]
+        parts = {part.name: part.change_usd for part in _parts(by_name[name])} if by_name else {}
+        before, after = (optional_usd(line.cost_nanos) for line in lines)
+        costs = before, after, usd(changes.pop(group))
         found.append(ChangeDriver(None if name is None else str(name), *costs, not_priced, parts))
-    return found
+    return found, usd(sum(changes.values()))
 
 
-def _notes(before: ExplainedPeriod, after: ExplainedPeriod, first_ms: int) -> Iterator[str]:
+def _notes(before: ExplainedPeriod, after: ExplainedPeriod, first_day: date) -> Iterator[str]:
     for word, period in (("earlier", before), ("later", after)):
-        totals, query = period.line.totals, period.query
-        began = from_ms(first_ms).astimezone(query.zone).date()
-        if not totals.calls:
+        if not period.calls:
             yield f"The {word} period has no calls."
-        elif query.since and query.since < began:
-            yield f"The ledger begins on {began}, after the {word} period does."
-    old, new = before.line.totals, after.line.totals
-    if old.unknown + old.partial + new.unknown + new.partial:
+        elif period.since < first_day:
+            yield f"The ledger begins on {first_day}, after the {word} period does."
+    old, new = before.cost_status.incomplete, after.cost_status.incomplete
+    if old or new:
         yield (
-            f"The cost is unknown or partial for {old.unknown + old.partial:,} calls of the "
-            f"earlier period and {new.unknown + new.partial:,} of the later. "
-            "Only known cost is explained."
+            f"The cost is unknown or partial for {old:,} calls of the earlier period and "
+            f"{new:,} of the later. Only known cost is explained."
         )
-    if calls := old.subscription_calls + new.subscription_calls:
+    if calls := before.subscription_calls + after.subscription_calls:
         yield f"On a subscription, and left out: {calls:,} calls."

@@ -1,19 +1,18 @@
 """Totals by any grouping, each saying how sure it is."""
 
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
-from typing import Any, get_args
+from decimal import Decimal
+from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tokenbook.ledger.query import Filter, Group, Query, Totals
 from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.retention.pruning import PRUNED
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
-from tokenbook.model.money import usd_text
+from tokenbook.model.money import optional_usd, usd, usd_text
 from tokenbook.model.periods import SLOT_MS
-from tokenbook.model.usage import CostStatus
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.providers.registry import PROVIDERS
 
@@ -51,38 +50,64 @@ def _is_tag(condition: Filter) -> bool:
     return condition.dimension.startswith(TAG_PREFIX)
 
 
-_STATUSES = get_args(CostStatus)
-_UNSURE = [status for status in _STATUSES if status != "priced"]
-_by_status = attrgetter(*_STATUSES)
-_unsure_worths = attrgetter(*(f"subscription_{status}" for status in _UNSURE))
+class StatusCounts(msgspec.Struct, frozen=True, gc=False):
+    """The number of calls with each cost status."""
+
+    priced: int
+    estimated: int
+    partial: int
+    unknown: int
+
+    @property
+    def incomplete(self) -> int:
+        """The calls that make a sum a lower bound."""
+        return self.partial + self.unknown
+
+
+# With kw_only, the fields that a subclass adds come before these in its JSON.
+class ReportFigures(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """The public totals of a group of calls. A figure that no call has is None, never 0."""
+
+    calls: int
+    input_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
+    cost_usd: Decimal | None
+    free_list_usd: Decimal
+    cost_status: StatusCounts
+    subscription_calls: int
+    subscription_list_usd: Decimal | None
+    subscription_status: StatusCounts
+    errors: int
+    mean_latency_ms: int | None
+    mean_first_token_ms: int | None
+
+    @property
+    def not_priced(self) -> int:
+        return self.calls - self.cost_status.priced
+
+    @property
+    def tokens(self) -> int:
+        return (self.input_tokens or 0) + (self.output_tokens or 0)
 
 
 class ReportLine(msgspec.Struct, frozen=True):
+    """A group's values, and the raw sums that the store returned for it."""
+
     group: Group
     totals: Totals
 
     @property
     def cost_nanos(self) -> int | None:
-        """None when no call's cost is known: that is not the same as nothing."""
+        """The known cost, or None if no call's cost is known."""
         totals = self.totals
         others = totals.calls - totals.subscription_calls
         return None if others and totals.unknown == others else totals.cost_nanos
 
-    @property
-    def subscription_nanos(self) -> int | None:
-        """What the subscription use would have cost; None when that is known of none of it."""
-        totals = self.totals
-        is_unknown = 0 < totals.subscription_calls == totals.subscription_unknown
-        return None if is_unknown else totals.subscription_nanos
-
-    @property
-    def subscription_status(self) -> dict[str, int]:
-        """The subscription calls, by how sure their worth is."""
-        unsure = dict(zip(_UNSURE, _unsure_worths(self.totals), strict=True))
-        return {"priced": self.totals.subscription_calls - sum(unsure.values())} | unsure
-
-    def figures(self) -> dict[str, Any]:
-        totals, cost, worth = self.totals, self.cost_nanos, self.subscription_nanos
+    def figures(self) -> ReportFigures:
+        totals, subscribed = self.totals, self.totals.subscription_calls
 
         def known(total: int, count: int) -> int | None:
             return total if count or not totals.calls else None
@@ -90,43 +115,52 @@ class ReportLine(msgspec.Struct, frozen=True):
         def mean(total: int, count: int) -> int | None:
             return round(total / count) if count else None
 
-        return {
-            "calls": totals.calls,
-            "input_tokens": known(totals.input_tokens, totals.input_known),
-            "cache_read_tokens": known(totals.cache_read_tokens, totals.input_known),
-            "cache_write_tokens": known(totals.cache_write_tokens, totals.input_known),
-            "output_tokens": known(totals.output_tokens, totals.output_known),
-            "reasoning_tokens": totals.reasoning_tokens if totals.reasoning_known else None,
-            "cost_usd": None if cost is None else usd_text(cost),
-            "free_list_usd": usd_text(totals.free_nanos),
-            "cost_status": dict(zip(_STATUSES, _by_status(totals), strict=True)),
-            "subscription_calls": totals.subscription_calls,
-            "subscription_list_usd": None if worth is None else usd_text(worth),
-            "subscription_status": self.subscription_status,
-            "errors": totals.errors,
-            "mean_latency_ms": mean(totals.latency_ms, totals.latency_known),
-            "mean_first_token_ms": mean(totals.first_token_ms, totals.first_token_known),
-        }
+        uncertain = (
+            totals.subscription_estimated,
+            totals.subscription_partial,
+            totals.subscription_unknown,
+        )
+        lacks_list_value = 0 < subscribed == totals.subscription_unknown
+        return ReportFigures(
+            calls=totals.calls,
+            input_tokens=known(totals.input_tokens, totals.input_known),
+            cache_read_tokens=known(totals.cache_read_tokens, totals.input_known),
+            cache_write_tokens=known(totals.cache_write_tokens, totals.input_known),
+            output_tokens=known(totals.output_tokens, totals.output_known),
+            reasoning_tokens=totals.reasoning_tokens if totals.reasoning_known else None,
+            cost_usd=optional_usd(self.cost_nanos),
+            free_list_usd=usd(totals.free_nanos),
+            cost_status=StatusCounts(
+                totals.priced, totals.estimated, totals.partial, totals.unknown
+            ),
+            subscription_calls=subscribed,
+            subscription_list_usd=None if lacks_list_value else usd(totals.subscription_nanos),
+            subscription_status=StatusCounts(subscribed - sum(uncertain), *uncertain),
+            errors=totals.errors,
+            mean_latency_ms=mean(totals.latency_ms, totals.latency_known),
+            mean_first_token_ms=mean(totals.first_token_ms, totals.first_token_known),
+        )
+
+
+class ReportRow(dict[str, Any]):
+    """A group's values followed by its figures. It is a dict because its keys depend on `--by`."""
+
+    __slots__ = ("figures", "group")
+
+    def __init__(self, by: tuple[str, ...], line: ReportLine) -> None:
+        self.group, self.figures = line.group, line.figures()
+        values = dict(zip(by, line.group, strict=True))
+        # In a report by cost_status, that key holds the group's value instead of the counts.
+        super().__init__(values | asdict(self.figures) | values)
 
 
 class Report(msgspec.Struct, frozen=True):
-    query: Query
-    lines: list[ReportLine]
-    total: ReportLine
-    # What a reader should know beside the figures.
-    notes: list[str]
+    """The result of `report`, which is also its JSON."""
 
-    def to_json(self) -> dict[str, Any]:
-        by = self.query.by
-        rows = [dict(zip(by, line.group, strict=True)) for line in self.lines]
-        # Grouped by cost_status, the field holds the group, and `calls` is its only count.
-        rows = [row | line.figures() | row for row, line in zip(rows, self.lines, strict=True)]
-        return {
-            "rows": rows,
-            "total": self.total.figures(),
-            "timezone": str(self.query.zone),
-            "notes": self.notes,
-        }
+    rows: list[ReportRow]
+    total: ReportFigures
+    timezone: str
+    notes: list[str]
 
 
 def sum_totals(parts: Iterable[Totals]) -> ReportLine:
@@ -134,8 +168,8 @@ def sum_totals(parts: Iterable[Totals]) -> ReportLine:
     return ReportLine((), Totals(*map(sum, columns)))
 
 
-def build_report(store: CallReader, query: Query, catalog: Catalog) -> Report:
-    """Periods come in order of time, and everything else dearest first."""
+def sorted_lines(store: CallReader, query: Query) -> list[ReportLine]:
+    """Return the groups with periods in time order, and otherwise the most expensive first."""
     periods = [index for index, name in enumerate(query.by) if name in PERIOD_DIMENSIONS]
 
     def order(line: ReportLine) -> tuple[object, ...]:
@@ -143,26 +177,31 @@ def build_report(store: CallReader, query: Query, catalog: Catalog) -> Report:
         totals = line.totals
         return when, -totals.cost_nanos, -totals.subscription_nanos, -totals.calls, str(line.group)
 
-    lines = sorted((ReportLine(*found) for found in store.totals(query).items()), key=order)
+    return sorted((ReportLine(*item) for item in store.totals(query).items()), key=order)
+
+
+def build_report(store: CallReader, query: Query, catalog: Catalog) -> Report:
+    lines = sorted_lines(store, query)
     total = sum_totals(line.totals for line in lines)
-    notes = [*_free_notes(store, query, total.totals), *_subscription_notes(total)]
+    notes = [*_free_notes(store, query, total.totals), *_subscription_notes(total.figures())]
     notes += pruning_notes(store, query)
-    return Report(query, lines, total, list(filter(None, [*notes, catalog.age_warning])))
+    notes += filter(None, [catalog.age_warning])
+    rows = [ReportRow(query.by, line) for line in lines]
+    return Report(rows, total.figures(), str(query.zone), notes)
 
 
-def _subscription_notes(total: ReportLine) -> Iterator[str]:
-    calls = total.totals.subscription_calls
+def _subscription_notes(total: ReportFigures) -> Iterator[str]:
+    calls, amount = total.subscription_calls, total.subscription_list_usd
     if not calls:
         return
-    nanos, unsure = total.subscription_nanos, total.subscription_status
-    del unsure["priced"]
-    bound = "at least " if unsure["partial"] or unsure["unknown"] else ""
-    worth = (
-        "of unknown worth" if nanos is None else f"worth {bound}${usd_text(nanos)} at list prices"
-    )
-    yield f"On a subscription, and not in the cost: {calls:,} calls, {worth}."
-    if counts := ", ".join(f"{number:,} {status}" for status, number in unsure.items() if number):
-        yield f"The worth of some is not sure ({counts}). `tokenbook doctor` gives the reasons."
+    bound = "at least " if total.subscription_status.incomplete else ""
+    value = "an unknown list value" if amount is None else f"a list value of {bound}${amount:f}"
+    yield f"On a subscription, and not in the cost: {calls:,} calls, with {value}."
+    by_status = asdict(total.subscription_status).items()
+    if counts := ", ".join(
+        f"{n:,} {status}" for status, n in by_status if n and status != "priced"
+    ):
+        yield f"Some list values are uncertain ({counts}). `tokenbook doctor` gives the reasons."
 
 
 def _free_notes(store: CallReader, query: Query, total: Totals) -> Iterator[str]:

@@ -1,67 +1,91 @@
-"""Runs the alert rules on a ledger, and records what is new."""
+"""Lists alerts, checks for new ones, and tests the notification channels."""
 
-from collections.abc import Callable, Collection, Iterator
-from datetime import date
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
 
 import msgspec
 
-from tokenbook.alerts import budget_rules
-from tokenbook.alerts.alert import Alert, PendingAlert
-from tokenbook.alerts.context import RuleContext
-from tokenbook.alerts.delivery import channel_labels, configured_channels
-from tokenbook.alerts.rules import digest, errors, gap, silence, spike, unpriced
-from tokenbook.alerts.state import open_state
-from tokenbook.config.sections import RuleName
-from tokenbook.config.settings import Account, ProviderSettings
-from tokenbook.providers.registry import provider_named
-from tokenbook.reconcile.gap.result import Reconciliation
-from tokenbook.services.context import AppContext
-from tokenbook.services.reconcile import reconcile_account
+from tokenbook.alerts.alert import Alert, AlertLevel
+from tokenbook.alerts.check import check_alerts
+from tokenbook.alerts.delivery import AlertDispatcher, configured_channels
+from tokenbook.alerts.state import alert_history
+from tokenbook.config.settings import Settings
+from tokenbook.model.periods import from_ms, now_ms
+from tokenbook.services.context import open_context
 
 
-class AlertCheck(msgspec.Struct):
-    raised: list[Alert] = []
-    # A sentence for each rule that could not run.
-    failures: list[str] = []
+class ListedDelivery(msgspec.Struct, frozen=True):
+    """The state of one alert's delivery to one channel."""
+
+    channel: str
+    attempts: int
+    delivered_at: datetime | None
+    failure: str | None
 
 
-def _rules(books: AppContext) -> dict[RuleName, Callable[[RuleContext], Iterator[PendingAlert]]]:
-    def compare(provider: str, name: str, since: date, until: date) -> Reconciliation:
-        # Enough for a stored bill, whether or not the settings still name the account.
-        account = Account(name, provider_named(provider), name, None, ProviderSettings())
-        return reconcile_account(books, account, (since, until), fetch=False).reconciliation
+class ListedAlert(msgspec.Struct, frozen=True):
+    """An alert and its deliveries."""
 
-    return {
-        "threshold": budget_rules.check_thresholds,
-        "refusal": budget_rules.check_rejections,
-        "forecast": budget_rules.check_forecasts,
-        "spike": spike.check_spikes,
-        "errors": errors.check_error_rates,
-        "unpriced": unpriced.check_unpriced_models,
-        "silence": silence.check_silent_sources,
-        "digest": digest.check_digest,
-        "gap": lambda moment: gap.check_bill_gaps(moment, compare),
-    }
+    id: int
+    time: datetime
+    rule: str
+    level: AlertLevel
+    title: str
+    body: str
+    status: Literal["recorded", "pending", "delivered"]
+    deliveries: list[ListedDelivery]
 
 
-def check_alerts(books: AppContext, now_ms: int, skip: Collection[RuleName] = ()) -> AlertCheck:
-    """Nothing is sent: each new alert is left owing to the channels in the settings."""
-    settings, check = books.prices.settings, AlertCheck()
-    tuning, channels = settings.alerts, channel_labels(configured_channels(settings.alerts))
-    if channels:
-        settings.require_counters("alerts")
-    with open_state(books.home, settings.counters_service) as state:
-        moment = RuleContext(books.store, settings, state, now_ms)
-        for name, rule in _rules(books).items():
-            if name in tuning.off or name in skip:
-                continue
-            try:
-                findings = list(rule(moment))
-            except Exception as error:  # The other rules still run.
-                check.failures.append(f"The {name} alert cannot be checked: {error!r}.")
-                continue
-            recorded = (state.record(found, channels, now_ms, tuning.burst) for found in findings)
-            check.raised += filter(None, recorded)
-        if not check.failures:
-            state.note_check(now_ms)
-    return check
+class AlertList(msgspec.Struct, frozen=True):
+    """Alerts from the history."""
+
+    alerts: list[ListedAlert]
+
+
+class AlertRun(msgspec.Struct, frozen=True):
+    """The outcome of running every rule once and sending the pending notifications."""
+
+    new: AlertList
+    # One sentence for each rule that could not run.
+    failures: list[str]
+    is_delivered: bool
+
+
+def list_alerts(home: Path, settings: Settings, limit: int) -> AlertList:
+    """Return the latest alerts, newest first."""
+    return AlertList(list(map(_listed, alert_history(home, limit, settings.counters_service))))
+
+
+def _listed(alert: Alert) -> ListedAlert:
+    deliveries = [
+        ListedDelivery(
+            d.channel, d.attempts, from_ms(d.delivered_ms) if d.delivered_ms else None, d.failure
+        )
+        for d in alert.deliveries
+    ]
+    details = alert.rule, alert.level, alert.title, alert.body, alert.status
+    return ListedAlert(alert.id, from_ms(alert.time_ms), *details, deliveries)
+
+
+def check_and_notify(home: Path) -> AlertRun:
+    """Run every rule, send all pending notifications, and return the new alerts, oldest first."""
+    with open_context(home) as context:
+        check = check_alerts(home, context.store, context.prices, now_ms())
+    settings, dispatcher = context.settings, AlertDispatcher(home)
+    dispatcher.dispatch(configured_channels(settings.alerts), settings.counters_service)
+    is_delivered = dispatcher.wait()
+    # Read the alerts back for their delivery status. Another process may have added more since.
+    ids = {alert.id for alert in check.raised}
+    latest = list_alerts(home, settings, len(ids) + 100).alerts if ids else []
+    new = [alert for alert in reversed(latest) if alert.id in ids]
+    return AlertRun(AlertList(new), check.failures, is_delivered)
+
+
+def send_test_messages(settings: Settings) -> dict[str, str | None]:
+    """Send a message to each channel. Return each channel's failure, or None if it succeeded."""
+    channels = configured_channels(settings.alerts)
+    message = "A test from tokenbook", "Alerts will arrive here."
+    with ThreadPoolExecutor(len(channels) or 1) as pool:
+        return dict(pool.map(lambda c: (c.label, c.send("info", *message)), channels))

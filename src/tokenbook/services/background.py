@@ -1,38 +1,42 @@
-"""The jobs that `serve` runs beside the proxy.
+"""The jobs that `serve` runs beside the proxy: checking alerts and refreshing bills.
 
-Each has a thread and a connection of its own in the main process, where no call is relayed. It may
-end with the process at any point, since whatever it stores is stored in one transaction.
+Each job has its own thread and connection in the main process, which relays no calls. A job can
+be killed with the process at any point, because it stores each result in one transaction.
 """
 
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from tokenbook.alerts.check import check_alerts
 from tokenbook.alerts.delivery import AlertDispatcher, configured_channels
 from tokenbook.alerts.state import open_state
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.sections import RuleName
-from tokenbook.config.settings import Settings
-from tokenbook.ledger.opening import open_ledger
+from tokenbook.config.settings import Account, Settings
+from tokenbook.ledger.bills import store_bills
+from tokenbook.ledger.opening import open_store
 from tokenbook.model.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.model.periods import HOUR_MS, now_ms
 from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.current import CurrentPrices
-from tokenbook.services.alerts import check_alerts
-from tokenbook.services.bill_refresh import BillRefresher
-from tokenbook.services.context import AppContext
+from tokenbook.reconcile.fetch import days_to_refresh, fetch_bills
+from tokenbook.reconcile.providers.base import NoBillSource
+from tokenbook.services.context import open_with_prices
 
 ROUND_SECONDS = 15
-# Of several proxies one runs the alert rules, until it has missed this many rounds.
-_TURN_ROUNDS = 3
-# A shared ledger is scanned, so the rules rest this many times as long as they took.
-_REST = 5
-# These read weeks of the ledger, and their news is hours old in any case.
+# Only the proxy that holds the lease runs the alert rules. It lasts for this many rounds.
+_LEASE_ROUNDS = 3
+# The rules scan a shared ledger, so they pause for this many times as long as they took.
+_PAUSE_FACTOR = 5
+# These rules read weeks of data and report events that are hours old, so they run less often.
 _SLOW_RULES: tuple[RuleName, ...] = ("gap", "silence")
-_SLOW_RULES_MS = 10 * 60_000
+_SLOW_RULES_INTERVAL_MS = 10 * 60_000
 _NOTHING_TO_REFRESH = (
     "`refresh_hours` is set, but no account has an admin key or a `bigquery_table`. "
     "No bills will be fetched."
@@ -48,69 +52,109 @@ def start_background_jobs(home: Path, settings: Settings) -> None:
 
 
 def _repeat(job: Callable[[PriceBook], None], prices: CurrentPrices) -> None:
-    complaint = ErrorLogger(log)
+    errors = ErrorLogger(log)
     while True:
-        with complaint.catching(Exception):
-            with suppress(SettingsError):  # The workers report it, and the last good ones hold.
+        with errors.catching(Exception):
+            with suppress(SettingsError):  # The workers report it. The last valid settings apply.
                 prices.refresh()
             job(prices.book)
         time.sleep(ROUND_SECONDS)
 
 
 class AlertJob:
+    """On each call, runs the alert rules if this process has the lease, and sends notifications."""
+
     def __init__(self, home: Path) -> None:
-        self._home, self._courier = home, AlertDispatcher(home)
+        self._home, self._dispatcher = home, AlertDispatcher(home)
         self._settings: Settings | None = None
-        self._slow_due_ms = self._rests_until_ms = self._took_ms = 0
+        self._slow_rules_due_ms = self._paused_until_ms = self._duration_ms = 0
 
     def __call__(self, prices: PriceBook) -> None:
         settings = prices.settings
         if settings.alerts.notify:
             settings.require_counters("alerts")
         try:
-            turn_ms = int(_TURN_ROUNDS * ROUND_SECONDS * 1000) + 2 * self._took_ms
-            if self._take_turn(settings, turn_ms) and now_ms() >= self._rests_until_ms:
+            lease_ms = int(_LEASE_ROUNDS * ROUND_SECONDS * 1000) + 2 * self._duration_ms
+            if self._take_lease(settings, lease_ms) and now_ms() >= self._paused_until_ms:
                 self._check(prices)
         except LedgerError:
-            self._take_turn(settings, 0)  # Another proxy may be able to reach the ledger.
+            self._take_lease(settings, 0)  # Give it up: another proxy may reach the ledger.
             raise
-        finally:  # What is owed goes out even while the ledger cannot be read.
-            self._courier.dispatch(configured_channels(settings.alerts), settings.counters_service)
+        finally:  # Pending notifications are sent even while the ledger cannot be read.
+            channels = configured_channels(settings.alerts)
+            self._dispatcher.dispatch(channels, settings.counters_service)
 
-    def _take_turn(self, settings: Settings, length_ms: int) -> bool:
+    def _take_lease(self, settings: Settings, length_ms: int) -> bool:
         with open_state(self._home, settings.counters_service) as state:
             return state.take_turn(self, length_ms)
 
     def _check(self, prices: PriceBook) -> None:
-        settings, skip = prices.settings, _SLOW_RULES
-        if settings != self._settings or now_ms() >= self._slow_due_ms:
-            self._settings, self._slow_due_ms, skip = settings, now_ms() + _SLOW_RULES_MS, ()
-        service, began_ms = settings.store_service, now_ms()
-        with open_ledger(self._home, settings.zone, prices.reprice, service=service) as store:
-            check = check_alerts(AppContext(self._home, prices, store), now_ms(), skip)
-        if service:
-            self._took_ms = now_ms() - began_ms
-            self._rests_until_ms = now_ms() + _REST * self._took_ms
+        settings, skip, started_ms = prices.settings, _SLOW_RULES, now_ms()
+        if settings != self._settings or started_ms >= self._slow_rules_due_ms:
+            self._settings, skip = settings, ()
+            self._slow_rules_due_ms = started_ms + _SLOW_RULES_INTERVAL_MS
+        with open_with_prices(self._home, prices) as context:
+            check = check_alerts(self._home, context.store, prices, now_ms(), skip)
+        if settings.store_service:
+            self._duration_ms = now_ms() - started_ms
+            self._paused_until_ms = now_ms() + _PAUSE_FACTOR * self._duration_ms
         for alert in check.raised:
             log.warning("Alert: %s", alert.title)
         if check.failures:
             raise TokenbookError(" ".join(check.failures))
 
 
+class BillRefresher:
+    """Fetches and stores the recent bills of every account."""
+
+    def __init__(self, home: Path, settings: Settings) -> None:
+        self._home, self._settings = home, settings
+        self._price = PriceBook(settings, Catalog(home)).reprice
+        self._errors: defaultdict[str, ErrorLogger] = defaultdict(lambda: ErrorLogger(log))
+
+    def refresh(self) -> bool:
+        """Return False if no account has a source to fetch bills from."""
+        has_source = False
+        for account in self._settings.accounts():
+            # A failure in one account stops neither the other accounts nor the next round.
+            with self._errors[account.path_name].catching(Exception):
+                try:
+                    self._refresh(account)
+                except NoBillSource:
+                    if account.settings.admin_key_env:
+                        raise
+                    continue
+            has_source = True
+        return has_source
+
+    def _refresh(self, account: Account) -> None:
+        with open_store(self._home, self._price, self._settings.store_service) as store:
+            bills = [
+                bill
+                for since, until in days_to_refresh(store, account)
+                for bill in fetch_bills(self._settings, account, since, until)
+            ]
+            store.reopen_if_replaced()
+            store_bills(store, bills)
+
+
 class BillJob:
+    """On each call, refreshes the bills if that is due or their settings have changed."""
+
     def __init__(self, home: Path) -> None:
         self._home = home
         self._refresher: BillRefresher | None = None
-        self._sources: object = None
+        self._bill_settings: object = None
+        # None while there is nothing to fetch.
         self._due_ms: int | None = None
 
     def __call__(self, prices: PriceBook) -> None:
         settings = prices.settings
         if not (hours := settings.bills.refresh_hours):
             return
-        if not self._refresher or (hours, settings.providers) != self._sources:
+        if not self._refresher or (hours, settings.providers) != self._bill_settings:
             self._refresher, self._due_ms = BillRefresher(self._home, settings), 0
-            self._sources = hours, settings.providers
+            self._bill_settings = hours, settings.providers
         if self._due_ms is None or now_ms() < self._due_ms:
             return
         if self._refresher.refresh():

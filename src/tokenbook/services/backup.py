@@ -1,4 +1,4 @@
-"""Copies a home folder that is in use. The copy is a home folder too."""
+"""Backs up a home folder while it is in use. The backup can be used as a home folder."""
 
 import os
 import shutil
@@ -20,11 +20,11 @@ from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.metering.prompts import SECRET_FILE
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.pricing.catalog import UPDATE_FILE
-from tokenbook.reports.report import ReportLine, sum_totals
+from tokenbook.reports.report import ReportFigures, sum_totals
 from tokenbook.services.context import AppContext, open_context
 
-# Holds and caches are made again from the ledger. Stored prompts must not outlive their period.
-_FILES = (
+# Holds and caches are left out because they can be rebuilt, and prompts because they must expire.
+_COPIED_FILES = (
     SETTINGS_FILE,
     LAST_GOOD_FILE,
     KEYS_FILE,
@@ -32,24 +32,24 @@ _FILES = (
     SECRET_FILE,
     f"{JOURNAL_FOLDER}/{UNREADABLE_FILE}",
 )
-_LEDGER_ALONE = (".db", ".sqlite", ".sqlite3")
+_LEDGER_ONLY_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
-def back_up(home: Path, target: Path) -> ReportLine:
-    """Returns the total of the copy. Until it has been checked, nothing is at `target`."""
-    _check(home, target)
+def back_up(home: Path, target: Path) -> ReportFigures:
+    """Return the backup's totals. Nothing appears at `target` until the copy is verified."""
+    _check_paths(home, target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".part", f".{target.name[:100]}.", target.parent) as work:
             draft = Path(work, "home")
             make_private_folder(draft)
-            with open_context(home) as books:
-                total = _copy_ledger(books, draft / LEDGER_FILE)
-            if target.suffix.lower() in _LEDGER_ALONE:
+            with open_context(home) as context:
+                total = _copy_ledger(context, draft / LEDGER_FILE)
+            if target.suffix.lower() in _LEDGER_ONLY_SUFFIXES:
                 draft /= LEDGER_FILE
             else:
-                _copy_the_rest(home, draft)
-            _check(home, target)
+                _copy_other_files(home, draft)
+            _check_paths(home, target)
             draft.rename(target)
     except (OSError, sqlite3.Error) as error:
         cause = getattr(error, "strerror", None) or error
@@ -57,7 +57,7 @@ def back_up(home: Path, target: Path) -> ReportLine:
     return total
 
 
-def _check(home: Path, target: Path) -> None:
+def _check_paths(home: Path, target: Path) -> None:
     if service := load_settings(home).store_service:
         raise InputError(
             f"This ledger is in ClickHouse at {service}. Use ClickHouse's own BACKUP DATABASE, "
@@ -65,35 +65,35 @@ def _check(home: Path, target: Path) -> None:
             "makes a copy of the calls that any ledger can import."
         )
     if not any((home / name).exists() for name in (LEDGER_FILE, JOURNAL_FOLDER)):
-        raise InputError(f"There is no ledger in {home}. Is TOKENBOOK_HOME set as it should be?")
+        raise InputError(f"There is no ledger in {home}. Is TOKENBOOK_HOME set correctly?")
     if os.path.lexists(target):
-        raise InputError(f"{target} exists, and a backup replaces nothing. Give a new name.")
+        raise InputError(f"{target} exists, and a backup never overwrites. Choose a new name.")
     if target.resolve().is_relative_to(home.resolve()):
         raise InputError(f"{target} is inside {home}, and would be lost with it. Choose another.")
 
 
-def _copy_ledger(books: AppContext, path: Path) -> ReportLine:
+def _copy_ledger(context: AppContext, path: Path) -> ReportFigures:
     try:
-        copy_database(books.home / LEDGER_FILE, path)
-        with closing(SqliteStore(path, books.prices.reprice)) as copy:
-            # Their results go to a journal that the copy will never see.
+        copy_database(context.home / LEDGER_FILE, path)
+        with closing(SqliteStore(path, context.prices.reprice)) as copy:
+            # Calls in flight will write their results to a journal that the copy never sees.
             mark_calls_lost(None, copy)
             copy.detach()
-            kept, scanned = copy.totals(Query()), copy.totals(Query(), scan=True)
+            stored, scanned = copy.totals(Query()), copy.totals(Query(), scan=True)
     except sqlite3.Error as error:
         raise LedgerError(f"No backup was made: {error}.") from error
-    if kept != scanned:
+    if stored != scanned:
         raise LedgerError(
             "No backup was made: the ledger's totals do not agree with its calls. "
-            "`tokenbook doctor --repair` sums them again."
+            "`tokenbook doctor --repair` rebuilds them."
         )
-    return sum_totals(scanned.values())
+    return sum_totals(scanned.values()).figures()
 
 
-def _copy_the_rest(home: Path, draft: Path) -> None:
+def _copy_other_files(home: Path, draft: Path) -> None:
     if (home / STATE_FILE).exists():
         copy_database(home / STATE_FILE, draft / STATE_FILE)
-    for name in _FILES:
+    for name in _COPIED_FILES:
         if (home / name).exists():
             make_private_folder((draft / name).parent)
             (draft / name).touch(OWNER_ONLY_FILE)

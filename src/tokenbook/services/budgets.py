@@ -1,33 +1,145 @@
-"""The budgets of a home folder as they stand now."""
+"""Shows how much of each budget is used, and releases assumed spend."""
 
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Literal
 
-from tokenbook.budgets.scope import blocking_scopes
-from tokenbook.budgets.status import BudgetStatus, budget_statuses
+import msgspec
+
+from tokenbook.budgets.scope import SHARED, BudgetScope, blocking_scopes
+from tokenbook.budgets.status import (
+    BudgetStatus,
+    budget_statuses,
+    release_holds,
+    rows_counted_at_hold,
+)
 from tokenbook.budgets.sync import claims_in_flight, have_ended, open_counters
-from tokenbook.model.errors import LedgerError
-from tokenbook.model.periods import now_ms
+from tokenbook.model.errors import InputError, LedgerError, suggest
+from tokenbook.model.money import optional_usd, usd
+from tokenbook.model.periods import from_ms, now_ms, period_days
+from tokenbook.reports.queries import UNTAGGED_LABEL
 from tokenbook.services.context import AppContext
 
 
-def current_standings(books: AppContext) -> list[BudgetStatus]:
-    return budget_statuses(books.store, books.prices.settings, now_ms(), _held(books))
+class AllowanceUsage(msgspec.Struct, frozen=True):
+    """How much of one allowance is used in the current period."""
+
+    value: str | None
+    spent_usd: Decimal
+    assumed_usd: Decimal
+    held_usd: Decimal
+    remaining_usd: Decimal
+    forecast_usd: Decimal | None
+    not_priced: int
+
+    @property
+    def used_usd(self) -> Decimal:
+        return (self.spent_usd + self.assumed_usd).normalize()
 
 
-def _held(books: AppContext) -> Mapping[str, int]:
-    settings = books.prices.settings
+class BudgetUsage(msgspec.Struct, frozen=True):
+    """A budget's settings and its allowances, most used first. It has at least one allowance."""
+
+    name: str
+    action: Literal["alert", "block"]
+    limit_usd: Decimal
+    period: str
+    per: str | None
+    where: Mapping[str, object]
+    unless: Mapping[str, object]
+    since: date | None
+    resets_at: datetime | None
+    allowances: list[AllowanceUsage]
+
+    @property
+    def until(self) -> date | None:
+        """The last day of the period, or None for a budget that never resets."""
+        return period_days(self.period, self.since)[1] if self.since and self.resets_at else None
+
+
+class BudgetList(msgspec.Struct, frozen=True):
+    """Every budget, in the order of the settings."""
+
+    budgets: list[BudgetUsage]
+
+
+class ReleasedSpend(msgspec.Struct, frozen=True):
+    """The assumed spend that no longer counts against any budget."""
+
+    calls: int
+    assumed_usd: Decimal
+
+
+def list_budgets(context: AppContext) -> BudgetList:
+    return BudgetList([budget_usage(status) for status in current_statuses(context)])
+
+
+def budget_usage(status: BudgetStatus, max_allowances: int | None = None) -> BudgetUsage:
+    allowances = [
+        AllowanceUsage(
+            allowance.value,
+            usd(allowance.spent_nanos),
+            usd(allowance.assumed_nanos),
+            usd(allowance.held_nanos),
+            usd(allowance.remaining_nanos),
+            optional_usd(allowance.forecast_nanos),
+            allowance.not_priced,
+        )
+        for allowance in status.allowances[:max_allowances]
+    ]
+    budget = status.budget
+    return BudgetUsage(
+        budget.name,
+        budget.action,
+        usd(budget.limit_nanos),
+        budget.period,
+        budget.per,
+        budget.where,
+        budget.unless,
+        status.first_day,
+        from_ms(status.resets_ms) if status.resets_ms else None,
+        allowances,
+    )
+
+
+def current_statuses(context: AppContext) -> list[BudgetStatus]:
+    """Return each budget's status now, including what is held for calls in flight."""
+    return budget_statuses(context.store, context.settings, now_ms(), _held_nanos(context))
+
+
+def _held_nanos(context: AppContext) -> Mapping[str, int]:
+    settings, store = context.settings, context.store
     if not (scopes := blocking_scopes(settings.budgets, settings.zone)):
         return {}
     try:
-        with closing(open_counters(books.home, settings)) as counters:
+        with closing(open_counters(context.home, settings)) as counters:
             calls = counters.hold_times() if counters.exist else {}
-            # The ledger has the cost of these, or counts them at their hold.
-            ended = [call for call, is_over in have_ended(books.store, calls).items() if is_over]
+            # The ledger already counts these calls, at their cost or at their hold.
+            ended = [call for call, has_ended in have_ended(store, calls).items() if has_ended]
             return counters.held_amounts(excluding=ended) if calls else {}
-    except LedgerError:  # The ledger has the holds too, a moment later.
+    except LedgerError:  # The counters are unreachable. The ledger has the holds, slightly later.
         held = Counter[str]()
-        for call, claims in claims_in_flight(books.store, scopes, now_ms()):
+        for call, claims in claims_in_flight(store, scopes, now_ms()):
             held.update({claim.key: call.held_nanos or 0 for claim in claims})
         return held
+
+
+def release_assumed_spend(
+    context: AppContext, name: str, value: str | None = None, call_id: str | None = None
+) -> ReleasedSpend:
+    """Release a budget's assumed spend in this period: all, or one allowance's or one call's."""
+    budgets = {budget.name: budget for budget in context.settings.budgets}
+    if name not in budgets:
+        hint = suggest(name, budgets) if budgets else ""
+        raise InputError(f"There is no budget {name!r}. {hint}")
+    if value is not None and not budgets[name].per:
+        raise InputError(f"The budget {name!r} has no `per`. Leave out --for.")
+    scope, store = BudgetScope(budgets[name], context.settings.zone), context.store
+    allowance = SHARED if value == UNTAGGED_LABEL else value
+    with store.writing():
+        rows = rows_counted_at_hold(store, scope, allowance, now_ms())
+        calls = release_holds(store, (row for row in rows if call_id in (None, row.call.id)))
+    return ReleasedSpend(len(calls), usd(sum(call.assumed_nanos for call in calls)))

@@ -1,6 +1,7 @@
-"""Puts together a home folder's settings, prices and ledger."""
+"""Opens a home folder: its settings, its prices and its ledger."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -10,16 +11,32 @@ from tokenbook.config.loading import load_settings
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.bodies import delete_expired_bodies
 from tokenbook.ledger.opening import open_ledger, translate_sqlite_errors
+from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
-from tokenbook.model.errors import LedgerError
+from tokenbook.model.errors import LedgerError, TokenbookError
+from tokenbook.model.periods import load_zone
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
+from tokenbook.pricing.current import CurrentPrices
+from tokenbook.reports.queries import parse_query
 
 
 class AppContext(msgspec.Struct, frozen=True):
+    """An open home folder. Most use cases take one as their first argument."""
+
     home: Path
     prices: PriceBook
     store: Store
+
+    @property
+    def settings(self) -> Settings:
+        return self.prices.settings
+
+    def is_ledger_empty(self) -> bool:
+        return not self.store.time_span(Query())
+
+    def has_pruned_calls(self, query: Query) -> bool:
+        return self.store.has_summaries(query)
 
 
 def load_prices(home: Path) -> PriceBook:
@@ -28,25 +45,73 @@ def load_prices(home: Path) -> PriceBook:
 
 @contextmanager
 def open_context(home: Path) -> Iterator[AppContext]:
+    """Open a home folder for one command."""
     prices = load_prices(home)
     delete_expired_bodies(home, prices.settings.bodies)
+    with open_with_prices(home, prices) as context:
+        yield context
+        # A command never waits for Valkey: the process with the lease syncs those counters.
+        changes = None if prices.settings.counters_service else context.store.spend_changes
+        if changes and changes.are_waiting():
+            _sync_budget_counters(context)
+
+
+@contextmanager
+def open_with_prices(home: Path, prices: PriceBook) -> Iterator[AppContext]:
+    """Open a home folder in a long-running process, which has its prices loaded already."""
     zone, service = prices.settings.zone, prices.settings.store_service
     with open_ledger(home, zone, prices.reprice, service=service) as store:
         yield AppContext(home, prices, store)
-        # A command never waits for a Valkey server: whoever has the lease syncs those counters.
-        log = None if prices.settings.counters_service else store.spend_changes
-        if log and log.are_waiting():
-            _tell_limits(home, prices.settings, store)
 
 
-def _tell_limits(home: Path, settings: Settings, store: Store) -> None:
-    """So that what a command has imported or released counts from the very next call."""
+@contextmanager
+def open_query(
+    home: Path,
+    by: Iterable[str] | None = None,
+    where: Iterable[str] | None = None,
+    since: str | None = None,
+    until: str | None = None,
+    zone: str | None = None,
+) -> Iterator[tuple[AppContext, Query]]:
+    """Open a home folder and parse a query, in the home's time zone unless another is given."""
+    with open_context(home) as context:
+        query_zone = load_zone(zone or context.settings.timezone)
+        yield context, parse_query(query_zone, by or (), where or (), since, until)
+
+
+def _sync_budget_counters(context: AppContext) -> None:
+    """Make the spend that a command imported or released count from the very next call."""
     from tokenbook.budgets.sync import CounterSync
 
-    # If this fails, the next process to hold a call does it.
-    with (
-        closing(CounterSync(home)) as follower,
-        suppress(LedgerError),
-        translate_sqlite_errors(home),
-    ):
-        follower.sync(settings, settings.zone, lambda: nullcontext(store))
+    home, settings = context.home, context.settings
+    # If this fails, the next process that admits a call syncs the counters instead.
+    with closing(CounterSync(home)) as sync, suppress(LedgerError), translate_sqlite_errors(home):
+        sync.sync(settings, settings.zone, lambda: nullcontext(context.store))
+
+
+class SettingsCache:
+    """Keeps a server's settings and prices in memory, and reloads them when their files change."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        # The last valid prices and settings, and the error in the files as they are now.
+        self.prices: PriceBook | None = None
+        self.error: str | None = None
+        self._current = CurrentPrices(home)
+        self._lock = threading.Lock()
+
+    def refresh(self) -> PriceBook:
+        with self._lock:
+            try:
+                self.prices, self.error = self._current.refresh(), None
+            except TokenbookError as error:
+                if self.prices is None:
+                    raise
+                self.error = str(error)
+            return self.prices
+
+    @contextmanager
+    def open_snapshot(self) -> Iterator[AppContext]:
+        """Open the ledger for one request, whose reads all see the same data."""
+        with open_with_prices(self.home, self.refresh()) as context, context.store.reading():
+            yield context

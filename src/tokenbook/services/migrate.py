@@ -1,4 +1,4 @@
-"""Moves a home folder's ledger to another store, and proves that the totals came along."""
+"""Moves a home folder's ledger to another store, and verifies that the totals match."""
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,64 +23,68 @@ from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.merge import Pricer
 from tokenbook.model.periods import EPOCH
 from tokenbook.pricing.book import PriceBook
-from tokenbook.reports.report import ReportLine, sum_totals
+from tokenbook.reports.report import ReportFigures, sum_totals
 
 WORK_FOLDER = "migration"
-# When a round has copied no more than this, the next is short enough to do under the lock.
-_FEW_ROWS, _MOST_ROUNDS = 20_000, 5
+# Once a round copies at most this many rows, the next is short enough to run under the lock.
+_FEW_ROWS, _MAX_ROUNDS = 20_000, 5
 _LINE_FIGURES = ("lines", "unpriced lines", "quantity", "cost_nanos")
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 
 
-class Moved(msgspec.Struct, frozen=True):
+class MigrationResult(msgspec.Struct, frozen=True):
+    """The store that the ledger was moved from, and the totals of what was moved."""
+
     source: str
-    total: ReportLine
-    # What was found equal.
+    total: ReportFigures
+    # How many totals and bills were compared and found equal in both stores.
     days_and_models: int
     kinds: int
     bills: int
 
 
-def place_name(home: Path, service: ServiceUrl | None) -> str:
+def store_name(home: Path, service: ServiceUrl | None) -> str:
     return str(service or home / LEDGER_FILE)
 
 
 def migrate(
-    home: Path, prices: PriceBook, to: ServiceUrl | None, advance: Callable[[int, int], None]
-) -> Moved | None:
-    """`to` is None for SQLite. Returns None if the ledger is there already."""
-    origin, zone = _origin(home, prices.settings.store_service, to), prices.settings.zone
+    home: Path, prices: PriceBook, to: ServiceUrl | None, on_progress: Callable[[int, int], None]
+) -> MigrationResult | None:
+    """Move the ledger to `to`, or to SQLite if that is None. Return None if it is there already."""
+    origin, zone = _current_store(home, prices.settings.store_service, to), prices.settings.zone
     if str(origin) == str(to):
         return None
-    names = place_name(home, origin), place_name(home, to)
+    names = store_name(home, origin), store_name(home, to)
     with (
-        _alone(home),
+        _migration_lock(home),
         open_ledger(home, zone, prices.reprice, service=origin) as source,
         _open_target(home, to, prices.reprice) as target,
     ):
         target.set_zone(str(zone))
         move = LedgerTransfer(source, target)
-        if not move.has_begun and _is_used(target):
-            raise InputError(_not_empty(names[1], to))
+        if not move.has_begun and _has_data(target):
+            raise InputError(_not_empty_message(names[1], to))
         move.begin()
-        for _ in range(_MOST_ROUNDS):
-            copied = move.copy_changes(advance)
+        for _ in range(_MAX_ROUNDS):
+            copied = move.copy_changes(on_progress)
             catch_up(home, source)
             if copied <= _FEW_ROWS:
                 break
-        # From here this machine's calls wait in the journal, and go to whichever store wins.
+        # From here on, new calls wait in the journal until it is known which store is in use.
         with source.writing():
-            move.copy_changes(advance)
+            move.copy_changes(on_progress)
             move.copy_bills()
-            moved = _prove(source, target, zone, names)
+            moved = _verify(source, target, zone, names)
             move.switch_over(home)
         move.end()
     shutil.rmtree(home / WORK_FOLDER, ignore_errors=True)
     return moved
 
 
-def _origin(home: Path, configured: ServiceUrl | None, to: ServiceUrl | None) -> ServiceUrl | None:
-    """Where the ledger is, which the settings may no longer say."""
+def _current_store(
+    home: Path, configured: ServiceUrl | None, to: ServiceUrl | None
+) -> ServiceUrl | None:
+    """Find where the ledger is now. The settings may already name the new store."""
     if location := location_of(home):
         is_configured = str(configured) == location.address
         return configured if is_configured else parse_service_url(location.address, STORE)
@@ -88,77 +92,77 @@ def _origin(home: Path, configured: ServiceUrl | None, to: ServiceUrl | None) ->
 
 
 @contextmanager
-def _alone(home: Path) -> Iterator[None]:
+def _migration_lock(home: Path) -> Iterator[None]:
     make_private_folder(home)
     try:
-        held = filelock.FileLock(home / "migrate.lock", 0, OWNER_ONLY_FILE).acquire()
+        lock = filelock.FileLock(home / "migrate.lock", 0, OWNER_ONLY_FILE).acquire()
     except filelock.Timeout:
         raise InputError("Another `tokenbook migrate` is moving this ledger.") from None
-    with held:
+    with lock:
         yield
 
 
 def _open_target(home: Path, to: ServiceUrl | None, price: Pricer) -> AbstractContextManager[Store]:
-    """A server is opened as the store of a folder of its own, until it becomes the home's."""
+    """A server is opened through a temporary folder until it becomes the home folder's store."""
     if to is None:
         return closing(SqliteStore(home / LEDGER_FILE, price))
     make_private_folder(home / WORK_FOLDER)
     return open_store(home / WORK_FOLDER / xxh3_64_hexdigest(str(to).encode()), price, to)
 
 
-def _is_used(store: Store) -> bool:
+def _has_data(store: Store) -> bool:
     return bool(list(store.rows(Query(), limit=1, with_settled=True)) or all_bills(store))
 
 
-def _not_empty(name: str, to: ServiceUrl | None) -> str:
+def _not_empty_message(name: str, to: ServiceUrl | None) -> str:
     if to is None:
         return (
             f"Nothing was moved: {name} holds a ledger, perhaps as it was before an earlier move. "
             f"Stop tokenbook, put {LEDGER_FILE}* somewhere else, and run this again."
         )
     return (
-        f"Nothing was moved: {name} holds a ledger already, so the totals could not be proved. "
+        f"Nothing was moved: {name} holds a ledger already, so the totals could not be verified. "
         "Name an empty database. To add these calls to that ledger, `tokenbook export` them and "
         "`tokenbook import` them from a home folder that uses it."
     )
 
 
-def _prove(source: Store, target: Store, zone: tzinfo, names: tuple[str, str]) -> Moved:
+def _verify(source: Store, target: Store, zone: tzinfo, names: tuple[str, str]) -> MigrationResult:
     query, stores = Query(("day", "provider", "model"), zone=zone), (source, target)
     totals = [store.sums(query, TOTALS) for store in stores]
     lines = [
         {
             (str(EPOCH.date() + timedelta(int(day or 0))), *rest): sums
-            for (day, *rest), sums in found
+            for (day, *rest), sums in by_day
         }
-        for found in (lines_by_day(store).items() for store in stores)
+        for by_day in (lines_by_day(store).items() for store in stores)
     ]
     bills = list(map(all_bills, stores))
-    faults = [*_differences(totals, TOTALS), *_differences(lines, _LINE_FIGURES)]
-    faults += ["the bills"] * (bills[0] != bills[1])
-    if faults:
-        more = [f"and {len(faults) - _MOST_SHOWN:,} more"] * (len(faults) > _MOST_SHOWN)
+    differences = [*_differences(totals, TOTALS), *_differences(lines, _LINE_FIGURES)]
+    differences += ["the bills"] * (bills[0] != bills[1])
+    if differences:
+        more = [f"and {len(differences) - _MAX_SHOWN:,} more"] * (len(differences) > _MAX_SHOWN)
         raise LedgerError(
             "\n  ".join(
                 [
                     f"The ledger has not moved: {names[1]} differs from it in",
-                    *faults[:_MOST_SHOWN],
+                    *differences[:_MAX_SHOWN],
                     *more,
                 ]
             )
-            + f"\n{names[0]} is still the ledger, and is whole. Stop any other machine that "
+            + f"\n{names[0]} is still the ledger, and is intact. Stop any other machine that "
             "writes to either, run `tokenbook doctor`, and migrate to an empty store."
         )
-    total = sum_totals(Totals(*sums) for sums in totals[0].values())
-    return Moved(names[0], total, len(totals[0]), len(lines[0]), len(bills[0]))
+    total = sum_totals(Totals(*sums) for sums in totals[0].values()).figures()
+    return MigrationResult(names[0], total, len(totals[0]), len(lines[0]), len(bills[0]))
 
 
 def _differences(
     both: Sequence[Mapping[Group, tuple[int, ...]]], figures: Sequence[str]
 ) -> Iterator[str]:
     for group in sorted({*both[0], *both[1]}, key=str):
-        ours, theirs = (side.get(group, (0,) * len(figures)) for side in both)
-        for figure, own, other in zip(figures, ours, theirs, strict=True):
-            if own != other:
-                yield f"{' '.join(map(repr, group))}: {figure} is {other:,}, not {own:,}"
+        expected_sums, actual_sums = (side.get(group, (0,) * len(figures)) for side in both)
+        for figure, expected, actual in zip(figures, expected_sums, actual_sums, strict=True):
+            if expected != actual:
+                yield f"{' '.join(map(repr, group))}: {figure} is {actual:,}, not {expected:,}"
                 break

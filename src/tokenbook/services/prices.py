@@ -1,75 +1,149 @@
-"""Prices stored calls again, each at its own date, from the prices as they are now."""
+"""Searches, compares and updates prices, and reprices stored calls."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import nullcontext
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.call import SUBSCRIPTION, Call
 from tokenbook.model.merge import Row, correction_record
-from tokenbook.model.periods import now_ms
+from tokenbook.model.money import usd
+from tokenbook.model.periods import day_start_ms, now_ms
+from tokenbook.model.usage import CostStatus
+from tokenbook.pricing.book import PriceBook
+from tokenbook.reports.price_list import ListedPrice, Workload, cost_of_one_call, search_prices
 from tokenbook.services.context import AppContext
+
+if TYPE_CHECKING:
+    from tokenbook.pricing.update import PriceUpdate
 
 BATCH_ROWS = 2000
 
 
-class Change(msgspec.Struct):
-    """Sums over the calls of one model and month whose cost, or else whose worth, changes."""
+class PriceSearch(msgspec.Struct, frozen=True):
+    """The prices that match a search, and the date of the list prices."""
 
+    as_of: date
+    prices: list[ListedPrice]
+
+
+class WorkloadCost(msgspec.Struct, frozen=True):
+    """What a workload would cost on one model."""
+
+    provider: str
+    model: str
+    cost_usd: Decimal | None
+    cost_status: CostStatus
+    cost_note: str | None
+
+
+class RepricedGroup(msgspec.Struct, frozen=True):
+    """The calls to one model in one month whose amount changes. A sum is None if all is unknown."""
+
+    month: str
+    provider: str
+    model: str | None
+    calls: int
+    old_usd: Decimal | None
+    new_usd: Decimal | None
+    was_unknown: int
+    becomes_unknown: int
+
+
+class RepriceResult(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What repricing changed, or would change."""
+
+    applied: bool
+    rows: list[RepricedGroup]
+    # These amounts are list values. They are kept apart so that nobody adds them to costs.
+    subscription_rows: list[RepricedGroup] = []
+
+
+def find_prices(book: PriceBook, text: str, provider: str | None, day: date | None) -> PriceSearch:
+    """Find the prices in effect on a day, or the whole price history if `day` is None."""
+    return PriceSearch(book.catalog.as_of, search_prices(book, text, provider, day))
+
+
+def compare_models(
+    book: PriceBook, models: Iterable[str], workload: Workload, calls: int, day: date | None
+) -> list[WorkloadCost]:
+    """Price `calls` identical calls on each model, cheapest first. The default day is today."""
+    time_ms, quotes = day_start_ms(day) if day else now_ms(), []
+    for name in models:
+        provider, model, cost = cost_of_one_call(book, name, workload, time_ms)
+        total = None if cost.cost_nanos is None else usd(cost.cost_nanos * calls)
+        quotes.append(WorkloadCost(provider, model, total, cost.cost_status, cost.cost_note))
+    return sorted(quotes, key=lambda quote: (quote.cost_usd is None, quote.cost_usd or 0))
+
+
+def update_list_prices(home: Path, url: str | None = None) -> "PriceUpdate":
+    from tokenbook.pricing.update import DEFAULT_URL, update_prices  # It loads an HTTP client.
+
+    return update_prices(home, url or DEFAULT_URL)
+
+
+class _Change(msgspec.Struct):
     calls: int = 0
     old_nanos: int = 0
     new_nanos: int = 0
     was_unknown: int = 0
     becomes_unknown: int = 0
 
+    def add(self, old_nanos: int | None, new_nanos: int | None) -> None:
+        self.calls += 1
+        self.old_nanos += old_nanos or 0
+        self.new_nanos += new_nanos or 0
+        self.was_unknown += old_nanos is None
+        self.becomes_unknown += new_nanos is None
 
-# By month, provider, model, and whether the amounts are the worth of subscription use.
-Changes = dict[tuple[str, str, str | None, bool], Change]
 
-
-def reprice(books: AppContext, query: Query, apply: bool) -> Changes:
-    """After an interruption, just run it again."""
-    store, changed_ms = books.store, now_ms()
-    changes: Changes = defaultdict(Change)
-    last = None
+def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
+    """Price stored calls again, each at its own date. An interrupted run can be repeated."""
+    store, changed_ms, last = context.store, now_ms(), None
+    changes: dict[tuple[str, str, str | None, bool], _Change] = defaultdict(_Change)
     while True:
         with store.writing() if apply else nullcontext():
             rows = store.rows_after(query, last, BATCH_ROWS)
-            changed = _changed(books, rows)
+            changed = _changed_rows(context.prices, rows)
             if apply:
-                # First, so that a store with no transactions never loses an old cost.
-                store.log_cost_changes(changed_ms, ((row.call, priced) for row, priced in changed))
-                store.add(correction_record(row, priced) for row, priced in changed)
-        for row, priced in changed:
-            month = f"{priced.time.astimezone(query.zone):%Y-%m}"
-            if priced.billing == SUBSCRIPTION:
-                amounts = row.call.list_nanos, priced.list_nanos
+                # Log first, so that a store without transactions never loses an old cost.
+                store.log_cost_changes(changed_ms, ((row.call, new) for row, new in changed))
+                store.add(correction_record(row, new) for row, new in changed)
+        for row, new in changed:
+            month = f"{new.time.astimezone(query.zone):%Y-%m}"
+            if new.billing == SUBSCRIPTION:
+                change = changes[month, new.provider, new.model, True]
+                change.add(row.call.list_nanos, new.list_nanos)
             else:
-                amounts = row.call.cost_nanos, priced.cost_nanos
-            group = month, priced.provider, priced.model, priced.billing == SUBSCRIPTION
-            _count(changes[group], *amounts)
+                change = changes[month, new.provider, new.model, False]
+                change.add(row.call.cost_nanos, new.cost_nanos)
         if len(rows) < BATCH_ROWS:
-            return dict(sorted(changes.items(), key=lambda entry: str(entry[0])))
+            break
         last = rows[-1].call
+    result = RepriceResult(apply, [], [])
+    for key in sorted(changes, key=str):
+        calls, old_nanos, new_nanos, was_unknown, unknown = msgspec.structs.astuple(changes[key])
+        old_usd = None if was_unknown == calls else usd(old_nanos)
+        new_usd = None if unknown == calls else usd(new_nanos)
+        group = RepricedGroup(*key[:3], calls, old_usd, new_usd, was_unknown, unknown)
+        (result.subscription_rows if key[3] else result.rows).append(group)
+    return result
 
 
-def _changed(books: AppContext, rows: list[Row]) -> list[tuple[Row, Call]]:
-    # A call in flight is priced when its result comes. A summary has no prompt sizes to go by.
+def _changed_rows(book: PriceBook, rows: list[Row]) -> list[tuple[Row, Call]]:
+    # A call in flight is priced when it ends. A summary lacks the prompt sizes that pricing needs.
     rows = [row for row in rows if not (row.call.writer or row.call.summarizes)]
-    priced = ((row, books.prices.reprice(row.call)) for row in rows)
-    return [(row, new) for row, new in priced if _substance(new) != _substance(row.call)]
+    priced = ((row, book.reprice(row.call)) for row in rows)
+    return [(row, new) for row, new in priced if _amounts(new) != _amounts(row.call)]
 
 
-def _substance(call: Call) -> tuple[object, ...]:
-    """The cost, less the name of its source: a newer list with the same rates changes nothing."""
+def _amounts(call: Call) -> tuple[object, ...]:
+    """Leave out the price's source, so that a newer list with the same rates changes nothing."""
     lines = [line.cost_nanos for line in call.charges]
     return call.cost_nanos, call.cost_status, call.billing, call.list_nanos, call.list_status, lines
-
-
-def _count(change: Change, old_nanos: int | None, new_nanos: int | None) -> None:
-    change.calls += 1
-    change.old_nanos += old_nanos or 0
-    change.new_nanos += new_nanos or 0
-    change.was_unknown += old_nanos is None
-    change.becomes_unknown += new_nanos is None

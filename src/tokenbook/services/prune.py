@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import closing
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
 import msgspec
 
@@ -28,15 +28,15 @@ from tokenbook.model.call import BILLED, TAG_PREFIX, Call, parse_dimension
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.periods import now_ms
 from tokenbook.model.usage import SETTLED
-from tokenbook.reports.report import ReportLine, sum_totals
+from tokenbook.reports.report import ReportFigures, sum_totals
 from tokenbook.services.context import AppContext
-from tokenbook.services.reports import CACHE_FOLDER
+from tokenbook.services.reports import SAVINGS_CACHE_FOLDER
 
 
 class PrunePreview(msgspec.Struct, frozen=True):
     """The calls that pruning turns into summaries, and how many stay because they are pending."""
 
-    total: ReportLine
+    total: ReportFigures
     pending: int
 
 
@@ -69,8 +69,10 @@ def fields_to_forget(arguments: Iterable[str]) -> list[str]:
 
 
 def preview_prune(context: AppContext, before: date, forget: Collection[str]) -> PrunePreview:
-    """Raise InputError if a budget still needs one of the fields to forget."""
-    settings = context.prices.settings
+    """Raise InputError for a future day, or if a budget still needs a field to forget."""
+    settings = context.settings
+    if before > datetime.now(settings.zone).date():
+        raise InputError(f"{before} has not come yet. The latest day for --before is today.")
     for budget in settings.budgets:
         scope = BudgetScope(budget, settings.zone)
         first_day = scope.period_at(now_ms()).first_day or date.min
@@ -84,11 +86,11 @@ def preview_prune(context: AppContext, before: date, forget: Collection[str]) ->
         query = msgspec.structs.replace(query, where=(NOT_SUMMARIES,))
     by_status = context.store.totals(query)
     pending = by_status.pop(("pending",), None)
-    return PrunePreview(sum_totals(by_status.values()), pending.calls if pending else 0)
+    return PrunePreview(sum_totals(by_status.values()).figures(), pending.calls if pending else 0)
 
 
 def prune(context: AppContext, before: date, forget: Collection[str]) -> None:
-    period = Query(until=before - timedelta(1), zone=context.prices.settings.zone)
+    period = Query(until=before - timedelta(1), zone=context.settings.zone)
     _pruner(context).prune(period, forget)
     context.store.purge(None)
 
@@ -98,7 +100,7 @@ def _pruner(context: AppContext) -> Pruner:
         offers = context.prices.lookup.offers(provider, account, api, model)
         return {band.above for offer in offers for band in offer.card.bands}
 
-    bodies = BodyStore(context.home, context.prices.settings.bodies)
+    bodies = BodyStore(context.home, context.settings.bodies)
     return Pruner(context.store, bodies, thresholds)
 
 
@@ -108,8 +110,9 @@ def erase(
     """Remove a user's name from the home folder and keep the totals. It is safe to repeat."""
     if not name or name in (ERASED, PRUNED):
         raise InputError(f"{name!r} is not a user. `tokenbook report --by user` lists them.")
+    forget = [field for field in forget if field not in ("user", "session")]  # Always erased.
     erasure, widest = Erasure(name, now_ms(), everywhere), Erasure(name, now_ms(), everywhere=True)
-    settings, pruner = context.prices.settings, _pruner(context)
+    settings, pruner = context.settings, _pruner(context)
     scopes = [BudgetScope(budget, settings.zone) for budget in settings.budgets]
     result = ErasureResult(spared=None if erasure.everywhere else 0)
     for batch in rows_mentioning(context.store, widest):
@@ -160,15 +163,15 @@ def _count_budget_changes(
 
 def _erase_copies(context: AppContext, bodies: BodyStore, erasure: Erasure) -> None:
     """Remove the name from the journals and from everything that is derived from the calls."""
-    home, store, settings = context.home, context.store, context.prices.settings
+    home, store, settings = context.home, context.store, context.settings
     if erasure.everywhere:
         bodies.erase_where(erasure.is_in)
     catch_up(home, store)
     store.purge(erasure.name)
     # This comes after the purge, which waits for every reader that could still see the name.
     erase_from_journals(home, store, erasure)
-    if (home / CACHE_FOLDER).exists():
-        shutil.rmtree(home / CACHE_FOLDER)
+    if (home / SAVINGS_CACHE_FOLDER).exists():
+        shutil.rmtree(home / SAVINGS_CACHE_FOLDER)
     with closing(open_counters(home, settings)) as counters:
         counters.purge(erasure.is_in)
     purge_alerts(home, settings, erasure.is_in_alert)

@@ -1,44 +1,97 @@
-"""Reconciles accounts with their providers' bills."""
+"""Reconciles accounts with their providers' bills, and builds monthly statements."""
 
 from collections.abc import Sequence
-from datetime import date, timedelta, tzinfo
+from datetime import date, tzinfo
+from itertools import combinations
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
-from tokenbook.model.errors import InputError
-from tokenbook.providers.bills import Bill
-from tokenbook.reconcile import account as accounts
-from tokenbook.reconcile.account import AccountOutcome, reconcile_all_accounts
+from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.model.errors import InputError, TokenbookError
+from tokenbook.providers.bills import Bill, billing_zone
+from tokenbook.reconcile.account import (
+    AccountOutcome,
+    days_to_compare,
+    find_account,
+    reconcile_account,
+    reconcile_all_accounts,
+)
+from tokenbook.reconcile.files.read import bill_from_total, read_bill_file
+from tokenbook.reconcile.hints import BillHints
+from tokenbook.reconcile.statement import Statement, StatementOptions, build_statement
 from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import AppContext
 
-_MAX_DAYS = 400
 
-
-def reconcile_account(
-    books: AppContext,
-    account: Account,
-    days: accounts.Days,
-    given: Sequence[Bill] = (),
-    fetch: bool = True,
-) -> AccountOutcome:
-    return accounts.reconcile_account(books.store, books.prices, account, days, given, fetch)
-
-
-def reconcile_everywhere(
-    books: AppContext, since: date | None, until: date | None, fetch: bool = True
+def reconcile_all(
+    context: AppContext, since: str | None, until: str | None, fetch: bool
 ) -> list[AccountOutcome]:
-    return reconcile_all_accounts(books.store, books.prices, since, until, fetch)
+    """Reconcile every account that has calls or a bill. A failed fetch is in its outcome."""
+    first, last = _parse_period(since, until, context.settings.zone)
+    return reconcile_all_accounts(context.store, context.prices, first, last, fetch)
 
 
-def months_to_compare(
+def reconcile_one(
+    context: AppContext,
+    provider: str,
+    account_name: str | None,
+    since: str | None,
+    until: str | None,
+    fetch: bool,
+    files: Sequence[Path],
+    total: str | None,
+    hints: BillHints,
+) -> AccountOutcome:
+    """Reconcile an account with a total or with files if given, or else with its fetched bill."""
+    account = find_account(context.settings, provider, account_name)
+    first, last = _parse_period(since, until, billing_zone(account.provider.name))
+    other_projects = context.settings.other_accounts_projects(account)
+    hints = replace(hints, since=first, until=last, other_projects=other_projects)
+    if total is None:
+        bills = _read_bills(account, files, hints)
+    else:
+        bills = [bill_from_total(account, total, hints)]
+    days = days_to_compare(account.provider.name, first, last, bills)
+    outcome = reconcile_account(context.store, context.prices, account, days, bills, fetch)
+    result = outcome.reconciliation
+    if outcome.failure:
+        fix = " --no-fetch uses the stored bill." if result.sources else ""
+        raise TokenbookError(outcome.failure + fix)
+    if not result.sources:
+        problem = f"No bill has the costs of {account.path_name} from {days[0]} to {days[1]}."
+        fix = outcome.no_source or "Give a --file of costs for those days, or a --total."
+        raise TokenbookError(" ".join([problem, *result.notes, fix]))
+    return outcome
+
+
+def _parse_period(
     since: str | None, until: str | None, zone: tzinfo
-) -> tuple[date, date | None]:
-    """With no dates, this month so far; in its first week, while bills come in, the last too."""
-    today, last = parse_days("today", zone)[0], parse_days(until, zone)[1] if until else None
-    usual = (last or today - timedelta(7)).replace(day=1)
-    first = parse_days(since, zone)[0] if since else usual
-    if last and last < first:
-        raise InputError(f"The period ends ({last}) before it begins ({first}).")
-    if ((last or today) - first).days > _MAX_DAYS:
-        raise InputError(f"Bills are shown for up to {_MAX_DAYS} days. Choose a shorter period.")
-    return first, last
+) -> tuple[date | None, date | None]:
+    first = parse_days(since, zone)[0] if since else None
+    return first, parse_days(until, zone)[1] if until else None
+
+
+def _read_bills(account: Account, files: Sequence[Path], hints: BillHints) -> list[Bill]:
+    bills = [bill for path in files for bill in read_bill_file(path, account, hints)]
+    for first, second in combinations(bills, 2):
+        if second.overlaps(first) and first.holds == second.holds:
+            raise InputError(
+                f"{first.source} and {second.source} have {first.holds} for some of the same "
+                "days, so one would replace the other. Give only one, or join them in one file."
+            )
+    return bills
+
+
+def monthly_statement(context: AppContext, options: StatementOptions) -> Statement:
+    """Allocate a month's invoices to the groups in `options.by`."""
+    if not options.by or set(options.by) & set(PERIOD_DIMENSIONS):
+        raise InputError("A statement is for the whole month. Use --by feature, user or tag:NAME.")
+    statement, month = build_statement(context.store, options), f"{options.first:%Y-%m}"
+    present = {section.provider for section in statement.sections}
+    if absent := [name for name in options.providers if name not in present]:
+        raise InputError(f"There are no billed calls and no bill of {absent[0]!r} in {month}.")
+    if not present:
+        raise InputError(f"There are no billed calls and no bills in {month}.")
+    return statement

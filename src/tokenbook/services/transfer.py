@@ -1,27 +1,101 @@
-"""The ledger as the lines of an export, one for each call."""
+"""Imports calls from files, and exports them as JSON Lines, CSV or FOCUS."""
 
-from collections.abc import Generator
-from typing import Any
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Literal, TextIO
 
+import msgspec
+
+from tokenbook.importers.agents.log import log_folders
+from tokenbook.importers.batch import ImportOutcome
+from tokenbook.importers.bookmark import ImportOptions
 from tokenbook.importers.exports import export_line
+from tokenbook.importers.files import FileImporter, ImportListener
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.transfer import dump_rows
-from tokenbook.model.call import Call
+from tokenbook.model.call import PUBLIC_FIELDS, Call
 from tokenbook.model.usage import SETTLED
+from tokenbook.render import focus
+from tokenbook.render.machine import BYTE_ORDER_MARK, print_csv, print_csv_values, print_json_lines
+from tokenbook.reports.report import pruning_notes
+from tokenbook.services.context import AppContext
+
+
+class ImportResult(msgspec.Struct, frozen=True):
+    """What an import stored. After an interruption, everything that it counts is stored."""
+
+    counts: ImportOutcome
+    was_interrupted: bool
+
+
+def import_files(
+    context: AppContext,
+    paths: Sequence[Path],
+    options: ImportOptions,
+    progress: ImportListener,
+    agents: bool = False,
+    again: bool = False,
+) -> ImportResult:
+    """Import files and folders, and with `agents` the agents' own log folders."""
+    importer = FileImporter(context.home, context.store, context.prices, options, progress)
+    try:
+        importer.import_paths(list(paths), log_folders() if agents else [], again)
+    except KeyboardInterrupt:
+        return ImportResult(importer.outcome, was_interrupted=True)
+    return ImportResult(importer.outcome, was_interrupted=False)
+
+
+def export_calls(
+    context: AppContext, query: Query, file_format: Literal["jsonl", "csv", "focus"], file: TextIO
+) -> list[str]:
+    """Write the matching calls to a file, and return notes on what the export leaves out."""
+    store, notes = context.store, []
+    if file_format == "jsonl":
+        # If a pipe breaks, the generator must be closed before the store is.
+        with closing(export_lines(store, query)) as lines:
+            print_json_lines(lines, file)
+    elif file_format == "csv":
+        file.write(BYTE_ORDER_MARK)
+        print_csv(PUBLIC_FIELDS, (call.to_json() for call in store.calls(query)), file)
+    else:
+        notes = _export_focus(store, query, file)
+    return [*notes, *pruning_notes(store, query)]
 
 
 def export_lines(store: Store, query: Query) -> Generator[dict[str, Any], None, None]:
-    # A line is held back until the next is in sight, to take the settled jobs that follow it.
-    held = None
+    """Yield one JSON object for each call, in the form that `import` restores."""
+    # Settled batch jobs have no line of their own, so each line waits for those that follow it.
+    previous = None
     settled: list[Call] = []
-    for row, reprices in dump_rows(store, query):
+    for row, cost_changes in dump_rows(store, query):
         if row.call.usage_status == SETTLED:
             settled += row.records or (row.call,)
             continue
-        if held:
-            yield export_line(*held, settled)
+        if previous:
+            yield export_line(*previous, settled)
             settled = []
-        held = row, reprices
-    if held:
-        yield export_line(*held, settled)
+        previous = row, cost_changes
+    if previous:
+        yield export_line(*previous, settled)
+
+
+def _export_focus(store: Store, query: Query, file: TextIO) -> list[str]:
+    omitted = focus.OmittedCalls()
+    print_csv_values(focus.COLUMNS, focus.focus_rows(store.calls(query), omitted), file)
+    notes = (
+        (omitted.unknown, "left out, as the cost is unknown", "cost_status=unknown"),
+        (omitted.partial, "incomplete, as the cost is a lower bound", "cost_status=partial"),
+        (
+            omitted.subscription,
+            "left out, as subscription use is not billed",
+            "billing=subscription",
+        ),
+    )
+    return [
+        f"{count:,} {'call is' if count == 1 else 'calls are'} {reason}. "
+        f"See `tokenbook calls --where {condition}`."
+        for count, reason, condition in notes
+        if count
+    ]

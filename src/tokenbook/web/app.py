@@ -1,32 +1,43 @@
-"""The dashboard's pages and its JSON API."""
+"""Assembles the FastAPI app: its routes, its error responses and its OpenAPI document."""
 
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from fastapi import FastAPI
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
 
-from tokenbook.web.books import Shelf
-from tokenbook.web.failures import explain_failures
-from tokenbook.web.pages import (
-    bills,
-    budgets,
-    call,
-    calls,
-    explore,
-    insights,
-    overview,
-    prices,
-    sessions,
-)
-from tokenbook.web.schemas import Problem
+from tokenbook.model.errors import InputError, TokenbookError
+from tokenbook.services.calls import CallNotFound
+from tokenbook.services.context import SettingsCache
+from tokenbook.web import api, pages
+from tokenbook.web.rendering import base_values, templates
 
-_PAGES = (overview, explore, calls, sessions, call, bills, budgets, insights, prices)
-_DESCRIPTION = "What the dashboard shows. Amounts are decimal strings, and null where not known."
+_DESCRIPTION = "The data behind each page. Amounts are decimal strings, or null if unknown."
+_HEADINGS = {400: "Invalid request", 404: "Not found", 503: "The ledger cannot be opened"}
+
+
+class ApiError(msgspec.Struct):
+    """Why a request failed."""
+
+    error: str
+
+
+class _DashboardApp(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Add the schemas of the result types, which FastAPI cannot generate from msgspec."""
+        document = super().openapi()
+        types = [ApiError, *api.RESULT_TYPES]
+        _, schemas = msgspec.json.schema_components(types, ref_template=api.SCHEMA_REF)
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        return document
 
 
 def create_app(home: Path) -> FastAPI:
-    app = FastAPI(
+    app = _DashboardApp(
         title="tokenbook",
         version=version("tokenbook"),
         description=_DESCRIPTION,
@@ -35,11 +46,37 @@ def create_app(home: Path) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
-        responses={"default": {"model": Problem, "description": "What went wrong"}},
+        responses={"default": {"description": "An error", **api.json_content(ApiError)}},
     )
-    app.state.shelf = Shelf(home)
-    explain_failures(app)
-    for page in _PAGES:
-        app.include_router(page.router)
+    app.state.settings_cache = SettingsCache(home)
+    for error_type in (TokenbookError, RequestValidationError, HTTPException):
+        app.add_exception_handler(error_type, _error_response)
+    app.include_router(api.router)
+    app.include_router(pages.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     return app
+
+
+def _error_response(request: Request, error: Exception) -> Response:
+    """Name the cause of an error, as JSON under /api and as a page elsewhere."""
+    status, message, headers = 503, str(error), None
+    if isinstance(error, InputError):
+        status = 404 if isinstance(error, CallNotFound) else 400
+    elif isinstance(error, RequestValidationError):
+        status, message = 400, _validation_message(error)
+    elif isinstance(error, HTTPException):
+        status, message, headers = error.status_code, error.detail, error.headers
+    if request.url.path.startswith("/api/"):
+        return api.json_response(ApiError(message), status, headers)
+    values = {"heading": _HEADINGS.get(status, "Rejected"), "message": message, "status": status}
+    return templates.TemplateResponse(
+        request, "failure.html", base_values(request) | values, status, headers
+    )
+
+
+def _validation_message(error: RequestValidationError) -> str:
+    first = error.errors()[0]
+    name = first["loc"][-1]
+    if first["type"] == "extra_forbidden":
+        return f"There is no parameter {name!r} here. A filter is written like where=feature=chat."
+    return f"{name}: {first['msg']}."

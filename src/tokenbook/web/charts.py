@@ -1,4 +1,4 @@
-"""Where the parts of a chart go, in percent of its area, so that it fits any width."""
+"""Lays out charts. Positions are percentages of the chart's area, so that it fits any width."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,33 +6,36 @@ from decimal import Decimal
 
 import msgspec
 
+from tokenbook.services.dashboard.breakdowns import MAX_SERIES
+
 Number = Decimal | int | float
-COLOURS = 6
-_MOST_LABELS = 8
-_WIDEST_BAR = 7.0
-# So that a bar of next to nothing can be seen and clicked.
-_LOWEST_BAR = 0.5
+_MAX_LABELS = 8
+_MAX_BAR_WIDTH = 7.0
+# Even a tiny bar must be visible and clickable.
+_MIN_BAR_HEIGHT = 0.5
 
 
 class Point(msgspec.Struct, frozen=True):
+    """One value in a chart."""
+
     value: Number
-    tip: str
+    tooltip: str
     link: str | None = None
 
 
 class Series(msgspec.Struct, frozen=True):
-    # A class in figures.css.
-    ink: str
-    # One for each label.
+    """One point for each label. `colour` is a class in figures.css."""
+
+    colour: str
     points: list[Point | None]
     is_dashed: bool = False
 
 
-class Mark(msgspec.Struct, frozen=True):
-    """A bar, or with no width a dot."""
+class Shape(msgspec.Struct, frozen=True):
+    """A bar or, if it has no width, a dot."""
 
     point: Point
-    ink: str
+    colour: str
     column: int
     x: float
     y: float
@@ -41,14 +44,16 @@ class Mark(msgspec.Struct, frozen=True):
 
 
 class Plot(msgspec.Struct, frozen=True):
+    """A chart that is ready to draw. Ticks and labels are pairs of a position and a text."""
+
     ticks: list[tuple[float, str]]
     labels: list[tuple[float, str]]
-    marks: list[Mark]
+    shapes: list[Shape]
     lines: list[tuple[Series, str]] = []
 
 
-def ink(index: int, is_rest: bool = False) -> str:
-    return "rest" if is_rest else f"c{index % COLOURS}"
+def colour(index: int, is_rest: bool = False) -> str:
+    return "rest" if is_rest else f"c{index % MAX_SERIES}"
 
 
 def percent(part: Number | None, whole: Number | None) -> float:
@@ -56,27 +61,27 @@ def percent(part: Number | None, whole: Number | None) -> float:
 
 
 class Axis(msgspec.Struct, frozen=True):
-    """Writes the ticks. `scale` turns a value into the unit in which they are round."""
+    """A y axis. `scale` converts a value to the displayed unit, in which ticks are round."""
 
-    write: Callable[[float], str]
+    format_tick: Callable[[float], str]
     scale: float = 1
-    least_step: float = 1e-9
+    min_step: float = 1e-9
 
-    def fit(self, greatest: Number) -> tuple[float, list[tuple[float, str]]]:
-        """The value at the top of the chart, and the ticks."""
-        most = float(greatest) * self.scale or 1
-        size = 10.0 ** math.floor(math.log10(most / 5))
+    def fit(self, maximum: Number) -> tuple[float, list[tuple[float, str]]]:
+        """Return the value at the top of the chart, and the ticks."""
+        scaled = float(maximum) * self.scale or 1
+        size = 10.0 ** math.floor(math.log10(scaled / 5))
         step = max(
-            next(size * n for n in (1, 2, 5, 10, 20) if size * n * 5 >= most), self.least_step
+            next(size * n for n in (1, 2, 5, 10, 20) if size * n * 5 >= scaled), self.min_step
         )
-        steps = math.ceil(most / step)
-        ticks = [(100 - percent(n, steps), self.write(n * step)) for n in range(steps + 1)]
+        steps = math.ceil(scaled / step)
+        ticks = [(100 - percent(n, steps), self.format_tick(n * step)) for n in range(steps + 1)]
         return steps * step / self.scale, ticks
 
 
 def _labels(labels: Sequence[str]) -> list[tuple[float, str]]:
-    every = math.ceil(len(labels) / _MOST_LABELS) or 1
-    return [(percent(n + 0.5, len(labels)), labels[n]) for n in range(0, len(labels), every)]
+    interval = math.ceil(len(labels) / _MAX_LABELS) or 1
+    return [(percent(n + 0.5, len(labels)), labels[n]) for n in range(0, len(labels), interval)]
 
 
 def _heights(series: Sequence[Series]) -> list[list[float]]:
@@ -87,36 +92,44 @@ def _heights(series: Sequence[Series]) -> list[list[float]]:
 def bars(labels: Sequence[str], series: Sequence[Series], axis: Axis, stack: bool = True) -> Plot:
     heights = _heights(series)
     top, ticks = axis.fit(max(map(sum if stack else max, heights), default=0))
-    abreast = 1 if stack else len(series)
-    width = min(76 / max(len(labels), 1) / abreast, _WIDEST_BAR)
-    marks = []
+    side_by_side = 1 if stack else len(series)
+    width = min(76 / max(len(labels), 1) / side_by_side, _MAX_BAR_WIDTH)
+    shapes = []
     for column, values in enumerate(heights):
-        x, floor = percent(column + 0.5, len(labels)) - width * abreast / 2, 100.0
+        x, floor = percent(column + 0.5, len(labels)) - width * side_by_side / 2, 100.0
         for each, value in zip(series, values, strict=True):
             height = percent(value, top)
             if (point := each.points[column]) and value:
-                seen = max(height, _LOWEST_BAR)
-                marks.append(Mark(point, each.ink, column, x, floor - seen, width, seen))
+                drawn_height = max(height, _MIN_BAR_HEIGHT)
+                shapes.append(
+                    Shape(point, each.colour, column, x, floor - drawn_height, width, drawn_height)
+                )
             x, floor = (x, floor - height) if stack else (x + width, floor)
-    return Plot(ticks, _labels(labels), marks)
+    return Plot(ticks, _labels(labels), shapes)
 
 
 def lines(labels: Sequence[str], series: Sequence[Series], axis: Axis) -> Plot:
     top, ticks = axis.fit(max(map(max, _heights(series)), default=0))
-    marks, paths = [], []
+    shapes, paths = [], []
     for each in series:
         dots = [
-            Mark(point, each.ink, n, percent(n + 0.5, len(labels)), 100 - percent(point.value, top))
+            Shape(
+                point,
+                each.colour,
+                n,
+                percent(n + 0.5, len(labels)),
+                100 - percent(point.value, top),
+            )
             for n, point in enumerate(each.points)
             if point
         ]
         paths.append((each, " ".join(f"{dot.x:.2f},{dot.y:.2f}" for dot in dots)))
-        marks += [] if each.is_dashed else dots
-    return Plot(ticks, _labels(labels), sorted(marks, key=lambda m: (m.column, -m.y)), paths)
+        shapes += [] if each.is_dashed else dots
+    return Plot(ticks, _labels(labels), sorted(shapes, key=lambda m: (m.column, -m.y)), paths)
 
 
 def waterfall(steps: Sequence[Number]) -> tuple[float, list[tuple[float, float]]]:
-    """Where zero is, and the left edge and width of each step and then of their sum."""
+    """Return the position of zero, and the left edge and width of each step and of their sum."""
     ends = [0.0]
     for step in steps:
         ends.append(ends[-1] + float(step))

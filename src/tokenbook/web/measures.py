@@ -1,4 +1,4 @@
-"""What Explore can show of a group of calls."""
+"""The metrics that the Explore page can show for a group of calls."""
 
 from collections.abc import Callable, Iterable
 from decimal import Decimal
@@ -7,49 +7,52 @@ from typing import Any, Literal
 import msgspec
 
 from tokenbook.render.money import DisplayCurrency
-from tokenbook.web import wording
+from tokenbook.web import formatting
 from tokenbook.web.charts import Axis, Number
-from tokenbook.web.scope import errors_address
 
-_WRITERS: dict[str, Callable[[Any], str]] = {
-    "count": wording.count,
-    "tokens": wording.compact,
-    "share": wording.share,
-    "ms": wording.duration,
+_FORMATTERS: dict[str, Callable[[Any], str]] = {
+    "count": formatting.count,
+    "tokens": formatting.compact,
+    "share": formatting.percent,
+    "ms": formatting.duration,
 }
 
 
 class Measure(msgspec.Struct, frozen=True):
+    """A metric: how to read it from a group's figures, and how to display it."""
+
     title: str
     unit: Literal["usd", "count", "tokens", "share", "ms"]
     read: Callable[[Any], Number | None]
-    # The field of Totals that decides which groups are shown.
+    # The field of Totals by which the largest groups are chosen.
     order: str = "calls"
-    is_of_errors: bool = False
+    links_to_errors: bool = False
 
     @property
-    def adds_up(self) -> bool:
+    def is_additive(self) -> bool:
         return self.unit in ("usd", "count", "tokens")
 
     def link(self, figures: Any) -> str:
-        return errors_address(figures.link) if self.is_of_errors else str(figures.link)
+        return formatting.errors_url(figures.link) if self.links_to_errors else str(figures.link)
 
-    def greatest(self, groups: Iterable[Any]) -> Number:
+    def maximum(self, groups: Iterable[Any]) -> Number:
         return max((self.read(group) or 0 for group in groups), default=0)
 
     def text(self, figures: Any, money: DisplayCurrency) -> str:
         value = self.read(figures)
         if self.unit == "usd":
             return money.text(None if value is None else Decimal(value))
-        return _WRITERS[self.unit](value)
+        return _FORMATTERS[self.unit](value)
 
     def axis(self, money: DisplayCurrency) -> Axis:
         return {
-            "usd": Axis(lambda tick: wording.round_amount(money.sign, tick), float(money.per_usd)),
-            "count": Axis(wording.compact, least_step=1),
-            "tokens": Axis(wording.compact, least_step=1),
-            "share": Axis(wording.share, least_step=0.001),
-            "ms": Axis(wording.duration, least_step=1),
+            "usd": Axis(
+                lambda tick: formatting.round_amount(money.sign, tick), float(money.per_usd)
+            ),
+            "count": Axis(formatting.compact, min_step=1),
+            "tokens": Axis(formatting.compact, min_step=1),
+            "share": Axis(formatting.percent, min_step=0.001),
+            "ms": Axis(formatting.duration, min_step=1),
         }[self.unit]
 
 
@@ -74,15 +77,18 @@ MEASURES = {
     "input_tokens": Measure("Input tokens", "tokens", lambda f: f.input_tokens, "input_tokens"),
     "output_tokens": Measure("Output tokens", "tokens", lambda f: f.output_tokens, "output_tokens"),
     "cache_rate": Measure(
-        "Cache rate", "share", lambda f: _ratio(f.cache_read_tokens, f.input_tokens), "input_tokens"
+        "Cache hit rate",
+        "share",
+        lambda f: _ratio(f.cache_read_tokens, f.input_tokens),
+        "input_tokens",
     ),
-    "errors": Measure("Errors", "count", lambda f: f.errors, "errors", is_of_errors=True),
+    "errors": Measure("Errors", "count", lambda f: f.errors, "errors", links_to_errors=True),
     "error_rate": Measure("Error rate", "share", lambda f: _ratio(f.errors, f.calls)),
     "subscription_worth": Measure(
-        "Subscription worth", "usd", lambda f: f.subscription_list_usd, "subscription_nanos"
+        "Subscription list value", "usd", lambda f: f.subscription_list_usd, "subscription_nanos"
     ),
     **{
-        f"{name}_{rank}": _percentile(wording.title(name), f"{name}_ms", rank)
+        f"{name}_{rank}": _percentile(formatting.title(name), f"{name}_ms", rank)
         for name in ("latency", "first_token")
         for rank in ("p50", "p95", "p99")
     },

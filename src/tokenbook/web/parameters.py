@@ -1,67 +1,161 @@
-"""What an address can ask for."""
+"""The query parameters of each page, which are also those of its API route."""
 
 import re
+from typing import Literal
 from urllib.parse import unquote
 
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenbook.ledger.query import Filter
-from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.model.call import PERIOD_DIMENSIONS, parse_dimension
+from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import load_zone
 from tokenbook.reports.queries import parse_query
 from tokenbook.services.context import AppContext
-from tokenbook.web.scope import Scope
+from tokenbook.services.dashboard.selection import Selection
+from tokenbook.web.measures import MEASURES
 
-MOST_CONDITIONS = 500
-LAST_30_DAYS = "29d"
-DATES = "2026-12-20, 2026-12, today, yesterday, or 7d for seven days ago"
+MAX_ROWS = 500
+_MAX_CONDITIONS = 500
+_LAST_30_DAYS = "29d"
+_DATES = "2026-12-20, 2026-12, today, yesterday, or 7d for seven days ago"
 
 
-class Parameters(BaseModel):
-    # A misspelt filter that was ignored would give a wrong total.
+class PageParams(BaseModel):
+    """The parameters of every page."""
+
+    # Ignoring a misspelt filter would give a wrong total.
     model_config = ConfigDict(extra="forbid")
 
-    currency: str | None = Field(None, description="What a page shows. JSON is always in USD.")
+    currency: str | None = Field(None, description="The page's currency. JSON is always in USD.")
 
 
-class Selection(Parameters):
-    """The options that choose calls, as the commands have them."""
+class FilterParams(PageParams):
+    """The parameters that select calls, which work like the commands' options."""
 
-    since: str | None = Field(None, description=f"The first day: {DATES}. Empty is all time.")
-    until: str | None = Field(None, description="The last day, included.")
+    since: str | None = Field(None, description=f"The first day: {_DATES}. Empty means all time.")
+    until: str | None = Field(None, description="The last day, inclusive.")
     where: list[str] = Field(
         [],
-        max_length=MOST_CONDITIONS,
-        description="FIELD=VALUE keeps calls, != leaves them out, and no value means untagged.",
+        max_length=_MAX_CONDITIONS,
+        description="FIELD=VALUE keeps calls, != excludes them, and no value means untagged.",
     )
     end_ms: int | None = Field(
-        None, ge=0, le=2**43, description="Only calls before this Unix time."
+        None, ge=0, le=2**43, description="Only calls before this Unix time, in milliseconds."
     )
-    tz: str | None = Field(None, description="Whose midnight cuts the days.")
+    tz: str | None = Field(None, description="The time zone in which days begin and end.")
 
     @property
-    def usual_since(self) -> str | None:
-        """Where the period begins if the address names neither end."""
+    def default_since(self) -> str | None:
+        """The start of the period if the URL gives neither `since` nor `until`."""
         return None
 
     @property
     def first_day(self) -> str | None:
-        return self.usual_since if self.since is None and not self.until else self.since
+        return self.default_since if self.since is None and not self.until else self.since
 
-    def scope(self, books: AppContext) -> Scope:
-        home_zone = books.prices.settings.zone
+    def selection(self, context: AppContext) -> Selection:
+        home_zone = context.settings.zone
         zone = load_zone(self.tz) if self.tz else home_zone
-        # "The last 30 days" ends today, though a wrong clock has dated some call later.
-        is_to_today = re.fullmatch(r"today|\d+d", self.first_day or "")
-        until = self.until or ("today" if is_to_today else None)
+        # "The last 30 days" ends today, even if a wrong clock has dated a call in the future.
+        is_relative = re.fullmatch(r"today|\d+d", self.first_day or "")
+        until = self.until or ("today" if is_relative else None)
         query = parse_query(zone, since=self.first_day, until=until)
         values: dict[tuple[str, bool], list[str]] = {}
         for condition in self.where:
-            (checked,) = parse_query(zone, where=[condition]).where
-            # Not tidied as typed text is: a link must find a tag that ends in a space.
-            has_form = checked.dimension in (*PERIOD_DIMENSIONS, "usage_status", "cost_status")
-            value = checked.values[0] if has_form else condition.partition("=")[2]
-            values.setdefault((unquote(checked.dimension), checked.exclude), []).append(value)
-        where = (Filter(name, tuple(found), exclude) for (name, exclude), found in values.items())
-        return Scope(replace(query, where=tuple(where), end_ms=self.end_ms), home_zone)
+            (parsed,) = parse_query(zone, where=[condition]).where
+            # Free text is not trimmed, because a link must find a tag that ends in a space.
+            is_free = parsed.dimension not in (*PERIOD_DIMENSIONS, "usage_status", "cost_status")
+            value = condition.partition("=")[2] if is_free else parsed.values[0]
+            values.setdefault((unquote(parsed.dimension), parsed.exclude), []).append(value)
+        where = (Filter(name, tuple(texts), exclude) for (name, exclude), texts in values.items())
+        return Selection(replace(query, where=tuple(where), end_ms=self.end_ms), home_zone)
+
+
+class OverviewParams(FilterParams):
+    """The Overview's parameters."""
+
+    @property
+    def default_since(self) -> str:
+        return _LAST_30_DAYS
+
+
+class ExploreParams(FilterParams):
+    """The Explore page's parameters."""
+
+    by: str = Field("day", description="The rows: a field, a period or tag:NAME.")
+    split: str | None = Field(None, description="The columns: model by default, none if empty.")
+    measure: str = Field("cost", json_schema_extra={"enum": [*MEASURES]})
+    limit: int = Field(25, ge=1, le=200, description="The number of rows. Others are combined.")
+
+    @property
+    def default_since(self) -> str:
+        return "1d" if self.by == "hour" else _LAST_30_DAYS
+
+    def dimensions(self) -> tuple[str, ...]:
+        """Validate the parameters, and return one or two dimensions. A period comes first."""
+        if self.measure not in MEASURES:
+            hint = suggest(self.measure, MEASURES)
+            raise InputError(f"{self.measure!r} is not a measure. {hint}")
+        texts = filter(None, (self.by or "day", "model" if self.split is None else self.split))
+        names = list(dict.fromkeys(map(parse_dimension, texts)))
+        names.sort(key=lambda name: name not in PERIOD_DIMENSIONS)
+        if names[1:] and names[1] in PERIOD_DIMENSIONS:
+            raise InputError(f"{names[0]} and {names[1]} are both periods. Keep one of them.")
+        return tuple(names)
+
+
+class CallsParams(FilterParams):
+    """The Calls page's parameters."""
+
+    limit: int = Field(50, ge=1, le=MAX_ROWS)
+    before: str | None = Field(
+        None, pattern=r"^[0-9]{1,15}:.+$", description="The `next` value of the previous page."
+    )
+
+
+class SessionsParams(FilterParams):
+    """The Sessions page's parameters."""
+
+    order: Literal["recent", "cost"] = "recent"
+    limit: int = Field(50, ge=1, le=MAX_ROWS)
+
+
+class CallParams(PageParams):
+    """The parameters of one call's page."""
+
+    tz: str | None = None
+
+
+class BillsParams(PageParams):
+    """The Bills page's parameters."""
+
+    since: str | None = Field(None, description=f"{_DATES}. Default: the month of a week ago.")
+    until: str | None = None
+    provider: str | None = Field(None, description="Default: the one with the largest difference.")
+    account: str | None = None
+
+
+class BudgetsParams(PageParams):
+    """The Budgets page's parameters."""
+
+    limit: int = Field(5, ge=1, le=MAX_ROWS, description="Allowances per budget, most used first.")
+    alerts: int = Field(12, ge=1, le=MAX_ROWS, description="The number of alerts, newest first.")
+
+
+class InsightsParams(FilterParams):
+    """The Insights page's parameters."""
+
+    against: str | None = Field(
+        None, description="The period to compare with: 2026-11, or 2026-11-01..2026-11-15."
+    )
+
+
+class PricesParams(PageParams):
+    """The Prices page's parameters."""
+
+    search: str = Field("", max_length=200, description="Part of a model's name.")
+    provider: str = ""
+    on: str = Field("", description="The day whose prices to show. Default: today.")
+    history: bool = Field(False, description="Show the full price history.")

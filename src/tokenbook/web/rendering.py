@@ -1,4 +1,4 @@
-"""The templates, in which everything is escaped, and what every page is given."""
+"""Sets up the templates, which escape all text, and the values that every page receives."""
 
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from tokenbook.config.home import DEFAULT_PROXY_URL
 from tokenbook.config.settings import Settings
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError, suggest
+from tokenbook.model.periods import load_zone
 from tokenbook.providers.registry import setup_lines
 from tokenbook.render.money import DisplayCurrency, display_currencies
 from tokenbook.render.tables import printable
-from tokenbook.web import charts, wording
-from tokenbook.web.scope import address, call_address, errors_address, field_name
+from tokenbook.services.dashboard.selection import build_url, quote_field
+from tokenbook.web import charts, formatting
+from tokenbook.web.parameters import MAX_ROWS
 
 _CURRENCY_COOKIE = "tokenbook_currency"
 _YEAR_SECONDS = 365 * 86_400
@@ -30,83 +32,83 @@ _environment = Environment(
     extensions=["jinja2.ext.do"],
 )
 _environment.globals |= {
-    "words": wording,
+    "fmt": formatting,
     "charts": charts,
     "periods": PERIOD_DIMENSIONS,
-    "exact": wording.exact,
-    "call_address": call_address,
-    "field_name": field_name,
-    "errors_address": errors_address,
+    "quote_field": quote_field,
 }
-_environment.filters |= {"printable": printable, "with_code": wording.with_code}
+_environment.filters |= {"printable": printable, "with_code": formatting.with_code}
 templates = Jinja2Templates(env=_environment)
 
 
-class Here:
-    """The address of the page that is shown, and others like it."""
+class PageUrl:
+    """The URL of the current page. Templates use it to link to variations of the page."""
 
     def __init__(self, request: Request) -> None:
         self.path, self.parameters = request.url.path, request.query_params.multi_items()
 
-    def kept(self, *dropped: str) -> list[tuple[str, str]]:
-        # A place in the log means nothing once the question has changed.
-        return [pair for pair in self.parameters if pair[0] not in (*dropped, "before")]
+    def params_except(self, *names: str) -> list[tuple[str, str]]:
+        # The `before` cursor is always dropped, since it is valid only for the same query.
+        return [pair for pair in self.parameters if pair[0] not in (*names, "before")]
 
-    def changed(self, path: str | None = None, **values: object) -> str:
-        return address(path or self.path, [*self.kept(*values), *values.items()])
+    def with_params(self, path: str | None = None, **values: object) -> str:
+        """Return this URL with some parameters replaced. None removes a parameter."""
+        return build_url(path or self.path, [*self.params_except(*values), *values.items()])
 
-    def conditions(self) -> dict[str, list[str]]:
-        """The values that `where` gives for each field, or for each field and `!`."""
-        found: dict[str, list[str]] = {}
-        for name, _, value in (text.partition("=") for key, text in self.kept() if key == "where"):
-            found.setdefault(name, []).append(value)
-        return found
+    def filters(self) -> dict[str, list[str]]:
+        """Return the `where` values by field. The field's name ends in ! for an exclusion."""
+        values: dict[str, list[str]] = {}
+        for name, _, value in (v.partition("=") for k, v in self.parameters if k == "where"):
+            values.setdefault(name, []).append(value)
+        return values
 
-    def without(self, name: str) -> str:
-        """With none of the conditions that begin so."""
-        kept = [(k, v) for k, v in self.kept() if not (k == "where" and v.startswith(f"{name}="))]
-        return address(self.path, kept)
+    def without_filter(self, name: str) -> str:
+        pairs = self.params_except()
+        kept = [(k, v) for k, v in pairs if not (k == "where" and v.startswith(f"{name}="))]
+        return build_url(self.path, kept)
 
 
-def _offered(request: Request) -> dict[str, DisplayCurrency]:
-    prices = request.app.state.shelf.prices
+def _available_currencies(request: Request) -> dict[str, DisplayCurrency]:
+    prices = request.app.state.settings_cache.prices
     return display_currencies((prices.settings if prices else Settings()).dashboard)
 
 
-def currency_of(request: Request) -> DisplayCurrency:
-    """The one in the address, or else the last one that this browser chose."""
-    offered, named = _offered(request), request.query_params.get("currency")
-    if named and named not in offered:
-        raise InputError(f"[dashboard] has no rate for {named!r}. {suggest(named, offered)}")
-    return offered.get(named or request.cookies.get(_CURRENCY_COOKIE, ""), DisplayCurrency())
+def chosen_currency(request: Request) -> DisplayCurrency:
+    """Return the currency in the URL, or else the one that this browser last chose."""
+    available, code = _available_currencies(request), request.query_params.get("currency")
+    if code and code not in available:
+        raise InputError(f"[dashboard] has no rate for {code!r}. {suggest(code, available)}")
+    return available.get(code or request.cookies.get(_CURRENCY_COOKIE, ""), DisplayCurrency())
 
 
-def frame(request: Request) -> dict[str, Any]:
-    """What base.html needs."""
+def base_values(request: Request) -> dict[str, Any]:
+    """Return the values that base.html needs, even for an error page."""
     return {
-        "here": Here(request),
+        "url": PageUrl(request),
         "section": None,
         "api": None,
         "money": DisplayCurrency(),
-        "currencies": _offered(request),
-        "settings_fault": request.app.state.shelf.fault,
+        "currencies": _available_currencies(request),
+        "settings_error": request.app.state.settings_cache.error,
     }
 
 
-def render(request: Request, name: str, /, **values: Any) -> Response:
-    money, here = currency_of(request), Here(request)
-    twin = "/api/overview" if here.path == "/" else f"/api{here.path}"
-    page = {"section": name, "money": money, "api": address(twin, here.parameters)}
-    context = frame(request) | page | _setup(request) | values
-    response = templates.TemplateResponse(request, f"{name}.html", context)
+def render(request: Request, name: str, params: object, result: object, **extra: Any) -> Response:
+    """Render a page's template with its parameters and its use case's result."""
+    money, url = chosen_currency(request), PageUrl(request)
+    api_path = "/api/overview" if url.path == "/" else f"/api{url.path}"
+    values = {
+        "params": params,
+        "result": result,
+        "section": name,
+        "money": money,
+        "zone": load_zone(getattr(result, "timezone", "UTC")),
+        "api": build_url(api_path, url.parameters),
+        "max_rows": MAX_ROWS,
+        "proxy_settings": setup_lines(getattr(request.app.state, "proxy_url", DEFAULT_PROXY_URL)),
+    }
+    values = base_values(request) | values | extra
+    response = templates.TemplateResponse(request, f"{name}.html", values)
     if request.query_params.get("currency"):
         response.set_cookie(_CURRENCY_COOKIE, money.code, _YEAR_SECONDS, httponly=True)
     return response
-
-
-def _setup(request: Request) -> dict[str, Any]:
-    proxy_url = getattr(request.app.state, "proxy_url", DEFAULT_PROXY_URL)
-    return {
-        "proxy_settings": setup_lines(proxy_url),
-        "track_line": "import tokenbook; tokenbook.track()",
-    }

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from tests.reconcile.files.reading import account, by_category, decimals
-from tokenbook.cli.bill_options import build_hints
+from tokenbook.cli.reconcile import build_hints
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.files.read import bill_from_total
 

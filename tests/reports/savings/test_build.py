@@ -9,6 +9,7 @@ from tests.support.planted import MINUTE, amounts, call, mark, plant, savings_of
 from tests.support.records import NOON
 from tokenbook.ledger.reader import CallReader
 from tokenbook.model.errors import InputError
+from tokenbook.model.money import to_nanos
 from tokenbook.model.prefixes import PREFIX_LENGTHS
 from tokenbook.reports.queries import parse_query
 from tokenbook.services.context import open_context
@@ -32,8 +33,10 @@ def test_overlapping_rules_share_a_call_without_counting_it_twice(home):
         "cheaper_model": 8000 * (1250 - 375) + 8000 * 130 - 300_000 + 2 * 3500 * (7500 - 2250),
     }
     left = 8000 * 375 + 300_000 + 2 * 3500 * 2250
-    assert found.total.cost_nanos - sum(amounts(found).values()) == left
-    assert [f.saved_nanos for f in found.findings] == sorted(amounts(found).values(), reverse=True)
+    assert to_nanos(found.total.cost_usd) - sum(amounts(found).values()) == left
+    assert [to_nanos(f.saved_usd) for f in found.findings] == sorted(
+        amounts(found).values(), reverse=True
+    )
 
 
 def test_a_lost_call_gives_only_what_earlier_rules_left(home):
@@ -81,8 +84,8 @@ def test_no_calls_save_more_than_they_cost(home):
     assert len(savings_of(home).findings) >= 8
     for user in range(25):
         found = savings_of(home, where=[f"user=user-{user}"])
-        assert 0 < sum(amounts(found).values()) <= found.total.cost_nanos
-        assert all(source.saved_nanos > 0 for f in found.findings for source in f.sources)
+        assert 0 < sum(amounts(found).values()) <= to_nanos(found.total.cost_usd)
+        assert all(to_nanos(source.saved_usd) > 0 for f in found.findings for source in f.sources)
 
 
 def test_cached_days_give_the_same_result_as_one_pass(home):
@@ -97,15 +100,18 @@ def test_cached_days_give_the_same_result_as_one_pass(home):
 def test_the_top_models_and_the_first_thing_to_try(home):
     dear = call(model="case-dear", output=3000)
     found = savings_of(home, dear, call(input=50_000), call(output=0))
-    assert (found.most_cost.model, found.most_cost.amount) == ("case-dear", 160_000_000)
-    assert (found.most_tokens.model, found.most_tokens.amount) == ("case-model", 51_100)
-    assert (found.findings[0].lever, found.first.lever) == ("long_outputs", "empty")
+    assert (found.most_cost.model, to_nanos(found.most_cost.cost_usd)) == ("case-dear", 160_000_000)
+    assert (found.most_tokens.model, found.most_tokens.tokens) == ("case-model", 51_100)
+    assert (found.findings[0].lever, found.first) == ("long_outputs", "empty")
 
 
 def test_what_caching_has_saved_is_net_of_its_fees(home):
     reads = [call(n, cache_read=8000) for n in (1, 2)]
     cache = savings_of(home, call(cache_write_1h=8000), *reads).cache
-    assert (cache.read_saved_nanos, cache.net_nanos) == (2 * 8000 * 1800, 8000 * (3600 - 2000))
+    assert (to_nanos(cache.read_saved_usd), to_nanos(cache.net_usd)) == (
+        2 * 8000 * 1800,
+        8000 * (3600 - 2000),
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,13 +122,13 @@ def test_a_month_is_scaled_from_the_days_that_the_ledger_has_seen(
     home, first_day, since, days, calls
 ):
     found = savings_of(home, call(first_day * DAY, output=3000), call(output=3000), since=since)
-    assert found.findings[0].monthly_nanos == calls * LONG * 30 // days
+    assert to_nanos(found.findings[0].monthly_usd) == calls * LONG * 30 // days
     assert f"the {days} days" in found.notes[0]
 
 
 def test_use_that_is_not_spend_does_not_lengthen_the_history(home):
     found = savings_of(home, call(-45 * DAY, billing="subscription"), call(output=3000))
-    assert (found.days, found.findings[0].monthly_nanos) == (1, LONG * 30)
+    assert (found.scaled_from.days, to_nanos(found.findings[0].monthly_usd)) == (1, LONG * 30)
 
 
 def test_one_day_is_not_passed_off_as_a_month(home):
@@ -137,7 +143,7 @@ def test_a_period_that_begins_after_today_is_refused(home):
 
 def test_calls_that_are_left_out_are_counted(home):
     found = savings_of(home, call(), call(model="unheard-of"), call(stated_nanos=5, output=3000))
-    assert (found.not_priced_calls, found.not_repriced_calls, found.findings) == (1, 1, ())
+    assert (found.not_priced_calls, found.not_repriced_calls, found.findings) == (1, 1, [])
     assert "Not priced: 1 of 3" in found.notes[1]
     assert "Not repriced: 1 of 3" in found.notes[2]
 
@@ -188,10 +194,10 @@ def test_a_late_call_on_the_next_day_changes_a_cached_day(home):
 
 
 def test_new_prices_are_never_answered_from_the_old(home):
-    assert savings_of(home, call(first_token_ms=None)).findings[0].saved_nanos == 1_500_000
+    assert to_nanos(savings_of(home, call(first_token_ms=None)).findings[0].saved_usd) == 1_500_000
     settings = home / "tokenbook.toml"
     settings.write_text(settings.read_text().replace("batch = 0.5", "batch = 0.25"))
-    assert savings_of(home).findings[0].saved_nanos == 2_250_000
+    assert to_nanos(savings_of(home).findings[0].saved_usd) == 2_250_000
 
 
 def test_a_damaged_or_unwritable_cache_changes_no_answer(home):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.planted import amounts, call, mark, savings_of
+from tokenbook.model.money import to_nanos
 from tokenbook.model.prefixes import PREFIX_LENGTHS
 
 PLAIN = 1000 * 2000 + 100 * 10_000
@@ -148,7 +149,7 @@ def test_planted_waste_is_recovered(home, calls, expected):
 @pytest.mark.parametrize("calls", CLEAN.values(), ids=CLEAN)
 def test_clean_traffic_has_no_finding(home, calls):
     found = savings_of(home, *calls)
-    assert found.total.totals.calls
+    assert found.total.calls
     assert amounts(found) == {}
 
 
@@ -162,7 +163,7 @@ def test_clean_traffic_has_no_finding(home, calls):
 )
 def test_the_tier_is_one_that_the_list_has(home, fields, tier, nanos):
     (finding,) = savings_of(home, call(**fields, **UNSTREAMED)).findings
-    assert (finding.sources[0].detail, finding.saved_nanos) == (tier, nanos)
+    assert (finding.sources[0].detail, to_nanos(finding.saved_usd)) == (tier, nanos)
     assert tier in finding.next_step
 
 

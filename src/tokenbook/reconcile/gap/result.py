@@ -2,13 +2,12 @@
 
 from datetime import date
 from decimal import Decimal
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import msgspec
 
 from tokenbook.config.settings import BillSettings
-from tokenbook.model.money import usd_text
-from tokenbook.providers.bills import BillCategory, billing_zone
+from tokenbook.providers.bills import BillCategory
 
 GapCause = Literal[
     "untracked_traffic",
@@ -20,17 +19,6 @@ GapCause = Literal[
     "unexplained",
 ]
 CAUSES: tuple[GapCause, ...] = get_args(GapCause)
-
-
-def _text(nanos: int | None) -> str | None:
-    return None if nanos is None else usd_text(nanos)
-
-
-def _causes_json(nanos: dict[GapCause, int], inferred: set[GapCause]) -> list[dict[str, Any]]:
-    return [
-        {"cause": cause, "usd": usd_text(amount), "inferred": cause in inferred}
-        for cause, amount in nanos.items()
-    ]
 
 
 class GapRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,20 +50,6 @@ class GapRow(msgspec.Struct, frozen=True, kw_only=True):
 
     def beyond_rounding(self, cause: GapCause) -> int:
         return self.causes.get(cause, 0) - (self.rounding_nanos if cause == "unexplained" else 0)
-
-    def to_json(self) -> dict[str, Any]:
-        plain = ("category", "item", "model", "kind", "tier", "billed_quantity", "ledger_quantity")
-        rates = {"ledger_rate": self.ledger_rate, "implied_rate": self.implied_rate}
-        return {
-            "day": self.since,
-            "last_day": self.until,
-            **{name: getattr(self, name) for name in plain},
-            "billed_usd": _text(self.billed_nanos),
-            "ledger_usd": usd_text(self.ledger_nanos),
-            "gap_usd": usd_text(self.gap_nanos),
-            **{name: None if rate is None else f"{rate:f}" for name, rate in rates.items()},
-            "causes": _causes_json(self.causes, self.inferred),
-        }
 
 
 class UncoveredDays(msgspec.Struct, frozen=True):
@@ -161,32 +135,3 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_within_tolerance(self) -> bool:
         return self.is_whole and self.disputed_nanos <= self.tolerated_nanos
-
-    def to_json(self) -> dict[str, Any]:
-        """With no bill, the ledger's figure is for all the days, and nothing is compared."""
-        has_bill = bool(self.sources)
-        return {
-            "provider": self.provider,
-            "account": self.account,
-            "since": self.since,
-            "until": self.until,
-            "timezone": str(billing_zone(self.provider)),
-            "sources": self.sources,
-            "billed_usd": usd_text(self.billed_nanos) if has_bill else None,
-            "ledger_usd": usd_text(self.ledger_nanos if has_bill else self.uncovered_nanos),
-            "gap_usd": usd_text(self.gap_nanos) if has_bill else None,
-            "causes": _causes_json(self.causes, self.inferred) if has_bill else [],
-            "rounding_usd": usd_text(self.rounding_nanos),
-            "straddling_usd": usd_text(self.straddling_nanos),
-            "disputed_usd": usd_text(self.disputed_nanos),
-            "tolerance_usd": usd_text(self.tolerated_nanos),
-            "within_tolerance": self.is_within_tolerance,
-            "incomplete_calls": self.incomplete_calls,
-            "uncovered": [
-                {"since": d.since, "until": d.until, "ledger_usd": usd_text(d.ledger_nanos)}
-                for d in self.uncovered
-            ],
-            "price_lines": self.price_lines,
-            "notes": self.notes,
-            "rows": [row.to_json() for row in self.rows],
-        }

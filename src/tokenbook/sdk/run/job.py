@@ -30,7 +30,7 @@ from tokenbook.proxy.auth import Authenticator
 from tokenbook.proxy.startup import listen
 from tokenbook.proxy.worker import new_loop, serving
 from tokenbook.remote.server import RemoteServer
-from tokenbook.reports.report import Report, build_report
+from tokenbook.reports.report import Report
 from tokenbook.sdk.instrument import tracked_server
 from tokenbook.sdk.process import CallSink
 from tokenbook.sdk.remote_state import RemoteTrackerState
@@ -43,6 +43,7 @@ from tokenbook.sdk.run.environment import (
 )
 from tokenbook.sdk.scope_cost import ScopeCost
 from tokenbook.services.context import AppContext
+from tokenbook.services.reports import report_totals
 
 RUN_TAG = "tokenbook_run"
 # How long to wait for calls that the command left open. They are billed regardless.
@@ -184,14 +185,14 @@ async def _run_behind_proxy(
             loop.call_later(1, log.warning, message)
 
 
-def report_run_cost(context: AppContext, run_id: str, began: datetime) -> Report:
+def report_run_cost(context: AppContext, run_id: str, began: datetime) -> tuple[Report, Query]:
+    """Return the cost by model of a run and the runs inside it, and the query for its calls."""
     tag = TAG_PREFIX + RUN_TAG
     recent = Query(by=(tag,), since=_day_before(began))
     run_ids = (str(name) for (name,) in context.store.totals(recent))
     ids = tuple(name for name in run_ids if f"{name}.".startswith(f"{run_id}."))
     query = replace(recent, by=("model",), where=(Filter(tag, ids),))
-    report = build_report(context.store, query, context.prices.catalog)
-    return replace(report, query=replace(query, since=None))
+    return report_totals(context, query), replace(query, since=None)
 
 
 def list_rejections(context: AppContext, calls: Query, began: datetime) -> list[str | None]:

@@ -1,4 +1,4 @@
-"""Keeps other sites from reading or driving the dashboard through someone's browser."""
+"""Stops other sites from reading or controlling the dashboard through a user's browser."""
 
 from contextlib import suppress
 
@@ -18,7 +18,7 @@ _HEADERS = {
     "cross-origin-opener-policy": "same-origin",
     "cross-origin-resource-policy": "same-origin",
     "permissions-policy": "camera=(), geolocation=(), microphone=()",
-    # With no-referrer, browsers would send our own forms with `Origin: null`.
+    # With no-referrer, browsers would send the dashboard's own forms with `Origin: null`.
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
     "x-frame-options": "DENY",
@@ -31,11 +31,11 @@ _FOREIGN_SITE = "Another site cannot make requests to this dashboard.\n"
 
 
 class BrowserGuards:
-    """Outside the whole app, so that error pages have the headers too."""
+    """Rejects cross-site requests, and adds security headers to every response, even errors."""
 
     def __init__(self, app: ASGIApp, site: Site) -> None:
         self._app, self._public_url = app, site.public_url
-        # A name that was rebound to us gets no cookie, so a sign-in makes this check needless.
+        # This check stops DNS rebinding. Sign-in does too, as a rebound name gets no cookie.
         self._checks_host = not site.needs_sign_in
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,23 +47,23 @@ class BrowserGuards:
                 headers["cache-control"] = "no-cache" if is_static else "no-store"
             await send(message)
 
-        answer, headers = self._app, Headers(scope=scope)
+        app, headers = self._app, Headers(scope=scope)
         if self._checks_host and not _names_this_machine(headers.get("host", "")):
-            answer = PlainTextResponse(_FOREIGN_HOST, 403)
+            app = PlainTextResponse(_FOREIGN_HOST, 403)
         elif self._is_from_another_site(scope, headers):
-            answer = PlainTextResponse(_FOREIGN_SITE, 403)
-        await answer(scope, receive, send_guarded)
+            app = PlainTextResponse(_FOREIGN_SITE, 403)
+        await app(scope, receive, send_guarded)
 
     def _is_from_another_site(self, scope: Scope, headers: Headers) -> bool:
         site, origin = headers.get("sec-fetch-site"), headers.get("origin")
-        if site == "same-origin":  # The browser's word, whatever a proxy has made of Host.
+        if site == "same-origin":  # Trust the browser, even if a proxy has rewritten Host.
             return False
-        own = f"{scope['scheme']}://{headers.get('host', '').lower()}"
-        if origin is not None and origin not in (own, self._public_url):
+        own_origin = f"{scope['scheme']}://{headers.get('host', '').lower()}"
+        if origin is not None and origin not in (own_origin, self._public_url):
             return True
-        # A link, as in an alert, opens a page that the site behind it cannot see.
-        opens = scope["method"], headers.get("sec-fetch-mode"), headers.get("sec-fetch-dest")
-        return site not in (None, "none") and opens != ("GET", "navigate", "document")
+        # Following a link, as from an alert, is safe: the linking site cannot read the page.
+        request_kind = scope["method"], headers.get("sec-fetch-mode"), headers.get("sec-fetch-dest")
+        return site not in (None, "none") and request_kind != ("GET", "navigate", "document")
 
 
 def _names_this_machine(host: str) -> bool:

@@ -1,4 +1,4 @@
-"""The pages with all that goes around them, on uvicorn."""
+"""Serves the dashboard on uvicorn, with its guards, sign-in, health check and metrics."""
 
 import gc
 import signal
@@ -15,7 +15,7 @@ from tokenbook.web.server.metrics import metrics
 from tokenbook.web.server.sign_in import HEALTH, SignIn
 from tokenbook.web.server.site import Site
 
-FINISH_SECONDS = 3
+_SHUTDOWN_SECONDS = 3
 
 
 def guarded_app(site: Site) -> ASGIApp:
@@ -28,19 +28,19 @@ def guarded_app(site: Site) -> ASGIApp:
 
 
 class DashboardServer(uvicorn.Server):
-    """Raises at once if the certificate cannot be used. Signals are left to its owner."""
+    """A uvicorn server that checks its certificate at once, and handles signals only if asked."""
 
     def __init__(self, site: Site) -> None:
         config = uvicorn.Config(
             guarded_app(site),
             ws="none",
             lifespan="off",
-            # A URL may hold anything that someone has pasted, so none is logged.
+            # URLs are not logged, because someone may have pasted a secret into one.
             access_log=False,
             log_config=None,
             log_level="error",
             server_header=False,
-            timeout_graceful_shutdown=FINISH_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         config.load()
         config.ssl = site.certificate.context() if site.certificate else None
@@ -58,5 +58,5 @@ class DashboardServer(uvicorn.Server):
                 signal.signal(number, self.handle_exit)
 
     def run_until_stopped(self) -> None:
-        gc.freeze()  # Or a page that makes many objects would pay to walk all of the libraries'.
+        gc.freeze()  # Otherwise every collection would also scan the libraries' objects.
         self.run([self._site.listener])

@@ -1,4 +1,4 @@
-"""Asks for a dashboard key: people give it to a form, and programs as a bearer token."""
+"""Requires a dashboard key, which people enter in a form and programs send as a bearer token."""
 
 import asyncio
 import math
@@ -21,42 +21,46 @@ from tokenbook.web.server.site import Site
 
 SESSION_SECONDS = 24 * 3600
 GUESSES, GUESS_SECONDS = 10, 60
-MOST_REMEMBERED = 10_000
+_MAX_ENTRIES = 10_000
 
 V = TypeVar("V")
 
 
-def _remember(table: dict[str, V], name: str, value: V) -> None:
+def _store_bounded(table: dict[str, V], name: str, value: V) -> None:
     table.pop(name, None)
     table[name] = value
-    if len(table) > MOST_REMEMBERED:
+    if len(table) > _MAX_ENTRIES:
         del table[next(iter(table))]
 
 
 class SignInSessions:
+    """Maps session cookies to the keys that signed in. A restart signs everyone out."""
+
     def __init__(self) -> None:
         self._by_token: dict[str, tuple[str, float]] = {}
 
     def begin(self, key_hash: str) -> str:
         token = secrets.token_urlsafe(32)
-        _remember(self._by_token, token, (key_hash, monotonic() + SESSION_SECONDS))
+        _store_bounded(self._by_token, token, (key_hash, monotonic() + SESSION_SECONDS))
         return token
 
     def key_hash(self, token: str) -> str | None:
-        key_hash, ends = self._by_token.get(token, (None, 0))
-        return key_hash if key_hash and monotonic() < ends else None
+        key_hash, expires = self._by_token.get(token, (None, 0))
+        return key_hash if key_hash and monotonic() < expires else None
 
     def end(self, token: str) -> None:
         self._by_token.pop(token, None)
 
 
 class GuessLimiter:
+    """Limits how many wrong keys each client address may try per minute."""
+
     def __init__(self) -> None:
-        self._wrong_at: dict[str, list[float]] = {}
+        self._failure_times: dict[str, list[float]] = {}
 
     def check(self, address: str) -> None:
-        """Comes before the key is looked at, or the answer would still tell a right guess."""
-        times = self._wrong_at.get(address, [])
+        """Call this before checking the key, or the response would still reveal a right guess."""
+        times = self._failure_times.get(address, [])
         if (
             len(times) == GUESSES
             and (wait := math.ceil(times[0] + GUESS_SECONDS - monotonic())) > 0
@@ -64,9 +68,9 @@ class GuessLimiter:
             message = f"too many wrong keys. Try again in {wait} seconds."
             raise Rejection(429, "too_many_guesses", message, wait)
 
-    def note_wrong(self, address: str) -> None:
-        times = [*self._wrong_at.get(address, []), monotonic()]
-        _remember(self._wrong_at, address, times[-GUESSES:])
+    def record_failure(self, address: str) -> None:
+        times = [*self._failure_times.get(address, []), monotonic()]
+        _store_bounded(self._failure_times, address, times[-GUESSES:])
 
 
 SIGN_IN, SIGN_OUT, HEALTH = "/sign-in", "/sign-out", "/healthz"
@@ -77,10 +81,12 @@ _PROXY_HEADERS = (
 )  # fmt: skip
 _NO_KEY = "key_required"
 # Browsers read //host and /\host as another site, and drop tabs and newlines first.
-_is_own_path = re.compile(r"/(?![/\\])[!-~]*").fullmatch
+_is_local_path = re.compile(r"/(?![/\\])[!-~]*").fullmatch
 
 
 class SignIn:
+    """ASGI middleware that authenticates every request that may come from another machine."""
+
     def __init__(self, app: ASGIApp, site: Site) -> None:
         self._app, self._keyring = app, Keyring(site.home)
         self._is_always_needed, self._port = site.needs_sign_in, site.port
@@ -88,12 +94,12 @@ class SignIn:
         self._sessions, self._guesses = SignInSessions(), GuessLimiter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = await self._answer(Request(scope, receive))
-        await answer(scope, receive, send)
+        handler = await self._choose_handler(Request(scope, receive))
+        await handler(scope, receive, send)
 
-    async def _answer(self, request: Request) -> ASGIApp:
+    async def _choose_handler(self, request: Request) -> ASGIApp:
         path = request.scope["path"]
-        # What a reverse proxy brings to a loopback port can be from anywhere.
+        # A request that a reverse proxy forwards to a loopback port can come from anywhere.
         is_needed = self._is_always_needed or any(h in request.headers for h in _PROXY_HEADERS)
         if not is_needed or path == HEALTH or path.startswith(STATIC):
             return self._app
@@ -102,49 +108,51 @@ class SignIn:
         if (request.method, path) == ("POST", SIGN_OUT):
             return self._sign_out(request)
         try:
-            self._admit(request)
-        except Rejection as denial:
+            self._authenticate(request)
+        except Rejection as rejection:
             if path.startswith("/api/") or "text/html" not in request.headers.get("accept", ""):
-                return JSONResponse({"error": _sentence(denial)}, denial.status, _advice(denial))
-            wanted = request.scope["raw_path"] + b"?" + request.scope["query_string"]
-            return _form(request, denial, wanted.decode("latin-1").removesuffix("?"))
+                return JSONResponse(
+                    {"error": _sentence(rejection)}, rejection.status, _response_headers(rejection)
+                )
+            next_url = request.scope["raw_path"] + b"?" + request.scope["query_string"]
+            return _sign_in_form(request, rejection, next_url.decode("latin-1").removesuffix("?"))
         return RedirectResponse("/", 303) if path == SIGN_IN else self._app
 
-    def _admit(self, request: Request) -> None:
+    def _authenticate(self, request: Request) -> None:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         if key_hash := self._sessions.key_hash(self._token(request)):
             self._keyring.authenticate_hash(key_hash, "dashboard")
             request.state.signed_in = True
         elif scheme.lower() == "bearer":
-            self._check(request, secret)
+            self._check_key(request, secret)
         else:
             raise Rejection(
                 401,
                 _NO_KEY,
                 "this needs the header `Authorization: Bearer KEY`. "
-                "Make a key with `tokenbook keys create NAME --dashboard`.",
+                "Create a key with `tokenbook keys create NAME --dashboard`.",
             )
 
-    def _check(self, request: Request, secret: str) -> VirtualKey:
+    def _check_key(self, request: Request, secret: str) -> VirtualKey:
         address = request.client.host if request.client else ""
         self._guesses.check(address)
         try:
             return self._keyring.check(secret.strip(), "dashboard")
-        except Rejection as denial:
-            if denial.status == 401:
-                self._guesses.note_wrong(address)
+        except Rejection as rejection:
+            if rejection.status == 401:
+                self._guesses.record_failure(address)
             raise
 
     async def _sign_in(self, request: Request) -> Response:
-        wanted = "/"
+        next_url = "/"
         try:
             fields = await _read_form(request)
-            wanted = fields.get("next", wanted)
-            key = self._check(request, fields.get("key", ""))
-        except Rejection as denial:
-            return _form(request, denial, wanted)
+            next_url = fields.get("next", next_url)
+            key = self._check_key(request, fields.get("key", ""))
+        except Rejection as rejection:
+            return _sign_in_form(request, rejection, next_url)
         self._sessions.end(self._token(request))
-        response = RedirectResponse(wanted if _is_own_path(wanted) else "/", 303)
+        response = RedirectResponse(next_url if _is_local_path(next_url) else "/", 303)
         return self._with_cookie(request, response, self._sessions.begin(key.hash))
 
     def _sign_out(self, request: Request) -> Response:
@@ -155,7 +163,7 @@ class SignIn:
         return request.scope["scheme"] == "https" or self._public_url.startswith("https:")
 
     def _cookie_name(self, request: Request) -> str:
-        # Every port of a host shares its cookies.
+        # The name includes the port, because all ports of a host share their cookies.
         return f"{'__Host-' * self._is_secure(request)}tokenbook-{self._port}"
 
     def _token(self, request: Request) -> str:
@@ -184,22 +192,25 @@ async def _read_form(request: Request) -> dict[str, str]:
                 if len(body := body + chunk) > MAX_FORM_BYTES:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
-        raise Rejection(408, "form_unfinished", "the form did not arrive whole.") from None
+        raise Rejection(408, "form_unfinished", "the form was incomplete.") from None
     return dict(parse_qsl(body.decode("latin-1")))
 
 
-def _form(request: Request, denial: Rejection, wanted: str) -> Response:
-    context = {"next": wanted, "problem": None if denial.code == _NO_KEY else _sentence(denial)}
+def _sign_in_form(request: Request, rejection: Rejection, next_url: str) -> Response:
+    context = {
+        "next": next_url,
+        "problem": None if rejection.code == _NO_KEY else _sentence(rejection),
+    }
     return templates.TemplateResponse(
-        request, "sign_in.html", context, denial.status, _advice(denial)
+        request, "sign_in.html", context, rejection.status, _response_headers(rejection)
     )
 
 
-def _sentence(denial: Rejection) -> str:
-    return str(denial)[:1].upper() + str(denial)[1:]
+def _sentence(rejection: Rejection) -> str:
+    return str(rejection)[:1].upper() + str(rejection)[1:]
 
 
-def _advice(denial: Rejection) -> dict[str, str]:
-    if denial.retry_seconds:
-        return {"retry-after": str(denial.retry_seconds)}
-    return {"www-authenticate": 'Bearer realm="tokenbook"'} if denial.status == 401 else {}
+def _response_headers(rejection: Rejection) -> dict[str, str]:
+    if rejection.retry_seconds:
+        return {"retry-after": str(rejection.retry_seconds)}
+    return {"www-authenticate": 'Bearer realm="tokenbook"'} if rejection.status == 401 else {}

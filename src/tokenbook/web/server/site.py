@@ -1,4 +1,4 @@
-"""Where the dashboard is served. Light to import, since `serve` does so before it is ready."""
+"""The dashboard's address. `serve` imports this before it is ready, so it must load quickly."""
 
 import socket
 from pathlib import Path
@@ -11,10 +11,12 @@ from tokenbook.proxy.startup import Certificate, is_on_loopback, listen
 
 
 class Site(msgspec.Struct, frozen=True):
+    """Where and how a home folder's dashboard is served."""
+
     home: Path
     listener: socket.socket
     certificate: Certificate | None = None
-    # The address that a reverse proxy gives it, with no path.
+    # Its origin behind a reverse proxy.
     public_url: str | None = None
     proxy_url: str | None = None
 
@@ -26,9 +28,7 @@ class Site(msgspec.Struct, frozen=True):
     def url(self) -> str:
         host = self.listener.getsockname()[0]
         scheme = "https" if self.certificate else "http"
-        return (
-            f"{scheme}://[{host}]:{self.port}" if ":" in host else f"{scheme}://{host}:{self.port}"
-        )
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
 
     @property
     def needs_sign_in(self) -> bool:
@@ -36,7 +36,7 @@ class Site(msgspec.Struct, frozen=True):
 
 
 def listen_or_any_port(host: str, port: int) -> socket.socket:
-    """On this port, or on any free one if it is taken."""
+    """Listen on this port, or on any free port if it is taken."""
     try:
         return listen(host, port)
     except InputError:
@@ -44,14 +44,14 @@ def listen_or_any_port(host: str, port: int) -> socket.socket:
 
 
 def parse_origin(public_url: str | None) -> str | None:
-    """As a browser spells it in `Origin`."""
+    """Normalize a public URL to the form that browsers send in the Origin header."""
     if public_url is None:
         return None
     try:
         url = urlsplit(public_url.lower().removesuffix("/"))
-        usual_port = {"http": 80, "https": 443}[url.scheme]
+        default_port = {"http": 80, "https": 443}[url.scheme]
         if url.hostname and url.port != 0 and not (url.username or any(url[2:])):
-            return f"{url.scheme}://{url.netloc.removesuffix(f':{usual_port}')}"
+            return f"{url.scheme}://{url.netloc.removesuffix(f':{default_port}')}"
     except (ValueError, KeyError):
         pass
     raise InputError(

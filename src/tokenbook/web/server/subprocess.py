@@ -1,4 +1,4 @@
-"""The dashboard in a process beside the proxy, so that a slow page never stalls a stream."""
+"""Runs the dashboard in a child process, so that a slow page never stalls a stream."""
 
 import logging
 import multiprocessing
@@ -21,37 +21,37 @@ log = logging.getLogger(__name__)
 
 
 class DashboardProcess:
-    """The port stays open here, so requests wait while the process starts or is replaced."""
+    """Keeps the child running. The parent owns the port, so requests wait during a restart."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
         self._process: BaseProcess | None = None
         self._stopped, self._starting = threading.Event(), threading.Lock()
-        self._keeper = threading.Thread(target=self._keep_alive, daemon=True)
+        self._monitor = threading.Thread(target=self._keep_alive, daemon=True)
 
     def start(self) -> None:
-        self._keeper.start()
+        self._monitor.start()
 
     def stop(self) -> None:
         with self._starting:
             self._stopped.set()
         if self._process:
-            self._process.kill()  # It holds nothing that is not in the ledger.
-            self._keeper.join()
+            self._process.kill()  # It has no state of its own to save.
+            self._monitor.join()
 
     def _keep_alive(self) -> None:
         if sys.platform != "win32":
-            # Inherited, so that a Ctrl-C cannot reach the process even while it starts.
+            # The child inherits this mask, so Ctrl-C cannot reach it even while it starts.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         pause = FIRST_PAUSE_SECONDS
         while True:
-            began = time.monotonic()
-            ending = self._run_once()
-            if time.monotonic() - began > LONGEST_PAUSE_SECONDS:
+            started = time.monotonic()
+            reason = self._run_once()
+            if time.monotonic() - started > LONGEST_PAUSE_SECONDS:
                 pause = FIRST_PAUSE_SECONDS
             if self._stopped.wait(pause):
                 return
-            log.warning("The dashboard ended (%s). Starting it again.", ending)
+            log.warning("The dashboard ended (%s). Starting it again.", reason)
             pause = min(pause * 2, LONGEST_PAUSE_SECONDS)
 
     def _run_once(self) -> str:

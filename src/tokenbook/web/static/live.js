@@ -1,38 +1,49 @@
-// Keeps the first page of the log up to date, by asking for the same page again.
-const EVERY_MS = 2000;
-const log = document.querySelector("[data-live]");
+// Polls for new calls: it refreshes the list of calls, or reloads the page of an empty ledger.
+const POLL_MS = 2000;
+const list = document.querySelector("[data-live]");
 const button = document.querySelector("[data-live-switch]");
-const state = button.querySelector("[role=status]");
+const status = button?.querySelector("[role=status]");
 const isOn = () => button.ariaPressed === "true";
-let shown = log.innerHTML;
+let shownHtml = list?.innerHTML;
 
-async function refresh() {
-  const reply = await fetch(location.href);
-  const page = new DOMParser().parseFromString(await reply.text(), "text/html");
-  const fresh = page.querySelector("[data-live]");
-  if (!fresh) throw new Error(`status ${reply.status}`);
-  // Replacing the rows would take the focus, or a selection, from under the reader.
-  if (log.querySelector(":focus-visible") || !getSelection().isCollapsed) return "Waiting";
-  if (fresh.innerHTML === shown || !isOn()) return "Live";
-  const scrolled = log.querySelector(".scroll")?.scrollLeft;
-  shown = fresh.innerHTML;
-  log.replaceChildren(...fresh.childNodes);
-  log.querySelector(".scroll")?.scrollTo({ left: scrolled });
+// Fetches this page again and swaps in its list. Returns the text for the Live button.
+async function refreshList() {
+  const response = await fetch(location.href);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const latest = page.querySelector("[data-live]");
+  if (!latest) throw new Error(`status ${response.status}`);
+  // Replacing the rows would lose the reader's focus or text selection.
+  if (list.querySelector(":focus-visible") || !getSelection().isCollapsed) return "Waiting";
+  if (latest.innerHTML === shownHtml || !isOn()) return "Live";
+  const scrollLeft = list.querySelector(".scroll")?.scrollLeft;
+  shownHtml = latest.innerHTML;
+  list.replaceChildren(...latest.childNodes);
+  list.querySelector(".scroll")?.scrollTo({ left: scrollLeft });
   return "Live";
 }
 
 async function poll() {
-  const began = performance.now();
+  const started = performance.now();
   if (isOn() && !document.hidden) {
-    const word = await refresh().catch(() => "Not connected");
-    if (isOn() && state.textContent !== word) state.textContent = word;
+    const text = await refreshList().catch(() => "Not connected");
+    if (isOn() && status.textContent !== text) status.textContent = text;
   }
-  // A slow question is asked less often, so that an open tab never keeps the server busy.
-  setTimeout(poll, Math.max(EVERY_MS, 10 * (performance.now() - began)));
+  // A slow query is repeated less often, so that an open tab never keeps the server busy.
+  setTimeout(poll, Math.max(POLL_MS, 10 * (performance.now() - started)));
 }
 
-button.addEventListener("click", () => {
-  button.ariaPressed = String(!isOn());
-  state.textContent = isOn() ? "Live" : "Paused";
-});
-setTimeout(poll, EVERY_MS);
+async function reloadOnFirstCall() {
+  if (document.hidden) return;
+  const page = await fetch("/api/calls?limit=1").then((response) => response.json(), () => ({}));
+  if (page.calls?.length) location.reload();
+}
+
+if (document.querySelector("[data-empty-ledger]")) {
+  setInterval(reloadOnFirstCall, POLL_MS);
+} else {
+  button.addEventListener("click", () => {
+    button.ariaPressed = String(!isOn());
+    status.textContent = isOn() ? "Live" : "Paused";
+  });
+  setTimeout(poll, POLL_MS);
+}

@@ -1,2 +1,2 @@
-// Runs before the first paint, so that a chosen theme never flashes the other one.
+// Runs before the first paint, so that the page never flashes in the wrong theme.
 if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;

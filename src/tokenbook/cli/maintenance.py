@@ -1,0 +1,137 @@
+"""`tokenbook doctor`, `backup` and `migrate`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenbook.cli.options import TableOrJson
+from tokenbook.cli.output import progress_bar, total_text
+from tokenbook.config.home import HOME_VARIABLE, default_home
+from tokenbook.config.loading import SETTINGS_FILE
+from tokenbook.config.service_url import COUNTERS, STORE, ServiceUrl, parse_service_url
+from tokenbook.model.errors import InputError, SettingsError
+from tokenbook.render import tables
+from tokenbook.render.machine import print_json
+from tokenbook.render.tables import TextColumn, printable
+from tokenbook.services.context import load_prices, open_context
+
+if TYPE_CHECKING:
+    from tokenbook.reports.unpriced import UncertainCalls
+    from tokenbook.services.doctor import Diagnosis
+
+_REPAIR_HELP = "First rebuild the stored totals from the calls."
+_PATH_HELP = "A new folder for a full backup, or NAME.db for the ledger only."
+_TO_HELP = f"sqlite, or a URL such as {STORE.example}. [default: the store in the settings]"
+
+
+def doctor(
+    repair: Annotated[bool, typer.Option("--repair", help=_REPAIR_HELP)] = False,
+    output_format: TableOrJson = "table",
+) -> None:
+    """Explain why calls are not priced and how to fix it, and check the ledger's integrity."""
+    from tokenbook.services.doctor import diagnose
+
+    with open_context(default_home()) as context:
+        result = diagnose(context, repair)
+    if output_format == "json":
+        print_json(result)
+    else:
+        _print_diagnosis(result)
+    if result.faults:
+        raise typer.Exit(1)
+
+
+def _print_diagnosis(result: "Diagnosis") -> None:
+    from tokenbook.render.money import price_entry_template
+
+    if result.unpriced:
+        print(f"Models with no price. Put their rates in {default_home() / SETTINGS_FILE},")
+        print("then run `tokenbook reprice --apply`:\n")
+        for entry in result.unpriced:
+            print(price_entry_template(entry), end="\n\n")
+    if result.repriceable:
+        print(f"{result.repriceable:,} calls have a price now. Run `tokenbook reprice --apply`.\n")
+    _print_causes("Usage that is not final", result.usage)
+    _print_causes("Other uncertain costs", result.estimates)
+    if not (result.unpriced or result.repriceable or result.usage or result.estimates):
+        print("No call lacks a price or its usage.")
+    print(*result.notes, *(result.faults or ["The ledger is sound."]), sep="\n")
+    if result.is_repairable:
+        print("`tokenbook doctor --repair` rebuilds the totals.")
+
+
+def _print_causes(title: str, causes: list["UncertainCalls"]) -> None:
+    if not causes:
+        return
+    print(f"{title}:\n")
+    tables.print_table(
+        [
+            TextColumn("calls", [tables.format_count(cause.calls) for cause in causes]),
+            TextColumn("provider", [printable(cause.provider) for cause in causes], numeric=False),
+            TextColumn("api", [cause.api for cause in causes], numeric=False),
+            TextColumn("status", [cause.status for cause in causes], numeric=False),
+            TextColumn("cause", [printable(cause.note) for cause in causes], numeric=False),
+        ]
+    )
+    print()
+
+
+def backup(path: Annotated[Path, typer.Argument(metavar="PATH", help=_PATH_HELP)]) -> None:
+    """Back up the ledger, even while it is in use, and verify the copy."""
+    from tokenbook.services.backup import back_up
+
+    total = back_up(default_home(), path)
+    calls = total_text(total.calls, total.cost_usd, total.not_priced)
+    print(f"Backed up to {path}, and checked: {calls}.")
+    if path.is_dir():
+        print(f"To restore it, stop tokenbook and set {HOME_VARIABLE} to a copy of that folder.")
+    else:
+        print(
+            "It has no settings or keys. To restore it, copy it to ledger.db in an empty folder, "
+            f"and set {HOME_VARIABLE} to that folder."
+        )
+
+
+def migrate(to: Annotated[str | None, typer.Option(metavar="STORE", help=_TO_HELP)] = None) -> None:
+    """Move the ledger between SQLite and ClickHouse while it is in use. Run again to resume."""
+    from tokenbook.services import migrate as migration
+
+    home = default_home()
+    prices = load_prices(home)
+    configured = prices.settings.store_service
+    target = configured if to is None else _parse_store(to, configured)
+    with progress_bar("Moving") as update_bar:
+        moved = migration.migrate(home, prices, target, update_bar)
+    name, needs_new_settings = migration.store_name(home, target), str(configured) != str(target)
+    if moved is None:
+        print(f"The ledger is in {name} already. Use --to to name another store.")
+    else:
+        calls = total_text(moved.total.calls, moved.total.cost_usd, moved.total.not_priced)
+        print(
+            f"Moved {calls} to {name}.\n"
+            f"Equal in both: {moved.days_and_models:,} totals by day and model, {moved.kinds:,} by "
+            f"day, model and token kind, and {moved.bills:,} bills.\n"
+            f"{moved.source} is now an old copy, which you may delete after the next step."
+        )
+    if needs_new_settings:
+        edit = f'Write store = "{target}" at the top of' if target else "Take `store` out of"
+        print(f"{edit} {home / SETTINGS_FILE}.")
+    if target and not prices.settings.counters:
+        print(
+            'Budgets and alerts need counters = "local" there too, or for several proxies '
+            f'counters = "{COUNTERS.example}".'
+        )
+    if moved or needs_new_settings:
+        print("Restart `tokenbook serve` if it is running. Until then, calls wait in the journal.")
+
+
+def _parse_store(text: str, configured: ServiceUrl | None) -> ServiceUrl | None:
+    if text.lower() == "sqlite":
+        return None
+    try:
+        url = parse_service_url(text, STORE)
+    except SettingsError as error:
+        raise InputError(f"--to takes sqlite or the URL of a {error}") from None
+    # The same URL in the settings may have the password that this one leaves out.
+    return configured if str(configured) == str(url) and not url.url_password else url

@@ -1,0 +1,178 @@
+"""The Bills page: the ledger compared with each stored bill, and the causes of the gap."""
+
+from datetime import date, timedelta, tzinfo
+from decimal import Decimal
+from typing import Annotated
+
+import msgspec
+
+from tokenbook.model.errors import InputError
+from tokenbook.model.money import optional_usd, usd
+from tokenbook.reconcile.account import (
+    AccountOutcome,
+    billed_calls_query,
+    daily_gaps,
+    find_account,
+    reconcile_all_accounts,
+)
+from tokenbook.reconcile.gap.result import GapCause, Reconciliation
+from tokenbook.render import reconciliation as texts
+from tokenbook.reports.queries import parse_days
+from tokenbook.reports.rankings import COST_MEASURES, total_line
+from tokenbook.reports.report import sum_totals
+from tokenbook.services.context import AppContext
+from tokenbook.services.dashboard.figures import LinkedCost, LinkedFigures, describe
+from tokenbook.services.dashboard.selection import Selection
+
+_MAX_DAYS = 400
+
+
+class AccountGap(msgspec.Struct):
+    """One account's ledger total and billed total, as in `tokenbook reconcile`."""
+
+    provider: str
+    account: str
+    name: str
+    status: str
+    timezone: str
+    calls: Annotated[LinkedCost, describe("Its billed calls, including days that have no bill.")]
+    ledger_usd: Annotated[Decimal, describe("The amount that is compared with the bill.")]
+    billed_usd: Decimal | None
+    gap_usd: Decimal | None
+    disputed_usd: Decimal
+    tolerance_usd: Decimal
+    within_tolerance: bool
+
+
+class BilledDays(msgspec.Struct):
+    """One day, or a range of days for which the bill gives a single amount."""
+
+    since: date
+    until: date
+    calls: LinkedFigures
+    moved_usd: Annotated[Decimal, describe("Calls near midnight that were billed on another day.")]
+    billed_usd: Decimal | None
+    gap_usd: Decimal | None
+
+
+class ExplainedCause(msgspec.Struct):
+    """The part of the gap that has one cause."""
+
+    cause: GapCause
+    usd: Decimal
+    meaning: str
+
+
+class BillDifference(msgspec.Struct):
+    """The part of the gap that has one cause, under one heading of the bill."""
+
+    what: str
+    cause: GapCause
+    since: date
+    until: date
+    usd: Decimal
+
+
+class AccountGapDetail(AccountGap):
+    """One account's gap by day and by cause."""
+
+    days: Annotated[list[BilledDays], describe("Usage only, without tax, credits or other fees.")]
+    causes: list[ExplainedCause]
+    differences: list[BillDifference]
+    next_steps: list[str]
+    implied_rates: list[str]
+    price_lines: list[str]
+    notes: list[str]
+
+
+class BillOverview(msgspec.Struct):
+    """Every account compared with its stored bills, and one account in detail."""
+
+    since: date
+    until: date
+    accounts: list[AccountGap]
+    chosen: AccountGapDetail | None
+
+
+def bill_overview(
+    context: AppContext,
+    since: str | None = None,
+    until: str | None = None,
+    provider: str | None = None,
+    account_name: str | None = None,
+) -> BillOverview:
+    """Compare stored bills, and detail the named account or the one with the largest difference."""
+    if account_name and not provider:
+        raise InputError("Name the account's provider too, as in provider=openai.")
+    first, last = _parse_period(since, until, context.settings.zone)
+    outcomes = reconcile_all_accounts(context.store, context.prices, first, last, fetch=False)
+    results = [outcome.reconciliation for outcome in outcomes]
+    accounts = [_account_gap(context, outcome) for outcome in outcomes]
+    choices = list(zip(results, accounts, strict=True))
+    if provider:
+        named = find_account(context.settings, provider, account_name)
+        wanted = named.provider.name, named.name
+        choices = [(r, gap) for r, gap in choices if (gap.provider, gap.account) == wanted]
+    chosen = max(choices, key=lambda c: (c[1].disputed_usd, c[1].ledger_usd), default=None)
+    last = last or max([first, *(result.until for result in results)])
+    return BillOverview(first, last, accounts, _detail(context, *chosen) if chosen else None)
+
+
+def _parse_period(since: str | None, until: str | None, zone: tzinfo) -> tuple[date, date | None]:
+    """The default is this month. In its first week, while bills arrive, last month is included."""
+    today, last = parse_days("today", zone)[0], parse_days(until, zone)[1] if until else None
+    first = parse_days(since, zone)[0] if since else (last or today - timedelta(7)).replace(day=1)
+    if last and last < first:
+        raise InputError(f"The period ends ({last}) before it begins ({first}).")
+    if ((last or today) - first).days > _MAX_DAYS:
+        raise InputError(f"Bills are shown for up to {_MAX_DAYS} days. Choose a shorter period.")
+    return first, last
+
+
+def _account_gap(context: AppContext, outcome: AccountOutcome) -> AccountGap:
+    result = outcome.reconciliation
+    calls = Selection(billed_calls_query(result), context.settings.zone)
+    total = total_line(context.store, calls.query, COST_MEASURES)
+    return AccountGap(
+        provider=result.provider,
+        account=result.account,
+        name=texts.account_label(result),
+        status=texts.status_text(outcome).replace("_", " "),
+        timezone=str(calls.query.zone),
+        calls=LinkedCost.build(total.figures(), calls),
+        ledger_usd=usd(result.ledger_nanos),
+        billed_usd=usd(result.billed_nanos) if result.sources else None,
+        gap_usd=usd(result.gap_nanos) if result.sources else None,
+        disputed_usd=usd(result.disputed_nanos),
+        tolerance_usd=usd(result.tolerated_nanos),
+        within_tolerance=result.is_within_tolerance,
+    )
+
+
+def _detail(context: AppContext, result: Reconciliation, gap: AccountGap) -> AccountGapDetail:
+    calls, causes = Selection(billed_calls_query(result), context.settings.zone), result.causes
+    return AccountGapDetail(
+        **msgspec.structs.asdict(gap),
+        days=[
+            BilledDays(
+                d.since,
+                d.until,
+                LinkedFigures.build(sum_totals(d.calls).figures(), calls.between(d.since, d.until)),
+                usd(d.moved_nanos),
+                optional_usd(d.billed_nanos),
+                optional_usd(d.gap_nanos),
+            )
+            for d in daily_gaps(context.store, result)
+        ],
+        causes=[
+            ExplainedCause(cause, usd(causes[cause]), meaning)
+            for cause, meaning in texts.cause_descriptions(result).items()
+        ],
+        differences=[
+            BillDifference(*item[:4], usd(item.nanos)) for item in texts.largest_differences(result)
+        ],
+        next_steps=texts.next_steps(result),
+        implied_rates=texts.implied_rates(result),
+        price_lines=result.price_lines,
+        notes=list(texts.reconciliation_notes(result)) if result.sources else [],
+    )

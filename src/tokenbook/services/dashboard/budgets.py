@@ -1,0 +1,148 @@
+"""The Budgets page: usage, forecasts and the history of alerts."""
+
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec.structs import asdict
+
+from tokenbook.alerts.alert import AlertLevel
+from tokenbook.budgets.scope import BudgetScope
+from tokenbook.budgets.status import BudgetStatus, burn_down
+from tokenbook.model.money import usd
+from tokenbook.model.periods import now_ms
+from tokenbook.render.budgets import budget_limit_text, used_percent
+from tokenbook.reports.queries import budget_query
+from tokenbook.services.alerts import list_alerts
+from tokenbook.services.budgets import budget_usage, current_statuses
+from tokenbook.services.context import AppContext
+from tokenbook.services.dashboard.figures import Link, describe
+from tokenbook.services.dashboard.selection import Selection
+
+
+class LinkedAllowance(msgspec.Struct):
+    """How much of one allowance is used. `link` is null if no filter selects just its calls."""
+
+    value: str | None
+    spent_usd: Decimal
+    assumed_usd: Decimal
+    held_usd: Decimal
+    used_usd: Annotated[Decimal, describe("Spent plus assumed.")]
+    used: Annotated[str, describe("The whole percentage of the limit that is used.")]
+    remaining_usd: Decimal
+    forecast_usd: Decimal | None
+    not_priced: int
+    link: Link | None
+
+
+class CumulativeUsage(msgspec.Struct):
+    """What an allowance had used by the end of a day."""
+
+    day: date
+    used_usd: Decimal
+    link: Link | None
+
+
+class BudgetCard(msgspec.Struct):
+    """A budget in its current period, with its most used allowances."""
+
+    name: str
+    terms: str
+    action: Literal["alert", "block"]
+    limit_usd: Decimal
+    period: str
+    per: str | None
+    since: date | None
+    until: date | None
+    resets_at: datetime | None
+    allowance_count: int
+    allowances: list[LinkedAllowance]
+    burn_down: Annotated[list[CumulativeUsage], describe("The most used allowance, day by day.")]
+
+
+class ShownDelivery(msgspec.Struct):
+    """The attempts to send an alert to one channel."""
+
+    channel: str
+    attempts: int
+    failure: str | None
+
+
+class ShownAlert(msgspec.Struct):
+    """An alert and its deliveries."""
+
+    time: datetime
+    rule: str
+    level: AlertLevel
+    title: str
+    body: str
+    status: Literal["recorded", "pending", "delivered"]
+    deliveries: list[ShownDelivery]
+
+
+class BudgetsAndAlerts(msgspec.Struct):
+    """Every budget, and the latest alerts."""
+
+    timezone: str
+    today: date
+    budgets: list[BudgetCard]
+    alerts: list[ShownAlert]
+
+
+def budgets_and_alerts(
+    context: AppContext, max_allowances: int, max_alerts: int
+) -> BudgetsAndAlerts:
+    zone = context.settings.zone
+    alerts = list_alerts(context.home, context.settings, max_alerts).alerts
+    return BudgetsAndAlerts(
+        str(zone),
+        datetime.now(zone).date(),
+        budget_cards(context, max_allowances, with_days=True),
+        msgspec.convert(alerts, list[ShownAlert], from_attributes=True),
+    )
+
+
+def budget_cards(
+    context: AppContext, max_allowances: int, with_days: bool = False
+) -> list[BudgetCard]:
+    return [_card(context, s, max_allowances, with_days) for s in current_statuses(context)]
+
+
+def _card(
+    context: AppContext, status: BudgetStatus, max_allowances: int, with_days: bool
+) -> BudgetCard:
+    usage, zone = budget_usage(status, max_allowances), context.settings.zone
+    scope = BudgetScope(status.budget, zone)
+    query = budget_query(context.store, scope, status)
+
+    def link(value: str | None, until: date | None) -> str | None:
+        if query is None:
+            return None
+        selection = Selection(query, zone).between(usage.since, until)
+        return (selection.only(usage.per, value) if usage.per else selection).link()
+
+    most_used, has_days = usage.allowances[0].value, with_days and usage.period != "day"
+    days = burn_down(context.store, scope, most_used, now_ms()) if has_days else []
+    return BudgetCard(
+        name=usage.name,
+        terms=budget_limit_text(status.budget),
+        action=usage.action,
+        limit_usd=usage.limit_usd,
+        period=usage.period,
+        per=usage.per,
+        since=usage.since,
+        until=usage.until,
+        resets_at=usage.resets_at,
+        allowance_count=len(status.allowances),
+        allowances=[
+            LinkedAllowance(
+                **asdict(allowance),
+                used_usd=allowance.used_usd,
+                used=used_percent(allowance.used_usd, usage.limit_usd),
+                link=link(allowance.value, usage.until),
+            )
+            for allowance in usage.allowances
+        ],
+        burn_down=[CumulativeUsage(day, usd(nanos), link(most_used, day)) for day, nanos in days],
+    )

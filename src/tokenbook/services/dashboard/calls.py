@@ -1,0 +1,196 @@
+"""The Calls, Call and Sessions pages."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from tokenbook.model.call import PUBLIC_FIELDS, Call
+from tokenbook.model.periods import from_ms, load_zone
+from tokenbook.model.transcript import TurnKind
+from tokenbook.model.usage import CostStatus, UsageStatus
+from tokenbook.reports.rankings import total_line
+from tokenbook.reports.report import ReportLine
+from tokenbook.services.calls import Repricing, get_call
+from tokenbook.services.context import AppContext
+from tokenbook.services.dashboard.figures import FilteredResult, LinkedFigures, describe
+from tokenbook.services.dashboard.selection import Selection
+
+
+class ListedCall(msgspec.Struct):
+    """A call, with the same fields as in `tokenbook calls`."""
+
+    id: str
+    time: datetime
+    provider: str
+    account: str
+    api: str
+    model: str | None
+    response_id: str | None
+    request_id: str | None
+    attempt: int | None
+    source: str
+    key: str | None
+    billing: str
+    recorded_at: datetime
+    endpoint: str
+    client: str | None
+    status: int | None
+    error: str | None
+    finish_reason: str | None
+    tier: str | None
+    region: str | None
+    completion_window: str | None
+    mode: str | None
+    latency_ms: int | None
+    first_token_ms: int | None
+    feature: str | None
+    user: str | None
+    session: str | None
+    tags: dict[str, str]
+    input_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
+    cost_usd: Decimal | None
+    list_usd: Decimal | None
+    usage_status: UsageStatus
+    usage_note: str | None
+    cost_status: CostStatus
+    cost_note: str | None
+    list_status: CostStatus | None
+    retold: bool
+    summarizes: Annotated[int | None, describe("For a summary, the number of pruned calls in it.")]
+
+    @classmethod
+    def build(cls, call: Call, **extra: Any) -> Self:
+        return cls(**{name: getattr(call, name) for name in PUBLIC_FIELDS}, **extra)
+
+
+class CallPage(FilteredResult):
+    """One page of calls, newest first, and the total of all matching calls."""
+
+    calls: list[ListedCall]
+    next: Annotated[
+        str | None, describe("Pass as `before` for older calls. Null on the last page.")
+    ]
+
+
+class ListedCharge(msgspec.Struct):
+    """One line of a call's cost."""
+
+    model: str | None
+    kind: str
+    quantity: int
+    rate: Decimal | None
+    per: Annotated[int, describe("The quantity that `rate` is the price of.")]
+    source: str | None
+    cost_usd: Decimal | None
+
+
+class ShownTurn(msgspec.Struct):
+    """One message of a stored prompt or response."""
+
+    heading: str
+    role: str
+    kind: TurnKind
+    name: str | None
+    text: str
+
+
+class ShownTranscript(msgspec.Struct):
+    """A call's stored prompt and response."""
+
+    prompt: list[ShownTurn]
+    answer: list[ShownTurn]
+    notes: list[str]
+
+
+class CallDetail(ListedCall):
+    """A call with its charges, its raw usage and any stored prompt."""
+
+    charges: list[ListedCharge]
+    raw_usage: Annotated[Any, describe("The provider's usage object.")]
+    raw_usage_json: Annotated[str | None, describe("The same as text, with every digit as sent.")]
+    repricings: list[Repricing]
+    transcript: Annotated[ShownTranscript | None, describe("Null unless stored and not expired.")]
+    timezone: str
+
+
+class SessionFigures(LinkedFigures):
+    """The totals of one session. `user` and `feature` are those of its latest call."""
+
+    name: str
+    first_time: datetime
+    last_time: datetime
+    user: str | None
+    feature: str | None
+
+
+class SessionList(FilteredResult):
+    """The latest or the most expensive sessions. `total` covers all calls that have a session."""
+
+    sessions: list[SessionFigures]
+    has_more: bool
+
+
+def call_page(
+    context: AppContext, selection: Selection, limit: int, before: str | None
+) -> CallPage:
+    """Return up to `limit` calls. `before` is the `next` cursor of the previous page."""
+    time_ms, _, call_id = (before or "").partition(":")
+    cursor = (int(time_ms), call_id) if before else None
+    calls = context.store.page(selection.query, limit + 1, cursor)
+    shown = calls[:limit]
+    return CallPage.build(
+        context,
+        selection.query,
+        total=_total(context, selection),
+        calls=[ListedCall.build(call) for call in shown],
+        next=f"{shown[-1].time_ms}:{shown[-1].id}" if len(calls) > limit else None,
+    )
+
+
+def call_detail(context: AppContext, identifier: str, zone: str | None) -> CallDetail:
+    stored = get_call(context, identifier)
+    call, transcript = stored.call, stored.transcript
+    return CallDetail.build(
+        call,
+        charges=msgspec.convert(call.charges, list[ListedCharge], from_attributes=True),
+        raw_usage=call.raw_usage_json and msgspec.json.decode(call.raw_usage_json),
+        raw_usage_json=call.raw_usage_json,
+        repricings=stored.repricings,
+        transcript=msgspec.convert(transcript, ShownTranscript | None, from_attributes=True),
+        timezone=str(load_zone(zone or context.settings.timezone)),
+    )
+
+
+def list_sessions(
+    context: AppContext, selection: Selection, limit: int, order: Literal["recent", "cost"]
+) -> SessionList:
+    with_session = selection.without("session", [None])
+    sessions = context.store.sessions(with_session.query, limit + 1, order)
+    return SessionList.build(
+        context,
+        with_session.query,
+        total=_total(context, with_session),
+        sessions=[
+            SessionFigures.build(
+                ReportLine((), session.totals).figures(),
+                selection.only("session", session.name),
+                name=session.name,
+                first_time=from_ms(session.first_ms),
+                last_time=from_ms(session.last_ms),
+                user=session.user,
+                feature=session.feature,
+            )
+            for session in sessions[:limit]
+        ],
+        has_more=len(sessions) > limit,
+    )
+
+
+def _total(context: AppContext, selection: Selection) -> LinkedFigures:
+    return LinkedFigures.build(total_line(context.store, selection.query).figures(), selection)

@@ -1,0 +1,124 @@
+"""The parts that several of the dashboard's results share."""
+
+from collections.abc import Sequence
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Any, Self
+
+import msgspec
+
+from tokenbook.ledger.query import Query
+from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS, TAG_PREFIX
+from tokenbook.reports.rankings import REST, Ranking
+from tokenbook.reports.report import (
+    SUMMARIES_NOTE,
+    ReportFigures,
+    ReportLine,
+    StatusCounts,
+    pruning_notes,
+)
+from tokenbook.services.context import AppContext
+from tokenbook.services.dashboard.selection import Selection
+
+# Tag names are suggested from this many of the latest calls.
+_CALLS_SAMPLED = 200
+
+
+def describe(text: str) -> msgspec.Meta:
+    """Give a field a description in the OpenAPI document."""
+    return msgspec.Meta(description=text)
+
+
+Link = Annotated[str, describe("The page that lists these calls. Prefix /api for its JSON.")]
+
+
+class LinkedCost(msgspec.Struct):
+    """What some calls cost, how certain that is, and a link to them."""
+
+    calls: int
+    cost_usd: Decimal | None
+    cost_status: StatusCounts
+    link: Link
+
+    @classmethod
+    def build(cls, figures: ReportFigures, selection: Selection, **extra: Any) -> Self:
+        """Copy the figures that this class has. `extra` holds the fields that a subclass adds."""
+        shared = (name for name in ReportFigures.__struct_fields__ if name in cls.__struct_fields__)
+        fields = {name: getattr(figures, name) for name in shared}
+        return cls(**fields, link=selection.link(), **extra)
+
+
+class LinkedFigures(LinkedCost):
+    """The totals of some calls, and a link to them. An unknown figure is null."""
+
+    input_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
+    free_list_usd: Decimal
+    subscription_calls: int
+    subscription_list_usd: Decimal | None
+    subscription_status: StatusCounts
+    errors: int
+    mean_latency_ms: int | None
+    mean_first_token_ms: int | None
+
+
+class GroupFigures(LinkedFigures):
+    """The calls that share a value or, if `is_rest` is true, the calls in no other group."""
+
+    value: str | int | None
+    is_rest: bool
+
+    @classmethod
+    def for_line(
+        cls, line: ReportLine, ranking: Ranking, selection: Selection, **extra: Any
+    ) -> Self:
+        """Build the group for one of a ranking's lines, or for a cell in that line's column."""
+        value, narrowed = line.group[0] if line.group else None, narrow(selection, ranking, line)
+        return cls.build(line.figures(), narrowed, value=value, is_rest=line.group == REST, **extra)
+
+
+def narrow(selection: Selection, ranking: Ranking, line: ReportLine) -> Selection:
+    """Narrow a selection to the calls of one line of a ranking."""
+    if line.group == REST:
+        return selection.without(ranking.dimension, ranking.values)
+    return selection.only(ranking.dimension, line.group[0])
+
+
+def groups(
+    selection: Selection, ranking: Ranking, lines: Sequence[ReportLine] = ()
+) -> list[GroupFigures]:
+    """Build a group for each line of a ranking, or for each cell of one row of a table."""
+    return [GroupFigures.for_line(line, ranking, selection) for line in lines or ranking.lines]
+
+
+class FilteredResult(msgspec.Struct):
+    """The fields of every result that can be filtered by period and by field."""
+
+    since: date | None
+    until: date | None
+    timezone: str
+    total: LinkedFigures
+    dimensions: Annotated[list[str], describe("The fields and recent tags to group or filter by.")]
+    is_ledger_empty: bool
+    notes: list[str]
+
+    @classmethod
+    def build(cls, context: AppContext, query: Query, **fields: Any) -> Self:
+        """Fill in the common fields. `fields` holds `total` and the fields that a subclass adds."""
+        store = context.store
+        latest = store.page(Query(), _CALLS_SAMPLED)
+        tags = sorted({TAG_PREFIX + name for call in latest for name in call.tags})
+        notes = [SUMMARIES_NOTE] if store.has_summaries(query) else []
+        notes += filter(None, [*pruning_notes(store, query), context.prices.catalog.age_warning])
+        return cls(
+            since=query.since,
+            until=query.until,
+            timezone=str(query.zone),
+            dimensions=[*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS, *tags],
+            is_ledger_empty=not latest,
+            notes=notes,
+            **fields,
+        )

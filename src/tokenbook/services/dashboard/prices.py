@@ -1,0 +1,78 @@
+"""The Prices page: the rates in effect, and the models that have none."""
+
+from datetime import date
+from typing import Annotated
+
+import msgspec
+
+from tokenbook.ledger.query import Query
+from tokenbook.render.money import price_details_text, price_entry_template
+from tokenbook.reports.price_list import ListedPrice, prices_in_use, providers_in, search_prices
+from tokenbook.reports.unpriced import LACKS_A_RATE, top_unpriced_models
+from tokenbook.services.context import AppContext
+from tokenbook.services.dashboard.figures import LinkedFigures, describe
+from tokenbook.services.dashboard.selection import Selection
+
+_MAX_MODELS = 100
+
+
+class DescribedPrice(ListedPrice, frozen=True):
+    """A price as in `tokenbook prices`. Token rates are in USD per million."""
+
+    other_terms: str
+
+
+class UnpricedFigures(LinkedFigures):
+    """The calls to one model that lack a rate, and the settings that would price them."""
+
+    provider: str
+    model: str | None
+    is_priced_now: Annotated[bool, describe("Whether `tokenbook reprice` would price them now.")]
+    settings_lines: list[str]
+
+
+class PriceOverview(msgspec.Struct):
+    """Rates with their dates and sources, and the models whose calls lack a rate."""
+
+    as_of: date
+    are_in_use: Annotated[bool, describe("True if `prices` has the models in the ledger.")]
+    prices: list[DescribedPrice]
+    unpriced: list[UnpricedFigures]
+    providers: list[str]
+    notes: list[str]
+
+
+def price_overview(
+    context: AppContext, text: str, provider: str | None, day: date | None
+) -> PriceOverview:
+    """Search the prices. With no text and no provider, list the models in the ledger."""
+    book, zone = context.prices, context.settings.zone
+    used = context.store.top(Query(("provider", "model")), _MAX_MODELS)
+    are_in_use = bool(used) and not (text or provider)
+    if are_in_use:
+        prices = prices_in_use(book, [(str(p), str(model)) for p, model in used if model], day)
+    else:
+        prices = search_prices(book, text, provider, day)
+    lacking = Selection(Query(where=LACKS_A_RATE, zone=zone), zone)
+    unpriced = [
+        UnpricedFigures.build(
+            entry.line.figures(),
+            lacking.only("provider", entry.line.group[0]).only("model", entry.line.group[1]),
+            provider=entry.line.group[0],
+            model=entry.line.group[1],
+            is_priced_now=entry.is_priced_now,
+            settings_lines=list(map(price_entry_template, entry.entries)),
+        )
+        for entry in top_unpriced_models(context.store, book)
+    ]
+    return PriceOverview(
+        book.catalog.as_of,
+        are_in_use,
+        [
+            DescribedPrice(**msgspec.structs.asdict(p), other_terms=price_details_text(p))
+            for p in prices
+        ],
+        unpriced,
+        providers_in(book),
+        list(filter(None, [book.catalog.age_warning])),
+    )

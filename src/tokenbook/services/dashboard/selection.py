@@ -1,0 +1,75 @@
+"""A selection of calls, and the dashboard URL that lists them."""
+
+import re
+from collections.abc import Iterable
+from datetime import date, tzinfo
+from urllib.parse import quote, urlencode
+
+import msgspec
+from msgspec.structs import replace
+
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.model.call import PERIOD_DIMENSIONS
+from tokenbook.model.periods import period_days
+from tokenbook.reports.queries import parse_days
+
+
+def build_url(path: str, parameters: Iterable[tuple[str, object]]) -> str:
+    """Join a path and its query parameters, leaving out those that are None."""
+    pairs = [(name, str(value)) for name, value in parameters if value is not None]
+    return f"{path}?{urlencode(pairs, safe='=!:/', quote_via=quote)}" if pairs else path
+
+
+def quote_field(dimension: str) -> str:
+    """Escape a field's name for a `where` condition, since a tag's name can contain = or !."""
+    return re.sub(r"[=!%\s]", lambda match: quote(match[0]), dimension)
+
+
+class Selection(msgspec.Struct, frozen=True):
+    """A query that can be narrowed step by step and turned into a link."""
+
+    query: Query
+    # A link names its time zone only if it is not this one.
+    home_zone: tzinfo
+
+    def with_query(self, query: Query) -> "Selection":
+        return Selection(query, self.home_zone)
+
+    def between(self, since: date | None, until: date | None) -> "Selection":
+        return self.with_query(replace(self.query, since=since, until=until, end_ms=None))
+
+    def only(self, dimension: str, value: object) -> "Selection":
+        """Keep the calls that have this value. None selects the calls that have no value."""
+        query = self.query
+        if dimension in PERIOD_DIMENSIONS:
+            first, last = parse_days(str(value)[:10], None)
+            first, last = period_days(dimension, first) if dimension == "week" else (first, last)
+            since, until = max(first, query.since or first), min(last, query.until or last)
+            query = replace(query, since=since, until=until)
+        if dimension == "hour" or dimension not in PERIOD_DIMENSIONS:
+            # Conditions on one field are joined with OR, so the earlier ones must be dropped.
+            kept = [f for f in query.where if f.dimension != dimension or f.exclude]
+            query = replace(query, where=(*kept, Filter(dimension, _filter_values([value]))))
+        return self.with_query(query)
+
+    def without(self, dimension: str, values: Iterable[object]) -> "Selection":
+        excluded = Filter(dimension, _filter_values(values), exclude=True)
+        return self.with_query(replace(self.query, where=(*self.query.where, excluded)))
+
+    def link(self) -> str:
+        return self.link_with_conditions(
+            f"{quote_field(condition.dimension)}{'!=' if condition.exclude else '='}{value}"
+            for condition in self.query.where
+            for value in condition.values
+        )
+
+    def link_with_conditions(self, conditions: Iterable[str]) -> str:
+        """Link to the calls of the same period that meet these conditions instead."""
+        query, where = self.query, (("where", condition) for condition in conditions)
+        zone = None if str(query.zone) == str(self.home_zone) else query.zone
+        period = [("since", query.since), ("until", query.until), ("tz", zone)]
+        return build_url("/calls", [*period, ("end_ms", query.end_ms), *where])
+
+
+def _filter_values(values: Iterable[object]) -> tuple[str, ...]:
+    return tuple("" if value is None else str(value) for value in values)

@@ -1,0 +1,164 @@
+"""The JSON API. To add a route, write a function that returns a use case's result."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from datetime import UTC
+from functools import wraps
+from io import StringIO
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+
+from tokenbook.model.money import encode_json
+from tokenbook.render.machine import BYTE_ORDER_MARK, print_csv
+from tokenbook.reports.queries import parse_days
+from tokenbook.services.context import AppContext, SettingsCache
+from tokenbook.services.dashboard import breakdowns
+from tokenbook.services.dashboard.bills import BillOverview, bill_overview
+from tokenbook.services.dashboard.budgets import BudgetsAndAlerts, budgets_and_alerts
+from tokenbook.services.dashboard.calls import (
+    CallDetail,
+    CallPage,
+    SessionList,
+    call_detail,
+    call_page,
+    list_sessions,
+)
+from tokenbook.services.dashboard.insights import Insights, find_insights
+from tokenbook.services.dashboard.prices import PriceOverview, price_overview
+from tokenbook.web import parameters
+from tokenbook.web.measures import MEASURES
+
+Handler = TypeVar("Handler", bound=Callable[..., msgspec.Struct])
+
+SCHEMA_REF = "#/components/schemas/{name}"
+# The result type of every route, for the OpenAPI document.
+RESULT_TYPES: list[type] = []
+
+router = APIRouter(prefix="/api")
+
+
+def json_content(result_type: type) -> dict[str, Any]:
+    """Describe a response body for OpenAPI, by reference to its type's schema."""
+    schema = {"$ref": SCHEMA_REF.format(name=result_type.__name__)}
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def json_response(
+    result: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(encode_json(result), status, headers, media_type="application/json")
+
+
+def route(path: str, method: str = "GET") -> Callable[[Handler], Handler]:
+    """Serve a handler's result as JSON. The handler is returned as it is, for a page to call."""
+
+    def register(handler: Handler) -> Handler:
+        @wraps(handler)
+        def endpoint(**arguments: Any) -> Response:
+            return json_response(handler(**arguments))
+
+        result_type = get_type_hints(handler)["return"]
+        RESULT_TYPES.append(result_type)
+        responses: dict[int | str, dict[str, Any]] = {200: json_content(result_type)}
+        router.api_route(path, methods=[method], response_model=None, responses=responses)(endpoint)
+        return handler
+
+    return register
+
+
+def _open(request: Request) -> AbstractContextManager[AppContext]:
+    # This is not a FastAPI dependency, which could open the connection in another thread.
+    cache: SettingsCache = request.app.state.settings_cache
+    return cache.open_snapshot()
+
+
+@route("/overview")
+def overview(
+    request: Request, params: Annotated[parameters.OverviewParams, Query()]
+) -> breakdowns.Overview:
+    """This month and its forecast, and a period (30 days by default) by model, feature and user."""
+    with _open(request) as context:
+        return breakdowns.overview(context, params.selection(context))
+
+
+@route("/explore")
+def explore(
+    request: Request, params: Annotated[parameters.ExploreParams, Query()]
+) -> breakdowns.Exploration:
+    """Cost, tokens, errors and percentiles, broken down by one or two dimensions."""
+    dimensions, measure = params.dimensions(), MEASURES[params.measure]
+    with _open(request) as context:
+        selection, is_timing = params.selection(context), measure.unit == "ms"
+        return breakdowns.explore(
+            context, selection, dimensions, params.limit, measure.order, is_timing
+        )
+
+
+@router.get("/explore.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
+def explore_csv(request: Request, params: Annotated[parameters.ExploreParams, Query()]) -> Response:
+    """Every group, as in `tokenbook report --format csv`, with percentiles."""
+    with _open(request) as context:
+        query = msgspec.structs.replace(params.selection(context).query, by=params.dimensions())
+        columns, rows = breakdowns.explore_table(context, query)
+    text = StringIO()
+    print_csv(columns, rows, text)
+    headers = {"content-disposition": 'attachment; filename="tokenbook.csv"'}
+    return Response(BYTE_ORDER_MARK + text.getvalue(), headers=headers, media_type="text/csv")
+
+
+@route("/calls")
+def calls(request: Request, params: Annotated[parameters.CallsParams, Query()]) -> CallPage:
+    """One page of calls, and the total of all matching calls."""
+    with _open(request) as context:
+        return call_page(context, params.selection(context), params.limit, params.before)
+
+
+@route("/sessions")
+def sessions(
+    request: Request, params: Annotated[parameters.SessionsParams, Query()]
+) -> SessionList:
+    """The latest or the most expensive sessions."""
+    with _open(request) as context:
+        return list_sessions(context, params.selection(context), params.limit, params.order)
+
+
+@route("/calls/{identifier:path}")
+def call(
+    request: Request, identifier: str, params: Annotated[parameters.CallParams, Query()]
+) -> CallDetail:
+    """One call, by its own id or by the provider's response id or request id."""
+    with _open(request) as context:
+        return call_detail(context, identifier, params.tz)
+
+
+@route("/bills")
+def bills(request: Request, params: Annotated[parameters.BillsParams, Query()]) -> BillOverview:
+    """Each account compared with its stored bills, and one in detail. Nothing is fetched."""
+    with _open(request) as context:
+        return bill_overview(context, params.since, params.until, params.provider, params.account)
+
+
+@route("/budgets")
+def budgets(
+    request: Request, params: Annotated[parameters.BudgetsParams, Query()]
+) -> BudgetsAndAlerts:
+    """Each budget in its current period, and the history of alerts."""
+    with _open(request) as context:
+        return budgets_and_alerts(context, params.limit, params.alerts)
+
+
+@route("/insights")
+def insights(request: Request, params: Annotated[parameters.InsightsParams, Query()]) -> Insights:
+    """The results of `explain` and `savings`. Without dates, each uses its command's default."""
+    with _open(request) as context:
+        return find_insights(context, params.selection(context), params.against)
+
+
+@route("/prices")
+def prices(request: Request, params: Annotated[parameters.PricesParams, Query()]) -> PriceOverview:
+    """Rates with their dates and sources, and the models whose calls lack a rate."""
+    day = None if params.history else parse_days(params.on or "today", UTC)[0]
+    with _open(request) as context:
+        return price_overview(context, params.search.strip(), params.provider or None, day)

@@ -1,0 +1,146 @@
+"""Formats numbers, dates, names and links for the pages. Templates know this module as `fmt`."""
+
+import math
+import re
+from datetime import date, datetime, tzinfo
+from decimal import Decimal
+from urllib.parse import quote
+
+from markupsafe import Markup
+
+from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
+from tokenbook.model.periods import from_ms, load_zone
+from tokenbook.render.report import group_label
+from tokenbook.render.tables import printable
+from tokenbook.services.dashboard.selection import build_url, quote_field
+from tokenbook.web.charts import Number
+
+NOT_KNOWN = "\N{EN DASH}"
+REST_LABEL = "All others"
+BUDGET_PERIODS = {"day": "today", "week": "this week", "month": "this month", "total": "in total"}
+_TITLES = {"api": "API", "status": "HTTP status"}
+
+
+def title(name: str) -> str:
+    if name.startswith(TAG_PREFIX):
+        return f"Tag {printable(name.removeprefix(TAG_PREFIX))}"
+    return _TITLES.get(name) or name.replace("_", " ").capitalize()
+
+
+def label(value: object, dimension: str, is_rest: bool = False) -> str:
+    if is_rest:
+        return REST_LABEL
+    if value is None or dimension not in PERIOD_DIMENSIONS:
+        return group_label(dimension, value)
+    if dimension == "month":
+        return f"{date.fromisoformat(f'{value}-01'):%b %Y}"
+    moment = datetime.fromisoformat(str(value))
+    return f"{day(moment)}, {moment:%H:%M}" if dimension == "hour" else day(moment)
+
+
+def day(moment: date) -> str:
+    return f"{moment:%b} {moment.day}"
+
+
+def recent_day(moment: datetime) -> str:
+    """Add the year only if the day could be mistaken for one in another year."""
+    is_near = abs(datetime.now(moment.tzinfo) - moment).days < 300
+    return day(moment) + ("" if is_near else f", {moment.year}")
+
+
+def instant(time_ms: int, zone: str) -> str:
+    moment = from_ms(time_ms).astimezone(load_zone(zone))
+    return f"{day(moment)}, {moment:%H:%M}"
+
+
+def date_range(since: date | None, until: date | None) -> str:
+    if not (since and until):
+        end = since or until
+        return f"{'Since' if since else 'Until'} {day(end)}, {end.year}" if end else "All time"
+    first = day(since) + ("" if since.year == until.year else f", {since.year}")
+    return ("" if since == until else f"{first} \N{EN DASH} ") + f"{day(until)}, {until.year}"
+
+
+def count(number: int | None) -> str:
+    return NOT_KNOWN if number is None else f"{number:,}"
+
+
+def calls(number: int) -> str:
+    return f"{number:,} call{'' if number == 1 else 's'}"
+
+
+def compact(number: Number | None) -> str:
+    if number is None:
+        return NOT_KNOWN
+    for size, letter in ((10**9, "B"), (10**6, "M"), (10**3, "K")):
+        if number >= size * 0.9995:
+            return f"{float(f'{number / size:.3g}'):,g}{letter}"
+    return f"{number:.9f}".rstrip("0").rstrip(".")
+
+
+def round_amount(sign: str, amount: float) -> str:
+    digits = compact(amount)
+    return sign + digits + "0" * bool(re.search(r"\.\d$", digits))
+
+
+def duration(ms: Number | None) -> str:
+    if ms is None:
+        return NOT_KNOWN
+    return f"{ms:.0f} ms" if ms < 1000 else f"{ms / 1000:,.1f} s"
+
+
+def percent(part: Number | None, whole: Number | None = 1) -> str:
+    """Never round a part up to 100% or down to 0%."""
+    if part is None or not whole:
+        return NOT_KNOWN
+    tenths = 1000 * float(part) / float(whole)
+    if 0 < tenths < 1:
+        return "<0.1%"
+    return f"{(math.floor(tenths) if 999 < tenths < 1000 else round(tenths)) / 10:,g}%"
+
+
+def change(difference: Number, before: Number) -> str:
+    return ("↑ " if difference > 0 else "↓ ") + percent(abs(float(difference)), before)
+
+
+def period(first_day: str | None, since: date | None, until: date | None) -> str:
+    """Describe a relative period in words, such as "Last 7 days", and any other by its dates."""
+    if first_day and (ago := re.fullmatch(r"(\d+)d", first_day)):
+        return f"Last {int(ago[1]) + 1} days"
+    return "Today" if first_day == "today" else date_range(since, until)
+
+
+def rate(amount: Decimal) -> str:
+    whole, _, fraction = f"{round(amount, 9):,f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+def exact(amount: Decimal | None) -> str:
+    return "" if amount is None else f"{amount:f}"
+
+
+def latest_months(zone: tzinfo, number: int = 3) -> list[str]:
+    today = datetime.now(zone)
+    months = (divmod(today.year * 12 + today.month - 1 - ago, 12) for ago in range(number))
+    return sorted(f"{year}-{month + 1:02d}" for year, month in months)
+
+
+def call_url(call_id: str, zone: str | None) -> str:
+    return build_url(f"/calls/{quote(call_id, safe='')}", [("tz", zone)])
+
+
+def filter_url(dimension: str, value: object) -> str:
+    return build_url("/calls", [("where", f"{quote_field(dimension)}={value}")])
+
+
+def errors_url(link: str) -> str:
+    """Narrow a link to the calls that failed."""
+    return f"{link}{'&' if '?' in link else '?'}where=error!="
+
+
+def with_code(text: str) -> Markup:
+    """Show the text between backquotes as code, and escape all of it."""
+    parts = re.split(r"`([^`]+)`", text)
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts)
+    )

@@ -1,1 +1,0 @@
-"""One module for each page. A page shows what its twin under /api answers."""
