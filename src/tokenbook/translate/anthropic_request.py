@@ -3,6 +3,8 @@
 import base64
 import hashlib
 import re
+from functools import lru_cache
+from math import inf
 
 import msgspec
 
@@ -10,13 +12,14 @@ from tokenbook.translate import call_ids, schemas
 from tokenbook.translate.chat import CacheControl, ChatBody, Json
 from tokenbook.translate.conversation import LOST_STATE, PDF, HistoryCall, Media, TurnBuilder
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.model_features import ClaudeModel, claude_model
 from tokenbook.translate.request import (
+    NEWEST_VERSION,
     OfferedTool,
     ToolSet,
     check_options,
     fields_set,
     output_schema,
+    parse_model_version,
     read_tools,
     stop_sequences,
 )
@@ -24,6 +27,52 @@ from tokenbook.wire.decoding import raw_or_none
 
 THINKING = ("thinking", "redacted_thinking")
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_is_function_name = re.compile(r"[A-Za-z0-9_-]{1,128}").fullmatch
+API_VERSION = "2026-10-21"
+
+# Anthropic's SDKs reject a much higher limit unless the request streams.
+_UNSTREAMED_MAX_TOKENS = 16_384
+_MAX_USER_LENGTH = 256
+_MIN_BUDGET = 1024
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
+_MAX_BUDGET = 32_768
+_CHOICES = {None: "auto", "auto": "auto", "none": "none", "required": "any"}
+_CLAUDE_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!\d)")
+
+
+class ClaudeModel(msgspec.Struct, frozen=True, gc=False):
+    """The limits and features of a Claude model."""
+
+    version: tuple[int, int]
+    max_output: int
+    takes_forced_tools: bool
+    # The `thinking` type that turns thinking off, if the model has one.
+    thinking_off: str | None
+    # The maximum numbers of strict tools, optional parameters and union parameters in a request.
+    strict_limits: tuple[float, float, float]
+
+
+@lru_cache(maxsize=256)
+def claude_model(model: str) -> ClaudeModel:
+    version = parse_model_version(_CLAUDE_VERSION, model)
+    if version < (3, 7):
+        max_output = 8192 if version >= (3, 5) else 4096
+    else:
+        max_output = 32_000 if "opus" in model and version < (4, 5) else 64_000
+    is_lenient = version <= (5, 0) or ("haiku" in model and version <= (5, 5))
+    off = "disabled" if is_lenient and "fable" not in model and "mythos" not in model else None
+    if "sonnet" in model and version == (5, 5):
+        off = "between_tools"
+    # For an unrecognised name, send the forced call and let Anthropic decide.
+    takes_forced_tools = is_lenient or version == NEWEST_VERSION
+    return ClaudeModel(version, max_output, takes_forced_tools, off, _strict_limits(model, version))
+
+
+def _strict_limits(model: str, version: tuple[int, int]) -> tuple[float, float, float]:
+    if version < (4, 1):
+        return 0, 0, 0
+    is_raised = version == (5, 6) and ("opus" in model or "sonnet" in model)
+    return (256, inf, inf) if is_raised else (20, 24, 16)
 
 
 class _AnthropicTurns(TurnBuilder):
@@ -150,9 +199,6 @@ def _decode_text(data: str) -> str:
         raise Untranslatable("", "is not base64-encoded UTF-8 text. Encode it that way.") from None
 
 
-_is_function_name = re.compile(r"[A-Za-z0-9_-]{1,128}").fullmatch
-
-
 class _ToolDeclarations:
     """Declares tools, keeping `strict` only where Anthropic can enforce it.
 
@@ -203,17 +249,6 @@ class _ToolDeclarations:
         self._unions_left -= unions
         self._dropped += unenforced
         return schema
-
-
-API_VERSION = "2026-10-21"
-
-# Anthropic's SDKs reject a much higher limit unless the request streams.
-_UNSTREAMED_MAX_TOKENS = 16_384
-_MAX_USER_LENGTH = 256
-_MIN_BUDGET = 1024
-_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
-_MAX_BUDGET = 32_768
-_CHOICES = {None: "auto", "auto": "auto", "none": "none", "required": "any"}
 
 
 def anthropic_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:

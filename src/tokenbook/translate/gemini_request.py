@@ -1,17 +1,20 @@
 """Translates a Chat request into the body of Gemini's generateContent."""
 
 import re
+from functools import lru_cache
+
+import msgspec
 
 from tokenbook.translate import call_ids, schemas
-from tokenbook.translate.chat import CacheControl, ChatBody, Json
+from tokenbook.translate.chat import CacheControl, ChatBody, Effort, Json
 from tokenbook.translate.conversation import LOST_STATE, HistoryCall, Media, TurnBuilder
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.model_features import GeminiModel, gemini_model
 from tokenbook.translate.request import (
     ToolSet,
     check_options,
     fields_set,
     output_schema,
+    parse_model_version,
     read_tools,
     stop_sequences,
 )
@@ -24,6 +27,38 @@ _SAMPLING = {"temperature": "temperature", "top_p": "topP", "top_k": "topK", "se
 _PENALTIES = {"presence_penalty": "presencePenalty", "frequency_penalty": "frequencyPenalty"}
 _TIERS = {"default": "standard", "flex": "flex", "priority": "priority", "fast": "priority"}
 _is_function_name = re.compile(r"[A-Za-z_][A-Za-z0-9_.:-]{0,127}").fullmatch
+_VERSION = re.compile(r"gemini-(\d{1,2})(?:\.(\d{1,2}))?(?!\d)")
+_BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
+_MAX_BUDGET = 24_576
+_MIN_PRO_BUDGET = 128
+
+
+class GeminiModel(msgspec.Struct, frozen=True, gc=False):
+    """A Gemini model's name and version."""
+
+    name: str
+    version: tuple[int, int]
+
+    def thinking(self, effort: Effort) -> Json | None:
+        """Return the closest `thinkingConfig`, or None if the model does not support thinking."""
+        name, version = self.name, self.version
+        if version < (2, 5) or (version < (3, 0) and "image" in name):
+            return None
+        if version < (3, 0):
+            budget = _BUDGETS.get(effort, _MAX_BUDGET)
+            return {"thinkingBudget": max(budget, _MIN_PRO_BUDGET if "pro" in name else 0)}
+        if effort in ("none", "minimal"):
+            return {"thinkingLevel": "MINIMAL" if "flash" in name and version < (3, 7) else "LOW"}
+        if effort == "low" or (effort == "medium" and not name.startswith("gemini-3-pro")):
+            return {"thinkingLevel": effort.upper()}
+        has_xhigh = name.startswith(("gemini-4-neon", "gemini-4-hydrogen"))
+        return {"thinkingLevel": "XHIGH" if has_xhigh and effort in ("xhigh", "max") else "HIGH"}
+
+
+@lru_cache(maxsize=256)
+def gemini_model(model: str) -> GeminiModel:
+    is_old_gemma = model.startswith(("gemma-2", "gemma-3"))
+    return GeminiModel(model, (2, 0) if is_old_gemma else parse_model_version(_VERSION, model))
 
 
 class _GeminiTurns(TurnBuilder):

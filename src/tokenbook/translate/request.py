@@ -19,6 +19,8 @@ from tokenbook.translate.errors import Untranslatable
 from tokenbook.wire.decoding import BAD_JSON, check_value_count, decode
 
 MAX_MODEL_LENGTH = 256
+# A model whose name has no recognisable version is treated as the newest generation.
+NEWEST_VERSION = (99, 0)
 
 
 class _RoutingFields(msgspec.Struct, gc=False):
@@ -172,6 +174,11 @@ def check_options(chat: ChatBody) -> list[str]:
         if getattr(chat, name):
             raise Untranslatable(name, problem)
     return [name for name in _DROPPED_OPTIONS if getattr(chat, name)]
+
+
+def parse_model_version(pattern: re.Pattern[str], model: str) -> tuple[int, int]:
+    match = pattern.search(model)
+    return (int(match[1]), int(match[2] or 0)) if match else NEWEST_VERSION
 
 
 def fields_set(chat: ChatBody, names: Iterable[str]) -> list[str]:
