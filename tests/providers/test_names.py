@@ -23,6 +23,7 @@ SPECIFIC_BY_NATURE = {
     "translate/": "converts OpenAI's chat format to Gemini's and Anthropic's",
     "reconcile/providers/": "reads each provider's bills",
     "importers/agents/": "reads each coding agent's logs",
+    "importers/lines.py": "holds the table of those readers",
     "importers/span_attributes.py": "lists the attribute names that each library writes",
     "sdk/chat_client.py": "plugs into OpenAI's SDK",
     "sdk/record.py": "unpacks boto3's response objects",

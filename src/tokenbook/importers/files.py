@@ -14,7 +14,6 @@ import msgspec
 
 from tokenbook.config.home import OWNER_ONLY_FILE
 from tokenbook.importers import inputs
-from tokenbook.importers.agents.gemini_cli import GeminiCliLog
 from tokenbook.importers.agents.log import has_counts, meter_logged_calls
 from tokenbook.importers.batch import ImportBatch, ImportOutcome
 from tokenbook.importers.bookmark import Bookmark, ImportOptions, file_version, usable_bookmark
@@ -181,7 +180,7 @@ class FileImporter:
             self._listener.tell(f"{name}{rejection}")
 
     def _open(self, name: str, key: bytes | None, saved: Bookmark | None) -> _OpenFile:
-        logs = AgentLogState(gemini_cli=GeminiCliLog.at(os.fsdecode(key or b"")))
+        logs = AgentLogState.for_file(os.fsdecode(key or b""))
         bookmark = saved or Bookmark(self._options, logs)
         bookmark.version = None
         return _OpenFile(

@@ -33,6 +33,10 @@ class AgentLogState(msgspec.Struct, omit_defaults=True):
     # Whether the last recognised line was from an agent's log.
     is_in_agent_log: bool = msgspec.field(default=False, name="are_open")
 
+    @staticmethod
+    def for_file(path: str) -> "AgentLogState":
+        return AgentLogState(gemini_cli=GeminiCliLog.at(path))
+
     def readers(self) -> list[Callable[[bytes], tuple[LoggedCall, ...] | None]]:
         return [self.claude_code.read, self.codex.read, self.gemini_cli.read]
 

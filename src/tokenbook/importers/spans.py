@@ -212,7 +212,7 @@ def _read_usage(span: Span, api: str, provider: Provider, request: RequestFields
     if not result.usage.items:
         return result
     assumptions = [result.assumption]
-    if api != "embeddings":
+    if not reader.is_embedding:
         assumptions += [None if reader.tier or request.tier else _NO_TIER, _NO_EXTRAS]
     return replace(
         result,

@@ -11,9 +11,10 @@ from tokenbook.config.settings import Account
 from tokenbook.keys.key import VirtualKey
 from tokenbook.keys.resource_refs import ReferencedResources, references_in_form, references_in_json
 from tokenbook.model.errors import Rejection
+from tokenbook.providers.profile import Grant
 from tokenbook.providers.registry import PATH_SEGMENTS
 from tokenbook.wire.routes import APIS, endpoint_for
-from tokenbook.wire.spec import ID, WEBSOCKET, Grant
+from tokenbook.wire.spec import ID, WEBSOCKET
 
 # What may come before an API's own path: a version, a project and location, or a deployment.
 _ROOT = (

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from tokenbook.wire.spec import Grant
+from tokenbook.providers.profile import Grant
 
 KEY_PREFIX = "tbk_"
 # Carries the virtual key when the usual API key header holds a provider key.

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import msgspec
 
 from tokenbook.model.errors import Rejection
+from tokenbook.providers.profile import Grant
 from tokenbook.providers.registry import PRIVATE_DOMAINS
 from tokenbook.wire.routes import APIS
-from tokenbook.wire.spec import Grant
 
 # Most of a long request is its conversation, which msgspec can validate faster than we can walk
 # it. None of the structs below may have a field that `ReferencedResources` looks for.

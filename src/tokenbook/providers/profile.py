@@ -9,6 +9,9 @@ from typing import Literal, Protocol
 
 import msgspec
 
+# A permission that a virtual key needs for anything besides running a model.
+Grant = Literal["files", "stored", "batches", "lookups"]
+
 # Prefixes of charge kinds, for `TierRule.certain_for`.
 UNCACHED_TOKENS = ("input", "output")
 ALL_TOKENS = (*UNCACHED_TOKENS, "cache")

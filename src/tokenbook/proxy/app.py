@@ -14,7 +14,7 @@ from tokenbook.metering.admission import check_journal, rejection_response
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
-from tokenbook.providers.registry import PROVIDERS
+from tokenbook.providers.registry import DEFAULT_PROVIDER, PROVIDERS
 from tokenbook.proxy.auth import AuthenticatedRequest, Authenticator, Caller
 from tokenbook.proxy.credentials import UpstreamRequest
 from tokenbook.proxy.forwarding import (
@@ -129,7 +129,7 @@ class Proxy(HttpServer):
 
     def handle_error(self, exchange: Exchange, error: Exception) -> None:
         upstream = self._routes.upstreams.get(exchange.raw_path[1:].partition("/")[0])
-        shape = upstream.target.provider.error_shape if upstream else "openai"
+        shape = (upstream.target.provider if upstream else DEFAULT_PROVIDER).error_shape
         exchange.respond(*rejection_response(_as_rejection(error), shape))
         # The traceback references the body in a cycle, which only the collector would free.
         error.__traceback__ = None

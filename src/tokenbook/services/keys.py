@@ -13,7 +13,7 @@ from tokenbook.keys.key import KeyState, KeyUse, VirtualKey
 from tokenbook.metering.tags import parse_tags
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import from_ms, now_ms
-from tokenbook.wire.spec import Grant
+from tokenbook.providers.profile import Grant
 
 
 class ListedKey(msgspec.Struct, frozen=True):

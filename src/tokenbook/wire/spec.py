@@ -1,13 +1,13 @@
 """Defines `ApiSpec`, which holds everything that tokenbook knows about one API."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from tokenbook.config.sections import HoldSettings
 from tokenbook.model.usage import RequestBounds, UsageBound
-from tokenbook.providers.profile import Provider
+from tokenbook.providers.profile import Grant, Provider
 from tokenbook.providers.registry import DEFAULT_PROVIDER
 from tokenbook.wire.bounds import UnsentRequest, chat_bounds
 from tokenbook.wire.decoding import LazyObject, short_name
@@ -29,8 +29,6 @@ NO, POSSIBLE, LIKELY, CERTAIN = range(4)
 # An `incomplete_reason` that several formats share.
 STREAM_PIECE = "with no finish reason, this is a piece of a stream"
 
-# A permission that a virtual key needs for anything besides running a model.
-Grant = Literal["files", "stored", "batches", "lookups"]
 # The grant that a request field needs, or a function of the field's value and its parent object.
 ReferenceRule = Grant | Callable[[Any, dict[str, Any]], Grant | None]
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage, UsageBound
+from tokenbook.providers.profile import Grant
 from tokenbook.wire.bounds import OutputLimits, UnsentRequest, token_bounds
 from tokenbook.wire.counts import Count, InvalidCounts, check_total, combine, token_usage
 from tokenbook.wire.decoding import (
@@ -31,7 +32,6 @@ from tokenbook.wire.spec import (
     POSSIBLE,
     WEBSOCKET,
     ApiSpec,
-    Grant,
     KeyRoute,
     MeteredRoute,
     Recognition,
