@@ -185,3 +185,11 @@ def test_racing_processes_fill_an_allowance_exactly(counters, opened):
     with ThreadPoolExecutor(8) as pool:
         verdicts = list(pool.map(lambda n: hold(racers[n % 4], f"c{n}", 2, ANN, ALL), range(200)))
     assert (verdicts.count(None), figures(counters, ALL)) == (50, (0, 100))
+
+
+def test_another_process_sees_a_settled_hold_at_once_however_small(counters, opened):
+    claim = Claim("job small", 1000, None), Claim(f"{min(SCOPES)} day user", 1000, None)
+    for number, each in enumerate(claim):
+        assert hold(counters, f"small-{number}", 10, each) is None
+        counters.settle(f"small-{number}", 4)
+        assert hold(opened(), f"large-{number}", 996, each) is None

@@ -96,3 +96,12 @@ def test_a_server_that_is_only_slow_is_hung_up_on_too(tended, monkeypatch):
     ] * connection.SLOW_RESPONSES
     with pytest.raises(LedgerError, match="its responses take over"):
         hold(counters, "next")
+
+
+def test_settling_waits_for_the_server_so_that_no_other_worker_overtakes_it(tended):
+    server, counters = tended
+    hold(counters, "a")
+    with server.hanging():
+        counters.settle("a", 3)
+    with pytest.raises(LedgerError, match="Timeout"):  # The timeout was that of `settle`.
+        hold(counters, "b")

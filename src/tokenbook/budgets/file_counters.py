@@ -8,7 +8,6 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -36,9 +35,6 @@ LOCK_WAIT_SECONDS = 5
 _MIGRATIONS = migrations_beside(__file__)
 _THESE_CALLS = "call_id IN (SELECT value FROM json_each(?))"
 _SETTLE = "UPDATE holds SET held = 0, spent = ? WHERE call_id = ?"
-# Holds are small while together they are less than a twentieth of the remaining budget.
-_SMALL_FACTOR = 20
-_MAX_DEFERRED = 4096
 _IS_JOB = f"key GLOB '{JOB_PREFIX}*'"
 
 
@@ -49,8 +45,6 @@ class FileCounters:
         self._path = home / COUNTERS_FILE
         self._db: sqlite3.Connection | None = None
         self._mutex = threading.RLock()
-        self._small_holds: dict[str, int] = {}
-        self._deferred: deque[tuple[int, str]] = deque(maxlen=_MAX_DEFERRED)
         self._lease = filelock.FileLock(
             home / "holds.lock", timeout=0, mode=OWNER_ONLY_FILE, thread_local=False
         )
@@ -92,15 +86,7 @@ class FileCounters:
     ) -> Shortfall | None:
         with self as db, db:
             db.execute("BEGIN IMMEDIATE")
-            shortfall, is_small = _check_claims(db, claims, hold)
-            if shortfall and self._deferred:
-                settled = [self._deferred.popleft() for _ in range(len(self._deferred))]
-                db.executemany(f"{_SETTLE} AND held", settled)
-                shortfall, is_small = _check_claims(db, claims, hold)
-            if is_small:
-                if len(self._small_holds) > _MAX_DEFERRED:  # Their results went to other processes.
-                    self._small_holds.clear()
-                self._small_holds[call_id] = hold.nanos
+            shortfall = _check_claims(db, claims, hold)
             for claim in claims if force or not shortfall else ():
                 db.execute(
                     "INSERT OR IGNORE INTO holds VALUES (?, ?, 0, ?, ?, ?)",
@@ -109,10 +95,6 @@ class FileCounters:
         return shortfall
 
     def settle(self, call_id: str, nanos: int) -> None:
-        # The next sync settles it, and a small hold blocks nobody until then. This saves a write.
-        if nanos <= self._small_holds.pop(call_id, -1):
-            self._deferred.append((nanos, call_id))
-            return
         with self as db:
             # A finalizer can end a call in the middle of a transaction. The next sync settles it.
             if not db.in_transaction:
@@ -212,21 +194,14 @@ def _read_state(db: sqlite3.Connection) -> SyncState:
     return msgspec.json.decode(json, type=SyncState)
 
 
-def _check_claims(
-    db: sqlite3.Connection, claims: Sequence[Claim], hold: Hold
-) -> tuple[Shortfall | None, bool]:
-    """The reason not to grant the hold, if any, and whether it is small in every allowance."""
-    shortfall, is_small = None, True
+def _check_claims(db: sqlite3.Connection, claims: Sequence[Claim], hold: Hold) -> Shortfall | None:
+    """The reason not to grant the hold, if any. An exceeded limit outranks a busy one."""
+    shortfall = None
     for claim in claims:
-        row = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
-        spent, held = row.fetchone() or (0, 0)
-        if (held + hold.nanos) * _SMALL_FACTOR > claim.limit_nanos - spent:
-            is_small = False
-            if shortfall is None or shortfall.reason == "busy":
-                shortfall = find_shortfall(claim, hold, spent, held) or shortfall
-        elif claim.key.startswith(JOB_PREFIX):  # A sync cannot settle a job's hold.
-            is_small = False
-    return shortfall, is_small
+        if shortfall is None or shortfall.reason == "busy":
+            row = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
+            shortfall = find_shortfall(claim, hold, *(row.fetchone() or (0, 0))) or shortfall
+    return shortfall
 
 
 def _json_parameter(call_ids: Collection[str]) -> tuple[str]:

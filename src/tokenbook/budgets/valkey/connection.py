@@ -67,7 +67,6 @@ STALL_SECONDS = 0.25
 SLOW_SECONDS, SLOW_RESPONSES = 0.05, 5
 # Each stall doubles the pause before the next connection, unless the last one lived this long.
 _MAX_PAUSE_SECONDS = 30
-_MAX_UNREAD = 64
 _MAX_UNSENT = 10_000
 
 Arguments = tuple[str | int, ...]
@@ -92,10 +91,10 @@ class ScriptConnection:
         self._reset()
 
     def _reset(self) -> None:
-        self._pid, self._mutex = os.getpid(), threading.Lock()
+        self._pid, self._mutex = os.getpid(), threading.RLock()
         self._connection: Any = None
         self._unsent: deque[Arguments] = deque(maxlen=_MAX_UNSENT)
-        self._unread: deque[Arguments] = deque()
+        self._is_exchanging = False
         self._failure = str(server_error(self._service, "it has not been reached yet"))
         self._connected_at = self._paused_until = self._pause = 0.0
         self._slow_responses = 0
@@ -110,7 +109,7 @@ class ScriptConnection:
         return response
 
     def send(self, *arguments: str | int) -> None:
-        """Send an idempotent command. It is kept until the server has it, and never raises."""
+        """Run an idempotent command. If that fails, it is kept for later and nothing is raised."""
         self._unsent.append(arguments)
         if self._pid == os.getpid():
             self._flush()
@@ -154,28 +153,24 @@ class ScriptConnection:
                 self._connection, self._connected_at = connection, monotonic()
 
     def _flush(self) -> None:
-        # Does not block, because a finalizer can end a call while its thread has the mutex.
-        if self._connection and self._mutex.acquire(blocking=False):
-            try:
-                with suppress(LedgerError):
-                    self._exchange(None)
-            finally:
-                self._mutex.release()
+        with suppress(LedgerError), self._mutex:
+            self._exchange(None)
 
     def _exchange(self, command: Arguments | None) -> Any:
-        """A proxy reads the responses to earlier `send`s together with that of its next request."""
+        """Send what is waiting and then `command`, and wait for the server to apply each."""
         if not (connection := self._connection):
             raise LedgerError(self._failure)
-        began, response = monotonic(), None
+        if self._is_exchanging:  # A finalizer can end a call while its thread is in here.
+            raise LedgerError("The connection to the counters is in use.")
+        began, response, self._is_exchanging = monotonic(), None, True
         try:
             while self._unsent:
-                self._unread.append(self._unsent.popleft())
-                connection.send_command(*self._head, *self._unread[-1])
-                if len(self._unread) >= _MAX_UNREAD or not self._has_background_sync:
-                    self._read_unread()
+                connection.send_command(*self._head, *self._unsent[0])
+                with suppress(valkey.ResponseError):  # Sending it again would only fail again.
+                    connection.read_response()
+                self._unsent.popleft()
             if command:
                 connection.send_command(*self._head, *command)
-                self._read_unread()
                 response = connection.read_response()
         except (valkey.ValkeyError, OSError) as error:
             self._disconnect(error, isinstance(error, valkey.TimeoutError))
@@ -183,6 +178,8 @@ class ScriptConnection:
         except BaseException:  # Such as Ctrl-C. Later responses would match the wrong requests.
             self._disconnect("a request was interrupted", has_stalled=False)
             raise
+        finally:
+            self._is_exchanging = False
         if command and self._has_background_sync:
             self._slow_responses = (
                 self._slow_responses + 1 if monotonic() - began > SLOW_SECONDS else 0
@@ -191,18 +188,10 @@ class ScriptConnection:
                 self._disconnect(f"its responses take over {SLOW_SECONDS * 1000:.0f} ms", True)
         return response
 
-    def _read_unread(self) -> None:
-        while self._unread:
-            with suppress(valkey.ResponseError):  # Sending it again would only fail again.
-                self._connection.read_response()
-            self._unread.popleft()
-
     def _disconnect(self, cause: object, has_stalled: bool) -> None:
         self._connection.disconnect()
         self._connection, self._slow_responses = None, 0
         self._failure = str(server_error(self._service, cause))
-        self._unsent.extendleft(reversed(self._unread))
-        self._unread.clear()
         if has_stalled:
             was_steady = monotonic() - self._connected_at > _MAX_PAUSE_SECONDS
             self._pause = min(max(0 if was_steady else 2 * self._pause, 1), _MAX_PAUSE_SECONDS)
