@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -17,7 +17,9 @@ from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import PriceLookup, PriceMatch
 from tokenbook.pricing.tariff import PricingTerms, Rate, Tariff, build_tariff, find_rate
 from tokenbook.providers.registry import provider_named
-from tokenbook.wire.spec import ApiSpec
+
+if TYPE_CHECKING:  # Most commands start without loading the wire package.
+    from tokenbook.wire.spec import ApiSpec
 
 # No real request costs this much. The limit also keeps sums within the store's 64-bit integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
@@ -221,7 +223,7 @@ class PriceBook:
         return Cost(total, status, note, tuple(charges))
 
 
-def priced_model(api: ApiSpec, url_model: str | None, response_model: str | None) -> str | None:
+def priced_model(api: "ApiSpec", url_model: str | None, response_model: str | None) -> str | None:
     """Prefer the URL's model if it has one, since only that id shows a regional price."""
     return url_model if api.model_is_in_url else response_model
 
