@@ -1,36 +1,36 @@
-"""Made-up agent logs, shaped and sized as real ones: mostly tool output, with calls told twice."""
+"""Generates realistic agent logs: mostly tool output, with each call logged more than once."""
 
 import json
 import uuid
 from datetime import UTC, datetime, timedelta
 from random import Random
 
-CALLS_A_SESSION = 100
+CALLS_PER_SESSION = 100
 _CODE = 'def total(rows):\n    """Adds up the "rows"."""\n    return sum(r.cost for r in rows)\n'
 
 
 class _Session:
     def __init__(self, number):
-        self.dice = Random(number)
+        self.rng = Random(number)
         self.id = self.uuid()
         self.folder = f"/home/dev/project-{number % 12}"
         self._clock = datetime(2026, 11, 1, tzinfo=UTC) + timedelta(hours=3 * number)
 
     def uuid(self):
-        return str(uuid.UUID(int=self.dice.getrandbits(128)))
+        return str(uuid.UUID(int=self.rng.getrandbits(128)))
 
     def now(self):
-        self._clock += timedelta(milliseconds=self.dice.randrange(100, 9000))
+        self._clock += timedelta(milliseconds=self.rng.randrange(100, 9000))
         return self._clock.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
     def text(self, median_bytes):
-        return _CODE * (1 + int(self.dice.lognormvariate(0, 1.1) * median_bytes / len(_CODE)))
+        return _CODE * (1 + int(self.rng.lognormvariate(0, 1.1) * median_bytes / len(_CODE)))
 
     def counts(self):
-        """Cached, fresh and output tokens of each call, as the context grows."""
+        """Yield each call's cached, fresh and output tokens, as the context grows."""
         context = 15_000
-        for _ in range(CALLS_A_SESSION):
-            fresh, output = self.dice.randrange(200, 2500), self.dice.randrange(40, 900)
+        for _ in range(CALLS_PER_SESSION):
+            fresh, output = self.rng.randrange(200, 2500), self.rng.randrange(40, 900)
             yield context, fresh, output
             context += fresh
 
@@ -44,12 +44,12 @@ def _claude_code(session):
         )
 
     for cached, fresh, output in session.counts():
-        reply = {"id": f"msg_01{session.uuid()[:22]}", "type": "message", "role": "assistant"}
+        response = {"id": f"msg_01{session.uuid()[:22]}", "type": "message", "role": "assistant"}
         request_id = f"req_01{session.uuid()[:22]}"
         lifetimes = {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": fresh}
         usage = {"input_tokens": 3, "cache_creation_input_tokens": fresh}
         usage |= {"cache_read_input_tokens": cached, "cache_creation": lifetimes}
-        for blocks_left in reversed(range(session.dice.randint(1, 3))):
+        for blocks_left in reversed(range(session.rng.randint(1, 3))):
             counts = usage | {"output_tokens": 8 if blocks_left else output}
             block = {
                 "model": "claude-sonnet-4-6",
@@ -57,7 +57,7 @@ def _claude_code(session):
                 "stop_reason": None if blocks_left else "tool_use",
                 "usage": counts | {"service_tier": "standard"},
             }
-            yield entry("assistant", reply | block, requestId=request_id)
+            yield entry("assistant", response | block, requestId=request_id)
         result = session.text(2000)
         content = [{"type": "tool_result", "tool_use_id": session.uuid(), "content": result}]
         yield entry("user", {"role": "user", "content": content}, toolUseResult={"stdout": result})
@@ -96,7 +96,7 @@ def _gemini_cli(session):
         yield {"$set": {"lastUpdated": session.now()}}
 
 
-# By ccusage's name for each: its entries, and its place under the home folder.
+# Each agent, by ccusage's name: its entry generator, and its path in the home folder.
 AGENTS = {
     "claude": (_claude_code, ".claude/projects/project-{project}/{id}.jsonl"),
     "codex": (_codex, ".codex/sessions/2026/11/01/rollout-{number:05}-{id}.jsonl"),
@@ -105,7 +105,7 @@ AGENTS = {
 
 
 def write_logs(home, agent, sessions):
-    """Returns the bytes written."""
+    """Return the number of bytes written."""
     entries, place = AGENTS[agent]
     size = 0
     for number in range(sessions):

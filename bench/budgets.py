@@ -1,4 +1,4 @@
-"""What a blocking budget adds to the proxy's CPU per call, with 10,000 users taking turns."""
+"""Measures the proxy's extra CPU per call under a blocking budget with 10,000 users."""
 
 import random
 from contextlib import ExitStack
@@ -35,7 +35,7 @@ def run(folder, rounds, seconds):
     print(f"CPU per call in µs: median of {rounds} rounds (range), and median latency\n")
     print("| | " + " | ".join(SETTINGS) + " |\n| --- |" + " ---: |" * len(SETTINGS))
     homes = [folder / str(number) for number in range(len(SETTINGS))]
-    booked = 0
+    recorded = 0
     with ExitStack() as stack:
         upstream, started = stack.enter_context(servers.provider(folder)), []
         for home, settings in zip(homes, SETTINGS.values(), strict=True):
@@ -47,7 +47,7 @@ def run(folder, rounds, seconds):
             for length in [0.5] + [seconds] * rounds:
                 for server, requests, results in loads:
                     results.append(proxies.measure(server, workload, length, requests))
-            booked += sum(calls for calls, _, _ in loads[-1][2])
+            recorded += sum(calls for calls, _, _ in loads[-1][2])
             cells = [proxies.summary(results[1:]) for _, _, results in loads]
             print(f"| {title} | " + " | ".join(cells) + " |", flush=True)
-    proxies.check_ledger(homes[-1], booked, booked * proxies.COST_OF_A_CALL)
+    proxies.check_ledger(homes[-1], recorded, recorded * proxies.COST_PER_CALL)

@@ -1,4 +1,4 @@
-"""The ClickHouse store's speed and size: `python -m bench.clickhouse CALLS`.
+"""Measures the ClickHouse store's speed and size: `python -m bench.clickhouse CALLS`.
 
 It runs the engine that the tests use, or the server that TEST_CLICKHOUSE_URL names.
 """
@@ -11,7 +11,7 @@ from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 
-from bench.ledgers import made_up_calls
+from bench.ledgers import generate_calls
 from tests.support.clickhouse import server_at, shared_clickhouse, use_store
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
@@ -31,7 +31,7 @@ def main(count: int) -> None:
     with tempfile.TemporaryDirectory() as folder, shared_clickhouse(Path(folder, "db")) as engine:
 
         def measured(work: Callable[[], object]) -> list[float]:
-            """Seconds: on the clock, of our CPU, and of the engine's if it runs here."""
+            """Return wall seconds, this process's CPU seconds, and a local engine's."""
 
             def clocks() -> tuple[float, ...]:
                 process = getattr(engine, "process", None)
@@ -48,17 +48,17 @@ def main(count: int) -> None:
 
         url = engine.new_url()
         use_store(Path(folder), url)
-        with open_context(Path(folder)) as books:
-            store, made = books.store, made_up_calls(books.prices, count)
+        with open_context(Path(folder)) as context:
+            store, generated = context.store, generate_calls(context.prices, count)
             last = PROXY_BATCH * PROXY_BATCHES
             for size, calls in ((LARGE_BATCH, count - last), (PROXY_BATCH, last)):
                 times = []
                 for _ in range(calls // size):
-                    batch = list(islice(made, size))
+                    batch = list(islice(generated, size))
                     times.append(measured(lambda batch=batch: _add(store, batch)))
                 total = [sum(column) for column in zip(*times, strict=True)]
                 show(f"storing a call, {size:,} at a time", total, 1e6 / calls, "µs")
-            for title, ask in _questions(store, batch[0]).items():
+            for title, ask in _queries(store, batch[0]).items():
                 show(title, min(measured(ask) for _ in range(3)), 1000, "ms")
         sizes = (
             "SELECT table, sum(bytes_on_disk), sum(primary_key_bytes_in_memory) "
@@ -70,7 +70,7 @@ def main(count: int) -> None:
             )
 
 
-def _questions(store: Store, call: Call) -> dict[str, Callable[[], object]]:
+def _queries(store: Store, call: Call) -> dict[str, Callable[[], object]]:
     now = now_ms()
     week = Query(("day", "model"), since=from_ms(now).date() - timedelta(6))
     return {
@@ -84,7 +84,7 @@ def _questions(store: Store, call: Call) -> dict[str, Callable[[], object]]:
         "the 50 latest calls": lambda: store.page(Query(), 50),
         "a call by its id": lambda: store.find(call.id),
         "calls in flight": lambda: store.in_flight(None),
-        "marks of a month's hours": lambda: store.hour_versions(now - 744 * HOUR_MS, now),
+        "versions of a month's hours": lambda: store.hour_versions(now - 744 * HOUR_MS, now),
     }
 
 

@@ -1,4 +1,4 @@
-"""What a hold in Valkey adds to a call: `python -m bench.counters`. 10,000 users take turns."""
+"""Measures the cost of a hold in Valkey, with 10,000 users: `python -m bench.counters`."""
 
 import sys
 import tempfile
@@ -14,7 +14,7 @@ ROUNDS, SECONDS = 5, 2
 @contextmanager
 def tokenbook(home, upstream, first_lines, settings):
     home.mkdir()
-    servers.point_at(home, upstream, settings)
+    servers.write_settings(home, upstream, settings)
     file, port = home / "tokenbook.toml", servers.free_port()
     file.write_text(first_lines + file.read_text())
     command = [sys.executable, "-m", "tokenbook", "serve", "--no-dashboard", "--port", port]
@@ -36,7 +36,7 @@ def run(folder):
         ]
         print(f"CPU per call in µs: median of {ROUNDS} rounds (range), and median latency\n")
         print(f"| | {' | '.join(setups)} | Valkey's own CPU |\n| --- |" + " ---: |" * 4)
-        booked = 0
+        recorded = 0
         for title in ("2 KB request", "2 KB, one connection"):
             workload, own = proxies.WORKLOADS[title], -sum(valkey.process.cpu_times()[:2])
             loads = [(s, budgets.requests_of_all_users(s, workload[0]), []) for s in started]
@@ -47,8 +47,8 @@ def run(folder):
             own += sum(valkey.process.cpu_times()[:2])
             cells = [proxies.summary(results[1:]) for _, _, results in loads]
             print(f"| {title} | {' | '.join(cells)} | {own / calls * 1e6:.0f} |", flush=True)
-            booked += calls
-    proxies.check_ledger(folder / "Valkey", booked, booked * proxies.COST_OF_A_CALL)
+            recorded += calls
+    proxies.check_ledger(folder / "Valkey", recorded, recorded * proxies.COST_PER_CALL)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`tokenbook import`: its speed and memory on exchanges, and agent logs beside ccusage."""
+"""Measures `tokenbook import` on exchanges, and compares it with ccusage on agent logs."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import sys
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from bench.agent_logs import CALLS_A_SESSION, write_logs
+from bench.agent_logs import CALLS_PER_SESSION, write_logs
 from bench.in_process import write_exchanges
 from bench.servers import PEER_ENVIRONMENTS
 
@@ -18,7 +18,7 @@ EXCHANGES = 100_000
 SESSIONS = {"claude": 300, "codex": 100, "gemini": 100}
 ROUNDS = 3
 TOKENBOOK = [sys.executable, "-m", "tokenbook"]
-# A child's peak memory starts at that of the process that forked it, so a small one does.
+# A child's peak memory starts at its parent's, so a small process starts each command.
 _MEASURE = """
 import resource, subprocess, sys, time
 began = time.perf_counter()
@@ -30,6 +30,8 @@ print("\\n", time.perf_counter() - began, used.ru_utime + used.ru_stime, megabyt
 
 
 class Run(NamedTuple):
+    """A command's output and resource use."""
+
     output: str
     seconds: float
     cpu_seconds: float
@@ -37,7 +39,7 @@ class Run(NamedTuple):
 
 
 def measured(command, home, ledger=None):
-    """With an environment of its own, so that no real log or ledger can be found."""
+    """Run a command in a clean environment, so that no real log or ledger can be found."""
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "TZ": "UTC"}
     environment["TOKENBOOK_HOME"] = str(ledger or home / "ledger")
     done = subprocess.run(
@@ -55,7 +57,7 @@ def measured(command, home, ledger=None):
 
 
 def write_embeddings(path, calls):
-    """Their replies have no id."""
+    """Write exchanges whose responses have no id."""
     start = datetime(2026, 10, 1, tzinfo=UTC)
     with path.open("w") as file:
         for number in range(calls):
@@ -78,7 +80,7 @@ def exchanges(folder):
     print("| Exchanges | Lines | A second | CPU a line | Peak memory | Second run |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
     file, ledger = folder / "exchanges.jsonl", folder / "ledger"
-    for title, write in (("With reply ids", write_exchanges), ("With none", write_embeddings)):
+    for title, write in (("With response ids", write_exchanges), ("With none", write_embeddings)):
         for lines in (EXCHANGES, 10 * EXCHANGES):
             write(file, lines)
             first, second = (measured([*TOKENBOOK, "import", file], folder) for _ in range(2))
@@ -137,7 +139,7 @@ def agents(folder):
             f"({statistics.median(run.cpu_seconds for run in runs):.2f})"
             for runs in zip(*rounds, strict=True)
         ]
-        sizes = f"{sessions * CALLS_A_SESSION:,} | {size / 1e6:.0f} MB"
+        sizes = f"{sessions * CALLS_PER_SESSION:,} | {size / 1e6:.0f} MB"
         print(f"| {agent} | {sizes} | {' | '.join(cells)} |", flush=True)
         shutil.rmtree(home)
     print("\nWhole processes, with CPU seconds in brackets. Both count the same tokens.\n")

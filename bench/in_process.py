@@ -1,4 +1,4 @@
-"""`tokenbook.meter` beside genai-prices, and the commands on a large ledger."""
+"""Compares `tokenbook.meter` with genai-prices, and times the commands on a large ledger."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from random import Random
 import genai_prices
 
 import tokenbook
-from bench.wire_forms import MODEL, OPENAI, USAGE
+from bench.responses import MODEL, OPENAI, USAGE
 
 URL = "https://api.openai.com/v1/chat/completions"
 MODELS = ["gpt-5.4", "gpt-5.4-mini", "gpt-5.5", "unlisted"]
@@ -39,17 +39,17 @@ def meter(folder):
         [timeit.timeit(each, number=2000) / 2000 for each in (ours, theirs)] for _ in range(9)
     ]
     mine, peer = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
-    print(f"A {len(text):,}-byte reply: meter {mine:.1f} µs from text, ", end="")
+    print(f"A {len(text):,}-byte response: meter {mine:.1f} µs from text, ", end="")
     print(f"genai-prices {peer:.1f} µs from the parsed body ({mine / peer:.2f} of it)\n")
 
 
 def write_exchanges(path, calls):
-    dice, start = Random(1), datetime(2026, 10, 1, tzinfo=UTC)
+    rng, start = Random(1), datetime(2026, 10, 1, tzinfo=UTC)
     with path.open("w") as file:
         for number in range(calls):
-            model = dice.choice(MODELS)
-            body = {"id": f"chatcmpl-{dice.getrandbits(96):x}", "model": model, "usage": USAGE}
-            tags = {"feature": f"f{dice.randrange(8)}", "user": f"u{dice.randrange(1000)}"}
+            model = rng.choice(MODELS)
+            body = {"id": f"chatcmpl-{rng.getrandbits(96):x}", "model": model, "usage": USAGE}
+            tags = {"feature": f"f{rng.randrange(8)}", "user": f"u{rng.randrange(1000)}"}
             moment = start + timedelta(days=90 * number / calls)
             line = {"url": URL, "status": 200, "time": moment.isoformat(), "tags": tags}
             print(json.dumps(line | {"body": json.dumps(body)}), file=file)

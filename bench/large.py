@@ -1,4 +1,4 @@
-"""Large ledgers: reports beside DuckDB, and how the long commands grow.
+"""Compares reports with DuckDB on large ledgers, and measures how the slow commands scale.
 
 `python -m bench.large FOLDER [reports|growth]` keeps its ledgers in FOLDER, and builds those that
 are not there.
@@ -19,7 +19,7 @@ from msgspec.structs import astuple
 
 import tokenbook
 from bench import ledgers
-from bench.servers import peer_programs
+from bench.servers import peer_bin_folder
 from tokenbook.ledger.query import TOTALS, Query
 from tokenbook.model.periods import DAY_MS
 from tokenbook.reports.report import sorted_lines
@@ -46,25 +46,25 @@ _KNOWN = {
     "first_token_known": "first_token_ms",
 }
 _NUMBERS = ("time_ms", "list_nanos", *_SUMMED, *_KNOWN.values())
-_UNSURE = ("estimated", "partial", "unknown")
+_INEXACT = ("estimated", "partial", "unknown")
 # The figures of a report, in DuckDB's SQL.
 _FIGURES = (
     {"calls": "count(*)", "errors": "count(error)"}
     | {name: f"sum({name})" for name in (*_SUMMED, *_KNOWN.values())}
     | {name: f"count({column})" for name, column in _KNOWN.items()}
-    | {status: f"count_if(cost_status = '{status}')" for status in ("priced", *_UNSURE)}
-    | {f"subscription_{status}": f"count_if(list_status = '{status}')" for status in _UNSURE}
+    | {status: f"count_if(cost_status = '{status}')" for status in ("priced", *_INEXACT)}
+    | {f"subscription_{status}": f"count_if(list_status = '{status}')" for status in _INEXACT}
     | {f"{kind}_calls": f"count_if(billing = '{kind}')" for kind in ("free", "subscription")}
     | {
         f"{kind}_nanos": f"sum(CASE billing WHEN '{kind}' THEN list_nanos END)"
         for kind in ("free", "subscription")
     }
 )
-# A dearer rate for a fifth of the calls, so that `reprice` has work to do.
+# A higher rate for a fifth of the calls, so that `reprice` has work to do.
 _NEW_PRICE = '[[prices]]\nprovider = "openai"\nmodel = "gpt-4o-mini"\ninput = 1\noutput = 9\n'
 
 
-def ledger_of(folder, calls):
+def cached_ledger(folder, calls):
     home = folder / str(calls)
     if not home.exists():
         draft = folder / "draft"
@@ -77,8 +77,8 @@ def ledger_of(folder, calls):
 
 
 def command(home, *arguments):
-    """Wall seconds, CPU seconds and peak megabytes of the whole process."""
-    # Through a small parent: a process's peak memory starts from that of the one that forked it.
+    """Return the wall seconds, CPU seconds and peak megabytes of the whole process."""
+    # A child's peak memory starts at its parent's, so a small process starts the command.
     parent = (
         "import resource, subprocess, sys, time; began = time.perf_counter(); "
         "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True); "
@@ -100,44 +100,44 @@ def _scanned_by_duckdb(folder, calls, store):
     groups = {
         ",".join(by): ", ".join(day if n == "day" else f'"{n}"' for n in by) for by in GROUPINGS
     }
-    asked = {
+    job = {
         "columns": dict.fromkeys(_TEXT, "VARCHAR") | dict.fromkeys(_NUMBERS, "BIGINT"),
         "queries": {
             by: f"SELECT {g}, {figures} FROM calls GROUP BY {g}" for by, g in groups.items()
         },
         "rounds": ROUNDS,
     }
-    program = [peer_programs("duckdb") / "python", Path(__file__).with_name("duckdb_scan.py")]
-    printed = subprocess.check_output([*program, database, rows], input=json.dumps(asked).encode())
+    program = [peer_bin_folder("duckdb") / "python", Path(__file__).with_name("duckdb_scan.py")]
+    printed = subprocess.check_output([*program, database, rows], input=json.dumps(job).encode())
     rows.unlink(missing_ok=True)
     return json.loads(printed)
 
 
-def _least_ms(times):
+def _min_ms(times):
     wall, cpu = (min(column) * 1000 for column in zip(*times, strict=True))
     return wall, cpu
 
 
 def reports(folder, calls=LARGE):
-    home = ledger_of(folder, calls)
+    home = cached_ledger(folder, calls)
     compileall.compile_dir(Path(tokenbook.__file__).parent, quiet=1)  # As installing it does.
-    print(f"{calls:,} calls; the least of {ROUNDS} runs, in ms of wall time (and of CPU)\n")
+    print(f"{calls:,} calls; the fastest of {ROUNDS} runs, in ms of wall time (and of CPU)\n")
     print("| Report by | tokenbook | DuckDB | Times as fast | Whole process |")
     print("| --- | ---: | ---: | ---: | ---: |")
-    with open_context(home) as books:
-        scans = _scanned_by_duckdb(folder, calls, books.store)
+    with open_context(home) as context:
+        scans = _scanned_by_duckdb(folder, calls, context.store)
         for by in GROUPINGS:
             name, times = ",".join(by), []
-            query = Query(by, zone=books.prices.settings.zone)
+            query = Query(by, zone=context.prices.settings.zone)
             for _ in range(ROUNDS):
                 began = time.perf_counter(), time.process_time()
-                lines = sorted_lines(books.store, query)
+                lines = sorted_lines(context.store, query)
                 times.append((time.perf_counter() - began[0], time.process_time() - began[1]))
             rows = {(*line.group, *astuple(line.totals)) for line in lines}
             if rows != set(map(tuple, scans[name]["rows"])):
-                raise SystemExit(f"DuckDB's figures by {name} are not ours.")
-            ours, theirs = _least_ms(times), _least_ms(scans[name]["times"])
-            whole = _least_ms(command(home, "report", "--by", name)[:2] for _ in range(ROUNDS))
+                raise SystemExit(f"DuckDB's figures by {name} differ from tokenbook's.")
+            ours, theirs = _min_ms(times), _min_ms(scans[name]["times"])
+            whole = _min_ms(command(home, "report", "--by", name)[:2] for _ in range(ROUNDS))
             ratio = theirs[0] / ours[0], theirs[1] / ours[1]
             cells = (f"{wall:,.1f} ({cpu:,.1f})" for wall, cpu in (ours, theirs, ratio, whole))
             print(f"| {name} | {' | '.join(cells)} |")
@@ -148,9 +148,9 @@ def growth(folder, calls=USUAL):
     homes = [folder / "usual", folder / "tenfold"]
     for home, size in zip(homes, (calls, 10 * calls), strict=True):
         shutil.rmtree(home, ignore_errors=True)
-        shutil.copytree(ledger_of(folder, size), home)
-        with open_context(home) as books:
-            ledgers.add_bills(books.store)
+        shutil.copytree(cached_ledger(folder, size), home)
+        with open_context(home) as context:
+            ledgers.add_bills(context.store)
         with (home / "tokenbook.toml").open("a") as settings:
             settings.write(_NEW_PRICE)
     print(f"| CPU and peak memory | {calls:,} calls | {10 * calls:,} calls | Times the CPU |")

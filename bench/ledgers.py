@@ -1,4 +1,4 @@
-"""A believable ledger, built through the real store: `python -m bench.ledgers HOME N`."""
+"""Builds a realistic ledger through the real store: `python -m bench.ledgers HOME N`."""
 
 import random
 import sys
@@ -32,6 +32,8 @@ _APIS = {
 
 
 class Feature(NamedTuple):
+    """The shape of one feature's calls, and its share of the sessions."""
+
     weight: int
     provider: str
     # The first is the usual one.
@@ -59,9 +61,9 @@ FEATURES = {
 }
 
 
-def made_up_calls(prices: PriceBook, calls: int, seed: int = 1) -> Iterator[Call]:
-    """Hour by hour up to now, busier by day, on weekdays and of late."""
-    dice, end = random.Random(seed), now_ms() - HOUR_MS // 6
+def generate_calls(prices: PriceBook, calls: int, seed: int = 1) -> Iterator[Call]:
+    """Yield calls hour by hour up to now, with more in daytime, on weekdays and recently."""
+    rng, end = random.Random(seed), now_ms() - HOUR_MS // 6
     hours = range(end - DAYS * DAY_MS, end, HOUR_MS)
     busy = list(
         accumulate(
@@ -72,21 +74,21 @@ def made_up_calls(prices: PriceBook, calls: int, seed: int = 1) -> Iterator[Call
         )
     )
     names, weights = list(FEATURES), list(accumulate(f.weight for f in FEATURES.values()))
-    made = 0
+    generated = 0
     for hour, so_far in zip(hours, busy, strict=True):
-        while made < round(calls * so_far / busy[-1]):
-            name = dice.choices(names, cum_weights=weights)[0]
-            for call in islice(_session(prices, dice, name, hour), calls - made):
-                made += 1
+        while generated < round(calls * so_far / busy[-1]):
+            name = rng.choices(names, cum_weights=weights)[0]
+            for call in islice(_session(prices, rng, name, hour), calls - generated):
+                generated += 1
                 yield call
 
 
-def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> Iterator[Call]:
+def _session(prices: PriceBook, rng: random.Random, name: str, hour: int) -> Iterator[Call]:
     feature = FEATURES[name]
-    provider, user = feature.provider, int(USERS * dice.random() ** 2)
+    provider, user = feature.provider, int(USERS * rng.random() ** 2)
     api, endpoint, finish = _APIS[provider]
-    model = feature.models[-1 if dice.random() < 0.2 else 0]
-    terms, time_ms = PricingTerms(provider, feature.tier, api=api), hour + dice.randrange(HOUR_MS)
+    model = feature.models[-1 if rng.random() < 0.2 else 0]
+    terms, time_ms = PricingTerms(provider, feature.tier, api=api), hour + rng.randrange(HOUR_MS)
     shared: dict[str, Any] = {
         "source": "proxy",
         "provider": provider,
@@ -96,30 +98,30 @@ def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> It
         "key": f"{provider}-{user % 3}",
         "feature": name,
         "user": f"user-{user:04d}",
-        "session": f"s-{dice.getrandbits(48):012x}" if feature.turns > 1 else None,
+        "session": f"s-{rng.getrandbits(48):012x}" if feature.turns > 1 else None,
         "tags": {"team": ("growth", "platform", "support", "data")[user % 4]},
         "model": model,
         "tier": feature.tier,
         "revision": FIRST_RESULT,
     }
-    for turn in range(dice.randint(1, feature.turns)):
-        fresh = int(feature.prompt * dice.lognormvariate(0, 0.6) * (1 + turn / 4)) + 1
-        output = int(feature.answer * dice.lognormvariate(0, 0.5)) + 1
+    for turn in range(rng.randint(1, feature.turns)):
+        fresh = int(feature.prompt * rng.lognormvariate(0, 0.6) * (1 + turn / 4)) + 1
+        output = int(feature.answer * rng.lognormvariate(0, 0.5)) + 1
         read = feature.cached if turn else 0
         written = feature.cached - read if provider == "anthropic" else 0
-        first_token = int(400 * dice.lognormvariate(0, 0.5))
-        prompt, luck = fresh + read + written, dice.random()
+        first_token = int(400 * rng.lognormvariate(0, 0.5))
+        prompt, draw = fresh + read + written, rng.random()
         counts = {"input": fresh, "cache_read": read, "cache_write": written, "output": output}
         items = [UsageItem(kind, count, prompt) for kind, count in counts.items() if count]
-        status: UsageStatus = "none" if luck < 0.015 else "missing" if luck < 0.018 else "final"
+        status: UsageStatus = "none" if draw < 0.015 else "missing" if draw < 0.018 else "final"
         outcome: dict[str, Any] = {"status": 429, "error": "rate_limit", "latency_ms": 80}
         if status == "missing":
             outcome = {"status": 504, "error": "timeout", "latency_ms": 60_000}
         elif status == "final":
             outcome = {
                 "status": 200,
-                "response_id": f"reply-{dice.getrandbits(96):024x}",
-                "finish_reason": "length" if luck > 0.99 else finish,
+                "response_id": f"reply-{rng.getrandbits(96):024x}",
+                "finish_reason": "length" if draw > 0.99 else finish,
                 "latency_ms": first_token + output * 12,
                 "first_token_ms": first_token if feature.turns > 1 else None,
                 "input_tokens": prompt,
@@ -133,7 +135,7 @@ def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> It
             PricingInput(items if status == "final" else (), status, model, time_ms, terms)
         )
         yield Call(
-            id=f"{time_ms:012x}{dice.getrandbits(48):012x}",
+            id=f"{time_ms:012x}{rng.getrandbits(48):012x}",
             time_ms=time_ms,
             recorded_ms=time_ms,
             price_time_ms=time_ms,
@@ -142,24 +144,24 @@ def _session(prices: PriceBook, dice: random.Random, name: str, hour: int) -> It
             **outcome,
             **msgspec.structs.asdict(cost),
         )
-        time_ms += dice.randrange(2000, 30_000)
+        time_ms += rng.randrange(2000, 30_000)
 
 
 def build(home: Path, calls: int, seed: int = 1) -> float:
-    """Returns the CPU microseconds that storing took for each call."""
+    """Return the CPU microseconds that it took to store each call."""
     spent = 0.0
-    with open_context(home) as books:
-        made = made_up_calls(books.prices, calls, seed)
-        while batch := list(islice(made, BATCH)):
+    with open_context(home) as context:
+        generated = generate_calls(context.prices, calls, seed)
+        while batch := list(islice(generated, BATCH)):
             began = time.process_time()
-            with books.store.writing():
-                books.store.add(batch)
+            with context.store.writing():
+                context.store.add(batch)
             spent += time.process_time() - began
     return spent / calls * 1e6
 
 
 def add_bills(store: Store) -> None:
-    """For a twentieth more than the ledger saw, so that there is a gap to explain."""
+    """Store bills that are 5% above the ledger, so that there is a gap to explain."""
     since = from_ms(now_ms()).date() - timedelta(65)
     served = (
         msgspec.structs.replace(call, charges=call.charges * (2 if number % 20 == 0 else 1))

@@ -11,7 +11,7 @@ import uvloop
 
 
 def chat_request(url, model, size, stream, user=None):
-    """The bytes of a chat request whose conversation is about `size` bytes of JSON.
+    """Return the bytes of a chat request whose conversation is about `size` bytes of JSON.
 
     It has the shape of the API that the URL names.
     """
@@ -19,11 +19,11 @@ def chat_request(url, model, size, stream, user=None):
     roles = ["user", "assistant"] * (size // 2000) + ["user"]
     turns = [{"role": role, "content": turn} for role in roles[1:]]
     if "/models/" in url:
-        said = [
+        contents = [
             {"role": "model" if n % 2 else "user", "parts": [{"text": turn}]}
             for n in range(len(turns))
         ]
-        body = {"contents": said}
+        body = {"contents": contents}
     else:
         body = {"input" if url.endswith("/responses") else "messages": turns, "model": model}
     if stream:
@@ -39,6 +39,8 @@ def chat_request(url, model, size, stream, user=None):
 
 
 class Caller(asyncio.Protocol):
+    """One connection, which sends requests until the deadline."""
+
     has_failed = False
 
     def __init__(self, requests, deadline, latencies):
@@ -84,7 +86,7 @@ def run_load(url, request, connections, seconds):
     latencies, requests = [], repeat(request) if isinstance(request, bytes) else request
 
     async def connection(index):
-        # Staggered, or every stream's chunks would arrive in the same instant.
+        # Stagger the starts, or every stream's chunks would arrive in the same instant.
         await asyncio.sleep(index * 0.0013)
         deadline = time.perf_counter() + seconds
         transport, caller = await asyncio.get_running_loop().create_connection(

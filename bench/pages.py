@@ -1,4 +1,4 @@
-"""How long each page takes, and what that does to the proxy: `python -m bench.pages HOME`."""
+"""Times each dashboard page and its effect on the proxy: `python -m bench.pages HOME`."""
 
 import json
 import statistics
@@ -60,54 +60,56 @@ LISTS = [path for path in PAGES if "{id}" not in path]
 
 
 def prepare(home):
-    """Give a ledger of `bench.ledgers` budgets, and bills for a twentieth more than it saw."""
+    """Add budgets and bills to a ledger that `bench.ledgers` built."""
     (home / "tokenbook.toml").write_text(SETTINGS)
-    with open_context(home) as books:
-        ledgers.add_bills(books.store)
+    with open_context(home) as context:
+        ledgers.add_bills(context.store)
 
 
 def timed(server, path):
-    """Milliseconds on the clock, and of the server's CPU."""
+    """Return a request's wall time and the server's CPU time, in milliseconds."""
     began, before = time.perf_counter(), sum(server.process.cpu_times()[:2])
-    with urlopen(server.url + path) as reply:
-        reply.read()
+    with urlopen(server.url + path) as response:
+        response.read()
     cpu = sum(server.process.cpu_times()[:2]) - before
     return (time.perf_counter() - began) * 1000, cpu * 1000
 
 
 def measure(home, rounds=5):
-    with Product(home).dashboard() as server, open_context(home) as books:
-        fresh = ledgers.made_up_calls(books.prices, 10**6, seed=now_ms())
+    with Product(home).dashboard() as server, open_context(home) as context:
+        fresh = ledgers.generate_calls(context.prices, 10**6, seed=now_ms())
 
         def after_new_calls(path):
-            """So that no answer can be an earlier one kept."""
-            with books.store.writing():
-                books.store.add(replace(call, time_ms=now_ms()) for call in islice(fresh, 10))
+            """Add calls before timing, so that no answer can come from a cache."""
+            with context.store.writing():
+                context.store.add(replace(call, time_ms=now_ms()) for call in islice(fresh, 10))
             return timed(server, path)
 
-        with urlopen(server.url + "/api/calls") as reply:
-            log = json.load(reply)
+        with urlopen(server.url + "/api/calls") as response:
+            log = json.load(response)
         # Caches are built on first use, which the median of several rounds leaves out.
         timed(server, "/api/insights")
         print(f"{log['total']['calls']:,} calls. Milliseconds, median of {rounds}\n")
         print("| Page | Data | Its CPU | Whole page |\n| --- | ---: | ---: | ---: |")
         for pattern in PAGES:
             path = pattern.format(id=log["calls"][0]["id"])
-            twin = "/api/overview" + path[1:] if path.partition("?")[0] == "/" else f"/api{path}"
-            runs = [after_new_calls(twin) + after_new_calls(path) for _ in range(rounds)]
+            api_path = (
+                "/api/overview" + path[1:] if path.partition("?")[0] == "/" else f"/api{path}"
+            )
+            runs = [after_new_calls(api_path) + after_new_calls(path) for _ in range(rounds)]
             data, cpu, page, _ = map(statistics.median, zip(*runs, strict=True))
             print(f"| `{pattern}` | {data:.0f} | {cpu:.0f} | {page:.0f} |", flush=True)
 
 
 @contextmanager
 def loading_pages(url):
-    """One page after another, with no pause."""
+    """Load pages continuously in the background."""
     done = threading.Event()
 
     def browse():
         for path in takewhile(lambda _: not done.is_set(), cycle(LISTS)):
-            with urlopen(url + path) as reply:
-                reply.read()
+            with urlopen(url + path) as response:
+                response.read()
 
     with ThreadPoolExecutor(1) as pool:
         browsing = pool.submit(browse)
@@ -119,7 +121,7 @@ def loading_pages(url):
 
 
 def measure_proxy(home, rounds=5, seconds=2):
-    """A loop that only burns CPU, at the dashboard's priority, shows what sharing it costs."""
+    """A busy loop at the dashboard's priority is the baseline for sharing the CPU."""
     burner = [sys.executable, "-c", f"import os\nos.nice({NICENESS})\nwhile True: pass"]
     latencies = defaultdict(list)
     with servers.provider(home.parent) as upstream:
@@ -129,12 +131,12 @@ def measure_proxy(home, rounds=5, seconds=2):
             url, (dashboard, _) = f"{server.url}/openai/v1/chat/completions", server.next_address()
             urlopen(f"{dashboard}/api/insights").close()
             request = chat_request(url, servers.MODEL, 2000, stream=False)
-            beside = {
+            neighbours = {
                 "Nothing": nullcontext,
                 "A busy loop": lambda: servers.running(burner, home.parent),
                 "Pages being loaded": lambda: loading_pages(dashboard),
             }
-            for title, neighbour in [*beside.items()] * rounds:
+            for title, neighbour in [*neighbours.items()] * rounds:
                 with neighbour():
                     latencies[title] += run_load(url, request, 1, seconds)
     print("\nThe proxy's latency on that ledger, in milliseconds\n")

@@ -1,4 +1,4 @@
-"""CPU per call of tokenbook and its peers, taking turns under the same load."""
+"""Compares the CPU per call of tokenbook and other proxies, alternating under one load."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import psutil
 
 from bench import servers
 from bench.load import chat_request, run_load
-from bench.wire_forms import UPSTAGE_MODEL
+from bench.responses import UPSTAGE_MODEL
 
 PROXIES = {
     "tokenbook": servers.tokenbook,
@@ -31,13 +31,13 @@ WORKLOADS = {
 # Long enough for tokenbook to have stored every call, so that storing is counted.
 SETTLE_SECONDS = 1.2
 # 372 fresh, 128 cached and 200 output tokens at $0.75, $0.075 and $4.50 a million.
-COST_OF_A_CALL = Decimal("0.0011886")
+COST_PER_CALL = Decimal("0.0011886")
 
 
 # Each API's path, its model, and the cost of the same tokens: at $3, $0.30 and $15 a million for
 # Claude, and $0.10, $0.01 and $0.40 for Gemini and Solar.
 OTHER_APIS = {
-    "OpenAI responses": ("/openai/v1/responses", servers.MODEL, COST_OF_A_CALL),
+    "OpenAI responses": ("/openai/v1/responses", servers.MODEL, COST_PER_CALL),
     "Anthropic": ("/anthropic/v1/messages", "claude-sonnet-4-6", Decimal("0.0041544")),
     "Gemini": (
         "/gemini/v1beta/models/gemini-2.5-flash-lite:generateContent",
@@ -57,8 +57,8 @@ def measure(server, workload, seconds, requests=None):
     return len(latencies), (server.cpu_seconds() - before) / len(latencies), latencies
 
 
-def in_turns(named, workload, rounds, seconds):
-    """Each server's results by its name. The first is from a round that warms it up."""
+def measure_alternately(named, workload, rounds, seconds):
+    """Return each server's results by name. The first result is from a warm-up round."""
     results = {name: [] for name in named}
     for length in [0.5] + [seconds] * rounds:
         for name, server in named.items():
@@ -81,11 +81,11 @@ def check_ledger(folder, calls, cost):
 
 
 def run(folder, names, rounds, seconds):
-    costs, booked = {"tokenbook": COST_OF_A_CALL}, Counter()
+    costs, recorded = {"tokenbook": COST_PER_CALL}, Counter()
 
     def compare(named, workload):
-        results = in_turns(named, workload, rounds, seconds)
-        booked.update({n: sum(r[0] for r in results[n]) for n in costs if n in results})
+        results = measure_alternately(named, workload, rounds, seconds)
+        recorded.update({n: sum(r[0] for r in results[n]) for n in costs if n in results})
         return {name: each[1:] for name, each in results.items()}
 
     print(f"CPU per call in µs: median of {rounds} rounds (range), and median latency\n")
@@ -111,8 +111,10 @@ def run(folder, names, rounds, seconds):
             for name, results in compare(started, WORKLOADS["2 KB request"]).items():
                 title = f"tokenbook, {name}" if name in OTHER_APIS else f"{name}, OpenAI chat"
                 print(f"| {title} | {summary(results)} |")
-    if booked:
-        check_ledger(folder, booked.total(), sum(costs[name] * booked[name] for name in booked))
+    if recorded:
+        check_ledger(
+            folder, recorded.total(), sum(costs[name] * recorded[name] for name in recorded)
+        )
 
 
 def median_latency(results):

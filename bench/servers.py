@@ -1,4 +1,4 @@
-"""Starts each proxy under test against the stand-in provider, on loopback only."""
+"""Starts each proxy under test against the fake provider, on loopback only."""
 
 import json
 import os
@@ -52,6 +52,8 @@ LITELLM_OFFLINE = {"LITELLM_TELEMETRY_DISABLED": "True"} | {
 
 
 class Server:
+    """A running proxy, with the URL and model to call it with."""
+
     def __init__(self, process, url, model):
         self.process, self.url, self.model = process, url, model
 
@@ -94,8 +96,8 @@ def running(command, folder, **environment):
             process.wait(60)
 
 
-def peer_programs(name):
-    """The folder of a peer's programs, installed in an environment of its own on first use."""
+def peer_bin_folder(name):
+    """Return a peer's bin folder. The peer is installed in its own environment on first use."""
     pins = Path(__file__).with_name("peers.txt").read_text().split()
     (pin,) = (line for line in pins if line.startswith(name))
     folder = PEER_ENVIRONMENTS / name
@@ -116,7 +118,7 @@ def provider(folder, chunk_gap_seconds=0.005):
         yield f"http://127.0.0.1:{port}"
 
 
-def point_at(home, upstream, settings=""):
+def write_settings(home, upstream, settings=""):
     names = "openai", "gemini", "anthropic", "upstage"
     tables = (f'[providers.{name}]\nbase_url = "{upstream}"\n' for name in names)
     (home / "tokenbook.toml").write_text("".join(tables) + settings)
@@ -124,9 +126,9 @@ def point_at(home, upstream, settings=""):
 
 @contextmanager
 def tokenbook(folder, upstream, dashboard_port=None, settings=""):
-    """With no dashboard unless asked: its start would count as the CPU of the first calls."""
+    """The dashboard is off by default, because its start-up would count as CPU for calls."""
     port = free_port()
-    point_at(folder, upstream, settings)
+    write_settings(folder, upstream, settings)
     command = [sys.executable, "-m", "tokenbook", "serve", "--port", port]
     command += ["--dashboard-port", dashboard_port] if dashboard_port else ["--no-dashboard"]
     with running(command, folder, TOKENBOOK_HOME=str(folder)) as process:
@@ -138,7 +140,7 @@ def tokenbook(folder, upstream, dashboard_port=None, settings=""):
 def tensorzero(folder, upstream):
     config, address = folder / "tensorzero.toml", folder / "tensorzero.url"
     config.write_text(TENSORZERO_CONFIG.format(model=MODEL, upstream=upstream))
-    command = [peer_programs("tensorzero") / "python", "-c", TENSORZERO_PROGRAM, config, address]
+    command = [peer_bin_folder("tensorzero") / "python", "-c", TENSORZERO_PROGRAM, config, address]
     with running(command, folder, TENSORZERO_DISABLE_PSEUDONYMOUS_USAGE_ANALYTICS="1") as process:
         url = wait_for(address.read_text, "TensorZero").rstrip("/")
         yield Server(process, f"{url}/chat/completions", "tensorzero::model_name::m")
@@ -153,7 +155,7 @@ def litellm(folder, upstream):
         translated = {"model": name, "api_base": upstream, "api_key": "none"}
         models.append({"model_name": name, "litellm_params": translated})
     config.write_text(json.dumps({"model_list": models}))
-    command = [peer_programs("litellm") / "litellm", "--config", config, "--host", "127.0.0.1"]
+    command = [peer_bin_folder("litellm") / "litellm", "--config", config, "--host", "127.0.0.1"]
     environment = LITELLM_OFFLINE | {"LITELLM_MASTER_KEY": "sk-bench"}
     with running([*command, "--port", port], folder, **environment) as process:
         wait_for_port(port)

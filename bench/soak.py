@@ -1,4 +1,4 @@
-"""The memory of the whole server while it holds many streams open: `python -m bench.soak`."""
+"""Measures the server's memory with many streams open: `python -m bench.soak`."""
 
 import argparse
 import resource
@@ -34,7 +34,7 @@ def run(folder, streams, seconds, size):
             held = sum(bool(end) and upstream.endswith(f":{end.port}") for end in far_ends)
             print(f"| {time.monotonic() - began:.0f} | {held:,} | {megabytes:.0f} MB |", flush=True)
         calls = len(load.result())
-    proxies.check_ledger(folder, calls, calls * proxies.COST_OF_A_CALL)
+    proxies.check_ledger(folder, calls, calls * proxies.COST_PER_CALL)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `tokenbook.track()` adds to a program: at its start, and to each call of an SDK."""
+"""Measures what `tokenbook.track()` adds to a program's start-up and to each SDK call."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ import requests
 
 import tokenbook
 from bench import servers
-from bench.wire_forms import MODEL
+from bench.responses import MODEL
 
 ROUNDS, CALLS = 41, 100
 
@@ -44,7 +44,7 @@ def cpu_us(make_calls, count):
 
 
 def compare(title, make_calls, count=CALLS, block=nullcontext):
-    """Rounds take turns, and the figure is the median difference between neighbours."""
+    """Alternate untracked and tracked rounds, and print the median difference."""
     plain, added = [], []
     for _ in range(ROUNDS):
         plain.append(cpu_us(make_calls, count))
@@ -58,7 +58,7 @@ def compare(title, make_calls, count=CALLS, block=nullcontext):
 
 
 def translated(*requests):
-    """Returns how many calls it has made."""
+    """Time translated calls, and return how many were made."""
     client = openai.OpenAI(api_key="sk-bench", http_client=tokenbook.http_client())
     print("\n| µs of CPU per call through `http_client()` | 2 KB | 200 KB |\n| --- | ---: | ---: |")
     for target, model in servers.TRANSLATED_MODELS.items():
@@ -75,7 +75,7 @@ def each(call):
 
 
 def per_call(folder, url):
-    servers.point_at(folder, url)
+    servers.write_settings(folder, url)
     options = {"base_url": f"{url}/v1", "api_key": "sk-bench"}
     client, async_client, session = (
         openai.OpenAI(**options),
@@ -100,20 +100,22 @@ def per_call(folder, url):
     small, large, ask = chat(2000), chat(200_000), client.chat.completions.create
     print("\n| µs of CPU per call | Untracked | Added (quartiles) |\n| --- | ---: | ---: |")
     with asyncio.Runner() as runner:
-        made = compare("`openai`, 2 KB", each(lambda: ask(**small)))
+        calls_made = compare("`openai`, 2 KB", each(lambda: ask(**small)))
         tagged = partial(tokenbook.tags, feature="bench", user="u-1")
-        made += compare("The same, in a `tags` block", each(lambda: ask(**small)), block=tagged)
-        made += compare("`openai`, async, 2 KB", lambda count: runner.run(ask_async(count)))
-        made += compare("`openai`, 200 KB", each(lambda: ask(**large)))
+        calls_made += compare(
+            "The same, in a `tags` block", each(lambda: ask(**small)), block=tagged
+        )
+        calls_made += compare("`openai`, async, 2 KB", lambda count: runner.run(ask_async(count)))
+        calls_made += compare("`openai`, 200 KB", each(lambda: ask(**large)))
         post = each(lambda: session.post(f"{url}/v1/chat/completions", json=small))
-        made += compare("`requests`, 2 KB", post)
-        made += compare("`openai`, 200-chunk stream", lambda n: runner.run(streams(n)), 4)
+        calls_made += compare("`requests`, 2 KB", post)
+        calls_made += compare("`openai`, 200-chunk stream", lambda n: runner.run(streams(n)), 4)
         runner.run(async_client.close())
-    made += translated(small, large)
+    calls_made += translated(small, large)
     total = tokenbook.report().total
-    if (total["calls"], total["cost_status"]["priced"]) != (made, made):
-        raise SystemExit(f"The ledger should hold {made:,} priced calls: {total}")
-    print(f"\nThe ledger holds all {made:,} tracked calls, priced.\n")
+    if (total["calls"], total["cost_status"]["priced"]) != (calls_made, calls_made):
+        raise SystemExit(f"The ledger should hold {calls_made:,} priced calls: {total}")
+    print(f"\nThe ledger holds all {calls_made:,} tracked calls, priced.\n")
 
 
 def run(folder):

@@ -1,4 +1,4 @@
-"""CPU per translated call of tokenbook and LiteLLM, taking turns under the same load."""
+"""Compares the CPU per translated call of tokenbook and LiteLLM, alternating under one load."""
 
 import statistics
 from contextlib import ExitStack
@@ -13,11 +13,11 @@ WORKLOADS = {
     "2 KB, 200-chunk stream": (2_000, True, 16),
     "200 KB, 200-chunk stream": (200_000, True, 16),
 }
-COST_OF_A_CALL = {"Gemini": OTHER_APIS["Gemini"][2], "Claude": OTHER_APIS["Anthropic"][2]}
+COST_PER_CALL = {"Gemini": OTHER_APIS["Gemini"][2], "Claude": OTHER_APIS["Anthropic"][2]}
 
 
 def run(folder, rounds, seconds):
-    booked, cost = 0, 0
+    recorded, cost = 0, 0
     print(f"CPU per translated call in µs: median of {rounds} rounds (range), and median latency\n")
     print("| | tokenbook | LiteLLM | Share |\n| --- | ---: | ---: | ---: |")
     with ExitStack() as stack:
@@ -33,9 +33,9 @@ def run(folder, rounds, seconds):
                     for length in [0.5] + [seconds] * rounds
                 ]
                 calls = sum(mine[0] for mine, _ in results)
-                booked, cost = booked + calls, cost + calls * COST_OF_A_CALL[target]
+                recorded, cost = recorded + calls, cost + calls * COST_PER_CALL[target]
                 sides = list(zip(*results[1:], strict=True))  # The first round warms up.
                 mine, peer = (statistics.median(cpu for _, cpu, _ in side) for side in sides)
                 cells = " | ".join(map(summary, sides))
                 print(f"| {target}, {title} | {cells} | {mine / peer:.3f} |", flush=True)
-    check_ledger(folder, booked, cost)
+    check_ledger(folder, recorded, cost)

@@ -1,4 +1,4 @@
-"""A stand-in for the providers' chat endpoints, cheap enough not to starve the proxy under test."""
+"""A fake of the providers' chat endpoints, light enough not to starve the proxy under test."""
 
 import asyncio
 import random
@@ -7,10 +7,10 @@ import sys
 import httptools
 import uvloop
 
-from bench.wire_forms import ANTHROPIC, GEMINI, OPENAI, RESPONSES, STREAM_CHUNKS, UPSTAGE
+from bench.responses import ANTHROPIC, GEMINI, OPENAI, RESPONSES, STREAM_CHUNKS, UPSTAGE
 
 HEAD = b"HTTP/1.1 200 OK\r\nx-request-id: req_%s\r\nopenai-processing-ms: 1\r\ncontent-type: %s\r\n"
-FORMS = {
+TEMPLATES = {
     b"/models/": GEMINI, b"/messages": ANTHROPIC, b"/responses": RESPONSES, b"/solar/": UPSTAGE,
     b"": OPENAI,
 }  # fmt: skip
@@ -21,6 +21,8 @@ def chunked(data):
 
 
 class Provider(asyncio.Protocol):
+    """One connection to the fake provider."""
+
     def __init__(self, chunk_gap_seconds):
         self.chunk_gap_seconds = chunk_gap_seconds
 
@@ -40,18 +42,20 @@ class Provider(asyncio.Protocol):
 
     def on_message_complete(self):
         url, body, self.url, self.body = self.url, b"".join(self.body), b"", []
-        form = next(form for sign, form in FORMS.items() if sign in url)
+        template = next(template for sign, template in TEMPLATES.items() if sign in url)
         serial = b"%x" % random.getrandbits(96)  # Unordered ids are the hard case for an index.
         if b":stream" in url or b'"stream":true' in body or b'"stream": true' in body:
-            opening, text, closing = (chunked(part.replace(b"%x", serial)) for part in form[1:])
+            opening, text, closing = (chunked(part.replace(b"%x", serial)) for part in template[1:])
             head = HEAD % (serial, b"text/event-stream") + b"transfer-encoding: chunked\r\n\r\n"
             self.transport.write(head + opening)
-            # Two in turn: LiteLLM ends a stream whose chunks are all the same.
+            # Two chunks alternate, because LiteLLM ends a stream whose chunks are all the same.
             self.send_chunk((text, text.replace(b"word", b"text")), closing, STREAM_CHUNKS)
         else:
-            reply = form.whole.replace(b"%x", serial)
-            head = HEAD % (serial, b"application/json") + b"content-length: %d\r\n\r\n" % len(reply)
-            self.transport.write(head + reply)
+            response = template.whole.replace(b"%x", serial)
+            head = HEAD % (serial, b"application/json") + b"content-length: %d\r\n\r\n" % len(
+                response
+            )
+            self.transport.write(head + response)
 
     def send_chunk(self, chunks, closing, left):
         # Paced like a model, so that a proxy pays for each chunk and cannot batch them.

@@ -30,8 +30,8 @@ for topic, (feature, model, prompt) in product(TOPICS, TASKS):
 
 print(tokenbook.report(by="model", where={"tag:run": run}), end="\n\n")
 
-found = tokenbook.savings(where={"tag:run": run})
-if first := found.first:
+savings = tokenbook.savings(where={"tag:run": run})
+if first := savings.first:
     source = first["sources"][0]
     print(f"Try first: {first['title']}. It would have saved ${first['saved_usd']}.")
     print(f"Most of that is {source['feature']} on {source['model']}. {first['next_step']}")

@@ -1,4 +1,4 @@
-"""No hook: hand tokenbook the responses that you want booked."""
+"""Records a response explicitly, without hooking any HTTP library."""
 
 from google import genai
 

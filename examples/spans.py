@@ -1,4 +1,4 @@
-"""A program that has OpenTelemetry already sends its spans to `tokenbook serve`.
+"""A program that already uses OpenTelemetry sends its spans to `tokenbook serve`.
 
 Run it with OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4100.
 """

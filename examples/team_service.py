@@ -1,4 +1,4 @@
-"""A service with no database of its own. Its calls are booked to, and held at, a shared server.
+"""A service with no database of its own. A shared server records and limits its calls.
 
 TOKENBOOK_SERVER=https://... TOKENBOOK_KEY=tbk_... uvicorn team_service:app
 """
@@ -14,7 +14,7 @@ import tokenbook
 
 @asynccontextmanager
 async def lifespan(app):
-    # The block's end sends the last rows. uvicorn dies of SIGTERM, which skips exit handlers.
+    # Leaving the block sends the last rows. uvicorn exits on SIGTERM, which skips exit handlers.
     with tokenbook.track(server=os.environ["TOKENBOOK_SERVER"], key=os.environ["TOKENBOOK_KEY"]):
         async with openai.AsyncOpenAI() as app.state.client:
             yield
@@ -29,7 +29,7 @@ app.add_middleware(tokenbook.TagMiddleware, user=lambda scope: Request(scope).he
 async def ask(question: str):
     try:
         with tokenbook.tags(feature="answers") as spent:
-            reply = await app.state.client.chat.completions.create(
+            response = await app.state.client.chat.completions.create(
                 model="gpt-5.4",
                 messages=[{"role": "user", "content": question}],
                 max_completion_tokens=500,
@@ -38,4 +38,4 @@ async def ask(question: str):
         if error.status_code == 402:
             raise HTTPException(402, "Your allowance is used up.") from error
         raise
-    return {"answer": reply.choices[0].message.content, "cost_usd": str(spent.cost_usd)}
+    return {"answer": response.choices[0].message.content, "cost_usd": str(spent.cost_usd)}

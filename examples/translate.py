@@ -1,4 +1,4 @@
-"""OpenAI's SDK asks Gemini and Claude, with no server. Each call is booked."""
+"""OpenAI's SDK calls Gemini and Claude, with no server. Each call is recorded."""
 
 import os
 
@@ -12,5 +12,5 @@ client = openai.OpenAI(api_key="unused", http_client=tokenbook.http_client(keys=
 question = [{"role": "user", "content": "What is a ledger?"}]
 for model in ("gemini-2.5-flash-lite", "claude-sonnet-4-6"):
     with tokenbook.tags(feature="comparison") as spent:
-        reply = client.chat.completions.create(model=model, messages=question)
-    print(f"{model}, {spent}: {reply.choices[0].message.content}")
+        response = client.chat.completions.create(model=model, messages=question)
+    print(f"{model}, {spent}: {response.choices[0].message.content}")

@@ -1,4 +1,4 @@
-"""Each request's calls carry its user. Start it with `uvicorn web_app:app`."""
+"""Tags each web request's LLM calls with its user. Start it with `uvicorn web_app:app`."""
 
 import openai
 from fastapi import FastAPI, Request

@@ -1,4 +1,4 @@
-"""python -m faults"""
+"""The command line of `python -m faults`."""
 
 import argparse
 import sys
@@ -11,9 +11,9 @@ from pathlib import Path
 import uvloop
 
 from faults.audit import RULES, audit, spend_by_allowance
-from faults.disks import FileSizeLimit, SmallDisk, start_again_with_own_mounts
+from faults.disks import FileSizeLimit, SmallDisk, reexec_in_mount_namespace
 from faults.run import run
-from faults.script import BUDGET_USD
+from faults.scenario import BUDGET_USD
 
 
 def main():
@@ -22,12 +22,14 @@ def main():
     parser.add_argument("--kills", type=int, default=50, help="at least one of each kind")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cluster", action="store_true", help="two proxies, ClickHouse and Valkey")
-    parser.add_argument("--python", default=sys.executable, help="whose tokenbook to test")
+    parser.add_argument(
+        "--python", default=sys.executable, help="the interpreter whose tokenbook is tested"
+    )
     parser.add_argument("--no-mount", action="store_true", help="use a file-size limit, no tmpfs")
     parser.add_argument("--own-mounts", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not (options.no_mount or options.own_mounts):
-        start_again_with_own_mounts("-m", "faults", *sys.argv[1:], "--own-mounts")
+        reexec_in_mount_namespace("-m", "faults", *sys.argv[1:], "--own-mounts")
     began = time.monotonic()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenbook-faults-")))
@@ -45,31 +47,33 @@ def main():
             run(folder, disk, python, options.seed, options.calls, options.kills, cluster)
         )
     print(f"Seed {options.seed}, {time.monotonic() - began:.0f} s. Full disk: {disk.name}.")
-    breaches = audit(evidence)
-    print_findings(evidence, breaches)
-    return any(breaches.values())
+    violations = audit(evidence)
+    print_findings(evidence, violations)
+    return any(violations.values())
 
 
-def print_findings(evidence, breaches):
-    def tally(title, names):
+def print_findings(evidence, violations):
+    def print_counts(title, names):
         counted = Counter(names)
         parts = ", ".join(f"{count:,} {name}" for name, count in counted.most_common())
         print(f"{title} ({counted.total():,}): {parts}")
 
-    tally(f"Faults, with {evidence.kills} kills", evidence.faults)
-    tally("The upstream received", (visit.call.fate for visit in evidence.visits))
-    tally("Callers saw", evidence.outcomes.values())
-    tally("Rows", (row.usage_status for row in evidence.rows))
+    print_counts(f"Faults, with {evidence.kills} kills", evidence.faults)
+    print_counts(
+        "The upstream received", (received.call.behaviour for received in evidence.requests)
+    )
+    print_counts("Callers saw", evidence.outcomes.values())
+    print_counts("Rows", (row.usage_status for row in evidence.rows))
     killed = sum("stopped while" in (row.usage_note or "") for row in evidence.rows)
     print(f"In flight at a kill: {killed:,}")
-    spent = spend_by_allowance(evidence.visits)
+    spent = spend_by_allowance(evidence.requests)
     most = max(spent.values(), default=0) / 10**9
     print(f"Allowances of ${BUDGET_USD} that were used: {len(spent):,}; the fullest ${most:.3f}\n")
-    for rule, examples in breaches.items():
+    for rule, examples in violations.items():
         print(f"{len(examples):6,} {RULES[rule]}")
         for example in examples[:3]:
             print(f"         {example}")
-    print("\nFAILED" if any(breaches.values()) else "\nThe books are right.")
+    print("\nFAILED" if any(violations.values()) else "\nThe ledger is correct.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Holds the ledger's rows against the upstream's log and what the callers saw."""
+"""Checks the ledger's rows against the upstream's log and against what the callers saw."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -6,26 +6,28 @@ from decimal import Decimal
 
 import msgspec
 
-from faults.caller import STUCK, WHOLE
-from faults.replies import reply_id
-from faults.script import BUDGET_USD, MODEL
+from faults.caller import COMPLETE, STUCK
+from faults.responses import response_id
+from faults.scenario import BUDGET_USD, MODEL
 
 RULES = {
     "lost": "requests that the upstream received, with no row",
     "doubled": "calls with more than one row",
     "resent": "requests that the upstream received twice",
-    "unfinished": "replies that the caller got whole, with no `final` row",
+    "unfinished": "responses that the caller received in full, with no `final` row",
     "wrong": "rows with other counts, cost or names than the upstream's",
     "free": "rows that are `none` or $0 for a call that may have been billed",
     "invented": "rows with counts that the upstream did not send",
     "pending": "rows left `pending`",
-    "overspent": "allowances that were passed",
+    "overspent": "allowances that were exceeded",
     "stuck": "callers left waiting",
-    "unsound": "faults in `doctor`, the report's total, the holds or the log",
+    "unsound": "problems in `doctor`, the report's total, the holds or the log",
 }
 
 
-class Row(msgspec.Struct, frozen=True, gc=False):
+class LedgerRow(msgspec.Struct, frozen=True, gc=False):
+    """The audited fields of one row of `tokenbook calls`."""
+
     session: str
     provider: str
     model: str | None
@@ -46,84 +48,88 @@ class Row(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass
 class Evidence:
-    visits: list = field(default_factory=list)
+    """Everything that one run observed."""
+
+    requests: list = field(default_factory=list)
     # What each caller saw, by its call's number.
     outcomes: dict = field(default_factory=dict)
     # Calls that ended around a kill on a full disk. Their rows may be `missing`.
-    past_saving: set = field(default_factory=set)
+    unrecoverable: set = field(default_factory=set)
     rows: list = field(default_factory=list)
     report_total: dict = field(default_factory=dict)
     # What `doctor`, `budgets` and the logs showed to be wrong.
-    complaints: list = field(default_factory=list)
+    problems: list = field(default_factory=list)
     faults: Counter = field(default_factory=Counter)
     kills: int = 0
 
 
 def audit(evidence):
-    """The breaches of each rule."""
-    breaches = {rule: [] for rule in RULES}
-    for rule, example in _breaches(evidence):
-        breaches[rule].append(example)
-    return breaches
+    """Return the violations of each rule."""
+    violations = {rule: [] for rule in RULES}
+    for rule, example in _violations(evidence):
+        violations[rule].append(example)
+    return violations
 
 
-def spend_by_allowance(visits):
-    """As the upstream would bill it, whatever the ledger knows."""
+def spend_by_allowance(requests):
+    """Sum the spend as the upstream would bill it, without using the ledger."""
     spent = Counter()
-    for visit in visits:
-        if visit.call.allowance and visit.may_be_billed:
-            spent[visit.call.allowance] += visit.call.counts.nanos
+    for received in requests:
+        if received.call.allowance and received.may_be_billed:
+            spent[received.call.allowance] += received.call.counts.nanos
     return spent
 
 
-def _breaches(evidence):
-    rows, visits, spent = defaultdict(list), {}, spend_by_allowance(evidence.visits)
+def _violations(evidence):
+    rows, requests, spent = defaultdict(list), {}, spend_by_allowance(evidence.requests)
     for row in evidence.rows:
         rows[int(row.session)].append(row)
-    for visit in evidence.visits:
-        call = visit.call
-        if visits.setdefault(call.number, visit) is not visit:
+    for received in evidence.requests:
+        call = received.call
+        if requests.setdefault(call.number, received) is not received:
             yield "resent", call
         if call.number not in rows:
             yield "lost", call
     for number, found in rows.items():
-        visit = visits.get(number)
+        received = requests.get(number)
         if len(found) > 1:
             yield "doubled", found
-        is_owed = evidence.outcomes.get(number) == WHOLE and number not in evidence.past_saving
+        must_be_final = (
+            evidence.outcomes.get(number) == COMPLETE and number not in evidence.unrecoverable
+        )
         for row in found:
-            for rule in _rules_broken(row, visit, is_owed):
-                yield rule, (row, visit)
+            for rule in _rules_broken(row, received, must_be_final):
+                yield rule, (row, received)
     yield from (("overspent", each) for each in spent.items() if each[1] > BUDGET_USD * 10**9)
     yield from (("stuck", each) for each in evidence.outcomes.items() if each[1] == STUCK)
-    yield from (("unsound", complaint) for complaint in evidence.complaints)
+    yield from (("unsound", problem) for problem in evidence.problems)
     total = evidence.report_total
     summed = len(evidence.rows), sum(row.cost_usd or 0 for row in evidence.rows)
     if (total["calls"], Decimal(total["cost_usd"])) != summed:
         yield "unsound", f"the rows add up to {summed}, and the report to {total}"
 
 
-def _rules_broken(row, visit, is_owed):
+def _rules_broken(row, received, must_be_final):
     if row.usage_status == "pending":
         yield "pending"
-    if not (visit and visit.may_be_billed):
+    if not (received and received.may_be_billed):
         if row.nanos or row.usage_status == "final":
             yield "invented"
         return
-    call = visit.call
+    call = received.call
     if row.usage_status == "none" or row.nanos == 0:
         yield "free"
     if row.usage_status != "final":
-        if is_owed and visit.sent_counts:
+        if must_be_final and received.sent_counts:
             yield "unfinished"
         if row.cost_status not in ("partial", "unknown") or (row.nanos or 0) > call.counts.nanos:
             yield "wrong"
-    elif not visit.sent_counts:
+    elif not received.sent_counts:
         yield "invented"
     elif (
         (row.input_tokens, row.cache_read_tokens, row.output_tokens) != call.counts
         or (row.nanos, row.cost_status) != (call.counts.nanos, "priced")
         or (row.provider, row.model, row.response_id)
-        != (call.provider, MODEL, reply_id(call.number))
+        != (call.provider, MODEL, response_id(call.number))
     ):
         yield "wrong"

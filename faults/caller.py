@@ -1,4 +1,4 @@
-"""Makes one call, and says what its caller saw."""
+"""Makes one call, and reports what its caller saw."""
 
 import asyncio
 import re
@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import aiohttp
 
-from faults.script import MODEL, OUTPUT_CAP
+from faults.scenario import MODEL, OUTPUT_CAP
 
-WHOLE, CUT, STUCK = "whole", "cut", "stuck"
+COMPLETE, CUT, STUCK = "complete", "cut", "stuck"
 # No fault lasts nearly this long.
 STUCK_SECONDS = 60
-_PATIENCE_SECONDS = 0.2
+_LEAVE_AFTER_SECONDS = 0.2
 _LAST_EVENT = re.compile(
     rb'(data: \[DONE]|"(response.completed|message_stop|STOP)"[^\n]*)\n\n', re.DOTALL
 )
@@ -29,28 +29,28 @@ def tags_of(call):
 
 
 async def make_call(session, base_url, call, headers):
-    """WHOLE, CUT, STUCK, or an error's status."""
+    """Return COMPLETE, CUT, STUCK, or an error's status."""
     path, body = _request(call)
     seen = b""
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS if call.caller_leaves else STUCK_SECONDS):
+        async with asyncio.timeout(_LEAVE_AFTER_SECONDS if call.caller_leaves else STUCK_SECONDS):
             with suppress(aiohttp.ClientError):
-                async with session.post(base_url + path, json=body, headers=headers) as reply:
-                    async for chunk in reply.content.iter_any():
+                async with session.post(base_url + path, json=body, headers=headers) as response:
+                    async for chunk in response.content.iter_any():
                         seen += chunk
                         if call.caller_leaves:
-                            reply.close()
+                            response.close()
                             break
                     else:
-                        if reply.status != 200:
-                            return str(reply.status)
+                        if response.status != 200:
+                            return str(response.status)
                         if not call.streams:
-                            return WHOLE
+                            return COMPLETE
     except TimeoutError:
         if not call.caller_leaves:
             return STUCK
-    # An SDK has its answer at the last event, whatever becomes of the connection.
-    return WHOLE if call.streams and _LAST_EVENT.search(seen) else CUT
+    # An SDK has the full answer after the last event, even if the connection then breaks.
+    return COMPLETE if call.streams and _LAST_EVENT.search(seen) else CUT
 
 
 def _request(call):
@@ -63,14 +63,14 @@ def _request(call):
     }
     if call.is_translated:
         return "/v1/chat/completions", chat | {"model": f"{call.provider}/{MODEL}"}
-    if call.form == "responses":
+    if call.api == "responses":
         body = {"model": MODEL, "input": prompt, "max_output_tokens": OUTPUT_CAP}
         return "/openai/v1/responses", body | {"stream": call.streams}
-    if call.form == "generate":
+    if call.api == "generate":
         action = "streamGenerateContent?alt=sse" if call.streams else "generateContent"
         return f"/gemini/v1beta/models/{MODEL}:{action}", {
             "contents": [{"parts": [{"text": prompt}]}],
             "generationConfig": {"maxOutputTokens": OUTPUT_CAP},
         }
-    path = "messages" if call.form == "messages" else "chat/completions"
+    path = "messages" if call.api == "messages" else "chat/completions"
     return f"/{call.provider}/v1/{path}", chat

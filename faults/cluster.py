@@ -1,4 +1,4 @@
-"""The stores that several proxies share."""
+"""Starts the ClickHouse and Valkey servers that several proxies share."""
 
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -8,8 +8,10 @@ from tests.support.valkey import ValkeyServer
 
 
 class Cluster(NamedTuple):
+    """The shared stores, and the settings lines that point at them."""
+
     settings: str
-    # By name, each with `stop` and `start`.
+    # Each store, by name, has `stop` and `start` methods.
     stores: dict
 
 

@@ -1,4 +1,4 @@
-"""Two ways to fill the disk for the processes under test, and for no one else."""
+"""Two ways to simulate a full disk that affect only the processes under test."""
 
 import os
 import resource
@@ -11,8 +11,8 @@ import psutil
 _OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
 
 
-def start_again_with_own_mounts(*arguments):
-    """Returns only where the system does not allow it. What is mounted there ends with the run."""
+def reexec_in_mount_namespace(*arguments):
+    """Restart this program with private mounts. It returns only if the system forbids that."""
     with suppress(OSError, subprocess.CalledProcessError):
         trial = [*_OWN_MOUNTS, "mount", "-t", "tmpfs", "-o", "size=4k", "faults", "/tmp"]
         subprocess.run(trial, check=True, capture_output=True)
@@ -20,6 +20,8 @@ def start_again_with_own_mounts(*arguments):
 
 
 class SmallDisk:
+    """A small tmpfs that can be filled."""
+
     def __init__(self, folder, megabytes):
         self.name = f"a tmpfs of {megabytes} MB"
         self._folder, self._megabytes = folder, megabytes
@@ -34,20 +36,22 @@ class SmallDisk:
 
     @contextmanager
     def full(self, home):
-        """Yields a function that takes up any room that has come free."""
+        """Yield a function that fills any space that has become free."""
 
         def fill():
             with suppress(OSError):
-                while ballast.tell() < self._megabytes * 2**20:
-                    ballast.write(bytes(2**20))
+                while filler.tell() < self._megabytes * 2**20:
+                    filler.write(bytes(2**20))
 
-        path = self._folder / "ballast"
-        with path.open("wb", buffering=0) as ballast:
+        path = self._folder / "filler"
+        with path.open("wb", buffering=0) as filler:
             path.unlink()
             yield fill
 
 
 class FileSizeLimit:
+    """Simulates a full disk with RLIMIT_FSIZE, where mounting is not allowed."""
+
     name = "a file-size limit on the processes"
 
     def __enter__(self):
@@ -65,6 +69,6 @@ class FileSizeLimit:
 
         usual = resource.getrlimit(resource.RLIMIT_FSIZE)
         try:
-            yield lambda: limit(100)  # Not 0, so that lines are torn.
+            yield lambda: limit(100)  # Not 0, so that some lines are half written.
         finally:
             limit(usual[0])

@@ -1,4 +1,4 @@
-"""The tokenbook under test, as real processes of one home folder."""
+"""Starts, calls and kills the tokenbook processes under test."""
 
 import asyncio
 import os
@@ -17,6 +17,8 @@ WAIT_SECONDS = 60
 
 
 class Home:
+    """A home folder, and the processes that were started in it."""
+
     def __init__(self, python, folder, settings):
         self.folder, self._python = folder, python
         # What its processes wrote to standard error.
@@ -26,7 +28,7 @@ class Home:
         (folder / "tokenbook.toml").write_text(settings)
 
     async def start(self, *arguments):
-        """In a process group of its own, with nothing that could send a call elsewhere."""
+        """Use a new process group, and an environment that cannot send a call elsewhere."""
         kept = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
         process = await asyncio.create_subprocess_exec(
             *(self._python, "-m", *arguments),
@@ -74,6 +76,8 @@ class Home:
 
 
 class Server:
+    """A `tokenbook serve` process and its workers."""
+
     def __init__(self, home, session):
         self.home, self._session = home, session
         self.is_up = False
@@ -90,12 +94,12 @@ class Server:
         headers = {f"x-tokenbook-{name}": value for name, value in tags_of(call).items()}
         return await make_call(self._session, self._url, call, headers)
 
-    async def kill_worker(self, draw):
-        """Of those that are taking calls."""
+    async def kill_worker(self, rng):
+        """Kill one of the workers that are serving calls."""
         async with asyncio.timeout(WAIT_SECONDS):
             while not (busy := self._busy_workers()):
                 await asyncio.sleep(0.05)
-        draw.choice(busy).kill()
+        rng.choice(busy).kill()
 
     def _busy_workers(self):
         busy = []
@@ -116,6 +120,8 @@ class Server:
 
 
 class TrackedProgram:
+    """A process that runs `faults.tracked`."""
+
     def __init__(self, home, seed, upstream_url):
         self.home, self._arguments = home, (str(seed), upstream_url)
         self.is_up = False

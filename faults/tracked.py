@@ -1,16 +1,16 @@
-"""A user's program under `track()`. It reads calls' numbers, and prints what became of each."""
+"""A user's program under `track()`. It reads call numbers, and prints each call's outcome."""
 
 import asyncio
 import sys
 
 import tokenbook
 from faults.caller import make_call, new_session, tags_of
-from faults.script import call_for
+from faults.scenario import scripted_call
 
 
 async def main(seed, upstream_url):
     async def make(number):
-        call = call_for(seed, number)._replace(is_translated=False)
+        call = scripted_call(seed, number)._replace(is_translated=False)
         with tokenbook.tags(**tags_of(call)):
             print(number, await make_call(session, upstream_url, call, {}), flush=True)
 

@@ -1,4 +1,4 @@
-"""The providers, on loopback. They misbehave as the script says, and log what they did."""
+"""A fake provider on loopback. It misbehaves as the scenario says, and logs each request."""
 
 import asyncio
 import gzip
@@ -11,28 +11,28 @@ from dataclasses import dataclass
 
 import httptools
 
-from faults.replies import reply_pieces
-from faults.script import Call, call_for
+from faults.responses import response_pieces
+from faults.scenario import ScriptedCall, scripted_call
 
 PAUSE_SECONDS = 0.01
 HANG_SECONDS = 1
 
 
 @dataclass
-class Visit:
+class ReceivedRequest:
     """An entry of the upstream's log: one request that arrived."""
 
-    call: Call
+    call: ScriptedCall
     sent_counts: bool = False
 
     @property
     def may_be_billed(self):
-        return self.call.fate != "refuse"
+        return self.call.behaviour != "reject"
 
 
 @asynccontextmanager
 async def upstream(seed, log):
-    """Yields its URL."""
+    """Start the fake provider, and yield its URL."""
     loop = asyncio.get_running_loop()
     server = await loop.create_server(lambda: _Connection(seed, log), "127.0.0.1", 0, backlog=1024)
     try:
@@ -57,47 +57,51 @@ class _Connection(asyncio.Protocol):
 
     def on_message_complete(self):
         body, self._body = self._body, b""
-        visit = Visit(call_for(self._seed, int(re.search(rb"This is call (\d+)", body)[1])))
-        self._log.append(visit)
-        self._answering = asyncio.ensure_future(self._answer(visit, b"include_usage" in body))
+        received = ReceivedRequest(
+            scripted_call(self._seed, int(re.search(rb"This is call (\d+)", body)[1]))
+        )
+        self._log.append(received)
+        self._answering = asyncio.ensure_future(self._answer(received, b"include_usage" in body))
 
-    async def _answer(self, visit, with_usage):
-        call, fate = visit.call, visit.call.fate
-        draw = random.Random(call.number)
-        garbage = draw.randbytes(draw.randint(1, 600))
-        pieces = reply_pieces(call, with_usage)
+    async def _answer(self, received, with_usage):
+        call, behaviour = received.call, received.call.behaviour
+        rng = random.Random(call.number)
+        garbage = rng.randbytes(rng.randint(1, 600))
+        pieces = response_pieces(call, with_usage)
         opening, rest = b"".join(pieces[: len(pieces) // 2]), b"".join(pieces[len(pieces) // 2 :])
         kind = b"text/event-stream" if call.streams else b"application/json"
-        if fate in ("refuse", "time out"):
-            status = draw.choice((400, 429, 500, 529) if fate == "refuse" else (408, 502, 504))
+        if behaviour in ("reject", "time out"):
+            status = rng.choice((400, 429, 500, 529) if behaviour == "reject" else (408, 502, 504))
             self._send_whole(status, b"application/json", b'{"error":{"type":"overloaded"}}')
-        elif fate in ("hang", "reset"):
-            await self._break(fate)
-        elif fate == "garbage for HTTP":
+        elif behaviour in ("hang", "reset"):
+            await self._break(behaviour)
+        elif behaviour == "garbage for HTTP":
             self._send(garbage)
             self._transport.close()
-        elif fate in ("garbage for a body", "garbage for gzip"):
-            self._send_whole(200, kind, garbage, in_gzip=fate.endswith("gzip"))
-        elif fate == "answer in gzip":
-            visit.sent_counts = self._send_whole(200, kind, gzip.compress(opening + rest, 1), True)
-        elif fate == "answer" and not (call.streams or call.caller_leaves):
-            visit.sent_counts = self._send_whole(200, kind, opening + rest)
+        elif behaviour in ("garbage for a body", "garbage for gzip"):
+            self._send_whole(200, kind, garbage, in_gzip=behaviour.endswith("gzip"))
+        elif behaviour == "answer in gzip":
+            received.sent_counts = self._send_whole(
+                200, kind, gzip.compress(opening + rest, 1), True
+            )
+        elif behaviour == "answer" and not (call.streams or call.caller_leaves):
+            received.sent_counts = self._send_whole(200, kind, opening + rest)
         else:
             self._send(_head(200, kind, b"transfer-encoding: chunked") + _chunk(opening))
             await asyncio.sleep(PAUSE_SECONDS)
-            if fate == "garbage midway":
+            if behaviour == "garbage midway":
                 self._send(_chunk(garbage) + _chunk(b""))
-            elif fate == "answer":
-                cut = draw.randrange(1, len(rest))
-                visit.sent_counts = self._send(_chunk(rest[:cut]) + _chunk(rest[cut:]))
+            elif behaviour == "answer":
+                cut = rng.randrange(1, len(rest))
+                received.sent_counts = self._send(_chunk(rest[:cut]) + _chunk(rest[cut:]))
                 # A caller may leave, or a worker die, between the last event and the end.
                 await asyncio.sleep(PAUSE_SECONDS)
                 self._send(_chunk(b""))
             else:
-                await self._break(fate)
+                await self._break(behaviour)
 
-    async def _break(self, fate):
-        if fate.startswith("hang"):
+    async def _break(self, behaviour):
+        if behaviour.startswith("hang"):
             await asyncio.sleep(HANG_SECONDS)
         if not self._transport.is_closing():
             no_linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)

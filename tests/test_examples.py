@@ -59,9 +59,9 @@ def test_record(product, example):
     assert booked(product) == [("record", "greeting", GEMINI)]
 
 
-def test_import_replies(product, example, tmp_path):
-    example("import_replies.py")
-    product.run("import", tmp_path / "replies.jsonl")
+def test_import_responses(product, example, tmp_path):
+    example("import_responses.py")
+    product.run("import", tmp_path / "responses.jsonl")
     assert booked(product) == [("import", None, GPT)] * 2
 
 

@@ -13,11 +13,11 @@ if sys.platform != "linux":
 import uvloop
 
 from faults.audit import audit
-from faults.caller import STUCK, WHOLE
+from faults.caller import COMPLETE, STUCK
 from faults.disks import FileSizeLimit
 from faults.run import run
-from faults.script import FATES
-from faults.upstream import Visit
+from faults.scenario import BEHAVIOURS
+from faults.upstream import ReceivedRequest
 
 
 @pytest.fixture(scope="module")
@@ -31,22 +31,24 @@ def broken(evidence, **changes):
     return {rule: examples[:3] for rule, examples in found.items() if examples}
 
 
-def test_the_books_are_right_after_every_kind_of_fault(evidence):
+def test_the_ledger_is_correct_after_every_kind_of_fault(evidence):
     assert broken(evidence) == {}
 
 
-def test_the_faults_were_felt(evidence):
+def test_every_fault_had_an_effect(evidence):
     assert evidence.kills == 6 and len(evidence.faults) == 6
-    assert {visit.call.fate for visit in evidence.visits} == set(FATES)
-    assert {WHOLE, "402", "502", "503"} <= set(evidence.outcomes.values())
+    assert {received.call.behaviour for received in evidence.requests} == set(BEHAVIOURS)
+    assert {COMPLETE, "402", "502", "503"} <= set(evidence.outcomes.values())
     assert any("stopped while" in (row.usage_note or "") for row in evidence.rows)
 
 
 @pytest.fixture(scope="module")
 def answered(evidence):
-    """A row whose caller got the whole reply, and all the others."""
-    owed = {n for n, seen in evidence.outcomes.items() if seen == WHOLE} - evidence.past_saving
-    row = next(r for r in evidence.rows if r.usage_status == "final" and int(r.session) in owed)
+    """A row whose caller got the whole response, and all the others."""
+    complete = {
+        n for n, seen in evidence.outcomes.items() if seen == COMPLETE
+    } - evidence.unrecoverable
+    row = next(r for r in evidence.rows if r.usage_status == "final" and int(r.session) in complete)
     return row, [other for other in evidence.rows if other is not row]
 
 
@@ -73,9 +75,11 @@ def test_the_audit_finds_a_changed_row(evidence, answered, change, rule):
     assert rule in broken(evidence, rows=[*others, replace(row, **change)])
 
 
-def test_the_audit_finds_a_resent_request_a_passed_budget_and_a_stuck_caller(evidence):
-    visits = evidence.visits
-    assert "resent" in broken(evidence, visits=[*visits, Visit(visits[0].call)])
-    as_one_user = [Visit(each.call._replace(allowance="a"), each.sent_counts) for each in visits]
-    assert set(broken(evidence, visits=as_one_user)) == {"overspent"}
+def test_the_audit_finds_a_resent_request_an_exceeded_budget_and_a_stuck_caller(evidence):
+    requests = evidence.requests
+    assert "resent" in broken(evidence, requests=[*requests, ReceivedRequest(requests[0].call)])
+    as_one_user = [
+        ReceivedRequest(each.call._replace(allowance="a"), each.sent_counts) for each in requests
+    ]
+    assert set(broken(evidence, requests=as_one_user)) == {"overspent"}
     assert set(broken(evidence, outcomes=evidence.outcomes | {-1: STUCK})) == {"stuck"}

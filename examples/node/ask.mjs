@@ -1,4 +1,4 @@
-// Knows nothing of tokenbook. After `npm install`, run it with `tokenbook run -- node ask.mjs`.
+// This needs no changes. After `npm install`, run it with `tokenbook run -- node ask.mjs`.
 import OpenAI from "openai";
 
 const stream = await new OpenAI().chat.completions.create({

@@ -1,4 +1,4 @@
-"""What is planted in the demo is found by the product, even five minutes into a month."""
+"""tokenbook finds each problem that is planted in the demo, even five minutes into a month."""
 
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -36,7 +36,7 @@ def costs(books, by, **period):
     return {name: sums.cost_nanos for (name,), sums in totals.items()}
 
 
-def test_it_has_90_sound_days_at_four_providers_and_one_unpriced_model(demo):
+def test_it_has_90_consistent_days_at_four_providers_and_one_unpriced_model(demo):
     books, now = demo
     days = costs(books, "day")
     assert min(days) == str(now.date() - timedelta(89)) and len(days) >= 89
@@ -49,14 +49,14 @@ def test_it_has_90_sound_days_at_four_providers_and_one_unpriced_model(demo):
     assert books.store.faults() == []
 
 
-def test_one_user_made_the_dearest_day(demo):
+def test_one_user_caused_the_most_expensive_day(demo):
     books, now = demo
     spike, days = now.date() - timedelta(6), costs(books, "day")
     users = costs(books, "user", since=spike, until=spike)
     assert users["user-0412"] > max(cost for day, cost in days.items() if day != str(spike))
 
 
-def test_a_budget_is_nearly_used_up_and_alerts_have_told_of_it_all(demo):
+def test_a_budget_is_nearly_used_up_and_each_problem_has_an_alert(demo):
     books, now = demo
     found = {
         s.budget.name: s for s in budget_statuses(books.store, books.prices.settings, to_ms(now))

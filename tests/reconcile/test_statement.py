@@ -32,7 +32,7 @@ def store(home):
 
 
 def spend(store, *calls):
-    """Each is a time in UTC, dollars or None, and other fields."""
+    """Store calls. Each is a time in UTC, dollars or None, and other fields."""
     records = []
     for number, (when, dollars, fields) in enumerate(calls):
         fields["time_ms"] = to_ms(datetime.fromisoformat(f"{when}+00:00"))
@@ -100,7 +100,7 @@ def test_rounding_loses_nothing(store, money, total, ledger):
         assert abs(share.amount - exact) < Decimal(10) ** -money.places
 
 
-def test_an_invoice_in_won_is_met_to_the_won_at_any_rate(store):
+def test_an_invoice_in_won_is_matched_to_the_won_at_any_rate(store):
     spend(store, ("2026-12-05 10:00", "10", {"provider": "upstage"}))
     hints = BillHints(since=FIRST, until=LAST, rate=Decimal(1400), vat="included")
     store_bills(store, [bill_from_total(account("upstage"), "₩100,000", hints)])
@@ -130,7 +130,7 @@ def test_a_missing_or_partial_bill_is_never_zero(store):
     assert not found.is_invoiced
 
 
-def test_a_total_across_two_months_is_not_shared_out(store):
+def test_a_total_across_two_months_is_not_divided(store):
     spend(store, ("2026-12-05 10:00", "4", {}))
     bill(store, date(2026, 11, 15), date(2026, 12, 14), usage="50")
     (found,) = statement(store).sections
@@ -183,7 +183,7 @@ def test_the_table(month):
         assert expected in text
 
 
-def test_vat_that_was_computed_is_not_called_the_invoices(month):
+def test_computed_vat_is_labelled_as_computed(month):
     text = " ".join(month("--vat-percent", "10").split())
     assert "Total (ledger only, no bill), plus computed VAT 1,540" in text
     assert "Invoice total 13,860" in text
@@ -221,7 +221,7 @@ def test_a_reconciled_file_is_the_statements_invoice(product):
         (("2026-12",), "no billed calls and no bills"),
     ],
 )
-def test_refusals(product, arguments, message):
+def test_invalid_arguments_are_rejected(product, arguments, message):
     assert message in product.run("statement", *arguments, status=1).stderr
 
 

@@ -78,7 +78,7 @@ def test_google_report_keeps_credits_apart_and_other_services_out():
 
 
 @pytest.mark.parametrize(("rows", "tax"), [(3, {"tax": Decimal("140.01")}), (4, {})])
-def test_google_reports_tax_is_kept_only_if_it_is_all_ours(tmp_path, rows, tax):
+def test_google_reports_tax_is_kept_only_if_no_row_is_left_out(tmp_path, rows, tax):
     subtotal = Decimal("1400.11" if tax else "1400.80")
     footer = {"Subtotal": subtotal, "Tax": "140.01", "Filtered total": subtotal + Decimal("140.01")}
     lines = [*REPORT.splitlines()[:rows], *(f"{',' * 10}{k},{v},{v}" for k, v in footer.items())]
@@ -119,7 +119,7 @@ def test_google_export_is_in_pacific_days_and_dollars(tmp_path, form):
         ("plain.csv", "openai", "Line 2: 'solar-pro4 input' is billed by upstage"),
     ],
 )
-def test_another_providers_file_is_refused(sample, provider, message):
+def test_another_providers_file_is_rejected(sample, provider, message):
     with pytest.raises(InputError, match=message):
         read(sample, provider)
 
@@ -143,7 +143,7 @@ def test_projects_are_known_by_id_or_name():
     ],
     ids=["rounded time", "part of a day", "no amount", "wrong total"],
 )
-def test_a_damaged_export_is_refused(tmp_path, text, message):
+def test_a_damaged_export_is_rejected(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(saved(tmp_path, text), "openai")
 
@@ -201,6 +201,6 @@ def test_joined_exports_that_overlap_are_not_doubled(tmp_path):
         read(saved(tmp_path, RAW + RAW), "openai")
 
 
-def test_googles_export_of_a_utc_month_is_questioned(tmp_path):
+def test_googles_export_of_a_utc_month_gets_a_warning(tmp_path):
     text = (SAMPLES / "google-export.csv").read_text("utf-8").replace("12-13 03", "12-01 03")
     assert "begins on 2026-11-30 in Pacific" in read(saved(tmp_path, text), "gemini").notes[-1]

@@ -27,7 +27,7 @@ def table(tmp_path):
     return bill
 
 
-def test_top_ups_are_left_out_and_said_to_be():
+def test_top_ups_are_left_out_with_a_note():
     bill = read("plain.csv")
     assert by_category(bill) == decimals(usage="1254.60", credit="-5.25", tax="124.94")
     assert (bill.lines[0].model, bill.lines[0].kind) == ("solar-pro4", "input")
@@ -133,22 +133,22 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("content", "message"), REFUSED, ids=range(len(REFUSED)))
-def test_what_is_in_doubt_is_refused_with_its_cause(table, content, message):
+def test_an_ambiguous_file_is_rejected_with_the_reason(table, content, message):
     with pytest.raises(InputError, match=f"^bill: .*{message}"):
         table(content)
 
 
-def test_korean_as_a_mac_composes_it(table):
+def test_decomposed_korean_from_a_mac(table):
     text = unicodedata.normalize("NFD", (SAMPLES / "plain-korean.csv").read_text("utf-8"))
     assert by_category(table(text, **WON)) == decimals(usage="1020", credit="-5", tax="101.5")
 
 
-def test_a_type_of_token_is_no_total(table):
+def test_a_token_type_called_total_is_not_a_total_row(table):
     text = f"{HEAD}2026-12-01,a,2.50\n2026-12-01,Total tokens,2.50"
     assert by_category(table(text)) == decimals(usage="5")
 
 
-def test_options_settle_what_is_ambiguous(table):
+def test_options_resolve_ambiguous_values(table):
     text = "date,net,gross\n01/02/2027,1.400,1.540"
     hints = {"date_order": "dmy", "decimal": "comma", "currency": "KRW", "amount_column": "Gross"}
     bill = table(text, vat="included", **hints, **WON)
@@ -171,11 +171,11 @@ def test_options_settle_what_is_ambiguous(table):
         "날짜,항목,금액(원)\n2026-12-01,a,14000\n2026-12-01,부가세(별도),1400",
     ],
 )
-def test_vat_is_kept_apart(table, text):
+def test_vat_becomes_a_tax_line(table, text):
     assert by_category(table(text, **WON)) == decimals(usage="10", tax="1")
 
 
-def test_vat_comes_only_out_of_the_rows_that_hold_it(table):
+def test_vat_comes_only_out_of_the_rows_that_include_it(table):
     text = f"{HEAD}2026-12-01,a (VAT 포함),$11.00\n2026-12-02,b (VAT 별도),$10.00"
     assert by_category(table(text)) == decimals(usage="20", tax="1")
 
@@ -194,7 +194,7 @@ def test_an_invoice_for_december(table, text):
     assert costs(table(text, **MONTH))[0] == ("2026-12-01 to 2026-12-31", "usage", 30)
 
 
-def test_as_korean_excel_saves_dates_and_zero(table):
+def test_korean_excels_dates_and_zeros(table):
     text = "날짜,항목,금액\n12월 01일,a, ₩1400 \n12월 02일,b, ₩- \n12월 03일,c, - "
     assert costs(table(text, **MONTH, **WON)) == [
         (f"2026-12-0{day}", "usage", dollars) for day, dollars in ((1, 1), (2, 0), (3, 0))
@@ -213,7 +213,7 @@ def test_an_exchange_rate_is_not_the_tables_currency(table):
         (HEAD + ROWS, "has rows for 2026-12-01 to 2026-12-14 only. If it is all that was billed"),
     ],
 )
-def test_what_may_mislead_is_said(table, text, note):
+def test_assumptions_are_noted(table, text, note):
     assert note in " ".join(table(text, **MONTH).notes)
 
 
@@ -229,7 +229,7 @@ def test_a_table_from_google_cloud_is_after_credits_and_for_one_service(table):
         table(text + "2026-12-12,Compute Engine,2100,0,2100", "gemini", **WON)
 
 
-def test_a_file_covers_only_its_own_days_unless_told(table):
+def test_a_file_covers_only_its_own_days_without_whole_period(table):
     assert period(table(HEAD + ROWS, **MONTH)) == "2026-12-01 to 2026-12-14"
     assert period(table(HEAD + ROWS, whole_period=True, **MONTH)) == "2026-12-01 to 2026-12-31"
     assert period(table(f"{HEAD}2026년 12월,a,1.50")) == "2026-12-01 to 2026-12-31"
@@ -266,7 +266,7 @@ def test_a_cells_format_names_its_currency(tmp_path, number_format):
     assert by_category(read(path, **WON)) == decimals(usage="0.5005")
 
 
-def test_a_percentage_is_no_amount(tmp_path):
+def test_a_percentage_is_not_an_amount(tmp_path):
     with pytest.raises(InputError, match="'10%' is not a number"):
         read(workbook(tmp_path, [["2026-12-01", "VAT", 0.1]], number_format="0%"))
 

@@ -1,4 +1,4 @@
-"""What each kind of evidence proves. Our rate is $2 a million for every kind of token."""
+"""Which cause each kind of evidence supports. The ledger's rate is $2 per million tokens."""
 
 import tomllib
 from datetime import date
@@ -82,14 +82,14 @@ def dollars(found):
     return {cause: Decimal(nanos) / USD for cause, nanos in found.causes.items() if nanos}
 
 
-def test_one_gap_holds_a_new_price_and_more_tokens(reconcile):
+def test_one_gap_splits_into_a_new_price_and_untracked_tokens(reconcile):
     found = reconcile([call(2)], bill([line(2, 9, 3 * MILLION)]))
     assert dollars(found) == {"price_difference": 1, "untracked_traffic": 6}
     assert [(row.ledger_rate, row.implied_rate) for row in found.rows] == [(2, 3)]
     assert tomllib.loads(found.price_lines[0])["prices"][0]["input"] == 3
 
 
-def test_what_only_we_counted_is_unexplained_at_our_rate(reconcile):
+def test_usage_only_in_the_ledger_is_unexplained_at_its_rate(reconcile):
     found = reconcile([call(2), call(2), call(3)], bill([line(2, 3, MILLION)]))
     assert dollars(found) == {"price_difference": 1, "unexplained": -4}
 
@@ -125,7 +125,7 @@ def test_a_price_that_ends_has_an_until(reconcile):
         ("house", "gpt-5.4"),
     ],
 )
-def test_spellings_of_one_model_meet(reconcile, ours, theirs):
+def test_spellings_of_one_model_are_matched(reconcile, ours, theirs):
     lines = [line(2, 6, 3 * MILLION, theirs)]
     found = reconcile([call(2, model=ours)], bill(lines), aliases={"house": "openai/gpt-5.4"})
     assert dollars(found) == {"untracked_traffic": 4}
@@ -140,7 +140,7 @@ def test_a_sibling_is_another_model_unless_the_amounts_show_otherwise(reconcile)
     assert "inferred" in renamed.notes[0]
 
 
-def test_an_item_in_words_meets_its_model(reconcile):
+def test_an_item_is_matched_to_the_model_named_in_its_text(reconcile):
     items = {"Solar Pro 4 input": 1, "Solar Pro 4 (output tokens)": 1, "Solar Pro 4.5": 7}
     lines = [line(2, usd, None, None, None, item=item) for item, usd in items.items()]
     found = reconcile([call(2, model="solar-pro4")], bill(lines))
@@ -161,7 +161,7 @@ def test_price_lines_keep_tiers_and_leave_surcharges_to_the_price_book(reconcile
     assert (entry["input"], entry["tiers"]) == (3, {"flex": 0.5})
 
 
-def test_our_finer_kinds_roll_up_to_the_bills(reconcile):
+def test_the_ledgers_finer_kinds_roll_up_to_the_bills(reconcile):
     calls = [call(2, kind=kind) for kind in ("input", "input_image", "input_tool")]
     (row,) = reconcile(calls, bill([line(2, 6, 3 * MILLION)])).rows
     assert (row.kind, row.ledger_quantity, row.causes) == ("input", 3 * MILLION, {})
@@ -188,7 +188,7 @@ def test_an_hour_with_priced_and_unpriced_lines(reconcile):
         pytest.param(cut(2, "n"), 3, {"untracked_traffic": 3}, id="another-model"),
     ],
 )
-def test_a_cut_call_explains_only_its_own(reconcile, lost, extra_usd, causes):
+def test_a_cut_off_call_explains_only_what_it_could_have_cost(reconcile, lost, extra_usd, causes):
     usd = 2 + extra_usd
     found = reconcile([call(2), lost], bill([line(2, usd, usd * MILLION // 2)]))
     assert dollars(found) == causes
@@ -199,12 +199,12 @@ def test_a_cut_call_explains_only_its_own(reconcile, lost, extra_usd, causes):
     ("requests", "causes"),
     [(2, {"incomplete_calls": 20}), (21, {"incomplete_calls": 1, "untracked_traffic": 19})],
 )
-def test_a_count_of_requests_tells_cut_calls_from_untracked_ones(reconcile, requests, causes):
+def test_a_request_count_separates_cut_off_calls_from_untracked_ones(reconcile, requests, causes):
     counts = bill([line(2, None, 11 * MILLION, requests=requests)], holds="counts")
     assert dollars(reconcile([call(2), cut(2)], bill([line(2, 22)]), counts)) == causes
 
 
-def test_a_stream_cut_after_its_input_count_hides_only_output(reconcile):
+def test_a_stream_cut_after_its_input_count_explains_only_output(reconcile):
     partial = call(2, usage_status="partial", cost_status="partial")
     lines = [line(2, 6, 3 * MILLION), line(2, 1, MILLION // 2, kind="output")]
     found = reconcile([call(2), partial], bill(lines))
@@ -263,7 +263,7 @@ def test_many_calls_straddle_each_midnight(reconcile):
 
 
 @pytest.mark.parametrize("day", [1, 5, 10])
-def test_busy_midnights_do_not_swallow_a_small_gap(reconcile, day):
+def test_busy_midnights_do_not_hide_a_small_gap(reconcile, day):
     made = busy_nights(Random(2))
     booked = [(day, 500), *((its, tokens) for its, tokens, _ in made)]
     found = reconcile([call(*each) for each in made], bill(daily_lines(booked)))
@@ -291,7 +291,7 @@ def test_a_total_is_compared_whole_and_proves_no_cause(reconcile):
     assert "2026-12-01 to 2026-12-10" in part.notes[0]
 
 
-def test_the_same_gap_each_day_is_not_taken_for_a_price(reconcile):
+def test_the_same_gap_each_day_is_not_a_price_difference(reconcile):
     days = range(1, 11)
     found = reconcile([call(day) for day in days], bill(line(day, 3, kind=None) for day in days))
     assert dollars(found) == {"unexplained": 10}
@@ -337,7 +337,7 @@ def test_an_unpriced_call_does_not_take_what_the_counts_show_to_be_untracked(rec
     assert dollars(found) == {"untracked_traffic": 4, "unpriced_calls": 3}
 
 
-def test_a_total_beyond_equal_counts_is_not_a_price(reconcile):
+def test_a_higher_total_with_equal_counts_is_not_a_price_difference(reconcile):
     total = bill([line(1, 3, model=None, kind=None, days=10)])
     found = reconcile([call(2)], total, bill([line(2, None, MILLION)], holds="counts"))
     assert dollars(found) == {"unexplained": 1}
@@ -361,14 +361,14 @@ def test_a_lost_call_may_be_far_larger_than_the_rest_if_no_other_was_counted(rec
     assert (dollars(found), found.inferred) == ({"incomplete_calls": 1}, set())
 
 
-def test_output_with_no_input_beyond_ours_is_the_cut_streams(reconcile):
+def test_extra_output_without_extra_input_goes_to_the_cut_stream(reconcile):
     partial = call(2, 1000, usage_status="partial", cost_status="partial")
     lines = [line(2, "0.004", 2000), line(2, 1, 100_000, kind="output")]
     assert dollars(reconcile([call(2, 1000), partial], bill(lines))) == {"incomplete_calls": 1}
 
 
 @pytest.mark.parametrize(("millions", "cause"), [(1, "incomplete_calls"), (9, "untracked_traffic")])
-def test_a_lost_call_with_none_to_go_by_explains_what_one_call_can_hold(reconcile, millions, cause):
+def test_a_lost_call_with_no_comparable_call_is_bounded_by_token_limits(reconcile, millions, cause):
     found = reconcile([cut(2)], bill([line(2, 2 * millions, millions * MILLION)]))
     assert (dollars(found), found.inferred) == ({cause: 2 * millions}, {cause})
 
@@ -379,7 +379,7 @@ def test_models_that_only_happen_to_cost_the_same_stay_apart(reconcile, theirs):
     assert (dollars(found), found.notes) == ({"untracked_traffic": 2, "unexplained": -2}, [])
 
 
-def test_an_empty_bill_does_not_excuse_untimed_calls_at_the_periods_ends(reconcile):
+def test_untimed_calls_are_not_moved_off_an_empty_bill(reconcile):
     found = reconcile([call(1, at=0), call(10, at=LATE)], bill([]))
     assert dollars(found) == {"unexplained": -4}
 

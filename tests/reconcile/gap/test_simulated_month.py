@@ -1,4 +1,4 @@
-"""A month at each provider, through the command and that provider's own form of bill."""
+"""Reconciles a simulated month at each provider, with the CLI and that provider's bill format."""
 
 import csv
 import json
@@ -130,7 +130,7 @@ def test_pasting_the_price_lines_and_repricing_closes_the_gap(live_through, home
     assert reconciled(provider, "--no-fetch")["price_lines"] == found["price_lines"]
     run("reprice", "--apply")
     after = reconciled(provider, "--no-fetch")
-    # Our prices change at midnight in UTC, so the hours between two midnights keep their gap.
+    # Prices change at midnight UTC, so the hours between the two midnights keep their gap.
     rest = [row for row in after["rows"] if row["day"] != CHANGEOVER.get(provider)]
     assert abs(sum(Decimal(row["gap_usd"]) for row in rest)) < HALF_A_CENT
     if provider in ("openai", "anthropic"):

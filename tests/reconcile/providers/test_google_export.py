@@ -41,7 +41,7 @@ def test_credits_tax_and_adjustments_are_lines_of_their_own():
     assert "invoice 2026-04" in bill.notes[0]
 
 
-def test_rows_are_narrowed_to_the_service_and_the_projects():
+def test_rows_are_filtered_by_service_and_project():
     rows = [
         google_row(NOON, SKU, 1),
         google_row(NOON, SKU, 20, project="lab"),

@@ -1,4 +1,4 @@
-"""Google's own client, against a stand-in on loopback."""
+"""Google's own client, against a fake server on loopback."""
 
 import sys
 
@@ -39,7 +39,7 @@ def test_a_month_with_no_rows_cost_nothing(fetch):
 
 
 @pytest.mark.parametrize(("status", "page"), [(403, 1), (401, 1), (400, 2)])
-def test_a_refusal_on_any_page_fails_the_whole(server, fetch, status, page):
+def test_an_error_on_any_page_fails_the_fetch(server, fetch, status, page):
     server.bigquery.rows, server.page_size = [google_row("2026-03-15 12:00:00 UTC", SKU, 1)] * 3, 2
     server.fail(status, page=page)
     with pytest.raises(TokenbookError, match="gemini was not fetched"):

@@ -1,4 +1,4 @@
-"""A fetch is whole or fails, and an admin key goes only where it was meant to."""
+"""A fetch is complete or it fails, and an admin key goes only where it was meant to."""
 
 from datetime import UTC, date, datetime, timedelta
 from email.utils import format_datetime
@@ -33,7 +33,7 @@ def test_a_wrong_key_is_named_by_its_variable_alone(server, fetch, monkeypatch, 
     assert len(server.visits) == 1
 
 
-def test_a_key_that_an_error_quotes_is_taken_out(server, fetch):
+def test_a_key_that_an_error_quotes_is_redacted(server, fetch):
     server.answer = lambda visit: visit.reply(
         {"error": {"message": f"No access for {visit.headers['x-api-key']} here."}}, 400
     )
@@ -71,7 +71,7 @@ def test_a_permanent_failure_is_not_retried(server, fetch, status):
     ["3600", format_datetime(datetime.now(UTC) + timedelta(1))],
     ids=["seconds", "date"],
 )
-def test_a_long_wait_is_refused(server, fetch, waits, retry_after):
+def test_a_long_retry_after_fails_without_waiting(server, fetch, waits, retry_after):
     server.fail(429, retry_after=retry_after)
     with pytest.raises(TokenbookError, match=r"429.*try again later"):
         fetch("openai")
@@ -82,7 +82,7 @@ def test_a_long_wait_is_refused(server, fetch, waits, retry_after):
     ("name", "path"),
     [("openai", "costs"), ("openai", "embeddings"), ("anthropic", "usage_report/messages")],
 )
-def test_a_failure_on_page_two_fails_the_whole(server, fetch, waits, name, path):
+def test_a_failure_on_page_two_fails_the_fetch(server, fetch, waits, name, path):
     server.fail(500, path, page=2, retry_after=None)
     with pytest.raises(TokenbookError, match=f"not fetched: page 2 of .*{path}.*500"):
         fetch(name)
@@ -97,7 +97,7 @@ def test_an_expired_cursor_starts_the_report_again(server, fetch):
         fetch("anthropic", 'bills_api = "analytics"')
 
 
-def test_a_lesser_report_that_is_not_there_is_noted(server, fetch):
+def test_a_missing_optional_report_is_noted(server, fetch):
     server.fail(404, "decisions")
     counts = fetch("openai")[1]
     assert (len(counts.lines), "decisions" in counts.notes[0]) == (31, True)
@@ -119,13 +119,13 @@ def test_a_host_with_only_costs_still_gives_a_bill(server, fetch, name, absent, 
     assert "no usage report" in costs.notes[-1]
 
 
-def test_the_api_that_the_settings_name_has_no_stand_in(server, fetch):
+def test_the_api_that_the_settings_name_has_no_fallback(server, fetch):
     server.fail(404, "cost_report")
     with pytest.raises(TokenbookError, match=r"cost_report.*404"):
         fetch("anthropic", 'bills_api = "legacy"')
 
 
-def test_a_report_that_is_lost_on_page_two_is_not_taken_for_absent(server, fetch):
+def test_a_404_on_page_two_is_a_failure_and_not_a_missing_report(server, fetch):
     server.fail(404, "completions", page=2)
     with pytest.raises(TokenbookError, match=r"page 2.*404"):
         fetch("openai")
@@ -180,7 +180,7 @@ def test_a_usage_row_of_the_wrong_shape_is_a_failure_with_a_message(server, fetc
         ),
     ],
 )
-def test_a_reply_that_is_no_whole_report_is_not_an_empty_bill(server, fetch, body, cause):
+def test_a_malformed_report_is_not_an_empty_bill(server, fetch, body, cause):
     server.answer = lambda visit: visit.reply(body)
     with pytest.raises(TokenbookError, match=cause):
         fetch("openai")
@@ -237,7 +237,7 @@ def test_with_no_source_the_message_says_what_to_do(
     assert server.visits == []
 
 
-def test_a_day_that_one_page_has_twice_is_refused(server, fetch):
+def test_a_day_that_one_page_has_twice_is_rejected(server, fetch):
     page = one_day({"amount": {"value": 1}})
     server.answer = lambda visit: visit.reply(page | {"data": page["data"] * 2})
     with pytest.raises(TokenbookError, match=r"page 1 .* repeats rows"):

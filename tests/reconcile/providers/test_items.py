@@ -110,7 +110,7 @@ def test_categories(text, category):
     assert items.parse_category(text) == category
 
 
-def test_a_top_up_is_told_from_a_credit():
+def test_a_top_up_is_distinguished_from_a_credit():
     assert all(
         map(items.is_top_up, ("Credit purchase", "Top-up", "Prepaid credits", "크레딧 충전"))
     )

@@ -1,4 +1,4 @@
-"""What OpenAI's and Anthropic's reports say, in our terms."""
+"""Converting OpenAI's and Anthropic's API reports into bills."""
 
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -147,7 +147,7 @@ def test_anthropic_kinds_tiers_and_other_charges(server, fetch, settings):
     assert [line.cost_nanos for line in costs.lines if line.category == "other"] == [7 * 10**9]
 
 
-def test_the_legacy_report_owns_up_to_what_it_cannot_tell(server, fetch):
+def test_the_legacy_report_notes_what_it_leaves_out(server, fetch):
     server.anthropic = [
         Billed(DAY, "claude-x", "input", 1, "3", tier="priority"),
         Billed(DAY, "claude-x", "input", 2, "4", tier="fast"),

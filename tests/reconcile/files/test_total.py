@@ -51,6 +51,6 @@ def test_another_countrys_vat():
         ("$10", {"currency": "KRW"}, "in KRW and in USD"),
     ],
 )
-def test_each_doubt_names_its_option(total, options, message):
+def test_each_error_names_the_option_that_fixes_it(total, options, message):
     with pytest.raises(InputError, match=message):
         typed(total, **options)

@@ -1,4 +1,4 @@
-"""How often our own price equals the one that a host states, over the recorded corpus."""
+"""Counts how often the computed price equals the one that a host states, in the corpus."""
 
 from collections import Counter
 from decimal import Decimal
@@ -7,23 +7,23 @@ import tokenbook
 from tests.support.corpus import CORPUS, FILES, recordings
 from tokenbook.model.call import Call
 
-# The day on which the recordings with no time of their own were collected, near enough.
+# Roughly when the recordings that have no time were collected.
 UNDATED_TIME = "2026-08-20T12:00:00Z"
 
 
 def cause(calls: list[Call], stated: Decimal) -> str:
     if any(call.list_usd is None for call in calls):
-        return "we have no whole price"
+        return "not fully priced"
     ours = sum(call.list_usd for call in calls)
     if ours == stated:
         return "equal"
-    return f"ours is {'lower' if ours < stated else 'higher'}"
+    return f"computed price is {'lower' if ours < stated else 'higher'}"
 
 
 def run(details=False):
     if not FILES:
         raise SystemExit(f"{CORPUS} is not there.")
-    tally = Counter()
+    counts = Counter()
     for recording in (each for name in FILES for each in recordings(name)):
         if "billed_usd" in (recording["expect"] or {}):
             calls = tokenbook.meter(recording)
@@ -31,10 +31,10 @@ def run(details=False):
                 calls = tokenbook.meter(recording | {"time": UNDATED_TIME})
             verdict = cause(calls, sum(call.cost_usd for call in calls))
             model = calls[0].model if details and verdict != "equal" else ""
-            tally[calls[0].provider, verdict, model or ""] += 1
-    for key, count in sorted(tally.items()):
+            counts[calls[0].provider, verdict, model or ""] += 1
+    for key, count in sorted(counts.items()):
         print(f"{count:4}", *key)
-    print(f"{tally.total():4} in all")
+    print(f"{counts.total():4} in all")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def server(monkeypatch):
 
 @pytest.fixture
 def fetch(server):
-    """Fetches from `server`. `settings` goes on from the provider's own table."""
+    """Fetches from `server`. `settings` is appended to the provider's table."""
 
     def fetch(provider, settings="", since=date(2026, 3, 1), until=date(2026, 3, 31), account=None):
         parsed = parse_settings(f'[providers.{provider}]\nbills_url = "{server.url}"\n{settings}')

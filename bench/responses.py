@@ -1,4 +1,4 @@
-"""One answer as each provider sends it. `%x` stands for the reply's serial number."""
+"""The same answer in each provider's wire format. `%x` is replaced by a unique response id."""
 
 import json
 from typing import NamedTuple
@@ -17,7 +17,9 @@ USAGE = {
 }
 
 
-class Form(NamedTuple):
+class ResponseTemplate(NamedTuple):
+    """A complete JSON response, and the opening, repeated and closing parts of a stream."""
+
     whole: bytes
     opening: bytes
     text: bytes
@@ -34,9 +36,9 @@ def event(document):
 
 
 def chat(kind, choice, usage=None):
-    reply = {"id": "chatcmpl-%x", "object": kind, "created": 1798848000, "model": MODEL}
+    response = {"id": "chatcmpl-%x", "object": kind, "created": 1798848000, "model": MODEL}
     choices = [{"index": 0, "finish_reason": None} | choice] if choice else []
-    return reply | {"service_tier": "default", "choices": choices, "usage": usage}
+    return response | {"service_tier": "default", "choices": choices, "usage": usage}
 
 
 def openai():
@@ -44,11 +46,13 @@ def openai():
     whole = chat("chat.completion", {"message": message, "finish_reason": "stop"}, USAGE)
     closing = event(chat(chunk, {"delta": {}, "finish_reason": "stop"}))
     closing += event(chat(chunk, None, USAGE)) + b"data: [DONE]\n\n"
-    return Form(compact(whole), b"", event(chat(chunk, {"delta": {"content": " word"}})), closing)
+    return ResponseTemplate(
+        compact(whole), b"", event(chat(chunk, {"delta": {"content": " word"}})), closing
+    )
 
 
 def responses():
-    def reply(status, output, usage):
+    def response(status, output, usage):
         named = {"id": "resp_%x", "object": "response", "created_at": 1798848000, "model": MODEL}
         return named | {
             "status": status,
@@ -63,17 +67,17 @@ def responses():
     usage |= {"output_tokens_details": {"reasoning_tokens": 0}}
     content = [{"type": "output_text", "text": ANSWER, "annotations": []}]
     message = {"id": "msg_%x", "type": "message", "role": "assistant", "content": content}
-    whole, delta = reply("completed", [message], usage), {"item_id": "msg_%x", "delta": " word"}
-    return Form(
+    whole, delta = response("completed", [message], usage), {"item_id": "msg_%x", "delta": " word"}
+    return ResponseTemplate(
         compact(whole),
-        event({"type": "response.created", "response": reply("in_progress", [], None)}),
+        event({"type": "response.created", "response": response("in_progress", [], None)}),
         event({"type": "response.output_text.delta"} | delta),
         event({"type": "response.completed", "response": whole}),
     )
 
 
 def gemini():
-    def reply(text, written, **ending):
+    def response(text, written, **ending):
         candidate = {"content": {"parts": [{"text": text}], "role": "model"}, "index": 0} | ending
         usage = {"promptTokenCount": PROMPT_TOKENS, "candidatesTokenCount": written}
         usage |= {"totalTokenCount": PROMPT_TOKENS + written}
@@ -81,8 +85,8 @@ def gemini():
         named = {"modelVersion": "gemini-2.5-flash-lite", "responseId": "%x"}
         return {"candidates": [candidate], "usageMetadata": usage} | named
 
-    whole, last = (reply(text, STREAM_CHUNKS, finishReason="STOP") for text in (ANSWER, "."))
-    return Form(compact(whole), b"", event(reply(" word", 1)), event(last))
+    whole, last = (response(text, STREAM_CHUNKS, finishReason="STOP") for text in (ANSWER, "."))
+    return ResponseTemplate(compact(whole), b"", event(response(" word", 1)), event(last))
 
 
 def anthropic():
@@ -99,8 +103,10 @@ def anthropic():
     closing += event({"type": "message_delta", "delta": ending, "usage": usage})
     closing += event({"type": "message_stop"})
     text = event({"type": "content_block_delta", "index": 0, "delta": delta})
-    return Form(compact(whole), opening, text, closing)
+    return ResponseTemplate(compact(whole), opening, text, closing)
 
 
 OPENAI, RESPONSES, GEMINI, ANTHROPIC = openai(), responses(), gemini(), anthropic()
-UPSTAGE = Form(*(part.replace(MODEL.encode(), UPSTAGE_MODEL.encode()) for part in OPENAI))
+UPSTAGE = ResponseTemplate(
+    *(part.replace(MODEL.encode(), UPSTAGE_MODEL.encode()) for part in OPENAI)
+)

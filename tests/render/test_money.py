@@ -21,7 +21,7 @@ WON = DisplayCurrency("KRW", Decimal(1400))
         (DisplayCurrency("CHF", Decimal("0.8")), "10", "CHF 8.00"),
     ],
 )
-def test_an_amount_is_never_rounded_to_nothing(currency, usd, text):
+def test_an_amount_is_never_rounded_to_zero(currency, usd, text):
     assert currency.text(Decimal(usd)) == text
 
 
