@@ -52,7 +52,7 @@ def test_a_bill_comes_back_as_it_was(store):
     ]
 
 
-def test_a_new_bill_takes_its_days_and_leaves_the_rest(store):
+def test_a_new_bill_replaces_its_days_and_leaves_the_rest(store):
     store_bills(store, [bill(1, 10, daily=1, open_from_ms=at(5))])
     store_bills(store, [bill(4, 6), bill(20, 21, daily=7), bill(20, 21, daily=8)])
     assert everything(store) == [
@@ -95,14 +95,14 @@ def test_a_total_and_its_days_are_both_kept_and_never_added_up(store, step):
     assert store.is_shared or store.db.execute(sums).fetchall() == [("costs", 14), ("totals", 100)]
 
 
-def test_a_total_of_an_unfinished_month_gives_way_to_later_days(store):
+def test_a_total_of_an_unfinished_month_is_overridden_by_newer_daily_costs(store):
     days = replace(bill(1, 31, daily=9), obtained_ms=2)
     store_bills(store, [replace(TOTAL, open_from_ms=at(15)), days])
     assert everything(store) == [days]
 
 
 @pytest.mark.parametrize("wrong", [line(3, 3, 1), line(1, 1, 10**19)])
-def test_a_line_that_cannot_be_kept_stores_nothing(store, wrong):
+def test_an_invalid_line_stores_nothing(store, wrong):
     good = bill(1, 2, daily=1)
     store_bills(store, [good])
     with pytest.raises(InputError, match="Nothing was stored"):

@@ -81,7 +81,7 @@ def test_the_last_of_the_disk_is_left_to_the_journal(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("max_kb", [1, 8, 256])
 @pytest.mark.parametrize("filling", ["word ", "비용", "\x00"])
-def test_the_cap_holds_and_spares_the_short_turns(tmp_path, max_kb, filling):
+def test_the_size_limit_is_met_without_shortening_short_turns(tmp_path, max_kb, filling):
     long = Turn("user", "text", f"start{filling * 300_000}end", filling[0] * 20)
     call, store = call_of("a"), kept_for(7, tmp_path, max_kb=max_kb)
     store.write(call, Transcript([long], SAID.answer))

@@ -1,4 +1,4 @@
-"""No edit of `store` can split a ledger or lose it in silence."""
+"""Editing `store` can never split a ledger or silently lose it."""
 
 import sys
 
@@ -27,7 +27,7 @@ def ids(home, url):
 @pytest.mark.parametrize(
     ("first", "then"), [("file", "server"), ("server", "file"), ("server", "another")]
 )
-def test_another_store_is_refused_and_calls_wait(tmp_path, clickhouse, first, then):
+def test_another_store_is_rejected_and_calls_wait(tmp_path, clickhouse, first, then):
     urls = {"file": None, "server": clickhouse.new_url(), "another": clickhouse.new_url()}
     with ledger_at(tmp_path, urls[first]) as store:
         add(store, [finished("a")])
@@ -39,14 +39,14 @@ def test_another_store_is_refused_and_calls_wait(tmp_path, clickhouse, first, th
     assert ids(tmp_path, urls[first]) == ["a", "b"]
 
 
-def test_an_empty_file_gives_way_and_its_open_writer_stops(tmp_path, clickhouse):
+def test_an_empty_file_can_be_left_for_a_server_and_its_open_writer_stops(tmp_path, clickhouse):
     with ledger_at(tmp_path, None) as file:
         assert ids(tmp_path, clickhouse.new_url()) == []
         with pytest.raises(LedgerError, match="restart tokenbook"):
             add(file, [finished("a")])
 
 
-def test_a_ledger_is_known_by_itself_and_not_by_its_address(tmp_path, clickhouse):
+def test_a_ledger_is_recognized_by_its_id_and_not_by_its_address(tmp_path, clickhouse):
     url = clickhouse.new_url()
     with ledger_at(tmp_path, url) as store:
         add(store, [finished("a")])
@@ -69,7 +69,7 @@ def test_a_ledger_is_known_by_itself_and_not_by_its_address(tmp_path, clickhouse
         "",
     ],
 )
-def test_a_wrong_url_is_refused_and_not_repeated(url):
+def test_a_wrong_url_is_rejected_and_not_repeated(url):
     with pytest.raises(SettingsError, match="store: write it like") as refusal:
         parse_settings(f'store = "{url}"')
     assert "hunter2" not in str(refusal.value)

@@ -55,7 +55,7 @@ def test_percentiles_are_the_nearest_rank(store):
 
 
 @pytest.mark.parametrize("by", [("session", "feature"), ("day", "feature")])
-def test_the_top_groups_are_the_greatest_in_order(store, monkeypatch, by):
+def test_the_top_groups_are_the_largest_in_order(store, monkeypatch, by):
     monkeypatch.undo()  # Some of these come from a rollup.
     for query in QUERIES:
         asked = replace(query, by=by)
@@ -79,7 +79,7 @@ def test_pages_give_every_call_once_newest_first(store, monkeypatch, few):
         assert store.time_span(query) == ends
 
 
-def test_sessions_come_latest_or_dearest_first(store):
+def test_sessions_come_latest_or_most_expensive_first(store):
     for query in QUERIES:
         expected = [
             (name, calls[0].time_ms, calls[-1].time_ms, sum(call.cost_nanos for call in calls))
@@ -137,7 +137,7 @@ def test_a_stream_has_the_fields_of_the_calls_in_its_span(store):
         assert list(store.stream(("id", "user"), query, start, end)) == expected
 
 
-def test_only_the_mark_of_a_changed_hour_changes(store):
+def test_only_the_version_of_a_changed_hour_changes(store):
     span = NOON, NOON + 50 * DAY_MS
     before = store.hour_versions(*span)
     hour = min(before)
@@ -146,7 +146,7 @@ def test_only_the_mark_of_a_changed_hour_changes(store):
     assert [each for each in after if after[each] != before[each]] == [hour]
 
 
-def test_a_total_past_64_bits_is_refused_and_does_not_wrap(tmp_path, new_store_url):
+def test_a_total_past_64_bits_is_an_error_and_does_not_wrap(tmp_path, new_store_url):
     with ledger_at(tmp_path, new_store_url()) as store:
         add(store, [finished(str(n), tokens=2**62, time_ms=NOON + n * DAY_MS) for n in range(2)])
         with pytest.raises(LedgerError, match="too large"):

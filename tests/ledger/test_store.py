@@ -87,7 +87,7 @@ def test_a_newer_ledger_is_left_alone(tmp_path):
         pass
 
 
-def test_a_file_that_is_no_ledger_is_named_and_left_alone(tmp_path):
+def test_an_invalid_ledger_file_is_named_and_left_alone(tmp_path):
     (tmp_path / "ledger.db").write_text("my notes " * 100)
     with pytest.raises(LedgerError, match=r"ledger\.db"), open_ledger(tmp_path, UTC, unchanged):
         pass

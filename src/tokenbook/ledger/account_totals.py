@@ -69,10 +69,7 @@ def lines_by_day(store: CallReader) -> dict[Group, tuple[int, ...]]:
 
 
 def accounts_with_spend(store: CallReader, since: date, until: date) -> list[tuple[str, str]]:
-    """List the providers and accounts that may have been billed in the period.
-
-    The period is widened by a day at each end, to allow for any billing time zone.
-    """
+    """List the accounts that may have been billed in the period, in any billing time zone."""
     days = since - timedelta(1), until + timedelta(1)
     query = Query(("provider", "account"), (Filter("billing", (BILLED,)),), *days, store.zone)
     rows = store.sums(query, ("cost_nanos", "calls", "priced"))
@@ -96,10 +93,7 @@ class AccountLedger:
 
     def _calls_between(self, start_ms: int, end_ms: int) -> tuple[SqlBuilder, str]:
         builder = self._store.sql_builder()
-        return (
-            builder,
-            f"{self._own_calls(builder)} AND {builder.between(start_ms, end_ms)}",
-        )
+        return (builder, f"{self._own_calls(builder)} AND {builder.between(start_ms, end_ms)}")
 
     def charge_totals(self, start_ms: int, end_ms: int) -> list[ChargeTotal]:
         """Sum the charge lines of whole hours. Each sum is dated by its first hour."""
@@ -161,10 +155,7 @@ class AccountLedger:
     def calls_around(
         self, moment_ms: int, untimed_ms: int, longest_ms: int, skew_ms: int
     ) -> list[Call]:
-        """Return the calls that were in flight at a moment, give or take the clock skew.
-
-        A call with no latency is included if it began within `untimed_ms` of the moment.
-        """
+        """Return the calls in flight at a moment, within the skew, and untimed ones near it."""
         # Among the calls that began before this time, only the slow ones need to be read.
         near_ms = moment_ms - min(max(untimed_ms, _SLOW_MS + skew_ms), longest_ms)
         builder, early = self._calls_between(moment_ms - longest_ms, near_ms)

@@ -1,8 +1,7 @@
 """Stores prompts and responses, in one private file for each call, outside the ledger.
 
 The path is `bodies/<hour>-<keep_ms>/<time_ms>-<digest of the id>.json`. A body is kept for the
-shorter of its folder's retention period and the current one, so changing the settings never extends
-it.
+shorter of its folder's retention period and the current one, so new settings never extend it.
 """
 
 import hashlib
@@ -55,12 +54,9 @@ class BodyStore:
             for each in (self._root.parent, self._root, folder):
                 make_private_folder(each)
             if shutil.disk_usage(folder).free < RESERVED_BYTES:
-                raise LedgerError(
-                    f"Bodies are not stored in {self._root}: the disk is nearly full."
-                )
-            with open(
-                folder / f"{time_ms}-{_file_suffix(call.id)}", "wb", opener=_open_private
-            ) as file:
+                raise LedgerError(f"No body was stored in {self._root}: the disk is nearly full.")
+            path = folder / f"{time_ms}-{_file_suffix(call.id)}"
+            with open(path, "wb", opener=_open_private) as file:
                 file.write(content)
         except OSError as error:
             raise self._error("stored in", error) from error

@@ -20,6 +20,11 @@ from tokenbook.ledger.upgrade import decode_record
 from tokenbook.model.call import Call
 from tokenbook.model.merge import lost_record
 
+BATCH_BYTES = 4 * 2**20
+_RECORD = msgspec.json.Decoder(Call)
+
+log = logging.getLogger(__name__)
+
 
 def unstored_bytes(home: Path, store: RecordStore) -> int:
     """Return how many bytes of the journals are not in the store yet."""
@@ -39,21 +44,22 @@ def calls_in_flight(store: RecordStore) -> int:
     return int(count)
 
 
-BATCH_BYTES = 4 * 2**20
-_RECORD = msgspec.json.Decoder(Call)
-
-log = logging.getLogger(__name__)
-
-
 def ingest_journals(folder: Path, store: RecordStore) -> None:
-    """RecordStore everything that the journals held when this was called."""
+    """Store everything that the journals held when this was called."""
     # Find the dead writers before reading. Only then is a dead writer's file known to be complete.
     expired = expired_leases(folder)
     dead = {writer for writer in _segments_by_writer(folder) if _is_dead(folder, writer, store)}
     segments = _segments_by_writer(folder)
     _ingest_segments(chain.from_iterable(segments.values()), store)
     for writer in dead.union(segments):
-        _clean_up(folder, writer, segments.get(writer, []), writer in dead, store)
+        own = segments.get(writer, [])
+        if writer in dead:
+            mark_calls_lost(writer, store)
+            _delete_segments(own, store)
+            with suppress(OSError):
+                Path(liveness_lock(folder, writer).lock_file).unlink(missing_ok=True)
+        else:
+            _delete_segments(own[:-1], store)  # The writer still appends to its last one.
     for lease in expired:
         mark_calls_lost(lease.stem, store)
         lease.unlink(missing_ok=True)
@@ -70,21 +76,12 @@ def _segments_by_writer(folder: Path) -> dict[str, list[Path]]:
     return {name: list(own) for name, own in groupby(files, lambda f: f.name.partition(".")[0])}
 
 
-def _clean_up(
-    folder: Path, writer: str, segments: list[Path], dead: bool, store: RecordStore
-) -> None:
-    """Delete the segments that are fully stored, and all that is left of a dead writer."""
-    finished = segments if dead else segments[:-1]
-    if dead:
-        mark_calls_lost(writer, store)
-    for segment in finished:
+def _delete_segments(segments: list[Path], store: RecordStore) -> None:
+    for segment in segments:
         with suppress(OSError):  # Windows refuses while another reader has it open.
             segment.unlink(missing_ok=True)
             with store.writing():
                 store.set_journal_offset(segment.name, None)
-    if dead:
-        with suppress(OSError):
-            Path(liveness_lock(folder, writer).lock_file).unlink(missing_ok=True)
 
 
 def _is_dead(folder: Path, writer: str, store: RecordStore) -> bool:

@@ -59,9 +59,7 @@ def open_store(home: Path, price: Pricer, service: ServiceUrl | None) -> Iterato
 def _open_sqlite(home: Path, price: Pricer) -> Store:
     require_local_ledger(home)
     store = SqliteStore(home / LEDGER_FILE, price)
-    store.check_location = partial(
-        require_local_ledger, home
-    )  # The ledger may be moved while it is open.
+    store.check_location = partial(require_local_ledger, home)  # It may be moved while it is open.
     return store
 
 

@@ -38,10 +38,7 @@ def top_groups(groups: Mapping[Group, Totals], limit: int, order: str) -> dict[G
 
 
 class CallReader(ABC):
-    """Reads calls and totals. Most methods are written once, on top of the first three.
-
-    `sql_builder`, `fetch` and `fetch_ordered` are for use inside the ledger package only.
-    """
+    """Reads calls and totals. Only the ledger package may use the three methods that take SQL."""
 
     @abstractmethod
     def sql_builder(self, zone: tzinfo = UTC) -> SqlBuilder: ...

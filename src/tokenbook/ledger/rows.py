@@ -9,8 +9,7 @@ from tokenbook.model.call import Call, Charge
 from tokenbook.model.merge import Row
 from tokenbook.model.usage import CostStatus
 
-# The values of the column `lineage`, which says where a row's records are kept. The first SQLite
-# migration describes them.
+# Values of the column `lineage`, which says where a row's records are. See 0001_calls.sql.
 OWN_RECORD, OWN_RECORD_WITHOUT_ACCOUNT, MERGED = range(3)
 
 _FIELDS = Call.__struct_fields__
@@ -27,6 +26,19 @@ Tombstone = tuple[int, int]
 
 encode = msgspec.json.Encoder().encode
 CHARGE_LINES = msgspec.json.Decoder(tuple[Charge, ...])
+
+
+class RawCharge(msgspec.Struct, array_like=True, gc=False):
+    """A stored Charge whose rate and source are not parsed, which makes bulk reads faster."""
+
+    model: str | None
+    kind: str
+    quantity: int
+    context_tokens: int
+    rate: msgspec.Raw
+    source: msgspec.Raw
+    cost_nanos: int | None
+    no_charge_reason: str | None = None
 
 
 def json_list(values: Iterable[str | None]) -> str:

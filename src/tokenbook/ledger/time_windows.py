@@ -38,10 +38,7 @@ def unpriced_models(
 
 
 class CallWindow:
-    """The calls in a window of time.
-
-    Calls that were imported with no time are left out, because they are dated by the import.
-    """
+    """The calls in a window of time, except those that were dated by their import."""
 
     def __init__(self, store: CallReader, start_ms: int, end_ms: int, *where: Filter) -> None:
         self._store, self._start_ms, self._end_ms, self._where = store, start_ms, end_ms, where

@@ -17,7 +17,8 @@ from tokenbook.model.merge import Row
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.providers.bills import Bill
 
-PAGE_ROWS = 5000
+PAGE_ROWS = BATCH_ROWS = 5000
+_ALL_TIME = Query().span_ms
 
 
 def dump_rows(store: RecordStore, query: Query) -> Iterator[tuple[Row, list[RepriceEntry]]]:
@@ -32,10 +33,6 @@ def dump_rows(store: RecordStore, query: Query) -> Iterator[tuple[Row, list[Repr
                 history[owners[change.call_id]].append(change)
             for row in page:
                 yield row, history.get(row.call.id, [])
-
-
-BATCH_ROWS = 5000
-_ALL_TIME = Query().span_ms
 
 
 def all_bills(store: Store) -> list[Bill]:
@@ -66,10 +63,7 @@ class LedgerTransfer:
         self._target.db.execute("DROP TABLE moved_hours")
 
     def copy_changes(self, advance: Callable[[int, int], None]) -> int:
-        """Copy the new and changed hours, and return the number of rows copied.
-
-        `advance` is called with the number of hours done and the number in all.
-        """
+        """Copy the changed hours and return the row count. `advance` gets hours done and in all."""
         # Read the versions first, so that an hour that changes from now on is copied again.
         versions = dict(sorted(self._source.hour_versions(*_ALL_TIME).items()))
         moved = dict(self._target.db.execute("SELECT hour, mark FROM moved_hours"))
@@ -87,8 +81,7 @@ class LedgerTransfer:
         while waiting:
             with source.reading():
                 rows = list(source.rows(query, last, BATCH_ROWS, with_settled=True))
-                # Include rows with the same response ids, without which these could merge
-                # differently.
+                # Rows that share a response id must be copied together to merge the same way.
                 records = records_of(source.rows_touched_by(records_of(rows)).values())
                 reprices = source.reprices(record.id for record in records)
             last = rows[-1].call if len(rows) == BATCH_ROWS else None

@@ -76,7 +76,7 @@ def test_a_writer_that_is_overtaken_cannot_undo_the_other(tmp_path, url, before_
         assert costs(one) == {"first": 100}
 
 
-def test_sums_keep_their_moment_even_through_a_background_merge(tmp_path, url):
+def test_sums_keep_their_snapshot_even_through_a_background_merge(tmp_path, url):
     with ledger_at(tmp_path / "one", url) as one, ledger_at(tmp_path / "other", url) as other:
         add(one, [finished("a")])
         with one.reading():
@@ -104,21 +104,23 @@ def test_racing_writers_give_the_merge_of_all_records(tmp_path, url):
     assert stored == {row.call.id: row.call.to_json() for row in merge(records, unchanged)}
 
 
-def test_a_fold_that_dies_between_its_inserts_is_finished_by_the_next(tmp_path, url, before_insert):
+def test_an_ingest_that_dies_between_its_inserts_is_finished_by_the_next(
+    tmp_path, url, before_insert
+):
     journal = Journal(tmp_path / "one")
     journal.append(finished("a"))
     before_insert("call_rows", die)
     with pytest.raises(KeyboardInterrupt), ledger_at(tmp_path / "one", url):
         pass
     with ledger_at(tmp_path / "other", url) as other:
-        # No hold may be given back for a call that the totals lack.
+        # A hold must not be released for a call that is not in the totals yet.
         assert (costs(other), other.have_ended(["a"])) == ({}, {"a": False})
         with ledger_at(tmp_path / "one", url):
             assert (costs(other), other.have_ended(["a"])) == ({"a": 100}, {"a": True})
     journal.close()
 
 
-def test_an_unreadable_line_is_kept_once_however_often_a_fold_fails(tmp_path, url, before_insert):
+def test_an_unreadable_line_is_kept_once_however_often_ingest_fails(tmp_path, url, before_insert):
     Journal(tmp_path).append(finished("a"))
     (segment,) = tmp_path.glob("*/*.jsonl")
     with segment.open("a") as file:
@@ -207,9 +209,9 @@ def test_two_machines_cannot_prune_at_once(home, tmp_path, url, before_insert):
         assert (total(one.store), len(refusals)) == ((5, 500), 1)
 
 
-def test_lookups_and_folds_read_only_a_few_granules(tmp_path, url, monkeypatch):
+def test_lookups_and_writes_read_only_a_few_granules(tmp_path, url, monkeypatch):
     with ledger_at(tmp_path, url) as store:
-        server, ask = server_at(url), ClickHouseClient.fetch
+        server, fetch = server_at(url), ClickHouseClient.fetch
         add(store, [finished("a", "reply", request_id="q"), started("b", writer="w")])
         server.command(
             "INSERT INTO entries (kind, key) SELECT ['record', 'reply'][number % 2 + 1], "
@@ -221,7 +223,7 @@ def test_lookups_and_folds_read_only_a_few_granules(tmp_path, url, monkeypatch):
         )
 
         def limited(server, sql, *more):
-            return ask(server, f"{sql} SETTINGS max_rows_to_read = 40000", *more)
+            return fetch(server, f"{sql} SETTINGS max_rows_to_read = 40000", *more)
 
         monkeypatch.setattr(ClickHouseClient, "fetch", limited)
         assert [len(store.find(name)) for name in ("a", "reply", "q", "none")] == [1, 1, 1, 0]

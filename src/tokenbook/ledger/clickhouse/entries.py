@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from tokenbook.ledger.clickhouse.client import ClickHouseClient
+from tokenbook.ledger.clickhouse.client import QUERY_SECONDS, ClickHouseClient
 from tokenbook.ledger.clickhouse.sql import among, literal
 from tokenbook.ledger.retention.tombstones import read_tombstones
 from tokenbook.ledger.rows import COLUMN_NAMES, FREE_TEXT, Tombstone, encode, records_of, to_columns
@@ -30,7 +30,8 @@ EntryKind = Literal["record", "reply", "mark", "unfinished"]
 # The digest of the void entry that closes a request, after which none of its records count.
 _CLOSED = 0
 _VOID = msgspec.json.Decoder(tuple[int, str | None])
-_KEYS_AT_ONCE = 20_000
+_ROW_COLUMNS = (*COLUMN_NAMES, "records", "version", "is_deleted")
+_KEYS_AT_ONCE, _DERIVED_AT_ONCE = 20_000, 50_000
 
 
 class StoredEntry(NamedTuple):
@@ -48,8 +49,7 @@ def _digest(text: bytes) -> int:
 
 
 def _response_key(response_id: str) -> str:
-    # If two responses share a hash, their rows are just merged in the same batch, which is
-    # harmless.
+    # A hash collision is harmless: it only puts two rows in the same merge.
     return xxh3_64_hexdigest(response_id.encode(errors="surrogatepass"))
 
 
@@ -64,19 +64,12 @@ def entries_of(record: Call) -> Iterator[StoredEntry]:
     if record.response_id:
         response_key = _response_key(record.response_id)
         yield StoredEntry("reply", response_key, _digest(record.id.encode()), 0, record.id)
-    if record.marks:
-        yield from (
-            StoredEntry("mark", f"{hashed:x}", detail, 0, "")
-            for hashed, detail in read_tombstones(record)
-        )
+    for hashed, detail in read_tombstones(record) if record.marks else ():
+        yield StoredEntry("mark", f"{hashed:x}", detail, 0, "")
 
 
 def closing_entry(record: Call, has_siblings: bool) -> StoredEntry:
-    """Return the entry that closes a request permanently.
-
-    If other rows share its response id, it keeps a stub of the record, without which they would
-    merge differently.
-    """
+    """Close a request for good. Rows that share its response id need a stub of it to stay apart."""
     stub = ""
     if has_siblings:
         blank: dict[str, Any] = dict.fromkeys((*FREE_TEXT, "user", "prefixes", "marks"))
@@ -207,10 +200,6 @@ class RelatedEntries:
                 yield entry._replace(is_void=1, value=encode(_time_and_key(record)).decode())
 
 
-_ROW_COLUMNS = (*COLUMN_NAMES, "records", "version", "is_deleted")
-_UPGRADED_AT_ONCE = 50_000
-
-
 def insert_records(client: ClickHouseClient, records: Iterable[Call]) -> None:
     insert_entries(client, (entry for record in records for entry in entries_of(record)))
 
@@ -221,10 +210,7 @@ def derive_rows(
     ids: Collection[str],
     response_ids: Collection[str | None] = (),
 ) -> None:
-    """Write the rows of these requests and all related ones. It is safe to repeat at any time.
-
-    Passing their response ids saves one query.
-    """
+    """Write the rows of these requests and all related ones. It is safe to repeat at any time."""
     while True:
         related = RelatedEntries(client, ids, response_ids)
         rows = related.rows(price)
@@ -240,9 +226,8 @@ def derive_rows(
         for time_ms in times
         if (time_ms, request) not in live
     ]
-    client.insert(
-        "call_rows", _ROW_COLUMNS, [_live_row(r, versions[r.call.id]) for r in rows] + deleted
-    )
+    written = [_live_row(row, versions[row.call.id]) for row in rows]
+    client.insert("call_rows", _ROW_COLUMNS, written + deleted)
 
 
 def upgrade_rows(client: ClickHouseClient, price: Pricer, since_seconds: int) -> None:
@@ -252,12 +237,19 @@ def upgrade_rows(client: ClickHouseClient, price: Pricer, since_seconds: int) ->
     """
     sql = (
         "SELECT DISTINCT key FROM entries WHERE kind = 'record' AND NOT is_void "
-        f"AND stored_at >= {since_seconds:d} AND {may_need_upgrade('key', 'value')} AND key > "
+        f"AND stored_at >= {since_seconds:d} AND {may_need_upgrade('key', 'value')}"
     )
-    last, page = "", f"ORDER BY key LIMIT {_UPGRADED_AT_ONCE}"
-    while ids := [key for (key,) in client.fetch(f"{sql}{literal(last)} {page}")]:
-        derive_rows(client, price, ids)
-        last = ids[-1]
+    derive_selected(client, price, sql, "key", QUERY_SECONDS)
+
+
+def derive_selected(
+    client: ClickHouseClient, price: Pricer, sql: str, column: str, seconds: float
+) -> None:
+    """Derive, page by page, the rows of the requests whose ids `sql` selects in `column`."""
+    last, page = "", f"ORDER BY {column} LIMIT {_DERIVED_AT_ONCE}"
+    while rows := client.fetch(f"{sql} AND {column} > {literal(last)} {page}", seconds):
+        derive_rows(client, price, [request for (request,) in rows])
+        (last,) = rows[-1]
 
 
 def _live_row(row: Row, version: int) -> list[Any]:

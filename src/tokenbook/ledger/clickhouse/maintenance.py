@@ -18,6 +18,7 @@ from tokenbook.ledger.clickhouse.entries import (
     StoredEntry,
     closing_entry,
     derive_rows,
+    derive_selected,
     entries_of,
     insert_entries,
 )
@@ -31,6 +32,7 @@ from tokenbook.model.merge import Pricer, Row
 # The rows of a record newer than this may still be on their way.
 GRACE_SECONDS = 60
 LONG_SECONDS = 24 * 3600
+_LEASE_SECONDS = 2 * QUERY_SECONDS
 
 _COUNT_UNBALANCED = """
     SELECT count() FROM call_rows FINAL
@@ -38,7 +40,7 @@ _COUNT_UNBALANCED = """
 
 
 def _mismatched_sql() -> str:
-    """Select the requests whose rows have a version lower than their entries require, or none."""
+    """Select the requests whose rows are behind their entries, or that have no entries."""
     return f"""
         SELECT id, sum(size) AS entries, max(highest) AS version FROM (
             SELECT key AS id, 1 + is_void AS size, 0 AS highest, stored_at AS latest
@@ -61,15 +63,10 @@ def find_faults(client: ClickHouseClient) -> list[str]:
     return [text for text, count in faults.items() if count]
 
 
-def requests_behind(client: ClickHouseClient, after: str, limit: int) -> list[str]:
-    """Return the next requests, in order of id, whose rows are out of date."""
-    sql = f"SELECT id FROM ({_mismatched_sql()}) WHERE entries > 0 AND id > {literal(after)}"
-    return [
-        request for (request,) in client.fetch(f"{sql} ORDER BY id LIMIT {limit}", LONG_SECONDS)
-    ]
-
-
-_LEASE_SECONDS = 2 * QUERY_SECONDS
+def repair(client: ClickHouseClient, price: Pricer) -> None:
+    finish_replacements(client, price)
+    sql = f"SELECT id FROM ({_mismatched_sql()}) WHERE entries > 0"
+    derive_selected(client, price, sql, "id", LONG_SECONDS)
 
 
 def replace_rows(
@@ -106,10 +103,7 @@ def finish_replacements(client: ClickHouseClient, price: Pricer) -> None:
 
 @contextmanager
 def _pruning_lease(client: ClickHouseClient, holder: str) -> Iterator[None]:
-    """Stop two machines from putting the same call into different summaries.
-
-    Each one announces itself first, and then looks for another.
-    """
+    """Stop two machines from pruning the same call. Each announces itself, then looks around."""
     columns = "holder", "is_held"
     client.insert("turns", columns, [(holder, 1)])
     try:

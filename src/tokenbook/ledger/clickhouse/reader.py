@@ -46,10 +46,7 @@ class ClickHouseReader(CallReader):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Pin sums to the latest insert.
-
-        Lists of calls are not pinned, because a long one would then miss corrections.
-        """
+        """Pin sums to the latest insert. Lists are not pinned, or they would miss corrections."""
         if self._last_insert is not None:
             yield
             return

@@ -49,59 +49,6 @@ _BILL_COLUMNS = ("number", "lot", "provider", "account", "start_ms", "end_ms", "
 _BILL = msgspec.json.Decoder(Bill)
 
 
-def _submitted_bills(
-    client: ClickHouseClient, provider: str | None, account: str | None, start_ms: int, end_ms: int
-) -> dict[tuple[int, int], Bill]:
-    """Return the bills that overlap the period, and all that may have replaced a part of them.
-
-    The table keeps bills as they were submitted, in order. Replacement is worked out on reading.
-    """
-    source = "bills FINAL WHERE NOT is_deleted"
-    for name, value in (("provider", provider), ("account", account)):
-        source += "" if value is None else f" AND {name} = {literal(value)}"
-    overlapping = f"{source} AND end_ms > {start_ms:d} AND start_ms < {end_ms:d}"
-    rows = client.fetch(
-        f"WITH (SELECT (min(start_ms), max(end_ms)) FROM {overlapping}) AS reach "
-        f"SELECT number, lot, bill FROM {source} AND end_ms > least(reach.1, {start_ms:d}) "
-        f"AND start_ms < greatest(reach.2, {end_ms:d}) ORDER BY number, lot"
-    )
-    return {(number, lot): _BILL.decode(bill) for number, lot, bill in rows}
-
-
-def _read_bills(
-    client: ClickHouseClient, provider: str | None, account: str | None, start_ms: int, end_ms: int
-) -> list[Bill]:
-    remaining = apply_bills(
-        [], _submitted_bills(client, provider, account, start_ms, end_ms).values()
-    )
-    parts = (part for part in remaining if part.end_ms > start_ms and part.start_ms < end_ms)
-    return sorted(parts, key=lambda b: (b.provider, b.account, bill_type(b), b.start_ms))
-
-
-def _write_bills(client: ClickHouseClient, bills: Sequence[Bill]) -> None:
-    if not bills:
-        return
-    span = min(bill.start_ms for bill in bills), max(bill.end_ms for bill in bills)
-    submitted = _submitted_bills(client, None, None, *span)
-    ((last,),) = client.fetch("SELECT max(number) FROM bills")
-    lot = secrets.randbits(64)
-    rows = [
-        (number, lot, b.provider, b.account, b.start_ms, b.end_ms, encode(b).decode(), 0)
-        for number, b in enumerate(bills, last + 1)
-    ]
-    in_order = [*submitted.values(), *bills]
-    for place, (key, old) in enumerate(submitted.items(), 1):
-        left = [old]
-        for later in in_order[place:]:
-            *left, _ = apply_bills(left, [later])
-        if not left:
-            rows.append((*key, "", "", 0, 0, "", 1))
-    client.insert("bills", _BILL_COLUMNS, rows)
-
-
-_REPAIRED_AT_ONCE = 50_000
-
-
 class ClickHouseStore(ClickHouseReader, Store):
     """The ledger on a ClickHouse server, with this machine's bookmarks in a local file."""
 
@@ -149,13 +96,9 @@ class ClickHouseStore(ClickHouseReader, Store):
             self._ledger_id = ledger_id
         return client
 
-    def _merged(
-        self, ids: Iterable[str], response_ids: Iterable[str | None] = ()
-    ) -> dict[str, Row]:
-        return {
-            row.call.id: row
-            for row in RelatedEntries(self._client, ids, response_ids).rows(self.price)
-        }
+    def _merged(self, ids: Iterable[str], responses: Iterable[str | None] = ()) -> dict[str, Row]:
+        related = RelatedEntries(self._client, ids, responses)
+        return {row.call.id: row for row in related.rows(self.price)}
 
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
         return self._merged({r.id for r in records}, {r.response_id for r in records})
@@ -239,17 +182,49 @@ class ClickHouseStore(ClickHouseReader, Store):
     def read_bills(
         self, provider: str | None, account: str | None, start_ms: int, end_ms: int
     ) -> list[Bill]:
-        return _read_bills(self._client, provider, account, start_ms, end_ms)
+        submitted = self._submitted_bills(provider, account, start_ms, end_ms).values()
+        parts = (
+            b for b in apply_bills([], submitted) if b.end_ms > start_ms and b.start_ms < end_ms
+        )
+        return sorted(parts, key=lambda b: (b.provider, b.account, bill_type(b), b.start_ms))
+
+    def _submitted_bills(
+        self, provider: str | None, account: str | None, start_ms: int, end_ms: int
+    ) -> dict[tuple[int, int], Bill]:
+        """Return, as submitted, the bills that overlap the period and any that may replace them."""
+        source = "bills FINAL WHERE NOT is_deleted"
+        for name, value in (("provider", provider), ("account", account)):
+            source += "" if value is None else f" AND {name} = {literal(value)}"
+        overlapping = f"{source} AND end_ms > {start_ms:d} AND start_ms < {end_ms:d}"
+        rows = self._client.fetch(
+            f"WITH (SELECT (min(start_ms), max(end_ms)) FROM {overlapping}) AS reach "
+            f"SELECT number, lot, bill FROM {source} AND end_ms > least(reach.1, {start_ms:d}) "
+            f"AND start_ms < greatest(reach.2, {end_ms:d}) ORDER BY number, lot"
+        )
+        return {(number, lot): _BILL.decode(bill) for number, lot, bill in rows}
 
     def write_bills(self, bills: Sequence[Bill]) -> None:
-        _write_bills(self._client, bills)
+        if not bills:
+            return
+        span = min(bill.start_ms for bill in bills), max(bill.end_ms for bill in bills)
+        submitted = self._submitted_bills(None, None, *span)
+        ((last,),) = self._client.fetch("SELECT max(number) FROM bills")
+        lot = secrets.randbits(64)
+        rows = [
+            (number, lot, b.provider, b.account, b.start_ms, b.end_ms, encode(b).decode(), 0)
+            for number, b in enumerate(bills, last + 1)
+        ]
+        in_order = [*submitted.values(), *bills]
+        for index, (key, old) in enumerate(submitted.items(), 1):
+            remaining = [old]
+            for later in in_order[index:]:
+                *remaining, _ = apply_bills(remaining, [later])
+            if not remaining:  # Delete a bill that has been replaced in full.
+                rows.append((*key, "", "", 0, 0, "", 1))
+        self._client.insert("bills", _BILL_COLUMNS, rows)
 
     def faults(self) -> list[str]:
         return maintenance.find_faults(self._client)
 
     def repair(self) -> None:
-        maintenance.finish_replacements(self._client, self.price)
-        last = ""
-        while ids := maintenance.requests_behind(self._client, last, _REPAIRED_AT_ONCE):
-            derive_rows(self._client, self.price, ids)
-            last = ids[-1]
+        maintenance.repair(self._client, self.price)

@@ -49,18 +49,11 @@ MAX_CALLS_PER_SUMMARY = 2000
 # rates have ever changed.
 Thresholds = Callable[[str, str, str, str], Iterable[int]]
 
-_KEPT = (
-    *FIELD_DIMENSIONS,
-    "asked_model",
-    "region",
-    "completion_window",
-    "mode",
-    "cost_note",
-    "retold",
-)
+_PRICING_FIELDS = ("asked_model", "region", "completion_window", "mode", "cost_note")
+_KEPT = (*FIELD_DIMENSIONS, *_PRICING_FIELDS, "retold")
 _SUMMED = (*TOKEN_FIELDS, "latency_ms", "first_token_ms", "cost_nanos", "list_nanos")
 _kept, _summed = attrgetter(*_KEPT), attrgetter(*_SUMMED)
-_size_group = attrgetter("provider", "account", "model", "billing", "usage_status")
+_peer_group = attrgetter("provider", "account", "model", "billing", "usage_status")
 _shape = attrgetter("model", "kind", "rate", "source", "no_charge_reason")
 
 
@@ -121,13 +114,9 @@ def _bands(call: Call, thresholds: Thresholds) -> tuple[int, ...]:
 
 
 def _most_expensive_ids(calls: list[Call]) -> set[str]:
-    """Return the ids of the most expensive calls of each model and hour.
-
-    They stay separate, because `reconcile` uses them to judge what an incomplete call could have
-    cost.
-    """
+    """Find each model's most expensive calls of each hour, which `reconcile` needs to see."""
     sizes = [
-        ((_size_group(c), c.time_ms // HOUR_MS), (c.cost_nanos or 0) // c.weight) for c in calls
+        ((_peer_group(c), c.time_ms // HOUR_MS), (c.cost_nanos or 0) // c.weight) for c in calls
     ]
     highest = dict(sorted(sizes, key=itemgetter(1)))
     return {c.id for c, (group, nanos) in zip(calls, sizes, strict=True) if nanos == highest[group]}
@@ -139,7 +128,7 @@ def _kept_note(call: Call) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _billing_day_of(provider: str, slot: int) -> object:
+def _day_of(provider: str, slot: int) -> object:
     return billing_day(provider, slot * SLOT_MS)
 
 
@@ -149,9 +138,7 @@ def _is_near_midnight(call: Call) -> bool:
     margin = UNTIMED_MS if call.latency_ms is None else SKEW_MS
     start, end = call.time_ms - margin, call.time_ms + (call.latency_ms or 0) + margin
     end = min(end, start + 48 * SLOT_MS)
-    return _billing_day_of(call.provider, start // SLOT_MS) != _billing_day_of(
-        call.provider, end // SLOT_MS
-    )
+    return _day_of(call.provider, start // SLOT_MS) != _day_of(call.provider, end // SLOT_MS)
 
 
 def _summarize(rows: list[Row]) -> Call:
@@ -162,11 +149,9 @@ def _summarize(rows: list[Row]) -> Call:
     for name, values in zip(_SUMMED, zip(*map(_summed, calls), strict=True), strict=True):
         fields[name] = None if values[0] is None else sum(values)
     assumed = sum(call.assumed_nanos for call in calls)
-    content = tombstones + msgspec.json.encode(
-        (first.user, first.session, first.tags), order="sorted"
-    )
+    identity = msgspec.json.encode((first.user, first.session, first.tags), order="sorted")
     return Call(
-        id=f"{first.time_ms:011x}s{xxh3_64_hexdigest(content)}",
+        id=f"{first.time_ms:011x}s{xxh3_64_hexdigest(tombstones + identity)}",
         time_ms=first.time_ms,
         recorded_ms=max(call.recorded_ms for call in calls),
         price_time_ms=first.price_time_ms,

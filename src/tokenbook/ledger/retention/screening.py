@@ -49,10 +49,7 @@ def screen_records(store: RecordStore, records: list[Call]) -> tuple[list[Call],
 
 
 def _settled_record(record: Call) -> Call:
-    """Return a record that hides a request which only fetched a pruned response.
-
-    Otherwise the request's start record would stay in the ledger as a call.
-    """
+    """Hide a request that only fetched a pruned response, whose start record would be a call."""
     return Call(
         id=record.id,
         time_ms=record.time_ms,
@@ -93,9 +90,7 @@ def import_summaries(store: RecordStore, summaries: Collection[Call]) -> int:
 
 
 def _rows_summarized_by(store: RecordStore, summaries: list[Call]) -> list[Row]:
-    known = index_tombstones(
-        tombstone for summary in summaries for tombstone in read_tombstones(summary)
-    )
+    known = index_tombstones(each for summary in summaries for each in read_tombstones(summary))
     times = [summary.time_ms for summary in summaries]
     # Another record of the same response may have a slightly different time.
     span = min(times) - SLOT_MS, max(times) + 2 * SLOT_MS

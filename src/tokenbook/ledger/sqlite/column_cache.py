@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenbook.ledger.database import connect, overwrite_deleted, transaction
+from tokenbook.ledger.rows import RawCharge, encode
 from tokenbook.ledger.sql import COUNTED, PER_CALL
 from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock
 from tokenbook.ledger.sqlite.sql import SqliteBuilder, snapshot
@@ -29,23 +30,14 @@ LINE_COUNT = "line.count"
 LINE_NAME = "line.name"
 LINE_COLUMNS = (LINE_COUNT, LINE_NAME, "line.quantity", "line.context", "line.cost")
 
+Numbers = NDArray[Any]
+
 _NUMBERS = {TIME: "time_ms - :start", **PER_CALL}
-
-
-class _StoredCharge(msgspec.Struct, array_like=True, gc=False):
-    """A `Charge` whose rate and source are not parsed."""
-
-    model: str | None
-    kind: str
-    quantity: int
-    context_tokens: int
-    rate: msgspec.Raw
-    source: msgspec.Raw
-    cost_nanos: int | None
-    no_charge_reason: str | None = None
-
-
-_LINES = msgspec.json.Decoder(list[list[_StoredCharge]])
+_LINES = msgspec.json.Decoder(list[list[RawCharge]])
+_MIGRATIONS = sorted((Path(__file__).with_name("migrations") / "columns").glob("*.sql"))
+_IN_BLOCKS = "FROM blocks WHERE name = ? AND start_ms BETWEEN ? AND ? ORDER BY start_ms"
+_TYPES = ("u1", "<u2", "<u4", "<i8")
+_WORDS_AT_ONCE = 500
 
 
 def _is_text(name: str) -> bool:
@@ -55,10 +47,7 @@ def _is_text(name: str) -> bool:
 def _read_block(
     connection: sqlite3.Connection, block: TimeBlock, names: Collection[str]
 ) -> dict[str, list[Any]]:
-    """Read a block's columns from the calls, in order of time.
-
-    If any line column is requested, all of them are returned.
-    """
+    """Read a block's columns in order of time. The line columns are always read together."""
     builder = SqliteBuilder("")
     plain = [name for name in names if name not in LINE_COLUMNS]
     values = [_NUMBERS.get(name) or f"nullif({builder.column(name)}, '')" for name in plain]
@@ -81,14 +70,10 @@ def _line_columns(charges: str) -> dict[str, list[Any]]:
     calls = _LINES.decode(charges)
     lines = [line for call in calls for line in call]
     keys = [
-        (line.model, line.kind, line.no_charge_reason, line.cost_nanos is None) for line in lines
+        (line.model, line.kind, "unpriced" if line.cost_nanos is None else line.no_charge_reason)
+        for line in lines
     ]
-    names = {
-        key: msgspec.json.encode(
-            (key[0], key[1], "unpriced" if key[3] else key[2] or "rate")
-        ).decode()
-        for key in set(keys)
-    }
+    names = {key: encode((*key[:2], key[2] or "rate")).decode() for key in set(keys)}
     columns: tuple[list[Any], ...] = (
         list(map(len, calls)),
         list(map(names.__getitem__, keys)),
@@ -97,14 +82,6 @@ def _line_columns(charges: str) -> dict[str, list[Any]]:
         [line.cost_nanos or 0 for line in lines],
     )
     return dict(zip(LINE_COLUMNS, columns, strict=True))
-
-
-Numbers = NDArray[Any]
-
-_MIGRATIONS = sorted((Path(__file__).with_name("migrations") / "columns").glob("*.sql"))
-_IN_BLOCKS = "FROM blocks WHERE name = ? AND start_ms BETWEEN ? AND ? ORDER BY start_ms"
-_TYPES = ("u1", "<u2", "<u4", "<i8")
-_WORDS_AT_ONCE = 500
 
 
 def _pack(values: Sequence[int]) -> tuple[int, str, bytes]:
@@ -146,10 +123,7 @@ class ColumnCache:
 
     @contextmanager
     def ensure(self, blocks: list[TimeBlock], names: Collection[str]) -> Iterator[None]:
-        """Build the columns if needed, and keep them unchanged inside the `with` block.
-
-        The caller must hold a snapshot of the ledger.
-        """
+        """Build the columns and keep them unchanged inside. Call it in a ledger snapshot."""
         with self._translate_errors():
             for _ in range(2):
                 with snapshot(self._db):
@@ -160,8 +134,7 @@ class ColumnCache:
                 for block, absent in missing.items():
                     with transaction(self._db):
                         self._fill(block, absent)
-            # Readers with other snapshots keep replacing these blocks, so hold the write lock
-            # instead.
+            # Readers with other snapshots keep replacing these blocks, so lock them out.
             with transaction(self._db):
                 for block, absent in self.missing(blocks, names).items():
                     self._fill(block, absent)
@@ -217,7 +190,7 @@ class ColumnCache:
             "SELECT code, word FROM words "
             "WHERE name = ? AND code IN (SELECT value FROM json_each(?))"
         )
-        wanted = msgspec.json.encode(sorted(set(codes))).decode()
+        wanted = encode(sorted(set(codes))).decode()
         by_code = {0: None, **dict(self._db.execute(sql, (name, wanted)))}
         return list(map(by_code.__getitem__, codes))
 

@@ -23,7 +23,6 @@ from tokenbook.ledger.query import (
     Timings,
     Totals,
 )
-from tokenbook.ledger.sqlite import hourly_rollups
 from tokenbook.ledger.sqlite.column_cache import (
     LINE_COLUMNS,
     LINE_COUNT,
@@ -39,7 +38,7 @@ from tokenbook.ledger.sqlite.column_groups import (
     group_by,
     sum_by_group,
 )
-from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock
+from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock, time_blocks
 from tokenbook.ledger.sqlite.sql import snapshot
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.usage import STANDARD_TIER
@@ -65,20 +64,19 @@ class ColumnQueries:
     def _selected(self, query: Query, more: Iterable[str] = ()) -> Iterator[CallSelection]:
         is_outside_snapshot = not self._ledger.in_transaction
         with snapshot(self._ledger):
-            blocks = hourly_rollups.time_blocks(self._ledger, query)
+            blocks = time_blocks(self._ledger, query)
             with self.cache.ensure(blocks, columns_for(query, more)):
                 # Another connection may have emptied the cache, which changes all the codes.
                 if (version := self.cache.version()) != self._version:
                     self._version = version
                     self.clear_frames()
                 frames = {} if is_outside_snapshot else self._frames
-                yield CallSelection(
-                    frames.setdefault(tuple(blocks), ColumnFrame(self.cache, blocks)), query
-                )
+                frame = frames.setdefault(tuple(blocks), ColumnFrame(self.cache, blocks))
+                yield CallSelection(frame, query)
 
     def calls_to_build(self, query: Query, measures: Sequence[str]) -> int:
         """Return how many calls would have to be read to fill the cache for this query."""
-        blocks = hourly_rollups.time_blocks(self._ledger, query)
+        blocks = time_blocks(self._ledger, query)
         with self.cache.ensure([], []):
             return sum(b.calls for b in self.cache.missing(blocks, columns_for(query, measures)))
 
@@ -94,15 +92,10 @@ class ColumnQueries:
 
     def percentiles(self, query: Query, ranks: Sequence[int]) -> dict[Group, Timings]:
         with self._selected(query, [*_TIMED, *_TIMED.values(), _SUMMARY]) as selection:
-            is_call = selection.column(_SUMMARY) == 0
-            grouping = CallGrouping(selection, query.by)
+            grouping, column = CallGrouping(selection, query.by), selection.column
+            is_call = column(_SUMMARY) == 0
             by_field = (
-                _percentiles(
-                    grouping,
-                    selection.column(name) * is_call,
-                    selection.column(known) * is_call,
-                    ranks,
-                )
+                _percentiles(grouping, column(name) * is_call, column(known) * is_call, ranks)
                 for name, known in _TIMED.items()
             )
             return dict(zip(grouping.labels(), map(Timings, *by_field), strict=True))
@@ -118,7 +111,7 @@ class ColumnQueries:
     def _parts(self, query: Query) -> Iterator[Query]:
         """Split the query into spans of time, so that memory does not grow with the period."""
         (start_ms, end_ms), calls = query.span_ms, 0
-        for block in hourly_rollups.time_blocks(self._ledger, query):
+        for block in time_blocks(self._ledger, query):
             if calls >= CALLS_AT_ONCE and start_ms < block.start_ms < end_ms:
                 yield replace(query, start_ms=start_ms, end_ms=block.start_ms)
                 start_ms, calls = block.start_ms, 0

@@ -53,15 +53,15 @@ def accumulate(measures: tuple[str, ...]) -> str:
     return f"ON CONFLICT DO UPDATE SET {sums}"
 
 
-def zone_name(connection: sqlite3.Connection) -> str:
-    return str(connection.execute("SELECT name FROM rollup_zone").fetchone()[0])
+def zone_name(db: sqlite3.Connection) -> str:
+    return str(db.execute("SELECT name FROM rollup_zone").fetchone()[0])
 
 
-def rollup_for(connection: sqlite3.Connection, query: Query) -> str | None:
+def rollup_for(db: sqlite3.Connection, query: Query) -> str | None:
     """Return the rollup that can answer the query without a scan, if there is one."""
     needed = {"day" if name in ("week", "month") else name for name in query.dimensions}
     has_days = "day" in needed or query.since or query.until
-    if not query.has_whole_days or (has_days and str(query.zone) != zone_name(connection)):
+    if not query.has_whole_days or (has_days and str(query.zone) != zone_name(db)):
         return None
     return next((table for table, keys in DAILY.items() if needed.issubset(keys)), None)
 
@@ -92,13 +92,13 @@ def rollup_source(table: str, query: Query) -> str:
 
 
 def count_calls(
-    connection: sqlite3.Connection, sign: int, calls: list[Call], condition: str, value: str | int
+    db: sqlite3.Connection, sign: int, calls: list[Call], condition: str, value: str | int
 ) -> None:
     """Add the calls to the rollups, or subtract them if `sign` is -1.
 
     `condition` is SQL that matches exactly their rows when :value is bound to `value`.
     """
-    zone, open_day = connection.execute("SELECT name, open_day FROM rollup_zone").fetchone()
+    zone, open_day = db.execute("SELECT name, open_day FROM rollup_zone").fetchone()
     times = [call.time_ms for call in calls]
     first, last, today = (
         period_label("day", ms // SLOT_MS, zone) for ms in (min(times), max(times), now_ms())
@@ -106,24 +106,12 @@ def count_calls(
     day, measures = ":day" if first == last else _DAY, _measures_used(calls)
     parameters = {"zone": zone, "value": value, "day": first, "open": open_day}
     for table in DAILY:
-        _add(
-            connection,
-            table,
-            _scan_sql(table, condition, sign, day, measures),
-            parameters,
-            measures,
-        )
+        _add(db, table, _scan_sql(table, condition, sign, day, measures), parameters, measures)
     if first < open_day:
         late, month = f"{condition} AND {day} < :open", _MONTH_OF.format(day)
-        _add(
-            connection,
-            MONTHLY,
-            _scan_sql(_USERS, late, sign, month, measures),
-            parameters,
-            measures,
-        )
+        _add(db, MONTHLY, _scan_sql(_USERS, late, sign, month, measures), parameters, measures)
     if min(last, today) > open_day:
-        _close_days(connection, open_day, min(last, today))
+        _close_days(db, open_day, min(last, today))
 
 
 def _measures_used(calls: list[Call]) -> tuple[str, ...]:
@@ -140,7 +128,7 @@ def _has(calls: list[Call], field: str) -> bool:
 
 
 def _add(
-    connection: sqlite3.Connection,
+    db: sqlite3.Connection,
     table: str,
     select: str,
     parameters: Mapping[str, object],
@@ -148,16 +136,12 @@ def _add(
 ) -> None:
     columns = ", ".join([*DAILY.get(table, DAILY[_USERS]), *MEASURES])
     sql = f"INSERT INTO {table} ({columns}) {select} {accumulate(measures)}"
-    connection.execute(sql, parameters)
+    db.execute(sql, parameters)
 
 
 @lru_cache(maxsize=256)
 def _scan_sql(
-    table: str,
-    condition: str,
-    sign: int = 1,
-    day: str = _DAY,
-    measures: tuple[str, ...] = TOTALS,
+    table: str, condition: str, sign: int = 1, day: str = _DAY, measures: tuple[str, ...] = TOTALS
 ) -> str:
     """Return a SELECT of what some rows add to a daily rollup, in the zone bound to :zone."""
     keys = [day if key == "day" else key for key in DAILY[table]]
@@ -177,39 +161,39 @@ def _months_sql(condition: str) -> str:
     return f"SELECT {keys}, {sums} FROM {_USERS} WHERE {condition} GROUP BY 1, 2, 3"
 
 
-def _close_days(connection: sqlite3.Connection, first: str, end: str) -> None:
+def _close_days(db: sqlite3.Connection, first: str, end: str) -> None:
     days = {"first": first, "end": end}
-    _add(connection, MONTHLY, _months_sql("day >= :first AND day < :end"), days)
-    connection.execute("UPDATE rollup_zone SET open_day = :end", days)
+    _add(db, MONTHLY, _months_sql("day >= :first AND day < :end"), days)
+    db.execute("UPDATE rollup_zone SET open_day = :end", days)
 
 
-def delete_empty_rows(connection: sqlite3.Connection) -> None:
+def delete_empty_rows(db: sqlite3.Connection) -> None:
     """Delete the rollup rows that have no calls left, since they still contain names."""
     for table in (*DAILY, MONTHLY):
-        connection.execute(f"DELETE FROM {table} WHERE calls = 0")
+        db.execute(f"DELETE FROM {table} WHERE calls = 0")
 
 
-def _days_with_rows(connection: sqlite3.Connection, zone: str) -> Iterator[dict[str, str | int]]:
+def _days_with_rows(db: sqlite3.Connection, zone: str) -> Iterator[dict[str, str | int]]:
     """Yield the parameters of `_IN_DAY` for each day. One day's sort fits in memory."""
     end_ms = 0
     sql = "SELECT min(time_ms) FROM call_rows WHERE time_ms >= ?"
-    while (time_ms := connection.execute(sql, (end_ms,)).fetchone()[0]) is not None:
+    while (time_ms := db.execute(sql, (end_ms,)).fetchone()[0]) is not None:
         day = from_ms(time_ms).astimezone(load_zone(zone)).date()
         start_ms, end_ms = Query(since=day, until=day, zone=load_zone(zone)).span_ms
         yield {"day": str(day), "start": start_ms, "end": end_ms}
 
 
-def check(connection: sqlite3.Connection) -> list[str]:
+def check(db: sqlite3.Connection) -> list[str]:
     """Return the names of the rollups that do not agree with the calls."""
 
     def differs(table: str, condition: str, expected: str, day: Mapping[str, object]) -> bool:
         columns = ", ".join([*DAILY.get(table, DAILY[_USERS]), *MEASURES])
         stored = f"SELECT {columns} FROM {table} WHERE calls != 0 AND {condition}"
-        return set(connection.execute(stored, day)) != set(connection.execute(expected, day))
+        return set(db.execute(stored, day)) != set(db.execute(expected, day))
 
-    days, wrong = list(_days_with_rows(connection, zone_name(connection))), []
+    days, wrong = list(_days_with_rows(db, zone_name(db))), []
     for table in DAILY:
-        counted = connection.execute(f"SELECT DISTINCT day FROM {table} WHERE calls != 0")
+        counted = db.execute(f"SELECT DISTINCT day FROM {table} WHERE calls != 0")
         scan = _scan_sql(table, _IN_DAY, day=":day")
         has_extra_days = not set(counted) <= {(day["day"],) for day in days}
         if has_extra_days or any(differs(table, "day = :day", scan, day) for day in days):
@@ -218,14 +202,14 @@ def check(connection: sqlite3.Connection) -> list[str]:
     return [*wrong, MONTHLY] if differs(MONTHLY, "1", closed, {}) else wrong
 
 
-def rebuild(connection: sqlite3.Connection, zone: str) -> None:
+def rebuild(db: sqlite3.Connection, zone: str) -> None:
     """Rebuild the rollups from the calls, with the days of this time zone."""
-    connection.execute("UPDATE rollup_zone SET name = ?, open_day = ''", (zone,))
+    db.execute("UPDATE rollup_zone SET name = ?, open_day = ''", (zone,))
     for table in (*DAILY, MONTHLY):
-        connection.execute(f"DELETE FROM {table}")
+        db.execute(f"DELETE FROM {table}")
     last = ""
-    for day in _days_with_rows(connection, zone):
+    for day in _days_with_rows(db, zone):
         last = str(day["day"])
         for table in DAILY:
-            _add(connection, table, _scan_sql(table, _IN_DAY, day=":day"), day)
-    _close_days(connection, "", min(last, period_label("day", now_ms() // SLOT_MS, zone)))
+            _add(db, table, _scan_sql(table, _IN_DAY, day=":day"), day)
+    _close_days(db, "", min(last, period_label("day", now_ms() // SLOT_MS, zone)))

@@ -14,29 +14,23 @@ from typing import NamedTuple
 import msgspec
 
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.rows import RawCharge
 from tokenbook.ledger.sqlite.daily_rollups import accumulate
 from tokenbook.model.call import Call
 from tokenbook.model.periods import DAY_MS, HOUR_MS, SLOT_MS, now_ms
 
 _CHARGE_MEASURES = ("lines", "unpriced_lines", "quantity", "cost_nanos")
-
-
-class _LineWithoutRate(msgspec.Struct, array_like=True, gc=False):
-    """A Charge whose rate is not decoded, because that is slow."""
-
-    model: str | None
-    kind: str
-    quantity: int
-    context_tokens: int
-    rate: msgspec.Raw
-    source: msgspec.Raw
-    cost_nanos: int | None
+_decode_lines = msgspec.json.Decoder(list[RawCharge]).decode
+_SLOTS_BY_SCAN = f"SELECT time_ms / {SLOT_MS}, count(*) FROM call_rows GROUP BY 1"
+# Versions are random, so that a rollback or a restored backup cannot reuse one for other rows.
+_NEW_VERSION = "random() >> 8"
+_PER_DAY = DAY_MS // SLOT_MS
 
 
 class _ChargedCall(msgspec.Struct, gc=False):
     """The fields of a Call that the rollup of charges needs, and its cost."""
 
-    charges: list[_LineWithoutRate]
+    charges: list[RawCharge]
     time_ms: int
     provider: str
     account: str
@@ -44,9 +38,6 @@ class _ChargedCall(msgspec.Struct, gc=False):
     tier: str | None
     summarizes: int | None
     cost_nanos: int | None
-
-
-_decode_lines = msgspec.json.Decoder(list[_LineWithoutRate]).decode
 
 
 def _charge_rows(sign: int, calls: Iterable[Call | _ChargedCall]) -> list[tuple[object, ...]]:
@@ -73,26 +64,18 @@ def _charge_rows(sign: int, calls: Iterable[Call | _ChargedCall]) -> list[tuple[
     ]
 
 
-def count_charges(
-    connection: sqlite3.Connection, sign: int, calls: Iterable[Call | _ChargedCall]
-) -> None:
-    connection.executemany(
+def count_charges(db: sqlite3.Connection, sign: int, calls: Iterable[Call | _ChargedCall]) -> None:
+    db.executemany(
         f"INSERT INTO hourly_charge_totals VALUES ({', '.join('?' * 11)}) "
         + accumulate(_CHARGE_MEASURES),
         _charge_rows(sign, calls),
     )
 
 
-def _calls_by_hour(connection: sqlite3.Connection) -> Iterator[tuple[int, Iterator[_ChargedCall]]]:
+def _calls_by_hour(db: sqlite3.Connection) -> Iterator[tuple[int, Iterator[_ChargedCall]]]:
     sql = f"SELECT {', '.join(_ChargedCall.__struct_fields__)} FROM call_rows ORDER BY time_ms"
-    calls = (_ChargedCall(_decode_lines(row[0]), *row[1:]) for row in connection.execute(sql))
+    calls = (_ChargedCall(_decode_lines(row[0]), *row[1:]) for row in db.execute(sql))
     return groupby(calls, key=lambda call: call.time_ms // HOUR_MS)
-
-
-_SLOTS_BY_SCAN = f"SELECT time_ms / {SLOT_MS}, count(*) FROM call_rows GROUP BY 1"
-# Versions are random, so that a rollback or a restored backup cannot reuse one for other rows.
-_NEW_VERSION = "random() >> 8"
-_PER_DAY = DAY_MS // SLOT_MS
 
 
 class TimeBlock(NamedTuple):
@@ -104,55 +87,55 @@ class TimeBlock(NamedTuple):
     version: int
 
 
-def count_slots(connection: sqlite3.Connection, sign: int, calls: Iterable[Call]) -> None:
+def count_slots(db: sqlite3.Connection, sign: int, calls: Iterable[Call]) -> None:
     counts = Counter([call.time_ms // SLOT_MS for call in calls])
-    connection.executemany(
+    db.executemany(
         f"INSERT INTO call_slots VALUES (?, ?, {_NEW_VERSION}) "
         "ON CONFLICT DO UPDATE SET calls = calls + excluded.calls, stamp = excluded.stamp",
         [(slot, sign * count) for slot, count in counts.items()],
     )
 
 
-def rebuild(connection: sqlite3.Connection) -> None:
-    connection.execute("DELETE FROM hourly_charge_totals")
-    for _, calls in _calls_by_hour(connection):
-        count_charges(connection, 1, calls)
-    connection.execute("DELETE FROM call_slots")
-    connection.execute(f"INSERT INTO call_slots SELECT *, {_NEW_VERSION} FROM ({_SLOTS_BY_SCAN})")
+def rebuild(db: sqlite3.Connection) -> None:
+    db.execute("DELETE FROM hourly_charge_totals")
+    for _, calls in _calls_by_hour(db):
+        count_charges(db, 1, calls)
+    db.execute("DELETE FROM call_slots")
+    db.execute(f"INSERT INTO call_slots SELECT *, {_NEW_VERSION} FROM ({_SLOTS_BY_SCAN})")
 
 
-def check(connection: sqlite3.Connection) -> tuple[list[str], int]:
+def check(db: sqlite3.Connection) -> tuple[list[str], int]:
     """Return the rollups that are wrong, and how many calls' lines do not add up to their cost."""
-    slots = connection.execute("SELECT slot, calls FROM call_slots WHERE calls != 0")
-    wrong = [] if set(slots) == set(connection.execute(_SLOTS_BY_SCAN)) else ["call_slots"]
+    slots = db.execute("SELECT slot, calls FROM call_slots WHERE calls != 0")
+    wrong = [] if set(slots) == set(db.execute(_SLOTS_BY_SCAN)) else ["call_slots"]
     source, agrees, unbalanced = "FROM hourly_charge_totals WHERE lines != 0", True, 0
-    unchecked_hours = {hour for (hour,) in connection.execute(f"SELECT DISTINCT hour {source}")}
+    unchecked_hours = {hour for (hour,) in db.execute(f"SELECT DISTINCT hour {source}")}
 
     def check_cost(call: _ChargedCall) -> _ChargedCall:
         nonlocal unbalanced
         unbalanced += (call.cost_nanos or 0) != sum([line.cost_nanos or 0 for line in call.charges])
         return call
 
-    for hour, calls in _calls_by_hour(connection):
+    for hour, calls in _calls_by_hour(db):
         unchecked_hours.discard(hour)
-        stored = connection.execute(f"SELECT * {source} AND hour = ?", (hour,))
+        stored = db.execute(f"SELECT * {source} AND hour = ?", (hour,))
         agrees &= set(stored) == set(_charge_rows(1, map(check_cost, calls)))
     if unchecked_hours or not agrees:
         wrong.append("hourly_charge_totals")
     return wrong, unbalanced
 
 
-def hour_versions(connection: sqlite3.Connection, start_ms: int, end_ms: int) -> dict[int, int]:
+def hour_versions(db: sqlite3.Connection, start_ms: int, end_ms: int) -> dict[int, int]:
     per_hour = HOUR_MS // SLOT_MS
     sql = (
         f"SELECT slot / {per_hour}, sum(stamp) FROM call_slots "
         "WHERE slot >= ? AND slot < ? AND calls > 0 GROUP BY 1"
     )
     hours = start_ms // HOUR_MS, -(-end_ms // HOUR_MS)
-    return dict(connection.execute(sql, [hour * per_hour for hour in hours]))
+    return dict(db.execute(sql, [hour * per_hour for hour in hours]))
 
 
-def time_blocks(connection: sqlite3.Connection, query: Query) -> list[TimeBlock]:
+def time_blocks(db: sqlite3.Connection, query: Query) -> list[TimeBlock]:
     """Return the blocks that the query's period touches, in order of time."""
     start_ms, end_ms = query.span_ms
     first, last, today = (ms // DAY_MS * _PER_DAY for ms in (start_ms, end_ms - 1, now_ms()))
@@ -164,7 +147,7 @@ def time_blocks(connection: sqlite3.Connection, query: Query) -> list[TimeBlock]
     return [
         TimeBlock(*row)
         for size, start, stop in ((_PER_DAY, first, min(today, end)), (1, max(today, first), end))
-        for row in connection.execute(
+        for row in db.execute(
             sql, {"size": size, "ms": size * SLOT_MS, "start": start, "end": stop}
         )
     ]

@@ -57,9 +57,8 @@ class SqliteReader(CallReader, LocalDatabase):
     @property
     def _columns(self) -> "ColumnQueries":
         if self._opened_columns is None:
-            from tokenbook.ledger.sqlite.column_queries import (
-                ColumnQueries,  # NumPy is slow to import.
-            )
+            # NumPy is slow to import.
+            from tokenbook.ledger.sqlite.column_queries import ColumnQueries
 
             self._opened_columns = ColumnQueries(self._columns_path, self.db)
         return self._opened_columns

@@ -1,6 +1,5 @@
 """The SQLite store, which writes rows and their rollups in one transaction."""
 
-import sqlite3
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from itertools import groupby
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from tokenbook.ledger.bills import TOTALS_TYPE, bill_type, parts_outside
+from tokenbook.ledger.bills import TOTALS_TYPE, BillStore, bill_type, parts_outside
 from tokenbook.ledger.database import overwrite_deleted
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
@@ -47,20 +46,51 @@ _OVERLAPPING = f"""
     ORDER BY provider, account, holds, bill.start_ms, bill.id, line.rowid"""
 
 
-def _read_bills(
-    db: sqlite3.Connection, provider: str | None, account: str | None, start_ms: int, end_ms: int
-) -> dict[int, Bill]:
-    found = db.execute(_OVERLAPPING, (provider, account, start_ms, end_ms)).fetchall()
-    width = 1 + len(_BILL_FIELDS)
-    pieces = {}
-    for (piece, *columns), rows in groupby(found, lambda row: row[:width]):
-        fields = dict(zip(_BILL_FIELDS, columns, strict=True))
-        fields["notes"] = tuple(msgspec.json.decode(fields["notes"]))
-        if fields["holds"] == TOTALS_TYPE:
-            fields["holds"] = "costs"
-        lines = tuple(_bill_line(row[width:]) for row in rows if row[width] is not None)
-        pieces[piece] = Bill(**fields, lines=lines)
-    return pieces
+_REPRICE = ", ".join(RepriceEntry.__struct_fields__)
+_REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(RepriceEntry.__struct_fields__) + 1))
+_ORPHANS = "SELECT count(*) FROM merged_records WHERE call_id NOT IN (SELECT id FROM call_rows)"
+
+
+class SqliteBills(BillStore):
+    """Keeps the parts of bills that have not been replaced, as rows that users can query."""
+
+    def read_bills(
+        self, provider: str | None, account: str | None, start_ms: int, end_ms: int
+    ) -> list[Bill]:
+        return list(self._bills_by_id(provider, account, start_ms, end_ms).values())
+
+    def _bills_by_id(self, *selectors: str | int | None) -> dict[int, Bill]:
+        rows, width = self.db.execute(_OVERLAPPING, selectors).fetchall(), 1 + len(_BILL_FIELDS)
+        bills = {}
+        for (bill_id, *columns), own in groupby(rows, lambda row: row[:width]):
+            fields = dict(zip(_BILL_FIELDS, columns, strict=True))
+            fields["notes"] = tuple(msgspec.json.decode(fields["notes"]))
+            if fields["holds"] == TOTALS_TYPE:
+                fields["holds"] = "costs"
+            lines = tuple(_bill_line(row[width:]) for row in own if row[width] is not None)
+            bills[bill_id] = Bill(**fields, lines=lines)
+        return bills
+
+    def write_bills(self, bills: Sequence[Bill]) -> None:
+        for new in bills:
+            stored = self._bills_by_id(new.provider, new.account, new.start_ms, new.end_ms)
+            for bill_id, old in stored.items():
+                if bill_type(old) == bill_type(new):
+                    self.db.execute("DELETE FROM bill_rows WHERE piece = ?", (bill_id,))
+                    self.db.execute("DELETE FROM bill_pieces WHERE id = ?", (bill_id,))
+                    for part in parts_outside(old, new):
+                        self._insert_bill(part)
+            self._insert_bill(new)
+
+    def _insert_bill(self, bill: Bill) -> None:
+        fields = asdict(bill) | {"holds": bill_type(bill), "notes": encode(bill.notes).decode()}
+        bill_id = self.db.execute(_insert_sql("bill_pieces", _BILL_FIELDS), fields).lastrowid
+        lines = (
+            asdict(line)
+            | {"piece": bill_id, "amount": None if line.amount is None else f"{line.amount:f}"}
+            for line in bill.lines
+        )
+        self.db.executemany(_insert_sql("bill_rows", ("piece", *_LINE_FIELDS)), lines)
 
 
 def _bill_line(columns: tuple[Any, ...]) -> BillLine:
@@ -70,46 +100,12 @@ def _bill_line(columns: tuple[Any, ...]) -> BillLine:
     return BillLine(**fields)
 
 
-def _write_bill(db: sqlite3.Connection, new: Bill) -> None:
-    for piece, old in _read_bills(db, new.provider, new.account, new.start_ms, new.end_ms).items():
-        if bill_type(old) == bill_type(new):
-            db.execute("DELETE FROM bill_rows WHERE piece = ?", (piece,))
-            db.execute("DELETE FROM bill_pieces WHERE id = ?", (piece,))
-            for part in parts_outside(old, new):
-                _insert_bill(db, part)
-    _insert_bill(db, new)
-
-
 def _insert_sql(table: str, names: Sequence[str]) -> str:
     return f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
 
 
-def _insert_bill(db: sqlite3.Connection, bill: Bill) -> None:
-    fields = asdict(bill) | {"holds": bill_type(bill)}
-    fields["notes"] = msgspec.json.encode(bill.notes).decode()
-    piece = db.execute(_insert_sql("bill_pieces", _BILL_FIELDS), fields).lastrowid
-    db.executemany(
-        _insert_sql("bill_rows", ("piece", *_LINE_FIELDS)),
-        (
-            asdict(line)
-            | {"piece": piece, "amount": None if line.amount is None else f"{line.amount:f}"}
-            for line in bill.lines
-        ),
-    )
-
-
-_REPRICE = ", ".join(RepriceEntry.__struct_fields__)
-_ORPHANED_RECORDS = (
-    "SELECT count(*) FROM merged_records WHERE call_id NOT IN (SELECT id FROM call_rows)"
-)
-_REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(RepriceEntry.__struct_fields__) + 1))
-
-
 def _filled_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
-    """Return the columns that have any value, with NaN for None.
-
-    Python is slow to bind None, and SQLite stores NaN as null.
-    """
+    """Return the columns that have any value. NaN, stored as null, binds faster than None."""
     filled: dict[str, Sequence[Any]] = {}
     for name, values in zip(COLUMN_NAMES, zip(*map(to_columns, rows), strict=True), strict=True):
         if not (nulls := values.count(None)):
@@ -119,7 +115,7 @@ def _filled_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
     return filled
 
 
-class SqliteStore(SqliteReader, Store):
+class SqliteStore(SqliteBills, SqliteReader, Store):
     """The ledger in one SQLite file, which only one machine writes to."""
 
     is_shared = False
@@ -245,15 +241,6 @@ class SqliteStore(SqliteReader, Store):
             map(RepriceEntry.to_columns, changes),
         )
 
-    def read_bills(
-        self, provider: str | None, account: str | None, start_ms: int, end_ms: int
-    ) -> list[Bill]:
-        return list(_read_bills(self.db, provider, account, start_ms, end_ms).values())
-
-    def write_bills(self, bills: Sequence[Bill]) -> None:
-        for bill in bills:
-            _write_bill(self.db, bill)
-
     def faults(self) -> list[str]:
         # Use one snapshot, so that calls which arrive meanwhile cannot look like a fault.
         with self.reading():
@@ -265,7 +252,7 @@ class SqliteStore(SqliteReader, Store):
             faults = [f"The totals in {table} {ROLLUP_MISMATCH}." for table in wrong]
             if unbalanced:
                 faults.append(UNBALANCED_CALLS.format(unbalanced))
-            if orphans := self.db.execute(_ORPHANED_RECORDS).fetchone()[0]:
+            if orphans := self.db.execute(_ORPHANS).fetchone()[0]:
                 faults.append(f"{orphans:,} merged records have lost their call.")
             if not faults and self._columns_path.exists():
                 blocks = hourly_rollups.time_blocks(self.db, Query())

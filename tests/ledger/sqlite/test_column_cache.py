@@ -1,4 +1,4 @@
-"""The column cache stays true to the calls."""
+"""The column cache always gives the same answers as a scan of the calls."""
 
 import random
 import sqlite3
@@ -47,7 +47,7 @@ def test_totals_equal_a_scan(store):
     assert len(store.totals(replace(QUERIES[4], by=("day",)))) > 5
 
 
-def test_answers_follow_late_calls_corrections_and_the_turn_of_the_day(tmp_path, monkeypatch):
+def test_answers_follow_late_calls_corrections_and_the_end_of_the_day(tmp_path, monkeypatch):
     dice = random.Random(2)
     records, query = varied(dice, 100), Query(("day", "session"))
     dice.shuffle(records)
@@ -69,7 +69,7 @@ def test_what_was_read_before_a_rollback_is_not_used_after_it(tmp_path):
         assert store.sums(Query(), ("cost_nanos",)) == {(): (2,)}
 
 
-def test_a_reader_keeps_its_moment_while_another_moves_the_cache_on(store, tmp_path):
+def test_a_reader_keeps_its_snapshot_while_another_updates_the_cache(store, tmp_path):
     query = Query(("user",))
     with open_ledger(tmp_path, UTC, unchanged) as other, store.reading():
         before = store.totals(query)
@@ -108,7 +108,7 @@ def test_damage_is_found_and_repaired(store, tmp_path, file, harm):
     assert store.faults() == []
 
 
-def test_a_file_that_is_no_cache_is_named(store, tmp_path):
+def test_an_invalid_cache_file_is_named_in_the_error(store, tmp_path):
     (tmp_path / "ledger.db-columns").write_text("my notes " * 100)
     with pytest.raises(LedgerError, match=r"ledger\.db-columns.*may be deleted"):
         store.percentiles(Query())

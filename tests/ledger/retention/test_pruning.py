@@ -75,7 +75,7 @@ def test_totals_survive_an_interrupted_prune_and_any_replay(books, monkeypatch):
     assert store.faults() == []
 
 
-def test_a_request_that_fetches_a_pruned_reply_is_no_call(books):
+def test_a_request_that_fetches_a_pruned_response_is_no_call(books):
     add(books, finished("first", "reply"))
     prune(books, LATER, ())
     with closing(Journal(books.home)) as journal:
@@ -86,7 +86,7 @@ def test_a_request_that_fetches_a_pruned_reply_is_no_call(books):
     assert total(books) == (1, 100)
 
 
-def test_another_reply_with_a_pruned_ones_id_is_a_call(books):
+def test_another_response_with_a_pruned_ones_id_is_a_call(books):
     add(books, finished("first", "1"))
     prune(books, LATER, ())
     add(books, finished("other counts", "1", 7), finished("other host", "1", provider="groq"))
@@ -114,7 +114,7 @@ def test_summed_latencies_are_in_means_and_not_in_percentiles(books):
     assert (sizes.mean_nanos, sizes.max_nanos) == (80, 100)
 
 
-def test_a_short_id_that_comes_round_again_is_not_taken_for_a_cut_call(books):
+def test_a_reused_short_id_is_not_mistaken_for_a_pruned_partial_call(books):
     cut, next_week = {"usage_status": "partial"}, {"time_ms": NOON + 7 * DAY_MS}
     add(books, finished("cut", "id-1", 1, **cut), finished("whole", "id-2", 2))
     prune(books, LATER, ())
@@ -124,7 +124,7 @@ def test_a_short_id_that_comes_round_again_is_not_taken_for_a_cut_call(books):
     assert total(books) == (4, 33)
 
 
-def test_a_cache_that_is_still_kept_can_take_a_new_end(books):
+def test_a_live_prompt_cache_can_still_be_extended(books):
     end_ms = now_ms() + DAY_MS
     add(books, finished("kept", "c1", expires_ms=end_ms), finished("over", "c2", expires_ms=NOON))
     prune(books, LATER, ())
@@ -142,7 +142,7 @@ def test_prompts_stay_on_their_side_of_a_threshold_that_an_earlier_price_had(boo
     assert {line.above: line.quantity for line in lines} == {0: 100_000, 200_000: 250_000}
 
 
-def test_the_dearest_call_is_still_known_to_reconcile(books):
+def test_the_most_expensive_call_is_still_known_to_reconcile(books):
     add(books, *(finished(f"c{tokens}", tokens=tokens, user="u") for tokens in (10, 20, 90)))
     for forget in ((), ("user",)):
         prune(books, LATER, forget)
@@ -151,7 +151,7 @@ def test_the_dearest_call_is_still_known_to_reconcile(books):
     assert sorted(call.weight for call in books.store.calls(Query())) == [1, 2]
 
 
-def test_a_copy_has_the_calls_that_share_a_reply_id_with_pruned_ones(books, tmp_path):
+def test_a_copy_has_the_calls_that_share_a_response_id_with_pruned_ones(books, tmp_path):
     add(books, *random_records(Random(3), 300))
     before = total(books)
     prune(books, date(2027, 1, 10), ())
