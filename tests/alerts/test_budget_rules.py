@@ -96,7 +96,7 @@ def test_only_the_budget_that_refused_is_named_and_not_once_it_is_raised(book, p
     product.point_at(provider.url, budgets(1))
     (alert,) = book.check(now_ms())
     assert book.titles(now_ms()) == []
-    assert alert.title == "Budget 'team' is refusing calls for user 'user-0412'"
+    assert alert.title == "Budget 'team' is rejecting calls for user 'user-0412'"
     assert "$0.97 of $1.00" in alert.body
 
 

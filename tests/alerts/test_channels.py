@@ -11,8 +11,8 @@ from apprise.plugins.slack import NotifySlack
 from apprise.plugins.telegram import NotifyTelegram
 
 from tests.support.notifiers import SECRET, Mailbox
-from tokenbook.alerts.delivery import Channel
-from tokenbook.alerts.text import format_usd, neutralize_markup, quoted
+from tokenbook.alerts.context import format_usd, quote
+from tokenbook.alerts.delivery import Channel, neutralize_markup
 
 TAGS = [
     "@everyone @here <!channel> <@U123> <@&42> <#C1>",
@@ -26,7 +26,7 @@ SIGNS = (
     "://evil", "<a ", "<b>", "&lt;b", "evil.example", "10.0.0.1", "/start", ":fire", "#tag",
     "\nBcc", "# Head", "\x1b", "\u202e",
 )  # fmt: skip
-TEXT = " ".join(map(quoted, TAGS))
+TEXT = " ".join(map(quote, TAGS))
 SLACK = "slack://TTEAM0001/BHOOK0001/madeUpForTheseTests00001"
 DISCORD = f"discord://{'1' * 24}/{'t' * 64}"
 TELEGRAM = "tgram://123456789:abcdefg_hijklmnop/100"
@@ -69,7 +69,7 @@ def test_tags_neither_ping_nor_format(hook, monkeypatch, url):
 @pytest.mark.parametrize("option", ["", "&format=html"])
 def test_tags_add_no_header_or_markup_to_mail(option):
     with Mailbox() as mailbox:
-        assert Channel(mailbox.url + option, 1).send("info", quoted(TAGS[-1]), TEXT) is None
+        assert Channel(mailbox.url + option, 1).send("info", quote(TAGS[-1]), TEXT) is None
     (mail,) = mailbox.received
     assert (mail["to"], mail["bcc"]) == ("ops@example.com", None)
     assert_harmless(html.unescape(mail["subject"] + mail.get_body().get_content()))
@@ -81,7 +81,7 @@ def test_ordinary_names_and_figures_are_sent_as_they_are():
 
 
 def test_a_long_tag_is_cut():
-    assert re.fullmatch("'x{61}…'", quoted("x" * 10_000))
+    assert re.fullmatch("'x{61}…'", quote("x" * 10_000))
 
 
 def test_small_amounts_are_not_rounded_to_nothing():

@@ -5,9 +5,9 @@ import pytest
 
 from tests.support.notifiers import SECRET, Webhook
 from tests.support.product import eventually
-from tokenbook.alerts.alert import PendingAlert
+from tokenbook.alerts.alert import CLAIM_MS, PendingAlert
 from tokenbook.alerts.delivery import AlertDispatcher, Channel
-from tokenbook.alerts.state import CLAIM_MS, alert_history, open_state
+from tokenbook.alerts.state import alert_history, open_state
 from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.services.context import open_context
 
@@ -27,7 +27,7 @@ def other():
 
 def record(home, title, channels=(), time_ms=None):
     with open_state(home) as state:
-        found = PendingAlert(rule="spike", title=title, lines=["text"], facts=[title])
+        found = PendingAlert(rule="spike", title=title, lines=["text"], dedup_keys=[title])
         state.record(found, {c.fingerprint: c.label for c in channels}, time_ms or now_ms(), 10)
 
 

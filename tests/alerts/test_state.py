@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.valkey import ValkeyServer
 from tokenbook.alerts import valkey_state
-from tokenbook.alerts.alert import Delivery, PendingAlert
-from tokenbook.alerts.state import CLAIM_MS, open_state
+from tokenbook.alerts.alert import CLAIM_MS, Delivery, PendingAlert
+from tokenbook.alerts.state import open_state
 from tokenbook.config.settings import Settings
 from tokenbook.model.periods import DAY_MS, HOUR_MS
 
@@ -37,9 +37,13 @@ def state(opened):
         yield found
 
 
-def record(state, *facts, channels=BOTH, time_ms=NOW, **more):
+def record(state, *dedup_keys, channels=BOTH, time_ms=NOW, **more):
     found = PendingAlert(
-        rule="spike", title=facts[0], lines=["é", *facts], facts=list(facts), **more
+        rule="spike",
+        title=dedup_keys[0],
+        lines=["é", *dedup_keys],
+        dedup_keys=list(dedup_keys),
+        **more,
     )
     return state.record(found, channels, time_ms, burst=2)
 
@@ -48,10 +52,10 @@ def test_a_fact_is_told_once_until_its_quiet_ends(state):
     alert = record(state, "a", "b", quiet_ms=HOUR_MS)
     assert (alert.title, alert.body, alert.time_ms) == ("a", "é\na\nb", NOW)
     assert record(state, "b", "c") is None
-    assert (state.untold(["a", "c"], NOW), state.untold([], NOW)) == ({"c"}, set())
+    assert (state.new_keys(["a", "c"], NOW), state.new_keys([], NOW)) == ({"c"}, set())
     assert state.last_check_ms() is None
-    state.note_check(NOW + 1)
-    assert (state.last_check_ms(), state.untold(["a"], NOW + HOUR_MS - 1)) == (NOW + 1, set())
+    state.record_check(NOW + 1)
+    assert (state.last_check_ms(), state.new_keys(["a"], NOW + HOUR_MS - 1)) == (NOW + 1, set())
     assert record(state, "a", time_ms=NOW + HOUR_MS).id > alert.id
 
 
@@ -65,10 +69,10 @@ def test_past_its_burst_a_subject_gets_one_alert_an_hour(state):
 def test_a_channel_has_one_sender_until_it_reports_or_is_taken_for_dead(state):
     first, second = record(state, "a"), record(state, "b", time_ms=NOW + 1)
     assert [state.claim(channel, NOW) for channel in "ssj"] == [first, None, first]
-    state.settle(first, "j", NOW, "it is down")
+    state.record_delivery(first, "j", NOW, "it is down")
     assert state.claim("s", NOW + CLAIM_MS) == first
-    state.settle(first, "s", NOW + 5, None)
-    state.settle(first, "s", NOW + 6, "too late")
+    state.record_delivery(first, "s", NOW + 5, None)
+    state.record_delivery(first, "s", NOW + 6, "too late")
     assert state.claim("s", NOW + CLAIM_MS) == second
     assert [alert.title for alert in state.history(1)] == ["b"]
     assert state.history(9)[1].deliveries == (
@@ -81,7 +85,7 @@ def test_an_alert_that_is_always_turned_down_lets_others_by(state):
     stuck, other = record(state, "a"), record(state, "b")
     for _ in range(10):
         assert state.claim("s", NOW) == stuck
-        state.settle(stuck, "s", NOW, "no")
+        state.record_delivery(stuck, "s", NOW, "no")
     assert state.claim("s", NOW) == other
 
 
@@ -90,14 +94,17 @@ def test_a_new_channel_gets_what_was_owed_and_the_last_days_unrouted(state):
     record(state, "recent", channels={})
     sent = record(state, "sent", channels={"old": "json #1"})
     record(state, "owed", channels={"old": "json #1"})
-    state.settle(sent, "old", NOW, None)
-    assert (state.route({}, NOW), state.route({"new": "json #1"}, NOW)) == (set(), {"new"})
+    state.record_delivery(sent, "old", NOW, None)
+    assert (state.assign_channels({}, NOW), state.assign_channels({"new": "json #1"}, NOW)) == (
+        set(),
+        {"new"},
+    )
     titles = []
     while alert := state.claim("new", NOW):
         titles.append(alert.title)
-        state.settle(alert, "new", NOW, None)
+        state.record_delivery(alert, "new", NOW, None)
     assert (titles, state.claim("old", NOW)) == (["recent", "owed"], None)
-    assert state.route({"new": "json #1"}, NOW) == set()
+    assert state.assign_channels({"new": "json #1"}, NOW) == set()
 
 
 def test_racing_processes_record_and_claim_once(opened, state):
@@ -114,21 +121,21 @@ def test_a_purge_blanks_the_lines_and_forgets_the_facts_with_a_name(state):
     state.purge(lambda text: "ann" in text)
     (alert,) = state.history(9)
     assert (alert.title, alert.body) == ("(erased)", "é\n(erased)\nbob spent")
-    assert state.untold(["ann spent", "bob spent"], NOW) == {"ann spent"}
+    assert state.new_keys(["ann spent", "bob spent"], NOW) == {"ann spent"}
 
 
 @pytest.mark.parametrize("opened", ["valkey"], indirect=True)
 def test_one_proxy_at_a_time_runs_the_rules(state):
     one, other = object(), object()
-    assert [state.take_turn(who, HOUR_MS) for who in (one, other, one)] == [True, False, True]
-    state.take_turn(one, 0)
-    assert state.take_turn(other, HOUR_MS)
+    assert [state.take_lease(who, HOUR_MS) for who in (one, other, one)] == [True, False, True]
+    state.take_lease(one, 0)
+    assert state.take_lease(other, HOUR_MS)
 
 
 @pytest.mark.parametrize("opened", ["valkey"], indirect=True)
 def test_the_shared_history_has_an_end_but_keeps_what_is_owed(state, monkeypatch):
-    monkeypatch.setattr(valkey_state, "KEPT_ALERTS", 1)
+    monkeypatch.setattr(valkey_state, "MAX_ALERTS", 1)
     for number, channels in enumerate([BOTH, {}, {}]):
         record(state, f"{number}", channels=channels, time_ms=NOW + number)
-    state.note_check(NOW)
+    state.record_check(NOW)
     assert [alert.title for alert in state.history(9)] == ["2", "0"]

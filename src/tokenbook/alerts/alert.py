@@ -1,32 +1,43 @@
-"""An alert: as a rule finds it, and as the history keeps it."""
+"""The records of alerts and their deliveries, and the logic that both alert stores share."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import msgspec
 
 from tokenbook.config.sections import RuleName
-from tokenbook.model.periods import DAY_MS
+from tokenbook.ledger.retention.erasure import ERASED
+from tokenbook.model.periods import DAY_MS, HOUR_MS
 
 AlertLevel = Literal["info", "warning", "critical"]
-# Longer than any period that ends.
-_KEPT_MS = 70 * DAY_MS
+# This is longer than any budget period that ends.
+_DEFAULT_QUIET_MS = 70 * DAY_MS
 FOREVER_MS = 100 * 365 * DAY_MS
+# If a sender has not reported after this long, another may take over its delivery.
+CLAIM_MS = 2 * 60_000
+
+# Each channel's label, by the fingerprint of its URL.
+Channels = Mapping[str, str]
 
 
 class PendingAlert(msgspec.Struct, frozen=True, kw_only=True):
+    """An alert that a rule wants to raise. It is dropped if it is a duplicate or is throttled."""
+
     rule: RuleName
     level: AlertLevel = "warning"
     title: str
     lines: list[str]
-    # A name for each fact that it tells. No fact is told again until `quiet_ms` have passed.
-    facts: list[str]
-    quiet_ms: int = _KEPT_MS
-    # Findings with one subject share an allowance of messages.
+    # One key for each event that it reports. A key is not raised again within `quiet_ms`.
+    dedup_keys: list[str]
+    quiet_ms: int = _DEFAULT_QUIET_MS
+    # Alerts with the same subject are throttled together.
     subject: str | None = None
 
 
 class Delivery(msgspec.Struct, frozen=True):
-    # The URL's scheme and its place in the settings, such as "slack #1".
+    """The progress of sending one alert to one channel."""
+
+    # The URL's scheme and its position in the settings, such as "slack #1".
     channel: str
     attempts: int
     delivered_ms: int | None
@@ -35,7 +46,7 @@ class Delivery(msgspec.Struct, frozen=True):
 
 
 class Alert(msgspec.Struct, frozen=True):
-    """`title` and `body` are plain text, and hold users' own."""
+    """A recorded alert. `title` and `body` are plain text, and can include users' input."""
 
     id: int
     time_ms: int
@@ -50,3 +61,12 @@ class Alert(msgspec.Struct, frozen=True):
         if not self.deliveries:
             return "recorded"
         return "delivered" if all(d.delivered_ms for d in self.deliveries) else "pending"
+
+
+def is_throttled(times_ms: Sequence[int], now_ms: int, burst: int) -> bool:
+    """Allow a subject `burst` alerts a day, and then one an hour. `times_ms` covers that day."""
+    return len(times_ms) >= burst and max(times_ms, default=0) > now_ms - HOUR_MS
+
+
+def erase_lines(text: str, is_unwanted: Callable[[str], bool]) -> str:
+    return "\n".join(ERASED if is_unwanted(line) else line for line in text.split("\n"))

@@ -1,176 +1,191 @@
-"""Budgets that pass a threshold, refuse a call, or are on course to run over."""
+"""Rules for budgets that reach a threshold, reject a call, or are forecast to be exceeded."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
-from tokenbook.alerts.context import RuleContext, dedup_key
-from tokenbook.alerts.text import MOST_LISTED, counted, doubts, format_usd, listed, quoted
+from tokenbook.alerts.alert import FOREVER_MS, AlertLevel, PendingAlert
+from tokenbook.alerts.context import (
+    MAX_LISTED,
+    RuleContext,
+    dedup_key,
+    format_count,
+    format_usd,
+    quote,
+    truncate_list,
+    unpriced_note,
+)
 from tokenbook.budgets.rejections import EXCEEDED
 from tokenbook.budgets.status import Allowance, BudgetStatus
-from tokenbook.config.sections import Budget
+from tokenbook.config.sections import Budget, RuleName
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.call import TAG_PREFIX
 from tokenbook.model.periods import from_ms
 
-# One person's week says little of their month.
+# One person's week does not predict their month.
 _TOO_ERRATIC_TO_FORECAST = ("user", "session")
-_REFUSED = Filter("error", (EXCEEDED,))
-_MOST_REFUSALS = 50_000
+_REJECTED = Filter("error", (EXCEEDED,))
+_MAX_REJECTIONS = 50_000
 
 
-def check_thresholds(moment: RuleContext) -> Iterator[PendingAlert]:
-    for standing in moment.standings:
-        budget, limit = standing.budget, standing.budget.limit_nanos
-        prefix, percents = _identity("threshold", standing), sorted(set(budget.thresholds))
+def check_thresholds(context: RuleContext) -> Iterator[PendingAlert]:
+    for status in context.budget_statuses:
+        budget, limit = status.budget, status.budget.limit_nanos
+        prefix, percents = _key_prefix("threshold", status), sorted(set(budget.thresholds))
         reached = {
             f"{prefix}{percent}{allowance.value!r}": (allowance, percent)
-            for allowance in standing.allowances
+            for allowance in status.allowances
             for percent in percents
             if allowance.used_nanos > 0 and allowance.used_nanos * 100 >= percent * limit
         }
-        if not (new := moment.untold(reached)):
+        if not (new := context.new_keys(reached)):
             continue
-        # Fullest first, and of the thresholds that one allowance has passed, the highest.
-        highest = {found[0].value: found for name, found in reached.items() if name in new}
+        # Keep the highest new threshold of each allowance. The fullest allowances come first.
+        highest = {pair[0].value: pair for name, pair in reached.items() if name in new}
         allowances = [allowance for allowance, _ in highest.values()]
-        at = Counter(percent for _, percent in highest.values())
-        if len(at) > 1:
-            title = f"{_who(budget, allowances)} reached {min(at)}% or more"
-            parts = (f"{at[percent]:,} at {percent}%" for percent in sorted(at)[::-1][:MOST_LISTED])
+        counts = Counter(percent for _, percent in highest.values())
+        if len(counts) > 1:
+            title = f"{_describe_budget(budget, allowances)} reached {min(counts)}% or more"
+            parts = (
+                f"{counts[percent]:,} at {percent}%"
+                for percent in sorted(counts)[::-1][:MAX_LISTED]
+            )
             summary = [f"{', '.join(parts)}."]
         else:
-            title, summary = f"{_who(budget, allowances)} reached {max(at)}%", []
-        yield _finding(
-            standing,
-            PendingAlert(
-                rule="threshold",
-                level="critical" if max(at) >= 100 else "warning",
-                title=title,
-                lines=summary + _use(moment, standing, allowances),
-                facts=list(new),
-            ),
-        )
+            title, summary = f"{_describe_budget(budget, allowances)} reached {max(counts)}%", []
+        lines = summary + _usage_lines(context, status, allowances)
+        level: AlertLevel = "critical" if max(counts) >= 100 else "warning"
+        yield _budget_alert(status, "threshold", level, title, lines, new)
 
 
-def check_rejections(moment: RuleContext) -> Iterator[PendingAlert]:
-    """A block budget stops short of its limit, so it may never reach 100%."""
-    for standing in moment.standings:
-        budget = standing.budget
+def check_rejections(context: RuleContext) -> Iterator[PendingAlert]:
+    """A blocking budget stops short of its limit, so the 100% threshold may never fire."""
+    for status in context.budget_statuses:
+        budget = status.budget
         if budget.action != "block":
             continue
-        start_ms, end_ms = moment.news_from_ms, moment.now_ms + 1
-        if standing.first_day and standing.resets_ms:
-            start_ms = max(start_ms, moment.start_ms(standing.first_day))
-            end_ms = min(end_ms, standing.resets_ms)
-        calls = _refused_by(budget, CallWindow(moment.store, start_ms, end_ms, _REFUSED))
-        prefix = _identity("refusal", standing)
-        refused = {f"{prefix}{value!r}": value for value in calls}
-        if not (new := moment.untold(refused)):
+        start_ms, end_ms = context.recent_from_ms, context.now_ms + 1
+        if status.first_day and status.resets_ms:
+            start_ms = max(start_ms, context.start_ms(status.first_day))
+            end_ms = min(end_ms, status.resets_ms)
+        calls = _count_rejections(budget, CallWindow(context.store, start_ms, end_ms, _REJECTED))
+        prefix = _key_prefix("refusal", status)
+        rejected = {f"{prefix}{value!r}": value for value in calls}
+        if not (new := context.new_keys(rejected)):
             continue
-        calls = Counter({refused[name]: calls[refused[name]] for name in new})
-        allowances = [allowance for allowance in standing.allowances if allowance.value in calls]
-        title = f"Budget {quoted(budget.name)} is refusing calls"
+        calls = Counter({rejected[name]: calls[rejected[name]] for name in new})
+        allowances = [allowance for allowance in status.allowances if allowance.value in calls]
+        title = f"Budget {quote(budget.name)} is rejecting calls"
         if budget.per:
-            title += f" for {_values(budget, list(calls))}"
+            title += f" for {_describe_values(budget, list(calls))}"
         lines = [
-            f"{counted(calls.total(), 'call')} could have cost more than was left.",
-            *_use(moment, standing, allowances),
+            f"{format_count(calls.total(), 'call')} could have cost more than was left.",
+            *_usage_lines(context, status, allowances),
         ]
-        yield _finding(
-            standing,
-            PendingAlert(
-                rule="refusal", level="critical", title=title, lines=lines, facts=list(new)
-            ),
-        )
+        yield _budget_alert(status, "refusal", "critical", title, lines, new)
 
 
-def _refused_by(budget: Budget, span: CallWindow) -> Counter[str | None]:
+def _count_rejections(budget: Budget, window: CallWindow) -> Counter[str | None]:
     calls: Counter[str | None] = Counter()
-    found = span.counts(
-        ["rejected_by", "rejected_limit_nanos", budget.per or "error"], _MOST_REFUSALS
+    groups = window.counts(
+        ["rejected_by", "rejected_limit_nanos", budget.per or "error"], _MAX_REJECTIONS
     )
-    for (name, limit_nanos, value), count in found.items():
+    for (name, limit_nanos, value), count in groups.items():
         if (name, limit_nanos) == (budget.name, budget.limit_nanos):
             calls[str(value) if budget.per and value else None] += count
     return calls
 
 
-def check_forecasts(moment: RuleContext) -> Iterator[PendingAlert]:
-    for standing in moment.standings:
-        budget, limit = standing.budget, standing.budget.limit_nanos
+def check_forecasts(context: RuleContext) -> Iterator[PendingAlert]:
+    for status in context.budget_statuses:
+        budget, limit = status.budget, status.budget.limit_nanos
         if (
             budget.period not in ("week", "month")
             or budget.per in _TOO_ERRATIC_TO_FORECAST
-            or _has_ended(moment, standing)
-            or not moment.has_norm(moment.today)
+            or _has_ended(context, status)
+            or not context.has_baseline(context.today)
         ):
             continue
-        prefix = _identity("forecast", standing)
+        prefix = _key_prefix("forecast", status)
         over = {
             f"{prefix}{allowance.value!r}": allowance
-            for allowance in standing.allowances
+            for allowance in status.allowances
             if allowance.used_nanos < limit
-            and (allowance.forecast_nanos or 0) * 100 > moment.tuning.forecast_percent * limit
+            and (allowance.forecast_nanos or 0) * 100 > context.options.forecast_percent * limit
         }
-        if not (new := moment.untold(over)):
+        if not (new := context.new_keys(over)):
             continue
         allowances = [allowance for name, allowance in over.items() if name in new]
-        most = max(allowance.forecast_nanos or 0 for allowance in allowances)
+        highest_forecast = max(allowance.forecast_nanos or 0 for allowance in allowances)
         title = (
-            f"{_who(budget, allowances)} on course for {'up to ' * (len(new) > 1)}"
-            f"{format_usd(most)} of {format_usd(limit)}"
+            f"{_describe_budget(budget, allowances)} on course for {'up to ' * (len(new) > 1)}"
+            f"{format_usd(highest_forecast)} of {format_usd(limit)}"
         )
-        lines = ["That is at the pace of the last seven days.", *_use(moment, standing, allowances)]
-        yield _finding(
-            standing, PendingAlert(rule="forecast", title=title, lines=lines, facts=list(new))
-        )
+        lines = [
+            "That is at the pace of the last seven days.",
+            *_usage_lines(context, status, allowances),
+        ]
+        yield _budget_alert(status, "forecast", "warning", title, lines, new)
 
 
-def _identity(rule: str, standing: BudgetStatus) -> str:
-    """With the limit in it, so that another limit arms the rule again."""
-    budget = standing.budget
+def _key_prefix(rule: str, status: BudgetStatus) -> str:
+    """Include the limit in the key, so that changing the limit lets the rule fire again."""
+    budget = status.budget
     return dedup_key(
-        rule, budget.name, budget.period, standing.period, budget.per, budget.limit_nanos
+        rule, budget.name, budget.period, status.period, budget.per, budget.limit_nanos
     )
 
 
-def _finding(standing: BudgetStatus, found: PendingAlert) -> PendingAlert:
-    if standing.budget.per:
-        found = replace(found, subject=dedup_key(found.rule, standing.budget.name, standing.period))
-    return found if standing.resets_ms else replace(found, quiet_ms=FOREVER_MS)
+def _budget_alert(
+    status: BudgetStatus,
+    rule: RuleName,
+    level: AlertLevel,
+    title: str,
+    lines: list[str],
+    keys: set[str],
+) -> PendingAlert:
+    subject = dedup_key(rule, status.budget.name, status.period) if status.budget.per else None
+    alert = PendingAlert(
+        rule=rule, level=level, title=title, lines=lines, dedup_keys=list(keys), subject=subject
+    )
+    return alert if status.resets_ms else replace(alert, quiet_ms=FOREVER_MS)
 
 
-def _has_ended(moment: RuleContext, standing: BudgetStatus) -> bool:
-    return standing.resets_ms is not None and standing.resets_ms <= moment.now_ms
+def _has_ended(context: RuleContext, status: BudgetStatus) -> bool:
+    return status.resets_ms is not None and status.resets_ms <= context.now_ms
 
 
-def _values(budget: Budget, values: list[str | None]) -> str:
+def _describe_values(budget: Budget, values: list[str | None]) -> str:
     per = budget.per or ""
-    noun = f"{quoted(per.removeprefix(TAG_PREFIX))} tag" if per.startswith(TAG_PREFIX) else per
+    noun = f"{quote(per.removeprefix(TAG_PREFIX))} tag" if per.startswith(TAG_PREFIX) else per
     if len(values) > 1:
-        return counted(len(values), noun)
-    return f"{noun} {quoted(values[0])}" if values[0] else f"calls with no {noun}"
+        return format_count(len(values), noun)
+    return f"{noun} {quote(values[0])}" if values[0] else f"calls with no {noun}"
 
 
-def _who(budget: Budget, allowances: list[Allowance]) -> str:
-    name = f"Budget {quoted(budget.name)}"
-    return f"{name}: {_values(budget, [a.value for a in allowances])}" if budget.per else name
+def _describe_budget(budget: Budget, allowances: list[Allowance]) -> str:
+    name = f"Budget {quote(budget.name)}"
+    return (
+        f"{name}: {_describe_values(budget, [a.value for a in allowances])}" if budget.per else name
+    )
 
 
-def _use(moment: RuleContext, standing: BudgetStatus, allowances: list[Allowance]) -> list[str]:
-    budget, lines = standing.budget, []
-    for allowance in allowances[:MOST_LISTED]:
+def _usage_lines(
+    context: RuleContext, status: BudgetStatus, allowances: list[Allowance]
+) -> list[str]:
+    budget, lines = status.budget, []
+    for allowance in allowances[:MAX_LISTED]:
         line = f"{format_usd(allowance.used_nanos)} of {format_usd(budget.limit_nanos)} used"
         if allowance.assumed_nanos:
             line += f", {format_usd(allowance.assumed_nanos)} of it assumed"
-        lines.append(f"{quoted(allowance.value)}: {line}." if budget.per else f"{line}.")
-    lines = listed(lines, len(allowances)) + doubts(sum(a.not_priced for a in allowances))
-    if standing.resets_ms is None:
+        lines.append(f"{quote(allowance.value)}: {line}." if budget.per else f"{line}.")
+    lines = truncate_list(lines, len(allowances)) + unpriced_note(
+        sum(a.not_priced for a in allowances)
+    )
+    if status.resets_ms is None:
         return [*lines, "It never resets."]
-    resets = from_ms(standing.resets_ms).astimezone(moment.zone)
-    verb = "ended" if _has_ended(moment, standing) else "resets"
-    return [*lines, f"The period {standing.period} {verb} at {resets:%Y-%m-%d %H:%M %Z}."]
+    resets = from_ms(status.resets_ms).astimezone(context.zone)
+    verb = "ended" if _has_ended(context, status) else "resets"
+    return [*lines, f"The period {status.period} {verb} at {resets:%Y-%m-%d %H:%M %Z}."]

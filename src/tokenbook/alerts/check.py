@@ -6,11 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.alerts import budget_rules
+from tokenbook.alerts import budget_rules, traffic_rules
 from tokenbook.alerts.alert import Alert, PendingAlert
 from tokenbook.alerts.context import RuleContext
 from tokenbook.alerts.delivery import channel_labels, configured_channels
-from tokenbook.alerts.rules import digest, errors, gap, silence, spike, unpriced
 from tokenbook.alerts.state import open_state
 from tokenbook.config.sections import RuleName
 from tokenbook.config.settings import Account, ProviderSettings
@@ -40,12 +39,12 @@ def _rules(store: Store, prices: PriceBook) -> dict[RuleName, _Rule]:
         "threshold": budget_rules.check_thresholds,
         "refusal": budget_rules.check_rejections,
         "forecast": budget_rules.check_forecasts,
-        "spike": spike.check_spikes,
-        "errors": errors.check_error_rates,
-        "unpriced": unpriced.check_unpriced_models,
-        "silence": silence.check_silent_sources,
-        "digest": digest.check_digest,
-        "gap": lambda context: gap.check_bill_gaps(context, reconcile),
+        "spike": traffic_rules.check_spikes,
+        "errors": traffic_rules.check_error_rates,
+        "unpriced": traffic_rules.check_unpriced_models,
+        "silence": traffic_rules.check_silent_sources,
+        "digest": traffic_rules.check_digest,
+        "gap": lambda context: traffic_rules.check_bill_gaps(context, reconcile),
     }
 
 
@@ -70,5 +69,5 @@ def check_alerts(
             recorded = (state.record(p, channels, now_ms, settings.alerts.burst) for p in pending)
             check.raised += filter(None, recorded)
         if not check.failures:
-            state.note_check(now_ms)
+            state.record_check(now_ms)
     return check

@@ -1,7 +1,8 @@
-"""What every rule is given."""
+"""What every rule works with: a view of the ledger at one time, and the wording of figures."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import date, timedelta
+from decimal import Decimal
 from functools import cached_property
 
 import msgspec
@@ -13,13 +14,18 @@ from tokenbook.config.settings import Settings
 from tokenbook.ledger.query import Filter, Group, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED
+from tokenbook.model.money import usd
 from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, from_ms, period_days
 
-SPEND = Filter("billing", (BILLED,))
+BILLED_ONLY = Filter("billing", (BILLED,))
 WEEK = timedelta(7)
-# A call is dated at its start but stored at its end, and an alert may have to wait an hour.
+# A call is dated at its start but stored at its end, and throttling can delay an alert an hour.
 _OVERLAP_MS = 2 * HOUR_MS
-_LONGEST_CATCH_UP_MS = 7 * DAY_MS
+_MAX_LOOKBACK_MS = 7 * DAY_MS
+
+# These keep a message within Discord's 2,000 characters, the lowest limit of the usual services.
+_MAX_NAME_LENGTH = 64
+MAX_LISTED = 5
 
 
 def dedup_key(*parts: object) -> str:
@@ -27,19 +33,21 @@ def dedup_key(*parts: object) -> str:
 
 
 class RuleContext:
+    """The ledger, the settings and the alert history as of one check."""
+
     def __init__(self, store: Store, settings: Settings, state: AlertState, now_ms: int) -> None:
         self.store, self.settings, self.now_ms, self._state = store, settings, now_ms, state
-        self.tuning, self.zone = settings.alerts, settings.zone
+        self.options, self.zone = settings.alerts, settings.zone
         self.today = self.day_of(now_ms)
-        self.last_check_ms = min(state.last_check_ms() or now_ms, now_ms)
-        # What happened before this is old news.
-        self.news_from_ms = max(self.last_check_ms - _OVERLAP_MS, now_ms - _LONGEST_CATCH_UP_MS)
+        last_check_ms = min(state.last_check_ms() or now_ms, now_ms)
+        # Rules ignore events before this time.
+        self.recent_from_ms = max(last_check_ms - _OVERLAP_MS, now_ms - _MAX_LOOKBACK_MS)
 
-    def untold(self, facts: Iterable[str]) -> set[str]:
-        return self._state.untold(facts, self.now_ms)
+    def new_keys(self, dedup_keys: Iterable[str]) -> set[str]:
+        return self._state.new_keys(dedup_keys, self.now_ms)
 
-    def is_told(self, name: str) -> bool:
-        return not self.untold([name])
+    def was_raised(self, name: str) -> bool:
+        return not self.new_keys([name])
 
     def day_of(self, time_ms: int) -> date:
         return from_ms(time_ms).astimezone(self.zone).date()
@@ -50,8 +58,8 @@ class RuleContext:
     def end_ms(self, day: date) -> int:
         return self.start_ms(day + timedelta(1))
 
-    def days_with_news(self) -> list[date]:
-        first = self.day_of(self.news_from_ms)
+    def recent_days(self) -> list[date]:
+        first = self.day_of(self.recent_from_ms)
         return [first + timedelta(number) for number in range((self.today - first).days + 1)]
 
     def totals(
@@ -63,25 +71,57 @@ class RuleContext:
         return self.totals((), since, until, *where).get((), Totals())
 
     @cached_property
-    def standings(self) -> list[BudgetStatus]:
-        """Those of the periods that have just ended, and then the present ones."""
+    def budget_statuses(self) -> list[BudgetStatus]:
+        """The status of each budget period that has just ended, and then of each current one."""
         budgets = self.settings.budgets
-        moments = [
+        times = [
             (budget, self.end_ms(day) - 1)
-            for day in self.days_with_news()[:-1]
+            for day in self.recent_days()[:-1]
             for budget in budgets
             if budget.period != "total" and period_days(budget.period, day)[1] == day
         ] + [(budget, self.now_ms) for budget in budgets]
         return [
-            budget_status(self.store, BudgetScope(b, self.zone), at_ms, {}) for b, at_ms in moments
+            budget_status(self.store, BudgetScope(b, self.zone), at_ms, {}) for b, at_ms in times
         ]
 
     @cached_property
     def spend_by_day(self) -> dict[date, Totals]:
-        """From two weeks before the news begins. Days with no cost are left out."""
-        found = self.totals(["day"], self.days_with_news()[0] - 2 * WEEK, self.today, SPEND)
-        return {date.fromisoformat(str(day)): t for (day,), t in found.items() if t.cost_nanos}
+        """Billed totals since two weeks before the recent days, without days that cost nothing."""
+        totals = self.totals(["day"], self.recent_days()[0] - 2 * WEEK, self.today, BILLED_ONLY)
+        return {date.fromisoformat(str(day)): t for (day,), t in totals.items() if t.cost_nanos}
 
-    def has_norm(self, day: date) -> bool:
-        """Whether spend began a week before: fewer days may be all weekend, or have none."""
+    def has_baseline(self, day: date) -> bool:
+        """Whether spend began at least a week earlier. Fewer days could all be a weekend."""
         return any(earlier <= day - WEEK for earlier in self.spend_by_day)
+
+
+def quote(value: object) -> str:
+    """Put users' text on one short line, with unprintable characters escaped."""
+    if value is None or value == "":
+        return "(none)"
+    text = repr(str(value))
+    return text if len(text) <= _MAX_NAME_LENGTH else f"{text[: _MAX_NAME_LENGTH - 2]}…{text[0]}"
+
+
+def format_usd(nanos: int) -> str:
+    """Round to cents, or to two significant digits below one cent."""
+    places = 2 if not nanos or abs(nanos) >= 10**7 else min(11 - len(str(abs(nanos))), 9)
+    return f"{'-' * (nanos < 0)}${usd(abs(nanos)).quantize(Decimal(1).scaleb(-places)):,f}"
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def truncate_list(lines: Sequence[str], total: int | None = None) -> list[str]:
+    """Return the first few lines, and one that says how many of `total` are left out."""
+    more = (len(lines) if total is None else total) - MAX_LISTED
+    return [*lines[:MAX_LISTED], *([f"And {more:,} more."] if more > 0 else [])]
+
+
+def unpriced_note(calls: int) -> list[str]:
+    return [f"Calls that are not fully priced: {calls:,}."] if calls else []
+
+
+def count_not_priced(totals: Totals) -> int:
+    return totals.calls - totals.priced

@@ -1,4 +1,4 @@
-"""Sends what is owed. Each channel has a thread of its own, so that none waits for another."""
+"""Sends alerts through Apprise, with one thread for each channel so that none delays another."""
 
 import hashlib
 import logging
@@ -10,25 +10,57 @@ from pathlib import Path
 
 from tokenbook.alerts.alert import Alert, AlertLevel
 from tokenbook.alerts.state import open_state
-from tokenbook.alerts.text import neutralize_markup
 from tokenbook.config.sections import AlertSettings
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import from_ms, now_ms
 
-# Apprise waits four, and a slower webhook would be sent every alert again and again.
+# With Apprise's default of four seconds, a slow webhook would get every alert repeatedly.
 _READ_SECONDS = 20
-_TYPES = {"info": "info", "warning": "warning", "critical": "failure"}
+_APPRISE_TYPES = {"info": "info", "warning": "warning", "critical": "failure"}
+_LATE_MS = 5 * 60_000
+# A failing channel is retried at every round for this long, and then less and less often.
+_BACKOFF_AFTER_SECONDS = 300
+_MAX_PAUSE_SECONDS = 900
+
+# Chat services interpret markup even in plain text, and each has its own escapes. A look-alike
+# character is safe in all of them.
+_FULL_WIDTH_OFFSET = 0xFEE0
+_MARKUP = re.compile(
+    r"""
+    [@<>&*`~|\#\[\]\\{}]
+    | (?<![^\W_])_ | _(?![^\W_])     # Emphasis, but not inside a word.
+    | :(?=[^\s\d]) | :(?=\d+:)       # A link's scheme, or an emoji.
+    | (?<!\w)/                       # A bot's command.
+    | \.(?=[^\W\d_]{2}) | \.(?=\d+\.\d+\.\d)  # A host name, which would become a link.
+    """,
+    re.VERBOSE,
+)
+_ONE_DOT_LEADER = "\u2024"
+
+log = logging.getLogger(__name__)
+
+
+def neutralize_markup(text: str) -> str:
+    """Replace every character that could mention someone, make a link or format the text."""
+    return _MARKUP.sub(
+        lambda match: (
+            _ONE_DOT_LEADER if match[0] == "." else chr(ord(match[0]) + _FULL_WIDTH_OFFSET)
+        ),
+        text,
+    )
 
 
 class Channel:
+    """One notification URL. The URL holds credentials, so it never leaves this class."""
+
     def __init__(self, url: str, number: int) -> None:
         self._url = url
         self.fingerprint = hashlib.sha256(url.encode()).hexdigest()[:12]
         self.label = f"{url.partition(':')[0].lower()} #{number}"
 
     def send(self, level: AlertLevel, title: str, body: str) -> str | None:
-        """None once it is delivered, or else why not."""
+        """Return None if the alert was delivered, or else the reason why it was not."""
         try:
             return self._send(level, title, body)
         except Exception as error:  # Its message may quote the URL.
@@ -37,8 +69,8 @@ class Channel:
     def _send(self, level: AlertLevel, title: str, body: str) -> str | None:
         import apprise  # Slow to import, and most checks send nothing.
 
-        _hush("apprise", "urllib3")
-        # Or it would name Apprise as the sender, and link to its logo.
+        _silence_loggers("apprise", "urllib3")
+        # Otherwise Apprise names itself as the sender and links to its logo.
         asset = apprise.AppriseAsset(app_id="tokenbook", app_desc="tokenbook", image_url_mask="")
         service = apprise.Apprise.instantiate(self._url, asset=asset)
         if service is None:
@@ -48,10 +80,10 @@ class Channel:
         with apprise.Apprise(service, asset=asset).notify(
             neutralize_markup(body),
             neutralize_markup(title),
-            _TYPES[level],
+            _APPRISE_TYPES[level],
             body_format=apprise.NotifyFormat.TEXT,
         ) as result:
-            return None if result else _reason(entry.message for entry in result.logs())
+            return None if result else _describe_failure(entry.message for entry in result.logs())
 
 
 def configured_channels(settings: AlertSettings) -> list[Channel]:
@@ -63,28 +95,20 @@ def channel_labels(channels: Iterable[Channel]) -> dict[str, str]:
     return {channel.fingerprint: channel.label for channel in channels}
 
 
-def _hush(*libraries: str) -> None:
-    """Their logs quote URLs, in whole or in part."""
+def _silence_loggers(*libraries: str) -> None:
+    """Drop these libraries' logs, which quote all or part of the URL."""
     for logger in map(logging.getLogger, libraries):
         logger.propagate = False
 
 
-def _reason(messages: Iterable[str]) -> str:
-    """In our own words, for the same reason."""
-    said = " ".join(messages)
-    if status := re.search(r"\berror=([1-5]\d\d)\b", said):
+def _describe_failure(messages: Iterable[str]) -> str:
+    """Summarize Apprise's messages without quoting them, since they may contain the URL."""
+    text = " ".join(messages)
+    if status := re.search(r"\berror=([1-5]\d\d)\b", text):
         return f"it answered HTTP {status[1]}"
-    if re.search("connection|timed out", said, re.IGNORECASE):
+    if re.search("connection|timed out", text, re.IGNORECASE):
         return "the connection failed"
     return "it did not accept the message"
-
-
-_LATE_MS = 5 * 60_000
-# A channel is tried at every round for this long, and then less and less often.
-_EAGER_SECONDS = 300
-_LONGEST_PAUSE_SECONDS = 900
-
-log = logging.getLogger(__name__)
 
 
 class _Sender:
@@ -115,42 +139,44 @@ class _Sender:
                 self.channel.label,
                 failure,
             )
-        if failure and (down := now - self._failing_since) > _EAGER_SECONDS:
-            self._paused_until = now + min(down / 5, _LONGEST_PAUSE_SECONDS)
+        if failure and (down := now - self._failing_since) > _BACKOFF_AFTER_SECONDS:
+            self._paused_until = now + min(down / 5, _MAX_PAUSE_SECONDS)
         self.failure = failure
 
     def _send_all(self, service: ServiceUrl | None) -> str | None:
         with open_state(self._home, service) as state:
             while alert := state.claim(self.channel.fingerprint, now_ms()):
-                failure = self.channel.send(alert.level, alert.title, _body(alert))
-                state.settle(alert, self.channel.fingerprint, now_ms(), failure)
+                failure = self.channel.send(alert.level, alert.title, _body_with_delay_note(alert))
+                state.record_delivery(alert, self.channel.fingerprint, now_ms(), failure)
                 if failure:
                     return failure
         return None
 
 
-def _body(alert: Alert) -> str:
+def _body_with_delay_note(alert: Alert) -> str:
     if now_ms() - alert.time_ms < _LATE_MS:
         return alert.body
     return f"{alert.body}\nThis was raised at {from_ms(alert.time_ms):%Y-%m-%d %H:%M} UTC."
 
 
 class AlertDispatcher:
+    """Delivers recorded alerts in the background, and backs off from channels that fail."""
+
     def __init__(self, home: Path) -> None:
         self._home = home
         self._senders: dict[str, _Sender] = {}
 
     def dispatch(self, channels: Sequence[Channel], service: ServiceUrl | None = None) -> None:
-        """Start sending to each channel that is owed something, and return at once."""
+        """Start sending to each channel that has undelivered alerts, and return at once."""
         with open_state(self._home, service) as state:
-            owed = state.route(channel_labels(channels), now_ms())
+            due = state.assign_channels(channel_labels(channels), now_ms())
         for channel in channels:
-            if channel.fingerprint in owed:
+            if channel.fingerprint in due:
                 new = _Sender(self._home, channel)
                 self._senders.setdefault(channel.fingerprint, new).start(service)
 
     def wait(self) -> bool:
-        """Whether all that was started has been delivered."""
+        """Wait for the senders, and return whether they delivered everything."""
         for sender in self._senders.values():
             if sender.thread:
                 sender.thread.join()

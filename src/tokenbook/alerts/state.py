@@ -1,70 +1,204 @@
-"""What has been told, and to which channels. Any number of processes may share it."""
+"""Stores raised alerts and their deliveries: the interface, and its SQLite implementation."""
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from tokenbook.alerts.alert import Alert, PendingAlert
+import msgspec
+
+from tokenbook.alerts.alert import (
+    CLAIM_MS,
+    Alert,
+    Channels,
+    Delivery,
+    PendingAlert,
+    erase_lines,
+    is_throttled,
+)
 from tokenbook.config.home import make_private_folder
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.config.settings import Settings
-from tokenbook.ledger.retention.erasure import ERASED
+from tokenbook.ledger.database import connect, migrations_beside, overwrite_deleted, transaction
 from tokenbook.model.errors import LedgerError
-from tokenbook.model.periods import HOUR_MS
+from tokenbook.model.periods import DAY_MS
 
 STATE_FILE = "alerts.db"
-# After this long, a sender that has not reported is taken for dead.
-CLAIM_MS = 2 * 60_000
-
-# Fingerprints, with their labels.
-Channels = Mapping[str, str]
+_MIGRATIONS = migrations_beside(__file__)
+_COLUMNS = "id, time_ms, rule, level, title, body"
+_IN_JSON_LIST = "IN (SELECT value FROM json_each(?))"
 
 
 class AlertState(Protocol):
-    def take_turn(self, holder: object, length_ms: int) -> bool:
-        """Whether to run the rules. It only spares the ledger: no fact is told twice without it.
+    """The alert history, which any number of processes may share."""
 
-        The turn is kept for `length_ms`, and so 0 gives it up.
+    def take_lease(self, holder: object, length_ms: int) -> bool:
+        """Return whether `holder` should run the rules for `length_ms`. 0 releases the lease.
+
+        The lease only avoids repeated work. Without it, no alert would be raised twice either.
         """
 
     def last_check_ms(self) -> int | None: ...
 
-    def note_check(self, now_ms: int) -> None: ...
+    def record_check(self, now_ms: int) -> None: ...
 
-    def untold(self, facts: Iterable[str], now_ms: int) -> set[str]: ...
+    def new_keys(self, dedup_keys: Iterable[str], now_ms: int) -> set[str]:
+        """Return the keys that have not been raised within their quiet period."""
 
     def record(
-        self, finding: PendingAlert, channels: Channels, now_ms: int, burst: int
+        self, pending: PendingAlert, channels: Channels, now_ms: int, burst: int
     ) -> Alert | None:
-        """None if some of it has been told, or its subject has to wait. Nothing is kept then."""
+        """Store the alert, or return None if one of its keys is not new or it is throttled."""
 
-    def route(self, channels: Channels, now_ms: int) -> set[str]:
-        """Returns the channels that are owed something.
+    def assign_channels(self, channels: Channels, now_ms: int) -> set[str]:
+        """Return the channels that have undelivered alerts.
 
-        They take over what was owed to a URL that is gone, since it may have been corrected, and
-        the last day's alerts that were raised with no channel at all.
+        They take over alerts that were due to a URL which has been removed, since it may have been
+        corrected, and the last day's alerts that were raised when there was no channel.
         """
 
     def claim(self, channel: str, now_ms: int) -> Alert | None:
-        """The next alert to send there; None while another process is sending one."""
+        """Return the channel's next alert, or None while another process is sending one."""
 
-    def settle(self, alert: Alert, channel: str, now_ms: int, failure: str | None) -> None: ...
+    def record_delivery(
+        self, alert: Alert, channel: str, now_ms: int, failure: str | None
+    ) -> None: ...
 
-    def history(self, newest: int) -> list[Alert]: ...
+    def history(self, limit: int) -> list[Alert]: ...
 
     def purge(self, is_unwanted: Callable[[str], bool]) -> None:
-        """Forget the facts, and blank the lines of alerts, that are unwanted."""
+        """Delete the unwanted keys, and erase the unwanted lines of alerts."""
 
 
-def must_wait(times_ms: Sequence[int], now_ms: int, burst: int) -> bool:
-    """`times_ms` are those of a subject's alerts in the last day."""
-    return len(times_ms) >= burst and max(times_ms, default=0) > now_ms - HOUR_MS
+def _json_list(values: Iterable[str]) -> str:
+    return msgspec.json.encode(list(values)).decode()
 
 
-def cleared(text: str, is_unwanted: Callable[[str], bool]) -> str:
-    return "\n".join(ERASED if is_unwanted(line) else line for line in text.split("\n"))
+class FileAlertState:
+    """The `AlertState` of one home folder, in a SQLite file."""
+
+    def __init__(self, path: Path) -> None:
+        self._db = connect(path, _MIGRATIONS)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def take_lease(self, holder: object, length_ms: int) -> bool:
+        return True
+
+    def last_check_ms(self) -> int | None:
+        time_ms: int | None = self._db.execute("SELECT time_ms FROM last_check").fetchone()[0]
+        return time_ms
+
+    def record_check(self, now_ms: int) -> None:
+        with transaction(self._db):
+            self._db.execute("UPDATE last_check SET time_ms = ?", (now_ms,))
+            self._db.execute("DELETE FROM told WHERE until_ms <= ?", (now_ms,))
+
+    def new_keys(self, dedup_keys: Iterable[str], now_ms: int) -> set[str]:
+        sql = (
+            "SELECT value FROM json_each(?) WHERE NOT EXISTS "
+            "(SELECT 1 FROM told WHERE fact = value AND until_ms > ?)"
+        )
+        return {fact for (fact,) in self._db.execute(sql, (_json_list(dedup_keys), now_ms))}
+
+    def record(
+        self, pending: PendingAlert, channels: Channels, now_ms: int, burst: int
+    ) -> Alert | None:
+        with transaction(self._db):
+            is_new = self.new_keys(pending.dedup_keys, now_ms) == set(pending.dedup_keys)
+            if not is_new or self._is_throttled(pending.subject, now_ms, burst):
+                return None
+            self._db.execute(
+                "REPLACE INTO told SELECT value, ? FROM json_each(?)",
+                (now_ms + pending.quiet_ms, _json_list(pending.dedup_keys)),
+            )
+            fields = now_ms, pending.rule, pending.level, pending.title, "\n".join(pending.lines)
+            (columns,) = self._db.execute(
+                f"INSERT INTO alerts VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING {_COLUMNS}",
+                (*fields, pending.subject),
+            )
+            self._add_deliveries([columns[0]], channels)
+        return Alert(*columns)
+
+    def _is_throttled(self, subject: str | None, now_ms: int, burst: int) -> bool:
+        sql = "SELECT time_ms FROM alerts WHERE subject = ? AND time_ms > ?"
+        times = [time_ms for (time_ms,) in self._db.execute(sql, (subject, now_ms - DAY_MS))]
+        return is_throttled(times, now_ms, burst)
+
+    def _add_deliveries(self, alerts: Iterable[int], channels: Channels) -> None:
+        self._db.executemany(
+            "INSERT OR IGNORE INTO deliveries (alert, channel, label) VALUES (?, ?, ?)",
+            [(alert, *channel) for alert in alerts for channel in channels.items()],
+        )
+
+    def assign_channels(self, channels: Channels, now_ms: int) -> set[str]:
+        if not channels:
+            return set()
+        orphaned = f"deliveries WHERE delivered_ms IS NULL AND channel NOT {_IN_JSON_LIST}"
+        with transaction(self._db):
+            rows = self._db.execute(
+                f"SELECT alert FROM {orphaned} UNION SELECT id FROM alerts WHERE time_ms > ? "
+                "AND NOT EXISTS (SELECT 1 FROM deliveries WHERE alert = id)",
+                (_json_list(channels), now_ms - DAY_MS),
+            )
+            self._add_deliveries([alert for (alert,) in rows], channels)
+            self._db.execute(f"DELETE FROM {orphaned}", (_json_list(channels),))
+            undelivered = self._db.execute(
+                "SELECT channel FROM deliveries WHERE delivered_ms IS NULL"
+            )
+            return {channel for (channel,) in undelivered}
+
+    def claim(self, channel: str, now_ms: int) -> Alert | None:
+        with transaction(self._db):
+            # Take the oldest, but let others overtake one that keeps failing.
+            row = self._db.execute(
+                f"SELECT claimed_until_ms, {_COLUMNS} FROM deliveries JOIN alerts ON id = alert "
+                "WHERE channel = ? AND delivered_ms IS NULL "
+                "ORDER BY claimed_until_ms > ? DESC, attempts / 10, id LIMIT 1",
+                (channel, now_ms),
+            ).fetchone()
+            if not row or row[0] > now_ms:
+                return None
+            self._db.execute(
+                "UPDATE deliveries SET claimed_until_ms = ?, attempts = attempts + 1 "
+                "WHERE alert = ? AND channel = ?",
+                (now_ms + CLAIM_MS, row[1], channel),
+            )
+        return Alert(*row[1:])
+
+    def record_delivery(self, alert: Alert, channel: str, now_ms: int, failure: str | None) -> None:
+        self._db.execute(
+            "UPDATE deliveries SET claimed_until_ms = 0, delivered_ms = ?, failure = ? "
+            "WHERE alert = ? AND channel = ? AND delivered_ms IS NULL",
+            (None if failure else now_ms, failure, alert.id, channel),
+        )
+
+    def history(self, limit: int) -> list[Alert]:
+        alerts = f"SELECT {_COLUMNS} FROM alerts ORDER BY time_ms DESC, id DESC LIMIT ?"
+        deliveries = (
+            "SELECT label, attempts, delivered_ms, failure FROM deliveries "
+            "WHERE alert = ? ORDER BY label"
+        )
+        return [
+            msgspec.structs.replace(
+                Alert(*columns),
+                deliveries=tuple(Delivery(*d) for d in self._db.execute(deliveries, columns[:1])),
+            )
+            for columns in self._db.execute(alerts, (limit,)).fetchall()
+        ]
+
+    def purge(self, is_unwanted: Callable[[str], bool]) -> None:
+        self._db.create_function("is_unwanted", 1, is_unwanted)
+        self._db.create_function("erase_lines", 1, lambda text: erase_lines(text, is_unwanted))
+        with transaction(self._db):
+            self._db.execute("DELETE FROM told WHERE is_unwanted(fact)")
+            self._db.execute(
+                "UPDATE alerts SET title = erase_lines(title), body = erase_lines(body), "
+                "subject = iif(subject IS NULL, NULL, erase_lines(subject))"
+            )
+        overwrite_deleted(self._db)
 
 
 @contextmanager
@@ -78,27 +212,25 @@ def open_state(home: Path, service: ServiceUrl | None = None) -> Iterator[AlertS
         with as_ledger_errors(service), closing(ValkeyAlertState(service)) as shared:
             yield shared
         return
-    from tokenbook.alerts.file_state import FileAlertState
-
     path = home / STATE_FILE
     try:
         make_private_folder(home)
         with closing(FileAlertState(path)) as state:
             yield state
     except (sqlite3.Error, OSError) as error:
-        raise LedgerError(f"The alerts' state in {path} cannot be used: {error}.") from error
+        raise LedgerError(f"The alert history in {path} cannot be used: {error}.") from error
 
 
-def alert_history(home: Path, newest: int = 50, service: ServiceUrl | None = None) -> list[Alert]:
+def alert_history(home: Path, limit: int = 50, service: ServiceUrl | None = None) -> list[Alert]:
     """The latest alerts, newest first."""
     if not (service or (home / STATE_FILE).exists()):
         return []
     with open_state(home, service) as state:
-        return state.history(newest)
+        return state.history(limit)
 
 
 def purge_alerts(home: Path, settings: Settings, is_unwanted: Callable[[str], bool]) -> None:
-    # The file may be from before `counters` was set.
+    # The file may date from before `counters` was set.
     if (home / STATE_FILE).exists():
         with open_state(home) as state:
             state.purge(is_unwanted)

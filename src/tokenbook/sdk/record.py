@@ -1,4 +1,4 @@
-"""`tokenbook.record`: books a reply that the program already has."""
+"""`tokenbook.record`: records a response that the program already has."""
 
 import json
 import os
@@ -33,8 +33,8 @@ from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject
 from tokenbook.wire.formats.bedrock import CONVERSE, INVOKE_MODEL
 from tokenbook.wire.recognition import unwrap_response, wrap_bare_usage
 
-_ONLY_USAGE = "only the usage was given, so a tier or tool fees outside it are not seen"
-_HEADER_WRITES = "Bedrock's headers give no lifetime for cache writes, so 5 minutes is taken"
+_BARE_USAGE_NOTE = "only the usage was given, so a tier or tool fees outside it are not seen"
+_CACHE_WRITE_NOTE = "Bedrock's headers give no lifetime for cache writes, so 5 minutes is assumed"
 
 
 def build_records(
@@ -48,112 +48,117 @@ def build_records(
     pages: int | None = None,
     time: object = None,
 ) -> list[Call]:
-    """One record for a reply or its usage. Nothing is stored.
+    """Return the priced record for a response or its usage, without storing it.
 
-    A batch's failed result gives none. A job with its results inside gives one for each, and one
-    with the status `settled` for itself. Raises InputError, naming the keyword to pass if any.
+    A failed batch result gives no record. A batch job with inline results gives one for each
+    result, and a `settled` one for the job. Raises InputError, naming the keyword to pass if one
+    would help.
     """
     if not all(isinstance(name, str | None) for name in (provider, model)):
         raise InputError("provider= and model= take names, as text")
     meter = _meter(book, Overrides(provider, model, bool(batch), pages))
-    occasion = CallContext(_new_name, tags, _headers(response), _stated_time(time), now_ms())
+    context = CallContext(_new_id, tags, _response_headers(response), _parse_time(time), now_ms())
     try:
-        if "x-amzn-bedrock-input-token-count" in occasion.headers and _has_unread_body(response):
-            call = meter.record(INVOKE_MODEL, EMPTY_OBJECT, occasion)
-            return [mark_estimated(book, call, _HEADER_WRITES) if call.cache_write_tokens else call]
-        given = _shape_of(response)
+        if "x-amzn-bedrock-input-token-count" in context.headers and _has_unread_body(response):
+            call = meter.record(INVOKE_MODEL, EMPTY_OBJECT, context)
+            if call.cache_write_tokens:
+                call = mark_estimated(book, call, _CACHE_WRITE_NOTE)
+            return [call]
+        document = _as_document(response)
         try:
-            return meter.records(given, occasion)
+            return meter.records(document, context)
         except UnknownResponse:
             maker, package = model_maker(model or ""), type(response).__module__.partition(".")[0]
             makers = provider, maker.name if maker else None, package
-            return [_record_of_usage(meter, given, occasion, makers, response)]
+            return [_record_bare_usage(meter, document, context, makers, response)]
     except (*BAD_JSON, TypeError):
-        raise _unreadable(response) from None
+        raise _unreadable_error(response) from None
 
 
 @lru_cache(maxsize=32)
-def _meter(book: PriceBook, told: Overrides) -> ResponseOnlyMeter:
-    return ResponseOnlyMeter(book, "record", told, "{}=")
+def _meter(book: PriceBook, overrides: Overrides) -> ResponseOnlyMeter:
+    return ResponseOnlyMeter(book, "record", overrides, "{}=")
 
 
-def _record_of_usage(
+def _record_bare_usage(
     meter: ResponseOnlyMeter,
-    given: LazyObject,
-    occasion: CallContext,
+    document: LazyObject,
+    context: CallContext,
     makers: tuple[str | None, ...],
     response: object,
 ) -> Call:
-    if given.inner("metadata").inner("usage").has("inputTokens"):  # The end of a Converse stream.
-        return meter.record(CONVERSE, given.inner("metadata"), occasion)
-    usage = unwrap_response(given)
-    found = wrap_bare_usage(usage, makers)
-    if found is None:
-        raise _unreadable(response)
-    call = meter.record(*found, occasion)
+    if (
+        document.inner("metadata").inner("usage").has("inputTokens")
+    ):  # The end of a Converse stream.
+        return meter.record(CONVERSE, document.inner("metadata"), context)
+    usage = unwrap_response(document)
+    wrapped = wrap_bare_usage(usage, makers)
+    if wrapped is None:
+        raise _unreadable_error(response)
+    call = meter.record(*wrapped, context)
     reject_framework_usage(call, usage)
-    return replace(call, usage_note=call.usage_note or _ONLY_USAGE)
+    return replace(call, usage_note=call.usage_note or _BARE_USAGE_NOTE)
 
 
-def _shape_of(response: object) -> LazyObject:
+def _as_document(response: object) -> LazyObject:
     if isinstance(response, str | bytes):
         return LazyObject(response.encode() if isinstance(response, str) else response)
-    fields = _plain(response)
+    fields = _to_builtin(response)
     try:
         return LazyObject(_ENCODER.encode(fields))
-    except UnicodeEncodeError:  # An answer that was cut in the middle of an emoji.
-        return LazyObject(json.dumps(msgspec.to_builtins(fields, enc_hook=_plain)).encode())
+    except UnicodeEncodeError:  # The text was cut in the middle of a surrogate pair.
+        return LazyObject(json.dumps(msgspec.to_builtins(fields, enc_hook=_to_builtin)).encode())
 
 
-def _plain(value: Any) -> object:
-    """An SDK's object as the fields that its reply had. Anything else cannot hold usage."""
+def _to_builtin(value: Any) -> object:
+    """Convert an SDK's object back to the response's fields. Other objects cannot hold usage."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "model_dump") and not isinstance(value, type):
         return value.model_dump(exclude_unset=True, warnings=False)
-    # google-genai gives a name that it does not know as a subclass of str; numpy has its own ints.
+    # google-genai uses a str subclass for unknown enum values, and NumPy has its own integers.
     if isinstance(value, str):
         return str.__str__(value)
     return int(value) if isinstance(value, Integral) else None
 
 
-_ENCODER = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number")
+_ENCODER = msgspec.json.Encoder(enc_hook=_to_builtin, decimal_format="number")
 
 
-def _headers(response: object) -> dict[str, str]:
-    """What the SDK has kept of the reply's headers, less those that describe its bytes."""
+def _response_headers(response: object) -> dict[str, str]:
+    """Return the response headers that the SDK kept, without those that describe the body."""
     if isinstance(response, Mapping):
         metadata = response.get("ResponseMetadata")
-        kept = metadata.get("HTTPHeaders") if isinstance(metadata, Mapping) else None
+        headers = metadata.get("HTTPHeaders") if isinstance(metadata, Mapping) else None
     elif request_id := getattr(response, "_request_id", None):
-        kept = {"x-request-id": request_id}
+        headers = {"x-request-id": request_id}
     else:
-        kept = getattr(getattr(response, "sdk_http_response", None), "headers", None)
-    pairs = kept.items() if isinstance(kept, Mapping) else ()
+        headers = getattr(getattr(response, "sdk_http_response", None), "headers", None)
+    pairs = headers.items() if isinstance(headers, Mapping) else ()
     lowered = {str(name).lower(): str(value) for name, value in pairs}
     return {name: value for name, value in lowered.items() if not name.startswith("content-")}
 
 
 def _has_unread_body(response: object) -> bool:
-    """InvokeModel's body can be read only once, and that is for the program to do."""
+    """InvokeModel's body can be read only once, so it is left for the program to read."""
     return isinstance(response, Mapping) and "body" in response
 
 
-def _stated_time(time: object) -> int | None:
+def _parse_time(time: object) -> int | None:
     time_ms = parse_call_time_ms(time)
     if time is not None and time_ms is None:
         raise InputError(
-            f"time={repr(time)[:60]} is not a call's time with its time zone; "
+            f"time={repr(time)[:60]} is not a valid time with a time zone; "
             "pass a datetime that has one, text like 2026-12-20T12:00:00Z, or Unix time"
         )
     return time_ms
 
 
-def _new_name() -> str:
+def _new_id() -> str:
     return os.urandom(12).hex()
 
 
-def _unreadable(response: object) -> InputError:
+def _unreadable_error(response: object) -> InputError:
     return InputError(
         f"this {type(response).__name__} is not a provider's response or its usage. For a stream, "
         "pass its final message; for an HTTP response, its JSON"
@@ -170,22 +175,22 @@ def record(
     time: datetime | str | None = None,
     **tags: object,
 ) -> Call | None:
-    """Book an SDK's response, its usage object, or a dict of either. Other keywords are tags.
+    """Record an SDK's response, its usage object, or a dict of either. Other keywords are tags.
 
-    Returns None only for a failed result of a batch, which is not billed.
-    Raises TokenbookError, naming the keyword to pass, if something cannot be known without it.
+    Returns None only for a failed batch result, which is not billed. Raises TokenbookError if the
+    response lacks something, and names the keyword that supplies it.
     """
     for name in tags.keys() & {"tier", "service_tier"}:
         raise InputError(
             f"{name}= would only be a tag, and would not change the price. Pass the whole "
             f"response, which names its tier, or use tokenbook.tags({name}=...) for a tag"
         )
-    books = tracker_state(instrument.tracked_home())
-    keeper = CallSink(books)
+    state = tracker_state(instrument.tracked_home())
+    sink = CallSink(state)
     records = build_records(
-        books.prices.book,
+        state.prices.book,
         response,
-        parse_program_tags(tags).over(keeper.tags),
+        parse_program_tags(tags).over(sink.tags),
         provider=provider,
         model=model,
         batch=batch,
@@ -196,5 +201,5 @@ def record(
         raise InputError("this is a whole batch job; record each of its results, with batch=True")
     if not records:
         return None
-    keeper.append(records[0])
-    return merge(map(books.as_stored, records), books.prices.reprice)[0].call
+    sink.append(records[0])
+    return merge(map(state.as_stored, records), state.prices.reprice)[0].call

@@ -1,4 +1,4 @@
-"""Tells which of a program's requests are LLM calls, and whose."""
+"""Works out which of a program's requests are LLM calls, and to which provider and account."""
 
 import os
 from collections.abc import Mapping
@@ -30,13 +30,15 @@ _SDKS = [(p.name, p.clients) for p in PROVIDERS.values() if p.clients.user_agent
 
 
 class Route(msgspec.Struct, frozen=True):
+    """What a request's method and URL imply. Its headers then decide whether it is a call."""
+
     to: Destination
     endpoint: Endpoint | None
-    # False for a host that only its being called by an SDK makes a provider.
+    # False for an unknown host, which counts as a provider only if an SDK calls it.
     is_known: bool
     # The host and port, if a tokenbook proxy could be there.
     proxy: tuple[str, int] | None
-    # Whether the path begins with an account's name, as no provider's own does.
+    # Whether the path starts with an account's name, as only a tokenbook proxy's paths do.
     is_proxys_path: bool
 
     def is_call(self, headers: Mapping[str, str]) -> bool:
@@ -62,6 +64,8 @@ def _is_from_an_sdk(headers: Mapping[str, str], spec: ApiSpec) -> bool:
 
 
 class Router:
+    """Maps a method and URL to a `Route`, and caches the results."""
+
     def __init__(self, settings: Settings) -> None:
         self._accounts = settings.accounts()
         self.route = lru_cache(maxsize=1024)(self._route)
@@ -72,21 +76,21 @@ class Router:
         host, address = url.hostname or "", origin + path
         is_known = identify_host(host, url.port)[0] is not None
         accounts = self._accounts
-        matching = _at(address, accounts)
+        matching = _accounts_at(address, accounts)
         names_an_account = any(path.startswith(f"/{a.path_name}/") for a in accounts)
         loopback = (host, url.port) if host in LOOPBACK_HOSTS and url.port else None
         proxy = loopback if names_an_account else None
         could_be_proxy = proxy or (path == "/v1/chat/completions" and not matching)
         if not (matching or is_known or proxy):
-            matching = _at(address, self._from_environment())
+            matching = _accounts_at(address, self._from_environment())
         endpoint = endpoint_for("", method, path)
-        # Where several providers are set to one address, the call belongs to the API's maker.
+        # If several providers share an address, the call belongs to the one that defined the API.
         maker = endpoint.spec.maker if endpoint else DEFAULT_PROVIDER.name
         if not (matching or is_known or proxy) and PROVIDERS[maker].has_private_endpoints:
-            own = next(account for account in accounts if account.path_name == maker)
-            matching = [replace(own, base_url=origin)]
+            account = next(a for a in accounts if a.path_name == maker)
+            matching = [replace(account, base_url=origin)]
         matching = [a for a in matching if a.provider.name == maker] or matching
-        # The others keep their names and settings, but not their claim to this address.
+        # The other accounts keep their names and settings, but must not match this address.
         others = [replace(account, base_url=None) for account in accounts]
         target = resolve_url(matching + others, method, address)
         name = target.account or target.provider.name
@@ -116,8 +120,8 @@ def origin_text(scheme: str, host: str, port: int | None) -> str:
     return f"{scheme}://{name}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}")
 
 
-def _at(address: str, accounts: list[Account]) -> list[Account]:
-    """The accounts with the longest base URL that the address begins with."""
+def _accounts_at(address: str, accounts: list[Account]) -> list[Account]:
+    """Return the accounts with the longest base URL that the address starts with."""
     matching = [a for a in accounts if a.base_url and address.startswith(f"{a.base_url}/")]
     longest = max((account.base_url or "" for account in matching), key=len, default=None)
     return [account for account in matching if account.base_url == longest]

@@ -86,7 +86,7 @@ class AlertJob:
 
     def _take_lease(self, settings: Settings, length_ms: int) -> bool:
         with open_state(self._home, settings.counters_service) as state:
-            return state.take_turn(self, length_ms)
+            return state.take_lease(self, length_ms)
 
     def _check(self, prices: PriceBook) -> None:
         settings, skip, started_ms = prices.settings, _SLOW_RULES, now_ms()

@@ -9,7 +9,7 @@ CREATE TABLE alerts (
 );
 CREATE INDEX alerts_by_time ON alerts (time_ms);
 
--- The facts that have been told, and until when they are not told again.
+-- The deduplication keys of raised alerts, and when each may be raised again.
 CREATE TABLE told (fact TEXT PRIMARY KEY, until_ms INTEGER NOT NULL) WITHOUT ROWID;
 CREATE INDEX told_by_end ON told (until_ms);
 

@@ -1,0 +1,404 @@
+"""Rules on the recorded calls: spikes, errors, silence, missing prices, digests and bill gaps."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date, timedelta
+from decimal import Decimal
+from fractions import Fraction
+
+from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
+from tokenbook.alerts.context import (
+    BILLED_ONLY,
+    WEEK,
+    RuleContext,
+    count_not_priced,
+    dedup_key,
+    format_count,
+    format_usd,
+    quote,
+    truncate_list,
+    unpriced_note,
+)
+from tokenbook.budgets.rejections import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
+from tokenbook.ledger.bills import stored_bills
+from tokenbook.ledger.query import Filter, Group, Query
+from tokenbook.ledger.time_windows import CallWindow, spend_by_hour, unpriced_models
+from tokenbook.model.money import to_nanos
+from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, period_days
+from tokenbook.providers.bills import billing_day
+from tokenbook.reconcile.gap.result import Reconciliation
+
+_BASELINE_DAYS = 2 * WEEK
+# An hour is a spike only if it also costs this share of the daily baseline.
+_HOUR_SHARE = Fraction(1, 4)
+
+# These errors are not the provider's, so their calls are left out of its error rate.
+_LOCAL_ERRORS = (EXCEEDED, BUSY, UNPRICED, UNAVAILABLE, "caller_left", "proxy_stopped")
+_MAX_SAMPLE = 20_000
+_ERRORS_QUIET_MS = 6 * HOUR_MS
+
+_SOURCE_FIELDS = ("source", "provider", "account")
+# Imports are left out, because they stop wherever their file ends.
+_LIVE = Filter("source", ("import",), exclude=True)
+_WEEK_MS = 7 * DAY_MS
+# A source with too few active hours, such as a nightly job, is silent after missing this many days.
+_MISSED_DAYS = 5
+
+_MAX_REJECTIONS = 20_000
+
+_DAY = timedelta(1)
+_DIGEST_TOP = 3
+
+# Takes a provider, an account, and the first and last day.
+Reconciler = Callable[[str, str, date, date], Reconciliation]
+_CENT_NANOS = 10**7
+
+
+def check_spikes(context: RuleContext) -> Iterator[PendingAlert]:
+    """Find a day or an hour that costs far more than those before it."""
+    for day in context.recent_days():
+        name = dedup_key("spike", day)
+        if (
+            day not in context.spend_by_day
+            or not context.has_baseline(day)
+            or context.was_raised(name)
+        ):
+            continue
+        for when, unit, window, baseline, threshold in _spike_candidates(context, day):
+            # Check the calls too, since rollups include old calls that were imported without a
+            # time.
+            if (spent := window.spend()[()]) > threshold:
+                ratio = Decimal(spent) / baseline if baseline else 0
+                times = f", {ratio:,.1f} times as much" if ratio >= 2 else ""
+                lines = [
+                    f"A busy {unit} of the two weeks before cost {format_usd(baseline)}. This is "
+                    f"{format_usd(spent - baseline)} more{times}.",
+                    *_describe_causes(context, day, window, baseline),
+                    *unpriced_note(count_not_priced(context.spend_by_day[day])),
+                ]
+                title = f"Spend spike: {format_usd(spent)} {when}"
+                yield PendingAlert(rule="spike", title=title, lines=lines, dedup_keys=[name])
+                break
+
+
+def _spike_candidates(
+    context: RuleContext, day: date
+) -> Iterator[tuple[str, str, CallWindow, int, int]]:
+    """Yield the label, unit, calls, baseline and threshold of each likely spike in the rollups."""
+    start_ms, end_ms = context.start_ms(day), min(context.end_ms(day), context.now_ms + 1)
+    spent = context.spend_by_day[day].cost_nanos
+    day_baseline = _baseline(
+        {d: totals.cost_nanos for d, totals in context.spend_by_day.items()}, day
+    )
+    if spent > (threshold := _spike_threshold(context, day_baseline)):
+        yield (
+            f"on {day}",
+            "day",
+            CallWindow(context.store, start_ms, end_ms, BILLED_ONLY),
+            day_baseline,
+            threshold,
+        )
+    hours = spend_by_hour(context.store, context.start_ms(day - _BASELINE_DAYS), end_ms)
+    peaks: dict[date, int] = {}
+    for hour_ms, nanos in hours.items():
+        hour_day = context.day_of(hour_ms)
+        peaks[hour_day] = max(peaks.get(hour_day, 0), nanos)
+    hour_baseline = _baseline(peaks, day)
+    threshold = max(_spike_threshold(context, hour_baseline), int(day_baseline * _HOUR_SHARE))
+    for hour_ms, nanos in hours.items():
+        if nanos > threshold and hour_ms >= max(start_ms, context.recent_from_ms - HOUR_MS):
+            name = f"in the hour from {from_ms(hour_ms).astimezone(context.zone):%Y-%m-%d %H:%M %Z}"
+            window = CallWindow(
+                context.store, hour_ms, min(hour_ms + HOUR_MS, context.now_ms + 1), BILLED_ONLY
+            )
+            yield name, "hour", window, hour_baseline, threshold
+
+
+def _baseline(by_day: Mapping[date, int], day: date) -> int:
+    """Return the second most expensive of the previous 14 days, or that of a week ago if higher.
+
+    The second keeps one earlier spike from hiding another, and the week-old day covers weekly jobs.
+    """
+    before = sorted(
+        nanos for earlier, nanos in by_day.items() if day - _BASELINE_DAYS <= earlier < day
+    )
+    return max([*before[-2:][:1], by_day.get(day - WEEK, 0)])
+
+
+def _spike_threshold(context: RuleContext, baseline: int) -> int:
+    options = context.options
+    return max(
+        int(baseline * Fraction(options.spike_factor)), baseline + to_nanos(options.spike_min_usd)
+    )
+
+
+def _describe_causes(
+    context: RuleContext, day: date, window: CallWindow, baseline: int
+) -> Iterator[str]:
+    """Name what has grown most beyond its usual share, which may not be what costs most."""
+    for dimension in ("model", "feature", "user"):
+        before = context.totals([dimension], day - _BASELINE_DAYS, day - timedelta(1), BILLED_ONLY)
+        total = sum(totals.cost_nanos for totals in before.values()) or 1
+        usual = {group: totals.cost_nanos * baseline // total for group, totals in before.items()}
+        now = window.spend([dimension])
+        _, group = max(((n - usual.get(g, 0), g) for g, n in now.items()), key=lambda e: e[0])
+        if group != (None,) or len(now) > 1:
+            yield (
+                f"{dimension.capitalize()} {quote(group[0])}: {format_usd(now[group])}, "
+                f"usually {format_usd(usual.get(group, 0))}."
+            )
+
+
+def check_error_rates(context: RuleContext) -> Iterator[PendingAlert]:
+    """Find providers that have failed a large share of their recent calls."""
+    options = context.options
+    start_ms = context.now_ms - options.errors_minutes * 60_000
+    if context.total(context.day_of(start_ms), context.today).errors < options.errors_min_calls:
+        return
+    window = CallWindow(
+        context.store,
+        start_ms,
+        context.now_ms + 1,
+        Filter("error", _LOCAL_ERRORS, exclude=True),
+        Filter("usage_status", ("pending",), exclude=True),
+    )
+    calls: Counter[str] = Counter()
+    failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    groups = window.counts(["provider", "model", "status", "error"], _MAX_SAMPLE)
+    for (provider, model, status, error), count in groups.items():
+        calls[str(provider)] += count
+        if error:
+            kind = f"{quote(error)}{f' ({status})' if status else ''} on model {quote(model)}"
+            failures[str(provider)][kind] += count
+    for provider, kinds in failures.items():
+        failed, ended = kinds.total(), calls[provider]
+        if failed >= options.errors_min_calls and failed * 100 >= options.errors_percent * ended:
+            yield PendingAlert(
+                rule="errors",
+                level="critical",
+                title=f"Error rate of {failed * 100 // ended}% at {quote(provider)}",
+                lines=[
+                    f"{failed:,} of the last {format_count(ended, 'call')} failed, within "
+                    f"{format_count(options.errors_minutes, 'minute')}.",
+                    *truncate_list([f"{kind}: {count:,}." for kind, count in kinds.most_common()]),
+                ],
+                dedup_keys=[dedup_key("errors", provider)],
+                quiet_ms=_ERRORS_QUIET_MS,
+                subject="errors",
+            )
+
+
+def check_silent_sources(context: RuleContext) -> Iterator[PendingAlert]:
+    """Find sources that have stopped making calls at hours when they are usually active."""
+    days: defaultdict[Group, list[date]] = defaultdict(list)
+    for group in context.totals(
+        [*_SOURCE_FIELDS, "day"], context.today - 3 * WEEK, context.today, _LIVE
+    ):
+        days[group[:-1]].append(date.fromisoformat(str(group[-1])))
+    for source, active in days.items():
+        where = [
+            Filter(name, (str(value),)) for name, value in zip(_SOURCE_FIELDS, source, strict=True)
+        ]
+        last_day = (
+            context.start_ms(max(active)),
+            min(context.end_ms(max(active)), context.now_ms + 1),
+        )
+        if context.now_ms - last_day[1] > _WEEK_MS:
+            continue
+        last_ms = CallWindow(context.store, *last_day, *where).last_call_ms()
+        name = dedup_key("silence", source, last_ms)
+        if last_ms is None or context.was_raised(name):
+            continue
+        # Compare the same hours of the last two weeks, or of one week for a newer source.
+        weeks = (1, 2) if min(active) <= max(active) - 2 * WEEK else (1,)
+        spans = ((last_ms - n * _WEEK_MS, context.now_ms - n * _WEEK_MS) for n in weeks)
+        if all(_was_active(context, *span, where) for span in spans):
+            source_name, provider, account = map(quote, source)
+            hours = format_count((context.now_ms - last_ms) // HOUR_MS, "hour")
+            last = from_ms(last_ms).astimezone(context.zone)
+            yield PendingAlert(
+                rule="silence",
+                title=f"Source {source_name} has been silent on {provider} for {hours}",
+                lines=[
+                    f"Its last call, for account {account}, was at {last:%Y-%m-%d %H:%M %Z}. "
+                    "It usually has calls at these hours of the week.",
+                    "The program may be down, or calling the provider without tokenbook.",
+                ],
+                dedup_keys=[name],
+                subject="silence",
+            )
+
+
+def _was_active(context: RuleContext, start_ms: int, end_ms: int, where: list[Filter]) -> bool:
+    min_hours = context.options.silence_hours
+    if end_ms - start_ms < min_hours * HOUR_MS:
+        return False
+    hours = CallWindow(context.store, start_ms + 1, end_ms, *where).active_hours()
+    return len(hours) >= min_hours or len(set(map(context.day_of, hours))) >= _MISSED_DAYS
+
+
+def check_unpriced_models(context: RuleContext) -> Iterator[PendingAlert]:
+    """Find models whose usage has no price, which makes totals and budgets too low."""
+    models = {
+        dedup_key("unpriced", provider, model): (calls, quote(model), quote(provider), problem)
+        for provider, model, calls, problem in (
+            *_models_rejected_as_unpriced(context),
+            *_models_with_unpriced_usage(context),
+        )
+        if calls >= context.options.unpriced_min_calls
+    }
+    if not (new := context.new_keys(models)):
+        return
+    rows = sorted((models[name] for name in new), reverse=True)
+    lines = [
+        f"{model} at {provider}: {format_count(calls, 'call')} {problem}."
+        for calls, model, provider, problem in rows
+    ]
+    which = f"model {rows[0][1]}" if len(new) == 1 else format_count(len(new), "model")
+    yield PendingAlert(
+        rule="unpriced",
+        title=f"No price for {which}",
+        lines=[
+            *truncate_list(lines),
+            "Totals and budgets leave out unpriced usage. Run tokenbook prices update, or "
+            "add a price to the settings.",
+        ],
+        dedup_keys=list(new),
+        quiet_ms=FOREVER_MS,
+        subject="unpriced",
+    )
+
+
+def _models_with_unpriced_usage(context: RuleContext) -> Iterator[tuple[str, str, int, str]]:
+    kinds: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    start_ms = min(context.recent_from_ms, context.now_ms - DAY_MS)
+    for provider, model, kind, calls in unpriced_models(
+        context.store, start_ms, context.now_ms + 1
+    ):
+        kinds[provider, model][kind] = calls
+    for (provider, model), by_kind in kinds.items():
+        problem = f"with no rate for {quote(', '.join(sorted(by_kind)))}"
+        yield provider, model, max(by_kind.values()), problem
+
+
+def _models_rejected_as_unpriced(context: RuleContext) -> Iterator[tuple[str, str, int, str]]:
+    """A blocking budget rejects calls to an unpriced model, so they never show any usage."""
+    if not any(budget.action == "block" for budget in context.settings.budgets):
+        return
+    window = CallWindow(
+        context.store, context.recent_from_ms, context.now_ms + 1, Filter("error", (UNPRICED,))
+    )
+    calls: Counter[tuple[str, str]] = Counter()
+    rows = window.counts(["provider", "unpriced_model"], _MAX_REJECTIONS)
+    for (provider, model), count in rows.items():
+        if model:
+            calls[str(provider), str(model)] += count
+    for names, count in calls.items():
+        yield *names, count, "rejected under a limit"
+
+
+def check_digest(context: RuleContext) -> Iterator[PendingAlert]:
+    """Summarize the last complete day or week."""
+    options = context.options
+    if not options.digest:
+        return
+    period = "day" if options.digest == "daily" else "week"
+    # Before the digest's hour, the previous digest is the one that is due.
+    clock = from_ms(context.now_ms).astimezone(context.zone) - timedelta(hours=options.digest_hour)
+    first, last = period_days(period, period_days(period, clock.date())[0] - _DAY)
+    if context.was_raised(name := dedup_key("digest", period, first)):
+        return
+    total, before = (
+        context.total(first, last, BILLED_ONLY),
+        context.total(*period_days(period, first - _DAY), BILLED_ONLY),
+    )
+    if not (total.calls or before.calls):
+        return
+    month = context.total(last.replace(day=1), last, BILLED_ONLY)
+    lines = [
+        f"{format_count(total.calls, 'call')}, {total.errors:,} with an error.",
+        *unpriced_note(count_not_priced(total)),
+    ]
+    for label, other in ((f"The {period} before", before), (f"The month up to {last}", month)):
+        caveat = (
+            f" ({format_count(n, 'call')} not fully priced)"
+            if (n := count_not_priced(other))
+            else ""
+        )
+        lines.append(f"{label}: {format_usd(other.cost_nanos)}{caveat}.")
+    for dimension in ("model", "feature", "user"):
+        groups = context.totals([dimension], first, last, BILLED_ONLY)
+        top = sorted(groups.items(), key=lambda entry: -entry[1].cost_nanos)[:_DIGEST_TOP]
+        if any(value and totals.cost_nanos for (value,), totals in top):
+            parts = (
+                f"{quote(value)} {format_usd(t.cost_nanos)}" for (value,), t in top if t.cost_nanos
+            )
+            lines.append(f"Top {dimension}s: {', '.join(parts)}.")
+    days = f"on {first}" if first == last else f"from {first} to {last}"
+    title = f"{options.digest.capitalize()} digest: {format_usd(total.cost_nanos)} {days}"
+    yield PendingAlert(rule="digest", level="info", title=title, lines=lines, dedup_keys=[name])
+
+
+def check_bill_gaps(context: RuleContext, reconcile: Reconciler) -> Iterator[PendingAlert]:
+    """Find stored bills that differ from the ledger by more than the tolerance."""
+    last_month = period_days("month", context.today.replace(day=1) - _DAY)
+    for month in (last_month, period_days("month", context.today)):
+        span = context.start_ms(month[0]), context.end_ms(month[1])
+        bills = stored_bills(context.store, None, None, *span)
+        for provider, account in sorted(
+            {(b.provider, b.account) for b in bills if b.holds == "costs"}
+        ):
+            name = dedup_key("gap", provider, account, month[0])
+            if context.was_raised(name) or not (
+                first_day := _first_whole_day(context, provider, account)
+            ):
+                continue
+            since, until = (
+                max(month[0], first_day),
+                min(month[1], billing_day(provider, context.now_ms)),
+            )
+            if since > until:
+                continue
+            result = reconcile(provider, account, since, until)
+            if result.disputed_nanos > max(
+                result.tolerated_nanos, to_nanos(context.options.gap_min_usd)
+            ):
+                yield _gap_alert(result, name)
+
+
+def _first_whole_day(context: RuleContext, provider: str, account: str) -> date | None:
+    """Days before the account's first recorded call are on the bill, but are not a gap."""
+    where = BILLED_ONLY, Filter("provider", (provider,)), Filter("account", (account,))
+    days = context.store.totals(Query(("day",), where, zone=context.zone))
+    if not days:
+        return None
+    first = date.fromisoformat(min(str(day) for (day,) in days))
+    return billing_day(provider, context.end_ms(first) - 1) + _DAY
+
+
+def _gap_alert(result: Reconciliation, name: str) -> PendingAlert:
+    sums = {
+        cause: sum(row.beyond_rounding(cause) for row in result.rows) for cause in result.causes
+    }
+    causes = [entry for entry in sums.items() if abs(entry[1]) >= _CENT_NANOS]
+    causes.sort(key=lambda entry: -abs(entry[1]))
+    parts = (f"{cause.replace('_', ' ')} {format_usd(nanos)}" for cause, nanos in causes)
+    lines = [
+        f"From {result.since} to {result.until}, account {quote(result.account)} was billed "
+        f"{format_usd(result.billed_nanos)}, and the ledger has {format_usd(result.ledger_nanos)}.",
+        f"By cause: {', '.join(parts) or 'gaps on different days that cancel out'}.",
+    ]
+    if abs(result.disputed_nanos - abs(result.gap_nanos)) >= _CENT_NANOS:
+        lines.append(
+            "Without tax, credits, rounding and the last unfinished days, the differences add up "
+            f"to {format_usd(result.disputed_nanos)}."
+        )
+    if result.incomplete_calls:
+        lines.append(f"Calls whose cost is not fully known: {result.incomplete_calls:,}.")
+    return PendingAlert(
+        rule="gap",
+        title=f"Reconciliation gap of {format_usd(result.disputed_nanos)} "
+        f"at {quote(result.provider)}",
+        lines=[*lines, "Run tokenbook reconcile for the days and models."],
+        dedup_keys=[name],
+    )
