@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from tests.support.valkey import ValkeyServer
-from tokenbook.budgets.counters import Claim, Hold, Shortfall, SyncState, find_shortfall
+from tokenbook.budgets.counters import Claim, Hold, Shortfall, SyncState, SyncUpdate, find_shortfall
 from tokenbook.budgets.sync import open_counters
 from tokenbook.budgets.valkey.counters import STEP
 from tokenbook.config.settings import Settings
@@ -41,14 +41,14 @@ def opened(request, home):
 @pytest.fixture
 def counters(opened):
     found = opened()
-    follow(found, kept=())
+    sync(found, kept=())
     return found
 
 
-def follow(counters, spend=(), ended=(), kept=SCOPES, time_ms=1):
-    after = SyncState(f"mark-{next(serials)}", "UTC", SCOPES, time_ms)
+def sync(counters, spend=(), ended=(), kept=SCOPES, time_ms=1):
+    after = SyncState(f"cursor-{next(serials)}", "UTC", SCOPES, time_ms)
     amounts = {claim.key: (nanos, claim.expires_ms) for claim, nanos in dict(spend).items()}
-    assert counters.apply_sync(counters.sync_state(), after, kept, amounts, ended)
+    assert counters.apply_sync(SyncUpdate(counters.sync_state(), after, kept, amounts, ended))
     assert counters.sync_state() == after
 
 
@@ -57,7 +57,7 @@ def hold(counters, call, nanos, *claims, force=False):
 
 
 def figures(counters, claim):
-    """What is spent and held, as a refusal tells it."""
+    """What is spent and held, as a shortfall reports it."""
     short = hold(counters, "probe", 1, Claim(claim.key, 0, claim.expires_ms))
     return short.spent_nanos, short.held_nanos
 
@@ -71,33 +71,33 @@ def test_a_hold_is_granted_on_every_claim_or_none(counters):
     assert counters.held_amounts(excluding=["a"]) == {BOB.key: 60, ALL.key: 60}
 
 
-def test_being_out_of_money_is_told_before_being_busy(counters):
+def test_being_out_of_money_is_reported_before_being_busy(counters):
     hold(counters, "a", 100, ALL)
-    follow(counters, {ANN: 50})
+    sync(counters, {ANN: 50})
     for claims in ((ALL, ANN), (ANN, ALL)):
         assert hold(counters, "b", 51, *claims) == Shortfall("exceeded", ANN, 50, 0)
 
 
-def test_a_call_under_way_is_held_whatever_the_verdict_and_only_once(counters):
+def test_a_call_under_way_is_held_even_if_rejected_and_only_once(counters):
     for _ in range(2):
         assert hold(counters, "a", 120, ANN, force=True).reason == "exceeded"
     hold(counters, "a", 120, ANN, ALL, force=True)
     assert figures(counters, ANN) == figures(counters, ALL) == (0, 120)
 
 
-def test_the_verdict_is_the_rules_to_the_nano_dollar_at_any_size(counters):
-    dice = random.Random(1)
+def test_holds_follow_the_rule_to_the_nano_dollar_at_any_size(counters):
+    rng = random.Random(1)
     for number in range(300):
-        size = dice.choice([4, 2 * 10**9, 10**18 // 4])
-        spent, held, bounded, guessed = (dice.choice([0, dice.randrange(size)]) for _ in range(4))
+        size = rng.choice([4, 2 * 10**9, 10**18 // 4])
+        spent, held, bounded, guessed = (rng.choice([0, rng.randrange(size)]) for _ in range(4))
         asked = Hold(max(bounded + guessed, 1), bounded)
-        edge = dice.choice([spent + bounded, spent + held + asked.nanos])
-        claim = Claim(f"one total {number}", max(edge + dice.choice([-1, 0, 1]), 0), None)
-        follow(counters, {claim: spent})
+        edge = rng.choice([spent + bounded, spent + held + asked.nanos])
+        claim = Claim(f"one total {number}", max(edge + rng.choice([-1, 0, 1]), 0), None)
+        sync(counters, {claim: spent})
         hold(counters, f"other-{number}", held, claim, force=True)
-        verdict = counters.hold(f"call-{number}", 5, [claim], asked, False)
-        assert verdict == find_shortfall(claim, asked, spent, held)
-        assert (f"call-{number}" in counters.hold_times()) == (verdict is None)
+        shortfall = counters.hold(f"call-{number}", 5, [claim], asked, False)
+        assert shortfall == find_shortfall(claim, asked, spent, held)
+        assert (f"call-{number}" in counters.hold_times()) == (shortfall is None)
 
 
 def test_a_cost_replaces_its_hold_and_the_ledgers_figure_replaces_that(counters):
@@ -105,7 +105,7 @@ def test_a_cost_replaces_its_hold_and_the_ledgers_figure_replaces_that(counters)
     for _ in range(2):
         counters.settle("a", 30)
         assert figures(counters, ANN) == figures(counters, JOB) == (30, 0)
-    follow(counters, {ANN: 31}, ended=["a"])
+    sync(counters, {ANN: 31}, ended=["a"])
     counters.settle("a", 30)
     assert (figures(counters, ANN), figures(counters, JOB)) == ((31, 0), (30, 0))
     assert counters.hold_times() == {}
@@ -122,11 +122,11 @@ def test_a_hold_that_is_written_off_is_spent_until_its_result_comes(counters):
 
 
 def test_counting_again_keeps_the_holds_and_drops_spend_that_has_gone(counters):
-    follow(counters, {ANN: 40, BOB: 40, ALL: 80})
+    sync(counters, {ANN: 40, BOB: 40, ALL: 80})
     hold(counters, "a", 20, ANN)
     hold(counters, "b", 20, ANN)
     counters.settle("b", 7)
-    follow(counters, {ANN: 10, ALL: -5}, kept={"two"})
+    sync(counters, {ANN: 10, ALL: -5}, kept={"two"})
     assert [figures(counters, claim) for claim in (ANN, BOB, ALL)] == [(17, 20), (0, 0), (75, 0)]
 
 
@@ -134,19 +134,19 @@ def test_a_step_larger_than_one_command_is_taken_whole(counters):
     claims = [Claim(f"one total {number}", 100, None) for number in range(2 * STEP + 1)]
     for claim in claims:
         hold(counters, claim.key, 50, claim)
-    follow(counters, dict.fromkeys(claims, 3), ended=[claim.key for claim in claims])
+    sync(counters, dict.fromkeys(claims, 3), ended=[claim.key for claim in claims])
     assert {figures(counters, claim) for claim in claims} == {(3, 0)}
 
 
-def test_a_step_from_a_mark_that_has_passed_changes_nothing(counters, opened):
+def test_a_step_from_an_old_cursor_changes_nothing(counters, opened):
     before = counters.sync_state()
-    follow(opened(), {ANN: 40})
+    sync(opened(), {ANN: 40})
     late = SyncState("late", "UTC", SCOPES, 1)
-    assert not counters.apply_sync(before, late, SCOPES, {ANN.key: (40, None)}, ())
+    assert not counters.apply_sync(SyncUpdate(before, late, SCOPES, {ANN.key: (40, None)}, ()))
     assert figures(counters, ANN) == (40, 0)
 
 
-def test_one_leads_at_a_time(counters, opened):
+def test_one_process_has_the_lease_at_a_time(counters, opened):
     other = opened()
     assert [counters.acquire_lease(), other.acquire_lease(), counters.acquire_lease()] == [
         True,
@@ -160,31 +160,31 @@ def test_one_leads_at_a_time(counters, opened):
     other.release_lease()
 
 
-def test_what_has_expired_is_forgotten(counters):
+def test_what_has_expired_is_deleted(counters):
     yesterday = Claim("one 1970-01-01 ann", 100, DAY_MS)
-    follow(counters, {yesterday: 5, ANN: 5})
+    sync(counters, {yesterday: 5, ANN: 5})
     hold(counters, "dead", 10, yesterday)
     counters.write_off(["dead"])
-    follow(counters, time_ms=DAY_MS + HOUR_MS)
+    sync(counters, time_ms=DAY_MS + HOUR_MS)
     assert (figures(counters, yesterday), figures(counters, ANN)) == ((0, 0), (5, 0))
     assert counters.hold_times() == {}
 
 
-def test_a_purge_takes_one_name_out_and_has_all_counted_again(counters):
-    follow(counters, {ANN: 5, BOB: 6})
+def test_a_purge_removes_one_name_and_forces_a_recount(counters):
+    sync(counters, {ANN: 5, BOB: 6})
     hold(counters, "a", 10, ANN, ALL)
-    mark = counters.sync_state().cursor
+    cursor = counters.sync_state().cursor
     counters.purge(lambda value: value == "ann")
     assert counters.held_amounts(excluding=()) == {ALL.key: 10}
     assert (figures(counters, ANN), figures(counters, BOB)) == ((0, 0), (6, 0))
-    assert counters.sync_state().cursor != mark
+    assert counters.sync_state().cursor != cursor
 
 
 def test_racing_processes_fill_an_allowance_exactly(counters, opened):
     racers = [opened() for _ in range(4)]
     with ThreadPoolExecutor(8) as pool:
-        verdicts = list(pool.map(lambda n: hold(racers[n % 4], f"c{n}", 2, ANN, ALL), range(200)))
-    assert (verdicts.count(None), figures(counters, ALL)) == (50, (0, 100))
+        shortfalls = list(pool.map(lambda n: hold(racers[n % 4], f"c{n}", 2, ANN, ALL), range(200)))
+    assert (shortfalls.count(None), figures(counters, ALL)) == (50, (0, 100))
 
 
 def test_another_process_sees_a_settled_hold_at_once_however_small(counters, opened):

@@ -46,7 +46,7 @@ class Caller:
         prices.refresh()
         self.home, self.enforcer, self.journal = (
             home,
-            BudgetEnforcer(prices, is_tended=False),
+            BudgetEnforcer(prices, has_background_sync=False),
             Journal(home),
         )
 

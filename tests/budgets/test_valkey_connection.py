@@ -29,7 +29,7 @@ def is_reachable(counters):
 
 
 @pytest.fixture
-def tended(home, tmp_path):
+def background(home, tmp_path):
     with (
         ValkeyServer(tmp_path / "valkey") as server,
         closing(
@@ -63,16 +63,16 @@ def test_tls_and_a_password_and_no_error_shows_them(home, tmp_path, monkeypatch)
     assert "refused" in failure(server.url)
 
 
-def test_a_hold_is_one_command(tended):
-    server, counters = tended
+def test_a_hold_is_one_command(background):
+    server, counters = background
     with server.client() as client:
         client.config_resetstat()
         hold(counters, "a")
         assert client.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
 
 
-def test_after_one_stall_no_hold_touches_the_network(tended, monkeypatch):
-    server, counters = tended
+def test_after_one_stall_no_hold_touches_the_network(background, monkeypatch):
+    server, counters = background
     hold(counters, "a")
     with server.hanging(), monkeypatch.context() as patch:
         with pytest.raises(LedgerError, match="Timeout"):
@@ -81,15 +81,15 @@ def test_after_one_stall_no_hold_touches_the_network(tended, monkeypatch):
         counters.settle("a", 3)
         with pytest.raises(LedgerError, match="Timeout"):
             hold(counters, "never asked")
-    # The result is told late, and the hold that the server took after all is given back.
+    # The result is sent late, and the hold that the server took after all is given back.
     eventually(
         lambda: is_reachable(counters) and counters.held_amounts(excluding=()) == {JOB.key: 3}
     )
     assert hold(counters, "b") is None
 
 
-def test_a_server_that_is_only_slow_is_hung_up_on_too(tended, monkeypatch):
-    counters = tended[1]
+def test_a_server_that_is_only_slow_is_disconnected_too(background, monkeypatch):
+    counters = background[1]
     monkeypatch.setattr(connection, "SLOW_SECONDS", 0)
     assert [hold(counters, f"{n}") for n in range(connection.SLOW_RESPONSES)] == [
         None
@@ -98,8 +98,8 @@ def test_a_server_that_is_only_slow_is_hung_up_on_too(tended, monkeypatch):
         hold(counters, "next")
 
 
-def test_settling_waits_for_the_server_so_that_no_other_worker_overtakes_it(tended):
-    server, counters = tended
+def test_settling_waits_for_the_server_so_that_no_other_worker_overtakes_it(background):
+    server, counters = background
     hold(counters, "a")
     with server.hanging():
         counters.settle("a", 3)

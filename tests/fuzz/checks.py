@@ -76,7 +76,7 @@ class Checks:
         prices = CurrentPrices(books.home, books.prices.settings)
         self._journal = _Journal()
         self._door = CallRecorder(
-            "proxy", self._journal, prices, BudgetEnforcer(prices, is_tended=False)
+            "proxy", self._journal, prices, BudgetEnforcer(prices, has_background_sync=False)
         )
 
     def all(self):

@@ -50,7 +50,9 @@ def run(request, product, contexts, caplog):
         settings = load_settings(product.home)
         prices = CurrentPrices(product.home, settings)
         with closing(Journal(product.home)) as journal:
-            door = CallRecorder("proxy", journal, prices, BudgetEnforcer(prices, is_tended=True))
+            door = CallRecorder(
+                "proxy", journal, prices, BudgetEnforcer(prices, has_background_sync=True)
+            )
             proxy, listener = (
                 Proxy(settings, door, Authenticator(product.home)),
                 listen("127.0.0.1", 0),

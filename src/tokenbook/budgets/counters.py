@@ -5,7 +5,7 @@ call shares them, through a SQLite file or through Valkey.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
@@ -13,8 +13,6 @@ from tokenbook.config.sections import Budget
 
 # Begins the key of a job's limit. `BudgetScope.key` makes the key of a budget's allowance.
 JOB_PREFIX = "job "
-# The amount and the expiry time for each allowance's key.
-SpendByKey = dict[str, tuple[int, int | None]]
 
 
 class Claim(msgspec.Struct, frozen=True, gc=False):
@@ -69,6 +67,18 @@ class SyncState(msgspec.Struct, frozen=True):
     ledger: str | None = None
 
 
+class SyncUpdate(NamedTuple):
+    """Adds the ledger's new spend to the counters, and removes the holds that it replaces."""
+
+    before: SyncState
+    after: SyncState
+    # The spend of these scopes is a change. Every other scope starts again from zero.
+    kept_scope_ids: frozenset[str]
+    # The amount and the expiry time of each allowance, by its key.
+    spend: Mapping[str, tuple[int, int | None]]
+    ended_calls: Collection[str]
+
+
 class Counters(Protocol):
     """Safe to use from any thread. A method raises LedgerError if they cannot be reached."""
 
@@ -107,19 +117,8 @@ class Counters(Protocol):
 
     def release_lease(self) -> None: ...
 
-    def apply_sync(
-        self,
-        before: SyncState,
-        after: SyncState,
-        kept_scope_ids: Collection[str],
-        spend: Mapping[str, tuple[int, int | None]],
-        ended: Collection[str],
-    ) -> bool:
-        """Add the ledger's new spend, and remove the holds of the ended calls that it replaces.
-
-        A scope that is not kept starts from zero. The update is a compare-and-swap on the sync
-        cursor: it returns False if another process has synced since `before`.
-        """
+    def apply_sync(self, update: SyncUpdate) -> bool:
+        """Compare-and-swap on the cursor: False if another process has synced meanwhile."""
 
     def purge(self, is_unwanted: Callable[[str], bool]) -> None:
         """Delete the allowances whose `per` value is unwanted, and force a full recount."""

@@ -24,6 +24,13 @@ from tokenbook.pricing.current import CurrentPrices
 from tokenbook.pricing.tariff import find_rate
 
 FREE = Hold(0, 0)
+REFRESH_SECONDS = 0.5
+# `serve` syncs more often than this. If the counters are older, the enforcer syncs them itself.
+STALE_MS = 1500
+# How long to wait for another process to count a budget.
+COUNT_WAIT_SECONDS = 10
+# A job's limit is deleted this long after its last call.
+JOB_KEPT_MS = 7 * DAY_MS
 
 
 def estimate_hold(book: PriceBook, start: Call, request: RequestBounds) -> Hold | None:
@@ -56,22 +63,13 @@ def listed_model_name(book: PriceBook, start: Call) -> str | None:
     return offers[0].model if offers else start.model
 
 
-REFRESH_SECONDS = 0.5
-# `serve` syncs more often than this. If the counters are older, the enforcer syncs them itself.
-STALE_MS = 1500
-# How long to wait for another process to count a budget.
-COUNT_WAIT_SECONDS = 10
-# A job's limit is deleted this long after its last call.
-JOB_KEPT_MS = 7 * DAY_MS
-
-
 class BudgetEnforcer:
     """Enforces the blocking budgets in the settings, and the limits of jobs."""
 
-    def __init__(self, prices: CurrentPrices, is_tended: bool) -> None:
+    def __init__(self, prices: CurrentPrices, has_background_sync: bool) -> None:
         """With a background sync, another thread calls `refresh`, and calls never wait for it."""
-        self._prices, self._has_background_sync = prices, is_tended
-        self._counter_sync = CounterSync(prices.home, is_tended)
+        self._prices, self._has_background_sync = prices, has_background_sync
+        self._counter_sync = CounterSync(prices.home, has_background_sync)
         # The settings in force, and for each of their scopes whether the counters have its spend.
         self._settings: Settings | None = None
         self._scopes: dict[BudgetScope, bool] = {}
@@ -85,9 +83,8 @@ class BudgetEnforcer:
         self._refresh_lock = threading.RLock()
 
     def covers(self, start: Call, tier: str | None) -> bool:
-        if not self._has_background_sync and self._latest[0] is not (
-            settings := self._prices.book.settings
-        ):
+        settings = self._prices.book.settings
+        if not self._has_background_sync and self._latest[0] is not settings:
             self._latest = settings, blocking_scopes(settings.budgets, UTC)
         scopes = self._scopes if self._has_background_sync else self._latest[1]
         return bool(scopes and self._allowances(scopes, start, tier))
@@ -111,7 +108,11 @@ class BudgetEnforcer:
                 if self._needs_refresh():  # Unless another thread has just done it.
                     self.refresh()
         scopes = self._scopes
-        claims = self._claims(scopes, start, request.tier, limits)
+        claims: dict[Claim, BudgetScope | None] = {}
+        for covering, value in self._allowances(scopes, start, request.tier):
+            claims[covering.claim(value, start.time_ms)] = covering
+        for job, limit_nanos in limits.items():
+            claims[Claim(JOB_PREFIX + job, limit_nanos, start.time_ms + JOB_KEPT_MS)] = None
         hold = estimate_hold(self._prices.book, start, request) if claims else FREE
         if hold and hold.nanos:
             start = replace(start, held_nanos=hold.nanos, asked_model=start.model)
@@ -131,9 +132,8 @@ class BudgetEnforcer:
             return start, rejections.for_failure(error)
         if shortfall is None:
             return start, None
-        return start, rejections.for_shortfall(
-            shortfall, hold, claims[shortfall.claim], start.time_ms
-        )
+        scope = claims[shortfall.claim]
+        return start, rejections.for_shortfall(shortfall, hold, scope, start.time_ms)
 
     def settle(self, result: Call) -> None:
         nanos = (result.cost_nanos or 0) + result.assumed_nanos
@@ -206,26 +206,7 @@ class BudgetEnforcer:
             start = replace(start, model=listed, asked_model=start.model)
         if tier:
             start = replace(start, tier=tier)
-        allowances = []
-        for scope in scopes:
-            if (value := scope.allowance_of(start)) is not None:
-                allowances.append((scope, value))
-        return allowances
-
-    def _claims(
-        self,
-        scopes: Collection[BudgetScope],
-        start: Call,
-        tier: str | None,
-        limits: Mapping[str, int],
-    ) -> dict[Claim, BudgetScope | None]:
-        time_ms = start.time_ms
-        claims: dict[Claim, BudgetScope | None] = {}
-        for scope, value in self._allowances(scopes, start, tier):
-            claims[scope.claim(value, time_ms)] = scope
-        for job, limit_nanos in limits.items():
-            claims[Claim(JOB_PREFIX + job, limit_nanos, time_ms + JOB_KEPT_MS)] = None
-        return claims
+        return [(s, value) for s in scopes if (value := s.allowance_of(start)) is not None]
 
     def close(self) -> None:
         self._counter_sync.close()

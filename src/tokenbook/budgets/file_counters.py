@@ -8,7 +8,7 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from tokenbook.budgets.counters import (
     Hold,
     Shortfall,
     SyncState,
+    SyncUpdate,
     allowance_value,
     find_shortfall,
 )
@@ -121,10 +122,9 @@ class FileCounters:
 
     def sync_state(self) -> SyncState:
         with self._mutex:
-            if self._db and not (
-                self.exist and os.path.samestat(self._path.stat(), self._opened_as)
-            ):
-                self.close()  # The file was deleted, and other processes use a new one.
+            is_there = self._db and self.exist
+            if not (is_there and os.path.samestat(self._path.stat(), self._opened_as)):
+                self.close()  # If the file was deleted, other processes now use a new one.
             with self as db:
                 return _read_state(db)
 
@@ -140,15 +140,9 @@ class FileCounters:
         with self as db:
             return dict(db.execute(sql, _json_parameter(excluding)))
 
-    def apply_sync(
-        self,
-        before: SyncState,
-        after: SyncState,
-        kept_scope_ids: Collection[str],
-        spend: Mapping[str, tuple[int, int | None]],
-        ended: Collection[str],
-    ) -> bool:
+    def apply_sync(self, update: SyncUpdate) -> bool:
         """A removed scope keeps its figures, since another process may still have old settings."""
+        before, after, kept_scope_ids, spend, ended = update
         ids = _json_parameter(ended)
         with self as db, db:
             db.execute("BEGIN IMMEDIATE")
@@ -231,14 +225,10 @@ def _close_for_fork() -> None:
             counters.close()
 
 
-def _resume_after_fork() -> None:
+def _resume() -> None:
     while _paused:
         _paused.pop()._mutex.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_close_for_fork,
-        after_in_parent=_resume_after_fork,
-        after_in_child=_resume_after_fork,
-    )
+    os.register_at_fork(before=_close_for_fork, after_in_parent=_resume, after_in_child=_resume)

@@ -1,7 +1,8 @@
 """Finds how the ledger's spend has changed since the counters' cursor, for `CounterSync`.
 
 SQLite logs each change in the transaction that makes it. ClickHouse has no transaction to log
-changes in, so there they are found by summing again the periods whose rows have changed.
+changes in, so there they are found by summing again the periods whose rows have changed. Both
+complete a draft `SyncUpdate`, by filling in its spend and its new cursor.
 """
 
 import os
@@ -11,8 +12,9 @@ from datetime import date
 from itertools import pairwise
 
 import msgspec
+from msgspec.structs import replace
 
-from tokenbook.budgets.counters import SpendByKey
+from tokenbook.budgets.counters import SyncUpdate
 from tokenbook.budgets.scope import BudgetScope
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.store import SpendChanges, Store
@@ -27,50 +29,30 @@ _TICK_MS = 5000
 _MAX_EXCLUDED_IDS = 100_000
 
 
-class SpendRequest(msgspec.Struct, frozen=True):
-    """What one sync needs from the ledger."""
-
-    scopes: Collection[BudgetScope]
-    # The counters' cursor, and the scopes that they have counted up to it.
-    cursor: str | None
-    counted_ids: frozenset[str]
-    time_ms: int
-    # When each hold was taken, by call id, and the calls among them whose result is stored.
-    holds: Mapping[str, int]
-    ended: Collection[str]
-
-
-class SpendUpdate(msgspec.Struct, frozen=True):
-    """The change in spend of each kept scope, and the whole spend of the other scopes."""
-
-    cursor: str | None
-    kept_scope_ids: frozenset[str]
-    spend: SpendByKey
-    # The calls that `spend` includes, and whose holds it therefore replaces.
-    replaced: Collection[str]
-
-
-def read_logged_spend(store: Store, log: SpendChanges, request: SpendRequest) -> SpendUpdate:
+def read_logged_spend(
+    store: Store, log: SpendChanges, scopes: Collection[BudgetScope], draft: SyncUpdate
+) -> SyncUpdate:
     """Call this under the ledger's write lock, so that no call can end meanwhile."""
     cursor = log.mark()
-    kept = request.counted_ids if cursor and cursor == request.cursor else frozenset()
-    spend: SpendByKey = {}
-    for scope in request.scopes:
+    kept = draft.kept_scope_ids if cursor and cursor == draft.before.cursor else frozenset()
+    spend: dict[str, tuple[int, int | None]] = {}
+    for scope in scopes:
         if scope.id in kept:
             totals = log.totals(_grouping(scope), scope.zone)
         else:  # From a minute ago, for a call that began just before the period did.
-            since = scope.period_at(request.time_ms - 60_000).first_day
+            since = scope.period_at(draft.after.time_ms - 60_000).first_day
             totals = store.spend(Query(_grouping(scope), since=since, zone=scope.zone))
         for key, nanos, expires_ms in _by_allowance(scope, totals.items()):
             spend[key] = spend.get(key, (0,))[0] + nanos, expires_ms
-    if not request.scopes:
+    if not scopes:
         log.stop()
         cursor = None
     elif not cursor or log.are_waiting():
         # If the ledger's commit or the counters' update then fails, the cursors differ, and the
         # next sync counts everything again.
         cursor = log.start_afresh()
-    return SpendUpdate(cursor, kept, spend, request.ended)
+    after = replace(draft.after, cursor=cursor)
+    return draft._replace(after=after, kept_scope_ids=kept, spend=spend)
 
 
 class _Part(msgspec.Struct, frozen=True):
@@ -91,18 +73,24 @@ class SpendRecount:
         self._parts: dict[tuple[str, int], _Part] = {}
         self._expiries: dict[str, int | None] = {}
 
-    def read(self, store: Store, request: SpendRequest) -> SpendUpdate:
+    def read(
+        self,
+        store: Store,
+        scopes: Collection[BudgetScope],
+        holds: Mapping[str, int],
+        draft: SyncUpdate,
+    ) -> SyncUpdate:
         # There is no lock, so the sums are made consistent by what they cover: every call that
         # had ended is included, every call that is still held is excluded, and so are later calls.
-        end_ms = request.time_ms
-        ended = {call: ms for call in request.ended if (ms := request.holds[call]) < end_ms}
-        held = {call: ms for call, ms in request.holds.items() if call not in ended}
-        kept = request.counted_ids if request.cursor == self._cursor else frozenset()
-        edges = {scope: _part_edges(scope, end_ms) for scope in request.scopes}
+        end_ms = draft.after.time_ms
+        ended = {call: ms for call in draft.ended_calls if (ms := holds[call]) < end_ms}
+        held = {call: ms for call, ms in holds.items() if call not in ended}
+        kept = draft.kept_scope_ids if draft.before.cursor == self._cursor else frozenset()
+        edges = {scope: _part_edges(scope, end_ms) for scope in scopes}
         # Read before the sums, so that a call stored in between is counted by the next sync.
         hours = store.hour_versions(min(own[0] for own in edges.values()), end_ms) if edges else {}
         parts, change = {}, Counter[str]()
-        for scope in request.scopes:
+        for scope in scopes:
             for number, span in enumerate(pairwise(edges[scope])):
                 old = self._parts.get((scope.id, number), _Part())
                 # An ended call may be in the previous versions, yet after the previous sum's end.
@@ -115,7 +103,9 @@ class SpendRecount:
                     change.subtract(old.nanos)
         self._parts, self._cursor = parts, os.urandom(8).hex()
         spend = {key: (n, self._expiries[_scope_and_period(key)]) for key, n in change.items() if n}
-        return SpendUpdate(self._cursor, kept, spend, [*ended])
+        return SyncUpdate(
+            draft.before, replace(draft.after, cursor=self._cursor), kept, spend, ended
+        )
 
     def _sum(
         self,

@@ -16,26 +16,6 @@ from tokenbook.model.call import BILLED, Call
 from tokenbook.model.merge import Row, release_record
 from tokenbook.model.periods import PACE_DAYS, day_start_ms, forecast_nanos, from_ms
 
-
-def rows_counted_at_hold(
-    store: Store, scope: BudgetScope, value: str | None, now_ms: int
-) -> list[Row]:
-    """This period's calls that count at their hold, in one allowance or, with None, in all."""
-    period = scope.period_at(now_ms)
-    rows = store.rows_with_assumed_spend(Query(since=period.first_day, zone=scope.zone))
-    covered = ((row, scope.allowance_of(row.call)) for row in rows)
-    return [
-        row for row, allowance in covered if allowance is not None and value in (None, allowance)
-    ]
-
-
-def release_holds(store: Store, rows: Iterable[Row]) -> list[Call]:
-    """Count these calls at their known cost in every budget. Call it inside `store.writing`."""
-    rows = list(rows)
-    store.add(map(release_record, rows))
-    return [row.call for row in rows]
-
-
 # The sums that count against a budget.
 USED_SUMS = ("cost_nanos", "assumed_nanos")
 
@@ -78,11 +58,8 @@ def budget_statuses(
     store: Store, settings: Settings, now_ms: int, held: Mapping[str, int] | None = None
 ) -> list[BudgetStatus]:
     """`held` comes from `Counters.held_amounts`."""
-    zone = settings.zone
-    return [
-        budget_status(store, BudgetScope(budget, zone), now_ms, held or {})
-        for budget in settings.budgets
-    ]
+    scopes = (BudgetScope(budget, settings.zone) for budget in settings.budgets)
+    return [budget_status(store, scope, now_ms, held or {}) for scope in scopes]
 
 
 def budget_status(
@@ -155,3 +132,20 @@ def burn_down(
         by_day[date.fromisoformat(str(day))] += sum(used)
     days = sorted(by_day)
     return list(zip(days, accumulate(by_day[day] for day in days), strict=True))
+
+
+def rows_counted_at_hold(
+    store: Store, scope: BudgetScope, value: str | None, now_ms: int
+) -> list[Row]:
+    """This period's calls that count at their hold, in one allowance or, with None, in all."""
+    period = scope.period_at(now_ms)
+    rows = store.rows_with_assumed_spend(Query(since=period.first_day, zone=scope.zone))
+    covered = ((row, scope.allowance_of(row.call)) for row in rows)
+    return [row for row, each in covered if each is not None and value in (None, each)]
+
+
+def release_holds(store: Store, rows: Iterable[Row]) -> list[Call]:
+    """Count these calls at their known cost in every budget. Call it inside `store.writing`."""
+    rows = list(rows)
+    store.add(map(release_record, rows))
+    return [row.call for row in rows]

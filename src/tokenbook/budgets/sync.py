@@ -13,10 +13,10 @@ from datetime import tzinfo
 from pathlib import Path
 from time import monotonic
 
-from tokenbook.budgets.counters import Claim, Counters, Hold, SyncState
+from tokenbook.budgets.counters import Claim, Counters, Hold, SyncState, SyncUpdate
 from tokenbook.budgets.file_counters import FileCounters
 from tokenbook.budgets.scope import BudgetScope, blocking_scopes
-from tokenbook.budgets.spend import SpendRecount, SpendRequest, read_logged_spend
+from tokenbook.budgets.spend import SpendRecount, read_logged_spend
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.location import location_of
 from tokenbook.ledger.opening import translate_sqlite_errors
@@ -47,6 +47,7 @@ _ANOTHER_LEDGER = (
 
 # Opens the store, with this home folder's journals ingested.
 OpenLedger = Callable[[], AbstractContextManager[Store]]
+_Scopes = dict[str, BudgetScope]
 
 
 def open_counters(home: Path, settings: Settings, has_background_sync: bool = False) -> Counters:
@@ -142,7 +143,7 @@ class CounterSync:
         budgets = self.counters.register_budgets(settings.blocking_budgets)
         scopes = {scope.id: scope for scope in blocking_scopes(budgets, zone)}
         if self._ledger_id is None:  # Local processes take turns through the ledger's write lock.
-            return self._step(open_ledger, scopes, zone, None)
+            return self._step(open_ledger, scopes, str(zone), None)
         before = self.sync_state()
         if not (self._may_sync(before, open_ledger) and self.counters.acquire_lease()):
             return False
@@ -153,7 +154,7 @@ class CounterSync:
                 return True
             try:
                 self._last_step_worked = False
-                self._last_step_worked = self._step(open_ledger, scopes, zone, before)
+                self._last_step_worked = self._step(open_ledger, scopes, str(zone), before)
                 return self._last_step_worked
             finally:  # After a failure too, since a ledger that hangs makes every step wait.
                 pause = min((monotonic() - began) * _PAUSE_FACTOR, _MAX_PAUSE_SECONDS)
@@ -184,11 +185,7 @@ class CounterSync:
             yield store
 
     def _step(
-        self,
-        open_ledger: OpenLedger,
-        scopes: dict[str, BudgetScope],
-        zone: tzinfo,
-        before: SyncState | None,
+        self, open_ledger: OpenLedger, scopes: _Scopes, zone: str, before: SyncState | None
     ) -> bool:
         """If `before` is None, the state is read under the ledger's write lock."""
         counters, is_local = self.counters, self._ledger_id is None
@@ -199,23 +196,20 @@ class CounterSync:
                 for call, claims in claims_in_flight(store, uncounted, time_ms):
                     hold = Hold(call.held_nanos or 0, 0)
                     counters.hold(call.id, call.time_ms, claims, hold, force=True)
+
                 holds = counters.hold_times()
                 stored = have_ended(store, holds)
                 orphaned_ms = time_ms - _ORPHAN_MS if is_local else 0
                 ended = [call for call, ms in holds.items() if stored.get(call, ms < orphaned_ms)]
-                counted = before.scope_ids if before.zone == str(zone) else frozenset()
-                request = SpendRequest(
-                    scopes.values(), before.cursor, counted, time_ms, holds, ended
-                )
+
+                after = SyncState(None, zone, frozenset(scopes), time_ms, self._ledger_id)
+                kept = before.scope_ids if before.zone == zone else frozenset()
+                update = SyncUpdate(before, after, kept, {}, ended)
                 if log:
-                    update = read_logged_spend(store, log, request)
+                    update = read_logged_spend(store, log, scopes.values(), update)
                 else:
-                    update = self._recount.read(store, request)
-                after = SyncState(
-                    update.cursor, str(zone), frozenset(scopes), time_ms, self._ledger_id
-                )
-                changes = update.kept_scope_ids, update.spend, update.replaced
-                if not counters.apply_sync(before, after, *changes):
+                    update = self._recount.read(store, scopes.values(), holds, update)
+                if not counters.apply_sync(update):
                     return False
             if not is_local:  # Locally, the journals' locks show when a process has died.
                 overdue = {call for call, ms in holds.items() if ms < time_ms - OVERDUE_MS}

@@ -52,7 +52,7 @@ class LazyLimits:
     def _enforcer(self) -> "BudgetEnforcer":
         from tokenbook.budgets.enforcer import BudgetEnforcer
 
-        return BudgetEnforcer(self._prices, is_tended=False)
+        return BudgetEnforcer(self._prices, has_background_sync=False)
 
     def covers(self, start: Call, tier: str | None) -> bool:
         return bool(self._prices.book.settings.budgets) and self._enforcer.covers(start, tier)

@@ -49,7 +49,7 @@ async def serving(
     authenticator: Authenticator | None = None,
 ) -> AsyncIterator[None]:
     """Serve calls until the block ends, and then let those in flight finish."""
-    enforcer = BudgetEnforcer(prices, is_tended=True)
+    enforcer = BudgetEnforcer(prices, has_background_sync=True)
     proxy = Proxy(
         settings,
         CallRecorder("proxy", journal, prices, enforcer, tags),

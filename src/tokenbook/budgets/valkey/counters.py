@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from itertools import islice
@@ -15,6 +15,7 @@ from tokenbook.budgets.counters import (
     Hold,
     Shortfall,
     SyncState,
+    SyncUpdate,
     allowance_value,
     find_shortfall,
 )
@@ -150,14 +151,8 @@ class ValkeyCounters:
         with suppress(LedgerError), as_ledger_errors(self._service):  # Otherwise it expires.
             take_lease(self._client, "follower", self, 0)
 
-    def apply_sync(
-        self,
-        before: SyncState,
-        after: SyncState,
-        kept_scope_ids: Collection[str],
-        spend: Mapping[str, tuple[int, int | None]],
-        ended: Collection[str],
-    ) -> bool:
+    def apply_sync(self, update: SyncUpdate) -> bool:
+        before, after, kept_scope_ids, spend, ended = update
         changes = dict(spend)
         for scope_id in after.scope_ids.difference(kept_scope_ids):
             for field, synced in self._scan(_FIGURES, f"l:{scope_id} *").items():
