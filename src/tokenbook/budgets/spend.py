@@ -33,7 +33,7 @@ def read_logged_spend(
     store: Store, log: SpendChanges, scopes: Collection[BudgetScope], draft: SyncUpdate
 ) -> SyncUpdate:
     """Call this under the ledger's write lock, so that no call can end meanwhile."""
-    cursor = log.mark()
+    cursor = log.cursor()
     kept = draft.kept_scope_ids if cursor and cursor == draft.before.cursor else frozenset()
     spend: dict[str, tuple[int, int | None]] = {}
     for scope in scopes:
@@ -50,7 +50,7 @@ def read_logged_spend(
     elif not cursor or log.are_waiting():
         # If the ledger's commit or the counters' update then fails, the cursors differ, and the
         # next sync counts everything again.
-        cursor = log.start_afresh()
+        cursor = log.restart()
     after = replace(draft.after, cursor=cursor)
     return draft._replace(after=after, kept_scope_ids=kept, spend=spend)
 

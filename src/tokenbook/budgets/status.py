@@ -11,7 +11,8 @@ from tokenbook.budgets.scope import SHARED, BudgetScope
 from tokenbook.config.sections import Budget
 from tokenbook.config.settings import Settings
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
+from tokenbook.ledger.records import RecordStore
 from tokenbook.model.call import BILLED, Call
 from tokenbook.model.merge import Row, release_record
 from tokenbook.model.periods import PACE_DAYS, day_start_ms, forecast_nanos, from_ms
@@ -55,7 +56,7 @@ class BudgetStatus(msgspec.Struct, frozen=True):
 
 
 def budget_statuses(
-    store: Store, settings: Settings, now_ms: int, held: Mapping[str, int] | None = None
+    store: CallReader, settings: Settings, now_ms: int, held: Mapping[str, int] | None = None
 ) -> list[BudgetStatus]:
     """`held` comes from `Counters.held_amounts`."""
     scopes = (BudgetScope(budget, settings.zone) for budget in settings.budgets)
@@ -63,7 +64,7 @@ def budget_statuses(
 
 
 def budget_status(
-    store: Store, scope: BudgetScope, now_ms: int, held: Mapping[str, int]
+    store: CallReader, scope: BudgetScope, now_ms: int, held: Mapping[str, int]
 ) -> BudgetStatus:
     period = scope.period_at(now_ms)
     allowances: dict[str, Allowance] = {}
@@ -99,7 +100,7 @@ def budget_status(
     )
 
 
-def pace_window(store: Store, recent: Query, now_ms: int) -> tuple[Query, int]:
+def pace_window(store: CallReader, recent: Query, now_ms: int) -> tuple[Query, int]:
     """The recent days that a forecast is based on, and their length. A new ledger has fewer."""
     today = from_ms(now_ms).astimezone(recent.zone).date()
     # Old imports and subscription use do not show that spending had begun.
@@ -112,7 +113,7 @@ def pace_window(store: Store, recent: Query, now_ms: int) -> tuple[Query, int]:
     return window, now_ms - day_start_ms(since, recent.zone)
 
 
-def _recent_spend(store: Store, scope: BudgetScope, now_ms: int) -> tuple[Counter[str], int]:
+def _recent_spend(store: CallReader, scope: BudgetScope, now_ms: int) -> tuple[Counter[str], int]:
     window, length_ms = pace_window(store, Query(scope.dimensions, zone=scope.zone), now_ms)
     recent: Counter[str] = Counter()
     for value, _, (nanos,) in scope.allowances_in(store.sums(window, ("cost_nanos",)).items()):
@@ -121,7 +122,7 @@ def _recent_spend(store: Store, scope: BudgetScope, now_ms: int) -> tuple[Counte
 
 
 def burn_down(
-    store: Store, scope: BudgetScope, value: str | None, now_ms: int
+    store: CallReader, scope: BudgetScope, value: str | None, now_ms: int
 ) -> list[tuple[date, int]]:
     """An allowance's cumulative use at the end of each day of this period that had any."""
     period, per = scope.period_at(now_ms), scope.budget.per
@@ -135,7 +136,7 @@ def burn_down(
 
 
 def rows_counted_at_hold(
-    store: Store, scope: BudgetScope, value: str | None, now_ms: int
+    store: RecordStore, scope: BudgetScope, value: str | None, now_ms: int
 ) -> list[Row]:
     """This period's calls that count at their hold, in one allowance or, with None, in all."""
     period = scope.period_at(now_ms)
@@ -144,7 +145,7 @@ def rows_counted_at_hold(
     return [row for row, each in covered if each is not None and value in (None, each)]
 
 
-def release_holds(store: Store, rows: Iterable[Row]) -> list[Call]:
+def release_holds(store: RecordStore, rows: Iterable[Row]) -> list[Call]:
     """Count these calls at their known cost in every budget. Call it inside `store.writing`."""
     rows = list(rows)
     store.add(map(release_record, rows))

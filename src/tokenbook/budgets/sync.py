@@ -227,7 +227,7 @@ class CounterSync:
 def _stop_logging_spend(open_ledger: OpenLedger) -> None:
     """With no counters to read the log, it would grow for ever."""
     with open_ledger() as store:
-        if (log := store.spend_changes) and log.mark():
+        if (log := store.spend_changes) and log.cursor():
             with store.writing():
                 log.stop()
 

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from tokenbook.importers.agents.log import LoggedCall
 from tokenbook.importers.exports import ExportedCall
 from tokenbook.importers.lines import ParsedLine
+from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.rows import RepriceEntry
-from tokenbook.ledger.store import Store
 from tokenbook.model.call import Call
 from tokenbook.model.usage import SETTLED
 
 
-def _supersede_stored(store: Store, records: list[Call]) -> list[Call]:
+def _supersede_stored(store: RecordStore, records: list[Call]) -> list[Call]:
     """Let a second import of bare responses correct the options that the first was given.
 
     A record that contradicts the stored one gets a higher revision. Call it inside `Store.writing`.
@@ -84,7 +84,7 @@ class ImportBatch:
 
     def __init__(
         self,
-        store: Store,
+        store: RecordStore,
         price: Callable[[Iterable[LoggedCall]], list[Call]],
         outcome: ImportOutcome,
         has_overrides: bool,

@@ -22,7 +22,7 @@ from tokenbook.importers.inputs import InputPath
 from tokenbook.importers.lines import AgentLogState, LineReader, has_usage, is_unfinished
 from tokenbook.importers.responses import ResponseImporter
 from tokenbook.ledger.bookmarks import OccurrenceCounter, find_bookmark, save_bookmark
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.records import RecordStore
 from tokenbook.model.call import BILLED, SUBSCRIPTION
 from tokenbook.model.errors import InputError
 from tokenbook.pricing.book import PriceBook
@@ -55,7 +55,7 @@ class FileImporter:
     def __init__(
         self,
         home: Path,
-        store: Store,
+        store: RecordStore,
         book: PriceBook,
         options: ImportOptions,
         listener: ImportListener,

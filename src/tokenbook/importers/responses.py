@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.records import RecordStore
 from tokenbook.metering.finished import digest, number_repeats
 from tokenbook.metering.response_only import CallContext, Overrides, ResponseOnlyMeter
 from tokenbook.model.call import Call
@@ -82,7 +82,7 @@ class ResponseImporter:
         self._batch_providers.update(each.provider for each in records if each.tier == "batch")
         return records
 
-    def settled_jobs(self, store: Store, file_name: str) -> list[Call]:
+    def settled_jobs(self, store: RecordStore, file_name: str) -> list[Call]:
         """Return records that settle the pending batch jobs named in the file's name.
 
         Call it at the end of each file, and store the records only if no line was rejected.

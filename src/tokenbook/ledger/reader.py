@@ -84,15 +84,15 @@ class CallReader(ABC):
         return {row[:width]: row[width + 1 :] for row in self.fetch(sql, builder) if row[width]}
 
     def spend(self, query: Query, without: Collection[str] = ()) -> dict[Group, int]:
-        """What budgets count: costs and assumed spend, but for the calls with these ids."""
+        """Return cost plus assumed spend, as budgets count it, skipping the ids in `without`."""
         measures = "cost_nanos", "assumed_nanos"
         if without:
             builder = self.sql_builder(query.zone)
             sql = builder.sums(query, measures, f"id NOT {builder.among(without)}")
-            found = self._fetch_sums(sql, builder, len(query.by))
+            groups = self._fetch_sums(sql, builder, len(query.by))
         else:
-            found = self.sums(query, measures)
-        return {group: sum(nanos) for group, nanos in found.items()}
+            groups = self.sums(query, measures)
+        return {group: sum(nanos) for group, nanos in groups.items()}
 
     @abstractmethod
     def top(self, query: Query, limit: int, order: str = "cost_nanos") -> dict[Group, Totals]:

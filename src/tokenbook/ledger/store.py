@@ -46,17 +46,17 @@ class Maintenance(ABC):
 
 
 class SpendChanges(Protocol):
-    """How spend has changed since limits last caught up with it."""
+    """The changes of spend since the budget counters were last synced."""
 
-    def mark(self) -> str | None:
-        """Names the moment that the changes are since. None while none are kept."""
+    def cursor(self) -> str | None:
+        """Identify the point at which the log starts. Return None if no log is being kept."""
 
     def are_waiting(self) -> bool: ...
 
     def totals(self, by: tuple[str, ...], zone: tzinfo) -> dict[Group, int]: ...
 
-    def start_afresh(self) -> str:
-        """Forget the changes so far, and return the mark of this moment."""
+    def restart(self) -> str:
+        """Clear the log, and return its new cursor."""
 
     def stop(self) -> None: ...
 
@@ -67,7 +67,7 @@ class Store(RecordStore, BillStore, Maintenance):
     @property
     @abstractmethod
     def spend_changes(self) -> SpendChanges | None:
-        """None for a shared store."""
+        """The log of changes, or None for a shared store, which has no transaction to log in."""
 
     def add(self, records: Iterable[Call]) -> WriteResult:
         records, imported, pruned = list(records), 0, 0

@@ -7,8 +7,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account, ProviderSettings, Settings, is_loopback
-from tokenbook.ledger.bills import totals_and_days
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.bills import BillStore, totals_and_days
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.model.periods import now_ms
@@ -74,7 +73,7 @@ def _billing_settings(settings: Settings, account: Account) -> ProviderSettings:
     )
 
 
-def days_to_refresh(store: Store, account: Account) -> Iterator[tuple[date, date]]:
+def days_to_refresh(store: BillStore, account: Account) -> Iterator[tuple[date, date]]:
     """Yield the periods that a scheduled fetch should read, both ends inclusive.
 
     They cover last month and this one, which providers still revise. They skip days for which the

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tokenbook.budgets.status import pace_window
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import day_start_ms, forecast_nanos, from_ms, period_days, to_ms
@@ -117,7 +117,7 @@ class MonthOutlook(msgspec.Struct, frozen=True):
     forecast_nanos: int | None
 
 
-def month_outlook(store: Store, query: Query, now_ms: int) -> MonthOutlook:
+def month_outlook(store: CallReader, query: Query, now_ms: int) -> MonthOutlook:
     """Return the outlook for the calls that match the query's filters. Its dates are ignored."""
 
     query = replace(query, end_ms=None)
@@ -145,7 +145,7 @@ def change_nanos(before: ReportLine, after: ReportLine) -> int | None:
     return None if was is None or now is None else now - was
 
 
-def period_before(store: Store, query: Query, now_ms: int) -> PeriodTotal | None:
+def period_before(store: CallReader, query: Query, now_ms: int) -> PeriodTotal | None:
     """Total the period that `explain` would compare with the query's, if there is one."""
     if (
         not query.since

@@ -1,4 +1,4 @@
-"""Why spend changed between two periods, in parts that add up to the change."""
+"""Explains why spend changed between two periods, in components that add up to the change."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ from tokenbook.reports.explain_causes import PRICE_DIMENSIONS, ActivityReader, c
 from tokenbook.reports.report import ReportFigures, ReportLine, pruning_notes, sum_totals
 
 DRIVERS = 5
-# Each part's title, and its causes with theirs.
+# Each component's title, and the label of each cause within it.
 COMPONENTS = {
     "volume": ("Call volume", {"days": "length of the period", "calls": "calls a day"}),
     "tokens_per_call": (
@@ -119,14 +119,14 @@ def explain(
         pruned = dict.fromkeys(note for query in queries for note in pruning_notes(store, query))
     before, after = (sum_totals(totals.values()) for totals in used)
     earlier, later = (max(length // timedelta(seconds=1), 1) for length in comparison.lengths)
-    # With nothing to stretch, or nothing left of it, the lengths explain nothing.
+    # If the later period has no calls, the lengths of the periods explain nothing.
     stretch = Fraction(later, earlier) if after.totals.calls else Fraction(1)
     by_feature: dict[object, Counter[str]] = defaultdict(Counter)
     total: Counter[str] = Counter()
-    for work in {*old, *new}:
-        found = causes(old[work], new[work], stretch)
-        by_feature[work[0]].update(found)
-        total.update(found)
+    for key in {*old, *new}:
+        by_cause = causes(old[key], new[key], stretch)
+        by_feature[key[0]].update(by_cause)
+        total.update(by_cause)
     periods = _period(queries[0], before), _period(queries[1], after)
     notes = _notes(*periods, from_ms(first_ms).astimezone(queries[1].zone).date())
     return Explanation(
@@ -168,7 +168,7 @@ def _drivers(
         for group in {*old, *new}
         if (change := new.get(group, _NO_SPEND)[0] - old.get(group, _NO_SPEND)[0])
     }
-    found = []
+    drivers = []
     for group in heapq.nsmallest(limit, changes, lambda key: (-abs(changes[key]), str(key[0]))):
         (name,) = group
         lines = [
@@ -179,8 +179,8 @@ def _drivers(
         parts = {part.name: part.change_usd for part in _parts(by_name[name])} if by_name else {}
         before, after = (optional_usd(line.cost_nanos) for line in lines)
         costs = before, after, usd(changes.pop(group))
-        found.append(ChangeDriver(None if name is None else str(name), *costs, not_priced, parts))
-    return found, usd(sum(changes.values()))
+        drivers.append(ChangeDriver(None if name is None else str(name), *costs, not_priced, parts))
+    return drivers, usd(sum(changes.values()))
 
 
 def _notes(before: ExplainedPeriod, after: ExplainedPeriod, first_day: date) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The price book as people ask about it: a model's rates, and what a workload would cost."""
+"""Looks up a model's rates in the price book, and prices an example call."""
 
 from collections.abc import Iterable, Iterator
 from datetime import date
@@ -22,11 +22,13 @@ _MAKERS = [provider.name for provider in PROVIDERS.values() if provider.models]
 
 
 class ListedPrice(msgspec.Struct, frozen=True):
+    """One model's rates at one provider, for a period."""
+
     provider: str
     model: str
     since: date | None
     until: date | None
-    # The UTC hours of each day that it is for, as "01:00-04:00".
+    # The UTC hours of each day in which it applies, as "01:00-04:00".
     hours: str | None
     rates: dict[str, Decimal]
     # By the number of prompt tokens above which they apply.
@@ -39,30 +41,30 @@ class ListedPrice(msgspec.Struct, frozen=True):
 def search_prices(
     book: PriceBook, text: str, provider: str | None, day: date | None
 ) -> list[ListedPrice]:
-    """The prices in force on a day; with no day, those of every day."""
+    """Find the prices that apply on a day. With no day, find those of every day."""
     if provider and provider not in (names := providers_in(book)):
         raise InputError(f"There is no provider {provider!r}. {suggest(provider, names)}")
     wanted = text.lower()
-    found: list[ListedPrice] = []
+    prices: list[ListedPrice] = []
     for name in [provider] if provider else _providers(book):
         models = {model: cards for model, cards in _models(book, name) if wanted in model}
         for model, cards in models.items():
-            # Some names in the list are labels that no reply uses, and so find nothing.
+            # Some listed names are labels that no response uses, so a lookup finds nothing.
             listed = [PriceMatch(card, model, name, model) for card in reversed(cards)]
             offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, model) or listed
-            found += _prices(name, model, offers, day)
-        if wanted and not models:  # A dated snapshot or an alias is no part of any listed name.
+            prices += _prices(name, model, offers, day)
+        if wanted and not models:  # It may be a dated snapshot or an alias of a listed name.
             offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, wanted)
             if name != "*":
                 offers = [o for o in offers if o.provider == name and not o.is_for_any_provider]
-            found += _prices(name, wanted, offers, day)
-    return found
+            prices += _prices(name, wanted, offers, day)
+    return prices
 
 
 def prices_in_use(
     book: PriceBook, models: Iterable[tuple[str, str]], day: date | None
 ) -> list[ListedPrice]:
-    """Of each provider and model, as calls name them."""
+    """Return the prices of these providers and models, named as they are on calls."""
     return [
         price
         for provider, model in models
@@ -96,7 +98,7 @@ def _models(book: PriceBook, provider: str) -> Iterator[tuple[str, tuple[RateCar
 def _prices(
     provider: str, model: str, offers: list[PriceMatch], day: date | None
 ) -> list[ListedPrice]:
-    """A card ends where the next one that takes precedence begins."""
+    """List a model's prices over time. Each ends when one that takes precedence begins."""
     periods: list[tuple[ListedPrice, list[PriceMatch]]] = []
     for index, offer in enumerate(offers):
         card = offer.card
@@ -110,7 +112,7 @@ def _prices(
         if later and price == replace(
             later, since=price.since, until=price.until, tiers=price.tiers
         ):
-            # Only a tier's rates changed, which is no new price.
+            # Only a tier's rates changed, which does not count as a new price.
             periods[-1] = replace(later, since=price.since), [*periods[-1][1], offer]
         else:
             periods.append((price, [offer]))
@@ -141,6 +143,8 @@ def _price(provider: str, model: str, offer: PriceMatch, until_ms: int | None) -
 
 
 class Workload(msgspec.Struct, frozen=True):
+    """The token counts and tier of an example call."""
+
     input_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -162,18 +166,18 @@ class Workload(msgspec.Struct, frozen=True):
 def cost_of_one_call(
     book: PriceBook, name: str, workload: Workload, time_ms: int
 ) -> tuple[str, str, Cost]:
-    """`name` is a model, or provider/model. Returns the provider and model that were meant."""
+    """Price a call to `name`, a model or provider/model, and return which ones were meant."""
     provider, _, model = name.partition("/")
     known = {account.provider.name for account in book.settings.accounts()}
     candidates = (
         [(provider, model)] if model and provider in known else [(p, name) for p in _MAKERS]
     )
     for provider, model in candidates:
-        bill = PricingInput(
+        pricing = PricingInput(
             workload.items(), "final", model, time_ms, PricingTerms(provider, workload.tier)
         )
-        if book.tariffs(model, bill):
-            return provider, model, book.cost(bill)
+        if book.tariffs(model, pricing):
+            return provider, model, book.cost(pricing)
     raise InputError(
         f"There is no price for {name!r} on that day. Name its host, as in groq/{name}, "
         "or look for it with `tokenbook prices TEXT`."

@@ -1,4 +1,4 @@
-"""Totals by any grouping, each saying how sure it is."""
+"""Totals by any grouping, with notes on how certain they are."""
 
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
@@ -23,21 +23,21 @@ SUMMARIES_NOTE = (
 
 
 def pruning_notes(store: CallReader, query: Query) -> Iterator[str]:
-    """Where the query's totals are not what they were before pruning."""
+    """Yield a note for each way in which pruning may have changed the query's totals."""
     named = [c for c in query.where if c.dimension in ("user", "session") or _is_tag(c)]
-    is_cut = any(ms % SLOT_MS for ms in (query.start_ms, query.end_ms or 0))
-    if not (named or is_cut) or not store.has_summaries(query):
+    splits_a_slot = any(ms % SLOT_MS for ms in (query.start_ms, query.end_ms or 0))
+    if not (named or splits_a_slot) or not store.has_summaries(query):
         return
     others = [condition for condition in query.where if condition not in named]
     for condition in named:
         name = condition.dimension
         forgotten = replace(query, by=(), where=(*others, Filter(name, (PRUNED,))))
-        if PRUNED not in condition.values and (found := store.sums(forgotten, ("calls",))):
-            fate = "counted here, and some may not belong"
-            fate = fate if condition.exclude else "left out here, and some may belong"
-            (calls,) = found[()]
-            yield f"The {name} of {calls:,} pruned calls is no longer known. They are {fate}."
-    if is_cut and query.end_ms:
+        if PRUNED not in condition.values and (sums := store.sums(forgotten, ("calls",))):
+            effect = "counted here, and some may not belong"
+            effect = effect if condition.exclude else "left out here, and some may belong"
+            (calls,) = sums[()]
+            yield f"The {name} of {calls:,} pruned calls is no longer known. They are {effect}."
+    if splits_a_slot and query.end_ms:
         edge = query.end_ms - query.end_ms % SLOT_MS
         if store.has_summaries(Query(start_ms=edge, end_ms=query.end_ms)):
             yield (
@@ -207,9 +207,9 @@ def _subscription_notes(total: ReportFigures) -> Iterator[str]:
 def _free_notes(store: CallReader, query: Query, total: Totals) -> Iterator[str]:
     if not total.free_calls:
         return
-    worth = f", worth ${usd_text(total.free_nanos)} at list prices" if total.free_nanos else ""
-    yield f"Free, and not in the cost: {total.free_calls:,} calls{worth}."
-    by_provider = store.totals(msgspec.structs.replace(query, by=("provider",)))
+    value = f", with a list value of ${usd_text(total.free_nanos)}" if total.free_nanos else ""
+    yield f"Free, and not in the cost: {total.free_calls:,} calls{value}."
+    by_provider = store.totals(replace(query, by=("provider",)))
     for provider in PROVIDERS.values():
         if provider.free_tier_warning and by_provider.get((provider.name,), Totals()).free_calls:
             yield provider.free_tier_warning

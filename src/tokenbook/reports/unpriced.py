@@ -8,7 +8,7 @@ import msgspec
 
 from tokenbook.config.prices import Rates
 from tokenbook.ledger.query import Filter, Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import SUBSCRIPTION, Call
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.tariff import BILLED_AS
@@ -66,7 +66,7 @@ class UnpricedModel(msgspec.Struct, frozen=True):
     is_priced_now: bool
 
 
-def find_pricing_problems(store: Store, book: PriceBook) -> PricingProblems:
+def find_pricing_problems(store: CallReader, book: PriceBook) -> PricingProblems:
     """Read every call that is not fully priced, and group the calls by cause."""
     unpriced: dict[tuple[str, str], MissingRates] = {}
     repriceable = 0
@@ -97,7 +97,7 @@ def find_pricing_problems(store: Store, book: PriceBook) -> PricingProblems:
     )
 
 
-def top_unpriced_models(store: Store, book: PriceBook) -> list[UnpricedModel]:
+def top_unpriced_models(store: CallReader, book: PriceBook) -> list[UnpricedModel]:
     """Return the models with the most calls that lack a rate, reading only their latest calls."""
     query, models = Query(("provider", "model"), LACKS_A_RATE), []
     for group, totals in store.top(query, _MAX_MODELS, "calls").items():

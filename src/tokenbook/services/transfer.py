@@ -13,7 +13,7 @@ from tokenbook.importers.bookmark import ImportOptions
 from tokenbook.importers.exports import export_line
 from tokenbook.importers.files import FileImporter, ImportListener
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.transfer import dump_rows
 from tokenbook.model.call import PUBLIC_FIELDS, Call
 from tokenbook.model.usage import SETTLED
@@ -64,7 +64,7 @@ def export_calls(
     return [*notes, *pruning_notes(store, query)]
 
 
-def export_lines(store: Store, query: Query) -> Generator[dict[str, Any], None, None]:
+def export_lines(store: RecordStore, query: Query) -> Generator[dict[str, Any], None, None]:
     """Yield one JSON object for each call, in the form that `import` restores."""
     # Settled batch jobs have no line of their own, so each line waits for those that follow it.
     previous = None
@@ -81,7 +81,7 @@ def export_lines(store: Store, query: Query) -> Generator[dict[str, Any], None, 
         yield export_line(*previous, settled)
 
 
-def _export_focus(store: Store, query: Query, file: TextIO) -> list[str]:
+def _export_focus(store: RecordStore, query: Query, file: TextIO) -> list[str]:
     omitted = focus.OmittedCalls()
     print_csv_values(focus.COLUMNS, focus.focus_rows(store.calls(query), omitted), file)
     notes = (

@@ -1,4 +1,4 @@
-"""How spend has changed since limits last caught up with it, so that they need not count again."""
+"""Logs each change of spend, so that budget counters can be synced without recounting."""
 
 import os
 import sqlite3
@@ -16,16 +16,18 @@ _COLUMNS = (
 
 
 class SpendLog:
+    """Implements `SpendChanges`. Changes are logged only while there is a cursor."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
 
-    def mark(self) -> str | None:
-        found = self._db.execute("SELECT mark FROM spend_follower").fetchone()
-        return str(found[0]) if found else None
+    def cursor(self) -> str | None:
+        row = self._db.execute("SELECT mark FROM spend_follower").fetchone()
+        return str(row[0]) if row else None
 
-    def note(self, sign: int, condition: str, value: str | int) -> None:
-        """Keep the coming or going of the rows where `condition` holds of :value."""
-        if self.mark():
+    def record(self, sign: int, condition: str, value: str | int) -> None:
+        """Log the rows that match `condition` as added, or with a `sign` of -1, as removed."""
+        if self.cursor():
             self._db.execute(
                 f"INSERT INTO spend_changes SELECT {_COLUMNS}, {sign} * ({_NANOS}) FROM call_rows "
                 f"WHERE {condition} AND billing = '{BILLED}' AND {_NANOS} != 0",
@@ -36,18 +38,18 @@ class SpendLog:
         return bool(self._db.execute("SELECT 1 FROM spend_changes LIMIT 1").fetchone())
 
     def totals(self, by: tuple[str, ...], zone: tzinfo) -> dict[Group, int]:
-        statement = SqliteBuilder(zone)
-        groups = [statement.column(dimension) for dimension in by]
+        builder = SqliteBuilder(zone)
+        groups = [builder.column(dimension) for dimension in by]
         sql = f"SELECT {', '.join([*groups, 'ifnull(sum(nanos), 0)'])} FROM spend_changes"
         if groups:
             sql += f" GROUP BY {', '.join(groups)}"
-        return {row[:-1]: row[-1] for row in self._db.execute(sql, statement.parameters)}
+        return {row[:-1]: row[-1] for row in self._db.execute(sql, builder.parameters)}
 
-    def start_afresh(self) -> str:
+    def restart(self) -> str:
         self.stop()
-        new_mark = os.urandom(8).hex()
-        self._db.execute("INSERT INTO spend_follower VALUES (?)", (new_mark,))
-        return new_mark
+        cursor = os.urandom(8).hex()
+        self._db.execute("INSERT INTO spend_follower VALUES (?)", (cursor,))
+        return cursor
 
     def stop(self) -> None:
         self._db.execute("DELETE FROM spend_changes")

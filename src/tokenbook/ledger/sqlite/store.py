@@ -196,7 +196,7 @@ class SqliteStore(SqliteBills, SqliteReader, Store):
         daily_rollups.count_calls(self.db, sign, calls, condition, value)
         hourly_rollups.count_charges(self.db, sign, calls)
         hourly_rollups.count_slots(self.db, sign, calls)
-        self.spend_changes.note(sign, condition, value)
+        self.spend_changes.record(sign, condition, value)
 
     def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
         sql = f"SELECT mark, detail FROM pruned_marks WHERE mark {IN_LIST}"

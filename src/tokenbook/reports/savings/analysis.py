@@ -10,9 +10,7 @@ from enum import IntEnum
 import msgspec
 
 from tokenbook.reports.savings import caching_rules, usage_rules
-from tokenbook.reports.savings.caching_rules import (
-    PREFIXES,
-)
+from tokenbook.reports.savings.caching_rules import PREFIXES
 from tokenbook.reports.savings.calls import WINDOW_MS, AnalyzedCall
 from tokenbook.reports.savings.scenarios import (
     WRITE_KINDS,

@@ -1,4 +1,4 @@
-"""Which model dominates, what each lever would save, and what caching has saved."""
+"""Builds the savings report: the top models, what each rule would save, and what caching saved."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,6 +48,9 @@ from tokenbook.reports.savings.result import (
 )
 from tokenbook.reports.savings.scenarios import SavingRule
 
+_SHORT_HISTORY_DAYS = 7
+_PRUNED_NOTE = "Some calls of this period are pruned. No saving can be found in their summaries."
+# A provider, a model, a feature and a detail.
 _Key = tuple[str, str | None, str | None, str | None]
 
 
@@ -61,72 +64,63 @@ def _sum(amounts: Iterable[Decimal]) -> Decimal:
 
 
 def rank_findings(
-    cells: list[SavingSum], days: int, asked: Sequence[Filter]
+    sums: list[SavingSum], days: int, filters: Sequence[Filter]
 ) -> list[SavingFinding]:
-    """Largest first."""
-    by_lever: dict[str, Counter[tuple[str | None, ...]]] = defaultdict(Counter)
-    for cell in cells:
-        by_lever[cell.rule][cell.provider, cell.model, cell.feature] += cell.nanos
-    caching, unread, fees = (by_lever[n] for n in (PREFIXES.name, UNREAD_WRITES.name, CACHE_FEES))
-    sums: dict[str, dict[_Key, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
-    for cell in cells:
-        group, name = (cell.provider, cell.model, cell.feature), cell.rule
+    """Turn the sums into findings, largest first."""
+    by_rule: dict[str, Counter[tuple[str | None, ...]]] = defaultdict(Counter)
+    for each in sums:
+        by_rule[each.rule][each.provider, each.model, each.feature] += each.nanos
+    caching, unread, fees = (by_rule[n] for n in (PREFIXES.name, UNREAD_WRITES.name, CACHE_FEES))
+    merged: dict[str, dict[_Key, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
+    for each in sums:
+        group, name = (each.provider, each.model, each.feature), each.rule
         if name == UNREAD_WRITES.name and unread[group] * 100 < fees[group] * MOSTLY_UNREAD_PERCENT:
             name = SOME_UNREAD_WRITES.name
-        if cell.case is CachingCase.ALWAYS or (cell.case is CachingCase.CACHED) == (
-            caching[group] > 0
-        ):
-            total = sums[name][*group, cell.detail]
-            total[0] += cell.calls
-            total[1] += cell.nanos
-    levers = (lever for lever in (*RULES, SOME_UNREAD_WRITES) if sums[lever.name])
-    found = [_finding(lever, sums[lever.name], days, asked) for lever in levers]
-    return sorted(found, key=lambda finding: finding.saved_usd, reverse=True)
+        case = CachingCase.CACHED if caching[group] > 0 else CachingCase.UNCACHED
+        if each.case in (CachingCase.ALWAYS, case):
+            total = merged[name][*group, each.detail]
+            total[0] += each.calls
+            total[1] += each.nanos
+    rules = (rule for rule in (*RULES, SOME_UNREAD_WRITES) if merged[rule.name])
+    findings = [_finding(rule, merged[rule.name], days, filters) for rule in rules]
+    return sorted(findings, key=lambda finding: finding.saved_usd, reverse=True)
 
 
 def _finding(
-    lever: SavingRule, sums: dict[_Key, list[int]], days: int, asked: Sequence[Filter]
+    rule: SavingRule, sums: dict[_Key, list[int]], days: int, filters: Sequence[Filter]
 ) -> SavingFinding:
-    sources = [
-        SavingSource(
-            *key, calls, usd(nanos), _monthly_usd(nanos, days), _where(lever, [key], asked)
-        )
-        for key, (calls, nanos) in sorted(
-            sums.items(), key=lambda item: (-item[1][1], str(item[0]))
-        )
-    ]
+    sources = []
+    for key, (calls, nanos) in sorted(sums.items(), key=lambda item: (-item[1][1], str(item[0]))):
+        amounts = usd(nanos), _monthly_usd(nanos, days)
+        sources.append(SavingSource(*key, calls, *amounts, _where(rule, [key], filters)))
     top = sources[0]
     return SavingFinding(
-        lever.name,
-        lever.title,
-        lever.certainty,
+        rule.name,
+        rule.title,
+        rule.certainty,
         sum(source.calls for source in sources),
         _sum(source.saved_usd for source in sources),
         _sum(source.monthly_usd for source in sources),
-        lever.next_step(top.provider, top.model or "", top.detail),
-        list(lever.assumptions),
-        _where(lever, sums, asked),
+        rule.next_step(top.provider, top.model or "", top.detail),
+        list(rule.assumptions),
+        _where(rule, sums, filters),
         sources,
     )
 
 
-def _where(lever: SavingRule, keys: Iterable[_Key], asked: Sequence[Filter]) -> list[str]:
-    columns = zip((*SUM_FIELDS, lever.detail_field), zip(*keys, strict=True), strict=True)
+def _where(rule: SavingRule, keys: Iterable[_Key], filters: Sequence[Filter]) -> list[str]:
+    columns = zip((*SUM_FIELDS, rule.detail_field), zip(*keys, strict=True), strict=True)
     own = {name: sorted({value or "" for value in values}) for name, values in columns if name}
-    # Two conditions on one field would widen the list, and ours is the narrower.
+    # Two conditions on one field would widen the list, so keep only the finding's narrower one.
     return [
         *(f"{name}={value}" for name, values in own.items() for value in values),
         *(
             f"{condition.dimension}{'!=' if condition.exclude else '='}{value}"
-            for condition in asked
+            for condition in filters
             if condition.dimension not in own
             for value in condition.values
         ),
     ]
-
-
-_SHORT_HISTORY_DAYS = 7
-_PRUNED_NOTE = "Some calls of this period are pruned. No saving can be found in their summaries."
 
 
 def build_savings(
@@ -143,34 +137,34 @@ def build_savings(
     query = Query(("model",), query.where, since, until, query.zone)
     pruned = []
     if store.has_summaries(query):
-        # Whole days of summaries would thin out every saving.
+        # Start after the pruned days, which would dilute every saving.
         kept = store.time_span(replace(query, by=(), where=(NOT_SUMMARIES,)))
         since = from_ms(kept[0]).astimezone(query.zone).date() if kept else since
         query, pruned = replace(query, since=since), [_PRUNED_NOTE]
     report = build_report(store, query, prices.catalog)
 
-    # The days before the first billed call and those still to come say nothing of a month.
+    # Scale only from days with data: not those before the first billed call, or in the future.
     span = store.time_span(Query(where=(ONLY_BILLED,))) or (now_ms, now_ms)
     began, ended = (from_ms(ms).astimezone(query.zone).date() for ms in span)
     first = min(max(since, began), until)
     last = max(min(until, max(today, ended)), first)
     days = (last - first).days + 1
 
-    cells: list[SavingSum] = []
+    sums: list[SavingSum] = []
     if report.rows:
-        on_cells = [c for c in query.where if c.dimension in SUM_FIELDS]
-        on_calls = replace(query, where=tuple(c for c in query.where if c not in on_cells))
-        cells = list(sums_for_days(store, prices, on_calls, (first, last), cache_folder, now_ms))
-        for condition in on_cells:
-            cells = [cell for cell in cells if _keeps(condition, cell)]
+        on_sums = [c for c in query.where if c.dimension in SUM_FIELDS]
+        on_calls = replace(query, where=tuple(c for c in query.where if c not in on_sums))
+        sums = list(sums_for_days(store, prices, on_calls, (first, last), cache_folder, now_ms))
+        for condition in on_sums:
+            sums = [each for each in sums if _matches(condition, each)]
 
     def nanos_of(name: str) -> int:
-        return sum(cell.nanos for cell in cells if cell.rule == name)
+        return sum(each.nanos for each in sums if each.rule == name)
 
-    total, findings = report.total, rank_findings(cells, days, query.where)
+    total, findings = report.total, rank_findings(sums, days, query.where)
     models = [ModelFigures(row["model"], **asdict(row.figures)) for row in report.rows]
     reads, fees = nanos_of(CACHE_READS), nanos_of(CACHE_FEES)
-    not_repriced = sum(cell.calls for cell in cells if cell.rule == NOT_REPRICED)
+    not_repriced = sum(each.calls for each in sums if each.rule == NOT_REPRICED)
     best = min(findings, key=lambda f: f.certainty == "changes_answers", default=None)
     return Savings(
         since,
@@ -183,12 +177,7 @@ def build_savings(
         *_top_models(models),
         best.lever if best else None,
         findings,
-        {
-            certainty: MonthlySaving(
-                _sum(f.monthly_usd for f in findings if f.certainty == certainty)
-            )
-            for certainty in HEADINGS
-        },
+        {certainty: _monthly_saving(findings, certainty) for certainty in HEADINGS},
         CacheEffect(usd(reads), usd(fees), usd(reads - fees)),
         total.not_priced,
         not_repriced,
@@ -196,8 +185,12 @@ def build_savings(
     )
 
 
-def _keeps(condition: Filter, cell: SavingSum) -> bool:
-    return ((getattr(cell, condition.dimension) or "") in condition.values) != condition.exclude
+def _monthly_saving(findings: list[SavingFinding], certainty: str) -> MonthlySaving:
+    return MonthlySaving(_sum(f.monthly_usd for f in findings if f.certainty == certainty))
+
+
+def _matches(condition: Filter, saving: SavingSum) -> bool:
+    return ((getattr(saving, condition.dimension) or "") in condition.values) != condition.exclude
 
 
 def _top_models(models: list[ModelFigures]) -> tuple[ModelCost | None, ModelTokens | None]:
@@ -213,11 +206,13 @@ def _notes(totals: ReportFigures, first: date, last: date, not_repriced: int) ->
     days = (last - first).days + 1
     period = f"the one day {first}" if days == 1 else f"the {days} days from {first} to {last}"
     scaling = "" if days == MONTH_DAYS else f", times {MONTH_DAYS}/{days}"
-    rough = " So short a history is a rough guide." if days < _SHORT_HISTORY_DAYS else ""
+    rough = (
+        " With so little history, this is only a rough guide." if days < _SHORT_HISTORY_DAYS else ""
+    )
     yield f"A month is {period}{scaling}, at the rates of each call's own day.{rough}"
-    if unsure := totals.not_priced:
+    if not_priced := totals.not_priced:
         yield (
-            f"Not priced: {unsure:,} of {totals.calls:,} calls. No saving rests on a guessed "
+            f"Not priced: {not_priced:,} of {totals.calls:,} calls. No saving uses an estimated "
             "rate, so there may be more to save. `tokenbook doctor` gives the reasons."
         )
     else:
@@ -225,5 +220,5 @@ def _notes(totals: ReportFigures, first: date, last: date, not_repriced: int) ->
     if not_repriced:
         yield (
             f"Not repriced: {not_repriced:,} of {totals.calls:,} calls, whose cost was stated by "
-            "the host, has several parts, or waits for `tokenbook reprice`."
+            "the provider, has several parts, or needs `tokenbook reprice`."
         )

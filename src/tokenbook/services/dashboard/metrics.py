@@ -6,7 +6,7 @@ from tokenbook.budgets.status import BudgetStatus
 from tokenbook.ledger.ingest import calls_in_flight, unstored_bytes
 from tokenbook.ledger.opening import open_store
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.store import Store
+from tokenbook.ledger.records import RecordStore
 from tokenbook.reports.report import ReportLine, sum_totals
 from tokenbook.services.budgets import current_statuses
 from tokenbook.services.context import SettingsCache
@@ -40,7 +40,7 @@ def read_metrics(cache: SettingsCache) -> MetricsSnapshot:
         )
 
 
-def _most_expensive(store: Store, by: tuple[str, ...]) -> list[ReportLine]:
+def _most_expensive(store: RecordStore, by: tuple[str, ...]) -> list[ReportLine]:
     """Limit the number of series, since callers can make up any number of names."""
     totals, other = store.totals(Query(by)), (OTHER,) * len(by)
     # A group that is really named "(other)" joins the rest, or two series would share that name.
