@@ -66,7 +66,7 @@ def budgets(
 
 
 def _print_budget(budget: Budget, usage: "BudgetUsage", max_rows: int | None) -> None:
-    from tokenbook.render.budgets import budget_limit_text, used_percent
+    from tokenbook.render.money import budget_limit_text, used_percent
 
     shown = usage.allowances[:max_rows]
     ends = f", until the end of {usage.until}" if usage.until else ""

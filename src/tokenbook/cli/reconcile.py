@@ -67,7 +67,7 @@ def reconcile(
     whole_period: Annotated[bool, typer.Option("--whole-period", help=_WHOLE_HELP)] = False,
 ) -> None:
     """Compare the ledger with the provider's bill, and explain the gap."""
-    from tokenbook.reconcile.summary import summarize_account, summarize_all_accounts
+    from tokenbook.reconcile.account import summarize_account, summarize_all_accounts
     from tokenbook.render import reconciliation as texts
     from tokenbook.services.reconcile import reconcile_all, reconcile_one
 

@@ -1,20 +1,24 @@
-"""Output for other programs: JSON, JSON Lines and CSV."""
+"""Writes JSON, JSON Lines and CSV, in which users' text is safe for terminals and spreadsheets."""
 
+import csv
 import io
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
 from typing import Any, TextIO
 
 import msgspec
 
 from tokenbook.model.money import encode_json
-from tokenbook.render.tables import write_csv
 
 # Without this at the start of a CSV file, Excel assumes the system's legacy encoding.
 BYTE_ORDER_MARK = "\ufeff"
 # Characters that can control a terminal or reorder its text. The line feed is not one of them.
 _UNSAFE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_RISKY_STARTS = frozenset((" ", *_FORMULA_STARTS))
 
 
 def _escape(text: str) -> str:
@@ -48,6 +52,35 @@ def print_csv_values(
     file = file or sys.stdout
     # CSV has no escapes, so a file or a pipe gets the text unchanged.
     write_csv(columns, rows, _EscapingWriter(file) if file.isatty() else file)
+
+
+def write_csv(columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_csv_cell, columns))
+    # Most cells need no escaping, and calling a function for each would take a third of the time.
+    writer.writerows(
+        [
+            value
+            if value is None
+            or type(value) is int
+            or (type(value) is str and value[:1] not in _RISKY_STARTS and "\r" not in value)
+            else _csv_cell(value)
+            for value in row
+        ]
+        for row in rows
+    )
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, str):
+        # A spreadsheet would evaluate a tag that looks like a formula.
+        text = f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+        return text.replace("\r", "\n") if "\r" in text else text
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, datetime):
+        return msgspec.to_builtins(value)
+    return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value
 
 
 class _EscapingWriter(io.StringIO):

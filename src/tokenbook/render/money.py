@@ -1,4 +1,4 @@
-"""Formats amounts in the dashboard's currencies, and describes models' prices."""
+"""Describes money in words: amounts in the dashboard's currencies, prices and budget limits."""
 
 import json
 from decimal import Decimal
@@ -6,13 +6,16 @@ from fractions import Fraction
 
 import msgspec
 
-from tokenbook.config.sections import DashboardSettings
+from tokenbook.config.sections import Budget, DashboardSettings
+from tokenbook.model.money import usd_text
 from tokenbook.model.usage import unit_of
 from tokenbook.reconcile.currencies import USD, minor_places, round_half_up
-from tokenbook.render.tables import printable
+from tokenbook.render.tables import UNKNOWN_CELL, printable
 from tokenbook.reports.price_list import ListedPrice
+from tokenbook.reports.queries import UNTAGGED_LABEL
 from tokenbook.reports.unpriced import MissingRates
 
+_PERIODS = {"day": "a day", "week": "a week", "month": "a month", "total": "in total"}
 MAIN_KINDS = ("input", "cache_read", "cache_write", "output")
 _SIGNS = {USD: "$", "KRW": "₩", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
 _MAX_PLACES = 6
@@ -96,3 +99,19 @@ def price_entry_template(entry: MissingRates) -> str:
     return "\n".join(
         lines + [f"{kind} = ?  # USD {unit_of(kind)[1]}" for kind in sorted(entry.kinds)]
     )
+
+
+def budget_limit_text(budget: Budget) -> str:
+    """Return text such as "$5 a day for each user, where feature=chat"."""
+    each = f" for each {budget.per}" if budget.per else ""
+    conditions = ", ".join(
+        f"{name}{'!=' if excludes else '='}{'|'.join(v or UNTAGGED_LABEL for v in values)}"
+        for name, values, excludes in budget.conditions()
+    )
+    limit = f"${usd_text(budget.limit_nanos)} {_PERIODS[budget.period]}"
+    return limit + each + (f", where {conditions}" if conditions else "")
+
+
+def used_percent(used_usd: Decimal, limit_usd: Decimal) -> str:
+    """The percentage is rounded down, so that 100% means that nothing is left."""
+    return f"{used_usd * 100 // limit_usd:,}%" if limit_usd else UNKNOWN_CELL

@@ -1,12 +1,9 @@
-"""Lays out tables for the terminal and writes CSV, keeping users' text harmless in both."""
+"""Lays out tables for the terminal, and formats their cells."""
 
-import csv
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 from decimal import ROUND_HALF_UP, Decimal
-from typing import TextIO
 
 import msgspec
 from rich.cells import cell_len, set_cell_size
@@ -19,8 +16,6 @@ _MAX_PLACES = 6
 _COLUMN_GAP = "  "
 _MIN_TEXT_WIDTH = 12
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-_RISKY_STARTS = frozenset((" ", *_FORMULA_STARTS))
 
 
 class TextColumn(msgspec.Struct):
@@ -140,32 +135,3 @@ def _pad(text: str, width: int, numeric: bool) -> str:
     if padding < 0:
         return set_cell_size(text, width - 1) + "…"
     return " " * padding + text if numeric else text + " " * padding
-
-
-def write_csv(columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_csv_cell, columns))
-    # Most cells need no escaping, and calling a function for each would take a third of the time.
-    writer.writerows(
-        [
-            value
-            if value is None
-            or type(value) is int
-            or (type(value) is str and value[:1] not in _RISKY_STARTS and "\r" not in value)
-            else _csv_cell(value)
-            for value in row
-        ]
-        for row in rows
-    )
-
-
-def _csv_cell(value: object) -> object:
-    if isinstance(value, str):
-        # A spreadsheet would evaluate a tag that looks like a formula.
-        text = f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
-        return text.replace("\r", "\n") if "\r" in text else text
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    if isinstance(value, datetime):
-        return msgspec.to_builtins(value)
-    return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value

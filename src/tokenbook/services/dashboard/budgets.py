@@ -12,7 +12,7 @@ from tokenbook.budgets.scope import BudgetScope
 from tokenbook.budgets.status import BudgetStatus, burn_down
 from tokenbook.model.money import usd
 from tokenbook.model.periods import now_ms
-from tokenbook.render.budgets import budget_limit_text, used_percent
+from tokenbook.render.money import budget_limit_text, used_percent
 from tokenbook.reports.queries import budget_query
 from tokenbook.services.alerts import list_alerts
 from tokenbook.services.budgets import budget_usage, current_statuses
