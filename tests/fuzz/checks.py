@@ -97,7 +97,7 @@ class Checks:
     def metered(self, route, chunks, encoding="identity", withhold_usage=False):
         """A reply's last record, and the bytes that its caller got."""
         call = self._begin(route, RequestFields(samples.MODEL))
-        call.capture.begin_reply(200, {"content-encoding": encoding}, withhold_usage)
+        call.meter.begin_response(200, {"content-encoding": encoding}, withhold_usage)
         passed = b"".join(map(call.feed, chunks)) + call.finish()
         record = self._journal[-1]
         self._journal.clear()

@@ -158,7 +158,7 @@ class SpanMeter:
         meter = ResponseMeter(provider, Endpoint(api_named(api), "", None), request)
         status = number(attributes, named.STATUS)
         if status and 100 <= status < 600:
-            meter.begin_reply(status, {"x-request-id": text(attributes, named.REQUEST_ID) or ""})
+            meter.begin_response(status, {"x-request-id": text(attributes, named.REQUEST_ID) or ""})
         usage = _read_usage(span, api, provider, request)
         if usage.raw_usage is None and meter.reader:  # The provider rejected the request.
             usage = replace(meter.usage_result(), error=usage.error or "error")

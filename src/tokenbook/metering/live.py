@@ -66,7 +66,7 @@ class LiveCall:
     ) -> None:
         """`settle` replaces the call's budget hold with its cost, and is given each result."""
         self.id = start.id
-        self.capture = meter
+        self.meter = meter
         self._journal, self._book = journal, book
         self._start = start
         self._revision = FIRST_RESULT
@@ -88,7 +88,7 @@ class LiveCall:
 
     @property
     def awaits_terminal_event(self) -> bool:
-        reader = self.capture.reader
+        reader = self.meter.reader
         return bool(
             reader
             and reader.is_stream
@@ -97,7 +97,7 @@ class LiveCall:
 
     def feed(self, chunk: bytes) -> bytes:
         """Read the next bytes of the response, and return those that can now be passed on."""
-        reader = self.capture.reader
+        reader = self.meter.reader
         if reader is None:
             return chunk
         chunk = reader.feed(chunk)
@@ -116,8 +116,8 @@ class LiveCall:
         if self._finished:
             return b""
         self._finished = True
-        self.capture.failure, self.capture.was_sent = failure, was_sent
-        reader = self.capture.reader
+        self.meter.failure, self.meter.was_sent = failure, was_sent
+        reader = self.meter.reader
         try:
             return reader.close(cut=failure is not None) if reader else b""
         finally:  # Otherwise an error in a reader would leave the call in flight and its hold open.
@@ -128,19 +128,19 @@ class LiveCall:
 
     def _record(self) -> None:
         try:
-            for nested in self.capture.take_nested_records(self._book, self._start):
+            for nested in self.meter.take_nested_records(self._book, self._start):
                 self._journal.append_or_keep(nested)
-            self._write(self.capture.usage_result())
+            self._write(self.meter.usage_result())
         except Exception:
             # A bug in metering must not cost the caller a response that has been paid for.
             log.exception("A call could not be metered; its usage is recorded as missing.")
             self._write(UsageResult("missing", "tokenbook failed to meter the reply"))
 
     def _write(self, usage: UsageResult) -> None:
-        failure = None if usage.usage_status == "final" else self.capture.failure
+        failure = None if usage.usage_status == "final" else self.meter.failure
         if (usage, failure) == self._recorded:
             return
-        record = self.capture.result_record(
+        record = self.meter.result_record(
             self._book, self._start, usage, self._revision, self._elapsed_ms(), self._first_token_ms
         )
         self._recorded = usage, failure

@@ -92,7 +92,7 @@ class ResponseMeter:
             prefixes=prefixes,
         )
 
-    def begin_reply(
+    def begin_response(
         self,
         status: int,
         headers: Mapping[str, str],
@@ -119,7 +119,7 @@ class ResponseMeter:
 
     def read_whole(self, status: int, headers: Mapping[str, str], body: bytes) -> UsageResult:
         """Read a response that has already ended, and return its usage."""
-        self.begin_reply(status, headers)
+        self.begin_response(status, headers)
         if reader := self.reader:
             reader.feed(body)
             reader.close(cut=self.failure is not None)

@@ -103,9 +103,7 @@ class TranscribedCall(LiveCall):
         recording, self._recording = self._recording, None
         # A forked child has seen only part of the call.
         if recording and self._process == os.getpid():
-            background_queue.add(
-                partial(recording.store, self._start, self.capture), recording.size
-            )
+            background_queue.add(partial(recording.store, self._start, self.meter), recording.size)
         return rest
 
 

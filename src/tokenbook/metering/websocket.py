@@ -18,7 +18,7 @@ class _Turn:
 
     def __init__(self, call: LiveCall, on_end: Callable[["_Turn"], None]) -> None:
         self._call, self._on_end = call, on_end
-        call.capture.begin_reply(200, {}, framing=WholeMessages)
+        call.meter.begin_response(200, {}, framing=WholeMessages)
 
     def read(self, message: bytes) -> None:
         self._call.feed(message)
@@ -28,7 +28,7 @@ class _Turn:
         self._on_end(self)
 
     def decline(self, status: int, message: bytes) -> None:
-        self._call.capture.begin_reply(status, {}, framing=WholeMessages)
+        self._call.meter.begin_response(status, {}, framing=WholeMessages)
         self.read(message)
         self.end()
 

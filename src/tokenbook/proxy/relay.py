@@ -146,8 +146,8 @@ class Relay:
         headers = head.headers
         if call := self._call:
             headers[CALL_ID_HEADER] = call.id
-            call.capture.begin_reply(head.status, headers, self._withhold_usage)
-            if call.capture.reader and call.capture.reader.rewrites:
+            call.meter.begin_response(head.status, headers, self._withhold_usage)
+            if call.meter.reader and call.meter.reader.rewrites:
                 headers.popall("content-length", None)
                 headers.popall("content-encoding", None)
             # A caller can act on the status alone, and must not then run into its own hold.
@@ -166,7 +166,7 @@ class Relay:
     def _can_wait_for_end(self) -> bool:
         """Errors and JSON documents can wait. Audio and keep-alive blank lines cannot."""
         assert self._head is not None and self._call is not None
-        reader = self._call.capture.reader
+        reader = self._call.meter.reader
         return self._head.status >= 300 or bool(reader and reader.is_document)
 
     def _end(self, data: bytes, is_broken: bool) -> None:
@@ -214,7 +214,7 @@ class TranslatingRelay(Relay):
         assert self._call is not None
         headers = head.headers
         headers[CALL_ID_HEADER] = self._call.id
-        self._call.capture.begin_reply(head.status, headers)
+        self._call.meter.begin_response(head.status, headers)
         self._body = _DecodedBody(headers.get("content-encoding"))
         self._stream = self._translation.stream() if self._streams and head.status == 200 else None
         if self._stream:

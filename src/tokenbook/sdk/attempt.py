@@ -227,7 +227,7 @@ class Attempt:
             if isinstance(ended, tuple):
                 self.interrupted(*ended)
             elif ended:
-                call.capture.begin_reply(ended, {})
+                call.meter.begin_response(ended, {})
             self.abandon()
             self._admit()
         self._has_been_sent = True
@@ -240,8 +240,8 @@ class Attempt:
             self.sink.add_proxied_call(headers[CALL_ID_HEADER])
         if call := self._call:
             try:
-                call.capture.begin_reply(status, headers, self.body is not None)
-                self.rewrites = bool(call.capture.reader and call.capture.reader.rewrites)
+                call.meter.begin_response(status, headers, self.body is not None)
+                self.rewrites = bool(call.meter.reader and call.meter.reader.rewrites)
             except Exception as error:
                 log_error(error)
 
@@ -268,7 +268,7 @@ class Attempt:
     def abandon(self) -> None:
         """End the call because the program stopped reading, as SDKs do at a terminal event."""
         if call := self._call:
-            reader = call.capture.reader
+            reader = call.meter.reader
             self.end(None if reader and reader.usage_reader.ended else "caller_left")
 
     def interrupted(self, error: BaseException, was_sent: bool = True) -> None:
