@@ -16,8 +16,8 @@ def ms(time):
     return time if isinstance(time, int) else to_ms(datetime.fromisoformat(f"{time}Z"))
 
 
-class Book:
-    """A home folder whose rules are run at chosen moments."""
+class AlertLedger:
+    """A home folder whose rules are run at chosen times."""
 
     def __init__(self, home):
         self.home = home
@@ -31,15 +31,15 @@ class Book:
         return finished(uuid.uuid4().hex, tokens=nanos, time_ms=ms(time), **fields)
 
     def add(self, calls):
-        with open_context(self.home) as books, books.store.writing():
-            books.store.add(calls)
+        with open_context(self.home) as context, context.store.writing():
+            context.store.add(calls)
 
     def spend(self, time, usd="0", count=1, **fields):
         self.add(self.call(time, usd, **fields) for _ in range(count))
 
     def check(self, time):
-        with open_context(self.home) as books:
-            check = check_alerts(books.home, books.store, books.prices, ms(time))
+        with open_context(self.home) as context:
+            check = check_alerts(context.home, context.store, context.prices, ms(time))
         assert check.failures == []
         return check.raised
 
@@ -48,8 +48,8 @@ class Book:
 
 
 @pytest.fixture
-def book(home):
-    return Book(home)
+def ledger(home):
+    return AlertLedger(home)
 
 
 @pytest.fixture

@@ -98,9 +98,9 @@ def test_small_amounts_are_not_rounded_to_nothing():
 @pytest.mark.parametrize(
     ("status", "reason"), [(503, "it answered HTTP 503"), (None, "the connection failed")]
 )
-def test_a_failure_is_told_without_the_url(hook, caplog, monkeypatch, status, reason):
+def test_a_failure_is_reported_without_the_url(hook, caplog, monkeypatch, status, reason):
     caplog.set_level("DEBUG")
-    # Not caplog's own text, since that also hears loggers that do not propagate.
+    # Not caplog's own text, since that also captures loggers that do not propagate.
     log = io.StringIO()
     monkeypatch.setattr(logging.getLogger(), "handlers", [logging.StreamHandler(log)])
     hook.status = status

@@ -32,19 +32,19 @@ def record(home, title, channels=(), time_ms=None):
 
 
 def deliver(home, *channels):
-    courier = AlertDispatcher(home)
-    courier.dispatch(channels)
-    return courier.wait()
+    dispatcher = AlertDispatcher(home)
+    dispatcher.dispatch(channels)
+    return dispatcher.wait()
 
 
-def test_a_notifier_that_is_down_and_then_back(book, product, hook, other):
-    book.configure(settings(hook.url, other.url))
+def test_a_notifier_that_is_down_and_then_back(ledger, product, hook, other):
+    ledger.configure(settings(hook.url, other.url))
     hook.status = 503
-    book.spend(now_ms(), "5")
+    ledger.spend(now_ms(), "5")
     runs = [product.run("alerts", "check", status=1)]
     assert "did not reach json #1: it answered HTTP 503" in runs[0].stderr
     hook.status = None
-    book.spend(now_ms(), "5")
+    ledger.spend(now_ms(), "5")
     runs += [product.run("alerts", "check", status=1), product.run("alerts")]
     assert (hook.titles, other.titles) == ([], [HALF, FULL])
     assert "Not yet sent to json #1: on attempt 2, the connection failed." in runs[-1].stdout
@@ -54,31 +54,31 @@ def test_a_notifier_that_is_down_and_then_back(book, product, hook, other):
     assert (hook.titles, other.titles) == ([HALF, FULL], [HALF, FULL])
     assert [alert["status"] for alert in json.loads(runs[-1].stdout)["alerts"]] == ["delivered"] * 2
     assert not any(SECRET in run.stdout + run.stderr for run in runs)
-    files = [file.name for file in book.home.rglob("*.*") if SECRET.encode() in file.read_bytes()]
+    files = [file.name for file in ledger.home.rglob("*.*") if SECRET.encode() in file.read_bytes()]
     assert files == ["tokenbook.toml"]
 
 
-def test_checks_at_the_same_time_send_once(book, product, hook):
-    book.configure(settings(hook.url))
-    book.spend(now_ms(), "5")
+def test_checks_at_the_same_time_send_once(ledger, product, hook):
+    ledger.configure(settings(hook.url))
+    ledger.spend(now_ms(), "5")
     command = [*product.command, "alerts", "check"]
     checks = [subprocess.Popen(command, env=product.environment) for _ in range(4)]
     assert [check.wait() for check in checks] == [0] * 4
-    assert (hook.titles, len(alert_history(book.home))) == ([HALF], 1)
+    assert (hook.titles, len(alert_history(ledger.home))) == ([HALF], 1)
 
 
 def test_a_channel_that_hangs_delays_no_other_and_is_not_sent_to_twice(home, hook, other):
     channels = Channel(hook.url, 1), Channel(other.url, 2)
     hook.awake.clear()
-    courier = AlertDispatcher(home)
+    dispatcher = AlertDispatcher(home)
     for title in ("first", "second"):
         record(home, title, channels)
-        eventually(lambda: courier.dispatch(channels) or title in other.titles)  # noqa: B023
+        eventually(lambda: dispatcher.dispatch(channels) or title in other.titles)  # noqa: B023
     eventually(lambda: hook.visits)
     assert deliver(home, *channels)
     assert hook.visits == 1
     hook.awake.set()
-    assert courier.wait()
+    assert dispatcher.wait()
     assert hook.titles == other.titles == ["first", "second"]
 
 
@@ -92,7 +92,7 @@ def test_what_a_dead_sender_had_claimed_is_sent_later(home, hook):
     assert "This was raised at" in hook.received[0]["message"]
 
 
-def test_a_corrected_url_gets_what_was_owed_and_an_added_one_does_not(home, hook, other):
+def test_a_corrected_url_gets_undelivered_alerts_and_an_added_one_does_not(home, hook, other):
     wrong, right = Channel(f"nosuch://{SECRET}", 1), Channel(hook.url, 1)
     record(home, "owed", [wrong])
     assert not deliver(home, wrong)
@@ -102,41 +102,41 @@ def test_a_corrected_url_gets_what_was_owed_and_an_added_one_does_not(home, hook
     assert (hook.titles, other.titles) == (["owed"], [])
 
 
-def test_with_no_channel_alerts_are_shown_and_the_first_gets_the_recent_ones(book, product, hook):
-    book.configure(BUDGET)
-    record(book.home, "stale", time_ms=now_ms() - 2 * DAY_MS)
-    book.spend(now_ms(), "5")
+def test_with_no_channel_alerts_are_shown_and_the_first_gets_the_recent_ones(ledger, product, hook):
+    ledger.configure(BUDGET)
+    record(ledger.home, "stale", time_ms=now_ms() - 2 * DAY_MS)
+    ledger.spend(now_ms(), "5")
     assert HALF in product.run("alerts", "check").stdout
-    assert [alert.status for alert in alert_history(book.home)] == ["recorded"] * 2
-    deliver(book.home, Channel(hook.url, 1))
+    assert [alert.status for alert in alert_history(ledger.home)] == ["recorded"] * 2
+    deliver(ledger.home, Channel(hook.url, 1))
     assert hook.titles == [HALF]
 
 
-def test_the_test_command_tries_every_channel(book, product, hook):
-    book.configure(settings(f"nosuch://{SECRET}", hook.url))
+def test_the_test_command_tries_every_channel(ledger, product, hook):
+    ledger.configure(settings(f"nosuch://{SECRET}", hook.url))
     done = product.run("alerts", "test", status=1)
     assert done.stdout == "nosuch #1: failed, Apprise cannot use this URL\njson #2: delivered\n"
     assert (done.stderr, hook.titles) == ("", ["A test from tokenbook"])
 
 
-def test_serve_follows_the_settings_and_outlasts_a_broken_edit(book, product, provider, hook):
+def test_serve_follows_the_settings_and_outlasts_a_broken_edit(ledger, product, provider, hook):
     quick = "import tokenbook.services.background as b; b.ROUND_SECONDS = 0.1"
     product.command = [
         product.command[0],
         "-c",
         f"{quick}; import tokenbook.cli.app as a; a.main()",
     ]
-    book.spend(now_ms(), "5")
+    ledger.spend(now_ms(), "5")
     with product.serving(provider.url, settings=BUDGET) as server:
-        eventually(lambda: alert_history(book.home))
+        eventually(lambda: alert_history(ledger.home))
         hook.status = 503
         product.point_at(provider.url, settings(hook.url))
         eventually(lambda: hook.visits > 1)
         hook.status = 200
         eventually(lambda: hook.titles == [HALF])
-        with open_context(book.home) as books, books.store.writing():
-            (book.home / "tokenbook.toml").write_text("[alerts")
-            books.store.add([book.call(now_ms(), "5")])
+        with open_context(ledger.home) as context, context.store.writing():
+            (ledger.home / "tokenbook.toml").write_text("[alerts")
+            context.store.add([ledger.call(now_ms(), "5")])
         eventually(lambda: hook.titles == [HALF, FULL])
         assert server.log.read_text().count("did not reach") == 1
         assert SECRET not in server.log.read_text()

@@ -1,4 +1,4 @@
-"""One contract for the alerts' state in a file and in Valkey."""
+"""One contract for the alert history in a file and in Valkey."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -48,7 +48,7 @@ def record(state, *dedup_keys, channels=BOTH, time_ms=NOW, **more):
     return state.record(found, channels, time_ms, burst=2)
 
 
-def test_a_fact_is_told_once_until_its_quiet_ends(state):
+def test_a_key_is_raised_once_until_its_quiet_period_ends(state):
     alert = record(state, "a", "b", quiet_ms=HOUR_MS)
     assert (alert.title, alert.body, alert.time_ms) == ("a", "é\na\nb", NOW)
     assert record(state, "b", "c") is None
@@ -60,13 +60,13 @@ def test_a_fact_is_told_once_until_its_quiet_ends(state):
 
 
 def test_past_its_burst_a_subject_gets_one_alert_an_hour(state):
-    told = [bool(record(state, fact, subject="x")) for fact in "abc"]
-    assert (told, bool(record(state, "d", subject="y"))) == ([True, True, False], True)
+    raised = [bool(record(state, fact, subject="x")) for fact in "abc"]
+    assert (raised, bool(record(state, "d", subject="y"))) == ([True, True, False], True)
     later = [bool(record(state, fact, subject="x", time_ms=NOW + HOUR_MS)) for fact in "ce"]
     assert later == [True, False]
 
 
-def test_a_channel_has_one_sender_until_it_reports_or_is_taken_for_dead(state):
+def test_a_channel_has_one_sender_until_it_reports_or_its_claim_expires(state):
     first, second = record(state, "a"), record(state, "b", time_ms=NOW + 1)
     assert [state.claim(channel, NOW) for channel in "ssj"] == [first, None, first]
     state.record_delivery(first, "j", NOW, "it is down")
@@ -81,7 +81,7 @@ def test_a_channel_has_one_sender_until_it_reports_or_is_taken_for_dead(state):
     )
 
 
-def test_an_alert_that_is_always_turned_down_lets_others_by(state):
+def test_an_alert_that_keeps_failing_lets_others_overtake_it(state):
     stuck, other = record(state, "a"), record(state, "b")
     for _ in range(10):
         assert state.claim("s", NOW) == stuck
@@ -89,7 +89,7 @@ def test_an_alert_that_is_always_turned_down_lets_others_by(state):
     assert state.claim("s", NOW) == other
 
 
-def test_a_new_channel_gets_what_was_owed_and_the_last_days_unrouted(state):
+def test_a_new_channel_gets_undelivered_and_recent_unassigned_alerts(state):
     record(state, "stale", channels={}, time_ms=NOW - DAY_MS)
     record(state, "recent", channels={})
     sent = record(state, "sent", channels={"old": "json #1"})
@@ -116,7 +116,7 @@ def test_racing_processes_record_and_claim_once(opened, state):
         assert list(map(sum, zip(*pool.map(race, range(16)), strict=True))) == [1, 1]
 
 
-def test_a_purge_blanks_the_lines_and_forgets_the_facts_with_a_name(state):
+def test_a_purge_erases_the_lines_and_keys_that_contain_a_name(state):
     record(state, "ann spent", "bob spent")
     state.purge(lambda text: "ann" in text)
     (alert,) = state.history(9)
@@ -133,7 +133,7 @@ def test_one_proxy_at_a_time_runs_the_rules(state):
 
 
 @pytest.mark.parametrize("opened", ["valkey"], indirect=True)
-def test_the_shared_history_has_an_end_but_keeps_what_is_owed(state, monkeypatch):
+def test_the_valkey_history_is_limited_but_keeps_undelivered_alerts(state, monkeypatch):
     monkeypatch.setattr(valkey_state, "MAX_ALERTS", 1)
     for number, channels in enumerate([BOTH, {}, {}]):
         record(state, f"{number}", channels=channels, time_ms=NOW + number)

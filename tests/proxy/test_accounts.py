@@ -127,14 +127,14 @@ def test_an_upload_gives_its_model_and_a_header_its_pages(server, upstream):
     assert server.request(path, {}, {"x-tokenbook-pages": "two"}).status == 400
 
 
-def test_fetching_an_old_response_books_it_on_its_own_day(server, upstream):
+def test_fetching_an_old_response_records_it_on_its_own_day(server, upstream):
     old = replies.response("resp_old", model="case-dated", created_at=1796083200)
     upstream.answer = lambda visit: visit.reply(old)
     row = server.row(server.request("/openai/v1/responses/resp_old", method="GET"))
     assert (row["time"], row["cost_usd"]) == ("2026-12-01T00:00:00Z", "0.003")
 
 
-def test_a_running_server_takes_up_new_prices_and_survives_a_broken_edit(product, provider):
+def test_a_running_server_reloads_prices_and_survives_a_broken_edit(product, provider):
     provider.answer = lambda visit: visit.reply(replies.chat(uuid.uuid4().hex, "new-model"))
     settings = product.home / "tokenbook.toml"
     with product.serving(provider.url) as server:

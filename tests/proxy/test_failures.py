@@ -1,4 +1,4 @@
-"""Callers that leave, providers that break, and requests that are turned away."""
+"""Callers that leave, providers that break, and requests that are rejected."""
 
 import http.client
 import json
@@ -54,7 +54,7 @@ def test_a_caller_that_leaves_a_stream_closes_the_upstream(server, upstream):
     )
 
 
-def test_a_caller_that_leaves_before_the_headers_closes_it_too(server, upstream):
+def test_a_caller_that_leaves_before_the_headers_closes_the_upstream(server, upstream):
     closed = queue.Queue()
     upstream.answer = lambda visit: closed.put(visit.is_hung_up_on(within=20))
     connection = server.send(MESSAGES, STREAM, tagged("early"))
@@ -129,7 +129,7 @@ def test_what_came_before_a_break_reaches_a_slow_caller(server, upstream, paddin
     assert (raised.value.partial.decode() == sent, server.row(reply)["cost_usd"]) == (True, "0.003")
 
 
-def test_a_stream_that_turns_to_garbage_is_broken_off(server, upstream):
+def test_a_stream_that_turns_to_garbage_is_aborted(server, upstream):
     def answer(visit):
         visit.begin_stream()
         visit.chunk(sse(replies.message_events("garbage")[:3]))
@@ -162,7 +162,7 @@ def test_a_stream_that_ends_by_closing_is_whole_only_with_its_terminal_event(
             server.request(MESSAGES, STREAM)
 
 
-def test_a_plain_reply_cut_short_does_not_look_finished(server, upstream):
+def test_a_plain_response_cut_short_does_not_look_finished(server, upstream):
     def answer(visit):
         visit.head(200, [("content-length", 500)])
         visit.wfile.write(b'{"id": "msg')
@@ -233,7 +233,7 @@ def test_a_slow_reader_slows_the_upstream(server, upstream):
         assert len(reply.read()) == events * len(event)
 
 
-def test_a_request_that_is_declared_too_large_is_refused_before_it_arrives(server, upstream):
+def test_a_request_that_is_declared_too_large_is_rejected_before_it_arrives(server, upstream):
     with closing(server.send(MESSAGES, b"", {"content-length": str(10**12)})) as connection:
         reply = connection.getresponse()
         assert (reply.status, json.load(reply)["error"]["type"]) == (413, "request_too_large")
@@ -241,13 +241,13 @@ def test_a_request_that_is_declared_too_large_is_refused_before_it_arrives(serve
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_a_caller_that_sends_too_much_can_still_read_the_refusal(server, upstream, chunked):
+def test_a_caller_that_sends_too_much_can_still_read_the_rejection(server, upstream, chunked):
     body = b"x" * 20 * 2**20
     reply = server.request(MESSAGES, iter([body]) if chunked else body)
     assert (reply.status, b"max_request_mb" in reply.body, upstream.visits) == (413, True, [])
 
 
-def test_refused_requests_do_not_stay_in_memory(product, provider):
+def test_rejected_requests_do_not_stay_in_memory(product, provider):
     asked = json.dumps(capped(10**6, padding="x" * 2**22)).encode()
     with product.serving(provider.url, settings=budget()) as server:
         (worker,) = server.workers()

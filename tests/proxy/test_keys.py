@@ -1,4 +1,4 @@
-"""Our keys at the proxy, through the official SDKs."""
+"""Virtual keys at the proxy, through the official SDKs."""
 
 import gzip
 import json
@@ -21,7 +21,7 @@ from tests.support.replies import MODEL
 from tests.support.socket_provider import SocketProvider
 from tokenbook.keys.store import create_key, revoke_key
 
-LENT = {
+PROVIDER_KEY = {
     "openai": "sk-proj-Lent0penAI4f9c27e1b6d8wxyz",
     "anthropic": "sk-ant-api03-LentAnthropic71c0",
     "gemini": "AIzaLentGemini5d21e0",
@@ -43,7 +43,7 @@ def configure(product, url, sockets_url, more=""):
     product.point_at(url, f'{tables}key_env = "LENT_OPENAI"\n{more}')
     file = product.home / "tokenbook.toml"
     text = file.read_text()
-    for name in (*LENT, "groq"):
+    for name in (*PROVIDER_KEY, "groq"):
         header = f"[providers.{name}]\n"
         text = text.replace(header, f'{header}key_env = "LENT_{name.upper()}"\n')
     file.write_text(text)
@@ -54,7 +54,7 @@ def running(tmp_path_factory):
     """The server learns of `key_env` and `require_keys` only after it has started."""
     product = Product(tmp_path_factory.mktemp("keys") / "home")
     secrets = {name: create_key(product.home, name, **terms)[1] for name, terms in KEYS.items()}
-    product.environment |= {f"LENT_{name.upper()}": key for name, key in LENT.items()}
+    product.environment |= {f"LENT_{name.upper()}": key for name, key in PROVIDER_KEY.items()}
     with Provider() as upstream, SocketProvider() as sockets, product.serving(upstream.url) as s:
         s.secrets, s.upstream, s.sockets = secrets, upstream, sockets
         configure(product, upstream.url, sockets.url, "[proxy]\nrequire_keys = true")
@@ -101,36 +101,47 @@ def test_each_sdk_has_its_key_swapped_and_the_keys_tags_win(server, api, stream)
     with client:
         assert list(ask(client, stream))
     header = {"openai": "authorization", "anthropic": "x-api-key", "gemini": "x-goog-api-key"}
-    assert seen(server).headers[header[provider]].removeprefix("Bearer ") == LENT[provider]
+    assert seen(server).headers[header[provider]].removeprefix("Bearer ") == PROVIDER_KEY[provider]
     (row,) = [row for row in server.product.rows() if row.feature == mark]
     assert (row.key, row.user, row.tags) == ("team", "user-0412", {"team": "search"})
     assert row.cost_nanos == 1000 * 2000 + 100 * 10_000
 
 
 @pytest.mark.parametrize("place", ["api-key", "x-api-key", "x-tokenbook-key", "query"])
-def test_a_key_is_taken_from_any_place_and_left_in_none(server, place):
+def test_a_virtual_key_is_accepted_anywhere_and_removed_everywhere(server, place):
     key = server.secrets["team"]
     server.upstream.answer = lambda visit: visit.reply(replies.generated(uuid.uuid4().hex))
     path = f"/v1beta/models/{MODEL}:generateContent"
     query = f"?key=%74{key[1:]}" * (place == "query")
     headers = {"user-agent": key, "x-tokenbook-session": key} | ({} if query else {place: key})
     assert server.request(f"/gemini{path}{query}", {}, headers).status == 200
-    assert (seen(server).path, seen(server).headers["x-goog-api-key"]) == (path, LENT["gemini"])
+    assert (seen(server).path, seen(server).headers["x-goog-api-key"]) == (
+        path,
+        PROVIDER_KEY["gemini"],
+    )
 
 
 @pytest.mark.parametrize(
     ("path", "header", "value"),
     [
-        ("/gemini/v1beta/openai/chat/completions", "authorization", f"Bearer {LENT['gemini']}"),
-        ("/azure/openai/deployments/d/chat/completions?api-version=1", "api-key", LENT["azure"]),
+        (
+            "/gemini/v1beta/openai/chat/completions",
+            "authorization",
+            f"Bearer {PROVIDER_KEY['gemini']}",
+        ),
+        (
+            "/azure/openai/deployments/d/chat/completions?api-version=1",
+            "api-key",
+            PROVIDER_KEY["azure"],
+        ),
     ],
 )
-def test_the_lent_key_goes_where_that_endpoint_takes_it(server, path, header, value):
+def test_the_provider_key_goes_in_the_header_that_the_endpoint_expects(server, path, header, value):
     assert server.request(path, ASKED, bearer(server.secrets["team"])).status == 200
     assert seen(server).headers[header] == value
 
 
-def test_the_translating_endpoint_lends_the_key_of_the_models_provider(server):
+def test_the_chat_endpoint_uses_the_key_of_the_models_provider(server):
     server.upstream.answer = lambda visit: visit.reply(replies.message(uuid.uuid4().hex))
     asked = ASKED | {"model": f"anthropic/{MODEL}"}
     assert (
@@ -141,7 +152,7 @@ def test_the_translating_endpoint_lends_the_key_of_the_models_provider(server):
         assert (
             server.request("/v1/chat/completions", ASKED | {"model": model}, narrow).status == 403
         )
-    assert seen(server).headers["x-api-key"] == LENT["anthropic"]
+    assert seen(server).headers["x-api-key"] == PROVIDER_KEY["anthropic"]
     listed = json.loads(server.request("/v1/models", None, narrow, "GET").body)["data"]
     assert {model["id"] for model in listed} <= {f"openai/{MODEL}", f"sockets/{MODEL}"}
 
@@ -156,7 +167,7 @@ def test_a_caller_with_its_own_key_keeps_it(server):
     assert server.request("/ollama/api/pull", {}, headers).status == 403
 
 
-def test_headers_cannot_steer_a_lent_key(server):
+def test_headers_cannot_redirect_what_the_provider_key_is_used_for(server):
     steering = ("openai-organization", "openai-project", "x-http-method-override", "x-original-url")
     headers = dict.fromkeys((*steering, "x-api-key"), "DELETE") | {"openai-beta": "kept"}
     assert server.request(CHAT, ASKED, headers | bearer(server.secrets["team"])).status == 200
@@ -175,7 +186,7 @@ def test_a_compressed_body_is_checked_and_sent_as_it_was_checked(server):
 
 
 @pytest.mark.parametrize(
-    ("key", "path", "status", "said"),
+    ("key", "path", "status", "message"),
     [
         ("sk-a-providers", CHAT, 401, "needs a key"),
         ("sk-a-providers", "/v1/chat/completions", 401, "needs a key"),
@@ -192,7 +203,7 @@ def test_a_compressed_body_is_checked_and_sent_as_it_was_checked(server):
         ("team", "/groq/openai/v1/chat/completions", 503, "LENT_GROQ"),
     ],
 )
-def test_a_refusal_comes_before_the_body_is_read(server, key, path, status, said):
+def test_a_rejection_comes_before_the_body_is_read(server, key, path, status, message):
     secret = server.secrets.get(key, key)
     with socket.create_connection(("127.0.0.1", server.port), timeout=20) as caller:
         head = (
@@ -200,7 +211,7 @@ def test_a_refusal_comes_before_the_body_is_read(server, key, path, status, said
         )
         caller.sendall(head.encode())
         reply = caller.recv(4096).decode()
-    assert (int(reply.split()[1]), said in reply, secret in reply) == (status, True, False)
+    assert (int(reply.split()[1]), message in reply, secret in reply) == (status, True, False)
     assert not server.upstream.visits
 
 
@@ -217,8 +228,8 @@ def test_a_revoked_key_stops_with_no_restart(server):
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/chat/completions"])
-def test_a_providers_error_does_not_echo_the_lent_key(server, path):
-    key = LENT["openai"]
+def test_a_providers_error_does_not_echo_the_provider_key(server, path):
+    key = PROVIDER_KEY["openai"]
     error = {"error": {"message": f"Wrong: {key}, sk-proj-****wxyz. ({key[10:22]}) See the docs."}}
     body, headers = gzip.compress(json.dumps(error).encode()), [("content-encoding", "gzip")]
     server.upstream.answer = lambda visit: visit.reply(body, 401, [*headers, ("x-echo", key)])
@@ -232,13 +243,13 @@ def test_a_providers_error_does_not_echo_the_lent_key(server, path):
 
 
 def test_a_keys_tags_win_over_a_spans(server):
-    said = {
+    message = {
         "gen_ai.operation.name": "chat",
         "gen_ai.request.model": MODEL,
         "user.id": "of-the-span",
     }
-    said["tokenbook.feature"] = "from-the-span"
-    attributes = [{"key": name, "value": {"stringValue": text}} for name, text in said.items()]
+    message["tokenbook.feature"] = "from-the-span"
+    attributes = [{"key": name, "value": {"stringValue": text}} for name, text in message.items()]
     span = {"traceId": "1" * 32, "spanId": "2" * 16, "attributes": attributes}
     headers = bearer(server.secrets["ledger"]) | {"content-type": "application/json"}
     export = {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}
@@ -282,20 +293,20 @@ def test_each_message_of_a_socket_is_checked(server, message):
         with pytest.raises(ConnectionClosed, match=r"1008.*the key narrow"):
             ask_on(caller, message)
     sent = server.sockets.request.headers
-    assert sent["authorization"] == f"Bearer {LENT['openai']}"
+    assert sent["authorization"] == f"Bearer {PROVIDER_KEY['openai']}"
     assert (sent["sec-websocket-protocol"], len(server.heard)) == ("realtime", 1)
     assert {row.key for row in server.product.rows() if row.account == "sockets"} >= {"narrow"}
 
 
-def test_a_sockets_errors_lose_the_lent_key_and_its_answers_are_left_alone(server):
+def test_a_sockets_errors_are_redacted_and_its_other_messages_are_not(server):
     answer = json.dumps({"text": "Such keys begin sk-proj-", "error": None})
-    error = json.dumps({"type": "error", "error": {"message": LENT["openai"]}})
+    error = json.dumps({"type": "error", "error": {"message": PROVIDER_KEY["openai"]}})
     server.sockets.talk = lambda caller: (caller.send(answer), caller.send(error), caller.recv())
     url = f"ws://127.0.0.1:{server.port}/sockets/v1/responses"
     with connect(url, additional_headers=bearer(server.secrets["team"])) as caller:
         assert [caller.recv(20), caller.recv(20)] == [
             answer,
-            error.replace(LENT["openai"], "[key]"),
+            error.replace(PROVIDER_KEY["openai"], "[key]"),
         ]
         caller.send("{}")
 
@@ -312,7 +323,7 @@ def test_revoking_a_key_ends_its_sockets(server):
         open_socket(server, secret)
 
 
-def test_a_socket_out_of_money_is_closed_and_told_why(product):
+def test_a_socket_over_budget_is_closed_with_the_reason(product):
     with SocketProvider() as sockets, product.serving(sockets.url, settings=budget(limit=0)) as s:
         _, secret = create_key(product.home, "a")
         url = f"ws://127.0.0.1:{s.port}/openai/v1/responses"
@@ -357,4 +368,4 @@ import json, os, urllib.request as u
 url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
 u.urlopen(u.Request(url, json.dumps({ASKED}).encode(), {bearer(server.secrets["team"])}))"""
     product.run("run", "--", sys.executable, "-c", program)
-    assert seen(server).headers["authorization"] == f"Bearer {LENT['openai']}"
+    assert seen(server).headers["authorization"] == f"Bearer {PROVIDER_KEY['openai']}"

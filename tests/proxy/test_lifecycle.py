@@ -55,7 +55,7 @@ def test_kill_9_under_load_loses_no_call(product, provider):
             while True:
                 number = next(names)
                 with closing(call_as(server, str(number), stream=number % 2 == 0)) as connection:
-                    # Like an SDK, which has a stream whole once it has seen the terminal event.
+                    # Like an SDK, stop at the terminal event.
                     lines = connection.getresponse()
                     if any(line.endswith((b"data: [DONE]\n", b"1100}}")) for line in lines):
                         whole.add(str(number))
@@ -174,5 +174,5 @@ def test_a_port_in_use_is_not_shared(product, provider):
         assert "--port" in product.run("serve", "--port", server.port, status=1, timeout=60).stderr
 
 
-def test_a_host_that_is_no_address_is_refused(product):
+def test_a_host_that_is_no_address_is_rejected(product):
     assert "--host" in product.run("serve", "--host", "::zz", status=1, timeout=60).stderr

@@ -1,4 +1,4 @@
-"""Watching changes nothing."""
+"""The proxy passes requests and responses through unchanged."""
 
 import gzip
 import json
@@ -72,7 +72,7 @@ def test_header_bytes_that_are_not_utf8_do_not_break_a_call(server, upstream):
     assert (reply.status, server.row(reply)["cost_usd"]) == (200, "0.003")
 
 
-def test_a_misspelt_tag_is_refused_before_it_is_sent(server, upstream):
+def test_a_misspelt_tag_is_rejected_before_it_is_sent(server, upstream):
     reply = server.request(CHAT, {"model": MODEL}, {"x-tokenbook-featur": "a"})
     assert (reply.status, upstream.visits) == (400, [])
     assert "x-tokenbook-feature" in json.loads(reply.body)["error"]["message"]
@@ -161,7 +161,7 @@ def test_each_chunk_is_passed_on_at_once_and_the_row_precedes_the_last(server, u
         assert reply.read() == b""
 
 
-def test_a_reply_that_cannot_be_read_still_arrives(server, upstream):
+def test_a_response_that_cannot_be_read_still_arrives(server, upstream):
     upstream.answer = lambda visit: visit.reply(b'{"usage": \xff')
     reply = server.request(CHAT, b"not json")
     assert (reply.status, reply.body) == (200, b'{"usage": \xff')
@@ -201,7 +201,7 @@ def test_what_is_stored_is_private(server):
     assert [path for path in stored if path.stat().st_mode & 0o077] == []
 
 
-def test_own_paths(server, upstream):
+def test_the_proxys_own_endpoints(server, upstream):
     assert server.request("/healthz", method="GET").status == 200
     for path in ("/v1/responses", f"/{upstream.url}/v1/responses", f"{upstream.url}/v1/responses"):
         reply = server.request(path, {})

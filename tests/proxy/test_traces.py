@@ -103,7 +103,7 @@ def test_a_call_through_the_proxy_is_not_counted_again_by_its_span(server, upstr
     assert [(c["source"], c["cost_usd"]) for c in calls_of(server, "proxied")] == [("proxy", USD)]
 
 
-def test_json_is_taken_in_part_and_a_retry_adds_nothing(server):
+def test_a_json_export_is_partly_accepted_and_a_retry_adds_nothing(server):
     long_tag = {"user.id": {"stringValue": "x" * 2000}}
     body = json_export(json_span("EEE19B7EC3C1B174"), json_span(""))
     for _ in range(2):
@@ -135,7 +135,7 @@ GZIP = JSON | {"content-encoding": "gzip"}
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_export_is_refused_with_its_cause(server, body, headers, status, words):
+def test_a_bad_export_is_rejected_with_its_cause(server, body, headers, status, words):
     reply = server.request("/v1/traces", body, headers)
     assert reply.status == status
     assert words in json.loads(reply.body)["message"]

@@ -5,7 +5,7 @@ import tokenbook
 
 @pytest.fixture
 def tracked(product, provider):
-    """This process is tracked, and takes `provider` for every provider that it is asked to be."""
+    """Track this process, with `provider` standing in for every provider."""
     product.point_at(provider.url)
     with tokenbook.track():
         yield product

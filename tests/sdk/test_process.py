@@ -1,4 +1,4 @@
-"""The tracker through a process's life: imports, undoing, forks, exits and a ledger in trouble."""
+"""The tracker over the life of a process: imports, untracking, forks, exits and write errors."""
 
 import multiprocessing
 import re
@@ -15,6 +15,7 @@ import openai
 import psutil
 import pytest
 import requests
+import wrapt
 
 import tokenbook
 from tests.support import replies
@@ -66,11 +67,11 @@ def outcomes(product):
 
 def test_tracking_imports_no_library_and_writes_nothing(product):
     loaded = product.python("import sys, tokenbook; tokenbook.track(); print(*sys.modules)").stdout
-    assert not {"httpx2", "aiohttp", "urllib3", "asyncio", "sqlite3"} & set(loaded.split())
+    assert not {"httpx2", "aiohttp", "urllib3", "asyncio", "sqlite3", "wrapt"} & set(loaded.split())
     assert [file.name for file in product.home.iterdir()] == ["tokenbook.toml"]
 
 
-def test_twice_is_once_and_it_can_be_undone(product, provider):
+def test_tracking_twice_records_once_and_untrack_restores_everything(product, provider):
     provider.answer = answer_chats
     client = openai.OpenAI(base_url=provider.url, api_key="k")
     methods, finders = dict(vars(httpx2.Client)), list(sys.meta_path)
@@ -81,6 +82,51 @@ def test_twice_is_once_and_it_can_be_undone(product, provider):
     ask_chat(client, False)
     assert (vars(httpx2.Client), sys.meta_path) == (methods, finders)
     assert [call.feature for call in product.rows()] == ["a"]
+
+
+@pytest.mark.parametrize("with_wrapt", [True, False])
+def test_untrack_keeps_a_wrapper_that_another_library_added_later(product, provider, with_wrapt):
+    provider.answer, seen = answer_chats, []
+    client, name = openai.OpenAI(base_url=provider.url, api_key="k"), "_send_single_request"
+
+    def watch(send, _, args, kwargs):
+        seen.append(args)
+        return send(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(httpx2.Client, name, vars(httpx2.Client)[name])
+        tokenbook.track()
+        if with_wrapt:
+            wrapt.wrap_function_wrapper(httpx2.Client, name, watch)
+        else:
+            send = httpx2.Client._send_single_request
+            httpx2.Client._send_single_request = lambda *args: watch(send, None, args, {})
+        tokenbook.untrack()
+        ask_chat(client, False)
+        with tokenbook.track():
+            ask_chat(client, False)
+    assert (len(seen), len(product.rows())) == (2, 1)
+
+
+@pytest.mark.parametrize("first", ["pass", "import wrapt", "import asyncio"])
+def test_a_thread_inherits_tags_before_any_http_library_is_imported(product, provider, first):
+    provider.answer = answer_chats
+    product.point_at(provider.url)
+    done = product.python(f"""
+        import threading, tokenbook
+        tokenbook.track()
+        {first}
+
+        def ask():
+            import httpx2
+            httpx2.post("{provider.url}/v1/chat/completions", json={{}})
+
+        with tokenbook.tags(feature="early"):
+            thread = threading.Thread(target=ask)
+            thread.start()
+            thread.join()
+    """)
+    assert (done.stderr, [call.feature for call in product.rows()]) == ("", ["early"])
 
 
 def test_two_names_for_one_library_make_one_row(product, program):
@@ -102,7 +148,7 @@ def test_every_call_has_a_row_however_it_exits(product, program, ending, status,
 
 
 @forks
-def test_forked_children_book_their_own_calls_and_not_their_parents(product, program):
+def test_forked_children_record_their_own_calls_and_not_their_parents(product, program):
     program("""
         import multiprocessing
         ask()
@@ -144,7 +190,7 @@ def test_gunicorn_with_a_preloaded_app(product, provider, program, tmp_path):
     assert outcomes(product) == [("final", ONE_CALL)] * 31
 
 
-def test_a_journal_that_cannot_be_written_is_said_once_and_calls_wait(product, program):
+def test_an_unwritable_journal_warns_once_and_records_wait(product, program):
     (product.home / "journal").touch()
     done = program("""
         assert [ask(), ask(), ask()] == [200] * 3
@@ -154,7 +200,7 @@ def test_a_journal_that_cannot_be_written_is_said_once_and_calls_wait(product, p
     assert outcomes(product) == [("final", ONE_CALL)] * 3
 
 
-def test_with_broken_settings_no_cost_passes_for_certain(product, provider):
+def test_with_broken_settings_every_cost_is_an_estimate(product, provider):
     provider.answer = lambda visit: visit.reply(replies.chat(uuid.uuid4().hex, "gpt-5.4"))
     settings = product.home / "tokenbook.toml"
     settings.write_text("[[prices")

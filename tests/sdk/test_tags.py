@@ -70,7 +70,7 @@ def test_an_unknown_cost_is_not_zero(ask, client):
     assert str(spent) == "$0.003 in 2 calls, 1 not priced"
 
 
-def test_polls_of_one_reply_are_one_call(client, provider):
+def test_polls_of_one_response_are_one_call(client, provider):
     provider.answer = lambda visit: visit.reply(replies.response())
     with tags() as spent:
         client.responses.create(model=replies.MODEL, input="a")
@@ -78,7 +78,7 @@ def test_polls_of_one_reply_are_one_call(client, provider):
     assert (len(spent.calls), spent.cost_usd) == (1, ONE_CALL)
 
 
-def test_a_tag_that_is_not_text_is_refused():
+def test_a_tag_that_is_not_text_is_rejected():
     with pytest.raises(tokenbook.TokenbookError, match="'user' is a dict"):
         tags(user={})
 
@@ -196,7 +196,7 @@ def test_threads_and_pools(ask, users):
     assert users() == {f"a{n}": "a" for n in range(40)} | others
 
 
-def test_asgi_requests_and_their_streamed_replies(tracked, ask, caplog):
+def test_asgi_requests_and_their_streamed_responses(tracked, ask, caplog):
     app = FastAPI()
     app.add_middleware(
         tokenbook.TagMiddleware, team="web", user=lambda scope: dict(scope["headers"])[b"x-user"]

@@ -19,7 +19,7 @@ def booked(product):
     return product
 
 
-def test_it_is_what_the_command_gives(booked):
+def test_report_matches_the_command(booked):
     found = tokenbook.report("feature", since=date(2026, 12, 20), tz="Asia/Seoul")
     asked = "--by", "feature", "--since", "2026-12-20", "--tz", "Asia/Seoul"
     assert found.to_json() == booked.report(*asked)
@@ -31,7 +31,7 @@ def test_it_is_what_the_command_gives(booked):
     ("where", "calls"),
     [({"user": 17}, 1), ({"user": None}, 1), ({"user": [17, None]}, 2), ("user!=17", 1)],
 )
-def test_where(booked, where, calls):
+def test_report_filters(booked, where, calls):
     assert tokenbook.report(where=where).total["calls"] == calls
 
 
@@ -49,7 +49,7 @@ def test_a_dataframe_has_no_floats_and_no_made_up_zeros(booked):
     assert tokenbook.report(where={"user": "nobody"}).to_dataframe().empty
 
 
-def test_a_recorded_reply_counts_in_its_block_and_joins_the_tracked_one(tracked, provider):
+def test_a_recorded_response_counts_in_its_block_and_joins_the_tracked_one(tracked, provider):
     provider.answer = replies.answer_chats
     with tokenbook.tags(feature="seen") as spent:
         reply = ask_chat(openai.OpenAI(base_url=provider.url, api_key="k"), False)
@@ -58,7 +58,7 @@ def test_a_recorded_reply_counts_in_its_block_and_joins_the_tracked_one(tracked,
     assert spent.calls == tracked.rows()
 
 
-def test_counts_that_would_be_underpriced_are_not_taken_as_they_are(product):
+def test_counts_that_would_be_underpriced_are_not_accepted_unchanged(product):
     told = {"provider": "openai", "model": replies.MODEL}
     langchains = {"input_tokens": 100, "output_tokens": 10, "input_token_details": {"audio": 100}}
     with pytest.raises(tokenbook.TokenbookError, match="'audio' is no provider's own count"):

@@ -1,4 +1,4 @@
-"""HTTP itself, on both sides: what is refused, and what is framed anew."""
+"""HTTP parsing and framing, for both the server and the client."""
 
 import http.client
 import json
@@ -29,7 +29,7 @@ class Caller:
         return getattr(self._file, name)
 
     def close(self):
-        """http.client closes its file after each reply, with the next one in its buffer."""
+        """http.client closes its file after each response, with the next one in its buffer."""
 
     def reply(self, method="POST"):
         reply = http.client.HTTPResponse(self, method=method)
@@ -86,7 +86,7 @@ MALFORMED = {
 
 
 @pytest.mark.parametrize("flaw", MALFORMED)
-def test_a_malformed_request_is_refused_with_all_that_follows_it(server, upstream, flaw):
+def test_a_malformed_request_is_rejected_with_all_that_follows_it(server, upstream, flaw):
     with calling(server) as caller:
         caller.send(MALFORMED[flaw] + NEXT)
         reply = caller.reply()
@@ -129,7 +129,7 @@ def test_a_request_may_come_a_byte_at_a_time_and_its_trailers_are_dropped(server
     "framed",
     [b"content-length: 2\r\n\r\nab", b"transfer-encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n"],
 )
-def test_an_offer_of_http2_is_passed_over_and_its_body_is_not(server, upstream, framed):
+def test_an_http2_upgrade_is_ignored_and_its_body_is_read(server, upstream, framed):
     upstream.answer = echo
     offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n"
     with calling(server) as caller:
@@ -139,7 +139,7 @@ def test_an_offer_of_http2_is_passed_over_and_its_body_is_not(server, upstream, 
 
 
 @pytest.mark.parametrize("connection", [b"upgrade", b"keep-alive"])
-def test_nothing_follows_a_refused_websocket_handshake(server, upstream, connection):
+def test_nothing_follows_a_rejected_websocket_handshake(server, upstream, connection):
     with calling(server) as caller:
         caller.send(NEXT[:-2] + b"upgrade: websocket\r\nconnection: %b\r\n\r\n" % connection + NEXT)
         assert (caller.reply().status, caller.read(), upstream.visits) == (400, b"", [])
@@ -153,7 +153,7 @@ def test_a_caller_in_http_1_0_gets_a_stream_that_ends_by_closing(server, upstrea
     assert (b"chunked" in head, body) == (False, b"a" * 500)
 
 
-def test_a_refusal_with_its_body_unread_ends_the_connection(server, upstream):
+def test_a_rejection_with_its_body_unread_ends_the_connection(server, upstream):
     with calling(server) as caller:
         head = POST + b"x-tokenbook-a: b\r\nexpect: 100-continue\r\ncontent-length: %d\r\n\r\n"
         caller.send(head % len(NEXT))
@@ -189,7 +189,7 @@ OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
     ("GET", b"HTTP/1.1 200 OK\r\nx: " + b"a" * 2**21, 502, None),
     ("GET", b"garbage", 502, None),
 ], ids=lambda value: repr(value)[:40])  # fmt: skip
-def test_an_odd_reply_does_not_disturb_the_next(server, upstream, method, sent, status, body):
+def test_an_odd_response_does_not_disturb_the_next(server, upstream, method, sent, status, body):
     upstream.answer = lambda v: echo(v) if v.path == "/next" else v.wfile.write(sent)
     with calling(server) as caller:
         caller.send(b"%b /openai/odd HTTP/1.1\r\nhost: h\r\n\r\n" % method.encode() + NEXT)
@@ -243,7 +243,7 @@ HINT = b"HTTP/1.1 103 Hints\r\n\r\n"
 
 
 @pytest.mark.parametrize("first", [HINT, HINT + b"HTTP/1.1 2"], ids=["hint", "half a head"])
-def test_a_translated_reply_may_have_its_head_in_pieces(server, upstream, first):
+def test_a_translated_response_may_have_its_head_in_pieces(server, upstream, first):
     body = json.dumps(replies.message(uuid.uuid4().hex)).encode()
     sent = HINT + b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
 
@@ -259,7 +259,7 @@ def test_a_translated_reply_may_have_its_head_in_pieces(server, upstream, first)
 
 
 @pytest.mark.parametrize("pause", [0, 0.1])
-def test_the_body_of_an_interim_reply_is_not_passed_on(server, upstream, pause):
+def test_the_body_of_an_interim_response_is_not_passed_on(server, upstream, pause):
     def answer(visit):
         interim = b"HTTP/1.1 199 Odd\r\ncontent-length: %d\r\n\r\n" % len(OK)
         interim += OK.replace(b"ok", b"no")

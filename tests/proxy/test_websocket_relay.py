@@ -67,8 +67,8 @@ def test_responses_interleaved_across_lanes(scene):
     ]
     lanes[1][-1]["response"]["usage"] = replies.response_usage(2000)
     mixed = [event for pair in zip(*lanes, strict=True) for event in pair]
-    refusal = {"type": "error", "status": 429, "error": {"type": "slow_down"}}
-    scene.script([], mixed, [refusal])
+    rejection = {"type": "error", "status": 429, "error": {"type": "slow_down"}}
+    scene.script([], mixed, [rejection])
     with scene.client().responses.connect(extra_headers=scene.tag) as socket:
         for lane in "ab":
             socket.send({"type": "response.create", "model": MODEL, "stream_id": lane})
@@ -144,10 +144,10 @@ def test_realtime_errors_and_a_transcription_that_never_comes(scene):
         {"type": "error", "error": {"code": "input_audio_buffer_commit_empty"}},
         *realtime_response("rt-3"),
     ]
-    refusal = {"type": "error", "error": {"code": "conversation_already_has_active_response"}}
-    scene.script(events, [refusal])
+    rejection = {"type": "error", "error": {"code": "conversation_already_has_active_response"}}
+    scene.script(events, [rejection])
     with scene.connect("/openai/v1/realtime?model=gpt-realtime") as socket:
-        for expected in (events, [refusal]):
+        for expected in (events, [rejection]):
             socket.send(json.dumps({"type": "response.create"}))
             assert [json.loads(socket.recv()) for _ in expected] == expected
     wanted = [("realtime", "final"), ("realtime", "none"), ("transcription", "missing")]
@@ -220,7 +220,7 @@ def test_a_socket_that_closes_mid_response_leaves_a_missing_row(scene):
     eventually(lambda: scene.rows("usage_status", "error") == [("missing", "upstream_broke")])
 
 
-def test_a_refused_handshake_is_passed_on(scene):
+def test_a_rejected_handshake_is_passed_on(scene):
     with pytest.raises(InvalidStatus) as raised:
         scene.connect("/openai/v1/realtime?refuse")
     assert (raised.value.response.status_code, raised.value.response.body) == (401, b"A wrong key.")

@@ -1,4 +1,4 @@
-"""What the real SDKs return, given to `record`. The card prices 1,000 in and 100 out at $0.003."""
+"""`record` with the real SDKs' responses. 1,000 tokens in and 100 out cost $0.003."""
 
 import json
 from datetime import UTC, datetime
@@ -176,7 +176,7 @@ def test_google(provider, record, book):
     assert (job.response_id, job.usage_status) == ("b1", "settled")
 
 
-def test_a_reply_after_the_sdks_own_function_calls_is_a_lower_bound(provider, record):
+def test_a_response_after_the_sdks_own_function_calls_is_a_lower_bound(provider, record):
     def weather() -> str:
         return "fine"
 
@@ -232,12 +232,12 @@ def test_boto3(provider, record):
         ({"answer": 42}, {}, "this dict is not"),
     ],
 )
-def test_it_asks_rather_than_guesses(record, given, told, words):
+def test_missing_information_raises_and_is_not_guessed(record, given, told, words):
     with pytest.raises(InputError, match=words):
         record(given, **told)
 
 
-def test_one_reply_is_one_row_and_two_equal_usages_are_two(record, book):
+def test_one_response_is_one_row_and_two_equal_usages_are_two(record, book):
     told = {"provider": "openai", "model": MODEL}
     for given, rows in ((replies.chat(), 1), (replies.message(), 1), (replies.chat_usage(), 2)):
         options = told if rows == 2 else {}
@@ -246,7 +246,7 @@ def test_one_reply_is_one_row_and_two_equal_usages_are_two(record, book):
         )
 
 
-def test_the_time_given_outranks_the_replys_and_chooses_the_price(book):
+def test_an_explicit_time_overrides_the_responses_and_sets_the_price(book):
     reply, tags = replies.chat(model="case-dated", note="half an emoji: \ud83d"), Tags("summary")
     early = datetime(2026, 12, 1, tzinfo=UTC)
     (own,), (told,) = build_records(book, reply, tags), build_records(book, reply, tags, time=early)

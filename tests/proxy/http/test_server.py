@@ -1,4 +1,4 @@
-"""Slow and idle callers, by the server's own clock, on uvloop and on the loop that Windows has."""
+"""Slow and idle callers, timed by the server's clock, on uvloop and on the standard event loop."""
 
 import asyncio
 import socket
@@ -33,7 +33,7 @@ async def until(found):
 
 @pytest.fixture(params=["plain", "tls"])
 def contexts(request, tmp_path, monkeypatch):
-    """For a server and for its client."""
+    """The TLS contexts of a server and of its client."""
     if request.param == "plain":
         return None, None
     authority, server = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -50,11 +50,11 @@ def run(request, product, contexts, caplog):
         settings = load_settings(product.home)
         prices = CurrentPrices(product.home, settings)
         with closing(Journal(product.home)) as journal:
-            door = CallRecorder(
+            recorder = CallRecorder(
                 "proxy", journal, prices, BudgetEnforcer(prices, has_background_sync=True)
             )
             proxy, listener = (
-                Proxy(settings, door, Authenticator(product.home)),
+                Proxy(settings, recorder, Authenticator(product.home)),
                 listen("127.0.0.1", 0),
             )
             async with proxy.listening(listener, contexts[0]):
@@ -75,7 +75,7 @@ def run(request, product, contexts, caplog):
 
 
 @pytest.mark.parametrize("sent", [POST[:30], POST + b"{"], ids=["head", "body"])
-def test_a_request_that_stalls_is_refused_and_then_dropped(run, sent):
+def test_a_request_that_stalls_is_rejected_and_then_dropped(run, sent):
     async def scene(provider, proxy, reader, writer):
         writer.write(sent)
         await until(lambda: all(each.deadline < IDLE_SECONDS for each in proxy.connections))
@@ -88,7 +88,7 @@ def test_a_request_that_stalls_is_refused_and_then_dropped(run, sent):
     run(scene)
 
 
-def test_a_slow_reply_is_waited_for_and_an_idle_caller_is_not(run):
+def test_a_slow_response_is_waited_for_and_an_idle_caller_is_not(run):
     async def scene(provider, proxy, reader, writer):
         visits = []
         provider.answer = visits.append
@@ -122,7 +122,7 @@ def test_large_bodies_cross_whole_to_a_caller_that_pauses(run):
     run(scene)
 
 
-def test_a_refused_upload_is_drained(run):
+def test_a_rejected_upload_is_drained(run):
     async def scene(provider, proxy, reader, writer):
         writer.write(POST.replace(b": 2", b": %d" % 10**12) + b"x" * 2**24)
         await writer.drain()
@@ -156,7 +156,7 @@ def test_a_provider_that_closes_while_its_caller_is_slow_is_read_to_the_end(run)
     run(scene)
 
 
-def test_a_caller_that_fills_up_while_we_connect_still_slows_the_provider(run):
+def test_backpressure_that_starts_while_connecting_still_slows_the_provider(run):
     async def scene(provider, proxy, reader, writer):
         (caller,) = proxy.connections
         caller.data_received(POST + b"{}")
@@ -170,7 +170,7 @@ def test_a_caller_that_fills_up_while_we_connect_still_slows_the_provider(run):
     run(scene)
 
 
-def test_a_connection_whose_upload_was_refused_unread_is_not_used_again(run):
+def test_a_connection_whose_upload_was_rejected_unread_is_not_used_again(run):
     refused, done = [], threading.Event()
 
     class Hasty(Visit):
@@ -190,9 +190,9 @@ def test_a_connection_whose_upload_was_refused_unread_is_not_used_again(run):
     run(scene)
 
 
-def test_a_shutdown_waits_for_a_slow_caller_to_take_its_reply(run, contexts):
+def test_a_shutdown_waits_for_a_slow_caller_to_take_its_response(run, contexts):
     async def scene(provider, proxy, reader, writer):
-        if contexts[1]:  # Or this client, on uvloop, would itself drop what it had read ahead.
+        if contexts[1]:  # On uvloop, this client would otherwise drop its own read-ahead.
             writer.transport.set_read_buffer_limits(high=1)
         (caller,) = proxy.connections
         caller.transport.write(b"x" * 2**24)

@@ -86,7 +86,7 @@ def costs(product):
 
 
 @every_client
-def test_a_compressed_reply(tracked, provider, post):
+def test_a_compressed_response(tracked, provider, post):
     body = json.dumps(replies.chat()).encode()
     provider.answer = lambda visit: visit.reply(gzip.compress(body), headers=GZIP)
     assert post(provider.url + CHAT, ASK) == body
@@ -171,7 +171,7 @@ def test_a_cut_stream_breaks_for_the_program_too(tracked, provider, post):
 
 
 @every_client
-def test_a_reply_that_cannot_be_read_arrives_all_the_same(tracked, provider, post):
+def test_a_response_that_cannot_be_read_arrives_all_the_same(tracked, provider, post):
     provider.answer = lambda visit: visit.reply(b"{not json")
     assert post(provider.url + CHAT, ASK) == b"{not json"
     assert [(call.usage_status, call.cost_usd) for call in tracked.rows()] == [("missing", None)]
