@@ -13,11 +13,11 @@ from tokenbook.budgets import rejections
 from tokenbook.budgets.counters import JOB_PREFIX, Claim, Hold
 from tokenbook.budgets.scope import BudgetScope, blocking_scopes
 from tokenbook.budgets.sync import CounterSync
-from tokenbook.config.settings import Settings
+from tokenbook.config.settings import Settings, load_zone
 from tokenbook.ledger.opening import open_ledger
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError, Rejection, TokenbookError
-from tokenbook.model.periods import DAY_MS, load_zone, now_ms
+from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.model.usage import RequestBounds
 from tokenbook.pricing.book import MAX_LINE_NANOS, PriceBook, PricingInput, call_terms
 from tokenbook.pricing.current import CurrentPrices

@@ -8,23 +8,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from tokenbook.config.home import OWNER_ONLY_FILE
-from tokenbook.config.prices import DealScope, Discount, LongContext, PriceEntry
-from tokenbook.config.sections import (
-    AlertSettings,
-    BodySettings,
-    Budget,
-    DashboardSettings,
-    HoldSettings,
+from tokenbook.config.prices import LongContext
+from tokenbook.config.settings import (
+    ProviderSettings,
+    Settings,
+    load_zone,
 )
-from tokenbook.config.settings import BillSettings, ProviderSettings, ProxySettings, Settings
 from tokenbook.model.errors import InputError, SettingsError, suggest
 from tokenbook.model.money import EXACT_JSON
-from tokenbook.model.periods import load_zone
 from tokenbook.providers.registry import PROVIDERS
 
 SETTINGS_FILE = "tokenbook.toml"
@@ -36,22 +32,19 @@ TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "
 _Document = dict[str, Any]
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _RESERVED_NAMES = ("healthz", "v1", "default")
-# The type of each table, for explaining errors. Its `EXAMPLES` show how to write each setting.
-_TABLES: dict[str, type[msgspec.Struct]] = {
-    "": Settings, "proxy": ProxySettings, "bills": BillSettings, "providers": ProviderSettings,
-    "prices": PriceEntry, "long_context": LongContext, "discounts": Discount, "free": DealScope,
-    "budgets": Budget, "holds": HoldSettings, "alerts": AlertSettings,
-    "dashboard": DashboardSettings, "bodies": BodySettings,
-}  # fmt: skip
-_TABLE_EXAMPLES = {
-    **{name: f"a table headed [{name}]" for name in _TABLES},
-    **{
-        name: f"a table headed [[{name}]], with two brackets"
-        for name in ("prices", "discounts", "free", "budgets")
-    },
-    "providers": "a table headed [providers.openai]",
-    "long_context": "long_context = { above = 200_000, input = 4 }",
+# The type of each table, by its name. Its `EXAMPLES` show error messages how to write a setting.
+_TABLES: dict[str, Any] = {"": Settings, "long_context": LongContext} | {
+    name: table
+    for name, annotation in Settings.__annotations__.items()
+    for table in (annotation, *get_args(annotation))
+    if isinstance(table, type(Settings))
 }
+_TABLE_EXAMPLES = {
+    name: f"a table headed [[{name}]], with two brackets"
+    if getattr(annotation, "__origin__", None) is tuple
+    else f"a table headed [{name}]"
+    for name, annotation in Settings.__annotations__.items()
+} | {"providers": "a table headed [providers.openai]"}
 
 
 def load_settings(home: Path) -> Settings:
@@ -60,10 +53,9 @@ def load_settings(home: Path) -> Settings:
     document.pop("alerts", None)  # Its URLs are secrets.
     for service in filter(None, (settings.store_service, settings.counters_service)):
         document[service.kind.setting] = str(service)  # Without its password.
+    copy = _encode(document) if settings.blocking_budgets else None
     with suppress(OSError):
-        _save_or_delete(
-            home / LAST_GOOD_FILE, _encode(document) if settings.blocking_budgets else None
-        )
+        _save_or_delete(home / LAST_GOOD_FILE, copy)
     return settings
 
 

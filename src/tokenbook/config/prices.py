@@ -14,10 +14,18 @@ from tokenbook.model.periods import from_ms
 MAX_RATE = 1_000_000
 MAX_RATE_DECIMALS = 18
 _EXAMPLES = setting_examples(
-    'provider = "openai", or "*" for any', 'account = "research"', 'model = "my-finetune"',
-    'key = "0123456789ab"', "from = 2026-12-15", "until = 2026-12-31", "percent = 15",
-    "tiers = { flex = 0.5 }", "above = 200_000", 'source = "our contract"',
-)  # fmt: skip
+    'provider = "openai", or "*" for any',
+    'account = "research"',
+    'model = "my-finetune"',
+    'key = "0123456789ab"',
+    "from = 2026-12-15",
+    "until = 2026-12-31",
+    "percent = 15",
+    "tiers = { flex = 0.5 }",
+    "above = 200_000",
+    "long_context = { above = 200_000, input = 4 }",
+    'source = "our contract"',
+)
 
 
 class DealScope(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

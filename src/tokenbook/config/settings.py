@@ -7,6 +7,7 @@ from datetime import tzinfo
 from decimal import Decimal
 from typing import Annotated, ClassVar, Literal
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo, available_timezones
 
 import msgspec
 
@@ -21,14 +22,38 @@ from tokenbook.config.sections import (
 )
 from tokenbook.config.service_url import COUNTERS, STORE, ServiceUrl, parse_service_url
 from tokenbook.model.call import DEFAULT_ACCOUNT
-from tokenbook.model.errors import SettingsError
-from tokenbook.model.periods import load_zone
+from tokenbook.model.errors import InputError, SettingsError
 from tokenbook.providers.registry import PROVIDERS, Provider, provider_named
 
 # The value of `counters` that says that no other home folder uses the ledger.
 LOCAL = "local"
 # The name goes into a query as text, since BigQuery cannot take a table as a parameter.
 BIGQUERY_TABLE = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*\.\w+\.[\w-]+", re.ASCII)
+
+
+def load_zone(name: str | None) -> tzinfo:
+    """Return the zone with this IANA name, or the machine's zone for None and for "local"."""
+    if name is None or name == "local":
+        return _local_zone()
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        cities = {zone.rpartition("/")[2].lower(): zone for zone in sorted(available_timezones())}
+        closest = cities.get(name.rpartition("/")[2].lower().replace(" ", "_"))
+        fix = f"Did you mean {closest!r}?" if closest else "Use an IANA name such as 'Asia/Seoul'."
+        raise InputError(f"{name!r} is not a time zone. {fix}") from None
+
+
+def _local_zone() -> tzinfo:
+    import tzlocal  # Slow to import, and not needed when the settings name a zone.
+
+    try:
+        return tzlocal.get_localzone()
+    except (LookupError, ValueError, OSError) as error:
+        raise InputError(
+            f"This machine's time zone has no name that can be used ({error}). "
+            'Put a line such as timezone = "Asia/Seoul" at the top of tokenbook.toml.'
+        ) from None
 
 
 def is_loopback(url: str) -> bool:

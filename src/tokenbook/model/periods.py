@@ -4,9 +4,6 @@ import time
 from calendar import monthrange
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, tzinfo
-from zoneinfo import ZoneInfo, available_timezones
-
-from tokenbook.model.errors import InputError
 
 HOUR_MS = 3_600_000
 DAY_MS = 24 * HOUR_MS
@@ -15,6 +12,8 @@ SLOT_MS = HOUR_MS // 4
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 _EARLIEST_MS, _LATEST_MS = 45 * 365 * DAY_MS, 230 * 365 * DAY_MS  # About 2015 and 2200.
+# A forecast uses the spend of this many days. A whole week gives weekends their true weight.
+PACE_DAYS = 7
 
 
 def now_ms() -> int:
@@ -49,31 +48,6 @@ def parse_call_time_ms(value: object) -> int | None:
     return time_ms if _EARLIEST_MS <= time_ms < _LATEST_MS else None
 
 
-def load_zone(name: str | None) -> tzinfo:
-    """Return the zone with this IANA name, or the machine's zone for None and for "local"."""
-    if name is None or name == "local":
-        return _local_zone()
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        cities = {zone.rpartition("/")[2].lower(): zone for zone in sorted(available_timezones())}
-        closest = cities.get(name.rpartition("/")[2].lower().replace(" ", "_"))
-        fix = f"Did you mean {closest!r}?" if closest else "Use an IANA name such as 'Asia/Seoul'."
-        raise InputError(f"{name!r} is not a time zone. {fix}") from None
-
-
-def _local_zone() -> tzinfo:
-    import tzlocal  # Slow to import, and not needed when the settings name a zone.
-
-    try:
-        return tzlocal.get_localzone()
-    except (LookupError, ValueError, OSError) as error:
-        raise InputError(
-            f"This machine's time zone has no name that can be used ({error}). "
-            'Put a line such as timezone = "Asia/Seoul" at the top of tokenbook.toml.'
-        ) from None
-
-
 def period_days(period: str, day: date) -> tuple[date, date]:
     """The first and last day of the day, the week from Monday, or the month that `day` is in."""
     if period == "week":
@@ -82,10 +56,6 @@ def period_days(period: str, day: date) -> tuple[date, date]:
     if period == "month":
         return day.replace(day=1), day.replace(day=monthrange(day.year, day.month)[1])
     return day, day
-
-
-# A forecast uses the spend of this many days. A whole week gives weekends their true weight.
-PACE_DAYS = 7
 
 
 def forecast_nanos(spent: int, left_ms: int, recent: int, recent_ms: int) -> int | None:

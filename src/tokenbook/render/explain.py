@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from decimal import Decimal
 
+from tokenbook.config.settings import load_zone
 from tokenbook.model.money import to_nanos
-from tokenbook.model.periods import load_zone
 from tokenbook.render import tables
 from tokenbook.render.report import cost_column, group_label
 from tokenbook.render.tables import TextColumn

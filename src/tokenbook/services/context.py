@@ -8,13 +8,12 @@ from pathlib import Path
 import msgspec
 
 from tokenbook.config.loading import load_settings
-from tokenbook.config.settings import Settings
+from tokenbook.config.settings import Settings, load_zone
 from tokenbook.ledger.bodies import delete_expired_bodies
 from tokenbook.ledger.opening import open_ledger, translate_sqlite_errors
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.errors import LedgerError, TokenbookError
-from tokenbook.model.periods import load_zone
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.current import CurrentPrices

@@ -8,8 +8,9 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
+from tokenbook.config.settings import load_zone
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
-from tokenbook.model.periods import from_ms, load_zone
+from tokenbook.model.periods import from_ms
 from tokenbook.render.report import group_label
 from tokenbook.render.tables import printable
 from tokenbook.services.dashboard.selection import build_url, quote_field

@@ -7,10 +7,10 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokenbook.config.settings import load_zone
 from tokenbook.ledger.query import Filter
 from tokenbook.model.call import PERIOD_DIMENSIONS, parse_dimension
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.periods import load_zone
 from tokenbook.reports.queries import parse_query
 from tokenbook.services.context import AppContext
 from tokenbook.services.dashboard.selection import Selection

@@ -8,10 +8,9 @@ from fastapi.templating import Jinja2Templates
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tokenbook.config.home import DEFAULT_PROXY_URL
-from tokenbook.config.settings import Settings
+from tokenbook.config.settings import Settings, load_zone
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.periods import load_zone
 from tokenbook.providers.registry import setup_lines
 from tokenbook.render.money import DisplayCurrency, display_currencies
 from tokenbook.render.tables import printable

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from tests.support.clickhouse import use_store
 from tests.support.records import NOON, finished, random_records, started
 from tokenbook.budgets.status import release_holds
+from tokenbook.config.settings import load_zone
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.opening import catch_up
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.retention import pruning
 from tokenbook.ledger.rows import records_of
 from tokenbook.model.call import FIELD_DIMENSIONS, Charge
-from tokenbook.model.periods import DAY_MS, load_zone, now_ms
+from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.services.context import open_context
 from tokenbook.services.prune import prune
 

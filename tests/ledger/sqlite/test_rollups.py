@@ -5,10 +5,11 @@ from random import Random
 from tests.support.clickhouse import ledger_at
 from tests.support.records import NOON, finished, unchanged
 from tests.support.varied import add
+from tokenbook.config.settings import load_zone
 from tokenbook.ledger.opening import open_ledger
 from tokenbook.ledger.query import CallSizes, Query
 from tokenbook.ledger.sqlite import column_queries
-from tokenbook.model.periods import DAY_MS, load_zone
+from tokenbook.model.periods import DAY_MS
 
 DAYS = None, date(2026, 9, 1), date(2026, 9, 30), date(2026, 10, 2), date(2026, 11, 30)
 

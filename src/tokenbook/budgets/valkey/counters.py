@@ -113,9 +113,8 @@ class ValkeyCounters:
         self._connection.maintain()
         with as_ledger_errors(self._service):
             pipeline = self._client.pipeline(transaction=False).info("server")
-            server, (cursor, run_id, json) = pipeline.hmget(
-                _FIGURES, "mark", "run", "json"
-            ).execute()
+            pipeline.hmget(_FIGURES, "mark", "run", "json")
+            server, (cursor, run_id, json) = pipeline.execute()
         self._run_id = str(server["run_id"])
         state = msgspec.json.decode(json, type=SyncState) if run_id == self._run_id else SyncState()
         return msgspec.structs.replace(state, cursor=cursor)

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from tokenbook.config.service_url import ServiceUrl
+from tokenbook.config.settings import load_zone
 from tokenbook.ledger import location
 from tokenbook.ledger.bills import apply_bills, bill_type
 from tokenbook.ledger.clickhouse import maintenance
@@ -42,7 +43,6 @@ from tokenbook.ledger.store import Store
 from tokenbook.ledger.upgrade import decode_records
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row
-from tokenbook.model.periods import load_zone
 from tokenbook.providers.bills import Bill
 
 _BILL_COLUMNS = ("number", "lot", "provider", "account", "start_ms", "end_ms", "bill", "is_deleted")

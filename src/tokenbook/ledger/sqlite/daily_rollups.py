@@ -12,11 +12,12 @@ from itertools import chain
 from operator import attrgetter
 from typing import get_args
 
+from tokenbook.config.settings import load_zone
 from tokenbook.ledger.query import TOTALS, Query
 from tokenbook.ledger.sql import COUNTED
 from tokenbook.ledger.sqlite.sql import MEASURES, SqliteBuilder, period_label
 from tokenbook.model.call import BILLED, Call
-from tokenbook.model.periods import SLOT_MS, from_ms, load_zone, now_ms, period_days
+from tokenbook.model.periods import SLOT_MS, from_ms, now_ms, period_days
 from tokenbook.model.usage import CostStatus
 
 # fmt: off

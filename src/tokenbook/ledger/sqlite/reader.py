@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenbook.config.settings import load_zone
 from tokenbook.ledger.database import LocalDatabase, migrations_beside
 from tokenbook.ledger.query import (
     CallSizes,
@@ -30,7 +31,6 @@ from tokenbook.ledger.sqlite.sql import (
     snapshot,
 )
 from tokenbook.model.call import Call
-from tokenbook.model.periods import load_zone
 
 if TYPE_CHECKING:
     from tokenbook.ledger.sqlite.column_queries import ColumnQueries

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from datetime import date, tzinfo
 from functools import lru_cache
 
+from tokenbook.config.settings import load_zone
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import json_list
 from tokenbook.ledger.sql import PER_CALL, SqlBuilder
 from tokenbook.model.call import Charge
-from tokenbook.model.periods import SLOT_MS, from_ms, load_zone, period_days
+from tokenbook.model.periods import SLOT_MS, from_ms, period_days
 
 MEASURES = {name: f"sum({value})" for name, value in PER_CALL.items()}
 IN_LIST = "IN (SELECT value FROM json_each(:value))"

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 import msgspec
 
+from tokenbook.config.settings import load_zone
 from tokenbook.model.call import PUBLIC_FIELDS, Call
-from tokenbook.model.periods import from_ms, load_zone
+from tokenbook.model.periods import from_ms
 from tokenbook.model.transcript import TurnKind
 from tokenbook.model.usage import CostStatus, UsageStatus
 from tokenbook.reports.rankings import total_line
