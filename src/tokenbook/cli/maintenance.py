@@ -17,7 +17,7 @@ from tokenbook.render.tables import TextColumn, printable
 from tokenbook.services.context import load_prices, open_context
 
 if TYPE_CHECKING:
-    from tokenbook.reports.unpriced import UncertainCalls
+    from tokenbook.reports.prices import UncertainCalls
     from tokenbook.services.doctor import Diagnosis
 
 _REPAIR_HELP = "First rebuild the stored totals from the calls."

@@ -15,7 +15,7 @@ from tokenbook.render import tables
 from tokenbook.render.machine import print_json
 from tokenbook.render.money import MAIN_KINDS, price_details_text, rate_text
 from tokenbook.render.tables import TextColumn, certainty_sign, format_usd_amounts, printable
-from tokenbook.reports.price_list import ListedPrice, Workload
+from tokenbook.reports.prices import ListedPrice, Workload
 from tokenbook.reports.queries import parse_days
 from tokenbook.services import prices as pricing
 from tokenbook.services.context import load_prices, open_query

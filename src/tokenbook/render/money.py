@@ -11,9 +11,8 @@ from tokenbook.model.money import usd_text
 from tokenbook.model.usage import unit_of
 from tokenbook.reconcile.currencies import USD, minor_places, round_half_up
 from tokenbook.render.tables import UNKNOWN_CELL, printable
-from tokenbook.reports.price_list import ListedPrice
+from tokenbook.reports.prices import ListedPrice, MissingRates
 from tokenbook.reports.queries import UNTAGGED_LABEL
-from tokenbook.reports.unpriced import MissingRates
 
 _PERIODS = {"day": "a day", "week": "a week", "month": "a month", "total": "in total"}
 MAIN_KINDS = ("input", "cache_read", "cache_write", "output")

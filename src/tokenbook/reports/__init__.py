@@ -1,6 +1,5 @@
 """Reports that are computed from the ledger and the price book.
 
 Start with `report.py`, which totals calls by any grouping, and `queries.py`, which builds its
-query. `explain.py` says why spend changed, `savings/` finds ways to spend less, and `price_list.py`
-looks up rates.
+query. `explain.py` says why spend changed, and `savings/` finds ways to spend less.
 """

@@ -12,8 +12,7 @@ from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import day_start_ms, forecast_nanos, from_ms, period_days, to_ms
 from tokenbook.reports.queries import parse_days
-from tokenbook.reports.rankings import total_line
-from tokenbook.reports.report import ReportLine
+from tokenbook.reports.report import ReportLine, total_line
 
 # In a month's first few days, spend says more about the weekday than about the month.
 _EARLY_DAYS = 2

@@ -1,23 +1,202 @@
-"""Explains why spend changed between two periods, in components that add up to the change."""
+"""Explains why spend changed between two periods, in components that add up to the change.
+
+Each feature's cost is moved from the earlier period to the later one in steps. A step takes one
+more factor from the later period and keeps the rest. The change at that step is the factor's share.
+"""
 
 import heapq
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from itertools import pairwise
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tokenbook.ledger.query import Group, Query, Totals
+from tokenbook.ledger.query import ChargeSum, Filter, Group, Query, Totals
 from tokenbook.ledger.reader import CallReader
+from tokenbook.model.call import SUBSCRIPTION
 from tokenbook.model.money import optional_usd, usd
 from tokenbook.model.periods import from_ms
-from tokenbook.pricing.book import PriceBook
+from tokenbook.model.usage import is_token_kind
+from tokenbook.pricing.book import STATED, PriceBook, PricingInput
+from tokenbook.pricing.tariff import PricingTerms, find_rate
 from tokenbook.reports.comparison import PeriodComparison
-from tokenbook.reports.explain_causes import PRICE_DIMENSIONS, ActivityReader, causes
 from tokenbook.reports.report import ReportFigures, ReportLine, pruning_notes, sum_totals
+from tokenbook.wire.routes import api_named
+
+# The cause that each further element of a LinePath stands for, after the first.
+_PATH_CAUSES = ("not_priced", "model_mix", "tier", "free_use", "long_context", "media", "cache")
+_TOKEN_SIDES = ("input", "output")
+_PLAIN_KIND = re.compile(r"input|output|cache_read|cache_write(_\d+[mh])?")
+
+LinePath = tuple[object, ...]
+Amount = int | Fraction
+
+
+class Activity(msgspec.Struct):
+    """The calls and charges of one feature in one period."""
+
+    # Calls with usage: those whose cost is at least partly known, and those whose cost is not.
+    calls: int = 0
+    unknown: int = 0
+    cost_nanos: int = 0
+    lines: list[tuple[LinePath, int, Amount]] = []
+
+
+def _line_path(line: ChargeSum, provider: object, band: int) -> LinePath:
+    """Classify a sum of charge lines, from the most general property to the most specific."""
+    kind, is_token = line.kind, is_token_kind(line.kind)
+    family = kind if not is_token else "output" if kind.startswith("output") else "input"
+    medium = _PLAIN_KIND.sub("", kind, count=1) if is_token else ""
+    is_unpriced, is_free = line.basis == "unpriced", line.basis == "free"
+    return family, is_unpriced, (provider, line.model), line.tier, is_free, band, medium, kind
+
+
+def causes(before: Activity, after: Activity, stretch: Fraction) -> Counter[str]:
+    """Return nano-dollars by cause. `stretch` is the later period's length over the earlier's."""
+    by_cause: Counter[str] = Counter()
+    for side in ("input", "output", "fees"):
+        order = ("days", "calls", "not_priced", side, *_PATH_CAUSES, "rates")
+        costs = map(round, _step_costs(before, after, stretch, side))
+        for cause, (earlier, later) in zip(order, pairwise(costs), strict=True):
+            by_cause[cause] += later - earlier
+    # This adds 0, as long as every call's cost is the sum of its lines.
+    by_cause["rates"] += after.cost_nanos - before.cost_nanos - by_cause.total()
+    return by_cause
+
+
+def _step_costs(
+    before: Activity, after: Activity, stretch: Fraction, side: str
+) -> Iterator[Amount]:
+    """Yield the cost of input, output or fees before the first step and after each one."""
+    old, new = (
+        [
+            line
+            for line in each.lines
+            if (line[0][0] if line[0][0] in _TOKEN_SIDES else "fees") == side
+        ]
+        for each in (before, after)
+    )
+    old_cost, new_cost = (sum(cost for _, _, cost in lines) for lines in (old, new))
+    # Something new has no earlier cost per call, so it enters at its own.
+    cost, calls = (old_cost, before.calls) if before.calls else (new_cost, after.calls)
+    each_call = Fraction(cost, calls) if calls else Fraction()
+    yield old_cost
+    yield old_cost * stretch
+    yield each_call * (after.calls - _newly_known(before, after, stretch))
+    yield each_call * after.calls
+    for depth in range(1, len(_PATH_CAUSES) + 2):
+        earlier = _sums_by_path(old, depth)
+        yield sum(
+            Fraction(quantity * earlier[path][1], earlier[path][0]) if earlier[path][0] else cost
+            for path, (quantity, cost) in _sums_by_path(new, depth).items()
+        )
+    yield new_cost
+
+
+def _newly_known(before: Activity, after: Activity, stretch: Fraction) -> Amount:
+    """Estimate the calls that only gained or lost a price, which is not a change in volume."""
+    more_known = after.calls - before.calls * stretch
+    fewer_unknown = before.unknown * stretch - after.unknown
+    return min(more_known, fewer_unknown, key=abs) if more_known * fewer_unknown > 0 else 0
+
+
+def _sums_by_path(
+    lines: list[tuple[LinePath, int, Amount]], depth: int
+) -> dict[LinePath, tuple[int, Amount]]:
+    sums: dict[LinePath, tuple[int, Amount]] = defaultdict(lambda: (0, 0))
+    for path, quantity, cost in lines:
+        known = sums[path[:depth]]
+        sums[path[:depth]] = known[0] + quantity, known[1] + cost
+    return sums
+
+
+# The dimensions that identify a model in the price book.
+PRICE_DIMENSIONS = ("provider", "account", "api", "model")
+_NO_SUBSCRIPTION = Filter("billing", (SUBSCRIPTION,), exclude=True)
+_COST_KNOWN = Filter("cost_status", ("unknown",), exclude=True)
+
+# A feature, and its API if that does not generate text.
+ActivityKey = tuple[object, object]
+
+
+def _activity_key(feature: object, api: object) -> ActivityKey:
+    return feature, api if api_named(str(api)).is_separate_work else None
+
+
+class ActivityReader:
+    """Reads each feature's activity in a period from the ledger."""
+
+    def __init__(
+        self, store: CallReader, prices: PriceBook, used: Iterable[Group], at_ms: int
+    ) -> None:
+        """`used` has every call's PRICE_DIMENSIONS. Both periods use the list prices at `at_ms`."""
+        self._store, self._prices, self._at_ms = store, prices, at_ms
+        self._thresholds: dict[Group, set[int]] = defaultdict(lambda: {0})
+        for provider, account, api, model in used:
+            names = str(provider), str(account), str(api), str(model)
+            for offer in prices.lookup.offers(*names) if model else ():
+                self._thresholds[provider, model].update(band.above for band in offer.card.bands)
+
+    def read(self, period: Query) -> dict[ActivityKey, Activity]:
+        activities: dict[ActivityKey, Activity] = defaultdict(Activity)
+        spend = replace(period, by=("feature", "api", "usage_status"))
+        spend = replace(spend, where=(*period.where, _NO_SUBSCRIPTION))
+        counts = self._store.sums(spend, ("calls", "unknown", "cost_nanos"))
+        for (feature, api, status), (calls, unknown, nanos) in counts.items():
+            activity = activities[_activity_key(feature, api)]
+            activity.cost_nanos += nanos
+            # Skip rejected calls, which would otherwise look like very short ones.
+            if status != "none":
+                activity.calls += calls - unknown
+                activity.unknown += unknown
+        priced = replace(
+            spend, by=("feature", "provider", "api"), where=(*spend.where, _COST_KNOWN)
+        )
+        thresholds = set().union(*self._thresholds.values())
+        grouped: dict[tuple[Group, str | None, str], list[ChargeSum]] = defaultdict(list)
+        for line in self._store.charge_sums(priced, sorted(thresholds)):
+            grouped[line.group, line.model, line.tier].append(line)
+        for ((feature, provider, api), model, _), lines in grouped.items():
+            activity = activities[_activity_key(feature, api)]
+            for line, cost in self._spread_stated_costs(lines):
+                band = max(edge for edge in self._thresholds[provider, model] if edge <= line.above)
+                activity.lines.append((_line_path(line, provider, band), line.quantity, cost))
+        return activities
+
+    def _spread_stated_costs(self, lines: list[ChargeSum]) -> Iterator[tuple[ChargeSum, Amount]]:
+        """Spread a cost that the provider stated for a whole call over the call's lines.
+
+        Otherwise more tokens would look like a higher price.
+        """
+        covered = [line for line in lines if line.basis == "stated"]
+        weights = self._weights(covered)
+        stated = sum(line.cost_nanos for line in lines if line.kind == STATED)
+        for line in lines:
+            if not any(weights) or (line.basis != "stated" and line.kind != STATED):
+                yield line, line.cost_nanos
+        for line, weight in zip(covered, weights, strict=True) if any(weights) else ():
+            yield line, Fraction(stated * weight, sum(weights))
+
+    def _weights(self, lines: list[ChargeSum]) -> list[Amount]:
+        """Weight the lines by their list value, or by their tokens if that is not known."""
+        listed: list[Amount] = []
+        for line in lines:
+            pricing_input = PricingInput(
+                (), "final", line.model, self._at_ms, PricingTerms(str(line.group[1]), line.tier)
+            )
+            if rate := find_rate(
+                self._prices.tariffs(line.model, pricing_input), line.kind, line.above + 1
+            ):
+                listed.append(Fraction(line.quantity * rate.numerator, rate.denominator))
+        if len(listed) == len(lines) and any(listed):
+            return listed
+        return [line.quantity * is_token_kind(line.kind) for line in lines]
+
 
 DRIVERS = 5
 # Each component's title, and the label of each cause within it.

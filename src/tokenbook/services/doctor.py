@@ -4,7 +4,7 @@ import msgspec
 
 from tokenbook.ledger.journal import JOURNAL_FOLDER, UNREADABLE_FILE
 from tokenbook.ledger.reader import ROLLUP_MISMATCH
-from tokenbook.reports.unpriced import PricingProblems, find_pricing_problems
+from tokenbook.reports.prices import PricingProblems, find_pricing_problems
 from tokenbook.services.context import AppContext
 
 

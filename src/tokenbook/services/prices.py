@@ -17,7 +17,7 @@ from tokenbook.model.money import usd
 from tokenbook.model.periods import day_start_ms, now_ms
 from tokenbook.model.usage import CostStatus
 from tokenbook.pricing.book import PriceBook
-from tokenbook.reports.price_list import ListedPrice, Workload, cost_of_one_call, search_prices
+from tokenbook.reports.prices import ListedPrice, Workload, cost_of_one_call, search_prices
 from tokenbook.services.context import AppContext
 
 if TYPE_CHECKING:

@@ -1,6 +1,9 @@
 """The SQLite store, which writes rows and their rollups in one transaction."""
 
+import os
+import sqlite3
 from collections.abc import Collection, Iterable, Sequence
+from datetime import tzinfo
 from decimal import Decimal
 from itertools import groupby
 from math import nan
@@ -12,7 +15,7 @@ from msgspec.structs import asdict
 
 from tokenbook.ledger.bills import TOTALS_TYPE, BillStore, bill_type, parts_outside
 from tokenbook.ledger.database import overwrite_deleted
-from tokenbook.ledger.query import Query
+from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
 from tokenbook.ledger.retention.tombstones import read_tombstones
 from tokenbook.ledger.rows import (
@@ -26,13 +29,60 @@ from tokenbook.ledger.rows import (
 )
 from tokenbook.ledger.sqlite import daily_rollups, hourly_rollups
 from tokenbook.ledger.sqlite.reader import MIGRATIONS, SqliteReader
-from tokenbook.ledger.sqlite.spend_changes import SpendLog
-from tokenbook.ledger.sqlite.sql import IN_LIST
+from tokenbook.ledger.sqlite.sql import IN_LIST, SqliteBuilder
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.upgrade import decode_record, upgrade_sqlite_rows
-from tokenbook.model.call import Call
+from tokenbook.model.call import BILLED, Call
 from tokenbook.model.merge import Pricer, Row
 from tokenbook.providers.bills import Bill, BillLine
+
+_SPEND_NANOS = "ifnull(cost_nanos, 0) + ifnull(assumed_nanos, 0)"
+_SPEND_COLUMNS = (
+    "time_ms, provider, account, api, model, asked_model, tier, source, key, "
+    "feature, user, session, tags"
+)
+
+
+class SpendLog:
+    """Implements `SpendChanges`. Changes are logged only while there is a cursor."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+
+    def cursor(self) -> str | None:
+        row = self._db.execute("SELECT mark FROM spend_follower").fetchone()
+        return str(row[0]) if row else None
+
+    def record(self, sign: int, condition: str, value: str | int) -> None:
+        """Log the rows that match `condition` as added, or with a `sign` of -1, as removed."""
+        if self.cursor():
+            self._db.execute(
+                f"INSERT INTO spend_changes SELECT {_SPEND_COLUMNS}, {sign} * ({_SPEND_NANOS}) FROM call_rows "
+                f"WHERE {condition} AND billing = '{BILLED}' AND {_SPEND_NANOS} != 0",
+                {"value": value},
+            )
+
+    def are_waiting(self) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM spend_changes LIMIT 1").fetchone())
+
+    def totals(self, by: tuple[str, ...], zone: tzinfo) -> dict[Group, int]:
+        builder = SqliteBuilder(zone)
+        groups = [builder.column(dimension) for dimension in by]
+        sql = f"SELECT {', '.join([*groups, 'ifnull(sum(nanos), 0)'])} FROM spend_changes"
+        if groups:
+            sql += f" GROUP BY {', '.join(groups)}"
+        return {row[:-1]: row[-1] for row in self._db.execute(sql, builder.parameters)}
+
+    def restart(self) -> str:
+        self.stop()
+        cursor = os.urandom(8).hex()
+        self._db.execute("INSERT INTO spend_follower VALUES (?)", (cursor,))
+        return cursor
+
+    def stop(self) -> None:
+        self._db.execute("DELETE FROM spend_changes")
+        self._db.execute("DELETE FROM spend_follower")
+
 
 _BILL_FIELDS = tuple(name for name in Bill.__struct_fields__ if name != "lines")
 _LINE_FIELDS = BillLine.__struct_fields__

@@ -1,6 +1,5 @@
-"""Finds savings, by working out what the same calls would have cost if they were made differently.
+"""Finds savings, by working out what the same calls would have cost if made differently.
 
-Start with `analysis.py`, which passes each call through the saving rules in turn. The rules are in
-`caching_rules.py` and `usage_rules.py`, and a new one is added to `analysis.RULES`. `build.py`
-turns the sums into the report.
+Start with `analysis.py`, which passes each call through the rules in `caching_rules.py` and
+`usage_rules.py`. A new rule is listed in `analysis.RULES`. `build.py` makes the report.
 """

@@ -24,6 +24,7 @@ from tokenbook.reports.savings.analysis import (
     SUM_FIELDS,
     CachingCase,
     SavingSum,
+    sums_for_days,
 )
 from tokenbook.reports.savings.caching_rules import (
     MOSTLY_UNREAD_PERCENT,
@@ -32,7 +33,6 @@ from tokenbook.reports.savings.caching_rules import (
     UNREAD_WRITES,
 )
 from tokenbook.reports.savings.calls import ONLY_BILLED
-from tokenbook.reports.savings.daily_cache import sums_for_days
 from tokenbook.reports.savings.result import (
     HEADINGS,
     MONTH_DAYS,

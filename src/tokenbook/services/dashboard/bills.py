@@ -18,8 +18,7 @@ from tokenbook.reconcile.account import (
 from tokenbook.reconcile.gap.result import GapCause, Reconciliation
 from tokenbook.render import reconciliation as texts
 from tokenbook.reports.queries import parse_days
-from tokenbook.reports.rankings import COST_MEASURES, total_line
-from tokenbook.reports.report import sum_totals
+from tokenbook.reports.report import COST_MEASURES, sum_totals, total_line
 from tokenbook.services.context import AppContext
 from tokenbook.services.dashboard.figures import LinkedCost, LinkedFigures, describe
 from tokenbook.services.dashboard.selection import Selection

@@ -11,7 +11,7 @@ from tokenbook.model.money import optional_usd
 from tokenbook.model.periods import now_ms
 from tokenbook.render.report import flat_table
 from tokenbook.reports.comparison import PeriodTotal, change_nanos, month_outlook, period_before
-from tokenbook.reports.rankings import (
+from tokenbook.reports.report import (
     Ranking,
     cross_tabulate,
     days_spanned,

@@ -11,8 +11,7 @@ from tokenbook.model.call import PUBLIC_FIELDS, Call
 from tokenbook.model.periods import from_ms
 from tokenbook.model.transcript import TurnKind
 from tokenbook.model.usage import CostStatus, UsageStatus
-from tokenbook.reports.rankings import total_line
-from tokenbook.reports.report import ReportLine
+from tokenbook.reports.report import ReportLine, total_line
 from tokenbook.services.calls import Repricing, get_call
 from tokenbook.services.context import AppContext
 from tokenbook.services.dashboard.figures import FilteredResult, LinkedFigures, describe

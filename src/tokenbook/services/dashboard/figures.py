@@ -9,9 +9,10 @@ import msgspec
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS, TAG_PREFIX
-from tokenbook.reports.rankings import REST, Ranking
 from tokenbook.reports.report import (
+    REST,
     SUMMARIES_NOTE,
+    Ranking,
     ReportFigures,
     ReportLine,
     StatusCounts,

@@ -7,8 +7,14 @@ import msgspec
 
 from tokenbook.ledger.query import Query
 from tokenbook.render.money import price_details_text, price_entry_template
-from tokenbook.reports.price_list import ListedPrice, prices_in_use, providers_in, search_prices
-from tokenbook.reports.unpriced import LACKS_A_RATE, top_unpriced_models
+from tokenbook.reports.prices import (
+    LACKS_A_RATE,
+    ListedPrice,
+    prices_in_use,
+    providers_in,
+    search_prices,
+    top_unpriced_models,
+)
 from tokenbook.services.context import AppContext
 from tokenbook.services.dashboard.figures import LinkedFigures, describe
 from tokenbook.services.dashboard.selection import Selection
