@@ -36,8 +36,8 @@ from tokenbook.model.call import BILLED, Call
 from tokenbook.model.merge import Pricer, Row
 from tokenbook.providers.bills import Bill, BillLine
 
-_SPEND_NANOS = "ifnull(cost_nanos, 0) + ifnull(assumed_nanos, 0)"
-_SPEND_COLUMNS = (
+_SPEND = "ifnull(cost_nanos, 0) + ifnull(assumed_nanos, 0)"
+_LOGGED = (
     "time_ms, provider, account, api, model, asked_model, tier, source, key, "
     "feature, user, session, tags"
 )
@@ -57,8 +57,8 @@ class SpendLog:
         """Log the rows that match `condition` as added, or with a `sign` of -1, as removed."""
         if self.cursor():
             self._db.execute(
-                f"INSERT INTO spend_changes SELECT {_SPEND_COLUMNS}, {sign} * ({_SPEND_NANOS}) FROM call_rows "
-                f"WHERE {condition} AND billing = '{BILLED}' AND {_SPEND_NANOS} != 0",
+                f"INSERT INTO spend_changes SELECT {_LOGGED}, {sign} * ({_SPEND}) FROM call_rows "
+                f"WHERE {condition} AND billing = '{BILLED}' AND {_SPEND} != 0",
                 {"value": value},
             )
 

@@ -146,8 +146,8 @@ class PrefixDetector:
         now_ms = call.time_ms
         ready_ms = now_ms + (call.first_token_ms or call.latency_ms or 0)
         sent = cached = None
-        for depth, mark in enumerate(prefix_hashes(call.prefixes), 1):
-            key = call.provider, call.account, call.model, mark
+        for depth, prefix_hash in enumerate(prefix_hashes(call.prefixes), 1):
+            key = call.provider, call.account, call.model, prefix_hash
             prefix = self._sent.get(key, now_ms)
             first_ready_ms = ready_ms
             if prefix:
