@@ -50,10 +50,7 @@ def save_bookmark(store: BookmarkStore, path: bytes, bookmark: bytes) -> None:
 
 
 class OccurrenceCounter(Counter[str]):
-    """Counts how often each line's content has occurred in an imported file.
-
-    Only the counts since the last `save` are kept in memory.
-    """
+    """Counts each line's repeats in an imported file. Memory holds only the unsaved counts."""
 
     def __init__(self, store: BookmarkStore, path: bytes | None, is_resumed: bool) -> None:
         super().__init__()

@@ -40,10 +40,7 @@ def renew_lease(folder: Path, writer: str, is_last: bool) -> Iterator[None]:
 
 
 def expired_leases(folder: Path) -> list[Path]:
-    """Return a file named after each remote writer whose lease has expired.
-
-    The caller deletes the file once it has marked that writer's unfinished calls as lost.
-    """
+    """Return a file for each expired remote writer, to delete once its calls are marked lost."""
     for lease in folder.glob("*.lease"):
         with suppress(OSError):
             if lease.stat().st_mtime < time.time() - LEASE_SECONDS:
@@ -70,10 +67,7 @@ def _write_error(folder: Path, error: OSError) -> LedgerError:
 
 
 class Journal:
-    """Appends records to files named `<writer>.<number>.jsonl`, called segments.
-
-    Only the segment with the highest number is still written to.
-    """
+    """Appends records to the last of its segments, the files `<writer>.<number>.jsonl`."""
 
     def __init__(self, home: Path) -> None:
         self.writer = os.urandom(8).hex()
@@ -115,10 +109,7 @@ class Journal:
                 self._unwritten.append(_encode(record) + b"\n")
 
     def sync(self) -> None:
-        """Flush to disk. Call it about once a second to limit what a power cut can lose.
-
-        It may be called from any thread.
-        """
+        """Flush to disk, from any thread. Call it each second to limit what a power cut loses."""
         try:
             with self._mutex:
                 if not self._path.exists():  # Someone emptied the home folder.

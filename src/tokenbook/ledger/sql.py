@@ -143,10 +143,7 @@ class SqlBuilder(ABC):
 
     @abstractmethod
     def sparse_rows(self, condition: str, index: str | None) -> str:
-        """Return a table and WHERE clause for a condition that few rows meet.
-
-        `index` names the SQLite index that covers the condition.
-        """
+        """Return a table and WHERE clause for a rare condition, which SQLite's `index` covers."""
 
     @abstractmethod
     def _period(self, name: str) -> str: ...

@@ -33,10 +33,7 @@ class PeriodComparison(msgspec.Struct, frozen=True):
 def choose_periods(
     query: Query, against: str | None = None, now: datetime | None = None
 ) -> PeriodComparison:
-    """Compare the query's period with `against`, or with the same stretch of the one before.
-
-    With no dates, the query's period is this month.
-    """
+    """Compare the query's period, or this month, with `against` or with the period before."""
     if periods := query.dimensions.intersection(PERIOD_DIMENSIONS).difference(query.by):
         raise InputError(
             f"A condition on the {min(periods)} cannot hold in both periods. "

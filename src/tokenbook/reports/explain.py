@@ -169,10 +169,7 @@ class ActivityReader:
         return activities
 
     def _spread_stated_costs(self, lines: list[ChargeSum]) -> Iterator[tuple[ChargeSum, Amount]]:
-        """Spread a cost that the provider stated for a whole call over the call's lines.
-
-        Otherwise more tokens would look like a higher price.
-        """
+        """Spread a stated cost over a call's lines, or more tokens would look like a new price."""
         covered = [line for line in lines if line.basis == "stated"]
         weights = self._weights(covered)
         stated = sum(line.cost_nanos for line in lines if line.kind == STATED)

@@ -20,10 +20,7 @@ _INEXACT_DIMENSIONS = ("model", "tier")
 
 
 def budget_query(store: CallReader, scope: BudgetScope, status: BudgetStatus) -> Query | None:
-    """Return a query for the calls that a budget counts in its current period.
-
-    Return None if no filters can select exactly those calls, as when a model has been renamed.
-    """
+    """Select the calls that a budget counts now, or return None if no filters can do that."""
     conditions, days = scope.budget.conditions(), (status.first_day, status.last_day)
     where = [
         Filter(*condition) for condition in conditions if condition[0] not in _INEXACT_DIMENSIONS

@@ -331,10 +331,7 @@ def cross_tabulate(
 def percentiles_by_line(
     store: CallReader, query: Query, *rankings: Ranking
 ) -> dict[tuple[object, ...], Timings]:
-    """Return the percentiles for each combination of one line from each ranking.
-
-    REST needs queries of its own, because percentiles cannot be subtracted.
-    """
+    """Return percentiles for each combination of lines. REST needs queries of its own."""
     by_line: dict[tuple[object, ...], Timings] = {}
     for are_rest in product(
         *((False, True) if ranking.has_rest else (False,) for ranking in rankings)

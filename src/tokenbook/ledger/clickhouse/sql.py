@@ -33,10 +33,7 @@ def integers(values: Iterable[int]) -> str:
 
 @lru_cache(maxsize=64)
 def _local_ms(zone: tzinfo) -> str:
-    """Return SQL for a call's local time.
-
-    It uses this machine's zone rules, as the period's limits do, because the server's may be older.
-    """
+    """Return SQL for local time by this machine's zone rules, as the server's may be older."""
 
     def offset_ms(second: int) -> int:
         offset = datetime.fromtimestamp(second, zone).utcoffset()

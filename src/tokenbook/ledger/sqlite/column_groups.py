@@ -19,10 +19,7 @@ from tokenbook.model.periods import SLOT_MS
 
 
 class ColumnFrame:
-    """The columns of some blocks, each read from the cache only once.
-
-    Every array is in order of time. Use it inside `ColumnCache.ensure`.
-    """
+    """The columns of some blocks, in time order and read once. Use it in `ColumnCache.ensure`."""
 
     def __init__(self, cache: ColumnCache, blocks: list[TimeBlock]) -> None:
         self.cache, self._blocks = cache, blocks
@@ -48,10 +45,7 @@ class ColumnFrame:
         return times
 
     def periods(self, name: str, zone: str) -> tuple[Numbers, dict[str, int]]:
-        """Return each call's period as a code, and the codes by label.
-
-        Periods are not cached, because they depend on the time zone.
-        """
+        """Return each call's period in this time zone as a code, and the codes by label."""
         if (name, zone) not in self._periods:
             edges = [ms for b in self._blocks for ms in range(b.start_ms, b.end_ms, SLOT_MS)]
             counts = np.diff(np.searchsorted(self.times, edges), append=len(self.times))

@@ -95,10 +95,7 @@ def rollup_source(table: str, query: Query) -> str:
 def count_calls(
     db: sqlite3.Connection, sign: int, calls: list[Call], condition: str, value: str | int
 ) -> None:
-    """Add the calls to the rollups, or subtract them if `sign` is -1.
-
-    `condition` is SQL that matches exactly their rows when :value is bound to `value`.
-    """
+    """Add the calls, or subtract them if `sign` is -1. `condition` selects them by :value."""
     zone, open_day = db.execute("SELECT name, open_day FROM rollup_zone").fetchone()
     times = [call.time_ms for call in calls]
     first, last, today = (
