@@ -239,7 +239,7 @@ def test_run_has_one_limit_for_its_proxy_and_its_pythons(product, provider):
     command = sys.executable, "-c", RUNAWAY, f"{provider.url}/v1", json.dumps(capped())
     done = product.run("run", "--limit", "0.035", "--", *command)
     assert done.stdout.split() == ["200", "200", "200", "402", "402"]
-    assert "A limit turned down 2 of them: this job's limit has too little left" in done.stderr
+    assert "A limit rejected 2 of them: this job's limit has too little left" in done.stderr
 
 
 BORROWER = """

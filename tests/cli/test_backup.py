@@ -72,14 +72,14 @@ def test_the_journals_are_in_it_and_calls_in_flight_are_missing(product, tmp_pat
     ("target", "cause"),
     [("taken", "exists"), ("home/copy", "inside"), ("taken/copy", "No backup was made")],
 )
-def test_a_bad_target_is_refused_and_left_alone(product, tmp_path, target, cause):
+def test_a_bad_target_is_rejected_and_left_alone(product, tmp_path, target, cause):
     product.add(CALL)
     (tmp_path / "taken").write_text("precious")
     assert cause in product.run("backup", tmp_path / target, status=1).stderr
     assert (tmp_path / "taken").read_text() == "precious"
 
 
-def test_a_copy_that_fails_its_check_never_gets_the_name(product, tmp_path):
+def test_a_copy_that_fails_verification_is_not_kept(product, tmp_path):
     product.add(CALL)
     with closing(sqlite3.connect(product.home / "ledger.db")) as ledger, ledger:
         ledger.execute("UPDATE call_rows SET cost_nanos = 1")
@@ -89,5 +89,5 @@ def test_a_copy_that_fails_its_check_never_gets_the_name(product, tmp_path):
 
 def test_there_must_be_a_sqlite_ledger(product, tmp_path):
     assert "no ledger" in product.run("backup", tmp_path / "copy", status=1).stderr
-    (product.home / "tokenbook.toml").write_text('store = "clickhouse://127.0.0.1:9/books"\n')
+    (product.home / "tokenbook.toml").write_text('store = "clickhouse://127.0.0.1:9/context"\n')
     assert "BACKUP DATABASE" in product.run("backup", tmp_path / "copy", status=1).stderr

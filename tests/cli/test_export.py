@@ -50,7 +50,7 @@ def test_an_export_restores_costs_and_their_history_as_they_were(product, tmp_pa
         assert ledger.run("export").stdout == text
 
 
-def test_csv_has_a_mark_for_excel_and_no_formulas(product, tmp_path):
+def test_csv_has_a_byte_order_mark_for_excel_and_no_formulas(product, tmp_path):
     product.add(chat("a", feature="요약, 번역", user="=1+1", team="@검색"), chat("b", "unpriced"))
     product.run("export", "--output", tmp_path / "calls.csv", "--where", "user!=")
     content = (tmp_path / "calls.csv").read_bytes()
@@ -112,5 +112,5 @@ def test_a_reader_that_stops_early_is_no_error(product):
     ("name", "words"),
     [("ledger.db", "the ledger's own files"), ("absent/a.jsonl", "cannot be written")],
 )
-def test_an_output_that_cannot_be_had_is_refused(product, name, words):
+def test_an_output_that_cannot_be_written_is_rejected(product, name, words):
     assert words in product.run("export", "--output", product.home / name, status=1).stderr

@@ -31,7 +31,7 @@ def test_equal_lines_with_no_id_are_separate_calls_once(product, tmp_path):
     assert product.report()["total"]["cost_usd"] == "0.003"
 
 
-def test_a_bad_line_is_named_and_the_rest_go_in(product, tmp_path):
+def test_a_bad_line_is_reported_and_the_rest_go_in(product, tmp_path):
     lines = [
         exchange(CHAT_URL, chat("a")),
         {"status": 200},
@@ -55,24 +55,24 @@ def test_a_bad_line_is_named_and_the_rest_go_in(product, tmp_path):
     assert sorted(call["response_id"] for call in product.calls()) == ["a", "f"]
 
 
-def test_half_an_emoji_spoils_nothing_else_in_its_line(product):
+def test_half_an_emoji_breaks_nothing_else_in_its_line(product):
     product.add(
         exchange(CHAT_URL, chat(note="😢"), request={"input": "\ud83d"}, tags={"user": "🚀"})
     )
     assert [(call["user"], call["cost_usd"]) for call in product.calls()] == [("🚀", "0.003")]
 
 
-def test_a_misspelt_method_is_not_taken_for_a_free_request(home):
+def test_a_misspelt_method_is_not_mistaken_for_a_free_request(home):
     with pytest.raises(tokenbook.TokenbookError, match="`method`"):
         tokenbook.meter(exchange(CHAT_URL, chat(), method="POST."))
 
 
-def test_a_json_array_is_refused_once_with_the_fix(product):
+def test_a_json_array_is_rejected_once_with_the_fix(product):
     done = product.run("import", "-", input=json.dumps([EMBEDDING], indent=1), status=1)
     assert (done.stderr.count("\n"), "one exchange on each line" in done.stderr) == (1, True)
 
 
-def test_a_reply_with_no_body_is_refused(home):
+def test_a_response_with_no_body_is_rejected(home):
     with pytest.raises(tokenbook.TokenbookError, match="`body`"):
         tokenbook.meter({"url": CHAT_URL, "status": 200, "response": "{}"})
 

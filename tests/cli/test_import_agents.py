@@ -23,14 +23,14 @@ LATER = "2026-12-25T09:00:00Z"
 
 
 def figures(product, *names):
-    """Of each call, in order of its input."""
+    """Return the figures of each call, sorted by input tokens."""
     calls = sorted(product.calls(), key=lambda call: call["input_tokens"])
     return [
         tuple(call[name] for name in ("input_tokens", "output_tokens", *names)) for call in calls
     ]
 
 
-def test_a_claude_reply_counts_once_at_its_largest(product, tmp_path):
+def test_a_claude_response_counts_once_with_its_largest_usage(product, tmp_path):
     cached = {"cache_read_input_tokens": 5000, "cache_creation_input_tokens": 250}
     cached["cache_creation"] = {"ephemeral_1h_input_tokens": 250}
     subagent = claude_reply("msg_2", 7, stop=None)
@@ -90,7 +90,7 @@ CODEX_CALLS = [
 
 
 @pytest.mark.parametrize("order", [("parent", "fork"), ("fork", "parent")])
-def test_codex_counts_each_call_once_in_either_telling_and_any_fork(product, tmp_path, order):
+def test_codex_counts_each_call_once_in_either_entry_type_and_any_fork(product, tmp_path, order):
     for name in order:
         product.run("import", write(tmp_path / name, *{"parent": PARENT, "fork": FORK}[name]))
     assert figures(product, "list_usd", "time", "session", "response_id") == CODEX_CALLS
@@ -98,7 +98,7 @@ def test_codex_counts_each_call_once_in_either_telling_and_any_fork(product, tmp
 
 def test_a_codex_log_that_is_imported_as_it_grows_gives_the_same_calls(product, tmp_path):
     text, log = jsonl(*PARENT, *FORK), tmp_path / "rollout.jsonl"
-    # Each ends in the middle of a line, and some between a call's two tellings.
+    # Each ends in the middle of a line, and some between the two entries of one call.
     for entry in (PARENT[3], PARENT[6], PARENT[11], FORK[3], FORK[-1]):
         log.write_text(text[: text.index(json.dumps(entry)) + 60])
         assert product.run("import", log).stdout.endswith(" 0 rejected.\n")
@@ -138,7 +138,7 @@ def test_codex_on_a_host_whose_ids_repeat_counts_each_call_once(product):
     assert figures(product, "provider") == [(1000, 100, "ollama"), (2000, 200, "ollama")]
 
 
-def test_a_codex_count_is_not_taken_for_the_record_of_an_earlier_turn(product):
+def test_a_codex_count_is_not_mistaken_for_the_record_of_an_earlier_turn(product):
     opening = codex_opening()
     count = codex_count((1000, 100), (1000, 100))
     product.add(*opening, codex_record("resp_compaction", (500, 50)), opening[1], count)
@@ -158,7 +158,7 @@ def test_a_call_under_a_new_kind_of_entry_is_rejected(product, entries):
     assert said.startswith("-, line 2: this entry counts tokens")
 
 
-def test_a_log_that_counts_tokens_and_gives_no_call_is_named_every_time(product, tmp_path):
+def test_a_log_that_has_tokens_but_no_call_is_reported_every_time(product, tmp_path):
     renamed = codex("event_msg", type="usage", info=codex_count((9, 1), (9, 1))["payload"])
     write(tmp_path / "logs/a.jsonl", *codex_opening(), renamed)
     write(tmp_path / "logs/b.jsonl", gemini_reply() | {"type": "model"})
@@ -166,7 +166,8 @@ def test_a_log_that_counts_tokens_and_gives_no_call_is_named_every_time(product,
     write(tmp_path / "logs/c.jsonl", quoted, claude_reply(model="<synthetic>", usage=NO_TOKENS))
     for _ in range(2):
         assert (
-            "count tokens but gave no call: 2 (" in product.run("import", tmp_path / "logs").stderr
+            "token counts but no readable call: 2 ("
+            in product.run("import", tmp_path / "logs").stderr
         )
 
 
@@ -198,7 +199,7 @@ def test_gemini_messages_count_once_in_both_forms(product, tmp_path):
     ]
 
 
-def test_a_damaged_line_is_named_and_never_quoted(product):
+def test_a_damaged_line_is_reported_and_never_quoted(product):
     text = jsonl(claude_user(), claude_reply(timestamp=PROMPT), claude_reply(message=PROMPT))
     text += jsonl(claude_reply("msg_2"))[:-200] + "\n"
     text += jsonl(claude_reply("msg_3", output=-5), claude_reply("msg_4"))
@@ -229,7 +230,7 @@ def test_agents_finds_the_logs_and_nothing_beside_them(product, tmp_path):
     write(tmp_path / "g/.gemini/tmp/shop/chats/session.jsonl", GEMINI_HEADER, gemini_reply())
     product.environment["CODEX_HOME"] = str(tmp_path / "codex")
     product.environment["GEMINI_CLI_HOME"] = str(tmp_path / "g")
-    assert "passed over: 1 " in product.run("import", "--agents").stderr
+    assert "they have no usage: 1 " in product.run("import", "--agents").stderr
     rows = product.report("--by", "tag:agent")["rows"]
     calls = {row["tag:agent"]: row["subscription_calls"] for row in rows}
     assert calls == {"claude-code": 2, "codex": 2, "gemini-cli": 1}

@@ -1,4 +1,4 @@
-"""One reply, imported in two forms or under two sets of options, is one row."""
+"""One response, imported in two forms or under two sets of options, is one row."""
 
 import pytest
 
@@ -12,7 +12,7 @@ def only_call(product, *names):
     return tuple(call[name] for name in names)
 
 
-def test_a_bare_copy_leaves_the_requests_time_and_tags(product):
+def test_a_response_only_copy_keeps_the_requests_time_and_tags(product):
     later = "2026-12-20T12:00:05Z"
     product.add(chat(), exchange(CHAT_URL, chat(), time=later, tags={"feature": "search"}))
     assert only_call(product, "time", "feature") == (later, "search")
@@ -25,7 +25,7 @@ def test_an_agent_that_was_pointed_at_another_host_is_counted_once(product, tmp_
     assert only_call(product, "provider", "cost_usd") == ("deepseek", "0.003")
 
 
-def test_a_reply_out_of_its_batch_wrapper_keeps_the_batch_price(product):
+def test_a_response_out_of_its_batch_wrapper_keeps_the_batch_price(product):
     product.add(chat(), openai_result("a", chat()))
     assert only_call(product, "tier", "cost_usd") == ("batch", "0.0015")
 

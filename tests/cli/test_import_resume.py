@@ -23,7 +23,7 @@ def summary(done):
     return done.stdout.splitlines()[-1].removesuffix(", 0 rejected.")
 
 
-def test_only_what_is_new_is_read_and_equal_lines_go_on_counting(product, tmp_path):
+def test_only_what_is_new_is_read_and_equal_lines_still_count(product, tmp_path):
     file = tmp_path / "traffic"
     file.write_text(jsonl(EMBEDDING, call("a"), EMBEDDING).rstrip())
     product.run("import", file)
@@ -31,7 +31,7 @@ def test_only_what_is_new_is_read_and_equal_lines_go_on_counting(product, tmp_pa
         growing.write("\n" + jsonl(EMBEDDING, {"url": 4}))
     done = product.run("import", file, status=1)
     assert done.stdout == "1 added, 0 updated, 3 duplicate, 1 rejected.\n"
-    assert ("line 5: " in done.stderr, "3 were read by an earlier" in done.stderr) == (True, True)
+    assert ("line 5: " in done.stderr, "3 duplicates were skipped" in done.stderr) == (True, True)
     for options, is_skipped in (([], True), (["--again"], False)):
         again = product.run("import", file, *options, status=1)
         assert again.stdout == "0 added, 0 updated, 4 duplicate, 1 rejected.\n"
@@ -60,7 +60,7 @@ def stored_calls(product):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_import_goes_on_where_it_stopped(product, tmp_path, stop):
+def test_an_interrupted_import_resumes_where_it_stopped(product, tmp_path, stop):
     file = tmp_path / "traffic"
     file.write_text(jsonl(EMBEDDING) * 12_000)
     os.mkfifo(never_ends := tmp_path / "pipe")  # So that the import cannot finish first.
@@ -81,11 +81,11 @@ def test_an_interrupted_import_goes_on_where_it_stopped(product, tmp_path, stop)
     stored = stored_calls(product)
     done = product.run("import", file)
     assert summary(done) == f"{12_000 - stored:,} added, 0 updated, {stored:,} duplicate"
-    assert f"{stored:,} were read by an earlier import" in done.stderr
+    assert f"{stored:,} duplicates were skipped because an earlier import" in done.stderr
     assert product.report()["total"]["cost_usd"] == "12"
 
 
-def test_equal_lines_are_counted_across_batches_by_pipes_and_rival_imports(product, tmp_path):
+def test_equal_lines_are_counted_across_batches_by_pipes_and_concurrent_imports(product, tmp_path):
     text, file = jsonl(EMBEDDING) * 8000, tmp_path / "traffic"
     file.write_text(text)
     with ThreadPoolExecutor() as pool:
@@ -95,7 +95,7 @@ def test_equal_lines_are_counted_across_batches_by_pipes_and_rival_imports(produ
     assert summary(piped) == "1 added, 0 updated, 8,000 duplicate"
 
 
-def test_a_folder_is_read_by_content_and_other_files_are_passed_over(product, tmp_path):
+def test_a_folder_is_read_by_content_and_other_files_are_skipped(product, tmp_path):
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
@@ -107,7 +107,7 @@ def test_a_folder_is_read_by_content_and_other_files_are_passed_over(product, tm
     # The folder holds the ledger too, beside its settings.
     done = product.run("import", tmp_path, "--provider", "openai")
     assert summary(done) == "3 added, 0 updated, 0 duplicate"
-    assert done.stderr.startswith("Files with no usage, passed over: 3 (")
+    assert done.stderr.startswith("Files skipped because they have no usage: 3 (")
     assert "no file in this folder" in product.run("import", tmp_path / "other", status=1).stderr
     named = product.run("import", *sorted((tmp_path / "other").iterdir()), status=1)
     assert named.stdout.endswith(" 1,001 rejected.\n")

@@ -58,7 +58,7 @@ def test_a_key_is_shown_once_listed_and_revoked(product):
         ("create a --expires soon", "30d"),
         ("create a --expires 2020-01-01", "past"),
         ("create a --dashboard --user u", "no option"),
-        ("create a --ledger-only --model m", "bind the proxy"),
+        ("create a --ledger-only --model m", "do not apply"),
         ("revoke takn", "'taken'"),
     ],
 )
@@ -69,13 +69,13 @@ def test_bad_input_changes_nothing(home, arguments, said):
     assert read_keys(home) == [key]
 
 
-def test_keys_made_at_once_are_all_kept(home):
+def test_keys_created_concurrently_are_all_kept(home):
     with ThreadPoolExecutor(8) as pool:
         made = list(pool.map(lambda number: create_key(home, f"k{number}")[0], range(16)))
     assert {key.hash for key in read_keys(home)} == {key.hash for key in made}
 
 
-def test_each_key_has_its_own_use(home):
+def test_a_key_works_only_for_its_use(home):
     options = {"calls": (), "ledger": ("--ledger-only",), "dashboard": ("--dashboard",)}
     secrets = {use: keys("create", use, *option).strip() for use, option in options.items()}
 
@@ -89,7 +89,7 @@ def test_each_key_has_its_own_use(home):
     assert allowed == {("calls", "ledger"), *((use, use) for use in options)}
 
 
-def test_a_damaged_file_lets_no_one_in(home):
+def test_a_damaged_key_file_rejects_every_key(home):
     _, secret = create_key(home, "a")
     (home / "keys.json").write_text("[{")
     with pytest.raises(Rejection, match="cannot be read"):

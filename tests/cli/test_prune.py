@@ -33,7 +33,7 @@ def spend(product, by):
     return {r[by]: (r["calls"], r["cost_usd"]) for r in product.report("--by", by)["rows"]}
 
 
-def test_the_demo_gives_the_same_answers_after_pruning(tmp_path):
+def test_the_demo_gives_the_same_results_after_pruning(tmp_path):
     demo = Product(tmp_path / "demo")
     fill_home(demo.home, datetime.now(UTC))
     period = "--since", "50d", "--until", "20d"
@@ -100,7 +100,7 @@ def test_reprice_says_that_it_leaves_summaries(product):
     assert spend(product, "day") == {"2026-12-20": (2, "0.006"), "2026-12-25": (1, "0.004")}
 
 
-def test_a_forgotten_field_is_said_to_be_so(product):
+def test_a_forgotten_field_is_noted_in_reports(product):
     product.add(chat("a", user="u1"), chat("b", user="u2"), chat("c"))
     product.run("prune", *OLD)
     product.run("prune", *OLD, "--forget", "user")
@@ -118,7 +118,7 @@ def test_a_forgotten_field_is_said_to_be_so(product):
         (("--user", ""), "is not a user"),
     ],
 )
-def test_refusals(product, arguments, cause):
+def test_invalid_options_are_rejected(product, arguments, cause):
     budget = '[[budgets]]\nname = "each"\nlimit_usd = 1\nperiod = "total"\nper = "user"\n'
     (product.home / "tokenbook.toml").write_text(budget)
     assert cause in product.run("prune", *arguments, "--apply", status=1).stderr
@@ -146,7 +146,7 @@ def test_erasing_beside_a_server_leaves_the_name_in_no_file(product, provider, t
     }
     old, export = tmp_path / f"{NAME}.jsonl", tmp_path / "export.jsonl"
     lines = chat("old", user=NAME, mail=f"{NAME}@example.com"), chat("x", user="u2", boss=NAME)
-    # One reply of two records, of which the row shows the first.
+    # Two records have the same response id, and the row shows the first.
     lines += chat("twice", "2026-12-19T00:00:00Z", user="u2"), chat("twice", user=NAME)
     old.write_text("".join(json.dumps(line) + "\n" for line in lines))
     with product.serving(provider.url, settings=settings, dashboard=True) as server:
@@ -180,7 +180,7 @@ def test_erasing_beside_a_server_leaves_the_name_in_no_file(product, provider, t
     assert "The ledger is sound." in product.run("doctor").stdout
 
 
-def test_erasing_leaves_alike_names_alone(product):
+def test_erasing_leaves_similar_names_alone(product):
     others = {"user-12": "user-12-s", "user-1-b": "user-1-b-s", "7": "build 1"}
     product.add(
         *(chat(u, user=u, session=s) for u, s in (others | {"user-1": "s", "1": "s"}).items())
@@ -244,7 +244,7 @@ def test_a_call_that_has_not_ended_forgets_its_tags_too(product):
 
 
 @pytest.mark.parametrize("name", [NAME, 'CORP\\"사용자" 100%'])
-def test_either_store_erases_and_prunes_for_good(product, new_store_url, name):
+def test_either_store_erases_and_prunes_permanently(product, new_store_url, name):
     use_store(product.home, new_store_url())
     calls = chat("a", user=name), chat("b", user=name, session=name), chat("c", boss=name)
     product.add(*calls)

@@ -1,4 +1,4 @@
-"""The command as a process. Each call is of a million tokens at the invented card's $10."""
+"""`tokenbook reconcile`. Each call has a million tokens, which cost $10 at the test prices."""
 
 import json
 from datetime import UTC, date, datetime
@@ -29,7 +29,7 @@ def server(product):
         yield running
 
 
-def test_check_tells_a_gap_from_a_failure_and_from_agreement(product, server):
+def test_check_distinguishes_a_gap_from_a_failure_and_from_agreement(product, server):
     product.add(chat())
     command = "reconcile", "openai", *DECEMBER, "--check"
     beyond = product.run(*command, status=3)
@@ -44,7 +44,7 @@ def test_check_tells_a_gap_from_a_failure_and_from_agreement(product, server):
     assert "A stored bill is used" in product.run(*command, "--no-fetch").stdout
 
 
-def test_everywhere_shows_each_provider_though_one_fails(product, server):
+def test_all_providers_are_shown_even_if_one_fails(product, server):
     now = datetime.now(UTC)
     server.openai = [Billed(now.date(), MODEL, "input", 1_500_000, "15")]
     server.fail(401, "cost_report")
@@ -68,7 +68,7 @@ def test_everywhere_shows_each_provider_though_one_fails(product, server):
     assert ["groq", "$10.00", "-", "-", "no", "bill"] in [row.split() for row in table.split("\n")]
 
 
-def test_a_typed_total_in_won_with_vat(product):
+def test_a_manual_total_in_won_with_vat(product):
     product.add(chat("https://api.upstage.ai/v1/chat/completions"))
     typed = "--total", "15,400", "--currency", "KRW", "--rate", "1400", "--vat", "included"
     done = product.run("reconcile", "upstage", *DECEMBER, *typed, "--check", "--format", "json")
@@ -83,7 +83,7 @@ def reconciled(product, *arguments):
     return json.loads(product.run("reconcile", *arguments, "--format", "json").stdout)
 
 
-def test_a_typed_total_and_a_fetch_both_stay(product, server):
+def test_a_manual_total_and_a_fetch_both_stay(product, server):
     product.add(chat())
     typed = "--total", "16.50", "--vat", "included", "--vat-percent", "10"
     one_day = "--since", str(DAY), "--until", str(DAY)
@@ -110,7 +110,7 @@ def test_a_fetch_says_what_it_replaces(product, server, tmp_path):
     assert "replaces" not in product.run("reconcile", *DECEMBER).stdout
 
 
-def test_a_fetch_that_would_cut_a_stored_figure_is_compared_and_not_stored(product, server, home):
+def test_a_fetch_that_would_split_a_stored_figure_is_compared_and_not_stored(product, server, home):
     start, end = billing_period("openai", date(2026, 12, 1), date(2026, 12, 31))
     month = {"start_ms": start, "end_ms": end}
     lines = (BillLine(item="Seats", category="other", cost_nanos=7 * 10**9, **month),)

@@ -17,9 +17,9 @@ HOSTILE = '=HYPERLINK("x")\'; DROP TABLE calls;--\x1b[2J[bold]\n'
 
 
 @pytest.fixture(scope="module")
-def books(tmp_path_factory):
-    """Calls of $0.003, $0.003, $0.015 and $0.000002, one of unknown cost, and a refused one."""
-    product = Product(tmp_path_factory.mktemp("books"))
+def context(tmp_path_factory):
+    """Calls of $0.003, $0.003, $0.015 and $0.000002, one of unknown cost, and a rejected one."""
+    product = Product(tmp_path_factory.mktemp("context"))
     card = (CASES / "tokenbook.toml").read_text().replace('"UTC"', '"Asia/Seoul"')
     (product.home / "tokenbook.toml").write_text(card)
     product.add(
@@ -33,13 +33,13 @@ def books(tmp_path_factory):
     return product
 
 
-def costs(books, by, *arguments):
-    return {row[by]: row["cost_usd"] for row in books.report("--by", by, *arguments)["rows"]}
+def costs(context, by, *arguments):
+    return {row[by]: row["cost_usd"] for row in context.report("--by", by, *arguments)["rows"]}
 
 
 @pytest.mark.parametrize("by", [*PERIOD_DIMENSIONS, *FIELD_DIMENSIONS, "tag:team"])
-def test_every_grouping_has_the_same_total(books, by):
-    report = books.report("--by", by)
+def test_every_grouping_has_the_same_total(context, by):
+    report = context.report("--by", by)
     assert sum(Decimal(row["cost_usd"] or 0) for row in report["rows"]) == Decimal("0.021002")
     assert (report["total"]["cost_usd"], report["total"]["errors"]) == ("0.021002", 1)
     assert report["total"]["cost_status"] == {
@@ -50,11 +50,11 @@ def test_every_grouping_has_the_same_total(books, by):
     }
 
 
-def test_periods_are_in_the_users_zone(books):
-    assert costs(books, "month") == {"2026-11": "0.003", "2026-12": "0.018002"}
-    assert costs(books, "month", "--tz", "UTC") == {"2026-11": "0.006", "2026-12": "0.015002"}
-    assert costs(books, "week") == {"2026-11-30": "0.006", "2026-12-14": "0.015002"}
-    assert list(costs(books, "hour")) == [
+def test_periods_are_in_the_users_zone(context):
+    assert costs(context, "month") == {"2026-11": "0.003", "2026-12": "0.018002"}
+    assert costs(context, "month", "--tz", "UTC") == {"2026-11": "0.006", "2026-12": "0.015002"}
+    assert costs(context, "week") == {"2026-11-30": "0.006", "2026-12-14": "0.015002"}
+    assert list(costs(context, "hour")) == [
         "2026-11-30 23:00",
         "2026-12-01 00:00",
         "2026-12-20 21:00",
@@ -77,9 +77,9 @@ def test_periods_are_in_the_users_zone(books):
         ("--where feature=none-such", 0),
     ],
 )
-def test_filters(books, arguments, calls):
-    assert books.report(*arguments.split())["total"]["calls"] == calls
-    assert len(books.calls(*arguments.split())) == calls
+def test_filters(context, arguments, calls):
+    assert context.report(*arguments.split())["total"]["calls"] == calls
+    assert len(context.calls(*arguments.split())) == calls
 
 
 @pytest.mark.parametrize(
@@ -96,13 +96,13 @@ def test_filters(books, arguments, calls):
         ("--tz Seoul", "Asia/Seoul"),
     ],
 )
-def test_a_wrong_argument_gives_the_fix(books, arguments, fix):
-    assert fix in books.run("report", *arguments.split(), status=1).stderr
+def test_a_wrong_argument_gives_the_fix(context, arguments, fix):
+    assert fix in context.run("report", *arguments.split(), status=1).stderr
 
 
-def test_the_table_is_aligned_and_says_how_sure_it_is(books):
-    books.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    text = books.run("report", "--by", "feature").stdout
+def test_the_table_is_aligned_and_says_how_certain_it_is(context):
+    context.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    text = context.run("report", "--by", "feature").stdout
     rows = {line.split()[0]: line for line in text.splitlines() if "$" in line}
     assert len({cell_len(line[: line.index("$")]) for line in rows.values()}) == 1
     assert {"회의록", "(untagged)"} < rows.keys()
@@ -113,7 +113,7 @@ def test_the_table_is_aligned_and_says_how_sure_it_is(books):
     assert ("\x1b" in text, "[bold]" in text) == (False, True)
 
 
-def test_a_tiny_amount_is_never_shown_as_nothing():
+def test_a_tiny_amount_is_never_shown_as_zero():
     assert tables.format_amounts([3, 0, 1_234_500_000_000]) == [
         "<$0.000001",
         "$0.000000",
@@ -133,20 +133,20 @@ def test_a_narrow_terminal_loses_detail_but_never_money(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("command", [("report", "--by", "feature"), ("calls",)])
-def test_csv_keeps_a_formula_as_text_and_unknown_as_empty(books, command):
-    rows = csv.DictReader(io.StringIO(books.run(*command, "--format", "csv").stdout))
+def test_csv_keeps_a_formula_as_text_and_unknown_as_empty(context, command):
+    rows = csv.DictReader(io.StringIO(context.run(*command, "--format", "csv").stdout))
     cost = {row["feature"]: row["cost_usd"] for row in rows}
     assert (cost[f"'{HOSTILE}"], cost["new"], cost["회의록 요약"]) == ("0.015", "", "0.003")
 
 
-def test_only_the_table_of_calls_is_cut_short(product):
+def test_only_the_table_of_calls_is_truncated(product):
     product.add(*(exchange(CHAT_URL, chat(f"r{number}")) for number in range(40)))
     assert "The latest 25 of 40" in product.run("calls").stdout
     assert len(product.calls()) == 40
 
 
-def test_show_gives_rates_and_raw_usage(books):
-    text = books.run("show", "c").stdout
+def test_show_gives_rates_and_raw_usage(context):
+    text = context.run("show", "c").stdout
     for part in (
         "$10 per 1M",
         "$0.010000000",
@@ -156,7 +156,7 @@ def test_show_gives_rates_and_raw_usage(books):
     ):
         assert part in text
     assert "\x1b" not in text
-    assert "tokenbook calls" in books.run("show", "none-such", status=1).stderr
+    assert "tokenbook calls" in context.run("show", "none-such", status=1).stderr
 
 
 @pytest.mark.parametrize("command", ["report", "calls"])

@@ -118,7 +118,7 @@ def test_inside_another_run_or_beside_a_server_a_call_is_one_row(product, provid
     assert done.stderr.count(f"\n{MODEL} ") == 2
 
 
-def test_a_reply_that_the_command_did_not_wait_for_is_booked(pointed, provider, tmp_path):
+def test_a_response_that_the_command_did_not_wait_for_is_recorded(pointed, provider, tmp_path):
     def answer(visit):
         (tmp_path / "arrived").touch()
         threading.Event().wait(0.5)
@@ -169,7 +169,7 @@ def test_ctrl_c_at_a_terminal_arrives_once(product):
     os.close(terminal)
 
 
-def test_what_cannot_be_run(product):
+def test_a_command_that_cannot_start_is_reported(product):
     assert (
         "no-such-program cannot be run" in product.run("run", "no-such-program", status=127).stderr
     )

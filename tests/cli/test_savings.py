@@ -56,7 +56,7 @@ def test_imported_requests_show_their_repeated_prefix(product):
     assert exact * Decimal("0.88") <= saved["prefixes"] <= exact
 
 
-def test_nothing_to_look_at(product):
+def test_savings_with_no_matching_calls(product):
     assert "is empty" in product.run("savings").stdout
     assert tokenbook.savings().first is None
     plant(product.home, call())

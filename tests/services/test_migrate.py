@@ -27,7 +27,7 @@ from tokenbook.services.context import load_prices, open_context
 from tokenbook.services.migrate import migrate
 from tokenbook.services.prune import prune
 
-# Dies with no warning, between the two inserts of its third batch.
+# This program kills itself between the two inserts of its third batch.
 DYING = """
 import os, sys
 from tokenbook.cli.app import main
@@ -45,7 +45,7 @@ main()
 
 
 def move(home, url):
-    """Returns what was moved, and the hours that were done at each step."""
+    """Migrate, and return the result and the progress (in hours) reported at each step."""
     steps, service = [], url and parse_service_url(url, STORE)
     moved = migrate(home, load_prices(home), service, lambda done, _: steps.append(done))
     use_store(home, url)
@@ -63,7 +63,7 @@ def hourly(home, hours):
     known_ledger.add(home, *(finished(f"c{n}", time_ms=NOON + n * 3_600_000) for n in range(hours)))
 
 
-def test_everything_goes_to_a_server_on_to_another_and_back(home, clickhouse, monkeypatch):
+def test_everything_moves_to_a_server_then_to_another_and_back(home, clickhouse, monkeypatch):
     monkeypatch.setattr(transfer, "BATCH_ROWS", 70)
     with open_context(home) as books:
         store, old = books.store, list(known_ledger.march())
@@ -85,7 +85,7 @@ def test_everything_goes_to_a_server_on_to_another_and_back(home, clickhouse, mo
         move(home, None)
     for file in home.glob("ledger.db*"):
         file.unlink()
-    assert move(home, None)[0].total.totals.calls == sum(row.call.weight for row, _ in before[0])
+    assert move(home, None)[0].total.calls == sum(row.call.weight for row, _ in before[0])
     assert contents(home) == before
     assert move(home, None)[0] is None
 
@@ -129,7 +129,7 @@ def test_a_store_that_is_in_use_is_left_alone(home, tmp_path, clickhouse):
         assert [call.id for call in other.calls(Query())] == ["theirs"]
 
 
-def test_calls_go_on_all_through_a_move(product, provider, clickhouse):
+def test_calls_continue_during_a_migration(product, provider, clickhouse):
     provider.answer = lambda visit: visit.reply(replies.chat(visit.json()["user"]))
     url, statuses, is_over = clickhouse.new_url(), [], threading.Event()
     with product.serving(provider.url) as server:

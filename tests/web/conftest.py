@@ -8,7 +8,7 @@ from tests.support import known_ledger
 from tests.support.product import Product
 from tokenbook.demo.home import fill_home
 
-# Without these, Chromium calls its maker's hosts.
+# Without these, Chromium contacts Google's servers.
 QUIET = [
     "--disable-gpu",
     "--disable-quic",
@@ -21,7 +21,7 @@ QUIET = [
 
 @pytest.fixture(scope="module")
 def browser():
-    """For one module: while Playwright runs, its event loop would stop other tests' own."""
+    """Module-scoped, because while Playwright runs, its event loop blocks those of other tests."""
     names = ("chromium", "chromium-browser", "google-chrome")
     program = next(filter(None, map(shutil.which, names)), None)
     if not program:
@@ -61,14 +61,14 @@ def tab(browser):
 
 @pytest.fixture
 def visit(tab):
-    """Opens a page, and fails the test if it logs an error, opens a dialog or asks another host."""
+    """Opens a page. The test fails on a console error, a dialog or a request to another host."""
     faults, origins = [], ["data:"]
     listeners = {
-        # Chromium reports what the content security policy refuses on the console.
+        # Chromium reports what the content security policy blocks on the console.
         "console": lambda message: faults.append(message.text),
         "pageerror": lambda error: faults.append(error.message),
         "dialog": lambda dialog: (faults.append(dialog.message), dialog.dismiss()),
-        "request": lambda asked: asked.url.startswith(tuple(origins)) or faults.append(asked.url),
+        "request": lambda sent: sent.url.startswith(tuple(origins)) or faults.append(sent.url),
     }
 
     def open_page(url, width=1280, color_scheme="light"):

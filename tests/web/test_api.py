@@ -20,9 +20,9 @@ _client = httpx.Client(timeout=30)
 
 
 def get(server, path):
-    reply = _client.get(f"{server.url}/api{path}")
-    assert reply.status_code == 200, reply.text
-    return reply.json()
+    response = _client.get(f"{server.url}/api{path}")
+    assert response.status_code == 200, response.text
+    return response.json()
 
 
 def costs(groups):
@@ -30,7 +30,7 @@ def costs(groups):
 
 
 def linked(document):
-    """Each link in an answer, with the amount that it stands for."""
+    """Yield each link in a response, with the amount that its calls should add up to."""
     if isinstance(document, dict):
         pairs = ("link", "cost_usd"), ("link", "spent_usd"), ("before_link", "before_usd")
         for link, amount in (*pairs, ("after_link", "after_usd")):
@@ -128,7 +128,7 @@ def test_each_link_leads_to_calls_with_the_same_sum(known, path):
         assert get(known, link)["total"]["cost_usd"] == amount, link
 
 
-def test_a_running_month_meets_as_much_of_the_last_and_links_to_that(home, client, monkeypatch):
+def test_a_partial_month_is_compared_with_the_same_part_of_the_last(home, client, monkeypatch):
     noon_ms = day_start_ms(date(2025, 4, 10)) + DAY_MS // 2
     monkeypatch.setattr("tokenbook.services.dashboard.breakdowns.now_ms", lambda: noon_ms)
     add(home, call(date(2025, 3, 10), 1, hour=11), call(date(2025, 3, 10), 2, hour=13))
@@ -140,7 +140,7 @@ def test_a_running_month_meets_as_much_of_the_last_and_links_to_that(home, clien
     assert "Mar 10, 12:00" in client.get(before["link"]).text
 
 
-def test_the_log_pages_through_every_call_once(known):
+def test_paging_returns_every_call_once(known):
     seen, place = [], ""
     while place is not None:
         page = get(known, f"/calls?{MARCH}&limit=5{place}")
@@ -156,7 +156,7 @@ def test_the_log_pages_through_every_call_once(known):
     ]
 
 
-def test_one_call_is_as_show_has_it(known):
+def test_one_call_matches_the_show_command(known):
     found, shown = get(known, "/calls/hostile"), known.product.show("hostile")
     shown.pop("transcript", None)
 
@@ -171,7 +171,7 @@ def test_sessions_by_cost(known):
     assert found["total"]["cost_usd"] == "40"
 
 
-def test_a_bill_beside_the_ledger_by_day(known):
+def test_a_bill_is_compared_with_the_ledger_by_day(known):
     found = get(known, f"/bills?{MARCH}")["chosen"]
 
     days = [(day["calls"]["cost_usd"], day["billed_usd"], day["gap_usd"]) for day in found["days"]]
@@ -190,7 +190,7 @@ def test_a_budget_counts_a_models_snapshot_and_so_does_its_link(known):
     assert get(known, allowance["link"])["total"]["calls"] == 1
 
 
-def test_insights_are_those_of_the_commands(demo):
+def test_insights_match_the_commands(demo):
     found = get(demo, "/insights?since=30d&until=yesterday")
 
     def command(name):
@@ -223,9 +223,9 @@ def test_prices_of_the_ledgers_models_and_the_lines_for_those_with_none(known):
 
 
 def test_the_csv_has_every_group_and_no_formula(known):
-    reply = _client.get(f"{known.url}/api/explore.csv?{MARCH}&by=feature&split=&limit=1")
+    response = _client.get(f"{known.url}/api/explore.csv?{MARCH}&by=feature&split=&limit=1")
 
-    rows = csv.DictReader(io.StringIO(reply.content.decode("utf-8-sig")))
+    rows = csv.DictReader(io.StringIO(response.content.decode("utf-8-sig")))
     assert [(row["feature"], row["cost_usd"], row["p50_latency_ms"]) for row in rows] == [
         ("search", "30", ""),
         ("chat", "10", "200"),
@@ -255,7 +255,7 @@ def test_the_csv_has_every_group_and_no_formula(known):
         ("/calls/no/such", 404, "No call has the id"),
     ],
 )
-def test_a_bad_address_gets_its_cause_as_json_and_as_a_page(known, path, status, cause):
+def test_a_bad_url_gets_its_cause_as_json_and_as_a_page(known, path, status, cause):
     data, page = (_client.get(f"{known.url}{prefix}{path}") for prefix in ("/api", ""))
 
     assert (data.status_code, page.status_code) == (status, status)
@@ -263,14 +263,14 @@ def test_a_bad_address_gets_its_cause_as_json_and_as_a_page(known, path, status,
     assert cause in page.text and page.headers["content-type"].startswith("text/html")
 
 
-def test_a_call_from_a_wrong_clock_spoils_no_page(home, client):
+def test_a_call_from_a_wrong_clock_breaks_no_page(home, client):
     add(home, call(datetime.now(UTC).date(), 1, hour=0), call(date(2190, 1, 1), 2))
 
     assert client.get("/api/overview").json()["total"]["cost_usd"] == "1"
     assert len(client.get("/api/overview?since=").json()["periods"]) == 2
 
 
-def test_settings_are_taken_up_and_a_mistake_keeps_the_last_good_ones(home, client):
+def test_settings_are_reloaded_and_a_mistake_keeps_the_last_valid_ones(home, client):
     settings = home / "tokenbook.toml"
     card = settings.read_text()
     add(home, call(date(2025, 3, 1), 2))
@@ -285,14 +285,14 @@ def test_settings_are_taken_up_and_a_mistake_keeps_the_last_good_ones(home, clie
     assert TestClient(create_app(home)).get("/api/calls").status_code == 503
 
 
-def test_the_openapi_document_describes_every_answer(known):
+def test_the_openapi_document_describes_every_response(known):
     document = get(known, "/openapi.json")
     schemas = document["components"]["schemas"]
 
     names = "overview explore calls sessions calls/{identifier} bills budgets insights prices"
     for name in names.split():
-        answer = document["paths"][f"/api/{name}"]["get"]["responses"]["200"]["content"]
-        assert schemas[answer["application/json"]["schema"]["$ref"].split("/")[-1]]["required"]
+        content = document["paths"][f"/api/{name}"]["get"]["responses"]["200"]["content"]
+        assert schemas[content["application/json"]["schema"]["$ref"].split("/")[-1]]["required"]
     amounts = [
         option["type"]
         for schema in schemas.values()
@@ -303,7 +303,7 @@ def test_the_openapi_document_describes_every_answer(known):
     assert set(amounts) == {"string", "null"}
 
 
-def test_requests_at_once_get_the_same_answer(demo):
+def test_concurrent_requests_get_the_same_response(demo):
     paths = ["/explore?since=20d&until=yesterday&by=user&split=tag:team"] * 8
     with ThreadPoolExecutor(8) as pool:
         first, *others = pool.map(lambda path: get(demo, path), paths)

@@ -13,12 +13,12 @@ MARCH = "since=2025-03&until=2025-03"
 PHONE = 360
 PAGES = {
     "/": "Top features",
-    "/explore": "Every figure by day",
-    "/explore?by=feature&split=user": "Every figure by feature",
-    "/explore?by=model&split=&measure=latency_p95": "Every figure by model",
-    "/explore?measure=cache_rate": "Every figure by day",
+    "/explore": "All metrics by day",
+    "/explore?by=feature&split=user": "All metrics by feature",
+    "/explore?by=model&split=&measure=latency_p95": "All metrics by model",
+    "/explore?measure=cache_rate": "All metrics by day",
     "/calls": "Input tokens",
-    "/sessions": "The latest",
+    "/sessions": "Latest sessions",
     "/bills": "Where the gap comes from",
     "/budgets": "Alerts",
     "/insights?since=29d": "What to cut first",
@@ -36,7 +36,7 @@ def total(page):
     return page.locator("#total [data-usd]")
 
 
-def asked(page):
+def query_params(page):
     return parse_qsl(urlsplit(page.url).query, keep_blank_values=True)
 
 
@@ -87,7 +87,7 @@ def test_figures_and_bars_lead_to_calls_with_the_same_sum(known, visit):
         assert re.search(r'id="total".*?data-usd="(.*?)"', log, re.DOTALL)[1] == amount, address
 
 
-def test_an_unknown_cost_is_never_shown_as_nothing(known, visit):
+def test_an_unknown_cost_is_never_shown_as_zero(known, visit):
     page = visit(f"{known.url}/calls?{MARCH}&where=feature=lab")
 
     assert total(page).inner_text() == page.inner_text("tbody td:last-child") == "unknown"
@@ -118,27 +118,27 @@ def test_the_keyboard_alone_filters_and_follows_a_bar(known, visit):
     page.keyboard.type("search")
     with page.expect_navigation():
         press("Enter")
-    assert asked(page) == [*parse_qsl(MARCH), ("where", "feature!=search")]
+    assert query_params(page) == [*parse_qsl(MARCH), ("where", "feature!=search")]
 
     tab_to(".area a")
     expect(page.locator(".tip")).to_contain_text("case-model: $10.00")
     press("ArrowRight")
-    expect(page.locator(".tip")).to_contain_text("Mar 2 · $6.00 in all")
+    expect(page.locator(".tip")).to_contain_text("Mar 2 · $6.00 in total")
     press("Tab")
     assert page.locator(".area a:focus").count() == 0
     press("Shift+Tab", "Enter")
     expect(total(page)).to_have_text("$1.00")
 
 
-def test_explore_keeps_its_choices_in_the_address_and_downloads_them(known, visit):
+def test_explore_keeps_its_choices_in_the_url_and_downloads_them(known, visit):
     page = visit(f"{known.url}/explore?{MARCH}")
 
-    for label, value in (("Show", "calls"), ("By", "feature"), ("And by", "")):
+    for label, value in (("Show", "calls"), ("By", "feature"), ("Then by", "")):
         page.get_by_role("combobox", name=label, exact=True).select_option(value)
     page.get_by_role("button", name="Update").click()
 
     expect(page.locator(".ranking .n")).to_have_text(["6", "4", "1", "1"])
-    assert asked(page) == [
+    assert query_params(page) == [
         *parse_qsl(MARCH),
         ("measure", "calls"),
         ("by", "feature"),
@@ -181,4 +181,4 @@ def test_an_empty_ledger_gives_lines_to_copy_and_then_a_live_log(product, visit)
         add(product.home, call(today, 2, hour=1, feature=HOSTILE))
         expect(total(page)).to_have_text("$3.00")
         expect(page.locator("tbody tr").first).to_contain_text(HOSTILE)
-        page.goto("about:blank")  # Or its next refresh would find the server gone.
+        page.goto("about:blank")  # Otherwise its next refresh would fail, as the server is gone.

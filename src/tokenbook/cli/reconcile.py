@@ -67,7 +67,6 @@ def reconcile(
     whole_period: Annotated[bool, typer.Option("--whole-period", help=_WHOLE_HELP)] = False,
 ) -> None:
     """Compare the ledger with the provider's bill, and explain the gap."""
-    from tokenbook.reconcile.account import summarize_account, summarize_all_accounts
     from tokenbook.render import reconciliation as texts
     from tokenbook.services.reconcile import reconcile_all, reconcile_one
 
@@ -91,17 +90,16 @@ def reconcile(
         raise InputError("Name the provider, as in `tokenbook reconcile openai`.")
     with open_context(default_home()) as context:
         if provider is None:
-            outcomes = reconcile_all(context, since, until, not no_fetch)
+            result = reconcile_all(context, since, until, not no_fetch)
         else:
             bill = file or [], total, hints
-            outcomes = [
-                reconcile_one(context, provider, account, since, until, not no_fetch, *bill)
-            ]
-    results = [outcome.reconciliation for outcome in outcomes]
+            result = reconcile_one(context, provider, account, since, until, not no_fetch, *bill)
+    outcomes = result.outcomes
+    accounts = [outcome.reconciliation for outcome in outcomes]
     if output_format == "json":
-        print_json(summarize_account(results[0]) if provider else summarize_all_accounts(outcomes))
+        print_json(result.summary)
     elif provider:
-        print(texts.reconciliation_text(results[0], terminal_width()))
+        print(texts.reconciliation_text(accounts[0], terminal_width()))
     elif outcomes:
         print(texts.all_accounts_text(outcomes, terminal_width()))
     else:
@@ -109,8 +107,8 @@ def reconcile(
     if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
         print_notes(f"tokenbook: {failure}" for failure in failures)
         raise typer.Exit(_EXIT_FAILED)
-    if check and (failed := [result for result in results if not result.is_within_tolerance]):
-        print_notes(f"tokenbook: {texts.failed_check_text(result)}" for result in failed)
+    if check and (failed := [each for each in accounts if not each.is_within_tolerance]):
+        print_notes(f"tokenbook: {texts.failed_check_text(each)}" for each in failed)
         raise typer.Exit(_EXIT_ABOVE_TOLERANCE)
 
 

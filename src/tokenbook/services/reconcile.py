@@ -5,6 +5,7 @@ from datetime import date, tzinfo
 from itertools import combinations
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
@@ -13,10 +14,14 @@ from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.providers.bills import Bill, billing_zone
 from tokenbook.reconcile.account import (
     AccountOutcome,
+    AccountSummary,
+    AllAccountsSummary,
     days_to_compare,
     find_account,
     reconcile_account,
     reconcile_all_accounts,
+    summarize_account,
+    summarize_all_accounts,
 )
 from tokenbook.reconcile.files.read import bill_from_total, read_bill_file
 from tokenbook.reconcile.hints import BillHints
@@ -25,12 +30,20 @@ from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import AppContext
 
 
+class ReconcileResult(msgspec.Struct, frozen=True):
+    """The public JSON, and the full comparisons, whose further details the text report needs."""
+
+    summary: AccountSummary | AllAccountsSummary
+    outcomes: list[AccountOutcome]
+
+
 def reconcile_all(
     context: AppContext, since: str | None, until: str | None, fetch: bool
-) -> list[AccountOutcome]:
+) -> ReconcileResult:
     """Reconcile every account that has calls or a bill. A failed fetch is in its outcome."""
     first, last = _parse_period(since, until, context.settings.zone)
-    return reconcile_all_accounts(context.store, context.prices, first, last, fetch)
+    outcomes = reconcile_all_accounts(context.store, context.prices, first, last, fetch)
+    return ReconcileResult(summarize_all_accounts(outcomes), outcomes)
 
 
 def reconcile_one(
@@ -43,7 +56,7 @@ def reconcile_one(
     files: Sequence[Path],
     total: str | None,
     hints: BillHints,
-) -> AccountOutcome:
+) -> ReconcileResult:
     """Reconcile an account with a total or with files if given, or else with its fetched bill."""
     account = find_account(context.settings, provider, account_name)
     first, last = _parse_period(since, until, billing_zone(account.provider.name))
@@ -63,7 +76,7 @@ def reconcile_one(
         problem = f"No bill has the costs of {account.path_name} from {days[0]} to {days[1]}."
         fix = outcome.no_source or "Give a --file of costs for those days, or a --total."
         raise TokenbookError(" ".join([problem, *result.notes, fix]))
-    return outcome
+    return ReconcileResult(summarize_account(result), [outcome])
 
 
 def _parse_period(

@@ -1,92 +1,81 @@
 """The HTML pages. Each renders the result of its API route, and adds any charts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 from decimal import Decimal
-from typing import Annotated
+from functools import wraps
+from typing import Any
 
-import msgspec
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
+from msgspec import json
 
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.usage import unit_of
 from tokenbook.render.money import MAIN_KINDS, DisplayCurrency
 from tokenbook.reports.savings.result import HEADINGS
-from tokenbook.services.dashboard.bills import BilledDays
-from tokenbook.services.dashboard.budgets import BudgetCard
+from tokenbook.services.dashboard.bills import BilledDays, BillOverview
+from tokenbook.services.dashboard.breakdowns import Exploration, Overview
+from tokenbook.services.dashboard.budgets import BudgetCard, BudgetsAndAlerts
 from tokenbook.services.dashboard.figures import GroupFigures
-from tokenbook.web import api, charts, formatting, parameters
+from tokenbook.web import api, charts, formatting
 from tokenbook.web.measures import COST, MEASURES, Measure
+from tokenbook.web.parameters import ExploreParams
 from tokenbook.web.rendering import chosen_currency, render
 
-_MAX_PRICES = 200
+# Computes a template's further values, such as its charts, from the parameters and the result.
+_ExtraValues = Callable[[Request, Any, Any], dict[str, Any]]
 
 router = APIRouter(include_in_schema=False)
 
 
-@router.get("/")
-def overview(request: Request, params: Annotated[parameters.OverviewParams, Query()]) -> Response:
-    result, money = api.overview(request, params), chosen_currency(request)
-    plot = _time_plot(result.grain, "model", result.periods, result.cells, COST, money)
-    return render(request, "overview", params, result, plot=plot)
+def add_page(
+    path: str, handler: Callable[..., Any], extra: _ExtraValues | None = None, **constants: Any
+) -> None:
+    """Serve an API handler's result as HTML, from the template that has the handler's name."""
+
+    @wraps(handler)  # FastAPI reads the page's parameters from the handler's signature.
+    def endpoint(request: Request, params: object, **path_params: str) -> Response:
+        result = handler(request, params=params, **path_params)
+        values = constants | (extra(request, params, result) if extra else {})
+        return render(request, handler.__name__, params, result, **values)
+
+    router.get(path, response_model=None)(endpoint)
 
 
-@router.get("/explore")
-def explore(request: Request, params: Annotated[parameters.ExploreParams, Query()]) -> Response:
-    result, measure, plot = api.explore(request, params), MEASURES[params.measure], None
+def _overview(request: Request, params: object, result: Overview) -> dict[str, Any]:
+    money = chosen_currency(request)
+    return {"plot": _time_plot(result.grain, "model", result.periods, result.cells, COST, money)}
+
+
+def _explore(request: Request, params: ExploreParams, result: Exploration) -> dict[str, Any]:
+    measure, money, plot = MEASURES[params.measure], chosen_currency(request), None
     if result.by in PERIOD_DIMENSIONS:
-        money = chosen_currency(request)
         plot = _time_plot(result.by, result.split, result.rows, result.cells, measure, money)
-    return render(request, "explore", params, result, measure=measure, measures=MEASURES, plot=plot)
+    return {"measure": measure, "plot": plot}
 
 
-@router.get("/calls")
-def calls(request: Request, params: Annotated[parameters.CallsParams, Query()]) -> Response:
-    return render(request, "calls", params, api.calls(request, params))
-
-
-@router.get("/sessions")
-def sessions(request: Request, params: Annotated[parameters.SessionsParams, Query()]) -> Response:
-    result = api.sessions(request, params)
-    return render(request, "sessions", params, result, section="calls")
-
-
-@router.get("/calls/{identifier:path}")
-def call(
-    request: Request, identifier: str, params: Annotated[parameters.CallParams, Query()]
-) -> Response:
-    result = api.call(request, identifier, params)
-    usage = result.raw_usage_json and msgspec.json.format(result.raw_usage_json, indent=2)
-    return render(
-        request, "call", params, result, section="calls", raw_usage=usage, unit_of=unit_of
-    )
-
-
-@router.get("/bills")
-def bills(request: Request, params: Annotated[parameters.BillsParams, Query()]) -> Response:
-    result = api.bills(request, params)
+def _bills(request: Request, params: object, result: BillOverview) -> dict[str, Any]:
     plot = _bill_plot(result.chosen.days, chosen_currency(request)) if result.chosen else None
-    months = formatting.latest_months(request.app.state.settings_cache.prices.settings.zone)
-    return render(request, "bills", params, result, plot=plot, months=months)
+    zone = request.app.state.settings_cache.prices.settings.zone
+    return {"plot": plot, "months": formatting.latest_months(zone)}
 
 
-@router.get("/budgets")
-def budgets(request: Request, params: Annotated[parameters.BudgetsParams, Query()]) -> Response:
-    result, money = api.budgets(request, params), chosen_currency(request)
-    plots = {budget.name: _budget_plot(budget, result.today, money) for budget in result.budgets}
-    return render(request, "budgets", params, result, plots=plots)
+def _budgets(request: Request, params: object, result: BudgetsAndAlerts) -> dict[str, Any]:
+    money = chosen_currency(request)
+    return {
+        "plots": {card.name: _budget_plot(card, result.today, money) for card in result.budgets}
+    }
 
 
-@router.get("/insights")
-def insights(request: Request, params: Annotated[parameters.InsightsParams, Query()]) -> Response:
-    result, tokens = api.insights(request, params), MEASURES["tokens"].read
-    return render(request, "insights", params, result, headings=HEADINGS, tokens=tokens)
-
-
-@router.get("/prices")
-def prices(request: Request, params: Annotated[parameters.PricesParams, Query()]) -> Response:
-    result = api.prices(request, params)
-    return render(request, "prices", params, result, max_rows=_MAX_PRICES, kinds=MAIN_KINDS)
+add_page("/", api.overview, _overview)
+add_page("/explore", api.explore, _explore, measures=MEASURES)
+add_page("/calls", api.calls)
+add_page("/sessions", api.sessions, section="calls")
+add_page("/calls/{identifier:path}", api.call, section="calls", unit_of=unit_of, indent=json.format)
+add_page("/bills", api.bills, _bills)
+add_page("/budgets", api.budgets, _budgets)
+add_page("/insights", api.insights, headings=HEADINGS, tokens=MEASURES["tokens"].read)
+add_page("/prices", api.prices, max_rows=200, kinds=MAIN_KINDS)
 
 
 def _time_plot(

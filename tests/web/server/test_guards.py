@@ -28,7 +28,7 @@ def client(server):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("sent", [{}, {"host": "rebound.example"}], ids=["answered", "refused"])
-def test_every_answer_has_the_policy(client, path, sent):
+def test_every_response_has_the_security_policy(client, path, sent):
     reply = client.get(path, headers=sent)
     assert reply.status_code == (403 if sent else 404 if path == "/nothing" else 200)
     assert reply.headers["content-security-policy"] == POLICY
@@ -37,14 +37,14 @@ def test_every_answer_has_the_policy(client, path, sent):
 
 
 @pytest.mark.parametrize("host", ["localhost", "LOCALHOST:9", "127.0.0.2:80", "[::1]:4101"])
-def test_names_of_this_machine_are_answered(client, host):
+def test_names_of_this_machine_are_accepted(client, host):
     assert client.get("/healthz", headers={"host": host}).status_code == 200
 
 
 @pytest.mark.parametrize(
     "host", ["localhost.example", "127.0.0.1.example", "example@localhost", "0.0.0.0", "[", ""]
 )
-def test_other_names_are_refused_with_the_fix(client, host):
+def test_other_names_are_rejected_with_the_fix(client, host):
     reply = client.get("/metrics", headers={"host": host})
     assert (reply.status_code, "--public-url" in reply.text) == (403, True)
 
@@ -61,19 +61,19 @@ def test_other_names_are_refused_with_the_fix(client, host):
         ("OPTIONS", {"origin": "https://other.example", "access-control-request-method": "GET"}),
     ],
 )
-def test_another_sites_requests_are_refused(client, method, sent):
+def test_another_sites_requests_are_rejected(client, method, sent):
     reply = client.request(method, "/metrics", headers=sent)
     assert reply.status_code == 403
     assert not [name for name in reply.headers if name.startswith("access-control")]
 
 
-def test_our_own_requests_and_links_are_answered(client, server):
+def test_same_origin_requests_and_links_are_accepted(client, server):
     for sent in ({"origin": server.url}, {"sec-fetch-site": "none"}, LINK):
         assert client.get("/", headers=sent).status_code == 200
 
 
 @pytest.mark.parametrize("header", ["x-forwarded-for", "forwarded", "via", "x-real-ip"])
-def test_what_a_reverse_proxy_brings_must_sign_in(client, header):
+def test_a_request_through_a_reverse_proxy_must_sign_in(client, header):
     assert client.get("/metrics", headers={header: "192.0.2.1"}).status_code == 401
 
 

@@ -51,7 +51,7 @@ def scrape(server):
     ]
 
 
-def test_the_figures_are_the_ledgers(server):
+def test_the_metrics_match_the_ledger(server):
     values = scrape(server)
     assert (values("calls", **MODEL), values("errors", **MODEL)) == ([4], [1])
     assert (values("cost_usd", **MODEL), values("calls_not_priced", **MODEL)) == ([0.009], [0])
@@ -73,7 +73,7 @@ def test_many_names_make_few_series_with_the_same_total(server):
     assert values("feature_calls", feature="(other)") == [53]
 
 
-def test_a_budget_shows_its_fullest_allowance(server):
+def test_a_budget_shows_its_most_used_allowance(server):
     values = scrape(server)
     amounts = [values(f"budget_{name}_usd", budget="each") for name in ("spent", "remaining")]
     assert amounts == [[0.006], [-0.001]]

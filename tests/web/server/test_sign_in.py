@@ -26,7 +26,7 @@ def server(tmp_path_factory):
 
 
 def visitor(server):
-    """From an address of its own, as told by a proxy, so that no test uses another's guesses."""
+    """A client with its own forwarded address, so that tests do not share a guess limit."""
     address = {"x-forwarded-for": f"192.0.2.{next(_visitors)}"}
     return httpx.Client(base_url=server.url, headers=address, timeout=30)
 
@@ -63,7 +63,7 @@ def test_the_banner_says_how_to_get_in_and_warns_of_clear_text(server):
     assert eventually(lambda: "in the clear" in server.log.read_text())
 
 
-def test_a_bearer_must_be_a_dashboard_key(server, client):
+def test_a_bearer_token_must_be_a_dashboard_key(server, client):
     statuses = {server.key: 200, server.calling_key: 403, server.key[:-1]: 401}
     for key, status in statuses.items():
         reply = client.get("/metrics", headers=bearer(key))
@@ -120,7 +120,7 @@ def test_guesses_and_sessions_are_forgotten_in_time(monkeypatch):
     now, guesses, open_sessions = 0, sign_in.GuessLimiter(), sign_in.SignInSessions()
     token = open_sessions.begin("hash")
     for _ in range(10):
-        guesses.note_wrong("address")
+        guesses.record_failure("address")
     now = 59
     with pytest.raises(Rejection, match="in 1 second"):
         guesses.check("address")
@@ -131,13 +131,13 @@ def test_guesses_and_sessions_are_forgotten_in_time(monkeypatch):
     assert open_sessions.key_hash(token) is None
 
 
-def test_an_oversized_form_is_refused_before_it_arrives(server, client):
+def test_an_oversized_form_is_rejected_before_it_arrives(server, client):
     assert server.request("/sign-in", headers={"content-length": str(10**9)}).status == 413
     assert client.post("/sign-in", content=iter([b"key=", b"x" * 17_000])).status_code == 413
 
 
 @pytest.mark.parametrize("body", [b"", b"\xff\xfe=%ff", b"key=%ED%A0%80", b'{"key": 1}'])
-def test_a_form_that_makes_no_sense_is_a_wrong_key(client, body):
+def test_a_malformed_form_is_a_wrong_key(client, body):
     assert client.post("/sign-in", content=body).status_code == 401
 
 
@@ -173,6 +173,6 @@ def test_behind_a_reverse_proxy_that_leaves_no_trace_everyone_signs_in(product, 
         assert client.get("/metrics", headers={"host": "spend.example"}).status_code == 200
 
 
-def test_a_public_url_with_a_path_is_refused(product):
+def test_a_public_url_with_a_path_is_rejected(product):
     done = product.run("dashboard", "--public-url", "https://a.example/spend", status=1, timeout=30)
     assert "no path" in done.stderr

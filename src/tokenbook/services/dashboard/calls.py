@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
 import msgspec
 
@@ -10,7 +10,6 @@ from tokenbook.config.settings import load_zone
 from tokenbook.model.call import PUBLIC_FIELDS, Call
 from tokenbook.model.periods import from_ms
 from tokenbook.model.transcript import TurnKind
-from tokenbook.model.usage import CostStatus, UsageStatus
 from tokenbook.reports.report import ReportLine, total_line
 from tokenbook.services.calls import Repricing, get_call
 from tokenbook.services.context import AppContext
@@ -18,51 +17,17 @@ from tokenbook.services.dashboard.figures import FilteredResult, LinkedFigures, 
 from tokenbook.services.dashboard.selection import Selection
 
 
-class ListedCall(msgspec.Struct):
-    """A call, with the same fields as in `tokenbook calls`."""
+def _public_field_types() -> list[tuple[str, Any]]:
+    """Return the type of each public field of `Call`, whether it is stored or a property."""
+    stored = get_type_hints(Call)
+    return [
+        (name, stored.get(name) or get_type_hints(getattr(Call, name).fget)["return"])
+        for name in PUBLIC_FIELDS
+    ]
 
-    id: str
-    time: datetime
-    provider: str
-    account: str
-    api: str
-    model: str | None
-    response_id: str | None
-    request_id: str | None
-    attempt: int | None
-    source: str
-    key: str | None
-    billing: str
-    recorded_at: datetime
-    endpoint: str
-    client: str | None
-    status: int | None
-    error: str | None
-    finish_reason: str | None
-    tier: str | None
-    region: str | None
-    completion_window: str | None
-    mode: str | None
-    latency_ms: int | None
-    first_token_ms: int | None
-    feature: str | None
-    user: str | None
-    session: str | None
-    tags: dict[str, str]
-    input_tokens: int | None
-    cache_read_tokens: int | None
-    cache_write_tokens: int | None
-    output_tokens: int | None
-    reasoning_tokens: int | None
-    cost_usd: Decimal | None
-    list_usd: Decimal | None
-    usage_status: UsageStatus
-    usage_note: str | None
-    cost_status: CostStatus
-    cost_note: str | None
-    list_status: CostStatus | None
-    retold: bool
-    summarizes: Annotated[int | None, describe("For a summary, the number of pruned calls in it.")]
+
+class ListedCall(msgspec.defstruct("CallFields", _public_field_types())):  # type: ignore[misc]
+    """A call as in `tokenbook calls`. In a summary, `summarizes` is the number of pruned calls."""
 
     @classmethod
     def build(cls, call: Call, **extra: Any) -> Self:

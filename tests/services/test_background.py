@@ -36,7 +36,7 @@ def stored_dollars(home):
     return [line.cost_nanos // 10**9 for bill in bills for line in bill.lines if line.cost_nanos]
 
 
-def test_trouble_is_logged_once_and_the_stored_bill_stays(home, server, refresher, caplog):
+def test_a_failure_is_logged_once_and_the_stored_bill_stays(home, server, refresher, caplog):
     refresher.refresh()
     server.openai.pop(0)
     server.fail(500, "completions")
@@ -49,7 +49,7 @@ def test_trouble_is_logged_once_and_the_stored_bill_stays(home, server, refreshe
     assert stored_dollars(home) == [3]
 
 
-def test_a_typed_total_is_left_alone(home, refresher):
+def test_a_manual_total_is_left_alone(home, refresher):
     start, end = billing_period("openai", LAST_MONTH_ENDED.replace(day=1), LAST_MONTH_ENDED)
     period = {"start_ms": start, "end_ms": end}
     lines = (BillLine(item="Invoice", cost_nanos=50 * 10**9, **period),)
@@ -104,7 +104,7 @@ def test_serve_relays_calls_while_a_fetch_hangs(home, server):
     with Product(home).serving(server.url, settings="[bills]\nrefresh_hours = 6") as serving:
         eventually(lambda: server.visits)
         assert serving.request("/openai/v1/chat/completions", {"model": "m"}).status == 200
-        # Read directly, since opening the books would store the call on the server's behalf.
+        # Read directly, since opening the ledger would ingest the call instead of the server.
         with closing(sqlite3.connect(home / "ledger.db")) as db:
             eventually(lambda: db.execute("SELECT 1 FROM calls WHERE status = 200").fetchall())
         assert stored_dollars(home) == []

@@ -60,7 +60,7 @@ def test_any_ledger_is_restored_with_all_its_records(books, empty, seed, monkeyp
 
 
 @pytest.mark.parametrize("name", BATCHES)
-def test_a_job_that_has_ended_is_no_line_and_stays_ended(books, empty, name):
+def test_a_job_that_has_ended_has_no_line_and_stays_ended(books, empty, name):
     meter = ExchangeMeter(books.prices)
     traffic = [meter.records(parse_exchange(step)) for step in BATCHES[name]]
     add(books.store, [record for step in traffic for record in step])
@@ -109,7 +109,7 @@ def in_record(**fields):
         (in_record(raw_usage_json="{"), "damaged"),
     ],
 )
-def test_a_line_that_was_changed_is_refused(books, edit, words):
+def test_a_line_that_was_changed_is_rejected(books, edit, words):
     add(books.store, [finished("a")])
     line = json.loads(export(books.store)[0])
     edit(line)
@@ -117,7 +117,7 @@ def test_a_line_that_was_changed_is_refused(books, edit, words):
         restore(json.dumps(line).encode())
 
 
-def test_a_line_may_be_formatted_anew_but_not_cut(books):
+def test_a_line_may_be_reformatted_but_not_truncated(books):
     call = finished("a", feature="검색", raw_usage_json='{"b":1e-5,"a":2}')
     add(books.store, [call])
     (line,) = export(books.store)

@@ -85,7 +85,7 @@ def test_the_cases_reprice_to_what_they_were(product):
     assert product.calls() == before
 
 
-def test_an_interrupted_reprice_is_sound_and_can_be_run_again(product, monkeypatch):
+def test_an_interrupted_reprice_is_consistent_and_can_be_run_again(product, monkeypatch):
     product.add(*(exchange(CHAT_URL, chat(f"r{number}", "new")) for number in range(25)))
     add_settings(product.home, PRICES)
     monkeypatch.setattr(prices, "BATCH_ROWS", 10)
@@ -143,7 +143,7 @@ def test_doctor_finds_and_repairs_a_wrong_total(product, table):
     assert "The ledger is sound" in product.run("doctor", "--repair").stdout
 
 
-def test_doctor_finds_a_cost_that_its_lines_do_not_give(product):
+def test_doctor_finds_a_cost_that_its_charges_do_not_add_up_to(product):
     product.add(*EXCHANGES)
     sql(product.home, "UPDATE call_rows SET cost_nanos = 1 WHERE response_id = 'unchanged'")
     assert "not the sum" in product.run("doctor", "--repair", status=1).stdout
