@@ -18,7 +18,7 @@ from tokenbook.services.context import load_prices, open_context
 
 if TYPE_CHECKING:
     from tokenbook.reports.prices import UncertainCalls
-    from tokenbook.services.doctor import Diagnosis
+    from tokenbook.services.maintenance import Diagnosis
 
 _REPAIR_HELP = "First rebuild the stored totals from the calls."
 _PATH_HELP = "A new folder for a full backup, or NAME.db for the ledger only."
@@ -30,7 +30,7 @@ def doctor(
     output_format: TableOrJson = "table",
 ) -> None:
     """Explain why calls are not priced and how to fix it, and check the ledger's integrity."""
-    from tokenbook.services.doctor import diagnose
+    from tokenbook.services.maintenance import diagnose
 
     with open_context(default_home()) as context:
         result = diagnose(context, repair)
@@ -79,7 +79,7 @@ def _print_causes(title: str, causes: list["UncertainCalls"]) -> None:
 
 def backup(path: Annotated[Path, typer.Argument(metavar="PATH", help=_PATH_HELP)]) -> None:
     """Back up the ledger, even while it is in use, and verify the copy."""
-    from tokenbook.services.backup import back_up
+    from tokenbook.services.maintenance import back_up
 
     total = back_up(default_home(), path)
     calls = total_text(total.calls, total.cost_usd, total.not_priced)

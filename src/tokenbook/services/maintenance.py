@@ -7,6 +7,8 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
+
 from tokenbook.alerts.state import STATE_FILE
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.loading import LAST_GOOD_FILE, SETTINGS_FILE, load_settings
@@ -16,12 +18,39 @@ from tokenbook.ledger.ingest import mark_calls_lost
 from tokenbook.ledger.journal import JOURNAL_FOLDER, UNREADABLE_FILE
 from tokenbook.ledger.opening import LEDGER_FILE
 from tokenbook.ledger.query import Query
+from tokenbook.ledger.reader import ROLLUP_MISMATCH
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.metering.prompts import SECRET_FILE
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.pricing.catalog import UPDATE_FILE
+from tokenbook.reports.prices import PricingProblems, find_pricing_problems
 from tokenbook.reports.report import ReportFigures, sum_totals
 from tokenbook.services.context import AppContext, open_context
+
+
+class Diagnosis(PricingProblems, frozen=True):
+    """The problems with pricing, and any integrity faults in the ledger."""
+
+    faults: list[str]
+    notes: list[str]
+
+    @property
+    def is_repairable(self) -> bool:
+        return any(ROLLUP_MISMATCH in fault for fault in self.faults)
+
+
+def diagnose(context: AppContext, repair: bool = False) -> Diagnosis:
+    """Check the ledger. With `repair`, rebuild its stored totals from its calls first."""
+    if repair:
+        context.store.repair()
+    problems = find_pricing_problems(context.store, context.prices)
+    faults = context.store.faults()
+    unreadable = context.home / JOURNAL_FOLDER / UNREADABLE_FILE
+    if unreadable.exists():
+        faults.append(f"Journal lines that could not be read are in {unreadable}.")
+    notes = list(filter(None, [context.prices.catalog.age_warning]))
+    return Diagnosis(**msgspec.structs.asdict(problems), faults=faults, notes=notes)
+
 
 # Holds and caches are left out because they can be rebuilt, and prompts because they must expire.
 _COPIED_FILES = (
