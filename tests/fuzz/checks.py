@@ -64,10 +64,10 @@ class _Journal(list):
 
 
 class _Unheard:
-    def tell(self, *anything):
+    def notify(self, *anything):
         pass
 
-    advance = tell
+    advance = notify
 
 
 class Checks:
@@ -123,7 +123,7 @@ class Checks:
     def translated_reply(self, route, body, draw):
         request = read_request(samples.CHATS[1][1])
         translation = translate_request(request, route[0], samples.MODEL)
-        json.loads(translation.reply(draw.choice((200, 200, 400)), body)[1])
+        json.loads(translation.response(draw.choice((200, 200, 400)), body)[1])
 
         def streamed(chunks):
             stream = translation.stream()

@@ -55,7 +55,7 @@ RELEASED_IDS = {
 def test_an_imported_line_keeps_its_released_id(home, tmp_path, kind):
     path = tmp_path / "lines.jsonl"
     path.write_text("".join(json.dumps(line) + "\n" for line in LINES[kind]))
-    listener = SimpleNamespace(tell=pytest.fail, advance=lambda *_: None)
+    listener = SimpleNamespace(notify=pytest.fail, advance=lambda *_: None)
     with open_context(home) as context:
         importer = FileImporter(home, context.store, context.prices, ImportOptions(), listener)
         importer.import_paths([path])

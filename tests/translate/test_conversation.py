@@ -43,7 +43,7 @@ def ask(http, target, messages, stream=False):
     reply = post(http, target, made)
     assert reply.status_code == 200, reply.text
     if not stream:
-        return json.loads(made.reply(200, reply.content)[1])
+        return json.loads(made.response(200, reply.content)[1])
     reader = made.stream()
     return accumulated(payloads(reader.feed(reply.content) + reader.close(False))).to_dict()
 

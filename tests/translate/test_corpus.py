@@ -127,7 +127,7 @@ def completion_from(target, body):
         chunks = streamed(target, sse(events_of(body)) if is_array else body.encode())
         assert chunks[-1] == "[DONE]"
         return accumulated(chunks)
-    status, reply = translation(target).reply(200, body.encode())
+    status, reply = translation(target).response(200, body.encode())
     assert status == 200
     reply = json.loads(reply)
     if reply["choices"][0]["finish_reason"] in ("pause_turn", "UNEXPECTED_TOOL_CALL"):
@@ -168,6 +168,8 @@ def test_errors_keep_their_status_and_message():
         exchanges = [each for each in recordings("errors") if host in each["url"]]
         assert exchanges
         for exchange in exchanges:
-            status, body = translation(target).reply(exchange["status"], exchange["body"].encode())
+            status, body = translation(target).response(
+                exchange["status"], exchange["body"].encode()
+            )
             stated = json.loads(exchange["body"])["error"]["message"]
             assert (status, json.loads(body)["error"]["message"]) == (exchange["status"], stated)

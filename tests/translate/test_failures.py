@@ -49,7 +49,7 @@ def stated(target):
 
 def replied(target, status, body):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    status, reply = translation(target).reply(status, body)
+    status, reply = translation(target).response(status, body)
     return status, json.loads(reply)
 
 
@@ -229,5 +229,5 @@ def test_nesting_near_pythons_limit(target):
             assert nested.encode() in translate_request(read, target, "m").body
         except Untranslatable as refusal:
             assert "deep" in str(refusal)
-        status, _ = translation(target).reply(200, reply.replace("null", nested).encode())
+        status, _ = translation(target).response(200, reply.replace("null", nested).encode())
         assert status in (200, 502)

@@ -34,7 +34,7 @@ class _ImportProgress:
     def __init__(self, update_bar: Callable[[int, int | None], None]) -> None:
         self._update_bar = update_bar
 
-    def tell(self, message: str) -> None:
+    def notify(self, message: str) -> None:
         print(printable(message), file=sys.stderr)
 
     def advance(self, done_bytes: int, total_bytes: int | None) -> None:
@@ -70,8 +70,8 @@ def _print_import_warnings(result: "ImportResult") -> None:
     counts, warnings = result.counts, []
     if result.was_interrupted:
         warnings.append("Interrupted. The calls counted below are stored. Import again to finish.")
-    if counts.passed_over.count:
-        warnings.append(f"Files skipped because they have no usage: {counts.passed_over}")
+    if counts.skipped.count:
+        warnings.append(f"Files skipped because they have no usage: {counts.skipped}")
     if counts.unread.count:
         warnings.append(
             f"Files that have token counts but no readable call: {counts.unread}. Their usage is "

@@ -69,7 +69,7 @@ class ImportOutcome(msgspec.Struct):
     # Duplicates of calls that have been pruned into summaries.
     pruned: int = 0
     # Files found in a folder that contain no usage.
-    passed_over: FileCount = msgspec.field(default_factory=FileCount)
+    skipped: FileCount = msgspec.field(default_factory=FileCount)
     # Files that have token counts, but from which no call could be read.
     unread: FileCount = msgspec.field(default_factory=FileCount)
     has_agent_calls: bool = False

@@ -33,7 +33,7 @@ _MAX_UNSAVED_FILES = 1000
 class ImportListener(Protocol):
     """Receives an import's messages and progress."""
 
-    def tell(self, message: str) -> None:
+    def notify(self, message: str) -> None:
         """Show a message at once, such as why a line was rejected."""
 
     def advance(self, done_bytes: int, total_bytes: int | None) -> None:
@@ -109,7 +109,7 @@ class FileImporter:
         try:
             held = lock.acquire(timeout=1)
         except filelock.Timeout:
-            self._listener.tell("Waiting for another import into this ledger to end.")
+            self._listener.notify("Waiting for another import into this ledger to end.")
             held = lock.acquire()
         with held:
             yield
@@ -157,7 +157,7 @@ class FileImporter:
     def _skip(self, path: Path, head: bytes, only_logs: bool) -> None:
         self._skipped += 1
         is_unread = (not only_logs or ".jsonl" in path.suffixes) and has_counts(head)
-        (self.outcome.unread if is_unread else self.outcome.passed_over).add(str(path))
+        (self.outcome.unread if is_unread else self.outcome.skipped).add(str(path))
 
     def _warn_if_unread(self, name: str, bookmark: Bookmark) -> None:
         if bookmark.has_unread_calls:
@@ -177,7 +177,7 @@ class FileImporter:
         outcome.rejected += saved.rejected
         outcome.has_agent_calls |= saved.has_agent_calls
         for rejection in saved.rejections:
-            self._listener.tell(f"{name}{rejection}")
+            self._listener.notify(f"{name}{rejection}")
 
     def _open(self, name: str, key: bytes | None, saved: Bookmark | None) -> _OpenFile:
         logs = AgentLogState.for_file(os.fsdecode(key or b""))
@@ -228,7 +228,7 @@ class FileImporter:
             except InputError as error:
                 outcome.rejected += 1
                 if rejection := bookmark.reject(number, error):
-                    self._listener.tell(f"{current.name}{rejection}")
+                    self._listener.notify(f"{current.name}{rejection}")
                 continue
             if parsed:
                 bookmark.calls += self._batch.add(parsed)
@@ -261,7 +261,7 @@ class FileImporter:
 
     def _reject(self, message: str) -> None:
         self.outcome.rejected += 1
-        self._listener.tell(message)
+        self._listener.notify(message)
 
     def _reject_folder(self, error: OSError) -> None:
         self._reject(f"{error.filename} cannot be read: {error.strerror}")

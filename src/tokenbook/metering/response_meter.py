@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from tokenbook.metering.tags import Tags
+from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import FIRST_RESULT, SUBSCRIPTION, Call
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, UsageStatus
@@ -79,6 +79,8 @@ class ResponseMeter:
             completion_window=request.completion_window,
             mode=request.mode,
         )
+        if tags is UNTAGGED and (key, client, attempt, writer, prefixes) == (None,) * 5:
+            return call
         return replace(
             call,
             key=key,

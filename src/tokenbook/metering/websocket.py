@@ -13,10 +13,10 @@ from tokenbook.wire.routes import Endpoint, api_named, clean_path, socket_protoc
 from tokenbook.wire.usage_reader import UsageReader
 
 
-class _Turn:
+class _TurnCall:
     """One turn's call, as the socket's protocol reader sees it."""
 
-    def __init__(self, call: LiveCall, on_end: Callable[["_Turn"], None]) -> None:
+    def __init__(self, call: LiveCall, on_end: Callable[["_TurnCall"], None]) -> None:
         self._call, self._on_end = call, on_end
         call.meter.begin_response(200, {}, framing=WholeMessages)
 
@@ -52,7 +52,7 @@ class SocketCalls:
         parameters = parse_qs(self._query)
         model = next(iter(parameters.get("model") or parameters.get("deployment") or ()), None)
         self._protocol = socket_protocol_for(to.provider.name, self._path)(self._begin_turn, model)
-        self._turns: set[_Turn] = set()
+        self._turns: set[_TurnCall] = set()
         self._is_from_caller = False
         self._message = b""
         self._rejection: Rejection | None = None
@@ -84,7 +84,7 @@ class SocketCalls:
 
     def _begin_turn(
         self, api: str, reader: type[UsageReader] | None, request: RequestFields
-    ) -> _Turn:
+    ) -> _TurnCall:
         endpoint = Endpoint(api_named(api), self._path, reader)
         sent = CallRequest(
             self._to,
@@ -99,6 +99,6 @@ class SocketCalls:
         call = self._recorder.begin_call(sent, is_under_way=not self._is_from_caller)
         if call.rejection and call.rejection.retry_seconds is None:
             self._rejection = call.rejection
-        turn = _Turn(call, self._turns.discard)
+        turn = _TurnCall(call, self._turns.discard)
         self._turns.add(turn)
         return turn

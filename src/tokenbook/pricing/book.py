@@ -16,7 +16,7 @@ from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, i
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.pricing.lookup import PriceLookup, PriceMatch
 from tokenbook.pricing.tariff import PricingTerms, Rate, Tariff, build_tariff, find_rate
-from tokenbook.providers.registry import provider_named
+from tokenbook.providers.registry import PROVIDERS, provider_named
 
 if TYPE_CHECKING:  # Most commands start without loading the wire package.
     from tokenbook.wire.spec import ApiSpec
@@ -72,13 +72,14 @@ class PriceBook:
     def __init__(self, settings: Settings, catalog: Catalog) -> None:
         self.settings, self.catalog = settings, catalog
         self.lookup = PriceLookup(settings, catalog)
+        self._local_providers = {p.name for p in PROVIDERS.values() if p.prices.local_models}
         self._regions = {(a.provider.name, a.name): a.settings.region for a in settings.accounts()}
 
         @lru_cache(maxsize=2048)
-        def offers(provider: str, account: str, api: str | None, model: str) -> list[_Tariffs]:
+        def matches(provider: str, account: str, api: str | None, model: str) -> list[_Tariffs]:
             return list(map(_Tariffs, self.lookup.offers(provider, account, api, model)))
 
-        self._offers = offers
+        self._cached_matches = matches
 
     def cost(self, inputs: PricingInput) -> Cost:
         if inputs.usage_status in ("final", "partial"):
@@ -90,7 +91,7 @@ class PriceBook:
             lines = tuple([_at_zero_cost(line) for line in cost.charges])
             list_value = cost.cost_nanos, cost.cost_status
             return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *list_value)
-        if self.settings.free or provider_named(inputs.terms.provider).prices.local_models:
+        if self.settings.free or inputs.terms.provider in self._local_providers:
             free = [
                 item for item in inputs.items if self.is_free(item.model or inputs.model, inputs)
             ]
@@ -99,11 +100,8 @@ class PriceBook:
                 return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
             if free and cost.charges:
                 cost = self._partly_free(inputs, free)
-        return (
-            cost
-            if inputs.stated_nanos is None
-            else _with_stated_cost(cost, inputs, inputs.stated_nanos)
-        )
+        stated = inputs.stated_nanos
+        return cost if stated is None else _with_stated_cost(cost, inputs, stated)
 
     def reprice(self, call: Call) -> Call:
         """Return the call with its charges priced again, at the rates in effect at its time."""
@@ -134,10 +132,10 @@ class PriceBook:
     def tariffs(self, model: str | None, inputs: PricingInput) -> list[Tariff]:
         """Return the user's tariff and then the listed one, if each covers the call's time."""
         found: list[Tariff] = []
+        if not model:
+            return found
         terms = inputs.terms
-        for tariffs in (
-            self._offers(terms.provider, terms.account, terms.api, model) if model else ()
-        ):
+        for tariffs in self._cached_matches(terms.provider, terms.account, terms.api, model):
             card = tariffs.match.card
             if (found and card.configured) or not card.covers(inputs.time_ms):
                 continue
@@ -154,7 +152,8 @@ class PriceBook:
 
     def offers(self, terms: PricingTerms, model: str) -> list[PriceMatch]:
         return [
-            found.match for found in self._offers(terms.provider, terms.account, terms.api, model)
+            found.match
+            for found in self._cached_matches(terms.provider, terms.account, terms.api, model)
         ]
 
     def _discount(self, model: str | None, inputs: PricingInput) -> Decimal | None:
@@ -191,9 +190,7 @@ class PriceBook:
             name = item.model or model
             tariffs = model_tariffs if name == model else self.tariffs(name, inputs)
             kind, quantity, context = item.kind, item.quantity, item.context_tokens
-            rate = find_rate(tariffs, kind, context) or _rate_of_unbilled_tokens(
-                tariffs, kind, inputs
-            )
+            rate = find_rate(tariffs, kind, context) or _unbilled_token_rate(tariffs, kind, inputs)
             nanos = quantity * rate.numerator if rate else 0
             if rate and rate.denominator != 1:
                 nanos = divide_half_even(nanos, rate.denominator)
@@ -217,10 +214,8 @@ class PriceBook:
         note = "; ".join(dict.fromkeys(missing + assumptions)) or None
         if is_unknown:
             return Cost(None, "unknown", note, tuple(charges))
-        status: CostStatus = (
-            "partial" if missing or inputs.usage_status == "partial" else "estimated"
-        )
-        return Cost(total, status, note, tuple(charges))
+        is_partial = missing or inputs.usage_status == "partial"
+        return Cost(total, "partial" if is_partial else "estimated", note, tuple(charges))
 
 
 def priced_model(api: "ApiSpec", url_model: str | None, response_model: str | None) -> str | None:
@@ -235,11 +230,11 @@ def call_terms(call: Call, tier: str | None, region: str | None) -> PricingTerms
     )
 
 
-def _rate_of_unbilled_tokens(tariffs: list[Tariff], kind: str, inputs: PricingInput) -> Rate | None:
+def _unbilled_token_rate(tariffs: list[Tariff], kind: str, inputs: PricingInput) -> Rate | None:
     """Return a zero rate for the tokens of a model that is billed by audio time instead."""
     if not is_token_kind(kind) or not any(item.kind == "audio" for item in inputs.items):
         return None
-    by_time = None if any(t.sets_input for t in tariffs) else find_rate(tariffs, "audio", 0)
+    by_time = None if any(t.has_input_rate for t in tariffs) else find_rate(tariffs, "audio", 0)
     return by_time and replace(by_time, usd=Decimal(0), numerator=0)
 
 

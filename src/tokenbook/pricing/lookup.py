@@ -26,8 +26,7 @@ class PriceMatch(msgspec.Struct, frozen=True):
     # The model name and the provider that the card is listed under.
     model: str
     provider: str
-    # The name that was looked up.
-    asked: str
+    requested_model: str
     assumption: str | None = None
     is_for_any_provider: bool = False
 

@@ -125,7 +125,7 @@ class Tariff(msgspec.Struct, frozen=True):
 
     # Each band's threshold and rates, highest threshold first.
     bands: list[tuple[int, dict[str, Rate]]]
-    sets_input: bool
+    has_input_rate: bool
     has_hidden_fee: bool
 
     def rate(self, kind: str, context_tokens: int) -> Rate | None:
@@ -154,7 +154,9 @@ def build_tariff(match: PriceMatch, terms: PricingTerms, discount: Decimal | Non
             }
             bands.append((band.above, rates))
     pattern = provider_named(match.provider).prices.hidden_fee_models
-    has_unlisted_fee = bool(pattern and re.search(pattern, match.asked)) and not card.configured
+    has_unlisted_fee = (
+        bool(pattern and re.search(pattern, match.requested_model)) and not card.configured
+    )
     return Tariff(bands, "input" in listed[0].rates, card.has_hidden_fee or has_unlisted_fee)
 
 
@@ -169,7 +171,11 @@ def find_rate(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | N
     if listed_rate and (rate is None or (rate.is_fallback and not listed_rate.is_fallback)):
         # A user with negotiated rates for some tokens probably has them for the others too.
         assumption = f"your price has no {kind}; the list's is used"
-        return replace(listed_rate, assumption=assumption) if configured.sets_input else listed_rate
+        return (
+            replace(listed_rate, assumption=assumption)
+            if configured.has_input_rate
+            else listed_rate
+        )
     if rate and len(configured.bands) == 1 and 0 < listed.bands[0][0] < context_tokens:
         return replace(rate, assumption="the list has a long-context rate, and your price has none")
     return rate

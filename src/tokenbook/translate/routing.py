@@ -219,7 +219,7 @@ def whole_response(
         return 502, headers, _CUT_SHORT_BODY
     if status >= 400 and (delay := retry_after(body or b"")):
         headers.setdefault("retry-after", delay)
-    status, translated = translation.reply(status, body or b"")
+    status, translated = translation.response(status, body or b"")
     return status, headers, translated
 
 

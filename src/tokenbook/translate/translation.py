@@ -146,7 +146,7 @@ class Translation(msgspec.Struct, frozen=True, gc=False):
     _model: str
     _include_usage: bool
 
-    def reply(self, status: int, body: bytes) -> tuple[int, bytes]:
+    def response(self, status: int, body: bytes) -> tuple[int, bytes]:
         """Convert a whole response or error to a status and OpenAI's JSON. Never raises."""
         try:
             if not 200 <= status < 300:
