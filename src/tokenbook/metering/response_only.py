@@ -86,11 +86,11 @@ class ResponseOnlyMeter:
 
         @lru_cache(maxsize=256)
         def offers(provider: str, account: str, model: str) -> list[PriceMatch]:
-            return book.lookup.offers(provider, account, None, model)
+            return book.lookup.matches(provider, account, None, model)
 
         @lru_cache(maxsize=256)
         def is_listed(model: str) -> bool:
-            found = (book.lookup.offers(name, DEFAULT_ACCOUNT, None, model) for name in PROVIDERS)
+            found = (book.lookup.matches(name, DEFAULT_ACCOUNT, None, model) for name in PROVIDERS)
             return not all(each.card.configured for offers in found for each in offers)
 
         self._offers, self._is_listed = offers, is_listed

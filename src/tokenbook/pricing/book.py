@@ -77,7 +77,7 @@ class PriceBook:
 
         @lru_cache(maxsize=2048)
         def matches(provider: str, account: str, api: str | None, model: str) -> list[_Tariffs]:
-            return list(map(_Tariffs, self.lookup.offers(provider, account, api, model)))
+            return list(map(_Tariffs, self.lookup.matches(provider, account, api, model)))
 
         self._cached_matches = matches
 
@@ -150,7 +150,7 @@ class PriceBook:
                 break
         return found
 
-    def offers(self, terms: PricingTerms, model: str) -> list[PriceMatch]:
+    def matches(self, terms: PricingTerms, model: str) -> list[PriceMatch]:
         return [
             found.match
             for found in self._cached_matches(terms.provider, terms.account, terms.api, model)

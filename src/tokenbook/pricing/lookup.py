@@ -44,7 +44,7 @@ class PriceLookup:
             for name, model in account.settings.deployments.items()
         }
 
-    def offers(self, provider: str, account: str, api: str | None, model: str) -> list[PriceMatch]:
+    def matches(self, provider: str, account: str, api: str | None, model: str) -> list[PriceMatch]:
         """Return every matching card in order of precedence, whatever dates it covers."""
         name = provider_named(provider).prices.lookup_name(model.lower())
         resolved = self._deployments.get((provider, account, name)) or self._aliases.get(name)

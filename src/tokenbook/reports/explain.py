@@ -139,7 +139,7 @@ class ActivityReader:
         self._thresholds: dict[Group, set[int]] = defaultdict(lambda: {0})
         for provider, account, api, model in used:
             names = str(provider), str(account), str(api), str(model)
-            for offer in prices.lookup.offers(*names) if model else ():
+            for offer in prices.lookup.matches(*names) if model else ():
                 self._thresholds[provider, model].update(band.above for band in offer.card.bands)
 
     def read(self, period: Query) -> dict[ActivityKey, Activity]:

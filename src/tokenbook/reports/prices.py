@@ -178,10 +178,10 @@ def search_prices(
         for model, cards in models.items():
             # Some listed names are labels that no response uses, so a lookup finds nothing.
             listed = [PriceMatch(card, model, name, model) for card in reversed(cards)]
-            offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, model) or listed
+            offers = book.lookup.matches(name, DEFAULT_ACCOUNT, None, model) or listed
             prices += _prices(name, model, offers, day)
         if wanted and not models:  # It may be a dated snapshot or an alias of a listed name.
-            offers = book.lookup.offers(name, DEFAULT_ACCOUNT, None, wanted)
+            offers = book.lookup.matches(name, DEFAULT_ACCOUNT, None, wanted)
             if name != "*":
                 offers = [o for o in offers if o.provider == name and not o.is_for_any_provider]
             prices += _prices(name, wanted, offers, day)
@@ -195,7 +195,7 @@ def prices_in_use(
     return [
         price
         for provider, model in models
-        for offers in [book.lookup.offers(provider, DEFAULT_ACCOUNT, None, model)]
+        for offers in [book.lookup.matches(provider, DEFAULT_ACCOUNT, None, model)]
         for price in _prices(provider, model, offers, day)
     ]
 

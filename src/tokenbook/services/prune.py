@@ -97,7 +97,7 @@ def prune(context: AppContext, before: date, forget: Collection[str]) -> None:
 
 def _pruner(context: AppContext) -> Pruner:
     def thresholds(provider: str, account: str, api: str, model: str) -> set[int]:
-        offers = context.prices.lookup.offers(provider, account, api, model)
+        offers = context.prices.lookup.matches(provider, account, api, model)
         return {band.above for offer in offers for band in offer.card.bands}
 
     bodies = BodyStore(context.home, context.settings.bodies)

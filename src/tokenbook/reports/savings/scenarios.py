@@ -70,7 +70,7 @@ class ModelRates:
         self.has_price = bool(tariffs) and not tariffs[0].has_hidden_fee
         self.thresholds = sorted({above for t in tariffs for above, _ in t.bands if above})
         self._bands = [_listed_rates(tariffs, above + 1) for above in (0, *self.thresholds)]
-        offers = lookup.offers(self.provider, pricing.terms.account, pricing.terms.api, self.model)
+        offers = lookup.matches(self.provider, pricing.terms.account, pricing.terms.api, self.model)
         self.varies_by_hour = any(offer.card.hours for offer in offers)
         self.card = next((o.card for o in offers if o.card.covers(pricing.time_ms)), None)
         # Lets a rule keep what it has worked out from these rates alone.
@@ -113,7 +113,7 @@ class RateLookup:
 
     def __init__(self, prices: PriceBook) -> None:
         self.prices = prices
-        self.offers = lru_cache(maxsize=1024)(prices.lookup.offers)
+        self.matches = lru_cache(maxsize=1024)(prices.lookup.matches)
         self.smaller_models = lru_cache(maxsize=1024)(partial(smaller_models, prices))
         self._keys_matter = any(discount.key for discount in prices.settings.discounts)
         regions = {(a.provider.name, a.name): a.settings.region for a in prices.settings.accounts()}
