@@ -9,13 +9,12 @@ from multidict import CIMultiDict
 
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
-from tokenbook.keys.key import KeyUse
 from tokenbook.metering.admission import check_journal, rejection_response
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
 from tokenbook.providers.registry import DEFAULT_PROVIDER, PROVIDERS
-from tokenbook.proxy.auth import AuthenticatedRequest, Authenticator, Caller
+from tokenbook.proxy.auth import Authenticator, Caller
 from tokenbook.proxy.credentials import UpstreamRequest
 from tokenbook.proxy.forwarding import (
     ChatEndpoint,
@@ -135,21 +134,17 @@ class Proxy(HttpServer):
         error.__traceback__ = None
 
     def _handle_own_path(self, exchange: Exchange, routes: _Routes) -> None:
-        def authenticate(use: KeyUse) -> AuthenticatedRequest:
-            return self._authenticator.authenticate(exchange, routes.settings, use, None)
-
+        authenticate = partial(self._authenticator.authenticate, exchange, routes.settings)
         path = exchange.raw_path.partition("?")[0]
         if path == "/healthz":
             check_journal(self._recorder.journal)
             return _respond_json(exchange, {"status": "ok"})
         if path == "/v1/traces":
-            return self.spawn(
-                exchange, routes.traces.handle(exchange, lambda: authenticate("ledger"))
-            )
+            work = routes.traces.handle(exchange, lambda: authenticate("ledger"))
+            return self.spawn(exchange, work)
         if path == REPORT_PATH:
-            return self.spawn(
-                exchange, self._ingest_report(exchange, authenticate("ledger").caller)
-            )
+            caller = authenticate("ledger").caller
+            return self.spawn(exchange, self._ingest_report(exchange, caller))
         caller, headers, raw_path = authenticate("calls")
         if path == "/v1/chat/completions":
             if exchange.method != "POST":
@@ -175,8 +170,10 @@ class Proxy(HttpServer):
             body = await exchange.body(MAX_REPORT_BYTES)
         except BodyTooLarge:
             raise Rejection(413, "request_too_large", "the report is too large.") from None
-        take = partial(self._ingester.ingest, body, caller.key, caller.tags)
-        response = await asyncio.to_thread(take) if len(body) > MAX_INLINE_REPORT_BYTES else take()
+        ingest = partial(self._ingester.ingest, body, caller.key, caller.tags)
+        response = (
+            await asyncio.to_thread(ingest) if len(body) > MAX_INLINE_REPORT_BYTES else ingest()
+        )
         _respond_json(exchange, response)
 
     def _forward(self, exchange: Exchange, routes: _Routes, upstream: Upstream) -> None:

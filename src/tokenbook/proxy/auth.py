@@ -62,7 +62,11 @@ class Authenticator:
         self._tags: dict[str, Tags] = {}
 
     def authenticate(
-        self, request: Exchange, settings: ProxySettings, use: KeyUse, target: UpstreamTarget | None
+        self,
+        request: Exchange,
+        settings: ProxySettings,
+        use: KeyUse,
+        target: UpstreamTarget | None = None,
     ) -> AuthenticatedRequest:
         """Raise Rejection if the key is invalid, or if one is required and is missing."""
         headers, raw_path = request.headers, request.raw_path
@@ -76,10 +80,10 @@ class Authenticator:
                 result = self._extract_key(headers, raw_path, use)
             except Rejection as rejection:
                 # Under `run`, the upstream may be a shared server that issued this key.
-                may_be_for_upstream = (
-                    self.is_private and target and not identify_host(target.url.host or "")[0]
-                )
-                if not (may_be_for_upstream and rejection.code == "invalid_api_key"):
+                is_unknown_host = target and not identify_host(target.url.host or "")[0]
+                if not (
+                    self.is_private and is_unknown_host and rejection.code == "invalid_api_key"
+                ):
                     raise
                 result = AuthenticatedRequest(None, headers, raw_path)
             if result.caller:
@@ -97,12 +101,8 @@ class Authenticator:
         parameters = query.split("&") if query else []
         offered = [p.strip() for p in ",".join(headers.getall(SUBPROTOCOLS, ())).split(",")]
         key_headers = [name for name in KEY_HEADERS if name in headers]
-        api_keys = [
-            value.rpartition(" ")[2] for name in key_headers for value in headers.getall(name)
-        ]
-        api_keys += [
-            p.removeprefix(KEY_SUBPROTOCOL) for p in offered if p.startswith(KEY_SUBPROTOCOL)
-        ]
+        api_keys = [v.rpartition(" ")[2] for name in key_headers for v in headers.getall(name)]
+        api_keys += [p[len(KEY_SUBPROTOCOL) :] for p in offered if p.startswith(KEY_SUBPROTOCOL)]
         api_keys += [p[4:] for p in map(unquote, parameters) if p.startswith("key=")]
         virtual_keys = {value for value in api_keys if value.startswith(KEY_PREFIX)}
         secrets = virtual_keys.union(headers.getall(KEY_HEADER, ()))

@@ -24,7 +24,7 @@ from tokenbook.wire.spec import WEBSOCKET
 # A larger body is checked in a thread, so that it does not stall other calls' streams.
 MAX_INLINE_BYTES = 2**18
 # Other headers are dropped, because they might select an organisation, a method or a path.
-_ALLOWED_HEADER_PREFIXES = (
+_ALLOWED_PREFIXES = (
     "accept", "content-type", "content-encoding", "user-agent", "x-stainless-", "x-app",
     "sec-websocket-", "x-client-request-id", "idempotency-key", "traceparent", "tracestate",
     "range", "last-event-id", *SAFE_HEADERS,
@@ -52,11 +52,7 @@ class AuthorizedRequest:
         if not self._is_restricted:
             return original
         projects = self._account.settings.projects
-        allowed = (
-            (*_ALLOWED_HEADER_PREFIXES, *KEY_HEADERS)
-            if self._caller.has_own_key
-            else _ALLOWED_HEADER_PREFIXES
-        )
+        allowed = _ALLOWED_PREFIXES + (KEY_HEADERS if self._caller.has_own_key else ())
         headers = CIMultiDict(
             (name, value)
             for name, value in original.items()
@@ -76,11 +72,7 @@ class AuthorizedRequest:
         return is_long and self._authorizer.reads_body
 
     def check_body(self, headers: CIMultiDict[str], body: bytes) -> bytes:
-        """Check the body and return what to send.
-
-        The body is decompressed and `headers` are corrected, so that the provider reads exactly
-        what was checked.
-        """
+        """Return the body to send. It and `headers` are normalized to what was checked."""
         if not self._authorizer.reads_body:
             return body
         encoding = ",".join(headers.popall("content-encoding", ()))

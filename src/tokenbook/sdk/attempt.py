@@ -6,7 +6,6 @@ never raised into the program.
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +35,6 @@ from tokenbook.wire.request import form_as_json_fields
 
 # The attempt that is being sent. Its transport may be another hooked library.
 current_attempt: ContextVar["Attempt | None"] = ContextVar("tokenbook_sending", default=None)
-
 
 Headers = dict[str, str]  # With lower-case names.
 _NOT_TAGS = (PAGES_HEADER, KEY_HEADER)
@@ -92,20 +90,18 @@ def classify_request(
         route = replace(route, endpoint=None)
     outgoing = OutgoingRequest(route, headers, CallSink(state))
     if has_tokenbook_headers:
-        tokenbook_headers = _tokenbook_header_names(headers)
-        outgoing.tags = _parse_header_tags(tokenbook_headers, headers)
+        names = _tokenbook_header_names(headers)
+        outgoing.tags = _parse_header_tags(names, headers)
         if not (route.is_proxys_path or outgoing.is_signed):
-            outgoing.header_edits = dict.fromkeys(tokenbook_headers)
+            outgoing.header_edits = dict.fromkeys(names)
     return outgoing
 
 
 def _for_own_proxy(route: Route, headers: Headers, sink: CallSink) -> OutgoingRequest:
     """Pass the tags on as headers, and leave the recording to the proxy."""
-    tokenbook_headers = _tokenbook_header_names(headers)
-    edits: dict[str, str | None] = {
-        name: None for name in tokenbook_headers if name not in _NOT_TAGS
-    }
-    edits.update(tags_as_headers(_parse_header_tags(tokenbook_headers, headers).over(sink.tags)))
+    names = _tokenbook_header_names(headers)
+    edits: dict[str, str | None] = {name: None for name in names if name not in _NOT_TAGS}
+    edits.update(tags_as_headers(_parse_header_tags(names, headers).over(sink.tags)))
     return OutgoingRequest(replace(route, endpoint=None), headers, sink, UNTAGGED, edits, True)
 
 
@@ -208,15 +204,9 @@ class Attempt:
         except RuntimeError:  # The loop's threads have been shut down.
             self.admit()
         except BaseException:
-            # Either the thread or this task releases the hold, whichever is last.
-            self._is_cancelled = True
+            self._is_cancelled = True  # The later of this task and the thread releases the hold.
             self.end("caller_left", was_sent=False)
             raise
-
-    async def settle(self) -> None:
-        """Wait until the server has the call's result. Call this if `sink.has_unsent_result`."""
-        with suppress(RuntimeError):  # The loop's threads have been shut down.
-            await sys.modules["asyncio"].to_thread(self.sink.send_result)
 
     def start_transport_try(self, path: str) -> bool:
         """Return whether a transport is sending this request. Each retry becomes a new call."""

@@ -38,6 +38,10 @@ from tokenbook.translate.routing import (
 from tokenbook.translate.translation import Translation
 from tokenbook.wire.request import decompressed, read_request
 
+_OPENAI_URL = "https://api.openai.com/v1"
+_CHAT_PATH = "/chat/completions"
+_BODY_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
+
 
 class ChatKeys:
     """Chooses which of the program's API keys to send to each account."""
@@ -48,9 +52,8 @@ class ChatKeys:
         names = [account.path_name for account in accounts]
         for name, key in explicit.items():
             if name not in names:
-                raise InputError(
-                    f"keys: there is no provider {name[:20]!r}. {suggest(name, names)}"
-                )
+                hint = suggest(name, names)
+                raise InputError(f"keys: there is no provider {name[:20]!r}. {hint}")
             if not (isinstance(key, str) and key.strip()):
                 raise InputError(f"keys[{name!r}] is empty, or is not text.")
             self.explicit[name] = key.strip()  # A key read from a file ends in a newline.
@@ -70,10 +73,8 @@ class ChatKeys:
         if is_for_provider and not is_from_variable:
             return sdk_key
         variable = f"{name}_API_KEY".upper().replace("-", "_")
-        for each in (
-            variable,
-            *(provider.auth.other_key_variables if name == provider.name else ()),
-        ):
+        others = provider.auth.other_key_variables if name == provider.name else ()
+        for each in (variable, *others):
             if key := os.environ.get(each, "").strip():
                 return key
         if is_for_provider or not sdk_key:
@@ -91,11 +92,6 @@ class ChatKeys:
         url = urlsplit(client_url)
         is_proxy = url.port and is_own_proxy(self._home, url.hostname or "", url.port)
         return None if is_proxy else url.netloc
-
-
-_OPENAI_URL = "https://api.openai.com/v1"
-_CHAT_PATH = "/chat/completions"
-_BODY_HEADERS = ("content-length", "content-encoding", "transfer-encoding")
 
 
 class ProviderRequest(NamedTuple):
@@ -129,9 +125,8 @@ class ChatRouter:
                 return ProviderRequest(request, begin_attempt(self._home, READERS, request))
             if (request.method, address) != ("GET", f"{_OPENAI_URL}/models"):
                 return self._route_to_openai(httpx, request)
-            return httpx.Response(
-                200, json=self._model_routes(_OPENAI_URL).listing(), request=request
-            )
+            listing = self._model_routes(_OPENAI_URL).listing()
+            return httpx.Response(200, json=listing, request=request)
         except ChatRejected as rejection:
             status, headers, body = rejection_response(rejection, "openai")
             return httpx.Response(status, headers=headers, content=body, request=request)
@@ -143,7 +138,7 @@ class ChatRouter:
         is_client_url = (account.path_name, account.base_url) == ("openai", client_url)
         chosen_url = None if client_url == _OPENAI_URL else client_url
         if is_client_url and chosen_url and "openai" not in self._keys.explicit:
-            # It may be Azure's, which takes its key in a header of its own.
+            # Keep the SDK's own key header, which is not the usual one on every host.
             headers = [pair for pair in headers if pair[0] not in _BODY_HEADERS]
         else:
             key = self._keys.key_for(account, bearer_key(request.headers.get), chosen_url)
@@ -172,20 +167,15 @@ class ChatRouter:
             stream=request.stream,
             extensions=request.extensions,
         )
-        has_custom_url = account.base_url != _OPENAI_URL
-        return ProviderRequest(
-            sent,
-            begin_attempt(self._home, READERS, sent, None, account if has_custom_url else None),
-        )
+        override = None if account.base_url == _OPENAI_URL else account
+        return ProviderRequest(sent, begin_attempt(self._home, READERS, sent, None, override))
 
     def _model_routes(self, client_url: str) -> ModelRoutes:
         """Return the routes. A custom `client_url` serves OpenAI's models and unknown ones."""
         book = tracker_state(self._home).prices.book
         routes = self._routes.get(client_url)
         if routes is None or routes.book is not book:
-            accounts = [
-                _with_effective_url(account, client_url) for account in book.settings.accounts()
-            ]
+            accounts = [_with_effective_url(a, client_url) for a in book.settings.accounts()]
             default = None if client_url == _OPENAI_URL else "openai"
             routes = self._routes[client_url] = ModelRoutes(book, accounts, default)
         return routes
@@ -277,12 +267,6 @@ def _response_for_sdk(
     return translated
 
 
-def _httpx_module(base: type) -> ModuleType:
-    """Return httpx2, or httpx under an older SDK."""
-    names = (cls.__module__.partition(".")[0] for cls in base.__mro__)
-    return sys.modules[next(name for name in names if name.startswith("httpx"))]
-
-
 class _SyncSender:
     def _send_single_request(self: Any, request: Any) -> Any:
         httpx, send = self._tokenbook_httpx, super()._send_single_request  # type: ignore[misc]
@@ -313,8 +297,17 @@ class _AsyncSender:
 def _client_type(sender: type, sdk_name: str) -> type:
     """Subclass the SDK's own HTTP client. The SDK is not imported until this is called."""
     base = getattr(import_module("openai"), sdk_name)
-    attributes = {"_tokenbook_httpx": _httpx_module(base)}
-    return type(sdk_name.removeprefix("Default"), (sender, base), attributes)
+    # This is httpx2, or httpx under an older SDK.
+    packages = (cls.__module__.partition(".")[0] for cls in base.__mro__)
+    httpx = sys.modules[next(name for name in packages if name.startswith("httpx"))]
+    return type(sdk_name.removeprefix("Default"), (sender, base), {"_tokenbook_httpx": httpx})
+
+
+def _create_client(cls: Any, keys: Mapping[str, str] | None, options: dict[str, Any]) -> Any:
+    router = ChatRouter(keys or {})
+    client = cls(**options)
+    client.tokenbook_router = router
+    return client
 
 
 def http_client(*, keys: Mapping[str, str] | None = None, **options: Any) -> Any:
@@ -329,10 +322,3 @@ def http_client(*, keys: Mapping[str, str] | None = None, **options: Any) -> Any
 def async_http_client(*, keys: Mapping[str, str] | None = None, **options: Any) -> Any:
     """Like `http_client`, for `openai.AsyncOpenAI`."""
     return _create_client(_client_type(_AsyncSender, "DefaultAsyncHttpxClient"), keys, options)
-
-
-def _create_client(cls: Any, keys: Mapping[str, str] | None, options: dict[str, Any]) -> Any:
-    router = ChatRouter(keys or {})
-    client = cls(**options)
-    client.tokenbook_router = router
-    return client

@@ -92,9 +92,8 @@ class _ImportWatcher:
         self._finding.add(name)
         try:
             finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(
-                filter(None, (each.find_spec(name, path, target) for each in finders)), None
-            )
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec = next(filter(None, specs), None)
         finally:
             self._finding.discard(name)
         if spec and hasattr(spec.loader, "exec_module"):
@@ -135,7 +134,7 @@ class Patches:
         if name in _DEFERRED_HOOKS:
             self._deferred.append(module)
         else:
-            with suppress(ImportError):  # Each hook reports that itself.
+            with suppress(Exception):  # Each hook reports a failure itself.
                 import_module("wrapt")  # It imports asyncio, which must still be deferred then.
             self._is_deferring = False
             if name in _HOOKS:
@@ -247,15 +246,13 @@ def start_tracking(server: "RemoteServer | None", tags: Tags) -> Tracking:
 def _parse_server(
     url: str | None = None, key: str | None = None, allow_http: bool = False
 ) -> "RemoteServer | None":
-    # An empty argument is an error. Otherwise an unset variable would quietly send the records to a
-    # local disk that may be temporary.
+    # An empty argument must fail, or an unset variable would quietly keep the records local.
     if url is None and key is None and not os.environ.get(SERVER_VARIABLE):
         return None
     from tokenbook.remote.server import parse_remote_server
 
-    return parse_remote_server(
-        os.environ.get(SERVER_VARIABLE) if url is None else url, key, allow_http
-    )
+    url = os.environ.get(SERVER_VARIABLE) if url is None else url
+    return parse_remote_server(url, key, allow_http)
 
 
 def untrack() -> None:

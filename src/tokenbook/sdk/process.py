@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
@@ -40,7 +41,7 @@ class CallSink:
     is_behind = False
     scope_costs: tuple[ScopeCost, ...] = ()
     # On an event loop, a held call's result is not sent to the server at once. The hook sees
-    # `has_unsent_result` and calls `send_result` in a thread.
+    # `has_unsent_result` and awaits `send_result`.
     may_block_event_loop = has_unsent_result = False
 
     def __init__(self, state: TrackerState) -> None:
@@ -78,9 +79,10 @@ class CallSink:
 
     append_or_keep = append
 
-    def send_result(self) -> None:
+    async def send_result(self) -> None:
         self.has_unsent_result = False
-        self._state.send_results()
+        with suppress(RuntimeError):  # The loop's threads have been shut down.
+            await sys.modules["asyncio"].to_thread(self._state.send_results)
 
     def add_proxied_call(self, call_id: str) -> None:
         """Count a call that the proxy records, since only the proxy sees its original usage."""

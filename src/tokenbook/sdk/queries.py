@@ -155,11 +155,7 @@ class PythonSavings(PythonResult):
 
 
 def savings(
-    *,
-    since: Day = None,
-    until: Day = None,
-    where: Where = (),
-    tz: str | tzinfo | None = None,
+    *, since: Day = None, until: Day = None, where: Where = (), tz: str | tzinfo | None = None
 ) -> PythonSavings:
     """Find what to cut first as `tokenbook savings` does. The arguments are those of `report`."""
     with _open_query((), since, until, where, tz) as (context, query):

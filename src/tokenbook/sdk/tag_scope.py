@@ -32,22 +32,18 @@ class TagScope:
 
     def __init__(self, tags: Tags, cost: "ScopeCost | None", opened_in: FrameType | None) -> None:
         self.tags = tags
-        # A weak reference, so that a scope around a whole server collects nothing that nobody will
-        # read.
+        # Weak, so that a scope around a whole server collects no costs that nobody will read.
         self.cost = weakref.ref(cost) if cost else None
         self.is_open = True
         self.generator = _owning_generator(opened_in)
         self.runner = _current_runner() if self.generator else None
-        self.enclosing_scopes = (
-            [scope for scope in active_scopes() if scope.generator] if _in_generators else []
-        )
+        # The generators' scopes that are around this one.
+        self.parents = [s for s in active_scopes() if s.generator] if _in_generators else []
         if self.generator:
             global _has_had_generators  # noqa: PLW0603
             _has_had_generators = True
             _in_generators.setdefault(self.generator, []).append(self)
-        _entered.set(
-            (*(each for each in _entered.get() if each.is_open or self._must_keep(each)), self)
-        )
+        _entered.set((*(s for s in _entered.get() if s.is_open or self._must_keep(s)), self))
 
     def _must_keep(self, closed: "TagScope") -> bool:
         """Whether a closed scope that this task inherited still adds a tag or collects costs.
@@ -89,14 +85,10 @@ def active_scopes() -> Sequence[TagScope]:
         return _entered.get()
     inherited = [scope for scope in _inherited.get() if scope.is_open]
     # A task that was started inside a generator's block keeps it while the generator waits.
-    scopes = [
-        each for each in _entered.get() if not each.generator or each.runner != _current_runner()
-    ]
+    scopes = [s for s in _entered.get() if not s.generator or s.runner != _current_runner()]
     for running in _running_generator_scopes() if _in_generators else ():
-        outer = [
-            each for each in scopes if each is not running and running not in each.enclosing_scopes
-        ]
-        scopes = [*outer, running, *(each for each in scopes if running in each.enclosing_scopes)]
+        outer = [s for s in scopes if s is not running and running not in s.parents]
+        scopes = [*outer, running, *(s for s in scopes if running in s.parents)]
     return inherited + scopes
 
 
@@ -157,25 +149,14 @@ def _current_runner() -> object:
     return weakref.ref(task or threading.current_thread())
 
 
-_LIMIT_KEYWORD = "limit_usd"
-
-
 def parse_program_tags(keywords: Mapping[str, object]) -> Tags:
     """Parse tags given as keywords. A `limit_usd` among them starts a new job limit."""
-    texts = {
-        name: format_tag_value(name, value)
-        for name, value in keywords.items()
-        if name != _LIMIT_KEYWORD
-    }
-    return parse_tags(texts).with_limit(_parse_limit(keywords))
-
-
-def _parse_limit(keywords: Mapping[str, object]) -> int | None:
-    if (limit := keywords.get(_LIMIT_KEYWORD)) is None:
-        return None
+    tags = parse_tags({k: format_tag_value(k, v) for k, v in keywords.items() if k != "limit_usd"})
+    if (limit := keywords.get("limit_usd")) is None:
+        return tags
     from tokenbook.config.sections import parse_limit_nanos
 
-    return parse_limit_nanos(str(limit))
+    return tags.with_limit(parse_limit_nanos(str(limit)))
 
 
 def format_tag_value(name: str, value: object) -> str | None:

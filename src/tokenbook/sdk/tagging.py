@@ -32,32 +32,24 @@ class TagContext:
     def __exit__(self, *details: object) -> None:
         candidates = self._open
         if len(candidates) > 1:
-            candidates = [
-                scope for scope in tag_scope.active_scopes() if scope in candidates
-            ] or candidates
+            candidates = [s for s in tag_scope.active_scopes() if s in candidates] or candidates
         scope = candidates[-1]
         self._open.remove(scope)
         scope.close()
 
     def __call__(self, function: Function) -> Function:
-        def run_tags() -> Tags:
-            return _tags_for_run(self._tags)
+        run_tags = partial(_tags_for_run, self._tags)
 
         def call(*arguments: Any, **keywords: Any) -> Any:
             tags = run_tags()
             with _scope(tags):
                 result = function(*arguments, **keywords)
-            # A plain function can return a coroutine or a generator, as other decorators' wrappers
-            # do.
+            # A plain function, such as another decorator's wrapper, may return lazy work.
             if inspect.iscoroutine(result):
                 return _await_in_scope(tags, result)
             if inspect.isgenerator(result):
                 return _iterate_in_scope(tags, result)
-            return (
-                _wrap_async_generator(lambda: tags, lambda: result)()
-                if inspect.isasyncgen(result)
-                else result
-            )
+            return _scope_if_async_generator(tags, result)
 
         # Frameworks choose how to run a function by its kind, so the wrapper keeps it.
         async def coroutine(*arguments: Any, **keywords: Any) -> Any:
@@ -104,12 +96,13 @@ def _scope(tags: Tags) -> Iterator[None]:
 
 async def _await_in_scope(tags: Tags, awaitable: Awaitable[Any]) -> Any:
     with _scope(tags):
-        result = await awaitable
-    return (
-        _wrap_async_generator(lambda: tags, lambda: result)()
-        if inspect.isasyncgen(result)
-        else result
-    )
+        return _scope_if_async_generator(tags, await awaitable)
+
+
+def _scope_if_async_generator(tags: Tags, result: Any) -> Any:
+    if inspect.isasyncgen(result):
+        return _wrap_async_generator(lambda: tags, lambda: result)()
+    return result
 
 
 def _iterate_in_scope(tags: Tags, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:

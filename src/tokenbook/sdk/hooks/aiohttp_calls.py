@@ -65,7 +65,7 @@ def _metered_reader_type(aiohttp: ModuleType) -> type:
         attempt = attempt_of(reader)
         await plain._wait(reader, *more)
         if attempt.sink.has_unsent_result:
-            await attempt.settle()
+            await attempt.sink.send_result()
 
     methods = {method.__name__: method for method in (feed_data, feed_eof, set_exception, _wait)}
     return type("StreamReader", (plain,), {"__slots__": (), **methods})
@@ -91,14 +91,14 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
         except BaseException as error:
             attempt.interrupted(error, was_sent(error))
             if attempt.sink.has_unsent_result and isinstance(error, Exception):
-                await attempt.settle()
+                await attempt.sink.send_result()
             raise
         if attempt.body is not None and response.status in _REDIRECTS_WITH_BODY:
             await request.update_body(original_body)
         if attempt.needs_response:
             _attach_meter(response, attempt, is_decoded, metered_type)
         if attempt.sink.has_unsent_result:
-            await attempt.settle()
+            await attempt.sink.send_result()
         return response
 
     async def add_middleware(request: Method, session: Any, args: Any, options: Any) -> Any:

@@ -69,7 +69,7 @@ class _AsyncMeteredStream(_MeteredStream):
                 self._attempt.interrupted(error)
                 raise
             if self._attempt.sink.has_unsent_result:
-                await self._attempt.settle()
+                await self._attempt.sink.send_result()
             if data:
                 return data
         raise StopAsyncIteration
@@ -81,13 +81,14 @@ class _AsyncMeteredStream(_MeteredStream):
                 await self._chunks.aclose()
         await self._stream.aclose()
         if self._attempt.sink.has_unsent_result:
-            await self._attempt.settle()
+            await self._attempt.sink.send_result()
 
 
 @cache
-def _stream_type(metered_type: type, stream: type) -> type:
+def _stream_type(httpx: ModuleType, metered: type) -> type:
     """Add httpx's stream class as a base, since httpx checks for it."""
-    return type(metered_type.__name__, (metered_type, stream), {})
+    base = httpx.SyncByteStream if metered is _SyncMeteredStream else httpx.AsyncByteStream
+    return type(metered.__name__, (metered, base), {})
 
 
 def send_metered(
@@ -110,9 +111,7 @@ def send_metered(
     finally:
         if token:
             current_attempt.reset(token)
-    return _attach_meter(
-        httpx, request, response, attempt, _stream_type(_SyncMeteredStream, httpx.SyncByteStream)
-    )
+    return _attach_meter(httpx, request, response, attempt, _SyncMeteredStream)
 
 
 async def send_metered_async(
@@ -132,15 +131,13 @@ async def send_metered_async(
     except BaseException as error:
         attempt.interrupted(error, _was_sent(error))
         if attempt.sink.has_unsent_result and isinstance(error, Exception):
-            await attempt.settle()
+            await attempt.sink.send_result()
         raise
     finally:
         if token:
             with suppress(ValueError):  # A collected coroutine ends in another context.
                 current_attempt.reset(token)
-    return _attach_meter(
-        httpx, request, response, attempt, _stream_type(_AsyncMeteredStream, httpx.AsyncByteStream)
-    )
+    return _attach_meter(httpx, request, response, attempt, _AsyncMeteredStream)
 
 
 def _rejection_response(httpx: ModuleType, request: Any, rejection: RejectionResponse) -> Any:
@@ -152,11 +149,8 @@ def _rejection_response(httpx: ModuleType, request: Any, rejection: RejectionRes
 
 def _attempt_for_try(request: Any) -> Attempt | None:
     attempt = current_attempt.get()
-    return (
-        attempt
-        if attempt and attempt.start_transport_try(request.url._uri_reference.path)
-        else None
-    )
+    is_try = attempt and attempt.start_transport_try(request.url._uri_reference.path)
+    return attempt if is_try else None
 
 
 @contextmanager
@@ -265,5 +259,5 @@ def _attach_meter(
     if is_read:
         response._content = attempt.feed(response.content) + attempt.end()
     else:
-        response.stream = metered_type(response.stream, attempt)
+        response.stream = _stream_type(httpx, metered_type)(response.stream, attempt)
     return response

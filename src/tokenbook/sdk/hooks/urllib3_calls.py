@@ -143,13 +143,12 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
 
     def make_request(send: Method, pool: Any, args: Any, options: Any) -> Any:
         method, url = (*args[1:], *(options[n] for n in ("method", "url") if n in options))[:2]
-        attempt = begin_attempt(
-            patches.home, _READERS, (pool, method, url, options), current_attempt.get()
-        )
+        request = pool, method, url, options
+        attempt = begin_attempt(patches.home, _READERS, request, current_attempt.get())
         if attempt is None:
             return send(*args, **options)
         if attempt.rejection:
-            return _rejection_response(urllib3, attempt.rejection, (pool, method, url, options))
+            return _rejection_response(urllib3, attempt.rejection, request)
         preloads = options.get("preload_content", True)
         options = _amended_options(options, attempt) | {"preload_content": False}
         try:
