@@ -85,15 +85,15 @@ class ResponseOnlyMeter:
         self._account = self._account_named(overrides.provider) if overrides.provider else None
 
         @lru_cache(maxsize=256)
-        def offers(provider: str, account: str, model: str) -> list[PriceMatch]:
+        def matches(provider: str, account: str, model: str) -> list[PriceMatch]:
             return book.lookup.matches(provider, account, None, model)
 
         @lru_cache(maxsize=256)
         def is_listed(model: str) -> bool:
             found = (book.lookup.matches(name, DEFAULT_ACCOUNT, None, model) for name in PROVIDERS)
-            return not all(each.card.configured for offers in found for each in offers)
+            return not all(each.card.configured for matches in found for each in matches)
 
-        self._offers, self._is_listed = offers, is_listed
+        self._matches, self._is_listed = matches, is_listed
 
     def records(self, value: LazyObject, context: CallContext) -> list[Call]:
         """Raises InputError if an option is needed, and one of BAD_JSON for a damaged response."""
@@ -172,8 +172,8 @@ class ResponseOnlyMeter:
             is_plausible = named.name in spec.hosts
         else:
             is_plausible = (
-                not (inferred and self._offers(inferred, DEFAULT_ACCOUNT, model))
-                or bool(self._offers(named.name, account.name, model))
+                not (inferred and self._matches(inferred, DEFAULT_ACCOUNT, model))
+                or bool(self._matches(named.name, account.name, model))
                 or "*" in named.resells
                 or inferred in named.resells
             )
@@ -255,9 +255,9 @@ class ResponseOnlyMeter:
         return Account(name, provider_named(name), DEFAULT_ACCOUNT, None, ProviderSettings())
 
     def _has_configured_price(self, model: str, provider: str) -> bool:
-        offers = self._offers(provider, DEFAULT_ACCOUNT, model)
-        configured = [each for each in offers if each.card.configured]
-        if len(configured) < len(offers) or not all(
+        matches = self._matches(provider, DEFAULT_ACCOUNT, model)
+        configured = [each for each in matches if each.card.configured]
+        if len(configured) < len(matches) or not all(
             each.is_for_any_provider for each in configured
         ):
             return bool(configured)
