@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 
-.PHONY: serve demo test lint bench faults pins
+.PHONY: serve demo test test-system compiled lint bench faults pins
 
 serve: .venv/.product
 	$(BIN)/tokenbook serve $(ARGS)
@@ -10,10 +11,15 @@ serve: .venv/.product
 demo: .venv/.product
 	$(BIN)/tokenbook demo $(ARGS)
 
-# Compiled first, since the tests start the command many times and Python may be told to cache nothing.
-test: .venv/.dev examples/node/node_modules
+test: compiled
+	$(PYTEST) -m "not system" $(ARGS)
+
+test-system: compiled examples/node/node_modules
+	$(PYTEST) -m system $(ARGS)
+
+# The tests start the command many times, and Python may be told not to cache bytecode.
+compiled: .venv/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# Two proxies on one ledger and one set of budgets. See docs/deploying.md.
+# Two proxies on one ledger and one set of budgets. See docs/reference/deployment.md.
 name: tokenbook
 
 x-proxy: &proxy
@@ -34,7 +34,7 @@ services:
     environment:
       CLICKHOUSE_DB: tokenbook
       CLICKHOUSE_USER: tokenbook
-      CLICKHOUSE_PASSWORD: ${TOKENBOOK_STORE_PASSWORD:?write it in .env, as docs/deploying.md shows}
+      CLICKHOUSE_PASSWORD: ${TOKENBOOK_STORE_PASSWORD:?write it in .env, as docs/reference/deployment.md shows}
     ulimits: { nofile: 262144 }
     volumes: ["clickhouse:/var/lib/clickhouse"]
     healthcheck:
@@ -52,9 +52,9 @@ services:
       - --maxmemory-policy
       - noeviction
       - --requirepass
-      - ${TOKENBOOK_COUNTERS_PASSWORD:?write it in .env, as docs/deploying.md shows}
+      - ${TOKENBOOK_COUNTERS_PASSWORD:?write it in .env, as docs/reference/deployment.md shows}
     environment:
-      REDISCLI_AUTH: ${TOKENBOOK_COUNTERS_PASSWORD:?write it in .env, as docs/deploying.md shows}
+      REDISCLI_AUTH: ${TOKENBOOK_COUNTERS_PASSWORD:?write it in .env, as docs/reference/deployment.md shows}
     volumes: ["valkey:/data"]
     healthcheck:
       test: [CMD-SHELL, "valkey-cli ping | grep -q PONG"]

@@ -1,4 +1,4 @@
-"""`make bench`. docs/performance.md has the method and the current figures."""
+"""`make bench`. docs/how-it-works/performance.md has the method and the current figures."""
 
 import argparse
 import tempfile

@@ -57,7 +57,7 @@ class Charge(msgspec.Struct, frozen=True, array_like=True, gc=False):
 class Call(
     msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="v", tag=2
 ):
-    """One request and what it cost. `docs/ledger.md` describes each public field.
+    """One request and what it cost. `docs/reference/ledger.md` describes each public field.
 
     The tag is the version of the record format. `ledger.upgrade` reads the earlier one.
     """
