@@ -2,12 +2,12 @@
 
 import gc
 
-_MOST_YOUNG_OBJECTS = 50_000
+_GC_THRESHOLD = 50_000
 
 
 def main() -> None:
-    # Starting makes many objects and no garbage. Looking for some took a fifth of a short command.
-    gc.set_threshold(_MOST_YOUNG_OBJECTS)
+    # Imports create many objects and no garbage. Collecting would take a fifth of a short command.
+    gc.set_threshold(_GC_THRESHOLD)
     from tokenbook.cli.app import main as run
 
     try:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -301,6 +302,22 @@ def test_the_openapi_document_describes_every_response(known):
         for option in field.get("anyOf", [field])
     ]
     assert set(amounts) == {"string", "null"}
+
+
+def test_every_schema_that_the_openapi_document_refers_to_is_in_it(known):
+    document = get(known, "/openapi.json")
+
+    referenced = set(re.findall(r'"#/components/schemas/(\w+)"', json.dumps(document)))
+
+    assert referenced == set(document["components"]["schemas"])
+
+
+def test_a_tiny_amount_has_no_exponent(home, client):
+    add(home, call(date(2025, 3, 1), 0.0000005))
+
+    page = client.get("/api/calls").json()
+
+    assert page["total"]["cost_usd"] == page["calls"][0]["cost_usd"] == "0.0000005"
 
 
 def test_concurrent_requests_get_the_same_response(demo):

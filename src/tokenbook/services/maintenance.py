@@ -1,4 +1,4 @@
-"""Backs up a home folder while it is in use. The backup can be used as a home folder."""
+"""Diagnoses a ledger's problems, and backs up a home folder while it is in use."""
 
 import os
 import shutil
@@ -27,6 +27,17 @@ from tokenbook.reports.prices import PricingProblems, find_pricing_problems
 from tokenbook.reports.report import ReportFigures, sum_totals
 from tokenbook.services.context import AppContext, open_context
 
+# Holds and caches are left out because they can be rebuilt, and prompts because they must expire.
+_COPIED_FILES = (
+    SETTINGS_FILE,
+    LAST_GOOD_FILE,
+    KEYS_FILE,
+    UPDATE_FILE,
+    SECRET_FILE,
+    f"{JOURNAL_FOLDER}/{UNREADABLE_FILE}",
+)
+_LEDGER_ONLY_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+
 
 class Diagnosis(PricingProblems, frozen=True):
     """The problems with pricing, and any integrity faults in the ledger."""
@@ -50,18 +61,6 @@ def diagnose(context: AppContext, repair: bool = False) -> Diagnosis:
         faults.append(f"Journal lines that could not be read are in {unreadable}.")
     notes = list(filter(None, [context.prices.catalog.age_warning]))
     return Diagnosis(**msgspec.structs.asdict(problems), faults=faults, notes=notes)
-
-
-# Holds and caches are left out because they can be rebuilt, and prompts because they must expire.
-_COPIED_FILES = (
-    SETTINGS_FILE,
-    LAST_GOOD_FILE,
-    KEYS_FILE,
-    UPDATE_FILE,
-    SECRET_FILE,
-    f"{JOURNAL_FOLDER}/{UNREADABLE_FILE}",
-)
-_LEDGER_ONLY_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
 def back_up(home: Path, target: Path) -> ReportFigures:

@@ -141,16 +141,12 @@ def _verify(source: Store, target: Store, zone: tzinfo, names: tuple[str, str]) 
     differences = [*_differences(totals, TOTALS), *_differences(lines, _LINE_FIGURES)]
     differences += ["the bills"] * (bills[0] != bills[1])
     if differences:
-        more = [f"and {len(differences) - _MAX_SHOWN:,} more"] * (len(differences) > _MAX_SHOWN)
+        if len(differences) > _MAX_SHOWN:
+            differences[_MAX_SHOWN:] = [f"and {len(differences) - _MAX_SHOWN:,} more"]
+        listed = "".join(f"  {difference}\n" for difference in differences)
         raise LedgerError(
-            "\n  ".join(
-                [
-                    f"The ledger has not moved: {names[1]} differs from it in",
-                    *differences[:_MAX_SHOWN],
-                    *more,
-                ]
-            )
-            + f"\n{names[0]} is still the ledger, and is intact. Stop any other machine that "
+            f"The ledger has not moved: {names[1]} differs from it in\n{listed}"
+            f"{names[0]} is still the ledger, and is intact. Stop any other machine that "
             "writes to either, run `tokenbook doctor`, and migrate to an empty store."
         )
     total = sum_totals(Totals(*sums) for sums in totals[0].values()).figures()

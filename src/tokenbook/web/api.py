@@ -30,6 +30,9 @@ from tokenbook.services.dashboard.prices import PriceOverview, price_overview
 from tokenbook.web import parameters
 from tokenbook.web.measures import MEASURES
 
+Params = TypeVar("Params")
+# Tells FastAPI to read a model's fields from the query string.
+FromUrl = Annotated[Params, Query()]
 Handler = TypeVar("Handler", bound=Callable[..., msgspec.Struct])
 
 SCHEMA_REF = "#/components/schemas/{name}"
@@ -75,18 +78,14 @@ def _open(request: Request) -> AbstractContextManager[AppContext]:
 
 
 @route("/overview")
-def overview(
-    request: Request, params: Annotated[parameters.OverviewParams, Query()]
-) -> breakdowns.Overview:
+def overview(request: Request, params: FromUrl[parameters.OverviewParams]) -> breakdowns.Overview:
     """This month and its forecast, and a period (30 days by default) by model, feature and user."""
     with _open(request) as context:
         return breakdowns.overview(context, params.selection(context))
 
 
 @route("/explore")
-def explore(
-    request: Request, params: Annotated[parameters.ExploreParams, Query()]
-) -> breakdowns.Exploration:
+def explore(request: Request, params: FromUrl[parameters.ExploreParams]) -> breakdowns.Exploration:
     """Cost, tokens, errors and percentiles, broken down by one or two dimensions."""
     dimensions, measure = params.dimensions(), MEASURES[params.measure]
     with _open(request) as context:
@@ -97,7 +96,7 @@ def explore(
 
 
 @router.get("/explore.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
-def explore_csv(request: Request, params: Annotated[parameters.ExploreParams, Query()]) -> Response:
+def explore_csv(request: Request, params: FromUrl[parameters.ExploreParams]) -> Response:
     """Every group, as in `tokenbook report --format csv`, with percentiles."""
     with _open(request) as context:
         query = msgspec.structs.replace(params.selection(context).query, by=params.dimensions())
@@ -109,55 +108,49 @@ def explore_csv(request: Request, params: Annotated[parameters.ExploreParams, Qu
 
 
 @route("/calls")
-def calls(request: Request, params: Annotated[parameters.CallsParams, Query()]) -> CallPage:
+def calls(request: Request, params: FromUrl[parameters.CallsParams]) -> CallPage:
     """One page of calls, and the total of all matching calls."""
     with _open(request) as context:
         return call_page(context, params.selection(context), params.limit, params.before)
 
 
 @route("/sessions")
-def sessions(
-    request: Request, params: Annotated[parameters.SessionsParams, Query()]
-) -> SessionList:
+def sessions(request: Request, params: FromUrl[parameters.SessionsParams]) -> SessionList:
     """The latest or the most expensive sessions."""
     with _open(request) as context:
         return list_sessions(context, params.selection(context), params.limit, params.order)
 
 
 @route("/calls/{identifier:path}")
-def call(
-    request: Request, identifier: str, params: Annotated[parameters.CallParams, Query()]
-) -> CallDetail:
+def call(request: Request, identifier: str, params: FromUrl[parameters.CallParams]) -> CallDetail:
     """One call, by its own id or by the provider's response id or request id."""
     with _open(request) as context:
         return call_detail(context, identifier, params.tz)
 
 
 @route("/bills")
-def bills(request: Request, params: Annotated[parameters.BillsParams, Query()]) -> BillOverview:
+def bills(request: Request, params: FromUrl[parameters.BillsParams]) -> BillOverview:
     """Each account compared with its stored bills, and one in detail. Nothing is fetched."""
     with _open(request) as context:
         return bill_overview(context, params.since, params.until, params.provider, params.account)
 
 
 @route("/budgets")
-def budgets(
-    request: Request, params: Annotated[parameters.BudgetsParams, Query()]
-) -> BudgetsAndAlerts:
+def budgets(request: Request, params: FromUrl[parameters.BudgetsParams]) -> BudgetsAndAlerts:
     """Each budget in its current period, and the history of alerts."""
     with _open(request) as context:
         return budgets_and_alerts(context, params.limit, params.alerts)
 
 
 @route("/insights")
-def insights(request: Request, params: Annotated[parameters.InsightsParams, Query()]) -> Insights:
+def insights(request: Request, params: FromUrl[parameters.InsightsParams]) -> Insights:
     """The results of `explain` and `savings`. Without dates, each uses its command's default."""
     with _open(request) as context:
         return find_insights(context, params.selection(context), params.against)
 
 
 @route("/prices")
-def prices(request: Request, params: Annotated[parameters.PricesParams, Query()]) -> PriceOverview:
+def prices(request: Request, params: FromUrl[parameters.PricesParams]) -> PriceOverview:
     """Rates with their dates and sources, and the models whose calls lack a rate."""
     day = None if params.history else parse_days(params.on or "today", UTC)[0]
     with _open(request) as context:

@@ -24,7 +24,7 @@ _HEADERS = {
     "x-frame-options": "DENY",
 }
 _FOREIGN_HOST = (
-    "This dashboard answers only to localhost. Behind a reverse proxy, give it its address: "
+    "This dashboard serves only localhost. Behind a reverse proxy, give it its public URL: "
     "`tokenbook dashboard --public-url URL`, or `tokenbook serve --dashboard-url URL`.\n"
 )
 _FOREIGN_SITE = "Another site cannot make requests to this dashboard.\n"
