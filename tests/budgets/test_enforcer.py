@@ -27,7 +27,7 @@ from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import LedgerError, SettingsError
 from tokenbook.model.periods import DAY_MS, now_ms, to_ms
 from tokenbook.model.usage import RequestBounds, UsageBound
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.services.context import open_context
 
 SEOUL = ZoneInfo("Asia/Seoul")

@@ -24,7 +24,7 @@ from tokenbook.budgets.enforcer import BudgetEnforcer
 from tokenbook.config.loading import load_settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.metering.recorder import CallRecorder
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
 from tokenbook.proxy.relay import Relay

@@ -28,7 +28,7 @@ from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import merge
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.reconcile.files.read import read_bill_file
 from tokenbook.reconcile.hints import BillHints

@@ -19,8 +19,13 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError, Rejection, TokenbookError
 from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.model.usage import RequestBounds
-from tokenbook.pricing.book import MAX_LINE_NANOS, PriceBook, PricingInput, call_terms
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import (
+    MAX_LINE_NANOS,
+    CurrentPrices,
+    PriceBook,
+    PricingInput,
+    call_terms,
+)
 from tokenbook.pricing.tariff import find_rate
 
 FREE = Hold(0, 0)

@@ -38,8 +38,7 @@ from tokenbook.model.call import DEFAULT_ACCOUNT, Call
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.model.usage import SETTLED
-from tokenbook.pricing.book import PriceBook
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices, PriceBook
 from tokenbook.wire.decoding import BAD_JSON, decode
 from tokenbook.wire.request import (
     UNREAD,

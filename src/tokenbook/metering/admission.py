@@ -15,7 +15,7 @@ from tokenbook.metering.request_info import CALL_ID_HEADER
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.errors import Rejection
 from tokenbook.model.usage import RequestBounds
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.wire.formats.registry import error_body
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from tokenbook.metering.request_info import attempt_number, credential, with_pri
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.periods import now_ms
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.providers.profile import Provider
 from tokenbook.wire.decoding import short_name
 from tokenbook.wire.request import (

@@ -1,25 +1,31 @@
-"""Prices a call: turns its usage into charges, each rounded once to a nano-dollar."""
+"""Keeps a home folder's price book up to date with its settings and fetched prices."""
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.config.loading import last_good_settings, load_settings
+from tokenbook.config.reloading import SettingsWatcher
 from tokenbook.config.settings import Settings
 from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge, NoChargeReason
+from tokenbook.model.errors import SettingsError
 from tokenbook.model.money import NANOS_PER_USD, divide_half_even, usd
 from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, is_token_kind
-from tokenbook.pricing.catalog import Catalog
+from tokenbook.pricing.catalog import UPDATE_FILE, Catalog
 from tokenbook.pricing.lookup import PriceLookup, PriceMatch
 from tokenbook.pricing.tariff import PricingTerms, Rate, Tariff, build_tariff, find_rate
-from tokenbook.providers.registry import PROVIDERS, provider_named
+from tokenbook.providers.registry import FEATURED_TABLES, PROVIDERS, provider_named
 
 if TYPE_CHECKING:  # Most commands start without loading the wire package.
     from tokenbook.wire.spec import ApiSpec
+
 
 # No real request costs this much. The limit also keeps sums within the store's 64-bit integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
@@ -268,3 +274,39 @@ def _with_stated_cost(listed: Cost, inputs: PricingInput, nanos: int) -> Cost:
 
 def _no_price(model: str | None) -> str:
     return f"no price for {model} on that day" if model else "the model is not known"
+
+
+class CurrentPrices:
+    """Holds the current `PriceBook`, and reloads it when its files change."""
+
+    def __init__(self, home: Path, settings: Settings | None = None) -> None:
+        """Until the first refresh, `book` uses `settings`, or only the list prices if None."""
+        self.home = home
+        self._watcher = SettingsWatcher(home, UPDATE_FILE)
+        self.book = PriceBook(settings or Settings(), Catalog(home if settings else None))
+
+    def refresh(self, preload: bool = False) -> PriceBook:
+        """Reload if a file has changed. An invalid file raises, and `book` is left as it was."""
+        book = self.book
+        versions = self._watcher.find_change(bool(book.settings.budgets))
+        if versions is not None:
+            book = PriceBook(load_settings(self.home), Catalog(self.home))
+        if preload:  # Decode the common tables now, so that no call waits for them.
+            for table in FEATURED_TABLES:
+                book.catalog.listings(table)
+        if versions is not None:
+            self.book, self._watcher.loaded = book, versions
+        return book
+
+    def reprice(self, call: Call) -> Call:
+        return self.book.reprice(call)
+
+    def fall_back(self) -> bool:
+        """Use the last valid settings, if they are broken at start-up. False if none are saved."""
+        with suppress(SettingsError):
+            if settings := last_good_settings(self.home):
+                # Set it in two steps, so that budgets apply even if the fetched prices are broken.
+                self.book = PriceBook(settings, Catalog())
+                self.book = PriceBook(settings, Catalog(self.home))
+                return True
+        return False

@@ -20,7 +20,7 @@ from tokenbook.ledger.opening import catch_up, open_store, translate_sqlite_erro
 from tokenbook.ledger.store import Store
 from tokenbook.metering.own_proxies import announce_proxy
 from tokenbook.model.errors import InputError, SettingsError, TokenbookError
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.proxy.startup import Certificate, listen, raise_descriptor_limit, tune_gc
 
 INGEST_SECONDS = 0.5

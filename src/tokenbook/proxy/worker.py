@@ -20,7 +20,7 @@ from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.errors import LedgerError, TokenbookError
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
 from tokenbook.proxy.startup import Certificate, tune_gc

@@ -11,7 +11,7 @@ from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import SettingsError, TokenbookError
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.sdk.buffered_journal import BufferedJournal
 from tokenbook.sdk.diagnostics import warn_once
 from tokenbook.sdk.routing import Origin, Route, Router

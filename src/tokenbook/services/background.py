@@ -22,9 +22,8 @@ from tokenbook.ledger.bills import store_bills
 from tokenbook.ledger.opening import open_store
 from tokenbook.model.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.model.periods import HOUR_MS, now_ms
-from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.book import CurrentPrices, PriceBook
 from tokenbook.pricing.catalog import Catalog
-from tokenbook.pricing.current import CurrentPrices
 from tokenbook.reconcile.fetch import days_to_refresh, fetch_bills
 from tokenbook.reconcile.providers.base import NoBillSource
 from tokenbook.services.context import open_with_prices

@@ -14,9 +14,8 @@ from tokenbook.ledger.opening import open_ledger, translate_sqlite_errors
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.errors import LedgerError, TokenbookError
-from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.book import CurrentPrices, PriceBook
 from tokenbook.pricing.catalog import Catalog
-from tokenbook.pricing.current import CurrentPrices
 from tokenbook.reports.queries import parse_query
 
 

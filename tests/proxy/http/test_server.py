@@ -15,7 +15,7 @@ from tokenbook.config.loading import load_settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.recorder import CallRecorder
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
 from tokenbook.proxy.http.server import IDLE_SECONDS, LINGER_SECONDS, REQUEST_SECONDS

@@ -24,7 +24,7 @@ from tokenbook.metering.own_proxies import announce_proxy
 from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.call import TAG_PREFIX
 from tokenbook.model.errors import TokenbookError
-from tokenbook.pricing.current import CurrentPrices
+from tokenbook.pricing.book import CurrentPrices
 from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
 from tokenbook.proxy.startup import listen
