@@ -14,11 +14,7 @@ import msgspec
 
 from tokenbook.config.home import OWNER_ONLY_FILE
 from tokenbook.config.prices import LongContext
-from tokenbook.config.settings import (
-    ProviderSettings,
-    Settings,
-    load_zone,
-)
+from tokenbook.config.settings import ProviderSettings, Settings, load_zone
 from tokenbook.model.errors import InputError, SettingsError, suggest
 from tokenbook.model.money import EXACT_JSON
 from tokenbook.providers.registry import PROVIDERS
