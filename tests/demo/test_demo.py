@@ -26,67 +26,68 @@ def demo(tmp_path_factory):
         patch.setenv("TZ", ZONE)
         tzlocal.reload_localzone()
         fill_home(home, FIRST_OF_A_MONTH.astimezone(UTC))
-        with open_context(home) as books:
-            yield books, FIRST_OF_A_MONTH
+        with open_context(home) as context:
+            yield context, FIRST_OF_A_MONTH
     tzlocal.reload_localzone()
 
 
-def costs(books, by, **period):
-    totals = books.store.totals(Query((by,), zone=books.prices.settings.zone, **period))
+def costs(context, by, **period):
+    totals = context.store.totals(Query((by,), zone=context.prices.settings.zone, **period))
     return {name: sums.cost_nanos for (name,), sums in totals.items()}
 
 
 def test_it_has_90_consistent_days_at_four_providers_and_one_unpriced_model(demo):
-    books, now = demo
-    days = costs(books, "day")
+    context, now = demo
+    days = costs(context, "day")
     assert min(days) == str(now.date() - timedelta(89)) and len(days) >= 89
-    assert books.store.time_span(Query())[1] <= to_ms(now)
-    assert costs(books, "provider").keys() == {"openai", "anthropic", "gemini", "upstage"}
-    assert [name for name, cost in costs(books, "model").items() if not cost] == [
+    assert context.store.time_span(Query())[1] <= to_ms(now)
+    assert costs(context, "provider").keys() == {"openai", "anthropic", "gemini", "upstage"}
+    assert [name for name, cost in costs(context, "model").items() if not cost] == [
         "router-preview-2"
     ]
-    assert costs(books, "usage_status").keys() == {"final", "partial", "missing", "none"}
-    assert books.store.faults() == []
+    assert costs(context, "usage_status").keys() == {"final", "partial", "missing", "none"}
+    assert context.store.faults() == []
 
 
 def test_one_user_caused_the_most_expensive_day(demo):
-    books, now = demo
-    spike, days = now.date() - timedelta(6), costs(books, "day")
-    users = costs(books, "user", since=spike, until=spike)
+    context, now = demo
+    spike, days = now.date() - timedelta(6), costs(context, "day")
+    users = costs(context, "user", since=spike, until=spike)
     assert users["user-0412"] > max(cost for day, cost in days.items() if day != str(spike))
 
 
 def test_a_budget_is_nearly_used_up_and_each_problem_has_an_alert(demo):
-    books, now = demo
+    context, now = demo
     found = {
-        s.budget.name: s for s in budget_statuses(books.store, books.prices.settings, to_ms(now))
+        s.budget.name: s
+        for s in budget_statuses(context.store, context.prices.settings, to_ms(now))
     }
     (pilot,) = found["contracts pilot"].allowances
     assert 0.85 < pilot.used_nanos / pilot.limit_nanos < 1
-    rules = {alert.rule for alert in alert_history(books.home)}
+    rules = {alert.rule for alert in alert_history(context.home)}
     assert rules >= {"threshold", "spike", "errors", "unpriced", "gap"}
 
 
 def test_the_bills_differ_for_the_planted_reasons(demo):
-    books, now = demo
+    context, now = demo
     planted = {
         "openai": {"untracked_traffic", "incomplete_calls", "unpriced_calls", "other_charges"},
         "upstage": {"price_difference", "other_charges"},
     }
     days = now.date() - timedelta(30), now.date() - timedelta(2)
     for provider, expected in planted.items():
-        account = find_account(books.prices.settings, provider, None)
+        account = find_account(context.prices.settings, provider, None)
         found = reconcile_account(
-            books.store, books.prices, account, days, fetch=False
+            context.store, context.prices, account, days, fetch=False
         ).reconciliation
         assert {cause for cause, nanos in found.causes.items() if nanos > 10**9} == expected
         assert abs(found.causes["unexplained"]) < 10**7
 
 
 def test_savings_traces_each_waste_to_its_feature(demo):
-    books, now = demo
+    context, now = demo
     month = Query(since=now.date() - timedelta(29), until=now.date(), zone=now.tzinfo)
-    found = {f.lever: {s.feature for s in f.sources} for f in find_savings(books, month).findings}
+    found = {f.lever: {s.feature for s in f.sources} for f in find_savings(context, month).findings}
     planted = {
         "batch_or_flex": "nightly-digest",
         "prefixes": "ticket-triage",

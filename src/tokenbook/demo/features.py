@@ -1,16 +1,18 @@
 """The demo company's features: the calls that each makes, and the ways in which it wastes money."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import date, timedelta
+from functools import partial
 from random import Random
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.model.call import Call
 from tokenbook.model.transcript import OMISSION, Transcript, Turn
 
-Ending = Literal["whole", "truncated", "cut", "limited", "overloaded", "timeout"]
+Ending = Literal["complete", "truncated", "cut", "rate_limited", "overloaded", "timeout"]
 
 
 class DemoModel(msgspec.Struct, frozen=True):
@@ -51,7 +53,7 @@ class PlannedCall(msgspec.Struct, gc=False):
     # A placeholder for the rest of the prompt. It is the same across a session and across retries.
     own_text: str = ""
     is_batch: bool = False
-    ending: Ending = "whole"
+    ending: Ending = "complete"
 
     time_ms: int = 0
     latency_ms: int | None = None
@@ -76,6 +78,12 @@ class PlannedCall(msgspec.Struct, gc=False):
 def random_size(rng: Random, median: int, spread: float = 0.45) -> int:
     """Draw a size or a delay from a distribution with a long right tail."""
     return max(round(median * rng.lognormvariate(0, spread)), 1)
+
+
+def _draw_call(rng: Random, model: DemoModel, **medians: int) -> PlannedCall:
+    """Plan a call whose token counts are drawn around the given medians."""
+    counts: dict[str, Any] = {name: random_size(rng, median) for name, median in medians.items()}
+    return PlannedCall(model, **counts)
 
 
 # How many days ago each change happened.
@@ -137,29 +145,19 @@ def runaway_review(rng: Random) -> Iterator[PlannedCall]:
 def _ticket_triage(rng: Random, _: int) -> Iterator[PlannedCall]:
     """Sends the same long instructions with each ticket, and does not cache them."""
     for _ticket in range(random_size(rng, 6)):
-        yield PlannedCall(
-            SONNET, 9400 + random_size(rng, 450), random_size(rng, 45), shared_prefix=9400
-        )
+        ticket, answer = random_size(rng, 450), random_size(rng, 45)
+        yield PlannedCall(SONNET, 9400 + ticket, answer, shared_prefix=9400)
 
 
 def _account_brief(rng: Random, _: int) -> Iterator[PlannedCall]:
     """Writes each customer's file to the cache, and never asks a second question."""
-    yield PlannedCall(
-        SONNET,
-        random_size(rng, 90),
-        random_size(rng, 700),
-        cache_write=random_size(rng, 48_000, 0.3),
-    )
+    call = _draw_call(rng, SONNET, fresh=90, answer=700)
+    yield replace(call, cache_write=random_size(rng, 48_000, 0.3))
 
 
 def _deep_research(rng: Random, _: int) -> Iterator[PlannedCall]:
     """Is mostly reasoning, which sometimes reaches the output limit before any answer."""
-    call = PlannedCall(
-        GPT_LARGE,
-        random_size(rng, 7000),
-        random_size(rng, 1300),
-        reasoning=random_size(rng, 8000),
-    )
+    call = _draw_call(rng, GPT_LARGE, fresh=7000, answer=1300, reasoning=8000)
     if call.output > 16_000:
         call.reasoning = min(call.reasoning, 16_000)
         call.answer, call.ending = 16_000 - call.reasoning, "truncated"
@@ -172,17 +170,8 @@ def _contract_analysis(rng: Random, _: int) -> Iterator[PlannedCall]:
     yield PlannedCall(GEMINI_PRO, prompt, random_size(rng, 1500), reasoning=random_size(rng, 1800))
 
 
-def _nightly_digest(rng: Random, _: int) -> Iterator[PlannedCall]:
-    """Could use the batch API, since nobody waits for it, but does not."""
-    yield PlannedCall(GPT, random_size(rng, 26_000), random_size(rng, 1100))
-
-
 def _catalog_tagging(rng: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(HAIKU, random_size(rng, 16_000), random_size(rng, 1900), is_batch=True)
-
-
-def _meeting_notes(rng: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(SOLAR, random_size(rng, 52_000), random_size(rng, 1700))
+    yield replace(_draw_call(rng, HAIKU, fresh=16_000, answer=1900), is_batch=True)
 
 
 def _invoice_scan(rng: Random, _: int) -> Iterator[PlannedCall]:
@@ -190,22 +179,20 @@ def _invoice_scan(rng: Random, _: int) -> Iterator[PlannedCall]:
 
 
 def _search(rng: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(EMBEDDING, random_size(rng, 30))
-    yield PlannedCall(
-        GEMINI_FLASH,
-        random_size(rng, 8500),
-        random_size(rng, 280),
-        reasoning=random_size(rng, 240),
-    )
+    yield _draw_call(rng, EMBEDDING, fresh=30)
+    yield _draw_call(rng, GEMINI_FLASH, fresh=8500, answer=280, reasoning=240)
 
 
-def _experiment(rng: Random, _: int) -> Iterator[PlannedCall]:
-    """Uses a model that is in no price list."""
-    yield PlannedCall(UNLISTED, random_size(rng, 9000), random_size(rng, 400))
+def _one_call(rng: Random, _: int, model: DemoModel, **medians: int) -> Iterator[PlannedCall]:
+    yield _draw_call(rng, model, **medians)
 
 
-def _script(rng: Random, _: int) -> Iterator[PlannedCall]:
-    yield PlannedCall(GPT, random_size(rng, 30_000), random_size(rng, 1500))
+# The digest could use the batch API, since nobody waits for it, but does not.
+_nightly_digest = partial(_one_call, model=GPT, fresh=26_000, answer=1100)
+_meeting_notes = partial(_one_call, model=SOLAR, fresh=52_000, answer=1700)
+# The experiment uses a model that is in no price list.
+_experiment = partial(_one_call, model=UNLISTED, fresh=9000, answer=400)
+_script = partial(_one_call, model=GPT, fresh=30_000, answer=1500)
 
 
 FEATURES = (
@@ -226,88 +213,75 @@ FEATURES = (
 )
 
 
-# The text of stored prompts, by feature: the instructions, and pairs of question and answer.
-_PROMPT_TEXTS: dict[str | None, tuple[str, Sequence[tuple[str, str]]]] = {
-    "support-chat": (
-        "You answer questions about our shipping software. Use only the help articles below.",
-        [
-            (
-                "My labels print at half size since this morning. Nothing changed on our side.",
-                "That happens when the printer driver goes back to A4. Open Settings > Printing, "
-                "choose the 4 x 6 inch format and print a test label.",
-            ),
-            (
-                "Can I change the address of a parcel that has been picked up?",
-                "Yes, until it reaches the last depot. Open the shipment and choose Redirect. "
-                "The carrier's fee is shown before you confirm.",
-            ),
-        ],
-    ),
-    "ticket-triage": (
-        "Give each ticket a queue and an urgency, as JSON. The routing rules follow.",
-        [
-            ("We were charged twice for March.", '{"queue": "billing", "urgency": "normal"}'),
-            ("No order has synced since 06:10.", '{"queue": "integrations", "urgency": "high"}'),
-        ],
-    ),
-    "code-review": (
-        "Review this change. Read the files that you need, and report only real defects.",
-        [
-            (
-                "-    if parcel.weight > limit:\n+    if parcel.weight >= limit:",
-                "A parcel of exactly the limit now pays the surcharge, but the rate card says "
-                '"over 30 kg". Keep `>`, or change the card and its test.',
-            )
-        ],
-    ),
-    "deep-research": (
-        "Write a brief from the attached sources. Say where they disagree.",
-        [
-            (
-                "Should we offer parcel lockers to shops with under 200 orders a month?",
-                "Only in cities. Lockers save a second delivery attempt, but the monthly fee "
-                "outweighs that below about 120 locker orders.",
-            )
-        ],
-    ),
-    "search": (
-        "Answer in two sentences from the passages below.",
-        [("customs form for samples", "Samples need a pro forma invoice. State their real value.")],
-    ),
-    "account-brief": (
-        "Summarize this customer's file for a sales call.",
-        [("Account 2291", "Volume is up by a third, and the contract ends next quarter.")],
-    ),
-    "contract-analysis": (
-        "List each clause of these carrier contracts that lets the price change.",
-        [("Master agreement and annexes A to F", "7.2: fuel surcharge, monthly. 9.1: indexation.")],
-    ),
-    "nightly-digest": (
-        "Summarize yesterday's events for the shop's owner.",
-        [("412 events", "Nine parcels are late, all at one depot. Two returns need an answer.")],
-    ),
-    "회의록 요약": (
-        "회의록을 읽고 결정 사항과 할 일을 정리하세요.",
-        [
-            (
-                "주간 영업 회의 녹취록입니다.",
-                "결정: 신규 요금제는 다음 달에 시작합니다.\n할 일: 기존 고객 안내문을 작성합니다.",
-            )
-        ],
-    ),
+# The text of stored prompts, by feature: the instructions, and the answer to each question.
+_INSTRUCTIONS = {
+    "support-chat": "You answer questions about our shipping software. "
+    "Use only the help articles below.",
+    "ticket-triage": "Give each ticket a queue and an urgency, as JSON. The routing rules follow.",
+    "code-review": "Review this change. Read the files that you need, "
+    "and report only real defects.",
+    "deep-research": "Write a brief from the attached sources. Say where they disagree.",
+    "search": "Answer in two sentences from the passages below.",
+    "account-brief": "Summarize this customer's file for a sales call.",
+    "contract-analysis": "List each clause of these carrier contracts that lets the price change.",
+    "nightly-digest": "Summarize yesterday's events for the shop's owner.",
+    "회의록 요약": "회의록을 읽고 결정 사항과 할 일을 정리하세요.",
+}
+_ANSWERS = {
+    "support-chat": {
+        "My labels print at half size since this morning. Nothing changed on our side.": (
+            "That happens when the printer driver goes back to A4. Open Settings > Printing, "
+            "choose the 4 x 6 inch format and print a test label."
+        ),
+        "Can I change the address of a parcel that has been picked up?": (
+            "Yes, until it reaches the last depot. Open the shipment and choose Redirect. "
+            "The carrier's fee is shown before you confirm."
+        ),
+    },
+    "ticket-triage": {
+        "We were charged twice for March.": '{"queue": "billing", "urgency": "normal"}',
+        "No order has synced since 06:10.": '{"queue": "integrations", "urgency": "high"}',
+    },
+    "code-review": {
+        "-    if parcel.weight > limit:\n+    if parcel.weight >= limit:": (
+            "A parcel of exactly the limit now pays the surcharge, but the rate card says "
+            '"over 30 kg". Keep `>`, or change the card and its test.'
+        )
+    },
+    "deep-research": {
+        "Should we offer parcel lockers to shops with under 200 orders a month?": (
+            "Only in cities. Lockers save a second delivery attempt, but the monthly fee "
+            "outweighs that below about 120 locker orders."
+        )
+    },
+    "search": {
+        "customs form for samples": "Samples need a pro forma invoice. State their real value."
+    },
+    "account-brief": {
+        "Account 2291": "Volume is up by a third, and the contract ends next quarter."
+    },
+    "contract-analysis": {
+        "Master agreement and annexes A to F": "7.2: fuel surcharge, monthly. 9.1: indexation."
+    },
+    "nightly-digest": {
+        "412 events": "Nine parcels are late, all at one depot. Two returns need an answer."
+    },
+    "회의록 요약": {
+        "주간 영업 회의 녹취록입니다.": (
+            "결정: 신규 요금제는 다음 달에 시작합니다.\n할 일: 기존 고객 안내문을 작성합니다."
+        )
+    },
 }
 
 
 def sample_transcript(call: Call) -> Transcript | None:
     """Make up a call's stored prompt. It is marked as shortened, as a real long one would be."""
-    if call.feature not in _PROMPT_TEXTS or call.status != 200 or call.api == "embeddings":
+    if call.feature not in _ANSWERS or call.status != 200 or call.api == "embeddings":
         return None
-    instructions, pairs = _PROMPT_TEXTS[call.feature]
+    pairs = list(_ANSWERS[call.feature].items())
     question, answer = pairs[call.time_ms % len(pairs)]
-    prompt = [
-        Turn("system", "text", instructions + OMISSION.rstrip()),
-        Turn("user", "text", question),
-    ]
+    instructions = _INSTRUCTIONS[call.feature] + OMISSION.rstrip()
+    prompt = [Turn("system", "text", instructions), Turn("user", "text", question)]
     is_cut = call.usage_status != "final"
     response = Turn("assistant", "text", answer[: len(answer) // 2] if is_cut else answer)
     return Transcript(prompt, [response], is_shortened=True, is_cut=is_cut)
@@ -323,19 +297,13 @@ class TourStop(NamedTuple):
 
 def tour_stops(today: date) -> list[TourStop]:
     spike = today - timedelta(SPIKE_DAYS_AGO)
+    spike_report = f"report --by user,feature --since {spike} --until {spike}"
+    openai_gap = "reconcile openai --since 30d --no-fetch"
     return [
-        TourStop(
-            f"Who caused the spike on {spike}?",
-            "Overview",
-            f"report --by user,feature --since {spike} --until {spike}",
-        ),
+        TourStop(f"Who caused the spike on {spike}?", "Overview", spike_report),
         TourStop("Why is spend up?", "Insights", "explain"),
         TourStop("What should be cut first?", "Insights", "savings"),
         TourStop("Which budget is about to run out?", "Budgets", "budgets"),
-        TourStop(
-            "Why is OpenAI's bill above the ledger?",
-            "Bills",
-            "reconcile openai --since 30d --no-fetch",
-        ),
+        TourStop("Why is OpenAI's bill above the ledger?", "Bills", openai_gap),
         TourStop("Which model has no price?", "Prices", "doctor"),
     ]

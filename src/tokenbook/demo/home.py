@@ -20,9 +20,11 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import TokenbookError
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, to_ms
-from tokenbook.services.context import AppContext, load_prices, open_context
+from tokenbook.services.context import load_prices, open_context
 
 PILOT_FEATURE = "contract-analysis"
+ALERT_DAYS = 30
+STORED_PROMPTS = 400
 
 _SETTINGS = """\
 # Commands run on this folder must not fetch real bills with the keys of whoever tries them.
@@ -82,10 +84,6 @@ def _settings_text(calls: Sequence[Call], now_ms: int) -> str:
     )
 
 
-ALERT_DAYS = 30
-STORED_PROMPTS = 400
-
-
 def fill_home(home: Path, now: datetime) -> None:
     now_ms = to_ms(now)
     make_private_folder(home)
@@ -102,11 +100,13 @@ def fill_home(home: Path, now: datetime) -> None:
             stored = end
             if moment_ms == now_ms:
                 store_bills(context.store, sample_bills(served, now_ms))
-            if failures := check_alerts(
-                context.home, context.store, context.prices, moment_ms
-            ).failures:
-                raise TokenbookError(failures[0])
-        _store_prompts(context, tracked[-STORED_PROMPTS:])
+            checked = check_alerts(context.home, context.store, context.prices, moment_ms)
+            if checked.failures:
+                raise TokenbookError(checked.failures[0])
+        bodies = BodyStore(context.home, context.prices.settings.bodies)
+        for call in tracked[-STORED_PROMPTS:]:
+            if transcript := sample_transcript(call):
+                bodies.write(call, transcript)
 
 
 def _generate_calls(home: Path, now: datetime) -> tuple[list[Call], list[Call]]:
@@ -118,12 +118,9 @@ def _generate_calls(home: Path, now: datetime) -> tuple[list[Call], list[Call]]:
         if plan.source:
             tracked.append(call)
         # The provider completes and bills a call even if the caller has disconnected.
-        was_abandoned = plan.ending in ("cut", "timeout")
-        served.append(
-            meter_planned_call(replace(plan, ending="whole"), prices, rng)
-            if was_abandoned
-            else call
-        )
+        if plan.ending in ("cut", "timeout"):
+            call = meter_planned_call(replace(plan, ending="complete"), prices, rng)
+        served.append(call)
     return tracked, served
 
 
@@ -137,10 +134,3 @@ def _alert_check_times(now: datetime) -> Iterator[int]:
             yield start_ms + OUTAGE_HOURS.stop * HOUR_MS
         yield start_ms + Random(days_ago).randrange(17 * HOUR_MS, 20 * HOUR_MS)
     yield to_ms(now)
-
-
-def _store_prompts(context: AppContext, calls: list[Call]) -> None:
-    bodies = BodyStore(context.home, context.prices.settings.bodies)
-    for call in calls:
-        if transcript := sample_transcript(call):
-            bodies.write(call, transcript)

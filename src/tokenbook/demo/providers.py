@@ -1,9 +1,9 @@
 """Simulates the providers: their responses, which are metered like real ones, and their bills."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from datetime import date, timedelta
-from functools import cache, lru_cache
+from functools import cache
 from random import Random
 from typing import Any
 
@@ -19,15 +19,9 @@ from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.prefixes import PrefixHasher
 from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.pricing.book import PriceBook
-from tokenbook.providers.bills import (
-    Bill,
-    BillCategory,
-    BillLine,
-    billing_day,
-    billing_period,
-    first_unfinished_ms,
-)
+from tokenbook.providers.bills import Bill, billing_day, billing_period, first_unfinished_ms
 from tokenbook.providers.registry import provider_named
+from tokenbook.reconcile.providers.items import ItemType
 from tokenbook.wire.request import RequestFields
 from tokenbook.wire.routes import Endpoint, endpoint_for
 
@@ -49,7 +43,7 @@ _Heading = tuple[date, str | None, str, str]
 
 def sample_bills(served: Iterable[Call], now_ms: int) -> list[Bill]:
     """`served` has every call as its provider completed it, including the untracked ones."""
-    day_of = lru_cache(maxsize=None)(lambda provider, hour: billing_day(provider, hour * HOUR_MS))
+    day_of = cache(lambda provider, hour: billing_day(provider, hour * HOUR_MS))
     sums: dict[str, dict[_Heading, list[int]]] = {n: defaultdict(lambda: [0, 0]) for n in _SOURCES}
     for call in served:
         if call.time_ms >= now_ms - _BILLING_DELAY_MS:
@@ -72,27 +66,16 @@ def _bill(provider: str, totals: dict[_Heading, list[int]], now_ms: int) -> Bill
         if model == UNLISTED.name:
             nanos = quantity * _UNLISTED_NANOS_PER_TOKEN[kind]
         usage_by_day[day] += nanos
-        start_ms, end_ms = billing_period(provider, day, day)
-        lines.append(
-            BillLine(
-                start_ms=start_ms,
-                end_ms=end_ms,
-                item=f"{model}, {kind.replace('_', ' ')}",
-                model=model,
-                kind=kind,
-                tier=tier,
-                quantity=quantity,
-                cost_nanos=nanos,
-            )
-        )
+        span, item = billing_period(provider, day, day), f"{model}, {kind.replace('_', ' ')}"
+        item_type = ItemType("usage", model, kind, tier)
+        lines.append(item_type.line(span, item, quantity=quantity, cost_nanos=nanos))
     for day, usage_nanos in usage_by_day.items():
-        start_ms, end_ms = billing_period(provider, day, day)
-        lines += [
-            BillLine(
-                start_ms=start_ms, end_ms=end_ms, item=item, category=category, cost_nanos=nanos
-            )
-            for item, category, nanos in _non_usage_charges(provider, usage_nanos)
-        ]
+        span = billing_period(provider, day, day)
+        if provider == "openai":
+            item = "vector store storage"
+            lines.append(ItemType("other").line(span, item, cost_nanos=_STORAGE_NANOS_PER_DAY))
+        elif provider == "upstage":
+            lines.append(ItemType("tax").line(span, "VAT", cost_nanos=usage_nanos // 10))
     start_ms, end_ms = billing_period(provider, min(usage_by_day), today)
     return Bill(
         provider=provider,
@@ -107,16 +90,9 @@ def _bill(provider: str, totals: dict[_Heading, list[int]], now_ms: int) -> Bill
     )
 
 
-def _non_usage_charges(provider: str, usage_nanos: int) -> Iterator[tuple[str, BillCategory, int]]:
-    if provider == "openai":
-        yield "vector store storage", "other", _STORAGE_NANOS_PER_DAY
-    elif provider == "upstage":
-        yield "VAT", "tax", usage_nanos // 10
-
-
 Body = dict[str, Any]
 _FAILURES = {
-    "limited": (429, "rate_limit_error"),
+    "rate_limited": (429, "rate_limit_error"),
     "overloaded": (529, "overloaded_error"),
     "timeout": (504, "timeout_error"),
 }
@@ -128,7 +104,6 @@ _KEY_FINGERPRINTS = {
 }
 _BYTES_PER_TOKEN = 4
 _PREFIX_HASHER = PrefixHasher(b"demo")
-_encode = msgspec.json.Encoder().encode
 
 
 def _chat_body(plan: PlannedCall, response_id: str) -> Body:
@@ -197,8 +172,7 @@ def _route(model: DemoModel) -> tuple[Endpoint, Callable[[PlannedCall, str], Bod
 def _prompt(plan: PlannedCall) -> bytes:
     """Make a stand-in prompt. All that matters is which prefix it shares with others."""
     shared = str(plan.feature).encode().ljust(plan.shared_prefix * _BYTES_PER_TOKEN)
-    size = plan.prompt * _BYTES_PER_TOKEN
-    return (shared + plan.own_text.encode()).ljust(size)
+    return (shared + plan.own_text.encode()).ljust(plan.prompt * _BYTES_PER_TOKEN)
 
 
 def meter_planned_call(plan: PlannedCall, prices: PriceBook, rng: Random) -> Call:
@@ -207,7 +181,9 @@ def meter_planned_call(plan: PlannedCall, prices: PriceBook, rng: Random) -> Cal
     call_id = timed_id(f"{rng.getrandbits(52):013x}", plan.time_ms)
     status, error = _FAILURES.get(plan.ending, (200, None))
     response_id = f"{rng.getrandbits(96):024x}"
-    body = _encode({"error": {"type": error}} if error else make_body(plan, response_id))
+    body = msgspec.json.encode(
+        {"error": {"type": error}} if error else make_body(plan, response_id)
+    )
     if plan.ending == "cut":
         body, meter.failure = b"data: %b\n\n" % body, "caller_left"
     call = FinishedCall(

@@ -9,7 +9,7 @@ from random import Random
 from msgspec.structs import replace
 
 from tokenbook.demo import features
-from tokenbook.demo.features import EMBEDDING, FEATURES, Ending, Feature, PlannedCall, random_size
+from tokenbook.demo.features import Ending, Feature, PlannedCall, random_size
 from tokenbook.model.periods import HOUR_MS, day_start_ms, to_ms
 
 DAYS = 90
@@ -48,7 +48,7 @@ class _DayPlanner:
     def calls(self) -> Iterator[PlannedCall]:
         rng, days_ago = self._rng, self._days_ago
         size = rng.uniform(0.92, 1.08) / _DAILY_GROWTH**days_ago
-        for feature in FEATURES:
+        for feature in features.FEATURES:
             if days_ago > (feature.since_days_ago or DAYS):
                 continue
             is_job = feature.hour is not None
@@ -58,10 +58,8 @@ class _DayPlanner:
                 plans = feature.calls(rng, days_ago)
                 yield from self._schedule_use(feature, plans, user, self._draw_time(feature.hour))
         if days_ago == features.SPIKE_DAYS_AGO:
-            plans, start_ms = features.runaway_review(rng), self._draw_time(10)
-            yield from self._schedule_use(
-                features.CODE_REVIEW, plans, features.SPIKE_USER, start_ms
-            )
+            plans, user = features.runaway_review(rng), features.SPIKE_USER
+            yield from self._schedule_use(features.CODE_REVIEW, plans, user, self._draw_time(10))
 
     def _draw_user(self) -> str:
         return self._rng.choices(_USERS, cum_weights=_CUMULATIVE_USER_WEIGHTS)[0]
@@ -83,12 +81,11 @@ class _DayPlanner:
             plan.source, plan.time_ms = feature.source, time_ms
             plan.own_text = session or str(time_ms)
             if not plan.is_batch:
-                self._draw_latency(plan, feature.streams and plan.model is not EMBEDDING)
+                self._draw_latency(plan, feature.streams and plan.model is not features.EMBEDDING)
                 yield from self._failed_attempts(plan)
             yield plan
-            time_ms = (
-                plan.time_ms + (plan.latency_ms or 0) + random_size(rng, feature.pause or 0) * 1000
-            )
+            pause_ms = random_size(rng, feature.pause or 0) * 1000
+            time_ms = plan.time_ms + (plan.latency_ms or 0) + pause_ms
 
     def _failed_attempts(self, plan: PlannedCall) -> Iterator[PlannedCall]:
         """Yield the attempts before the last, and advance `plan` to be that last attempt."""
@@ -109,15 +106,13 @@ class _DayPlanner:
             hour = (plan.time_ms - self._start_ms) // HOUR_MS
             if hour in OUTAGE_HOURS and draw < 0.7:
                 return "overloaded"
-        return "timeout" if draw < 0.001 else "limited" if draw < 0.011 else None
+        return "timeout" if draw < 0.001 else "rate_limited" if draw < 0.011 else None
 
     def _draw_latency(self, plan: PlannedCall, streams: bool) -> None:
         rng, model = self._rng, plan.model
         token_ms = 1000 / model.tokens_per_second * rng.uniform(0.8, 1.3)
-        wait_ms = (
-            random_size(rng, model.wait_ms) + plan.fresh // 40 + round(plan.reasoning * token_ms)
-        )
-        writing_ms = round(plan.answer * token_ms)
+        reasoning_ms, writing_ms = round(plan.reasoning * token_ms), round(plan.answer * token_ms)
+        wait_ms = random_size(rng, model.wait_ms) + plan.fresh // 40 + reasoning_ms
         if streams and plan.answer:
             plan.first_token_ms = wait_ms
             if plan.session and rng.random() < 0.012:

@@ -10,7 +10,7 @@ from decimal import Decimal
 from itertools import groupby
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tokenbook.config.settings import Account, ProviderSettings, Settings
 from tokenbook.ledger.account_totals import AccountLedger, accounts_with_spend
@@ -163,22 +163,15 @@ def reconcile_all_accounts(
     outcomes = []
     for key, account in accounts.items():
         provider = account.provider.name
-        days = days_to_compare(
-            provider, since, until or max(since, billing_day(provider, now_ms()))
-        )
-        if (
-            fetch
-            or key in with_calls
-            or stored_bills(store, *key, *billing_period(provider, *days))
-        ):
-            outcomes.append(reconcile_account(store, prices, account, days, fetch=fetch))
-    return [
-        outcome
-        for outcome in outcomes
-        if outcome.failure
-        or outcome.reconciliation.sources
-        or any(days.has_calls for days in outcome.reconciliation.uncovered)
-    ]
+        last_day = until or max(since, billing_day(provider, now_ms()))
+        days = days_to_compare(provider, since, last_day)
+        span = billing_period(provider, *days)
+        if fetch or key in with_calls or stored_bills(store, *key, *span):
+            outcome = reconcile_account(store, prices, account, days, fetch=fetch)
+            result = outcome.reconciliation
+            if outcome.failure or result.sources or any(d.has_calls for d in result.uncovered):
+                outcomes.append(outcome)
+    return outcomes
 
 
 def _choose_bills(
@@ -194,17 +187,17 @@ def _choose_bills(
     totals, daily = totals_and_days(store, provider, account.name, start_ms, end_ms)
     used, notes = [], []
     for total in totals:
-        rivals, fresh = overlapping_daily_bills(total, daily), overlapping_daily_bills(total, new)
+        by_day, fresh = overlapping_daily_bills(total, daily), overlapping_daily_bills(total, new)
         span = total.start_ms, total.end_ms
         is_in_period = start_ms <= span[0] and span[1] <= end_ms
-        covered_ms = sum(min(b.end_ms, span[1]) - max(b.start_ms, span[0]) for b in rivals)
+        covered_ms = sum(min(b.end_ms, span[1]) - max(b.start_ms, span[0]) for b in by_day)
         is_covered = covered_ms == span[1] - span[0]
         total_wins = any(bill.is_total for bill in fresh) if fresh else not is_covered
-        if not rivals or (is_in_period and total_wins):
+        if not by_day or (is_in_period and total_wins):
             used.append(total)
-        if rivals and is_in_period:
-            lines = (line for b in rivals for line in b.lines if span[0] <= line.start_ms < span[1])
-            sources = " and ".join(dict.fromkeys(bill.source for bill in rivals))
+        if by_day and is_in_period:
+            lines = (line for b in by_day for line in b.lines if span[0] <= line.start_ms < span[1])
+            sources = " and ".join(dict.fromkeys(bill.source for bill in by_day))
             notes.append(
                 f"Two bills are kept for {days_text(provider, *span)}: {_sum_text(total.lines)} "
                 f"from {total.source}, and {_sum_text(lines)} by day from {sources}."
@@ -362,14 +355,11 @@ def summarize_all_accounts(outcomes: Sequence[AccountOutcome]) -> AllAccountsSum
     results = [outcome.reconciliation for outcome in outcomes]
     billed = [result for result in results if result.sources]
     uncovered = sum(result.uncovered_nanos for result in results)
-    accounts = [
-        FetchedAccountSummary(
-            **msgspec.structs.asdict(summarize_account(outcome.reconciliation)),
-            error=outcome.failure,
-            no_source=outcome.no_source,
-        )
-        for outcome in outcomes
-    ]
+    accounts = []
+    for outcome in outcomes:
+        summary = asdict(summarize_account(outcome.reconciliation))
+        summary |= {"error": outcome.failure, "no_source": outcome.no_source}
+        accounts.append(FetchedAccountSummary(**summary))
     return AllAccountsSummary(
         usd(sum(result.ledger_nanos for result in results) + uncovered),
         usd(uncovered),

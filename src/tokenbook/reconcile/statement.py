@@ -1,6 +1,5 @@
 """Builds a month's statement: each account's invoice, divided by feature, user or tag."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, timedelta, tzinfo
 from decimal import Decimal
@@ -186,16 +185,12 @@ class Statement(msgspec.Struct, frozen=True):
 
     def shares(self) -> list[GroupShare]:
         """Return each group's share, summed over all accounts."""
-        by_group: defaultdict[Group, list[GroupShare]] = defaultdict(list)
-        for section in self.sections:
-            for share in section.shares:
-                by_group[share.group].append(share)
-        return _sort_by_cost(
-            GroupShare(
-                group, sum((s.spend for s in own), CallSpend()), sum_known(s.amount for s in own)
-            )
-            for group, own in by_group.items()
-        )
+        sums: dict[Group, GroupShare] = {}
+        for share in (share for section in self.sections for share in section.shares):
+            so_far = sums.get(share.group, GroupShare(share.group, CallSpend(), None))
+            amount = sum_known((so_far.amount, share.amount))
+            sums[share.group] = GroupShare(share.group, so_far.spend + share.spend, amount)
+        return _sort_by_cost(sums.values())
 
 
 class _Invoice(msgspec.Struct, frozen=True):
@@ -238,10 +233,8 @@ def _sort_by_cost(shares: Iterable[GroupShare]) -> list[GroupShare]:
 def build_statement(store: Store, options: StatementOptions) -> Statement:
     # Two extra days at each end cover the month in every provider's time zone.
     since, until = options.first - timedelta(2), options.last + timedelta(2)
-    nearby = store.totals(
-        Query(("provider", "account"), (_BILLED_ONLY,), since, until, options.zone)
-    )
-    accounts = {(str(name), str(account or DEFAULT_ACCOUNT)) for name, account in nearby}
+    nearby = Query(("provider", "account"), (_BILLED_ONLY,), since, until, options.zone)
+    accounts = {(str(p), str(account or DEFAULT_ACCOUNT)) for p, account in store.totals(nearby)}
     bills = stored_bills(store, None, None, day_start_ms(since), day_start_ms(until))
     accounts.update((bill.provider, bill.account) for bill in bills)
     sections = []
@@ -355,7 +348,11 @@ def _build_section(
     if invoice.basis != "no bill":
         before_vat, vat = invoice.amounts(currency)
         notes += invoice.remainder_notes(currency)
-        unbilled = _spend_in(store, query, provider, invoice.unbilled_spans)
+        unbilled = CallSpend()
+        for start_ms, end_ms in invoice.unbilled_spans:
+            since, until = billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
+            totals = store.totals(replace(query, by=(), since=since, until=until))
+            unbilled = sum(map(CallSpend.from_totals, totals.values()), unbilled)
         before_vat += currency.convert(unbilled.nanos)
         remainder = before_vat - ledger
         if unbilled.calls:
@@ -386,15 +383,6 @@ def _build_section(
     )
 
 
-def _spend_in(store: Store, query: Query, provider: str, spans: Iterable[SpanMs]) -> CallSpend:
-    spend = CallSpend()
-    for start_ms, end_ms in spans:
-        since, until = billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
-        totals = store.totals(replace(query, by=(), since=since, until=until))
-        spend = sum(map(CallSpend.from_totals, totals.values()), spend)
-    return spend
-
-
 def _bridge_steps(
     store: Store, options: StatementOptions, query: Query, span: SpanMs, nanos: int
 ) -> Iterator[BridgeStep]:
@@ -413,6 +401,5 @@ def _bridge_steps(
             before, nanos = nanos, nanos + (spend.nanos if is_added else -spend.nanos)
             # Each step is a difference of rounded sums, so the steps add up to the rounded result.
             amount = options.currency.convert(nanos) - options.currency.convert(before)
-            yield BridgeStep(
-                (start_ms, end_ms), is_added, spend, amount if spend.is_known else None
-            )
+            known = amount if spend.is_known else None
+            yield BridgeStep((start_ms, end_ms), is_added, spend, known)

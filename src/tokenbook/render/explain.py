@@ -8,7 +8,7 @@ from tokenbook.model.money import to_nanos
 from tokenbook.render import tables
 from tokenbook.render.report import cost_column, group_label
 from tokenbook.render.tables import TextColumn
-from tokenbook.reports.explain import COMPONENTS, ChangeDriver, ExplainedPeriod, Explanation
+from tokenbook.reports.explain import COMPONENTS, ChangeDriver, Explanation
 
 
 def explanation_text(result: Explanation, width: int | None = None) -> str:
@@ -44,17 +44,14 @@ def _signed_amounts(column: Sequence[Decimal]) -> list[str]:
     return [sign + text for sign, text in zip(signs, _unsigned_amounts(column), strict=True)]
 
 
-def _period_text(period: ExplainedPeriod, timezone: str) -> str:
-    days = " to ".join(dict.fromkeys(map(str, (period.since, period.until))))
-    if period.cut_at is None:
-        return days
-    return f"{days}, up to {period.cut_at.astimezone(load_zone(timezone)):%H:%M}"
-
-
 def _period_columns(result: Explanation) -> list[TextColumn]:
-    periods = result.before, result.after
+    periods, labels = (result.before, result.after), []
+    for period in periods:
+        cut_at = period.cut_at and period.cut_at.astimezone(load_zone(result.timezone))
+        days = " to ".join(dict.fromkeys(map(str, (period.since, period.until))))
+        labels.append(f"{days}, up to {cut_at:%H:%M}" if cut_at else days)
     return [
-        TextColumn("period", [_period_text(p, result.timezone) for p in periods], numeric=False),
+        TextColumn("period", labels, numeric=False),
         TextColumn("calls", [tables.format_count(p.calls) for p in periods], expendable=1),
         TextColumn("not priced", [tables.format_count(p.not_priced) for p in periods]),
         cost_column(periods),

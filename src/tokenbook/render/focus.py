@@ -77,18 +77,8 @@ def _charge_values(charge: Charge, call: Call) -> tuple[object, ...]:
     quantity = charge.quantity, _unit(charge.kind)
     description = f"{charge.model} {charge.kind}" if charge.model else charge.kind
     rate = (None, None) if charge.rate is None else (f"{charge.rate:f}", charge.per)
-    return (
-        cost,
-        cost,
-        cost,
-        list_cost,
-        *quantity,
-        *quantity,
-        description,
-        charge.model,
-        charge.kind,
-        *rate,
-    )
+    costs = cost, cost, cost, list_cost
+    return *costs, *quantity, *quantity, description, charge.model, charge.kind, *rate
 
 
 def _call_values(call: Call) -> tuple[object, ...]:

@@ -1,7 +1,6 @@
 """Writes JSON, JSON Lines and CSV, in which users' text is safe for terminals and spreadsheets."""
 
 import csv
-import io
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -51,11 +50,7 @@ def print_csv_values(
 ) -> None:
     file = file or sys.stdout
     # CSV has no escapes, so a file or a pipe gets the text unchanged.
-    write_csv(columns, rows, _EscapingWriter(file) if file.isatty() else file)
-
-
-def write_csv(columns: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO) -> None:
-    writer = csv.writer(file, lineterminator="\n")
+    writer = csv.writer(_EscapingWriter(file) if file.isatty() else file, lineterminator="\n")
     writer.writerow(map(_csv_cell, columns))
     # Most cells need no escaping, and calling a function for each would take a third of the time.
     writer.writerows(
@@ -83,7 +78,7 @@ def _csv_cell(value: object) -> object:
     return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value
 
 
-class _EscapingWriter(io.StringIO):
+class _EscapingWriter:
     def __init__(self, file: TextIO) -> None:
         self._file = file
 

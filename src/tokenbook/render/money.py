@@ -82,22 +82,19 @@ def price_details_text(price: ListedPrice) -> str:
         for kind, rate in sorted(price.rates.items())
         if kind not in MAIN_KINDS
     ]
-    tiers = price.tiers and f"tiers: {', '.join(price.tiers)}"
-    return "; ".join(
-        filter(None, [price.note, price.hours and f"{price.hours} UTC", *parts, tiers or None])
-    )
+    if price.tiers:
+        parts.append(f"tiers: {', '.join(price.tiers)}")
+    return "; ".join(filter(None, [price.note, price.hours and f"{price.hours} UTC", *parts]))
 
 
 def price_entry_template(entry: MissingRates) -> str:
     """Return a `[[prices]]` entry to fill in. Its rates are `?`, since 0 would mean free."""
-    # A JSON string is also a valid TOML string.
-    provider, model = (
-        printable(json.dumps(name, ensure_ascii=False)) for name in (entry.provider, entry.model)
-    )
-    lines = [f"[[prices]]  # {entry.calls:,} calls", f"provider = {provider}", f"model = {model}"]
-    return "\n".join(
-        lines + [f"{kind} = ?  # USD {unit_of(kind)[1]}" for kind in sorted(entry.kinds)]
-    )
+    lines = [f"[[prices]]  # {entry.calls:,} calls"]
+    for key, name in (("provider", entry.provider), ("model", entry.model)):
+        # A JSON string is also a valid TOML string.
+        lines.append(f"{key} = {printable(json.dumps(name, ensure_ascii=False))}")
+    lines += [f"{kind} = ?  # USD {unit_of(kind)[1]}" for kind in sorted(entry.kinds)]
+    return "\n".join(lines)
 
 
 def budget_limit_text(budget: Budget) -> str:

@@ -67,11 +67,8 @@ def _cause_sizes(result: Reconciliation) -> Counter[GapCause]:
 def reconciliation_text(result: Reconciliation, max_width: int | None) -> str:
     parts = ["\n".join(_summary(result))]
     if _cause_sizes(result):
-        parts += [
-            _causes_table(result, max_width),
-            *_advice(result),
-            _differences_table(result, max_width),
-        ]
+        parts.append(_causes_table(result, max_width))
+        parts += [*_advice(result), _differences_table(result, max_width)]
     parts.append("\n".join(reconciliation_notes(result)))
     return "\n\n".join(parts)
 
@@ -81,7 +78,8 @@ def _summary(result: Reconciliation) -> Iterator[str]:
     yield f"{account_label(result)}, {_days_text(result.since, result.until)} ({zone})"
     amounts = f"Billed {_usd(result.billed_nanos)}, ledger {_usd(result.ledger_nanos)}"
     if not _cause_sizes(result):
-        yield f"{amounts}: they agree{'' if result.is_whole else ' on the days that have a bill'}."
+        scope = "" if result.is_covered else " on the days that have a bill"
+        yield f"{amounts}: they agree{scope}."
         return
     yield f"{amounts}: a gap of {_usd(result.gap_nanos, signed=True)}."
     verdict = "within" if result.disputed_nanos <= result.tolerated_nanos else "beyond"
@@ -163,18 +161,14 @@ class GapItem(NamedTuple):
 
 def largest_differences(result: Reconciliation) -> list[GapItem]:
     """Sum the rows over their days, and sort the sums from largest to smallest."""
-    groups: dict[tuple[str, GapCause], list[GapRow]] = {}
+    sums: dict[tuple[str, GapCause], GapItem] = {}
     for row in result.rows:
-        for cause in row.causes:
-            if row.beyond_rounding(cause):
-                groups.setdefault((_row_label(row), cause), []).append(row)
-    summed = (
-        GapItem(
-            what, cause, rows[0].since, rows[-1].until, sum(r.beyond_rounding(cause) for r in rows)
-        )
-        for (what, cause), rows in groups.items()
-    )
-    return sorted(summed, key=lambda difference: -abs(difference.nanos))
+        for cause in filter(row.beyond_rounding, row.causes):
+            key = _row_label(row), cause
+            item = sums.get(key) or GapItem(*key, row.since, row.until, 0)
+            nanos = item.nanos + row.beyond_rounding(cause)
+            sums[key] = item._replace(until=row.until, nanos=nanos)
+    return sorted(sums.values(), key=lambda item: -abs(item.nanos))
 
 
 def _differences_table(result: Reconciliation, max_width: int | None) -> str:
@@ -228,7 +222,7 @@ def all_accounts_text(outcomes: Sequence[AccountOutcome], max_width: int | None)
     signs = ["+" if is_bound else " " for is_bound in (*is_lower_bound, any(is_lower_bound))]
 
     def bill_cells(name: str, signed: bool = False) -> list[str]:
-        cells = [_usd(getattr(f, name), signed) if f.sources else UNKNOWN_CELL for f in results]
+        cells = [_usd(getattr(r, name), signed) if r.sources else UNKNOWN_CELL for r in results]
         total = _usd(sum(getattr(result, name) for result in billed), signed)
         return [*cells, total if billed else UNKNOWN_CELL]
 
@@ -247,10 +241,10 @@ def all_accounts_text(outcomes: Sequence[AccountOutcome], max_width: int | None)
     lines += [table_text(columns, has_total=True, max_width=max_width), ""]
     if any(is_lower_bound):
         lines.append("+ marks a lower bound: some calls have no price, or no final usage.")
-    for outcome in outcomes:
-        if outcome.reconciliation.sources:
-            notes = [*_uncovered_notes(outcome.reconciliation), *map(printable, outcome.replaced)]
-            lines += [f"{account_label(outcome.reconciliation)}: {text}" for text in notes]
+    for outcome, result in zip(outcomes, results, strict=True):
+        if result.sources:
+            notes = [*_uncovered_notes(result), *map(printable, outcome.replaced)]
+            lines += [f"{account_label(result)}: {text}" for text in notes]
         elif outcome.no_source:
             lines.append(printable(outcome.no_source))
     lines.append("`tokenbook reconcile PROVIDER` explains a gap.")
@@ -264,4 +258,4 @@ def status_text(outcome: AccountOutcome) -> str:
     if not result.sources:
         return "no bill"
     status = f"mostly {sizes.most_common(1)[0][0]}" if sizes else "agrees"
-    return status if result.is_whole else f"{status}; some days have no bill"
+    return status if result.is_covered else f"{status}; some days have no bill"

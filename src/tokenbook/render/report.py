@@ -65,10 +65,10 @@ def report_columns(report: Report, query: Query) -> list[TextColumn]:
     for title, name, format_cell, expendable in _TOKEN_COLUMNS:
         if getattr(total, name) is not None:
             cells = [format_cell(getattr(row, name)) for row in rows]
-            columns.append(TextColumn(title, cells, True, expendable))
+            columns.append(TextColumn(title, cells, expendable=expendable))
     if total.not_priced:
         cells = [f"{row.not_priced:,}" if row.not_priced else "" for row in rows]
-        columns.append(TextColumn("not priced", cells, True, 3))
+        columns.append(TextColumn("not priced", cells, expendable=3))
     has_spend = _has_spend(total)
     if total.subscription_calls:
         columns += _subscription_columns(rows, has_spend)
@@ -108,9 +108,8 @@ def _with_certainty(amounts: list[Decimal | None], statuses: list[StatusCounts])
 
 def _subscription_columns(rows: list[ReportFigures], has_spend: bool) -> list[TextColumn]:
     calls = [row.subscription_calls for row in rows]
-    texts = _with_certainty(
-        [row.subscription_list_usd for row in rows], [row.subscription_status for row in rows]
-    )
+    amounts = [row.subscription_list_usd for row in rows]
+    texts = _with_certainty(amounts, [row.subscription_status for row in rows])
     value = TextColumn("list value ", [t if n else "" for t, n in zip(texts, calls, strict=True)])
     count = TextColumn("subscription", [f"{n:,}" if n else "" for n in calls], expendable=3)
     return [count, value] if has_spend else [value]

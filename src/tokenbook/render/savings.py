@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from itertools import count
 
 from tokenbook.render import tables
 from tokenbook.render.tables import TextColumn, printable
@@ -50,10 +51,8 @@ def _headlines(savings: Savings) -> Iterator[str]:
         share = top.cost_usd / cost
         yield f"Most cost: {top.model or '(none)'}, {_dollars(top.cost_usd)} ({share:.0%})."
     if busiest := savings.most_tokens:
-        tokens = (
-            f"{tables.format_short_count(busiest.tokens)} ({busiest.tokens / total.tokens:.0%})"
-        )
-        yield f"Most tokens: {busiest.model or '(none)'}, {tokens}."
+        tokens, fraction = tables.format_short_count(busiest.tokens), busiest.tokens / total.tokens
+        yield f"Most tokens: {busiest.model or '(none)'}, {tokens} ({fraction:.0%})."
     cache = savings.cache
     if cache.read_saved_usd or cache.fee_usd:
         verb = "saved" if cache.net_usd >= 0 else "lost"
@@ -69,13 +68,11 @@ def _headlines(savings: Savings) -> Iterator[str]:
 
 def _ranking(savings: Savings, width: int | None) -> str:
     rows: list[tuple[str, str, int | None, Decimal | None]] = []
-    number = 0
+    ranks = count(1)
     for certainty, heading in HEADINGS.items():
         if findings := savings.findings_with(certainty):
             rows.append(("", heading, None, None))
-        for finding in findings:
-            number += 1
-            rows.append((str(number), f"  {finding.title}", finding.calls, finding.monthly_usd))
+        rows += [(str(next(ranks)), f"  {f.title}", f.calls, f.monthly_usd) for f in findings]
     total = sum((finding.monthly_usd for finding in savings.findings), Decimal(0))
     rows.append(("", "all together", None, total))
     numbers, titles, calls, amounts = map(list, zip(*rows, strict=True))
@@ -114,13 +111,7 @@ def _details(savings: Savings, number: int, finding: SavingFinding, width: int) 
     yield f"{number}. {finding.title}: {_dollars(finding.monthly_usd)} a month"
     yield _wrap(sentences, width, _INDENT)
     # The command is not wrapped, so that it can be copied.
-    period = [
-        "--since",
-        str(savings.since),
-        "--until",
-        str(savings.until),
-        "--tz",
-        savings.timezone,
-    ]
+    period = ["--since", str(savings.since), "--until", str(savings.until)]
     conditions = [word for condition in top.where for word in ("--where", condition)]
-    yield _INDENT + printable(shlex.join(["tokenbook", "calls", *period, *conditions]))
+    command = ["tokenbook", "calls", *period, "--tz", savings.timezone, *conditions]
+    yield _INDENT + printable(shlex.join(command))

@@ -4,7 +4,7 @@ In a spreadsheet, totals go in a `memo` column, so that summing `amount` counts 
 """
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import tzinfo
 from decimal import Decimal
 from typing import Any, Literal
@@ -60,52 +60,37 @@ def _span_text(span: tuple[int, int], zone: tzinfo) -> str:
 
 
 def _invoice_month_text(section: StatementSection, options: StatementOptions) -> str:
-    own, local = (
-        _span_text(section.span, z) for z in (billing_zone(section.provider), options.zone)
-    )
+    own = _span_text(section.span, billing_zone(section.provider))
+    local = _span_text(section.span, options.zone)
     also = "" if section.span == options.local_span else f", which is {local}"
     return f"Invoice month: {own}{also}."
 
 
-def _share_lines(shares: Iterable[GroupShare]) -> Iterator[_StatementLine]:
+def _invoice_lines(
+    shares: list[GroupShare], sections: list[StatementSection], remainder: str, total: str
+) -> Iterator[_StatementLine]:
+    """Yield the shares, and then the sections' sums. `remainder` and `total` are labels."""
     for share in shares:
         label = " / ".join(UNTAGGED_LABEL if part is None else str(part) for part in share.group)
         yield _StatementLine("spend", label, share.amount, share.spend, share.group)
-
-
-def _total_label(label: str, sections: Iterable[StatementSection]) -> str:
-    """With VAT that no bill states, the total is more than the invoice."""
-    return f"{label}, plus computed VAT" if any(s.is_vat_computed for s in sections) else label
+    spend = sum((s.spend for s in sections), CallSpend())
+    yield _StatementLine("remainder", remainder, sum_known(s.remainder for s in sections))
+    yield _StatementLine("subtotal", "Before VAT", sum_known(s.before_vat for s in sections), spend)
+    yield _StatementLine("vat", "VAT", sum_known(s.vat for s in sections))
+    if any(s.is_vat_computed for s in sections):  # The total is then more than the invoice.
+        total += ", plus computed VAT"
+    yield _StatementLine("total", total, sum_known(s.total for s in sections))
 
 
 def _section_lines(section: StatementSection) -> list[_StatementLine]:
-    return [
-        *_share_lines(section.shares),
-        _StatementLine("remainder", "Remainder of the bill", section.remainder),
-        _StatementLine("subtotal", "Before VAT", section.before_vat, section.spend),
-        _StatementLine("vat", "VAT", section.vat),
-        _StatementLine(
-            "total", _total_label(_TOTAL_LABELS[section.basis], [section]), section.total
-        ),
-    ]
+    total = _TOTAL_LABELS[section.basis]
+    return list(_invoice_lines(section.shares, [section], "Remainder of the bill", total))
 
 
 def _summary_lines(statement: Statement) -> list[_StatementLine]:
-    sections = statement.sections
-    spend, remainders = (
-        sum((s.spend for s in sections), CallSpend()),
-        (s.remainder for s in sections),
-    )
-    label = "Total of the invoices" if statement.is_invoiced else "Total (not all invoiced)"
-    return [
-        *_share_lines(statement.shares()),
-        _StatementLine("remainder", "Remainder of the bills", sum_known(remainders)),
-        _StatementLine("subtotal", "Before VAT", sum_known(s.before_vat for s in sections), spend),
-        _StatementLine("vat", "VAT", sum_known(s.vat for s in sections)),
-        _StatementLine(
-            "total", _total_label(label, sections), sum_known(s.total for s in sections)
-        ),
-    ]
+    total = "Total of the invoices" if statement.is_invoiced else "Total (not all invoiced)"
+    shares, sections = statement.shares(), statement.sections
+    return list(_invoice_lines(shares, sections, "Remainder of the bills", total))
 
 
 def _bridge_lines(section: StatementSection, options: StatementOptions) -> list[_StatementLine]:
@@ -124,10 +109,9 @@ def statement_text(statement: Statement, max_width: int | None) -> str:
     by, code = " / ".join(options.by), options.currency.code
     parts = [_title(options)]
     for section in statement.sections:
-        name = section.provider + (
-            "" if section.account == DEFAULT_ACCOUNT else f" {section.account}"
-        )
-        parts.append(f"{printable(name)}\n{_invoice_month_text(section, options)}")
+        account = "" if section.account == DEFAULT_ACCOUNT else f" {section.account}"
+        name = printable(section.provider + account)
+        parts.append(f"{name}\n{_invoice_month_text(section, options)}")
         parts.append(_lines_table(_section_lines(section), by, code, max_width))
         if bridge := _bridge_lines(section, options):
             parts.append(_lines_table(bridge, "bridge to your month", code, max_width))
@@ -183,11 +167,8 @@ def detail_sheet(statement: Statement) -> tuple[list[str], list[dict[str, Any]]]
 def workbook(statement: Statement) -> bytes:
     import openpyxl  # Slow to import.
 
-    options, file, places = (
-        statement.options,
-        openpyxl.Workbook(),
-        statement.options.currency.places,
-    )
+    options, file = statement.options, openpyxl.Workbook()
+    places = options.currency.places
     summary = [_sheet_row(line, options) for line in _summary_lines(statement)]
     file.active.title = f"{options.first:%Y-%m}"
     file.properties.title, file.properties.creator = _title(options), "tokenbook"

@@ -107,9 +107,8 @@ def table_text(columns: Iterable[TextColumn], has_total: bool, max_width: int | 
 
 
 def _fit(sized: list[tuple[TextColumn, int]], max_width: int) -> list[tuple[TextColumn, int]]:
-    while (
-        excess := sum(width + len(_COLUMN_GAP) for _, width in sized) - len(_COLUMN_GAP) - max_width
-    ) > 0:
+    gap = len(_COLUMN_GAP)
+    while (excess := sum(width + gap for _, width in sized) - gap - max_width) > 0:
         droppable = max(sized, key=lambda entry: entry[0].expendable)
         widest = max(sized, key=lambda entry: entry[1] * entry[0].shrinks)
         column, width = widest
@@ -117,10 +116,8 @@ def _fit(sized: list[tuple[TextColumn, int]], max_width: int) -> list[tuple[Text
         if droppable[0].expendable and not (can_shrink and width > max_width // 3):
             sized.remove(droppable)
         elif can_shrink:
-            sized[sized.index(widest)] = (
-                column,
-                max(width - excess, width * 3 // 4, _MIN_TEXT_WIDTH),
-            )
+            narrower = max(width - excess, width * 3 // 4, _MIN_TEXT_WIDTH)
+            sized[sized.index(widest)] = column, narrower
         else:
             break
     return sized

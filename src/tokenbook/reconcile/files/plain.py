@@ -12,14 +12,8 @@ from tokenbook.model.errors import InputError
 from tokenbook.providers.bills import Bill, BillLine, billing_zone
 from tokenbook.providers.registry import provider_named
 from tokenbook.reconcile.currencies import USD, find_currencies, minor_places, round_half_up
-from tokenbook.reconcile.files.plain_columns import (
-    BILLING_DATE_TITLES,
-    PlainColumns,
-    find_plain_columns,
-    read_vat_column,
-    rows_including_vat,
-    strip_vat_phrases,
-)
+from tokenbook.reconcile.files import plain_columns
+from tokenbook.reconcile.files.plain_columns import PlainColumns, find_plain_columns
 from tokenbook.reconcile.hints import DayRange
 from tokenbook.reconcile.providers.base import KOREAN_VAT_PERCENT
 from tokenbook.reconcile.providers.items import (
@@ -29,9 +23,9 @@ from tokenbook.reconcile.providers.items import (
     parse_token_kind,
 )
 from tokenbook.reconcile.providers.registry import PROVIDER_BILLING, billing_for
-from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, quote_names
+from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry
 from tokenbook.reconcile.tables.grid import FileRow
-from tokenbook.reconcile.tables.table import BLANKS, BillTable, column_key, non_total_indexes
+from tokenbook.reconcile.tables.table import BLANKS, BillTable, non_total_indexes, quote_names
 from tokenbook.reconcile.tables.values import days_between, enclosing_days
 
 _VOID = re.compile(r"(?i)\b(void|cancel|fail|declin)|취소|실패")
@@ -77,9 +71,9 @@ def read_plain_table(table: BillTable, builder: BillBuilder) -> Bill:
         except InputError as error:
             raise table.error(row, error) from None
     days = _row_days(table, columns, data, billing_zone(builder.provider))
-    taxes = read_vat_column(table, columns.vat, rows, totals, currency)
+    taxes = plain_columns.read_vat_column(table, columns.vat, rows, totals, currency)
     lists_tax = any(taxes) or any(each.role == "tax" for each in data)
-    includes_vat = rows_including_vat(table, columns, rows, totals, lists_tax)
+    includes_vat = plain_columns.rows_including_vat(table, columns, rows, totals, lists_tax)
     projects = [row.at(columns.project) or None for row in rows]
     is_own, project_notes = builder.match_projects(projects)
     spans = builder.spans_ms(days)
@@ -167,7 +161,7 @@ def _item_text(row: FileRow, columns: PlainColumns) -> str:
 
 
 def _strip_qualifiers(item: str) -> str:
-    return _TAX_INVOICE.sub("", strip_vat_phrases(item))
+    return _TAX_INVOICE.sub("", plain_columns.strip_vat_phrases(item))
 
 
 @lru_cache(maxsize=2**12)
@@ -193,10 +187,8 @@ def _check_charges(table: BillTable, columns: PlainColumns, data: list[_PlainRow
         if _VOID.search(status := row.at(columns.status)):
             raise table.error(row, f"it is {status!r}. Remove the row if it was not charged.")
         if memo := next(filter(is_top_up, filter(None, map(row.at, columns.memos))), None):
-            raise table.error(
-                row,
-                f"its memo says {memo!r}. Call the item a top-up if it is one, or clear the memo.",
-            )
+            fix = "Call the item a top-up if it is one, or clear the memo."
+            raise table.error(row, f"its memo says {memo!r}. {fix}")
     usage = [each.amount for each in data if each.role == "usage"]
     if usage and max(usage) <= 0 > min(usage):
         raise InputError(
@@ -211,22 +203,18 @@ def _check_single_provider(columns: PlainColumns, rows: Sequence[FileRow], provi
     # A table that was made from a cloud bill may list all of that cloud's services.
     services = {row.at(columns.service) for row in rows} - {""}
     is_own = billing_for(provider).is_own_service
-    if is_own and any(map(is_own, services)):
-        others = {name for name in services if not is_own(name) and _role(name) == "usage"}
-        if others:
-            raise InputError(
-                f"It has rows of other services too: {quote_names(others)}. Remove them."
-            )
+    if not (is_own and any(map(is_own, services))):
+        return
+    if others := {name for name in services if not is_own(name) and _role(name) == "usage"}:
+        raise InputError(f"It has rows of other services too: {quote_names(others)}. Remove them.")
 
 
 def _classify(item: str, vendor: str, provider: str) -> ItemType:
     item = _strip_qualifiers(item)
     if (category := parse_category(item)) != "usage":
         return ItemType(category)
-    names = [
-        b.parse_model_name(item) or "" for b in PROVIDER_BILLING.values() if b.parse_model_name
-    ]
-    names += re.findall(r"[\w.:-]+", item.lower())
+    parsers = filter(None, (billing.parse_model_name for billing in PROVIDER_BILLING.values()))
+    names = [parse(item) or "" for parse in parsers] + re.findall(r"[\w.:-]+", item.lower())
     if model := next(filter(provider_named(provider).makes, names), None):
         return ItemType(category, model.rstrip(".:-"), parse_token_kind(item))
     makers = [name for name, billing in PROVIDER_BILLING.items() if billing.sells_only_own_models]
@@ -276,8 +264,8 @@ def _ambiguity_notes(
                 f"{last.item!r} equals the sum of the rows above it, and is counted too. "
                 "If it is their total, call it Total."
             )
-    title = table.header.at(columns.date)
-    if columns.period is None and column_key(title) in BILLING_DATE_TITLES:
+    if columns.period is None and columns.is_billing_date:
+        title = table.header.at(columns.date)
         yield (
             f"Each amount is counted as usage on its {title!r}. If it is for an earlier month, "
             "add a column called period, with a month such as 2026-12."

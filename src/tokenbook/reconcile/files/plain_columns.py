@@ -15,7 +15,7 @@ from tokenbook.reconcile.tables.table import BillTable, column_key
 from tokenbook.reconcile.tables.values import is_clearly_date
 
 # fmt: off
-BILLING_DATE_TITLES = (
+_BILLING_DATES = (
     "billingdate", "invoicedate", "issuedate", "청구일", "청구일자", "결제일", "결제일자",
     "작성일자", "발행일", "발행일자",
 )
@@ -26,7 +26,7 @@ _PERIODS = (
 _DATES = (
     "usagedate", "사용일", "사용일자", "이용일", "이용일자", "date", "day", "날짜", "일자", "일시",
     "startdate", "start", "from", "periodstart", "시작일", *_PERIODS, "datetime", "timestamp",
-    "month", "월", "청구월", "transactiondate", "거래일", "거래일자", *BILLING_DATE_TITLES, "time",
+    "month", "월", "청구월", "transactiondate", "거래일", "거래일자", *_BILLING_DATES, "time",
 )
 _END_DATES = ("enddate", "end", "to", "periodend", "종료일")
 _ITEMS = (
@@ -63,6 +63,7 @@ class PlainColumns(msgspec.Struct, frozen=True):
 
     amount: int
     date: int | None
+    is_billing_date: bool
     end_date: int | None
     # The period of use, in a table whose date column may be the billing date.
     period: int | None
@@ -90,13 +91,13 @@ def find_plain_columns(table: BillTable) -> PlainColumns:
     amount, vat = _find_amount_column(table), _find_vat_column(table)
     # Next to a VAT, discount or total column, it can be unclear what the amounts include.
     if _strip_currency(table.keys[amount]) in _AMOUNTS[-1]:
-        rival = vat
+        other = vat
     else:
-        rival = next(iter(_titled(table, _DISCOUNTS + (_AMOUNTS[-1] if vat is None else ()))), None)
-    if rival is not None and not table.hints.amount_column:
+        other = next(iter(_titled(table, _DISCOUNTS + (_AMOUNTS[-1] if vat is None else ()))), None)
+    if other is not None and not table.hints.amount_column:
         raise table.error(
             table.header,
-            f"it has both {table.header.at(amount)!r} and {table.header.at(rival)!r}. Name the "
+            f"it has both {table.header.at(amount)!r} and {table.header.at(other)!r}. Name the "
             "column of amounts after discounts and before tax with --amount-column.",
         )
     date, period = table.column(*_DATES), table.column(*_PERIODS)
@@ -105,6 +106,7 @@ def find_plain_columns(table: BillTable) -> PlainColumns:
     return PlainColumns(
         amount=amount,
         date=_find_by_content(table, is_clearly_date) if date is None else date,
+        is_billing_date=column_key(table.header.at(date)) in _BILLING_DATES,
         end_date=table.column(*_END_DATES),
         period=None if period == date else period,
         items=_titled(table, _ITEMS) or _titled(table, ("name", "이름")) or memos,
@@ -157,9 +159,8 @@ def _find_amount_column(table: BillTable) -> int:
         raise table.error(table.header, f"no column is {chosen!r}. {suggest(chosen or '', titles)}")
     if len(columns) > 1:
         either = " or ".join(repr(titles[index]) for index in columns)
-        raise table.error(
-            table.header, f"the amounts may be {either}. Name one with --amount-column."
-        )
+        problem = f"the amounts may be {either}. Name one with --amount-column."
+        raise table.error(table.header, problem)
     return columns[0]
 
 
@@ -171,11 +172,10 @@ def strip_vat_phrases(text: str) -> str:
 def _stated_vat(text: str) -> frozenset[VatTreatment]:
     # Exclusions are removed first, because "not including VAT" contains "including VAT".
     rest, exclusions = _VAT_EXCLUDED.subn("", text)
-    phrases: dict[VatTreatment, object] = {
-        "excluded": exclusions,
-        "included": _VAT_INCLUDED.search(rest),
-    }
-    return frozenset(treatment for treatment, is_stated in phrases.items() if is_stated)
+    treatments: set[VatTreatment] = {"excluded"} if exclusions else set()
+    if _VAT_INCLUDED.search(rest):
+        treatments.add("included")
+    return frozenset(treatments)
 
 
 def rows_including_vat(

@@ -21,15 +21,9 @@ from tokenbook.reconcile.hints import BillHints
 from tokenbook.reconcile.providers.base import FileLayout
 from tokenbook.reconcile.providers.items import ItemType
 from tokenbook.reconcile.providers.registry import EXPORT_LAYOUTS, PROVIDER_BILLING, billing_for
-from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, quote_names
-from tokenbook.reconcile.tables.grid import (
-    FileGrid,
-    FileRow,
-    candidate_grids,
-    check_row_count,
-    read_content,
-)
-from tokenbook.reconcile.tables.table import BillTable, column_key
+from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry
+from tokenbook.reconcile.tables.grid import FileGrid, candidate_grids, check_row_count, read_content
+from tokenbook.reconcile.tables.table import BillTable, column_key, quote_names
 from tokenbook.reconcile.tables.values import parse_number
 
 _MAX_ROWS_ABOVE_HEADER = 50
@@ -149,22 +143,21 @@ def _find_table(content: str | bytes, hints: BillHints) -> tuple[FileLayout, Bil
             "(날짜, 항목, 금액). If the amounts have another title, pass it with --amount-column."
         )
     if len(sheets := {table.grid.sheet for _, table in matches if table.grid.sheet}) > 1:
-        raise InputError(
-            f"Several sheets hold a bill: {quote_names(sheets)}. Name one with --sheet."
-        )
+        listed = quote_names(sheets)
+        raise InputError(f"Several sheets hold a bill: {listed}. Name one with --sheet.")
     return matches[0]
 
 
 def _find_header(grid: FileGrid, hints: BillHints) -> tuple[FileLayout, BillTable] | None:
-    above: list[FileRow] = []
+    caption: list[str] = []
     for row in islice(grid.rows, _MAX_ROWS_ABOVE_HEADER):
         keys = set(map(column_key, row.cells))
         layout = next((layout for layout in EXPORT_LAYOUTS if layout.matches(keys)), None)
         # A title such as `Period,2026-12,Total,120` has numbers, but a header has none.
         has_numbers = any(cell.lstrip("$₩€ ")[:1].isdigit() for cell in row.cells)
         if layout or (is_plain_header(keys, hints.amount_column) and not has_numbers):
-            return layout or _PLAIN_LAYOUT, BillTable(grid, above, row, hints)
-        above.append(row)
+            return layout or _PLAIN_LAYOUT, BillTable(grid, "\n".join(caption), row, hints)
+        caption.append(" ".join(row.cells))
     return None
 
 
@@ -189,9 +182,8 @@ def _note_short_period(bill: Bill, hints: BillHints) -> Bill:
 
 
 def _extend_to_period(bill: Bill, builder: BillBuilder) -> Bill:
-    start_ms, end_ms = builder.span_ms(
-        builder.hints.require_period("--whole-period needs a period")
-    )
+    period = builder.hints.require_period("--whole-period needs a period")
+    start_ms, end_ms = builder.span_ms(period)
     if bill.end_ms <= start_ms or bill.start_ms >= end_ms:
         days = days_text(bill.provider, bill.start_ms, bill.end_ms)
         raise InputError(f"Its rows are for {days}, which is outside --since and --until.")

@@ -63,7 +63,11 @@ def split_gap(cell: GapCell, ratio: RateRatio | None, has_other_charges: bool) -
             split.add("other_charges", cell.gap_nanos, is_inferred=True)
     else:
         if ratio and ratio.value != SAME_RATE:
-            difference = round(cell.ledger_nanos * _billed_share(cell) * (ratio.value - 1))
+            # The rate applies only to the share of the ledger's usage that the provider counted.
+            counted, share = cell.billed_quantity, Fraction(1)
+            if counted is not None and 0 <= counted < cell.priced:
+                share = Fraction(counted, cell.priced)
+            difference = round(cell.ledger_nanos * share * (ratio.value - 1))
             split.add("price_difference", difference, ratio.is_inferred)
         rest = cell.gap_nanos - sum(split.nanos.values())
         if abs(rest) <= 2 * cell.slack_nanos and split.nanos and not cell.unpriced:
@@ -82,14 +86,6 @@ def _open_days_nanos(cell: GapCell) -> int:
     if open_from_ms is None or open_from_ms <= cell.period.start_ms:
         return abs(cell.gap_nanos)
     return sum(charge.cost_nanos for charge in cell.charges if charge.time_ms >= open_from_ms)
-
-
-def _billed_share(cell: GapCell) -> Fraction:
-    """Return the share of the ledger's priced usage that the provider counted too."""
-    counted = cell.billed_quantity
-    if counted is not None and 0 <= counted < cell.priced:
-        return Fraction(counted, cell.priced)
-    return Fraction(1)
 
 
 def _split_excess(split: GapSplit, cell: GapCell, excess: int, ratio: RateRatio | None) -> None:

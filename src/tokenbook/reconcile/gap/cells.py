@@ -11,7 +11,6 @@ from fractions import Fraction
 from functools import cached_property
 
 import msgspec
-from msgspec.structs import replace
 
 from tokenbook.ledger.account_totals import ChargeTotal
 from tokenbook.model.model_names import undated_name
@@ -220,14 +219,13 @@ class CellGrid:
         for period in calendar.periods:
             for line in period.costs:
                 heading = models.line_family(line), line.kind
-                self._headings_by_source[_source(period)].add(heading)
+                self._headings_by_source[period.source].add(heading)
                 self.cell(period, heading).costs.append(line)
         for period in calendar.periods:
             for line in period.counts:
                 if line.kind and line.quantity is not None:
-                    self.cell(period, self.heading(period, line.model, line.kind)).counts.append(
-                        line
-                    )
+                    heading = self.heading(period, line.model, line.kind)
+                    self.cell(period, heading).counts.append(line)
 
     def cell(self, period: BillPeriod, heading: Heading) -> GapCell:
         if (period, heading) not in self.cells:
@@ -236,13 +234,13 @@ class CellGrid:
 
     def heading(self, period: BillPeriod, model: str | None, kind: str) -> Heading:
         """Return the bill's narrowest heading for this usage, or a new one if the bill has none."""
-        key = _source(period), model, kind
+        key = period.source, model, kind
         if key not in self._heading_cache:
             family, kinds = self.models.family(model), list(kind_and_parents(kind))
             options: list[Heading] = [(family, wider) for wider in kinds]
             options += [(None, kind), (family, None)]
             options += [(None, wider) for wider in (*kinds, None)]
-            billed = self._headings_by_source[_source(period)]
+            billed = self._headings_by_source[period.source]
             self._heading_cache[key] = next((h for h in options if h in billed), (family, kind))
         return self._heading_cache[key]
 
@@ -253,33 +251,25 @@ class CellGrid:
                 self.cell(period, self.heading(period, charge.model, charge.kind)).add(charge)
 
 
-def _source(period: BillPeriod) -> str | None:
-    return period.bill.source if period.bill else None
-
-
 def _tier(entry: BillLine | ChargeTotal) -> str:
     return entry.tier or STANDARD_TIER
 
 
-def split_by_tier(cell: GapCell, prepaid_tiers: Collection[str]) -> Iterator[GapCell]:
+def split_by_tier(cell: GapCell, prepaid_tiers: Collection[str]) -> list[GapCell]:
     """Split a cell by tier, if the bill has an amount for each tier that was used."""
     billed = set(map(_tier, cell.costs))
     used = set(map(_tier, cell.counts)) | set(map(_tier, cell.charges))
     if not all(tier in billed or tier in prepaid_tiers for tier in used):
-        yield cell
-        return
+        return [cell]
     if len(tiers := billed | used) == 1:
         cell.tier = tiers.pop()  # A copy would have to compute its sums again.
-        yield cell
-        return
-    for tier in sorted(tiers):
-        yield replace(
-            cell,
-            tier=tier,
-            costs=[line for line in cell.costs if _tier(line) == tier],
-            counts=[line for line in cell.counts if _tier(line) == tier],
-            charges=[charge for charge in cell.charges if charge.tier == tier],
-        )
+        return [cell]
+    parts = [GapCell(cell.period, cell.family, cell.kind, tier) for tier in sorted(tiers)]
+    for part in parts:
+        part.costs = [line for line in cell.costs if _tier(line) == part.tier]
+        part.counts = [line for line in cell.counts if _tier(line) == part.tier]
+        part.charges = [charge for charge in cell.charges if charge.tier == part.tier]
+    return parts
 
 
 def compare_aggregate_quantities(cells: Sequence[GapCell], models: ModelMatcher) -> None:
@@ -304,10 +294,8 @@ def _aggregate_counts(
         difference[models.family(line.model), line.kind or ""] += line.quantity or 0
     counted = set(difference)
     for charge in cell.charges:
-        family = models.family(charge.model)
-        options = [
-            (name, kind) for kind in kind_and_parents(charge.kind) for name in (family, None)
-        ]
+        families = models.family(charge.model), None
+        options = [(name, kind) for kind in kind_and_parents(charge.kind) for name in families]
         difference[next((h for h in options if h in counted), options[0])] -= charge.quantity
     extra = +difference
     return AggregateCounts(

@@ -6,8 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
-from tokenbook.config.settings import Settings
-from tokenbook.ledger.account_totals import AccountLedger, ChargeTotal, IncompleteCall
+from tokenbook.ledger.account_totals import AccountLedger
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.usage import unit_of
 from tokenbook.pricing.book import PriceBook
@@ -45,9 +44,14 @@ def compare_bills(
     provider = ledger.provider
     span = billing_period(provider, since, until)
     calendar = build_calendar(bills, span, provider, now_ms)
-    charges = [c for day in split_into_days(span, provider) for c in ledger.charge_totals(*day)]
+    days = list(split_into_days(span, provider))
+    charges = [charge for day in days for charge in ledger.charge_totals(*day)]
     incomplete = ledger.incomplete_calls(*span)
-    models = ModelMatcher(_aliases(prices.settings, ledger), (charge.model for charge in charges))
+    aliases = dict(prices.settings.aliases)
+    for account in prices.settings.accounts():
+        if (account.provider.name, account.name) == (provider, ledger.account):
+            aliases |= account.settings.deployments
+    models = ModelMatcher(aliases, (charge.model for charge in charges))
     notes = [
         f"{ledger_name} is inferred to be the bill's {bill_name}, since they cost the same."
         for ledger_name, bill_name in models.match_unpaired(calendar, charges)
@@ -66,8 +70,8 @@ def compare_bills(
     ]
     compare_aggregate_quantities(cells, models)
 
-    ratios = find_ratios(cells)
-    other_rows = list(_non_usage_rows(bills, calendar, provider))
+    ratios, cost_bills = find_ratios(cells), [bill for bill in bills if bill.holds == "costs"]
+    other_rows = list(_non_usage_rows(cost_bills, calendar, provider))
     has_other_charges = any(row.category == "other" for row in other_rows)
     splits = {cell: split_gap(cell, ratios.get(cell), has_other_charges) for cell in cells}
     attribute_incomplete_calls(splits, grid, ledger, incomplete)
@@ -77,14 +81,20 @@ def compare_bills(
     if any(cell.counts for cell in cells):
         used += [bill for bill in bills if bill.holds == "counts"]
     notes += [note for bill in used for note in bill.notes]
-    notes += _skipped_line_notes(bills, calendar, span)
-    if outdated := [
-        row.since for row in rows if row.is_outdated and "not_yet_billed" in row.causes
-    ]:
+    notes += _skipped_line_notes(cost_bills, calendar, span)
+    outdated = [row.since for row in rows if row.is_outdated and "not_yet_billed" in row.causes]
+    if outdated:
         notes.append(
             f"The bill was obtained before {min(outdated)} was final, and is out of date. "
             "What it lacks counts against the tolerance. Fetch or export it again."
         )
+    uncovered = []
+    for start, end in merge_spans({day for day in days if not calendar.at(day[0])}, touching=True):
+        costs = [charge.cost_nanos for charge in charges if start <= charge.time_ms < end]
+        has_calls = bool(costs) or any(start <= call.time_ms < end for call in incomplete)
+        if has_calls or start <= now_ms:
+            first, last = _first_and_last_day(provider, start, end)
+            uncovered.append(UncoveredDays(first, last, sum(costs), has_calls))
     has_new_prices = any("price_difference" in row.causes for row in rows)
     return Reconciliation(
         provider=provider,
@@ -94,22 +104,13 @@ def compare_bills(
         tolerance=prices.settings.bills,
         sources=list(dict.fromkeys(bill.source for bill in used)),
         rows=sorted(rows + other_rows, key=lambda r: (r.since, r.model or "", r.kind or "")),
-        uncovered=list(_uncovered_days(calendar, span, provider, charges, incomplete, now_ms)),
+        uncovered=uncovered,
         straddling_nanos=sum(cell.ledger_nanos for cell in cells) - nanos_before_moves,
         incomplete_calls=len(incomplete),
         has_unpriced=any(charge.unpriced for charge in charges),
         price_lines=price_entries(ratios, ledger, prices) if has_new_prices else [],
         notes=list(dict.fromkeys(notes)),
     )
-
-
-def _aliases(settings: Settings, ledger: AccountLedger) -> dict[str, str]:
-    return settings.aliases | {
-        name: model
-        for account in settings.accounts()
-        if (account.provider.name, account.name) == (ledger.provider, ledger.account)
-        for name, model in account.settings.deployments.items()
-    }
 
 
 @lru_cache(maxsize=1024)
@@ -153,10 +154,8 @@ def _usage_row(
     )
 
 
-def _non_usage_rows(
-    bills: Sequence[Bill], calendar: BillCalendar, provider: str
-) -> Iterator[GapRow]:
-    for line in (line for bill in bills if bill.holds == "costs" for line in bill.lines):
+def _non_usage_rows(bills: list[Bill], calendar: BillCalendar, provider: str) -> Iterator[GapRow]:
+    for line in (line for bill in bills for line in bill.lines):
         span = line.start_ms, line.end_ms
         if line.category != "usage" and line.cost_nanos and calendar.covers(*span):
             since, until = _first_and_last_day(provider, *span)
@@ -170,11 +169,9 @@ def _non_usage_rows(
             )
 
 
-def _skipped_line_notes(
-    bills: Sequence[Bill], calendar: BillCalendar, span: SpanMs
-) -> Iterator[str]:
+def _skipped_line_notes(bills: list[Bill], calendar: BillCalendar, span: SpanMs) -> Iterator[str]:
     for bill in bills:
-        for line in bill.lines if bill.holds == "costs" else ():
+        for line in bill.lines:
             overlaps = line.start_ms < span[1] and span[0] < line.end_ms
             if overlaps and not calendar.covers(line.start_ms, line.end_ms):
                 days = days_text(bill.provider, line.start_ms, line.end_ms)
@@ -183,19 +180,3 @@ def _skipped_line_notes(
                     f"The amount for {what} in {bill.source} is left out, since it is for all of "
                     f"{days}. Ask for all of those days to include it."
                 )
-
-
-def _uncovered_days(
-    calendar: BillCalendar,
-    span: SpanMs,
-    provider: str,
-    charges: list[ChargeTotal],
-    incomplete: list[IncompleteCall],
-    now_ms: int,
-) -> Iterator[UncoveredDays]:
-    days = {day for day in split_into_days(span, provider) if not calendar.at(day[0])}
-    for start, end in merge_spans(days, touching=True):
-        costs = [charge.cost_nanos for charge in charges if start <= charge.time_ms < end]
-        has_calls = bool(costs) or any(start <= call.time_ms < end for call in incomplete)
-        if has_calls or start <= now_ms:
-            yield UncoveredDays(*_first_and_last_day(provider, start, end), sum(costs), has_calls)

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from fractions import Fraction
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Literal
 
 from msgspec.structs import replace
@@ -18,7 +18,6 @@ from tokenbook.ledger.account_totals import AccountLedger, ChargeTotal, charge_t
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.providers.bills import SKEW_MS, UNTIMED_MS
 from tokenbook.reconcile.gap.cells import CellGrid, GapCell, Heading, is_billable
-from tokenbook.reconcile.gap.periods import BillPeriod
 from tokenbook.reconcile.gap.rates import SAME_RATE, ratios_from_amounts
 
 _LONGEST_CALL_MS = 2 * HOUR_MS
@@ -41,7 +40,7 @@ def move_midnight_calls(grid: CellGrid, ledger: AccountLedger) -> None:
     periods = grid.calendar.periods
     # For each heading and midnight, the calls that could have crossed it.
     candidates: dict[Heading, dict[int, list[_Charges]]] = defaultdict(lambda: defaultdict(list))
-    midnights = {ms: period for period in periods if period.bill for ms in _edges(period)}
+    midnights = {ms: period for period in periods if period.bill for ms in period.span}
     # An empty bill may be the wrong bill, so only calls with a known duration can be moved off it.
     untimed_ms = UNTIMED_MS if any(period.costs for period in periods) else 0
     for midnight, period in midnights.items():
@@ -58,10 +57,6 @@ def move_midnight_calls(grid: CellGrid, ledger: AccountLedger) -> None:
         for midnight, charges in _find_moves(cells, candidates[heading]).items():
             grid.add(grid.calendar.at(midnight - 1), *_scale(charges, -1))
             grid.add(grid.calendar.at(midnight), *charges)
-
-
-def _edges(period: BillPeriod) -> tuple[int, int]:
-    return period.start_ms, period.end_ms
 
 
 def _scale(charges: _Charges, factor: Fraction | int) -> _Charges:
@@ -105,24 +100,18 @@ class _PossibleMoves:
             side = self._sides[moves_later] = _combine(self._sides[moves_later] + call)
             for subset in (call, side):
                 self._by_size.setdefault(self._size(subset), subset)
-        self._sizes = sorted(self._by_size)
+        # The amounts that whole calls add up to.
+        self.sizes = sorted(self._by_size)
+        self.limits = self.sizes[0], self.sizes[-1]
 
     def _size(self, charges: _Charges) -> int:
         return sum(getattr(charge, self._size_field) for charge in charges)
 
-    @property
-    def limits(self) -> tuple[int, int]:
-        return self._sizes[0], self._sizes[-1]
-
-    def sizes(self) -> list[int]:
-        """Return the amounts that whole calls add up to, smallest first."""
-        return sorted(self._sizes, key=abs)
-
     def nearest(self, target: int) -> int:
         if self.is_continuous:
-            return max(self._sizes[0], min(target, self._sizes[-1]))
-        index = bisect_left(self._sizes, target)
-        return min(self._sizes[max(index - 1, 0) : index + 1], key=lambda n: abs(n - target))
+            return max(self.sizes[0], min(target, self.sizes[-1]))
+        index = bisect_left(self.sizes, target)
+        return min(self.sizes[max(index - 1, 0) : index + 1], key=lambda n: abs(n - target))
 
     def charges(self, size: int) -> _Charges:
         if size in self._by_size:
@@ -137,27 +126,33 @@ def _find_moves(cells: list[GapCell], candidates: dict[int, list[_Charges]]) -> 
     """Return the charges that crossed each midnight, for one heading."""
     has_counts = all(cell.billed_quantity is not None for cell in cells if cell.costs)
     size_field: _SizeField = "quantity" if has_counts else "cost_nanos"
-    excesses = _quantity_excesses(cells) if has_counts else _cost_excesses(cells)
+    if has_counts:
+        excesses = {cell: [(cell.billed_quantity or 0) - cell.quantity] for cell in cells}
+    else:
+        excesses = _cost_excesses(cells)
     slacks = {cell: 0 if has_counts else cell.slack_nanos for cell in cells}
     agreeing = [cell for cell in cells if abs(excesses[cell][0]) <= slacks[cell]]
     # If most days already agree, crossings are rare, so only whole calls are allowed to move.
     allow_partial = 2 * len(agreeing) < len(cells) and len(cells) > 1
     possible = {
         midnight: _PossibleMoves(candidates.get(midnight, []), size_field, allow_partial)
-        for midnight in {ms for cell in cells for ms in _edges(cell.period)}
+        for midnight in {ms for cell in cells for ms in cell.period.span}
     }
-    moved = {ms: 0 for cell in agreeing for ms in _edges(cell.period) if possible[ms].is_continuous}
+    moved = {ms: 0 for cell in agreeing for ms in cell.period.span if possible[ms].is_continuous}
     for index, cell in enumerate(cells):
-        start = cell.period.start_ms
+        (start, end), slack = cell.period.span, slacks[cell]
         if start in moved:
             inflows = [moved[start]]
         elif possible[start].is_continuous:
             inflows = [_smallest_inflow(cells[index:], excesses, possible)]
         else:
-            inflows = possible[start].sizes()
-        for excess in excesses[cell]:
-            if moves := _balance(cell, inflows, excess, slacks[cell], possible, moved):
-                moved |= moves
+            inflows = sorted(possible[start].sizes, key=abs)
+        # Take the first moves at the day's start and end that make it agree with the bill.
+        for excess, inflow in product(excesses[cell], inflows):
+            needed = inflow - excess
+            outflow = moved.get(end, 0 if abs(needed) <= slack else possible[end].nearest(needed))
+            if abs(needed - outflow) <= slack:
+                moved |= {start: inflow, end: outflow}
                 break
     # Between two days that both have a real gap, move only what one lacks and the other has extra.
     for earlier, later in pairwise(cells):
@@ -170,18 +165,11 @@ def _find_moves(cells: list[GapCell], candidates: dict[int, list[_Charges]]) -> 
     return {midnight: possible[midnight].charges(size) for midnight, size in moved.items() if size}
 
 
-def _quantity_excesses(cells: list[GapCell]) -> dict[GapCell, list[int]]:
-    return {cell: [(cell.billed_quantity or 0) - cell.quantity] for cell in cells}
-
-
 def _cost_excesses(cells: list[GapCell]) -> dict[GapCell, list[int]]:
     """Return each day's billed excess at each rate that the days show, smallest first."""
     ratios = {SAME_RATE, *(r.value for r in ratios_from_amounts(cells).values() if r.value)}
     return {
-        cell: sorted(
-            (round(Fraction(cell.billed_nanos) / ratio) - cell.ledger_nanos for ratio in ratios),
-            key=abs,
-        )
+        cell: sorted((round(cell.billed_nanos / r) - cell.ledger_nanos for r in ratios), key=abs)
         for cell in cells
     }
 
@@ -199,21 +187,3 @@ def _smallest_inflow(
             break
         low, high = max(low, least), min(high, most)
     return max(low, min(0, high))
-
-
-def _balance(
-    cell: GapCell,
-    inflows: list[int],
-    excess: int,
-    slack: int,
-    possible: dict[int, _PossibleMoves],
-    moved: dict[int, int],
-) -> dict[int, int] | None:
-    """Return the moves at a day's start and end that make it agree with the bill, if any do."""
-    start, end = _edges(cell.period)
-    for inflow in inflows:
-        needed = inflow - excess
-        outflow = moved.get(end, 0 if abs(needed) <= slack else possible[end].nearest(needed))
-        if abs(needed - outflow) <= slack:
-            return {start: inflow, end: outflow}
-    return None

@@ -1,7 +1,7 @@
 """Divides the time that bills cover into the shortest periods that their lines allow."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 
 import msgspec
@@ -33,11 +33,19 @@ class BillPeriod(msgspec.Struct, eq=False):
     # The bill's amounts are rounded to a multiple of this.
     step_nanos: int = MIN_ROUNDING_NANOS
 
+    @property
+    def span(self) -> SpanMs:
+        return self.start_ms, self.end_ms
+
+    @property
+    def source(self) -> str | None:
+        return self.bill.source if self.bill else None
+
 
 class BillCalendar:
     """Periods that do not overlap, with lookup by time."""
 
-    def __init__(self, periods: list[BillPeriod]) -> None:
+    def __init__(self, periods: Iterable[BillPeriod]) -> None:
         self.periods = sorted(periods, key=lambda period: period.start_ms)
         self._starts = [period.start_ms for period in self.periods]
 
@@ -77,18 +85,14 @@ def build_calendar(bills: Sequence[Bill], span: SpanMs, provider: str, now_ms: i
 
 def _bill_periods(bill: Bill, span: SpanMs, provider: str) -> list[BillPeriod]:
     usage = [line for line in bill.lines if line.category == "usage"]
-    spans = {(line.start_ms, line.end_ms) for line in usage}
-    spans.update(
-        split_into_days((max(bill.start_ms, span[0]), min(bill.end_ms, span[1])), provider)
-    )
+    days = split_into_days((max(bill.start_ms, span[0]), min(bill.end_ms, span[1])), provider)
+    spans = {(line.start_ms, line.end_ms) for line in usage}.union(days)
     step = _rounding_step_nanos([line for line in usage if line.cost_nanos])
     calendar = BillCalendar(
-        [
-            BillPeriod(start, end, bill, _is_open(bill, end), step_nanos=step)
-            for start, end in merge_spans(spans, touching=False)
-            # An amount that reaches outside the requested span cannot be divided, so is left out.
-            if span[0] <= start and end <= span[1]
-        ]
+        BillPeriod(start, end, bill, _is_open(bill, end), step_nanos=step)
+        for start, end in merge_spans(spans, touching=False)
+        # An amount that reaches outside the requested span cannot be divided, so is left out.
+        if span[0] <= start and end <= span[1]
     )
     for line in usage:
         if line.cost_nanos is not None and (period := calendar.at(line.start_ms)):
@@ -138,18 +142,10 @@ def _add_counts(calendar: BillCalendar, bills: list[Bill], provider: str) -> Non
             if not period or period.end_ms < line.end_ms:
                 days = split_into_days((line.start_ms, line.end_ms), provider)
                 unusable |= {calendar.at(start_ms) for start_ms, _ in days}
-        # Counts from before a day was final cannot be compared with its final costs.
-        unusable |= {
-            period
-            for period in calendar.periods
-            if period.start_ms < bill.end_ms
-            and bill.start_ms < period.end_ms
-            and _is_open(bill, period.end_ms)
-            and not period.is_open
-        }
     for period in calendar.periods:
-        is_covered = any(
-            start <= period.start_ms and period.end_ms <= end for start, end in covered
-        )
-        if period in unusable or not is_covered:
+        start, end = period.span
+        is_covered = any(first <= start and end <= last for first, last in covered)
+        # Counts from before a day was final cannot be compared with its final costs.
+        were_open = any(_is_open(b, end) for b in bills if start < b.end_ms and b.start_ms < end)
+        if period in unusable or not is_covered or (were_open and not period.is_open):
             period.counts = []

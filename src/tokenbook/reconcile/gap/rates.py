@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import date, timedelta
+from datetime import timedelta
 from decimal import Context, Decimal
 from fractions import Fraction
 from itertools import pairwise
@@ -40,9 +40,10 @@ class RateRatio(msgspec.Struct, frozen=True):
     is_inferred: bool
 
 
-def fits_ratio(cell: GapCell, ratio: Fraction) -> bool:
+def fits_ratio(cell: GapCell, ratio: Fraction, slack_multiple: int = 1) -> bool:
     top, bottom = ratio.as_integer_ratio()  # Integers are much faster than fractions.
-    return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= cell.slack_nanos * bottom
+    slack = cell.slack_nanos * slack_multiple
+    return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= slack * bottom
 
 
 def is_lagging(cell: GapCell) -> bool:
@@ -59,8 +60,10 @@ def find_ratios(cells: Iterable[GapCell]) -> dict[GapCell, RateRatio]:
             by_heading[cell.family, cell.kind, cell.tier].append(cell)
     ratios: dict[GapCell, RateRatio] = {}
     for series in by_heading.values():
-        known = _ratios_from_counts(series) | ratios_from_amounts(series)
-        known |= _ratios_from_list_prices(series)
+        counted, listed = filter(_counts_agree, series), filter(_list_price_agrees, series)
+        known = {c: RateRatio(_amount_ratio(c), is_inferred=c.kind is None) for c in counted}
+        known |= ratios_from_amounts(series)
+        known |= {c: RateRatio(_amount_ratio(c), is_inferred=True) for c in listed}
         for index, cell in enumerate(series):
             if ratio := known.get(cell) or _estimate(cell, _nearby_ratios(series, index, known)):
                 ratios[cell] = ratio
@@ -76,15 +79,9 @@ def _is_precise(cell: GapCell) -> bool:
     return cell.ledger_nanos > _MIN_PRECISION * cell.slack_nanos
 
 
-def _ratios_from_counts(series: list[GapCell]) -> dict[GapCell, RateRatio]:
-    return {
-        cell: RateRatio(_amount_ratio(cell), is_inferred=cell.kind is None)
-        for cell in series
-        if _counts_agree(cell) and not cell.unpriced and not is_lagging(cell)
-    }
-
-
 def _counts_agree(cell: GapCell) -> bool:
+    if cell.unpriced or is_lagging(cell):
+        return False
     if not cell.aggregate:
         return cell.billed_quantity == cell.quantity
     # An invoice's total, or one unrecognised item among others, may cover more than tokens.
@@ -93,34 +90,24 @@ def _counts_agree(cell: GapCell) -> bool:
     return cell.aggregate.agree and bool(is_tokens)
 
 
-def _ratios_from_list_prices(series: list[GapCell]) -> dict[GapCell, RateRatio]:
+def _list_price_agrees(cell: GapCell) -> bool:
     """If the bill before its discount equals the ledger, both are for the same usage."""
-    return {
-        cell: RateRatio(_amount_ratio(cell), is_inferred=True)
-        for cell in series
-        if cell.billed_quantity is None
-        and all(line.list_nanos is not None for line in cell.costs)
-        and abs(sum(line.list_nanos or 0 for line in cell.costs) - cell.ledger_nanos)
-        <= cell.slack_nanos
-    }
+    if cell.billed_quantity is not None or any(line.list_nanos is None for line in cell.costs):
+        return False
+    list_nanos = sum(line.list_nanos or 0 for line in cell.costs)
+    return abs(list_nanos - cell.ledger_nanos) <= cell.slack_nanos
 
 
 def ratios_from_amounts(series: list[GapCell]) -> dict[GapCell, RateRatio]:
     """Without counts, find the ratios that several days of different sizes share."""
-    cells = [
-        c for c in series if c.billed_quantity is None and _is_precise(c) and not is_lagging(c)
-    ]
+    uncounted = (cell for cell in series if cell.billed_quantity is None)
+    cells = [cell for cell in uncounted if _is_precise(cell) and not is_lagging(cell)]
     known = {c: RateRatio(SAME_RATE, is_inferred=True) for c in cells if fits_ratio(c, SAME_RATE)}
     for reference in sorted(cells, key=lambda cell: -cell.ledger_nanos):
         if reference in known:
             continue
         ratio = _amount_ratio(reference)
-        alike = [
-            cell
-            for cell in cells
-            if cell not in known
-            and abs(cell.billed_nanos - cell.ledger_nanos * ratio) <= 2 * cell.slack_nanos
-        ]
+        alike = [c for c in cells if c not in known and fits_ratio(c, ratio, slack_multiple=2)]
         gaps = [cell.gap_nanos for cell in alike]
         # The same gap on every day could just as well be an untracked daily job.
         if len(alike) >= _MIN_DAYS_AT_RATIO and max(gaps) - min(gaps) > 4 * reference.slack_nanos:
@@ -153,14 +140,8 @@ def _estimate(cell: GapCell, nearby: list[Fraction]) -> RateRatio | None:
     usual = min(nearby, key=lambda r: abs(cell.billed_nanos - cell.ledger_nanos * r), default=None)
     if not counted or priced <= 0 or is_lagging(cell):
         return None if usual is None else RateRatio(usual, is_inferred=True)
-
-    def fits_counts(ratio: Fraction) -> bool:
-        top, bottom = ratio.numerator * counted, ratio.denominator * priced
-        slack = cell.slack_nanos * (1 + counted // priced)
-        return abs(cell.billed_nanos * bottom - cell.ledger_nanos * top) <= slack * bottom
-
     for ratio in (SAME_RATE, *nearby):
-        if fits_counts(ratio):
+        if fits_ratio(cell, ratio * counted / priced, slack_multiple=1 + counted // priced):
             return RateRatio(ratio, is_inferred=False)
     # The calls that one side lacks may have another tier or context size, which shifts the mean.
     if usual is None and len({line.item for line in cell.costs}) > 1:
@@ -194,6 +175,8 @@ class _Quotient(msgspec.Struct):
 
 
 _RatiosByKindAndTier = dict[tuple[str, str], _Quotient]
+# The billed rate for each kind, tier and whether the prompt was long.
+_BilledRates = dict[tuple[str, str, bool], _Quotient]
 
 
 class _PriceRun(msgspec.Struct):
@@ -243,13 +226,13 @@ def price_entries(
     return entries
 
 
-def _entry_dates(runs: list[_PriceRun]) -> Iterator[dict[str, date]]:
+def _entry_dates(runs: list[_PriceRun]) -> Iterator[str]:
     """Entries change at midnight UTC, so each change uses the one nearest to the provider's."""
     first = from_ms(runs[0].start_ms).date()
     starts = [first, *(from_ms(run.start_ms + DAY_MS // 2).date() for run in runs[1:])]
     for since, next_start in pairwise(starts):
-        yield {"from": since, "until": next_start - timedelta(1)}
-    yield {"from": starts[-1]}
+        yield f"from = {since}\nuntil = {next_start - timedelta(1)}"
+    yield f"from = {starts[-1]}"
 
 
 def _price_runs(periods: Mapping[BillPeriod, _RatiosByKindAndTier]) -> list[_PriceRun]:
@@ -264,7 +247,7 @@ def _price_runs(periods: Mapping[BillPeriod, _RatiosByKindAndTier]) -> list[_Pri
 
 
 def _entry_lines(
-    model: str, run: _PriceRun, dates: Mapping[str, date], ledger: AccountLedger, prices: PriceBook
+    model: str, run: _PriceRun, dates: str, ledger: AccountLedger, prices: PriceBook
 ) -> Iterator[str]:
     def current_input_rates(tier: str) -> dict[int, Decimal]:
         """The model's input rate by context threshold, as the ledger prices it now."""
@@ -274,8 +257,7 @@ def _entry_lines(
         return {above: rates["input"].usd for above, rates in bands if "input" in rates}
 
     above = max(current_input_rates(STANDARD_TIER), default=0)
-    # The billed rate for each kind, tier and whether the prompt was long.
-    billed: dict[tuple[str, str, bool], _Quotient] = defaultdict(_Quotient)
+    billed: _BilledRates = defaultdict(_Quotient)
     for total in ledger.band_totals(model, run.start_ms, run.end_ms, above or _NO_THRESHOLD):
         kind = next((k for k in kind_and_parents(total.kind) if k in Rates.__struct_fields__), None)
         if kind and (total.cost_nanos or kind == total.kind):
@@ -298,7 +280,7 @@ def _entry_lines(
     del tiers[STANDARD_TIER]
     # A JSON string is also a valid TOML string.
     yield f"[[prices]]\nprovider = {json.dumps(ledger.provider)}\nmodel = {json.dumps(model)}"
-    yield from (f"{name} = {day}" for name, day in dates.items())
+    yield dates
     yield from _toml_pairs(rates[False] or rates[True])
     if tiers:
         yield f"tiers = {{ {', '.join(_toml_pairs(tiers))} }}"
@@ -310,9 +292,7 @@ def _toml_pairs(numbers: Mapping[str, Decimal]) -> list[str]:
     return [f"{name} = {number:f}" for name, number in sorted(numbers.items())]
 
 
-def _tier_multiplier(
-    tier: str, billed: Mapping[tuple[str, str, bool], _Quotient]
-) -> Decimal | None:
+def _tier_multiplier(tier: str, billed: _BilledRates) -> Decimal | None:
     """Compare the tier with the standard one, on the shared kind with the most spend."""
     pairs = [
         (rate, standard)

@@ -128,10 +128,10 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
         return int(max(self.tolerance.tolerance_usd.scaleb(9), share))
 
     @property
-    def is_whole(self) -> bool:
+    def is_covered(self) -> bool:
         """Whether every day with calls has a bill, or is too recent to have one."""
         return bool(self.sources) and not any(days.has_calls for days in self.uncovered)
 
     @property
     def is_within_tolerance(self) -> bool:
-        return self.is_whole and self.disputed_nanos <= self.tolerated_nanos
+        return self.is_covered and self.disputed_nanos <= self.tolerated_nanos

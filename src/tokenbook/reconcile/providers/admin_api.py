@@ -8,7 +8,7 @@ import re
 import ssl
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Generic, Self
 from urllib.parse import unquote, urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -17,13 +17,7 @@ import truststore
 import urllib3
 
 from tokenbook.config.settings import is_loopback
-from tokenbook.reconcile.providers.base import (
-    BillRequest,
-    FetchFailed,
-    ReportNotFound,
-    ReportPage,
-    RowT,
-)
+from tokenbook.reconcile.providers.base import BillRequest, FetchFailed, ReportNotFound, RowT
 
 ATTEMPTS = 4
 FIRST_WAIT_SECONDS = 0.5
@@ -34,6 +28,15 @@ _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 _CURSOR_EXPIRED = 410
 
 _Query = Mapping[str, str | int | Sequence[str]]
+
+
+class ReportPage(msgspec.Struct, Generic[RowT]):
+    """One page of a report from an admin API."""
+
+    data: list[RowT]
+    has_more: bool
+    next_page: str | None = None
+    data_refreshed_at: str | None = None
 
 
 class _Retry(urllib3.Retry):
@@ -93,31 +96,27 @@ class AdminApiClient:
 
     def __init__(self, request: BillRequest, key: str, headers: Mapping[str, str]) -> None:
         self._url = request.url or str(request.account.provider.base_url)
-        self._key, self._key_variable = key, request.settings.admin_key_env
-        self._headers = dict(headers)
+        self.request, self._key, self._headers = request, key, headers
         self._pool = _open_pool(self._url)
         self._existing_paths: set[str] = set()
 
     def close(self) -> None:
         self._pool.clear()
 
-    def pages(
-        self, path: str, query: _Query, page_type: type[ReportPage[RowT]]
-    ) -> list[ReportPage[RowT]]:
+    def pages(self, path: str, query: _Query, row_type: type[RowT]) -> list[ReportPage[RowT]]:
         """Read a whole report. If the cursor expires, the data has changed, so start again."""
         for _ in range(ATTEMPTS - 1):
             try:
-                return self._read_pages(path, query, page_type)
+                return self._read_pages(path, query, row_type)
             except FetchFailed as failure:
                 if failure.status == 404 and path not in self._existing_paths:
                     raise ReportNotFound(str(failure), failure.status) from None
                 if failure.status != _CURSOR_EXPIRED:
                     raise
-        return self._read_pages(path, query, page_type)
+        return self._read_pages(path, query, row_type)
 
-    def _read_pages(
-        self, path: str, query: _Query, page_type: type[ReportPage[RowT]]
-    ) -> list[ReportPage[RowT]]:
+    def _read_pages(self, path: str, query: _Query, row_type: type[RowT]) -> list[ReportPage[RowT]]:
+        page_type = ReportPage[row_type]  # type: ignore[valid-type]
         pages: list[ReportPage[RowT]] = []
         cursors: set[str] = set()
         earlier_rows: set[bytes] = set()
@@ -152,9 +151,8 @@ class AdminApiClient:
             )
         except urllib3.exceptions.HTTPError as error:
             cause = error.reason if isinstance(error, urllib3.exceptions.MaxRetryError) else error
-            raise FetchFailed(
-                f"{self._url} gave no complete response for {label} ({type(cause).__name__})"
-            ) from None
+            message = f"{self._url} gave no complete response for {label} ({type(cause).__name__})"
+            raise FetchFailed(message) from None
         if response.status == 200:
             return response.data
         message = f"{label} failed with status {response.status}{self._error_detail(response)}"
@@ -164,7 +162,8 @@ class AdminApiClient:
 
     def _error_detail(self, response: urllib3.BaseHTTPResponse) -> str:
         if response.status in (401, 403):  # These bodies quote part of the key, so are not shown.
-            return f". {self._key_variable} must hold an admin key, not an ordinary API key"
+            variable = self.request.settings.admin_key_env
+            return f". {variable} must hold an admin key, not an ordinary API key"
         if 300 <= response.status < 400:
             return ", a redirect, which is never followed with an admin key. Check `bills_url`"
         with suppress(ValueError, LookupError, TypeError):

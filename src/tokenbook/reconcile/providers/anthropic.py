@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -17,23 +17,11 @@ from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.providers.bills import Bill, BillLine
 from tokenbook.reconcile.hints import DayRange, SpanMs
 from tokenbook.reconcile.providers import base, items
-from tokenbook.reconcile.providers.base import (
-    BillRequest,
-    FetchFailed,
-    FileLayout,
-    JsonRow,
-    ProviderBilling,
-    ReportNotFound,
-    ReportPage,
-    RowT,
-)
+from tokenbook.reconcile.providers.base import BillRequest, FetchFailed, ReportNotFound, RowT
 from tokenbook.reconcile.providers.items import ItemType
 from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, cost_rows, count_rows
 from tokenbook.reconcile.tables.grid import FileRow
 from tokenbook.reconcile.tables.table import BillTable
-
-if TYPE_CHECKING:
-    pass
 
 _LEGACY_LAG_MS = HOUR_MS
 # The longest documented lag. It is used when a report does not say when it was refreshed.
@@ -62,9 +50,6 @@ _EXPORT_KINDS = {
     "usage_output_tokens": "output",
     "web_search_count": "web_search",
 }
-_EXPORT_GROUPS = {n: n for n in ("cost_type", "token_type", "speed")} | {
-    "service_tier": "usage_type"
-}
 _EXPORT_DATE = "usage_date_utc"
 _REQUIRED_COUNTS = ("usage_input_tokens_no_cache", "usage_output_tokens")
 
@@ -91,7 +76,7 @@ class _TimedRow(msgspec.Struct):
     ending_at: Annotated[datetime, msgspec.Meta(tz=True)]
 
 
-class _LegacyBucket(_TimedRow, Generic[RowT]):
+class _Bucket(_TimedRow, Generic[RowT]):
     results: list[RowT]
 
 
@@ -139,32 +124,25 @@ class _ReportReader:
         from tokenbook.reconcile.providers.admin_api import AdminApiClient
 
         headers = {"x-api-key": key, "anthropic-version": "2023-06-01", "anthropic-beta": beta}
-        self._client = AdminApiClient(request, key, headers)
-        self._request, self._options = request, options
+        self._client, self._options = AdminApiClient(request, key, headers), options
         self.refreshed_ms: list[int] = []
 
     def close(self) -> None:
         self._client.close()
 
     def read(
-        self, report: str, group_by: tuple[str, ...], page_type: type[ReportPage[_TimedT]]
+        self, report: str, by: tuple[str, ...], row_type: type[_TimedT]
     ) -> Iterator[tuple[SpanMs, _TimedT]]:
-        for window in self._request.windows(_MAX_DAYS):
+        for window in self._client.request.windows(_MAX_DAYS):
             start, end = (f"{from_ms(edge):%Y-%m-%dT%H:%M:%SZ}" for edge in window)
-            query = {
-                "starting_at": start,
-                "ending_at": end,
-                "group_by[]": group_by,
-                **self._options,
-            }
-            for page in self._client.pages(f"/v1/organizations/{report}", query, page_type):
-                refreshed_ms = parse_call_time_ms(page.data_refreshed_at)
-                if refreshed_ms:
+            query = {"starting_at": start, "ending_at": end, "group_by[]": by, **self._options}
+            for page in self._client.pages(f"/v1/organizations/{report}", query, row_type):
+                if refreshed_ms := parse_call_time_ms(page.data_refreshed_at):
                     self.refreshed_ms.append(refreshed_ms)
                 for row in page.data:
-                    day_ms = base.bucket_day(to_ms(row.starting_at), to_ms(row.ending_at), window)
-                    if day_ms and not (refreshed_ms and day_ms >= refreshed_ms):
-                        yield (day_ms, day_ms + DAY_MS), row
+                    day = base.bucket_day(to_ms(row.starting_at), to_ms(row.ending_at), window)
+                    if day and not (refreshed_ms and day[0] >= refreshed_ms):
+                        yield day, row
 
 
 def _fetch(request: BillRequest) -> list[Bill]:
@@ -185,19 +163,13 @@ def _fetch_legacy(request: BillRequest) -> list[Bill]:
     # The usage report can be grouped by speed only with this beta header.
     beta, options = "fast-mode-2026-02-01", {"bucket_width": "1d", "limit": _MAX_DAYS}
     with closing(_ReportReader(request, beta, options)) as reader:
-        by = ("description", "workspace_id")
-        costs = [
-            _cost_line(span, row, row)
-            for span, bucket in reader.read(
-                "cost_report", by, ReportPage[_LegacyBucket[_ReportCost]]
-            )
-            for row in bucket.results
-        ]
-        page_type = ReportPage[_LegacyBucket[dict[str, Any]]]
+        days = reader.read("cost_report", ("description", "workspace_id"), _Bucket[_ReportCost])
+        costs = [_cost_line(span, row, row) for span, bucket in days for row in bucket.results]
+        usage = reader.read("usage_report/messages", _USAGE_GROUPS, _Bucket[dict[str, Any]])
         try:
             counts = [
                 line
-                for span, bucket in reader.read("usage_report/messages", _USAGE_GROUPS, page_type)
+                for span, bucket in usage
                 for row in bucket.results
                 for line in _usage_lines(span, msgspec.convert(row, _ReportGroup), row)
             ]
@@ -227,7 +199,7 @@ def _fetch_analytics(request: BillRequest) -> list[Bill]:
         if request.since < _ANALYTICS_BEGIN:
             raise FetchFailed(f'analytics begin on {_ANALYTICS_BEGIN}. Set bills_api = "legacy"')
         by_type = (*by, "cost_type", "token_type")
-        for span, row in reader.read("analytics/cost", by_type, ReportPage[_AnalyticsCostRow]):
+        for span, row in reader.read("analytics/cost", by_type, _AnalyticsCostRow):
             line = _cost_line(span, row.group, row.cost)
             if row.group.product in _API_PRODUCTS:
                 costs.append(line)
@@ -236,7 +208,7 @@ def _fetch_analytics(request: BillRequest) -> list[Bill]:
         with suppress(ReportNotFound):
             counts = [
                 line
-                for span, row in reader.read("analytics/usage", by, ReportPage[_AnalyticsUsageRow])
+                for span, row in reader.read("analytics/usage", by, _AnalyticsUsageRow)
                 if row.group.product in _API_PRODUCTS
                 for line in _usage_lines(span, row.group, row.usage)
             ]
@@ -266,7 +238,7 @@ def _cost_line(span: SpanMs, group: _ReportGroup, cost: _ReportCost) -> BillLine
     )
 
 
-def _usage_lines(span: SpanMs, group: _ReportGroup, usage: JsonRow) -> Iterator[BillLine]:
+def _usage_lines(span: SpanMs, group: _ReportGroup, usage: base.JsonRow) -> Iterator[BillLine]:
     # In a row with no model, `requests` counts code executions.
     requests = base.read_count(usage, "requests") if group.model and usage.get("requests") else None
     writes, tools = usage.get("cache_creation") or {}, usage.get("server_tool_use") or {}
@@ -280,10 +252,8 @@ def _usage_lines(span: SpanMs, group: _ReportGroup, usage: JsonRow) -> Iterator[
         "output": base.read_count(usage, "output_tokens"),
         "web_search": base.read_count(tools, "web_search_requests", 0),
     }
-    item_type = ItemType(
-        model=group.model, tier=items.parse_tier(group.service_tier, speed=group.speed)
-    )
-    line = item_type.line(span, "messages", project=group.workspace_id)
+    tier = items.parse_tier(group.service_tier, speed=group.speed)
+    line = ItemType(model=group.model, tier=tier).line(span, "messages", project=group.workspace_id)
     return base.count_lines(line, counts, requests)
 
 
@@ -325,7 +295,8 @@ def _export_lines(
     workspaces = table.texts(rows, "workspace")
     is_own, notes = builder.match_projects(workspaces, table.texts(rows, "workspace_id"))
     models = table.texts(rows, "model", "model_version")
-    columns = {field: table.keywords(rows, title) for field, title in _EXPORT_GROUPS.items()}
+    columns = {name: table.keywords(rows, name) for name in ("cost_type", "token_type", "speed")}
+    columns["service_tier"] = table.keywords(rows, "usage_type")
     lines: list[BillLine | None] = []
     classify, spans = cache(_classify), builder.spans_ms(days)
     for i, model in enumerate(models):
@@ -336,14 +307,13 @@ def _export_lines(
     return days, lines, notes
 
 
-BILLING = ProviderBilling(
+_TOKEN_TITLES = (_EXPORT_DATE, *_REQUIRED_COUNTS)
+BILLING = base.ProviderBilling(
     fetch=_fetch,
     admin_key_variable="ANTHROPIC_ADMIN_KEY",
     layouts=(
-        FileLayout("Anthropic's cost export", (_EXPORT_DATE, "cost_usd"), _read_cost_export),
-        FileLayout(
-            "Anthropic's token export", (_EXPORT_DATE, *_REQUIRED_COUNTS), _read_token_export
-        ),
+        base.FileLayout("Anthropic's cost export", (_EXPORT_DATE, "cost_usd"), _read_cost_export),
+        base.FileLayout("Anthropic's token export", _TOKEN_TITLES, _read_token_export),
     ),
     export_hint="the CSV that the Cost page of the Claude Console exports",
     prepaid_tiers=("priority",),

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -88,15 +88,6 @@ class NoBillSource(TokenbookError):
         )
 
 
-class ReportPage(msgspec.Struct, Generic[RowT]):
-    """One page of a report from an admin API."""
-
-    data: list[RowT]
-    has_more: bool
-    next_page: str | None = None
-    data_refreshed_at: str | None = None
-
-
 class BillRequest(msgspec.Struct, frozen=True, kw_only=True):
     """A request for one account's bill. Both days are inclusive."""
 
@@ -172,12 +163,12 @@ class BillRequest(msgspec.Struct, frozen=True, kw_only=True):
         return [f"Left out of {days} as {reason}: {', '.join(parts)}."] if parts else []
 
 
-def bucket_day(start_ms: int, end_ms: int, window: SpanMs) -> int | None:
-    """Return the start of a report bucket's UTC day, or None if it is outside the window."""
+def bucket_day(start_ms: int, end_ms: int, window: SpanMs) -> SpanMs | None:
+    """Return the UTC day of a report's bucket, or None if it is outside the window."""
     day_ms = start_ms - start_ms % DAY_MS
     if not start_ms <= end_ms <= day_ms + DAY_MS:
         raise ValueError("a bucket is not within one UTC day")
-    return day_ms if window[0] <= day_ms < window[1] else None
+    return (day_ms, day_ms + DAY_MS) if window[0] <= day_ms < window[1] else None
 
 
 def check_magnitude(number: Decimal) -> Decimal:

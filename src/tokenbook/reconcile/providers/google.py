@@ -18,24 +18,13 @@ from tokenbook.model.periods import DAY_MS, from_ms, to_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.providers.bills import Bill, billing_day, billing_zone
 from tokenbook.reconcile.currencies import USD, minor_places
-from tokenbook.reconcile.providers.base import (
-    BillRequest,
-    FetchFailed,
-    FileLayout,
-    NoBillSource,
-    ProviderBilling,
-)
-from tokenbook.reconcile.providers.google_export import (
-    EXPORT_LAYOUT,
-    SERVICES,
-    bill_from_export_rows,
-    classify_sku,
-    provider_of_service,
-)
+from tokenbook.reconcile.providers import base, google_export
+from tokenbook.reconcile.providers.base import BillRequest, FetchFailed, NoBillSource
+from tokenbook.reconcile.providers.google_export import classify_sku, provider_of_service
 from tokenbook.reconcile.providers.items import ItemType
-from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, export_rows, quote_names
+from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, export_rows
 from tokenbook.reconcile.tables.grid import FileRow
-from tokenbook.reconcile.tables.table import BillTable, column_key, non_total_indexes
+from tokenbook.reconcile.tables.table import BillTable, column_key, non_total_indexes, quote_names
 from tokenbook.reconcile.tables.values import enclosing_days
 
 # Roughly how long usage takes to reach the export.
@@ -71,21 +60,21 @@ def _fetch(request: BillRequest) -> list[Bill]:
     # The settings allow only a table's name here, so it is safe to put in SQL.
     if not (table := request.settings.bigquery_table):
         raise NoBillSource(request, f"Set `bigquery_table` under [providers.{account.path_name}]")
-    service_id, service_name = SERVICES[provider]
+    service_id, service_name = google_export.SERVICES[provider]
     start, end = map(from_ms, request.period)
     job_project = request.settings.bigquery_project or table.rsplit(".", 2)[0]
     with _open_bigquery(table, job_project, request.url) as run_query:
         # The export has no rows from before it was turned on. Those days are unknown, not free.
         (extent,) = run_query(_EXTENT_SQL, {})
         if extent["earliest"] is None or extent["earliest"] >= end:
-            raise FetchFailed(
-                f"{table} has no rows up to {request.until}. Use --file for those days"
-            )
+            problem = f"{table} has no rows up to {request.until}"
+            raise FetchFailed(f"{problem}. Use --file for those days")
         service = {"service_id": service_id, "service_name": service_name}
         rows = run_query(_ROWS_SQL, {"start_time": start, "end_time": end, **service})
     first, last = (billing_day(provider, to_ms(extent[edge])) for edge in ("earliest", "latest"))
     builder = request.builder("Google's billing export", request.started_ms - _EXPORT_LAG_MS)
-    bill = bill_from_export_rows(rows, builder, (max(request.since, first), request.until))
+    days = max(request.since, first), request.until
+    bill = google_export.bill_from_export_rows(rows, builder, days)
     notes = list(bill.notes)
     if first > request.since:
         notes.append(f"The export begins on {first}, so earlier days are unknown.")
@@ -161,9 +150,8 @@ def _read_report(table: BillTable, builder: BillBuilder) -> Bill:
     if date_column is None:
         days = [table.hints.require_period("It is not grouped by date")] * len(rows)
     else:
-        days = table.require(
-            rows, table.days(rows, date_column, billing_zone(provider)), date_column
-        )
+        zone = billing_zone(provider)
+        days = table.require(rows, table.days(rows, date_column, zone), date_column)
 
     services = table.require(rows, table.texts(rows, _SERVICE_TITLE), table.column(_SERVICE_TITLE))
     other_services = {
@@ -211,13 +199,13 @@ def _is_tax_row(table: BillTable, row: FileRow) -> bool:
     return is_footer and any(column_key(cell) in ("tax", "taxes") for cell in row.cells)
 
 
-_REPORT_LAYOUT = FileLayout(
+_REPORT_LAYOUT = base.FileLayout(
     "Google's billing report", (_SERVICE_TITLE, "Unrounded subtotal|Subtotal"), _read_report
 )
-_CLOUD_BILLING = ProviderBilling(
+_CLOUD_BILLING = base.ProviderBilling(
     fetch=_fetch,
     api_reports_tax=True,
-    layouts=(_REPORT_LAYOUT, EXPORT_LAYOUT),
+    layouts=(_REPORT_LAYOUT, google_export.EXPORT_LAYOUT),
     export_hint="the CSV of Billing > Reports in the Google Cloud console, grouped by date and SKU",
     export_lag_ms=_EXPORT_LAG_MS,
 )

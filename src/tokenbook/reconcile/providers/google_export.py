@@ -43,6 +43,7 @@ _GEMINI_NAME = re.compile(
     r"(?: (?:live|tts|native audio))?)"
 )
 _TEXT_FIELDS = ("service.description", "service.id", "sku.description", "project.id", "cost_type")
+_RATE_FIELD = "currency_conversion_rate"
 
 
 class _LineKey(msgspec.Struct, frozen=True):
@@ -64,9 +65,8 @@ class _LineSum(msgspec.Struct):
     def add(self, amount: Fraction, rate: Fraction, quantity: Fraction | None = None) -> None:
         self.amount += amount
         self.dollars += amount / rate
-        self.quantity = (
-            None if quantity is None or self.quantity is None else self.quantity + quantity
-        )
+        if self.quantity is not None:
+            self.quantity = None if quantity is None else self.quantity + quantity
 
 
 def provider_of_service(service: str | None, service_id: str | None = None) -> str | None:
@@ -80,10 +80,8 @@ def classify_sku(sku: str, cost_type: str | None = None, service: str | None = N
     """A SKU is free text, so the model's name is approximate and has no `-preview` or date."""
     if (category := items.parse_category(cost_type)) != "usage":
         return ItemType(category)
-    words, model = (
-        items.normalize_words(sku),
-        parse_claude_name(items.normalize_words(sku, service)),
-    )
+    words = items.normalize_words(sku)
+    model = parse_claude_name(items.normalize_words(sku, service))
     if match := _GEMINI_NAME.search(words):
         model = match[0].replace(" ", "-")
         before, after = words[: match.start()], words[match.end() :]
@@ -133,7 +131,7 @@ def bill_from_export_rows(
     return builder.bill("costs", span, lines, (f"{note} ({n})." for note, n in notes.items()))
 
 
-def _field(row: JsonRow, name: str) -> Any:
+def _field(row: JsonRow, name: str, required: bool = False) -> Any:
     outer, _, inner = name.partition(".")
     if inner and isinstance(nested := row.get(outer), Mapping):
         value = nested.get(inner)
@@ -141,13 +139,9 @@ def _field(row: JsonRow, name: str) -> Any:
         value = row.get(name, row.get(name.replace(".", "_")))
     if name in _TEXT_FIELDS and not isinstance(value, str | None):
         raise ValueError(f"`{name}` is not text")
-    return None if value == "" else value
-
-
-def _required_field(row: JsonRow, name: str) -> Any:
-    if (value := _field(row, name)) is None:
+    if required and value in (None, ""):
         raise ValueError(f"it has no `{name}`")
-    return value
+    return None if value == "" else value
 
 
 def _exact_number(value: object, name: str) -> Fraction:
@@ -161,7 +155,7 @@ def _exact_number(value: object, name: str) -> Fraction:
 
 
 def _start_ms(row: JsonRow) -> int:
-    value = raw = _required_field(row, "usage_start_time")
+    value = raw = _field(row, "usage_start_time", required=True)
     if isinstance(value, str) and ":" in value:
         value = datetime.fromisoformat(value.strip().removesuffix(" UTC"))
     if isinstance(value, datetime) and not value.tzinfo:
@@ -173,7 +167,7 @@ def _start_ms(row: JsonRow) -> int:
 
 def _exclusion_reason(row: JsonRow, builder: BillBuilder) -> str | None:
     service_id = _field(row, "service.id")
-    service = (_field if service_id else _required_field)(row, "service.description")
+    service = _field(row, "service.description", required=not service_id)
     if provider_of_service(service, service_id) != builder.provider:
         return "of other services"
     project = _field(row, "project.id")
@@ -182,16 +176,7 @@ def _exclusion_reason(row: JsonRow, builder: BillBuilder) -> str | None:
     return "of other projects" if project else "that name no project"
 
 
-def _exchange_rate(row: JsonRow, currency: str) -> Fraction:
-    if currency == "USD":
-        return Fraction(1)
-    name = "currency_conversion_rate"
-    if (rate := _exact_number(_required_field(row, name), name)) <= 0:
-        raise ValueError(f"`{name}` must be above 0 to turn {currency} into dollars")
-    return rate
-
-
-def _credits(row: JsonRow) -> list[tuple[str, Fraction]]:
+def _credits(row: JsonRow) -> Iterator[tuple[str, Fraction]]:
     credits = _field(row, "credits")
     if isinstance(credits, str) and credits.lstrip().startswith("["):
         credits = EXACT_JSON.decode(credits)
@@ -199,33 +184,27 @@ def _credits(row: JsonRow) -> list[tuple[str, Fraction]]:
         credits = [] if credits is None else [{"amount": credits}]
     if not all(isinstance(credit, Mapping) for credit in credits):
         raise ValueError("`credits` is not a list of records")
-    return [
-        (
-            str(credit.get("name") or "Credits"),
-            _exact_number(credit.get("amount"), "credits.amount"),
-        )
-        for credit in credits
-    ]
+    for credit in credits:
+        if amount := _exact_number(credit.get("amount"), "credits.amount"):
+            yield str(credit.get("name") or "Credits"), amount
 
 
 def _add_row(sums: defaultdict[_LineKey, _LineSum], row: JsonRow, day: date) -> None:
     service = _field(row, "service.description")
     item = str(_field(row, "sku.description") or service)
     item_type = classify_sku(item, _field(row, "cost_type"), service)
-    currency, project = str(_required_field(row, "currency")).upper(), _field(row, "project.id")
-    rate, quantity = _exchange_rate(row, currency), _field(row, "usage.amount")
-    month = _other_invoice_month(row, day)
-    has_tokens = quantity is not None and is_token_kind(item_type.kind or "")
-    sums[_LineKey(day, item, item_type, project, currency, month)].add(
-        _exact_number(_required_field(row, "cost"), "cost"),
-        rate,
-        _exact_number(quantity, "usage.amount") if has_tokens else None,
-    )
+    currency, rate = str(_field(row, "currency", required=True)).upper(), Fraction(1)
+    if currency != "USD":
+        rate = _exact_number(_field(row, _RATE_FIELD, required=True), _RATE_FIELD)
+    if rate <= 0:
+        raise ValueError(f"`{_RATE_FIELD}` must be above 0 to turn {currency} into dollars")
+    project, month = _field(row, "project.id"), _other_invoice_month(row, day)
+    key = _LineKey(day, item, item_type, project, currency, month)
+    cost = _exact_number(_field(row, "cost", required=True), "cost")
+    quantity = _field(row, "usage.amount") if is_token_kind(item_type.kind or "") else None
+    sums[key].add(cost, rate, None if quantity is None else _exact_number(quantity, "usage.amount"))
     for name, amount in _credits(row):
-        if amount:
-            sums[_LineKey(day, name, ItemType("credit"), project, currency, month)].add(
-                amount, rate
-            )
+        sums[replace(key, item=name, item_type=ItemType("credit"))].add(amount, rate)
 
 
 def _other_invoice_month(row: JsonRow, day: date) -> str | None:
@@ -289,8 +268,7 @@ def _read_saved_table(table: BillTable, builder: BillBuilder) -> Bill:
     }
     columns["usage_start_time"] = [day_start_ms(first, zone) for first, _ in days]
     columns["cost"] = table.require(rows, [costs[i] for i in kept], cost_column)
-    rate_column = table.column("currency_conversion_rate")
-    columns["currency_conversion_rate"] = table.numbers(rows, rate_column)
+    columns[_RATE_FIELD] = table.numbers(rows, table.column(_RATE_FIELD))
     columns["usage.amount"] = table.numbers(rows, table.column("usage.amount"), whole=True)
     credit_column = table.column("credits", "credits.amount", "total_credits")
     if credit_column is not None:

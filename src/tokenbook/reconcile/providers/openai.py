@@ -16,25 +16,11 @@ from tokenbook.model.usage import is_token_kind
 from tokenbook.providers.bills import Bill, BillLine
 from tokenbook.reconcile.hints import DayRange, SpanMs
 from tokenbook.reconcile.providers import base, items
-from tokenbook.reconcile.providers.base import (
-    BillRequest,
-    FileLayout,
-    JsonRow,
-    ProviderBilling,
-    ReportNotFound,
-    ReportPage,
-    RowT,
-)
+from tokenbook.reconcile.providers.base import BillRequest, FileLayout, JsonRow, RowT
 from tokenbook.reconcile.providers.items import ItemType
-from tokenbook.reconcile.tables.entries import (
-    BillBuilder,
-    BillEntry,
-    cost_rows,
-    count_rows,
-    quote_names,
-)
+from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry, cost_rows, count_rows
 from tokenbook.reconcile.tables.grid import FileRow
-from tokenbook.reconcile.tables.table import BillTable
+from tokenbook.reconcile.tables.table import BillTable, quote_names
 
 if TYPE_CHECKING:
     from tokenbook.reconcile.providers.admin_api import AdminApiClient
@@ -57,7 +43,7 @@ _MODEL_NAME = re.compile(
 _COUNT_TITLE = re.compile(r"(in|out)put_(\w+_)?tokens|num_model_requests")
 
 
-class _CostOrUsageBucket(msgspec.Struct, Generic[RowT]):
+class _Bucket(msgspec.Struct, Generic[RowT]):
     start_time: int
     end_time: int
     results: list[RowT]
@@ -122,14 +108,11 @@ def _disjoint_counts(row: JsonRow) -> dict[str, int]:
     }
     for kind, prefix in _MODALITY_FIELD_PREFIXES.items():
         for modality in ("audio", "image"):
-            counts[f"{kind}_{modality}"] = tokens = base.read_count(
-                row, f"{prefix}_{modality}_tokens", 0
-            )
+            tokens = base.read_count(row, f"{prefix}_{modality}_tokens", 0)
+            counts[f"{kind}_{modality}"] = tokens
             counts[kind] -= tokens
-    if (
-        min(counts.values()) < 0
-        or base.read_count(row, "input_uncached_tokens", uncached) != uncached
-    ):
+    is_negative = min(counts.values()) < 0
+    if is_negative or base.read_count(row, "input_uncached_tokens", uncached) != uncached:
         raise ValueError("the token counts of a row do not add up")
     return counts
 
@@ -139,15 +122,14 @@ def _fetch(request: BillRequest) -> list[Bill]:
     from tokenbook.reconcile.providers.admin_api import AdminApiClient
 
     with closing(AdminApiClient(request, key, {"authorization": f"Bearer {key}"})) as client:
-        by, page_type = ("line_item", "project_id"), ReportPage[_CostOrUsageBucket[_CostResult]]
-        rows = _report_rows(client, request, "costs", _MAX_COST_DAYS, by, page_type)
+        rows = _report_rows(client, "costs", ("line_item", "project_id"), _Bucket[_CostResult])
         costs = [_cost_line(span, row) for span, row in rows]
         counts: list[BillLine] = []
         missing = []
         for report in _USAGE_REPORTS:
             try:
-                counts += list(_usage_lines(client, request, report))
-            except ReportNotFound:
+                counts += list(_usage_lines(client, report))
+            except base.ReportNotFound:
                 # Some organisations and gateways lack some reports. The costs are still complete.
                 missing.append(report)
     note = f"There is no usage report for {', '.join(missing)}, so those are not counted."
@@ -161,27 +143,16 @@ def _fetch(request: BillRequest) -> list[Bill]:
 
 
 def _report_rows(
-    client: "AdminApiClient",
-    request: BillRequest,
-    report: str,
-    max_days: int,
-    group_by: tuple[str, ...],
-    page_type: type[ReportPage[_CostOrUsageBucket[RowT]]],
+    client: "AdminApiClient", report: str, by: tuple[str, ...], bucket_type: type[_Bucket[RowT]]
 ) -> Iterator[tuple[SpanMs, RowT]]:
-    for window in request.windows(max_days):
-        query: dict[str, Any] = {
-            "start_time": window[0] // 1000,
-            "end_time": window[1] // 1000,
-            "bucket_width": "1d",
-            "limit": max_days,
-            "group_by[]": group_by,
-        }
-        for page in client.pages(f"/v1/organization/{report}", query, page_type):
+    max_days = _MAX_COST_DAYS if report == "costs" else _MAX_USAGE_DAYS
+    options: dict[str, Any] = {"bucket_width": "1d", "limit": max_days, "group_by[]": by}
+    for window in client.request.windows(max_days):
+        query = {"start_time": window[0] // 1000, "end_time": window[1] // 1000, **options}
+        for page in client.pages(f"/v1/organization/{report}", query, bucket_type):
             for bucket in page.data:
-                if day_ms := base.bucket_day(
-                    bucket.start_time * 1000, bucket.end_time * 1000, window
-                ):
-                    yield from (((day_ms, day_ms + DAY_MS), row) for row in bucket.results)
+                if day := base.bucket_day(bucket.start_time * 1000, bucket.end_time * 1000, window):
+                    yield from ((day, row) for row in bucket.results)
 
 
 def _cost_line(span: SpanMs, row: _CostResult) -> BillLine:
@@ -199,11 +170,9 @@ def _cost_line(span: SpanMs, row: _CostResult) -> BillLine:
     )
 
 
-def _usage_lines(client: "AdminApiClient", request: BillRequest, report: str) -> Iterator[BillLine]:
+def _usage_lines(client: "AdminApiClient", report: str) -> Iterator[BillLine]:
     by = ("model", "project_id", *_USAGE_REPORTS[report])
-    page_type = ReportPage[_CostOrUsageBucket[dict[str, Any]]]
-    rows = _report_rows(client, request, f"usage/{report}", _MAX_USAGE_DAYS, by, page_type)
-    for span, row in rows:
+    for span, row in _report_rows(client, f"usage/{report}", by, _Bucket[dict[str, Any]]):
         requests = None
         if report == "web_search_calls":  # Its model requests are counted under completions.
             counts = {"web_search": base.read_count(row, "num_requests")}
@@ -309,14 +278,13 @@ def _unix_times_ms(table: BillTable, rows: Sequence[FileRow], column: int) -> li
 
 
 _START = "start_time|start_time_iso"
-BILLING = ProviderBilling(
+_USAGE_TITLES = (_START, "input_tokens", "output_tokens")
+BILLING = base.ProviderBilling(
     fetch=_fetch,
     admin_key_variable="OPENAI_ADMIN_KEY",
     layouts=(
         FileLayout("OpenAI's cost export", (_START, "amount_value"), _read_cost_export),
-        FileLayout(
-            "OpenAI's usage export", (_START, "input_tokens", "output_tokens"), _read_usage_export
-        ),
+        FileLayout("OpenAI's usage export", _USAGE_TITLES, _read_usage_export),
     ),
     export_hint="the cost CSV that the Usage page of OpenAI's console exports",
     prepaid_tiers=("scale",),

@@ -24,10 +24,8 @@ from tokenbook.providers.bills import (
 from tokenbook.reconcile.currencies import USD, minor_places, units_per_usd
 from tokenbook.reconcile.hints import BillHints, DayRange, SpanMs
 from tokenbook.reconcile.tables.grid import FileRow
-from tokenbook.reconcile.tables.table import BLANKS, BillTable, non_total_indexes
+from tokenbook.reconcile.tables.table import BLANKS, BillTable, non_total_indexes, quote_names
 from tokenbook.reconcile.tables.values import enclosing_days
-
-_MAX_LISTED_NAMES = 5
 
 BillContent = Literal["costs", "counts"]
 
@@ -75,9 +73,8 @@ class BillBuilder(msgspec.Struct, frozen=True):
             (any if own else all)(covers_project(n.casefold(), own, taken) for n in names or [""])
             for names in projects
         ]
-        others = quote_names(
-            {(n or [NO_PROJECT])[-1] for n, kept in zip(projects, is_own, strict=True) if not kept}
-        )
+        left_out = (names for names, kept in zip(projects, is_own, strict=True) if not kept)
+        others = quote_names({names[-1] if names else NO_PROJECT for names in left_out})
         if not any(is_own):
             raise InputError(
                 f"No row belongs to this account's projects or workspaces: the file has {others}. "
@@ -132,13 +129,6 @@ def _dollar_line(entry: BillEntry, currency: str, per_usd: Fraction) -> BillLine
     if entry.list_amount is not None:
         line = replace(line, list_nanos=nanos(entry.list_amount))
     return line
-
-
-def quote_names(names: set[str]) -> str:
-    """List the first few names for a message."""
-    more = len(names) - _MAX_LISTED_NAMES
-    quoted = ", ".join(map(repr, sorted(names)[:_MAX_LISTED_NAMES]))
-    return f"{quoted} and {more} more" if more > 0 else quoted
 
 
 def export_rows(table: BillTable) -> list[FileRow]:

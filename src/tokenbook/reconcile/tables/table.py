@@ -13,14 +13,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import find_currencies, parse_currency_code, single_currency
 from tokenbook.reconcile.hints import BillHints, DayRange, DecimalMark
 from tokenbook.reconcile.tables.grid import FileGrid, FileRow, WorkbookNumber
-from tokenbook.reconcile.tables.values import (
-    DATE_ORDERS,
-    DateReadings,
-    ParsedNumber,
-    add_missing_year,
-    parse_date_range,
-    parse_number,
-)
+from tokenbook.reconcile.tables.values import DATE_ORDERS, ParsedNumber, parse_dates, parse_number
 
 T = TypeVar("T")
 BLANKS = frozenset(("", "-", "--", "\u2013", "\u2014"))
@@ -39,6 +32,7 @@ _TOTAL_WORD = re.compile(
 )
 _BEFORE_TAX = re.compile(r"(?i)sub-?total|공급가액")
 _LETTERS = re.compile(r"[a-zA-Z]{2}|[가-힣]")
+_MAX_LISTED_NAMES = 5
 _TOTALS_NOTE = "The file's totals agree with its rows, and are not counted."
 
 
@@ -48,6 +42,13 @@ def column_key(title: str) -> str:
     return re.sub(r"[\W_]", "", _BRACKETED.sub("", title.lower()))
 
 
+def quote_names(names: set[str]) -> str:
+    """List the first few names for a message."""
+    more = len(names) - _MAX_LISTED_NAMES
+    quoted = ", ".join(map(repr, sorted(names)[:_MAX_LISTED_NAMES]))
+    return f"{quoted} and {more} more" if more > 0 else quoted
+
+
 class BillTable:
     """The rows under a header.
 
@@ -55,12 +56,10 @@ class BillTable:
     mark of the others.
     """
 
-    def __init__(
-        self, grid: FileGrid, above: Sequence[FileRow], header: FileRow, hints: BillHints
-    ) -> None:
+    def __init__(self, grid: FileGrid, caption: str, header: FileRow, hints: BillHints) -> None:
         self.grid, self.header, self.hints = grid, header, hints
         # The text above the header. A layout may add footnotes to it.
-        self.caption = "\n".join(" ".join(row.cells) for row in above)
+        self.caption = caption
         self.keys = [column_key(title) for title in header.cells]
         self.width = max(index for index, title in enumerate(header.cells) if title) + 1
         # Set by the layout, or taken from a column that was read earlier.
@@ -88,9 +87,10 @@ class BillTable:
         return rows
 
     def error(self, row: FileRow, problem: object, column: int | None = None) -> InputError:
-        place = f"Row {row.number} of {self.grid.sheet!r}" if self.grid.sheet else ""
+        sheet = self.grid.sheet
+        place = f"Row {row.number} of {sheet!r}" if sheet else f"Line {row.number}"
         title = f", {self.header.at(column)}" if column is not None else ""
-        return InputError(f"{place or f'Line {row.number}'}{title}: {problem}")
+        return InputError(f"{place}{title}: {problem}")
 
     def column(self, *titles: str) -> int | None:
         """Return the index of the first of these titles that the table has."""
@@ -140,10 +140,10 @@ class BillTable:
     ) -> list[Decimal | None]:
         """With `whole`, 1,234 is read as an integer unless the decimal mark is known."""
         parsed = self._parse_cells(rows, column, self._parse_number)
-        marks = (
-            n.only_decimal_mark for n in parsed if n and not isinstance(n.text, WorkbookNumber)
-        )
-        decimal_mark = self.hints.decimal or next(filter(None, marks), self.default_decimal_mark)
+        written = (n for n in parsed if n and not isinstance(n.text, WorkbookNumber))
+        # A number that only one decimal mark fits decides the mark of the whole column.
+        marks = (mark for n in written if len(n.readings) == 1 for mark in n.readings)
+        decimal_mark = self.hints.decimal or next(marks, self.default_decimal_mark)
         if not whole:
             self.default_decimal_mark = decimal_mark
 
@@ -171,12 +171,8 @@ class BillTable:
     def days(
         self, rows: Sequence[FileRow], column: int | None, zone: tzinfo, is_utc_time: bool = False
     ) -> list[DayRange | None]:
-        period = self.hints.since, self.hints.until
         orders = {self.hints.date_order} if self.hints.date_order else set(DATE_ORDERS)
-
-        @cache
-        def readings(text: str) -> DateReadings:
-            return parse_date_range(add_missing_year(text, *period), zone, is_utc_time)
+        readings = cache(lambda text: parse_dates(text, self.hints, zone, is_utc_time))
 
         @cache
         def narrow_orders(text: str) -> None:
@@ -208,9 +204,8 @@ class BillTable:
                 self.header, f"the amounts are in {unit[0]!r}. Write them in whole currency units."
             )
         stated = self.currencies(rows, amount_column)
-        stated.update(
-            filter(None, self._parse_cells(rows, code_column, cache(parse_currency_code)))
-        )
+        code_cells = self._parse_cells(rows, code_column, cache(parse_currency_code))
+        stated.update(filter(None, code_cells))
         if not stated and len(codes := find_currencies(_EXCHANGE_RATE.sub("", self.caption))) == 1:
             stated = codes
         return single_currency(stated, self.hints.currency)
@@ -265,9 +260,7 @@ def non_total_indexes(
     A row's role is "usage", "credit", "tax" or "top-up".
     """
     roles = roles or ["usage"] * len(rows)
-    kinds = [
-        _total_kind(row, date_column, items[i] if items else None) for i, row in enumerate(rows)
-    ]
+    kinds = [_total_kind(row, date_column, items[i] if items else "") for i, row in enumerate(rows)]
     days = [row.at(date_column) for row in rows if _is_dated(row, date_column)]
     if all(kinds) and len(days) == len(set(days)):
         # In a table with nothing but daily or monthly totals, those totals are the data.
@@ -310,7 +303,7 @@ def _is_dated(row: FileRow, date_column: int | None) -> bool:
     return date_column is None or bool(text and not _TOTAL_WORD.search(text))
 
 
-def _total_kind(row: FileRow, date_column: int | None, item: str | None) -> str | None:
+def _total_kind(row: FileRow, date_column: int | None, item: str) -> str | None:
     """Return "total", "possible" for a row that is a total only if it equals a sum, or None."""
     words = [cell for cell in row.cells if _LETTERS.search(cell)]
     has_total_word = bool(_TOTAL_WORD.search("\n".join(words)))

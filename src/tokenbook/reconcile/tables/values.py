@@ -16,7 +16,7 @@ import msgspec
 
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import lookup_currency
-from tokenbook.reconcile.hints import DateOrder, DayRange, DecimalMark
+from tokenbook.reconcile.hints import BillHints, DateOrder, DayRange, DecimalMark
 
 DATE_ORDERS: tuple[DateOrder, ...] = get_args(DateOrder)
 DateReadings = dict[DateOrder, DayRange]
@@ -58,11 +58,6 @@ class ParsedNumber(msgspec.Struct, frozen=True, gc=False):
     text: str
     readings: dict[DecimalMark, Decimal]
     currency: str | None = None
-
-    @property
-    def only_decimal_mark(self) -> DecimalMark | None:
-        """The decimal mark, if only one fits."""
-        return next(iter(self.readings)) if len(self.readings) == 1 else None
 
     def value(self, decimal_mark: DecimalMark | None, currency: str | None = None) -> Decimal:
         # Amounts in won or yen are never written with a decimal comma.
@@ -112,11 +107,15 @@ def parse_number(text: str) -> ParsedNumber:
     return ParsedNumber(text, readings, currency)
 
 
-def parse_date_range(text: str, zone: tzinfo, is_utc_time: bool = False) -> DateReadings:
+def parse_dates(text: str, hints: BillHints, zone: tzinfo, is_utc_time: bool) -> DateReadings:
     """Return the days in `zone` that the text names, for each date order that fits it.
 
     With `is_utc_time` the text must include a time, which is in UTC unless it names another zone.
     """
+    if re.fullmatch(r"\d\d?월 ?\d\d?일", text):  # Korean Excel saves dates without a year.
+        if not (hints.since and hints.until and hints.since.year == hints.until.year):
+            raise InputError(f"{text!r} has no year. Pass --since and --until, both in its year.")
+        text = f"{hints.since.year}년 {text}"
     plain = " ".join(text.lower().removeprefix("'").split())
     ends = [_parse_date(part, zone, is_utc_time) for part in _RANGE.split(plain, maxsplit=1)]
     readings = {
@@ -143,15 +142,6 @@ def days_between(start: DayRange, end: DayRange) -> DayRange:
 
 def enclosing_days(ranges: Collection[DayRange]) -> DayRange:
     return min(first for first, _ in ranges), max(after for _, after in ranges)
-
-
-def add_missing_year(text: str, since: date | None, until: date | None) -> str:
-    """Korean Excel saves dates without a year. Take it from the period, if that is in one year."""
-    if not re.fullmatch(r"\d\d?월 ?\d\d?일", text):
-        return text
-    if not (since and until and since.year == until.year):
-        raise InputError(f"{text!r} has no year. Pass --since and --until, both in its year.")
-    return f"{since.year}년 {text}"
 
 
 def _parse_date(text: str, zone: tzinfo, is_utc_time: bool) -> DateReadings:
