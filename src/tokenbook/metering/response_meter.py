@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from tokenbook.metering.tags import UNTAGGED, Tags
-from tokenbook.model.call import FIRST_RESULT, SUBSCRIPTION, Call
+from tokenbook.model.call import BILLED, FIRST_RESULT, SUBSCRIPTION, Call
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, UsageStatus
 from tokenbook.pricing.book import PriceBook, PricingInput, call_terms, priced_model
@@ -214,7 +214,8 @@ class ResponseMeter:
         )
         cost = book.cost(inputs)
         # Built in steps, because Python is slower at calls with 15 or more keywords.
-        with_response = replace(
+        expires_ms = result.expires_ms
+        record = replace(
             start,
             revision=revision,
             writer=None,
@@ -228,10 +229,11 @@ class ResponseMeter:
             region=region,
             latency_ms=latency_ms,
             first_token_ms=first_token_ms,
+            assumption=assumption,
+            expires_ms=start.price_time_ms if expires_ms == ENDS_NOW else expires_ms,
         )
-        expires_ms = result.expires_ms
-        with_usage = replace(
-            with_response,
+        record = replace(
+            record,
             input_tokens=usage.input_tokens,
             cache_read_tokens=usage.cache_read_tokens,
             cache_write_tokens=usage.cache_write_tokens,
@@ -240,17 +242,14 @@ class ResponseMeter:
             usage_status=result.usage_status,
             usage_note=result.note,
             raw_usage_json=result.raw_usage,
-            assumption=assumption,
             stated_nanos=result.stated_nanos,
-            expires_ms=start.price_time_ms if expires_ms == ENDS_NOW else expires_ms,
-        )
-        return replace(
-            with_usage,
             cost_nanos=cost.cost_nanos,
             cost_status=cost.cost_status,
             cost_note=cost.cost_note,
             charges=cost.charges,
-            billing=cost.billing,
-            list_nanos=cost.list_nanos,
-            list_status=cost.list_status,
+        )
+        if cost.billing == BILLED and cost.list_nanos is None:
+            return record
+        return replace(
+            record, billing=cost.billing, list_nanos=cost.list_nanos, list_status=cost.list_status
         )
