@@ -1,13 +1,6 @@
 """The profile of Acme, a made-up provider. It would be `src/tokenbook/providers/acme.py`."""
 
-from tokenbook.providers.profile import (
-    Auth,
-    CacheRule,
-    Clients,
-    Provider,
-    Quirks,
-    SavingsRules,
-)
+from tokenbook.providers.profile import Auth, CacheRule, Clients, Provider, Quirks, SavingsRules
 
 _CACHE = CacheRule(
     min_tokens=1024,

@@ -13,18 +13,9 @@ import msgspec
 from tokenbook.model.usage import Usage, UsageBound
 from tokenbook.wire.bounds import OutputLimits, UnsentRequest, token_bounds
 from tokenbook.wire.counts import Count, token_usage
-from tokenbook.wire.decoding import ABSENT, LazyObject, decode, raw_or_none
+from tokenbook.wire.decoding import ABSENT, decode, raw_or_none
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import (
-    CERTAIN,
-    NO,
-    ApiSpec,
-    ErrorShape,
-    KeyRoute,
-    MeteredRoute,
-    OwnError,
-    Recognition,
-)
+from tokenbook.wire.spec import ApiSpec, KeyRoute, MeteredRoute, OwnError
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -65,17 +56,11 @@ class AnswersReader(UsageReader):
             input_tokens=meter.fresh + meter.reused,
             input_parts={"cache_read": meter.reused},
             output_tokens=meter.written,
-            output_parts={},
-            reasoning_tokens=None,
         )
 
 
 def _bounds(request: UnsentRequest) -> list[UsageBound]:
     return token_bounds(request, OutputLimits(request.count("max_length")))
-
-
-def _recognize(response: LazyObject) -> int:
-    return CERTAIN if response.text("kind") == "acme.answer" else NO
 
 
 def _error(error: OwnError) -> dict[str, object]:
@@ -85,15 +70,11 @@ def _error(error: OwnError) -> dict[str, object]:
 ANSWERS = ApiSpec(
     name="answers",
     reader=AnswersReader,
-    maker="acme",
     hosts=("acme",),
-    # Requests to this path are metered.
+    # Requests to this path are metered, and a virtual key may make them.
     routes=(MeteredRoute("POST", r"/answers"),),
-    # A virtual key may create answers. It needs a grant to read earlier ones, or to refer to them.
-    key_routes=(
-        KeyRoute("POST", r"/answers"),
-        KeyRoute("GET", r"/answers/[^/]+", "stored", runs_model=False),
-    ),
+    # A virtual key needs a grant to read earlier answers, or to refer to them.
+    key_routes=(KeyRoute("GET", r"/answers/[^/]+", "stored"),),
     references={"followsanswer": "stored"},
     # These two let tokenbook hash the prompt for `savings`, and store a transcript on request.
     prompt=PromptLayout(system=("briefing",), messages=("dialogue",), stored=("follows_answer",)),
@@ -101,7 +82,6 @@ ANSWERS = ApiSpec(
     # A blocking budget holds the cost of these bounds while the call runs.
     bounds=_bounds,
     # This lets `tokenbook import` and `tokenbook.record` take a response without its request.
-    recognition=Recognition(response=_recognize),
-    error_shape=ErrorShape("acme", _error),
-    generates_text=True,
+    match_response=lambda response: response.text("kind") == "acme.answer",
+    build_error=_error,
 )

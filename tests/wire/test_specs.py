@@ -29,9 +29,17 @@ def test_a_spec_names_only_registered_providers(spec):
     )
 
 
-@each_spec
-def test_savings_looks_at_exactly_the_apis_whose_prompts_are_hashed(spec):
-    assert spec.generates_text == (spec.prompt is not None)
+def test_savings_looks_at_exactly_the_apis_whose_prompts_are_hashed():
+    assert {spec.name for spec in APIS if spec.generates_text} == {
+        "chat", "completions", "responses", "messages", "generate_content", "interactions",
+        "converse", "invoke_model", "ollama",
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("field", ["choose_provider", "build_error"])
+def test_the_specs_of_one_maker_do_not_compete(field):
+    chosen = {(spec.maker, getattr(spec, field)) for spec in APIS if getattr(spec, field)}
+    assert len({maker for maker, _ in chosen}) == len(chosen)
 
 
 @each_spec

@@ -13,7 +13,7 @@ from tokenbook.keys.resource_refs import ReferencedResources, references_in_form
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.profile import Grant
 from tokenbook.providers.registry import PATH_SEGMENTS
-from tokenbook.wire.routes import APIS, endpoint_for
+from tokenbook.wire.routes import KEY_ROUTES, endpoint_for
 from tokenbook.wire.spec import ID, WEBSOCKET
 
 # What may come before an API's own path: a version, a project and location, or a deployment.
@@ -22,7 +22,6 @@ _ROOT = (
     rf"(/projects/{ID}/locations/{ID})?(/publishers/{ID})?"
     rf"(/deployments/(?P<deployment>{ID})|/endpoints/openapi)?"
 )
-_ROUTES = [route for spec in APIS for route in spec.key_routes]
 _is_plain = re.compile(r"(/(?!\.+(/|$))[\w.:@~=+,-]+)+", re.ASCII).fullmatch
 _MODEL_ARN = re.compile(r"^/model/arn(:|%3[Aa])[^/]+")
 _ESCAPED_SYMBOLS = re.compile(r"%(3A|40)", re.IGNORECASE)
@@ -49,7 +48,7 @@ def plain_path(raw_path: str) -> str | None:
 @lru_cache(maxsize=1024)
 def endpoint_access(method: str, path: str) -> EndpointAccess | None:
     """Return what a key needs for this request, or None if no key may make it."""
-    for route in _ROUTES:
+    for route in KEY_ROUTES:
         if method in route.methods.split() and (
             match := re.fullmatch(f"{_ROOT}(?:{route.path})", path)
         ):

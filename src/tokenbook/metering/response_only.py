@@ -115,12 +115,10 @@ class ResponseOnlyMeter:
             raise self._missing_option(
                 "pages", "this is billed by the page, and the response does not count them"
             )
-        endpoint = Endpoint(spec, spec.recognition.path, spec.reader, model=self._model)
+        endpoint = Endpoint(spec, spec.assumed_path, spec.reader, model=self._model)
         meter = ResponseMeter(account.provider, endpoint, self._request)
         usage = self._apply_overrides(meter.read_whole(200, context.headers, response.json))
-        if usage.usage_status in ("final", "missing") and (
-            why := incomplete_reason(spec, response)
-        ):
+        if usage.usage_status in ("final", "missing") and (why := incomplete_reason(response)):
             if not usage.response_id:
                 raise InputError(f"{why}, and has no id to join it to the rest")
             status = "partial" if usage.usage_status == "final" else usage.usage_status

@@ -1,4 +1,4 @@
-"""Anthropic's profile, and the rules of Claude's prompt cache, which other hosts share."""
+"""The profiles of Anthropic and Amazon Bedrock, and the rules of Claude's prompt cache."""
 
 import re
 from decimal import Decimal
@@ -16,6 +16,7 @@ from tokenbook.providers.profile import (
     Provider,
     Quirks,
     SavingsRules,
+    Signature,
     TierRule,
 )
 
@@ -81,5 +82,28 @@ ANTHROPIC = Provider(
         ),
         reasoning_advice="Lower the effort, or the thinking budget, by one step and compare the "
         "answers.",
+    ),
+)
+
+BEDROCK = Provider(
+    name="bedrock",
+    hosts=r"bedrock-(runtime(-fips)?\..+\.amazonaws\.com|mantle\..+\.api\.aws)",
+    has_private_endpoints=True,
+    error_shape="bedrock",
+    chat_path="/openai/v1/chat/completions",
+    resells=("openai", "anthropic"),
+    auth=Auth(secret_headers=("x-amz-security-token",), safe_headers=("x-amzn-bedrock-",)),
+    clients=Clients(
+        user_agent="Botocore",
+        is_general_purpose=True,
+        span_names=("aws.bedrock", "aws", "aws_bedrock", "amazon-bedrock"),
+    ),
+    # Only the requested id tells a global model from a regional one, which costs more.
+    quirks=Quirks(prices_by_requested_model=True, request_id_header="x-amzn-requestid"),
+    signature=Signature(id_prefix="msg_bdrk_"),
+    prices=PriceRules(tables=("aws",)),
+    savings=SavingsRules(
+        cache_rule=lambda model: claude_cache_rule(model) if "claude" in model else None,
+        slow_tiers=("batch",),
     ),
 )

@@ -1,10 +1,14 @@
 """The profiles of the smaller providers that serve OpenAI's formats."""
 
+import re
+from pathlib import Path
+
 from tokenbook.providers.profile import (
     ALL_TOKENS,
     HALF,
     Auth,
     Clients,
+    ModelFamily,
     PriceRules,
     Provider,
     Quirks,
@@ -25,6 +29,34 @@ SHARED_SIGNATURES = (
         fields=("content_filters",),
         usage_fields=("num_sources_used", "prompt_cache_miss_tokens"),
         rank=4,
+    ),
+)
+
+
+def _upstage_name(model: str) -> str:
+    """Upstage writes both solar-pro4 and solar-pro-4, and sells its embedding models in pairs."""
+    model = re.sub(r"^solar-(pro|mini)-(\d)\b", r"solar-\1\2", model)
+    return re.sub(r"-(query|passage)\b", "", model)
+
+
+UPSTAGE = Provider(
+    name="upstage",
+    featured_as="Upstage",
+    base_url="https://api.upstage.ai",
+    hosts=r"(kr\.)?api\.upstage\.ai",
+    path_segments=("solar",),
+    models="solar-",
+    billing_zone="Asia/Seoul",
+    auth=Auth(key_prefixes=("up_",)),
+    clients=Clients(base_url_variables={"UPSTAGE_API_BASE": None}),
+    quirks=Quirks(has_exact_reasoning_count=True),
+    signature=Signature(models=r"solar-[\w.-]+|embedding-(query|passage)"),
+    # genai-prices does not list Upstage.
+    prices=PriceRules(
+        bundled_file=Path(__file__).with_name("upstage.toml"), bundled_name=_upstage_name
+    ),
+    savings=SavingsRules(
+        families=(ModelFamily(r"solar-(?P<size>[a-z]+)-?(?P<version>\d)", ("pro", "mini")),)
     ),
 )
 

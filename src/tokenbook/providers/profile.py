@@ -249,7 +249,7 @@ class Provider(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     path_segments: tuple[str, ...] = ()
     # Matches paths that it does not bill for, besides those that the format specs list.
     free_paths: str | None = None
-    # The name of the error shape that its SDKs can read. Format specs define the shapes.
+    # The provider whose errors its SDKs can read. One of that provider's specs has `build_error`.
     error_shape: str = "openai"
     # Where it takes an OpenAI chat request. None if that needs more than a model's name.
     chat_path: str | None = "/v1/chat/completions"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from tokenbook.providers import anthropic, bedrock, compatible, google, openai, upstage
+from tokenbook.providers import anthropic, compatible, google, openai
 from tokenbook.providers.profile import Provider as Provider
 
 # To add a provider, add its profile here. Listings show the providers in this order.
@@ -13,9 +13,9 @@ _PROFILES = (
     anthropic.ANTHROPIC,
     google.GEMINI,
     google.VERTEX,
-    upstage.UPSTAGE,
+    compatible.UPSTAGE,
     openai.AZURE,
-    bedrock.BEDROCK,
+    anthropic.BEDROCK,
     *compatible.PROFILES,
 )
 PROVIDERS = {provider.name: provider for provider in _PROFILES}

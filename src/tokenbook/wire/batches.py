@@ -18,15 +18,7 @@ from tokenbook.wire.formats.gemini_generate import GENERATE_CONTENT, GOOGLE_HOST
 from tokenbook.wire.formats.openai_media import IMAGES
 from tokenbook.wire.framing import JsonLines
 from tokenbook.wire.recognition import recognize_response
-from tokenbook.wire.spec import (
-    ANY_METHOD,
-    ID,
-    KEY_MODEL_PATH,
-    MODEL_PATH,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-)
+from tokenbook.wire.spec import ANY_METHOD, ID, MODEL_PATH, ApiSpec, KeyRoute, MeteredRoute
 from tokenbook.wire.usage_reader import NestedResult, ResponseContext, UsageReader, UsageResult
 
 AWAITING_RESULTS = "the batch's results have not been downloaded through tokenbook or imported"
@@ -151,9 +143,8 @@ class _BatchReader(UsageReader):
         if not (body := _unwrap(wrapper, self._is_google)):
             return  # It failed, and is not billed.
         self._has_billed_results = True
-        spec = recognize_response(LazyObject(body)) or (
-            GENERATE_CONTENT if self._is_google else IMAGES
-        )
+        assumed_spec = GENERATE_CONTENT if self._is_google else IMAGES
+        spec = recognize_response(LazyObject(body)) or assumed_spec
         assert spec.reader is not None
         reader, damage = spec.reader(self.context), None
         try:
@@ -164,13 +155,14 @@ class _BatchReader(UsageReader):
         label = wrapper.custom_id or wrapper.key or wrapper.batch_request_id or self._results_seen
         source = _resource_id(self.context.path)
         own_id = short_name(wrapper.id) or short_name(source and f"{source}/{label}")
-        # The body can name the standard tier, though it is billed as a batch.
-        defaults: dict[str, Any] = {
-            "response_id": result.response_id or own_id,
-            "model": result.model or short_name(job.model),
-            "created": result.created or job.create_time,
-        }
-        self._add(spec.name, replace(result, tier="batch", **defaults))
+        result = replace(
+            result,
+            tier="batch",  # The body can name the standard tier, though it is billed as a batch.
+            response_id=result.response_id or own_id,
+            model=result.model or short_name(job.model),
+            created=result.created or job.create_time,
+        )
+        self._add(spec.name, result)
 
 
 class ResultLinesReader(_BatchReader):
@@ -280,9 +272,8 @@ def batch_contents(line: LazyObject) -> BatchContents | None:
         is_google = _google_name(line).startswith("batches/")
         job, results, _ = _read_job(line.json, is_google)
         first = next(filter(None, (_unwrap(each, is_google) for each in results)), None)
-        return BatchContents(
-            JobStatusReader, first, f"/batches/{_resource_id(job.id or job.name) or ''}"
-        )
+        path = f"/batches/{_resource_id(job.id or job.name) or ''}"
+        return BatchContents(JobStatusReader, first, path)
     if is_batch_result(line):
         response = _unwrap(decode(_WRAPPER, line.json), is_google=True)
         if response is None and _has_succeeded(line):
@@ -334,18 +325,14 @@ BATCH = ApiSpec(
     name="batch",
     reader=SubmissionReader,
     routes=(
-        MeteredRoute("POST", r"/(batches|batch/jobs)"),
-        MeteredRoute("POST", MODEL_PATH + _GEMINI_ACTIONS),
+        MeteredRoute("POST", _JOBS, grant="batches"),
+        MeteredRoute("POST", MODEL_PATH + _GEMINI_ACTIONS, grant="batches"),
         MeteredRoute("GET", rf"/messages/batches/{ID}/results", False, ResultLinesReader),
         MeteredRoute("GET", rf"/files/{ID}(/content|:download)", False, ResultLinesReader),
         MeteredRoute("GET", rf"/(batches|batch/jobs)/{ID}(/results)?", False, JobStatusReader),
     ),
     free_paths=r"/batches/[^/]+/requests$",
-    key_routes=(
-        KeyRoute("POST", _JOBS, "batches"),
-        KeyRoute("POST", KEY_MODEL_PATH + _GEMINI_ACTIONS, "batches"),
-        KeyRoute(ANY_METHOD, rf"{_JOBS}(/.+)?", "batches", runs_model=False),
-    ),
+    key_routes=(KeyRoute(ANY_METHOD, rf"{_JOBS}(/.+)?", "batches"),),
     references=dict.fromkeys(("inputfileid", "inputfiles"), "files"),
     bounds=_bounds,
     tier="batch",

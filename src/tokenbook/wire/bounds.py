@@ -13,6 +13,7 @@ import msgspec
 from tokenbook.config.sections import HoldSettings
 from tokenbook.model.usage import UsageBound
 from tokenbook.providers.profile import Provider
+from tokenbook.wire.counts import MAX_COUNT
 from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject
 from tokenbook.wire.request import PromptLayout, RequestFields
 
@@ -21,7 +22,6 @@ AUDIO_SECONDS = 600
 IMAGE_TOKENS = 5000
 _SEARCHES = 5
 _MIN_CACHED_TOKENS = 1024
-_MAX_COUNT = 10**9
 _FORM_COUNT = re.compile(rb'name="(n|seconds)"\r\n\r\n(\d+)')
 
 _SAMPLE_BYTES = 2048
@@ -108,7 +108,7 @@ def largest_count(*values: Any) -> int | None:
         if value is not None:
             with suppress(TypeError, ValueError, OverflowError):
                 largest = max(largest, int(float(value)))
-    return min(largest, _MAX_COUNT) or None
+    return min(largest, MAX_COUNT) or None
 
 
 def chat_limits(request: UnsentRequest, *other_names: str) -> OutputLimits:
@@ -156,7 +156,7 @@ def token_bounds(
         outputs += ("output_audio",)
     if "image" in limits.media.lower():
         outputs += ("output_image",)
-    tokens = (limits.max_tokens or request.guesses.output_tokens) * min(limits.answers, _MAX_COUNT)
+    tokens = (limits.max_tokens or request.guesses.output_tokens) * min(limits.answers, MAX_COUNT)
     bounds.append(UsageBound(outputs, tokens, context, not limits.max_tokens, not is_spoken))
     if "search" in features:
         kinds = ("web_search", "web_search_preview", "grounded_prompt")

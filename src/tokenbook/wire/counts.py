@@ -13,6 +13,7 @@ MAX_COUNT = 10**9
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_COUNT)]
 Parts = Mapping[str, int | None]
+_NO_PARTS: Parts = {}
 
 
 class InvalidCounts(Exception):
@@ -47,15 +48,21 @@ def token_usage(
     input_tokens: int | None,
     input_parts: Parts,
     output_tokens: int | None,
-    output_parts: Parts,
-    reasoning_tokens: int | None,
+    output_parts: Parts = _NO_PARTS,
+    reasoning_tokens: int | None = None,
     *,
+    total: int | None = None,
     fees: Parts | None = None,
     model: str | None = None,
     lower_bound_reason: str | None = None,
     assumption: str | None = None,
 ) -> Usage:
-    """Build usage from totals that include their parts. The parts must not overlap each other."""
+    """Build usage from totals that include their parts. The parts must not overlap each other.
+
+    `total` is the response's own sum of input and output, which the counts are checked against.
+    """
+    if total:
+        lower_bound_reason = _check_total(total, input_tokens, output_tokens)
     if input_tokens is None and output_tokens is None:
         raise NoCounts
     items = []
@@ -91,6 +98,10 @@ def token_usage(
     return Usage(tuple(items), *counts, lower_bound_reason, assumption)
 
 
+def usage_items(by_kind: Parts) -> tuple[UsageItem, ...]:
+    return tuple(UsageItem(kind, count) for kind, count in by_kind.items() if count)
+
+
 def whole_seconds(seconds: float) -> int:
     """A second that has begun is billed in full."""
     return math.ceil(seconds)
@@ -111,15 +122,10 @@ def combine(first: Usage, second: Usage) -> Usage:
     )
 
 
-def check_total(
-    total: int | None, input_tokens: int | None, output_tokens: int | None = 0
-) -> str | None:
+def _check_total(total: int, input_tokens: int | None, output_tokens: int | None) -> str | None:
     """Compare the counts with the response's own total. Return a note if they fall short of it."""
-    if not total:
-        return None
     counted = (input_tokens or 0) + (output_tokens or 0)
     if total < counted:
         raise InvalidCounts(f"the counts add up to {counted}, more than the stated total {total}")
-    return (
-        f"{total - counted} tokens of the stated total are unexplained" if total > counted else None
-    )
+    rest = total - counted
+    return f"{rest} tokens of the stated total are unexplained" if rest else None

@@ -93,6 +93,9 @@ class LazyObject:
                 return True
         return False
 
+    def has_all(self, *names: str) -> bool:
+        return names[0] in self._fields and all(map(self.has, names))  # Most fail at the first.
+
     def lists(self, name: str) -> bool:
         """Return whether the field is present, even if it is null."""
         return name in self._fields

@@ -2,8 +2,8 @@
 
 import base64
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Protocol
 
 import msgspec
 
@@ -14,20 +14,31 @@ MAX_EVENT_BYTES = 64 * 2**20
 MAX_PIECES = 1_000_000
 
 
-class Framing(Protocol):
-    """One way of dividing a stream into events."""
+class Framing(ABC):
+    """Divides a stream into events. By default, a block is JSON texts with separators between."""
 
+    # JSON text cannot hold this byte.
+    _SEPARATOR = b"\x00"
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    @abstractmethod
     def feed(self, chunk: bytes) -> bytes:
         """Return the whole events that this chunk completes, as one block."""
 
     def rest(self) -> bytes:
         """Return and forget the bytes of the event that is not yet complete."""
+        rest, self._pending = bytes(self._pending), bytearray()
+        return rest
 
     def events(self, block: bytes) -> Iterator[bytes]:
         """Yield the events of a block, each with its framing."""
+        return iter(block.split(self._SEPARATOR))
 
     def payload(self, event: bytes) -> bytes:
         """Return the JSON text of an event."""
+        return event
 
 
 def _add_pending(pending: bytearray, data: bytes) -> None:
@@ -46,14 +57,11 @@ def _check_lines(text: bytes | bytearray) -> None:
         _check_pieces(max(text.count(b"\n"), text.count(b"\r")))
 
 
-class ServerSentEvents:
+class ServerSentEvents(Framing):
     """Events that end with a blank line and carry their JSON in `data:` lines."""
 
     _ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
     _ENDING = re.compile(b"|".join(_ENDINGS))
-
-    def __init__(self) -> None:
-        self._pending = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         pending = self._pending
@@ -72,10 +80,6 @@ class ServerSentEvents:
         self._pending = bytearray(chunk[cut:])
         return bytes(pending) + chunk[:cut]
 
-    def rest(self) -> bytes:
-        rest, self._pending = bytes(self._pending), bytearray()
-        return rest
-
     def events(self, block: bytes) -> Iterator[bytes]:
         start = 0
         for ending in self._ENDING.finditer(block):
@@ -89,43 +93,24 @@ class ServerSentEvents:
         return b"\n".join(lines).strip()
 
 
-class _Payloads:
-    """The base of framings whose blocks are bare JSON payloads with a separator between them."""
-
-    # JSON text cannot hold this byte.
-    _SEPARATOR = b"\x00"
-
-    def rest(self) -> bytes:
-        return b""
-
-    def events(self, block: bytes) -> Iterator[bytes]:
-        return iter(block.split(self._SEPARATOR))
-
-    def payload(self, event: bytes) -> bytes:
-        return event
-
-
-class WholeMessages(_Payloads):
+class WholeMessages(Framing):
     """For a WebSocket, which has framed its messages already."""
 
     def feed(self, chunk: bytes) -> bytes:
         return chunk
 
 
-class NoEvents(_Payloads):
+class NoEvents(Framing):
     """For a body with nothing to read in it, such as audio."""
 
     def feed(self, chunk: bytes) -> bytes:
         return b""
 
 
-class JsonLines(_Payloads):
+class JsonLines(Framing):
     """One JSON object on each line."""
 
     _SEPARATOR = b"\n"
-
-    def __init__(self) -> None:
-        self._pending = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
         _check_lines(chunk)
@@ -134,12 +119,8 @@ class JsonLines(_Payloads):
         _add_pending(self._pending, rest)
         return block
 
-    def rest(self) -> bytes:
-        rest, self._pending = bytes(self._pending), bytearray()
-        return rest
 
-
-class JsonObjects(_Payloads):
+class JsonObjects(Framing):
     """Objects one after another, as in the array that Gemini streams without `alt=sse`."""
 
     _STRING_BODY = rb'[^"\\]*(?:\\.[^"\\]*)*'
@@ -148,11 +129,11 @@ class JsonObjects(_Payloads):
     # The patterns keep state for each repetition, so they are run on a bounded window.
     _WINDOW = 65_536
 
-    def __init__(self) -> None:
-        self._pending = bytearray()
-        self._scanned = 0
-        self._depth = 0
-        self._in_string = False
+    _scanned = _depth = 0
+    _in_string = False
+
+    def rest(self) -> bytes:
+        return b""  # An unfinished object cannot be decoded.
 
     def feed(self, chunk: bytes) -> bytes:
         pending = self._pending
@@ -185,7 +166,7 @@ class JsonObjects(_Payloads):
         return self._SEPARATOR.join(objects)
 
 
-class AwsEventStream(_Payloads):
+class AwsEventStream(Framing):
     """Bedrock's binary frames. Each event becomes `{"<its type>": <its JSON>}`."""
 
     _STEP_BYTES = 65_536
@@ -193,6 +174,7 @@ class AwsEventStream(_Payloads):
     def __init__(self) -> None:
         from botocore.eventstream import EventStreamBuffer  # Slow to import.
 
+        super().__init__()
         self._buffer: EventStreamBuffer | None = EventStreamBuffer()
 
     def feed(self, chunk: bytes) -> bytes:

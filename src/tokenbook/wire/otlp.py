@@ -1,6 +1,6 @@
 """Decodes OTLP/HTTP trace exports and encodes the responses to them, in protobuf and in JSON."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -72,9 +72,6 @@ def _protobuf_response(number: int, message: str) -> Any:
 
 
 def _from_protobuf(body: bytes, is_wanted: AttributeFilter) -> Iterator[Span]:
-    def attributes(pairs: Iterable[Any]) -> Attributes:
-        return {pair.key: _protobuf_value(pair.value) for pair in pairs if is_wanted(pair.key)}
-
     # Parsed, a small message takes up to 100 times its size. Each begins with a small length byte.
     if len(body) - len(body.translate(None, _SMALL_LENGTHS)) > _MAX_SMALL_FIELDS:
         raise InputError(_TOO_MANY)
@@ -83,19 +80,34 @@ def _from_protobuf(body: bytes, is_wanted: AttributeFilter) -> Iterator[Span]:
         request = parse(body)
     except Exception:  # Which error it is depends on protobuf's build.
         raise InputError("the body is not an OTLP trace export in protobuf") from None
-    for source in request.resource_spans:
-        resource = attributes(source.resource.attributes)
-        for library in source.scope_spans:
-            for span in library.spans:
+    return _spans_in(request, is_wanted, _protobuf_value, bytes.hex)
+
+
+def _spans_in(
+    export: Any,
+    is_wanted: AttributeFilter,
+    read_value: Callable[[Any], object],
+    read_id: Callable[[Any], str],
+) -> Iterator[Span]:
+    """Both encodings name their fields alike. In JSON, any field may be None."""
+
+    def attributes(owner: Any) -> Attributes:
+        pairs = (owner or _EMPTY).attributes or ()
+        return {pair.key: read_value(pair.value) for pair in pairs if is_wanted(pair.key)}
+
+    for source in export.resource_spans or ():
+        resource = attributes(source.resource)
+        for library in source.scope_spans or ():
+            for span in library.spans or ():
                 yield Span(
-                    span.trace_id.hex(),
-                    span.span_id.hex(),
-                    span.parent_span_id.hex(),
-                    span.start_time_unix_nano,
-                    span.end_time_unix_nano,
-                    span.status.code in _STATUS_ERROR,
-                    library.scope.name,
-                    attributes(span.attributes),
+                    read_id(span.trace_id),
+                    read_id(span.span_id),
+                    read_id(span.parent_span_id),
+                    span.start_time_unix_nano or 0,
+                    span.end_time_unix_nano or 0,
+                    (span.status or _EMPTY).code in _STATUS_ERROR,
+                    (library.scope or _EMPTY).name or "",
+                    attributes(span),
                     resource,
                 )
 
@@ -173,28 +185,13 @@ _EMPTY = _Attributed()
 
 
 def _from_json(body: bytes, is_wanted: AttributeFilter) -> Iterator[Span]:
-    def attributes(owner: _Attributed | None) -> Attributes:
-        pairs = (pair for pair in (owner or _EMPTY).attributes or () if is_wanted(pair.key))
-        return {pair.key: (_VALUE.decode(pair.value) or _Value()).plain() for pair in pairs}
+    def read_value(raw: msgspec.Raw) -> object:
+        return (_VALUE.decode(raw) or _Value()).plain()
 
     try:
         export = decode(_EXPORT, body)
         if export.misspelt is not ABSENT:  # Otherwise every span would be silently ignored.
             raise InputError("OTLP's JSON spells its fields in camelCase, as in resourceSpans")
-        for source in export.resource_spans or ():
-            resource = attributes(source.resource)
-            for library in source.scope_spans or ():
-                for span in library.spans or ():
-                    yield Span(
-                        (span.trace_id or "").lower(),
-                        (span.span_id or "").lower(),
-                        (span.parent_span_id or "").lower(),
-                        span.start_time_unix_nano or 0,
-                        span.end_time_unix_nano or 0,
-                        (span.status or _EMPTY).code in _STATUS_ERROR,
-                        (library.scope or _EMPTY).name or "",
-                        attributes(span),
-                        resource,
-                    )
+        yield from _spans_in(export, is_wanted, read_value, lambda text: (text or "").lower())
     except BAD_JSON as error:
         raise InputError(f"the body is not an OTLP trace export in JSON: {error}") from None

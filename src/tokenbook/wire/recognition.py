@@ -11,17 +11,16 @@ from tokenbook.providers.compatible import SHARED_SIGNATURES
 from tokenbook.providers.registry import DEFAULT_PROVIDER, PROVIDERS
 from tokenbook.wire.decoding import LazyObject
 from tokenbook.wire.formats.registry import FORMATS
-from tokenbook.wire.spec import CERTAIN, NO, POSSIBLE, ApiSpec
+from tokenbook.wire.spec import POSSIBLE, ApiSpec
 
-_UNWRAPPERS = [spec.recognition.unwrap for spec in FORMATS if spec.recognition.unwrap]
-_RESPONSE_TESTS = [(s, s.recognition.response) for s in FORMATS if s.recognition.response]
-_USAGE_TESTS = [(spec, spec.recognition.usage) for spec in FORMATS if spec.recognition.usage]
+_UNWRAPPERS = [spec.unwrap for spec in FORMATS if spec.unwrap]
+_RESPONSE_TESTS = [(spec, spec.match_response) for spec in FORMATS if spec.match_response]
+_USAGE_TESTS = [(spec, spec.match_usage) for spec in FORMATS if spec.match_usage]
+_INCOMPLETE_TESTS = [spec.incomplete_reason for spec in FORMATS if spec.incomplete_reason]
+_PROVIDER_CHOOSERS = {spec.maker: spec.choose_provider for spec in FORMATS if spec.choose_provider}
 _ID_PREFIXES = {p.signature.id_prefix: p.name for p in PROVIDERS.values() if p.signature.id_prefix}
 _SIGNATURES = sorted(
-    [
-        *((p.name, p.signature) for p in PROVIDERS.values()),
-        *((None, signature) for signature in SHARED_SIGNATURES),
-    ],
+    [*((p.name, p.signature) for p in PROVIDERS.values()), *((None, s) for s in SHARED_SIGNATURES)],
     key=lambda pair: pair[1].rank,
 )
 _FIELD_SIGNATURES = [(name, s) for name, s in _SIGNATURES if s.fields or s.usage_fields]
@@ -37,10 +36,10 @@ def unwrap_response(response: LazyObject) -> LazyObject:
 
 
 def recognize_response(response: LazyObject) -> ApiSpec | None:
-    best, best_confidence = None, NO
+    best, best_confidence = None, 0.0
     for spec, test in _RESPONSE_TESTS:
         confidence = test(response)
-        if confidence == CERTAIN:
+        if confidence is True:
             return spec
         if confidence > best_confidence:
             best, best_confidence = spec, confidence
@@ -54,16 +53,15 @@ def wrap_bare_usage(
 
     `likely_makers` decides between APIs that name their counts alike.
     """
-
     # The default provider's API comes first, so it wins a tie only if no other is likely.
     hinted = set(likely_makers) - {DEFAULT_PROVIDER.name}
 
-    def rank(candidate: tuple[ApiSpec, int]) -> tuple[int, bool]:
+    def rank(candidate: tuple[ApiSpec, float]) -> tuple[float, bool]:
         spec, confidence = candidate
         return confidence, confidence == POSSIBLE and spec.maker in hinted
 
     spec, confidence = max(((spec, test(usage)) for spec, test in _USAGE_TESTS), key=rank)
-    return (spec, LazyObject(spec.recognition.usage_wrapper % usage.json)) if confidence else None
+    return (spec, LazyObject(spec.usage_wrapper % usage.json)) if confidence else None
 
 
 def spec_at(spec: ApiSpec, provider: str) -> ApiSpec:
@@ -82,7 +80,7 @@ def identify_provider(
         for name, signature in _FIELD_SIGNATURES:
             if response.has(*signature.fields) or usage.has(*signature.usage_fields):
                 return name
-    if choose := spec.recognition.provider:
+    if len(spec.hosts) != 1 and (choose := _PROVIDER_CHOOSERS.get(spec.maker)):
         return choose(response, model, has_own_price)
     return spec.hosts[0] if spec.hosts else None
 
@@ -95,10 +93,9 @@ def provider_of_response_id(response_id: str) -> str | None:
     return None
 
 
-def incomplete_reason(spec: ApiSpec, response: LazyObject) -> str | None:
+def incomplete_reason(response: LazyObject) -> str | None:
     """Return why a response's counts are not all that was billed, if its reader cannot see it."""
-    explain = spec.recognition.incomplete_reason
-    return explain(response) if explain else None
+    return next(filter(None, (test(response) for test in _INCOMPLETE_TESTS)), None)
 
 
 def find_framework_count(usage: LazyObject) -> str | None:

@@ -113,11 +113,11 @@ def _inner_field(parent: Raw, name: str) -> bytes:
 class PromptLayout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     """The top-level fields of a request that hold each part of its prompt."""
 
-    tools: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ("tools",)
     # An object that may hold the tools instead. Its other fields are not part of the prompt.
     tools_inside: str | None = None
-    system: tuple[str, ...] = ()
-    messages: tuple[str, ...]
+    system: tuple[str, ...] = ("system",)
+    messages: tuple[str, ...] = ("messages",)
     # The fields that refer to a part of the prompt that the provider has stored.
     stored: tuple[str, ...] = ()
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from urllib.parse import unquote
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.model.usage import UsageBound
 from tokenbook.providers.registry import provider_named
@@ -14,7 +15,7 @@ from tokenbook.wire.bounds import UnsentRequest, chat_bounds
 from tokenbook.wire.decoding import short_name
 from tokenbook.wire.formats.registry import FORMATS
 from tokenbook.wire.sockets import SocketProtocol, UnknownSocket
-from tokenbook.wire.spec import ANY_METHOD, MODEL_PATH, ApiSpec, KeyRoute
+from tokenbook.wire.spec import ANY_METHOD, ID, MODEL_PATH, ApiSpec, KeyRoute
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -30,14 +31,9 @@ UNKNOWN = ApiSpec(
     free_paths=r"[:/](count_?-?[tT]okens|computeTokens|input_tokens|tokenize(-text)?)(:rawPredict)?$"
     r"|[:/]cancel$|/files$",
     key_routes=(
-        KeyRoute("GET", r"/models(/[^/]+)?", "lookups", runs_model=False),
-        KeyRoute("POST", r"/moderations", "lookups", runs_model=False),
-        KeyRoute(
-            ANY_METHOD,
-            r"/(files|uploads|vector_stores|fileSearchStores)([/:].+)?",
-            "files",
-            runs_model=False,
-        ),
+        KeyRoute("GET", r"/models(/[^/]+)?", "lookups"),
+        KeyRoute("POST", r"/moderations", "lookups"),
+        KeyRoute(ANY_METHOD, r"/(files|uploads|vector_stores|fileSearchStores)([/:].+)?", "files"),
     ),
     references=dict.fromkeys(("fileid", "fileids"), "files"),
     bounds=_unknown_bounds,
@@ -47,6 +43,17 @@ _APIS_BY_NAME = {spec.name: spec for spec in reversed(APIS)}
 _METERED_ROUTES = sorted(
     ((spec, route) for spec in APIS for route in spec.routes), key=lambda pair: not pair[1].creates
 )
+# A virtual key's list of models is matched against the collection as well as the name.
+_KEY_MODEL_PATH = rf"/(?P<model>(models|tunedModels|endpoints)/{ID})"
+_CREATING_KEY_ROUTES = [
+    KeyRoute(route.methods, route.key_path or route.path, route.grant, runs_model=True)
+    for _, route in _METERED_ROUTES
+    if route.creates
+]
+KEY_ROUTES = [
+    replace(route, path=route.path.replace(MODEL_PATH, _KEY_MODEL_PATH))
+    for route in (*_CREATING_KEY_ROUTES, *(route for spec in APIS for route in spec.key_routes))
+]
 _LOCATION = re.compile(r"/locations/([\w-]+)/")
 _DEPLOYMENT = re.compile(r"/deployments/(?P<model>[^/]+)/")
 _STREAMING_PATH = re.compile(r":stream|-stream$")

@@ -1,6 +1,6 @@
 """The interface for finding the calls in a WebSocket. Each format implements its own protocol."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -21,15 +21,11 @@ class SocketCall(Protocol):
         """End the call as rejected by the provider."""
 
 
-class BeginCall(Protocol):
-    """Starts the record of a call, given the name of its API."""
-
-    def __call__(
-        self, api: str, reader: type[UsageReader] | None, request: RequestFields
-    ) -> SocketCall: ...
+# Starts the record of a call, given the name of its API, its reader and its request.
+BeginCall = Callable[[str, type[UsageReader] | None, RequestFields], SocketCall]
 
 
-class SocketProtocol(ABC):
+class SocketProtocol:
     """Follows the messages of one WebSocket, and begins and ends a call for each response.
 
     Messages that cannot be understood are skipped. A call that is left open has missing usage.
@@ -39,7 +35,7 @@ class SocketProtocol(ABC):
         self._begin = begin
         self._model = model
 
-    def opened(self) -> None:  # noqa: B027
+    def opened(self) -> None:
         """Called when the provider has accepted the connection."""
 
     def from_caller(self, message: bytes) -> None:
@@ -50,11 +46,11 @@ class SocketProtocol(ABC):
         with suppress(*BAD_JSON):
             self._received(message)
 
-    def _sent(self, message: bytes) -> None:  # noqa: B027
+    def _sent(self, message: bytes) -> None:
         """Begin the call that this message asks for, before the message is sent."""
 
-    @abstractmethod
-    def _received(self, message: bytes) -> None: ...
+    def _received(self, message: bytes) -> None:
+        """Pass a message from the provider to the call that it belongs to."""
 
 
 class UnknownSocket(SocketProtocol):
@@ -62,6 +58,3 @@ class UnknownSocket(SocketProtocol):
 
     def opened(self) -> None:
         self._begin("unknown", None, RequestFields(self._model))
-
-    def _received(self, message: bytes) -> None:
-        pass

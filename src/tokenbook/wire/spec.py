@@ -18,14 +18,13 @@ from tokenbook.wire.usage_reader import UsageReader
 # Parts of path patterns. A group named `model` captures the model.
 ID = r"[^/:]+"
 MODEL_PATH = r"/(?:models|tunedModels|endpoints)/(?P<model>[^/]+)"
-# A virtual key's list of models is matched against the collection as well as the name.
-KEY_MODEL_PATH = rf"/(?P<model>(models|tunedModels|endpoints)/{ID})"
 ANY_METHOD = "GET HEAD POST PUT PATCH DELETE"
 # Takes the place of the HTTP method for a WebSocket.
 WEBSOCKET = "WEBSOCKET"
 
-# How sure a spec is that a JSON object is in its format. The highest answer wins.
-NO, POSSIBLE, LIKELY, CERTAIN = range(4)
+# A spec's test of a JSON object returns True or False, or one of these if an object from another
+# API could look the same. The highest answer wins.
+LIKELY, POSSIBLE = 0.6, 0.3
 # An `incomplete_reason` that several formats share.
 STREAM_PIECE = "with no finish reason, this is a piece of a stream"
 
@@ -39,7 +38,10 @@ def stored_if_named_by_id(value: Any, parent: dict[str, Any]) -> Grant | None:
 
 
 class MeteredRoute(msgspec.Struct, frozen=True):
-    """Requests that are recorded as calls. `path` must match the end of the request's path."""
+    """Requests that are recorded as calls. `path` must match the end of the request's path.
+
+    A route that creates a call is also a `KeyRoute`, which runs a model.
+    """
 
     # Separated by spaces.
     methods: str
@@ -48,6 +50,9 @@ class MeteredRoute(msgspec.Struct, frozen=True):
     creates: bool = True
     # Set if these responses need another reader than the spec's.
     reader: type[UsageReader] | None = None
+    # What a virtual key needs in order to create the call, and its pattern if that is not `path`.
+    grant: Grant | None = None
+    key_path: str | None = None
 
 
 class SocketRoute(msgspec.Struct, frozen=True):
@@ -70,28 +75,7 @@ class KeyRoute(msgspec.Struct, frozen=True):
     path: str
     grant: Grant | None = None
     # Whether the request must name a model that the key allows.
-    runs_model: bool = True
-
-
-class Recognition(msgspec.Struct, frozen=True, kw_only=True):
-    """How to recognize and read a response that comes without its URL, as in a log."""
-
-    # Each returns NO, POSSIBLE, LIKELY or CERTAIN: for a whole response, or a usage object alone.
-    response: Callable[[LazyObject], int] | None = None
-    usage: Callable[[LazyObject], int] | None = None
-    # The smallest response that the reader accepts, with %b where the usage object goes.
-    usage_wrapper: bytes = b'{"usage":%b}'
-    # Converts a stream's last event or an SDK's dump to a response, and returns anything else as
-    # it is.
-    unwrap: Callable[[LazyObject], LazyObject] | None = None
-    # Returns why the counts are not all that was billed, where the reader cannot see that.
-    incomplete_reason: Callable[[LazyObject], str | None] | None = None
-    # Chooses the provider where `hosts` and the providers' signatures do not. It is given the
-    # response, the model, and a function that says whether the user has priced the model at a
-    # provider.
-    provider: Callable[[LazyObject, str, Callable[[str], bool]], str | None] | None = None
-    # The path to assume, if the reader looks at it.
-    path: str = ""
+    runs_model: bool = False
 
 
 class OwnError(msgspec.Struct, frozen=True):
@@ -107,13 +91,6 @@ class OwnError(msgspec.Struct, frozen=True):
         return names.get(self.status) or names[400 if self.status < 500 else 500]
 
 
-class ErrorShape(msgspec.Struct, frozen=True):
-    """The form of error body that an API's SDKs can read. A profile chooses one by its name."""
-
-    name: str
-    build: Callable[[OwnError], dict[str, object]]
-
-
 class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     """One API: its routes, its usage reader, its requests and what can be done with its calls.
 
@@ -125,21 +102,22 @@ class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     name: str
     # None if its calls may be billed but their usage cannot be read.
     reader: type[UsageReader] | None
-    # The provider that defined it, which is assumed where several share an address.
-    maker: str = DEFAULT_PROVIDER.name
-    # The only built-in providers that serve it. Empty if many do.
+    # The only built-in providers that serve it, starting with its maker. Empty if many do.
     hosts: tuple[str, ...] = ()
+    # If many serve it, the provider whose API they copy.
+    copied_from: str = DEFAULT_PROVIDER.name
 
     routes: tuple[MeteredRoute, ...] = ()
     socket: SocketRoute | None = None
     # Matches related paths that no provider bills for, such as those that count tokens.
     free_paths: str | None = None
+    # What a virtual key may call besides the routes that create calls.
     key_routes: tuple[KeyRoute, ...] = ()
     # The request fields that refer to files or state kept by the provider, in lower case and
     # without underscores. They apply to every request, since a gateway may pass any field on.
     references: Mapping[str, ReferenceRule] = {}
 
-    # Where a request has its prompt. With it, prompts are hashed for `savings` and can be stored.
+    # Where a request for text has its prompt, which is hashed for `savings` and can be stored.
     prompt: PromptLayout | None = None
     # Returns the answer text in a response or a stream event. It is needed only for a shape that
     # `transcripts` does not already read.
@@ -151,8 +129,26 @@ class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     bounds: Callable[[UnsentRequest], list[UsageBound]] = chat_bounds
     # The service tier of all of its calls.
     tier: str | None = None
-    recognition: Recognition = Recognition()
-    error_shape: ErrorShape | None = None
+
+    # These recognize a response that comes without its URL, as in a log, and a usage object alone.
+    match_response: Callable[[LazyObject], float] | None = None
+    match_usage: Callable[[LazyObject], float] | None = None
+    # The smallest response that the reader accepts, with %b where the usage object goes.
+    usage_wrapper: bytes = b'{"usage":%b}'
+    # The path to assume for such a response, if the reader looks at it.
+    assumed_path: str = ""
+    # These two are tried on every such response. One converts a stream's last event or an SDK's
+    # dump to a response, and returns anything else as it is. The other returns why the counts are
+    # not all that was billed, where the reader cannot see that.
+    unwrap: Callable[[LazyObject], LazyObject] | None = None
+    incomplete_reason: Callable[[LazyObject], str | None] | None = None
+
+    # One of a maker's specs sets these two for all of them. The first chooses the provider of a
+    # response where `hosts` and the providers' signatures do not. It is given the response, the
+    # model, and a function that says whether the user has priced the model at a provider.
+    choose_provider: Callable[[LazyObject, str, Callable[[str], bool]], str | None] | None = None
+    # Builds an error body that the maker's SDKs can read. See `Provider.error_shape`.
+    build_error: Callable[[OwnError], dict[str, object]] | None = None
 
     # A stream reports usage only if the request sets `stream_options.include_usage`.
     needs_usage_requested: bool = False
@@ -167,8 +163,6 @@ class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     # Many hosts copy it, so a generated SDK's call to an unknown host is assumed to be an LLM call.
     is_widely_copied: bool = False
 
-    # Its calls generate text, so `savings` looks at their caching, their output and their model.
-    generates_text: bool = False
     # It runs embedding or image models too, so a call with no output is not an empty answer.
     runs_any_model: bool = False
     # Its calls can move to a batch or flex tier, at a provider that sells one.
@@ -177,6 +171,16 @@ class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     is_separate_work: bool = False
     # Its calls pay for keeping a prompt cache.
     is_cache_storage: bool = False
+
+    @property
+    def maker(self) -> str:
+        """The provider that defined it, which is assumed where several share an address."""
+        return self.hosts[0] if self.hosts else self.copied_from
+
+    @property
+    def generates_text(self) -> bool:
+        """Whether `savings` looks at its calls' caching, their output and their model."""
+        return self.prompt is not None
 
     def read_request(self, body: bytes) -> RequestFields:
         """Read what metering needs from an uncompressed request body."""

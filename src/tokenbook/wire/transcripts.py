@@ -38,6 +38,8 @@ _TYPE_OF_KEY = {
     "image": "image", "document": "document", "video": "video", "audio": "audio",
     "citationsContent": "text", "guardContent": "text", "searchResult": "text",
 }  # fmt: skip
+_DECLARATIONS = ("function", "custom", "toolSpec", "functionDeclarations", "function_declarations")
+_OUTPUTS = ("output", "content", "steps", "outputs", "results", "generations")
 _ARGUMENTS = ("arguments", "input", "args", "action", "code", "queries", "revised_prompt")
 _RESULT_FIELDS = ("title", "url", "stdout", "stderr", "logs", "error_code", "error_message")
 _MAX_NAME_LENGTH = 80
@@ -67,27 +69,19 @@ def prompt_turns(request: dict[str, Any], layout: PromptLayout) -> list[Turn]:
     container = request.get(layout.tools_inside) if layout.tools_inside else None
     tools = _first_of(request, *layout.tools) or _first_of(container, *layout.tools)
     system = _content_turns(_first_of(request, *layout.system), "system", keep_role=True)
-    return [
-        *_tool_list_turns(tools),
-        *system,
-        *_content_turns(_first_of(request, *layout.messages), "user"),
-    ]
+    messages = _content_turns(_first_of(request, *layout.messages), "user")
+    return [*_tool_list_turns(tools), *system, *messages]
 
 
 def _tool_list_turns(tools: Any) -> Iterator[Turn]:
     """Only names are kept, because a definition can hold a server's address, headers and token."""
     names = []
     for tool in _as_list(tools):
-        declared = _first_of(tool, "function", "custom", "toolSpec")
-        for each in _as_list(
-            declared or _first_of(tool, "functionDeclarations", "function_declarations")
-        ):
-            names.append(_first_of(each, "name"))
-            declared = each
+        declared = _as_list(_first_of(tool, *_DECLARATIONS))
+        names += [_first_of(each, "name") for each in declared]
         if not declared:
-            names.append(
-                _first_of(tool, "name", "server_label", "type") or next(iter(_as_object(tool)), "")
-            )
+            only_key = next(iter(_as_object(tool)), "")
+            names.append(_first_of(tool, "name", "server_label", "type") or only_key)
     if text := ", ".join(filter(None, map(_name, names))):
         yield Turn("system", "tools", text)
 
@@ -116,9 +110,8 @@ def _message_turns(message: dict[str, Any], role: str) -> Iterator[Turn]:
     thought = _first_of(message, "reasoning_content", "reasoning", "reasoning_details", "thinking")
     yield from _turns_as(thought, "assistant", "reasoning")
     yield from _content_turns(content, role)
-    yield from _content_turns(
-        _first_of(message, "refusal") or _first_of(message.get("audio"), "transcript"), role
-    )
+    other_text = _first_of(message, "refusal") or _first_of(message.get("audio"), "transcript")
+    yield from _content_turns(other_text, role)
     for _ in _as_list(message.get("images")):
         yield Turn(role, "media", "[image]")
     for call in _as_list(_first_of(message, "tool_calls", "function_call")):
@@ -153,9 +146,8 @@ def _block_turns(block: dict[str, Any], kind: str, role: str) -> Iterator[Turn]:
     elif text := _first_of(block, "text", "refusal", "content") or _as_text(block.get("json")):
         yield from _content_turns(text, role)
     elif role == "tool" and kind and any(name in block for name in _RESULT_FIELDS):
-        yield from _content_turns(
-            "\n".join(_as_text(block[n]) for n in _RESULT_FIELDS if block.get(n)), role
-        )
+        lines = (_as_text(block[name]) for name in _RESULT_FIELDS if block.get(name))
+        yield from _content_turns("\n".join(lines), role)
     elif kind and not kind.endswith("text"):
         yield Turn(role, "media", f"[{kind}]")
 
@@ -164,9 +156,8 @@ def _tool_result_turns(content: Any, name: str | None) -> list[Turn]:
     # What a tool returned as plain JSON is not made of blocks.
     if isinstance(content, dict) and "type" not in content:
         content = _as_text(content)
-    return list(_turns_as(content, "tool", "tool_result", name)) or [
-        Turn("tool", "tool_result", "", name)
-    ]
+    turns = list(_turns_as(content, "tool", "tool_result", name))
+    return turns or [Turn("tool", "tool_result", "", name)]
 
 
 def _turns_as(content: Any, role: str, kind: TurnKind, name: str | None = None) -> Iterator[Turn]:
@@ -221,11 +212,8 @@ class _AnswerReader(UsageReader):
         self._call_slots: dict[str, str] = {}
 
     def turns(self) -> list[Turn]:
-        joined = (
-            replace(turn, text="".join(texts))
-            for slot in self._slots.values()
-            for turn, texts in slot
-        )
+        pieces = (each for slot in self._slots.values() for each in slot)
+        joined = (replace(turn, text="".join(texts)) for turn, texts in pieces)
         return [turn for turn in joined if turn.text or turn.name]
 
     def read_end(self, cut: bool) -> None:
@@ -262,9 +250,8 @@ class _AnswerReader(UsageReader):
                 self._read_choice(_as_object(choice))
         elif "candidates" in event:
             for each in map(_as_object, _as_list(event["candidates"])):
-                self._add(
-                    each.get("index") or 0, _message_turns(_as_object(each.get("content")), _ROLE)
-                )
+                turns = _message_turns(_as_object(each.get("content")), _ROLE)
+                self._add(each.get("index") or 0, turns)
         elif kind.startswith("response."):
             self._read_response_event(kind.removeprefix("response."), event)
         elif kind.endswith(("start", "delta")):
@@ -275,9 +262,7 @@ class _AnswerReader(UsageReader):
             self._add(0, _message_turns(message, _ROLE))
         elif text := _first_of(event, "response", "completion", "generation", "outputText"):
             self._add(0, _content_turns(text, _ROLE))
-        elif output := _first_of(
-            event, "output", "content", "steps", "outputs", "results", "generations"
-        ):
+        elif output := _first_of(event, *_OUTPUTS):
             self._add(0, _content_turns(_first_of(output, "message") or output, _ROLE))
         elif not error and (message := _first_of(event, "message", "Message", "detail")):
             self._add_error(message)
@@ -310,8 +295,7 @@ class _AnswerReader(UsageReader):
     def _read_response_event(self, kind: str, event: dict[str, Any]) -> None:
         slot, response = event.get("output_index"), _as_object(event.get("response"))
         if kind.startswith("output_item."):
-            turns = list(_content_turns(event.get("item"), _ROLE))
-            if turns:
+            if turns := list(_content_turns(event.get("item"), _ROLE)):
                 self._set(slot, turns)
         elif adds := _RESPONSE_DELTAS.get(kind.removesuffix(".delta")):
             self._add(slot, [Turn(_ROLE, adds, _as_text(event.get("delta")))])
@@ -332,8 +316,7 @@ class _AnswerReader(UsageReader):
         elif result := delta.get("toolResult"):
             self._add(slot, _content_turns({"toolResult": {"content": result}}, _ROLE))
         else:
-            turns = _content_turns(
-                _first_of(event, "content_block", "step", "start", "delta"), _ROLE
-            )
+            block = _first_of(event, "content_block", "step", "start", "delta")
+            turns = _content_turns(block, _ROLE)
             # A delta with only a signature or a citation has nothing to show.
             self._add(slot, (turn for turn in turns if not turn.text.endswith("_delta]")))

@@ -1,5 +1,6 @@
 """The base class of every format's usage reader, and the result that a reader produces."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +14,7 @@ from tokenbook.model.usage import Usage, UsageStatus
 from tokenbook.providers.profile import Provider
 from tokenbook.providers.registry import DEFAULT_PROVIDER
 from tokenbook.wire.counts import InvalidCounts, NoCounts
-from tokenbook.wire.decoding import BAD_JSON, decode, error_name, short_name
+from tokenbook.wire.decoding import BAD_JSON, decode, dig, error_name, short_name
 from tokenbook.wire.framing import Framing
 from tokenbook.wire.request import UNREAD, RequestFields
 
@@ -73,6 +74,8 @@ class UsageReader(ABC):
     framing: type[Framing] | None = None
     # False if the format has no terminal event to wait for.
     streams: ClassVar[bool] = True
+    # Once output has begun, only events in which this finds something are decoded.
+    find_marker = re.compile(b"").search
     # Bytes that mark an event with running counts. Of several in a row, only the last is decoded.
     running_counts: ClassVar[bytes | None] = None
 
@@ -108,7 +111,7 @@ class UsageReader(ABC):
 
     def is_relevant(self, events: bytes) -> object:
         """Return whether any of these events needs decoding. This runs on every chunk."""
-        return True
+        return not self.has_output or self.find_marker(events)
 
     @abstractmethod
     def read_whole(self, body: bytes) -> None:
@@ -187,9 +190,8 @@ class UsageReader(ABC):
             is_in_usd = cost.get("currency", "USD" if form == "object" else None) == "USD"
             return _nanos(cost.get("total_cost")) if is_in_usd else None, None
         if usage.get("is_byok"):  # With the user's own provider key, `cost` is only a fee.
-            details = usage.get("cost_details")
-            details = details if isinstance(details, dict) else {}
-            fee, upstream = _nanos(cost), _nanos(details.get("upstream_inference_cost"))
+            fee = _nanos(cost)
+            upstream = _nanos(dig(usage, "cost_details", "upstream_inference_cost"))
             return (None, None) if fee is None or upstream is None else (fee + upstream, _OWN_KEY)
         if form == "number" or "is_byok" in usage:
             return _nanos(cost), None

@@ -14,7 +14,7 @@ from msgspec.structs import astuple, replace
 from tokenbook.importers.agents.log import AgentLog, LoggedCall, UsageOnlyFormat, parse_log_time
 from tokenbook.model.usage import Usage
 from tokenbook.providers.registry import PROVIDERS
-from tokenbook.wire.counts import Count, check_total, token_usage
+from tokenbook.wire.counts import Count, token_usage
 from tokenbook.wire.decoding import ABSENT, normalize_tier, raw_or_none, short_name
 from tokenbook.wire.formats.openai_responses import RESPONSES
 from tokenbook.wire.routes import Endpoint
@@ -102,9 +102,7 @@ class _CodexUsageReader(UsageOnlyFormat):
             counts.output_tokens,
             {},
             counts.reasoning_output_tokens,
-            lower_bound_reason=check_total(
-                counts.total_tokens, counts.input_tokens, counts.output_tokens
-            ),
+            total=counts.total_tokens,
         )
 
 

@@ -15,25 +15,22 @@ from tokenbook.wire.formats.openai_chat import is_trimmed
 from tokenbook.wire.formats.openai_media import has_input_and_output
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.spec import (
-    CERTAIN,
-    KEY_MODEL_PATH,
     LIKELY,
     MODEL_PATH,
-    NO,
     POSSIBLE,
     STREAM_PIECE,
     ApiSpec,
-    ErrorShape,
     KeyRoute,
     MeteredRoute,
     OwnError,
-    Recognition,
 )
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 # A refusal before any output reports its tokens, but is billed only in these categories.
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")
 _ATTEMPTS = ("message", "fallback_message")
+_SHORT_WRITES = "cache writes of unstated lifetime are assumed to last 5 minutes"
+_CREDITED = "the counts are assumed to reflect the fallback credit"
 
 
 class _Refusal(msgspec.Struct, gc=False):
@@ -93,7 +90,6 @@ class _Counts(_Part):
 
 _MESSAGE = msgspec.json.Decoder(_Message)
 _EVENT = msgspec.json.Decoder(_Event)
-_find_marker = re.compile(rb'"(?:message_(?:start|delta|stop)|fallback|error)"').search
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
 _NO_DETAILS = _Details()
 
@@ -107,28 +103,24 @@ def _part_usage(part: _Part, billed: bool) -> Usage:
         writes = known_writes
     if known_writes > writes:
         raise InvalidCounts(f"{known_writes} writes by lifetime cannot be part of {writes} writes")
-    has_unstated_lifetime = part.cache_creation is not None and writes > known_writes
+    is_unstated = part.cache_creation is not None and writes > known_writes
     usage = token_usage(
         None if part.input_tokens is None else part.input_tokens + reads + writes,
         {"cache_read": reads, "cache_write": writes - long_writes, "cache_write_1h": long_writes},
         part.output_tokens,
-        {},
-        None,
         model=part.model,
-        assumption="cache writes of unstated lifetime are assumed to last 5 minutes"
-        if has_unstated_lifetime
-        else None,
+        assumption=_SHORT_WRITES if is_unstated else None,
     )
     if billed:
         return usage
-    return replace(
-        usage, items=(UsageItem("input_refused", usage.input_tokens or 0, 0, part.model),)
-    )
+    refused = UsageItem("input_refused", usage.input_tokens or 0, 0, part.model)
+    return replace(usage, items=(refused,))
 
 
 class MessagesReader(UsageReader):
     """Reads a message, including its refusals, fallback attempts and web searches."""
 
+    find_marker = re.compile(rb'"(?:message_(?:start|delta|stop)|fallback|error)"').search
     _has_closing_counts = False
     _refusal_category: Any = None
 
@@ -137,9 +129,6 @@ class MessagesReader(UsageReader):
         self._fields: dict[str, msgspec.Raw] = {}
         # The refusal category of each attempt that fell back to another model, in order.
         self._fallback_categories: list[Any] = []
-
-    def is_relevant(self, events: bytes) -> object:
-        return not self.has_output or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
         self._read_message(decode(_MESSAGE, body))
@@ -205,13 +194,11 @@ class MessagesReader(UsageReader):
         counts = _COUNTS.decode(raw_usage)
         # The top-level counts leave out compaction, advisors and refused attempts.
         parts: Sequence[_Part] = counts.iterations or [counts]
-        usage = reduce(
-            combine,
-            [
-                _part_usage(part, part.output_tokens != 0 or self._is_billed(parts, index))
-                for index, part in enumerate(parts)
-            ],
-        )
+        usages = [
+            _part_usage(part, part.output_tokens != 0 or self._is_billed(parts, index))
+            for index, part in enumerate(parts)
+        ]
+        usage = reduce(combine, usages)
         thinking = (counts.output_tokens_details or _NO_DETAILS).thinking_tokens
         if thinking and usage.output_tokens is not None and thinking > usage.output_tokens:
             raise InvalidCounts(
@@ -220,9 +207,7 @@ class MessagesReader(UsageReader):
         searches = (counts.server_tool_use or _NO_DETAILS).web_search_requests
         fees = (UsageItem("web_search", searches),) if searches else ()
         if b'"redeemed"' in bytes(counts.fallback_credit):
-            usage = replace(
-                usage, assumption="the counts are assumed to reflect the fallback credit"
-            )
+            usage = replace(usage, assumption=_CREDITED)
         return replace(usage, items=usage.items + fees, reasoning_tokens=thinking)
 
     def _is_billed(self, parts: Sequence[_Part], index: int) -> bool:
@@ -241,6 +226,7 @@ _OWN_COUNTS = (
     "cache_read_input_tokens", "cache_creation_input_tokens", "cache_creation", "server_tool_use",
     "inference_geo", "iterations", "speed",
 )  # fmt: skip
+_VERTEX_COUNT_PATH = r"/models/count-tokens:rawPredict"
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -258,16 +244,14 @@ def _error(error: OwnError) -> dict[str, object]:
     return {"type": "error", "error": details}
 
 
-def _recognize_usage(usage: LazyObject) -> int:
-    if not has_input_and_output(usage):
-        return NO
-    return LIKELY if usage.has(*_OWN_COUNTS) else POSSIBLE
+def _match_usage(usage: LazyObject) -> float:
+    return has_input_and_output(usage) and (LIKELY if usage.has(*_OWN_COUNTS) else POSSIBLE)
 
 
-def _recognize(response: LazyObject) -> int:
+def _match(response: LazyObject) -> float:
     if response.has("usage") and response.text("type") == "message":
-        return CERTAIN
-    confidence = _recognize_usage(response.inner("usage")) if is_trimmed(response) else NO
+        return True
+    confidence = is_trimmed(response) and _match_usage(response.inner("usage"))
     has_own_marks = confidence and (
         response.has("role", "stop_reason")
         or response.text("id").startswith("msg_")
@@ -291,28 +275,24 @@ def _choose_provider(
 MESSAGES = ApiSpec(
     name="messages",
     reader=MessagesReader,
-    maker="anthropic",
+    copied_from="anthropic",
     routes=(
-        MeteredRoute("POST", r"/v1/messages"),
-        MeteredRoute("POST", rf"/anthropic{MODEL_PATH}(?<!count-tokens):(streamR|r)awPredict"),
-    ),
-    key_routes=(
-        KeyRoute(
-            "POST", r"/messages/count_tokens|/models/count-tokens:rawPredict", "lookups", False
+        MeteredRoute("POST", r"/v1/messages", key_path=r"/messages"),
+        MeteredRoute(
+            "POST",
+            rf"/anthropic{MODEL_PATH}(?<!count-tokens):(streamR|r)awPredict",
+            key_path=rf"(?!{_VERTEX_COUNT_PATH}){MODEL_PATH}:(streamR|r)awPredict",
         ),
-        KeyRoute("POST", rf"/messages|{KEY_MODEL_PATH}:(streamR|r)awPredict"),
     ),
+    key_routes=(KeyRoute("POST", rf"/messages/count_tokens|{_VERTEX_COUNT_PATH}", "lookups"),),
     # Anthropic's own skills are public. Any other was uploaded to the account.
     references={"skillid": lambda _, skill: None if skill.get("type") == "anthropic" else "files"},
-    prompt=PromptLayout(tools=("tools",), system=("system",), messages=("messages",)),
-    recognition=Recognition(
-        response=_recognize,
-        usage=_recognize_usage,
-        usage_wrapper=b'{"type":"message","usage":%b}',
-        incomplete_reason=_incomplete_reason,
-        provider=_choose_provider,
-    ),
-    error_shape=ErrorShape("anthropic", _error),
-    generates_text=True,
+    prompt=PromptLayout(),
+    match_response=_match,
+    match_usage=_match_usage,
+    usage_wrapper=b'{"type":"message","usage":%b}',
+    incomplete_reason=_incomplete_reason,
+    choose_provider=_choose_provider,
+    build_error=_error,
     can_be_deferred=True,
 )

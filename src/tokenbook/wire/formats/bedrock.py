@@ -13,7 +13,7 @@ from tokenbook.wire.bounds import (
     largest_count,
     token_bounds,
 )
-from tokenbook.wire.counts import Count, InvalidCounts, check_total, token_usage
+from tokenbook.wire.counts import Count, InvalidCounts, token_usage
 from tokenbook.wire.decoding import (
     ABSENT,
     LazyObject,
@@ -25,16 +25,7 @@ from tokenbook.wire.decoding import (
 from tokenbook.wire.formats.anthropic_messages import MESSAGES, MessagesReader
 from tokenbook.wire.formats.openai_chat import openai_error
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import (
-    CERTAIN,
-    NO,
-    ApiSpec,
-    ErrorShape,
-    KeyRoute,
-    MeteredRoute,
-    OwnError,
-    Recognition,
-)
+from tokenbook.wire.spec import ApiSpec, MeteredRoute, OwnError
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
@@ -108,8 +99,6 @@ _RESPONSE = msgspec.json.Decoder(_Response)
 _INVOCATION = msgspec.json.Decoder(_Invocation)
 _OWN_COUNTS = msgspec.json.Decoder(_OwnCounts)
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
-_find_converse_marker = re.compile(rb'"(?:messageStop|metadata|error)"').search
-_find_invoke_marker = re.compile(rb'"(?:amazon-bedrock-invocationMetrics|error)"').search
 _COUNT_HEADERS = {
     "x-amzn-bedrock-input-token-count": "inputTokenCount",
     "x-amzn-bedrock-output-token-count": "outputTokenCount",
@@ -124,9 +113,7 @@ def _bedrock_usage(raw_usage: bytes, has_no_output: bool = False) -> Usage:
     output = counts.output_token_count if counts.output_tokens is None else counts.output_tokens
     reads = counts.cache_read_input_tokens or counts.cache_read_input_token_count or 0
     writes = counts.cache_write_input_tokens or counts.cache_write_input_token_count or 0
-    long_writes = sum(
-        write.input_tokens for write in counts.cache_details or () if write.ttl == "1h"
-    )
+    long_writes = sum(each.input_tokens for each in counts.cache_details or () if each.ttl == "1h")
     if long_writes > writes:
         raise InvalidCounts(f"{long_writes} 1-hour writes cannot be part of {writes} writes")
     input_tokens = None if fresh is None else fresh + reads + writes
@@ -136,11 +123,7 @@ def _bedrock_usage(raw_usage: bytes, has_no_output: bool = False) -> Usage:
         input_tokens,
         {"cache_read": reads, "cache_write": writes - long_writes, "cache_write_1h": long_writes},
         0 if output is None and has_no_output else output,
-        {},
-        None,
-        lower_bound_reason=None
-        if without_cache
-        else check_total(counts.total_tokens, input_tokens, output),
+        total=None if without_cache else counts.total_tokens,
     )
 
 
@@ -151,8 +134,7 @@ def _tier(service_tier: object, latency: object) -> str | None:
 class ConverseReader(UsageReader):
     """Reads a Converse response, whole or streamed."""
 
-    def is_relevant(self, events: bytes) -> object:
-        return not self.has_output or _find_converse_marker(events)
+    find_marker = re.compile(rb'"(?:messageStop|metadata|error)"').search
 
     def read_whole(self, body: bytes) -> None:
         self._read(decode(_RESPONSE, body))
@@ -169,10 +151,8 @@ class ConverseReader(UsageReader):
     def _read(self, response: _Response) -> None:
         self.finish_reason = response.stop_reason or self.finish_reason
         self.raw_usage = raw_or_none(response.usage) or self.raw_usage
-        served, speed = (
-            response.service_tier or _Setting(),
-            response.performance_config or _Setting(),
-        )
+        served = response.service_tier or _Setting()
+        speed = response.performance_config or _Setting()
         self.tier = _tier(served.type, speed.latency) or self.tier
         if response.error:
             self.error = error_name(response.error)
@@ -198,7 +178,7 @@ class InvokeModelReader(MessagesReader):
         self.raw_usage = msgspec.json.encode(counts) if counts else None
 
     def is_relevant(self, events: bytes) -> object:
-        return super().is_relevant(events) or _find_invoke_marker(events)
+        return super().is_relevant(events) or b'"amazon-bedrock-invocationMetrics"' in events
 
     def read_whole(self, body: bytes) -> None:
         response = decode(_INVOCATION, body)
@@ -248,59 +228,43 @@ def _invoke_bounds(request: UnsentRequest) -> list[UsageBound]:
     return token_bounds(request, chat_limits(request, "max_gen_len"))
 
 
-def _recognize_converse(response: LazyObject) -> int:
+def _is_converse(response: LazyObject) -> bool:
     has_counts = response.has("output", "metrics") and response.inner("usage").has("inputTokens")
-    return CERTAIN if has_counts or (response.has("stopReason") and response.has("usage")) else NO
+    return has_counts or response.has_all("stopReason", "usage")
 
 
-def _recognize_invocation(response: LazyObject) -> int:
-    has_own_counts = response.has("inputTextTokenCount", "generation_token_count")
-    return CERTAIN if has_own_counts and not response.has("usage") else NO
+def _is_invocation(body: LazyObject) -> bool:
+    return body.has("inputTextTokenCount", "generation_token_count") and not body.has("usage")
 
 
 CONVERSE = ApiSpec(
     name="converse",
     reader=ConverseReader,
-    maker="bedrock",
     hosts=("bedrock",),
     routes=(MeteredRoute("POST", rf"{_MODEL}/converse(-stream)?"),),
-    key_routes=(KeyRoute("POST", rf"{_MODEL}/converse(-stream)?"),),
     references={"s3location": "files"},
-    prompt=PromptLayout(
-        tools=("tools",), tools_inside="toolConfig", system=("system",), messages=("messages",)
-    ),
+    prompt=PromptLayout(tools_inside="toolConfig"),
     bounds=_converse_bounds,
-    recognition=Recognition(
-        response=_recognize_converse,
-        usage=lambda usage: CERTAIN if usage.has("inputTokens") else NO,
-    ),
-    error_shape=ErrorShape("bedrock", _error),
+    match_response=_is_converse,
+    match_usage=lambda usage: usage.has("inputTokens"),
+    build_error=_error,
     model_is_in_url=True,
     sends_spaced_json=True,
-    generates_text=True,
     can_be_deferred=True,
 )
 INVOKE_MODEL = ApiSpec(
     name="invoke_model",
     reader=InvokeModelReader,
-    maker="bedrock",
     hosts=("bedrock",),
     routes=(MeteredRoute("POST", rf"{_MODEL}/invoke(-with-response-stream)?"),),
-    key_routes=(KeyRoute("POST", rf"{_MODEL}/invoke(-with-response-stream)?"),),
     # The body is in the model's own format, so this has the fields of all of them.
     prompt=PromptLayout(
-        tools=("tools",),
-        tools_inside="toolConfig",
-        system=("system",),
-        messages=("messages", "input", "prompt", "inputText"),
+        tools_inside="toolConfig", messages=("messages", "input", "prompt", "inputText")
     ),
     bounds=_invoke_bounds,
-    recognition=Recognition(
-        response=_recognize_invocation, incomplete_reason=MESSAGES.recognition.incomplete_reason
-    ),
+    match_response=_is_invocation,
     model_is_in_url=True,
     wraps=MESSAGES.name,
-    generates_text=True,
     runs_any_model=True,
     can_be_deferred=True,
 )

@@ -10,26 +10,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.model.usage import Usage, UsageBound
 from tokenbook.wire.bounds import UnsentRequest
-from tokenbook.wire.counts import Count, InvalidCounts, NoCounts
+from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, usage_items
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, raw_or_none
-from tokenbook.wire.formats.openai_chat import CHAT, ChatReader
+from tokenbook.wire.formats.openai_chat import ChatReader
 from tokenbook.wire.request import RequestFields
-from tokenbook.wire.spec import (
-    CERTAIN,
-    ID,
-    LIKELY,
-    NO,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    Recognition,
-)
+from tokenbook.wire.spec import ID, ApiSpec, KeyRoute, MeteredRoute
 from tokenbook.wire.usage_reader import UsageReader
 
 # Pages whose mode the response does not give. They are priced by the requested mode.
 _ANY_MODE = "page_any_mode"
+_UNCOUNTED = "the upload's pages could not be counted; send them in x-tokenbook-pages"
 
 
 class _Response(msgspec.Struct, gc=False):
@@ -65,10 +57,6 @@ _JOB = msgspec.json.Decoder(_Job)
 _PAGES = msgspec.json.Decoder(_Pages, strict=False)
 
 
-def _items(by_kind: dict[str, int]) -> tuple[UsageItem, ...]:
-    return tuple(UsageItem(kind, count) for kind, count in by_kind.items() if count)
-
-
 class DocumentsReader(UsageReader):
     """Reads the page counts of a parsed document."""
 
@@ -96,10 +84,9 @@ class DocumentsReader(UsageReader):
         has_modes = listed or (counts.pages and self.context.request.mode in ("enhanced", "auto"))
         if not has_modes:
             is_annotated = self.context.request.mode == "annotated"
-            return Usage(_items({"page_annotated" if is_annotated else "page": pages}))
-        return Usage(
-            _items({"page": standard, "page_enhanced": enhanced, _ANY_MODE: pages - listed})
-        )
+            return Usage(usage_items({"page_annotated" if is_annotated else "page": pages}))
+        by_kind = {"page": standard, "page_enhanced": enhanced, _ANY_MODE: pages - listed}
+        return Usage(usage_items(by_kind))
 
 
 class DocumentJobReader(UsageReader):
@@ -113,10 +100,8 @@ class DocumentJobReader(UsageReader):
         self.complete = job.status in ("completed", "failed")
         self.running = not self.complete
         if self.complete:
-            self.finish_reason, self.error = (
-                job.status,
-                "failed" if job.status == "failed" else None,
-            )
+            self.finish_reason = job.status
+            self.error = "failed" if job.status == "failed" else None
             counts = {"total_pages": job.total_pages, "completed_pages": job.completed_pages}
             self.raw_usage = msgspec.json.encode(counts)
 
@@ -128,30 +113,23 @@ class DocumentJobReader(UsageReader):
         if pages is None:
             raise NoCounts
         assumption = "the finished pages of a failed job are assumed to be billed"
-        return Usage(_items({_ANY_MODE: pages}), assumption=assumption if self.error else None)
+        return Usage(usage_items({_ANY_MODE: pages}), assumption=assumption if self.error else None)
 
 
 class ExtractionReader(ChatReader):
     """Reads a response that is shaped like chat and counts tokens, but is billed by the page."""
 
     def usage(self, raw_usage: bytes) -> Usage:
-        tokens = super().usage(raw_usage)
-        if pages := self.context.request.pages:
-            return replace(tokens, items=_items({_ANY_MODE: pages}), lower_bound_reason=None)
-        lower_bound_reason = (
-            "the upload's pages could not be counted; send them in x-tokenbook-pages"
-        )
-        return replace(
-            tokens, items=_items({"uncounted_document": 1}), lower_bound_reason=lower_bound_reason
-        )
+        pages = self.context.request.pages
+        items = usage_items({_ANY_MODE: pages} if pages else {"uncounted_document": 1})
+        reason = None if pages else _UNCOUNTED
+        return replace(super().usage(raw_usage), items=items, lower_bound_reason=reason)
 
 
 _GUESSED_PAGES = 100
 _ONE_PAGE_FILES = (b"\x89PNG", b"\xff\xd8\xff", b"BM", b"RIFF")
 _EXTRACTION_MODELS = ("information-extract", "document-classif")
 _EXTRACTION_PATH = r"/(information-extraction|document-classification)(/chat/completions)?"
-_PARSE_PATH = r"/(document-digitization|document-ai/[\w-]+|ocr)"
-_JOB_PATH = r"/(document-digitization/async|document-ai/async/[\w-]+)"
 
 
 def _read_mode(request: RequestFields, fields: Mapping[str, Any]) -> RequestFields:
@@ -195,38 +173,29 @@ def _bounds(request: UnsentRequest) -> list[UsageBound]:
     return [UsageBound(kinds, pages or _GUESSED_PAGES, 0, not pages)]
 
 
-def _recognize_documents(response: LazyObject) -> int:
+def _is_document(response: LazyObject) -> bool:
     if response.has("usage"):
-        return CERTAIN if response.inner("usage").has("pages", "standard", "enhanced") else NO
-    return CERTAIN if response.has("numBilledPages", "usage_info") else NO
+        return response.inner("usage").has("pages", "standard", "enhanced")
+    return response.has("numBilledPages", "usage_info")
 
 
-def _recognize_job(response: LazyObject) -> int:
-    is_job = response.has("total_pages") and response.has("status")
-    return LIKELY if is_job and not response.has("usage") else NO
-
-
-def _recognize_extraction(response: LazyObject) -> int:
-    if not response.has("choices"):
-        return NO
-    has_own_id = response.text("id").startswith("iex-")
-    return CERTAIN if has_own_id or response.text("model").startswith(_EXTRACTION_MODELS) else NO
+def _is_extraction(response: LazyObject) -> bool:
+    return response.has("choices") and (
+        response.text("id").startswith("iex-")
+        or response.text("model").startswith(_EXTRACTION_MODELS)
+    )
 
 
 DOCUMENTS = ApiSpec(
     name="documents",
     reader=DocumentsReader,
-    maker="upstage",
     hosts=("upstage", "mistral", "azure", "vertex"),
-    routes=(MeteredRoute("POST", _PARSE_PATH),),
-    key_routes=(KeyRoute("POST", _PARSE_PATH),),
+    routes=(MeteredRoute("POST", r"/(document-digitization|document-ai/[\w-]+|ocr)"),),
     read_details=_read_mode,
     bounds=_bounds,
-    recognition=Recognition(
-        response=_recognize_documents,
-        usage=lambda usage: CERTAIN if usage.raw("pages").isdigit() else NO,
-        provider=lambda response, *_: "mistral" if response.has("usage_info") else "upstage",
-    ),
+    match_response=_is_document,
+    match_usage=lambda usage: usage.raw("pages").isdigit(),
+    choose_provider=lambda response, *_: "mistral" if response.has("usage_info") else "upstage",
     is_separate_work=True,
 )
 DOCUMENT_JOB = replace(
@@ -234,27 +203,21 @@ DOCUMENT_JOB = replace(
     reader=DocumentJobReader,
     hosts=("upstage",),
     routes=(
-        MeteredRoute("POST", _JOB_PATH),
+        MeteredRoute("POST", r"/(document-digitization/async|document-ai/async/[\w-]+)"),
         MeteredRoute("GET", rf"/document-(digitization|ai)/requests/{ID}", creates=False),
     ),
-    key_routes=(
-        KeyRoute("POST", _JOB_PATH),
-        KeyRoute("GET", r"/document-(digitization|ai)/requests(/.+)?", "stored", runs_model=False),
-    ),
-    recognition=Recognition(response=_recognize_job),
+    key_routes=(KeyRoute("GET", r"/document-(digitization|ai)/requests(/.+)?", "stored"),),
+    match_response=lambda job: job.has_all("total_pages", "status") and not job.has("usage"),
+    match_usage=None,
 )
 EXTRACTION = ApiSpec(
     name="extraction",
     reader=ExtractionReader,
-    maker="upstage",
     hosts=("upstage",),
     routes=(MeteredRoute("POST", _EXTRACTION_PATH),),
-    key_routes=(KeyRoute("POST", _EXTRACTION_PATH),),
     read_details=_read_mode_and_pages,
     bounds=_bounds,
-    recognition=Recognition(
-        response=_recognize_extraction, incomplete_reason=CHAT.recognition.incomplete_reason
-    ),
+    match_response=_is_extraction,
     needs_page_count=True,
     is_separate_work=True,
 )

@@ -1,4 +1,4 @@
-"""Gemini's generateContent API, and the token arithmetic that all of Gemini's APIs count.
+"""Gemini's generateContent API, and the token arithmetic that all of Gemini's APIs share.
 
 Gemini reports thinking and tool prompts outside its main input and output counts.
 """
@@ -10,7 +10,7 @@ import msgspec
 
 from tokenbook.model.usage import Usage, UsageBound
 from tokenbook.wire.bounds import OutputLimits, UnsentRequest, largest_count, token_bounds
-from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, check_total, token_usage
+from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, token_usage
 from tokenbook.wire.decoding import (
     ABSENT,
     LazyObject,
@@ -21,18 +21,13 @@ from tokenbook.wire.decoding import (
 )
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.spec import (
-    CERTAIN,
-    KEY_MODEL_PATH,
     LIKELY,
     MODEL_PATH,
-    NO,
     STREAM_PIECE,
     ApiSpec,
-    ErrorShape,
     KeyRoute,
     MeteredRoute,
     OwnError,
-    Recognition,
 )
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
@@ -60,6 +55,7 @@ class GeminiTokenCounts(msgspec.Struct, rename="camel", gc=False):
 
 GEMINI_COUNTS = msgspec.json.Decoder(GeminiTokenCounts, strict=False)
 _CACHED_TEXT = "as many of the cached tokens as possible are assumed to be text"
+_NO_TOTAL = "with no total, the counts that are left out may not be zero"
 _MEDIA = {"AUDIO": "audio", "IMAGE": "image", "VIDEO": "video"}
 
 
@@ -100,11 +96,11 @@ def gemini_usage(counts: GeminiTokenCounts, searches: int = 0, maps: int = 0) ->
     input_tokens = counts.prompt_token_count + tool_prompt
     # A count of zero is left out, so only the total can prove that an absent one is zero.
     output_tokens = (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0)
-    lower_bound_reason = check_total(counts.total_token_count, input_tokens, output_tokens)
-    unstated = counts.thoughts_token_count is None or counts.candidates_token_count is None
-    if unstated and not counts.total_token_count:
-        lower_bound_reason = "with no total, the counts that are left out may not be zero"
+    is_unproven = not counts.total_token_count and (
+        counts.thoughts_token_count is None or counts.candidates_token_count is None
+    )
     cache_is_unsplit = counts.cached_content_token_count and not counts.cache_tokens_details
+    may_cache_media = cache_is_unsplit and _tokens_by_medium(counts.prompt_tokens_details)
     output_media = _tokens_by_medium(counts.candidates_tokens_details)
     return token_usage(
         input_tokens,
@@ -114,10 +110,9 @@ def gemini_usage(counts: GeminiTokenCounts, searches: int = 0, maps: int = 0) ->
         counts.thoughts_token_count,
         # Some models are billed by the query and some by the prompt. The price decides which.
         fees={"web_search": searches, "grounded_prompt": min(searches, 1), "maps_search": maps},
-        lower_bound_reason=lower_bound_reason,
-        assumption=_CACHED_TEXT
-        if cache_is_unsplit and _tokens_by_medium(counts.prompt_tokens_details)
-        else None,
+        total=counts.total_token_count,
+        lower_bound_reason=_NO_TOTAL if is_unproven else None,
+        assumption=_CACHED_TEXT if may_cache_media else None,
     )
 
 
@@ -172,12 +167,12 @@ class _Tier(msgspec.Struct, rename="camel", gc=False):
 
 _RESPONSE = msgspec.json.Decoder(_Response)
 _TIER = msgspec.json.Decoder(_Tier)
-_find_marker = re.compile(rb'"(?:finishReason|groundingMetadata|blockReason|error)"').search
 
 
 class GenerateContentReader(UsageReader):
     """Reads one document, server-sent events, or a streamed JSON array."""
 
+    find_marker = re.compile(rb'"(?:finishReason|groundingMetadata|blockReason|error)"').search
     running_counts = b'"promptTokenCount"'
 
     _used_maps = False
@@ -188,7 +183,7 @@ class GenerateContentReader(UsageReader):
 
     def is_relevant(self, events: bytes) -> object:
         # There is no terminal event, so an event after a finish reason may continue the answer.
-        return not self.has_output or self.ended or _find_marker(events)
+        return not self.has_output or self.ended or self.find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
         self.read_event(body)
@@ -206,9 +201,8 @@ class GenerateContentReader(UsageReader):
             self.ended = True
         if metadata := raw_or_none(response.usage_metadata):
             tier = _TIER.decode(metadata)
-            self.tier = (
-                normalize_tier(tier.service_tier) or normalize_tier(tier.traffic_type) or self.tier
-            )
+            served = normalize_tier(tier.service_tier) or normalize_tier(tier.traffic_type)
+            self.tier = served or self.tier
             has_counts = b'TokenCount"' in metadata
             if has_counts or self.raw_usage is None:
                 self.raw_usage = metadata
@@ -230,19 +224,13 @@ class GenerateContentReader(UsageReader):
                 self._used_maps |= any(s.maps != ABSENT for s in grounding.grounding_chunks or ())
 
     def usage(self, raw_usage: bytes) -> Usage:
-        return gemini_usage(
-            GEMINI_COUNTS.decode(raw_usage), len(self._queries - {""}), self._used_maps
-        )
+        searches = len(self._queries - {""})
+        return gemini_usage(GEMINI_COUNTS.decode(raw_usage), searches, self._used_maps)
 
 
 _ANY = msgspec.json.Decoder(Any)
-_DUMP_FIELDS = (
-    "usage_metadata",
-    "prompt_token_count",
-    "dest",
-    "sdk_http_response",
-    "sdkHttpResponse",
-)
+_SDK_FIELDS = ("sdk_http_response", "sdkHttpResponse")
+_DUMP_FIELDS = ("usage_metadata", "prompt_token_count", "dest", *_SDK_FIELDS)
 _find_dump_name = re.compile(
     rb'"(?:(?:prompt_|total_)?token_count|sdk_?[hH]ttp_?[rR]esponse)"'
 ).search
@@ -250,34 +238,28 @@ _find_dump_name = re.compile(
 
 def _undo_sdk_dump(response: LazyObject) -> LazyObject:
     """Convert google-genai's dump, which has snake_case names and nulls, to what the API sent."""
-    is_dumped = any(map(response.lists, _DUMP_FIELDS)) or b'"statistics"' in response.raw(
-        "embeddings"
-    )
-    if not (is_dumped or response.inner("response").lists("usage_metadata")):
+    if not (
+        any(map(response.lists, _DUMP_FIELDS))
+        or b'"statistics"' in response.raw("embeddings")
+        or response.inner("response").lists("usage_metadata")
+    ):
         return response
     # LangChain and Llama use some of the same names.
     if not _find_dump_name(response.json) or response.lists("generation_token_count"):
         return response
     fields = _to_camel_case(decode(_ANY, response.json))
     # For Vertex, the SDK moves the counts of `predictions` to `embeddings`.
-    counts = [each.get("statistics") for each in _objects(fields.get("embeddings"))]
+    embeddings = fields["embeddings"] if isinstance(fields.get("embeddings"), list) else []
+    counts = [each.get("statistics") for each in embeddings if isinstance(each, dict)]
     if counts and all(isinstance(each, dict) for each in counts) and "usageMetadata" not in fields:
         statistics = [{"token_count": each.get("tokenCount")} for each in counts if each]
         fields["predictions"] = [{"embeddings": {"statistics": each}} for each in statistics]
     return LazyObject(msgspec.json.encode(fields))
 
 
-def _objects(values: object) -> list[dict[str, Any]]:
-    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
-
-
 def _to_camel_case(value: Any) -> Any:
     if isinstance(value, dict):
-        return {
-            _camel_name(name): _to_camel_case(each)
-            for name, each in value.items()
-            if each is not None
-        }
+        return {_camel_name(k): _to_camel_case(v) for k, v in value.items() if v is not None}
     return [_to_camel_case(each) for each in value] if isinstance(value, list) else value
 
 
@@ -303,7 +285,7 @@ def _error(error: OwnError) -> dict[str, object]:
     return {"error": {"code": error.status, "message": error.message, "status": status}}
 
 
-def gemini_or_vertex(response: LazyObject, *_: object) -> str:
+def _gemini_or_vertex(response: LazyObject, *_: object) -> str:
     """Choose the provider of a response from any of Gemini's APIs."""
     is_from_vertex = (
         response.inner("usageMetadata").has("trafficType")
@@ -326,12 +308,10 @@ def generation_bounds(request: UnsentRequest) -> list[UsageBound]:
     return token_bounds(request, limits)
 
 
-def _recognize(response: LazyObject) -> int:
+def _match(response: LazyObject) -> float:
     if response.has("usage"):
-        return NO
-    if response.has("candidates", "promptFeedback"):
-        return CERTAIN
-    return LIKELY if response.has("usageMetadata") else NO
+        return False
+    return response.has("candidates", "promptFeedback") or LIKELY * response.has("usageMetadata")
 
 
 def _incomplete_reason(response: LazyObject) -> str | None:
@@ -344,13 +324,9 @@ def _incomplete_reason(response: LazyObject) -> str | None:
 GENERATE_CONTENT = ApiSpec(
     name="generate_content",
     reader=GenerateContentReader,
-    maker="gemini",
     hosts=GOOGLE_HOSTS,
     routes=(MeteredRoute("POST", rf"{MODEL_PATH}:(streamG|g)enerateContent"),),
-    key_routes=(
-        KeyRoute("POST", rf"{KEY_MODEL_PATH}:(streamG|g)enerateContent"),
-        KeyRoute("POST", rf"{KEY_MODEL_PATH}:(count|compute)Tokens", "lookups", runs_model=False),
-    ),
+    key_routes=(KeyRoute("POST", rf"{MODEL_PATH}:(count|compute)Tokens", "lookups"),),
     references={
         "cachedcontent": "stored",
         "filesearchstorenames": "files",
@@ -359,22 +335,18 @@ GENERATE_CONTENT = ApiSpec(
         "vertexragstore": "files",
     },
     prompt=PromptLayout(
-        tools=("tools",),
         system=("systemInstruction", "system_instruction"),
         messages=("contents",),
         stored=("cachedContent", "cached_content"),
     ),
     bounds=generation_bounds,
-    recognition=Recognition(
-        response=_recognize,
-        usage=lambda usage: LIKELY if usage.has("promptTokenCount") else NO,
-        usage_wrapper=b'{"usageMetadata":%b}',
-        unwrap=_undo_sdk_dump,
-        incomplete_reason=_incomplete_reason,
-        provider=gemini_or_vertex,
-    ),
-    error_shape=ErrorShape("google", _error),
+    match_response=_match,
+    match_usage=lambda usage: LIKELY * usage.has("promptTokenCount"),
+    usage_wrapper=b'{"usageMetadata":%b}',
+    unwrap=_undo_sdk_dump,
+    incomplete_reason=_incomplete_reason,
+    choose_provider=_gemini_or_vertex,
+    build_error=_error,
     sends_spaced_json=True,
-    generates_text=True,
     can_be_deferred=True,
 )

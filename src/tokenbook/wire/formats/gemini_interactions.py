@@ -19,12 +19,11 @@ from tokenbook.wire.formats.gemini_generate import (
     GOOGLE_HOSTS,
     GeminiTokenCounts,
     ModalityCount,
-    gemini_or_vertex,
     gemini_usage,
     generation_bounds,
 )
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import CERTAIN, ID, NO, ApiSpec, KeyRoute, MeteredRoute, Recognition
+from tokenbook.wire.spec import ID, ApiSpec, KeyRoute, MeteredRoute
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -71,7 +70,6 @@ class _Counts(msgspec.Struct, gc=False):
 _INTERACTION = msgspec.json.Decoder(_Interaction)
 _EVENT = msgspec.json.Decoder(_Event)
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
-_find_marker = re.compile(rb'"(?:interaction|usage|error)"').search
 _TERMINAL_EVENTS = ("interaction.completed", "interaction.complete", "interaction.cancelled")
 
 
@@ -82,8 +80,7 @@ def _by_modality(counts: list[_ModalityTokens] | None) -> list[ModalityCount]:
 class InteractionsReader(UsageReader):
     """Reads an interaction, whose counts are those of generateContent under other names."""
 
-    def is_relevant(self, events: bytes) -> object:
-        return not self.has_output or _find_marker(events)
+    find_marker = re.compile(rb'"(?:interaction|usage|error)"').search
 
     def read_whole(self, body: bytes) -> None:
         interaction = decode(_INTERACTION, body)
@@ -133,15 +130,14 @@ class InteractionsReader(UsageReader):
         return gemini_usage(counts, uses.get("google_search", 0), uses.get("google_maps", 0))
 
 
-def _recognize(response: LazyObject) -> int:
+def _is_interaction(response: LazyObject) -> bool:
     has_counts = response.inner("usage").has("total_input_tokens") and response.has("status")
-    return CERTAIN if has_counts or response.text("object") == "interaction" else NO
+    return has_counts or response.text("object") == "interaction"
 
 
 INTERACTIONS = ApiSpec(
     name="interactions",
     reader=InteractionsReader,
-    maker="gemini",
     hosts=GOOGLE_HOSTS,
     routes=(
         MeteredRoute("POST", r"/interactions"),
@@ -149,24 +145,18 @@ INTERACTIONS = ApiSpec(
         MeteredRoute("POST", rf"/interactions/{ID}[/:]cancel", creates=False),
     ),
     key_routes=(
-        KeyRoute("POST", r"/interactions"),
-        KeyRoute("POST", rf"/interactions/{ID}[/:]cancel", "stored", runs_model=False),
-        KeyRoute("GET DELETE", r"/interactions(/.+)?", "stored", runs_model=False),
+        KeyRoute("POST", rf"/interactions/{ID}[/:]cancel", "stored"),
+        KeyRoute("GET DELETE", r"/interactions(/.+)?", "stored"),
     ),
     references={"previousinteractionid": "stored"},
     prompt=PromptLayout(
-        tools=("tools",),
         system=("systemInstruction", "system_instruction"),
         messages=("input",),
         stored=("previous_interaction_id", "cached_content"),
     ),
     bounds=generation_bounds,
-    recognition=Recognition(
-        response=_recognize,
-        usage=lambda usage: CERTAIN if usage.has("total_input_tokens") else NO,
-        unwrap=lambda event: event.inner("interaction") if event.has("event_type") else event,
-        provider=gemini_or_vertex,
-    ),
-    generates_text=True,
+    match_response=_is_interaction,
+    match_usage=lambda usage: usage.has("total_input_tokens"),
+    unwrap=lambda event: event.inner("interaction") if event.has("event_type") else event,
     can_be_deferred=True,
 )

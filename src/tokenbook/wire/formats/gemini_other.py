@@ -1,5 +1,6 @@
 """Gemini's smaller APIs, which all report `usageMetadata`: embeddings, caches and Live."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -15,7 +16,6 @@ from tokenbook.wire.formats.gemini_generate import (
     GOOGLE_HOSTS,
     GeminiTokenCounts,
     ModalityCount,
-    gemini_or_vertex,
     gemini_usage,
 )
 from tokenbook.wire.formats.openai_chat import EMBEDDINGS
@@ -23,16 +23,12 @@ from tokenbook.wire.formats.openai_realtime import LIVE
 from tokenbook.wire.request import RequestFields
 from tokenbook.wire.sockets import SocketCall, SocketProtocol
 from tokenbook.wire.spec import (
-    CERTAIN,
     ID,
-    KEY_MODEL_PATH,
     MODEL_PATH,
-    NO,
     WEBSOCKET,
     ApiSpec,
     KeyRoute,
     MeteredRoute,
-    Recognition,
     SocketRoute,
 )
 from tokenbook.wire.usage_reader import ENDS_NOW, UsageReader
@@ -141,8 +137,7 @@ def _cache_id(name: object) -> str | None:
 class LiveTurnReader(UsageReader):
     """Reads one turn of a Live session."""
 
-    def is_relevant(self, events: bytes) -> object:
-        return not self.has_output or b'"usageMetadata"' in events
+    find_marker = re.compile(rb'"usageMetadata"').search
 
     def read_whole(self, body: bytes) -> None:
         self.has_output = True
@@ -150,13 +145,10 @@ class LiveTurnReader(UsageReader):
         self.ended = self.complete = self.raw_usage is not None
 
     def usage(self, raw_usage: bytes) -> Usage:
-        reported = _COUNTS.decode(raw_usage)
-        counts = replace(
-            reported,
-            candidates_token_count=reported.response_token_count or reported.candidates_token_count,
-            candidates_tokens_details=reported.response_tokens_details
-            or reported.candidates_tokens_details,
-        )
+        counts = _COUNTS.decode(raw_usage)
+        counts.candidates_token_count = counts.response_token_count or counts.candidates_token_count
+        if counts.response_tokens_details:
+            counts.candidates_tokens_details = counts.response_tokens_details
         without_thoughts = (counts.prompt_token_count or 0) + (counts.candidates_token_count or 0)
         if counts.total_token_count == without_thoughts + (counts.tool_use_prompt_token_count or 0):
             # In Live, the total can leave out the thoughts.
@@ -201,6 +193,7 @@ class GeminiLiveSocket(SocketProtocol):
 
 
 _DEFAULT_CACHE_SECONDS = 3600
+_VERTEX_EMBEDDINGS_PATH = r"/models/(?P<model>[^/]*embedding[^/]*):predict"
 
 
 def _cache_bounds(request: UnsentRequest) -> list[UsageBound]:
@@ -215,71 +208,52 @@ def _cache_bounds(request: UnsentRequest) -> list[UsageBound]:
     return inputs + storage
 
 
-def _recognize_cache(response: LazyObject) -> int:
-    return CERTAIN if response.has("usageMetadata") and response.has("expireTime") else NO
-
-
-def _recognize_embeddings(response: LazyObject) -> int:
+def _is_embedding(response: LazyObject) -> bool:
     if response.has("usageMetadata"):
-        return CERTAIN if response.has("embedding", "embeddings") else NO
+        return response.has("embedding", "embeddings")
     vectors = (response.raw(name) for name in ("embedding", "embeddings", "predictions"))
-    return CERTAIN if not response.has("usage") and any(b'"values"' in v for v in vectors) else NO
+    return not response.has("usage") and any(b'"values"' in each for each in vectors)
 
 
-def _recognize_live(response: LazyObject) -> int:
-    is_live = response.inner("usageMetadata").has("responseTokenCount") or response.has(
-        "serverContent"
-    )
-    return CERTAIN if is_live and response.has("usageMetadata") else NO
-
-
-def _recognize_live_usage(usage: LazyObject) -> int:
-    return CERTAIN if usage.has("promptTokenCount") and usage.has("responseTokenCount") else NO
+def _is_live_turn(response: LazyObject) -> bool:
+    has_own_count = response.inner("usageMetadata").has("responseTokenCount")
+    return has_own_count or response.has_all("serverContent", "usageMetadata")
 
 
 GEMINI_EMBEDDINGS = replace(
     EMBEDDINGS,
     reader=GeminiEmbeddingsReader,
-    maker="gemini",
     hosts=GOOGLE_HOSTS,
     routes=(
         MeteredRoute("POST", rf"{MODEL_PATH}:(embedContent|batchEmbedContents)"),
-        MeteredRoute("POST", r"/models/(?P<model>[^/]*embedding[^/]*):predict"),
+        MeteredRoute("POST", _VERTEX_EMBEDDINGS_PATH, key_path=rf"{MODEL_PATH}:predict"),
     ),
-    key_routes=(KeyRoute("POST", rf"{KEY_MODEL_PATH}:(embedContent|batchEmbedContents|predict)"),),
-    recognition=Recognition(response=_recognize_embeddings, provider=gemini_or_vertex),
+    match_response=_is_embedding,
+    match_usage=None,
 )
 CACHE = ApiSpec(
     name="cache",
     reader=CacheCreationReader,
-    maker="gemini",
     hosts=GOOGLE_HOSTS,
     routes=(
-        MeteredRoute("POST", r"/cachedContents"),
+        MeteredRoute("POST", r"/cachedContents", grant="stored"),
         MeteredRoute("PATCH DELETE", rf"/cachedContents/{ID}", False, CacheChangeReader),
     ),
-    key_routes=(
-        KeyRoute("POST", r"/cachedContents", "stored"),
-        KeyRoute("GET PATCH DELETE", rf"/cachedContents(/{ID})?", "stored", runs_model=False),
-    ),
+    key_routes=(KeyRoute("GET PATCH DELETE", rf"/cachedContents(/{ID})?", "stored"),),
     bounds=_cache_bounds,
-    recognition=Recognition(response=_recognize_cache, provider=gemini_or_vertex),
+    match_response=lambda response: response.has_all("expireTime", "usageMetadata"),
     is_separate_work=True,
     is_cache_storage=True,
 )
 GEMINI_LIVE = replace(
     LIVE,
     reader=LiveTurnReader,
-    maker="gemini",
     hosts=GOOGLE_HOSTS,
     socket=SocketRoute("BidiGenerateContent", GeminiLiveSocket),
     # A message names the model.
-    key_routes=(KeyRoute(WEBSOCKET, r"/ws/google\.[\w.]+[./]BidiGenerateContent", None, False),),
+    key_routes=(KeyRoute(WEBSOCKET, r"/ws/google\.[\w.]+[./]BidiGenerateContent"),),
     references={"handle": "stored"},  # It resumes an earlier session.
-    recognition=Recognition(
-        response=_recognize_live,
-        usage=_recognize_live_usage,
-        usage_wrapper=GENERATE_CONTENT.recognition.usage_wrapper,
-        provider=gemini_or_vertex,
-    ),
+    match_response=_is_live_turn,
+    match_usage=lambda usage: usage.has_all("promptTokenCount", "responseTokenCount"),
+    usage_wrapper=GENERATE_CONTENT.usage_wrapper,
 )

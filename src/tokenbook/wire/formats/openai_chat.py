@@ -11,7 +11,7 @@ from tokenbook.model.usage import Usage, UsageBound, UsageItem
 from tokenbook.providers.profile import Quirks
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.bounds import UnsentRequest, chat_limits, token_bounds
-from tokenbook.wire.counts import Count, Seconds, check_total, token_usage, whole_seconds
+from tokenbook.wire.counts import Count, Seconds, token_usage, whole_seconds
 from tokenbook.wire.decoding import (
     ABSENT,
     LazyObject,
@@ -22,16 +22,12 @@ from tokenbook.wire.decoding import (
 )
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.spec import (
-    CERTAIN,
-    NO,
-    POSSIBLE,
+    LIKELY,
     STREAM_PIECE,
     ApiSpec,
-    ErrorShape,
     KeyRoute,
     MeteredRoute,
     OwnError,
-    Recognition,
     stored_if_named_by_id,
 )
 from tokenbook.wire.usage_reader import UsageReader
@@ -78,10 +74,7 @@ def chat_usage(raw_usage: bytes, quirks: Quirks) -> Usage:
     reasoning = completion.reasoning_tokens
     reasoning = counts.reasoning_tokens if reasoning is None else reasoning
     input_tokens, output_tokens, assumption = _totals(counts, prompt, reasoning, quirks)
-    lower_bound_reason = check_total(counts.total_tokens, input_tokens, output_tokens)
-    if quirks.chat_reasoning == "only_in_total" and not counts.total_tokens:
-        lower_bound_reason = "with no total, thinking is not counted"
-
+    lacks_thinking = quirks.chat_reasoning == "only_in_total" and not counts.total_tokens
     cached = (
         prompt.cached_tokens
         or counts.num_cached_tokens
@@ -104,7 +97,8 @@ def chat_usage(raw_usage: bytes, quirks: Quirks) -> Usage:
         output_tokens,
         {"output_audio": completion.audio_tokens, "output_image": completion.image_tokens},
         usable_reasoning(reasoning, output_tokens, quirks),
-        lower_bound_reason=lower_bound_reason,
+        total=counts.total_tokens,
+        lower_bound_reason="with no total, thinking is not counted" if lacks_thinking else None,
         assumption=assumption,
     )
     if counts.prompt_audio_seconds and quirks.bills_audio_by_time:
@@ -133,22 +127,9 @@ def _totals(
     if quirks.bills_audio_by_time:
         return prompt + (details.audio_tokens or 0), completion, None
     if outside and outside == reasoning and quirks.chat_reasoning != "included":
-        return (
-            prompt,
-            completion + outside,
-            "judging by the total, reasoning is billed on top of the output",
-        )
+        assumption = "judging by the total, reasoning is billed on top of the output"
+        return prompt, completion + outside, assumption
     return prompt, completion, None
-
-
-def _embedding_usage(raw_usage: bytes) -> Usage:
-    counts = _COUNTS.decode(raw_usage)
-    tokens = counts.prompt_tokens or counts.total_tokens
-    tokens = counts.prompt_tokens if tokens is None else tokens
-    output = None if tokens is None else 0
-    return token_usage(
-        tokens, {}, output, {}, None, lower_bound_reason=check_total(counts.total_tokens, tokens)
-    )
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -239,7 +220,10 @@ class EmbeddingsReader(ChatReader):
     """Reads an embeddings response, which has input tokens only."""
 
     def usage(self, raw_usage: bytes) -> Usage:
-        return _embedding_usage(raw_usage)
+        counts = _COUNTS.decode(raw_usage)
+        tokens = counts.prompt_tokens or counts.total_tokens
+        tokens = counts.prompt_tokens if tokens is None else tokens
+        return token_usage(tokens, {}, None if tokens is None else 0, total=counts.total_tokens)
 
 
 _OWN_IDS = re.compile(r"(chat)?cmpl-[0-9A-Za-z]{29}|resp_[0-9a-f]{48,50}")
@@ -254,13 +238,11 @@ _ERROR_TYPES = {
 
 
 def openai_error(error: OwnError) -> dict[str, object]:
-    kind = error.type_name(_ERROR_TYPES)
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
+    details = {"message": error.message, "type": error.type_name(_ERROR_TYPES)}
+    return {"error": {**details, "param": error.param, "code": error.code}}
 
 
-def choose_provider(
+def _choose_provider(
     response: LazyObject, model: str, has_own_price: Callable[[str], bool]
 ) -> str | None:
     """Choose the provider of a response in any of OpenAI's formats that has no host's signature."""
@@ -270,9 +252,8 @@ def choose_provider(
     response_id = response.text("id")
     if PROVIDERS["openai"].makes(model) or _OWN_IDS.fullmatch(response_id):
         return "openai"
-    has_its_id = (
-        response_id.startswith(_ID_PREFIXES) if response_id else response.has("object", "data")
-    )
+    has_its_id = response_id.startswith(_ID_PREFIXES)
+    has_its_id = has_its_id or (not response_id and response.has("object", "data"))
     could_be_openai = has_its_id or _reads_alike_at_any_host(response)
     return "openai" if could_be_openai and has_own_price("openai") else None
 
@@ -300,23 +281,16 @@ def is_trimmed(response: LazyObject) -> bool:
     return response.has("usage") and response.has("model", "object") and not response.text("type")
 
 
-def _recognize_chat(response: LazyObject) -> int:
+def _match_chat(response: LazyObject) -> float:
     if response.has("choices"):
-        return NO if response.text("object").startswith("text") else CERTAIN
-    usage = response.inner("usage")
-    has_counts = usage.has("prompt_tokens") and usage.has("completion_tokens")
-    return POSSIBLE if has_counts and is_trimmed(response) else NO
+        return not response.text("object").startswith("text")
+    has_counts = response.inner("usage").has_all("prompt_tokens", "completion_tokens")
+    return LIKELY * (has_counts and is_trimmed(response))
 
 
-def _recognize_chat_usage(usage: LazyObject) -> int:
-    # A null count is an unknown one. Only embeddings have no such field at all.
-    return CERTAIN if usage.has("prompt_tokens") and usage.lists("completion_tokens") else NO
-
-
-def _recognize_embeddings(response: LazyObject) -> int:
+def _is_embedding(response: LazyObject) -> bool:
     has_vectors = response.has("data") and response.inner("usage").has("prompt_tokens")
-    is_list = response.has("usage") and response.text("object") == "list"
-    return CERTAIN if has_vectors or is_list else NO
+    return has_vectors or (response.has("usage") and response.text("object") == "list")
 
 
 def _incomplete_reason(response: LazyObject) -> str | None:
@@ -337,58 +311,44 @@ def _completions_bounds(request: UnsentRequest) -> list[UsageBound]:
 CHAT = ApiSpec(
     name="chat",
     reader=ChatReader,
-    routes=(MeteredRoute("POST", r"/chat/completions"),),
-    key_routes=(
-        KeyRoute("POST", r"(/models)?/chat/completions"),
-        KeyRoute("GET DELETE", r"/chat/completions(/.+)?", "stored", runs_model=False),
-    ),
+    routes=(MeteredRoute("POST", r"(/models)?/chat/completions"),),
+    key_routes=(KeyRoute("GET DELETE", r"/chat/completions(/.+)?", "stored"),),
     references={
         "audio": stored_if_named_by_id,
         "preset": "stored",  # OpenRouter's
         "collectionids": "files",  # xAI's
         "libraryids": "files",  # Mistral's
     },
-    prompt=PromptLayout(tools=("tools", "functions"), messages=("messages",)),
-    recognition=Recognition(
-        response=_recognize_chat,
-        usage=_recognize_chat_usage,
-        incomplete_reason=_incomplete_reason,
-        provider=choose_provider,
-    ),
-    error_shape=ErrorShape("openai", openai_error),
+    # OpenRouter takes a `prompt` in place of messages.
+    prompt=PromptLayout(tools=("tools", "functions"), messages=("messages", "prompt")),
+    match_response=_match_chat,
+    # A null count is an unknown one. Only embeddings have no such field at all.
+    match_usage=lambda usage: usage.has("prompt_tokens") and usage.lists("completion_tokens"),
+    incomplete_reason=_incomplete_reason,
+    choose_provider=_choose_provider,
+    build_error=openai_error,
     needs_usage_requested=True,
     is_widely_copied=True,
-    generates_text=True,
     can_be_deferred=True,
 )
 COMPLETIONS = ApiSpec(
     name="completions",
     reader=ChatReader,
-    routes=(MeteredRoute("POST", r"(?<!/chat)/completions"),),
-    key_routes=(KeyRoute("POST", r"(/models)?(/fim)?/completions"),),
+    routes=(MeteredRoute("POST", r"(/models)?(/fim)?(?<!/chat)/completions"),),
     prompt=PromptLayout(messages=("prompt",)),
     bounds=_completions_bounds,
     # CHAT comes first, and leaves only the responses that are labeled as text completions.
-    recognition=replace(
-        CHAT.recognition,
-        response=lambda response: CERTAIN if response.has("choices") else NO,
-        usage=None,
-    ),
+    match_response=lambda response: response.has("choices"),
     needs_usage_requested=True,
-    generates_text=True,
     can_be_deferred=True,
 )
 EMBEDDINGS = ApiSpec(
     name="embeddings",
     reader=EmbeddingsReader,
-    routes=(MeteredRoute("POST", r"/embeddings"),),
-    key_routes=(KeyRoute("POST", r"(/models)?/embeddings"),),
+    routes=(MeteredRoute("POST", r"(/models)?/embeddings"),),
     bounds=lambda request: token_bounds(request, None),
-    recognition=Recognition(
-        response=_recognize_embeddings,
-        usage=lambda usage: CERTAIN if usage.has("prompt_tokens") else NO,
-        provider=choose_provider,
-    ),
+    match_response=_is_embedding,
+    match_usage=lambda usage: usage.has("prompt_tokens"),
     is_widely_copied=True,
     can_be_deferred=True,
     is_separate_work=True,

@@ -14,26 +14,15 @@ from tokenbook.wire.counts import (
     InvalidCounts,
     NoCounts,
     Seconds,
-    check_total,
     combine,
     token_usage,
     whole_seconds,
 )
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, error_name, raw_or_none
-from tokenbook.wire.formats.openai_chat import chat_usage, choose_provider
+from tokenbook.wire.formats.openai_chat import chat_usage
 from tokenbook.wire.framing import NoEvents
 from tokenbook.wire.request import RequestFields
-from tokenbook.wire.spec import (
-    CERTAIN,
-    ID,
-    LIKELY,
-    NO,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    Recognition,
-    stored_if_named_by_id,
-)
+from tokenbook.wire.spec import ID, LIKELY, ApiSpec, KeyRoute, MeteredRoute, stored_if_named_by_id
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
@@ -76,10 +65,9 @@ def media_usage(
     outputs = counts.output_tokens_details or counts.output_token_details
     cached = inputs.cached_tokens or counts.cached_tokens or 0
     by_medium = inputs.cached_tokens_details or counts.cached_tokens_details
-    cached_audio = (by_medium or _NONE).audio_tokens or 0
-    cached_image = (
-        (by_medium or _NONE).image_tokens or (by_medium or _NONE).cached_image_tokens or 0
-    )
+    cached_media = by_medium or _NONE
+    cached_audio = cached_media.audio_tokens or 0
+    cached_image = cached_media.image_tokens or cached_media.cached_image_tokens or 0
     input_parts = {
         "cache_read": cached - cached_audio - cached_image,
         "cache_read_audio": cached_audio,
@@ -99,10 +87,8 @@ def media_usage(
         counts.output_tokens,
         output_parts,
         (outputs or counts).reasoning_tokens,
+        total=counts.total_tokens,
         model=model,
-        lower_bound_reason=check_total(
-            counts.total_tokens, counts.input_tokens, counts.output_tokens
-        ),
         assumption="the cached tokens are assumed to be text" if unsplit else None,
     )
 
@@ -127,12 +113,12 @@ class _Length(msgspec.Struct, gc=False):
 
 _RESPONSE = msgspec.json.Decoder(_Response)
 _LENGTH = msgspec.json.Decoder(_Length, strict=False)
-_find_marker = re.compile(rb'"(?:usage|error|[\w.]+\.(?:done|completed))"').search
 
 
 class TranscriptionReader(UsageReader):
     """Reads a transcription, which reports either tokens or seconds."""
 
+    find_marker = re.compile(rb'"(?:usage|error|[\w.]+\.(?:done|completed))"').search
     _output_medium: str | None = None
     _svg_usage: bytes | None = None
 
@@ -142,9 +128,6 @@ class TranscriptionReader(UsageReader):
         if "json" not in content_type and "event-stream" not in content_type:
             self.framing = NoEvents  # Audio, plain text or subtitles.
             self.ended = self.complete = True
-
-    def is_relevant(self, events: bytes) -> object:
-        return not self.has_output or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
         self._read(decode(_RESPONSE, body))
@@ -270,57 +253,50 @@ def _count_characters(request: RequestFields, fields: Mapping[str, Any]) -> Requ
 
 def has_input_and_output(usage: LazyObject) -> bool:
     """A free request to count tokens is answered with the input alone."""
-    return usage.has("input_tokens") and usage.has("output_tokens")
+    return usage.has_all("input_tokens", "output_tokens")
 
 
-def _recognize_images(response: LazyObject) -> int:
+def _match_images(response: LazyObject) -> float:
     if not response.has("usage"):
-        return LIKELY if response.has("data") and response.has("created") else NO
+        return LIKELY * response.has_all("data", "created")
     is_unlabeled_list = response.has("data") and not response.has("object")
-    return LIKELY if is_unlabeled_list or response.text("type").startswith("image_") else NO
+    return is_unlabeled_list or response.text("type").startswith("image_")
 
 
-def _recognize_image_usage(usage: LazyObject) -> int:
+def _is_image_usage(usage: LazyObject) -> bool:
     is_by_medium = usage.inner("input_tokens_details").has("image_tokens", "text_tokens")
-    return CERTAIN if is_by_medium and has_input_and_output(usage) else NO
+    return is_by_medium and has_input_and_output(usage)
 
 
-def _recognize_transcription(response: LazyObject) -> int:
+def _is_transcription(response: LazyObject) -> bool:
     has_its_usage = response.inner("usage").has("type", "seconds", "prompt_audio_seconds")
-    return LIKELY if has_its_usage and response.has("text") else NO
+    return has_its_usage and response.has("text")
 
 
 IMAGES = ApiSpec(
     name="images",
     reader=ImagesReader,
     routes=(MeteredRoute("POST", r"/images(/(generations|edits|variations))?"),),
-    key_routes=(KeyRoute("POST", r"/images(/(generations|edits|variations))?"),),
     read_details=_no_details,
     bounds=_image_bounds,
-    recognition=Recognition(
-        response=_recognize_images, usage=_recognize_image_usage, provider=choose_provider
-    ),
+    match_response=_match_images,
+    match_usage=_is_image_usage,
     is_separate_work=True,
 )
 TRANSCRIPTION = ApiSpec(
     name="transcription",
     reader=TranscriptionReader,
     routes=(MeteredRoute("POST", r"/audio/(transcriptions|translations)"),),
-    key_routes=(KeyRoute("POST", r"/audio/(transcriptions|translations)"),),
     read_details=_no_details,
     bounds=_transcription_bounds,
-    recognition=Recognition(
-        response=_recognize_transcription,
-        usage=lambda usage: CERTAIN if usage.text("type") in ("tokens", "duration") else NO,
-        provider=choose_provider,
-    ),
+    match_response=_is_transcription,
+    match_usage=lambda usage: usage.text("type") in ("tokens", "duration"),
     is_separate_work=True,
 )
 SPEECH = ApiSpec(
     name="speech",
     reader=SpeechReader,
     routes=(MeteredRoute("POST", r"/audio/speech"),),
-    key_routes=(KeyRoute("POST", r"/audio/speech"),),
     references={"voice": stored_if_named_by_id},
     read_details=_count_characters,
     bounds=_speech_bounds,
@@ -330,20 +306,14 @@ VIDEOS = ApiSpec(
     name="videos",
     reader=VideoReader,
     routes=(
-        MeteredRoute("POST", rf"/videos(/edits|/extensions|/{ID}/remix)?"),
+        MeteredRoute("POST", r"/videos"),
+        MeteredRoute("POST", rf"/videos/(edits|extensions|{ID}/remix)", grant="stored"),
         MeteredRoute("GET", rf"/videos/{ID}", creates=False),
     ),
-    key_routes=(
-        KeyRoute("POST", r"/videos"),
-        KeyRoute("POST", rf"/videos/(edits|extensions|{ID}/remix)", "stored"),
-        KeyRoute("GET DELETE", r"/videos(/.+)?", "stored", runs_model=False),
-    ),
+    key_routes=(KeyRoute("GET DELETE", r"/videos(/.+)?", "stored"),),
     references=dict.fromkeys(("video", "inputreference"), stored_if_named_by_id),
     read_details=_no_details,
     bounds=_video_bounds,
-    recognition=Recognition(
-        response=lambda response: CERTAIN if response.text("object") == "video" else NO,
-        provider=choose_provider,
-    ),
+    match_response=lambda response: response.text("object") == "video",
     is_separate_work=True,
 )

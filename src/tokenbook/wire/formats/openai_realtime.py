@@ -1,28 +1,19 @@
 """OpenAI's Realtime and Live APIs, which run over WebSockets."""
 
+import re
 from typing import Any
 
 import msgspec
 
-from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.model.usage import Usage, UsageBound
 from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest, spoken_bounds
-from tokenbook.wire.counts import Count, InvalidCounts, Seconds, whole_seconds
+from tokenbook.wire.counts import Count, InvalidCounts, Seconds, usage_items, whole_seconds
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, dig, raw_or_none
-from tokenbook.wire.formats.openai_chat import choose_provider
 from tokenbook.wire.formats.openai_media import MEDIA_COUNTS, has_input_and_output, media_usage
 from tokenbook.wire.formats.openai_responses import SOCKET_EVENT, ResponsesSocket, SocketEvent
 from tokenbook.wire.request import RequestFields
 from tokenbook.wire.sockets import BeginCall, SocketCall
-from tokenbook.wire.spec import (
-    CERTAIN,
-    LIKELY,
-    NO,
-    WEBSOCKET,
-    ApiSpec,
-    KeyRoute,
-    Recognition,
-    SocketRoute,
-)
+from tokenbook.wire.spec import WEBSOCKET, ApiSpec, KeyRoute, SocketRoute
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -55,8 +46,7 @@ _TIME = msgspec.json.Decoder(_Time, strict=False)
 class RealtimeReader(UsageReader):
     """Reads one response, or one transcription of the caller's audio."""
 
-    def is_relevant(self, events: bytes) -> object:
-        return not self.has_output or b'"response.done"' in events
+    find_marker = re.compile(rb'"response\.done"').search
 
     def read_whole(self, body: bytes) -> None:
         event = decode(_EVENT, body)
@@ -64,10 +54,8 @@ class RealtimeReader(UsageReader):
         if event.response:
             self.response_id = event.response.id
         if event.type == "response.done" and event.response:
-            self.raw_usage, self.finish_reason = (
-                raw_or_none(event.response.usage),
-                event.response.status,
-            )
+            self.raw_usage = raw_or_none(event.response.usage)
+            self.finish_reason = event.response.status
             self.ended = self.complete = True
         elif event.type.endswith("transcription.completed"):
             self.raw_usage, self.response_id = raw_or_none(event.usage), event.event_id
@@ -96,7 +84,7 @@ class LiveSessionReader(UsageReader):
         if paused > seconds:
             raise InvalidCounts(f"{paused} paused seconds cannot be part of {seconds} seconds")
         by_kind = {"audio": seconds - paused, "paused_audio": paused, "video": time.video_seconds}
-        return Usage(tuple(UsageItem(kind, count) for kind, count in by_kind.items() if count))
+        return Usage(usage_items(by_kind))
 
 
 class RealtimeSocket(ResponsesSocket):
@@ -114,9 +102,8 @@ class RealtimeSocket(ResponsesSocket):
     def _route(self, event: SocketEvent, message: bytes) -> None:
         if session := event.session:
             self._model = session.get("model") or self._model
-            self._transcriber = dig(session, "audio", "input", "transcription", "model") or dig(
-                session, "input_audio_transcription", "model"
-            )
+            model = dig(session, "audio", "input", "transcription", "model")
+            self._transcriber = model or dig(session, "input_audio_transcription", "model")
         elif event.type == "input_audio_buffer.committed" and self._transcriber:
             self._transcribing[str(event.item_id)] = self._open_transcription()
         elif event.type.endswith("input_audio_transcription.completed"):
@@ -174,9 +161,9 @@ def _as_done_event(response: LazyObject) -> LazyObject:
     return LazyObject(_DONE_EVENT % response.json) if is_bare else response
 
 
-def _recognize_usage(usage: LazyObject) -> int:
+def _is_realtime_usage(usage: LazyObject) -> bool:
     is_by_medium = usage.inner("input_token_details").has("audio_tokens", "text_tokens")
-    return CERTAIN if is_by_medium and has_input_and_output(usage) else NO
+    return is_by_medium and has_input_and_output(usage)
 
 
 def _live_bounds(request: UnsentRequest) -> list[UsageBound]:
@@ -187,24 +174,19 @@ REALTIME = ApiSpec(
     name="realtime",
     reader=RealtimeReader,
     socket=SocketRoute(r"/realtime$", RealtimeSocket, _HOSTS),
-    key_routes=(KeyRoute(WEBSOCKET, r"/realtime"),),
+    key_routes=(KeyRoute(WEBSOCKET, r"/realtime", runs_model=True),),
     bounds=spoken_bounds,
-    recognition=Recognition(
-        response=lambda event: (
-            LIKELY if event.text("type") == "response.done" and not event.has("usage") else NO
-        ),
-        usage=_recognize_usage,
-        usage_wrapper=_DONE_EVENT % b'{"usage":%b}',
-        unwrap=_as_done_event,
-        provider=choose_provider,
-    ),
+    match_response=lambda event: event.text("type") == "response.done" and not event.has("usage"),
+    match_usage=_is_realtime_usage,
+    usage_wrapper=_DONE_EVENT % b'{"usage":%b}',
+    unwrap=_as_done_event,
     is_separate_work=True,
 )
 LIVE = ApiSpec(
     name="live",
     reader=LiveSessionReader,
     socket=SocketRoute(r"/live/sessions", LiveSocket, _HOSTS),
-    key_routes=(KeyRoute(WEBSOCKET, r"/live/sessions"),),
+    key_routes=(KeyRoute(WEBSOCKET, r"/live/sessions", runs_model=True),),
     bounds=_live_bounds,
     is_separate_work=True,
 )

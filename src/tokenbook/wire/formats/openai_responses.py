@@ -5,11 +5,13 @@ from collections import defaultdict, deque
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from tokenbook.model.call import TOKEN_FIELDS
 from tokenbook.model.usage import Usage, UsageBound
 from tokenbook.providers.profile import Grant
 from tokenbook.wire.bounds import OutputLimits, UnsentRequest, token_bounds
-from tokenbook.wire.counts import Count, InvalidCounts, check_total, combine, token_usage
+from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
 from tokenbook.wire.decoding import (
     ABSENT,
     LazyObject,
@@ -19,22 +21,19 @@ from tokenbook.wire.decoding import (
     raw_or_none,
     short_name,
 )
-from tokenbook.wire.formats.openai_chat import choose_provider, is_trimmed, usable_reasoning
+from tokenbook.wire.formats.openai_chat import is_trimmed, usable_reasoning
 from tokenbook.wire.formats.openai_media import MediaCounts, has_input_and_output, media_usage
 from tokenbook.wire.request import PromptLayout, RequestFields, read_request
 from tokenbook.wire.sockets import BeginCall, SocketCall, SocketProtocol
 from tokenbook.wire.spec import (
     ANY_METHOD,
-    CERTAIN,
     ID,
     LIKELY,
-    NO,
     POSSIBLE,
     WEBSOCKET,
     ApiSpec,
     KeyRoute,
     MeteredRoute,
-    Recognition,
     SocketRoute,
     stored_if_named_by_id,
 )
@@ -111,7 +110,6 @@ class _Counts(msgspec.Struct, gc=False):
 
 _RESPONSE = msgspec.json.Decoder(_Response)
 _EVENT = msgspec.json.Decoder(_Event)
-_find_marker = re.compile(rb'"(?:response\.(?:completed|incomplete|failed)|error)"').search
 _COUNTS = msgspec.json.Decoder(_Counts, strict=False)
 _NO_DETAILS = _Details()
 TERMINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -154,18 +152,14 @@ def _image_usage(response: _Response) -> Usage | None:
     # The default model changes, so the tool stays unpriced unless the response names one.
     usage = media_usage(counts, "image", model or "image_generation")
     # The call's token totals stay those of its own model, as the provider reports them.
-    return Usage(
-        usage.items, lower_bound_reason=usage.lower_bound_reason, assumption=usage.assumption
-    )
+    return replace(usage, **dict.fromkeys(TOKEN_FIELDS))
 
 
 class ResponsesReader(UsageReader):
     """Reads a response, including the fees of its hosted tools."""
 
+    find_marker = re.compile(rb'"(?:response\.(?:completed|incomplete|failed)|error)"').search
     _response = _Response()
-
-    def is_relevant(self, events: bytes) -> object:
-        return not self.has_output or _find_marker(events)
 
     def read_whole(self, body: bytes) -> None:
         response = decode(_RESPONSE, body)
@@ -212,20 +206,15 @@ class ResponsesReader(UsageReader):
         fees, images = _tool_fees(self._response), _image_usage(self._response)
         if images:
             fees.pop("image_generation", None)
+        written = {"cache_write": writes - long_writes, "cache_write_12h": long_writes}
         usage = token_usage(
             counts.input_tokens,
-            {
-                "cache_read": details.cached_tokens,
-                "cache_write": writes - long_writes,
-                "cache_write_12h": long_writes,
-            },
+            {"cache_read": details.cached_tokens, **written},
             counts.output_tokens,
             {},
             usable_reasoning(reasoning, counts.output_tokens, self.context.provider.quirks),
+            total=counts.total_tokens,
             fees=fees,
-            lower_bound_reason=check_total(
-                counts.total_tokens, counts.input_tokens, counts.output_tokens
-            ),
             assumption="each container is assumed to be new" if "container" in fees else None,
         )
         return combine(usage, images) if images else usage
@@ -263,23 +252,18 @@ class ResponsesSocket(SocketProtocol):
     def __init__(self, begin: BeginCall, model: str | None) -> None:
         super().__init__(begin, model)
         # Each stream's requests that have no response yet, with the caller's ids for them.
-        self._waiting: defaultdict[str | None, deque[tuple[object, SocketCall]]] = defaultdict(
-            deque
-        )
+        self._waiting: dict[str | None, deque[tuple[object, SocketCall]]] = defaultdict(deque)
         self._running: dict[str, SocketCall] = {}
         self._latest_in_stream: dict[str | None, str] = {}
 
     def _sent(self, message: bytes) -> None:
-        if (
-            b'"response.create"' in message
-            and (event := decode(SOCKET_EVENT, message)).type == "response.create"
-        ):
-            self._waiting[event.stream_id].append(
-                (event.event_id, self._open(read_request(message)))
-            )
+        event = decode(SOCKET_EVENT, message) if b'"response.create"' in message else None
+        if event and event.type == "response.create":
+            call = self._open(read_request(message))
+            self._waiting[event.stream_id].append((event.event_id, call))
 
     def _open(self, request: RequestFields) -> SocketCall:
-        request = msgspec.structs.replace(request, model=request.model or self._model)
+        request = replace(request, model=request.model or self._model)
         return self._begin(self._api, self._reader, request)
 
     def _received(self, message: bytes) -> None:
@@ -294,9 +278,8 @@ class ResponsesSocket(SocketProtocol):
         response_id = str(named or self._latest_in_stream.get(event.stream_id))
         if event.response and response_id not in self._running:
             # In Realtime the server starts responses of its own, when the caller stops speaking.
-            self._running[response_id] = (
-                waiting.popleft()[1] if waiting else self._open(RequestFields())
-            )
+            started = waiting.popleft()[1] if waiting else self._open(RequestFields())
+            self._running[response_id] = started
             self._latest_in_stream[event.stream_id] = response_id
         if call := self._running.get(response_id):
             call.read(message)
@@ -321,16 +304,14 @@ def _unwrap_last_event(event: LazyObject) -> LazyObject:
     return event.inner("response") if is_last else event
 
 
-def _recognize_usage(usage: LazyObject) -> int:
-    if not has_input_and_output(usage):
-        return NO
-    return LIKELY if usage.has("input_tokens_details") else POSSIBLE
+def _match_usage(usage: LazyObject) -> float:
+    confidence = LIKELY if usage.has("input_tokens_details") else POSSIBLE
+    return has_input_and_output(usage) and confidence
 
 
-def _recognize(response: LazyObject) -> int:
-    if response.text("object") in ("response", "response.compaction"):
-        return CERTAIN
-    return _recognize_usage(response.inner("usage")) if is_trimmed(response) else NO
+def _match(response: LazyObject) -> float:
+    is_labeled = response.text("object") in ("response", "response.compaction")
+    return is_labeled or (is_trimmed(response) and _match_usage(response.inner("usage")))
 
 
 def _bounds(request: UnsentRequest) -> list[UsageBound]:
@@ -356,12 +337,11 @@ RESPONSES = ApiSpec(
     ),
     socket=SocketRoute(r"/responses$", ResponsesSocket),
     key_routes=(
-        KeyRoute("POST", r"/responses(/compact)?"),
-        KeyRoute(WEBSOCKET, r"/responses", runs_model=False),  # Its messages name the model.
-        KeyRoute("POST", r"/responses/input_tokens", "lookups", runs_model=False),
-        KeyRoute("POST", rf"/responses/{ID}[/:]cancel", "stored", runs_model=False),
-        KeyRoute("GET DELETE", r"/responses(/.+)?", "stored", runs_model=False),
-        KeyRoute(ANY_METHOD, r"/conversations(/.+)?", "stored", runs_model=False),
+        KeyRoute(WEBSOCKET, r"/responses"),  # Its messages name the model.
+        KeyRoute("POST", r"/responses/input_tokens", "lookups"),
+        KeyRoute("POST", rf"/responses/{ID}[/:]cancel", "stored"),
+        KeyRoute("GET DELETE", r"/responses(/.+)?", "stored"),
+        KeyRoute(ANY_METHOD, r"/conversations(/.+)?", "stored"),
     ),
     references={
         "previousresponseid": "stored",
@@ -373,32 +353,21 @@ RESPONSES = ApiSpec(
         "vectorstoreids": "files",
     },
     prompt=PromptLayout(
-        tools=("tools",),
         system=("instructions",),
         messages=("input", "prompt"),
         stored=("previous_response_id", "conversation"),
     ),
     bounds=_bounds,
-    recognition=Recognition(
-        response=_recognize,
-        usage=_recognize_usage,
-        unwrap=_unwrap_last_event,
-        provider=choose_provider,
-    ),
+    match_response=_match,
+    match_usage=_match_usage,
+    unwrap=_unwrap_last_event,
     is_widely_copied=True,
-    generates_text=True,
     can_be_deferred=True,
 )
 DECISIONS = ApiSpec(
     name="decisions",
     reader=ResponsesReader,
     routes=(MeteredRoute("POST", r"/(decisions|systemone)"),),
-    key_routes=(KeyRoute("POST", r"/(decisions|systemone)"),),
     bounds=_bounds,
-    recognition=Recognition(
-        response=lambda response: (
-            CERTAIN if response.has("answers") and response.has("usage") else NO
-        ),
-        provider=choose_provider,
-    ),
+    match_response=lambda response: response.has_all("answers", "usage"),
 )

@@ -23,11 +23,12 @@ FORMATS = (
     openai_chat.CHAT,
     openai_chat.COMPLETIONS,
     openai_responses.RESPONSES,
+    gemini_interactions.INTERACTIONS,
+    openai_media.VIDEOS,
     anthropic_messages.MESSAGES,
     gemini_generate.GENERATE_CONTENT,
     openai_chat.EMBEDDINGS,
     bedrock.CONVERSE,
-    gemini_interactions.INTERACTIONS,
     openai_responses.DECISIONS,
     ollama.OLLAMA,
     ollama.OLLAMA_EMBEDDINGS,
@@ -40,14 +41,13 @@ FORMATS = (
     openai_media.TRANSCRIPTION,
     openai_media.IMAGES,
     openai_media.SPEECH,
-    openai_media.VIDEOS,
     openai_realtime.REALTIME,
     openai_realtime.LIVE,
 )
-_ERROR_SHAPES = {spec.error_shape.name: spec.error_shape for spec in FORMATS if spec.error_shape}
+_ERROR_BUILDERS = {spec.maker: spec.build_error for spec in FORMATS if spec.build_error}
 
 
 def error_body(shape: str, status: int, code: str, message: str, param: str | None = None) -> bytes:
     """Return the JSON of an error of tokenbook's own. `shape` is a profile's `error_shape`."""
     error = OwnError(status, code, f"tokenbook: {message}", param)
-    return msgspec.json.encode(_ERROR_SHAPES[shape].build(error))
+    return msgspec.json.encode(_ERROR_BUILDERS[shape](error))

@@ -9,14 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageItem
-from tokenbook.wire.counts import (
-    Count,
-    InvalidCounts,
-    Seconds,
-    check_total,
-    token_usage,
-    whole_seconds,
-)
+from tokenbook.wire.counts import Count, InvalidCounts, Seconds, token_usage, whole_seconds
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
@@ -107,22 +100,18 @@ class SpanUsageReader(UsageReader):
         if counts.seconds is not None and not counts.input:
             return Usage((UsageItem("audio", whole_seconds(counts.seconds)),))
         assumptions: list[str] = []
-        input_tokens, output_tokens = (
-            self._input(counts, assumptions),
-            self._output(counts, assumptions),
-        )
+        input_tokens = self._input(counts, assumptions)
+        output_tokens = self._output(counts, assumptions)
+        audio, images = {"output_audio": counts.output_audio}, {"output_image": output_tokens}
+        adds_up = counts.total == (counts.input or 0) + (counts.output or 0)
         usage = token_usage(
             input_tokens,
             _input_parts(counts, assumptions),
             output_tokens,
-            {"output_image": output_tokens}
-            if self._makes_images
-            else {"output_audio": counts.output_audio},
+            images if self._makes_images else audio,
             counts.reasoning,
+            total=None if adds_up else counts.total,
             fees={"web_search": counts.searches},
-            lower_bound_reason=check_total(counts.total, input_tokens, output_tokens)
-            if counts.total != (counts.input or 0) + (counts.output or 0)
-            else None,
         )
         if self.error:
             usage = replace(usage, lower_bound_reason="the span ended in an error")
