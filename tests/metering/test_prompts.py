@@ -274,7 +274,7 @@ def test_only_the_features_named_are_stored_and_show_prints_them_as_text(product
     assert ["transcript" in product.show(f"r{n}") for n in range(3)] == [True, False, False]
     shown = product.run("show", "r0").stdout
     assert "  user\n  | \\x1b[2Jone\\r\\u202e\n  | cost_usd 0\n" in shown
-    assert f"The answer:\n  assistant\n  | {''.join(WORDS)}\n" in shown
+    assert f"The response:\n  assistant\n  | {''.join(WORDS)}\n" in shown
 
 
 @pytest.mark.parametrize("ending", ["", "stream = ask(stream=True); next(stream)"])
