@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from datetime import UTC, date, timedelta, tzinfo
 from decimal import Decimal
+from functools import lru_cache
 from typing import Literal
 from zoneinfo import ZoneInfo
 
@@ -37,8 +38,14 @@ def billing_period(provider: str, since: date, until: date) -> tuple[int, int]:
     return day_start_ms(since, zone), day_start_ms(until + timedelta(days=1), zone)
 
 
+@lru_cache(maxsize=1024)
+def billing_days(provider: str, start_ms: int, end_ms: int) -> tuple[date, date]:
+    """Return the first and last of the provider's days in a period."""
+    return billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
+
+
 def days_text(provider: str, start_ms: int, end_ms: int) -> str:
-    first, last = billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
+    first, last = billing_days(provider, start_ms, end_ms)
     return str(first) if first == last else f"{first} to {last}"
 
 
@@ -111,11 +118,5 @@ class Bill(msgspec.Struct, frozen=True, kw_only=True):
     def is_total(self) -> bool:
         """Whether it has amounts for usage, but only for periods longer than a day."""
         spans = {(line.start_ms, line.end_ms) for line in self.lines if line.category == "usage"}
-        return (
-            self.holds == "costs"
-            and bool(spans)
-            and all(
-                billing_day(self.provider, start_ms) < billing_day(self.provider, end_ms - 1)
-                for start_ms, end_ms in spans
-            )
-        )
+        days = (billing_days(self.provider, *span) for span in spans)
+        return self.holds == "costs" and bool(spans) and all(first < last for first, last in days)

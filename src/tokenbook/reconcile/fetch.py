@@ -11,7 +11,7 @@ from tokenbook.ledger.bills import BillStore, totals_and_days
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.model.periods import now_ms
-from tokenbook.providers.bills import Bill, billing_day, billing_period
+from tokenbook.providers.bills import Bill, billing_day, billing_days, billing_period
 from tokenbook.reconcile.providers.base import BillRequest, FetchFailed, NoBillSource
 from tokenbook.reconcile.providers.registry import billing_for
 
@@ -87,7 +87,7 @@ def days_to_refresh(store: BillStore, account: Account) -> Iterator[tuple[date, 
     skipped = set()
     for bill in totals_and_days(store, provider, account.name, *period)[1]:
         for line in bill.lines:
-            since, until = (billing_day(provider, ms) for ms in (line.start_ms, line.end_ms - 1))
+            since, until = billing_days(provider, line.start_ms, line.end_ms)
             if since < until or (line.category == "tax" and would_lose_tax):
                 skipped.add((since, until))
     days = (first + timedelta(days=number) for number in range((today - first).days + 1))

@@ -20,7 +20,7 @@ from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms
 from tokenbook.providers.bills import (
     Bill,
     BillLine,
-    billing_day,
+    billing_days,
     billing_period,
     billing_zone,
     days_text,
@@ -311,7 +311,7 @@ def _assemble_invoice(stored: Sequence[Bill], provider: str, span: SpanMs) -> _I
         )
     open_from = [b.open_from_ms for b in bills if b.open_from_ms and b.open_from_ms < end_ms]
     if open_from:
-        day = billing_day(provider, max(min(open_from), start_ms))
+        day, _ = billing_days(provider, max(min(open_from), start_ms), end_ms)
         notes.append(f"The provider had not finished the days from {day}, so the bill may grow.")
     basis: InvoiceBasis = "unfinished bill" if open_from else "invoice"
     if unbilled or not is_complete:
@@ -349,8 +349,8 @@ def _build_section(
         before_vat, vat = invoice.amounts(currency)
         notes += invoice.remainder_notes(currency)
         unbilled = CallSpend()
-        for start_ms, end_ms in invoice.unbilled_spans:
-            since, until = billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
+        for span in invoice.unbilled_spans:
+            since, until = billing_days(provider, *span)
             totals = store.totals(replace(query, by=(), since=since, until=until))
             unbilled = sum(map(CallSpend.from_totals, totals.values()), unbilled)
         before_vat += currency.convert(unbilled.nanos)

@@ -6,7 +6,7 @@ period.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
 
@@ -211,7 +211,9 @@ def _total_quantity(lines: list[BillLine]) -> int | None:
 class CellGrid:
     """All the cells of a comparison, by period and heading."""
 
-    def __init__(self, calendar: BillCalendar, models: ModelMatcher) -> None:
+    def __init__(
+        self, calendar: BillCalendar, models: ModelMatcher, charges: Iterable[ChargeTotal]
+    ) -> None:
         self.calendar, self.models = calendar, models
         self.cells: dict[tuple[BillPeriod, Heading], GapCell] = {}
         self._headings_by_source: dict[str | None, set[Heading]] = defaultdict(set)
@@ -226,6 +228,8 @@ class CellGrid:
                 if line.kind and line.quantity is not None:
                     heading = self.heading(period, line.model, line.kind)
                     self.cell(period, heading).counts.append(line)
+        for charge in filter(is_billable, charges):
+            self.add(calendar.at(charge.time_ms), charge)
 
     def cell(self, period: BillPeriod, heading: Heading) -> GapCell:
         if (period, heading) not in self.cells:
@@ -250,12 +254,28 @@ class CellGrid:
             for charge in charges:
                 self.cell(period, self.heading(period, charge.model, charge.kind)).add(charge)
 
+    def cells_by_tier(self, prepaid_tiers: Collection[str]) -> list[GapCell]:
+        """Return the cells to compare. Call it after all charges are in their final periods."""
+        parts = (part for c in self.cells.values() for part in _split_by_tier(c, prepaid_tiers))
+        cells = [cell for cell in parts if cell.costs or cell.quantity or cell.ledger_nanos]
+        nanos: Counter[Heading] = Counter()
+        priced: Counter[Heading] = Counter()
+        for charge in (charge for cell in cells for charge in cell.charges):
+            for family in {self.models.family(charge.model), None}:
+                nanos[family, charge.kind] += charge.cost_nanos
+                priced[family, charge.kind] += charge.quantity - charge.unpriced
+        rates = {heading: Fraction(nanos[heading], count) for heading, count in (+priced).items()}
+        for cell in cells:
+            if cell.kind is None and cell.counts:  # One amount covers several counted kinds.
+                cell.aggregate = _aggregate_counts(cell, self.models, rates)
+        return cells
+
 
 def _tier(entry: BillLine | ChargeTotal) -> str:
     return entry.tier or STANDARD_TIER
 
 
-def split_by_tier(cell: GapCell, prepaid_tiers: Collection[str]) -> list[GapCell]:
+def _split_by_tier(cell: GapCell, prepaid_tiers: Collection[str]) -> list[GapCell]:
     """Split a cell by tier, if the bill has an amount for each tier that was used."""
     billed = set(map(_tier, cell.costs))
     used = set(map(_tier, cell.counts)) | set(map(_tier, cell.charges))
@@ -270,20 +290,6 @@ def split_by_tier(cell: GapCell, prepaid_tiers: Collection[str]) -> list[GapCell
         part.counts = [line for line in cell.counts if _tier(line) == part.tier]
         part.charges = [charge for charge in cell.charges if charge.tier == part.tier]
     return parts
-
-
-def compare_aggregate_quantities(cells: Sequence[GapCell], models: ModelMatcher) -> None:
-    """Set `aggregate` on each cell that has counts and one amount for several kinds."""
-    nanos: Counter[Heading] = Counter()
-    priced: Counter[Heading] = Counter()
-    for charge in (charge for cell in cells for charge in cell.charges):
-        for family in {models.family(charge.model), None}:
-            nanos[family, charge.kind] += charge.cost_nanos
-            priced[family, charge.kind] += charge.quantity - charge.unpriced
-    rates = {heading: Fraction(nanos[heading], count) for heading, count in (+priced).items()}
-    for cell in cells:
-        if cell.kind is None and cell.counts:
-            cell.aggregate = _aggregate_counts(cell, models, rates)
 
 
 def _aggregate_counts(

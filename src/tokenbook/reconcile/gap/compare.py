@@ -4,29 +4,16 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 from fractions import Fraction
-from functools import lru_cache
 
 from tokenbook.ledger.account_totals import AccountLedger
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.usage import unit_of
 from tokenbook.pricing.book import PriceBook
-from tokenbook.providers.bills import Bill, billing_day, billing_period, days_text
+from tokenbook.providers.bills import Bill, billing_days, billing_period, days_text
 from tokenbook.reconcile.gap.causes import GapSplit, attribute_incomplete_calls, split_gap
-from tokenbook.reconcile.gap.cells import (
-    CellGrid,
-    GapCell,
-    ModelMatcher,
-    compare_aggregate_quantities,
-    is_billable,
-    split_by_tier,
-)
+from tokenbook.reconcile.gap.cells import CellGrid, GapCell, ModelMatcher
 from tokenbook.reconcile.gap.midnight import move_midnight_calls
-from tokenbook.reconcile.gap.periods import (
-    BillCalendar,
-    build_calendar,
-    merge_spans,
-    split_into_days,
-)
+from tokenbook.reconcile.gap.periods import BillCalendar, build_calendar, split_into_days
 from tokenbook.reconcile.gap.rates import RateRatio, find_ratios, price_entries, shortest_decimal
 from tokenbook.reconcile.gap.result import GapRow, Reconciliation, UncoveredDays
 from tokenbook.reconcile.hints import SpanMs
@@ -57,18 +44,10 @@ def compare_bills(
         for ledger_name, bill_name in models.match_unpaired(calendar, charges)
     ]
 
-    grid = CellGrid(calendar, models)
-    for charge in filter(is_billable, charges):
-        grid.add(calendar.at(charge.time_ms), charge)
+    grid = CellGrid(calendar, models, charges)
     nanos_before_moves = sum(cell.ledger_nanos for cell in grid.cells.values())
     move_midnight_calls(grid, ledger)
-    cells = [
-        part
-        for cell in grid.cells.values()
-        for part in split_by_tier(cell, billing_for(provider).prepaid_tiers)
-        if part.costs or part.quantity or part.ledger_nanos
-    ]
-    compare_aggregate_quantities(cells, models)
+    cells = grid.cells_by_tier(billing_for(provider).prepaid_tiers)
 
     ratios, cost_bills = find_ratios(cells), [bill for bill in bills if bill.holds == "costs"]
     other_rows = list(_non_usage_rows(cost_bills, calendar, provider))
@@ -89,11 +68,11 @@ def compare_bills(
             "What it lacks counts against the tolerance. Fetch or export it again."
         )
     uncovered = []
-    for start, end in merge_spans({day for day in days if not calendar.at(day[0])}, touching=True):
+    for start, end in calendar.gaps(days):
         costs = [charge.cost_nanos for charge in charges if start <= charge.time_ms < end]
         has_calls = bool(costs) or any(start <= call.time_ms < end for call in incomplete)
         if has_calls or start <= now_ms:
-            first, last = _first_and_last_day(provider, start, end)
+            first, last = billing_days(provider, start, end)
             uncovered.append(UncoveredDays(first, last, sum(costs), has_calls))
     has_new_prices = any("price_difference" in row.causes for row in rows)
     return Reconciliation(
@@ -113,11 +92,6 @@ def compare_bills(
     )
 
 
-@lru_cache(maxsize=1024)
-def _first_and_last_day(provider: str, start_ms: int, end_ms: int) -> tuple[date, date]:
-    return billing_day(provider, start_ms), billing_day(provider, end_ms - 1)
-
-
 def _usage_row(
     cell: GapCell, split: GapSplit, ratio: RateRatio | None, models: ModelMatcher, provider: str
 ) -> GapRow:
@@ -133,7 +107,7 @@ def _usage_row(
         ledger_rate, implied_rate = rate(cell.ledger_nanos, cell.priced), rate(billed, cell.priced)
     elif "unpriced_calls" in split.nanos:
         implied_rate = rate(split.nanos["unpriced_calls"], cell.unpriced)
-    since, until = _first_and_last_day(provider, cell.period.start_ms, cell.period.end_ms)
+    since, until = billing_days(provider, cell.period.start_ms, cell.period.end_ms)
     return GapRow(
         since=since,
         until=until,
@@ -158,7 +132,7 @@ def _non_usage_rows(bills: list[Bill], calendar: BillCalendar, provider: str) ->
     for line in (line for bill in bills for line in bill.lines):
         span = line.start_ms, line.end_ms
         if line.category != "usage" and line.cost_nanos and calendar.covers(*span):
-            since, until = _first_and_last_day(provider, *span)
+            since, until = billing_days(provider, *span)
             yield GapRow(
                 since=since,
                 until=until,

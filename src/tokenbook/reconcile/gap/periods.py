@@ -56,6 +56,10 @@ class BillCalendar:
     def covers(self, start_ms: int, end_ms: int) -> bool:
         return bool(self.at(start_ms) and self.at(end_ms - 1))
 
+    def gaps(self, days: Iterable[SpanMs]) -> list[SpanMs]:
+        """Return the runs of these days that are in no period."""
+        return _merge_spans({day for day in days if not self.at(day[0])}, touching=True)
+
 
 def split_into_days(span: SpanMs, provider: str) -> Iterator[SpanMs]:
     start_ms, end_ms = span
@@ -90,7 +94,7 @@ def _bill_periods(bill: Bill, span: SpanMs, provider: str) -> list[BillPeriod]:
     step = _rounding_step_nanos([line for line in usage if line.cost_nanos])
     calendar = BillCalendar(
         BillPeriod(start, end, bill, _is_open(bill, end), step_nanos=step)
-        for start, end in merge_spans(spans, touching=False)
+        for start, end in _merge_spans(spans, touching=False)
         # An amount that reaches outside the requested span cannot be divided, so is left out.
         if span[0] <= start and end <= span[1]
     )
@@ -100,7 +104,7 @@ def _bill_periods(bill: Bill, span: SpanMs, provider: str) -> list[BillPeriod]:
     return calendar.periods
 
 
-def merge_spans(spans: set[SpanMs], touching: bool) -> list[SpanMs]:
+def _merge_spans(spans: set[SpanMs], touching: bool) -> list[SpanMs]:
     """Merge spans that overlap. With `touching`, also merge those that only meet."""
     merged: list[SpanMs] = []
     for start, end in sorted(spans):
@@ -133,7 +137,7 @@ def _rounding_step_nanos(lines: list[BillLine]) -> int:
 
 def _add_counts(calendar: BillCalendar, bills: list[Bill], provider: str) -> None:
     """Give each period its counts, but only if they cover exactly that period."""
-    covered = merge_spans({(bill.start_ms, bill.end_ms) for bill in bills}, touching=True)
+    covered = _merge_spans({(bill.start_ms, bill.end_ms) for bill in bills}, touching=True)
     unusable = set()
     for bill in bills:
         for line in bill.lines:

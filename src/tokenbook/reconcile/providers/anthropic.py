@@ -77,6 +77,8 @@ class _TimedRow(msgspec.Struct):
 
 
 class _Bucket(_TimedRow, Generic[RowT]):
+    """One day of a report of the legacy API."""
+
     results: list[RowT]
 
 

@@ -118,9 +118,13 @@ def bill_from_export_rows(
             seen_days.add(day)
             if reason := _exclusion_reason(row, builder):
                 notes[f"Rows {reason} were left out"] += 1
-            else:
-                _add_row(sums, row, day)
-                notes.update(_row_notes(row, day))
+                continue
+            _add_row(sums, row, day)
+            if "credits" not in row:
+                notes["Rows with no `credits` field are counted before any credits"] += 1
+            if month := _other_invoice_month(row, day):
+                note = f"Rows used in {day:%Y-%m} are counted there, but are on invoice {month}"
+                notes[note] += 1
         except ValueError as error:
             raise InputError(f"{source}, row {number}: {error}.") from None
     if not days and not sums:
@@ -216,13 +220,6 @@ def _other_invoice_month(row: JsonRow, day: date) -> str | None:
         raise ValueError(f"`invoice.month` is {raw!r}, not like 202612")
     month = f"{match[1]}-{match[2]}"
     return None if month == f"{day:%Y-%m}" else month
-
-
-def _row_notes(row: JsonRow, day: date) -> Iterator[str]:
-    if "credits" not in row:
-        yield "Rows with no `credits` field are counted before any credits"
-    if month := _other_invoice_month(row, day):
-        yield f"Rows used in {day:%Y-%m} are counted there, but are on invoice {month}"
 
 
 def _line(provider: str, key: _LineKey, total: _LineSum) -> BillLine:
