@@ -120,6 +120,7 @@ class _BatchReader(UsageReader):
     """Collects a nested result for each billed response, and for each job that changes state."""
 
     streams = False
+    nested: list[NestedResult]
 
     def __init__(self, context: ResponseContext) -> None:
         super().__init__(context)
@@ -129,8 +130,7 @@ class _BatchReader(UsageReader):
         self._has_billed_results = False
 
     def _add(self, api: str, result: UsageResult) -> None:
-        if self.nested is not None:
-            self.nested.append(NestedResult(api, result))
+        self.nested.append(NestedResult(api, result))
 
     def _settle(self, job: object) -> None:
         self._add("batch", UsageResult(SETTLED, response_id=_resource_id(job)))
@@ -209,10 +209,10 @@ class JobStatusReader(_BatchReader):
         job, results, file = _read_job(body, self._is_google)
         for wrapper in results:
             self._read_result(wrapper, job)
-        if file and not results:
-            self._await(file)
-        elif file:
+        if file and results:
             self._settle(file)
+        elif file:
+            self._await(file)
         has_ended = str(job.status or job.state).lower().endswith(_ENDED_STATES)
         if has_ended or (results and not job.pagination_token):
             self._settle(self.context.path)
@@ -310,15 +310,12 @@ def _bounds(batch: UnsentRequest) -> list[UsageBound]:
         entries = decode(_INLINE_REQUESTS, batch.body).requests
     except BAD_JSON:
         return []
-    requests = (
-        UnsentRequest(batch.provider, batch.fields, bytes(entry.params), batch.guesses)
-        for entry in entries
-    )
-    return [
-        replace(bound, model=short_name(request.field("model")))
-        for request in requests
-        for bound in MESSAGES.bounds(request)
-    ]
+    bounds = []
+    for entry in entries:
+        request = UnsentRequest(batch.provider, batch.fields, bytes(entry.params), batch.guesses)
+        model = short_name(request.field("model"))
+        bounds += [replace(bound, model=model) for bound in MESSAGES.bounds(request)]
+    return bounds
 
 
 BATCH = ApiSpec(

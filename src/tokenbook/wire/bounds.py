@@ -124,11 +124,6 @@ def chat_bounds(request: UnsentRequest) -> list[UsageBound]:
     return token_bounds(request, chat_limits(request))
 
 
-def spoken_bounds(request: UnsentRequest) -> list[UsageBound]:
-    """The bounds of one turn of a voice conversation."""
-    return token_bounds(request, chat_limits(request), is_spoken=True)
-
-
 def token_bounds(
     request: UnsentRequest, limits: OutputLimits | None, is_spoken: bool = False
 ) -> list[UsageBound]:

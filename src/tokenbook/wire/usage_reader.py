@@ -124,6 +124,10 @@ class UsageReader(ABC):
     def read_end(self, cut: bool) -> None:  # noqa: B027
         """Called when no more bytes will come. `cut` is true if the response was cut short."""
 
+    def fail(self, error: Any) -> None:
+        """Note the provider's error object, which ends a stream. Only its kind is kept."""
+        self.error, self.ended = error_name(error), True
+
     def usage(self, raw_usage: bytes) -> Usage:
         """Convert the usage object. May raise InvalidCounts, NoCounts or a decoding error."""
         raise NoCounts

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageItem
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
-from tokenbook.wire.decoding import ABSENT, LazyObject, decode, error_name, normalize_tier
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier
 from tokenbook.wire.formats.openai_chat import is_trimmed
 from tokenbook.wire.formats.openai_media import has_input_and_output
 from tokenbook.wire.request import PromptLayout
@@ -153,8 +153,7 @@ class MessagesReader(UsageReader):
         elif event.type == "content_block_start" and event.content_block:
             self._read_block(event.content_block)
         elif event.type == "error":
-            self.error = error_name(event.error)
-            self.ended = True
+            self.fail(event.error)
 
     def _read_message(self, message: _Message) -> None:
         self.response_id = message.id or self.response_id
@@ -163,7 +162,7 @@ class MessagesReader(UsageReader):
         for block in message.content or ():
             self._read_block(block)
         if message.error:
-            self.error = error_name(message.error)
+            self.fail(message.error)
         self._read_usage(message.usage)
 
     def _read_ending(self, ending: _Ending) -> None:

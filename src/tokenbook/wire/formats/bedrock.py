@@ -14,14 +14,7 @@ from tokenbook.wire.bounds import (
     token_bounds,
 )
 from tokenbook.wire.counts import Count, InvalidCounts, token_usage
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    error_name,
-    normalize_tier,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
 from tokenbook.wire.formats.anthropic_messages import MESSAGES, MessagesReader
 from tokenbook.wire.formats.openai_chat import openai_error
 from tokenbook.wire.request import PromptLayout
@@ -155,7 +148,7 @@ class ConverseReader(UsageReader):
         speed = response.performance_config or _Setting()
         self.tier = _tier(served.type, speed.latency) or self.tier
         if response.error:
-            self.error = error_name(response.error)
+            self.fail(response.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
         return _bedrock_usage(raw_usage)

@@ -11,14 +11,7 @@ import msgspec
 from tokenbook.model.usage import Usage, UsageBound
 from tokenbook.wire.bounds import OutputLimits, UnsentRequest, largest_count, token_bounds
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, token_usage
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    error_name,
-    normalize_tier,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.spec import (
     LIKELY,
@@ -209,8 +202,7 @@ class GenerateContentReader(UsageReader):
             if has_counts:
                 self.complete = self.ended and not self.error
         if response.error:
-            self.error = error_name(response.error)
-            self.ended = True
+            self.fail(response.error)
 
     def _read_candidates(self, candidates: list[_Candidate]) -> None:
         self.has_output = True

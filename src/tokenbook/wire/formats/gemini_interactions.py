@@ -7,14 +7,7 @@ import msgspec
 
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    error_name,
-    normalize_tier,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
 from tokenbook.wire.formats.gemini_generate import (
     GOOGLE_HOSTS,
     GeminiTokenCounts,
@@ -102,7 +95,7 @@ class InteractionsReader(UsageReader):
                 self.ended, self.finish_reason = True, event.interaction.status
                 self.complete = event.interaction.usage != ABSENT
         elif event.error:
-            self.ended, self.error = True, error_name(event.error)
+            self.fail(event.error)
         elif event.event_type.endswith(".delta"):
             self.has_output = True
 

@@ -12,14 +12,7 @@ from tokenbook.providers.profile import Quirks
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.bounds import UnsentRequest, chat_limits, token_bounds
 from tokenbook.wire.counts import Count, Seconds, token_usage, whole_seconds
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    error_name,
-    normalize_tier,
-    raw_or_none,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.spec import (
     LIKELY,
@@ -194,7 +187,6 @@ class ChatReader(UsageReader):
             self._usage_is_closing = bool(self.finish_reason or self.error)
             self.usage_only = not chunk.choices and not chunk.error
             self.complete = self.usage_only and self._usage_is_closing
-        self.ended = self.ended or bool(chunk.error)
 
     def read_end(self, cut: bool) -> None:
         self.complete = self.complete or (self._usage_is_closing and not cut)
@@ -210,7 +202,7 @@ class ChatReader(UsageReader):
         for choice in response.choices or ():
             self.finish_reason = self.finish_reason or choice.finish_reason
         if response.error:
-            self.error = error_name(response.error)
+            self.fail(response.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
         return chat_usage(raw_usage, self.context.provider.quirks)

@@ -18,7 +18,7 @@ from tokenbook.wire.counts import (
     token_usage,
     whole_seconds,
 )
-from tokenbook.wire.decoding import ABSENT, LazyObject, decode, error_name, raw_or_none
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, raw_or_none
 from tokenbook.wire.formats.openai_chat import chat_usage
 from tokenbook.wire.framing import NoEvents
 from tokenbook.wire.request import RequestFields
@@ -147,7 +147,7 @@ class TranscriptionReader(UsageReader):
         self.raw_usage = raw_or_none(response.usage) or self.raw_usage
         self._svg_usage = raw_or_none(response.svg_usage) or self._svg_usage
         if response.error:
-            self.error = error_name(response.error)
+            self.fail(response.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
         if b'"prompt_tokens"' in raw_usage:  # Mistral and OpenRouter report chat's usage object.
@@ -193,7 +193,8 @@ class VideoReader(UsageReader):
         self.running = job.status in ("queued", "in_progress")
         self.complete = not self.running
         self.finish_reason = job.status if self.complete else None
-        self.error = error_name(job.error) if job.error else None
+        if job.error:
+            self.fail(job.error)
         if job.status == "completed" and (seconds := raw_or_none(job.seconds)):
             self.raw_usage = b'{"seconds":%b}' % seconds
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage, UsageBound
-from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest, spoken_bounds
+from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest, chat_limits, token_bounds
 from tokenbook.wire.counts import Count, InvalidCounts, Seconds, usage_items, whole_seconds
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, dig, raw_or_none
 from tokenbook.wire.formats.openai_media import MEDIA_COUNTS, has_input_and_output, media_usage
@@ -166,8 +166,12 @@ def _is_realtime_usage(usage: LazyObject) -> bool:
     return is_by_medium and has_input_and_output(usage)
 
 
+def _turn_bounds(request: UnsentRequest) -> list[UsageBound]:
+    return token_bounds(request, chat_limits(request), is_spoken=True)
+
+
 def _live_bounds(request: UnsentRequest) -> list[UsageBound]:
-    return [*spoken_bounds(request), UsageBound(("audio",), AUDIO_SECONDS, 0, True)]
+    return [*_turn_bounds(request), UsageBound(("audio",), AUDIO_SECONDS, 0, True)]
 
 
 REALTIME = ApiSpec(
@@ -175,7 +179,7 @@ REALTIME = ApiSpec(
     reader=RealtimeReader,
     socket=SocketRoute(r"/realtime$", RealtimeSocket, _HOSTS),
     key_routes=(KeyRoute(WEBSOCKET, r"/realtime", runs_model=True),),
-    bounds=spoken_bounds,
+    bounds=_turn_bounds,
     match_response=lambda event: event.text("type") == "response.done" and not event.has("usage"),
     match_usage=_is_realtime_usage,
     usage_wrapper=_DONE_EVENT % b'{"usage":%b}',

@@ -16,7 +16,6 @@ from tokenbook.wire.decoding import (
     ABSENT,
     LazyObject,
     decode,
-    error_name,
     normalize_tier,
     raw_or_none,
     short_name,
@@ -176,8 +175,7 @@ class ResponsesReader(UsageReader):
             self.ended = self.complete = event.type in TERMINAL_EVENTS
             self.running = event.response.background is True and not self.ended
         elif event.type == "error":
-            self.error = error_name(event.error or {"code": event.code})
-            self.ended = True
+            self.fail(event.error or {"code": event.code})
         elif event.type.endswith(".delta"):
             self.has_output = True
 
@@ -192,7 +190,7 @@ class ResponsesReader(UsageReader):
             details = response.incomplete_details
             self.finish_reason = (details.reason if details else None) or response.status
         if response.error:
-            self.error = error_name(response.error)
+            self.fail(response.error)
 
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _COUNTS.decode(raw_usage)
@@ -318,11 +316,6 @@ def _bounds(request: UnsentRequest) -> list[UsageBound]:
     return token_bounds(request, OutputLimits(request.count("max_output_tokens")))
 
 
-def _conversation_grant(value: Any, parent: dict[str, Any]) -> Grant | None:
-    # In Realtime, these words say whether a response joins the socket's own conversation.
-    return None if value in ("auto", "none") else "stored"
-
-
 def _container_grant(value: Any, parent: dict[str, Any]) -> Grant | None:
     return "stored" if isinstance(value, str) else stored_if_named_by_id(value, parent)
 
@@ -345,7 +338,8 @@ RESPONSES = ApiSpec(
     ),
     references={
         "previousresponseid": "stored",
-        "conversation": _conversation_grant,
+        # In Realtime, these words say whether a response joins the socket's own conversation.
+        "conversation": lambda value, _: None if value in ("auto", "none") else "stored",
         "conversationid": "stored",
         "container": _container_grant,
         "containerid": "stored",
