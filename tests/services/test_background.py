@@ -2,15 +2,15 @@ import sqlite3
 import threading
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
 from tests.support.bill_servers import ADMIN_KEYS, Billed, BillServer
 from tests.support.product import Product, eventually
-from tokenbook.config.loading import parse_settings
 from tokenbook.ledger.bills import store_bills, stored_bills
 from tokenbook.providers.bills import Bill, BillLine, billing_period
-from tokenbook.services.background import BillJob, BillRefresher
+from tokenbook.services.background import BillJob
 from tokenbook.services.context import load_prices, open_context
 
 THIS_MONTH = datetime.now(UTC).date().replace(day=1)
@@ -26,8 +26,9 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def refresher(home, server):
-    return BillRefresher(home, parse_settings(f'[providers.openai]\nbills_url = "{server.url}"'))
+def refresh(home, server):
+    (home / "tokenbook.toml").write_text(f'[providers.openai]\nbills_url = "{server.url}"')
+    return partial(BillJob(home).refresh, load_prices(home))
 
 
 def stored_dollars(home):
@@ -36,31 +37,31 @@ def stored_dollars(home):
     return [line.cost_nanos // 10**9 for bill in bills for line in bill.lines if line.cost_nanos]
 
 
-def test_a_failure_is_logged_once_and_the_stored_bill_stays(home, server, refresher, caplog):
-    refresher.refresh()
+def test_a_failure_is_logged_once_and_the_stored_bill_stays(home, server, refresh, caplog):
+    refresh()
     server.openai.pop(0)
     server.fail(500, "completions")
-    refresher.refresh()
-    refresher.refresh()
+    refresh()
+    refresh()
     assert stored_dollars(home) == [2, 3]
     assert ["500" in message for message in caplog.messages] == [True]
     server.recover()
-    refresher.refresh()
+    refresh()
     assert stored_dollars(home) == [3]
 
 
-def test_a_manual_total_is_left_alone(home, refresher):
+def test_a_manual_total_is_left_alone(home, refresh):
     start, end = billing_period("openai", LAST_MONTH_ENDED.replace(day=1), LAST_MONTH_ENDED)
     period = {"start_ms": start, "end_ms": end}
     lines = (BillLine(item="Invoice", cost_nanos=50 * 10**9, **period),)
     own = {"provider": "openai", "account": "default", "holds": "costs", "source": "typed"}
     with open_context(home) as books:
         store_bills(books.store, [Bill(lines=lines, obtained_ms=end, **own, **period)])
-    refresher.refresh()
+    refresh()
     assert stored_dollars(home) == [50, 3]
 
 
-def test_a_day_that_a_file_gave_with_its_tax_is_left_alone(home, refresher):
+def test_a_day_that_a_file_gave_with_its_tax_is_left_alone(home, refresh):
     start, end = billing_period("openai", LAST_MONTH_ENDED, LAST_MONTH_ENDED)
     period = {"start_ms": start, "end_ms": end}
     lines = (
@@ -70,13 +71,13 @@ def test_a_day_that_a_file_gave_with_its_tax_is_left_alone(home, refresher):
     own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
     with open_context(home) as books:
         store_bills(books.store, [Bill(lines=lines, obtained_ms=end, **own, **period)])
-    refresher.refresh()
+    refresh()
     assert stored_dollars(home) == [10, 1, 3]
 
 
-def test_with_no_source_there_is_nothing_to_refresh(server, refresher, monkeypatch):
+def test_with_no_source_there_is_nothing_to_refresh(server, refresh, monkeypatch):
     monkeypatch.delenv("OPENAI_ADMIN_KEY")
-    assert (refresher.refresh(), server.visits) == (False, [])
+    assert (refresh(), server.visits) == (False, [])
 
 
 def test_the_schedule_follows_the_settings(home, server):

@@ -214,6 +214,12 @@ def test_a_change_of_less_than_a_cent_is_shown_in_figures(home, client):
     assert "+$0.0040" in page and "&lt;$0.01" not in page
 
 
+def test_insights_say_when_there_is_nothing_to_save(home, client):
+    add(home, call(date(2025, 3, 1), 1))
+
+    assert "No savings were found." in client.get(f"/insights?{MARCH}&where=user=nobody").text
+
+
 def test_prices_of_the_ledgers_models_and_the_lines_for_those_with_none(known):
     found = get(known, "/prices")
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.options import TableOrJson
-from tokenbook.cli.output import calls_text
+from tokenbook.cli.output import calls_text, text_column
 from tokenbook.config.home import default_home
 from tokenbook.config.loading import SETTINGS_FILE, load_settings
 from tokenbook.config.sections import Budget
@@ -74,8 +74,7 @@ def _print_budget(budget: Budget, usage: "BudgetUsage", max_rows: int | None) ->
     print(printable(f"{usage.name}: {budget_limit_text(budget)}{ends}. {action}."))
     columns = []
     if usage.per:
-        values = [printable(allowance.value or UNTAGGED_LABEL) for allowance in shown]
-        columns.append(TextColumn(usage.per, values, numeric=False, shrinks=True))
+        columns.append(text_column(usage.per, [a.value or UNTAGGED_LABEL for a in shown]))
     for name in ("spent", "assumed", "held", "remaining", "forecast"):
         texts = format_usd_amounts([getattr(allowance, f"{name}_usd") for allowance in shown])
         cells = [text.replace("unknown", UNKNOWN_CELL).replace("$-", "-$") for text in texts]

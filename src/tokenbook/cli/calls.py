@@ -7,22 +7,19 @@ import msgspec
 import typer
 
 from tokenbook.cli.options import Since, TableOrJson, Until, Where, Zone
-from tokenbook.cli.output import print_no_calls, print_notes
+from tokenbook.cli.output import costs_with_certainty, print_no_calls, print_notes, text_column
 from tokenbook.config.home import default_home
 from tokenbook.model.call import PUBLIC_FIELDS, SUBSCRIPTION, Call, Charge
 from tokenbook.model.money import usd_text
 from tokenbook.model.transcript import Transcript
 from tokenbook.model.usage import unit_of
-from tokenbook.render import tables
 from tokenbook.render.machine import print_csv, print_json, print_json_lines
-from tokenbook.render.tables import TextColumn, certainty_sign, printable
+from tokenbook.render.tables import TextColumn, format_count, print_table, printable
 from tokenbook.services.calls import count_calls, get_call, list_calls
 from tokenbook.services.context import open_query
 
 _TABLE_ROWS = 25
-_LIMIT_HELP = (
-    f"List only this many of the latest calls. [default: {_TABLE_ROWS} in a table, or all]"
-)
+_LIMIT_HELP = f"How many of the latest calls to list. [default: {_TABLE_ROWS} in a table, or all]"
 _ID_HELP = "A call's id, or the provider's response id or request id."
 
 
@@ -54,32 +51,19 @@ def calls(
 
 
 def _print_calls(calls: list[Call], zone: tzinfo) -> None:
-    def text(title: str, values: list[str | None], expendable: int = 0) -> TextColumn:
-        cells = [printable(value or "") for value in values]
-        return TextColumn(title, cells, numeric=False, expendable=expendable, shrinks=True)
-
-    amounts = tables.format_amounts([call.cost_nanos for call in calls])
-    costs = [
-        amount + certainty_sign(call.cost_status == "partial", call.cost_status == "estimated")
-        for amount, call in zip(amounts, calls, strict=True)
-    ]
     times = [f"{call.time.astimezone(zone):%Y-%m-%d %H:%M:%S}" for call in calls]
     columns = [
-        TextColumn("id", [call.id for call in calls], numeric=False),
-        TextColumn("time", times, numeric=False, expendable=1),
-        text("model", [call.model for call in calls]),
-        text("feature", [call.feature for call in calls], 2),
-        text("user", [call.user for call in calls], 4),
-        TextColumn(
-            "input", [tables.format_count(call.input_tokens) for call in calls], expendable=3
-        ),
-        TextColumn(
-            "output", [tables.format_count(call.output_tokens) for call in calls], expendable=3
-        ),
-        TextColumn("cost ", costs),
-        text("note", [_note(call) for call in calls]),
+        text_column("id", [call.id for call in calls], shrinks=False),
+        text_column("time", times, expendable=1, shrinks=False),
+        text_column("model", [call.model for call in calls]),
+        text_column("feature", [call.feature for call in calls], expendable=2),
+        text_column("user", [call.user for call in calls], expendable=4),
+        TextColumn("input", [format_count(call.input_tokens) for call in calls], expendable=3),
+        TextColumn("output", [format_count(call.output_tokens) for call in calls], expendable=3),
+        TextColumn("cost ", costs_with_certainty([(c.cost_usd, c.cost_status) for c in calls])),
+        text_column("note", map(_note, calls)),
     ]
-    tables.print_table(column for column in columns if any(column.cells))
+    print_table(column for column in columns if any(column.cells))
 
 
 def _note(call: Call) -> str:
@@ -89,8 +73,7 @@ def _note(call: Call) -> str:
     pruned = f"summary of {call.summarizes:,}" if call.summarizes else None
     subscription = None
     if call.billing == SUBSCRIPTION:
-        sign = certainty_sign(call.list_status == "partial", call.list_status == "estimated")
-        value = tables.format_amounts([call.list_nanos])[0] + sign
+        (value,) = costs_with_certainty([(call.list_usd, call.list_status)])
         subscription = f"subscription, list value {value.rstrip()}"
     return "; ".join(filter(None, (pruned, subscription, error, call.usage_note, call.cost_note)))
 
@@ -110,10 +93,8 @@ def show(
         return
     _print_call(call, query.zone)
     for repricing in stored.repricings:
-        old, new = (
-            "unknown" if amount is None else f"${amount:f}"
-            for amount in (repricing.old_usd, repricing.new_usd)
-        )
+        amounts = repricing.old_usd, repricing.new_usd
+        old, new = ("unknown" if amount is None else f"${amount:f}" for amount in amounts)
         change = f"Repriced from {old} to {new}"
         if call.billing == SUBSCRIPTION:
             change = "Its list value was repriced"
@@ -152,16 +133,15 @@ def _print_call(call: Call, zone: tzinfo) -> None:
 def _print_charges(charges: tuple[Charge, ...]) -> None:
     rates = ["no rate" if c.rate is None else f"${c.rate:f} {unit_of(c.kind)[1]}" for c in charges]
     costs = ["unknown" if c.cost_usd is None else f"${c.cost_usd:.9f}" for c in charges]
-    tables.print_table(
-        [
-            TextColumn("model", [printable(c.model or "") for c in charges], False, shrinks=True),
-            TextColumn("kind", [c.kind for c in charges], numeric=False),
-            TextColumn("quantity", [tables.format_count(c.quantity) for c in charges]),
-            TextColumn("rate", rates),
-            TextColumn("cost", costs),
-            TextColumn("source", [printable(c.source or "") for c in charges], False, shrinks=True),
-        ]
-    )
+    columns = [
+        text_column("model", [charge.model for charge in charges]),
+        text_column("kind", [charge.kind for charge in charges], shrinks=False),
+        TextColumn("quantity", [format_count(charge.quantity) for charge in charges]),
+        TextColumn("rate", rates),
+        TextColumn("cost", costs),
+        text_column("source", [charge.source for charge in charges]),
+    ]
+    print_table(columns)
 
 
 def _print_transcript(transcript: Transcript) -> None:

@@ -26,27 +26,19 @@ if TYPE_CHECKING:
 # This is not the real dashboard's port, where a bookmark or a scraper would get sample data.
 DEMO_PORT = 4102
 _HOST = "127.0.0.1"
+_SERVE_HELP = (
+    "Serve the dashboard until Ctrl-C, or only print a report. "
+    "[default: serve in a terminal, or if --port is given]"
+)
+_PORT_HELP = f"[default: {DEMO_PORT}, or any free port]"
+_KEEP_HELP = "Keep the sample ledger in this new folder."
 
 
 def demo(
-    serve: Annotated[
-        bool | None,
-        typer.Option(
-            "--serve/--no-serve",
-            help="Serve the dashboard until Ctrl-C, or only print a report. "
-            "[default: serve in a terminal, or if --port is given]",
-            show_default=False,
-        ),
-    ] = None,
-    port: Annotated[
-        int | None,
-        typer.Option(min=0, max=65535, help=f"[default: {DEMO_PORT}, or any free port]"),
-    ] = None,
+    serve: Annotated[bool | None, typer.Option(help=_SERVE_HELP, show_default=False)] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help=_PORT_HELP)] = None,
     browser: Annotated[bool, typer.Option(help="In a terminal, open a browser too.")] = True,
-    keep: Annotated[
-        Path | None,
-        typer.Option(metavar="FOLDER", help="Keep the sample ledger in this new folder."),
-    ] = None,
+    keep: Annotated[Path | None, typer.Option(metavar="FOLDER", help=_KEEP_HELP)] = None,
 ) -> None:
     """Open the dashboard on sample data. Needs no key or network, and leaves your ledger alone."""
     from tokenbook.demo.home import fill_home
@@ -59,9 +51,8 @@ def demo(
     if serve or (serve is None and (port is not None or sys.stdout.isatty())):
         listener = listen_or_any_port(_HOST, DEMO_PORT) if port is None else listen(_HOST, port)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
-    with (
-        nullcontext(keep) if keep else tempfile.TemporaryDirectory(None, "tokenbook-demo-") as path
-    ):
+    folder = nullcontext(keep) if keep else tempfile.TemporaryDirectory(prefix="tokenbook-demo-")
+    with folder as path:
         home = Path(path).absolute()
         fill_home(home, datetime.now(UTC))
         _print_report(home)

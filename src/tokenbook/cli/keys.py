@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from tokenbook.cli.options import TableOrJson
+from tokenbook.cli.output import text_column
 from tokenbook.config.home import default_home
 from tokenbook.config.loading import load_settings
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, now_ms, parse_call_time_ms
 from tokenbook.render.machine import print_json
-from tokenbook.render.tables import TextColumn, print_table, printable
+from tokenbook.render.tables import print_table
 from tokenbook.reports.queries import parse_days
 
 _UNIT_MS = {"s": 1000, "m": 60_000, "h": HOUR_MS, "d": DAY_MS, "w": 7 * DAY_MS}
@@ -94,10 +95,7 @@ def list_keys(output_format: TableOrJson = "table") -> None:
         "Tags": [", ".join(map("=".join, key.tags.items())) for key in listed],
         "Expires": [f"{expiry:%Y-%m-%d %H:%M}" if expiry else "never" for expiry in expiries],
     }
-    print_table(
-        TextColumn(title, list(map(printable, texts)), numeric=False, shrinks=title != "Name")
-        for title, texts in cells.items()
-    )
+    print_table(text_column(name, texts, shrinks=name != "Name") for name, texts in cells.items())
 
 
 @app.command()

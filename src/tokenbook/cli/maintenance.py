@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.options import TableOrJson
-from tokenbook.cli.output import progress_bar, total_text
+from tokenbook.cli.output import progress_bar, text_column, total_text
 from tokenbook.config.home import HOME_VARIABLE, default_home
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.config.service_url import COUNTERS, STORE, ServiceUrl, parse_service_url
 from tokenbook.model.errors import InputError, SettingsError
-from tokenbook.render import tables
 from tokenbook.render.machine import print_json
-from tokenbook.render.tables import TextColumn, printable
+from tokenbook.render.tables import TextColumn, format_count, print_table
 from tokenbook.services.context import load_prices, open_context
 
 if TYPE_CHECKING:
@@ -65,15 +64,14 @@ def _print_causes(title: str, causes: list["UncertainCalls"]) -> None:
     if not causes:
         return
     print(f"{title}:\n")
-    tables.print_table(
-        [
-            TextColumn("calls", [tables.format_count(cause.calls) for cause in causes]),
-            TextColumn("provider", [printable(cause.provider) for cause in causes], numeric=False),
-            TextColumn("api", [cause.api for cause in causes], numeric=False),
-            TextColumn("status", [cause.status for cause in causes], numeric=False),
-            TextColumn("cause", [printable(cause.note) for cause in causes], numeric=False),
-        ]
-    )
+    columns = [
+        TextColumn("calls", [format_count(cause.calls) for cause in causes]),
+        text_column("provider", [cause.provider for cause in causes], shrinks=False),
+        text_column("api", [cause.api for cause in causes], shrinks=False),
+        text_column("status", [cause.status for cause in causes], shrinks=False),
+        text_column("cause", [cause.note for cause in causes], shrinks=False),
+    ]
+    print_table(columns)
     print()
 
 

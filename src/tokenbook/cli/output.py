@@ -1,10 +1,10 @@
-"""Output that several commands share: setup help, notes, progress bars and output files."""
+"""Output that several commands share: setup help, columns, progress bars and output files."""
 
 import gzip
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
@@ -16,7 +16,7 @@ from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE, LOCATION_FILE
 from tokenbook.model.errors import InputError
 from tokenbook.providers.registry import setup_lines
-from tokenbook.render.tables import format_usd_amounts
+from tokenbook.render.tables import TextColumn, certainty_sign, format_usd_amounts, printable
 from tokenbook.services.context import AppContext
 
 _PROTECTED_FILES = (LEDGER_FILE, LOCATION_FILE, SETTINGS_FILE)
@@ -39,6 +39,21 @@ def calls_text(count: int) -> str:
 
 def total_text(calls: int, cost_usd: Decimal | None, not_priced: int) -> str:
     return f"{calls_text(calls)} ({format_usd_amounts([cost_usd])[0]}; {not_priced:,} not priced)"
+
+
+def text_column(
+    title: str, values: Iterable[object], expendable: int = 0, shrinks: bool = True
+) -> TextColumn:
+    """Build a left-aligned column of escaped text, in which None is an empty cell."""
+    cells = [printable(value or "") for value in values]
+    return TextColumn(title, cells, numeric=False, expendable=expendable, shrinks=shrinks)
+
+
+def costs_with_certainty(costs: Sequence[tuple[Decimal | None, str | None]]) -> list[str]:
+    """Format pairs of an amount and its cost status, with + or ~ after an uncertain amount."""
+    amounts = format_usd_amounts([amount for amount, _ in costs])
+    signs = (certainty_sign(status == "partial", status == "estimated") for _, status in costs)
+    return [amount + sign for amount, sign in zip(amounts, signs, strict=True)]
 
 
 def print_no_calls(context: AppContext) -> None:

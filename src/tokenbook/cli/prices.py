@@ -8,13 +8,13 @@ import typer
 from typer.core import TyperGroup
 
 from tokenbook.cli.options import Apply, Since, TableOrJson, Until, Where, Zone
-from tokenbook.cli.output import print_notes
+from tokenbook.cli.output import costs_with_certainty, print_notes, text_column
 from tokenbook.config.home import default_home
 from tokenbook.model.money import to_nanos
 from tokenbook.render import tables
 from tokenbook.render.machine import print_json
 from tokenbook.render.money import MAIN_KINDS, price_details_text, rate_text
-from tokenbook.render.tables import TextColumn, certainty_sign, format_usd_amounts, printable
+from tokenbook.render.tables import TextColumn, format_usd_amounts
 from tokenbook.reports.prices import ListedPrice, Workload
 from tokenbook.reports.queries import parse_days
 from tokenbook.services import prices as pricing
@@ -22,6 +22,7 @@ from tokenbook.services.context import load_prices, open_query
 
 _ON_HELP = "Use the prices of this day. [default: today]"
 _MODELS_HELP = "Models to compare, each as MODEL or PROVIDER/MODEL."
+_TOKENS_HELP = "The number of these tokens in each call."
 _CACHED_HELP = "How many of the input tokens are read from the cache."
 _URL_HELP = "Fetch from this URL, which must serve the genai-prices format."
 
@@ -65,23 +66,18 @@ def search(
 
 
 def _print_prices(prices: list[ListedPrice]) -> None:
-    def text(title: str, values: list[Any], expendable: int = 0) -> TextColumn:
-        return TextColumn(
-            title, [printable(value or "") for value in values], False, expendable, True
-        )
-
     def rates(kind: str) -> TextColumn:
         cells = [rate_text(price.rates.get(kind)) for price in prices]
         return TextColumn(kind, cells, expendable=3 if kind == "cache_write" else 0)
 
     columns = [
-        text("provider", [price.provider for price in prices]),
-        text("model", [price.model for price in prices]),
+        text_column("provider", [price.provider for price in prices]),
+        text_column("model", [price.model for price in prices]),
         *map(rates, MAIN_KINDS),
-        text("from", [price.since for price in prices], 1),
-        text("until", [price.until for price in prices], 1),
-        text("source", [price.source for price in prices], 2),
-        text("also", [price_details_text(price) for price in prices], 4),
+        text_column("from", [price.since for price in prices], expendable=1),
+        text_column("until", [price.until for price in prices], expendable=1),
+        text_column("source", [price.source for price in prices], expendable=2),
+        text_column("also", map(price_details_text, prices), expendable=4),
     ]
     tables.print_table(column for column in columns if any(column.cells))
 
@@ -89,12 +85,8 @@ def _print_prices(prices: list[ListedPrice]) -> None:
 @app.command()
 def compare(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODELS_HELP)],
-    input_tokens: Annotated[
-        int, typer.Option("--input", min=0, max=10**9, help="Input tokens per call.")
-    ],
-    output_tokens: Annotated[
-        int, typer.Option("--output", min=0, max=10**9, help="Output tokens per call.")
-    ],
+    input_tokens: Annotated[int, typer.Option("--input", min=0, max=10**9, help=_TOKENS_HELP)],
+    output_tokens: Annotated[int, typer.Option("--output", min=0, max=10**9, help=_TOKENS_HELP)],
     cached: Annotated[int, typer.Option(min=0, help=_CACHED_HELP)] = 0,
     calls: Annotated[int, typer.Option(min=1, max=10**12, help="The number of calls.")] = 1,
     tier: Literal["batch", "flex", "priority", "fast"] | None = None,
@@ -108,21 +100,13 @@ def compare(
     if output_format == "json":
         print_json(quotes)
         return
-    costs = [
-        amount + certainty_sign(quote.cost_status == "partial", quote.cost_status == "estimated")
-        for amount, quote in zip(
-            format_usd_amounts([q.cost_usd for q in quotes]), quotes, strict=True
-        )
-    ]
     bars = tables.bars([to_nanos(quote.cost_usd or Decimal(0)) for quote in quotes])
     columns = [
-        TextColumn("provider", [quote.provider for quote in quotes], numeric=False),
-        TextColumn("model", [printable(quote.model) for quote in quotes], numeric=False),
-        TextColumn("cost ", costs),
-        TextColumn(
-            "note", [printable(quote.cost_note or "") for quote in quotes], False, shrinks=True
-        ),
-        TextColumn("", bars, numeric=False, expendable=1),
+        text_column("provider", [quote.provider for quote in quotes], shrinks=False),
+        text_column("model", [quote.model for quote in quotes], shrinks=False),
+        TextColumn("cost ", costs_with_certainty([(q.cost_usd, q.cost_status) for q in quotes])),
+        text_column("note", [quote.cost_note for quote in quotes]),
+        text_column("", bars, expendable=1, shrinks=False),
     ]
     tables.print_table(column for column in columns if any(column.cells))
     print("\nModels count the same text as different numbers of tokens.")
@@ -178,13 +162,9 @@ def _print_repriced(rows: list[pricing.RepricedGroup]) -> None:
     signed = ["+-"[change < 0] + size for change, size in zip(changes, sizes, strict=True)]
     calls = [row.calls for row in rows]
     columns = [
-        TextColumn("month", [*(row.month for row in rows), "total"], numeric=False),
-        TextColumn(
-            "provider", [*(printable(row.provider) for row in rows), ""], False, expendable=2
-        ),
-        TextColumn(
-            "model", [*(printable(row.model or "") for row in rows), ""], False, shrinks=True
-        ),
+        text_column("month", [*(row.month for row in rows), "total"], shrinks=False),
+        text_column("provider", [*(row.provider for row in rows), ""], expendable=2, shrinks=False),
+        text_column("model", [*(row.model for row in rows), ""]),
         TextColumn("calls", [tables.format_count(count) for count in (*calls, sum(calls))]),
         TextColumn("before", format_usd_amounts(before)),
         TextColumn("after", format_usd_amounts(after)),

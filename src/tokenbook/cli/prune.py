@@ -93,7 +93,7 @@ def _print_erasure(result: "ErasureResult", user: str, apply: bool) -> None:
     if result.kept_tags and not apply:
         tags = printable(",".join(f"tag:{tag}" for tag in sorted(result.kept_tags)[:20]))
         print(f"Some tags would stay. If they identify the user, add --forget {tags}.")
-    for file in result.own_files:
+    for file in result.settings_files:
         print(f"{file} has the name too. Edit that file yourself.")
     if apply and result.in_flight:
         print(

@@ -1,7 +1,6 @@
 """`tokenbook reconcile` and `statement`."""
 
 import re
-from datetime import date
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,7 +19,7 @@ from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import open_context, open_query
 
 _EXIT_FAILED, _EXIT_ABOVE_TOLERANCE = 1, 3
-_PROVIDER_HELP = "The provider to reconcile. [default: all]"
+_NAME_HELP = "The provider to reconcile. [default: all]"
 _ACCOUNT_HELP = "One of the provider's accounts in the settings."
 _NO_FETCH_HELP = "Use the stored bills instead of fetching new ones."
 _CHECK_HELP = f"Exit with {_EXIT_ABOVE_TOLERANCE} if the gap exceeds the tolerance."
@@ -29,13 +28,15 @@ _TOTAL_HELP = "The invoice's total for the days from --since to --until."
 _CURRENCY_HELP = "The currency of the total or the file, such as KRW."
 _RATE_HELP = "Units of that currency per US dollar, such as 1400."
 _VAT_HELP = "Whether the amounts include VAT."
-_VAT_PERCENT_HELP = "The rate of the included VAT. [default: 10 for KRW and Upstage]"
+_PERCENT_HELP = "The rate of the included VAT. [default: 10 for KRW and Upstage]"
 _DATE_ORDER_HELP = "How to read a date such as 01/02/2027."
 _DECIMAL_HELP = "The decimal separator, for a number such as 1.234."
 _SHEET_HELP = "The sheet to read from a workbook."
 _COLUMN_HELP = "The column that holds the amounts in your own table."
 _WHOLE_HELP = "The file covers every day from --since to --until, so a missing day cost nothing."
 _BY_HELP = "Allocate by feature, user or tag:NAME. [default: feature]"
+_ONLY_HELP = "Only this provider. Repeatable."
+_CONVERT_HELP = "The statement's currency, such as KRW."
 _ADD_VAT_HELP = "Add VAT at this rate to bills that state none."
 _FORMAT_HELP = "[default: from the output file's extension, otherwise table]"
 
@@ -43,9 +44,7 @@ _Rate = Annotated[str | None, typer.Option(metavar="NUMBER", help=_RATE_HELP)]
 
 
 def reconcile(
-    provider: Annotated[
-        str | None, typer.Argument(metavar="[PROVIDER]", help=_PROVIDER_HELP)
-    ] = None,
+    provider: Annotated[str | None, typer.Argument(metavar="[PROVIDER]", help=_NAME_HELP)] = None,
     since: Since = None,
     until: Until = None,
     account: Annotated[str | None, typer.Option(metavar="NAME", help=_ACCOUNT_HELP)] = None,
@@ -57,9 +56,7 @@ def reconcile(
     currency: Annotated[str | None, typer.Option(metavar="CODE", help=_CURRENCY_HELP)] = None,
     rate: _Rate = None,
     vat: Annotated[VatTreatment | None, typer.Option(help=_VAT_HELP)] = None,
-    vat_percent: Annotated[
-        str | None, typer.Option(metavar="NUMBER", help=_VAT_PERCENT_HELP)
-    ] = None,
+    vat_percent: Annotated[str | None, typer.Option(metavar="NUMBER", help=_PERCENT_HELP)] = None,
     date_order: Annotated[DateOrder | None, typer.Option(help=_DATE_ORDER_HELP)] = None,
     decimal: Annotated[DecimalMark | None, typer.Option(help=_DECIMAL_HELP)] = None,
     sheet: Annotated[str | None, typer.Option(metavar="NAME", help=_SHEET_HELP)] = None,
@@ -115,12 +112,8 @@ def reconcile(
 def statement(
     month: Annotated[str, typer.Argument(metavar="MONTH", help="The month, such as 2026-12.")],
     by: Annotated[list[str] | None, typer.Option(metavar="FIELDS", help=_BY_HELP)] = None,
-    provider: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this provider. Repeatable.")
-    ] = None,
-    currency: Annotated[
-        str, typer.Option(metavar="CODE", help="The statement's currency, such as KRW.")
-    ] = USD,
+    provider: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_ONLY_HELP)] = None,
+    currency: Annotated[str, typer.Option(metavar="CODE", help=_CONVERT_HELP)] = USD,
     rate: _Rate = None,
     vat_percent: Annotated[str | None, typer.Option(metavar="NUMBER", help=_ADD_VAT_HELP)] = None,
     zone: Zone = None,
@@ -166,9 +159,6 @@ def statement(
 
 
 def build_hints(
-    since: date | None = None,
-    until: date | None = None,
-    *,
     currency: str | None = None,
     rate: str | None = None,
     vat_percent: str | None = None,
@@ -178,8 +168,6 @@ def build_hints(
     if vat_percent is not None and options.get("vat") != "included":
         raise InputError("--vat-percent is the VAT inside the amounts. Pass --vat included too.")
     return BillHints(
-        since=since,
-        until=until,
         currency=parse_currency_code(currency) if currency else None,
         rate=_parse_rate(rate),
         vat_percent=_parse_percent(vat_percent),

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 DASHBOARD_PORT = 4101
 _HOST_HELP = "The address to listen on. If it is not loopback, every request needs a virtual key."
 _WORKERS_HELP = "The number of proxy worker processes."
-_DASHBOARD_PORT_HELP = f"The dashboard's port. [default: {DASHBOARD_PORT}, or any free port]"
+_PORT_HELP = f"The dashboard's port. [default: {DASHBOARD_PORT}, or any free port]"
 _URL_HELP = "The dashboard's public URL behind a reverse proxy. This turns on sign-in."
 
 _Host = Annotated[str, typer.Option(help=_HOST_HELP)]
@@ -37,9 +37,7 @@ def serve(
     port: _Port = DEFAULT_PORT,
     workers: Annotated[int, typer.Option(min=1, max=256, help=_WORKERS_HELP)] = 1,
     dashboard: Annotated[bool, typer.Option(help="Serve the dashboard too.")] = True,
-    dashboard_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help=_DASHBOARD_PORT_HELP)
-    ] = None,
+    dashboard_port: Annotated[int | None, typer.Option(min=0, max=65535, help=_PORT_HELP)] = None,
     dashboard_url: _PublicUrl = None,
     tls_cert: _TlsCert = None,
     tls_key: _TlsKey = None,
@@ -63,7 +61,11 @@ def serve(
         site = Site(home, listener, certificate, public_url, _reachable_url(supervisor.url))
         dashboard_process = DashboardProcess(site)
         banner.append(_dashboard_banner(site))
-    banner += [f"The ledger is in {settings.store_service or home}", "", _usage(supervisor.url)]
+    banner += [
+        f"The ledger is in {settings.store_service or home}",
+        "",
+        _connection_help(supervisor.url),
+    ]
 
     def on_ready() -> None:
         print("\n".join(banner), flush=True)
@@ -131,7 +133,7 @@ def _dashboard_banner(site: "Site") -> str:
     return text
 
 
-def _usage(url: str) -> str:
+def _connection_help(url: str) -> str:
     keys = "and keep its API key"
     if not is_loopback(url):
         keys = f"with a key from `{program_name()} keys create NAME`. Every call needs one"

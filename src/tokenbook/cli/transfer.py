@@ -1,7 +1,7 @@
 """`tokenbook import` and `export`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -61,29 +61,28 @@ def import_(
     with open_context(default_home()) as context, progress_bar("Importing", True) as update_bar:
         progress = _ImportProgress(update_bar)
         result = import_files(context, paths or [], options, progress, agents=agents, again=again)
-    _print_import_warnings(result)
+    print_notes(map(printable, _import_warnings(result)))
     _print_import_counts(result, billed)
     raise typer.Exit(_EXIT_INTERRUPTED if result.was_interrupted else bool(result.counts.rejected))
 
 
-def _print_import_warnings(result: "ImportResult") -> None:
-    counts, warnings = result.counts, []
+def _import_warnings(result: "ImportResult") -> Iterator[str]:
+    counts = result.counts
     if result.was_interrupted:
-        warnings.append("Interrupted. The calls counted below are stored. Import again to finish.")
+        yield "Interrupted. The calls counted below are stored. Import again to finish."
     if counts.skipped.count:
-        warnings.append(f"Files skipped because they have no usage: {counts.skipped}")
+        yield f"Files skipped because they have no usage: {counts.skipped}"
     if counts.unread.count:
-        warnings.append(
+        yield (
             f"Files that have token counts but no readable call: {counts.unread}. Their usage is "
             "not in the ledger. If an agent changed its log format, upgrade tokenbook and pass "
             "--again."
         )
     if counts.read_before:
-        warnings.append(
+        yield (
             f"{counts.read_before:,} duplicates were skipped because an earlier import read them. "
             "Pass --again to read them too."
         )
-    print_notes(map(printable, warnings))
 
 
 def _print_import_counts(result: "ImportResult", billed: bool) -> None:

@@ -5,6 +5,7 @@ be killed with the process at any point, because it stores each result in one tr
 """
 
 import logging
+import math
 import threading
 import time
 from collections import defaultdict
@@ -23,7 +24,6 @@ from tokenbook.ledger.opening import open_store
 from tokenbook.model.errors import LedgerError, SettingsError, TokenbookError
 from tokenbook.model.periods import HOUR_MS, now_ms
 from tokenbook.pricing.book import CurrentPrices, PriceBook
-from tokenbook.pricing.catalog import Catalog
 from tokenbook.reconcile.fetch import days_to_refresh, fetch_bills
 from tokenbook.reconcile.providers.base import NoBillSource
 from tokenbook.services.context import open_with_prices
@@ -61,7 +61,7 @@ def _repeat(job: Callable[[PriceBook], None], prices: CurrentPrices) -> None:
 
 
 class AlertJob:
-    """On each call, runs the alert rules if this process has the lease, and sends notifications."""
+    """In each round, runs the alert rules if it has the lease, and sends notifications."""
 
     def __init__(self, home: Path) -> None:
         self._home, self._dispatcher = home, AlertDispatcher(home)
@@ -103,22 +103,38 @@ class AlertJob:
             raise TokenbookError(" ".join(check.failures))
 
 
-class BillRefresher:
-    """Fetches and stores the recent bills of every account."""
+class BillJob:
+    """In each round, refreshes the bills if that is due or their settings have changed."""
 
-    def __init__(self, home: Path, settings: Settings) -> None:
-        self._home, self._settings = home, settings
-        self._price = PriceBook(settings, Catalog(home)).reprice
+    def __init__(self, home: Path) -> None:
+        self._home = home
         self._errors: defaultdict[str, ErrorLogger] = defaultdict(lambda: ErrorLogger(log))
+        self._bill_settings: object = None
+        self._due_ms: float = 0
 
-    def refresh(self) -> bool:
-        """Return False if no account has a source to fetch bills from."""
+    def __call__(self, prices: PriceBook) -> None:
+        settings = prices.settings
+        if not (hours := settings.bills.refresh_hours):
+            return
+        if (hours, settings.providers) != self._bill_settings:
+            self._bill_settings, self._due_ms = (hours, settings.providers), 0
+            self._errors.clear()
+        if now_ms() < self._due_ms:
+            return
+        if self.refresh(prices):
+            self._due_ms = now_ms() + int(hours * HOUR_MS)
+        else:
+            self._due_ms = math.inf
+            log.warning(_NOTHING_TO_REFRESH)
+
+    def refresh(self, prices: PriceBook) -> bool:
+        """Fetch and store each account's recent bills. Return False if no account has a source."""
         has_source = False
-        for account in self._settings.accounts():
+        for account in prices.settings.accounts():
             # A failure in one account stops neither the other accounts nor the next round.
             with self._errors[account.path_name].catching(Exception):
                 try:
-                    self._refresh(account)
+                    self._refresh_account(prices, account)
                 except NoBillSource:
                     if account.settings.admin_key_env:
                         raise
@@ -126,38 +142,12 @@ class BillRefresher:
             has_source = True
         return has_source
 
-    def _refresh(self, account: Account) -> None:
-        with open_store(self._home, self._price, self._settings.store_service) as store:
+    def _refresh_account(self, prices: PriceBook, account: Account) -> None:
+        with open_store(self._home, prices.reprice, prices.settings.store_service) as store:
             bills = [
                 bill
                 for since, until in days_to_refresh(store, account)
-                for bill in fetch_bills(self._settings, account, since, until)
+                for bill in fetch_bills(prices.settings, account, since, until)
             ]
             store.reopen_if_replaced()
             store_bills(store, bills)
-
-
-class BillJob:
-    """On each call, refreshes the bills if that is due or their settings have changed."""
-
-    def __init__(self, home: Path) -> None:
-        self._home = home
-        self._refresher: BillRefresher | None = None
-        self._bill_settings: object = None
-        # None while there is nothing to fetch.
-        self._due_ms: int | None = None
-
-    def __call__(self, prices: PriceBook) -> None:
-        settings = prices.settings
-        if not (hours := settings.bills.refresh_hours):
-            return
-        if not self._refresher or (hours, settings.providers) != self._bill_settings:
-            self._refresher, self._due_ms = BillRefresher(self._home, settings), 0
-            self._bill_settings = hours, settings.providers
-        if self._due_ms is None or now_ms() < self._due_ms:
-            return
-        if self._refresher.refresh():
-            self._due_ms = now_ms() + int(hours * HOUR_MS)
-        else:
-            self._due_ms = None
-            log.warning(_NOTHING_TO_REFRESH)

@@ -61,22 +61,22 @@ def migrate(
         _open_target(home, to, prices.reprice) as target,
     ):
         target.set_zone(str(zone))
-        move = LedgerTransfer(source, target)
-        if not move.has_begun and _has_data(target):
+        transfer = LedgerTransfer(source, target)
+        if not transfer.has_begun and _has_data(target):
             raise InputError(_not_empty_message(names[1], to))
-        move.begin()
+        transfer.begin()
         for _ in range(_MAX_ROUNDS):
-            copied = move.copy_changes(on_progress)
+            copied = transfer.copy_changes(on_progress)
             catch_up(home, source)
             if copied <= _FEW_ROWS:
                 break
         # From here on, new calls wait in the journal until it is known which store is in use.
         with source.writing():
-            move.copy_changes(on_progress)
-            move.copy_bills()
+            transfer.copy_changes(on_progress)
+            transfer.copy_bills()
             moved = _verify(source, target, zone, names)
-            move.switch_over(home)
-        move.end()
+            transfer.switch_over(home)
+        transfer.end()
     shutil.rmtree(home / WORK_FOLDER, ignore_errors=True)
     return moved
 
@@ -130,14 +130,7 @@ def _not_empty_message(name: str, to: ServiceUrl | None) -> str:
 def _verify(source: Store, target: Store, zone: tzinfo, names: tuple[str, str]) -> MigrationResult:
     query, stores = Query(("day", "provider", "model"), zone=zone), (source, target)
     totals = [store.sums(query, TOTALS) for store in stores]
-    lines = [
-        {
-            (str(EPOCH.date() + timedelta(int(day or 0))), *rest): sums
-            for (day, *rest), sums in by_day
-        }
-        for by_day in (lines_by_day(store).items() for store in stores)
-    ]
-    bills = list(map(all_bills, stores))
+    lines, bills = list(map(_charges_by_date, stores)), list(map(all_bills, stores))
     differences = [*_differences(totals, TOTALS), *_differences(lines, _LINE_FIGURES)]
     differences += ["the bills"] * (bills[0] != bills[1])
     if differences:
@@ -151,6 +144,14 @@ def _verify(source: Store, target: Store, zone: tzinfo, names: tuple[str, str]) 
         )
     total = sum_totals(Totals(*sums) for sums in totals[0].values()).figures()
     return MigrationResult(names[0], total, len(totals[0]), len(lines[0]), len(bills[0]))
+
+
+def _charges_by_date(store: Store) -> dict[Group, tuple[int, ...]]:
+    """Replace day numbers with dates, so that a difference can be read."""
+    return {
+        (str(EPOCH.date() + timedelta(int(day or 0))), *rest): sums
+        for (day, *rest), sums in lines_by_day(store).items()
+    }
 
 
 def _differences(

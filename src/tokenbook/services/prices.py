@@ -1,6 +1,5 @@
 """Searches, compares and updates prices, and reprices stored calls."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import nullcontext
 from datetime import date
@@ -43,17 +42,27 @@ class WorkloadCost(msgspec.Struct, frozen=True):
     cost_note: str | None
 
 
-class RepricedGroup(msgspec.Struct, frozen=True):
+class RepricedGroup(msgspec.Struct):
     """The calls to one model in one month whose amount changes. A sum is None if all is unknown."""
 
     month: str
     provider: str
     model: str | None
-    calls: int
-    old_usd: Decimal | None
-    new_usd: Decimal | None
-    was_unknown: int
-    becomes_unknown: int
+    calls: int = 0
+    old_usd: Decimal | None = None
+    new_usd: Decimal | None = None
+    was_unknown: int = 0
+    becomes_unknown: int = 0
+
+    def add(self, old_nanos: int | None, new_nanos: int | None) -> None:
+        self.calls += 1
+        self.old_usd, self.new_usd = _plus(self.old_usd, old_nanos), _plus(self.new_usd, new_nanos)
+        self.was_unknown += old_nanos is None
+        self.becomes_unknown += new_nanos is None
+
+
+def _plus(total: Decimal | None, nanos: int | None) -> Decimal | None:
+    return total if nanos is None else ((total or 0) + usd(nanos)).normalize()
 
 
 class RepriceResult(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -88,25 +97,10 @@ def update_list_prices(home: Path, url: str | None = None) -> "PriceUpdate":
     return update_prices(home, url or DEFAULT_URL)
 
 
-class _Change(msgspec.Struct):
-    calls: int = 0
-    old_nanos: int = 0
-    new_nanos: int = 0
-    was_unknown: int = 0
-    becomes_unknown: int = 0
-
-    def add(self, old_nanos: int | None, new_nanos: int | None) -> None:
-        self.calls += 1
-        self.old_nanos += old_nanos or 0
-        self.new_nanos += new_nanos or 0
-        self.was_unknown += old_nanos is None
-        self.becomes_unknown += new_nanos is None
-
-
 def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
     """Price stored calls again, each at its own date. An interrupted run can be repeated."""
     store, changed_ms, last = context.store, now_ms(), None
-    changes: dict[tuple[str, str, str | None, bool], _Change] = defaultdict(_Change)
+    groups: dict[tuple[str, str, str | None, bool], RepricedGroup] = {}
     while True:
         with store.writing() if apply else nullcontext():
             rows = store.rows_after(query, last, BATCH_ROWS)
@@ -116,23 +110,16 @@ def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
                 store.log_cost_changes(changed_ms, ((row.call, new) for row, new in changed))
                 store.add(correction_record(row, new) for row, new in changed)
         for row, new in changed:
-            month = f"{new.time.astimezone(query.zone):%Y-%m}"
-            if new.billing == SUBSCRIPTION:
-                change = changes[month, new.provider, new.model, True]
-                change.add(row.call.list_nanos, new.list_nanos)
-            else:
-                change = changes[month, new.provider, new.model, False]
-                change.add(row.call.cost_nanos, new.cost_nanos)
+            key = f"{new.time.astimezone(query.zone):%Y-%m}", new.provider, new.model
+            is_subscription = new.billing == SUBSCRIPTION
+            group = groups.setdefault((*key, is_subscription), RepricedGroup(*key))
+            group.add(*(c.list_nanos if is_subscription else c.cost_nanos for c in (row.call, new)))
         if len(rows) < BATCH_ROWS:
             break
         last = rows[-1].call
     result = RepriceResult(apply, [], [])
-    for key in sorted(changes, key=str):
-        calls, old_nanos, new_nanos, was_unknown, unknown = msgspec.structs.astuple(changes[key])
-        old_usd = None if was_unknown == calls else usd(old_nanos)
-        new_usd = None if unknown == calls else usd(new_nanos)
-        group = RepricedGroup(*key[:3], calls, old_usd, new_usd, was_unknown, unknown)
-        (result.subscription_rows if key[3] else result.rows).append(group)
+    for group_key in sorted(groups, key=str):
+        (result.subscription_rows if group_key[-1] else result.rows).append(groups[group_key])
     return result
 
 

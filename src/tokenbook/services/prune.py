@@ -57,7 +57,7 @@ class ErasureResult(msgspec.Struct):
     # The names of the tags whose values stay on the user's summaries.
     kept_tags: set[str] = set()
     # The hand-edited files that have the name.
-    own_files: list[str] = []
+    settings_files: list[str] = []
 
 
 def fields_to_forget(arguments: Iterable[str]) -> list[str]:
@@ -97,8 +97,8 @@ def prune(context: AppContext, before: date, forget: Collection[str]) -> None:
 
 def _pruner(context: AppContext) -> Pruner:
     def thresholds(provider: str, account: str, api: str, model: str) -> set[int]:
-        offers = context.prices.lookup.matches(provider, account, api, model)
-        return {band.above for offer in offers for band in offer.card.bands}
+        matches = context.prices.lookup.matches(provider, account, api, model)
+        return {band.above for match in matches for band in match.card.bands}
 
     bodies = BodyStore(context.home, context.settings.bodies)
     return Pruner(context.store, bodies, thresholds)
@@ -135,7 +135,7 @@ def erase(
             ) from error
     for file in (context.home / SETTINGS_FILE, context.home / KEYS_FILE):
         if file.exists() and erasure.is_in(file.read_text("utf-8")):
-            result.own_files.append(str(file))
+            result.settings_files.append(str(file))
     return result
 
 

@@ -1,7 +1,6 @@
 """Reconciles accounts with their providers' bills, and builds monthly statements."""
 
 from collections.abc import Sequence
-from datetime import date, tzinfo
 from itertools import combinations
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from tokenbook.reconcile.account import (
 from tokenbook.reconcile.files.read import bill_from_total, read_bill_file
 from tokenbook.reconcile.hints import BillHints
 from tokenbook.reconcile.statement import Statement, StatementOptions, build_statement
-from tokenbook.reports.queries import parse_days
+from tokenbook.reports.queries import parse_query
 from tokenbook.services.context import AppContext
 
 
@@ -41,8 +40,8 @@ def reconcile_all(
     context: AppContext, since: str | None, until: str | None, fetch: bool
 ) -> ReconcileResult:
     """Reconcile every account that has calls or a bill. A failed fetch is in its outcome."""
-    first, last = _parse_period(since, until, context.settings.zone)
-    outcomes = reconcile_all_accounts(context.store, context.prices, first, last, fetch)
+    days = parse_query(context.settings.zone, since=since, until=until)
+    outcomes = reconcile_all_accounts(context.store, context.prices, days.since, days.until, fetch)
     return ReconcileResult(summarize_all_accounts(outcomes), outcomes)
 
 
@@ -59,14 +58,14 @@ def reconcile_one(
 ) -> ReconcileResult:
     """Reconcile an account with a total or with files if given, or else with its fetched bill."""
     account = find_account(context.settings, provider, account_name)
-    first, last = _parse_period(since, until, billing_zone(account.provider.name))
+    period = parse_query(billing_zone(account.provider.name), since=since, until=until)
     other_projects = context.settings.other_accounts_projects(account)
-    hints = replace(hints, since=first, until=last, other_projects=other_projects)
+    hints = replace(hints, since=period.since, until=period.until, other_projects=other_projects)
     if total is None:
         bills = _read_bills(account, files, hints)
     else:
         bills = [bill_from_total(account, total, hints)]
-    days = days_to_compare(account.provider.name, first, last, bills)
+    days = days_to_compare(account.provider.name, period.since, period.until, bills)
     outcome = reconcile_account(context.store, context.prices, account, days, bills, fetch)
     result = outcome.reconciliation
     if outcome.failure:
@@ -77,13 +76,6 @@ def reconcile_one(
         fix = outcome.no_source or "Give a --file of costs for those days, or a --total."
         raise TokenbookError(" ".join([problem, *result.notes, fix]))
     return ReconcileResult(summarize_account(result), [outcome])
-
-
-def _parse_period(
-    since: str | None, until: str | None, zone: tzinfo
-) -> tuple[date | None, date | None]:
-    first = parse_days(since, zone)[0] if since else None
-    return first, parse_days(until, zone)[1] if until else None
 
 
 def _read_bills(account: Account, files: Sequence[Path], hints: BillHints) -> list[Bill]:

@@ -84,14 +84,11 @@ def export_lines(store: RecordStore, query: Query) -> Generator[dict[str, Any], 
 def _export_focus(store: RecordStore, query: Query, file: TextIO) -> list[str]:
     omitted = focus.OmittedCalls()
     print_csv_values(focus.COLUMNS, focus.focus_rows(store.calls(query), omitted), file)
+    unbilled = "left out, as subscription use is not billed"
     notes = (
         (omitted.unknown, "left out, as the cost is unknown", "cost_status=unknown"),
         (omitted.partial, "incomplete, as the cost is a lower bound", "cost_status=partial"),
-        (
-            omitted.subscription,
-            "left out, as subscription use is not billed",
-            "billing=subscription",
-        ),
+        (omitted.subscription, unbilled, "billing=subscription"),
     )
     return [
         f"{count:,} {'call is' if count == 1 else 'calls are'} {reason}. "

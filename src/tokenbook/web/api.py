@@ -89,17 +89,15 @@ def explore(request: Request, params: FromUrl[parameters.ExploreParams]) -> brea
     """Cost, tokens, errors and percentiles, broken down by one or two dimensions."""
     dimensions, measure = params.dimensions(), MEASURES[params.measure]
     with _open(request) as context:
-        selection, is_timing = params.selection(context), measure.unit == "ms"
-        return breakdowns.explore(
-            context, selection, dimensions, params.limit, measure.order, is_timing
-        )
+        selection, order, is_timing = params.selection(context), measure.order, measure.unit == "ms"
+        return breakdowns.explore(context, selection, dimensions, params.limit, order, is_timing)
 
 
 @router.get("/explore.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
 def explore_csv(request: Request, params: FromUrl[parameters.ExploreParams]) -> Response:
     """Every group, as in `tokenbook report --format csv`, with percentiles."""
     with _open(request) as context:
-        query = msgspec.structs.replace(params.selection(context).query, by=params.dimensions())
+        query = params.selection(context).changed(by=params.dimensions()).query
         columns, rows = breakdowns.explore_table(context, query)
     text = StringIO()
     print_csv(columns, rows, text)

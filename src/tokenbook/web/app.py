@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
+from tokenbook.config.home import DEFAULT_PROXY_URL
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.services.calls import CallNotFound
 from tokenbook.services.context import SettingsCache
@@ -36,7 +37,7 @@ class _DashboardApp(FastAPI):
         return document
 
 
-def create_app(home: Path) -> FastAPI:
+def create_app(home: Path, proxy_url: str = DEFAULT_PROXY_URL) -> FastAPI:
     app = _DashboardApp(
         title="tokenbook",
         version=version("tokenbook"),
@@ -48,7 +49,7 @@ def create_app(home: Path) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         responses={"default": {"description": "An error", **api.json_content(ApiError)}},
     )
-    app.state.settings_cache = SettingsCache(home)
+    app.state.settings_cache, app.state.proxy_url = SettingsCache(home), proxy_url
     for error_type in (TokenbookError, RequestValidationError, HTTPException):
         app.add_exception_handler(error_type, _error_response)
     app.include_router(api.router)

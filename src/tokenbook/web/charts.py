@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from itertools import accumulate, pairwise
 
 import msgspec
 
@@ -71,9 +72,8 @@ class Axis(msgspec.Struct, frozen=True):
         """Return the value at the top of the chart, and the ticks."""
         scaled = float(maximum) * self.scale or 1
         size = 10.0 ** math.floor(math.log10(scaled / 5))
-        step = max(
-            next(size * n for n in (1, 2, 5, 10, 20) if size * n * 5 >= scaled), self.min_step
-        )
+        round_step = next(size * n for n in (1, 2, 5, 10, 20) if size * n * 5 >= scaled)
+        step = max(round_step, self.min_step)
         steps = math.ceil(scaled / step)
         ticks = [(100 - percent(n, steps), self.format_tick(n * step)) for n in range(steps + 1)]
         return steps * step / self.scale, ticks
@@ -100,40 +100,28 @@ def bars(labels: Sequence[str], series: Sequence[Series], axis: Axis, stack: boo
         for each, value in zip(series, values, strict=True):
             height = percent(value, top)
             if (point := each.points[column]) and value:
-                drawn_height = max(height, _MIN_BAR_HEIGHT)
-                shapes.append(
-                    Shape(point, each.colour, column, x, floor - drawn_height, width, drawn_height)
-                )
+                drawn = max(height, _MIN_BAR_HEIGHT)
+                shapes.append(Shape(point, each.colour, column, x, floor - drawn, width, drawn))
             x, floor = (x, floor - height) if stack else (x + width, floor)
     return Plot(ticks, _labels(labels), shapes)
 
 
 def lines(labels: Sequence[str], series: Sequence[Series], axis: Axis) -> Plot:
     top, ticks = axis.fit(max(map(max, _heights(series)), default=0))
+    xs = [percent(column + 0.5, len(labels)) for column in range(len(labels))]
     shapes, paths = [], []
     for each in series:
-        dots = [
-            Shape(
-                point,
-                each.colour,
-                n,
-                percent(n + 0.5, len(labels)),
-                100 - percent(point.value, top),
-            )
-            for n, point in enumerate(each.points)
-            if point
-        ]
+        known = ((column, point) for column, point in enumerate(each.points) if point)
+        dots = [Shape(p, each.colour, n, xs[n], 100 - percent(p.value, top)) for n, p in known]
         paths.append((each, " ".join(f"{dot.x:.2f},{dot.y:.2f}" for dot in dots)))
         shapes += [] if each.is_dashed else dots
-    return Plot(ticks, _labels(labels), sorted(shapes, key=lambda m: (m.column, -m.y)), paths)
+    return Plot(ticks, _labels(labels), sorted(shapes, key=lambda s: (s.column, -s.y)), paths)
 
 
 def waterfall(steps: Sequence[Number]) -> tuple[float, list[tuple[float, float]]]:
     """Return the position of zero, and the left edge and width of each step and of their sum."""
-    ends = [0.0]
-    for step in steps:
-        ends.append(ends[-1] + float(step))
+    ends = list(accumulate(map(float, steps), initial=0.0))
     low, span = min(ends), max(ends) - min(ends)
-    edges = [*zip(ends, ends[1:], strict=False), (0.0, ends[-1])]  # noqa: RUF007
+    edges = [*pairwise(ends), (0.0, ends[-1])]
     places = [(percent(min(a, b) - low, span), percent(abs(a - b), span)) for a, b in edges]
     return percent(-low, span), places

@@ -120,9 +120,9 @@ def exact(amount: Decimal | None) -> str:
     return "" if amount is None else f"{amount:f}"
 
 
-def latest_months(zone: tzinfo, number: int = 3) -> list[str]:
+def last_three_months(zone: tzinfo) -> list[str]:
     today = datetime.now(zone)
-    months = (divmod(today.year * 12 + today.month - 1 - ago, 12) for ago in range(number))
+    months = (divmod(today.year * 12 + today.month - 1 - ago, 12) for ago in range(3))
     return sorted(f"{year}-{month + 1:02d}" for year, month in months)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -45,19 +46,18 @@ class Measure(msgspec.Struct, frozen=True):
         return _FORMATTERS[self.unit](value)
 
     def axis(self, money: DisplayCurrency) -> Axis:
-        return {
-            "usd": Axis(
-                lambda tick: formatting.round_amount(money.sign, tick), float(money.per_usd)
-            ),
-            "count": Axis(formatting.compact, min_step=1),
-            "tokens": Axis(formatting.compact, min_step=1),
-            "share": Axis(formatting.percent, min_step=0.001),
-            "ms": Axis(formatting.duration, min_step=1),
-        }[self.unit]
+        if self.unit == "usd":
+            return Axis(partial(formatting.round_amount, money.sign), float(money.per_usd))
+        format_tick = formatting.compact if self.unit == "count" else _FORMATTERS[self.unit]
+        return Axis(format_tick, min_step=0.001 if self.unit == "share" else 1)
 
 
 def _ratio(part: int | None, whole: int | None) -> float | None:
     return part / whole if part is not None and whole else None
+
+
+def _cache_rate(figures: Any) -> float | None:
+    return _ratio(figures.cache_read_tokens, figures.input_tokens)
 
 
 def _tokens(figures: Any) -> int | None:
@@ -76,12 +76,7 @@ MEASURES = {
     "tokens": Measure("Tokens", "tokens", _tokens, "input_tokens"),
     "input_tokens": Measure("Input tokens", "tokens", lambda f: f.input_tokens, "input_tokens"),
     "output_tokens": Measure("Output tokens", "tokens", lambda f: f.output_tokens, "output_tokens"),
-    "cache_rate": Measure(
-        "Cache hit rate",
-        "share",
-        lambda f: _ratio(f.cache_read_tokens, f.input_tokens),
-        "input_tokens",
-    ),
+    "cache_rate": Measure("Cache hit rate", "share", _cache_rate, "input_tokens"),
     "errors": Measure("Errors", "count", lambda f: f.errors, "errors", links_to_errors=True),
     "error_rate": Measure("Error rate", "share", lambda f: _ratio(f.errors, f.calls)),
     "subscription_worth": Measure(

@@ -1,4 +1,4 @@
-"""The HTML pages. Each renders the result of its API route, and adds any charts."""
+"""The HTML pages. Each renders the result of its API route, and may plot charts from it."""
 
 from collections.abc import Callable, Sequence
 from datetime import date, timedelta
@@ -9,73 +9,28 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from msgspec import json
 
-from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.usage import unit_of
 from tokenbook.render.money import MAIN_KINDS, DisplayCurrency
 from tokenbook.reports.savings.result import HEADINGS
-from tokenbook.services.dashboard.bills import BilledDays, BillOverview
-from tokenbook.services.dashboard.breakdowns import Exploration, Overview
-from tokenbook.services.dashboard.budgets import BudgetCard, BudgetsAndAlerts
+from tokenbook.services.dashboard.bills import BilledDays
+from tokenbook.services.dashboard.budgets import BudgetCard
 from tokenbook.services.dashboard.figures import GroupFigures
 from tokenbook.web import api, charts, formatting
 from tokenbook.web.measures import COST, MEASURES, Measure
-from tokenbook.web.parameters import ExploreParams
-from tokenbook.web.rendering import chosen_currency, render
-
-# Computes a template's further values, such as its charts, from the parameters and the result.
-_ExtraValues = Callable[[Request, Any, Any], dict[str, Any]]
+from tokenbook.web.rendering import render
 
 router = APIRouter(include_in_schema=False)
 
 
-def add_page(
-    path: str, handler: Callable[..., Any], extra: _ExtraValues | None = None, **constants: Any
-) -> None:
+def add_page(path: str, handler: Callable[..., Any], **values: Any) -> None:
     """Serve an API handler's result as HTML, from the template that has the handler's name."""
 
     @wraps(handler)  # FastAPI reads the page's parameters from the handler's signature.
     def endpoint(request: Request, params: object, **path_params: str) -> Response:
         result = handler(request, params=params, **path_params)
-        values = constants | (extra(request, params, result) if extra else {})
-        return render(request, handler.__name__, params, result, **values)
+        return render(request, handler.__name__, params=params, result=result, **values)
 
     router.get(path, response_model=None)(endpoint)
-
-
-def _overview(request: Request, params: object, result: Overview) -> dict[str, Any]:
-    money = chosen_currency(request)
-    return {"plot": _time_plot(result.grain, "model", result.periods, result.cells, COST, money)}
-
-
-def _explore(request: Request, params: ExploreParams, result: Exploration) -> dict[str, Any]:
-    measure, money, plot = MEASURES[params.measure], chosen_currency(request), None
-    if result.by in PERIOD_DIMENSIONS:
-        plot = _time_plot(result.by, result.split, result.rows, result.cells, measure, money)
-    return {"measure": measure, "plot": plot}
-
-
-def _bills(request: Request, params: object, result: BillOverview) -> dict[str, Any]:
-    plot = _bill_plot(result.chosen.days, chosen_currency(request)) if result.chosen else None
-    zone = request.app.state.settings_cache.prices.settings.zone
-    return {"plot": plot, "months": formatting.latest_months(zone)}
-
-
-def _budgets(request: Request, params: object, result: BudgetsAndAlerts) -> dict[str, Any]:
-    money = chosen_currency(request)
-    return {
-        "plots": {card.name: _budget_plot(card, result.today, money) for card in result.budgets}
-    }
-
-
-add_page("/", api.overview, _overview)
-add_page("/explore", api.explore, _explore, measures=MEASURES)
-add_page("/calls", api.calls)
-add_page("/sessions", api.sessions, section="calls")
-add_page("/calls/{identifier:path}", api.call, section="calls", unit_of=unit_of, indent=json.format)
-add_page("/bills", api.bills, _bills)
-add_page("/budgets", api.budgets, _budgets)
-add_page("/insights", api.insights, headings=HEADINGS, tokens=MEASURES["tokens"].read)
-add_page("/prices", api.prices, max_rows=200, kinds=MAIN_KINDS)
 
 
 def _time_plot(
@@ -97,8 +52,8 @@ def _time_plot(
         tooltip = [label, f"{name}: {measure.text(cell, money)}", formatting.calls(cell.calls)]
         if split and measure.is_additive:
             tooltip[0] += f" · {measure.text(row, money)} in total"
-        if not_priced := cell.calls - cell.cost_status.priced:
-            tooltip[-1] += f", {not_priced:,} not priced"
+        if cell.not_priced:
+            tooltip[-1] += f", {cell.not_priced:,} not priced"
         return charts.Point(value, "\n".join(tooltip), measure.link(cell))
 
     columns = zip(*cells, strict=True) if split else [tuple(rows)]
@@ -128,10 +83,8 @@ def _bill_plot(periods: Sequence[BilledDays], money: DisplayCurrency) -> charts.
     return charts.bars(labels, series, COST.axis(money), stack=False)
 
 
-def _budget_plot(budget: BudgetCard, today: date, money: DisplayCurrency) -> charts.Plot | None:
+def _budget_plot(budget: BudgetCard, today: date, money: DisplayCurrency) -> charts.Plot:
     """Plot cumulative usage, with dashed lines for the limit and the forecast."""
-    if not budget.burn_down:
-        return None
     by_day = {usage.day: usage for usage in budget.burn_down}
     first, latest = budget.since or min(by_day), max(today, *by_day)
     days = [first + timedelta(n) for n in range(((budget.until or latest) - first).days + 1)]
@@ -154,3 +107,14 @@ def _budget_plot(budget: BudgetCard, today: date, money: DisplayCurrency) -> cha
     ]
     series = [*dashed, charts.Series("c0", used)]
     return charts.lines(list(map(formatting.day, days)), series, COST.axis(money))
+
+
+add_page("/", api.overview, time_plot=_time_plot, measures=MEASURES)
+add_page("/explore", api.explore, time_plot=_time_plot, measures=MEASURES)
+add_page("/calls", api.calls)
+add_page("/sessions", api.sessions, section="calls")
+add_page("/calls/{identifier:path}", api.call, section="calls", unit_of=unit_of, indent=json.format)
+add_page("/bills", api.bills, bill_plot=_bill_plot)
+add_page("/budgets", api.budgets, budget_plot=_budget_plot)
+add_page("/insights", api.insights, headings=HEADINGS)
+add_page("/prices", api.prices, max_rows=200, kinds=MAIN_KINDS)

@@ -7,7 +7,6 @@ from fastapi import Request, Response
 from fastapi.templating import Jinja2Templates
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from tokenbook.config.home import DEFAULT_PROXY_URL
 from tokenbook.config.settings import Settings, load_zone
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError, suggest
@@ -67,14 +66,15 @@ class PageUrl:
         return build_url(self.path, kept)
 
 
-def _available_currencies(request: Request) -> dict[str, DisplayCurrency]:
+def _settings(request: Request) -> Settings:
     prices = request.app.state.settings_cache.prices
-    return display_currencies((prices.settings if prices else Settings()).dashboard)
+    return prices.settings if prices else Settings()
 
 
-def chosen_currency(request: Request) -> DisplayCurrency:
+def _chosen_currency(request: Request) -> DisplayCurrency:
     """Return the currency in the URL, or else the one that this browser last chose."""
-    available, code = _available_currencies(request), request.query_params.get("currency")
+    available = display_currencies(_settings(request).dashboard)
+    code = request.query_params.get("currency")
     if code and code not in available:
         raise InputError(f"[dashboard] has no rate for {code!r}. {suggest(code, available)}")
     return available.get(code or request.cookies.get(_CURRENCY_COOKIE, ""), DisplayCurrency())
@@ -87,27 +87,26 @@ def base_values(request: Request) -> dict[str, Any]:
         "section": None,
         "api": None,
         "money": DisplayCurrency(),
-        "currencies": _available_currencies(request),
+        "currencies": display_currencies(_settings(request).dashboard),
         "settings_error": request.app.state.settings_cache.error,
     }
 
 
-def render(request: Request, name: str, params: object, result: object, **extra: Any) -> Response:
-    """Render a page's template with its parameters and its use case's result."""
-    money, url = chosen_currency(request), PageUrl(request)
-    api_path = "/api/overview" if url.path == "/" else f"/api{url.path}"
+def render(request: Request, name: str, result: object, **extra: Any) -> Response:
+    """Render a page's template with its use case's result."""
+    money, path = _chosen_currency(request), request.url.path
+    api_path = "/api/overview" if path == "/" else f"/api{path}"
     values = {
-        "params": params,
+        **base_values(request),
         "result": result,
         "section": name,
         "money": money,
-        "zone": load_zone(getattr(result, "timezone", "UTC")),
-        "api": build_url(api_path, url.parameters),
+        "zone": load_zone(getattr(result, "timezone", _settings(request).timezone)),
+        "api": build_url(api_path, request.query_params.multi_items()),
         "max_rows": MAX_ROWS,
-        "proxy_settings": setup_lines(getattr(request.app.state, "proxy_url", DEFAULT_PROXY_URL)),
+        "proxy_settings": setup_lines(request.app.state.proxy_url),
     }
-    values = base_values(request) | values | extra
-    response = templates.TemplateResponse(request, f"{name}.html", values)
+    response = templates.TemplateResponse(request, f"{name}.html", values | extra)
     if request.query_params.get("currency"):
         response.set_cookie(_CURRENCY_COOKIE, money.code, _YEAR_SECONDS, httponly=True)
     return response

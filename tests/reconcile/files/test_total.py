@@ -14,7 +14,8 @@ DECEMBER = date(2026, 12, 1), date(2026, 12, 31)
 
 
 def typed(total, provider="openai", days=DECEMBER, **options):
-    return bill_from_total(account(provider), total, build_hints(*days, **options))
+    hints = build_hints(since=days[0], until=days[1], **options)
+    return bill_from_total(account(provider), total, hints)
 
 
 def test_a_total_is_for_the_providers_own_month():

@@ -16,14 +16,24 @@ from tokenbook.reconcile.account import (
     reconcile_all_accounts,
 )
 from tokenbook.reconcile.gap.result import GapCause, Reconciliation
+from tokenbook.reconcile.hints import check_day_order
 from tokenbook.render import reconciliation as texts
 from tokenbook.reports.queries import parse_days
-from tokenbook.reports.report import COST_MEASURES, sum_totals, total_line
+from tokenbook.reports.report import COST_MEASURES, StatusCounts, sum_totals, total_line
 from tokenbook.services.context import AppContext
-from tokenbook.services.dashboard.figures import LinkedCost, LinkedFigures, describe
+from tokenbook.services.dashboard.figures import Link, LinkedFigures, derive, describe
 from tokenbook.services.dashboard.selection import Selection
 
 _MAX_DAYS = 400
+
+
+class LinkedCost(msgspec.Struct):
+    """What some calls cost, how certain that is, and a link to them."""
+
+    calls: int
+    cost_usd: Decimal | None
+    cost_status: StatusCounts
+    link: Link
 
 
 class AccountGap(msgspec.Struct):
@@ -121,8 +131,7 @@ def _parse_period(since: str | None, until: str | None, zone: tzinfo) -> tuple[d
     """The default is this month. In its first week, while bills arrive, last month is included."""
     today, last = parse_days("today", zone)[0], parse_days(until, zone)[1] if until else None
     first = parse_days(since, zone)[0] if since else (last or today - timedelta(7)).replace(day=1)
-    if last and last < first:
-        raise InputError(f"The period ends ({last}) before it begins ({first}).")
+    check_day_order(first, last or first)
     if ((last or today) - first).days > _MAX_DAYS:
         raise InputError(f"Bills are shown for up to {_MAX_DAYS} days. Choose a shorter period.")
     return first, last
@@ -138,7 +147,7 @@ def _account_gap(context: AppContext, outcome: AccountOutcome) -> AccountGap:
         name=texts.account_label(result),
         status=texts.status_text(outcome).replace("_", " "),
         timezone=str(calls.query.zone),
-        calls=LinkedCost.build(total.figures(), calls),
+        calls=derive(LinkedCost, total.figures(), link=calls.link()),
         ledger_usd=usd(result.ledger_nanos),
         billed_usd=usd(result.billed_nanos) if result.sources else None,
         gap_usd=usd(result.gap_nanos) if result.sources else None,
@@ -150,19 +159,16 @@ def _account_gap(context: AppContext, outcome: AccountOutcome) -> AccountGap:
 
 def _detail(context: AppContext, result: Reconciliation, gap: AccountGap) -> AccountGapDetail:
     calls, causes = Selection(billed_calls_query(result), context.settings.zone), result.causes
-    return AccountGapDetail(
-        **msgspec.structs.asdict(gap),
-        days=[
-            BilledDays(
-                d.since,
-                d.until,
-                LinkedFigures.build(sum_totals(d.calls).figures(), calls.between(d.since, d.until)),
-                usd(d.moved_nanos),
-                optional_usd(d.billed_nanos),
-                optional_usd(d.gap_nanos),
-            )
-            for d in daily_gaps(context.store, result)
-        ],
+    days = []
+    for day in daily_gaps(context.store, result):
+        period = day.since, day.until
+        figures = LinkedFigures.build(sum_totals(day.calls).figures(), calls.between(*period))
+        billed_usd, gap_usd = optional_usd(day.billed_nanos), optional_usd(day.gap_nanos)
+        days.append(BilledDays(*period, figures, usd(day.moved_nanos), billed_usd, gap_usd))
+    return derive(
+        AccountGapDetail,
+        gap,
+        days=days,
         causes=[
             ExplainedCause(cause, usd(causes[cause]), meaning)
             for cause, meaning in texts.cause_descriptions(result).items()

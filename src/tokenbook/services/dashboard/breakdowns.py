@@ -1,6 +1,5 @@
 """The Overview and Explore pages, which break a total down by one or two dimensions."""
 
-from datetime import date
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -25,6 +24,7 @@ from tokenbook.services.dashboard.figures import (
     FilteredResult,
     GroupFigures,
     LinkedFigures,
+    PeriodFigures,
     describe,
     groups,
     narrow,
@@ -39,13 +39,6 @@ _TOP = 5
 _MAX_DAYS = {"day": 120, "week": 730}
 _RANKS = (50, 95, 99)
 _TIMINGS = Timings.__struct_fields__
-
-
-class PeriodFigures(LinkedFigures):
-    """The totals of a range of days."""
-
-    since: date
-    until: date
 
 
 class Overview(FilteredResult):
@@ -75,7 +68,7 @@ class Percentiles(msgspec.Struct):
     p99: int
 
 
-class TimedGroup(GroupFigures):
+class TimedGroup(GroupFigures, frozen=True):
     """A group with the percentiles of its calls' durations."""
 
     latency_ms: Percentiles | None
@@ -107,10 +100,8 @@ def overview(context: AppContext, selection: Selection) -> Overview:
     before = period_before(store, query, now_ms())
 
     def period_figures(period: PeriodTotal) -> PeriodFigures:
-        days = {"since": period.query.since, "until": period.query.until}
-        return PeriodFigures.build(
-            period.line.figures(), selection.with_query(period.query), **days
-        )
+        calls, days = Selection(period.query, selection.home_zone), period.query
+        return PeriodFigures.build(period.line.figures(), calls, since=days.since, until=days.until)
 
     return Overview.build(
         context,
@@ -139,11 +130,11 @@ def explore(
     dimensions: tuple[str, ...],
     limit: int,
     order: str,
-    time_cells: bool,
+    times_cells: bool,
 ) -> Exploration:
     """Break the total down, keeping the `limit` rows that are largest in the field `order`.
 
-    Percentiles are expensive, so columns and cells get them only if `time_cells` is set.
+    Percentiles are expensive, so columns and cells get them only on request.
     """
     store, query = context.store, selection.query
     by, split = dimensions[0], dimensions[1] if dimensions[1:] else None
@@ -151,19 +142,15 @@ def explore(
 
     def timed_groups(ranking: Ranking, is_timed: bool = True) -> list[TimedGroup]:
         timings = percentiles_by_line(store, query, ranking) if is_timed else {}
-        return [
-            TimedGroup.for_line(
-                line, ranking, selection, **_percentiles(timings.get((line.group,)))
-            )
-            for line in ranking.lines
-        ]
+        timed = ((line, _percentiles(timings.get((line.group,)))) for line in ranking.lines)
+        return [TimedGroup.for_line(line, ranking, selection, **p) for line, p in timed]
 
     rows = rank_by(store, query, by, total, limit, order)
     column_groups, table = [], []
     if split:
         columns = rank_by(store, query, split, total, MAX_SERIES, order)
-        column_groups = timed_groups(columns, time_cells)
-        timings = percentiles_by_line(store, query, rows, columns) if time_cells else {}
+        column_groups = timed_groups(columns, times_cells)
+        timings = percentiles_by_line(store, query, rows, columns) if times_cells else {}
         for row, cells in zip(rows.lines, cross_tabulate(store, query, rows, columns), strict=True):
             in_row = narrow(selection, rows, row)
             timed = ((cell, _percentiles(timings.get((row.group, cell.group)))) for cell in cells)

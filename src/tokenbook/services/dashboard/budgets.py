@@ -5,7 +5,6 @@ from decimal import Decimal
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec.structs import asdict
 
 from tokenbook.alerts.alert import AlertLevel
 from tokenbook.budgets.scope import BudgetScope
@@ -15,24 +14,17 @@ from tokenbook.model.periods import now_ms
 from tokenbook.render.money import budget_limit_text, used_percent
 from tokenbook.reports.queries import budget_query
 from tokenbook.services.alerts import list_alerts
-from tokenbook.services.budgets import budget_usage, current_statuses
+from tokenbook.services.budgets import AllowanceUsage, budget_usage, current_statuses
 from tokenbook.services.context import AppContext
-from tokenbook.services.dashboard.figures import Link, describe
+from tokenbook.services.dashboard.figures import Link, derive, describe
 from tokenbook.services.dashboard.selection import Selection
 
 
-class LinkedAllowance(msgspec.Struct):
+class LinkedAllowance(AllowanceUsage, frozen=True):
     """How much of one allowance is used. `link` is null if no filter selects just its calls."""
 
-    value: str | None
-    spent_usd: Decimal
-    assumed_usd: Decimal
-    held_usd: Decimal
     used_usd: Annotated[Decimal, describe("Spent plus assumed.")]
     used: Annotated[str, describe("The whole percentage of the limit that is used.")]
-    remaining_usd: Decimal
-    forecast_usd: Decimal | None
-    not_priced: int
     link: Link | None
 
 
@@ -94,13 +86,10 @@ def budgets_and_alerts(
     context: AppContext, max_allowances: int, max_alerts: int
 ) -> BudgetsAndAlerts:
     zone = context.settings.zone
+    cards = budget_cards(context, max_allowances, with_days=True)
     alerts = list_alerts(context.home, context.settings, max_alerts).alerts
-    return BudgetsAndAlerts(
-        str(zone),
-        datetime.now(zone).date(),
-        budget_cards(context, max_allowances, with_days=True),
-        msgspec.convert(alerts, list[ShownAlert], from_attributes=True),
-    )
+    shown = msgspec.convert(alerts, list[ShownAlert], from_attributes=True)
+    return BudgetsAndAlerts(str(zone), datetime.now(zone).date(), cards, shown)
 
 
 def budget_cards(
@@ -116,33 +105,23 @@ def _card(
     scope = BudgetScope(status.budget, zone)
     query = budget_query(context.store, scope, status)
 
-    def link(value: str | None, until: date | None) -> str | None:
+    def link(value: str | None, until: date | None = usage.until) -> str | None:
         if query is None:
             return None
         selection = Selection(query, zone).between(usage.since, until)
         return (selection.only(usage.per, value) if usage.per else selection).link()
 
+    def link_allowance(allowance: AllowanceUsage) -> LinkedAllowance:
+        used = used_percent(allowance.used_usd, usage.limit_usd)
+        return derive(LinkedAllowance, allowance, used=used, link=link(allowance.value))
+
     most_used, has_days = usage.allowances[0].value, with_days and usage.period != "day"
     days = burn_down(context.store, scope, most_used, now_ms()) if has_days else []
-    return BudgetCard(
-        name=usage.name,
+    return derive(
+        BudgetCard,
+        usage,
         terms=budget_limit_text(status.budget),
-        action=usage.action,
-        limit_usd=usage.limit_usd,
-        period=usage.period,
-        per=usage.per,
-        since=usage.since,
-        until=usage.until,
-        resets_at=usage.resets_at,
         allowance_count=len(status.allowances),
-        allowances=[
-            LinkedAllowance(
-                **asdict(allowance),
-                used_usd=allowance.used_usd,
-                used=used_percent(allowance.used_usd, usage.limit_usd),
-                link=link(allowance.value, usage.until),
-            )
-            for allowance in usage.allowances
-        ],
+        allowances=list(map(link_allowance, usage.allowances)),
         burn_down=[CumulativeUsage(day, usd(nanos), link(most_used, day)) for day, nanos in days],
     )

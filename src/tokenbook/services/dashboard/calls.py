@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 
@@ -13,7 +13,7 @@ from tokenbook.model.transcript import TurnKind
 from tokenbook.reports.report import ReportLine, total_line
 from tokenbook.services.calls import Repricing, get_call
 from tokenbook.services.context import AppContext
-from tokenbook.services.dashboard.figures import FilteredResult, LinkedFigures, describe
+from tokenbook.services.dashboard.figures import FilteredResult, LinkedFigures, derive, describe
 from tokenbook.services.dashboard.selection import Selection
 
 
@@ -29,18 +29,12 @@ def _public_field_types() -> list[tuple[str, Any]]:
 class ListedCall(msgspec.defstruct("CallFields", _public_field_types())):  # type: ignore[misc]
     """A call as in `tokenbook calls`. In a summary, `summarizes` is the number of pruned calls."""
 
-    @classmethod
-    def build(cls, call: Call, **extra: Any) -> Self:
-        return cls(**{name: getattr(call, name) for name in PUBLIC_FIELDS}, **extra)
-
 
 class CallPage(FilteredResult):
     """One page of calls, newest first, and the total of all matching calls."""
 
     calls: list[ListedCall]
-    next: Annotated[
-        str | None, describe("Pass as `before` for older calls. Null on the last page.")
-    ]
+    next: Annotated[str | None, describe("Pass as `before` for older calls. Null if none is left.")]
 
 
 class ListedCharge(msgspec.Struct):
@@ -84,7 +78,7 @@ class CallDetail(ListedCall):
     timezone: str
 
 
-class SessionFigures(LinkedFigures):
+class SessionFigures(LinkedFigures, frozen=True):
     """The totals of one session. `user` and `feature` are those of its latest call."""
 
     name: str
@@ -113,7 +107,7 @@ def call_page(
         context,
         selection.query,
         total=_total(context, selection),
-        calls=[ListedCall.build(call) for call in shown],
+        calls=[derive(ListedCall, call) for call in shown],
         next=f"{shown[-1].time_ms}:{shown[-1].id}" if len(calls) > limit else None,
     )
 
@@ -121,11 +115,11 @@ def call_page(
 def call_detail(context: AppContext, identifier: str, zone: str | None) -> CallDetail:
     stored = get_call(context, identifier)
     call, transcript = stored.call, stored.transcript
-    return CallDetail.build(
+    return derive(
+        CallDetail,
         call,
         charges=msgspec.convert(call.charges, list[ListedCharge], from_attributes=True),
         raw_usage=call.raw_usage_json and msgspec.json.decode(call.raw_usage_json),
-        raw_usage_json=call.raw_usage_json,
         repricings=stored.repricings,
         transcript=msgspec.convert(transcript, ShownTranscript | None, from_attributes=True),
         timezone=str(load_zone(zone or context.settings.timezone)),

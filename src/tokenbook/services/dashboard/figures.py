@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import date
-from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 
@@ -15,7 +14,6 @@ from tokenbook.reports.report import (
     Ranking,
     ReportFigures,
     ReportLine,
-    StatusCounts,
     pruning_notes,
 )
 from tokenbook.services.context import AppContext
@@ -31,42 +29,34 @@ def describe(text: str) -> msgspec.Meta:
 
 
 Link = Annotated[str, describe("The page that lists these calls. Prefix /api for its JSON.")]
+Result = TypeVar("Result", bound=msgspec.Struct)
 
 
-class LinkedCost(msgspec.Struct):
-    """What some calls cost, how certain that is, and a link to them."""
+def derive(result_type: type[Result], source: object, /, **fields: Any) -> Result:
+    """Build a result from `fields`, and copy each of its other fields from `source`."""
+    others = (name for name in result_type.__struct_fields__ if name not in fields)
+    return result_type(**{name: getattr(source, name) for name in others}, **fields)
 
-    calls: int
-    cost_usd: Decimal | None
-    cost_status: StatusCounts
+
+class LinkedFigures(ReportFigures, frozen=True, kw_only=True):
+    """The totals of some calls, and a link to them. An unknown figure is null."""
+
     link: Link
 
     @classmethod
     def build(cls, figures: ReportFigures, selection: Selection, **extra: Any) -> Self:
-        """Copy the figures that this class has. `extra` holds the fields that a subclass adds."""
-        shared = (name for name in ReportFigures.__struct_fields__ if name in cls.__struct_fields__)
-        fields = {name: getattr(figures, name) for name in shared}
-        return cls(**fields, link=selection.link(), **extra)
+        """`extra` holds the fields that a subclass adds, unless `figures` has them."""
+        return derive(cls, figures, link=selection.link(), **extra)
 
 
-class LinkedFigures(LinkedCost):
-    """The totals of some calls, and a link to them. An unknown figure is null."""
+class PeriodFigures(LinkedFigures, frozen=True):
+    """The totals of a range of days."""
 
-    input_tokens: int | None
-    cache_read_tokens: int | None
-    cache_write_tokens: int | None
-    output_tokens: int | None
-    reasoning_tokens: int | None
-    free_list_usd: Decimal
-    subscription_calls: int
-    subscription_list_usd: Decimal | None
-    subscription_status: StatusCounts
-    errors: int
-    mean_latency_ms: int | None
-    mean_first_token_ms: int | None
+    since: date
+    until: date
 
 
-class GroupFigures(LinkedFigures):
+class GroupFigures(LinkedFigures, frozen=True):
     """The calls that share a value or, if `is_rest` is true, the calls in no other group."""
 
     value: str | int | None

@@ -2,19 +2,16 @@
 
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
-from msgspec.structs import asdict, replace
 
 from tokenbook.model.periods import to_ms
 from tokenbook.render.explain import main_reason
-from tokenbook.reports.explain import ChangeComponent, ChangeDriver, ExplainedPeriod, Explanation
+from tokenbook.reports.explain import ChangeComponent, ChangeDriver, Explanation
 from tokenbook.reports.savings.result import (
     CacheEffect,
     Certainty,
-    ModelCost,
-    ModelTokens,
     MonthlySaving,
     SavingFinding,
     Savings,
@@ -26,17 +23,19 @@ from tokenbook.services.dashboard.figures import (
     GroupFigures,
     Link,
     LinkedFigures,
+    PeriodFigures,
+    derive,
     describe,
 )
 from tokenbook.services.dashboard.selection import Selection
 from tokenbook.services.reports import explain_change, find_savings
 
+_SavingLink = Annotated[str, describe("It lists every call counted here, and maybe similar ones.")]
 
-class ComparedPeriod(LinkedFigures):
+
+class ComparedPeriod(PeriodFigures, frozen=True):
     """One of the two periods that are compared."""
 
-    since: date
-    until: date
     cut_at: Annotated[datetime | None, describe("Set if the period ends within its last day.")]
 
 
@@ -66,32 +65,17 @@ class LinkedExplanation(msgspec.Struct):
     notes: list[str]
 
 
-class _LinkedSaving(msgspec.Struct):
-    calls: int
-    saved_usd: Decimal
-    monthly_usd: Decimal
-    where: list[str]
-    link: Annotated[str, describe("It lists every call counted here, and maybe similar ones.")]
-
-
-class LinkedSavingSource(_LinkedSaving):
+class LinkedSavingSource(SavingSource, frozen=True):
     """The part of a saving that comes from one feature's calls to one model."""
 
-    provider: str
-    model: str | None
-    feature: str | None
-    detail: str | None
+    link: _SavingLink
 
 
-class LinkedSavingFinding(_LinkedSaving):
+class LinkedSavingFinding(SavingFinding, frozen=True):
     """One way to spend less. `lever` is its name."""
 
-    lever: str
-    title: str
-    certainty: Certainty
-    next_step: str
-    assumptions: list[str]
-    sources: list[LinkedSavingSource]
+    sources: list[LinkedSavingSource]  # type: ignore[assignment]
+    link: _SavingLink
 
 
 class LinkedSavings(msgspec.Struct):
@@ -122,70 +106,51 @@ def find_insights(context: AppContext, selection: Selection, against: str | None
     selection = selection.between(selection.query.since, selection.query.until)
     explanation = _link_explanation(explain_change(context, selection.query, against), selection)
     savings = _link_savings(find_savings(context, selection.query), selection)
-    totals = {name: getattr(explanation.after, name) for name in LinkedFigures.__struct_fields__}
+    total = derive(LinkedFigures, explanation.after)
     return Insights.build(
-        context,
-        selection.query,
-        total=LinkedFigures(**totals),
-        explain=explanation,
-        savings=savings,
+        context, selection.query, total=total, explain=explanation, savings=savings
     )
 
 
 def _link_explanation(explanation: Explanation, selection: Selection) -> LinkedExplanation:
-    def link_period(period: ExplainedPeriod) -> tuple[ComparedPeriod, Selection]:
-        days = {"since": period.since, "until": period.until}
-        end_ms = to_ms(period.cut_at) if period.cut_at else None
-        calls = selection.with_query(replace(selection.query, **days, end_ms=end_ms))
-        return ComparedPeriod.build(period, calls, **days, cut_at=period.cut_at), calls
-
-    before, earlier_calls = link_period(explanation.before)
-    after, later_calls = link_period(explanation.after)
-    drivers = {}
-    for dimension, (largest, rest_usd) in explanation.drivers.items():
-        linked = [
-            LinkedDriver(
-                **asdict(driver),
-                mostly=main_reason(driver),
-                before_link=earlier_calls.only(dimension, driver.name).link(),
-                after_link=later_calls.only(dimension, driver.name).link(),
-            )
-            for driver in largest
-        ]
-        drivers[dimension] = DriverList(linked, rest_usd)
-    return LinkedExplanation(
-        before, after, explanation.change_usd, explanation.parts, drivers, explanation.notes
+    earlier_calls, later_calls = (
+        selection.changed(since=p.since, until=p.until, end_ms=p.cut_at and to_ms(p.cut_at))
+        for p in (explanation.before, explanation.after)
     )
+
+    def link_driver(dimension: str, driver: ChangeDriver) -> LinkedDriver:
+        before = earlier_calls.only(dimension, driver.name).link()
+        after = later_calls.only(dimension, driver.name).link()
+        mostly = main_reason(driver)
+        return derive(LinkedDriver, driver, mostly=mostly, before_link=before, after_link=after)
+
+    drivers = {
+        dimension: DriverList([link_driver(dimension, driver) for driver in largest], rest_usd)
+        for dimension, (largest, rest_usd) in explanation.drivers.items()
+    }
+    before = ComparedPeriod.build(explanation.before, earlier_calls)
+    after = ComparedPeriod.build(explanation.after, later_calls)
+    return derive(LinkedExplanation, explanation, before=before, after=after, drivers=drivers)
 
 
 def _link_savings(savings: Savings, selection: Selection) -> LinkedSavings:
     selection = selection.between(savings.since, savings.until)
-
-    def with_link(saving: SavingFinding | SavingSource) -> dict[str, Any]:
-        return asdict(saving) | {"link": selection.link_with_conditions(saving.where)}
+    link = selection.link_with_conditions
 
     def link_finding(finding: SavingFinding) -> LinkedSavingFinding:
-        fields = with_link(finding)
-        fields["sources"] = [LinkedSavingSource(**with_link(source)) for source in finding.sources]
-        return LinkedSavingFinding(**fields)
+        sources = [derive(LinkedSavingSource, s, link=link(s.where)) for s in finding.sources]
+        return derive(LinkedSavingFinding, finding, sources=sources, link=link(finding.where))
 
-    def model_group(top: ModelCost | ModelTokens | None) -> GroupFigures | None:
-        if top is None:
-            return None
-        figures = next(row for row in savings.models if row.model == top.model)
-        calls = selection.only("model", top.model)
-        return GroupFigures.build(figures, calls, value=top.model, is_rest=False)
+    def model_group(model: str | None) -> GroupFigures:
+        figures = next(row for row in savings.models if row.model == model)
+        calls = selection.only("model", model)
+        return GroupFigures.build(figures, calls, value=model, is_rest=False)
 
-    return LinkedSavings(
-        since=savings.since,
-        until=savings.until,
+    return derive(
+        LinkedSavings,
+        savings,
         total=LinkedFigures.build(savings.total, selection),
-        monthly_cost_usd=savings.monthly_cost_usd,
-        most_cost=model_group(savings.most_cost),
-        most_tokens=model_group(savings.most_tokens),
-        first=savings.first,
-        findings=[link_finding(finding) for finding in savings.findings],
-        by_certainty=savings.by_certainty,
-        cache=savings.cache,
-        notes=savings.notes,
+        most_cost=savings.most_cost and model_group(savings.most_cost.model),
+        most_tokens=savings.most_tokens and model_group(savings.most_tokens.model),
+        findings=list(map(link_finding, savings.findings)),
     )

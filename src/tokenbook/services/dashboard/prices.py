@@ -16,7 +16,7 @@ from tokenbook.reports.prices import (
     top_unpriced_models,
 )
 from tokenbook.services.context import AppContext
-from tokenbook.services.dashboard.figures import LinkedFigures, describe
+from tokenbook.services.dashboard.figures import LinkedFigures, derive, describe
 from tokenbook.services.dashboard.selection import Selection
 
 _MAX_MODELS = 100
@@ -28,7 +28,7 @@ class DescribedPrice(ListedPrice, frozen=True):
     other_terms: str
 
 
-class UnpricedFigures(LinkedFigures):
+class UnpricedFigures(LinkedFigures, frozen=True):
     """The calls to one model that lack a rate, and the settings that would price them."""
 
     provider: str
@@ -71,14 +71,6 @@ def price_overview(
         )
         for entry in top_unpriced_models(context.store, book)
     ]
-    return PriceOverview(
-        book.catalog.as_of,
-        are_in_use,
-        [
-            DescribedPrice(**msgspec.structs.asdict(p), other_terms=price_details_text(p))
-            for p in prices
-        ],
-        unpriced,
-        providers_in(book),
-        list(filter(None, [book.catalog.age_warning])),
-    )
+    described = [derive(DescribedPrice, p, other_terms=price_details_text(p)) for p in prices]
+    as_of, notes = book.catalog.as_of, list(filter(None, [book.catalog.age_warning]))
+    return PriceOverview(as_of, are_in_use, described, unpriced, providers_in(book), notes)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from datetime import date, tzinfo
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -32,29 +33,29 @@ class Selection(msgspec.Struct, frozen=True):
     # A link names its time zone only if it is not this one.
     home_zone: tzinfo
 
-    def with_query(self, query: Query) -> "Selection":
-        return Selection(query, self.home_zone)
+    def changed(self, **fields: Any) -> "Selection":
+        """Replace some of the query's fields."""
+        return Selection(replace(self.query, **fields), self.home_zone)
 
     def between(self, since: date | None, until: date | None) -> "Selection":
-        return self.with_query(replace(self.query, since=since, until=until, end_ms=None))
+        return self.changed(since=since, until=until, end_ms=None)
 
     def only(self, dimension: str, value: object) -> "Selection":
         """Keep the calls that have this value. None selects the calls that have no value."""
-        query = self.query
+        since, until, where = self.query.since, self.query.until, self.query.where
         if dimension in PERIOD_DIMENSIONS:
             first, last = parse_days(str(value)[:10], None)
             first, last = period_days(dimension, first) if dimension == "week" else (first, last)
-            since, until = max(first, query.since or first), min(last, query.until or last)
-            query = replace(query, since=since, until=until)
+            since, until = max(first, since or first), min(last, until or last)
         if dimension == "hour" or dimension not in PERIOD_DIMENSIONS:
             # Conditions on one field are joined with OR, so the earlier ones must be dropped.
-            kept = [f for f in query.where if f.dimension != dimension or f.exclude]
-            query = replace(query, where=(*kept, Filter(dimension, _filter_values([value]))))
-        return self.with_query(query)
+            kept = [f for f in where if f.dimension != dimension or f.exclude]
+            where = (*kept, Filter(dimension, _filter_values([value])))
+        return self.changed(since=since, until=until, where=where)
 
     def without(self, dimension: str, values: Iterable[object]) -> "Selection":
         excluded = Filter(dimension, _filter_values(values), exclude=True)
-        return self.with_query(replace(self.query, where=(*self.query.where, excluded)))
+        return self.changed(where=(*self.query.where, excluded))
 
     def link(self) -> str:
         return self.link_with_conditions(

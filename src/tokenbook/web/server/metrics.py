@@ -5,7 +5,8 @@ a falling counter as a restart and count everything again.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -24,20 +25,13 @@ _MODEL = ("provider", "model")
 Sample = tuple[Sequence[object], float | None]
 
 
-class _Scrape(NamedTuple):
-    families: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.families
-
-
 def metrics(request: Request) -> Response:
     try:
         snapshot = read_metrics(request.app.state.settings_cache)
     except TokenbookError as error:
         return PlainTextResponse(f"{error}\n", 503)
-    scrape = _Scrape(list(_families(snapshot)))
-    return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    collector: Any = SimpleNamespace(collect=lambda: _families(snapshot))
+    return Response(generate_latest(collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _gauge(name: str, text: str, labels: Sequence[str], samples: Iterable[Sample]) -> Metric:

@@ -19,9 +19,7 @@ _SHUTDOWN_SECONDS = 3
 
 
 def guarded_app(site: Site) -> ASGIApp:
-    app = create_app(site.home)
-    if site.proxy_url:
-        app.state.proxy_url = site.proxy_url
+    app = create_app(site.home, site.proxy_url)
     app.add_route(HEALTH, lambda _: PlainTextResponse("ok\n"))
     app.add_route("/metrics", metrics)
     return BrowserGuards(SignIn(app, site), site)

@@ -22,6 +22,19 @@ from tokenbook.web.server.site import Site
 SESSION_SECONDS = 24 * 3600
 GUESSES, GUESS_SECONDS = 10, 60
 _MAX_ENTRIES = 10_000
+SIGN_IN, SIGN_OUT, HEALTH = "/sign-in", "/sign-out", "/healthz"
+MAX_FORM_BYTES = 16 * 1024
+FORM_SECONDS = 10
+_PROXY_HEADERS = (
+    "forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip",
+)  # fmt: skip
+_NO_KEY = "key_required"
+_NO_KEY_MESSAGE = (
+    "this needs the header `Authorization: Bearer KEY`. "
+    "Create a key with `tokenbook keys create NAME --dashboard`."
+)
+# Browsers read //host and /\host as another site, and drop tabs and newlines first.
+_is_local_path = re.compile(r"/(?![/\\])[!-~]*").fullmatch
 
 V = TypeVar("V")
 
@@ -61,27 +74,14 @@ class GuessLimiter:
     def check(self, address: str) -> None:
         """Call this before checking the key, or the response would still reveal a right guess."""
         times = self._failure_times.get(address, [])
-        if (
-            len(times) == GUESSES
-            and (wait := math.ceil(times[0] + GUESS_SECONDS - monotonic())) > 0
-        ):
+        wait = math.ceil(times[0] + GUESS_SECONDS - monotonic()) if len(times) == GUESSES else 0
+        if wait > 0:
             message = f"too many wrong keys. Try again in {wait} seconds."
             raise Rejection(429, "too_many_guesses", message, wait)
 
     def record_failure(self, address: str) -> None:
         times = [*self._failure_times.get(address, []), monotonic()]
         _store_bounded(self._failure_times, address, times[-GUESSES:])
-
-
-SIGN_IN, SIGN_OUT, HEALTH = "/sign-in", "/sign-out", "/healthz"
-MAX_FORM_BYTES = 16 * 1024
-FORM_SECONDS = 10
-_PROXY_HEADERS = (
-    "forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip",
-)  # fmt: skip
-_NO_KEY = "key_required"
-# Browsers read //host and /\host as another site, and drop tabs and newlines first.
-_is_local_path = re.compile(r"/(?![/\\])[!-~]*").fullmatch
 
 
 class SignIn:
@@ -111,9 +111,8 @@ class SignIn:
             self._authenticate(request)
         except Rejection as rejection:
             if path.startswith("/api/") or "text/html" not in request.headers.get("accept", ""):
-                return JSONResponse(
-                    {"error": _sentence(rejection)}, rejection.status, _response_headers(rejection)
-                )
+                body, headers = {"error": _sentence(rejection)}, _response_headers(rejection)
+                return JSONResponse(body, rejection.status, headers)
             next_url = request.scope["raw_path"] + b"?" + request.scope["query_string"]
             return _sign_in_form(request, rejection, next_url.decode("latin-1").removesuffix("?"))
         return RedirectResponse("/", 303) if path == SIGN_IN else self._app
@@ -126,12 +125,7 @@ class SignIn:
         elif scheme.lower() == "bearer":
             self._check_key(request, secret)
         else:
-            raise Rejection(
-                401,
-                _NO_KEY,
-                "this needs the header `Authorization: Bearer KEY`. "
-                "Create a key with `tokenbook keys create NAME --dashboard`.",
-            )
+            raise Rejection(401, _NO_KEY, _NO_KEY_MESSAGE)
 
     def _check_key(self, request: Request, secret: str) -> VirtualKey:
         address = request.client.host if request.client else ""
@@ -197,13 +191,9 @@ async def _read_form(request: Request) -> dict[str, str]:
 
 
 def _sign_in_form(request: Request, rejection: Rejection, next_url: str) -> Response:
-    context = {
-        "next": next_url,
-        "problem": None if rejection.code == _NO_KEY else _sentence(rejection),
-    }
-    return templates.TemplateResponse(
-        request, "sign_in.html", context, rejection.status, _response_headers(rejection)
-    )
+    problem = None if rejection.code == _NO_KEY else _sentence(rejection)
+    values, headers = {"next": next_url, "problem": problem}, _response_headers(rejection)
+    return templates.TemplateResponse(request, "sign_in.html", values, rejection.status, headers)
 
 
 def _sentence(rejection: Rejection) -> str:

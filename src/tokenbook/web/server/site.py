@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from tokenbook.config.home import DEFAULT_PROXY_URL
 from tokenbook.model.errors import InputError
 from tokenbook.proxy.startup import Certificate, is_on_loopback, listen
 
@@ -18,7 +19,7 @@ class Site(msgspec.Struct, frozen=True):
     certificate: Certificate | None = None
     # Its origin behind a reverse proxy.
     public_url: str | None = None
-    proxy_url: str | None = None
+    proxy_url: str = DEFAULT_PROXY_URL
 
     @property
     def port(self) -> int:

@@ -79,8 +79,7 @@ def _serve(site: Site) -> None:
     from tokenbook.web.server.serving import DashboardServer
 
     try:
-        server = DashboardServer(site)
-        server.run_until_stopped()
+        DashboardServer(site).run_until_stopped()
     except TokenbookError as error:
         sys.exit(f"tokenbook: {error}")
 
