@@ -2,6 +2,9 @@
 
 import json
 import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from decimal import Decimal
 
@@ -12,13 +15,14 @@ from msgspec.structs import replace
 from tests.support.clickhouse import ledger_at, server_at
 from tests.support.records import NOON, finished, started, unchanged
 from tokenbook.importers.exports import restore
-from tokenbook.ledger.clickhouse import client
+from tokenbook.ledger.clickhouse import client, entries
 from tokenbook.ledger.clickhouse.entries import StoredEntry, entries_of, insert_entries
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.rows import COLUMN_NAMES, to_columns
 from tokenbook.ledger.sqlite.reader import MIGRATIONS
 from tokenbook.ledger.upgrade import decode_record
 from tokenbook.model.call import Charge
+from tokenbook.model.errors import LedgerError
 from tokenbook.model.merge import Row, merge
 
 NEW_FIELDS = (
@@ -80,6 +84,14 @@ CASES = {
     "over a job's limit": (rejected("job", "budget_exceeded", f"this job's limit {SPENT}"), {}),
     "erased note": (rejected("erased", "budget_exceeded", "(erased)"), {}),
     "forged note": (rejected("forged", "budget_exceeded", rf"the budget '\x' {SPENT}"), {}),
+    "name that cannot be stored": (
+        rejected("surrogate", "budget_exceeded", rf"the budget '\ud800' {SPENT}"),
+        {},
+    ),
+    "limit that cannot be stored": (
+        rejected("huge", "budget_exceeded", "the budget 'a': $1 of $9999999999 is spent."),
+        {},
+    ),
     "model with no price": (
         rejected(
             "unpriced",
@@ -136,7 +148,7 @@ def write_clickhouse_1(url, monkeypatch):
     server = server_at(url)
     with monkeypatch.context() as patch:
         patch.setattr(client, "MIGRATIONS", client.MIGRATIONS[:1])
-        server.ledger_id(True, lambda since: None)
+        server.ledger_id(True, lambda *_: None)
     for record in OLD:
         _, *links = entries_of(record)
         insert_entries(
@@ -204,3 +216,63 @@ def test_upgraded_rows_agree_with_their_records_so_they_can_be_pruned(upgraded):
     with upgraded.writing():
         upgraded.replace_rows(list(upgraded.rows(Query())), [Row(finished("left"))])
     assert [call.id for call in upgraded.calls(Query())] == ["left"]
+
+
+def stored_rows(home, url):
+    with ledger_at(home, url) as store:
+        return rows_by_id(store.rows(Query()))
+
+
+@pytest.mark.parametrize("store", ["sqlite", "clickhouse"])
+def test_several_openers_can_upgrade_one_ledger_at_once(store, request, tmp_path, monkeypatch):
+    if store == "sqlite":
+        url, homes = None, [tmp_path] * 3
+        write_sqlite_9(tmp_path)
+    else:
+        url, homes = request.getfixturevalue("clickhouse").new_url(), [tmp_path / n for n in "abc"]
+        write_clickhouse_1(url, monkeypatch)
+    with ThreadPoolExecutor(3) as pool:
+        seen = list(pool.map(stored_rows, homes, [url] * 3))
+    assert seen == [rows_by_id(merge(NEW, unchanged))] * 3
+
+
+DIE_AFTER_THE_LAST_ROW = """
+import os, pathlib, sys
+from tokenbook.ledger import database, upgrade
+from tokenbook.ledger.sqlite.reader import MIGRATIONS
+
+def upgrade_and_die(db, version):
+    upgrade.upgrade_sqlite_rows(db, version)
+    os._exit(9)
+
+database.connect(pathlib.Path(sys.argv[1]), MIGRATIONS, upgrade=upgrade_and_die)
+"""
+
+
+def test_a_killed_sqlite_upgrade_leaves_the_old_ledger_whole(tmp_path):
+    write_sqlite_9(tmp_path)
+    command = [sys.executable, "-c", DIE_AFTER_THE_LAST_ROW, tmp_path / "ledger.db"]
+    assert subprocess.run(command, check=False).returncode == 9
+    with closing(sqlite3.connect(tmp_path / "ledger.db")) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (9,)
+    assert stored_rows(tmp_path, None) == rows_by_id(merge(NEW, unchanged))
+
+
+def test_an_interrupted_clickhouse_upgrade_keeps_the_old_release_out_and_resumes(
+    clickhouse, tmp_path, monkeypatch
+):
+    url = clickhouse.new_url()
+    write_clickhouse_1(url, monkeypatch)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(entries, "derive_rows", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            stored_rows(tmp_path, url)
+        patch.setattr(client, "MIGRATIONS", client.MIGRATIONS[:1])
+        with pytest.raises(LedgerError, match="written by a newer tokenbook"):
+            server_at(url).ledger_id(False, interrupt)
+    assert stored_rows(tmp_path, url) == rows_by_id(merge(NEW, unchanged))
+    assert server_at(url).fetch("SELECT schema_version FROM about_ledger") == [(2,)]

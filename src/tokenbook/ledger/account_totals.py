@@ -107,8 +107,7 @@ class AccountLedger:
             "GROUP BY model, kind, tier, CASE WHEN unpriced_lines = 0 THEN -1 "
             "WHEN unpriced_lines = lines THEN -2 ELSE hour END ORDER BY 1, tier, model, kind"
         )
-        totals = []
-        rows = list(self._store.fetch(sql, builder))
+        totals, rows = [], list(self._store.fetch(sql, builder))
         for time_ms, model, kind, tier, lines, quantity, unpriced_lines, nanos in rows:
             unpriced = quantity if unpriced_lines else 0
             if 0 < unpriced_lines < lines:
@@ -132,16 +131,13 @@ class AccountLedger:
     def incomplete_calls(self, start_ms: int, end_ms: int) -> list[IncompleteCall]:
         builder, calls = self._calls_between(start_ms, end_ms)
         calls += " AND usage_status IN ('partial', 'pending', 'missing', 'invalid')"
-        sql = (
-            "SELECT time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL, "
-            f"{WEIGHT} "
-            f"FROM {builder.sparse_rows(calls, 'call_rows_incomplete')} ORDER BY time_ms, id"
-        )
-        rows = self._store.fetch(sql, builder)
+        columns = f"time_ms, model, usage_status = 'partial' AND input_tokens IS NOT NULL, {WEIGHT}"
+        source = builder.sparse_rows(calls, "call_rows_incomplete")
+        rows = self._store.fetch(f"SELECT {columns} FROM {source} ORDER BY time_ms, id", builder)
         return [
             IncompleteCall(time_ms, model, bool(knows_input))
-            for time_ms, model, knows_input, calls in rows
-            for _ in range(calls)
+            for time_ms, model, knows_input, weight in rows
+            for _ in range(weight)
         ]
 
     def call_sizes(self, start_ms: int, end_ms: int) -> dict[str | None, CallSizes]:
@@ -167,13 +163,10 @@ class AccountLedger:
             f"AND time_ms + latency_ms >= {bind(moment_ms - skew_ms)} END"
         )
         near = f"{self._own_calls(builder)} AND {builder.between(near_ms, moment_ms + untimed_ms)}"
-        slow = f"{early} AND latency_ms > {_SLOW_MS} AND {in_flight}"
-        sources = (
-            builder.sparse_rows(slow, "call_rows_slow"),
-            f"{builder.rows} WHERE {near} AND {in_flight}",
-        )
-        sql = " UNION ALL ".join(f"SELECT {CALL_COLUMNS} FROM {source}" for source in sources)
-        calls = map(from_columns, self._store.fetch(sql, builder))
+        slow = builder.sparse_rows(f"{early} AND latency_ms > {_SLOW_MS}", "call_rows_slow")
+        sources = slow, f"{builder.rows} WHERE {near}"
+        selects = (f"SELECT {CALL_COLUMNS} FROM {source} AND {in_flight}" for source in sources)
+        calls = map(from_columns, self._store.fetch(" UNION ALL ".join(selects), builder))
         return sorted(calls, key=lambda call: (call.time_ms, call.id))
 
     def band_totals(self, model: str, start_ms: int, end_ms: int, above: int) -> list[BandTotal]:

@@ -6,7 +6,7 @@ invoice's tax and currency, and daily costs have the detail, so neither replaces
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -15,6 +15,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.providers.bills import Bill, BillLine, days_text
 
 TOTALS_TYPE = "totals"
+_figures = attrgetter("quantity", "requests", "cost_nanos", "list_nanos")
 
 
 class BillStore(ABC, LocalDatabase):
@@ -50,9 +51,8 @@ def store_bills(store: BillStore, bills: Sequence[Bill]) -> list[Bill]:
         for index, new in enumerate(bills):
             _validate(new)
             stored = store.read_bills(new.provider, new.account, new.start_ms, new.end_ms)
-            for old in apply_bills(stored, bills[:index]):
-                if _is_replaced_by(old, new):
-                    replaced.append(_replaced_part(old, new))
+            earlier = apply_bills(stored, bills[:index])
+            replaced += [_replaced_part(old, new) for old in earlier if _is_replaced_by(old, new)]
         store.write_bills(bills)
     return replaced
 
@@ -107,12 +107,7 @@ def _validate(bill: Bill) -> None:
     inside = (bill.start_ms <= line.start_ms < line.end_ms <= bill.end_ms for line in bill.lines)
     if bill.start_ms >= bill.end_ms or not all(inside):
         raise InputError(f"Nothing was stored: {bill.source} has lines outside its own period.")
-    figures = (
-        figure or 0
-        for line in bill.lines
-        for figure in (line.quantity, line.requests, line.cost_nanos, line.list_nanos)
-    )
-    if any(abs(figure) >= 2**63 for figure in figures):
+    if any(abs(figure or 0) >= 2**63 for line in bill.lines for figure in _figures(line)):
         raise InputError("Nothing was stored: the bill has a figure that is too large to store.")
 
 
@@ -129,10 +124,10 @@ def apply_bills(stored: Iterable[Bill], bills: Iterable[Bill]) -> list[Bill]:
     """Return what is left after each of the bills, in turn, replaces its period."""
     remaining = list(stored)
     for new in bills:
-        parts = (
-            parts_outside(old, new) if _is_replaced_by(old, new) else [old] for old in remaining
-        )
-        remaining = [*chain.from_iterable(parts), new]
+        before, remaining = remaining, []
+        for old in before:
+            remaining += parts_outside(old, new) if _is_replaced_by(old, new) else [old]
+        remaining.append(new)
     return remaining
 
 

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -26,6 +26,8 @@ BODIES_FOLDER = "bodies"
 # Free space that is left for the journal, because the proxy sends no call that it cannot record.
 RESERVED_BYTES = 256 * 2**20
 _FOLDER_NAME = re.compile(r"([0-9]+)-([0-9]+)")
+# The errors from a file that is still being written, or that a crash cut short.
+_INCOMPLETE = FileNotFoundError, msgspec.DecodeError, UnicodeError
 
 
 def _file_suffix(call_id: str) -> str:
@@ -50,7 +52,7 @@ class BodyStore:
             return
         content = msgspec.json.encode(transcript.shortened_to(self._settings.max_kb * 1024))
         folder = self._root / f"{time_ms // HOUR_MS}-{keep_ms}"
-        try:
+        with self._translate_errors("stored in"):
             for each in (self._root.parent, self._root, folder):
                 make_private_folder(each)
             if shutil.disk_usage(folder).free < RESERVED_BYTES:
@@ -58,30 +60,19 @@ class BodyStore:
             path = folder / f"{time_ms}-{_file_suffix(call.id)}"
             with open(path, "wb", opener=_open_private) as file:
                 file.write(content)
-        except OSError as error:
-            raise self._error("stored in", error) from error
 
     def read(self, call: Call) -> Transcript | None:
         for folder, hour, last_expired_ms in self._folders():
             if hour == call.time_ms // HOUR_MS and call.time_ms > last_expired_ms:
                 path = Path(folder, f"{call.time_ms}-{_file_suffix(call.id)}")
-                try:
+                with self._translate_errors("read from"), suppress(*_INCOMPLETE):
                     return msgspec.json.decode(path.read_bytes(), type=Transcript)
-                except (FileNotFoundError, msgspec.DecodeError, UnicodeError):
-                    continue  # It is still being written, or a crash cut it short.
-                except OSError as error:
-                    raise self._error("read from", error) from error
         return None
 
     def erase(self, call_ids: Iterable[str]) -> int:
         """Delete the bodies of these calls, and return how many there were."""
         suffixes = set(map(_file_suffix, call_ids))
-        return self._delete(
-            path
-            for folder, _, _ in self._folders()
-            for path in _files(folder)
-            if path.name.partition("-")[2] in suffixes
-        )
+        return self._delete(f for f in self._all_files() if f.name.partition("-")[2] in suffixes)
 
     def erase_where(self, should_erase: Callable[[str], bool]) -> int:
         """Delete the bodies whose JSON text matches, and return how many there were."""
@@ -91,8 +82,10 @@ class BodyStore:
                 return Path(file).read_text("utf-8", "replace")
             return ""
 
-        files = (file for folder, _, _ in self._folders() for file in _files(folder))
-        return self._delete(file for file in files if should_erase(text_of(file)))
+        return self._delete(file for file in self._all_files() if should_erase(text_of(file)))
+
+    def _all_files(self) -> Iterator[os.DirEntry[str]]:
+        return (file for folder, _, _ in self._folders() for file in _files(folder))
 
     def delete_expired(self) -> None:
         for folder, hour, last_expired_ms in self._folders():
@@ -107,27 +100,27 @@ class BodyStore:
     def _folders(self) -> Iterator[tuple[str, int, int]]:
         """Yield each folder's path, its hour, and the time up to which its bodies have expired."""
         now, keep_ms = now_ms(), self._settings.keep_ms
-        try:
+        with self._translate_errors("listed in"):
             entries = _files(self._root)
-        except OSError as error:
-            raise self._error("listed in", error) from error
         for entry in entries:
             if match := _FOLDER_NAME.fullmatch(entry.name):
                 yield entry.path, int(match[1]), now - min(int(match[2]), keep_ms)
 
     def _delete(self, files: Iterable[os.DirEntry[str]]) -> int:
         deleted = 0
-        try:
+        with self._translate_errors("deleted from"):
             for file in files:
                 with suppress(FileNotFoundError):  # Another process deleted it first.
                     Path(file).unlink()
                     deleted += 1
-        except OSError as error:
-            raise self._error("deleted from", error) from error
         return deleted
 
-    def _error(self, what: str, error: OSError) -> LedgerError:
-        return LedgerError(f"Bodies cannot be {what} {self._root}: {error.strerror}.")
+    @contextmanager
+    def _translate_errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise LedgerError(f"Bodies cannot be {verb} {self._root}: {error.strerror}.") from error
 
 
 def delete_expired_bodies(home: Path, settings: BodySettings) -> None:

@@ -29,11 +29,9 @@ class BookmarkStore(LocalDatabase):
     def delete_bookmarks(self, text: str) -> None:
         """Delete the bookmarks that mention the text. Reading their files again adds nothing."""
         matching = "import_files WHERE instr(path, ?1) OR instr(CAST(bookmark AS BLOB), ?1)"
-        for sql in (
-            f"DELETE FROM import_occurrences WHERE file IN (SELECT id FROM {matching})",
-            f"DELETE FROM {matching}",
-        ):
-            self.db.execute(sql, (text.encode(),))
+        occurrences = f"import_occurrences WHERE file IN (SELECT id FROM {matching})"
+        for rows in (occurrences, matching):
+            self.db.execute(f"DELETE FROM {rows}", (text.encode(),))
 
 
 def find_bookmark(store: BookmarkStore, path: bytes) -> bytes | None:

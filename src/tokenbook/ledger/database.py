@@ -11,6 +11,8 @@ from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.model.errors import LedgerError
 
 LOCK_WAIT_SECONDS = 60
+# Another process may be upgrading the file, which takes minutes for a very large ledger.
+_UPGRADE_WAIT_SECONDS = 900
 # Runs after the SQL migrations, in their transaction. It is given the version that the file had.
 Upgrade = Callable[[sqlite3.Connection, int], None]
 
@@ -146,12 +148,14 @@ def _version(connection: sqlite3.Connection) -> int:
 def _migrate(
     connection: sqlite3.Connection, path: Path, migrations: Sequence[Path], upgrade: Upgrade | None
 ) -> None:
-    if _version(connection) > len(migrations):
-        raise LedgerError(f"{path} was written by a newer tokenbook. Upgrade tokenbook to open it.")
     if _version(connection) == len(migrations):
         return
+    wait_for_locks(connection, _UPGRADE_WAIT_SECONDS)
     with transaction(connection):
-        version = _version(connection)
+        if (version := _version(connection)) > len(migrations):
+            raise LedgerError(
+                f"{path} was written by a newer tokenbook. Upgrade tokenbook to open it."
+            )
         for migration in migrations[version:]:
             # executescript would commit first, and so release the lock.
             for statement in migration.read_text("utf-8").split(";\n"):
@@ -159,3 +163,4 @@ def _migrate(
         if upgrade:
             upgrade(connection, version)
         connection.execute(f"PRAGMA user_version = {len(migrations)}")
+    wait_for_locks(connection, LOCK_WAIT_SECONDS)

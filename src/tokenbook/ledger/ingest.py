@@ -107,13 +107,12 @@ def _ingest_segments(segments: Iterable[Path], store: RecordStore) -> None:
                 segment, size = waiting[0]
                 offset = store.journal_offset(segment.name)
                 lines = _read_whole_lines(segment, offset, room)
-                length = len(lines)
-                if not lines or offset + length >= size:
+                if not lines or offset + len(lines) >= size:
                     waiting.popleft()
                 if lines:
                     records += _decode(lines, unreadable)
-                    store.set_journal_offset(segment.name, offset + length)
-                    room -= length
+                    store.set_journal_offset(segment.name, offset + len(lines))
+                    room -= len(lines)
             store.add(records)
             # Do this after the write, or every failed attempt would save the lines again.
             for line, error in unreadable:

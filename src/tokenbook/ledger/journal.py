@@ -18,7 +18,13 @@ from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError
 
+JOURNAL_FOLDER = "journal"
+# Where the lines that cannot be decoded are kept.
+UNREADABLE_FILE = "unreadable.txt"
+SEGMENT_BYTES = 16 * 2**20
 LEASE_SECONDS = 30
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+_encode = msgspec.json.Encoder().encode
 
 
 @contextmanager
@@ -46,14 +52,6 @@ def expired_leases(folder: Path) -> list[Path]:
             if lease.stat().st_mtime < time.time() - LEASE_SECONDS:
                 lease.replace(lease.with_suffix(".lapsed"))
     return list(folder.glob("*.lapsed"))
-
-
-JOURNAL_FOLDER = "journal"
-# Where the lines that cannot be decoded are kept.
-UNREADABLE_FILE = "unreadable.txt"
-SEGMENT_BYTES = 16 * 2**20
-_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
-_encode = msgspec.json.Encoder().encode
 
 
 def liveness_lock(folder: Path, writer: str) -> filelock.BaseFileLock:

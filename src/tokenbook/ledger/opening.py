@@ -46,7 +46,7 @@ def open_store(home: Path, price: Pricer, service: ServiceUrl | None) -> Iterato
     with translate_sqlite_errors(home):
         try:
             make_private_folder(home)
-            store = _open_clickhouse(home, service, price) if service else _open_sqlite(home, price)
+            store = _new_store(home, price, service)
         except OSError as error:
             raise LedgerError(
                 f"The ledger in {home} cannot be opened: {error.strerror}. "
@@ -56,17 +56,15 @@ def open_store(home: Path, price: Pricer, service: ServiceUrl | None) -> Iterato
             yield store
 
 
-def _open_sqlite(home: Path, price: Pricer) -> Store:
+def _new_store(home: Path, price: Pricer, service: ServiceUrl | None) -> Store:
+    if service:
+        from tokenbook.ledger.clickhouse.store import ClickHouseStore
+
+        return ClickHouseStore(home, service, price)
     require_local_ledger(home)
     store = SqliteStore(home / LEDGER_FILE, price)
     store.check_location = partial(require_local_ledger, home)  # It may be moved while it is open.
     return store
-
-
-def _open_clickhouse(home: Path, service: ServiceUrl, price: Pricer) -> Store:
-    from tokenbook.ledger.clickhouse.store import ClickHouseStore
-
-    return ClickHouseStore(home, service, price)
 
 
 @contextmanager

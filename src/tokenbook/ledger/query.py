@@ -96,7 +96,6 @@ SessionOrder = Literal["recent", "cost"]
 # How a line was priced. A `stated` line costs 0, because the provider stated the call's whole cost,
 # which is on a separate line of the kind `stated`.
 Basis = Literal["rate", "free", "stated", "unpriced"]
-# By the `source` of a line that has a cost and no rate.
 
 
 class Timings(msgspec.Struct, frozen=True, gc=False):

@@ -29,6 +29,7 @@ from tokenbook.model.call import Call
 ROLLUP_MISMATCH = "do not agree with the calls"
 UNBALANCED_CALLS = "The cost of {:,} calls is not the sum of their charge lines."
 TOTAL_TOO_LARGE = "A total is too large for the ledger's 64-bit integers."
+RANKS = (50, 95, 99)
 Sums = dict[Group, tuple[int, ...]]
 
 
@@ -75,9 +76,10 @@ class CallReader(ABC):
         """Return only the named fields of Totals, which is faster than computing them all."""
         return self._scan_sums(query, measures)
 
-    def _scan_sums(self, query: Query, measures: Sequence[str]) -> Sums:
+    def _scan_sums(self, query: Query, measures: Sequence[str], skip: Collection[str] = ()) -> Sums:
         builder = self.sql_builder(query.zone)
-        return self._fetch_sums(builder.sums(query, measures), builder, len(query.by))
+        sql = builder.sums(query, measures, f"id NOT {builder.among(skip)}" if skip else "1")
+        return self._fetch_sums(sql, builder, len(query.by))
 
     def _fetch_sums(self, sql: str, builder: SqlBuilder, width: int) -> Sums:
         # Skip empty groups, which come from a query that matches nothing or an emptied rollup row.
@@ -85,13 +87,8 @@ class CallReader(ABC):
 
     def spend(self, query: Query, without: Collection[str] = ()) -> dict[Group, int]:
         """Return cost plus assumed spend, as budgets count it, skipping the ids in `without`."""
-        measures = "cost_nanos", "assumed_nanos"
-        if without:
-            builder = self.sql_builder(query.zone)
-            sql = builder.sums(query, measures, f"id NOT {builder.among(without)}")
-            groups = self._fetch_sums(sql, builder, len(query.by))
-        else:
-            groups = self.sums(query, measures)
+        spend = "cost_nanos", "assumed_nanos"
+        groups = self._scan_sums(query, spend, without) if without else self.sums(query, spend)
         return {group: sum(nanos) for group, nanos in groups.items()}
 
     @abstractmethod
@@ -99,9 +96,7 @@ class CallReader(ABC):
         """Return the groups with the most of one field of Totals, largest first."""
 
     @abstractmethod
-    def percentiles(
-        self, query: Query, ranks: Sequence[int] = (50, 95, 99)
-    ) -> dict[Group, Timings]:
+    def percentiles(self, query: Query, ranks: Sequence[int] = RANKS) -> dict[Group, Timings]:
         """Return exact percentiles of latency and time to first token, by nearest rank."""
 
     def sessions(
@@ -136,17 +131,12 @@ class CallReader(ABC):
 
     def page(self, query: Query, limit: int, before: tuple[int, str] | None = None) -> list[Call]:
         """Return calls, newest first, starting after the time and id in `before`."""
-        return self._page(self.sql_builder(query.zone), query, limit, before)
+        builder = self.sql_builder(query.zone)
+        return self._page(builder, builder.where(query), limit, before)
 
     def _page(
-        self,
-        builder: SqlBuilder,
-        query: Query,
-        limit: int,
-        before: tuple[int, str] | None,
-        condition: str = "1",
+        self, builder: SqlBuilder, condition: str, limit: int, before: tuple[int, str] | None = None
     ) -> list[Call]:
-        condition += f" AND {builder.where(query)}"
         if before:
             condition += f" AND {builder.beyond(before, backwards=True)}"
         rows = self.fetch_ordered(CALL_COLUMNS, builder, condition, limit, backwards=True)
@@ -158,16 +148,15 @@ class CallReader(ABC):
         """Yield some fields of the calls in a span, in order of time. Tags and charges are JSON."""
         builder = self.sql_builder(query.zone)
         start, end = query.span_ms
-        condition = builder.where(
-            replace(query, start_ms=max(start, start_ms), end_ms=min(end, end_ms))
-        )
-        return self.fetch_ordered(", ".join(map(builder.column, fields)), builder, condition)
+        query = replace(query, start_ms=max(start, start_ms), end_ms=min(end, end_ms))
+        columns = ", ".join(map(builder.column, fields))
+        return self.fetch_ordered(columns, builder, builder.where(query))
 
     def calls(self, query: Query, newest: int | None = None) -> Iterator[Call]:
         """Yield the calls in order of time. With `newest`, yield only that many of the latest."""
         builder = self.sql_builder(query.zone)
         if newest is not None:
-            return reversed(self._page(builder, query, newest, None))
+            return reversed(self._page(builder, builder.where(query), newest))
         return map(from_columns, self.fetch_ordered(CALL_COLUMNS, builder, builder.where(query)))
 
     def has_summaries(self, query: Query) -> bool:

@@ -79,9 +79,7 @@ class RecordStore(CallReader, BookmarkStore):
         after = {row.call.id: row for row in rows}
         self._write_rows(before, after)
         counted = {key: row.call for key, row in after.items() if row.call.usage_status != SETTLED}
-        changed = sum(
-            key not in before or before[key].call != call for key, call in counted.items()
-        )
+        changed = sum(key not in before or before[key].call != counted[key] for key in counted)
         added = min(max(len(after) - len(before), 0), changed)
         return WriteResult(added, changed - added, _some_stay_billed(records, rows))
 
@@ -158,18 +156,11 @@ class RecordStore(CallReader, BookmarkStore):
 
     def log_cost_changes(self, changed_ms: int, changes: Iterable[tuple[Call, Call]]) -> None:
         """Add each pair of a call before and after repricing to the reprice history."""
-        self.add_reprices(
-            RepriceEntry(
-                changed_ms,
-                old.id,
-                old.cost_nanos,
-                new.cost_nanos,
-                old.cost_status,
-                new.cost_status,
-                old.charges,
-            )
-            for old, new in changes
-        )
+        entries = []
+        for old, new in changes:
+            costs, statuses = (old.cost_nanos, new.cost_nanos), (old.cost_status, new.cost_status)
+            entries.append(RepriceEntry(changed_ms, old.id, *costs, *statuses, old.charges))
+        self.add_reprices(entries)
 
 
 def _some_stay_billed(records: list[Call], rows: list[Row]) -> bool:

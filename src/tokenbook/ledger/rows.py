@@ -41,6 +41,9 @@ class RawCharge(msgspec.Struct, array_like=True, gc=False):
     no_charge_reason: str | None = None
 
 
+decode_raw_charges = msgspec.json.Decoder(list[RawCharge]).decode
+
+
 def json_list(values: Iterable[str | None]) -> str:
     return encode(list(filter(None, values))).decode()
 

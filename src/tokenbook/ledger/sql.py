@@ -9,38 +9,29 @@ from tokenbook.ledger.rows import FREE_TEXT, MERGED
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.usage import SETTLED
 
-_UNCERTAIN_STATUSES = ("estimated", "partial", "unknown")
-
-
-def _list_value_if(billing: str) -> str:
-    return f"CASE WHEN billing = '{billing}' THEN ifnull(list_nanos, 0) ELSE 0 END"
-
-
+_UNCERTAIN = ("estimated", "partial", "unknown")
+_LIST_VALUE_IF = "CASE WHEN billing = '{}' THEN ifnull(list_nanos, 0) ELSE 0 END"
 # The number of calls that a row represents, which is more than 1 for a summary.
 WEIGHT = "ifnull(summarizes, 1)"
 # The fields of Totals that count calls, each with the condition that a call must meet.
-_COUNTS = (
-    {
-        "errors": "error IS NOT NULL",
-        "free_calls": "billing = 'free'",
-        "subscription_calls": "billing = 'subscription'",
-        "latency_known": "latency_ms IS NOT NULL",
-        "first_token_known": "first_token_ms IS NOT NULL",
-    }
-    | {f"{side}_known": f"{side}_tokens IS NOT NULL" for side in ("input", "output", "reasoning")}
-    | {
-        f"subscription_{status}": f"ifnull(list_status, '') = '{status}'"
-        for status in _UNCERTAIN_STATUSES
-    }
-    | {status: f"cost_status = '{status}'" for status in ("priced", *_UNCERTAIN_STATUSES)}
-)
+_COUNTS = {
+    "errors": "error IS NOT NULL",
+    "free_calls": "billing = 'free'",
+    "subscription_calls": "billing = 'subscription'",
+    "latency_known": "latency_ms IS NOT NULL",
+    "first_token_known": "first_token_ms IS NOT NULL",
+    **{f"{side}_known": f"{side}_tokens IS NOT NULL" for side in ("input", "output", "reasoning")},
+    **{f"subscription_{status}": f"ifnull(list_status, '') = '{status}'" for status in _UNCERTAIN},
+    **{status: f"cost_status = '{status}'" for status in ("priced", *_UNCERTAIN)},
+}
 # What one row adds to each field of Totals.
-PER_CALL = (
-    {name: f"ifnull({name}, 0)" for name in TOTALS}
-    | {name: f"CASE WHEN {test} THEN {WEIGHT} ELSE 0 END" for name, test in _COUNTS.items()}
-    | {f"{billing}_nanos": _list_value_if(billing) for billing in ("free", "subscription")}
-    | {"calls": WEIGHT}
-)
+PER_CALL = {
+    **{name: f"ifnull({name}, 0)" for name in TOTALS},
+    **{name: f"CASE WHEN {test} THEN {WEIGHT} ELSE 0 END" for name, test in _COUNTS.items()},
+    **{f"{billing}_nanos": _LIST_VALUE_IF.format(billing) for billing in ("free", "subscription")},
+    "calls": WEIGHT,
+}
+# A settled row only hides the requests that poll a finished batch job. It is not a call.
 COUNTED = f"usage_status != '{SETTLED}'"
 
 

@@ -33,6 +33,8 @@ _NO_CHARGE_SOURCES: dict[str | None, NoChargeReason] = {
 _BUDGET = r"""the budget ('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _OVER_LIMIT = re.compile(rf"{_BUDGET}.* of \$(\d{{1,10}}(?:\.\d{{1,9}})?) is spent")
 _HELD_UNDER = re.compile(rf".*, so it cannot be held under {_BUDGET}")
+# An export cannot hold a larger number.
+_MAX_LIMIT_NANOS = 2**53 - 1
 
 
 class RecordV1(Call, frozen=True, gc=False, tag=1):
@@ -83,16 +85,20 @@ def _ordering_fields(old: Call) -> dict[str, Any]:
 
 
 def _rejection_fields(old: Call) -> dict[str, Any]:
+    """Parse a rejection's note. A client may have written it, and no text may stop an upgrade."""
     fields: dict[str, Any] = {}
     note, match = old.usage_note or "", None
     if old.error in ("budget_exceeded", "budget_busy") and (match := _OVER_LIMIT.match(note)):
-        fields["rejected_limit_nanos"] = to_nanos(Decimal(match[2]))
+        if (limit := to_nanos(Decimal(match[2]))) > _MAX_LIMIT_NANOS:
+            return {}
+        fields["rejected_limit_nanos"] = limit
     elif old.error == "budget_unpriced":
         match = _HELD_UNDER.match(note)
         fields["unpriced_model"] = old.model if " has no price" in note else None
     try:
-        return fields | {"rejected_by": match and ast.literal_eval(match[1])}
-    except (SyntaxError, ValueError):  # The note came from a client or from an edited export.
+        # Encoding fails for a lone surrogate, which no store can hold.
+        return fields | {"rejected_by": match and ast.literal_eval(match[1]).encode().decode()}
+    except (SyntaxError, ValueError):
         return {}
 
 
@@ -132,4 +138,4 @@ def upgrade_sqlite_rows(db: sqlite3.Connection, schema_version: int) -> None:
         fields = _new_fields(call) | _ordering_fields(figures)
         columns = dict(zip(COLUMN_NAMES, to_columns(Row(replace(call, **fields))), strict=True))
         assignments = ", ".join(f"{name} = :{name}" for name in fields)
-        db.execute(f"UPDATE call_rows SET {assignments} WHERE rowid = {rowid}", columns)
+        db.execute(f"UPDATE call_rows SET {assignments} WHERE id = :id", columns)

@@ -23,6 +23,7 @@ OLDEST_VERSION = "25.3"
 CONNECT_SECONDS = 5
 QUERY_SECONDS = 300
 
+_LIMITS = ("read", "result", "group_by", "sort", "set", "timeout")
 # The settings that our queries rely on, whatever the server's profile says.
 _SETTINGS = {
     "cast_keep_nullable": 1,
@@ -38,10 +39,7 @@ _SETTINGS = {
     "max_partitions_per_insert_block": 0,
     "max_query_size": 2**26,
     # Reaching a limit must be an error, never a partial result.
-    **{
-        f"{limit}_overflow_mode": "throw"
-        for limit in ("read", "result", "group_by", "sort", "set", "timeout")
-    },
+    **{f"{limit}_overflow_mode": "throw" for limit in _LIMITS},
 }
 _BINARY: dict[str, Any] = dict.fromkeys(("prefixes", "marks"), "bytes")
 _MISSING_ERRORS = ("UNKNOWN_TABLE", "UNKNOWN_DATABASE")
@@ -108,11 +106,8 @@ class ClickHouseClient:
                 # The context is in a reference cycle, and would keep the data alive.
                 columns.clear()
 
-    def ledger_id(self, may_create: bool, upgrade_rows: Callable[[int], None]) -> str | None:
-        """Bring the schema up to date, and return the id that tells this ledger from all others.
-
-        `upgrade_rows` rewrites the rows of the old records that were stored since a Unix time.
-        """
+    def ledger_id(self, may_create: bool, upgrade_rows: Callable[[], None]) -> str | None:
+        """Bring the schema up to date, and return the id that tells this ledger from all others."""
         with self._translate_errors():
             ledger_id, version = self._id_and_version()
             if version > len(MIGRATIONS):
@@ -124,7 +119,7 @@ class ClickHouseClient:
                 ledger_id, _ = self._id_and_version()
             return ledger_id
 
-    def _id_and_version(self) -> tuple[str | None, int]:
+    def _id_and_version(self) -> tuple[str | None, float]:
         from clickhouse_connect.driver.exceptions import DatabaseError
 
         try:
@@ -136,7 +131,7 @@ class ClickHouseClient:
         return ledger_id, version
 
     def _migrate(
-        self, ledger_id: str | None, version: int, upgrade_rows: Callable[[int], None]
+        self, ledger_id: str | None, version: float, upgrade_rows: Callable[[], None]
     ) -> None:
         """Every statement is idempotent, because several proxies may start at once."""
         client, database = self._client(QUERY_SECONDS), self.service.database
@@ -148,18 +143,23 @@ class ClickHouseClient:
         # Check first, since a user who may use a database may not be allowed to create it.
         if not client.command(f"EXISTS DATABASE `{database}`", use_database=False):
             client.command(f"CREATE DATABASE IF NOT EXISTS `{database}`", use_database=False)
-        for migration in MIGRATIONS[version:]:
+        for migration in MIGRATIONS[int(version) :]:
             for statement in migration.read_text("utf-8").split(";\n"):
                 client.command(statement)
-        ((began,),) = self._query("SELECT toUnixTimestamp(now())", QUERY_SECONDS)
-        upgrade_rows(0)  # Before the new version is recorded, so that a crash cannot skip it.
-        # If several create the ledger at once, one wins, and all then read the same id.
-        create = "CREATE OR REPLACE VIEW" if ledger_id else "CREATE VIEW IF NOT EXISTS"
-        client.command(
-            f"{create} about_ledger AS SELECT '{ledger_id or os.urandom(8).hex()}' AS id, "
-            f"{len(MIGRATIONS)} AS schema_version"
-        )
-        upgrade_rows(began)  # Older releases could still write until the version changed.
+
+        def set_version(number: float) -> None:
+            # If several create the ledger at once, one wins, and all then read the same id.
+            create = "CREATE OR REPLACE VIEW" if ledger_id else "CREATE VIEW IF NOT EXISTS"
+            columns = f"'{ledger_id or os.urandom(8).hex()}' AS id, {number} AS schema_version"
+            client.command(f"{create} about_ledger AS SELECT {columns}")
+
+        if ledger_id:
+            # Half a version is too new for older releases, so they stop writing old rows. It is
+            # too old for this one, so whoever comes next finishes an interrupted upgrade.
+            if version < (upgrading := len(MIGRATIONS) - 0.5):
+                set_version(upgrading)
+            upgrade_rows()
+        set_version(len(MIGRATIONS))
 
     def _query(self, sql: str, seconds: float) -> list[tuple[Any, ...]]:
         result = self._client(seconds).query(sql, column_formats=_BINARY)

@@ -21,7 +21,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from tokenbook.ledger.clickhouse.client import QUERY_SECONDS, ClickHouseClient
 from tokenbook.ledger.clickhouse.sql import among, literal
 from tokenbook.ledger.retention.tombstones import read_tombstones
-from tokenbook.ledger.rows import COLUMN_NAMES, FREE_TEXT, Tombstone, encode, records_of, to_columns
+from tokenbook.ledger.rows import COLUMN_NAMES, FREE_TEXT, encode, records_of, to_columns
 from tokenbook.ledger.upgrade import decode_record, may_need_upgrade
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row, merge
@@ -29,6 +29,7 @@ from tokenbook.model.merge import Pricer, Row, merge
 EntryKind = Literal["record", "reply", "mark", "unfinished"]
 # The digest of the void entry that closes a request, after which none of its records count.
 _CLOSED = 0
+SELECT_CLOSED = f"SELECT key FROM entries WHERE kind = 'record' AND digest = {_CLOSED} AND is_void"
 _VOID = msgspec.json.Decoder(tuple[int, str | None])
 _ROW_COLUMNS = (*COLUMN_NAMES, "records", "version", "is_deleted")
 _KEYS_AT_ONCE, _DERIVED_AT_ONCE = 20_000, 50_000
@@ -78,14 +79,6 @@ def closing_entry(record: Call, has_siblings: bool) -> StoredEntry:
     return StoredEntry("record", record.id, _CLOSED, 1, stub)
 
 
-def select_closed(requests: str) -> str:
-    """Return a SELECT of the closed requests among those that another SELECT gives."""
-    return (
-        f"SELECT key FROM entries WHERE kind = 'record' AND key IN ({requests}) "
-        f"AND digest = {_CLOSED} AND is_void"
-    )
-
-
 def read_entries(
     client: ClickHouseClient, keys: dict[EntryKind, Collection[str]]
 ) -> Iterator[StoredEntry]:
@@ -97,13 +90,12 @@ def read_entries(
         yield from map(StoredEntry._make, client.fetch(sql))
 
 
-def stored_tombstones(client: ClickHouseClient, hashes: Collection[int]) -> set[Tombstone]:
-    entries = read_entries(client, {"mark": [f"{hashed:x}" for hashed in hashes]})
-    return {(int(entry.key, 16), entry.digest) for entry in entries}
-
-
 def insert_entries(client: ClickHouseClient, entries: Iterable[StoredEntry]) -> None:
     client.insert("entries", StoredEntry._fields, list(entries))
+
+
+def has_any_record(row: Row, ids: Collection[str]) -> bool:
+    return any(record.id in ids for record in records_of([row]))
 
 
 class RelatedEntries:
@@ -165,9 +157,7 @@ class RelatedEntries:
             elif closed[request]:
                 records.append(decode_record(closed[request]))
         rows = merge(records, price)
-        if not closed:
-            return rows
-        return [row for row in rows if not any(each.id in closed for each in records_of([row]))]
+        return [row for row in rows if not has_any_record(row, closed)] if closed else rows
 
     def missing(self, records: Iterable[Call]) -> list[Call]:
         return [record for record in records if record not in self._records.get(record.id, ())]
@@ -230,16 +220,13 @@ def derive_rows(
     client.insert("call_rows", _ROW_COLUMNS, written + deleted)
 
 
-def upgrade_rows(client: ClickHouseClient, price: Pricer, since_seconds: int) -> None:
-    """Derive again the rows that change when their format 1 records, stored since then, are read.
+def upgrade_rows(client: ClickHouseClient, price: Pricer) -> None:
+    """Derive again the rows whose format 1 records gain a field when they are decoded.
 
     The entries stay as they are. A row keeps its version, and replaces the old one by being later.
     """
-    sql = (
-        "SELECT DISTINCT key FROM entries WHERE kind = 'record' AND NOT is_void "
-        f"AND stored_at >= {since_seconds:d} AND {may_need_upgrade('key', 'value')}"
-    )
-    derive_selected(client, price, sql, "key", QUERY_SECONDS)
+    sql = "SELECT DISTINCT key FROM entries WHERE kind = 'record' AND NOT is_void AND "
+    derive_selected(client, price, sql + may_need_upgrade("key", "value"), "key", QUERY_SECONDS)
 
 
 def derive_selected(

@@ -12,16 +12,8 @@ from contextlib import contextmanager
 
 import msgspec
 
+from tokenbook.ledger.clickhouse import entries
 from tokenbook.ledger.clickhouse.client import QUERY_SECONDS, ClickHouseClient
-from tokenbook.ledger.clickhouse.entries import (
-    RelatedEntries,
-    StoredEntry,
-    closing_entry,
-    derive_rows,
-    derive_selected,
-    entries_of,
-    insert_entries,
-)
 from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
 from tokenbook.ledger.rows import json_list, records_of
@@ -66,7 +58,7 @@ def find_faults(client: ClickHouseClient) -> list[str]:
 def repair(client: ClickHouseClient, price: Pricer) -> None:
     finish_replacements(client, price)
     sql = f"SELECT id FROM ({_mismatched_sql()}) WHERE entries > 0"
-    derive_selected(client, price, sql, "id", LONG_SECONDS)
+    entries.derive_selected(client, price, sql, "id", LONG_SECONDS)
 
 
 def replace_rows(
@@ -76,34 +68,34 @@ def replace_rows(
     kept: dict[str, list[Call]] = {record.id: [] for record in records_of(old)}
     requests = {record.id for record in records_of([*old, *new])}
     with _pruning_lease(client, holder):
-        related = RelatedEntries(client, kept)
+        related = entries.RelatedEntries(client, kept)
         current = {row.call.id: row for row in related.rows(price)}
         if any(current.get(row.call.id) != row for row in old):
             raise LedgerError("Another process has just changed these calls. Run this again.")
         staying = [row for key, row in current.items() if key not in kept]
         response_ids = {row.call.response_id for row in (*staying, *new)} - {None}
-        entries = [StoredEntry("unfinished", os.urandom(8).hex(), 0, 0, json_list(requests))]
+        batch = [entries.StoredEntry("unfinished", os.urandom(8).hex(), 0, 0, json_list(requests))]
         for record in records_of(new):
             kept.setdefault(record.id, []).append(record)
-            entries += entries_of(record)
+            batch += entries.entries_of(record)
         for record in records_of(old):
-            entries += related.voided(record.id, kept[record.id])
+            batch += related.voided(record.id, kept[record.id])
             if not kept[record.id]:
-                entries.append(closing_entry(record, record.response_id in response_ids))
-        insert_entries(client, entries)
+                batch.append(entries.closing_entry(record, record.response_id in response_ids))
+        entries.insert_entries(client, batch)
     finish_replacements(client, price)
 
 
 def finish_replacements(client: ClickHouseClient, price: Pricer) -> None:
     sql = "SELECT key, value FROM entries FINAL WHERE kind = 'unfinished' AND NOT is_void"
     for key, ids in client.fetch(sql):
-        derive_rows(client, price, msgspec.json.decode(ids))
-        insert_entries(client, [StoredEntry("unfinished", key, 0, 1, "")])
+        entries.derive_rows(client, price, msgspec.json.decode(ids))
+        entries.insert_entries(client, [entries.StoredEntry("unfinished", key, 0, 1, "")])
 
 
 @contextmanager
 def _pruning_lease(client: ClickHouseClient, holder: str) -> Iterator[None]:
-    """Stop two machines from pruning the same call. Each announces itself, then looks around."""
+    """Stop two machines from pruning the same call. Each adds its lease, then checks for others."""
     columns = "holder", "is_held"
     client.insert("turns", columns, [(holder, 1)])
     try:

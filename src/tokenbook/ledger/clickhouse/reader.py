@@ -19,7 +19,7 @@ from tokenbook.ledger.query import (
     Timings,
     Totals,
 )
-from tokenbook.ledger.reader import CallReader, Sums, top_groups
+from tokenbook.ledger.reader import RANKS, CallReader, Sums, top_groups
 from tokenbook.ledger.sql import WEIGHT, SqlBuilder
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.usage import STANDARD_TIER
@@ -75,14 +75,13 @@ class ClickHouseReader(CallReader):
             boundary = self._client.fetch(
                 f"SELECT time_ms, id FROM call_rows WHERE {rest} {order} LIMIT 1 OFFSET {size}"
             )
-            page = f"{rest} AND {builder.beyond(boundary[0], not backwards)}" if boundary else rest
+            page = rest
             if boundary:
+                page += f" AND {builder.beyond(boundary[0], not backwards)}"
                 rest = f"{condition} AND {builder.beyond(boundary[0], backwards, inclusive=True)}"
             limit_sql = "" if limit is None else f"LIMIT {limit:d}"
-            rows = self._client.fetch(
-                f"SELECT {columns} FROM {LATEST_ROWS} WHERE {page} {order} {limit_sql}"
-            )
-            yield from rows
+            sql = f"SELECT {columns} FROM {LATEST_ROWS} WHERE {page} {order} {limit_sql}"
+            yield from (rows := self._client.fetch(sql))
             if not boundary:
                 return
             limit = limit and limit - len(rows)
@@ -102,19 +101,15 @@ class ClickHouseReader(CallReader):
         rows = self._fetch_sums(sql, builder, len(query.by))
         return top_groups({group: Totals(*sums) for group, sums in rows.items()}, limit, order)
 
-    def percentiles(
-        self, query: Query, ranks: Sequence[int] = (50, 95, 99)
-    ) -> dict[Group, Timings]:
+    def percentiles(self, query: Query, ranks: Sequence[int] = RANKS) -> dict[Group, Timings]:
         # Aim just below each rank, so that float rounding cannot move an exact rank up.
         levels = ", ".join(repr(max(rank / 100 - 1e-13, 0)) for rank in ranks)
         timed = (f"if(summarizes IS NULL, {name}, NULL)" for name in Timings.__struct_fields__)
-        values = [
-            f"if(count({ms}) > 0, quantilesExactWeighted({levels})({ms}, 1), [])" for ms in timed
-        ]
-        rows = self._by_group(query, values)
+        quantiles = f"quantilesExactWeighted({levels})"
+        values = [f"if(count({ms}) > 0, {quantiles}({ms}, 1), [])" for ms in timed]
         return {
             group: Timings(*(dict(zip(ranks, times, strict=False)) for times in both))
-            for group, both in rows.items()
+            for group, both in self._by_group(query, values).items()
         }
 
     def _top_sessions(self, query: Query, limit: int, order: SessionOrder) -> list[SessionTotals]:
@@ -147,10 +142,7 @@ class ClickHouseReader(CallReader):
         total = self.sql_builder().total("cost_nanos")
         values = [total, f"sum({WEIGHT})", f"max(intDiv(cost_nanos, {WEIGHT}))"]
         rows = self._by_group(query, values, "cost_nanos > 0")
-        return {
-            group: CallSizes(nanos // calls, highest)
-            for group, (nanos, calls, highest) in rows.items()
-        }
+        return {key: CallSizes(nanos // calls, most) for key, (nanos, calls, most) in rows.items()}
 
     def _by_group(
         self, query: Query, values: Sequence[str], condition: str = "1", ending: str = ""
@@ -162,16 +154,13 @@ class ClickHouseReader(CallReader):
 
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
         # This covers old row versions too, so it may also change when ClickHouse drops one.
+        first, end = start_ms // HOUR_MS, -(-end_ms // HOUR_MS)
         rows = self._client.fetch(
             f"SELECT {_HOUR}, sum(cityHash64(id, time_ms, version)) FROM call_rows "
-            f"WHERE {_hours(start_ms, end_ms)} GROUP BY {_HOUR}"
+            f"WHERE {_HOUR} >= {first:d} AND {_HOUR} < {end:d} GROUP BY {_HOUR}"
         )
         return {hour: digest >> 8 for hour, digest in rows}
 
 
 def _top_clause(score: str, limit: int) -> str:
     return f"ORDER BY {score} DESC LIMIT {max(limit, 1):d} WITH TIES"
-
-
-def _hours(start_ms: int, end_ms: int) -> str:
-    return f"{_HOUR} >= {start_ms // HOUR_MS:d} AND {_HOUR} < {-(-end_ms // HOUR_MS):d}"

@@ -15,30 +15,13 @@ from tokenbook.config.service_url import ServiceUrl
 from tokenbook.config.settings import load_zone
 from tokenbook.ledger import location
 from tokenbook.ledger.bills import apply_bills, bill_type
-from tokenbook.ledger.clickhouse import maintenance
+from tokenbook.ledger.clickhouse import entries, maintenance
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
-from tokenbook.ledger.clickhouse.entries import (
-    RelatedEntries,
-    derive_rows,
-    insert_records,
-    select_closed,
-    stored_tombstones,
-    upgrade_rows,
-)
 from tokenbook.ledger.clickhouse.reader import ClickHouseReader
 from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.database import overwrite_deleted, transaction
-from tokenbook.ledger.location import LOCATION_FILE, LedgerLocation
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.rows import (
-    COLUMNS,
-    MERGED,
-    RepriceEntry,
-    Tombstone,
-    encode,
-    records_of,
-    row_from,
-)
+from tokenbook.ledger.rows import COLUMNS, MERGED, RepriceEntry, Tombstone, records_of, row_from
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.upgrade import decode_records
 from tokenbook.model.call import Call
@@ -46,7 +29,7 @@ from tokenbook.model.merge import Pricer, Row
 from tokenbook.providers.bills import Bill
 
 _BILL_COLUMNS = ("number", "lot", "provider", "account", "start_ms", "end_ms", "bill", "is_deleted")
-_BILL = msgspec.json.Decoder(Bill)
+_BILL, _encode = msgspec.json.Decoder(Bill), msgspec.json.encode
 
 
 class ClickHouseStore(ClickHouseReader, Store):
@@ -61,7 +44,7 @@ class ClickHouseStore(ClickHouseReader, Store):
         self._ledger_id: str | None = None
         if not location.location_of(home):
             location.require_no_local_ledger(home, service)
-        super().__init__(home / LOCATION_FILE, location.LOCATION_MIGRATIONS)
+        super().__init__(home / location.LOCATION_FILE, location.LOCATION_MIGRATIONS)
         self.check_location = self._check_location
 
     @property
@@ -87,17 +70,18 @@ class ClickHouseStore(ClickHouseReader, Store):
         client = self._unchecked_client
         if self._ledger_id is None:
             known = location.read_location(self.db)
-            ledger_id = client.ledger_id(known is None, partial(upgrade_rows, client, self.price))
+            upgrade_rows = partial(entries.upgrade_rows, client, self.price)
+            ledger_id = client.ledger_id(known is None, upgrade_rows)
             if known and ledger_id != known.ledger_id:
                 raise location.wrong_ledger_error(self._home, known, client.service)
-            if known != (here := LedgerLocation(str(client.service), str(ledger_id))):
+            if known != (here := location.LedgerLocation(str(client.service), str(ledger_id))):
                 with nullcontext() if self._is_writing else transaction(self.db):
                     location.set_location(self.db, here)
             self._ledger_id = ledger_id
         return client
 
     def _merged(self, ids: Iterable[str], responses: Iterable[str | None] = ()) -> dict[str, Row]:
-        related = RelatedEntries(self._client, ids, responses)
+        related = entries.RelatedEntries(self._client, ids, responses)
         return {row.call.id: row for row in related.rows(self.price)}
 
     def rows_touched_by(self, records: Sequence[Call]) -> dict[str, Row]:
@@ -106,18 +90,15 @@ class ClickHouseStore(ClickHouseReader, Store):
     def _write_rows(self, before: dict[str, Row], after: dict[str, Row]) -> None:
         stored = {record.id: record for record in records_of(before.values())}
         records = records_of(after.values())
-        insert_records(self._client, (each for each in records if stored.get(each.id) != each))
+        entries.insert_records(self._client, (r for r in records if stored.get(r.id) != r))
         # Derive rows even if no record is new, as their writer may have died before this step.
         ids, response_ids = {r.id for r in records}, {r.response_id for r in records}
-        derive_rows(self._client, self.price, ids, response_ids)
+        entries.derive_rows(self._client, self.price, ids, response_ids)
 
     def rows_containing(self, ids: Collection[str]) -> dict[str, Row]:
         wanted = set(ids)
-        return {
-            key: row
-            for key, row in self._merged(wanted).items()
-            if any(record.id in wanted for record in records_of([row]))
-        }
+        rows = self._merged(wanted)
+        return {key: row for key, row in rows.items() if entries.has_any_record(row, wanted)}
 
     def _rows_with_response_id(self, response_id: str) -> dict[str, Row]:
         rows = self._merged((), [response_id])
@@ -129,7 +110,7 @@ class ClickHouseStore(ClickHouseReader, Store):
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:
         # Go by the rows, which the totals come from, because the records may be ahead of them.
         wanted = set(ids)
-        related = RelatedEntries(self._client, wanted)
+        related = entries.RelatedEntries(self._client, wanted)
         ended = dict.fromkeys(wanted.intersection(related.times), False)
         if keys := [f"({ms}, {literal(id_)})" for id_ in ended for ms in related.times[id_]]:
             is_over = f"is_deleted OR writer IS NULL OR lineage = {MERGED}"
@@ -152,24 +133,24 @@ class ClickHouseStore(ClickHouseReader, Store):
         return query.span_ms == Query().span_ms or super().has_summaries(query)
 
     def find_tombstones(self, hashes: Collection[int]) -> set[Tombstone]:
-        # Make sure that their summaries have been written as rows.
-        if tombstones := stored_tombstones(self._client, hashes):
+        stored = entries.read_entries(self._client, {"mark": [f"{each:x}" for each in hashes]})
+        if tombstones := {(int(entry.key, 16), entry.digest) for entry in stored}:
+            # Make sure that their summaries have been written as rows.
             maintenance.finish_replacements(self._client, self.price)
         return tombstones
 
     def purge(self, text: str | None) -> None:
         client, long = self._client, maintenance.LONG_SECONDS
         maintenance.finish_replacements(client, self.price)
-        client.command(
+        sql = (
             "INSERT INTO cost_changes (call_id, changed_ms, is_deleted) "
-            "SELECT call_id, changed_ms, 1 FROM cost_changes FINAL WHERE NOT is_deleted "
-            f"AND call_id IN ({select_closed('SELECT call_id FROM cost_changes')})",
-            long,
+            "SELECT call_id, changed_ms, 1 FROM cost_changes FINAL WHERE NOT is_deleted AND "
+            f"call_id IN ({entries.SELECT_CLOSED} AND key IN (SELECT call_id FROM cost_changes))"
         )
+        client.command(sql, long)
         for table in ("entries", "call_rows", "cost_changes"):  # A merge drops what was replaced.
-            client.command(
-                f"OPTIMIZE TABLE {table} FINAL SETTINGS optimize_skip_merged_partitions = 1", long
-            )
+            sql = f"OPTIMIZE TABLE {table} FINAL SETTINGS optimize_skip_merged_partitions = 1"
+            client.command(sql, long)
         if text:
             with self.writing():
                 self.delete_bookmarks(text)
@@ -182,10 +163,8 @@ class ClickHouseStore(ClickHouseReader, Store):
     def read_bills(
         self, provider: str | None, account: str | None, start_ms: int, end_ms: int
     ) -> list[Bill]:
-        submitted = self._submitted_bills(provider, account, start_ms, end_ms).values()
-        parts = (
-            b for b in apply_bills([], submitted) if b.end_ms > start_ms and b.start_ms < end_ms
-        )
+        bills = apply_bills([], self._submitted_bills(provider, account, start_ms, end_ms).values())
+        parts = (bill for bill in bills if bill.end_ms > start_ms and bill.start_ms < end_ms)
         return sorted(parts, key=lambda b: (b.provider, b.account, bill_type(b), b.start_ms))
 
     def _submitted_bills(
@@ -211,7 +190,7 @@ class ClickHouseStore(ClickHouseReader, Store):
         ((last,),) = self._client.fetch("SELECT max(number) FROM bills")
         lot = secrets.randbits(64)
         rows = [
-            (number, lot, b.provider, b.account, b.start_ms, b.end_ms, encode(b).decode(), 0)
+            (number, lot, b.provider, b.account, b.start_ms, b.end_ms, _encode(b).decode(), 0)
             for number, b in enumerate(bills, last + 1)
         ]
         in_order = [*submitted.values(), *bills]

@@ -70,17 +70,14 @@ class Erasure:
         # Features and tag names are the same for all users, so a common word stays in them.
         free = FREE_TEXT if self.everywhere else ("key", "usage_note", "rejected_by")
         fields: dict[str, Any] = {f: ERASED for f in free if has_name(getattr(record, f))}
-        tags = {
-            ERASED if self.everywhere and has_name(name) else name: ERASED
-            if has_name(value)
-            else value
-            for name, value in record.tags.items()
-        }
+        tags = {}
+        for name, value in record.tags.items():
+            key = ERASED if self.everywhere and has_name(name) else name
+            tags[key] = ERASED if has_name(value) else value
         if is_own:
-            tombstones = pack_tombstones(
-                [*read_tombstones(record), (user_hash(self.name), self.time_ms)]
-            )
-            fields |= {"user": ERASED, "session": record.session and ERASED, "marks": tombstones}
+            tombstone = user_hash(self.name), self.time_ms
+            marks = pack_tombstones([*read_tombstones(record), tombstone])
+            fields |= {"user": ERASED, "session": record.session and ERASED, "marks": marks}
             return forget_dimensions(replace(record, tags=tags, prefixes=None, **fields), forget)
         return replace(record, tags=tags, **fields) if fields or tags != record.tags else record
 
@@ -111,7 +108,7 @@ def erase_rows(pruner: Pruner, batch: list[Row], erasure: Erasure, forget: list[
     with store.writing():
         rows = store.rows_touched_by(records_of(batch))
         going = pruner.prunable(rows.values(), lambda r: r.call.id in ids and erasure.owns(r))
-        ids.difference_update(row.call.id for row in going)
+        ids -= {row.call.id for row in going}
         staying = [row for call_id, row in rows.items() if call_id in ids]
         own = {record.id for record in records_of(going + staying) if record.user == erasure.name}
         # A row's prompt may be stored under the id of any record that was merged into it.

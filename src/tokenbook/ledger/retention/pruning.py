@@ -16,12 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tokenbook.ledger.query import NOT_SUMMARIES, Query
 from tokenbook.ledger.records import RecordStore
-from tokenbook.ledger.retention.tombstones import (
-    index_tombstones,
-    pack_tombstones,
-    tombstones_for,
-    was_pruned,
-)
+from tokenbook.ledger.retention.tombstones import TombstoneIndex, pack_tombstones, tombstones_for
 from tokenbook.ledger.rows import records_of
 from tokenbook.model.call import (
     FIELD_DIMENSIONS,
@@ -75,21 +70,6 @@ def forget_dimensions(call: Call, dimensions: Collection[str]) -> Call:
     return replace(call, tags=tags, **named)
 
 
-def build_summaries(rows: Collection[Row], thresholds: Thresholds) -> list[Row]:
-    groups: dict[object, list[list[Row]]] = {}
-    room: dict[object, int] = {}
-    most_expensive = _most_expensive_ids([row.call for row in rows])
-    for row in rows:
-        call, weight = row.call, row.call.weight
-        key = _summary_key(call), _bands(call, thresholds), call.id in most_expensive
-        if room.get(key, 0) < weight:
-            groups.setdefault(key, []).append([])
-            room[key] = MAX_CALLS_PER_SUMMARY
-        groups[key][-1].append(row)
-        room[key] -= weight
-    return [Row(_summarize(alike)) for parts in groups.values() for alike in parts]
-
-
 def _summary_key(call: Call) -> object:
     """Return a key that is equal for calls that can share a summary without changing any total."""
     return (
@@ -115,11 +95,11 @@ def _bands(call: Call, thresholds: Thresholds) -> tuple[int, ...]:
 
 def _most_expensive_ids(calls: list[Call]) -> set[str]:
     """Find each model's most expensive calls of each hour, which `reconcile` needs to see."""
-    sizes = [
-        ((_peer_group(c), c.time_ms // HOUR_MS), (c.cost_nanos or 0) // c.weight) for c in calls
-    ]
-    highest = dict(sorted(sizes, key=itemgetter(1)))
-    return {c.id for c, (group, nanos) in zip(calls, sizes, strict=True) if nanos == highest[group]}
+    groups = [(_peer_group(call), call.time_ms // HOUR_MS) for call in calls]
+    costs = [(call.cost_nanos or 0) // call.weight for call in calls]
+    highest = dict(sorted(zip(groups, costs, strict=True), key=itemgetter(1)))
+    each_call = zip(calls, groups, costs, strict=True)
+    return {call.id for call, group, nanos in each_call if nanos == highest[group]}
 
 
 def _kept_note(call: Call) -> str | None:
@@ -144,14 +124,14 @@ def _is_near_midnight(call: Call) -> bool:
 def _summarize(rows: list[Row]) -> Call:
     calls = [row.call for row in rows]
     first = min(calls, key=attrgetter("time_ms"))
-    tombstones = pack_tombstones(each for row in rows for each in tombstones_for(row))
+    marks = pack_tombstones(tombstones_for(rows))
     fields: dict[str, Any] = dict(zip(_KEPT, _kept(first), strict=True))
     for name, values in zip(_SUMMED, zip(*map(_summed, calls), strict=True), strict=True):
         fields[name] = None if values[0] is None else sum(values)
     assumed = sum(call.assumed_nanos for call in calls)
     identity = msgspec.json.encode((first.user, first.session, first.tags), order="sorted")
     return Call(
-        id=f"{first.time_ms:011x}s{xxh3_64_hexdigest(tombstones + identity)}",
+        id=f"{first.time_ms:011x}s{xxh3_64_hexdigest(marks + identity)}",
         time_ms=first.time_ms,
         recorded_ms=max(call.recorded_ms for call in calls),
         price_time_ms=first.price_time_ms,
@@ -162,7 +142,7 @@ def _summarize(rows: list[Row]) -> Call:
         held_nanos=assumed + (fields["cost_nanos"] or 0) if assumed else None,
         revision=FIRST_RESULT,
         summarizes=sum(call.weight for call in calls),
-        marks=tombstones,
+        marks=marks,
         **fields,
     )
 
@@ -193,7 +173,7 @@ class Pruner:
         query = replace(period, where=() if forget else (NOT_SUMMARIES,))
         store, end_ms, last = self.store, query.span_ms[1], None
         # Each batch is found with no lock held, which gives `serve` a chance to write.
-        while batch := store.rows_after(query, last, BATCH_ROWS):
+        while batch := list(store.rows(query, last, BATCH_ROWS)):
             last = batch[-1].call
             with store.writing():
                 related = store.rows_touched_by(records_of(batch)).values()
@@ -203,7 +183,18 @@ class Pruner:
 
     def summarize(self, rows: Iterable[Row], forget: Collection[str]) -> list[Row]:
         reduced = [Row(forget_dimensions(row.call, forget), row.records) for row in rows]
-        return build_summaries(reduced, self._thresholds)
+        groups: dict[object, list[list[Row]]] = {}
+        room: dict[object, int] = {}
+        most_expensive = _most_expensive_ids([row.call for row in reduced])
+        for row in reduced:
+            call = row.call
+            key = _summary_key(call), _bands(call, self._thresholds), call.id in most_expensive
+            if room.get(key, 0) < call.weight:
+                groups.setdefault(key, []).append([])
+                room[key] = MAX_CALLS_PER_SUMMARY
+            groups[key][-1].append(row)
+            room[key] -= call.weight
+        return [Row(_summarize(alike)) for parts in groups.values() for alike in parts]
 
     def prunable(self, rows: Iterable[Row], is_wanted: Callable[[Row], bool]) -> list[Row]:
         """Return the wanted rows that can become summaries.
@@ -219,13 +210,11 @@ class Pruner:
                 going.append(row)
             elif row.call.response_id:
                 staying[row.call.response_id].append(row)
-        known = index_tombstones(
-            each for row in going if row.call.response_id in staying for each in tombstones_for(row)
-        )
+        known = TombstoneIndex(tombstones_for(r for r in going if r.call.response_id in staying))
         needed = {
             response_id
             for response_id, kept in staying.items()
-            if any(was_pruned(record, known) for row in kept for record in (row.call, *row.records))
+            if any(known.was_pruned(record) for row in kept for record in (row.call, *row.records))
             or {row.call.id: row.call for row in merge(records_of(kept), self.store.price)}
             != {row.call.id: row.call for row in kept}
         }

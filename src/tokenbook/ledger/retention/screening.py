@@ -7,13 +7,12 @@ from tokenbook.ledger.query import NOT_SUMMARIES, Query
 from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.retention.erasure import Erasure
 from tokenbook.ledger.retention.tombstones import (
-    RECORD_DETAIL,
+    TombstoneIndex,
     id_hash,
-    index_tombstones,
     read_tombstones,
+    record_hashes,
     response_hash,
     user_hash,
-    was_pruned,
 )
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.merge import Row
@@ -28,16 +27,16 @@ def screen_records(store: RecordStore, records: list[Call]) -> tuple[list[Call],
     users = {user: user_hash(user) for user in {record.user for record in records} if user}
     hashes = {*users.values(), *(id_hash(record.id) for record in records)}
     hashes.update(response_hash(r.provider, r.response_id) for r in records if r.response_id)
-    if not (known := index_tombstones(store.find_tombstones(hashes))):
+    if not (known := TombstoneIndex(store.find_tombstones(hashes))):
         return records, 0
     erasures = {u: Erasure(u, max(known[hashed])) for u, hashed in users.items() if hashed in known}
-    matched = {record.id for record in records if was_pruned(record, known)}
+    matched = {record.id for record in records if known.was_pruned(record)}
     # A row that was kept, or came later, may share a response id with one that was pruned.
     stored = store.records(matched) if matched else {}
     admitted, pruned = [], set()
     for record in records:
         has_row = record.id in stored and stored[record.id].precedence >= record.precedence
-        if record.id in matched and not has_row and was_pruned(record, known):
+        if record.id in matched and not has_row and known.was_pruned(record):
             pruned.add(record.id)
             if record.source != "import" and id_hash(record.id) not in known:
                 admitted.append(_settled_record(record))
@@ -67,10 +66,7 @@ def _settled_record(record: Call) -> Call:
 
 def import_summaries(store: RecordStore, summaries: Collection[Call]) -> int:
     """Store exported summaries in place of the calls that they count, and return how many."""
-    ids = [
-        {hashed for hashed, detail in read_tombstones(each) if detail == RECORD_DETAIL}
-        for each in summaries
-    ]
+    ids = list(map(record_hashes, summaries))
     pruned = {hashed for hashed, _ in store.find_tombstones(set().union(*ids))}
     new = []
     for summary, hashes in zip(summaries, ids, strict=True):
@@ -90,7 +86,7 @@ def import_summaries(store: RecordStore, summaries: Collection[Call]) -> int:
 
 
 def _rows_summarized_by(store: RecordStore, summaries: list[Call]) -> list[Row]:
-    known = index_tombstones(each for summary in summaries for each in read_tombstones(summary))
+    known = TombstoneIndex(each for summary in summaries for each in read_tombstones(summary))
     times = [summary.time_ms for summary in summaries]
     # Another record of the same response may have a slightly different time.
     span = min(times) - SLOT_MS, max(times) + 2 * SLOT_MS
@@ -101,4 +97,4 @@ def _rows_summarized_by(store: RecordStore, summaries: list[Call]) -> list[Row]:
         if id_hash(call_id) in known
         or (response_id and response_hash(provider, response_id) in known)
     ]
-    return [row for row in store.rows_containing(ids).values() if was_pruned(row.call, known)]
+    return [row for row in store.rows_containing(ids).values() if known.was_pruned(row.call)]

@@ -15,9 +15,6 @@ from tokenbook.model.call import Call
 from tokenbook.model.merge import UNIQUE_ID_LENGTH, Row, usage_counts
 from tokenbook.model.periods import DAY_MS
 
-# The details of some tombstones, by hash.
-TombstoneIndex = dict[int, list[int]]
-
 # The detail of a record id is 0, and that of a user is the time of erasure. For a response id, the
 # low 16 bits are a hash of its token counts, or 1 if they are uncertain. The higher bits are its
 # day, if the id is short enough that a provider might use it again.
@@ -49,38 +46,44 @@ def _response_detail(record: Call) -> int:
     return record.time_ms // DAY_MS * _DAY_UNIT * is_short + counts
 
 
-def index_tombstones(tombstones: Iterable[Tombstone]) -> TombstoneIndex:
-    details: TombstoneIndex = {}
-    for hashed, detail in tombstones:
-        details.setdefault(hashed, []).append(detail)
-    return details
+class TombstoneIndex(dict[int, list[int]]):
+    """The details of some tombstones, by hash."""
+
+    def __init__(self, tombstones: Iterable[Tombstone]) -> None:
+        for hashed, detail in tombstones:
+            self.setdefault(hashed, []).append(detail)
+
+    def was_pruned(self, record: Call) -> bool:
+        """Return whether `merge` would have put the record in a row that left these tombstones."""
+        if id_hash(record.id) in self:
+            return True
+        if not record.response_id:
+            return False
+        if not (details := self.get(response_hash(record.provider, record.response_id))):
+            return False
+        own_day, own = divmod(_response_detail(record), _DAY_UNIT)
+        # The time of such a record need not be the time at which the response was created.
+        is_untimed = record.retold or not record.creates
+        return any(
+            is_untimed or abs(day - own_day) <= 1 if _ANY_COUNTS in (own, counts) else counts == own
+            for day, counts in (divmod(detail, _DAY_UNIT) for detail in details)
+        )
 
 
-def was_pruned(record: Call, known: TombstoneIndex) -> bool:
-    """Return whether `merge` would have put the record in a row that left these tombstones."""
-    if id_hash(record.id) in known:
-        return True
-    if not record.response_id:
-        return False
-    if not (details := known.get(response_hash(record.provider, record.response_id))):
-        return False
-    own_day, own = divmod(_response_detail(record), _DAY_UNIT)
-    # The time of such a record need not be the time at which the response was created.
-    is_untimed = record.retold or not record.creates
-    return any(
-        is_untimed or abs(day - own_day) <= 1 if _ANY_COUNTS in (own, counts) else counts == own
-        for day, counts in (divmod(detail, _DAY_UNIT) for detail in details)
-    )
+def tombstones_for(rows: Iterable[Row]) -> Iterator[Tombstone]:
+    """Yield the tombstones that a summary of the rows must carry."""
+    for row in rows:
+        call = row.call
+        yield from read_tombstones(call)
+        if not call.summarizes:
+            yield from ((id_hash(record.id), RECORD_DETAIL) for record in row.records or (call,))
+            if call.response_id:
+                yield response_hash(call.provider, call.response_id), _response_detail(call)
 
 
-def tombstones_for(row: Row) -> Iterator[Tombstone]:
-    """Yield the tombstones that a summary of the row must carry."""
-    call = row.call
-    yield from read_tombstones(call)
-    if not call.summarizes:
-        yield from ((id_hash(record.id), RECORD_DETAIL) for record in row.records or (call,))
-        if call.response_id:
-            yield response_hash(call.provider, call.response_id), _response_detail(call)
+def record_hashes(summary: Call) -> set[int]:
+    """Return the hashes of the ids of the records that a summary counts."""
+    return {hashed for hashed, detail in read_tombstones(summary) if detail == RECORD_DETAIL}
 
 
 def read_tombstones(call: Call) -> list[Tombstone]:

@@ -19,7 +19,7 @@ from tokenbook.ledger.database import connect, overwrite_deleted, transaction
 from tokenbook.ledger.rows import RawCharge, encode
 from tokenbook.ledger.sql import COUNTED, PER_CALL
 from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock
-from tokenbook.ledger.sqlite.sql import SqliteBuilder, snapshot
+from tokenbook.ledger.sqlite.sql import IN_LIST, SqliteBuilder, snapshot
 from tokenbook.model.errors import LedgerError
 
 # The column of times, in milliseconds since the start of the block.
@@ -74,14 +74,13 @@ def _line_columns(charges: str) -> dict[str, list[Any]]:
         for line in lines
     ]
     names = {key: encode((*key[:2], key[2] or "rate")).decode() for key in set(keys)}
-    columns: tuple[list[Any], ...] = (
-        list(map(len, calls)),
-        list(map(names.__getitem__, keys)),
-        [line.quantity for line in lines],
-        [line.context_tokens for line in lines],
-        [line.cost_nanos or 0 for line in lines],
-    )
-    return dict(zip(LINE_COLUMNS, columns, strict=True))
+    return {
+        LINE_COUNT: list(map(len, calls)),
+        LINE_NAME: list(map(names.__getitem__, keys)),
+        "line.quantity": [line.quantity for line in lines],
+        "line.context": [line.context_tokens for line in lines],
+        "line.cost": [line.cost_nanos or 0 for line in lines],
+    }
 
 
 def _pack(values: Sequence[int]) -> tuple[int, str, bytes]:
@@ -155,14 +154,10 @@ class ColumnCache:
         columns = _read_block(self._ledger, block, self.missing([block], names).get(block, []))
         for name, values in columns.items():
             numbers = self._encode_words(name, values) if _is_text(name) else values
-            self._db.execute(
-                "DELETE FROM blocks WHERE name = ? AND start_ms >= ? AND start_ms < ?",
-                (name, block.start_ms, block.end_ms),
-            )
-            self._db.execute(
-                "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?)",
-                (name, block.start_ms, block.version, *_pack(numbers)),
-            )
+            sql = "DELETE FROM blocks WHERE name = ? AND start_ms >= ? AND start_ms < ?"
+            self._db.execute(sql, (name, block.start_ms, block.end_ms))
+            row = name, block.start_ms, block.version, *_pack(numbers)
+            self._db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def _encode_words(self, name: str, values: list[Any]) -> list[int]:
         distinct = [word for word in dict.fromkeys(values) if word is not None]
@@ -170,9 +165,8 @@ class ColumnCache:
         sql = "SELECT ifnull(max(code), 0) FROM words WHERE name = ?"
         (last,) = self._db.execute(sql, (name,)).fetchone()
         new = {word: code for code, word in enumerate(set(distinct) - codes.keys(), last + 1)}
-        self._db.executemany(
-            "INSERT INTO words VALUES (?, ?, ?)", [(name, code, word) for word, code in new.items()]
-        )
+        rows = [(name, code, word) for word, code in new.items()]
+        self._db.executemany("INSERT INTO words VALUES (?, ?, ?)", rows)
         return list(map({None: 0, **codes, **new}.__getitem__, values))
 
     def codes(self, name: str, words: Sequence[Any]) -> dict[Any, int]:
@@ -186,12 +180,9 @@ class ColumnCache:
         return codes
 
     def words(self, name: str, codes: list[int]) -> list[Any]:
-        sql = (
-            "SELECT code, word FROM words "
-            "WHERE name = ? AND code IN (SELECT value FROM json_each(?))"
-        )
+        sql = f"SELECT code, word FROM words WHERE name = :name AND code {IN_LIST}"
         wanted = encode(sorted(set(codes))).decode()
-        by_code = {0: None, **dict(self._db.execute(sql, (name, wanted)))}
+        by_code = {0: None, **dict(self._db.execute(sql, {"name": name, "value": wanted}))}
         return list(map(by_code.__getitem__, codes))
 
     def column(self, name: str, blocks: list[TimeBlock]) -> tuple[Numbers, list[int]]:

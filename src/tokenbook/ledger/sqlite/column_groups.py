@@ -17,6 +17,11 @@ from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import SLOT_MS
 
+# Up to this many possible keys, a lookup table is faster than a sort.
+_DENSE_KEYS = 2**22
+# Up to this many values, comparing with each one is faster than `np.isin`.
+_FEW_VALUES = 32
+
 
 class ColumnFrame:
     """The columns of some blocks, in time order and read once. Use it in `ColumnCache.ensure`."""
@@ -52,17 +57,9 @@ class ColumnFrame:
             busy = compress(edges, counts.tolist())
             labels = [period_label(name, ms // SLOT_MS, zone) for ms in busy]
             codes = {label: code for code, label in enumerate(dict.fromkeys(labels))}
-            slot_codes = np.array(
-                [codes[label] for label in labels], np.min_scalar_type(len(codes))
-            )
+            slot_codes = np.array([codes[each] for each in labels], np.min_scalar_type(len(codes)))
             self._periods[name, zone] = np.repeat(slot_codes, counts[counts > 0]), codes
         return self._periods[name, zone]
-
-
-# Up to this many possible keys, a lookup table is faster than a sort.
-_DENSE_KEYS = 2**22
-# Up to this many values, comparing with each one is faster than `np.isin`.
-_FEW_VALUES = 32
 
 
 def columns_for(query: Query, more: Iterable[str]) -> set[str]:
@@ -145,11 +142,9 @@ class CallSelection:
         return narrower
 
     def _whole(self, name: str) -> Numbers:
-        return (
-            self.frame.periods(name, self._zone)[0]
-            if name in PERIOD_DIMENSIONS
-            else self.frame.column(name)
-        )
+        if name in PERIOD_DIMENSIONS:
+            return self.frame.periods(name, self._zone)[0]
+        return self.frame.column(name)
 
     def _matches(self, condition: Filter) -> Numbers:
         name, values = condition.dimension, condition.values
@@ -211,6 +206,5 @@ class CallGrouping:
         if not self._by:
             return [()] * len(np.arange(self.size)[chosen])
         named = zip(self._by, self._codes, strict=True)
-        return list(
-            zip(*(self._selection.words(n, codes[chosen]) for n, codes in named), strict=True)
-        )
+        columns = (self._selection.words(name, codes[chosen]) for name, codes in named)
+        return list(zip(*columns, strict=True))

@@ -23,13 +23,7 @@ from tokenbook.ledger.query import (
     Timings,
     Totals,
 )
-from tokenbook.ledger.sqlite.column_cache import (
-    LINE_COLUMNS,
-    LINE_COUNT,
-    LINE_NAME,
-    ColumnCache,
-    Numbers,
-)
+from tokenbook.ledger.sqlite.column_cache import LINE_COLUMNS, LINE_NAME, ColumnCache, Numbers
 from tokenbook.ledger.sqlite.column_groups import (
     CallGrouping,
     CallSelection,
@@ -151,11 +145,10 @@ class ColumnQueries:
         edges = sorted({0, *thresholds})
         with self._selected(query, ["tier", "calls", *LINE_COLUMNS]) as selection:
             grouping = CallGrouping(selection, (*query.by, "tier"))
-            counts, span = selection.frame.column(LINE_COUNT), selection.span
+            span = selection.span
+            counts, *by_line = map(selection.frame.column, LINE_COLUMNS)
             lines = slice(int(counts[: span.start].sum()), int(counts[: span.stop].sum()))
-            names, quantities, contexts, costs = (
-                selection.frame.column(name)[lines] for name in LINE_COLUMNS[1:]
-            )
+            names, quantities, contexts, costs = (column[lines] for column in by_line)
             # Calls that do not match go into one extra group, which is cheaper than copying.
             owners = np.full(span.stop - span.start, grouping.size, np.int32)
             owners[slice(None) if selection.kept is None else selection.kept] = grouping.group_ids
@@ -168,10 +161,8 @@ class ColumnQueries:
             labels, words = grouping.labels(), selection.words(LINE_NAME, name)
         parsed = {word: msgspec.json.decode(word) for word in set(words)}
         sums: dict[tuple[Any, ...], list[Any]] = {}
-        rows = zip(
-            owner.tolist(), words, band.tolist(), *(f.tolist() for f in figures), strict=True
-        )
-        for place, word, edge, *amounts in rows:
+        columns = (column.tolist() for column in (owner, band, *figures))
+        for word, place, edge, *amounts in zip(words, *columns, strict=True):
             if place < grouping.size:
                 group, tier = labels[place][:-1], str(labels[place][-1] or STANDARD_TIER)
                 model, kind, basis = parsed[word]
@@ -210,10 +201,8 @@ def _percentiles(
     starts = np.searchsorted(keys, bases)
     counts = np.searchsorted(keys, bases + kind(untimed)) - starts
     indexes = [starts + np.maximum(-(-counts * rank // 100) - 1, 0) for rank in ranks]
-    by_group = zip(
-        *(((keys[at] - bases).astype(np.int64) + low).tolist() for at in indexes), strict=True
-    )
+    by_rank = [((keys[at] - bases).astype(np.int64) + low).tolist() for at in indexes]
     return [
         dict(zip(ranks, row, strict=True)) if count else {}
-        for count, row in zip(counts.tolist(), by_group, strict=True)
+        for count, *row in zip(counts.tolist(), *by_rank, strict=True)
     ]

@@ -20,17 +20,17 @@ from tokenbook.model.call import BILLED, Call
 from tokenbook.model.periods import SLOT_MS, from_ms, now_ms, period_days
 from tokenbook.model.usage import CostStatus
 
-# fmt: off
 DAILY = {
     "daily_totals": (
         "day", "provider", "account", "api", "model", "feature", "tier", "status",
         "finish_reason", "billing", "source",
     ),
     "daily_user_totals": ("day", "user", "billing"),
-}
-# fmt: on
+}  # fmt: skip
 MAIN = "daily_totals"
 _USERS, MONTHLY = "daily_user_totals", "monthly_user_totals"
+_COLUMNS = {table: ", ".join([*keys, *MEASURES]) for table, keys in DAILY.items()}
+_COLUMNS[MONTHLY] = _COLUMNS[_USERS]
 _IN_DAY = "time_ms >= :start AND time_ms < :end"
 _DAY, _MONTH_OF = SqliteBuilder("").column("day"), "substr({}, 1, 8) || '01'"
 # For each field of Call, the measures that are 0 if the field has no value.
@@ -79,11 +79,10 @@ def rollup_source(table: str, query: Query) -> str:
     """Return the table to select from. For users, whole months come from the monthly rollup."""
     if table == MAIN or not query.dimensions.isdisjoint(("day", "week")):
         return table
-    start = (
-        period_days("month", query.since - timedelta(1))[1] + timedelta(1) if query.since else ""
-    )
-    end = (query.until + timedelta(1)).replace(day=1) if query.until else date.max
-    select = f"SELECT {', '.join([*DAILY[table], *MEASURES])} FROM"
+    one_day = timedelta(1)
+    start = period_days("month", query.since - one_day)[1] + one_day if query.since else ""
+    end = (query.until + one_day).replace(day=1) if query.until else date.max
+    select = f"SELECT {_COLUMNS[table]} FROM"
     rest = f"max('{start}', min('{end}', (SELECT open_day FROM rollup_zone)))"
     return (
         f"({select} {MONTHLY} WHERE day >= '{start}' AND day < '{end}' "
@@ -98,16 +97,15 @@ def count_calls(
     """Add the calls, or subtract them if `sign` is -1. `condition` selects them by :value."""
     zone, open_day = db.execute("SELECT name, open_day FROM rollup_zone").fetchone()
     times = [call.time_ms for call in calls]
-    first, last, today = (
-        period_label("day", ms // SLOT_MS, zone) for ms in (min(times), max(times), now_ms())
-    )
-    day, measures = ":day" if first == last else _DAY, _measures_used(calls)
+    moments = min(times), max(times), now_ms()
+    first, last, today = (period_label("day", ms // SLOT_MS, zone) for ms in moments)
+    day, used = ":day" if first == last else _DAY, _measures_used(calls)
     parameters = {"zone": zone, "value": value, "day": first, "open": open_day}
     for table in DAILY:
-        _add(db, table, _scan_sql(table, condition, sign, day, measures), parameters, measures)
+        db.execute(_add_sql(table, _scan_sql(table, condition, sign, day, used), used), parameters)
     if first < open_day:
         late, month = f"{condition} AND {day} < :open", _MONTH_OF.format(day)
-        _add(db, MONTHLY, _scan_sql(_USERS, late, sign, month, measures), parameters, measures)
+        db.execute(_add_sql(MONTHLY, _scan_sql(_USERS, late, sign, month, used), used), parameters)
     if min(last, today) > open_day:
         _close_days(db, open_day, min(last, today))
 
@@ -125,16 +123,8 @@ def _has(calls: list[Call], field: str) -> bool:
     return any(value is not None for value in map(attrgetter(field), calls))
 
 
-def _add(
-    db: sqlite3.Connection,
-    table: str,
-    select: str,
-    parameters: Mapping[str, object],
-    measures: tuple[str, ...] = TOTALS,
-) -> None:
-    columns = ", ".join([*DAILY.get(table, DAILY[_USERS]), *MEASURES])
-    sql = f"INSERT INTO {table} ({columns}) {select} {accumulate(measures)}"
-    db.execute(sql, parameters)
+def _add_sql(table: str, select: str, measures: tuple[str, ...] = TOTALS) -> str:
+    return f"INSERT INTO {table} ({_COLUMNS[table]}) {select} {accumulate(measures)}"
 
 
 @lru_cache(maxsize=256)
@@ -161,7 +151,7 @@ def _months_sql(condition: str) -> str:
 
 def _close_days(db: sqlite3.Connection, first: str, end: str) -> None:
     days = {"first": first, "end": end}
-    _add(db, MONTHLY, _months_sql("day >= :first AND day < :end"), days)
+    db.execute(_add_sql(MONTHLY, _months_sql("day >= :first AND day < :end")), days)
     db.execute("UPDATE rollup_zone SET open_day = :end", days)
 
 
@@ -185,8 +175,7 @@ def check(db: sqlite3.Connection) -> list[str]:
     """Return the names of the rollups that do not agree with the calls."""
 
     def differs(table: str, condition: str, expected: str, day: Mapping[str, object]) -> bool:
-        columns = ", ".join([*DAILY.get(table, DAILY[_USERS]), *MEASURES])
-        stored = f"SELECT {columns} FROM {table} WHERE calls != 0 AND {condition}"
+        stored = f"SELECT {_COLUMNS[table]} FROM {table} WHERE calls != 0 AND {condition}"
         return set(db.execute(stored, day)) != set(db.execute(expected, day))
 
     days, wrong = list(_days_with_rows(db, zone_name(db))), []
@@ -209,5 +198,5 @@ def rebuild(db: sqlite3.Connection, zone: str) -> None:
     for day in _days_with_rows(db, zone):
         last = str(day["day"])
         for table in DAILY:
-            _add(db, table, _scan_sql(table, _IN_DAY, day=":day"), day)
+            db.execute(_add_sql(table, _scan_sql(table, _IN_DAY, day=":day")), day)
     _close_days(db, "", min(last, period_label("day", now_ms() // SLOT_MS, zone)))

@@ -14,13 +14,12 @@ from typing import NamedTuple
 import msgspec
 
 from tokenbook.ledger.query import Query
-from tokenbook.ledger.rows import RawCharge
+from tokenbook.ledger.rows import RawCharge, decode_raw_charges
 from tokenbook.ledger.sqlite.daily_rollups import accumulate
 from tokenbook.model.call import Call
 from tokenbook.model.periods import DAY_MS, HOUR_MS, SLOT_MS, now_ms
 
 _CHARGE_MEASURES = ("lines", "unpriced_lines", "quantity", "cost_nanos")
-_decode_lines = msgspec.json.Decoder(list[RawCharge]).decode
 _SLOTS_BY_SCAN = f"SELECT time_ms / {SLOT_MS}, count(*) FROM call_rows GROUP BY 1"
 # Versions are random, so that a rollback or a restored backup cannot reuse one for other rows.
 _NEW_VERSION = "random() >> 8"
@@ -65,16 +64,13 @@ def _charge_rows(sign: int, calls: Iterable[Call | _ChargedCall]) -> list[tuple[
 
 
 def count_charges(db: sqlite3.Connection, sign: int, calls: Iterable[Call | _ChargedCall]) -> None:
-    db.executemany(
-        f"INSERT INTO hourly_charge_totals VALUES ({', '.join('?' * 11)}) "
-        + accumulate(_CHARGE_MEASURES),
-        _charge_rows(sign, calls),
-    )
+    insert = f"INSERT INTO hourly_charge_totals VALUES ({', '.join('?' * 11)})"
+    db.executemany(f"{insert} {accumulate(_CHARGE_MEASURES)}", _charge_rows(sign, calls))
 
 
 def _calls_by_hour(db: sqlite3.Connection) -> Iterator[tuple[int, Iterator[_ChargedCall]]]:
     sql = f"SELECT {', '.join(_ChargedCall.__struct_fields__)} FROM call_rows ORDER BY time_ms"
-    calls = (_ChargedCall(_decode_lines(row[0]), *row[1:]) for row in db.execute(sql))
+    calls = (_ChargedCall(decode_raw_charges(row[0]), *row[1:]) for row in db.execute(sql))
     return groupby(calls, key=lambda call: call.time_ms // HOUR_MS)
 
 
@@ -144,10 +140,6 @@ def time_blocks(db: sqlite3.Connection, query: Query) -> list[TimeBlock]:
         "SELECT slot / :size * :ms, (slot / :size + 1) * :ms, sum(calls), sum(stamp) "
         "FROM call_slots WHERE slot >= :start AND slot < :end AND calls > 0 GROUP BY 1 ORDER BY 1"
     )
-    return [
-        TimeBlock(*row)
-        for size, start, stop in ((_PER_DAY, first, min(today, end)), (1, max(today, first), end))
-        for row in db.execute(
-            sql, {"size": size, "ms": size * SLOT_MS, "start": start, "end": stop}
-        )
-    ]
+    days = {"size": _PER_DAY, "ms": DAY_MS, "start": first, "end": min(today, end)}
+    slots = {"size": 1, "ms": SLOT_MS, "start": max(today, first), "end": end}
+    return [TimeBlock(*row) for part in (days, slots) for row in db.execute(sql, part)]

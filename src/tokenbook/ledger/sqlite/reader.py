@@ -19,17 +19,11 @@ from tokenbook.ledger.query import (
     Timings,
     Totals,
 )
-from tokenbook.ledger.reader import CallReader, Sums, top_groups
+from tokenbook.ledger.reader import RANKS, CallReader, Sums, top_groups
 from tokenbook.ledger.rows import encode
 from tokenbook.ledger.sql import SqlBuilder
 from tokenbook.ledger.sqlite import daily_rollups, hourly_rollups
-from tokenbook.ledger.sqlite.sql import (
-    IN_LIST,
-    RollupBuilder,
-    SqliteBuilder,
-    add_functions,
-    snapshot,
-)
+from tokenbook.ledger.sqlite.sql import IN_LIST, RollupBuilder, SqliteBuilder, local_hour, snapshot
 from tokenbook.model.call import Call
 
 if TYPE_CHECKING:
@@ -48,7 +42,7 @@ class SqliteReader(CallReader, LocalDatabase):
     def _connect(self) -> None:
         super()._connect()
         self._opened_columns: ColumnQueries | None = None
-        add_functions(self.db)
+        self.db.create_function("local_hour", 2, local_hour, deterministic=True)
 
     @property
     def _columns_path(self) -> Path:
@@ -105,15 +99,13 @@ class SqliteReader(CallReader, LocalDatabase):
 
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
         rollup = daily_rollups.rollup_for(self.db, query)
-        if self._columns_are_better(query, measures, rollup):
+        if self._prefers_columns(query, measures, rollup):
             return self._columns.sums(query, measures)
         source = rollup and daily_rollups.rollup_source(rollup, query)
         builder = RollupBuilder(query.zone, source) if source else self.sql_builder(query.zone)
         return self._fetch_sums(builder.sums(query, measures), builder, len(query.by))
 
-    def _columns_are_better(
-        self, query: Query, measures: Sequence[str], rollup: str | None
-    ) -> bool:
+    def _prefers_columns(self, query: Query, measures: Sequence[str], rollup: str | None) -> bool:
         # A writer must not hold the lock while columns are built, and a program that
         # `tokenbook run` tracks may have no NumPy.
         is_fast = rollup == daily_rollups.MAIN or (rollup and daily_rollups.covers_months(query))
@@ -132,9 +124,7 @@ class SqliteReader(CallReader, LocalDatabase):
             return self._columns.top(query, limit, order)
         return top_groups(self.totals(query), limit, order)
 
-    def percentiles(
-        self, query: Query, ranks: Sequence[int] = (50, 95, 99)
-    ) -> dict[Group, Timings]:
+    def percentiles(self, query: Query, ranks: Sequence[int] = RANKS) -> dict[Group, Timings]:
         return self._columns.percentiles(query, ranks)
 
     def _top_sessions(self, query: Query, limit: int, order: SessionOrder) -> list[SessionTotals]:
@@ -162,7 +152,8 @@ class SqliteReader(CallReader, LocalDatabase):
             moments = [*earlier[max(len(earlier) - limit, 0) :].tolist(), *(before or ())[:1]]
             builder = self.sql_builder(query.zone)
             builder.parameters["value"] = encode(moments).decode()
-            return self._page(builder, query, limit, before, f"time_ms {IN_LIST}")
+            condition = f"time_ms {IN_LIST} AND {builder.where(query)}"
+            return self._page(builder, condition, limit, before)
 
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
         return hourly_rollups.hour_versions(self.db, start_ms, end_ms)

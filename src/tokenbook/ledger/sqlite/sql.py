@@ -29,19 +29,15 @@ def snapshot(connection: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def add_functions(connection: sqlite3.Connection) -> None:
-    connection.create_function("local_hour", 2, _local_hour, deterministic=True)
-
-
 @lru_cache(maxsize=2**16)
-def _local_hour(slot: int, zone_name: str) -> str:
+def local_hour(slot: int, zone_name: str) -> str:
     return from_ms(slot * SLOT_MS).astimezone(load_zone(zone_name)).isoformat(" ")[:13] + ":00"
 
 
 @lru_cache(maxsize=2**16)
 def period_label(period: str, slot: int, zone_name: str) -> str:
     """Return the label that `SqlBuilder.column` gives the period that contains this slot."""
-    hour = _local_hour(slot, zone_name)
+    hour = local_hour(slot, zone_name)
     if period == "week":
         return str(period_days(period, date.fromisoformat(hour[:10]))[0])
     return hour[: {"month": 7, "day": 10}.get(period)]

@@ -41,6 +41,9 @@ _LOGGED = (
     "time_ms, provider, account, api, model, asked_model, tier, source, key, "
     "feature, user, session, tags"
 )
+_REPRICE = ", ".join(RepriceEntry.__struct_fields__)
+_REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(RepriceEntry.__struct_fields__) + 1))
+_ORPHANS = "SELECT count(*) FROM merged_records WHERE call_id NOT IN (SELECT id FROM call_rows)"
 
 
 class SpendLog:
@@ -67,10 +70,7 @@ class SpendLog:
 
     def totals(self, by: tuple[str, ...], zone: tzinfo) -> dict[Group, int]:
         builder = SqliteBuilder(zone)
-        groups = [builder.column(dimension) for dimension in by]
-        sql = f"SELECT {', '.join([*groups, 'ifnull(sum(nanos), 0)'])} FROM spend_changes"
-        if groups:
-            sql += f" GROUP BY {', '.join(groups)}"
+        sql = builder.grouped(by, ["ifnull(sum(nanos), 0)"], "spend_changes")
         return {row[:-1]: row[-1] for row in self._db.execute(sql, builder.parameters)}
 
     def restart(self) -> str:
@@ -94,11 +94,6 @@ _OVERLAPPING = f"""
     WHERE provider = ifnull(?, provider) AND account = ifnull(?, account)
         AND bill.end_ms > ? AND bill.start_ms < ?
     ORDER BY provider, account, holds, bill.start_ms, bill.id, line.rowid"""
-
-
-_REPRICE = ", ".join(RepriceEntry.__struct_fields__)
-_REPRICE_PLACES = ", ".join(f"?{n}" for n in range(1, len(RepriceEntry.__struct_fields__) + 1))
-_ORPHANS = "SELECT count(*) FROM merged_records WHERE call_id NOT IN (SELECT id FROM call_rows)"
 
 
 class SqliteBills(BillStore):
@@ -135,12 +130,10 @@ class SqliteBills(BillStore):
     def _insert_bill(self, bill: Bill) -> None:
         fields = asdict(bill) | {"holds": bill_type(bill), "notes": encode(bill.notes).decode()}
         bill_id = self.db.execute(_insert_sql("bill_pieces", _BILL_FIELDS), fields).lastrowid
-        lines = (
-            asdict(line)
-            | {"piece": bill_id, "amount": None if line.amount is None else f"{line.amount:f}"}
-            for line in bill.lines
-        )
-        self.db.executemany(_insert_sql("bill_rows", ("piece", *_LINE_FIELDS)), lines)
+        sql = _insert_sql("bill_rows", ("piece", *_LINE_FIELDS))
+        for line in bill.lines:
+            amount = None if line.amount is None else f"{line.amount:f}"
+            self.db.execute(sql, asdict(line) | {"piece": bill_id, "amount": amount})
 
 
 def _bill_line(columns: tuple[Any, ...]) -> BillLine:
@@ -226,15 +219,9 @@ class SqliteStore(SqliteBills, SqliteReader, Store):
             f"INSERT INTO call_rows ({', '.join(filled)}) VALUES ({', '.join('?' * len(filled))})",
             zip(*filled.values(), strict=True),
         )
-        self.db.executemany(
-            "INSERT INTO merged_records VALUES (?, ?, ?)",
-            [
-                (record.id, row.call.id, encode(record))
-                for row in rows
-                if len(row.records) > 1
-                for record in row.records
-            ],
-        )
+        merged = (row for row in rows if len(row.records) > 1)
+        records = [(each.id, row.call.id, encode(each)) for row in merged for each in row.records]
+        self.db.executemany("INSERT INTO merged_records VALUES (?, ?, ?)", records)
         calls = [row.call for row in rows]
         if "marks" in filled:
             tombstones = sorted(each for call in calls for each in read_tombstones(call))
