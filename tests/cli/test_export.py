@@ -64,8 +64,8 @@ def test_focus_adds_up_to_the_report_and_says_what_it_leaves_out(product):
     product.run("import", CASES / "exchanges.jsonl")
     total = product.report()["total"]
     nothing = {"cost_nanos": 0, "charges": (), "list_nanos": 100}
-    with open_context(product.home) as books, books.store.writing():
-        books.store.add(
+    with open_context(product.home) as context, context.store.writing():
+        context.store.add(
             finished(kind, billing=kind, **nothing) for kind in ("subscription", "free")
         )
     done = product.run("export", "--format", "focus")
@@ -99,8 +99,8 @@ def test_a_focus_row_is_one_charge_in_its_billing_month(product):
 
 
 def test_a_reader_that_stops_early_is_no_error(product):
-    with open_context(product.home) as books, books.store.writing():
-        books.store.add(finished(f"c{number}") for number in range(500))
+    with open_context(product.home) as context, context.store.writing():
+        context.store.add(finished(f"c{number}") for number in range(500))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*product.command, "export"], env=product.environment, **pipes) as export:
         assert json.loads(export.stdout.readline())["id"] == "c0"

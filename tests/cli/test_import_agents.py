@@ -189,13 +189,13 @@ def test_gemini_messages_count_once_in_both_forms(product, tmp_path):
     old["messages"].append(gemini_reply("m4", input=4000))
     (chats / "old.json").write_text(json.dumps(old, indent=2))
     assert "\n1 added, 0 updated" in product.run("import", chats).stdout
-    told = "g1", {"agent": "gemini-cli", "project": "shop"}
+    expected = "g1", {"agent": "gemini-cli", "project": "shop"}
     assert figures(product, "list_usd", "session", "tags") == [
-        (500, 100, "0.002", *told),
-        (1000, 100, "0.003", *told),
-        (2500, 100, "0.0042", *told),
-        (3000, 100, "0.007", *told),
-        (4000, 100, "0.009", *told),
+        (500, 100, "0.002", *expected),
+        (1000, 100, "0.003", *expected),
+        (2500, 100, "0.0042", *expected),
+        (3000, 100, "0.007", *expected),
+        (4000, 100, "0.009", *expected),
     ]
 
 

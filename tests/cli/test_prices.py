@@ -107,8 +107,8 @@ def test_an_update_reaches_a_running_server_and_a_failed_one_changes_nothing(pro
 @pytest.mark.parametrize(("days", "is_old"), [(30, False), (31, True)])
 def test_reports_say_when_the_prices_are_old(home, monkeypatch, days, is_old):
     monkeypatch.setattr(catalog, "INSTALLED_AS_OF", datetime.now(UTC).date() - timedelta(days))
-    with open_context(home) as books:
-        notes = build_report(books.store, Query(), books.prices.catalog).notes
+    with open_context(home) as context:
+        notes = build_report(context.store, Query(), context.prices.catalog).notes
     assert ["prices update" in note for note in notes] == [True] * is_old
 
 

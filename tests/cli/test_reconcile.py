@@ -115,8 +115,8 @@ def test_a_fetch_that_would_split_a_stored_figure_is_compared_and_not_stored(pro
     month = {"start_ms": start, "end_ms": end}
     lines = (BillLine(item="Seats", category="other", cost_nanos=7 * 10**9, **month),)
     own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
-    with open_context(home) as books:
-        store_bills(books.store, [Bill(lines=lines, obtained_ms=end, **own, **month)])
+    with open_context(home) as context:
+        store_bills(context.store, [Bill(lines=lines, obtained_ms=end, **own, **month)])
     found = reconciled(product, "openai", "--since", str(DAY), "--until", str(DAY))
     assert (found["billed_usd"], "Nothing was stored" in found["notes"][0]) == ("15", True)
     assert reconciled(product, "openai", *DECEMBER, "--no-fetch")["billed_usd"] == "7"

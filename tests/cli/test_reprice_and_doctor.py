@@ -97,8 +97,8 @@ def test_an_interrupted_reprice_is_consistent_and_can_be_run_again(product, monk
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Store, "log_cost_changes", interrupt_the_second_batch)
-    with open_context(product.home) as books, pytest.raises(KeyboardInterrupt):
-        prices.reprice(books, Query(), apply=True)
+    with open_context(product.home) as context, pytest.raises(KeyboardInterrupt):
+        prices.reprice(context, Query(), apply=True)
     assert product.report()["total"]["cost_usd"] == "0.04"
     product.run("reprice", "--apply")
     assert product.report()["total"]["cost_usd"] == "0.1"

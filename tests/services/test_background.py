@@ -32,8 +32,8 @@ def refresh(home, server):
 
 
 def stored_dollars(home):
-    with open_context(home) as books:
-        bills = stored_bills(books.store, "openai", None, 0, 2**62)
+    with open_context(home) as context:
+        bills = stored_bills(context.store, "openai", None, 0, 2**62)
     return [line.cost_nanos // 10**9 for bill in bills for line in bill.lines if line.cost_nanos]
 
 
@@ -55,8 +55,8 @@ def test_a_manual_total_is_left_alone(home, refresh):
     period = {"start_ms": start, "end_ms": end}
     lines = (BillLine(item="Invoice", cost_nanos=50 * 10**9, **period),)
     own = {"provider": "openai", "account": "default", "holds": "costs", "source": "typed"}
-    with open_context(home) as books:
-        store_bills(books.store, [Bill(lines=lines, obtained_ms=end, **own, **period)])
+    with open_context(home) as context:
+        store_bills(context.store, [Bill(lines=lines, obtained_ms=end, **own, **period)])
     refresh()
     assert stored_dollars(home) == [50, 3]
 
@@ -69,8 +69,8 @@ def test_a_day_that_a_file_gave_with_its_tax_is_left_alone(home, refresh):
         BillLine(item="VAT", category="tax", cost_nanos=10**9, **period),
     )
     own = {"provider": "openai", "account": "default", "holds": "costs", "source": "a.csv"}
-    with open_context(home) as books:
-        store_bills(books.store, [Bill(lines=lines, obtained_ms=end, **own, **period)])
+    with open_context(home) as context:
+        store_bills(context.store, [Bill(lines=lines, obtained_ms=end, **own, **period)])
     refresh()
     assert stored_dollars(home) == [10, 1, 3]
 

@@ -53,8 +53,8 @@ def move(home, url):
 
 
 def contents(home):
-    with open_context(home) as books:
-        store = books.store
+    with open_context(home) as context:
+        store = context.store
         imports = find_bookmark(store, b"/a"), OccurrenceCounter(store, b"/a", True)["line"]
         return list(dump_rows(store, Query())), transfer.all_bills(store), imports
 
@@ -65,10 +65,10 @@ def hourly(home, hours):
 
 def test_everything_moves_to_a_server_then_to_another_and_back(home, clickhouse, monkeypatch):
     monkeypatch.setattr(transfer, "BATCH_ROWS", 70)
-    with open_context(home) as books:
-        store, old = books.store, list(known_ledger.march())
+    with open_context(home) as context:
+        store, old = context.store, list(known_ledger.march())
         add(store, [*varied(random.Random(5), 200), *old])
-        prune(books, date(2025, 3, 2), ())
+        prune(context, date(2025, 3, 2), ())
         store_bills(store, [known_ledger.bill(date(2025, 3, 1), [("m", 13), ("m", 2)])])
         with store.writing():
             store.log_cost_changes(NOON, [(replace(old[-1], cost_nanos=5), old[-1])])

@@ -19,7 +19,7 @@ from tokenbook.services.transfer import export_lines
 
 
 @pytest.fixture
-def books(home):
+def context(home):
     with open_context(home) as opened:
         yield opened
 
@@ -46,42 +46,42 @@ def put_back(store, lines):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_ledger_is_restored_with_all_its_records(books, empty, seed, monkeypatch):
+def test_any_ledger_is_restored_with_all_its_records(context, empty, seed, monkeypatch):
     monkeypatch.setattr(transfer, "PAGE_ROWS", 7)
     records = random_records(Random(seed), 120)
-    add(books.store, records)
-    lines = export(books.store)
+    add(context.store, records)
+    lines = export(context.store)
     assert all(map(is_exported, lines))
     assert put_back(empty, lines).added == len(lines)
     assert list(transfer.dump_rows(empty, Query())) == list(
-        transfer.dump_rows(books.store, Query())
+        transfer.dump_rows(context.store, Query())
     )
-    assert put_back(books.store, lines) == add(empty, records) == WriteResult()
+    assert put_back(context.store, lines) == add(empty, records) == WriteResult()
 
 
 @pytest.mark.parametrize("name", BATCHES)
-def test_a_job_that_has_ended_has_no_line_and_stays_ended(books, empty, name):
-    meter = ExchangeMeter(books.prices)
+def test_a_job_that_has_ended_has_no_line_and_stays_ended(context, empty, name):
+    meter = ExchangeMeter(context.prices)
     traffic = [meter.records(parse_exchange(step)) for step in BATCHES[name]]
-    add(books.store, [record for step in traffic for record in step])
-    lines = export(books.store)
+    add(context.store, [record for step in traffic for record in step])
+    lines = export(context.store)
     assert [json.loads(line)["cost_usd"] for line in lines] == ["0.0015"] * 2
     put_back(empty, lines)
     add(empty, traffic[0])
     assert [call.usage_status for call in empty.calls(Query())] == ["final"] * 2
 
 
-def test_a_filter_keeps_other_users_jobs_out_too(books):
+def test_a_filter_keeps_other_users_jobs_out_too(context):
     job = finished("job", "b1", user="other", usage_status="settled")
-    add(books.store, [job, finished("mine", user="me")])
-    (line,) = export(books.store, Query(where=(Filter("user", ("me",)),)))
+    add(context.store, [job, finished("mine", user="me")])
+    (line,) = export(context.store, Query(where=(Filter("user", ("me",)),)))
     assert b"other" not in line
 
 
-def test_what_is_written_during_an_export_is_not_in_it(home, books, monkeypatch):
+def test_what_is_written_during_an_export_is_not_in_it(home, context, monkeypatch):
     monkeypatch.setattr(transfer, "PAGE_ROWS", 2)
-    add(books.store, [finished(f"c{n}", time_ms=NOON + n) for n in range(9)])
-    lines = export_lines(books.store, Query())
+    add(context.store, [finished(f"c{n}", time_ms=NOON + n) for n in range(9)])
+    lines = export_lines(context.store, Query())
     next(lines)
     with open_context(home) as other:
         later = finished("c8", tokens=999, revision=9, time_ms=NOON + 8)
@@ -109,18 +109,18 @@ def in_record(**fields):
         (in_record(raw_usage_json="{"), "damaged"),
     ],
 )
-def test_a_line_that_was_changed_is_rejected(books, edit, words):
-    add(books.store, [finished("a")])
-    line = json.loads(export(books.store)[0])
+def test_a_line_that_was_changed_is_rejected(context, edit, words):
+    add(context.store, [finished("a")])
+    line = json.loads(export(context.store)[0])
     edit(line)
     with pytest.raises(InputError, match=words):
         restore(json.dumps(line).encode())
 
 
-def test_a_line_may_be_reformatted_but_not_truncated(books):
+def test_a_line_may_be_reformatted_but_not_truncated(context):
     call = finished("a", feature="검색", raw_usage_json='{"b":1e-5,"a":2}')
-    add(books.store, [call])
-    (line,) = export(books.store)
+    add(context.store, [call])
+    (line,) = export(context.store)
     anew = json.loads(line) | {"time": "2026-12-20 21:00:00+09:00"}
     assert restore(json.dumps(anew, sort_keys=True).encode()).records == [call]
     assert is_exported(line[:-9])

@@ -48,18 +48,18 @@ def client(home):
 
 
 def test_the_overview_of_a_month(known):
-    found = get(known, f"/overview?{MARCH}")
+    result = get(known, f"/overview?{MARCH}")
 
-    assert (found["total"]["cost_usd"], found["before"]["cost_usd"]) == ("46", "20")
-    assert found["change_usd"] == "26"
-    assert len(found["periods"]) == 31
-    assert costs(found["periods"]) == {"2025-03-01": "10", "2025-03-02": "36", "2025-03-03": None}
-    assert costs(found["features"]) == {"search": "30", "chat": "10", FORMULA: "6", "lab": None}
-    assert costs(found["certainty"]) == {"priced": "46", "unknown": None}
+    assert (result["total"]["cost_usd"], result["before"]["cost_usd"]) == ("46", "20")
+    assert result["change_usd"] == "26"
+    assert len(result["periods"]) == 31
+    assert costs(result["periods"]) == {"2025-03-01": "10", "2025-03-02": "36", "2025-03-03": None}
+    assert costs(result["features"]) == {"search": "30", "chat": "10", FORMULA: "6", "lab": None}
+    assert costs(result["certainty"]) == {"priced": "46", "unknown": None}
     # Six models have a colour, which leaves two small ones and the one with no price.
-    rest = found["models"][-1]
+    rest = result["models"][-1]
     assert (rest["is_rest"], rest["cost_usd"], rest["cost_status"]["unknown"]) == (True, "2", 1)
-    assert [cells[-1]["cost_usd"] for cells in found["cells"][:3]] == ["0", "2", None]
+    assert [cells[-1]["cost_usd"] for cells in result["cells"][:3]] == ["0", "2", None]
 
 
 def test_the_forecast_carries_the_last_weeks_pace_to_the_months_end(home, client, monkeypatch):
@@ -67,18 +67,18 @@ def test_the_forecast_carries_the_last_weeks_pace_to_the_months_end(home, client
     monkeypatch.setattr("tokenbook.services.dashboard.breakdowns.now_ms", lambda: now_ms)
     add(home, call(date(2025, 4, 1), 100), *(call(date(2025, 4, n), 3) for n in range(4, 11)))
 
-    found = client.get("/api/overview").json()
+    result = client.get("/api/overview").json()
 
-    assert found["this_month"]["cost_usd"] == "121"
-    assert found["forecast_usd"] == str(121 + 20 * 3)
+    assert result["this_month"]["cost_usd"] == "121"
+    assert result["forecast_usd"] == str(121 + 20 * 3)
 
 
 def test_crossed_cells_add_up_to_their_rows_and_columns(demo):
-    found = get(demo, "/explore?by=user&split=feature&limit=4")
+    result = get(demo, "/explore?by=user&split=feature&limit=4")
 
-    assert found["rows"][-1]["is_rest"] and found["columns"][-1]["is_rest"]
-    columns = zip(*found["cells"], strict=True)
-    for wholes, parts in ((found["rows"], found["cells"]), (found["columns"], columns)):
+    assert result["rows"][-1]["is_rest"] and result["columns"][-1]["is_rest"]
+    columns = zip(*result["cells"], strict=True)
+    for wholes, parts in ((result["rows"], result["cells"]), (result["columns"], columns)):
         for whole, cells in zip(wholes, parts, strict=True):
             assert whole["calls"] == sum(cell["calls"] for cell in cells)
             assert Decimal(whole["cost_usd"]) == sum(Decimal(c["cost_usd"] or 0) for c in cells)
@@ -91,11 +91,11 @@ def test_the_rest_of_the_longest_list_links_to_its_calls(demo):
 
 
 def test_percentiles_of_a_cell_and_of_the_rest(known):
-    found = get(known, f"/explore?{MARCH}&by=feature&split=user&measure=latency_p95&limit=1")
+    result = get(known, f"/explore?{MARCH}&by=feature&split=user&measure=latency_p95&limit=1")
 
     ranks = {"p50": 200, "p95": 400, "p99": 400}
-    assert [row["latency_ms"] for row in found["rows"]] == [None, ranks]
-    assert {cell["value"]: cell["latency_ms"] for cell in found["cells"][1]} == {
+    assert [row["latency_ms"] for row in result["rows"]] == [None, ranks]
+    assert {cell["value"]: cell["latency_ms"] for cell in result["cells"][1]} == {
         None: None,
         "user-1": ranks,
     }
@@ -119,10 +119,10 @@ def test_percentiles_of_a_cell_and_of_the_rest(known):
     ],
 )
 def test_each_link_leads_to_calls_with_the_same_sum(known, path):
-    found = get(known, path)
-    if "cells" in found:  # Leave out the days with no calls, for speed.
-        found["cells"] = [[cell for cell in row if cell["calls"]] for row in found["cells"]]
-    links = set(linked(found))
+    result = get(known, path)
+    if "cells" in result:  # Leave out the days with no calls, for speed.
+        result["cells"] = [[cell for cell in row if cell["calls"]] for row in result["cells"]]
+    links = set(linked(result))
 
     assert len(links) > 1
     for link, amount in links:
@@ -158,26 +158,26 @@ def test_paging_returns_every_call_once(known):
 
 
 def test_one_call_matches_the_show_command(known):
-    found, shown = get(known, "/calls/hostile"), known.product.show("hostile")
+    result, shown = get(known, "/calls/hostile"), known.product.show("hostile")
     shown.pop("transcript", None)
 
-    assert {name: found[name] for name in shown} == shown
+    assert {name: result[name] for name in shown} == shown
 
 
 def test_sessions_by_cost(known):
-    found = get(known, f"/sessions?{MARCH}&order=cost")
+    result = get(known, f"/sessions?{MARCH}&order=cost")
 
-    sessions = [(each["name"], each["calls"], each["cost_usd"]) for each in found["sessions"]]
+    sessions = [(each["name"], each["calls"], each["cost_usd"]) for each in result["sessions"]]
     assert sessions == [("s-2", 1, "30"), ("s-1", 4, "10")]
-    assert found["total"]["cost_usd"] == "40"
+    assert result["total"]["cost_usd"] == "40"
 
 
 def test_a_bill_is_compared_with_the_ledger_by_day(known):
-    found = get(known, f"/bills?{MARCH}")["chosen"]
+    result = get(known, f"/bills?{MARCH}")["chosen"]
 
-    days = [(day["calls"]["cost_usd"], day["billed_usd"], day["gap_usd"]) for day in found["days"]]
+    days = [(day["calls"]["cost_usd"], day["billed_usd"], day["gap_usd"]) for day in result["days"]]
     assert days == [("10", "13", "3"), ("36", None, None), (None, None, None)]
-    assert [(part["cause"], part["usd"]) for part in found["causes"]] == [
+    assert [(part["cause"], part["usd"]) for part in result["causes"]] == [
         ("untracked_traffic", "3")
     ]
 
@@ -192,16 +192,16 @@ def test_a_budget_counts_a_models_snapshot_and_so_does_its_link(known):
 
 
 def test_insights_match_the_commands(demo):
-    found = get(demo, "/insights?since=30d&until=yesterday")
+    result = get(demo, "/insights?since=30d&until=yesterday")
 
     def command(name):
         period = "--since", "30d", "--until", "yesterday"
         return json.loads(demo.product.run(name, *period, "--format", "json").stdout)
 
-    assert found["explain"]["parts"] == command("explain")["parts"]
+    assert result["explain"]["parts"] == command("explain")["parts"]
     amounts = [
         [(finding["lever"], finding["monthly_usd"]) for finding in savings["findings"]]
-        for savings in (found["savings"], command("savings"))
+        for savings in (result["savings"], command("savings"))
     ]
     assert amounts[0] == amounts[1] != []
 
@@ -221,10 +221,10 @@ def test_insights_say_when_there_is_nothing_to_save(home, client):
 
 
 def test_prices_of_the_ledgers_models_and_the_lines_for_those_with_none(known):
-    found = get(known, "/prices")
+    result = get(known, "/prices")
 
-    assert {p["model"]: p["rates"]["input"] for p in found["prices"]}["case-model"] == "2"
-    mystery = next(each for each in found["unpriced"] if each["model"] == "mystery")
+    assert {p["model"]: p["rates"]["input"] for p in result["prices"]}["case-model"] == "2"
+    mystery = next(each for each in result["unpriced"] if each["model"] == "mystery")
     assert 'model = "mystery"\ninput = ?' in mystery["settings_lines"][0]
     assert {p["model"] for p in get(known, "/prices?search=case-dea")["prices"]} == {"case-dear"}
 

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 # This is not the real dashboard's port, where a bookmark or a scraper would get sample data.
 DEMO_PORT = 4102
-_HOST = "127.0.0.1"
 _SERVE_HELP = (
     "Serve the dashboard until Ctrl-C, or only print a report. "
     "[default: serve in a terminal, or if --port is given]"
@@ -42,14 +41,13 @@ def demo(
 ) -> None:
     """Open the dashboard on sample data. Needs no key or network, and leaves your ledger alone."""
     from tokenbook.demo.home import fill_home
-    from tokenbook.proxy.startup import listen
-    from tokenbook.web.server.site import listen_or_any_port
+    from tokenbook.web.server.site import listen_for_dashboard
 
     if keep:
         _prepare_folder(keep)
     listener = None
     if serve or (serve is None and (port is not None or sys.stdout.isatty())):
-        listener = listen_or_any_port(_HOST, DEMO_PORT) if port is None else listen(_HOST, port)
+        listener = listen_for_dashboard("127.0.0.1", port, DEMO_PORT)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     folder = nullcontext(keep) if keep else tempfile.TemporaryDirectory(prefix="tokenbook-demo-")
     with folder as path:

@@ -14,8 +14,6 @@ from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context
 
 if TYPE_CHECKING:
-    from socket import socket
-
     from tokenbook.proxy.startup import Certificate
     from tokenbook.web.server.site import Site
 
@@ -45,7 +43,7 @@ def serve(
     """Run the proxy and the dashboard. Calls sent through the proxy are priced and recorded."""
     from tokenbook.proxy.supervisor import Supervisor
     from tokenbook.services.background import start_background_jobs
-    from tokenbook.web.server.site import Site, parse_origin
+    from tokenbook.web.server.site import Site, listen_for_dashboard, parse_origin
     from tokenbook.web.server.subprocess import DashboardProcess
 
     if not dashboard and (dashboard_port, dashboard_url) != (None, None):
@@ -57,7 +55,10 @@ def serve(
     dashboard_process = None
     banner = [f"tokenbook is listening on {supervisor.url}"]
     if dashboard:
-        listener = _dashboard_listener(host, port, dashboard_port)
+        try:
+            listener = listen_for_dashboard(host, dashboard_port, DASHBOARD_PORT if port else 0)
+        except InputError as error:
+            raise InputError(str(error).replace("--port", "--dashboard-port")) from None
         site = Site(home, listener, certificate, public_url, _reachable_url(supervisor.url))
         dashboard_process = DashboardProcess(site)
         banner.append(_dashboard_banner(site))
@@ -110,18 +111,6 @@ def _certificate(tls_cert: Path | None, tls_key: Path | None) -> "Certificate | 
     if tls_key and not tls_cert:
         raise InputError("--tls-key needs --tls-cert.")
     return Certificate(tls_cert, tls_key) if tls_cert else None
-
-
-def _dashboard_listener(host: str, proxy_port: int, port: int | None) -> "socket":
-    from tokenbook.proxy.startup import listen
-    from tokenbook.web.server.site import listen_or_any_port
-
-    if port is None:
-        return listen_or_any_port(host, DASHBOARD_PORT if proxy_port else 0)
-    try:
-        return listen(host, port)
-    except InputError as error:
-        raise InputError(str(error).replace("--port", "--dashboard-port")) from None
 
 
 def _dashboard_banner(site: "Site") -> str:

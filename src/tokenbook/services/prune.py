@@ -111,6 +111,7 @@ def erase(
     if not name or name in (ERASED, PRUNED):
         raise InputError(f"{name!r} is not a user. `tokenbook report --by user` lists them.")
     forget = [field for field in forget if field not in ("user", "session")]  # Always erased.
+    # `widest` also matches the mentions that are spared, so that they can be counted.
     erasure, widest = Erasure(name, now_ms(), everywhere), Erasure(name, now_ms(), everywhere=True)
     settings, pruner = context.settings, _pruner(context)
     scopes = [BudgetScope(budget, settings.zone) for budget in settings.budgets]

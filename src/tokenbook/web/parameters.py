@@ -66,8 +66,8 @@ class FilterParams(PageParams):
         for condition in self.where:
             (parsed,) = parse_query(zone, where=[condition]).where
             # Free text is not trimmed, because a link must find a tag that ends in a space.
-            is_free = parsed.dimension not in (*PERIOD_DIMENSIONS, "usage_status", "cost_status")
-            value = condition.partition("=")[2] if is_free else parsed.values[0]
+            is_text = parsed.dimension not in (*PERIOD_DIMENSIONS, "usage_status", "cost_status")
+            value = condition.partition("=")[2] if is_text else parsed.values[0]
             values.setdefault((unquote(parsed.dimension), parsed.exclude), []).append(value)
         where = (Filter(name, tuple(texts), exclude) for (name, exclude), texts in values.items())
         return Selection(replace(query, where=tuple(where), end_ms=self.end_ms), home_zone)

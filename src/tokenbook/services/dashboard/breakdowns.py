@@ -130,7 +130,7 @@ def explore(
     dimensions: tuple[str, ...],
     limit: int,
     order: str,
-    times_cells: bool,
+    with_cell_times: bool,
 ) -> Exploration:
     """Break the total down, keeping the `limit` rows that are largest in the field `order`.
 
@@ -149,8 +149,8 @@ def explore(
     column_groups, table = [], []
     if split:
         columns = rank_by(store, query, split, total, MAX_SERIES, order)
-        column_groups = timed_groups(columns, times_cells)
-        timings = percentiles_by_line(store, query, rows, columns) if times_cells else {}
+        column_groups = timed_groups(columns, with_cell_times)
+        timings = percentiles_by_line(store, query, rows, columns) if with_cell_times else {}
         for row, cells in zip(rows.lines, cross_tabulate(store, query, rows, columns), strict=True):
             in_row = narrow(selection, rows, row)
             timed = ((cell, _percentiles(timings.get((row.group, cell.group)))) for cell in cells)

@@ -36,10 +36,12 @@ class Site(msgspec.Struct, frozen=True):
         return bool(self.public_url) or not is_on_loopback(self.listener)
 
 
-def listen_or_any_port(host: str, port: int) -> socket.socket:
-    """Listen on this port, or on any free port if it is taken."""
-    try:
+def listen_for_dashboard(host: str, port: int | None, default_port: int) -> socket.socket:
+    """Listen on `port` if it is given, or else on the default port or any that is free."""
+    if port is not None:
         return listen(host, port)
+    try:
+        return listen(host, default_port)
     except InputError:
         return listen(host, 0)
 
