@@ -103,10 +103,10 @@ def test_holds_follow_the_rule_to_the_nano_dollar_at_any_size(counters):
 def test_a_cost_replaces_its_hold_and_the_ledgers_figure_replaces_that(counters):
     hold(counters, "a", 80, ANN, JOB)
     for _ in range(2):
-        counters.settle("a", 30)
+        counters.settle({"a": 30})
         assert figures(counters, ANN) == figures(counters, JOB) == (30, 0)
     sync(counters, {ANN: 31}, ended=["a"])
-    counters.settle("a", 30)
+    counters.settle({"a": 30})
     assert (figures(counters, ANN), figures(counters, JOB)) == ((31, 0), (30, 0))
     assert counters.hold_times() == {}
 
@@ -114,10 +114,10 @@ def test_a_cost_replaces_its_hold_and_the_ledgers_figure_replaces_that(counters)
 def test_a_hold_that_is_written_off_is_spent_until_its_result_comes(counters):
     hold(counters, "a", 60, ANN)
     hold(counters, "b", 30, ANN)
-    counters.settle("b", 10)
+    counters.settle({"b": 10})
     counters.write_off(["a", "b", "unknown"])
     assert (figures(counters, ANN), counters.held_amounts(excluding=())) == ((70, 0), {ANN.key: 70})
-    counters.settle("a", 5)
+    counters.settle({"a": 5})
     assert figures(counters, ANN) == (15, 0)
 
 
@@ -125,7 +125,7 @@ def test_counting_again_keeps_the_holds_and_drops_spend_that_has_gone(counters):
     sync(counters, {ANN: 40, BOB: 40, ALL: 80})
     hold(counters, "a", 20, ANN)
     hold(counters, "b", 20, ANN)
-    counters.settle("b", 7)
+    counters.settle({"b": 7})
     sync(counters, {ANN: 10, ALL: -5}, kept={"two"})
     assert [figures(counters, claim) for claim in (ANN, BOB, ALL)] == [(17, 20), (0, 0), (75, 0)]
 
@@ -191,5 +191,12 @@ def test_another_process_sees_a_settled_hold_at_once_however_small(counters, ope
     claim = Claim("job small", 1000, None), Claim(f"{min(SCOPES)} day user", 1000, None)
     for number, each in enumerate(claim):
         assert hold(counters, f"small-{number}", 10, each) is None
-        counters.settle(f"small-{number}", 4)
+        counters.settle({f"small-{number}": 4})
         assert hold(opened(), f"large-{number}", 996, each) is None
+
+
+def test_several_calls_are_settled_together(counters, opened):
+    for call in "abc":
+        hold(counters, call, 30, ANN)
+    counters.settle({"a": 1, "unknown": 50, "c": 4})
+    assert figures(opened(), ANN) == (5, 30)

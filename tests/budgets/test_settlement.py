@@ -12,6 +12,7 @@ import threading
 import uuid
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock, call
 
 import pytest
 
@@ -27,6 +28,8 @@ from tokenbook.metering.recorder import CallRecorder
 from tokenbook.pricing.book import CurrentPrices
 from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
+from tokenbook.proxy.forwarding import SettlementBatcher
+from tokenbook.proxy.http.messages import WriteBatcher
 from tokenbook.proxy.relay import Relay
 from tokenbook.proxy.startup import listen
 
@@ -83,11 +86,11 @@ def rig(running):
     session, finish = uuid.uuid4().hex, threading.Event()
     with ExitStack() as stack:
 
-        def send(worker, path, body):
+        def send(worker, path, body, more_headers=None):
             connection = http.client.HTTPConnection("127.0.0.1", ports[worker], timeout=30)
             stack.enter_context(closing(connection))
             headers = {"x-tokenbook-session": session, "authorization": "Bearer test-key"}
-            connection.request("POST", path, json.dumps(body), headers)
+            connection.request("POST", path, json.dumps(body), headers | (more_headers or {}))
             return connection
 
         def next_status():
@@ -176,3 +179,38 @@ def test_a_tracked_program_that_stops_at_the_last_event_of_a_stream(rig):
     print(urllib3.request("POST", url, json={capped()}, headers=headers, retries=False).status)
     """
     assert rig.product.python(program).stdout == "402\n"
+
+
+def test_calls_that_end_together_are_settled_in_one_write_before_any_response_leaves():
+    events = Mock(**{"is_closing.return_value": False})
+
+    async def end_calls():
+        writes = WriteBatcher()
+        settlements = SettlementBatcher(events, writes)
+        for name in ("a", "b"):
+            settlements.add(name)
+            writes.soon(events, name.encode())
+        await asyncio.sleep(0)
+        settlements.add("stream")
+        writes.now(events, b"last event")
+        settlements.add("abandoned")
+        await asyncio.sleep(0)
+
+    asyncio.run(end_calls())
+    assert [event for event in events.mock_calls if event != call.is_closing()] == [
+        call.settle("a", "b"),
+        call.write(b"a"),
+        call.write(b"b"),
+        call.settle("stream"),
+        call.write(b"last event"),
+        call.settle("abandoned"),
+    ]
+
+
+def test_a_jobs_hold_is_settled_before_its_result_is_journalled(rig, monkeypatch):
+    """Otherwise a sync could find the result first, and charge the job the whole hold."""
+    monkeypatch.setattr(SettlementBatcher, "add", Mock())
+    rig.upstream.answer = answer_in_full
+    job_limit = {f"x-tokenbook-tag-tokenbook_limit_{rig.session[:16]}": str(10**9)}
+    connection = rig.send(0, CHAT, capped(), job_limit)
+    assert (connection.getresponse().status, rig.next_status()) == (200, 402)

@@ -99,13 +99,13 @@ def spent(call_id, nanos, time_ms, user="ann"):
 @pytest.mark.parametrize("rig", ["clickhouse"], indirect=True)  # SQLite is locked during a sync.
 def test_a_call_that_is_stored_in_the_middle_of_a_sync_counts_once(rig, monkeypatch):
     start = rig.hold("a", 50)
-    rig.leader.counters.settle("a", 30)
+    rig.leader.counters.settle({"a": 30})
     ask = sync.have_ended
 
     def ask_then_store(*arguments):
         known = ask(*arguments)
         late = rig.hold("b", 9)
-        rig.leader.counters.settle("b", 4)
+        rig.leader.counters.settle({"b": 4})
         rig.add(result(start, 30), result(late, 4))
         return known
 
@@ -120,7 +120,7 @@ def test_a_call_that_is_stored_in_the_middle_of_a_sync_counts_once(rig, monkeypa
 def test_a_call_from_a_proxy_whose_clock_is_ahead_never_drops_out(rig):
     rig.now += 500
     start = rig.hold("a", 50)
-    rig.leader.counters.settle("a", 30)
+    rig.leader.counters.settle({"a": 30})
     rig.add(result(start, 30))
     rig.now -= 500
     for _ in range(2):
@@ -132,7 +132,7 @@ def test_a_call_from_a_proxy_whose_clock_is_ahead_never_drops_out(rig):
 
 def test_calls_that_wait_for_hours_in_another_journal_are_not_freed(rig):
     settled, in_flight = rig.hold("a", 50), rig.hold("b", 7)
-    rig.leader.counters.settle("a", 30)
+    rig.leader.counters.settle({"a": 30})
     rig.now += 3 * HOUR_MS
     rig.step()
     assert rig.figures() == (37, 0)
@@ -323,7 +323,7 @@ def test_alternating_syncs_across_midnights_never_miss_or_double(rig, seed, step
         call_id, nanos = f"c{number}", rng.randrange(1, 100)
         if rng.random() < 0.6:
             journal.append(result(rig.hold(call_id, 100), nanos))
-            rig.leader.counters.settle(call_id, nanos)
+            rig.leader.counters.settle({call_id: nanos})
         else:  # An import, or a correction of one.
             call_id = rng.choice([call_id, "imported"])
             time_ms = NOW - 3 * DAY_MS if call_id == "imported" else rig.now - number * HOUR_MS
@@ -335,3 +335,20 @@ def test_alternating_syncs_across_midnights_never_miss_or_double(rig, seed, step
         rig.now += rng.choice([0, 0, HOUR_MS // 3, 7 * HOUR_MS])
         assert rig.step(rng.choice(syncs))
         assert rig.figures() == (sum(costs.values()), 0)
+
+
+def test_an_update_that_reaches_the_counters_late_is_not_applied_twice(rig, monkeypatch):
+    """A new budget's first update times out, and the server runs it during the next attempt."""
+    rig.add(spent("a", 30, rig.now))
+    rig.step()
+    per_session = budget(name="new", limit=1, per='"session"')
+    settings = replace(rig.settings, budgets=parse_settings(per_session).budgets)
+    counters = rig.leader.counters
+    with monkeypatch.context() as patch, pytest.raises(LedgerError):
+        patch.setattr(counters, "apply_sync", timed_out := Mock(side_effect=LedgerError))
+        rig.step(settings=settings)
+    (update,) = timed_out.call_args.args
+    assert [counters.apply_sync(update), counters.apply_sync(update)] == [True, False]
+    rig.settings = settings
+    rig.step()
+    assert rig.figures("") == (30, 0)

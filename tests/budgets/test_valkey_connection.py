@@ -78,7 +78,7 @@ def test_after_one_stall_no_hold_touches_the_network(background, monkeypatch):
         with pytest.raises(LedgerError, match="Timeout"):
             hold(counters, "unanswered")
         patch.delattr(socket, "socket")
-        counters.settle("a", 3)
+        counters.settle({"a": 3})
         with pytest.raises(LedgerError, match="Timeout"):
             hold(counters, "never asked")
     # The result is sent late, and the hold that the server took after all is given back.
@@ -102,6 +102,6 @@ def test_settling_waits_for_the_server_so_that_no_other_worker_overtakes_it(back
     server, counters = background
     hold(counters, "a")
     with server.hanging():
-        counters.settle("a", 3)
+        counters.settle({"a": 3})
     with pytest.raises(LedgerError, match="Timeout"):  # The timeout was that of `settle`.
         hold(counters, "b")

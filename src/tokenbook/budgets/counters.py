@@ -92,8 +92,8 @@ class Counters(Protocol):
     ) -> Shortfall | None:
         """Grant all claims, or none unless `force`. "exceeded" is reported before "busy"."""
 
-    def settle(self, call_id: str, nanos: int) -> None:
-        """Count a finished call at this amount until the ledger has it."""
+    def settle(self, costs: Mapping[str, int]) -> None:
+        """Count each finished call, by its id, at this cost until the ledger has it."""
 
     def write_off(self, call_ids: Collection[str]) -> None:
         """Count what is still held for these calls as spent, until they are settled."""

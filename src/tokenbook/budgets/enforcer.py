@@ -114,8 +114,10 @@ class BudgetEnforcer:
                     self.refresh()
         scopes = self._scopes
         claims: dict[Claim, BudgetScope | None] = {}
+        is_counted = True
         for covering, value in self._allowances(scopes, start, request.tier):
             claims[covering.claim(value, start.time_ms)] = covering
+            is_counted &= scopes[covering]
         for job, limit_nanos in limits.items():
             claims[Claim(JOB_PREFIX + job, limit_nanos, start.time_ms + JOB_KEPT_MS)] = None
         hold = estimate_hold(self._prices.book, start, request) if claims else FREE
@@ -128,7 +130,7 @@ class BudgetEnforcer:
             return start, rejections.for_no_price(start, scope, bool(request.bounds))
         if not hold.nanos:
             return start, None
-        if not all(scope is None or scopes[scope] for scope in claims.values()):
+        if not is_counted:
             return start, rejections.for_failure(self._sync_error)
         try:
             counters = self._counter_sync.counters
@@ -140,10 +142,10 @@ class BudgetEnforcer:
         scope = claims[shortfall.claim]
         return start, rejections.for_shortfall(shortfall, hold, scope, start.time_ms)
 
-    def settle(self, result: Call) -> None:
-        nanos = (result.cost_nanos or 0) + result.assumed_nanos
-        with suppress(TokenbookError):  # The hold then remains until the ledger has the result.
-            self._counter_sync.counters.settle(result.id, nanos)
+    def settle(self, *results: Call) -> None:
+        costs = {result.id: (result.cost_nanos or 0) + result.assumed_nanos for result in results}
+        with suppress(TokenbookError):  # The holds then remain until the ledger has the results.
+            self._counter_sync.counters.settle(costs)
 
     def _needs_refresh(self) -> bool:
         is_edited = self._settings is not self._prices.book.settings
@@ -206,12 +208,17 @@ class BudgetEnforcer:
     def _allowances(
         self, scopes: Collection[BudgetScope], start: Call, tier: str | None
     ) -> list[tuple[BudgetScope, str]]:
-        if any("model" in scope.dimensions for scope in scopes):
-            listed = listed_model_name(self._prices.book, start)
-            start = replace(start, model=listed, asked_model=start.model)
         if tier:
             start = replace(start, tier=tier)
-        return [(s, value) for s in scopes if (value := s.allowance_of(start)) is not None]
+        allowances = []
+        for scope in scopes:
+            call = start
+            if "model" in scope.dimensions:
+                listed = listed_model_name(self._prices.book, start)
+                call = replace(start, model=listed, asked_model=start.model)
+            if (value := scope.allowance_of(call)) is not None:
+                allowances.append((scope, value))
+        return allowances
 
     def close(self) -> None:
         self._counter_sync.close()

@@ -8,7 +8,7 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,7 +35,6 @@ COUNTERS_FILE = "holds.db"
 LOCK_WAIT_SECONDS = 5
 _MIGRATIONS = migrations_beside(__file__)
 _THESE_CALLS = "call_id IN (SELECT value FROM json_each(?))"
-_SETTLE = "UPDATE holds SET held = 0, spent = ? WHERE call_id = ?"
 _IS_JOB = f"key GLOB '{JOB_PREFIX}*'"
 
 
@@ -95,11 +94,15 @@ class FileCounters:
                 )
         return shortfall
 
-    def settle(self, call_id: str, nanos: int) -> None:
+    def settle(self, costs: Mapping[str, int]) -> None:
+        sql = "UPDATE holds SET held = 0, spent = ?2 WHERE call_id = ?1"
         with self as db:
-            # A finalizer can end a call in the middle of a transaction. The next sync settles it.
-            if not db.in_transaction:
-                db.execute(_SETTLE, (nanos, call_id))
+            if db.in_transaction:  # A finalizer has ended a call. The next sync settles it.
+                return
+            with db:
+                if len(costs) > 1:
+                    db.execute("BEGIN IMMEDIATE")
+                db.executemany(sql, costs.items())
 
     def write_off(self, call_ids: Collection[str]) -> None:
         sql = f"UPDATE holds SET held = 0, spent = spent + held WHERE {_THESE_CALLS}"

@@ -47,9 +47,9 @@ def read_logged_spend(
     if not scopes:
         log.stop()
         cursor = None
-    elif not cursor or log.are_waiting():
-        # If the ledger's commit or the counters' update then fails, the cursors differ, and the
-        # next sync counts everything again.
+    elif kept != draft.after.scope_ids or log.are_waiting():
+        # Every update that adds spend moves the cursor, so none can be applied twice. If the
+        # ledger's commit or the update then fails, the cursors differ and all is counted again.
         cursor = log.restart()
     after = replace(draft.after, cursor=cursor)
     return draft._replace(after=after, kept_scope_ids=kept, spend=spend)

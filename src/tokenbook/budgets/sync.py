@@ -133,7 +133,7 @@ class CounterSync:
         self.configure(settings)
         if not self.is_needed:
             if not settings.store:
-                _stop_logging_spend(open_ledger)
+                self._stop_logging_spend(open_ledger)
             return True
         if self._ledger_id == _NEVER_REACHED:
             with self._open(open_ledger) as store:
@@ -223,13 +223,12 @@ class CounterSync:
             with store.writing():
                 store.add(lost_record(call) for call in store.in_flight(None) if call.id in overdue)
 
-
-def _stop_logging_spend(open_ledger: OpenLedger) -> None:
-    """With no counters to read the log, it would grow for ever."""
-    with open_ledger() as store:
-        if (log := store.spend_changes) and log.cursor():
-            with store.writing():
-                log.stop()
+    def _stop_logging_spend(self, open_ledger: OpenLedger) -> None:
+        """With no counters to read the log, it would grow for ever."""
+        with self._open(open_ledger) as store:
+            if (log := store.spend_changes) and log.cursor():
+                with store.writing():
+                    log.stop()
 
 
 def have_ended(store: Store, call_ids: Collection[str]) -> dict[str, bool]:

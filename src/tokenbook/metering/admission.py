@@ -38,8 +38,8 @@ class Limits(Protocol):
     ) -> tuple[Call, Rejection | None]:
         """Pass the start record to `write` and take its hold. `limits` are by job id."""
 
-    def settle(self, result: Call) -> None:
-        """Replace the call's hold with its cost, before its caller gets the last bytes."""
+    def settle(self, *results: Call) -> None:
+        """Replace each call's hold with its cost, before its caller gets the last bytes."""
 
 
 class LazyLimits:
@@ -67,8 +67,8 @@ class LazyLimits:
     ) -> tuple[Call, Rejection | None]:
         return self._enforcer.admit(start, bounds, limits, write, is_under_way)
 
-    def settle(self, result: Call) -> None:
-        self._enforcer.settle(result)
+    def settle(self, *results: Call) -> None:
+        self._enforcer.settle(*results)
 
 
 def admit_call(

@@ -14,6 +14,7 @@ from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.request_info import attempt_number, credential, with_pricing_headers
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, Tags
+from tokenbook.model.call import Call
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import CurrentPrices
 from tokenbook.providers.profile import Provider
@@ -103,10 +104,16 @@ class CallRecorder:
         self.journal, self.prices, self.limits = journal, prices, limits
         self._source, self._tags = source, tags
 
-    def begin_call(self, request: CallRequest, is_under_way: bool = False) -> LiveCall:
+    def begin_call(
+        self,
+        request: CallRequest,
+        is_under_way: bool = False,
+        settle_later: Callable[[Call], None] | None = None,
+    ) -> LiveCall:
         """Admit a call and write its start record.
 
         Raises Rejection or LedgerError if it must not be sent, unless it `is_under_way` already.
+        `settle_later` takes over settling the hold, and must do so before the response leaves.
         """
         to, endpoint, fields, headers, query, tags, body, key = astuple(request)
         time_ms, journal, book = now_ms(), self.journal, self.prices.book
@@ -152,8 +159,8 @@ class CallRecorder:
         )
         if rejection and not is_under_way:
             raise rejection
-        call = new_call(
-            journal, book, start, meter, self.limits.settle if start.held_nanos else None
-        )
+        # A job's hold cannot wait: if a sync saw the result first, the job would pay all of it.
+        settle = settle_later if settle_later and not tags.limits else self.limits.settle
+        call = new_call(journal, book, start, meter, settle if start.held_nanos else None)
         call.rejection = rejection
         return call

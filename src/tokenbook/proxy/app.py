@@ -19,6 +19,7 @@ from tokenbook.proxy.credentials import UpstreamRequest
 from tokenbook.proxy.forwarding import (
     ChatEndpoint,
     Forwarder,
+    SettlementBatcher,
     request_too_large,
     split_request_headers,
 )
@@ -83,6 +84,8 @@ class Proxy(HttpServer):
         self._settings, self._routes = settings, _Routes(settings, recorder, self._pool)
         self._sockets = WebSocketServer(self._pool.connector)
         self._relays: set[Relay] = set()
+        settlements = SettlementBatcher(recorder.limits, self.writes)
+        self._new_forwarder = partial(Forwarder, self, recorder, self._relays, settlements)
 
     def tick(self, seconds: int) -> None:
         super().tick(seconds)
@@ -190,7 +193,7 @@ class Proxy(HttpServer):
             check_journal(self._recorder.journal)
             self._sockets.take_over(exchange, WebSocketRelay(self._recorder, request))
         else:
-            forwarder = Forwarder(self, self._recorder, self._relays, settings, exchange, request)
+            forwarder = self._new_forwarder(settings, exchange, request)
             exchange.read_body(routes.max_request_bytes, forwarder.send)
 
     def _forward_chat(
@@ -207,6 +210,4 @@ class Proxy(HttpServer):
         account, path, headers, body, new_relay = routes.chat.route(original, body)
         upstream, keyring = routes.upstreams[account], self._authenticator.keyring
         request = UpstreamRequest(keyring, caller, upstream, "POST", path, headers, tags)
-        Forwarder(
-            self, self._recorder, self._relays, routes.settings, exchange, request, new_relay
-        ).send(body)
+        self._new_forwarder(routes.settings, exchange, request, new_relay).send(body)

@@ -9,14 +9,19 @@ from multidict import CIMultiDict
 
 from tokenbook.config.settings import ProxySettings, Settings
 from tokenbook.keys.key import KEY_HEADER, VirtualKey
-from tokenbook.metering.admission import check_journal
+from tokenbook.metering.admission import Limits, check_journal
 from tokenbook.metering.recorder import CallRecorder, CallRequest, inspect_request
 from tokenbook.metering.request_info import HEADER_PREFIX, PAGES_HEADER, parse_tag_header
 from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
+from tokenbook.model.call import Call
 from tokenbook.model.errors import Rejection
 from tokenbook.proxy.credentials import UpstreamRequest
 from tokenbook.proxy.http.exchange import Exchange
-from tokenbook.proxy.http.messages import HOP_BY_HOP_HEADERS, drop_headers_listed_in_connection
+from tokenbook.proxy.http.messages import (
+    HOP_BY_HOP_HEADERS,
+    WriteBatcher,
+    drop_headers_listed_in_connection,
+)
 from tokenbook.proxy.http.server import HttpServer
 from tokenbook.proxy.relay import Relay, TranslatingRelay
 from tokenbook.translate.routing import ModelRoutes, bearer_key, read_chat, route_request
@@ -87,6 +92,25 @@ def request_too_large(settings: ProxySettings) -> Rejection:
     return Rejection(413, "request_too_large", f"the request is larger than {limit}.")
 
 
+class SettlementBatcher:
+    """Settles the holds of calls that end together in one write, before any response leaves.
+
+    A caller that has its response therefore never runs into its own hold, on any worker.
+    """
+
+    def __init__(self, limits: Limits, writes: WriteBatcher) -> None:
+        self._limits, self._writes = limits, writes
+        self._results: list[Call] = []
+
+    def add(self, result: Call) -> None:
+        self._results.append(result)
+        self._writes.before_next_write(self._settle)
+
+    def _settle(self) -> None:
+        results, self._results = self._results, []
+        self._limits.settle(*results)
+
+
 class Forwarder:
     """Takes one authorized request from its complete body to the start of its relay."""
 
@@ -95,6 +119,7 @@ class Forwarder:
         server: HttpServer,
         recorder: CallRecorder,
         running: set[Relay],
+        settlements: SettlementBatcher,
         settings: ProxySettings,
         exchange: Exchange,
         request: UpstreamRequest,
@@ -102,6 +127,7 @@ class Forwarder:
     ) -> None:
         self._server, self._recorder, self._running = server, recorder, running
         self._settings, self._exchange, self._request = settings, exchange, request
+        self._settlements = settlements
         path, _, self._query = request.path_and_query.partition("?")
         self._endpoint = endpoint_for(request.upstream.target.provider.name, exchange.method, path)
         self._new_relay, self._fields, self._withhold_usage = new_relay, UNREAD, False
@@ -156,7 +182,8 @@ class Forwarder:
             outlives_caller = finishes and endpoint.creates
             to, query, tags, key = upstream.target, self._query, request.tags, request.key_name
             call = self._recorder.begin_call(
-                CallRequest(to, endpoint, fields, headers, query, tags, body, key)
+                CallRequest(to, endpoint, fields, headers, query, tags, body, key),
+                settle_later=self._settlements.add,
             )
         relay = self._new_relay(
             exchange, upstream, call, streams, self._withhold_usage, outlives_caller, self._running

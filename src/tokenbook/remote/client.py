@@ -327,8 +327,8 @@ class RemoteLimits:
         write(start)
         return start, Rejection(*astuple(hold.rejection)) if hold.rejection else None
 
-    def settle(self, result: Call) -> None:
-        self._settled[result.id] = result
+    def settle(self, *results: Call) -> None:
+        self._settled.update({result.id: result for result in results})
 
     def _request_hold(self, request: HoldRequest) -> HoldResponse:
         if self._connection.is_slow_to_fail and (failure := self._connection.failure):

@@ -20,15 +20,13 @@ redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
 _PROCESS = os.urandom(8).hex()
+WAIT_SECONDS = 2
 
 
 def take_lease(client: Any, name: str, holder: object, length_ms: int) -> bool:
     """Take or renew a lease for `holder`, an object in this process. A length of 0 releases it."""
     owner = f"{_PROCESS} {os.getpid()} {id(holder)}"
     return bool(client.eval(_TAKE_LEASE, 1, f"tokenbook:lease:{name}", owner, length_ms))
-
-
-WAIT_SECONDS = 2
 
 
 def make_client(service: ServiceUrl, wait_seconds: float = WAIT_SECONDS) -> Any:
@@ -72,6 +70,11 @@ _MAX_UNSENT = 10_000
 Arguments = tuple[str | int, ...]
 
 
+def _pack(arguments: Arguments) -> bytes:
+    encoded = [str(argument).encode() for argument in arguments]
+    return b"".join([b"$%d\r\n%b\r\n" % (len(text), text) for text in encoded])
+
+
 class ScriptConnection:
     """The connection that calls wait on. It runs one script, passing the server's run id first."""
 
@@ -79,15 +82,10 @@ class ScriptConnection:
         self, service: ServiceUrl, script: str, keys: tuple[str, ...], has_background_sync: bool
     ) -> None:
         """With a background sync only `maintain` connects, so an event loop never waits for it."""
-        self._service, self._script, self._keys, self._has_background_sync = (
-            service,
-            script,
-            keys,
-            has_background_sync,
-        )
-        self._pool = make_client(
-            service, STALL_SECONDS if has_background_sync else WAIT_SECONDS
-        ).connection_pool
+        self._service, self._script, self._keys = service, script, keys
+        self._has_background_sync = has_background_sync
+        wait_seconds = STALL_SECONDS if has_background_sync else WAIT_SECONDS
+        self._pool = make_client(service, wait_seconds).connection_pool
         self._reset()
 
     def _reset(self) -> None:
@@ -149,7 +147,8 @@ class ScriptConnection:
             raise
         with self._mutex:
             if not self._connection:
-                self._head = "EVALSHA", script, len(self._keys), *self._keys, run_id
+                head = "EVALSHA", script, len(self._keys), *self._keys, run_id
+                self._head, self._head_length = _pack(head), len(head)
                 self._connection, self._connected_at = connection, monotonic()
 
     def _flush(self) -> None:
@@ -158,20 +157,18 @@ class ScriptConnection:
 
     def _exchange(self, command: Arguments | None) -> Any:
         """Send what is waiting and then `command`, and wait for the server to apply each."""
-        if not (connection := self._connection):
+        if not self._connection:
             raise LedgerError(self._failure)
         if self._is_exchanging:  # A finalizer can end a call while its thread is in here.
             raise LedgerError("The connection to the counters is in use.")
         began, response, self._is_exchanging = monotonic(), None, True
         try:
             while self._unsent:
-                connection.send_command(*self._head, *self._unsent[0])
                 with suppress(valkey.ResponseError):  # Sending it again would only fail again.
-                    connection.read_response()
+                    self._round_trip(self._unsent[0])
                 self._unsent.popleft()
             if command:
-                connection.send_command(*self._head, *command)
-                response = connection.read_response()
+                response = self._round_trip(command)
         except (valkey.ValkeyError, OSError) as error:
             self._disconnect(error, isinstance(error, valkey.TimeoutError))
             raise LedgerError(self._failure) from None
@@ -181,12 +178,17 @@ class ScriptConnection:
         finally:
             self._is_exchanging = False
         if command and self._has_background_sync:
-            self._slow_responses = (
-                self._slow_responses + 1 if monotonic() - began > SLOW_SECONDS else 0
-            )
+            is_slow = monotonic() - began > SLOW_SECONDS
+            self._slow_responses = self._slow_responses + 1 if is_slow else 0
             if self._slow_responses >= SLOW_RESPONSES:
                 self._disconnect(f"its responses take over {SLOW_SECONDS * 1000:.0f} ms", True)
         return response
+
+    def _round_trip(self, command: Arguments) -> Any:
+        # `send_command` would pack the unchanging head again for every call, which is slow.
+        packed = b"*%d\r\n%b%b" % (self._head_length + len(command), self._head, _pack(command))
+        self._connection.send_packed_command([packed])
+        return self._connection.read_response()
 
     def _disconnect(self, cause: object, has_stalled: bool) -> None:
         self._connection.disconnect()

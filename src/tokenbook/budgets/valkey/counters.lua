@@ -78,7 +78,7 @@ if action == 'hold' then
   return is_short and figures
 
 elseif action == 'settle' then
-  settle(ARGV[3], ARGV[4])
+  for i = 3, #ARGV, 2 do settle(ARGV[i], ARGV[i + 1]) end
 
 elseif action == 'write off' then
   for i = 3, #ARGV do settle(ARGV[i]) end

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from itertools import islice
@@ -91,7 +91,7 @@ class ValkeyCounters:
             figures = self._connection.request("hold", call_id, time_ms, *arguments)
         except LedgerError:
             if not force:  # The server may have granted the hold anyway.
-                self.settle(call_id, 0)
+                self.settle({call_id: 0})
             raise
         if not figures:
             return None
@@ -102,8 +102,8 @@ class ValkeyCounters:
         )
         return min(filter(None, shortfalls), key=lambda each: each.reason == "busy")
 
-    def settle(self, call_id: str, nanos: int) -> None:
-        self._connection.send("settle", call_id, nanos)
+    def settle(self, costs: Mapping[str, int]) -> None:
+        self._connection.send("settle", *[f"{part}" for cost in costs.items() for part in cost])
 
     def write_off(self, call_ids: Collection[str]) -> None:
         for batch in _batches(call_ids):

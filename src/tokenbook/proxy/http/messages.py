@@ -1,7 +1,7 @@
 """What the HTTP server and client share: header handling, size limits and batched writes."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from multidict import CIMultiDict
 
@@ -61,17 +61,24 @@ class WriteBatcher:
     def __init__(self) -> None:
         self._call_soon = asyncio.get_running_loop().call_soon
         self._pending: list[tuple[asyncio.Transport, bytes]] = []
+        self._prerequisite: Callable[[], None] | None = None
+
+    def before_next_write(self, callback: Callable[[], None]) -> None:
+        """Call `callback` once: before anything more is written, or when the iteration ends."""
+        if not (self._pending or self._prerequisite):
+            self._call_soon(self.flush)
+        self._prerequisite = callback
 
     def soon(self, transport: asyncio.Transport, data: bytes) -> None:
         if len(data) > SMALL_BYTES:
             self.now(transport, data)
             return
-        if not self._pending:
+        if not (self._pending or self._prerequisite):
             self._call_soon(self.flush)
         self._pending.append((transport, data))
 
     def now(self, transport: asyncio.Transport, data: bytes) -> None:
-        if self._pending:
+        if self._pending or self._prerequisite:
             self.flush()
         if not transport.is_closing():
             transport.write(data)
@@ -79,9 +86,14 @@ class WriteBatcher:
     def flush(self) -> None:
         """Write everything that is pending. Call this before closing or handing over a socket."""
         pending, self._pending = self._pending, []
-        for transport, data in pending:
-            if not transport.is_closing():
-                transport.write(data)
+        prerequisite, self._prerequisite = self._prerequisite, None
+        try:
+            if prerequisite:
+                prerequisite()
+        finally:
+            for transport, data in pending:
+                if not transport.is_closing():
+                    transport.write(data)
 
 
 class HttpConnection(asyncio.Protocol):
