@@ -16,7 +16,7 @@ from tokenbook.render.tables import TextColumn, format_count, print_table
 from tokenbook.services.context import load_prices, open_context
 
 if TYPE_CHECKING:
-    from tokenbook.reports.prices import UncertainCalls
+    from tokenbook.reports.pricing_problems import UncertainCalls
     from tokenbook.services.maintenance import Diagnosis
 
 _REPAIR_HELP = "First rebuild the stored totals from the calls."

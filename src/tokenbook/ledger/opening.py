@@ -12,8 +12,7 @@ from tokenbook.config.service_url import ServiceUrl
 from tokenbook.ledger.database import LOCK_WAIT_SECONDS, wait_for_locks
 from tokenbook.ledger.ingest import ingest_journals
 from tokenbook.ledger.journal import JOURNAL_FOLDER
-from tokenbook.ledger.location import LEDGER_FILE as LEDGER_FILE
-from tokenbook.ledger.location import LOCATION_FILE, require_local_ledger
+from tokenbook.ledger.location import LEDGER_FILE, LOCATION_FILE, require_local_ledger
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.ledger.store import Store
 from tokenbook.model.errors import LedgerError

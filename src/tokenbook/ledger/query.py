@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from tokenbook.model.errors import InputError
-from tokenbook.model.periods import day_start_ms
+from tokenbook.model.periods import day_start_ms, from_ms
 
 _END_OF_TIME_MS = 2**53
 
@@ -53,6 +53,9 @@ class Query(msgspec.Struct, frozen=True):
     @property
     def dimensions(self) -> set[str]:
         return {*self.by, *(condition.dimension for condition in self.where)}
+
+    def day_of(self, time_ms: int) -> date:
+        return from_ms(time_ms).astimezone(self.zone).date()
 
 
 class Totals(msgspec.Struct, frozen=True, gc=False):

@@ -140,9 +140,6 @@ class RecordStore(CallReader, BookmarkStore):
             condition += f" AND {builder.mentioning(mentioning)}"
         return map(self._row, self.fetch_ordered(self._ROW_COLUMNS, builder, condition, limit))
 
-    def rows_after(self, query: Query, last: Call | None, limit: int) -> list[Row]:
-        return list(self.rows(query, last, limit))
-
     def reprices(self, call_ids: Iterable[str]) -> list[RepriceEntry]:
         """Return the reprice history of these calls, oldest first."""
         if not (call_ids := list(call_ids)):

@@ -11,7 +11,8 @@ from tokenbook.model.money import usd_text
 from tokenbook.model.usage import unit_of
 from tokenbook.reconcile.currencies import USD, minor_places, round_half_up
 from tokenbook.render.tables import UNKNOWN_CELL, printable
-from tokenbook.reports.prices import ListedPrice, MissingRates
+from tokenbook.reports.prices import ListedPrice
+from tokenbook.reports.pricing_problems import MissingRates
 from tokenbook.reports.queries import UNTAGGED_LABEL
 
 _PERIODS = {"day": "a day", "week": "a week", "month": "a month", "total": "in total"}

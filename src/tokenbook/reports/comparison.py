@@ -45,10 +45,9 @@ def choose_periods(
     if not (query.since or query.until or against) and today.day <= _EARLY_DAYS:
         until = today - timedelta(today.day)
         note = f"{today:%B} has only just begun, so this is {until:%B} against the month before."
-        whole, begun = (
-            choose_periods(replace(query, until=day), now=now) for day in (until, today)
-        )
-        return replace(whole, note=note, fallback=begun)
+        begun = choose_periods(replace(query, until=today), now=now)
+        last_month = choose_periods(replace(query, until=until), now=now)
+        return replace(last_month, note=note, fallback=begun)
     since = query.since or until.replace(day=1)
     after = replace(query, by=(), since=since, until=until)
     is_running, end_ms = since <= today <= until, None
@@ -59,10 +58,9 @@ def choose_periods(
         if is_running and is_same_length:
             end_ms = to_ms(datetime.combine(last, clock.time(), query.zone))
     before = replace(after, since=first, until=last, end_ms=end_ms)
-    before_length = _elapsed(first, last, clock)
-    if end_ms is not None:
-        before_length = _elapsed(first, last, datetime.combine(last, clock.time()))
-    return PeriodComparison(before, after, (before_length, _elapsed(since, until, clock)))
+    earlier_clock = clock if end_ms is None else datetime.combine(last, clock.time())
+    lengths = _elapsed(first, last, earlier_clock), _elapsed(since, until, clock)
+    return PeriodComparison(before, after, lengths)
 
 
 def _parse_range(text: str, query: Query) -> tuple[date, date]:
@@ -115,14 +113,13 @@ class MonthOutlook(msgspec.Struct, frozen=True):
 
 def month_outlook(store: CallReader, query: Query, now_ms: int) -> MonthOutlook:
     """Return the outlook for the calls that match the query's filters. Its dates are ignored."""
-
     query = replace(query, end_ms=None)
 
     def total_for(since: date, until: date) -> PeriodTotal:
         days = replace(query, since=since, until=until)
         return PeriodTotal(days, total_line(store, days))
 
-    today = from_ms(now_ms).astimezone(query.zone).date()
+    today = query.day_of(now_ms)
     first, last = period_days("month", today)
     month = total_for(first, last)
     window, paced_ms = pace_window(store, query, now_ms)
@@ -131,9 +128,8 @@ def month_outlook(store: CallReader, query: Query, now_ms: int) -> MonthOutlook:
     if spent is not None and paced is not None:
         left_ms = day_start_ms(last + timedelta(1), query.zone) - now_ms
         forecast = forecast_nanos(spent, left_ms, paced, paced_ms)
-    return MonthOutlook(
-        month, total_for(*period_days("month", first - timedelta(1))), recent, forecast
-    )
+    last_month = total_for(*period_days("month", first - timedelta(1)))
+    return MonthOutlook(month, last_month, recent, forecast)
 
 
 def change_nanos(before: ReportLine, after: ReportLine) -> int | None:
@@ -143,11 +139,8 @@ def change_nanos(before: ReportLine, after: ReportLine) -> int | None:
 
 def period_before(store: CallReader, query: Query, now_ms: int) -> PeriodTotal | None:
     """Total the period that `explain` would compare with the query's, if there is one."""
-    if (
-        not query.since
-        or query.end_ms is not None
-        or query.dimensions.intersection(PERIOD_DIMENSIONS)
-    ):
+    has_periods = not query.dimensions.isdisjoint(PERIOD_DIMENSIONS)
+    if not query.since or query.end_ms is not None or has_periods:
         return None
     before = choose_periods(query, now=from_ms(now_ms)).before
     return PeriodTotal(before, total_line(store, before))

@@ -30,7 +30,8 @@ from tokenbook.wire.routes import api_named
 
 # The cause that each further element of a LinePath stands for, after the first.
 _PATH_CAUSES = ("not_priced", "model_mix", "tier", "free_use", "long_context", "media", "cache")
-_TOKEN_SIDES = ("input", "output")
+# By the first element of a LinePath. Every other line is a fee.
+_SIDES: dict[object, str] = {"input": "input", "output": "output"}
 _PLAIN_KIND = re.compile(r"input|output|cache_read|cache_write(_\d+[mh])?")
 
 LinePath = tuple[object, ...]
@@ -44,6 +45,7 @@ class Activity(msgspec.Struct):
     calls: int = 0
     unknown: int = 0
     cost_nanos: int = 0
+    # The path, quantity and cost of each sum of charge lines.
     lines: list[tuple[LinePath, int, Amount]] = []
 
 
@@ -74,12 +76,8 @@ def _step_costs(
 ) -> Iterator[Amount]:
     """Yield the cost of input, output or fees before the first step and after each one."""
     old, new = (
-        [
-            line
-            for line in each.lines
-            if (line[0][0] if line[0][0] in _TOKEN_SIDES else "fees") == side
-        ]
-        for each in (before, after)
+        [line for line in period.lines if _SIDES.get(line[0][0], "fees") == side]
+        for period in (before, after)
     )
     old_cost, new_cost = (sum(cost for _, _, cost in lines) for lines in (old, new))
     # Something new has no earlier cost per call, so it enters at its own.
@@ -144,8 +142,8 @@ class ActivityReader:
 
     def read(self, period: Query) -> dict[ActivityKey, Activity]:
         activities: dict[ActivityKey, Activity] = defaultdict(Activity)
-        spend = replace(period, by=("feature", "api", "usage_status"))
-        spend = replace(spend, where=(*period.where, _NO_SUBSCRIPTION))
+        where = *period.where, _NO_SUBSCRIPTION
+        spend = replace(period, by=("feature", "api", "usage_status"), where=where)
         counts = self._store.sums(spend, ("calls", "unknown", "cost_nanos"))
         for (feature, api, status), (calls, unknown, nanos) in counts.items():
             activity = activities[_activity_key(feature, api)]
@@ -154,9 +152,7 @@ class ActivityReader:
             if status != "none":
                 activity.calls += calls - unknown
                 activity.unknown += unknown
-        priced = replace(
-            spend, by=("feature", "provider", "api"), where=(*spend.where, _COST_KNOWN)
-        )
+        priced = replace(period, by=("feature", "provider", "api"), where=(*where, _COST_KNOWN))
         thresholds = set().union(*self._thresholds.values())
         grouped: dict[tuple[Group, str | None, str], list[ChargeSum]] = defaultdict(list)
         for line in self._store.charge_sums(priced, sorted(thresholds)):
@@ -183,12 +179,10 @@ class ActivityReader:
         """Weight the lines by their list value, or by their tokens if that is not known."""
         listed: list[Amount] = []
         for line in lines:
-            pricing_input = PricingInput(
-                (), "final", line.model, self._at_ms, PricingTerms(str(line.group[1]), line.tier)
-            )
-            if rate := find_rate(
-                self._prices.tariffs(line.model, pricing_input), line.kind, line.above + 1
-            ):
+            terms = PricingTerms(str(line.group[1]), line.tier)
+            pricing = PricingInput((), "final", line.model, self._at_ms, terms)
+            tariffs = self._prices.tariffs(line.model, pricing)
+            if rate := find_rate(tariffs, line.kind, line.above + 1):
                 listed.append(Fraction(line.quantity * rate.numerator, rate.denominator))
         if len(listed) == len(lines) and any(listed):
             return listed
@@ -196,19 +190,17 @@ class ActivityReader:
 
 
 DRIVERS = 5
+_TOKEN_CAUSES = {
+    "input": "input",
+    "output": "output",
+    "long_context": "long-context rates",
+    "media": "audio, images and other kinds",
+    "fees": "fees, as for searches",
+}
 # Each component's title, and the label of each cause within it.
 COMPONENTS = {
     "volume": ("Call volume", {"days": "length of the period", "calls": "calls a day"}),
-    "tokens_per_call": (
-        "Tokens per call",
-        {
-            "input": "input",
-            "output": "output",
-            "long_context": "long-context rates",
-            "media": "audio, images and other kinds",
-            "fees": "fees, as for searches",
-        },
-    ),
+    "tokens_per_call": ("Tokens per call", _TOKEN_CAUSES),
     "model_mix": ("Model mix", {"model_mix": ""}),
     "cache_hit_rate": ("Cache hit rate", {"cache": ""}),
     "tier": ("Tier", {"tier": ""}),
@@ -304,7 +296,7 @@ def explain(
         by_feature[key[0]].update(by_cause)
         total.update(by_cause)
     periods = _period(queries[0], before), _period(queries[1], after)
-    notes = _notes(*periods, from_ms(first_ms).astimezone(queries[1].zone).date())
+    notes = _notes(*periods, comparison.after.day_of(first_ms))
     return Explanation(
         *periods,
         usd(after.totals.cost_nanos - before.totals.cost_nanos),

@@ -15,37 +15,8 @@ from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import period_days
 from tokenbook.model.usage import SETTLED, CostStatus, UsageStatus
 
-# A budget matches these loosely: a model includes its snapshots, and no tier means standard.
-_INEXACT_DIMENSIONS = ("model", "tier")
-
-
-def budget_query(store: CallReader, scope: BudgetScope, status: BudgetStatus) -> Query | None:
-    """Select the calls that a budget counts now, or return None if no filters can do that."""
-    conditions, days = scope.budget.conditions(), (status.first_day, status.last_day)
-    where = [
-        Filter(*condition) for condition in conditions if condition[0] not in _INEXACT_DIMENSIONS
-    ]
-    if inexact := [name for name in _INEXACT_DIMENSIONS if name in scope.dimensions]:
-        by = tuple(name for name in scope.dimensions if name != scope.budget.per or where)
-        groups = store.sums(Query(by, tuple(where), *days, scope.zone), ("calls",))
-        seen = [dict(zip(by, group, strict=True)) for group in groups]
-        counted = [group for group in seen if scope.allowance(group.get) is not None]
-        values = {name: {group[name] for group in counted} for name in inexact}
-        if len(counted) != sum(all(g[name] in values[name] for name in inexact) for g in seen):
-            return None
-        for name, matched in values.items():
-            named = sorted(str(value or "") for value in matched)
-            where += (
-                [Filter(name, tuple(named))]
-                if named
-                else [Filter(*condition) for condition in conditions if condition[0] == name]
-            )
-    return Query((), tuple(where), *days, scope.zone)
-
-
 DEFAULT_GROUPING = "day,model"
 UNTAGGED_LABEL = "(untagged)"
-
 _CHOICES = {
     "usage_status": [s for s in get_args(UsageStatus) if s != SETTLED],
     "cost_status": get_args(CostStatus),
@@ -56,6 +27,27 @@ _PERIOD_FORMS = {
     "week": "2026-12-14",
     "month": "2026-12",
 }
+# A budget matches these loosely: a model includes its snapshots, and no tier means standard.
+_INEXACT_DIMENSIONS = ("model", "tier")
+
+
+def budget_query(store: CallReader, scope: BudgetScope, status: BudgetStatus) -> Query | None:
+    """Select the calls that a budget counts now, or return None if no filters can do that."""
+    filters = [Filter(*condition) for condition in scope.budget.conditions()]
+    where = [each for each in filters if each.dimension not in _INEXACT_DIMENSIONS]
+    days = status.first_day, status.last_day
+    if inexact := [name for name in _INEXACT_DIMENSIONS if name in scope.dimensions]:
+        by = tuple(name for name in scope.dimensions if name != scope.budget.per or where)
+        groups = store.sums(Query(by, tuple(where), *days, scope.zone), ("calls",))
+        seen = [dict(zip(by, group, strict=True)) for group in groups]
+        counted = [group for group in seen if scope.allowance(group.get) is not None]
+        values = {name: {group[name] for group in counted} for name in inexact}
+        if len(counted) != sum(all(g[name] in values[name] for name in inexact) for g in seen):
+            return None
+        for name, matched in values.items():
+            named = tuple(sorted(str(value or "") for value in matched))
+            where += [Filter(name, named)] if named else [f for f in filters if f.dimension == name]
+    return Query((), tuple(where), *days, scope.zone)
 
 
 def parse_query(
@@ -85,9 +77,7 @@ def _parse_filters(conditions: Iterable[str]) -> tuple[Filter, ...]:
         value = "" if value.strip() == UNTAGGED_LABEL else value.strip()
         _check_value(dimension, value)
         values.setdefault((dimension, name.endswith("!")), []).append(value)
-    return tuple(
-        Filter(name, tuple(accepted), exclude) for (name, exclude), accepted in values.items()
-    )
+    return tuple(Filter(name, tuple(own), exclude) for (name, exclude), own in values.items())
 
 
 def _check_value(dimension: str, value: str) -> None:
@@ -105,12 +95,8 @@ def _check_value(dimension: str, value: str) -> None:
 def parse_days(argument: str, zone: tzinfo | None) -> tuple[date, date]:
     """Return the first and last day of a day or month, as typed."""
     text = argument.strip().lower()
-    today = datetime.now(zone).date()
-    if text in ("today", "yesterday"):
-        day = today - timedelta(days=text == "yesterday")
-        return day, day
-    if ago := re.fullmatch(r"(\d{1,4})d", text):
-        day = today - timedelta(days=int(ago[1]))
+    if ago := re.fullmatch(r"(\d{1,4})d", {"today": "0d", "yesterday": "1d"}.get(text, text)):
+        day = datetime.now(zone).date() - timedelta(int(ago[1]))
         return day, day
     # The year must come first, because 01/02/2027 is ambiguous.
     if parts := re.fullmatch(r"(2\d{3})[-/.] ?(\d\d?)(?:[-/.] ?(\d\d?)\.?)?", text):

@@ -16,7 +16,7 @@ from tokenbook.ledger.retention.pruning import PRUNED
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import optional_usd, usd, usd_text
-from tokenbook.model.periods import SLOT_MS, from_ms, period_days
+from tokenbook.model.periods import SLOT_MS, period_days
 from tokenbook.model.usage import CostStatus
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.providers.registry import PROVIDERS
@@ -29,7 +29,7 @@ SUMMARIES_NOTE = (
 
 def pruning_notes(store: CallReader, query: Query) -> Iterator[str]:
     """Yield a note for each way in which pruning may have changed the query's totals."""
-    named = [c for c in query.where if c.dimension in ("user", "session") or _is_tag(c)]
+    named = [c for c in query.where if c.dimension.startswith(("user", "session", TAG_PREFIX))]
     splits_a_slot = any(ms % SLOT_MS for ms in (query.start_ms, query.end_ms or 0))
     if not (named or splits_a_slot) or not store.has_summaries(query):
         return
@@ -49,10 +49,6 @@ def pruning_notes(store: CallReader, query: Query) -> Iterator[str]:
                 "Pruned calls are dated to the quarter hour, so a period may count some that "
                 "came up to 15 minutes after its end."
             )
-
-
-def _is_tag(condition: Filter) -> bool:
-    return condition.dimension.startswith(TAG_PREFIX)
 
 
 class StatusCounts(msgspec.Struct, frozen=True, gc=False):
@@ -120,12 +116,10 @@ class ReportLine(msgspec.Struct, frozen=True):
         def mean(total: int, count: int) -> int | None:
             return round(total / count) if count else None
 
-        uncertain = (
-            totals.subscription_estimated,
-            totals.subscription_partial,
-            totals.subscription_unknown,
-        )
-        lacks_list_value = 0 < subscribed == totals.subscription_unknown
+        statuses = totals.priced, totals.estimated, totals.partial, totals.unknown
+        unknown = totals.subscription_unknown
+        uncertain = totals.subscription_estimated, totals.subscription_partial, unknown
+        lacks_list_value = 0 < subscribed == unknown
         return ReportFigures(
             calls=totals.calls,
             input_tokens=known(totals.input_tokens, totals.input_known),
@@ -135,9 +129,7 @@ class ReportLine(msgspec.Struct, frozen=True):
             reasoning_tokens=totals.reasoning_tokens if totals.reasoning_known else None,
             cost_usd=optional_usd(self.cost_nanos),
             free_list_usd=usd(totals.free_nanos),
-            cost_status=StatusCounts(
-                totals.priced, totals.estimated, totals.partial, totals.unknown
-            ),
+            cost_status=StatusCounts(*statuses),
             subscription_calls=subscribed,
             subscription_list_usd=None if lacks_list_value else usd(totals.subscription_nanos),
             subscription_status=StatusCounts(subscribed - sum(uncertain), *uncertain),
@@ -169,7 +161,7 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def sum_totals(parts: Iterable[Totals]) -> ReportLine:
-    columns = zip(*map(msgspec.structs.astuple, parts), strict=True)
+    columns = zip(*map(astuple, parts), strict=True)
     return ReportLine((), Totals(*map(sum, columns)))
 
 
@@ -203,9 +195,8 @@ def _subscription_notes(total: ReportFigures) -> Iterator[str]:
     value = "an unknown list value" if amount is None else f"a list value of {bound}${amount:f}"
     yield f"On a subscription, and not in the cost: {calls:,} calls, with {value}."
     by_status = asdict(total.subscription_status).items()
-    if counts := ", ".join(
-        f"{n:,} {status}" for status, n in by_status if n and status != "priced"
-    ):
+    uncertain = [f"{n:,} {status}" for status, n in by_status if n and status != "priced"]
+    if counts := ", ".join(uncertain):
         yield f"Some list values are uncertain ({counts}). `tokenbook doctor` gives the reasons."
 
 
@@ -278,9 +269,8 @@ def rank_by(
                 f"That period has more than {MAX_PERIODS:,} {dimension}s. "
                 "Choose a shorter one, or group by something longer."
             )
-        return Ranking(
-            dimension, [ReportLine((name,), totals.get((name,), Totals())) for name in names]
-        )
+        lines = [ReportLine((name,), totals.get((name,), Totals())) for name in names]
+        return Ranking(dimension, lines)
     top = store.top(grouped, limit, order)
     rest = _subtract(total.totals, top.values())
     lines = [ReportLine(*totals) for totals in top.items()]
@@ -290,7 +280,7 @@ def rank_by(
 def days_spanned(store: CallReader, query: Query) -> tuple[date, date]:
     """Return the query's first and last day. An open end is set by the calls, or by today."""
     today = datetime.now(query.zone).date()
-    days = [from_ms(ms).astimezone(query.zone).date() for ms in store.time_span(query) or ()]
+    days = list(map(query.day_of, store.time_span(query) or ()))
     last = query.until or max(today, *days, query.since or today)
     return query.since or min([*days, last]), last
 
@@ -333,9 +323,8 @@ def percentiles_by_line(
 ) -> dict[tuple[object, ...], Timings]:
     """Return percentiles for each combination of lines. REST needs queries of its own."""
     by_line: dict[tuple[object, ...], Timings] = {}
-    for are_rest in product(
-        *((False, True) if ranking.has_rest else (False,) for ranking in rankings)
-    ):
+    choices = [(False, True) if ranking.has_rest else (False,) for ranking in rankings]
+    for are_rest in product(*choices):
         part = replace(query, by=())
         for ranking, is_rest in zip(rankings, are_rest, strict=True):
             part = ranking.part(part, is_rest)

@@ -16,14 +16,14 @@ from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.database import copy_database
 from tokenbook.ledger.ingest import mark_calls_lost
 from tokenbook.ledger.journal import JOURNAL_FOLDER, UNREADABLE_FILE
-from tokenbook.ledger.opening import LEDGER_FILE
+from tokenbook.ledger.location import LEDGER_FILE
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.reader import ROLLUP_MISMATCH
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.metering.prompts import SECRET_FILE
 from tokenbook.model.errors import InputError, LedgerError
 from tokenbook.pricing.catalog import UPDATE_FILE
-from tokenbook.reports.prices import PricingProblems, find_pricing_problems
+from tokenbook.reports.pricing_problems import PricingProblems, find_pricing_problems
 from tokenbook.reports.report import ReportFigures, sum_totals
 from tokenbook.services.context import AppContext, open_context
 

@@ -13,8 +13,8 @@ from xxhash import xxh3_64_hexdigest
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.service_url import STORE, ServiceUrl, parse_service_url
 from tokenbook.ledger.account_totals import lines_by_day
-from tokenbook.ledger.location import location_of
-from tokenbook.ledger.opening import LEDGER_FILE, catch_up, open_ledger, open_store
+from tokenbook.ledger.location import LEDGER_FILE, location_of
+from tokenbook.ledger.opening import catch_up, open_ledger, open_store
 from tokenbook.ledger.query import TOTALS, Group, Query, Totals
 from tokenbook.ledger.sqlite.store import SqliteStore
 from tokenbook.ledger.store import Store

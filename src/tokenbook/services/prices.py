@@ -103,7 +103,7 @@ def reprice(context: AppContext, query: Query, apply: bool) -> RepriceResult:
     groups: dict[tuple[str, str, str | None, bool], RepricedGroup] = {}
     while True:
         with store.writing() if apply else nullcontext():
-            rows = store.rows_after(query, last, BATCH_ROWS)
+            rows = list(store.rows(query, last, BATCH_ROWS))
             changed = _changed_rows(context.prices, rows)
             if apply:
                 # Log first, so that a store without transactions never loses an old cost.

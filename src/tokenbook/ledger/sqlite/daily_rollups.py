@@ -69,7 +69,7 @@ def rollup_for(db: sqlite3.Connection, query: Query) -> str | None:
 
 def covers_months(query: Query) -> bool:
     """Return whether the monthly rollup can supply nearly all of the query's totals by user."""
-    today = from_ms(now_ms()).astimezone(query.zone).date()
+    today = query.day_of(now_ms())
     ends = query.until is None or query.until >= today or (query.until + timedelta(1)).day == 1
     begins = query.since is None or query.since.day == 1
     return begins and ends and query.dimensions.isdisjoint(("day", "week"))

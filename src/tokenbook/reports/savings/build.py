@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, timedelta
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
@@ -13,25 +14,12 @@ from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import divide_half_even, to_nanos, usd
-from tokenbook.model.periods import from_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.report import ReportFigures, build_report
-from tokenbook.reports.savings.analysis import (
-    CACHE_FEES,
-    CACHE_READS,
-    NOT_REPRICED,
-    RULES,
-    SUM_FIELDS,
-    CachingCase,
-    SavingSum,
-    sums_for_days,
-)
-from tokenbook.reports.savings.caching_rules import (
-    MOSTLY_UNREAD_PERCENT,
-    PREFIXES,
-    SOME_UNREAD_WRITES,
-    UNREAD_WRITES,
-)
+from tokenbook.reports.savings import analysis
+from tokenbook.reports.savings.analysis import CACHE_FEES, SUM_FIELDS, CachingCase, SavingSum
+from tokenbook.reports.savings.cache import sums_for_days
+from tokenbook.reports.savings.caching_rules import PREFIXES, SOME_UNREAD_WRITES, UNREAD_WRITES
 from tokenbook.reports.savings.calls import ONLY_BILLED
 from tokenbook.reports.savings.result import (
     HEADINGS,
@@ -49,6 +37,8 @@ from tokenbook.reports.savings.result import (
 from tokenbook.reports.savings.scenarios import SavingRule
 
 _SHORT_HISTORY_DAYS = 7
+# If a feature's other writes are read, turning them all off would lose more than it saves.
+_MOSTLY_UNREAD = Fraction(80, 100)
 _PRUNED_NOTE = "Some calls of this period are pruned. No saving can be found in their summaries."
 # A provider, a model, a feature and a detail.
 _Key = tuple[str, str | None, str | None, str | None]
@@ -74,14 +64,14 @@ def rank_findings(
     merged: dict[str, dict[_Key, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
     for each in sums:
         group, name = (each.provider, each.model, each.feature), each.rule
-        if name == UNREAD_WRITES.name and unread[group] * 100 < fees[group] * MOSTLY_UNREAD_PERCENT:
+        if name == UNREAD_WRITES.name and unread[group] < fees[group] * _MOSTLY_UNREAD:
             name = SOME_UNREAD_WRITES.name
         case = CachingCase.CACHED if caching[group] > 0 else CachingCase.UNCACHED
         if each.case in (CachingCase.ALWAYS, case):
             total = merged[name][*group, each.detail]
             total[0] += each.calls
             total[1] += each.nanos
-    rules = (rule for rule in (*RULES, SOME_UNREAD_WRITES) if merged[rule.name])
+    rules = (rule for rule in (*analysis.RULES, SOME_UNREAD_WRITES) if merged[rule.name])
     findings = [_finding(rule, merged[rule.name], days, filters) for rule in rules]
     return sorted(findings, key=lambda finding: finding.saved_usd, reverse=True)
 
@@ -112,15 +102,12 @@ def _where(rule: SavingRule, keys: Iterable[_Key], filters: Sequence[Filter]) ->
     columns = zip((*SUM_FIELDS, rule.detail_field), zip(*keys, strict=True), strict=True)
     own = {name: sorted({value or "" for value in values}) for name, values in columns if name}
     # Two conditions on one field would widen the list, so keep only the finding's narrower one.
-    return [
-        *(f"{name}={value}" for name, values in own.items() for value in values),
-        *(
-            f"{condition.dimension}{'!=' if condition.exclude else '='}{value}"
-            for condition in filters
-            if condition.dimension not in own
-            for value in condition.values
-        ),
-    ]
+    conditions = [f"{name}={value}" for name, values in own.items() for value in values]
+    for each in filters:
+        if each.dimension not in own:
+            sign = "!=" if each.exclude else "="
+            conditions += [f"{each.dimension}{sign}{value}" for value in each.values]
+    return conditions
 
 
 def build_savings(
@@ -131,7 +118,7 @@ def build_savings(
             f"A month cannot be scaled from a condition on the {min(periods)}. "
             "Choose the days with --since and --until."
         )
-    today = from_ms(now_ms).astimezone(query.zone).date()
+    today = query.day_of(now_ms)
     until = query.until or today
     since = query.since or until - timedelta(MONTH_DAYS - 1)
     query = Query(("model",), query.where, since, until, query.zone)
@@ -139,13 +126,12 @@ def build_savings(
     if store.has_summaries(query):
         # Start after the pruned days, which would dilute every saving.
         kept = store.time_span(replace(query, by=(), where=(NOT_SUMMARIES,)))
-        since = from_ms(kept[0]).astimezone(query.zone).date() if kept else since
+        since = query.day_of(kept[0]) if kept else since
         query, pruned = replace(query, since=since), [_PRUNED_NOTE]
     report = build_report(store, query, prices.catalog)
 
     # Scale only from days with data: not those before the first billed call, or in the future.
-    span = store.time_span(Query(where=(ONLY_BILLED,))) or (now_ms, now_ms)
-    began, ended = (from_ms(ms).astimezone(query.zone).date() for ms in span)
+    began, ended = map(query.day_of, store.time_span(Query(where=(ONLY_BILLED,))) or [now_ms] * 2)
     first = min(max(since, began), until)
     last = max(min(until, max(today, ended)), first)
     days = (last - first).days + 1
@@ -158,13 +144,11 @@ def build_savings(
         for condition in on_sums:
             sums = [each for each in sums if _matches(condition, each)]
 
-    def nanos_of(name: str) -> int:
-        return sum(each.nanos for each in sums if each.rule == name)
-
     total, findings = report.total, rank_findings(sums, days, query.where)
     models = [ModelFigures(row["model"], **asdict(row.figures)) for row in report.rows]
-    reads, fees = nanos_of(CACHE_READS), nanos_of(CACHE_FEES)
-    not_repriced = sum(each.calls for each in sums if each.rule == NOT_REPRICED)
+    reads = sum(each.nanos for each in sums if each.rule == analysis.CACHE_READS)
+    fees = sum(each.nanos for each in sums if each.rule == CACHE_FEES)
+    not_repriced = sum(each.calls for each in sums if each.rule == analysis.NOT_REPRICED)
     best = min(findings, key=lambda f: f.certainty == "changes_answers", default=None)
     return Savings(
         since,
@@ -206,10 +190,9 @@ def _notes(totals: ReportFigures, first: date, last: date, not_repriced: int) ->
     days = (last - first).days + 1
     period = f"the one day {first}" if days == 1 else f"the {days} days from {first} to {last}"
     scaling = "" if days == MONTH_DAYS else f", times {MONTH_DAYS}/{days}"
-    rough = (
-        " With so little history, this is only a rough guide." if days < _SHORT_HISTORY_DAYS else ""
-    )
-    yield f"A month is {period}{scaling}, at the rates of each call's own day.{rough}"
+    note = f"A month is {period}{scaling}, at the rates of each call's own day."
+    is_short = days < _SHORT_HISTORY_DAYS
+    yield f"{note} With so little history, this is only a rough guide." if is_short else note
     if not_priced := totals.not_priced:
         yield (
             f"Not priced: {not_priced:,} of {totals.calls:,} calls. No saving uses an estimated "

@@ -9,14 +9,7 @@ from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.prefixes import prefix_hashes, shared_tokens
 from tokenbook.providers.profile import SHORTEST_CACHE_LIFETIME_MS
 from tokenbook.reports.savings.calls import TEXT_APIS, WINDOW_MS, AnalyzedCall, ExpiringMap
-from tokenbook.reports.savings.scenarios import (
-    WRITE_KINDS,
-    ChangeRule,
-    Scenario,
-    advice_for,
-    as_plain_input,
-    cache_rule,
-)
+from tokenbook.reports.savings.scenarios import ChangeRule, Scenario, advice_for, cache_rule
 
 _Cache = tuple[str, str, str | None]
 # A cache, and the length of one of its entries in tokens.
@@ -59,10 +52,10 @@ class UnreadWriteDetector:
                         waiting.popleft()
 
     def _note_read(self, entry: _Entry, now_ms: int) -> None:
-        is_known = self._alive.get(entry, now_ms)
-        waiting = (
-            self._unread_by_entry.get(entry, now_ms) if is_known else self._unread.get(entry[0])
-        )
+        if is_known := self._alive.get(entry, now_ms):
+            waiting = self._unread_by_entry.get(entry, now_ms)
+        else:
+            waiting = self._unread.get(entry[0])
         while waiting:
             writer = waiting.pop()
             # A provider may keep an entry for longer than it promises.
@@ -84,31 +77,17 @@ def _lifetime_ms(call: AnalyzedCall) -> int:
     return rule.lifetime_ms if rule and '"cache_write_1h"' not in call.charges else HOUR_MS
 
 
-def _without_writes(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
-    return (
-        scenario.changed(as_plain_input(scenario.counts, WRITE_KINDS))
-        if call.unread_at_ms
-        else None
-    )
-
-
-def _unread_write_advice(provider: str, model: str, detail: str | None) -> str:
-    return advice_for(provider, model).unread_write_advice
-
-
 UNREAD_WRITES = ChangeRule(
     name="unread_writes",
     title="Stop writing to a cache that nothing reads",
     certainty="sure",
-    apply=_without_writes,
-    next_step=_unread_write_advice,
+    apply=lambda call, scenario: scenario.uncached("cache_write") if call.unread_at_ms else None,
+    next_step=lambda provider, model, detail: advice_for(provider, model).unread_write_advice,
     assumptions=(
         "The tokens are sent as plain input, so only the write fee is saved.",
         "Every call that could read these writes is in this ledger.",
     ),
 )
-# If a feature's other writes are read, turning them all off would lose more than it saves.
-MOSTLY_UNREAD_PERCENT = 80
 SOME_UNREAD_WRITES = replace(
     UNREAD_WRITES,
     name="some_unread_writes",
@@ -164,9 +143,8 @@ class PrefixDetector:
 
 
 def _shared_length(call: AnalyzedCall, depth: int, earlier: AnalyzedCall) -> int:
-    return min(
-        shared_tokens(c.prefixes or b"", depth, c.input_tokens or 0) for c in (call, earlier)
-    )
+    both = call, earlier
+    return min(shared_tokens(each.prefixes or b"", depth, each.input_tokens or 0) for each in both)
 
 
 def _with_caching(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:

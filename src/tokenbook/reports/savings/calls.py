@@ -94,16 +94,6 @@ class AnalyzedCall(msgspec.Struct, gc=False):
         return (self.output_tokens or 0) - (self.reasoning_tokens or 0)
 
 
-class ChargeQuantity(msgspec.Struct, array_like=True, gc=False):
-    """The first fields of a Charge."""
-
-    model: str | None
-    kind: str
-    quantity: int
-    context_tokens: int
-
-
-decode_charges = msgspec.json.Decoder(list[ChargeQuantity]).decode
 _STORED = AnalyzedCall.__struct_fields__[: -len(AnalyzedCall.__struct_defaults__)]
 ONLY_BILLED = Filter("billing", (BILLED,))
 _BILLED = ONLY_BILLED, NOT_SUMMARIES
@@ -120,12 +110,10 @@ def read_calls(
     if not query.where:
         yield from ((AnalyzedCall(*row), True) for row in rows)
         return
-    matching = store.stream(
-        ("id",), Query(where=(*_BILLED, *query.where), zone=query.zone), start_ms, end_ms
-    )
+    filtered = Query(where=(*_BILLED, *query.where), zone=query.zone)
+    matching = store.stream(("id",), filtered, start_ms, end_ms)
     next_match = next(matching, None)
     for row in rows:
-        matches = row[:1] == next_match
-        if matches:
+        if matches := row[:1] == next_match:
             next_match = next(matching, None)
         yield AnalyzedCall(*row), matches

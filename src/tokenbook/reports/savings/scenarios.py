@@ -6,12 +6,13 @@ Only rates that are in the price book are used, never estimated ones.
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.ledger.rows import decode_raw_charges
 from tokenbook.model.model_names import undated_name
 from tokenbook.model.money import divide_half_even
 from tokenbook.model.periods import DAY_MS, SLOT_MS
@@ -21,7 +22,7 @@ from tokenbook.pricing.lookup import bundled_prices
 from tokenbook.pricing.tariff import PricingTerms, Tariff, find_rate
 from tokenbook.providers.profile import CacheRule, SavingsRules
 from tokenbook.providers.registry import PROVIDERS, model_maker, provider_named
-from tokenbook.reports.savings.calls import AnalyzedCall, decode_charges
+from tokenbook.reports.savings.calls import AnalyzedCall
 from tokenbook.reports.savings.result import Certainty
 
 _FAMILIES = [family for provider in PROVIDERS.values() for family in provider.savings.families]
@@ -43,9 +44,8 @@ def smaller_models(prices: PriceBook, provider: str, model: str) -> list[str]:
     """List the next size down: the same version first, then newer ones, then older ones."""
     tables = provider_named(provider).prices.tables[:1]
     names = {listing.model for table in tables for listing in prices.catalog.listings(table)}
-    names |= {
-        e.model for e in (*bundled_prices(), *prices.settings.prices) if e.provider == provider
-    }
+    entries = *bundled_prices(), *prices.settings.prices
+    names |= {entry.model for entry in entries if entry.provider == provider}
     for family in _FAMILIES:
         pattern, sizes = re.compile(family.pattern), family.sizes
         own = pattern.fullmatch(undated_name(model.lower()))
@@ -73,8 +73,6 @@ class ModelRates:
         offers = lookup.matches(self.provider, pricing.terms.account, pricing.terms.api, self.model)
         self.varies_by_hour = any(offer.card.hours for offer in offers)
         self.card = next((o.card for o in offers if o.card.covers(pricing.time_ms)), None)
-        # Lets a rule keep what it has worked out from these rates alone.
-        self.memo: dict[str, Any] = {}
 
     def price(self, counts: Mapping[str, int], context_tokens: int) -> int | None:
         """Return the cost, or None if any kind has no rate or only an estimated one."""
@@ -88,18 +86,30 @@ class ModelRates:
                 return None
         return total
 
-    def lists_tier(self, tier: str) -> bool:
-        """Return whether the tier is on offer. The price book can also price some that are not."""
-        card = self.card
-        return card is not None and (tier in card.tier_bands or tier in card.tier_multipliers)
+    def offers_tier(self, tier: str) -> bool:
+        """A host that borrows another's price list, as Azure does, may not sell all its tiers."""
+        card, rules = self.card, provider_named(self.provider).savings
+        if card is None or not (tier in card.tier_bands or tier in card.tier_multipliers):
+            return False
+        return tier in rules.slow_tiers or (card.configured and tier not in rules.unavailable_tiers)
 
     def on_tier(self, tier: str) -> "ModelRates":
-        return ModelRates(
-            self.lookup, replace(self._input, terms=replace(self._input.terms, tier=tier))
-        )
+        terms = replace(self._input.terms, tier=tier)
+        return ModelRates(self.lookup, replace(self._input, terms=terms))
 
-    def for_model(self, model: str) -> "ModelRates":
-        return ModelRates(self.lookup, replace(self._input, model=model))
+    @cached_property
+    def slower_tiers(self) -> list["ModelRates"]:
+        # Flex comes first, so that it wins a tie: it takes one parameter, and a batch new code.
+        return [self.on_tier(tier) for tier in ("flex", "batch") if self.offers_tier(tier)]
+
+    @cached_property
+    def smaller_model(self) -> "ModelRates | None":
+        for name in self.lookup.smaller_models(self.provider, self.model):
+            smaller = ModelRates(self.lookup, replace(self._input, model=name))
+            if smaller.has_price:
+                keeps_tier = self.tier == STANDARD_TIER or smaller.offers_tier(self.tier)
+                return smaller if keeps_tier else smaller.on_tier(STANDARD_TIER)
+        return None
 
 
 def _listed_rates(tariffs: list[Tariff], context_tokens: int) -> dict[str, tuple[int, int]]:
@@ -129,17 +139,9 @@ class RateLookup:
 
     def of(self, call: AnalyzedCall, model: str | None) -> ModelRates:
         time_ms = call.price_time_ms or call.time_ms
-        selectors = (
-            model,
-            call.key if self._keys_matter else None,
-            call.provider,
-            call.tier,
-            call.region,
-            call.completion_window,
-            call.mode,
-            call.account,
-            call.api,
-        )
+        key = call.key if self._keys_matter else None
+        terms = call.provider, call.tier, call.region, call.completion_window, call.mode
+        selectors = model, key, *terms, call.account, call.api
         rates = self._cached_rates(time_ms - time_ms % DAY_MS, *selectors)
         if rates.varies_by_hour:
             return self._cached_rates(time_ms - time_ms % SLOT_MS, *selectors)
@@ -163,7 +165,13 @@ class Scenario(msgspec.Struct, frozen=True, gc=False):
     def changed(self, counts: Counts) -> "Scenario | None":
         return price_scenario(self.rates, counts, self.context_tokens)
 
-    def moved_to(self, rates: ModelRates) -> "Scenario | None":
+    def uncached(self, prefix: str) -> "Scenario | None":
+        return self.changed(_as_plain_input(self.counts, prefix))
+
+    def at_rates(self, rates: ModelRates) -> "Scenario | None":
+        return price_scenario(rates, self.counts, self.context_tokens)
+
+    def on_model(self, rates: ModelRates) -> "Scenario | None":
         return price_scenario(rates, _within_cache_minimum(self.counts, rates), self.context_tokens)
 
     def with_shorter_prompt(self, fewer: int) -> "Scenario | None":
@@ -173,11 +181,8 @@ class Scenario(msgspec.Struct, frozen=True, gc=False):
             if taken := min(counts.get(kind, 0), left):
                 counts[kind] -= taken
                 left -= taken
-        if left:
-            return None
-        return price_scenario(
-            self.rates, _within_cache_minimum(counts, self.rates), self.context_tokens - fewer
-        )
+        counts = _within_cache_minimum(counts, self.rates)
+        return None if left else price_scenario(self.rates, counts, self.context_tokens - fewer)
 
     def with_shorter_output(self, fewer: int) -> "Scenario | None":
         left = self.counts.get("output", 0) - fewer
@@ -217,7 +222,7 @@ def price_scenario(rates: ModelRates, counts: Counts, context_tokens: int) -> Sc
 
 def recorded_scenario(call: AnalyzedCall, lookup: RateLookup) -> Scenario | None:
     """Return the call as it was, or None unless the price book gives exactly its recorded cost."""
-    lines = decode_charges(call.charges)
+    lines = decode_raw_charges(call.charges)
     model, context = lines[0].model, lines[0].context_tokens
     counts: Counts = {}
     for line in lines:
@@ -228,12 +233,12 @@ def recorded_scenario(call: AnalyzedCall, lookup: RateLookup) -> Scenario | None
     return scenario if scenario and scenario.nanos == call.cost_nanos else None
 
 
-def as_plain_input(counts: Counts, kinds: str | tuple[str, ...]) -> Counts:
-    """Return the counts with the kinds that start with `kinds` turned into uncached input."""
+def _as_plain_input(counts: Counts, prefix: str) -> Counts:
+    """Return the counts with the kinds that start with `prefix` turned into uncached input."""
     plain: Counts = {}
     for kind, quantity in counts.items():
         name = kind
-        if kind.startswith(kinds):
+        if kind.startswith(prefix):
             name = "input" if kind in WRITE_KINDS else kind.replace("cache_read", "input")
         plain[name] = plain.get(name, 0) + quantity
     return plain
@@ -242,4 +247,4 @@ def as_plain_input(counts: Counts, kinds: str | tuple[str, ...]) -> Counts:
 def _within_cache_minimum(counts: Counts, rates: ModelRates) -> Counts:
     cached = sum([counts.get(kind, 0) for kind in _CACHE_KINDS])
     rule = rates.cache_rule
-    return as_plain_input(counts, "cache_") if rule and 0 < cached < rule.min_tokens else counts
+    return _as_plain_input(counts, "cache_") if rule and 0 < cached < rule.min_tokens else counts

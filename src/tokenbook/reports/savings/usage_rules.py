@@ -3,25 +3,12 @@
 from bisect import bisect_left, insort
 from collections import deque
 
+from tokenbook.ledger.rows import decode_raw_charges
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.providers.registry import provider_named
-from tokenbook.reports.savings.calls import (
-    MINUTE_MS,
-    TEXT_APIS,
-    WINDOW_MS,
-    AnalyzedCall,
-    ExpiringMap,
-    decode_charges,
-)
-from tokenbook.reports.savings.scenarios import (
-    ChangeRule,
-    ModelRates,
-    Scenario,
-    WasteRule,
-    advice_for,
-    price_scenario,
-)
+from tokenbook.reports.savings.calls import TEXT_APIS, WINDOW_MS, AnalyzedCall, ExpiringMap
+from tokenbook.reports.savings.scenarios import ChangeRule, Scenario, WasteRule, advice_for
 from tokenbook.wire.routes import APIS, api_named
 
 _OUT_OF_ROOM = frozenset(("length", "max_tokens", "MAX_TOKENS", "max_output_tokens"))
@@ -39,7 +26,7 @@ def is_empty(call: AnalyzedCall) -> bool:
         return False  # It made an embedding or an image.
     warms_cache = not call.output_tokens and (call.cache_write_tokens or call.cache_read_tokens)
     # An image that a tool generated is not among the call's output tokens.
-    draws = any(line.kind in _IMAGE_KINDS for line in decode_charges(call.charges))
+    draws = any(line.kind in _IMAGE_KINDS for line in decode_raw_charges(call.charges))
     return not (warms_cache or draws)
 
 
@@ -92,15 +79,14 @@ TRUNCATED = WasteRule(
 
 
 # SDKs wait at most a minute between attempts.
-_MAX_RETRY_DELAY_MS = 2 * MINUTE_MS
+_MAX_RETRY_DELAY_MS = 120_000
 
 
 class RetryDetector:
     """Finds requests that an SDK retried although the earlier attempt was answered and billed."""
 
     def __init__(self) -> None:
-        # Each attempt's deadline for a retry: by sender if it failed, by request if it was
-        # answered.
+        # Each attempt's deadline for a retry, by request if it was answered, or else by sender.
         self._attempts: ExpiringMap[tuple[object, ...], list[int]] = ExpiringMap()
 
     def observe(self, call: AnalyzedCall) -> None:
@@ -142,16 +128,6 @@ RETRIED = WasteRule(
 
 _DEFERRABLE_APIS = frozenset(spec.name for spec in APIS if spec.can_be_deferred)
 _AWAITS_A_TOOL = frozenset(("tool_calls", "function_call", "tool_use", "pause_turn"))
-# Flex comes first, so that it wins a tie: it takes one parameter, and a batch takes new code.
-_SLOW_TIERS = ("flex", "batch")
-
-
-def offers_tier(rates: ModelRates, tier: str) -> bool:
-    """A host that borrows another's price list, as Azure does, may not have that list's tiers."""
-    rules = provider_named(rates.provider).savings
-    is_own = rates.card is not None and rates.card.configured
-    is_sold = tier in rules.slow_tiers or (is_own and tier not in rules.unavailable_tiers)
-    return rates.lists_tier(tier) and is_sold
 
 
 def _on_slower_tier(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
@@ -161,14 +137,9 @@ def _on_slower_tier(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
         return None
     if rates.tier != STANDARD_TIER or call.completion_window:
         return None
-    if "tiers" not in rates.memo:
-        rates.memo["tiers"] = [
-            rates.on_tier(tier) for tier in _SLOW_TIERS if offers_tier(rates, tier)
-        ]
     best = scenario
-    for other in rates.memo["tiers"]:
-        moved = price_scenario(other, scenario.counts, scenario.context_tokens)
-        if moved and moved.nanos < best.nanos:
+    for other in rates.slower_tiers:
+        if (moved := scenario.at_rates(other)) and moved.nanos < best.nanos:
             best = moved
     return best
 
@@ -221,9 +192,8 @@ class HistoryDetector:
 
 
 def _with_trimmed_history(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
-    return (
-        scenario.with_shorter_prompt(call.old_history_tokens) if call.old_history_tokens else None
-    )
+    tokens = call.old_history_tokens
+    return scenario.with_shorter_prompt(tokens) if tokens else None
 
 
 HISTORY = ChangeRule(
@@ -285,16 +255,12 @@ def _shorter_answer(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
     return scenario.with_shorter_output((text - _LONG_ANSWER) // 2)
 
 
-def _reasoning_step(provider: str, model: str, detail: str | None) -> str:
-    return advice_for(provider, model).reasoning_advice
-
-
 REASONING = ChangeRule(
     name="reasoning",
     title="Reason less where thinking outweighs the answer",
     certainty="changes_answers",
     apply=_less_reasoning,
-    next_step=_reasoning_step,
+    next_step=lambda provider, model, detail: advice_for(provider, model).reasoning_advice,
     assumptions=(
         f"Reasoning of {_MIN_REASONING} tokens or more is halved where it is most of the output.",
     ),
@@ -316,22 +282,11 @@ LONG_ANSWERS = ChangeRule(
 _MAX_SMALL_MODEL_PROMPT = 200_000
 
 
-def _smaller_model_rates(rates: ModelRates) -> ModelRates | None:
-    for name in rates.lookup.smaller_models(rates.provider, rates.model):
-        smaller = rates.for_model(name)
-        if smaller.has_price:
-            keeps_tier = rates.tier == STANDARD_TIER or offers_tier(smaller, rates.tier)
-            return smaller if keeps_tier else smaller.on_tier(STANDARD_TIER)
-    return None
-
-
 def _on_smaller_model(call: AnalyzedCall, scenario: Scenario) -> Scenario | None:
     if call.api not in TEXT_APIS or scenario.context_tokens > _MAX_SMALL_MODEL_PROMPT:
         return None
-    memo = scenario.rates.memo
-    if "smaller" not in memo:
-        memo["smaller"] = _smaller_model_rates(scenario.rates)
-    return scenario.moved_to(memo["smaller"]) if memo["smaller"] else None
+    smaller = scenario.rates.smaller_model
+    return scenario.on_model(smaller) if smaller else None
 
 
 CHEAPER_MODEL = ChangeRule(

@@ -7,14 +7,8 @@ import msgspec
 
 from tokenbook.ledger.query import Query
 from tokenbook.render.money import price_details_text, price_entry_template
-from tokenbook.reports.prices import (
-    LACKS_A_RATE,
-    ListedPrice,
-    prices_in_use,
-    providers_in,
-    search_prices,
-    top_unpriced_models,
-)
+from tokenbook.reports.prices import ListedPrice, prices_in_use, providers_in, search_prices
+from tokenbook.reports.pricing_problems import LACKS_A_RATE, top_unpriced_models
 from tokenbook.services.context import AppContext
 from tokenbook.services.dashboard.figures import LinkedFigures, derive, describe
 from tokenbook.services.dashboard.selection import Selection

@@ -1,0 +1,131 @@
+"""Finds the calls that are not fully priced, and the settings that would price them."""
+
+import re
+from collections import Counter
+from itertools import chain
+
+import msgspec
+
+from tokenbook.config.prices import Rates
+from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.reader import CallReader
+from tokenbook.model.call import SUBSCRIPTION, Call
+from tokenbook.pricing.book import PriceBook
+from tokenbook.pricing.tariff import BILLED_AS
+from tokenbook.reports.report import ReportLine
+
+# Calls with final usage and an incomplete cost, which can only be missing a rate.
+LACKS_A_RATE = (Filter("usage_status", ("final",)), Filter("cost_status", ("partial", "unknown")))
+# Calls whose cost is uncertain, and subscription calls whose list value is.
+_UNCERTAIN = [
+    Query(where=(Filter(status, ("estimated", "partial", "unknown")),))
+    for status in ("cost_status", "list_status")
+]
+# The setting that prices each kind of usage that has no setting of its own.
+_SETTING_FOR = BILLED_AS | {"page_any_mode": "page"}
+_PRUNED = "pruned while a rate was missing"
+_MAX_MODELS = 20
+_CALLS_SAMPLED = 10
+
+
+class MissingRates(msgspec.Struct):
+    """A model that needs a `[[prices]]` entry, and the settings (`kinds`) that the entry needs."""
+
+    provider: str
+    model: str
+    calls: int = 0
+    kinds: set[str] = set()
+
+
+class UncertainCalls(msgspec.Struct, frozen=True):
+    """A number of calls whose usage or cost is uncertain for the same reason."""
+
+    provider: str
+    api: str
+    status: str
+    note: str
+    calls: int
+
+
+class PricingProblems(msgspec.Struct, frozen=True):
+    """Every reason why some calls are not fully priced, most frequent first."""
+
+    unpriced: list[MissingRates]
+    # The number of calls with unpriced charges that the current prices would fill in.
+    repriceable: int
+    usage: list[UncertainCalls]
+    estimates: list[UncertainCalls]
+
+
+class UnpricedModel(msgspec.Struct, frozen=True):
+    """A model whose calls lack a rate. The line's group is the provider and the model."""
+
+    line: ReportLine
+    # Empty if the current prices cover its latest calls, or if no entry could.
+    entries: list[MissingRates]
+    is_priced_now: bool
+
+
+def find_pricing_problems(store: CallReader, book: PriceBook) -> PricingProblems:
+    """Read every call that is not fully priced, and group the calls by cause."""
+    unpriced: dict[tuple[str, str], MissingRates] = {}
+    repriceable = 0
+    usage, estimates = Counter[tuple[str, str, str, str]](), Counter[tuple[str, str, str, str]]()
+    for call in chain.from_iterable(map(store.calls, _UNCERTAIN)):
+        lacks_rate = any(line.rate is None for line in call.charges)
+        if call.usage_status != "final" and not call.writer:
+            cause = "; ".join(filter(None, (call.error, _note_without_counts(call))))
+            usage[call.provider, call.api, call.usage_status, cause] += call.weight
+        elif call.cost_note and not (lacks_rate and call.model):
+            status = call.list_status or call.cost_status
+            estimates[call.provider, call.api, status, call.cost_note] += call.weight
+        if lacks_rate and call.summarizes:
+            estimates[call.provider, call.api, call.cost_status, _PRUNED] += call.weight
+        elif lacks_rate:
+            repriced = book.reprice(call)
+            repriceable += _amount(repriced) != _amount(call)
+            for model, kinds in _missing_rates(repriced).items():
+                key = call.provider, model
+                entry = unpriced.setdefault(key, MissingRates(*key))
+                entry.calls += 1
+                entry.kinds.update(kinds)
+    return PricingProblems(
+        sorted(unpriced.values(), key=lambda entry: -entry.calls),
+        repriceable,
+        [UncertainCalls(*cause, calls) for cause, calls in usage.most_common()],
+        [UncertainCalls(*cause, calls) for cause, calls in estimates.most_common()],
+    )
+
+
+def top_unpriced_models(store: CallReader, book: PriceBook) -> list[UnpricedModel]:
+    """Return the models with the most calls that lack a rate, reading only their latest calls."""
+    query, models = Query(("provider", "model"), LACKS_A_RATE), []
+    for group, totals in store.top(query, _MAX_MODELS, "calls").items():
+        provider, name = (str(value or "") for value in group)
+        where = *LACKS_A_RATE, Filter("provider", (provider,)), Filter("model", (name,))
+        repriced = list(map(book.reprice, store.page(Query(where=where), _CALLS_SAMPLED)))
+        kinds = _missing_rates(*repriced)
+        entries = [MissingRates(provider, model, totals.calls, kinds[model]) for model in kinds]
+        is_priced_now = all(call.cost_status in ("priced", "estimated") for call in repriced)
+        models.append(UnpricedModel(ReportLine(group, totals), entries, is_priced_now))
+    return models
+
+
+def _missing_rates(*calls: Call) -> dict[str, set[str]]:
+    """Return, for each model, the `[[prices]]` settings that would price the rest of the calls."""
+    missing: dict[str, set[str]] = {}
+    for line in chain.from_iterable(call.charges for call in calls):
+        setting = line.kind if line.kind in Rates.__struct_fields__ else _SETTING_FOR.get(line.kind)
+        if line.rate is None and line.model and setting in Rates.__struct_fields__:
+            missing.setdefault(line.model, set()).add(setting)
+    return missing
+
+
+def _amount(call: Call) -> int | None:
+    return call.list_nanos if call.billing == SUBSCRIPTION else call.cost_nanos
+
+
+def _note_without_counts(call: Call) -> str | None:
+    """Make notes that differ only in their counts equal. A failure's note keeps its status."""
+    note = call.usage_note
+    return note if not note or (call.status or 0) >= 300 else re.sub(r"\b\d+\b", "N", note)

@@ -1,0 +1,153 @@
+"""Runs the analysis day by day, and keeps each day's sums until its calls or the prices change."""
+
+import hashlib
+import os
+import tempfile
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date, timedelta, tzinfo
+from functools import cache
+from itertools import groupby, pairwise
+from pathlib import Path
+
+import msgspec
+
+from tokenbook.config.home import make_private_folder
+from tokenbook.ledger.query import Query
+from tokenbook.ledger.reader import CallReader
+from tokenbook.model.periods import HOUR_MS, day_start_ms
+from tokenbook.pricing.book import PriceBook
+from tokenbook.providers.registry import provider_named
+from tokenbook.reports.savings.analysis import SavingSum, SavingTotals, add_savings, annotate_calls
+from tokenbook.reports.savings.calls import MINUTE_MS, WINDOW_MS, read_calls
+from tokenbook.reports.savings.scenarios import (
+    RateLookup,
+)
+
+_MAX_FILES = 16
+# A start and an end, which is excluded.
+Span = tuple[int, int]
+
+
+class _CachedSpan(msgspec.Struct, array_like=True):
+    span: Span
+    # A digest of everything that the sums were computed from.
+    fingerprint: str
+    # Left encoded, so that only the days asked for are decoded.
+    sums: msgspec.Raw
+
+
+_CACHE_FILE = msgspec.json.Decoder(list[_CachedSpan])
+_SUMS = msgspec.json.Decoder(list[SavingSum])
+
+
+def sums_for_days(
+    store: CallReader,
+    prices: PriceBook,
+    query: Query,
+    days: tuple[date, date],
+    folder: Path,
+    now_ms: int,
+) -> Iterator[SavingSum]:
+    """Yield the sums for the calls that match the query's filters. Call it inside `reading`."""
+    path = folder / f"{_digest(str(query.zone), query.where)}.json"
+    cached = _load(path)
+    now_ms -= now_ms % MINUTE_MS
+    spans = list(_spans(*days, query.zone, now_ms))
+    current = _fingerprints(store, prices, spans, now_ms)
+    stale = current.keys() - {s for s, e in cached.items() if e.fingerprint == current.get(s)}
+    lookup = RateLookup(prices)
+    for is_stale, neighbours in groupby(current, key=stale.__contains__):
+        if is_stale:
+            for span, totals in _analyze(store, lookup, query, list(neighbours), now_ms):
+                sums = msgspec.Raw(msgspec.json.encode(totals.sums()))
+                cached[span] = _CachedSpan(span, current[span], sums)
+    if stale:
+        start_ms, end_ms = spans[0][0], spans[-1][1]
+        _save(path, [e for s, e in cached.items() if s in current or not start_ms <= s[0] < end_ms])
+    for span in current:
+        yield from _SUMS.decode(cached[span].sums)
+
+
+def _spans(first: date, last: date, zone: tzinfo, now_ms: int) -> Iterator[Span]:
+    """Yield whole days, except for hours in a day that new calls can still change."""
+    days = (first + timedelta(n) for n in range((last - first).days + 2))
+    for start_ms, end_ms in pairwise(day_start_ms(day, zone) for day in days):
+        step = HOUR_MS if start_ms <= now_ms < end_ms + WINDOW_MS else end_ms - start_ms
+        yield from pairwise((*range(start_ms, end_ms, step or 1), end_ms))
+
+
+def _fingerprints(
+    store: CallReader, prices: PriceBook, spans: list[Span], now_ms: int
+) -> dict[Span, str]:
+    """Return a fingerprint for each span that has calls."""
+    margin_ms = WINDOW_MS + HOUR_MS
+    versions = store.hour_versions(spans[0][0] - margin_ms, spans[-1][1] + margin_ms)
+    rules = _digest(_program_fingerprint(), _prices_fingerprint(store, prices))
+
+    def versions_in(start_ms: int, end_ms: int) -> list[object]:
+        return list(map(versions.get, range(start_ms // HOUR_MS, (end_ms - 1) // HOUR_MS + 1)))
+
+    return {
+        # Until the window after a span has passed, time alone can make a cache write unread.
+        (start, end): _digest(
+            rules, versions_in(start - WINDOW_MS, end + WINDOW_MS), min(now_ms, end + WINDOW_MS)
+        )
+        for start, end in spans
+        if any(version is not None for version in versions_in(start, end))
+    }
+
+
+def _analyze(
+    store: CallReader, lookup: RateLookup, query: Query, spans: list[Span], now_ms: int
+) -> Iterator[tuple[Span, SavingTotals]]:
+    start_ms, end_ms = spans[0][0], spans[-1][1]
+    starts, span_totals = [start for start, _ in spans], [SavingTotals() for _ in spans]
+    calls = read_calls(store, query, start_ms - WINDOW_MS, end_ms + WINDOW_MS)
+    for call in annotate_calls(calls, start_ms, end_ms, now_ms):
+        add_savings(call, lookup, span_totals[bisect_right(starts, call.time_ms) - 1])
+    return zip(spans, span_totals, strict=True)
+
+
+def _prices_fingerprint(store: CallReader, prices: PriceBook) -> str:
+    providers = [str(name) for (name,) in store.totals(Query(by=("provider",)))]
+    settings = prices.settings
+    providers += [model.partition("/")[0] for model in settings.aliases.values()]
+    tables = sorted({table for name in providers for table in provider_named(name).prices.tables})
+    accounts = {key: (p.provider, p.region, p.deployments) for key, p in settings.providers.items()}
+    listed = [prices.catalog.listings(table) for table in tables]
+    return _digest(settings.prices, settings.aliases, settings.discounts, accounts, listed)
+
+
+@cache
+def _program_fingerprint() -> str:
+    """Identify this version of tokenbook, since another may compute different sums."""
+    here = Path(__file__).parent
+    root = here.parents[1]
+    folders = here, root / "pricing", root / "providers", root / "wire/formats", root / "model"
+    files = [file for folder in folders for file in folder.glob("*.*")]
+    return _digest([(file.name, file.stat().st_mtime_ns) for file in sorted(files)])
+
+
+def _digest(*values: object) -> str:
+    return hashlib.blake2b(msgspec.json.encode(values), digest_size=12).hexdigest()
+
+
+def _load(path: Path) -> dict[Span, _CachedSpan]:
+    try:
+        return {entry.span: entry for entry in _CACHE_FILE.decode(path.read_bytes())}
+    except (OSError, msgspec.DecodeError):
+        return {}
+
+
+def _save(path: Path, entries: list[_CachedSpan]) -> None:
+    """Replace the file atomically. A failure is ignored, since it only costs time."""
+    with suppress(OSError):
+        make_private_folder(path.parent)
+        handle, draft = tempfile.mkstemp(dir=path.parent)
+        with os.fdopen(handle, "wb") as file:
+            file.write(msgspec.json.encode(entries))
+        Path(draft).replace(path)
+        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MAX_FILES]:
+            old.unlink()
