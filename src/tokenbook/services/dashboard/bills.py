@@ -19,21 +19,12 @@ from tokenbook.reconcile.gap.result import GapCause, Reconciliation
 from tokenbook.reconcile.hints import check_day_order
 from tokenbook.render import reconciliation as texts
 from tokenbook.reports.queries import parse_days
-from tokenbook.reports.report import COST_MEASURES, StatusCounts, sum_totals, total_line
+from tokenbook.reports.report import COST_MEASURES, sum_totals, total_line
 from tokenbook.services.context import AppContext
-from tokenbook.services.dashboard.figures import Link, LinkedFigures, derive, describe
+from tokenbook.services.dashboard.figures import LinkedCost, LinkedFigures, derive, describe
 from tokenbook.services.dashboard.selection import Selection
 
 _MAX_DAYS = 400
-
-
-class LinkedCost(msgspec.Struct):
-    """What some calls cost, how certain that is, and a link to them."""
-
-    calls: int
-    cost_usd: Decimal | None
-    cost_status: StatusCounts
-    link: Link
 
 
 class AccountGap(msgspec.Struct):
@@ -147,7 +138,7 @@ def _account_gap(context: AppContext, outcome: AccountOutcome) -> AccountGap:
         name=texts.account_label(result),
         status=texts.status_text(outcome).replace("_", " "),
         timezone=str(calls.query.zone),
-        calls=derive(LinkedCost, total.figures(), link=calls.link()),
+        calls=LinkedCost.build(total.figures(), calls),
         ledger_usd=usd(result.ledger_nanos),
         billed_usd=usd(result.billed_nanos) if result.sources else None,
         gap_usd=usd(result.gap_nanos) if result.sources else None,

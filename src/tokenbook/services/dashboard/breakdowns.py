@@ -68,7 +68,7 @@ class Percentiles(msgspec.Struct):
     p99: int
 
 
-class TimedGroup(GroupFigures, frozen=True):
+class TimedGroup(GroupFigures):
     """A group with the percentiles of its calls' durations."""
 
     latency_ms: Percentiles | None

@@ -20,11 +20,18 @@ from tokenbook.services.dashboard.figures import Link, derive, describe
 from tokenbook.services.dashboard.selection import Selection
 
 
-class LinkedAllowance(AllowanceUsage, frozen=True):
+class LinkedAllowance(msgspec.Struct):
     """How much of one allowance is used. `link` is null if no filter selects just its calls."""
 
+    value: str | None
+    spent_usd: Decimal
+    assumed_usd: Decimal
+    held_usd: Decimal
     used_usd: Annotated[Decimal, describe("Spent plus assumed.")]
     used: Annotated[str, describe("The whole percentage of the limit that is used.")]
+    remaining_usd: Decimal
+    forecast_usd: Decimal | None
+    not_priced: int
     link: Link | None
 
 

@@ -78,7 +78,7 @@ class CallDetail(ListedCall):
     timezone: str
 
 
-class SessionFigures(LinkedFigures, frozen=True):
+class SessionFigures(LinkedFigures):
     """The totals of one session. `user` and `feature` are those of its latest call."""
 
     name: str

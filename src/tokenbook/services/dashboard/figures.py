@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import date
+from decimal import Decimal
 from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ from tokenbook.reports.report import (
     Ranking,
     ReportFigures,
     ReportLine,
+    StatusCounts,
     pruning_notes,
 )
 from tokenbook.services.context import AppContext
@@ -38,10 +40,17 @@ def derive(result_type: type[Result], source: object, /, **fields: Any) -> Resul
     return result_type(**{name: getattr(source, name) for name in others}, **fields)
 
 
-class LinkedFigures(ReportFigures, frozen=True, kw_only=True):
-    """The totals of some calls, and a link to them. An unknown figure is null."""
+class LinkedCost(msgspec.Struct):
+    """What some calls cost, how certain that is, and a link to them."""
 
+    calls: int
+    cost_usd: Decimal | None
+    cost_status: StatusCounts
     link: Link
+
+    @property
+    def not_priced(self) -> int:
+        return self.calls - self.cost_status.priced
 
     @classmethod
     def build(cls, figures: ReportFigures, selection: Selection, **extra: Any) -> Self:
@@ -49,14 +58,31 @@ class LinkedFigures(ReportFigures, frozen=True, kw_only=True):
         return derive(cls, figures, link=selection.link(), **extra)
 
 
-class PeriodFigures(LinkedFigures, frozen=True):
+class LinkedFigures(LinkedCost):
+    """The totals of some calls, and a link to them. An unknown figure is null."""
+
+    input_tokens: int | None
+    cache_read_tokens: int | None
+    cache_write_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
+    free_list_usd: Decimal
+    subscription_calls: int
+    subscription_list_usd: Decimal | None
+    subscription_status: StatusCounts
+    errors: int
+    mean_latency_ms: int | None
+    mean_first_token_ms: int | None
+
+
+class PeriodFigures(LinkedFigures):
     """The totals of a range of days."""
 
     since: date
     until: date
 
 
-class GroupFigures(LinkedFigures, frozen=True):
+class GroupFigures(LinkedFigures):
     """The calls that share a value or, if `is_rest` is true, the calls in no other group."""
 
     value: str | int | None

@@ -15,7 +15,6 @@ from tokenbook.reports.savings.result import (
     MonthlySaving,
     SavingFinding,
     Savings,
-    SavingSource,
 )
 from tokenbook.services.context import AppContext
 from tokenbook.services.dashboard.figures import (
@@ -30,10 +29,8 @@ from tokenbook.services.dashboard.figures import (
 from tokenbook.services.dashboard.selection import Selection
 from tokenbook.services.reports import explain_change, find_savings
 
-_SavingLink = Annotated[str, describe("It lists every call counted here, and maybe similar ones.")]
 
-
-class ComparedPeriod(PeriodFigures, frozen=True):
+class ComparedPeriod(PeriodFigures):
     """One of the two periods that are compared."""
 
     cut_at: Annotated[datetime | None, describe("Set if the period ends within its last day.")]
@@ -65,17 +62,32 @@ class LinkedExplanation(msgspec.Struct):
     notes: list[str]
 
 
-class LinkedSavingSource(SavingSource, frozen=True):
+class _LinkedSaving(msgspec.Struct):
+    calls: int
+    saved_usd: Decimal
+    monthly_usd: Decimal
+    where: list[str]
+    link: Annotated[str, describe("It lists every call counted here, and maybe similar ones.")]
+
+
+class LinkedSavingSource(_LinkedSaving):
     """The part of a saving that comes from one feature's calls to one model."""
 
-    link: _SavingLink
+    provider: str
+    model: str | None
+    feature: str | None
+    detail: str | None
 
 
-class LinkedSavingFinding(SavingFinding, frozen=True):
+class LinkedSavingFinding(_LinkedSaving):
     """One way to spend less. `lever` is its name."""
 
-    sources: list[LinkedSavingSource]  # type: ignore[assignment]
-    link: _SavingLink
+    lever: str
+    title: str
+    certainty: Certainty
+    next_step: str
+    assumptions: list[str]
+    sources: list[LinkedSavingSource]
 
 
 class LinkedSavings(msgspec.Struct):

@@ -22,7 +22,7 @@ class DescribedPrice(ListedPrice, frozen=True):
     other_terms: str
 
 
-class UnpricedFigures(LinkedFigures, frozen=True):
+class UnpricedFigures(LinkedFigures):
     """The calls to one model that lack a rate, and the settings that would price them."""
 
     provider: str
