@@ -22,6 +22,8 @@ from tokenbook.ledger.clickhouse.reader import ClickHouseReader
 from tokenbook.web.app import create_app
 from tokenbook.web.server.metrics import metrics
 
+pytestmark = pytest.mark.system
+
 MARCH = "--since 2025-03-01 --until 2025-03-31"
 # In order: some change the ledger for those that follow.
 COMMANDS = [

@@ -19,6 +19,8 @@ from tests.support.product import Product, eventually
 from tests.support.provider import Provider
 from tests.support.valkey import ValkeyServer
 
+pytestmark = pytest.mark.system
+
 LIMIT, PASSWORD = Decimal("0.5"), "planted-counters-password"
 CROWD = budget("crowd", LIMIT, "total", where='{ feature = "crowd" }', thresholds="[50]")
 # Room for two calls.

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.product import Product, eventually
 
+pytestmark = pytest.mark.system
+
 NO_NETWORK = """
 import sys
 from tokenbook.cli.app import main

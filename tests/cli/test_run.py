@@ -16,6 +16,8 @@ from tests.support import replies
 from tests.support.product import eventually
 from tests.support.replies import MODEL, answer_chats
 
+pytestmark = pytest.mark.system
+
 ONE_CALL = Decimal("0.003")
 # With the standard library, which no hook sees, as a program in another language would.
 BY_VARIABLE = f"""

@@ -19,6 +19,8 @@ from tests.support.budgets import budget, capped
 from tests.support.product import eventually, has_ended
 from tests.support.replies import MODEL, sse
 
+pytestmark = pytest.mark.system
+
 CHAT = "/openai/v1/chat/completions"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals or workers")
 

@@ -17,6 +17,8 @@ from tests.support.product import Product, eventually
 from tests.support.provider import Provider
 from tokenbook.keys.store import create_key, revoke_key
 
+pytestmark = pytest.mark.system
+
 # 10 tokens in at $2 and 1,000 out at $10: prices that only the server has.
 COST = 10_020_000
 KEY = "tbk_" + "1" * 48

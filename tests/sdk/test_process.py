@@ -22,6 +22,8 @@ from tests.support import replies
 from tests.support.replies import answer_chats, sse
 from tests.support.sdks import ask_chat
 
+pytestmark = pytest.mark.system
+
 ONE_CALL = Decimal("0.003")
 PRELUDE = """
 import os, sys, tokenbook

@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 
 from tests.support.known_ledger import HOSTILE, add, call
 
+pytestmark = pytest.mark.system
+
 MARCH = "since=2025-03&until=2025-03"
 PHONE = 360
 PAGES = {
