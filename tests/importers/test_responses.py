@@ -5,14 +5,15 @@ from collections import Counter
 from decimal import Decimal
 
 import pytest
-
 from tests.metering.test_jobs import BATCHES, EMBEDDING, openai_result
+
 from tests.support import replies
 from tests.support.corpus import FILES, needs_corpus, recordings
 from tests.support.replies import MODEL, chat, chat_usage, generated, message, response
 from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.importers.responses import ResponseImporter, is_response
 from tokenbook.ledger.query import Query
+from tokenbook.metering.response_only import Overrides
 from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context
 
@@ -54,7 +55,7 @@ def books(home):
 def read(books, line, **options):
     encoded = json.dumps(line).encode()
     assert is_response(encoded)
-    return ResponseImporter(books.prices, **options).records(encoded)
+    return ResponseImporter(books.prices, Overrides(**options)).records(encoded)
 
 
 def store(books, records):
@@ -64,7 +65,7 @@ def store(books, records):
 
 
 def import_file(books, name, lines, **options):
-    meter, occurrences = ResponseImporter(books.prices, **options), Counter()
+    meter, occurrences = ResponseImporter(books.prices, Overrides(**options)), Counter()
     store(books, [each for line in lines for each in meter.records(line.encode(), occurrences)])
     return store(books, meter.settled_jobs(books.store, name))
 
@@ -241,7 +242,11 @@ def test_a_file_of_failures_or_of_another_provider_settles_nothing(books):
 
 @needs_corpus
 def test_real_responses_are_read_as_their_exchanges_are(books):
-    exchanges, meter, recognised = ExchangeMeter(books.prices), ResponseImporter(books.prices), 0
+    exchanges, meter, recognised = (
+        ExchangeMeter(books.prices),
+        ResponseImporter(books.prices, Overrides()),
+        0,
+    )
     for recording in (each for name in FILES for each in recordings(name)):
         body = (recording.get("body") or "").encode()
         if recording["expect"] and is_response(body):

@@ -53,7 +53,11 @@ def rows(book, *exports, live=()):
         (usage(), "0.003", "names no tier"),
         (usage("1000", 100.0), "0.003", "tool fees"),
         (usage() | {"openai.response.service_tier": "flex"}, "0.0015", "tool fees"),
-        (usage() | {"gen_ai.openai.request.service_tier": "flex"}, "0.0015", "one asked for"),
+        (
+            usage() | {"gen_ai.openai.request.service_tier": "flex"},
+            "0.0015",
+            "requested one is assumed",
+        ),
         (usage(cache_read__input_tokens=500), "0.0021", "tool fees"),
         (ANTHROPIC | usage(cache_read_input_tokens=500), "0.0021", "include the cache"),
         (ANTHROPIC | usage(cache_read_input_tokens=5000), "0.004", "tool fees"),

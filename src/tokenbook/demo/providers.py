@@ -188,15 +188,15 @@ def meter_planned_call(plan: PlannedCall, prices: PriceBook, rng: Random) -> Cal
         body, meter.failure = b"data: %b\n\n" % body, "caller_left"
     call = FinishedCall(
         call_id,
-        plan.source or "import",
-        meter,
-        meter.read_whole(status, {}, body),
         plan.time_ms,
+        plan.source or "import",
         Tags(plan.feature, plan.user, plan.session, plan.tags),
         account=DEFAULT_ACCOUNT,
         key=_KEY_FINGERPRINTS[model.provider],
         attempt=plan.attempt,
         prefixes=_PREFIX_HASHER.hash_prompt(_prompt(plan)),
+        meter=meter,
+        usage=meter.read_whole(status, {}, body),
         latency_ms=plan.latency_ms,
         first_token_ms=plan.first_token_ms,
     )

@@ -1,40 +1,19 @@
 """Collects imported records, stores them in batches, and counts what happened to each."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.importers.agents.log import LoggedCall
+from tokenbook.importers.agents.log import LoggedCall, meter_logged_calls
+from tokenbook.importers.bookmark import ImportOptions
 from tokenbook.importers.exports import ExportedCall
 from tokenbook.importers.lines import ParsedLine
 from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.rows import RepriceEntry
-from tokenbook.model.call import Call
+from tokenbook.model.call import BILLED, SUBSCRIPTION, Call
 from tokenbook.model.usage import SETTLED
-
-
-def _supersede_stored(store: RecordStore, records: list[Call]) -> list[Call]:
-    """Let a second import of bare responses correct the options that the first was given.
-
-    A record that contradicts the stored one gets a higher revision. Call it inside `Store.writing`.
-    """
-    stored = store.records(
-        record.id for record in records if record.source == "import" and not record.endpoint
-    )
-    return [
-        replace(record, revision=known.revision + 1)
-        if (known := stored.get(record.id))
-        and _overridable_fields(known) != _overridable_fields(record)
-        else record
-        for record in records
-    ]
-
-
-def _overridable_fields(record: Call) -> tuple[object, ...]:
-    lines = [(line.model, line.kind, line.quantity) for line in record.charges]
-    return record.provider, record.account, record.model, record.tier, lines
-
+from tokenbook.pricing.book import PriceBook
 
 BATCH_RECORDS = 5000
 _EXAMPLES = 3
@@ -82,20 +61,9 @@ class ImportOutcome(msgspec.Struct):
 class ImportBatch:
     """The records that have been read and not yet stored."""
 
-    def __init__(
-        self,
-        store: RecordStore,
-        price: Callable[[Iterable[LoggedCall]], list[Call]],
-        outcome: ImportOutcome,
-        has_overrides: bool,
-    ) -> None:
-        """`has_overrides` is whether the user gave options that describe bare responses."""
-        self._store, self._price, self._outcome, self._has_overrides = (
-            store,
-            price,
-            outcome,
-            has_overrides,
-        )
+    def __init__(self, store: RecordStore, book: PriceBook, options: ImportOptions) -> None:
+        self._store, self._book, self._options = store, book, options
+        self.outcome = ImportOutcome()
         self._reset()
 
     def _reset(self) -> None:
@@ -130,17 +98,15 @@ class ImportBatch:
     def store(self, in_transaction: Callable[[], None]) -> None:
         """Store the batch. `in_transaction` makes the writes that must commit together with it."""
         # Price before taking the write lock, so that other writers are not held up.
-        agent_records = self._price(self._logged.values())
+        billing = BILLED if self._options.billed else SUBSCRIPTION
+        agent_records = meter_logged_calls(self._book, billing, self._logged.values())
+        records, outcome = self._records, self.outcome
         with self._store.writing():
-            records = (
-                _supersede_stored(self._store, self._records)
-                if self._has_overrides
-                else self._records
-            )
+            if self._options.has_overrides:
+                records = _supersede_stored(self._store, records)
             changes = self._store.add(records + self._exported + agent_records)
             self._store.add_reprices(self._reprices)
             in_transaction()
-        outcome = self._outcome
         outcome.added += changes.added
         outcome.updated += changes.updated
         outcome.pruned += changes.pruned
@@ -148,3 +114,25 @@ class ImportBatch:
         outcome.some_lack_ids |= not all(record.response_id for record in agent_records)
         outcome.some_stay_billed |= changes.some_stay_billed
         self._reset()
+
+
+def _supersede_stored(store: RecordStore, records: list[Call]) -> list[Call]:
+    """Let a second import of bare responses correct the options that the first was given.
+
+    A record that contradicts the stored one gets a higher revision. Call it inside `Store.writing`.
+    """
+    stored = store.records(
+        record.id for record in records if record.source == "import" and not record.endpoint
+    )
+    return [
+        replace(record, revision=known.revision + 1)
+        if (known := stored.get(record.id))
+        and _overridable_fields(known) != _overridable_fields(record)
+        else record
+        for record in records
+    ]
+
+
+def _overridable_fields(record: Call) -> tuple[object, ...]:
+    lines = [(line.model, line.kind, line.quantity) for line in record.charges]
+    return record.provider, record.account, record.model, record.tier, lines

@@ -47,11 +47,6 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
     # Whether any line before the first call had token counts.
     has_counts: bool = False
 
-    @property
-    def has_unread_calls(self) -> bool:
-        """Whether the file has token counts but no calls, as when an agent changes its format."""
-        return self.has_counts and not self.calls
-
     def move_past(self, text: memoryview, lines: int) -> None:
         self.size += len(text)
         self.checksum = zlib.crc32(text, self.checksum)

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC
-from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 from pathlib import Path
 from time import perf_counter
@@ -30,7 +29,6 @@ from tokenbook.metering.finished import (
     number_repeats,
     timed_id,
 )
-from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.request_info import resolve_url
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, parse_tags
@@ -93,7 +91,11 @@ class ExchangeMeter:
         Prefix hashes and transcripts are stored only if `home` is given.
         """
         self.book, self._fallback_account, self._home = book, fallback_account, home
-        self._error_logger = ErrorLogger(logging.getLogger(__name__))
+        if home:
+            from tokenbook.metering.prompts import prompt_storage  # `meter` starts without it.
+
+            self._prompts = prompt_storage(home)
+            self._error_logger = ErrorLogger(logging.getLogger(__name__))
         self._resolve_url = lru_cache(maxsize=1024)(partial(resolve_url, book.settings.accounts()))
 
     def records(
@@ -129,21 +131,21 @@ class ExchangeMeter:
         else:
             content = _encode((identity, exchange.request, headers), "deterministic")
             content_id = number_repeats(digest(content + body), occurrences, time_ms)
-        call = FinishedCall(timed_id(content_id, time_ms), "import", meter, usage, time_ms, tags)
+        call_id = timed_id(content_id, time_ms)
+        call = FinishedCall(call_id, time_ms, "import", tags, meter=meter, usage=usage)
         call.account, call.region = target.account or self._fallback_account, target.region
         call.key = key_fingerprint(None, query) if query else None
-        home, settings = self._home, self.book.settings.bodies
-        if not (home and endpoint.creates and endpoint.spec.prompt):
+        if not (self._home and endpoint.creates and endpoint.spec.prompt):
             return meter_finished(self.book, call)
 
-        sent = _request_bytes(exchange.request, endpoint.spec)
-        if isinstance(prompted := endpoint.spec.read_request(sent), RequestWithPrompt):
-            call.prefixes = prompt_storage(home).prefixes(prompted, settings)
+        sent, settings = _request_bytes(exchange.request, endpoint.spec), self.book.settings.bodies
+        if sent and isinstance(prompted := endpoint.spec.read_request(sent), RequestWithPrompt):
+            call.prefixes = self._prompts.prefixes(prompted, settings)
         records = meter_finished(self.book, call)
         if settings.stores(tags.feature):
             from tokenbook.metering.transcripts import BodyRecording
 
-            recording = BodyRecording(home, settings, endpoint, sent, {}, query)
+            recording = BodyRecording(self._home, settings, endpoint, sent, {}, query)
             recording.add(body)
             with self._error_logger.catching(LedgerError):  # The call is recorded anyway.
                 recording.store(records[0], meter)
@@ -151,18 +153,11 @@ class ExchangeMeter:
 
 
 def _request_fields(exchange: RecordedExchange, spec: ApiSpec) -> RequestFields:
-    value = exchange.request
-    if isinstance(value, dict):
-        request = spec.request_from_dict(value)
-    elif isinstance(value, str):
-        request = spec.request_from_dict(read_form_or_json(value.encode(errors="replace")))
-    else:
-        request = UNREAD
-    return (
-        request
-        if exchange.pages is None
-        else replace(request, pages=parse_page_count(exchange.pages))
-    )
+    sent, pages = exchange.request, exchange.pages
+    if isinstance(sent, str):
+        sent = read_form_or_json(sent.encode(errors="replace"))
+    request = spec.request_from_dict(sent) if isinstance(sent, dict) else UNREAD
+    return request if pages is None else replace(request, pages=parse_page_count(pages))
 
 
 def _request_bytes(request: Any, spec: ApiSpec) -> bytes:
@@ -198,8 +193,10 @@ def _encode(value: object, order: Any = None) -> bytes:
 
 
 def _header_time(date_header: str) -> int | None:
+    import email.utils  # It takes milliseconds to load, and many exchanges have a `time`.
+
     with suppress(ValueError, OverflowError):
-        moment = parsedate_to_datetime(date_header)
+        moment = email.utils.parsedate_to_datetime(date_header)
         return parse_call_time_ms(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
     return None
 
@@ -221,6 +218,8 @@ _RECHECK_SECONDS = 0.1
 
 
 class _HomeMeter:
+    """Prices exchanges under the current settings of the default home folder."""
+
     def __init__(self) -> None:
         self._prices = CurrentPrices(default_home(), Settings())
         self._meter = ExchangeMeter(self._prices.book, DEFAULT_ACCOUNT)

@@ -91,9 +91,8 @@ def _check_version(version: object) -> None:
     if type(version) is not int or version < 1:
         raise InputError("`tokenbook` is not the number of an export format")
     if version > FORMAT_VERSION:
-        raise InputError(
-            f"a newer tokenbook exported this, in format {version}; upgrade tokenbook to import it"
-        )
+        problem = f"a newer tokenbook exported this, in format {version}"
+        raise InputError(f"{problem}; upgrade tokenbook to import it")
 
 
 def _check_record(record: Call) -> None:
@@ -117,9 +116,7 @@ def _check_tombstones(record: Call) -> None:
         tombstones = read_tombstones(record)
     except (ValueError, msgspec.DecodeError):
         raise _edited_error("a record's tombstones cannot be read") from None
-    if any(
-        not (-(2**63) <= digest < 2**63 and 0 <= detail < 2**63) for digest, detail in tombstones
-    ):
+    if not all(-(2**63) <= digest < 2**63 and 0 <= detail < 2**63 for digest, detail in tombstones):
         raise _edited_error("a record's tombstones are out of range")
     if record.summarizes is not None and not 0 < record.summarizes <= len(tombstones):
         raise _edited_error("a summary lacks a tombstone for some of its calls")
@@ -148,12 +145,9 @@ def _check_agreement(public: dict[str, Any], records: Sequence[Call]) -> None:
 
 
 def _differ(name: str, public: object, own: object) -> bool:
-    if public == own:
-        return False
-    # Other tools may reformat a time without changing it.
-    return name not in ("time", "recorded_at") or parse_call_time_ms(public) != parse_call_time_ms(
-        own
-    )
+    if public != own and name in ("time", "recorded_at"):  # Other tools may reformat a time.
+        return parse_call_time_ms(public) != parse_call_time_ms(own)
+    return public != own
 
 
 def _edited_error(problem: str) -> InputError:

@@ -1,11 +1,11 @@
 """Imports files in batches. Each file's bookmark is committed together with its records."""
 
+import codecs
 import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -14,8 +14,8 @@ import msgspec
 
 from tokenbook.config.home import OWNER_ONLY_FILE
 from tokenbook.importers import inputs
-from tokenbook.importers.agents.log import has_counts, meter_logged_calls
-from tokenbook.importers.batch import ImportBatch, ImportOutcome
+from tokenbook.importers.agents.log import has_counts
+from tokenbook.importers.batch import ImportBatch
 from tokenbook.importers.bookmark import Bookmark, ImportOptions, file_version, usable_bookmark
 from tokenbook.importers.exchanges import ExchangeMeter
 from tokenbook.importers.inputs import InputPath
@@ -23,7 +23,7 @@ from tokenbook.importers.lines import AgentLogState, LineReader, has_usage, is_u
 from tokenbook.importers.responses import ResponseImporter
 from tokenbook.ledger.bookmarks import OccurrenceCounter, find_bookmark, save_bookmark
 from tokenbook.ledger.records import RecordStore
-from tokenbook.model.call import BILLED, SUBSCRIPTION
+from tokenbook.metering.response_only import Overrides
 from tokenbook.model.errors import InputError
 from tokenbook.pricing.book import PriceBook
 
@@ -60,23 +60,12 @@ class FileImporter:
         options: ImportOptions,
         listener: ImportListener,
     ) -> None:
-        self.outcome = ImportOutcome()
         self._home, self._store, self._options, self._listener = home, store, options, listener
         self._exchanges = ExchangeMeter(book, home=home)
-        self._responses = ResponseImporter(
-            book,
-            provider=options.provider,
-            model=options.model,
-            batch=options.batch,
-            pages=options.pages,
-        )
-        billing = BILLED if options.billed else SUBSCRIPTION
-        self._batch = ImportBatch(
-            store,
-            partial(meter_logged_calls, book, billing),
-            self.outcome,
-            options.has_overrides,
-        )
+        overrides = Overrides(options.provider, options.model, options.batch, options.pages)
+        self._responses = ResponseImporter(book, overrides)
+        self._batch = ImportBatch(store, book, options)
+        self.outcome = self._batch.outcome
         self._unsaved: dict[bytes | None, _OpenFile] = {}
         self._done_bytes = self._skipped = 0
         self._total_bytes: int | None = None
@@ -123,7 +112,7 @@ class FileImporter:
                 saved = None if again else self._load_bookmark(key)
             if saved and saved.version == version:
                 self._count_already_read(name, saved)
-                self._warn_if_unread(name, saved)
+                self._count_if_unread(name, saved)
                 return
             piped = nullcontext(cast(io.BufferedReader, sys.stdin.buffer))
             with (
@@ -148,7 +137,7 @@ class FileImporter:
             cause = getattr(error, "strerror", None) or error
             self._reject(f"{name} cannot be read{where}: {cause}")
         if current:
-            self._warn_if_unread(name, current.bookmark)
+            self._count_if_unread(name, current.bookmark)
         if current and current.has_batch_results:
             self._commit(current)
         elif len(self._unsaved) >= _MAX_UNSAVED_FILES or not key:
@@ -159,8 +148,9 @@ class FileImporter:
         is_unread = (not only_logs or ".jsonl" in path.suffixes) and has_counts(head)
         (self.outcome.unread if is_unread else self.outcome.skipped).add(str(path))
 
-    def _warn_if_unread(self, name: str, bookmark: Bookmark) -> None:
-        if bookmark.has_unread_calls:
+    def _count_if_unread(self, name: str, bookmark: Bookmark) -> None:
+        """Count a file that has token counts but no calls, as when an agent changes its format."""
+        if bookmark.has_counts and not bookmark.calls:
             self.outcome.unread.add(name)
 
     def _load_bookmark(self, key: bytes) -> Bookmark | None:
@@ -180,12 +170,11 @@ class FileImporter:
             self._listener.notify(f"{name}{rejection}")
 
     def _open(self, name: str, key: bytes | None, saved: Bookmark | None) -> _OpenFile:
-        logs = AgentLogState.for_file(os.fsdecode(key or b""))
-        bookmark = saved or Bookmark(self._options, logs)
+        bookmark = saved or Bookmark(self._options, AgentLogState())
         bookmark.version = None
-        return _OpenFile(
-            name, key, bookmark, OccurrenceCounter(self._store, key, saved is not None)
-        )
+        bookmark.logs.gemini_cli.note_path(os.fsdecode(key or b""))
+        occurrences = OccurrenceCounter(self._store, key, saved is not None)
+        return _OpenFile(name, key, bookmark, occurrences)
 
     def _with_progress(self, blocks: Iterable[bytes], file: io.BufferedReader) -> Iterator[bytes]:
         position = 0
@@ -194,9 +183,7 @@ class FileImporter:
             position = file.tell() if self._total_bytes else position + len(block)
             self._listener.advance(self._done_bytes + position, self._total_bytes)
 
-    def _read_blocks(
-        self, current: _OpenFile, blocks: Iterable[bytes], is_document: bool = False
-    ) -> bool:
+    def _read_blocks(self, current: _OpenFile, blocks: Iterable[bytes], is_document: bool) -> bool:
         """Read a file's blocks, and return whether it ended with a complete line."""
         bookmark = current.bookmark
         reader = LineReader(self._exchanges, self._responses, bookmark.logs, current.occurrences)
@@ -269,14 +256,12 @@ class FileImporter:
 
 def _should_import(item: InputPath, head: bytes, only_logs: bool) -> bool:
     """A file that the user named is never skipped: it is read, or rejected with the reason."""
-    utf16 = inputs.utf16_start(head)
-    if utf16 and (item.is_named or (utf16.startswith("{") and not only_logs)):
-        raise InputError("it is UTF-16 text; save it again as UTF-8")
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = head[:64].decode("utf-16", "replace").lstrip()
+        if text and (item.is_named or (text.startswith("{") and not only_logs)):
+            raise InputError("it is UTF-16 text; save it again as UTF-8")
     if not item.is_named:
         # Agents also save tool output beside their logs, which may contain unrelated responses.
         return has_usage([head] if inputs.is_document(head) else head.split(b"\n"), only_logs)
-    if inputs.is_array(head):
-        raise InputError("it is a JSON array; put one exchange on each line, as jq -c '.[]' does")
-    if not inputs.may_hold_objects(head):
-        raise InputError("it is not JSON Lines, since no line begins with {")
+    inputs.check_json_lines(head)
     return True

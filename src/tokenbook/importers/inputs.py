@@ -139,18 +139,13 @@ def is_document(head: bytes) -> bool:
     return _start(head).partition(b"\n")[0].rstrip() == b"{"
 
 
-def is_array(head: bytes) -> bool:
-    return _start(head).startswith(b"[")
-
-
-def may_hold_objects(head: bytes) -> bool:
-    return _start(head)[:1] in b"{" or bool(re.search(rb"\n[ \t]*{", head))
-
-
-def utf16_start(head: bytes) -> str:
-    """Return the first characters if the text is UTF-16, and "" otherwise."""
-    has_bom = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return head[:64].decode("utf-16", "replace").lstrip() if has_bom else ""
+def check_json_lines(head: bytes) -> None:
+    """Raise InputError if the file cannot have one object on each line."""
+    first = _start(head)[:1]
+    if first == b"[":
+        raise InputError("it is a JSON array; put one exchange on each line, as jq -c '.[]' does")
+    if first not in (b"{", b"") and not re.search(rb"\n[ \t]*{", head):
+        raise InputError("it is not JSON Lines, since no line begins with {")
 
 
 def _start(head: bytes) -> bytes:

@@ -17,8 +17,7 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject, check_value_count
 
-# A list holds one request's records, and is empty if it was not billed. A tuple is from an agent
-# log.
+# A list holds one request's records, and is empty if it was not billed. A tuple is from a log.
 ParsedLine = list[Call] | tuple[LoggedCall, ...] | ExportedCall
 # A file in a folder is skipped if none of this many lines at its start is recognised.
 _LINES_TO_SNIFF = 200
@@ -32,10 +31,6 @@ class AgentLogState(msgspec.Struct, omit_defaults=True):
     gemini_cli: GeminiCliLog = msgspec.field(default_factory=GeminiCliLog)
     # Whether the last recognised line was from an agent's log.
     is_in_agent_log: bool = msgspec.field(default=False, name="are_open")
-
-    @staticmethod
-    def for_file(path: str) -> "AgentLogState":
-        return AgentLogState(gemini_cli=GeminiCliLog.at(path))
 
     def readers(self) -> list[Callable[[bytes], tuple[LoggedCall, ...] | None]]:
         return [self.claude_code.read, self.codex.read, self.gemini_cli.read]
@@ -61,7 +56,7 @@ class LineReader:
         """Raises InputError, whose message never quotes a prompt or an answer."""
         if line.isspace():
             return ()
-        _check_width(line)
+        _check_size(line)
         for index, reader in enumerate(self._readers):
             parsed = reader(line)
             if parsed is not None:
@@ -95,7 +90,7 @@ class LineReader:
         return self._responses.records(line, self._occurrences) if is_response(line) else None
 
 
-def _check_width(line: bytes) -> None:
+def _check_size(line: bytes) -> None:
     try:
         check_value_count(line)
     except BAD_JSON as error:
@@ -133,7 +128,7 @@ def has_usage(lines: Sequence[bytes], only_logs: bool) -> bool:
 
 def _is_logged(line: bytes) -> bool:
     try:
-        _check_width(line)
+        _check_size(line)
         return any(read(line) is not None for read in AgentLogState().readers())
     except InputError:  # Import the file anyway, so that the error is reported.
         return True

@@ -46,20 +46,10 @@ def _is_error(response: LazyObject) -> bool:
 class ResponseImporter:
     """Turns lines that have a response but no request into priced records."""
 
-    def __init__(
-        self,
-        book: PriceBook,
-        *,
-        provider: str | None = None,
-        model: str | None = None,
-        batch: bool = False,
-        pages: int | None = None,
-    ) -> None:
-        """The keywords are the options of `import`. Raises InputError for an invalid one."""
+    def __init__(self, book: PriceBook, overrides: Overrides) -> None:
+        """Raises InputError for an invalid override."""
         self._book = book
-        self._meter = ResponseOnlyMeter(
-            book, "import", Overrides(provider, model, batch, pages), "--{}"
-        )
+        self._meter = ResponseOnlyMeter(book, "import", overrides, "--{}")
         self._batch_providers: set[str] = set()
 
     def records(self, line: bytes, occurrences: Counter[str] | None = None) -> list[Call]:
@@ -72,9 +62,8 @@ class ResponseImporter:
             shape = LazyObject(line)
             if _is_error(shape) and not (recognize_response(shape) or is_batch_job(shape)):
                 return []
-            records = self._meter.records(
-                shape, CallContext(partial(_content_id, line, occurrences))
-            )
+            context = CallContext(partial(_content_id, line, occurrences))
+            records = self._meter.records(shape, context)
         except UnicodeError:
             raise InputError("this is not UTF-8 text; save the file again as UTF-8") from None
         except BAD_JSON as error:
@@ -88,16 +77,12 @@ class ResponseImporter:
         Call it at the end of each file, and store the records only if no line was rejected.
         """
         providers, self._batch_providers = self._batch_providers, set()
-        # After a poll, a job's response id is that of its results file, and its path has the job
-        # id.
+        # Once polled, a job has its results file's id as its response id, and its own in its path.
         return [
             self._settlement(job)
             for job in (store.calls(_PENDING_JOBS) if providers else ())
             if job.provider in providers
-            and (
-                is_file_named_after(file_name, job.response_id)
-                or is_file_named_after(file_name, job.endpoint)
-            )
+            and any(is_file_named_after(file_name, id_) for id_ in (job.response_id, job.endpoint))
         ]
 
     def _settlement(self, job: Call) -> Call:

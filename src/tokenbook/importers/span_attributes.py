@@ -3,7 +3,8 @@
 from functools import lru_cache
 
 from tokenbook.metering.tags import Tags, parse_tags
-from tokenbook.providers.registry import PROVIDERS
+from tokenbook.providers.profile import Provider
+from tokenbook.providers.registry import PROVIDERS, provider_named
 from tokenbook.wire.decoding import short_name
 from tokenbook.wire.formats.span_usage import USAGE_ATTRIBUTES
 from tokenbook.wire.otlp import Attributes, Span
@@ -75,9 +76,11 @@ def span_api(attributes: Attributes) -> str | None:
 
 
 @lru_cache(maxsize=256)
-def provider_name(spelling: str | None) -> str:
+def span_provider(spelling: str | None) -> Provider:
     name = (spelling or "unknown").lower()
-    return next((p.name for p in PROVIDERS.values() if name in p.clients.span_names), name)
+    return next(
+        (p for p in PROVIDERS.values() if name in p.clients.span_names), provider_named(name)
+    )
 
 
 def span_tags(span: Span) -> Tags:

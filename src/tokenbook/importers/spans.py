@@ -19,7 +19,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.periods import DAY_MS, parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.profile import Provider
-from tokenbook.providers.registry import identify_host, provider_named
+from tokenbook.providers.registry import identify_host
 from tokenbook.wire.decoding import error_name, normalize_tier, short_name
 from tokenbook.wire.formats.span_usage import SpanUsageReader, usage_json
 from tokenbook.wire.otlp import Attributes, Span
@@ -28,6 +28,9 @@ from tokenbook.wire.routes import Endpoint, api_named
 from tokenbook.wire.usage_reader import ResponseContext, UsageResult
 
 MAX_OPEN_SPANS = 50_000
+_NO_TIER = "the span names no tier, so the standard one is assumed"
+_NO_EXTRAS = "a span may not show tool fees, speed or region"
+_NO_ID = "the span has no response id, so it cannot be matched with the same call seen live"
 
 
 class _InnerCall(msgspec.Struct, frozen=True, gc=False):
@@ -62,20 +65,14 @@ class SpanNesting:
     def should_record(self, span: Span, call: Call | None) -> bool:
         """Return whether to record `call`. Pass every span, inner ones first."""
         inside = self._inside.get((span.trace_id, span.span_id), {})
-        call_summary = (
-            _InnerCall(call.response_id, call.output_tokens or call.input_tokens) if call else None
-        )
-        if call_summary is None or _repeats(call_summary, list(inside.values())):
-            self._add_to_parent(span, inside)
-            # Two spans with one response id merge into one row, and the outer may know more.
-            response_ids = [each.response_id for each in inside.values()]
-            return bool(
-                call_summary
-                and call_summary.response_id
-                and response_ids == [call_summary.response_id]
-            )
-        self._add_to_parent(span, inside | {span.span_id: call_summary})
-        return True
+        outer = call and _InnerCall(call.response_id, call.output_tokens or call.input_tokens)
+        if outer and not _repeats(outer, list(inside.values())):
+            self._add_to_parent(span, inside | {span.span_id: outer})
+            return True
+        self._add_to_parent(span, inside)
+        # Two spans with one response id merge into one row, and the outer may know more.
+        response_ids = [each.response_id for each in inside.values()]
+        return bool(outer and outer.response_id and response_ids == [outer.response_id])
 
     def _add_to_parent(self, span: Span, calls: dict[str, _InnerCall]) -> None:
         if calls and span.parent_id:
@@ -97,17 +94,11 @@ def _repeats(outer: _InnerCall, inside: list[_InnerCall]) -> bool:
     return bool(tokens) and outer.tokens in (sum(tokens), tokens[-1])
 
 
-_NO_TIER = "the span names no tier, so the standard one is taken"
-_NO_EXTRAS = "a span may not show tool fees, speed or region"
-_NO_ID = "the span has no reply id, so it would not be joined to the same call seen live"
-
-
-class SpanProblems:
+class SpanProblems(msgspec.Struct):
     """What to report to the sender about spans that were not fully accepted."""
 
-    def __init__(self) -> None:
-        self.rejected = 0
-        self.message = ""
+    rejected: int = 0
+    message: str = ""
 
 
 class SpanMeter:
@@ -141,20 +132,16 @@ class SpanMeter:
             if api := named.span_api(span.attributes):
                 finished = self._parse(span, api, _tags_or_untagged(span, problems))
                 (call,) = meter_finished(book, finished)
+            is_new = self._nesting.should_record(span, call)
             # A call to this proxy is already recorded, with or without a response id.
-            if self._nesting.should_record(span, call) and not is_this_server(
-                *_address(span.attributes)
-            ):
-                assert call is not None
+            if call and is_new and not is_this_server(*_address(span.attributes)):
                 yield call
 
     def _parse(self, span: Span, api: str, tags: Tags) -> FinishedCall:
         attributes = span.attributes
         provider, region = self._identify_provider(attributes)
-        request = RequestFields(
-            text(attributes, named.REQUESTED_MODEL),
-            service_tier=text(attributes, named.REQUESTED_TIER),
-        )
+        tier = text(attributes, named.REQUESTED_TIER)
+        request = RequestFields(text(attributes, named.REQUESTED_MODEL), service_tier=tier)
         meter = ResponseMeter(provider, Endpoint(api_named(api), "", None), request)
         status = number(attributes, named.STATUS)
         if status and 100 <= status < 600:
@@ -163,17 +150,15 @@ class SpanMeter:
         if usage.raw_usage is None and meter.reader:  # The provider rejected the request.
             usage = replace(meter.usage_result(), error=usage.error or "error")
         time_ms = parse_call_time_ms(span.start_ns // 10**6)
-        resends, first_chunk = (
-            number(attributes, named.RESENDS),
-            attributes.get(named.SECONDS_TO_FIRST_CHUNK),
-        )
+        resends = number(attributes, named.RESENDS)
+        first_chunk = attributes.get(named.SECONDS_TO_FIRST_CHUNK)
         return FinishedCall(
             timed_id(digest(f"{span.trace_id} {span.span_id}".encode()), time_ms),
-            "otel",
-            meter,
-            usage,
             time_ms,
+            "otel",
             tags,
+            meter=meter,
+            usage=usage,
             region=self._regions.get(provider.name) or region,
             client=short_name(span.scope),
             attempt=resends and resends + 1,
@@ -189,9 +174,7 @@ class SpanMeter:
         configured = self._configured.get((host, port or 443), ())
         if len(configured) == 1:
             (provider,) = configured
-        return provider or provider_named(
-            named.provider_name(text(attributes, named.PROVIDER))
-        ), region
+        return provider or named.span_provider(text(attributes, named.PROVIDER)), region
 
 
 def _read_usage(span: Span, api: str, provider: Provider, request: RequestFields) -> UsageResult:
@@ -203,9 +186,8 @@ def _read_usage(span: Span, api: str, provider: Provider, request: RequestFields
     reader.tier = normalize_tier(text(attributes, named.SERVED_TIER))
     reader.finish_reason = text(attributes, named.FINISH_REASON)
     if span.has_failed:
-        reader.error = error_name(
-            {"type": (text(attributes, named.ERROR) or "").rpartition(".")[2]}
-        )
+        class_name = (text(attributes, named.ERROR) or "").rpartition(".")[2]
+        reader.error = error_name({"type": class_name})
     if usage := usage_json(attributes):
         reader.read_whole(usage)
     result = reader.result()

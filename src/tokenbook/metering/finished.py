@@ -8,38 +8,24 @@ bytes that go into a digest must therefore never change.
 import hashlib
 from collections import Counter
 
-import msgspec
 from msgspec.structs import replace
 
-from tokenbook.metering.response_meter import ResponseMeter
-from tokenbook.metering.tags import Tags
+from tokenbook.metering.response_meter import ResponseMeter, StartFields
 from tokenbook.model.call import BILLED, FIRST_RESULT, Call
-from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
 from tokenbook.wire.usage_reader import UsageResult
 
-_GLOBAL = "the region is not known, and the global endpoint's price is taken"
+_NO_REGION = "the region is not known, so the global endpoint's price is assumed"
 
 
-class FinishedCall(msgspec.Struct, gc=False):
+class FinishedCall(StartFields, kw_only=True, gc=False):
     """Everything that a source knows about a call that is over."""
 
-    id: str
-    source: str
     # The provider, endpoint, request and status, and any batch results in the response.
     meter: ResponseMeter
     # None if only the batch results inside the response are to be recorded.
     usage: UsageResult | None
-    # None if the input has no time. The call is then priced at today's rates, and says so.
-    time_ms: int | None
-    tags: Tags
-    account: str | None = None
-    region: str | None = None
-    key: str | None = None
-    client: str | None = None
-    attempt: int | None = None
-    prefixes: bytes | None = None
     latency_ms: int | None = None
     first_token_ms: int | None = None
     # The counts were copied by another program, not read from the provider's response.
@@ -59,22 +45,9 @@ def meter_finished(book: PriceBook, call: FinishedCall) -> list[Call]:
     A request that only fetches something, and shows no response of a model, has no record.
     """
     meter = call.meter
-    start = meter.start_record(
-        call.id,
-        call.time_ms or now_ms(),
-        call.source,
-        call.tags,
-        account=call.account,
-        region=call.region,
-        key=call.key,
-        client=call.client,
-        attempt=call.attempt,
-        prefixes=call.prefixes,
-    )
-    if call.time_ms is None or call.is_second_hand or call.billing != BILLED:
-        start = replace(
-            start, price_time_ms=call.time_ms, retold=call.is_second_hand, billing=call.billing
-        )
+    start = meter.start_record(call)
+    if call.is_second_hand or call.billing != BILLED:
+        start = replace(start, retold=call.is_second_hand, billing=call.billing)
     record = call.usage and meter.result_record(
         book, start, call.usage, FIRST_RESULT + call.rank, call.latency_ms, call.first_token_ms
     )
@@ -90,9 +63,8 @@ def meter_finished(book: PriceBook, call: FinishedCall) -> list[Call]:
 
 def mark_estimated(book: PriceBook, call: Call, assumption: str) -> Call:
     """Add an assumption to the call, which makes its cost an estimate."""
-    return book.reprice(
-        replace(call, assumption="; ".join(filter(None, (call.assumption, assumption))))
-    )
+    assumptions = "; ".join(filter(None, (call.assumption, assumption)))
+    return book.reprice(replace(call, assumption=assumptions))
 
 
 def _flag_unknown_region(book: PriceBook, call: Call) -> Call:
@@ -100,8 +72,8 @@ def _flag_unknown_region(book: PriceBook, call: Call) -> Call:
     region = provider_named(call.provider).prices.typical_region
     if call.region or not region:
         return call
-    regional = book.reprice(replace(call, region=region))
-    return call if regional.cost_nanos == call.cost_nanos else mark_estimated(book, call, _GLOBAL)
+    is_same = book.reprice(replace(call, region=region)).cost_nanos == call.cost_nanos
+    return call if is_same else mark_estimated(book, call, _NO_REGION)
 
 
 def digest(content: bytes) -> str:

@@ -65,16 +65,13 @@ class LiveCall:
         settle: Callable[[Call], None] | None = None,
     ) -> None:
         """`settle` replaces the call's budget hold with its cost, and is given each result."""
-        self.id = start.id
-        self.meter = meter
-        self._journal, self._book = journal, book
-        self._start = start
+        self.id, self.meter = start.id, meter
+        self._journal, self._book, self._start, self._settle = journal, book, start, settle
         self._revision = FIRST_RESULT
         self._recorded: tuple[UsageResult, str | None] | None = None
         self._events_seen = 0
         self._first_token_ms: int | None = None
         self._finished = False
-        self._settle = settle
         self._sent_at = perf_counter()
 
     @property
@@ -89,11 +86,8 @@ class LiveCall:
     @property
     def awaits_terminal_event(self) -> bool:
         reader = self.meter.reader
-        return bool(
-            reader
-            and reader.is_stream
-            and not (reader.usage_reader.ended or reader.usage_reader.complete)
-        )
+        stream = reader.usage_reader if reader and reader.is_stream else None
+        return stream is not None and not (stream.ended or stream.complete)
 
     def feed(self, chunk: bytes) -> bytes:
         """Read the next bytes of the response, and return those that can now be passed on."""
@@ -134,7 +128,7 @@ class LiveCall:
         except Exception:
             # A bug in metering must not cost the caller a response that has been paid for.
             log.exception("A call could not be metered; its usage is recorded as missing.")
-            self._write(UsageResult("missing", "tokenbook failed to meter the reply"))
+            self._write(UsageResult("missing", "tokenbook failed to meter the response"))
 
     def _write(self, usage: UsageResult) -> None:
         failure = None if usage.usage_status == "final" else self.meter.failure

@@ -1,4 +1,4 @@
-"""What is kept of prompts: their prefix hashes, and the background work on stored transcripts."""
+"""Hashes the prefixes of prompts, and runs the background work on stored transcripts."""
 
 import logging
 import os
@@ -19,6 +19,9 @@ from tokenbook.model.errors import LedgerError
 from tokenbook.model.prefixes import MIN_PROMPT_BYTES, SECRET_BYTES, PrefixHasher
 from tokenbook.wire.request import RequestWithPrompt
 
+SECRET_FILE = "prefixes.key"
+TIDY_SECONDS = 60
+_READ_OR_ADD = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 MAX_WAITING_BYTES = 128 * 2**20
 MAX_WAITING_TASKS = 10_000
 # The thread waits briefly for more work, because starting a new one slows the next call.
@@ -89,11 +92,6 @@ class BackgroundQueue:
 
 
 background_queue = BackgroundQueue()
-
-
-SECRET_FILE = "prefixes.key"
-TIDY_SECONDS = 60
-_READ_OR_ADD = os.O_RDWR | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 class PromptStorage:

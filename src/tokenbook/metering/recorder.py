@@ -12,7 +12,7 @@ from tokenbook.metering.admission import Limits, admit_call
 from tokenbook.metering.live import LiveCall, RecordSink, new_call_id
 from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.request_info import attempt_number, credential, with_pricing_headers
-from tokenbook.metering.response_meter import ResponseMeter
+from tokenbook.metering.response_meter import ResponseMeter, StartFields
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import Call
 from tokenbook.model.periods import now_ms
@@ -126,19 +126,19 @@ class CallRecorder:
             prefixes = prompt_storage(self.prices.home).prefixes(fields, bodies)
             retained = fields.without_prompt()
         meter = ResponseMeter(to.provider, endpoint, retained)
-        start = meter.start_record(
+        start_fields = StartFields(
             new_call_id(time_ms),
             time_ms,
             self._source,
             tags,
-            account=to.account,
-            region=to.region,
-            key=key or fingerprint,
-            client=client,
-            attempt=attempt_number(headers),
-            writer=journal.writer,
-            prefixes=prefixes,
+            to.account,
+            to.region,
+            key or fingerprint,
+            client,
+            attempt_number(headers),
+            prefixes,
         )
+        start = meter.start_record(start_fields, journal.writer)
         if not start.creates:
             return LiveCall(journal, book, start, meter)
         new_call: Callable[..., LiveCall] = LiveCall

@@ -27,6 +27,13 @@ from tokenbook.providers.registry import (
 from tokenbook.wire.request import RequestFields, parse_page_count
 from tokenbook.wire.routes import Endpoint, endpoint_for
 
+HEADER_PREFIX = "x-tokenbook-"
+PAGES_HEADER = "x-tokenbook-pages"
+CALL_ID_HEADER = "x-tokenbook-call-id"
+
+_KEY_AS_SUBPROTOCOL = re.compile(rf"{re.escape(DEFAULT_PROVIDER.auth.key_subprotocol)}([^,\s]+)")
+_TAG_HEADER = re.compile(r"x-tokenbook-(?:(feature|user|session)|tag-(.+))")
+
 
 class UrlTarget(msgspec.Struct, frozen=True):
     """The provider, account, region and endpoint that a URL leads to."""
@@ -67,14 +74,6 @@ def resolve_url(accounts: list[Account], method: str, address: str) -> UrlTarget
     return UrlTarget(provider, named.name if named else None, region, endpoint)
 
 
-HEADER_PREFIX = "x-tokenbook-"
-PAGES_HEADER = "x-tokenbook-pages"
-CALL_ID_HEADER = "x-tokenbook-call-id"
-
-_KEY_AS_SUBPROTOCOL = re.compile(rf"{re.escape(DEFAULT_PROVIDER.auth.key_subprotocol)}([^,\s]+)")
-_TAG_HEADER = re.compile(r"x-tokenbook-(?:(feature|user|session)|tag-(.+))")
-
-
 def parse_tag_header(name: str, value: str) -> tuple[str, str]:
     return _tag_name(name), unquote(value) if "%" in value else value
 
@@ -84,10 +83,8 @@ def _tag_name(name: str) -> str:
     match = _TAG_HEADER.fullmatch(name)
     if not match:
         # Ignoring a misspelt header would silently record the call without its tag.
-        raise InputError(
-            f"{name} is not a tokenbook header. "
-            "Use x-tokenbook-feature, -user, -session or -tag-NAME"
-        )
+        fix = "Use x-tokenbook-feature, -user, -session or -tag-NAME"
+        raise InputError(f"{name} is not a tokenbook header. {fix}")
     return match[1] or unquote(match[2])
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 
+import msgspec
 from msgspec.structs import replace
 
 from tokenbook.metering.tags import UNTAGGED, Tags
@@ -19,12 +20,28 @@ from tokenbook.wire.response import ResponseReader
 from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.usage_reader import ENDS_NOW, ErrorReader, ResponseContext, UsageResult
 
-_TIER_AS_REQUESTED = "the reply names no tier, so the one asked for is taken"
+_TIER_AS_REQUESTED = "the response names no tier, so the requested one is assumed"
 # With these statuses the provider may still have done the work and billed for it.
 _UNANSWERED_STATUSES = (408, 502, 504)
 # The longest that a provider keeps a batch's results.
 _RESULTS_KEPT_MS = 42 * DAY_MS
 _PRICED_AS_FETCHED = "the result has no date, and the price changed shortly before its download"
+
+
+class StartFields(msgspec.Struct, gc=False):
+    """What a source knows about a call, apart from its request and response."""
+
+    id: str
+    # None if the input has no time. The call is then priced at today's rates, and says so.
+    time_ms: int | None
+    source: str
+    tags: Tags
+    account: str | None = None
+    region: str | None = None
+    key: str | None = None
+    client: str | None = None
+    attempt: int | None = None
+    prefixes: bytes | None = None
 
 
 class ResponseMeter:
@@ -42,56 +59,42 @@ class ResponseMeter:
     _header_tier: str | None = None
 
     def __init__(self, provider: Provider, endpoint: Endpoint, request: RequestFields) -> None:
-        self._provider = provider
-        self._endpoint = endpoint
-        self._request = request
+        self._provider, self._endpoint, self._request = provider, endpoint, request
 
-    def start_record(
-        self,
-        call_id: str,
-        time_ms: int,
-        source: str,
-        tags: Tags,
-        *,
-        account: str | None = None,
-        region: str | None = None,
-        key: str | None = None,
-        client: str | None = None,
-        attempt: int | None = None,
-        writer: str | None = None,
-        prefixes: bytes | None = None,
-    ) -> Call:
-        """Return a record of everything that is known before the call is sent."""
-        endpoint, request = self._endpoint, self._request
+    def start_record(self, fields: StartFields, writer: str | None = None) -> Call:
+        """Return a record of what is known before the call is sent. A live call has a `writer`."""
+        endpoint, request, tags = self._endpoint, self._request, fields.tags
+        recorded_ms = (writer and fields.time_ms) or now_ms()
         call = Call(
-            id=call_id,
-            time_ms=time_ms,
-            recorded_ms=time_ms if writer else now_ms(),
-            price_time_ms=time_ms,
-            source=source,
+            id=fields.id,
+            time_ms=fields.time_ms or recorded_ms,
+            recorded_ms=recorded_ms,
+            price_time_ms=fields.time_ms,
+            source=fields.source,
             provider=self._provider.name,
-            account=account,
+            account=fields.account,
             api=endpoint.spec.name,
             endpoint=endpoint.path,
             creates=endpoint.creates,
             model=endpoint.model or request.model_name,
-            region=endpoint.region or region,
+            region=endpoint.region or fields.region,
             completion_window=request.completion_window,
             mode=request.mode,
         )
-        if tags is UNTAGGED and (key, client, attempt, writer, prefixes) == (None,) * 5:
+        has_caller = fields.key or fields.client or fields.attempt is not None
+        if tags is UNTAGGED and not (has_caller or writer or fields.prefixes):
             return call
         return replace(
             call,
-            key=key,
-            client=client,
-            attempt=attempt,
+            key=fields.key,
+            client=fields.client,
+            attempt=fields.attempt,
             feature=tags.feature,
             user=tags.user,
             session=tags.session,
             tags=tags.others,
             writer=writer,
-            prefixes=prefixes,
+            prefixes=fields.prefixes,
         )
 
     def begin_response(
@@ -111,9 +114,8 @@ class ResponseMeter:
             self._header_tier = headers.get(name, self._header_tier)
         succeeded = 200 <= status < 300
         if reader_type := self._endpoint.reader if succeeded else ErrorReader:
-            usage_reader = reader_type(
-                ResponseContext(self._provider, self._endpoint.path, self._request, headers)
-            )
+            context = ResponseContext(self._provider, self._endpoint.path, self._request, headers)
+            usage_reader = reader_type(context)
             if framing:
                 usage_reader.framing = framing
             encoding = self.response_encoding = headers.get("content-encoding")
@@ -133,42 +135,37 @@ class ResponseMeter:
         if not self.was_sent:
             return UsageResult("none", "the request was never sent")
         if status is None:
-            return UsageResult("missing", "no reply came")
+            return UsageResult("missing", "no response arrived")
         if self.reader is None:
             return UsageResult("missing", "tokenbook cannot read this endpoint's usage")
         if 200 <= status < 300:
             return self.reader.result()
         unanswered = status in _UNANSWERED_STATUSES
         usage_status: UsageStatus = "missing" if unanswered else "none"
-        note = f"the answer was {status}, and the call may have run" if unanswered else None
+        note = f"the status was {status}, and the call may have run" if unanswered else None
         return UsageResult(usage_status, note, error=self.reader.usage_reader.error or "error")
 
     def take_nested_records(self, book: PriceBook, start: Call) -> list[Call]:
-        """Return records for the batch results found in the response since the last call."""
+        """Return records for the batch results that have arrived since this was last called."""
         nested = self.reader.usage_reader.nested if self.reader else None
         if not nested:
             return []
-        records = []
-        for each in nested:
-            result = each.result
-            # The id is the same on every download, so a second download adds nothing.
-            identity = (
-                start.provider,
-                start.account,
-                result.response_id,
-                result.usage_status,
-                result.raw_usage,
-            )
-            nested_id = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
-            nested_start = replace(start, id=nested_id, api=each.api, creates=False, model=None)
-            record = self.result_record(book, nested_start, result)
-            if record and not result.created and self._price_changed_recently(book, record):
-                record = self.result_record(
-                    book, nested_start, replace(result, assumption=_PRICED_AS_FETCHED)
-                )
-            records.append(record)
+        records = [self._nested_record(book, start, each.api, each.result) for each in nested]
         nested.clear()
         return [record for record in records if record]
+
+    def _nested_record(
+        self, book: PriceBook, start: Call, api: str, result: UsageResult
+    ) -> Call | None:
+        # The id is the same on every download, so a second download adds nothing.
+        content = result.response_id, result.usage_status, result.raw_usage
+        identity = repr((start.provider, start.account, *content))
+        nested_id = hashlib.sha256(identity.encode()).hexdigest()[:24]
+        start = replace(start, id=nested_id, api=api, creates=False, model=None)
+        record = self.result_record(book, start, result)
+        if record and not result.created and self._price_changed_recently(book, record):
+            return self.result_record(book, start, replace(result, assumption=_PRICED_AS_FETCHED))
+        return record
 
     def _price_changed_recently(self, book: PriceBook, result: Call) -> bool:
         if not (self.trusts_response_time and result.price_time_ms and result.cost_nanos):
@@ -214,7 +211,6 @@ class ResponseMeter:
         )
         cost = book.cost(inputs)
         # Built in steps, because Python is slower at calls with 15 or more keywords.
-        expires_ms = result.expires_ms
         record = replace(
             start,
             revision=revision,
@@ -230,7 +226,7 @@ class ResponseMeter:
             latency_ms=latency_ms,
             first_token_ms=first_token_ms,
             assumption=assumption,
-            expires_ms=start.price_time_ms if expires_ms == ENDS_NOW else expires_ms,
+            expires_ms=start.price_time_ms if result.expires_ms == ENDS_NOW else result.expires_ms,
         )
         record = replace(
             record,

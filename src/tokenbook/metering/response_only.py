@@ -6,6 +6,7 @@ option that the user should pass.
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
+from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
@@ -19,7 +20,6 @@ from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
-from tokenbook.pricing.lookup import PriceMatch
 from tokenbook.providers.registry import PROVIDERS, provider_named
 from tokenbook.wire.batches import BATCH, BatchContents, batch_contents
 from tokenbook.wire.decoding import LazyObject, short_name
@@ -37,7 +37,7 @@ from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.spec import ApiSpec
 from tokenbook.wire.usage_reader import NestedResult, UsageResult
 
-_NO_WINDOW = "a background reply does not name its completion window, so the soonest is taken"
+_NO_WINDOW = "a background response names no completion window, so the shortest is assumed"
 
 
 class UnknownResponse(InputError):
@@ -71,29 +71,15 @@ class ResponseOnlyMeter:
 
     def __init__(self, book: PriceBook, source: str, overrides: Overrides, option: str) -> None:
         """`option` formats an option's name for errors. Raises InputError for a bad override."""
-        self._book, self._source, self._overrides, self._option = (
-            book,
-            source,
-            overrides,
-            option.format,
-        )
+        self._book, self._source, self._overrides = book, source, overrides
+        self._option = option.format
         self._accounts = {account.path_name: account for account in book.settings.accounts()}
         self._model = short_name(overrides.model)
-        self._request = RequestFields(
-            pages=None if overrides.pages is None else parse_page_count(overrides.pages)
-        )
+        pages = None if overrides.pages is None else parse_page_count(overrides.pages)
+        self._request = RequestFields(pages=pages)
         self._account = self._account_named(overrides.provider) if overrides.provider else None
-
-        @lru_cache(maxsize=256)
-        def matches(provider: str, account: str, model: str) -> list[PriceMatch]:
-            return book.lookup.matches(provider, account, None, model)
-
-        @lru_cache(maxsize=256)
-        def is_listed(model: str) -> bool:
-            found = (book.lookup.matches(name, DEFAULT_ACCOUNT, None, model) for name in PROVIDERS)
-            return not all(each.card.configured for matches in found for each in matches)
-
-        self._matches, self._is_listed = matches, is_listed
+        self._matches = lru_cache(maxsize=256)(book.lookup.matches)
+        self._has_configured_price = lru_cache(maxsize=256)(self._find_configured_price)
 
     def records(self, value: LazyObject, context: CallContext) -> list[Call]:
         """Raises InputError if an option is needed, and one of BAD_JSON for a damaged response."""
@@ -112,9 +98,8 @@ class ResponseOnlyMeter:
             reason = f"{spec.maker.capitalize()}'s price follows the model id that was asked for"
             raise self._missing_option("model", reason)
         if spec.needs_page_count and not self._request.pages:
-            raise self._missing_option(
-                "pages", "this is billed by the page, and the response does not count them"
-            )
+            reason = "this is billed by the page, and the response does not count them"
+            raise self._missing_option("pages", reason)
         endpoint = Endpoint(spec, spec.assumed_path, spec.reader, model=self._model)
         meter = ResponseMeter(account.provider, endpoint, self._request)
         usage = self._apply_overrides(meter.read_whole(200, context.headers, response.json))
@@ -142,9 +127,8 @@ class ResponseOnlyMeter:
 
     def _find_account(self, spec: ApiSpec, response: LazyObject) -> Account:
         model = (response.text("model") or self._model or "").lower()
-        inferred = identify_provider(
-            spec, response, model, partial(self._has_configured_price, model)
-        )
+        has_price = partial(self._has_configured_price, model)
+        inferred = identify_provider(spec, response, model, has_price)
         if account := self._account:
             self._check_provider(account, spec, inferred, model)
             return account
@@ -152,9 +136,8 @@ class ResponseOnlyMeter:
             return self._accounts[inferred]
         if not model:
             raise self._missing_option("model", "the response does not name its model")
-        raise self._missing_option(
-            "provider", f"several providers could have sent this response from {model[:60]!r}"
-        )
+        reason = f"several providers could have sent this response from {model[:60]!r}"
+        raise self._missing_option("provider", reason)
 
     def _check_provider(
         self, account: Account, spec: ApiSpec, inferred: str | None, model: str
@@ -170,15 +153,14 @@ class ResponseOnlyMeter:
             is_plausible = named.name in spec.hosts
         else:
             is_plausible = (
-                not (inferred and self._matches(inferred, DEFAULT_ACCOUNT, model))
-                or bool(self._matches(named.name, account.name, model))
+                not (inferred and self._matches(inferred, DEFAULT_ACCOUNT, None, model))
+                or bool(self._matches(named.name, account.name, None, model))
                 or "*" in named.resells
                 or inferred in named.resells
             )
         if not is_plausible:
-            raise InputError(
-                f"this response is from {inferred or spec.hosts[0]}, not from {named.name}"
-            )
+            sender = inferred or spec.hosts[0]
+            raise InputError(f"this response is from {sender}, not from {named.name}")
 
     def _batch_records(
         self, batch: BatchContents, line: LazyObject, context: CallContext
@@ -201,13 +183,10 @@ class ResponseOnlyMeter:
         nested = meter.reader.usage_reader.nested if meter.reader else None
         if not nested:
             raise InputError("this is not a line of any provider's batch results")
-        nested[:] = [
-            each
-            if each.api == "batch"
-            else NestedResult(each.api, self._apply_overrides(each.result))
-            for each in nested
-        ]
-        records = meter_finished(self._book, self._finished_call(account, meter, context))
+        for index, each in enumerate(nested):
+            if each.api != "batch":
+                nested[index] = NestedResult(each.api, self._apply_overrides(each.result))
+        records = meter_finished(self._book, self._finished_call(account, meter, context, None))
         return [replace(each, id=self._result_id(account, each), endpoint="") for each in records]
 
     def _result_id(self, account: Account, result: Call) -> str:
@@ -222,16 +201,12 @@ class ResponseOnlyMeter:
         return replace(usage, model=model, tier="batch" if self._overrides.batch else usage.tier)
 
     def _finished_call(
-        self,
-        account: Account,
-        meter: ResponseMeter,
-        context: CallContext,
-        created_ms: int | None = None,
+        self, account: Account, meter: ResponseMeter, context: CallContext, created_ms: int | None
     ) -> FinishedCall:
         """Describe a call that has no record of its own until its id and usage are set."""
         meter.trusts_response_time = context.time_ms is None
         time_ms = context.time_ms or created_ms or context.fallback_ms
-        call = FinishedCall("", self._source, meter, None, time_ms, context.tags)
+        call = FinishedCall("", time_ms, self._source, context.tags, meter=meter, usage=None)
         # The account is unknown unless the user names one.
         call.account = None if account.name == DEFAULT_ACCOUNT else account.name
         call.region, call.may_be_regional = account.settings.region, True
@@ -252,15 +227,13 @@ class ResponseOnlyMeter:
             raise InputError(f"{name[:60]!r} is not a provider. {suggest(name, self._accounts)}")
         return Account(name, provider_named(name), DEFAULT_ACCOUNT, None, ProviderSettings())
 
-    def _has_configured_price(self, model: str, provider: str) -> bool:
-        matches = self._matches(provider, DEFAULT_ACCOUNT, model)
-        configured = [each for each in matches if each.card.configured]
-        if len(configured) < len(matches) or not all(
-            each.is_for_any_provider for each in configured
-        ):
-            return bool(configured)
+    def _find_configured_price(self, model: str, provider: str) -> bool:
+        matches = self._matches(provider, DEFAULT_ACCOUNT, None, model)
+        if not all(each.card.configured and each.is_for_any_provider for each in matches):
+            return any(each.card.configured for each in matches)
         # A price for provider "*" is no evidence if a known provider lists the model.
-        return bool(configured) and not self._is_listed(model)
+        known = (self._matches(name, DEFAULT_ACCOUNT, None, model) for name in PROVIDERS)
+        return bool(matches) and all(each.card.configured for each in chain.from_iterable(known))
 
     def _missing_option(self, option: str, reason: str) -> InputError:
         return InputError(f"{reason}; pass {self._option(option)}")

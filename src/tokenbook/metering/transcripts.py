@@ -61,9 +61,6 @@ class BodyRecording:
 
     def store(self, call: Call, meter: ResponseMeter) -> None:
         """Build and write the transcript. Raises LedgerError if it cannot be written."""
-        self._bodies.write(call, self._transcript(meter))
-
-    def _transcript(self, meter: ResponseMeter) -> Transcript:
         secrets = [*self._keys, *parse_qs(self._query).get("key", ())]
         try:
             request = decode(_REQUEST, decompressed(self._body, self._encoding))
@@ -77,12 +74,12 @@ class BodyRecording:
         is_cut = not is_read or self._response_bytes > MAX_RESPONSE_BYTES or _ended_early(meter)
         # Truncate loosely first, so that redaction is cheap and the final cut splits no secret.
         draft = Transcript(prompt, answer, is_cut=is_cut).shortened_to(4 * self._max_bytes)
-        cleared = Redactor(secrets).redact
+        redact = Redactor(secrets).redact
         prompt, answer = (
-            [replace(t, text=cleared(t.text), name=t.name and cleared(t.name)) for t in side]
+            [replace(t, text=redact(t.text), name=t.name and redact(t.name)) for t in side]
             for side in (draft.prompt, draft.answer)
         )
-        return replace(draft, prompt=prompt, answer=answer)
+        self._bodies.write(call, replace(draft, prompt=prompt, answer=answer))
 
 
 class TranscribedCall(LiveCall):
@@ -110,9 +107,6 @@ class TranscribedCall(LiveCall):
 def _ended_early(meter: ResponseMeter) -> bool:
     reader = meter.reader
     if reader and reader.is_stream:
-        return not (
-            reader.usage_reader.ended
-            or reader.usage_reader.complete
-            or reader.usage_reader.finish_reason
-        )
+        stream = reader.usage_reader
+        return not (stream.ended or stream.complete or stream.finish_reason)
     return meter.failure is not None

@@ -1,6 +1,7 @@
 """Meters a WebSocket connection, in which each model turn is a separate call."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from urllib.parse import parse_qs
 
 from tokenbook.metering.live import LiveCall
@@ -45,11 +46,12 @@ class SocketCalls:
         tags: Tags,
         key: str | None = None,
     ) -> None:
-        self._key = key
-        self._recorder, self._to, self._headers, self._tags = recorder, to, headers, tags
-        raw_path, _, self._query = path.partition("?")
-        self._path = clean_path(raw_path)
-        parameters = parse_qs(self._query)
+        raw_path, _, query = path.partition("?")
+        self._recorder, self._path = recorder, clean_path(raw_path)
+        self._new_request = partial(
+            CallRequest, to, headers=headers, query=query, tags=tags, key_name=key
+        )
+        parameters = parse_qs(query)
         model = next(iter(parameters.get("model") or parameters.get("deployment") or ()), None)
         self._protocol = socket_protocol_for(to.provider.name, self._path)(self._begin_turn, model)
         self._turns: set[_TurnCall] = set()
@@ -86,16 +88,7 @@ class SocketCalls:
         self, api: str, reader: type[UsageReader] | None, request: RequestFields
     ) -> _TurnCall:
         endpoint = Endpoint(api_named(api), self._path, reader)
-        sent = CallRequest(
-            self._to,
-            endpoint,
-            request,
-            self._headers,
-            self._query,
-            self._tags,
-            self._message,
-            self._key,
-        )
+        sent = self._new_request(endpoint, request, body=self._message)
         call = self._recorder.begin_call(sent, is_under_way=not self._is_from_caller)
         if call.rejection and call.rejection.retry_seconds is None:
             self._rejection = call.rejection

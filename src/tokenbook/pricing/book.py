@@ -1,4 +1,4 @@
-"""Keeps a home folder's price book up to date with its settings and fetched prices."""
+"""Prices a call's usage, and reloads the prices when a home folder's files change."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -64,12 +64,8 @@ class PricingInput(msgspec.Struct, frozen=True, gc=False):
     is_subscription: bool = False
 
 
-class _Tariffs:
-    """A matching rate card, with a cache of the tariffs built from it."""
-
-    def __init__(self, match: PriceMatch) -> None:
-        self.match = match
-        self.built: dict[tuple[PricingTerms, Decimal | None], Tariff] = {}
+# A matching rate card, with the tariffs built from it so far, by terms and discount.
+_CachedMatch = tuple[PriceMatch, dict[tuple[PricingTerms, Decimal | None], Tariff]]
 
 
 class PriceBook:
@@ -80,12 +76,12 @@ class PriceBook:
         self.lookup = PriceLookup(settings, catalog)
         self._local_providers = {p.name for p in PROVIDERS.values() if p.prices.local_models}
         self._regions = {(a.provider.name, a.name): a.settings.region for a in settings.accounts()}
+        self._matches = lru_cache(maxsize=2048)(self._find_matches)
 
-        @lru_cache(maxsize=2048)
-        def matches(provider: str, account: str, api: str | None, model: str) -> list[_Tariffs]:
-            return list(map(_Tariffs, self.lookup.matches(provider, account, api, model)))
-
-        self._cached_matches = matches
+    def _find_matches(
+        self, provider: str, account: str, api: str | None, model: str
+    ) -> list[_CachedMatch]:
+        return [(match, {}) for match in self.lookup.matches(provider, account, api, model)]
 
     def cost(self, inputs: PricingInput) -> Cost:
         if inputs.usage_status in ("final", "partial"):
@@ -94,14 +90,13 @@ class PriceBook:
             cost = NO_COST if inputs.usage_status in ("none", SETTLED) else UNKNOWN_COST
         if inputs.is_subscription:
             # The charges keep their rates, which explain the list value.
-            lines = tuple([_at_zero_cost(line) for line in cost.charges])
+            lines = tuple([replace(line, cost_nanos=0) for line in cost.charges])
             list_value = cost.cost_nanos, cost.cost_status
             return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *list_value)
         if self.settings.free or inputs.terms.provider in self._local_providers:
-            free = [
-                item for item in inputs.items if self.is_free(item.model or inputs.model, inputs)
-            ]
-            if len(free) == len(inputs.items) and self.is_free(inputs.model, inputs):
+            model = inputs.model
+            free = [item for item in inputs.items if self.is_free(item.model or model, inputs)]
+            if len(free) == len(inputs.items) and self.is_free(model, inputs):
                 lines = _at_no_charge(cost.charges, "free")
                 return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
             if free and cost.charges:
@@ -113,17 +108,14 @@ class PriceBook:
         """Return the call with its charges priced again, at the rates in effect at its time."""
         from tokenbook.wire.routes import api_named  # Most commands never need the formats.
 
-        lines = [line for line in call.charges if line.kind != STATED]
+        charges = [charge for charge in call.charges if charge.kind != STATED]
         # The account's region may have been configured after the call was recorded.
         region = call.region or self._regions.get((call.provider, call.account or DEFAULT_ACCOUNT))
+        url_model = charges[0].model if charges else call.model  # It is stored nowhere else.
         inputs = PricingInput(
-            [
-                UsageItem(line.kind, line.quantity, line.context_tokens, line.model)
-                for line in lines
-            ],
+            [UsageItem(c.kind, c.quantity, c.context_tokens, c.model) for c in charges],
             call.usage_status,
-            # A stored call has the URL's model only in its charges.
-            priced_model(api_named(call.api), lines[0].model if lines else call.model, call.model),
+            priced_model(api_named(call.api), url_model, call.model),
             call.price_time_ms or call.time_ms,
             call_terms(call, call.tier, region),
             call.key,
@@ -132,42 +124,34 @@ class PriceBook:
             call.price_time_ms is None,
             call.billing == SUBSCRIPTION,
         )
-        fields: dict[str, Any] = msgspec.structs.asdict(self.cost(inputs))
-        return replace(call, **fields)
+        return replace(call, **msgspec.structs.asdict(self.cost(inputs)))
 
     def tariffs(self, model: str | None, inputs: PricingInput) -> list[Tariff]:
         """Return the user's tariff and then the listed one, if each covers the call's time."""
-        found: list[Tariff] = []
         if not model:
-            return found
+            return []
         terms = inputs.terms
-        for tariffs in self._cached_matches(terms.provider, terms.account, terms.api, model):
-            card = tariffs.match.card
-            if (found and card.configured) or not card.covers(inputs.time_ms):
+        tariffs: list[Tariff] = []
+        for match, built in self._matches(terms.provider, terms.account, terms.api, model):
+            card = match.card
+            if (tariffs and card.configured) or not card.covers(inputs.time_ms):
                 continue
             # A price from the settings is already what the user pays, so no discount applies.
             discounted = self.settings.discounts and not card.configured
             key = terms, self._discount(model, inputs) if discounted else None
-            tariff = tariffs.built.get(key)
-            if tariff is None:
-                tariff = tariffs.built[key] = build_tariff(tariffs.match, *key)
-            found.append(tariff)
+            tariffs.append(built.get(key) or built.setdefault(key, build_tariff(match, *key)))
             if not card.configured:
                 break
-        return found
+        return tariffs
 
     def matches(self, terms: PricingTerms, model: str) -> list[PriceMatch]:
-        return [
-            found.match
-            for found in self._cached_matches(terms.provider, terms.account, terms.api, model)
-        ]
+        return [each for each, _ in self._matches(terms.provider, terms.account, terms.api, model)]
 
     def _discount(self, model: str | None, inputs: PricingInput) -> Decimal | None:
-        for discount in self.settings.discounts:
-            if discount.covers(
-                inputs.terms.provider, inputs.terms.account, model, inputs.key, inputs.time_ms
-            ):
-                return discount.percent
+        terms = inputs.terms
+        for deal in self.settings.discounts:
+            if deal.covers(terms.provider, terms.account, model, inputs.key, inputs.time_ms):
+                return deal.percent
         return None
 
     def is_free(self, model: str | None, inputs: PricingInput) -> bool:
@@ -212,7 +196,7 @@ class PriceBook:
             missing.append(_no_price(model))
         is_unknown = bool(missing) and all(charge.rate is None for charge in charges)
         if model_tariffs and model_tariffs[0].has_hidden_fee:
-            missing.append("a fee for each request or search is billed too, and has no rate")
+            missing.append("a fee for each request or search is also billed, and has no rate")
         if inputs.is_undated and not is_unknown:
             assumptions.append(UNDATED)
         if not (missing or assumptions) and inputs.usage_status == "final":
@@ -238,7 +222,7 @@ def call_terms(call: Call, tier: str | None, region: str | None) -> PricingTerms
 
 def _unbilled_token_rate(tariffs: list[Tariff], kind: str, inputs: PricingInput) -> Rate | None:
     """Return a zero rate for the tokens of a model that is billed by audio time instead."""
-    if not is_token_kind(kind) or not any(item.kind == "audio" for item in inputs.items):
+    if not (tariffs and is_token_kind(kind) and any(item.kind == "audio" for item in inputs.items)):
         return None
     by_time = None if any(t.has_input_rate for t in tariffs) else find_rate(tariffs, "audio", 0)
     return by_time and replace(by_time, usd=Decimal(0), numerator=0)
@@ -252,23 +236,14 @@ def _at_no_charge(charges: Iterable[Charge], reason: NoChargeReason) -> tuple[Ch
     )
 
 
-def _at_zero_cost(line: Charge) -> Charge:
-    return Charge(
-        line.model, line.kind, line.quantity, line.context_tokens, line.rate, line.source, 0
-    )
-
-
 def _with_stated_cost(listed: Cost, inputs: PricingInput, nanos: int) -> Cost:
     """Use the cost that the provider reported. The usage keeps its charges, at zero cost."""
-    stated = Charge(inputs.model, STATED, 1, 0, usd(nanos), "the host's reply", nanos)
+    stated = Charge(inputs.model, STATED, 1, 0, usd(nanos), "the provider's response", nanos)
     lines = (*_at_no_charge(listed.charges, "stated"), stated)
     status: CostStatus = "estimated" if inputs.assumption else "priced"
     status = "partial" if inputs.usage_status == "partial" else status
-    list_nanos = (
-        listed.cost_nanos
-        if listed.cost_status in ("priced", "estimated") and listed.charges
-        else None
-    )
+    has_list_value = listed.cost_status in ("priced", "estimated") and listed.charges
+    list_nanos = listed.cost_nanos if has_list_value else None
     return Cost(nanos, status, inputs.assumption, lines, BILLED, list_nanos)
 
 

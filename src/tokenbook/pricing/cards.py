@@ -8,6 +8,7 @@ from decimal import Decimal
 
 import msgspec
 
+from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.config.prices import PriceEntry
 from tokenbook.model.periods import DAY_MS, day_start_ms
 
@@ -96,12 +97,12 @@ class Listing(msgspec.Struct, frozen=True, array_like=True):
     cards: tuple[RateCard, ...]
 
 
-def build_card(entry: PriceEntry, source: str, configured: bool) -> RateCard:
+def build_card(entry: PriceEntry, configured: bool) -> RateCard:
     bands = [Band(0, entry.by_kind())]
     if entry.long_context:
         bands.append(Band(entry.long_context.above, entry.long_context.by_kind()))
     return RateCard(
-        source=entry.source or source,
+        source=entry.source or SETTINGS_FILE,
         bands=tuple(bands),
         since_ms=day_start_ms(entry.since) if entry.since else None,
         until_ms=day_start_ms(entry.until) + DAY_MS if entry.until else None,

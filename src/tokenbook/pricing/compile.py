@@ -48,10 +48,7 @@ def compile_installed() -> dict[str, list[Listing]]:
 
 
 def compile_providers(providers: list[types.Provider], source: str) -> dict[str, list[Listing]]:
-    return {
-        provider.id: [_listing(model, source) for model in provider.models]
-        for provider in providers
-    }
+    return {each.id: [_listing(model, source) for model in each.models] for each in providers}
 
 
 def _listing(model: types.ModelInfo, source: str) -> Listing:
@@ -65,9 +62,8 @@ def _listing(model: types.ModelInfo, source: str) -> Listing:
         for edge in (constraint.start_time, constraint.end_time)
     }
     spans = list(pairwise(sorted(edges | {0, DAY_MS}))) if edges else [None]
-    cards = [
-        _card(model, since, hours, source) for since in [None, *sorted(days)] for hours in spans
-    ]
+    starts = [None, *sorted(days)]
+    cards = [_card(model, since, hours, source) for since in starts for hours in spans]
     return Listing(model.id.lower(), _name_rule(model.match), tuple(cards))
 
 
@@ -84,9 +80,7 @@ def _card(
             prices = _prices(model.get_prices(moment, variant.when))
             # The batch tier is known to keep the standard cache rate when it lists none.
             unlisted = [k for k in standard.keys() & _KINDS.keys() if prices[k] is standard[k]]
-            inherited = (
-                () if tiers[0] == "batch" else tuple(sorted(_KINDS[key][0] for key in unlisted))
-            )
+            inherited = tuple(sorted(_KINDS[key][0] for key in unlisted if tiers[0] != "batch"))
             tier_bands[tiers[0]] = tuple(
                 Band(band.above, band.rates, inherited) for band in _bands(prices, standard)
             )

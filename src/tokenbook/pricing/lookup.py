@@ -8,7 +8,7 @@ from functools import cache
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.config.loading import SETTINGS_FILE, parse_settings
+from tokenbook.config.loading import parse_settings
 from tokenbook.config.prices import PriceEntry
 from tokenbook.config.settings import Settings
 from tokenbook.model.model_names import name_variants
@@ -70,14 +70,7 @@ def _match_entries(
 ) -> list[PriceMatch]:
     latest_first = sorted(entries, key=lambda entry: entry.since or date.min, reverse=True)
     return [
-        PriceMatch(
-            build_card(entry, SETTINGS_FILE, configured),
-            variant,
-            provider,
-            name,
-            None,
-            wanted == "*",
-        )
+        PriceMatch(build_card(entry, configured), variant, provider, name, None, wanted == "*")
         for variant in name_variants(name)
         for wanted in (provider, "*")
         for entry in latest_first
@@ -89,9 +82,8 @@ def _match_entries(
 def bundled_prices() -> tuple[PriceEntry, ...]:
     """Return the prices that ship with tokenbook, for providers that genai-prices lacks."""
     files = filter(None, (provider.prices.bundled_file for provider in PROVIDERS.values()))
-    return tuple(
-        entry for file in files for entry in parse_settings(file.read_text("utf-8")).prices
-    )
+    parsed = (parse_settings(file.read_text("utf-8")) for file in files)
+    return tuple(entry for settings in parsed for entry in settings.prices)
 
 
 def _match_listings(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[PriceMatch]:
@@ -100,13 +92,9 @@ def _match_listings(provider: str, name: str, tables: Iterable[list[Listing]]) -
         for listing in candidates:
             if listing.match.accepts(variant):
                 exact = variant == name and _is_spelled_out(listing, name)
-                assumption = (
-                    None if exact else f"{name} is not listed, and is priced as {listing.model}"
-                )
-                matches = [
-                    PriceMatch(card, listing.model, provider, name, assumption)
-                    for card in listing.cards[::-1]
-                ]
+                note = None if exact else f"{name} is not listed, and is priced as {listing.model}"
+                cards = reversed(listing.cards)
+                matches = [PriceMatch(card, listing.model, provider, name, note) for card in cards]
                 return _adjust_listed(matches, provider_named(provider).prices)
     return []
 

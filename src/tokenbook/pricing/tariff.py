@@ -19,6 +19,25 @@ from tokenbook.pricing.lookup import PriceMatch
 from tokenbook.providers.profile import TierRule
 from tokenbook.providers.registry import provider_named
 
+_REGIONAL_FEE = Decimal("1.1")
+_UNLISTED_TIER = TierRule(Decimal(1))
+_COMPLETION_WINDOWS = {"2h": Decimal("0.7"), "8h": Decimal("0.6")}
+# A kind with no rate of its own is billed as this one.
+BILLED_AS = {
+    "input_tool": "input",
+    "input_search": "input",
+    "input_audio": "input",
+    "input_image": "input",
+    "input_video": "input",
+    "cache_read_audio": "cache_read",
+    "cache_read_image": "cache_read",
+    "cache_read_video": "cache_read",
+    "output_audio": "output",
+    "output_image": "output",
+    "output_video": "output",
+    "web_search_preview": "web_search",
+}
+
 
 class DraftRates:
     """One band's rates while they are being adjusted, with any assumption behind each."""
@@ -38,62 +57,16 @@ class DraftRates:
         self, kind: str, parent: str, multiplier: int = 1, assumption: str | None = None
     ) -> None:
         if kind not in self.rates and parent in self.rates:
-            self.put(
-                kind, self.rates[parent] * multiplier, assumption or self.assumptions.get(parent)
-            )
+            assumption = assumption or self.assumptions.get(parent)
+            self.put(kind, self.rates[parent] * multiplier, assumption)
 
     def scale_tokens(
         self, multiplier: Decimal, assumption: str | None = None, certain_for: tuple[str, ...] = ()
     ) -> None:
         for kind, rate in self.rates.items():
             if is_token_kind(kind):
-                self.put(
-                    kind, rate * multiplier, None if kind.startswith(certain_for) else assumption
-                )
-
-
-_ZERO = Decimal(0)
-
-# A kind with no rate of its own is billed as this one.
-BILLED_AS = {
-    "input_tool": "input",
-    "input_search": "input",
-    "input_audio": "input",
-    "input_image": "input",
-    "input_video": "input",
-    "cache_read_audio": "cache_read",
-    "cache_read_image": "cache_read",
-    "cache_read_video": "cache_read",
-    "output_audio": "output",
-    "output_image": "output",
-    "output_video": "output",
-    "web_search_preview": "web_search",
-}
-
-
-def derive_kinds(draft: DraftRates, match: PriceMatch, mode: str | None, api: str | None) -> None:
-    """Add rates for the kinds that the card does not list, where a rule gives one."""
-    rules = provider_named(match.provider).prices
-    if rules.add_rates and not match.card.configured:
-        rules.add_rates(draft, match.model, api)
-    draft.fallbacks = BILLED_AS.keys() - draft.rates.keys()
-    for kind, parent in BILLED_AS.items():
-        if not (rules.audio_needs_own_rate and kind.endswith("audio")):
-            is_certain = match.card.configured or rules.lists_every_medium
-            draft.derive(kind, parent, 1, None if is_certain else f"{kind} is priced as {parent}")
-    if "grounded_prompt" in draft.rates:
-        draft.derive("web_search", "grounded_prompt", 0)
-    draft.derive("grounded_prompt", "web_search", 0)
-    draft.put("input_refused", _ZERO)
-    assumption = (
-        None if mode in ("standard", "enhanced") else "pages of unstated mode are taken as standard"
-    )
-    draft.derive("page_any_mode", "page_enhanced" if mode == "enhanced" else "page", 1, assumption)
-
-
-_REGIONAL_FEE = Decimal("1.1")
-_UNLISTED_TIER = TierRule(Decimal(1))
-_COMPLETION_WINDOWS = {"2h": Decimal("0.7"), "8h": Decimal("0.6")}
+                is_certain = kind.startswith(certain_for)
+                self.put(kind, rate * multiplier, None if is_certain else assumption)
 
 
 class Rate(msgspec.Struct, frozen=True, gc=False):
@@ -147,17 +120,15 @@ def build_tariff(match: PriceMatch, terms: PricingTerms, discount: Decimal | Non
             _apply_tier(draft, match, terms)
             _apply_window(draft, terms)
             _apply_region(draft, match, terms)
-            derive_kinds(draft, match, terms.mode, terms.api)
+            _derive_kinds(draft, match, terms.mode, terms.api)
             rates = {
                 kind: _exact_rate(kind, usd * share, source, draft, match)
                 for kind, usd in draft.rates.items()
             }
             bands.append((band.above, rates))
     pattern = provider_named(match.provider).prices.hidden_fee_models
-    has_unlisted_fee = (
-        bool(pattern and re.search(pattern, match.requested_model)) and not card.configured
-    )
-    return Tariff(bands, "input" in listed[0].rates, card.has_hidden_fee or has_unlisted_fee)
+    has_fee = bool(pattern and not card.configured and re.search(pattern, match.requested_model))
+    return Tariff(bands, "input" in listed[0].rates, card.has_hidden_fee or has_fee)
 
 
 def find_rate(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | None:
@@ -169,13 +140,10 @@ def find_rate(tariffs: list[Tariff], kind: str, context_tokens: int) -> Rate | N
     if not is_token_kind(kind):
         return rate or listed_rate
     if listed_rate and (rate is None or (rate.is_fallback and not listed_rate.is_fallback)):
+        if not configured.has_input_rate:
+            return listed_rate
         # A user with negotiated rates for some tokens probably has them for the others too.
-        assumption = f"your price has no {kind}; the list's is used"
-        return (
-            replace(listed_rate, assumption=assumption)
-            if configured.has_input_rate
-            else listed_rate
-        )
+        return replace(listed_rate, assumption=f"your price has no {kind}; the list price is used")
     if rate and len(configured.bands) == 1 and 0 < listed.bands[0][0] < context_tokens:
         return replace(rate, assumption="the list has a long-context rate, and your price has none")
     return rate
@@ -192,9 +160,7 @@ def _complete_band(band: Band, base: Band) -> DraftRates:
     """Fill in the rates that a long-context band omits, from the base band."""
     draft = DraftRates(band.rates)
     for kind in filter(is_token_kind, band.inherited):
-        draft.put(
-            kind, band.rates[kind], f"the tier lists no {kind} rate, so the standard one is used"
-        )
+        draft.assumptions[kind] = f"the tier lists no {kind} rate, so the standard one is used"
     for kind in base.rates.keys() - band.rates.keys():
         rate = base.rates[kind]
         if not is_token_kind(kind):
@@ -241,4 +207,23 @@ def _apply_region(draft: DraftRates, match: PriceMatch, terms: PricingTerms) -> 
     elif rules.no_region_assumption and not region:
         draft.scale_tokens(Decimal(1), rules.no_region_assumption)
     elif costs_more:
-        draft.scale_tokens(_REGIONAL_FEE, f"region {region} is taken to cost 10% more")
+        draft.scale_tokens(_REGIONAL_FEE, f"region {region} is assumed to cost 10% more")
+
+
+def _derive_kinds(draft: DraftRates, match: PriceMatch, mode: str | None, api: str | None) -> None:
+    """Add rates for the kinds that the card does not list, where a rule gives one."""
+    rules = provider_named(match.provider).prices
+    if rules.add_rates and not match.card.configured:
+        rules.add_rates(draft, match.model, api)
+    draft.fallbacks = BILLED_AS.keys() - draft.rates.keys()
+    for kind, parent in BILLED_AS.items():
+        if not (rules.audio_needs_own_rate and kind.endswith("audio")):
+            is_certain = match.card.configured or rules.lists_every_medium
+            draft.derive(kind, parent, 1, None if is_certain else f"{kind} is priced as {parent}")
+    if "grounded_prompt" in draft.rates:
+        draft.derive("web_search", "grounded_prompt", 0)
+    draft.derive("grounded_prompt", "web_search", 0)
+    draft.put("input_refused", Decimal(0))
+    is_stated = mode in ("standard", "enhanced")
+    assumption = None if is_stated else "the pages have no stated mode, so standard is assumed"
+    draft.derive("page_any_mode", "page_enhanced" if mode == "enhanced" else "page", 1, assumption)

@@ -36,9 +36,8 @@ def update_prices(home: Path, url: str = DEFAULT_URL) -> PriceUpdate:
         CatalogFile.of(today, _with_dropped_models(tables, home)).save(file)
     except Exception as error:  # Whatever is wrong with the feed, the old prices stay.
         cause = str(error).partition("\n")[0] or type(error).__name__
-        raise TokenbookError(
-            f"The prices were not updated, and the old ones stay: {cause}"
-        ) from error
+        message = f"The prices were not updated, and the old ones stay: {cause}"
+        raise TokenbookError(message) from error
     return PriceUpdate(today, sum(map(len, tables.values())))
 
 

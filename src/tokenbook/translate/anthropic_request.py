@@ -10,7 +10,14 @@ import msgspec
 
 from tokenbook.translate import call_ids, schemas
 from tokenbook.translate.chat import CacheControl, ChatBody, Json
-from tokenbook.translate.conversation import LOST_STATE, PDF, HistoryCall, Media, TurnBuilder
+from tokenbook.translate.conversation import (
+    LOST_STATE,
+    PDF,
+    HistoryCall,
+    MediaSource,
+    TurnBuilder,
+    read_media,
+)
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.request import (
     NEWEST_VERSION,
@@ -21,14 +28,13 @@ from tokenbook.translate.request import (
     output_schema,
     parse_model_version,
     read_tools,
-    stop_sequences,
 )
 from tokenbook.wire.decoding import raw_or_none
 
 THINKING = ("thinking", "redacted_thinking")
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _is_function_name = re.compile(r"[A-Za-z0-9_-]{1,128}").fullmatch
-API_VERSION = "2026-10-21"
+HEADERS = {"anthropic-version": "2026-10-21"}
 
 # Anthropic's SDKs reject a much higher limit unless the request streams.
 _UNSTREAMED_MAX_TOKENS = 16_384
@@ -78,19 +84,16 @@ def _strict_limits(model: str, version: tuple[int, int]) -> tuple[float, float, 
 class _AnthropicTurns(TurnBuilder):
     """Builds Anthropic's turns, and restores each thinking block to its original position."""
 
-    ASSISTANT = "assistant"
-    _last_role = ""
+    ASSISTANT, BLOCKS = "assistant", "content"
 
     def text(self, text: str) -> list[Json]:
         return [{"type": "text", "text": text}] if text and not text.isspace() else []
 
-    def check_media_from(self, role: str) -> None:
+    def media(self, sent: MediaSource, role: str) -> Json:
         if role == "assistant":
-            raise Untranslatable(
-                "", "cannot be in an assistant message for Anthropic. Move it to a user message."
-            )
-
-    def media(self, media: Media) -> Json:
+            problem = "cannot be in an assistant message for Anthropic. Move it to a user message."
+            raise Untranslatable("", problem)
+        media = read_media(sent)
         if media.url[:3].lower() == "gs:":
             raise Untranslatable("", "is a gs: URL, which Anthropic cannot read. Send the data.")
         if media.url and (media.is_image or media.type in (PDF, "")):
@@ -113,23 +116,12 @@ class _AnthropicTurns(TurnBuilder):
         else:
             self.dropped.append("cache_control")
 
-    def add(self, role: str, blocks: list[Json]) -> None:
-        if role == self._last_role:
-            self.turns[-1]["content"] += blocks
-        else:
-            self._last_role = role
-            self.turns.append({"role": role, "content": blocks})
-
     def add_calls(self, blocks: list[Json], calls: list[HistoryCall]) -> list[Json]:
-        uses: list[Json] = []
-        all_preceding: list[call_ids.PrecedingBlocks] = []
-        for call in calls:
-            uses.append(
-                {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
-            )
+        uses = [
+            {"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in calls
+        ]
         try:
-            for call in calls:
-                all_preceding.append(call_ids.decode_blocks(call.state) if call.state else [])
+            all_preceding = [call_ids.decode_blocks(c.state) if c.state else [] for c in calls]
         except call_ids.DamagedState:
             # Anthropic accepts a turn with no thinking, but rejects one with only a part of it.
             self.dropped.append(LOST_STATE)
@@ -137,10 +129,10 @@ class _AnthropicTurns(TurnBuilder):
         if not any(all_preceding):
             blocks += uses
         else:
-            if self._last_role == "assistant" and calls[0] is self._calls[0]:
+            if self._open_role == "assistant" and calls[0] is self._calls[0]:
                 # Some clients send the text as a separate message, but thinking must come first.
                 blocks = self.turns.pop()["content"] + blocks
-                self._last_role = ""
+                self._open_role = ""
             blocks = self._interleave(blocks, all_preceding, uses)
         self.add("assistant", blocks)
         return blocks
@@ -148,9 +140,7 @@ class _AnthropicTurns(TurnBuilder):
     def _interleave(
         self, texts: list[Json], all_preceding: list[call_ids.PrecedingBlocks], uses: list[Json]
     ) -> list[Json]:
-        lengths = [
-            item for preceding in all_preceding for item in preceding if isinstance(item, int)
-        ]
+        lengths = [item for items in all_preceding for item in items if isinstance(item, int)]
         # The client received the text blocks as one string. If its length is unchanged, split it
         # again at the original boundaries.
         text = texts[0]["text"] if len(texts) == 1 and len(texts[0]) == 2 else None
@@ -222,23 +212,22 @@ class _ToolDeclarations:
         tool: Json = {"name": function.name}
         if function.description:
             tool["description"] = function.description
-        if function.strict and (schema := self._strict_schema(function.parameters)):
+        if function.strict and (schema := self._strict_schema(offered)):
             tool["input_schema"], tool["strict"] = schema, True
         else:
-            path, rule = f"tools[{offered.index}].function.parameters", schemas.anthropic_tool
-            tool["input_schema"] = schemas.adapt(function.parameters, rule, path, self._dropped)
+            tool["input_schema"] = schemas.adapt_tool(offered, None, self._dropped)
             if function.strict:
                 self._dropped.append("tools.strict")
         if offered.cache_control:
             tool["cache_control"] = offered.cache_control
         return tool
 
-    def _strict_schema(self, parameters: msgspec.Raw) -> msgspec.Raw | None:
+    def _strict_schema(self, offered: OfferedTool) -> msgspec.Raw | None:
         if not self._tools_left:
             return None
         unenforced: list[str] = []
         try:
-            schema = schemas.adapt(parameters, schemas.anthropic_strict_tool, "", unenforced)
+            schema = schemas.adapt_tool(offered, schemas.anthropic_strict, unenforced)
         except Untranslatable:
             return None
         optional, unions = schemas.complexity(schema)
@@ -295,8 +284,8 @@ def _reject_unsupported(chat: ChatBody) -> None:
 def _add_settings(body: Json, chat: ChatBody, dropped: list[str]) -> None:
     if chat.stream:
         body["stream"] = True
-    if chat.stop:
-        body["stop_sequences"] = stop_sequences(chat)
+    if stop := chat.stop:
+        body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if user := chat.safety_identifier or chat.user:
         # Anthropic requires an opaque id, never an e-mail address.
         if "@" in user or len(user) > _MAX_USER_LENGTH:
@@ -331,9 +320,7 @@ def _output_schema(chat: ChatBody, dropped: list[str]) -> msgspec.Raw | None:
     if not raw_or_none(requested.schema):
         problem = "asks for JSON with no schema, which Anthropic cannot enforce."
         raise Untranslatable("response_format", f"{problem} Use json_schema, with a schema.")
-    path = "response_format.json_schema.schema"
-    rule = schemas.anthropic_output
-    return schemas.adapt(requested.schema, rule, path, dropped, requested.description)
+    return schemas.adapt_output(requested, schemas.anthropic_strict, dropped)
 
 
 def _add_thinking(body: Json, effort: str, model: ClaudeModel, is_forced: bool) -> bool:

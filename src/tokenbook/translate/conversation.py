@@ -25,6 +25,8 @@ from tokenbook.translate.chat import (
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.wire.decoding import BAD_JSON, decode
 
+MediaSource = ImageUrl | InputAudio | InputFile
+
 PDF = "application/pdf"
 _SCHEMES = ("https://", "http://", "gs://")
 # `mimetypes` is not used: it reads system files, so its answers differ between machines.
@@ -41,13 +43,28 @@ _TYPES = {name: f"{kind}/{name}" for kind, names in _EXTENSIONS.items() for name
     "md": "text/markdown",
 }
 # How each file type begins, in base64.
-_BASE64_SIGNATURES = {
-    "JVBER": PDF,
-    "iVBOR": "image/png",
-    "/9j/": "image/jpeg",
-    "R0lGOD": "image/gif",
-}
+_SIGNATURES = {"JVBER": PDF, "iVBOR": "image/png", "/9j/": "image/jpeg", "R0lGOD": "image/gif"}
 _MAX_HEADER = 256
+# Reported as dropped when thinking or a signature could not be sent back to the provider.
+LOST_STATE = "tool_call_state"
+
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_EPHEMERAL = CacheControl("ephemeral")
+_PAYLOADS = ("text", "refusal", "image_url", "input_audio", "file")
+_DROPPED_FIELDS = (
+    "annotations",
+    "reasoning_content",
+    "reasoning",
+    "reasoning_details",
+    "native_parts",
+)
+_CITATION_FIELDS = {"citations", "citationMetadata", "groundingMetadata"}
+_REJECTED_FIELDS = {
+    "audio": "refers to audio stored at OpenAI. Send its transcript as `content`.",
+    "function_call": "is the old form of a call. Use `tool_calls`.",
+    "prefix": "is not a field that can be translated. Remove it.",
+}
+_ONLY_FOR = {"tool_calls": "assistant", "tool_call_id": "tool"}
 
 
 class Media(msgspec.Struct, gc=False):
@@ -60,7 +77,7 @@ class Media(msgspec.Struct, gc=False):
     is_image: bool = False
 
 
-def read_media(source: ImageUrl | InputAudio | InputFile) -> Media:
+def read_media(source: MediaSource) -> Media:
     if isinstance(source, ImageUrl):
         media = _parse_url(source.url)
         if media is None:
@@ -76,9 +93,7 @@ def read_media(source: ImageUrl | InputAudio | InputFile) -> Media:
     if not media.data and not media.url:
         raise Untranslatable("", "has no data. Add it, or remove the part.")
     if media.type in ("", "application/octet-stream"):
-        sniffed = (
-            kind for start, kind in _BASE64_SIGNATURES.items() if media.data.startswith(start)
-        )
+        sniffed = (kind for start, kind in _SIGNATURES.items() if media.data.startswith(start))
         media.type = next(sniffed, "") or _type_from_extension(media.filename or "")
     if not media.type and not media.url:
         raise Untranslatable("", "has no media type. Send it as data:<type>;base64,<data>.")
@@ -106,28 +121,6 @@ def _parse_url(url: str) -> Media | None:
     return Media("image/jpeg" if kind == "image/jpg" else kind, data)
 
 
-# Reported as dropped when thinking or a signature could not be sent back to the provider.
-LOST_STATE = "tool_call_state"
-
-_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_EPHEMERAL = CacheControl("ephemeral")
-_PAYLOADS = ("text", "refusal", "image_url", "input_audio", "file")
-_DROPPED_FIELDS = (
-    "annotations",
-    "reasoning_content",
-    "reasoning",
-    "reasoning_details",
-    "native_parts",
-)
-_CITATION_FIELDS = {"citations", "citationMetadata", "groundingMetadata"}
-_REJECTED_FIELDS = {
-    "audio": "refers to audio stored at OpenAI. Send its transcript as `content`.",
-    "function_call": "is the old form of a call. Use `tool_calls`.",
-    "prefix": "is not a field that can be translated. Remove it.",
-}
-_ONLY_FOR = {"tool_calls": "assistant", "tool_call_id": "tool"}
-
-
 class HistoryCall(msgspec.Struct, gc=False):
     """A tool call in the message history, with its result once that has been read."""
 
@@ -145,11 +138,12 @@ class HistoryCall(msgspec.Struct, gc=False):
 class TurnBuilder(ABC):
     """Reads messages in one pass and builds a provider's turns.
 
-    A turn never depends on later ones, so a prefix always translates the same way and can be
-    cached.
+    A turn never depends on later ones, so a prefix always translates alike and can be cached.
     """
 
+    # The provider's names for the assistant's role, and for the field that holds a turn's blocks.
     ASSISTANT: ClassVar[str]
+    BLOCKS: ClassVar[str]
 
     def __init__(self, dropped: list[str]) -> None:
         self.dropped = dropped
@@ -157,6 +151,8 @@ class TurnBuilder(ABC):
         self.turns: list[Json] = []
         # How many turns came before the last system message.
         self.turns_before_system = 0
+        # The role of the last turn, or "" if no more blocks may be added to it.
+        self._open_role = ""
         self._calls: list[HistoryCall] = []
         self._unanswered: dict[str, list[HistoryCall]] = {}
         self._is_reading_results = False
@@ -167,14 +163,11 @@ class TurnBuilder(ABC):
         """Return the block for this text, or no block if the provider would reject it as empty."""
 
     @abstractmethod
-    def media(self, media: Media) -> Json: ...
+    def media(self, sent: MediaSource, role: str) -> Json: ...
 
     @abstractmethod
     def add_cache_marker(self, blocks: list[Json], marker: CacheControl) -> None:
         """Put a cache marker after these blocks."""
-
-    @abstractmethod
-    def add(self, role: str, blocks: list[Json]) -> None: ...
 
     @abstractmethod
     def add_calls(self, blocks: list[Json], calls: list[HistoryCall]) -> list[Json]:
@@ -183,6 +176,13 @@ class TurnBuilder(ABC):
     @abstractmethod
     def add_results(self, calls: list[HistoryCall]) -> None:
         """Add a single turn with the results of all these calls."""
+
+    def add(self, role: str, blocks: list[Json]) -> None:
+        if role == self._open_role:
+            self.turns[-1][self.BLOCKS] += blocks
+        else:
+            self._open_role = role
+            self.turns.append({"role": role, self.BLOCKS: blocks})
 
     def read(self, messages: list[ChatMessage]) -> None:
         roles = {"user": "user", "assistant": self.ASSISTANT}
@@ -198,9 +198,8 @@ class TurnBuilder(ABC):
             ):
                 add(roles[role], blocks)
                 continue
-            if self._calls and (
-                role == "user" or (role == "assistant" and self._is_reading_results)
-            ):
+            starts_turn = role == "user" or (role == "assistant" and self._is_reading_results)
+            if self._calls and starts_turn:
                 raise self._missing_result()
             try:
                 self._read_message(message, at)
@@ -222,9 +221,7 @@ class TurnBuilder(ABC):
         if message != ChatMessage(role, content, tool_calls, answered):
             blocks = self._with_extras(message, blocks)
         if tool_calls:
-            calls = [
-                self._read_tool_call(sent, (at, index)) for index, sent in enumerate(tool_calls)
-            ]
+            calls = [self._read_call(sent, (at, index)) for index, sent in enumerate(tool_calls)]
             self._calls += calls
             blocks = self.add_calls(blocks, calls)
         if message.cache_control:
@@ -250,9 +247,7 @@ class TurnBuilder(ABC):
                 raise Untranslatable(name, f"belongs on a message whose role is {role}.")
         for at, native in enumerate(message.native_parts or ()):
             if not native.part.keys() <= _CITATION_FIELDS:
-                problem = (
-                    "is in a provider-specific format. Put what you need from it in `content`."
-                )
+                problem = "is in a provider's own format. Put what you need from it in `content`."
                 raise Untranslatable(f"native_parts[{at}]", problem)
         self.dropped += [f"messages.{name}" for name in _DROPPED_FIELDS if getattr(message, name)]
         blocks += self.text(message.refusal or "")
@@ -269,11 +264,11 @@ class TurnBuilder(ABC):
     ) -> list[Json]:
         blocks: list[Json] = []
         for at, part in enumerate(parts or ()):
-            is_plain = part.text is not None and part == ContentPart("text", part.text)
             try:
-                part_blocks = (
-                    self.text(part.text or "") if is_plain else self._read_part(part, role)
-                )
+                if part.text is not None and part == ContentPart("text", part.text):
+                    part_blocks = self.text(part.text)
+                else:
+                    part_blocks = self._read_part(part, role)
             except Untranslatable as error:
                 raise error.inside(f"{field}[{at}]") from None
             if part_blocks:
@@ -289,32 +284,26 @@ class TurnBuilder(ABC):
     def _read_part(self, part: ContentPart, role: str) -> list[Json]:
         for name in _PAYLOADS:
             if name != part.type and getattr(part, name):
-                raise Untranslatable(
-                    name, f"is in a part of type {part.type}. Move it to its own part."
-                )
+                problem = f"is in a part of type {part.type}. Move it to its own part."
+                raise Untranslatable(name, problem)
         payload = getattr(part, part.type)
         if payload is None:
             raise Untranslatable(part.type, "is required in a part of this type. Add it.")
         if part.type in ("text", "refusal"):
             return self.text(payload)
         if role in ("system", "developer"):
-            raise Untranslatable(
-                part.type, "cannot be in a system message. Move it to a user message."
-            )
+            problem = "cannot be in a system message. Move it to a user message."
+            raise Untranslatable(part.type, problem)
         if isinstance(payload, str):
             payload = ImageUrl(payload)
         if isinstance(payload, ImageUrl) and payload.detail not in (None, "auto"):
             self.dropped.append("image_url.detail")
         try:
-            self.check_media_from(role)
-            return [self.media(read_media(payload))]
+            return [self.media(payload, role)]
         except Untranslatable as error:
             raise error.inside(part.type) from None
 
-    def check_media_from(self, role: str) -> None:  # noqa: B027
-        """Raise Untranslatable if the provider rejects media in a message with this role."""
-
-    def _read_tool_call(self, sent: ToolCall, position: tuple[int, int]) -> HistoryCall:
+    def _read_call(self, sent: ToolCall, position: tuple[int, int]) -> HistoryCall:
         function = sent.function
         if not function.name:
             raise Untranslatable(f"tool_calls[{position[1]}].function.name", "is empty. Name it.")

@@ -16,8 +16,7 @@ class Untranslatable(InputError):
 
     def __init__(self, param: str, problem: str) -> None:
         super().__init__(param, problem)
-        self.param = param
-        self.problem = problem
+        self.param, self.problem = param, problem
 
     def __str__(self) -> str:
         return f"`{self.param}` {self.problem}"
@@ -32,9 +31,7 @@ class FailedReply(TokenbookError):
 
     def __init__(self, message: str, status: int, code: str | None) -> None:
         super().__init__(message, status, code)
-        self.message = message
-        self.status = status
-        self.code = code
+        self.message, self.status, self.code = message, status, code
 
     def __str__(self) -> str:
         return self.message
@@ -86,9 +83,8 @@ def provider_error(error: Any, status: int | None = None) -> FailedReply:
     if not isinstance(message, str) or not message:
         message = f"tokenbook: the provider failed with status {status}, and gave no message."
     message = _QUOTED_KEY.sub("...", message)
-    return FailedReply(
-        message, status, "context_length_exceeded" if _is_context_overflow(message) else name
-    )
+    name = "context_length_exceeded" if _is_context_overflow(message) else name
+    return FailedReply(message, status, name)
 
 
 def find_error(body: bytes, status: int | None = None) -> FailedReply | None:

@@ -7,7 +7,13 @@ import msgspec
 
 from tokenbook.translate import call_ids, schemas
 from tokenbook.translate.chat import CacheControl, ChatBody, Effort, Json
-from tokenbook.translate.conversation import LOST_STATE, HistoryCall, Media, TurnBuilder
+from tokenbook.translate.conversation import (
+    LOST_STATE,
+    HistoryCall,
+    MediaSource,
+    TurnBuilder,
+    read_media,
+)
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.request import (
     ToolSet,
@@ -16,7 +22,6 @@ from tokenbook.translate.request import (
     output_schema,
     parse_model_version,
     read_tools,
-    stop_sequences,
 )
 from tokenbook.wire.decoding import raw_or_none
 
@@ -62,18 +67,17 @@ def gemini_model(model: str) -> GeminiModel:
 
 
 class _GeminiTurns(TurnBuilder):
-    ASSISTANT = "model"
+    ASSISTANT, BLOCKS = "model", "parts"
 
     def __init__(self, dropped: list[str], model: GeminiModel) -> None:
         super().__init__(dropped)
         self._is_recent = model.version >= (3, 0)
-        # The role of the last turn, or "" if no more parts may be added to it.
-        self._open_role = ""
 
     def text(self, text: str) -> list[Json]:
         return [{"text": text}] if text else []
 
-    def media(self, media: Media) -> Json:
+    def media(self, sent: MediaSource, role: str) -> Json:
+        media = read_media(sent)
         if media.filename:
             self.dropped.append("file.filename")
         if not media.url:
@@ -84,18 +88,10 @@ class _GeminiTurns(TurnBuilder):
     def add_cache_marker(self, blocks: list[Json], marker: CacheControl) -> None:
         self.dropped.append("cache_control")
 
-    def add(self, role: str, blocks: list[Json]) -> None:
-        if role == self._open_role:
-            self.turns[-1]["parts"] += blocks
-        else:
-            self._open_role = role
-            self.turns.append({"role": role, "parts": blocks})
-
     def add_calls(self, blocks: list[Json], calls: list[HistoryCall]) -> list[Json]:
         for call in calls:
-            part: Json = {
-                "functionCall": {"id": call.id, "name": call.name, "args": call.arguments}
-            }
+            function_call = {"id": call.id, "name": call.name, "args": call.arguments}
+            part: Json = {"functionCall": function_call}
             if signature := self._signature(call):
                 part["thoughtSignature"] = signature
             elif self._is_recent and call is self._calls[0]:
@@ -172,7 +168,6 @@ def gemini_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
 
 def _add_tools(body: Json, tools: ToolSet, model: GeminiModel, dropped: list[str]) -> None:
     declarations = []
-    is_strict = False
     for offered in tools.offered:
         function = offered.function
         if not _is_function_name(function.name):
@@ -182,16 +177,14 @@ def _add_tools(body: Json, tools: ToolSet, model: GeminiModel, dropped: list[str
         if function.description:
             declaration["description"] = function.description
         if raw_or_none(function.parameters):
-            path = f"tools[{offered.index}].function.parameters"
-            schema = schemas.adapt(function.parameters, schemas.gemini_tool, path, dropped)
+            schema = schemas.adapt_tool(offered, schemas.gemini_tool, dropped)
             declaration["parametersJsonSchema"] = schema
         if offered.cache_control:
             dropped.append("cache_control")
-        is_strict = is_strict or bool(function.strict)
         declarations.append(declaration)
     body["tools"] = [{"functionDeclarations": declarations}]
     mode = tools.mode and _MODES[tools.mode]
-    if is_strict and mode in (None, "AUTO"):
+    if mode in (None, "AUTO") and any(each.function.strict for each in tools.offered):
         if model.version >= (2, 5):
             mode = "VALIDATED"
         else:
@@ -216,8 +209,8 @@ def _output_config(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Js
     config: Json = {}
     if limit := chat.max_completion_tokens or chat.max_tokens:
         config["maxOutputTokens"] = limit
-    if chat.stop:
-        config["stopSequences"] = stop_sequences(chat)
+    if stop := chat.stop:
+        config["stopSequences"] = [stop] if isinstance(stop, str) else stop
     if chat.n and chat.n > 1:
         config["candidateCount"] = chat.n
     if chat.modalities:
@@ -225,10 +218,8 @@ def _output_config(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Js
     if requested := output_schema(chat):
         config["responseMimeType"] = "application/json"
         if raw_or_none(requested.schema):
-            path = "response_format.json_schema.schema"
-            config["responseJsonSchema"] = schemas.adapt(
-                requested.schema, schemas.gemini_output, path, dropped, requested.description
-            )
+            schema = schemas.adapt_output(requested, schemas.gemini_output, dropped)
+            config["responseJsonSchema"] = schema
     if effort := chat.reasoning_effort:
         thinking = model.thinking(effort)
         if thinking:

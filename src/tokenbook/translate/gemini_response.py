@@ -76,9 +76,8 @@ class GeminiReader(NativeReader):
             raise provider_error(response.error)
         writer = self.writer
         if not writer.head:
-            writer.begin(
-                response.response_id, (response.model_version or "").removeprefix("models/")
-            )
+            model = (response.model_version or "").removeprefix("models/")
+            writer.begin(response.response_id, model)
         may_be_last = not response.candidates
         for candidate in response.candidates or ():
             choice = candidate.index or 0
@@ -103,11 +102,8 @@ class GeminiReader(NativeReader):
                 elif candidate.finish_reason:
                     self._awaiting_code.discard(choice)
         if may_be_last:
-            if (
-                not self._reasons
-                and response.prompt_feedback
-                and response.prompt_feedback.block_reason
-            ):
+            feedback = response.prompt_feedback
+            if not self._reasons and feedback and feedback.block_reason:
                 self._reasons[0] = "SAFETY"
             if b'TokenCount"' in (counts := bytes(response.usage_metadata)):
                 self._counts = counts
@@ -118,9 +114,8 @@ class GeminiReader(NativeReader):
             writer.add_text(choice, "reasoning_content" if part.get("thought") else "content", text)
         if call := part.get("functionCall"):
             if call.get("willContinue") or call.get("partialArgs"):
-                raise unreadable_response(
-                    "streams a call's arguments in pieces, which is not supported"
-                )
+                problem = "streams a call's arguments in pieces, which is not supported"
+                raise unreadable_response(problem)
             call_id = call_ids.portable_id(call["id"]) if call.get("id") else random_id("call_")
             if signature := part.get("thoughtSignature"):
                 call_id = call_ids.with_signature(call_id, signature)

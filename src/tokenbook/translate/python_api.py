@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple, overload
 
 import msgspec
@@ -15,7 +16,7 @@ from tokenbook.translate.errors import (
     unreadable_response,
 )
 from tokenbook.translate.gemini_response import GeminiReader
-from tokenbook.translate.request import read_request
+from tokenbook.translate.request import read_request, without_nulls
 from tokenbook.translate.response import (
     WRONG_SHAPE,
     ChunkWriter,
@@ -30,6 +31,8 @@ _UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
 # The keys inside these objects are user data, and are never renamed.
 _OPAQUE = ("args", "response")
 _SNAKE = re.compile(r"_([a-z])")
+# Stands for the end of a stream.
+_END = object()
 
 _Events = Iterable[Any] | AsyncIterable[Any]
 _Chunks = Iterator[Json] | AsyncIterator[Json]
@@ -82,9 +85,8 @@ def from_gemini_stream(
 ) -> AsyncIterator[Json]: ...
 def from_gemini_stream(chunks: _Events, include_usage: bool = True) -> _Chunks:
     """Yield chat chunks, async if `chunks` is. Raises FailedReply on an error or an early end."""
-    return _ChunkTranslator(
-        GeminiReader, _gemini_json, ChunkWriter("gemini", include_usage)
-    ).translate(chunks)
+    writer = ChunkWriter("gemini", include_usage)
+    return _translate_stream(chunks, _gemini_json, GeminiReader(writer), writer.frames)
 
 
 @overload
@@ -95,9 +97,8 @@ def from_anthropic_stream(
 ) -> AsyncIterator[Json]: ...
 def from_anthropic_stream(events: _Events, include_usage: bool = True) -> _Chunks:
     """Yield chat chunks, async if `events` is. Raises FailedReply on an error or an early end."""
-    return _ChunkTranslator(
-        AnthropicReader, _response_json, ChunkWriter("claude", include_usage)
-    ).translate(events)
+    writer = ChunkWriter("claude", include_usage)
+    return _translate_stream(events, _response_json, AnthropicReader(writer), writer.frames)
 
 
 def _to_builtin(value: Any) -> Any:
@@ -118,9 +119,8 @@ _encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
 def _native_body(request: Mapping[str, Any], target: str) -> NativeBody:
     if not isinstance(request, Mapping):
         raise Untranslatable("body", "must be a dict with `model` and `messages`.")
-    chat = read_request(
-        _encode({name: _encode_field(name, value) for name, value in request.items()})
-    )
+    fields = {name: _encode_field(name, value) for name, value in request.items()}
+    chat = read_request(_encode(fields))
     translation = translate_request(chat, target, chat.model.removeprefix(f"{target}/"))
     try:
         body = NativeBody(decode(ANY_JSON, translation.body))
@@ -148,59 +148,41 @@ def _response_json(response: Any) -> bytes:
 def _gemini_json(response: Any) -> bytes:
     """Encode in camelCase, because google-genai dumps its objects in snake_case by default."""
     try:
-        return _response_json(_camel_cased(response) if isinstance(response, dict) else response)
+        if isinstance(response, dict):
+            response = without_nulls(response, _OPAQUE, _camel_case)
     except RecursionError:
         raise unreadable_response("is nested too deeply") from None
+    return _response_json(response)
 
 
-def _camel_cased(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_camel_cased(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        _SNAKE.sub(lambda match: match[1].upper(), str(name)): (
-            item if name in _OPAQUE else _camel_cased(item)
-        )
-        for name, item in value.items()
-        if item is not None
-    }
+def _camel_case(name: object) -> str:
+    return _SNAKE.sub(lambda match: match[1].upper(), str(name))
 
 
-class _ChunkTranslator:
-    def __init__(
-        self, reader_type: type[NativeReader], as_json: Callable[[Any], bytes], writer: ChunkWriter
-    ) -> None:
-        self._reader, self._as_json, self._frames = reader_type(writer), as_json, writer.frames
+def _translate_stream(
+    events: _Events, as_json: Callable[[Any], bytes], reader: NativeReader, frames: list[bytes]
+) -> _Chunks:
+    """`frames` is the list that the reader's writer appends to."""
 
-    def translate(self, events: _Events) -> _Chunks:
-        return self._async(events) if isinstance(events, AsyncIterable) else self._sync(events)
+    def read(event: Any) -> list[Json]:
+        if event is not _END:
+            try:
+                reader.read_event(as_json(event))
+            except SHAPE_ERRORS:
+                raise unreadable_response(WRONG_SHAPE) from None
+        elif not write_ending(reader):
+            raise incomplete_stream()
+        chunks = [ANY_JSON.decode(frame.removeprefix(b"data: ")) for frame in frames]
+        frames.clear()
+        return chunks
 
-    def _sync(self, events: Iterable[Any]) -> Iterator[Json]:
-        for event in events:
-            yield from self._read(event)
-        yield from self._end()
-
-    async def _async(self, events: AsyncIterable[Any]) -> AsyncIterator[Json]:
+    async def read_async(events: AsyncIterable[Any]) -> AsyncIterator[Json]:
         async for event in events:
-            for chunk in self._read(event):
+            for chunk in read(event):
                 yield chunk
-        for chunk in self._end():
+        for chunk in read(_END):
             yield chunk
 
-    def _read(self, event: Any) -> list[Json]:
-        try:
-            self._reader.read_event(self._as_json(event))
-        except SHAPE_ERRORS:
-            raise unreadable_response(WRONG_SHAPE) from None
-        return self._take()
-
-    def _end(self) -> list[Json]:
-        if not write_ending(self._reader):
-            raise incomplete_stream()
-        return self._take()
-
-    def _take(self) -> list[Json]:
-        chunks = [ANY_JSON.decode(frame.removeprefix(b"data: ")) for frame in self._frames]
-        self._frames.clear()
-        return chunks
+    if isinstance(events, AsyncIterable):
+        return read_async(events)
+    return (chunk for event in chain(events, [_END]) for chunk in read(event))

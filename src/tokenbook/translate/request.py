@@ -1,7 +1,7 @@
 """Decodes and validates a Chat request, and reads the options that all providers share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -33,6 +33,25 @@ _ROUTE = msgspec.json.Decoder(_RoutingFields)
 _FIELD_ERROR = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 # A null inside these objects is user data, and is kept.
 _OPAQUE = ("parameters", "schema")
+_DROPPED_OPTIONS = (
+    "logit_bias",
+    "metadata",
+    "store",
+    "prediction",
+    "verbosity",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+)
+_REJECTED_OPTIONS = {
+    "logprobs": "cannot be translated. Remove it.",
+    "top_logprobs": "cannot be translated. Remove it.",
+    "audio": "asks for spoken output, which cannot be translated. Remove it.",
+    "functions": "is the old form of tools. Use `tools`.",
+    "function_call": "is the old form of tool choice. Use `tool_choice`.",
+    "moderation": "is available only at OpenAI. Remove it.",
+}
+_unsupported_values = attrgetter(*_DROPPED_OPTIONS, *_REJECTED_OPTIONS)
 
 
 class ChatRequest(msgspec.Struct, frozen=True, gc=False):
@@ -53,7 +72,8 @@ class ChatRequest(msgspec.Struct, frozen=True, gc=False):
             return self.decoded
         try:
             # Clients send null for unset fields, including fields that we do not know.
-            return _CHAT.decode(msgspec.json.encode(_without_nulls(decode(ANY_JSON, self.body))))
+            fields = without_nulls(decode(ANY_JSON, self.body), _OPAQUE)
+            return _CHAT.decode(msgspec.json.encode(fields))
         except BAD_JSON as error:
             raise _decode_error(error) from None
 
@@ -74,13 +94,14 @@ def read_request(body: bytes) -> ChatRequest:
     return ChatRequest(body, route.model, bool(route.stream), chat)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any, opaque: tuple[str, ...], rename: Callable[[Any], str] = str) -> Any:
+    """Remove null fields and rename the others, except inside the fields named in `opaque`."""
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item, opaque, rename) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        name: item if name in _OPAQUE else _without_nulls(item)
+        rename(name): item if name in opaque else without_nulls(item, opaque, rename)
         for name, item in value.items()
         if item is not None
     }
@@ -100,9 +121,8 @@ def _decode_error(error: Exception) -> Untranslatable:
             return Untranslatable(path, "is required. Add it.")
         return Untranslatable(path, "is not a field that can be translated. Remove it.")
     if problem.startswith("Invalid enum value"):
-        return Untranslatable(
-            path, f"has a value that cannot be translated. {_allowed_values(path)}"
-        )
+        problem = f"has a value that cannot be translated. Choose from: {_allowed_values(path)}."
+        return Untranslatable(path, problem)
     return Untranslatable(path or "body", f"is not valid: {problem}.")
 
 
@@ -112,35 +132,13 @@ def _allowed_values(path: str) -> str:
     for name in re.findall(r"[a-z_]+", path):
         fields = [field for kind in kinds for field in getattr(kind, "fields", ())]
         kinds = [leaf for field in fields if field.name == name for leaf in _leaves(field.type)]
-    values = [value for kind in kinds for value in getattr(kind, "values", ())]
-    return f"Choose from: {', '.join(values)}."
+    return ", ".join(value for kind in kinds for value in getattr(kind, "values", ()))
 
 
 def _leaves(kind: msgspec.inspect.Type) -> list[msgspec.inspect.Type]:
     if isinstance(kind, msgspec.inspect.UnionType):
         return [leaf for member in kind.types for leaf in _leaves(member)]
     return _leaves(kind.item_type) if isinstance(kind, msgspec.inspect.ListType) else [kind]
-
-
-_DROPPED_OPTIONS = (
-    "logit_bias",
-    "metadata",
-    "store",
-    "prediction",
-    "verbosity",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-)
-_REJECTED_OPTIONS = {
-    "logprobs": "cannot be translated. Remove it.",
-    "top_logprobs": "cannot be translated. Remove it.",
-    "audio": "asks for spoken output, which cannot be translated. Remove it.",
-    "functions": "is the old form of tools. Use `tools`.",
-    "function_call": "is the old form of tool choice. Use `tool_choice`.",
-    "moderation": "is available only at OpenAI. Remove it.",
-}
-_unsupported_values = attrgetter(*_DROPPED_OPTIONS, *_REJECTED_OPTIONS)
 
 
 class OfferedTool(msgspec.Struct, gc=False):
@@ -183,11 +181,6 @@ def parse_model_version(pattern: re.Pattern[str], model: str) -> tuple[int, int]
 
 def fields_set(chat: ChatBody, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(chat, name) is not None]
-
-
-def stop_sequences(chat: ChatBody) -> list[str]:
-    stop = chat.stop or []
-    return [stop] if isinstance(stop, str) else stop
 
 
 def output_schema(chat: ChatBody) -> OutputSchema | None:

@@ -24,6 +24,8 @@ from tokenbook.wire.compression import Undecodable
 from tokenbook.wire.counts import InvalidCounts, NoCounts
 from tokenbook.wire.framing import ServerSentEvents
 
+WRONG_SHAPE = "is not in the format that its API documents"
+_MAX_STRAY_BYTES = 65_536
 _encode = msgspec.json.Encoder().encode
 
 
@@ -210,10 +212,6 @@ class NativeReader(ABC):
         """Return usage in OpenAI's format. May raise the errors of `wire.counts`."""
 
 
-WRONG_SHAPE = "is not in the format that its API documents"
-_MAX_STRAY_BYTES = 65_536
-
-
 def write_ending(reader: NativeReader) -> bool:
     """Write the finish reasons and usage. Returns False if the response is incomplete."""
     reasons = reader.finish_reasons()
@@ -266,12 +264,10 @@ class StreamTranslator:
         """End the stream and return its last bytes. `cut` is whether the connection broke."""
         if not self._is_over and not cut:
             self._read(self._framing.rest() + b"\n\n", incomplete_stream())
-        if not self._is_over:
-            failure = find_error(self._stray) if self._stray else None
-            if failure or cut:
-                self._fail(failure or incomplete_stream())
-            else:
-                self._finish()
+        if not self._is_over and cut:
+            self._fail(find_error(self._stray) or incomplete_stream())
+        elif not self._is_over:
+            self._finish()
         return self._take()
 
     def _read(self, block: bytes, shape_error: FailedReply | None = None) -> None:

@@ -33,6 +33,31 @@ _NOT_FOR_CHAT = re.compile(
 )
 # Gemini's model goes in the URL, where a slash could disguise a call as an unbilled request.
 _is_gemini_name = re.compile(r"(models/)?[A-Za-z0-9_.@-]+").fullmatch
+DROPPED_HEADER = "x-tokenbook-dropped"
+# The provider's headers that OpenAI's clients understand, and the names that they expect.
+_FORWARDED_HEADERS = {
+    "retry-after": "retry-after",
+    "retry-after-ms": "retry-after-ms",
+    "x-should-retry": "x-should-retry",
+    "request-id": "x-request-id",
+    "x-request-id": "x-request-id",
+    "x-tokenbook-call-id": "x-tokenbook-call-id",
+}
+_JSON = {"content-type": "application/json"}
+# These headers describe the original body, or apply only to OpenAI.
+_REPLACED = frozenset({*KEY_HEADERS, "host", "content-length", "content-type", "content-encoding"})
+_NOT_FOR_OTHERS = ("openai-", "cookie", "transfer-encoding")
+_NOT_TRANSLATED = ("accept", *_NOT_FOR_OTHERS)
+
+Headers = dict[str, str]
+
+
+class ChatRejected(Rejection):
+    """The request is answered with an error in OpenAI's format, and is never sent."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(status, code, message)
+        self.param = param
 
 
 class NoSuchModel(Exception):
@@ -60,15 +85,13 @@ class ModelRoutes:
         if not rest:
             raise NoSuchModel(f"{model!r} names no model. Add one after the slash.")
         if account.provider.translator == "gemini" and not _is_gemini_name(rest):
-            raise NoSuchModel(
-                f"a Gemini model's name has only letters, digits and _.@- after {name}/."
-            )
+            allowed = "only letters, digits and _.@-"
+            raise NoSuchModel(f"a Gemini model's name has {allowed} after {name}/.")
         if account.provider.chat_path is None:
             raise NoSuchModel(f"{name} has no chat endpoint that a model's name alone can reach.")
         if not account.base_url:
-            raise NoSuchModel(
-                f"{name} has no address. Give it a base_url under [providers.{name}]."
-            )
+            fix = f"Give it a base_url under [providers.{name}]."
+            raise NoSuchModel(f"{name} has no address. {fix}")
         return account, rest
 
     def _infer_account(self, model: str) -> str:
@@ -118,20 +141,11 @@ class ModelRoutes:
                 yield entry.model
         for table in provider.prices.tables[:1]:
             for listed in self.book.catalog.listings(table):
-                has_output_price = any(
-                    c.covers(now) and "output" in c.bands[0].rates for c in listed.cards
-                )
+                current = (card for card in listed.cards if card.covers(now))
+                has_output_price = any("output" in card.bands[0].rates for card in current)
                 is_own_model = not provider.models or provider.makes(listed.model)
                 if has_output_price and is_own_model and not _NOT_FOR_CHAT.search(listed.model):
                     yield listed.model
-
-
-class ChatRejected(Rejection):
-    """The request is answered with an error in OpenAI's format, and is never sent."""
-
-    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(status, code, message)
-        self.param = param
 
 
 def bearer_key(get_header: Callable[[str], str | None]) -> str | None:
@@ -152,9 +166,8 @@ def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
         raise invalid_key(f"the key for {provider.name} has an invalid character. Copy it again.")
     if (owner := key_issuer(key)) and not provider.auth.issued(key):
         # An unknown host may be a gateway, which accepts any provider's key.
-        host_provider = identify_host(
-            (account.base_url or "").partition("//")[2].partition("/")[0]
-        )[0]
+        host = (account.base_url or "").partition("//")[2].partition("/")[0]
+        host_provider, _ = identify_host(host)
         if host_provider and not host_provider.auth.needs_key:
             return []
         if host_provider and not host_provider.auth.issued(key):
@@ -170,63 +183,35 @@ def invalid_key(message: str) -> ChatRejected:
     return ChatRejected(401, "invalid_api_key", message)
 
 
-DROPPED_HEADER = "x-tokenbook-dropped"
-# The provider's headers that OpenAI's clients understand, and the names that they expect.
-_FORWARDED_HEADERS = {
-    "retry-after": "retry-after",
-    "retry-after-ms": "retry-after-ms",
-    "x-should-retry": "x-should-retry",
-    "request-id": "x-request-id",
-    "x-request-id": "x-request-id",
-    "x-tokenbook-call-id": "x-tokenbook-call-id",
-}
-_CUT_SHORT_BODY = error_body(
-    "openai",
-    502,
-    "upstream_broke",
-    "the provider's response was cut short, and may have been billed.",
-)
-
-Headers = dict[str, str]
-
-
-def _response_headers(
-    translation: Translation, native: Mapping[str, str], content_type: str
-) -> Headers:
+def _response_headers(translation: Translation, native: Mapping[str, str], own: Headers) -> Headers:
     headers = {
         renamed: native[name]
         for name, renamed in _FORWARDED_HEADERS.items()
         if name in native and native[name].isascii()  # httpx requires ASCII.
     }
-    headers["content-type"] = content_type
+    headers |= own
     if translation.dropped:
         headers[DROPPED_HEADER] = ", ".join(translation.dropped)
     return headers
 
 
 def stream_headers(translation: Translation, native: Mapping[str, str]) -> Headers:
-    return _response_headers(translation, native, "text/event-stream") | {
-        "cache-control": "no-cache"
-    }
+    own = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+    return _response_headers(translation, native, own)
 
 
 def whole_response(
     translation: Translation, status: int, native: Mapping[str, str], body: bytes | None
 ) -> tuple[int, Headers, bytes]:
     """Translate a response. `body` is decompressed, or None if it did not arrive whole."""
-    headers = _response_headers(translation, native, "application/json")
+    headers = _response_headers(translation, native, _JSON)
     if body is None and status < 300:
-        return 502, headers, _CUT_SHORT_BODY
+        message = "the provider's response was cut short, and may have been billed."
+        return 502, headers, error_body("openai", 502, "upstream_broke", message)
     if status >= 400 and (delay := retry_after(body or b"")):
         headers.setdefault("retry-after", delay)
     status, translated = translation.response(status, body or b"")
     return status, headers, translated
-
-
-# These headers describe the original body, or apply only to OpenAI.
-_REPLACED = frozenset({*KEY_HEADERS, "host", "content-length", "content-type", "content-encoding"})
-_NOT_FOR_OTHERS = ("openai-", "cookie", "transfer-encoding")
-_NOT_TRANSLATED = ("accept", *_NOT_FOR_OTHERS)
 
 
 class RoutedRequest(msgspec.Struct, frozen=True, gc=False):
@@ -247,15 +232,12 @@ class RoutedRequest(msgspec.Struct, frozen=True, gc=False):
         dropped: tuple[str, ...] = _NOT_TRANSLATED if self.translation else _NOT_FOR_OTHERS
         if self.account.provider == DEFAULT_PROVIDER:
             dropped = ("transfer-encoding",)
-        added = (
-            self.translation.headers if self.translation else {"content-type": "application/json"}
-        )
+        added = self.translation.headers if self.translation else _JSON
         headers = [
             (name, value)
             for name, value in client_headers
-            if not (
-                (lower := name.lower()) in _REPLACED or lower in added or lower.startswith(dropped)
-            )
+            if (lower := name.lower()) not in _REPLACED
+            and not (lower in added or lower.startswith(dropped))
         ]
         return [*headers, *added.items(), *key_headers(key, self.account)]
 
@@ -279,7 +261,7 @@ def route_request(routes: ModelRoutes, request: ChatRequest) -> RoutedRequest:
         raise ChatRejected(404, "model_not_found", str(error), "model") from None
     except Untranslatable as error:
         raise _rejection(error) from None
-    path = account.provider.chat_path or ""
+    path = provider.chat_path or ""
     # A configured base URL often includes the version, as in the provider's own documentation.
     if (account.base_url or "").endswith(version := path.removesuffix("/chat/completions")):
         path = path.removeprefix(version)

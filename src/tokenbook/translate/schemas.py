@@ -11,11 +11,13 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.translate.chat import ANY_JSON, Json
+from tokenbook.translate.chat import ANY_JSON, Json, OutputSchema
 from tokenbook.translate.errors import Untranslatable
+from tokenbook.translate.request import OfferedTool
 from tokenbook.wire.decoding import BAD_JSON, decode, raw_or_none
 
 MAX_DEPTH = 64
+_OUTPUT_PATH = "response_format.json_schema.schema"
 _MAX_CACHED_BYTES = 32_768
 
 _SHARED = {"type", "title", "description", "enum", "items", "anyOf", "properties", "required"}
@@ -35,15 +37,24 @@ _is_keyword = re.compile(r"[$A-Za-z_-]{1,32}").fullmatch
 Rule = Callable[[Json, set[str]], None]
 
 
-def adapt(
-    raw: msgspec.Raw, rule: Rule, path: str, dropped: list[str], description: str | None = None
+def adapt_tool(tool: OfferedTool, rule: Rule | None, dropped: list[str]) -> msgspec.Raw:
+    """With no `rule`, any schema of an object is accepted."""
+    path = f"tools[{tool.index}].function.parameters"
+    return _adapt(tool.function.parameters, None, rule, path, dropped)
+
+
+def adapt_output(output: OutputSchema, rule: Rule, dropped: list[str]) -> msgspec.Raw:
+    return _adapt(output.schema, output.description, rule, _OUTPUT_PATH, dropped)
+
+
+def _adapt(
+    raw: msgspec.Raw, description: str | None, rule: Rule | None, path: str, dropped: list[str]
 ) -> msgspec.Raw:
     text = raw_or_none(raw) or b"{}"
-    adapt_text = (
-        _adapt_cached if len(text) + len(description or "") <= _MAX_CACHED_BYTES else _adapt
-    )
+    is_small = len(text) + len(description or "") <= _MAX_CACHED_BYTES
+    rewrite = _rewrite_cached if is_small else _rewrite
     try:
-        schema, unenforced = adapt_text(text, rule, description)
+        schema, unenforced = rewrite(text, description, rule, path != _OUTPUT_PATH)
     except Untranslatable as error:
         raise error.inside(path) from None
     except BAD_JSON:
@@ -52,32 +63,29 @@ def adapt(
     return schema
 
 
-def _adapt(text: bytes, rule: Rule, description: str | None) -> tuple[msgspec.Raw, tuple[str, ...]]:
+def _rewrite(
+    text: bytes, description: str | None, rule: Rule | None, is_tool: bool
+) -> tuple[msgspec.Raw, tuple[str, ...]]:
     root = decode(ANY_JSON, text)
     if not isinstance(root, dict):
         raise Untranslatable("", "must be a JSON Schema object.")
     if description:
         _describe(root, description)
-    if rule in (gemini_tool, anthropic_tool, anthropic_strict_tool):
-        _require_object(root)
+    if is_tool and root.setdefault("type", "object") != "object":
+        raise Untranslatable("type", "must be object, since a function takes named arguments.")
+    if is_tool and len(root) == 1:
+        root["properties"] = {}
     unenforced: set[str] = set()
-    if rule is not anthropic_tool:
+    if rule:
         _walk(root, rule, unenforced, 0)
-    if rule in (anthropic_output, anthropic_strict_tool):
+    if rule is anthropic_strict:
         _reject_cycles(root)
     names = {f"schema.{name if _is_keyword(name) else 'other'}" for name in unenforced}
     return msgspec.Raw(msgspec.json.encode(root)), tuple(sorted(names))
 
 
 # An agent sends the same schemas with every turn.
-_adapt_cached = lru_cache(maxsize=512)(_adapt)
-
-
-def _require_object(root: Json) -> None:
-    if root.setdefault("type", "object") != "object":
-        raise Untranslatable("type", "must be object, since a function takes named arguments.")
-    if len(root) == 1:
-        root["properties"] = {}
+_rewrite_cached = lru_cache(maxsize=512)(_rewrite)
 
 
 def _children(node: Json) -> list[tuple[str, Any]]:
@@ -143,11 +151,8 @@ def gemini_output(node: Json, unenforced: set[str]) -> None:
     _isolate_reference(node)
 
 
-def anthropic_tool(node: Json, unenforced: set[str]) -> None:
-    """A tool that is not strict accepts any schema."""
-
-
-def anthropic_output(node: Json, unenforced: set[str]) -> None:
+def anthropic_strict(node: Json, unenforced: set[str]) -> None:
+    """Anthropic has the same rules for an output schema and for a strict tool."""
     if "oneOf" in node and "anyOf" not in node:
         node["anyOf"] = node.pop("oneOf")
     if not node.keys() & _TYPING and "properties" not in node:
@@ -163,10 +168,6 @@ def anthropic_output(node: Json, unenforced: set[str]) -> None:
     if node.get("format", "uri") not in _ANTHROPIC_FORMATS:
         unsupported.append("format")
     _move_to_description(node, unsupported, unenforced)
-
-
-def anthropic_strict_tool(node: Json, unenforced: set[str]) -> None:
-    anthropic_output(node, unenforced)
 
 
 def _close_object(node: Json) -> None:

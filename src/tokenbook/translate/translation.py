@@ -11,9 +11,9 @@ from urllib.parse import quote
 
 import msgspec
 
-from tokenbook.translate import call_ids
-from tokenbook.translate.anthropic_request import API_VERSION, anthropic_body
+from tokenbook.translate.anthropic_request import HEADERS, anthropic_body
 from tokenbook.translate.anthropic_response import AnthropicReader
+from tokenbook.translate.call_ids import STATE_SEPARATOR, portable_id, split_state
 from tokenbook.translate.chat import ChatBody
 from tokenbook.translate.errors import (
     FailedReply,
@@ -34,7 +34,10 @@ _Fields = dict[str, msgspec.Raw]
 _FIELDS = msgspec.json.Decoder(_Fields)
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _TEXT = msgspec.json.Decoder(str)
-_STATE_SEPARATOR = call_ids.STATE_SEPARATOR.encode()
+_SEPARATOR_BYTES = STATE_SEPARATOR.encode()
+# The names go in a response header, and user-defined schema keywords could make it too long.
+_MAX_DROPPED = 48
+_encode = msgspec.json.Encoder().encode
 
 
 def for_compatible_host(request: ChatRequest, model: str, cache_markers: bool = False) -> bytes:
@@ -46,7 +49,7 @@ def for_compatible_host(request: ChatRequest, model: str, cache_markers: bool = 
     # Checking the decoded fields is cheaper than searching a large body.
     may_have_extensions = request.decoded is None or _has_extensions(request.decoded)
     has_markers = may_have_extensions and not cache_markers and b'"cache_control"' in body
-    has_state = may_have_extensions and (_STATE_SEPARATOR in body or b'"native_parts"' in body)
+    has_state = may_have_extensions and (_SEPARATOR_BYTES in body or b'"native_parts"' in body)
     if not has_markers and not has_state and model == request.model:
         return body
     try:
@@ -67,11 +70,9 @@ def _has_extensions(chat: ChatBody) -> bool:
     for message in chat.messages:
         if message.cache_control or message.native_parts:
             return True
-        if message.tool_call_id and call_ids.STATE_SEPARATOR in message.tool_call_id:
+        if message.tool_call_id and STATE_SEPARATOR in message.tool_call_id:
             return True
-        if message.tool_calls and any(
-            call_ids.STATE_SEPARATOR in call.id for call in message.tool_calls
-        ):
+        if message.tool_calls and any(STATE_SEPARATOR in call.id for call in message.tool_calls):
             return True
         if type(message.content) is list and any(part.cache_control for part in message.content):
             return True
@@ -112,11 +113,11 @@ def _strip_message_state(message: _Fields) -> bool:
 
 def _strip_state(fields: _Fields, name: str) -> bool:
     try:
-        plain, state = call_ids.split_state(_TEXT.decode(fields[name]) if name in fields else "")
+        plain, state = split_state(_TEXT.decode(fields[name]) if name in fields else "")
     except BAD_JSON:
         return False
     if state:
-        fields[name] = _raw(call_ids.portable_id(plain))
+        fields[name] = _raw(portable_id(plain))
     return bool(state)
 
 
@@ -126,11 +127,6 @@ def _strip_cache_control(fields: _Fields) -> bool:
 
 def _strip_message_cache_control(message: _Fields) -> bool:
     return _edit_each(message, "content", _strip_cache_control) | _strip_cache_control(message)
-
-
-# The names go in a response header, and user-defined schema keywords could make it too long.
-_MAX_DROPPED = 48
-_encode = msgspec.json.Encoder().encode
 
 
 class Translation(msgspec.Struct, frozen=True, gc=False):
@@ -167,13 +163,13 @@ def translate_request(request: ChatRequest, translator: str, model: str) -> Tran
     native = _TRANSLATORS[translator]
     model = model.removeprefix(native.model_prefix)
     body, dropped = native.body(chat, model)
-    path, reader = native.path(model, request.stream), native.reader
+    path = native.path(model, request.stream)
     headers = {"content-type": "application/json", **native.headers}
     if not model:
         raise Untranslatable("model", "names a provider but no model. Add one after the slash.")
     names = tuple(dict.fromkeys(dropped))[:_MAX_DROPPED] if dropped else ()
     include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
-    return Translation(path, _encode(body), headers, names, reader, model, include_usage)
+    return Translation(path, _encode(body), headers, names, native.reader, model, include_usage)
 
 
 @lru_cache(maxsize=256)
@@ -196,10 +192,5 @@ class _Translator(msgspec.Struct, frozen=True):
 
 _TRANSLATORS = {
     "gemini": _Translator(gemini_body, _gemini_path, GeminiReader, model_prefix="models/"),
-    "anthropic": _Translator(
-        anthropic_body,
-        lambda *_: "/v1/messages",
-        AnthropicReader,
-        {"anthropic-version": API_VERSION},
-    ),
+    "anthropic": _Translator(anthropic_body, lambda *_: "/v1/messages", AnthropicReader, HEADERS),
 }

@@ -21,7 +21,7 @@ _ENDPOINT = Endpoint(MESSAGES, "/v1/messages", MessagesReader)
 _WITHOUT_SESSION = ("user", "assistant", "summary", "file-history-snapshot")
 # Claude Code logs its own messages, such as errors, as responses from this model.
 _SYNTHETIC_MODEL = "<synthetic>"
-_UNFINISHED = "the log has the reply only from before its end"
+_UNFINISHED = "the response was logged before it ended"
 
 
 class _Entry(msgspec.Struct, rename="camel", gc=False):
@@ -71,8 +71,8 @@ class ClaudeCodeLog(AgentLog):
             if kind not in _WITHOUT_SESSION or (is_turn and entry.message is ABSENT):
                 return None
         # The working directory changes as the agent moves around. The first one is the project.
-        is_turn = kind == "assistant" or entry.cwd
-        if is_turn and (session != self.tags.session or not self.tags.others):
+        names_session = kind == "assistant" or entry.cwd
+        if names_session and (session != self.tags.session or not self.tags.others):
             self.begin_session(session, entry.cwd)
         if kind == "progress":  # It may contain a subagent's entry.
             progress = decode(_PROGRESS, bytes(entry.data))

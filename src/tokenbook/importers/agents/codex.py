@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple, replace
 
-from tokenbook.importers.agents.log import AgentLog, LoggedCall, UsageOnlyFormat, parse_log_time
+from tokenbook.importers.agents.log import AgentLog, LoggedCall, UsageOnlyReader, parse_log_time
 from tokenbook.model.usage import Usage
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.counts import Count, token_usage
@@ -52,7 +52,7 @@ class _Settings(msgspec.Struct, gc=False):
     service_tier: Any = msgspec.UNSET
 
 
-class _Counts(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class _Counts(msgspec.Struct, frozen=True, gc=False):
     input_tokens: Count | None = None
     cached_input_tokens: Count | None = None
     cache_write_input_tokens: Count | None = None
@@ -92,18 +92,12 @@ _TOKEN_COUNTS = msgspec.json.Decoder(_TokenCounts, strict=False)
 _INFO = msgspec.json.Decoder(_Info | None, strict=False)
 
 
-class _CodexUsageReader(UsageOnlyFormat):
+class _CodexUsageReader(UsageOnlyReader):
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _COUNTS.decode(raw_usage)
-        reads, writes = counts.cached_input_tokens, counts.cache_write_input_tokens
-        return token_usage(
-            counts.input_tokens,
-            {"cache_read": reads, "cache_write": writes},
-            counts.output_tokens,
-            {},
-            counts.reasoning_output_tokens,
-            total=counts.total_tokens,
-        )
+        total_input, reads, writes, output, reasoning, total = astuple(counts)
+        cached = {"cache_read": reads, "cache_write": writes}
+        return token_usage(total_input, cached, output, {}, reasoning, total=total)
 
 
 _ENDPOINT = Endpoint(RESPONSES, "/v1/responses", _CodexUsageReader)

@@ -1,14 +1,14 @@
 """Reads Gemini CLI's chats, which have one line for each change, or in old versions one object."""
 
 import os
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
 from tokenbook.importers.agents.log import (
     AgentLog,
     LoggedCall,
-    UsageOnlyFormat,
+    UsageOnlyReader,
     parse_log_time,
     token_total,
 )
@@ -38,6 +38,8 @@ class _Entry(msgspec.Struct, rename="camel", gc=False):
 
 
 class _Tokens(msgspec.Struct, gc=False):
+    """The first fields of `GeminiTokenCounts`, in the same order, as the log names them."""
+
     input: Count | None = None
     cached: Count | None = None
     tool: Count | None = None
@@ -50,21 +52,12 @@ _TOKENS = msgspec.json.Decoder(_Tokens, strict=False)
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
 
 
-class _GeminiUsageReader(UsageOnlyFormat):
+class _GeminiUsageReader(UsageOnlyReader):
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _TOKENS.decode(raw_usage)
         if not counts.input:  # The log has 0 for a count that the API did not return.
             raise NoCounts
-        return gemini_usage(
-            GeminiTokenCounts(
-                counts.input,
-                counts.cached,
-                counts.tool,
-                counts.output,
-                counts.thoughts,
-                counts.total,
-            )
-        )
+        return gemini_usage(GeminiTokenCounts(*msgspec.structs.astuple(counts)))
 
 
 _ENDPOINT = Endpoint(GENERATE_CONTENT, ":generateContent", _GeminiUsageReader)
@@ -78,11 +71,10 @@ class GeminiCliLog(AgentLog):
 
     folder: str | None = None
 
-    @classmethod
-    def at(cls, path: str) -> Self:
+    def note_path(self, path: str) -> None:
         """Take the project's name from the log's folder, since the log has only a hash of it."""
         folder, found, _ = path.rpartition(f"{os.sep}chats{os.sep}")
-        return cls(folder=folder.encode(errors="replace").decode() if found else None)
+        self.folder = folder.encode(errors="replace").decode() if found else None
 
     def read_entry(self, entry: _Entry) -> tuple[LoggedCall, ...] | None:
         is_header = entry.project_hash or entry.start_time or entry.messages is not None

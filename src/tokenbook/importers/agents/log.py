@@ -16,12 +16,16 @@ from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.pricing.book import PriceBook
-from tokenbook.providers.registry import PROVIDERS, provider_named
+from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire.counts import MAX_COUNT
 from tokenbook.wire.decoding import BAD_JSON, decode, short_name
 from tokenbook.wire.request import UNREAD
 from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
+
+# Matches a JSON field, but not text that quotes one, where the closing quote would be escaped.
+_COUNT = re.compile(rb'okens?(?:Count)?"\s*:\s*(?:[1-9]|\{\s*"\w+"\s*:\s*[1-9])')
+_KIND_OF_COUNT = re.compile(rb'"(?:(?:input|output|prompt|completion)_?[tT]|t)$')
 
 
 def _folders_from_env(variable: str, *defaults: Path) -> list[Path]:
@@ -32,7 +36,7 @@ def _folders_from_env(variable: str, *defaults: Path) -> list[Path]:
 def log_folders() -> list[Path]:
     """Return the agents' log folders that exist. Raises InputError if there are none."""
     home = Path.home()
-    (config,) = _folders_from_env("XDG_CONFIG_HOME", home / ".config")[:1]
+    config = _folders_from_env("XDG_CONFIG_HOME", home / ".config")[0]
     claude = _folders_from_env("CLAUDE_CONFIG_DIR", home / ".claude", config / "claude")
     codex = _folders_from_env("CODEX_HOME", home / ".codex")
     gemini = [parent / ".gemini" / "tmp" for parent in _folders_from_env("GEMINI_CLI_HOME", home)]
@@ -42,16 +46,9 @@ def log_folders() -> list[Path]:
     found = [folder for folder in places + chats if folder.is_dir()]
     if not found:
         searched = ", ".join(map(str, places + gemini))
-        raise InputError(
-            f"There are no agent logs in {searched}. Name their folder, or set "
-            "CLAUDE_CONFIG_DIR, CODEX_HOME or GEMINI_CLI_HOME."
-        )
+        fix = "Name their folder, or set CLAUDE_CONFIG_DIR, CODEX_HOME or GEMINI_CLI_HOME."
+        raise InputError(f"There are no agent logs in {searched}. {fix}")
     return found
-
-
-# Matches a JSON field, but not text that quotes one, where the closing quote would be escaped.
-_COUNT = re.compile(rb'okens?(?:Count)?"\s*:\s*(?:[1-9]|\{\s*"\w+"\s*:\s*[1-9])')
-_KIND_OF_COUNT = re.compile(rb'"(?:(?:input|output|prompt|completion)_?[tT]|t)$')
 
 
 class LoggedCall(msgspec.Struct, frozen=True, gc=False):
@@ -88,21 +85,22 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
     def finished_call(self, billing: str) -> FinishedCall:
         endpoint, incomplete_reason = self.endpoint, self.incomplete_reason
         assert endpoint.reader
-        reader = endpoint.reader(ResponseContext(provider_named(self.provider), endpoint.path))
+        provider = PROVIDERS[self.provider]
+        reader = endpoint.reader(ResponseContext(provider, endpoint.path))
         reader.model, reader.response_id, reader.tier = self.model, self.response_id, self.tier
         try:
             reader.read_whole(self.body)
         except BAD_JSON:
-            incomplete_reason = "the log's copy of the reply is damaged"
-        meter = ResponseMeter(PROVIDERS[self.provider], endpoint, UNREAD)
+            incomplete_reason = "the log's copy of the response is damaged"
+        meter = ResponseMeter(provider, endpoint, UNREAD)
         meter.request_id = self.request_id
         return FinishedCall(
             digest(self.key.encode()),
-            "import",
-            meter,
-            reader.result(incomplete_reason),
             self.time_ms,
+            "import",
             self.tags,
+            meter=meter,
+            usage=reader.result(incomplete_reason),
             is_second_hand=True,
             billing=billing,
             rank=self.rank,
@@ -124,7 +122,7 @@ def meter_logged_calls(book: PriceBook, billing: str, calls: Iterable[LoggedCall
     return records
 
 
-class UsageOnlyFormat(UsageReader):
+class UsageOnlyReader(UsageReader):
     """Base reader for a log that stores only a response's counts, under its own field names."""
 
     def read_whole(self, body: bytes) -> None:
@@ -132,11 +130,7 @@ class UsageOnlyFormat(UsageReader):
 
 
 class AgentLog(msgspec.Struct, omit_defaults=True):
-    """Reads one log's lines in order.
-
-    Its fields are saved in the file's bookmark so that reading can resume, so their names are
-    fixed.
-    """
+    """Reads one log in order. Its fields are saved in bookmarks, so their names are fixed."""
 
     agent: ClassVar[str]
     decoder: ClassVar[msgspec.json.Decoder[Any]]
