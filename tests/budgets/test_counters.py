@@ -96,7 +96,7 @@ def test_holds_follow_the_rule_to_the_nano_dollar_at_any_size(counters):
         sync(counters, {claim: spent})
         hold(counters, f"other-{number}", held, claim, force=True)
         shortfall = counters.hold(f"call-{number}", 5, [claim], asked, False)
-        assert shortfall == find_shortfall(claim, asked, spent, held)
+        assert shortfall == find_shortfall(asked, [(claim, spent, held)])
         assert (f"call-{number}" in counters.hold_times()) == (shortfall is None)
 
 

@@ -4,7 +4,7 @@ For each allowance the counters keep what is spent and what is held. Every proce
 call shares them, through a SQLite file or through Valkey.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import msgspec
@@ -41,14 +41,17 @@ class Shortfall(msgspec.Struct, frozen=True, gc=False):
     held_nanos: int
 
 
-def find_shortfall(claim: Claim, hold: Hold, spent: int, held: int) -> Shortfall | None:
-    if spent + max(hold.bounded_nanos, 1) > claim.limit_nanos:
-        return Shortfall("exceeded", claim, spent, held)
-    # If a call's estimate exceeds the remaining budget, admit it only while no other call holds
-    # funds. Otherwise the end of an allowance could never be used.
-    if held and spent + held + hold.nanos > claim.limit_nanos:
-        return Shortfall("busy", claim, spent, held)
-    return None
+def find_shortfall(hold: Hold, figures: Iterable[tuple[Claim, int, int]]) -> Shortfall | None:
+    """`figures` has each claim with what is spent and held. "exceeded" outranks "busy"."""
+    busy = None
+    for claim, spent, held in figures:
+        if spent + max(hold.bounded_nanos, 1) > claim.limit_nanos:
+            return Shortfall("exceeded", claim, spent, held)
+        # If a call's estimate exceeds the remaining budget, admit it only while no other call
+        # holds funds. Otherwise the end of an allowance could never be used.
+        if held and spent + held + hold.nanos > claim.limit_nanos:
+            busy = busy or Shortfall("busy", claim, spent, held)
+    return busy
 
 
 def allowance_value(key: str) -> str:
@@ -90,7 +93,7 @@ class Counters(Protocol):
     def hold(
         self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, force: bool
     ) -> Shortfall | None:
-        """Grant all claims, or none unless `force`. "exceeded" is reported before "busy"."""
+        """Grant all claims, or else none unless `force`, by the rule in `find_shortfall`."""
 
     def settle(self, costs: Mapping[str, int]) -> None:
         """Count each finished call, by its id, at this cost until the ledger has it."""

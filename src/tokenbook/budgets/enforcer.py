@@ -64,8 +64,8 @@ def estimate_hold(book: PriceBook, start: Call, request: RequestBounds) -> Hold 
 
 def listed_model_name(book: PriceBook, start: Call) -> str | None:
     """The model behind an alias or a deployment, as its responses are likely to name it."""
-    offers = start.model and book.matches(call_terms(start, None, None), start.model)
-    return offers[0].model if offers else start.model
+    matches = start.model and book.matches(call_terms(start, None, None), start.model)
+    return matches[0].model if matches else start.model
 
 
 class BudgetEnforcer:

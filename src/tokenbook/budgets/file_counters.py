@@ -69,7 +69,8 @@ class FileCounters:
 
     def _open(self) -> sqlite3.Connection:
         make_private_folder(self._path.parent)
-        db = connect(self._path, _MIGRATIONS, any_thread=True)
+        # Every commit writes whole pages for a few short rows, so small pages make it faster.
+        db = connect(self._path, _MIGRATIONS, any_thread=True, page_bytes=1024)
         db.execute("PRAGMA synchronous = NORMAL")
         wait_for_locks(db, LOCK_WAIT_SECONDS)
         self._db, self._opened_as = db, self._path.stat()
@@ -86,7 +87,12 @@ class FileCounters:
     ) -> Shortfall | None:
         with self as db, db:
             db.execute("BEGIN IMMEDIATE")
-            shortfall = _check_claims(db, claims, hold)
+            figures = []
+            for claim in claims:
+                row = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
+                spent, held = row.fetchone() or (0, 0)
+                figures.append((claim, spent, held))
+            shortfall = find_shortfall(hold, figures)
             for claim in claims if force or not shortfall else ():
                 db.execute(
                     "INSERT OR IGNORE INTO holds VALUES (?, ?, 0, ?, ?, ?)",
@@ -189,16 +195,6 @@ class FileCounters:
 def _read_state(db: sqlite3.Connection) -> SyncState:
     (json,) = db.execute("SELECT json FROM progress").fetchone()
     return msgspec.json.decode(json, type=SyncState)
-
-
-def _check_claims(db: sqlite3.Connection, claims: Sequence[Claim], hold: Hold) -> Shortfall | None:
-    """The reason not to grant the hold, if any. An exceeded limit outranks a busy one."""
-    shortfall = None
-    for claim in claims:
-        if shortfall is None or shortfall.reason == "busy":
-            row = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
-            shortfall = find_shortfall(claim, hold, *(row.fetchone() or (0, 0))) or shortfall
-    return shortfall
 
 
 def _json_parameter(call_ids: Collection[str]) -> tuple[str]:

@@ -34,6 +34,8 @@ class PeriodRange(msgspec.Struct, frozen=True):
     last_day: date | None = None
     starts_ms: int | None = None
     resets_ms: int | None = None
+    # When the counters may delete its allowances.
+    expires_ms: int | None = None
 
 
 @lru_cache(maxsize=1024)
@@ -42,7 +44,7 @@ def _base_model(name: object) -> str:
     return undated_name(str(name or "").lower().rpartition("models/")[2])
 
 
-def dimension_value(call: Call, dimension: str) -> object:
+def _field_or_tag(call: Call, dimension: str) -> object:
     if dimension.startswith(TAG_PREFIX):
         return call.tags.get(dimension.removeprefix(TAG_PREFIX))
     return getattr(call, dimension)
@@ -55,9 +57,8 @@ class BudgetScope:
         self.budget, self.zone, self.limit_nanos = budget, zone, budget.limit_nanos
         conditions = budget.conditions()
         # The name and the limit are left out, so that changing them needs no recount.
-        self.id = hashlib.sha256(
-            repr((budget.period, budget.per, conditions)).encode()
-        ).hexdigest()[:12]
+        identity = repr((budget.period, budget.per, conditions))
+        self.id = hashlib.sha256(identity.encode()).hexdigest()[:12]
         self._conditions = [
             (name, set(map(_base_model, values) if name == "model" else values), excludes)
             for name, values, excludes in conditions
@@ -66,16 +67,16 @@ class BudgetScope:
         names += ["asked_model"] if "model" in names else []
         # What to group the ledger by for `allowances_in`.
         self.dimensions = tuple(dict.fromkeys(filter(None, (budget.per, *names))))
+        has_tags = any(name.startswith(TAG_PREFIX) for name in self.dimensions)
+        self._read_call = _field_or_tag if has_tags else getattr
         self._period = PeriodRange()
 
     def allowance(self, read: DimensionReader) -> str | None:
         """The `per` value that a call counts against, or None if the budget does not cover it."""
         for name, values, excludes in self._conditions:
             if name == "model":
-                asked = read("asked_model")
-                matches = _base_model(read(name)) in values or (
-                    bool(asked) and _base_model(asked) in values
-                )
+                models = read(name), read("asked_model") or read(name)
+                matches = not values.isdisjoint(map(_base_model, models))
             else:
                 matches = str(read(name) or _DEFAULTS.get(name, "")) in values
             if matches == excludes:
@@ -84,7 +85,7 @@ class BudgetScope:
         return str(read(per) or _DEFAULTS.get(per, SHARED)) if per else SHARED
 
     def allowance_of(self, call: Call) -> str | None:
-        return self.allowance(partial(dimension_value, call))
+        return self.allowance(partial(self._read_call, call))
 
     def allowances_in(
         self, groups: Iterable[tuple[Group, Value]]
@@ -109,27 +110,20 @@ class BudgetScope:
         if kind == "total" or (period.starts_ms or 0) <= time_ms < (period.resets_ms or 0):
             return period
         first, last = period_days(kind, from_ms(time_ms).astimezone(self.zone).date())
-        period = self._period = PeriodRange(
-            first.isoformat()[: 7 if kind == "month" else 10],
-            first,
-            last,
-            day_start_ms(first, self.zone),
-            day_start_ms(last + timedelta(1), self.zone),
-        )
+        name = first.isoformat()[: 7 if kind == "month" else 10]
+        starts_ms = day_start_ms(first, self.zone)
+        resets_ms = day_start_ms(last + timedelta(1), self.zone)
+        period = PeriodRange(name, first, last, starts_ms, resets_ms, resets_ms + DAY_MS)
+        self._period = period
         return period
 
     def key(self, period_name: object, value: str) -> str:
         """The key of one allowance in the counters."""
         return f"{self.id} {period_name} {value}"
 
-    def expiry_at(self, time_ms: int) -> int | None:
-        """When the counters may delete the allowances of the period that contains this time."""
-        resets_ms = self.period_at(time_ms).resets_ms
-        return resets_ms and resets_ms + DAY_MS
-
     def claim(self, value: str, time_ms: int) -> Claim:
-        key = self.key(self.period_at(time_ms).name, value)
-        return Claim(key, self.limit_nanos, self.expiry_at(time_ms))
+        period = self.period_at(time_ms)
+        return Claim(self.key(period.name, value), self.limit_nanos, period.expires_ms)
 
 
 def blocking_scopes(budgets: Iterable[Budget], zone: tzinfo) -> list[BudgetScope]:

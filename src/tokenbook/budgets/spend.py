@@ -103,9 +103,8 @@ class SpendRecount:
                     change.subtract(old.nanos)
         self._parts, self._cursor = parts, os.urandom(8).hex()
         spend = {key: (n, self._expiries[_scope_and_period(key)]) for key, n in change.items() if n}
-        return SyncUpdate(
-            draft.before, replace(draft.after, cursor=self._cursor), kept, spend, ended
-        )
+        after = replace(draft.after, cursor=self._cursor)
+        return SyncUpdate(draft.before, after, kept, spend, ended)
 
     def _sum(
         self,
@@ -157,6 +156,6 @@ def _by_allowance(
     for value, period, nanos in scope.allowances_in(totals):
         if period not in expiries:
             first_day = date.fromisoformat(f"{period[0]}-01"[:10])
-            expiries[period] = scope.expiry_at(day_start_ms(first_day, scope.zone))
+            expiries[period] = scope.period_at(day_start_ms(first_day, scope.zone)).expires_ms
         if nanos:
             yield scope.key(period[0] if period else "total", value), nanos, expiries[period]

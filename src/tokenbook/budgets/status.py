@@ -90,10 +90,9 @@ def budget_status(
     # A session is too short to forecast.
     if period.resets_ms and scope.budget.per != "session":
         recent, recent_ms = _recent_spend(store, scope, now_ms)
+        left_ms = period.resets_ms - now_ms
         for value, used in allowances.items():
-            used.forecast_nanos = forecast_nanos(
-                used.used_nanos, period.resets_ms - now_ms, recent[value], recent_ms
-            )
+            used.forecast_nanos = forecast_nanos(used.used_nanos, left_ms, recent[value], recent_ms)
     ordered = sorted(allowances.values(), key=lambda used: (used.remaining_nanos, used.value or ""))
     return BudgetStatus(
         scope.budget, period.name, period.first_day, period.last_day, period.resets_ms, ordered

@@ -26,6 +26,8 @@ LAST_GOOD_FILE = "last-good-settings"
 TIERS = ("batch", "flex", "priority", "fast", "ultrafast", "scale", "offpeak", "provisioned")
 
 _Document = dict[str, Any]
+# The valid values of `provider` and of `account`.
+_Names = dict[str, list[str]]
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _RESERVED_NAMES = ("healthz", "v1", "default")
 # The type of each table, by its name. Its `EXAMPLES` show error messages how to write a setting.
@@ -118,9 +120,14 @@ def _validate(document: _Document) -> Settings:
             raise SettingsError(f"timezone: {error}") from None
     _ = settings.store_service, settings.counters_service  # Each raises if its URL is invalid.
     _check_providers(settings)
-    _check_providers_named(settings)
+    accounts = settings.accounts()
+    names = {
+        "provider": [*dict.fromkeys(account.provider.name for account in accounts)],
+        "account": [*dict.fromkeys(account.name for account in accounts)],
+    }
+    _check_providers_named(settings, names)
     _check_prices(settings)
-    _check_budgets(settings)
+    _check_budgets(settings, names)
     return settings
 
 
@@ -153,10 +160,8 @@ def _explain(problem: str, location: str) -> str:
 
 
 def _check_providers(settings: Settings) -> None:
-    hosts = [
-        *PROVIDERS,
-        *(name for name, table in settings.providers.items() if not table.provider),
-    ]
+    own_hosts = [name for name, table in settings.providers.items() if not table.provider]
+    hosts = [*PROVIDERS, *own_hosts]
     for name, table in settings.providers.items():
         key = f"providers.{name}"
         if not re.fullmatch("[a-z0-9][a-z0-9_.-]*", name) or name in _RESERVED_NAMES:
@@ -181,20 +186,17 @@ def _check_providers(settings: Settings) -> None:
                 raise SettingsError(f"{key}.base_url: this is missing. Add {example}.")
 
 
-def _check_providers_named(settings: Settings) -> None:
-    accounts = settings.accounts()
-    providers = [*dict.fromkeys(account.provider.name for account in accounts), "*"]
+def _check_providers_named(settings: Settings, names: _Names) -> None:
+    providers = [*names["provider"], "*"]
     for section in ("prices", "discounts", "free"):
         for number, entry in enumerate(getattr(settings, section), 1):
             # An imported call to an unknown host has the host's name as its provider.
             if entry.provider not in providers and "." not in entry.provider:
-                raise SettingsError(
-                    f"{section} #{number}.provider: there is no provider {entry.provider!r}. "
-                    + suggest(entry.provider, providers)
-                )
-            names = dict.fromkeys(account.name for account in accounts)
-            if (account := getattr(entry, "account", None)) and account not in names:
-                fix = suggest(account, names)
+                problem = f"there is no provider {entry.provider!r}"
+                fix = suggest(entry.provider, providers)
+                raise SettingsError(f"{section} #{number}.provider: {problem}. {fix}")
+            if (account := getattr(entry, "account", None)) and account not in names["account"]:
+                fix = suggest(account, names["account"])
                 raise SettingsError(f"{section} #{number}.account: no such account. {fix}")
 
 
@@ -202,9 +204,8 @@ def _check_prices(settings: Settings) -> None:
     seen: dict[tuple[object, ...], int] = {}
     for number, entry in enumerate(settings.prices, 1):
         for tier in entry.tiers.keys() - TIERS:
-            raise SettingsError(
-                f"prices #{number}.tiers.{tier}: no such tier. {suggest(tier, TIERS)}"
-            )
+            fix = suggest(tier, TIERS)
+            raise SettingsError(f"prices #{number}.tiers.{tier}: no such tier. {fix}")
         first = seen.setdefault((entry.provider, entry.model.lower(), entry.since), number)
         if first != number:
             raise SettingsError(
@@ -213,12 +214,7 @@ def _check_prices(settings: Settings) -> None:
             )
 
 
-def _check_budgets(settings: Settings) -> None:
-    accounts = settings.accounts()
-    choices = {
-        "provider": dict.fromkeys(account.provider.name for account in accounts),
-        "account": dict.fromkeys(account.name for account in accounts),
-    }
+def _check_budgets(settings: Settings, choices: _Names) -> None:
     seen: dict[str, int] = {}
     for number, budget in enumerate(settings.budgets, 1):
         if (first := seen.setdefault(budget.name, number)) != number:

@@ -66,7 +66,7 @@ class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     where: Conditions = {}
     unless: Conditions = {}
     action: Literal["alert", "block"] = "alert"
-    thresholds: tuple[Annotated[int, msgspec.Meta(gt=0, le=10_000)], ...] = (50, 80, 100)
+    thresholds: tuple[_Count, ...] = (50, 80, 100)
 
     def __post_init__(self) -> None:
         checked_limit_nanos(self.limit_usd)

@@ -49,9 +49,8 @@ def plain_path(raw_path: str) -> str | None:
 def endpoint_access(method: str, path: str) -> EndpointAccess | None:
     """Return what a key needs for this request, or None if no key may make it."""
     for route in KEY_ROUTES:
-        if method in route.methods.split() and (
-            match := re.fullmatch(f"{_ROOT}(?:{route.path})", path)
-        ):
+        has_method = method in route.methods.split()
+        if has_method and (match := re.fullmatch(f"{_ROOT}(?:{route.path})", path)):
             models = match["deployment"], match.groupdict().get("model")
             return EndpointAccess(route.grant, route.runs_model, tuple(filter(None, models)))
     return None
@@ -117,12 +116,11 @@ class RequestAuthorizer:
         self._check_references(refs)
         if not self._access.runs_model:
             return
-        is_from_file = "files" in refs.grants and refs.grants["files"].startswith("input_file")
+        is_from_file = refs.grants.get("files", "").startswith("input_file")
         if self._access.grant == "batches" and (is_from_file or not refs.lists_requests):
             if self._key.models:
-                raise self._rejection(
-                    "is for some models only, and a batch's file could use others"
-                )
+                reason = "is for some models only, and a batch's file could use others"
+                raise self._rejection(reason)
             for grant in ("files", "stored") if self._is_confined else ():
                 self._require(grant, "a batch from a file, whose requests cannot be checked,")
         self._check_model_is_named(refs.names_its_model)
@@ -153,9 +151,8 @@ class RequestAuthorizer:
         self, path: str, parameters: list[str], access: EndpointAccess
     ) -> None:
         for name in parameters:
-            if name not in _INFERENCE_PARAMETERS and (
-                access.runs_model or not _is_list_parameter(name)
-            ):
+            is_for_listing = not access.runs_model and _is_list_parameter(name)
+            if not (name in _INFERENCE_PARAMETERS or is_for_listing):
                 raise self._rejection(f"does not accept the query parameter {name[:24]!r}")
         project, projects = _PROJECT.search(path), self._account.settings.projects
         if project and projects and project[1] not in projects:

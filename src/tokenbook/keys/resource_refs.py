@@ -14,15 +14,16 @@ from tokenbook.providers.profile import Grant
 from tokenbook.providers.registry import PRIVATE_DOMAINS
 from tokenbook.wire.routes import APIS
 
-# Most of a long request is its conversation, which msgspec can validate faster than we can walk
-# it. None of the structs below may have a field that `ReferencedResources` looks for.
 # For a body smaller than this, parsing it twice costs more than it saves.
 MIN_BYTES = 1024
 _HEAD_BYTES = 256
 
 
 class _Plain(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    pass
+    """A part of a conversation, which msgspec can validate faster than we can walk it.
+
+    No subclass may have a field that `ReferencedResources` looks for.
+    """
 
 
 class _CacheControl(_Plain):
@@ -173,9 +174,8 @@ def _is_item_reference(item: dict[str, Any]) -> bool:
 
 
 def _unreadable(reason: str) -> Rejection:
-    return Rejection(
-        400, "unreadable_request", f"{reason}, so it cannot be checked against the key."
-    )
+    message = f"{reason}, so it cannot be checked against the key."
+    return Rejection(400, "unreadable_request", message)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

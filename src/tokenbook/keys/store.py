@@ -73,19 +73,16 @@ def revoke_key(home: Path, name_or_secret: str) -> VirtualKey:
     """The secret is accepted too, so that a leaked key can be revoked without knowing its name."""
     hashed = hash_secret(name_or_secret)
     with _editing_keys(home) as keys:
-        matches = [
-            i for i, key in enumerate(keys) if name_or_secret == key.name or hashed == key.hash
-        ]
-        if not matches and name_or_secret.startswith(KEY_PREFIX):
-            raise InputError(f"That key was not issued in {home}.")
-        if not matches:
-            names = sorted({key.name for key in keys})
-            fix = suggest(name_or_secret, names) if names else "None has been created."
-            raise InputError(f"There is no key of that name. {fix}")
         # If several keys have had this name, only the last can be active.
-        last = matches[-1]
-        keys[last] = replace(keys[last], revoked_ms=keys[last].revoked_ms or now_ms())
-    return keys[last]
+        for index, key in reversed(list(enumerate(keys))):
+            if name_or_secret == key.name or hashed == key.hash:
+                keys[index] = replace(key, revoked_ms=key.revoked_ms or now_ms())
+                return keys[index]
+        if name_or_secret.startswith(KEY_PREFIX):
+            raise InputError(f"That key was not issued in {home}.")
+        names = sorted({key.name for key in keys})
+        fix = suggest(name_or_secret, names) if names else "None has been created."
+        raise InputError(f"There is no key of that name. {fix}")
 
 
 @contextmanager
@@ -103,7 +100,7 @@ def _editing_keys(home: Path) -> Iterator[list[VirtualKey]]:
                 os.fsync(output.fileno())
             draft.replace(file)
     except OSError as error:
-        raise SettingsError(f"{file} cannot be output: {error.strerror or error}.") from None
+        raise SettingsError(f"{file} cannot be written: {error.strerror or error}.") from None
 
 
 class Keyring:

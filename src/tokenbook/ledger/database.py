@@ -23,7 +23,11 @@ def migrations_beside(module_file: str) -> list[Path]:
 
 
 def connect(
-    path: Path, migrations: Sequence[Path], any_thread: bool = False, upgrade: Upgrade | None = None
+    path: Path,
+    migrations: Sequence[Path],
+    any_thread: bool = False,
+    upgrade: Upgrade | None = None,
+    page_bytes: int = 4096,
 ) -> sqlite3.Connection:
     if not path.exists():
         # SQLite gives its side files the mode of the main one. An existing file is left alone:
@@ -33,6 +37,7 @@ def connect(
         path, timeout=LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=not any_thread
     )
     try:
+        connection.execute(f"PRAGMA page_size = {page_bytes}")  # Affects only a new file.
         _use_write_ahead_log(connection)
         # Journal files are deleted once they are stored, so a commit must survive a power cut.
         connection.execute("PRAGMA synchronous = FULL")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from tokenbook.model.errors import InputError, suggest
-from tokenbook.model.money import EXACT_JSON, usd, usd_text
+from tokenbook.model.money import EXACT_JSON, optional_usd, usd_text
 from tokenbook.model.periods import from_ms
 from tokenbook.model.usage import CostStatus, UsageStatus, unit_of
 
@@ -40,7 +40,7 @@ class Charge(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def cost_usd(self) -> Decimal | None:
-        return None if self.cost_nanos is None else usd(self.cost_nanos)
+        return optional_usd(self.cost_nanos)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -172,11 +172,11 @@ class Call(
 
     @property
     def cost_usd(self) -> Decimal | None:
-        return None if self.cost_nanos is None else usd(self.cost_nanos)
+        return optional_usd(self.cost_nanos)
 
     @property
     def list_usd(self) -> Decimal | None:
-        return None if self.list_nanos is None else usd(self.list_nanos)
+        return optional_usd(self.list_nanos)
 
     @property
     def assumed_nanos(self) -> int:

@@ -1,7 +1,6 @@
 """Strips the snapshot date from a model's name."""
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 
 _SNAPSHOT_SUFFIX = re.compile(
@@ -13,14 +12,11 @@ _SNAPSHOT_SUFFIX = re.compile(
 )
 
 
-def name_variants(name: str) -> Iterator[str]:
-    """Yield the name, and then the name without its snapshot suffix if it has one."""
-    yield name
-    stem = _SNAPSHOT_SUFFIX.sub("", name)
-    if stem != name:
-        yield stem
-
-
 @lru_cache(maxsize=1024)
 def undated_name(name: str) -> str:
-    return list(name_variants(name))[-1]
+    return _SNAPSHOT_SUFFIX.sub("", name)
+
+
+def name_variants(name: str) -> list[str]:
+    """The name, and then the name without its snapshot suffix if it has one."""
+    return list(dict.fromkeys((name, undated_name(name))))

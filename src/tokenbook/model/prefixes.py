@@ -50,10 +50,9 @@ def prompt_size(field: bytes) -> int:
 
 
 def prefix_hashes(field: bytes) -> list[bytes]:
-    """Shortest prefix first. Two prompts with equal hashes at `i` share `EDGES[i]` bytes."""
-    return [field[at : at + _WIDTH] for at in range(_WIDTH, len(field), _WIDTH)][
-        : len(PREFIX_LENGTHS)
-    ]
+    """Shortest first. Two prompts with equal hashes at `i` share `PREFIX_LENGTHS[i]` bytes."""
+    offsets = range(_WIDTH, len(field), _WIDTH)[: len(PREFIX_LENGTHS)]
+    return [field[at : at + _WIDTH] for at in offsets]
 
 
 def shared_tokens(field: bytes, shared_hashes: int, input_tokens: int) -> int:

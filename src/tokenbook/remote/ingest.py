@@ -67,9 +67,8 @@ def _validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
     sent = bytes(raw)
     try:
         # A secret is redacted, not rejected, or an end user could keep calls out by way of a tag.
-        record = decode_record(
-            SECRET_PATTERN.sub("[key]", sent.decode()) if KEY_PREFIX.encode() in sent else sent
-        )
+        has_secret = KEY_PREFIX.encode() in sent
+        record = decode_record(SECRET_PATTERN.sub("[key]", sent.decode()) if has_secret else sent)
         if record.raw_usage_json is not None:
             EXACT_JSON.decode(record.raw_usage_json)
     except (*BAD_JSON, ArithmeticError):
@@ -149,11 +148,8 @@ class ReportIngester:
         settings, cached = self._recorder.prices.book.settings, self._client_settings.get(key.hash)
         if cached is None or cached[0] is not settings:
             shared = ServerSettings.of(settings, key.name, key.tags)
-            cached = self._client_settings[key.hash] = (
-                settings,
-                shared,
-                digest(msgspec.json.encode(shared)),
-            )
+            version = digest(msgspec.json.encode(shared))
+            cached = self._client_settings[key.hash] = settings, shared, version
         return cached[1:]
 
 
@@ -187,16 +183,13 @@ class _Sender:
         except InputError as error:
             raise Rejection(400, "bad_report", f"the call cannot be held: {error}.") from None
         journal, limits = self._recorder.journal, self._recorder.limits
-        start, rejected = admit_call(
-            journal, limits, start, hold.request, hold.limits, hold.is_under_way
-        )
+        asked = hold.request, hold.limits, hold.is_under_way
+        start, cause = admit_call(journal, limits, start, *asked)
         rejection = None
-        if rejected:
-            rejection = HoldRejection(
-                rejected.status, rejected.code, str(rejected), rejected.retry_seconds
-            )
-        if rejected and not hold.is_under_way:
-            return HoldResponse(start.id, None, None, rejection)
+        if cause:
+            rejection = HoldRejection(cause.status, cause.code, str(cause), cause.retry_seconds)
+            if not hold.is_under_way:
+                return HoldResponse(start.id, None, None, rejection)
         signed_id = f"{client_id}{SIGNATURE_SEPARATOR}{self._sign(start)}"
         return HoldResponse(signed_id, start.held_nanos, start.asked_model, rejection)
 

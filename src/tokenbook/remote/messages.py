@@ -72,9 +72,8 @@ class ServerSettings(msgspec.Struct, frozen=True):
             for name, table in settings.providers.items()
         }
         pricing = settings.prices, settings.aliases, settings.discounts, settings.free
-        return cls(
-            key_name, key_tags, providers, *pricing, settings.blocking_budgets, settings.holds
-        )
+        limits = settings.blocking_budgets, settings.holds
+        return cls(key_name, key_tags, providers, *pricing, *limits)
 
 
 class HoldRejection(msgspec.Struct, frozen=True, array_like=True):

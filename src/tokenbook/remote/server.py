@@ -1,4 +1,4 @@
-"""Validates the address and key of a shared server. It is apart so that it imports quickly."""
+"""Validates the address and key of a shared server. It imports less than `client` does."""
 
 import os
 from urllib.parse import urlsplit

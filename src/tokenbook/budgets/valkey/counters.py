@@ -38,6 +38,7 @@ REGISTRATION_SECONDS = 60
 # The server is single-threaded and holds wait for it, so long jobs go in batches of this size.
 STEP = 500
 _FIGURES, _HOLDS, _BUDGETS = (f"tokenbook:{name}" for name in ("figures", "holds", "budgets"))
+_KEYS = _FIGURES, _HOLDS
 _SCRIPT = (files(__package__) / "counters.lua").read_text(encoding="utf-8")
 _REGISTER_BUDGETS = """
 local now = redis.call('TIME')[1]
@@ -71,9 +72,7 @@ class ValkeyCounters:
 
     def __init__(self, service: ServiceUrl, has_background_sync: bool) -> None:
         self._service, self._client = service, make_client(service)
-        self._connection = ScriptConnection(
-            service, _SCRIPT, (_FIGURES, _HOLDS), has_background_sync
-        )
+        self._connection = ScriptConnection(service, _SCRIPT, _KEYS, has_background_sync)
         self._script = self._client.register_script(_SCRIPT)
         self._run_id = ""
 
@@ -97,10 +96,8 @@ class ValkeyCounters:
             return None
         if figures == "uncounted":
             raise LedgerError("The spend so far is being counted again from the ledger.")
-        shortfalls = (
-            find_shortfall(c, hold, *map(int, f)) for c, f in zip(claims, figures, strict=True)
-        )
-        return min(filter(None, shortfalls), key=lambda each: each.reason == "busy")
+        spent, held = (map(int, column) for column in zip(*figures, strict=True))
+        return find_shortfall(hold, zip(claims, spent, held, strict=True))
 
     def settle(self, costs: Mapping[str, int]) -> None:
         self._connection.send("settle", *[f"{part}" for cost in costs.items() for part in cost])
@@ -130,11 +127,9 @@ class ValkeyCounters:
         return dict(+amounts)
 
     def register_budgets(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
-        encoded = map(msgspec.json.encode, budgets)
+        arguments = REGISTRATION_SECONDS, *map(msgspec.json.encode, budgets)
         with as_ledger_errors(self._service):
-            registered = self._client.eval(
-                _REGISTER_BUDGETS, 1, _BUDGETS, REGISTRATION_SECONDS, *encoded
-            )
+            registered = self._client.eval(_REGISTER_BUDGETS, 1, _BUDGETS, *arguments)
         return [msgspec.json.decode(json, type=Budget) for json in registered]
 
     def report_backlog(self, home: str, has_stored_all: bool) -> bool:
@@ -199,4 +194,4 @@ class ValkeyCounters:
 
     def _run_script(self, *arguments: str | bytes) -> Any:
         with as_ledger_errors(self._service):
-            return self._script((_FIGURES, _HOLDS), (self._run_id, *arguments))
+            return self._script(_KEYS, (self._run_id, *arguments))
