@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.config.loading import last_good_settings, load_settings
-from tokenbook.config.reloading import SettingsWatcher
+from tokenbook.config.loading import SettingsWatcher, last_good_settings, load_settings
 from tokenbook.config.settings import Settings
 from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge, NoChargeReason
 from tokenbook.model.errors import SettingsError
