@@ -14,6 +14,16 @@ from tests.support.provider import Provider
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that needs ClickHouse or Valkey, as a fixture or by a parameter, is a system test."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+        if names & {"clickhouse", "valkey"}:
+            item.add_marker(pytest.mark.system)
+
+
 @pytest.fixture(scope="session")
 def dead_end():
     """The suite's outbound proxy, which notes each request and passes none on."""

@@ -12,6 +12,8 @@ import requests
 
 from tests.support import replies
 
+pytestmark = pytest.mark.system
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # 1,000 tokens in and 100 out, at list prices.
 GPT, CLAUDE, GEMINI = Decimal("0.004"), Decimal("0.0045"), Decimal("0.00014")

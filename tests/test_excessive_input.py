@@ -17,7 +17,10 @@ from tests.support.product import Product
 from tests.support.provider import Provider
 from tokenbook.keys.store import create_key
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc"),
+]
 
 MB = 2**20
 MEMORY_CAP_MB = 800

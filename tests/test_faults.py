@@ -19,6 +19,8 @@ from faults.run import run
 from faults.scenario import BEHAVIOURS
 from faults.upstream import ReceivedRequest
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def evidence(tmp_path_factory):

@@ -5,7 +5,11 @@ import sys
 import uuid
 from pathlib import Path
 
+import pytest
+
 from tests.support import replies
+
+pytestmark = pytest.mark.system
 
 EXAMPLE = Path(__file__).parents[1] / "examples/first_saving.py"
 

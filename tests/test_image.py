@@ -24,7 +24,10 @@ from tokenbook.ledger.bodies import BODIES_FOLDER
 from tokenbook.metering.prompts import SECRET_FILE
 from tokenbook.pricing.catalog import UPDATE_FILE
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the entry point is a shell script")
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(sys.platform == "win32", reason="the entry point is a shell script"),
+]
 SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
 PROXIES = [service for service in SERVICES.values() if "build" in service]
 LINKS = PROXIES[0]["environment"]["TOKENBOOK_LINKS"]

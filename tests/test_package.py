@@ -5,7 +5,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.support import replies
+
+pytestmark = pytest.mark.system
 
 
 def test_a_wheel_serves_from_outside_the_checkout(product, provider, tmp_path):

@@ -7,11 +7,14 @@ import sys
 from decimal import Decimal
 from pathlib import Path
 
+import pytest
 import requests
 
 from tests.support import replies
 from tests.support.budgets import budget
 from tokenbook.keys.store import create_key
+
+pytestmark = pytest.mark.system
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -33,6 +33,7 @@ def spend(product, by):
     return {r[by]: (r["calls"], r["cost_usd"]) for r in product.report("--by", by)["rows"]}
 
 
+@pytest.mark.system
 def test_the_demo_gives_the_same_results_after_pruning(tmp_path):
     demo = Product(tmp_path / "demo")
     fill_home(demo.home, datetime.now(UTC))

@@ -16,6 +16,8 @@ from tests.support.product import eventually
 from tests.support.provider import Provider
 from tests.support.replies import MODEL, exchange
 
+pytestmark = pytest.mark.system
+
 CHAT = "/v1/chat/completions"
 
 

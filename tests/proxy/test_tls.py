@@ -12,7 +12,10 @@ import trustme
 from tests.support import replies
 from tests.support.provider import Provider, Visit
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="SSL_CERT_FILE is OpenSSL's")
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(sys.platform != "linux", reason="SSL_CERT_FILE is OpenSSL's"),
+]
 CHAT = "/openai/v1/chat/completions"
 
 

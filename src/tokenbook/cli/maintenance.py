@@ -44,6 +44,7 @@ def doctor(
 def _print_diagnosis(result: "Diagnosis") -> None:
     from tokenbook.render.money import price_entry_template
 
+    print(f"The home folder is {default_home()}\n")
     if result.unpriced:
         print(f"Models with no price. Put their rates in {default_home() / SETTINGS_FILE},")
         print("then run `tokenbook reprice --apply`:\n")

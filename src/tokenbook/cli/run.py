@@ -99,7 +99,7 @@ def _print_local_cost(run_id: str, started: datetime, list_command: str) -> None
     else:
         print(
             "tokenbook: no calls were seen. A program must take its base URL from the environment, "
-            "or be written in Python."
+            "or be a Python program that calls through an SDK, httpx, requests or aiohttp."
         )
     if rejections:
         print(f"A limit rejected {len(rejections):,} of them: {printable(rejections[-1])}")

@@ -65,7 +65,7 @@ def serve(
     banner += [
         f"The ledger is in {settings.store_service or home}",
         "",
-        _connection_help(supervisor.url),
+        _connection_help(supervisor.url, settings.proxy.require_keys),
     ]
 
     def on_ready() -> None:
@@ -115,16 +115,16 @@ def _certificate(tls_cert: Path | None, tls_key: Path | None) -> "Certificate | 
 
 def _dashboard_banner(site: "Site") -> str:
     text = f"The dashboard is on {site.url}"
-    if site.public_url:
-        text += f" for {site.public_url}"
+    if site.public_url not in (None, site.url):
+        text += f", and its public address is {site.public_url}"
     if site.needs_sign_in:
         text += f"\nSigning in needs a key: `{program_name()} keys create NAME --dashboard`."
     return text
 
 
-def _connection_help(url: str) -> str:
+def _connection_help(url: str, require_keys: bool) -> str:
     keys = "and keep its API key"
-    if not is_loopback(url):
+    if require_keys or not is_loopback(url):
         keys = f"with a key from `{program_name()} keys create NAME`. Every call needs one"
     return (
         f"Give your program one of these, {keys}:\n\n{base_url_lines(_reachable_url(url))}\n\n"

@@ -84,8 +84,8 @@ def _summary(result: Reconciliation) -> Iterator[str]:
     yield f"{amounts}: a gap of {_usd(result.gap_nanos, signed=True)}."
     verdict = "within" if result.disputed_nanos <= result.tolerated_nanos else "beyond"
     yield (
-        f"Without tax, credits and the last unfinished days, the differences add up to "
-        f"{_usd(result.disputed_nanos)}, {verdict} the tolerance of {_usd(result.tolerated_nanos)}."
+        f"The differences total {_usd(result.disputed_nanos)}, {verdict} the tolerance of "
+        f"{_usd(result.tolerated_nanos)}. Tax, credits and unfinished days are not counted."
     )
 
 

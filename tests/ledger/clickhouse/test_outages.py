@@ -9,6 +9,8 @@ from tokenbook.ledger.clickhouse import client
 from tokenbook.ledger.query import Query
 from tokenbook.model.errors import LedgerError
 
+pytestmark = pytest.mark.system
+
 CHAT = "/openai/v1/chat/completions"
 
 

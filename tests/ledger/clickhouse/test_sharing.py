@@ -20,6 +20,8 @@ from tokenbook.model.merge import merge
 from tokenbook.services.context import open_context
 from tokenbook.services.prune import prune
 
+pytestmark = pytest.mark.system
+
 LATER = date(2028, 1, 1)
 
 

@@ -13,7 +13,10 @@ import pytest
 from tests.support import replies
 from tests.support.product import eventually, has_ended
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Uses POSIX signals.")
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(sys.platform == "win32", reason="Uses POSIX signals."),
+]
 
 
 def dashboard_process(server):
