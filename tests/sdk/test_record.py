@@ -10,10 +10,11 @@ import openai
 import pydantic
 import pytest
 from google import genai
-
 from tests.metering.test_jobs import EMBEDDING, GEMINI_JOB, INLINE
+
 from tests.support import replies
 from tests.support.replies import MODEL, sse
+from tokenbook.metering.response_only import Overrides
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.errors import InputError
 from tokenbook.model.merge import merge
@@ -35,8 +36,8 @@ def book(home):
 
 @pytest.fixture
 def record(book):
-    def one(response, **told):
-        (call,) = build_records(book, response, UNTAGGED, **told)
+    def one(response, time=None, **overrides):
+        (call,) = build_records(book, response, UNTAGGED, Overrides(**overrides), time)
         return call
 
     return one
@@ -123,7 +124,7 @@ def test_anthropic(provider, record, book):
     provider.answer = lambda visit: visit.reply(results if "results" in visit.path else job)
     succeeded, expired = client.messages.batches.results("b1")
     check(record(succeeded), "anthropic", "messages", "0.0015")
-    assert build_records(book, expired, UNTAGGED) == []
+    assert build_records(book, expired, UNTAGGED, Overrides()) == []
 
 
 def test_google(provider, record, book):
@@ -171,7 +172,9 @@ def test_google(provider, record, book):
     check(record(interaction.usage, model=MODEL), "gemini", "interactions")
 
     answer(provider, {"name": "batches/b1", "metadata": GEMINI_JOB | {"output": INLINE}})
-    *results, job = build_records(book, client.batches.get(name="batches/b1"), UNTAGGED)
+    *results, job = build_records(
+        book, client.batches.get(name="batches/b1"), UNTAGGED, Overrides()
+    )
     assert [call.cost_usd for call in results] == [Decimal("0.0015")] * 2
     assert (job.response_id, job.usage_status) == ("b1", "settled")
 
@@ -249,6 +252,6 @@ def test_one_response_is_one_row_and_two_equal_usages_are_two(record, book):
 def test_an_explicit_time_overrides_the_responses_and_sets_the_price(book):
     reply, tags = replies.chat(model="case-dated", note="half an emoji: \ud83d"), Tags("summary")
     early = datetime(2026, 12, 1, tzinfo=UTC)
-    (own,), (told,) = build_records(book, reply, tags), build_records(book, reply, tags, time=early)
-    assert (own.cost_usd, told.cost_usd) == (Decimal("0.0015"), Decimal("0.003"))
-    assert (told.time, told.feature) == (early, "summary")
+    (own,), (dated,) = (build_records(book, reply, tags, Overrides(), t) for t in (None, early))
+    assert (own.cost_usd, dated.cost_usd) == (Decimal("0.0015"), Decimal("0.003"))
+    assert (dated.time, dated.feature) == (early, "summary")

@@ -276,3 +276,23 @@ def test_an_end_users_long_text_is_cut(ask, users):
     with tags(user="u" * 2000):
         ask("long")
     assert users() == {"long": "u" * 1024}
+
+
+def test_hooked_thread_and_pool_methods_still_behave_as_plain_methods(product):
+    done = product.python("""
+        import copy, inspect, pickle, sys, threading, weakref
+        from concurrent.futures import ThreadPoolExecutor
+        import httpx2, tokenbook
+
+        sys.modules["aiohttp"] = None  # This is how a program blocks an import.
+        start, signature = threading.Thread.start, inspect.signature(ThreadPoolExecutor.submit)
+        with tokenbook.track(), tokenbook.tags(feature="a"), ThreadPoolExecutor() as pool:
+            assert threading.Thread.start is not start
+            assert weakref.WeakMethod(pool.submit)()(abs, -1).result() == 1
+            assert copy.copy(pool.submit) == pool.submit
+            assert pickle.loads(pickle.dumps(threading.Thread.start)) is threading.Thread.start
+            assert inspect.signature(ThreadPoolExecutor.submit) == signature
+            threading.Thread.start(self=threading.Thread())
+        assert threading.Thread.start is start
+    """)
+    assert done.stderr == ""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tokenbook.alerts.alert import FOREVER_MS, AlertLevel, PendingAlert
 from tokenbook.alerts.context import (
     MAX_LISTED,
+    TIME_FORMAT,
     RuleContext,
     dedup_key,
     format_count,
@@ -22,7 +23,6 @@ from tokenbook.config.sections import Budget, RuleName
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.call import TAG_PREFIX
-from tokenbook.model.periods import from_ms
 
 # One person's week does not predict their month.
 _TOO_ERRATIC_TO_FORECAST = ("user", "session")
@@ -43,19 +43,15 @@ def check_thresholds(context: RuleContext) -> Iterator[PendingAlert]:
         if not (new := context.new_keys(reached)):
             continue
         # Keep the highest new threshold of each allowance. The fullest allowances come first.
-        highest = {pair[0].value: pair for name, pair in reached.items() if name in new}
+        highest = {pair[0].value: pair for key, pair in reached.items() if key in new}
         allowances = [allowance for allowance, _ in highest.values()]
         counts = Counter(percent for _, percent in highest.values())
+        title = f"{_describe_budget(budget, allowances)} reached {min(counts)}%"
+        lines = _usage_lines(context, status, allowances)
         if len(counts) > 1:
-            title = f"{_describe_budget(budget, allowances)} reached {min(counts)}% or more"
-            parts = (
-                f"{counts[percent]:,} at {percent}%"
-                for percent in sorted(counts)[::-1][:MAX_LISTED]
-            )
-            summary = [f"{', '.join(parts)}."]
-        else:
-            title, summary = f"{_describe_budget(budget, allowances)} reached {max(counts)}%", []
-        lines = summary + _usage_lines(context, status, allowances)
+            title += " or more"
+            listed = sorted(counts, reverse=True)[:MAX_LISTED]
+            lines.insert(0, ", ".join(f"{counts[p]:,} at {p}%" for p in listed) + ".")
         level: AlertLevel = "critical" if max(counts) >= 100 else "warning"
         yield _budget_alert(status, "threshold", level, title, lines, new)
 
@@ -66,33 +62,29 @@ def check_rejections(context: RuleContext) -> Iterator[PendingAlert]:
         budget = status.budget
         if budget.action != "block":
             continue
-        start_ms, end_ms = context.recent_from_ms, context.now_ms + 1
+        start_ms = context.recent_from_ms
         if status.first_day and status.resets_ms:
             start_ms = max(start_ms, context.start_ms(status.first_day))
-            end_ms = min(end_ms, status.resets_ms)
-        calls = _count_rejections(budget, CallWindow(context.store, start_ms, end_ms, _REJECTED))
+        window = context.window(start_ms, _REJECTED, end_ms=status.resets_ms)
+        calls = _count_rejections(budget, window)
         prefix = _key_prefix("refusal", status)
         rejected = {f"{prefix}{value!r}": value for value in calls}
         if not (new := context.new_keys(rejected)):
             continue
-        calls = Counter({rejected[name]: calls[rejected[name]] for name in new})
+        calls = Counter({rejected[key]: calls[rejected[key]] for key in new})
         allowances = [allowance for allowance in status.allowances if allowance.value in calls]
         title = f"Budget {quote(budget.name)} is rejecting calls"
         if budget.per:
             title += f" for {_describe_values(budget, list(calls))}"
-        lines = [
-            f"{format_count(calls.total(), 'call')} could have cost more than was left.",
-            *_usage_lines(context, status, allowances),
-        ]
+        lines = [f"{format_count(calls.total(), 'call')} could have cost more than was left."]
+        lines += _usage_lines(context, status, allowances)
         yield _budget_alert(status, "refusal", "critical", title, lines, new)
 
 
 def _count_rejections(budget: Budget, window: CallWindow) -> Counter[str | None]:
     calls: Counter[str | None] = Counter()
-    groups = window.counts(
-        ["rejected_by", "rejected_limit_nanos", budget.per or "error"], _MAX_REJECTIONS
-    )
-    for (name, limit_nanos, value), count in groups.items():
+    fields = ["rejected_by", "rejected_limit_nanos", budget.per or "error"]
+    for (name, limit_nanos, value), count in window.counts(fields, _MAX_REJECTIONS).items():
         if (name, limit_nanos) == (budget.name, budget.limit_nanos):
             calls[str(value) if budget.per and value else None] += count
     return calls
@@ -101,12 +93,9 @@ def _count_rejections(budget: Budget, window: CallWindow) -> Counter[str | None]
 def check_forecasts(context: RuleContext) -> Iterator[PendingAlert]:
     for status in context.budget_statuses:
         budget, limit = status.budget, status.budget.limit_nanos
-        if (
-            budget.period not in ("week", "month")
-            or budget.per in _TOO_ERRATIC_TO_FORECAST
-            or _has_ended(context, status)
-            or not context.has_baseline(context.today)
-        ):
+        if budget.period not in ("week", "month") or budget.per in _TOO_ERRATIC_TO_FORECAST:
+            continue
+        if _has_ended(context, status) or not context.has_baseline(context.today):
             continue
         prefix = _key_prefix("forecast", status)
         over = {
@@ -117,25 +106,19 @@ def check_forecasts(context: RuleContext) -> Iterator[PendingAlert]:
         }
         if not (new := context.new_keys(over)):
             continue
-        allowances = [allowance for name, allowance in over.items() if name in new]
-        highest_forecast = max(allowance.forecast_nanos or 0 for allowance in allowances)
-        title = (
-            f"{_describe_budget(budget, allowances)} on course for {'up to ' * (len(new) > 1)}"
-            f"{format_usd(highest_forecast)} of {format_usd(limit)}"
-        )
-        lines = [
-            "That is at the pace of the last seven days.",
-            *_usage_lines(context, status, allowances),
-        ]
+        allowances = [allowance for key, allowance in over.items() if key in new]
+        highest = format_usd(max(allowance.forecast_nanos or 0 for allowance in allowances))
+        amount = f"{'up to ' * (len(new) > 1)}{highest} of {format_usd(limit)}"
+        title = f"{_describe_budget(budget, allowances)} on course for {amount}"
+        lines = ["That is at the pace of the last seven days."]
+        lines += _usage_lines(context, status, allowances)
         yield _budget_alert(status, "forecast", "warning", title, lines, new)
 
 
 def _key_prefix(rule: str, status: BudgetStatus) -> str:
     """Include the limit in the key, so that changing the limit lets the rule fire again."""
-    budget = status.budget
-    return dedup_key(
-        rule, budget.name, budget.period, status.period, budget.per, budget.limit_nanos
-    )
+    budget, period = status.budget, status.period
+    return dedup_key(rule, budget.name, budget.period, period, budget.per, budget.limit_nanos)
 
 
 def _budget_alert(
@@ -166,10 +149,8 @@ def _describe_values(budget: Budget, values: list[str | None]) -> str:
 
 
 def _describe_budget(budget: Budget, allowances: list[Allowance]) -> str:
-    name = f"Budget {quote(budget.name)}"
-    return (
-        f"{name}: {_describe_values(budget, [a.value for a in allowances])}" if budget.per else name
-    )
+    name, values = f"Budget {quote(budget.name)}", [allowance.value for allowance in allowances]
+    return f"{name}: {_describe_values(budget, values)}" if budget.per else name
 
 
 def _usage_lines(
@@ -181,11 +162,10 @@ def _usage_lines(
         if allowance.assumed_nanos:
             line += f", {format_usd(allowance.assumed_nanos)} of it assumed"
         lines.append(f"{quote(allowance.value)}: {line}." if budget.per else f"{line}.")
-    lines = truncate_list(lines, len(allowances)) + unpriced_note(
-        sum(a.not_priced for a in allowances)
-    )
+    lines = truncate_list(lines, len(allowances))
+    lines += unpriced_note(sum(allowance.not_priced for allowance in allowances))
     if status.resets_ms is None:
         return [*lines, "It never resets."]
-    resets = from_ms(status.resets_ms).astimezone(context.zone)
+    resets = context.local_time(status.resets_ms)
     verb = "ended" if _has_ended(context, status) else "resets"
-    return [*lines, f"The period {status.period} {verb} at {resets:%Y-%m-%d %H:%M %Z}."]
+    return [*lines, f"The period {status.period} {verb} at {resets:{TIME_FORMAT}}."]

@@ -1,7 +1,6 @@
 """Runs every alert rule on a ledger, and records the alerts that are new."""
 
 from collections.abc import Callable, Collection, Iterator
-from datetime import date
 from pathlib import Path
 
 import msgspec
@@ -12,14 +11,20 @@ from tokenbook.alerts.context import RuleContext
 from tokenbook.alerts.delivery import channel_labels, configured_channels
 from tokenbook.alerts.state import open_state
 from tokenbook.config.sections import RuleName
-from tokenbook.config.settings import Account, ProviderSettings
 from tokenbook.ledger.store import Store
 from tokenbook.pricing.book import PriceBook
-from tokenbook.providers.registry import provider_named
-from tokenbook.reconcile.account import reconcile_account
-from tokenbook.reconcile.gap.result import Reconciliation
 
-_Rule = Callable[[RuleContext], Iterator[PendingAlert]]
+_RULES: dict[RuleName, Callable[[RuleContext], Iterator[PendingAlert]]] = {
+    "threshold": budget_rules.check_thresholds,
+    "refusal": budget_rules.check_rejections,
+    "forecast": budget_rules.check_forecasts,
+    "spike": traffic_rules.check_spikes,
+    "errors": traffic_rules.check_error_rates,
+    "unpriced": traffic_rules.check_unpriced_models,
+    "silence": traffic_rules.check_silent_sources,
+    "digest": traffic_rules.check_digest,
+    "gap": traffic_rules.check_bill_gaps,
+}
 
 
 class AlertCheck(msgspec.Struct):
@@ -27,25 +32,6 @@ class AlertCheck(msgspec.Struct):
 
     raised: list[Alert] = []
     failures: list[str] = []
-
-
-def _rules(store: Store, prices: PriceBook) -> dict[RuleName, _Rule]:
-    def reconcile(provider: str, name: str, since: date, until: date) -> Reconciliation:
-        # A stored bill can be compared even if the settings no longer have its account.
-        account = Account(name, provider_named(provider), name, None, ProviderSettings())
-        return reconcile_account(store, prices, account, (since, until), fetch=False).reconciliation
-
-    return {
-        "threshold": budget_rules.check_thresholds,
-        "refusal": budget_rules.check_rejections,
-        "forecast": budget_rules.check_forecasts,
-        "spike": traffic_rules.check_spikes,
-        "errors": traffic_rules.check_error_rates,
-        "unpriced": traffic_rules.check_unpriced_models,
-        "silence": traffic_rules.check_silent_sources,
-        "digest": traffic_rules.check_digest,
-        "gap": lambda context: traffic_rules.check_bill_gaps(context, reconcile),
-    }
 
 
 def check_alerts(
@@ -57,8 +43,8 @@ def check_alerts(
     if channels:
         settings.require_counters("alerts")
     with open_state(home, settings.counters_service) as state:
-        context = RuleContext(store, settings, state, now_ms)
-        for name, rule in _rules(store, prices).items():
+        context = RuleContext(store, prices, state, now_ms)
+        for name, rule in _RULES.items():
             if name in settings.alerts.off or name in skip:
                 continue
             try:

@@ -1,7 +1,7 @@
 """What every rule works with: a view of the ledger at one time, and the wording of figures."""
 
 from collections.abc import Iterable, Sequence
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
 
@@ -10,15 +10,17 @@ import msgspec
 from tokenbook.alerts.state import AlertState
 from tokenbook.budgets.scope import BudgetScope
 from tokenbook.budgets.status import BudgetStatus, budget_status
-from tokenbook.config.settings import Settings
 from tokenbook.ledger.query import Filter, Group, Query, Totals
 from tokenbook.ledger.store import Store
+from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.call import BILLED
 from tokenbook.model.money import usd
 from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, from_ms, period_days
+from tokenbook.pricing.book import PriceBook
 
 BILLED_ONLY = Filter("billing", (BILLED,))
-WEEK = timedelta(7)
+DAY, WEEK = timedelta(1), timedelta(7)
+TIME_FORMAT = "%Y-%m-%d %H:%M %Z"
 # A call is dated at its start but stored at its end, and throttling can delay an alert an hour.
 _OVERLAP_MS = 2 * HOUR_MS
 _MAX_LOOKBACK_MS = 7 * DAY_MS
@@ -35,9 +37,10 @@ def dedup_key(*parts: object) -> str:
 class RuleContext:
     """The ledger, the settings and the alert history as of one check."""
 
-    def __init__(self, store: Store, settings: Settings, state: AlertState, now_ms: int) -> None:
-        self.store, self.settings, self.now_ms, self._state = store, settings, now_ms, state
-        self.options, self.zone = settings.alerts, settings.zone
+    def __init__(self, store: Store, prices: PriceBook, state: AlertState, now_ms: int) -> None:
+        self.store, self.prices, self.now_ms, self._state = store, prices, now_ms, state
+        settings = prices.settings
+        self.options, self.budgets, self.zone = settings.alerts, settings.budgets, settings.zone
         self.today = self.day_of(now_ms)
         last_check_ms = min(state.last_check_ms() or now_ms, now_ms)
         # Rules ignore events before this time.
@@ -46,43 +49,49 @@ class RuleContext:
     def new_keys(self, dedup_keys: Iterable[str]) -> set[str]:
         return self._state.new_keys(dedup_keys, self.now_ms)
 
-    def was_raised(self, name: str) -> bool:
-        return not self.new_keys([name])
+    def was_raised(self, key: str) -> bool:
+        return not self.new_keys([key])
+
+    def local_time(self, time_ms: int) -> datetime:
+        return from_ms(time_ms).astimezone(self.zone)
 
     def day_of(self, time_ms: int) -> date:
-        return from_ms(time_ms).astimezone(self.zone).date()
+        return self.local_time(time_ms).date()
 
     def start_ms(self, day: date) -> int:
         return day_start_ms(day, self.zone)
 
     def end_ms(self, day: date) -> int:
-        return self.start_ms(day + timedelta(1))
+        return self.start_ms(day + DAY)
 
     def recent_days(self) -> list[date]:
         first = self.day_of(self.recent_from_ms)
         return [first + timedelta(number) for number in range((self.today - first).days + 1)]
 
+    def window(self, start_ms: int, *where: Filter, end_ms: int | None = None) -> CallWindow:
+        """Return the calls from `start_ms` until `end_ms` or now, whichever is earlier."""
+        next_ms = self.now_ms + 1
+        return CallWindow(self.store, start_ms, min(end_ms or next_ms, next_ms), *where)
+
     def totals(
-        self, by: Iterable[str], since: date, until: date, *where: Filter
+        self, by: list[str], since: date, until: date, *where: Filter
     ) -> dict[Group, Totals]:
         return self.store.totals(Query(tuple(by), where, since, until, self.zone))
 
     def total(self, since: date, until: date, *where: Filter) -> Totals:
-        return self.totals((), since, until, *where).get((), Totals())
+        return self.totals([], since, until, *where).get((), Totals())
 
     @cached_property
     def budget_statuses(self) -> list[BudgetStatus]:
         """The status of each budget period that has just ended, and then of each current one."""
-        budgets = self.settings.budgets
-        times = [
-            (budget, self.end_ms(day) - 1)
+        scopes = [BudgetScope(budget, self.zone) for budget in self.budgets]
+        ended = [
+            budget_status(self.store, scope, self.end_ms(day) - 1, {})
             for day in self.recent_days()[:-1]
-            for budget in budgets
-            if budget.period != "total" and period_days(budget.period, day)[1] == day
-        ] + [(budget, self.now_ms) for budget in budgets]
-        return [
-            budget_status(self.store, BudgetScope(b, self.zone), at_ms, {}) for b, at_ms in times
+            for scope in scopes
+            if scope.budget.period != "total" and period_days(scope.budget.period, day)[1] == day
         ]
+        return ended + [budget_status(self.store, scope, self.now_ms, {}) for scope in scopes]
 
     @cached_property
     def spend_by_day(self) -> dict[date, Totals]:
@@ -121,7 +130,3 @@ def truncate_list(lines: Sequence[str], total: int | None = None) -> list[str]:
 
 def unpriced_note(calls: int) -> list[str]:
     return [f"Calls that are not fully priced: {calls:,}."] if calls else []
-
-
-def count_not_priced(totals: Totals) -> int:
-    return totals.calls - totals.priced

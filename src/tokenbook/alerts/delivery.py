@@ -24,8 +24,8 @@ _BACKOFF_AFTER_SECONDS = 300
 _MAX_PAUSE_SECONDS = 900
 
 # Chat services interpret markup even in plain text, and each has its own escapes. A look-alike
-# character is safe in all of them.
-_FULL_WIDTH_OFFSET = 0xFEE0
+# character is safe in all of them: the full-width form, or the one dot leader for a full stop.
+_LOOK_ALIKES = {code: code + 0xFEE0 for code in range(128)} | {ord("."): 0x2024}
 _MARKUP = re.compile(
     r"""
     [@<>&*`~|\#\[\]\\{}]
@@ -36,19 +36,13 @@ _MARKUP = re.compile(
     """,
     re.VERBOSE,
 )
-_ONE_DOT_LEADER = "\u2024"
 
 log = logging.getLogger(__name__)
 
 
 def neutralize_markup(text: str) -> str:
     """Replace every character that could mention someone, make a link or format the text."""
-    return _MARKUP.sub(
-        lambda match: (
-            _ONE_DOT_LEADER if match[0] == "." else chr(ord(match[0]) + _FULL_WIDTH_OFFSET)
-        ),
-        text,
-    )
+    return _MARKUP.sub(lambda match: match[0].translate(_LOOK_ALIKES), text)
 
 
 class Channel:
@@ -69,7 +63,8 @@ class Channel:
     def _send(self, level: AlertLevel, title: str, body: str) -> str | None:
         import apprise  # Slow to import, and most checks send nothing.
 
-        _silence_loggers("apprise", "urllib3")
+        for library in ("apprise", "urllib3"):  # Their logs quote all or part of the URL.
+            logging.getLogger(library).propagate = False
         # Otherwise Apprise names itself as the sender and links to its logo.
         asset = apprise.AppriseAsset(app_id="tokenbook", app_desc="tokenbook", image_url_mask="")
         service = apprise.Apprise.instantiate(self._url, asset=asset)
@@ -95,12 +90,6 @@ def channel_labels(channels: Iterable[Channel]) -> dict[str, str]:
     return {channel.fingerprint: channel.label for channel in channels}
 
 
-def _silence_loggers(*libraries: str) -> None:
-    """Drop these libraries' logs, which quote all or part of the URL."""
-    for logger in map(logging.getLogger, libraries):
-        logger.propagate = False
-
-
 def _describe_failure(messages: Iterable[str]) -> str:
     """Summarize Apprise's messages without quoting them, since they may contain the URL."""
     text = " ".join(messages)
@@ -113,7 +102,7 @@ def _describe_failure(messages: Iterable[str]) -> str:
 
 class _Sender:
     def __init__(self, home: Path, channel: Channel) -> None:
-        self._home, self.channel = home, channel
+        self._home, self._channel = home, channel
         self.thread: threading.Thread | None = None
         self.failure: str | None = None
         self._failing_since = self._paused_until = 0.0
@@ -134,20 +123,17 @@ class _Sender:
         if failure and not self.failure:
             self._failing_since = now
         if failure and failure != self.failure:
-            log.error(
-                "An alert did not reach %s: %s. It is kept for the next try.",
-                self.channel.label,
-                failure,
-            )
+            message = "An alert did not reach %s: %s. It is kept for the next try."
+            log.error(message, self._channel.label, failure)
         if failure and (down := now - self._failing_since) > _BACKOFF_AFTER_SECONDS:
             self._paused_until = now + min(down / 5, _MAX_PAUSE_SECONDS)
         self.failure = failure
 
     def _send_all(self, service: ServiceUrl | None) -> str | None:
         with open_state(self._home, service) as state:
-            while alert := state.claim(self.channel.fingerprint, now_ms()):
-                failure = self.channel.send(alert.level, alert.title, _body_with_delay_note(alert))
-                state.record_delivery(alert, self.channel.fingerprint, now_ms(), failure)
+            while alert := state.claim(self._channel.fingerprint, now_ms()):
+                failure = self._channel.send(alert.level, alert.title, _body_with_delay_note(alert))
+                state.record_delivery(alert, self._channel.fingerprint, now_ms(), failure)
                 if failure:
                     return failure
         return None

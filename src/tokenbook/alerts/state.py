@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenbook.alerts.alert import (
     CLAIM_MS,
@@ -27,7 +28,6 @@ from tokenbook.model.periods import DAY_MS
 STATE_FILE = "alerts.db"
 _MIGRATIONS = migrations_beside(__file__)
 _COLUMNS = "id, time_ms, rule, level, title, body"
-_IN_JSON_LIST = "IN (SELECT value FROM json_each(?))"
 
 
 class AlertState(Protocol):
@@ -101,7 +101,7 @@ class FileAlertState:
             "SELECT value FROM json_each(?) WHERE NOT EXISTS "
             "(SELECT 1 FROM told WHERE fact = value AND until_ms > ?)"
         )
-        return {fact for (fact,) in self._db.execute(sql, (_json_list(dedup_keys), now_ms))}
+        return {key for (key,) in self._db.execute(sql, (_json_list(dedup_keys), now_ms))}
 
     def record(
         self, pending: PendingAlert, channels: Channels, now_ms: int, burst: int
@@ -136,7 +136,8 @@ class FileAlertState:
     def assign_channels(self, channels: Channels, now_ms: int) -> set[str]:
         if not channels:
             return set()
-        orphaned = f"deliveries WHERE delivered_ms IS NULL AND channel NOT {_IN_JSON_LIST}"
+        current = "SELECT value FROM json_each(?)"
+        orphaned = f"deliveries WHERE delivered_ms IS NULL AND channel NOT IN ({current})"
         with transaction(self._db):
             rows = self._db.execute(
                 f"SELECT alert FROM {orphaned} UNION SELECT id FROM alerts WHERE time_ms > ? "
@@ -145,10 +146,8 @@ class FileAlertState:
             )
             self._add_deliveries([alert for (alert,) in rows], channels)
             self._db.execute(f"DELETE FROM {orphaned}", (_json_list(channels),))
-            undelivered = self._db.execute(
-                "SELECT channel FROM deliveries WHERE delivered_ms IS NULL"
-            )
-            return {channel for (channel,) in undelivered}
+            due = self._db.execute("SELECT channel FROM deliveries WHERE delivered_ms IS NULL")
+            return {channel for (channel,) in due}
 
     def claim(self, channel: str, now_ms: int) -> Alert | None:
         with transaction(self._db):
@@ -176,18 +175,14 @@ class FileAlertState:
         )
 
     def history(self, limit: int) -> list[Alert]:
-        alerts = f"SELECT {_COLUMNS} FROM alerts ORDER BY time_ms DESC, id DESC LIMIT ?"
-        deliveries = (
-            "SELECT label, attempts, delivered_ms, failure FROM deliveries "
-            "WHERE alert = ? ORDER BY label"
-        )
-        return [
-            msgspec.structs.replace(
-                Alert(*columns),
-                deliveries=tuple(Delivery(*d) for d in self._db.execute(deliveries, columns[:1])),
-            )
-            for columns in self._db.execute(alerts, (limit,)).fetchall()
-        ]
+        sql = f"SELECT {_COLUMNS} FROM alerts ORDER BY time_ms DESC, id DESC LIMIT ?"
+        alerts = [Alert(*row) for row in self._db.execute(sql, (limit,))]
+        return [replace(alert, deliveries=self._deliveries(alert)) for alert in alerts]
+
+    def _deliveries(self, alert: Alert) -> tuple[Delivery, ...]:
+        columns = "label, attempts, delivered_ms, failure"
+        sql = f"SELECT {columns} FROM deliveries WHERE alert = ? ORDER BY label"
+        return tuple(Delivery(*row) for row in self._db.execute(sql, (alert.id,)))
 
     def purge(self, is_unwanted: Callable[[str], bool]) -> None:
         self._db.create_function("is_unwanted", 1, is_unwanted)

@@ -1,7 +1,7 @@
 """Rules on the recorded calls: spikes, errors, silence, missing prices, digests and bill gaps."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -9,9 +9,10 @@ from fractions import Fraction
 from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
 from tokenbook.alerts.context import (
     BILLED_ONLY,
+    DAY,
+    TIME_FORMAT,
     WEEK,
     RuleContext,
-    count_not_priced,
     dedup_key,
     format_count,
     format_usd,
@@ -20,12 +21,15 @@ from tokenbook.alerts.context import (
     unpriced_note,
 )
 from tokenbook.budgets.rejections import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
+from tokenbook.config.settings import Account, ProviderSettings
 from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.time_windows import CallWindow, spend_by_hour, unpriced_models
 from tokenbook.model.money import to_nanos
-from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms, period_days
+from tokenbook.model.periods import DAY_MS, HOUR_MS, period_days
 from tokenbook.providers.bills import billing_day
+from tokenbook.providers.registry import provider_named
+from tokenbook.reconcile.account import reconcile_account
 from tokenbook.reconcile.gap.result import Reconciliation
 
 _BASELINE_DAYS = 2 * WEEK
@@ -44,29 +48,18 @@ _WEEK_MS = 7 * DAY_MS
 # A source with too few active hours, such as a nightly job, is silent after missing this many days.
 _MISSED_DAYS = 5
 
-_MAX_REJECTIONS = 20_000
-
-_DAY = timedelta(1)
 _DIGEST_TOP = 3
-
-# Takes a provider, an account, and the first and last day.
-Reconciler = Callable[[str, str, date, date], Reconciliation]
 _CENT_NANOS = 10**7
 
 
 def check_spikes(context: RuleContext) -> Iterator[PendingAlert]:
     """Find a day or an hour that costs far more than those before it."""
     for day in context.recent_days():
-        name = dedup_key("spike", day)
-        if (
-            day not in context.spend_by_day
-            or not context.has_baseline(day)
-            or context.was_raised(name)
-        ):
+        key, totals = dedup_key("spike", day), context.spend_by_day.get(day)
+        if totals is None or not context.has_baseline(day) or context.was_raised(key):
             continue
         for when, unit, window, baseline, threshold in _spike_candidates(context, day):
-            # Check the calls too, since rollups include old calls that were imported without a
-            # time.
+            # Check the calls too, since rollups include old calls that were imported with no time.
             if (spent := window.spend()[()]) > threshold:
                 ratio = Decimal(spent) / baseline if baseline else 0
                 times = f", {ratio:,.1f} times as much" if ratio >= 2 else ""
@@ -74,10 +67,10 @@ def check_spikes(context: RuleContext) -> Iterator[PendingAlert]:
                     f"A busy {unit} of the two weeks before cost {format_usd(baseline)}. This is "
                     f"{format_usd(spent - baseline)} more{times}.",
                     *_describe_causes(context, day, window, baseline),
-                    *unpriced_note(count_not_priced(context.spend_by_day[day])),
+                    *unpriced_note(totals.calls - totals.priced),
                 ]
                 title = f"Spend spike: {format_usd(spent)} {when}"
-                yield PendingAlert(rule="spike", title=title, lines=lines, dedup_keys=[name])
+                yield PendingAlert(rule="spike", title=title, lines=lines, dedup_keys=[key])
                 break
 
 
@@ -86,18 +79,11 @@ def _spike_candidates(
 ) -> Iterator[tuple[str, str, CallWindow, int, int]]:
     """Yield the label, unit, calls, baseline and threshold of each likely spike in the rollups."""
     start_ms, end_ms = context.start_ms(day), min(context.end_ms(day), context.now_ms + 1)
-    spent = context.spend_by_day[day].cost_nanos
-    day_baseline = _baseline(
-        {d: totals.cost_nanos for d, totals in context.spend_by_day.items()}, day
-    )
-    if spent > (threshold := _spike_threshold(context, day_baseline)):
-        yield (
-            f"on {day}",
-            "day",
-            CallWindow(context.store, start_ms, end_ms, BILLED_ONLY),
-            day_baseline,
-            threshold,
-        )
+    days = {each: totals.cost_nanos for each, totals in context.spend_by_day.items()}
+    day_baseline = _baseline(days, day)
+    if days[day] > (threshold := _spike_threshold(context, day_baseline)):
+        window = context.window(start_ms, BILLED_ONLY, end_ms=end_ms)
+        yield f"on {day}", "day", window, day_baseline, threshold
     hours = spend_by_hour(context.store, context.start_ms(day - _BASELINE_DAYS), end_ms)
     peaks: dict[date, int] = {}
     for hour_ms, nanos in hours.items():
@@ -107,11 +93,9 @@ def _spike_candidates(
     threshold = max(_spike_threshold(context, hour_baseline), int(day_baseline * _HOUR_SHARE))
     for hour_ms, nanos in hours.items():
         if nanos > threshold and hour_ms >= max(start_ms, context.recent_from_ms - HOUR_MS):
-            name = f"in the hour from {from_ms(hour_ms).astimezone(context.zone):%Y-%m-%d %H:%M %Z}"
-            window = CallWindow(
-                context.store, hour_ms, min(hour_ms + HOUR_MS, context.now_ms + 1), BILLED_ONLY
-            )
-            yield name, "hour", window, hour_baseline, threshold
+            when = f"in the hour from {context.local_time(hour_ms):{TIME_FORMAT}}"
+            window = context.window(hour_ms, BILLED_ONLY, end_ms=hour_ms + HOUR_MS)
+            yield when, "hour", window, hour_baseline, threshold
 
 
 def _baseline(by_day: Mapping[date, int], day: date) -> int:
@@ -119,17 +103,13 @@ def _baseline(by_day: Mapping[date, int], day: date) -> int:
 
     The second keeps one earlier spike from hiding another, and the week-old day covers weekly jobs.
     """
-    before = sorted(
-        nanos for earlier, nanos in by_day.items() if day - _BASELINE_DAYS <= earlier < day
-    )
+    before = sorted(nanos for each, nanos in by_day.items() if day - _BASELINE_DAYS <= each < day)
     return max([*before[-2:][:1], by_day.get(day - WEEK, 0)])
 
 
 def _spike_threshold(context: RuleContext, baseline: int) -> int:
-    options = context.options
-    return max(
-        int(baseline * Fraction(options.spike_factor)), baseline + to_nanos(options.spike_min_usd)
-    )
+    multiple = int(baseline * Fraction(context.options.spike_factor))
+    return max(multiple, baseline + to_nanos(context.options.spike_min_usd))
 
 
 def _describe_causes(
@@ -137,16 +117,14 @@ def _describe_causes(
 ) -> Iterator[str]:
     """Name what has grown most beyond its usual share, which may not be what costs most."""
     for dimension in ("model", "feature", "user"):
-        before = context.totals([dimension], day - _BASELINE_DAYS, day - timedelta(1), BILLED_ONLY)
+        before = context.totals([dimension], day - _BASELINE_DAYS, day - DAY, BILLED_ONLY)
         total = sum(totals.cost_nanos for totals in before.values()) or 1
         usual = {group: totals.cost_nanos * baseline // total for group, totals in before.items()}
         now = window.spend([dimension])
-        _, group = max(((n - usual.get(g, 0), g) for g, n in now.items()), key=lambda e: e[0])
+        group = max(now, key=lambda each: now[each] - usual.get(each, 0))
         if group != (None,) or len(now) > 1:
-            yield (
-                f"{dimension.capitalize()} {quote(group[0])}: {format_usd(now[group])}, "
-                f"usually {format_usd(usual.get(group, 0))}."
-            )
+            amounts = f"{format_usd(now[group])}, usually {format_usd(usual.get(group, 0))}"
+            yield f"{dimension.capitalize()} {quote(group[0])}: {amounts}."
 
 
 def check_error_rates(context: RuleContext) -> Iterator[PendingAlert]:
@@ -155,13 +133,8 @@ def check_error_rates(context: RuleContext) -> Iterator[PendingAlert]:
     start_ms = context.now_ms - options.errors_minutes * 60_000
     if context.total(context.day_of(start_ms), context.today).errors < options.errors_min_calls:
         return
-    window = CallWindow(
-        context.store,
-        start_ms,
-        context.now_ms + 1,
-        Filter("error", _LOCAL_ERRORS, exclude=True),
-        Filter("usage_status", ("pending",), exclude=True),
-    )
+    has_ended = Filter("usage_status", ("pending",), exclude=True)
+    window = context.window(start_ms, Filter("error", _LOCAL_ERRORS, exclude=True), has_ended)
     calls: Counter[str] = Counter()
     failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
     groups = window.counts(["provider", "model", "status", "error"], _MAX_SAMPLE)
@@ -191,23 +164,18 @@ def check_error_rates(context: RuleContext) -> Iterator[PendingAlert]:
 def check_silent_sources(context: RuleContext) -> Iterator[PendingAlert]:
     """Find sources that have stopped making calls at hours when they are usually active."""
     days: defaultdict[Group, list[date]] = defaultdict(list)
-    for group in context.totals(
-        [*_SOURCE_FIELDS, "day"], context.today - 3 * WEEK, context.today, _LIVE
-    ):
+    since = context.today - 3 * WEEK
+    for group in context.totals([*_SOURCE_FIELDS, "day"], since, context.today, _LIVE):
         days[group[:-1]].append(date.fromisoformat(str(group[-1])))
     for source, active in days.items():
-        where = [
-            Filter(name, (str(value),)) for name, value in zip(_SOURCE_FIELDS, source, strict=True)
-        ]
-        last_day = (
-            context.start_ms(max(active)),
-            min(context.end_ms(max(active)), context.now_ms + 1),
-        )
-        if context.now_ms - last_day[1] > _WEEK_MS:
+        values = zip(_SOURCE_FIELDS, source, strict=True)
+        where = [Filter(field, (str(value),)) for field, value in values]
+        start_ms, end_ms = context.start_ms(max(active)), context.end_ms(max(active))
+        if context.now_ms - end_ms > _WEEK_MS:
             continue
-        last_ms = CallWindow(context.store, *last_day, *where).last_call_ms()
-        name = dedup_key("silence", source, last_ms)
-        if last_ms is None or context.was_raised(name):
+        last_ms = context.window(start_ms, *where, end_ms=end_ms).last_call_ms()
+        key = dedup_key("silence", source, last_ms)
+        if last_ms is None or context.was_raised(key):
             continue
         # Compare the same hours of the last two weeks, or of one week for a newer source.
         weeks = (1, 2) if min(active) <= max(active) - 2 * WEEK else (1,)
@@ -215,16 +183,16 @@ def check_silent_sources(context: RuleContext) -> Iterator[PendingAlert]:
         if all(_was_active(context, *span, where) for span in spans):
             source_name, provider, account = map(quote, source)
             hours = format_count((context.now_ms - last_ms) // HOUR_MS, "hour")
-            last = from_ms(last_ms).astimezone(context.zone)
+            last = context.local_time(last_ms)
             yield PendingAlert(
                 rule="silence",
                 title=f"Source {source_name} has been silent on {provider} for {hours}",
                 lines=[
-                    f"Its last call, for account {account}, was at {last:%Y-%m-%d %H:%M %Z}. "
+                    f"Its last call, for account {account}, was at {last:{TIME_FORMAT}}. "
                     "It usually has calls at these hours of the week.",
                     "The program may be down, or calling the provider without tokenbook.",
                 ],
-                dedup_keys=[name],
+                dedup_keys=[key],
                 subject="silence",
             )
 
@@ -233,23 +201,21 @@ def _was_active(context: RuleContext, start_ms: int, end_ms: int, where: list[Fi
     min_hours = context.options.silence_hours
     if end_ms - start_ms < min_hours * HOUR_MS:
         return False
-    hours = CallWindow(context.store, start_ms + 1, end_ms, *where).active_hours()
+    hours = context.window(start_ms + 1, *where, end_ms=end_ms).active_hours()
     return len(hours) >= min_hours or len(set(map(context.day_of, hours))) >= _MISSED_DAYS
 
 
 def check_unpriced_models(context: RuleContext) -> Iterator[PendingAlert]:
     """Find models whose usage has no price, which makes totals and budgets too low."""
+    problems = *_models_rejected_as_unpriced(context), *_models_with_unpriced_usage(context)
     models = {
         dedup_key("unpriced", provider, model): (calls, quote(model), quote(provider), problem)
-        for provider, model, calls, problem in (
-            *_models_rejected_as_unpriced(context),
-            *_models_with_unpriced_usage(context),
-        )
+        for provider, model, calls, problem in problems
         if calls >= context.options.unpriced_min_calls
     }
     if not (new := context.new_keys(models)):
         return
-    rows = sorted((models[name] for name in new), reverse=True)
+    rows = sorted((models[key] for key in new), reverse=True)
     lines = [
         f"{model} at {provider}: {format_count(calls, 'call')} {problem}."
         for calls, model, provider, problem in rows
@@ -271,10 +237,8 @@ def check_unpriced_models(context: RuleContext) -> Iterator[PendingAlert]:
 
 def _models_with_unpriced_usage(context: RuleContext) -> Iterator[tuple[str, str, int, str]]:
     kinds: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
-    start_ms = min(context.recent_from_ms, context.now_ms - DAY_MS)
-    for provider, model, kind, calls in unpriced_models(
-        context.store, start_ms, context.now_ms + 1
-    ):
+    span = min(context.recent_from_ms, context.now_ms - DAY_MS), context.now_ms + 1
+    for provider, model, kind, calls in unpriced_models(context.store, *span):
         kinds[provider, model][kind] = calls
     for (provider, model), by_kind in kinds.items():
         problem = f"with no rate for {quote(', '.join(sorted(by_kind)))}"
@@ -283,18 +247,13 @@ def _models_with_unpriced_usage(context: RuleContext) -> Iterator[tuple[str, str
 
 def _models_rejected_as_unpriced(context: RuleContext) -> Iterator[tuple[str, str, int, str]]:
     """A blocking budget rejects calls to an unpriced model, so they never show any usage."""
-    if not any(budget.action == "block" for budget in context.settings.budgets):
+    if not any(budget.action == "block" for budget in context.budgets):
         return
-    window = CallWindow(
-        context.store, context.recent_from_ms, context.now_ms + 1, Filter("error", (UNPRICED,))
-    )
-    calls: Counter[tuple[str, str]] = Counter()
-    rows = window.counts(["provider", "unpriced_model"], _MAX_REJECTIONS)
-    for (provider, model), count in rows.items():
+    window = context.window(context.recent_from_ms, Filter("error", (UNPRICED,)))
+    groups = window.counts(["provider", "unpriced_model"], _MAX_SAMPLE)
+    for (provider, model), calls in groups.items():
         if model:
-            calls[str(provider), str(model)] += count
-    for names, count in calls.items():
-        yield *names, count, "rejected under a limit"
+            yield str(provider), str(model), calls, "rejected under a limit"
 
 
 def check_digest(context: RuleContext) -> Iterator[PendingAlert]:
@@ -304,66 +263,61 @@ def check_digest(context: RuleContext) -> Iterator[PendingAlert]:
         return
     period = "day" if options.digest == "daily" else "week"
     # Before the digest's hour, the previous digest is the one that is due.
-    clock = from_ms(context.now_ms).astimezone(context.zone) - timedelta(hours=options.digest_hour)
-    first, last = period_days(period, period_days(period, clock.date())[0] - _DAY)
-    if context.was_raised(name := dedup_key("digest", period, first)):
+    clock = context.local_time(context.now_ms) - timedelta(hours=options.digest_hour)
+    first, last = period_days(period, period_days(period, clock.date())[0] - DAY)
+    if context.was_raised(key := dedup_key("digest", period, first)):
         return
-    total, before = (
-        context.total(first, last, BILLED_ONLY),
-        context.total(*period_days(period, first - _DAY), BILLED_ONLY),
-    )
+    total = context.total(first, last, BILLED_ONLY)
+    before = context.total(*period_days(period, first - DAY), BILLED_ONLY)
     if not (total.calls or before.calls):
         return
     month = context.total(last.replace(day=1), last, BILLED_ONLY)
-    lines = [
-        f"{format_count(total.calls, 'call')}, {total.errors:,} with an error.",
-        *unpriced_note(count_not_priced(total)),
-    ]
+    lines = [f"{format_count(total.calls, 'call')}, {total.errors:,} with an error."]
+    lines += unpriced_note(total.calls - total.priced)
     for label, other in ((f"The {period} before", before), (f"The month up to {last}", month)):
-        caveat = (
-            f" ({format_count(n, 'call')} not fully priced)"
-            if (n := count_not_priced(other))
-            else ""
-        )
+        not_priced = other.calls - other.priced
+        caveat = f" ({format_count(not_priced, 'call')} not fully priced)" if not_priced else ""
         lines.append(f"{label}: {format_usd(other.cost_nanos)}{caveat}.")
     for dimension in ("model", "feature", "user"):
         groups = context.totals([dimension], first, last, BILLED_ONLY)
-        top = sorted(groups.items(), key=lambda entry: -entry[1].cost_nanos)[:_DIGEST_TOP]
-        if any(value and totals.cost_nanos for (value,), totals in top):
-            parts = (
-                f"{quote(value)} {format_usd(t.cost_nanos)}" for (value,), t in top if t.cost_nanos
-            )
+        costs = Counter({value: t.cost_nanos for (value,), t in groups.items()})
+        top = {value: nanos for value, nanos in costs.most_common(_DIGEST_TOP) if nanos}
+        if any(top):
+            parts = (f"{quote(value)} {format_usd(nanos)}" for value, nanos in top.items())
             lines.append(f"Top {dimension}s: {', '.join(parts)}.")
     days = f"on {first}" if first == last else f"from {first} to {last}"
     title = f"{options.digest.capitalize()} digest: {format_usd(total.cost_nanos)} {days}"
-    yield PendingAlert(rule="digest", level="info", title=title, lines=lines, dedup_keys=[name])
+    yield PendingAlert(rule="digest", level="info", title=title, lines=lines, dedup_keys=[key])
 
 
-def check_bill_gaps(context: RuleContext, reconcile: Reconciler) -> Iterator[PendingAlert]:
+def check_bill_gaps(context: RuleContext) -> Iterator[PendingAlert]:
     """Find stored bills that differ from the ledger by more than the tolerance."""
-    last_month = period_days("month", context.today.replace(day=1) - _DAY)
-    for month in (last_month, period_days("month", context.today)):
-        span = context.start_ms(month[0]), context.end_ms(month[1])
+    min_gap_nanos = to_nanos(context.options.gap_min_usd)
+    last_month = period_days("month", context.today.replace(day=1) - DAY)
+    for first_day, last_day in (last_month, period_days("month", context.today)):
+        span = context.start_ms(first_day), context.end_ms(last_day)
         bills = stored_bills(context.store, None, None, *span)
-        for provider, account in sorted(
-            {(b.provider, b.account) for b in bills if b.holds == "costs"}
-        ):
-            name = dedup_key("gap", provider, account, month[0])
-            if context.was_raised(name) or not (
-                first_day := _first_whole_day(context, provider, account)
-            ):
+        accounts = {(bill.provider, bill.account) for bill in bills if bill.holds == "costs"}
+        for provider, name in sorted(accounts):
+            key = dedup_key("gap", provider, name, first_day)
+            if context.was_raised(key) or not (start := _first_whole_day(context, provider, name)):
                 continue
-            since, until = (
-                max(month[0], first_day),
-                min(month[1], billing_day(provider, context.now_ms)),
-            )
+            since = max(first_day, start)
+            until = min(last_day, billing_day(provider, context.now_ms))
             if since > until:
                 continue
-            result = reconcile(provider, account, since, until)
-            if result.disputed_nanos > max(
-                result.tolerated_nanos, to_nanos(context.options.gap_min_usd)
-            ):
-                yield _gap_alert(result, name)
+            result = _reconcile(context, provider, name, (since, until))
+            if result.disputed_nanos > max(result.tolerated_nanos, min_gap_nanos):
+                yield _gap_alert(result, key)
+
+
+def _reconcile(
+    context: RuleContext, provider: str, name: str, days: tuple[date, date]
+) -> Reconciliation:
+    # A stored bill can be compared even if the settings no longer have its account.
+    account = Account(name, provider_named(provider), name, None, ProviderSettings())
+    outcome = reconcile_account(context.store, context.prices, account, days, fetch=False)
+    return outcome.reconciliation
 
 
 def _first_whole_day(context: RuleContext, provider: str, account: str) -> date | None:
@@ -373,14 +327,12 @@ def _first_whole_day(context: RuleContext, provider: str, account: str) -> date 
     if not days:
         return None
     first = date.fromisoformat(min(str(day) for (day,) in days))
-    return billing_day(provider, context.end_ms(first) - 1) + _DAY
+    return billing_day(provider, context.end_ms(first) - 1) + DAY
 
 
-def _gap_alert(result: Reconciliation, name: str) -> PendingAlert:
-    sums = {
-        cause: sum(row.beyond_rounding(cause) for row in result.rows) for cause in result.causes
-    }
-    causes = [entry for entry in sums.items() if abs(entry[1]) >= _CENT_NANOS]
+def _gap_alert(result: Reconciliation, key: str) -> PendingAlert:
+    sums = ((cause, sum(r.beyond_rounding(cause) for r in result.rows)) for cause in result.causes)
+    causes = [(cause, nanos) for cause, nanos in sums if abs(nanos) >= _CENT_NANOS]
     causes.sort(key=lambda entry: -abs(entry[1]))
     parts = (f"{cause.replace('_', ' ')} {format_usd(nanos)}" for cause, nanos in causes)
     lines = [
@@ -395,10 +347,6 @@ def _gap_alert(result: Reconciliation, name: str) -> PendingAlert:
         )
     if result.incomplete_calls:
         lines.append(f"Calls whose cost is not fully known: {result.incomplete_calls:,}.")
-    return PendingAlert(
-        rule="gap",
-        title=f"Reconciliation gap of {format_usd(result.disputed_nanos)} "
-        f"at {quote(result.provider)}",
-        lines=[*lines, "Run tokenbook reconcile for the days and models."],
-        dedup_keys=[name],
-    )
+    lines.append("Run tokenbook reconcile for the days and models.")
+    title = f"Reconciliation gap of {format_usd(result.disputed_nanos)} at {quote(result.provider)}"
+    return PendingAlert(rule="gap", title=title, lines=lines, dedup_keys=[key])

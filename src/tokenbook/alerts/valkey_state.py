@@ -49,9 +49,8 @@ class _Entry(msgspec.Struct):
         return {channel for channel, d in self.deliveries.items() if d.delivered_ms is None}
 
     def add_deliveries(self, channels: Channels) -> None:
-        self.deliveries = {
-            c: _DeliveryState(label) for c, label in channels.items()
-        } | self.deliveries
+        for channel, label in channels.items():
+            self.deliveries.setdefault(channel, _DeliveryState(label))
 
 
 def _read(client: Any, ids: Iterable[str | int]) -> list[_Entry]:
@@ -124,10 +123,8 @@ class ValkeyAlertState:
             entry.add_deliveries(channels)
             _write(pipeline, entry)
             pipeline.set(_LAST_ID, number).zadd(_TIMES, {f"{number}": now_ms})
-            if pending.dedup_keys:
-                pipeline.zadd(
-                    _DEDUP_KEYS, dict.fromkeys(pending.dedup_keys, now_ms + pending.quiet_ms)
-                )
+            if ends := dict.fromkeys(pending.dedup_keys, now_ms + pending.quiet_ms):
+                pipeline.zadd(_DEDUP_KEYS, ends)
             return alert
 
         return self._atomically(change)
@@ -148,11 +145,8 @@ class ValkeyAlertState:
 
     def claim(self, channel: str, now_ms: int) -> Alert | None:
         def change(pipeline: Any) -> Alert | None:
-            due = [
-                entry
-                for entry in _read(pipeline, pipeline.smembers(_UNDELIVERED))
-                if channel in entry.undelivered
-            ]
+            entries = _read(pipeline, pipeline.smembers(_UNDELIVERED))
+            due = [entry for entry in entries if channel in entry.undelivered]
             if not due or any(e.deliveries[channel].claimed_until_ms > now_ms for e in due):
                 return None
             # Take the oldest, but let others overtake one that keeps failing.
@@ -187,15 +181,12 @@ class ValkeyAlertState:
         def change(pipeline: Any) -> None:
             entries = _read(pipeline, pipeline.hkeys(_ENTRIES))
             for entry in entries:
-                title, body = (
-                    erase_lines(t, is_unwanted) for t in (entry.alert.title, entry.alert.body)
-                )
+                title = erase_lines(entry.alert.title, is_unwanted)
+                body = erase_lines(entry.alert.body, is_unwanted)
                 entry.alert = replace(entry.alert, title=title, body=body)
                 entry.subject = entry.subject and erase_lines(entry.subject, is_unwanted)
             _write(pipeline, *entries)
 
         self._atomically(change)
-        if dedup_keys := [
-            key for key, _ in self._client.zscan_iter(_DEDUP_KEYS) if is_unwanted(key)
-        ]:
-            self._client.zrem(_DEDUP_KEYS, *dedup_keys)
+        if keys := [key for key, _ in self._client.zscan_iter(_DEDUP_KEYS) if is_unwanted(key)]:
+            self._client.zrem(_DEDUP_KEYS, *keys)

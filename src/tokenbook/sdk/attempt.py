@@ -5,7 +5,7 @@ never raised into the program.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.errors import InputError, Rejection
 from tokenbook.sdk.diagnostics import log_error, warn_once
 from tokenbook.sdk.process import CallSink, is_in_event_loop, open_calls, tracker_state
-from tokenbook.sdk.routing import Origin, Route
+from tokenbook.sdk.routing import HeaderEdits, Origin, Route
 from tokenbook.wire.compression import Undecodable
 from tokenbook.wire.request import form_as_json_fields
 
@@ -48,8 +48,7 @@ class OutgoingRequest(msgspec.Struct):
     sink: CallSink
     # Tags that the program sent as headers, as it would for the proxy.
     tags: Tags = UNTAGGED
-    # A value of None removes the header.
-    header_edits: dict[str, str | None] = {}
+    header_edits: HeaderEdits = {}
     is_for_own_proxy: bool = False
 
     @property
@@ -75,41 +74,32 @@ def classify_request(
     except ValueError:  # No provider has this method or host.
         return None
     if account:
-        to = Destination.of(account, route.to.region)
-        route = replace(route, to=to, is_known=True)
+        route = replace(route, to=Destination.of(account, route.to.region), is_known=True)
     if not (route.endpoint or route.is_known):
         return None
     headers = read_headers(request)
     is_call = route.is_socket_call(path, headers) if is_socket else route.is_call(headers)
-    has_tokenbook_headers = HEADER_PREFIX in "".join(headers)
-    if state.is_own_proxy(origin, route):
-        return _for_own_proxy(route, headers, CallSink(state))
-    if not (is_call or (has_tokenbook_headers and route.is_known)):
+    is_for_own_proxy = state.is_own_proxy(origin, route)
+    has_tag_headers = HEADER_PREFIX in "".join(headers)
+    if not (is_call or is_for_own_proxy or (has_tag_headers and route.is_known)):
         return None
-    if not is_call:  # It is never billed, but its tag headers must be removed.
+    if is_for_own_proxy or not is_call:  # It is not recorded here, but its headers must be edited.
         route = replace(route, endpoint=None)
     outgoing = OutgoingRequest(route, headers, CallSink(state))
-    if has_tokenbook_headers:
-        names = _tokenbook_header_names(headers)
-        outgoing.tags = _parse_header_tags(names, headers)
-        if not (route.is_proxys_path or outgoing.is_signed):
+    names = [name for name in headers if name.startswith(HEADER_PREFIX)] if has_tag_headers else []
+    tags = _parse_header_tags(names, headers) if names else UNTAGGED
+    if is_for_own_proxy:  # Pass all tags on as headers, and leave the recording to the proxy.
+        outgoing.is_for_own_proxy = True
+        outgoing.header_edits = {name: None for name in names if name not in _NOT_TAGS}
+        outgoing.header_edits.update(tags_as_headers(tags.over(outgoing.sink.tags)))
+    elif names:
+        outgoing.tags = tags
+        if not (route.is_proxy_path or outgoing.is_signed):
             outgoing.header_edits = dict.fromkeys(names)
     return outgoing
 
 
-def _for_own_proxy(route: Route, headers: Headers, sink: CallSink) -> OutgoingRequest:
-    """Pass the tags on as headers, and leave the recording to the proxy."""
-    names = _tokenbook_header_names(headers)
-    edits: dict[str, str | None] = {name: None for name in names if name not in _NOT_TAGS}
-    edits.update(tags_as_headers(_parse_header_tags(names, headers).over(sink.tags)))
-    return OutgoingRequest(replace(route, endpoint=None), headers, sink, UNTAGGED, edits, True)
-
-
-def _tokenbook_header_names(headers: Headers) -> list[str]:
-    return [name for name in headers if name.startswith(HEADER_PREFIX)]
-
-
-def _parse_header_tags(names: list[str], headers: Mapping[str, str]) -> Tags:
+def _parse_header_tags(names: list[str], headers: Headers) -> Tags:
     tags = UNTAGGED
     for name in names:
         try:
@@ -136,7 +126,7 @@ class Attempt:
     """One HTTP request and its response, from admission to the recorded result."""
 
     # The headers that become wrong when the usage chunk is removed from a response.
-    REWRITTEN_HEADERS = ("content-length", "content-encoding")
+    REWRITTEN_HEADERS: HeaderEdits = {"content-length": None, "content-encoding": None}
 
     _call: LiveCall | None = None
     # The body to send instead of the program's, if usage had to be requested.
@@ -157,8 +147,7 @@ class Attempt:
         self, outgoing: OutgoingRequest, path: str, query: str, body: bytes | None, may_defer: bool
     ) -> None:
         self.header_edits, self.sink = outgoing.header_edits, outgoing.sink
-        self._path = path
-        self._is_for_own_proxy = outgoing.is_for_own_proxy
+        self._path, self._is_for_own_proxy = path, outgoing.is_for_own_proxy
         to, endpoint, headers = outgoing.route.to, outgoing.route.endpoint, outgoing.headers
         if endpoint is None or body is None:
             self.needs_response = outgoing.is_for_own_proxy and bool(self.sink.scope_costs)

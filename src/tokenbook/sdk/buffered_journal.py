@@ -1,12 +1,11 @@
 """A journal that is safe to write from anywhere in the tracked program."""
 
 import sys
-import threading
 import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from threading import get_ident
+from threading import Lock, Thread, get_ident
 
 from msgspec.structs import replace
 
@@ -29,14 +28,10 @@ class BufferedJournal:
         self._home = home
         self._journal: Journal | None = None
         self._waiting: deque[Call] = deque(maxlen=MAX_WAITING_RECORDS)
-        self._mutex = threading.Lock()
+        self._mutex = Lock()
         # A finalizer or a signal handler can end a call while its thread is writing another.
         self._writing: set[int] = set()
         self._is_syncing = self._is_unsynced = self._is_disowned = False
-
-    @property
-    def is_behind(self) -> bool:
-        return bool(self._waiting)
 
     def append(self, record: Call) -> None:
         if self._is_disowned:
@@ -47,9 +42,7 @@ class BufferedJournal:
         if not (self._is_syncing or sys.is_finalizing()):
             self._is_syncing = True
             with suppress(RuntimeError):
-                threading.Thread(
-                    target=self._sync_while_busy, name="tokenbook", daemon=True
-                ).start()
+                Thread(target=self._sync_while_busy, name="tokenbook", daemon=True).start()
 
     def flush(self) -> bool:
         if not self._is_disowned:

@@ -20,7 +20,12 @@ from tokenbook.model.errors import InputError, SettingsError, suggest
 from tokenbook.providers.registry import BASE_URL_VARIABLES, key_issuer
 from tokenbook.sdk import instrument
 from tokenbook.sdk.attempt import Attempt, begin_attempt
-from tokenbook.sdk.hooks.httpx_calls import READERS, send_metered, send_metered_async
+from tokenbook.sdk.hooks.httpx_calls import (
+    READERS,
+    build_rejection,
+    send_metered,
+    send_metered_async,
+)
 from tokenbook.sdk.process import tracker_state
 from tokenbook.translate.response import StreamTranslator
 from tokenbook.translate.routing import (
@@ -68,9 +73,9 @@ class ChatKeys:
         is_same_host = host is not None and host == urlsplit(account.base_url or "").netloc
         is_from_variable = sdk_key == os.environ.get("OPENAI_API_KEY")
         is_for_provider = is_same_host or key_issuer(sdk_key or "") == provider
-        if host is None and (provider.name == "openai" or not is_from_variable):
+        if host is None and provider.name == "openai":
             return sdk_key
-        if is_for_provider and not is_from_variable:
+        if (host is None or is_for_provider) and not is_from_variable:
             return sdk_key
         variable = f"{name}_API_KEY".upper().replace("-", "_")
         others = provider.auth.other_key_variables if name == provider.name else ()
@@ -128,8 +133,7 @@ class ChatRouter:
             listing = self._model_routes(_OPENAI_URL).listing()
             return httpx.Response(200, json=listing, request=request)
         except ChatRejected as rejection:
-            status, headers, body = rejection_response(rejection, "openai")
-            return httpx.Response(status, headers=headers, content=body, request=request)
+            return build_rejection(httpx, request, rejection_response(rejection, "openai"))
 
     def _route_chat(self, httpx: ModuleType, request: Any, client_url: str) -> ProviderRequest:
         body = decompressed(request.read(), request.headers.get("content-encoding"))
@@ -160,13 +164,8 @@ class ChatRouter:
         url = httpx.URL(f"{base}/v1{str(request.url).removeprefix(_OPENAI_URL)}")
         headers = request.headers.copy()
         headers.update([*key_headers(key, account), ("host", url.netloc.decode())])
-        sent = httpx.Request(
-            request.method,
-            url,
-            headers=headers,
-            stream=request.stream,
-            extensions=request.extensions,
-        )
+        options = {"headers": headers, "stream": request.stream, "extensions": request.extensions}
+        sent = httpx.Request(request.method, url, **options)
         override = None if account.base_url == _OPENAI_URL else account
         return ProviderRequest(sent, begin_attempt(self._home, READERS, sent, None, override))
 
@@ -204,8 +203,9 @@ def _with_effective_url(account: Account, client_url: str) -> Account:
         return account if has_custom_url else replace(account, base_url=client_url)
     variables = (v.name for v in BASE_URL_VARIABLES if v.provider == name and v.path is not None)
     url = next(filter(None, map(os.environ.get, variables)), None)
-    is_set = account.settings.base_url or not url
-    return account if is_set else replace(account, base_url=(url or "").rstrip("/"))
+    if url and not account.settings.base_url:
+        return replace(account, base_url=url.rstrip("/"))
+    return account
 
 
 class _TranslatedStream:

@@ -7,8 +7,9 @@ readers and prices load with the first one.
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -35,24 +36,21 @@ _HOOKS = {
     "aiohttp": "aiohttp_calls",
     "urllib3": "urllib3_calls",
     "websockets.client": "websocket_calls",
+    "threading": "tag_propagation",
+    "concurrent.futures.thread": "tag_propagation",
     "concurrent.futures.process": "tag_propagation",
     "multiprocessing.pool": "tag_propagation",
+    "asyncio.base_events": "tag_propagation",
+    "uvloop": "tag_propagation",
 }
-# Importing wrapt takes longer than the rest of `track()`. So these are hooked only once they can
-# matter: when one of the libraries above, or `tokenbook.tags`, has been imported.
-_DEFERRED_HOOKS = dict.fromkeys(
-    ("threading", "concurrent.futures.thread", "asyncio.base_events", "uvloop"), "tag_propagation"
-)
-_TAGS_MODULE = f"{__package__}.tagging"
 
 Method = Callable[..., Any]
 # wrapt passes the bound method, its instance, and the positional and keyword arguments.
 Wrapper = Callable[[Method, Any, tuple[Any, ...], dict[str, Any]], Any]
-ImportCallback = Callable[[ModuleType], None]
 
 
 class _NotifyingLoader:
-    def __init__(self, loader: Any, callback: ImportCallback) -> None:
+    def __init__(self, loader: Any, callback: Callable[[ModuleType], None]) -> None:
         self._loader, self._callback = loader, callback
 
     def __getattr__(self, name: str) -> Any:
@@ -64,95 +62,85 @@ class _NotifyingLoader:
         self._callback(module)
 
 
-class _ImportWatcher:
-    """An import finder that calls back after each of the named modules has been imported.
-
-    wrapt has import hooks too, but they need wrapt loaded at start and cannot be removed again.
-    """
-
-    def __init__(self, names: Sequence[str], callback: ImportCallback) -> None:
-        self._names, self._callback = names, callback
-        # Another library's finder may call every finder in turn, and so call this one again.
-        self._finding: set[str] = set()
-
-    def start(self) -> None:
-        sys.meta_path.insert(0, self)
-        for name in self._names:
-            if name in sys.modules:
-                __import__(name)  # This waits if another thread is still importing it.
-                self._callback(sys.modules[name])
-
-    def stop(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._names or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            specs = (finder.find_spec(name, path, target) for finder in finders)
-            spec = next(filter(None, specs), None)
-        finally:
-            self._finding.discard(name)
-        if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _NotifyingLoader(spec.loader, self._callback)  # type: ignore[assignment]
-        return spec
-
-
 class Patches:
-    """Wraps methods of other libraries as they are imported, and can restore them."""
+    """Wraps methods of other libraries as they are imported, and can restore them.
+
+    It sees imports as a finder in `sys.meta_path`. wrapt has import hooks too, but they need wrapt
+    loaded at start and cannot be removed again.
+    """
 
     def __init__(self, home: Path) -> None:
         # None after `remove`. A wrapper that cannot be removed then passes calls straight through.
         self.home: Path | None = home
-        self._wrappers: dict[tuple[type, str], Any] = {}
-        self._deferred: list[ModuleType] = []
-        self._is_deferring = True
-        self._watcher = _ImportWatcher((*_DEFERRED_HOOKS, *_HOOKS, _TAGS_MODULE), self._on_import)
-        self._watcher.start()
+        self._undo: dict[tuple[type, str], Callable[[], None]] = {}
+        # Another library's finder may call every finder in turn, and so call this one again.
+        self._finding: set[str] = set()
+        sys.meta_path.insert(0, self)
+        for name in _HOOKS:
+            if sys.modules.get(name):
+                __import__(name)  # This waits if another thread is still importing it.
+                self._hook(name, sys.modules[name])
 
     def wrap(self, owner: type, name: str, wrapper: Wrapper) -> None:
-        import wrapt
+        """Wrap one of an HTTP library's internal steps."""
+        import wrapt  # This takes as long as the rest of `track()`.
 
-        if (owner, name) not in self._wrappers:  # httpx can be an alias of httpx2.
-            self._wrappers[owner, name] = wrapt.wrap_function_wrapper(owner, name, wrapper)
-
-    def remove(self) -> None:
-        self._watcher.stop()
-        self.home = None
-        for (owner, name), wrapper in self._wrappers.items():
-            import wrapt
-
+        def undo() -> None:
             # This fails if another library has put a plain function around the wrapper.
             with suppress(wrapt.WrapperNotOutermostError):
-                wrapt.unwrap_object(owner, name, wrapper, missing_ok=True)
+                wrapt.unwrap_object(owner, name, handle, missing_ok=True)
 
-    def _on_import(self, module: ModuleType) -> None:
-        name = module.__name__
-        if name in _DEFERRED_HOOKS:
-            self._deferred.append(module)
-        else:
-            with suppress(Exception):  # Each hook reports a failure itself.
-                import_module("wrapt")  # It imports asyncio, which must still be deferred then.
-            self._is_deferring = False
-            if name in _HOOKS:
-                self._hook(module, _HOOKS[name])
-        with suppress(IndexError):  # Another thread may be emptying the list too.
-            while not self._is_deferring:
-                module = self._deferred.pop()
-                self._hook(module, _DEFERRED_HOOKS[module.__name__])
-        _connect_to_server()
+        if (owner, name) not in self._undo:  # httpx can be an alias of httpx2.
+            handle = wrapt.wrap_function_wrapper(owner, name, wrapper)
+            self._undo[owner, name] = undo
 
-    def _hook(self, library: ModuleType, hooks: str) -> None:
+    def decorate(self, owner: type, name: str, decorator: Callable[[Method], Method]) -> None:
+        """Wrap a method that programs pass around. wrapt's proxies break pickle and WeakMethod."""
+        original, own = getattr(owner, name), vars(owner).get(name)
+        function = wraps(original)(decorator(original))
+
+        def undo() -> None:
+            if vars(owner).get(name) is not function:
+                return
+            if own:
+                setattr(owner, name, own)
+            else:  # It was inherited.
+                delattr(owner, name)
+
+        if self._undo.setdefault((owner, name), undo) is undo:
+            setattr(owner, name, function)
+
+    def remove(self) -> None:
+        self.home = None
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        for undo in list(self._undo.values()):
+            undo()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _HOOKS or name in self._finding:
+            return None
+        self._finding.add(name)
         try:
-            import_module(f"{__package__}.hooks.{hooks}").hook(library, self)
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._finding.discard(name)
+        if spec and hasattr(spec.loader, "exec_module"):
+            loader: Any = _NotifyingLoader(spec.loader, partial(self._hook, name))
+            spec.loader = loader
+        return spec
+
+    def _hook(self, name: str, library: ModuleType) -> None:
+        try:
+            import_module(f"{__package__}.hooks.{_HOOKS[name]}").hook(library, self)
         except Exception as error:
-            name = library.__name__
             warn_once(
                 f"calls through this version of {name} are not tracked ({error}). Upgrade it."
             )
+        # wrapt imports asyncio, and connecting then could import a library before wrapt is ready.
+        if _HOOKS[name] != "tag_propagation":
+            _connect_to_server()
 
 
 def _connect_to_server() -> None:

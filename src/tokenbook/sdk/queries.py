@@ -111,11 +111,10 @@ class PythonReport(PythonResult):
             return "".join(f'<{tag} style="text-align:{s}">{text}</{tag}>' for s, text in pairs)
 
         head = line("th", (column.title for column in columns))
-        lines = [line("td", cells) for cells in zip(*(c.cells for c in columns), strict=True)]
-        body = "".join(f"<tr>{cells}</tr>" for cells in lines)
-        remarks = "".join(
-            f"<p>{escape(r)}</p>" for r in report_table.report_notes(self._report, self._query)
-        )
+        rows = zip(*(column.cells for column in columns), strict=True)
+        body = "".join(f"<tr>{line('td', cells)}</tr>" for cells in rows)
+        notes = report_table.report_notes(self._report, self._query)
+        remarks = "".join(f"<p>{escape(note)}</p>" for note in notes)
         # These classes stop a notebook from treating the text between two $ signs as math.
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'

@@ -38,15 +38,7 @@ _CACHE_WRITE_NOTE = "Bedrock's headers give no lifetime for cache writes, so 5 m
 
 
 def build_records(
-    book: PriceBook,
-    response: object,
-    tags: Tags,
-    *,
-    provider: str | None = None,
-    model: str | None = None,
-    batch: bool = False,
-    pages: int | None = None,
-    time: object = None,
+    book: PriceBook, response: object, tags: Tags, overrides: Overrides, time: object = None
 ) -> list[Call]:
     """Return the priced record for a response or its usage, without storing it.
 
@@ -54,9 +46,7 @@ def build_records(
     result, and a `settled` one for the job. Raises InputError, naming the keyword to pass if one
     would help.
     """
-    if not all(isinstance(name, str | None) for name in (provider, model)):
-        raise InputError("provider= and model= take names, as text")
-    meter = _meter(book, Overrides(provider, model, bool(batch), pages))
+    meter = _meter(book, overrides)
     context = CallContext(_new_id, tags, _response_headers(response), _parse_time(time), now_ms())
     try:
         if "x-amzn-bedrock-input-token-count" in context.headers and _has_unread_body(response):
@@ -68,9 +58,7 @@ def build_records(
         try:
             return meter.records(document, context)
         except UnknownResponse:
-            maker, package = model_maker(model or ""), type(response).__module__.partition(".")[0]
-            makers = provider, maker.name if maker else None, package
-            return [_record_bare_usage(meter, document, context, makers, response)]
+            return [_record_bare_usage(meter, document, context, overrides, response)]
     except (*BAD_JSON, TypeError):
         raise _unreadable_error(response) from None
 
@@ -84,15 +72,15 @@ def _record_bare_usage(
     meter: ResponseOnlyMeter,
     document: LazyObject,
     context: CallContext,
-    makers: tuple[str | None, ...],
+    overrides: Overrides,
     response: object,
 ) -> Call:
-    if (
-        document.inner("metadata").inner("usage").has("inputTokens")
-    ):  # The end of a Converse stream.
-        return meter.record(CONVERSE, document.inner("metadata"), context)
+    metadata = document.inner("metadata")
+    if metadata.inner("usage").has("inputTokens"):  # The end of a Converse stream.
+        return meter.record(CONVERSE, metadata, context)
+    maker, package = model_maker(overrides.model or ""), type(response).__module__.partition(".")[0]
     usage = unwrap_response(document)
-    wrapped = wrap_bare_usage(usage, makers)
+    wrapped = wrap_bare_usage(usage, (overrides.provider, maker.name if maker else None, package))
     if wrapped is None:
         raise _unreadable_error(response)
     call = meter.record(*wrapped, context)
@@ -185,18 +173,12 @@ def record(
             f"{name}= would only be a tag, and would not change the price. Pass the whole "
             f"response, which names its tier, or use tokenbook.tags({name}=...) for a tag"
         )
+    if not all(isinstance(name, str | None) for name in (provider, model)):
+        raise InputError("provider= and model= take names, as text")
     state = tracker_state(instrument.tracked_home())
-    sink = CallSink(state)
-    records = build_records(
-        state.prices.book,
-        response,
-        parse_program_tags(tags).over(sink.tags),
-        provider=provider,
-        model=model,
-        batch=batch,
-        pages=pages,
-        time=time,
-    )
+    sink, overrides = CallSink(state), Overrides(provider, model, bool(batch), pages)
+    call_tags = parse_program_tags(tags).over(sink.tags)
+    records = build_records(state.prices.book, response, call_tags, overrides, time)
     if len(records) > 1:
         raise InputError("this is a whole batch job; record each of its results, with batch=True")
     if not records:

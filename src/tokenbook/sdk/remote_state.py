@@ -84,16 +84,10 @@ class RemoteTrackerState(TrackerState):
         self._apply_settings(Settings(**{name: getattr(settings, name) for name in pricing}))
         self._coverage = BudgetCoverage(settings)
 
-    def _apply_settings(self, server_settings: Settings) -> None:
-        self.router = Router(
-            replace(server_settings, providers=server_settings.providers | self._local_providers)
-        )
-        # The server's base URLs identify a call's account, but must never decide where keys are
-        # sent.
-        without_urls = {
-            name: replace(table, base_url=None) for name, table in server_settings.providers.items()
-        }
-        merged = replace(
-            server_settings, providers=without_urls | self._local_providers, bodies=_NO_BODIES
-        )
+    def _apply_settings(self, settings: Settings) -> None:
+        local = self._local_providers
+        self.router = Router(replace(settings, providers=settings.providers | local))
+        # The server's base URLs identify a call's account, but must never decide where keys go.
+        tables = {name: replace(table, base_url=None) for name, table in settings.providers.items()}
+        merged = replace(settings, providers=tables | local, bodies=_NO_BODIES)
         self.prices.book = PriceBook(merged, self.prices.book.catalog)

@@ -1,8 +1,9 @@
-"""Works out which of a program's requests are LLM calls, and to which provider and account."""
+"""Works out where a program's requests go and which are LLM calls, and edits their headers."""
 
 import os
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -24,6 +25,7 @@ from tokenbook.wire.sockets import UnknownSocket
 from tokenbook.wire.spec import ApiSpec
 
 Origin = tuple[str, str, int | None]  # Scheme, host and port.
+HeaderEdits = dict[str, str | None]  # A value of None removes the header.
 
 _DEFAULT_PORTS = {"https": 443, "http": 80}
 _SDKS = [(p.name, p.clients) for p in PROVIDERS.values() if p.clients.user_agent]
@@ -39,7 +41,7 @@ class Route(msgspec.Struct, frozen=True):
     # The host and port, if a tokenbook proxy could be there.
     proxy: tuple[str, int] | None
     # Whether the path starts with an account's name, as only a tokenbook proxy's paths do.
-    is_proxys_path: bool
+    is_proxy_path: bool
 
     def is_call(self, headers: Mapping[str, str]) -> bool:
         if self.endpoint is None:
@@ -74,19 +76,19 @@ class Router:
         origin = origin_text(*parts)
         url = urlsplit(origin)
         host, address = url.hostname or "", origin + path
-        is_known = identify_host(host, url.port)[0] is not None
         accounts = self._accounts
         matching = _accounts_at(address, accounts)
-        names_an_account = any(path.startswith(f"/{a.path_name}/") for a in accounts)
         loopback = (host, url.port) if host in LOOPBACK_HOSTS and url.port else None
-        proxy = loopback if names_an_account else None
-        could_be_proxy = proxy or (path == "/v1/chat/completions" and not matching)
-        if not (matching or is_known or proxy):
+        names_an_account = any(path.startswith(f"/{a.path_name}/") for a in accounts)
+        is_proxy_path = names_an_account and loopback is not None
+        could_be_proxy = is_proxy_path or (path == "/v1/chat/completions" and not matching)
+        is_known = is_proxy_path or identify_host(host, url.port)[0] is not None
+        if not (matching or is_known):
             matching = _accounts_at(address, self._from_environment())
         endpoint = endpoint_for("", method, path)
         # If several providers share an address, the call belongs to the one that defined the API.
         maker = endpoint.spec.maker if endpoint else DEFAULT_PROVIDER.name
-        if not (matching or is_known or proxy) and PROVIDERS[maker].has_private_endpoints:
+        if not (matching or is_known) and PROVIDERS[maker].has_private_endpoints:
             account = next(a for a in accounts if a.path_name == maker)
             matching = [replace(account, base_url=origin)]
         matching = [a for a in matching if a.provider.name == maker] or matching
@@ -97,13 +99,8 @@ class Router:
         unlisted = Account(name, target.provider, DEFAULT_ACCOUNT, None, ProviderSettings())
         account = next((a for a in accounts if a.path_name == name), unlisted)
         to = replace(Destination.of(account, target.region), account=target.account)
-        return Route(
-            to,
-            target.endpoint,
-            bool(matching or is_known or proxy),
-            loopback if could_be_proxy else None,
-            bool(proxy),
-        )
+        is_known, possible_proxy = is_known or bool(matching), loopback if could_be_proxy else None
+        return Route(to, target.endpoint, is_known, possible_proxy, is_proxy_path)
 
     def _from_environment(self) -> list[Account]:
         return [
@@ -125,3 +122,12 @@ def _accounts_at(address: str, accounts: list[Account]) -> list[Account]:
     matching = [a for a in accounts if a.base_url and address.startswith(f"{a.base_url}/")]
     longest = max((account.base_url or "" for account in matching), key=len, default=None)
     return [account for account in matching if account.base_url == longest]
+
+
+def edit_headers(headers: Any, edits: HeaderEdits) -> None:
+    """Apply the edits to any library's case-insensitive headers."""
+    for name, value in edits.items():
+        if name in headers:
+            del headers[name]
+        if value is not None:
+            headers[name] = value

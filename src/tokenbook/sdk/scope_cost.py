@@ -48,9 +48,8 @@ class ScopeCost:
                     "a block's cost was read, but nothing is tracked. Call tokenbook.track()."
                 )
             return []
-        for call_id, stored in (
-            self._state.find(list(self._proxied_ids)).items() if self._proxied_ids else ()
-        ):
+        proxied = self._state.find(list(self._proxied_ids)) if self._proxied_ids else {}
+        for call_id, stored in proxied.items():
             self._records.update((call.id, call) for call in stored)
             if all(call.usage_status != "pending" for call in stored):
                 self._proxied_ids.discard(call_id)

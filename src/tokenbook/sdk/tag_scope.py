@@ -30,7 +30,9 @@ _CONTEXT_MANAGER_MODULES = ("contextlib", "_pytest.")
 class TagScope:
     """One run of a `tags` block. Creating it enters the scope."""
 
-    def __init__(self, tags: Tags, cost: "ScopeCost | None", opened_in: FrameType | None) -> None:
+    def __init__(
+        self, tags: Tags, cost: "ScopeCost | None" = None, opened_in: FrameType | None = None
+    ) -> None:
         self.tags = tags
         # Weak, so that a scope around a whole server collects no costs that nobody will read.
         self.cost = weakref.ref(cost) if cost else None
@@ -40,8 +42,8 @@ class TagScope:
         # The generators' scopes that are around this one.
         self.parents = [s for s in active_scopes() if s.generator] if _in_generators else []
         if self.generator:
-            global _has_had_generators  # noqa: PLW0603
-            _has_had_generators = True
+            global has_had_generators  # noqa: PLW0603
+            has_had_generators = True
             _in_generators.setdefault(self.generator, []).append(self)
         _entered.set((*(s for s in _entered.get() if s.is_open or self._must_keep(s)), self))
 
@@ -76,12 +78,12 @@ _entered: ContextVar[tuple[TagScope, ...]] = ContextVar("tokenbook_scopes", defa
 _inherited: ContextVar[tuple[TagScope, ...]] = ContextVar("tokenbook_inherited_scopes", default=())
 # Keyed by the frame's id, because a reference would keep an abandoned generator alive.
 _in_generators: dict[int, list[TagScope]] = {}
-_has_had_generators = False
+has_had_generators = False
 
 
 def active_scopes() -> Sequence[TagScope]:
     """Return the active scopes, outermost first."""
-    if not (_has_had_generators or _inherited.get()):
+    if not (has_had_generators or _inherited.get()):
         return _entered.get()
     inherited = [scope for scope in _inherited.get() if scope.is_open]
     # A task that was started inside a generator's block keeps it while the generator waits.
@@ -104,10 +106,6 @@ def using_scopes(scopes: Sequence[TagScope]) -> Iterator[None]:
     finally:
         _entered.reset(entered)
         _inherited.reset(inherited)
-
-
-def has_had_generators() -> bool:
-    return _has_had_generators
 
 
 def prune_generator_scopes(context: Context) -> None:

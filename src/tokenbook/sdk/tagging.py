@@ -2,12 +2,12 @@
 
 import inspect
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
+from contextlib import closing
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-from tokenbook.metering.tags import UNTAGGED, Tags
+from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError
 from tokenbook.sdk import instrument, tag_scope
 from tokenbook.sdk.diagnostics import warn_once
@@ -42,7 +42,7 @@ class TagContext:
 
         def call(*arguments: Any, **keywords: Any) -> Any:
             tags = run_tags()
-            with _scope(tags):
+            with closing(TagScope(tags)):
                 result = function(*arguments, **keywords)
             # A plain function, such as another decorator's wrapper, may return lazy work.
             if inspect.iscoroutine(result):
@@ -85,17 +85,8 @@ def _tags_for_run(tags: Tags) -> Tags:
     return tags.renewed()
 
 
-@contextmanager
-def _scope(tags: Tags) -> Iterator[None]:
-    scope = TagScope(tags, None, None)
-    try:
-        yield
-    finally:
-        scope.close()
-
-
 async def _await_in_scope(tags: Tags, awaitable: Awaitable[Any]) -> Any:
-    with _scope(tags):
+    with closing(TagScope(tags)):
         return _scope_if_async_generator(tags, await awaitable)
 
 
@@ -110,14 +101,14 @@ def _iterate_in_scope(tags: Tags, steps: Generator[Any, Any, Any]) -> Generator[
     step: Callable[[], Any] = partial(steps.send, None)
     while True:
         try:
-            with _scope(tags):
+            with closing(TagScope(tags)):
                 value = step()
         except StopIteration as end:
             return end.value
         try:
             step = partial(steps.send, (yield value))
         except GeneratorExit:
-            with _scope(tags):
+            with closing(TagScope(tags)):
                 steps.close()
             raise
         except BaseException as thrown:
@@ -132,14 +123,14 @@ def _wrap_async_generator(
         step = steps.asend(None)
         while True:
             try:
-                with _scope(tags):
+                with closing(TagScope(tags)):
                     value = await step
             except StopAsyncIteration:
                 return
             try:
                 step = steps.asend((yield value))
             except GeneratorExit:
-                with _scope(tags):
+                with closing(TagScope(tags)):
                     await steps.aclose()
                 raise
             except BaseException as thrown:
@@ -164,14 +155,10 @@ class TagMiddleware:
             return await self._app(scope, receive, send)
         tags = _tags_for_run(self._fixed)
         for name, read in self._readers.items():
-            tags = _read_tag(name, read, scope).over(tags)
-        with _scope(tags):
+            try:
+                tags = parse_program_tags({name: read(scope)}).over(tags)
+            except Exception as error:
+                cause = type(error).__name__
+                warn_once(f"a request has no tag {name!r}, as reading it raised {cause}.")
+        with closing(TagScope(tags)):
             return await self._app(scope, receive, send)
-
-
-def _read_tag(name: str, read: Callable[..., object], scope: Mapping[str, Any]) -> Tags:
-    try:
-        return parse_program_tags({name: read(scope)})
-    except Exception as error:
-        warn_once(f"a request has no tag {name!r}, as reading it raised {type(error).__name__}.")
-        return UNTAGGED

@@ -11,7 +11,7 @@ from typing import Any
 from tokenbook.metering.admission import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, begin_attempt, current_attempt
 from tokenbook.sdk.instrument import Method, Patches
-from tokenbook.sdk.routing import Origin
+from tokenbook.sdk.routing import Origin, edit_headers
 
 _REDIRECTS_WITH_BODY = (307, 308)
 
@@ -49,8 +49,8 @@ def _metered_reader_type(aiohttp: ModuleType) -> type:
         return plain.feed_data(reader, data, *more)
 
     def feed_eof(reader: Any) -> None:
-        reader_attempt = attempt_of(reader, is_last_use=True)
-        reader.feed_data(reader_attempt.end())
+        attempt = attempt_of(reader, is_last_use=True)
+        reader.feed_data(attempt.end())
         reader.feed_eof()
 
     def set_exception(reader: Any, error: BaseException, *more: Any) -> None:
@@ -86,7 +86,11 @@ def hook(aiohttp: ModuleType, patches: Patches) -> None:
             return _rejection_response(aiohttp, request, attempt.rejection)
         original_body = request.body
         try:
-            await _amend(request, attempt)
+            if attempt.body is not None:
+                await request.update_body(attempt.body)
+            # aiohttp has set the length, unless it sends in chunks.
+            attempt.header_edits.pop("content-length", None)
+            edit_headers(request.headers, attempt.header_edits)
             response = await send(request)
         except BaseException as error:
             attempt.interrupted(error, was_sent(error))
@@ -167,16 +171,6 @@ def _body(request: Any) -> bytes | dict[str, Any]:
 _READERS = RequestReaders(_request_line, _headers, _body, may_defer=True)
 
 
-async def _amend(request: Any, attempt: Attempt) -> None:
-    if attempt.body is not None:
-        await request.update_body(attempt.body)
-    for name, value in attempt.header_edits.items():
-        if name != "content-length":  # aiohttp has set that, unless it sends in chunks.
-            request.headers.popall(name, None)
-            if value is not None:
-                request.headers[name] = value
-
-
 def _attach_meter(response: Any, attempt: Attempt, is_decoded: bool, metered_type: type) -> None:
     """Meter bytes as they arrive, so that a response is recorded even if it is never read."""
     headers, reader = _headers(response), response.content
@@ -193,15 +187,10 @@ def _attach_meter(response: Any, attempt: Attempt, is_decoded: bool, metered_typ
         reader.__class__ = metered_type
     if attempt.rewrites:
         kept = response.headers.copy()
-        for name in attempt.REWRITTEN_HEADERS:
-            kept.popall(name, None)
+        edit_headers(kept, attempt.REWRITTEN_HEADERS)
         response._headers = response._cache["headers"] = type(response.headers)(kept)
         if reader.total_bytes:
-            _replace_buffer(reader, arrived)
-
-
-def _replace_buffer(reader: Any, data: bytes) -> None:
-    reader._buffer = deque([data] if data else ())
-    reader._size = reader.total_bytes = len(data)
-    if reader._http_chunk_splits:
-        reader._http_chunk_splits = deque([len(data)] if data else ())
+            reader._buffer = deque([arrived] if arrived else ())
+            reader._size = reader.total_bytes = len(arrived)
+            if reader._http_chunk_splits:
+                reader._http_chunk_splits = deque([len(arrived)] if arrived else ())

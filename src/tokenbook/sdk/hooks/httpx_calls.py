@@ -6,7 +6,7 @@ stock transports are wrapped only to see the retries that a custom transport mak
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
 from itertools import chain
@@ -17,7 +17,7 @@ from tokenbook.metering.admission import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, begin_attempt, current_attempt
 from tokenbook.sdk.hooks.aiohttp_calls import was_sent as aiohttp_was_sent
 from tokenbook.sdk.instrument import Method, Patches
-from tokenbook.sdk.routing import Origin
+from tokenbook.sdk.routing import Origin, edit_headers
 
 _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
 
@@ -99,7 +99,7 @@ def send_metered(
     if attempt.is_admission_deferred:
         attempt.admit()
     if attempt.rejection:
-        return _rejection_response(httpx, request, attempt.rejection)
+        return build_rejection(httpx, request, attempt.rejection)
     sent = _amended_copy(httpx, request, attempt) if attempt.header_edits else request
     is_stock = type(client._transport) is httpx.HTTPTransport and not client._mounts
     token = None if is_stock and not current_attempt.get() else current_attempt.set(attempt)
@@ -122,7 +122,7 @@ async def send_metered_async(
     if attempt.is_admission_deferred:
         await attempt.admit_in_thread()
     if attempt.rejection:
-        return _rejection_response(httpx, request, attempt.rejection)
+        return build_rejection(httpx, request, attempt.rejection)
     sent = _amended_copy(httpx, request, attempt) if attempt.header_edits else request
     is_stock = type(client._transport) is httpx.AsyncHTTPTransport and not client._mounts
     token = None if is_stock and not current_attempt.get() else current_attempt.set(attempt)
@@ -140,7 +140,7 @@ async def send_metered_async(
     return _attach_meter(httpx, request, response, attempt, _AsyncMeteredStream)
 
 
-def _rejection_response(httpx: ModuleType, request: Any, rejection: RejectionResponse) -> Any:
+def build_rejection(httpx: ModuleType, request: Any, rejection: RejectionResponse) -> Any:
     status, headers, body = rejection
     response = httpx.Response(status, headers=headers, content=body, request=request)
     response.elapsed = timedelta(0)
@@ -153,24 +153,18 @@ def _attempt_for_try(request: Any) -> Attempt | None:
     return attempt if is_try else None
 
 
-@contextmanager
-def _recording_failure(attempt: Attempt) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        attempt.last_try = error, _was_sent(error)
-        raise
-
-
 def hook(httpx: ModuleType, patches: Patches) -> None:
     def handle_request(handle: Method, _: Any, args: Any, kwargs: Any) -> Any:
         request = args[0] if args else kwargs["request"]
         if not (attempt := _attempt_for_try(request)):
             return handle(request)
         if attempt.rejection:
-            return _rejection_response(httpx, request, attempt.rejection)
-        with _recording_failure(attempt):
+            return build_rejection(httpx, request, attempt.rejection)
+        try:
             response = handle(request)
+        except Exception as error:
+            attempt.last_try = error, _was_sent(error)
+            raise
         attempt.last_try = response.status_code
         return response
 
@@ -179,9 +173,12 @@ def hook(httpx: ModuleType, patches: Patches) -> None:
         if not (attempt := _attempt_for_try(request)):
             return await handle(request)
         if attempt.rejection:
-            return _rejection_response(httpx, request, attempt.rejection)
-        with _recording_failure(attempt):
+            return build_rejection(httpx, request, attempt.rejection)
+        try:
             response = await handle(request)
+        except Exception as error:
+            attempt.last_try = error, _was_sent(error)
+            raise
         attempt.last_try = response.status_code
         return response
 
@@ -193,10 +190,8 @@ def hook(httpx: ModuleType, patches: Patches) -> None:
 
     patches.wrap(httpx.HTTPTransport, "handle_request", handle_request)
     patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", handle_async_request)
-    patches.wrap(httpx.Client, "_send_single_request", partial(send_request, send_metered))
-    patches.wrap(
-        httpx.AsyncClient, "_send_single_request", partial(send_request, send_metered_async)
-    )
+    for client, metered in (httpx.Client, send_metered), (httpx.AsyncClient, send_metered_async):
+        patches.wrap(client, "_send_single_request", partial(send_request, metered))
 
 
 def _request_line(request: Any) -> tuple[str, Origin, str]:
@@ -226,10 +221,7 @@ def _amended_copy(httpx: ModuleType, request: Any, attempt: Attempt) -> Any:
     amended = object.__new__(type(request))
     vars(amended).update(vars(request))
     amended.headers = request.headers.copy()
-    for name, value in attempt.header_edits.items():
-        amended.headers.pop(name, None)
-        if value is not None:
-            amended.headers[name] = value
+    edit_headers(amended.headers, attempt.header_edits)
     if attempt.body is not None:
         amended.stream, amended._content = httpx.ByteStream(attempt.body), attempt.body
     return amended
@@ -254,8 +246,7 @@ def _attach_meter(
         headers.pop("content-encoding", None)
     attempt.begin_response(response.status_code, headers, httpx.DecodingError)
     if attempt.rewrites:
-        for name in attempt.REWRITTEN_HEADERS:
-            response.headers.pop(name, None)
+        edit_headers(response.headers, attempt.REWRITTEN_HEADERS)
     if is_read:
         response._content = attempt.feed(response.content) + attempt.end()
     else:

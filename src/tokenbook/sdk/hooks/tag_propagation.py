@@ -34,7 +34,7 @@ def _job_in_another_process(function: Method, tags: Any, server: Any) -> _Scoped
     if not instrument.tracking:  # It was spawned, not forked.
         instrument.start_tracking(server, UNTAGGED)
     with tag_scope.using_scopes(()):
-        return _ScopedJob(function, [TagScope(tags, None, None)])
+        return _ScopedJob(function, [TagScope(tags)])
 
 
 def _mark_work_elsewhere(scopes: Sequence[TagScope] | None = None) -> None:
@@ -48,45 +48,53 @@ if hasattr(os, "register_at_fork"):
 
 
 def hook(library: ModuleType, patches: Patches) -> None:
-    def start_thread(start: Method, thread: Any, *_: Any) -> None:
-        if patches.home and (scopes := tag_scope.active_scopes()):
-            run = thread.run
+    def around_start(start: Method) -> Method:
+        def start_thread(self: Any) -> None:
+            if patches.home and (scopes := tag_scope.active_scopes()):
+                run = self.run
 
-            def run_with_tags() -> None:
-                del thread.run
-                tag_scope.inherit_scopes(scopes)
-                run()
+                def run_with_tags() -> None:
+                    del self.run
+                    tag_scope.inherit_scopes(scopes)
+                    run()
 
-            thread.run = run_with_tags
-        start()
+                self.run = run_with_tags
+            start(self)
 
-    def submit_job(submit: Method, _: Any, args: Any, kwargs: Any) -> Any:
-        if patches.home and args:
-            # asyncio.to_thread submits a function that runs in a copy of the context.
-            context = getattr(getattr(args[0], "func", args[0]), "__self__", None)
-            if isinstance(context, Context) and tag_scope.has_had_generators():
-                tag_scope.prune_generator_scopes(context)
-            args = _ScopedJob(args[0], tag_scope.active_scopes()), *args[1:]
-        elif patches.home and "func" in kwargs:
-            kwargs = kwargs | {"func": _ScopedJob(kwargs["func"], tag_scope.active_scopes())}
-        return submit(*args, **kwargs)
+        return start_thread
 
-    def create_task(create: Method, _: Any, args: Any, kwargs: Any) -> Any:
-        if patches.home and tag_scope.has_had_generators():
-            if kwargs.get("context") is None:
-                kwargs = kwargs | {"context": copy_context()}
-            tag_scope.prune_generator_scopes(kwargs["context"])
-        return create(*args, **kwargs)
+    def around_submit(submit: Method) -> Method:
+        def submit_job(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if patches.home and args:
+                # asyncio.to_thread submits a function that runs in a copy of the context.
+                context = getattr(getattr(args[0], "func", args[0]), "__self__", None)
+                if isinstance(context, Context) and tag_scope.has_had_generators:
+                    tag_scope.prune_generator_scopes(context)
+                args = _ScopedJob(args[0], tag_scope.active_scopes()), *args[1:]
+            elif patches.home and "func" in kwargs:
+                kwargs["func"] = _ScopedJob(kwargs["func"], tag_scope.active_scopes())
+            return submit(pool, *args, **kwargs)
+
+        return submit_job
+
+    def around_create_task(create: Method) -> Method:
+        def create_task(loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if patches.home and tag_scope.has_had_generators:
+                if kwargs.get("context") is None:
+                    kwargs["context"] = copy_context()
+                tag_scope.prune_generator_scopes(kwargs["context"])
+            return create(loop, *args, **kwargs)
+
+        return create_task
 
     pool_methods = "apply_async", "_map_async", "imap", "imap_unordered"
-    targets: dict[str, tuple[str, Sequence[str], Method]] = {
-        "threading": ("Thread", ("start",), start_thread),
-        "concurrent.futures.thread": ("ThreadPoolExecutor", ("submit",), submit_job),
-        "concurrent.futures.process": ("ProcessPoolExecutor", ("submit",), submit_job),
-        "multiprocessing.pool": ("Pool", pool_methods, submit_job),
-        "asyncio.base_events": ("BaseEventLoop", ("create_task",), create_task),
-        "uvloop": ("Loop", ("create_task",), create_task),
-    }
-    owner, methods, wrapper = targets[library.__name__]
+    owner, methods, decorator = {
+        "threading": ("Thread", ("start",), around_start),
+        "concurrent.futures.thread": ("ThreadPoolExecutor", ("submit",), around_submit),
+        "concurrent.futures.process": ("ProcessPoolExecutor", ("submit",), around_submit),
+        "multiprocessing.pool": ("Pool", pool_methods, around_submit),
+        "asyncio.base_events": ("BaseEventLoop", ("create_task",), around_create_task),
+        "uvloop": ("Loop", ("create_task",), around_create_task),
+    }[library.__name__]
     for method in methods:
-        patches.wrap(getattr(library, owner), method, wrapper)
+        patches.decorate(getattr(library, owner), method, decorator)

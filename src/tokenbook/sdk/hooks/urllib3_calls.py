@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from tokenbook.metering.admission import RejectionResponse
 from tokenbook.sdk.attempt import Attempt, RequestReaders, begin_attempt, current_attempt
 from tokenbook.sdk.instrument import Method, Patches
-from tokenbook.sdk.routing import Origin
+from tokenbook.sdk.routing import Origin, edit_headers
 
 # The pool, the method, the URL and the other arguments.
 _Request = tuple[Any, str, str, dict[str, Any]]
@@ -28,8 +28,8 @@ class _MeteredBody:
         self._is_reading = False
         if attempt.body is not None:
             self.begin(is_decoded=False)
-            for name in attempt.REWRITTEN_HEADERS if attempt.rewrites else ():
-                response.headers.pop(name, None)  # urllib3 then leaves it encoded.
+            if attempt.rewrites:  # Without its content-encoding, urllib3 leaves the body encoded.
+                edit_headers(response.headers, attempt.REWRITTEN_HEADERS)
 
     def begin(self, is_decoded: bool) -> None:
         if self._head:
@@ -63,9 +63,8 @@ def _metered_response_type(plain: Any) -> type:
         body.begin(response.decode_content if decode_content is None else decode_content)
         return body
 
-    def pull(
-        response: Any, body: _MeteredBody, read: Callable[[], bytes], amount: int | None
-    ) -> bytes:
+    def pull(response: Any, read: Method, amount: int | None, decode_content: bool | None) -> bytes:
+        body = metered_body(response, decode_content)
         data, reads_all = body.surplus, amount is None
         while amount != 0 and (reads_all or not data):
             chunk = body.read_next(read)
@@ -86,15 +85,14 @@ def _metered_response_type(plain: Any) -> type:
     ) -> bytes:
         amt = None if amt and amt < 0 else amt
         plain_read = partial(plain.read, response, amt, decode_content)
-        data = pull(response, metered_body(response, decode_content), plain_read, amt)
+        data = pull(response, plain_read, amt, decode_content)
         if cache_content and amt is None:
             response._body = data
         return data
 
     def read1(response: Any, amt: int | None = None, decode_content: bool | None = None) -> bytes:
         plain_read = partial(plain.read1, response, amt, decode_content)
-        limit = 2**62 if amt is None or amt < 0 else amt
-        return pull(response, metered_body(response, decode_content), plain_read, limit)
+        return pull(response, plain_read, 2**62 if amt is None or amt < 0 else amt, decode_content)
 
     def read_chunked(
         response: Any, amt: int | None = None, decode_content: bool | None = None

@@ -11,6 +11,7 @@ from tokenbook.sdk.attempt import classify_request
 from tokenbook.sdk.diagnostics import log_error
 from tokenbook.sdk.instrument import Method, Patches
 from tokenbook.sdk.process import open_calls
+from tokenbook.sdk.routing import edit_headers
 
 _CONTINUATION, _TEXT, _BINARY, _CLOSE = 0, 1, 2, 8
 _SWITCHING_PROTOCOLS = 101
@@ -87,26 +88,18 @@ def hook(client: ModuleType, patches: Patches) -> None:
         receive()
         notify(protocol, "broke")
 
-    wrappers: list[Method] = [send_request, send_frame, events_received, receive_eof]
-    for wrapper in wrappers:
+    for wrapper in (send_request, send_frame, events_received, receive_eof):
         patches.wrap(client.ClientProtocol, wrapper.__name__, wrapper)
 
 
 def _start_metering(home: Path, uri: Any, request: Any) -> _Socket | None:
-
-    origin = "https" if uri.secure else "http", uri.host, uri.port
+    origin, path = ("https" if uri.secure else "http", uri.host, uri.port), uri.path or "/"
     headers = {name.lower(): value for name, value in request.headers.raw_items()}
     # Route it as a POST, because every POST to a provider has a route and may be billed.
-    outgoing = classify_request(
-        home, "POST", origin, uri.path or "/", dict, headers, is_socket=True
-    )
+    outgoing = classify_request(home, "POST", origin, path, dict, headers, is_socket=True)
     if outgoing is None:
         return None
-    for name, value in outgoing.header_edits.items():
-        if name in request.headers:
-            del request.headers[name]
-        if value is not None:
-            request.headers[name] = value
+    edit_headers(request.headers, outgoing.header_edits)
     if outgoing.route.endpoint is None:
         for cost in outgoing.sink.scope_costs if outgoing.is_for_own_proxy else ():
             cost.has_work_elsewhere = True  # The proxy cannot report the ids of a socket's calls.

@@ -67,7 +67,6 @@ _TRACKER_PACKAGES = (
     "valkey",
     "wrapt",
 )
-# fmt: on
 
 
 class RunInfo(msgspec.Struct):
@@ -101,12 +100,11 @@ class Redirection:
         self._configured = settings.accounts()
         self._used: dict[str, str | None] = {}
         outer = outer_run().redirected
-        values = {}
         for variable in BASE_URL_VARIABLES:
             value = os.environ.get(variable.name, "").strip()
             before, after = outer.get(variable.name, (value, value))
-            values[variable] = before if value == after else value
-        for variable, value in values.items():
+            if value == after:  # Undo an outer run's redirection.
+                value = before
             if value:
                 self.variables[variable.name] = value, proxy_url + self._proxy_path(variable, value)
             elif variable.path is not None and variable.name not in env_file_variables:
@@ -121,14 +119,14 @@ class Redirection:
             name, slash, rest = path[1:].partition("/")
             self._used.setdefault(name, None)
             return f"/{name}{slash}{rest}"
-        address = f"{url.scheme}://{url.netloc}{path}"
+        origin = f"{url.scheme}://{url.netloc}"
+        address = origin + path
         matching = [a for a in self._configured if f"{address}/".startswith(f"{a.base_url}/")]
         account = next((a for a in matching if a.path_name == variable.provider), None)
         if account := account or next(iter(matching), None):
             name = self._account_path(variable, account.path_name, None)
             return f"/{name}{address.removeprefix(account.base_url or '')}"
         known = identify_host(host, url.port)[0]
-        origin = f"{url.scheme}://{url.netloc}"
         name = self._account_path(variable, known.name if known else variable.provider, origin)
         return f"/{name}{path}"
 

@@ -4,11 +4,10 @@ import asyncio
 import logging
 import os
 import signal
-import socket
 import subprocess
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
@@ -17,10 +16,10 @@ from msgspec.structs import replace
 
 from tokenbook.budgets.rejections import EXCEEDED, UNPRICED
 from tokenbook.config.loading import load_settings
-from tokenbook.config.settings import Settings
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.metering.own_proxies import announce_proxy
+from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import Tags, parse_tags
 from tokenbook.model.call import TAG_PREFIX
 from tokenbook.model.errors import TokenbookError
@@ -29,7 +28,6 @@ from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
 from tokenbook.proxy.startup import listen
 from tokenbook.proxy.worker import new_loop, serving
-from tokenbook.remote.server import RemoteServer
 from tokenbook.reports.report import Report
 from tokenbook.sdk.instrument import tracked_server
 from tokenbook.sdk.process import CallSink
@@ -102,25 +100,6 @@ def _is_in_foreground() -> bool:
     return False
 
 
-@asynccontextmanager
-async def _serving_for_remote(
-    home: Path,
-    server: RemoteServer,
-    settings: Settings,
-    listener: socket.socket,
-    tags: Tags,
-    cost: ScopeCost,
-) -> AsyncIterator[None]:
-    """Serve a proxy whose records and holds go to the shared server, as a tracker's do."""
-    with closing(RemoteTrackerState(home, server)) as state:
-        state.connect()
-        sink = CallSink(state)
-        sink.tags, sink.scope_costs = tags, (cost,)
-        sink.may_block_event_loop = True  # This loop is not the program's, and holds block it too.
-        async with Proxy(settings, sink.recorder(), Authenticator(home)).listening(listener):
-            yield
-
-
 class RunResult(msgspec.Struct):
     """How a run ended, and what its summary must mention."""
 
@@ -164,9 +143,9 @@ async def _run_behind_proxy(
             # The server's own proxy records the calls that go through it.
             direct = (n for n, (url, _) in redirected.items() if not server.serves_url(url))
             redirected = {name: redirected[name] for name in direct}
-            proxy = _serving_for_remote(
-                home, server, redirection.settings, listener, tags, result.proxied
-            )
+            state = stack.enter_context(closing(RemoteTrackerState(home, server)))
+            recorder = _remote_recorder(state, tags, result.proxied)
+            proxy = Proxy(redirection.settings, recorder, Authenticator(home)).listening(listener)
         else:
             journal = stack.enter_context(closing(Journal(home)))
             prices = CurrentPrices(home, settings)
@@ -183,6 +162,15 @@ async def _run_behind_proxy(
             deadline.reschedule(loop.time() + DRAIN_SECONDS)
             message = "Waiting for calls that the command left open. Interrupt to stop at once."
             loop.call_later(1, log.warning, message)
+
+
+def _remote_recorder(state: RemoteTrackerState, tags: Tags, cost: ScopeCost) -> CallRecorder:
+    """Return a recorder whose records and holds go to the shared server, as a tracker's do."""
+    state.connect()
+    sink = CallSink(state)
+    sink.tags, sink.scope_costs = tags, (cost,)
+    sink.may_block_event_loop = True  # This loop is not the program's, and holds block it too.
+    return sink.recorder()
 
 
 def report_run_cost(context: AppContext, run_id: str, began: datetime) -> tuple[Report, Query]:
