@@ -5,8 +5,8 @@ from collections import Counter
 from decimal import Decimal
 
 import pytest
-from tests.metering.test_jobs import BATCHES, EMBEDDING, openai_result
 
+from tests.metering.test_jobs import BATCHES, EMBEDDING, openai_result
 from tests.support import replies
 from tests.support.corpus import FILES, needs_corpus, recordings
 from tests.support.replies import MODEL, chat, chat_usage, generated, message, response

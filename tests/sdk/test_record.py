@@ -10,8 +10,8 @@ import openai
 import pydantic
 import pytest
 from google import genai
-from tests.metering.test_jobs import EMBEDDING, GEMINI_JOB, INLINE
 
+from tests.metering.test_jobs import EMBEDDING, GEMINI_JOB, INLINE
 from tests.support import replies
 from tests.support.replies import MODEL, sse
 from tokenbook.metering.response_only import Overrides
