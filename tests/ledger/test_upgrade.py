@@ -276,3 +276,13 @@ def test_an_interrupted_clickhouse_upgrade_keeps_the_old_release_out_and_resumes
             server_at(url).ledger_id(False, interrupt)
     assert stored_rows(tmp_path, url) == rows_by_id(merge(NEW, unchanged))
     assert server_at(url).fetch("SELECT schema_version FROM about_ledger") == [(2,)]
+
+
+def test_a_running_old_release_cannot_store_journals_in_an_upgraded_sqlite_ledger(tmp_path):
+    write_sqlite_9(tmp_path)
+    first_step_of_storing = "SELECT bytes_read FROM journal_offsets WHERE file = 'a.0.jsonl'"
+    with closing(sqlite3.connect(tmp_path / "ledger.db")) as old_process:
+        assert old_process.execute(first_step_of_storing).fetchall() == []
+        stored_rows(tmp_path, None)
+        with pytest.raises(sqlite3.OperationalError, match="no such table"):
+            old_process.execute(first_step_of_storing)

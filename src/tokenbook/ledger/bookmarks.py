@@ -16,15 +16,15 @@ class BookmarkStore(LocalDatabase):
     """The role of a store that keeps reading positions. It is the same for every store."""
 
     def journal_offset(self, file: str) -> int:
-        sql = "SELECT bytes_read FROM journal_offsets WHERE file = ?"
+        sql = "SELECT bytes_read FROM journal_bookmarks WHERE file = ?"
         row = self.db.execute(sql, (file,)).fetchone()
         return int(row[0]) if row else 0
 
     def set_journal_offset(self, file: str, offset: int | None) -> None:
         if offset is None:
-            self.db.execute("DELETE FROM journal_offsets WHERE file = ?", (file,))
+            self.db.execute("DELETE FROM journal_bookmarks WHERE file = ?", (file,))
         else:
-            self.db.execute("REPLACE INTO journal_offsets VALUES (?, ?)", (file, offset))
+            self.db.execute("REPLACE INTO journal_bookmarks VALUES (?, ?)", (file, offset))
 
     def delete_bookmarks(self, text: str) -> None:
         """Delete the bookmarks that mention the text. Reading their files again adds nothing."""
@@ -79,7 +79,7 @@ class OccurrenceCounter(Counter[str]):
 
 def copy_progress(source: sqlite3.Connection | None, target: sqlite3.Connection) -> None:
     """Replace the target's bookmarks and journal offsets with the source's, or just clear them."""
-    for table, width in (("journal_offsets", 2), ("import_files", 3), ("import_occurrences", 3)):
+    for table, width in (("journal_bookmarks", 2), ("import_files", 3), ("import_occurrences", 3)):
         target.execute(f"DELETE FROM {table}")
         rows = source.execute(f"SELECT * FROM {table}") if source else ()
         target.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * width)})", rows)

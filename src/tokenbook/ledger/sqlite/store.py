@@ -256,7 +256,7 @@ class SqliteStore(SqliteBills, SqliteReader, Store):
     def detach(self) -> None:
         """Make a backup copy forget the journals and holds of the home folder it came from."""
         with self.writing():
-            self.db.execute("DELETE FROM journal_offsets")
+            self.db.execute("DELETE FROM journal_bookmarks")
             self.spend_changes.stop()
 
     def have_ended(self, ids: Iterable[str]) -> dict[str, bool]:

@@ -8,3 +8,7 @@ ALTER TABLE call_rows ADD COLUMN unpriced_model TEXT;
 
 -- Charge lines gain a field too, so the column cache has to be rebuilt.
 UPDATE call_slots SET stamp = random() >> 8;
+
+-- A running process of an earlier version then fails to store any journal, so the records wait. It
+-- would otherwise write rows without these fields, and set aside the records that it cannot read.
+ALTER TABLE journal_offsets RENAME TO journal_bookmarks;
