@@ -124,9 +124,8 @@ class ResponseMeter:
     def read_whole(self, status: int, headers: Mapping[str, str], body: bytes) -> UsageResult:
         """Read a response that has already ended, and return its usage."""
         self.begin_response(status, headers)
-        if reader := self.reader:
-            reader.feed(body)
-            reader.close(cut=self.failure is not None)
+        if self.reader:
+            self.reader.read_all(body, self.failure is not None)
         return self.usage_result()
 
     def usage_result(self) -> UsageResult:

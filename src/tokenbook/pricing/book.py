@@ -93,13 +93,9 @@ class PriceBook:
             list_value = cost.cost_nanos, cost.cost_status
             return Cost(0, "priced", cost.cost_note, lines, SUBSCRIPTION, *list_value)
         if self.settings.free or inputs.terms.provider in self._local_providers:
-            model = inputs.model
-            free = [item for item in inputs.items if self.is_free(item.model or model, inputs)]
-            if len(free) == len(inputs.items) and self.is_free(model, inputs):
-                lines = _at_no_charge(cost.charges, "free")
-                return Cost(0, "priced", None, lines, "free", cost.cost_nanos)
-            if free and cost.charges:
-                cost = self._partly_free(inputs, free)
+            cost = self._with_free_models(cost, inputs)
+            if cost.billing == "free":
+                return cost
         stated = inputs.stated_nanos
         return cost if stated is None else _with_stated_cost(cost, inputs, stated)
 
@@ -162,8 +158,14 @@ class PriceBook:
         runs_locally = bool(pattern and re.match(pattern, model or ""))
         return runs_locally and not self.tariffs(model, inputs)
 
-    def _partly_free(self, inputs: PricingInput, free: list[UsageItem]) -> Cost:
-        """Price a call that used several models, of which only some are free."""
+    def _with_free_models(self, listed: Cost, inputs: PricingInput) -> Cost:
+        """Remove the cost of free models. A call may use several, of which only some are free."""
+        free = [item for item in inputs.items if self.is_free(item.model or inputs.model, inputs)]
+        if len(free) == len(inputs.items) and self.is_free(inputs.model, inputs):
+            lines = _at_no_charge(listed.charges, "free")
+            return Cost(0, "priced", None, lines, "free", listed.cost_nanos)
+        if not (free and listed.charges):
+            return listed
         paid = self._list_cost(replace(inputs, items=[i for i in inputs.items if i not in free]))
         lines = _at_no_charge(self._list_cost(replace(inputs, items=free)).charges, "free")
         return replace(paid, charges=lines + paid.charges)
@@ -179,7 +181,11 @@ class PriceBook:
             name = item.model or model
             tariffs = model_tariffs if name == model else self.tariffs(name, inputs)
             kind, quantity, context = item.kind, item.quantity, item.context_tokens
-            rate = find_rate(tariffs, kind, context) or _unbilled_token_rate(tariffs, kind, inputs)
+            if len(tariffs) == 1:  # This saves nearly every item a function call.
+                rate = tariffs[0].rate(kind, context)
+            else:
+                rate = find_rate(tariffs, kind, context)
+            rate = rate or _unbilled_token_rate(tariffs, kind, inputs)
             nanos = quantity * rate.numerator if rate else 0
             if rate and rate.denominator != 1:
                 nanos = divide_half_even(nanos, rate.denominator)

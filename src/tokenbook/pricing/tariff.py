@@ -22,21 +22,11 @@ from tokenbook.providers.registry import provider_named
 _REGIONAL_FEE = Decimal("1.1")
 _UNLISTED_TIER = TierRule(Decimal(1))
 _COMPLETION_WINDOWS = {"2h": Decimal("0.7"), "8h": Decimal("0.6")}
+_KINDS_WITH_MEDIA, _MEDIA = ("input", "cache_read", "output"), ("audio", "image", "video")
 # A kind with no rate of its own is billed as this one.
-BILLED_AS = {
-    "input_tool": "input",
-    "input_search": "input",
-    "input_audio": "input",
-    "input_image": "input",
-    "input_video": "input",
-    "cache_read_audio": "cache_read",
-    "cache_read_image": "cache_read",
-    "cache_read_video": "cache_read",
-    "output_audio": "output",
-    "output_image": "output",
-    "output_video": "output",
-    "web_search_preview": "web_search",
-}
+BILLED_AS = {"input_tool": "input", "input_search": "input"}
+BILLED_AS |= {f"{kind}_{medium}": kind for kind in _KINDS_WITH_MEDIA for medium in _MEDIA}
+BILLED_AS |= {"web_search_preview": "web_search"}
 
 
 class DraftRates:

@@ -35,14 +35,8 @@ _NOT_FOR_CHAT = re.compile(
 _is_gemini_name = re.compile(r"(models/)?[A-Za-z0-9_.@-]+").fullmatch
 DROPPED_HEADER = "x-tokenbook-dropped"
 # The provider's headers that OpenAI's clients understand, and the names that they expect.
-_FORWARDED_HEADERS = {
-    "retry-after": "retry-after",
-    "retry-after-ms": "retry-after-ms",
-    "x-should-retry": "x-should-retry",
-    "request-id": "x-request-id",
-    "x-request-id": "x-request-id",
-    "x-tokenbook-call-id": "x-tokenbook-call-id",
-}
+_KEPT = ("retry-after", "retry-after-ms", "x-should-retry", "x-request-id", "x-tokenbook-call-id")
+_FORWARDED_HEADERS = {"request-id": "x-request-id"} | {name: name for name in _KEPT}
 _JSON = {"content-type": "application/json"}
 # These headers describe the original body, or apply only to OpenAI.
 _REPLACED = frozenset({*KEY_HEADERS, "host", "content-length", "content-type", "content-encoding"})

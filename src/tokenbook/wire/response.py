@@ -84,6 +84,16 @@ class ResponseReader:
         self.usage_reader.read_end(cut or self._gave_up)
         return rest if self.rewrites else b""
 
+    def read_all(self, body: bytes, cut: bool) -> None:
+        """Read a response that has already ended. A plain JSON document is not buffered first."""
+        is_plain = not (self._framing or self._decompressor or self._gave_up)
+        if is_plain and body[:1] == b"{" and len(body) <= MAX_BODY_BYTES:
+            self._read(body, whole=True)
+            self.usage_reader.read_end(cut or self._gave_up)
+        else:
+            self.feed(body)
+            self.close(cut)
+
     def _begin(self, data: bytes) -> bytes:
         """Until the response turns out to be a stream, collect it as one document."""
         if self._document is None:
