@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 from msgspec.structs import astuple
@@ -38,7 +38,7 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
     requests_usage: bool
 
     @classmethod
-    def of(cls, account: Account, host_region: str | None, **more: Any) -> Self:
+    def of(cls, account: Account, host_region: str | None) -> Self:
         requests_usage = account.settings.include_usage
         if requests_usage is None:
             requests_usage = account.provider.quirks.accepts_include_usage
@@ -47,7 +47,6 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
             account=account.name,
             region=account.settings.region or host_region,
             requests_usage=requests_usage,
-            **more,
         )
 
 

@@ -16,22 +16,18 @@ from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsE
 from tokenbook.providers.registry import DEFAULT_PROVIDER, PROVIDERS
 from tokenbook.proxy.auth import Authenticator, Caller
 from tokenbook.proxy.credentials import UpstreamRequest
-from tokenbook.proxy.forwarding import (
-    ChatEndpoint,
-    Forwarder,
-    SettlementBatcher,
-    request_too_large,
-    split_request_headers,
-)
+from tokenbook.proxy.forwarding import Forwarder, request_too_large, split_request_headers
 from tokenbook.proxy.http.exchange import JSON_TYPE, BodyTooLarge, Exchange
 from tokenbook.proxy.http.messages import MalformedMessage
 from tokenbook.proxy.http.server import HttpServer
-from tokenbook.proxy.relay import Relay
+from tokenbook.proxy.relay import TranslatingRelay
 from tokenbook.proxy.traces import TraceReceiver
-from tokenbook.proxy.upstream import ConnectionPool, Upstream, configured_targets
+from tokenbook.proxy.upstream import ConnectionPool, Upstream
 from tokenbook.proxy.websocket_relay import WebSocketRelay, WebSocketServer
 from tokenbook.remote.ingest import ReportIngester
 from tokenbook.remote.messages import MAX_REPORT_BYTES, REPORT_PATH
+from tokenbook.translate.routing import ModelRoutes, bearer_key, read_chat, route_request
+from tokenbook.wire.request import decompressed
 from tokenbook.wire.spec import WEBSOCKET
 
 # A larger report is ingested in a thread, so that it does not stall other calls' streams.
@@ -55,17 +51,29 @@ def _respond_json(exchange: Exchange, document: object) -> None:
     exchange.respond(200, JSON_TYPE, msgspec.json.encode(document))
 
 
+def _list_models(models: ModelRoutes, caller: Caller | None) -> dict[str, object]:
+    if caller is None:
+        return models.listing()
+    key = caller.key
+    return models.listing(lambda name, model: key.allows_account(name) and key.allows_model(model))
+
+
 class _Routes:
     """Everything that is built from the settings. A request keeps the routes it started with."""
 
     def __init__(self, settings: Settings, recorder: CallRecorder, pool: ConnectionPool) -> None:
         self.settings, self._providers = settings.proxy, settings.providers
         self.max_request_bytes = settings.proxy.max_request_mb * 2**20
-        self.upstreams = {
-            name: Upstream(pool, to) for name, to in configured_targets(settings).items()
-        }
-        self.chat = ChatEndpoint(settings, recorder)
+        self._prices, self._accounts = recorder.prices, settings.accounts()
+        # By the first segment of the path.
+        self.upstreams = {a.path_name: Upstream(pool, a) for a in self._accounts if a.base_url}
+        self._models = ModelRoutes(self._prices.book, self._accounts)
         self.traces = TraceReceiver(settings, recorder)
+
+    def models(self) -> ModelRoutes:
+        if self._models.book is not self._prices.book:
+            self._models = ModelRoutes(self._prices.book, self._accounts)
+        return self._models
 
     def matches(self, settings: Settings) -> bool:
         return (settings.proxy, settings.providers) == (self.settings, self._providers)
@@ -83,9 +91,7 @@ class Proxy(HttpServer):
         self._authenticator, self._ingester = authenticator, ReportIngester(recorder)
         self._settings, self._routes = settings, _Routes(settings, recorder, self._pool)
         self._sockets = WebSocketServer(self._pool.connector)
-        self._relays: set[Relay] = set()
-        settlements = SettlementBatcher(recorder.limits, self.writes)
-        self._new_forwarder = partial(Forwarder, self, recorder, self._relays, settlements)
+        self._forwarder = Forwarder(self, recorder)
 
     def tick(self, seconds: int) -> None:
         super().tick(seconds)
@@ -96,11 +102,11 @@ class Proxy(HttpServer):
         self.is_draining = True
         self._sockets.stop_when_idle()
         try:
-            while self._relays or self._sockets.is_busy or self.is_busy:
+            while self._forwarder.relays or self._sockets.is_busy or self.is_busy:
                 await asyncio.sleep(0.02)
             await self.flush_tls()
         finally:
-            for relay in list(self._relays):
+            for relay in list(self._forwarder.relays):
                 relay.stop()
             self.close()
             await self._sockets.close()
@@ -131,7 +137,7 @@ class Proxy(HttpServer):
 
     def handle_error(self, exchange: Exchange, error: Exception) -> None:
         upstream = self._routes.upstreams.get(exchange.raw_path[1:].partition("/")[0])
-        shape = (upstream.target.provider if upstream else DEFAULT_PROVIDER).error_shape
+        shape = (upstream.account.provider if upstream else DEFAULT_PROVIDER).error_shape
         exchange.respond(*rejection_response(_as_rejection(error), shape))
         # The traceback references the body in a cycle, which only the collector would free.
         error.__traceback__ = None
@@ -143,21 +149,20 @@ class Proxy(HttpServer):
             check_journal(self._recorder.journal)
             return _respond_json(exchange, {"status": "ok"})
         if path == "/v1/traces":
-            work = routes.traces.handle(exchange, lambda: authenticate("ledger"))
+            work = routes.traces.handle(exchange, lambda: authenticate("ledger")[0])
             return self.spawn(exchange, work)
         if path == REPORT_PATH:
-            caller = authenticate("ledger").caller
+            caller, _, _ = authenticate("ledger")
             return self.spawn(exchange, self._ingest_report(exchange, caller))
         caller, headers, raw_path = authenticate("calls")
         if path == "/v1/chat/completions":
             if exchange.method != "POST":
                 raise Rejection(405, "method_not_allowed", f"{path} takes a POST.")
-            on_body = partial(
-                self._forward_chat, exchange, routes, caller, *split_request_headers(headers)
-            )
+            headers, tags = split_request_headers(headers)
+            on_body = partial(self._forward_chat, exchange, routes, caller, headers, tags)
             return exchange.read_body(routes.max_request_bytes, on_body)
         if path == "/v1/models":
-            return _respond_json(exchange, routes.chat.list_models(caller.key if caller else None))
+            return _respond_json(exchange, _list_models(routes.models(), caller))
         name = raw_path[1:].partition("/")[0]
         if name in PROVIDERS:
             message = f"{name} has no address. Give it a base_url under [providers.{name}]."
@@ -174,27 +179,23 @@ class Proxy(HttpServer):
         except BodyTooLarge:
             raise Rejection(413, "request_too_large", "the report is too large.") from None
         ingest = partial(self._ingester.ingest, body, caller.key, caller.tags)
-        response = (
-            await asyncio.to_thread(ingest) if len(body) > MAX_INLINE_REPORT_BYTES else ingest()
-        )
-        _respond_json(exchange, response)
+        is_large = len(body) > MAX_INLINE_REPORT_BYTES
+        _respond_json(exchange, await asyncio.to_thread(ingest) if is_large else ingest())
 
     def _forward(self, exchange: Exchange, routes: _Routes, upstream: Upstream) -> None:
-        target, settings = upstream.target, routes.settings
-        caller, original, raw_path = self._authenticator.authenticate(
-            exchange, settings, "calls", target
-        )
+        authenticate, settings = self._authenticator.authenticate, routes.settings
+        caller, original, raw_path = authenticate(exchange, settings, "calls", upstream.host)
         path = "/" + raw_path[1:].partition("/")[2]
         headers, tags = split_request_headers(original)
         is_socket = original.get("upgrade", "").lower() == "websocket"
-        method, keyring = WEBSOCKET if is_socket else exchange.method, self._authenticator.keyring
-        request = UpstreamRequest(keyring, caller, upstream, method, path, headers, tags)
+        method = WEBSOCKET if is_socket else exchange.method
+        request = UpstreamRequest(exchange, caller, upstream, method, path, headers, tags)
         if is_socket:
             check_journal(self._recorder.journal)
             self._sockets.take_over(exchange, WebSocketRelay(self._recorder, request))
         else:
-            forwarder = self._new_forwarder(settings, exchange, request)
-            exchange.read_body(routes.max_request_bytes, forwarder.send)
+            on_body = partial(self._forwarder.send, settings, request)
+            exchange.read_body(routes.max_request_bytes, on_body)
 
     def _forward_chat(
         self,
@@ -207,7 +208,12 @@ class Proxy(HttpServer):
     ) -> None:
         if body is None:
             raise request_too_large(routes.settings)
-        account, path, headers, body, new_relay = routes.chat.route(original, body)
-        upstream, keyring = routes.upstreams[account], self._authenticator.keyring
-        request = UpstreamRequest(keyring, caller, upstream, "POST", path, headers, tags)
-        self._new_forwarder(routes.settings, exchange, request, new_relay).send(body)
+        if encoding := original.get("content-encoding"):
+            body = decompressed(body, encoding)
+        plan = route_request(routes.models(), read_chat(body))
+        headers = CIMultiDict(plan.headers(original.items(), bearer_key(original.get)))
+        upstream = routes.upstreams[plan.account.path_name]
+        request = UpstreamRequest(exchange, caller, upstream, "POST", plan.path, headers, tags)
+        if plan.translation:
+            request.new_relay = partial(TranslatingRelay, plan.translation, plan.streams)
+        self._forwarder.send(routes.settings, request, plan.body)

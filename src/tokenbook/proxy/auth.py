@@ -3,6 +3,7 @@
 import re
 import socket
 from functools import lru_cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -17,7 +18,6 @@ from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import DEFAULT_PROVIDER, KEY_HEADERS, identify_host
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.startup import is_on_loopback
-from tokenbook.proxy.upstream import UpstreamTarget
 
 SUBPROTOCOLS = "sec-websocket-protocol"
 KEY_SUBPROTOCOL = DEFAULT_PROVIDER.auth.key_subprotocol
@@ -41,14 +41,12 @@ class Caller(NamedTuple):
     has_own_key: bool
     # The name of the header that carried the API key, if any.
     key_header: str | None
+    # Where the key is checked again during a long connection.
+    keyring: Keyring
 
 
-class AuthenticatedRequest(NamedTuple):
-    """A request's caller, and its headers and URL with every virtual key removed."""
-
-    caller: Caller | None
-    headers: CIMultiDict[str]
-    raw_path: str
+# A request's caller, and its headers and URL with every virtual key removed.
+AuthenticatedRequest = tuple[Caller | None, CIMultiDict[str], str]
 
 
 class Authenticator:
@@ -56,41 +54,29 @@ class Authenticator:
 
     def __init__(self, home: Path, listener: socket.socket | None = None) -> None:
         """Without a `listener`, this is the private proxy of `run`, which needs no key."""
-        self.keyring = Keyring(home)
+        self._keyring = Keyring(home)
         self.is_private = listener is None
         self._is_public = listener is not None and not is_on_loopback(listener)
         self._tags: dict[str, Tags] = {}
 
     def authenticate(
-        self,
-        request: Exchange,
-        settings: ProxySettings,
-        use: KeyUse,
-        target: UpstreamTarget | None = None,
+        self, request: Exchange, settings: ProxySettings, use: KeyUse, host: str | None = None
     ) -> AuthenticatedRequest:
-        """Raise Rejection if the key is invalid, or if one is required and is missing."""
-        headers, raw_path = request.headers, request.raw_path
+        """Raise Rejection for an invalid or missing key. `host` is where the request is going."""
+        caller, headers, raw_path = None, request.headers, request.raw_path
         address = unquote(raw_path) if "%" in raw_path else raw_path
-        if (
-            KEY_PREFIX in address
-            or KEY_HEADER in headers
-            or KEY_PREFIX in "".join(headers.values())
-        ):
+        has_prefix = KEY_PREFIX in address or KEY_PREFIX in "".join(headers.values())
+        if has_prefix or KEY_HEADER in headers:
             try:
-                result = self._extract_key(headers, raw_path, use)
+                caller, headers, raw_path = self._extract_key(headers, raw_path, use)
             except Rejection as rejection:
                 # Under `run`, the upstream may be a shared server that issued this key.
-                is_unknown_host = target and not identify_host(target.url.host or "")[0]
-                if not (
-                    self.is_private and is_unknown_host and rejection.code == "invalid_api_key"
-                ):
+                may_be_shared_server = self.is_private and host and not identify_host(host)[0]
+                if not (may_be_shared_server and rejection.code == "invalid_api_key"):
                     raise
-                result = AuthenticatedRequest(None, headers, raw_path)
-            if result.caller:
-                return result
-            _, headers, raw_path = result
-        self._check_keyless_request(headers, settings)
-        return AuthenticatedRequest(None, headers, raw_path)
+        if caller is None:
+            self._check_keyless_request(headers, settings)
+        return caller, headers, raw_path
 
     def _extract_key(
         self, headers: CIMultiDict[str], raw_path: str, use: KeyUse
@@ -110,19 +96,16 @@ class Authenticator:
             raise Rejection(401, "invalid_api_key", "the request has two virtual keys. Send one.")
         caller = None
         if secrets:
-            key = self.keyring.check(secrets.pop(), use)
+            key = self._keyring.check(secrets.pop(), use)
             has_own_key = any(api_keys) and not virtual_keys
-            caller = Caller(key, self._key_tags(key), has_own_key, next(iter(key_headers), None))
+            key_header = next(iter(key_headers), None)
+            caller = Caller(key, self._key_tags(key), has_own_key, key_header, self._keyring)
 
         kept = CIMultiDict(pair for pair in headers.items() if not _contains_virtual_key(pair[1]))
         if SUBPROTOCOLS in headers:
-            kept[SUBPROTOCOLS] = ", ".join(
-                name for name in offered if not _contains_virtual_key(name)
-            )
-        query = "&".join(
-            parameter for parameter in parameters if not _contains_virtual_key(parameter)
-        )
-        return AuthenticatedRequest(caller, kept, f"{path}?{query}" if query else path)
+            kept[SUBPROTOCOLS] = ", ".join(filterfalse(_contains_virtual_key, offered))
+        query = "&".join(filterfalse(_contains_virtual_key, parameters))
+        return caller, kept, f"{path}?{query}" if query else path
 
     def _key_tags(self, key: VirtualKey) -> Tags:
         return self._tags.get(key.hash) or self._tags.setdefault(key.hash, parse_tags(key.tags))

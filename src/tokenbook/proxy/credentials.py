@@ -1,12 +1,12 @@
 """Checks a request against its virtual key's permissions, and swaps in the provider key."""
 
 import os
+from collections.abc import Callable
 
 from multidict import CIMultiDict
 
 from tokenbook.config.settings import Account
 from tokenbook.keys.authorizer import RequestAuthorizer
-from tokenbook.keys.store import Keyring
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import (
@@ -16,9 +16,12 @@ from tokenbook.providers.registry import (
     SAFE_HEADERS,
 )
 from tokenbook.proxy.auth import KEY_SUBPROTOCOL, SUBPROTOCOLS, Caller
+from tokenbook.proxy.http.exchange import Exchange
+from tokenbook.proxy.relay import Relay
 from tokenbook.proxy.upstream import Upstream
 from tokenbook.translate.routing import key_headers
 from tokenbook.wire.request import decompressed
+from tokenbook.wire.routes import endpoint_for
 from tokenbook.wire.spec import WEBSOCKET
 
 # A larger body is checked in a thread, so that it does not stall other calls' streams.
@@ -35,10 +38,7 @@ _PROJECT_SUBPROTOCOLS = (*DEFAULT_PROVIDER.auth.project_subprotocols, KEY_SUBPRO
 class AuthorizedRequest:
     """A request made with a virtual key. Any step raises Rejection if the key does not allow it."""
 
-    def __init__(
-        self, keyring: Keyring, caller: Caller, account: Account, method: str, path_and_query: str
-    ) -> None:
-        self._keyring = keyring
+    def __init__(self, caller: Caller, account: Account, method: str, path_and_query: str) -> None:
         self._caller, self._account, self._path = caller, account, path_and_query
         # A self-hosted server may accept any key, so a caller's own key proves nothing there.
         self._may_be_keyless = account.provider.may_need_no_key
@@ -88,7 +88,7 @@ class AuthorizedRequest:
 
     def check_message(self, message: bytes) -> None:
         """Check a WebSocket message, and the key too, which may have expired or been revoked."""
-        self._keyring.authenticate_hash(self._caller.key.hash, "calls")
+        self._caller.keyring.authenticate_hash(self._caller.key.hash, "calls")
         self._authorizer.check_message(message)
 
     def _read_provider_key(self) -> str | None:
@@ -129,10 +129,11 @@ class UpstreamRequest:
     authorized: AuthorizedRequest | None = None
     key_name: str | None = None
     provider_key: str | None = None
+    new_relay: Callable[..., Relay] = Relay
 
     def __init__(
         self,
-        keyring: Keyring,
+        exchange: Exchange,
         caller: Caller | None,
         upstream: Upstream,
         method: str,
@@ -141,9 +142,10 @@ class UpstreamRequest:
         tags: Tags,
     ) -> None:
         if caller:
-            account = upstream.target.account_config
-            self.authorized = AuthorizedRequest(keyring, caller, account, method, path_and_query)
+            self.authorized = AuthorizedRequest(caller, upstream.account, method, path_and_query)
             self.key_name, self.provider_key = caller.key.name, self.authorized.provider_key
             headers, tags = self.authorized.upstream_headers(headers), caller.tags.over(tags)
-        self.upstream, self.path_and_query = upstream, path_and_query
-        self.headers, self.tags = headers, tags
+        self.exchange, self.upstream, self.headers, self.tags = exchange, upstream, headers, tags
+        self.path_and_query = path_and_query
+        path, _, self.query = path_and_query.partition("?")
+        self.endpoint = endpoint_for(upstream.account.provider.name, exchange.method, path)

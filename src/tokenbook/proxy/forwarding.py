@@ -1,14 +1,11 @@
-"""Prepares a request for its provider: splits off tags, routes chats, and admits the call."""
+"""Prepares a request for its provider: splits off its tags, reads its body and admits the call."""
 
 import asyncio
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 from multidict import CIMultiDict
 
-from tokenbook.config.settings import ProxySettings, Settings
-from tokenbook.keys.key import KEY_HEADER, VirtualKey
+from tokenbook.config.settings import ProxySettings
+from tokenbook.keys.key import KEY_HEADER
 from tokenbook.metering.admission import Limits, check_journal
 from tokenbook.metering.recorder import CallRecorder, CallRequest, inspect_request
 from tokenbook.metering.request_info import HEADER_PREFIX, PAGES_HEADER, parse_tag_header
@@ -16,26 +13,21 @@ from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import Rejection
 from tokenbook.proxy.credentials import UpstreamRequest
-from tokenbook.proxy.http.exchange import Exchange
-from tokenbook.proxy.http.messages import (
-    HOP_BY_HOP_HEADERS,
-    WriteBatcher,
-    drop_headers_listed_in_connection,
-)
+from tokenbook.proxy.http.messages import HOP_BY_HOP_HEADERS, WriteBatcher, drop_connection_headers
 from tokenbook.proxy.http.server import HttpServer
-from tokenbook.proxy.relay import Relay, TranslatingRelay
-from tokenbook.translate.routing import ModelRoutes, bearer_key, read_chat, route_request
-from tokenbook.wire.request import UNREAD, decompressed
-from tokenbook.wire.routes import endpoint_for
+from tokenbook.proxy.relay import Relay
+from tokenbook.wire.request import UNREAD, RequestFields
 
 _NOT_FORWARDED = HOP_BY_HOP_HEADERS | {"host", "content-length", "expect", PAGES_HEADER}
+# The body to send, its fields, and whether it now asks for usage that the caller did not ask for.
+_InspectedBody = tuple[bytes, RequestFields, bool]
 
 
 def split_request_headers(original: CIMultiDict[str]) -> tuple[CIMultiDict[str], Tags]:
     """Return the headers to forward, and the tags that were sent as headers."""
     headers, tags = original.copy(), {}
     if "connection" in headers:
-        drop_headers_listed_in_connection(headers)
+        drop_connection_headers(headers)
     for name in map(str.lower, original):
         if name in _NOT_FORWARDED:
             headers.popall(name, None)
@@ -44,47 +36,6 @@ def split_request_headers(original: CIMultiDict[str]) -> tuple[CIMultiDict[str],
             tag, value = parse_tag_header(name, original[name])
             tags[tag] = value
     return headers, parse_tags(tags) if tags else UNTAGGED
-
-
-class ChatRoute(NamedTuple):
-    """Where a chat request goes, and the request in that provider's format."""
-
-    account: str
-    path: str
-    headers: CIMultiDict[str]
-    body: bytes
-    new_relay: Callable[..., Relay]
-
-
-class ChatEndpoint:
-    """Serves `/v1/chat/completions` and `/v1/models`, choosing the account by the model."""
-
-    def __init__(self, settings: Settings, recorder: CallRecorder) -> None:
-        self._recorder, self._accounts = recorder, settings.accounts()
-        self._routes = ModelRoutes(recorder.prices.book, self._accounts)
-
-    def list_models(self, key: VirtualKey | None) -> dict[str, object]:
-        if key is None:
-            return self._current_routes().listing()
-        return self._current_routes().listing(
-            lambda account, model: key.allows_account(account) and key.allows_model(model)
-        )
-
-    def route(self, original: CIMultiDict[str], body: bytes) -> ChatRoute:
-        """Raise ChatRejected if the request cannot be routed or translated."""
-        if encoding := original.get("content-encoding"):
-            body = decompressed(body, encoding)
-        plan = route_request(self._current_routes(), read_chat(body))
-        headers = CIMultiDict(plan.headers(original.items(), bearer_key(original.get)))
-        relay = (
-            partial(TranslatingRelay, plan.translation, plan.streams) if plan.translation else Relay
-        )
-        return ChatRoute(plan.account.path_name, plan.path, headers, plan.body, relay)
-
-    def _current_routes(self) -> ModelRoutes:
-        if self._routes.book is not self._recorder.prices.book:
-            self._routes = ModelRoutes(self._recorder.prices.book, self._accounts)
-        return self._routes
 
 
 def request_too_large(settings: ProxySettings) -> Rejection:
@@ -112,80 +63,65 @@ class SettlementBatcher:
 
 
 class Forwarder:
-    """Takes one authorized request from its complete body to the start of its relay."""
+    """Takes each authorized request from its complete body to the start of its relay."""
 
-    def __init__(
-        self,
-        server: HttpServer,
-        recorder: CallRecorder,
-        running: set[Relay],
-        settlements: SettlementBatcher,
-        settings: ProxySettings,
-        exchange: Exchange,
-        request: UpstreamRequest,
-        new_relay: Callable[..., Relay] = Relay,
-    ) -> None:
-        self._server, self._recorder, self._running = server, recorder, running
-        self._settings, self._exchange, self._request = settings, exchange, request
-        self._settlements = settlements
-        path, _, self._query = request.path_and_query.partition("?")
-        self._endpoint = endpoint_for(request.upstream.target.provider.name, exchange.method, path)
-        self._new_relay, self._fields, self._withhold_usage = new_relay, UNREAD, False
+    def __init__(self, server: HttpServer, recorder: CallRecorder) -> None:
+        self._server, self._recorder = server, recorder
+        self._settle_later = SettlementBatcher(recorder.limits, server.writes).add
+        # The relays whose calls have no result yet.
+        self.relays: set[Relay] = set()
 
-    def send(self, body: bytes | None) -> None:
+    def send(self, settings: ProxySettings, request: UpstreamRequest, body: bytes | None) -> None:
         """`body` is None if it exceeded the size limit."""
         if body is None:
-            raise request_too_large(self._settings)
-        endpoint, authorized = self._endpoint, self._request.authorized
+            raise request_too_large(settings)
+        endpoint, authorized = request.endpoint, request.authorized
         # Counting a PDF's pages, or checking a large body, would stall every stream.
-        if (endpoint and endpoint.spec.read_details) or (
-            authorized and authorized.is_slow_to_check(self._request.headers, body)
-        ):
-            self._server.spawn(self._exchange, self._inspect_in_thread(body))
+        is_slow = authorized and authorized.is_slow_to_check(request.headers, body)
+        if is_slow or (endpoint and endpoint.spec.read_details):
+            self._server.spawn(request.exchange, self._inspect_in_thread(settings, request, body))
         else:
-            self._start_relay(self._inspect(body))
+            self._start_relay(settings, request, _inspect(request, body))
 
-    async def _inspect_in_thread(self, body: bytes) -> None:
-        body = await asyncio.to_thread(self._inspect, body)
-        if not self._exchange.is_finished:
-            self._start_relay(body)
+    async def _inspect_in_thread(
+        self, settings: ProxySettings, request: UpstreamRequest, body: bytes
+    ) -> None:
+        inspected = await asyncio.to_thread(_inspect, request, body)
+        if not request.exchange.is_finished:
+            self._start_relay(settings, request, inspected)
 
-    def _inspect(self, body: bytes) -> bytes:
-        """Check and read the body, and return the one to send."""
-        request, headers = self._request, self._request.headers
-        if request.authorized:
-            body = request.authorized.check_body(headers, body)
-        if endpoint := self._endpoint:
-            encoding = headers.get("content-encoding")
-            self._fields, amended = inspect_request(
-                request.upstream.target, endpoint, body, encoding, self._exchange.headers
-            )
-            if amended:
-                body, self._withhold_usage = amended, True
-                headers.popall("content-encoding", None)
-        return body
-
-    def _start_relay(self, body: bytes) -> None:
-        exchange, request, upstream = self._exchange, self._request, self._request.upstream
-        headers = request.headers
-        head = upstream.encode_request_head(
-            exchange.method, request.path_and_query, headers, len(body)
-        )
+    def _start_relay(
+        self, settings: ProxySettings, request: UpstreamRequest, inspected: _InspectedBody
+    ) -> None:
+        exchange, upstream, headers = request.exchange, request.upstream, request.headers
+        body, fields, withhold_usage = inspected
+        head = upstream.encode_head(exchange.method, request.path_and_query, headers, len(body))
         call, streams, outlives_caller = None, False, False
-        if endpoint := self._endpoint:
+        if endpoint := request.endpoint:
             # A poll writes no start record that could fail, so its results would pile up in memory.
             if exchange.method == "GET":
                 check_journal(self._recorder.journal)
-            fields = self._fields
             streams = endpoint.streams or fields.stream is True
-            finishes = not streams or self._settings.abandoned_streams == "finish"
+            finishes = not streams or settings.abandoned_streams == "finish"
             outlives_caller = finishes and endpoint.creates
-            to, query, tags, key = upstream.target, self._query, request.tags, request.key_name
-            call = self._recorder.begin_call(
-                CallRequest(to, endpoint, fields, headers, query, tags, body, key),
-                settle_later=self._settlements.add,
-            )
-        relay = self._new_relay(
-            exchange, upstream, call, streams, self._withhold_usage, outlives_caller, self._running
+            to, query, tags = upstream.destination, request.query, request.tags
+            sent = CallRequest(to, endpoint, fields, headers, query, tags, body, request.key_name)
+            call = self._recorder.begin_call(sent, settle_later=self._settle_later)
+        relay = request.new_relay(
+            exchange, upstream, call, streams, withhold_usage, outlives_caller, self.relays
         )
         relay.start(head, body, request.provider_key)
+
+
+def _inspect(request: UpstreamRequest, body: bytes) -> _InspectedBody:
+    """Check the body against the virtual key, read its fields, and ask for usage if necessary."""
+    headers, endpoint = request.headers, request.endpoint
+    if request.authorized:
+        body = request.authorized.check_body(headers, body)
+    if endpoint is None:
+        return body, UNREAD, False
+    to, encoding = request.upstream.destination, headers.get("content-encoding")
+    fields, amended = inspect_request(to, endpoint, body, encoding, request.exchange.headers)
+    if amended:
+        headers.popall("content-encoding", None)
+    return amended or body, fields, bool(amended)

@@ -16,10 +16,8 @@ _MASKED = re.compile(rb"[\w-](\*{2,}|\.{3})[\w-]|^\*{3,}[\w-]{2,8}$")
 def redact_key(text: bytes, key: str) -> bytes:
     """Replace every word that contains a fragment of the key, or a masked form of it."""
     secret = key.encode()
-    fragments = {
-        secret[at : at + _FRAGMENT_LENGTH]
-        for at in range(max(len(secret) - _FRAGMENT_LENGTH, 0) + 1)
-    }
+    starts = range(max(len(secret) - _FRAGMENT_LENGTH, 0) + 1)
+    fragments = {secret[start : start + _FRAGMENT_LENGTH] for start in starts}
     has_fragment = re.compile(b"|".join(map(re.escape, fragments))).search
 
     def redact(match: re.Match[bytes]) -> bytes:
@@ -68,9 +66,8 @@ class KeyRedactingListener:
 
     def response_ended(self, data: bytes, is_broken: bool) -> None:
         if error := self._error:
-            headers, data = redact_error_response(
-                error.headers, bytes(self._body) + data, self._key
-            )
+            body = bytes(self._body) + data
+            headers, data = redact_error_response(error.headers, body, self._key)
             reason = redact_key(error.reason.encode(), self._key).decode()
             self._listener.response_started(ResponseHead(error.status, reason, headers, True))
             is_broken = False

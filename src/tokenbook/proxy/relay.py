@@ -70,11 +70,9 @@ class Relay:
             finally:
                 self._connecting = None
         except Exception as error:
-            self._respond_bad_gateway(
-                describe_connection_error(error)
-                if isinstance(error, CONNECTION_ERRORS)
-                else "connecting failed"
-            )
+            is_known = isinstance(error, CONNECTION_ERRORS)
+            cause = describe_connection_error(error) if is_known else "connecting failed"
+            self._respond_bad_gateway(cause)
         else:
             if self in self._running:
                 self._send(connection, head, body, provider_key)
@@ -82,12 +80,10 @@ class Relay:
                 connection.drop()
 
     def _send(
-        self, connection: UpstreamConnection, head: bytes, body: bytes, provider_key: str | None
+        self, connection: UpstreamConnection, head: bytes, body: bytes, key: str | None
     ) -> None:
         self._connection = connection
-        connection.send(
-            head, body, KeyRedactingListener(self, provider_key) if provider_key else self
-        )
+        connection.send(head, body, KeyRedactingListener(self, key) if key else self)
         if not self._exchange.connection.is_writable and not self._exchange.is_finished:
             connection.set_reading(False)
 
@@ -178,11 +174,11 @@ class Relay:
             self._exchange.end(data)
 
     def _respond_bad_gateway(self, cause: str) -> None:
-        target, was_sent = self._upstream.target, self._connection is not None
+        upstream, was_sent = self._upstream, self._connection is not None
         code = "upstream_broke" if was_sent else "upstream_unreachable"
         outcome = "did not answer, and may have billed the call" if was_sent else "is unreachable"
-        shape = self.error_shape or target.provider.error_shape
-        error = Rejection(502, code, f"{target.url.host} {outcome}: {cause}.")
+        shape = self.error_shape or upstream.account.provider.error_shape
+        error = Rejection(502, code, f"{upstream.host} {outcome}: {cause}.")
         error.call_id = self._call.id if self._call else None
         self._finish(code)
         self._exchange.respond(*rejection_response(error, shape))
@@ -236,9 +232,8 @@ class TranslatingRelay(Relay):
         else:
             body.append(data)
             content = None if is_broken or body.is_lost else bytes(body.content)
-            self._exchange.respond(
-                *whole_response(self._translation, head.status, head.headers, content)
-            )
+            response = whole_response(self._translation, head.status, head.headers, content)
+            self._exchange.respond(*response)
 
     def _translate(self, data: bytes) -> bytes:
         return self._stream.feed(self._body.decode(data)) if self._stream and data else b""

@@ -9,7 +9,7 @@ from tokenbook.importers.spans import SpanMeter, SpanProblems
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.model.errors import InputError, LedgerError, Rejection
 from tokenbook.providers.registry import LOOPBACK_HOSTS
-from tokenbook.proxy.auth import AuthenticatedRequest, Caller
+from tokenbook.proxy.auth import Caller
 from tokenbook.proxy.http.exchange import BodyTooLarge, Exchange
 from tokenbook.remote.messages import attribute_to_key
 from tokenbook.wire.compression import Oversized, Undecodable, decompressor_for
@@ -28,15 +28,11 @@ class TraceReceiver:
         self._max_mb = min(MAX_EXPORT_MB, settings.proxy.max_request_mb)
         self._lock = asyncio.Lock()
 
-    async def handle(
-        self, request: Exchange, authenticate: Callable[[], AuthenticatedRequest]
-    ) -> None:
+    async def handle(self, request: Exchange, authenticate: Callable[[], Caller | None]) -> None:
         media_type = PROTOBUF if _content_type(request) == PROTOBUF else JSON
         try:
-            caller = authenticate().caller
-            status, message = _check_request(request) or await self._receive(
-                request, media_type, caller
-            )
+            caller = authenticate()
+            status, message = _check_request(request) or await self._receive(request, caller)
         except Rejection as rejection:
             status, message = rejection.status, str(rejection).rstrip(".")
         if isinstance(message, str):
@@ -47,14 +43,12 @@ class TraceReceiver:
         request.respond(status, {"content-type": media_type} | allowed, body)
 
     async def _receive(
-        self, request: Exchange, media_type: str, caller: Caller | None
+        self, request: Exchange, caller: Caller | None
     ) -> tuple[int, str | SpanProblems]:
-        encoding = request.headers.get("content-encoding")
         try:
             body = await request.body(self._max_mb * 2**20)
             async with self._lock:
-                arguments = body, encoding, media_type, _own_address_matcher(request), caller
-                return 200, await asyncio.to_thread(self._record_spans, *arguments)
+                return 200, await asyncio.to_thread(self._record_spans, request, body, caller)
         except (BodyTooLarge, Oversized):
             return 413, f"the export is larger than {self._max_mb} MB; send fewer spans at a time"
         except (InputError, Undecodable) as error:
@@ -62,25 +56,19 @@ class TraceReceiver:
         except LedgerError as error:  # Exporters retry after a 503.
             return 503, str(error).rstrip(".")
 
-    def _record_spans(
-        self,
-        body: bytes,
-        encoding: str | None,
-        media_type: str,
-        is_this_server: Callable[[str, int | None], bool],
-        caller: Caller | None,
-    ) -> SpanProblems:
+    def _record_spans(self, request: Exchange, body: bytes, caller: Caller | None) -> SpanProblems:
+        encoding = request.headers.get("content-encoding")
         if decompressor := decompressor_for(encoding, self._max_mb * 2**20):
             body = decompressor.feed(body)
             if not decompressor.is_at_end:  # A truncated body could decode as fewer spans.
                 raise Undecodable("the compressed body is cut short")
-        complaints, spans = SpanProblems(), read_spans(body, media_type, is_wanted)
+        problems, spans = SpanProblems(), read_spans(body, _content_type(request), is_wanted)
         book = self._recorder.prices.book
-        for record in self._meter.records(book, spans, is_this_server, complaints):
+        for record in self._meter.records(book, spans, _own_address_matcher(request), problems):
             self._recorder.journal.append(
                 attribute_to_key(record, caller.key.name, caller.tags) if caller else record
             )
-        return complaints
+        return problems
 
 
 def _content_type(request: Exchange) -> str:

@@ -13,11 +13,13 @@ from functools import partial
 
 import aiohttp
 import truststore
+from aiohttp import ClientRequest, encode_basic_auth
 from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 from yarl import URL
 
-from tokenbook.config.settings import Account, Settings
+from tokenbook.config.settings import Account
 from tokenbook.metering.recorder import Destination
 from tokenbook.model.errors import SettingsError
 from tokenbook.providers.registry import identify_host
@@ -28,35 +30,7 @@ CONNECT_TIMEOUT = aiohttp.ClientTimeout(connect=30)
 # This is below servers' idle timeouts, so no request is sent on a connection that is closing.
 IDLE_CONNECTION_SECONDS = 4
 
-CONNECTION_ERRORS = (
-    aiohttp.ClientError,
-    aiohttp.http.HttpProcessingError,
-    aiohttp.EofStream,
-    OSError,
-)
-
-
-class UpstreamTarget(Destination, frozen=True, kw_only=True):
-    """An account's base URL, with what metering needs to know about the account."""
-
-    url: URL
-    account_config: Account
-    # The outbound proxy, if the environment names one.
-    outbound_proxy: URL | None
-
-
-def configured_targets(settings: Settings) -> dict[str, UpstreamTarget]:
-    """Return the accounts that have a base URL, keyed by the first segment of their path."""
-    return {
-        a.path_name: _build_target(a, URL(a.base_url)) for a in settings.accounts() if a.base_url
-    }
-
-
-def _build_target(account: Account, url: URL) -> UpstreamTarget:
-    region = identify_host(url.host or "")[1]
-    return UpstreamTarget.of(
-        account, region, url=url, account_config=account, outbound_proxy=_find_outbound_proxy(url)
-    )
+CONNECTION_ERRORS = aiohttp.ClientError, HttpProcessingError, aiohttp.EofStream, OSError
 
 
 def _find_outbound_proxy(url: URL) -> URL | None:
@@ -99,18 +73,17 @@ class ConnectionPool:
         self._idle: dict[object, list[UpstreamConnection]] = {}
         self._open: dict[Connection, asyncio.Transport] = {}
 
-    def idle_for(self, route: aiohttp.ClientRequest) -> list[UpstreamConnection]:
+    def idle_for(self, route: ClientRequest) -> list[UpstreamConnection]:
         return self._idle.setdefault(route.connection_key, [])
 
-    async def connect(
-        self, route: aiohttp.ClientRequest, idle: list[UpstreamConnection]
-    ) -> UpstreamConnection:
+    async def connect(self, route: ClientRequest) -> UpstreamConnection:
         opened = await self.connector.connect(route, [], CONNECT_TIMEOUT)
         if (transport := opened.transport) is None or transport.is_closing():
             opened.close()
             raise ConnectionResetError
         self._open[opened] = transport
-        return UpstreamConnection(transport, self._writes, idle, partial(self._forget, opened))
+        on_lost = partial(self._forget, opened)
+        return UpstreamConnection(transport, self._writes, self.idle_for(route), on_lost)
 
     def close_stale(self) -> None:
         oldest = self.time() - IDLE_CONNECTION_SECONDS
@@ -135,26 +108,23 @@ class Upstream:
     Connecting is separate from sending, so a failure to connect proves that nothing was sent.
     """
 
-    def __init__(self, pool: ConnectionPool, target: UpstreamTarget) -> None:
-        self.target, self._pool = target, pool
-        loop = asyncio.get_running_loop()
-        self._route = aiohttp.ClientRequest(
-            "GET", target.url, proxy=target.outbound_proxy, loop=loop
-        )
+    def __init__(self, pool: ConnectionPool, account: Account) -> None:
+        self.account, self._pool = account, pool
+        self.url = url = URL(account.base_url or "")
+        self.host = url.host or ""
+        self.destination = Destination.of(account, identify_host(self.host)[1])
+        self.outbound_proxy = proxy = _find_outbound_proxy(url)
+        self._route = ClientRequest("GET", url, proxy=proxy, loop=asyncio.get_running_loop())
         self._idle = pool.idle_for(self._route)
         self._host = ("Host", self._route.headers["host"])
+        self._prefix, self._proxy_authorization = url.raw_path.rstrip("/"), ""
         # Plain HTTP is not tunnelled, so the outbound proxy needs the absolute URL.
-        outbound_proxy = target.outbound_proxy if target.url.scheme == "http" else None
-        self._prefix = (str(target.url) if outbound_proxy else target.url.raw_path).rstrip("/")
-        self._proxy_authorization = None
-        if outbound_proxy and outbound_proxy.user:
-            self._proxy_authorization = aiohttp.encode_basic_auth(
-                outbound_proxy.user, outbound_proxy.password or ""
-            )
+        if proxy and url.scheme == "http":
+            self._prefix = str(url).rstrip("/")
+            if proxy.user:
+                self._proxy_authorization = encode_basic_auth(proxy.user, proxy.password or "")
 
-    def encode_request_head(
-        self, method: str, path: str, headers: CIMultiDict[str], size: int
-    ) -> bytes:
+    def encode_head(self, method: str, path: str, headers: CIMultiDict[str], size: int) -> bytes:
         fields = [self._host, *headers.items()]
         if size or method in ("POST", "PUT", "PATCH"):
             fields.append(("Content-Length", str(size)))
@@ -172,7 +142,7 @@ class Upstream:
         return None
 
     async def connect(self) -> UpstreamConnection:
-        return await self._pool.connect(self._route, self._idle)
+        return await self._pool.connect(self._route)
 
 
 def describe_connection_error(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 import aiohttp
-from aiohttp import TCPConnector, WSCloseCode, WSMsgType, web
+from aiohttp import ClientSession, TCPConnector, WSCloseCode, WSMsgType, web
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -16,15 +16,14 @@ from tokenbook.metering.admission import rejection_response
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.websocket import SocketCalls
 from tokenbook.model.errors import LedgerError, Rejection
-from tokenbook.proxy import upstream
 from tokenbook.proxy.credentials import UpstreamRequest
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.http.messages import MAX_HEAD_BYTES, decode_text, drop_hop_by_hop_headers
-from tokenbook.proxy.key_redaction import redact_error_response, redact_key
+from tokenbook.proxy.key_redaction import MAX_ERROR_BYTES, redact_error_response, redact_key
+from tokenbook.proxy.upstream import CONNECT_TIMEOUT, CONNECTION_ERRORS, describe_connection_error
 from tokenbook.wire.framing import MAX_EVENT_BYTES
 
 _Socket: TypeAlias = "web.WebSocketResponse[Any] | aiohttp.ClientWebSocketResponse[Any]"
-_MAX_ERROR_BYTES = 2**20
 _MAX_REASON_BYTES = 123
 _is_error = re.compile(rb'"error"\s*:\s*[{"]').search
 
@@ -41,11 +40,11 @@ class WebSocketRelay:
     """Connects one caller's WebSocket to the provider and carries messages both ways."""
 
     def __init__(self, recorder: CallRecorder, request: UpstreamRequest) -> None:
-        target, path, headers = request.upstream.target, request.path_and_query, request.headers
-        self._target, self._headers = target, headers
+        to, path, headers = request.upstream.destination, request.path_and_query, request.headers
+        self._upstream, self._headers = request.upstream, headers
         self._authorized, self._provider_key = request.authorized, request.provider_key
-        self._url = URL(str(target.url).rstrip("/") + path, encoded=True)
-        self._calls = SocketCalls(recorder, target, path, headers, request.tags, request.key_name)
+        self._url = URL(str(self._upstream.url).rstrip("/") + path, encoded=True)
+        self._calls = SocketCalls(recorder, to, path, headers, request.tags, request.key_name)
         self._response_headers: CIMultiDict[str] = CIMultiDict()
         self._stopping = False
         self._stop = asyncio.Event()
@@ -56,34 +55,29 @@ class WebSocketRelay:
         if self._calls.is_idle:
             self._stop.set()
 
-    async def run(self, request: web.BaseRequest, pool: aiohttp.TCPConnector) -> web.StreamResponse:
-        async with aiohttp.ClientSession(
+    async def run(self, request: web.BaseRequest, pool: TCPConnector) -> web.StreamResponse:
+        async with ClientSession(
             connector=pool,
             connector_owner=False,
-            timeout=upstream.CONNECT_TIMEOUT,
+            timeout=CONNECT_TIMEOUT,
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
             middlewares=[self._watch_handshake],
         ) as session:
             return await self._relay(request, session)
 
-    async def _relay(
-        self, request: web.BaseRequest, session: aiohttp.ClientSession
-    ) -> web.StreamResponse:
-        shape = self._target.provider.error_shape
+    async def _relay(self, request: web.BaseRequest, session: ClientSession) -> web.StreamResponse:
         if not web.WebSocketResponse().can_prepare(request):
-            return _error_response(
-                shape, 400, "bad_handshake", "this is not a WebSocket handshake."
-            )
+            return self._error_response(400, "bad_handshake", "this is not a WebSocket handshake.")
         try:
             provider = await self._connect(session)
         except _HandshakeRejected as rejected:
             response: web.Response = rejected.args[0]
             return response
-        except upstream.CONNECTION_ERRORS as error:
-            cause = upstream.describe_connection_error(error)
-            message = f"{self._target.url.host} is unreachable: {cause}."
-            return _error_response(shape, 502, "upstream_unreachable", message)
+        except CONNECTION_ERRORS as error:
+            cause = describe_connection_error(error)
+            message = f"{self._upstream.host} is unreachable: {cause}."
+            return self._error_response(502, "upstream_unreachable", message)
         protocols = [provider.protocol] if provider.protocol else []
         caller = web.WebSocketResponse(
             protocols=protocols, compress=False, max_msg_size=MAX_EVENT_BYTES, decode_text=False
@@ -99,15 +93,18 @@ class WebSocketRelay:
             await provider.close()
         return caller
 
-    async def _connect(
-        self, session: aiohttp.ClientSession
-    ) -> "aiohttp.ClientWebSocketResponse[Any]":
+    def _error_response(self, status: int, code: str, message: str) -> web.Response:
+        shape = self._upstream.account.provider.error_shape
+        _, headers, body = rejection_response(Rejection(status, code, message), shape)
+        return web.Response(status=status, headers=headers, body=body)
+
+    async def _connect(self, session: ClientSession) -> "aiohttp.ClientWebSocketResponse[Any]":
         offered = ",".join(self._headers.getall("sec-websocket-protocol", ()))
         return await session.ws_connect(
             self._url,
             headers=_without_handshake(self._headers),
             protocols=[name.strip() for name in offered.split(",") if name.strip()],
-            proxy=self._target.outbound_proxy,
+            proxy=self._upstream.outbound_proxy,
             max_msg_size=MAX_EVENT_BYTES,
             decode_text=False,
         )
@@ -122,21 +119,18 @@ class WebSocketRelay:
             if isinstance(error, aiohttp.ClientConnectorError):
                 raise
             raise aiohttp.ClientConnectionError from error
-        headers = CIMultiDict(
-            (decode_text(name), decode_text(value)) for name, value in response.raw_headers
-        )
+        headers = CIMultiDict((decode_text(k), decode_text(v)) for k, v in response.raw_headers)
         drop_hop_by_hop_headers(headers)
         if response.status != 101:
             async with response:
                 body = b""
-                while len(body) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+                while len(body) < MAX_ERROR_BYTES and (chunk := await response.content.readany()):
                     body += chunk
             if self._provider_key:
                 headers, body = redact_error_response(headers, body, self._provider_key)
             headers.popall("content-length", None)
-            raise _HandshakeRejected(
-                web.Response(status=response.status, headers=headers, body=body)
-            )
+            rejected = web.Response(status=response.status, headers=headers, body=body)
+            raise _HandshakeRejected(rejected)
         self._response_headers = _without_handshake(headers)
         return response
 
@@ -173,7 +167,7 @@ class WebSocketRelay:
 
     def _from_provider(self, message: bytes) -> bytes:
         self._calls.from_provider(message)
-        if self._provider_key and len(message) < _MAX_ERROR_BYTES and _is_error(message):
+        if self._provider_key and len(message) < MAX_ERROR_BYTES and _is_error(message):
             return redact_key(message, self._provider_key)
         return message
 
@@ -201,15 +195,9 @@ class WebSocketRelay:
                 self.stop_when_idle()
 
 
-def _error_response(shape: str, status: int, code: str, message: str) -> web.Response:
-    _, headers, body = rejection_response(Rejection(status, code, message), shape)
-    return web.Response(status=status, headers=headers, body=body)
-
-
 def _without_handshake(headers: CIMultiDict[str]) -> CIMultiDict[str]:
-    return CIMultiDict(
-        (k, v) for k, v in headers.items() if not k.lower().startswith("sec-websocket-")
-    )
+    kept = ((k, v) for k, v in headers.items() if not k.lower().startswith("sec-websocket-"))
+    return CIMultiDict(kept)
 
 
 async def _close_with(socket: _Socket, code: int, reason: str) -> None:

@@ -19,7 +19,7 @@ from tokenbook.ledger.journal import Journal
 from tokenbook.metering.prompts import prompt_storage
 from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import UNTAGGED, Tags
-from tokenbook.model.errors import LedgerError, TokenbookError
+from tokenbook.model.errors import TokenbookError
 from tokenbook.pricing.book import CurrentPrices
 from tokenbook.proxy.app import Proxy
 from tokenbook.proxy.auth import Authenticator
@@ -50,18 +50,21 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Serve calls until the block ends, and then let those in flight finish."""
     enforcer = BudgetEnforcer(prices, has_background_sync=True)
-    proxy = Proxy(
-        settings,
-        CallRecorder("proxy", journal, prices, enforcer, tags),
-        authenticator or Authenticator(prices.home),
-    )
-    await _refresh(prices, enforcer, ErrorLogger(log))
+    recorder = CallRecorder("proxy", journal, prices, enforcer, tags)
+    proxy = Proxy(settings, recorder, authenticator or Authenticator(prices.home))
+
+    def refresh() -> None:
+        try:
+            prices.refresh(preload=True)  # On error, the last valid settings stay.
+        finally:
+            prompt_storage(prices.home).tidy(prices.book.settings.bodies)
+            enforcer.refresh()
+
+    with ErrorLogger(log).catching(TokenbookError):
+        await asyncio.to_thread(refresh)
     tune_gc()
     # These are separate tasks, so that syncing the journal never waits for a budget to be counted.
-    tasks = [
-        asyncio.create_task(job)
-        for job in (_sync_journal_periodically(journal), _refresh_periodically(prices, enforcer))
-    ]
+    tasks = [asyncio.create_task(_repeat_in_thread(job)) for job in (journal.sync, refresh)]
     try:
         async with proxy.listening(listener, tls):
             yield
@@ -70,31 +73,12 @@ async def serving(
             task.cancel()
 
 
-async def _refresh(prices: CurrentPrices, enforcer: BudgetEnforcer, errors: ErrorLogger) -> None:
-    def refresh() -> None:
-        try:
-            prices.refresh(preload=True)
-        finally:
-            prompt_storage(prices.home).tidy(prices.book.settings.bodies)
-            enforcer.refresh()
-
-    with errors.catching(TokenbookError):  # On error, the last valid settings stay.
-        await asyncio.to_thread(refresh)
-
-
-async def _refresh_periodically(prices: CurrentPrices, enforcer: BudgetEnforcer) -> None:
+async def _repeat_in_thread(job: Callable[[], object]) -> None:
     errors = ErrorLogger(log)
     while True:
         await asyncio.sleep(SYNC_SECONDS)
-        await _refresh(prices, enforcer, errors)
-
-
-async def _sync_journal_periodically(journal: Journal) -> None:
-    errors = ErrorLogger(log)
-    while True:
-        await asyncio.sleep(SYNC_SECONDS)
-        with errors.catching(LedgerError):
-            await asyncio.to_thread(journal.sync)
+        with errors.catching(TokenbookError):
+            await asyncio.to_thread(job)
 
 
 def run_worker(
@@ -110,43 +94,33 @@ def run_worker(
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     log_to_stderr()
+
+    async def serve(journal: Journal, tls: ssl.SSLContext | None) -> None:
+        prices, authenticator = CurrentPrices(home, settings), Authenticator(home, listener)
+        async with serving(settings, journal, prices, listener, tls, authenticator=authenticator):
+            await _report_ready_and_wait(pipe)
+
     try:
         tls = certificate.context() if certificate else None
         with closing(Journal(home)) as journal, asyncio.Runner(loop_factory=new_loop) as runner:
-            runner.run(
-                _serve(settings, journal, CurrentPrices(home, settings), listener, tls, pipe)
-            )
+            runner.run(serve(journal, tls))
     except TokenbookError as error:
         pipe.send(str(error))
 
 
-async def _serve(
-    settings: Settings,
-    journal: Journal,
-    prices: CurrentPrices,
-    listener: socket.socket,
-    tls: ssl.SSLContext | None,
-    pipe: Connection,
-) -> None:
-    loop = asyncio.get_running_loop()
-    stop = asyncio.Event()
-    authenticator = Authenticator(prices.home, listener)
-    async with serving(settings, journal, prices, listener, tls, authenticator=authenticator):
-        with suppress(NotImplementedError):
-            loop.add_signal_handler(signal.SIGTERM, stop.set)
-        _on_pipe_closed(pipe, lambda: loop.call_soon_threadsafe(stop.set))
-        with suppress(OSError):
-            pipe.send(None)
-        await stop.wait()
+async def _report_ready_and_wait(pipe: Connection) -> None:
+    """Return on SIGTERM, or when the supervisor closes its end of the pipe or dies."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
-
-def _on_pipe_closed(pipe: Connection, callback: Callable[[], object]) -> None:
-    """Call `callback` when the supervisor closes its end of the pipe, or dies."""
-
-    def wait() -> None:
+    def wait_for_close() -> None:
         with suppress(EOFError, OSError):
             pipe.recv()
         with suppress(RuntimeError):  # The loop has already ended.
-            callback()
+            loop.call_soon_threadsafe(stop.set)
 
-    threading.Thread(target=wait, daemon=True).start()
+    with suppress(NotImplementedError):
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+    threading.Thread(target=wait_for_close, daemon=True).start()
+    with suppress(OSError):
+        pipe.send(None)
+    await stop.wait()

@@ -122,6 +122,20 @@ def test_large_bodies_cross_whole_to_a_caller_that_pauses(run):
     run(scene)
 
 
+@pytest.mark.parametrize("contexts", ["plain"], indirect=True)
+def test_a_closing_connection_lingers_if_requests_were_pipelined(run):
+    """Closing at once would reset the connection when the caller sends its next request."""
+
+    async def scene(provider, proxy, reader, writer):
+        proxy.is_draining = True
+        writer.write((POST + b"{}") * 2)
+        assert (await reader.read()).count(b"HTTP/1.1 503 ") == 1
+        (connection,) = proxy.connections
+        assert not connection.transport.is_closing()
+
+    run(scene)
+
+
 def test_a_rejected_upload_is_drained(run):
     async def scene(provider, proxy, reader, writer):
         writer.write(POST.replace(b": 2", b": %d" % 10**12) + b"x" * 2**24)

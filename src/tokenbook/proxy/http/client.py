@@ -150,10 +150,8 @@ class UpstreamConnection(HttpConnection):
         if (status := self._parser.get_status_code()) >= 200:
             # A server may reject a large body before it has read all of it.
             was_body_read = status < 300 or not self._has_large_body
-            self._is_ended, self.is_reusable = (
-                True,
-                was_body_read and self._parser.should_keep_alive(),
-            )
+            self.is_reusable = was_body_read and self._parser.should_keep_alive()
+            self._is_ended = True
 
     def eof_received(self) -> None:
         self.is_reusable = False

@@ -41,12 +41,13 @@ def encode_head(first_line: str, headers: Iterable[tuple[str, str]]) -> bytes:
 def drop_hop_by_hop_headers(headers: CIMultiDict[str]) -> None:
     for name in filter(headers.__contains__, HOP_BY_HOP_HEADERS):
         if name == "connection":
-            drop_headers_listed_in_connection(headers)
+            drop_connection_headers(headers)
         else:
             del headers[name]
 
 
-def drop_headers_listed_in_connection(headers: CIMultiDict[str]) -> None:
+def drop_connection_headers(headers: CIMultiDict[str]) -> None:
+    """Remove the Connection header, and every header that it lists."""
     for name in ",".join(headers.popall("connection")).split(","):
         headers.popall(name.strip(), None)
 

@@ -151,8 +151,7 @@ class ClientConnection(HttpConnection):
     @property
     def is_busy(self) -> bool:
         """Whether a request is in progress, or a slow caller has yet to read its response."""
-        is_flushed = self.transport.get_write_buffer_size() == 0
-        return bool(self._queue) or not is_flushed
+        return bool(self._queue or self.transport.get_write_buffer_size())
 
     @property
     def is_draining(self) -> bool:
@@ -189,11 +188,8 @@ class ClientConnection(HttpConnection):
             exchange = self._queue[-1]
             if exchange.headers.get("upgrade", "").lower() == "websocket":
                 self._parser, self._incomplete, self._is_in_request = None, None, False
-                self._after_handshake, exchange.keeps_alive, exchange.has_full_request = (
-                    data,
-                    False,
-                    True,
-                )
+                self._after_handshake = data
+                exchange.keeps_alive, exchange.has_full_request = False, True
                 return None
             # Java clients offer HTTP/2 with an Upgrade header. The parser then skips the body, so a
             # new parser is primed with the same framing headers to read it.
@@ -266,12 +262,8 @@ class ClientConnection(HttpConnection):
                 self.server.loop.call_soon(self._advance)
             return
         self.writes.flush()
-        may_send_more = (
-            not exchange.has_full_request
-            or self._queue
-            or self._pending_error
-            or self._is_in_request
-        )
+        has_more_input = bool(self._queue or self._pending_error or self._is_in_request)
+        may_send_more = has_more_input or not exchange.has_full_request
         self._abandon()
         if may_send_more and not self.transport.is_closing():
             self.deadline = self.server.clock + LINGER_SECONDS
