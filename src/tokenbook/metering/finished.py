@@ -11,7 +11,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from tokenbook.metering.response_meter import ResponseMeter, StartFields
-from tokenbook.model.call import BILLED, FIRST_RESULT, Call
+from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
 from tokenbook.wire.usage_reader import UsageResult
@@ -28,9 +28,6 @@ class FinishedCall(StartFields, kw_only=True, gc=False):
     usage: UsageResult | None
     latency_ms: int | None = None
     first_token_ms: int | None = None
-    # The counts were copied by another program, not read from the provider's response.
-    is_second_hand: bool = False
-    billing: str = BILLED
     # Of two records with the same id, the one with the higher rank is kept.
     rank: int = 0
     # Kept even if the provider's ids are not unique, because the source has made it unique.
@@ -46,8 +43,6 @@ def meter_finished(book: PriceBook, call: FinishedCall) -> list[Call]:
     """
     meter = call.meter
     start = meter.start_record(call)
-    if call.is_second_hand or call.billing != BILLED:
-        start = replace(start, retold=call.is_second_hand, billing=call.billing)
     record = call.usage and meter.result_record(
         book, start, call.usage, FIRST_RESULT + call.rank, call.latency_ms, call.first_token_ms
     )

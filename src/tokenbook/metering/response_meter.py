@@ -42,6 +42,9 @@ class StartFields(msgspec.Struct, gc=False):
     client: str | None = None
     attempt: int | None = None
     prefixes: bytes | None = None
+    # The counts were copied by another program, not read from the provider's response.
+    is_second_hand: bool = False
+    billing: str = BILLED
 
 
 class ResponseMeter:
@@ -82,7 +85,8 @@ class ResponseMeter:
             mode=request.mode,
         )
         has_caller = fields.key or fields.client or fields.attempt is not None
-        if tags is UNTAGGED and not (has_caller or writer or fields.prefixes):
+        is_ordinary = fields.billing == BILLED and not fields.is_second_hand
+        if tags is UNTAGGED and is_ordinary and not (has_caller or writer or fields.prefixes):
             return call
         return replace(
             call,
@@ -95,6 +99,8 @@ class ResponseMeter:
             tags=tags.others,
             writer=writer,
             prefixes=fields.prefixes,
+            retold=fields.is_second_hand,
+            billing=fields.billing,
         )
 
     def begin_response(
