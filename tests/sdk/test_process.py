@@ -73,6 +73,11 @@ def test_tracking_imports_no_library_and_writes_nothing(product):
     assert [file.name for file in product.home.iterdir()] == ["tokenbook.toml"]
 
 
+def test_tracking_requests_does_not_import_asyncio(product):
+    program = "import sys, tokenbook; tokenbook.track(); import requests; print(*sys.modules)"
+    assert "asyncio" not in product.python(program).stdout.split()
+
+
 def test_tracking_twice_records_once_and_untrack_restores_everything(product, provider):
     provider.answer = answer_chats
     client = openai.OpenAI(base_url=provider.url, api_key="k")

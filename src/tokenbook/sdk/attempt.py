@@ -86,13 +86,15 @@ def classify_request(
     if is_for_own_proxy or not is_call:  # It is not recorded here, but its headers must be edited.
         route = replace(route, endpoint=None)
     outgoing = OutgoingRequest(route, headers, CallSink(state))
-    names = [name for name in headers if name.startswith(HEADER_PREFIX)] if has_tag_headers else []
-    tags = _parse_header_tags(names, headers) if names else UNTAGGED
+    if not (has_tag_headers or is_for_own_proxy):
+        return outgoing
+    names = [name for name in headers if name.startswith(HEADER_PREFIX)]
+    tags = _parse_header_tags(names, headers)
     if is_for_own_proxy:  # Pass all tags on as headers, and leave the recording to the proxy.
         outgoing.is_for_own_proxy = True
         outgoing.header_edits = {name: None for name in names if name not in _NOT_TAGS}
         outgoing.header_edits.update(tags_as_headers(tags.over(outgoing.sink.tags)))
-    elif names:
+    else:
         outgoing.tags = tags
         if not (route.is_proxy_path or outgoing.is_signed):
             outgoing.header_edits = dict.fromkeys(names)
@@ -163,7 +165,7 @@ class Attempt:
             self.body = amended
             self.header_edits |= {"content-encoding": None, "content-length": str(len(amended))}
         self._request = CallRequest(to, endpoint, fields, headers, query, outgoing.tags, body)
-        self.is_admission_deferred = may_defer and self.sink.may_wait_for_hold()
+        self.is_admission_deferred = may_defer and self.sink.may_wait_for_hold
         if not self.is_admission_deferred:
             self._admit()
         self.needs_response = True

@@ -82,8 +82,8 @@ class Patches:
                 self._hook(name, sys.modules[name])
 
     def wrap(self, owner: type, name: str, wrapper: Wrapper) -> None:
-        """Wrap one of an HTTP library's internal steps."""
-        import wrapt  # This takes as long as the rest of `track()`.
+        """Wrap a method with wrapt, which passes it to `wrapper` already bound."""
+        import wrapt  # This imports asyncio, and takes as long as the rest of `track()`.
 
         def undo() -> None:
             # This fails if another library has put a plain function around the wrapper.
@@ -95,7 +95,7 @@ class Patches:
             self._undo[owner, name] = undo
 
     def decorate(self, owner: type, name: str, decorator: Callable[[Method], Method]) -> None:
-        """Wrap a method that programs pass around. wrapt's proxies break pickle and WeakMethod."""
+        """Wrap a method with a plain function, which can be pickled and weakly referenced."""
         original, own = getattr(owner, name), vars(owner).get(name)
         function = wraps(original)(decorator(original))
 

@@ -55,12 +55,10 @@ class CallSink:
             if cost := scope.cost and scope.cost():
                 self.scope_costs += (cost,)
         self.tags: Tags = tags
+        self.may_wait_for_hold = state.is_remote and state.may_wait_for_hold(tags)
 
     def recorder(self) -> CallRecorder:
         return CallRecorder(SOURCE, self, self._state.prices, self._state.limits, self.tags)
-
-    def may_wait_for_hold(self) -> bool:
-        return self._state.may_wait_for_hold(self.tags)
 
     def append(self, record: Call) -> None:
         state = self._state

@@ -147,49 +147,53 @@ def build_rejection(httpx: ModuleType, request: Any, rejection: RejectionRespons
     return response
 
 
-def _attempt_for_try(request: Any) -> Attempt | None:
-    attempt = current_attempt.get()
-    is_try = attempt and attempt.start_transport_try(request.url._uri_reference.path)
-    return attempt if is_try else None
+def _around_transport(httpx: ModuleType, handle: Method) -> Method:
+    def handle_request(transport: Any, request: Any) -> Any:
+        attempt = current_attempt.get()
+        if not (attempt and attempt.start_transport_try(request.url._uri_reference.path)):
+            return handle(transport, request)
+        if attempt.rejection:
+            return build_rejection(httpx, request, attempt.rejection)
+        try:
+            response = handle(transport, request)
+        except Exception as error:
+            attempt.last_try = error, _was_sent(error)
+            raise
+        attempt.last_try = response.status_code
+        return response
+
+    return handle_request
+
+
+def _around_async_transport(httpx: ModuleType, handle: Method) -> Method:
+    async def handle_async_request(transport: Any, request: Any) -> Any:
+        attempt = current_attempt.get()
+        if not (attempt and attempt.start_transport_try(request.url._uri_reference.path)):
+            return await handle(transport, request)
+        if attempt.rejection:
+            return build_rejection(httpx, request, attempt.rejection)
+        try:
+            response = await handle(transport, request)
+        except Exception as error:
+            attempt.last_try = error, _was_sent(error)
+            raise
+        attempt.last_try = response.status_code
+        return response
+
+    return handle_async_request
 
 
 def hook(httpx: ModuleType, patches: Patches) -> None:
-    def handle_request(handle: Method, _: Any, args: Any, kwargs: Any) -> Any:
-        request = args[0] if args else kwargs["request"]
-        if not (attempt := _attempt_for_try(request)):
-            return handle(request)
-        if attempt.rejection:
-            return build_rejection(httpx, request, attempt.rejection)
-        try:
-            response = handle(request)
-        except Exception as error:
-            attempt.last_try = error, _was_sent(error)
-            raise
-        attempt.last_try = response.status_code
-        return response
-
-    async def handle_async_request(handle: Method, _: Any, args: Any, kwargs: Any) -> Any:
-        request = args[0] if args else kwargs["request"]
-        if not (attempt := _attempt_for_try(request)):
-            return await handle(request)
-        if attempt.rejection:
-            return build_rejection(httpx, request, attempt.rejection)
-        try:
-            response = await handle(request)
-        except Exception as error:
-            attempt.last_try = error, _was_sent(error)
-            raise
-        attempt.last_try = response.status_code
-        return response
-
     def send_request(metered: Method, send: Method, client: Any, args: Any, kwargs: Any) -> Any:
         request = args[0] if args else kwargs["request"]
         if hasattr(client, "tokenbook_router"):  # `http_client()` meters its requests itself.
             return send(request)
         return metered(httpx, send, client, request, begin_attempt(patches.home, READERS, request))
 
-    patches.wrap(httpx.HTTPTransport, "handle_request", handle_request)
-    patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", handle_async_request)
+    # Not with wrapt, because these two are public and programs may pass them around.
+    patches.decorate(httpx.HTTPTransport, "handle_request", partial(_around_transport, httpx))
+    around_async = partial(_around_async_transport, httpx)
+    patches.decorate(httpx.AsyncHTTPTransport, "handle_async_request", around_async)
     for client, metered in (httpx.Client, send_metered), (httpx.AsyncClient, send_metered_async):
         patches.wrap(client, "_send_single_request", partial(send_request, metered))
 

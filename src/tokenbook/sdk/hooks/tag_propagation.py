@@ -96,5 +96,6 @@ def hook(library: ModuleType, patches: Patches) -> None:
         "asyncio.base_events": ("BaseEventLoop", ("create_task",), around_create_task),
         "uvloop": ("Loop", ("create_task",), around_create_task),
     }[library.__name__]
+    # Programs pass these methods around, and wrapt's proxies break pickle, copy and WeakMethod.
     for method in methods:
         patches.decorate(getattr(library, owner), method, decorator)

@@ -139,33 +139,36 @@ def hook(urllib3: ModuleType, patches: Patches) -> None:
         failed_handshake = isinstance(error, ValueError) and isinstance(error, OSError)
         return not (failed_handshake or isinstance(error, errors.ConnectTimeoutError))
 
-    def make_request(send: Method, pool: Any, args: Any, options: Any) -> Any:
-        method, url = (*args[1:], *(options[n] for n in ("method", "url") if n in options))[:2]
-        request = pool, method, url, options
-        attempt = begin_attempt(patches.home, _READERS, request, current_attempt.get())
-        if attempt is None:
-            return send(*args, **options)
-        if attempt.rejection:
-            return _rejection_response(urllib3, attempt.rejection, request)
-        preloads = options.get("preload_content", True)
-        options = _amended_options(options, attempt) | {"preload_content": False}
-        try:
-            response = send(*args, **options)
-        except BaseException as error:
-            attempt.interrupted(error, was_sent(error))
-            raise
-        if not isinstance(response, urllib3.HTTPResponse):  # A stub, as from vcrpy.
-            attempt.end("unreadable_reply")
+    def around_request(send: Method) -> Method:
+        def make_request(pool: Any, conn: Any, method: str, url: str, **options: Any) -> Any:
+            request = pool, method, url, options
+            attempt = begin_attempt(patches.home, _READERS, request, current_attempt.get())
+            if attempt is None:
+                return send(pool, conn, method, url, **options)
+            if attempt.rejection:
+                return _rejection_response(urllib3, attempt.rejection, request)
+            preloads = options.get("preload_content", True)
+            options = _amended_options(options, attempt) | {"preload_content": False}
+            try:
+                response = send(pool, conn, method, url, **options)
+            except BaseException as error:
+                attempt.interrupted(error, was_sent(error))
+                raise
+            if not isinstance(response, urllib3.HTTPResponse):  # A stub, as from vcrpy.
+                attempt.end("unreadable_reply")
+                return response
+            if attempt.needs_response:
+                plain_type: Any = type(response)
+                response._tokenbook_body = _MeteredBody(attempt, response, errors.DecodeError)
+                response.__class__ = _metered_response_type(plain_type)
+            if preloads:
+                response.read(cache_content=True)
             return response
-        if attempt.needs_response:
-            plain_type: Any = type(response)
-            response._tokenbook_body = _MeteredBody(attempt, response, errors.DecodeError)
-            response.__class__ = _metered_response_type(plain_type)
-        if preloads:
-            response.read(cache_content=True)
-        return response
 
-    patches.wrap(urllib3.HTTPConnectionPool, "_make_request", make_request)
+        return make_request
+
+    # Not with wrapt, whose import would load asyncio into programs that use requests or boto3.
+    patches.decorate(urllib3.HTTPConnectionPool, "_make_request", around_request)
 
 
 def _rejection_response(
