@@ -200,3 +200,53 @@ def test_several_calls_are_settled_together(counters, opened):
         hold(counters, call, 30, ANN)
     counters.settle({"a": 1, "unknown": 50, "c": 4})
     assert figures(opened(), ANN) == (5, 30)
+
+
+def test_a_cost_above_its_hold_counts_against_the_very_next_call(counters, opened):
+    hold(counters, "a", 10, ANN)
+    counters.settle({"a": 95})
+    assert hold(opened(), "b", 10, ANN) == Shortfall("exceeded", ANN, 95, 0)
+
+
+def test_a_later_result_replaces_an_earlier_one(counters, opened):
+    hold(counters, "a", 50, ANN)
+    for nanos in (10, 20):
+        counters.settle({"a": nanos})
+    assert figures(opened(), ANN) == (20, 0)
+
+
+def test_a_settlement_outlasts_a_sync_that_has_not_seen_its_result(counters, opened):
+    other = opened()
+    for number in range(4):
+        hold(counters, f"c{number}", 50, ANN)
+        counters.settle({f"c{number}": 10})
+        sync(other)
+    assert figures(other, ANN) == (40, 0)
+
+
+def test_a_job_pays_the_cost_of_a_call_and_not_its_hold(counters, opened):
+    hold(counters, "a", 80, ANN, JOB)
+    counters.settle({"a": 30})
+    sync(opened(), {ANN: 30}, ended=["a"])
+    assert figures(counters, JOB) == (30, 0)
+
+
+def test_racing_processes_never_see_a_settled_hold(counters, opened):
+    def make_calls(number, own, other):
+        claim, seen = Claim(f"one total {number}", 1000, None), []
+        for turn in range(100):
+            hold(own, f"{number}-{turn}", 5, claim)
+            own.settle({f"{number}-{turn}": 1})
+            seen.append(figures(other, claim))
+        return seen
+
+    owners, others = ([opened() for _ in range(4)] for _ in range(2))
+    with ThreadPoolExecutor(4) as pool:
+        seen = list(pool.map(make_calls, range(4), owners, others))
+    assert seen == [[(spent, 0) for spent in range(1, 101)]] * 4
+
+
+def test_damaged_deferred_settlements_are_ignored(counters, home):
+    hold(counters, "a", 50, ANN)
+    (home / "holds.settled").write_bytes(b"\0\xff\xb2 \xb2\na " + b"9" * 30 + b"\na 1")
+    assert figures(counters, ANN) == (0, 50)

@@ -5,6 +5,7 @@ the disk. This file need not survive a power cut, since it can be rebuilt from t
 """
 
 import os
+import re
 import sqlite3
 import threading
 import weakref
@@ -35,7 +36,49 @@ COUNTERS_FILE = "holds.db"
 LOCK_WAIT_SECONDS = 5
 _MIGRATIONS = migrations_beside(__file__)
 _THESE_CALLS = "call_id IN (SELECT value FROM json_each(?))"
+_SETTLE = "UPDATE holds SET held = 0, spent = ?2 WHERE call_id = ?1"
 _IS_JOB = f"key GLOB '{JOB_PREFIX}*'"
+
+_MAX_DEFERRABLE = 4096
+
+
+class _DeferredSettlements:
+    """A shared file of settlements that are not in the database yet.
+
+    Appending to it costs a fraction of a transaction. Until a line is applied its call counts at
+    its hold, which is too much, so every process applies the lines before it rejects a call.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def append(self, costs: Mapping[str, int]) -> bool:
+        """Returns False unless the next `apply`, in any process, is certain to read them."""
+        lines = "".join([f"{call_id} {nanos}\n" for call_id, nanos in costs.items()]).encode()
+        with suppress(OSError):
+            if (descriptor := self._descriptor) is None:
+                flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+                descriptor = self._descriptor = os.open(self._path, flags, OWNER_ONLY_FILE)
+            is_whole = os.write(descriptor, lines) == len(lines)
+            # `apply` unlinks the file before it reads, so it has not read one that is still linked.
+            if is_whole and os.fstat(descriptor).st_nlink:
+                return True
+        self.close()
+        return False
+
+    def apply(self, db: sqlite3.Connection, skipping: Collection[str] = ()) -> None:
+        """Call this under the database's write lock."""
+        with suppress(FileNotFoundError), self._path.open(encoding="latin-1") as file:
+            self._path.unlink()
+            costs = dict(re.findall(r"(?m)^(\S+) (\d{1,18})\n", file.read()))
+            rows = [(call_id, int(costs[call_id])) for call_id in costs.keys() - skipping]
+            db.executemany(f"{_SETTLE} AND held", rows)  # Unless a later result has settled it.
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 class FileCounters:
@@ -45,6 +88,9 @@ class FileCounters:
         self._path = home / COUNTERS_FILE
         self._db: sqlite3.Connection | None = None
         self._mutex = threading.RLock()
+        self._deferred = _DeferredSettlements(home / "holds.settled")
+        # The holds that this process took and whose settlement may be deferred, by call id.
+        self._deferrable: dict[str, int] = {}
         self._lease = filelock.FileLock(
             home / "holds.lock", timeout=0, mode=OWNER_ONLY_FILE, thread_local=False
         )
@@ -81,38 +127,46 @@ class FileCounters:
             if self._db:
                 self._db.close()
             self._db = None
+            self._deferred.close()
 
     def hold(
         self, call_id: str, time_ms: int, claims: Sequence[Claim], hold: Hold, force: bool
     ) -> Shortfall | None:
         with self as db, db:
             db.execute("BEGIN IMMEDIATE")
-            figures = []
-            for claim in claims:
-                row = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
-                spent, held = row.fetchone() or (0, 0)
-                figures.append((claim, spent, held))
-            shortfall = find_shortfall(hold, figures)
+            if shortfall := find_shortfall(hold, _read_figures(db, claims)):
+                self._deferred.apply(db)
+                shortfall = find_shortfall(hold, _read_figures(db, claims))
             for claim in claims if force or not shortfall else ():
                 db.execute(
                     "INSERT OR IGNORE INTO holds VALUES (?, ?, 0, ?, ?, ?)",
                     (call_id, claim.key, hold.nanos, time_ms, claim.expires_ms),
                 )
+        # A sync would charge a job its whole hold, and Windows cannot unlink an open file.
+        has_job = any(claim.key.startswith(JOB_PREFIX) for claim in claims)
+        if not (shortfall or force or has_job or os.name == "nt"):
+            if len(self._deferrable) > _MAX_DEFERRABLE:  # Their results went to other processes.
+                self._deferrable.clear()
+            self._deferrable[call_id] = hold.nanos
         return shortfall
 
     def settle(self, costs: Mapping[str, int]) -> None:
-        sql = "UPDATE holds SET held = 0, spent = ?2 WHERE call_id = ?1"
+        # A cost above its hold cannot wait, since other calls could be admitted in its place.
+        can_wait = [nanos <= self._deferrable.pop(call, -1) for call, nanos in costs.items()]
         with self as db:
+            if all(can_wait) and self._deferred.append(costs):
+                return
             if db.in_transaction:  # A finalizer has ended a call. The next sync settles it.
                 return
             with db:
-                if len(costs) > 1:
-                    db.execute("BEGIN IMMEDIATE")
-                db.executemany(sql, costs.items())
+                db.execute("BEGIN IMMEDIATE")
+                db.executemany(_SETTLE, costs.items())
 
     def write_off(self, call_ids: Collection[str]) -> None:
         sql = f"UPDATE holds SET held = 0, spent = spent + held WHERE {_THESE_CALLS}"
-        with self as db:
+        with self as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            self._deferred.apply(db)
             db.execute(sql, _json_parameter(call_ids))
 
     def register_budgets(self, budgets: Sequence[Budget]) -> Sequence[Budget]:
@@ -157,6 +211,7 @@ class FileCounters:
             db.execute("BEGIN IMMEDIATE")
             if _read_state(db).cursor != before.cursor:
                 return False
+            self._deferred.apply(db, skipping=ended)
             # The ledger does not know about jobs' limits, so a job's calls stay counted here.
             counted = f"iif({_IS_JOB}, spent + held, 0)"
             db.execute(f"UPDATE holds SET held = 0, spent = {counted} WHERE {_THESE_CALLS}", ids)
@@ -195,6 +250,15 @@ class FileCounters:
 def _read_state(db: sqlite3.Connection) -> SyncState:
     (json,) = db.execute("SELECT json FROM progress").fetchone()
     return msgspec.json.decode(json, type=SyncState)
+
+
+def _read_figures(db: sqlite3.Connection, claims: Sequence[Claim]) -> list[tuple[Claim, int, int]]:
+    figures = []
+    for claim in claims:
+        row = db.execute("SELECT spent, held FROM allowances WHERE key = ?", (claim.key,))
+        spent, held = row.fetchone() or (0, 0)
+        figures.append((claim, spent, held))
+    return figures
 
 
 def _json_parameter(call_ids: Collection[str]) -> tuple[str]:
