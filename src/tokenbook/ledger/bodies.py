@@ -11,6 +11,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -35,10 +36,6 @@ def _file_suffix(call_id: str) -> str:
     return f"{hashlib.blake2b(call_id.encode(), digest_size=12).hexdigest()}.json"
 
 
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags, OWNER_ONLY_FILE)
-
-
 class BodyStore:
     """The stored prompts and responses of one home folder. Its methods raise LedgerError."""
 
@@ -58,7 +55,7 @@ class BodyStore:
             if shutil.disk_usage(folder).free < RESERVED_BYTES:
                 raise LedgerError(f"No body was stored in {self._root}: the disk is nearly full.")
             path = folder / f"{time_ms}-{_file_suffix(call.id)}"
-            with open(path, "wb", opener=_open_private) as file:
+            with open(path, "wb", opener=partial(os.open, mode=OWNER_ONLY_FILE)) as file:
                 file.write(content)
 
     def read(self, call: Call) -> Transcript | None:

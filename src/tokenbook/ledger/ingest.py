@@ -116,7 +116,9 @@ def _ingest_segments(segments: Iterable[Path], store: RecordStore) -> None:
             store.add(records)
             # Do this after the write, or every failed attempt would save the lines again.
             for line, error in unreadable:
-                _set_aside(line, error, segment.with_name(UNREADABLE_FILE))
+                with (path := segment.with_name(UNREADABLE_FILE)).open("ab") as file:
+                    file.write(line + b"\n")
+                log.warning("A journal line cannot be read (%s). It is kept in %s.", error, path)
 
 
 def _read_whole_lines(segment: Path, offset: int, about_bytes: int) -> bytes:
@@ -139,9 +141,3 @@ def _decode(block: bytes, unreadable: list[tuple[bytes, Exception]]) -> list[Cal
         except (msgspec.DecodeError, UnicodeError) as error:
             unreadable.append((line, error))
     return records
-
-
-def _set_aside(line: bytes, error: Exception, path: Path) -> None:
-    with path.open("ab") as file:
-        file.write(line + b"\n")
-    log.warning("A journal line cannot be read (%s). It is kept in %s.", error, path)

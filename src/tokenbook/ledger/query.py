@@ -1,7 +1,8 @@
-"""The query type that selects and groups calls, and the types of the results."""
+"""The query type that selects and groups calls, and the figures that each group has."""
 
+from collections.abc import Mapping
 from datetime import UTC, date, timedelta, tzinfo
-from typing import Literal
+from heapq import nsmallest
 
 import msgspec
 
@@ -95,10 +96,6 @@ class Totals(msgspec.Struct, frozen=True, gc=False):
 
 TOTALS = Totals.__struct_fields__
 Group = tuple[str | int | None, ...]
-SessionOrder = Literal["recent", "cost"]
-# How a line was priced. A `stated` line costs 0, because the provider stated the call's whole cost,
-# which is on a separate line of the kind `stated`.
-Basis = Literal["rate", "free", "stated", "unpriced"]
 
 
 class Timings(msgspec.Struct, frozen=True, gc=False):
@@ -115,27 +112,6 @@ class CallSizes(msgspec.Struct, frozen=True):
     max_nanos: int
 
 
-class SessionTotals(msgspec.Struct, frozen=True):
-    """The totals of one session. `user` and `feature` are those of its latest call."""
-
-    name: str
-    first_ms: int
-    last_ms: int
-    user: str | None
-    feature: str | None
-    totals: Totals
-
-
-class ChargeSum(msgspec.Struct, frozen=True, gc=False):
-    """The sum of a group's charge lines that share a model, tier, kind, basis and prompt band."""
-
-    group: Group
-    model: str | None
-    tier: str
-    kind: str
-    basis: Basis
-    # The highest of the requested thresholds that the prompts exceed, or 0.
-    above: int
-    lines: int
-    quantity: int
-    cost_nanos: int
+def top_groups(groups: Mapping[Group, Totals], limit: int, order: str) -> dict[Group, Totals]:
+    """Return the groups with the most of one field of Totals. Ties are broken by name."""
+    return dict(nsmallest(limit, groups.items(), lambda at: (-getattr(at[1], order), str(at[0]))))

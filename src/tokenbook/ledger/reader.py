@@ -1,26 +1,15 @@
 """The role of a store that answers queries about calls and their totals."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, tzinfo
-from heapq import nsmallest
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 from msgspec.structs import replace
 
-from tokenbook.ledger.query import (
-    TOTALS,
-    CallSizes,
-    ChargeSum,
-    Filter,
-    Group,
-    Query,
-    SessionOrder,
-    SessionTotals,
-    Timings,
-    Totals,
-)
+from tokenbook.ledger.query import TOTALS, CallSizes, Filter, Group, Query, Timings, Totals
 from tokenbook.ledger.rows import CALL_COLUMNS, from_columns
 from tokenbook.ledger.sql import SqlBuilder
 from tokenbook.model.call import Call
@@ -31,11 +20,36 @@ UNBALANCED_CALLS = "The cost of {:,} calls is not the sum of their charge lines.
 TOTAL_TOO_LARGE = "A total is too large for the ledger's 64-bit integers."
 RANKS = (50, 95, 99)
 Sums = dict[Group, tuple[int, ...]]
+SessionOrder = Literal["recent", "cost"]
+# How a line was priced. A `stated` line costs 0, because the provider stated the call's whole cost,
+# which is on a separate line of the kind `stated`.
+Basis = Literal["rate", "free", "stated", "unpriced"]
 
 
-def top_groups(groups: Mapping[Group, Totals], limit: int, order: str) -> dict[Group, Totals]:
-    """Return the groups with the most of one field of Totals. Ties are broken by name."""
-    return dict(nsmallest(limit, groups.items(), lambda at: (-getattr(at[1], order), str(at[0]))))
+class SessionTotals(msgspec.Struct, frozen=True):
+    """The totals of one session. `user` and `feature` are those of its latest call."""
+
+    name: str
+    first_ms: int
+    last_ms: int
+    user: str | None
+    feature: str | None
+    totals: Totals
+
+
+class ChargeSum(msgspec.Struct, frozen=True, gc=False):
+    """The sum of a group's charge lines that share a model, tier, kind, basis and prompt band."""
+
+    group: Group
+    model: str | None
+    tier: str
+    kind: str
+    basis: Basis
+    # The highest of the requested thresholds that the prompts exceed, or 0.
+    above: int
+    lines: int
+    quantity: int
+    cost_nanos: int
 
 
 class CallReader(ABC):
@@ -49,12 +63,7 @@ class CallReader(ABC):
 
     @abstractmethod
     def fetch_ordered(
-        self,
-        columns: str,
-        builder: SqlBuilder,
-        condition: str,
-        limit: int | None = None,
-        backwards: bool = False,
+        self, columns: str, builder: SqlBuilder, condition: str, limit: int | None, backwards: bool
     ) -> Iterator[tuple[Any, ...]]:
         """Yield columns of the matching rows in order of time and id, in constant memory."""
 
@@ -150,14 +159,17 @@ class CallReader(ABC):
         start, end = query.span_ms
         query = replace(query, start_ms=max(start, start_ms), end_ms=min(end, end_ms))
         columns = ", ".join(map(builder.column, fields))
-        return self.fetch_ordered(columns, builder, builder.where(query))
+        return self.fetch_ordered(columns, builder, builder.where(query), None, backwards=False)
 
     def calls(self, query: Query, newest: int | None = None) -> Iterator[Call]:
         """Yield the calls in order of time. With `newest`, yield only that many of the latest."""
         builder = self.sql_builder(query.zone)
         if newest is not None:
             return reversed(self._page(builder, builder.where(query), newest))
-        return map(from_columns, self.fetch_ordered(CALL_COLUMNS, builder, builder.where(query)))
+        rows = self.fetch_ordered(
+            CALL_COLUMNS, builder, builder.where(query), None, backwards=False
+        )
+        return map(from_columns, rows)
 
     def has_summaries(self, query: Query) -> bool:
         """Return whether anything in the period is pruned or erased. Filters are ignored."""

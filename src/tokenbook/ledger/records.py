@@ -138,7 +138,8 @@ class RecordStore(CallReader, BookmarkStore):
             condition += f" AND {builder.beyond((after.time_ms, after.id))}"
         if mentioning is not None:
             condition += f" AND {builder.mentioning(mentioning)}"
-        return map(self._row, self.fetch_ordered(self._ROW_COLUMNS, builder, condition, limit))
+        rows = self.fetch_ordered(self._ROW_COLUMNS, builder, condition, limit, backwards=False)
+        return map(self._row, rows)
 
     def reprices(self, call_ids: Iterable[str]) -> list[RepriceEntry]:
         """Return the reprice history of these calls, oldest first."""

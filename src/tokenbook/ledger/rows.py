@@ -1,6 +1,7 @@
 """Converts between the ledger's rows and the columns of the table `call_rows`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from math import nan
 from typing import Any
 
 import msgspec
@@ -59,6 +60,17 @@ def to_columns(row: Row) -> list[Any]:
     columns.append(call.assumed_nanos or None)
     columns.append(MERGED if len(row.records) > 1 else lineage)
     return columns
+
+
+def used_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
+    """Return the columns that have any value. SQLite binds NaN as null, faster than None."""
+    filled: dict[str, Sequence[Any]] = {}
+    for name, values in zip(COLUMN_NAMES, zip(*map(to_columns, rows), strict=True), strict=True):
+        if not (nulls := values.count(None)):
+            filled[name] = values
+        elif nulls < len(rows):
+            filled[name] = [nan if value is None else value for value in values]
+    return filled
 
 
 def from_columns(columns: tuple[Any, ...]) -> Call:

@@ -65,9 +65,9 @@ class Store(RecordStore, BillStore, Maintenance):
     """All the roles together. `SqliteStore` and `ClickHouseStore` are the implementations."""
 
     @property
-    @abstractmethod
     def spend_changes(self) -> SpendChanges | None:
         """The log of changes, or None for a shared store, which has no transaction to log in."""
+        return None
 
     def add(self, records: Iterable[Call]) -> WriteResult:
         records, imported, pruned = list(records), 0, 0

@@ -52,7 +52,9 @@ def choose_periods(
     after = replace(query, by=(), since=since, until=until)
     is_running, end_ms = since <= today <= until, None
     if against:
-        first, last = _parse_range(against, query)
+        start, dots, end = against.partition("..")
+        first = parse_days(start, query.zone)[0]
+        last = parse_days(end if dots else start, query.zone)[1]
     else:
         first, last, is_same_length = _previous_period(since, until, today if is_running else None)
         if is_running and is_same_length:
@@ -61,11 +63,6 @@ def choose_periods(
     earlier_clock = clock if end_ms is None else datetime.combine(last, clock.time())
     lengths = _elapsed(first, last, earlier_clock), _elapsed(since, until, clock)
     return PeriodComparison(before, after, lengths)
-
-
-def _parse_range(text: str, query: Query) -> tuple[date, date]:
-    start, dots, end = text.partition("..")
-    return parse_days(start, query.zone)[0], parse_days(end if dots else start, query.zone)[1]
 
 
 def _previous_period(since: date, until: date, today: date | None) -> tuple[date, date, bool]:

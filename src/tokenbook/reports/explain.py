@@ -16,8 +16,8 @@ from itertools import pairwise
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tokenbook.ledger.query import ChargeSum, Filter, Group, Query, Totals
-from tokenbook.ledger.reader import CallReader
+from tokenbook.ledger.query import Filter, Group, Query, Totals
+from tokenbook.ledger.reader import CallReader, ChargeSum
 from tokenbook.model.call import SUBSCRIPTION
 from tokenbook.model.money import optional_usd, usd
 from tokenbook.model.periods import from_ms
@@ -36,6 +36,8 @@ _PLAIN_KIND = re.compile(r"input|output|cache_read|cache_write(_\d+[mh])?")
 
 LinePath = tuple[object, ...]
 Amount = int | Fraction
+# The path, quantity and cost of a sum of charge lines.
+PathSum = tuple[LinePath, int, Amount]
 
 
 class Activity(msgspec.Struct):
@@ -45,8 +47,7 @@ class Activity(msgspec.Struct):
     calls: int = 0
     unknown: int = 0
     cost_nanos: int = 0
-    # The path, quantity and cost of each sum of charge lines.
-    lines: list[tuple[LinePath, int, Amount]] = []
+    lines: list[PathSum] = []
 
 
 def _line_path(line: ChargeSum, provider: object, band: int) -> LinePath:
@@ -103,9 +104,7 @@ def _newly_known(before: Activity, after: Activity, stretch: Fraction) -> Amount
     return min(more_known, fewer_unknown, key=abs) if more_known * fewer_unknown > 0 else 0
 
 
-def _sums_by_path(
-    lines: list[tuple[LinePath, int, Amount]], depth: int
-) -> dict[LinePath, tuple[int, Amount]]:
+def _sums_by_path(lines: list[PathSum], depth: int) -> dict[LinePath, tuple[int, Amount]]:
     sums: dict[LinePath, tuple[int, Amount]] = defaultdict(lambda: (0, 0))
     for path, quantity, cost in lines:
         known = sums[path[:depth]]
@@ -339,10 +338,8 @@ def _drivers(
     drivers = []
     for group in heapq.nsmallest(limit, changes, lambda key: (-abs(changes[key]), str(key[0]))):
         (name,) = group
-        lines = [
-            ReportLine(group, Totals(**dict(zip(_SPEND, each.get(group, _NO_SPEND), strict=True))))
-            for each in spends
-        ]
+        sums = (dict(zip(_SPEND, each.get(group, _NO_SPEND), strict=True)) for each in spends)
+        lines = [ReportLine(group, Totals(**fields)) for fields in sums]
         not_priced = sum(line.totals.calls - line.totals.priced for line in lines)
         parts = {part.name: part.change_usd for part in _parts(by_name[name])} if by_name else {}
         before, after = (optional_usd(line.cost_nanos) for line in lines)

@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date, datetime, timedelta, tzinfo
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
-from tokenbook.budgets.scope import BudgetScope
-from tokenbook.budgets.status import BudgetStatus
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import parse_dimension
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.model.periods import period_days
 from tokenbook.model.usage import SETTLED, CostStatus, UsageStatus
+
+if TYPE_CHECKING:
+    from tokenbook.budgets.scope import BudgetScope
+    from tokenbook.budgets.status import BudgetStatus
 
 DEFAULT_GROUPING = "day,model"
 UNTAGGED_LABEL = "(untagged)"
@@ -31,7 +33,7 @@ _PERIOD_FORMS = {
 _INEXACT_DIMENSIONS = ("model", "tier")
 
 
-def budget_query(store: CallReader, scope: BudgetScope, status: BudgetStatus) -> Query | None:
+def budget_query(store: CallReader, scope: "BudgetScope", status: "BudgetStatus") -> Query | None:
     """Select the calls that a budget counts now, or return None if no filters can do that."""
     filters = [Filter(*condition) for condition in scope.budget.conditions()]
     where = [each for each in filters if each.dimension not in _INEXACT_DIMENSIONS]

@@ -42,21 +42,12 @@ _SETTINGS = {
     **{f"{limit}_overflow_mode": "throw" for limit in _LIMITS},
 }
 _BINARY: dict[str, Any] = dict.fromkeys(("prefixes", "marks"), "bytes")
-_MISSING_ERRORS = ("UNKNOWN_TABLE", "UNKNOWN_DATABASE")
-_AUTHENTICATION_ERRORS = ("AUTHENTICATION_FAILED", "REQUIRED_PASSWORD")
 
 # The library logs each failure that it also raises.
 logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
 
-
-class _ThreadClients(threading.local):
-    """Each thread keeps its own clients, because creating one takes three requests."""
-
-    def __init__(self) -> None:
-        self.clients: dict[tuple[int, str, str | None], HttpClient] = {}
-
-
-_per_thread = _ThreadClients()
+# Each thread keeps its own clients, because creating one takes three requests.
+_per_thread = threading.local()
 
 
 def _new_pool() -> "PoolManager":
@@ -125,7 +116,7 @@ class ClickHouseClient:
         try:
             ((ledger_id, version),) = self._query("SELECT * FROM about_ledger", CONNECT_SECONDS)
         except DatabaseError as error:
-            if error.name not in _MISSING_ERRORS:
+            if error.name not in ("UNKNOWN_TABLE", "UNKNOWN_DATABASE"):
                 raise
             return None, 0
         return ledger_id, version
@@ -171,8 +162,9 @@ class ClickHouseClient:
 
         service = self.service
         key = os.getpid(), str(service), service.password
-        if key not in _per_thread.clients:
-            _per_thread.clients[key] = HttpClient(
+        clients: dict[object, HttpClient] = vars(_per_thread).setdefault("clients", {})
+        if key not in clients:
+            clients[key] = HttpClient(
                 "https" if service.uses_tls else "http",
                 service.host,
                 service.port,
@@ -188,7 +180,7 @@ class ClickHouseClient:
                 pool_mgr=_new_pool(),
                 autogenerate_session_id=False,
             )
-        client = _per_thread.clients[key]
+        client = clients[key]
         client.database = service.database
         client.timeout = Timeout(connect=CONNECT_SECONDS, read=seconds)
         return client
@@ -207,7 +199,7 @@ class ClickHouseClient:
         from urllib3.exceptions import HTTPError
 
         service = self.service
-        if getattr(error, "name", None) in _AUTHENTICATION_ERRORS:
+        if getattr(error, "name", None) in ("AUTHENTICATION_FAILED", "REQUIRED_PASSWORD"):
             return (
                 f"{service} refuses the user or the password. Give the user in `store`, and the "
                 f"password in {service.kind.password_variable}."

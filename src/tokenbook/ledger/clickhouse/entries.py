@@ -27,6 +27,7 @@ from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row, merge
 
 EntryKind = Literal["record", "reply", "mark", "unfinished"]
+ResponseIds = Collection[str | None]
 # The digest of the void entry that closes a request, after which none of its records count.
 _CLOSED = 0
 SELECT_CLOSED = f"SELECT key FROM entries WHERE kind = 'record' AND digest = {_CLOSED} AND is_void"
@@ -102,7 +103,7 @@ class RelatedEntries:
     """A snapshot of all the entries that are related to some requests and responses."""
 
     def __init__(
-        self, client: ClickHouseClient, ids: Iterable[str], response_ids: Iterable[str | None] = ()
+        self, client: ClickHouseClient, ids: Iterable[str], response_ids: ResponseIds = ()
     ):
         # By request, then by digest.
         self._entries: dict[str, dict[int, StoredEntry]] = {}
@@ -195,10 +196,7 @@ def insert_records(client: ClickHouseClient, records: Iterable[Call]) -> None:
 
 
 def derive_rows(
-    client: ClickHouseClient,
-    price: Pricer,
-    ids: Collection[str],
-    response_ids: Collection[str | None] = (),
+    client: ClickHouseClient, price: Pricer, ids: Collection[str], response_ids: ResponseIds = ()
 ) -> None:
     """Write the rows of these requests and all related ones. It is safe to repeat at any time."""
     while True:
@@ -210,14 +208,14 @@ def derive_rows(
         insert_records(client, priced_again)
     versions = related.versions()
     live = {(row.call.time_ms, row.call.id) for row in rows}
-    deleted = [
-        _deleted_row(time_ms, request, versions[request])
-        for request, times in related.times.items()
-        for time_ms in times
-        if (time_ms, request) not in live
-    ]
-    written = [_live_row(row, versions[row.call.id]) for row in rows]
-    client.insert("call_rows", _ROW_COLUMNS, written + deleted)
+    written = []
+    for row in rows:
+        records = encode(row.records).decode() if len(row.records) > 1 else ""
+        written.append([*to_columns(row), records, versions[row.call.id], 0])
+    for request, times in related.times.items():
+        deleted = (time_ms for time_ms in times if (time_ms, request) not in live)
+        written += [_deleted_row(time_ms, request, versions[request]) for time_ms in deleted]
+    client.insert("call_rows", _ROW_COLUMNS, written)
 
 
 def upgrade_rows(client: ClickHouseClient, price: Pricer) -> None:
@@ -237,11 +235,6 @@ def derive_selected(
     while rows := client.fetch(f"{sql} AND {column} > {literal(last)} {page}", seconds):
         derive_rows(client, price, [request for (request,) in rows])
         (last,) = rows[-1]
-
-
-def _live_row(row: Row, version: int) -> list[Any]:
-    records = encode(row.records).decode() if len(row.records) > 1 else ""
-    return [*to_columns(row), records, version, 0]
 
 
 def _deleted_row(time_ms: int, request: str, version: int) -> list[Any]:

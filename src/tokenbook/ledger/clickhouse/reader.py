@@ -8,18 +8,8 @@ from typing import Any
 
 from tokenbook.ledger.clickhouse.client import ClickHouseClient
 from tokenbook.ledger.clickhouse.sql import LATEST_ROWS, ClickHouseBuilder, integers
-from tokenbook.ledger.query import (
-    TOTALS,
-    CallSizes,
-    ChargeSum,
-    Group,
-    Query,
-    SessionOrder,
-    SessionTotals,
-    Timings,
-    Totals,
-)
-from tokenbook.ledger.reader import RANKS, CallReader, Sums, top_groups
+from tokenbook.ledger.query import TOTALS, CallSizes, Group, Query, Timings, Totals, top_groups
+from tokenbook.ledger.reader import RANKS, CallReader, ChargeSum, SessionOrder, SessionTotals, Sums
 from tokenbook.ledger.sql import WEIGHT, SqlBuilder
 from tokenbook.model.periods import HOUR_MS
 from tokenbook.model.usage import STANDARD_TIER
@@ -60,12 +50,7 @@ class ClickHouseReader(CallReader):
             self._last_insert = None
 
     def fetch_ordered(
-        self,
-        columns: str,
-        builder: SqlBuilder,
-        condition: str,
-        limit: int | None = None,
-        backwards: bool = False,
+        self, columns: str, builder: SqlBuilder, condition: str, limit: int | None, backwards: bool
     ) -> Iterator[tuple[Any, ...]]:
         """Read page by page, so that no query stays open while the caller works."""
         order = "ORDER BY time_ms DESC, id DESC" if backwards else "ORDER BY time_ms, id"

@@ -48,10 +48,6 @@ class ClickHouseStore(ClickHouseReader, Store):
         self.check_location = self._check_location
 
     @property
-    def spend_changes(self) -> None:
-        return None
-
-    @property
     def zone(self) -> tzinfo:
         return load_zone(self._zone)
 
@@ -80,7 +76,7 @@ class ClickHouseStore(ClickHouseReader, Store):
             self._ledger_id = ledger_id
         return client
 
-    def _merged(self, ids: Iterable[str], responses: Iterable[str | None] = ()) -> dict[str, Row]:
+    def _merged(self, ids: Iterable[str], responses: entries.ResponseIds = ()) -> dict[str, Row]:
         related = entries.RelatedEntries(self._client, ids, responses)
         return {row.call.id: row for row in related.rows(self.price)}
 

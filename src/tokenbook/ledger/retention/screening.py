@@ -2,18 +2,13 @@
 
 import logging
 from collections.abc import Collection
+from itertools import chain
 
 from tokenbook.ledger.query import NOT_SUMMARIES, Query
 from tokenbook.ledger.records import RecordStore
+from tokenbook.ledger.retention import tombstones
 from tokenbook.ledger.retention.erasure import Erasure
-from tokenbook.ledger.retention.tombstones import (
-    TombstoneIndex,
-    id_hash,
-    read_tombstones,
-    record_hashes,
-    response_hash,
-    user_hash,
-)
+from tokenbook.ledger.retention.tombstones import TombstoneIndex, id_hash, response_hash, user_hash
 from tokenbook.model.call import FIRST_RESULT, Call
 from tokenbook.model.merge import Row
 from tokenbook.model.periods import SLOT_MS
@@ -66,7 +61,7 @@ def _settled_record(record: Call) -> Call:
 
 def import_summaries(store: RecordStore, summaries: Collection[Call]) -> int:
     """Store exported summaries in place of the calls that they count, and return how many."""
-    ids = list(map(record_hashes, summaries))
+    ids = list(map(tombstones.record_hashes, summaries))
     pruned = {hashed for hashed, _ in store.find_tombstones(set().union(*ids))}
     new = []
     for summary, hashes in zip(summaries, ids, strict=True):
@@ -86,7 +81,7 @@ def import_summaries(store: RecordStore, summaries: Collection[Call]) -> int:
 
 
 def _rows_summarized_by(store: RecordStore, summaries: list[Call]) -> list[Row]:
-    known = TombstoneIndex(each for summary in summaries for each in read_tombstones(summary))
+    known = TombstoneIndex(chain.from_iterable(map(tombstones.read_tombstones, summaries)))
     times = [summary.time_ms for summary in summaries]
     # Another record of the same response may have a slightly different time.
     span = min(times) - SLOT_MS, max(times) + 2 * SLOT_MS

@@ -10,7 +10,7 @@ from itertools import chain
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from tokenbook.ledger.rows import Tombstone
+from tokenbook.ledger.rows import Tombstone, encode
 from tokenbook.model.call import Call
 from tokenbook.model.merge import UNIQUE_ID_LENGTH, Row, usage_counts
 from tokenbook.model.periods import DAY_MS
@@ -20,11 +20,10 @@ from tokenbook.model.periods import DAY_MS
 # day, if the id is short enough that a provider might use it again.
 RECORD_DETAIL, _ANY_COUNTS, _DAY_UNIT = 0, 1, 2**16
 _NUMBERS = msgspec.msgpack.Decoder(list[int])
-_encode = msgspec.json.Encoder().encode
 
 
 def _hash(*parts: object) -> int:
-    return xxh3_64_intdigest(_encode(parts)) - 2**63
+    return xxh3_64_intdigest(encode(parts)) - 2**63
 
 
 def id_hash(record_id: str) -> int:

@@ -11,27 +11,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokenbook.ledger.query import (
-    NOT_SUMMARIES,
-    TOTALS,
-    CallSizes,
-    ChargeSum,
-    Group,
-    Query,
-    SessionOrder,
-    SessionTotals,
-    Timings,
-    Totals,
-)
+from tokenbook.ledger.query import NOT_SUMMARIES, TOTALS, CallSizes, Group, Query, Timings, Totals
+from tokenbook.ledger.reader import ChargeSum, SessionOrder, SessionTotals
+from tokenbook.ledger.sqlite import column_groups
 from tokenbook.ledger.sqlite.column_cache import LINE_COLUMNS, LINE_NAME, ColumnCache, Numbers
-from tokenbook.ledger.sqlite.column_groups import (
-    CallGrouping,
-    CallSelection,
-    ColumnFrame,
-    columns_for,
-    group_by,
-    sum_by_group,
-)
+from tokenbook.ledger.sqlite.column_groups import CallGrouping, CallSelection, ColumnFrame
 from tokenbook.ledger.sqlite.hourly_rollups import TimeBlock, time_blocks
 from tokenbook.ledger.sqlite.sql import snapshot
 from tokenbook.model.errors import LedgerError
@@ -59,7 +43,7 @@ class ColumnQueries:
         is_outside_snapshot = not self._ledger.in_transaction
         with snapshot(self._ledger):
             blocks = time_blocks(self._ledger, query)
-            with self.cache.ensure(blocks, columns_for(query, more)):
+            with self.cache.ensure(blocks, column_groups.columns_for(query, more)):
                 # Another connection may have emptied the cache, which changes all the codes.
                 if (version := self.cache.version()) != self._version:
                     self._version = version
@@ -71,8 +55,9 @@ class ColumnQueries:
     def calls_to_build(self, query: Query, measures: Sequence[str]) -> int:
         """Return how many calls would have to be read to fill the cache for this query."""
         blocks = time_blocks(self._ledger, query)
+        names = column_groups.columns_for(query, measures)
         with self.cache.ensure([], []):
-            return sum(b.calls for b in self.cache.missing(blocks, columns_for(query, measures)))
+            return sum(block.calls for block in self.cache.missing(blocks, names))
 
     def sums(self, query: Query, measures: Sequence[str]) -> dict[Group, tuple[int, ...]]:
         with self._selected(query, measures) as selection:
@@ -155,9 +140,11 @@ class ColumnQueries:
             bands = np.zeros(len(names), np.min_scalar_type(len(edges)))
             for edge in edges[1:]:
                 bands += contexts > edge
-            cells, (owner, name, band) = group_by([np.repeat(owners, counts[span]), names, bands])
+            owners = np.repeat(owners, counts[span])
+            cells, (owner, name, band) = column_groups.group_by([owners, names, bands])
             weights = np.repeat(selection.frame.column("calls")[span], counts[span])
-            figures = [sum_by_group(c, cells, len(owner)) for c in (weights, quantities, costs)]
+            summed = weights, quantities, costs
+            figures = [column_groups.sum_by_group(each, cells, len(owner)) for each in summed]
             labels, words = grouping.labels(), selection.words(LINE_NAME, name)
         parsed = {word: msgspec.json.decode(word) for word in set(words)}
         sums: dict[tuple[Any, ...], list[Any]] = {}

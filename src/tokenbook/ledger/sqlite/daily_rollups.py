@@ -112,15 +112,13 @@ def count_calls(
 
 def _measures_used(calls: list[Call]) -> tuple[str, ...]:
     """Return the measures that may be nonzero. Skipping the others makes writes cheaper."""
-    needed = {name for field, names in _FROM_FIELD.items() if _has(calls, field) for name in names}
+    needed: set[str] = {call.cost_status for call in calls}
+    for field, names in _FROM_FIELD.items():
+        if any(value is not None for value in map(attrgetter(field), calls)):
+            needed.update(names)
     if any(call.billing != BILLED or call.list_status for call in calls):
         needed.update(_NOT_BILLED)
-    needed.update({call.cost_status for call in calls})
     return tuple([name for name in MEASURES if name in needed or name not in _OPTIONAL])
-
-
-def _has(calls: list[Call], field: str) -> bool:
-    return any(value is not None for value in map(attrgetter(field), calls))
 
 
 def _add_sql(table: str, select: str, measures: tuple[str, ...] = TOTALS) -> str:

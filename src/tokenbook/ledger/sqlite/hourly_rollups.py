@@ -121,16 +121,6 @@ def check(db: sqlite3.Connection) -> tuple[list[str], int]:
     return wrong, unbalanced
 
 
-def hour_versions(db: sqlite3.Connection, start_ms: int, end_ms: int) -> dict[int, int]:
-    per_hour = HOUR_MS // SLOT_MS
-    sql = (
-        f"SELECT slot / {per_hour}, sum(stamp) FROM call_slots "
-        "WHERE slot >= ? AND slot < ? AND calls > 0 GROUP BY 1"
-    )
-    hours = start_ms // HOUR_MS, -(-end_ms // HOUR_MS)
-    return dict(db.execute(sql, [hour * per_hour for hour in hours]))
-
-
 def time_blocks(db: sqlite3.Connection, query: Query) -> list[TimeBlock]:
     """Return the blocks that the query's period touches, in order of time."""
     start_ms, end_ms = query.span_ms

@@ -4,27 +4,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, tzinfo
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokenbook.config.settings import load_zone
 from tokenbook.ledger.database import LocalDatabase, migrations_beside
-from tokenbook.ledger.query import (
-    CallSizes,
-    ChargeSum,
-    Group,
-    Query,
-    SessionOrder,
-    SessionTotals,
-    Timings,
-    Totals,
-)
-from tokenbook.ledger.reader import RANKS, CallReader, Sums, top_groups
+from tokenbook.ledger.query import CallSizes, Group, Query, Timings, Totals, top_groups
+from tokenbook.ledger.reader import RANKS, CallReader, ChargeSum, SessionOrder, SessionTotals, Sums
 from tokenbook.ledger.rows import encode
 from tokenbook.ledger.sql import SqlBuilder
 from tokenbook.ledger.sqlite import daily_rollups, hourly_rollups
 from tokenbook.ledger.sqlite.sql import IN_LIST, RollupBuilder, SqliteBuilder, local_hour, snapshot
 from tokenbook.model.call import Call
+from tokenbook.model.periods import HOUR_MS, SLOT_MS
 
 if TYPE_CHECKING:
     from tokenbook.ledger.sqlite.column_queries import ColumnQueries
@@ -41,12 +32,9 @@ class SqliteReader(CallReader, LocalDatabase):
 
     def _connect(self) -> None:
         super()._connect()
+        self._columns_path = self._path.with_name(self._path.name + COLUMNS_SUFFIX)
         self._opened_columns: ColumnQueries | None = None
         self.db.create_function("local_hour", 2, local_hour, deterministic=True)
-
-    @property
-    def _columns_path(self) -> Path:
-        return self._path.with_name(self._path.name + COLUMNS_SUFFIX)
 
     @property
     def _columns(self) -> "ColumnQueries":
@@ -83,12 +71,7 @@ class SqliteReader(CallReader, LocalDatabase):
         return self.db.execute(sql, builder.parameters)
 
     def fetch_ordered(
-        self,
-        columns: str,
-        builder: SqlBuilder,
-        condition: str,
-        limit: int | None = None,
-        backwards: bool = False,
+        self, columns: str, builder: SqlBuilder, condition: str, limit: int | None, backwards: bool
     ) -> Iterator[tuple[Any, ...]]:
         order = "time_ms DESC, id DESC" if backwards else "time_ms, id"
         # With no time range, SQLite would sort the table instead of using the index.
@@ -156,4 +139,10 @@ class SqliteReader(CallReader, LocalDatabase):
             return self._page(builder, condition, limit, before)
 
     def hour_versions(self, start_ms: int, end_ms: int) -> dict[int, int]:
-        return hourly_rollups.hour_versions(self.db, start_ms, end_ms)
+        per_hour = HOUR_MS // SLOT_MS
+        sql = (
+            f"SELECT slot / {per_hour}, sum(stamp) FROM call_slots "
+            "WHERE slot >= ? AND slot < ? AND calls > 0 GROUP BY 1"
+        )
+        hours = start_ms // HOUR_MS, -(-end_ms // HOUR_MS)
+        return dict(self.db.execute(sql, [hour * per_hour for hour in hours]))

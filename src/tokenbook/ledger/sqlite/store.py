@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import tzinfo
 from decimal import Decimal
 from itertools import groupby
-from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +17,7 @@ from tokenbook.ledger.database import overwrite_deleted
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
 from tokenbook.ledger.retention.tombstones import read_tombstones
-from tokenbook.ledger.rows import (
-    COLUMN_NAMES,
-    RepriceEntry,
-    Tombstone,
-    encode,
-    json_list,
-    row_from,
-    to_columns,
-)
+from tokenbook.ledger.rows import RepriceEntry, Tombstone, encode, json_list, row_from, used_columns
 from tokenbook.ledger.sqlite import daily_rollups, hourly_rollups
 from tokenbook.ledger.sqlite.reader import MIGRATIONS, SqliteReader
 from tokenbook.ledger.sqlite.sql import IN_LIST, SqliteBuilder
@@ -147,17 +138,6 @@ def _insert_sql(table: str, names: Sequence[str]) -> str:
     return f"INSERT INTO {table} ({', '.join(names)}) VALUES (:{', :'.join(names)})"
 
 
-def _filled_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
-    """Return the columns that have any value. NaN, stored as null, binds faster than None."""
-    filled: dict[str, Sequence[Any]] = {}
-    for name, values in zip(COLUMN_NAMES, zip(*map(to_columns, rows), strict=True), strict=True):
-        if not (nulls := values.count(None)):
-            filled[name] = values
-        elif nulls < len(rows):
-            filled[name] = [nan if value is None else value for value in values]
-    return filled
-
-
 class SqliteStore(SqliteBills, SqliteReader, Store):
     """The ledger in one SQLite file, which only one machine writes to."""
 
@@ -214,7 +194,7 @@ class SqliteStore(SqliteBills, SqliteReader, Store):
         if not rows:
             return
         (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
-        filled = _filled_columns(rows)
+        filled = used_columns(rows)
         self.db.executemany(
             f"INSERT INTO call_rows ({', '.join(filled)}) VALUES ({', '.join('?' * len(filled))})",
             zip(*filled.values(), strict=True),

@@ -4,21 +4,16 @@ Each rule acts on what the previous one left, so no saving is counted twice.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from typing import Any
 
 import msgspec
 
 from tokenbook.reports.savings import caching_rules, usage_rules
 from tokenbook.reports.savings.caching_rules import PREFIXES
 from tokenbook.reports.savings.calls import WINDOW_MS, AnalyzedCall
-from tokenbook.reports.savings.scenarios import (
-    ChangeRule,
-    RateLookup,
-    Scenario,
-    WasteRule,
-    recorded_scenario,
-)
+from tokenbook.reports.savings.scenarios import ChangeRule, RateLookup, Scenario, WasteRule
 from tokenbook.wire.routes import api_named
 
 # The names of sums that are kept alongside those of the rules.
@@ -48,29 +43,9 @@ class SavingSum(msgspec.Struct, frozen=True, array_like=True, gc=False):
     nanos: int
 
 
-_SumKey = tuple[str, str | None, str | None, CachingCase, str, str | None]
-
-
-class SavingTotals:
-    """Adds up savings, call by call."""
-
-    def __init__(self) -> None:
-        self._sums: dict[_SumKey, list[int]] = {}
-
-    def add(
-        self, call: AnalyzedCall, case: CachingCase, rule: str, detail: str | None, nanos: int
-    ) -> None:
-        key = call.provider, call.model, call.feature, case, rule, detail
-        sums = self._sums.get(key) or self._sums.setdefault(key, [0, 0])
-        sums[0] += 1
-        sums[1] += nanos
-
-    def sums(self) -> list[SavingSum]:
-        return [SavingSum(*key, calls, nanos) for key, (calls, nanos) in self._sums.items()]
-
-
+_Rules = tuple[ChangeRule | WasteRule, ...]
 # The most certain come first, so that their amounts hold whether or not later ones are adopted.
-RULES: tuple[ChangeRule | WasteRule, ...] = (
+RULES: _Rules = (
     usage_rules.EMPTY,
     usage_rules.RETRIED,
     caching_rules.UNREAD_WRITES,
@@ -119,55 +94,64 @@ def annotate_calls(
         yield release_oldest(now_ms)
 
 
-def add_savings(call: AnalyzedCall, lookup: RateLookup, totals: SavingTotals) -> None:
-    cost = call.cost_nanos or 0
-    if api_named(call.api).is_cache_storage:
-        totals.add(call, CachingCase.ALWAYS, CACHE_FEES, None, cost)
-        return
-    if call.cost_note or call.cost_status not in ("priced", "partial"):
-        return  # Its cost is an estimate.
-    scenario = recorded_scenario(call, lookup)
-    if scenario is None and call.cost_status == "priced":
-        totals.add(call, CachingCase.ALWAYS, NOT_REPRICED, None, cost)
-    if scenario:
-        _count_cache_effect(call, scenario, totals)
-    scenario = _apply_rules(_BEFORE_PREFIXES, call, scenario, totals, CachingCase.ALWAYS)
-    if scenario is None or call.cost_status != "priced":
-        return
-    cached = PREFIXES.apply(call, scenario)
-    if cached is None:
-        _apply_rules(_AFTER_PREFIXES, call, scenario, totals, CachingCase.ALWAYS)
-        return
-    # Whether a feature's hits would pay for its misses depends on the whole period, so sum both.
-    totals.add(call, CachingCase.CACHED, PREFIXES.name, None, scenario.nanos - cached.nanos)
-    _apply_rules(_AFTER_PREFIXES, call, cached, totals, CachingCase.CACHED)
-    _apply_rules(_AFTER_PREFIXES, call, scenario, totals, CachingCase.UNCACHED)
+class SavingTotals:
+    """Adds up savings, call by call."""
 
+    def __init__(self, lookup: RateLookup) -> None:
+        self._lookup = lookup
+        # The calls and nanos of each sum, by the other fields of SavingSum.
+        self._sums: dict[tuple[Any, ...], list[int]] = {}
 
-def _apply_rules(
-    rules: Sequence[ChangeRule | WasteRule],
-    call: AnalyzedCall,
-    scenario: Scenario | None,
-    totals: SavingTotals,
-    case: CachingCase,
-) -> Scenario | None:
-    """Apply the rules in turn, and return what is left. With no scenario, only waste is found."""
-    for rule in rules:
-        if isinstance(rule, WasteRule):
-            if rule.applies(call):
-                detail = getattr(call, rule.detail_field) if rule.detail_field else None
-                left = scenario.nanos if scenario else call.cost_nanos or 0
-                totals.add(call, case, rule.name, detail, left)
-                return None
-        elif scenario and (new := rule.apply(call, scenario)) and new.nanos < scenario.nanos:
-            detail = rule.detail(new) if rule.detail else None
-            totals.add(call, case, rule.name, detail, scenario.nanos - new.nanos)
-            scenario = new
-    return scenario
+    def sums(self) -> list[SavingSum]:
+        return [SavingSum(*key, *amounts) for key, amounts in self._sums.items()]
 
+    def add_savings(self, call: AnalyzedCall) -> None:
+        cost = call.cost_nanos or 0
+        if api_named(call.api).is_cache_storage:
+            self._add(call, CachingCase.ALWAYS, CACHE_FEES, None, cost)
+            return
+        if call.cost_note or call.cost_status not in ("priced", "partial"):
+            return  # Its cost is an estimate.
+        scenario = self._lookup.recorded_scenario(call)
+        if scenario is None and call.cost_status == "priced":
+            self._add(call, CachingCase.ALWAYS, NOT_REPRICED, None, cost)
+        if scenario and call.cache_read_tokens and (plain := scenario.uncached("cache_read")):
+            self._add(call, CachingCase.ALWAYS, CACHE_READS, None, plain.nanos - scenario.nanos)
+        if scenario and call.cache_write_tokens and (plain := scenario.uncached("cache_write")):
+            self._add(call, CachingCase.ALWAYS, CACHE_FEES, None, scenario.nanos - plain.nanos)
+        scenario = self._apply_rules(_BEFORE_PREFIXES, call, scenario, CachingCase.ALWAYS)
+        if scenario is None or call.cost_status != "priced":
+            return
+        cached = PREFIXES.apply(call, scenario)
+        if cached is None:
+            self._apply_rules(_AFTER_PREFIXES, call, scenario, CachingCase.ALWAYS)
+            return
+        # Whether a feature's hits would pay for its misses depends on the whole period. Sum both.
+        self._add(call, CachingCase.CACHED, PREFIXES.name, None, scenario.nanos - cached.nanos)
+        self._apply_rules(_AFTER_PREFIXES, call, cached, CachingCase.CACHED)
+        self._apply_rules(_AFTER_PREFIXES, call, scenario, CachingCase.UNCACHED)
 
-def _count_cache_effect(call: AnalyzedCall, scenario: Scenario, totals: SavingTotals) -> None:
-    if call.cache_read_tokens and (plain := scenario.uncached("cache_read")):
-        totals.add(call, CachingCase.ALWAYS, CACHE_READS, None, plain.nanos - scenario.nanos)
-    if call.cache_write_tokens and (plain := scenario.uncached("cache_write")):
-        totals.add(call, CachingCase.ALWAYS, CACHE_FEES, None, scenario.nanos - plain.nanos)
+    def _apply_rules(
+        self, rules: _Rules, call: AnalyzedCall, scenario: Scenario | None, case: CachingCase
+    ) -> Scenario | None:
+        """Apply the rules in turn, and return what is left. With no scenario, find only waste."""
+        for rule in rules:
+            if isinstance(rule, WasteRule):
+                if rule.applies(call):
+                    detail = getattr(call, rule.detail_field) if rule.detail_field else None
+                    left = scenario.nanos if scenario else call.cost_nanos or 0
+                    self._add(call, case, rule.name, detail, left)
+                    return None
+            elif scenario and (new := rule.apply(call, scenario)) and new.nanos < scenario.nanos:
+                detail = rule.detail(new) if rule.detail else None
+                self._add(call, case, rule.name, detail, scenario.nanos - new.nanos)
+                scenario = new
+        return scenario
+
+    def _add(
+        self, call: AnalyzedCall, case: CachingCase, rule: str, detail: str | None, nanos: int
+    ) -> None:
+        key = call.provider, call.model, call.feature, case, rule, detail
+        sums = self._sums.get(key) or self._sums.setdefault(key, [0, 0])
+        sums[0] += 1
+        sums[1] += nanos

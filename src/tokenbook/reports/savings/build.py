@@ -16,24 +16,12 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.money import divide_half_even, to_nanos, usd
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.report import ReportFigures, build_report
-from tokenbook.reports.savings import analysis
+from tokenbook.reports.savings import analysis, result
 from tokenbook.reports.savings.analysis import CACHE_FEES, SUM_FIELDS, CachingCase, SavingSum
 from tokenbook.reports.savings.cache import sums_for_days
 from tokenbook.reports.savings.caching_rules import PREFIXES, SOME_UNREAD_WRITES, UNREAD_WRITES
 from tokenbook.reports.savings.calls import ONLY_BILLED
-from tokenbook.reports.savings.result import (
-    HEADINGS,
-    MONTH_DAYS,
-    CacheEffect,
-    ModelCost,
-    ModelFigures,
-    ModelTokens,
-    MonthlySaving,
-    SavingFinding,
-    Savings,
-    SavingSource,
-    ScalingPeriod,
-)
+from tokenbook.reports.savings.result import MONTH_DAYS, ModelFigures, SavingFinding, Savings
 from tokenbook.reports.savings.scenarios import SavingRule
 
 _SHORT_HISTORY_DAYS = 7
@@ -82,7 +70,7 @@ def _finding(
     sources = []
     for key, (calls, nanos) in sorted(sums.items(), key=lambda item: (-item[1][1], str(item[0]))):
         amounts = usd(nanos), _monthly_usd(nanos, days)
-        sources.append(SavingSource(*key, calls, *amounts, _where(rule, [key], filters)))
+        sources.append(result.SavingSource(*key, calls, *amounts, _where(rule, [key], filters)))
     top = sources[0]
     return SavingFinding(
         rule.name,
@@ -139,13 +127,16 @@ def build_savings(
     sums: list[SavingSum] = []
     if report.rows:
         on_sums = [c for c in query.where if c.dimension in SUM_FIELDS]
-        on_calls = replace(query, where=tuple(c for c in query.where if c not in on_sums))
-        sums = list(sums_for_days(store, prices, on_calls, (first, last), cache_folder, now_ms))
+        on_calls = tuple(c for c in query.where if c not in on_sums)
+        analyzed = replace(query, where=on_calls, since=first, until=last)
+        sums = list(sums_for_days(store, prices, analyzed, cache_folder, now_ms))
         for condition in on_sums:
             sums = [each for each in sums if _matches(condition, each)]
 
     total, findings = report.total, rank_findings(sums, days, query.where)
     models = [ModelFigures(row["model"], **asdict(row.figures)) for row in report.rows]
+    costs = (result.ModelCost(row.model, row.cost_usd) for row in models if row.cost_usd)
+    tokens = (result.ModelTokens(row.model, row.tokens) for row in models if row.tokens)
     reads = sum(each.nanos for each in sums if each.rule == analysis.CACHE_READS)
     fees = sum(each.nanos for each in sums if each.rule == CACHE_FEES)
     not_repriced = sum(each.calls for each in sums if each.rule == analysis.NOT_REPRICED)
@@ -154,36 +145,28 @@ def build_savings(
         since,
         until,
         report.timezone,
-        ScalingPeriod(first, days),
+        result.ScalingPeriod(first, days),
         total,
         models,
         None if total.cost_usd is None else _monthly_usd(to_nanos(total.cost_usd), days),
-        *_top_models(models),
+        max(costs, key=lambda model: model.cost_usd, default=None),
+        max(tokens, key=lambda model: model.tokens, default=None),
         best.lever if best else None,
         findings,
-        {certainty: _monthly_saving(findings, certainty) for certainty in HEADINGS},
-        CacheEffect(usd(reads), usd(fees), usd(reads - fees)),
+        {certainty: _monthly_saving(findings, certainty) for certainty in result.HEADINGS},
+        result.CacheEffect(usd(reads), usd(fees), usd(reads - fees)),
         total.not_priced,
         not_repriced,
         [*_notes(total, first, last, not_repriced), *pruned, *report.notes],
     )
 
 
-def _monthly_saving(findings: list[SavingFinding], certainty: str) -> MonthlySaving:
-    return MonthlySaving(_sum(f.monthly_usd for f in findings if f.certainty == certainty))
+def _monthly_saving(findings: list[SavingFinding], certainty: str) -> result.MonthlySaving:
+    return result.MonthlySaving(_sum(f.monthly_usd for f in findings if f.certainty == certainty))
 
 
 def _matches(condition: Filter, saving: SavingSum) -> bool:
     return ((getattr(saving, condition.dimension) or "") in condition.values) != condition.exclude
-
-
-def _top_models(models: list[ModelFigures]) -> tuple[ModelCost | None, ModelTokens | None]:
-    costs = (ModelCost(row.model, row.cost_usd) for row in models if row.cost_usd)
-    tokens = (ModelTokens(row.model, row.tokens) for row in models if row.tokens)
-    return (
-        max(costs, key=lambda model: model.cost_usd, default=None),
-        max(tokens, key=lambda model: model.tokens, default=None),
-    )
 
 
 def _notes(totals: ReportFigures, first: date, last: date, not_repriced: int) -> Iterator[str]:

@@ -19,11 +19,9 @@ from tokenbook.ledger.reader import CallReader
 from tokenbook.model.periods import HOUR_MS, day_start_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import provider_named
-from tokenbook.reports.savings.analysis import SavingSum, SavingTotals, add_savings, annotate_calls
+from tokenbook.reports.savings.analysis import SavingSum, SavingTotals, annotate_calls
 from tokenbook.reports.savings.calls import MINUTE_MS, WINDOW_MS, read_calls
-from tokenbook.reports.savings.scenarios import (
-    RateLookup,
-)
+from tokenbook.reports.savings.scenarios import RateLookup
 
 _MAX_FILES = 16
 # A start and an end, which is excluded.
@@ -43,18 +41,14 @@ _SUMS = msgspec.json.Decoder(list[SavingSum])
 
 
 def sums_for_days(
-    store: CallReader,
-    prices: PriceBook,
-    query: Query,
-    days: tuple[date, date],
-    folder: Path,
-    now_ms: int,
+    store: CallReader, prices: PriceBook, query: Query, folder: Path, now_ms: int
 ) -> Iterator[SavingSum]:
-    """Yield the sums for the calls that match the query's filters. Call it inside `reading`."""
+    """Yield the sums for the calls that match the query. Call it inside `reading`."""
+    assert query.since and query.until  # `build_savings` fills in both.
     path = folder / f"{_digest(str(query.zone), query.where)}.json"
     cached = _load(path)
     now_ms -= now_ms % MINUTE_MS
-    spans = list(_spans(*days, query.zone, now_ms))
+    spans = list(_spans(query.since, query.until, query.zone, now_ms))
     current = _fingerprints(store, prices, spans, now_ms)
     stale = current.keys() - {s for s, e in cached.items() if e.fingerprint == current.get(s)}
     lookup = RateLookup(prices)
@@ -103,10 +97,10 @@ def _analyze(
     store: CallReader, lookup: RateLookup, query: Query, spans: list[Span], now_ms: int
 ) -> Iterator[tuple[Span, SavingTotals]]:
     start_ms, end_ms = spans[0][0], spans[-1][1]
-    starts, span_totals = [start for start, _ in spans], [SavingTotals() for _ in spans]
+    starts, span_totals = [start for start, _ in spans], [SavingTotals(lookup) for _ in spans]
     calls = read_calls(store, query, start_ms - WINDOW_MS, end_ms + WINDOW_MS)
     for call in annotate_calls(calls, start_ms, end_ms, now_ms):
-        add_savings(call, lookup, span_totals[bisect_right(starts, call.time_ms) - 1])
+        span_totals[bisect_right(starts, call.time_ms) - 1].add_savings(call)
     return zip(spans, span_totals, strict=True)
 
 

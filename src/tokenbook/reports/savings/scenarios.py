@@ -137,7 +137,19 @@ class RateLookup:
 
         self._cached_rates = build
 
-    def of(self, call: AnalyzedCall, model: str | None) -> ModelRates:
+    def recorded_scenario(self, call: AnalyzedCall) -> "Scenario | None":
+        """Return the call as it was, or None unless the price book gives exactly its cost."""
+        lines = decode_raw_charges(call.charges)
+        model, context = lines[0].model, lines[0].context_tokens
+        counts: Counts = {}
+        for line in lines:
+            if line.model != model or (line.context_tokens != context and is_token_kind(line.kind)):
+                return None
+            counts[line.kind] = counts.get(line.kind, 0) + line.quantity
+        scenario = price_scenario(self._rates_for(call, model), counts, context)
+        return scenario if scenario and scenario.nanos == call.cost_nanos else None
+
+    def _rates_for(self, call: AnalyzedCall, model: str | None) -> ModelRates:
         time_ms = call.price_time_ms or call.time_ms
         key = call.key if self._keys_matter else None
         terms = call.provider, call.tier, call.region, call.completion_window, call.mode
@@ -218,19 +230,6 @@ class WasteRule(SavingRule, frozen=True, kw_only=True):
 def price_scenario(rates: ModelRates, counts: Counts, context_tokens: int) -> Scenario | None:
     nanos = rates.price(counts, context_tokens)
     return None if nanos is None else Scenario(rates, counts, context_tokens, nanos)
-
-
-def recorded_scenario(call: AnalyzedCall, lookup: RateLookup) -> Scenario | None:
-    """Return the call as it was, or None unless the price book gives exactly its recorded cost."""
-    lines = decode_raw_charges(call.charges)
-    model, context = lines[0].model, lines[0].context_tokens
-    counts: Counts = {}
-    for line in lines:
-        if line.model != model or (line.context_tokens != context and is_token_kind(line.kind)):
-            return None
-        counts[line.kind] = counts.get(line.kind, 0) + line.quantity
-    scenario = price_scenario(lookup.of(call, model), counts, context)
-    return scenario if scenario and scenario.nanos == call.cost_nanos else None
 
 
 def _as_plain_input(counts: Counts, prefix: str) -> Counts:
