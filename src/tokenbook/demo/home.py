@@ -77,11 +77,9 @@ def _settings_text(calls: Sequence[Call], now_ms: int) -> str:
     """Size the budgets to the traffic, so that the demo works on any date."""
     recent = sum(call.cost_nanos or 0 for call in calls if call.time_ms > now_ms - 30 * DAY_MS)
     pilot = sum(call.cost_nanos or 0 for call in calls if call.feature == PILOT_FEATURE)
-    return _SETTINGS.format(
-        company=(recent // NANOS_PER_USD // 50 + 2) * 50,
-        pilot=(pilot // NANOS_PER_USD // 5 + 2) * 5,
-        pilot_feature=PILOT_FEATURE,
-    )
+    company_usd = (recent // NANOS_PER_USD // 50 + 2) * 50
+    pilot_usd = (pilot // NANOS_PER_USD // 5 + 2) * 5
+    return _SETTINGS.format(company=company_usd, pilot=pilot_usd, pilot_feature=PILOT_FEATURE)
 
 
 def fill_home(home: Path, now: datetime) -> None:

@@ -169,23 +169,19 @@ def _route(model: DemoModel) -> tuple[Endpoint, Callable[[PlannedCall, str], Bod
     return endpoint, make_body
 
 
-def _prompt(plan: PlannedCall) -> bytes:
-    """Make a stand-in prompt. All that matters is which prefix it shares with others."""
-    shared = str(plan.feature).encode().ljust(plan.shared_prefix * _BYTES_PER_TOKEN)
-    return (shared + plan.own_text.encode()).ljust(plan.prompt * _BYTES_PER_TOKEN)
-
-
 def meter_planned_call(plan: PlannedCall, prices: PriceBook, rng: Random) -> Call:
     model, (endpoint, make_body) = plan.model, _route(plan.model)
     meter = ResponseMeter(provider_named(model.provider), endpoint, RequestFields(model.name))
     call_id = timed_id(f"{rng.getrandbits(52):013x}", plan.time_ms)
     status, error = _FAILURES.get(plan.ending, (200, None))
     response_id = f"{rng.getrandbits(96):024x}"
-    body = msgspec.json.encode(
-        {"error": {"type": error}} if error else make_body(plan, response_id)
-    )
+    content = {"error": {"type": error}} if error else make_body(plan, response_id)
+    body = msgspec.json.encode(content)
     if plan.ending == "cut":
         body, meter.failure = b"data: %b\n\n" % body, "caller_left"
+    # All that matters about the stand-in prompt is which prefix it shares with others.
+    shared = str(plan.feature).encode().ljust(plan.shared_prefix * _BYTES_PER_TOKEN)
+    prompt = (shared + plan.own_text.encode()).ljust(plan.prompt * _BYTES_PER_TOKEN)
     call = FinishedCall(
         call_id,
         plan.time_ms,
@@ -194,7 +190,7 @@ def meter_planned_call(plan: PlannedCall, prices: PriceBook, rng: Random) -> Cal
         account=DEFAULT_ACCOUNT,
         key=_KEY_FINGERPRINTS[model.provider],
         attempt=plan.attempt,
-        prefixes=_PREFIX_HASHER.hash_prompt(_prompt(plan)),
+        prefixes=_PREFIX_HASHER.hash_prompt(prompt),
         meter=meter,
         usage=meter.read_whole(status, {}, body),
         latency_ms=plan.latency_ms,

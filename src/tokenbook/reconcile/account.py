@@ -13,15 +13,9 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from tokenbook.config.settings import Account, ProviderSettings, Settings
+from tokenbook.ledger import bills as ledger_bills
 from tokenbook.ledger.account_totals import AccountLedger, accounts_with_spend
-from tokenbook.ledger.bills import (
-    WouldSplitLine,
-    overlapping_daily_bills,
-    replace_days_with_totals,
-    store_bills,
-    stored_bills,
-    totals_and_days,
-)
+from tokenbook.ledger.bills import WouldSplitLine, store_bills, stored_bills
 from tokenbook.ledger.query import Filter, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT
@@ -29,22 +23,13 @@ from tokenbook.model.errors import InputError, TokenbookError, suggest
 from tokenbook.model.money import optional_usd, usd
 from tokenbook.model.periods import from_ms, now_ms
 from tokenbook.pricing.book import PriceBook
-from tokenbook.providers.bills import (
-    Bill,
-    BillLine,
-    billing_day,
-    billing_period,
-    billing_zone,
-    days_text,
-)
+from tokenbook.providers.bills import Bill, BillLine, billing_day, billing_period, days_text
 from tokenbook.providers.registry import provider_named
 from tokenbook.reconcile.fetch import fetch_bills
 from tokenbook.reconcile.gap.compare import compare_bills
 from tokenbook.reconcile.gap.result import GapCause, GapRow, Reconciliation
-from tokenbook.reconcile.hints import check_day_order
+from tokenbook.reconcile.hints import Days, check_day_order
 from tokenbook.reconcile.providers.base import NoBillSource
-
-Days = tuple[date, date]  # Both inclusive.
 
 
 class AccountOutcome(msgspec.Struct, frozen=True):
@@ -133,7 +118,7 @@ def reconcile_account(
     if bills is None:
         bills, notes = _choose_bills(store, account, days, new)
     ledger = AccountLedger(store, account.provider.name, account.name)
-    result = compare_bills(bills, ledger, prices, *days, now_ms())
+    result = compare_bills(bills, ledger, prices, days, now_ms())
     notes = [no_source, *replaced, *notes] if no_source and result.sources else replaced + notes
     new_times = {bill.obtained_ms for bill in new}
     old = [b.obtained_ms for b in bills if b.holds == "costs" and b.obtained_ms not in new_times]
@@ -184,10 +169,10 @@ def _choose_bills(
     """
     provider = account.provider.name
     start_ms, end_ms = billing_period(provider, *days)
-    totals, daily = totals_and_days(store, provider, account.name, start_ms, end_ms)
+    totals, daily = ledger_bills.totals_and_days(store, provider, account.name, start_ms, end_ms)
     used, notes = [], []
     for total in totals:
-        by_day, fresh = overlapping_daily_bills(total, daily), overlapping_daily_bills(total, new)
+        by_day, fresh = (ledger_bills.overlapping_daily_bills(total, each) for each in (daily, new))
         span = total.start_ms, total.end_ms
         is_in_period = start_ms <= span[0] and span[1] <= end_ms
         covered_ms = sum(min(b.end_ms, span[1]) - max(b.start_ms, span[0]) for b in by_day)
@@ -202,7 +187,7 @@ def _choose_bills(
                 f"Two bills are kept for {days_text(provider, *span)}: {_sum_text(total.lines)} "
                 f"from {total.source}, and {_sum_text(lines)} by day from {sources}."
             )
-    return replace_days_with_totals(daily, used), notes
+    return ledger_bills.replace_days_with_totals(daily, used), notes
 
 
 def _replacement_notes(replaced: Iterable[Bill], new: Sequence[Bill]) -> Iterator[str]:
@@ -226,7 +211,7 @@ def billed_calls_query(result: Reconciliation) -> Query:
     """Return the query for the calls that a reconciliation covers."""
     values = {"provider": result.provider, "account": result.account, "billing": BILLED}
     where = tuple(Filter(name, (value,)) for name, value in values.items())
-    return Query((), where, result.since, result.until, billing_zone(result.provider))
+    return Query((), where, result.since, result.until, result.zone)
 
 
 def daily_gaps(store: Store, result: Reconciliation) -> list[DailyGap]:
@@ -327,12 +312,9 @@ class AllAccountsSummary(msgspec.Struct, frozen=True):
 
 def summarize_account(result: Reconciliation) -> AccountSummary:
     has_bill = bool(result.sources)
+    heading = result.provider, result.account, result.since, result.until, str(result.zone)
     return AccountSummary(
-        result.provider,
-        result.account,
-        result.since,
-        result.until,
-        str(billing_zone(result.provider)),
+        *heading,
         result.sources,
         usd(result.billed_nanos) if has_bill else None,
         usd(result.ledger_nanos if has_bill else result.uncovered_nanos),

@@ -53,11 +53,9 @@ def single_currency(stated: set[str], option: str | None) -> str | None:
         if not any(code.endswith("D") or code in ("MXN", "CLP") for code in codes):
             codes.add(USD)
     if len(codes) > 1:
+        problem = f"The amounts are marked as being in {' and in '.join(sorted(codes))}."
         fix = "Correct --currency, or use" if option else "Use"
-        raise InputError(
-            f"The amounts are marked as being in {' and in '.join(sorted(codes))}. "
-            f"{fix} one currency for the whole bill."
-        )
+        raise InputError(f"{problem} {fix} one currency for the whole bill.")
     return codes.pop() if codes else None
 
 
@@ -76,14 +74,11 @@ def units_per_usd(currency: str, rate: Decimal | None) -> Fraction:
             )
         return Fraction(1)
     if not rate:
-        raise InputError(
-            f"Amounts in {currency} need an exchange rate. "
-            f"Pass --rate with the number of {currency} to one US dollar."
-        )
+        fix = f"Pass --rate with the number of {currency} to one US dollar."
+        raise InputError(f"Amounts in {currency} need an exchange rate. {fix}")
     if currency in _WITHOUT_CENTS and rate < 10:
-        raise InputError(
-            f"--rate {rate} cannot be right: it must be the number of {currency} to one US dollar."
-        )
+        reason = f"it must be the number of {currency} to one US dollar"
+        raise InputError(f"--rate {rate} cannot be right: {reason}.")
     return Fraction(rate)
 
 

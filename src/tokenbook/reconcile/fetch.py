@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import date, timedelta
 from itertools import groupby
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tokenbook.config.settings import Account, ProviderSettings, Settings, is_loopback
 from tokenbook.ledger.bills import BillStore, totals_and_days
@@ -20,20 +20,13 @@ def fetch_bills(settings: Settings, account: Account, since: date, until: date) 
     """Return a bill of costs, and one of counts if the provider reports those separately."""
     if since > until:
         raise InputError(f"There are no days from {since} to {until}. Put the earlier one first.")
-    request = BillRequest(
-        account=account,
-        billing=billing_for(account.provider.name),
-        settings=_billing_settings(settings, account),
-        url=bills_url(settings, account),
-        other_projects=settings.other_accounts_projects(account),
-        since=since,
-        until=until,
-        started_ms=now_ms(),
-    )
-    if not request.billing.fetch:
+    billing, own = billing_for(account.provider.name), _billing_settings(settings, account)
+    url, other_projects = bills_url(settings, account), settings.other_accounts_projects(account)
+    request = BillRequest(account, billing, own, url, other_projects, since, until, now_ms())
+    if not billing.fetch:
         raise NoBillSource(request)
     try:
-        return request.billing.fetch(request)
+        return billing.fetch(request)
     except FetchFailed as failure:
         cause = str(failure)
     except ValueError as error:
@@ -54,23 +47,14 @@ def bills_url(settings: Settings, account: Account) -> str | None:
 
 def _billing_settings(settings: Settings, account: Account) -> ProviderSettings:
     """Return the account's settings, with those that it inherits from its provider's table."""
-    own = account.settings
-    shared = settings.providers.get(account.provider.name, own)
-    own = replace(
-        own,
-        bills_url=own.bills_url or shared.bills_url,
-        bills_api=own.bills_api or shared.bills_api,
-    )
+    own, provider = account.settings, account.provider.name
+    shared = asdict(settings.providers.get(provider, own))
+    shared["admin_key_env"] = shared["admin_key_env"] or billing_for(provider).admin_key_variable
+    inherited = ["bills_url", "bills_api"]
     # A second account with no `projects` would otherwise get the first account's whole bill.
-    if account.name != DEFAULT_ACCOUNT and not own.projects:
-        return own
-    variable = own.admin_key_env or shared.admin_key_env
-    return replace(
-        own,
-        admin_key_env=variable or billing_for(account.provider.name).admin_key_variable,
-        bigquery_table=own.bigquery_table or shared.bigquery_table,
-        bigquery_project=own.bigquery_project or shared.bigquery_project,
-    )
+    if account.name == DEFAULT_ACCOUNT or own.projects:
+        inherited += ["admin_key_env", "bigquery_table", "bigquery_project"]
+    return replace(own, **{name: getattr(own, name) or shared[name] for name in inherited})
 
 
 def days_to_refresh(store: BillStore, account: Account) -> Iterator[tuple[date, date]]:

@@ -11,6 +11,7 @@ from tokenbook.model.errors import InputError
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]
 VatTreatment = Literal["included", "excluded"]
+Days = tuple[date, date]  # Both inclusive.
 # The first day, and the day after the last.
 DayRange = tuple[date, date]
 SpanMs = tuple[int, int]
@@ -39,10 +40,8 @@ class BillHints(msgspec.Struct, frozen=True, kw_only=True):
     def require_period(self, reason: str) -> DayRange:
         """Return the period. If there is none, the error starts with `reason`."""
         if not (self.since and self.until):
-            raise InputError(
-                f"{reason}. Pass the period with --since and --until, "
-                "as in --since 2026-12 --until 2026-12."
-            )
+            fix = "Pass the period with --since and --until, as in --since 2026-12 --until 2026-12."
+            raise InputError(f"{reason}. {fix}")
         check_day_order(self.since, self.until)
         return self.since, self.until + timedelta(1)
 

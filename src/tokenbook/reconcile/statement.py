@@ -17,14 +17,8 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, Call
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms
-from tokenbook.providers.bills import (
-    Bill,
-    BillLine,
-    billing_days,
-    billing_period,
-    billing_zone,
-    days_text,
-)
+from tokenbook.providers import bills as provider_bills
+from tokenbook.providers.bills import Bill, BillLine, billing_days, days_text
 from tokenbook.reconcile.currencies import USD, minor_places, round_half_up
 from tokenbook.reconcile.hints import SpanMs
 
@@ -202,12 +196,6 @@ class _Invoice(msgspec.Struct, frozen=True):
     unbilled_spans: list[SpanMs]
     notes: list[str]
 
-    def amounts(self, currency: StatementCurrency) -> tuple[Decimal, Decimal | None]:
-        """Return the amount before VAT, and the VAT if any. They add up to the rounded total."""
-        taxes = [line for line in self.lines if line.category == "tax"]
-        total, vat = currency.sum_lines(self.lines), currency.sum_lines(taxes)
-        return (total - vat, vat) if taxes else (total, None)
-
     def remainder_notes(self, currency: StatementCurrency) -> Iterator[str]:
         for category, what in (("other", "charges that are not calls"), ("credit", "credits")):
             if amount := currency.sum_lines(x for x in self.lines if x.category == category):
@@ -254,7 +242,7 @@ def build_statement(store: Store, options: StatementOptions) -> Statement:
 
 
 def _load_invoice(store: Store, options: StatementOptions, provider: str, account: str) -> _Invoice:
-    span = billing_period(provider, options.first, options.last)
+    span = provider_bills.billing_period(provider, options.first, options.last)
     bills = stored_bills(store, provider, account, *span)
     invoice = _assemble_invoice(bills, provider, span)
     if invoice.basis == "no bill" or any(bill.is_total for bill in bills):
@@ -277,14 +265,12 @@ def _assemble_invoice(stored: Sequence[Bill], provider: str, span: SpanMs) -> _I
     bills: list[Bill] = []
     lines: list[BillLine] = []
     notes: list[str] = []
-    is_complete = True
     for bill in stored:
         if bill.holds != "costs" or bill.end_ms <= start_ms or bill.start_ms >= end_ms:
             continue
         in_month = [x for x in bill.lines if x.start_ms < end_ms and x.end_ms > start_ms]
         crossing = [line for line in in_month if line.start_ms < start_ms or line.end_ms > end_ms]
         for line in crossing[:1]:
-            is_complete = False
             notes.append(
                 f"{line.item!r} in {bill.source} is one figure for "
                 f"{days_text(provider, line.start_ms, line.end_ms)}. It cannot be cut at the "
@@ -293,12 +279,10 @@ def _assemble_invoice(stored: Sequence[Bill], provider: str, span: SpanMs) -> _I
         if not any(line.category == "usage" for line in crossing):
             bills.append(bill)
             lines += [line for line in in_month if line not in crossing]
-    unbilled = _unbilled_spans(bills, span)
+    unbilled, has_left_out_lines = _unbilled_spans(bills, span), bool(notes)
     if not bills:
-        notes.append(
-            f"No bill is stored for this month, so these are the ledger's figures alone. "
-            f"Add one with `tokenbook reconcile {provider}`."
-        )
+        problem = "No bill is stored for this month, so these are the ledger's figures alone."
+        notes.append(f"{problem} Add one with `tokenbook reconcile {provider}`.")
         return _Invoice(span, "no bill", [], unbilled, notes)
     notes.insert(0, f"The bill is from {', '.join(dict.fromkeys(b.source for b in bills))}.")
     notes += dict.fromkeys(note for bill in bills for note in bill.notes)
@@ -314,7 +298,7 @@ def _assemble_invoice(stored: Sequence[Bill], provider: str, span: SpanMs) -> _I
         day, _ = billing_days(provider, max(min(open_from), start_ms), end_ms)
         notes.append(f"The provider had not finished the days from {day}, so the bill may grow.")
     basis: InvoiceBasis = "unfinished bill" if open_from else "invoice"
-    if unbilled or not is_complete:
+    if unbilled or has_left_out_lines:
         basis = "part of a bill"
     return _Invoice(span, basis, lines, unbilled, notes)
 
@@ -334,7 +318,8 @@ def _build_section(
     invoice = _load_invoice(store, options, provider, account)
     accounts = (account, "") if account == DEFAULT_ACCOUNT else (account,)
     where = _BILLED_ONLY, Filter("provider", (provider,)), Filter("account", accounts)
-    query = Query(options.by, where, options.first, options.last, billing_zone(provider))
+    zone = provider_bills.billing_zone(provider)
+    query = Query(options.by, where, options.first, options.last, zone)
     currency, notes = options.currency, list(invoice.notes)
     spends = {group: CallSpend.from_totals(totals) for group, totals in store.totals(query).items()}
     spend = sum(spends.values(), CallSpend())
@@ -346,7 +331,10 @@ def _build_section(
     ledger = currency.convert(spend.nanos)
     before_vat, remainder, vat = ledger if spend.is_known else None, None, None
     if invoice.basis != "no bill":
-        before_vat, vat = invoice.amounts(currency)
+        before_vat = currency.sum_lines(invoice.lines)
+        if taxes := [line for line in invoice.lines if line.category == "tax"]:
+            vat = currency.sum_lines(taxes)
+            before_vat -= vat  # The two then add up to the rounded total.
         notes += invoice.remainder_notes(currency)
         unbilled = CallSpend()
         for span in invoice.unbilled_spans:

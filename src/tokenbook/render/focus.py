@@ -84,22 +84,11 @@ def _charge_values(charge: Charge, call: Call) -> tuple[object, ...]:
 def _call_values(call: Call) -> tuple[object, ...]:
     second, provider = call.time_ms // 1000, call.provider
     tags = Tags(call.feature, call.user, call.session, call.tags).as_dict()
-    return (
-        _timestamp(second),
-        _timestamp(second + 1),
-        *_month_bounds(call.time_ms // DAY_MS),
-        f"{provider}/{call.account}",
-        call.account,
-        *(provider,) * 3,
-        f"{provider} API",
-        msgspec.json.encode(tags).decode() if tags else None,
-        call.id,
-        call.tier,
-        call.billing,
-        call.cost_status,
-        call.cost_note,
-        *_CONSTANT_COLUMNS.values(),
-    )
+    periods = _timestamp(second), _timestamp(second + 1), *_month_bounds(call.time_ms // DAY_MS)
+    seller = f"{provider}/{call.account}", call.account, *(provider,) * 3, f"{provider} API"
+    tags_json = msgspec.json.encode(tags).decode() if tags else None
+    extensions = call.id, call.tier, call.billing, call.cost_status, call.cost_note
+    return *periods, *seller, tags_json, *extensions, *_CONSTANT_COLUMNS.values()
 
 
 @lru_cache(maxsize=256)

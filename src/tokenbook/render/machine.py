@@ -78,9 +78,8 @@ def _csv_cell(value: object) -> object:
     return msgspec.json.encode(value).decode() if isinstance(value, dict | bool) else value
 
 
-class _EscapingWriter:
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
+class _EscapingWriter(msgspec.Struct):
+    file: TextIO
 
     def write(self, text: str) -> int:
-        return self._file.write(_escape(text))
+        return self.file.write(_escape(text))

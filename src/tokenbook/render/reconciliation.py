@@ -10,7 +10,6 @@ from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.money import usd
 from tokenbook.model.usage import unit_of
-from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.account import AccountOutcome
 from tokenbook.reconcile.gap.periods import CENT_NANOS
 from tokenbook.reconcile.gap.result import CAUSES, GapCause, GapRow, Reconciliation
@@ -65,17 +64,13 @@ def _cause_sizes(result: Reconciliation) -> Counter[GapCause]:
 
 
 def reconciliation_text(result: Reconciliation, max_width: int | None) -> str:
-    parts = ["\n".join(_summary(result))]
-    if _cause_sizes(result):
-        parts.append(_causes_table(result, max_width))
-        parts += [*_advice(result), _differences_table(result, max_width)]
-    parts.append("\n".join(reconciliation_notes(result)))
-    return "\n\n".join(parts)
+    details = _details(result, max_width) if _cause_sizes(result) else ()
+    summary, notes = "\n".join(_summary(result)), "\n".join(reconciliation_notes(result))
+    return "\n\n".join([summary, *details, notes])
 
 
 def _summary(result: Reconciliation) -> Iterator[str]:
-    zone = billing_zone(result.provider)
-    yield f"{account_label(result)}, {_days_text(result.since, result.until)} ({zone})"
+    yield f"{account_label(result)}, {_days_text(result.since, result.until)} ({result.zone})"
     amounts = f"Billed {_usd(result.billed_nanos)}, ledger {_usd(result.ledger_nanos)}"
     if not _cause_sizes(result):
         scope = "" if result.is_covered else " on the days that have a bill"
@@ -100,7 +95,8 @@ def cause_descriptions(result: Reconciliation) -> dict[GapCause, str]:
     }
 
 
-def _causes_table(result: Reconciliation, max_width: int | None) -> str:
+def _details(result: Reconciliation, max_width: int | None) -> Iterator[str]:
+    """Yield the table of causes, the advice, and the table of differences."""
     shown, causes = cause_descriptions(result), result.causes
     amounts = [_usd(n, signed=True) for n in (*(causes[c] for c in shown), result.gap_nanos)]
     columns = [
@@ -108,24 +104,7 @@ def _causes_table(result: Reconciliation, max_width: int | None) -> str:
         TextColumn("usd", amounts),
         TextColumn("meaning", [*shown.values(), ""], numeric=False, shrinks=True),
     ]
-    return table_text(columns, has_total=True, max_width=max_width)
-
-
-def next_steps(result: Reconciliation) -> list[str]:
-    steps = [_NEXT_STEPS[cause] for cause, _ in _cause_sizes(result).most_common(3)]
-    return steps if result.disputed_nanos > result.tolerated_nanos else []
-
-
-def implied_rates(result: Reconciliation) -> list[str]:
-    rates = {
-        (row.model, row.kind, row.tier): row
-        for row in result.rows
-        if row.implied_rate is not None and row.kind
-    }
-    return [_rate_text(row) for row in list(rates.values())[:_MAX_ROWS]]
-
-
-def _advice(result: Reconciliation) -> Iterator[str]:
+    yield table_text(columns, has_total=True, max_width=max_width)
     if steps := next_steps(result):
         yield "Next:\n" + "\n".join(f"- {step}" for step in steps)
     if rates := implied_rates(result):
@@ -136,17 +115,28 @@ def _advice(result: Reconciliation) -> Iterator[str]:
             "those days,\nthen run `tokenbook reprice --apply`:"
         )
         yield from result.price_lines
+    yield _differences_table(result, max_width)
+
+
+def next_steps(result: Reconciliation) -> list[str]:
+    steps = [_NEXT_STEPS[cause] for cause, _ in _cause_sizes(result).most_common(3)]
+    return steps if result.disputed_nanos > result.tolerated_nanos else []
+
+
+def implied_rates(result: Reconciliation) -> list[str]:
+    rows = (row for row in result.rows if row.implied_rate is not None and row.kind)
+    rates = {(row.model, row.kind, row.tier): row for row in rows}
+    texts = []
+    for row in list(rates.values())[:_MAX_ROWS]:
+        own = "no rate" if row.ledger_rate is None else f"${row.ledger_rate:f}"
+        implied = f"${row.implied_rate:f} {unit_of(row.kind or '')[1]}"
+        texts.append(f"{_row_label(row)}: the bill implies {implied}; the ledger has {own}.")
+    return texts
 
 
 def _row_label(row: GapRow) -> str:
     tier = None if row.tier == "standard" else row.tier
     return printable(" ".join(filter(None, (row.model, row.kind, tier))) or row.item or "all usage")
-
-
-def _rate_text(row: GapRow) -> str:
-    ledger_rate = "no rate" if row.ledger_rate is None else f"${row.ledger_rate:f}"
-    implied = f"${row.implied_rate:f} {unit_of(row.kind or '')[1]}"
-    return f"{_row_label(row)}: the bill implies {implied}; the ledger has {ledger_rate}."
 
 
 class GapItem(NamedTuple):
@@ -206,12 +196,11 @@ def reconciliation_notes(result: Reconciliation) -> Iterator[str]:
 
 
 def failed_check_text(result: Reconciliation) -> str:
+    label = account_label(result)
     if result.disputed_nanos <= result.tolerated_nanos:
-        return f"{account_label(result)} has calls on days that no bill covers."
-    return (
-        f"{account_label(result)} differs from its bill by {_usd(result.disputed_nanos)}, "
-        f"and the tolerance is {_usd(result.tolerated_nanos)}."
-    )
+        return f"{label} has calls on days that no bill covers."
+    disputed, tolerated = _usd(result.disputed_nanos), _usd(result.tolerated_nanos)
+    return f"{label} differs from its bill by {disputed}, and the tolerance is {tolerated}."
 
 
 def all_accounts_text(outcomes: Sequence[AccountOutcome], max_width: int | None) -> str:

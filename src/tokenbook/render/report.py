@@ -120,7 +120,5 @@ def _certainty_note(total: ReportFigures) -> str:
         return f"Every {'billed ' if total.subscription_calls else ''}call is priced."
     by_status = ((s, getattr(total.cost_status, s)) for s in ("unknown", "partial", "estimated"))
     counts = ", ".join(f"{count:,} {status}" for status, count in by_status if count)
-    return (
-        f"Not priced: {total.not_priced:,} of {total.calls:,} calls ({counts}).\n"
-        "+ marks a lower bound and ~ an estimate. `tokenbook doctor` gives the reasons."
-    )
+    legend = "+ marks a lower bound and ~ an estimate. `tokenbook doctor` gives the reasons."
+    return f"Not priced: {total.not_priced:,} of {total.calls:,} calls ({counts}).\n{legend}"

@@ -56,10 +56,8 @@ def _headlines(savings: Savings) -> Iterator[str]:
     cache = savings.cache
     if cache.read_saved_usd or cache.fee_usd:
         verb = "saved" if cache.net_usd >= 0 else "lost"
-        yield (
-            f"Caching has {verb} {_dollars(abs(cache.net_usd))}: reads saved "
-            f"{_dollars(cache.read_saved_usd)}, and fees cost {_dollars(cache.fee_usd)}."
-        )
+        net, reads, fees = map(_dollars, (abs(cache.net_usd), cache.read_saved_usd, cache.fee_usd))
+        yield f"Caching has {verb} {net}: reads saved {reads}, and fees cost {fees}."
     if first := next((f for f in savings.findings if f.lever == savings.first), None):
         yield f"Try first: {first.title}, for {_dollars(first.monthly_usd)} a month."
     else:

@@ -114,9 +114,8 @@ def statement_text(statement: Statement, max_width: int | None) -> str:
         parts.append(f"{name}\n{_invoice_month_text(section, options)}")
         parts.append(_lines_table(_section_lines(section), by, code, max_width))
         if bridge := _bridge_lines(section, options):
-            parts.append(
-                _lines_table(bridge, "from the invoice month to your month", code, max_width)
-            )
+            title = "from the invoice month to your month"
+            parts.append(_lines_table(bridge, title, code, max_width))
         parts.append("\n".join(map(printable, section.notes)))
     if len(statement.sections) > 1:
         parts += ["All providers", _lines_table(_summary_lines(statement), by, code, max_width)]

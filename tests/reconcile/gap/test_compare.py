@@ -70,7 +70,7 @@ def reconcile(tmp_path):
         book = PriceBook(Settings(**settings), Catalog(None))
         days = date(2026, 12, first), date(2026, 12, last)
         ledger = AccountLedger(store, provider, "default")
-        found = compare_bills(bills, ledger, book, *days, midnight(today) + NOON)
+        found = compare_bills(bills, ledger, book, days, midnight(today) + NOON)
         store.close()
         assert sum(found.causes.values()) == found.billed_nanos - found.ledger_nanos
         return found

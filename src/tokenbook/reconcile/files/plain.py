@@ -9,19 +9,14 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tokenbook.model.errors import InputError
-from tokenbook.providers.bills import Bill, BillLine, billing_zone
+from tokenbook.providers.bills import Bill, BillLine
 from tokenbook.providers.registry import provider_named
 from tokenbook.reconcile.currencies import USD, find_currencies, minor_places, round_half_up
-from tokenbook.reconcile.files import plain_columns
-from tokenbook.reconcile.files.plain_columns import PlainColumns, find_plain_columns
+from tokenbook.reconcile.files.plain_columns import PlainColumns, strip_vat_phrases
 from tokenbook.reconcile.hints import DayRange
+from tokenbook.reconcile.providers import items
 from tokenbook.reconcile.providers.base import KOREAN_VAT_PERCENT
-from tokenbook.reconcile.providers.items import (
-    ItemType,
-    is_top_up,
-    parse_category,
-    parse_token_kind,
-)
+from tokenbook.reconcile.providers.items import ItemType, is_top_up
 from tokenbook.reconcile.providers.registry import PROVIDER_BILLING, billing_for
 from tokenbook.reconcile.tables.entries import BillBuilder, BillEntry
 from tokenbook.reconcile.tables.grid import FileRow
@@ -35,8 +30,6 @@ _PAYMENT = re.compile(
     r"(?i)\b(payments?|balance|deposit|amount paid|paid (by|with|via|on))\b(?! sheet)"
     r"|\b(brought|carried) (forward|over)|입금|잔액|납부|이월|(카드|자동) ?결제|^결제( ?완료)?$"
 )
-# A tax invoice is a kind of document, so an item that mentions one is not tax.
-_TAX_INVOICE = re.compile(r"(?i)tax invoice|세금 ?계산서")
 
 
 class _PlainRow(NamedTuple):
@@ -47,20 +40,20 @@ class _PlainRow(NamedTuple):
 
 
 def read_plain_table(table: BillTable, builder: BillBuilder) -> Bill:
-    columns = find_plain_columns(table)
+    columns = PlainColumns(table)
     rows = _data_rows(table, columns)
     stated = table.currency(rows, columns.amount, columns.currency)
     values = table.numbers(rows, columns.amount, stated)
     currency, notes = (stated, []) if stated else _assume_dollars(table, values)
-    items = [_item_text(row, columns) for row in rows]
-    roles, places = [_role(item) for item in items], minor_places(currency)
-    kept = non_total_indexes(table, rows, values, columns.date, places, roles, items)
+    texts = [_item_text(row, columns) for row in rows]
+    roles, places = [_role(text) for text in texts], minor_places(currency)
+    kept = non_total_indexes(table, rows, values, columns.date, places, roles, texts)
     totals = [rows[i] for i in sorted(set(range(len(rows))).difference(kept))]
-    if top_ups := quote_names({items[i] for i in kept if roles[i] == "top-up"}):
+    if top_ups := quote_names({texts[i] for i in kept if roles[i] == "top-up"}):
         notes.append(f"Top-ups and payments are not usage, and were left out: {top_ups}.")
     kept = [i for i in kept if roles[i] != "top-up"]
     amounts = table.require([rows[i] for i in kept], [values[i] for i in kept], columns.amount)
-    data = [_PlainRow(rows[i], items[i], roles[i], n) for i, n in zip(kept, amounts, strict=True)]
+    data = [_PlainRow(rows[i], texts[i], roles[i], n) for i, n in zip(kept, amounts, strict=True)]
     rows = [each.row for each in data]
     _check_charges(table, columns, data)
     _check_single_provider(columns, rows, builder.provider)
@@ -70,10 +63,10 @@ def read_plain_table(table: BillTable, builder: BillBuilder) -> Bill:
             item_types.append(classify(item, row.at(columns.provider), builder.provider))
         except InputError as error:
             raise table.error(row, error) from None
-    days = _row_days(table, columns, data, billing_zone(builder.provider))
-    taxes = plain_columns.read_vat_column(table, columns.vat, rows, totals, currency)
+    days = _row_days(columns, data, builder.zone)
+    taxes = columns.read_vat(rows, totals, currency)
     lists_tax = any(taxes) or any(each.role == "tax" for each in data)
-    includes_vat = plain_columns.rows_including_vat(table, columns, rows, totals, lists_tax)
+    includes_vat = columns.rows_including_vat(rows, totals, lists_tax)
     projects = [row.at(columns.project) or None for row in rows]
     is_own, project_notes = builder.match_projects(projects)
     spans = builder.spans_ms(days)
@@ -90,7 +83,7 @@ def read_plain_table(table: BillTable, builder: BillBuilder) -> Bill:
         if entries:
             notes.append("VAT was taken only out of the rows that say they include it.")
         entries += split_entries
-    notes += [*project_notes, *_ambiguity_notes(table, columns, data)]
+    notes += [*project_notes, *_ambiguity_notes(columns, data)]
     return builder.build(entries, days, table.notes + notes, currency)
 
 
@@ -147,10 +140,8 @@ def _assume_dollars(table: BillTable, values: Sequence[Decimal | None]) -> tuple
     is_large = max(amounts, default=0) >= 1000
     looks_like_won = (is_whole and is_large) or (is_korean and (is_whole or is_large))
     if looks_like_won or find_currencies(table.caption):
-        raise InputError(
-            "It does not say which currency its amounts are in. "
-            "Pass --currency USD, or another such as --currency KRW --rate 1400."
-        )
+        fix = "Pass --currency USD, or another such as --currency KRW --rate 1400."
+        raise InputError(f"It does not say which currency its amounts are in. {fix}")
     return USD, ["The file names no currency, so it is read as USD. --currency names another."]
 
 
@@ -160,16 +151,12 @@ def _item_text(row: FileRow, columns: PlainColumns) -> str:
     return words or (row.at(columns.date) if _role(row.at(columns.date)) != "usage" else "")
 
 
-def _strip_qualifiers(item: str) -> str:
-    return _TAX_INVOICE.sub("", plain_columns.strip_vat_phrases(item))
-
-
 @lru_cache(maxsize=2**12)
 def _role(item: str) -> str:
     """Return "usage", "credit", "tax" or "top-up"."""
     if is_top_up(item) or _PAYMENT.search(item):
         return "top-up"
-    category = parse_category(_strip_qualifiers(item))
+    category = items.parse_category(strip_vat_phrases(item))
     return "usage" if category == "other" else category
 
 
@@ -191,10 +178,8 @@ def _check_charges(table: BillTable, columns: PlainColumns, data: list[_PlainRow
             raise table.error(row, f"its memo says {memo!r}. {fix}")
     usage = [each.amount for each in data if each.role == "usage"]
     if usage and max(usage) <= 0 > min(usage):
-        raise InputError(
-            "All of its usage is below zero, as in the history of a balance. "
-            "Write charges without a minus sign."
-        )
+        problem = "All of its usage is below zero, as in the history of a balance."
+        raise InputError(f"{problem} Write charges without a minus sign.")
 
 
 def _check_single_provider(columns: PlainColumns, rows: Sequence[FileRow], provider: str) -> None:
@@ -210,26 +195,23 @@ def _check_single_provider(columns: PlainColumns, rows: Sequence[FileRow], provi
 
 
 def _classify(item: str, vendor: str, provider: str) -> ItemType:
-    item = _strip_qualifiers(item)
-    if (category := parse_category(item)) != "usage":
+    item = strip_vat_phrases(item)
+    if (category := items.parse_category(item)) != "usage":
         return ItemType(category)
     parsers = filter(None, (billing.parse_model_name for billing in PROVIDER_BILLING.values()))
     names = [parse(item) or "" for parse in parsers] + re.findall(r"[\w.:-]+", item.lower())
     if model := next(filter(provider_named(provider).makes, names), None):
-        return ItemType(category, model.rstrip(".:-"), parse_token_kind(item))
+        return ItemType(category, model.rstrip(".:-"), items.parse_token_kind(item))
     makers = [name for name, billing in PROVIDER_BILLING.items() if billing.sells_only_own_models]
     for maker in makers if provider in makers else ():
         if vendor.lower() == maker != provider or any(map(provider_named(maker).makes, names)):
-            raise InputError(
-                f"{item!r} is billed by {maker}, and the file was given for {provider}. "
-                "Use one file for each provider."
-            )
+            problem = f"{item!r} is billed by {maker}, and the file was given for {provider}."
+            raise InputError(f"{problem} Use one file for each provider.")
     return ItemType(category)
 
 
-def _row_days(
-    table: BillTable, columns: PlainColumns, data: list[_PlainRow], zone: tzinfo
-) -> list[DayRange]:
+def _row_days(columns: PlainColumns, data: list[_PlainRow], zone: tzinfo) -> list[DayRange]:
+    table = columns.table
     if columns.date is None:
         return [table.hints.require_period("It has no column of dates")] * len(data)
     rows = [r if _role(r.at(columns.date)) == "usage" else FileRow(r.number, []) for r, *_ in data]
@@ -252,20 +234,16 @@ def _row_days(
     return table.require(rows, days, columns.date)
 
 
-def _ambiguity_notes(
-    table: BillTable, columns: PlainColumns, data: list[_PlainRow]
-) -> Iterator[str]:
+def _ambiguity_notes(columns: PlainColumns, data: list[_PlainRow]) -> Iterator[str]:
     usage = [i for i, each in enumerate(data) if each.role == "usage" and each.amount]
     if len(usage) > 2:
         last, above = data[usage[-1]], data[: usage[-1]]
         is_unique = sum(each.item == last.item for each in data) == 1
         if is_unique and last.amount == sum(each.amount for each in above):
-            yield (
-                f"{last.item!r} equals the sum of the rows above it, and is counted too. "
-                "If it is their total, call it Total."
-            )
+            fix = "If it is their total, call it Total."
+            yield f"{last.item!r} equals the sum of the rows above it, and is counted too. {fix}"
     if columns.period is None and columns.is_billing_date:
-        title = table.header.at(columns.date)
+        title = columns.table.header.at(columns.date)
         yield (
             f"Each amount is counted as usage on its {title!r}. If it is for an earlier month, "
             "add a column called period, with a month such as 2026-12."

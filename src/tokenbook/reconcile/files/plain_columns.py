@@ -1,16 +1,14 @@
 """Finds the columns of a plain table by their English or Korean titles, and reads its VAT."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from decimal import Decimal
 from functools import lru_cache
-
-import msgspec
 
 from tokenbook.model.errors import InputError, suggest
 from tokenbook.reconcile.currencies import lookup_currency, single_currency
 from tokenbook.reconcile.hints import VatTreatment
-from tokenbook.reconcile.tables.grid import FileRow
+from tokenbook.reconcile.tables.grid import FileRows
 from tokenbook.reconcile.tables.table import BillTable, column_key
 from tokenbook.reconcile.tables.values import is_clearly_date
 
@@ -56,25 +54,66 @@ _VAT_EXCLUDED = re.compile(
     rf"|{_TAX_IS}(excl\w*|not incl\w*|별도|제외|[미불] ?포함|포함(되|하|되어 있)지|포함 ?(안|전))"
 )
 _VAT_INCLUDED = re.compile(rf"(?i)\b(incl?\w*\.?|with|after)( of)? {_TAX}|{_TAX_IS}(incl\w*|포함)")
+# A tax invoice is a kind of document, so an item that mentions one is not tax.
+_TAX_INVOICE = re.compile(r"(?i)tax invoice|세금 ?계산서")
 
 
-class PlainColumns(msgspec.Struct, frozen=True):
-    """The indexes of a plain table's columns."""
+class PlainColumns:
+    """The indexes of a plain table's columns. An index is None if there is no such column."""
 
-    amount: int
-    date: int | None
-    is_billing_date: bool
-    end_date: int | None
-    # The period of use, in a table whose date column may be the billing date.
-    period: int | None
-    items: list[int]
-    memos: list[int]
-    status: int | None
-    vat: int | None
-    currency: int | None
-    project: int | None
-    provider: int | None
-    service: int | None
+    def __init__(self, table: BillTable) -> None:
+        self.table = table
+        self.amount, self.vat = _find_amount_column(table), _find_vat_column(table)
+        _check_amount_is_clear(table, self.amount, self.vat)
+        date, period = table.column(*_DATES), table.column(*_PERIODS)
+        code = table.column("currency", "currencycode", "통화", "화폐")
+        self.date = _find_by_content(table, is_clearly_date) if date is None else date
+        self.is_billing_date = column_key(table.header.at(date)) in _BILLING_DATES
+        self.end_date = table.column(*_END_DATES)
+        # The period of use, in a table whose date column may be the billing date.
+        self.period = None if period == date else period
+        self.memos = _titled(table, _MEMOS)
+        self.items = _titled(table, _ITEMS) or _titled(table, ("name", "이름")) or self.memos
+        self.status = table.column("status", "상태", "결제상태")
+        self.currency = _find_by_content(table, lookup_currency) if code is None else code
+        self.project = table.column("projectid", "project", "workspace", "프로젝트", "워크스페이스")
+        self.provider = table.column("provider", "vendor", "공급자", "업체")
+        self.service = table.column("service", "servicename", "서비스", "서비스명", "서비스설명")
+
+    def rows_including_vat(self, rows: FileRows, totals: FileRows, lists_tax: bool) -> list[bool]:
+        """Return whether each row's amount includes VAT. A row's own text overrides the table's."""
+        table = self.table
+        if table.hints.vat:
+            includes_vat = [table.hints.vat == "included"] * len(rows)
+        else:
+            # If VAT is listed separately, "VAT included" around the rows refers only to the total.
+            around = [] if lists_tax else [table.caption, *(" ".join(row.cells) for row in totals)]
+            title = table.header.at(self.amount)
+            default = _stated_vat(title) or _stated_vat("\n".join(around))
+            text_columns = [*self.items, *self.memos]
+            stated = [_stated_vat(" ".join(map(row.at, text_columns))) or default for row in rows]
+            if any(len(treatments) > 1 for treatments in stated):
+                problem = "It says both that its amounts include VAT and that they do not."
+                raise InputError(f"{problem} Pass --vat included or --vat excluded.")
+            includes_vat = ["included" in treatments for treatments in stated]
+        if lists_tax and any(includes_vat):
+            raise InputError(
+                "It lists VAT separately, but its amounts are also marked as including VAT. "
+                "Pass --vat excluded if they do not, or remove the VAT rows or column."
+            )
+        return includes_vat
+
+    def read_vat(self, rows: FileRows, totals: FileRows, currency: str) -> list[Decimal | None]:
+        table, column = self.table, self.vat
+        if column is None:
+            return [None] * len(rows)
+        if stated := table.currencies(rows, column):
+            single_currency(stated | {currency}, None)
+        taxes = table.numbers(rows, column, currency)
+        for row, tax in zip(totals, table.numbers(totals, column, currency), strict=True):
+            if tax and not any(taxes):
+                raise table.error(row, "only this total has VAT. Give it a row of its own.", column)
+        return taxes
 
 
 def _strip_currency(key: str) -> str:
@@ -87,37 +126,16 @@ def is_plain_header(keys: Collection[str], amount_column: str | None) -> bool:
     return (has_amounts or bool(amounts & {*keys})) and any(k in _DATES + _ITEMS for k in keys)
 
 
-def find_plain_columns(table: BillTable) -> PlainColumns:
-    amount, vat = _find_amount_column(table), _find_vat_column(table)
-    # Next to a VAT, discount or total column, it can be unclear what the amounts include.
+def _check_amount_is_clear(table: BillTable, amount: int, vat: int | None) -> None:
+    """Next to a VAT, discount or total column, it can be unclear what the amounts include."""
     if _strip_currency(table.keys[amount]) in _AMOUNTS[-1]:
         other = vat
     else:
         other = next(iter(_titled(table, _DISCOUNTS + (_AMOUNTS[-1] if vat is None else ()))), None)
     if other is not None and not table.hints.amount_column:
-        raise table.error(
-            table.header,
-            f"it has both {table.header.at(amount)!r} and {table.header.at(other)!r}. Name the "
-            "column of amounts after discounts and before tax with --amount-column.",
-        )
-    date, period = table.column(*_DATES), table.column(*_PERIODS)
-    code = table.column("currency", "currencycode", "통화", "화폐")
-    memos = _titled(table, _MEMOS)
-    return PlainColumns(
-        amount=amount,
-        date=_find_by_content(table, is_clearly_date) if date is None else date,
-        is_billing_date=column_key(table.header.at(date)) in _BILLING_DATES,
-        end_date=table.column(*_END_DATES),
-        period=None if period == date else period,
-        items=_titled(table, _ITEMS) or _titled(table, ("name", "이름")) or memos,
-        memos=memos,
-        status=table.column("status", "상태", "결제상태"),
-        vat=vat,
-        currency=_find_by_content(table, lookup_currency) if code is None else code,
-        project=table.column("projectid", "project", "workspace", "프로젝트", "워크스페이스"),
-        provider=table.column("provider", "vendor", "공급자", "업체"),
-        service=table.column("service", "servicename", "서비스", "서비스명", "서비스설명"),
-    )
+        both = f"{table.header.at(amount)!r} and {table.header.at(other)!r}"
+        fix = "Name the column of amounts after discounts and before tax with --amount-column."
+        raise table.error(table.header, f"it has both {both}. {fix}")
 
 
 def _titled(table: BillTable, keys: Collection[str]) -> list[int]:
@@ -165,7 +183,7 @@ def _find_amount_column(table: BillTable) -> int:
 
 
 def strip_vat_phrases(text: str) -> str:
-    return _VAT_INCLUDED.sub("", _VAT_EXCLUDED.sub("", text))
+    return _TAX_INVOICE.sub("", _VAT_INCLUDED.sub("", _VAT_EXCLUDED.sub("", text)))
 
 
 @lru_cache(maxsize=2**12)
@@ -176,51 +194,3 @@ def _stated_vat(text: str) -> frozenset[VatTreatment]:
     if _VAT_INCLUDED.search(rest):
         treatments.add("included")
     return frozenset(treatments)
-
-
-def rows_including_vat(
-    table: BillTable,
-    columns: PlainColumns,
-    rows: Sequence[FileRow],
-    totals: Sequence[FileRow],
-    lists_tax: bool,
-) -> list[bool]:
-    """Return whether each row's amount includes VAT. A row's own text overrides the table's."""
-    if table.hints.vat:
-        includes_vat = [table.hints.vat == "included"] * len(rows)
-    else:
-        # If VAT is listed separately, "VAT included" around the rows refers only to the total.
-        around = [] if lists_tax else [table.caption, *(" ".join(row.cells) for row in totals)]
-        default = _stated_vat(table.header.at(columns.amount)) or _stated_vat("\n".join(around))
-        text_columns = [*columns.items, *columns.memos]
-        stated = [_stated_vat(" ".join(map(row.at, text_columns))) or default for row in rows]
-        if any(len(treatments) > 1 for treatments in stated):
-            raise InputError(
-                "It says both that its amounts include VAT and that they do not. "
-                "Pass --vat included or --vat excluded."
-            )
-        includes_vat = ["included" in treatments for treatments in stated]
-    if lists_tax and any(includes_vat):
-        raise InputError(
-            "It lists VAT separately, but its amounts are also marked as including VAT. "
-            "Pass --vat excluded if they do not, or remove the VAT rows or column."
-        )
-    return includes_vat
-
-
-def read_vat_column(
-    table: BillTable,
-    column: int | None,
-    rows: Sequence[FileRow],
-    totals: Sequence[FileRow],
-    currency: str,
-) -> list[Decimal | None]:
-    if column is None:
-        return [None] * len(rows)
-    if stated := table.currencies(rows, column):
-        single_currency(stated | {currency}, None)
-    taxes = table.numbers(rows, column, currency)
-    for row, tax in zip(totals, table.numbers(totals, column, currency), strict=True):
-        if tax and not any(taxes):
-            raise table.error(row, "only this total has VAT. Give it a row of its own.", column)
-    return taxes

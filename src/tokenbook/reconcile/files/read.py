@@ -37,7 +37,10 @@ def read_bill_file(path: Path, account: Account, hints: BillHints) -> list[Bill]
         saved_ms = min(path.stat().st_mtime_ns // 10**6, now_ms())
         builder = _builder(account, hints, path.name, saved_ms)
         bill = _read_bill(content, builder)
-        _check_magnitudes(bill)
+        # The store sums a bill's lines in 64-bit integers.
+        for name in ("cost_nanos", "list_nanos", "quantity", "requests"):
+            if sum(abs(getattr(line, name) or 0) for line in bill.lines) >= 2**63:
+                raise InputError("Its figures are too large to be true. Look for a damaged number.")
         if hints.whole_period:
             return [_extend_to_period(bill, builder)]
         return [_note_short_period(bill, hints)]
@@ -65,9 +68,8 @@ def bill_from_total(account: Account, total: str, hints: BillHints) -> Bill:
         notes.append(note)
     elif hints.vat is None:
         if currency != USD or billing_for(builder.provider).vat_percent:
-            raise InputError(
-                f"Say whether {total} includes VAT: pass --vat included or --vat excluded."
-            )
+            fix = "pass --vat included or --vat excluded"
+            raise InputError(f"Say whether {total} includes VAT: {fix}.")
         notes.append("The total is assumed to include no VAT. If it does, pass --vat included.")
     return builder.build(entries, [days], notes, currency)
 
@@ -89,10 +91,8 @@ def _read_bill(content: str | bytes, builder: BillBuilder) -> Bill:
 def _check_export(layout: FileLayout, builder: BillBuilder) -> None:
     providers = [name for name, billing in PROVIDER_BILLING.items() if layout in billing.layouts]
     if builder.provider not in providers:
-        raise InputError(
-            f"It is {layout.name}, and was given for {builder.provider}. "
-            f"Give it to `tokenbook reconcile {providers[0]}`."
-        )
+        fix = f"Give it to `tokenbook reconcile {providers[0]}`."
+        raise InputError(f"It is {layout.name}, and was given for {builder.provider}. {fix}")
     if builder.hints.vat == "included":
         raise InputError(f"It is {layout.name}, whose amounts are before VAT. Leave out --vat.")
 
@@ -113,10 +113,8 @@ def _read_json(text: str, builder: BillBuilder) -> Bill:
                 _check_export(layout, builder)
                 return layout.read_json(rows, builder)
     known = (f"{x.name}, each with a `{x.json_field}`" for x in EXPORT_LAYOUTS if x.read_json)
-    raise InputError(
-        f"It is JSON, but not rows of {' or of '.join(known)}. "
-        "Other bills are read from CSV or xlsx."
-    )
+    problem = f"It is JSON, but not rows of {' or of '.join(known)}."
+    raise InputError(f"{problem} Other bills are read from CSV or xlsx.")
 
 
 def _json_lines(text: str) -> Iterator[Any]:
@@ -159,13 +157,6 @@ def _find_header(grid: FileGrid, hints: BillHints) -> tuple[FileLayout, BillTabl
             return layout or _PLAIN_LAYOUT, BillTable(grid, "\n".join(caption), row, hints)
         caption.append(" ".join(row.cells))
     return None
-
-
-def _check_magnitudes(bill: Bill) -> None:
-    """The store sums a bill's lines in 64-bit integers."""
-    for name in ("cost_nanos", "list_nanos", "quantity", "requests"):
-        if sum(abs(getattr(line, name) or 0) for line in bill.lines) >= 2**63:
-            raise InputError("Its figures are too large to be true. Look for a damaged number.")
 
 
 def _note_short_period(bill: Bill, hints: BillHints) -> Bill:

@@ -51,6 +51,9 @@ class GapSplit(msgspec.Struct):
         return self.nanos.get("untracked_traffic", 0) + self.uncounted_nanos
 
 
+_Splits = Mapping[GapCell, GapSplit]
+
+
 def split_gap(cell: GapCell, ratio: RateRatio | None, has_other_charges: bool) -> GapSplit:
     split = GapSplit()
     may_be_unpriced = cell.unpriced and cell.gap_nanos > 0
@@ -135,10 +138,7 @@ def _max_unpriced_nanos(cell: GapCell) -> int:
 
 
 def attribute_incomplete_calls(
-    splits: Mapping[GapCell, GapSplit],
-    grid: CellGrid,
-    ledger: AccountLedger,
-    calls: list[IncompleteCall],
+    splits: _Splits, grid: CellGrid, ledger: AccountLedger, calls: list[IncompleteCall]
 ) -> None:
     """Move to `incomplete_calls` the part of each excess that those calls could have cost."""
     cells: dict[_PeriodAndFamily, list[GapCell]] = defaultdict(list)
@@ -171,11 +171,8 @@ def _untracked_requests(
 ) -> int | None:
     """Return how many more requests the provider counted than the ledger has, if that is known."""
     period, family = group
-    counted = [
-        line.requests
-        for line in period.counts
-        if line.requests is not None and grid.models.family(line.model) == family
-    ]
+    reported = (line for line in period.counts if line.requests is not None)
+    counted = [line.requests or 0 for line in reported if grid.models.family(line.model) == family]
     if not counted:
         # Every call has input, so if the input counts agree, there were no other calls.
         inputs = [cell for cell in cells if _is_input(cell)]
@@ -201,18 +198,15 @@ def _extra_tokens_fit(cells: Collection[GapCell], calls: int) -> bool:
 
 
 def _attribute(
-    splits: Mapping[GapCell, GapSplit],
-    calls: list[IncompleteCall],
-    sizes: list[CallSizes],
-    untracked_requests: int | None,
+    splits: _Splits, calls: list[IncompleteCall], sizes: list[CallSizes], other_requests: int | None
 ) -> None:
     # A stream that was cut after it reported its input can explain only output.
     is_input_unknown = not all(call.knows_input for call in calls)
     eligible = [split for cell, split in splits.items() if is_input_unknown or not _is_input(cell)]
     excess = sum(split.excess_nanos for split in eligible)
     all_excess = sum(split.excess_nanos for split in splits.values())
-    has_other_traffic = (untracked_requests or 0) > 0 or all_excess > excess
-    is_alone = untracked_requests is not None and not has_other_traffic
+    has_other_traffic = (other_requests or 0) > 0 or all_excess > excess
+    is_alone = other_requests is not None and not has_other_traffic
     multiple = _MAX_MULTIPLE_IF_ALONE if is_alone else _MAX_MULTIPLE
     is_plausible = excess <= multiple * sum(size.max_nanos for size in sizes)
     # With no other traffic, or no complete call to compare with, only token limits bound a call.
@@ -221,8 +215,8 @@ def _attribute(
     share = excess
     if has_other_traffic or not is_plausible:
         share = min(excess, sum(size.mean_nanos for size in sizes))
-    if untracked_requests and untracked_requests > 0:  # Those requests cost something too.
-        share = min(share, excess * len(calls) // (len(calls) + untracked_requests))
+    if other_requests and other_requests > 0:  # Those requests cost something too.
+        share = min(share, excess * len(calls) // (len(calls) + other_requests))
     is_shared = share < excess or has_other_traffic
     for split in eligible:
         if not (own := split.excess_nanos):

@@ -267,8 +267,24 @@ class CellGrid:
         rates = {heading: Fraction(nanos[heading], count) for heading, count in (+priced).items()}
         for cell in cells:
             if cell.kind is None and cell.counts:  # One amount covers several counted kinds.
-                cell.aggregate = _aggregate_counts(cell, self.models, rates)
+                cell.aggregate = self._aggregate_counts(cell, rates)
         return cells
+
+    def _aggregate_counts(self, cell: GapCell, rates: dict[Heading, Fraction]) -> AggregateCounts:
+        difference: Counter[Heading] = Counter()
+        for line in cell.counts:
+            difference[self.models.family(line.model), line.kind or ""] += line.quantity or 0
+        counted = set(difference)
+        for charge in cell.charges:
+            families = self.models.family(charge.model), None
+            options = [(name, kind) for kind in kind_and_parents(charge.kind) for name in families]
+            difference[next((h for h in options if h in counted), options[0])] -= charge.quantity
+        extra = +difference
+        return AggregateCounts(
+            agree=not any(difference.values()),
+            extra_nanos=round(sum(count * rates.get(h, 0) for h, count in extra.items())),
+            has_extra_without_rate=not extra.keys() <= rates.keys(),
+        )
 
 
 def _tier(entry: BillLine | ChargeTotal) -> str:
@@ -290,22 +306,3 @@ def _split_by_tier(cell: GapCell, prepaid_tiers: Collection[str]) -> list[GapCel
         part.counts = [line for line in cell.counts if _tier(line) == part.tier]
         part.charges = [charge for charge in cell.charges if charge.tier == part.tier]
     return parts
-
-
-def _aggregate_counts(
-    cell: GapCell, models: ModelMatcher, rates: dict[Heading, Fraction]
-) -> AggregateCounts:
-    difference: Counter[Heading] = Counter()
-    for line in cell.counts:
-        difference[models.family(line.model), line.kind or ""] += line.quantity or 0
-    counted = set(difference)
-    for charge in cell.charges:
-        families = models.family(charge.model), None
-        options = [(name, kind) for kind in kind_and_parents(charge.kind) for name in families]
-        difference[next((h for h in options if h in counted), options[0])] -= charge.quantity
-    extra = +difference
-    return AggregateCounts(
-        agree=not any(difference.values()),
-        extra_nanos=round(sum(count * rates.get(heading, 0) for heading, count in extra.items())),
-        has_extra_without_rate=not extra.keys() <= rates.keys(),
-    )

@@ -1,7 +1,6 @@
 """Compares one account's bills with its calls in the ledger."""
 
 from collections.abc import Iterator, Sequence
-from datetime import date
 from decimal import Decimal
 from fractions import Fraction
 
@@ -16,19 +15,14 @@ from tokenbook.reconcile.gap.midnight import move_midnight_calls
 from tokenbook.reconcile.gap.periods import BillCalendar, build_calendar, split_into_days
 from tokenbook.reconcile.gap.rates import RateRatio, find_ratios, price_entries, shortest_decimal
 from tokenbook.reconcile.gap.result import GapRow, Reconciliation, UncoveredDays
-from tokenbook.reconcile.hints import SpanMs
+from tokenbook.reconcile.hints import Days, SpanMs
 from tokenbook.reconcile.providers.registry import billing_for
 
 
 def compare_bills(
-    bills: Sequence[Bill],
-    ledger: AccountLedger,
-    prices: PriceBook,
-    since: date,
-    until: date,
-    now_ms: int,
+    bills: Sequence[Bill], ledger: AccountLedger, prices: PriceBook, period: Days, now_ms: int
 ) -> Reconciliation:
-    provider = ledger.provider
+    provider, (since, until) = ledger.provider, period
     span = billing_period(provider, since, until)
     calendar = build_calendar(bills, span, provider, now_ms)
     days = list(split_into_days(span, provider))
@@ -56,7 +50,7 @@ def compare_bills(
     attribute_incomplete_calls(splits, grid, ledger, incomplete)
     rows = [_usage_row(cell, splits[cell], ratios.get(cell), models, provider) for cell in cells]
 
-    used = [period.bill for period in calendar.periods if period.bill]
+    used = [each.bill for each in calendar.periods if each.bill]
     if any(cell.counts for cell in cells):
         used += [bill for bill in bills if bill.holds == "counts"]
     notes += [note for bill in used for note in bill.notes]
@@ -107,10 +101,8 @@ def _usage_row(
         ledger_rate, implied_rate = rate(cell.ledger_nanos, cell.priced), rate(billed, cell.priced)
     elif "unpriced_calls" in split.nanos:
         implied_rate = rate(split.nanos["unpriced_calls"], cell.unpriced)
-    since, until = billing_days(provider, cell.period.start_ms, cell.period.end_ms)
     return GapRow(
-        since=since,
-        until=until,
+        *billing_days(provider, *cell.period.span),
         item="; ".join(dict.fromkeys(line.item for line in cell.costs)) or None,
         model=models.display_names[cell.family] if cell.family is not None else None,
         kind=cell.kind,
@@ -130,17 +122,10 @@ def _usage_row(
 
 def _non_usage_rows(bills: list[Bill], calendar: BillCalendar, provider: str) -> Iterator[GapRow]:
     for line in (line for bill in bills for line in bill.lines):
-        span = line.start_ms, line.end_ms
-        if line.category != "usage" and line.cost_nanos and calendar.covers(*span):
-            since, until = billing_days(provider, *span)
-            yield GapRow(
-                since=since,
-                until=until,
-                category=line.category,
-                item=line.item,
-                billed_nanos=line.cost_nanos,
-                causes={"other_charges": line.cost_nanos},
-            )
+        span, nanos = (line.start_ms, line.end_ms), line.cost_nanos
+        if line.category != "usage" and nanos and calendar.covers(*span):
+            heading = *billing_days(provider, *span), line.category, line.item
+            yield GapRow(*heading, billed_nanos=nanos, causes={"other_charges": nanos})
 
 
 def _skipped_line_notes(bills: list[Bill], calendar: BillCalendar, span: SpanMs) -> Iterator[str]:

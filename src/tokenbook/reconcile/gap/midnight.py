@@ -30,11 +30,8 @@ _SizeField = Literal["quantity", "cost_nanos"]
 
 
 def move_midnight_calls(grid: CellGrid, ledger: AccountLedger) -> None:
-    differing = {
-        heading
-        for (_, heading), cell in grid.cells.items()
-        if cell.period.bill and (cell.unpriced or abs(cell.gap_nanos) > cell.slack_nanos)
-    }
+    billed = ((heading, cell) for (period, heading), cell in grid.cells.items() if period.bill)
+    differing = {heading for heading, c in billed if c.unpriced or abs(c.gap_nanos) > c.slack_nanos}
     if not differing:
         return
     periods = grid.calendar.periods

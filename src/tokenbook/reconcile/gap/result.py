@@ -1,13 +1,13 @@
 """The result of comparing a bill with the ledger."""
 
-from datetime import date
+from datetime import date, tzinfo
 from decimal import Decimal
 from typing import Literal, get_args
 
 import msgspec
 
 from tokenbook.config.settings import BillSettings
-from tokenbook.providers.bills import BillCategory
+from tokenbook.providers.bills import BillCategory, billing_zone
 
 GapCause = Literal[
     "untracked_traffic",
@@ -21,7 +21,7 @@ GapCause = Literal[
 CAUSES: tuple[GapCause, ...] = get_args(GapCause)
 
 
-class GapRow(msgspec.Struct, frozen=True, kw_only=True):
+class GapRow(msgspec.Struct, frozen=True):
     """One heading of the bill in one period. A field is None if the bill is not split by it."""
 
     since: date
@@ -32,14 +32,14 @@ class GapRow(msgspec.Struct, frozen=True, kw_only=True):
     kind: str | None = None
     tier: str | None = None
     # None on a recent day that has no bill yet.
-    billed_nanos: int | None
+    billed_nanos: int | None = None
     ledger_nanos: int = 0
     billed_quantity: int | None = None
     ledger_quantity: int | None = None
     # The rates are in the unit of the kind's `[[prices]]` key.
     ledger_rate: Decimal | None = None
     implied_rate: Decimal | None = None
-    causes: dict[GapCause, int]
+    causes: dict[GapCause, int] = {}
     inferred: set[GapCause] = set()
     rounding_nanos: int = 0
     is_outdated: bool = False
@@ -81,6 +81,10 @@ class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
     # The `[[prices]]` entries that would match the provider's rates.
     price_lines: list[str]
     notes: list[str]
+
+    @property
+    def zone(self) -> tzinfo:
+        return billing_zone(self.provider)
 
     @property
     def billed_nanos(self) -> int:

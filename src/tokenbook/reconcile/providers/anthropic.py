@@ -99,8 +99,7 @@ def parse_claude_name(name: str | None) -> str | None:
     """Turn a display name such as `Claude Opus 4.6` into the API name. An API name is kept."""
     if not name or name.startswith("claude-"):
         return name or None
-    match = _DISPLAY_NAME.search(items.normalize_words(name))
-    if not match:
+    if not (match := _DISPLAY_NAME.search(items.normalize_words(name))):
         return None
     family, version = match[1] or match[4], re.sub("[. ]", "-", match[2] or match[3])
     # Before Claude 4, the version came first.
@@ -168,13 +167,11 @@ def _fetch_legacy(request: BillRequest) -> list[Bill]:
         days = reader.read("cost_report", ("description", "workspace_id"), _Bucket[_ReportCost])
         costs = [_cost_line(span, row, row) for span, bucket in days for row in bucket.results]
         usage = reader.read("usage_report/messages", _USAGE_GROUPS, _Bucket[dict[str, Any]])
+        counts: list[BillLine] = []
         try:
-            counts = [
-                line
-                for span, bucket in usage
-                for row in bucket.results
-                for line in _usage_lines(span, msgspec.convert(row, _ReportGroup), row)
-            ]
+            for span, bucket in usage:
+                for row in bucket.results:
+                    counts += _usage_lines(span, msgspec.convert(row, _ReportGroup), row)
         except ReportNotFound:
             return [request.build_bill("costs", source, costs, final_ms, [_NO_COUNTS])]
     # The cost report has no speed field, so its standard tier may include the cost of fast mode.
@@ -208,12 +205,9 @@ def _fetch_analytics(request: BillRequest) -> list[Bill]:
             elif request.covers(line.project):
                 other_products[str(row.group.product)] += line.cost_nanos or 0
         with suppress(ReportNotFound):
-            counts = [
-                line
-                for span, row in reader.read("analytics/usage", by, _AnalyticsUsageRow)
-                if row.group.product in _API_PRODUCTS
-                for line in _usage_lines(span, row.group, row.usage)
-            ]
+            usage = reader.read("analytics/usage", by, _AnalyticsUsageRow)
+            own = ((span, row) for span, row in usage if row.group.product in _API_PRODUCTS)
+            counts = [x for span, row in own for x in _usage_lines(span, row.group, row.usage)]
     final_ms = min(reader.refreshed_ms, default=request.started_ms - _ANALYTICS_LAG_MS)
     notes = request.left_out_notes("products other than the API", other_products)
     if request.until >= from_ms(request.started_ms - 7 * DAY_MS).date().replace(day=1):

@@ -82,13 +82,11 @@ class NoBillSource(TokenbookError):
 
     def __init__(self, request: "BillRequest", fix: str | None = None) -> None:
         advice = f"{fix}, or give" if fix else "It has no billing API that tokenbook reads. Give"
-        super().__init__(
-            f"The bill of {request.account.path_name} cannot be fetched. "
-            f"{advice} --file {request.billing.export_hint}."
-        )
+        problem = f"The bill of {request.account.path_name} cannot be fetched."
+        super().__init__(f"{problem} {advice} --file {request.billing.export_hint}.")
 
 
-class BillRequest(msgspec.Struct, frozen=True, kw_only=True):
+class BillRequest(msgspec.Struct, frozen=True):
     """A request for one account's bill. Both days are inclusive."""
 
     account: Account

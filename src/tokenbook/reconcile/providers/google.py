@@ -16,7 +16,7 @@ from tokenbook.config.settings import is_loopback
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import DAY_MS, from_ms, to_ms
 from tokenbook.model.usage import is_token_kind
-from tokenbook.providers.bills import Bill, billing_day, billing_zone
+from tokenbook.providers.bills import Bill, billing_day
 from tokenbook.reconcile.currencies import USD, minor_places
 from tokenbook.reconcile.providers import base, google_export
 from tokenbook.reconcile.providers.base import BillRequest, FetchFailed, NoBillSource
@@ -98,12 +98,8 @@ def _open_bigquery(table: str, project: str, url: str | None) -> Iterator[_RunQu
         ) from None
 
     def run_query(sql: str, values: dict[str, str | datetime]) -> list[dict[str, Any]]:
-        parameters = [
-            bigquery.ScalarQueryParameter(
-                name, "STRING" if isinstance(value, str) else "TIMESTAMP", value
-            )
-            for name, value in values.items()
-        ]
+        types = {n: "STRING" if isinstance(v, str) else "TIMESTAMP" for n, v in values.items()}
+        parameters = [bigquery.ScalarQueryParameter(n, types[n], values[n]) for n in values]
         result = client.query_and_wait(
             sql.format(table=table),
             job_config=bigquery.QueryJobConfig(query_parameters=parameters),
@@ -150,15 +146,11 @@ def _read_report(table: BillTable, builder: BillBuilder) -> Bill:
     if date_column is None:
         days = [table.hints.require_period("It is not grouped by date")] * len(rows)
     else:
-        zone = billing_zone(provider)
-        days = table.require(rows, table.days(rows, date_column, zone), date_column)
+        days = table.require(rows, table.days(rows, date_column, builder.zone), date_column)
 
     services = table.require(rows, table.texts(rows, _SERVICE_TITLE), table.column(_SERVICE_TITLE))
-    other_services = {
-        service
-        for service, service_id in zip(services, table.texts(rows, "Service ID"), strict=True)
-        if provider_of_service(service, service_id) != provider
-    }
+    with_ids = zip(services, table.texts(rows, "Service ID"), strict=True)
+    other_services = {name for name, id_ in with_ids if provider_of_service(name, id_) != provider}
     if rows and other_services == set(services):
         raise InputError(f"It has no rows for {provider}, only for {quote_names(other_services)}.")
     skus, projects = table.texts(rows, "SKU description"), table.texts(rows, "Project ID")

@@ -18,14 +18,8 @@ from tokenbook.model.errors import InputError
 from tokenbook.model.money import EXACT_JSON, NANOS_PER_USD, usd
 from tokenbook.model.periods import day_start_ms, parse_call_time_ms
 from tokenbook.model.usage import STANDARD_TIER, is_token_kind
-from tokenbook.providers.bills import (
-    Bill,
-    BillLine,
-    billing_day,
-    billing_period,
-    billing_zone,
-    covers_project,
-)
+from tokenbook.providers.bills import Bill, BillLine, billing_day, billing_period, covers_project
+from tokenbook.reconcile.hints import Days
 from tokenbook.reconcile.providers import items
 from tokenbook.reconcile.providers.anthropic import parse_claude_name
 from tokenbook.reconcile.providers.base import FileLayout, JsonRow
@@ -99,9 +93,9 @@ def classify_sku(sku: str, cost_type: str | None = None, service: str | None = N
 
 
 def bill_from_export_rows(
-    rows: Iterable[JsonRow], builder: BillBuilder, days: tuple[date, date] | None = None
+    rows: Iterable[JsonRow], builder: BillBuilder, days: Days | None = None
 ) -> Bill:
-    """Build the bill for `days` (both inclusive), or by default for the days that have rows.
+    """Build the bill for `days`, or by default for the days that have rows.
 
     A row is nested as in the export, or flat, with names such as `sku.description` or
     `sku_description`. `credits` is a list, its JSON text, or the sum of its amounts.
@@ -213,8 +207,7 @@ def _add_row(sums: defaultdict[_LineKey, _LineSum], row: JsonRow, day: date) -> 
 
 def _other_invoice_month(row: JsonRow, day: date) -> str | None:
     """Return the row's invoice month if it is not that of `day`, as when usage is reported late."""
-    raw = _field(row, "invoice.month")
-    if raw is None:
+    if (raw := _field(row, "invoice.month")) is None:
         return None
     if not (match := re.fullmatch(r"(2\d{3})-?(0[1-9]|1[0-2])(\.0)?", str(raw).strip())):
         raise ValueError(f"`invoice.month` is {raw!r}, not like 202612")
@@ -258,17 +251,15 @@ def _read_saved_table(table: BillTable, builder: BillBuilder) -> Bill:
     rows = export_rows(table)
     costs = table.numbers(rows, cost_column)
     kept = non_total_indexes(table, rows, costs, time_column, 2)
-    rows, zone = [rows[i] for i in kept], billing_zone(builder.provider)
+    rows, zone = [rows[i] for i in kept], builder.zone
     days = table.require(rows, table.days(rows, time_column, zone, is_utc_time=True), time_column)
-    columns: dict[str, list[Any]] = {
-        name: table.texts(rows, name) for name in (*_TEXT_FIELDS, "currency", "invoice.month")
-    }
+    text_fields = (*_TEXT_FIELDS, "currency", "invoice.month")
+    columns: dict[str, list[Any]] = {name: table.texts(rows, name) for name in text_fields}
     columns["usage_start_time"] = [day_start_ms(first, zone) for first, _ in days]
     columns["cost"] = table.require(rows, [costs[i] for i in kept], cost_column)
     columns[_RATE_FIELD] = table.numbers(rows, table.column(_RATE_FIELD))
     columns["usage.amount"] = table.numbers(rows, table.column("usage.amount"), whole=True)
-    credit_column = table.column("credits", "credits.amount", "total_credits")
-    if credit_column is not None:
+    if (credit_column := table.column("credits", "credits.amount", "total_credits")) is not None:
         cells = [row.at(credit_column) for row in rows]
         is_json = any(cell.startswith("[") for cell in cells)
         columns["credits"] = cells if is_json else table.numbers(rows, credit_column)

@@ -205,18 +205,14 @@ def _read_cost_export(table: BillTable, builder: BillBuilder) -> Bill:
         item = names[index] or "Usage"
         if is_own[i] and item not in top_ups:
             item_type = classify(item, models[i], token_types[i])
-            is_tokens = is_token_kind(item_type.kind or "")
-            tokens = _whole_tokens(quantities[i], units[i]) if is_tokens else None
+            tokens, quantity, size = None, quantities[i], _TOKENS_PER_UNIT.get(units[i] or "")
+            if is_token_kind(item_type.kind or "") and quantity is not None and size:
+                tokens = None if quantity * size % 1 else int(quantity * size)
             line = item_type.line(spans[index], item, quantity=tokens, project=projects[i])
             entries.append(BillEntry(line, amounts[i]))
     if top_ups:
         notes.append(f"Top-ups are not usage, and were left out: {quote_names(top_ups)}.")
     return builder.build(entries, days, table.notes + notes, currency)
-
-
-def _whole_tokens(quantity: Decimal | None, unit: str | None) -> int | None:
-    size = _TOKENS_PER_UNIT.get(unit or "")
-    return None if quantity is None or not size or quantity * size % 1 else int(quantity * size)
 
 
 def _read_usage_export(table: BillTable, builder: BillBuilder) -> Bill:
@@ -254,11 +250,9 @@ def _export_days(table: BillTable, rows: Sequence[FileRow]) -> list[DayRange]:
     start_ms, end_ms = (_unix_times_ms(table, rows, column) for column in (starts, ends))
     for edge, times in ((min, start_ms), (max, end_ms)):
         if rows and (time_ms := edge(times)) % DAY_MS:
-            raise table.error(
-                rows[times.index(time_ms)],
-                f"the export is cut at {from_ms(time_ms):%Y-%m-%d %H:%M} UTC, within one of "
-                "OpenAI's days. Export whole UTC days.",
-            )
+            cut = f"the export is cut at {from_ms(time_ms):%Y-%m-%d %H:%M} UTC"
+            problem = f"{cut}, within one of OpenAI's days. Export whole UTC days."
+            raise table.error(rows[times.index(time_ms)], problem)
     return [
         (from_ms(start).date(), from_ms(max(end - 1, start) + DAY_MS).date())
         for start, end in zip(start_ms, end_ms, strict=True)

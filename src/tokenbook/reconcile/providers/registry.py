@@ -14,9 +14,8 @@ PROVIDER_BILLING = {
         sells_only_own_models=True,
     ),
 }
-EXPORT_LAYOUTS = tuple(
-    dict.fromkeys(x for billing in PROVIDER_BILLING.values() for x in billing.layouts)
-)
+_LAYOUTS = [layout for billing in PROVIDER_BILLING.values() for layout in billing.layouts]
+EXPORT_LAYOUTS = tuple(dict.fromkeys(_LAYOUTS))
 _DEFAULT = ProviderBilling()
 
 

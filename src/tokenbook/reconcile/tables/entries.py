@@ -1,6 +1,7 @@
 """Selects a table's data rows for one account, and turns their amounts into a bill in dollars."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import tzinfo
 from decimal import Decimal
 from fractions import Fraction
 from functools import cache
@@ -13,14 +14,8 @@ from tokenbook.config.settings import Account
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.periods import day_start_ms
-from tokenbook.providers.bills import (
-    NO_PROJECT,
-    Bill,
-    BillLine,
-    billing_zone,
-    covers_project,
-    first_unfinished_ms,
-)
+from tokenbook.providers import bills
+from tokenbook.providers.bills import NO_PROJECT, Bill, BillLine, covers_project
 from tokenbook.reconcile.currencies import USD, minor_places, units_per_usd
 from tokenbook.reconcile.hints import BillHints, DayRange, SpanMs
 from tokenbook.reconcile.tables.grid import FileRow
@@ -52,9 +47,12 @@ class BillBuilder(msgspec.Struct, frozen=True):
     def provider(self) -> str:
         return self.account.provider.name
 
+    @property
+    def zone(self) -> tzinfo:
+        return bills.billing_zone(self.provider)
+
     def span_ms(self, days: DayRange) -> SpanMs:
-        zone = billing_zone(self.provider)
-        return day_start_ms(days[0], zone), day_start_ms(days[1], zone)
+        return day_start_ms(days[0], self.zone), day_start_ms(days[1], self.zone)
 
     def spans_ms(self, ranges: Sequence[DayRange]) -> list[SpanMs]:
         return list(map(cache(self.span_ms), ranges))
@@ -112,7 +110,7 @@ class BillBuilder(msgspec.Struct, frozen=True):
             end_ms=span[1],
             lines=tuple(lines),
             obtained_ms=self.obtained_ms,
-            open_from_ms=first_unfinished_ms(self.provider, self.final_until_ms, *span),
+            open_from_ms=bills.first_unfinished_ms(self.provider, self.final_until_ms, *span),
             notes=tuple(notes),
         )
 

@@ -5,7 +5,7 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 from itertools import chain, pairwise
@@ -43,6 +43,9 @@ class FileRow(msgspec.Struct, frozen=True, gc=False):
 
     def at(self, column: int | None) -> str:
         return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+
+FileRows = Sequence[FileRow]
 
 
 class FileGrid(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from typing import TypeVar
 from tokenbook.model.errors import InputError
 from tokenbook.reconcile.currencies import find_currencies, parse_currency_code, single_currency
 from tokenbook.reconcile.hints import BillHints, DayRange, DecimalMark
-from tokenbook.reconcile.tables.grid import FileGrid, FileRow, WorkbookNumber
+from tokenbook.reconcile.tables.grid import FileGrid, FileRow, FileRows, WorkbookNumber
 from tokenbook.reconcile.tables.values import DATE_ORDERS, ParsedNumber, parse_dates, parse_number
 
 T = TypeVar("T")
@@ -79,11 +79,8 @@ class BillTable:
         rows = [row for part in self.parts for row in part]
         for row in rows:
             if self.grid.delimiter and any(row.cells[self.width :]):
-                raise self.error(
-                    row,
-                    f"it has more cells than the header's {self.width}. "
-                    f"Put quotation marks around a value with {self.grid.delimiter!r} in it.",
-                )
+                fix = f"Put quotation marks around a value with {self.grid.delimiter!r} in it."
+                raise self.error(row, f"it has more cells than the header's {self.width}. {fix}")
         return rows
 
     def error(self, row: FileRow, problem: object, column: int | None = None) -> InputError:
@@ -109,9 +106,7 @@ class BillTable:
         """Read a column of fixed terms, such as units or tiers, in lower case."""
         return [text and text.lower().rstrip(".") for text in self.texts(rows, title)]
 
-    def require(
-        self, rows: Sequence[FileRow], values: Sequence[T | None], column: int | None
-    ) -> list[T]:
+    def require(self, rows: FileRows, values: Sequence[T | None], column: int | None) -> list[T]:
         """Return a column's values, after checking that every row has one."""
         for row, value in zip(rows, values, strict=True):
             if value is None:
@@ -119,7 +114,7 @@ class BillTable:
         return [value for value in values if value is not None]
 
     def _parse_cells(
-        self, rows: Iterable[FileRow], column: int | None, parse: Callable[[str], T]
+        self, rows: FileRows, column: int | None, parse: Callable[[str], T]
     ) -> list[T | None]:
         if column is None:
             return [None for _ in rows]
@@ -132,11 +127,7 @@ class BillTable:
         return values
 
     def numbers(
-        self,
-        rows: Sequence[FileRow],
-        column: int | None,
-        currency: str | None = None,
-        whole: bool = False,
+        self, rows: FileRows, column: int | None, currency: str | None = None, whole: bool = False
     ) -> list[Decimal | None]:
         """With `whole`, 1,234 is read as an integer unless the decimal mark is known."""
         parsed = self._parse_cells(rows, column, self._parse_number)
@@ -157,7 +148,7 @@ class BillTable:
 
         return self._parse_cells(rows, column, value)
 
-    def counts(self, rows: Sequence[FileRow], column: int | None) -> list[int | None]:
+    def counts(self, rows: FileRows, column: int | None) -> list[int | None]:
         values = self.numbers(rows, column, whole=True)
         for row, value in zip(rows, values, strict=True):
             text = row.at(column)
@@ -169,7 +160,7 @@ class BillTable:
         return [None if value is None else int(value) for value in values]
 
     def days(
-        self, rows: Sequence[FileRow], column: int | None, zone: tzinfo, is_utc_time: bool = False
+        self, rows: FileRows, column: int | None, zone: tzinfo, is_utc_time: bool = False
     ) -> list[DayRange | None]:
         orders = {self.hints.date_order} if self.hints.date_order else set(DATE_ORDERS)
         readings = cache(lambda text: parse_dates(text, self.hints, zone, is_utc_time))
@@ -195,14 +186,13 @@ class BillTable:
         return self._parse_cells(rows, column, only_reading)
 
     def currency(
-        self, rows: Sequence[FileRow], amount_column: int, code_column: int | None = None
+        self, rows: FileRows, amount_column: int, code_column: int | None = None
     ) -> str | None:
         """Find the currency in the amounts, their title and --currency, or else in the caption."""
         units = re.findall(r"(?im)(?:단위|\bunits?:|\bamounts? (?:are )?in|\(in ).*", self.caption)
         if unit := _SCALED_UNIT.search(" ".join([self._title(amount_column), *units]).lower()):
-            raise self.error(
-                self.header, f"the amounts are in {unit[0]!r}. Write them in whole currency units."
-            )
+            problem = f"the amounts are in {unit[0]!r}. Write them in whole currency units."
+            raise self.error(self.header, problem)
         stated = self.currencies(rows, amount_column)
         code_cells = self._parse_cells(rows, code_column, cache(parse_currency_code))
         stated.update(filter(None, code_cells))
@@ -210,7 +200,7 @@ class BillTable:
             stated = codes
         return single_currency(stated, self.hints.currency)
 
-    def currencies(self, rows: Sequence[FileRow], column: int) -> set[str]:
+    def currencies(self, rows: FileRows, column: int) -> set[str]:
         """Return the currencies that a column's title and cells name."""
         codes = self._parse_cells(rows, column, lambda text: self._parse_number(text).currency)
         return find_currencies(self._title(column)).union(filter(None, codes))
@@ -227,8 +217,6 @@ class BillTable:
 
 
 class _RunningSums:
-    """The sums by role of the rows that were added so far."""
-
     def __init__(self) -> None:
         self.by_role: defaultdict[str, Decimal] = defaultdict(Decimal)
         self.rows = 0
@@ -247,7 +235,7 @@ class _RunningSums:
 
 def non_total_indexes(
     table: BillTable,
-    rows: Sequence[FileRow],
+    rows: FileRows,
     values: Sequence[Decimal | None],
     date_column: int | None,
     places: int | None,
@@ -287,12 +275,10 @@ def non_total_indexes(
         total_step = max(step, _rounding_step([value], places))
         tolerance = (step * (rows_above or so_far.rows) + total_step) / 2
         if not any(abs(value - total) <= tolerance for total in sums):
-            raise table.error(
-                row,
-                f"its total is {value:,f}, but the rows add up to "
-                f"{sum(so_far.by_role.values(), Decimal(0)):,f}. Rows may be missing or changed. "
-                "Correct the file, or remove that row.",
-            )
+            rows_sum = sum(so_far.by_role.values(), Decimal(0))
+            problem = f"its total is {value:,f}, but the rows add up to {rows_sum:,f}."
+            fix = "Rows may be missing or changed. Correct the file, or remove that row."
+            raise table.error(row, f"{problem} {fix}")
     if totals and _TOTALS_NOTE not in table.notes:
         table.notes.append(_TOTALS_NOTE)
     return kept

@@ -71,10 +71,9 @@ class ParsedNumber(msgspec.Struct, frozen=True, gc=False):
                 "the other numbers require. Write them all the same way."
             )
         if len(set(self.readings.values())) > 1:
-            raise InputError(
-                f"{self.text!r} can be {self.readings['point']} or {self.readings['comma']}. "
-                "Pass --decimal point for the first, or --decimal comma for the second."
-            )
+            either = f"{self.readings['point']} or {self.readings['comma']}"
+            fix = "Pass --decimal point for the first, or --decimal comma for the second."
+            raise InputError(f"{self.text!r} can be {either}. {fix}")
         return next(iter(self.readings.values()))
 
 
