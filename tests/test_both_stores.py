@@ -16,7 +16,7 @@ from tests.support import known_ledger
 from tests.support.clickhouse import ledger_at, use_store
 from tests.support.product import CASES
 from tests.support.varied import add
-from tokenbook.cli.app import app
+from tokenbook.cli.app import build_cli
 from tokenbook.config.loading import load_settings
 from tokenbook.ledger.clickhouse.reader import ClickHouseReader
 from tokenbook.web.app import create_app
@@ -101,7 +101,7 @@ def pieces(text):
 
 def output(home, command):
     arguments = [word.format(cases=CASES / "exchanges.jsonl") for word in command.split()]
-    done = CliRunner().invoke(app, arguments, env={"TOKENBOOK_HOME": str(home)})
+    done = CliRunner().invoke(build_cli(), arguments, env={"TOKENBOOK_HOME": str(home)})
     # 1 is for rejected lines, and for a gap with the bill.
     assert done.stdout, f"{command}: {done.stderr}{done.exception}"
     assert isinstance(done.exception, SystemExit | None), (command, done.exception)

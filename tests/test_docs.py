@@ -7,7 +7,7 @@ import msgspec
 import pytest
 import typer
 
-from tokenbook.cli.app import app
+from tokenbook.cli.app import build_cli
 from tokenbook.config.settings import Settings
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +52,7 @@ def command_words(command):
 
 
 def test_the_manual_has_every_option():
-    options = {w for w in command_words(typer.main.get_command(app)) if w.startswith("--")}
+    options = {w for w in command_words(typer.main.get_command(build_cli())) if w.startswith("--")}
     manual = "".join(page.read_text() for page in PAGES)
     assert "--since" in options
     assert [option for option in options if not re.search(rf"{option}\b", manual)] == []

@@ -2,12 +2,10 @@
 
 import gc
 
-_GC_THRESHOLD = 50_000
-
 
 def main() -> None:
     # Imports create many objects and no garbage. Collecting would take a fifth of a short command.
-    gc.set_threshold(_GC_THRESHOLD)
+    gc.set_threshold(50_000)
     from tokenbook.cli.app import main as run
 
     try:

@@ -2,57 +2,59 @@
 
 import io
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from tokenbook.cli import (
-    budgets,
-    calls,
-    demo,
-    keys,
-    maintenance,
-    prices,
-    prune,
-    reconcile,
-    reports,
-    run,
-    serve,
-    transfer,
-)
 from tokenbook.config.logs import log_to_stderr
 from tokenbook.model.errors import TokenbookError
 
-app = typer.Typer(
-    help="A ledger of LLM spend. Its data is in the folder that TOKENBOOK_HOME names.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command("serve")(serve.serve)
-app.command("dashboard")(serve.dashboard)
-# Everything after the program's name belongs to the program, with or without `--`.
-app.command("run", context_settings={"allow_interspersed_args": False})(run.run)
-app.command("demo")(demo.demo)
-app.command("import")(transfer.import_)
-app.command("report")(reports.report)
-app.command("calls")(calls.calls)
-app.command("show")(calls.show)
-app.command("explain")(reports.explain)
-app.command("savings")(reports.savings)
-app.add_typer(budgets.budgets_app, name="budgets")
-app.add_typer(budgets.alerts_app, name="alerts")
-app.add_typer(keys.app, name="keys")
-app.command("export")(transfer.export)
-app.add_typer(prices.app, name="prices")
-app.command("reprice")(prices.reprice)
-app.command("reconcile")(reconcile.reconcile)
-app.command("statement")(reconcile.statement)
-app.command("doctor")(maintenance.doctor)
-app.command("backup")(maintenance.backup)
-app.command("prune")(prune.prune)
-app.command("migrate")(maintenance.migrate)
+# Each command's module in this package, and its function or its group of subcommands.
+COMMANDS = {
+    "serve": ("serve", "serve"),
+    "dashboard": ("serve", "dashboard"),
+    "run": ("run", "run"),
+    "demo": ("demo", "demo"),
+    "import": ("transfer", "import_"),
+    "report": ("reports", "report"),
+    "calls": ("calls", "calls"),
+    "show": ("calls", "show"),
+    "explain": ("reports", "explain"),
+    "savings": ("reports", "savings"),
+    "budgets": ("budgets", "budgets_app"),
+    "alerts": ("budgets", "alerts_app"),
+    "keys": ("keys", "app"),
+    "export": ("transfer", "export"),
+    "prices": ("prices", "app"),
+    "reprice": ("prices", "reprice"),
+    "reconcile": ("reconcile", "reconcile"),
+    "statement": ("reconcile", "statement"),
+    "doctor": ("maintenance", "doctor"),
+    "backup": ("maintenance", "backup"),
+    "prune": ("prune", "prune"),
+    "migrate": ("maintenance", "migrate"),
+}
+
+
+def build_cli(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        help="A ledger of LLM spend. Its data is in the folder that TOKENBOOK_HOME names.",
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for name in names:
+        module, attribute = COMMANDS[name]
+        command = getattr(import_module(f"tokenbook.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:  # Everything after the name of `run`'s program belongs to it, with or without `--`.
+            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
+    return app
 
 
 def _print_version(is_requested: bool) -> None:
@@ -63,7 +65,6 @@ def _print_version(is_requested: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -77,7 +78,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
+    # Load only the command that is named, so that it starts quickly.
+    named = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:
-        app(prog_name="tokenbook")
+        build_cli(named or COMMANDS)(prog_name="tokenbook")
     except TokenbookError as error:
         sys.exit(f"tokenbook: {error}")

@@ -12,14 +12,9 @@ from tokenbook.config.home import default_home
 from tokenbook.config.loading import SETTINGS_FILE, load_settings
 from tokenbook.config.sections import Budget
 from tokenbook.model.errors import SettingsError, TokenbookError
+from tokenbook.render import tables
 from tokenbook.render.machine import print_json
-from tokenbook.render.tables import (
-    UNKNOWN_CELL,
-    TextColumn,
-    format_usd_amounts,
-    print_table,
-    printable,
-)
+from tokenbook.render.tables import TextColumn, printable
 from tokenbook.reports.queries import UNTAGGED_LABEL
 from tokenbook.services.context import open_context
 
@@ -76,12 +71,12 @@ def _print_budget(budget: Budget, usage: "BudgetUsage", max_rows: int | None) ->
     if usage.per:
         columns.append(text_column(usage.per, [a.value or UNTAGGED_LABEL for a in shown]))
     for name in ("spent", "assumed", "held", "remaining", "forecast"):
-        texts = format_usd_amounts([getattr(allowance, f"{name}_usd") for allowance in shown])
-        cells = [text.replace("unknown", UNKNOWN_CELL).replace("$-", "-$") for text in texts]
+        texts = tables.format_usd_amounts([getattr(a, f"{name}_usd") for a in shown])
+        cells = [text.replace("unknown", tables.UNKNOWN_CELL).replace("$-", "-$") for text in texts]
         columns.append(TextColumn(name, cells))
     columns.append(TextColumn("used", [used_percent(a.used_usd, usage.limit_usd) for a in shown]))
     columns.append(TextColumn("not priced", [str(a.not_priced or "") for a in shown], expendable=1))
-    print_table(columns)
+    tables.print_table(columns)
     if hidden := len(usage.allowances) - len(shown):
         print(f"And {hidden:,} more. --all shows them.")
 

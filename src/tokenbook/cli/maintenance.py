@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tokenbook.reports.pricing_problems import UncertainCalls
     from tokenbook.services.maintenance import Diagnosis
 
+_CAUSE_COLUMNS = {"provider": "provider", "api": "api", "status": "status", "cause": "note"}
 _REPAIR_HELP = "First rebuild the stored totals from the calls."
 _PATH_HELP = "A new folder for a full backup, or NAME.db for the ledger only."
 _TO_HELP = f"sqlite, or a URL such as {STORE.example}. [default: the store in the settings]"
@@ -65,13 +66,9 @@ def _print_causes(title: str, causes: list["UncertainCalls"]) -> None:
     if not causes:
         return
     print(f"{title}:\n")
-    columns = [
-        TextColumn("calls", [format_count(cause.calls) for cause in causes]),
-        text_column("provider", [cause.provider for cause in causes], shrinks=False),
-        text_column("api", [cause.api for cause in causes], shrinks=False),
-        text_column("status", [cause.status for cause in causes], shrinks=False),
-        text_column("cause", [cause.note for cause in causes], shrinks=False),
-    ]
+    columns = [TextColumn("calls", [format_count(cause.calls) for cause in causes])]
+    for heading, field in _CAUSE_COLUMNS.items():
+        columns.append(text_column(heading, [getattr(c, field) for c in causes], shrinks=False))
     print_table(columns)
     print()
 

@@ -39,8 +39,11 @@ _ONLY_HELP = "Only this provider. Repeatable."
 _CONVERT_HELP = "The statement's currency, such as KRW."
 _ADD_VAT_HELP = "Add VAT at this rate to bills that state none."
 _FORMAT_HELP = "[default: from the output file's extension, otherwise table]"
+_OUTPUT_HELP = "Write to this file."
 
 _Rate = Annotated[str | None, typer.Option(metavar="NUMBER", help=_RATE_HELP)]
+_Format = Literal["table", "csv", "xlsx"]
+_Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP)]
 
 
 def reconcile(
@@ -117,12 +120,8 @@ def statement(
     rate: _Rate = None,
     vat_percent: Annotated[str | None, typer.Option(metavar="NUMBER", help=_ADD_VAT_HELP)] = None,
     zone: Zone = None,
-    output_format: Annotated[
-        Literal["table", "csv", "xlsx"] | None, typer.Option("--format", help=_FORMAT_HELP)
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this file.")
-    ] = None,
+    output_format: Annotated[_Format | None, typer.Option("--format", help=_FORMAT_HELP)] = None,
+    output: _Output = None,
 ) -> None:
     """Allocate a month's invoices to features, users or tags."""
     from tokenbook.reconcile.statement import StatementCurrency, StatementOptions

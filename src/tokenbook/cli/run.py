@@ -19,6 +19,7 @@ from tokenbook.services.context import open_context
 if TYPE_CHECKING:
     from tokenbook.sdk.run.job import RunResult
 
+_TAG_HELP = "Any other tag. Repeatable."
 _LIMIT_HELP = "Reject calls that would take the run's spend past this amount."
 
 
@@ -27,9 +28,7 @@ def run(
     feature: Annotated[str | None, typer.Option(help="The default feature of its calls.")] = None,
     user: Annotated[str | None, typer.Option(help="The default user of its calls.")] = None,
     session: Annotated[str | None, typer.Option(help="The default session of its calls.")] = None,
-    tag: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other tag. Repeatable.")
-    ] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help=_TAG_HELP)] = None,
     limit: Annotated[str | None, typer.Option(metavar="USD", help=_LIMIT_HELP)] = None,
 ) -> None:
     """Run a program in any language, and print the cost of its calls to standard error."""

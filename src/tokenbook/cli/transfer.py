@@ -15,7 +15,7 @@ from tokenbook.render.tables import printable
 from tokenbook.services.context import open_context, open_query
 
 if TYPE_CHECKING:
-    from tokenbook.services.transfer import ImportResult
+    from tokenbook.importers.batch import ImportOutcome
 
 _EXIT_INTERRUPTED = 130
 _PATHS_HELP = "Files (compressed or not), folders, or - for standard input."
@@ -28,6 +28,9 @@ _BATCH_HELP = "For responses without a request: price them as batch results."
 _PAGES_HELP = "For responses without a request: the number of pages in each."
 _FORMAT_HELP = "`import` can restore jsonl. [default: csv for a .csv file, otherwise jsonl]"
 _OUTPUT_HELP = "Write to this file instead of standard output. A .gz file is compressed."
+
+_Format = Literal["jsonl", "csv", "focus"]
+_Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP)]
 
 
 class _ImportProgress:
@@ -60,15 +63,14 @@ def import_(
     options = ImportOptions(billed, provider, model, batch, pages)
     with open_context(default_home()) as context, progress_bar("Importing", True) as update_bar:
         progress = _ImportProgress(update_bar)
-        result = import_files(context, paths or [], options, progress, agents=agents, again=again)
-    print_notes(map(printable, _import_warnings(result)))
-    _print_import_counts(result, billed)
-    raise typer.Exit(_EXIT_INTERRUPTED if result.was_interrupted else bool(result.counts.rejected))
+        counts, interrupted = import_files(context, paths or [], options, progress, agents, again)
+    print_notes(map(printable, _import_warnings(counts, interrupted)))
+    _print_import_counts(counts, billed)
+    raise typer.Exit(_EXIT_INTERRUPTED if interrupted else bool(counts.rejected))
 
 
-def _import_warnings(result: "ImportResult") -> Iterator[str]:
-    counts = result.counts
-    if result.was_interrupted:
+def _import_warnings(counts: "ImportOutcome", interrupted: bool) -> Iterator[str]:
+    if interrupted:
         yield "Interrupted. The calls counted below are stored. Import again to finish."
     if counts.skipped.count:
         yield f"Files skipped because they have no usage: {counts.skipped}"
@@ -85,8 +87,7 @@ def _import_warnings(result: "ImportResult") -> Iterator[str]:
         )
 
 
-def _print_import_counts(result: "ImportResult", billed: bool) -> None:
-    counts = result.counts
+def _print_import_counts(counts: "ImportOutcome", billed: bool) -> None:
     if counts.pruned:
         print("Some of the duplicates were pruned or erased. Their totals are unchanged.")
     if counts.has_agent_calls and billed:
@@ -112,12 +113,8 @@ def export(
     until: Until = None,
     where: Where = None,
     zone: Zone = None,
-    output_format: Annotated[
-        Literal["jsonl", "csv", "focus"] | None, typer.Option("--format", help=_FORMAT_HELP)
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help=_OUTPUT_HELP)
-    ] = None,
+    output_format: Annotated[_Format | None, typer.Option("--format", help=_FORMAT_HELP)] = None,
+    output: _Output = None,
 ) -> None:
     """Export calls as JSON Lines, CSV or FOCUS, oldest first."""
     from tokenbook.services.transfer import export_calls

@@ -59,12 +59,10 @@ def list_alerts(home: Path, settings: Settings, limit: int) -> AlertList:
 
 
 def _listed(alert: Alert) -> ListedAlert:
-    deliveries = [
-        ListedDelivery(
-            d.channel, d.attempts, from_ms(d.delivered_ms) if d.delivered_ms else None, d.failure
-        )
-        for d in alert.deliveries
-    ]
+    deliveries = []
+    for each in alert.deliveries:
+        delivered_at = from_ms(each.delivered_ms) if each.delivered_ms else None
+        deliveries.append(ListedDelivery(each.channel, each.attempts, delivered_at, each.failure))
     details = alert.rule, alert.level, alert.title, alert.body, alert.status
     return ListedAlert(alert.id, from_ms(alert.time_ms), *details, deliveries)
 

@@ -144,10 +144,8 @@ class BillJob:
 
     def _refresh_account(self, prices: PriceBook, account: Account) -> None:
         with open_store(self._home, prices.reprice, prices.settings.store_service) as store:
-            bills = [
-                bill
-                for since, until in days_to_refresh(store, account)
-                for bill in fetch_bills(prices.settings, account, since, until)
-            ]
+            bills = []
+            for since, until in days_to_refresh(store, account):
+                bills += fetch_bills(prices.settings, account, since, until)
             store.reopen_if_replaced()
             store_bills(store, bills)

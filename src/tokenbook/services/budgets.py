@@ -128,7 +128,7 @@ def _held_nanos(context: AppContext) -> Mapping[str, int]:
 
 
 def release_assumed_spend(
-    context: AppContext, name: str, value: str | None = None, call_id: str | None = None
+    context: AppContext, name: str, value: str | None, call_id: str | None
 ) -> ReleasedSpend:
     """Release a budget's assumed spend in this period: all, or one allowance's or one call's."""
     budgets = {budget.name: budget for budget in context.settings.budgets}

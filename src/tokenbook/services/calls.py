@@ -44,7 +44,7 @@ class StoredCall(msgspec.Struct, frozen=True):
     transcript: Transcript | None
 
 
-def list_calls(context: AppContext, query: Query, limit: int | None = None) -> CallListing:
+def list_calls(context: AppContext, query: Query, limit: int | None) -> CallListing:
     """List the matching calls, or only the latest `limit` of them."""
     notes = list(pruning_notes(context.store, query))
     return CallListing(context.store.calls(query, limit), notes)
@@ -60,9 +60,8 @@ def get_call(context: AppContext, identifier: str) -> StoredCall:
     matches = context.store.find(identifier.strip())
     if not matches:
         caveat = ", unless it was pruned" if context.store.has_summaries(Query()) else ""
-        raise CallNotFound(
-            f"No call has the id {identifier!r}{caveat}. `tokenbook calls` lists them."
-        )
+        problem = f"No call has the id {identifier!r}{caveat}."
+        raise CallNotFound(f"{problem} `tokenbook calls` lists them.")
     if len(matches) > 1:
         ids = ", ".join(call.id for call in matches[:10])
         raise CallNotFound(f"{len(matches)} calls have that id. Use one of these ids: {ids}")

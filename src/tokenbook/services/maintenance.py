@@ -27,15 +27,9 @@ from tokenbook.reports.pricing_problems import PricingProblems, find_pricing_pro
 from tokenbook.reports.report import ReportFigures, sum_totals
 from tokenbook.services.context import AppContext, open_context
 
+_UNREADABLE = f"{JOURNAL_FOLDER}/{UNREADABLE_FILE}"
 # Holds and caches are left out because they can be rebuilt, and prompts because they must expire.
-_COPIED_FILES = (
-    SETTINGS_FILE,
-    LAST_GOOD_FILE,
-    KEYS_FILE,
-    UPDATE_FILE,
-    SECRET_FILE,
-    f"{JOURNAL_FOLDER}/{UNREADABLE_FILE}",
-)
+_COPIED_FILES = (SETTINGS_FILE, LAST_GOOD_FILE, KEYS_FILE, UPDATE_FILE, SECRET_FILE, _UNREADABLE)
 _LEDGER_ONLY_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
@@ -56,8 +50,7 @@ def diagnose(context: AppContext, repair: bool = False) -> Diagnosis:
         context.store.repair()
     problems = find_pricing_problems(context.store, context.prices)
     faults = context.store.faults()
-    unreadable = context.home / JOURNAL_FOLDER / UNREADABLE_FILE
-    if unreadable.exists():
+    if (unreadable := context.home / _UNREADABLE).exists():
         faults.append(f"Journal lines that could not be read are in {unreadable}.")
     notes = list(filter(None, [context.prices.catalog.age_warning]))
     return Diagnosis(**msgspec.structs.asdict(problems), faults=faults, notes=notes)

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from datetime import timedelta, tzinfo
 from pathlib import Path
 
@@ -91,15 +91,12 @@ def _current_store(
     return None if (home / LEDGER_FILE).exists() or str(configured) == str(to) else configured
 
 
-@contextmanager
-def _migration_lock(home: Path) -> Iterator[None]:
+def _migration_lock(home: Path) -> AbstractContextManager[object]:
     make_private_folder(home)
     try:
-        lock = filelock.FileLock(home / "migrate.lock", 0, OWNER_ONLY_FILE).acquire()
+        return filelock.FileLock(home / "migrate.lock", 0, OWNER_ONLY_FILE).acquire()
     except filelock.Timeout:
         raise InputError("Another `tokenbook migrate` is moving this ledger.") from None
-    with lock:
-        yield
 
 
 def _open_target(home: Path, to: ServiceUrl | None, price: Pricer) -> AbstractContextManager[Store]:

@@ -91,7 +91,7 @@ def compare_models(
     return sorted(quotes, key=lambda quote: (quote.cost_usd is None, quote.cost_usd or 0))
 
 
-def update_list_prices(home: Path, url: str | None = None) -> "PriceUpdate":
+def update_list_prices(home: Path, url: str | None) -> "PriceUpdate":
     from tokenbook.pricing.update import DEFAULT_URL, update_prices  # It loads an HTTP client.
 
     return update_prices(home, url or DEFAULT_URL)

@@ -100,8 +100,7 @@ def _pruner(context: AppContext) -> Pruner:
         matches = context.prices.lookup.matches(provider, account, api, model)
         return {band.above for match in matches for band in match.card.bands}
 
-    bodies = BodyStore(context.home, context.settings.bodies)
-    return Pruner(context.store, bodies, thresholds)
+    return Pruner(context.store, BodyStore(context.home, context.settings.bodies), thresholds)
 
 
 def erase(
@@ -131,9 +130,8 @@ def erase(
         try:
             _erase_copies(context, pruner.bodies, erasure)
         except OSError as error:
-            raise LedgerError(
-                f"{error.filename} may still hold the name: {error.strerror}. Run this again."
-            ) from error
+            problem = f"{error.filename} may still hold the name: {error.strerror}."
+            raise LedgerError(f"{problem} Run this again.") from error
     for file in (context.home / SETTINGS_FILE, context.home / KEYS_FILE):
         if file.exists() and erasure.is_in(file.read_text("utf-8")):
             result.settings_files.append(str(file))

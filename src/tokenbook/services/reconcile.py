@@ -11,17 +11,7 @@ from tokenbook.config.settings import Account
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.errors import InputError, TokenbookError
 from tokenbook.providers.bills import Bill, billing_zone
-from tokenbook.reconcile.account import (
-    AccountOutcome,
-    AccountSummary,
-    AllAccountsSummary,
-    days_to_compare,
-    find_account,
-    reconcile_account,
-    reconcile_all_accounts,
-    summarize_account,
-    summarize_all_accounts,
-)
+from tokenbook.reconcile import account as accounts
 from tokenbook.reconcile.files.read import bill_from_total, read_bill_file
 from tokenbook.reconcile.hints import BillHints
 from tokenbook.reconcile.statement import Statement, StatementOptions, build_statement
@@ -32,8 +22,8 @@ from tokenbook.services.context import AppContext
 class ReconcileResult(msgspec.Struct, frozen=True):
     """The public JSON, and the full comparisons, whose further details the text report needs."""
 
-    summary: AccountSummary | AllAccountsSummary
-    outcomes: list[AccountOutcome]
+    summary: accounts.AccountSummary | accounts.AllAccountsSummary
+    outcomes: list[accounts.AccountOutcome]
 
 
 def reconcile_all(
@@ -41,8 +31,9 @@ def reconcile_all(
 ) -> ReconcileResult:
     """Reconcile every account that has calls or a bill. A failed fetch is in its outcome."""
     days = parse_query(context.settings.zone, since=since, until=until)
-    outcomes = reconcile_all_accounts(context.store, context.prices, days.since, days.until, fetch)
-    return ReconcileResult(summarize_all_accounts(outcomes), outcomes)
+    first, last = days.since, days.until
+    outcomes = accounts.reconcile_all_accounts(context.store, context.prices, first, last, fetch)
+    return ReconcileResult(accounts.summarize_all_accounts(outcomes), outcomes)
 
 
 def reconcile_one(
@@ -57,7 +48,7 @@ def reconcile_one(
     hints: BillHints,
 ) -> ReconcileResult:
     """Reconcile an account with a total or with files if given, or else with its fetched bill."""
-    account = find_account(context.settings, provider, account_name)
+    account = accounts.find_account(context.settings, provider, account_name)
     period = parse_query(billing_zone(account.provider.name), since=since, until=until)
     other_projects = context.settings.other_accounts_projects(account)
     hints = replace(hints, since=period.since, until=period.until, other_projects=other_projects)
@@ -65,8 +56,8 @@ def reconcile_one(
         bills = _read_bills(account, files, hints)
     else:
         bills = [bill_from_total(account, total, hints)]
-    days = days_to_compare(account.provider.name, period.since, period.until, bills)
-    outcome = reconcile_account(context.store, context.prices, account, days, bills, fetch)
+    days = accounts.days_to_compare(account.provider.name, period.since, period.until, bills)
+    outcome = accounts.reconcile_account(context.store, context.prices, account, days, bills, fetch)
     result = outcome.reconciliation
     if outcome.failure:
         fix = " --no-fetch uses the stored bill." if result.sources else ""
@@ -75,7 +66,7 @@ def reconcile_one(
         problem = f"No bill has the costs of {account.path_name} from {days[0]} to {days[1]}."
         fix = outcome.no_source or "Give a --file of costs for those days, or a --total."
         raise TokenbookError(" ".join([problem, *result.notes, fix]))
-    return ReconcileResult(summarize_account(result), [outcome])
+    return ReconcileResult(accounts.summarize_account(result), [outcome])
 
 
 def _read_bills(account: Account, files: Sequence[Path], hints: BillHints) -> list[Bill]:

@@ -1,11 +1,12 @@
-"""Imports calls from files, and exports them as JSON Lines, CSV or FOCUS."""
+"""Imports calls from files, and exports them as JSON Lines, CSV or FOCUS.
+
+An export imports its writers when called, so that `import` starts quickly.
+"""
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal, TextIO
-
-import msgspec
 
 from tokenbook.importers.agents.log import log_folders
 from tokenbook.importers.batch import ImportOutcome
@@ -17,17 +18,7 @@ from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.transfer import dump_rows
 from tokenbook.model.call import PUBLIC_FIELDS, Call
 from tokenbook.model.usage import SETTLED
-from tokenbook.render import focus
-from tokenbook.render.machine import BYTE_ORDER_MARK, print_csv, print_csv_values, print_json_lines
-from tokenbook.reports.report import pruning_notes
 from tokenbook.services.context import AppContext
-
-
-class ImportResult(msgspec.Struct, frozen=True):
-    """What an import stored. After an interruption, everything that it counts is stored."""
-
-    counts: ImportOutcome
-    was_interrupted: bool
 
 
 def import_files(
@@ -35,22 +26,28 @@ def import_files(
     paths: Sequence[Path],
     options: ImportOptions,
     progress: ImportListener,
-    agents: bool = False,
-    again: bool = False,
-) -> ImportResult:
-    """Import files and folders, and with `agents` the agents' own log folders."""
+    agents: bool,
+    again: bool,
+) -> tuple[ImportOutcome, bool]:
+    """Import files and folders, and with `agents` the agents' own log folders.
+
+    Return what was stored, and whether the import was interrupted.
+    """
     importer = FileImporter(context.home, context.store, context.prices, options, progress)
     try:
-        importer.import_paths(list(paths), log_folders() if agents else [], again)
+        importer.import_paths(paths, log_folders() if agents else [], again)
     except KeyboardInterrupt:
-        return ImportResult(importer.outcome, was_interrupted=True)
-    return ImportResult(importer.outcome, was_interrupted=False)
+        return importer.outcome, True
+    return importer.outcome, False
 
 
 def export_calls(
     context: AppContext, query: Query, file_format: Literal["jsonl", "csv", "focus"], file: TextIO
 ) -> list[str]:
     """Write the matching calls to a file, and return notes on what the export leaves out."""
+    from tokenbook.render.machine import BYTE_ORDER_MARK, print_csv, print_json_lines
+    from tokenbook.reports.report import pruning_notes
+
     store, notes = context.store, []
     if file_format == "jsonl":
         # If a pipe breaks, the generator must be closed before the store is.
@@ -82,6 +79,9 @@ def export_lines(store: RecordStore, query: Query) -> Generator[dict[str, Any], 
 
 
 def _export_focus(store: RecordStore, query: Query, file: TextIO) -> list[str]:
+    from tokenbook.render import focus
+    from tokenbook.render.machine import print_csv_values
+
     omitted = focus.OmittedCalls()
     print_csv_values(focus.COLUMNS, focus.focus_rows(store.calls(query), omitted), file)
     unbilled = "left out, as subscription use is not billed"

@@ -15,16 +15,10 @@ from tokenbook.render.machine import BYTE_ORDER_MARK, print_csv
 from tokenbook.reports.queries import parse_days
 from tokenbook.services.context import AppContext, SettingsCache
 from tokenbook.services.dashboard import breakdowns
+from tokenbook.services.dashboard import calls as views
 from tokenbook.services.dashboard.bills import BillOverview, bill_overview
 from tokenbook.services.dashboard.budgets import BudgetsAndAlerts, budgets_and_alerts
-from tokenbook.services.dashboard.calls import (
-    CallDetail,
-    CallPage,
-    SessionList,
-    call_detail,
-    call_page,
-    list_sessions,
-)
+from tokenbook.services.dashboard.calls import CallDetail, CallPage, SessionList
 from tokenbook.services.dashboard.insights import Insights, find_insights
 from tokenbook.services.dashboard.prices import PriceOverview, price_overview
 from tokenbook.web import parameters
@@ -109,21 +103,21 @@ def explore_csv(request: Request, params: FromUrl[parameters.ExploreParams]) -> 
 def calls(request: Request, params: FromUrl[parameters.CallsParams]) -> CallPage:
     """One page of calls, and the total of all matching calls."""
     with _open(request) as context:
-        return call_page(context, params.selection(context), params.limit, params.before)
+        return views.call_page(context, params.selection(context), params.limit, params.before)
 
 
 @route("/sessions")
 def sessions(request: Request, params: FromUrl[parameters.SessionsParams]) -> SessionList:
     """The latest or the most expensive sessions."""
     with _open(request) as context:
-        return list_sessions(context, params.selection(context), params.limit, params.order)
+        return views.list_sessions(context, params.selection(context), params.limit, params.order)
 
 
 @route("/calls/{identifier:path}")
 def call(request: Request, identifier: str, params: FromUrl[parameters.CallParams]) -> CallDetail:
     """One call, by its own id or by the provider's response id or request id."""
     with _open(request) as context:
-        return call_detail(context, identifier, params.tz)
+        return views.call_detail(context, identifier, params.tz)
 
 
 @route("/bills")

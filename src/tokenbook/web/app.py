@@ -70,9 +70,8 @@ def _error_response(request: Request, error: Exception) -> Response:
     if request.url.path.startswith("/api/"):
         return api.json_response(ApiError(message), status, headers)
     values = {"heading": _HEADINGS.get(status, "Rejected"), "message": message, "status": status}
-    return templates.TemplateResponse(
-        request, "failure.html", base_values(request) | values, status, headers
-    )
+    values |= base_values(request)
+    return templates.TemplateResponse(request, "failure.html", values, status, headers)
 
 
 def _validation_message(error: RequestValidationError) -> str:

@@ -141,7 +141,5 @@ def errors_url(link: str) -> str:
 
 def with_code(text: str) -> Markup:
     """Show the text between backquotes as code, and escape all of it."""
-    parts = re.split(r"`([^`]+)`", text)
-    return Markup().join(
-        Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts)
-    )
+    parts, code = re.split(r"`([^`]+)`", text), Markup("<code>{}</code>")
+    return Markup().join(code.format(part) if n % 2 else part for n, part in enumerate(parts))

@@ -20,6 +20,10 @@ MAX_ROWS = 500
 _MAX_CONDITIONS = 500
 _LAST_30_DAYS = "29d"
 _DATES = "2026-12-20, 2026-12, today, yesterday, or 7d for seven days ago"
+_WHERE = "FIELD=VALUE keeps calls, != excludes them, and no value means untagged."
+_END_MS = "Only calls before this Unix time, in milliseconds."
+_BEFORE = "The `next` value of the previous page."
+_AGAINST = "The period to compare with: 2026-11, or 2026-11-01..2026-11-15."
 
 
 class PageParams(BaseModel):
@@ -36,14 +40,8 @@ class FilterParams(PageParams):
 
     since: str | None = Field(None, description=f"The first day: {_DATES}. Empty means all time.")
     until: str | None = Field(None, description="The last day, inclusive.")
-    where: list[str] = Field(
-        [],
-        max_length=_MAX_CONDITIONS,
-        description="FIELD=VALUE keeps calls, != excludes them, and no value means untagged.",
-    )
-    end_ms: int | None = Field(
-        None, ge=0, le=2**43, description="Only calls before this Unix time, in milliseconds."
-    )
+    where: list[str] = Field([], max_length=_MAX_CONDITIONS, description=_WHERE)
+    end_ms: int | None = Field(None, ge=0, le=2**43, description=_END_MS)
     tz: str | None = Field(None, description="The time zone in which days begin and end.")
 
     @property
@@ -110,9 +108,7 @@ class CallsParams(FilterParams):
     """The Calls page's parameters."""
 
     limit: int = Field(50, ge=1, le=MAX_ROWS)
-    before: str | None = Field(
-        None, pattern=r"^[0-9]{1,15}:.+$", description="The `next` value of the previous page."
-    )
+    before: str | None = Field(None, pattern=r"^[0-9]{1,15}:.+$", description=_BEFORE)
 
 
 class SessionsParams(FilterParams):
@@ -147,9 +143,7 @@ class BudgetsParams(PageParams):
 class InsightsParams(FilterParams):
     """The Insights page's parameters."""
 
-    against: str | None = Field(
-        None, description="The period to compare with: 2026-11, or 2026-11-01..2026-11-15."
-    )
+    against: str | None = Field(None, description=_AGAINST)
 
 
 class PricesParams(PageParams):

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from tests.support.bill_rows import DAY, by_day, openai_costs
 from tests.support.bill_servers import ADMIN_KEYS, BillServer
 from tests.support.simulated_month import MODELS, Month
-from tokenbook.cli.app import app
+from tokenbook.cli.app import build_cli
 
 CAUSES = (
     "untracked_traffic",
@@ -30,7 +30,7 @@ NOVEMBER = "--since", "2026-11", "--until", "2026-11"
 
 
 def run(*arguments):
-    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    done = CliRunner().invoke(build_cli(), list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return done.stdout
 

@@ -96,10 +96,10 @@ class BillOverview(msgspec.Struct):
 
 def bill_overview(
     context: AppContext,
-    since: str | None = None,
-    until: str | None = None,
-    provider: str | None = None,
-    account_name: str | None = None,
+    since: str | None,
+    until: str | None,
+    provider: str | None,
+    account_name: str | None,
 ) -> BillOverview:
     """Compare stored bills, and detail the named account or the one with the largest difference."""
     if account_name and not provider:
@@ -156,17 +156,13 @@ def _detail(context: AppContext, result: Reconciliation, gap: AccountGap) -> Acc
         figures = LinkedFigures.build(sum_totals(day.calls).figures(), calls.between(*period))
         billed_usd, gap_usd = optional_usd(day.billed_nanos), optional_usd(day.gap_nanos)
         days.append(BilledDays(*period, figures, usd(day.moved_nanos), billed_usd, gap_usd))
+    meanings, largest = texts.cause_descriptions(result).items(), texts.largest_differences(result)
     return derive(
         AccountGapDetail,
         gap,
         days=days,
-        causes=[
-            ExplainedCause(cause, usd(causes[cause]), meaning)
-            for cause, meaning in texts.cause_descriptions(result).items()
-        ],
-        differences=[
-            BillDifference(*item[:4], usd(item.nanos)) for item in texts.largest_differences(result)
-        ],
+        causes=[ExplainedCause(cause, usd(causes[cause]), text) for cause, text in meanings],
+        differences=[BillDifference(*item[:4], usd(item.nanos)) for item in largest],
         next_steps=texts.next_steps(result),
         implied_rates=texts.implied_rates(result),
         price_lines=result.price_lines,

@@ -9,21 +9,14 @@ from tokenbook.ledger.query import Query, Timings
 from tokenbook.model.money import optional_usd
 from tokenbook.model.periods import now_ms
 from tokenbook.render.report import flat_table
+from tokenbook.reports import report
 from tokenbook.reports.comparison import PeriodTotal, change_nanos, month_outlook, period_before
-from tokenbook.reports.report import (
-    Ranking,
-    cross_tabulate,
-    days_spanned,
-    percentiles_by_line,
-    rank_by,
-    total_line,
-)
+from tokenbook.reports.report import Ranking, cross_tabulate, percentiles_by_line, rank_by
 from tokenbook.services.context import AppContext
+from tokenbook.services.dashboard import figures
 from tokenbook.services.dashboard.budgets import BudgetCard, budget_cards
 from tokenbook.services.dashboard.figures import (
-    FilteredResult,
     GroupFigures,
-    LinkedFigures,
     PeriodFigures,
     describe,
     groups,
@@ -41,7 +34,7 @@ _RANKS = (50, 95, 99)
 _TIMINGS = Timings.__struct_fields__
 
 
-class Overview(FilteredResult):
+class Overview(figures.FilteredResult):
     """This month with its forecast, and the selected period by model, feature and user."""
 
     this_month: PeriodFigures
@@ -75,7 +68,7 @@ class TimedGroup(GroupFigures):
     first_token_ms: Percentiles | None
 
 
-class Exploration(FilteredResult):
+class Exploration(figures.FilteredResult):
     """A total broken down by one dimension (the rows), and optionally a second (the columns)."""
 
     total: TimedGroup
@@ -88,8 +81,8 @@ class Exploration(FilteredResult):
 
 def overview(context: AppContext, selection: Selection) -> Overview:
     store, query = context.store, selection.query
-    total, outlook = total_line(store, query), month_outlook(store, query, now_ms())
-    first, last = days_spanned(store, query)
+    total, outlook = report.total_line(store, query), month_outlook(store, query, now_ms())
+    first, last = report.days_spanned(store, query)
     grain = next((name for name, days in _MAX_DAYS.items() if (last - first).days < days), "month")
     periods, features, users, certainty = (
         rank_by(store, query, name, total, _TOP)
@@ -106,7 +99,7 @@ def overview(context: AppContext, selection: Selection) -> Overview:
     return Overview.build(
         context,
         query,
-        total=LinkedFigures.build(total.figures(), selection),
+        total=figures.LinkedFigures.build(total.figures(), selection),
         this_month=period_figures(outlook.month),
         last_month=period_figures(outlook.last_month),
         forecast_usd=optional_usd(outlook.forecast_nanos),
@@ -138,7 +131,7 @@ def explore(
     """
     store, query = context.store, selection.query
     by, split = dimensions[0], dimensions[1] if dimensions[1:] else None
-    total = total_line(store, query)
+    total = report.total_line(store, query)
 
     def timed_groups(ranking: Ranking, is_timed: bool = True) -> list[TimedGroup]:
         timings = percentiles_by_line(store, query, ranking) if is_timed else {}
@@ -169,19 +162,16 @@ def explore(
 
 
 def _percentiles(timings: Timings | None) -> dict[str, Percentiles | None]:
-    by_name = {name: getattr(timings, name, None) for name in _TIMINGS}
-    return {
-        name: Percentiles(*(ms[rank] for rank in _RANKS)) if ms else None
-        for name, ms in by_name.items()
-    }
+    by_name = ((name, getattr(timings, name, None)) for name in _TIMINGS)
+    return {name: Percentiles(*(ms[p] for p in _RANKS)) if ms else None for name, ms in by_name}
 
 
 def explore_table(context: AppContext, query: Query) -> tuple[list[str], list[dict[str, Any]]]:
     """Return the columns and rows of `tokenbook report --format csv`, with percentiles added."""
-    report = report_totals(context, query)
+    totals = report_totals(context, query)
     timings = context.store.percentiles(query, _RANKS)
-    columns, rows = flat_table(report, query)
-    for report_row, row in zip(report.rows, rows, strict=True):
+    columns, rows = flat_table(totals, query)
+    for report_row, row in zip(totals.rows, rows, strict=True):
         for name in _TIMINGS:
             by_rank = getattr(timings.get(report_row.group), name, {})
             row.update({f"p{rank}_{name}": ms for rank, ms in by_rank.items()})

@@ -102,14 +102,9 @@ def call_page(
     time_ms, _, call_id = (before or "").partition(":")
     cursor = (int(time_ms), call_id) if before else None
     calls = context.store.page(selection.query, limit + 1, cursor)
-    shown = calls[:limit]
-    return CallPage.build(
-        context,
-        selection.query,
-        total=_total(context, selection),
-        calls=[derive(ListedCall, call) for call in shown],
-        next=f"{shown[-1].time_ms}:{shown[-1].id}" if len(calls) > limit else None,
-    )
+    shown, total = [derive(ListedCall, call) for call in calls[:limit]], _total(context, selection)
+    older = f"{calls[limit - 1].time_ms}:{calls[limit - 1].id}" if len(calls) > limit else None
+    return CallPage.build(context, selection.query, total=total, calls=shown, next=older)
 
 
 def call_detail(context: AppContext, identifier: str, zone: str | None) -> CallDetail:
@@ -130,25 +125,22 @@ def list_sessions(
     context: AppContext, selection: Selection, limit: int, order: Literal["recent", "cost"]
 ) -> SessionList:
     with_session = selection.without("session", [None])
-    sessions = context.store.sessions(with_session.query, limit + 1, order)
-    return SessionList.build(
-        context,
-        with_session.query,
-        total=_total(context, with_session),
-        sessions=[
-            SessionFigures.build(
-                ReportLine((), session.totals).figures(),
-                selection.only("session", session.name),
-                name=session.name,
-                first_time=from_ms(session.first_ms),
-                last_time=from_ms(session.last_ms),
-                user=session.user,
-                feature=session.feature,
-            )
-            for session in sessions[:limit]
-        ],
-        has_more=len(sessions) > limit,
-    )
+    query = with_session.query
+    sessions = context.store.sessions(query, limit + 1, order)
+    shown = [
+        SessionFigures.build(
+            ReportLine((), session.totals).figures(),
+            selection.only("session", session.name),
+            name=session.name,
+            first_time=from_ms(session.first_ms),
+            last_time=from_ms(session.last_ms),
+            user=session.user,
+            feature=session.feature,
+        )
+        for session in sessions[:limit]
+    ]
+    total, has_more = _total(context, with_session), len(sessions) > limit
+    return SessionList.build(context, query, total=total, sessions=shown, has_more=has_more)
 
 
 def _total(context: AppContext, selection: Selection) -> LinkedFigures:

@@ -9,15 +9,8 @@ import msgspec
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS, TAG_PREFIX
-from tokenbook.reports.report import (
-    REST,
-    SUMMARIES_NOTE,
-    Ranking,
-    ReportFigures,
-    ReportLine,
-    StatusCounts,
-    pruning_notes,
-)
+from tokenbook.reports import report
+from tokenbook.reports.report import REST, Ranking, ReportFigures, ReportLine, StatusCounts
 from tokenbook.services.context import AppContext
 from tokenbook.services.dashboard.selection import Selection
 
@@ -128,8 +121,9 @@ class FilteredResult(msgspec.Struct):
         store = context.store
         latest = store.page(Query(), _CALLS_SAMPLED)
         tags = sorted({TAG_PREFIX + name for call in latest for name in call.tags})
-        notes = [SUMMARIES_NOTE] if store.has_summaries(query) else []
-        notes += filter(None, [*pruning_notes(store, query), context.prices.catalog.age_warning])
+        notes = [report.SUMMARIES_NOTE] if store.has_summaries(query) else []
+        notes += filter(None, report.pruning_notes(store, query))
+        notes += filter(None, [context.prices.catalog.age_warning])
         return cls(
             since=query.since,
             until=query.until,

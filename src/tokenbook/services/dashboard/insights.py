@@ -9,28 +9,16 @@ import msgspec
 from tokenbook.model.periods import to_ms
 from tokenbook.render.explain import main_reason
 from tokenbook.reports.explain import ChangeComponent, ChangeDriver, Explanation
-from tokenbook.reports.savings.result import (
-    CacheEffect,
-    Certainty,
-    MonthlySaving,
-    SavingFinding,
-    Savings,
-)
+from tokenbook.reports.savings import result
+from tokenbook.reports.savings.result import Certainty, SavingFinding, Savings
 from tokenbook.services.context import AppContext
-from tokenbook.services.dashboard.figures import (
-    FilteredResult,
-    GroupFigures,
-    Link,
-    LinkedFigures,
-    PeriodFigures,
-    derive,
-    describe,
-)
+from tokenbook.services.dashboard import figures
+from tokenbook.services.dashboard.figures import GroupFigures, Link, LinkedFigures, derive, describe
 from tokenbook.services.dashboard.selection import Selection
 from tokenbook.services.reports import explain_change, find_savings
 
 
-class ComparedPeriod(PeriodFigures):
+class ComparedPeriod(figures.PeriodFigures):
     """One of the two periods that are compared."""
 
     cut_at: Annotated[datetime | None, describe("Set if the period ends within its last day.")]
@@ -101,12 +89,12 @@ class LinkedSavings(msgspec.Struct):
     most_tokens: GroupFigures | None
     first: Annotated[str | None, describe("The `lever` of the finding to try first.")]
     findings: Annotated[list[LinkedSavingFinding], describe("They do not overlap, so they add up.")]
-    by_certainty: dict[Certainty, MonthlySaving]
-    cache: CacheEffect
+    by_certainty: dict[Certainty, result.MonthlySaving]
+    cache: result.CacheEffect
     notes: list[str]
 
 
-class Insights(FilteredResult):
+class Insights(figures.FilteredResult):
     """Why spend changed, and what to cut first."""
 
     explain: LinkedExplanation
@@ -116,12 +104,11 @@ class Insights(FilteredResult):
 def find_insights(context: AppContext, selection: Selection, against: str | None) -> Insights:
     """Run `explain` and `savings`. Without dates, each uses its own default period."""
     selection = selection.between(selection.query.since, selection.query.until)
-    explanation = _link_explanation(explain_change(context, selection.query, against), selection)
-    savings = _link_savings(find_savings(context, selection.query), selection)
+    query = selection.query
+    explanation = _link_explanation(explain_change(context, query, against), selection)
+    savings = _link_savings(find_savings(context, query), selection)
     total = derive(LinkedFigures, explanation.after)
-    return Insights.build(
-        context, selection.query, total=total, explain=explanation, savings=savings
-    )
+    return Insights.build(context, query, total=total, explain=explanation, savings=savings)
 
 
 def _link_explanation(explanation: Explanation, selection: Selection) -> LinkedExplanation:
@@ -154,9 +141,8 @@ def _link_savings(savings: Savings, selection: Selection) -> LinkedSavings:
         return derive(LinkedSavingFinding, finding, sources=sources, link=link(finding.where))
 
     def model_group(model: str | None) -> GroupFigures:
-        figures = next(row for row in savings.models if row.model == model)
-        calls = selection.only("model", model)
-        return GroupFigures.build(figures, calls, value=model, is_rest=False)
+        row = next(row for row in savings.models if row.model == model)
+        return GroupFigures.build(row, selection.only("model", model), value=model, is_rest=False)
 
     return derive(
         LinkedSavings,

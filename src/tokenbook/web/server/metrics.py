@@ -59,14 +59,12 @@ def _families(snapshot: MetricsSnapshot) -> Iterator[Metric]:
 
 
 def _spend(prefix: str, labels: Sequence[str], lines: list[ReportLine]) -> Iterator[Metric]:
+    not_priced = "Calls whose cost is an estimate, a lower bound or unknown."
     figures: dict[str, tuple[str, Callable[[ReportLine], float | None]]] = {
         "calls": ("Calls in the ledger.", lambda line: line.totals.calls),
         "errors": ("Calls that ended with an error.", lambda line: line.totals.errors),
         "cost_usd": ("The known cost of the calls.", lambda line: _dollars(line.cost_nanos)),
-        "calls_not_priced": (
-            "Calls whose cost is an estimate, a lower bound or unknown.",
-            lambda line: line.totals.calls - line.totals.priced,
-        ),
+        "calls_not_priced": (not_priced, lambda line: line.totals.calls - line.totals.priced),
     }
     for name, (text, figure) in figures.items():
         yield _gauge(prefix + name, text, labels, [(line.group, figure(line)) for line in lines])

@@ -164,14 +164,9 @@ class SignIn:
         return request.cookies.get(self._cookie_name(request), "")
 
     def _with_cookie(self, request: Request, response: Response, token: str) -> Response:
-        response.set_cookie(
-            self._cookie_name(request),
-            token,
-            max_age=SESSION_SECONDS if token else 0,
-            secure=self._is_secure(request),
-            httponly=True,
-            samesite="lax",
-        )
+        name, is_secure = self._cookie_name(request), self._is_secure(request)
+        max_age = SESSION_SECONDS if token else 0
+        response.set_cookie(name, token, max_age, secure=is_secure, httponly=True, samesite="lax")
         return response
 
 

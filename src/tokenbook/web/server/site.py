@@ -1,6 +1,7 @@
 """The dashboard's address. `serve` imports this before it is ready, so it must load quickly."""
 
 import socket
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -40,23 +41,20 @@ def listen_for_dashboard(host: str, port: int | None, default_port: int) -> sock
     """Listen on `port` if it is given, or else on the default port or any that is free."""
     if port is not None:
         return listen(host, port)
-    try:
+    with suppress(InputError):
         return listen(host, default_port)
-    except InputError:
-        return listen(host, 0)
+    return listen(host, 0)
 
 
 def parse_origin(public_url: str | None) -> str | None:
     """Normalize a public URL to the form that browsers send in the Origin header."""
     if public_url is None:
         return None
-    try:
+    with suppress(ValueError, KeyError):
         url = urlsplit(public_url.lower().removesuffix("/"))
         default_port = {"http": 80, "https": 443}[url.scheme]
         if url.hostname and url.port != 0 and not (url.username or any(url[2:])):
             return f"{url.scheme}://{url.netloc.removesuffix(f':{default_port}')}"
-    except (ValueError, KeyError):
-        pass
     raise InputError(
         "The dashboard's public URL is a scheme and a host, with no path. "
         "Write it like https://spend.example.com"
