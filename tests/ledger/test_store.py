@@ -104,7 +104,8 @@ def test_a_ledger_of_the_first_version_opens_whole(filled, tmp_path):
         tables = old.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
         for (table,) in tables:
             names = ", ".join(row[1] for row in old.execute(f"PRAGMA main.table_info({table})"))
-            old.execute(f"INSERT INTO main.{table} SELECT {names} FROM new.{table}")
+            renamed = "journal_bookmarks" if table == "journal_offsets" else table
+            old.execute(f"INSERT INTO main.{table} SELECT {names} FROM new.{renamed}")
         old.executescript("PRAGMA main.user_version = 1")
     with open_ledger(tmp_path / "old", KATHMANDU, unchanged) as opened:
         assert list(opened.calls(Query())) == list(filled.calls(Query())) != []
