@@ -87,7 +87,7 @@ def test_a_free_tier_key_costs_nothing_and_its_value_is_shown_apart(product):
     total = product.report()["total"]
     assert (total["cost_usd"], total["free_list_usd"]) == ("0.018", "0.003")
     text = product.run("report").stdout
-    assert "1 calls, with a list value of $0.003" in text
+    assert "1 call, with a list value of $0.003" in text
     assert "Google may train" in text
     assert "Google" not in product.run("report", "--where", "billing=billed").stdout
 

@@ -193,7 +193,8 @@ def _subscription_notes(total: ReportFigures) -> Iterator[str]:
         return
     bound = "at least " if total.subscription_status.incomplete else ""
     value = "an unknown list value" if amount is None else f"a list value of {bound}${amount:f}"
-    yield f"On a subscription, and not in the cost: {calls:,} calls, with {value}."
+    count = f"{calls:,} call{'s' * (calls != 1)}"
+    yield f"On a subscription, and not in the cost: {count}, with {value}."
     by_status = asdict(total.subscription_status).items()
     uncertain = [f"{n:,} {status}" for status, n in by_status if n and status != "priced"]
     if counts := ", ".join(uncertain):
@@ -204,7 +205,8 @@ def _free_notes(store: CallReader, query: Query, total: Totals) -> Iterator[str]
     if not total.free_calls:
         return
     value = f", with a list value of ${usd_text(total.free_nanos)}" if total.free_nanos else ""
-    yield f"Free, and not in the cost: {total.free_calls:,} calls{value}."
+    count = f"{total.free_calls:,} call{'s' * (total.free_calls != 1)}"
+    yield f"Free, and not in the cost: {count}{value}."
     by_provider = store.totals(replace(query, by=("provider",)))
     for provider in PROVIDERS.values():
         if provider.free_tier_warning and by_provider.get((provider.name,), Totals()).free_calls:
