@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 
 import filelock
@@ -55,8 +56,8 @@ class _DeferredSettlements:
 
     def append(self, costs: Mapping[str, int]) -> bool:
         """Returns False unless the next `apply`, in any process, is certain to read them."""
-        lines = "".join([f"{call_id} {nanos}\n" for call_id, nanos in costs.items()]).encode()
-        with suppress(OSError):
+        lines = "".join(starmap("{} {}\n".format, costs.items())).encode()
+        try:
             if (descriptor := self._descriptor) is None:
                 flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
                 descriptor = self._descriptor = os.open(self._path, flags, OWNER_ONLY_FILE)
@@ -64,6 +65,8 @@ class _DeferredSettlements:
             # `apply` unlinks the file before it reads, so it has not read one that is still linked.
             if is_whole and os.fstat(descriptor).st_nlink:
                 return True
+        except OSError:  # Not `suppress`, which is slow for code that every call runs.
+            pass
         self.close()
         return False
 
@@ -143,8 +146,10 @@ class FileCounters:
                     (call_id, claim.key, hold.nanos, time_ms, claim.expires_ms),
                 )
         # A sync would charge a job its whole hold, and Windows cannot unlink an open file.
-        has_job = any(claim.key.startswith(JOB_PREFIX) for claim in claims)
-        if not (shortfall or force or has_job or os.name == "nt"):
+        can_defer = not (shortfall or force or os.name == "nt")
+        for claim in claims:
+            can_defer &= not claim.key.startswith(JOB_PREFIX)
+        if can_defer:
             if len(self._deferrable) > _MAX_DEFERRABLE:  # Their results went to other processes.
                 self._deferrable.clear()
             self._deferrable[call_id] = hold.nanos
@@ -152,10 +157,13 @@ class FileCounters:
 
     def settle(self, costs: Mapping[str, int]) -> None:
         # A cost above its hold cannot wait, since other calls could be admitted in its place.
-        can_wait = [nanos <= self._deferrable.pop(call, -1) for call, nanos in costs.items()]
-        with self as db:
-            if all(can_wait) and self._deferred.append(costs):
+        can_wait = True
+        for call_id, nanos in costs.items():
+            can_wait &= nanos <= self._deferrable.pop(call_id, -1)
+        with self._mutex:
+            if can_wait and self._deferred.append(costs):
                 return
+        with self as db:
             if db.in_transaction:  # A finalizer has ended a call. The next sync settles it.
                 return
             with db:
