@@ -3,22 +3,7 @@
 import re
 from decimal import Decimal
 
-from tokenbook.providers.profile import (
-    ALL_TOKENS,
-    HALF,
-    SHORTEST_CACHE_LIFETIME_MS,
-    STORAGE_AND_ADMIN_PATHS,
-    Auth,
-    CacheRule,
-    Clients,
-    ModelFamily,
-    PriceRules,
-    Provider,
-    Quirks,
-    SavingsRules,
-    Signature,
-    TierRule,
-)
+from tokenbook.providers import profile
 
 # The shortest prompt that each model can cache. Any other model is assumed to need 4,096 tokens.
 _MIN_CACHED_TOKENS = {
@@ -30,79 +15,79 @@ _END_OF_VERSION = r"(?![-.]\d\b)"
 _CACHE_ADVICE = 'Add cache_control: {"type": "ephemeral"} to the last block that repeats.'
 
 
-def claude_cache_rule(model: str) -> CacheRule:
+def claude_cache_rule(model: str) -> profile.CacheRule:
     minimums = (
         tokens
         for tokens, models in _MIN_CACHED_TOKENS.items()
         if re.search(f"({models}){_END_OF_VERSION}", model)
     )
-    return CacheRule(next(minimums, 4096), SHORTEST_CACHE_LIFETIME_MS, True, _CACHE_ADVICE)
+    return profile.CacheRule(next(minimums, 4096), has_write_fee=True, advice=_CACHE_ADVICE)
 
 
-ANTHROPIC = Provider(
+ANTHROPIC = profile.Provider(
     name="anthropic",
     featured_as="Anthropic",
     base_url="https://api.anthropic.com",
     hosts=r"api\.anthropic\.com|claude\.googleapis\.com|aws-external-anthropic\..+\.api\.aws",
     path_segments=("anthropic",),
-    free_paths=STORAGE_AND_ADMIN_PATHS,
+    free_paths=profile.STORAGE_AND_ADMIN_PATHS,
     error_shape="anthropic",
     translator="anthropic",
     models="claude-",
     model_word="claude",
-    auth=Auth(
+    auth=profile.Auth(
         key_header="x-api-key",
         key_prefixes=("sk-ant-",),
         token_prefixes=("sk-ant-oat",),
         project_header="anthropic-workspace-id",
         safe_headers=("anthropic-version", "anthropic-beta"),
     ),
-    clients=Clients(
+    clients=profile.Clients(
         base_url_variables={"ANTHROPIC_BASE_URL": "", "ANTHROPIC_API_URL": None},
         user_agent="Anthropic",
         header="anthropic-version",
         span_names=("anthropic.messages",),
     ),
-    quirks=Quirks(request_id_header="request-id"),
-    prices=PriceRules(
+    quirks=profile.Quirks(request_id_header="request-id"),
+    prices=profile.PriceRules(
         tables=("anthropic",),
-        tiers={"batch": TierRule(HALF, ALL_TOKENS), "fast": TierRule(Decimal(2))},
+        tiers={
+            "batch": profile.TierRule(profile.HALF, profile.ALL_TOKENS),
+            "fast": profile.TierRule(Decimal(2)),
+        },
         regional_fee_models=r"(?!claude-3|claude-[a-z]+-4(-[0-5])?(-\d{8})?$)",
         certain_fee_regions=("us",),
     ),
-    savings=SavingsRules(
+    savings=profile.SavingsRules(
         cache_rule=claude_cache_rule,
         slow_tiers=("batch",),
         unavailable_tiers=("flex",),
-        families=(
-            ModelFamily(
-                r"claude-(?P<size>[a-z]+)-(?P<version>\d(-\d)?)",
-                ("fable", "opus", "sonnet", "haiku"),
-            ),
-        ),
+        families={
+            r"claude-(?P<size>[a-z]+)-(?P<version>\d(-\d)?)": ("fable", "opus", "sonnet", "haiku")
+        },
         reasoning_advice="Lower the effort, or the thinking budget, by one step and compare the "
         "answers.",
     ),
 )
 
-BEDROCK = Provider(
+BEDROCK = profile.Provider(
     name="bedrock",
     hosts=r"bedrock-(runtime(-fips)?\..+\.amazonaws\.com|mantle\..+\.api\.aws)",
     has_private_endpoints=True,
     error_shape="bedrock",
     chat_path="/openai/v1/chat/completions",
     resells=("openai", "anthropic"),
-    auth=Auth(secret_headers=("x-amz-security-token",), safe_headers=("x-amzn-bedrock-",)),
-    clients=Clients(
+    auth=profile.Auth(secret_headers=("x-amz-security-token",), safe_headers=("x-amzn-bedrock-",)),
+    clients=profile.Clients(
         user_agent="Botocore",
         is_general_purpose=True,
         span_names=("aws.bedrock", "aws", "aws_bedrock", "amazon-bedrock"),
     ),
     # Only the requested id tells a global model from a regional one, which costs more.
-    quirks=Quirks(prices_by_requested_model=True, request_id_header="x-amzn-requestid"),
-    signature=Signature(id_prefix="msg_bdrk_"),
-    prices=PriceRules(tables=("aws",)),
-    savings=SavingsRules(
+    quirks=profile.Quirks(prices_by_requested_model=True, request_id_header="x-amzn-requestid"),
+    signature=profile.Signature(id_prefix="msg_bdrk_"),
+    prices=profile.PriceRules(tables=("aws",)),
+    savings=profile.SavingsRules(
         cache_rule=lambda model: claude_cache_rule(model) if "claude" in model else None,
         slow_tiers=("batch",),
     ),

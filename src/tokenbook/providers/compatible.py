@@ -8,7 +8,6 @@ from tokenbook.providers.profile import (
     HALF,
     Auth,
     Clients,
-    ModelFamily,
     PriceRules,
     Provider,
     Quirks,
@@ -55,9 +54,7 @@ UPSTAGE = Provider(
     prices=PriceRules(
         bundled_file=Path(__file__).with_name("upstage.toml"), bundled_name=_upstage_name
     ),
-    savings=SavingsRules(
-        families=(ModelFamily(r"solar-(?P<size>[a-z]+)-?(?P<version>\d)", ("pro", "mini")),)
-    ),
+    savings=SavingsRules(families={r"solar-(?P<size>[a-z]+)-?(?P<version>\d)": ("pro", "mini")}),
 )
 
 PROFILES = (

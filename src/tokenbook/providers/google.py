@@ -6,34 +6,19 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
+from tokenbook.providers import profile
 from tokenbook.providers.anthropic import claude_cache_rule
-from tokenbook.providers.profile import (
-    HALF,
-    SHORTEST_CACHE_LIFETIME_MS,
-    STORAGE_AND_ADMIN_PATHS,
-    UNCACHED_TOKENS,
-    Auth,
-    CacheRule,
-    Clients,
-    EditableRates,
-    ModelFamily,
-    PriceCaveat,
-    PriceRules,
-    Provider,
-    Quirks,
-    SavingsRules,
-    Signature,
-    TierRule,
-)
 
 _ACCESS_TOKEN = "ya29."
+_MODEL_FAMILY = r"gemini-(?P<version>[\d.]+)-(?P<size>[a-z-]+?)(-preview)?"
+_HIDDEN_WRITES = "Vertex may charge this model for cache writes, which no response is known to show"
 _CACHE_ADVICE = (
     "Gemini's implicit cache missed these. Send similar prompts close together, or keep "
     "the shared text in an explicit cache, whose storage is billed on top."
 )
 
 
-def _add_rates(rates: EditableRates, model: str, api: str | None) -> None:
+def _add_rates(rates: profile.EditableRates, model: str, api: str | None) -> None:
     if not model.startswith("gemini-"):
         return
     if not model.startswith(("gemini-1", "gemini-2")):
@@ -45,35 +30,35 @@ def _add_rates(rates: EditableRates, model: str, api: str | None) -> None:
     rates.put("storage", storage, "storage has no listed rate, so the usual one is assumed")
 
 
-def _cache_rule(model: str) -> CacheRule | None:
+def _cache_rule(model: str) -> profile.CacheRule | None:
     if not re.search(r"gemini-(?!1\.|2\.0)", model):
         return None
-    return CacheRule(4096, SHORTEST_CACHE_LIFETIME_MS, has_write_fee=False, advice=_CACHE_ADVICE)
+    return profile.CacheRule(4096, has_write_fee=False, advice=_CACHE_ADVICE)
 
 
-_PRICES = PriceRules(
+_PRICES = profile.PriceRules(
     lookup_name=lambda model: model.rpartition("models/")[2],  # A name can be a resource path.
     add_rates=_add_rates,
     lists_every_medium=True,
     tiers={
-        "batch": TierRule(HALF, UNCACHED_TOKENS),
-        "flex": TierRule(HALF, UNCACHED_TOKENS),
-        "priority": TierRule(Decimal("1.8"), UNCACHED_TOKENS),
+        "batch": profile.TierRule(profile.HALF, profile.UNCACHED_TOKENS),
+        "flex": profile.TierRule(profile.HALF, profile.UNCACHED_TOKENS),
+        "priority": profile.TierRule(Decimal("1.8"), profile.UNCACHED_TOKENS),
     },
 )
 
-GEMINI = Provider(
+GEMINI = profile.Provider(
     name="gemini",
     featured_as="Gemini",
     base_url="https://generativelanguage.googleapis.com",
     path_segments=("upload", "download"),
-    free_paths=STORAGE_AND_ADMIN_PATHS,
+    free_paths=profile.STORAGE_AND_ADMIN_PATHS,
     error_shape="gemini",
     translator="gemini",
     models="gemini-|gemma-",
     billing_zone="America/Los_Angeles",
     free_tier_warning="Google may train on what is sent with a free-tier key.",
-    auth=Auth(
+    auth=profile.Auth(
         key_header="x-goog-api-key",
         choose_header=lambda path, key: "authorization" if "/openai/" in path else None,
         key_prefixes=("AIza", _ACCESS_TOKEN),
@@ -83,7 +68,7 @@ GEMINI = Provider(
         safe_headers=("x-goog-api-client", "x-goog-upload-", "x-server-timeout"),
         private_domains=("googleapis.com", "google.com"),
     ),
-    clients=Clients(
+    clients=profile.Clients(
         base_url_variables={"GOOGLE_GEMINI_BASE_URL": ""},
         user_agent="google-genai",
         span_names=(
@@ -91,49 +76,44 @@ GEMINI = Provider(
             "google.generative-ai",
         ),
     ),
-    quirks=Quirks(
+    quirks=profile.Quirks(
         chat_reasoning="only_in_total",
         span_input_includes_cache=True,
         served_tier_header="x-gemini-service-tier",
     ),
     prices=replace(_PRICES, tables=("google",), sells_only_own_models=True),
-    savings=SavingsRules(
+    savings=profile.SavingsRules(
         cache_rule=_cache_rule,
         slow_tiers=("flex", "batch"),
-        families=(
-            ModelFamily(
-                r"gemini-(?P<version>[\d.]+)-(?P<size>[a-z-]+?)(-preview)?",
-                ("pro", "flash", "flash-lite"),
-            ),
-        ),
+        families={_MODEL_FAMILY: ("pro", "flash", "flash-lite")},
         reasoning_advice="Lower the thinking level or budget by one step and compare the answers.",
     ),
 )  # fmt: skip
 
-VERTEX = Provider(
+VERTEX = profile.Provider(
     name="vertex",
     base_url="https://aiplatform.googleapis.com",
     hosts=r"((?P<region>[\w-]+)-)?aiplatform(\.\w+\.rep)?\.googleapis\.com",
-    free_paths=STORAGE_AND_ADMIN_PATHS,
+    free_paths=profile.STORAGE_AND_ADMIN_PATHS,
     error_shape="gemini",
     chat_path=None,
     resells=("openai", "anthropic"),
     billing_zone=GEMINI.billing_zone,
-    auth=Auth(
+    auth=profile.Auth(
         choose_header=lambda path, key: None if key.startswith(_ACCESS_TOKEN) else "x-goog-api-key",
         key_prefixes=GEMINI.auth.key_prefixes,
         safe_headers=("x-vertex-ai-llm-",),
     ),
-    clients=Clients(
+    clients=profile.Clients(
         base_url_variables={"GOOGLE_VERTEX_BASE_URL": None, "ANTHROPIC_VERTEX_BASE_URL": None},
         span_names=("gcp.vertex_ai", "vertex_ai", "vertexai", "google-cloud", "google-vertex"),
     ),
-    quirks=Quirks(
+    quirks=profile.Quirks(
         chat_reasoning="only_in_total",
         bills_cache_creation=True,
         requested_tier_header="x-vertex-ai-llm-shared-request-type",
     ),
-    signature=Signature(id_prefix="msg_vrtx_"),
+    signature=profile.Signature(id_prefix="msg_vrtx_"),
     prices=replace(
         _PRICES,
         tables=("google", "anthropic"),
@@ -142,20 +122,14 @@ VERTEX = Provider(
         ignores_changes_from=dict.fromkeys(
             ("gemini-2.5-pro", "gemini-2.5-flash"), date(2026, 12, 1)
         ),
-        caveats=(
-            PriceCaveat(
-                "gemini-4",
-                date(2027, 1, 12),
-                "Vertex may charge this model for cache writes, which no response is known to show",
-            ),
-        ),
+        caveats=(profile.PriceCaveat("gemini-4", date(2027, 1, 12), _HIDDEN_WRITES),),
         regional_fee_models=r"(?!gemini-[12]|claude-3|claude-4-(opus|sonnet)$)",
         typical_region="us-central1",
     ),
     savings=replace(
         GEMINI.savings,
         cache_rule=lambda model: (claude_cache_rule if "claude" in model else _cache_rule)(model),
-        families=(),
+        families={},
         flex_advice="Send the header X-Vertex-AI-LLM-Shared-Request-Type: flex, with a long "
         "timeout.",
     ),

@@ -5,24 +5,8 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
+from tokenbook.providers import profile
 from tokenbook.providers.anthropic import claude_cache_rule
-from tokenbook.providers.profile import (
-    HALF,
-    SHORTEST_CACHE_LIFETIME_MS,
-    STORAGE_AND_ADMIN_PATHS,
-    UNCACHED_TOKENS,
-    Auth,
-    CacheRule,
-    Clients,
-    EditableRates,
-    ModelFamily,
-    PriceRules,
-    Provider,
-    Quirks,
-    SavingsRules,
-    Signature,
-    TierRule,
-)
 
 _MODELS_BEFORE_WRITE_FEES = r"(ft:)?(gpt-[34]|gpt-5(\.[1-5])?(-|$)|o\d|chatgpt|codex)"
 _MODELS_WITH_WRITE_FEES = r"gpt-(5\.[6-9]|[6-9])"
@@ -33,7 +17,7 @@ _UNREAD_WRITE_ADVICE = (
 )
 
 
-def _add_rates(rates: EditableRates, model: str, api: str | None) -> None:
+def _add_rates(rates: profile.EditableRates, model: str, api: str | None) -> None:
     if re.match(_MODELS_BEFORE_WRITE_FEES, model):
         rates.derive("cache_write", "input")
         rates.derive("cache_write_12h", "input")
@@ -47,31 +31,30 @@ def _add_rates(rates: EditableRates, model: str, api: str | None) -> None:
         rates.derive("output", "input", 0)
 
 
-def _cache_rule(model: str) -> CacheRule:
+def _cache_rule(model: str) -> profile.CacheRule:
     if re.search(_MODELS_WITH_WRITE_FEES, model):
         advice = f"{_CACHE_ADVICE}, and a prompt_cache_breakpoint after it."
-        return CacheRule(1024, 30 * 60_000, has_write_fee=True, advice=advice)
-    return CacheRule(1024, SHORTEST_CACHE_LIFETIME_MS, False, f"{_CACHE_ADVICE}.")
+        return profile.CacheRule(1024, has_write_fee=True, advice=advice, lifetime_ms=30 * 60_000)
+    return profile.CacheRule(1024, has_write_fee=False, advice=f"{_CACHE_ADVICE}.")
 
 
-def _azure_cache_rule(model: str) -> CacheRule | None:
+def _azure_cache_rule(model: str) -> profile.CacheRule | None:
     if "claude" in model:
         return claude_cache_rule(model)
-    return (
-        _cache_rule(model) if re.search(rf"^(gpt-|o\d)|{_MODELS_WITH_WRITE_FEES}", model) else None
-    )
+    is_from_openai = re.search(rf"^(gpt-|o\d)|{_MODELS_WITH_WRITE_FEES}", model)
+    return _cache_rule(model) if is_from_openai else None
 
 
-OPENAI = Provider(
+OPENAI = profile.Provider(
     name="openai",
     featured_as="OpenAI",
     base_url="https://api.openai.com",
     hosts=r"((?P<region>\w\w)\.)?api\.openai\.com",
     path_segments=("openai",),
-    free_paths=STORAGE_AND_ADMIN_PATHS,
+    free_paths=profile.STORAGE_AND_ADMIN_PATHS,
     models=r"(ft:)?(gpt-(?!oss)|o\d(-|$)|chatgpt-|codex-|text-embedding-(3|ada)|dall-e|whisper-1"
     r"|sora-|computer-use-|davinci-|babbage-)",
-    auth=Auth(
+    auth=profile.Auth(
         key_prefixes=("sk-proj-", "sk-svcacct-", "sk-admin-"),
         # Older keys start with a bare `sk-`, as other providers' do, but hold "OpenAI" in base64.
         key_infix="T3BlbkFJ",
@@ -80,12 +63,12 @@ OPENAI = Provider(
         project_header="openai-project",
         safe_headers=("openai-beta", "openai-safety-identifier"),
     ),
-    clients=Clients(
+    clients=profile.Clients(
         base_url_variables={"OPENAI_BASE_URL": "/v1", "OPENAI_API_BASE": None},
         user_agent="OpenAI",
         span_names=("openai.chat", "openai.responses"),
     ),
-    quirks=Quirks(
+    quirks=profile.Quirks(
         chat_reasoning="included",
         has_exact_reasoning_count=True,
         writes_cache_unasked=True,
@@ -93,7 +76,7 @@ OPENAI = Provider(
         has_completion_windows=True,
         request_id_header="x-request-id",
     ),
-    prices=PriceRules(
+    prices=profile.PriceRules(
         tables=("openai",),
         tables_by_api={"decisions": ("openai-decisions",)},
         add_rates=_add_rates,
@@ -101,41 +84,37 @@ OPENAI = Provider(
         audio_needs_own_rate=True,
         hidden_fee_models="-search-",  # These models bill a search with every call.
         tiers={
-            "batch": TierRule(HALF, UNCACHED_TOKENS),
-            "flex": TierRule(HALF, UNCACHED_TOKENS),
-            "priority": TierRule(Decimal(2)),
-            "fast": TierRule(Decimal(2)),
-            "ultrafast": TierRule(Decimal(3)),
+            "batch": profile.TierRule(profile.HALF, profile.UNCACHED_TOKENS),
+            "flex": profile.TierRule(profile.HALF, profile.UNCACHED_TOKENS),
+            "priority": profile.TierRule(Decimal(2)),
+            "fast": profile.TierRule(Decimal(2)),
+            "ultrafast": profile.TierRule(Decimal(3)),
         },
         regional_fee_models=r"(?!(ft:)?(gpt-[34]|gpt-5(\.[1-3])?(-|$)|o\d|text-))",
     ),
-    savings=SavingsRules(
+    savings=profile.SavingsRules(
         cache_rule=_cache_rule,
         slow_tiers=("flex", "batch"),
-        families=(
-            ModelFamily(
-                r"gpt-(?P<version>[\d.]+)-(?P<size>[a-z]+)", ("astra", "sol", "terra", "luna")
-            ),
-            ModelFamily(
-                r"gpt-(?P<version>[\d.]+o?)(?P<size>-[a-z]+|)", ("-pro", "", "-mini", "-nano")
-            ),
-            ModelFamily(r"o(?P<version>\d)(?P<size>-[a-z]+|)", ("-pro", "", "-mini")),
-        ),
+        families={
+            r"gpt-(?P<version>[\d.]+)-(?P<size>[a-z]+)": ("astra", "sol", "terra", "luna"),
+            r"gpt-(?P<version>[\d.]+o?)(?P<size>-[a-z]+|)": ("-pro", "", "-mini", "-nano"),
+            r"o(?P<version>\d)(?P<size>-[a-z]+|)": ("-pro", "", "-mini"),
+        },
         unread_write_advice=_UNREAD_WRITE_ADVICE,
     ),
 )
 
-AZURE = Provider(
+AZURE = profile.Provider(
     name="azure",
     hosts=r"[\w-]+\.((openai|cognitiveservices|(services|models)\.ai)\.azure\.com|azure-api\.net)",
-    free_paths=STORAGE_AND_ADMIN_PATHS,
+    free_paths=profile.STORAGE_AND_ADMIN_PATHS,
     chat_path="/openai/v1/chat/completions",
     resells=("openai", "anthropic"),
-    auth=Auth(
+    auth=profile.Auth(
         choose_header=lambda path, key: "x-api-key" if "/anthropic/" in path else "api-key",
         other_key_headers=("api-key",),
     ),
-    clients=Clients(
+    clients=profile.Clients(
         base_url_variables={"AZURE_OPENAI_ENDPOINT": None},
         span_names=("azure.ai.openai", "azure.ai.inference", "az.ai.openai", "az.ai.inference"),
     ),
@@ -145,18 +124,20 @@ AZURE = Provider(
         has_completion_windows=False,
         request_id_header="apim-request-id",
     ),
-    signature=Signature(
+    signature=profile.Signature(
         fields=("prompt_filter_results",),
         usage_fields=("audio_prompt_tokens", "latency_checkpoint"),
     ),
-    prices=PriceRules(
+    prices=profile.PriceRules(
         tables=("azure", "openai", "anthropic", "deepseek", "x-ai", "moonshotai"),
         add_rates=_add_rates,
         lists_every_medium=True,
         audio_needs_own_rate=True,
-        tiers={"batch": TierRule(HALF, UNCACHED_TOKENS)},
+        tiers={"batch": profile.TierRule(profile.HALF, profile.UNCACHED_TOKENS)},
         regional_fee_models=".*",
         no_region_assumption="the deployment is assumed to be global; set its `region`",
     ),
-    savings=SavingsRules(cache_rule=_azure_cache_rule, unread_write_advice=_UNREAD_WRITE_ADVICE),
+    savings=profile.SavingsRules(
+        cache_rule=_azure_cache_rule, unread_write_advice=_UNREAD_WRITE_ADVICE
+    ),
 )

@@ -196,20 +196,11 @@ class CacheRule(msgspec.Struct, frozen=True):
     """How the prompt cache works for one model."""
 
     min_tokens: int
-    # Each read restarts the lifetime.
-    lifetime_ms: int
     has_write_fee: bool
     # What the user can do to get cache hits.
     advice: str
-
-
-class ModelFamily(msgspec.Struct, frozen=True):
-    """Models that differ only in size and version."""
-
-    # Has the groups `size` and `version`. It must not match models for one job, such as audio.
-    pattern: str
-    # From the largest to the smallest.
-    sizes: tuple[str, ...]
+    # Each read restarts the lifetime.
+    lifetime_ms: int = SHORTEST_CACHE_LIFETIME_MS
 
 
 class SavingsRules(msgspec.Struct, frozen=True, kw_only=True):
@@ -221,7 +212,9 @@ class SavingsRules(msgspec.Struct, frozen=True, kw_only=True):
     slow_tiers: tuple[str, ...] = ()
     # Tiers that are never suggested, even if the user's own price lists them.
     unavailable_tiers: tuple[str, ...] = ()
-    families: tuple[ModelFamily, ...] = ()
+    # Each pattern matches models that differ only in its groups `size` and `version`, and maps to
+    # the sizes from largest to smallest. It must not match models for one job, such as audio.
+    families: Mapping[str, tuple[str, ...]] = {}
     flex_advice: str = (
         'Set service_tier to "flex", with a long timeout and a retry for when it is busy.'
     )

@@ -56,14 +56,12 @@ class BaseUrlVariable(NamedTuple):
     path: str | None
 
 
-BASE_URL_VARIABLES = sorted(
-    (
-        BaseUrlVariable(name, provider.name, path)
-        for provider in _PROFILES
-        for name, path in provider.clients.base_url_variables.items()
-    ),
-    key=lambda variable: variable.path is None,
-)
+BASE_URL_VARIABLES = [
+    BaseUrlVariable(name, provider.name, path)
+    for provider in _PROFILES
+    for name, path in provider.clients.base_url_variables.items()
+]
+BASE_URL_VARIABLES.sort(key=lambda variable: variable.path is None)
 
 
 @lru_cache(maxsize=1024)

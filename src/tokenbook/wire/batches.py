@@ -80,6 +80,7 @@ _WRAPPER = msgspec.json.Decoder(_Wrapper)
 _JOB = msgspec.json.Decoder(_Job)
 _OPERATION = msgspec.json.Decoder(_Operation)
 _NO_JOB = _Job()
+_SETTLED_JOB, _PENDING_JOB = UsageResult(SETTLED), UsageResult("pending", AWAITING_RESULTS)
 _OUTCOMES = ("succeeded", "errored", "canceled", "expired")
 _ENDED_STATES = ("completed", "succeeded", "success", "failed", "expired", "cancelled")
 
@@ -129,14 +130,9 @@ class _BatchReader(UsageReader):
         self._results_seen = 0
         self._has_billed_results = False
 
-    def _add(self, api: str, result: UsageResult) -> None:
-        self.nested.append(NestedResult(api, result))
-
-    def _settle(self, job: object) -> None:
-        self._add("batch", UsageResult(SETTLED, response_id=_resource_id(job)))
-
-    def _await(self, job: object) -> None:
-        self._add("batch", UsageResult("pending", AWAITING_RESULTS, response_id=_resource_id(job)))
+    def _note_job(self, job: object, is_settled: bool) -> None:
+        result = _SETTLED_JOB if is_settled else _PENDING_JOB
+        self.nested.append(NestedResult("batch", replace(result, response_id=_resource_id(job))))
 
     def _read_result(self, wrapper: _Wrapper, job: _Job = _NO_JOB) -> None:
         self._results_seen += 1
@@ -162,7 +158,7 @@ class _BatchReader(UsageReader):
             model=result.model or short_name(job.model),
             created=result.created or job.create_time,
         )
-        self._add(spec.name, result)
+        self.nested.append(NestedResult(spec.name, result))
 
 
 class ResultLinesReader(_BatchReader):
@@ -186,9 +182,9 @@ class ResultLinesReader(_BatchReader):
 
     def read_end(self, cut: bool) -> None:
         if self._results_seen and not (cut or self._lost_lines):
-            self._settle(self.context.path)
+            self._note_job(self.context.path, is_settled=True)
         elif self._holds_results:
-            self._await(self.context.path)
+            self._note_job(self.context.path, is_settled=False)
 
 
 class SubmissionReader(_BatchReader):
@@ -209,13 +205,11 @@ class JobStatusReader(_BatchReader):
         job, results, file = _read_job(body, self._is_google)
         for wrapper in results:
             self._read_result(wrapper, job)
-        if file and results:
-            self._settle(file)
-        elif file:
-            self._await(file)
+        if file:
+            self._note_job(file, is_settled=bool(results))
         has_ended = str(job.status or job.state).lower().endswith(_ENDED_STATES)
         if has_ended or (results and not job.pagination_token):
-            self._settle(self.context.path)
+            self._note_job(self.context.path, is_settled=True)
 
 
 class ResultLineReader(_BatchReader):

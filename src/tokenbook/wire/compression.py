@@ -2,7 +2,6 @@
 
 import sys
 import zlib
-from collections.abc import Callable
 from typing import Protocol
 
 _GZIP_OR_ZLIB_HEADER = zlib.MAX_WBITS | 32
@@ -45,11 +44,13 @@ class _Brotli:
         return bytes(self._process(data, output_buffer_limit=max_length))
 
 
-def _zlib() -> _Codec:
-    return zlib.decompressobj(_GZIP_OR_ZLIB_HEADER)
-
-
-def _zstd() -> _Codec:
+def _new_codec(encoding: str) -> _Codec:
+    if encoding in ("gzip", "x-gzip", "deflate"):
+        return zlib.decompressobj(_GZIP_OR_ZLIB_HEADER)
+    if encoding == "br":
+        return _Brotli()
+    if encoding != "zstd":
+        raise Undecodable("the body's compression is not one that tokenbook reads")
     if sys.version_info >= (3, 14):
         from compression import zstd
     else:
@@ -58,24 +59,12 @@ def _zstd() -> _Codec:
     return zstd.ZstdDecompressor()
 
 
-_CODECS: dict[str, Callable[[], _Codec]] = {
-    "gzip": _zlib,
-    "x-gzip": _zlib,
-    "deflate": _zlib,
-    "br": _Brotli,
-    "zstd": _zstd,
-}
-
-
 class Decompressor:
     """Decompresses one body. `limit` is the most bytes that one chunk may expand to."""
 
     def __init__(self, encoding: str, limit: int) -> None:
-        if encoding not in _CODECS:
-            raise Undecodable("the body's compression is not one that tokenbook reads")
-        self._new_codec = _CODECS[encoding]
-        self._codec = self._new_codec()
-        self._limit = limit
+        self._encoding, self._limit = encoding, limit
+        self._codec = _new_codec(encoding)
 
     @property
     def is_at_end(self) -> bool:
@@ -88,7 +77,7 @@ class Decompressor:
         frames = at = 0
         while step := chunk[at : at + _STEP_BYTES]:
             if self._codec.eof:  # A stream may be compressed as one frame for each event.
-                self._codec = self._new_codec()
+                self._codec = _new_codec(self._encoding)
                 frames += 1
             try:
                 pieces.append(self._codec.decompress(step, room + 1))

@@ -21,7 +21,7 @@ MAX_NAME_LENGTH = 200
 _SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
 _MAX_REPAIRED_ESCAPES = 1_000_000
 _RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_ANY_VALUE = msgspec.json.Decoder(Any)
+ANY_VALUE = msgspec.json.Decoder(Any)
 _TIERS = {
     "auto": None,
     "unspecified": None,
@@ -106,7 +106,7 @@ class LazyObject:
     def value(self, name: str) -> Any:
         """Return the decoded field, or None if it is missing or cannot be decoded."""
         try:
-            return decode(_ANY_VALUE, bytes(self._fields[name])) if name in self._fields else None
+            return decode(ANY_VALUE, bytes(self._fields[name])) if name in self._fields else None
         except BAD_JSON:
             return None
 
@@ -115,7 +115,7 @@ class LazyObject:
         if name not in self._fields:
             return ""
         value = self.raw(name)
-        return str(decode(_ANY_VALUE, value)) if value.startswith(b'"') else ""
+        return str(decode(ANY_VALUE, value)) if value.startswith(b'"') else ""
 
     def inner(self, name: str) -> "LazyObject":
         """Return the field if it is an object, or else an empty one."""

@@ -5,13 +5,12 @@ the evidence leaves no doubt.
 """
 
 import re
-from collections.abc import Callable
 
 from tokenbook.providers.compatible import SHARED_SIGNATURES
 from tokenbook.providers.registry import DEFAULT_PROVIDER, PROVIDERS
 from tokenbook.wire.decoding import LazyObject
 from tokenbook.wire.formats.registry import FORMATS
-from tokenbook.wire.spec import POSSIBLE, ApiSpec
+from tokenbook.wire.spec import POSSIBLE, ApiSpec, PriceTest
 
 _UNWRAPPERS = [spec.unwrap for spec in FORMATS if spec.unwrap]
 _RESPONSE_TESTS = [(spec, spec.match_response) for spec in FORMATS if spec.match_response]
@@ -70,9 +69,8 @@ def spec_at(spec: ApiSpec, provider: str) -> ApiSpec:
 
 
 def identify_provider(
-    spec: ApiSpec, response: LazyObject, model: str, has_own_price: Callable[[str], bool]
+    spec: ApiSpec, response: LazyObject, model: str, has_own_price: PriceTest
 ) -> str | None:
-    """`has_own_price` says whether the user has given this model a price at a provider."""
     if not spec.hosts:
         if reseller := provider_of_response_id(response.text("id")):
             return reseller

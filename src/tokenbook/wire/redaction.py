@@ -63,9 +63,8 @@ class Redactor:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         bare = {secret.rpartition(" ")[2] for secret in islice(secrets, _MAX_SECRETS)}
-        self._known = sorted(
-            (s for s in bare if len(s) >= _MIN_SECRET_LENGTH), key=len, reverse=True
-        )
+        self._known = [secret for secret in bare if len(secret) >= _MIN_SECRET_LENGTH]
+        self._known.sort(key=len, reverse=True)
 
     def redact(self, text: str) -> str:
         for secret in self._known:

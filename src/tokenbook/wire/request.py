@@ -11,6 +11,7 @@ from urllib.parse import parse_qs
 
 import msgspec
 from msgspec import Raw
+from msgspec.json import Decoder
 from msgspec.structs import astuple
 
 from tokenbook.model.errors import InputError
@@ -79,8 +80,8 @@ class RequestFields(msgspec.Struct, frozen=True, gc=False):
 UNREAD = RequestFields()
 _SENT_FIELDS = [name for name in RequestFields.__struct_encode_fields__ if " " not in name]
 _FIELD_COUNT = len(RequestFields.__struct_fields__)
-_REQUEST = msgspec.json.Decoder(RequestFields)
-_ALL_FIELDS = msgspec.json.Decoder(dict[str, Any])
+_REQUEST = Decoder(RequestFields)
+_ALL_FIELDS = Decoder(dict[str, Any])
 
 
 class RequestWithPrompt(RequestFields, frozen=True, gc=False):
@@ -123,15 +124,10 @@ class PromptLayout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def read_request(self, body: bytes) -> RequestFields:
         """Return a RequestWithPrompt, in the same single pass, if the prompt may be cacheable."""
-        if len(body) < MIN_PROMPT_BYTES:
-            return read_request(body)
-        try:
-            return decode(self._decoder, body)
-        except BAD_JSON:
-            return UNREAD
+        return read_request(body, _REQUEST if len(body) < MIN_PROMPT_BYTES else self._decoder)
 
     @cached_property
-    def _decoder(self) -> msgspec.json.Decoder[RequestFields]:
+    def _decoder(self) -> Decoder[RequestFields]:
         tools = (self.tools_inside, *self.tools) if self.tools_inside else self.tools
         # A Raw field is a view of the body, so the prompt is neither parsed nor copied.
         fields = [
@@ -141,12 +137,12 @@ class PromptLayout(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         request_type = msgspec.defstruct(
             "RequestWithPrompt", fields, bases=(RequestWithPrompt,), namespace={"layout": self}
         )
-        return msgspec.json.Decoder(request_type)
+        return Decoder(request_type)
 
 
-def read_request(body: bytes) -> RequestFields:
+def read_request(body: bytes, decoder: Decoder[RequestFields] = _REQUEST) -> RequestFields:
     try:
-        return decode(_REQUEST, body)
+        return decode(decoder, body)
     except BAD_JSON:
         return UNREAD
 

@@ -64,10 +64,10 @@ class ResponseReader:
                     raise
         if not self._gave_up:
             try:
-                framing = self._framing
-                data = (
-                    self._read_block(framing, framing.feed(data)) if framing else self._begin(data)
-                )
+                if framing := self._framing:
+                    data = self._read_block(framing, framing.feed(data))
+                else:
+                    data = self._begin(data)
             except Undecodable as error:
                 data = self._give_up(error) + data
         return data if self.rewrites else chunk

@@ -40,9 +40,8 @@ UNKNOWN = ApiSpec(
 )
 APIS = (*FORMATS, BATCH, UNKNOWN)
 _APIS_BY_NAME = {spec.name: spec for spec in reversed(APIS)}
-_METERED_ROUTES = sorted(
-    ((spec, route) for spec in APIS for route in spec.routes), key=lambda pair: not pair[1].creates
-)
+_METERED_ROUTES = [(spec, route) for spec in APIS for route in spec.routes]
+_METERED_ROUTES.sort(key=lambda pair: not pair[1].creates)
 # A virtual key's list of models is matched against the collection as well as the name.
 _KEY_MODEL_PATH = rf"/(?P<model>(models|tunedModels|endpoints)/{ID})"
 _CREATING_KEY_ROUTES = [

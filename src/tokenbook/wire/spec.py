@@ -30,6 +30,8 @@ STREAM_PIECE = "with no finish reason, this is a piece of a stream"
 
 # The grant that a request field needs, or a function of the field's value and its parent object.
 ReferenceRule = Grant | Callable[[Any, dict[str, Any]], Grant | None]
+# Given a provider's name, says whether the user has priced a response's model there.
+PriceTest = Callable[[str], bool]
 
 
 def stored_if_named_by_id(value: Any, parent: dict[str, Any]) -> Grant | None:
@@ -144,9 +146,8 @@ class ApiSpec(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     incomplete_reason: Callable[[LazyObject], str | None] | None = None
 
     # One of a maker's specs sets these two for all of them. The first chooses the provider of a
-    # response where `hosts` and the providers' signatures do not. It is given the response, the
-    # model, and a function that says whether the user has priced the model at a provider.
-    choose_provider: Callable[[LazyObject, str, Callable[[str], bool]], str | None] | None = None
+    # response where `hosts` and the providers' signatures do not. The string is the model.
+    choose_provider: Callable[[LazyObject, str, PriceTest], str | None] | None = None
     # Builds an error body that the maker's SDKs can read. See `Provider.error_shape`.
     build_error: Callable[[OwnError], dict[str, object]] | None = None
 

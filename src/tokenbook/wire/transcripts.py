@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.transcript import Turn, TurnKind
-from tokenbook.wire.decoding import BAD_JSON, decode
+from tokenbook.wire.decoding import ANY_VALUE, BAD_JSON, decode
 from tokenbook.wire.framing import Framing
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.response import ResponseReader
@@ -171,7 +171,6 @@ def _placeholder(what: str, block: dict[str, Any]) -> str:
     return f"[{_name(form) or what}]"
 
 
-_ANY = msgspec.json.Decoder(Any)
 _ROLE = "assistant"
 # The Responses events that add text, without `response.` and `.delta`.
 _RESPONSE_DELTAS: dict[str, TurnKind] = {
@@ -222,7 +221,7 @@ class _AnswerReader(UsageReader):
     def read_whole(self, body: bytes) -> None:
         try:
             if body != b"[DONE]":
-                self._read(_as_object(decode(_ANY, body)))
+                self._read(_as_object(decode(ANY_VALUE, body)))
         except BAD_JSON:
             self.is_damaged = True
 

@@ -25,7 +25,7 @@ from tokenbook.providers.registry import PROVIDERS, model_maker, provider_named
 from tokenbook.reports.savings.calls import AnalyzedCall
 from tokenbook.reports.savings.result import Certainty
 
-_FAMILIES = [family for provider in PROVIDERS.values() for family in provider.savings.families]
+_FAMILIES = [family for p in PROVIDERS.values() for family in p.savings.families.items()]
 
 
 @lru_cache(maxsize=1024)
@@ -46,8 +46,8 @@ def smaller_models(prices: PriceBook, provider: str, model: str) -> list[str]:
     names = {listing.model for table in tables for listing in prices.catalog.listings(table)}
     entries = *bundled_prices(), *prices.settings.prices
     names |= {entry.model for entry in entries if entry.provider == provider}
-    for family in _FAMILIES:
-        pattern, sizes = re.compile(family.pattern), family.sizes
+    for family, sizes in _FAMILIES:
+        pattern = re.compile(family)
         own = pattern.fullmatch(undated_name(model.lower()))
         if own and own["size"] in sizes[:-1]:
             size, version = sizes[sizes.index(own["size"]) + 1], own["version"]

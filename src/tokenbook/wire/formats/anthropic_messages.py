@@ -1,7 +1,7 @@
 """Anthropic's Messages API. Its input count excludes the cache, and usage can come in parts."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,21 +9,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.model.usage import Usage, UsageItem
+from tokenbook.wire import spec
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier
 from tokenbook.wire.formats.openai_chat import is_trimmed
 from tokenbook.wire.formats.openai_media import has_input_and_output
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import (
-    LIKELY,
-    MODEL_PATH,
-    POSSIBLE,
-    STREAM_PIECE,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    OwnError,
-)
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 # A refusal before any output reports its tokens, but is billed only in these categories.
@@ -238,13 +229,14 @@ _ERROR_TYPES = {
 }
 
 
-def _error(error: OwnError) -> dict[str, object]:
+def _error(error: spec.OwnError) -> dict[str, object]:
     details = {"type": error.type_name(_ERROR_TYPES), "message": error.message}
     return {"type": "error", "error": details}
 
 
 def _match_usage(usage: LazyObject) -> float:
-    return has_input_and_output(usage) and (LIKELY if usage.has(*_OWN_COUNTS) else POSSIBLE)
+    confidence = spec.LIKELY if usage.has(*_OWN_COUNTS) else spec.POSSIBLE
+    return has_input_and_output(usage) and confidence
 
 
 def _match(response: LazyObject) -> float:
@@ -256,34 +248,32 @@ def _match(response: LazyObject) -> float:
         or response.text("id").startswith("msg_")
         or "claude" in response.text("model")
     )
-    return LIKELY if has_own_marks else confidence
+    return spec.LIKELY if has_own_marks else confidence
 
 
 def _incomplete_reason(response: LazyObject) -> str | None:
     is_unfinished = response.lists("stop_reason") and not response.has("stop_reason", "stopReason")
-    return STREAM_PIECE if is_unfinished else None
+    return spec.STREAM_PIECE if is_unfinished else None
 
 
-def _choose_provider(
-    response: LazyObject, model: str, has_own_price: Callable[[str], bool]
-) -> str | None:
+def _choose_provider(response: LazyObject, model: str, has_own_price: spec.PriceTest) -> str | None:
     is_own_model = re.fullmatch(r"claude-[\w-]+", model) or has_own_price("anthropic")
     return "anthropic" if is_own_model else None
 
 
-MESSAGES = ApiSpec(
+MESSAGES = spec.ApiSpec(
     name="messages",
     reader=MessagesReader,
     copied_from="anthropic",
     routes=(
-        MeteredRoute("POST", r"/v1/messages", key_path=r"/messages"),
-        MeteredRoute(
+        spec.MeteredRoute("POST", r"/v1/messages", key_path=r"/messages"),
+        spec.MeteredRoute(
             "POST",
-            rf"/anthropic{MODEL_PATH}(?<!count-tokens):(streamR|r)awPredict",
-            key_path=rf"(?!{_VERTEX_COUNT_PATH}){MODEL_PATH}:(streamR|r)awPredict",
+            rf"/anthropic{spec.MODEL_PATH}(?<!count-tokens):(streamR|r)awPredict",
+            key_path=rf"(?!{_VERTEX_COUNT_PATH}){spec.MODEL_PATH}:(streamR|r)awPredict",
         ),
     ),
-    key_routes=(KeyRoute("POST", rf"/messages/count_tokens|{_VERTEX_COUNT_PATH}", "lookups"),),
+    key_routes=(spec.KeyRoute("POST", rf"/messages/count_tokens|{_VERTEX_COUNT_PATH}", "lookups"),),
     # Anthropic's own skills are public. Any other was uploaded to the account.
     references={"skillid": lambda _, skill: None if skill.get("type") == "anthropic" else "files"},
     prompt=PromptLayout(),

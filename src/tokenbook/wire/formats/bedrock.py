@@ -6,19 +6,13 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage, UsageBound
-from tokenbook.wire.bounds import (
-    OutputLimits,
-    UnsentRequest,
-    chat_limits,
-    largest_count,
-    token_bounds,
-)
+from tokenbook.wire import bounds
 from tokenbook.wire.counts import Count, InvalidCounts, token_usage
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
 from tokenbook.wire.formats.anthropic_messages import MESSAGES, MessagesReader
 from tokenbook.wire.formats.openai_chat import openai_error
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import ApiSpec, MeteredRoute, OwnError
+from tokenbook.wire.spec import ApiSpec, MeteredRoute
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
@@ -165,9 +159,7 @@ class InvokeModelReader(MessagesReader):
         headers = self.context.headers
         latency = headers.get("x-amzn-bedrock-performanceconfig-latency")
         self._served_tier = self.tier = _tier(headers.get("x-amzn-bedrock-service-tier"), latency)
-        counts = {
-            name: headers[header] for header, name in _COUNT_HEADERS.items() if header in headers
-        }
+        counts = {field: headers[name] for name, field in _COUNT_HEADERS.items() if name in headers}
         self.raw_usage = msgspec.json.encode(counts) if counts else None
 
     def is_relevant(self, events: bytes) -> object:
@@ -204,21 +196,16 @@ class InvokeModelReader(MessagesReader):
 _MODEL = r"/model/(?P<model>.+)"
 
 
-def _error(error: OwnError) -> dict[str, object]:
-    """Bedrock serves OpenAI's SDK as well as boto3, which reads only the top-level fields."""
-    return openai_error(error) | {"code": error.code, "message": error.message}
-
-
-def _converse_bounds(request: UnsentRequest) -> list[UsageBound]:
-    max_tokens = largest_count(request.settings("inferenceConfig").get("maxTokens"))
+def _converse_bounds(request: bounds.UnsentRequest) -> list[UsageBound]:
+    max_tokens = bounds.largest_count(request.settings("inferenceConfig").get("maxTokens"))
     # A model that can draw needs no setting to do so.
-    return token_bounds(request, OutputLimits(max_tokens, media="image"))
+    return bounds.token_bounds(request, bounds.OutputLimits(max_tokens, media="image"))
 
 
-def _invoke_bounds(request: UnsentRequest) -> list[UsageBound]:
+def _invoke_bounds(request: bounds.UnsentRequest) -> list[UsageBound]:
     if request.field("inferenceConfig"):  # Nova takes the same request as Converse.
         return _converse_bounds(request)
-    return token_bounds(request, chat_limits(request, "max_gen_len"))
+    return bounds.token_bounds(request, bounds.chat_limits(request, "max_gen_len"))
 
 
 def _is_converse(response: LazyObject) -> bool:
@@ -240,7 +227,8 @@ CONVERSE = ApiSpec(
     bounds=_converse_bounds,
     match_response=_is_converse,
     match_usage=lambda usage: usage.has("inputTokens"),
-    build_error=_error,
+    # Bedrock serves OpenAI's SDK as well as boto3, which reads only the top-level fields.
+    build_error=lambda error: openai_error(error) | {"code": error.code, "message": error.message},
     model_is_in_url=True,
     sends_spaced_json=True,
     can_be_deferred=True,

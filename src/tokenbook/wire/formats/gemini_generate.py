@@ -9,19 +9,11 @@ from typing import Any
 import msgspec
 
 from tokenbook.model.usage import Usage, UsageBound
+from tokenbook.wire import spec
 from tokenbook.wire.bounds import OutputLimits, UnsentRequest, largest_count, token_bounds
 from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, token_usage
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import (
-    LIKELY,
-    MODEL_PATH,
-    STREAM_PIECE,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    OwnError,
-)
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
@@ -223,9 +215,7 @@ class GenerateContentReader(UsageReader):
 _ANY = msgspec.json.Decoder(Any)
 _SDK_FIELDS = ("sdk_http_response", "sdkHttpResponse")
 _DUMP_FIELDS = ("usage_metadata", "prompt_token_count", "dest", *_SDK_FIELDS)
-_find_dump_name = re.compile(
-    rb'"(?:(?:prompt_|total_)?token_count|sdk_?[hH]ttp_?[rR]esponse)"'
-).search
+_DUMP_NAME = re.compile(rb'"(?:(?:prompt_|total_)?token_count|sdk_?[hH]ttp_?[rR]esponse)"')
 
 
 def _undo_sdk_dump(response: LazyObject) -> LazyObject:
@@ -237,7 +227,7 @@ def _undo_sdk_dump(response: LazyObject) -> LazyObject:
     ):
         return response
     # LangChain and Llama use some of the same names.
-    if not _find_dump_name(response.json) or response.lists("generation_token_count"):
+    if not _DUMP_NAME.search(response.json) or response.lists("generation_token_count"):
         return response
     fields = _to_camel_case(decode(_ANY, response.json))
     # For Vertex, the SDK moves the counts of `predictions` to `embeddings`.
@@ -272,7 +262,7 @@ _ERROR_STATUSES = {
 }
 
 
-def _error(error: OwnError) -> dict[str, object]:
+def _error(error: spec.OwnError) -> dict[str, object]:
     status = error.type_name(_ERROR_STATUSES)
     return {"error": {"code": error.status, "message": error.message, "status": status}}
 
@@ -303,22 +293,23 @@ def generation_bounds(request: UnsentRequest) -> list[UsageBound]:
 def _match(response: LazyObject) -> float:
     if response.has("usage"):
         return False
-    return response.has("candidates", "promptFeedback") or LIKELY * response.has("usageMetadata")
+    has_answer = response.has("candidates", "promptFeedback")
+    return has_answer or spec.LIKELY * response.has("usageMetadata")
 
 
 def _incomplete_reason(response: LazyObject) -> str | None:
     if b'"functionResponse"' in response.raw("automaticFunctionCallingHistory"):
         return "the SDK called functions itself, and its response counts only the last request"
     candidates = response.raw("candidates")
-    return STREAM_PIECE if b"{" in candidates and b'"finishReason"' not in candidates else None
+    return spec.STREAM_PIECE if b"{" in candidates and b'"finishReason"' not in candidates else None
 
 
-GENERATE_CONTENT = ApiSpec(
+GENERATE_CONTENT = spec.ApiSpec(
     name="generate_content",
     reader=GenerateContentReader,
     hosts=GOOGLE_HOSTS,
-    routes=(MeteredRoute("POST", rf"{MODEL_PATH}:(streamG|g)enerateContent"),),
-    key_routes=(KeyRoute("POST", rf"{MODEL_PATH}:(count|compute)Tokens", "lookups"),),
+    routes=(spec.MeteredRoute("POST", rf"{spec.MODEL_PATH}:(streamG|g)enerateContent"),),
+    key_routes=(spec.KeyRoute("POST", rf"{spec.MODEL_PATH}:(count|compute)Tokens", "lookups"),),
     references={
         "cachedcontent": "stored",
         "filesearchstorenames": "files",
@@ -333,7 +324,7 @@ GENERATE_CONTENT = ApiSpec(
     ),
     bounds=generation_bounds,
     match_response=_match,
-    match_usage=lambda usage: LIKELY * usage.has("promptTokenCount"),
+    match_usage=lambda usage: spec.LIKELY * usage.has("promptTokenCount"),
     usage_wrapper=b'{"usageMetadata":%b}',
     unwrap=_undo_sdk_dump,
     incomplete_reason=_incomplete_reason,

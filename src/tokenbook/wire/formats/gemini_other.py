@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tokenbook.model.periods import now_ms, parse_call_time_ms
 from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.wire import spec
 from tokenbook.wire.bounds import UnsentRequest, largest_count, token_bounds
 from tokenbook.wire.counts import Count, NoCounts
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, dig, raw_or_none
@@ -22,15 +23,6 @@ from tokenbook.wire.formats.openai_chat import EMBEDDINGS
 from tokenbook.wire.formats.openai_realtime import LIVE
 from tokenbook.wire.request import RequestFields
 from tokenbook.wire.sockets import SocketCall, SocketProtocol
-from tokenbook.wire.spec import (
-    ID,
-    MODEL_PATH,
-    WEBSOCKET,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    SocketRoute,
-)
 from tokenbook.wire.usage_reader import ENDS_NOW, UsageReader
 
 
@@ -225,21 +217,21 @@ GEMINI_EMBEDDINGS = replace(
     reader=GeminiEmbeddingsReader,
     hosts=GOOGLE_HOSTS,
     routes=(
-        MeteredRoute("POST", rf"{MODEL_PATH}:(embedContent|batchEmbedContents)"),
-        MeteredRoute("POST", _VERTEX_EMBEDDINGS_PATH, key_path=rf"{MODEL_PATH}:predict"),
+        spec.MeteredRoute("POST", rf"{spec.MODEL_PATH}:(embedContent|batchEmbedContents)"),
+        spec.MeteredRoute("POST", _VERTEX_EMBEDDINGS_PATH, key_path=rf"{spec.MODEL_PATH}:predict"),
     ),
     match_response=_is_embedding,
     match_usage=None,
 )
-CACHE = ApiSpec(
+CACHE = spec.ApiSpec(
     name="cache",
     reader=CacheCreationReader,
     hosts=GOOGLE_HOSTS,
     routes=(
-        MeteredRoute("POST", r"/cachedContents", grant="stored"),
-        MeteredRoute("PATCH DELETE", rf"/cachedContents/{ID}", False, CacheChangeReader),
+        spec.MeteredRoute("POST", r"/cachedContents", grant="stored"),
+        spec.MeteredRoute("PATCH DELETE", rf"/cachedContents/{spec.ID}", False, CacheChangeReader),
     ),
-    key_routes=(KeyRoute("GET PATCH DELETE", rf"/cachedContents(/{ID})?", "stored"),),
+    key_routes=(spec.KeyRoute("GET PATCH DELETE", rf"/cachedContents(/{spec.ID})?", "stored"),),
     bounds=_cache_bounds,
     match_response=lambda response: response.has_all("expireTime", "usageMetadata"),
     is_separate_work=True,
@@ -249,9 +241,9 @@ GEMINI_LIVE = replace(
     LIVE,
     reader=LiveTurnReader,
     hosts=GOOGLE_HOSTS,
-    socket=SocketRoute("BidiGenerateContent", GeminiLiveSocket),
+    socket=spec.SocketRoute("BidiGenerateContent", GeminiLiveSocket),
     # A message names the model.
-    key_routes=(KeyRoute(WEBSOCKET, r"/ws/google\.[\w.]+[./]BidiGenerateContent"),),
+    key_routes=(spec.KeyRoute(spec.WEBSOCKET, r"/ws/google\.[\w.]+[./]BidiGenerateContent"),),
     references={"handle": "stored"},  # It resumes an earlier session.
     match_response=_is_live_turn,
     match_usage=lambda usage: usage.has_all("promptTokenCount", "responseTokenCount"),

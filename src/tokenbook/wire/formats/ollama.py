@@ -57,11 +57,6 @@ def _has_own_counts(response: LazyObject) -> bool:
     return response.has("prompt_eval_count", "eval_count") and not response.has("usage")
 
 
-def _choose_provider(response: LazyObject, *_: object) -> str | None:
-    """Only a model on the user's own machine has to be loaded."""
-    return "ollama" if response.has("load_duration") else None
-
-
 OLLAMA = ApiSpec(
     name="ollama",
     reader=OllamaReader,
@@ -71,7 +66,8 @@ OLLAMA = ApiSpec(
     key_routes=(KeyRoute("GET", r"/tags", "lookups"),),
     prompt=PromptLayout(messages=("messages", "input", "prompt")),
     match_response=lambda response: _has_own_counts(response) and not response.has("embeddings"),
-    choose_provider=_choose_provider,
+    # Only a model on the user's own machine has to be loaded.
+    choose_provider=lambda response, *_: "ollama" if response.has("load_duration") else None,
     runs_any_model=True,
 )
 OLLAMA_EMBEDDINGS = replace(

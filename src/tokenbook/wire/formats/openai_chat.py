@@ -1,7 +1,6 @@
 """OpenAI's Chat Completions, legacy Completions and embeddings, which many other hosts copy."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -10,19 +9,11 @@ from msgspec.structs import replace
 from tokenbook.model.usage import Usage, UsageBound, UsageItem
 from tokenbook.providers.profile import Quirks
 from tokenbook.providers.registry import PROVIDERS
+from tokenbook.wire import spec
 from tokenbook.wire.bounds import UnsentRequest, chat_limits, token_bounds
 from tokenbook.wire.counts import Count, Seconds, token_usage, whole_seconds
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
 from tokenbook.wire.request import PromptLayout
-from tokenbook.wire.spec import (
-    LIKELY,
-    STREAM_PIECE,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    OwnError,
-    stored_if_named_by_id,
-)
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -229,14 +220,12 @@ _ERROR_TYPES = {
 }
 
 
-def openai_error(error: OwnError) -> dict[str, object]:
+def openai_error(error: spec.OwnError) -> dict[str, object]:
     details = {"message": error.message, "type": error.type_name(_ERROR_TYPES)}
     return {"error": {**details, "param": error.param, "code": error.code}}
 
 
-def _choose_provider(
-    response: LazyObject, model: str, has_own_price: Callable[[str], bool]
-) -> str | None:
+def _choose_provider(response: LazyObject, model: str, has_own_price: spec.PriceTest) -> str | None:
     """Choose the provider of a response in any of OpenAI's formats that has no host's signature."""
     for provider in PROVIDERS.values():
         if provider.signature.models and re.fullmatch(provider.signature.models, model):
@@ -277,7 +266,7 @@ def _match_chat(response: LazyObject) -> float:
     if response.has("choices"):
         return not response.text("object").startswith("text")
     has_counts = response.inner("usage").has_all("prompt_tokens", "completion_tokens")
-    return LIKELY * (has_counts and is_trimmed(response))
+    return spec.LIKELY * (has_counts and is_trimmed(response))
 
 
 def _is_embedding(response: LazyObject) -> bool:
@@ -289,7 +278,7 @@ def _incomplete_reason(response: LazyObject) -> str | None:
     if not response.text("object").endswith(".chunk"):
         return None
     choices = _CHOICES.decode(response.raw("choices"))
-    return None if all(choice.finish_reason for choice in choices) else STREAM_PIECE
+    return None if all(choice.finish_reason for choice in choices) else spec.STREAM_PIECE
 
 
 def _completions_bounds(request: UnsentRequest) -> list[UsageBound]:
@@ -300,13 +289,13 @@ def _completions_bounds(request: UnsentRequest) -> list[UsageBound]:
     return token_bounds(request, limits)
 
 
-CHAT = ApiSpec(
+CHAT = spec.ApiSpec(
     name="chat",
     reader=ChatReader,
-    routes=(MeteredRoute("POST", r"(/models)?/chat/completions"),),
-    key_routes=(KeyRoute("GET DELETE", r"/chat/completions(/.+)?", "stored"),),
+    routes=(spec.MeteredRoute("POST", r"(/models)?/chat/completions"),),
+    key_routes=(spec.KeyRoute("GET DELETE", r"/chat/completions(/.+)?", "stored"),),
     references={
-        "audio": stored_if_named_by_id,
+        "audio": spec.stored_if_named_by_id,
         "preset": "stored",  # OpenRouter's
         "collectionids": "files",  # xAI's
         "libraryids": "files",  # Mistral's
@@ -323,10 +312,10 @@ CHAT = ApiSpec(
     is_widely_copied=True,
     can_be_deferred=True,
 )
-COMPLETIONS = ApiSpec(
+COMPLETIONS = spec.ApiSpec(
     name="completions",
     reader=ChatReader,
-    routes=(MeteredRoute("POST", r"(/models)?(/fim)?(?<!/chat)/completions"),),
+    routes=(spec.MeteredRoute("POST", r"(/models)?(/fim)?(?<!/chat)/completions"),),
     prompt=PromptLayout(messages=("prompt",)),
     bounds=_completions_bounds,
     # CHAT comes first, and leaves only the responses that are labeled as text completions.
@@ -334,10 +323,10 @@ COMPLETIONS = ApiSpec(
     needs_usage_requested=True,
     can_be_deferred=True,
 )
-EMBEDDINGS = ApiSpec(
+EMBEDDINGS = spec.ApiSpec(
     name="embeddings",
     reader=EmbeddingsReader,
-    routes=(MeteredRoute("POST", r"(/models)?/embeddings"),),
+    routes=(spec.MeteredRoute("POST", r"(/models)?/embeddings"),),
     bounds=lambda request: token_bounds(request, None),
     match_response=_is_embedding,
     match_usage=lambda usage: usage.has("prompt_tokens"),

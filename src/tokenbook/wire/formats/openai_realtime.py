@@ -170,10 +170,6 @@ def _turn_bounds(request: UnsentRequest) -> list[UsageBound]:
     return token_bounds(request, chat_limits(request), is_spoken=True)
 
 
-def _live_bounds(request: UnsentRequest) -> list[UsageBound]:
-    return [*_turn_bounds(request), UsageBound(("audio",), AUDIO_SECONDS, 0, True)]
-
-
 REALTIME = ApiSpec(
     name="realtime",
     reader=RealtimeReader,
@@ -191,6 +187,6 @@ LIVE = ApiSpec(
     reader=LiveSessionReader,
     socket=SocketRoute(r"/live/sessions", LiveSocket, _HOSTS),
     key_routes=(KeyRoute(WEBSOCKET, r"/live/sessions", runs_model=True),),
-    bounds=_live_bounds,
+    bounds=lambda request: [*_turn_bounds(request), UsageBound(("audio",), AUDIO_SECONDS, 0, True)],
     is_separate_work=True,
 )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tokenbook.model.call import TOKEN_FIELDS
 from tokenbook.model.usage import Usage, UsageBound
 from tokenbook.providers.profile import Grant
+from tokenbook.wire import spec
 from tokenbook.wire.bounds import OutputLimits, UnsentRequest, token_bounds
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
 from tokenbook.wire.decoding import (
@@ -24,18 +25,6 @@ from tokenbook.wire.formats.openai_chat import is_trimmed, usable_reasoning
 from tokenbook.wire.formats.openai_media import MediaCounts, has_input_and_output, media_usage
 from tokenbook.wire.request import PromptLayout, RequestFields, read_request
 from tokenbook.wire.sockets import BeginCall, SocketCall, SocketProtocol
-from tokenbook.wire.spec import (
-    ANY_METHOD,
-    ID,
-    LIKELY,
-    POSSIBLE,
-    WEBSOCKET,
-    ApiSpec,
-    KeyRoute,
-    MeteredRoute,
-    SocketRoute,
-    stored_if_named_by_id,
-)
 from tokenbook.wire.usage_reader import UsageReader
 
 
@@ -303,7 +292,7 @@ def _unwrap_last_event(event: LazyObject) -> LazyObject:
 
 
 def _match_usage(usage: LazyObject) -> float:
-    confidence = LIKELY if usage.has("input_tokens_details") else POSSIBLE
+    confidence = spec.LIKELY if usage.has("input_tokens_details") else spec.POSSIBLE
     return has_input_and_output(usage) and confidence
 
 
@@ -317,24 +306,24 @@ def _bounds(request: UnsentRequest) -> list[UsageBound]:
 
 
 def _container_grant(value: Any, parent: dict[str, Any]) -> Grant | None:
-    return "stored" if isinstance(value, str) else stored_if_named_by_id(value, parent)
+    return "stored" if isinstance(value, str) else spec.stored_if_named_by_id(value, parent)
 
 
-RESPONSES = ApiSpec(
+RESPONSES = spec.ApiSpec(
     name="responses",
     reader=ResponsesReader,
     routes=(
-        MeteredRoute("POST", r"/responses(/compact)?"),
-        MeteredRoute("GET", rf"/responses/{ID}", creates=False),
-        MeteredRoute("POST", rf"/responses/{ID}/cancel", creates=False),
+        spec.MeteredRoute("POST", r"/responses(/compact)?"),
+        spec.MeteredRoute("GET", rf"/responses/{spec.ID}", creates=False),
+        spec.MeteredRoute("POST", rf"/responses/{spec.ID}/cancel", creates=False),
     ),
-    socket=SocketRoute(r"/responses$", ResponsesSocket),
+    socket=spec.SocketRoute(r"/responses$", ResponsesSocket),
     key_routes=(
-        KeyRoute(WEBSOCKET, r"/responses"),  # Its messages name the model.
-        KeyRoute("POST", r"/responses/input_tokens", "lookups"),
-        KeyRoute("POST", rf"/responses/{ID}[/:]cancel", "stored"),
-        KeyRoute("GET DELETE", r"/responses(/.+)?", "stored"),
-        KeyRoute(ANY_METHOD, r"/conversations(/.+)?", "stored"),
+        spec.KeyRoute(spec.WEBSOCKET, r"/responses"),  # Its messages name the model.
+        spec.KeyRoute("POST", r"/responses/input_tokens", "lookups"),
+        spec.KeyRoute("POST", rf"/responses/{spec.ID}[/:]cancel", "stored"),
+        spec.KeyRoute("GET DELETE", r"/responses(/.+)?", "stored"),
+        spec.KeyRoute(spec.ANY_METHOD, r"/conversations(/.+)?", "stored"),
     ),
     references={
         "previousresponseid": "stored",
@@ -343,7 +332,7 @@ RESPONSES = ApiSpec(
         "conversationid": "stored",
         "container": _container_grant,
         "containerid": "stored",
-        "prompt": stored_if_named_by_id,
+        "prompt": spec.stored_if_named_by_id,
         "vectorstoreids": "files",
     },
     prompt=PromptLayout(
@@ -358,10 +347,10 @@ RESPONSES = ApiSpec(
     is_widely_copied=True,
     can_be_deferred=True,
 )
-DECISIONS = ApiSpec(
+DECISIONS = spec.ApiSpec(
     name="decisions",
     reader=ResponsesReader,
-    routes=(MeteredRoute("POST", r"/(decisions|systemone)"),),
+    routes=(spec.MeteredRoute("POST", r"/(decisions|systemone)"),),
     bounds=_bounds,
     match_response=lambda response: response.has_all("answers", "usage"),
 )
