@@ -121,9 +121,8 @@ def _supersede_stored(store: RecordStore, records: list[Call]) -> list[Call]:
 
     A record that contradicts the stored one gets a higher revision. Call it inside `Store.writing`.
     """
-    stored = store.records(
-        record.id for record in records if record.source == "import" and not record.endpoint
-    )
+    bare = (record.id for record in records if record.source == "import" and not record.endpoint)
+    stored = store.records(bare)
     return [
         replace(record, revision=known.revision + 1)
         if (known := stored.get(record.id))

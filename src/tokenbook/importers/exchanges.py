@@ -22,13 +22,7 @@ from msgspec.structs import replace
 from tokenbook.config.home import HOME_VARIABLE, default_home
 from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
-from tokenbook.metering.finished import (
-    FinishedCall,
-    digest,
-    meter_finished,
-    number_repeats,
-    timed_id,
-)
+from tokenbook.metering import finished
 from tokenbook.metering.request_info import resolve_url
 from tokenbook.metering.response_meter import ResponseMeter
 from tokenbook.metering.tags import UNTAGGED, parse_tags
@@ -127,21 +121,22 @@ class ExchangeMeter:
         if target.provider.unique_id(usage.response_id, is_live=False):
             # Records merge by response id, so this id only has to differ between distinct records.
             counts = usage.response_id, usage.raw_usage, usage.usage_status, usage.expires_ms
-            content_id = digest(_encode((identity, counts)))
+            content_id = finished.digest(_encode((identity, counts)))
         else:
             content = _encode((identity, exchange.request, headers), "deterministic")
-            content_id = number_repeats(digest(content + body), occurrences, time_ms)
-        call_id = timed_id(content_id, time_ms)
-        call = FinishedCall(call_id, time_ms, "import", tags, meter=meter, usage=usage)
+            content_id = finished.digest(content + body)
+            content_id = finished.number_repeats(content_id, occurrences, time_ms)
+        call_id = finished.timed_id(content_id, time_ms)
+        call = finished.FinishedCall(call_id, time_ms, "import", tags, meter=meter, usage=usage)
         call.account, call.region = target.account or self._fallback_account, target.region
         call.key = key_fingerprint(None, query) if query else None
         if not (self._home and endpoint.creates and endpoint.spec.prompt):
-            return meter_finished(self.book, call)
+            return finished.meter_finished(self.book, call)
 
         sent, settings = _request_bytes(exchange.request, endpoint.spec), self.book.settings.bodies
         if sent and isinstance(prompted := endpoint.spec.read_request(sent), RequestWithPrompt):
             call.prefixes = self._prompts.prefixes(prompted, settings)
-        records = meter_finished(self.book, call)
+        records = finished.meter_finished(self.book, call)
         if settings.stores(tags.feature):
             from tokenbook.metering.transcripts import BodyRecording
 

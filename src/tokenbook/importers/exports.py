@@ -70,21 +70,18 @@ def restore(line: bytes) -> ExportedCall:
         public = _FIELDS.decode(line)
         _check_version(public.get("tokenbook"))
         stored = _LINE.decode(line).ledger
-        restored = ExportedCall(
-            [*map(upgrade_record, stored.records)],
-            stored.reprices,
-            tuple(map(upgrade_record, stored.settled)),
-        )
-        for record in (*restored.records, *restored.settled):
+        records = list(map(upgrade_record, stored.records))
+        settled = tuple(map(upgrade_record, stored.settled))
+        for record in (*records, *settled):
             _check_record(record)
-        for change in restored.reprices:
+        for change in stored.reprices:
             _check_numbers(change)
-        _check_agreement(public, restored.records)
+        _check_agreement(public, records)
     except BAD_JSON as error:
         raise InputError(f"this line of an export is damaged: {error}") from None
     # The journal was not exported, so a call that was in flight would never finish here.
-    records = [lost_record(r, _IN_FLIGHT) if r.writer else r for r in restored.records]
-    return msgspec.structs.replace(restored, records=records)
+    records = [lost_record(r, _IN_FLIGHT) if r.writer else r for r in records]
+    return ExportedCall(records, stored.reprices, settled)
 
 
 def _check_version(version: object) -> None:

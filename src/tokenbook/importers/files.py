@@ -172,7 +172,7 @@ class FileImporter:
     def _open(self, name: str, key: bytes | None, saved: Bookmark | None) -> _OpenFile:
         bookmark = saved or Bookmark(self._options, AgentLogState())
         bookmark.version = None
-        bookmark.logs.gemini_cli.note_path(os.fsdecode(key or b""))
+        bookmark.logs.note_path(os.fsdecode(key or b""))
         occurrences = OccurrenceCounter(self._store, key, saved is not None)
         return _OpenFile(name, key, bookmark, occurrences)
 

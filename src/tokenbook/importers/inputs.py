@@ -85,10 +85,10 @@ def skip_if_same(text: io.BufferedIOBase, size: int, checksum: int) -> bool:
     crc = 0
     while size and (data := text.read(min(size, _BLOCK_BYTES))):
         size, crc = size - len(data), zlib.crc32(data, crc)
-    is_same = not size and crc == checksum
-    if not is_same:
-        text.seek(0)
-    return is_same
+    if not size and crc == checksum:
+        return True
+    text.seek(0)
+    return False
 
 
 def blocks(text: io.BufferedIOBase) -> Iterator[bytes]:
@@ -96,8 +96,7 @@ def blocks(text: io.BufferedIOBase) -> Iterator[bytes]:
     pending: list[bytes] = []
     pending_bytes = 0
     while data := text.read1(_BLOCK_BYTES):
-        end = data.rfind(b"\n") + 1
-        if end:
+        if end := data.rfind(b"\n") + 1:
             yield b"".join([*pending, memoryview(data)[:end]])
             pending, pending_bytes = [], 0
         pending.append(data[end:])

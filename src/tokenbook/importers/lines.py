@@ -3,6 +3,7 @@
 import codecs
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
@@ -32,25 +33,26 @@ class AgentLogState(msgspec.Struct, omit_defaults=True):
     # Whether the last recognised line was from an agent's log.
     is_in_agent_log: bool = msgspec.field(default=False, name="are_open")
 
+    def note_path(self, path: str) -> None:
+        self.gemini_cli.note_path(path)
+
     def readers(self) -> list[Callable[[bytes], tuple[LoggedCall, ...] | None]]:
         return [self.claude_code.read, self.codex.read, self.gemini_cli.read]
 
 
+@dataclass
 class LineReader:
     """Reads the lines of one file. It may mix kinds of line, as when files are concatenated."""
 
-    def __init__(
-        self,
-        exchanges: ExchangeMeter,
-        responses: ResponseImporter,
-        logs: AgentLogState,
-        occurrences: Counter[str],
-    ) -> None:
-        self._exchanges, self._responses = exchanges, responses
-        self._logs, self._occurrences = logs, occurrences
+    exchanges: ExchangeMeter
+    responses: ResponseImporter
+    logs: AgentLogState
+    occurrences: Counter[str]
+
+    def __post_init__(self) -> None:
         # Each returns None for a line of another kind. The last one to succeed is tried first.
         self._readers: list[Callable[[bytes], ParsedLine | None]]
-        self._readers = [self._exchange, _exported, *logs.readers(), self._response]
+        self._readers = [self._exchange, _exported, *self.logs.readers(), self._response]
 
     def read(self, line: bytes) -> ParsedLine:
         """Raises InputError, whose message never quotes a prompt or an answer."""
@@ -62,7 +64,7 @@ class LineReader:
             if parsed is not None:
                 if index:
                     self._readers.insert(0, self._readers.pop(index))
-                self._logs.is_in_agent_log = type(parsed) is tuple
+                self.logs.is_in_agent_log = type(parsed) is tuple
                 return parsed
         # Concatenated files can have a byte order mark at the start of each.
         if line.startswith(codecs.BOM_UTF8):
@@ -70,7 +72,7 @@ class LineReader:
         shape = _parse_shape(line)
         if shape is EMPTY_OBJECT or shape.has("url", "status"):
             parse_exchange(line)  # This failed above; repeat it to raise the reason.
-        if self._logs.is_in_agent_log:
+        if self.logs.is_in_agent_log:
             if has_counts(line):
                 raise InputError("this entry counts tokens, but tokenbook does not know its type")
             return ()  # Agents keep adding types of entry that are not calls.
@@ -84,10 +86,10 @@ class LineReader:
             exchange = parse_exchange(line)
         except InputError:
             return None
-        return self._exchanges.records(exchange, self._occurrences)
+        return self.exchanges.records(exchange, self.occurrences)
 
     def _response(self, line: bytes) -> list[Call] | None:
-        return self._responses.records(line, self._occurrences) if is_response(line) else None
+        return self.responses.records(line, self.occurrences) if is_response(line) else None
 
 
 def _check_size(line: bytes) -> None:

@@ -29,12 +29,9 @@ def is_response(line: bytes) -> bool:
         if shape.has("tokenbook") or (shape.has("url") and shape.has("status")):
             return False
         response = unwrap_response(shape)
-        return (
-            bool(recognize_response(response))
-            or is_batch_result(response)
-            or is_batch_job(response)
-            or _is_error(response)
-        )
+        if recognize_response(response):
+            return True
+        return is_batch_result(response) or is_batch_job(response) or _is_error(response)
     except BAD_JSON:
         return False
 

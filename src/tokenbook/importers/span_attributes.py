@@ -78,9 +78,8 @@ def span_api(attributes: Attributes) -> str | None:
 @lru_cache(maxsize=256)
 def span_provider(spelling: str | None) -> Provider:
     name = (spelling or "unknown").lower()
-    return next(
-        (p for p in PROVIDERS.values() if name in p.clients.span_names), provider_named(name)
-    )
+    matching = (provider for provider in PROVIDERS.values() if name in provider.clients.span_names)
+    return next(matching, provider_named(name))
 
 
 def span_tags(span: Span) -> Tags:

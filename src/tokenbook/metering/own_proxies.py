@@ -10,12 +10,11 @@ import filelock
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.model.errors import LedgerError
 
-_FOLDER = "proxies"
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def _lock_path(home: Path, host: str, port: int) -> str:
-    return f"{home}/{_FOLDER}/{host.replace(':', '.')}-{port}.lock"
+    return f"{home}/proxies/{host.replace(':', '.')}-{port}.lock"
 
 
 @contextmanager

@@ -29,7 +29,7 @@ from tokenbook.wire.request import (
 from tokenbook.wire.routes import Endpoint
 
 
-class Destination(msgspec.Struct, frozen=True, kw_only=True):
+class Destination(msgspec.Struct, frozen=True):
     """The account that a call is sent to, and whether its streams are asked for usage."""
 
     provider: Provider
@@ -42,12 +42,8 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
         requests_usage = account.settings.include_usage
         if requests_usage is None:
             requests_usage = account.provider.quirks.accepts_include_usage
-        return cls(
-            provider=account.provider,
-            account=account.name,
-            region=account.settings.region or host_region,
-            requests_usage=requests_usage,
-        )
+        region = account.settings.region or host_region
+        return cls(account.provider, account.name, region, requests_usage)
 
 
 class CallRequest(msgspec.Struct, gc=False):
@@ -88,20 +84,14 @@ def _identify_caller(
     return key_fingerprint(key, query), short_name(user_agent)
 
 
-class CallRecorder:
+class CallRecorder(msgspec.Struct, eq=False):
     """Admits the live calls of one source, and returns a `LiveCall` to meter each response."""
 
-    def __init__(
-        self,
-        source: str,
-        journal: RecordSink,
-        prices: CurrentPrices,
-        limits: Limits,
-        tags: Tags = UNTAGGED,
-    ) -> None:
-        """`tags` are defaults, which a call's own tags override."""
-        self.journal, self.prices, self.limits = journal, prices, limits
-        self._source, self._tags = source, tags
+    source: str
+    journal: RecordSink
+    prices: CurrentPrices
+    limits: Limits
+    default_tags: Tags = UNTAGGED
 
     def begin_call(
         self,
@@ -116,10 +106,9 @@ class CallRecorder:
         """
         to, endpoint, fields, headers, query, tags, body, key = astuple(request)
         time_ms, journal, book = now_ms(), self.journal, self.prices.book
-        fingerprint, client = _identify_caller(
-            credential(headers), query, headers.get("user-agent")
-        )
-        tags = self._tags if tags is UNTAGGED else tags.over(self._tags)
+        user_agent = headers.get("user-agent")
+        fingerprint, client = _identify_caller(credential(headers), query, user_agent)
+        tags = self.default_tags if tags is UNTAGGED else tags.over(self.default_tags)
         bodies, prefixes, retained = book.settings.bodies, None, fields
         if isinstance(fields, RequestWithPrompt):
             prefixes = prompt_storage(self.prices.home).prefixes(fields, bodies)
@@ -128,7 +117,7 @@ class CallRecorder:
         start_fields = StartFields(
             new_call_id(time_ms),
             time_ms,
-            self._source,
+            self.source,
             tags,
             to.account,
             to.region,
@@ -147,19 +136,18 @@ class CallRecorder:
 
             recording = BodyRecording(self.prices.home, bodies, endpoint, body, headers, query)
             new_call = partial(TranscribedCall, recording)
-        if not (self.limits.covers(start, fields.tier) or tags.limits):
+        limits = self.limits
+        if not (limits.covers(start, fields.tier) or tags.limits):
             (journal.append_or_keep if is_under_way else journal.append)(start)
             return new_call(journal, book, start, meter)
         if encoding := headers.get("content-encoding"):
             body = decompressed(body, encoding)
         bounds = endpoint.spec.request_bounds(to.provider, fields, body, book.settings.holds)
-        start, rejection = admit_call(
-            journal, self.limits, start, bounds, tags.limits, is_under_way
-        )
+        start, rejection = admit_call(journal, limits, start, bounds, tags.limits, is_under_way)
         if rejection and not is_under_way:
             raise rejection
         # A job's hold cannot wait: if a sync saw the result first, the job would pay all of it.
-        settle = settle_later if settle_later and not tags.limits else self.limits.settle
+        settle = settle_later if settle_later and not tags.limits else limits.settle
         call = new_call(journal, book, start, meter, settle if start.held_nanos else None)
         call.rejection = rejection
         return call

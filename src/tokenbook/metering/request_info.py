@@ -15,15 +15,8 @@ from msgspec.structs import replace
 from tokenbook.config.settings import Account
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError
+from tokenbook.providers import registry
 from tokenbook.providers.profile import Provider
-from tokenbook.providers.registry import (
-    DEFAULT_PROVIDER,
-    KEY_HEADERS,
-    LOOPBACK_HOSTS,
-    REQUESTED_TIER_HEADERS,
-    identify_host,
-    provider_named,
-)
 from tokenbook.wire.request import RequestFields, parse_page_count
 from tokenbook.wire.routes import Endpoint, endpoint_for
 
@@ -31,7 +24,8 @@ HEADER_PREFIX = "x-tokenbook-"
 PAGES_HEADER = "x-tokenbook-pages"
 CALL_ID_HEADER = "x-tokenbook-call-id"
 
-_KEY_AS_SUBPROTOCOL = re.compile(rf"{re.escape(DEFAULT_PROVIDER.auth.key_subprotocol)}([^,\s]+)")
+_KEY_PREFIX = registry.DEFAULT_PROVIDER.auth.key_subprotocol
+_KEY_AS_SUBPROTOCOL = re.compile(rf"{re.escape(_KEY_PREFIX)}([^,\s]+)")
 _TAG_HEADER = re.compile(r"x-tokenbook-(?:(feature|user|session)|tag-(.+))")
 
 
@@ -56,16 +50,16 @@ def resolve_url(accounts: list[Account], method: str, address: str) -> UrlTarget
         host = port = None
     if not host:
         raise InputError("`url` has no host; write it like https://api.openai.com/v1/responses")
-    known, region = identify_host(host, port)
+    known, region = registry.identify_host(host, port)
     path = url.path
     matching = [a for a in accounts if a.base_url and address.startswith(f"{a.base_url}/")]
-    if not matching and not known and host in LOOPBACK_HOSTS:
+    if not matching and not known and host in registry.LOOPBACK_HOSTS:
         # The request went to a tokenbook proxy, so the path starts with the account's name.
         first, _, rest = path.lstrip("/").partition("/")
         matching = [account for account in accounts if account.path_name == first]
         path = f"/{rest}" if matching else path
     providers = {account.provider for account in matching}
-    provider = providers.pop() if len(providers) == 1 else known or provider_named(host)
+    provider = providers.pop() if len(providers) == 1 else known or registry.provider_named(host)
     # A URL does not identify the default account, since any key may have been used with it.
     named = matching[0] if len(matching) == 1 and matching[0].path_name != provider.name else None
     account = named or next((a for a in accounts if a.path_name == provider.name), None)
@@ -94,7 +88,7 @@ def tags_as_headers(tags: Tags) -> Iterator[tuple[str, str]]:
 
 
 def credential(headers: Mapping[str, str]) -> str | None:
-    for name in KEY_HEADERS:
+    for name in registry.KEY_HEADERS:
         if value := headers.get(name):
             return value
     # This is the only way for a browser to send a key with a WebSocket.
@@ -106,7 +100,7 @@ def with_pricing_headers(request: RequestFields, headers: Mapping[str, str]) -> 
     """Add the page count and service tier from the headers, which both affect the price."""
     if (pages := headers.get(PAGES_HEADER)) is not None:
         request = replace(request, pages=parse_page_count(pages))
-    for name in REQUESTED_TIER_HEADERS:
+    for name in registry.REQUESTED_TIER_HEADERS:
         if tier := headers.get(name):
             request = replace(request, service_tier=tier)
     return request

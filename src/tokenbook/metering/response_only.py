@@ -21,17 +21,9 @@ from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import PriceBook
 from tokenbook.providers.registry import PROVIDERS, provider_named
+from tokenbook.wire import recognition
 from tokenbook.wire.batches import BATCH, BatchContents, batch_contents
 from tokenbook.wire.decoding import LazyObject, short_name
-from tokenbook.wire.recognition import (
-    find_cache_count,
-    find_framework_count,
-    identify_provider,
-    incomplete_reason,
-    recognize_response,
-    spec_at,
-    unwrap_response,
-)
 from tokenbook.wire.request import RequestFields, parse_page_count
 from tokenbook.wire.routes import Endpoint
 from tokenbook.wire.spec import ApiSpec
@@ -83,8 +75,8 @@ class ResponseOnlyMeter:
 
     def records(self, value: LazyObject, context: CallContext) -> list[Call]:
         """Raises InputError if an option is needed, and one of BAD_JSON for a damaged response."""
-        response = unwrap_response(value)
-        if spec := recognize_response(response):
+        response = recognition.unwrap_response(value)
+        if spec := recognition.recognize_response(response):
             return [self.record(spec, response, context)]
         if batch := batch_contents(response):
             return self._batch_records(batch, response, context)
@@ -93,7 +85,7 @@ class ResponseOnlyMeter:
     def record(self, spec: ApiSpec, response: LazyObject, context: CallContext) -> Call:
         account = self._find_account(spec, response)
         form = spec.name, response.text("model")
-        spec = spec_at(spec, account.provider.name)
+        spec = recognition.spec_at(spec, account.provider.name)
         if spec.model_is_in_url and not self._model:
             reason = f"{spec.maker.capitalize()}'s price follows the model id that was asked for"
             raise self._missing_option("model", reason)
@@ -103,7 +95,8 @@ class ResponseOnlyMeter:
         endpoint = Endpoint(spec, spec.assumed_path, spec.reader, model=self._model)
         meter = ResponseMeter(account.provider, endpoint, self._request)
         usage = self._apply_overrides(meter.read_whole(200, context.headers, response.json))
-        if usage.usage_status in ("final", "missing") and (why := incomplete_reason(response)):
+        may_be_cut = usage.usage_status in ("final", "missing")
+        if may_be_cut and (why := recognition.incomplete_reason(response)):
             if not usage.response_id:
                 raise InputError(f"{why}, and has no id to join it to the rest")
             status = "partial" if usage.usage_status == "final" else usage.usage_status
@@ -128,7 +121,7 @@ class ResponseOnlyMeter:
     def _find_account(self, spec: ApiSpec, response: LazyObject) -> Account:
         model = (response.text("model") or self._model or "").lower()
         has_price = partial(self._has_configured_price, model)
-        inferred = identify_provider(spec, response, model, has_price)
+        inferred = recognition.identify_provider(spec, response, model, has_price)
         if account := self._account:
             self._check_provider(account, spec, inferred, model)
             return account
@@ -170,7 +163,7 @@ class ResponseOnlyMeter:
                 raise InputError("this is a batch job without its results; give those instead")
             return []  # A failed result is not billed.
         first = LazyObject(batch.response)
-        spec = recognize_response(first)
+        spec = recognition.recognize_response(first)
         if spec is None:
             raise InputError("this batch result is not a response of any API that tokenbook reads")
         account = self._find_account(spec, first)
@@ -241,6 +234,8 @@ class ResponseOnlyMeter:
 
 def reject_framework_usage(call: Call, usage: LazyObject) -> None:
     """Reject usage that a framework has renamed, whose cached tokens would be priced in full."""
-    is_uncached = call.cache_read_tokens == call.cache_write_tokens == 0
-    if name := find_framework_count(usage) or (find_cache_count(usage) if is_uncached else None):
+    name = recognition.find_framework_count(usage)
+    if not name and call.cache_read_tokens == call.cache_write_tokens == 0:
+        name = recognition.find_cache_count(usage)
+    if name:
         raise InputError(f"{name[:40]!r} is no provider's own count; pass the provider's response")

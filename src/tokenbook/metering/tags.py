@@ -32,9 +32,7 @@ class Tags(msgspec.Struct, frozen=True, gc=False):
 
     def with_limit(self, nanos: int | None) -> "Tags":
         """Return these tags with the limit of a new job added."""
-        if nanos is None:
-            return self
-        return self.over(Tags(limits={"": nanos}).renewed())
+        return self if nanos is None else self.over(Tags(limits={"": nanos}).renewed())
 
     def renewed(self) -> "Tags":
         """Return these tags with a new job id for each limit, so that nothing is spent under it."""

@@ -90,9 +90,8 @@ def _load_fetched(path: Path) -> CatalogFile | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, msgspec.DecodeError) as error:
-        raise SettingsError(
-            f"{path} cannot be read ({error}). Delete it, or run `tokenbook prices update`."
-        ) from None
+        fix = "Delete it, or run `tokenbook prices update`."
+        raise SettingsError(f"{path} cannot be read ({error}). {fix}") from None
     # An upgrade of tokenbook can bring newer prices than the last fetch.
     return fetched if fetched.as_of >= INSTALLED_AS_OF else None
 

@@ -13,6 +13,7 @@ from tokenbook.model.periods import DAY_MS, EPOCH, day_start_ms, from_ms, to_ms
 from tokenbook.model.usage import is_token_kind
 from tokenbook.pricing.cards import Band, Listing, NameRule, RateCard
 
+_Prices = dict[str, Any]
 # Maps a genai-prices key to our usage kind, and the number of our units that its price covers.
 _KINDS = {
     "input_mtok": ("input", 1),
@@ -81,9 +82,7 @@ def _card(
             # The batch tier is known to keep the standard cache rate when it lists none.
             unlisted = [k for k in standard.keys() & _KINDS.keys() if prices[k] is standard[k]]
             inherited = tuple(sorted(_KINDS[key][0] for key in unlisted if tiers[0] != "batch"))
-            tier_bands[tiers[0]] = tuple(
-                Band(band.above, band.rates, inherited) for band in _bands(prices, standard)
-            )
+            tier_bands[tiers[0]] = _bands(prices, standard, inherited)
     is_free = not standard and _FREE_MODELS.search(model.id)
     return RateCard(
         source=source,
@@ -95,7 +94,7 @@ def _card(
     )
 
 
-def _prices(prices: types.ModelPrice) -> dict[str, Any]:
+def _prices(prices: types.ModelPrice) -> _Prices:
     return {key: price for key, price in vars(prices).items() if price is not None}
 
 
@@ -109,7 +108,7 @@ def _rate_above(price: Any, threshold: int) -> Decimal:
     return [rate for start, rate in _steps(price) if start <= threshold][-1]
 
 
-def _bands(prices: dict[str, Any], standard: dict[str, Any]) -> tuple[Band, ...]:
+def _bands(prices: _Prices, standard: _Prices, inherited: tuple[str, ...] = ()) -> tuple[Band, ...]:
     thresholds = {start for p in [*prices.values(), *standard.values()] for start, _ in _steps(p)}
     bands = []
     for threshold in sorted(thresholds | {0}):
@@ -123,7 +122,7 @@ def _bands(prices: dict[str, Any], standard: dict[str, Any]) -> tuple[Band, ...]
                 # Long context raises a tier's rate too, even if the tier lists only one rate.
                 rate = rate * _rate_above(base, threshold) / _rate_above(base, 0)
             rates[kind] = rate / units
-        bands.append(Band(threshold, rates))
+        bands.append(Band(threshold, rates, inherited))
     return tuple(bands)
 
 

@@ -82,8 +82,7 @@ def _match_entries(
 def bundled_prices() -> tuple[PriceEntry, ...]:
     """Return the prices that ship with tokenbook, for providers that genai-prices lacks."""
     files = filter(None, (provider.prices.bundled_file for provider in PROVIDERS.values()))
-    parsed = (parse_settings(file.read_text("utf-8")) for file in files)
-    return tuple(entry for settings in parsed for entry in settings.prices)
+    return tuple(each for file in files for each in parse_settings(file.read_text("utf-8")).prices)
 
 
 def _match_listings(provider: str, name: str, tables: Iterable[list[Listing]]) -> list[PriceMatch]:

@@ -110,7 +110,7 @@ def build_tariff(match: PriceMatch, terms: PricingTerms, discount: Decimal | Non
             _apply_tier(draft, match, terms)
             _apply_window(draft, terms)
             _apply_region(draft, match, terms)
-            _derive_kinds(draft, match, terms.mode, terms.api)
+            _derive_kinds(draft, match, terms)
             rates = {
                 kind: _exact_rate(kind, usd * share, source, draft, match)
                 for kind, usd in draft.rates.items()
@@ -200,11 +200,11 @@ def _apply_region(draft: DraftRates, match: PriceMatch, terms: PricingTerms) -> 
         draft.scale_tokens(_REGIONAL_FEE, f"region {region} is assumed to cost 10% more")
 
 
-def _derive_kinds(draft: DraftRates, match: PriceMatch, mode: str | None, api: str | None) -> None:
+def _derive_kinds(draft: DraftRates, match: PriceMatch, terms: PricingTerms) -> None:
     """Add rates for the kinds that the card does not list, where a rule gives one."""
-    rules = provider_named(match.provider).prices
+    rules, mode = provider_named(match.provider).prices, terms.mode
     if rules.add_rates and not match.card.configured:
-        rules.add_rates(draft, match.model, api)
+        rules.add_rates(draft, match.model, terms.api)
     draft.fallbacks = BILLED_AS.keys() - draft.rates.keys()
     for kind, parent in BILLED_AS.items():
         if not (rules.audio_needs_own_rate and kind.endswith("audio")):

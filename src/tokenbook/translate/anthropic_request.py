@@ -8,27 +8,10 @@ from math import inf
 
 import msgspec
 
-from tokenbook.translate import call_ids, schemas
+from tokenbook.translate import call_ids, conversation, request, schemas
 from tokenbook.translate.chat import CacheControl, ChatBody, Json
-from tokenbook.translate.conversation import (
-    LOST_STATE,
-    PDF,
-    HistoryCall,
-    MediaSource,
-    TurnBuilder,
-    read_media,
-)
+from tokenbook.translate.conversation import LOST_STATE, PDF, HistoryCall, MediaSource
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.request import (
-    NEWEST_VERSION,
-    OfferedTool,
-    ToolSet,
-    check_options,
-    fields_set,
-    output_schema,
-    parse_model_version,
-    read_tools,
-)
 from tokenbook.wire.decoding import raw_or_none
 
 THINKING = ("thinking", "redacted_thinking")
@@ -60,7 +43,7 @@ class ClaudeModel(msgspec.Struct, frozen=True, gc=False):
 
 @lru_cache(maxsize=256)
 def claude_model(model: str) -> ClaudeModel:
-    version = parse_model_version(_CLAUDE_VERSION, model)
+    version = request.parse_model_version(_CLAUDE_VERSION, model)
     if version < (3, 7):
         max_output = 8192 if version >= (3, 5) else 4096
     else:
@@ -70,18 +53,14 @@ def claude_model(model: str) -> ClaudeModel:
     if "sonnet" in model and version == (5, 5):
         off = "between_tools"
     # For an unrecognised name, send the forced call and let Anthropic decide.
-    takes_forced_tools = is_lenient or version == NEWEST_VERSION
-    return ClaudeModel(version, max_output, takes_forced_tools, off, _strict_limits(model, version))
+    takes_forced_tools = is_lenient or version == request.NEWEST_VERSION
+    strict_limits: tuple[float, float, float] = (20, 24, 16) if version >= (4, 1) else (0, 0, 0)
+    if version == (5, 6) and ("opus" in model or "sonnet" in model):
+        strict_limits = 256, inf, inf
+    return ClaudeModel(version, max_output, takes_forced_tools, off, strict_limits)
 
 
-def _strict_limits(model: str, version: tuple[int, int]) -> tuple[float, float, float]:
-    if version < (4, 1):
-        return 0, 0, 0
-    is_raised = version == (5, 6) and ("opus" in model or "sonnet" in model)
-    return (256, inf, inf) if is_raised else (20, 24, 16)
-
-
-class _AnthropicTurns(TurnBuilder):
+class _AnthropicTurns(conversation.TurnBuilder):
     """Builds Anthropic's turns, and restores each thinking block to its original position."""
 
     ASSISTANT, BLOCKS = "assistant", "content"
@@ -93,7 +72,7 @@ class _AnthropicTurns(TurnBuilder):
         if role == "assistant":
             problem = "cannot be in an assistant message for Anthropic. Move it to a user message."
             raise Untranslatable("", problem)
-        media = read_media(sent)
+        media = conversation.read_media(sent)
         if media.url[:3].lower() == "gs:":
             raise Untranslatable("", "is a gs: URL, which Anthropic cannot read. Send the data.")
         if media.url and (media.is_image or media.type in (PDF, "")):
@@ -204,7 +183,7 @@ class _ToolDeclarations:
             self._optional_left -= optional
             self._unions_left -= unions
 
-    def declare(self, offered: OfferedTool) -> Json:
+    def declare(self, offered: request.OfferedTool) -> Json:
         function = offered.function
         if not _is_function_name(function.name):
             problem = "must be 1 to 128 letters, digits, _ or - for Anthropic."
@@ -222,7 +201,7 @@ class _ToolDeclarations:
             tool["cache_control"] = offered.cache_control
         return tool
 
-    def _strict_schema(self, offered: OfferedTool) -> msgspec.Raw | None:
+    def _strict_schema(self, offered: request.OfferedTool) -> msgspec.Raw | None:
         if not self._tools_left:
             return None
         unenforced: list[str] = []
@@ -243,30 +222,29 @@ class _ToolDeclarations:
 def anthropic_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
     """Return the request body and the names of the options that were dropped."""
     model = claude_model(name)
-    dropped = check_options(chat)
+    dropped = request.check_options(chat)
     _reject_unsupported(chat)
-    conversation = _AnthropicTurns(dropped)
-    conversation.read(chat.messages)
-    if model.version >= (4, 6) and conversation.turns[-1]["role"] == "assistant":
+    builder = _AnthropicTurns(dropped)
+    builder.read(chat.messages)
+    if model.version >= (4, 6) and builder.turns[-1]["role"] == "assistant":
         problem = "ends with the assistant, and this model cannot continue an answer."
         raise Untranslatable("messages", f"{problem} End with a user or tool message.")
     if model.version > (5, 0):
-        conversation.drop_stale_thinking()
+        builder.drop_stale_thinking()
     default = model.max_output if chat.stream else min(model.max_output, _UNSTREAMED_MAX_TOKENS)
     limit = chat.max_completion_tokens or chat.max_tokens or default
-    body: Json = {"model": name, "max_tokens": limit, "messages": conversation.turns}
-    if conversation.system:
-        body["system"] = conversation.system
+    body: Json = {"model": name, "max_tokens": limit, "messages": builder.turns}
+    if builder.system:
+        body["system"] = builder.system
     if output := _output_schema(chat, dropped):
         body["output_config"] = {"format": {"type": "json_schema", "schema": output}}
-    if tools := read_tools(chat):
+    if tools := request.read_tools(chat):
         body["tools"] = list(map(_ToolDeclarations(model, output, dropped).declare, tools.offered))
         if tools.mode or chat.parallel_tool_calls is False:
             body["tool_choice"] = _tool_choice(tools, chat, model)
-    if chat.reasoning_effort:
-        is_forced = tools is not None and tools.mode == "required"
-        if not _add_thinking(body, chat.reasoning_effort, model, is_forced):
-            dropped.append("reasoning_effort")
+    is_forced = tools is not None and tools.mode == "required"
+    if chat.reasoning_effort and not _add_thinking(body, chat.reasoning_effort, model, is_forced):
+        dropped.append("reasoning_effort")
     _add_settings(body, chat, dropped)
     return body, dropped
 
@@ -297,11 +275,11 @@ def _add_settings(body: Json, chat: ChatBody, dropped: list[str]) -> None:
         body["service_tier"] = "standard_only"
     elif chat.service_tier not in (None, "auto"):
         dropped.append("service_tier")
-    dropped += fields_set(chat, ("temperature", "top_p", "top_k", "seed"))
+    dropped += request.fields_set(chat, ("temperature", "top_p", "top_k", "seed"))
     dropped += [name for name in ("presence_penalty", "frequency_penalty") if getattr(chat, name)]
 
 
-def _tool_choice(tools: ToolSet, chat: ChatBody, model: ClaudeModel) -> Json:
+def _tool_choice(tools: request.ToolSet, chat: ChatBody, model: ClaudeModel) -> Json:
     if tools.mode == "required" and not model.takes_forced_tools:
         problem = "forces a call, which this model does not allow. Use auto, or `response_format`."
         raise Untranslatable("tool_choice", problem)
@@ -314,7 +292,7 @@ def _tool_choice(tools: ToolSet, chat: ChatBody, model: ClaudeModel) -> Json:
 
 
 def _output_schema(chat: ChatBody, dropped: list[str]) -> msgspec.Raw | None:
-    requested = output_schema(chat)
+    requested = schemas.requested_output(chat)
     if requested is None:
         return None
     if not raw_or_none(requested.schema):

@@ -11,21 +11,12 @@ from urllib.parse import unquote_to_bytes
 
 import msgspec
 
-from tokenbook.translate import call_ids
-from tokenbook.translate.chat import (
-    CacheControl,
-    ChatMessage,
-    ContentPart,
-    ImageUrl,
-    InputAudio,
-    InputFile,
-    Json,
-    ToolCall,
-)
+from tokenbook.translate import call_ids, chat
+from tokenbook.translate.chat import ChatMessage, ContentPart, ImageUrl, Json
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.wire.decoding import BAD_JSON, decode
 
-MediaSource = ImageUrl | InputAudio | InputFile
+MediaSource = ImageUrl | chat.InputAudio | chat.InputFile
 
 PDF = "application/pdf"
 _SCHEMES = ("https://", "http://", "gs://")
@@ -49,7 +40,7 @@ _MAX_HEADER = 256
 LOST_STATE = "tool_call_state"
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_EPHEMERAL = CacheControl("ephemeral")
+_EPHEMERAL = chat.CacheControl("ephemeral")
 _PAYLOADS = ("text", "refusal", "image_url", "input_audio", "file")
 _DROPPED_FIELDS = (
     "annotations",
@@ -82,7 +73,7 @@ def read_media(source: MediaSource) -> Media:
         media = _parse_url(source.url)
         if media is None:
             raise Untranslatable("", "must be a data: URL or an http(s) URL.")
-    elif isinstance(source, InputAudio):
+    elif isinstance(source, chat.InputAudio):
         media = _parse_url(source.data) or Media(f"audio/{source.format}", source.data)
     elif source.file_id:
         raise Untranslatable("file_id", "names a file stored at OpenAI. Send it as `file_data`.")
@@ -129,7 +120,7 @@ class HistoryCall(msgspec.Struct, gc=False):
     name: str
     arguments: msgspec.Raw
     state: str
-    sent: ToolCall
+    sent: chat.ToolCall
     # The index of the message, and of the call in its `tool_calls`.
     position: tuple[int, int]
     result: list[Json] | None = None
@@ -166,7 +157,7 @@ class TurnBuilder(ABC):
     def media(self, sent: MediaSource, role: str) -> Json: ...
 
     @abstractmethod
-    def add_cache_marker(self, blocks: list[Json], marker: CacheControl) -> None:
+    def add_cache_marker(self, blocks: list[Json], marker: chat.CacheControl) -> None:
         """Put a cache marker after these blocks."""
 
     @abstractmethod
@@ -303,7 +294,7 @@ class TurnBuilder(ABC):
         except Untranslatable as error:
             raise error.inside(part.type) from None
 
-    def _read_call(self, sent: ToolCall, position: tuple[int, int]) -> HistoryCall:
+    def _read_call(self, sent: chat.ToolCall, position: tuple[int, int]) -> HistoryCall:
         function = sent.function
         if not function.name:
             raise Untranslatable(f"tool_calls[{position[1]}].function.name", "is empty. Name it.")

@@ -5,24 +5,10 @@ from functools import lru_cache
 
 import msgspec
 
-from tokenbook.translate import call_ids, schemas
+from tokenbook.translate import call_ids, conversation, request, schemas
 from tokenbook.translate.chat import CacheControl, ChatBody, Effort, Json
-from tokenbook.translate.conversation import (
-    LOST_STATE,
-    HistoryCall,
-    MediaSource,
-    TurnBuilder,
-    read_media,
-)
+from tokenbook.translate.conversation import LOST_STATE, HistoryCall, MediaSource
 from tokenbook.translate.errors import Untranslatable
-from tokenbook.translate.request import (
-    ToolSet,
-    check_options,
-    fields_set,
-    output_schema,
-    parse_model_version,
-    read_tools,
-)
 from tokenbook.wire.decoding import raw_or_none
 
 # Google's documented placeholder signature, for a tool call that Gemini did not make.
@@ -62,11 +48,12 @@ class GeminiModel(msgspec.Struct, frozen=True, gc=False):
 
 @lru_cache(maxsize=256)
 def gemini_model(model: str) -> GeminiModel:
-    is_old_gemma = model.startswith(("gemma-2", "gemma-3"))
-    return GeminiModel(model, (2, 0) if is_old_gemma else parse_model_version(_VERSION, model))
+    if model.startswith(("gemma-2", "gemma-3")):
+        return GeminiModel(model, (2, 0))
+    return GeminiModel(model, request.parse_model_version(_VERSION, model))
 
 
-class _GeminiTurns(TurnBuilder):
+class _GeminiTurns(conversation.TurnBuilder):
     ASSISTANT, BLOCKS = "model", "parts"
 
     def __init__(self, dropped: list[str], model: GeminiModel) -> None:
@@ -77,7 +64,7 @@ class _GeminiTurns(TurnBuilder):
         return [{"text": text}] if text else []
 
     def media(self, sent: MediaSource, role: str) -> Json:
-        media = read_media(sent)
+        media = conversation.read_media(sent)
         if media.filename:
             self.dropped.append("file.filename")
         if not media.url:
@@ -116,20 +103,14 @@ class _GeminiTurns(TurnBuilder):
         parts: list[Json] = []
         attached: list[Json] = []
         for call in calls:
-            texts: list[str] = []
-            media: list[Json] = []
-            for block in call.result or ():
-                if "text" in block:
-                    texts.append(block["text"])
-                else:
-                    media.append(block)
+            texts = [block["text"] for block in call.result or () if "text" in block]
+            media = [block for block in call.result or () if "text" not in block]
             output = texts if len(texts) > 1 else "".join(texts)
             response: Json = {"id": call.id, "name": call.name, "response": {"output": output}}
-            if media:
-                if self._is_recent and all(map(_fits_in_response, media)):
-                    response["parts"] = media
-                else:
-                    attached += [{"text": f"From {call.name} ({call.id}):"}, *media]
+            if media and self._is_recent and all(map(_fits_in_response, media)):
+                response["parts"] = media
+            elif media:
+                attached += [{"text": f"From {call.name} ({call.id}):"}, *media]
             parts.append({"functionResponse": response})
         # This turn must have exactly one part for each call, so nothing may be added to it.
         self.turns.append({"role": "user", "parts": parts})
@@ -146,13 +127,13 @@ def _fits_in_response(part: Json) -> bool:
 def gemini_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
     """Return the request body and the names of the options that were dropped."""
     model = gemini_model(name)
-    dropped = check_options(chat)
-    conversation = _GeminiTurns(dropped, model)
-    conversation.read(chat.messages)
-    body: Json = {"contents": conversation.turns}
-    if conversation.system:
-        body["systemInstruction"] = {"parts": conversation.system}
-    if tools := read_tools(chat):
+    dropped = request.check_options(chat)
+    builder = _GeminiTurns(dropped, model)
+    builder.read(chat.messages)
+    body: Json = {"contents": builder.turns}
+    if builder.system:
+        body["systemInstruction"] = {"parts": builder.system}
+    if tools := request.read_tools(chat):
         _add_tools(body, tools, model, dropped)
         if chat.parallel_tool_calls is False and tools.mode != "none":
             dropped.append("parallel_tool_calls")
@@ -162,11 +143,11 @@ def gemini_body(chat: ChatBody, name: str) -> tuple[Json, list[str]]:
         body["serviceTier"] = _TIERS[chat.service_tier]
     elif chat.service_tier == "scale":
         dropped.append("service_tier")
-    dropped += fields_set(chat, ("user", "safety_identifier", "cache_control"))
+    dropped += request.fields_set(chat, ("user", "safety_identifier", "cache_control"))
     return body, dropped
 
 
-def _add_tools(body: Json, tools: ToolSet, model: GeminiModel, dropped: list[str]) -> None:
+def _add_tools(body: Json, tools: request.ToolSet, model: GeminiModel, dropped: list[str]) -> None:
     declarations = []
     for offered in tools.offered:
         function = offered.function
@@ -195,7 +176,7 @@ def _add_tools(body: Json, tools: ToolSet, model: GeminiModel, dropped: list[str
 
 
 def _sampling_config(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Json:
-    config = {_SAMPLING[name]: getattr(chat, name) for name in fields_set(chat, _SAMPLING)}
+    config = {_SAMPLING[name]: getattr(chat, name) for name in request.fields_set(chat, _SAMPLING)}
     for name, native in _PENALTIES.items():
         if penalty := getattr(chat, name):
             if model.version < (3, 0):
@@ -215,14 +196,13 @@ def _output_config(chat: ChatBody, model: GeminiModel, dropped: list[str]) -> Js
         config["candidateCount"] = chat.n
     if chat.modalities:
         config["responseModalities"] = [name.upper() for name in chat.modalities]
-    if requested := output_schema(chat):
+    if requested := schemas.requested_output(chat):
         config["responseMimeType"] = "application/json"
         if raw_or_none(requested.schema):
             schema = schemas.adapt_output(requested, schemas.gemini_output, dropped)
             config["responseJsonSchema"] = schema
     if effort := chat.reasoning_effort:
-        thinking = model.thinking(effort)
-        if thinking:
+        if thinking := model.thinking(effort):
             config["thinkingConfig"] = thinking
         if (effort == "none") != (thinking in (None, {"thinkingBudget": 0})):
             dropped.append("reasoning_effort")

@@ -7,23 +7,13 @@ from typing import Any, NamedTuple, overload
 
 import msgspec
 
+from tokenbook.translate import errors
 from tokenbook.translate.anthropic_response import AnthropicReader
 from tokenbook.translate.chat import ANY_JSON, Json
-from tokenbook.translate.errors import (
-    SHAPE_ERRORS,
-    Untranslatable,
-    incomplete_stream,
-    unreadable_response,
-)
+from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.gemini_response import GeminiReader
 from tokenbook.translate.request import read_request, without_nulls
-from tokenbook.translate.response import (
-    WRONG_SHAPE,
-    ChunkWriter,
-    NativeReader,
-    translate_response,
-    write_ending,
-)
+from tokenbook.translate.response import WRONG_SHAPE, ChunkWriter, NativeReader, translate_response
 from tokenbook.translate.translation import translate_request
 from tokenbook.wire.decoding import BAD_JSON, decode
 
@@ -142,7 +132,7 @@ def _response_json(response: Any) -> bytes:
     try:
         return _encode(response)
     except _UNENCODABLE:
-        raise unreadable_response("is neither a dict nor an SDK object") from None
+        raise errors.unreadable_response("is neither a dict nor an SDK object") from None
 
 
 def _gemini_json(response: Any) -> bytes:
@@ -151,7 +141,7 @@ def _gemini_json(response: Any) -> bytes:
         if isinstance(response, dict):
             response = without_nulls(response, _OPAQUE, _camel_case)
     except RecursionError:
-        raise unreadable_response("is nested too deeply") from None
+        raise errors.unreadable_response("is nested too deeply") from None
     return _response_json(response)
 
 
@@ -168,10 +158,10 @@ def _translate_stream(
         if event is not _END:
             try:
                 reader.read_event(as_json(event))
-            except SHAPE_ERRORS:
-                raise unreadable_response(WRONG_SHAPE) from None
-        elif not write_ending(reader):
-            raise incomplete_stream()
+            except errors.SHAPE_ERRORS:
+                raise errors.unreadable_response(WRONG_SHAPE) from None
+        elif not reader.write_ending():
+            raise errors.incomplete_stream()
         chunks = [ANY_JSON.decode(frame.removeprefix(b"data: ")) for frame in frames]
         frames.clear()
         return chunks

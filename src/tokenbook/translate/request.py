@@ -7,14 +7,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.translate.chat import (
-    ANY_JSON,
-    CacheControl,
-    ChatBody,
-    Function,
-    OutputSchema,
-    ToolChoice,
-)
+from tokenbook.translate.chat import ANY_JSON, CacheControl, ChatBody, Function, ToolChoice
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.wire.decoding import BAD_JSON, check_value_count, decode
 
@@ -181,17 +174,6 @@ def parse_model_version(pattern: re.Pattern[str], model: str) -> tuple[int, int]
 
 def fields_set(chat: ChatBody, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(chat, name) is not None]
-
-
-def output_schema(chat: ChatBody) -> OutputSchema | None:
-    """Return None for free text. If any JSON is acceptable, the result has no `schema`."""
-    requested = chat.response_format
-    if requested is None:
-        return None
-    if (requested.type == "json_schema") != (requested.json_schema is not None):
-        problem = "must be given when the type is json_schema, and only then."
-        raise Untranslatable("response_format.json_schema", problem)
-    return None if requested.type == "text" else requested.json_schema or OutputSchema()
 
 
 def read_tools(chat: ChatBody) -> ToolSet | None:

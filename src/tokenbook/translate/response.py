@@ -7,25 +7,21 @@ truncated response always becomes an error, never a shorter answer.
 import os
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 
 import msgspec
 
 from tokenbook.model.usage import Usage
+from tokenbook.translate import errors
 from tokenbook.translate.chat import Json
-from tokenbook.translate.errors import (
-    SHAPE_ERRORS,
-    FailedReply,
-    error_json,
-    find_error,
-    incomplete_stream,
-    unreadable_response,
-)
+from tokenbook.translate.errors import SHAPE_ERRORS, FailedReply, unreadable_response
 from tokenbook.wire.compression import Undecodable
 from tokenbook.wire.counts import InvalidCounts, NoCounts
 from tokenbook.wire.framing import ServerSentEvents
 
 WRONG_SHAPE = "is not in the format that its API documents"
 _MAX_STRAY_BYTES = 65_536
+_UNFINISHED_END = b',"finish_reason":null}]}\n\n'
 _encode = msgspec.json.Encoder().encode
 
 
@@ -101,19 +97,15 @@ class CompletionWriter(ChatWriter):
 
     def __init__(self, model: str) -> None:
         super().__init__(model)
-        self._messages: dict[int, Json] = {}
-
-    def _message(self, choice: int) -> Json:
-        if choice not in self._messages:
-            self._messages[choice] = {"role": "assistant", "content": None, "refusal": None}
-        return self._messages[choice]
+        empty = {"role": "assistant", "content": None, "refusal": None}
+        self._messages: defaultdict[int, Json] = defaultdict(empty.copy)
 
     def add_text(self, choice: int, field: str, text: str) -> None:
-        message = self._message(choice)
+        message = self._messages[choice]
         message[field] = (message.get(field) or "") + text
 
     def append(self, choice: int, field: str, item: Json) -> int:
-        items = self._message(choice).setdefault(field, [])
+        items = self._messages[choice].setdefault(field, [])
         items.append(item)
         return len(items) - 1
 
@@ -123,10 +115,10 @@ class CompletionWriter(ChatWriter):
     def end(self, reasons: dict[int, str], usage: Json | None) -> None:
         for choice in reasons:
             # As at OpenAI, content is null only in a message with tool calls.
-            if "tool_calls" not in self._message(choice):
+            if "tool_calls" not in self._messages[choice]:
                 self.add_text(choice, "content", "")
         self.head["choices"] = [
-            {"index": at, "message": self._message(at), "finish_reason": reason, "logprobs": None}
+            {"index": at, "message": self._messages[at], "finish_reason": reason, "logprobs": None}
             for at, reason in sorted(reasons.items())
         ]
         self.head["usage"] = usage
@@ -159,9 +151,7 @@ class ChunkWriter(ChatWriter):
             self._starts.append(start)
             self._delta(choice, {"role": "assistant"})
 
-    def _delta(
-        self, choice: int, delta: Json, end: bytes = b',"finish_reason":null}]}\n\n'
-    ) -> None:
+    def _delta(self, choice: int, delta: Json, end: bytes = _UNFINISHED_END) -> None:
         if choice >= len(self._starts):
             self._begin_choices(choice)
         self.frames.append(self._starts[choice] + _encode(delta) + end)
@@ -211,18 +201,17 @@ class NativeReader(ABC):
     def usage(self) -> Json | None:
         """Return usage in OpenAI's format. May raise the errors of `wire.counts`."""
 
-
-def write_ending(reader: NativeReader) -> bool:
-    """Write the finish reasons and usage. Returns False if the response is incomplete."""
-    reasons = reader.finish_reasons()
-    if reasons is None:
-        return False
-    try:
-        usage = reader.usage()
-    except (InvalidCounts, NoCounts, *SHAPE_ERRORS):
-        usage = None  # The answer is still valid; metering reports the bad usage.
-    reader.writer.end(reasons, usage)
-    return True
+    def write_ending(self) -> bool:
+        """Write the finish reasons and usage. Returns False if the response is incomplete."""
+        reasons = self.finish_reasons()
+        if reasons is None:
+            return False
+        try:
+            usage = self.usage()
+        except (InvalidCounts, NoCounts, *SHAPE_ERRORS):
+            usage = None  # The answer is still valid; metering reports the bad usage.
+        self.writer.end(reasons, usage)
+        return True
 
 
 def translate_response(reader_type: type[NativeReader], body: bytes, model: str) -> Json:
@@ -230,9 +219,9 @@ def translate_response(reader_type: type[NativeReader], body: bytes, model: str)
     reader = reader_type(writer)
     try:
         reader.read_whole(body)
-        is_complete = write_ending(reader)
+        is_complete = reader.write_ending()
     except SHAPE_ERRORS:
-        raise find_error(body) or unreadable_response(WRONG_SHAPE) from None
+        raise errors.find_error(body) or unreadable_response(WRONG_SHAPE) from None
     if not is_complete:
         raise unreadable_response("has no finished answer")
     return writer.head
@@ -263,9 +252,9 @@ class StreamTranslator:
     def close(self, cut: bool) -> bytes:
         """End the stream and return its last bytes. `cut` is whether the connection broke."""
         if not self._is_over and not cut:
-            self._read(self._framing.rest() + b"\n\n", incomplete_stream())
+            self._read(self._framing.rest() + b"\n\n", errors.incomplete_stream())
         if not self._is_over and cut:
-            self._fail(find_error(self._stray) or incomplete_stream())
+            self._fail(errors.find_error(self._stray) or errors.incomplete_stream())
         elif not self._is_over:
             self._finish()
         return self._take()
@@ -279,8 +268,8 @@ class StreamTranslator:
                 if line[:5] == b"data:":
                     data.append(line[5:])
                 elif line:
-                    if line[:6] != b"event:":
-                        self._note_stray(line)
+                    if not line.startswith((b"event:", b":", b"id:", b"retry:")):
+                        self._stray += line[: _MAX_STRAY_BYTES - len(self._stray)]
                     elif line == b"event: ping":
                         # During hidden thinking, only pings keep the client from timing out.
                         self._frames.append(b": ping\n\n")
@@ -296,21 +285,18 @@ class StreamTranslator:
         except SHAPE_ERRORS:
             self._fail(shape_error or unreadable_response(WRONG_SHAPE))
 
-    def _note_stray(self, line: bytes) -> None:
-        if not line.startswith((b":", b"id:", b"retry:")):
-            self._stray += line[: _MAX_STRAY_BYTES - len(self._stray)]
-
     def _finish(self) -> None:
         if self._stray:
-            self._fail(find_error(self._stray) or unreadable_response("is not a stream of events"))
-        elif write_ending(self._reader):
+            error = errors.find_error(self._stray)
+            self._fail(error or unreadable_response("is not a stream of events"))
+        elif self._reader.write_ending():
             self._frames.append(b"data: [DONE]\n\n")
             self._is_over = True
         else:
-            self._fail(incomplete_stream())
+            self._fail(errors.incomplete_stream())
 
     def _fail(self, failure: FailedReply) -> None:
-        self._frames.append(b"data: %b\n\n" % error_json(failure))
+        self._frames.append(b"data: %b\n\n" % errors.error_json(failure))
         self._is_over = True
 
     def _take(self) -> bytes:

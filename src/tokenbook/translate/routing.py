@@ -15,14 +15,8 @@ from tokenbook.model.errors import Rejection, suggest
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
 from tokenbook.pricing.lookup import bundled_prices
-from tokenbook.providers.registry import (
-    DEFAULT_PROVIDER,
-    KEY_HEADERS,
-    PROVIDERS,
-    TOKEN_PREFIXES,
-    identify_host,
-    key_issuer,
-)
+from tokenbook.providers import registry
+from tokenbook.providers.registry import KEY_HEADERS, PROVIDERS
 from tokenbook.translate.errors import Untranslatable, retry_after
 from tokenbook.translate.request import ChatRequest, read_request
 from tokenbook.translate.translation import Translation, for_compatible_host, translate_request
@@ -91,14 +85,13 @@ class ModelRoutes:
     def _infer_account(self, model: str) -> str:
         """Check the user's deployments first, because a wrong guess would misdirect an API key."""
         name = model.lower()
-        settings = self.book.settings
         deployed = {
             account.path_name
             for account in self.accounts.values()
             if name in map(str.lower, account.settings.deployments)
         }
         makers = {p.name for p in PROVIDERS.values() if p.makes(name.removeprefix("models/"))}
-        priced = {entry.provider for entry in settings.prices if entry.model.lower() == name}
+        priced = {each.provider for each in self.book.settings.prices if each.model.lower() == name}
         owners = sorted(deployed or makers or priced & self.accounts.keys())
         if len(owners) == 1:
             return owners[0]
@@ -158,10 +151,10 @@ def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
     provider = account.provider
     if not (key.isascii() and key.isprintable()):  # The HTTP library would quote it.
         raise invalid_key(f"the key for {provider.name} has an invalid character. Copy it again.")
-    if (owner := key_issuer(key)) and not provider.auth.issued(key):
+    if (owner := registry.key_issuer(key)) and not provider.auth.issued(key):
         # An unknown host may be a gateway, which accepts any provider's key.
         host = (account.base_url or "").partition("//")[2].partition("/")[0]
-        host_provider, _ = identify_host(host)
+        host_provider, _ = registry.identify_host(host)
         if host_provider and not host_provider.auth.needs_key:
             return []
         if host_provider and not host_provider.auth.issued(key):
@@ -169,7 +162,7 @@ def key_headers(key: str | None, account: Account) -> list[tuple[str, str]]:
                 f"the key is {owner.name}'s and the request is for {host_provider.name}, so "
                 f"nothing was sent. Use a key for {host_provider.name}."
             )
-    name = None if key.startswith(TOKEN_PREFIXES) else provider.auth.key_header
+    name = None if key.startswith(registry.TOKEN_PREFIXES) else provider.auth.key_header
     return [(name, key) if name else ("authorization", f"Bearer {key}")]
 
 
@@ -224,7 +217,7 @@ class RoutedRequest(msgspec.Struct, frozen=True, gc=False):
     ) -> list[tuple[str, str]]:
         """Return the client's headers that still apply, with the key in the provider's format."""
         dropped: tuple[str, ...] = _NOT_TRANSLATED if self.translation else _NOT_FOR_OTHERS
-        if self.account.provider == DEFAULT_PROVIDER:
+        if self.account.provider == registry.DEFAULT_PROVIDER:
             dropped = ("transfer-encoding",)
         added = self.translation.headers if self.translation else _JSON
         headers = [

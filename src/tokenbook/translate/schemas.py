@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.translate.chat import ANY_JSON, Json, OutputSchema
+from tokenbook.translate.chat import ANY_JSON, ChatBody, Json, OutputSchema
 from tokenbook.translate.errors import Untranslatable
 from tokenbook.translate.request import OfferedTool
 from tokenbook.wire.decoding import BAD_JSON, decode, raw_or_none
@@ -35,6 +35,17 @@ _is_keyword = re.compile(r"[$A-Za-z_-]{1,32}").fullmatch
 
 # Adapts one node, after its children, and adds the keywords that are left unenforced to the set.
 Rule = Callable[[Json, set[str]], None]
+
+
+def requested_output(chat: ChatBody) -> OutputSchema | None:
+    """Return None for free text. If any JSON is acceptable, the result has no `schema`."""
+    requested = chat.response_format
+    if requested is None:
+        return None
+    if (requested.type == "json_schema") != (requested.json_schema is not None):
+        problem = "must be given when the type is json_schema, and only then."
+        raise Untranslatable("response_format.json_schema", problem)
+    return None if requested.type == "text" else requested.json_schema or OutputSchema()
 
 
 def adapt_tool(tool: OfferedTool, rule: Rule | None, dropped: list[str]) -> msgspec.Raw:

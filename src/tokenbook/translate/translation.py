@@ -6,22 +6,15 @@ removes only tokenbook's extensions.
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
+from tokenbook.translate import errors
 from tokenbook.translate.anthropic_request import HEADERS, anthropic_body
 from tokenbook.translate.anthropic_response import AnthropicReader
 from tokenbook.translate.call_ids import STATE_SEPARATOR, portable_id, split_state
-from tokenbook.translate.chat import ChatBody
-from tokenbook.translate.errors import (
-    FailedReply,
-    Untranslatable,
-    error_json,
-    http_error,
-    unreadable_response,
-)
+from tokenbook.translate.chat import ChatBody, Json
 from tokenbook.translate.gemini_request import gemini_body
 from tokenbook.translate.gemini_response import GeminiReader
 from tokenbook.translate.request import ChatRequest
@@ -55,7 +48,7 @@ def for_compatible_host(request: ChatRequest, model: str, cache_markers: bool = 
     try:
         fields = decode(_FIELDS, body)
     except BAD_JSON:
-        raise Untranslatable("body", "is not JSON in UTF-8. Send one JSON object.") from None
+        raise errors.Untranslatable("body", "is not JSON in UTF-8. Send one JSON object.") from None
     fields["model"] = _raw(model)
     if has_state:
         _edit_each(fields, "messages", _strip_message_state)
@@ -63,7 +56,7 @@ def for_compatible_host(request: ChatRequest, model: str, cache_markers: bool = 
         _edit_each(fields, "messages", _strip_message_cache_control)
         _edit_each(fields, "tools", _strip_cache_control)
         _strip_cache_control(fields)
-    return msgspec.json.encode(fields)
+    return _encode(fields)
 
 
 def _has_extensions(chat: ChatBody) -> bool:
@@ -80,7 +73,7 @@ def _has_extensions(chat: ChatBody) -> bool:
 
 
 def _raw(value: object) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.json.encode(value))
+    return msgspec.Raw(_encode(value))
 
 
 def _edit_each(fields: _Fields, name: str, edit: Callable[[_Fields], bool]) -> bool:
@@ -146,12 +139,12 @@ class Translation(msgspec.Struct, frozen=True, gc=False):
         """Convert a whole response or error to a status and OpenAI's JSON. Never raises."""
         try:
             if not 200 <= status < 300:
-                raise http_error(status, body)
+                raise errors.http_error(status, body)
             return 200, _encode(translate_response(self._reader, body, self._model))
-        except FailedReply as failure:
-            return failure.status, error_json(failure)
+        except errors.FailedReply as failure:
+            return failure.status, errors.error_json(failure)
         except RecursionError:
-            return 502, error_json(unreadable_response("is nested too deeply"))
+            return 502, errors.error_json(errors.unreadable_response("is nested too deeply"))
 
     def stream(self) -> StreamTranslator:
         return StreamTranslator(self._reader, self._model, self._include_usage)
@@ -166,7 +159,8 @@ def translate_request(request: ChatRequest, translator: str, model: str) -> Tran
     path = native.path(model, request.stream)
     headers = {"content-type": "application/json", **native.headers}
     if not model:
-        raise Untranslatable("model", "names a provider but no model. Add one after the slash.")
+        problem = "names a provider but no model. Add one after the slash."
+        raise errors.Untranslatable("model", problem)
     names = tuple(dict.fromkeys(dropped))[:_MAX_DROPPED] if dropped else ()
     include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
     return Translation(path, _encode(body), headers, names, native.reader, model, include_usage)
@@ -181,7 +175,7 @@ def _gemini_path(model: str, stream: bool) -> str:
 class _Translator(msgspec.Struct, frozen=True):
     """How to send a chat request to one native API, and how to read its response."""
 
-    body: Callable[[ChatBody, str], tuple[Any, list[str]]]
+    body: Callable[[ChatBody, str], tuple[Json, list[str]]]
     # Given the model, and whether the request streams.
     path: Callable[[str, bool], str]
     reader: type[NativeReader]

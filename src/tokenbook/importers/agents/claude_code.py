@@ -4,13 +4,8 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.importers.agents.log import (
-    AgentLog,
-    LoggedCall,
-    has_counts,
-    parse_log_time,
-    token_total,
-)
+from tokenbook.importers.agents import log
+from tokenbook.importers.agents.log import AgentLog, LoggedCall
 from tokenbook.model.errors import InputError
 from tokenbook.wire.decoding import ABSENT, decode, short_name
 from tokenbook.wire.formats.anthropic_messages import MESSAGES, MessagesReader
@@ -81,7 +76,7 @@ class ClaudeCodeLog(AgentLog):
         if entry.type == "assistant":
             return self._read_response(entry)
         # An unknown type of entry that has token counts must be reported, not skipped.
-        return None if entry.type != "user" and has_counts(bytes(entry.message)) else ()
+        return None if entry.type != "user" and log.has_counts(bytes(entry.message)) else ()
 
     def _read_response(self, entry: _Entry) -> tuple[LoggedCall, ...]:
         message = bytes(entry.message)
@@ -93,11 +88,11 @@ class ClaudeCodeLog(AgentLog):
         if not key:
             raise InputError("the response has no `id`, so its duplicates cannot be recognised")
         has_ended = response.stop_reason is not None
-        size = token_total(*msgspec.structs.astuple(response.usage)) if response.usage else 0
+        size = log.token_total(*msgspec.structs.astuple(response.usage)) if response.usage else 0
         logged = LoggedCall(
             f"{self.agent} {key}",
             2 * size + has_ended,
-            parse_log_time(entry.timestamp),
+            log.parse_log_time(entry.timestamp),
             self.tags,
             provider_of_response_id(key) or "anthropic",
             _ENDPOINT,

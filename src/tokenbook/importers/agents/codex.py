@@ -94,8 +94,7 @@ _INFO = msgspec.json.Decoder(_Info | None, strict=False)
 
 class _CodexUsageReader(UsageOnlyReader):
     def usage(self, raw_usage: bytes) -> Usage:
-        counts = _COUNTS.decode(raw_usage)
-        total_input, reads, writes, output, reasoning, total = astuple(counts)
+        total_input, reads, writes, output, reasoning, total = astuple(_COUNTS.decode(raw_usage))
         cached = {"cache_read": reads, "cache_write": writes}
         return token_usage(total_input, cached, output, {}, reasoning, total=total)
 

@@ -5,13 +5,8 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.importers.agents.log import (
-    AgentLog,
-    LoggedCall,
-    UsageOnlyReader,
-    parse_log_time,
-    token_total,
-)
+from tokenbook.importers.agents import log
+from tokenbook.importers.agents.log import AgentLog, LoggedCall
 from tokenbook.model.errors import InputError
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count, NoCounts
@@ -52,7 +47,7 @@ _TOKENS = msgspec.json.Decoder(_Tokens, strict=False)
 _FIELDS = msgspec.json.Decoder(dict[str, Any])
 
 
-class _GeminiUsageReader(UsageOnlyReader):
+class _GeminiUsageReader(log.UsageOnlyReader):
     def usage(self, raw_usage: bytes) -> Usage:
         counts = _TOKENS.decode(raw_usage)
         if not counts.input:  # The log has 0 for a count that the API did not return.
@@ -97,8 +92,8 @@ class GeminiCliLog(AgentLog):
             raise InputError("a message has no `id`, so its duplicates cannot be recognised")
         return LoggedCall(
             f"{self.agent} {key}",
-            token_total(*_FIELDS.decode(tokens).values()),
-            parse_log_time(message.timestamp),
+            log.token_total(*_FIELDS.decode(tokens).values()),
+            log.parse_log_time(message.timestamp),
             self.tags,
             "gemini",
             _ENDPOINT,
