@@ -44,7 +44,7 @@ def test_doctor_names_the_model_and_reprice_fills_in_only_its_list_value(product
     assert 'model = "new"' in product.run("doctor").stdout
     with (product.home / "tokenbook.toml").open("a") as settings:
         settings.write('\n[[prices]]\nprovider = "*"\nmodel = "new"\ninput = 1\noutput = 10\n')
-    assert "1 calls have a price now" in product.run("doctor").stdout
+    assert "1 call has a price now" in product.run("doctor").stdout
     shown = json.loads(product.run("reprice", "--format", "json").stdout)
     (row,) = shown["subscription_rows"]
     assert (shown["rows"], row["old_usd"], row["new_usd"]) == ([], None, "0.002")

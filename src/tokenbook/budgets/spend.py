@@ -55,7 +55,7 @@ def read_logged_spend(
     return draft._replace(after=after, kept_scope_ids=kept, spend=spend)
 
 
-class _Part(msgspec.Struct, frozen=True):
+class _Cached(msgspec.Struct, frozen=True):
     # Everything that the sums depend on.
     version: object = None
     nanos: Mapping[str, int] = {}
@@ -70,7 +70,7 @@ class SpendRecount:
 
     def __init__(self) -> None:
         self._cursor = ""
-        self._parts: dict[tuple[str, int], _Part] = {}
+        self._parts: dict[tuple[str, int], _Cached] = {}
         self._expiries: dict[str, int | None] = {}
 
     def read(
@@ -92,9 +92,9 @@ class SpendRecount:
         parts, change = {}, Counter[str]()
         for scope in scopes:
             for number, span in enumerate(pairwise(edges[scope])):
-                old = self._parts.get((scope.id, number), _Part())
+                old = self._parts.get((scope.id, number), _Cached())
                 # An ended call may be in the previous versions, yet after the previous sum's end.
-                cached = _Part() if any(span[0] <= ms < span[1] for ms in ended.values()) else old
+                cached = _Cached() if any(span[0] <= ms < span[1] for ms in ended.values()) else old
                 new = parts[scope.id, number] = self._sum(store, scope, span, hours, held, cached)
                 if scope.id not in kept:
                     change.update(new.nanos)
@@ -113,8 +113,8 @@ class SpendRecount:
         span: tuple[int, int],
         hour_versions: Mapping[int, int],
         held: Mapping[str, int],
-        cached: _Part,
-    ) -> _Part:
+        cached: _Cached,
+    ) -> _Cached:
         start_ms, end_ms = span
         hours = range(start_ms // HOUR_MS, -(-end_ms // HOUR_MS))
         excluded = {call for call, time_ms in held.items() if start_ms <= time_ms < end_ms}
@@ -128,7 +128,7 @@ class SpendRecount:
         for key, nanos, expires_ms in _by_allowance(scope, totals.items()):
             amounts[key] += nanos
             self._expiries[_scope_and_period(key)] = expires_ms
-        return _Part(version, amounts)
+        return _Cached(version, amounts)
 
 
 def _part_edges(scope: BudgetScope, end_ms: int) -> list[int]:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.options import TableOrJson
-from tokenbook.cli.output import calls_text, text_column
+from tokenbook.cli.output import text_column
 from tokenbook.config.home import default_home
 from tokenbook.config.loading import SETTINGS_FILE, load_settings
 from tokenbook.config.sections import Budget
-from tokenbook.model.errors import SettingsError, TokenbookError
+from tokenbook.model.errors import SettingsError, TokenbookError, count_text
 from tokenbook.render import tables
 from tokenbook.render.machine import print_json
 from tokenbook.render.tables import TextColumn, printable
@@ -93,7 +93,7 @@ def release(
     with open_context(default_home()) as context:
         released = release_assumed_spend(context, name, value, call)
     if released.calls:
-        print(f"Released ${released.assumed_usd:f}, assumed for {calls_text(released.calls)}.")
+        print(f"Released ${released.assumed_usd:f}, assumed for {count_text(released.calls)}.")
     else:
         print("There is no such assumed spend in this period.")
 

@@ -52,7 +52,8 @@ def _print_diagnosis(result: "Diagnosis") -> None:
         for entry in result.unpriced:
             print(price_entry_template(entry), end="\n\n")
     if result.repriceable:
-        print(f"{result.repriceable:,} calls have a price now. Run `tokenbook reprice --apply`.\n")
+        calls = "1 call has" if result.repriceable == 1 else f"{result.repriceable:,} calls have"
+        print(f"{calls} a price now. Run `tokenbook reprice --apply`.\n")
     _print_causes("Usage that is not final", result.usage)
     _print_causes("Other uncertain costs", result.estimates)
     if not (result.unpriced or result.repriceable or result.usage or result.estimates):

@@ -14,7 +14,7 @@ from tokenbook.config.home import DEFAULT_PROXY_URL
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.ledger.journal import JOURNAL_FOLDER
 from tokenbook.ledger.location import LEDGER_FILE, LOCATION_FILE
-from tokenbook.model.errors import InputError
+from tokenbook.model.errors import InputError, count_text
 from tokenbook.providers.registry import setup_lines
 from tokenbook.render.tables import TextColumn, certainty_sign, format_usd_amounts, printable
 from tokenbook.services.context import AppContext
@@ -33,12 +33,8 @@ def base_url_lines(proxy_url: str) -> str:
     return "\n".join(f"  {sdk:<11}{line}" for sdk, line in setup_lines(proxy_url).items())
 
 
-def calls_text(count: int) -> str:
-    return f"{count:,} call{'s' * (count != 1)}"
-
-
 def total_text(calls: int, cost_usd: Decimal | None, not_priced: int) -> str:
-    return f"{calls_text(calls)} ({format_usd_amounts([cost_usd])[0]}; {not_priced:,} not priced)"
+    return f"{count_text(calls)} ({format_usd_amounts([cost_usd])[0]}; {not_priced:,} not priced)"
 
 
 def text_column(

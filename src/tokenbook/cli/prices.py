@@ -172,4 +172,5 @@ def _print_repriced(rows: list[pricing.RepricedGroup]) -> None:
     ]
     tables.print_table(columns, has_total=True)
     if lost := sum(max(row.becomes_unknown - row.was_unknown, 0) for row in rows):
-        print(f"\n{lost:,} calls lose their price, as the price book no longer has one for them.")
+        losing, them = ("call loses its", "it") if lost == 1 else ("calls lose their", "them")
+        print(f"\n{lost:,} {losing} price, as the price book no longer has one for {them}.")

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenbook.cli.options import Apply
-from tokenbook.cli.output import calls_text, total_text
+from tokenbook.cli.output import total_text
 from tokenbook.config.home import default_home
-from tokenbook.model.errors import InputError
+from tokenbook.model.errors import InputError, count_text
 from tokenbook.model.money import usd
 from tokenbook.render.tables import format_amounts, printable
 from tokenbook.reports.queries import parse_days
@@ -60,7 +60,7 @@ def _print_pruning(preview: "PrunePreview", day: str, forget: list[str], apply: 
     if forget:
         print(f"The summaries leave out: {printable(', '.join(forget))}.")
     if preview.pending:
-        print(f"Kept, as they have not ended: {calls_text(preview.pending)}.")
+        print(f"Kept, as they have not ended: {count_text(preview.pending)}.")
     if not apply and total.not_priced:
         print("A summary cannot be repriced, so run `tokenbook doctor` first.")
     if not apply and total.calls:
@@ -78,10 +78,10 @@ def _print_erasure(result: "ErasureResult", user: str, apply: bool) -> None:
         print(f"No call has the user {user}.")
     if result.mentions:
         verb = "has been" if apply else "would be"
-        print(f"The name {verb} removed from {calls_text(result.mentions)} of other users.")
+        print(f"The name {verb} removed from {count_text(result.mentions)} of other users.")
     if result.spared is not None:
         print(
-            f"{user} may mean something else too, so it stays in {calls_text(result.spared)}, and "
+            f"{user} may mean something else too, so it stays in {count_text(result.spared)}, and "
             "in other users' prompts and alerts. If it always means this user, add --everywhere."
         )
     for budget, nanos in result.freed.items():
@@ -97,7 +97,7 @@ def _print_erasure(result: "ErasureResult", user: str, apply: bool) -> None:
         print(f"{file} has the name too. Edit that file yourself.")
     if apply and result.in_flight:
         print(
-            f"In flight: {calls_text(result.in_flight)}, which will write the name to the journal "
+            f"In flight: {count_text(result.in_flight)}, which will write the name to the journal "
             "on completion. Run this again afterwards."
         )
     if not apply and (result.calls or result.mentions):

@@ -20,3 +20,18 @@ def default_home() -> Path:
 
 def make_private_folder(folder: Path) -> None:
     folder.mkdir(mode=OWNER_ONLY_FOLDER, parents=True, exist_ok=True)
+
+
+def write_private_file(path: Path, content: bytes, durable: bool = False) -> None:
+    """Replace the file atomically with one that only its owner can read."""
+    draft = path.with_suffix(f".{os.urandom(4).hex()}.tmp")
+    try:
+        draft.touch(OWNER_ONLY_FILE)
+        with draft.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

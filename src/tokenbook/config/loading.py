@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from tokenbook.config.home import OWNER_ONLY_FILE
+from tokenbook.config.home import write_private_file
 from tokenbook.config.prices import LongContext
 from tokenbook.config.settings import ProviderSettings, Settings, load_zone
 from tokenbook.model.errors import InputError, SettingsError, suggest
@@ -67,10 +67,7 @@ def _save_or_delete(path: Path, content: bytes | None) -> None:
     if content is None:
         path.unlink(missing_ok=True)
     elif not path.exists() or path.read_bytes() != content:
-        draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
-        draft.touch(OWNER_ONLY_FILE)
-        draft.write_bytes(content)
-        draft.replace(path)
+        write_private_file(path, content)
 
 
 def _read_file(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Settings]:

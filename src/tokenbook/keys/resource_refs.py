@@ -31,7 +31,7 @@ class _CacheControl(_Plain):
     ttl: str = ""
 
 
-class _Part(_Plain):
+class _TextPart(_Plain):
     type: str = ""
     text: str = ""
     cache_control: _CacheControl | None = None
@@ -52,8 +52,8 @@ class _Turn(_Plain):
     type: Literal["message"] = "message"
     role: str = ""
     name: str | None = None
-    content: str | list[_Part] | None = None
-    parts: list[_Part] = []
+    content: str | list[_TextPart] | None = None
+    parts: list[_TextPart] = []
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 

@@ -16,7 +16,7 @@ from tokenbook.model.call import Call
 
 # Both stores use these texts in their messages.
 ROLLUP_MISMATCH = "do not agree with the calls"
-UNBALANCED_CALLS = "The cost of {:,} calls is not the sum of their charge lines."
+UNBALANCED_CALLS = "The cost of {} is not the sum of the charge lines."
 TOTAL_TOO_LARGE = "A total is too large for the ledger's 64-bit integers."
 RANKS = (50, 95, 99)
 Sums = dict[Group, tuple[int, ...]]

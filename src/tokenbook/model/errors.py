@@ -1,4 +1,4 @@
-"""The errors that users see. Each message names the cause and, where there is one, the fix."""
+"""The errors that users see, and shared phrases. An error names its cause and any fix."""
 
 import difflib
 from collections.abc import Iterable
@@ -37,6 +37,14 @@ class Rejection(TokenbookError):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.retry_seconds = status, code, retry_seconds
+
+
+def as_sentence(error: Exception) -> str:
+    return str(error)[:1].upper() + str(error)[1:]
+
+
+def count_text(number: int, noun: str = "call") -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
-from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.home import make_private_folder, write_private_file
 from tokenbook.model.errors import SettingsError
 from tokenbook.pricing.cards import Listing
 
@@ -43,16 +43,7 @@ class CatalogFile(msgspec.Struct):
     def save(self, path: Path) -> None:
         """Replace the file atomically."""
         make_private_folder(path.parent)
-        temporary = path.with_suffix(f".{os.getpid()}.tmp")
-        try:
-            temporary.touch(OWNER_ONLY_FILE)
-            with temporary.open("wb") as file:
-                file.write(msgspec.json.encode(self))
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        write_private_file(path, msgspec.json.encode(self), durable=True)
 
 
 class Catalog:

@@ -24,7 +24,7 @@ from tokenbook.config.sections import Budget
 from tokenbook.keys.key import KEY_HEADER
 from tokenbook.metering.tags import parse_tags
 from tokenbook.model.call import STARTED, Call
-from tokenbook.model.errors import Rejection, TokenbookError
+from tokenbook.model.errors import Rejection, TokenbookError, as_sentence
 from tokenbook.model.usage import RequestBounds
 from tokenbook.remote.messages import (
     MAX_RECORDS,
@@ -319,7 +319,7 @@ class RemoteLimits:
                 return start, Rejection(error.status, "hold_refused", f"{error} It was not sent.")
             if (fails_open := self._connection.server.fails_open) is None:
                 fails_open = error.is_outage and not limits and self._coverage() is None
-            return start, None if fails_open else rejections.for_failure(_capitalized(error))
+            return start, None if fails_open else rejections.for_failure(as_sentence(error))
         start = replace(start, held_nanos=hold.held_nanos, asked_model=hold.asked_model)
         # The server has recorded a call that it stopped, and the id is then the one in its ledger.
         is_recorded = hold.rejection is not None and not is_under_way
@@ -344,7 +344,3 @@ class RemoteLimits:
 
 def _raw(record: Call) -> msgspec.Raw:
     return msgspec.Raw(encode_record(record))
-
-
-def _capitalized(error: Exception) -> str:
-    return str(error)[:1].upper() + str(error)[1:]

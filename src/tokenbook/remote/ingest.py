@@ -131,7 +131,7 @@ class ReportIngester:
             report = _REPORT.decode(body)
         except BAD_JSON:
             raise Rejection(400, "bad_report", "this is not a tokenbook.track() report.") from None
-        sender = _Sender(self._recorder, key, key_tags, report.session)
+        sender = _ReportingClient(self._recorder, key, key_tags, report.session)
         record_error = None
         with renew_lease(self._journals, sender.writer, report.is_last):
             for raw in report.records:
@@ -153,7 +153,7 @@ class ReportIngester:
         return cached[1:]
 
 
-class _Sender:
+class _ReportingClient:
     """The client process that sent one report."""
 
     def __init__(

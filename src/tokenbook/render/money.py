@@ -7,6 +7,7 @@ from fractions import Fraction
 import msgspec
 
 from tokenbook.config.sections import Budget, DashboardSettings
+from tokenbook.model.errors import count_text
 from tokenbook.model.money import usd_text
 from tokenbook.model.usage import unit_of
 from tokenbook.reconcile.currencies import USD, minor_places, round_half_up
@@ -90,7 +91,7 @@ def price_details_text(price: ListedPrice) -> str:
 
 def price_entry_template(entry: MissingRates) -> str:
     """Return a `[[prices]]` entry to fill in. Its rates are `?`, since 0 would mean free."""
-    lines = [f"[[prices]]  # {entry.calls:,} calls"]
+    lines = [f"[[prices]]  # {count_text(entry.calls)}"]
     for key, name in (("provider", entry.provider), ("model", entry.model)):
         # A JSON string is also a valid TOML string.
         lines.append(f"{key} = {printable(json.dumps(name, ensure_ascii=False))}")

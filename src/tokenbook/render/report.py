@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from tokenbook.ledger.query import Query
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
+from tokenbook.model.errors import count_text
 from tokenbook.model.money import to_nanos
 from tokenbook.render import tables
 from tokenbook.render.tables import TextColumn, certainty_sign
@@ -121,4 +122,4 @@ def _certainty_note(total: ReportFigures) -> str:
     by_status = ((s, getattr(total.cost_status, s)) for s in ("unknown", "partial", "estimated"))
     counts = ", ".join(f"{count:,} {status}" for status, count in by_status if count)
     legend = "+ marks a lower bound and ~ an estimate. `tokenbook doctor` gives the reasons."
-    return f"Not priced: {total.not_priced:,} of {total.calls:,} calls ({counts}).\n{legend}"
+    return f"Not priced: {total.not_priced:,} of {count_text(total.calls)} ({counts}).\n{legend}"

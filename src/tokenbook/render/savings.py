@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import count
 
+from tokenbook.model.errors import count_text
 from tokenbook.render import tables
 from tokenbook.render.tables import TextColumn, printable
 from tokenbook.reports.queries import UNTAGGED_LABEL
@@ -39,7 +40,7 @@ def _wrap(sentences: Iterable[str], width: int, indent: str = "") -> str:
 
 def _headlines(savings: Savings) -> Iterator[str]:
     total, cost, monthly = savings.total, savings.total.cost_usd, savings.monthly_cost_usd
-    calls = f"{total.calls:,} calls from {savings.since} to {savings.until}"
+    calls = f"{count_text(total.calls)} from {savings.since} to {savings.until}"
     if cost is None or monthly is None:
         yield f"{calls}, of unknown cost."
     else:

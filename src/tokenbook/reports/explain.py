@@ -19,6 +19,7 @@ from msgspec.structs import asdict, replace
 from tokenbook.ledger.query import Filter, Group, Query, Totals
 from tokenbook.ledger.reader import CallReader, ChargeSum
 from tokenbook.model.call import SUBSCRIPTION
+from tokenbook.model.errors import count_text
 from tokenbook.model.money import optional_usd, usd
 from tokenbook.model.periods import from_ms
 from tokenbook.model.usage import is_token_kind
@@ -357,8 +358,8 @@ def _notes(before: ExplainedPeriod, after: ExplainedPeriod, first_day: date) -> 
     old, new = before.cost_status.incomplete, after.cost_status.incomplete
     if old or new:
         yield (
-            f"The cost is unknown or partial for {old:,} calls of the earlier period and "
+            f"The cost is unknown or partial for {count_text(old)} of the earlier period and "
             f"{new:,} of the later. Only known cost is explained."
         )
     if calls := before.subscription_calls + after.subscription_calls:
-        yield f"On a subscription, and left out: {calls:,} calls."
+        yield f"On a subscription, and left out: {count_text(calls)}."

@@ -14,7 +14,7 @@ from tokenbook.ledger.query import TOTALS, Filter, Group, Query, Timings, Totals
 from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.retention.pruning import PRUNED
 from tokenbook.model.call import PERIOD_DIMENSIONS, TAG_PREFIX
-from tokenbook.model.errors import InputError
+from tokenbook.model.errors import InputError, count_text
 from tokenbook.model.money import optional_usd, usd, usd_text
 from tokenbook.model.periods import SLOT_MS, period_days
 from tokenbook.model.usage import CostStatus
@@ -193,8 +193,7 @@ def _subscription_notes(total: ReportFigures) -> Iterator[str]:
         return
     bound = "at least " if total.subscription_status.incomplete else ""
     value = "an unknown list value" if amount is None else f"a list value of {bound}${amount:f}"
-    count = f"{calls:,} call{'s' * (calls != 1)}"
-    yield f"On a subscription, and not in the cost: {count}, with {value}."
+    yield f"On a subscription, and not in the cost: {count_text(calls)}, with {value}."
     by_status = asdict(total.subscription_status).items()
     uncertain = [f"{n:,} {status}" for status, n in by_status if n and status != "priced"]
     if counts := ", ".join(uncertain):
@@ -205,8 +204,7 @@ def _free_notes(store: CallReader, query: Query, total: Totals) -> Iterator[str]
     if not total.free_calls:
         return
     value = f", with a list value of ${usd_text(total.free_nanos)}" if total.free_nanos else ""
-    count = f"{total.free_calls:,} call{'s' * (total.free_calls != 1)}"
-    yield f"Free, and not in the cost: {count}{value}."
+    yield f"Free, and not in the cost: {count_text(total.free_calls)}{value}."
     by_provider = store.totals(replace(query, by=("provider",)))
     for provider in PROVIDERS.values():
         if provider.free_tier_warning and by_provider.get((provider.name,), Totals()).free_calls:

@@ -66,10 +66,6 @@ def count(number: int | None) -> str:
     return NOT_KNOWN if number is None else f"{number:,}"
 
 
-def calls(number: int) -> str:
-    return f"{number:,} call{'' if number == 1 else 's'}"
-
-
 def compact(number: Number | None) -> str:
     if number is None:
         return NOT_KNOWN

@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from msgspec import json
 
+from tokenbook.model.errors import count_text
 from tokenbook.model.usage import unit_of
 from tokenbook.render.money import MAIN_KINDS, DisplayCurrency
 from tokenbook.reports.savings.result import HEADINGS
@@ -49,7 +50,7 @@ def _time_plot(
         if value is None:
             return None
         name = formatting.label(cell.value, split, cell.is_rest) if split else measure.title
-        tooltip = [label, f"{name}: {measure.text(cell, money)}", formatting.calls(cell.calls)]
+        tooltip = [label, f"{name}: {measure.text(cell, money)}", count_text(cell.calls)]
         if split and measure.is_additive:
             tooltip[0] += f" · {measure.text(row, money)} in total"
         if cell.not_priced:

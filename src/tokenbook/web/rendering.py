@@ -9,7 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tokenbook.config.settings import Settings, load_zone
 from tokenbook.model.call import PERIOD_DIMENSIONS
-from tokenbook.model.errors import InputError, suggest
+from tokenbook.model.errors import InputError, count_text, suggest
 from tokenbook.providers.registry import setup_lines
 from tokenbook.render.money import DisplayCurrency, display_currencies
 from tokenbook.render.tables import printable
@@ -33,6 +33,7 @@ _environment.globals |= {
     "fmt": formatting,
     "charts": charts,
     "periods": PERIOD_DIMENSIONS,
+    "count_text": count_text,
     "quote_field": quote_field,
 }
 _environment.filters |= {"printable": printable, "with_code": formatting.with_code}

@@ -169,13 +169,13 @@ class _Library(_Json, frozen=True):
     spans: list[_Span] | None = None
 
 
-class _Source(_Json, frozen=True):
+class _ResourceSpans(_Json, frozen=True):
     resource: _Attributed | None = None
     scope_spans: list[_Library] | None = None
 
 
 class _Export(_Json, frozen=True):
-    resource_spans: list[_Source] | None = None
+    resource_spans: list[_ResourceSpans] | None = None
     misspelt: msgspec.Raw = msgspec.field(default=ABSENT, name="resource_spans")
 
 

@@ -18,7 +18,7 @@ from tokenbook.ledger.clickhouse.sql import literal
 from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
 from tokenbook.ledger.rows import json_list, records_of
 from tokenbook.model.call import Call
-from tokenbook.model.errors import LedgerError
+from tokenbook.model.errors import LedgerError, count_text
 from tokenbook.model.merge import Pricer, Row
 
 # The rows of a record newer than this may still be on their way.
@@ -49,8 +49,8 @@ def find_faults(client: ClickHouseClient) -> list[str]:
     ((unbalanced,),) = client.fetch(_COUNT_UNBALANCED, LONG_SECONDS)
     faults = {
         f"The totals {ROLLUP_MISMATCH}: {behind:,} have records that their rows lack.": behind,
-        f"{orphaned:,} calls have lost their records.": orphaned,
-        UNBALANCED_CALLS.format(unbalanced): unbalanced,
+        f"The records of {count_text(orphaned)} are lost.": orphaned,
+        UNBALANCED_CALLS.format(count_text(unbalanced)): unbalanced,
     }
     return [text for text, count in faults.items() if count]
 

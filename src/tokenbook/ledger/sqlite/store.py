@@ -24,6 +24,7 @@ from tokenbook.ledger.sqlite.sql import IN_LIST, SqliteBuilder
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.upgrade import decode_record, upgrade_sqlite_rows
 from tokenbook.model.call import BILLED, Call
+from tokenbook.model.errors import count_text
 from tokenbook.model.merge import Pricer, Row
 from tokenbook.providers.bills import Bill, BillLine
 
@@ -268,7 +269,7 @@ class SqliteStore(SqliteBills, SqliteReader, Store):
             wrong = daily_rollups.check(self.db) + wrong
             faults = [f"The totals in {table} {ROLLUP_MISMATCH}." for table in wrong]
             if unbalanced:
-                faults.append(UNBALANCED_CALLS.format(unbalanced))
+                faults.append(UNBALANCED_CALLS.format(count_text(unbalanced)))
             if orphans := self.db.execute(_ORPHANS).fetchone()[0]:
                 faults.append(f"{orphans:,} merged records have lost their call.")
             if not faults and self._columns_path.exists():

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from tokenbook.ledger.query import NOT_SUMMARIES, Filter, Query
 from tokenbook.ledger.reader import CallReader
 from tokenbook.model.call import PERIOD_DIMENSIONS
-from tokenbook.model.errors import InputError
+from tokenbook.model.errors import InputError, count_text
 from tokenbook.model.money import divide_half_even, to_nanos, usd
 from tokenbook.pricing.book import PriceBook
 from tokenbook.reports.report import ReportFigures, build_report
@@ -178,13 +178,13 @@ def _notes(totals: ReportFigures, first: date, last: date, not_repriced: int) ->
     yield f"{note} With so little history, this is only a rough guide." if is_short else note
     if not_priced := totals.not_priced:
         yield (
-            f"Not priced: {not_priced:,} of {totals.calls:,} calls. No saving uses an estimated "
-            "rate, so there may be more to save. `tokenbook doctor` gives the reasons."
+            f"Not priced: {not_priced:,} of {count_text(totals.calls)}. No saving uses an "
+            "estimated rate, so there may be more to save. `tokenbook doctor` gives the reasons."
         )
     else:
         yield "Every call is priced."
     if not_repriced:
         yield (
-            f"Not repriced: {not_repriced:,} of {totals.calls:,} calls, whose cost was stated by "
-            "the provider, has several parts, or needs `tokenbook reprice`."
+            f"Not repriced: {not_repriced:,} of {count_text(totals.calls)}, whose cost was stated "
+            "by the provider, has several parts, or needs `tokenbook reprice`."
         )

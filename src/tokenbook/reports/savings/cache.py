@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from tokenbook.config.home import make_private_folder
+from tokenbook.config.home import make_private_folder, write_private_file
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.reader import CallReader
 from tokenbook.model.periods import HOUR_MS, day_start_ms
@@ -139,9 +138,6 @@ def _save(path: Path, entries: list[_CachedSpan]) -> None:
     """Replace the file atomically. A failure is ignored, since it only costs time."""
     with suppress(OSError):
         make_private_folder(path.parent)
-        handle, draft = tempfile.mkstemp(dir=path.parent)
-        with os.fdopen(handle, "wb") as file:
-            file.write(msgspec.json.encode(entries))
-        Path(draft).replace(path)
+        write_private_file(path, msgspec.json.encode(entries))
         for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MAX_FILES]:
             old.unlink()

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenbook.keys.key import VirtualKey
 from tokenbook.keys.store import Keyring
-from tokenbook.model.errors import Rejection
+from tokenbook.model.errors import Rejection, as_sentence
 from tokenbook.web.rendering import templates
 from tokenbook.web.server.guards import STATIC
 from tokenbook.web.server.site import Site
@@ -111,7 +111,7 @@ class SignIn:
             self._authenticate(request)
         except Rejection as rejection:
             if path.startswith("/api/") or "text/html" not in request.headers.get("accept", ""):
-                body, headers = {"error": _sentence(rejection)}, _response_headers(rejection)
+                body, headers = {"error": as_sentence(rejection)}, _response_headers(rejection)
                 return JSONResponse(body, rejection.status, headers)
             next_url = request.scope["raw_path"] + b"?" + request.scope["query_string"]
             return _sign_in_form(request, rejection, next_url.decode("latin-1").removesuffix("?"))
@@ -186,13 +186,9 @@ async def _read_form(request: Request) -> dict[str, str]:
 
 
 def _sign_in_form(request: Request, rejection: Rejection, next_url: str) -> Response:
-    problem = None if rejection.code == _NO_KEY else _sentence(rejection)
+    problem = None if rejection.code == _NO_KEY else as_sentence(rejection)
     values, headers = {"next": next_url, "problem": problem}, _response_headers(rejection)
     return templates.TemplateResponse(request, "sign_in.html", values, rejection.status, headers)
-
-
-def _sentence(rejection: Rejection) -> str:
-    return str(rejection)[:1].upper() + str(rejection)[1:]
 
 
 def _response_headers(rejection: Rejection) -> dict[str, str]:
