@@ -17,16 +17,8 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from tokenbook.budgets.counters import (
-    JOB_PREFIX,
-    Claim,
-    Hold,
-    Shortfall,
-    SyncState,
-    SyncUpdate,
-    allowance_value,
-    find_shortfall,
-)
+from tokenbook.budgets import counters
+from tokenbook.budgets.counters import JOB_PREFIX, Claim, Hold, Shortfall, SyncState, SyncUpdate
 from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
 from tokenbook.config.sections import Budget
 from tokenbook.ledger.database import connect, migrations_beside, overwrite_deleted, wait_for_locks
@@ -137,9 +129,9 @@ class FileCounters:
     ) -> Shortfall | None:
         with self as db, db:
             db.execute("BEGIN IMMEDIATE")
-            if shortfall := find_shortfall(hold, _read_figures(db, claims)):
+            if shortfall := counters.find_shortfall(hold, _read_figures(db, claims)):
                 self._deferred.apply(db)
-                shortfall = find_shortfall(hold, _read_figures(db, claims))
+                shortfall = counters.find_shortfall(hold, _read_figures(db, claims))
             for claim in claims if force or not shortfall else ():
                 db.execute(
                     "INSERT OR IGNORE INTO holds VALUES (?, ?, 0, ?, ?, ?)",
@@ -245,7 +237,7 @@ class FileCounters:
         if not self.exist:
             return
         with self as db:
-            db.create_function("is_unwanted", 1, lambda key: is_unwanted(allowance_value(key)))
+            db.create_function("is_unwanted", 1, lambda k: is_unwanted(counters.allowance_value(k)))
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 db.execute("DELETE FROM holds WHERE is_unwanted(key)")
@@ -289,11 +281,11 @@ _paused: list[FileCounters] = []
 
 def _close_for_fork() -> None:
     """A child that inherited a connection would mistake its parent's locks for its own."""
-    for counters in list(_instances):
-        counters._mutex.acquire()
-        _paused.append(counters)
+    for instance in list(_instances):
+        instance._mutex.acquire()
+        _paused.append(instance)
         with suppress(sqlite3.Error):
-            counters.close()
+            instance.close()
 
 
 def _resume() -> None:

@@ -11,15 +11,9 @@ from zoneinfo import ZoneInfo, available_timezones
 
 import msgspec
 
+from tokenbook.config import sections
 from tokenbook.config.prices import DealScope, Discount, PriceEntry
-from tokenbook.config.sections import (
-    AlertSettings,
-    BodySettings,
-    Budget,
-    DashboardSettings,
-    HoldSettings,
-    setting_examples,
-)
+from tokenbook.config.sections import Budget, setting_examples
 from tokenbook.config.service_url import COUNTERS, STORE, ServiceUrl, parse_service_url
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.model.errors import InputError, SettingsError
@@ -207,10 +201,10 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     discounts: tuple[Discount, ...] = ()
     free: tuple[DealScope, ...] = ()
     budgets: tuple[Budget, ...] = ()
-    holds: HoldSettings = HoldSettings()
-    alerts: AlertSettings = AlertSettings()
-    dashboard: DashboardSettings = DashboardSettings()
-    bodies: BodySettings = BodySettings()
+    holds: sections.HoldSettings = sections.HoldSettings()
+    alerts: sections.AlertSettings = sections.AlertSettings()
+    dashboard: sections.DashboardSettings = sections.DashboardSettings()
+    bodies: sections.BodySettings = sections.BodySettings()
 
     @property
     def zone(self) -> tzinfo:

@@ -26,17 +26,8 @@ from tokenbook.metering.tags import parse_tags
 from tokenbook.model.call import STARTED, Call
 from tokenbook.model.errors import Rejection, TokenbookError, as_sentence
 from tokenbook.model.usage import RequestBounds
-from tokenbook.remote.messages import (
-    MAX_RECORDS,
-    REPORT_PATH,
-    ClientReport,
-    HoldRequest,
-    HoldResponse,
-    ReportResponse,
-    ServerSettings,
-    attribute_to_key,
-    encode_record,
-)
+from tokenbook.remote import messages
+from tokenbook.remote.messages import HoldRequest, HoldResponse, ReportResponse, ServerSettings
 from tokenbook.remote.server import RemoteServer
 from tokenbook.wire.decoding import BAD_JSON
 
@@ -77,7 +68,7 @@ class ServerConnection:
     def report(self, **fields: Any) -> ReportResponse:
         """Send a `ClientReport` with these fields. Raises ReportFailed."""
         began = monotonic()
-        report = ClientReport(self._session, self._settings_version, **fields)
+        report = messages.ClientReport(self._session, self._settings_version, **fields)
         try:
             response = self._post(msgspec.json.encode(report))
         except ReportFailed as error:
@@ -127,7 +118,7 @@ class ServerConnection:
     def _send(self, connection: http.client.HTTPConnection, body: bytes) -> tuple[int, bytes]:
         headers = {KEY_HEADER: self.server.key, "content-type": "application/json"}
         try:
-            connection.request("POST", self._url.path + REPORT_PATH, body, headers)
+            connection.request("POST", self._url.path + messages.REPORT_PATH, body, headers)
             response = connection.getresponse()
             content = response.read()
         except BaseException:
@@ -237,9 +228,9 @@ class Outbox:
         latest: dict[str, bytes] = {}  # A call's result replaces its start record.
         size = taken = 0
         self._is_filling = True
-        while self._waiting and len(latest) < MAX_RECORDS and size < BATCH_BYTES:
+        while self._waiting and len(latest) < messages.MAX_RECORDS and size < BATCH_BYTES:
             record = self._waiting.popleft()
-            latest[record.id] = encode_record(record)
+            latest[record.id] = messages.encode_record(record)
             size, taken = size + len(latest[record.id]), taken + 1
         self._batch = list(map(msgspec.Raw, latest.values()))
         self._is_filling = False
@@ -280,7 +271,7 @@ class BudgetCoverage:
         self.scopes = blocking_scopes(map(_for_any_model, settings.budgets), UTC)
 
     def attribute(self, record: Call) -> Call:
-        return attribute_to_key(record, *self._key)
+        return messages.attribute_to_key(record, *self._key)
 
     def covers(self, start: Call, tier: str | None) -> bool:
         if not self.scopes:
@@ -334,7 +325,7 @@ class RemoteLimits:
         if self._connection.is_slow_to_fail and (failure := self._connection.failure):
             raise ReportFailed(str(failure))  # The outbox keeps retrying, so no call has to wait.
         settled = list(self._settled.copy().values())
-        records = [_raw(result) for result in settled[-MAX_RECORDS // 20 :]]
+        records = [_raw(result) for result in settled[-messages.MAX_RECORDS // 20 :]]
         hold = self._connection.report(records=records, hold=request).hold
         for result in settled:
             self._settled.pop(result.id, None)
@@ -343,4 +334,4 @@ class RemoteLimits:
 
 
 def _raw(record: Call) -> msgspec.Raw:
-    return msgspec.Raw(encode_record(record))
+    return msgspec.Raw(messages.encode_record(record))

@@ -21,18 +21,8 @@ from tokenbook.model.money import EXACT_JSON
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
 from tokenbook.model.usage import RequestBounds
 from tokenbook.providers.registry import provider_named
-from tokenbook.remote.messages import (
-    SIGNATURE_SEPARATOR,
-    ClientReport,
-    HoldRejection,
-    HoldRequest,
-    HoldResponse,
-    ReportResponse,
-    ServerSettings,
-    attribute_to_key,
-    record_tags,
-    with_tags,
-)
+from tokenbook.remote import messages
+from tokenbook.remote.messages import SIGNATURE_SEPARATOR, HoldResponse, ReportResponse
 from tokenbook.wire.decoding import BAD_JSON
 
 MAX_RECORD_BYTES = 2**18
@@ -57,7 +47,7 @@ _texts = attrgetter(
     "error", "finish_reason", "tier", "region", "usage_note", "assumption", "asked_model",
     "completion_window", "mode",
 )  # fmt: skip
-_REPORT = msgspec.json.Decoder(ClientReport)
+_REPORT = msgspec.json.Decoder(messages.ClientReport)
 
 
 def _validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
@@ -77,7 +67,7 @@ def _validate_record(raw: msgspec.Raw, time_ms: int) -> Call:
     provider = provider_named(record.provider)
     may_state_price = provider.quirks.stated_cost or not provider.is_built_in
     return replace(
-        with_tags(record, parse_tags(record_tags(record).as_dict())),
+        messages.with_tags(record, parse_tags(messages.record_tags(record).as_dict())),
         recorded_ms=time_ms,
         # The client may not pick another day, whose rates might be lower.
         price_time_ms=record.price_time_ms and record.time_ms,
@@ -123,7 +113,7 @@ class ReportIngester:
     def __init__(self, recorder: CallRecorder) -> None:
         self._recorder = recorder
         self._journals = recorder.prices.home / JOURNAL_FOLDER
-        self._client_settings: dict[str, tuple[Settings, ServerSettings, str]] = {}
+        self._client_settings: dict[str, tuple[Settings, messages.ServerSettings, str]] = {}
 
     def ingest(self, body: bytes, key: VirtualKey, key_tags: Tags) -> ReportResponse:
         """Raises Rejection or LedgerError. Some records may have been journalled by then."""
@@ -144,10 +134,10 @@ class ReportIngester:
         is_current = version == report.settings_version
         return ReportResponse(version, None if is_current else settings, record_error, hold)
 
-    def _settings_for(self, key: VirtualKey) -> tuple[ServerSettings, str]:
+    def _settings_for(self, key: VirtualKey) -> tuple[messages.ServerSettings, str]:
         settings, cached = self._recorder.prices.book.settings, self._client_settings.get(key.hash)
         if cached is None or cached[0] is not settings:
-            shared = ServerSettings.of(settings, key.name, key.tags)
+            shared = messages.ServerSettings.of(settings, key.name, key.tags)
             version = digest(msgspec.json.encode(shared))
             cached = self._client_settings[key.hash] = settings, shared, version
         return cached[1:]
@@ -174,7 +164,7 @@ class _ReportingClient:
                 self._recorder.limits.settle(record)
         self._recorder.journal.append(record)
 
-    def hold(self, hold: HoldRequest) -> HoldResponse:
+    def hold(self, hold: messages.HoldRequest) -> HoldResponse:
         try:
             client_id, start = self._read(hold.start)
             _check_bounds(hold.request)
@@ -187,7 +177,9 @@ class _ReportingClient:
         start, cause = admit_call(journal, limits, start, *asked)
         rejection = None
         if cause:
-            rejection = HoldRejection(cause.status, cause.code, str(cause), cause.retry_seconds)
+            rejection = messages.HoldRejection(
+                cause.status, cause.code, str(cause), cause.retry_seconds
+            )
             if not hold.is_under_way:
                 return HoldResponse(start.id, None, None, rejection)
         signed_id = f"{client_id}{SIGNATURE_SEPARATOR}{self._sign(start)}"
@@ -197,7 +189,7 @@ class _ReportingClient:
         """Return the client's id for a record, and the record as the ledger will have it."""
         record = _validate_record(raw, self._time_ms)
         client_id, _, signature = record.id.partition(SIGNATURE_SEPARATOR)
-        record = attribute_to_key(record, self._key.name, self._key_tags)
+        record = messages.attribute_to_key(record, self._key.name, self._key_tags)
         if not (signature and hmac.compare_digest(signature.encode(), self._sign(record).encode())):
             record = replace(record, held_nanos=None, asked_model=None)
         record = replace(record, writer=self.writer if record.revision == STARTED else None)

@@ -10,15 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tokenbook.budgets.counters import (
-    Claim,
-    Hold,
-    Shortfall,
-    SyncState,
-    SyncUpdate,
-    allowance_value,
-    find_shortfall,
-)
+from tokenbook.budgets import counters
+from tokenbook.budgets.counters import Claim, Hold, Shortfall, SyncState, SyncUpdate
 from tokenbook.budgets.valkey.connection import (
     ScriptConnection,
     as_ledger_errors,
@@ -97,7 +90,7 @@ class ValkeyCounters:
         if figures == "uncounted":
             raise LedgerError("The spend so far is being counted again from the ledger.")
         spent, held = (map(int, column) for column in zip(*figures, strict=True))
-        return find_shortfall(hold, zip(claims, spent, held, strict=True))
+        return counters.find_shortfall(hold, zip(claims, spent, held, strict=True))
 
     def settle(self, costs: Mapping[str, int]) -> None:
         self._connection.send("settle", *[f"{part}" for cost in costs.items() for part in cost])
@@ -178,7 +171,8 @@ class ValkeyCounters:
 
     def purge(self, is_unwanted: Callable[[str], bool]) -> None:
         keys = (field[2:] for field in self._scan(_FIGURES, "e:*"))
-        self._delete_allowances((key for key in keys if is_unwanted(allowance_value(key))), None)
+        unwanted = (key for key in keys if is_unwanted(counters.allowance_value(key)))
+        self._delete_allowances(unwanted, None)
         with as_ledger_errors(self._service):
             self._client.hset(_FIGURES, "mark", os.urandom(8).hex())
 
