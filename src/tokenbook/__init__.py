@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tokenbook.sdk.instrument import track, untrack
     from tokenbook.sdk.queries import report, savings
     from tokenbook.sdk.record import record
-    from tokenbook.sdk.scope_cost import ScopeCost as Spent
+    from tokenbook.sdk.scope_cost import Spent
     from tokenbook.sdk.tagging import TagMiddleware, tags
 
 # fmt: off
@@ -50,8 +50,7 @@ if not TYPE_CHECKING:
             return import_module("tokenbook.translate")
         if name not in _MODULES:
             raise AttributeError(f"module 'tokenbook' has no attribute {name!r}")
-        module = import_module(f"tokenbook.{_MODULES[name]}")
-        value = globals()[name] = getattr(module, "ScopeCost" if name == "Spent" else name)
+        value = globals()[name] = getattr(import_module(f"tokenbook.{_MODULES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:

@@ -11,8 +11,8 @@ from apprise.plugins.slack import NotifySlack
 from apprise.plugins.telegram import NotifyTelegram
 
 from tests.support.notifiers import SECRET, Mailbox
-from tokenbook.alerts.context import format_usd, quote
 from tokenbook.alerts.delivery import Channel, neutralize_markup
+from tokenbook.alerts.wording import format_usd, quote
 
 TAGS = [
     "@everyone @here <!channel> <@U123> <@&42> <#C1>",

@@ -15,23 +15,29 @@ _DEFAULT_QUIET_MS = 70 * DAY_MS
 FOREVER_MS = 100 * 365 * DAY_MS
 # If a sender has not reported after this long, another may take over its delivery.
 CLAIM_MS = 2 * 60_000
+# This keeps a message within Discord's 2,000 characters, the lowest limit of the usual services.
+MAX_LISTED = 5
 
 # Each channel's label, by the fingerprint of its URL.
 Channels = Mapping[str, str]
 
 
-class PendingAlert(msgspec.Struct, frozen=True, kw_only=True):
+class PendingAlert(msgspec.Struct, frozen=True):
     """An alert that a rule wants to raise. It is dropped if it is a duplicate or is throttled."""
 
     rule: RuleName
-    level: AlertLevel = "warning"
     title: str
     lines: list[str]
     # One key for each event that it reports. A key is not raised again within `quiet_ms`.
     dedup_keys: list[str]
+    level: AlertLevel = "warning"
     quiet_ms: int = _DEFAULT_QUIET_MS
     # Alerts with the same subject are throttled together.
     subject: str | None = None
+
+    def is_throttled(self, times_ms: Sequence[int], now_ms: int, burst: int) -> bool:
+        """Allow a subject `burst` alerts a day, then one an hour. `times_ms` covers that day."""
+        return len(times_ms) >= burst and max(times_ms, default=0) > now_ms - HOUR_MS
 
 
 class Delivery(msgspec.Struct, frozen=True):
@@ -61,11 +67,6 @@ class Alert(msgspec.Struct, frozen=True):
         if not self.deliveries:
             return "recorded"
         return "delivered" if all(d.delivered_ms for d in self.deliveries) else "pending"
-
-
-def is_throttled(times_ms: Sequence[int], now_ms: int, burst: int) -> bool:
-    """Allow a subject `burst` alerts a day, and then one an hour. `times_ms` covers that day."""
-    return len(times_ms) >= burst and max(times_ms, default=0) > now_ms - HOUR_MS
 
 
 def erase_lines(text: str, is_unwanted: Callable[[str], bool]) -> str:

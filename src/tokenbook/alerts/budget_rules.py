@@ -5,21 +5,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tokenbook.alerts.alert import FOREVER_MS, AlertLevel, PendingAlert
-from tokenbook.alerts.context import (
-    MAX_LISTED,
-    TIME_FORMAT,
-    RuleContext,
-    dedup_key,
-    format_count,
-    format_usd,
-    quote,
-    truncate_list,
-    unpriced_note,
-)
+from tokenbook.alerts.alert import FOREVER_MS, MAX_LISTED, AlertLevel, PendingAlert
+from tokenbook.alerts.context import TIME_FORMAT, RuleContext, dedup_key
+from tokenbook.alerts.wording import format_count, format_usd, quote, truncate_list, unpriced_note
 from tokenbook.budgets.rejections import EXCEEDED
 from tokenbook.budgets.status import Allowance, BudgetStatus
-from tokenbook.config.sections import Budget, RuleName
+from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.call import TAG_PREFIX
@@ -53,7 +44,7 @@ def check_thresholds(context: RuleContext) -> Iterator[PendingAlert]:
             listed = sorted(counts, reverse=True)[:MAX_LISTED]
             lines.insert(0, ", ".join(f"{counts[p]:,} at {p}%" for p in listed) + ".")
         level: AlertLevel = "critical" if max(counts) >= 100 else "warning"
-        yield _budget_alert(status, "threshold", level, title, lines, new)
+        yield _for_budget(status, PendingAlert("threshold", title, lines, list(new), level))
 
 
 def check_rejections(context: RuleContext) -> Iterator[PendingAlert]:
@@ -78,7 +69,7 @@ def check_rejections(context: RuleContext) -> Iterator[PendingAlert]:
             title += f" for {_describe_values(budget, list(calls))}"
         lines = [f"{format_count(calls.total(), 'call')} could have cost more than was left."]
         lines += _usage_lines(context, status, allowances)
-        yield _budget_alert(status, "refusal", "critical", title, lines, new)
+        yield _for_budget(status, PendingAlert("refusal", title, lines, list(new), "critical"))
 
 
 def _count_rejections(budget: Budget, window: CallWindow) -> Counter[str | None]:
@@ -112,7 +103,7 @@ def check_forecasts(context: RuleContext) -> Iterator[PendingAlert]:
         title = f"{_describe_budget(budget, allowances)} on course for {amount}"
         lines = ["That is at the pace of the last seven days."]
         lines += _usage_lines(context, status, allowances)
-        yield _budget_alert(status, "forecast", "warning", title, lines, new)
+        yield _for_budget(status, PendingAlert("forecast", title, lines, list(new)))
 
 
 def _key_prefix(rule: str, status: BudgetStatus) -> str:
@@ -121,18 +112,9 @@ def _key_prefix(rule: str, status: BudgetStatus) -> str:
     return dedup_key(rule, budget.name, budget.period, period, budget.per, budget.limit_nanos)
 
 
-def _budget_alert(
-    status: BudgetStatus,
-    rule: RuleName,
-    level: AlertLevel,
-    title: str,
-    lines: list[str],
-    keys: set[str],
-) -> PendingAlert:
-    subject = dedup_key(rule, status.budget.name, status.period) if status.budget.per else None
-    alert = PendingAlert(
-        rule=rule, level=level, title=title, lines=lines, dedup_keys=list(keys), subject=subject
-    )
+def _for_budget(status: BudgetStatus, alert: PendingAlert) -> PendingAlert:
+    if status.budget.per:
+        alert = replace(alert, subject=dedup_key(alert.rule, status.budget.name, status.period))
     return alert if status.resets_ms else replace(alert, quiet_ms=FOREVER_MS)
 
 

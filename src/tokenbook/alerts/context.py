@@ -1,8 +1,7 @@
-"""What every rule works with: a view of the ledger at one time, and the wording of figures."""
+"""What every rule works with: a view of the ledger at one time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import date, datetime, timedelta
-from decimal import Decimal
 from functools import cached_property
 
 import msgspec
@@ -14,7 +13,6 @@ from tokenbook.ledger.query import Filter, Group, Query, Totals
 from tokenbook.ledger.store import Store
 from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.call import BILLED
-from tokenbook.model.money import usd
 from tokenbook.model.periods import DAY_MS, HOUR_MS, day_start_ms, from_ms, period_days
 from tokenbook.pricing.book import PriceBook
 
@@ -24,10 +22,6 @@ TIME_FORMAT = "%Y-%m-%d %H:%M %Z"
 # A call is dated at its start but stored at its end, and throttling can delay an alert an hour.
 _OVERLAP_MS = 2 * HOUR_MS
 _MAX_LOOKBACK_MS = 7 * DAY_MS
-
-# These keep a message within Discord's 2,000 characters, the lowest limit of the usual services.
-_MAX_NAME_LENGTH = 64
-MAX_LISTED = 5
 
 
 def dedup_key(*parts: object) -> str:
@@ -102,31 +96,3 @@ class RuleContext:
     def has_baseline(self, day: date) -> bool:
         """Whether spend began at least a week earlier. Fewer days could all be a weekend."""
         return any(earlier <= day - WEEK for earlier in self.spend_by_day)
-
-
-def quote(value: object) -> str:
-    """Put users' text on one short line, with unprintable characters escaped."""
-    if value is None or value == "":
-        return "(none)"
-    text = repr(str(value))
-    return text if len(text) <= _MAX_NAME_LENGTH else f"{text[: _MAX_NAME_LENGTH - 2]}…{text[0]}"
-
-
-def format_usd(nanos: int) -> str:
-    """Round to cents, or to two significant digits below one cent."""
-    places = 2 if not nanos or abs(nanos) >= 10**7 else min(11 - len(str(abs(nanos))), 9)
-    return f"{'-' * (nanos < 0)}${usd(abs(nanos)).quantize(Decimal(1).scaleb(-places)):,f}"
-
-
-def format_count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def truncate_list(lines: Sequence[str], total: int | None = None) -> list[str]:
-    """Return the first few lines, and one that says how many of `total` are left out."""
-    more = (len(lines) if total is None else total) - MAX_LISTED
-    return [*lines[:MAX_LISTED], *([f"And {more:,} more."] if more > 0 else [])]
-
-
-def unpriced_note(calls: int) -> list[str]:
-    return [f"Calls that are not fully priced: {calls:,}."] if calls else []

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tokenbook.alerts.alert import Alert, AlertLevel
+from tokenbook.alerts.alert import AlertLevel
 from tokenbook.alerts.state import open_state
 from tokenbook.config.sections import AlertSettings
 from tokenbook.config.service_url import ServiceUrl
@@ -72,12 +72,9 @@ class Channel:
             return "Apprise cannot use this URL"
         if "rto=" not in self._url:
             service.socket_read_timeout = max(service.socket_read_timeout, _READ_SECONDS)
-        with apprise.Apprise(service, asset=asset).notify(
-            neutralize_markup(body),
-            neutralize_markup(title),
-            _APPRISE_TYPES[level],
-            body_format=apprise.NotifyFormat.TEXT,
-        ) as result:
+        notifier, kind = apprise.Apprise(service, asset=asset), _APPRISE_TYPES[level]
+        title, body = neutralize_markup(title), neutralize_markup(body)
+        with notifier.notify(body, title, kind, body_format=apprise.NotifyFormat.TEXT) as result:
             return None if result else _describe_failure(entry.message for entry in result.logs())
 
 
@@ -132,17 +129,14 @@ class _Sender:
     def _send_all(self, service: ServiceUrl | None) -> str | None:
         with open_state(self._home, service) as state:
             while alert := state.claim(self._channel.fingerprint, now_ms()):
-                failure = self._channel.send(alert.level, alert.title, _body_with_delay_note(alert))
+                body = alert.body
+                if now_ms() - alert.time_ms >= _LATE_MS:
+                    body += f"\nThis was raised at {from_ms(alert.time_ms):%Y-%m-%d %H:%M} UTC."
+                failure = self._channel.send(alert.level, alert.title, body)
                 state.record_delivery(alert, self._channel.fingerprint, now_ms(), failure)
                 if failure:
                     return failure
         return None
-
-
-def _body_with_delay_note(alert: Alert) -> str:
-    if now_ms() - alert.time_ms < _LATE_MS:
-        return alert.body
-    return f"{alert.body}\nThis was raised at {from_ms(alert.time_ms):%Y-%m-%d %H:%M} UTC."
 
 
 class AlertDispatcher:

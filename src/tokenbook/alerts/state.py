@@ -9,15 +9,7 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.alerts.alert import (
-    CLAIM_MS,
-    Alert,
-    Channels,
-    Delivery,
-    PendingAlert,
-    erase_lines,
-    is_throttled,
-)
+from tokenbook.alerts.alert import CLAIM_MS, Alert, Channels, Delivery, PendingAlert, erase_lines
 from tokenbook.config.home import make_private_folder
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.config.settings import Settings
@@ -108,7 +100,9 @@ class FileAlertState:
     ) -> Alert | None:
         with transaction(self._db):
             is_new = self.new_keys(pending.dedup_keys, now_ms) == set(pending.dedup_keys)
-            if not is_new or self._is_throttled(pending.subject, now_ms, burst):
+            sql = "SELECT time_ms FROM alerts WHERE subject = ? AND time_ms > ?"
+            times = [ms for (ms,) in self._db.execute(sql, (pending.subject, now_ms - DAY_MS))]
+            if not is_new or pending.is_throttled(times, now_ms, burst):
                 return None
             self._db.execute(
                 "REPLACE INTO told SELECT value, ? FROM json_each(?)",
@@ -121,11 +115,6 @@ class FileAlertState:
             )
             self._add_deliveries([columns[0]], channels)
         return Alert(*columns)
-
-    def _is_throttled(self, subject: str | None, now_ms: int, burst: int) -> bool:
-        sql = "SELECT time_ms FROM alerts WHERE subject = ? AND time_ms > ?"
-        times = [time_ms for (time_ms,) in self._db.execute(sql, (subject, now_ms - DAY_MS))]
-        return is_throttled(times, now_ms, burst)
 
     def _add_deliveries(self, alerts: Iterable[int], channels: Channels) -> None:
         self._db.executemany(

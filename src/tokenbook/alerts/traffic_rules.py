@@ -7,19 +7,8 @@ from decimal import Decimal
 from fractions import Fraction
 
 from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
-from tokenbook.alerts.context import (
-    BILLED_ONLY,
-    DAY,
-    TIME_FORMAT,
-    WEEK,
-    RuleContext,
-    dedup_key,
-    format_count,
-    format_usd,
-    quote,
-    truncate_list,
-    unpriced_note,
-)
+from tokenbook.alerts.context import BILLED_ONLY, DAY, TIME_FORMAT, WEEK, RuleContext, dedup_key
+from tokenbook.alerts.wording import format_count, format_usd, quote, truncate_list, unpriced_note
 from tokenbook.budgets.rejections import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
 from tokenbook.config.settings import Account, ProviderSettings
 from tokenbook.ledger.bills import stored_bills
@@ -70,7 +59,7 @@ def check_spikes(context: RuleContext) -> Iterator[PendingAlert]:
                     *unpriced_note(totals.calls - totals.priced),
                 ]
                 title = f"Spend spike: {format_usd(spent)} {when}"
-                yield PendingAlert(rule="spike", title=title, lines=lines, dedup_keys=[key])
+                yield PendingAlert("spike", title, lines, [key])
                 break
 
 
@@ -146,19 +135,14 @@ def check_error_rates(context: RuleContext) -> Iterator[PendingAlert]:
     for provider, kinds in failures.items():
         failed, ended = kinds.total(), calls[provider]
         if failed >= options.errors_min_calls and failed * 100 >= options.errors_percent * ended:
-            yield PendingAlert(
-                rule="errors",
-                level="critical",
-                title=f"Error rate of {failed * 100 // ended}% at {quote(provider)}",
-                lines=[
-                    f"{failed:,} of the last {format_count(ended, 'call')} failed, within "
-                    f"{format_count(options.errors_minutes, 'minute')}.",
-                    *truncate_list([f"{kind}: {count:,}." for kind, count in kinds.most_common()]),
-                ],
-                dedup_keys=[dedup_key("errors", provider)],
-                quiet_ms=_ERRORS_QUIET_MS,
-                subject="errors",
-            )
+            title = f"Error rate of {failed * 100 // ended}% at {quote(provider)}"
+            lines = [
+                f"{failed:,} of the last {format_count(ended, 'call')} failed, within "
+                f"{format_count(options.errors_minutes, 'minute')}.",
+                *truncate_list([f"{kind}: {count:,}." for kind, count in kinds.most_common()]),
+            ]
+            keys = [dedup_key("errors", provider)]
+            yield PendingAlert("errors", title, lines, keys, "critical", _ERRORS_QUIET_MS, "errors")
 
 
 def check_silent_sources(context: RuleContext) -> Iterator[PendingAlert]:
@@ -184,17 +168,13 @@ def check_silent_sources(context: RuleContext) -> Iterator[PendingAlert]:
             source_name, provider, account = map(quote, source)
             hours = format_count((context.now_ms - last_ms) // HOUR_MS, "hour")
             last = context.local_time(last_ms)
-            yield PendingAlert(
-                rule="silence",
-                title=f"Source {source_name} has been silent on {provider} for {hours}",
-                lines=[
-                    f"Its last call, for account {account}, was at {last:{TIME_FORMAT}}. "
-                    "It usually has calls at these hours of the week.",
-                    "The program may be down, or calling the provider without tokenbook.",
-                ],
-                dedup_keys=[key],
-                subject="silence",
-            )
+            title = f"Source {source_name} has been silent on {provider} for {hours}"
+            lines = [
+                f"Its last call, for account {account}, was at {last:{TIME_FORMAT}}. "
+                "It usually has calls at these hours of the week.",
+                "The program may be down, or calling the provider without tokenbook.",
+            ]
+            yield PendingAlert("silence", title, lines, [key], subject="silence")
 
 
 def _was_active(context: RuleContext, start_ms: int, end_ms: int, where: list[Filter]) -> bool:
@@ -221,18 +201,10 @@ def check_unpriced_models(context: RuleContext) -> Iterator[PendingAlert]:
         for calls, model, provider, problem in rows
     ]
     which = f"model {rows[0][1]}" if len(new) == 1 else format_count(len(new), "model")
-    yield PendingAlert(
-        rule="unpriced",
-        title=f"No price for {which}",
-        lines=[
-            *truncate_list(lines),
-            "Totals and budgets leave out unpriced usage. Run tokenbook prices update, or "
-            "add a price to the settings.",
-        ],
-        dedup_keys=list(new),
-        quiet_ms=FOREVER_MS,
-        subject="unpriced",
-    )
+    fix = "Run tokenbook prices update, or add a price to the settings."
+    lines = [*truncate_list(lines), f"Totals and budgets leave out unpriced usage. {fix}"]
+    title, keys = f"No price for {which}", list(new)
+    yield PendingAlert("unpriced", title, lines, keys, quiet_ms=FOREVER_MS, subject="unpriced")
 
 
 def _models_with_unpriced_usage(context: RuleContext) -> Iterator[tuple[str, str, int, str]]:
@@ -287,7 +259,7 @@ def check_digest(context: RuleContext) -> Iterator[PendingAlert]:
             lines.append(f"Top {dimension}s: {', '.join(parts)}.")
     days = f"on {first}" if first == last else f"from {first} to {last}"
     title = f"{options.digest.capitalize()} digest: {format_usd(total.cost_nanos)} {days}"
-    yield PendingAlert(rule="digest", level="info", title=title, lines=lines, dedup_keys=[key])
+    yield PendingAlert("digest", title, lines, [key], "info")
 
 
 def check_bill_gaps(context: RuleContext) -> Iterator[PendingAlert]:
@@ -302,22 +274,15 @@ def check_bill_gaps(context: RuleContext) -> Iterator[PendingAlert]:
             key = dedup_key("gap", provider, name, first_day)
             if context.was_raised(key) or not (start := _first_whole_day(context, provider, name)):
                 continue
-            since = max(first_day, start)
-            until = min(last_day, billing_day(provider, context.now_ms))
-            if since > until:
+            days = max(first_day, start), min(last_day, billing_day(provider, context.now_ms))
+            if days[0] > days[1]:
                 continue
-            result = _reconcile(context, provider, name, (since, until))
+            # A stored bill can be compared even if the settings no longer have its account.
+            account = Account(name, provider_named(provider), name, None, ProviderSettings())
+            outcome = reconcile_account(context.store, context.prices, account, days, fetch=False)
+            result = outcome.reconciliation
             if result.disputed_nanos > max(result.tolerated_nanos, min_gap_nanos):
                 yield _gap_alert(result, key)
-
-
-def _reconcile(
-    context: RuleContext, provider: str, name: str, days: tuple[date, date]
-) -> Reconciliation:
-    # A stored bill can be compared even if the settings no longer have its account.
-    account = Account(name, provider_named(provider), name, None, ProviderSettings())
-    outcome = reconcile_account(context.store, context.prices, account, days, fetch=False)
-    return outcome.reconciliation
 
 
 def _first_whole_day(context: RuleContext, provider: str, account: str) -> date | None:
@@ -349,4 +314,4 @@ def _gap_alert(result: Reconciliation, key: str) -> PendingAlert:
         lines.append(f"Calls whose cost is not fully known: {result.incomplete_calls:,}.")
     lines.append("Run tokenbook reconcile for the days and models.")
     title = f"Reconciliation gap of {format_usd(result.disputed_nanos)} at {quote(result.provider)}"
-    return PendingAlert(rule="gap", title=title, lines=lines, dedup_keys=[key])
+    return PendingAlert("gap", title, lines, [key])

@@ -6,15 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.alerts.alert import (
-    CLAIM_MS,
-    Alert,
-    Channels,
-    Delivery,
-    PendingAlert,
-    erase_lines,
-    is_throttled,
-)
+from tokenbook.alerts.alert import CLAIM_MS, Alert, Channels, Delivery, PendingAlert, erase_lines
 from tokenbook.budgets.valkey.connection import make_client, take_lease
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.periods import DAY_MS
@@ -115,7 +107,7 @@ class ValkeyAlertState:
                 return None
             recent = _read_last_day(pipeline, now_ms) if pending.subject else []
             times = [entry.alert.time_ms for entry in recent if entry.subject == pending.subject]
-            if is_throttled(times, now_ms, burst):
+            if pending.is_throttled(times, now_ms, burst):
                 return None
             number, body = int(pipeline.get(_LAST_ID) or 0) + 1, "\n".join(pending.lines)
             alert = Alert(number, now_ms, pending.rule, pending.level, pending.title, body)

@@ -11,7 +11,6 @@ from tokenbook.config.logs import ErrorLogger
 from tokenbook.config.settings import Settings
 from tokenbook.metering.admission import check_journal, rejection_response
 from tokenbook.metering.recorder import CallRecorder
-from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError, LedgerError, Rejection, SettingsError, suggest
 from tokenbook.providers.registry import DEFAULT_PROVIDER, PROVIDERS
 from tokenbook.proxy.auth import Authenticator, Caller
@@ -65,8 +64,9 @@ class _Routes:
         self.settings, self._providers = settings.proxy, settings.providers
         self.max_request_bytes = settings.proxy.max_request_mb * 2**20
         self._prices, self._accounts = recorder.prices, settings.accounts()
+        reachable = [account for account in self._accounts if account.base_url]
         # By the first segment of the path.
-        self.upstreams = {a.path_name: Upstream(pool, a) for a in self._accounts if a.base_url}
+        self.upstreams = {a.path_name: Upstream(pool, a, self.settings) for a in reachable}
         self._models = ModelRoutes(self._prices.book, self._accounts)
         self.traces = TraceReceiver(settings, recorder)
 
@@ -158,9 +158,7 @@ class Proxy(HttpServer):
         if path == "/v1/chat/completions":
             if exchange.method != "POST":
                 raise Rejection(405, "method_not_allowed", f"{path} takes a POST.")
-            headers, tags = split_request_headers(headers)
-            on_body = partial(self._forward_chat, exchange, routes, caller, headers, tags)
-            return exchange.read_body(routes.max_request_bytes, on_body)
+            return self._forward_chat(exchange, routes, caller, headers)
         if path == "/v1/models":
             return _respond_json(exchange, _list_models(routes.models(), caller))
         name = raw_path[1:].partition("/")[0]
@@ -194,26 +192,24 @@ class Proxy(HttpServer):
             check_journal(self._recorder.journal)
             self._sockets.take_over(exchange, WebSocketRelay(self._recorder, request))
         else:
-            on_body = partial(self._forwarder.send, settings, request)
-            exchange.read_body(routes.max_request_bytes, on_body)
+            exchange.read_body(routes.max_request_bytes, partial(self._forwarder.send, request))
 
     def _forward_chat(
-        self,
-        exchange: Exchange,
-        routes: _Routes,
-        caller: Caller | None,
-        original: CIMultiDict[str],
-        tags: Tags,
-        body: bytes | None,
+        self, exchange: Exchange, routes: _Routes, caller: Caller | None, received: CIMultiDict[str]
     ) -> None:
-        if body is None:
-            raise request_too_large(routes.settings)
-        if encoding := original.get("content-encoding"):
-            body = decompressed(body, encoding)
-        plan = route_request(routes.models(), read_chat(body))
-        headers = CIMultiDict(plan.headers(original.items(), bearer_key(original.get)))
-        upstream = routes.upstreams[plan.account.path_name]
-        request = UpstreamRequest(exchange, caller, upstream, "POST", plan.path, headers, tags)
-        if plan.translation:
-            request.new_relay = partial(TranslatingRelay, plan.translation, plan.streams)
-        self._forwarder.send(routes.settings, request, plan.body)
+        original, tags = split_request_headers(received)
+
+        def send(body: bytes | None) -> None:
+            if body is None:
+                raise request_too_large(routes.settings)
+            if encoding := original.get("content-encoding"):
+                body = decompressed(body, encoding)
+            plan = route_request(routes.models(), read_chat(body))
+            headers = CIMultiDict(plan.headers(original.items(), bearer_key(original.get)))
+            upstream = routes.upstreams[plan.account.path_name]
+            request = UpstreamRequest(exchange, caller, upstream, "POST", plan.path, headers, tags)
+            if plan.translation:
+                request.new_relay = partial(TranslatingRelay, plan.translation, plan.streams)
+            self._forwarder.send(request, plan.body)
+
+        exchange.read_body(routes.max_request_bytes, send)

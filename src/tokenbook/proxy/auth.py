@@ -99,7 +99,8 @@ class Authenticator:
             key = self._keyring.check(secrets.pop(), use)
             has_own_key = any(api_keys) and not virtual_keys
             key_header = next(iter(key_headers), None)
-            caller = Caller(key, self._key_tags(key), has_own_key, key_header, self._keyring)
+            tags = self._tags.get(key.hash) or self._tags.setdefault(key.hash, parse_tags(key.tags))
+            caller = Caller(key, tags, has_own_key, key_header, self._keyring)
 
         kept = CIMultiDict(pair for pair in headers.items() if not _contains_virtual_key(pair[1]))
         if SUBPROTOCOLS in headers:
@@ -107,28 +108,19 @@ class Authenticator:
         query = "&".join(filterfalse(_contains_virtual_key, parameters))
         return caller, kept, f"{path}?{query}" if query else path
 
-    def _key_tags(self, key: VirtualKey) -> Tags:
-        return self._tags.get(key.hash) or self._tags.setdefault(key.hash, parse_tags(key.tags))
-
     def _check_keyless_request(self, headers: CIMultiDict[str], settings: ProxySettings) -> None:
         is_local = _is_local_host(headers.get("host", ""))
         if self._is_public or (settings.require_keys and not self.is_private) or not is_local:
-            raise Rejection(
-                401,
-                "missing_api_key",
-                "this server needs a key from `tokenbook keys create`. Send it as the API key, or "
-                f"in {KEY_HEADER} along with your provider key.",
-            )
+            fix = f"Send it as the API key, or in {KEY_HEADER} along with your provider key."
+            message = f"this server needs a key from `tokenbook keys create`. {fix}"
+            raise Rejection(401, "missing_api_key", message)
         # Any web page can post to loopback, but browsers always send its origin.
         if (origin := headers.get("origin")) and origin not in settings.allowed_origins:
             scheme, _, host = origin.partition("://")
             if origin == "null" or (scheme in ("http", "https") and not _is_local_host(host)):
-                raise Rejection(
-                    403,
-                    "origin_not_allowed",
-                    "calls are not accepted from other sites' web pages. To allow one, add it to "
-                    "allowed_origins under [proxy].",
-                )
+                fix = "To allow one, add it to allowed_origins under [proxy]."
+                message = f"calls are not accepted from other sites' web pages. {fix}"
+                raise Rejection(403, "origin_not_allowed", message)
 
 
 def _contains_virtual_key(text: str) -> bool:

@@ -9,12 +9,7 @@ from tokenbook.config.settings import Account
 from tokenbook.keys.authorizer import RequestAuthorizer
 from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import Rejection
-from tokenbook.providers.registry import (
-    DEFAULT_PROVIDER,
-    KEY_HEADERS,
-    PROJECT_HEADERS,
-    SAFE_HEADERS,
-)
+from tokenbook.providers import registry
 from tokenbook.proxy.auth import KEY_SUBPROTOCOL, SUBPROTOCOLS, Caller
 from tokenbook.proxy.http.exchange import Exchange
 from tokenbook.proxy.relay import Relay
@@ -30,9 +25,9 @@ MAX_INLINE_BYTES = 2**18
 _ALLOWED_PREFIXES = (
     "accept", "content-type", "content-encoding", "user-agent", "x-stainless-", "x-app",
     "sec-websocket-", "x-client-request-id", "idempotency-key", "traceparent", "tracestate",
-    "range", "last-event-id", *SAFE_HEADERS,
+    "range", "last-event-id", *registry.SAFE_HEADERS,
 )  # fmt: skip
-_PROJECT_SUBPROTOCOLS = (*DEFAULT_PROVIDER.auth.project_subprotocols, KEY_SUBPROTOCOL)
+_PROJECT_SUBPROTOCOLS = (*registry.DEFAULT_PROVIDER.auth.project_subprotocols, KEY_SUBPROTOCOL)
 
 
 class AuthorizedRequest:
@@ -52,12 +47,12 @@ class AuthorizedRequest:
         if not self._is_restricted:
             return original
         projects = self._account.settings.projects
-        allowed = _ALLOWED_PREFIXES + (KEY_HEADERS if self._caller.has_own_key else ())
+        allowed = _ALLOWED_PREFIXES + (registry.KEY_HEADERS if self._caller.has_own_key else ())
         headers = CIMultiDict(
             (name, value)
             for name, value in original.items()
             if name.lower().startswith(allowed)
-            or (name.lower() in PROJECT_HEADERS and value in projects)
+            or (name.lower() in registry.PROJECT_HEADERS and value in projects)
         )
         if self._is_socket and SUBPROTOCOLS in headers and not self._caller.has_own_key:
             offered = map(str.strip, headers[SUBPROTOCOLS].split(","))

@@ -71,28 +71,24 @@ class Forwarder:
         # The relays whose calls have no result yet.
         self.relays: set[Relay] = set()
 
-    def send(self, settings: ProxySettings, request: UpstreamRequest, body: bytes | None) -> None:
+    def send(self, request: UpstreamRequest, body: bytes | None) -> None:
         """`body` is None if it exceeded the size limit."""
         if body is None:
-            raise request_too_large(settings)
+            raise request_too_large(request.upstream.settings)
         endpoint, authorized = request.endpoint, request.authorized
         # Counting a PDF's pages, or checking a large body, would stall every stream.
         is_slow = authorized and authorized.is_slow_to_check(request.headers, body)
         if is_slow or (endpoint and endpoint.spec.read_details):
-            self._server.spawn(request.exchange, self._inspect_in_thread(settings, request, body))
+            self._server.spawn(request.exchange, self._inspect_in_thread(request, body))
         else:
-            self._start_relay(settings, request, _inspect(request, body))
+            self._start_relay(request, _inspect(request, body))
 
-    async def _inspect_in_thread(
-        self, settings: ProxySettings, request: UpstreamRequest, body: bytes
-    ) -> None:
+    async def _inspect_in_thread(self, request: UpstreamRequest, body: bytes) -> None:
         inspected = await asyncio.to_thread(_inspect, request, body)
         if not request.exchange.is_finished:
-            self._start_relay(settings, request, inspected)
+            self._start_relay(request, inspected)
 
-    def _start_relay(
-        self, settings: ProxySettings, request: UpstreamRequest, inspected: _InspectedBody
-    ) -> None:
+    def _start_relay(self, request: UpstreamRequest, inspected: _InspectedBody) -> None:
         exchange, upstream, headers = request.exchange, request.upstream, request.headers
         body, fields, withhold_usage = inspected
         head = upstream.encode_head(exchange.method, request.path_and_query, headers, len(body))
@@ -102,7 +98,7 @@ class Forwarder:
             if exchange.method == "GET":
                 check_journal(self._recorder.journal)
             streams = endpoint.streams or fields.stream is True
-            finishes = not streams or settings.abandoned_streams == "finish"
+            finishes = not streams or upstream.settings.abandoned_streams == "finish"
             outlives_caller = finishes and endpoint.creates
             to, query, tags = upstream.destination, request.query, request.tags
             sent = CallRequest(to, endpoint, fields, headers, query, tags, body, request.key_name)

@@ -34,10 +34,9 @@ class Certificate(msgspec.Struct, frozen=True):
         try:
             context.load_cert_chain(self.chain, self.key, password="")
         except OSError as error:
-            raise InputError(
-                f"The certificate {self.chain} cannot be used: {error.strerror}. "
-                "Give a PEM certificate, and its key with no password."
-            ) from None
+            problem = f"The certificate {self.chain} cannot be used: {error.strerror}"
+            fix = "Give a PEM certificate, and its key with no password."
+            raise InputError(f"{problem}. {fix}") from None
         return context
 
 

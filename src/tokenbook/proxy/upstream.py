@@ -19,7 +19,7 @@ from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 from yarl import URL
 
-from tokenbook.config.settings import Account
+from tokenbook.config.settings import Account, ProxySettings
 from tokenbook.metering.recorder import Destination
 from tokenbook.model.errors import SettingsError
 from tokenbook.providers.registry import identify_host
@@ -108,8 +108,8 @@ class Upstream:
     Connecting is separate from sending, so a failure to connect proves that nothing was sent.
     """
 
-    def __init__(self, pool: ConnectionPool, account: Account) -> None:
-        self.account, self._pool = account, pool
+    def __init__(self, pool: ConnectionPool, account: Account, settings: ProxySettings) -> None:
+        self.account, self.settings, self._pool = account, settings, pool
         self.url = url = URL(account.base_url or "")
         self.host = url.host or ""
         self.destination = Destination.of(account, identify_host(self.host)[1])

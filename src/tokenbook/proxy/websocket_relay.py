@@ -69,8 +69,16 @@ class WebSocketRelay:
     async def _relay(self, request: web.BaseRequest, session: ClientSession) -> web.StreamResponse:
         if not web.WebSocketResponse().can_prepare(request):
             return self._error_response(400, "bad_handshake", "this is not a WebSocket handshake.")
+        offered = ",".join(self._headers.getall("sec-websocket-protocol", ()))
         try:
-            provider = await self._connect(session)
+            provider = await session.ws_connect(
+                self._url,
+                headers=_without_handshake(self._headers),
+                protocols=[name.strip() for name in offered.split(",") if name.strip()],
+                proxy=self._upstream.outbound_proxy,
+                max_msg_size=MAX_EVENT_BYTES,
+                decode_text=False,
+            )
         except _HandshakeRejected as rejected:
             response: web.Response = rejected.args[0]
             return response
@@ -97,17 +105,6 @@ class WebSocketRelay:
         shape = self._upstream.account.provider.error_shape
         _, headers, body = rejection_response(Rejection(status, code, message), shape)
         return web.Response(status=status, headers=headers, body=body)
-
-    async def _connect(self, session: ClientSession) -> "aiohttp.ClientWebSocketResponse[Any]":
-        offered = ",".join(self._headers.getall("sec-websocket-protocol", ()))
-        return await session.ws_connect(
-            self._url,
-            headers=_without_handshake(self._headers),
-            protocols=[name.strip() for name in offered.split(",") if name.strip()],
-            proxy=self._upstream.outbound_proxy,
-            max_msg_size=MAX_EVENT_BYTES,
-            decode_text=False,
-        )
 
     async def _watch_handshake(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType

@@ -15,16 +15,11 @@ from msgspec.structs import replace
 
 from tokenbook.config.settings import Account
 from tokenbook.keys.key import KEY_HEADER
+from tokenbook.metering import request_info
 from tokenbook.metering.admission import RejectionResponse, rejection_response
 from tokenbook.metering.live import LiveCall
 from tokenbook.metering.recorder import CallRequest, Destination, inspect_request
-from tokenbook.metering.request_info import (
-    CALL_ID_HEADER,
-    HEADER_PREFIX,
-    PAGES_HEADER,
-    parse_tag_header,
-    tags_as_headers,
-)
+from tokenbook.metering.request_info import CALL_ID_HEADER, HEADER_PREFIX, PAGES_HEADER
 from tokenbook.metering.tags import UNTAGGED, Tags, parse_tags
 from tokenbook.model.errors import InputError, Rejection
 from tokenbook.sdk.diagnostics import log_error, warn_once
@@ -93,7 +88,7 @@ def classify_request(
     if is_for_own_proxy:  # Pass all tags on as headers, and leave the recording to the proxy.
         outgoing.is_for_own_proxy = True
         outgoing.header_edits = {name: None for name in names if name not in _NOT_TAGS}
-        outgoing.header_edits.update(tags_as_headers(tags.over(outgoing.sink.tags)))
+        outgoing.header_edits.update(request_info.tags_as_headers(tags.over(outgoing.sink.tags)))
     else:
         outgoing.tags = tags
         if not (route.is_proxy_path or outgoing.is_signed):
@@ -106,7 +101,8 @@ def _parse_header_tags(names: list[str], headers: Headers) -> Tags:
     for name in names:
         try:
             if name not in _NOT_TAGS:
-                tags = parse_tags(dict([parse_tag_header(name, headers[name])])).over(tags)
+                tag, value = request_info.parse_tag_header(name, headers[name])
+                tags = parse_tags({tag: value}).over(tags)
         except InputError as error:
             warn_once(f"{error}.")
     return tags

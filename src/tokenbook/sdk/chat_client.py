@@ -20,26 +20,11 @@ from tokenbook.model.errors import InputError, SettingsError, suggest
 from tokenbook.providers.registry import BASE_URL_VARIABLES, key_issuer
 from tokenbook.sdk import instrument
 from tokenbook.sdk.attempt import Attempt, begin_attempt
-from tokenbook.sdk.hooks.httpx_calls import (
-    READERS,
-    build_rejection,
-    send_metered,
-    send_metered_async,
-)
+from tokenbook.sdk.hooks.httpx_calls import READERS, asend_metered, build_rejection, send_metered
 from tokenbook.sdk.process import tracker_state
+from tokenbook.translate import routing
 from tokenbook.translate.response import StreamTranslator
-from tokenbook.translate.routing import (
-    ChatRejected,
-    ModelRoutes,
-    NoSuchModel,
-    bearer_key,
-    invalid_key,
-    key_headers,
-    read_chat,
-    route_request,
-    stream_headers,
-    whole_response,
-)
+from tokenbook.translate.routing import ChatRejected, ModelRoutes, NoSuchModel, bearer_key
 from tokenbook.translate.translation import Translation
 from tokenbook.wire.request import decompressed, read_request
 
@@ -87,7 +72,7 @@ class ChatKeys:
         if provider.may_need_no_key:
             return None  # A self-hosted server may not need a key.
         origin = "from OPENAI_API_KEY" if is_from_variable else "for its own base_url"
-        raise invalid_key(
+        raise routing.invalid_key(
             f"the client's key is {origin}, so nothing was sent to {name}. "
             f"Set {variable}, or give the HTTP client keys={{{name!r}: ...}}."
         )
@@ -106,6 +91,9 @@ class ProviderRequest(NamedTuple):
     attempt: Attempt | None
     translation: Translation | None = None
     streams: bool = False
+
+    def needs_full_body(self, response: Any) -> bool:
+        return self.translation is not None and not (self.streams and response.status_code == 200)
 
 
 class ChatRouter:
@@ -137,7 +125,7 @@ class ChatRouter:
 
     def _route_chat(self, httpx: ModuleType, request: Any, client_url: str) -> ProviderRequest:
         body = decompressed(request.read(), request.headers.get("content-encoding"))
-        plan = route_request(self._model_routes(client_url), read_chat(body))
+        plan = routing.route_request(self._model_routes(client_url), routing.read_chat(body))
         account, headers = plan.account, request.headers.multi_items()
         is_client_url = (account.path_name, account.base_url) == ("openai", client_url)
         chosen_url = None if client_url == _OPENAI_URL else client_url
@@ -163,7 +151,7 @@ class ChatRouter:
         base = (account.base_url or "").removesuffix("/v1")
         url = httpx.URL(f"{base}/v1{str(request.url).removeprefix(_OPENAI_URL)}")
         headers = request.headers.copy()
-        headers.update([*key_headers(key, account), ("host", url.netloc.decode())])
+        headers.update([*routing.key_headers(key, account), ("host", url.netloc.decode())])
         options = {"headers": headers, "stream": request.stream, "extensions": request.extensions}
         sent = httpx.Request(request.method, url, **options)
         override = None if account.base_url == _OPENAI_URL else account
@@ -189,10 +177,8 @@ def _reject_other_providers_models(routes: ModelRoutes, request: Any) -> None:
     except NoSuchModel:
         return
     if account and account.provider.name != "openai":
-        message = (
-            f"only Chat Completions can reach {account.path_name}, so nothing was sent. "
-            "Use `chat.completions`, or your framework's model class for it."
-        )
+        fix = "Use `chat.completions`, or your framework's model class for it."
+        message = f"only Chat Completions can reach {account.path_name}, so nothing was sent. {fix}"
         raise ChatRejected(400, "untranslatable", message, "model")
 
 
@@ -240,10 +226,6 @@ def _events_type(httpx: ModuleType) -> type:
     return type("Events", (_TranslatedStream, httpx.SyncByteStream, httpx.AsyncByteStream), {})
 
 
-def _needs_full_body(native: ProviderRequest, response: Any) -> bool:
-    return native.translation is not None and not (native.streams and response.status_code == 200)
-
-
 def _response_for_sdk(
     httpx: ModuleType, request: Any, native: ProviderRequest, response: Any
 ) -> Any:
@@ -255,11 +237,11 @@ def _response_for_sdk(
             response.headers.pop("location", None)
         response.request = request
         return response
-    if not _needs_full_body(native, response):
-        headers = stream_headers(translation, response.headers)
+    if not native.needs_full_body(response):
+        headers = routing.stream_headers(translation, response.headers)
         events = _events_type(httpx)(response, translation.stream())
         return httpx.Response(200, headers=headers, stream=events, request=request)
-    status, headers, body = whole_response(
+    status, headers, body = routing.whole_response(
         translation, response.status_code, response.headers, response.content
     )
     translated = httpx.Response(status, headers=headers, content=body, request=request)
@@ -274,7 +256,7 @@ class _SyncSender:
         if not isinstance(native, ProviderRequest):
             return native
         response = send_metered(httpx, send, self, native.request, native.attempt)
-        if _needs_full_body(native, response):
+        if native.needs_full_body(response):
             with closing(response):
                 response.read()
         return _response_for_sdk(httpx, request, native, response)
@@ -286,8 +268,8 @@ class _AsyncSender:
         native = self.tokenbook_router.route(httpx, request)
         if not isinstance(native, ProviderRequest):
             return native
-        response = await send_metered_async(httpx, send, self, native.request, native.attempt)
-        if _needs_full_body(native, response):
+        response = await asend_metered(httpx, send, self, native.request, native.attempt)
+        if native.needs_full_body(response):
             async with aclosing(response):
                 await response.aread()
         return _response_for_sdk(httpx, request, native, response)

@@ -20,7 +20,5 @@ def log_error(error: Exception) -> None:
     if isinstance(error, TokenbookError):
         warn_once(str(error))
     else:
-        warn_once(
-            f"a call could not be metered ({type(error).__name__}), but it was not interrupted.",
-            error,
-        )
+        kind = type(error).__name__
+        warn_once(f"a call could not be metered ({kind}), but it was not interrupted.", error)

@@ -20,7 +20,6 @@ from msgspec.structs import replace
 
 from tokenbook.config.home import default_home
 from tokenbook.metering.tags import UNTAGGED, Tags
-from tokenbook.model.errors import InputError
 from tokenbook.sdk.diagnostics import log_error, warn_once
 from tokenbook.sdk.tag_scope import parse_program_tags
 
@@ -135,9 +134,8 @@ class Patches:
         try:
             import_module(f"{__package__}.hooks.{_HOOKS[name]}").hook(library, self)
         except Exception as error:
-            warn_once(
-                f"calls through this version of {name} are not tracked ({error}). Upgrade it."
-            )
+            problem = f"calls through this version of {name} are not tracked"
+            warn_once(f"{problem} ({error}). Upgrade it.")
         # wrapt imports asyncio, and connecting then could import a library before wrapt is ready.
         if _HOOKS[name] != "tag_propagation":
             _connect_to_server()
@@ -254,10 +252,3 @@ def tracked_server() -> "RemoteServer | None":
 
 def tracked_home() -> Path:
     return tracking.home if tracking else default_home()
-
-
-def ledger_home() -> Path:
-    """Return the home folder whose ledger has this process's calls. Fails if a server has them."""
-    if server := tracked_server():
-        raise InputError(f"this process records its calls on {server.url}, so run reports there")
-    return tracked_home()

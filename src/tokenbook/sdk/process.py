@@ -15,7 +15,7 @@ from tokenbook.metering.recorder import CallRecorder
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.call import STARTED, Call
 from tokenbook.sdk import instrument, tag_scope
-from tokenbook.sdk.scope_cost import ScopeCost
+from tokenbook.sdk.scope_cost import Spent
 from tokenbook.sdk.state import TrackerState
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class CallSink:
     """Passes one call's records to the journal, and to the `tags` blocks around the call."""
 
     is_behind = False
-    scope_costs: tuple[ScopeCost, ...] = ()
+    scope_costs: tuple[Spent, ...] = ()
     # On an event loop, a held call's result is not sent to the server at once. The hook sees
     # `has_unsent_result` and awaits `send_result`.
     may_block_event_loop = has_unsent_result = False

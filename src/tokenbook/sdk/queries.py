@@ -19,7 +19,7 @@ from tokenbook.render.savings import savings_text
 from tokenbook.reports.queries import DEFAULT_GROUPING
 from tokenbook.reports.report import Report
 from tokenbook.reports.savings.result import Savings
-from tokenbook.sdk.instrument import ledger_home
+from tokenbook.sdk.instrument import tracked_home, tracked_server
 from tokenbook.sdk.tag_scope import format_tag_value
 from tokenbook.services.context import AppContext, open_query
 from tokenbook.services.reports import find_savings, report_totals
@@ -54,8 +54,10 @@ def _open_query(
 ) -> AbstractContextManager[tuple[AppContext, Query]]:
     if process := sys.modules.get("tokenbook.sdk.process"):
         process.flush_journals()  # So that this process's latest calls are included.
+    if server := tracked_server():
+        raise InputError(f"this process records its calls on {server.url}, so run reports there")
     zone = str(tz) if tz else None
-    return open_query(ledger_home(), by, _conditions(where), _day(since), _day(until), zone)
+    return open_query(tracked_home(), by, _conditions(where), _day(since), _day(until), zone)
 
 
 def _day(value: Day) -> str | None:

@@ -11,14 +11,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tokenbook.metering import response_only
 from tokenbook.metering.finished import mark_estimated
-from tokenbook.metering.response_only import (
-    CallContext,
-    Overrides,
-    ResponseOnlyMeter,
-    UnknownResponse,
-    reject_framework_usage,
-)
+from tokenbook.metering.response_only import CallContext, Overrides, ResponseOnlyMeter
 from tokenbook.metering.tags import Tags
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
@@ -57,7 +52,7 @@ def build_records(
         document = _as_document(response)
         try:
             return meter.records(document, context)
-        except UnknownResponse:
+        except response_only.UnknownResponse:
             return [_record_bare_usage(meter, document, context, overrides, response)]
     except (*BAD_JSON, TypeError):
         raise _unreadable_error(response) from None
@@ -84,7 +79,7 @@ def _record_bare_usage(
     if wrapped is None:
         raise _unreadable_error(response)
     call = meter.record(*wrapped, context)
-    reject_framework_usage(call, usage)
+    response_only.reject_framework_usage(call, usage)
     return replace(call, usage_note=call.usage_note or _BARE_USAGE_NOTE)
 
 

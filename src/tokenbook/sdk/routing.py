@@ -13,13 +13,7 @@ from tokenbook.config.settings import Account, ProviderSettings, Settings
 from tokenbook.metering.recorder import Destination
 from tokenbook.metering.request_info import resolve_url
 from tokenbook.model.call import DEFAULT_ACCOUNT
-from tokenbook.providers.registry import (
-    BASE_URL_VARIABLES,
-    DEFAULT_PROVIDER,
-    LOOPBACK_HOSTS,
-    PROVIDERS,
-    identify_host,
-)
+from tokenbook.providers import registry
 from tokenbook.wire.routes import UNKNOWN, Endpoint, endpoint_for, socket_protocol_for
 from tokenbook.wire.sockets import UnknownSocket
 from tokenbook.wire.spec import ApiSpec
@@ -28,7 +22,7 @@ Origin = tuple[str, str, int | None]  # Scheme, host and port.
 HeaderEdits = dict[str, str | None]  # A value of None removes the header.
 
 _DEFAULT_PORTS = {"https": 443, "http": 80}
-_SDKS = [(p.name, p.clients) for p in PROVIDERS.values() if p.clients.user_agent]
+_SDKS = [(p.name, p.clients) for p in registry.PROVIDERS.values() if p.clients.user_agent]
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -78,17 +72,17 @@ class Router:
         host, address = url.hostname or "", origin + path
         accounts = self._accounts
         matching = _accounts_at(address, accounts)
-        loopback = (host, url.port) if host in LOOPBACK_HOSTS and url.port else None
+        loopback = (host, url.port) if host in registry.LOOPBACK_HOSTS and url.port else None
         names_an_account = any(path.startswith(f"/{a.path_name}/") for a in accounts)
         is_proxy_path = names_an_account and loopback is not None
         could_be_proxy = is_proxy_path or (path == "/v1/chat/completions" and not matching)
-        is_known = is_proxy_path or identify_host(host, url.port)[0] is not None
+        is_known = is_proxy_path or registry.identify_host(host, url.port)[0] is not None
         if not (matching or is_known):
             matching = _accounts_at(address, self._from_environment())
         endpoint = endpoint_for("", method, path)
         # If several providers share an address, the call belongs to the one that defined the API.
-        maker = endpoint.spec.maker if endpoint else DEFAULT_PROVIDER.name
-        if not (matching or is_known) and PROVIDERS[maker].has_private_endpoints:
+        maker = endpoint.spec.maker if endpoint else registry.DEFAULT_PROVIDER.name
+        if not (matching or is_known) and registry.PROVIDERS[maker].has_private_endpoints:
             account = next(a for a in accounts if a.path_name == maker)
             matching = [replace(account, base_url=origin)]
         matching = [a for a in matching if a.provider.name == maker] or matching
@@ -105,7 +99,7 @@ class Router:
     def _from_environment(self) -> list[Account]:
         return [
             replace(account, base_url=url.rstrip("/").removesuffix("/v1"))
-            for variable in BASE_URL_VARIABLES
+            for variable in registry.BASE_URL_VARIABLES
             if (url := os.environ.get(variable.name))
             for account in self._accounts
             if account.path_name == variable.provider

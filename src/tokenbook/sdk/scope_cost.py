@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from tokenbook.sdk.state import TrackerState
 
 
-class ScopeCost:
-    """What `with tags(...) as spent` yields. It is public as `tokenbook.Spent`.
+class Spent:
+    """What `with tags(...) as spent` yields: the block's calls and their cost.
 
     It can be read at any time, and includes calls that finish after the block has ended.
     """
@@ -44,9 +44,8 @@ class ScopeCost:
             warn_once("a block's cost leaves out calls in other processes. report() has them all.")
         if self._state is None:
             if not (self._was_tracking or self._is_tracking()):
-                warn_once(
-                    "a block's cost was read, but nothing is tracked. Call tokenbook.track()."
-                )
+                problem = "a block's cost was read, but nothing is tracked"
+                warn_once(f"{problem}. Call tokenbook.track().")
             return []
         proxied = self._state.find(list(self._proxied_ids)) if self._proxied_ids else {}
         for call_id, stored in proxied.items():

@@ -21,7 +21,7 @@ from tokenbook.model.errors import InputError
 from tokenbook.sdk.diagnostics import warn_once
 
 if TYPE_CHECKING:
-    from tokenbook.sdk.scope_cost import ScopeCost
+    from tokenbook.sdk.scope_cost import Spent
 
 # These modules run a generator as a context manager, so its scope covers the code it yields to.
 _CONTEXT_MANAGER_MODULES = ("contextlib", "_pytest.")
@@ -31,7 +31,7 @@ class TagScope:
     """One run of a `tags` block. Creating it enters the scope."""
 
     def __init__(
-        self, tags: Tags, cost: "ScopeCost | None" = None, opened_in: FrameType | None = None
+        self, tags: Tags, cost: "Spent | None" = None, opened_in: FrameType | None = None
     ) -> None:
         self.tags = tags
         # Weak, so that a scope around a whole server collects no costs that nobody will read.

@@ -11,7 +11,7 @@ from tokenbook.metering.tags import Tags
 from tokenbook.model.errors import InputError
 from tokenbook.sdk import instrument, tag_scope
 from tokenbook.sdk.diagnostics import warn_once
-from tokenbook.sdk.scope_cost import ScopeCost
+from tokenbook.sdk.scope_cost import Spent
 from tokenbook.sdk.tag_scope import TagScope, parse_program_tags
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,8 +24,8 @@ class TagContext:
         self._tags = tags
         self._open: list[TagScope] = []
 
-    def __enter__(self) -> ScopeCost:
-        cost = ScopeCost(lambda: instrument.tracking is not None)
+    def __enter__(self) -> Spent:
+        cost = Spent(lambda: instrument.tracking is not None)
         self._open.append(TagScope(_tags_for_run(self._tags), cost, sys._getframe(1)))
         return cost
 

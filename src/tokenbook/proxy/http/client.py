@@ -9,13 +9,8 @@ import httptools
 import msgspec
 from multidict import CIMultiDict
 
-from tokenbook.proxy.http.messages import (
-    SMALL_BYTES,
-    HttpConnection,
-    MalformedMessage,
-    WriteBatcher,
-    decode_text,
-)
+from tokenbook.proxy.http import messages
+from tokenbook.proxy.http.messages import HttpConnection, MalformedMessage, WriteBatcher
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +72,7 @@ class UpstreamConnection(HttpConnection):
     def send(self, head: bytes, body: bytes, listener: ResponseListener) -> None:
         self._listener, self._is_head_request = listener, head.startswith(b"HEAD ")
         self._is_ended = self.is_reusable = self._ends_by_closing = self._has_response = False
-        self._has_large_body = len(body) > SMALL_BYTES
+        self._has_large_body = len(body) > messages.SMALL_BYTES
         if self._has_large_body:  # Avoid copying a large body just to join it to the head.
             self.transport.writelines((head, body))
         else:
@@ -141,7 +136,8 @@ class UpstreamConnection(HttpConnection):
         is_delimited = "content-length" in headers or (
             headers.getall("transfer-encoding", ("",))[-1].lower().endswith("chunked")
         )
-        self._new_head = ResponseHead(status, decode_text(self._reason), headers, is_delimited)
+        reason = messages.decode_text(self._reason)
+        self._new_head = ResponseHead(status, reason, headers, is_delimited)
         self._ends_by_closing = not is_delimited
         # The parser does not know that the request was a HEAD, so the connection is not reused.
         self._is_ended = self._is_head_request

@@ -15,15 +15,9 @@ from typing import Any, cast
 import httptools
 from multidict import CIMultiDict
 
+from tokenbook.proxy.http import messages
 from tokenbook.proxy.http.exchange import Exchange
-from tokenbook.proxy.http.messages import (
-    MAX_HEADER_BYTES,
-    HttpConnection,
-    MalformedMessage,
-    WriteBatcher,
-    decode_text,
-    encode_head,
-)
+from tokenbook.proxy.http.messages import HttpConnection, MalformedMessage, WriteBatcher
 
 # This exceeds load balancers' idle timeouts, so none sends a request on a closing connection.
 IDLE_SECONDS = 3700
@@ -195,7 +189,7 @@ class ClientConnection(HttpConnection):
             # new parser is primed with the same framing headers to read it.
             framing = [pair for pair in exchange.headers.items() if pair[0].lower() in _FRAMING]
             parser = self._parser = httptools.HttpRequestParser(self)
-            parser.feed_data(encode_head("POST / HTTP/1.1", framing))
+            parser.feed_data(messages.encode_head("POST / HTTP/1.1", framing))
 
     def on_message_begin(self) -> None:
         self._fields, self._url, self._is_in_request = [], b"", True
@@ -209,11 +203,11 @@ class ClientConnection(HttpConnection):
         if self._incomplete or parser is None:
             return
         headers, version = self._take_headers(), parser.get_http_version()
-        method, url = parser.get_method().decode(), decode_text(self._url)
+        method, url = parser.get_method().decode(), messages.decode_text(self._url)
         is_http10 = version != "1.1"
         if (is_http10 and version != "1.0") or method == "CONNECT":
             raise MalformedMessage("only plain HTTP/1.1 and HTTP/1.0 requests are supported")
-        if len(url) > MAX_HEADER_BYTES or "#" in url:
+        if len(url) > messages.MAX_HEADER_BYTES or "#" in url:
             raise MalformedMessage("the URL is too long, or has a fragment")
         if len(headers.getall("host", ())) != 1 and (not is_http10 or "host" in headers):
             raise MalformedMessage("there must be one Host header")
@@ -281,7 +275,7 @@ class ClientConnection(HttpConnection):
         """Pass the connection and its current request, a handshake, to a WebSocket server."""
         exchange = self._queue[0]
         fields = [pair for pair in exchange.headers.items() if pair[0].lower() not in _FRAMING]
-        handshake = encode_head(f"{exchange.method} / HTTP/1.1", fields)
+        handshake = messages.encode_head(f"{exchange.method} / HTTP/1.1", fields)
         self.writes.flush()
         self.connection_lost(None)
         self.set_reading(True)

@@ -114,7 +114,7 @@ def send_metered(
     return _attach_meter(httpx, request, response, attempt, _SyncMeteredStream)
 
 
-async def send_metered_async(
+async def asend_metered(
     httpx: ModuleType, send: Method, client: Any, request: Any, attempt: Attempt | None
 ) -> Any:
     if attempt is None:
@@ -194,7 +194,7 @@ def hook(httpx: ModuleType, patches: Patches) -> None:
     patches.decorate(httpx.HTTPTransport, "handle_request", partial(_around_transport, httpx))
     around_async = partial(_around_async_transport, httpx)
     patches.decorate(httpx.AsyncHTTPTransport, "handle_async_request", around_async)
-    for client, metered in (httpx.Client, send_metered), (httpx.AsyncClient, send_metered_async):
+    for client, metered in (httpx.Client, send_metered), (httpx.AsyncClient, asend_metered):
         patches.wrap(client, "_send_single_request", partial(send_request, metered))
 
 

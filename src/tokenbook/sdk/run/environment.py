@@ -80,6 +80,26 @@ class RunInfo(msgspec.Struct):
     python: str = sys.implementation.cache_tag
     packages: dict[str, str] = {}
 
+    def command_environment(self, home: Path) -> Mapping[str, str]:
+        specs = filter(None, map(find_spec, _TRACKER_PACKAGES))
+        folders = {
+            spec.name: str(Path(spec.origin).parents[bool(spec.submodule_search_locations)])
+            for spec in specs
+            if spec.origin
+        }
+        environment = os.environ | {name: after for name, (_, after) in self.redirected.items()}
+        environment[HOME_VARIABLE] = str(home)
+        environment[RUN_VARIABLE] = msgspec.json.encode(replace(self, packages=folders)).decode()
+        paths = [_BOOT_FOLDER, environment.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
+            # An outbound proxy cannot reach this loopback. The private proxy uses it instead.
+            bypassed = environment.get("no_proxy") or environment.get("NO_PROXY")
+            if bypassed != "*":
+                hosts = ",".join(filter(None, (bypassed, "127.0.0.1")))
+                environment |= {"no_proxy": hosts, "NO_PROXY": hosts}
+        return environment
+
 
 def outer_run() -> RunInfo:
     try:
@@ -153,24 +173,3 @@ def _parse_base_url(variable: BaseUrlVariable, value: str) -> SplitResult:
             f"{variable.name} must start with http:// or https:// and have no query or password."
         ) from None
     return urlsplit(value)
-
-
-def command_environment(home: Path, info: RunInfo) -> Mapping[str, str]:
-    specs = filter(None, map(find_spec, _TRACKER_PACKAGES))
-    folders = {
-        spec.name: str(Path(spec.origin).parents[bool(spec.submodule_search_locations)])
-        for spec in specs
-        if spec.origin
-    }
-    environment = os.environ | {name: after for name, (_, after) in info.redirected.items()}
-    environment[HOME_VARIABLE] = str(home)
-    environment[RUN_VARIABLE] = msgspec.json.encode(replace(info, packages=folders)).decode()
-    paths = [_BOOT_FOLDER, environment.get("PYTHONPATH")]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment):
-        # An outbound proxy cannot reach this loopback. The private proxy goes through it instead.
-        bypassed = environment.get("no_proxy") or environment.get("NO_PROXY")
-        if bypassed != "*":
-            hosts = ",".join(filter(None, (bypassed, "127.0.0.1")))
-            environment |= {"no_proxy": hosts, "NO_PROXY": hosts}
-    return environment

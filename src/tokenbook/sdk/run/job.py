@@ -32,14 +32,8 @@ from tokenbook.reports.report import Report
 from tokenbook.sdk.instrument import tracked_server
 from tokenbook.sdk.process import CallSink
 from tokenbook.sdk.remote_state import RemoteTrackerState
-from tokenbook.sdk.run.environment import (
-    Redirection,
-    RunInfo,
-    command_environment,
-    find_env_file_variables,
-    outer_run,
-)
-from tokenbook.sdk.scope_cost import ScopeCost
+from tokenbook.sdk.run.environment import Redirection, RunInfo, find_env_file_variables, outer_run
+from tokenbook.sdk.scope_cost import Spent
 from tokenbook.services.context import AppContext
 from tokenbook.services.reports import report_totals
 
@@ -110,7 +104,7 @@ class RunResult(msgspec.Struct):
     env_file_variables: dict[str, Path] = {}
     # The shared server's URL, if one is used, and the calls that the private proxy sent to it.
     server_url: str | None = None
-    proxied: ScopeCost = msgspec.field(default_factory=lambda: ScopeCost(lambda: True))
+    proxied: Spent = msgspec.field(default_factory=lambda: Spent(lambda: True))
 
 
 def run(home: Path, command: Sequence[str], tags: Tags) -> RunResult:
@@ -150,7 +144,7 @@ async def _run_behind_proxy(
             journal = stack.enter_context(closing(Journal(home)))
             prices = CurrentPrices(home, settings)
             proxy = serving(redirection.settings, journal, prices, listener, tags=tags)
-        environment = command_environment(home, replace(info, redirected=redirected))
+        environment = replace(info, redirected=redirected).command_environment(home)
         stack.enter_context(announce_proxy(home, host, port))
         async with asyncio.timeout(None) as deadline, proxy:
 
@@ -164,7 +158,7 @@ async def _run_behind_proxy(
             loop.call_later(1, log.warning, message)
 
 
-def _remote_recorder(state: RemoteTrackerState, tags: Tags, cost: ScopeCost) -> CallRecorder:
+def _remote_recorder(state: RemoteTrackerState, tags: Tags, cost: Spent) -> CallRecorder:
     """Return a recorder whose records and holds go to the shared server, as a tracker's do."""
     state.connect()
     sink = CallSink(state)
