@@ -63,7 +63,7 @@ class ResponseOnlyMeter:
 
     def __init__(self, book: PriceBook, source: str, overrides: Overrides, option: str) -> None:
         """`option` formats an option's name for errors. Raises InputError for a bad override."""
-        self._book, self._source, self._overrides = book, source, overrides
+        self._book, self._source, self.overrides = book, source, overrides
         self._option = option.format
         self._accounts = {account.path_name: account for account in book.settings.accounts()}
         self._model = short_name(overrides.model)
@@ -112,7 +112,7 @@ class ResponseOnlyMeter:
         call = self._finished_call(account, meter, context, created_ms)
         call.id, call.usage = timed_id(content_id, created_ms), usage
         # A response that is given again as a batch result replaces its standard-tier record.
-        call.rank = int(self._overrides.batch)
+        call.rank = int(self.overrides.batch)
         (record,) = meter_finished(self._book, call)
         if not response.has("choices", "object", "type"):
             reject_framework_usage(record, response.inner("usage"))
@@ -191,7 +191,7 @@ class ResponseOnlyMeter:
         model = usage.model or self._model
         if not model:
             raise self._missing_option("model", "the response does not name its model")
-        return replace(usage, model=model, tier="batch" if self._overrides.batch else usage.tier)
+        return replace(usage, model=model, tier="batch" if self.overrides.batch else usage.tier)
 
     def _finished_call(
         self, account: Account, meter: ResponseMeter, context: CallContext, created_ms: int | None
@@ -208,7 +208,7 @@ class ResponseOnlyMeter:
     def _content_id(self, account: Account, response_id: str | None, content: object) -> str:
         """Records merge by response id, so this id only has to differ between distinct records."""
         # An import's options are left out, so that importing with other options corrects the call.
-        options = None if self._source == "import" else (account.path_name, self._overrides.pages)
+        options = None if self._source == "import" else (account.path_name, self.overrides.pages)
         return digest(repr((self._source, options, response_id, content)).encode())
 
     def _account_named(self, value: str) -> Account:

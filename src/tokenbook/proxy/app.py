@@ -61,7 +61,7 @@ class _Routes:
     """Everything that is built from the settings. A request keeps the routes it started with."""
 
     def __init__(self, settings: Settings, recorder: CallRecorder, pool: ConnectionPool) -> None:
-        self.settings, self._providers = settings.proxy, settings.providers
+        self.settings, self.providers = settings.proxy, settings.providers
         self.max_request_bytes = settings.proxy.max_request_mb * 2**20
         self._prices, self._accounts = recorder.prices, settings.accounts()
         reachable = [account for account in self._accounts if account.base_url]
@@ -74,9 +74,6 @@ class _Routes:
         if self._models.book is not self._prices.book:
             self._models = ModelRoutes(self._prices.book, self._accounts)
         return self._models
-
-    def matches(self, settings: Settings) -> bool:
-        return (settings.proxy, settings.providers) == (self.settings, self._providers)
 
 
 class Proxy(HttpServer):
@@ -117,8 +114,9 @@ class Proxy(HttpServer):
         latest = self._recorder.prices.book.settings
         if latest is not self._settings and not self._authenticator.is_private:
             self._settings = latest
+            in_use = self._routes.settings, self._routes.providers
             # A settings file that is missing, or empty while being saved, must not reroute calls.
-            if latest != Settings() and not self._routes.matches(latest):
+            if latest != Settings() and (latest.proxy, latest.providers) != in_use:
                 with ErrorLogger(log).catching(SettingsError):
                     self._routes = _Routes(latest, self._recorder, self._pool)
         return self._routes

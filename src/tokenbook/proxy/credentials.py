@@ -91,12 +91,11 @@ class AuthorizedRequest:
         if variable is None:
             if self._may_be_keyless:
                 return None
-            raise Rejection(
-                403,
-                "no_provider_key",
+            message = (
                 f"the server has no key for {name}. Set key_env under [providers.{name}], or send "
-                "your provider key as the API key and the virtual key in x-tokenbook-key.",
+                "your provider key as the API key and the virtual key in x-tokenbook-key."
             )
+            raise Rejection(403, "no_provider_key", message)
         if key := os.environ.get(variable, "").strip():
             return key
         message = f"{variable}, the key for {name}, is not set where the server runs."

@@ -241,9 +241,8 @@ def _response_for_sdk(
         headers = routing.stream_headers(translation, response.headers)
         events = _events_type(httpx)(response, translation.stream())
         return httpx.Response(200, headers=headers, stream=events, request=request)
-    status, headers, body = routing.whole_response(
-        translation, response.status_code, response.headers, response.content
-    )
+    received = response.status_code, response.headers, response.content
+    status, headers, body = routing.whole_response(translation, *received)
     translated = httpx.Response(status, headers=headers, content=body, request=request)
     translated.elapsed = response.elapsed
     return translated

@@ -53,7 +53,7 @@ def build_records(
         try:
             return meter.records(document, context)
         except response_only.UnknownResponse:
-            return [_record_bare_usage(meter, document, context, overrides, response)]
+            return [_record_bare_usage(meter, document, context, response)]
     except (*BAD_JSON, TypeError):
         raise _unreadable_error(response) from None
 
@@ -64,13 +64,9 @@ def _meter(book: PriceBook, overrides: Overrides) -> ResponseOnlyMeter:
 
 
 def _record_bare_usage(
-    meter: ResponseOnlyMeter,
-    document: LazyObject,
-    context: CallContext,
-    overrides: Overrides,
-    response: object,
+    meter: ResponseOnlyMeter, document: LazyObject, context: CallContext, response: object
 ) -> Call:
-    metadata = document.inner("metadata")
+    metadata, overrides = document.inner("metadata"), meter.overrides
     if metadata.inner("usage").has("inputTokens"):  # The end of a Converse stream.
         return meter.record(CONVERSE, metadata, context)
     maker, package = model_maker(overrides.model or ""), type(response).__module__.partition(".")[0]
