@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from tokenbook.alerts.alert import FOREVER_MS, MAX_LISTED, AlertLevel, PendingAlert
 from tokenbook.alerts.context import TIME_FORMAT, RuleContext, dedup_key
-from tokenbook.alerts.wording import format_count, format_usd, quote, truncate_list, unpriced_note
+from tokenbook.alerts.wording import format_usd, quote, truncate_list, unpriced_note
 from tokenbook.budgets.rejections import EXCEEDED
 from tokenbook.budgets.status import Allowance, BudgetStatus
 from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Filter
 from tokenbook.ledger.time_windows import CallWindow
 from tokenbook.model.call import TAG_PREFIX
+from tokenbook.model.errors import count_text
 
 # One person's week does not predict their month.
 _TOO_ERRATIC_TO_FORECAST = ("user", "session")
@@ -67,7 +68,7 @@ def check_rejections(context: RuleContext) -> Iterator[PendingAlert]:
         title = f"Budget {quote(budget.name)} is rejecting calls"
         if budget.per:
             title += f" for {_describe_values(budget, list(calls))}"
-        lines = [f"{format_count(calls.total(), 'call')} could have cost more than was left."]
+        lines = [f"{count_text(calls.total())} could have cost more than was left."]
         lines += _usage_lines(context, status, allowances)
         yield _for_budget(status, PendingAlert("refusal", title, lines, list(new), "critical"))
 
@@ -126,7 +127,7 @@ def _describe_values(budget: Budget, values: list[str | None]) -> str:
     per = budget.per or ""
     noun = f"{quote(per.removeprefix(TAG_PREFIX))} tag" if per.startswith(TAG_PREFIX) else per
     if len(values) > 1:
-        return format_count(len(values), noun)
+        return count_text(len(values), noun)
     return f"{noun} {quote(values[0])}" if values[0] else f"calls with no {noun}"
 
 

@@ -97,7 +97,7 @@ def _describe_failure(messages: Iterable[str]) -> str:
     return "it did not accept the message"
 
 
-class _Sender:
+class _ChannelSender:
     def __init__(self, home: Path, channel: Channel) -> None:
         self._home, self._channel = home, channel
         self.thread: threading.Thread | None = None
@@ -144,7 +144,7 @@ class AlertDispatcher:
 
     def __init__(self, home: Path) -> None:
         self._home = home
-        self._senders: dict[str, _Sender] = {}
+        self._senders: dict[str, _ChannelSender] = {}
 
     def dispatch(self, channels: Sequence[Channel], service: ServiceUrl | None = None) -> None:
         """Start sending to each channel that has undelivered alerts, and return at once."""
@@ -152,7 +152,7 @@ class AlertDispatcher:
             due = state.assign_channels(channel_labels(channels), now_ms())
         for channel in channels:
             if channel.fingerprint in due:
-                new = _Sender(self._home, channel)
+                new = _ChannelSender(self._home, channel)
                 self._senders.setdefault(channel.fingerprint, new).start(service)
 
     def wait(self) -> bool:

@@ -8,12 +8,13 @@ from fractions import Fraction
 
 from tokenbook.alerts.alert import FOREVER_MS, PendingAlert
 from tokenbook.alerts.context import BILLED_ONLY, DAY, TIME_FORMAT, WEEK, RuleContext, dedup_key
-from tokenbook.alerts.wording import format_count, format_usd, quote, truncate_list, unpriced_note
+from tokenbook.alerts.wording import format_usd, quote, truncate_list, unpriced_note
 from tokenbook.budgets.rejections import BUSY, EXCEEDED, UNAVAILABLE, UNPRICED
 from tokenbook.config.settings import Account, ProviderSettings
 from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import Filter, Group, Query
 from tokenbook.ledger.time_windows import CallWindow, spend_by_hour, unpriced_models
+from tokenbook.model.errors import count_text
 from tokenbook.model.money import to_nanos
 from tokenbook.model.periods import DAY_MS, HOUR_MS, period_days
 from tokenbook.providers.bills import billing_day
@@ -137,8 +138,8 @@ def check_error_rates(context: RuleContext) -> Iterator[PendingAlert]:
         if failed >= options.errors_min_calls and failed * 100 >= options.errors_percent * ended:
             title = f"Error rate of {failed * 100 // ended}% at {quote(provider)}"
             lines = [
-                f"{failed:,} of the last {format_count(ended, 'call')} failed, within "
-                f"{format_count(options.errors_minutes, 'minute')}.",
+                f"{failed:,} of the last {count_text(ended)} failed, within "
+                f"{count_text(options.errors_minutes, 'minute')}.",
                 *truncate_list([f"{kind}: {count:,}." for kind, count in kinds.most_common()]),
             ]
             keys = [dedup_key("errors", provider)]
@@ -166,7 +167,7 @@ def check_silent_sources(context: RuleContext) -> Iterator[PendingAlert]:
         spans = ((last_ms - n * _WEEK_MS, context.now_ms - n * _WEEK_MS) for n in weeks)
         if all(_was_active(context, *span, where) for span in spans):
             source_name, provider, account = map(quote, source)
-            hours = format_count((context.now_ms - last_ms) // HOUR_MS, "hour")
+            hours = count_text((context.now_ms - last_ms) // HOUR_MS, "hour")
             last = context.local_time(last_ms)
             title = f"Source {source_name} has been silent on {provider} for {hours}"
             lines = [
@@ -197,10 +198,10 @@ def check_unpriced_models(context: RuleContext) -> Iterator[PendingAlert]:
         return
     rows = sorted((models[key] for key in new), reverse=True)
     lines = [
-        f"{model} at {provider}: {format_count(calls, 'call')} {problem}."
+        f"{model} at {provider}: {count_text(calls)} {problem}."
         for calls, model, provider, problem in rows
     ]
-    which = f"model {rows[0][1]}" if len(new) == 1 else format_count(len(new), "model")
+    which = f"model {rows[0][1]}" if len(new) == 1 else count_text(len(new), "model")
     fix = "Run tokenbook prices update, or add a price to the settings."
     lines = [*truncate_list(lines), f"Totals and budgets leave out unpriced usage. {fix}"]
     title, keys = f"No price for {which}", list(new)
@@ -244,11 +245,11 @@ def check_digest(context: RuleContext) -> Iterator[PendingAlert]:
     if not (total.calls or before.calls):
         return
     month = context.total(last.replace(day=1), last, BILLED_ONLY)
-    lines = [f"{format_count(total.calls, 'call')}, {total.errors:,} with an error."]
+    lines = [f"{count_text(total.calls)}, {total.errors:,} with an error."]
     lines += unpriced_note(total.calls - total.priced)
     for label, other in ((f"The {period} before", before), (f"The month up to {last}", month)):
         not_priced = other.calls - other.priced
-        caveat = f" ({format_count(not_priced, 'call')} not fully priced)" if not_priced else ""
+        caveat = f" ({count_text(not_priced)} not fully priced)" if not_priced else ""
         lines.append(f"{label}: {format_usd(other.cost_nanos)}{caveat}.")
     for dimension in ("model", "feature", "user"):
         groups = context.totals([dimension], first, last, BILLED_ONLY)

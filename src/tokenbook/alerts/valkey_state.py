@@ -30,7 +30,7 @@ class _DeliveryState(msgspec.Struct):
     failure: str | None = None
 
 
-class _Entry(msgspec.Struct):
+class _StoredAlert(msgspec.Struct):
     alert: Alert
     subject: str | None
     # By the channel's fingerprint.
@@ -45,12 +45,12 @@ class _Entry(msgspec.Struct):
             self.deliveries.setdefault(channel, _DeliveryState(label))
 
 
-def _read(client: Any, ids: Iterable[str | int]) -> list[_Entry]:
+def _read(client: Any, ids: Iterable[str | int]) -> list[_StoredAlert]:
     stored = client.hmget(_ENTRIES, as_list) if (as_list := list(ids)) else ()
-    return [msgspec.json.decode(json, type=_Entry) for json in stored if json]
+    return [msgspec.json.decode(json, type=_StoredAlert) for json in stored if json]
 
 
-def _read_last_day(client: Any, now_ms: int) -> list[_Entry]:
+def _read_last_day(client: Any, now_ms: int) -> list[_StoredAlert]:
     return _read(client, client.zrangebyscore(_TIMES, f"({now_ms - DAY_MS}", "+inf"))
 
 
@@ -59,7 +59,7 @@ def _new_keys(client: Any, dedup_keys: Iterable[str], now_ms: int) -> set[str]:
     return {key for key, ms in zip(as_list, ends, strict=True) if ms is None or ms <= now_ms}
 
 
-def _write(pipeline: Any, *entries: _Entry) -> None:
+def _write(pipeline: Any, *entries: _StoredAlert) -> None:
     """Start the transaction, so that this and all later commands apply atomically."""
     pipeline.multi()
     for entry in entries:
@@ -111,7 +111,7 @@ class ValkeyAlertState:
                 return None
             number, body = int(pipeline.get(_LAST_ID) or 0) + 1, "\n".join(pending.lines)
             alert = Alert(number, now_ms, pending.rule, pending.level, pending.title, body)
-            entry = _Entry(alert, pending.subject)
+            entry = _StoredAlert(alert, pending.subject)
             entry.add_deliveries(channels)
             _write(pipeline, entry)
             pipeline.set(_LAST_ID, number).zadd(_TIMES, {f"{number}": now_ms})

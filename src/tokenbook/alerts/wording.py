@@ -23,10 +23,6 @@ def format_usd(nanos: int) -> str:
     return f"{'-' * (nanos < 0)}${usd(abs(nanos)).quantize(Decimal(1).scaleb(-places)):,f}"
 
 
-def format_count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def truncate_list(lines: Sequence[str], total: int | None = None) -> list[str]:
     """Return the first few lines, and one that says how many of `total` are left out."""
     more = (len(lines) if total is None else total) - MAX_LISTED

@@ -5,8 +5,9 @@ from decimal import Decimal
 from typing import TYPE_CHECKING
 
 from tokenbook.model.call import Call
+from tokenbook.model.errors import count_text
 from tokenbook.model.merge import merge
-from tokenbook.model.money import usd, usd_text
+from tokenbook.model.money import optional_usd, usd_text
 from tokenbook.model.usage import SETTLED
 from tokenbook.sdk.diagnostics import warn_once
 
@@ -59,8 +60,7 @@ class Spent:
     @property
     def cost_usd(self) -> Decimal | None:
         """The sum of the known costs, or None if there may be calls and no cost is known."""
-        nanos = self._nanos()
-        return None if nanos is None else usd(nanos)
+        return optional_usd(self._nanos())
 
     @property
     def not_priced(self) -> int:
@@ -78,4 +78,4 @@ class Spent:
         cost = "an unknown cost" if nanos is None else f"${usd_text(nanos)}"
         caveat = f", {self.not_priced:,} not priced" if self.not_priced else ""
         caveat += ", and any in other processes" if self.has_work_elsewhere else ""
-        return f"{cost} in {calls:,} call{'s' * (calls != 1)}{caveat}"
+        return f"{cost} in {count_text(calls)}{caveat}"
