@@ -10,7 +10,8 @@ from tokenbook import model
 FILES = sorted(Path(model.__file__).parent.glob("*.py"))
 PURE_MODULES = {
     "bisect", "calendar", "collections", "contextlib", "datetime", "decimal", "difflib",
-    "functools", "hashlib", "itertools", "msgspec", "re", "time", "tokenbook", "typing", "xxhash",
+    "functools", "hashlib", "itertools", "math", "msgspec", "re", "time", "tokenbook", "typing",
+    "xxhash",
 }  # fmt: skip
 
 

@@ -392,12 +392,10 @@ def test_a_tag_that_looks_like_a_key_loses_no_row(team, program):
 def test_a_flush_waits_for_records_that_the_thread_has_just_taken(team, program):
     text = """
     import threading, time
-    from tokenbook.remote import client as outbox
+    from tokenbook.remote import messages
 
-    taken, raw = threading.Event(), outbox.msgspec.Raw
-    outbox.msgspec = type(sys)("slow")
-    outbox.msgspec.json = sys.modules["msgspec"].json
-    outbox.msgspec.Raw = lambda record: (taken.set(), time.sleep(0.3), raw(record))[-1]
+    taken, encode = threading.Event(), messages.encode_record
+    messages.encode_record = lambda record: (taken.set(), time.sleep(0.3), encode(record))[-1]
     tokenbook.record({"prompt_tokens": 1, "completion_tokens": 0}, provider="openai", model="m")
     taken.wait()
     print(tracking.flush())

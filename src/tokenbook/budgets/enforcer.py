@@ -17,15 +17,10 @@ from tokenbook.config.settings import Settings, load_zone
 from tokenbook.ledger.opening import open_ledger
 from tokenbook.model.call import Call
 from tokenbook.model.errors import LedgerError, Rejection, TokenbookError
+from tokenbook.model.money import MAX_LINE_NANOS
 from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.model.usage import RequestBounds
-from tokenbook.pricing.book import (
-    MAX_LINE_NANOS,
-    CurrentPrices,
-    PriceBook,
-    PricingInput,
-    call_terms,
-)
+from tokenbook.pricing.book import CurrentPrices, PriceBook, PricingInput, call_terms
 from tokenbook.pricing.tariff import find_rate
 
 FREE = Hold(0, 0)

@@ -12,9 +12,9 @@ from tokenbook.budgets.counters import Claim
 from tokenbook.config.sections import Budget
 from tokenbook.ledger.query import Group
 from tokenbook.model.call import DEFAULT_ACCOUNT, TAG_PREFIX, Call
-from tokenbook.model.model_names import undated_name
 from tokenbook.model.periods import DAY_MS, day_start_ms, from_ms, period_days
 from tokenbook.model.usage import STANDARD_TIER
+from tokenbook.providers.registry import undated_name
 
 Value = TypeVar("Value")
 # Returns a call's value for a dimension.

@@ -27,10 +27,11 @@ _TICK_MS = 5000
 # A query has room for this many ids. Any further call that is stored during a recount is counted
 # as both spent and held, until the next sync.
 _MAX_EXCLUDED_IDS = 100_000
+_Scopes = Collection[BudgetScope]
 
 
 def read_logged_spend(
-    store: Store, log: SpendChanges, scopes: Collection[BudgetScope], draft: SyncUpdate
+    store: Store, log: SpendChanges, scopes: _Scopes, draft: SyncUpdate
 ) -> SyncUpdate:
     """Call this under the ledger's write lock, so that no call can end meanwhile."""
     cursor = log.cursor()
@@ -74,11 +75,7 @@ class SpendRecount:
         self._expiries: dict[str, int | None] = {}
 
     def read(
-        self,
-        store: Store,
-        scopes: Collection[BudgetScope],
-        holds: Mapping[str, int],
-        draft: SyncUpdate,
+        self, store: Store, scopes: _Scopes, holds: Mapping[str, int], draft: SyncUpdate
     ) -> SyncUpdate:
         # There is no lock, so the sums are made consistent by what they cover: every call that
         # had ended is included, every call that is still held is excluded, and so are later calls.

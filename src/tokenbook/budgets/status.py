@@ -1,7 +1,7 @@
-"""Reports how much of each budget is used and forecast, and releases assumed spend."""
+"""Reports how much of each budget is used and forecast, and which calls count at their hold."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import date, timedelta
 from itertools import accumulate
 
@@ -13,8 +13,8 @@ from tokenbook.config.settings import Settings
 from tokenbook.ledger.query import Filter, Query
 from tokenbook.ledger.reader import CallReader
 from tokenbook.ledger.records import RecordStore
-from tokenbook.model.call import BILLED, Call
-from tokenbook.model.merge import Row, release_record
+from tokenbook.model.call import BILLED
+from tokenbook.model.merge import Row
 from tokenbook.model.periods import PACE_DAYS, day_start_ms, forecast_nanos, from_ms
 
 # The sums that count against a budget.
@@ -89,7 +89,10 @@ def budget_status(
         allowance(SHARED)
     # A session is too short to forecast.
     if period.resets_ms and scope.budget.per != "session":
-        recent, recent_ms = _recent_spend(store, scope, now_ms)
+        window, recent_ms = pace_window(store, Query(scope.dimensions, zone=scope.zone), now_ms)
+        recent = Counter[str]()
+        for value, _, (nanos,) in scope.allowances_in(store.sums(window, ("cost_nanos",)).items()):
+            recent[value] += nanos
         left_ms = period.resets_ms - now_ms
         for value, used in allowances.items():
             used.forecast_nanos = forecast_nanos(used.used_nanos, left_ms, recent[value], recent_ms)
@@ -110,14 +113,6 @@ def pace_window(store: CallReader, recent: Query, now_ms: int) -> tuple[Query, i
     since = max(began, today - timedelta(PACE_DAYS))
     window = msgspec.structs.replace(recent, since=since, until=today)
     return window, now_ms - day_start_ms(since, recent.zone)
-
-
-def _recent_spend(store: CallReader, scope: BudgetScope, now_ms: int) -> tuple[Counter[str], int]:
-    window, length_ms = pace_window(store, Query(scope.dimensions, zone=scope.zone), now_ms)
-    recent: Counter[str] = Counter()
-    for value, _, (nanos,) in scope.allowances_in(store.sums(window, ("cost_nanos",)).items()):
-        recent[value] += nanos
-    return recent, length_ms
 
 
 def burn_down(
@@ -142,10 +137,3 @@ def rows_counted_at_hold(
     rows = store.rows_with_assumed_spend(Query(since=period.first_day, zone=scope.zone))
     covered = ((row, scope.allowance_of(row.call)) for row in rows)
     return [row for row, each in covered if each is not None and value in (None, each)]
-
-
-def release_holds(store: RecordStore, rows: Iterable[Row]) -> list[Call]:
-    """Count these calls at their known cost in every budget. Call it inside `store.writing`."""
-    rows = list(rows)
-    store.add(map(release_record, rows))
-    return [row.call for row in rows]

@@ -51,9 +51,12 @@ def load_settings(home: Path) -> Settings:
     document.pop("alerts", None)  # Its URLs are secrets.
     for service in filter(None, (settings.store_service, settings.counters_service)):
         document[service.kind.setting] = str(service)  # Without its password.
-    copy = _encode(document) if settings.blocking_budgets else None
+    path, copy = home / LAST_GOOD_FILE, _encode(document) if settings.blocking_budgets else None
     with suppress(OSError):
-        _save_or_delete(home / LAST_GOOD_FILE, copy)
+        if copy is None:
+            path.unlink(missing_ok=True)
+        elif not path.exists() or path.read_bytes() != copy:
+            write_private_file(path, copy)
     return settings
 
 
@@ -61,13 +64,6 @@ def last_good_settings(home: Path) -> Settings | None:
     """A copy is saved while a budget blocks, so that a broken edit cannot lift that budget."""
     document, settings = _read_file(home / LAST_GOOD_FILE, EXACT_JSON.decode)
     return settings if document else None
-
-
-def _save_or_delete(path: Path, content: bytes | None) -> None:
-    if content is None:
-        path.unlink(missing_ok=True)
-    elif not path.exists() or path.read_bytes() != content:
-        write_private_file(path, content)
 
 
 def _read_file(path: Path, parse: Callable[[str], _Document]) -> tuple[_Document, Settings]:

@@ -28,7 +28,15 @@ BIGQUERY_TABLE = re.compile(r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*\.\w+\.[\w-]+", re.A
 def load_zone(name: str | None) -> tzinfo:
     """Return the zone with this IANA name, or the machine's zone for None and for "local"."""
     if name is None or name == "local":
-        return _local_zone()
+        import tzlocal  # Slow to import, and not needed when the settings name a zone.
+
+        try:
+            return tzlocal.get_localzone()
+        except (LookupError, ValueError, OSError) as error:
+            raise InputError(
+                f"This machine's time zone has no name that can be used ({error}). "
+                'Put a line such as timezone = "Asia/Seoul" at the top of tokenbook.toml.'
+            ) from None
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
@@ -36,18 +44,6 @@ def load_zone(name: str | None) -> tzinfo:
         closest = cities.get(name.rpartition("/")[2].lower().replace(" ", "_"))
         fix = f"Did you mean {closest!r}?" if closest else "Use an IANA name such as 'Asia/Seoul'."
         raise InputError(f"{name!r} is not a time zone. {fix}") from None
-
-
-def _local_zone() -> tzinfo:
-    import tzlocal  # Slow to import, and not needed when the settings name a zone.
-
-    try:
-        return tzlocal.get_localzone()
-    except (LookupError, ValueError, OSError) as error:
-        raise InputError(
-            f"This machine's time zone has no name that can be used ({error}). "
-            'Put a line such as timezone = "Asia/Seoul" at the top of tokenbook.toml.'
-        ) from None
 
 
 def is_loopback(url: str) -> bool:

@@ -17,7 +17,6 @@ from time import perf_counter
 from typing import Annotated, Any
 
 import msgspec
-from msgspec.structs import replace
 
 from tokenbook.config.home import HOME_VARIABLE, default_home
 from tokenbook.config.logs import ErrorLogger
@@ -32,14 +31,7 @@ from tokenbook.model.periods import parse_call_time_ms
 from tokenbook.model.usage import SETTLED
 from tokenbook.pricing.book import CurrentPrices, PriceBook
 from tokenbook.wire.decoding import BAD_JSON, decode
-from tokenbook.wire.request import (
-    UNREAD,
-    RequestFields,
-    RequestWithPrompt,
-    key_fingerprint,
-    parse_page_count,
-    read_form_or_json,
-)
+from tokenbook.wire.request import RequestWithPrompt, key_fingerprint, read_recorded_request
 from tokenbook.wire.spec import ApiSpec
 
 
@@ -105,7 +97,8 @@ class ExchangeMeter:
         body = _response_body(exchange)
         if exchange.body is not None:
             headers.pop("content-encoding", None)  # A text body is already decompressed.
-        request = _request_fields(exchange, endpoint.spec)
+        from_dict = endpoint.spec.request_from_dict
+        request = read_recorded_request(exchange.request, exchange.pages, from_dict)
         meter = ResponseMeter(target.provider, endpoint, request)
         usage = meter.read_whole(exchange.status, headers, body)
 
@@ -145,14 +138,6 @@ class ExchangeMeter:
             with self._error_logger.catching(LedgerError):  # The call is recorded anyway.
                 recording.store(records[0], meter)
         return records
-
-
-def _request_fields(exchange: RecordedExchange, spec: ApiSpec) -> RequestFields:
-    sent, pages = exchange.request, exchange.pages
-    if isinstance(sent, str):
-        sent = read_form_or_json(sent.encode(errors="replace"))
-    request = spec.request_from_dict(sent) if isinstance(sent, dict) else UNREAD
-    return request if pages is None else replace(request, pages=parse_page_count(pages))
 
 
 def _request_bytes(request: Any, spec: ApiSpec) -> bytes:

@@ -147,10 +147,8 @@ class RequestAuthorizer:
             raise self._rejection("is for metered inference endpoints, and this is not one")
         return access
 
-    def _check_query_and_project(
-        self, path: str, parameters: list[str], access: EndpointAccess
-    ) -> None:
-        for name in parameters:
+    def _check_query_and_project(self, path: str, names: list[str], access: EndpointAccess) -> None:
+        for name in names:
             is_for_listing = not access.runs_model and _is_list_parameter(name)
             if not (name in _INFERENCE_PARAMETERS or is_for_listing):
                 raise self._rejection(f"does not accept the query parameter {name[:24]!r}")

@@ -1,4 +1,4 @@
-"""Defines a virtual key, and makes and hashes its secret."""
+"""Defines a virtual key, and hashes its secret."""
 
 import hashlib
 import os
@@ -19,10 +19,6 @@ KeyUse = Literal["calls", "ledger", "dashboard"]
 KeyState = Literal["active", "expired", "revoked"]
 
 _RESOURCE_PREFIX = re.compile(r"^(projects/[^/]+/locations/[^/]+/)?(publishers/[^/]+/)?models/")
-
-
-def new_secret() -> str:
-    return KEY_PREFIX + os.urandom(24).hex()
 
 
 def hash_secret(secret: str) -> str:

@@ -125,7 +125,7 @@ class ReferencedResources:
         if parent == "input" and _is_item_reference(value):
             self.grants["stored"] = "input[].id"
         for field, inner in value.items():
-            name = _normalized(field)
+            name = _normalized(field) if len(field) < 64 else ""
             if name in _RELEVANT_FIELDS and inner:
                 self._record_field(name, field, inner, value, parent)
             if type(inner) in (dict, list) and not _is_opaque(name, value, parent):
@@ -148,12 +148,8 @@ class ReferencedResources:
 
 
 @lru_cache(maxsize=4096)
-def _normalized_short(field: str) -> str:
-    return field.casefold().replace("_", "")
-
-
 def _normalized(field: str) -> str:
-    return _normalized_short(field) if len(field) < 64 else ""
+    return field.casefold().replace("_", "")
 
 
 def _is_opaque(name: str, owner: dict[str, Any], parent: str) -> bool:

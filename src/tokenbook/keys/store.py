@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -17,9 +16,9 @@ import filelock
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder
+from tokenbook.config.home import OWNER_ONLY_FILE, make_private_folder, write_private_file
 from tokenbook.config.logs import ErrorLogger
-from tokenbook.keys.key import KEY_PREFIX, KeyUse, VirtualKey, hash_secret, new_secret
+from tokenbook.keys.key import KEY_PREFIX, KeyUse, VirtualKey, hash_secret
 from tokenbook.model.errors import InputError, Rejection, SettingsError, suggest
 from tokenbook.model.periods import now_ms
 
@@ -58,7 +57,7 @@ def create_key(home: Path, name: str, **fields: Any) -> tuple[VirtualKey, str]:
             "A key's name has up to 64 letters, digits and _.@+- and does not begin with "
             f"{KEY_PREFIX}. Write it like search-service."
         )
-    secret = new_secret()
+    secret = KEY_PREFIX + os.urandom(24).hex()
     key = VirtualKey(name=name, hash=hash_secret(secret), created_ms=now_ms(), **fields)
     with _editing_keys(home) as keys:
         if any(old.name == name and old.state(key.created_ms) == "active" for old in keys):
@@ -88,17 +87,12 @@ def revoke_key(home: Path, name_or_secret: str) -> VirtualKey:
 @contextmanager
 def _editing_keys(home: Path) -> Iterator[list[VirtualKey]]:
     file = (home / KEYS_FILE).resolve()  # Several proxies may link to one.
-    draft = file.with_suffix(".new")
     try:
         make_private_folder(home)
         with filelock.FileLock(file.with_suffix(".lock"), timeout=30, mode=OWNER_ONLY_FILE):
             keys = read_keys(home)
             yield keys
-            with open(draft, "wb", opener=partial(os.open, mode=OWNER_ONLY_FILE)) as output:
-                output.write(msgspec.json.format(msgspec.json.encode(keys)))
-                output.flush()
-                os.fsync(output.fileno())
-            draft.replace(file)
+            write_private_file(file, msgspec.json.format(msgspec.json.encode(keys)), durable=True)
     except OSError as error:
         raise SettingsError(f"{file} cannot be written: {error.strerror or error}.") from None
 
@@ -119,8 +113,12 @@ class Keyring:
 
     def authenticate_hash(self, hashed: str, use: KeyUse) -> VirtualKey:
         """Like `check`, for a session or a socket that outlasts the request that sent its key."""
-        key = self._current().get(hashed)
-        if key is None:
+        if (now := monotonic()) >= self._fresh_until:
+            self._reload()
+            self._fresh_until = now + RELOAD_SECONDS
+        if (keys := self._by_hash) is None:
+            raise Rejection(503, "keys_unreadable", "the server's file of keys cannot be read.")
+        if (key := keys.get(hashed)) is None:
             raise Rejection(401, "invalid_api_key", "this key was not issued by this server.")
         if (state := key.state(now_ms())) != "active":
             status = "has expired" if state == "expired" else "was revoked"
@@ -128,14 +126,6 @@ class Keyring:
         if key.use != use and (key.use, use) != ("calls", "ledger"):
             raise Rejection(403, "key_not_allowed", f"the key {key.name} {_WRONG_USE[key.use]}.")
         return key
-
-    def _current(self) -> dict[str, VirtualKey]:
-        if (now := monotonic()) >= self._fresh_until:
-            self._reload()
-            self._fresh_until = now + RELOAD_SECONDS
-        if (keys := self._by_hash) is None:
-            raise Rejection(503, "keys_unreadable", "the server's file of keys cannot be read.")
-        return keys
 
     def _reload(self) -> None:
         version = None

@@ -19,13 +19,7 @@ from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import CurrentPrices
 from tokenbook.providers.profile import Provider
 from tokenbook.wire.decoding import short_name
-from tokenbook.wire.request import (
-    RequestFields,
-    RequestWithPrompt,
-    decompressed,
-    key_fingerprint,
-    with_usage_requested,
-)
+from tokenbook.wire.request import RequestFields, RequestWithPrompt, decompressed, key_fingerprint
 from tokenbook.wire.routes import Endpoint
 
 
@@ -73,7 +67,7 @@ def inspect_request(
     fields = endpoint.spec.read_request(content)
     amended = None
     if fields.streams_without_usage and to.requests_usage and endpoint.spec.needs_usage_requested:
-        amended = with_usage_requested(content, fields)
+        amended = fields.body_with_usage_requested(content)
     return with_pricing_headers(fields, headers), amended
 
 

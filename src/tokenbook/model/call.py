@@ -203,9 +203,6 @@ class Call(
 TOKEN_FIELDS = (
     "input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "reasoning_tokens",
 )  # fmt: skip
-COST_FIELDS = (
-    "cost_nanos", "cost_status", "cost_note", "charges", "billing", "list_nanos", "list_status",
-)  # fmt: skip
 PUBLIC_FIELDS = (
     "id", "time", "provider", "account", "api", "model", "response_id", "request_id", "attempt",
     "source", "key", "billing", "recorded_at", "endpoint", "client", "status", "error",

@@ -12,15 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.call import (
-    BILLED,
-    COST_FIELDS,
-    DEFAULT_ACCOUNT,
-    LOST,
-    SUBSCRIPTION,
-    TOKEN_FIELDS,
-    Call,
-)
+from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, LOST, SUBSCRIPTION, TOKEN_FIELDS, Call
 from tokenbook.model.usage import SETTLED
 
 Pricer = Callable[[Call], Call]
@@ -35,6 +27,9 @@ _NO_STATUS = 1000
 _STILL_HELD = "the results were recorded under other tags, so the batch still counts at its hold"
 # The pricing inputs that only the origin knows.
 _PRICE_TERMS = ("price_time_ms", "completion_window", "mode")
+_COST_FIELDS = (
+    "cost_nanos", "cost_status", "cost_note", "charges", "billing", "list_nanos", "list_status",
+)  # fmt: skip
 _FROM_ORIGIN = (
     "id", "time_ms", "recorded_ms", "source", "api", "endpoint", "client", "key", "attempt",
     "feature", "user", "session", "tags", "request_id", "latency_ms", "first_token_ms",
@@ -278,7 +273,7 @@ def _with_latest_expiry(cache: Call, records: list[Call]) -> Call:
 
 
 def _with_cost_of(record: Call, priced: Call) -> Call:
-    cost = {field: getattr(priced, field) for field in COST_FIELDS}
+    cost = {field: getattr(priced, field) for field in _COST_FIELDS}
     return replace(record, repriced=record.repriced + 1, **cost)
 
 

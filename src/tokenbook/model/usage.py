@@ -1,5 +1,6 @@
 """Describes what a call used, or may use, in the same terms for every provider."""
 
+import math
 from collections.abc import Sequence
 from typing import Final, Literal
 
@@ -30,6 +31,11 @@ def is_token_kind(kind: str) -> bool:
 
 def unit_of(kind: str) -> tuple[int, str]:
     return (1_000_000, "per 1M") if is_token_kind(kind) else _UNITS.get(kind, (1, "each"))
+
+
+def whole_seconds(seconds: float) -> int:
+    """A second that has begun is billed in full."""
+    return math.ceil(seconds)
 
 
 class UsageItem(msgspec.Struct, frozen=True, gc=False):

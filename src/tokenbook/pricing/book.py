@@ -15,7 +15,7 @@ from tokenbook.config.loading import SettingsWatcher, last_good_settings, load_s
 from tokenbook.config.settings import Settings
 from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge, NoChargeReason
 from tokenbook.model.errors import SettingsError
-from tokenbook.model.money import NANOS_PER_USD, divide_half_even, usd
+from tokenbook.model.money import MAX_LINE_NANOS, divide_half_even, usd
 from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, is_token_kind
 from tokenbook.pricing.catalog import UPDATE_FILE, Catalog
 from tokenbook.pricing.lookup import PriceLookup, PriceMatch
@@ -26,8 +26,6 @@ if TYPE_CHECKING:  # Most commands start without loading the wire package.
     from tokenbook.wire.spec import ApiSpec
 
 
-# No real request costs this much. The limit also keeps sums within the store's 64-bit integers.
-MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
 STATED = "stated"
 UNDATED = "the call has no time, and is priced at the rates of the day it was recorded"
 

@@ -11,12 +11,11 @@ from msgspec.structs import replace
 from tokenbook.config.loading import parse_settings
 from tokenbook.config.prices import PriceEntry
 from tokenbook.config.settings import Settings
-from tokenbook.model.model_names import name_variants
 from tokenbook.model.periods import day_start_ms
 from tokenbook.pricing.cards import Listing, RateCard, build_card
 from tokenbook.pricing.catalog import Catalog
 from tokenbook.providers.profile import PriceRules
-from tokenbook.providers.registry import PROVIDERS, provider_named
+from tokenbook.providers.registry import PROVIDERS, name_variants, provider_named
 
 
 class PriceMatch(msgspec.Struct, frozen=True):

@@ -3,33 +3,20 @@
 import re
 from pathlib import Path
 
-from tokenbook.providers.profile import (
-    ALL_TOKENS,
-    HALF,
-    Auth,
-    Clients,
-    PriceRules,
-    Provider,
-    Quirks,
-    SavingsRules,
-    Signature,
-    TierRule,
-)
+from tokenbook.providers import profile
+from tokenbook.providers.profile import Auth, Clients, PriceRules, Provider, Quirks, Signature
 
+_HALF_PRICE = profile.TierRule(profile.HALF)
+_HALF_PRICE_FOR_ALL_TOKENS = profile.TierRule(profile.HALF, profile.ALL_TOKENS)
 # Fields that several hosts add. They show that a response is not from the maker of its format,
 # but not whose it is.
+_HOST_FIELDS = ("provider", "time_info", "kv_transfer_params", "cost")
+_HOST_COUNTS = ("num_sources_used", "prompt_cache_miss_tokens")
 SHARED_SIGNATURES = (
-    Signature(
-        fields=("provider", "time_info", "kv_transfer_params", "cost"),
-        usage_fields=("cost",),
-        rank=2,
-    ),
-    Signature(
-        fields=("content_filters",),
-        usage_fields=("num_sources_used", "prompt_cache_miss_tokens"),
-        rank=4,
-    ),
+    Signature(fields=_HOST_FIELDS, usage_fields=("cost",), rank=2),
+    Signature(fields=("content_filters",), usage_fields=_HOST_COUNTS, rank=4),
 )
+_SOLAR_FAMILIES = {r"solar-(?P<size>[a-z]+)-?(?P<version>\d)": ("pro", "mini")}
 
 
 def _upstage_name(model: str) -> str:
@@ -54,7 +41,7 @@ UPSTAGE = Provider(
     prices=PriceRules(
         bundled_file=Path(__file__).with_name("upstage.toml"), bundled_name=_upstage_name
     ),
-    savings=SavingsRules(families={r"solar-(?P<size>[a-z]+)-?(?P<version>\d)": ("pro", "mini")}),
+    savings=profile.SavingsRules(families=_SOLAR_FAMILIES),
 )
 
 PROFILES = (
@@ -93,8 +80,8 @@ PROFILES = (
         chat_path="/openai/v1/chat/completions",
         auth=Auth(key_prefixes=("gsk_",)),
         signature=Signature(fields=("x_groq",)),
-        prices=PriceRules(tables=("groq",), tiers={"batch": TierRule(HALF)}),
-        savings=SavingsRules(slow_tiers=("batch",)),
+        prices=PriceRules(tables=("groq",), tiers={"batch": _HALF_PRICE}),
+        savings=profile.SavingsRules(slow_tiers=("batch",)),
     ),
     Provider(
         name="mistral",
@@ -107,8 +94,8 @@ PROFILES = (
             bills_audio_by_time=True,
             request_id_header="mistral-correlation-id",
         ),
-        prices=PriceRules(tables=("mistral",), tiers={"batch": TierRule(HALF, ALL_TOKENS)}),
-        savings=SavingsRules(slow_tiers=("batch",)),
+        prices=PriceRules(tables=("mistral",), tiers={"batch": _HALF_PRICE_FOR_ALL_TOKENS}),
+        savings=profile.SavingsRules(slow_tiers=("batch",)),
     ),
     Provider(
         name="ollama",

@@ -1,5 +1,6 @@
-"""Lists the built-in providers, and finds one by its name, host, key or model."""
+"""Lists the built-in providers, finds one by name, host, key or model, and reads model names."""
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -25,6 +26,13 @@ FEATURED_TABLES = tuple(table for p in FEATURED_PROVIDERS for table in p.prices.
 # Where a request does not show its provider, this one's conventions are assumed.
 DEFAULT_PROVIDER = openai.OPENAI
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+_SNAPSHOT_SUFFIX = re.compile(
+    r"""(?:
+        [-@] (?: \d{4}-\d\d-\d\d | \d{8} | \d{6} | \d\d-\d\d | \d\d-\d{4} | 0\d{2,3} | latest )
+        | -\d+\.\d+\.\d+
+    )$""",
+    re.VERBOSE,
+)
 
 
 def _distinct(names: Iterable[str | None]) -> tuple[str, ...]:
@@ -87,6 +95,16 @@ def key_issuer(key: str) -> Provider | None:
 def model_maker(model: str) -> Provider | None:
     """Return the provider whose `model_word` is in a model's name, whoever hosts the model."""
     return next((p for p in _PROFILES if p.model_word and p.model_word in model), None)
+
+
+@lru_cache(maxsize=1024)
+def undated_name(name: str) -> str:
+    return _SNAPSHOT_SUFFIX.sub("", name)
+
+
+def name_variants(name: str) -> list[str]:
+    """The name, and then the name without its snapshot suffix if it has one."""
+    return list(dict.fromkeys((name, undated_name(name))))
 
 
 def setup_lines(proxy_url: str) -> dict[str, str]:

@@ -225,14 +225,14 @@ class Outbox:
         self._is_disowned = True
 
     def _fill_batch(self) -> int:
-        latest: dict[str, bytes] = {}  # A call's result replaces its start record.
+        latest: dict[str, msgspec.Raw] = {}  # A call's result replaces its start record.
         size = taken = 0
         self._is_filling = True
         while self._waiting and len(latest) < messages.MAX_RECORDS and size < BATCH_BYTES:
             record = self._waiting.popleft()
             latest[record.id] = messages.encode_record(record)
             size, taken = size + len(latest[record.id]), taken + 1
-        self._batch = list(map(msgspec.Raw, latest.values()))
+        self._batch = list(latest.values())
         self._is_filling = False
         return taken
 
@@ -302,8 +302,9 @@ class RemoteLimits:
         write: Callable[[Call], None],
         is_under_way: bool = False,
     ) -> tuple[Call, Rejection | None]:
+        asked = HoldRequest(messages.encode_record(start), request, dict(limits), is_under_way)
         try:
-            hold = self._request_hold(HoldRequest(_raw(start), request, dict(limits), is_under_way))
+            hold = self._request_hold(asked)
         except ReportFailed as error:
             write(start)
             if error.status in (400, 401, 403):
@@ -325,13 +326,9 @@ class RemoteLimits:
         if self._connection.is_slow_to_fail and (failure := self._connection.failure):
             raise ReportFailed(str(failure))  # The outbox keeps retrying, so no call has to wait.
         settled = list(self._settled.copy().values())
-        records = [_raw(result) for result in settled[-messages.MAX_RECORDS // 20 :]]
+        records = list(map(messages.encode_record, settled[-messages.MAX_RECORDS // 20 :]))
         hold = self._connection.report(records=records, hold=request).hold
         for result in settled:
             self._settled.pop(result.id, None)
         assert hold is not None
         return hold
-
-
-def _raw(record: Call) -> msgspec.Raw:
-    return msgspec.Raw(messages.encode_record(record))

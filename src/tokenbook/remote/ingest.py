@@ -19,7 +19,6 @@ from tokenbook.model.call import BILLED, FIRST_RESULT, STARTED, TOKEN_FIELDS, Ca
 from tokenbook.model.errors import InputError, Rejection
 from tokenbook.model.money import EXACT_JSON
 from tokenbook.model.periods import DAY_MS, now_ms, parse_call_time_ms
-from tokenbook.model.usage import RequestBounds
 from tokenbook.providers.registry import provider_named
 from tokenbook.remote import messages
 from tokenbook.remote.messages import SIGNATURE_SEPARATOR, HoldResponse, ReportResponse
@@ -97,12 +96,6 @@ def _check(record: Call, time_ms: int) -> None:
         raise InputError("a count in it is negative or too large")
 
 
-def _check_bounds(request: RequestBounds) -> None:
-    counts = (n for bound in request.bounds for n in (bound.quantity, bound.context_tokens))
-    if not _are_within(MAX_QUANTITY**2, *counts):
-        raise InputError("a count in it is negative or too large")
-
-
 def _are_within(maximum: int, *numbers: int | None) -> bool:
     return all(number is None or 0 <= number <= maximum for number in numbers)
 
@@ -167,7 +160,9 @@ class _ReportingClient:
     def hold(self, hold: messages.HoldRequest) -> HoldResponse:
         try:
             client_id, start = self._read(hold.start)
-            _check_bounds(hold.request)
+            counts = (n for b in hold.request.bounds for n in (b.quantity, b.context_tokens))
+            if not _are_within(MAX_QUANTITY**2, *counts):
+                raise InputError("a count in it is negative or too large")
             if start.revision != STARTED or abs(start.time_ms - self._time_ms) > MAX_CLOCK_GAP_MS:
                 raise InputError("the program's clock is over five minutes from the server's")
         except InputError as error:
@@ -177,9 +172,8 @@ class _ReportingClient:
         start, cause = admit_call(journal, limits, start, *asked)
         rejection = None
         if cause:
-            rejection = messages.HoldRejection(
-                cause.status, cause.code, str(cause), cause.retry_seconds
-            )
+            arguments = cause.status, cause.code, str(cause), cause.retry_seconds
+            rejection = messages.HoldRejection(*arguments)
             if not hold.is_under_way:
                 return HoldResponse(start.id, None, None, rejection)
         signed_id = f"{client_id}{SIGNATURE_SEPARATOR}{self._sign(start)}"

@@ -23,6 +23,7 @@ MAX_REPORT_BYTES = 8 * 2**20
 SIGNATURE_SEPARATOR = "."
 _Name = Annotated[str, msgspec.Meta(max_length=64)]
 _Nanos = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
+_PROVIDER_FIELDS = ("provider", "base_url", "include_usage", "region", "deployments")
 
 
 class HoldRequest(msgspec.Struct, frozen=True):
@@ -62,13 +63,7 @@ class ServerSettings(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, settings: Settings, key_name: str, key_tags: dict[str, str]) -> "ServerSettings":
         providers = {
-            name: ProviderSettings(
-                provider=table.provider,
-                base_url=table.base_url,
-                include_usage=table.include_usage,
-                region=table.region,
-                deployments=table.deployments,
-            )
+            name: ProviderSettings(**{field: getattr(table, field) for field in _PROVIDER_FIELDS})
             for name, table in settings.providers.items()
         }
         pricing = settings.prices, settings.aliases, settings.discounts, settings.free
@@ -130,6 +125,6 @@ def reported_id(record: Call, client_id: str) -> str:
     return f"{record.time_ms:011x}k{hashlib.sha256(ascii(owner).encode()).hexdigest()[:16]}"
 
 
-def encode_record(record: Call) -> bytes:
+def encode_record(record: Call) -> msgspec.Raw:
     """Label it as format 1, which has all that a client may set, so any server release takes it."""
-    return msgspec.json.encode(record).replace(b'{"v":2', b'{"v":1', 1)
+    return msgspec.Raw(msgspec.json.encode(record).replace(b'{"v":2', b'{"v":1', 1))

@@ -10,14 +10,10 @@ from typing import Literal
 import msgspec
 
 from tokenbook.budgets.scope import SHARED, BudgetScope, blocking_scopes
-from tokenbook.budgets.status import (
-    BudgetStatus,
-    budget_statuses,
-    release_holds,
-    rows_counted_at_hold,
-)
+from tokenbook.budgets.status import BudgetStatus, budget_statuses, rows_counted_at_hold
 from tokenbook.budgets.sync import claims_in_flight, have_ended, open_counters
 from tokenbook.model.errors import InputError, LedgerError, suggest
+from tokenbook.model.merge import release_record
 from tokenbook.model.money import optional_usd, usd
 from tokenbook.model.periods import from_ms, now_ms, period_days
 from tokenbook.reports.queries import UNTAGGED_LABEL
@@ -141,5 +137,6 @@ def release_assumed_spend(
     allowance = SHARED if value == UNTAGGED_LABEL else value
     with store.writing():
         rows = rows_counted_at_hold(store, scope, allowance, now_ms())
-        calls = release_holds(store, (row for row in rows if call_id in (None, row.call.id)))
-    return ReleasedSpend(len(calls), usd(sum(call.assumed_nanos for call in calls)))
+        rows = [row for row in rows if call_id in (None, row.call.id)]
+        store.add(map(release_record, rows))
+    return ReleasedSpend(len(rows), usd(sum(row.call.assumed_nanos for row in rows)))

@@ -16,13 +16,7 @@ from tokenbook.keys.store import KEYS_FILE
 from tokenbook.ledger.bodies import BodyStore
 from tokenbook.ledger.opening import catch_up
 from tokenbook.ledger.query import NOT_SUMMARIES, Query
-from tokenbook.ledger.retention.erasure import (
-    ERASED,
-    Erasure,
-    erase_from_journals,
-    erase_rows,
-    rows_mentioning,
-)
+from tokenbook.ledger.retention.erasure import ERASED, Erasure, erase_from_journals, erase_rows
 from tokenbook.ledger.retention.pruning import PRUNED, Pruner
 from tokenbook.model.call import BILLED, TAG_PREFIX, Call, parse_dimension
 from tokenbook.model.errors import InputError, LedgerError
@@ -115,7 +109,7 @@ def erase(
     settings, pruner = context.settings, _pruner(context)
     scopes = [BudgetScope(budget, settings.zone) for budget in settings.budgets]
     result = ErasureResult(spared=None if erasure.everywhere else 0)
-    for batch in rows_mentioning(context.store, widest):
+    for batch in widest.touched_rows(context.store):
         rows = list(filter(erasure.touches, batch))
         for row in rows:
             cleared = erasure.cleared(row.call, forget)

@@ -42,13 +42,8 @@ LOST_STATE = "tool_call_state"
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _EPHEMERAL = chat.CacheControl("ephemeral")
 _PAYLOADS = ("text", "refusal", "image_url", "input_audio", "file")
-_DROPPED_FIELDS = (
-    "annotations",
-    "reasoning_content",
-    "reasoning",
-    "reasoning_details",
-    "native_parts",
-)
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
+_DROPPED_FIELDS = ("annotations", *_REASONING_FIELDS, "native_parts")
 _CITATION_FIELDS = {"citations", "citationMetadata", "groundingMetadata"}
 _REJECTED_FIELDS = {
     "audio": "refers to audio stored at OpenAI. Send its transcript as `content`.",

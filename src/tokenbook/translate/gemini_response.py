@@ -11,17 +11,9 @@ from tokenbook.translate.response import ChatWriter, NativeReader, chat_usage, r
 from tokenbook.wire.decoding import ABSENT, decode
 from tokenbook.wire.formats.gemini_generate import GEMINI_COUNTS, gemini_usage
 
-_FILTERED = (
-    "SAFETY",
-    "RECITATION",
-    "BLOCKLIST",
-    "PROHIBITED_CONTENT",
-    "SPII",
-    "IMAGE_SAFETY",
-    "IMAGE_PROHIBITED_CONTENT",
-    "IMAGE_RECITATION",
-    "MODEL_ARMOR",
-)
+_TEXT_FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII")
+_IMAGE_FILTERS = ("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION")
+_FILTERED = (*_TEXT_FILTERS, *_IMAGE_FILTERS, "MODEL_ARMOR")
 _REASONS = {"STOP": "stop", "MAX_TOKENS": "length", "CONTINUATION": "length"}
 _REASONS |= dict.fromkeys(_FILTERED, "content_filter")
 _NOT_CONTENT = {"text", "thought", "thoughtSignature"}

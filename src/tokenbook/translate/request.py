@@ -26,16 +26,8 @@ _ROUTE = msgspec.json.Decoder(_RoutingFields)
 _FIELD_ERROR = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 # A null inside these objects is user data, and is kept.
 _OPAQUE = ("parameters", "schema")
-_DROPPED_OPTIONS = (
-    "logit_bias",
-    "metadata",
-    "store",
-    "prediction",
-    "verbosity",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-)
+_CACHE_OPTIONS = ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
+_DROPPED_OPTIONS = ("logit_bias", "metadata", "store", "prediction", "verbosity", *_CACHE_OPTIONS)
 _REJECTED_OPTIONS = {
     "logprobs": "cannot be translated. Remove it.",
     "top_logprobs": "cannot be translated. Remove it.",

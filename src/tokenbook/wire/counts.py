@@ -1,6 +1,5 @@
 """Checks token counts and splits them into billable items, for every format's usage reader."""
 
-import math
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -100,11 +99,6 @@ def token_usage(
 
 def usage_items(by_kind: Parts) -> tuple[UsageItem, ...]:
     return tuple(UsageItem(kind, count) for kind, count in by_kind.items() if count)
-
-
-def whole_seconds(seconds: float) -> int:
-    """A second that has begun is billed in full."""
-    return math.ceil(seconds)
 
 
 def combine(first: Usage, second: Usage) -> Usage:

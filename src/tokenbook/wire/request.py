@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ from urllib.parse import parse_qs
 import msgspec
 from msgspec import Raw
 from msgspec.json import Decoder
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from tokenbook.model.errors import InputError
 from tokenbook.model.prefixes import MIN_PROMPT_BYTES
@@ -75,6 +75,18 @@ class RequestFields(msgspec.Struct, frozen=True, gc=False):
             return False
         options = self.stream_options
         return options is None or (isinstance(options, dict) and not options.get("include_usage"))
+
+    def body_with_usage_requested(self, body: bytes) -> bytes | None:
+        """Return the body with `include_usage` on, or None if that would change any other value."""
+        if b'"stream_options"' not in body:
+            return body.replace(b"{", b'{"stream_options":{"include_usage":true},', 1)
+        # Unlike msgspec, the standard library preserves a lone surrogate, such as half an emoji.
+        try:
+            fields = json.loads(body)
+            fields["stream_options"] = {**(self.stream_options or {}), "include_usage": True}
+            return json.dumps(fields, allow_nan=False).encode()
+        except (ValueError, RecursionError):
+            return None
 
 
 UNREAD = RequestFields()
@@ -182,6 +194,15 @@ def parse_page_count(value: object) -> int:
     return int(str(value))
 
 
+def read_recorded_request(
+    sent: object, pages: object, from_dict: Callable[[dict[str, Any]], RequestFields]
+) -> RequestFields:
+    if isinstance(sent, str):
+        sent = read_form_or_json(sent.encode(errors="replace"))
+    request = from_dict(sent) if isinstance(sent, dict) else UNREAD
+    return request if pages is None else replace(request, pages=parse_page_count(pages))
+
+
 def decompressed(body: bytes, content_encoding: str | None) -> bytes:
     """Return a request body without its compression, or no bytes if that cannot be removed."""
     try:
@@ -189,19 +210,6 @@ def decompressed(body: bytes, content_encoding: str | None) -> bytes:
         return decompressor.feed(body) if decompressor else body
     except Undecodable:
         return b""
-
-
-def with_usage_requested(body: bytes, request: RequestFields) -> bytes | None:
-    """Return the body with `include_usage` on, or None if that would change any other value."""
-    if b'"stream_options"' not in body:
-        return body.replace(b"{", b'{"stream_options":{"include_usage":true},', 1)
-    # Unlike msgspec, the standard library preserves a lone surrogate, such as half an emoji.
-    try:
-        fields = json.loads(body)
-        fields["stream_options"] = {**(request.stream_options or {}), "include_usage": True}
-        return json.dumps(fields, allow_nan=False).encode()
-    except (ValueError, RecursionError):
-        return None
 
 
 def key_fingerprint(credential: str | None, query: str) -> str | None:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from tests.support.clickhouse import use_store
 from tests.support.records import NOON, finished, random_records, started
-from tokenbook.budgets.status import release_holds
 from tokenbook.config.settings import load_zone
 from tokenbook.ledger.journal import Journal
 from tokenbook.ledger.opening import catch_up
@@ -15,6 +14,7 @@ from tokenbook.ledger.query import Query
 from tokenbook.ledger.retention import pruning
 from tokenbook.ledger.rows import records_of
 from tokenbook.model.call import FIELD_DIMENSIONS, Charge
+from tokenbook.model.merge import release_record
 from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.services.context import open_context
 from tokenbook.services.prune import prune
@@ -101,7 +101,7 @@ def test_assumed_spend_is_kept_and_can_be_released(books):
     prune(books, LATER, ())
     assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 42)}
     with books.store.writing():
-        release_holds(books.store, books.store.rows_with_assumed_spend(Query()))
+        books.store.add(map(release_record, list(books.store.rows_with_assumed_spend(Query()))))
     assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 0)}
 
 

@@ -12,12 +12,8 @@ import msgspec
 
 from tokenbook.budgets import counters
 from tokenbook.budgets.counters import Claim, Hold, Shortfall, SyncState, SyncUpdate
-from tokenbook.budgets.valkey.connection import (
-    ScriptConnection,
-    as_ledger_errors,
-    make_client,
-    take_lease,
-)
+from tokenbook.budgets.valkey import connection
+from tokenbook.budgets.valkey.connection import ScriptConnection, as_ledger_errors
 from tokenbook.config.sections import Budget
 from tokenbook.config.service_url import ServiceUrl
 from tokenbook.model.errors import LedgerError
@@ -64,7 +60,7 @@ class ValkeyCounters:
     exist = True
 
     def __init__(self, service: ServiceUrl, has_background_sync: bool) -> None:
-        self._service, self._client = service, make_client(service)
+        self._service, self._client = service, connection.make_client(service)
         self._connection = ScriptConnection(service, _SCRIPT, _KEYS, has_background_sync)
         self._script = self._client.register_script(_SCRIPT)
         self._run_id = ""
@@ -132,11 +128,11 @@ class ValkeyCounters:
 
     def acquire_lease(self) -> bool:
         with as_ledger_errors(self._service):
-            return take_lease(self._client, "follower", self, LEASE_MS)
+            return connection.take_lease(self._client, "follower", self, LEASE_MS)
 
     def release_lease(self) -> None:
         with suppress(LedgerError), as_ledger_errors(self._service):  # Otherwise it expires.
-            take_lease(self._client, "follower", self, 0)
+            connection.take_lease(self._client, "follower", self, 0)
 
     def apply_sync(self, update: SyncUpdate) -> bool:
         before, after, kept_scope_ids, spend, ended = update

@@ -92,14 +92,13 @@ class Erasure:
     def touches(self, row: Row) -> bool:
         return any(self.cleared(record) is not record for record in (row.call, *row.records))
 
-
-def rows_mentioning(store: RecordStore, erasure: Erasure) -> Iterator[list[Row]]:
-    """Yield the rows that the erasure would change, in batches."""
-    last = None
-    while rows := list(store.rows(Query(), last, BATCH_ROWS, True, erasure.fragment)):
-        last = rows[-1].call
-        if touched := list(filter(erasure.touches, rows)):
-            yield touched
+    def touched_rows(self, store: RecordStore) -> Iterator[list[Row]]:
+        """Yield the rows that the erasure would change, in batches."""
+        last = None
+        while rows := list(store.rows(Query(), last, BATCH_ROWS, True, self.fragment)):
+            last = rows[-1].call
+            if touched := list(filter(self.touches, rows)):
+                yield touched
 
 
 def erase_rows(pruner: Pruner, batch: list[Row], erasure: Erasure, forget: list[str]) -> None:

@@ -13,11 +13,10 @@ from functools import cached_property
 import msgspec
 
 from tokenbook.ledger.account_totals import ChargeTotal
-from tokenbook.model.model_names import undated_name
 from tokenbook.model.usage import STANDARD_TIER
 from tokenbook.pricing.tariff import BILLED_AS
 from tokenbook.providers.bills import BillLine
-from tokenbook.providers.registry import PROVIDERS
+from tokenbook.providers.registry import PROVIDERS, undated_name
 from tokenbook.reconcile.gap.periods import MIN_ROUNDING_NANOS, BillCalendar, BillPeriod
 
 # None stands for all the families, or all the kinds, that the bill does not name.

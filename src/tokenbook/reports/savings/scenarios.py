@@ -13,7 +13,6 @@ import msgspec
 from msgspec.structs import replace
 
 from tokenbook.ledger.rows import decode_raw_charges
-from tokenbook.model.model_names import undated_name
 from tokenbook.model.money import divide_half_even
 from tokenbook.model.periods import DAY_MS, SLOT_MS
 from tokenbook.model.usage import STANDARD_TIER, is_token_kind
@@ -21,7 +20,7 @@ from tokenbook.pricing.book import PriceBook, PricingInput
 from tokenbook.pricing.lookup import bundled_prices
 from tokenbook.pricing.tariff import PricingTerms, Tariff, find_rate
 from tokenbook.providers.profile import CacheRule, SavingsRules
-from tokenbook.providers.registry import PROVIDERS, model_maker, provider_named
+from tokenbook.providers.registry import PROVIDERS, model_maker, provider_named, undated_name
 from tokenbook.reports.savings.calls import AnalyzedCall
 from tokenbook.reports.savings.result import Certainty
 

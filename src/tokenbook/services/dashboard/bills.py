@@ -8,13 +8,8 @@ import msgspec
 
 from tokenbook.model.errors import InputError
 from tokenbook.model.money import optional_usd, usd
-from tokenbook.reconcile.account import (
-    AccountOutcome,
-    billed_calls_query,
-    daily_gaps,
-    find_account,
-    reconcile_all_accounts,
-)
+from tokenbook.reconcile import account
+from tokenbook.reconcile.account import AccountOutcome, billed_calls_query, reconcile_all_accounts
 from tokenbook.reconcile.gap.result import GapCause, Reconciliation
 from tokenbook.reconcile.hints import check_day_order
 from tokenbook.render import reconciliation as texts
@@ -110,7 +105,7 @@ def bill_overview(
     accounts = [_account_gap(context, outcome) for outcome in outcomes]
     choices = list(zip(results, accounts, strict=True))
     if provider:
-        named = find_account(context.settings, provider, account_name)
+        named = account.find_account(context.settings, provider, account_name)
         wanted = named.provider.name, named.name
         choices = [(r, gap) for r, gap in choices if (gap.provider, gap.account) == wanted]
     chosen = max(choices, key=lambda c: (c[1].disputed_usd, c[1].ledger_usd), default=None)
@@ -151,7 +146,7 @@ def _account_gap(context: AppContext, outcome: AccountOutcome) -> AccountGap:
 def _detail(context: AppContext, result: Reconciliation, gap: AccountGap) -> AccountGapDetail:
     calls, causes = Selection(billed_calls_query(result), context.settings.zone), result.causes
     days = []
-    for day in daily_gaps(context.store, result):
+    for day in account.daily_gaps(context.store, result):
         period = day.since, day.until
         figures = LinkedFigures.build(sum_totals(day.calls).figures(), calls.between(*period))
         billed_usd, gap_usd = optional_usd(day.billed_nanos), optional_usd(day.gap_nanos)

@@ -15,13 +15,7 @@ from tokenbook.reports.report import Ranking, cross_tabulate, percentiles_by_lin
 from tokenbook.services.context import AppContext
 from tokenbook.services.dashboard import figures
 from tokenbook.services.dashboard.budgets import BudgetCard, budget_cards
-from tokenbook.services.dashboard.figures import (
-    GroupFigures,
-    PeriodFigures,
-    describe,
-    groups,
-    narrow,
-)
+from tokenbook.services.dashboard.figures import GroupFigures, PeriodFigures, describe, groups
 from tokenbook.services.dashboard.selection import Selection
 from tokenbook.services.reports import report_totals
 
@@ -109,7 +103,7 @@ def overview(context: AppContext, selection: Selection) -> Overview:
         grain=grain,
         periods=groups(selection, periods),
         models=groups(selection, models),
-        cells=[groups(narrow(selection, periods, row), models, cells) for row, cells in table],
+        cells=[groups(selection.for_line(periods, row), models, cells) for row, cells in table],
         features=groups(selection, features),
         users=groups(selection, users),
         budgets=budget_cards(context, max_allowances=1),
@@ -145,7 +139,7 @@ def explore(
         column_groups = timed_groups(columns, with_cell_times)
         timings = percentiles_by_line(store, query, rows, columns) if with_cell_times else {}
         for row, cells in zip(rows.lines, cross_tabulate(store, query, rows, columns), strict=True):
-            in_row = narrow(selection, rows, row)
+            in_row = selection.for_line(rows, row)
             timed = ((cell, _percentiles(timings.get((row.group, cell.group)))) for cell in cells)
             table.append([TimedGroup.for_line(cell, columns, in_row, **p) for cell, p in timed])
     overall = _percentiles(percentiles_by_line(store, query).get(()))

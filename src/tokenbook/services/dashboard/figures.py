@@ -86,15 +86,8 @@ class GroupFigures(LinkedFigures):
         cls, line: ReportLine, ranking: Ranking, selection: Selection, **extra: Any
     ) -> Self:
         """Build the group for one of a ranking's lines, or for a cell in that line's column."""
-        value, narrowed = line.group[0] if line.group else None, narrow(selection, ranking, line)
+        value, narrowed = line.group[0] if line.group else None, selection.for_line(ranking, line)
         return cls.build(line.figures(), narrowed, value=value, is_rest=line.group == REST, **extra)
-
-
-def narrow(selection: Selection, ranking: Ranking, line: ReportLine) -> Selection:
-    """Narrow a selection to the calls of one line of a ranking."""
-    if line.group == REST:
-        return selection.without(ranking.dimension, ranking.values)
-    return selection.only(ranking.dimension, line.group[0])
 
 
 def groups(

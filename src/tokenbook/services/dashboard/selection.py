@@ -13,6 +13,7 @@ from tokenbook.ledger.query import Filter, Query
 from tokenbook.model.call import PERIOD_DIMENSIONS
 from tokenbook.model.periods import period_days
 from tokenbook.reports.queries import parse_days
+from tokenbook.reports.report import REST, Ranking, ReportLine
 
 
 def build_url(path: str, parameters: Iterable[tuple[str, object]]) -> str:
@@ -56,6 +57,12 @@ class Selection(msgspec.Struct, frozen=True):
     def without(self, dimension: str, values: Iterable[object]) -> "Selection":
         excluded = Filter(dimension, _filter_values(values), exclude=True)
         return self.changed(where=(*self.query.where, excluded))
+
+    def for_line(self, ranking: Ranking, line: ReportLine) -> "Selection":
+        """Keep the calls of one line of a ranking."""
+        if line.group == REST:
+            return self.without(ranking.dimension, ranking.values)
+        return self.only(ranking.dimension, line.group[0])
 
     def link(self) -> str:
         return self.link_with_conditions(

@@ -8,13 +8,8 @@ import msgspec
 from tokenbook.model.usage import Usage
 from tokenbook.wire.counts import Count
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
-from tokenbook.wire.formats.gemini_generate import (
-    GOOGLE_HOSTS,
-    GeminiTokenCounts,
-    ModalityCount,
-    gemini_usage,
-    generation_bounds,
-)
+from tokenbook.wire.formats import gemini_generate
+from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, ModalityCount, gemini_usage
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.spec import ID, ApiSpec, KeyRoute, MeteredRoute
 from tokenbook.wire.usage_reader import UsageReader
@@ -131,7 +126,7 @@ def _is_interaction(response: LazyObject) -> bool:
 INTERACTIONS = ApiSpec(
     name="interactions",
     reader=InteractionsReader,
-    hosts=GOOGLE_HOSTS,
+    hosts=gemini_generate.GOOGLE_HOSTS,
     routes=(
         MeteredRoute("POST", r"/interactions"),
         MeteredRoute("GET", rf"/interactions/{ID}", creates=False),
@@ -147,7 +142,7 @@ INTERACTIONS = ApiSpec(
         messages=("input",),
         stored=("previous_interaction_id", "cached_content"),
     ),
-    bounds=generation_bounds,
+    bounds=gemini_generate.generation_bounds,
     match_response=_is_interaction,
     match_usage=lambda usage: usage.has("total_input_tokens"),
     unwrap=lambda event: event.inner("interaction") if event.has("event_type") else event,

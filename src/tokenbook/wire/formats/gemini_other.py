@@ -12,13 +12,8 @@ from tokenbook.wire import spec
 from tokenbook.wire.bounds import UnsentRequest, largest_count, token_bounds
 from tokenbook.wire.counts import Count, NoCounts
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, dig, raw_or_none
-from tokenbook.wire.formats.gemini_generate import (
-    GENERATE_CONTENT,
-    GOOGLE_HOSTS,
-    GeminiTokenCounts,
-    ModalityCount,
-    gemini_usage,
-)
+from tokenbook.wire.formats import gemini_generate
+from tokenbook.wire.formats.gemini_generate import GeminiTokenCounts, ModalityCount, gemini_usage
 from tokenbook.wire.formats.openai_chat import EMBEDDINGS
 from tokenbook.wire.formats.openai_realtime import LIVE
 from tokenbook.wire.request import RequestFields
@@ -215,7 +210,7 @@ def _is_live_turn(response: LazyObject) -> bool:
 GEMINI_EMBEDDINGS = replace(
     EMBEDDINGS,
     reader=GeminiEmbeddingsReader,
-    hosts=GOOGLE_HOSTS,
+    hosts=gemini_generate.GOOGLE_HOSTS,
     routes=(
         spec.MeteredRoute("POST", rf"{spec.MODEL_PATH}:(embedContent|batchEmbedContents)"),
         spec.MeteredRoute("POST", _VERTEX_EMBEDDINGS_PATH, key_path=rf"{spec.MODEL_PATH}:predict"),
@@ -226,7 +221,7 @@ GEMINI_EMBEDDINGS = replace(
 CACHE = spec.ApiSpec(
     name="cache",
     reader=CacheCreationReader,
-    hosts=GOOGLE_HOSTS,
+    hosts=gemini_generate.GOOGLE_HOSTS,
     routes=(
         spec.MeteredRoute("POST", r"/cachedContents", grant="stored"),
         spec.MeteredRoute("PATCH DELETE", rf"/cachedContents/{spec.ID}", False, CacheChangeReader),
@@ -240,12 +235,12 @@ CACHE = spec.ApiSpec(
 GEMINI_LIVE = replace(
     LIVE,
     reader=LiveTurnReader,
-    hosts=GOOGLE_HOSTS,
+    hosts=gemini_generate.GOOGLE_HOSTS,
     socket=spec.SocketRoute("BidiGenerateContent", GeminiLiveSocket),
     # A message names the model.
     key_routes=(spec.KeyRoute(spec.WEBSOCKET, r"/ws/google\.[\w.]+[./]BidiGenerateContent"),),
     references={"handle": "stored"},  # It resumes an earlier session.
     match_response=_is_live_turn,
     match_usage=lambda usage: usage.has_all("promptTokenCount", "responseTokenCount"),
-    usage_wrapper=GENERATE_CONTENT.usage_wrapper,
+    usage_wrapper=gemini_generate.GENERATE_CONTENT.usage_wrapper,
 )

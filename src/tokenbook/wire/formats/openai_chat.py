@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.model.usage import Usage, UsageBound, UsageItem, whole_seconds
 from tokenbook.providers.profile import Quirks
 from tokenbook.providers.registry import PROVIDERS
 from tokenbook.wire import spec
 from tokenbook.wire.bounds import UnsentRequest, chat_limits, token_bounds
-from tokenbook.wire.counts import Count, Seconds, token_usage, whole_seconds
+from tokenbook.wire.counts import Count, Seconds, token_usage
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, normalize_tier, raw_or_none
 from tokenbook.wire.request import PromptLayout
 from tokenbook.wire.usage_reader import UsageReader

@@ -7,17 +7,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Usage, UsageBound, UsageItem
+from tokenbook.model.usage import Usage, UsageBound, UsageItem, whole_seconds
 from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest
-from tokenbook.wire.counts import (
-    Count,
-    InvalidCounts,
-    NoCounts,
-    Seconds,
-    combine,
-    token_usage,
-    whole_seconds,
-)
+from tokenbook.wire.counts import Count, InvalidCounts, NoCounts, Seconds, combine, token_usage
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, raw_or_none
 from tokenbook.wire.formats.openai_chat import chat_usage
 from tokenbook.wire.framing import NoEvents

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from tokenbook.model.usage import Usage, UsageBound
+from tokenbook.model.usage import Usage, UsageBound, whole_seconds
 from tokenbook.wire.bounds import AUDIO_SECONDS, UnsentRequest, chat_limits, token_bounds
-from tokenbook.wire.counts import Count, InvalidCounts, Seconds, usage_items, whole_seconds
+from tokenbook.wire.counts import Count, InvalidCounts, Seconds, usage_items
 from tokenbook.wire.decoding import ABSENT, LazyObject, decode, dig, raw_or_none
 from tokenbook.wire.formats.openai_media import MEDIA_COUNTS, has_input_and_output, media_usage
 from tokenbook.wire.formats.openai_responses import SOCKET_EVENT, ResponsesSocket, SocketEvent

@@ -10,17 +10,10 @@ from msgspec.structs import replace
 from tokenbook.model.call import TOKEN_FIELDS
 from tokenbook.model.usage import Usage, UsageBound
 from tokenbook.providers.profile import Grant
-from tokenbook.wire import spec
+from tokenbook.wire import decoding, spec
 from tokenbook.wire.bounds import OutputLimits, UnsentRequest, token_bounds
 from tokenbook.wire.counts import Count, InvalidCounts, combine, token_usage
-from tokenbook.wire.decoding import (
-    ABSENT,
-    LazyObject,
-    decode,
-    normalize_tier,
-    raw_or_none,
-    short_name,
-)
+from tokenbook.wire.decoding import ABSENT, LazyObject, decode, raw_or_none, short_name
 from tokenbook.wire.formats.openai_chat import is_trimmed, usable_reasoning
 from tokenbook.wire.formats.openai_media import MediaCounts, has_input_and_output, media_usage
 from tokenbook.wire.request import PromptLayout, RequestFields, read_request
@@ -172,7 +165,7 @@ class ResponsesReader(UsageReader):
         self.response_id = response.id or self.response_id
         self.model = response.model or self.model
         self.created = response.created_at
-        self.tier = normalize_tier(response.service_tier)
+        self.tier = decoding.normalize_tier(response.service_tier)
         self.raw_usage = raw_or_none(response.usage)
         self._response = response
         if response.status not in ("queued", "in_progress"):

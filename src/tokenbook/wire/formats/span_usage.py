@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.model.usage import Usage, UsageItem
-from tokenbook.wire.counts import Count, InvalidCounts, Seconds, token_usage, whole_seconds
+from tokenbook.model.usage import Usage, UsageItem, whole_seconds
+from tokenbook.wire.counts import Count, InvalidCounts, Seconds, token_usage
 from tokenbook.wire.usage_reader import ResponseContext, UsageReader
 
 
