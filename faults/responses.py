@@ -3,7 +3,7 @@
 import json
 
 from faults.scenario import MODEL
-from tests.support import replies as formats
+from tests.support import responses as formats
 
 
 def response_pieces(call, with_usage):

@@ -154,9 +154,9 @@ def test_answers_hold_together_while_other_machines_add_calls(homes, tmp_path, m
     before = client.get(crossed).json()
     monkeypatch.setattr(ClickHouseReader, "_fetch_sums", after_a_new_call)
     assert client.get(crossed).json() == before
-    told = json.loads(output(home, "explain --since 2025-03 --until 2025-03 --format json")[:-1])
+    printed = json.loads(output(home, "explain --since 2025-03 --until 2025-03 --format json")[:-1])
     assert (
-        sum(Decimal(part["change_usd"]) for part in told["parts"])
-        == Decimal(told["change_usd"])
+        sum(Decimal(part["change_usd"]) for part in printed["parts"])
+        == Decimal(printed["change_usd"])
         > 100
     )

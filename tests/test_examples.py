@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from tests.support import replies
+from tests.support import responses
 
 pytestmark = pytest.mark.system
 
@@ -24,11 +24,11 @@ def example(product, provider, tmp_path):
     def answer(visit):
         reply_id = uuid.uuid4().hex
         if "messages" in visit.path:
-            visit.reply(replies.message(reply_id, visit.json()["model"]))
+            visit.respond(responses.message(reply_id, visit.json()["model"]))
         elif "generateContent" in visit.path:
-            visit.reply(replies.generated(reply_id, "gemini-2.5-flash-lite"))
+            visit.respond(responses.generated(reply_id, "gemini-2.5-flash-lite"))
         else:
-            replies.answer_chats(visit)
+            responses.answer_chats(visit)
 
     def run(name):
         command = [sys.executable, EXAMPLES / name]
@@ -45,7 +45,7 @@ def example(product, provider, tmp_path):
     return run
 
 
-def booked(product):
+def recorded(product):
     return [(call.source, call.feature, call.cost_usd) for call in product.rows()]
 
 
@@ -53,25 +53,25 @@ def test_track(product, example):
     printed = example("track.py")
     assert printed.startswith("$0.0085 in 2 calls\n")
     assert "claude-sonnet-4-6" in printed
-    assert booked(product) == [("track", "second-opinion", cost) for cost in (GPT, CLAUDE)]
+    assert recorded(product) == [("track", "second-opinion", cost) for cost in (GPT, CLAUDE)]
 
 
 def test_record(product, example):
     assert example("record.py") == "gemini-2.5-flash-lite 0.00014 priced\n"
-    assert booked(product) == [("record", "greeting", GEMINI)]
+    assert recorded(product) == [("record", "greeting", GEMINI)]
 
 
 def test_import_responses(product, example, tmp_path):
     example("import_responses.py")
     product.run("import", tmp_path / "responses.jsonl")
-    assert booked(product) == [("import", None, GPT)] * 2
+    assert recorded(product) == [("import", None, GPT)] * 2
 
 
 def test_spans(product, provider, example):
     with product.serving(provider.url) as server:
         product.environment["OTEL_EXPORTER_OTLP_ENDPOINT"] = server.url
         example("spans.py")
-    assert booked(product) == [("otel", None, GPT)]
+    assert recorded(product) == [("otel", None, GPT)]
 
 
 def test_web_app(product, example):
@@ -84,7 +84,7 @@ def test_web_app(product, example):
     finally:
         server.terminate()
         server.wait()
-    assert reply.text == "".join(replies.WORDS)
+    assert reply.text == "".join(responses.WORDS)
     assert [(c.user, c.feature, c.cost_usd) for c in product.rows()] == [("u-17", "answers", GPT)]
 
 
@@ -93,10 +93,10 @@ def test_web_app(product, example):
 )
 def test_a_node_client_under_run(product, example):
     done = product.run("run", "--feature", "node", "--", "node", EXAMPLES / "node/ask.mjs")
-    assert (done.stdout, "$0.0040" in done.stderr) == ("".join(replies.WORDS), True)
-    assert booked(product) == [("proxy", "node", GPT)]
+    assert (done.stdout, "$0.0040" in done.stderr) == ("".join(responses.WORDS), True)
+    assert recorded(product) == [("proxy", "node", GPT)]
 
 
 def test_translate(product, example):
-    assert example("translate.py").count("".join(replies.WORDS)) == 2
-    assert booked(product) == [("track", "comparison", cost) for cost in (GEMINI, CLAUDE)]
+    assert example("translate.py").count("".join(responses.WORDS)) == 2
+    assert recorded(product) == [("track", "comparison", cost) for cost in (GEMINI, CLAUDE)]

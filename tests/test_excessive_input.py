@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.fuzz.samples import workbook
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import Product
 from tests.support.provider import Provider
 from tokenbook.keys.store import create_key
@@ -27,7 +27,7 @@ MEMORY_CAP_MB = 800
 CHAT = "/openai/v1/chat/completions"
 GZIP = {"content-encoding": "gzip"}
 DEEP = b"[" * 200_000 + b"]" * 200_000
-ASKED = {"model": replies.MODEL, "messages": [{"role": "user", "content": "Hi"}]}
+ASKED = {"model": responses.MODEL, "messages": [{"role": "user", "content": "Hi"}]}
 
 
 @cache
@@ -88,7 +88,7 @@ every_request = each(
 
 @every_request
 def test_a_request_passes_unread_and_its_row_is_marked(server, make):
-    server.upstream.answer = lambda visit: visit.reply({})
+    server.upstream.answer = lambda visit: visit.respond({})
     body = make()
     reply = server.request(CHAT, body, GZIP)
     assert [visit.body for visit in server.upstream.visits] == [body]
@@ -103,7 +103,7 @@ def test_the_translating_endpoint_refuses_it(server, make):
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/chat/completions", "/v1/traces", "/v1/ledger"])
-def test_a_body_declared_too_large_is_refused_before_it_arrives(server, path):
+def test_a_body_declared_too_large_is_rejected_before_it_arrives(server, path):
     headers = {"content-length": str(601 * MB), "content-type": "application/json"}
     key = {"x-tokenbook-key": server.secret} if path == "/v1/ledger" else {}
     assert server.request(path, b"", headers | key).status == 413
@@ -121,9 +121,9 @@ every_reply = each(
 
 
 @every_reply
-def test_a_reply_passes_unchanged_and_its_row_is_marked(server, make):
+def test_a_response_passes_unchanged_and_its_row_is_marked(server, make):
     body = make()
-    server.upstream.answer = lambda visit: visit.reply(body, headers=GZIP.items())
+    server.upstream.answer = lambda visit: visit.respond(body, headers=GZIP.items())
     reply = server.request(CHAT, ASKED)
     row = row_of(server, reply)
     assert (reply.body == body, row.usage_status, row.cost_nanos) == (True, "missing", None)
@@ -134,10 +134,10 @@ def test_a_reply_passes_unchanged_and_its_row_is_marked(server, make):
     deep=lambda: (True, gzip.compress(b'data: {"type":"message_start","message":%b}\n\n' % DEEP)),
     events=lambda: (True, bomb(b"", b"\n", 30)),
 )
-def test_a_reply_that_is_to_be_translated_becomes_an_error(server, make):
+def test_a_response_that_is_to_be_translated_becomes_an_error(server, make):
     stream, body = make()
-    server.upstream.answer = lambda visit: visit.reply(body, headers=GZIP.items())
-    asked = ASKED | {"model": f"anthropic/{replies.MODEL}", "stream": stream}
+    server.upstream.answer = lambda visit: visit.respond(body, headers=GZIP.items())
+    asked = ASKED | {"model": f"anthropic/{responses.MODEL}", "stream": stream}
     reply = server.request("/v1/chat/completions", asked)
     assert "message" in json.loads(reply.body.removeprefix(b"data: "))["error"]
     assert row_of(server, reply).usage_status == "missing"
@@ -162,7 +162,7 @@ _SPANS = b'{"resourceSpans":[{"scopeSpans":[{"spans":['
     many=lambda: ("json", bomb(_SPANS, b"{},", 1, b"{}]}]}]}")),
     protobuf=lambda: ("x-protobuf", _protobuf_spans()),
 )
-def test_traces_are_refused(server, make):
+def test_traces_are_rejected(server, make):
     form, body = make()
     reply = server.request("/v1/traces", body, GZIP | {"content-type": f"application/{form}"})
     assert reply.status in (400, 413)
@@ -173,7 +173,7 @@ def test_traces_are_refused(server, make):
     deep=lambda: b'{"session":"s","records":[%b]}' % DEEP,
     wide=lambda: b'{"session":"s","records":[%b0]}' % (b"0," * 4_000_000),
 )
-def test_a_teams_report_is_refused(server, make):
+def test_a_teams_report_is_rejected(server, make):
     body = make()
     headers = {"x-tokenbook-key": server.secret} | (GZIP if body[:1] != b"{" else {})
     assert server.request("/v1/ledger", body, headers).status == 400
@@ -203,7 +203,7 @@ _EXCHANGE = b'{"url":"https://api.openai.com/v1/responses","status":200,"body":'
     export=lambda: (bomb(b'{"tokenbook":1,"a":[', b"{},", 30, b"0]}\n"), "too many values"),
     log=lambda: (bomb(b'{"type":"gemini","id":[', b"{},", 30, b"0]}\n"), "too many values"),
 )
-def test_an_import_is_refused(home, make):
+def test_an_import_is_rejected(home, make):
     content, cause = make()
     (path := home.parent / "calls.jsonl").write_bytes(content)
     assert cause in refusal(home, "import", path)
@@ -232,7 +232,7 @@ def _sheet(rows):
     wide=lambda: (b"date,amount\n" + b"ab," * 16 * MB, "too many"),
     wide_json=lambda: (b"[" + b"{}," * 16 * MB + b"{}]", "too many"),
 )
-def test_a_bill_file_is_refused(home, make):
+def test_a_bill_file_is_rejected(home, make):
     content, cause = make()
     (path := home.parent / "bill.csv").write_bytes(content)
     assert cause in refusal(home, "reconcile", "gemini", "--no-fetch", "--file", path)
@@ -244,6 +244,6 @@ def test_a_bill_file_is_refused(home, make):
     dotted=lambda: b"a." * 30_000 + b"a = 1",
     number=lambda: b"a = " + b"9" * 5000,
 )
-def test_settings_are_refused(home, make):
+def test_settings_are_rejected(home, make):
     (home / "tokenbook.toml").write_bytes(make())
     assert "tokenbook.toml" in refusal(home, "report")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 
 pytestmark = pytest.mark.system
 
@@ -18,10 +18,10 @@ def answer(visit):
     """1,000 tokens in and 100 out, but Pro also thinks until it is cut off at 2,000."""
     model = re.search(r"models/(.+):streamGenerateContent", visit.path)[1]
     is_pro, reply_id = "pro" in model, uuid.uuid4().hex
-    usage = replies.gemini_usage(1000, 100, 1900 if is_pro else 0)
+    usage = responses.gemini_usage(1000, 100, 1900 if is_pro else 0)
     events = [
-        replies.generated(reply_id, model, replies.gemini_usage(1000, 1, 0), finish=None),
-        replies.generated(reply_id, model, usage, finish="MAX_TOKENS" if is_pro else "STOP"),
+        responses.generated(reply_id, model, responses.gemini_usage(1000, 1, 0), finish=None),
+        responses.generated(reply_id, model, usage, finish="MAX_TOKENS" if is_pro else "STOP"),
     ]
     visit.stream("".join(f"data: {json.dumps(event)}\r\n\r\n" for event in events))
 

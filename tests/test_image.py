@@ -13,7 +13,7 @@ import httpx
 import pytest
 import yaml
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.budgets import CHAT, capped
 from tests.support.image import ROOT, Image, values_of
 from tokenbook.cli.serve import DASHBOARD_PORT
@@ -44,7 +44,7 @@ def test_a_first_run_gets_its_keys_signs_in_and_stops_cleanly(image, provider):
     settings = box.home / SETTINGS_FILE
     lent = '[providers.openai]\nkey_env = "OPENAI_API_KEY"'
     settings.write_text(settings.read_text().replace("[providers.openai]", lent))
-    provider.answer = lambda visit: visit.reply(replies.chat())
+    provider.answer = lambda visit: visit.respond(responses.chat())
     with box.listening(*image.command("CMD"), "--port", "0") as server:
         dashboard = f"http://127.0.0.1:{server.next_address()[1]}"
         health_url = box.environment["TOKENBOOK_HEALTH_URL"]

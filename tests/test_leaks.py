@@ -12,10 +12,11 @@ pytestmark = pytest.mark.system
 TESTS = Path(__file__).parent
 LEAKING = """
 import json
-from tests.support import replies
+from tests.support import responses
 
 def test_puts_keys_where_they_do_not_belong(product, tmp_path):
-    product.add(replies.exchange(replies.CHAT_URL, replies.chat(), tags={"user": "sk-planted"}))
+    tags = {"user": "sk-planted"}
+    product.add(responses.exchange(responses.CHAT_URL, responses.chat(), tags=tags))
     product.run("export", "--output", tmp_path / "out.jsonl")
     product.run("calls", "--format", "jsonl")
     (tmp_path / "serve.log").write_text("tbk_" + "0" * 48)

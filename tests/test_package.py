@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 
 pytestmark = pytest.mark.system
 
@@ -22,7 +22,7 @@ def test_a_wheel_serves_from_outside_the_checkout(product, provider, tmp_path):
     product.environment["PYTHONPATH"] = str(installed)
     where = [sys.executable, "-c", "import tokenbook; print(tokenbook.__file__)"]
     assert str(installed) in subprocess.check_output(where, env=product.environment, text=True)
-    provider.answer = lambda visit: visit.reply(replies.chat(model="solar-mini4"))
+    provider.answer = lambda visit: visit.respond(responses.chat(model="solar-mini4"))
     with product.serving(provider.url, cwd=tmp_path) as server:
         # 1,000 tokens at $0.10 and 100 at $0.40 a million.
         assert (

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.budgets import budget
 from tokenbook.keys.store import create_key
 
@@ -19,10 +19,10 @@ pytestmark = pytest.mark.system
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_service_books_to_the_server_and_keeps_each_user_to_a_budget(
+def test_the_service_reports_to_the_server_and_keeps_each_user_to_a_budget(
     product, provider, tmp_path
 ):
-    provider.answer = replies.answer_chats
+    provider.answer = responses.answer_chats
     # At list prices a call costs $0.004 and holds over $0.0075, so a second one does not fit.
     settings = budget(limit="0.01", per='"user"')
     environment = os.environ | {

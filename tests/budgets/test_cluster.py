@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.budgets import CHAT, FULL_COST, allowances, answer_in_full, budget, capped
 from tests.support.clickhouse import ClickHouse
 from tests.support.notifiers import Webhook
@@ -78,7 +78,7 @@ def test_200_concurrent_calls_use_nine_tenths_of_the_limit_and_raise_one_alert(c
         # Some run to their cap and some stop early, which frees room for others.
         tokens = (1000, 300, 50)[len(billed) % 3]
         billed.append(Decimal(10 * 2 + tokens * 10) / 10**6)
-        visit.reply(replies.chat(uuid.uuid4().hex, usage=replies.chat_usage(10, tokens)))
+        visit.respond(responses.chat(uuid.uuid4().hex, usage=responses.chat_usage(10, tokens)))
 
     def until_decided(number):
         while (status := send(cluster.proxies[number % 2], "crowd").status) in (429, 503):
@@ -162,7 +162,7 @@ def test_a_shared_ledger_with_no_counters_enforces_and_sends_nothing_by_itself(
 def test_local_counters_sync_with_a_shared_ledger(clickhouse, provider, tmp_path):
     lines = f'store = "{clickhouse.new_url()}"\ncounters = "local"\n'
     product, provider.answer = product_in(tmp_path, provider, lines, EACH), answer_in_full
-    reply = replies.chat("imported", usage=replies.chat_usage(10, 1000))
+    reply = responses.chat("imported", usage=responses.chat_usage(10, 1000))
     url, tags = "https://api.openai.com/v1/chat/completions", {"feature": "chat", "user": "ann"}
     exchange = {"method": "POST", "url": url, "status": 200, "body": json.dumps(reply)}
     product.add(exchange | {"tags": tags})

@@ -15,7 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.budgets import budget
-from tests.support.replies import MODEL
+from tests.support.responses import MODEL
 from tokenbook.budgets import enforcer
 from tokenbook.budgets.enforcer import BudgetEnforcer
 from tokenbook.budgets.file_counters import COUNTERS_FILE

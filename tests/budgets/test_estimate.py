@@ -8,7 +8,7 @@ import pytest
 
 import tokenbook
 from tests.support import corpus
-from tests.support.replies import MODEL
+from tests.support.responses import MODEL
 from tokenbook.budgets.enforcer import estimate_hold
 from tokenbook.config.sections import HoldSettings
 from tokenbook.model.call import Call

@@ -25,7 +25,7 @@ from websockets.sync.client import connect
 import tokenbook
 from tests.support import sdks
 from tests.support.budgets import FULL_COST, answer_in_full, budget, capped
-from tests.support.replies import MODEL
+from tests.support.responses import MODEL
 from tests.support.socket_provider import SocketProvider
 from tokenbook.budgets.scope import BudgetScope
 from tokenbook.config.loading import last_good_settings, load_settings, parse_settings
@@ -99,7 +99,7 @@ def test_other_libraries_get_a_402(under, provider):
 
 def test_a_transports_own_retries_are_held_too(under, provider):
     under(budget(limit="0.025"))
-    provider.answer = lambda visit: visit.reply({}, 504)
+    provider.answer = lambda visit: visit.respond({}, 504)
 
     class Insisting(httpx.HTTPTransport):
         def handle_request(self, request):

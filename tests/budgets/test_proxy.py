@@ -15,12 +15,14 @@ from pathlib import Path
 import pytest
 import urllib3
 
-from tests.support import replies, sdks
+from tests.support import responses, sdks
 from tests.support.budgets import CHAT, FULL_COST, allowances, answer_in_full, budget, capped
 from tests.support.product import Product, eventually
 from tests.support.provider import Provider
-from tests.support.replies import MODEL
+from tests.support.responses import MODEL
 from tokenbook.proxy.supervisor import INGEST_SECONDS
+
+pytestmark = pytest.mark.system
 
 PER_USER = budget(limit="0.025", period="total", per='"user"', where='{ feature = "chat" }')
 
@@ -80,7 +82,7 @@ def test_a_call_blocked_only_by_holds_gets_a_429(server, upstream):
 
     def answer_briefly(visit):
         go_on.wait()
-        visit.reply(replies.chat("brief", usage=replies.chat_usage(10, 1)))
+        visit.respond(responses.chat("brief", usage=responses.chat_usage(10, 1)))
 
     upstream.answer = answer_briefly
     with closing(server.send(CHAT, capped(2000), tagged("busy"))) as first:
@@ -96,7 +98,7 @@ def test_a_call_blocked_only_by_holds_gets_a_429(server, upstream):
 
 
 def test_a_call_with_no_usage_counts_at_its_hold_until_it_is_released(server, upstream):
-    upstream.answer = lambda visit: visit.reply({"id": "", "choices": []})
+    upstream.answer = lambda visit: visit.respond({"id": "", "choices": []})
     assert statuses(server, "blind", 3) == [200, 200, 402]
     found = allowances(server.product)["blind"]
     assert found["spent"] == 0
@@ -107,7 +109,7 @@ def test_a_call_with_no_usage_counts_at_its_hold_until_it_is_released(server, up
 
 
 def test_a_call_that_the_provider_rejects_frees_its_hold(server, upstream):
-    upstream.answer = lambda visit: visit.reply({"error": {"type": "overloaded"}}, 500)
+    upstream.answer = lambda visit: visit.respond({"error": {"type": "overloaded"}}, 500)
     assert statuses(server, "unlucky", 5) == [500] * 5
 
 
@@ -125,8 +127,8 @@ def test_what_cannot_be_priced_is_rejected_with_the_fix(server, upstream):
 
 def test_imported_spend_counts(server):
     tags = {"user": "importer", "feature": "chat"}
-    reply = replies.chat("imported", usage=replies.chat_usage(0, 2000))
-    server.product.add(replies.exchange(replies.CHAT_URL, reply, tags=tags))
+    reply = responses.chat("imported", usage=responses.chat_usage(0, 2000))
+    server.product.add(responses.exchange(responses.CHAT_URL, reply, tags=tags))
     assert statuses(server, "importer", 1) == [402]
 
 
@@ -146,7 +148,7 @@ def test_settings_reload_and_a_broken_edit_changes_nothing(product, provider):
     with product.serving(provider.url) as server:
         assert statuses(server, "a", 1) == [200]
         # Only the spend from before the budget leaves no room, and the probe itself is free.
-        provider.answer = lambda visit: visit.reply({}, 500)
+        provider.answer = lambda visit: visit.respond({}, 500)
         product.point_at(provider.url, budget(limit="0.015"))
         eventually(lambda: statuses(server, "a", 1) == [402])
         product.point_at(provider.url, budget(limit="lots"))
@@ -195,14 +197,14 @@ def test_200_concurrent_calls_never_pass_the_limit_and_use_nine_tenths_of_it(pro
     def answer(visit):
         if visit.path == "/ready":
             together.wait()
-            return visit.reply({})
+            return visit.respond({})
         time.sleep(0.2)
         # Some run to their cap and some stop early, which frees room for others.
         tokens = (1000, 300, 50)[len(billed) % 3]
         billed.append(Decimal(10 * 2 + tokens * 10) / 10**6)
-        usage = replies.chat_usage(10, tokens)
-        return visit.reply(
-            replies.chat(f"reply-{threading.get_ident()}-{time.time()}", usage=usage)
+        usage = responses.chat_usage(10, tokens)
+        return visit.respond(
+            responses.chat(f"reply-{threading.get_ident()}-{time.time()}", usage=usage)
         )
 
     def until_decided(_):
@@ -282,12 +284,12 @@ def test_a_worker_that_is_replaced_during_a_broken_edit_has_the_last_good_budget
 @pytest.mark.parametrize(("downloader", "is_freed"), [("sender", True), ("another", False)])
 def test_a_batch_cannot_be_moved_to_another_allowance(server, upstream, downloader, is_freed):
     job, sender = f"msgbatch_{downloader}", f"sender-{is_freed}"
-    upstream.answer = lambda visit: visit.reply({"id": job, "type": "message_batch"})
+    upstream.answer = lambda visit: visit.respond({"id": job, "type": "message_batch"})
     batches = "/anthropic/v1/messages/batches"
     server.request(batches, {"requests": [{"params": capped()}]}, tagged(sender))
     held = allowances(server.product)[sender]["assumed"]
-    result = {"type": "succeeded", "message": replies.message(f"msg_{downloader}")}
-    upstream.answer = lambda visit: visit.reply({"custom_id": "a", "result": result})
+    result = {"type": "succeeded", "message": responses.message(f"msg_{downloader}")}
+    upstream.answer = lambda visit: visit.respond({"custom_id": "a", "result": result})
     server.request(f"{batches}/{job}/results", None, tagged(f"{downloader}-{is_freed}"), "GET")
     found = allowances(server.product)[sender]
     # 1,000 tokens in and 100 out, at half price.

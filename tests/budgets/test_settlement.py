@@ -16,7 +16,7 @@ from unittest.mock import Mock, call
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.budgets import CHAT, answer_in_full, budget, capped
 from tests.support.product import Product
 from tests.support.provider import Provider
@@ -105,7 +105,7 @@ def rig(running):
 @pytest.mark.parametrize("bytes_with_head", [0, 20])
 def test_a_caller_that_reads_only_the_status(rig, monkeypatch, status, expected, bytes_with_head):
     """An error costs nothing, so the call after it fits."""
-    body = json.dumps(replies.chat(uuid.uuid4().hex)).encode()
+    body = json.dumps(responses.chat(uuid.uuid4().hex)).encode()
     head_was_read, read_data = threading.Event(), Relay.response_data
     monkeypatch.setattr(Relay, "response_data", lambda *a: (read_data(*a), head_was_read.set()))
 
@@ -139,21 +139,21 @@ def answer_and_stay_open(rig, text, content_type="text/event-stream"):
 @pytest.mark.parametrize(
     ("path", "model", "events", "last_line"),
     [
-        (CHAT, "case-model", replies.chat_events, b"data: [DONE]"),
-        ("/anthropic/v1/messages", "case-model", replies.message_events, b"message_stop"),
-        (TRANSLATED, "anthropic/case-model", replies.message_events, b"data: [DONE]"),
-        (TRANSLATED, "gemini/case-model", replies.generated_events, b'"content":"."'),
+        (CHAT, "case-model", responses.chat_events, b"data: [DONE]"),
+        ("/anthropic/v1/messages", "case-model", responses.message_events, b"message_stop"),
+        (TRANSLATED, "anthropic/case-model", responses.message_events, b"data: [DONE]"),
+        (TRANSLATED, "gemini/case-model", responses.generated_events, b'"content":"."'),
     ],
 )
 def test_a_caller_that_stops_at_the_last_event_of_a_stream(rig, path, model, events, last_line):
-    answer_and_stay_open(rig, replies.sse(events(uuid.uuid4().hex)))
+    answer_and_stay_open(rig, responses.sse(events(uuid.uuid4().hex)))
     response = rig.send(0, path, capped(model=model, stream=True)).getresponse()
     assert any(last_line in line for line in response)
     assert rig.next_status() == 402
 
 
 def test_a_translated_response_that_is_not_streamed(rig):
-    rig.upstream.answer = lambda visit: visit.reply(replies.message(uuid.uuid4().hex))
+    rig.upstream.answer = lambda visit: visit.respond(responses.message(uuid.uuid4().hex))
     status = rig.send(0, TRANSLATED, capped(model="anthropic/case-model")).getresponse().status
     assert (status, rig.next_status()) == (200, 402)
 
@@ -165,7 +165,7 @@ def test_keep_alive_blank_lines_are_not_delayed_and_that_call_is_in_flight(rig):
 
 
 def test_a_tracked_program_that_stops_at_the_last_event_of_a_stream(rig):
-    answer_and_stay_open(rig, replies.sse(replies.chat_events(uuid.uuid4().hex)))
+    answer_and_stay_open(rig, responses.sse(responses.chat_events(uuid.uuid4().hex)))
     program = f"""
     import tokenbook, urllib3
     tokenbook.track(session="{rig.session}")

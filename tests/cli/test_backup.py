@@ -6,20 +6,20 @@ from decimal import Decimal
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import Product, eventually
 from tests.support.records import finished, started
 from tokenbook.ledger.journal import Journal
 
-CHAT, ASK = "/openai/v1/chat/completions", {"model": replies.MODEL}
-CALL = replies.exchange(replies.CHAT_URL, replies.chat("imported"))
+CHAT, ASK = "/openai/v1/chat/completions", {"model": responses.MODEL}
+CALL = responses.exchange(responses.CHAT_URL, responses.chat("imported"))
 DAY = "--since", "2026-12-20", "--until", "2026-12-20"
 
 
 def test_a_backup_of_a_busy_server_restores_calls_bills_keys_and_limits(
     product, provider, tmp_path
 ):
-    provider.answer = lambda visit: visit.reply(replies.chat(f"reply-{len(provider.visits)}"))
+    provider.answer = lambda visit: visit.respond(responses.chat(f"reply-{len(provider.visits)}"))
     product.add(CALL)
     (tmp_path / "bill.csv").write_text("date,item,amount\n2026-12-20,case-model input,1.5\n")
     product.run("reconcile", "openai", "--file", tmp_path / "bill.csv", *DAY)

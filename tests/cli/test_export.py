@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import CASES, Product
 from tests.support.records import finished
 from tokenbook.services.context import open_context
@@ -23,8 +23,8 @@ NEVER_NULL_IN_FOCUS = (
 # fmt: on
 
 
-def chat(reply_id, model=replies.MODEL, **tags):
-    return replies.exchange(replies.CHAT_URL, replies.chat(reply_id, model), tags=tags)
+def chat(reply_id, model=responses.MODEL, **tags):
+    return responses.exchange(responses.CHAT_URL, responses.chat(reply_id, model), tags=tags)
 
 
 def table(text):

@@ -7,7 +7,7 @@ import pytest
 
 import tokenbook
 from tests.support.product import CASES
-from tests.support.replies import CHAT_URL, RESPONSES_URL, chat, exchange, response
+from tests.support.responses import CHAT_URL, RESPONSES_URL, chat, exchange, response
 
 EMBEDDING = exchange("https://api.openai.com/v1/embeddings", {"usage": {"prompt_tokens": 500}})
 

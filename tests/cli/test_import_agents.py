@@ -16,7 +16,7 @@ from tests.support.agent_logs import (
     jsonl,
     write,
 )
-from tests.support.replies import TIME, chat
+from tests.support.responses import TIME, chat
 
 NO_TOKENS = {"input_tokens": 0, "output_tokens": 0}
 LATER = "2026-12-25T09:00:00Z"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.metering.test_jobs import openai_result
 from tests.support.agent_logs import claude_reply, write
-from tests.support.replies import CHAT_URL, MODEL, chat, exchange, message
+from tests.support.responses import CHAT_URL, MODEL, chat, exchange, message
 
 
 def only_call(product, *names):

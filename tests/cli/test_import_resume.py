@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.agent_logs import claude_reply, jsonl, write
 from tests.support.product import eventually
-from tests.support.replies import CHAT_URL, chat, exchange
+from tests.support.responses import CHAT_URL, chat, exchange
 
 EMBEDDING = exchange("https://api.openai.com/v1/embeddings", {"usage": {"prompt_tokens": 500}})
 

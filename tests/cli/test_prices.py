@@ -4,7 +4,7 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import eventually
 from tests.support.provider import Provider
 from tokenbook.ledger.query import Query
@@ -76,14 +76,14 @@ def feed(rate=7, models=200, pattern="^x$"):
 
 
 def test_an_update_reaches_a_running_server_and_a_failed_one_changes_nothing(product, provider):
-    provider.answer = lambda visit: visit.reply(replies.chat(uuid.uuid4().hex, "next-1"))
+    provider.answer = lambda visit: visit.respond(responses.chat(uuid.uuid4().hex, "next-1"))
     with Provider() as source, product.serving(provider.url) as server:
 
         def cost():
             return server.row(server.request("/openai/v1/chat/completions", {}))["cost_usd"]
 
         assert cost() is None
-        source.answer = lambda visit: visit.reply(feed())
+        source.answer = lambda visit: visit.respond(feed())
         assert "600 models" in product.run("prices", "update", "--url", source.url).stdout
         eventually(lambda: cost() == "0.00701")
         dropped = product.run("prices", "gpt-5.4-mini", "--provider", "openai").stdout
@@ -97,7 +97,7 @@ def test_an_update_reaches_a_running_server_and_a_failed_one_changes_nothing(pro
             (feed(pattern="("), 200),
         ]
         for body, status in bad:
-            source.answer = lambda visit, body=body, status=status: visit.reply(body, status)
+            source.answer = lambda visit, body=body, status=status: visit.respond(body, status)
             done = product.run("prices", "update", "--url", source.url, status=1)
             assert "the old ones stay" in done.stderr
         assert (product.home / "prices.json").read_bytes() == good

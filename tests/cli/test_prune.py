@@ -8,7 +8,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.clickhouse import use_store
 from tests.support.product import CASES, Product, eventually
 from tests.support.records import started
@@ -20,8 +20,8 @@ NAME = "user-zq7391"
 OLD = "--before", "2026-12-21", "--apply"
 
 
-def chat(reply_id, time=replies.TIME, **tags):
-    return replies.exchange(replies.CHAT_URL, replies.chat(reply_id), time=time, tags=tags)
+def chat(reply_id, time=responses.TIME, **tags):
+    return responses.exchange(responses.CHAT_URL, responses.chat(reply_id), time=time, tags=tags)
 
 
 def files_with(home, text):
@@ -131,14 +131,14 @@ def test_erasing_beside_a_server_leaves_the_name_in_no_file(product, provider, t
     def answer(visit):
         if visit.json().get("seed"):
             go_on.wait(50)
-        visit.reply(replies.chat(f"reply-{len(provider.visits)}"))
+        visit.respond(responses.chat(f"reply-{len(provider.visits)}"))
 
     provider.answer = answer
     settings = (
         '[bodies]\nstore = true\n[[budgets]]\nname = "each"\nlimit_usd = 0.006\nper = "user"\n'
         'period = "total"\naction = "block"\nwhere = { feature = "chat" }\n'
     )
-    ask = {"model": replies.MODEL, "max_tokens": 100, "messages": [{"content": f"I am\n{NAME}"}]}
+    ask = {"model": responses.MODEL, "max_tokens": 100, "messages": [{"content": f"I am\n{NAME}"}]}
     ask["messages"][0]["role"] = "user"
     own = {
         "x-tokenbook-user": NAME,
@@ -193,8 +193,8 @@ def test_erasing_leaves_similar_names_alone(product):
 
 @pytest.mark.parametrize("name", ["a", "1", "chat"])
 def test_erasing_a_common_word_leaves_others_as_they_are(product, provider, name):
-    provider.answer = lambda visit: visit.reply(replies.chat(f"reply-{len(provider.visits)}"))
-    ask = {"model": replies.MODEL, "messages": [{"role": "user", "content": "1 is a chat"}]}
+    provider.answer = lambda visit: visit.respond(responses.chat(f"reply-{len(provider.visits)}"))
+    ask = {"model": responses.MODEL, "messages": [{"role": "user", "content": "1 is a chat"}]}
     shared = {"x-tokenbook-feature": "a-chat-1", "x-tokenbook-tag-team": "red"}
     other = {"x-tokenbook-user": "u2", "x-tokenbook-session": "a-chat-1"}
     with product.serving(provider.url, settings="[bodies]\nstore = true\n") as server:

@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.bill_servers import ADMIN_KEYS, Billed, BillServer
 from tokenbook.ledger.bills import store_bills
 from tokenbook.providers.bills import Bill, BillLine, billing_period
@@ -16,9 +16,9 @@ DECEMBER = "--since", "2026-12", "--until", "2026-12"
 MODEL = "case-dear"
 
 
-def chat(url=replies.CHAT_URL, **fields):
-    body = replies.chat(model=MODEL, usage=replies.chat_usage(1_000_000, 0))
-    return replies.exchange(url, body, MODEL, **fields)
+def chat(url=responses.CHAT_URL, **fields):
+    body = responses.chat(model=MODEL, usage=responses.chat_usage(1_000_000, 0))
+    return responses.exchange(url, body, MODEL, **fields)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_all_providers_are_shown_even_if_one_fails(product, server):
     now = datetime.now(UTC)
     server.openai = [Billed(now.date(), MODEL, "input", 1_500_000, "15")]
     server.fail(401, "cost_report")
-    hosts = replies.CHAT_URL, "https://api.groq.com/openai/v1/chat/completions"
+    hosts = responses.CHAT_URL, "https://api.groq.com/openai/v1/chat/completions"
     product.add(*(chat(url, time=now.isoformat()) for url in hosts))
     done = product.run("reconcile", "--format", "json", status=1)
     found = json.loads(done.stdout)

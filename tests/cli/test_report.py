@@ -9,7 +9,7 @@ import pytest
 from rich.cells import cell_len
 
 from tests.support.product import CASES, Product
-from tests.support.replies import CHAT_URL, MESSAGES_URL, chat, chat_usage, exchange, message
+from tests.support.responses import CHAT_URL, MESSAGES_URL, chat, chat_usage, exchange, message
 from tokenbook.model.call import FIELD_DIMENSIONS, PERIOD_DIMENSIONS
 from tokenbook.render import tables
 

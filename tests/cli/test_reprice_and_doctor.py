@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.product import CASES
-from tests.support.replies import CHAT_URL, RESPONSES_URL, chat, chat_usage, exchange, response
+from tests.support.responses import CHAT_URL, RESPONSES_URL, chat, chat_usage, exchange, response
 from tokenbook.ledger.query import Query
 from tokenbook.ledger.store import Store
 from tokenbook.services import prices

@@ -12,9 +12,9 @@ from decimal import Decimal
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import eventually
-from tests.support.replies import MODEL, answer_chats
+from tests.support.responses import MODEL, answer_chats
 
 pytestmark = pytest.mark.system
 
@@ -53,8 +53,8 @@ def test_the_cost_goes_to_stderr_and_is_this_runs_alone(pointed):
 
 
 def test_a_base_url_that_was_set_stays_the_upstream(product, provider):
-    provider.answer = lambda visit: visit.reply(
-        replies.message() if "messages" in visit.path else replies.chat()
+    provider.answer = lambda visit: visit.respond(
+        responses.message() if "messages" in visit.path else responses.chat()
     )
     product.environment["OPENAI_BASE_URL"] = f"{provider.url}/gateway/openai/"
     product.environment["ANTHROPIC_BASE_URL"] = provider.url
@@ -111,7 +111,7 @@ print(sitecustomize.theirs, importlib.util.find_spec("aiohttp"))
 
 def test_inside_another_run_or_beside_a_server_a_call_is_one_row(product, provider):
     embedding = {"model": MODEL, "data": [], "usage": {"prompt_tokens": 1000}}  # It has no id.
-    provider.answer = lambda visit: visit.reply(embedding)
+    provider.answer = lambda visit: visit.respond(embedding)
     inner = *product.command, "run", *python(f"{BY_VARIABLE}ask(path='/embeddings')")
     with product.serving(provider.url) as server:
         product.environment["OPENAI_BASE_URL"] = f"{server.url}/openai/v1"

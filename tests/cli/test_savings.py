@@ -3,7 +3,7 @@ import shlex
 from decimal import Decimal
 
 import tokenbook
-from tests.support import replies
+from tests.support import responses
 from tests.support.planted import call, plant
 
 DAY = ("--until", "2026-12-20")
@@ -46,7 +46,7 @@ def test_imported_requests_show_their_repeated_prefix(product):
             "url": "https://api.anthropic.com/v1/messages",
             "request": {"model": "case-model", "system": "Rules. " * 6000, "messages": question},
             "status": 200,
-            "body": replies.message(f"msg_{number}", usage=usage),
+            "body": responses.message(f"msg_{number}", usage=usage),
             "time": f"2026-12-20T12:0{number}:00Z",
         }
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tests.support.agent_logs import GEMINI_HEADER, claude_reply, gemini_reply, write
-from tests.support.replies import CHAT_URL, MESSAGES_URL, chat, exchange
+from tests.support.responses import CHAT_URL, MESSAGES_URL, chat, exchange
 
 LOG = [claude_reply(), claude_reply("msg_2", model="case-dear"), claude_reply("msg_3", model="new")]
 WORTH = ("--where", "billing=subscription", "--by", "model")

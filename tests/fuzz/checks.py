@@ -71,9 +71,9 @@ class _Unheard:
 
 
 class Checks:
-    def __init__(self, books):
-        self._books, self._book = books, books.prices
-        prices = CurrentPrices(books.home, books.prices.settings)
+    def __init__(self, context):
+        self._context, self._book = context, context.prices
+        prices = CurrentPrices(context.home, context.prices.settings)
         self._journal = _Journal()
         self._door = CallRecorder(
             "proxy", self._journal, prices, BudgetEnforcer(prices, has_background_sync=False)
@@ -82,7 +82,7 @@ class Checks:
     def all(self):
         """By name, each check and its samples."""
         return {
-            "reply": (self.reply, samples.REPLIES),
+            "reply": (self.respond, samples.REPLIES),
             "translated_reply": (self.translated_reply, samples.REPLIES[6:10]),
             "conversation": (self.conversation, samples.CONVERSATIONS),
             "request": (self.request, samples.REQUESTS),
@@ -103,7 +103,7 @@ class Checks:
         self._journal.clear()
         return record, passed
 
-    def reply(self, route, body, draw):
+    def respond(self, route, body, draw):
         record, passed = self.metered(route, [body])
         assert passed == body
         self._must_be_sound([record])
@@ -170,11 +170,11 @@ class Checks:
             _loosely(translate_request(request, target, request.model).body)
 
     def file(self, kind, content, draw):
-        path = self._books.home.parent / "fuzzed.jsonl"
+        path = self._context.home.parent / "fuzzed.jsonl"
         path.write_bytes(draw.choice((bytes, bytes, gzip.compress, zstd.compress))(content))
         for _ in range(2):
             importer = FileImporter(
-                self._books.home, self._books.store, self._book, ImportOptions(), _Unheard()
+                self._context.home, self._context.store, self._book, ImportOptions(), _Unheard()
             )
             importer.import_paths([path], again=True)
         assert importer.outcome.added == 0
@@ -186,7 +186,7 @@ class Checks:
             self._must_be_sound(list(records))
 
     def bill(self, provider, content, draw):
-        path = self._books.home.parent / "fuzzed.csv"
+        path = self._context.home.parent / "fuzzed.csv"
         path.write_bytes(content)
         with suppress(InputError):
             (bill,) = read_bill_file(path, account(provider), draw.choice(_HINTS))
@@ -231,8 +231,8 @@ class Checks:
                 assert 0 <= (record.cache_read_tokens or 0) <= (record.input_tokens or 0)
                 assert 0 <= (record.reasoning_tokens or 0) <= (record.output_tokens or 0)
             assert (record.cost_nanos or 0) == sum(c.cost_nanos or 0 for c in record.charges) >= 0
-        with self._books.store.writing():
-            self._books.store.add(records)
+        with self._context.store.writing():
+            self._context.store.add(records)
 
 
 def _destination(provider):

@@ -10,9 +10,9 @@ from google.protobuf import json_format
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support import agent_logs as logs
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import CASES
-from tests.support.replies import MODEL, sse
+from tests.support.responses import MODEL, sse
 from tokenbook.wire.otlp import JSON, PROTOBUF
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -40,30 +40,33 @@ _INTERACTION = [
     {"event_type": "interaction.completed", "interaction": {"id": "i", "usage": _TOTALS}},
 ]
 _RESULTS = [
-    {"id": "r", "custom_id": "a", "response": {"status_code": 200, "body": replies.chat()}},
-    {"custom_id": "b", "result": {"type": "succeeded", "message": replies.message()}},
-    {"key": "c", "response": replies.generated()},
+    {"id": "r", "custom_id": "a", "response": {"status_code": 200, "body": responses.chat()}},
+    {"custom_id": "b", "result": {"type": "succeeded", "message": responses.message()}},
+    {"key": "c", "response": responses.generated()},
 ]
 
 # Each is of 1,000 tokens in and 100 out.
 REPLIES = _samples(
-    (("openai", CHAT), replies.chat()),
-    (("openai", CHAT), sse(replies.chat_events())),
-    (("upstage", CHAT), sse(replies.chat_events(), newline="\r")),
-    (("openrouter", CHAT), replies.chat(usage=replies.chat_usage(cost=0.003))),
-    (("openai", RESPONSES), replies.response()),
-    (("openai", RESPONSES), sse(replies.response_events(), named=True)),
-    (("anthropic", MESSAGES), replies.message()),
-    (("anthropic", MESSAGES), sse(replies.message_events(), named=True)),
-    (("gemini", GENERATE), replies.generated()),
-    (("gemini", GENERATE), sse(replies.generated_events(), newline="\r\n")),
-    (("gemini", GENERATE), replies.generated_events()),
+    (("openai", CHAT), responses.chat()),
+    (("openai", CHAT), sse(responses.chat_events())),
+    (("upstage", CHAT), sse(responses.chat_events(), newline="\r")),
+    (("openrouter", CHAT), responses.chat(usage=responses.chat_usage(cost=0.003))),
+    (("openai", RESPONSES), responses.response()),
+    (("openai", RESPONSES), sse(responses.response_events(), named=True)),
+    (("anthropic", MESSAGES), responses.message()),
+    (("anthropic", MESSAGES), sse(responses.message_events(), named=True)),
+    (("gemini", GENERATE), responses.generated()),
+    (("gemini", GENERATE), sse(responses.generated_events(), newline="\r\n")),
+    (("gemini", GENERATE), responses.generated_events()),
     (("gemini", "/v1beta/interactions"), sse(_INTERACTION)),
     (("ollama", "/api/chat"), logs.jsonl(*_OLLAMA)),
-    (("bedrock", f"/model/{MODEL}/converse-stream"), replies.aws_events(*replies.CONVERSE_EVENTS)),
+    (
+        ("bedrock", f"/model/{MODEL}/converse-stream"),
+        responses.aws_events(*responses.CONVERSE_EVENTS),
+    ),
     (
         ("bedrock", f"/model/{MODEL}/invoke-with-response-stream"),
-        replies.aws_events(*map(_wrapped, replies.message_events())),
+        responses.aws_events(*map(_wrapped, responses.message_events())),
     ),
 )
 
@@ -130,7 +133,7 @@ _CREATE = {"type": "response.create", "model": MODEL, "event_id": "e", "stream_i
 _SPOKEN = {"id": "r", "status": "completed", "usage": {"input_tokens": 9, "output_tokens": 1}}
 _HEARD = "conversation.item.input_audio_transcription.completed"
 CONVERSATIONS = _samples(
-    (("openai", RESPONSES), _talk(_CREATE, *replies.response_events())),
+    (("openai", RESPONSES), _talk(_CREATE, *responses.response_events())),
     (("openai", RESPONSES), _talk(_CREATE, {"type": "error", "status": 400, "stream_id": "s"})),
     (
         ("openai", f"/v1/realtime?model={MODEL}"),
@@ -149,7 +152,7 @@ CONVERSATIONS = _samples(
         _talk(
             {},
             {"type": "session.started", "session": {"id": "s", "model": MODEL}},
-            *({"type": "response.event", "event": each} for each in replies.response_events()),
+            *({"type": "response.event", "event": each} for each in responses.response_events()),
             {"type": "session.closed", "usage": {"seconds": 3}},
         ),
     ),
@@ -177,7 +180,10 @@ def _with_open_body(line):
 FILES = _samples(
     *(("exchange", _with_open_body(line)) for line in CASE_EXCHANGES),
     *(("batch", logs.jsonl(result)) for result in _RESULTS * 3),
-    *(("reply", logs.jsonl(each())) for each in (replies.chat, replies.message, replies.generated)),
+    *(
+        ("reply", logs.jsonl(each()))
+        for each in (responses.chat, responses.message, responses.generated)
+    ),
     *[
         ("claude", logs.jsonl(logs.claude_user(), logs.claude_reply(), logs.claude_reply("m2"))),
         ("gemini", logs.jsonl(logs.GEMINI_HEADER, logs.gemini_reply())),

@@ -32,8 +32,8 @@ def checks(tmp_path_factory):
     home = tmp_path_factory.mktemp("fuzz") / "home"
     home.mkdir()
     shutil.copy(CASES / "tokenbook.toml", home)
-    with open_context(home) as books:
-        yield Checks(books)
+    with open_context(home) as context:
+        yield Checks(context)
 
 
 @pytest.mark.parametrize("name", CASES_A_ROUND)
@@ -58,7 +58,9 @@ def is_right_or_marked(record):
 
 
 @pytest.mark.parametrize(("route", "body"), samples.REPLIES, ids=range(len(samples.REPLIES)))
-def test_a_reply_that_is_cut_or_has_a_bit_flipped_in_gzip_is_right_or_marked(checks, route, body):
+def test_a_response_that_is_cut_or_has_a_bit_flipped_in_gzip_is_right_or_marked(
+    checks, route, body
+):
     draw = random.Random(0)
     record, _ = checks.metered(route, [body])
     assert record.usage_status == "final" and is_right_or_marked(record)
@@ -85,7 +87,7 @@ def test_a_count_that_is_no_count_is_never_taken_for_one(checks, route, body):
 
 
 @pytest.mark.parametrize(("route", "body"), samples.REPLIES[:13], ids=range(13))
-def test_a_reply_that_lacks_any_one_field_or_line_is_right_or_marked(checks, route, body):
+def test_a_response_that_lacks_any_one_field_or_line_is_right_or_marked(checks, route, body):
     for part in (*re.finditer(rb'(?<=")\w+(?=":)', body), *re.finditer(rb"[^\r\n]+", body)):
         record, _ = checks.metered(route, [body[: part.start()] + body[part.end() :]])
         assert record.usage_status != "final" or is_right_or_marked(record), part
@@ -98,7 +100,7 @@ def test_very_long_cells_do_not_hang_a_bill(tmp_path):
     assert [line.cost_nanos for line in bill.lines] == [1_500_000_000]
 
 
-def test_a_bill_too_large_for_the_store_is_refused(tmp_path):
+def test_a_bill_too_large_for_the_store_is_rejected(tmp_path):
     content = dict(samples.BILLS[:4])["gemini"]
     (path := tmp_path / "bill").write_bytes(content.replace(b'"cost":', b'"cost":' + b"9" * 20))
     with pytest.raises(InputError, match="too large to be true"):

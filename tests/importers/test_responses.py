@@ -7,9 +7,9 @@ from decimal import Decimal
 import pytest
 
 from tests.metering.test_jobs import BATCHES, EMBEDDING, openai_result
-from tests.support import replies
+from tests.support import responses
 from tests.support.corpus import FILES, needs_corpus, recordings
-from tests.support.replies import MODEL, chat, chat_usage, generated, message, response
+from tests.support.responses import MODEL, chat, chat_usage, generated, message, response
 from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.importers.responses import ResponseImporter, is_response
 from tokenbook.ledger.query import Query
@@ -17,7 +17,7 @@ from tokenbook.metering.response_only import Overrides
 from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context
 
-CONVERSED = {"output": {}, "stopReason": "end_turn", "usage": replies.CONVERSE_USAGE}
+CONVERSED = {"output": {}, "stopReason": "end_turn", "usage": responses.CONVERSE_USAGE}
 PLAIN = {"input_tokens": 1000, "output_tokens": 100}
 # 1,000 in, 40 out and 60 of reasoning that only the total includes.
 REASONING_OUTSIDE = chat_usage(1000, 40, completion_tokens_details={"reasoning_tokens": 60}) | {
@@ -52,27 +52,27 @@ def books(home):
         yield opened
 
 
-def read(books, line, **options):
+def read(context, line, **options):
     encoded = json.dumps(line).encode()
     assert is_response(encoded)
-    return ResponseImporter(books.prices, Overrides(**options)).records(encoded)
+    return ResponseImporter(context.prices, Overrides(**options)).records(encoded)
 
 
-def store(books, records):
-    with books.store.writing():
-        books.store.add(records)
-    return list(books.store.calls(Query()))
+def store(context, records):
+    with context.store.writing():
+        context.store.add(records)
+    return list(context.store.calls(Query()))
 
 
-def import_file(books, name, lines, **options):
-    meter, occurrences = ResponseImporter(books.prices, Overrides(**options)), Counter()
-    store(books, [each for line in lines for each in meter.records(line.encode(), occurrences)])
-    return store(books, meter.settled_jobs(books.store, name))
+def import_file(context, name, lines, **options):
+    meter, occurrences = ResponseImporter(context.prices, Overrides(**options)), Counter()
+    store(context, [each for line in lines for each in meter.records(line.encode(), occurrences)])
+    return store(context, meter.settled_jobs(context.store, name))
 
 
-def see_traffic(books, exchanges):
-    meter = ExchangeMeter(books.prices)
-    return store(books, [r for each in exchanges for r in meter.records(parse_exchange(each))])
+def see_traffic(context, exchanges):
+    meter = ExchangeMeter(context.prices)
+    return store(context, [r for each in exchanges for r in meter.records(parse_exchange(each))])
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,9 @@ def see_traffic(books, exchanges):
         (chat("iex-1", "information-extract"), {"pages": 3}, "upstage", "extraction", "0.12"),
         ({"model": "document-parse", "usage": {"pages": 2}}, {}, "upstage", "documents", "0.02"),
         ({"modelVersion": "ocr-250904", "numBilledPages": 2}, {}, "upstage", "documents", "0.003"),
-        (replies.chat_events()[-2], {}, "openai", "chat", "0.003"),
+        (responses.chat_events()[-2], {}, "openai", "chat", "0.003"),
         (response(), {}, "openai", "responses", "0.003"),
-        (replies.response_events()[-1], {}, "openai", "responses", "0.003"),
+        (responses.response_events()[-1], {}, "openai", "responses", "0.003"),
         (openai_result("a", chat(), "200"), {}, "openai", "chat", "0.0015"),
         (EMBEDDING, {}, "openai", "embeddings", "0.003"),
         (message(), {}, "anthropic", "messages", "0.003"),
@@ -111,8 +111,10 @@ def see_traffic(books, exchanges):
         (CONVERSED, {"model": MODEL}, "bedrock", "converse", "0.003"),
     ],
 )
-def test_a_response_is_priced_by_its_shape_and_provider(books, reply, options, provider, api, usd):
-    (call,) = read(books, reply, **options)
+def test_a_response_is_priced_by_its_shape_and_provider(
+    context, reply, options, provider, api, usd
+):
+    (call,) = read(context, reply, **options)
     assert (call.provider, call.api, call.usage_status) == (provider, api, "final")
     assert call.cost_usd == Decimal(usd)
 
@@ -141,15 +143,15 @@ def test_a_response_is_priced_by_its_shape_and_provider(books, reply, options, p
         (generated(None, finish=None), {}, "piece of a stream"),
     ],
 )
-def test_the_error_names_the_option_that_is_needed(books, reply, options, words):
+def test_the_error_names_the_option_that_is_needed(context, reply, options, words):
     with pytest.raises(InputError, match=words):
-        read(books, reply, **options)
+        read(context, reply, **options)
 
 
 @pytest.mark.parametrize(
     "line",
     [
-        replies.exchange(replies.CHAT_URL, chat(), key="a", response={}),
+        responses.exchange(responses.CHAT_URL, chat(), key="a", response={}),
         {"tokenbook": 1, "key": "abc", "error": "timeout"},
         {"type": "assistant", "message": message()},
         {"type": "message", "role": "user", "content": []},
@@ -167,51 +169,55 @@ def test_other_lines_are_not_taken_for_responses(line):
 def test_a_price_for_any_provider_does_not_give_openai_another_makers_model(home):
     with (home / "tokenbook.toml").open("a") as settings:
         settings.write('\n[[prices]]\nprovider = "*"\nmodel = "grok-4"\ninput = 1\noutput = 1\n')
-    with open_context(home) as books, pytest.raises(InputError, match="pass --provider"):
-        read(books, chat("c1", "grok-4"))
+    with open_context(home) as context, pytest.raises(InputError, match="pass --provider"):
+        read(context, chat("c1", "grok-4"))
 
 
-def test_a_response_is_dated_by_its_timestamp_or_else_estimated(books):
-    (dated,), (undated,) = read(books, chat()), read(books, message())
-    assert (f"{dated.time:%FT%TZ}", dated.cost_status) == (replies.TIME, "priced")
+def test_a_response_is_dated_by_its_timestamp_or_else_estimated(context):
+    (dated,), (undated,) = read(context, chat()), read(context, message())
+    assert (f"{dated.time:%FT%TZ}", dated.cost_status) == (responses.TIME, "priced")
     assert undated.cost_status == "estimated"
 
 
-def test_an_unknown_region_makes_an_estimate_if_it_could_change_the_price(books):
+def test_an_unknown_region_makes_an_estimate_if_it_could_change_the_price(context):
     def on_vertex(model):
-        usage = replies.gemini_usage(trafficType="ON_DEMAND")
-        (call,) = read(books, generated(model=model, usage=usage) | {"createTime": replies.TIME})
+        usage = responses.gemini_usage(trafficType="ON_DEMAND")
+        (call,) = read(
+            context, generated(model=model, usage=usage) | {"createTime": responses.TIME}
+        )
         return call.provider, call.cost_status
 
     assert on_vertex("gemini-3.5-flash") == ("vertex", "estimated")
     assert on_vertex("gemini-2.5-flash") == ("vertex", "priced")
 
 
-def test_the_pieces_of_a_stream_are_one_call(books):
-    (call,) = import_file(books, "a", map(json.dumps, replies.generated_events()))
+def test_the_pieces_of_a_stream_are_one_call(context):
+    (call,) = import_file(context, "a", map(json.dumps, responses.generated_events()))
     assert (call.usage_status, call.cost_usd) == ("final", Decimal("0.003"))
 
 
-def test_a_second_import_adds_nothing_and_equal_lines_without_an_id_are_two_calls(books):
+def test_a_second_import_adds_nothing_and_equal_lines_without_an_id_are_two_calls(context):
     lines = [chat(), chat(), EMBEDDING, EMBEDDING, {"error": {"message": "slow down"}}]
-    assert len(import_file(books, "a", map(json.dumps, lines))) == 3
-    assert len(import_file(books, "b", (json.dumps(e, sort_keys=True) for e in lines))) == 3
+    assert len(import_file(context, "a", map(json.dumps, lines))) == 3
+    assert len(import_file(context, "b", (json.dumps(e, sort_keys=True) for e in lines))) == 3
 
 
-def test_importing_again_as_a_batch_corrects_the_price(books):
-    import_file(books, "a", [json.dumps(chat())])
-    (call,) = import_file(books, "a", [json.dumps(chat())], batch=True)
+def test_importing_again_as_a_batch_corrects_the_price(context):
+    import_file(context, "a", [json.dumps(chat())])
+    (call,) = import_file(context, "a", [json.dumps(chat())], batch=True)
     assert call.cost_usd == Decimal("0.0015")
 
 
 @pytest.mark.parametrize("name", BATCHES)
 @pytest.mark.parametrize("is_raw_first", [True, False])
-def test_raw_results_are_half_price_and_one_row_with_their_download(books, name, is_raw_first):
+def test_raw_results_are_half_price_and_one_row_with_their_download(context, name, is_raw_first):
     if not is_raw_first:
-        see_traffic(books, BATCHES[name])
-    calls = import_file(books, "results.jsonl", BATCHES[name][-1]["body"].splitlines())
+        see_traffic(context, BATCHES[name])
+    calls = import_file(context, "results.jsonl", BATCHES[name][-1]["body"].splitlines())
     assert [(call.tier, call.cost_usd) for call in calls] == [("batch", Decimal("0.0015"))] * 2
-    assert [call.cost_usd for call in see_traffic(books, BATCHES[name])] == [Decimal("0.0015")] * 2
+    assert [call.cost_usd for call in see_traffic(context, BATCHES[name])] == [
+        Decimal("0.0015")
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -224,27 +230,27 @@ def test_raw_results_are_half_price_and_one_row_with_their_download(books, name,
         (1, "batches.jsonl", 1),
     ],
 )
-def test_a_file_named_after_its_job_settles_it(books, steps, file_name, pending):
-    see_traffic(books, BATCHES["openai"][:steps])
-    calls = import_file(books, file_name, [json.dumps(openai_result("a", chat()))])
+def test_a_file_named_after_its_job_settles_it(context, steps, file_name, pending):
+    see_traffic(context, BATCHES["openai"][:steps])
+    calls = import_file(context, file_name, [json.dumps(openai_result("a", chat()))])
     assert Counter(call.usage_status for call in calls) == Counter(final=1, pending=pending)
 
 
-def test_a_file_of_failures_or_of_another_provider_settles_nothing(books):
-    see_traffic(books, BATCHES["anthropic"][:1])
+def test_a_file_of_failures_or_of_another_provider_settles_nothing(context):
+    see_traffic(context, BATCHES["anthropic"][:1])
     on_vertex = '{"status":"Bad request","processed_time":"2026-12-20","response":{}}'
     import_file(
-        books, "b1_error.jsonl", ['{"custom_id":"a","result":{"type":"errored"}}', on_vertex]
+        context, "b1_error.jsonl", ['{"custom_id":"a","result":{"type":"errored"}}', on_vertex]
     )
-    calls = import_file(books, "b1.jsonl", [json.dumps(openai_result("a", chat()))])
+    calls = import_file(context, "b1.jsonl", [json.dumps(openai_result("a", chat()))])
     assert sorted(call.usage_status for call in calls) == ["final", "pending"]
 
 
 @needs_corpus
-def test_real_responses_are_read_as_their_exchanges_are(books):
+def test_real_responses_are_read_as_their_exchanges_are(context):
     exchanges, meter, recognised = (
-        ExchangeMeter(books.prices),
-        ResponseImporter(books.prices, Overrides()),
+        ExchangeMeter(context.prices),
+        ResponseImporter(context.prices, Overrides()),
         0,
     )
     for recording in (each for name in FILES for each in recordings(name)):

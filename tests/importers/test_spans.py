@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.records import NOON
 from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.importers.spans import SpanMeter, SpanProblems
@@ -15,7 +15,7 @@ from tokenbook.wire.otlp import Span
 CHAT = {
     "gen_ai.operation.name": "chat",
     "gen_ai.provider.name": "openai",
-    "gen_ai.request.model": replies.MODEL,
+    "gen_ai.request.model": responses.MODEL,
 }
 ANTHROPIC, GEMINI = {"gen_ai.provider.name": "anthropic"}, {"gen_ai.provider.name": "gcp.gemini"}
 
@@ -76,7 +76,7 @@ def test_a_span_is_priced_with_its_assumptions_noted(book, attributes, usd, note
 
 
 def test_the_old_spellings_are_read(book):
-    old = {"gen_ai.system": "Anthropic", "gen_ai.response.model": replies.MODEL}
+    old = {"gen_ai.system": "Anthropic", "gen_ai.response.model": responses.MODEL}
     old |= {"gen_ai.usage.prompt_tokens": 1000, "gen_ai.usage.completion_tokens": 100}
     (call,) = rows(book, [span(old)])
     assert (call.provider, call.cost_usd) == ("anthropic", Decimal("0.003"))
@@ -134,8 +134,10 @@ def test_a_span_that_repeats_its_inner_calls_is_not_counted_again(book, outer, c
 
 
 def test_a_call_that_was_seen_live_is_one_row_with_the_live_figures(book):
-    reply = replies.chat(service_tier="flex")
-    live = ExchangeMeter(book).records(parse_exchange(replies.exchange(replies.CHAT_URL, reply)))
+    reply = responses.chat(service_tier="flex")
+    live = ExchangeMeter(book).records(
+        parse_exchange(responses.exchange(responses.CHAT_URL, reply))
+    )
     same = span(CHAT | usage(1000, 99) | {"gen_ai.response.id": reply["id"]})
     proxied = span(CHAT | usage() | {"server.address": "localhost", "server.port": 4100}, "b")
     (call,) = rows(book, [same, proxied], live=live)

@@ -6,8 +6,8 @@ from decimal import Decimal
 
 import pytest
 
-from tests.support import replies
-from tests.support.replies import GEMINI_HOST, exchange
+from tests.support import responses
+from tests.support.responses import GEMINI_HOST, exchange
 from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.ledger.query import Query
 from tokenbook.services.context import open_context
@@ -26,21 +26,21 @@ def lines(*results):
 def ledger_after(home, exchanges):
     """Stores the exchanges one at a time, in a ledger of their own."""
     (home / "ledger.db").unlink(missing_ok=True)
-    with open_context(home) as books:
+    with open_context(home) as context:
         for each in exchanges:
-            with books.store.writing():
-                books.store.add(ExchangeMeter(books.prices).records(parse_exchange(each)))
-        assert books.store.faults() == []
-        return list(books.store.calls(Query()))
+            with context.store.writing():
+                context.store.add(ExchangeMeter(context.prices).records(parse_exchange(each)))
+        assert context.store.faults() == []
+        return list(context.store.calls(Query()))
 
 
 def openai_result(name, body, status=200):
     return {"id": f"batch_req_{name}", "response": {"status_code": status, "body": body}}
 
 
-EMBEDDING = {"object": "list", "model": replies.MODEL, "usage": {"prompt_tokens": 1500}}
+EMBEDDING = {"object": "list", "model": responses.MODEL, "usage": {"prompt_tokens": 1500}}
 INLINE = {
-    "inlinedResponses": {"inlinedResponses": [{"response": replies.generated(n)} for n in "ab"]}
+    "inlinedResponses": {"inlinedResponses": [{"response": responses.generated(n)} for n in "ab"]}
 }
 GEMINI_JOB = {"name": "batches/b1", "state": "BATCH_STATE_SUCCEEDED"}
 # Each is a submission, and then requests that end in two results of $0.003 at standard rates.
@@ -59,7 +59,7 @@ BATCHES = {
         get(
             f"{OPENAI}/files/f1/content",
             lines(
-                openai_result("a", replies.response(service_tier="default")),
+                openai_result("a", responses.response(service_tier="default")),
                 openai_result("b", EMBEDDING),
                 openai_result("c", {"error": {}}, 400),
                 {"id": "batch_req_d", "response": None, "error": {}},
@@ -72,27 +72,27 @@ BATCHES = {
         get(
             f"{ANTHROPIC}/messages/batches/b1/results",
             lines(
-                *({"result": {"type": "succeeded", "message": replies.message(n)}} for n in "ab"),
+                *({"result": {"type": "succeeded", "message": responses.message(n)}} for n in "ab"),
                 {"result": {"type": "expired"}},
             ),
         ),
     ],
     "gemini-inline": [
-        exchange(replies.gemini_url(action="batchGenerateContent"), {"name": "batches/b1"}),
+        exchange(responses.gemini_url(action="batchGenerateContent"), {"name": "batches/b1"}),
         get(
             f"{GEMINI_HOST}/v1/batches/b1",
             {"metadata": GEMINI_JOB | {"output": INLINE}, "response": INLINE},
         ),
     ],
     "gemini-file": [
-        exchange(replies.gemini_url(action="batchGenerateContent"), {"name": "batches/b1"}),
+        exchange(responses.gemini_url(action="batchGenerateContent"), {"name": "batches/b1"}),
         get(
             f"{GEMINI_HOST}/v1/batches/b1",
             {"metadata": GEMINI_JOB | {"output": {"responsesFile": "files/f1"}}},
         ),
         get(
             f"{GEMINI_HOST}/download/v1/files/f1:download?alt=media",
-            lines(*({"key": n, "response": replies.generated(n)} for n in "ab")),
+            lines(*({"key": n, "response": responses.generated(n)} for n in "ab")),
         ),
     ],
 }
@@ -132,7 +132,7 @@ def test_inline_results_are_dated_by_their_job(home):
 @pytest.mark.parametrize(("day", "status"), [("5 Jan", "estimated"), ("12 Feb", "priced")])
 def test_an_undated_result_is_estimated_just_after_a_change_of_price(home, day, status):
     with (home / "tokenbook.toml").open("a") as file:
-        file.write(f'[[prices]]\nprovider = "anthropic"\nmodel = "{replies.MODEL}"\n')
+        file.write(f'[[prices]]\nprovider = "anthropic"\nmodel = "{responses.MODEL}"\n')
         file.write("from = 2027-01-01\ninput = 4\noutput = 20\ntiers = { batch = 0.5 }\n")
     fetched = {"time": None, "headers": {"date": f"{day} 2027 00:00:00 GMT"}}
     calls = ledger_after(home, [BATCHES["anthropic"][-1] | fetched])
@@ -142,7 +142,7 @@ def test_an_undated_result_is_estimated_just_after_a_change_of_price(home, day, 
 def test_a_failed_batch_and_an_ordinary_file_leave_no_row(home):
     failed = get(f"{OPENAI}/batches/b1", {"id": "b1", "status": "failed"})
     file = get(
-        f"{OPENAI}/files/f2/content", lines({"response": "text"}, {"response": replies.chat()})
+        f"{OPENAI}/files/f2/content", lines({"response": "text"}, {"response": responses.chat()})
     )
     assert ledger_after(home, [BATCHES["openai"][0], failed, file]) == []
 
@@ -152,7 +152,7 @@ def test_a_cache_is_billed_until_its_last_known_end(home):
     cache = {
         "name": "cachedContents/c1",
         "model": "models/gemini-3.5-flash",
-        "createTime": replies.TIME,
+        "createTime": responses.TIME,
     }
     cache |= {"expireTime": "2026-12-20T13:00:00Z", "usageMetadata": {"totalTokenCount": 500_000}}
     longer = cache | {"expireTime": "2026-12-20T22:00:00Z"}

@@ -17,10 +17,10 @@ from google import genai
 from msgspec.structs import replace
 
 import tokenbook
-from tests.support import replies, strict_providers
+from tests.support import responses, strict_providers
 from tests.support.product import Product, eventually
 from tests.support.provider import Provider
-from tests.support.replies import MODEL, WORDS, answer_chats, sse
+from tests.support.responses import MODEL, WORDS, answer_chats, sse
 from tests.support.sdks import APIS, received
 from tokenbook.ledger.bodies import BodyStore
 from tokenbook.model.prefixes import prefix_hashes
@@ -56,8 +56,8 @@ def rows_of(server):
 
 
 def transcript_of(product, call):
-    with open_context(product.home) as books:
-        return read_transcript(books, call)
+    with open_context(product.home) as context:
+        return read_transcript(context, call)
 
 
 def stored(server):
@@ -71,8 +71,8 @@ def all_bytes(home):
 
 def recent_exchange(reply_id="chatcmpl-1", request=CHAT, **more):
     now = datetime.now(UTC).isoformat()
-    return replies.exchange(
-        replies.CHAT_URL, replies.chat(reply_id), request=request, time=now, **more
+    return responses.exchange(
+        responses.CHAT_URL, responses.chat(reply_id), request=request, time=now, **more
     )
 
 
@@ -110,15 +110,15 @@ def ask_converse(url, question, **more):
 
 
 ASKING = {
-    "chat": ("api.openai.com", "openai", ask_chat, replies.chat),
-    "responses": ("api.openai.com", "openai", ask_responses, replies.response),
-    "messages": ("api.anthropic.com", "anthropic", ask_messages, replies.message),
-    "gemini": ("generativelanguage.googleapis.com", "gemini", ask_gemini, replies.generated),
+    "chat": ("api.openai.com", "openai", ask_chat, responses.chat),
+    "responses": ("api.openai.com", "openai", ask_responses, responses.response),
+    "messages": ("api.anthropic.com", "anthropic", ask_messages, responses.message),
+    "gemini": ("generativelanguage.googleapis.com", "gemini", ask_gemini, responses.generated),
     "converse": (
         "bedrock-runtime.us-east-1.amazonaws.com",
         "bedrock",
         ask_converse,
-        lambda _: {"usage": replies.CONVERSE_USAGE},
+        lambda _: {"usage": responses.CONVERSE_USAGE},
     ),
 }
 
@@ -127,14 +127,14 @@ ASKING = {
 def test_one_prefix_has_the_same_hashes_from_every_source(server, api):
     host, provider, ask, reply = ASKING[api]
     before = {call.id for call in server.product.rows()}
-    server.provider.answer = lambda visit: visit.reply(reply(uuid.uuid4().hex))
+    server.provider.answer = lambda visit: visit.respond(reply(uuid.uuid4().hex))
     ask(f"{server.url}/{provider}", "One?")
     with tokenbook.track():
         ask(server.provider.url, "Two?", temperature=0.5)
     seen = server.provider.visits[-1]
     reordered = dict(reversed(json.loads(seen.body).items()))
     url = f"https://{host}{seen.path}"
-    server.product.add(replies.exchange(url, reply(uuid.uuid4().hex), request=reordered))
+    server.product.add(responses.exchange(url, reply(uuid.uuid4().hex), request=reordered))
 
     calls = [call for call in server.product.rows() if call.id not in before]
     assert sorted(call.source for call in calls) == ["import", "proxy", "track"]
@@ -206,7 +206,7 @@ def test_a_streamed_answer_is_stored_beside_its_prompt(server, api, source):
 
 
 def test_a_compressed_request_and_response_are_read(server):
-    packed, reply = {"content-encoding": "gzip"}, sse(replies.chat_events(uuid.uuid4().hex))
+    packed, reply = {"content-encoding": "gzip"}, sse(responses.chat_events(uuid.uuid4().hex))
     server.provider.answer = lambda v: v.stream(gzip.compress(reply.encode()), 20, packed.items())
     server.request(CHAT_PATH, gzip.compress(json.dumps(CHAT).encode()), server.tagged | packed)
     found = stored(server)
@@ -217,7 +217,7 @@ def test_a_compressed_request_and_response_are_read(server):
 def test_a_cut_stream_stores_what_arrived_and_is_flagged(server):
     def answer(visit):
         visit.begin_stream()
-        visit.chunk(sse(replies.chat_events(uuid.uuid4().hex)[:3]))
+        visit.chunk(sse(responses.chat_events(uuid.uuid4().hex)[:3]))
         visit.hang_up()
 
     server.provider.answer = answer
@@ -245,7 +245,7 @@ def test_a_translated_call_is_stored_with_its_tool_calls(server, target):
 def test_no_credential_is_stored_even_when_it_is_echoed(server):
     key, token = "first-private-value", "second-private-value"
     refusal = {"type": "error", "error": {"message": f"Neither {key} nor {token} works."}}
-    server.provider.answer = lambda visit: visit.reply(refusal, 400)
+    server.provider.answer = lambda visit: visit.respond(refusal, 400)
     servers = [{"name": "crm", "url": "https://mcp.example", "authorization_token": token}]
     headers = server.tagged | {"x-api-key": key}
     server.request("/anthropic/v1/messages", CHAT | {"mcp_servers": servers}, headers)
@@ -255,14 +255,14 @@ def test_no_credential_is_stored_even_when_it_is_echoed(server):
 
 def test_erasing_a_row_takes_the_bodies_of_all_its_records(server):
     reply_id = uuid.uuid4().hex
-    server.provider.answer = lambda visit: visit.reply(replies.chat(reply_id))
+    server.provider.answer = lambda visit: visit.respond(responses.chat(reply_id))
     asked = CHAT | {"messages": [{"role": "user", "content": f"forget {reply_id}"}]}
     server.request(CHAT_PATH, asked, server.tagged)
     stored(server)
     server.product.add(recent_exchange(reply_id, asked))
-    with open_context(server.product.home) as books:
-        records = books.store.records([call.id for call in rows_of(server)])
-        assert BodyStore(books.home, books.settings.bodies).erase(records) == 2
+    with open_context(server.product.home) as context:
+        records = context.store.records([call.id for call in rows_of(server)])
+        assert BodyStore(context.home, context.settings.bodies).erase(records) == 2
     assert b"forget " not in all_bytes(server.product.home)
 
 
@@ -321,8 +321,8 @@ def test_show_gives_what_a_budget_held_and_still_assumes(product):
     held = {"held_nanos": 250_000_000, "usage_status": "missing"}
     (call,) = tokenbook.meter(recent_exchange())
     call = replace(call, cost_nanos=None, cost_status="unknown", charges=(), **held)
-    with open_context(product.home) as books, books.store.writing():
-        books.store.add([call])
+    with open_context(product.home) as context, context.store.writing():
+        context.store.add([call])
     shown = product.show(call.id)
     assert Decimal(shown["held_usd"]) == Decimal(shown["assumed_usd"]) == Decimal("0.25")
     assert re.search(r"^assumed_usd +0\.25", product.run("show", call.id).stdout, re.MULTILINE)

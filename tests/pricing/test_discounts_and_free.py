@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 import tokenbook
-from tests.support.replies import (
+from tests.support.responses import (
     CHAT_URL,
     MESSAGES_URL,
     chat,

@@ -5,8 +5,8 @@ from decimal import Decimal
 import pytest
 
 import tokenbook
-from tests.support import replies
-from tests.support.replies import chat, chat_usage, exchange, gemini_usage, generated
+from tests.support import responses
+from tests.support.responses import chat, chat_usage, exchange, gemini_usage, generated
 from tokenbook.services.context import open_context
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -48,38 +48,38 @@ def test_a_users_text_rate_is_not_used_for_separately_priced_media(home):
     configure(home, f'[[prices]]\nprovider = "gemini"\nmodel = "{model}"\ninput = 1\noutput = 2')
     drawn = [{"modality": "IMAGE", "tokenCount": 1000}]
     usage = gemini_usage(1000, 1000, 0, candidatesTokensDetails=drawn)
-    call = metered(replies.gemini_url(model), generated(model=model, usage=usage))
+    call = metered(responses.gemini_url(model), generated(model=model, usage=usage))
     assert outcome(call) == (Decimal("0.001") + Decimal("0.03"), "estimated")
 
 
 @pytest.mark.parametrize(("prompt", "status"), [(200_000, "priced"), (300_000, "estimated")])
 def test_a_users_price_with_no_long_context_rate_is_an_estimate(home, prompt, status):
     configure(home, '[[prices]]\nprovider = "openai"\nmodel = "gpt-5.4"\ninput = 1\noutput = 0')
-    call = metered(replies.CHAT_URL, chat(model="gpt-5.4", usage=chat_usage(prompt)))
+    call = metered(responses.CHAT_URL, chat(model="gpt-5.4", usage=chat_usage(prompt)))
     assert outcome(call) == (Decimal(prompt) / 10**6, status)
 
 
 @pytest.mark.parametrize(("model", "usd"), [("4-5", "0.0045"), ("4-6", "0.00495")])
 def test_only_recent_claude_models_cost_more_in_the_us(home, model, usd):
     configure(home, '[providers.anthropic]\nregion = "us"')
-    call = metered(replies.MESSAGES_URL, replies.message(model=f"claude-sonnet-{model}"))
+    call = metered(responses.MESSAGES_URL, responses.message(model=f"claude-sonnet-{model}"))
     assert outcome(call) == (Decimal(usd), "priced")
 
 
 def test_a_region_that_is_set_later_reaches_a_reprice(home):
     call = metered("https://a.openai.azure.com/openai/v1/chat/completions", chat(model="gpt-5.4"))
     configure(home, '[providers.azure]\nregion = "global"')
-    with open_context(home) as books:
-        statuses = call.cost_status, books.prices.reprice(call).cost_status
+    with open_context(home) as context:
+        statuses = call.cost_status, context.prices.reprice(call).cost_status
     assert statuses == ("estimated", "priced")
 
 
 def test_a_bedrock_call_is_repriced_by_the_model_of_its_url(home):
     configure(home, '[[free]]\nprovider = "bedrock"\nmodel = "global.*"')
     url = "https://bedrock-runtime.us-east-1.amazonaws.com/model/global.anthropic.claude-x/invoke"
-    call = metered(url, replies.message(model="claude-x"))
-    with open_context(home) as books:
-        assert (call.billing, books.prices.reprice(call)) == ("free", call)
+    call = metered(url, responses.message(model="claude-x"))
+    with open_context(home) as context:
+        assert (call.billing, context.prices.reprice(call)) == ("free", call)
 
 
 def test_annotated_pages_have_their_own_rate(home):

@@ -79,7 +79,7 @@ def product(home, source):
 
 @pytest.fixture
 def serve(product, provider):
-    provider.answer = lambda visit: visit.reply(
+    provider.answer = lambda visit: visit.respond(
         answer(f"ans_{len(provider.visits)}"), headers=[("x-acme-request", "req_1")]
     )
 

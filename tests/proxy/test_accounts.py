@@ -11,10 +11,10 @@ import openai
 import pytest
 from botocore.config import Config
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import eventually
 from tests.support.provider import Provider
-from tests.support.replies import MODEL, exchange
+from tests.support.responses import MODEL, exchange
 
 pytestmark = pytest.mark.system
 
@@ -22,7 +22,7 @@ CHAT = "/v1/chat/completions"
 
 
 def test_accounts_and_a_new_host(product, provider):
-    provider.answer = lambda visit: visit.reply(replies.chat("same"))
+    provider.answer = lambda visit: visit.respond(responses.chat("same"))
     with Provider() as own:
         own.answer = provider.answer
         settings = '[providers.research]\nprovider = "openai"\n'
@@ -31,7 +31,7 @@ def test_accounts_and_a_new_host(product, provider):
             for name in ("openai", "research", "lab"):
                 server.request(f"/{name}{CHAT}", {})
     assert [seen.path for seen in provider.visits + own.visits] == [CHAT, CHAT, f"/api{CHAT}"]
-    product.add(exchange(f"{own.url}/api{CHAT}", replies.chat("same")))
+    product.add(exchange(f"{own.url}/api{CHAT}", responses.chat("same")))
     rows = [(call["provider"], call["account"], call["cost_usd"]) for call in product.calls()]
     assert rows == [
         ("openai", "default", "0.003"),
@@ -41,7 +41,7 @@ def test_accounts_and_a_new_host(product, provider):
 
 
 def test_a_new_hosts_small_ids_do_not_merge_its_calls(product, provider):
-    provider.answer = lambda visit: visit.reply(replies.chat("chatcmpl-417"))
+    provider.answer = lambda visit: visit.respond(responses.chat("chatcmpl-417"))
     settings = f'[providers.lab]\nbase_url = "{provider.url}"'
     with product.serving(provider.url, settings=settings) as server:
         for _ in range(2):
@@ -50,13 +50,15 @@ def test_a_new_hosts_small_ids_do_not_merge_its_calls(product, provider):
 
 
 def test_mistral_is_not_asked_for_usage(server, upstream):
-    upstream.answer = lambda visit: visit.stream(replies.sse(replies.chat_events(uuid.uuid4().hex)))
+    upstream.answer = lambda visit: visit.stream(
+        responses.sse(responses.chat_events(uuid.uuid4().hex))
+    )
     assert server.row(server.request(f"/mistral{CHAT}", {"stream": True}))["cost_usd"] == "0.003"
     assert json.loads(upstream.visits[0].body) == {"stream": True}
 
 
 def test_an_azure_deployment_is_priced_as_its_model(product, provider):
-    provider.answer = lambda visit: visit.reply(replies.response(model="prod"))
+    provider.answer = lambda visit: visit.respond(responses.response(model="prod"))
     settings = '[providers.east]\nprovider = "azure"\nregion = "global"\n'
     settings += 'deployments = { prod = "gpt-5.4" }'
     with product.serving(provider.url, settings=settings) as server:
@@ -72,7 +74,7 @@ def test_boto3_with_a_bearer_key_which_it_sends_only_over_tls(product, provider,
     monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "bedrock-key")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     stream, kind = (
-        replies.aws_events(*replies.CONVERSE_EVENTS),
+        responses.aws_events(*responses.CONVERSE_EVENTS),
         "application/vnd.amazon.eventstream",
     )
     provider.answer = lambda visit: visit.stream(stream, 11, content_type=kind)
@@ -96,7 +98,10 @@ def test_boto3_with_a_bearer_key_which_it_sends_only_over_tls(product, provider,
 def test_batch_results_downloaded_twice_through_the_sdk(server, upstream):
     body = "".join(
         json.dumps(
-            {"id": f"q{n}", "response": {"status_code": 200, "body": replies.chat(f"batched-{n}")}}
+            {
+                "id": f"q{n}",
+                "response": {"status_code": 200, "body": responses.chat(f"batched-{n}")},
+            }
         )
         + "\n"
         for n in range(300)
@@ -114,7 +119,7 @@ def test_batch_results_downloaded_twice_through_the_sdk(server, upstream):
 
 
 def test_an_upload_gives_its_model_and_a_header_its_pages(server, upstream):
-    upstream.answer = lambda visit: visit.reply(
+    upstream.answer = lambda visit: visit.respond(
         {"text": "a", "usage": {"type": "duration", "seconds": 60}}
     )
     with openai.OpenAI(base_url=f"{server.url}/openai/v1", api_key="k") as client:
@@ -122,7 +127,7 @@ def test_an_upload_gives_its_model_and_a_header_its_pages(server, upstream):
             model="whisper-1", file=b"\0" * 9999
         )
     assert server.product.show(reply.headers["x-tokenbook-call-id"])["cost_usd"] == "0.006"
-    upstream.answer = lambda visit: visit.reply(replies.chat("iex-9", "information-extract"))
+    upstream.answer = lambda visit: visit.respond(responses.chat("iex-9", "information-extract"))
     path = "/upstage/v1/information-extraction"
     assert server.row(server.request(path, {}, {"x-tokenbook-pages": "2"}))["cost_usd"] == "0.08"
     assert "x-tokenbook-pages" not in upstream.visits[-1].headers
@@ -130,14 +135,14 @@ def test_an_upload_gives_its_model_and_a_header_its_pages(server, upstream):
 
 
 def test_fetching_an_old_response_records_it_on_its_own_day(server, upstream):
-    old = replies.response("resp_old", model="case-dated", created_at=1796083200)
-    upstream.answer = lambda visit: visit.reply(old)
+    old = responses.response("resp_old", model="case-dated", created_at=1796083200)
+    upstream.answer = lambda visit: visit.respond(old)
     row = server.row(server.request("/openai/v1/responses/resp_old", method="GET"))
     assert (row["time"], row["cost_usd"]) == ("2026-12-01T00:00:00Z", "0.003")
 
 
 def test_a_running_server_reloads_prices_and_survives_a_broken_edit(product, provider):
-    provider.answer = lambda visit: visit.reply(replies.chat(uuid.uuid4().hex, "new-model"))
+    provider.answer = lambda visit: visit.respond(responses.chat(uuid.uuid4().hex, "new-model"))
     settings = product.home / "tokenbook.toml"
     with product.serving(provider.url) as server:
 
@@ -157,7 +162,7 @@ def test_a_running_server_reloads_prices_and_survives_a_broken_edit(product, pro
 
 @pytest.mark.skipif(sys.platform == "win32", reason="open files cannot be deleted")
 def test_calls_are_kept_after_the_home_folder_is_emptied(product, provider):
-    provider.answer = lambda visit: visit.reply(replies.chat(model="gpt-5.4"))
+    provider.answer = lambda visit: visit.respond(responses.chat(model="gpt-5.4"))
     with product.serving(provider.url) as server:
         shutil.rmtree(product.home, ignore_errors=True)
         eventually(lambda: list(product.home.glob("journal/*.jsonl")))

@@ -13,10 +13,10 @@ import openai
 import pytest
 from google import genai
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.budgets import CHAT, budget, capped
 from tests.support.product import eventually
-from tests.support.replies import MODEL, sse
+from tests.support.responses import MODEL, sse
 
 MESSAGES = "/anthropic/v1/messages"
 STREAM = {"model": MODEL, "stream": True}
@@ -37,7 +37,7 @@ def test_a_caller_that_leaves_a_stream_closes_the_upstream(server, upstream):
 
     def answer(visit):
         visit.begin_stream()
-        visit.chunk(sse(replies.message_events("left")[:3]))
+        visit.chunk(sse(responses.message_events("left")[:3]))
         closed.put(visit.is_hung_up_on(within=20))
 
     upstream.answer = answer
@@ -71,9 +71,9 @@ def answer_after_the_caller_leaves(server, upstream, request, feature):
         left.wait(20)
         time.sleep(0.2)
         if request.get("stream"):
-            visit.stream(sse(replies.message_events(feature)))
+            visit.stream(sse(responses.message_events(feature)))
         else:
-            visit.reply(replies.message(feature))
+            visit.respond(responses.message(feature))
 
     upstream.answer = answer
     connection = server.send(MESSAGES, request, tagged(feature))
@@ -95,7 +95,7 @@ def test_a_setting_reads_an_abandoned_stream_to_its_end(product, provider):
 
 
 def test_a_broken_stream_does_not_look_finished(server, upstream):
-    sent = sse(replies.message_events("broken")[:3]).encode()
+    sent = sse(responses.message_events("broken")[:3]).encode()
 
     def answer(visit):
         visit.begin_stream()
@@ -112,7 +112,7 @@ def test_a_broken_stream_does_not_look_finished(server, upstream):
 
 @pytest.mark.parametrize("padding", [0, 50, 62, 70, 90])
 def test_what_came_before_a_break_reaches_a_slow_caller(server, upstream, padding):
-    events = replies.message_events(f"slow-{padding}")
+    events = responses.message_events(f"slow-{padding}")
     sent = sse([*events[:3], *[{"type": "ping", "text": "x" * 65_000}] * padding, *events[3:]])
 
     def answer(visit):
@@ -132,7 +132,7 @@ def test_what_came_before_a_break_reaches_a_slow_caller(server, upstream, paddin
 def test_a_stream_that_turns_to_garbage_is_aborted(server, upstream):
     def answer(visit):
         visit.begin_stream()
-        visit.chunk(sse(replies.message_events("garbage")[:3]))
+        visit.chunk(sse(responses.message_events("garbage")[:3]))
         time.sleep(0.1)
         visit.wfile.write(b"not a chunk size\r\n")
         visit.is_hung_up_on(within=20)
@@ -147,7 +147,7 @@ def test_a_stream_that_turns_to_garbage_is_aborted(server, upstream):
 def test_a_stream_that_ends_by_closing_is_whole_only_with_its_terminal_event(
     server, upstream, events
 ):
-    sent = sse(replies.message_events(f"closing-{events}")[:events]).encode()
+    sent = sse(responses.message_events(f"closing-{events}")[:events]).encode()
 
     def answer(visit):
         visit.head(200, [("connection", "close")])
@@ -176,7 +176,7 @@ def test_a_plain_response_cut_short_does_not_look_finished(server, upstream):
 
 @pytest.mark.parametrize("method", ["POST", "GET", "DELETE"])
 def test_a_request_that_may_have_been_received_is_never_sent_again(server, upstream, method):
-    upstream.answer = lambda visit: visit.reply({})
+    upstream.answer = lambda visit: visit.respond({})
     server.request("/anthropic/v1/models", method="GET")  # Leaves a connection to reuse.
     upstream.answer = lambda visit: visit.hang_up()
     reply = server.request(MESSAGES, {"model": MODEL}, method=method)

@@ -13,11 +13,11 @@ from google import genai
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support import replies, sdks
+from tests.support import responses, sdks
 from tests.support.budgets import budget
 from tests.support.product import Product, eventually
 from tests.support.provider import Provider
-from tests.support.replies import MODEL
+from tests.support.responses import MODEL
 from tests.support.socket_provider import SocketProvider
 from tokenbook.keys.store import create_key, revoke_key
 
@@ -65,7 +65,7 @@ def running(tmp_path_factory):
 @pytest.fixture
 def server(running):
     running.upstream.visits.clear()
-    running.upstream.answer = replies.answer_chats
+    running.upstream.answer = responses.answer_chats
     return running
 
 
@@ -97,7 +97,7 @@ def test_each_sdk_has_its_key_swapped_and_the_keys_tags_win(server, api, stream)
         client = anthropic.Anthropic(api_key=key, base_url=url, default_headers=tags)
     else:
         client = openai.OpenAI(api_key=key, base_url=f"{url}/v1", default_headers=tags)
-    server.upstream.answer = lambda v: (v.stream if stream else v.reply)(answer(v, mark, stream))
+    server.upstream.answer = lambda v: (v.stream if stream else v.respond)(answer(v, mark, stream))
     with client:
         assert list(ask(client, stream))
     header = {"openai": "authorization", "anthropic": "x-api-key", "gemini": "x-goog-api-key"}
@@ -110,7 +110,7 @@ def test_each_sdk_has_its_key_swapped_and_the_keys_tags_win(server, api, stream)
 @pytest.mark.parametrize("place", ["api-key", "x-api-key", "x-tokenbook-key", "query"])
 def test_a_virtual_key_is_accepted_anywhere_and_removed_everywhere(server, place):
     key = server.secrets["team"]
-    server.upstream.answer = lambda visit: visit.reply(replies.generated(uuid.uuid4().hex))
+    server.upstream.answer = lambda visit: visit.respond(responses.generated(uuid.uuid4().hex))
     path = f"/v1beta/models/{MODEL}:generateContent"
     query = f"?key=%74{key[1:]}" * (place == "query")
     headers = {"user-agent": key, "x-tokenbook-session": key} | ({} if query else {place: key})
@@ -142,7 +142,7 @@ def test_the_provider_key_goes_in_the_header_that_the_endpoint_expects(server, p
 
 
 def test_the_chat_endpoint_uses_the_key_of_the_models_provider(server):
-    server.upstream.answer = lambda visit: visit.reply(replies.message(uuid.uuid4().hex))
+    server.upstream.answer = lambda visit: visit.respond(responses.message(uuid.uuid4().hex))
     asked = ASKED | {"model": f"anthropic/{MODEL}"}
     assert (
         server.request("/v1/chat/completions", asked, bearer(server.secrets["team"])).status == 200
@@ -232,7 +232,7 @@ def test_a_providers_error_does_not_echo_the_provider_key(server, path):
     key = PROVIDER_KEY["openai"]
     error = {"error": {"message": f"Wrong: {key}, sk-proj-****wxyz. ({key[10:22]}) See the docs."}}
     body, headers = gzip.compress(json.dumps(error).encode()), [("content-encoding", "gzip")]
-    server.upstream.answer = lambda visit: visit.reply(body, 401, [*headers, ("x-echo", key)])
+    server.upstream.answer = lambda visit: visit.respond(body, 401, [*headers, ("x-echo", key)])
     asked = ASKED | {"model": f"openai/{MODEL}"}
     reply = server.request(path, asked, bearer(server.secrets["team"]))
     assert (
@@ -262,7 +262,7 @@ def open_socket(server, secret):
     def talk(caller):
         for message in caller:
             server.heard.append(message)
-            for event in replies.response_events(uuid.uuid4().hex):
+            for event in responses.response_events(uuid.uuid4().hex):
                 caller.send(json.dumps(event))
 
     server.heard, server.sockets.talk = [], talk

@@ -14,10 +14,10 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.budgets import budget, capped
 from tests.support.product import eventually, has_ended
-from tests.support.replies import MODEL, sse
+from tests.support.responses import MODEL, sse
 
 pytestmark = pytest.mark.system
 
@@ -29,12 +29,12 @@ def answer_by_name(visit):
     name = visit.json()["user"]
     if visit.json().get("stream"):
         visit.begin_stream()
-        for event in replies.chat_events(name):
+        for event in responses.chat_events(name):
             visit.chunk(sse([event]))
             time.sleep(0.002)
         visit.chunk(b"")
     else:
-        visit.reply(replies.chat(name))
+        visit.respond(responses.chat(name))
 
 
 def call_as(server, name, stream=False):
@@ -164,7 +164,7 @@ def test_nothing_is_sent_while_the_journal_cannot_be_written(product, provider):
     ((CHAT, capped(10**6)), 503), (("/openai/v1/responses/resp_1", None, None, "GET"), 200),
 ], ids=["over budget", "poll"])  # fmt: skip
 def test_rows_do_not_pile_up_behind_a_full_disk(product, provider, sent, first):
-    provider.answer = lambda visit: visit.reply(replies.response("resp_1"))
+    provider.answer = lambda visit: visit.respond(responses.response("resp_1"))
     with product.serving(provider.url, settings=budget()) as server:
         assert server.request(CHAT, capped(10**6)).status == 402
         server.workers()[0].rlimit(psutil.RLIMIT_FSIZE, (50, psutil.RLIM_INFINITY))

@@ -12,20 +12,20 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import eventually
-from tests.support.replies import MODEL, sse
+from tests.support.responses import MODEL, sse
 
 CHAT = "/openai/v1/chat/completions"
 
 
 def new_chat():
-    return replies.chat(uuid.uuid4().hex)
+    return responses.chat(uuid.uuid4().hex)
 
 
 @pytest.mark.parametrize("method", ["GET", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"])
 def test_any_method_path_and_query_passes_and_a_free_one_leaves_no_row(server, upstream, method):
-    upstream.answer = lambda visit: visit.reply(b"\x00\xff", 418, content_type="x/y")
+    upstream.answer = lambda visit: visit.respond(b"\x00\xff", 418, content_type="x/y")
     path = "/v1/files/a%2Fb/../c%3Ad//e?x=1&x=%20+2&y"
     body = b"\x01\x02" if method in ("PUT", "PATCH") else None
     reply = server.request(f"/openai{path}", body, method=method)
@@ -44,7 +44,7 @@ def test_headers_pass_and_tags_do_not(server, upstream):
         ("set-cookie", "b=2"),
         ("x-name", "원장".encode().decode("latin-1")),
     ]
-    upstream.answer = lambda visit: visit.reply(new_chat(), headers=extra)
+    upstream.answer = lambda visit: visit.respond(new_chat(), headers=extra)
     sent = {"authorization": "Bearer sk-1", "x-custom": "원장".encode(), "accept-encoding": "br"}
     tags = {
         "X-Tokenbook-Feature": quote("요약 100%"),
@@ -66,7 +66,7 @@ def test_headers_pass_and_tags_do_not(server, upstream):
 
 def test_header_bytes_that_are_not_utf8_do_not_break_a_call(server, upstream):
     odd = [("x-name", "caf\xe9"), ("x-request-id", "r\xff")]
-    upstream.answer = lambda visit: visit.reply(new_chat(), headers=odd)
+    upstream.answer = lambda visit: visit.respond(new_chat(), headers=odd)
     headers = {"user-agent": b"caf\xe9", "x-tokenbook-user": b"\xff", "x-tokenbook-session": "%00"}
     reply = server.request(CHAT, {"model": MODEL}, headers)
     assert (reply.status, server.row(reply)["cost_usd"]) == (200, "0.003")
@@ -79,14 +79,14 @@ def test_a_misspelt_tag_is_rejected_before_it_is_sent(server, upstream):
 
 
 def test_a_redirect_is_passed_on_and_not_followed(server, upstream):
-    upstream.answer = lambda visit: visit.reply({}, 307, [("location", f"{upstream.url}/other")])
+    upstream.answer = lambda visit: visit.respond({}, 307, [("location", f"{upstream.url}/other")])
     assert (server.request(CHAT, {"model": MODEL}).status, len(upstream.visits)) == (307, 1)
 
 
 def test_compressed_bodies_stay_compressed_and_are_read(server, upstream):
     answer = gzip.compress(json.dumps(new_chat() | {"model": None}).encode())
     request = gzip.compress(json.dumps({"model": "case-dear"}).encode())
-    upstream.answer = lambda visit: visit.reply(answer, headers=[("content-encoding", "gzip")])
+    upstream.answer = lambda visit: visit.respond(answer, headers=[("content-encoding", "gzip")])
     reply = server.request(CHAT, request, {"content-encoding": "gzip"})
     assert (upstream.visits[0].body, reply.body) == (request, answer)
     assert server.row(reply)["cost_usd"] == "0.015"
@@ -96,7 +96,7 @@ def test_a_large_chunked_multipart_upload(server, upstream):
     parts = [b'--b\r\ncontent-disposition: form-data; name="document"\r\n\r\n']
     parts += [bytes(range(256)) * 4096] * 5 + [b"\r\n--b--\r\n"]
     parsed = {"model": "document-parse-260930", "usage": {"pages": 2, "enhanced": [1, 2]}}
-    upstream.answer = lambda visit: visit.reply(parsed)
+    upstream.answer = lambda visit: visit.respond(parsed)
     headers = {"content-type": "multipart/form-data; boundary=b"}
     reply = server.request("/upstage/v1/document-digitization", iter(parts), headers)
     assert upstream.visits[0].body == b"".join(parts)
@@ -104,7 +104,7 @@ def test_a_large_chunked_multipart_upload(server, upstream):
 
 
 def test_a_caller_that_waits_for_100_continue(server, upstream):
-    upstream.answer = lambda visit: visit.reply(new_chat())
+    upstream.answer = lambda visit: visit.respond(new_chat())
     with socket.create_connection(("127.0.0.1", server.port), timeout=20) as caller:
         head = (
             f"POST {CHAT} HTTP/1.1\r\nhost: h\r\nexpect: 100-continue\r\ncontent-length: 2\r\n\r\n"
@@ -121,26 +121,26 @@ def test_a_caller_that_waits_for_100_continue(server, upstream):
 )
 def test_usage_is_asked_for_and_its_chunk_withheld(server, upstream, options, compressed):
     reply_id = uuid.uuid4().hex
-    body = sse(replies.chat_events(reply_id)).encode()
+    body = sse(responses.chat_events(reply_id)).encode()
     encoding = [("content-encoding", "gzip")] if compressed else []
     upstream.answer = lambda v: v.stream(gzip.compress(body) if compressed else body, 31, encoding)
     request = {"model": MODEL, "stream": True, "seed": 10**30} | options
     reply = server.request(CHAT, request)
     asked = (options.get("stream_options") or {}) | {"include_usage": True}
     assert json.loads(upstream.visits[0].body) == request | {"stream_options": asked}
-    assert reply.body.decode() == sse(replies.chat_events(reply_id, with_usage=False))
+    assert reply.body.decode() == sse(responses.chat_events(reply_id, with_usage=False))
     assert (reply.getheader("content-encoding"), server.row(reply)["cost_usd"]) == (None, "0.003")
 
 
 def test_usage_that_the_caller_asked_for_is_not_touched(server, upstream):
-    body = sse(replies.chat_events(uuid.uuid4().hex))
+    body = sse(responses.chat_events(uuid.uuid4().hex))
     upstream.answer = lambda visit: visit.stream(body)
     request = b'{ "model":"m", "stream":true, "stream_options": {"include_usage": true} }'
     assert (server.request(CHAT, request).body.decode(), upstream.visits[0].body) == (body, request)
 
 
 def test_each_chunk_is_passed_on_at_once_and_the_row_precedes_the_last(server, upstream):
-    events = [sse([e], named=True).encode() for e in replies.message_events(uuid.uuid4().hex)]
+    events = [sse([e], named=True).encode() for e in responses.message_events(uuid.uuid4().hex)]
     taken = threading.Semaphore(0)
 
     def answer(visit):
@@ -162,14 +162,14 @@ def test_each_chunk_is_passed_on_at_once_and_the_row_precedes_the_last(server, u
 
 
 def test_a_response_that_cannot_be_read_still_arrives(server, upstream):
-    upstream.answer = lambda visit: visit.reply(b'{"usage": \xff')
+    upstream.answer = lambda visit: visit.respond(b'{"usage": \xff')
     reply = server.request(CHAT, b"not json")
     assert (reply.status, reply.body) == (200, b'{"usage": \xff')
     assert (server.row(reply)["usage_status"], server.row(reply)["cost_usd"]) == ("missing", None)
 
 
 def test_the_server_stores_calls_without_being_asked(server, upstream):
-    upstream.answer = lambda visit: visit.reply(new_chat())
+    upstream.answer = lambda visit: visit.respond(new_chat())
     call_id = server.request(CHAT, {"model": MODEL}).getheader("x-tokenbook-call-id")
     with closing(sqlite3.connect(server.product.home / "ledger.db")) as plain:
         sql = "SELECT cost_usd FROM calls WHERE id = ? AND usage_status = 'final'"
@@ -177,7 +177,7 @@ def test_the_server_stores_calls_without_being_asked(server, upstream):
 
 
 def test_keys_and_prompts_are_never_stored(server, upstream):
-    upstream.answer = lambda visit: visit.reply({"error": {"message": "bad key SECRET"}}, 401)
+    upstream.answer = lambda visit: visit.respond({"error": {"message": "bad key SECRET"}}, 401)
     prompt = {"model": MODEL, "messages": "SECRET"}
     answers = [
         server.request(CHAT, prompt, {"authorization": "Bearer sk-SECRET"}),

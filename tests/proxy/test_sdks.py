@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.corpus import needs_corpus, recordings
-from tests.support.replies import MODEL
+from tests.support.responses import MODEL
 from tests.support.sdks import APIS, PROMPT, ask_chat, every_mode, openai_client, received
 
 
@@ -18,7 +18,7 @@ from tests.support.sdks import APIS, PROMPT, ask_chat, every_mode, openai_client
 def test_same_objects_and_the_right_row(server, upstream, api, is_async, stream):
     provider, make_client, ask, answer = APIS[api]
     reply_id = uuid.uuid4().hex
-    upstream.answer = lambda visit: (visit.stream if stream else visit.reply)(
+    upstream.answer = lambda visit: (visit.stream if stream else visit.respond)(
         answer(visit, reply_id, stream), headers=[("x-request-id", "req-1")]
     )
     tags = {"x-tokenbook-feature": reply_id}
@@ -59,7 +59,7 @@ def test_recordings_replayed(server, upstream, api, is_async, stream):
     for recording in chosen:
         body = recording["body"]
         upstream.answer = lambda visit, body=body: (
-            visit.stream(body, 700) if stream else visit.reply(body)
+            visit.stream(body, 700) if stream else visit.respond(body)
         )
         tags = {"x-tokenbook-feature": feature, "x-tokenbook-user": recording["id"]}
         direct = received(make_client, ask, upstream.url, {}, is_async, stream)
@@ -75,9 +75,9 @@ def test_recordings_replayed(server, upstream, api, is_async, stream):
 def test_each_retry_is_a_row(server, upstream):
     def fail_once(visit):
         if len(upstream.visits) == 1:
-            visit.reply({"error": {"type": "slow_down"}}, 429, [("retry-after-ms", "1")])
+            visit.respond({"error": {"type": "slow_down"}}, 429, [("retry-after-ms", "1")])
         else:
-            visit.reply(replies.chat("retried"))
+            visit.respond(responses.chat("retried"))
 
     upstream.answer = fail_once
     with openai_client(f"{server.url}/openai", {"x-tokenbook-feature": "retry"}, False) as client:
@@ -90,9 +90,9 @@ def test_each_retry_is_a_row(server, upstream):
 
 
 def test_a_background_response_is_billed_once_on_its_own_terms(server, upstream):
-    queued = replies.response("resp_bg", status="queued", usage=None)
-    answers = iter([queued, queued, replies.response("resp_bg"), replies.response("resp_bg")])
-    upstream.answer = lambda visit: visit.reply(next(answers))
+    queued = responses.response("resp_bg", status="queued", usage=None)
+    answers = iter([queued, queued, responses.response("resp_bg"), responses.response("resp_bg")])
+    upstream.answer = lambda visit: visit.respond(next(answers))
     options = {"background_options": {"completion_window": "8h"}}
     with openai_client(f"{server.url}/openai", {}, False) as client:
         tags = {"x-tokenbook-feature": "background"}
@@ -109,7 +109,7 @@ def test_a_background_response_is_billed_once_on_its_own_terms(server, upstream)
 def test_embeddings(server, upstream):
     data = [{"object": "embedding", "index": 0, "embedding": [0.5]}]
     usage = {"prompt_tokens": 500, "total_tokens": 500}
-    upstream.answer = lambda visit: visit.reply({"data": data, "model": MODEL, "usage": usage})
+    upstream.answer = lambda visit: visit.respond({"data": data, "model": MODEL, "usage": usage})
     with openai_client(f"{server.url}/upstage", {"x-tokenbook-feature": "embed"}, False) as client:
         vectors = [client.embeddings.create(model=MODEL, input="a").data[0].embedding for _ in "ab"]
     assert vectors == [[0.5], [0.5]]

@@ -9,8 +9,8 @@ import sys
 import pytest
 import trustme
 
-from tests.support import replies
-from tests.support.provider import Provider, Visit
+from tests.support import responses
+from tests.support.provider import Provider, ProviderRequest
 
 pytestmark = [
     pytest.mark.system,
@@ -19,7 +19,7 @@ pytestmark = [
 CHAT = "/openai/v1/chat/completions"
 
 
-class Tunnel(Visit):
+class Tunnel(ProviderRequest):
     def do_CONNECT(self):
         self.server.visits.append((self.path, self.headers["proxy-authorization"]))
         with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
@@ -37,7 +37,7 @@ def secure_provider(product, trusted=True, name="127.0.0.1"):
     (authority if trusted else trustme.CA()).cert_pem.write_to_path(bundle)
     product.environment["SSL_CERT_FILE"] = str(bundle)
     provider = Provider(tls)
-    provider.answer = lambda visit: visit.stream(replies.sse(replies.chat_events()))
+    provider.answer = lambda visit: visit.stream(responses.sse(responses.chat_events()))
     return provider
 
 

@@ -18,7 +18,7 @@ from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.instrumented import InstrumentationSettings
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.records import NOON
 
 PROMPT = "a secret prompt"
@@ -50,7 +50,7 @@ def json_span(span_id, **more):
     attributes = {
         "gen_ai.operation.name": {"stringValue": "chat"},
         "gen_ai.system": {"stringValue": "openai"},
-        "gen_ai.request.model": {"stringValue": replies.MODEL},
+        "gen_ai.request.model": {"stringValue": responses.MODEL},
         "gen_ai.usage.input_tokens": {"intValue": "1000"},
         "gen_ai.usage.output_tokens": {"intValue": 100},
         "gen_ai.response.finish_reasons": {"arrayValue": {"values": [{"stringValue": "stop"}]}},
@@ -74,12 +74,12 @@ def test_an_agent_its_framework_and_its_sdk_make_one_row_with_no_prompt(
     server, upstream, processor
 ):
     feature = processor.__name__
-    upstream.answer = lambda visit: visit.reply(replies.message(feature, usage=USAGE))
+    upstream.answer = lambda visit: visit.respond(responses.message(feature, usage=USAGE))
     with tracing(server, feature, processor, compression=Compression.Gzip) as tracer:
         client = anthropic.AsyncAnthropic(
             base_url=upstream.url, api_key="k", open_telemetry={"tracer_provider": tracer}
         )
-        model = AnthropicModel(replies.MODEL, provider=AnthropicProvider(anthropic_client=client))
+        model = AnthropicModel(responses.MODEL, provider=AnthropicProvider(anthropic_client=client))
         settings = InstrumentationSettings(
             tracer_provider=tracer, use_aggregated_usage_attribute_names=False
         )
@@ -91,7 +91,7 @@ def test_an_agent_its_framework_and_its_sdk_make_one_row_with_no_prompt(
 
 
 def test_a_call_through_the_proxy_is_not_counted_again_by_its_span(server, upstream):
-    upstream.answer = lambda visit: visit.reply(replies.message("", usage=USAGE))
+    upstream.answer = lambda visit: visit.respond(responses.message("", usage=USAGE))
     with tracing(server, "proxied") as tracer:
         client = anthropic.Anthropic(
             base_url=f"{server.url}/anthropic",
@@ -99,7 +99,7 @@ def test_a_call_through_the_proxy_is_not_counted_again_by_its_span(server, upstr
             default_headers={"x-tokenbook-feature": "proxied"},
             open_telemetry={"tracer_provider": tracer},
         )
-        client.messages.create(model=replies.MODEL, max_tokens=10, messages=[])
+        client.messages.create(model=responses.MODEL, max_tokens=10, messages=[])
     assert [(c["source"], c["cost_usd"]) for c in calls_of(server, "proxied")] == [("proxy", USD)]
 
 
@@ -110,7 +110,7 @@ def test_a_json_export_is_partly_accepted_and_a_retry_adds_nothing(server):
         reply = server.request("/v1/traces", body, JSON)
         assert json.loads(reply.body)["partialSuccess"]["rejectedSpans"] == "1"
     (call,) = calls_of(server, "json")
-    assert (call["cost_usd"], call["time"], call["latency_ms"]) == ("0.003", replies.TIME, 40)
+    assert (call["cost_usd"], call["time"], call["latency_ms"]) == ("0.003", responses.TIME, 40)
     assert call["finish_reason"] == "stop"
     reply = server.request("/v1/traces", json_export(json_span("01", **long_tag)), JSON)
     assert (reply.status, b"recorded untagged" in reply.body) == (200, True)

@@ -12,10 +12,12 @@ from google import genai
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import Product, eventually
-from tests.support.replies import MODEL
+from tests.support.responses import MODEL
 from tests.support.socket_provider import SocketProvider
+
+pytestmark = pytest.mark.system
 
 
 @pytest.fixture(scope="module")
@@ -63,9 +65,9 @@ def scene(running):
 
 def test_responses_interleaved_across_lanes(scene):
     lanes = [
-        [e | {"stream_id": lane} for e in replies.response_events(f"ws-{lane}")] for lane in "ab"
+        [e | {"stream_id": lane} for e in responses.response_events(f"ws-{lane}")] for lane in "ab"
     ]
-    lanes[1][-1]["response"]["usage"] = replies.response_usage(2000)
+    lanes[1][-1]["response"]["usage"] = responses.response_usage(2000)
     mixed = [event for pair in zip(*lanes, strict=True) for event in pair]
     rejection = {"type": "error", "status": 429, "error": {"type": "slow_down"}}
     scene.script([], mixed, [rejection])
@@ -83,9 +85,9 @@ def test_responses_interleaved_across_lanes(scene):
 
 
 def test_a_server_error_ends_the_running_response_not_the_one_that_waits(scene):
-    begun = replies.response_events("ws-broken")[:1]
+    begun = responses.response_events("ws-broken")[:1]
     failure = {"type": "error", "status": 500, "error": {"type": "server_error"}}
-    after = [failure, *replies.response_events("ws-next")]
+    after = [failure, *responses.response_events("ws-next")]
     scene.script(begun, after)
     with scene.connect("/openai/v1/responses") as socket:
         for events in (begun, after):
@@ -161,7 +163,7 @@ def test_a_live_session_is_billed_by_its_last_running_total(scene):
         {"type": "session.usage.updated", "usage": {"seconds": 60}},
         *(
             {"type": "response.event", "event": event}
-            for event in replies.response_events("live-r")
+            for event in responses.response_events("live-r")
         ),
         {
             "type": "session.closed",
@@ -208,7 +210,7 @@ def test_gemini_live_turns_by_its_sdk_which_speaks_only_tls(product, tls):
 def test_a_socket_that_closes_mid_response_leaves_a_missing_row(scene):
     def talk(socket):
         socket.recv()
-        socket.send(json.dumps(replies.response_events("ws-cut")[0]))
+        socket.send(json.dumps(responses.response_events("ws-cut")[0]))
         socket.close(4000, "gone")
 
     scene.provider.talk = talk
@@ -243,7 +245,7 @@ def test_an_unknown_socket_is_one_call_and_its_subprotocol_key_is_not_kept(scene
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 def test_the_end_of_the_server_during_a_response(product, ending):
     with SocketProvider() as provider, product.serving(provider.url) as server:
-        scene, events = Scene(server, provider), replies.response_events()
+        scene, events = Scene(server, provider), responses.response_events()
         scene.script(events[:1], events[1:])
         with scene.connect("/openai/v1/responses") as socket:
             socket.send(json.dumps({"type": "response.create", "model": MODEL}))

@@ -27,8 +27,8 @@ WON = StatementCurrency("KRW", Decimal("1387.45"))
 
 @pytest.fixture
 def store(home):
-    with open_context(home) as books:
-        yield books.store
+    with open_context(home) as context:
+        yield context.store
 
 
 def spend(store, *calls):

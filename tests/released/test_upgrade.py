@@ -107,7 +107,7 @@ def calls(ledger):
 def new_alerts(ledger, upstream):
     """The text of each alert that the first check raises, by rule, and the messages it sends."""
     upstream.visits.clear()
-    upstream.answer = lambda visit: visit.reply({})
+    upstream.answer = lambda visit: visit.respond({})
     by_rule = {}
     for alert in ledger.json("alerts", "check")["alerts"]:
         by_rule.setdefault(alert["rule"], []).append(f"{alert['title']}\n{alert['body']}")
@@ -120,7 +120,7 @@ def served(restore, upstream):
     ledger, statuses = restore(), {}
     product = Product(ledger.home)
     product.environment["PROVIDER_KEY"] = "dummy"
-    upstream.answer = lambda visit: visit.reply(visit.json().get("answer", {}))
+    upstream.answer = lambda visit: visit.respond(visit.json().get("answer", {}))
 
     def bearer(key):
         return {"authorization": f"Bearer {inputs.secret(key)}"}

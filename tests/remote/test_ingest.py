@@ -6,9 +6,9 @@ import uuid
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.budgets import CHAT, capped
-from tests.support.replies import MODEL
+from tests.support.responses import MODEL
 
 NOW = int(time.time() * 1000)
 
@@ -97,7 +97,7 @@ def test_a_report_cannot_release_the_hold_of_a_call_that_the_proxy_saw_interrupt
 
     def interrupted(visit):
         visit.begin_stream()
-        visit.chunk(replies.sse(replies.chat_events(response_id)[:2]))
+        visit.chunk(responses.sse(responses.chat_events(response_id)[:2]))
         visit.chunk(b"")
 
     team.upstream.answer = interrupted

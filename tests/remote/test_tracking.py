@@ -311,7 +311,7 @@ def test_a_gateway_with_no_server_is_an_outage_and_a_wrong_address_is_not(
     provider, program, status, outcome
 ):
     with Provider() as gateway:
-        gateway.answer = lambda visit: visit.reply("<html>", status)
+        gateway.answer = lambda visit: visit.respond("<html>", status)
         process = program(alone(gateway, provider, KEY), "print(ask()); os._exit(0)")
         assert finished(process)[0] == [outcome]
 

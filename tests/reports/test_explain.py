@@ -68,15 +68,15 @@ def books(home):
         yield opened
 
 
-def plant(books, before, after):
-    with books.store.writing():
-        books.store.add(priced(books.prices, BEFORE, each) for each in before)
-        books.store.add(priced(books.prices, AFTER, each) for each in after)
+def plant(context, before, after):
+    with context.store.writing():
+        context.store.add(priced(context.prices, BEFORE, each) for each in before)
+        context.store.add(priced(context.prices, AFTER, each) for each in after)
 
 
-def explained(books, before, after, query=WEEK, against=None):
-    plant(books, before, after)
-    return explain(books.store, books.prices, choose_periods(query, against, LATER))
+def explained(context, before, after, query=WEEK, against=None):
+    plant(context, before, after)
+    return explain(context.store, context.prices, choose_periods(query, against, LATER))
 
 
 def moved(found):
@@ -167,9 +167,9 @@ OTHERS = calls(3, feature="other", user="user-2", model="case-dear", input=777, 
 
 @pytest.mark.parametrize("beside", [[], OTHERS], ids=["alone", "beside-another-feature"])
 @pytest.mark.parametrize("cause", LEVERS)
-def test_a_cause_gets_its_whole_change(books, cause, beside):
+def test_a_cause_gets_its_whole_change(context, cause, beside):
     before, after, expected = LEVERS[cause]
-    found = explained(books, before + beside, after + beside)
+    found = explained(context, before + beside, after + beside)
     assert moved(found) == expected
     change = sum(expected.values()) * MICRO
     for drivers, name in ((found.features, "chat"), (found.users, "user-1")):
@@ -178,14 +178,14 @@ def test_a_cause_gets_its_whole_change(books, cause, beside):
         )
 
 
-def test_all_six_at_once_are_taken_in_order(books):
+def test_all_six_at_once_are_taken_in_order(context):
     usual = {"model": "case-dated", "input": 2000}
     cached = {"input": 1000, "cache_read": 1000}
     before = calls(5, model="case-dated") + calls(5)
     after = calls(5, **usual) + calls(10, **cached) + calls(5, tier="batch", input=2000)
     dear = {"feature": "other"}
     found = explained(
-        books,
+        context,
         before + calls(**dear),
         after + calls(9, **dear) + calls(1, model="case-dear", **dear),
     )
@@ -203,20 +203,20 @@ def test_all_six_at_once_are_taken_in_order(books):
     ]
 
 
-def test_a_longer_period_is_distinguished_from_busier_days(books):
-    found = explained(books, calls(), calls(80), against="2026-12-07")
+def test_a_longer_period_is_distinguished_from_busier_days(context):
+    found = explained(context, calls(), calls(80), against="2026-12-07")
     assert moved(found) == {"volume: length of the period": 180_000, "volume: calls a day": 30_000}
 
 
-def test_a_filter_holds_in_both_periods(books):
+def test_a_filter_holds_in_both_periods(context):
     only = msgspec.structs.replace(WEEK, where=(Filter("user", ("user-1",)),))
-    assert moved(explained(books, calls() + OTHERS, calls(11) + OTHERS * 2, only)) == {
+    assert moved(explained(context, calls() + OTHERS, calls(11) + OTHERS * 2, only)) == {
         "volume": 3000
     }
 
 
-def test_an_unknown_cost_is_not_shown_as_nothing(books):
-    found = json.loads(encode_json(explained(books, calls(model="unlisted"), calls())))
+def test_an_unknown_cost_is_not_shown_as_nothing(context):
+    found = json.loads(encode_json(explained(context, calls(model="unlisted"), calls())))
     assert found["before"]["cost_usd"] is None
     assert found["features"][0] | {"parts": 0} == {
         "name": "chat",
@@ -228,7 +228,7 @@ def test_an_unknown_cost_is_not_shown_as_nothing(books):
     }
 
 
-def test_the_parts_add_up_whatever_happened(books):
+def test_the_parts_add_up_whatever_happened(context):
     dice = random.Random(8)
 
     def any_call(case):
@@ -258,15 +258,15 @@ def test_the_parts_add_up_whatever_happened(books):
         case: [[any_call(case) for _ in range(dice.randrange(14))] for _ in range(2)]
         for case in map(str, range(60))
     }
-    plant(books, *([call for both in cases.values() for call in both[side]] for side in (0, 1)))
+    plant(context, *([call for both in cases.values() for call in both[side]] for side in (0, 1)))
     for case, (before, after) in cases.items():
         old, new = (
-            sum(priced(books.prices, moment, call).cost_nanos or 0 for call in planted)
+            sum(priced(context.prices, moment, call).cost_nanos or 0 for call in planted)
             for moment, planted in ((BEFORE, before), (AFTER, after))
         )
         query = msgspec.structs.replace(WEEK, where=(Filter("user", (case,)),))
         against = dice.choice([None, "2026-12-05..2026-12-07"])
-        found = explain(books.store, books.prices, choose_periods(query, against, LATER))
+        found = explain(context.store, context.prices, choose_periods(query, against, LATER))
         assert sum(part.change_usd for part in found.parts) == found.change_usd == usd(new - old)
         assert sum(each.change_usd for each in found.features) == usd(new - old)
         for each in found.features:
@@ -306,27 +306,27 @@ def test_the_period_before_is_comparable(today, given, after, before, is_cut):
     assert not is_cut or found.lengths[0] == found.lengths[1]
 
 
-def test_half_a_day_is_not_compared_with_a_whole_one(books):
-    evening = priced(books.prices, BEFORE + timedelta(hours=10), calls(1)[0])
-    with books.store.writing():
-        books.store.add([evening])
-    plant(books, calls(), [])
+def test_half_a_day_is_not_compared_with_a_whole_one(context):
+    evening = priced(context.prices, BEFORE + timedelta(hours=10), calls(1)[0])
+    with context.store.writing():
+        context.store.add([evening])
+    plant(context, calls(), [])
     next_day = BEFORE + timedelta(days=1)
-    with books.store.writing():
-        books.store.add(priced(books.prices, next_day, each) for each in calls())
+    with context.store.writing():
+        context.store.add(priced(context.prices, next_day, each) for each in calls())
     today = Query(since=next_day.date(), until=next_day.date())
     found = explain(
-        books.store, books.prices, choose_periods(today, now=next_day + timedelta(hours=3))
+        context.store, context.prices, choose_periods(today, now=next_day + timedelta(hours=3))
     )
     assert (found.before.calls, moved(found)) == (10, {})
 
 
-def test_a_ledger_begun_this_month_is_explained_on_its_second_day(books):
+def test_a_ledger_begun_this_month_is_explained_on_its_second_day(context):
     second = datetime(2027, 3, 2, 9, tzinfo=UTC)
-    with books.store.writing():
-        books.store.add(priced(books.prices, second, each) for each in calls())
+    with context.store.writing():
+        context.store.add(priced(context.prices, second, each) for each in calls())
     found = explain(
-        books.store, books.prices, choose_periods(Query(), now=second + timedelta(hours=1))
+        context.store, context.prices, choose_periods(Query(), now=second + timedelta(hours=1))
     )
     assert (moved(found), found.notes[0]) == (
         {"volume": 30_000},
@@ -339,9 +339,9 @@ def test_a_condition_on_the_day_is_rejected():
         choose_periods(Query(where=(Filter("day", ("2026-12-07",)),)))
 
 
-def test_the_command_gives_a_table_and_json(books, product):
+def test_the_command_gives_a_table_and_json(context, product):
     assert "tokenbook" in product.run("explain").stdout  # How to make a first call.
-    plant(books, calls(feature="a\x1b[2J"), calls(13, feature="a\x1b[2J"))
+    plant(context, calls(feature="a\x1b[2J"), calls(13, feature="a\x1b[2J"))
     period = "--since", "2026-12-14", "--until", "2026-12-20"
     table = product.run("explain", *period).stdout
     assert "Spend is up $0.0090 (30.0%)" in table

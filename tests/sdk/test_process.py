@@ -18,8 +18,8 @@ import requests
 import wrapt
 
 import tokenbook
-from tests.support import replies
-from tests.support.replies import answer_chats, sse
+from tests.support import responses
+from tests.support.responses import answer_chats, sse
 from tests.support.sdks import ask_chat
 
 pytestmark = pytest.mark.system
@@ -48,7 +48,7 @@ def program(product, provider):
     def answer(visit):
         if "messages" not in visit.path:
             return answer_chats(visit)
-        events = replies.message_events()
+        events = responses.message_events()
         visit.begin_stream()
         visit.chunk(sse(events[:1], named=True))
         if not visit.is_hung_up_on(within=1):
@@ -208,7 +208,7 @@ def test_an_unwritable_journal_warns_once_and_records_wait(product, program):
 
 
 def test_with_broken_settings_every_cost_is_an_estimate(product, provider):
-    provider.answer = lambda visit: visit.reply(replies.chat(uuid.uuid4().hex, "gpt-5.4"))
+    provider.answer = lambda visit: visit.respond(responses.chat(uuid.uuid4().hex, "gpt-5.4"))
     settings = product.home / "tokenbook.toml"
     settings.write_text("[[prices")
     product.environment["OPENAI_BASE_URL"] = f"{provider.url}/v1"
@@ -221,11 +221,11 @@ def test_with_broken_settings_every_cost_is_an_estimate(product, provider):
 
 
 def test_with_the_proxy_a_call_is_one_row_that_has_the_blocks_tags(product, provider):
-    embedding = {"model": replies.MODEL, "data": [], "usage": {"prompt_tokens": 1000}}
+    embedding = {"model": responses.MODEL, "data": [], "usage": {"prompt_tokens": 1000}}
     with product.serving(provider.url) as server, tokenbook.track(team="검색"):
         client = openai.OpenAI(base_url=f"{server.url}/openai/v1", api_key="k")
-        provider.answer = lambda visit: visit.reply(embedding)  # It has no id to merge by.
-        httpx2.post(f"{server.url}/openai/v1/embeddings", json={"model": replies.MODEL})
+        provider.answer = lambda visit: visit.respond(embedding)  # It has no id to merge by.
+        httpx2.post(f"{server.url}/openai/v1/embeddings", json={"model": responses.MODEL})
         provider.answer = answer_chats
         with tokenbook.tags(user="u") as spent:
             assert all(chunk.choices for chunk in ask_chat(client, True))

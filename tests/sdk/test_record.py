@@ -12,8 +12,8 @@ import pytest
 from google import genai
 
 from tests.metering.test_jobs import EMBEDDING, GEMINI_JOB, INLINE
-from tests.support import replies
-from tests.support.replies import MODEL, sse
+from tests.support import responses
+from tests.support.responses import MODEL, sse
 from tokenbook.metering.response_only import Overrides
 from tokenbook.metering.tags import UNTAGGED, Tags
 from tokenbook.model.errors import InputError
@@ -47,7 +47,7 @@ def answer(provider, body, **options):
     if isinstance(body, str):
         provider.answer = lambda visit: visit.stream(body)
     else:
-        provider.answer = lambda visit: visit.reply(body, **options)
+        provider.answer = lambda visit: visit.respond(body, **options)
 
 
 def check(call, provider, api, usd="0.003"):
@@ -57,8 +57,8 @@ def check(call, provider, api, usd="0.003"):
 
 def test_openai(provider, record):
     client = openai.OpenAI(base_url=provider.url, api_key="k")
-    told = {"provider": "openai", "model": MODEL}
-    reply = replies.chat(service_tier="flex")
+    printed = {"provider": "openai", "model": MODEL}
+    reply = responses.chat(service_tier="flex")
     reply["choices"][0]["message"]["content"] = '{"usage": "none"}'
     answer(provider, reply, headers=[("x-request-id", "req_1")])
     chat = client.chat.completions.create(**ASKED)
@@ -66,32 +66,32 @@ def test_openai(provider, record):
     for given in (chat, parsed, chat.model_dump(), chat.to_json()):
         check(record(given), "openai", "chat", "0.0015")
     assert (record(chat).request_id, record(chat).raw_usage) == ("req_1", reply["usage"])
-    check(record(chat.usage, **told), "openai", "chat")
-    check(record(chat.usage.model_dump(), **told, batch=True), "openai", "chat", "0.0015")
+    check(record(chat.usage, **printed), "openai", "chat")
+    check(record(chat.usage.model_dump(), **printed, batch=True), "openai", "chat", "0.0015")
 
-    answer(provider, sse(replies.chat_events()))
+    answer(provider, sse(responses.chat_events()))
     with client.chat.completions.stream(**ASKED) as stream:
         check(record(stream.get_final_completion()), "openai", "chat")
 
     search = {"type": "web_search_call", "id": "ws", "action": {"type": "search"}}
-    answer(provider, replies.response(output=[search]))
+    answer(provider, responses.response(output=[search]))
     response = client.responses.parse(model=MODEL, input="hi", text_format=Answer)
     check(record(response), "openai", "responses", "0.013")
-    check(record(response.usage, **told), "openai", "responses")
-    answer(provider, sse(replies.response_events(), named=True))
+    check(record(response.usage, **printed), "openai", "responses")
+    answer(provider, sse(responses.response_events(), named=True))
     *_, last = client.responses.create(model=MODEL, input="hi", stream=True)
     check(record(last), "openai", "responses")
 
     answer(provider, EMBEDDING | {"data": [{"embedding": [0.5]}]})
     embedded = client.embeddings.create(model=MODEL, input="hi")
     check(record(embedded), "openai", "embeddings")
-    check(record(embedded.usage, **told), "openai", "embeddings")
+    check(record(embedded.usage, **printed), "openai", "embeddings")
 
-    counts = replies.response_usage(text_tokens=1000)
+    counts = responses.response_usage(text_tokens=1000)
     answer(provider, {"created": 1797768000, "data": [], "usage": counts})
     image = client.images.generate(prompt="hi")
     for given in (image, image.usage):
-        check(record(given, **told), "openai", "images")
+        check(record(given, **printed), "openai", "images")
 
     answer(provider, {"text": "hi", "usage": {"type": "duration", "seconds": 60}})
     heard = client.audio.transcriptions.create(model="whisper-1", file=b"")
@@ -102,7 +102,7 @@ def test_openai(provider, record):
 def test_anthropic(provider, record, book):
     client = anthropic.Anthropic(base_url=provider.url, api_key="k")
     asked = ASKED | {"max_tokens": 10}
-    answer(provider, replies.message(usage=CACHED))
+    answer(provider, responses.message(usage=CACHED))
     message = client.messages.create(**asked)
     for given in (message, message.model_dump(), client.beta.messages.create(**asked)):
         check(record(given), "anthropic", "messages")
@@ -110,7 +110,7 @@ def test_anthropic(provider, record, book):
         check(record(given, model=MODEL), "anthropic", "messages")
 
     closing = {"output_tokens": 100, "server_tool_use": {"web_search_requests": 1}}
-    answer(provider, sse(replies.message_events(closing=closing), named=True))
+    answer(provider, sse(responses.message_events(closing=closing), named=True))
     with client.messages.stream(**asked) as stream:
         next(iter(stream))
         assert record(stream.current_message_snapshot).usage_status == "partial"
@@ -118,10 +118,10 @@ def test_anthropic(provider, record, book):
             record(stream)
         check(record(stream.get_final_message()), "anthropic", "messages", "0.013")
 
-    lines = [{"type": "succeeded", "message": replies.message()}, {"type": "expired"}]
+    lines = [{"type": "succeeded", "message": responses.message()}, {"type": "expired"}]
     results = "".join(json.dumps({"custom_id": "a", "result": each}) + "\n" for each in lines)
     job = {"id": "b1", "results_url": f"{provider.url}/results"}
-    provider.answer = lambda visit: visit.reply(results if "results" in visit.path else job)
+    provider.answer = lambda visit: visit.respond(results if "results" in visit.path else job)
     succeeded, expired = client.messages.batches.results("b1")
     check(record(succeeded), "anthropic", "messages", "0.0015")
     assert build_records(book, expired, UNTAGGED, Overrides()) == []
@@ -131,8 +131,8 @@ def test_google(provider, record, book):
     client = genai.Client(api_key="k", http_options={"base_url": provider.url})
     asked = {"model": MODEL, "contents": "hi"}
     media = [{"modality": "AUDIO", "tokenCount": 300}]
-    usage = replies.gemini_usage(promptTokensDetails=media)
-    body = replies.generated(usage=usage, groundingMetadata={"webSearchQueries": ["a"]})
+    usage = responses.gemini_usage(promptTokensDetails=media)
+    body = responses.generated(usage=usage, groundingMetadata={"webSearchQueries": ["a"]})
     answer(provider, body)
     reply = client.models.generate_content(**asked)
     dumps = reply.model_dump(), reply.model_dump(by_alias=True), reply.to_json_dict()
@@ -147,12 +147,14 @@ def test_google(provider, record, book):
         check(call, "gemini", "generate_content", "0.013")
     check(record(reply.usage_metadata, model=MODEL), "gemini", "generate_content")
 
-    answer(provider, replies.generated(), headers=[("x-gemini-service-tier", "flex")])
+    answer(provider, responses.generated(), headers=[("x-gemini-service-tier", "flex")])
     check(record(client.models.generate_content(**asked)), "gemini", "generate_content", "0.0015")
-    answer(provider, replies.generated(usage=replies.gemini_usage(trafficType="ON_DEMAND_FLEX")))
+    answer(
+        provider, responses.generated(usage=responses.gemini_usage(trafficType="ON_DEMAND_FLEX"))
+    )
     check(record(client.models.generate_content(**asked)), "vertex", "generate_content", "0.0015")
 
-    answer(provider, sse(replies.generated_events()))
+    answer(provider, sse(responses.generated_events()))
     chunks = map(record, client.models.generate_content_stream(**asked))
     (row,) = merge(chunks, book.reprice)
     check(row.call, "gemini", "generate_content")
@@ -183,8 +185,10 @@ def test_a_response_after_the_sdks_own_function_calls_is_a_lower_bound(provider,
     def weather() -> str:
         return "fine"
 
-    turns = [replies.generated(part={"functionCall": {"name": "weather", "args": {}}})]
-    provider.answer = lambda visit: visit.reply(turns.pop() if turns else replies.generated("g2"))
+    turns = [responses.generated(part={"functionCall": {"name": "weather", "args": {}}})]
+    provider.answer = lambda visit: visit.respond(
+        turns.pop() if turns else responses.generated("g2")
+    )
     client = genai.Client(api_key="k", http_options={"base_url": provider.url})
     reply = client.models.generate_content(model=MODEL, contents="hi", config={"tools": [weather]})
     assert (len(provider.visits), record(reply).cost_status) == (2, "partial")
@@ -194,9 +198,9 @@ def test_boto3(provider, record):
     client = boto3.Session("id", "secret", region_name="us-east-1").client(
         "bedrock-runtime", endpoint_url=provider.url
     )
-    answer(provider, {"stopReason": "end_turn", "usage": replies.CONVERSE_USAGE})
+    answer(provider, {"stopReason": "end_turn", "usage": responses.CONVERSE_USAGE})
     reply = client.converse(modelId=MODEL)
-    events = replies.aws_events(*replies.CONVERSE_EVENTS)
+    events = responses.aws_events(*responses.CONVERSE_EVENTS)
     answer(provider, events, content_type="application/vnd.amazon.eventstream")
     *_, last = client.converse_stream(modelId=MODEL)["stream"]
     for given in (reply, reply["usage"], last):
@@ -208,22 +212,22 @@ def test_boto3(provider, record):
         ("x-amzn-bedrock-input-token-count", 1000),
         ("x-amzn-bedrock-output-token-count", 100),
     ]
-    answer(provider, replies.message("msg_bdrk_1"), headers=counts)
+    answer(provider, responses.message("msg_bdrk_1"), headers=counts)
     invoked = client.invoke_model(modelId=MODEL, body="{}")
     check(record(invoked, model=MODEL), "bedrock", "invoke_model")
     check(record(json.load(invoked["body"]), model=MODEL), "bedrock", "invoke_model")
 
 
 @pytest.mark.parametrize(
-    ("given", "told", "words"),
+    ("given", "printed", "words"),
     [
-        (replies.chat_usage(), {}, "pass model="),
-        (replies.chat_usage(), {"provider": "openai"}, "pass model="),
-        (replies.chat_usage(), {"model": MODEL}, "pass provider="),
+        (responses.chat_usage(), {}, "pass model="),
+        (responses.chat_usage(), {"provider": "openai"}, "pass model="),
+        (responses.chat_usage(), {"model": MODEL}, "pass provider="),
         ({"input_tokens": 5, "output_tokens": 1}, {"model": MODEL}, "pass provider="),
-        (replies.chat("iex-1", "information-extract"), {}, "pass pages="),
-        (replies.chat(), {"pages": 0}, "number of pages"),
-        (replies.chat(), {"time": datetime(2026, 12, 20)}, "time zone"),  # noqa: DTZ001
+        (responses.chat("iex-1", "information-extract"), {}, "pass pages="),
+        (responses.chat(), {"pages": 0}, "number of pages"),
+        (responses.chat(), {"time": datetime(2026, 12, 20)}, "time zone"),  # noqa: DTZ001
         (
             {"input_tokens": 9, "output_tokens": 1, "input_token_details": {"cache_read": 5}},
             {"model": "gpt-4o"},
@@ -235,22 +239,26 @@ def test_boto3(provider, record):
         ({"answer": 42}, {}, "this dict is not"),
     ],
 )
-def test_missing_information_raises_and_is_not_guessed(record, given, told, words):
+def test_missing_information_raises_and_is_not_guessed(record, given, printed, words):
     with pytest.raises(InputError, match=words):
-        record(given, **told)
+        record(given, **printed)
 
 
 def test_one_response_is_one_row_and_two_equal_usages_are_two(record, book):
-    told = {"provider": "openai", "model": MODEL}
-    for given, rows in ((replies.chat(), 1), (replies.message(), 1), (replies.chat_usage(), 2)):
-        options = told if rows == 2 else {}
+    printed = {"provider": "openai", "model": MODEL}
+    for given, rows in (
+        (responses.chat(), 1),
+        (responses.message(), 1),
+        (responses.chat_usage(), 2),
+    ):
+        options = printed if rows == 2 else {}
         assert (
             len(merge([record(given, **options), record(given, **options)], book.reprice)) == rows
         )
 
 
 def test_an_explicit_time_overrides_the_responses_and_sets_the_price(book):
-    reply, tags = replies.chat(model="case-dated", note="half an emoji: \ud83d"), Tags("summary")
+    reply, tags = responses.chat(model="case-dated", note="half an emoji: \ud83d"), Tags("summary")
     early = datetime(2026, 12, 1, tzinfo=UTC)
     (own,), (dated,) = (build_records(book, reply, tags, Overrides(), t) for t in (None, early))
     assert (own.cost_usd, dated.cost_usd) == (Decimal("0.0015"), Decimal("0.003"))

@@ -19,7 +19,7 @@ OPENAI_USAGE = {"model": "text-embedding-3-small", "usage": {"prompt_tokens": 7}
     ],
 )
 def test_a_call_belongs_to_the_maker_of_its_api(tracked, provider, path, response, name, api):
-    provider.answer = lambda visit: visit.reply(response)
+    provider.answer = lambda visit: visit.respond(response)
     httpx2.post(provider.url + path, json={}, trust_env=False)
     (call,) = tracked.rows()
     assert (call.provider, call.api, call.input_tokens) == (name, api, 7)

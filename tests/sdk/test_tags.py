@@ -16,8 +16,8 @@ from fastapi.responses import StreamingResponse
 from fastapi.testclient import TestClient
 
 import tokenbook
-from tests.support import replies
-from tests.support.replies import answer_chats
+from tests.support import responses
+from tests.support.responses import answer_chats
 from tests.support.sdks import PROMPT, ask_chat
 from tokenbook import tags
 from tokenbook.proxy.worker import new_loop
@@ -71,9 +71,9 @@ def test_an_unknown_cost_is_not_zero(ask, client):
 
 
 def test_polls_of_one_response_are_one_call(client, provider):
-    provider.answer = lambda visit: visit.reply(replies.response())
+    provider.answer = lambda visit: visit.respond(responses.response())
     with tags() as spent:
-        client.responses.create(model=replies.MODEL, input="a")
+        client.responses.create(model=responses.MODEL, input="a")
         client.responses.retrieve("resp_1")
     assert (len(spent.calls), spent.cost_usd) == (1, ONE_CALL)
 

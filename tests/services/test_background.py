@@ -97,7 +97,7 @@ def test_serve_relays_calls_while_a_fetch_hangs(home, server):
 
     def answer(visit):
         if visit.command == "POST":
-            visit.reply({"model": "m", "usage": {"prompt_tokens": 1, "completion_tokens": 1}})
+            visit.respond({"model": "m", "usage": {"prompt_tokens": 1, "completion_tokens": 1}})
         elif released.wait(30):
             report(visit)
 

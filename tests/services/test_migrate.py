@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
-from tests.support import known_ledger, replies
+from tests.support import known_ledger, responses
 from tests.support.clickhouse import PASSWORD, ledger_at, use_store
 from tests.support.product import eventually
 from tests.support.records import NOON, finished
@@ -130,13 +130,13 @@ def test_a_store_that_is_in_use_is_left_alone(home, tmp_path, clickhouse):
 
 
 def test_calls_continue_during_a_migration(product, provider, clickhouse):
-    provider.answer = lambda visit: visit.reply(replies.chat(visit.json()["user"]))
+    provider.answer = lambda visit: visit.respond(responses.chat(visit.json()["user"]))
     url, statuses, is_over = clickhouse.new_url(), [], threading.Event()
     with product.serving(provider.url) as server:
 
         def call():
             for number in count():
-                request = {"model": replies.MODEL, "user": f"r{number}"}
+                request = {"model": responses.MODEL, "user": f"r{number}"}
                 statuses.append(server.request("/openai/v1/chat/completions", request).status)
                 if is_over.wait(0.01):
                     return
@@ -145,13 +145,13 @@ def test_calls_continue_during_a_migration(product, provider, clickhouse):
         caller.start()
         try:
             eventually(product.rows)
-            told = product.run("migrate", "--to", url).stdout
+            printed = product.run("migrate", "--to", url).stdout
             eventually(lambda: "restart tokenbook" in server.log.read_text())
         finally:
             is_over.set()
             caller.join()
-    assert 'Write store = "clickhouse://' in told and 'counters = "local"' in told
-    assert PASSWORD not in told + server.log.read_text()
+    assert 'Write store = "clickhouse://' in printed and 'counters = "local"' in printed
+    assert PASSWORD not in printed + server.log.read_text()
     use_store(product.home, url)
     assert set(statuses) == {200}
     stored = sorted(call.response_id for call in product.rows())

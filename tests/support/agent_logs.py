@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.replies import MODEL, TIME
+from tests.support.responses import MODEL, TIME
 
 PROMPT = "a private prompt"
 

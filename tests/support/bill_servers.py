@@ -69,10 +69,10 @@ class BillServer(Provider):
                     self._failures.remove(failure)
                     headers = failure[3]
                     raise Refusal(failure[2], "Planned failure.")
-            visit.reply(_with_plain_numbers(self._report(visit, url.path, query)))
+            visit.respond(_with_plain_numbers(self._report(visit, url.path, query)))
         except Refusal as refusal:
             error = {"code": refusal.status, "message": refusal.message}
-            visit.reply({"error": error}, refusal.status, headers)
+            visit.respond({"error": error}, refusal.status, headers)
 
     def _report(self, visit, path, query):
         family, report = re.fullmatch(r"/(v1/organizations?|bigquery|)/?(.*)", path).groups()

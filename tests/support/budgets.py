@@ -4,8 +4,8 @@ import json
 import uuid
 from decimal import Decimal
 
-from tests.support import replies
-from tests.support.replies import MODEL
+from tests.support import responses
+from tests.support.responses import MODEL
 
 CHAT = "/openai/v1/chat/completions"
 # An answer that runs to a cap of 1,000 tokens, with 10 tokens of prompt.
@@ -25,8 +25,8 @@ def capped(tokens=1000, model=MODEL, **more):
 
 def answer_in_full(visit):
     asked = visit.json()
-    usage = replies.chat_usage(10, asked.get("max_tokens") or 1000)
-    visit.reply(replies.chat(uuid.uuid4().hex, asked["model"], usage))
+    usage = responses.chat_usage(10, asked.get("max_tokens") or 1000)
+    visit.respond(responses.chat(uuid.uuid4().hex, asked["model"], usage))
 
 
 def allowances(product, name="cap"):

@@ -63,13 +63,13 @@ class Handler(BaseHTTPRequestHandler):
         body = self.body()
         given = base64.b64decode(self.headers["Authorization"].split()[1]).decode()
         if given.partition(":")[2] != PASSWORD:
-            return self.reply(
+            return self.respond(
                 403, b"Code: 516. Authentication failed. (AUTHENTICATION_FAILED)", 516
             )
         try:
-            return self.reply(200, run(dict(parse_qsl(urlsplit(self.path).query)), body))
+            return self.respond(200, run(dict(parse_qsl(urlsplit(self.path).query)), body))
         except DatabaseError as error:
-            return self.reply(500, str(error).encode(), error.code or 1000)
+            return self.respond(500, str(error).encode(), error.code or 1000)
 
     do_GET = do_POST
 
@@ -84,7 +84,7 @@ class Handler(BaseHTTPRequestHandler):
             return lz4.frame.open(io.BytesIO(b"".join(chunks))).read()
         return b"".join(chunks)
 
-    def reply(self, status, body, code=None):
+    def respond(self, status, body, code=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         if code:

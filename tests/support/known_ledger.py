@@ -101,8 +101,8 @@ def bill(day, billed):
 
 
 def add(home, *calls):
-    with open_context(home) as books, books.store.writing():
-        books.store.add(calls)
+    with open_context(home) as context, context.store.writing():
+        context.store.add(calls)
 
 
 def fill(home):
@@ -111,9 +111,9 @@ def fill(home):
     yesterday = datetime.now(UTC).date() - timedelta(1)
     recent = list(hostile(yesterday))
     add(home, *march(), *recent)
-    with open_context(home) as books:
+    with open_context(home) as context:
         bills = [bill(date(2025, 3, 1), [("case-model", 13)]), bill(yesterday, [(HOSTILE, 50)])]
-        store_bills(books.store, bills)
+        store_bills(context.store, bills)
         turn = Turn("user", "text", HOSTILE, HOSTILE)
-        BodyStore(home, books.prices.settings.bodies).write(recent[0], Transcript([turn], [turn]))
-        check_alerts(books.home, books.store, books.prices, now_ms())
+        BodyStore(home, context.prices.settings.bodies).write(recent[0], Transcript([turn], [turn]))
+        check_alerts(context.home, context.store, context.prices, now_ms())

@@ -48,8 +48,8 @@ def call(minute=0, *, input=1000, output=100, reasoning=None, **more):
 
 
 def plant(home, *calls):
-    with open_context(home) as books, books.store.writing():
-        books.store.add(_record(books.prices, *each) for each in calls)
+    with open_context(home) as context, context.store.writing():
+        context.store.add(_record(context.prices, *each) for each in calls)
 
 
 def _record(prices, fields, counts):
@@ -65,9 +65,9 @@ def _record(prices, fields, counts):
 
 def savings_of(home, *calls, where=(), since=None, until=str(DAY), now_ms=NOON + 5 * DAY_MS):
     plant(home, *calls)
-    with open_context(home) as books:
-        query = parse_query(books.prices.settings.zone, (), where, since, until)
-        return build_savings(books.store, books.prices, query, home / "kept", now_ms)
+    with open_context(home) as context:
+        query = parse_query(context.prices.settings.zone, (), where, since, until)
+        return build_savings(context.store, context.prices, query, home / "kept", now_ms)
 
 
 def amounts(found):

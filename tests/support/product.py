@@ -89,8 +89,8 @@ class Product:
 
     def rows(self):
         """The ledger's calls, without the time that a command takes to start."""
-        with open_context(self.home) as books:
-            return list(books.store.calls(Query()))
+        with open_context(self.home) as context:
+            return list(context.store.calls(Query()))
 
     @contextmanager
     def serving(self, upstream_url, *arguments, settings="", dashboard=False, **options):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-class Visit(BaseHTTPRequestHandler):
+class ProviderRequest(BaseHTTPRequestHandler):
     """One request, and the means to answer it."""
 
     protocol_version = "HTTP/1.1"
@@ -33,7 +33,7 @@ class Visit(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
 
-    def reply(self, body, status=200, headers=(), content_type="application/json"):
+    def respond(self, body, status=200, headers=(), content_type="application/json"):
         data = body if isinstance(body, bytes | str) else json.dumps(body)
         data = data.encode() if isinstance(data, str) else data
         self.head(status, [("content-type", content_type), ("content-length", len(data)), *headers])
@@ -67,7 +67,7 @@ class Visit(BaseHTTPRequestHandler):
 
 
 class Seen:
-    """A copy of a request, since one Visit serves every request of its connection."""
+    """A copy of a request, since one ProviderRequest serves every request of its connection."""
 
     def __init__(self, visit):
         self.method, self.path = visit.command, visit.path
@@ -78,12 +78,12 @@ class Provider(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), Visit)
+        super().__init__(("127.0.0.1", 0), ProviderRequest)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.visits = []
-        self.answer = lambda visit: visit.reply({})
+        self.answer = lambda visit: visit.respond({})
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -8,8 +8,8 @@ import openai
 import pytest
 from google import genai
 
-from tests.support import replies
-from tests.support.replies import MODEL, sse
+from tests.support import responses
+from tests.support.responses import MODEL, sse
 
 PROMPT = [{"role": "user", "content": "안녕"}]
 
@@ -50,7 +50,7 @@ def ask_gemini(client, stream):
 
 def answer_chat(visit, reply_id, stream):
     with_usage = visit.json().get("stream_options", {}).get("include_usage")
-    return sse(replies.chat_events(reply_id, with_usage)) if stream else replies.chat(reply_id)
+    return sse(responses.chat_events(reply_id, with_usage)) if stream else responses.chat(reply_id)
 
 
 def answer_with(whole, events, named):
@@ -64,19 +64,19 @@ APIS = {
         "openai",
         openai_client,
         ask_responses,
-        answer_with(replies.response, replies.response_events, named=True),
+        answer_with(responses.response, responses.response_events, named=True),
     ),
     "anthropic-messages": (
         "anthropic",
         anthropic_client,
         ask_messages,
-        answer_with(replies.message, replies.message_events, named=True),
+        answer_with(responses.message, responses.message_events, named=True),
     ),
     "gemini-generate": (
         "gemini",
         gemini_client,
         ask_gemini,
-        answer_with(replies.generated, replies.generated_events, named=False),
+        answer_with(responses.generated, responses.generated_events, named=False),
     ),
 }
 

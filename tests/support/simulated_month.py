@@ -13,7 +13,7 @@ from decimal import ROUND_HALF_UP, Decimal
 from random import Random
 from zoneinfo import ZoneInfo
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.bill_servers import Billed, google_row
 
 FIRST, LAST = date(2026, 11, 1), date(2026, 11, 30)
@@ -183,7 +183,7 @@ class Month:
                 fields = {"time": call.began.isoformat(), "model": call.model.in_replies}
                 if call.fate == "incomplete_calls":
                     body, fields["status"] = {"error": {"message": f"Timeout {number}"}}, 504
-                yield replies.exchange(url, body, **fields)
+                yield responses.exchange(url, body, **fields)
 
     def _reply(self, call, reply_id):
         name = call.model.in_replies
@@ -192,18 +192,20 @@ class Month:
             usage = {"input_tokens": fresh, "cache_read_input_tokens": cached}
             usage |= {"cache_creation_input_tokens": call.tokens["cache_write"]}
             usage |= {"output_tokens": output, "service_tier": call.tier}
-            return replies.MESSAGES_URL, replies.message(reply_id, name, usage)
+            return responses.MESSAGES_URL, responses.message(reply_id, name, usage)
         if self.provider == "gemini":
-            usage = replies.gemini_usage(
+            usage = responses.gemini_usage(
                 fresh + cached, output - 500, 500, cachedContentTokenCount=cached
             )
-            url = replies.gemini_url(name.removeprefix("models/"))
-            return url, replies.generated(reply_id, name, usage)
+            url = responses.gemini_url(name.removeprefix("models/"))
+            return url, responses.generated(reply_id, name, usage)
         details = {"prompt_tokens_details": {"cached_tokens": cached}}
-        body = replies.chat(reply_id, name, replies.chat_usage(fresh + cached, output, **details))
+        body = responses.chat(
+            reply_id, name, responses.chat_usage(fresh + cached, output, **details)
+        )
         if self.provider == "upstage":
             return "https://api.upstage.ai/v1/chat/completions", body
-        return replies.CHAT_URL, body | {"service_tier": call.tier.replace("standard", "default")}
+        return responses.CHAT_URL, body | {"service_tier": call.tier.replace("standard", "default")}
 
     def admin_api_bill(self):
         """For the loopback servers of OpenAI's and Anthropic's reports."""

@@ -87,7 +87,7 @@ def gemini(visit):
         results, done = check_gemini(request)
     except Refusal as refusal:
         error = {"code": refusal.status, "message": str(refusal), "status": "INVALID_ARGUMENT"}
-        return visit.reply({"error": error}, refusal.status)
+        return visit.respond({"error": error}, refusal.status)
     if request.get("tools") and done < len(ROUNDS):
         calls = [{"functionCall": {"name": name, "args": args}} for name, args in ROUNDS[done]]
         calls[0]["thoughtSignature"] = signature(done)
@@ -112,7 +112,7 @@ def gemini(visit):
         "totalTokenCount": INPUT_TOKENS + OUTPUT_TOKENS,
     }
     if route[2] == "generateContent":
-        return visit.reply(replies[0])
+        return visit.respond(replies[0])
     return visit.stream("".join(f"data: {dumps(reply)}\r\n\r\n" for reply in replies))
 
 
@@ -174,7 +174,7 @@ def anthropic(visit):
         kinds = {401: "authentication_error", 404: "not_found_error"}
         kind = kinds.get(refusal.status, "invalid_request_error")
         error = {"type": kind, "message": str(refusal)}
-        return visit.reply({"type": "error", "error": error}, refusal.status)
+        return visit.respond({"type": "error", "error": error}, refusal.status)
     is_calling = request.get("tools") and done < len(ROUNDS)
     blocks = [{"type": "text", "text": PREAMBLE if is_calling else final_text(results)}]
     for at, (name, args) in enumerate(ROUNDS[done] if is_calling else ()):
@@ -196,7 +196,7 @@ def anthropic(visit):
         },
     }
     if not request.get("stream"):
-        return visit.reply(message)
+        return visit.respond(message)
     events = anthropic_events(message)
     return visit.stream("".join(f"event: {e['type']}\ndata: {dumps(e)}\n\n" for e in events))
 

@@ -9,7 +9,7 @@ import pytest
 import tokenbook
 from tests.support import strict_providers
 from tests.support.provider import Provider
-from tests.support.replies import MODEL, answer_chats
+from tests.support.responses import MODEL, answer_chats
 from tests.support.sdks import PROMPT
 from tokenbook.sdk.chat_client import ChatRouter
 from tokenbook.services.context import load_prices
@@ -144,7 +144,7 @@ def test_openais_other_endpoints_follow_its_address_and_key(product, everyone):
     client.responses.create(model=MODEL, input="a")
     with pytest.raises(openai.BadRequestError, match="only Chat Completions can reach gemini"):
         client.responses.create(model="gemini-2.5-flash", input="a")
-    everyone.answer = lambda visit: visit.reply({"id": "file-1"})
+    everyone.answer = lambda visit: visit.respond({"id": "file-1"})
     client.files.create(file=b"some lines", purpose="batch", extra_query={"a": "b"})
     assert [(v.path, v.headers["authorization"]) for v in everyone.visits] == [
         ("/v1/responses", "Bearer for-openai"),
@@ -157,7 +157,7 @@ def test_openais_other_endpoints_follow_its_address_and_key(product, everyone):
 
 def test_another_hosts_redirect_is_not_followed(everyone):
     moved = [("location", f"{everyone.url}/v2/chat/completions")]
-    everyone.answer = lambda visit: visit.reply({}, 307, moved)
+    everyone.answer = lambda visit: visit.respond({}, 307, moved)
     with pytest.raises(openai.APIStatusError) as failure:
         asker(api_key="k")("groq")
     assert (failure.value.status_code, len(everyone.visits)) == (307, 1)

@@ -12,12 +12,14 @@ import openai
 import pytest
 
 import tokenbook
-from tests.support import replies, strict_providers
+from tests.support import responses, strict_providers
 from tests.support.product import Product, eventually
 from tests.support.provider import Provider
-from tests.support.replies import MODEL, answer_chats, sse
+from tests.support.responses import MODEL, answer_chats, sse
 from tests.support.sdks import PROMPT
 from tests.support.strict_providers import FINAL_TEXT, KEY, TOOLS, run_tool
+
+pytestmark = pytest.mark.system
 
 # 600 fresh, 400 cached and 80 output tokens at $2, $0.20 and $10 a million.
 ONE_TURN = Decimal("0.00208")
@@ -150,7 +152,7 @@ def test_a_conversation_can_continue_at_another_provider(entry_point, target):
 
 
 @pytest.mark.parametrize(
-    ("model", "path", "key_header", "booked"),
+    ("model", "path", "key_header", "recorded"),
     [
         (
             "gemini-2.5-flash",
@@ -166,7 +168,7 @@ def test_a_conversation_can_continue_at_another_provider(entry_point, target):
         ("house-model", "/v1/chat/completions", "authorization", "lab"),
     ],
 )
-def test_the_model_chooses_the_provider(entry_point, model, path, key_header, booked):
+def test_the_model_chooses_the_provider(entry_point, model, path, key_header, recorded):
     entry_point.provider.answer = answer_chats if "chat" in path else strict_providers.either
     entry_point.ask(model)
     (visit,) = entry_point.provider.visits
@@ -174,7 +176,7 @@ def test_the_model_chooses_the_provider(entry_point, model, path, key_header, bo
     assert [name for name, value in visit.headers.items() if KEY in value] == [key_header]
     assert json.loads(visit.body).get("model", model).endswith(model.partition("/")[2] or model)
     (call,) = entry_point.rows()
-    assert f"{call.provider} {call.account}".removesuffix(" default") == booked
+    assert f"{call.provider} {call.account}".removesuffix(" default") == recorded
 
 
 def test_a_compatible_hosts_stream_is_asked_for_its_usage(entry_point):
@@ -222,7 +224,7 @@ def test_a_dropped_option_is_named_in_a_header(entry_point, stream):
 
 
 def test_a_response_header_that_is_not_ascii(entry_point):
-    entry_point.provider.answer = lambda visit: visit.reply({}, 429, [("request-id", "é")])
+    entry_point.provider.answer = lambda visit: visit.respond({}, 429, [("request-id", "é")])
     with pytest.raises(openai.RateLimitError):
         entry_point.ask(f"anthropic/{MODEL}")
     assert [call.status for call in entry_point.rows()] == [429]
@@ -237,7 +239,7 @@ def test_a_response_header_that_is_not_ascii(entry_point):
     ],
 )
 def test_an_error_keeps_its_status_and_delay(entry_point, stream, target, error, headers):
-    entry_point.provider.answer = lambda visit: visit.reply({"error": error}, 429, headers)
+    entry_point.provider.answer = lambda visit: visit.respond({"error": error}, 429, headers)
     with pytest.raises(openai.RateLimitError) as failure:
         entry_point.ask(f"{target}/{MODEL}", stream=stream)
     assert failure.value.body["message"] == "Slow."
@@ -253,7 +255,7 @@ def test_a_stream_that_fails_raises_and_is_recorded_as_partial(entry_point, endi
         visit.begin_stream()
         visit.chunk(
             sse(
-                replies.message_events(entry_point.feature)[:3]
+                responses.message_events(entry_point.feature)[:3]
                 + [overloaded] * (ending == "error"),
                 True,
             )
@@ -265,7 +267,7 @@ def test_a_stream_that_fails_raises_and_is_recorded_as_partial(entry_point, endi
     with pytest.raises(openai.APIError, match="Busy" if ending == "error" else None):
         for chunk in entry_point.ask(f"anthropic/{MODEL}", stream=True):
             words.append(chunk.choices[0].delta.content or "")
-    assert "".join(words) == replies.WORDS[0]
+    assert "".join(words) == responses.WORDS[0]
     assert [(call.usage_status, call.input_tokens) for call in entry_point.rows()] == [
         ("partial", 1000)
     ]
@@ -287,13 +289,15 @@ def test_a_cut_response_is_an_error(entry_point):
 
 @streamed_and_not
 def test_a_response_that_a_gateway_has_compressed(entry_point, stream):
-    body = sse(replies.generated_events()) if stream else json.dumps(replies.generated("zipped"))
+    body = (
+        sse(responses.generated_events()) if stream else json.dumps(responses.generated("zipped"))
+    )
     packed = gzip.compress(body.encode())
     entry_point.provider.answer = lambda visit: visit.stream(
         packed, 40, [("content-encoding", "gzip")]
     )
     reply = completion(entry_point, False, stream, model=f"gemini/{MODEL}", messages=PROMPT)
-    assert reply.choices[0].message.content.startswith("".join(replies.WORDS))
+    assert reply.choices[0].message.content.startswith("".join(responses.WORDS))
 
 
 def test_text_comes_at_once_and_leaving_stops_the_provider(entry_point):
@@ -301,19 +305,21 @@ def test_text_comes_at_once_and_leaving_stops_the_provider(entry_point):
 
     def answer(visit):
         visit.begin_stream()
-        visit.chunk(sse(replies.generated_events(entry_point.feature)[:1]))
+        visit.chunk(sse(responses.generated_events(entry_point.feature)[:1]))
         if visit.is_hung_up_on(within=20):
             hung_up.set()
 
     entry_point.provider.answer = answer
     with entry_point.ask(f"gemini/{MODEL}", stream=True) as chunks:
-        assert next(filter(None, (c.choices[0].delta.content for c in chunks))) == replies.WORDS[0]
+        assert (
+            next(filter(None, (c.choices[0].delta.content for c in chunks))) == responses.WORDS[0]
+        )
     assert hung_up.wait(20)
     eventually(lambda: [call.error for call in entry_point.rows()] == ["caller_left"])
 
 
 def test_pings_keep_a_silent_stream_from_timing_out(entry_point):
-    events = replies.message_events(entry_point.feature)
+    events = responses.message_events(entry_point.feature)
 
     def answer(visit):
         visit.begin_stream()

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 import brotli
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.corpus import FILES, needs_corpus, recordings
-from tests.support.replies import sse
+from tests.support.responses import sse
 from tokenbook.wire import framing, response
 from tokenbook.wire.formats.anthropic_messages import MessagesReader
 from tokenbook.wire.formats.bedrock import ConverseReader
@@ -46,17 +46,17 @@ OLLAMA_LINES = [{"done": False}, {"done": True, "prompt_eval_count": 1000, "eval
 
 # The reader, a response of 1,000 tokens in and 100 out, and the bytes that make it final.
 RESPONSES_BY_FORM = {
-    "chat": (ChatReader, sse(replies.chat_events()), '"total_tokens"'),
+    "chat": (ChatReader, sse(responses.chat_events()), '"total_tokens"'),
     "chat-crlf": (
         ChatReader,
-        ": hello\r\n\r\n" + sse(replies.chat_events(), newline="\r\n"),
+        ": hello\r\n\r\n" + sse(responses.chat_events(), newline="\r\n"),
         "total_t",
     ),
-    "chat-cr": (ChatReader, sse(replies.chat_events(), newline="\r"), '"total_tokens"'),
-    "chat-json": (ChatReader, "\n " + json.dumps(replies.chat(), indent=1), '"total_tokens"'),
-    "responses": (ResponsesReader, sse(replies.response_events(), named=True), '"total_tokens"'),
-    "messages": (MessagesReader, sse(replies.message_events(), named=True), '"message_stop"'),
-    "gemini": (GenerateContentReader, sse(replies.generated_events(), newline="\r\n"), '"STOP"'),
+    "chat-cr": (ChatReader, sse(responses.chat_events(), newline="\r"), '"total_tokens"'),
+    "chat-json": (ChatReader, "\n " + json.dumps(responses.chat(), indent=1), '"total_tokens"'),
+    "responses": (ResponsesReader, sse(responses.response_events(), named=True), '"total_tokens"'),
+    "messages": (MessagesReader, sse(responses.message_events(), named=True), '"message_stop"'),
+    "gemini": (GenerateContentReader, sse(responses.generated_events(), newline="\r\n"), '"STOP"'),
     "interactions": (InteractionsReader, sse(INTERACTION_EVENTS), '"total_tokens"'),
     "images": (ImagesReader, sse(IMAGE_EVENTS), '"output_tokens"'),
     "ollama": (
@@ -64,10 +64,10 @@ RESPONSES_BY_FORM = {
         "".join(json.dumps(line) + "\n" for line in OLLAMA_LINES),
         '"eval_count"',
     ),
-    "converse": (ConverseReader, replies.aws_events(*replies.CONVERSE_EVENTS), '"totalTokens"'),
+    "converse": (ConverseReader, responses.aws_events(*responses.CONVERSE_EVENTS), '"totalTokens"'),
     "gemini-array": (
         GenerateContentReader,
-        json.dumps(replies.generated_events(), indent=1),
+        json.dumps(responses.generated_events(), indent=1),
         '"STOP"',
     ),
 }
@@ -186,7 +186,7 @@ def test_deep_nesting_is_flagged():
 def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
     body = RESPONSES_BY_FORM[name][1].encode()
     newline = "\r\n" if "crlf" in name else "\n"
-    expected = body.replace(sse(replies.chat_events()[-2:-1], newline=newline).encode(), b"")
+    expected = body.replace(sse(responses.chat_events()[-2:-1], newline=newline).encode(), b"")
     assert len(expected) < len(body)
     for at in range(len(body) + 1):
         reader = ResponseReader(ChatReader(ResponseContext()), withhold_usage=True)
@@ -197,10 +197,10 @@ def test_withholding_removes_the_usage_chunk_and_nothing_else(name):
 @pytest.mark.parametrize(
     ("reader_type", "events"),
     [
-        (ChatReader, replies.chat_events()),
-        (ResponsesReader, replies.response_events()),
-        (MessagesReader, replies.message_events()),
-        (GenerateContentReader, replies.generated_events()),
+        (ChatReader, responses.chat_events()),
+        (ResponsesReader, responses.response_events()),
+        (MessagesReader, responses.message_events()),
+        (GenerateContentReader, responses.generated_events()),
     ],
 )
 def test_a_long_stream_is_neither_kept_nor_decoded(reader_type, events):

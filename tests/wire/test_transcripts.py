@@ -9,9 +9,9 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.corpus import needs_corpus, recordings
-from tests.support.replies import sse
+from tests.support.responses import sse
 from tokenbook.model.transcript import Turn
 from tokenbook.wire.formats.openai_responses import RESPONSES
 from tokenbook.wire.framing import JsonLines
@@ -72,7 +72,7 @@ def converse_stream():
         return b":event-type", b"contentBlockDelta", {"contentBlockIndex": index, "delta": delta}
 
     start = {"contentBlockIndex": 2, "start": {"toolUse": {"name": "weather"}}}
-    return replies.aws_events(
+    return responses.aws_events(
         *halves(THOUGHT, lambda text: event(0, {"reasoningContent": {"text": text}})),
         event(0, {"reasoningContent": {"signature": "opaque"}}),
         *halves(TEXT, lambda text: event(1, {"text": text})),
@@ -82,7 +82,7 @@ def converse_stream():
 
 
 GEMINI_EVENTS = [
-    replies.generated(part=part)
+    responses.generated(part=part)
     for part in (
         *halves(THOUGHT, lambda text: {"text": text, "thought": True}),
         *halves(TEXT, lambda text: {"text": text}),
@@ -95,13 +95,13 @@ CHAT_MESSAGE = {"reasoning": THOUGHT, "content": TEXT, "tool_calls": [{"function
 RESPONSES_BY_FORM = {
     "chat": {"choices": [{"message": CHAT_MESSAGE}]},
     "chat-stream": chat_stream(),
-    "responses": replies.response(output=[
+    "responses": responses.response(output=[
         {"type": "reasoning", "summary": [{"type": "summary_text", "text": THOUGHT}]},
         {"type": "message", "content": [{"type": "output_text", "text": TEXT}]},
         {"type": "function_call"} | FUNCTION,
     ]),
     "responses-stream": responses_stream(),
-    "messages": replies.message(content=[
+    "messages": responses.message(content=[
         {"type": "thinking", "thinking": THOUGHT, "signature": "opaque"},
         {"type": "text", "text": TEXT},
         TOOL_USE | {"input": CITY},

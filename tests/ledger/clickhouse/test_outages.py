@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.clickhouse import PASSWORD, ClickHouse, ledger_at, server_at, use_store
 from tests.support.product import Product, eventually
 from tokenbook.ledger.clickhouse import client
@@ -28,7 +28,7 @@ def engine(own_engine):
 
 
 def answer_by_name(visit):
-    visit.reply(replies.chat(visit.json()["user"]))
+    visit.respond(responses.chat(visit.json()["user"]))
 
 
 def test_two_proxies_serve_through_an_outage_and_lose_nothing(tmp_path, engine, provider):
@@ -41,7 +41,7 @@ def test_two_proxies_serve_through_an_outage_and_lose_nothing(tmp_path, engine, 
 
     def call(proxy, *names):
         for name in names:
-            assert proxy.request(CHAT, {"model": replies.MODEL, "user": name}).status == 200
+            assert proxy.request(CHAT, {"model": responses.MODEL, "user": name}).status == 200
 
     def stored():
         with ledger_at(tmp_path / "reader", url) as store:

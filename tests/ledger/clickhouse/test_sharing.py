@@ -181,16 +181,16 @@ def test_a_price_that_a_merge_worked_out_is_kept(tmp_path, url):
 def test_a_prune_that_dies_between_its_inserts_loses_and_doubles_nothing(home, url, before_insert):
     use_store(home, url)
     records = [finished(f"c{n}", f"r{n}", time_ms=NOON + n) for n in range(5)]
-    with open_context(home) as books:
-        add(books.store, records)
+    with open_context(home) as context:
+        add(context.store, records)
         before_insert("call_rows", die)
         with pytest.raises(KeyboardInterrupt):
-            prune(books, LATER, ())
-        assert total(books.store) == (5, 500)
-        add(books.store, records[:2])
-        assert total(books.store) == (5, 500)
-        prune(books, LATER, ())
-        assert [call.summarizes for call in books.store.calls(Query())] == [5]
+            prune(context, LATER, ())
+        assert total(context.store) == (5, 500)
+        add(context.store, records[:2])
+        assert total(context.store) == (5, 500)
+        prune(context, LATER, ())
+        assert [call.summarizes for call in context.store.calls(Query())] == [5]
 
 
 def test_two_machines_cannot_prune_at_once(home, tmp_path, url, before_insert):

@@ -29,23 +29,26 @@ def books(home, new_store_url):
         yield opened
 
 
-def add(books, *records):
-    with books.store.writing():
-        return books.store.add(records)
+def add(context, *records):
+    with context.store.writing():
+        return context.store.add(records)
 
 
-def total(books):
-    (totals,) = books.store.totals(Query()).values()
+def total(context):
+    (totals,) = context.store.totals(Query()).values()
     return totals.calls, totals.cost_nanos
 
 
-def test_totals_survive_an_interrupted_prune_and_any_replay(books, monkeypatch):
+def test_totals_survive_an_interrupted_prune_and_any_replay(context, monkeypatch):
     records = [
         replace(record, time_ms=NOON + record.time_ms % 2_000_000)
         for record in random_records(Random(3), 600)
     ]
-    add(books, *records)
-    store, query = books.store, Query((*FIELD_DIMENSIONS, "hour"), zone=load_zone("Asia/Kathmandu"))
+    add(context, *records)
+    store, query = (
+        context.store,
+        Query((*FIELD_DIMENSIONS, "hour"), zone=load_zone("Asia/Kathmandu")),
+    )
 
     def answers():
         lines = store.charge_sums(Query(("user",)))
@@ -62,100 +65,100 @@ def test_totals_survive_an_interrupted_prune_and_any_replay(books, monkeypatch):
     monkeypatch.setattr(pruning, "BATCH_ROWS", 100)
     monkeypatch.setattr(store, "replace_rows", fail_the_third)
     with pytest.raises(KeyboardInterrupt):
-        prune(books, LATER, ())
+        prune(context, LATER, ())
     assert answers() == before
-    prune(books, LATER, ())
+    prune(context, LATER, ())
     rows = list(store.calls(Query()))
     waiting = {row.response_id for row in rows if row.usage_status == "pending"}
     assert all(row.summarizes or row.response_id in waiting for row in rows)
     ended = [row for row in rows if row.usage_status != "pending"]
     assert sum(bool(row.summarizes) for row in ended) > len(ended) / 2
     assert max(row.weight for row in rows) > 1
-    add(books, *records)
+    add(context, *records)
     assert answers() == before
     assert store.faults() == []
 
 
-def test_a_request_that_fetches_a_pruned_response_is_no_call(books):
-    add(books, finished("first", "reply"))
-    prune(books, LATER, ())
-    with closing(Journal(books.home)) as journal:
+def test_a_request_that_fetches_a_pruned_response_is_no_call(context):
+    add(context, finished("first", "reply"))
+    prune(context, LATER, ())
+    with closing(Journal(context.home)) as journal:
         journal.append(started("fetch", writer=journal.writer, creates=False))
-        catch_up(books.home, books.store)
+        catch_up(context.home, context.store)
         journal.append(finished("fetch", "reply", creates=False))
-    catch_up(books.home, books.store)
-    assert total(books) == (1, 100)
+    catch_up(context.home, context.store)
+    assert total(context) == (1, 100)
 
 
-def test_another_response_with_a_pruned_ones_id_is_a_call(books):
-    add(books, finished("first", "1"))
-    prune(books, LATER, ())
-    add(books, finished("other counts", "1", 7), finished("other host", "1", provider="groq"))
-    add(books, finished("a log's copy", "1", 99, retold=True, source="import"))
-    assert total(books) == (3, 207)
+def test_another_response_with_a_pruned_ones_id_is_a_call(context):
+    add(context, finished("first", "1"))
+    prune(context, LATER, ())
+    add(context, finished("other counts", "1", 7), finished("other host", "1", provider="groq"))
+    add(context, finished("a log's copy", "1", 99, retold=True, source="import"))
+    assert total(context) == (3, 207)
 
 
-def test_assumed_spend_is_kept_and_can_be_released(books):
+def test_assumed_spend_is_kept_and_can_be_released(context):
     lost = {"usage_status": "missing", "revision": 2}
-    add(books, started("a", held_nanos=30, **lost), started("b", held_nanos=12, **lost))
-    prune(books, LATER, ())
-    assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 42)}
-    with books.store.writing():
-        books.store.add(map(release_record, list(books.store.rows_with_assumed_spend(Query()))))
-    assert books.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 0)}
+    add(context, started("a", held_nanos=30, **lost), started("b", held_nanos=12, **lost))
+    prune(context, LATER, ())
+    assert context.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 42)}
+    with context.store.writing():
+        context.store.add(map(release_record, list(context.store.rows_with_assumed_spend(Query()))))
+    assert context.store.sums(Query(), ("unknown", "assumed_nanos")) == {(): (2, 0)}
 
 
-def test_summed_latencies_are_in_means_and_not_in_percentiles(books):
-    add(books, finished("a", latency_ms=400), finished("b", latency_ms=500))
-    prune(books, LATER, ())
-    add(books, finished("c", tokens=40, latency_ms=30))
-    assert books.store.sums(Query(), ("latency_ms", "latency_known")) == {(): (930, 3)}
-    assert books.store.percentiles(Query(), (99,))[()].latency_ms == {99: 30}
-    (sizes,) = books.store.call_sizes(Query()).values()
+def test_summed_latencies_are_in_means_and_not_in_percentiles(context):
+    add(context, finished("a", latency_ms=400), finished("b", latency_ms=500))
+    prune(context, LATER, ())
+    add(context, finished("c", tokens=40, latency_ms=30))
+    assert context.store.sums(Query(), ("latency_ms", "latency_known")) == {(): (930, 3)}
+    assert context.store.percentiles(Query(), (99,))[()].latency_ms == {99: 30}
+    (sizes,) = context.store.call_sizes(Query()).values()
     assert (sizes.mean_nanos, sizes.max_nanos) == (80, 100)
 
 
-def test_a_reused_short_id_is_not_mistaken_for_a_pruned_partial_call(books):
+def test_a_reused_short_id_is_not_mistaken_for_a_pruned_partial_call(context):
     cut, next_week = {"usage_status": "partial"}, {"time_ms": NOON + 7 * DAY_MS}
-    add(books, finished("cut", "id-1", 1, **cut), finished("whole", "id-2", 2))
-    prune(books, LATER, ())
-    add(books, finished("the cut one's end", "id-1", 1000, source="import"))
-    add(books, finished("new", "id-1", 10, **next_week))
-    add(books, finished("new and cut", "id-2", 20, **cut, **next_week))
-    assert total(books) == (4, 33)
+    add(context, finished("cut", "id-1", 1, **cut), finished("whole", "id-2", 2))
+    prune(context, LATER, ())
+    add(context, finished("the cut one's end", "id-1", 1000, source="import"))
+    add(context, finished("new", "id-1", 10, **next_week))
+    add(context, finished("new and cut", "id-2", 20, **cut, **next_week))
+    assert total(context) == (4, 33)
 
 
-def test_a_live_prompt_cache_can_still_be_extended(books):
+def test_a_live_prompt_cache_can_still_be_extended(context):
     end_ms = now_ms() + DAY_MS
-    add(books, finished("kept", "c1", expires_ms=end_ms), finished("over", "c2", expires_ms=NOON))
-    prune(books, LATER, ())
-    add(books, finished("longer", "c1", expires_ms=end_ms + DAY_MS, creates=False))
-    ends = {call.summarizes: call.expires_ms for call in books.store.calls(Query())}
+    add(context, finished("kept", "c1", expires_ms=end_ms), finished("over", "c2", expires_ms=NOON))
+    prune(context, LATER, ())
+    add(context, finished("longer", "c1", expires_ms=end_ms + DAY_MS, creates=False))
+    ends = {call.summarizes: call.expires_ms for call in context.store.calls(Query())}
     assert ends == {None: end_ms + DAY_MS, 1: None}
 
 
-def test_prompts_stay_on_their_side_of_a_threshold_that_an_earlier_price_had(books):
+def test_prompts_stay_on_their_side_of_a_threshold_that_an_earlier_price_had(context):
     for size in (100_000, 250_000):
         line = Charge("claude-sonnet-4-6", "input", size, size, None, "test", size)
-        add(books, finished(f"c{size}", tokens=size, provider="anthropic", charges=(line,)))
-    prune(books, LATER, ())
-    lines = books.store.charge_sums(Query(), [200_000])
+        add(context, finished(f"c{size}", tokens=size, provider="anthropic", charges=(line,)))
+    prune(context, LATER, ())
+    lines = context.store.charge_sums(Query(), [200_000])
     assert {line.above: line.quantity for line in lines} == {0: 100_000, 200_000: 250_000}
 
 
-def test_the_most_expensive_call_is_still_known_to_reconcile(books):
-    add(books, *(finished(f"c{tokens}", tokens=tokens, user="u") for tokens in (10, 20, 90)))
+def test_the_most_expensive_call_is_still_known_to_reconcile(context):
+    add(context, *(finished(f"c{tokens}", tokens=tokens, user="u") for tokens in (10, 20, 90)))
     for forget in ((), ("user",)):
-        prune(books, LATER, forget)
-        (sizes,) = books.store.call_sizes(Query()).values()
+        prune(context, LATER, forget)
+        (sizes,) = context.store.call_sizes(Query()).values()
         assert (sizes.mean_nanos, sizes.max_nanos) == (40, 90)
-    assert sorted(call.weight for call in books.store.calls(Query())) == [1, 2]
+    assert sorted(call.weight for call in context.store.calls(Query())) == [1, 2]
 
 
-def test_a_copy_has_the_calls_that_share_a_response_id_with_pruned_ones(books, tmp_path):
-    add(books, *random_records(Random(3), 300))
-    before = total(books)
-    prune(books, date(2027, 1, 10), ())
+def test_a_copy_has_the_calls_that_share_a_response_id_with_pruned_ones(context, tmp_path):
+    add(context, *random_records(Random(3), 300))
+    before = total(context)
+    prune(context, date(2027, 1, 10), ())
     with open_context(tmp_path / "fresh") as fresh:
-        add(fresh, *records_of(books.store.rows(Query(), with_settled=True)))
+        add(fresh, *records_of(context.store.rows(Query(), with_settled=True)))
         assert total(fresh) == before

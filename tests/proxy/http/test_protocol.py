@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import eventually
 
 POST = b"POST /openai/v1/files HTTP/1.1\r\nhost: h\r\n"
@@ -31,7 +31,7 @@ class Caller:
     def close(self):
         """http.client closes its file after each response, with the next one in its buffer."""
 
-    def reply(self, method="POST"):
+    def respond(self, method="POST"):
         reply = http.client.HTTPResponse(self, method=method)
         reply.begin()
         reply.body = reply.read()
@@ -48,7 +48,7 @@ def calling(server):
 
 
 def echo(visit):
-    visit.reply(visit.path.encode() + visit.body)
+    visit.respond(visit.path.encode() + visit.body)
 
 
 MALFORMED = {
@@ -200,7 +200,7 @@ def test_an_odd_response_does_not_disturb_the_next(server, upstream, method, sen
 
 def test_connection_headers_are_dropped_both_ways(server, upstream):
     extra = [("connection", "x-hop"), ("x-hop", "1"), ("keep-alive", "timeout=5")]
-    upstream.answer = lambda visit: visit.reply({}, headers=extra)
+    upstream.answer = lambda visit: visit.respond({}, headers=extra)
     sent = {"connection": "x-hop", "x-hop": "1", "proxy-authorization": "Basic a"}
     reply = server.request("/openai/x", None, sent, "GET")
     assert upstream.visits[0].headers.keys() == ["Host", "Accept-Encoding"]
@@ -223,7 +223,7 @@ def test_a_connection_is_reused_until_its_provider_ends_it(server, upstream, far
 
 
 def test_a_line_break_cannot_reach_a_header_through_translation(server, upstream):
-    upstream.answer = lambda visit: visit.reply(replies.message(uuid.uuid4().hex))
+    upstream.answer = lambda visit: visit.respond(responses.message(uuid.uuid4().hex))
     asked = {"messages": [{"role": "user", "content": "a"}], "a\r\nx-planted: 1": 1}
     for model in ("anthropic/m", "gemini/m HTTP/1.1\r\nx-planted: 1\r\nx: "):
         reply = server.request("/v1/chat/completions", asked | {"model": model})
@@ -244,7 +244,7 @@ HINT = b"HTTP/1.1 103 Hints\r\n\r\n"
 
 @pytest.mark.parametrize("first", [HINT, HINT + b"HTTP/1.1 2"], ids=["hint", "half a head"])
 def test_a_translated_response_may_have_its_head_in_pieces(server, upstream, first):
-    body = json.dumps(replies.message(uuid.uuid4().hex)).encode()
+    body = json.dumps(responses.message(uuid.uuid4().hex)).encode()
     sent = HINT + b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
 
     def answer(visit):
@@ -253,7 +253,10 @@ def test_a_translated_response_may_have_its_head_in_pieces(server, upstream, fir
         visit.wfile.write(sent.removeprefix(first))
 
     upstream.answer = answer
-    asked = {"model": f"anthropic/{replies.MODEL}", "messages": [{"role": "user", "content": "a"}]}
+    asked = {
+        "model": f"anthropic/{responses.MODEL}",
+        "messages": [{"role": "user", "content": "a"}],
+    }
     reply = server.request("/v1/chat/completions", asked)
     assert (reply.status, server.row(reply)["cost_usd"]) == (200, "0.003")
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, closing
 import pytest
 import trustme
 
-from tests.support.provider import Provider, Visit
+from tests.support.provider import Provider, ProviderRequest
 from tokenbook.budgets.enforcer import BudgetEnforcer
 from tokenbook.config.loading import load_settings
 from tokenbook.ledger.journal import Journal
@@ -112,7 +112,7 @@ def test_large_bodies_cross_whole_to_a_caller_that_pauses(run):
     body = bytes(range(256)) * 2**16
 
     async def scene(provider, proxy, reader, writer):
-        provider.answer = lambda visit: visit.reply(visit.body)
+        provider.answer = lambda visit: visit.respond(visit.body)
         for _ in range(2):
             writer.write(POST.replace(b": 2", b": %d" % len(body)) + body)
             await reader.readuntil(b"\r\n\r\n")
@@ -187,9 +187,9 @@ def test_backpressure_that_starts_while_connecting_still_slows_the_provider(run)
 def test_a_connection_whose_upload_was_rejected_unread_is_not_used_again(run):
     refused, done = [], threading.Event()
 
-    class Hasty(Visit):
+    class Hasty(ProviderRequest):
         def do_POST(self):
-            self.reply(b"end", 200 if refused else 413)
+            self.respond(b"end", 200 if refused else 413)
             refused.append(self)
             done.wait(20)
 

@@ -257,16 +257,16 @@ def daily_lines(days_and_tokens):
 def test_many_calls_straddle_each_midnight(reconcile):
     dice = Random(1)
     made = busy_nights(dice)
-    booked = [(day + (dice.random() < 0.3), tokens) for day, tokens, _ in made]
-    found = reconcile([call(*each) for each in made], bill(daily_lines(booked)))
+    recorded = [(day + (dice.random() < 0.3), tokens) for day, tokens, _ in made]
+    found = reconcile([call(*each) for each in made], bill(daily_lines(recorded)))
     assert (found.gap_nanos, found.disputed_nanos) == (0, 0)
 
 
 @pytest.mark.parametrize("day", [1, 5, 10])
 def test_busy_midnights_do_not_hide_a_small_gap(reconcile, day):
     made = busy_nights(Random(2))
-    booked = [(day, 500), *((its, tokens) for its, tokens, _ in made)]
-    found = reconcile([call(*each) for each in made], bill(daily_lines(booked)))
+    recorded = [(day, 500), *((its, tokens) for its, tokens, _ in made)]
+    found = reconcile([call(*each) for each in made], bill(daily_lines(recorded)))
     assert dollars(found) == {"untracked_traffic": Decimal("0.001")}
 
 

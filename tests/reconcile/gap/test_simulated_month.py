@@ -15,6 +15,8 @@ from tests.support.bill_servers import ADMIN_KEYS, BillServer
 from tests.support.simulated_month import MODELS, Month
 from tokenbook.cli.app import build_cli
 
+pytestmark = pytest.mark.system
+
 CAUSES = (
     "untracked_traffic",
     "incomplete_calls",

@@ -34,7 +34,7 @@ def test_a_wrong_key_is_named_by_its_variable_alone(server, fetch, monkeypatch, 
 
 
 def test_a_key_that_an_error_quotes_is_redacted(server, fetch):
-    server.answer = lambda visit: visit.reply(
+    server.answer = lambda visit: visit.respond(
         {"error": {"message": f"No access for {visit.headers['x-api-key']} here."}}, 400
     )
     with pytest.raises(TokenbookError, match=r"400: No access for \[key\] here\.$"):
@@ -139,7 +139,7 @@ def one_day(row, **paging):
 
 
 def test_a_day_that_comes_on_two_pages_is_not_counted_twice(server, fetch):
-    server.answer = lambda visit: visit.reply(
+    server.answer = lambda visit: visit.respond(
         one_day({"amount": {"value": 1}}, has_more="page=" not in visit.path, next_page="next")
     )
     with pytest.raises(TokenbookError, match=r"page 2 .* repeats rows"):
@@ -149,7 +149,9 @@ def test_a_day_that_comes_on_two_pages_is_not_counted_twice(server, fetch):
 @pytest.mark.parametrize(("name", "amount"), [("openai", {"value": 3}), ("anthropic", "300")])
 def test_a_row_with_only_an_amount_is_in_dollars_or_their_cents(server, fetch, name, amount):
     server.answer = lambda visit: (
-        visit.reply(one_day({"amount": amount})) if "cost" in visit.path else visit.reply({}, 404)
+        visit.respond(one_day({"amount": amount}))
+        if "cost" in visit.path
+        else visit.respond({}, 404)
     )
     assert [line.cost_nanos for line in fetch(name)[0].lines] == [3 * 10**9]
 
@@ -162,7 +164,7 @@ def test_a_row_with_only_an_amount_is_in_dollars_or_their_cents(server, fetch, n
     ],
 )
 def test_a_usage_row_of_the_wrong_shape_is_a_failure_with_a_message(server, fetch, name, row):
-    server.answer = lambda visit: visit.reply(one_day(row | {"output_tokens": 1}))
+    server.answer = lambda visit: visit.respond(one_day(row | {"output_tokens": 1}))
     with pytest.raises(TokenbookError, match="cannot be understood"):
         fetch(name)
 
@@ -181,7 +183,7 @@ def test_a_usage_row_of_the_wrong_shape_is_a_failure_with_a_message(server, fetc
     ],
 )
 def test_a_malformed_report_is_not_an_empty_bill(server, fetch, body, cause):
-    server.answer = lambda visit: visit.reply(body)
+    server.answer = lambda visit: visit.respond(body)
     with pytest.raises(TokenbookError, match=cause):
         fetch("openai")
 
@@ -194,7 +196,7 @@ def test_a_dropped_connection_is_tried_again_and_then_named(server, fetch):
 
 
 def test_a_redirect_is_not_followed(server, fetch, provider):
-    server.answer = lambda visit: visit.reply({}, 307, [("location", provider.url + visit.path)])
+    server.answer = lambda visit: visit.respond({}, 307, [("location", provider.url + visit.path)])
     with pytest.raises(TokenbookError, match="redirect"):
         fetch("anthropic")
     assert provider.visits == []
@@ -239,6 +241,6 @@ def test_with_no_source_the_message_says_what_to_do(
 
 def test_a_day_that_one_page_has_twice_is_rejected(server, fetch):
     page = one_day({"amount": {"value": 1}})
-    server.answer = lambda visit: visit.reply(page | {"data": page["data"] * 2})
+    server.answer = lambda visit: visit.respond(page | {"data": page["data"] * 2})
     with pytest.raises(TokenbookError, match=r"page 1 .* repeats rows"):
         fetch("openai")

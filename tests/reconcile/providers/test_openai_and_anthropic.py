@@ -32,7 +32,7 @@ def one_bucket(server, results):
     def answer(visit):
         rows = results.get(visit.path.partition("?")[0].rpartition("/")[2], [])
         bucket = {"start_time": DAY_MS // 1000, "end_time": DAY_MS // 1000 + 86400, "results": rows}
-        visit.reply({"data": [bucket], "has_more": False})
+        visit.respond({"data": [bucket], "has_more": False})
 
     server.answer = answer
 

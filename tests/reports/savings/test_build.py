@@ -136,7 +136,7 @@ def test_one_day_is_not_passed_off_as_a_month(home):
         savings_of(home, call(-45 * DAY), call(output=3000), where=["day=2026-12-20"])
 
 
-def test_a_period_that_begins_after_today_is_refused(home):
+def test_a_period_that_begins_after_today_is_rejected(home):
     with pytest.raises(InputError, match="before it begins"):
         savings_of(home, since="2030-01-01", until=None)
 
@@ -163,8 +163,8 @@ def test_a_findings_filter_lists_its_calls(home):
     others = [call(**lost | {name: "other"}) for name in lost]
     asked = ["user=u", "feature=", "feature=none-has-this"]
     (finding,) = savings_of(home, call(1, **lost), call(2, **lost), *others, where=asked).findings
-    with open_context(home) as books:
-        listed = books.store.calls(parse_query(books.prices.settings.zone, (), finding.where))
+    with open_context(home) as context:
+        listed = context.store.calls(parse_query(context.prices.settings.zone, (), finding.where))
         assert [each.time_ms for each in listed] == [NOON + MINUTE, NOON + 2 * MINUTE]
 
 

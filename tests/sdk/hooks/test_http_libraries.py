@@ -17,8 +17,8 @@ import requests
 import urllib3
 
 import tokenbook
-from tests.support import replies
-from tests.support.replies import MODEL, answer_chats, sse
+from tests.support import responses
+from tests.support.responses import MODEL, answer_chats, sse
 
 ONE_CALL = Decimal("0.003")
 CHAT = "/v1/chat/completions"
@@ -87,8 +87,8 @@ def costs(product):
 
 @every_client
 def test_a_compressed_response(tracked, provider, post):
-    body = json.dumps(replies.chat()).encode()
-    provider.answer = lambda visit: visit.reply(gzip.compress(body), headers=GZIP)
+    body = json.dumps(responses.chat()).encode()
+    provider.answer = lambda visit: visit.respond(gzip.compress(body), headers=GZIP)
     assert post(provider.url + CHAT, ASK) == body
     assert costs(tracked) == [ONE_CALL]
 
@@ -98,16 +98,16 @@ def test_a_compressed_response(tracked, provider, post):
 def test_usage_is_asked_for_and_withheld(tracked, provider, post, form):
     def answer(visit):
         with_usage = visit.json()["stream_options"]["include_usage"]
-        body = sse(replies.chat_events(with_usage=with_usage)).encode()
+        body = sse(responses.chat_events(with_usage=with_usage)).encode()
         if form == "whole":
-            visit.reply(body, content_type="text/event-stream")
+            visit.respond(body, content_type="text/event-stream")
         elif form == "gzip":
             visit.stream(gzip.compress(body), 50, GZIP)
         else:
             visit.stream(body, 50)
 
     provider.answer = answer
-    expected = sse(replies.chat_events(with_usage=False)).encode()
+    expected = sse(responses.chat_events(with_usage=False)).encode()
     assert post(provider.url + CHAT, ASK_STREAM) == expected
     assert [(call.cost_usd, call.error) for call in tracked.rows()] == [(ONE_CALL, None)]
 
@@ -115,7 +115,9 @@ def test_usage_is_asked_for_and_withheld(tracked, provider, post, form):
 @every_client
 def test_a_redirected_stream_is_as_without_tracking(tracked, provider, post):
     provider.answer = lambda visit: (
-        visit.reply(b"", 307, [("location", CHAT)]) if "old" in visit.path else answer_chats(visit)
+        visit.respond(b"", 307, [("location", CHAT)])
+        if "old" in visit.path
+        else answer_chats(visit)
     )
     assert b'"usage": {"prompt' not in post(f"{provider.url}/old{CHAT}", ASK_STREAM)
     assert sorted(costs(tracked)) == [0, ONE_CALL]
@@ -157,7 +159,7 @@ def test_a_request_that_never_left_costs_nothing(product, post):
 def test_a_cut_stream_breaks_for_the_program_too(tracked, provider, post):
     def answer(visit):
         visit.begin_stream()
-        visit.chunk(sse(replies.message_events()[:3], named=True))
+        visit.chunk(sse(responses.message_events()[:3], named=True))
         visit.hang_up()
 
     provider.answer = answer
@@ -172,7 +174,7 @@ def test_a_cut_stream_breaks_for_the_program_too(tracked, provider, post):
 
 @every_client
 def test_a_response_that_cannot_be_read_arrives_all_the_same(tracked, provider, post):
-    provider.answer = lambda visit: visit.reply(b"{not json")
+    provider.answer = lambda visit: visit.respond(b"{not json")
     assert post(provider.url + CHAT, ASK) == b"{not json"
     assert [(call.usage_status, call.cost_usd) for call in tracked.rows()] == [("missing", None)]
 
@@ -213,7 +215,7 @@ def first_chunk_and_no_close(url, then):
     ],
 )
 def test_chunks_come_at_once_and_an_abandoned_stream_keeps_what_was_seen(tracked, provider, read):
-    opening, seen, is_over = sse(replies.message_events()[:1], named=True), [], threading.Event()
+    opening, seen, is_over = sse(responses.message_events()[:1], named=True), [], threading.Event()
 
     def answer(visit):
         visit.begin_stream()
@@ -229,15 +231,15 @@ def test_chunks_come_at_once_and_an_abandoned_stream_keeps_what_was_seen(tracked
 
 
 def test_raw_reads_stay_compressed(tracked, provider):
-    packed = zlib.compress(json.dumps(replies.chat()).encode())
-    provider.answer = lambda visit: visit.reply(packed, headers=[("content-encoding", "deflate")])
+    packed = zlib.compress(json.dumps(responses.chat()).encode())
+    provider.answer = lambda visit: visit.respond(packed, headers=[("content-encoding", "deflate")])
     assert requests.post(provider.url + CHAT, json=ASK, stream=True).raw.read() == packed
     assert costs(tracked) == [ONE_CALL]
 
 
 def test_each_of_urllib3s_own_retries_is_a_row(tracked, provider):
     statuses = iter([503])
-    provider.answer = lambda visit: visit.reply(replies.chat(), next(statuses, 200))
+    provider.answer = lambda visit: visit.respond(responses.chat(), next(statuses, 200))
     retries = urllib3.Retry(status_forcelist=[503], allowed_methods=None)
     assert urllib3.request("POST", provider.url + CHAT, json=ASK, retries=retries).status == 200
     assert sorted((call.status, call.cost_usd) for call in tracked.rows()) == [
@@ -258,7 +260,7 @@ def upload_with_aiohttp(url, data, files):
 
 @pytest.mark.parametrize("upload", [requests.post, httpx2.post, upload_with_aiohttp])
 def test_upstage_documents(tracked, provider, upload):
-    provider.answer = lambda visit: visit.reply({"usage": {"pages": 3, "enhanced": [1, 2, 3]}})
+    provider.answer = lambda visit: visit.respond({"usage": {"pages": 3, "enhanced": [1, 2, 3]}})
     fields = {"model": "document-parse", "mode": "enhanced"}
     upload(f"{provider.url}/v1/document-digitization", data=fields, files={"document": b"%PDF-x"})
     assert b"%PDF-x" in provider.visits[0].body

@@ -15,8 +15,8 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 import tokenbook
-from tests.support import replies
-from tests.support.replies import MODEL, answer_chats
+from tests.support import responses
+from tests.support.responses import MODEL, answer_chats
 from tests.support.sdks import APIS, PROMPT, ask_chat, every_mode, received
 from tests.support.socket_provider import SocketProvider
 
@@ -29,7 +29,7 @@ ONE_CALL = Decimal("0.003")
 def test_same_objects_and_the_right_row(product, provider, api, is_async, stream):
     name, make_client, ask, answer = APIS[api]
     product.point_at(provider.url)
-    provider.answer = lambda visit: (visit.stream if stream else visit.reply)(
+    provider.answer = lambda visit: (visit.stream if stream else visit.respond)(
         answer(visit, "reply-1", stream), headers=[("x-request-id", "req-1")]
     )
     untracked = received(make_client, ask, provider.url, {}, is_async, stream)
@@ -77,7 +77,7 @@ def test_each_retry_is_a_row(tracked, provider):
 
     def answer(visit):
         status = next(statuses, 200)
-        visit.reply(replies.chat() if status == 200 else {}, status, [("retry-after-ms", "1")])
+        visit.respond(responses.chat() if status == 200 else {}, status, [("retry-after-ms", "1")])
 
     provider.answer = answer
     ask_chat(openai.OpenAI(base_url=provider.url, api_key="sk-secret"), False)
@@ -96,7 +96,7 @@ def test_each_retry_is_a_row(tracked, provider):
 )
 def test_the_host_names_the_provider(product, base_url, name):
     # The transport answers by itself, so nothing leaves the process.
-    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=replies.chat()))
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=responses.chat()))
     own = httpx2.Client(transport=transport)
     with tokenbook.track():
         ask_chat(openai.OpenAI(base_url=base_url, api_key="k", http_client=own), False)
@@ -121,13 +121,15 @@ def test_boto3(product, provider):
     )
     turn = {"modelId": MODEL, "messages": [{"role": "user", "content": [{"text": "a"}]}]}
     with tokenbook.track():
-        provider.answer = lambda visit: visit.reply({"usage": replies.CONVERSE_USAGE})
-        assert client.converse(**turn)["usage"] == replies.CONVERSE_USAGE
-        provider.answer = lambda visit: visit.stream(replies.aws_events(*replies.CONVERSE_EVENTS))
+        provider.answer = lambda visit: visit.respond({"usage": responses.CONVERSE_USAGE})
+        assert client.converse(**turn)["usage"] == responses.CONVERSE_USAGE
+        provider.answer = lambda visit: visit.stream(
+            responses.aws_events(*responses.CONVERSE_EVENTS)
+        )
         assert len(list(client.converse_stream(**turn)["stream"])) == 3
-        provider.answer = lambda visit: visit.reply(replies.message())
+        provider.answer = lambda visit: visit.respond(responses.message())
         body = client.invoke_model(modelId=MODEL, body=json.dumps({"messages": PROMPT}))["body"]
-        assert json.loads(body.read()) == replies.message()
+        assert json.loads(body.read()) == responses.message()
     rows = [(call.provider, call.usage_status, call.cost_usd) for call in product.rows()]
     assert rows == [("bedrock", "final", ONE_CALL)] * 3
 
@@ -135,9 +137,9 @@ def test_boto3(product, provider):
 def test_a_pydantic_ai_agent_with_a_tool(product, provider):
     tool_call = {"id": "c1", "type": "function", "function": {"name": "rate", "arguments": "{}"}}
     calling = {"role": "assistant", "tool_calls": [tool_call]}
-    first = replies.chat("a", choices=[{"index": 0, "message": calling, "finish_reason": "stop"}])
-    turns = iter([first, replies.chat("b")])
-    provider.answer = lambda visit: visit.reply(next(turns))
+    first = responses.chat("a", choices=[{"index": 0, "message": calling, "finish_reason": "stop"}])
+    turns = iter([first, responses.chat("b")])
+    provider.answer = lambda visit: visit.respond(next(turns))
     host = OpenAIProvider(base_url=f"{provider.url}/v1", api_key="k")
 
     def rate() -> int:
@@ -146,7 +148,7 @@ def test_a_pydantic_ai_agent_with_a_tool(product, provider):
     agent = Agent(OpenAIChatModel(MODEL, provider=host), tools=[rate])
     with tokenbook.track(), tokenbook.tags(feature="agent") as spent:
         result = asyncio.run(agent.run("What is the rate?"))
-    assert result.output == "".join(replies.WORDS)
+    assert result.output == "".join(responses.WORDS)
     assert spent.cost_usd == 2 * ONE_CALL
     assert [call.feature for call in product.rows()] == ["agent", "agent"]
 
@@ -199,7 +201,7 @@ def test_each_try_of_a_transport_that_retries_is_a_row(tracked, provider):
     def answer(visit):
         if len(provider.visits) == 1:
             return visit.hang_up()
-        return visit.reply({}, 429) if len(provider.visits) == 2 else answer_chats(visit)
+        return visit.respond({}, 429) if len(provider.visits) == 2 else answer_chats(visit)
 
     provider.answer = answer
     own = httpx2.Client(transport=Persistent())

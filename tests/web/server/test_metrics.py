@@ -5,7 +5,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import Product
 from tokenbook.ledger.journal import JOURNAL_FOLDER, Journal
 from tokenbook.model.call import Call
@@ -20,8 +20,10 @@ HOSTILE = 'a"} 1\n\\n'
 
 
 def call(number, model="case-model", **tags):
-    body = replies.chat(f"chatcmpl-{number:020}", model)
-    return replies.exchange(replies.CHAT_URL, body, time=datetime.now(UTC).isoformat(), tags=tags)
+    body = responses.chat(f"chatcmpl-{number:020}", model)
+    return responses.exchange(
+        responses.CHAT_URL, body, time=datetime.now(UTC).isoformat(), tags=tags
+    )
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,7 @@ def server(tmp_path_factory):
         *(call(n, feature=HOSTILE, user="user-1") for n in (1, 2)),
         call(3, feature="(other)", user="user-2"),
         call(4, "unlisted"),
-        replies.exchange(replies.CHAT_URL, {"error": {"type": "rate_limit"}}, status=429),
+        responses.exchange(responses.CHAT_URL, {"error": {"type": "rate_limit"}}, status=429),
         *(call(10 + n, "unlisted", feature=f"feature-{n}") for n in range(150)),
     )
     with product.dashboard() as running:

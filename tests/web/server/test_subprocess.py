@@ -10,7 +10,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from tests.support import replies
+from tests.support import responses
 from tests.support.product import eventually, has_ended
 
 pytestmark = [
@@ -29,14 +29,14 @@ def dashboard_process(server):
 
 def test_it_shows_the_proxys_calls_is_replaced_and_ends_with_serve(product, provider, tls):
     options, authority = tls
-    provider.answer = lambda visit: visit.reply(replies.chat())
+    provider.answer = lambda visit: visit.respond(responses.chat())
     client = httpx.Client(verify=ssl.create_default_context(cafile=authority), timeout=60)
     with product.serving(provider.url, *options, dashboard=True) as server:
         assert server.dashboard_url.startswith("https://127.0.0.1:")
         first = dashboard_process(server)
         first.suspend()
         url = f"{server.url}/openai/v1/chat/completions"
-        assert client.post(url, json={"model": replies.MODEL}).status_code == 200
+        assert client.post(url, json={"model": responses.MODEL}).status_code == 200
         first.kill()
         metrics = client.get(f"{server.dashboard_url}/metrics").text
         for line in ("cost_usd{%s} 0.003", "latency_calls{%s} 1.0"):

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 import tokenbook
-from tests.support.replies import chat, chat_events, chat_usage, exchange, sse
+from tests.support.responses import chat, chat_events, chat_usage, exchange, sse
 
 pytestmark = pytest.mark.usefixtures("home")
 REASONING = {"completion_tokens_details": {"reasoning_tokens": 400}}

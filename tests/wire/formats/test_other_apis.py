@@ -9,8 +9,8 @@ import pypdf
 import pytest
 
 import tokenbook
-from tests.support import replies
-from tests.support.replies import (
+from tests.support import responses
+from tests.support.responses import (
     CONVERSE_EVENTS,
     GEMINI_HOST,
     RESPONSES_URL,
@@ -28,7 +28,7 @@ AUDIO = {"content-type": "audio/mpeg"}
 EVENTS = {"content-type": "text/event-stream"}
 
 
-def priced(url, body, model=replies.MODEL, **fields):
+def priced(url, body, model=responses.MODEL, **fields):
     (call,) = tokenbook.meter(exchange(url, body, model, **fields))
     return call.cost_usd if call.cost_usd is None else str(call.cost_usd), call.cost_status
 
@@ -73,7 +73,7 @@ def test_an_svg_is_billed_on_its_own_model_too():
     [({"model": "gpt-image-1.5"}, ("0.0744", "priced")), ({}, ("0.003", "partial"))],
 )
 def test_the_image_tool_is_billed_on_the_model_that_it_names(tool, expected):
-    body = replies.response(
+    body = responses.response(
         output=[{"type": "image_generation_call"}],
         tools=[{"type": "image_generation"} | tool],
         tool_usage={"image_gen": IMAGE_USAGE},
@@ -115,7 +115,7 @@ def test_a_video_is_pending_and_then_counted_in_seconds():
 
 
 def test_decisions_have_their_own_rates_and_free_output():
-    body = {"model": "gpt-6-luna", "usage": replies.response_usage(100_000, 50)}
+    body = {"model": "gpt-6-luna", "usage": responses.response_usage(100_000, 50)}
     assert priced(f"{OPENAI}/decisions", body) == ("0.01", "priced")
     body = {"model": "solar-decide", "usage": {"input_tokens": 100_000, "output_tokens": 50}}
     assert priced(f"{UPSTAGE}/systemone", body) == ("0.01", "priced")
@@ -124,7 +124,7 @@ def test_decisions_have_their_own_rates_and_free_output():
 def test_interactions_are_never_added_up():
     usage = {"total_input_tokens": 1000, "total_output_tokens": 40, "total_thought_tokens": 60}
     usage |= {"total_tokens": 1100, "grounding_tool_count": [{"type": "google_search", "count": 2}]}
-    done = {"id": "i1", "model": replies.MODEL, "status": "completed", "usage": usage}
+    done = {"id": "i1", "model": responses.MODEL, "status": "completed", "usage": usage}
     events = [
         {"event_type": "interaction.created", "interaction": done | {"usage": None}},
         {"event_type": "step.delta", "metadata": {"total_usage": usage}},
@@ -152,17 +152,17 @@ def test_gemini_embeddings():
 
 def test_grounding_counts_distinct_queries_and_maps_have_no_rate():
     grounding = {"webSearchQueries": ["a", "a", ""], "imageSearchQueries": ["b"]}
-    assert priced(gemini_url(), replies.generated(groundingMetadata=grounding)) == (
+    assert priced(gemini_url(), responses.generated(groundingMetadata=grounding)) == (
         "0.023",
         "priced",
     )
     maps = {"groundingChunks": [{"maps": {"title": "a"}}]}
-    assert priced(gemini_url(), replies.generated(groundingMetadata=maps)) == ("0.003", "partial")
+    assert priced(gemini_url(), responses.generated(groundingMetadata=maps)) == ("0.003", "partial")
 
 
 @pytest.mark.parametrize("asked", [{"serviceTier": "flex"}, {"service_tier": "flex"}])
 def test_a_tier_asked_of_gemini_is_not_lost(asked):
-    assert priced(gemini_url(), replies.generated(), request=asked) == ("0.0015", "estimated")
+    assert priced(gemini_url(), responses.generated(), request=asked) == ("0.0015", "estimated")
 
 
 def upload(file):
@@ -181,7 +181,7 @@ def upload(file):
     ],
 )
 def test_extraction_is_billed_by_its_pages_and_not_its_tokens(request_fields, fields, expected):
-    body = replies.chat("iex-1", "information-extract-250804")
+    body = responses.chat("iex-1", "information-extract-250804")
     url = f"{UPSTAGE}/information-extraction/chat/completions"
     assert priced(url, body, request=request_fields, **fields) == expected
 
@@ -233,10 +233,10 @@ def test_converse_streams_end_with_their_metadata():
 @pytest.mark.parametrize(("geography", "usd"), [("global", "0.0015"), ("us", "0.00165")])
 def test_claude_on_bedrock_is_priced_by_the_model_in_its_url(geography, usd):
     url = f"{BEDROCK}/{geography}.anthropic.claude-haiku-4-5-20251001-v1%3A0/invoke"
-    assert priced(url, replies.message(model="claude-haiku-4-5-20251001")) == (usd, "priced")
+    assert priced(url, responses.message(model="claude-haiku-4-5-20251001")) == (usd, "priced")
     events = [
         {"bytes": base64.b64encode(json.dumps(e).encode()).decode()}
-        for e in replies.message_events()
+        for e in responses.message_events()
     ]
     stream = aws_events(*((b":event-type", b"chunk", event) for event in events))
     assert priced(f"{url}-with-response-stream", stream) == (usd, "priced")

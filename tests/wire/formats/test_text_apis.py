@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 import tokenbook
-from tests.support.replies import (
+from tests.support.responses import (
     CHAT_URL,
     GEMINI_HOST,
     MESSAGES_URL,

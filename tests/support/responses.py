@@ -1,4 +1,4 @@
-"""Replies in each provider's form. The invented card prices them at $2 in and $10 out."""
+"""Responses in each provider's form. The invented card prices them at $2 in and $10 out."""
 
 import base64
 import json
@@ -172,4 +172,4 @@ def answer_chats(visit):
         with_usage = asked.get("stream_options", {}).get("include_usage")
         visit.stream(sse(chat_events(reply_id, with_usage, model)))
     else:
-        visit.reply(chat(reply_id, model))
+        visit.respond(chat(reply_id, model))
