@@ -11,6 +11,8 @@ from tokenbook.alerts.state import alert_history, open_state
 from tokenbook.model.periods import DAY_MS, now_ms
 from tokenbook.services.context import open_context
 
+pytestmark = pytest.mark.system
+
 BUDGET = '[[budgets]]\nname = "team"\nlimit_usd = 10\nperiod = "total"\n'
 HALF, FULL = "Budget 'team' reached 50%", "Budget 'team' reached 100%"
 

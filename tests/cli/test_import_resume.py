@@ -12,6 +12,8 @@ from tests.support.agent_logs import claude_reply, jsonl, write
 from tests.support.product import eventually
 from tests.support.responses import CHAT_URL, chat, exchange
 
+pytestmark = pytest.mark.system
+
 EMBEDDING = exchange("https://api.openai.com/v1/embeddings", {"usage": {"prompt_tokens": 500}})
 
 

@@ -15,6 +15,8 @@ from tokenbook.reconcile.account import find_account, reconcile_account
 from tokenbook.services.context import open_context
 from tokenbook.services.reports import find_savings
 
+pytestmark = pytest.mark.system
+
 ZONE = "Asia/Seoul"
 FIRST_OF_A_MONTH = datetime(2027, 1, 1, 0, 5, tzinfo=ZoneInfo(ZONE))
 

@@ -82,7 +82,7 @@ class Checks:
     def all(self):
         """By name, each check and its samples."""
         return {
-            "reply": (self.respond, samples.REPLIES),
+            "response": (self.response, samples.REPLIES),
             "translated_reply": (self.translated_reply, samples.REPLIES[6:10]),
             "conversation": (self.conversation, samples.CONVERSATIONS),
             "request": (self.request, samples.REQUESTS),
@@ -103,7 +103,7 @@ class Checks:
         self._journal.clear()
         return record, passed
 
-    def respond(self, route, body, draw):
+    def response(self, route, body, draw):
         record, passed = self.metered(route, [body])
         assert passed == body
         self._must_be_sound([record])

@@ -22,7 +22,7 @@ from tokenbook.services.context import open_context
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
 CASES_A_ROUND = {
-    "reply": 300, "translated_reply": 500, "conversation": 200, "request": 300, "chat": 2000,
+    "response": 300, "translated_reply": 500, "conversation": 200, "request": 300, "chat": 2000,
     "file": 150, "export": 150, "trace": 200, "bill": 500, "workbook": 100,
 }  # fmt: skip
 

@@ -47,7 +47,7 @@ INTERACTION = {
 
 
 @pytest.fixture
-def books(home):
+def context(home):
     with open_context(home) as opened:
         yield opened
 

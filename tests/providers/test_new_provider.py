@@ -13,6 +13,8 @@ from tests.support.budgets import budget
 from tests.support.product import Product, eventually
 from tokenbook.model.prefixes import PREFIX_LENGTHS
 
+pytestmark = pytest.mark.system
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "new_provider"
 PATH = "/acme/v1/answers"
 REQUEST = {

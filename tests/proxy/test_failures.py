@@ -18,6 +18,8 @@ from tests.support.budgets import CHAT, budget, capped
 from tests.support.product import eventually
 from tests.support.responses import MODEL, sse
 
+pytestmark = pytest.mark.system
+
 MESSAGES = "/anthropic/v1/messages"
 STREAM = {"model": MODEL, "stream": True}
 

@@ -12,6 +12,8 @@ from tests.support.corpus import needs_corpus, recordings
 from tests.support.responses import MODEL
 from tests.support.sdks import APIS, PROMPT, ask_chat, every_mode, openai_client, received
 
+pytestmark = pytest.mark.system
+
 
 @every_mode
 @pytest.mark.parametrize("api", APIS)

@@ -61,7 +61,7 @@ def priced(prices, moment, wanted):
 
 
 @pytest.fixture
-def books(home):
+def context(home):
     with (home / "tokenbook.toml").open("a") as settings:
         settings.write(FREE_LATER)
     with open_context(home) as opened:
@@ -149,7 +149,7 @@ LEVERS = {
         calls(model="unlisted", input=2000, output=200, stated_nanos=2200 * MICRO),
         {"tokens_per_call: input": 10_000, "tokens_per_call: output": 1000},
     ),
-    "a-dearer-stated-price": (
+    "a-higher-stated-price": (
         calls(stated_nanos=3000 * MICRO),
         calls(stated_nanos=3600 * MICRO),
         {"price": 6000},

@@ -96,7 +96,7 @@ class Month:
         self._dice = Random(seed)
         self.main, self.repriced, self.unlisted = MODELS[provider]
         self.calls = self._ordinary_calls() + self._planted_calls()
-        # The provider books a call when it ends.
+        # The provider bills a call when it ends.
         self.charges = [
             (call, kind, self._billed_usd(call, kind))
             for call in self.calls

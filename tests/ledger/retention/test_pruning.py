@@ -23,7 +23,7 @@ LATER = date(2028, 1, 1)
 
 
 @pytest.fixture
-def books(home, new_store_url):
+def context(home, new_store_url):
     use_store(home, new_store_url())
     with open_context(home) as opened:
         yield opened

@@ -31,7 +31,7 @@ class Caller:
     def close(self):
         """http.client closes its file after each response, with the next one in its buffer."""
 
-    def respond(self, method="POST"):
+    def read_response(self, method="POST"):
         reply = http.client.HTTPResponse(self, method=method)
         reply.begin()
         reply.body = reply.read()
@@ -89,7 +89,7 @@ MALFORMED = {
 def test_a_malformed_request_is_rejected_with_all_that_follows_it(server, upstream, flaw):
     with calling(server) as caller:
         caller.send(MALFORMED[flaw] + NEXT)
-        reply = caller.reply()
+        reply = caller.read_response()
         assert (reply.status, caller.read(), upstream.visits) == (400, b"", [])
         assert "not valid HTTP" in json.loads(reply.body)["error"]["message"]
 
@@ -98,7 +98,10 @@ def test_headers_up_to_the_limits_pass(server, upstream):
     upstream.answer = echo
     with calling(server) as caller:
         caller.send(POST + b"x: " + b"a" * 65_000 + b"\r\n" + b"te: a\r\n" * 126 + b"\r\n")
-        assert (caller.reply().status, len(upstream.visits[0].headers["x"])) == (200, 65_000)
+        assert (caller.read_response().status, len(upstream.visits[0].headers["x"])) == (
+            200,
+            65_000,
+        )
 
 
 def test_pipelined_requests_are_answered_in_order_up_to_a_malformed_one(server, upstream):
@@ -107,8 +110,8 @@ def test_pipelined_requests_are_answered_in_order_up_to_a_malformed_one(server, 
     with calling(server) as caller:
         first = POST + b"content-length: 1\r\n\r\na"
         caller.send(first + health * 3000 + CHUNKED + b"1\r\nb\r\n0\r\n\r\n" + NEXT + b"?\r\n")
-        bodies = [caller.reply().body for _ in range(3003)]
-        assert caller.reply().status == 400
+        bodies = [caller.read_response().body for _ in range(3003)]
+        assert caller.read_response().status == 400
     assert bodies == [b"/v1/filesa", *[b'{"status":"ok"}'] * 3000, b"/v1/filesb", b"/next"]
 
 
@@ -119,7 +122,7 @@ def test_a_request_may_come_a_byte_at_a_time_and_its_trailers_are_dropped(server
         for byte in request + b"2;x=y\r\nab\r\n1\r\nc\r\n0\r\nx-late: 1\r\n\r\n" + NEXT:
             caller.send(bytes([byte]))
             time.sleep(0.001)
-        assert [caller.reply().body for _ in range(2)] == [b"/v1/filesabc", b"/next"]
+        assert [caller.read_response().body for _ in range(2)] == [b"/v1/filesabc", b"/next"]
     first, second = (dict(seen.headers) for seen in upstream.visits)
     assert first == {"Host": second["Host"], "x-empty": "", "x-a": "b c", "Content-Length": "3"}
     assert second.keys() == {"Host"}
@@ -134,7 +137,7 @@ def test_an_http2_upgrade_is_ignored_and_its_body_is_read(server, upstream, fram
     offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AA\r\n"
     with calling(server) as caller:
         caller.send((POST + offer + framed) * 2 + NEXT)
-        assert [caller.reply().body for _ in range(3)] == [*[b"/v1/filesab"] * 2, b"/next"]
+        assert [caller.read_response().body for _ in range(3)] == [*[b"/v1/filesab"] * 2, b"/next"]
     assert upstream.visits[0].headers.keys() == ["Host", "Content-Length"]
 
 
@@ -142,7 +145,7 @@ def test_an_http2_upgrade_is_ignored_and_its_body_is_read(server, upstream, fram
 def test_nothing_follows_a_rejected_websocket_handshake(server, upstream, connection):
     with calling(server) as caller:
         caller.send(NEXT[:-2] + b"upgrade: websocket\r\nconnection: %b\r\n\r\n" % connection + NEXT)
-        assert (caller.reply().status, caller.read(), upstream.visits) == (400, b"", [])
+        assert (caller.read_response().status, caller.read(), upstream.visits) == (400, b"", [])
 
 
 def test_a_caller_in_http_1_0_gets_a_stream_that_ends_by_closing(server, upstream):
@@ -159,7 +162,7 @@ def test_a_rejection_with_its_body_unread_ends_the_connection(server, upstream):
         caller.send(head % len(NEXT))
         assert caller.peek().startswith(b"HTTP/1.1 400")
         caller.send(NEXT)
-        assert (caller.reply().getheader("connection"), caller.read()) == ("close", b"")
+        assert (caller.read_response().getheader("connection"), caller.read()) == ("close", b"")
     assert upstream.visits == []
 
 
@@ -193,9 +196,9 @@ def test_an_odd_response_does_not_disturb_the_next(server, upstream, method, sen
     upstream.answer = lambda v: echo(v) if v.path == "/next" else v.wfile.write(sent)
     with calling(server) as caller:
         caller.send(b"%b /openai/odd HTTP/1.1\r\nhost: h\r\n\r\n" % method.encode() + NEXT)
-        reply = caller.reply(method)
+        reply = caller.read_response(method)
         assert (reply.status, None if status == 502 else reply.body) == (status, body)
-        assert caller.reply().body == b"/next"
+        assert caller.read_response().body == b"/next"
 
 
 def test_connection_headers_are_dropped_both_ways(server, upstream):

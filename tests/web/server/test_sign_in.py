@@ -10,6 +10,8 @@ from tokenbook.keys.store import create_key, revoke_key
 from tokenbook.model.errors import Rejection
 from tokenbook.web.server import sign_in
 
+pytestmark = pytest.mark.system
+
 HTML = {"accept": "text/html"}
 _visitors = itertools.count(1)
 
