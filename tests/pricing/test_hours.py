@@ -1,12 +1,19 @@
 """Prices that depend on the hour and on the day of the week."""
 
+from datetime import datetime
 from decimal import Decimal
+from itertools import chain, product
 
 import pytest
 
 from tests.pricing.test_book import MILLION, cost
 from tokenbook.config.loading import parse_settings
 from tokenbook.model.errors import SettingsError
+from tokenbook.model.periods import to_ms
+from tokenbook.model.usage import UsageItem
+from tokenbook.pricing.book import PriceBook, PricingInput
+from tokenbook.pricing.catalog import Catalog
+from tokenbook.pricing.tariff import PricingTerms
 
 
 @pytest.mark.parametrize(
@@ -90,3 +97,34 @@ def test_two_prices_for_the_same_time_are_rejected():
     assert len(parse_settings(entries(early, late)).prices) == 2
     with pytest.raises(SettingsError, match="#1 already prices"):
         parse_settings(entries(early, late.replace("04:00", "03:59")))
+
+
+def test_one_book_follows_every_change_of_rate_in_any_order():
+    """The book keeps the rates that it last used, which must never outlast their period."""
+    settings = entries(
+        'hours = "12-13"\nweekdays = "Mon"\ninput = 3',
+        "from = 2026-12-01\ninput = 1\n[prices.long_context]\nabove = 1000\ninput = 5",
+    )
+    settings += '[[discounts]]\nprovider = "openai"\npercent = 50\nfrom = 2026-12-22\n'
+    settings += 'until = 2026-12-22\n[[discounts]]\nprovider = "openai"\npercent = 10\n'
+    settings += 'key = "0123456789ab"\n'
+    book = PriceBook(parse_settings(settings), Catalog())
+    cases = [
+        ("m", "11-30T23:59", 0, None, None),
+        ("m", "12-01T00:00", 1000, None, "1"),
+        ("m", "12-01T00:00", 1001, None, "5"),
+        ("m", "12-21T11:59", 0, None, "1"),  # A Monday.
+        ("m", "12-21T12:00", 0, None, "3"),
+        ("m", "12-21T13:00", 0, None, "1"),
+        ("m", "12-22T12:00", 0, None, "1"),
+        ("gpt-4o", "12-21T23:59", 0, None, "2.5"),
+        ("gpt-4o", "12-21T23:59", 0, "0123456789ab", "2.25"),
+        ("gpt-4o", "12-22T00:00", 0, None, "1.25"),
+        ("gpt-4o", "12-22T23:59", 0, None, "1.25"),
+        ("gpt-4o", "12-23T00:00", 0, None, "2.5"),
+    ]
+    for model, time, context, key, rate in chain.from_iterable(product(cases, cases)):
+        time_ms = to_ms(datetime.fromisoformat(f"2026-{time}Z"))
+        items = [UsageItem("input", MILLION, context)]
+        inputs = PricingInput(items, "final", model, time_ms, PricingTerms("openai"), key)
+        assert book.cost(inputs).charges[0].rate == (rate and Decimal(rate)), (model, time)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 from functools import cache, lru_cache
 from pathlib import Path
+from sys import maxsize
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -17,6 +18,7 @@ from tokenbook.config.settings import Account, Settings
 from tokenbook.model.call import BILLED, DEFAULT_ACCOUNT, SUBSCRIPTION, Call, Charge, NoChargeReason
 from tokenbook.model.errors import SettingsError
 from tokenbook.model.money import MAX_LINE_NANOS, divide_half_even, usd
+from tokenbook.model.periods import DAY_MS, day_start_ms
 from tokenbook.model.usage import SETTLED, CostStatus, UsageItem, UsageStatus, is_token_kind
 from tokenbook.pricing.cards import PriceMatch, RateCard
 from tokenbook.pricing.catalog import Catalog
@@ -72,6 +74,22 @@ class PricingInput(msgspec.Struct, frozen=True, gc=False):
 CachedMatch = tuple[PriceMatch, dict[tuple[PricingTerms, Decimal | None], Tariff]]
 
 
+class _Period(msgspec.Struct, frozen=True):
+    """The tariffs that one model was last priced with, and how long they stay the same."""
+
+    since_ms: int = 0
+    until_ms: int = 0
+    tariffs: list[Tariff] = []
+    needs_note: bool = True
+    # The rates found so far that need no note. They are for a prompt of up to `usual_tokens`.
+    usual_tokens: int = -1
+    usual_rates: dict[str, Rate] = {}
+
+
+_NO_PERIOD = _Period()
+_MAX_PERIODS = 4096
+
+
 class PriceBook:
     """Prices calls under one version of the settings and the list prices."""
 
@@ -85,6 +103,8 @@ class PriceBook:
             if account.settings.base_url and (host := urlsplit(account.base_url or "").hostname):
                 self._accounts_at.setdefault(host, []).append(account)
         self._matches = lru_cache(maxsize=2048)(self._find_matches)
+        self._periods: dict[tuple[str | None, PricingTerms, str | None], _Period] = {}
+        self._discounted_keys = {deal.key for deal in settings.discounts}
 
     def _find_matches(
         self, provider: str, account: str, api: str | None, model: str, region: str | None
@@ -174,13 +194,37 @@ class PriceBook:
 
     def tariffs(self, model: str | None, inputs: PricingInput) -> list[Tariff]:
         """Return the user's tariff and then the listed one, if each covers the call's time."""
-        if not model:
-            return []
+        return self._period(model, inputs).tariffs
+
+    def _period(self, model: str | None, inputs: PricingInput) -> _Period:
+        offer = model, inputs.terms, inputs.key if inputs.key in self._discounted_keys else None
+        period = self._periods.get(offer, _NO_PERIOD)
+        if model and not period.since_ms <= inputs.time_ms < period.until_ms:
+            if len(self._periods) >= _MAX_PERIODS:
+                self._periods.clear()
+            period = self._periods[offer] = self._find_period(model, inputs)
+        return period
+
+    def _find_period(self, model: str, inputs: PricingInput) -> _Period:
+        terms, time_ms = inputs.terms, inputs.time_ms
+        matches = self._matches(terms.provider, terms.account, terms.api, model, terms.region)
+        edges = [edge for match, _ in matches for edge in match.card.edges(time_ms)]
+        for deal in self.settings.discounts:
+            edges += [day_start_ms(deal.since)] if deal.since else []
+            edges += [day_start_ms(deal.until) + DAY_MS] if deal.until else []
+        since_ms = max([edge for edge in edges if edge <= time_ms], default=-maxsize)
+        until_ms = min([edge for edge in edges if edge > time_ms], default=maxsize)
+        tariffs = self._find_tariffs(matches, model, inputs)
+        needs_note = not tariffs or tariffs[0].has_hidden_fee
+        thresholds = [above for tariff in tariffs for above, _ in tariff.bands if above]
+        return _Period(since_ms, until_ms, tariffs, needs_note, min(thresholds, default=maxsize))
+
+    def _find_tariffs(
+        self, matches: list[CachedMatch], model: str, inputs: PricingInput
+    ) -> list[Tariff]:
         terms = inputs.terms
         tariffs: list[Tariff] = []
-        for match, built in self._matches(
-            terms.provider, terms.account, terms.api, model, terms.region
-        ):
+        for match, built in matches:
             card = match.card
             if (tariffs and card.configured) or not card.covers(inputs.time_ms):
                 continue
@@ -239,36 +283,65 @@ class PriceBook:
         return f"no price for {model} at {provider}{unknown}"
 
     def _list_cost(self, inputs: PricingInput) -> Cost:
+        model = inputs.model
+        period = self._period(model, inputs)
         charges = []
         total = 0
+        unusual: list[tuple[Charge, Rate | None]] = []  # The lines that may need a note.
+        for item in inputs.items:
+            name, kind, context = item.model or model, item.kind, item.context_tokens
+            is_usual = name == model and context <= period.usual_tokens
+            usual = period.usual_rates.get(kind) if is_usual else None
+            if rate := usual or self._rate(period if is_usual else None, name, item, inputs):
+                nanos = item.quantity * rate.numerator
+                if rate.denominator != 1:
+                    nanos = divide_half_even(nanos, rate.denominator)
+            if rate is None or nanos > MAX_LINE_NANOS:
+                line = Charge(name, kind, item.quantity, context, None, None, None)
+                usual = rate = None
+            else:
+                line = Charge(name, kind, item.quantity, context, rate.usd, rate.source, nanos)
+                total += nanos
+            charges.append(line)
+            if usual is None:
+                unusual.append((line, rate))
+        has_doubt = unusual or inputs.assumption or inputs.is_undated or period.needs_note
+        if has_doubt or inputs.usage_status != "final":
+            return self._with_notes(total, charges, unusual, inputs)
+        return Cost(total, "priced", None, tuple(charges))
+
+    def _rate(
+        self, keep_in: _Period | None, model: str | None, item: UsageItem, inputs: PricingInput
+    ) -> Rate | None:
+        tariffs = self.tariffs(model, inputs)
+        rate = find_rate(tariffs, item.kind, item.context_tokens)
+        if keep_in and rate and not (rate.assumption or rate.disagreement):
+            keep_in.usual_rates[item.kind] = rate
+        return rate or _unbilled_token_rate(tariffs, item.kind, inputs)
+
+    def _with_notes(
+        self,
+        total: int,
+        charges: list[Charge],
+        unusual: Iterable[tuple[Charge, Rate | None]],
+        inputs: PricingInput,
+    ) -> Cost:
+        """Say how certain a cost is, and why."""
         missing: list[str] = []
         disagreements: list[str] = []
         assumptions = [inputs.assumption] if inputs.assumption else []
-        model = inputs.model
-        model_tariffs = self.tariffs(model, inputs)
-        for item in inputs.items:
-            name = item.model or model
-            tariffs = model_tariffs if name == model else self.tariffs(name, inputs)
-            kind, quantity, context = item.kind, item.quantity, item.context_tokens
-            if len(tariffs) == 1:  # This saves nearly every item a function call.
-                rate = tariffs[0].rate(kind, context)
-            else:
-                rate = find_rate(tariffs, kind, context)
-            rate = rate or _unbilled_token_rate(tariffs, kind, inputs)
-            nanos = quantity * rate.numerator if rate else 0
-            if rate and rate.denominator != 1:
-                nanos = divide_half_even(nanos, rate.denominator)
-            if rate is None or nanos > MAX_LINE_NANOS:
-                charges.append(Charge(name, kind, quantity, context, None, None, None))
-                lacking = f"no {kind} rate for {name}" if tariffs else self._no_price(name, inputs)
-                missing.append(lacking)
+        for line, rate in unusual:
+            if rate is None:
+                has_price = self.tariffs(line.model, inputs)
+                lacking = f"no {line.kind} rate for {line.model}"
+                missing.append(lacking if has_price else self._no_price(line.model, inputs))
                 continue
-            charges.append(Charge(name, kind, quantity, context, rate.usd, rate.source, nanos))
-            total += nanos
             if rate.assumption:
                 assumptions.append(rate.assumption)
             if rate.disagreement:
                 disagreements.append(rate.disagreement)
+        model = inputs.model
+        model_tariffs = self.tariffs(model, inputs)
         if not model_tariffs and not charges:
             missing.append(self._no_price(model, inputs))
         is_unknown = bool(missing) and all(charge.rate is None for charge in charges)

@@ -68,6 +68,13 @@ class RateCard(msgspec.Struct, frozen=True, omit_defaults=True, eq=False):
             and (self.weekdays is None or _weekday(time_ms) in self.weekdays)
         )
 
+    def edges(self, time_ms: int) -> list[int]:
+        """Return moments at which `covers` may change, including the nearest ones to this time."""
+        edges = [each for each in (self.since_ms, self.until_ms) if each is not None]
+        if self.is_part_time:
+            edges += [time_ms - time_ms % DAY_MS + ms for ms in (0, *(self.hours or ()), DAY_MS)]
+        return edges
+
     def next_moment(self, day_ms: int) -> int:
         """Return the first moment in its hours and weekdays from a midnight on, at any date."""
         days = range(day_ms, day_ms + 7 * DAY_MS, DAY_MS)
