@@ -65,6 +65,7 @@ def test_totals_are_right_while_they_are_built_and_after_the_zone_changes(store)
     add_calls(store, dice, calls, 150)
     for zone in UTC, ZoneInfo("Asia/Seoul"):
         store.set_zone(str(zone))
+        store.align_rollups()
         steps = 0
         while not budget_rollups.are_complete(store.db, [BY]):
             store.keep_budget_totals([BY])

@@ -89,7 +89,8 @@ def lines_by_day(store: CallReader) -> dict[Group, tuple[int, ...]]:
 def accounts_with_spend(store: CallReader, since: date, until: date) -> list[tuple[str, str]]:
     """List the accounts that may have been billed in the period, in any billing time zone."""
     days = since - timedelta(1), until + timedelta(1)
-    query = Query(("provider", "account"), (Filter("billing", (BILLED,)),), *days, store.zone)
+    where = (Filter("billing", (BILLED,)),)
+    query = Query(("provider", "account"), where, *days, store.rollup_zone)
     rows = store.sums(query, ("cost_nanos", "calls", "priced"))
     return sorted(
         (str(provider), str(account))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from tokenbook.config.home import OWNER_ONLY_FILE
 from tokenbook.ledger.journal import (
     JOURNAL_FOLDER,
     UNREADABLE_FILE,
@@ -30,6 +31,7 @@ from tokenbook.model.merge import lost_record
 
 BATCH_BYTES = 4 * 2**20
 _MAX_WRITERS_LEFT = 8
+_TURN_SECONDS = 2
 _RECORD = msgspec.json.Decoder(Call)
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ def ingest_journals(folder: Path, store: RecordStore) -> None:
     """Store everything that the journals held when this was called."""
     # Find the dead writers before reading. Only then is a dead writer's file known to be complete.
     expired = expired_leases(folder)
-    dead = {writer for writer in segments_by_writer(folder) if _is_dead(folder, writer, store)}
+    dead = {writer for writer in segments_by_writer(folder) if _is_dead(folder, writer)}
     segments = segments_by_writer(folder)
     _ingest_segments(chain.from_iterable(segments.values()), store)
     for writer in dead.union(segments):
@@ -88,11 +90,16 @@ def _delete_segments(segments: list[Path], store: RecordStore) -> None:
                 store.set_journal_offset(segment.name, None)
 
 
-def _is_dead(folder: Path, writer: str, store: RecordStore) -> bool:
+def _is_dead(folder: Path, writer: str) -> bool:
     import filelock
 
-    # Hold the write lock, or another reader testing the same lock would look like a live writer.
-    with store.writing(), suppress(filelock.Timeout), liveness_lock(folder, writer):
+    # Readers take turns, or another one testing the same lock would look like a live writer.
+    turn = filelock.FileLock(folder.with_suffix(".lock"), _TURN_SECONDS, OWNER_ONLY_FILE)
+    with (
+        suppress(filelock.Timeout),
+        turn.acquire(poll_interval=0.002),
+        liveness_lock(folder, writer),
+    ):
         return True
     return False
 

@@ -89,7 +89,12 @@ class CallReader(ABC):
     @property
     @abstractmethod
     def zone(self) -> tzinfo:
-        """The home time zone, whose days are the fastest to sum."""
+        """This process's home time zone."""
+
+    @property
+    def rollup_zone(self) -> tzinfo:
+        """The time zone whose days are the fastest to sum. It is usually the home one."""
+        return self.zone
 
     def totals(self, query: Query, scan: bool = False) -> dict[Group, Totals]:
         """Return each group's totals. With `scan`, bypass all rollups and caches."""

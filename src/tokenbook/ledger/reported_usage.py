@@ -36,9 +36,9 @@ def ledger_start_ms(store: ImportStore) -> int | None:
     first_import = next((entry for entry in store.imports() if entry.first_ms), None)
     if not first_import:
         return span[0]
-    live = Query(("day",), (_LIVE,), zone=store.zone)
+    live = Query(("day",), (_LIVE,), zone=store.rollup_zone)
     if days := [date.fromisoformat(str(day)) for (day,) in store.sums(live, ("calls",))]:
-        first_day = Query((), (_LIVE,), min(days), min(days), store.zone)
+        first_day = Query((), (_LIVE,), min(days), min(days), live.zone)
         if (times := store.time_span(first_day)) and times[0] <= first_import.time_ms:
             return times[0]
     return first_import.first_ms

@@ -51,6 +51,10 @@ class ScopedReader(CallReader):
     def zone(self) -> tzinfo:
         return self._store.zone
 
+    @property
+    def rollup_zone(self) -> tzinfo:
+        return self._store.rollup_zone
+
     def sums(self, query: Query, measures: Sequence[str]) -> Sums:
         return self._store.sums(self._narrow(query), measures)
 

@@ -37,7 +37,11 @@ class Maintenance(ABC):
 
     @abstractmethod
     def set_zone(self, zone: str) -> None:
-        """Set the home time zone, and rebuild anything that is summed by its days."""
+        """Set this process's home time zone. Nothing that is stored changes."""
+
+    def align_rollups(self) -> None:
+        """Rebuild whatever is summed by the days of another zone. A read never calls this."""
+        return
 
     def keep_budget_totals(self, groupings: Collection[tuple[str, ...]]) -> None:
         """Take one short step towards having totals by just these lists of dimensions.

@@ -84,6 +84,7 @@ class Supervisor:
         self._listener = listen(host, port)
         self._workers: list[_Worker] = []
         self._follower: ChangeFollower | None = None
+        self._zone: str | None = None
         self._signals = 0
         self._errors = ErrorLogger(log)
 
@@ -146,7 +147,11 @@ class Supervisor:
                 if not store.is_shared:  # A writer may have died before its change was in force.
                     store.check_location()
                     store.changes.refresh()
-                store.set_zone(str(settings.zone))
+                # Only once for each zone, or two servers in different ones would take turns.
+                if (zone := str(settings.zone)) != self._zone:
+                    store.set_zone(zone)
+                    store.align_rollups()
+                    self._zone = zone
                 catch_up(self._home, store)
                 self._counter_sync.sync(settings, settings.zone, lambda: nullcontext(store))
                 keep_totals(store, settings)

@@ -53,8 +53,7 @@ def open_admin(
     with open_store(home, prices.reprice, prices.settings.store_service) as store:
         if store.changes.refresh():
             prices = load()
-        if store.is_shared:  # SQLite keeps its zone, and setting it may rebuild its totals.
-            store.set_zone(str(prices.settings.zone))
+        store.set_zone(str(prices.settings.zone))
         yield AdminContext(home, prices, store, actor=actor)
 
 

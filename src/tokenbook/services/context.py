@@ -104,7 +104,11 @@ def sync_budget_counters(context: AppContext) -> None:
     home, settings = context.home, context.settings
     # If this fails, the next process that admits a call syncs the counters instead.
     with closing(CounterSync(home)) as sync, suppress(LedgerError), translate_sqlite_errors(home):
-        sync.sync(settings, settings.zone, lambda: nullcontext(context.store))
+        sync.configure(settings)
+        # This process's own `TZ` is no reason to count every budget again, in other periods.
+        counted_in = sync.sync_state().zone if sync.is_needed and not settings.timezone else None
+        zone = load_zone(counted_in or settings.timezone)
+        sync.sync(settings, zone, lambda: nullcontext(context.store))
 
 
 class SettingsCache:

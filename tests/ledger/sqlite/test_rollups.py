@@ -24,6 +24,7 @@ def test_users_months_follow_late_calls_corrections_and_a_new_zone(tmp_path):
     records = [*map(call, in_order + late), *(call(t, tokens=7, revision=3) for t in times[::5])]
     for zone in map(load_zone, ("Asia/Seoul", "America/Los_Angeles")):
         with open_ledger(tmp_path, zone, unchanged) as store:
+            store.align_rollups()
             while records:
                 with store.writing():
                     store.add(records[:7])

@@ -37,6 +37,8 @@ _ONE_DAY = timedelta(1)
 class SqliteReader(CallReader, LocalDatabase):
     """The reading half of `SqliteStore`."""
 
+    _zone: str | None = None
+
     def _connect(self) -> None:
         super()._connect()
         self._columns_path = self._path.with_name(self._path.name + COLUMNS_SUFFIX)
@@ -83,7 +85,35 @@ class SqliteReader(CallReader, LocalDatabase):
 
     @property
     def zone(self) -> tzinfo:
+        return load_zone(self._zone) if self._zone else self.rollup_zone
+
+    @property
+    def rollup_zone(self) -> tzinfo:
         return load_zone(daily_rollups.zone_name(self.db))
+
+    def set_zone(self, zone: str) -> None:
+        self._zone = zone
+
+    @property
+    def _is_aligned(self) -> bool:
+        return self._zone in (None, daily_rollups.zone_name(self.db))
+
+    def align_rollups(self) -> None:
+        if not self._is_aligned:
+            with self.writing():
+                self._sum_days_again(str(self.zone))
+
+    def _sum_days_again(self, zone: str) -> None:
+        daily_rollups.rebuild(self.db, zone)
+        budget_rollups.clear(self.db)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """The rollups take the time zone of whoever stores the first call."""
+        with super().writing():
+            if not (self._is_aligned or self.db.execute("SELECT 1 FROM call_rows").fetchone()):
+                self._sum_days_again(str(self.zone))
+            yield
 
     def sql_builder(self, zone: tzinfo = UTC) -> SqlBuilder:
         return SqliteBuilder(zone)
@@ -113,7 +143,7 @@ class SqliteReader(CallReader, LocalDatabase):
 
     def _whole_days_apart(self, query: Query, measures: Sequence[str]) -> list[Query]:
         """Split a period, if the rollup has its whole days and their columns are not built yet."""
-        (start_ms, end_ms), zone = query.span_ms, self.zone
+        (start_ms, end_ms), zone = query.span_ms, self.rollup_zone
         if query.dimensions.intersection(PERIOD_DIMENSIONS) or not 0 < start_ms < end_ms < NEVER_MS:
             return []
         inner = Query(query.by, query.where, zone=zone)

@@ -358,15 +358,6 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         )
         return dict(self.db.execute(sql, {"value": json_list(ids)}))
 
-    def set_zone(self, zone: str) -> None:
-        if daily_rollups.zone_name(self.db) != zone:
-            with self.writing():
-                self._sum_days_again(zone)
-
-    def _sum_days_again(self, zone: str) -> None:
-        daily_rollups.rebuild(self.db, zone)
-        budget_rollups.clear(self.db)
-
     def keep_budget_totals(self, groupings: Collection[tuple[str, ...]]) -> None:
         if not budget_rollups.are_complete(self.db, groupings):
             with self.writing():
@@ -405,6 +396,6 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
 
     def repair(self) -> None:
         with self.writing():
-            self._sum_days_again(daily_rollups.zone_name(self.db))
+            self._sum_days_again(str(self.zone))
             hourly_rollups.rebuild(self.db)
         self._clear_column_cache()

@@ -151,7 +151,7 @@ def break_down(store: CallReader, selection: Selection, total: ReportLine) -> Br
 
 def _palette(store: CallReader) -> list[str]:
     """List the most expensive models in order of first use, so that a new one moves no other."""
-    by_day = store.sums(Query(("day", "model"), zone=store.zone), ORDER_FIELDS["cost"])
+    by_day = store.sums(Query(("day", "model"), zone=store.rollup_zone), ORDER_FIELDS["cost"])
     amounts = Counter[str]()
     for (_, model), sums in sorted(by_day.items(), key=lambda item: str(item[0])):
         if model is not None:
