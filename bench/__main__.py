@@ -9,7 +9,6 @@ from bench import (
     automatic_tags,
     budgets,
     cloud_bills,
-    counters,
     history,
     imports,
     in_process,
@@ -26,18 +25,18 @@ from bench import (
 from bench.limits import run as limits
 
 parser = argparse.ArgumentParser(prog="python -m bench")
-parser.add_argument("--proxies", nargs="+", choices=proxies.PROXIES, default=list(proxies.PROXIES))
+parser.add_argument("--peers", nargs="*", choices=proxies.PEERS, default=list(proxies.PEERS))
 parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--seconds", type=float, default=3)
+parser.add_argument("--seconds", type=float, default=2)
 parser.add_argument("--calls", type=int, default=200_000)
 parser.add_argument("--seed", type=int, default=1)
 
 PARTS = {
     "meter": in_process.meter,
-    "proxy": lambda folder: proxies.run(folder, options.proxies, options.rounds, options.seconds),
+    "proxy": lambda folder: proxies.run(folder, options.peers, options.rounds, options.seconds),
+    "apis": lambda folder: proxies.run_apis(folder, options.rounds, options.seconds),
     "budgets": lambda folder: budgets.run(folder, options.rounds, options.seconds),
     "allowances": lambda folder: allowances.run(folder, options.rounds, options.seconds),
-    "counters": counters.run,
     "limits": lambda folder: limits.run(folder, options.seed, 120),
     "translation": lambda folder: translation.run(folder, options.rounds, options.seconds),
     "tracking": tracking.run,

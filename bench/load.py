@@ -2,15 +2,23 @@
 
 import asyncio
 import json
+import random
+import shutil
+import subprocess
+import tempfile
 import time
 from itertools import repeat
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import httptools
 import uvloop
 
+# Each is replaced by text of the same length.
+USER, PROMPT_ID = "@user@", "@prompt-id@"
 
-def chat_request(url, model, size, stream, user=None):
+
+def chat_request(url, model, size, stream, user=None, key="sk-bench", opening=""):
     """Return the bytes of a chat request whose conversation is about `size` bytes of JSON.
 
     It has the shape of the API that the URL names.
@@ -18,10 +26,11 @@ def chat_request(url, model, size, stream, user=None):
     turn = 'A line of the "conversation", long enough to matter.\n' * 17
     roles = ["user", "assistant"] * (size // 2000) + ["user"]
     turns = [{"role": role, "content": turn} for role in roles[1:]]
+    turns[0]["content"] = opening + turn
     if "/models/" in url:
         contents = [
-            {"role": "model" if n % 2 else "user", "parts": [{"text": turn}]}
-            for n in range(len(turns))
+            {"role": "model" if n % 2 else "user", "parts": [{"text": each["content"]}]}
+            for n, each in enumerate(turns)
         ]
         body = {"contents": contents}
     else:
@@ -32,10 +41,37 @@ def chat_request(url, model, size, stream, user=None):
     target, tag = urlsplit(url), f"x-tokenbook-user: {user}\r\n" if user else ""
     head = (
         f"POST {target.path} HTTP/1.1\r\nhost: {target.netloc}\r\naccept: application/json\r\n"
-        "authorization: Bearer sk-bench\r\ncontent-type: application/json\r\nuser-agent: bench\r\n"
+        f"authorization: Bearer {key}\r\ncontent-type: application/json\r\nuser-agent: bench\r\n"
         f"x-tokenbook-feature: bench\r\n{tag}content-length: {len(content)}\r\n\r\n"
     )
     return head.encode() + content
+
+
+def varied_requests(template, users):
+    """Yield the request with a random user and prompt in place of `USER` and `PROMPT_ID`."""
+    head, _, rest = template.partition(USER.encode())
+    middle, _, tail = rest.partition(PROMPT_ID.encode())
+    while True:
+        user, prompt = random.randrange(users), random.randrange(10**9)
+        yield b"%bu%05d%b%011d%b" % (head, user, middle, prompt, tail)
+
+
+def run_wrk(url, template, users, connections, seconds):
+    """Like `run_load` with `varied_requests`, but lighter. It returns the median as each latency.
+
+    It leaves the last call on each connection unanswered, so it is not for streams.
+    """
+    if not shutil.which("wrk"):
+        raise SystemExit("This benchmark needs wrk. On Debian: apt-get install wrk")
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(template)
+        file.flush()
+        command = ["wrk", "-t1", f"-c{connections}", f"-d{max(round(seconds), 1)}", "--timeout=30"]
+        command += ["-s", Path(__file__).with_name("wrk.lua"), url, "--", file.name, str(users)]
+        calls, failed, median = map(int, subprocess.check_output(command).split()[-3:])
+    if failed:
+        raise RuntimeError(f"{failed} calls to {url} failed.")
+    return [median / 1e6] * calls
 
 
 class Caller(asyncio.Protocol):

@@ -6,21 +6,23 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 from contextlib import ExitStack
 from decimal import Decimal
 
-import psutil
-
 from bench import servers
-from bench.load import chat_request, run_load
+from bench.load import PROMPT_ID, USER, chat_request, run_load, run_wrk, varied_requests
 from bench.responses import UPSTAGE_MODEL
 
-PROXIES = {
-    "tokenbook": servers.tokenbook,
-    "TensorZero": servers.tensorzero,
-    "LiteLLM": servers.litellm,
-}
+PEERS = {"TensorZero": servers.tensorzero, "LiteLLM": servers.litellm}
+USERS = 2000
+BUDGET = """
+[[budgets]]
+name = "each"
+limit_usd = 1000
+period = "day"
+per = "user"
+action = "block"
+"""
 # The request's size, whether it streams, and how many connections are kept busy.
 WORKLOADS = {
     "2 KB request": (2_000, False, 16),
@@ -49,25 +51,35 @@ OTHER_APIS = {
 
 
 def measure(server, workload, seconds, requests=None):
+    """Return the number of answered calls, the CPU seconds for each, and their latencies."""
     size, stream, connections = workload
-    request = requests or chat_request(server.url, server.model, size, stream)
+    template = chat_request(server.url, server.model, size, stream, USER, server.key, PROMPT_ID)
     before = server.cpu_seconds()
-    latencies = run_load(server.url, request, connections, seconds)
+    if requests or stream:
+        requests = requests or varied_requests(template, USERS)
+        latencies = run_load(server.url, requests, connections, seconds)
+    else:
+        latencies = run_wrk(server.url, template, USERS, connections, seconds)
+        server.unanswered_calls += connections
     time.sleep(SETTLE_SECONDS)
+    server.answered_calls += len(latencies)
     return len(latencies), (server.cpu_seconds() - before) / len(latencies), latencies
 
 
-def measure_alternately(named, workload, rounds, seconds):
-    """Return each server's results by name. The first result is from a warm-up round."""
+def compare(named, workload, rounds, seconds):
+    """Return each server's results by name, from alternating rounds after one to warm up."""
     results = {name: [] for name in named}
     for length in [0.5] + [seconds] * rounds:
         for name, server in named.items():
             results[name].append(measure(server, workload, length))
-    return results
+    return {name: each[1:] for name, each in results.items()}
 
 
-def check_ledger(folder, calls, cost):
-    """The figures count only if every call was stored and priced."""
+def check_ledger(folder, costs):
+    """The figures count only if every call was stored and priced.
+
+    `costs` has the cost of one call for each of the ledger's servers.
+    """
     report = subprocess.run(
         [sys.executable, "-m", "tokenbook", "report", "--format", "json"],
         env=os.environ | {"TOKENBOOK_HOME": str(folder)},
@@ -75,46 +87,56 @@ def check_ledger(folder, calls, cost):
         check=True,
     )
     total = json.loads(report.stdout)["total"]
-    if (total["calls"], Decimal(total["cost_usd"])) != (calls, cost):
-        raise SystemExit(f"{calls} calls were made, but the ledger says {total}")
-    print(f"\nThe ledger holds all {calls:,} calls, at the right cost.\n")
+    answered = sum(server.answered_calls for server in costs)
+    others = total["calls"] - answered
+    rest = Decimal(total["cost_usd"]) - sum(s.answered_calls * cost for s, cost in costs.items())
+    is_counted = 0 <= others <= sum(server.unanswered_calls for server in costs)
+    if not (is_counted and others * min(costs.values()) <= rest <= others * max(costs.values())):
+        raise SystemExit(f"{answered} calls were answered, but the ledger says {total}")
+    print(f"The ledger holds all {answered:,} answered calls, at the right cost.")
 
 
-def run(folder, names, rounds, seconds):
-    costs, recorded = {"tokenbook": COST_PER_CALL}, Counter()
-
-    def compare(named, workload):
-        results = measure_alternately(named, workload, rounds, seconds)
-        recorded.update({n: sum(r[0] for r in results[n]) for n in costs if n in results})
-        return {name: each[1:] for name, each in results.items()}
-
-    print(f"CPU per call in µs: median of {rounds} rounds (range), and median latency\n")
-    print("| | " + " | ".join(names) + " |\n| --- |" + " ---: |" * len(names))
+def run(folder, peers, rounds, seconds):
+    """A team's setup and the plain proxy, beside peers that have no keys, budgets or storage."""
+    team, plain = "Key and budget", "Plain"
     with ExitStack() as stack:
         upstream = stack.enter_context(servers.provider(folder))
-        started = {name: stack.enter_context(PROXIES[name](folder, upstream)) for name in names}
+        starting = {
+            team: servers.tokenbook(folder / team, upstream, None, BUDGET, has_virtual_key=True),
+            plain: servers.tokenbook(folder / plain, upstream),
+        } | {name: PEERS[name](folder, upstream) for name in peers}
+        started = {name: stack.enter_context(server) for name, server in starting.items()}
+        titles = [*started] + [f"Shares of {name}'s" for name in peers[:1]]
+        print(f"CPU per call in µs: median of {rounds} rounds (range), and median latency\n")
+        print("| | " + " | ".join(titles) + " |\n| --- |" + " ---: |" * len(titles))
         for title, workload in WORKLOADS.items():
-            cells = map(summary, compare(started, workload).values())
+            results = compare(started, workload, rounds, seconds)
+            cells = [*map(summary, results.values())]
+            for name in peers[:1]:
+                shares = (median_cpu(results[n]) / median_cpu(results[name]) for n in (team, plain))
+                cells.append("; ".join(f"{share:.3f}" for share in shares))
             print(f"| {title} | " + " | ".join(cells) + " |", flush=True)
+    print()
+    for name in (team, plain):
+        check_ledger(folder / name, {started[name]: COST_PER_CALL})
 
-        direct = servers.Server(psutil.Process(), f"{upstream}/v1/chat/completions", servers.MODEL)
-        alone = compare(started | {"direct": direct}, WORKLOADS["2 KB, one connection"])
-        added = [median_latency(alone[name]) - median_latency(alone["direct"]) for name in names]
-        cells = [f"{each * 1e6:,.0f} µs" for each in added]
-        print("| Latency added to a direct call, one connection | " + " | ".join(cells) + " |")
 
-        if ours := started.get("tokenbook"):
-            origin = ours.url.partition("/openai/")[0]
-            for api, (path, model, costs[api]) in OTHER_APIS.items():
-                started[api] = servers.Server(ours.process, origin + path, model)
-            print("\n| 2 KB request | CPU per call |\n| --- | ---: |")
-            for name, results in compare(started, WORKLOADS["2 KB request"]).items():
-                title = f"tokenbook, {name}" if name in OTHER_APIS else f"{name}, OpenAI chat"
-                print(f"| {title} | {summary(results)} |")
-    if recorded:
-        check_ledger(
-            folder, recorded.total(), sum(costs[name] * recorded[name] for name in recorded)
-        )
+def run_apis(folder, rounds, seconds):
+    with servers.provider(folder) as upstream, servers.tokenbook(folder, upstream) as ours:
+        origin = ours.url.partition("/openai/")[0]
+        started, costs = {"OpenAI chat": ours}, {ours: COST_PER_CALL}
+        for api, (path, model, cost) in OTHER_APIS.items():
+            started[api] = servers.Server(ours.process, origin + path, model)
+            costs[started[api]] = cost
+        print("| 2 KB request | CPU per call |\n| --- | ---: |")
+        for name, results in compare(started, WORKLOADS["2 KB request"], rounds, seconds).items():
+            print(f"| {name} | {summary(results)} |")
+    print()
+    check_ledger(folder, costs)
+
+
+def median_cpu(results):
+    return statistics.median(cpu for _, cpu, _ in results)
 
 
 def median_latency(results):

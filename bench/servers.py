@@ -52,10 +52,13 @@ LITELLM_OFFLINE = {"LITELLM_TELEMETRY_DISABLED": "True"} | {
 
 
 class Server:
-    """A running proxy, with the URL and model to call it with."""
+    """A running proxy, with the URL, model and key to call it with."""
 
-    def __init__(self, process, url, model):
-        self.process, self.url, self.model = process, url, model
+    # The second is the most that a load may have sent without waiting for the response.
+    answered_calls = unanswered_calls = 0
+
+    def __init__(self, process, url, model, key="sk-bench"):
+        self.process, self.url, self.model, self.key = process, url, model, key
 
     def tree(self):
         return [self.process, *self.process.children(recursive=True)]
@@ -120,20 +123,30 @@ def provider(folder, chunk_gap_seconds=0.005):
 
 def write_settings(home, upstream, settings=""):
     names = "openai", "gemini", "anthropic", "upstage"
-    tables = (f'[providers.{name}]\nbase_url = "{upstream}"\n' for name in names)
-    (home / "tokenbook.toml").write_text("".join(tables) + settings)
+    table = '\n[providers.{}]\nbase_url = "{}"\nkey_env = "BENCH_PROVIDER_KEY"\n'
+    tables = (table.format(name, upstream) for name in names)
+    (home / "tokenbook.toml").write_text(settings + "".join(tables))
 
 
 @contextmanager
-def tokenbook(folder, upstream, dashboard_port=None, settings=""):
+def tokenbook(folder, upstream, dashboard_port=None, settings="", has_virtual_key=False):
     """The dashboard is off by default, because its start-up would count as CPU for calls."""
     port = free_port()
+    folder.mkdir(exist_ok=True)
     write_settings(folder, upstream, settings)
-    command = [sys.executable, "-m", "tokenbook", "serve", "--port", port]
+    program, key = [sys.executable, "-m", "tokenbook"], "sk-bench"
+    environment = {"TOKENBOOK_HOME": str(folder), "BENCH_PROVIDER_KEY": key}
+    if has_virtual_key:
+        creating = [*program, "keys", "create", "bench"]
+        created = subprocess.run(
+            creating, env=os.environ | environment, capture_output=True, text=True, check=True
+        )
+        key = created.stdout.strip()
+    command = [*program, "serve", "--port", port]
     command += ["--dashboard-port", dashboard_port] if dashboard_port else ["--no-dashboard"]
-    with running(command, folder, TOKENBOOK_HOME=str(folder)) as process:
+    with running(command, folder, **environment) as process:
         wait_for_port(port)
-        yield Server(process, f"http://127.0.0.1:{port}/openai/v1/chat/completions", MODEL)
+        yield Server(process, f"http://127.0.0.1:{port}/openai/v1/chat/completions", MODEL, key)
 
 
 @contextmanager

@@ -34,7 +34,8 @@ def run(folder, streams, seconds, size):
             held = sum(bool(end) and upstream.endswith(f":{end.port}") for end in far_ends)
             print(f"| {time.monotonic() - began:.0f} | {held:,} | {megabytes:.0f} MB |", flush=True)
         calls = len(load.result())
-    proxies.check_ledger(folder, calls, calls * proxies.COST_PER_CALL)
+    server.answered_calls = calls
+    proxies.check_ledger(folder, {server: proxies.COST_PER_CALL})
 
 
 if __name__ == "__main__":
