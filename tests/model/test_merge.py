@@ -5,7 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from tests.support.records import NOON, finished, random_records, started, unchanged
-from tokenbook.model.merge import merge
+from tokenbook.model.figures import build_row
+from tokenbook.model.matching import group_by_call
+from tokenbook.model.merge import latest_per_request, merge, without_ended_starts
 
 
 def rows(*records, price=unchanged):
@@ -212,3 +214,15 @@ def test_a_batch_is_settled_by_results_that_other_code_on_another_route_reads():
     job = finished("a", "r", usage_status="pending", held_nanos=500, tags=started_by)
     results = finished("b", "r", usage_status="settled", creates=False, tags=read_by)
     assert [row.usage_status for row in rows(job, results)] == ["settled"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_shortcuts_give_the_rows_of_the_full_matching(seed):
+    dice = random.Random(seed)
+    everything = random_records(dice, 8)
+    for size in (1, 2, 3, len(everything)):
+        records = dice.sample(everything, min(size, len(everything)))
+        calls = group_by_call(latest_per_request(records, unchanged), ())
+        expected = {row.call.id: row for row in (build_row(call, unchanged) for call in calls)}
+        merged = merge(without_ended_starts(records), unchanged)
+        assert {row.call.id: row for row in merged} == expected

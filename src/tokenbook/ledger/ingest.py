@@ -27,9 +27,9 @@ from tokenbook.ledger.query import Query
 from tokenbook.ledger.records import RecordStore
 from tokenbook.ledger.upgrade import decode_record
 from tokenbook.model.call import Call
-from tokenbook.model.merge import lost_record
+from tokenbook.model.merge import lost_record, without_ended_starts
 
-BATCH_BYTES = 4 * 2**20
+BATCH_BYTES = 8 * 2**20
 _MAX_WRITERS_LEFT = 8
 _TURN_SECONDS = 2
 _RECORD = msgspec.json.Decoder(Call)
@@ -123,7 +123,7 @@ def _ingest_segments(segments: Iterable[Path], store: RecordStore) -> None:
                 if not lines or offset + len(lines) >= size:
                     waiting.popleft()
                 if lines:
-                    records += _decode(lines, unreadable)
+                    records += without_ended_starts(_decode(lines, unreadable))
                     store.set_journal_offset(segment.name, offset + len(lines))
                     room -= len(lines)
             store.add(records)

@@ -83,6 +83,20 @@ def links_of(record: Call, crowded: Collection[str]) -> Iterator[Link]:
             yield f"{MINUTE}{minute}", str(witness)
 
 
+def stored_links(records: Iterable[Call], crowded: Collection[str]) -> set[Link]:
+    """Return the links of all the records. Most have none, which is quicker to see than to ask."""
+    return {
+        link
+        for each in records
+        if each.proxy_call_id
+        or each.span_id
+        or each.parent_span_id
+        or each.response_id in crowded
+        or evidence.may_be_copy(each, crowded)
+        for link in links_of(each, crowded)
+    }
+
+
 def _other_side(key: str) -> str:
     return (OFFERS if key[0] == SEEKS else SEEKS) + key[1:]
 
@@ -99,7 +113,7 @@ class LinkSearch:
 
     def related_ids(self, records: Collection[Call], crowded: Collection[str]) -> set[str]:
         """Return the ids of the records that these are directly related to."""
-        own = {link for each in records for link in links_of(each, crowded) if link[0][0] != MINUTE}
+        own = {link for link in stored_links(records, crowded) if link[0][0] != MINUTE}
         own.update(self._offers(records))
         if not (keys := {_other_side(key) for key, _ in own} - self._asked):
             self._links |= own
@@ -125,14 +139,16 @@ class LinkSearch:
 
     def _offers(self, records: Collection[Call]) -> Iterator[Link]:
         """Yield what the records offer that some record may be seeking."""
-        placed = [(minute_of(record.time_ms), record) for record in records]
         # A time with no seconds may also stand for one in the next minute of the grid.
         rounded = (record for record in records if not record.time_ms % MINUTE_MS)
-        placed += [(minute_of(evidence.last_start_ms(record)), record) for record in rounded]
-        if new := {minute for minute, _ in placed} - self._sought_in.keys():
+        placed = [(minute_of(evidence.last_start_ms(record)), record) for record in rounded]
+        minutes = {*map(minute_of, {record.time_ms for record in records}), *dict(placed)}
+        if new := minutes - self._sought_in.keys():
             self._sought_in |= {minute: [] for minute in new}
             for key, sought in self._read([f"{MINUTE}{minute}" for minute in new]):
                 self._sought_in[int(key[1:])].append(sought)
+        if any(map(self._sought_in.get, minutes)):
+            placed += [(minute_of(record.time_ms), record) for record in records]
         for minute, record in placed:
             for sought in self._sought_in[minute]:
                 if sought == _CALL:

@@ -76,6 +76,10 @@ class RecordStore(CallReader, BookmarkStore):
     @abstractmethod
     def _rows_with_response_id(self, response_id: str) -> dict[str, Row]: ...
 
+    def _rows_with_request_id(self, request_id: str) -> dict[str, Row]:
+        builder = self.sql_builder()
+        return self._select(builder, f"request_id = {builder.bind(request_id)}")
+
     @abstractmethod
     def _row(self, columns: tuple[Any, ...]) -> Row:
         """Build a row from the values of `_ROW_COLUMNS`."""
@@ -106,8 +110,8 @@ class RecordStore(CallReader, BookmarkStore):
         if observer:
             observer(records, before.values(), rows)
         self._write_rows(related, after)
-        counted = {key: row.call for key, row in after.items() if row.call.usage_status != SETTLED}
-        changed = sum(key not in before or before[key].call != counted[key] for key in counted)
+        counted = [row.call for row in rows if row.call.usage_status != SETTLED]
+        changed = len(counted) - sum([before[c.id].call == c for c in counted if c.id in before])
         added = min(max(len(after) - len(before), 0), changed)
         return WriteResult(added, changed - added, _some_stay_billed(records, rows))
 
@@ -123,9 +127,7 @@ class RecordStore(CallReader, BookmarkStore):
     def find(self, identifier: str) -> list[Call]:
         """Find calls by the id of any of their records, or by response id or request id."""
         rows = self.rows_containing([identifier]) | self._rows_with_response_id(identifier)
-        if not rows:
-            builder = self.sql_builder()
-            rows = self._select(builder, f"request_id = {builder.bind(identifier)}")
+        rows = rows or self._rows_with_request_id(identifier)
         calls = (row.call for row in rows.values() if row.call.usage_status != SETTLED)
         return sorted(calls, key=lambda call: (call.time_ms, call.id))
 

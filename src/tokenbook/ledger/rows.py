@@ -1,7 +1,6 @@
 """Converts between the ledger's rows and the columns of the table `call_rows`."""
 
 from collections.abc import Callable, Iterable, Sequence
-from math import nan
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from tokenbook.model.usage import CostStatus
 
 # Values of the column `lineage`, which says where a row's records are. See 0001_calls.sql.
 OWN_RECORD, OWN_RECORD_WITHOUT_ACCOUNT, MERGED = range(3)
+_LINEAGE_BY_RECORDS = {0: OWN_RECORD, 1: OWN_RECORD_WITHOUT_ACCOUNT}
 
 _FIELDS = Call.__struct_fields__
 _TAGS, _CHARGES, _BASIS = map(_FIELDS.index, ("tags", "charges", "likely_basis"))
@@ -26,7 +26,8 @@ FREE_TEXT = ("session", "feature", "key", "client", "endpoint", "usage_note", "r
 # A 64-bit hash and a detail. `retention/tombstones.py` explains them.
 Tombstone = tuple[int, int]
 
-encode = msgspec.json.Encoder().encode
+_ENCODER = msgspec.json.Encoder()
+encode = _ENCODER.encode
 CHARGE_LINES = msgspec.json.Decoder(tuple[Charge, ...])
 _decode_basis = msgspec.json.Decoder(EstimateBasis).decode
 
@@ -51,30 +52,30 @@ def json_list(values: Iterable[str | None]) -> str:
     return encode(list(filter(None, values))).decode()
 
 
-def to_columns(row: Row) -> list[Any]:
-    call = row.call
-    columns = list(msgspec.structs.astuple(call))
-    columns[_TAGS] = encode(call.tags).decode() if call.tags else "{}"
-    columns[_CHARGES] = encode(call.charges).decode()
-    if call.likely_basis:
-        columns[_BASIS] = encode(call.likely_basis).decode()
+def _json_texts(values: Iterable[object]) -> list[str]:
+    return _ENCODER.encode_lines(values).decode().split("\n")[:-1]
+
+
+def columns_of(rows: Sequence[Row]) -> list[Sequence[Any]]:
+    """Return the values of each column in COLUMN_NAMES, or nothing if there are no rows."""
+    if not rows:
+        return []
+    calls = [row.call for row in rows]
+    columns: list[Sequence[Any]] = list(zip(*map(msgspec.structs.astuple, calls), strict=True))
+    columns[_TAGS], columns[_CHARGES] = _json_texts(columns[_TAGS]), _json_texts(columns[_CHARGES])
+    columns[_BASIS] = [basis and encode(basis).decode() for basis in columns[_BASIS]]
     for flag in _FLAGS:
-        columns[flag] = int(columns[flag])
-    lineage = OWN_RECORD if not row.records else OWN_RECORD_WITHOUT_ACCOUNT
-    columns += call.assumed_nanos or None, call.assumed_tokens or None
-    columns.append(MERGED if len(row.records) > 1 else lineage)
-    return columns
+        columns[flag] = list(bytes(columns[flag]))  # As 0 and 1.
+    return [
+        *columns,
+        [call.assumed_nanos or None for call in calls],
+        [call.assumed_tokens or None for call in calls],
+        [_LINEAGE_BY_RECORDS.get(len(row.records), MERGED) for row in rows],
+    ]
 
 
-def used_columns(rows: list[Row]) -> dict[str, Sequence[Any]]:
-    """Return the columns that have any value. SQLite binds NaN as null, faster than None."""
-    filled: dict[str, Sequence[Any]] = {}
-    for name, values in zip(COLUMN_NAMES, zip(*map(to_columns, rows), strict=True), strict=True):
-        if not (nulls := values.count(None)):
-            filled[name] = values
-        elif nulls < len(rows):
-            filled[name] = [nan if value is None else value for value in values]
-    return filled
+def to_columns(row: Row) -> list[Any]:
+    return [values[0] for values in columns_of([row])]
 
 
 def from_columns(columns: tuple[Any, ...]) -> Call:

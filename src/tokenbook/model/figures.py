@@ -132,10 +132,14 @@ def _is_copy(record: Call, report: Call) -> bool:
     return record.retold and agrees and total_tokens(record) <= total_tokens(report)
 
 
+def row_of(only: Call) -> Row:
+    """Build the row of a call that has one record."""
+    return Row(only) if only.account else Row(replace(only, account=DEFAULT_ACCOUNT), (only,))
+
+
 def _merge_row(records: list[Call], price: Pricer) -> Row:
     if len(records) == 1:
-        (only,) = records
-        return Row(only) if only.account else Row(replace(only, account=DEFAULT_ACCOUNT), (only,))
+        return row_of(records[0])
     records = sorted(records, key=origin_order)
     origin = records[0]
     best = best_figures(records)

@@ -54,11 +54,26 @@ def group_by_call(records: Collection[Call], crowded: Collection[str]) -> list[S
     return _with_outer_records(groups, inner_of, records)
 
 
+def are_unrelated(records: Collection[Call]) -> bool:
+    """Whether each record is plainly a call of its own, as in most batches."""
+    if any(record.proxy_call_id or record.span_id for record in records):
+        return False
+    response_ids = [record.response_id for record in records if record.response_id]
+    return len(set(response_ids)) == len(response_ids) and _have_one_witness(records)
+
+
+def _have_one_witness(records: Iterable[Call]) -> bool:
+    samples = {(r.source, r.retold, r.creates, not r.endpoint, r.client): r for r in records}
+    return len(set(map(_witness, samples.values()))) < 2
+
+
 def crowded_ids(records: Collection[Call]) -> set[str]:
     if len(records) <= CROWDED_ABOVE:
         return set()
-    counts = Counter([record.response_id for record in records if record.creates])
-    return {each for each, count in counts.items() if each and count > CROWDED_ABOVE}
+    ids = [record.response_id for record in records if record.creates and record.response_id]
+    if len(ids) - len(set(ids)) < CROWDED_ABOVE:
+        return set()
+    return {each for each, count in Counter(ids).items() if count > CROWDED_ABOVE}
 
 
 def response_key(record: Call) -> tuple[object, ...] | None:
@@ -315,9 +330,7 @@ def _is_same_caller(original: Call, copy: Call) -> bool:
 
 
 def _match_on_evidence(groups: list[_Group], crowded: Collection[str]) -> list[_Group]:
-    firsts = [group[0] for group in groups]
-    samples = {(r.source, r.retold, r.creates, r.endpoint, r.client): r for r in firsts}
-    if len(set(map(_witness, samples.values()))) < 2:  # As in most batches.
+    if _have_one_witness([group[0] for group in groups]):
         return groups
     groups = [group if len(group) == 1 else sorted(group, key=origin_order) for group in groups]
     if not (copies := [group[0] for group in groups if evidence.may_be_copy(group[0], crowded)]):

@@ -22,9 +22,10 @@ from tokenbook.model.figures import (
     billing_rank,
     billing_terms,
     build_row,
+    row_of,
     with_cost_of,
 )
-from tokenbook.model.matching import group_by_call
+from tokenbook.model.matching import are_unrelated, group_by_call
 
 __all__ = [
     "Pricer",
@@ -35,12 +36,15 @@ __all__ = [
     "lost_record",
     "merge",
     "release_record",
+    "without_ended_starts",
 ]
 
 
 def merge(records: Iterable[Call], price: Pricer, crowded: Collection[str] = ()) -> list[Row]:
     """`crowded` names the crowded response ids of which only some records are given."""
     latest = latest_per_request(records, price)
+    if are_unrelated(latest):
+        return list(map(row_of, latest))
     return [build_row(call, price) for call in group_by_call(latest, crowded)]
 
 
@@ -62,6 +66,19 @@ def latest_per_request(records: Iterable[Call], price: Pricer) -> Collection[Cal
             record = replace(record, **grounds, **terms)
             latest[call_id] = price(record) if terms else record
     return latest.values()
+
+
+def without_ended_starts(records: list[Call]) -> list[Call]:
+    """Leave out the start records that a later one of these replaces. No row depends on them."""
+    ended = {record.id for record in records if record.revision > STARTED}
+    return [
+        record
+        for record in records
+        if record.revision > STARTED
+        or record.id not in ended
+        or record.retold
+        or record.reported_nanos is not None
+    ]
 
 
 def _supersedes(record: Call, known: Call) -> bool:

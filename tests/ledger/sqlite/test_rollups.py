@@ -48,3 +48,20 @@ def test_the_ends_of_a_ledger_are_found_without_reading_it(tmp_path):
         store.db.set_progress_handler(lambda: steps.append(1), 1)
         assert store.time_span(Query()) == (NOON, NOON + 1999)
     assert len(steps) < 2000
+
+
+def test_a_batch_of_only_settled_rows_adds_no_totals(tmp_path):
+    with ledger_at(tmp_path, None) as store:
+        add(store, [finished("job", usage_status="settled")])
+        assert store.db.execute("SELECT * FROM daily_totals").fetchall() == []
+        assert store.faults() == []
+
+
+def test_request_ids_are_found_in_every_generation(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenbook.ledger.sqlite.store._GENERATION_ROWS", 2)
+    with ledger_at(tmp_path, None) as store:
+        for n in range(12):
+            add(store, [finished(f"c{n:02}", request_id=None if 4 <= n < 8 else f"req-{n % 11}")])
+        assert [call.id for call in store.find("req-0")] == ["c00", "c11"]
+        assert [call.id for call in store.find("req-9")] == ["c09"]
+        assert store.find("req-5") == []

@@ -28,7 +28,7 @@ from tokenbook.ledger.clickhouse.entries import (
 )
 from tokenbook.ledger.clickhouse.sql import ClickHouseBuilder, among, literal
 from tokenbook.ledger.links import Link, LinkSearch, links_of
-from tokenbook.ledger.rows import COLUMN_NAMES, MERGED, encode, records_of, to_columns
+from tokenbook.ledger.rows import COLUMN_NAMES, MERGED, columns_of, encode, records_of, to_columns
 from tokenbook.ledger.upgrade import decode_record, may_need_upgrade
 from tokenbook.model.call import Call
 from tokenbook.model.merge import Pricer, Row, merge
@@ -253,9 +253,9 @@ def _write_rows(client: ClickHouseClient, related: RelatedEntries, rows: list[Ro
     versions = related.versions()
     live = {(row.call.time_ms, row.call.id) for row in rows}
     written = []
-    for row in rows:
+    for row, *columns in zip(rows, *columns_of(rows), strict=True):
         records = encode(row.records).decode() if len(row.records) > 1 else ""
-        written.append([*to_columns(row), records, versions[row.call.id], 0])
+        written.append([*columns, records, versions[row.call.id], 0])
     for request, times in related.times.items():
         deleted = (time_ms for time_ms in times if (time_ms, request) not in live)
         written += [_deleted_row(time_ms, request, versions[request]) for time_ms in deleted]

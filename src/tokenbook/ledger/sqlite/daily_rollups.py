@@ -5,12 +5,12 @@ users. The users' finished days are also summed by month.
 """
 
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, timedelta
 from functools import lru_cache
 from itertools import chain, groupby
 from operator import attrgetter
-from typing import get_args
+from typing import Any, get_args
 
 from tokenbook.config.settings import load_zone
 from tokenbook.ledger.query import TOTALS, Query
@@ -27,6 +27,7 @@ DAILY = {
     ),
     "daily_user_totals": ("day", "user", "billing"),
 }  # fmt: skip
+_KEYS = set(chain.from_iterable(DAILY.values()))
 MAIN = "daily_totals"
 _USERS, MONTHLY = "daily_user_totals", "monthly_user_totals"
 _FEW_USERS, _FEW_DAYS = 1000, 16
@@ -111,20 +112,31 @@ def rollup_source(table: str, query: Query) -> str:
 
 
 def count_calls(
-    db: sqlite3.Connection, sign: int, calls: list[Call], condition: str, value: str | int
+    db: sqlite3.Connection,
+    sign: int,
+    calls: list[Call],
+    condition: str,
+    value: str | int,
+    shared: Mapping[str, object],
 ) -> None:
-    """Add the calls, or subtract them if `sign` is -1. `condition` selects them by :value."""
+    """Add the calls, or subtract them if `sign` is -1. `condition` selects them by :value.
+
+    `shared` has the fields that are known to be the same in all, which need no sorting.
+    """
     zone, open_day = db.execute("SELECT name, open_day FROM rollup_zone").fetchone()
     slots = sorted({call.time_ms // SLOT_MS for call in calls})
     ends = slots[0], slots[-1], now_ms() // SLOT_MS
     first, last, today = (period_label("day", slot, zone) for slot in ends)
-    (day, days), used = _day_sql(slots, zone), _measures_used(calls)
+    (day, days), used = _day_sql(slots, zone), _measures_used(calls, shared)
     parameters = {"zone": zone, "value": value, "open": open_day, **days}
+    same = frozenset(_KEYS.intersection(shared) | ({"day"} if first == last else set()))
     for table in DAILY:
-        db.execute(_add_sql(table, _scan_sql(table, condition, sign, day, used), used), parameters)
+        scan = _scan_sql(table, condition, sign, day, used, same)
+        db.execute(_add_sql(table, scan, used), parameters)
     if first < open_day:
         late, month = f"{condition} AND {day} < :open", _MONTH_OF.format(day)
-        db.execute(_add_sql(MONTHLY, _scan_sql(_USERS, late, sign, month, used), used), parameters)
+        scan = _scan_sql(_USERS, late, sign, month, used, same)
+        db.execute(_add_sql(MONTHLY, scan, used), parameters)
     if min(last, today) > open_day:
         _close_days(db, open_day, min(last, today))
 
@@ -143,13 +155,17 @@ def _day_sql(slots: list[int], zone: str) -> tuple[str, dict[str, str | int]]:
     return f"CASE{cases} END", parameters
 
 
-def _measures_used(calls: list[Call]) -> tuple[str, ...]:
+def _measures_used(calls: list[Call], shared: Mapping[str, object]) -> tuple[str, ...]:
     """Return the measures that may be nonzero. Skipping the others makes writes cheaper."""
-    needed: set[str] = {call.cost_status for call in calls}
+
+    def values(field: str) -> Iterable[Any]:
+        return [shared[field]] if field in shared else map(attrgetter(field), calls)
+
+    needed = set(values("cost_status"))
     for field, names in _FROM_FIELD.items():
-        if any(value is not None for value in map(attrgetter(field), calls)):
+        if any(value is not None for value in values(field)):
             needed.update(names)
-    if any(call.billing != BILLED or call.list_status for call in calls):
+    if set(values("billing")) != {BILLED} or any(values("list_status")):
         needed.update(_NOT_BILLED)
     return tuple([name for name in MEASURES if name in needed or name not in _OPTIONAL])
 
@@ -160,17 +176,27 @@ def _add_sql(table: str, select: str, measures: tuple[str, ...] = TOTALS) -> str
 
 @lru_cache(maxsize=256)
 def _scan_sql(
-    table: str, condition: str, sign: int = 1, day: str = _DAY, measures: tuple[str, ...] = TOTALS
+    table: str,
+    condition: str,
+    sign: int = 1,
+    day: str = _DAY,
+    measures: tuple[str, ...] = TOTALS,
+    same: frozenset[str] = frozenset(),
 ) -> str:
-    """Return a SELECT of what some rows add to a daily rollup, in the zone bound to :zone."""
+    """Return a SELECT of what some rows add to a daily rollup, in the zone bound to :zone.
+
+    `same` names the keys in which the rows do not differ.
+    """
     keys = [day if key == "day" else key for key in DAILY[table]]
     stored = ", ".join(f"ifnull({key}, '')" for key in keys)
     minus = "-" * (sign < 0)
     sums = ", ".join(minus + total if name in measures else "0" for name, total in MEASURES.items())
-    return (
-        f"SELECT {stored}, {sums} FROM call_rows WHERE {COUNTED} AND {condition} "
-        f"GROUP BY {', '.join(keys)}"
-    )
+    rows = f"FROM call_rows WHERE {COUNTED} AND {condition}"
+    if groups := [key for name, key in zip(DAILY[table], keys, strict=True) if name not in same]:
+        return f"SELECT {stored}, {sums} {rows} GROUP BY {', '.join(groups)}"
+    total = f"SELECT {stored}, {sums}, count(*) {rows}"  # With no rows, it is a row of nulls.
+    columns = _COLUMNS[table]
+    return f"WITH total({columns}, n) AS ({total}) SELECT {columns} FROM total WHERE n"
 
 
 def _months_sql(condition: str) -> str:

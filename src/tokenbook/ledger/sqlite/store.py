@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import tzinfo
 from decimal import Decimal
 from itertools import groupby
@@ -15,23 +15,25 @@ from msgspec.structs import asdict
 from tokenbook.ledger.bills import TOTALS_TYPE, BillStore, bill_type, parts_outside
 from tokenbook.ledger.database import overwrite_deleted
 from tokenbook.ledger.imports import IMPORT_TABLES, RecordRemoval
-from tokenbook.ledger.links import MINUTE, Link, LinkSearch, links_of
+from tokenbook.ledger.links import MINUTE, Link, LinkSearch, links_of, stored_links
 from tokenbook.ledger.query import Group, Query
 from tokenbook.ledger.reader import ROLLUP_MISMATCH, UNBALANCED_CALLS
 from tokenbook.ledger.records import RelatedRows
 from tokenbook.ledger.retention.tombstones import read_tombstones
 from tokenbook.ledger.rows import (
+    COLUMN_NAMES,
     RepriceEntry,
     Tombstone,
+    columns_of,
     encode,
     json_list,
     records_of,
     row_from,
-    used_columns,
 )
 from tokenbook.ledger.sql import BUDGET_COUNTS, UNDATED_IMPORT
 from tokenbook.ledger.sqlite import budget_rollups, daily_rollups, hourly_rollups
 from tokenbook.ledger.sqlite.frozen_parts import SqliteFrozenParts
+from tokenbook.ledger.sqlite.inserts import insert_columns
 from tokenbook.ledger.sqlite.reader import MIGRATIONS, SqliteReader
 from tokenbook.ledger.sqlite.sql import IN_LIST, SqliteBuilder
 from tokenbook.ledger.store import Store
@@ -62,6 +64,14 @@ _STORED_RESPONSES = f"""
         SELECT 1 FROM call_rows WHERE response_id = value AND creates LIMIT 1 OFFSET {CROWDED_ABOVE}
     )
     FROM json_each(:value) WHERE EXISTS (SELECT 1 FROM call_rows WHERE response_id = value)"""
+# How many rows share a generation. See 0022_generations.sql.
+_GENERATION_ROWS = 8192
+_NEXT_GENERATION = "SELECT min(generation) FROM call_rows WHERE request_id IS NOT NULL"
+_HAS_REQUEST_ID = f"""request_id = :value AND generation IN (
+    WITH RECURSIVE every(number) AS (
+        {_NEXT_GENERATION} UNION ALL
+        SELECT ({_NEXT_GENERATION} AND generation > number) FROM every WHERE number NOT NULL
+    ) SELECT number FROM every)"""
 # The keys under which a migration asks for work that it cannot do itself.
 _MERGE_AGAIN, _SUM_AGAIN = "merge again", "sum again"
 _ORPHANS = "SELECT count(*) FROM merged_records WHERE call_id NOT IN (SELECT id FROM call_rows)"
@@ -203,11 +213,11 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         return SpendLog(self.db)
 
     def _write_rows(self, before: RelatedRows, after: dict[str, Row]) -> None:
-        self._delete([row for key, row in before.rows.items() if after.get(key) != row])
-        self._insert([row for key, row in after.items() if before.rows.get(key) != row])
+        same = {key for key, row in before.rows.items() if after.get(key) == row}
+        self._delete([row for key, row in before.rows.items() if key not in same])
+        self._insert([row for key, row in after.items() if key not in same])
         records = records_of(after.values())
-        crowded = crowded_ids(records).union(before.crowded)
-        links = sorted({link for record in records for link in links_of(record, crowded)})
+        links = sorted(stored_links(records, crowded_ids(records).union(before.crowded)))
         self.db.executemany("INSERT OR IGNORE INTO record_links VALUES (?, ?)", links)
 
     def rows_containing(self, ids: Collection[str]) -> dict[str, Row]:
@@ -216,6 +226,9 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
 
     def _rows_with_response_id(self, response_id: str) -> dict[str, Row]:
         return self._rows("response_id = :value", response_id)
+
+    def _rows_with_request_id(self, request_id: str) -> dict[str, Row]:
+        return self._rows(_HAS_REQUEST_ID, request_id)
 
     def related_rows(self, records: Sequence[Call]) -> RelatedRows:
         search = LinkSearch(self._read_links, self.fetch, self.sql_builder)
@@ -290,7 +303,7 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         if not rows:
             return
         ids = {"value": json_list([row.call.id for row in rows])}
-        self._count(-1, [row.call for row in rows], f"id {IN_LIST}", ids["value"])
+        self._count(-1, [row.call for row in rows], f"id {IN_LIST}", ids["value"], {})
         self.db.execute(f"DELETE FROM call_rows WHERE id {IN_LIST}", ids)
         if any(len(row.records) > 1 for row in rows):
             self.db.execute(f"DELETE FROM merged_records WHERE call_id {IN_LIST}", ids)
@@ -299,23 +312,28 @@ class SqliteStore(SqliteBills, SqliteFrozenParts, SqliteReader, Store):
         if not rows:
             return
         (last,) = self.db.execute("SELECT ifnull(max(rowid), 0) FROM call_rows").fetchone()
-        filled = used_columns(rows)
-        self.db.executemany(
-            f"INSERT INTO call_rows ({', '.join(filled)}) VALUES ({', '.join('?' * len(filled))})",
-            zip(*filled.values(), strict=True),
-        )
+        columns = dict(zip(COLUMN_NAMES, columns_of(rows), strict=True))
+        columns["generation"] = [last // _GENERATION_ROWS] * len(rows)
+        shared = insert_columns(self.db, "call_rows", columns)
         merged = (row for row in rows if len(row.records) > 1)
         records = [(each.id, row.call.id, encode(each)) for row in merged for each in row.records]
         self.db.executemany("INSERT INTO merged_records VALUES (?, ?, ?)", records)
         calls = [row.call for row in rows]
-        if "marks" in filled:
+        if any(columns["marks"]):
             tombstones = sorted(each for call in calls for each in read_tombstones(call))
             self.db.executemany("INSERT OR IGNORE INTO pruned_marks VALUES (?, ?)", tombstones)
-        self._count(1, calls, "rowid > :value", last)
+        self._count(1, calls, "rowid > :value", last, shared)
 
-    def _count(self, sign: int, calls: list[Call], condition: str, value: str | int) -> None:
+    def _count(
+        self,
+        sign: int,
+        calls: list[Call],
+        condition: str,
+        value: str | int,
+        shared: Mapping[str, object],
+    ) -> None:
         """Update every rollup. `condition` must match exactly these calls' rows, given :value."""
-        daily_rollups.count_calls(self.db, sign, calls, condition, value)
+        daily_rollups.count_calls(self.db, sign, calls, condition, value, shared)
         budget_rollups.count_calls(self.db, sign, condition, value)
         hourly_rollups.count_charges(self.db, sign, calls)
         hourly_rollups.count_slots(self.db, sign, calls)
