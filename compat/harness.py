@@ -150,12 +150,6 @@ class Harness:
         plain = self.run(*command, **variables)
         return self._checked(plain, self.under_run(*command, **variables), calls)
 
-    def compare_tracked(self, program, *arguments, calls=None, **variables):
-        """The same for a Python program that calls `track()` if TRACK is in its environment."""
-        command = "python", program, *arguments
-        plain = self.run(*command, **variables)
-        return self._checked(plain, self.run(*command, TRACK="1", **variables), calls)
-
     def copy_program(self, name):
         for file in (name, "common.py", "sdk_calls.py"):
             shutil.copy(PROGRAMS / file, self.project)

@@ -16,7 +16,7 @@ from tokenbook.ledger.bills import stored_bills
 from tokenbook.ledger.query import BILLED_ONLY, Filter, Group, Query
 from tokenbook.ledger.time_windows import CallWindow, spend_by_hour, unpriced_models
 from tokenbook.model.errors import LIMIT_ERRORS, UNPRICED, count_text
-from tokenbook.model.money import to_nanos
+from tokenbook.model.money import CENT_NANOS, to_nanos
 from tokenbook.model.periods import DAY_MS, HOUR_MS, period_days
 from tokenbook.providers.bills import billing_day
 from tokenbook.providers.registry import provider_named
@@ -42,7 +42,6 @@ _WEEK_MS = 7 * DAY_MS
 _MISSED_DAYS = 5
 
 _DIGEST_TOP = 3
-_CENT_NANOS = 10**7
 
 
 def check_spikes(context: RuleContext) -> Iterator[PendingAlert]:
@@ -311,7 +310,7 @@ def _first_whole_day(context: RuleContext, provider: str, account: str) -> date 
 
 def _gap_alert(context: RuleContext, result: Reconciliation, key: str) -> PendingAlert:
     sums = ((cause, sum(r.beyond_rounding(cause) for r in result.rows)) for cause in result.causes)
-    causes = [(cause, nanos) for cause, nanos in sums if abs(nanos) >= _CENT_NANOS]
+    causes = [(cause, nanos) for cause, nanos in sums if abs(nanos) >= CENT_NANOS]
     causes.sort(key=lambda entry: -abs(entry[1]))
     parts = (f"{cause.replace('_', ' ')} {context.money(nanos)}" for cause, nanos in causes)
     billed, recorded = context.money(result.billed_nanos), context.money(result.ledger_nanos)
@@ -321,7 +320,7 @@ def _gap_alert(context: RuleContext, result: Reconciliation, key: str) -> Pendin
         f"By cause: {', '.join(parts) or 'gaps on different days that cancel out'}.",
     ]
     disputed = context.money(result.disputed_nanos)
-    if abs(result.disputed_nanos - abs(result.gap_nanos)) >= _CENT_NANOS:
+    if abs(result.disputed_nanos - abs(result.gap_nanos)) >= CENT_NANOS:
         lines.append(
             "Without tax, credits, rounding and the last unfinished days, the differences add up "
             f"to {disputed}."

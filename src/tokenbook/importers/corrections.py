@@ -15,7 +15,8 @@ import msgspec
 from tokenbook.ledger.imports import ImportEntry, ImportStore
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError, count_text
-from tokenbook.model.evidence import MINUTE_MS, is_tracker_log
+from tokenbook.model.evidence import is_tracker_log
+from tokenbook.model.periods import MINUTE_MS
 
 # More calls than this are not compared, which keeps memory bounded.
 _MAX_COMPARED = 200_000

@@ -12,7 +12,7 @@ from tokenbook.ledger.records import RecordStore, WriteResult
 from tokenbook.ledger.rows import RepriceEntry
 from tokenbook.ledger.undo import claim_records
 from tokenbook.model.call import SUBSCRIPTION, Call
-from tokenbook.model.evidence import MINUTE_MS
+from tokenbook.model.periods import MINUTE_MS
 
 _TIMES = ("time_ms", "price_time_ms", "latency_ms", "first_token_ms")
 

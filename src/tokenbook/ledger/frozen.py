@@ -13,13 +13,12 @@ from typing import Any
 import msgspec
 
 from tokenbook.ledger.database import LocalDatabase
-from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.query import BILLED_ONLY, Query
 from tokenbook.model.call import BILLED, FIELD_DIMENSIONS
 from tokenbook.model.errors import LedgerError
 from tokenbook.model.periods import DAY_MS
 from tokenbook.wire.compression import load_zstd
 
-BILLED_ONLY = Filter("billing", (BILLED,))
 MINUTE, TAGS = "utc_minute", "tags"
 # The fields that have one value for all billed calls, and so are not kept.
 CONSTANT_FIELDS = {"billing": BILLED, "list_status": None}

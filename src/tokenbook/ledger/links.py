@@ -24,8 +24,9 @@ from xxhash import xxh3_64_hexdigest
 from tokenbook.ledger.sql import SqlBuilder
 from tokenbook.model import evidence
 from tokenbook.model.call import Call
-from tokenbook.model.evidence import ANY_SIZE, GRID_START_MS, MINUTE_MS, Witness, minute_of
+from tokenbook.model.evidence import ANY_SIZE, GRID_START_MS, Witness, minute_of
 from tokenbook.model.matching import counts_key, response_key, span_key
+from tokenbook.model.periods import MINUTE_MS
 
 # A key, which starts with the side that the record is on, and the record's id.
 Link = tuple[str, str]

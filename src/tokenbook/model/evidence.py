@@ -11,10 +11,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from tokenbook.model.call import TOKEN_FIELDS, Call
+from tokenbook.model.periods import MINUTE_MS
 from tokenbook.model.response_ids import looks_random
 from tokenbook.model.usage import SETTLED
 
-MINUTE_MS = 60_000
 # The size of a span that has no counts, which an original of any size may match.
 ANY_SIZE = -1
 # Minutes and hours are counted from here. Schedulers start work on the round ones.

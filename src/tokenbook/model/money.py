@@ -5,6 +5,7 @@ from decimal import Context, Decimal
 import msgspec
 
 NANOS_PER_USD = 10**9
+CENT_NANOS = 10**7
 # No real request costs this much. The limit also keeps sums within the store's 64-bit integers.
 MAX_LINE_NANOS = 1_000_000 * NANOS_PER_USD
 # A context of our own, so that the caller's precision cannot round an amount.

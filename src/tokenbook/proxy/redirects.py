@@ -12,6 +12,7 @@ from yarl import URL
 from tokenbook.keys.key import KEY_HEADER
 from tokenbook.model.errors import Rejection
 from tokenbook.providers.registry import DEFAULT_PROVIDER, SECRET_HEADERS
+from tokenbook.proxy.auth import SUBPROTOCOLS
 
 REDIRECT_STATUSES = frozenset({301, 302, 303, 307, 308})
 # As in browsers and httpx.
@@ -19,7 +20,6 @@ MAX_REDIRECTS = 20
 _BODY_HEADERS = ("content-type", "content-encoding", "content-language", "content-location")
 # HTTP clients send these to one origin only.
 _ORIGIN_HEADERS = ("authorization", "cookie", KEY_HEADER)
-_SUBPROTOCOLS = "sec-websocket-protocol"
 # These clients do not follow redirects unless they are told to.
 _NON_FOLLOWING_AGENTS = ("curl/", "python-httpx")
 
@@ -81,7 +81,7 @@ def _drop_secrets(headers: CIMultiDict[str], from_caller: CIMultiDict[str]) -> N
         is_from_caller = headers.getall(name, None) == from_caller.getall(name, None)
         if name in _ORIGIN_HEADERS or not (would_follow and is_from_caller):
             headers.popall(name, None)
-    if offered := ",".join(headers.popall(_SUBPROTOCOLS, ())):
+    if offered := ",".join(headers.popall(SUBPROTOCOLS, ())):
         key_prefix = DEFAULT_PROVIDER.auth.key_subprotocol
         names = map(str.strip, offered.split(","))
-        headers[_SUBPROTOCOLS] = ", ".join(n for n in names if not n.startswith(key_prefix))
+        headers[SUBPROTOCOLS] = ", ".join(n for n in names if not n.startswith(key_prefix))

@@ -7,21 +7,21 @@ month after the usage. The same invoice with its real period must then take its 
 from collections.abc import Iterator, Sequence
 
 from tokenbook.ledger.bills import BillStore, bill_id, bill_type
+from tokenbook.model.money import CENT_NANOS
 from tokenbook.model.periods import DAY_MS
 from tokenbook.providers.bills import Bill, billing_day, days_text
 
 # The note that marks such a bill begins with this, also in ledgers of earlier versions.
 INVOICE_DATE_NOTE = "Each amount is counted as usage on its"
 # How far from its period a bill with a wrong date is looked for.
-_NEAR_MS = 62 * DAY_MS
-_HALF_A_CENT_NANOS = 5 * 10**6
+NEAR_MS = 62 * DAY_MS
 
 
 def find_corrected(store: BillStore, new: Sequence[Bill]) -> tuple[list[Bill], list[str]]:
     """Return the stored bills to delete, and notes on those that only the user can judge."""
     corrected, notes = [], []
     for bill, old in _nearby_pairs(store, new):
-        is_same_total = abs(_total_nanos(old) - _total_nanos(bill)) < _HALF_A_CENT_NANOS
+        is_same_total = abs(_total_nanos(old) - _total_nanos(bill)) < CENT_NANOS // 2
         is_misdated = _is_under_invoice_date(old) and not _is_under_invoice_date(bill)
         may_be_its_invoice = is_misdated and _ends_in_next_month(old, bill)
         is_same_file = old.source == bill.source and len(old.lines) == len(bill.lines)
@@ -40,7 +40,7 @@ def find_corrected(store: BillStore, new: Sequence[Bill]) -> tuple[list[Bill], l
 def _nearby_pairs(store: BillStore, new: Sequence[Bill]) -> Iterator[tuple[Bill, Bill]]:
     """Pair each new bill of costs with those near it that no new bill replaces anyway."""
     for bill in filter(_total_nanos, new):
-        span = bill.start_ms - _NEAR_MS, bill.end_ms + _NEAR_MS
+        span = bill.start_ms - NEAR_MS, bill.end_ms + NEAR_MS
         for old in filter(_total_nanos, store.read_bills(bill.provider, bill.account, *span)):
             if not any(old.overlaps(each) and bill_type(old) == bill_type(each) for each in new):
                 yield bill, old

@@ -1,4 +1,4 @@
-"""Shows dollar amounts in a second currency, at one rate that the user has chosen."""
+"""Converts and shows dollar amounts in another currency, at one rate that the user has chosen."""
 
 from collections.abc import Sequence
 from decimal import Context, Decimal
@@ -8,6 +8,7 @@ from operator import add, sub
 import msgspec
 
 from tokenbook.config.sections import DashboardSettings
+from tokenbook.model.money import NANOS_PER_USD
 from tokenbook.model.units import Unit, format_amount
 from tokenbook.reconcile.currencies import minor_places, round_half_up, round_to_sum, units_per_usd
 from tokenbook.reconcile.hints import parse_rate
@@ -30,9 +31,13 @@ class DisplayCurrency(msgspec.Struct, frozen=True):
         return _SIGNS.get(self.code, f"{self.code} ")
 
     @property
+    def places(self) -> int:
+        return minor_places(self.code)
+
+    @property
     def fine_places(self) -> int:
         """Enough decimal places to show the cost of one call."""
-        return minor_places(self.code) + 2
+        return self.places + 2
 
     @property
     def at_rate(self) -> str:
@@ -51,17 +56,27 @@ class DisplayCurrency(msgspec.Struct, frozen=True):
         return self.text(amount) if unit == "usd" else format_amount(int(amount), unit)
 
     def cents(self, usd: Decimal | None, signed: bool = False) -> str:
-        return self._format(usd, signed, minor_places(self.code))
+        return self._format(usd, signed, self.places)
 
     def difference(self, usd: Decimal, less_usd: Decimal) -> Decimal:
         """Subtract the amounts as `cents` shows them, so that a row with all three adds up."""
-        places = minor_places(self.code)
-        first, second = (round_half_up(Fraction(self.convert(x)), places) for x in (usd, less_usd))
+        first, second = (self._round(amount, self.places) for amount in (usd, less_usd))
         return (first - second) / self.per_usd
 
     def convert(self, usd: Decimal) -> Decimal:
         """The result is not rounded, so converted amounts add up exactly as the dollars do."""
         return _EXACT.multiply(usd, self.per_usd).normalize(_EXACT)
+
+    def exact(self, nanos: int) -> Fraction:
+        return Fraction(nanos, NANOS_PER_USD) * Fraction(self.per_usd)
+
+    def rounded(self, nanos: int) -> Decimal:
+        """Convert nano-dollars to an amount that an invoice in this currency could have."""
+        return round_half_up(self.exact(nanos), self.places)
+
+    def with_code(self, amount: Decimal | None) -> str:
+        """Show an amount that is already in this currency, as a statement does."""
+        return "unknown" if amount is None else f"{amount:,f} {self.code}"
 
     def parts_and_sum(
         self, parts: Sequence[Decimal | None], included: Sequence[Decimal | None] | None = None
@@ -84,11 +99,13 @@ class DisplayCurrency(msgspec.Struct, frozen=True):
 
     def _places_for(self, usd: Decimal | None, digits: int) -> int:
         needed = min(digits - 1 - self.convert(usd).adjusted(), _MAX_PLACES) if usd else 0
-        return max(needed, minor_places(self.code))
+        return max(needed, self.places)
 
     def _format(self, usd: Decimal | None, signed: bool, places: int) -> str:
-        rounded = round_half_up(Fraction(self.convert(usd or _ZERO)), places)
-        return self._signed(usd, rounded, signed, places)
+        return self._signed(usd, self._round(usd or _ZERO, places), signed, places)
+
+    def _round(self, usd: Decimal, places: int) -> Decimal:
+        return round_half_up(Fraction(self.convert(usd)), places)
 
     def _signed(self, usd: Decimal | None, rounded: Decimal, signed: bool, places: int) -> str:
         """An amount that was rounded to 0 is shown as less than the smallest step."""

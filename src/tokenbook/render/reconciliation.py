@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from tokenbook.config.loading import SETTINGS_FILE
 from tokenbook.model.call import DEFAULT_ACCOUNT
-from tokenbook.model.money import usd
+from tokenbook.model.money import CENT_NANOS, usd
 from tokenbook.model.usage import unit_of
 from tokenbook.reconcile.account import AccountOutcome
 from tokenbook.reconcile.currencies import inversion_note
-from tokenbook.reconcile.gap.periods import CENT_NANOS
 from tokenbook.reconcile.gap.result import CAUSES, GapCause, GapRow, Origin, Reconciliation
 from tokenbook.render.tables import UNKNOWN_CELL, TextColumn, printable, table_text
 

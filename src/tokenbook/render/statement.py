@@ -11,8 +11,9 @@ import msgspec
 
 from tokenbook.model.periods import from_ms
 from tokenbook.providers.bills import billing_zone
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.statement.result import Statement, StatementSection
-from tokenbook.reconcile.statement.terms import StatementCurrency, StatementOptions
+from tokenbook.reconcile.statement.terms import StatementOptions
 from tokenbook.render import statement_lines as layout
 from tokenbook.render.statement_lines import LineTable, StatementLine
 from tokenbook.render.tables import TextColumn, printable, table_text
@@ -60,7 +61,7 @@ def _table_text(table: LineTable, options: StatementOptions, max_width: int | No
     return table_text(columns, True, max_width)
 
 
-def _row(line: StatementLine, options: StatementOptions, currency: StatementCurrency) -> _Row:
+def _row(line: StatementLine, options: StatementOptions, currency: DisplayCurrency) -> _Row:
     row: _Row = {"line": line.kind, "description": line.label}
     row |= dict(zip(options.by, line.group, strict=False))
     if line.kind in ("subtotal", "total", "bridge"):

@@ -12,6 +12,7 @@ from tokenbook.ledger.query import Group
 from tokenbook.model.call import DEFAULT_ACCOUNT, UNTAGGED_LABEL
 from tokenbook.model.periods import from_ms
 from tokenbook.providers.bills import billing_zone
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.statement.result import (
     Adjustment,
     Amounts,
@@ -21,7 +22,7 @@ from tokenbook.reconcile.statement.result import (
     Statement,
     StatementSection,
 )
-from tokenbook.reconcile.statement.terms import StatementCurrency, StatementOptions
+from tokenbook.reconcile.statement.terms import StatementOptions
 from tokenbook.tables.currencies import USD
 
 LineKind = Literal["spend", "remainder", "exchange", "subtotal", "vat", "total", "bridge"]
@@ -90,7 +91,7 @@ def title(options: StatementOptions) -> str:
     return f"Statement for {only}{options.month}, by {by}, in {currency}"
 
 
-def _currency_text(currency: StatementCurrency) -> str:
+def _currency_text(currency: DisplayCurrency) -> str:
     rate = "" if currency.code == USD else f" at {currency.per_usd:,f} to the US dollar"
     return currency.code + rate
 
@@ -166,7 +167,7 @@ def bridge_table(section: StatementSection, options: StatementOptions) -> LineTa
         return None
     ledger, spend = Amounts(section.division.amounts.direct), section.division.spend
     if not section.division.shares:
-        ledger = Amounts(options.currency.convert(0))
+        ledger = Amounts(options.currency.rounded(0))
     lines = [StatementLine("bridge", "Ledger, invoice month", ledger, spend)]
     for step in section.bridge:
         label = f"{'Plus' if step.is_added else 'Less'} {_span_text(step.span, options.zone)}"

@@ -1,6 +1,6 @@
 """Totals by any grouping, as a report with notes on its certainty, or ranked for a chart."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from itertools import product
@@ -286,10 +286,9 @@ class Ranking(msgspec.Struct, frozen=True):
         return replace(query, by=query.by + by, where=query.where + where)
 
 
-def total_line(store: CallReader, query: Query, measures: Sequence[str] = TOTALS) -> ReportLine:
-    """Total the query's calls. Fields that are not in `measures` stay 0, and must not be shown."""
-    sums = store.sums(replace(query, by=()), measures).get((), ())
-    return ReportLine((), Totals(**dict(zip(measures, sums, strict=False))))
+def total_line(store: CallReader, query: Query) -> ReportLine:
+    sums = store.sums(replace(query, by=()), TOTALS).get((), ())
+    return ReportLine((), Totals(**dict(zip(TOTALS, sums, strict=False))))
 
 
 def _subtract(whole: Totals, parts: Iterable[Totals]) -> Totals:

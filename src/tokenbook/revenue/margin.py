@@ -9,8 +9,8 @@ from typing import Any, Literal
 import msgspec
 
 from tokenbook.reconcile.currencies import round_half_up
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.statement.result import Amounts, CallSpend, Division, Statement
-from tokenbook.reconcile.statement.terms import StatementCurrency
 from tokenbook.revenue.causes import text_of
 from tokenbook.revenue.figures import Figures, folded_name, group_of
 from tokenbook.revenue.markup import Markups, marked_up
@@ -88,7 +88,7 @@ def respellings(paying: Collection[str], spending: Collection[str]) -> dict[str,
     return {name: own[0] for name, own in found.items() if len(own) == 1 and own[0] not in paying}
 
 
-def stored_income(figures: Figures, currency: StatementCurrency) -> dict[str, Fraction]:
+def stored_income(figures: Figures, currency: DisplayCurrency) -> dict[str, Fraction]:
     """An amount in the result's own currency stays as it was paid, whatever the rate."""
     sums: defaultdict[str, Fraction] = defaultdict(Fraction)
     per_usd = Fraction(currency.per_usd)
@@ -103,7 +103,7 @@ def incomes(
     stored: Mapping[str, Fraction],
     usage: Mapping[UsageName, UsageSum],
     markups: Markups,
-    currency: StatementCurrency,
+    currency: DisplayCurrency,
 ) -> dict[Customer, Income]:
     """Stored revenue takes the place of a markup, unless that is `on_top`."""
     nanos, partial = Counter[str](), set()
@@ -129,7 +129,7 @@ def customer_margins(
 ) -> list[CustomerMargin]:
     """Return the worst first. The customers in `lower_bounds` have a partly priced call."""
     shares, adjusted = _by_customer(statement.invoices), _by_customer(statement.adjusted)
-    zero, rows = statement.options.currency.convert(0), []
+    zero, rows = statement.options.currency.rounded(0), []
     for customer in {*shares, *adjusted, *paid}:
         spend, own = shares.get(customer, (CallSpend(), Amounts(zero)))
         late_spend, late = adjusted.get(customer, (CallSpend(), Amounts()))

@@ -76,7 +76,7 @@ def monthly_margin(
         raise InputError(f"There are no billed calls, no bills and no revenue in {month}.")
     for place, row in enumerate(rows):
         if row.margin < 0 and (cause := causes.get(row.customer)):
-            feature, model, cost = cause.feature, cause.model, money.convert(cause.nanos)
+            feature, model, cost = cause.feature, cause.model, money.rounded(cause.nanos)
             rows[place] = replace(row, loss_feature=feature, loss_model=model, loss_cost=cost)
     return Margin(
         month=month,
@@ -139,7 +139,7 @@ def _cost_notes(rows: Sequence[CustomerMargin], statement: Statement) -> Iterato
     if accounts := {account_name(section.provider, section.account) for section in unbilled}:
         yield f"There is no whole invoice of {quote_names(accounts)}, so its cost may change."
     if vat := sum((row.vat for row in rows), Decimal(0)):
-        amount = statement.options.currency.text(vat)
+        amount = statement.options.currency.with_code(vat)
         yield f"The cost includes {amount} of VAT. If you reclaim it, the margin is that much more."
     if months := sorted({str(adjustment.month) for adjustment in statement.adjustments}):
         yield f"The adjustments are changes to the closed {' and '.join(months)}."

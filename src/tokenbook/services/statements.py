@@ -13,6 +13,7 @@ from tokenbook.model.errors import Conflict, InputError, suggest
 from tokenbook.model.months import Month
 from tokenbook.reconcile.checklist import ChecklistItem, checklist, require_ended
 from tokenbook.reconcile.currencies import units_per_usd
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.hints import parse_percent, parse_rate
 from tokenbook.reconcile.statement.build import MonthData
 from tokenbook.reconcile.statement.closed import ClosedMonths
@@ -20,7 +21,6 @@ from tokenbook.reconcile.statement.closing import close_month
 from tokenbook.reconcile.statement.result import Statement
 from tokenbook.reconcile.statement.terms import (
     AllocationRules,
-    StatementCurrency,
     StatementOptions,
     account_name,
 )
@@ -179,7 +179,7 @@ def _parse_options(
         by=query.by,
         where=query.where,
         zone=zone,
-        currency=StatementCurrency(code, rate or Decimal(1)),
+        currency=DisplayCurrency(code, rate or Decimal(1)),
         invoice_rates=dict(_parse_invoice_rate(text, code) for text in request.invoice_rate),
         vat_percent=parse_percent(request.vat_percent),
         providers=tuple(name.lower() for name in request.provider),

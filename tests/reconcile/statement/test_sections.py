@@ -15,15 +15,16 @@ from tests.support.bigquery_server import google_row
 from tests.support.months import FIRST, LAST, bill, spend
 from tokenbook.ledger.bills import store_bills
 from tokenbook.model.months import Month
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.files.read import bill_from_total
 from tokenbook.reconcile.hints import BillHints
 from tokenbook.reconcile.statement.closed import ClosedMonths
 from tokenbook.reconcile.statement.result import Amounts
-from tokenbook.reconcile.statement.terms import AllocationRules, StatementCurrency, StatementOptions
+from tokenbook.reconcile.statement.terms import AllocationRules, StatementOptions
 from tokenbook.render.statement_workbook import workbook
 from tokenbook.services.context import open_context
 
-WON = StatementCurrency("KRW", Decimal("1387.45"))
+WON = DisplayCurrency("KRW", Decimal("1387.45"))
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_shares_and_remainder_make_the_invoice(store):
 
 
 @pytest.mark.parametrize(
-    ("money", "total", "ledger"), [(StatementCurrency(), "13.58", "1.00"), (WON, "18842", "1387")]
+    ("money", "total", "ledger"), [(DisplayCurrency(), "13.58", "1.00"), (WON, "18842", "1387")]
 )
 def test_rounding_loses_nothing(store, money, total, ledger):
     cuts = sorted(random.Random(1).sample(range(1, 10**9), 299))
@@ -81,7 +82,7 @@ def test_an_invoice_in_won_is_matched_to_the_won_at_any_rate(store):
     spend(store, ("2026-12-05 10:00", "10", {"provider": "upstage"}))
     hints = BillHints(since=FIRST, until=LAST, rate=Decimal(1400), vat="included")
     store_bills(store, [bill_from_total(account("upstage"), "₩100,000", hints)])
-    (found,) = statement(store, currency=StatementCurrency("KRW", Decimal(1300))).sections
+    (found,) = statement(store, currency=DisplayCurrency("KRW", Decimal(1300))).sections
     # Before VAT it is 90,909 won, or $64.935, which would be 84,416 won at 1,300.
     assert found.division.amounts == Amounts(13_000, 84_416 - 13_000, 90_909 - 84_416, 9091)
     assert found.invoice_rate == 1400

@@ -24,9 +24,9 @@ from tokenbook.metering.finished import Repeats, digest, numbered, timed_id
 from tokenbook.metering.response_only import Overrides, account_named
 from tokenbook.model.call import DEFAULT_ACCOUNT, FIRST_RESULT, Call
 from tokenbook.model.errors import InputError
-from tokenbook.model.evidence import MINUTE_LOG_CLIENT, MINUTE_MS
+from tokenbook.model.evidence import MINUTE_LOG_CLIENT
 from tokenbook.model.money import MAX_LINE_NANOS, to_nanos, usd
-from tokenbook.model.periods import DAY_MS, now_ms
+from tokenbook.model.periods import DAY_MS, MINUTE_MS, now_ms
 from tokenbook.model.response_ids import looks_random
 from tokenbook.pricing.book import Cost, PriceBook, PricingInput
 from tokenbook.pricing.tariff import PricingTerms

@@ -13,8 +13,7 @@ from tokenbook.importers.history.row import LogFormat, LogRow
 from tokenbook.importers.history.trackers import NOT_LOGS, TABLE_READERS, TRACKERS
 from tokenbook.model.call import TAG_PREFIX
 from tokenbook.model.errors import InputError
-from tokenbook.model.evidence import MINUTE_MS
-from tokenbook.model.periods import from_ms, to_ms
+from tokenbook.model.periods import MINUTE_MS, from_ms, to_ms
 from tokenbook.tables.stream import TableStream
 from tokenbook.tables.values import column_key, parse_times
 

@@ -6,11 +6,11 @@ from decimal import Decimal
 
 import msgspec
 
+from tokenbook.model.money import CENT_NANOS
 from tokenbook.model.periods import DAY_MS
 from tokenbook.providers.bills import Bill, BillLine, billing_day, billing_period
 from tokenbook.reconcile.hints import SpanMs
 
-CENT_NANOS = 10**7
 # Even an unrounded bill differs from the ledger by the rounding of each call's charges.
 MIN_ROUNDING_NANOS = 1000
 # For this long after a day ends, it is normal for the day to have no bill yet.

@@ -26,7 +26,7 @@ _TEXTS = (
     *("model_permaslug", "provider_name", "variant", "user", "app_name", "api_key_name"),
     "finish_reason_normalized",
 )
-_COSTS = ("cost_total", "byok_usage_inference", "cost_web_search")
+_COSTS = ("cost_total", "byok_usage_inference")
 _COUNTS = (
     *("tokens_prompt", "tokens_cached", "tokens_completion", "tokens_reasoning"),
     *("generation_time_ms", "time_to_first_token_ms"),
@@ -55,7 +55,6 @@ class Activity(msgspec.Struct, frozen=True, gc=False):
     cost: Decimal | None
     # What the host charged to the user's own key. It is not part of `cost`.
     byok_cost: Decimal | None
-    web_search_cost: Decimal | None
     # Includes the cached tokens. Cache writes have no count.
     prompt_tokens: int | None
     cached_tokens: int | None
@@ -66,10 +65,6 @@ class Activity(msgspec.Struct, frozen=True, gc=False):
     first_token_ms: int | None
     cancelled: bool
     streamed: bool
-
-
-def is_activity_header(keys: set[str]) -> bool:
-    return _LAYOUT.matches(keys)
 
 
 def activity_rows(table: TableStream) -> Iterator[Activity]:

@@ -87,7 +87,9 @@ class Allocator:
                 assigned += spend
         if assigned.calls:
             currency = self._options.currency
-            cost = currency.text(currency.convert(assigned.nanos) if assigned.is_known else None)
+            cost = currency.with_code(
+                currency.rounded(assigned.nanos) if assigned.is_known else None
+            )
             self.notes.append(f"Rules assign {assigned.calls:,} of the calls, untagged: {cost}.")
         return cells
 

@@ -8,12 +8,12 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.ledger.frozen import BILLED_ONLY
-from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.query import BILLED_ONLY, Filter, Query
 from tokenbook.ledger.reader import Sums
 from tokenbook.model.call import DEFAULT_ACCOUNT
 from tokenbook.providers.bills import billing_zone
 from tokenbook.reconcile.currencies import round_half_up
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.hints import SpanMs
 from tokenbook.reconcile.statement.allocation import Allocator
 from tokenbook.reconcile.statement.invoices import (
@@ -31,7 +31,6 @@ from tokenbook.reconcile.statement.result import (
 )
 from tokenbook.reconcile.statement.terms import (
     AllocationRules,
-    StatementCurrency,
     StatementOptions,
     account_name,
 )
@@ -95,7 +94,7 @@ def _build_section(
     spends = {cell: CallSpend.from_sums(own) for cell, own in sums.items()}
     spend = sum(spends.values(), CallSpend())
     paid_at = options.invoice_rates.get(account_name(provider, account), currency.per_usd)
-    amounts = Amounts(currency.convert(spend.nanos) if spend.is_known else None)
+    amounts = Amounts(currency.rounded(spend.nanos) if spend.is_known else None)
     notes: list[str] = []
     if invoice.basis != "no bill":
         unbilled = sum(
@@ -129,13 +128,13 @@ def _build_section(
         return section
     bridge = list(_bridge_steps(data.calls, options, invoice, span, spend.nanos))
     local = sum((step.spend if step.is_added else -step.spend for step in bridge), spend)
-    local_ledger = currency.convert(local.nanos) if local.is_known else None
+    local_ledger = currency.rounded(local.nanos) if local.is_known else None
     return replace(section, bridge=bridge, local_ledger=local_ledger)
 
 
 def _billed_amounts(
     invoice: Invoice,
-    currency: StatementCurrency,
+    currency: DisplayCurrency,
     paid_at: Decimal,
     direct: Decimal | None,
     unbilled_nanos: int,
@@ -150,7 +149,7 @@ def _billed_amounts(
     )
     untaxed = (each for each in invoice.amounts if each.category != "tax")
     converted = sum_amounts(untaxed, currency, as_billed=False) if has_own_rate else paid
-    remainder = converted + currency.convert(unbilled_nanos) - (direct or 0)
+    remainder = converted + currency.rounded(unbilled_nanos) - (direct or 0)
     return Amounts(direct, remainder, paid - converted or None, vat if invoice.of("tax") else None)
 
 
@@ -159,19 +158,19 @@ def _invoice_rate(invoice: Invoice, code: str) -> Decimal | None:
     native = [each for each in invoice.amounts if each.currency == code]
     if not (nanos := sum(each.nanos for each in native)):
         return None
-    rate = Fraction(sum(each.amount for each in native)) / StatementCurrency().exact(nanos)
+    rate = Fraction(sum(each.amount for each in native)) / DisplayCurrency().exact(nanos)
     return Decimal(f"{round_half_up(rate, 4).normalize():f}")
 
 
 def _amount_notes(
-    invoice: Invoice, currency: StatementCurrency, unbilled: CallSpend
+    invoice: Invoice, currency: DisplayCurrency, unbilled: CallSpend
 ) -> Iterator[str]:
     if other := sum_amounts(invoice.of("other"), currency, as_billed=False):
-        yield f"The remainder includes charges that are not calls: {currency.text(other)}."
+        yield f"The remainder includes charges that are not calls: {currency.with_code(other)}."
     if credit := sum_amounts(invoice.of("credit"), currency, as_billed=False):
-        yield f"The remainder includes credits: {currency.text(credit)}."
+        yield f"The remainder includes credits: {currency.with_code(credit)}."
     if unbilled.calls:
-        cost = currency.text(currency.convert(unbilled.nanos) if unbilled.is_known else None)
+        cost = currency.with_code(currency.rounded(unbilled.nanos) if unbilled.is_known else None)
         yield f"The days with no bill have {unbilled.calls:,} of the calls: {cost}."
 
 
@@ -185,6 +184,6 @@ def _bridge_steps(
         if start_ms < end_ms and (spend := _spend(calls, invoice, (start_ms, end_ms))).calls:
             before, nanos = nanos, nanos + (spend.nanos if is_added else -spend.nanos)
             # Each step is a difference of rounded sums, so the steps add up to the rounded result.
-            amount = options.currency.convert(nanos) - options.currency.convert(before)
+            amount = options.currency.rounded(nanos) - options.currency.rounded(before)
             known = amount if spend.is_known else None
             yield BridgeStep((start_ms, end_ms), is_added, spend, known)

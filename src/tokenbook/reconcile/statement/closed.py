@@ -18,10 +18,11 @@ from tokenbook.ledger.store import Store
 from tokenbook.model.errors import Conflict
 from tokenbook.model.months import Month
 from tokenbook.model.periods import DAY_MS, HOUR_MS, from_ms
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.statement.build import MonthData, build_sections
 from tokenbook.reconcile.statement.invoices import Invoice, load_invoices, surrounding_span
 from tokenbook.reconcile.statement.result import Adjustment, Division, Statement
-from tokenbook.reconcile.statement.terms import AllocationRules, StatementCurrency, StatementOptions
+from tokenbook.reconcile.statement.terms import AllocationRules, StatementOptions
 from tokenbook.tables.currencies import USD
 
 STATE_PREFIX, STATE_PART = "month-", "state"
@@ -161,7 +162,7 @@ def _with_terms(options: StatementOptions, close: Close) -> StatementOptions:
     options = replace(options, vat_percent=vat_percent, invoice_rates={})
     if options.currency.code != close.currency:
         return options
-    currency = StatementCurrency(close.currency, close.rate)
+    currency = DisplayCurrency(close.currency, close.rate)
     return replace(options, currency=currency, invoice_rates=close.invoice_rates)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.ledger.frozen import BILLED_ONLY, TAGS
-from tokenbook.ledger.query import Filter, Query
+from tokenbook.ledger.frozen import TAGS
+from tokenbook.ledger.query import BILLED_ONLY, Filter, Query
 from tokenbook.ledger.store import Store
 from tokenbook.model.months import Month
 from tokenbook.providers.bills import billing_zone

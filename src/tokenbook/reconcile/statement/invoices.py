@@ -20,9 +20,9 @@ from tokenbook.providers.bills import (
     days_text,
 )
 from tokenbook.reconcile.currencies import round_half_up
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.hints import SpanMs
 from tokenbook.reconcile.statement.result import InvoiceBasis
-from tokenbook.reconcile.statement.terms import StatementCurrency
 
 # How far from the statement's month to search for lines that are on its invoice.
 _LATE_LINE_SEARCH_MS = 366 * DAY_MS
@@ -57,7 +57,7 @@ class Invoice(msgspec.Struct, frozen=True):
 
 
 def sum_amounts(
-    amounts: Iterable[InvoiceAmount], currency: StatementCurrency, as_billed: bool = True
+    amounts: Iterable[InvoiceAmount], currency: DisplayCurrency, as_billed: bool = True
 ) -> Decimal:
     """With `as_billed`, what was billed in this currency keeps its amount, whatever the rate."""
     total, dollar_nanos = Fraction(0), 0
@@ -69,7 +69,7 @@ def sum_amounts(
         else:
             total += currency.exact(each.nanos)
     # A dollar invoice is in whole cents, and that rounded amount is what finance converts.
-    dollars = StatementCurrency().convert(dollar_nanos)
+    dollars = DisplayCurrency().rounded(dollar_nanos)
     return round_half_up(total + Fraction(dollars) * Fraction(currency.per_usd), currency.places)
 
 

@@ -10,17 +10,16 @@ import msgspec
 from tokenbook.ledger.store import Store
 from tokenbook.model.errors import count_text
 from tokenbook.model.months import Month
-from tokenbook.model.periods import DAY_MS, HOUR_MS, SLOT_MS
+from tokenbook.model.periods import HOUR_MS, SLOT_MS
 from tokenbook.providers.bills import billing_zone
 from tokenbook.providers.registry import PROVIDERS
+from tokenbook.reconcile.corrections import NEAR_MS
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.hints import SpanMs
 from tokenbook.reconcile.statement.closed import ClosedMonths
 from tokenbook.reconcile.statement.invoices import load_invoice, surrounding_span
 from tokenbook.reconcile.statement.result import Division
-from tokenbook.reconcile.statement.terms import StatementCurrency, StatementOptions
-
-# A bill can correct one of another month, or have lines that are on another month's invoice.
-_NEAR_MS = 62 * DAY_MS
+from tokenbook.reconcile.statement.terms import StatementOptions
 
 
 class ClosedMonthNotice(msgspec.Struct, frozen=True):
@@ -66,9 +65,9 @@ class ClosedMonthWatch:
         """Describe every month that has an adjustment, whatever caused it."""
         return [notice for notice, is_adjusted in map(self._describe, self._before) if is_adjusted]
 
-    def _currency(self, month: Month) -> StatementCurrency:
+    def _currency(self, month: Month) -> DisplayCurrency:
         close = self._closed.closes[month]
-        return StatementCurrency(close.currency, close.rate)
+        return DisplayCurrency(close.currency, close.rate)
 
     def _describe(self, month: Month) -> tuple[ClosedMonthNotice, bool]:
         closed, currency = self._closed, self._currency(month)
@@ -77,7 +76,7 @@ class ClosedMonthWatch:
         adjustments = list(closed.adjustments(options, month, *change)) if change else []
         adjusted = Division.sum(each.division for each in adjustments)
         amounts, unknown = adjusted.amounts, adjusted.spend.unknown
-        calls, total = (x or currency.convert(0) for x in (amounts.direct, amounts.total))
+        calls, total = (x or currency.rounded(0) for x in (amounts.direct, amounts.total))
         later = closed.first_open_after(month)
         if adjustments:
             effect = f"Its adjustment in {later} is now {_signed(total, currency)}"
@@ -101,7 +100,7 @@ class ClosedMonthWatch:
             ]
             if inside:
                 currency, later = self._currency(month), self._closed.first_open_after(month)
-                amount = _signed(calls := currency.convert(sum(inside)), currency)
+                amount = _signed(calls := currency.rounded(sum(inside)), currency)
                 effect = f"This would be an adjustment of {amount} for calls in {later}"
                 notices.append(self._notice(month, calls, None, effect))
         return notices
@@ -133,7 +132,8 @@ class ClosedBillWatch(ClosedMonthWatch):
 
     def _state(self, month: Month) -> Any:
         start_ms, end_ms = surrounding_span(month)
-        is_near = start_ms - _NEAR_MS < self._span[1] and self._span[0] < end_ms + _NEAR_MS
+        # A bill can correct one of another month, or have lines on another month's invoice.
+        is_near = start_ms - NEAR_MS < self._span[1] and self._span[0] < end_ms + NEAR_MS
         return is_near and load_invoice(self._store, month, *self._account).amounts
 
     def _is_inside(self, month: Month, before: Any, after: Any) -> bool:
@@ -144,5 +144,5 @@ def _unknown_text(calls: int) -> str:
     return f". That leaves out {count_text(calls)} whose cost is unknown" if calls > 0 else ""
 
 
-def _signed(amount: Decimal, currency: StatementCurrency) -> str:
-    return "+" * (amount > 0) + currency.text(amount)
+def _signed(amount: Decimal, currency: DisplayCurrency) -> str:
+    return "+" * (amount > 0) + currency.with_code(amount)

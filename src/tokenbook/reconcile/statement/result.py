@@ -9,8 +9,9 @@ import msgspec
 
 from tokenbook.ledger.query import Group
 from tokenbook.model.months import Month
+from tokenbook.reconcile.display_currency import DisplayCurrency
 from tokenbook.reconcile.hints import SpanMs
-from tokenbook.reconcile.statement.terms import StatementCurrency, StatementOptions
+from tokenbook.reconcile.statement.terms import StatementOptions
 
 # What a section's total is based on.
 InvoiceBasis = Literal["invoice", "unfinished bill", "part of a bill", "no bill"]
@@ -161,7 +162,7 @@ class Adjustment(msgspec.Struct, frozen=True):
     provider: str
     account: str
     # With the rate of the closed month.
-    currency: StatementCurrency
+    currency: DisplayCurrency
     division: Division
     # The month had a bill for all its days, and no longer has.
     has_lost_bill: bool

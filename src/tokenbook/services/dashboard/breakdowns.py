@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from tokenbook.ledger.orders import ORDER_FIELDS
 from tokenbook.ledger.query import Query, Timings
-from tokenbook.ledger.reader import CallReader
+from tokenbook.ledger.reader import RANKS, CallReader
 from tokenbook.model.money import optional_usd, usd
 from tokenbook.model.periods import from_ms, now_ms
 from tokenbook.render.report import flat_table
@@ -46,7 +46,6 @@ _TOP = 5
 _MAX_DAYS = {"hour": 1, "day": 120, "week": 730}
 # File systems allow 255 for the whole name.
 _MAX_NAME_BYTES = 150
-_RANKS = (50, 95, 99)
 _TIMINGS = Timings.__struct_fields__
 
 
@@ -246,19 +245,19 @@ def explore(
 
 def _percentiles(timings: Timings | None) -> dict[str, Percentiles | None]:
     by_name = ((name, getattr(timings, name, None)) for name in _TIMINGS)
-    return {name: Percentiles(*(ms[p] for p in _RANKS)) if ms else None for name, ms in by_name}
+    return {name: Percentiles(*(ms[p] for p in RANKS)) if ms else None for name, ms in by_name}
 
 
 def explore_table(context: AppContext, query: Query) -> tuple[list[str], list[dict[str, Any]]]:
     """Return the columns and rows of `tokenbook report --format csv`, with percentiles added."""
     totals = report_totals(context, query, with_history=False)
-    timings = context.store.percentiles(query, _RANKS)
+    timings = context.store.percentiles(query, RANKS)
     columns, rows = flat_table(totals, query)
     for report_row, row in zip(totals.rows, rows, strict=True):
         for name in _TIMINGS:
             by_rank = getattr(timings.get(report_row.group), name, {})
             row.update({f"p{rank}_{name}": ms for rank, ms in by_rank.items()})
-    return [*columns, *(f"p{rank}_{name}" for name in _TIMINGS for rank in _RANKS)], rows
+    return [*columns, *(f"p{rank}_{name}" for name in _TIMINGS for rank in RANKS)], rows
 
 
 def csv_name(query: Query) -> str:
