@@ -16,10 +16,10 @@ from tests.fuzz import samples
 from tests.fuzz.mutation import cut_up, mutated
 from tests.reconcile.files.reading import account
 from tokenbook.budgets.enforcer import BudgetEnforcer
-from tokenbook.importers.bookmark import ImportOptions
 from tokenbook.importers.exchanges import ExchangeMeter, parse_exchange
 from tokenbook.importers.exports import export_line
 from tokenbook.importers.files import FileImporter
+from tokenbook.importers.options import ImportOptions
 from tokenbook.importers.span_attributes import is_wanted
 from tokenbook.importers.spans import SpanMeter, SpanProblems
 from tokenbook.metering.recorder import CallRecorder, CallRequest, Destination, inspect_request

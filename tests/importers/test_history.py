@@ -17,7 +17,7 @@ import pytest
 from tests.support.agent_logs import jsonl, write
 from tests.support.clickhouse import use_store
 from tests.support.responses import CHAT_URL, MODEL, chat, exchange, message
-from tokenbook.importers.bookmark import ImportOptions
+from tokenbook.importers.options import ImportOptions
 from tokenbook.ledger.query import Query
 from tokenbook.model.errors import InputError
 from tokenbook.services.context import open_context

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tokenbook.importers.bookmark import ImportOptions
 from tokenbook.importers.files import FileImporter
+from tokenbook.importers.options import ImportOptions
 from tokenbook.importers.spans import SpanMeter, SpanProblems
 from tokenbook.ledger.query import Query
 from tokenbook.services.context import load_prices, open_context

@@ -1,10 +1,12 @@
 """The `tokenbook` command and the list of its subcommands."""
 
 import io
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -63,13 +65,30 @@ def build_cli(names: Iterable[str] = COMMANDS) -> typer.Typer:
         rich_markup_mode=None,
     )
     for name in names:
-        module, attribute = COMMANDS[name]
-        command = getattr(import_module(f"tokenbook.cli.{module}"), attribute)
+        command = _load(name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:  # Everything after the name of `run`'s program belongs to it, with or without `--`.
             app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
     return app
+
+
+def _load(name: str) -> Any:
+    module, attribute = COMMANDS[name]
+    return getattr(import_module(f"tokenbook.cli.{module}"), attribute)
+
+
+def _plain_call(arguments: list[str]) -> Callable[[], object] | None:
+    """Return the call for a common command line that needs no parsing.
+
+    Typer's parser loads pydantic, which takes a third of a short command's time.
+    """
+    match arguments:
+        case ["import", "--agents"]:
+            return partial(_load("import"), agents=True)
+        case ["run", "--", *command] if command:
+            return partial(_load("run"), command)
+    return None
 
 
 def _print_version(is_requested: bool) -> None:
@@ -96,6 +115,17 @@ def main() -> None:
     # Load only the command that is named, so that it starts quickly.
     named = [name for name in sys.argv[1:2] if name in COMMANDS]
     try:
-        build_cli(named or COMMANDS)(prog_name="tokenbook")
+        if call := _plain_call(sys.argv[1:]):
+            log_to_stderr()
+            call()
+        else:
+            build_cli(named or COMMANDS)(prog_name="tokenbook")
+    except typer.Exit as ending:
+        sys.exit(ending.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # It is flushed at exit.
+        sys.exit(1)
     except TokenbookError as error:
         sys.exit(f"tokenbook: {error}")

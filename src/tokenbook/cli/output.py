@@ -101,9 +101,17 @@ def progress_bar(title: str, in_bytes: bool = False) -> Iterator[Callable[[int, 
     from rich.progress import DownloadColumn, Progress
 
     columns = [*Progress.get_default_columns(), *([DownloadColumn()] if in_bytes else [])]
-    with Progress(*columns, console=Console(stderr=True, soft_wrap=True), transient=True) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    bar = Progress(*columns, console=Console(stderr=True, soft_wrap=True), transient=True)
+    task = bar.add_task(title, total=None)
+
+    def update(done: int, total: int | None) -> None:
+        bar.start()  # It starts a thread, and an import forks its workers before that.
+        bar.update(task, completed=done, total=total)
+
+    try:
+        yield update
+    finally:
+        bar.stop()
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def import_(
     output_format: TableOrJson = "table",
 ) -> None:
     """Import traffic, batch results, agent logs, other trackers' exports or your own log."""
-    from tokenbook.importers.bookmark import ImportOptions
+    from tokenbook.importers.options import ImportOptions
     from tokenbook.services.imports import ImportRequest, import_files, import_summary
 
     if not (paths or agents):

@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 
 from tokenbook.importers.agents.billing import Decision, LogBilling
-from tokenbook.importers.agents.log import LoggedCall, meter_logged_calls
-from tokenbook.importers.bookmark import ImportOptions
+from tokenbook.importers.agents.log import BestCalls, PricedCall, meter_logged_calls
 from tokenbook.importers.corrections import EarlierImport
 from tokenbook.importers.exports import ExportedCall
 from tokenbook.importers.history.comparison import Comparison
 from tokenbook.importers.lines import ParsedLine
+from tokenbook.importers.options import ImportOptions
 from tokenbook.importers.preview import PreviewStore
 from tokenbook.importers.responses import OwnRecords
 from tokenbook.importers.writer import BatchResult, PricedBatch, add_claimed, write_batch
@@ -104,7 +104,7 @@ class ImportBatch:
         self._is_local = not (store.is_shared or isinstance(store, PreviewStore))
         self._process: WriterProcess | None = None
         self._stored_records, self._size = 0, BATCH_RECORDS
-        self.outcome = ImportOutcome(billing_decisions=billing.decisions)
+        self.outcome = ImportOutcome()
         self._reset()
 
     def _reset(self) -> None:
@@ -112,13 +112,15 @@ class ImportBatch:
         # The ids of those that may correct the stored ones.
         self._correctable: set[str] = set()
         self._exported: list[Call] = []
-        self._logged: dict[str, LoggedCall] = {}
+        self._logged = BestCalls()
+        self._priced: dict[str, PricedCall] = {}
         self._reprices: list[RepriceEntry] = []
         self._calls = 0
 
     @property
     def is_full(self) -> bool:
-        return len(self._records) + len(self._exported) + len(self._logged) >= self._size
+        logged = len(self._logged) + len(self._priced)
+        return len(self._records) + len(self._exported) + logged >= self._size
 
     def add(self, parsed: ParsedLine) -> int:
         """Add a parsed line, and return the number of calls in it."""
@@ -132,13 +134,25 @@ class ImportBatch:
             self._reprices += parsed.reprices
             calls = 1
         else:
-            for logged in parsed:
-                known = self._logged.get(logged.key)
-                if not logged.is_inherited and (known is None or logged.outranks(known)):
-                    self._logged[logged.key] = logged
+            self._logged.add(parsed)
             calls = len(parsed)
         self._calls += calls
         return calls
+
+    def add_priced(self, calls: list[PricedCall], appearances: int) -> None:
+        """Add the calls of a log that another process has read."""
+        self._price_logged()  # Of two equal copies, the first to be read is kept.
+        self._keep_best(calls)
+        self._calls += appearances
+
+    def _price_logged(self) -> None:
+        self._keep_best(meter_logged_calls(self._book, self._billing, self._logged.values()))
+        self._logged.clear()
+
+    def _keep_best(self, calls: list[PricedCall]) -> None:
+        for call in calls:
+            if call.precedence > self._priced.setdefault(call.record.id, call).precedence:
+                self._priced[call.record.id] = call
 
     def store(
         self,
@@ -152,7 +166,9 @@ class ImportBatch:
         With `in_background`, it may still be being stored until the next call or `close`.
         """
         # Price before taking the write lock, so that other writers are not held up.
-        logged = meter_logged_calls(self._book, self._billing, self._logged.values())
+        self._price_logged()
+        logged = [each.record for each in self._priced.values()]
+        self.outcome.billing_decisions.update([each.decision for each in self._priced.values()])
         batch = PricedBatch(
             records=self._records + self._exported + logged,
             calls=self._calls,

@@ -5,37 +5,16 @@ Bookmarks are stored in the ledger as JSON, so their field names are fixed.
 
 import zlib
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
+from tokenbook.importers.agents.log import has_counts
 from tokenbook.importers.lines import AgentLogState
+from tokenbook.importers.options import ImportOptions
 
 MAX_LISTED_REJECTIONS = 100
 # Raise this when the agents' readers learn something, so that their logs are read again.
 READERS_VERSION = 1
-
-
-class ImportOptions(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The options of `tokenbook import`. A file is read again if they have changed."""
-
-    # For agent logs that do not show how their calls were paid for. False means a subscription.
-    billed: bool | None = None
-    provider: str | None = None
-    model: str | None = None
-    batch: bool = False
-    pages: int | None = None
-    # For a user's own log: each `--column`, and the zone of times that have none.
-    columns: tuple[str, ...] = ()
-    zone: str | None = None
-
-    @property
-    def billing(self) -> Literal["billed", "subscription"] | None:
-        return None if self.billed is None else "billed" if self.billed else "subscription"
-
-    @property
-    def has_overrides(self) -> bool:
-        return bool(self.provider or self.model or self.batch or self.pages)
 
 
 class Bookmark(msgspec.Struct, omit_defaults=True):
@@ -68,6 +47,10 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
         self.checksum = zlib.crc32(text, self.checksum)
         self.lines += lines
 
+    def note_line_without_calls(self, line: bytes) -> None:
+        if not (self.calls or self.has_counts):
+            self.has_counts = has_counts(line)
+
     def reject(self, number: int, cause: object) -> str | None:
         """Count a rejected line, and return its message unless too many have been listed."""
         self.rejected += 1
@@ -81,6 +64,12 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
 
 
 _BOOKMARK = msgspec.json.Decoder(Bookmark)
+
+
+def new_bookmark(options: ImportOptions, real_path: str) -> Bookmark:
+    bookmark = Bookmark(options, AgentLogState(), readers=READERS_VERSION)
+    bookmark.logs.note_path(real_path)
+    return bookmark
 
 
 def decode_bookmark(stored: bytes | None) -> Bookmark | None:

@@ -6,53 +6,54 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import tee
 from pathlib import Path
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import filelock
 import msgspec
 
 from tokenbook.config.home import OWNER_ONLY_FILE
-from tokenbook.config.settings import load_zone
 from tokenbook.importers import inputs
 from tokenbook.importers.agents.billing import LogBilling, load_answers
 from tokenbook.importers.agents.log import SUBAGENT_FILE_SUFFIX, has_counts
 from tokenbook.importers.batch import ImportBatch
 from tokenbook.importers.bookmark import (
-    READERS_VERSION,
     Bookmark,
-    ImportOptions,
     decode_bookmark,
     file_version,
+    new_bookmark,
     usable_bookmark,
 )
 from tokenbook.importers.corrections import ReadAgain
-from tokenbook.importers.exchanges import ExchangeMeter
-from tokenbook.importers.history.meter import LogMeter
 from tokenbook.importers.history.reader import LogReader
 from tokenbook.importers.history.sources import LogPart, find_parts
 from tokenbook.importers.inputs import InputPath
 from tokenbook.importers.lines import (
-    AgentLogState,
+    LineMeters,
     LineReader,
     ParsedLine,
     has_usage,
     is_unfinished,
 )
+from tokenbook.importers.options import ImportOptions
 from tokenbook.importers.preview import PreviewStore
-from tokenbook.importers.responses import OwnRecords, ResponseImporter
+from tokenbook.importers.responses import OwnRecords
 from tokenbook.importers.writer_process import writer_lock
-from tokenbook.ledger.bookmarks import OccurrenceCounter, find_bookmark
+from tokenbook.ledger.bookmarks import OccurrenceCounter, bookmarked_paths, find_bookmark
 from tokenbook.ledger.imports import ImportEntry, ImportStore
-from tokenbook.metering.response_only import Overrides
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
 from tokenbook.model.periods import now_ms
 from tokenbook.pricing.book import PriceBook
 
+if TYPE_CHECKING:
+    from tokenbook.importers.log_workers import LogWorkers, ReadLog
+
+# Fewer bytes of new logs would not regain the time that it takes to start workers.
+WORKERS_ABOVE_BYTES = 2**24
 _MAX_UNSAVED_FILES = 1000
 
 
@@ -104,16 +105,14 @@ class FileImporter:
     ) -> None:
         self._home, self._store, self._options, self._listener = home, store, options, listener
         self._is_preview = isinstance(store, PreviewStore)
-        self._exchanges = ExchangeMeter(book, home=None if self._is_preview else home)
-        overrides = Overrides(options.provider, options.model, options.batch, options.pages)
-        self._zone = load_zone(options.zone) if options.zone else book.settings.zone
-        self._rows = LogReader(options.columns, self._zone, bool(options.model))
-        self._row_meter = LogMeter(book, overrides)
-        self._responses = ResponseImporter(book, overrides, self._rows)
+        self._meters = LineMeters(book, options, None if self._is_preview else home)
+        self._rows, self._row_meter = self._meters.rows, self._meters.row_meter
         self.entry = ImportEntry(os.urandom(4).hex(), now_ms(), [])
         self.read_again = ReadAgain()
         self._import_ids: set[str] = set()
         billing = LogBilling(load_answers(home), options.billing)
+        self._job = home, book.settings, options, billing
+        self._workers: LogWorkers | None = None
         self._batch = ImportBatch(home, store, book, options, billing, self.entry)
         self.outcome = self._batch.outcome
         self._unsaved: dict[bytes | None, _OpenFile] = {}
@@ -135,7 +134,7 @@ class FileImporter:
         self.entry.paths = list(map(path_text, groups))
         needs_lock = any(sizes) and not self._is_preview
         lock = import_lock(self._home, self._listener.notify) if needs_lock else nullcontext()
-        with lock, closing(self._batch):
+        with lock, closing(self._batch), self._start_workers(groups.values(), again):
             self._import_ids = {self.entry.id, *(each.id for each in self._store.imports())}
             for path, group in groups.items():
                 skipped = self._skipped
@@ -147,6 +146,20 @@ class FileImporter:
                     self._reject(f"{path}: no file in this folder can be imported")
             self._commit()
 
+    def _start_workers(
+        self, groups: Iterable[list[InputPath]], again: bool
+    ) -> AbstractContextManager[object]:
+        """Let other processes read the files in folders that no import has read yet."""
+        known = set() if again or self._is_preview else bookmarked_paths(self._store)
+        found = (item for group in groups for item in group if not item.is_named)
+        new = {item.path: item.size or 0 for item in found if item.key not in known}
+        if len(new) < 2 or sum(new.values()) <= WORKERS_ABOVE_BYTES:
+            return nullcontext()
+        from tokenbook.importers.log_workers import LogWorkers
+
+        self._workers = LogWorkers(self._job, list(new))
+        return closing(self._workers)
+
     def complete_outcome(self) -> None:
         """Call this when the import has ended, or has been interrupted."""
         outcome = self.outcome
@@ -157,19 +170,24 @@ class FileImporter:
         if outcome.calls_read and not self._is_preview:
             outcome.import_id = self.entry.id
         if self._rows.has_used_zone and not self._options.zone:
-            outcome.assumed_zone = str(self._zone)
+            outcome.assumed_zone = str(self._meters.zone)
 
     def _import(self, item: InputPath, again: bool, only_logs: bool) -> None:
         path, name = item.path, str(item.path)
-        key = saved = version = current = rows = None
+        key = item.key
+        log = self._workers.take(path) if self._workers and not item.is_named else None
+        saved = version = current = rows = None
         try:
-            if item.size is not None:
-                key, version = os.fsencode(os.path.realpath(path)), file_version(path)
+            if key:
+                version = file_version(path)
                 saved = self._load_bookmark(key, version)
                 saved = None if again or self._is_preview else saved
             if saved and saved.version == version:
                 self._count_already_read(name, saved)
                 self._count_if_unread(name, saved)
+                return
+            if log and key and not saved:
+                self._add_log(name, key, log)
                 return
             piped = nullcontext(cast(io.BufferedReader, sys.stdin.buffer))
             with (
@@ -257,15 +275,27 @@ class FileImporter:
         for rejection in saved.rejections:
             self._listener.notify(f"{name}{rejection}")
 
-    def _open(self, name: str, key: bytes | None, saved: Bookmark | None) -> _OpenFile:
-        bookmark = saved or Bookmark(self._options, AgentLogState(), readers=READERS_VERSION)
-        bookmark.version = None
-        if key and not saved:
-            self.read_again.files.add(path_text(Path(name)))
-        if not saved:
-            bookmark.logs.note_path(os.fsdecode(key or b""))
+    def _open(
+        self, name: str, key: bytes | None, saved: Bookmark | None, read: Bookmark | None = None
+    ) -> _OpenFile:
+        bookmark = saved or read or new_bookmark(self._options, os.fsdecode(key or b""))
+        if saved:
+            saved.version = None
+        elif key:
+            self.read_again.files.add(key.decode(errors="replace"))
         occurrences = OccurrenceCounter(self._store, key, saved is not None)
         return _OpenFile(name, key, bookmark, occurrences)
+
+    def _add_log(self, name: str, key: bytes, log: "ReadLog") -> None:
+        if self._batch.is_full:
+            self._commit()
+        current = self._unsaved[key] = self._open(name, key, None, log.bookmark)
+        self._batch.add_priced(log.calls, log.bookmark.calls)
+        current.has_new_calls = log.bookmark.has_agent_calls
+        self.outcome.has_agent_calls |= current.has_new_calls
+        self._count_if_unread(name, log.bookmark)
+        if len(self._unsaved) >= _MAX_UNSAVED_FILES:
+            self._commit()
 
     def _with_progress(self, blocks: Iterable[bytes], file: io.BufferedReader) -> Iterator[bytes]:
         position = 0
@@ -277,14 +307,7 @@ class FileImporter:
     def _read_blocks(self, current: _OpenFile, blocks: Iterable[bytes], is_document: bool) -> bool:
         """Read a file's blocks, and return whether it ended with a complete line."""
         bookmark = current.bookmark
-        reader = LineReader(
-            self._exchanges,
-            self._responses,
-            self._rows,
-            self._row_meter,
-            bookmark.logs,
-            current.occurrences,
-        )
+        reader = LineReader(self._meters, bookmark.logs, current.occurrences)
         for block in blocks:
             if self._batch.is_full:
                 self._commit(in_background=True)
@@ -315,8 +338,8 @@ class FileImporter:
                 continue
             if parsed or isinstance(parsed, list):
                 self._add(current, parsed)
-            elif not (bookmark.calls or bookmark.has_counts):
-                bookmark.has_counts = has_counts(line)
+            else:
+                bookmark.note_line_without_calls(line)
 
     def _read_rows(self, current: _OpenFile, part: LogPart) -> None:
         # As with two files, equal rows in two sheets are one call.
@@ -372,7 +395,7 @@ class FileImporter:
         self._last_saved, self._unsaved = set(self._unsaved), {}
 
     def _settled_jobs(self, finished: _OpenFile) -> list[Call]:
-        settled = self._responses.settled_jobs(self._store, Path(finished.name).name)
+        settled = self._meters.responses.settled_jobs(self._store, Path(finished.name).name)
         return settled if finished.bookmark.version and not finished.bookmark.rejected else []
 
     def _reject(self, message: str) -> None:
@@ -396,6 +419,6 @@ def _should_import(item: InputPath, head: bytes, only_logs: bool, rows: LogReade
             raise InputError("it is UTF-16 text; save it again as UTF-8")
     if not item.is_named:
         # Agents also save tool output beside their logs, which may contain unrelated responses.
-        return has_usage([head] if inputs.is_document(head) else head.split(b"\n"), only_logs, rows)
+        return has_usage(inputs.first_lines(head), only_logs, rows)
     inputs.check_json_lines(head)
     return True

@@ -9,7 +9,7 @@ import stat
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
@@ -20,6 +20,7 @@ from tokenbook.wire.compression import load_zstd
 MAX_LINE_BYTES = 256 * 2**20
 STANDARD_INPUT = Path("-")
 _BLOCK_BYTES = 2**18
+_LINES_TO_SNIFF = 200
 _GZIP, _ZSTANDARD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
@@ -31,13 +32,22 @@ class InputPath(msgspec.Struct, frozen=True):
     size: int | None
     # True if the user named it, and False if it was found in a folder.
     is_named: bool
+    # The real path of a file that has a size.
+    key: bytes | None
 
 
 def find_inputs(path: Path, home: Path, on_error: Callable[[OSError], None]) -> list[InputPath]:
     if path == STANDARD_INPUT or not path.is_dir():
-        return [InputPath(path, _file_size(path), True)]
-    inputs = (InputPath(file, _file_size(file), False) for file in _files_in(path, home, on_error))
+        return [_input(path, True)]
+    inputs = (_input(file, False) for file in _files_in(path, home, on_error))
     return [each for each in inputs if each.size is not None]
+
+
+def _input(path: Path, is_named: bool) -> InputPath:
+    size = _file_size(path)
+    if size is None:
+        return InputPath(path, None, is_named, None)
+    return InputPath(path, size, is_named, os.fsencode(os.path.realpath(path)))
 
 
 def _files_in(folder: Path, home: Path, on_error: Callable[[OSError], None]) -> list[Path]:
@@ -123,6 +133,11 @@ def read_head(text: io.BufferedIOBase) -> tuple[bytes, Iterator[bytes]]:
                 raise InputError(f"it is one JSON document of over {MAX_LINE_BYTES // 2**20} MB")
         head = bytes(document)
     return head, chain([head], rest)
+
+
+def first_lines(head: bytes) -> Iterator[bytes]:
+    """A file in a folder is skipped if none of these is recognised."""
+    return iter([head]) if is_document(head) else islice(io.BytesIO(head), _LINES_TO_SNIFF)
 
 
 def _raising(error: Exception) -> Iterator[bytes]:

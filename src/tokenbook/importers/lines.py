@@ -2,12 +2,12 @@
 
 import codecs
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
+from tokenbook.config.settings import load_zone
 from tokenbook.importers.agents.claude_code import ClaudeCodeLog
 from tokenbook.importers.agents.codex import CodexLog
 from tokenbook.importers.agents.gemini_cli import GeminiCliLog
@@ -18,15 +18,22 @@ from tokenbook.importers.history import json_lines
 from tokenbook.importers.history.meter import LogMeter
 from tokenbook.importers.history.reader import LogReader
 from tokenbook.importers.history.row import LogFormat, LogRow
+from tokenbook.importers.options import ImportOptions
 from tokenbook.importers.responses import OwnRecords, ResponseImporter, is_response
+from tokenbook.metering.response_only import Overrides
 from tokenbook.model.call import Call
 from tokenbook.model.errors import InputError
-from tokenbook.wire.decoding import BAD_JSON, EMPTY_OBJECT, LazyObject, check_value_count
+from tokenbook.pricing.book import PriceBook
+from tokenbook.wire.decoding import (
+    BAD_JSON,
+    EMPTY_OBJECT,
+    MAX_VALUES,
+    LazyObject,
+    check_value_count,
+)
 
 # A list holds one request's records, and is empty if it was not billed. A tuple is from a log.
 ParsedLine = list[Call] | tuple[LoggedCall, ...] | ExportedCall
-# A file in a folder is skipped if none of this many lines at its start is recognised.
-_LINES_TO_SNIFF = 200
 
 
 class AgentLogState(msgspec.Struct, omit_defaults=True):
@@ -46,18 +53,24 @@ class AgentLogState(msgspec.Struct, omit_defaults=True):
         return [self.claude_code.read, self.codex.read, self.gemini_cli.read]
 
 
-@dataclass
+class LineMeters:
+    """What meters each kind of line under one import's options."""
+
+    def __init__(self, book: PriceBook, options: ImportOptions, home: Path | None) -> None:
+        """Without `home`, no exchange's bodies are stored."""
+        overrides = Overrides(options.provider, options.model, options.batch, options.pages)
+        self.exchanges = ExchangeMeter(book, home=home)
+        self.zone = load_zone(options.zone) if options.zone else book.settings.zone
+        self.rows = LogReader(options.columns, self.zone, bool(options.model))
+        self.row_meter = LogMeter(book, overrides)
+        self.responses = ResponseImporter(book, overrides, self.rows)
+
+
 class LineReader:
     """Reads the lines of one file. It may mix kinds of line, as when files are concatenated."""
 
-    exchanges: ExchangeMeter
-    responses: ResponseImporter
-    rows: LogReader
-    row_meter: LogMeter
-    logs: AgentLogState
-    occurrences: Counter[str]
-
-    def __post_init__(self) -> None:
+    def __init__(self, meters: LineMeters, logs: AgentLogState, occurrences: Counter[str]) -> None:
+        self._meters, self.logs, self.occurrences = meters, logs, occurrences
         # Each returns None for a line of another kind. The last one to succeed is tried first.
         self._readers: list[Callable[[bytes], ParsedLine | None]]
         self._readers = [self._exchange, _exported, *self.logs.readers()]
@@ -67,12 +80,13 @@ class LineReader:
         """Raises InputError, whose message never quotes a prompt or an answer."""
         if line.isspace():
             return ()
-        _check_size(line)
-        for index, reader in enumerate(self._readers):
-            parsed = reader(line)
-            if parsed is not None:
-                if index:
-                    self._readers.insert(0, self._readers.pop(index))
+        if len(line) > MAX_VALUES:
+            _check_size(line)
+        readers = self._readers
+        for reader in readers:
+            if (parsed := reader(line)) is not None:
+                if reader is not readers[0]:
+                    readers.insert(0, readers.pop(readers.index(reader)))
                 self.logs.is_in_agent_log = type(parsed) is tuple
                 return parsed
         # Concatenated files can have a byte order mark at the start of each.
@@ -98,19 +112,22 @@ class LineReader:
         has_body = exchange.body is not None or exchange.body_base64 is not None
         if not has_body and (row := self._row(line)) is not None:  # A log may have a URL too.
             return row
-        return self.exchanges.records(exchange, self.occurrences)
+        return self._meters.exchanges.records(exchange, self.occurrences)
 
     def _row(self, line: bytes) -> list[Call] | None:
-        found = _log_row(self.rows, line)
-        return OwnRecords(self.row_meter.records(*found, self.occurrences)) if found else None
+        if not (found := _log_row(self._meters.rows, line)):
+            return None
+        return OwnRecords(self._meters.row_meter.records(*found, self.occurrences))
 
     def _response(self, line: bytes) -> list[Call] | None:
-        return self.responses.records(line, self.occurrences) if self._is_response(line) else None
+        if not self._is_response(line):
+            return None
+        return self._meters.responses.records(line, self.occurrences)
 
     def _is_response(self, line: bytes) -> bool:
         may_be_row = b'"provider"' in line or b'"usage_metadata"' in line
         may_be_row = may_be_row or b'"input_token_details"' in line
-        return is_response(line) and not (may_be_row and _log_row(self.rows, line))
+        return is_response(line) and not (may_be_row and _log_row(self._meters.rows, line))
 
 
 def _log_row(rows: LogReader, line: bytes) -> tuple[LogFormat, LogRow] | None:
@@ -151,11 +168,11 @@ def is_unfinished(line: bytes) -> bool:
     return bool(text) and _parse_shape(text) is EMPTY_OBJECT
 
 
-def has_usage(lines: Sequence[bytes], only_logs: bool, rows: LogReader) -> bool:
+def has_usage(lines: Iterable[bytes], only_logs: bool, rows: LogReader) -> bool:
     """Return whether a file that starts with these lines can be imported."""
     return any(
         _is_logged(line) or (not only_logs and (_is_traffic(line) or _is_row(rows, line)))
-        for line in map(_without_bom, lines[:_LINES_TO_SNIFF])
+        for line in map(_without_bom, lines)
     )
 
 

@@ -45,6 +45,10 @@ def find_bookmark(store: BookmarkStore, path: bytes) -> bytes | None:
     return bytes(row[0]) if row else None
 
 
+def bookmarked_paths(store: BookmarkStore) -> set[bytes]:
+    return {bytes(path) for (path,) in store.db.execute("SELECT path FROM import_files")}
+
+
 def save_bookmark(store: BookmarkStore, path: bytes, bookmark: bytes) -> None:
     store.db.execute(
         "INSERT INTO import_files (path, bookmark) VALUES (?1, ?2)"

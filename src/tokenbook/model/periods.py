@@ -2,7 +2,6 @@
 
 import time
 from calendar import monthrange
-from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, tzinfo
 
 MINUTE_MS = 60_000
@@ -42,8 +41,10 @@ def parse_call_time_ms(value: object) -> int | None:
     if type(value) is int and _EARLIEST_MS <= value * 1000 < _LATEST_MS:
         return value * 1000
     if isinstance(value, str):
-        with suppress(ValueError):
+        try:
             value = datetime.fromisoformat(value.strip())
+        except ValueError:
+            return None
     time_ms = 0
     if isinstance(value, datetime) and value.tzinfo:
         time_ms = to_ms(value)

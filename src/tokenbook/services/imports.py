@@ -12,7 +12,6 @@ from msgspec.structs import asdict
 from tokenbook.config.run_time import IMPORT
 from tokenbook.importers.agents.log import log_folders
 from tokenbook.importers.batch import ImportOutcome
-from tokenbook.importers.bookmark import ImportOptions
 from tokenbook.importers.corrections import (
     find_earlier_imports,
     sole_imports_of,
@@ -21,6 +20,7 @@ from tokenbook.importers.corrections import (
 from tokenbook.importers.files import FileImporter, ImportListener, import_lock, path_text
 from tokenbook.importers.history.comparison import Comparison
 from tokenbook.importers.inputs import STANDARD_INPUT
+from tokenbook.importers.options import ImportOptions
 from tokenbook.importers.preview import preview_store
 from tokenbook.ledger.bodies import BodyStore
 from tokenbook.ledger.changes.log import Edit, Note

@@ -18,6 +18,7 @@ _USAGE_TESTS = [(spec, spec.match_usage) for spec in FORMATS if spec.match_usage
 _INCOMPLETE_TESTS = [spec.incomplete_reason for spec in FORMATS if spec.incomplete_reason]
 _PROVIDER_CHOOSERS = {spec.maker: spec.choose_provider for spec in FORMATS if spec.choose_provider}
 _ID_PREFIXES = {p.signature.id_prefix: p.name for p in PROVIDERS.values() if p.signature.id_prefix}
+_ID_PREFIX = re.compile("|".join(map(re.escape, _ID_PREFIXES)))
 _SIGNATURES = sorted(
     [*((p.name, p.signature) for p in PROVIDERS.values()), *((None, s) for s in SHARED_SIGNATURES)],
     key=lambda pair: pair[1].rank,
@@ -85,10 +86,8 @@ def identify_provider(
 
 def provider_of_response_id(response_id: str) -> str | None:
     """Return the reseller whose prefix the id has, if any."""
-    for prefix, name in _ID_PREFIXES.items():
-        if response_id.startswith(prefix):
-            return name
-    return None
+    prefix = _ID_PREFIX.match(response_id)
+    return prefix and _ID_PREFIXES[prefix[0]]
 
 
 def incomplete_reason(response: LazyObject) -> str | None:

@@ -1,5 +1,6 @@
 """Decides whether a logged call is spend: by its log, or else by what the user has said."""
 
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -58,13 +59,15 @@ class Decision(NamedTuple):
     grounds: Literal["log", "option", "answer", "assumed"]
 
 
+_decision = cache(Decision)  # An import has few kinds, and many calls.
+
+
 class LogBilling:
-    """Decides for the calls of one import, and keeps each kind of decision that it made."""
+    """Decides for the calls of one import."""
 
     def __init__(self, answers: Answers, chosen: str | None) -> None:
         """`chosen` is the import's own option, which comes before the stored answers."""
         self._answers, self._chosen = answers, chosen
-        self.decisions: set[Decision] = set()
 
     def decide(
         self, agent: str, provider: str, time_ms: int, shown: str | None, credential: str | None
@@ -74,12 +77,10 @@ class LogBilling:
         if credential == "key" and provider == USUAL_PROVIDERS.get(agent):
             shown = BILLED
         if shown or not provider_named(provider).sells_subscriptions:
-            decision = Decision(route, shown or BILLED, "log")
-        elif self._chosen:
-            decision = Decision(route, self._chosen, "option")
-        elif given := [each for each in self._answers.get(route, ()) if each.since_ms <= time_ms]:
-            decision = Decision(route, given[-1].billing, "answer")
-        else:
-            decision = Decision(route, SUBSCRIPTION, "assumed")
-        self.decisions.add(decision)
-        return decision
+            return _decision(route, shown or BILLED, "log")
+        if self._chosen:
+            return _decision(route, self._chosen, "option")
+        for answer in reversed(self._answers.get(route, ())):
+            if answer.since_ms <= time_ms:
+                return _decision(route, answer.billing, "answer")
+        return _decision(route, SUBSCRIPTION, "assumed")

@@ -117,6 +117,7 @@ class _LastResponse(msgspec.Struct, frozen=True, gc=False):
     followed_by: Literal["", "results", "prompt"] = ""
 
 
+_NO_COUNTS = _Counts()
 _PROGRESS = msgspec.json.Decoder(_Progress | None)
 _RESPONSE = msgspec.json.Decoder(_Response)
 _SIDE_CALL = msgspec.json.Decoder(_SideCall)
@@ -180,10 +181,11 @@ class ClaudeCodeLog(AgentLog):
         return None if entry.type != "user" and log.has_counts(bytes(entry.message)) else ()
 
     def _attribute(self, entry: _Entry) -> None:
-        names = entry.session_id, entry.git_branch, entry.agent_id, entry.attribution_agent
-        if (*names, self.folder) == self.attributed_to:
+        folder = self.folder
+        names = entry.session_id, entry.git_branch, entry.agent_id, entry.attribution_agent, folder
+        if names == self.attributed_to:
             return
-        self.attributed_to = *names, self.folder
+        self.attributed_to = names
         call = AgentCall(self.agent, entry.session_id, branch=entry.git_branch)
         if entry.agent_id and entry.agent_id != _SIDE_CALLS:
             kind = self.subagent.agent_type or entry.attribution_agent
@@ -229,9 +231,13 @@ class ClaudeCodeLog(AgentLog):
         response = decode(_RESPONSE, message)
         if response.model == _SYNTHETIC_MODEL:
             return ()
-        self.last = current = self._identify(entry, response)
+        counts = response.usage or _NO_COUNTS
+        inputs = log.token_total(
+            counts.input_tokens, counts.cache_read_input_tokens, counts.cache_creation_input_tokens
+        )
+        self.last = current = self._identify(entry, response, inputs)
         has_ended = response.stop_reason is not None
-        size = log.token_total(*msgspec.structs.astuple(response.usage)) if response.usage else 0
+        size = inputs + log.token_total(counts.output_tokens)
         model, requested = short_name(response.model), short_name(entry.requested_model) or ""
         if "claude" in requested and host_named_by(requested) == "bedrock":
             model = requested.removesuffix("[1m]")  # Only this id shows a regional price.
@@ -245,7 +251,7 @@ class ClaudeCodeLog(AgentLog):
             _ENDPOINT,
             message,
             model,
-            request_id=short_name(entry.request_id),
+            request_id=current.request_id,
             incomplete_reason=None if has_ended else _UNFINISHED,
             variant=current.variant,
             billing=BILLED if self.is_billed else None,
@@ -253,12 +259,11 @@ class ClaudeCodeLog(AgentLog):
         )
         return (logged,)
 
-    def _identify(self, entry: _Entry, response: _Response) -> _LastResponse:
+    def _identify(self, entry: _Entry, response: _Response, inputs: int) -> _LastResponse:
         """The request id is no use as a key: it may be missing, or differ between copies."""
         own_id, uuid = short_name(response.id), short_name(entry.uuid)
         if not (own_id or uuid):
             raise InputError("the response has no `id`, so its duplicates cannot be recognised")
-        inputs = log.token_total(*msgspec.structs.astuple(response.usage or _Counts())[:3])
         line = _LastResponse(own_id, "", None, 1, uuid, short_name(entry.request_id), inputs)
         if (last := self.last) and last.id == own_id:
             if _continues(last, line, short_name(entry.parent_uuid)):
@@ -286,13 +291,17 @@ def _continues(last: _LastResponse, line: _LastResponse, parent_uuid: str | None
     """Whether a line with the same id as the one before is another block of the same response."""
     if line.uuid and line.uuid == last.uuid:
         return True
-    requests, inputs = (last.request_id, line.request_id), (last.input_tokens, line.input_tokens)
-    differs = any(all(pair) and pair[0] != pair[1] for pair in (requests, inputs))
+    has_requests = last.request_id and line.request_id
+    differs = (has_requests and last.request_id != line.request_id) or (
+        last.input_tokens and line.input_tokens and last.input_tokens != line.input_tokens
+    )
+    if not (differs or last.followed_by) and line.id:
+        return True
     if line.id and looks_random(line.id):
         return not (differs and last.followed_by)
     if differs:
         return False
-    if all(requests):
+    if has_requests:
         return True
     if not line.id:
         return bool(parent_uuid) and parent_uuid == last.uuid

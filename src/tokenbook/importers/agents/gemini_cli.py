@@ -93,12 +93,12 @@ class GeminiCliLog(AgentLog):
             return None
         if not self.tags.others:
             self.begin_session(AgentCall(self.agent), self.folder)
-        return tuple(
-            self._logged_call(message, tokens)
-            for message in (entry.change or entry).messages or (entry,)
+        calls = []
+        for message in (entry.change or entry).messages or (entry,):
             # A message with no counts is either logged again with them, or is not a call.
-            if message.type == "gemini" and (tokens := raw_or_none(message.tokens))
-        )
+            if message.type == "gemini" and (tokens := raw_or_none(message.tokens)):
+                calls.append(self._logged_call(message, tokens))
+        return tuple(calls)
 
     def _logged_call(self, message: _Entry, tokens: bytes) -> LoggedCall:
         # This id is Gemini CLI's own, not the provider's response id.

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec.structs import replace
 
-from tokenbook.importers.agents.billing import CREDENTIAL_TAG, LOGIN, LogBilling
+from tokenbook.importers.agents.billing import CREDENTIAL_TAG, LOGIN, Decision, LogBilling
 from tokenbook.importers.agents.hosts import host_named_by, likely_host
 from tokenbook.metering.coding_agents import AgentCall
 from tokenbook.metering.finished import FinishedCall, digest, meter_finished
@@ -90,15 +90,14 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
     # Another session made the call, and this log has only a copy of it.
     is_inherited: bool = False
 
-    def outranks(self, other: "LoggedCall") -> bool:
-        ours = self.rank, bool(self.billing or self.credential), other.time_ms
-        return ours > (other.rank, bool(other.billing or other.credential), self.time_ms)
+    @property
+    def precedence(self) -> tuple[int, bool, int]:
+        return self.rank, bool(self.billing or self.credential), -self.time_ms
 
     def duplicates(self, earlier: "LoggedCall") -> bool:
         """Return whether this is the same call as `earlier`, logged again under another key."""
         return (
-            self.response_id is not None
-            and self.time_ms >= earlier.time_ms
+            self.time_ms >= earlier.time_ms
             and replace(self, key=earlier.key, time_ms=earlier.time_ms) == earlier
         )
 
@@ -113,7 +112,7 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
             return usual, None
         return likely, _HOST_UNKNOWN.format(likely)
 
-    def finished_call(self, book: PriceBook, billing: LogBilling) -> FinishedCall:
+    def priced(self, book: PriceBook, billing: LogBilling) -> "PricedCall":
         endpoint, incomplete_reason = self.endpoint, self.incomplete_reason
         assert endpoint.reader
         host, assumption = self.host(book)
@@ -136,7 +135,7 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
         usage = reader.result(incomplete_reason)
         meter = ResponseMeter(provider, endpoint, UNREAD)
         meter.request_id = self.request_id
-        return FinishedCall(
+        call = FinishedCall(
             digest(self.key.encode()),
             self.time_ms,
             "import",
@@ -153,6 +152,26 @@ class LoggedCall(msgspec.Struct, frozen=True, gc=False):
             response_id=self.response_id,
             variant=self.variant,
         )
+        (record,) = meter_finished(book, call)
+        return PricedCall(record, self.precedence, decision)
+
+
+class PricedCall(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A logged call's record, and what decides between it and a copy in another log."""
+
+    record: Call
+    precedence: tuple[int, bool, int]
+    decision: Decision
+
+
+class BestCalls(dict[str, LoggedCall]):
+    """The appearance to keep of each call, by its key."""
+
+    def add(self, calls: Iterable[LoggedCall]) -> None:
+        for call in calls:
+            known = self.get(call.key)
+            if not call.is_inherited and (known is None or call.precedence > known.precedence):
+                self[call.key] = call
 
 
 def _bedrock_id(book: PriceBook, model: str) -> str:
@@ -164,18 +183,19 @@ def _bedrock_id(book: PriceBook, model: str) -> str:
 
 def meter_logged_calls(
     book: PriceBook, billing: LogBilling, calls: Iterable[LoggedCall]
-) -> list[Call]:
+) -> list[PricedCall]:
     """Price the calls. Codex logs each under two keys in a row, which are priced only once."""
-    records: list[Call] = []
+    priced: list[PricedCall] = []
     last = None
     for logged in calls:
-        if last and logged.duplicates(last):
-            call_id = digest(logged.key.encode())
-            records.append(replace(records[-1], id=call_id, time_ms=logged.time_ms))
+        if last and logged.response_id and logged.duplicates(last):
+            call_id, same = digest(logged.key.encode()), priced[-1]
+            record = replace(same.record, id=call_id, time_ms=logged.time_ms)
+            priced.append(PricedCall(record, logged.precedence, same.decision))
         else:
-            records += meter_finished(book, logged.finished_call(book, billing))
+            priced.append(logged.priced(book, billing))
         last = logged
-    return records
+    return priced
 
 
 class UsageOnlyReader(UsageReader):
@@ -252,4 +272,8 @@ def parse_log_time(timestamp: object) -> int:
 
 def token_total(*counts: object) -> int:
     """Sum the plausible counts, for ranking only. Invalid counts are reported when priced."""
-    return sum([count for count in counts if type(count) is int and 0 < count <= MAX_COUNT])
+    total = 0
+    for count in counts:
+        if type(count) is int and 0 < count <= MAX_COUNT:
+            total += count
+    return total
