@@ -13,7 +13,9 @@ from tokenbook.importers.history.json_lines import decode_object
 from tokenbook.importers.history.reader import LogReader
 from tokenbook.importers.history.row import LogFormat, LogRow
 from tokenbook.model.errors import InputError
-from tokenbook.tables.stream import TableStream, open_tables, text_table
+from tokenbook.tables.files import open_tables
+from tokenbook.tables.stream import TableStream
+from tokenbook.tables.text import text_table
 
 # A row's line or its place in an array, its format, and the row or why it cannot be read.
 NumberedRow = tuple[int, LogFormat, LogRow | InputError]

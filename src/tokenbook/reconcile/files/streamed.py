@@ -12,8 +12,9 @@ from tokenbook.reconcile.providers.base import StreamLayout
 from tokenbook.reconcile.providers.registry import PROVIDER_BILLING, billing_for
 from tokenbook.reconcile.tables.entries import BillBuilder
 from tokenbook.reconcile.tables.table import quote_names
+from tokenbook.tables.files import open_tables
 from tokenbook.tables.hints import DayRange
-from tokenbook.tables.stream import TableStream, open_tables
+from tokenbook.tables.stream import TableStream
 
 _LAYOUTS = [layout for each in PROVIDER_BILLING.values() for layout in each.stream_layouts]
 

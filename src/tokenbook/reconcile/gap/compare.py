@@ -28,13 +28,12 @@ from tokenbook.reconcile.gap.periods import (
     build_calendar,
     split_into_days,
 )
+from tokenbook.reconcile.gap.price_entries import price_entries, rates_by_threshold
 from tokenbook.reconcile.gap.rates import (
     SAME_RATE,
     RateRatio,
     find_ratios,
     matching_exchange_rate,
-    price_entries,
-    rates_by_threshold,
     shortest_decimal,
     simplest_ratio,
 )

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from tokenbook.model.errors import InputError
-from tokenbook.tables.stream import text_table
+from tokenbook.tables.text import text_table
 
 NOON_MS = 1_797_768_000_000  # 2026-12-20 12:00 UTC
 
